@@ -1,0 +1,26 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+
+.PHONY: demo test install docs
+
+demo: .venv/.installed
+	test -f quickstart/recipe.toml || $(BIN)/treadle init orders quickstart
+	$(BIN)/treadle train quickstart/recipe.toml
+
+test: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/pytest -q
+
+install: .venv/.installed
+
+docs: .venv/.installed
+	$(BIN)/python -m treadle.cli.reference > docs/settings.md
+
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

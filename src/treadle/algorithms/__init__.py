@@ -1,0 +1,1 @@
+"""Pure functions: advantages, losses, learning-rate schedules and statistics."""

@@ -1,0 +1,83 @@
+"""The `treadle` command. Results go to standard output, and everything else to standard error."""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from treadle.errors import Interrupted, RunFailed, UserError, did_you_mean
+from treadle.launch.text import harmless
+
+SUMMARIES = {
+    "init": "write a working recipe, data and reward to start from",
+    "check": "read the data, try the reward, show a prompt and estimate memory",
+    "train": "train a model from rewards",
+    "resume": "go on from a run's last checkpoint",
+    "eval": "score a model or a run, with confidence intervals",
+    "export": "write merged or adapter weights in a chosen dtype",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See: {self.prog} --help")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        print(_run(list(sys.argv[1:] if argv is None else argv)), flush=True)
+    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, RunFailed, OSError) as error:
+        print(harmless(f"Error: {error}"), file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as stop:
+        return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
+    return 0
+
+
+def _run(argv: list[str]) -> str:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help"):
+        listing = "\n".join(f"  {command:<8}{summary}" for command, summary in SUMMARIES.items())
+        return f"usage: treadle COMMAND [...]\n\n{listing}\n\n`treadle COMMAND --help` lists a command's flags."
+    if name == "--version":
+        from importlib.metadata import version
+
+        return f"treadle {version('treadle')}"
+    if name not in SUMMARIES:
+        raise UserError(f"There is no command '{name}'.{did_you_mean(name, SUMMARIES)} See: treadle --help")
+
+    from treadle.cli.commands import COMMANDS  # the settings take a moment to import
+
+    add_arguments, command = COMMANDS[name]
+    parser = Parser(f"treadle {name}", description=SUMMARIES[name], allow_abbrev=False)
+    add_arguments(parser)
+    parser.usage = " ".join(["%(prog)s", *(_positional(a) for a in parser._get_positional_actions()), "[flags]"])
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    arguments = _parse(parser, argv[1:], name)
+    with contextlib.redirect_stdout(sys.stderr):  # trackers and inline rewards print
+        result = command(arguments)
+    return json.dumps(result.value, default=str) if arguments.json else harmless(result.text)
+
+
+def _parse(parser: Parser, argv: list[str], command: str) -> argparse.Namespace:
+    from treadle.launch.recipe import TRUNCATED_SAMPLING, TrainRecipe, unknown_key
+
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        if command in ("train", "check", "resume") and (key := word[2:].replace("-", "_")) in TRUNCATED_SAMPLING:
+            raise UserError(unknown_key(TrainRecipe, key))
+        hint = did_you_mean(word, parser._option_string_actions)
+        raise UserError(f"{parser.prog} does not take '{word}'.{hint} See: {parser.prog} --help")
+    return arguments
+
+
+def _positional(action: argparse.Action) -> str:
+    name = str(action.metavar or action.dest)
+    return f"[{name}]" if action.nargs == "?" else name

@@ -1,0 +1,38 @@
+"""Prints the settings reference: `python -m treadle.cli.reference > docs/settings.md`."""
+
+import json
+from collections.abc import Iterator
+
+from treadle.cli.flags import choices, topics
+from treadle.launch.recipe import TrainRecipe
+
+INTRODUCTION = """\
+# Settings
+
+<!-- Generated from the settings' fields by `make docs`. -->
+
+A setting has one name: `group_size` in a recipe and in Python, `--group-size` on the command line. Flags and keyword
+arguments override the recipe. A name with a dot sits in a section: `[lora]` and `alpha = 64` in a recipe,
+`--set lora.alpha=64` on the command line, `lora={"alpha": 64}` in Python. A list is a repeated flag. Paths in a recipe
+are relative to the recipe's folder.
+
+`treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, and those of `[eval]` without their
+prefix, as in `--samples 8`."""
+
+
+def _lines() -> Iterator[str]:
+    yield INTRODUCTION
+    for title, fields in topics(TrainRecipe):
+        yield f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|"
+        for name, field in fields.items():
+            default = "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
+            options = f" Choices: {', '.join(f'`{choice}`' for choice in choices(field))}." if choices(field) else ""
+            yield f"| `{name}` | {default} | {field.description}{options} |"
+
+
+def page() -> str:
+    return "\n".join(_lines())
+
+
+if __name__ == "__main__":
+    print(page())

@@ -1,0 +1,38 @@
+"""The errors that Treadle raises on purpose, and helpers that word them."""
+
+import difflib
+import importlib.util
+import signal
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the settings or the input. The message names the place and the remedy."""
+
+
+class RunFailed(Exception):
+    """A run that started and cannot usefully go on."""
+
+
+class LimitReached(Exception):
+    """Raised by `episode.chat` when the context is full or the episode has used all its model calls."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, raised at a point where the run could be saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(signal_number).name}")
+        self.signal_number = signal_number
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no known word is close."""
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def require(package: str, purpose: str) -> None:
+    """Refuse to go on without an optional package."""
+    if importlib.util.find_spec(package.replace("-", "_")) is None:
+        raise UserError(f"{purpose} needs a package that is not installed. Run: pip install {package}")

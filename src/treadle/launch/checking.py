@@ -1,0 +1,134 @@
+"""`check`: all that can be known about a run without loading its weights."""
+
+import itertools
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+from treadle.errors import LimitReached, UserError
+from treadle.launch.inputs import checked_inputs, data_by_split
+from treadle.launch.recipe_file import StrPath, load_recipe
+from treadle.launch.training import check_run_settings
+from treadle.runtime.groups import TRAIN
+from treadle.tasks.data.examples import Example, to_examples
+from treadle.tasks.data.load import load_rows
+from treadle.tasks.data.rows import Row
+from treadle.tasks.episode import Reply
+from treadle.tasks.messages import Prompt, as_messages
+from treadle.tasks.processes.protocol import Answer, Chat, Done, Start, TaskRequest
+from treadle.tasks.rewards.calling import Completion, RewardRequest
+from treadle.tasks.rewards.scores import Failure, Score, combine
+from treadle.tasks.scoring import UserCode
+from treadle.tasks.settings import DataSettings
+
+GARBAGE = "}{ \\boxed{ <answer> 1/0 ```  ¯\\_(ツ)_/¯ ####"
+
+
+def check(recipe: StrPath | None = None, **settings: Any) -> dict[str, Any]:
+    """Read the data and try the reward. If a model is named, also render a prompt and estimate the memory."""
+    resolved = load_recipe(recipe, settings)
+    check_run_settings(resolved)
+    warnings: list[str] = []
+    with checked_inputs(resolved, data_by_split(resolved)) as (examples, code):
+        first, trial = examples[TRAIN][0], _Trial(code, resolved.max_calls)
+        answer = first.answer[0] if isinstance(first.answer, list) and first.answer else first.answer
+        texts = ({} if answer is None else {"the answer": str(answer)}) | {"empty text": "", "garbage": GARBAGE}
+        results = {name: trial.score(first, text) for name, text in texts.items()}
+    report: dict[str, Any] = {
+        "rows": {split: len(rows) for split, rows in examples.items()},
+        "columns": list(first.row),
+        "steps": resolved.length(len(examples[TRAIN]), resolved.prompts_per_step)[0],
+        "rewards": {name: _described(result) for name, result in results.items()},
+        "warnings": warnings,
+    }
+    warnings += _judge(results, first.place)
+    if resolved.model:
+        from treadle.launch.wiring import Policy  # slow
+        from treadle.lm.rendering import CannotRender
+
+        policy = Policy(resolved, examples, warnings.append)
+        try:
+            if prompt := first.prompt or trial.first_prompt:
+                report["prompt"] = policy.renderer.render(prompt).text
+        except CannotRender as error:
+            raise UserError(f"{first.place}: the task's prompt {error}.") from None
+        if lengths := policy.prompt_lengths.get(TRAIN):
+            report["prompt_tokens"] = {"median": median(lengths), "max": max(lengths)}
+        report["hardware"] = str(policy.hardware)
+        report["memory"] = {"least_bytes": policy.memory.least, "free_bytes": policy.memory.free}
+    return report
+
+
+class _Trial:
+    """Runs the user's code as training would, with a fixed text in the model's place."""
+
+    def __init__(self, code: UserCode, max_calls: int) -> None:
+        self._code, self._max_calls, self._jobs = code, max_calls, itertools.count()
+        self.first_prompt: Prompt = ""
+
+    def score(self, example: Example, text: str) -> Score | Failure:
+        if self._code.is_task:
+            return self._run(0, TaskRequest(example.row, training=True), text)
+        # Two, because a reward that takes a batch may compare its members.
+        completions = [Completion(_reply(example.prompt, text), [])] * 2
+        results = [
+            self._run(index, RewardRequest(example, completions[: 1 + signature.takes_batch], 1, 1), text)
+            for index, signature in enumerate(self._code.pool.signatures)
+        ]
+        return combine(self._code.names, self._code.weights, results)
+
+    def _run(self, function: int, request: RewardRequest | TaskRequest, text: str) -> Score | Failure:
+        pool, calls = self._code.pool, 0
+        pool.send(Start(next(self._jobs), function, request))
+        while True:  # the pool keeps the deadline
+            for event in pool.poll(0.1):
+                if isinstance(event, Done):
+                    return event.results if isinstance(event.results, Failure) else event.results[0]
+                if isinstance(event, Chat):
+                    calls, self.first_prompt = calls + 1, self.first_prompt or event.request.prompt
+                    reply = (
+                        _reply(event.request.prompt, text) if calls <= self._max_calls else LimitReached("max_calls")
+                    )
+                    pool.send(Answer(event.job, event.call, reply))
+
+
+def _reply(prompt: Prompt, text: str) -> Reply:
+    return Reply(text, [*as_messages(prompt), {"role": "assistant", "content": text}], "finished")
+
+
+def _described(result: Score | Failure) -> dict[str, Any]:
+    if isinstance(result, Failure):
+        return {"reward": None, "failure": result.reason}
+    return {"reward": result.value, "parts": result.parts}
+
+
+def _judge(results: dict[str, Score | Failure], place: str) -> Iterator[str]:
+    failures = {name: result for name, result in results.items() if isinstance(result, Failure)}
+    for name, failure in failures.items():
+        if len(failures) == len(results):
+            raise UserError(f"Every text that was tried on {place} failed. With {name}, {failure.detail}")
+        yield f"On {name} the episode is excluded, not scored low. Return 0 for bad answers. Here {failure.detail}"
+    values = {name: result.value for name, result in results.items() if isinstance(result, Score)}
+    right = values.pop("the answer", None)
+    if right is not None and any(value is not None and value >= right for value in values.values()):
+        yield (
+            "The row's own answer scores no better than empty text or garbage. "
+            "Unless it lacks a format that you ask for, mend the reward."
+        )
+    for result in results.values():
+        if errors := [v for k, v in getattr(result, "logged", {}).items() if k.endswith("_error")]:
+            yield f"A reward with weight 0 failed: {errors[0]}"
+            break
+
+
+def read_rows(recipe: StrPath | None = None, **settings: Any) -> tuple[list[Row], str | None]:
+    """The training rows as they were read, and why rewards could not be trained on them, if so."""
+    resolved = load_recipe(recipe, settings)
+    rows = load_rows(resolved.data, resolved.part(DataSettings))
+    problem = None
+    try:
+        if not resolved.task:
+            to_examples(rows, resolved.part(DataSettings))
+    except UserError as error:
+        problem = str(error)
+    return [row for _, row in rows], problem

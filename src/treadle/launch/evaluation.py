@@ -1,0 +1,76 @@
+"""`evaluate`."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from treadle.algorithms.statistics import interval, pass_at
+from treadle.errors import RunFailed, UserError
+from treadle.launch.inputs import EVAL, checked_inputs, model_name
+from treadle.launch.recipe import EvalRecipe, overlay, validate
+from treadle.launch.recipe_file import StrPath, read_recipe, refuse_placeholders
+from treadle.launch.terminal import Terminal
+from treadle.lm.episodes import scored
+from treadle.lm.reporting import figures
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import Group, Metrics
+
+ROWS_PER_VERDICT = 8  # stands in for a step's rows when failures are judged
+
+
+def evaluate(model: StrPath, **settings: Any) -> Metrics:
+    """Score a model, an adapter or a run. A run supplies its own held-out data, reward and prompt settings.
+
+    The result has `reward` (the mean over rows of each row's mean: avg@k), `rows`, and `pass@K` for several K, each
+    estimate with its 95% confidence interval under `intervals`.
+    """
+    values = overlay(_settings_of_run(model, settings), settings) | {"model": model}
+    refuse_placeholders(values)
+    recipe = validate(EvalRecipe, values)
+    model_name(recipe.model)
+    with checked_inputs(recipe, {EVAL: recipe.data}) as (examples, code), Terminal() as terminal:
+        terminal.show_activity("loading the model")
+        from treadle.launch.wiring import Loaded, Policy  # slow, so it comes after the checks that need no model
+        from treadle.lm.worker import Split
+        from treadle.runtime.loop import Rollouts
+
+        loaded = Loaded(Policy(recipe, examples, terminal.warn), recipe.seed, terminal.warn)
+        loaded.weights.publish(0, {})
+        split = Split.for_evaluation(examples[EVAL], recipe)
+        terminal.say(f"Evaluating {loaded}: {len(split.examples):,} rows")
+        worker, _ = loaded.worker({EVAL: split}, code, ROWS_PER_VERDICT, total_steps=0)
+        groups = Rollouts(worker, terminal.show_activity).evaluate(EVAL, len(split.examples), 0, math.inf)
+    return {"samples": recipe.samples, "temperature": split.sampling.temperature} | _result(groups, recipe.samples)
+
+
+def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> dict[str, Any]:
+    folder = RunFolder(Path(model).expanduser())
+    if not folder.is_run():
+        return {}
+    stored = read_recipe(folder.recipe)
+    held_out = stored.get("eval_data")
+    if "data" not in given and (held_out is None or isinstance(held_out, dict)):
+        problem = f"several held-out sets ({', '.join(map(str, held_out.values()))})" if held_out else "no eval_data"
+        raise UserError(f"The run {model} has {problem}. Name the rows to score with --data.")
+    shared = {key: stored[key] for key in stored.keys() & EvalRecipe.model_fields.keys() - {"temperature"}}
+    return shared | stored.get("eval", {}) | {"data": held_out}
+
+
+def _result(groups: list[Group], samples: int) -> Metrics:
+    rewards = [row for group in groups if (row := [e.reward for e in scored(group) if e.reward is not None])]
+    if not rewards:
+        raise RunFailed("No episode could be scored. See the warnings above.")
+    by_row = {"reward": [fmean(row) for row in rewards]}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        # A row with excluded samples stands in for the k that it still has enough of.
+        if chances := [pass_at(k, len(row), sum(r >= 1 for r in row)) for row in rewards if len(row) >= k]:
+            by_row[f"pass@{k}"] = chances
+    return {
+        "rows": len(groups),
+        "scored_rows": len(rewards),
+        **figures(groups),
+        **{key: fmean(values) for key, values in by_row.items()},
+        "intervals": {key: interval(values) for key, values in by_row.items()},
+    }

@@ -1,0 +1,37 @@
+"""`export`."""
+
+from pathlib import Path
+from typing import Literal
+
+from treadle.errors import UserError
+from treadle.launch.inputs import model_name
+from treadle.launch.recipe_file import StrPath
+from treadle.runtime import atomic
+from treadle.runtime.folder import RunFolder
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def export(
+    model: StrPath, out: StrPath, *, adapter: bool = False, dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+) -> Path:
+    """Write a run, a model or an adapter to a new folder: merged for plain transformers, or the adapter alone."""
+    out, run = Path(out).expanduser(), RunFolder(Path(model).expanduser())
+    if dtype not in DTYPES:
+        raise UserError(f"dtype cannot be {dtype!r}. Choose from {', '.join(DTYPES)}.")
+    if not RunFolder(out).is_empty():
+        raise UserError(f"{out} is in use. Choose a new or empty folder.")
+    name = model_name(str(run.adapter if adapter and run.adapter.is_dir() else model))
+
+    import torch
+
+    from treadle.lm import models
+
+    files = models.ModelFiles.find(name)
+    if adapter and not files.adapter:
+        raise UserError(f"{model} has no adapter: all its weights were trained. Export it without --adapter.")
+    loaded = files.load(torch.device("cpu"), torch.float32)
+    save = models.save_adapter if adapter else models.save_merged
+    with atomic.new_folders(out.resolve().parent, out.resolve().name) as draft:
+        save(loaded, files.tokenizer, draft / out.resolve().name, getattr(torch, dtype))
+    return out

@@ -1,0 +1,80 @@
+"""Chooses a run's folder and writes into it what the run is, so that it can be resumed."""
+
+import itertools
+import json
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import UserError
+from treadle.launch.inputs import EVAL, Examples, data_by_split
+from treadle.launch.recipe import TrainRecipe
+from treadle.launch.recipe_file import FROM_PYTHON, read_recipe, recipe_text, stored_values
+from treadle.runtime import atomic
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import TRAIN
+from treadle.tasks.data.load import data_names
+
+FIXED_FOR_A_RUN = ("model", "seed", "lora_rank", "lora")
+
+
+def choose_folder(recipe: TrainRecipe) -> RunFolder:
+    """Nothing is written yet."""
+    if recipe.out is None:
+        if recipe.resume:
+            raise UserError("resume needs to know the run. Pass --out DIR, or run: treadle resume DIR")
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        paths = (Path("runs", f"{stamp}-{n}" if n > 1 else stamp) for n in itertools.count(1))
+        return RunFolder(next(path for path in paths if not path.exists()))
+    folder = RunFolder(Path(recipe.out).expanduser())
+    refuse_if_used(folder, recipe)
+    if folder.checkpoints.latest():
+        before, now = read_recipe(folder.recipe), stored_values(recipe)
+        for key in FIXED_FOR_A_RUN:
+            if before.get(key) != now.get(key):
+                raise UserError(
+                    f"{folder.path} was started with {key} = {before.get(key)!r}, which cannot become "
+                    f"{now.get(key)!r}. Put it back, or choose another --out."
+                )
+    return folder
+
+
+def refuse_if_used(folder: RunFolder, recipe: TrainRecipe) -> None:
+    if folder.is_run() and not recipe.resume:
+        raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
+    if not folder.is_run() and not folder.is_empty():
+        raise UserError(f"{folder.path} is in use, and not by a run. Choose a new or empty folder as --out.")
+
+
+def store_recipe(
+    folder: RunFolder, recipe: TrainRecipe, examples: Examples, facts: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Write `recipe.toml`, and beside it any rows that were given in Python. Return the stored settings."""
+    sources, files = data_by_split(recipe), {}
+    for index, split in enumerate(sources):
+        if not data_names(sources[split]):
+            try:
+                text = "".join(json.dumps(example.row) + "\n" for example in examples[split])
+            except (TypeError, ValueError):  # rows may hold any object
+                sources[split] = FROM_PYTHON + "rows"
+            else:
+                files[split] = (f"data/{index}-{TRAIN if split == TRAIN else EVAL}.jsonl", text)
+                sources[split] = None
+    data = sources.pop(TRAIN)
+    values = stored_values(recipe.model_copy(update={"data": data, "eval_data": sources or None}))
+    for split, (name, _) in files.items():  # relative, so that the folder can be moved
+        if split == TRAIN:
+            values["data"] = name
+        else:
+            values["eval_data"][split] = name
+    if sources.keys() == {EVAL}:
+        values["eval_data"] = values["eval_data"][EVAL]
+
+    text = recipe_text(values, facts)
+    folder.metrics.path.touch()
+    atomic.write_text(folder.recipe, text)
+    for name, rows in files.values():
+        (folder.path / name).parent.mkdir(exist_ok=True)
+        atomic.write_text(folder.path / name, rows)
+    return values

@@ -1,0 +1,108 @@
+"""Progress on standard error: a live panel in a terminal, plain lines anywhere else."""
+
+from collections import deque
+from collections.abc import Callable
+from statistics import fmean
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from treadle.launch.run import reward_keys
+from treadle.launch.text import duration, excerpt, figure, harmless, sparkline
+from treadle.runtime.episodes import EpisodeRecord
+from treadle.runtime.groups import Metrics
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, soft_wrap=True, force_jupyter=False)
+        self._warnings: list[str] = []
+        self._copy_warning: Callable[[str], None] = self._warnings.append
+        self._spinner = Spinner("dots")
+        self._activity, self._stopping = "starting", False
+        self._step = self._total = 0
+        self._rewards: list[float] = []
+        self._seconds: deque[float] = deque(maxlen=10)
+        self._lines: list[Text] = []
+        self._live = Live(console=self._console, get_renderable=self._panel, refresh_per_second=4, transient=True)
+
+    def __enter__(self) -> "Terminal":
+        if self._console.is_interactive:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, message: str, style: str = "") -> None:
+        self._console.print(Text(harmless(message), style))
+
+    def warn(self, message: str) -> None:
+        self.say(f"Warning: {message}", "yellow")
+        self._copy_warning(message)
+
+    def copy_warnings(self, to: Callable[[str], None]) -> None:
+        """Those so far, and all that follow."""
+        for message in self._warnings:
+            to(message)
+        self._copy_warning = to
+
+    def start(self, step: int, total: int) -> None:
+        self._step, self._total = step, total
+
+    def show_activity(self, activity: str) -> None:
+        self._activity = activity
+
+    def show_stopping(self) -> None:
+        self._stopping = True  # called by a signal handler, which must not print
+
+    def show_step(self, line: Metrics, records: list[EpisodeRecord]) -> None:
+        self._step = line["step"]
+        self._rewards.append(line["reward"])
+        self._seconds.append(line["step_seconds"])
+        figures = (
+            f"gradient {line['grad_norm']:.2f}  informative {line['informative_groups']:.0%}  "
+            f"tokens {line['completion_tokens']:.1f}  "
+            + (f"excluded {line['excluded']}  " if line["excluded"] else "")
+            + f"{line['step_seconds']:.1f} s"
+        )
+        if not self._live.is_started:
+            self.say(
+                f"step {self._step}/{self._total}  reward {figure(line['reward'])}  {figures}  {self._time_left()}".rstrip()
+            )
+            return
+        ranked = sorted((record for record in records if record.reward is not None), key=lambda r: r.reward or 0)
+        self._lines = [
+            Text.assemble("reward ", (figure(line["reward"]), "bold"), "  ", (sparkline(self._rewards), "cyan")),
+            _answer("best  ", ranked[-1], "green"),
+            _answer("worst ", ranked[0], "red"),
+            Text(figures, "dim"),
+        ]
+
+    def show_evaluation(self, step: int, figures: Metrics) -> None:
+        scores = "  ".join(f"{label} {figure(figures[key])}" for key, label in reward_keys(figures).items())
+        self.say(f"held out, step {step}: {scores}")
+
+    def _time_left(self) -> str:
+        if not self._seconds or self._step >= self._total:
+            return ""
+        return f"{duration(fmean(self._seconds) * (self._total - self._step))} left"
+
+    def _panel(self) -> RenderableType:
+        header = Table.grid(padding=(0, 1))
+        activity = Text(self._activity + ("; stopping (Ctrl-C again quits unsaved)" if self._stopping else ""), "dim")
+        bar = (ProgressBar(self._total, self._step, width=24), f"{self._step}/{self._total}", self._time_left())
+        header.add_row(self._spinner, *(bar if self._total else ()), activity)
+        lines = Table.grid()
+        lines.add_column(no_wrap=True, overflow="ellipsis")
+        for line in self._lines:
+            lines.add_row(line)
+        return Group(header, lines)
+
+
+def _answer(label: str, record: EpisodeRecord, colour: str) -> Text:
+    return Text.assemble(f"{label} ", (figure(record.reward), colour), "  ", excerpt(record.completion, 200))

@@ -1,0 +1,164 @@
+"""Builds a language run's parts from a recipe. Importing this module imports torch and transformers."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from treadle.errors import UserError
+from treadle.launch.inputs import Examples, model_name
+from treadle.launch.recipe import EvalRecipe, TrainRecipe
+from treadle.lm.diagnoses import Diagnoses
+from treadle.lm.engine.engine import LocalEngine
+from treadle.lm.engine.requests import Sampling
+from treadle.lm.hardware import Hardware, keep_freed_memory
+from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.memory import MemoryPlan
+from treadle.lm.models import ModelFiles, trainable, with_new_adapter
+from treadle.lm.parity import check_parity
+from treadle.lm.rendering import CannotRender, Renderer
+from treadle.lm.settings import LearnerSettings, LoraSettings, ModelSettings, PromptSettings
+from treadle.lm.worker import LanguageWorker, Split
+from treadle.runtime.buffer import Buffer
+from treadle.runtime.groups import TRAIN
+from treadle.runtime.loop import Loop, Rollouts
+from treadle.runtime.source import RowSource
+from treadle.runtime.weights import Weights
+from treadle.tasks.data.examples import Example
+from treadle.tasks.scoring import UserCode
+
+RENDERED_UP_FRONT = 2000  # rows of each split; a later row's problem is counted when its turn comes
+DEFAULT_LR, DEFAULT_ADAPTER_LR = 1e-5, 1e-4
+
+
+class Policy:
+    """A model that has been checked against the data and the machine, and is not loaded yet."""
+
+    def __init__(self, recipe: TrainRecipe | EvalRecipe, examples: Examples, warn: Callable[[str], None]) -> None:
+        self.files = ModelFiles.find(model_name(recipe.model))
+        self.hardware = Hardware.choose(recipe.part(ModelSettings))
+        self.prompts = recipe.part(PromptSettings)
+        self.renderer = Renderer(self.files, self.prompts)
+        self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, TrainRecipe) else None
+        self.prompt_lengths = {} if recipe.task else {n: self._measure(e, warn) for n, e in examples.items()}
+        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning)
+        if shortage := self.memory.shortage():
+            warn(shortage)
+
+    def _resolved(self, settings: LearnerSettings) -> LearnerSettings:
+        if self.files.adapter and (settings.lora_rank or settings.lora != LoraSettings()):
+            raise UserError("The model is an adapter, which is trained further as it is. Remove lora_rank and [lora].")
+        if not settings.lora_rank and settings.lora != LoraSettings():
+            raise UserError("[lora] applies only with lora_rank. Set --lora-rank 16, or remove the section.")
+        default = DEFAULT_ADAPTER_LR if settings.lora_rank or self.files.adapter else DEFAULT_LR
+        return settings.model_copy(update={"lr": default if settings.lr is None else settings.lr})
+
+    def _measure(self, examples: Sequence[Example], warn: Callable[[str], None]) -> list[int]:
+        lengths, context = [], self.renderer.context
+        for example in examples[:RENDERED_UP_FRONT]:
+            try:
+                lengths.append(len(self.renderer.render(example.prompt).tokens))
+            except CannotRender as error:
+                raise UserError(f"{example.place}: the prompt {error}.") from None
+        if long := [index for index, length in enumerate(lengths) if length >= context]:
+            problem = (
+                f"{len(long)} of {len(lengths)} prompts are too long for the context of {context} tokens; the first is "
+                f"{examples[long[0]].place}, with {lengths[long[0]]}. Shorten them, raise max_context if you set it, "
+                "or choose a model with a longer context."
+            )
+            if len(long) == len(lengths):
+                raise UserError(problem)
+            warn(f"{problem} Until then they are skipped and counted.")
+        return lengths
+
+
+class Loaded:
+    """A policy in memory, with its engine."""
+
+    def __init__(self, policy: Policy, seed: int, warn: Callable[[str], None]) -> None:
+        self.policy, self._seed, self._warn = policy, seed, warn
+        files, hardware, learning = policy.files, policy.hardware, policy.learning
+        keep_freed_memory()
+        trains_all = learning is not None and not (learning.lora_rank or files.adapter)
+        self.model = files.load(hardware.device, torch.float32 if trains_all else hardware.dtype)
+        if learning is None:
+            self.model.requires_grad_(False)
+        elif learning.lora_rank:
+            self.model = with_new_adapter(self.model, learning, seed)
+        self.parity = check_parity(self.model)
+        if not self.parity.tree:
+            warn(
+                f"This model runs on its stock cache and unpacked rows, because {self.parity.why_not_tree}. "
+                "The results are the same, but slower."
+            )
+        self.weights = Weights(hardware.dtype)
+
+    def worker(
+        self, splits: Mapping[str, Split], code: UserCode, rows_per_step: int, total_steps: int
+    ) -> tuple[LanguageWorker, Diagnoses]:
+        policy = self.policy
+        engine = LocalEngine(
+            self.model,
+            dtype=policy.hardware.dtype,
+            tree=self.parity.tree,
+            end_tokens=policy.files.end_tokens,
+            spell=policy.renderer.spell,
+            cache_tokens=policy.memory.cache_tokens,
+        )
+        diagnoses = Diagnoses(
+            self._warn,
+            {name: split.examples for name, split in splits.items()},
+            dtype=policy.hardware.dtype,
+            rows_per_step=rows_per_step,
+            total_steps=total_steps,
+            is_task=code.is_task,
+        )
+        worker = LanguageWorker(
+            engine,
+            self.weights,
+            code,
+            policy.renderer,
+            policy.prompts,
+            splits,
+            self._seed,
+            total_steps,
+            diagnoses.hear_group,
+        )
+        return worker, diagnoses
+
+    def learner(self, temperature: float, total_steps: int) -> LanguageLearner:
+        policy = self.policy
+        assert policy.learning
+        return LanguageLearner(
+            self.model,
+            policy.files.tokenizer,
+            policy.learning,
+            parity=self.parity,
+            hardware=policy.hardware,
+            temperature=temperature,
+            total_steps=total_steps,
+            pack_tokens=policy.learning.pack_tokens or policy.memory.pack_tokens(policy.hardware),
+            activation_tokens=policy.memory.activation_tokens,
+        )
+
+    def loop(
+        self,
+        recipe: TrainRecipe,
+        examples: Examples,
+        code: UserCode,
+        on_progress: Callable[[str], None],
+        check_stop: Callable[[], None],
+    ) -> tuple[Loop, Diagnoses]:
+        rows = len(examples[TRAIN])
+        total_steps, epochs = recipe.length(rows, recipe.prompts_per_step)
+        splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
+        splits[TRAIN] = Split(examples[TRAIN], recipe.group_size, Sampling(recipe.temperature))
+        worker, diagnoses = self.worker(splits, code, recipe.prompts_per_step, total_steps)
+        source = RowSource(rows, epochs=epochs, seed=recipe.seed)
+        buffer = Buffer(source, recipe.prompts_per_step, timeout=recipe.group_timeout)
+        learner = self.learner(recipe.temperature, total_steps)
+        return Loop(buffer, Rollouts(worker, on_progress, check_stop), learner, self.weights), diagnoses
+
+    def __str__(self) -> str:
+        count = sum(parameter.numel() for parameter in trainable(self.model).values())
+        trained = f", {count / 1e6:.3g}M trained parameters" if count else ""
+        return f"{self.policy.files.adapter or self.policy.files.base} on {self.policy.hardware}{trained}"

@@ -1,0 +1,1 @@
+"""Language models: rendering, sampling, recording and learning."""

@@ -1,0 +1,107 @@
+"""The ways in which a run goes wrong without crashing. Each is said once, with its remedy."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from treadle.errors import RunFailed
+from treadle.lm.episodes import trajectories
+from treadle.runtime.groups import Group, Metrics
+from treadle.tasks.data.examples import Example
+from treadle.tasks.rewards.scores import Failure
+
+GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean absolute difference of log-probabilities
+FLAT_STEPS = 3
+STOP_AT_FAILING_SHARE = 0.75
+STOP_AFTER_NON_FINITE = 3
+
+
+class Diagnoses:
+    def __init__(
+        self,
+        say: Callable[[str], None],
+        examples: Mapping[str, Sequence[Example]],
+        *,
+        dtype: torch.dtype,
+        rows_per_step: int,
+        total_steps: int,
+        is_task: bool,
+    ) -> None:
+        self._say, self._examples, self._dtype, self._is_task = say, examples, dtype, is_task
+        self._flat_limit = min(FLAT_STEPS, total_steps)
+        self._said: set[str] = set()
+        # For each recent group, each episode's failure or None.
+        self._recent: deque[list[Failure | None]] = deque(maxlen=max(32, 4 * rows_per_step))
+        self._flat_steps = self._non_finite_steps = 0
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            self._say(message)
+
+    def hear_group(self, group: Group) -> None:
+        failures = [episode.failure for episode in trajectories(group)]
+        place = self._examples[group.lease.work.split][group.lease.work.row].place
+        for failure in filter(None, failures):
+            self._warn(
+                failure.reason,
+                f"An episode was excluded ({failure.reason}); more of its kind are only counted. "
+                f"On {place}, {failure.detail}",
+            )
+        if group.dropped == "prompt_too_long" and not self._is_task:
+            return  # costs nothing, and start-up made sure that other rows fit
+        self._recent.append(failures)
+        if any(failures):
+            self._judge_failures()
+
+    def _judge_failures(self) -> None:
+        """Failures tend to arrive before successes, so a verdict needs several steps' worth of groups."""
+        outcomes = [failure for group in self._recent for failure in group]
+        failures = [failure for failure in outcomes if failure]
+        share, filled = len(failures) / len(outcomes), len(self._recent) / (self._recent.maxlen or 1)
+        reasons = Counter(failure.reason for failure in failures)
+        count = (
+            f"{len(failures)} of the last {len(outcomes)}: {', '.join(f'{n} {r}' for r, n in reasons.most_common())}"
+        )
+        if (filled == 1 and share > STOP_AT_FAILING_SHARE) or (filled >= 0.5 and share == 1):
+            usual = next(f for f in reversed(failures) if f.reason == reasons.most_common(1)[0][0])
+            raise RunFailed(f"Stopped, because most episodes fail ({count}). In the latest, {usual.detail}")
+        if filled >= 0.25 and share > 0.5:
+            self._warn(
+                "failing",
+                f"Most episodes are failing ({count}), and failed episodes teach nothing. "
+                "Try the reward with `treadle check`; return 0 for a wrong answer instead of raising.",
+            )
+
+    def hear_step(self, line: Metrics) -> None:
+        self._flat_steps = 0 if line["informative_groups"] else self._flat_steps + 1
+        if self._flat_steps >= self._flat_limit:
+            self._warn(
+                "flat",
+                f"All rewards within each group are equal (mean {line['reward']:.3g}), so there is nothing to learn "
+                "from. If the task is solved, stop or use harder rows. If not, give partial credit (such as f1), "
+                "use easier rows or raise group_size; `treadle check` tries the reward.",
+            )
+        if line["truncated"] > 0.5:
+            self._warn(
+                "truncated",
+                f"Most completions ({line['truncated']:.0%}) were cut off at the token limit, so the reward sees "
+                "unfinished answers. Raise max_tokens or set stop, unless learning to be brief is the point.",
+            )
+        if line["logprob_gap"] > GAP_TOLERANCE[self._dtype]:
+            self._warn(
+                "gap",
+                f"Sampler and learner disagree: their log-probabilities differ by {line['logprob_gap']:.2g} on "
+                f"average, above the tolerance of {GAP_TOLERANCE[self._dtype]:g}. Importance weights correct only "
+                "part of that. Try --dtype float32; if it stays, this model is not supported.",
+            )
+        self._non_finite_steps = 0 if math.isfinite(line["grad_norm"]) else self._non_finite_steps + 1
+        if self._non_finite_steps:
+            remedy = "Lower lr, or try --dtype float32."
+            self._warn("non_finite", f"A gradient was not finite, so its update was skipped. {remedy}")
+            if self._non_finite_steps >= STOP_AFTER_NON_FINITE:
+                raise RunFailed(
+                    f"Stopped, because {STOP_AFTER_NON_FINITE} gradients in a row were not finite. {remedy}"
+                )

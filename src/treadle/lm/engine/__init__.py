@@ -1,0 +1,1 @@
+"""The sampling engine: token ids in; ids, log-probabilities and versions out."""

@@ -1,0 +1,73 @@
+"""The engine's contract."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from treadle.runtime.weights import Version
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    context: list[int]
+    max_tokens: int
+    seed: int | str
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Generation:
+    """A request's result so far. It is finished when it has an `end_reason`."""
+
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # under the distribution that was sampled from
+    versions: list[tuple[int, int]] = field(default_factory=list)  # (first token, version) of each stretch
+    end_reason: str | None = None  # "finished", "stop" or "truncated"
+
+    def __post_init__(self) -> None:
+        self.random = random.Random(self.request.seed)  # its own, so that its neighbours do not change its draws
+
+
+class Engine(Protocol):
+    version: int | None
+
+    def generate(self, request: Request) -> Generation:
+        """Queue a request. Its result fills as the engine steps."""
+
+    def step(self) -> list[Generation]:
+        """Do a little work, and return what it finished."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def abort(self, generation: Generation) -> None: ...
+
+    def load(self, version: Version) -> None: ...
+
+    def sleep(self) -> None:
+        """Free the cache and whatever else `wake` can rebuild."""
+
+    def wake(self) -> None: ...
+
+
+class Decoder(Protocol):
+    """Runs the model for the engine, and owns the KV cache."""
+
+    def advance(self, running: list[Generation]) -> tuple[list[Generation], torch.Tensor]:
+        """Feed the model tokens that it has not seen. Return those that are due a token, and their logits."""
+
+    def release(self, generation: Generation) -> None: ...
+
+    def reset(self) -> None:
+        """Forget the whole cache. Running generations are computed again."""

@@ -1,0 +1,62 @@
+"""The fallback for models that fail the parity check: their own attention and their own cache.
+
+Generations of equal length run together. Nothing is padded, since not every model ignores padding.
+"""
+
+import inspect
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import transformers
+
+from treadle.lm.engine.requests import Generation
+from treadle.lm.models import Model
+
+
+@dataclass
+class _Cohort:
+    rows: dict[Generation, int]  # each member's row of the cache; members with one prompt share a row at first
+    cache: dict[str, Any] = field(default_factory=dict)  # under the name that this model's forward has for it
+
+
+class StockDecoder:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        takes = inspect.signature(model.forward).parameters
+        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+        self._cohorts: list[_Cohort] = []
+
+    def reset(self) -> None:
+        self._cohorts = []
+
+    def release(self, generation: Generation) -> None:
+        for cohort in self._cohorts:
+            cohort.rows.pop(generation, None)
+        self._cohorts = [cohort for cohort in self._cohorts if cohort.rows]
+
+    def advance(self, running: list[Generation]) -> tuple[list[Generation], torch.Tensor]:
+        known = {generation for cohort in self._cohorts for generation in cohort.rows}
+        by_length = defaultdict(list)
+        for generation in running:
+            if generation not in known:
+                by_length[len(generation.request.context) + len(generation.tokens)].append(generation)
+        self._cohorts += [_Cohort(dict.fromkeys(members, 0)) for members in by_length.values()]
+        logits = torch.cat([self._advance(cohort) for cohort in self._cohorts])
+        return [generation for cohort in self._cohorts for generation in cohort.rows], logits
+
+    def _advance(self, cohort: _Cohort) -> torch.Tensor:
+        members, device = list(cohort.rows), self._model.device
+        if cohort.cache:
+            for cache in cohort.cache.values():
+                cache.reorder_cache(torch.tensor(list(cohort.rows.values()), device=device))
+            inputs, rows = [tuple(member.tokens[-1:]) for member in members], list(range(len(members)))
+        else:
+            whole = [(*member.request.context, *member.tokens) for member in members]
+            inputs = list(dict.fromkeys(whole))
+            rows = [inputs.index(tokens) for tokens in whole]
+        output = self._model(input_ids=torch.tensor(inputs, device=device), **cohort.cache, **self._options)
+        cohort.cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
+        cohort.rows = dict(zip(members, rows, strict=True))
+        return output.logits[rows, -1]

@@ -1,0 +1,43 @@
+"""A language group's payload: its episodes, each a list of model calls exactly as they were sampled."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.runtime.groups import Group
+from treadle.tasks.messages import Message
+from treadle.tasks.rewards.scores import Failure
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    context: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+    versions: list[tuple[int, int]]  # (first token, version) of each stretch
+    end_reason: str
+
+
+@dataclass
+class Trajectory:
+    """What is kept of one episode."""
+
+    calls: list[Call] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)  # of the last call, with its reply
+    reward: float | None = None  # None, with a `failure`, if the episode is excluded
+    failure: Failure | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    logged: dict[str, Any] = field(default_factory=dict)
+    advantage: float | None = None  # set by the learner
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(call.tokens) for call in self.calls)
+
+
+def trajectories(group: Group) -> list[Trajectory]:
+    """Empty for a group that was dropped before it had any."""
+    return group.payload or []
+
+
+def scored(group: Group) -> list[Trajectory]:
+    return [episode for episode in trajectories(group) if episode.reward is not None]

@@ -1,0 +1,62 @@
+"""What this machine can do. Every speed-up is probed, and its absence changes no result."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from treadle.errors import UserError
+from treadle.lm.settings import ModelSettings
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
+CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def choose(cls, settings: ModelSettings) -> "Hardware":
+        automatic = "cuda" if torch.cuda.is_available() else "cpu"
+        device = torch.device(automatic if settings.device == "auto" else settings.device)
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise UserError(f"device: PyTorch sees no {device} on this machine. Use --device auto.")
+        if settings.dtype != "auto":
+            return cls(device, getattr(torch, settings.dtype))
+        return cls(device, torch.bfloat16 if _has_bfloat16(device) else torch.float32)
+
+    def __str__(self) -> str:
+        return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes on the device."""
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)
+        host = psutil.virtual_memory()
+        texts = [Path(path).read_text().strip() for path in CONTAINER_LIMITS if Path(path).exists()]
+        total = min([host.total, *(int(text) for text in texts if text.isdigit())])
+        return min(host.available, total - psutil.Process().memory_info().rss), total
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware: emulated bfloat16 is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the kernel, and the next one pays for its pages again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)

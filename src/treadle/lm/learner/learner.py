@@ -1,0 +1,118 @@
+"""GRPO: one optimiser step for each batch of groups."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.algorithms.advantages import group_advantages
+from treadle.algorithms.losses import importance_weights, kl_to_reference, policy_gradient
+from treadle.errors import RunFailed
+from treadle.lm import models
+from treadle.lm.episodes import Call, scored
+from treadle.lm.hardware import Hardware
+from treadle.lm.learner.optimiser import Optimiser
+from treadle.lm.learner.packing import Pack, pack_calls
+from treadle.lm.learner.ranks import Ranks
+from treadle.lm.learner.scorer import Scorer
+from treadle.lm.parity import Parity
+from treadle.lm.settings import LearnerSettings
+from treadle.runtime.groups import Group, Metrics
+
+
+class LanguageLearner:
+    def __init__(
+        self,
+        model: models.Model,
+        tokenizer: Any,
+        settings: LearnerSettings,
+        *,
+        parity: Parity,
+        hardware: Hardware,
+        temperature: float,
+        total_steps: int,
+        pack_tokens: int,
+        activation_tokens: int,
+    ) -> None:
+        """A pack of more than `activation_tokens` recomputes its activations in the backward pass."""
+        self._model, self._tokenizer, self._settings, self._device = model, tokenizer, settings, hardware.device
+        self._pack_tokens, self._activation_tokens = pack_tokens, activation_tokens
+        self._ranks = Ranks()
+        self._scorer = Scorer(model, parity, hardware, temperature)
+        self._optimiser = Optimiser(models.trainable(model), settings, total_steps, self._ranks)
+        self._reference = None
+        if settings.kl_coef:  # the model as it is now, adapter included, before any checkpoint is restored
+            start = models.clone(model, lambda p: p.detach().clone() if p.requires_grad else p)
+            self._reference = Scorer(start, parity, hardware, temperature)
+
+    def update(self, groups: list[Group], step: int) -> Metrics:
+        advantages, informative = assign_advantages(groups)
+        calls = [call for call, advantage in advantages.items() if advantage or self._reference]
+        has_signal = bool(calls)
+        # Without a signal there is no gradient, but one call is still scored, to keep watch on the sampler.
+        packs = pack_calls(calls or [next(iter(advantages))], self._pack_tokens, branching=self._scorer.parity.tree)
+        batch_tokens = sum(len(call.tokens) for call in advantages)  # skipped episodes count too
+
+        totals = torch.zeros(3, device=self._device)
+        with torch.set_grad_enabled(has_signal):
+            for pack in self._ranks.share(packs):
+                totals += self._accumulate(pack, advantages, batch_tokens)
+        self._ranks.add_up([totals])
+        gap, kl, capped = (totals / sum(len(pack.rows) for pack in packs)).tolist()
+        return {
+            "grad_norm": self._optimiser.step(step) if has_signal else 0.0,
+            "informative_groups": informative,
+            "logprob_gap": gap,
+            "capped_tokens": capped,
+            **({"kl": kl} if self._reference else {}),
+            "lr": self._optimiser.lr(step),
+            "packed_tokens": sum(len(pack.tokens) for pack in packs),
+        }
+
+    def _accumulate(self, pack: Pack, advantages: Mapping[Call, float], batch_tokens: int) -> torch.Tensor:
+        """Add a pack's gradient. Return its sums of the sampler's gap, the KL and the capped tokens."""
+        sampled = torch.tensor([logprob for call in pack.calls for logprob in call.logprobs], device=self._device)
+        advantage = torch.tensor([advantages[call] for call in pack.calls for _ in call.tokens], device=self._device)
+        with torch.no_grad():
+            reference = self._reference(pack) if self._reference else None
+        with self._scorer.recomputing() if len(pack.tokens) > self._activation_tokens else contextlib.nullcontext():
+            logprobs = self._scorer(pack)
+
+        weights = importance_weights(logprobs, sampled, self._settings.importance_cap)
+        kl = torch.zeros_like(logprobs) if reference is None else kl_to_reference(logprobs, reference)
+        losses = policy_gradient(logprobs, advantage, weights) + self._settings.kl_coef * kl
+        if losses.requires_grad:
+            (losses.sum() / batch_tokens).backward()
+        return torch.stack([(logprobs - sampled).abs(), kl, weights >= self._settings.importance_cap]).detach().sum(1)
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return models.trainable(self._model)
+
+    def save(self, checkpoint: Path) -> None:
+        self._optimiser.save(checkpoint)
+
+    def restore(self, checkpoint: Path) -> None:
+        self._optimiser.restore(checkpoint)
+
+    def export(self, folder: Path) -> None:
+        models.save_merged(self._model, self._tokenizer, folder / "model", torch.float32)
+        if models.has_adapter(self._model):
+            models.save_adapter(self._model, self._tokenizer, folder / "adapter", torch.float32)
+
+
+def assign_advantages(groups: list[Group]) -> tuple[dict[Call, float], float]:
+    """Each call's advantage, which is its episode's, and the share of groups that have any."""
+    by_call: dict[Call, float] = {}
+    informative = 0
+    for group in groups:
+        episodes = scored(group)
+        advantages = group_advantages(torch.tensor([episode.reward for episode in episodes], dtype=torch.float64))
+        informative += bool(advantages.any())
+        for episode, advantage in zip(episodes, advantages.tolist(), strict=True):
+            episode.advantage = advantage
+            by_call |= dict.fromkeys(episode.calls, advantage)
+    if any(len(call.logprobs) != len(call.tokens) for call in by_call):
+        raise RunFailed("The engine returned tokens without their log-probabilities, which training needs.")
+    return by_call, informative / len(groups)

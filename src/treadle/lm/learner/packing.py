@@ -1,0 +1,49 @@
+"""Lays model calls out as token trees, so that what they have in common is computed once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from treadle.lm.attention import Span, shared_length
+from treadle.lm.episodes import Call
+
+
+@dataclass
+class Pack:
+    """The tokens of one forward pass, depth-first."""
+
+    tokens: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)  # for each sampled token of each call, the token that predicts it
+
+    @property
+    def targets(self) -> list[int]:
+        return [token for call in self.calls for token in call.tokens]
+
+
+def pack_calls(calls: Iterable[Call], budget: int, *, branching: bool) -> list[Pack]:
+    """Without `branching` each pack is a plain row, which calls share only if one continues the other.
+
+    A tree larger than `budget` tokens splits and repeats its prefix. A long prefix stretches the budget, since
+    repeating it for each short answer would cost more than it saves.
+    """
+    packs: list[Pack] = []
+    previous = path = np.empty(0, np.int64)
+    # Sorted, each call shares the most with the one before it. Nothing is predicted from a call's last token.
+    for inputs, call in sorted(((c.context + c.tokens[:-1], c) for c in calls), key=lambda pair: pair[0]):
+        shared = shared_length(previous, current := np.array(inputs))
+        fits = packs and len(packs[-1].tokens) + len(inputs) - shared <= max(budget, len(inputs) + shared // 2)
+        if not fits or (not branching and shared < len(previous)):
+            packs.append(Pack())
+            shared = 0
+        pack, new = packs[-1], len(inputs) - shared
+        path = np.concatenate([path[:shared], np.arange(len(pack.tokens), len(pack.tokens) + new)])
+        if new:
+            pack.tokens += inputs[shared:]
+            pack.spans.append(Span(path, new))
+        pack.calls.append(call)
+        pack.rows += path[len(call.context) - 1 :].tolist()
+        previous = current
+    return packs

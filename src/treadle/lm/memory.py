@@ -1,0 +1,80 @@
+"""Estimates a run's memory from the model's shapes, before any weight is loaded."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from treadle.errors import UserError
+from treadle.lm.hardware import Hardware
+from treadle.lm.models import ModelFiles
+from treadle.lm.settings import LearnerSettings
+
+PACK_TOKENS = {"cpu": 1536, "cuda": 16384}  # beyond these, larger passes gain nothing
+MIN_PACK_TOKENS = 256
+WORKSPACE_BYTES = 400 * 2**20  # chunks of logits and other short-lived tensors
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Sizes are in bytes."""
+
+    free: int
+    total: int
+    fixed: int  # weights and their copies, gradients and the optimiser
+    cache_per_token: int
+    activations_per_token: int  # 0 without a learner
+    remedy: str
+
+    @classmethod
+    def estimate(cls, files: ModelFiles, hardware: Hardware, learner: LearnerSettings | None) -> "MemoryPlan":
+        model, config, size = files.skeleton(), files.config.get_text_config(), hardware.dtype.itemsize
+        count = sum(parameter.numel() for parameter in model.parameters())
+        fixed = count * size * (2 if hardware.device.type == "cpu" else 1)  # the sampler's, and its prepacked form
+        layers, width = config.num_hidden_layers, config.hidden_size
+        heads = getattr(config, "num_attention_heads", 1)
+        key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
+            getattr(config, "head_dim", None) or width // heads
+        )
+        activations, remedy = 0, "Choose a smaller model or --dtype bfloat16."
+        if learner:
+            rank = learner.lora_rank or files.adapter_rank
+            matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+            trained = rank * sum(sum(matrix.shape) for matrix in matrices) if rank else count
+            # float32 weights, gradients and AdamW's two moments, and the KL term's reference.
+            fixed += trained * (16 + 4 * bool(learner.kl_coef))
+            inner = getattr(config, "intermediate_size", None)
+            activations = layers * (10 * width * 4 + 4 * (inner if isinstance(inner, int) else 4 * width) * size)
+            remedy = remedy if rank else "Train an adapter with --lora-rank 16, or choose a smaller model."
+        return cls(*hardware.memory(), fixed + WORKSPACE_BYTES, 2 * layers * key_width * size, activations, remedy)
+
+    @property
+    def least(self) -> int:
+        return self.fixed + MIN_PACK_TOKENS * self.activations_per_token
+
+    @property
+    def cache_tokens(self) -> int:
+        """A third of what is spare: the cache briefly needs more while it grows."""
+        return max(4096, self._spare // 3 // self.cache_per_token)
+
+    @property
+    def activation_tokens(self) -> int:
+        """The most tokens whose activations fit. A larger pack recomputes them in its backward pass."""
+        return self._spare * 2 // 3 // self.activations_per_token
+
+    @property
+    def _spare(self) -> int:
+        return max(0, self.free - self.fixed)
+
+    def pack_tokens(self, hardware: Hardware) -> int:
+        return max(MIN_PACK_TOKENS, min(PACK_TOKENS[hardware.device.type], self.activation_tokens))
+
+    def __str__(self) -> str:
+        return f"at least {self.least / 1e9:.1f} GB; {self.free / 1e9:.1f} of {self.total / 1e9:.1f} GB are free"
+
+    def shortage(self) -> str | None:
+        """Refuse a run that cannot fit. For one that fits only if other programs give way, return a warning."""
+        if self.least > self.total:
+            raise UserError(f"Not enough memory: this needs {self}. {self.remedy}")
+        if self.least > self.free:
+            return f"Memory is short: this needs {self}. Close other programs. Or: {self.remedy}"
+        return None

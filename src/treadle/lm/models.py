@@ -1,0 +1,159 @@
+"""Finds, loads, copies and saves models, with or without an adapter."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from treadle.errors import UserError
+from treadle.lm.settings import LearnerSettings
+
+Model = Any  # a transformers causal language model, or peft's wrapper around one
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """All of a model but its weights: enough to check the input before the slow part."""
+
+    base: str
+    adapter: str | None
+    adapter_rank: int
+    config: Any
+    tokenizer: Any
+    end_tokens: frozenset[int]
+
+    @classmethod
+    def find(cls, name: str) -> "ModelFiles":
+        with _explained(name):
+            base, adapter, rank = name, None, 0
+            if transformers.utils.find_adapter_config_file(name):
+                import peft
+
+                adapter_config = peft.PeftConfig.from_pretrained(name)
+                base, adapter, rank = adapter_config.base_model_name_or_path, name, getattr(adapter_config, "r", 0)
+            config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
+            tokenizer_home = name if (Path(name) / "tokenizer_config.json").exists() else base
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_home, trust_remote_code=False)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+            raise UserError(f"model: {name} is a {config.model_type} model. Choose a causal language model.")
+        if getattr(config, "quantization_config", None):
+            raise UserError(f"model: {name} is quantised, which Treadle does not support. Use the original weights.")
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise UserError(f"model: {name} has no tokenizer files. Save the tokenizer into its folder.")
+        return cls(base, adapter, rank, config, tokenizer, _end_tokens(base, config, tokenizer))
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def skeleton(self) -> Model:
+        """The model's shapes, without memory."""
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Model:
+        """In evaluation mode, where it stays: dropout would make sampler and learner disagree."""
+        with _explained(self.base):
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                self.base, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+            if missing := sorted(report["missing_keys"]):
+                raise UserError(f"model: {self.base} lacks {len(missing)} tensors, such as {missing[0]}.")
+            if self.adapter:
+                import peft
+
+                model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
+        return model.to(device).eval()
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """transformers' own; the Hub's download bars stay."""
+    set_hook = transformers.utils.logging.set_tqdm_hook
+    previous = set_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_hook(previous)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        with _without_progress_bars():
+            yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # the Hub's client, safetensors and transformers share no base class
+        raise UserError(
+            f"model: cannot load {name}. Give a Hub id, or a folder with config.json and the weights.\n{error}"
+        ) from None
+
+
+def _end_tokens(name: str, config: Any, tokenizer: Any) -> frozenset[int]:
+    """Every id that any of the model's files declares."""
+    declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+    with suppress(OSError):  # the file is optional
+        declared.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
+    return frozenset(i for ids in declared if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
+
+
+def with_new_adapter(model: Model, settings: LearnerSettings, seed: int) -> Model:
+    import peft
+
+    config = peft.LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora.alpha or 2 * settings.lora_rank,
+        target_modules=settings.lora.target_modules or "all-linear",
+        fan_in_fan_out=any(isinstance(m, transformers.pytorch_utils.Conv1D) for m in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            return peft.get_peft_model(model, config).eval()
+        except ValueError as error:
+            raise UserError(f"lora.target_modules: {error}") from None
+
+
+def has_adapter(model: Model) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def unwrapped(model: Model) -> Model:
+    """The transformers model, whose layers hold the adapter if there is one."""
+    return model.get_base_model() if has_adapter(model) else model
+
+
+def trainable(model: Model) -> dict[str, nn.Parameter]:
+    """Tied tensors stand once."""
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def clone(model: Model, convert: Callable[[nn.Parameter], torch.Tensor]) -> Model:
+    """New modules around `convert(parameter)`, frozen. Returning the parameter shares its memory; ties are kept."""
+    memo = {id(p): nn.Parameter(convert(p).detach(), requires_grad=False) for p in model.parameters()}
+    return copy.deepcopy(model, memo)
+
+
+def save_merged(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
+    """A folder that plain transformers loads. The model itself is left as it is."""
+    if has_adapter(model):
+        model = clone(model, lambda p: p.detach().to("cpu", torch.float32, copy=True)).cpu().merge_and_unload()
+    _save(clone(model, lambda p: p.detach().to(dtype)), tokenizer, folder)
+
+
+def save_adapter(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
+    _save(clone(model, lambda p: p.detach().to(dtype) if p.requires_grad else p), tokenizer, folder)
+
+
+def _save(model: Model, tokenizer: Any, folder: Path) -> None:
+    with _without_progress_bars():
+        model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

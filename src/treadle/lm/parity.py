@@ -1,0 +1,69 @@
+"""The start-up check that admits a model to the fast paths, by comparing them with its stock forward."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import transformers
+
+from treadle.lm.attention import Plan, Span, use_tree_attention
+from treadle.lm.head import head_logits, hidden_states, logits_at
+from treadle.lm.models import Model, clone, unwrapped
+
+# The error of the logits as a share of their spread, by the dtype of the weights.
+TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1}
+PREFIX, BRANCH = 8, 8  # tokens
+
+
+@dataclass(frozen=True)
+class Parity:
+    chunked_head: bool  # `head_logits` gives the model's own logits
+    why_not_tree: str | None
+
+    @property
+    def tree(self) -> bool:
+        return self.why_not_tree is None
+
+
+@torch.no_grad()
+def check_parity(model: Model) -> Parity:
+    """Run a prefix with two branches as one tree, and each branch as a row of its own."""
+    model = clone(unwrapped(model), lambda parameter: parameter)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    tokens = np.random.default_rng(0).integers(min(vocabulary, 1000), size=PREFIX + 2 * BRANCH)
+    first, second = np.arange(PREFIX + BRANCH), np.r_[:PREFIX, PREFIX + BRANCH : len(tokens)]
+    rows = [
+        {"input_ids": torch.tensor(tokens[path], device=model.device)[None], "use_cache": False}
+        for path in (first, second)
+    ]
+    stock = [model(**row).logits[0] for row in rows]
+
+    try:
+        head_matches = _matches(head_logits(model, hidden_states(model, rows[0])), stock[0], model.dtype)
+    except (AttributeError, IndexError, RuntimeError, TypeError):
+        head_matches = False
+    if not head_matches:
+        return Parity(False, "it changes its logits after the output head in a way that Treadle does not know")
+
+    layers = transformers.DynamicCache(config=model.config).layers
+    if any(type(layer).__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer") for layer in layers):
+        return Parity(True, "some of its layers carry a state from token to token")
+    if not model.is_backend_compatible():
+        return Parity(True, "its attention cannot be replaced")
+    plan = Plan([Span(first, len(first)), Span(second, BRANCH)], model.device)
+    try:
+        use_tree_attention(model)
+        tree = logits_at(model, plan.inputs(tokens), list(range(len(tokens))))
+    except Exception as error:  # any model's code may refuse in its own way
+        return Parity(True, f"tree attention failed in it ({error})")
+    # A window longer than this probe would not show in the logits.
+    if {getattr(layer, "sliding_window", None) for layer in layers} - {None} != set(plan.windows) - {None, 0}:
+        return Parity(True, "it does not pass its sliding window on to the attention function")
+    if not _matches(tree, torch.cat([stock[0], stock[1][PREFIX:]]), model.dtype):
+        return Parity(True, "its logits change when its tokens are laid out as a tree")
+    return Parity(True, None)
+
+
+def _matches(logits: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> bool:
+    error = (logits.float() - stock.float()).std(-1).mean()  # a shift of all logits changes nothing
+    return bool(error <= TOLERANCE[dtype] * stock.float().std(-1).mean())

@@ -1,0 +1,58 @@
+"""Figures and records from language groups."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+
+from treadle.lm.episodes import Trajectory, scored, trajectories
+from treadle.runtime.episodes import EpisodeRecord
+from treadle.runtime.groups import Group, Metrics
+
+
+def mean(values: Iterable[float]) -> float | None:
+    return fmean(items) if (items := list(values)) else None
+
+
+def figures(groups: list[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in scored(group)]
+    calls = [call for episode in episodes for call in episode.calls]
+    named = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.parts.items():
+            named[f"reward/{name}"].append(value)
+        for name, value in episode.logged.items():
+            if isinstance(value, float):
+                named[f"log/{name}"].append(value)
+    failures = Counter(f"excluded/{e.failure.reason}" for g in groups for e in trajectories(g) if e.failure)
+    return {
+        "reward": mean(episode.reward for episode in episodes if episode.reward is not None),
+        **{key: fmean(values) for key, values in named.items()},
+        "completion_tokens": mean(episode.tokens for episode in episodes),
+        "truncated": mean(call.end_reason == "truncated" for call in calls),
+        "entropy": mean(-logprob for call in calls for logprob in call.logprobs),  # its unbiased estimate
+        "episodes": len(episodes),
+        "excluded": failures.total(),
+        **failures,
+    }
+
+
+def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
+    return [
+        _record(step, group, member, episode) for group in groups for member, episode in enumerate(trajectories(group))
+    ]
+
+
+def _record(step: int, group: Group, member: int, episode: Trajectory) -> EpisodeRecord:
+    split, row, epoch = group.lease.work
+    detail = {
+        "epoch": epoch,
+        "advantage": episode.advantage,
+        "parts": episode.parts,
+        "logged": episode.logged,
+        "error": episode.failure.detail if episode.failure else None,
+        "messages": episode.messages,
+        "calls": [vars(call) for call in episode.calls],
+    }
+    end_reason = episode.failure.reason if episode.failure else episode.calls[-1].end_reason
+    completion = episode.messages[-1]["content"] if episode.messages else ""
+    return EpisodeRecord(step, split, row, member, episode.reward, end_reason, completion, detail)

@@ -1,0 +1,101 @@
+"""Settings of models, sampling, evaluation and learning."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from treadle.runtime.settings import CommaSeparated, Settings
+from treadle.tasks.settings import PathOrValue
+
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
+]
+
+
+class ModelSettings(Settings):
+    """The model"""
+
+    model: Annotated[str | None, PathOrValue] = None
+    """A Hub id, a model folder, an adapter folder or a run folder."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`cpu`, `cuda` or `cuda:N`. `auto` takes a CUDA device if there is one."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the model computes in. `auto` is bfloat16 where the hardware has it. Trained weights are always float32."""
+
+
+class PromptSettings(Settings):
+    """Prompts and completions"""
+
+    system: str | None = None
+    """A system message for each prompt that has none."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `--set chat_template_kwargs.enable_thinking=false`."""
+    plain_text: bool = False
+    """Give text prompts to the model as they are, although it has a chat template."""
+    max_tokens: int = Field(256, ge=1)
+    """The most tokens that one model call may sample."""
+    max_context: int | None = Field(None, ge=2)
+    """The most tokens in a prompt and its completion together; by default the model's own limit."""
+    stop: StopStrings = []
+    """Strings that end a completion. They are trained on, and left out of the text that rewards see."""
+    max_calls: int = Field(32, ge=1)
+    """The most model calls in one episode of a task."""
+
+
+class EvalSettings(Settings):
+    """Evaluation"""
+
+    samples: int = Field(1, ge=1)
+    """Completions for each row: the k of avg@k and pass@k."""
+    temperature: float | None = Field(None, ge=0)
+    """By default 0 (greedy) for one sample and 1 for more."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the most likely tokens that together have this probability."""
+    top_k: int = Field(0, ge=0)
+    """Sample from this many of the most likely tokens; 0 for all."""
+
+
+class GroupSettings(Settings):
+    """Sampling in training"""
+
+    prompts_per_step: int = Field(8, ge=1)
+    """Rows in each step."""
+    group_size: int = Field(8, ge=2)
+    """Episodes for each row. Their rewards are compared with each other."""
+    temperature: float = Field(1.0, ge=0.01)
+    """The sampling temperature."""
+
+
+class LoraSettings(Settings):
+    """LoRA"""
+
+    alpha: float | None = Field(None, gt=0)
+    """The adapter's output is scaled by alpha over the rank. By default twice the rank."""
+    target_modules: Annotated[list[str], CommaSeparated] = []
+    """The names of the layers to adapt; by default every linear layer but the output head."""
+
+
+class LearnerSettings(Settings):
+    """Learning"""
+
+    algorithm: Literal["grpo"] = "grpo"
+    """How rewards become a gradient."""
+    lr: float | None = Field(None, ge=0, le=1)
+    """AdamW's peak learning rate; by default 1e-5, or 1e-4 for an adapter."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the rate rises to its peak."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay, on matrices only."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """A longer gradient is scaled down to this norm."""
+    kl_coef: float = Field(0.0, ge=0)
+    """The weight of a KL penalty for leaving the starting model."""
+    importance_cap: float = Field(2.0, ge=1)
+    """The largest weight that a token gets for being likelier under the learner than under the sampler."""
+    pack_tokens: int | None = Field(None, ge=1)
+    """Tokens in one backward pass; by default what suits the device and its memory. The gradient is the same."""
+    lora_rank: int = Field(0, ge=0)
+    """Train a LoRA adapter of this rank; 0 trains all weights. An adapter given as `model` is trained further."""
+    lora: LoraSettings = Field(default_factory=LoraSettings)

@@ -1,0 +1,55 @@
+"""`episodes.db`: the newest episodes of a run, in SQLite."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle.runtime.groups import TRAIN
+
+
+class EpisodeRecord(NamedTuple):
+    step: int
+    split: str
+    row: int
+    member: int
+    reward: float | None  # None if the episode was excluded
+    end_reason: str
+    completion: str
+    detail: dict[str, Any]  # the domain's own, stored as JSON
+
+
+SCHEMA = """
+CREATE TABLE IF NOT EXISTS episodes (
+    id INTEGER PRIMARY KEY, step INTEGER, split TEXT, row INTEGER, member INTEGER,
+    reward REAL, end_reason TEXT, completion TEXT, detail TEXT
+)"""
+
+
+class EpisodeLog:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
+            database.execute("PRAGMA journal_mode = WAL")  # so that someone reading the file never blocks the run
+            database.execute(SCHEMA)
+            yield database
+
+    def add(self, records: Sequence[EpisodeRecord], keep: int) -> None:
+        rows = [(*record[:-1], json.dumps(record.detail, default=str)) for record in records]
+        with self._transaction() as database:
+            database.executemany("INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            database.execute("DELETE FROM episodes WHERE id <= (SELECT max(id) FROM episodes) - ?", (keep,))
+
+    def rewind(self, step: int) -> None:
+        with self._transaction() as database:
+            database.execute("DELETE FROM episodes WHERE step > ?", (step,))
+
+    def evaluated(self, step: int) -> list[EpisodeRecord]:
+        with self._transaction() as database:
+            rows = database.execute("SELECT * FROM episodes WHERE step = ? AND split != ? ORDER BY id", (step, TRAIN))
+            return [EpisodeRecord._make([*row[1:-1], json.loads(row[-1])]) for row in rows]

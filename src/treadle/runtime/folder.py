@@ -1,0 +1,88 @@
+"""The run folder: where each thing is, and its line-by-line logs."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from treadle.errors import UserError
+from treadle.runtime import atomic
+from treadle.runtime.checkpoints import Checkpoints
+from treadle.runtime.episodes import EpisodeLog
+from treadle.runtime.groups import Metrics
+
+
+class StepLog:
+    """A JSON Lines file whose lines each have a `step`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def read(self) -> list[Metrics]:
+        text = self.path.read_text() if self.path.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill can leave the last line unfinished
+
+    def append(self, line: Metrics) -> None:
+        with self.path.open("ab") as file:
+            file.write(_encode(line))
+            os.fsync(file.fileno())
+
+    def extend_last(self, last: Metrics, more: Metrics) -> None:
+        """Add keys to the last line, in one write that begins with the bytes it replaces."""
+        with self.path.open("r+b") as file:
+            file.seek(-len(_encode(last)), os.SEEK_END)
+            file.write(_encode(last | more))
+
+    def rewind(self, step: int) -> None:
+        kept = [_encode(line).decode() for line in self.read() if line["step"] <= step]
+        atomic.write_text(self.path, "".join(kept))
+
+
+def _encode(line: Metrics) -> bytes:
+    strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+    return json.dumps(strict).encode() + b"\n"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "recipe.toml"
+        self.model = path / "model"
+        self.adapter = path / "adapter"
+        self.metrics = StepLog(path / "metrics.jsonl")
+        self.warnings = StepLog(path / "warnings.jsonl")
+        self.episodes = EpisodeLog(path / "episodes.db")
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def is_run(self) -> bool:
+        return self.recipe.is_file() and self.metrics.path.is_file()
+
+    def is_empty(self) -> bool:
+        if not self.path.is_dir():
+            return not self.path.exists()
+        return all(child.name in (".lock", ".DS_Store") for child in self.path.iterdir())
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Create the folder and keep other runs out of it."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Stop it, or choose another --out.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after a step, so that each step stands once."""
+        for log in (self.metrics, self.warnings, self.episodes):
+            log.rewind(step)

@@ -1,0 +1,65 @@
+"""The base of all settings, and those of the run itself."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+S = TypeVar("S", bound="Settings")
+
+
+class Settings(BaseModel):
+    """A field's docstring is its help text and its entry in the reference."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def part(self, kind: type[S]) -> S:
+        """The fields that one package owns, so that it sees no others."""
+        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+
+
+def as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value if isinstance(value, list | tuple) else [value]
+
+
+CommaSeparated = BeforeValidator(as_list)
+
+
+class RunSettings(Settings):
+    """The run"""
+
+    steps: int | None = Field(None, ge=1)
+    """Training steps in all. Without it the run lasts `epochs`."""
+    epochs: int | None = Field(None, ge=1)
+    """Passes over the data: 1 unless `steps` is set."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the order of rows, sampling and new adapters."""
+    eval_every: int = Field(0, ge=0)
+    """Steps between evaluations. `eval_data` is always evaluated at step 0 and at the end."""
+    checkpoint_every: int | None = Field(None, ge=1)
+    """Steps between checkpoints; by default one every ten minutes. The last step always gets one."""
+    keep_checkpoints: int = Field(2, ge=1)
+    """How many of the newest checkpoints stay on disk."""
+    keep_episodes: int = Field(20_000, ge=0)
+    """How many of the newest episodes stay in `episodes.db`."""
+    keep_best: str | None = None
+    """A metric, such as `eval_reward`: `model/` holds the step where it was highest (`KEY:min` for lowest)."""
+    log_to: Annotated[list[Literal["tensorboard", "wandb", "trackio"]], CommaSeparated] = []
+    """Trackers that get the metrics too."""
+    group_timeout: float = Field(3600.0, gt=0)
+    """Seconds after which a row's unfinished episodes are dropped and counted, whatever they wait for."""
+
+    def length(self, rows: int, rows_per_step: int) -> tuple[int, int | None]:
+        """The planned steps, and the epochs after which the data runs out (None: never)."""
+        if self.steps is not None:
+            return self.steps, None
+        epochs = self.epochs or 1
+        return -(-rows * epochs // rows_per_step), epochs

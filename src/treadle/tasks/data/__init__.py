@@ -1,0 +1,1 @@
+"""Rows from files, the Hub or Python objects."""

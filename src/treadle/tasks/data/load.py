@@ -1,0 +1,148 @@
+"""From whatever `data` names to rows."""
+
+import codecs
+import itertools
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import UserError, did_you_mean, require
+from treadle.tasks.data.delimited import read_delimited
+from treadle.tasks.data.json_files import read_json
+from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, as_row, column_key
+from treadle.tasks.settings import DataSettings
+
+MAX_ITERATOR_ROWS = 1_000_000  # rows are held in memory, so an endless iterator has to be refused
+TEXT_READERS = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+}
+SUFFIXES = (*TEXT_READERS, ".parquet")
+HUB_ID = re.compile(r"(?P<path>[\w-][\w.-]*/[\w.-]+)(:(?P<name>[\w.-]+))?(@(?P<split>.+))?")
+
+
+def load_rows(data: Any, settings: DataSettings, *, key: str = "data") -> list[PlacedRow]:
+    """`key` is the setting that named the data."""
+    if data is None:
+        raise UserError(f"No {key} is set. Pass --{key.replace('_', '-')} FILE.")
+    names = data_names(data)
+    rows = [row for name in names for row in _from_name(name, settings, key)] if names else _from_iterable(data, key)
+    if not rows:
+        raise UserError(f"{', '.join(names) or key} has no rows.")
+    return rows
+
+
+def data_names(data: Any) -> list[str]:
+    """The paths or Hub ids that `data` consists of; none if it holds rows, which may be bare prompts."""
+    if isinstance(data, str | os.PathLike):
+        return [os.fspath(data)]
+    if isinstance(data, list | tuple) and all(isinstance(item, os.PathLike) or _is_name(item) for item in data):
+        return [os.fspath(item) for item in data]
+    return []
+
+
+def is_file_name(name: str) -> bool:
+    return _suffix(Path(name)) in SUFFIXES
+
+
+def _is_name(item: Any) -> bool:
+    return isinstance(item, str) and bool(is_file_name(item) or HUB_ID.fullmatch(item) or os.path.isdir(item))  # noqa: PTH112 (a prompt can be too long for pathlib)
+
+
+def _from_iterable(data: Any, name: str) -> list[PlacedRow]:
+    if hasattr(data, "iterrows"):  # a pandas table would yield its column names
+        data = data.to_dict("records")
+    if isinstance(data, Mapping) or not isinstance(data, Iterable):
+        hint = f" Choose one of its parts ({', '.join(map(str, data))})." if isinstance(data, Mapping) else ""
+        raise UserError(f"{name} must be a path, a Hub id or an iterable of rows, not {type(data).__name__}.{hint}")
+    if not hasattr(data, "__len__"):
+        data = list(itertools.islice(data, MAX_ITERATOR_ROWS + 1))
+        if len(data) > MAX_ITERATOR_ROWS:
+            raise UserError(f"{name} yields more than {MAX_ITERATOR_ROWS:,} rows. Cut it with itertools.islice.")
+    return [as_row(value, f"{name}, row {index}") for index, value in enumerate(data, 1)]
+
+
+def _from_name(name: str, settings: DataSettings, key: str) -> list[PlacedRow]:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _from_folder(path, settings)
+    if path.exists():
+        return _from_file(path, settings)
+    if not is_file_name(name) and (hub := HUB_ID.fullmatch(name)):
+        return _from_hub(name, hub, "train" if key == "data" else "test")
+    neighbours = (str(other) for other in path.parent.glob("*") if _suffix(other) in SUFFIXES)
+    raise UserError(f"{key}: there is no file or folder {name}. Check the path.{did_you_mean(name, neighbours)}")
+
+
+def _suffix(path: Path) -> str:
+    return path.suffix.lower().strip()
+
+
+def _from_folder(folder: Path, settings: DataSettings) -> list[PlacedRow]:
+    if (folder / "state.json").exists() and any(folder.glob("*.arrow")):
+        require("datasets", "A folder from save_to_disk")
+        import datasets
+
+        return _from_iterable(datasets.load_from_disk(str(folder)), str(folder))
+    files = sorted(path for path in folder.iterdir() if _suffix(path) in SUFFIXES and not path.name.startswith("."))
+    if not files:
+        raise UserError(f"The folder {folder} has no data files ({', '.join(SUFFIXES)}). Name a file.")
+    held_out = [path for path in files if re.search(r"(^|[\W_])(test|val|valid|validation|eval|dev)[\W_]", path.name)]
+    if 0 < len(held_out) < len(files):
+        raise UserError(f"The folder {folder} mixes held-out data ({held_out[0].name}) with other files. Name a file.")
+    return [row for path in files for row in _from_file(path, settings)]
+
+
+def _from_file(path: Path, settings: DataSettings) -> list[PlacedRow]:
+    suffix = _suffix(path)
+    if suffix not in SUFFIXES:
+        raise UserError(f"{path}: Treadle reads {', '.join(SUFFIXES)}. Save or rename the file as one of these.")
+    try:
+        if suffix == ".parquet":
+            return _from_parquet(path)
+        return TEXT_READERS[suffix](_read_text(path, settings.encoding), str(path), _expected_columns(settings))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+
+
+def _read_text(path: Path, encoding: str) -> str:
+    try:
+        return path.read_text("utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {encoding} text ({error}). Save it as UTF-8, or name its encoding: "
+            "--encoding cp1252 (Excel on Windows) or --encoding utf-16."
+        ) from None
+
+
+def _expected_columns(settings: DataSettings) -> Collection[str]:
+    chosen = [column_key(name) for name in (settings.prompt_column, settings.answer_column) if name]
+    return {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *chosen}
+
+
+def _from_parquet(path: Path) -> list[PlacedRow]:
+    import pyarrow.parquet
+
+    try:
+        return _from_iterable(pyarrow.parquet.read_table(path).to_pylist(), str(path))
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def _from_hub(name: str, parts: re.Match[str], default_split: str) -> list[PlacedRow]:
+    require("datasets", f"There is no file {name}, and loading it from the Hub")
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(parts["path"], parts["name"], split=parts["split"] or default_split)
+    except Exception as error:  # the Hub's client has no common base class
+        raise UserError(
+            f"{name} is not a file or folder here, and the Hub did not serve it: {error}\n"
+            "Check the path. A Hub id is OWNER/NAME, with :CONFIG and @SPLIT where needed."
+        ) from None
+    return _from_iterable(dataset, name)

@@ -1,0 +1,72 @@
+"""Users' functions by name: `exact`, `FILE.py:FUNCTION`, or the function itself."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from treadle.errors import UserError, did_you_mean, require
+from treadle.tasks.rewards.builtin import PACKAGES, REWARDS
+from treadle.tasks.settings import Function
+
+PACKAGE_FOLDER = str(Path(__file__).parent)
+
+
+def name_of(function: Function) -> str:
+    if isinstance(function, str):
+        return function.rpartition(":")[2]
+    named = getattr(function, "func", function)  # through functools.partial
+    return getattr(named, "__name__", type(named).__name__).strip("<>")
+
+
+def load_function(function: Function, key: str) -> Callable[..., Any]:
+    """`key` is the setting that named it: `reward` or `task`."""
+    if not isinstance(function, str):
+        return function
+    if key == "reward" and function in REWARDS:
+        if function in PACKAGES:
+            require(PACKAGES[function], f"The reward '{function}'")
+        return REWARDS[function]
+    file, _, name = function.rpartition(":")
+    if not file.endswith(".py"):
+        if key == "task" or function.endswith(".py"):
+            raise UserError(f"{key}: '{function}' does not name a function. Write FILE.py:FUNCTION.")
+        raise UserError(
+            f"reward: there is no reward '{function}'.{did_you_mean(function, REWARDS)} "
+            f"Choose from {', '.join(REWARDS)}, or write FILE.py:FUNCTION."
+        )
+    if not Path(file).is_file():
+        raise UserError(f"{key}: there is no file {file}. Check the path.")
+    functions = {own: value for own, value in vars(_import_file(Path(file))).items() if callable(value)}
+    if name not in functions:
+        raise UserError(f"{key}: {file} has no function '{name}'.{did_you_mean(name, functions)}")
+    return functions[name]
+
+
+def _import_file(path: Path) -> ModuleType:
+    return _import_version(path.resolve(), path.stat().st_mtime_ns)
+
+
+@cache
+def _import_version(path: Path, modified: int) -> ModuleType:
+    """Several rewards from one file share its module, and an edited file is read again."""
+    spec = importlib.util.spec_from_file_location(f"treadle_user_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # its neighbours can be imported, as for a script
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{path} failed while it was imported:\n{user_traceback(error)}") from None
+    return module
+
+
+def user_traceback(error: BaseException) -> str:
+    """A traceback without Treadle's own frames."""
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith((PACKAGE_FOLDER, "<frozen"))]
+    return "".join(report.format()).strip()

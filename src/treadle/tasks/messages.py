@@ -1,0 +1,45 @@
+"""Prompts: plain text, or chat messages."""
+
+from typing import Any
+
+Message = dict[str, Any]
+Prompt = str | list[Message]
+
+SHAPE = 'must be text or a list of messages such as {"role": "user", "content": "..."}'
+
+
+def checked_prompt(value: Any) -> Prompt:
+    """A clean copy of a prompt, or a ValueError whose text continues "the prompt ..."."""
+    if isinstance(value, str):
+        if not value.strip():
+            raise ValueError("is empty")
+        return _checked_text(value)
+    if not isinstance(value, list | tuple) or not value:
+        raise ValueError(f"{SHAPE}, but is {repr(value)[:60]}")
+    return [_checked_message(message) for message in value]
+
+
+def as_messages(prompt: Prompt) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _checked_message(message: Any) -> Message:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise ValueError(f"{SHAPE}, but holds {repr(message)[:60]}")
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(str(part.get("text", "")) for part in content)
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str):
+        raise ValueError(f"has a {message['role']} message whose content is not text: {repr(content)[:60]}")
+    # Parquet gives every message every key that any has, as None, which misleads templates.
+    return {key: item for key, item in message.items() if item is not None} | {"content": _checked_text(content)}
+
+
+def _checked_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"holds half of a Unicode character ({text[error.start]!a})") from None
+    return text

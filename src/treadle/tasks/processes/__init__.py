@@ -1,0 +1,1 @@
+"""Runs rewards and tasks where they can block, use signals and be killed."""

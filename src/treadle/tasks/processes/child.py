@@ -1,0 +1,54 @@
+"""The trainer's handle on one child process."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
+
+CHILD_MARKER = "TREADLE_CHILD"
+
+
+class Child:
+    """Reads and writes on threads of its own, so that a stuck process blocks nobody."""
+
+    def __init__(self, program: bytes, on_message: Callable[["Child", object], None]) -> None:
+        """`on_message` gets None once the process has gone."""
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-uPm", "treadle.tasks.processes", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), CHILD_MARKER: "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # standard output is for results
+                start_new_session=True,  # Ctrl-C is the trainer's, and a kill takes the child's own children too
+            )
+        self.loaded = False
+        self.busy_since: float | None = time.monotonic()  # None while it can take a job
+        self._writer = ThreadPoolExecutor(1)
+        self._reader = threading.Thread(target=self._read, args=(on_message,), daemon=True)
+        self._reader.start()
+        self.send(program)
+
+    def send(self, pickled: bytes) -> None:
+        self._writer.submit(self._connection.send_bytes, pickled)  # if it fails, the reader reports the death
+
+    def _read(self, on_message: Callable[["Child", object], None]) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                on_message(self, self._connection.recv())
+        on_message(self, None)
+
+    def kill(self) -> str:
+        """End the process and all that it started, and say how it ended."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses if only zombies are left
+            os.killpg(self._process.pid, signal.SIGKILL)
+        status = self._process.wait()
+        self._writer.shutdown(wait=False, cancel_futures=True)
+        return f"exited with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"

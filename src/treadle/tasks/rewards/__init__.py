@@ -1,0 +1,1 @@
+"""Reward functions: the built-in ones, their calling conventions and their results."""

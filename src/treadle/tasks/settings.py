@@ -1,0 +1,56 @@
+"""Settings of data, rewards and tasks."""
+
+import codecs
+import os
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from treadle.runtime.settings import CommaSeparated, Settings
+
+Function = str | Callable[..., Any]  # a built-in name, FILE.py:FUNCTION or the function itself
+PathOrValue = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+Data = Annotated[Any, PathOrValue]
+
+
+class DataSettings(Settings):
+    """Data"""
+
+    data: Data = None
+    """The rows: a JSONL, JSON, CSV, TSV or Parquet file, a folder of them or a Hub id; in Python also any iterable."""
+    prompt_column: str | None = None
+    """The column with the prompt, as text or messages. By default `prompt`, `messages`, `question` or the like."""
+    answer_column: str | None = None
+    """The column that rewards get as `answer`. By default `answer`, `ground_truth` or the like."""
+    encoding: str = "utf-8"
+    """The text encoding of data files, such as `cp1252` or `utf-16`."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            return codecs.lookup(name).name
+        except LookupError:
+            raise ValueError("Python knows no such encoding; try utf-8, cp1252 or utf-16") from None
+
+
+class RewardSettings(Settings):
+    """Rewards and tasks"""
+
+    reward: Annotated[list[Function], CommaSeparated] = []
+    """One or more of `exact`, `f1`, `math`, `regex`, `json`, `FILE.py:FUNCTION` or, in Python, a function."""
+    reward_weights: Annotated[list[float], CommaSeparated] = []
+    """A weight for each reward; 1 each by default. A reward with weight 0 is only logged."""
+    reward_options: dict[str, dict[str, Any]] = {}
+    """Fixed arguments by reward name, such as `--set reward_options.regex.pattern='^\\d+$'`."""
+    task: Function | None = None
+    """`FILE.py:FUNCTION` that plays a whole episode and returns its reward, in place of `reward`."""
+    failure_reward: float = 0.0
+    """The reward of a task that lets `treadle.LimitReached` escape."""
+    timeout: float = Field(120.0, gt=0)
+    """Seconds that a reward may take, or a task between two model calls."""
+    processes: int = Field(8, ge=1)
+    """The most processes that run rewards or tasks. They start as the work needs them."""
+    inline: bool = False
+    """Run rewards and tasks in this process, with no `timeout`: for debuggers and functions that cannot be pickled."""
