@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,6 +30,9 @@ def choose_folder(recipe: TrainRecipe) -> RunFolder:
         return RunFolder(next(path for path in paths if not path.exists()))
     folder = RunFolder(Path(recipe.out).expanduser())
     refuse_if_used(folder, recipe)
+    home = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+    if not (home.is_dir() and os.access(home, os.W_OK)):
+        raise UserError(f"Cannot write to {folder.path}: {home} is not a writable folder. Choose another --out.")
     if folder.checkpoints.latest():
         before, now = read_recipe(folder.recipe), stored_values(recipe)
         for key in FIXED_FOR_A_RUN:

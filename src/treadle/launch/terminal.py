@@ -71,9 +71,8 @@ class Terminal:
             + f"{line['step_seconds']:.1f} s"
         )
         if not self._live.is_started:
-            self.say(
-                f"step {self._step}/{self._total}  reward {figure(line['reward'])}  {figures}  {self._time_left()}".rstrip()
-            )
+            reward = figure(line["reward"])
+            self.say(f"step {self._step}/{self._total}  reward {reward}  {figures}  {self._time_left()}".rstrip())
             return
         ranked = sorted((record for record in records if record.reward is not None), key=lambda r: r.reward or 0)
         self._lines = [

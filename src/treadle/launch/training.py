@@ -1,12 +1,13 @@
 """`train` and `resume`."""
 
+import re
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import RunFailed, UserError, require
+from treadle.errors import RunFailed, UserError, did_you_mean, require
 from treadle.launch.inputs import Examples, checked_inputs, data_by_split, model_name
 from treadle.launch.recipe import TrainRecipe
 from treadle.launch.recipe_file import StrPath, load_recipe
@@ -61,6 +62,14 @@ def check_run_settings(recipe: TrainRecipe) -> None:
         raise UserError("Both steps and epochs are set. Keep one of them.")
     if recipe.eval_data is None and (recipe.eval_every or (recipe.keep_best or "").startswith("eval")):
         raise UserError(f"{'eval_every' if recipe.eval_every else 'keep_best'} needs held-out rows. Set --eval-data.")
+    if recipe.keep_best:
+        prefix, figure = re.match(r"(eval_|eval/[^/]*/|)([^/:]*)", recipe.keep_best).groups()  # type: ignore[union-attr]
+        if figure not in reporting.QUALITY_FIGURES:
+            known = [prefix + name for name in reporting.QUALITY_FIGURES]
+            raise UserError(
+                f"keep_best cannot be '{recipe.keep_best}'.{did_you_mean(recipe.keep_best, [*known, 'eval_reward'])} "
+                "Choose eval_reward, eval_reward/NAME or reward, for example."
+            )
 
 
 def _run(

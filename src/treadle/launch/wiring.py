@@ -104,6 +104,7 @@ class Loaded:
             spell=policy.renderer.spell,
             cache_tokens=policy.memory.cache_tokens,
         )
+        longest = max(map(max, policy.prompt_lengths.values()), default=0)
         diagnoses = Diagnoses(
             self._warn,
             {name: split.examples for name, split in splits.items()},
@@ -111,6 +112,7 @@ class Loaded:
             rows_per_step=rows_per_step,
             total_steps=total_steps,
             is_task=code.is_task,
+            already_said=["prompt_too_long"] if longest >= policy.renderer.context else [],
         )
         worker = LanguageWorker(
             engine,

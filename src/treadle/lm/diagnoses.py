@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
@@ -28,10 +28,11 @@ class Diagnoses:
         rows_per_step: int,
         total_steps: int,
         is_task: bool,
+        already_said: Collection[str] = (),
     ) -> None:
         self._say, self._examples, self._dtype, self._is_task = say, examples, dtype, is_task
         self._flat_limit = min(FLAT_STEPS, total_steps)
-        self._said: set[str] = set()
+        self._said = set(already_said)
         # For each recent group, each episode's failure or None.
         self._recent: deque[list[Failure | None]] = deque(maxlen=max(32, 4 * rows_per_step))
         self._flat_steps = self._non_finite_steps = 0

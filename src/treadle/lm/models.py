@@ -123,7 +123,7 @@ def with_new_adapter(model: Model, settings: LearnerSettings, seed: int) -> Mode
 
 
 def has_adapter(model: Model) -> bool:
-    return hasattr(model, "peft_config")
+    return hasattr(model, "get_base_model")  # only peft's wrapper has it
 
 
 def unwrapped(model: Model) -> Model:

@@ -69,6 +69,7 @@ class Rollouts:
         groups: list[Group] = []
         while len(groups) < rows:
             groups.extend(self.collect(buffer, version, lambda n: f"evaluating {len(groups) + n}/{rows}").ended)
+        self.worker.sleep()  # a warm cache would change the rounding, and so the run, by when it evaluates
         return sorted(groups, key=lambda group: group.lease.work.row)
 
 

@@ -21,7 +21,7 @@ class Settings(BaseModel):
 
     def part(self, kind: type[S]) -> S:
         """The fields that one package owns, so that it sees no others."""
-        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
+        return kind(**{name: getattr(self, name) for name in kind.model_fields})
 
 
 def as_list(value: Any) -> Any:

@@ -54,7 +54,7 @@ class Training:
         self._step_ended = self._saved_at = time.perf_counter()
 
     def restore(self) -> None:
-        """Go to the folder's last checkpoint, if it has one. The folder is not changed."""
+        """Go to the folder's last checkpoint, if it has one, and forget what was logged after it."""
         if checkpoint := self.folder.checkpoints.latest():
             state = self.folder.checkpoints.state(checkpoint)
             self.loop.buffer.restore(state["buffer"])
@@ -62,10 +62,10 @@ class Training:
             self.loop.version = state["step"]
             if self.loop.version:
                 self.display.say(f"Resuming after step {self.loop.version}")
+        self.folder.rewind(self.loop.version if checkpoint else -1)
+        self._line = next(reversed(self.folder.metrics.read()), {})
 
     def run(self) -> None:
-        self.folder.rewind(self.loop.version if self.folder.checkpoints.latest() else -1)
-        self._line = next(reversed(self.folder.metrics.read()), {})
         self.loop.publish()
         try:
             if self.loop.version == 0:

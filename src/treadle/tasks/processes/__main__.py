@@ -1,11 +1,11 @@
 """A child process: `python -m treadle.tasks.processes DESCRIPTOR`. It never imports torch."""
 
 import asyncio
-import ctypes
 import os
-import signal
+import subprocess
 import sys
 import threading
+import traceback
 from multiprocessing.connection import Connection
 
 from treadle.errors import UserError
@@ -13,12 +13,12 @@ from treadle.tasks.functions import user_traceback
 from treadle.tasks.processes.host import Host
 from treadle.tasks.processes.protocol import Loaded
 
-PR_SET_PDEATHSIG = 1
-
 
 def main() -> None:
-    if sys.platform == "linux":  # ends this process with its parent, even if it is stuck in native code
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Standard input closes when the trainer dies. A shell then ends this process and all that it started, which
+    # a thread could not do while native code holds the interpreter.
+    subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     connection = Connection(int(sys.argv[1]))
     os.set_inheritable(connection.fileno(), False)  # or a grandchild would hide this process's death
     try:
@@ -36,8 +36,11 @@ def _listen(connection: Connection, loop: asyncio.AbstractEventLoop, host: Host)
     try:
         while True:
             loop.call_soon_threadsafe(host.handle, connection.recv())
-    finally:  # the trainer has gone
-        os.killpg(0, signal.SIGKILL)
+    except EOFError:
+        pass  # the trainer has gone
+    except Exception:  # a row that cannot be unpickled here
+        traceback.print_exc()
+        os._exit(1)
 
 
 main()

@@ -25,7 +25,7 @@ class Child:
                 [sys.executable, "-uPm", "treadle.tasks.processes", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), CHILD_MARKER: "1"},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,  # never written to: the child watches for its closing
                 stdout=2,  # standard output is for results
                 start_new_session=True,  # Ctrl-C is the trainer's, and a kill takes the child's own children too
             )
@@ -49,6 +49,7 @@ class Child:
         """End the process and all that it started, and say how it ended."""
         with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses if only zombies are left
             os.killpg(self._process.pid, signal.SIGKILL)
-        status = self._process.wait()
+        self._process.communicate()
+        status = self._process.returncode
         self._writer.shutdown(wait=False, cancel_futures=True)
-        return f"exited with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"
+        return f"exited with status {status}" if status >= 0 else f"was ended by a signal: {signal.strsignal(-status)}"

@@ -1,0 +1,61 @@
+"""Train the quickstart from a cold start with several seeds, and check each model in plain transformers."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import transformers
+
+import treadle
+from treadle.runtime.folder import RunFolder
+
+
+def same_answers(run, step, max_tokens):
+    """How many of the run's last held-out answers plain transformers gives too."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(run.model_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.model_path, padding_side="left")
+    records, same = RunFolder(run.path).episodes.evaluated(step), 0
+    for start in range(0, len(records), 25):
+        batch = records[start : start + 25]
+        prompts = [record.detail["messages"][:-1] for record in batch]
+        inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
+        with torch.inference_mode():
+            outputs = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
+        answers = tokenizer.batch_decode(outputs[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        same += sum(answer == record.completion for answer, record in zip(answers, batch, strict=True))
+    return f"{same}/{len(records)}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    scores = []
+    for seed in parser.parse_args().seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            recipe, run = treadle.init("orders", folder), treadle.Run(Path(folder, "run"))
+            command = [sys.executable, "-m", "treadle", "train", recipe, f"--seed={seed}", f"--out={run.path}"]
+            started = time.perf_counter()
+            subprocess.run(command, check=True, stdout=sys.stderr)
+            wall, (first, *steps) = time.perf_counter() - started, run.metrics
+            scores.append(steps[-1]["eval_reward/exact"])
+            result = {
+                "seed": seed,
+                "exact_before": first["eval_reward/exact"],
+                "exact_after": scores[-1],
+                "training_seconds": round(sum(line["step_seconds"] for line in steps)),
+                "wall_seconds": round(wall),
+                "largest_logprob_gap": max(line["logprob_gap"] for line in steps),
+                "same_in_transformers": same_answers(run, steps[-1]["step"], max_tokens=12),
+            }
+            print(json.dumps(result), flush=True)
+    print(f"mean held-out exact match: {fmean(scores):.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+import tiny
+import torch
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and tests that start processes need the cores
+
+ROWS = [{"prompt": f"say {letter}", "answer": letter} for letter in "abcdefgh"]
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def settings(model_folder, tmp_path):
+    """A run that takes a moment. Its reward is the share of digits in the completion."""
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    (tmp_path / "reward.py").write_text(
+        "def digits(completion):\n    return sum(map(str.isdigit, completion)) / max(1, len(completion))\n"
+    )
+    return {
+        "model": model_folder,
+        "data": "rows.jsonl",
+        "reward": "reward.py:digits",
+        "steps": 3,
+        "prompts_per_step": 2,
+        "group_size": 4,
+        "max_tokens": 6,
+        "lr": 1e-2,
+        "dtype": "float32",
+        "device": "cpu",
+        "out": "run",
+    }

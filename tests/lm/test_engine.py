@@ -1,0 +1,170 @@
+import random
+from collections import Counter
+
+import pytest
+import tiny
+import torch
+
+from treadle import RunFailed
+from treadle.lm.engine import cache, prepack, tree_decoder
+from treadle.lm.engine.requests import Request, Sampling
+from treadle.lm.engine.sampling import sample
+from treadle.lm.models import trainable, with_new_adapter
+from treadle.lm.settings import LearnerSettings
+from treadle.runtime.weights import Version
+
+PROMPT = [0, 5, 6, 7, 8, 9, 10, 11, 12, 13]
+both_decoders = pytest.mark.parametrize("tree", [True, False], ids=["tree", "stock"])
+
+
+def assert_sampled_from(model, generations):
+    for done in generations:
+        expected = tiny.stock_logprobs(model, done.request.context, done.tokens, done.request.sampling.temperature or 1)
+        assert (expected - torch.tensor(done.logprobs)).abs().max() < 1e-4
+
+
+def count_tokens(model):
+    """A list that grows by the size of each forward pass, also of copies of the model."""
+    counts = []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].numel()))
+    return counts
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_greedy_sampling_is_transformers_generate(architecture):
+    model, prompts = tiny.model(architecture), [PROMPT, [*PROMPT[:4], 30], [20, 21, 22, 23, 24]]
+    done = tiny.finish(tiny.engine(model), [Request(prompt, 15, 0, Sampling(0)) for prompt in prompts])
+    for prompt, generation in zip(prompts, done, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=15, do_sample=False, pad_token_id=tiny.END)
+        assert prompt + generation.tokens == expected[0].tolist()
+
+
+@pytest.mark.parametrize(("architecture", "seed"), [("llama", 0), ("llama", 1), ("gemma", 2), ("hybrid", 3)])
+def test_requests_that_join_and_leave_at_random_under_a_small_cache(architecture, seed, monkeypatch):
+    monkeypatch.setattr(cache, "FIRST_CAPACITY", 16)
+    monkeypatch.setitem(tree_decoder.PREFILL_TOKENS, "cpu", 9)
+    rng, model = random.Random(seed), tiny.model(architecture)
+    engine, generations = tiny.engine(model, cache_tokens=120), []
+    for index in range(80):
+        earlier = rng.choice(generations) if generations else None
+        stem = earlier.request.context + earlier.tokens if earlier else PROMPT
+        context = stem[: rng.randint(1, 40)] + [rng.randrange(4, 8) for _ in range(rng.choice([0, 0, 3, 20]))]
+        generations.append(
+            engine.generate(Request(context, rng.randint(1, 9), index, Sampling(rng.choice([0, 0.3, 1]))))
+        )
+        for _ in range(rng.randint(0, 3)):
+            engine.step()
+        if rng.random() < 0.1:
+            engine.abort(rng.choice(generations[-5:]))
+        if rng.random() < 0.03:
+            engine.sleep()
+    tiny.finish(engine, [])
+    assert sum(bool(generation.end_reason) for generation in generations) > 65
+    assert_sampled_from(model, [generation for generation in generations if generation.tokens])
+
+
+@both_decoders
+def test_a_seed_decides_a_sample_whatever_else_is_running(tree):
+    engine, request = tiny.engine(tiny.model(), tree=tree, end_tokens=()), Request(PROMPT, 20, seed=7)
+    (alone,) = tiny.finish(engine, [request])
+    other, _, in_company = tiny.finish(engine, [Request(PROMPT, 20, 8), Request([4, 4], 5, 9), request])
+    assert alone.tokens == in_company.tokens != other.tokens
+
+
+def test_common_prefixes_and_equal_continuations_are_computed_once():
+    model = tiny.model()
+    counts = count_tokens(model)
+    engine = tiny.engine(model, tree=True, end_tokens=())
+    first, *_ = tiny.finish(engine, [Request([*PROMPT, last], 3, 0, Sampling(0)) for last in [20] * 8 + [21] * 8])
+    assert counts == [len(PROMPT) + 2, 2, 2]
+    tiny.finish(engine, [Request([*PROMPT, 20, *first.tokens, 30], 1, 0)])
+    assert counts[3:] == [2]  # a later turn: the last sampled token and the new one
+
+
+@both_decoders
+def test_each_end_token_finishes_and_only_the_limit_truncates(tree):
+    engine = tiny.engine(tiny.model(), tree=tree, end_tokens=(1, 2))
+    done = tiny.finish(engine, [Request(PROMPT, 12, seed, Sampling(3.0)) for seed in range(60)])
+    assert {g.tokens[-1] for g in done if g.end_reason == "finished"} == {1, 2}
+    assert {len(g.tokens) for g in done if g.end_reason == "truncated"} == {12}
+    assert all((g.end_reason == "finished") == bool({1, 2} & set(g.tokens)) for g in done)
+    assert not any({1, 2} & set(g.tokens[:-1]) for g in done)
+
+
+def test_a_stop_string_of_several_tokens_ends_the_sample_where_it_first_stands():
+    engine, spell = tiny.engine(tiny.model(), end_tokens=()), tiny.tokenizer().decode
+    (free,) = tiny.finish(engine, [Request(PROMPT, 20, 1)])
+    (stopped,) = tiny.finish(engine, [Request(PROMPT, 20, 1, stop=("never", spell(free.tokens[5:8])))])
+    assert (stopped.tokens, stopped.end_reason) == (free.tokens[:8], "stop")
+
+
+@both_decoders
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"], ids=["tied", "untied"])
+def test_new_weights_reach_warm_prefixes_and_running_generations(architecture, tree):
+    model = tiny.model(architecture)
+    engine = tiny.engine(model, tree=tree, end_tokens=())
+    running = engine.generate(Request(PROMPT, 8, 0))
+    for _ in range(3):
+        engine.step()
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    engine.load(tiny.publish(model, step=1))
+    assert_sampled_from(model, tiny.finish(engine, [Request(PROMPT, 8, 1)]))
+    assert running.versions == [(0, 0), (3, 1)]
+    assert tiny.stock_logprobs(model, PROMPT, running.tokens)[3:].tolist() == pytest.approx(
+        running.logprobs[3:], abs=1e-4
+    )
+
+
+def test_a_version_with_missing_or_unknown_tensors_is_refused_whole():
+    model = tiny.model()
+    engine, zeros = tiny.engine(model), {name: torch.zeros_like(p) for name, p in trainable(model).items()}
+    for tensors in (dict(list(zeros.items())[1:]), zeros | {"stranger": torch.zeros(1)}):
+        with pytest.raises(KeyError, match="differ in these tensors"):
+            engine.load(Version(1, tensors))
+    assert_sampled_from(model, tiny.finish(engine, [Request(PROMPT, 5, 0)]))
+
+
+@both_decoders
+def test_an_adapter_reaches_the_sampler(tree):
+    model = with_new_adapter(tiny.model(), LearnerSettings(lora_rank=4), seed=0)
+    engine, request = tiny.engine(model, tree=tree, end_tokens=()), Request(PROMPT, 10, 0, Sampling(0))
+    (before,) = tiny.finish(engine, [request])
+    for parameter in trainable(model).values():
+        parameter.data.normal_(std=0.3)
+    engine.load(tiny.publish(model, step=1))
+    (after,) = tiny.finish(engine, [request])
+    assert before.tokens != after.tokens
+    assert_sampled_from(model, [after])
+
+
+def test_sampling_works_where_prepacking_does_not(monkeypatch):
+    def missing(_):
+        raise AttributeError("no mkldnn in this build")
+
+    monkeypatch.setattr(prepack, "_pack", missing)
+    monkeypatch.setattr(prepack, "_works", prepack._works.__wrapped__)
+    model = tiny.model()
+    assert_sampled_from(model, tiny.finish(tiny.engine(model), [Request(PROMPT, 5, 0)]))
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (Sampling(1.0), [0, 0.1, 0.6, 0.3, 0]),
+        (Sampling(0.5), [0, 1 / 46, 36 / 46, 9 / 46, 0]),
+        (Sampling(1.0, top_k=2), [0, 0, 2 / 3, 1 / 3, 0]),
+        (Sampling(1.0, top_p=0.7), [0, 0, 2 / 3, 1 / 3, 0]),
+    ],
+)
+def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, expected):
+    draws = [index / 1000 for index in range(1000)] + [1 - 2**-53]
+    tokens, logprobs = sample(torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(draws), -1), sampling, draws)
+    assert [Counter(tokens)[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.003)
+    assert torch.tensor(logprobs).exp().tolist() == pytest.approx([expected[token] for token in tokens], abs=1e-6)
+    assert all(expected[token] for token in tokens)
+
+
+def test_logits_that_are_not_finite_stop_the_run():
+    with pytest.raises(RunFailed, match="not finite"):
+        sample(torch.tensor([[0.0, torch.nan]]), Sampling(), [0.5])

@@ -1,0 +1,151 @@
+import itertools
+import json
+from pathlib import Path
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from treadle import UserError
+from treadle.tasks.data import load
+from treadle.tasks.data.examples import to_examples
+from treadle.tasks.data.load import load_rows
+from treadle.tasks.settings import DataSettings
+
+ROWS = [
+    {"prompt": 'Agent, "Bond"; which?', "answer": "007"},
+    {"prompt": "Two\nlines é", "answer": "1.10"},
+    {"prompt": "Sodium", "answer": "NA"},
+]
+BODY = '"Agent, ""Bond""; which?"|007\n"Two\nlines é"|1.10\nSodium|NA\n'
+CSV = "prompt,answer\n" + BODY.replace("|", ",")
+JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+def rows(data, **settings):
+    return [row for _, row in load_rows(data, DataSettings(**settings))]
+
+
+def examples(data, **settings):
+    found = to_examples(load_rows(data, DataSettings(**settings)), DataSettings(**settings))
+    return [(example.prompt, example.answer) for example in found]
+
+
+def file(name, text, encoding="utf-8"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(text.encode(encoding))
+    return name
+
+
+SAVED_FORMS = {
+    "clean.csv": CSV,
+    "CAPITALS.CSV": CSV.replace("prompt,answer", " Prompt ,ANSWER"),
+    "semicolons.csv": "prompt;answer\n" + BODY.replace("|", ";"),
+    "declared.csv": "sep=;\nprompt;answer\n" + BODY.replace("|", ";"),
+    "tabs.tsv": "prompt\tanswer\n" + BODY.replace("|", "\t"),
+    "tabs.csv": "prompt\tanswer\n" + BODY.replace("|", "\t"),
+    "spaced.csv": "prompt, answer\n" + BODY.replace("|", ", "),
+    "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "title.csv": "My questions\n\n" + CSV,
+    "wide-title.csv": "Exported, by me\nQuestions,\n,\n" + CSV,
+    "blank-rows.csv": "\n" + CSV.replace("007\n", "007\n\n,\n") + "  \n",
+    "empty-column.csv": "prompt,answer,\n" + BODY.replace("|", ",").replace("7\n", "7,\n"),
+    "clean.jsonl": JSONL,
+    "windows.JSONL": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "capitals.jsonl": JSONL.replace('"prompt"', '"Prompt "'),
+    "lines.json": JSONL,
+    "list.json": json.dumps(ROWS, indent=2),
+    "list.jsonl": json.dumps(ROWS),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 2, "tags": ["a"], "data": ROWS}),
+    "wrapped-twice.json": json.dumps({"result": {"items": ROWS}}),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_FORMS)
+def test_files_as_people_save_them_give_the_same_rows(name):
+    assert rows(file(name, SAVED_FORMS[name])) == ROWS
+
+
+def test_parquet_folders_and_python_objects_give_the_same_rows():
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "rows.parquet")
+    dataset = datasets.Dataset.from_list(ROWS)
+    dataset.save_to_disk("saved")
+    parts = [file("parts/1.json", json.dumps(ROWS[:1])), file("parts/2.jsonl", json.dumps(ROWS[1:]))]
+    for data in ("rows.parquet", Path("rows.parquet"), "saved", "parts", parts, ROWS, iter(ROWS), dataset):
+        assert rows(data) == ROWS
+    assert rows(dataset.to_pandas()) == ROWS
+
+
+def test_a_hub_id_names_its_configuration_and_split(monkeypatch):
+    asked = []
+    monkeypatch.setattr(datasets, "load_dataset", lambda *args, split: asked.append((*args, split)) or ROWS)
+    assert rows("owner/name") == rows("owner/name:main@test[:3]") == ROWS
+    assert asked == [("owner/name", None, "train"), ("owner/name", "main", "test[:3]")]
+
+
+def test_another_encoding_is_named_not_guessed():
+    with pytest.raises(UserError, match="--encoding"):
+        rows(file("excel.csv", CSV, "cp1252"))
+    assert rows("excel.csv", encoding="cp1252") == ROWS
+
+
+def test_awkward_tables():
+    assert rows(file("one.csv", "prompt\nRed, or blue?\n")) == [{"prompt": "Red, or blue?"}]
+    assert rows(file("raw.tsv", 'prompt\tanswer\n"Hi" he said\t5"\n')) == [{"prompt": '"Hi" he said', "answer": '5"'}]
+    labelled = rows(file("kinds.csv", "text,kind\nhi,greeting\nwhy,question\n"))
+    assert [row["kind"] for row in labelled] == ["greeting", "question"]
+    (row,) = rows(file("names.csv", "Report\nMy Text;Max Score\na;1,5\n"))
+    assert row == {"my_text": "a", "max_score": "1,5"}
+    assert row["Max Score"] == row.get("MAX_SCORE") == "1,5"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", JSONL + '\n{"prompt": "x"\n' + JSONL, "a.jsonl, line 5: not valid JSON"),
+        ("a.jsonl", JSONL + "7\n", "line 4: a row must be an object"),
+        ("a.jsonl", JSONL + '{"answer": "x"}', "line 4 has no column 'prompt'"),
+        ("a.jsonl", JSONL + '{"prompt": " "}', "line 4: 'prompt' is empty"),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "'prompt' stands twice"),
+        ("a.jsonl", '{"prompt": "\\ud83d"}', "half of a Unicode character"),
+        ("a.jsonl", '{"prompt": [{"from": "human"}]}', "must be text or a list of messages"),
+        ("a.jsonl", '{"promt": "x"}', "Did you mean 'promt'.*--prompt-column"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"several lists \(train, test\)"),
+        pytest.param("a.json", "[" * 100_000, "line 1", id="deep"),
+        ("a.csv", "prompt,answer\na,b\nc, d,e\n", "line 3: 3 cells, but the header on line 1 has 2"),
+        ("a.csv", "prompt,answer\na,b\nTotal: 1\n", "line 3: 1 cells"),
+        ("a.csv", 'prompt,answer\n"a,b\nc,d\n', "line 2: .*must end with one"),
+        ("a.csv", "prompt,answer,Answer\na,b,c\n", "two columns are called 'answer'"),
+        ("a.csv", "What?,That\nWho?,You\n", "needs a header line"),
+        ("a.csv", "prompt,answer\n", "has no rows"),
+        ("a.csv", "", "has no rows"),
+        ("a.xlsx", "", "Treadle reads"),
+        ("a.parquet", "text", "not a readable Parquet file"),
+    ],
+)
+def test_bad_files_name_the_place_and_the_cause(name, text, message):
+    with pytest.raises(UserError, match=message):
+        examples(file(name, text))
+
+
+def test_a_folder_that_mixes_splits_and_an_endless_iterator_are_refused(monkeypatch):
+    file("data/train.jsonl", JSONL), file("data/test.jsonl", JSONL)
+    with pytest.raises(UserError, match="mixes held-out data"):
+        rows("data")
+    monkeypatch.setattr(load, "MAX_ITERATOR_ROWS", 10)
+    with pytest.raises(UserError, match="more than 10 rows"):
+        rows(itertools.repeat("prompt"))
+
+
+def test_common_layouts():
+    user, reply = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
+    assert examples([{"question": "q", "answer": "a"}]) == [("q", "a")]
+    assert examples(["q"]) == [("q", None)]
+    assert examples([{"messages": [user, reply]}]) == [([user], "a")]
+    assert examples([{"prompt": json.dumps([user]), "target": "a"}]) == [([user], "a")]
+    assert examples([{"In": "q", "Out": {"x": "a"}}], prompt_column="in", answer_column="out.x") == [("q", "a")]
+    verl = {"prompt": [user], "data_source": "s", "reward_model": {"style": "rule", "ground_truth": "a"}}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([verl]), "verl.parquet")
+    assert examples("verl.parquet") == [([user], "a")]

@@ -1,0 +1,140 @@
+"""Tiny models and a tokenizer, built from nothing, and stock-transformers references to compare with."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from treadle.lm.engine.engine import LocalEngine
+from treadle.lm.engine.requests import Request, Sampling
+from treadle.lm.episodes import Call, Trajectory
+from treadle.lm.hardware import Hardware
+from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.models import trainable
+from treadle.lm.parity import check_parity
+from treadle.lm.settings import LearnerSettings
+from treadle.runtime.groups import Group, Lease, Work
+from treadle.runtime.weights import Weights
+
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+END = 1
+LETTERS = [*"abcdefghijklmnopqrstuvwxyz0123456789:?.+", "Ġ", "Ċ"]  # the last two are a space and a line break
+VOCABULARY = 4 + len(LETTERS) + 1
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+}
+TOKENS = {"bos_token_id": 0, "eos_token_id": END, "pad_token_id": None}
+ARCHITECTURES = {
+    "llama": ("llama", SIZES | {"tie_word_embeddings": True, "attention_dropout": 0.5}),
+    "qwen3": ("qwen3", SIZES | {"tie_word_embeddings": False}),
+    "gpt2": ("gpt2", {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
+    "gemma": ("gemma2", SIZES | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "experts": ("qwen3_moe", SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "hybrid": (
+        "qwen3_5_text",
+        SIZES
+        | {"initializer_range": 0.1}  # with more, transformers' own two recurrences differ by about 1e-4
+        | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+        | {
+            "linear_key_head_dim": 8,
+            "linear_value_head_dim": 8,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
+    ),
+}
+
+
+def tokenizer(template=TEMPLATE):
+    """One token a character, and `ab` as one more, so that the same text has two spellings."""
+    names = ["<s>", "</s>", "<end>", "<unk>", *LETTERS, "ab"]
+    core = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, [("a", "b")], unk_token="<unk>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, extra_special_tokens=["<end>"], **special
+    )
+
+
+def model(architecture="llama", **changes):
+    kind, sizes = ARCHITECTURES.get(architecture, (architecture, SIZES))
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **sizes | TOKENS | changes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def save(folder, architecture="llama", template=TEMPLATE, **changes):
+    model(architecture, **changes).save_pretrained(folder)
+    tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def stock_logprobs(stock, context, tokens, temperature=1.0):
+    """The reference: one row through transformers, with nothing of Treadle's."""
+    logits = stock(torch.tensor([context + tokens]), use_cache=False).logits[0, len(context) - 1 : -1]
+    return (logits.float() / temperature).log_softmax(-1)[torch.arange(len(tokens)), tokens]
+
+
+def publish(source, step=0, dtype=torch.float32):
+    weights = Weights(dtype)
+    weights.publish(step, trainable(source))
+    return weights.load()
+
+
+def engine(source, *, dtype=torch.float32, tree=None, end_tokens=(END,), cache_tokens=10**6):
+    tree = check_parity(source).tree if tree is None else tree
+    spell = tokenizer().decode
+    made = LocalEngine(source, dtype=dtype, tree=tree, end_tokens=end_tokens, spell=spell, cache_tokens=cache_tokens)
+    made.load(publish(source, dtype=dtype))
+    return made
+
+
+def finish(engine, requests):
+    generations = [engine.generate(request) for request in requests]
+    while engine.busy:
+        engine.step()
+    return generations
+
+
+def learner(source, *, temperature=1.0, dtype=torch.float32, pack_tokens=4096, activation_tokens=10**6, **settings):
+    return LanguageLearner(
+        source,
+        tokenizer(),
+        LearnerSettings(**{"lr": 1e-3} | settings),
+        parity=check_parity(source),
+        hardware=Hardware(torch.device("cpu"), dtype),
+        temperature=temperature,
+        total_steps=1000,
+        pack_tokens=pack_tokens,
+        activation_tokens=activation_tokens,
+    )
+
+
+def group(episodes):
+    """From (reward, calls) pairs."""
+    payload = [Trajectory(calls=calls, reward=reward) for reward, calls in episodes]
+    return Group(Lease(0, Work("train", 0, 0), 0, 0.0), 0, payload)
+
+
+def call(context, tokens, logprobs):
+    return Call(context, tokens, logprobs, [(0, 0)], "finished")
+
+
+def sampled_groups(engine, temperature, seed=0):
+    """Two rows with a common prefix, four episodes each, with rewards that differ."""
+    groups = []
+    for context in ([0, 5, 6, 7, 8, 9, 10, 11], [0, 5, 6, 7, 20, 21]):
+        requests = [Request(context, 12, f"{seed}/{member}", Sampling(temperature)) for member in range(4)]
+        done = finish(engine, requests)
+        groups.append(group([(float(i), [call(context, g.tokens, g.logprobs)]) for i, g in enumerate(done)]))
+    return groups
