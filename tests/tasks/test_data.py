@@ -114,8 +114,8 @@ def test_awkward_tables():
         ("a.jsonl", '{"promt": "x"}', "Did you mean 'promt'.*--prompt-column"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"several lists \(train, test\)"),
         pytest.param("a.json", "[" * 100_000, "line 1", id="deep"),
-        ("a.csv", "prompt,answer\na,b\nc, d,e\n", "line 3: 3 cells, but the header on line 1 has 2"),
-        ("a.csv", "prompt,answer\na,b\nTotal: 1\n", "line 3: 1 cells"),
+        ("a.csv", "prompt,answer\na,b\nc, d,e\n", "line 3: the header on line 1 has 2 cells, but 'c, d,e' has 3"),
+        ("a.csv", "prompt,answer\na,b\nTotal: 1\n", "line 3: .* 'Total: 1' has 1"),
         ("a.csv", 'prompt,answer\n"a,b\nc,d\n', "line 2: .*must end with one"),
         ("a.csv", "prompt,answer,Answer\na,b,c\n", "two columns are called 'answer'"),
         ("a.csv", "What?,That\nWho?,You\n", "needs a header line"),
@@ -142,6 +142,7 @@ def test_a_folder_that_mixes_splits_and_an_endless_iterator_are_refused(monkeypa
 def test_common_layouts():
     user, reply = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
     assert examples([{"question": "q", "answer": "a"}]) == [("q", "a")]
+    assert examples([{"prompt": [user | {"role": "User "}]}]) == [([user], None)]
     assert examples(["q"]) == [("q", None)]
     assert examples([{"messages": [user, reply]}]) == [([user], "a")]
     assert examples([{"prompt": json.dumps([user]), "target": "a"}]) == [([user], "a")]

@@ -1,5 +1,6 @@
 """Prompts: plain text, or chat messages."""
 
+import re
 from typing import Any
 
 Message = dict[str, Any]
@@ -26,15 +27,20 @@ def as_messages(prompt: Prompt) -> list[Message]:
 def _checked_message(message: Any) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"{SHAPE}, but holds {repr(message)[:60]}")
-    content = message.get("content")
+    role, content = message["role"].strip().lower(), message.get("content")
+    if not re.fullmatch(r"[a-z_]+", role):
+        raise ValueError(f"has the role {message['role']!r}, where a template expects system, user or assistant")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(str(part.get("text", "")) for part in content)
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
-        raise ValueError(f"has a {message['role']} message whose content is not text: {repr(content)[:60]}")
+        raise ValueError(f"has a {role} message whose content is not text: {repr(content)[:60]}")
     # Parquet gives every message every key that any has, as None, which misleads templates.
-    return {key: item for key, item in message.items() if item is not None} | {"content": _checked_text(content)}
+    return {key: item for key, item in message.items() if item is not None} | {
+        "role": role,
+        "content": _checked_text(content),
+    }
 
 
 def _checked_text(text: str) -> str:

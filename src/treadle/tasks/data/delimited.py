@@ -49,9 +49,9 @@ def read_delimited(text: str, name: str, expected: Collection[str]) -> list[Plac
     for record in records:
         if len(record.cells) <= max(named) or any(cell.strip() for cell in record.cells[len(columns) :]):
             raise UserError(
-                f"{name}, line {record.line}: {len(record.cells)} cells, but the header on line {header.line} has "
-                f"{len(columns)}. Put double quotes around a cell that holds {delimiter!r} or a line break, "
-                "and remove notes and totals."
+                f"{name}, line {record.line}: the header on line {header.line} has {len(columns)} cells, but "
+                f"{delimiter.join(record.cells)[:60]!r} has {len(record.cells)}. Put double quotes around a cell "
+                f"that holds {delimiter!r} or a line break, and remove notes, totals and code fences."
             )
     cells = [record.cells + [""] * len(columns) for record in records]
     used = [index for index in range(len(columns)) if index in named or any(row[index].strip() for row in cells)]

@@ -29,7 +29,8 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             raise UserError(
                 f"{name}, line {line}: not valid JSON ({error.msg.removesuffix(' at')} at line {error.lineno}, "
-                f"column {error.colno}). Mend or remove it."
+                f"column {error.colno}, near {text[max(start, error.pos - 15) : error.pos + 15]!r}). Mend or remove "
+                "it. JSON has no comments, code fences, single quotes or commas before a closing bracket."
             ) from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{name}, line {line}: {error}. Mend or remove it.") from None
