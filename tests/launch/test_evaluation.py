@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import peft
 import pytest
 import torch
@@ -73,3 +74,22 @@ def test_an_adapter_trains_further_with_itself_as_the_reference_and_no_dropout(s
     first, second = treadle.resume("further", steps=2).metrics
     assert first["kl"] == 0 < second["kl"]
     assert second["logprob_gap"] < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_a_tied_head_merges_without_changing_the_embedding(settings):
+    run = treadle.train(**settings, lora_rank=4, lora={"target_modules": "q_proj,lm_head"})
+    adapted = peft.PeftModel.from_pretrained(load(settings["model"]), "run/adapter")
+    assert torch.allclose(logits(load(run.model_path)), logits(adapted), atol=1e-4)
+
+
+def test_a_hub_data_set_is_evaluated_on_its_test_split(settings, monkeypatch):
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, split: ["a"] * {"train": 5, "test": 3}[split])
+    run = treadle.train(**settings | {"data": "owner/set", "eval_data": "owner/set"})
+    assert run.metrics[-1]["eval_episodes"] == treadle.evaluate("run")["rows"] == 3
+
+
+def test_with_several_rewards_a_pass_needs_full_marks(model_folder):
+    settings = {"data": ["a"], "reward": [lambda completion: 1, lambda completion: 0], "max_tokens": 1}
+    assert treadle.evaluate(model_folder, **settings)["pass@1"] == 0
+    assert treadle.evaluate(model_folder, **settings, pass_threshold=1)["pass@1"] == 1

@@ -17,6 +17,8 @@ from safetensors.torch import load_file
 
 import treadle
 from treadle.lm.hardware import Hardware
+from treadle.lm.learner.scorer import Scorer
+from treadle.runtime.source import RowSource
 
 REQUIRED = {"step", "reward", "step_seconds", "grad_norm", "staleness_max"}
 REQUIRED |= {"completion_tokens", "informative_groups", "logprob_gap"}
@@ -245,3 +247,50 @@ def test_from_a_notebook_and_from_a_script_without_a_main_guard(settings):
     )
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=120)
     assert done.stdout == "top level\n2.0\n", done.stderr
+
+
+def test_an_outage_that_uses_up_the_rows_fails_the_run_and_loses_none_of_them(settings):
+    def broken(completion, step):
+        return len(set(completion)) / (step < 3)
+
+    def logged(completion):
+        return 100
+
+    del settings["steps"]
+    settings |= {"data": list("abcdefghijklmn"), "reward": [broken, logged], "reward_weights": [1, 0]}
+    with pytest.raises(treadle.RunFailed, match="ZeroDivisionError"):
+        treadle.train(**settings)
+    run = treadle.resume("run", reward=[lambda completion: 1, logged])
+    assert sorted(episode["row"] for episode in episodes("run") if episode["member"] == 0) == list(range(14))
+    assert run.metrics[-1]["reward"] == 1
+
+
+def test_rows_dropped_after_the_last_step_are_counted(settings):
+    del settings["steps"]
+    source = RowSource(3, seed=0)
+    order = [source.next().row for _ in range(3)]
+    rows = [{"prompt": "a", "bad": row == order[-1]} for row in range(3)]
+    run = treadle.train(**settings | {"data": rows, "reward": lambda completion, bad: None if bad else 1})
+    assert run.metrics[-1]["dropped_at_end/unscorable"] == 1
+    assert len(episodes("run")) == 12
+
+
+def test_running_out_of_memory_in_an_update_saves_the_run_with_its_batch(settings, monkeypatch):
+    def fail_from_now_on(line):
+        def forward(*_):
+            raise torch.OutOfMemoryError
+
+        patch.setattr(Scorer, "forward", forward)
+
+    with monkeypatch.context() as patch, pytest.raises(treadle.RunFailed, match="pack_tokens"):
+        treadle.train(**settings, on_step=fail_from_now_on)
+    treadle.resume("run")
+    treadle.train(**settings | {"out": "whole"})
+    assert same_weights("run", "whole")
+
+
+def test_changed_rows_are_pointed_out_on_resuming(settings):
+    treadle.train(**settings)
+    assert not warned(treadle.resume("run", steps=4), "rows have changed")
+    Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("say", "tell"))
+    assert warned(treadle.resume("run", steps=5), "rows have changed") == 1

@@ -109,3 +109,9 @@ def test_every_declared_end_token_is_found(tmp_path):
     folder = tiny.save(tmp_path / "model", eos_token_id=[7, 8])
     transformers.GenerationConfig(eos_token_id=[2]).save_pretrained(folder)
     assert ModelFiles.find(folder).end_tokens == {tiny.END, 2, 7, 8}
+
+
+def test_a_long_rope_model_keeps_to_the_length_at_which_its_positions_are_stable(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    folder = tiny.save(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    assert ModelFiles.find(folder).context == 64

@@ -35,14 +35,23 @@ def test_under_any_schedule_each_row_ends_once_an_epoch_and_nothing_stale_is_tak
     def fresh():
         return Buffer(Listening(heard), size, timeout=30, staleness=staleness, clock=clock)
 
+    def reloaded(old):
+        new = fresh()
+        new.restore(json.loads(json.dumps(old.state())))
+        return new
+
     buffer, version, running, open_ids = fresh(), 100, [], set()
     while (batch := buffer.take(version)) is None or batch.groups:
         if batch:
             assert all(version - group.oldest_version <= staleness for group in batch.groups)
-            version += 1
+            if rng.random() < 0.9:  # otherwise the update failed, and the run is resumed
+                buffer.settle()
+                version += 1
+            else:
+                buffer = reloaded(buffer)
         new = buffer.lease(version)
         running += new
-        assert len(buffer.state()["unfinished"]) <= (staleness + 1) * size
+        assert len(buffer._leased) + buffer.ready <= (staleness + 1) * size
         assert not open_ids & {lease.id for lease in new}
         open_ids |= {lease.id for lease in new}
         if running:
@@ -53,8 +62,8 @@ def test_under_any_schedule_each_row_ends_once_an_epoch_and_nothing_stale_is_tak
         clock.now += rng.random() * 3
         buffer.expire()
         if rng.random() < 0.03:
-            state, buffer = json.loads(json.dumps(buffer.state())), fresh()
-            buffer.restore(state)
+            buffer = reloaded(buffer)
+    buffer.settle()
     assert Counter((work.epoch, work.row) for work in heard) == {(e, row): 1 for e in range(3) for row in range(23)}
 
 
@@ -79,6 +88,7 @@ def test_an_expired_lease_is_counted_replaced_and_its_late_result_ignored():
     buffer.commit(Group(lost, 0))
     buffer.commit(Group(replacement, 0))
     batch = buffer.take(0)
+    buffer.settle()
     assert [group.lease for group in batch.groups] == [replacement]
     assert source.outcomes == {"used": 1, "group_timeout": 1}
 

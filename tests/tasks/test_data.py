@@ -120,6 +120,7 @@ def test_awkward_tables():
         ("a.csv", "prompt,answer,Answer\na,b,c\n", "two columns are called 'answer'"),
         ("a.csv", "What?,That\nWho?,You\n", "needs a header line"),
         ("a.csv", "prompt,answer\n", "has no rows"),
+        ("a.tsv", 'prompt\tanswer\n"a\t1\nb\t5"\n', "line 3 is a row of its own, or part"),
         ("a.csv", "", "has no rows"),
         ("a.xlsx", "", "Treadle reads"),
         ("a.parquet", "text", "not a readable Parquet file"),
@@ -143,6 +144,10 @@ def test_common_layouts():
     user, reply = {"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}
     assert examples([{"question": "q", "answer": "a"}]) == [("q", "a")]
     assert examples([{"prompt": [user | {"role": "User "}]}]) == [([user], None)]
+    assert examples([{"Chat": [user, reply]}], prompt_column="Chat") == [([user], "a")]
+    assert rows(file("one.jsonl", '{"text": "x", "tests": ["a"]}')) == [{"text": "x", "tests": ["a"]}]
+    with pytest.raises(UserError, match=r"no file or folder b\.jsnol"):
+        rows(["one.jsonl", "b.jsnol"])
     assert examples(["q"]) == [("q", None)]
     assert examples([{"messages": [user, reply]}]) == [([user], "a")]
     assert examples([{"prompt": json.dumps([user]), "target": "a"}]) == [([user], "a")]

@@ -170,3 +170,23 @@ def test_a_killed_trainer_leaves_no_child_and_no_grandchild():
     )
     subprocess.run([sys.executable, "-c", script], timeout=60)
     wait_until(lambda: all(is_gone(int(pid)) for pid in Path("pids").read_text().split()))
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_plain_code_may_run_an_event_loop_of_its_own(inline):
+    def reward(completion):
+        return asyncio.run(asyncio.sleep(0, result=2))
+
+    assert outcomes(["a"], reward=reward, inline=inline) == [2]
+    assert outcomes(["a"], task=lambda episode, row: reward(episode.chat("x").text), inline=inline) == [2]
+
+
+def test_time_that_neighbours_block_is_not_a_tasks_fault():
+    def task(episode, row):
+        episode.chat("x")
+        time.sleep(0.4)
+        return os.getpid()
+
+    processes = outcomes(["a"] * 16, task=task, timeout=2, processes=2)
+    assert "timeout" not in processes
+    assert len(set(processes)) == 2

@@ -40,6 +40,11 @@ WORKED = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs for $2 each, or $18.\n#### 1
         ("math", "\\boxed{1+x}", "x + 1", 1),
         ("math", "#### -3", -3, 1),
         ("math", "3", "-3", 0),
+        ("math", "#### 2\\sqrt{3}", "2\\sqrt{3}", 1),
+        ("math", "#### 3\\pi", "3", 0),
+        ("math", "#### 72 apples in 3 boxes", "72", 1),
+        ("math", "#### $1,072.", WORKED, 1),
+        ("math", "0.00001", 1e-05, 1),
         ("math", "5", "The answer is 5.", 1),
         ("regex", "ok <a>1</a>", r"<a>\d</a>$", 1),
         ("regex", "<a>x</a>", r"<a>\d</a>$", 0),
@@ -85,7 +90,12 @@ def test_combining():
 def score(function, texts, prompt="q", **columns):
     example = Example("here", Row(prompt=prompt, **columns), prompt, "gold")
     completions = [Completion(Reply(t, [{"role": "assistant", "content": t}], "truncated"), [4, 5]) for t in texts]
-    return asyncio.run(call_reward(function, Signature.of(function), {}, RewardRequest(example, completions, 3, 10)))
+    signature = Signature.of(function)
+
+    async def invoke(**arguments):
+        return await function(**arguments) if signature.is_async else function(**arguments)
+
+    return asyncio.run(call_reward(invoke, signature, RewardRequest(example, completions, 3, 10)))
 
 
 def test_a_reward_gets_what_its_parameters_name():
@@ -95,6 +105,7 @@ def test_a_reward_gets_what_its_parameters_name():
 
     assert score(reward, ["x"], Level="hard") == [Score(1.0)]
     assert score(lambda text, answer: (text, answer) == ("x", "gold"), ["x"]) == [Score(1.0)]
+    assert score(lambda level, **rest: (level, rest["completion"]) == (2, "x"), ["x"], level=2) == [Score(1.0)]
     assert score(lambda completion, **row: row["level"], ["x"], level=2) == [Score(2.0)]
 
 

@@ -16,8 +16,8 @@ arguments override the recipe. A name with a dot sits in a section: `[lora]` and
 `--set lora.alpha=64` on the command line, `lora={"alpha": 64}` in Python. A list is a repeated flag. Paths in a recipe
 are relative to the recipe's folder.
 
-`treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, and those of `[eval]` without their
-prefix, as in `--samples 8`."""
+`treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, those of `[eval]` without their
+prefix, as in `--samples 8`, and [`--pass-threshold`](getting-started.md#evaluate)."""
 
 
 def _lines() -> Iterator[str]:

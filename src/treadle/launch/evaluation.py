@@ -42,7 +42,10 @@ def evaluate(model: StrPath, **settings: Any) -> Metrics:
         terminal.say(f"Evaluating {loaded}: {len(split.examples):,} rows")
         worker, _ = loaded.worker({EVAL: split}, code, ROWS_PER_VERDICT, total_steps=0)
         groups = Rollouts(worker, terminal.show_activity).evaluate(EVAL, len(split.examples), 0, math.inf)
-    return {"samples": recipe.samples, "temperature": split.sampling.temperature} | _result(groups, recipe.samples)
+    full_marks = math.fsum(weight for weight in code.weights if weight > 0)
+    threshold = full_marks if recipe.pass_threshold is None else recipe.pass_threshold
+    method = {"samples": recipe.samples, "temperature": split.sampling.temperature, "pass_threshold": threshold}
+    return method | _result(groups, recipe.samples, threshold)
 
 
 def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,14 +61,14 @@ def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> dict[str, Any]
     return shared | stored.get("eval", {}) | {"data": held_out}
 
 
-def _result(groups: list[Group], samples: int) -> Metrics:
+def _result(groups: list[Group], samples: int, threshold: float) -> Metrics:
     rewards = [row for group in groups if (row := [e.reward for e in scored(group) if e.reward is not None])]
     if not rewards:
         raise RunFailed("No episode could be scored. See the warnings above.")
     by_row = {"reward": [fmean(row) for row in rewards]}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         # A row with excluded samples stands in for the k that it still has enough of.
-        if chances := [pass_at(k, len(row), sum(r >= 1 for r in row)) for row in rewards if len(row) >= k]:
+        if chances := [pass_at(k, len(row), sum(r >= threshold for r in row)) for row in rewards if len(row) >= k]:
             by_row[f"pass@{k}"] = chances
     return {
         "rows": len(groups),

@@ -32,6 +32,6 @@ def export(
         raise UserError(f"{model} has no adapter: all its weights were trained. Export it without --adapter.")
     loaded = files.load(torch.device("cpu"), torch.float32)
     save = models.save_adapter if adapter else models.save_merged
-    with atomic.new_folders(out.resolve().parent, out.resolve().name) as draft:
-        save(loaded, files.tokenizer, draft / out.resolve().name, getattr(torch, dtype))
+    with atomic.new_folder(out.resolve(), f".{out.resolve().name}.draft") as draft:
+        save(loaded, files.tokenizer, draft, getattr(torch, dtype))
     return out

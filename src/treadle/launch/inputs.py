@@ -41,13 +41,21 @@ def checked_inputs(recipe: TrainRecipe | EvalRecipe, data: Mapping[str, Any]) ->
             "The file with the reward or task starts a run when it is imported. "
             'Pass the function itself, or put the call under `if __name__ == "__main__":`.'
         )
+    _refuse_idle_settings(recipe)
     settings, examples = recipe.part(DataSettings), {}
     for index, (split, source) in enumerate(data.items()):
-        rows = load_rows(source, settings, key="eval_data" if index else "data")
+        rows = load_rows(source, settings, key="eval_data" if index else "data", held_out=split != TRAIN)
         examples[split] = [Example(*row) for row in rows] if recipe.task else to_examples(rows, settings)
     with closing(UserCode(recipe.part(RewardSettings))) as code:
         code.check([example for split in examples.values() for example in split])
         yield examples, code
+
+
+def _refuse_idle_settings(recipe: TrainRecipe | EvalRecipe) -> None:
+    for_rewards = ("prompt_column", "answer_column", "reward_weights", "reward_options")
+    for key in for_rewards if recipe.task else ("failure_reward", "max_calls"):
+        if getattr(recipe, key) != type(recipe).model_fields[key].default:
+            raise UserError(f"{key} does not apply to a run with {'a task' if recipe.task else 'no task'}. Remove it.")
 
 
 def model_name(name: str | None) -> str:

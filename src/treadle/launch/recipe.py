@@ -49,14 +49,16 @@ class TrainRecipe(
     pass
 
 
-class SeedSettings(Settings):
-    """Randomness"""
+class ScoreSettings(Settings):
+    """The result"""
 
     seed: int = Field(0, ge=0)
     """Seeds the sampling."""
+    pass_threshold: float | None = None
+    """The least reward that counts as a pass; by default 1, or with several rewards the sum of their weights."""
 
 
-class EvalRecipe(ModelSettings, DataSettings, RewardSettings, PromptSettings, EvalSettings, SeedSettings):
+class EvalRecipe(ModelSettings, DataSettings, RewardSettings, PromptSettings, EvalSettings, ScoreSettings):
     pass
 
 
@@ -69,9 +71,14 @@ def sections(kind: type[Settings]) -> Iterator[tuple[str, type[Settings]]]:
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """`above` wins, key by key, also inside sections."""
     replaced = {ALTERNATIVES.get(key) for key, value in above.items() if value is not None}
-    if {"reward", "task"} & above.keys() and _reward_names(above) != _reward_names(below):
-        replaced |= {"reward_weights", "reward_options"}  # they belong to the rewards that are replaced
-    return _merged({key: value for key, value in below.items() if key not in replaced}, above)
+    kept = {key: value for key, value in below.items() if key not in replaced}
+    if {"reward", "task"} & above.keys():  # weights and options go with the rewards that they no longer fit
+        old, new = _reward_names(below), _reward_names(above)
+        if len(old) != len(new):
+            kept.pop("reward_weights", None)
+        if isinstance(options := kept.get("reward_options"), dict):
+            kept["reward_options"] = {name: own for name, own in options.items() if name in new or name not in old}
+    return _merged(kept, above)
 
 
 def _reward_names(values: Mapping[str, Any]) -> list[str]:

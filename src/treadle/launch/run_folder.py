@@ -1,10 +1,11 @@
 """Chooses a run's folder and writes into it what the run is, so that it can be resumed."""
 
+import hashlib
 import itertools
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from treadle.launch.recipe_file import FROM_PYTHON, read_recipe, recipe_text, st
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
+from treadle.tasks.data.examples import Example
 from treadle.tasks.data.load import data_names
 
 FIXED_FOR_A_RUN = ("model", "seed", "lora_rank", "lora")
@@ -49,6 +51,16 @@ def refuse_if_used(folder: RunFolder, recipe: TrainRecipe) -> None:
         raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
     if not folder.is_run() and not folder.is_empty():
         raise UserError(f"{folder.path} is in use, and not by a run. Choose a new or empty folder as --out.")
+
+
+def fingerprint(folder: RunFolder, examples: Sequence[Example], warn: Callable[[str], None]) -> str:
+    """A hash of the rows. Mending a row and resuming is fair, so a change is only pointed out."""
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(json.dumps(example.row, default=lambda value: type(value).__name__, skipkeys=True).encode())
+    if folder.checkpoints.latest() and digest.hexdigest() not in folder.recipe.read_text("utf-8"):
+        warn("The training rows have changed since this run last ran. It goes on from the same position in them.")
+    return digest.hexdigest()
 
 
 def store_recipe(

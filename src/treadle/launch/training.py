@@ -10,9 +10,9 @@ from typing import Any
 from treadle.errors import RunFailed, UserError, did_you_mean, require
 from treadle.launch.inputs import Examples, checked_inputs, data_by_split, model_name
 from treadle.launch.recipe import TrainRecipe
-from treadle.launch.recipe_file import StrPath, load_recipe
+from treadle.launch.recipe_file import StrPath, load_recipe, recipe_text
 from treadle.launch.run import Run
-from treadle.launch.run_folder import choose_folder, refuse_if_used, store_recipe
+from treadle.launch.run_folder import choose_folder, fingerprint, refuse_if_used, store_recipe
 from treadle.launch.terminal import Terminal
 from treadle.lm import reporting
 from treadle.runtime.folder import RunFolder
@@ -60,16 +60,16 @@ def check_run_settings(recipe: TrainRecipe) -> None:
         require(tracker, f"log_to {tracker}")
     if recipe.steps and recipe.epochs:
         raise UserError("Both steps and epochs are set. Keep one of them.")
-    if recipe.eval_data is None and (recipe.eval_every or (recipe.keep_best or "").startswith("eval")):
+    if recipe.eval_data is None and (recipe.eval_every or recipe.keep_best):
         raise UserError(f"{'eval_every' if recipe.eval_every else 'keep_best'} needs held-out rows. Set --eval-data.")
-    if recipe.keep_best:
-        prefix, figure = re.match(r"(eval_|eval/[^/]*/|)([^/:]*)", recipe.keep_best).groups()  # type: ignore[union-attr]
-        if figure not in reporting.QUALITY_FIGURES:
-            known = [prefix + name for name in reporting.QUALITY_FIGURES]
-            raise UserError(
-                f"keep_best cannot be '{recipe.keep_best}'.{did_you_mean(recipe.keep_best, [*known, 'eval_reward'])} "
-                "Choose eval_reward, eval_reward/NAME or reward, for example."
-            )
+    figures = "|".join(reporting.QUALITY_FIGURES)
+    if recipe.keep_best and not re.fullmatch(f"eval(_|/.+/)({figures})(/[^:]+)?(:min|:max)?", recipe.keep_best):
+        known = [f"eval_{name}" for name in reporting.QUALITY_FIGURES]
+        raise UserError(
+            f"keep_best cannot be '{recipe.keep_best}'.{did_you_mean(recipe.keep_best, known)} "
+            "It takes a held-out figure, such as eval_reward or eval_reward/NAME."
+        )
+    recipe_text({"options": recipe.reward_options, "template": recipe.chat_template_kwargs}, {})  # can they be stored?
 
 
 def _run(
@@ -95,11 +95,13 @@ def _run(
         stop = stack.enter_context(StopRequest(terminal.show_stopping))
         loop, diagnoses = loaded.loop(recipe, examples, code, terminal.show_activity, stop.check)
         eval_sets = {name: len(rows) for name, rows in examples.items() if name != TRAIN}
-        reporter = Reporter(reporting.figures, reporting.records, diagnoses.hear_step)
+        reporter = Reporter(reporting.figures, reporting.records, diagnoses.hear_step, diagnoses.hear_end)
         training = Training(recipe.part(RunSettings), total_steps, loop, folder, eval_sets, reporter, terminal, on_step)
         training.restore()
-        facts = {"hardware": str(policy.hardware), "tree_attention": loaded.parity.tree}
+        facts: dict[str, Any] = {"data_sha256": fingerprint(folder, examples[TRAIN], terminal.warn)}
+        facts |= {"hardware": str(policy.hardware), "tree_attention": loaded.parity.tree}
         stored = store_recipe(folder, recipe.model_copy(update={"lr": policy.learning.lr}), examples, facts)
+        training.rewind()
         training.trackers = [
             stack.enter_context(closing(TRACKERS[name](folder.path, stored))) for name in recipe.log_to
         ]

@@ -57,7 +57,13 @@ class Diagnoses:
         if any(failures):
             self._judge_failures()
 
-    def _judge_failures(self) -> None:
+    def hear_end(self) -> None:
+        """The data has run out. If failures used up its end, the run has not really finished."""
+        last = list(self._recent)[-(self._recent.maxlen or 0) // 4 :]
+        if last and all(map(all, last)):
+            self._judge_failures(final=True)
+
+    def _judge_failures(self, *, final: bool = False) -> None:
         """Failures tend to arrive before successes, so a verdict needs several steps' worth of groups."""
         outcomes = [failure for group in self._recent for failure in group]
         failures = [failure for failure in outcomes if failure]
@@ -66,7 +72,7 @@ class Diagnoses:
         count = (
             f"{len(failures)} of the last {len(outcomes)}: {', '.join(f'{n} {r}' for r, n in reasons.most_common())}"
         )
-        if (filled == 1 and share > STOP_AT_FAILING_SHARE) or (filled >= 0.5 and share == 1):
+        if final or (filled == 1 and share > STOP_AT_FAILING_SHARE) or (filled >= 0.5 and share == 1):
             usual = next(f for f in reversed(failures) if f.reason == reasons.most_common(1)[0][0])
             raise RunFailed(f"Stopped, because most episodes fail ({count}). In the latest, {usual.detail}")
         if filled >= 0.25 and share > 0.5:

@@ -39,7 +39,8 @@ class Hardware:
     def memory(self) -> tuple[int, int]:
         """Free and total bytes on the device."""
         if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)
+            free, total = torch.cuda.mem_get_info(self.device)
+            return free + torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device), total
         host = psutil.virtual_memory()
         texts = [Path(path).read_text().strip() for path in CONTAINER_LIMITS if Path(path).exists()]
         total = min([host.total, *(int(text) for text in texts if text.isdigit())])

@@ -42,6 +42,8 @@ class MemoryPlan:
             trained = rank * sum(sum(matrix.shape) for matrix in matrices) if rank else count
             # float32 weights, gradients and AdamW's two moments, and the KL term's reference.
             fixed += trained * (16 + 4 * bool(learner.kl_coef))
+            if size == 2:  # autocast's copies; on the CPU, an adapter's merged export is in float32 too
+                fixed += trained * size + (count * 2 if rank and hardware.device.type == "cpu" else 0)
             inner = getattr(config, "intermediate_size", None)
             activations = layers * (10 * width * 4 + 4 * (inner if isinstance(inner, int) else 4 * width) * size)
             remedy = remedy if rank else "Train an adapter with --lora-rank 16, or choose a smaller model."

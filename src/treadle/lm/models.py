@@ -50,7 +50,12 @@ class ModelFiles:
 
     @property
     def context(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length it encodes every position anew, so that a token's logits depend on what follows it.
+            return rope["original_max_position_embeddings"]
+        return getattr(config, "max_position_embeddings", None)
 
     def skeleton(self) -> Model:
         """The model's shapes, without memory."""
@@ -145,7 +150,13 @@ def clone(model: Model, convert: Callable[[nn.Parameter], torch.Tensor]) -> Mode
 def save_merged(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     """A folder that plain transformers loads. The model itself is left as it is."""
     if has_adapter(model):
-        model = clone(model, lambda p: p.detach().to("cpu", torch.float32, copy=True)).cpu().merge_and_unload()
+        model = clone(model, lambda p: p.detach().to("cpu", torch.float32, copy=True)).cpu()
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        if hasattr(head, "base_layer") or hasattr(embedding, "base_layer"):  # merging into one must spare the other
+            head = getattr(head, "base_layer", head)
+            head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
+            model.config.tie_word_embeddings = False
+        model = model.merge_and_unload()
     _save(clone(model, lambda p: p.detach().to(dtype)), tokenizer, folder)
 
 

@@ -23,24 +23,19 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def new_folders(parent: Path, name: str = "") -> Iterator[Path]:
-    """Yield an empty draft. If the block succeeds, each folder in it replaces its namesake in `parent`.
-
-    Writers that may share a parent give their drafts different names.
-    """
-    draft = parent / f".{name}draft"
+def new_folder(path: Path, draft_name: str = ".draft") -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `path` if the block succeeds."""
+    draft = path.with_name(draft_name)
     shutil.rmtree(draft, ignore_errors=True)  # left by a killed process
-    draft.mkdir(parents=True)
+    (new := draft / "new").mkdir(parents=True)
     try:
-        yield draft
-        for path in draft.rglob("*"):
-            _flush(path)
-        for folder in list(draft.iterdir()):
-            target = parent / folder.name
-            if target.exists():
-                target.rename(draft / f"{folder.name}.old")
-            folder.rename(target)
-        _flush(parent)
+        yield new
+        for written in (*new.rglob("*"), new):
+            _flush(written)
+        if path.exists():
+            path.rename(draft / "old")
+        new.rename(path)
+        _flush(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

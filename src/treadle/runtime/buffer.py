@@ -29,6 +29,7 @@ class Buffer:
         self._ready: list[Group] = []
         self._dropped: list[Group] = []
         self._unfinished: deque[Work] = deque()  # from before a restore; goes out first
+        self._taken = Batch([], [])  # until it is settled
         self._exhausted = False
 
     @property
@@ -52,10 +53,7 @@ class Buffer:
         """Accept a lease's result. A second result, or one that comes after its lease expired, is ignored."""
         if self._leased.pop(group.lease.id, None) is None:
             return
-        if group.dropped:
-            self._drop(group)
-        else:
-            self._ready.append(group)
+        (self._dropped if group.dropped else self._ready).append(group)
 
     def expire(self) -> list[Lease]:
         """Drop the leases that are past their deadline, and return them."""
@@ -70,25 +68,26 @@ class Buffer:
         waiting, self._ready = sorted(self._ready, key=lambda group: group.lease.id), []
         for group in waiting:
             if version - group.oldest_version > self.staleness:
-                self._drop(replace(group, dropped="stale"))
+                self._dropped.append(replace(group, dropped="stale"))
             else:
                 self._ready.append(group)
         if len(self._ready) < self.batch_size and (self._leased or not self._exhausted):
             return None
-        batch = Batch(self._ready[: self.batch_size], self._dropped)
+        self._taken = Batch(self._ready[: self.batch_size], self._dropped)
         self._ready, self._dropped = self._ready[self.batch_size :], []
-        for group in batch.groups:
-            self.source.hear(group)
-        return batch
+        return self._taken
 
-    def _drop(self, group: Group) -> None:
-        self._dropped.append(group)
-        self.source.hear(group)
+    def settle(self) -> None:
+        """The batch that was taken last is used and accounted for."""
+        for group in self._taken.ended:
+            self.source.hear(group)
+        self._taken = Batch([], [])
 
     def state(self) -> dict[str, Any]:
-        """Groups that are not trained on yet are saved as work to do again, so that no row is skipped."""
-        open_leases = sorted([*self._leased.values(), *(g.lease for g in self._ready)], key=lambda lease: lease.id)
-        return {"source": self.source.state(), "unfinished": [*(x.work for x in open_leases), *self._unfinished]}
+        """Whatever is not settled is saved as work to do again, so that no row is skipped."""
+        groups = [*self._ready, *self._dropped, *self._taken.ended]
+        leases = sorted([*self._leased.values(), *(group.lease for group in groups)], key=lambda lease: lease.id)
+        return {"source": self.source.state(), "unfinished": [*(lease.work for lease in leases), *self._unfinished]}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.source.restore(state["source"])

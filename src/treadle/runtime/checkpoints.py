@@ -26,10 +26,9 @@ class Checkpoints:
         if (self.path / name).exists():  # the same step has the same tensors
             atomic.write_text(self.path / name / "state.json", text)
             return
-        with atomic.new_folders(self.path) as draft:
-            (draft / name).mkdir()
-            save_tensors(draft / name)
-            (draft / name / "state.json").write_text(text)
+        with atomic.new_folder(self.path / name) as draft:
+            save_tensors(draft)
+            (draft / "state.json").write_text(text)
         for old in self.all()[:-keep]:
             atomic.remove_folder(old)
 

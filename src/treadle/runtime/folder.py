@@ -32,10 +32,11 @@ class StepLog:
             os.fsync(file.fileno())
 
     def extend_last(self, last: Metrics, more: Metrics) -> None:
-        """Add keys to the last line, in one write that begins with the bytes it replaces."""
+        """Add keys to the last line, in place, so that a kill cannot lose the line."""
         with self.path.open("r+b") as file:
             file.seek(-len(_encode(last)), os.SEEK_END)
             file.write(_encode(last | more))
+            file.truncate()
 
     def rewind(self, step: int) -> None:
         kept = [_encode(line).decode() for line in self.read() if line["step"] <= step]

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from treadle.errors import RunFailed
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import Batch, Group, Lease, Metrics
 from treadle.runtime.source import RowSource
@@ -30,7 +31,8 @@ class Worker(Protocol):
 
 
 class Learner(Protocol):
-    def update(self, groups: list[Group], step: int) -> Metrics: ...
+    def update(self, groups: list[Group], step: int) -> Metrics:
+        """Raises RunFailed only while the weights are still as they were."""
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The trainable tensors, by name."""
@@ -39,8 +41,8 @@ class Learner(Protocol):
 
     def restore(self, checkpoint: Path) -> None: ...
 
-    def export(self, folder: Path) -> None:
-        """Write `model/`, and whatever belongs beside it, into an empty folder."""
+    def exports(self) -> Mapping[str, Callable[[Path], None]]:
+        """What writes each of the run's result folders, by name, in order. One is `model`."""
 
 
 @dataclass
@@ -86,7 +88,9 @@ class Loop:
         self.weights.publish(self.version, self.learner.tensors())
 
     def step(self) -> tuple[Batch, Metrics]:
-        """Sample a batch and learn from it. A batch without groups means that the source has run out."""
+        """Sample a batch and learn from it. A batch without groups means that the source has run out,
+        and is the caller's to settle.
+        """
         started = time.perf_counter()
         batch = self.rollouts.collect(self.buffer, self.version, lambda n: f"sampling {n}/{self.buffer.batch_size}")
         if not batch.groups:
@@ -96,7 +100,12 @@ class Loop:
         self.updating = True
         self.rollouts.on_progress("learning")
         self.rollouts.worker.sleep()
-        metrics = self.learner.update(batch.groups, self.version + 1)
+        try:
+            metrics = self.learner.update(batch.groups, self.version + 1)
+        except RunFailed:
+            self.updating = False
+            raise
+        self.buffer.settle()
         self.version += 1
         self.publish()
         self.updating = False

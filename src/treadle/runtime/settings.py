@@ -51,7 +51,7 @@ class RunSettings(Settings):
     keep_episodes: int = Field(20_000, ge=0)
     """How many of the newest episodes stay in `episodes.db`."""
     keep_best: str | None = None
-    """A metric, such as `eval_reward`: `model/` holds the step where it was highest (`KEY:min` for lowest)."""
+    """A held-out metric, such as `eval_reward`: `model/` holds the step where it was highest (`KEY:min` for lowest)."""
     log_to: Annotated[list[Literal["tensorboard", "wandb", "trackio"]], CommaSeparated] = []
     """Trackers that get the metrics too."""
     group_timeout: float = Field(3600.0, gt=0)

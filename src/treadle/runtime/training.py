@@ -26,6 +26,7 @@ class Reporter:
     figures: Callable[[list[Group]], Metrics]  # with at least `reward`
     records: Callable[[list[Group], int], list[EpisodeRecord]]  # of a step
     diagnose: Callable[[Metrics], None]  # warns about a training step's line, or raises RunFailed
+    diagnose_end: Callable[[], None]  # raises RunFailed if failures used up the data
 
 
 class Display(Protocol):
@@ -54,7 +55,7 @@ class Training:
         self._step_ended = self._saved_at = time.perf_counter()
 
     def restore(self) -> None:
-        """Go to the folder's last checkpoint, if it has one, and forget what was logged after it."""
+        """Go to the folder's last checkpoint, if it has one. Nothing is written."""
         if checkpoint := self.folder.checkpoints.latest():
             state = self.folder.checkpoints.state(checkpoint)
             self.loop.buffer.restore(state["buffer"])
@@ -62,7 +63,10 @@ class Training:
             self.loop.version = state["step"]
             if self.loop.version:
                 self.display.say(f"Resuming after step {self.loop.version}")
-        self.folder.rewind(self.loop.version if checkpoint else -1)
+
+    def rewind(self) -> None:
+        """Forget what was logged after the checkpoint."""
+        self.folder.rewind(self.loop.version if self.folder.checkpoints.latest() else -1)
         self._line = next(reversed(self.folder.metrics.read()), {})
 
     def run(self) -> None:
@@ -84,9 +88,7 @@ class Training:
         """Train one step, and say whether to go on."""
         batch, figures = self.loop.step()
         if not batch.groups:
-            if self.loop.version == 0:
-                reasons = ", ".join(sorted({str(group.dropped) for group in batch.dropped}))
-                raise RunFailed(f"No row gave an episode to train on ({reasons}). See the warnings above.")
+            self._run_out(batch.dropped)
             return False
         step, now = self.loop.version, time.perf_counter()
         seconds, self._step_ended = now - self._step_ended, now
@@ -95,7 +97,6 @@ class Training:
         self._log(line)
         self.display.show_step(line, self._keep_episodes(batch.ended))
         self.reporter.diagnose(line)
-        self.exporter.consider(line)
 
         every = self.settings.checkpoint_every
         if step % every == 0 if every else now - self._saved_at >= CHECKPOINT_SECONDS:
@@ -103,6 +104,20 @@ class Training:
         if step == self.total_steps or (self.settings.eval_every and step % self.settings.eval_every == 0):
             self._evaluate()
         return not (self.on_step and self.on_step(dict(self._line)))
+
+    def _run_out(self, dropped: list[Group]) -> None:
+        """Account for the rows that were dropped after the last step."""
+        if not dropped:
+            return
+        self.reporter.diagnose_end()
+        counts = Counter(group.dropped for group in dropped)
+        reasons = ", ".join(f"{count} {reason}" for reason, count in counts.items())
+        if self.loop.version == 0:
+            raise RunFailed(f"No row gave an episode to train on ({reasons}). See the warnings above.")
+        self.display.say(f"The data ran out after step {self.loop.version}: its last rows were dropped ({reasons}).")
+        self._log({"step": self.loop.version} | {f"dropped_at_end/{reason}": n for reason, n in counts.items()})
+        self._keep_episodes(dropped)
+        self.loop.buffer.settle()
 
     def _evaluate(self) -> None:
         """Score the current version, unless that is done already."""

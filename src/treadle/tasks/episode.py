@@ -1,5 +1,6 @@
 """What a task is handed: a thin client of the recorder, which owns rendering and tokens."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,7 @@ class Episode:
         the context is full or the episode has made `max_calls` calls.
         """
         try:
-            prompt = checked_prompt(messages)
+            prompt = json.loads(json.dumps(checked_prompt(messages), default=str))  # plain data, for the trainer
         except ValueError as error:
             raise ValueError(f"the prompt given to episode.chat {error}") from None
         stops = (stop,) if isinstance(stop, str) else tuple(stop)

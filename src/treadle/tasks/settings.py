@@ -1,6 +1,5 @@
 """Settings of data, rewards and tasks."""
 
-import codecs
 import os
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -30,9 +29,10 @@ class DataSettings(Settings):
     @classmethod
     def _known_encoding(cls, name: str) -> str:
         try:
-            return codecs.lookup(name).name
+            "".encode(name)
         except LookupError:
             raise ValueError("Python knows no such encoding; try utf-8, cp1252 or utf-16") from None
+        return name
 
 
 class RewardSettings(Settings):

@@ -1,7 +1,8 @@
 """GRPO: one optimiser step for each batch of groups."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +57,15 @@ class LanguageLearner:
         batch_tokens = sum(len(call.tokens) for call in advantages)  # skipped episodes count too
 
         totals = torch.zeros(3, device=self._device)
-        with torch.set_grad_enabled(has_signal):
-            for pack in self._ranks.share(packs):
-                totals += self._accumulate(pack, advantages, batch_tokens)
+        for pack in self._ranks.share(packs):
+            try:
+                with torch.set_grad_enabled(has_signal):
+                    totals += self._accumulate(pack, advantages, batch_tokens)
+            except torch.OutOfMemoryError:
+                raise RunFailed(
+                    f"Out of memory while learning from {len(pack.tokens)} tokens at once. "
+                    "Lower pack_tokens or max_tokens, or train an adapter with --lora-rank."
+                ) from None
         self._ranks.add_up([totals])
         gap, kl, capped = (totals / sum(len(pack.rows) for pack in packs)).tolist()
         return {
@@ -96,10 +103,11 @@ class LanguageLearner:
     def restore(self, checkpoint: Path) -> None:
         self._optimiser.restore(checkpoint)
 
-    def export(self, folder: Path) -> None:
-        models.save_merged(self._model, self._tokenizer, folder / "model", torch.float32)
-        if models.has_adapter(self._model):
-            models.save_adapter(self._model, self._tokenizer, folder / "adapter", torch.float32)
+    def exports(self) -> Mapping[str, Callable[[Path], None]]:
+        # The adapter is first: merging needs a float32 copy of the whole model, and may fail for it.
+        savers = {"adapter": models.save_adapter} if models.has_adapter(self._model) else {}
+        savers["model"] = models.save_merged
+        return {name: partial(save, self._model, self._tokenizer, dtype=torch.float32) for name, save in savers.items()}
 
 
 def assign_advantages(groups: list[Group]) -> tuple[dict[Call, float], float]:

@@ -77,14 +77,23 @@ def _records(text: str, delimiter: str, **dialect: Any) -> Iterator[Record]:
 def _parse(text: str, name: str, delimiter: str, header: Record) -> list[Record]:
     header_text = text.split("\n", header.line)[header.line - 1]
     spaced = 0 < header_text.count(delimiter) == header_text.count(delimiter + " ")
+    may_be_raw = delimiter == "\t" and '"' not in header_text  # much TSV is written without any quoting
+    raw = list(_records(text, delimiter, quoting=csv.QUOTE_NONE)) if may_be_raw else []
     try:
-        return list(_records(text, delimiter, strict=True, skipinitialspace=spaced))
+        records = list(_records(text, delimiter, strict=True, skipinitialspace=spaced))
     except csv.Error as error:
-        if delimiter == "\t" and '"' not in header_text:  # much TSV is written without any quoting
-            return list(_records(text, delimiter, quoting=csv.QUOTE_NONE))
+        if may_be_raw:
+            return raw
         raise UserError(
             f'{name}, {error}. A cell that starts with " must end with one, and a " inside it must be doubled.'
         ) from None
+    if len(raw) > len(records) and all(len(r.cells) == len(header.cells) > 1 for r in raw if r.line > header.line):
+        line = min({record.line for record in raw} - {record.line for record in records})
+        raise UserError(
+            f'{name}, line {line} is a row of its own, or part of a quoted cell above it. Put " around every cell '
+            "that holds one, and double those inside."
+        )
+    return records
 
 
 def _sample(text: str, delimiter: str) -> list[Record]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean
-from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, Row
+from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, Row, column_key
 from treadle.tasks.messages import Prompt, checked_prompt
 from treadle.tasks.settings import DataSettings
 
@@ -51,7 +51,8 @@ def _example(place: str, row: Row, prompt_column: str, answer_column: str | None
     except ValueError as error:
         raise UserError(f"{place}: '{prompt_column}' {error}. Mend or remove the row.") from None
     answer = row.lookup(answer_column) if answer_column else None
-    if prompt_column == "messages" and isinstance(prompt, list) and prompt[1:] and prompt[-1]["role"] == "assistant":
+    is_transcript = column_key(prompt_column) != "prompt" and len(prompt) > 1
+    if is_transcript and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
         # A finished conversation, as supervised data has: its last reply is the reference, not part of the prompt.
         prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
     return Example(place, row, prompt, answer)

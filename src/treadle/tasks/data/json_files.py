@@ -52,7 +52,11 @@ def _unwrap(value: Any, name: str, expected: Collection[str]) -> list[Any] | Non
     if any(column_key(key) in expected for key in value):
         return None
     lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
-    tables = {key: item for key, item in lists.items() if isinstance(item[0], dict)} or lists
+    tables = {key: item for key, item in lists.items() if isinstance(item[0], dict)}
+    if not name.lower().endswith(".json"):  # JSON Lines with a single row is likelier than a wrapper
+        tables = {key: item for key, item in tables.items() if any(column_key(own) in expected for own in item[0])}
+    elif len(value) == 1:
+        tables = lists  # bare prompts, perhaps
     if len(tables) > 1:
         raise UserError(
             f"{name} holds several lists ({', '.join(tables)}). Save the one you mean in a file of its own."

@@ -26,12 +26,16 @@ SUFFIXES = (*TEXT_READERS, ".parquet")
 HUB_ID = re.compile(r"(?P<path>[\w-][\w.-]*/[\w.-]+)(:(?P<name>[\w.-]+))?(@(?P<split>.+))?")
 
 
-def load_rows(data: Any, settings: DataSettings, *, key: str = "data") -> list[PlacedRow]:
-    """`key` is the setting that named the data."""
+def load_rows(data: Any, settings: DataSettings, *, key: str = "data", held_out: bool = False) -> list[PlacedRow]:
+    """`key` is the setting that named the data. `held_out` picks a Hub data set's default split."""
     if data is None:
         raise UserError(f"No {key} is set. Pass --{key.replace('_', '-')} FILE.")
     names = data_names(data)
-    rows = [row for name in names for row in _from_name(name, settings, key)] if names else _from_iterable(data, key)
+    rows = (
+        [row for name in names for row in _from_name(name, settings, key, held_out)]
+        if names
+        else _from_iterable(data, key)
+    )
     if not rows:
         raise UserError(f"{', '.join(names) or key} has no rows.")
     return rows
@@ -41,8 +45,11 @@ def data_names(data: Any) -> list[str]:
     """The paths or Hub ids that `data` consists of; none if it holds rows, which may be bare prompts."""
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
-    if isinstance(data, list | tuple) and all(isinstance(item, os.PathLike) or _is_name(item) for item in data):
-        return [os.fspath(item) for item in data]
+    if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
+        names = [os.fspath(item) for item in data]
+        # One sure name is enough, so that a misspelt one beside it is reported and not trained on as a prompt.
+        if all(map(HUB_ID.fullmatch, names)) or any(map(_is_path, names)):
+            return names
     return []
 
 
@@ -50,8 +57,9 @@ def is_file_name(name: str) -> bool:
     return _suffix(Path(name)) in SUFFIXES
 
 
-def _is_name(item: Any) -> bool:
-    return isinstance(item, str) and bool(is_file_name(item) or HUB_ID.fullmatch(item) or os.path.isdir(item))  # noqa: PTH112 (a prompt can be too long for pathlib)
+def _is_path(text: str) -> bool:
+    looks_like_file = is_file_name(text) and " " not in text
+    return looks_like_file or (("/" in text or is_file_name(text)) and os.path.exists(text))  # noqa: PTH110 (a prompt can be too long for pathlib)
 
 
 def _from_iterable(data: Any, name: str) -> list[PlacedRow]:
@@ -67,14 +75,14 @@ def _from_iterable(data: Any, name: str) -> list[PlacedRow]:
     return [as_row(value, f"{name}, row {index}") for index, value in enumerate(data, 1)]
 
 
-def _from_name(name: str, settings: DataSettings, key: str) -> list[PlacedRow]:
+def _from_name(name: str, settings: DataSettings, key: str, held_out: bool) -> list[PlacedRow]:
     path = Path(name).expanduser()
     if path.is_dir():
         return _from_folder(path, settings)
     if path.exists():
         return _from_file(path, settings)
     if not is_file_name(name) and (hub := HUB_ID.fullmatch(name)):
-        return _from_hub(name, hub, "train" if key == "data" else "test")
+        return _from_hub(name, hub, "test" if held_out else "train")
     neighbours = (str(other) for other in path.parent.glob("*") if _suffix(other) in SUFFIXES)
     raise UserError(f"{key}: there is no file or folder {name}. Check the path.{did_you_mean(name, neighbours)}")
 

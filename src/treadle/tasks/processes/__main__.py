@@ -1,6 +1,5 @@
 """A child process: `python -m treadle.tasks.processes DESCRIPTOR`. It never imports torch."""
 
-import asyncio
 import os
 import subprocess
 import sys
@@ -27,15 +26,15 @@ def main() -> None:
         connection.send(Loaded([], str(error) if isinstance(error, UserError) else user_traceback(error)))
         return
     connection.send(Loaded(host.signatures))
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=_listen, args=(connection, loop, host), daemon=True).start()
-    loop.run_forever()
+    threading.Thread(target=_listen, args=(connection, host), daemon=True).start()
+    while True:
+        host.turn(60)
 
 
-def _listen(connection: Connection, loop: asyncio.AbstractEventLoop, host: Host) -> None:
+def _listen(connection: Connection, host: Host) -> None:
     try:
         while True:
-            loop.call_soon_threadsafe(host.handle, connection.recv())
+            host.submit(connection.recv())
     except EOFError:
         pass  # the trainer has gone
     except Exception:  # a row that cannot be unpickled here

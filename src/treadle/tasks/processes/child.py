@@ -31,6 +31,7 @@ class Child:
             )
         self.loaded = False
         self.busy_since: float | None = time.monotonic()  # None while it can take a job
+        self.progressed_at = 0.0  # when one of its jobs last had news
         self._writer = ThreadPoolExecutor(1)
         self._reader = threading.Thread(target=self._read, args=(on_message,), daemon=True)
         self._reader.start()

@@ -46,6 +46,7 @@ class Job:
     child: Child | None = None
     deadline: float = 0.0
     open_calls: set[str] = field(default_factory=set)  # the clock stops while the model works
+    most_neighbours: int = 0
     timed_out: bool = False
     abandoned: bool = False
 
@@ -63,7 +64,7 @@ class Supervisor:
         self._waiting: deque[Job] = deque()
         self._closing = False
         self.signatures: list[Signature] = []
-        self._spread = program.key == "task"
+        self._runs_tasks = program.key == "task"
         self._thread = threading.Thread(target=self._supervise, name="treadle-supervisor", daemon=True)
         self._thread.start()
         try:
@@ -123,6 +124,8 @@ class Supervisor:
         elif isinstance(message, Free):
             child.busy_since = None
         elif isinstance(message, Chat | Done) and (job := self._jobs.get(message.job)):
+            if not job.timed_out:
+                child.progressed_at = time.monotonic()
             if isinstance(message, Done):
                 self._children[child].remove(job)
                 self._finish(job, message)
@@ -168,10 +171,13 @@ class Supervisor:
     def _dispatch(self) -> None:
         while self._waiting:
             job = self._waiting[0]
+            # A task may block after its first model call, too late to be moved, so tasks share only a full pool.
+            crowded = len(self._children) == self._limit and all(child.loaded for child in self._children)
+            needs_own = job.alone or (self._runs_tasks and not crowded)
             free = [
                 child
                 for child, jobs in self._children.items()
-                if child.busy_since is None and not (jobs and (job.alone or next(iter(jobs)).alone))
+                if child.busy_since is None and not (jobs and (needs_own or next(iter(jobs)).alone))
             ]
             if not free:
                 return
@@ -180,16 +186,18 @@ class Supervisor:
             job.child.busy_since = time.monotonic()
             job.deadline = job.child.busy_since + self._timeout
             self._children[job.child].add(job)
+            for neighbour in (jobs := self._children[job.child]):
+                neighbour.most_neighbours = max(neighbour.most_neighbours, len(jobs) - 1)
             job.child.send(job.pickled)
 
     def _grow(self, now: float) -> None:
-        # A task may block after its first model call, when its neighbours are already placed, so tasks spread early.
-        crowded = self._spread and len(self._jobs) > len(self._children)
+        while self._runs_tasks and len(self._children) < min(len(self._jobs), self._limit):
+            self._spawn()
         stalled = self._waiting and all(
             child.loaded and (child.busy_since is None or now - child.busy_since > GROW_AFTER_SECONDS)
             for child in self._children
         )
-        if (crowded or stalled) and len(self._children) < self._limit:
+        if stalled and len(self._children) < self._limit:
             self._spawn()
 
     def _enforce_deadlines(self, now: float) -> None:
@@ -199,13 +207,20 @@ class Supervisor:
                 raise self._load_error(
                     f"Importing your code took over {load_seconds:g} s. Raise timeout if it needs to."
                 )
-            late = [job for job in jobs if now > job.deadline and not job.open_calls]
+            late = [job for job in jobs if now > self._due(job, child) and not job.open_calls]
             if any(job.timed_out or job.abandoned for job in late):  # it did not obey the cancellation
                 self._lose(child)
                 continue
             for job in late:
                 job.timed_out = True
                 self._cancel(job)
+
+    def _due(self, job: Job, child: Child) -> float:
+        """While its neighbours make progress, a job may only be waiting for the thread, and gets their time too."""
+        if job.timed_out or job.abandoned:
+            return job.deadline
+        patience = job.deadline + self._timeout * job.most_neighbours
+        return max(job.deadline, min(child.progressed_at + self._timeout, patience))
 
     def _cancel(self, job: Job) -> None:
         assert job.child
@@ -227,7 +242,7 @@ class Supervisor:
 
     def _finish(self, job: Job, done: Done) -> None:
         del self._jobs[job.id]
-        if job.timed_out:
+        if job.timed_out and isinstance(done.results, Failure):
             done = Done(job.id, Failure("timeout", f"it took over {self._timeout:g} s; raise timeout if it needs to"))
         if not job.abandoned:
             self._outbox.put(done)

@@ -5,6 +5,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -33,13 +34,15 @@ def math(completion: str, answer: Any) -> float:
     """1 if the final answer is mathematically equal. Understands `\\boxed{}` and `#### 72` on both sides."""
     from math_verify import verify
 
-    references = [parsed for text in _accepted(answer) if (parsed := _parse_reference(text))]
+    # Python writes a small float as 1e-05, which mathematics reads as e minus 5.
+    texts = [f"{Decimal(str(answer)):f}"] if isinstance(answer, float) else _accepted(answer)
+    references = [parsed for text in texts if (parsed := _parse_answer(text.rpartition("####")[2]))]
     if not references:
         raise ValueError(f"the row's answer cannot be read as mathematics: {answer!r}")
     marked = re.findall(r"####\s*([-$\\\d][^\n]*)", completion)
     # "#### 1. Add the costs" is a Markdown heading, not an answer.
     is_final = marked and "\\boxed" not in completion and not re.match(r"\d+[.):]\s+\S", marked[-1])
-    got = _parse(marked[-1] if is_final else completion)
+    got = _parse_answer(marked[-1]) if is_final else _parse(completion)
     return float(any(verify(reference, got, timeout_seconds=_time_limit()) for reference in references))
 
 
@@ -55,8 +58,11 @@ def _parse(text: str) -> list[Any]:
 
 
 @lru_cache(maxsize=1024)
-def _parse_reference(text: str) -> list[Any]:
-    text = text.rpartition("####")[2].strip()
+def _parse_answer(text: str) -> list[Any]:
+    """An answer that stands alone: an expression, a number with words after it, or a sentence."""
+    text = text.strip().rstrip(".")
+    if number := re.match(r"\$?(-?[\d,.]*\d)(?=$|\s+[A-Za-z]{2})", text):
+        text = number[1]
     in_prose = re.search(r"\\boxed|\$.*\$|\\[(\[]|(?<![\\\w{])[A-Za-z]{3,}\s", text + " ", re.DOTALL)
     return (_parse(text) if in_prose else []) or _parse(f"${text}$")
 
@@ -71,6 +77,8 @@ def json_reward(completion: str, answer: Any = None) -> float:
     fenced = re.fullmatch(r"\s*```(?:json)?(.*)```\s*", completion, re.DOTALL | re.IGNORECASE)
     got = _container(fenced[1] if fenced else completion)
     want = answer if isinstance(answer, dict | list) else _container(str(answer))
+    if want is None and str(answer).lstrip().startswith(("{", "[")):
+        raise ValueError(f"the row's answer is not valid JSON: {answer!r}")
     return float(got is not None and (want is None or _typed(got) == _typed(want)))
 
 

@@ -1,12 +1,13 @@
 """Calls a reward in the convention that its parameter names reveal: Treadle's, TRL's or verl's."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from treadle.tasks.data.examples import Example
+from treadle.tasks.data.rows import column_key
 from treadle.tasks.episode import Reply
 from treadle.tasks.rewards.scores import Failure, Score, to_score
 
@@ -110,14 +111,14 @@ class Signature:
                 arguments[name] = offered[name]
             elif name in row:
                 arguments[name] = [row[name]] * count if self.takes_batch else row[name]
-        if self._first_is_unnamed_completion(offered):
+        if self._first_is_unnamed_completion({*offered, *map(column_key, row)}):
             arguments[self.names[0]] = offered["completion"]
         return arguments
 
-    def _first_is_unnamed_completion(self, offered: Mapping[str, Any]) -> bool:
+    def _first_is_unnamed_completion(self, known: set[str]) -> bool:
         """As in `lambda text, answer: ...`."""
         asks_for_reply = self.takes_batch or {"completion", "solution_str", "messages"} & set(self.names)
-        return not asks_for_reply and bool(self.required) and self.names[0] not in offered
+        return not asks_for_reply and bool(self.required) and column_key(self.names[0]) not in known
 
     def lacking(self, example: Example) -> list[str]:
         """The required parameters for which this example has nothing."""
@@ -128,13 +129,11 @@ class Signature:
 
 
 async def call_reward(
-    function: Callable[..., Any], signature: Signature, options: Mapping[str, Any], request: RewardRequest
+    invoke: Callable[..., Awaitable[Any]], signature: Signature, request: RewardRequest
 ) -> list[Score | Failure]:
     """One result for each completion."""
     logs: list[dict[str, Any]] = [{} for _ in request.completions]
-    returned = function(**(signature.arguments(request, logs) | dict(options)))
-    if inspect.isawaitable(returned):
-        returned = await returned
+    returned = await invoke(**signature.arguments(request, logs))
     if not signature.takes_batch:
         returned = [returned]
     if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != len(logs):
