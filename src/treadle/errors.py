@@ -28,7 +28,7 @@ class Interrupted(KeyboardInterrupt):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known word is close."""
-    nearest = difflib.get_close_matches(word.lower(), list(known), n=1)
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.75)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 

@@ -59,6 +59,7 @@ def result(capsys, *argv):
         ("--group-sise 4", "Did you mean '--group-size'?"),
         ("--set lora.alpa=4", "Did you mean 'lora.alpha'?"),
         ("--set lora.alpha=4", "applies only with lora_rank"),
+        ("--learning-rate 0.1", "It is called 'lr'"),
         ("--group-size 1", "group_size cannot be '1'"),
         ("--lr nan", "lr cannot be 'nan'"),
         ("--temperature 0", "temperature cannot be '0'"),
@@ -111,6 +112,8 @@ def test_a_used_folder_is_resumed_or_left_alone(recipe, capsys):
     before = Path("run/metrics.jsonl").read_text()
     assert main(["train", recipe]) == main(["train", recipe, "--resume", "--seed", "1"]) == 2
     assert result(capsys, "train", recipe, "--resume")["metrics"]["step"] == 3
+    assert main(["resume", "run", "--steps", "2"]) == 2
+    assert "has 3 steps already" in capsys.readouterr().err
     assert Path("run/metrics.jsonl").read_text() == before
     assert result(capsys, "resume", "run", "--steps", "4")["metrics"]["step"] == 4
     assert result(capsys, "eval", "run", "--data", "rows.jsonl", "--reward", "f1", "--samples", "2")["rows"] == 8
@@ -140,6 +143,7 @@ def test_check_tries_the_reward_and_prints_rows_without_a_model(settings, capsys
         "garbage": 0,
     }
     assert "IndexError" in report["warnings"][0]
+    assert "None on every text" in treadle.check(data=["a"], reward=lambda completion: None)["warnings"][0]
     assert main(["check", "--data", "rows.jsonl", "--rows"]) == 0
     assert capsys.readouterr().out == Path("rows.jsonl").read_text()
 

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 import treadle
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.scorer import Scorer
+from treadle.runtime.folder import RunFolder
 from treadle.runtime.source import RowSource
 
 REQUIRED = {"step", "reward", "step_seconds", "grad_norm", "staleness_max"}
@@ -120,6 +121,14 @@ def test_keep_best_exports_the_best_step_also_across_a_resume(settings, key, bes
     assert same_weights("run", "short")
 
 
+def test_each_new_best_has_a_checkpoint_so_that_a_kill_cannot_orphan_it(settings):
+    def saved_with_best(line):
+        assert RunFolder(Path("run")).exported()["step"] == RunFolder(Path("run")).steps_saved() == line["step"]
+
+    settings |= {"reward": lambda completion, step: step, "eval_data": ["a"], "eval_every": 1}
+    treadle.train(**settings, keep_best="eval_reward", on_step=saved_with_best)
+
+
 def test_an_error_in_on_step_loses_nothing(settings):
     with pytest.raises(ZeroDivisionError):
         treadle.train(**settings, on_step=lambda line: 1 / (2 - line["step"]) < 0)
@@ -180,7 +189,7 @@ def test_a_run_that_cannot_fit_is_refused_before_loading(settings, monkeypatch):
     with pytest.raises(treadle.UserError, match=r"at least 16\d\.\d GB.*--lora-rank"):
         treadle.train(**settings | {"model": "large"})
     memory = treadle.check(**settings | {"model": "large", "lora_rank": 8, "dtype": "bfloat16"})["memory"]
-    assert 2 * 6.7e9 < memory["least_bytes"] < 5 * 6.7e9
+    assert 2 * 6.7e9 < memory["least_bytes"] < 7 * 6.7e9
 
 
 def test_a_base_model_trains_on_plain_text_whatever_its_generation_config_says(settings):

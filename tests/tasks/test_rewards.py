@@ -84,7 +84,7 @@ def test_combining():
     assert combine(names, weights, [Score(1.0), Score(4.0), Score(9.0)]) == Score(4.0, {"a": 1, "b": 4, "c": 9})
     assert combine(names, weights, [Score(None), Score(4.0), broken]).value == 2
     assert combine(names, weights, [Score(None), Score(None), Score(9.0)]).value is None
-    assert combine(names, weights, [Score(1.0), broken, Score(9.0)]) == Failure("error", "the reward b: no")
+    assert combine(names, weights, [Score(1.0), broken, Score(9.0)]) == Failure("error", "b() failed: no")
 
 
 def score(function, texts, prompt="q", **columns):
@@ -120,6 +120,7 @@ def test_trl_signature(prompt):
 
     expected = [Score(1.0, {}, {"progress": 0.2, "note": "a"}), Score(None, {}, {"progress": 0.2, "note": "b"})]
     assert score(reward, ["x", "y"], prompt, level=7) == expected
+    assert score(lambda completions, ground_truth: [truth == "gold" for truth in ground_truth], ["x"]) == [Score(1.0)]
     assert [result.reason for result in score(lambda completions: [1.0], ["x", "y"])] == ["not_a_number"] * 2
 
 

@@ -1,7 +1,6 @@
 """Each command declares its arguments, calls a public function and words the result."""
 
 import argparse
-import json
 import shlex
 import sys
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import treadle
 from treadle.cli.flags import add_flags, settings_from
 from treadle.launch.recipe import EvalRecipe, TrainRecipe
-from treadle.launch.text import figure, harmless
+from treadle.launch.text import count, excerpt, figure, harmless, readable_json
 
 
 class Result(NamedTuple):
@@ -43,7 +42,7 @@ def train(arguments: argparse.Namespace) -> Result:
 
 def resume_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", help="the run folder; flags override its settings")
-    add_flags(parser, TrainRecipe, without=("model", "seed", "lora_rank", "out", "resume"))
+    add_flags(parser, TrainRecipe, without=("out", "resume"))
 
 
 def resume(arguments: argparse.Namespace) -> Result:
@@ -68,15 +67,17 @@ def check(arguments: argparse.Namespace) -> Result:
         rows, problem = read_rows(arguments.recipe, **settings)
         if problem:
             print(harmless(f"Warning: only a task could train on these rows. {problem}"), file=sys.stderr)
-        return Result("\n".join(json.dumps(row, default=str) for row in rows), rows)
+        return Result("\n".join(map(readable_json, rows)), rows)
     report = treadle.check(arguments.recipe, **settings)
     return Result("\n".join(_check_lines(report)), report)
 
 
 def _check_lines(report: dict[str, Any]) -> Iterator[str]:
-    yield f"Rows: {', '.join(f'{count:,} {split}' for split, count in report['rows'].items())}; {report['steps']} steps"
+    splits = ", ".join(f"{rows:,} {split}" for split, rows in report["rows"].items())
+    yield f"Rows: {splits}; {count(report['steps'], 'step')}"
     yield f"Columns: {', '.join(report['columns'])}"
-    yield "Reward on the first row:"
+    answer = "" if report["answer"] is None else f", whose answer is {excerpt(repr(report['answer']), 60)}"
+    yield f"Reward on the first row{answer}:"
     for name, result in report["rewards"].items():
         parts = result.get("parts", {})
         detail = "  ".join(f"{part} {figure(value)}" for part, value in parts.items()) if len(parts) > 1 else ""
@@ -103,7 +104,7 @@ def evaluate(arguments: argparse.Namespace) -> Result:
     result = treadle.evaluate(**{"model": arguments.target} | settings_from(arguments, EvalRecipe))
     samples, intervals = result["samples"], result["intervals"]
     how = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
-    lines = [f"{result['rows']} rows, {samples} sample{'s' * (samples > 1)} each, {how}"]
+    lines = [f"{count(result['rows'], 'row')}, {count(samples, 'sample')} each, {how}"]
     parts = [key for key in result if key.startswith(("reward/", "log/"))]
     counts = [key for key in result if key.startswith("excluded/")]
     labels = {key: key for key in (*intervals, *parts, "completion_tokens", "truncated", *counts)}

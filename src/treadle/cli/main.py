@@ -66,14 +66,16 @@ def _run(argv: list[str]) -> str:
 
 
 def _parse(parser: Parser, argv: list[str], command: str) -> argparse.Namespace:
-    from treadle.launch.recipe import TRUNCATED_SAMPLING, TrainRecipe, unknown_key
+    from treadle.launch.recipe import NAMES_IN_TRL, TRUNCATED_SAMPLING, TrainRecipe, unknown_key
 
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]
-        if command in ("train", "check", "resume") and (key := word[2:].replace("-", "_")) in TRUNCATED_SAMPLING:
+        key = word[2:].replace("-", "_")
+        if command in ("train", "check", "resume") and key in (*TRUNCATED_SAMPLING, *NAMES_IN_TRL):
             raise UserError(unknown_key(TrainRecipe, key))
-        hint = did_you_mean(word, parser._option_string_actions)
+        flags = did_you_mean(word, parser._option_string_actions)
+        hint = flags if word.startswith("-") else " For several values, repeat the flag."
         raise UserError(f"{parser.prog} does not take '{word}'.{hint} See: {parser.prog} --help")
     return arguments
 

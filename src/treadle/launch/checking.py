@@ -37,6 +37,7 @@ def check(recipe: StrPath | None = None, **settings: Any) -> dict[str, Any]:
     report: dict[str, Any] = {
         "rows": {split: len(rows) for split, rows in examples.items()},
         "columns": list(first.row),
+        "answer": first.answer,
         "steps": resolved.length(len(examples[TRAIN]), resolved.prompts_per_step)[0],
         "rewards": {name: _described(result) for name, result in results.items()},
         "warnings": warnings,
@@ -104,11 +105,15 @@ def _described(result: Score | Failure) -> dict[str, Any]:
 
 def _judge(results: dict[str, Score | Failure], place: str) -> Iterator[str]:
     failures = {name: result for name, result in results.items() if isinstance(result, Failure)}
-    for name, failure in failures.items():
+    if failures:
+        name, failure = next(iter(failures.items()))
         if len(failures) == len(results):
-            raise UserError(f"Every text that was tried on {place} failed. With {name}, {failure.detail}")
-        yield f"On {name} the episode is excluded, not scored low. Return 0 for bad answers. Here {failure.detail}"
+            raise UserError(f"Every text that was tried on {place} failed. With {name}:\n{failure.detail}")
+        texts = " and ".join(failures)
+        yield f"On {texts} the episode is excluded, not scored low. Return 0 for bad answers.\n{failure.detail}"
     values = {name: result.value for name, result in results.items() if isinstance(result, Score)}
+    if values and all(value is None for value in values.values()):
+        yield "The reward was None on every text, and such episodes are excluded. Does the function return its score?"
     right = values.pop("the answer", None)
     if right is not None and any(value is not None and value >= right for value in values.values()):
         yield (

@@ -1,6 +1,7 @@
 """`evaluate`."""
 
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +13,7 @@ from treadle.launch.inputs import EVAL, checked_inputs, model_name
 from treadle.launch.recipe import EvalRecipe, overlay, validate
 from treadle.launch.recipe_file import StrPath, read_recipe, refuse_placeholders
 from treadle.launch.terminal import Terminal
+from treadle.launch.text import count
 from treadle.lm.episodes import scored
 from treadle.lm.reporting import figures
 from treadle.runtime.folder import RunFolder
@@ -30,6 +32,8 @@ def evaluate(model: StrPath, **settings: Any) -> Metrics:
     refuse_placeholders(values)
     recipe = validate(EvalRecipe, values)
     model_name(recipe.model)
+    if recipe.data is None:
+        raise UserError(f"{model} is not a run folder, so it brings no rows. Check the path, or pass --data FILE.")
     with checked_inputs(recipe, {EVAL: recipe.data}) as (examples, code), Terminal() as terminal:
         terminal.show_activity("loading the model")
         from treadle.launch.wiring import Loaded, Policy  # slow, so it comes after the checks that need no model
@@ -39,7 +43,7 @@ def evaluate(model: StrPath, **settings: Any) -> Metrics:
         loaded = Loaded(Policy(recipe, examples, terminal.warn), recipe.seed, terminal.warn)
         loaded.weights.publish(0, {})
         split = Split.for_evaluation(examples[EVAL], recipe)
-        terminal.say(f"Evaluating {loaded}: {len(split.examples):,} rows")
+        terminal.say(f"Evaluating {loaded}: {count(len(split.examples), 'row')}")
         worker, _ = loaded.worker({EVAL: split}, code, ROWS_PER_VERDICT, total_steps=0)
         groups = Rollouts(worker, terminal.show_activity).evaluate(EVAL, len(split.examples), 0, math.inf)
     full_marks = math.fsum(weight for weight in code.weights if weight > 0)
@@ -49,8 +53,7 @@ def evaluate(model: StrPath, **settings: Any) -> Metrics:
 
 
 def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> dict[str, Any]:
-    folder = RunFolder(Path(model).expanduser())
-    if not folder.is_run():
+    if not isinstance(model, str | os.PathLike) or not (folder := RunFolder(Path(model).expanduser())).is_run():
         return {}
     stored = read_recipe(folder.recipe)
     held_out = stored.get("eval_data")

@@ -16,6 +16,20 @@ R = TypeVar("R", bound=Settings)
 # Setting one of a pair replaces the other, where an earlier layer set it.
 ALTERNATIVES = {"steps": "epochs", "epochs": "steps", "reward": "task", "task": "reward"}
 TRUNCATED_SAMPLING = ("top_p", "top_k", "min_p")
+NAMES_IN_TRL = {
+    "learning_rate": "lr",
+    "num_generations": "group_size",
+    "max_completion_length": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "reward_funcs": "reward",
+    "train_dataset": "data",
+    "eval_dataset": "eval_data",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "beta": "kl_coef",
+    "output_dir": "out",
+    "report_to": "log_to",
+}
 
 
 class OutputSettings(Settings):
@@ -105,7 +119,11 @@ def validate(kind: type[R], values: Mapping[str, Any], origin: Mapping[str, str]
     if problem["type"] == "extra_forbidden":
         raise UserError(where + unknown_key(kind, key))
     reason = problem["msg"].removeprefix("Value error, ")
-    raise UserError(f"{where}{key} cannot be {repr(problem['input'])[:80]}: {reason[0].lower()}{reason[1:]}.")
+    value = problem["input"]
+    shown = (
+        repr(value)[:80] if isinstance(value, str | int | float | list | dict | None) else f"a {type(value).__name__}"
+    )
+    raise UserError(f"{where}{key} cannot be {shown}: {reason[0].lower()}{reason[1:]}.")
 
 
 def unknown_key(kind: type[Settings], key: str) -> str:
@@ -114,6 +132,8 @@ def unknown_key(kind: type[Settings], key: str) -> str:
             f"{key} is refused for training, because a truncated distribution biases the gradient. "
             "Lower temperature instead; evaluation has eval.top_p and eval.top_k."
         )
+    if name := (NAMES_IN_TRL | ({"eval_data": "data"} if kind is EvalRecipe else {})).get(key):
+        return f"There is no setting '{key}' here. It is called '{name}' (--{name.replace('_', '-')})."
     if kind is not TrainRecipe and key in TrainRecipe.model_fields:
         return f"'{key}' applies to training only. Remove it."
     known = [*kind.model_fields, *(f"{name}.{own}" for name, section in sections(kind) for own in section.model_fields)]

@@ -29,9 +29,13 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
-        raise UserError(f"Cannot read the recipe {path}: {error.strerror}. `treadle init` writes one.") from None
+        raise UserError(
+            f"Cannot read the recipe {path}: {error.strerror}. `treadle init` writes one. "
+            "If this was a second value for a flag, repeat the flag."
+        ) from None
     except ValueError as error:
-        raise UserError(f"{path} is not a TOML file in UTF-8: {error}. Mend it there.") from None
+        remedy = "If it is data, pass it with --data." if is_file_name(path.name) else "Mend it there."
+        raise UserError(f"{path} is not a TOML recipe in UTF-8: {error}. {remedy}") from None
     facts = values.pop(FACTS, {})
     if not isinstance(facts, dict) or facts.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")

@@ -1,12 +1,12 @@
 """A run folder, as its user sees it."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from treadle.launch.text import duration, excerpt, figure, sparkline
+from treadle.launch.text import count, duration, excerpt, figure, sparkline
+from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
 
@@ -16,6 +16,10 @@ SAMPLE_ANSWERS = 3
 @dataclass(frozen=True)
 class Run:
     path: Path
+
+    def __fspath__(self) -> str:
+        """A run stands in for its path."""
+        return str(self.path)
 
     @property
     def _folder(self) -> RunFolder:
@@ -39,30 +43,45 @@ class Run:
         lines = self.metrics
         steps = [line for line in lines if line["step"]]
         evaluations = [line for line in lines if "eval_reward" in line]
-        exported = json.loads((self.model_path / "metrics.json").read_text()).get("step", 0)
+        exported = self._folder.exported()
+        is_last = exported.get("step", 0) == (steps[-1]["step"] if steps else 0)
         paragraphs = [_training(steps, evaluations)] if steps else []
         if len(evaluations) > 1:
-            paragraphs += [_held_out(evaluations[0], evaluations[-1]), self._answers(evaluations[0], evaluations[-1])]
-        which = "" if lines and exported == lines[-1]["step"] else f" (the best, from step {exported})"
-        paragraphs.append(f"Model: {self.model_path}{which}")
+            first, last = evaluations[0], evaluations[-1]
+            kept = last if is_last else exported
+            paragraphs += [_held_out({line["step"]: line for line in (first, kept, last)}), self._answers(first, kept)]
+        paragraphs.append(
+            f"Model: {self.model_path}" + ("" if is_last else f" (the best, from step {exported['step']})")
+        )
         return "\n\n".join(filter(None, paragraphs))
 
     def _answers(self, first: Metrics, last: Metrics) -> str:
-        before, after = (self._folder.episodes.evaluated(line["step"]) for line in (first, last))
-        pairs = [(old, new) for old, new in zip(before, after, strict=False) if old[1:4] == new[1:4] and not new.member]
-        return "\n".join(
-            f"{excerpt(new.detail['messages'][-2]['content'], 110, from_end=True)}\n"
-            f"  before  {figure(old.reward)}  {excerpt(old.completion, 90)}\n"
-            f"  after   {figure(new.reward)}  {excerpt(new.completion, 90)}"
-            for old, new in pairs[:SAMPLE_ANSWERS]
-            if len(new.detail["messages"]) > 1
+        before, after = (
+            {
+                (e.split, e.row): e
+                for e in self._folder.episodes.evaluated(line["step"])
+                if not e.member and e.detail["messages"]
+            }
+            for line in (first, last)
         )
+        return "\n".join(
+            f"{excerpt(_question(after[row]), 110, from_end=True)}\n"
+            f"  before  {figure(before[row].reward)}  {excerpt(before[row].completion, 90)}\n"
+            f"  after   {figure(after[row].reward)}  {excerpt(after[row].completion, 90)}"
+            for row in [row for row in after if row in before and first["step"] != last["step"]][:SAMPLE_ANSWERS]
+        )
+
+
+def _question(record: EpisodeRecord) -> str:
+    """The message that the episode's first reply answered."""
+    messages = record.detail["messages"]
+    return messages[max(-len(messages), -2 * len(record.detail["calls"]))]["content"]
 
 
 def reward_keys(figures: Metrics) -> dict[str, str]:
     """An evaluation's rewards and their parts, each with a short label."""
     found = (re.fullmatch(r"eval[_/]((?:.+/)?reward(?:/.+)?)", key) for key in figures)
-    labels = {key[0]: key[1].replace("reward/", "") for key in found if key}
+    labels = {key[0]: re.sub("reward/(?!reward$)", "", key[1]) for key in found if key}
     return {"eval_reward": "reward"} if len(labels) == 2 and "eval_episodes" in figures else labels
 
 
@@ -71,15 +90,17 @@ def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
     seconds, excluded = sum(line["step_seconds"] for line in steps), sum(line["excluded"] for line in steps)
     evaluating = sum(line["eval_seconds"] for line in evaluations)
     return (
-        f"Trained {len(steps)} steps in {duration(seconds)}"
+        f"Trained {count(len(steps), 'step')} in {duration(seconds)}"
         + (f", and evaluated for {duration(evaluating)}" if evaluations else "")
         + (f". Episodes excluded: {excluded} (see warnings.jsonl)" if excluded else "")
         + f".\nReward {figure(fmean(rewards[:ends]))} {sparkline(rewards)} {figure(fmean(rewards[-ends:]))}"
+        + (f" (means of the first and last {ends} steps)" if ends > 1 else "")
     )
 
 
-def _held_out(first: Metrics, last: Metrics) -> str:
-    rows = [("Held out", f"step {first['step']}", f"step {last['step']}")]
-    rows += [(f"  {label}", figure(first.get(key)), figure(last[key])) for key, label in reward_keys(last).items()]
+def _held_out(by_step: dict[int, Metrics]) -> str:
+    rows = [["Held out", *(f"step {step}" for step in by_step)]]
+    for key, label in reward_keys(by_step[max(by_step)]).items():
+        rows.append([f"  {label}", *(figure(line.get(key)) for line in by_step.values())])
     width = max(len(row[0]) for row in rows)
-    return "\n".join(f"{label:{width}}  {before:>8}  {after:>8}" for label, before, after in rows)
+    return "\n".join(f"{label:{width}}" + "".join(f"{cell:>10}" for cell in cells) for label, *cells in rows)

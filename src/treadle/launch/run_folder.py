@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import time
+import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from treadle.errors import UserError
 from treadle.launch.inputs import EVAL, Examples, data_by_split
 from treadle.launch.recipe import TrainRecipe
-from treadle.launch.recipe_file import FROM_PYTHON, read_recipe, recipe_text, stored_values
+from treadle.launch.recipe_file import FACTS, FROM_PYTHON, read_recipe, recipe_text, stored_values
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
@@ -20,6 +21,7 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.data.load import data_names
 
 FIXED_FOR_A_RUN = ("model", "seed", "lora_rank", "lora")
+DECIDE_SCORES = ("reward", "task", "reward_weights", "reward_options", "eval_data", "eval", "system", "max_tokens")
 
 
 def choose_folder(recipe: TrainRecipe) -> RunFolder:
@@ -37,6 +39,8 @@ def choose_folder(recipe: TrainRecipe) -> RunFolder:
         raise UserError(f"Cannot write to {folder.path}: {home} is not a writable folder. Choose another --out.")
     if folder.checkpoints.latest():
         before, now = read_recipe(folder.recipe), stored_values(recipe)
+        if recipe.steps and recipe.steps < folder.steps_saved():
+            raise UserError(f"{folder.path} has {folder.steps_saved()} steps already. steps counts them all: raise it.")
         for key in FIXED_FOR_A_RUN:
             if before.get(key) != now.get(key):
                 raise UserError(
@@ -53,18 +57,24 @@ def refuse_if_used(folder: RunFolder, recipe: TrainRecipe) -> None:
         raise UserError(f"{folder.path} is in use, and not by a run. Choose a new or empty folder as --out.")
 
 
-def fingerprint(folder: RunFolder, examples: Sequence[Example], warn: Callable[[str], None]) -> str:
-    """A hash of the rows. Mending a row and resuming is fair, so a change is only pointed out."""
+def _fingerprint(examples: Sequence[Example]) -> str:
     digest = hashlib.sha256()
     for example in examples:
         digest.update(json.dumps(example.row, default=lambda value: type(value).__name__, skipkeys=True).encode())
-    if folder.checkpoints.latest() and digest.hexdigest() not in folder.recipe.read_text("utf-8"):
-        warn("The training rows have changed since this run last ran. It goes on from the same position in them.")
     return digest.hexdigest()
 
 
+def _point_out_changes(old_text: str, new_text: str, warn: Callable[[str], None]) -> None:
+    """Mending a row or a reward and resuming is fair, so these are not refused."""
+    old, new = tomllib.loads(old_text), tomllib.loads(new_text)
+    if old[FACTS].get("data_sha256") != new[FACTS]["data_sha256"]:
+        warn("The training rows have changed since this run last ran. It goes on from the same position in them.")
+    if changed := [key for key in DECIDE_SCORES if old.get(key) != new.get(key)]:
+        warn(f"Scores from before this resume, keep_best's too, were made with another {' and '.join(changed)}.")
+
+
 def store_recipe(
-    folder: RunFolder, recipe: TrainRecipe, examples: Examples, facts: Mapping[str, Any]
+    folder: RunFolder, recipe: TrainRecipe, examples: Examples, facts: Mapping[str, Any], warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """Write `recipe.toml`, and beside it any rows that were given in Python. Return the stored settings."""
     sources, files = data_by_split(recipe), {}
@@ -87,7 +97,9 @@ def store_recipe(
     if sources.keys() == {EVAL}:
         values["eval_data"] = values["eval_data"][EVAL]
 
-    text = recipe_text(values, facts)
+    text = recipe_text(values, {**facts, "data_sha256": _fingerprint(examples[TRAIN])})
+    if folder.steps_saved():
+        _point_out_changes(folder.recipe.read_text("utf-8"), text, warn)
     folder.metrics.path.touch()
     atomic.write_text(folder.recipe, text)
     for name, rows in files.values():

@@ -12,14 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from treadle.launch.run import reward_keys
-from treadle.launch.text import duration, excerpt, figure, harmless, sparkline
+from treadle.launch.text import count, duration, excerpt, figure, harmless, sparkline
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import Metrics
 
 
 class Terminal:
     def __init__(self) -> None:
-        self._console = Console(stderr=True, soft_wrap=True, force_jupyter=False)
+        self._console = Console(stderr=True, force_jupyter=False)
         self._warnings: list[str] = []
         self._copy_warning: Callable[[str], None] = self._warnings.append
         self._spinner = Spinner("dots")
@@ -39,7 +39,7 @@ class Terminal:
         self._live.stop()
 
     def say(self, message: str, style: str = "") -> None:
-        self._console.print(Text(harmless(message), style))
+        self._console.print(Text(harmless(message), style), soft_wrap=not self._live.is_started)
 
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
@@ -51,8 +51,12 @@ class Terminal:
             to(message)
         self._copy_warning = to
 
-    def start(self, step: int, total: int) -> None:
+    def start(self, what: str, step: int, total: int) -> None:
         self._step, self._total = step, total
+        if step >= total:
+            self.say(f"The run has its {count(step, 'step')} already. Raise --steps to train further.")
+        else:
+            self.say(f"Training steps {step + 1} to {total}: {what}")
 
     def show_activity(self, activity: str) -> None:
         self._activity = activity

@@ -1,5 +1,6 @@
 """Words and numbers for a terminal."""
 
+import json
 import re
 from collections.abc import Sequence
 from statistics import fmean
@@ -13,12 +14,22 @@ def harmless(text: str) -> str:
     return CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+def readable_json(value: object) -> str:
+    """Accents stay as they are; control characters and Unicode's line breaks get JSON's own escapes."""
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return re.sub(f"{CONTROL.pattern}|[\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
 def excerpt(text: str, width: int, *, from_end: bool = False) -> str:
     """One harmless line."""
-    line = harmless(" ".join(text.split())) or "(empty)"
+    line = harmless(" ".join(text.split())) or ("(only white space)" if text else "(empty)")
     if len(line) <= width:
         return line
     return "…" + line[1 - width :] if from_end else line[: width - 1] + "…"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def figure(value: float | None) -> str:

@@ -12,8 +12,9 @@ from treadle.launch.inputs import Examples, checked_inputs, data_by_split, model
 from treadle.launch.recipe import TrainRecipe
 from treadle.launch.recipe_file import StrPath, load_recipe, recipe_text
 from treadle.launch.run import Run
-from treadle.launch.run_folder import choose_folder, fingerprint, refuse_if_used, store_recipe
+from treadle.launch.run_folder import choose_folder, refuse_if_used, store_recipe
 from treadle.launch.terminal import Terminal
+from treadle.launch.text import count
 from treadle.lm import reporting
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN, Metrics
@@ -38,9 +39,7 @@ def train(recipe: StrPath | None = None, *, on_step: OnStep | None = None, **set
         try:
             _run(resolved, folder, examples, code, terminal, on_step)
         except (KeyboardInterrupt, RunFailed, OSError):
-            if checkpoint := folder.checkpoints.latest():
-                step, path = folder.checkpoints.state(checkpoint)["step"], shlex.quote(str(folder.path))
-                terminal.say(f"The checkpoint of step {step} is saved. To go on: treadle resume {path}")
+            _say_how_to_go_on(folder, terminal)
             raise
     return Run(folder.path)
 
@@ -53,6 +52,14 @@ def resume(path: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> 
     if "out" in settings:
         raise UserError("A resumed run stays in its folder. Remove out, or copy the folder first.")
     return train(folder.recipe, on_step=on_step, **settings | {"out": folder.path, "resume": True})
+
+
+def _say_how_to_go_on(folder: RunFolder, terminal: Terminal) -> None:
+    if folder.checkpoints.latest():
+        saved, logged = folder.steps_saved(), max((line["step"] for line in folder.metrics.read()), default=0)
+        lost = f", but not the {count(logged - saved, 'step')} after it" if logged > saved else ""
+        command = f"treadle resume {shlex.quote(str(folder.path))}"
+        terminal.say(f"The checkpoint of step {saved} is saved{lost}. To go on: {command}")
 
 
 def check_run_settings(recipe: TrainRecipe) -> None:
@@ -98,15 +105,14 @@ def _run(
         reporter = Reporter(reporting.figures, reporting.records, diagnoses.hear_step, diagnoses.hear_end)
         training = Training(recipe.part(RunSettings), total_steps, loop, folder, eval_sets, reporter, terminal, on_step)
         training.restore()
-        facts: dict[str, Any] = {"data_sha256": fingerprint(folder, examples[TRAIN], terminal.warn)}
-        facts |= {"hardware": str(policy.hardware), "tree_attention": loaded.parity.tree}
-        stored = store_recipe(folder, recipe.model_copy(update={"lr": policy.learning.lr}), examples, facts)
+        facts = {"hardware": str(policy.hardware), "tree_attention": loaded.parity.tree}
+        config = store_recipe(
+            folder, recipe.model_copy(update={"lr": policy.learning.lr}), examples, facts, terminal.warn
+        )
         training.rewind()
-        training.trackers = [
-            stack.enter_context(closing(TRACKERS[name](folder.path, stored))) for name in recipe.log_to
-        ]
-
-        terminal.say(f"Training {loaded}: {len(examples[TRAIN]):,} rows, {total_steps} steps, into {folder.path}")
-        terminal.start(loop.version, total_steps)
         terminal.copy_warnings(lambda message: folder.warnings.append({"step": loop.version, "message": message}))
+        terminal.start(f"{loaded}; {count(len(examples[TRAIN]), 'row')}, into {folder.path}", loop.version, total_steps)
+        training.trackers = [
+            stack.enter_context(closing(TRACKERS[name](folder.path, config))) for name in recipe.log_to
+        ]
         training.run()

@@ -162,5 +162,5 @@ class Loaded:
 
     def __str__(self) -> str:
         count = sum(parameter.numel() for parameter in trainable(self.model).values())
-        trained = f", {count / 1e6:.3g}M trained parameters" if count else ""
+        trained = f", {count:,} trained parameters" if count else ""
         return f"{self.policy.files.adapter or self.policy.files.base} on {self.policy.hardware}{trained}"

@@ -49,7 +49,7 @@ class Diagnoses:
             self._warn(
                 failure.reason,
                 f"An episode was excluded ({failure.reason}); more of its kind are only counted. "
-                f"On {place}, {failure.detail}",
+                f"It was on {place}:\n{failure.detail}",
             )
         if group.dropped == "prompt_too_long" and not self._is_task:
             return  # costs nothing, and start-up made sure that other rows fit
@@ -74,7 +74,7 @@ class Diagnoses:
         )
         if final or (filled == 1 and share > STOP_AT_FAILING_SHARE) or (filled >= 0.5 and share == 1):
             usual = next(f for f in reversed(failures) if f.reason == reasons.most_common(1)[0][0])
-            raise RunFailed(f"Stopped, because most episodes fail ({count}). In the latest, {usual.detail}")
+            raise RunFailed(f"Stopped, because most episodes fail ({count}). The latest:\n{usual.detail}")
         if filled >= 0.25 and share > 0.5:
             self._warn(
                 "failing",

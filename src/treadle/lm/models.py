@@ -162,6 +162,7 @@ def save_merged(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) 
 
 def save_adapter(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     _save(clone(model, lambda p: p.detach().to(dtype) if p.requires_grad else p), tokenizer, folder)
+    (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
 
 
 def _save(model: Model, tokenizer: Any, folder: Path) -> None:

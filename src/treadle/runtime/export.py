@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 
 from treadle.errors import UserError, did_you_mean
 from treadle.runtime import atomic
@@ -11,35 +12,35 @@ from treadle.runtime.loop import Learner
 
 
 class Exporter:
-    def __init__(self, folder: RunFolder, learner: Learner, keep_best: str | None) -> None:
+    def __init__(self, folder: RunFolder, learner: Learner, keep_best: str | None, save: Callable[[], None]) -> None:
+        """`save` writes a checkpoint. Each export follows one, so that resuming never has to discard it."""
+        self._save = save
         self._folder, self._learner = folder, learner
         self._key = re.sub(":(min|max)$", "", keep_best) if keep_best else None
         self._sign = -1 if keep_best and keep_best.endswith(":min") else 1
-        # The metrics of the exported step are kept with the model, so that they are true of it after any crash.
-        record = folder.model / "metrics.json"
-        self._exported: Metrics = json.loads(record.read_text()) if record.exists() else {}
 
     def consider(self, line: Metrics) -> None:
         """Export the current weights if their evaluation beats the exported model's."""
         if self._key is None:
             return
-        if self._key not in line and self._key not in self._exported:
+        exported = self._folder.exported()
+        if self._key not in line and self._key not in exported:
             known = [key for key in line if key.startswith("eval")]
             raise UserError(
                 f"keep_best: this run has no metric '{self._key}'.{did_you_mean(self._key, known)} "
                 f"It has: {', '.join(known)}. Correct it and add --resume."
             )
-        value, best = line.get(self._key), self._exported.get(self._key)
+        value, best = line.get(self._key), exported.get(self._key)
         if value is not None and (best is None or self._sign * value > self._sign * best):
             self._export(line)
 
     def finish(self, line: Metrics) -> None:
-        if self._key not in self._exported:
+        if self._key not in self._folder.exported():
             self._export(line)
 
     def _export(self, line: Metrics) -> None:
+        self._save()
         for name, write in self._learner.exports().items():
             with atomic.new_folder(self._folder.path / name) as draft:
                 write(draft)
                 (draft / "metrics.json").write_text(json.dumps(line))
-        self._exported = dict(line)

@@ -62,6 +62,10 @@ class RunFolder:
     def is_run(self) -> bool:
         return self.recipe.is_file() and self.metrics.path.is_file()
 
+    def steps_saved(self) -> int:
+        checkpoint = self.checkpoints.latest()
+        return self.checkpoints.state(checkpoint)["step"] if checkpoint else 0
+
     def is_empty(self) -> bool:
         if not self.path.is_dir():
             return not self.path.exists()
@@ -87,3 +91,8 @@ class RunFolder:
         """Forget what was logged after a step, so that each step stands once."""
         for log in (self.metrics, self.warnings, self.episodes):
             log.rewind(step)
+
+    def exported(self) -> Metrics:
+        """The metrics of the step that `model/` holds; empty if there is none."""
+        record = self.model / "metrics.json"
+        return json.loads(record.read_text()) if record.exists() else {}

@@ -50,7 +50,7 @@ class Training:
     trackers: Sequence[Tracker] = ()
 
     def __post_init__(self) -> None:
-        self.exporter = Exporter(self.folder, self.loop.learner, self.settings.keep_best)
+        self.exporter = Exporter(self.folder, self.loop.learner, self.settings.keep_best, self._save)
         self._line: Metrics = {}  # the last in metrics.jsonl
         self._step_ended = self._saved_at = time.perf_counter()
 
@@ -61,8 +61,8 @@ class Training:
             self.loop.buffer.restore(state["buffer"])
             self.loop.learner.restore(checkpoint)
             self.loop.version = state["step"]
-            if self.loop.version:
-                self.display.say(f"Resuming after step {self.loop.version}")
+        elif self.folder.is_run():
+            self.display.say("The run was killed before its first checkpoint, so it starts again.")
 
     def rewind(self) -> None:
         """Forget what was logged after the checkpoint."""

@@ -69,10 +69,15 @@ class UserCode:
 def _unfilled(reward: str, parameter: str, example: Example) -> UserError:
     if parameter in ANSWER_NAMES:
         if example.answer is not None:
-            return UserError(f"{example.place}: the answer is empty, and the reward {reward} needs it. Mend the row.")
-        remedy = f"The reward {reward} needs an answer; name its column with --answer-column."
+            return UserError(f"{example.place}: the answer is empty, and the function {reward} needs it. Mend the row.")
+        remedy = f"The function {reward} needs an answer; name its column with --answer-column."
         return no_column(example.place, example.row, "answer", remedy)
-    remedy = f"The reward {reward} asks for it: add the column, or --set reward_options.{reward}.{parameter}=VALUE."
+    if parameter == "row":
+        return UserError(f"The function {reward} takes a row, as a task does. Name it with --task, not --reward.")
+    remedy = (
+        f"The function {reward} has a parameter of that name. The model's text is `completion` and the row's answer "
+        f"is `answer`; for a fixed value, --set reward_options.{reward}.{parameter}=VALUE."
+    )
     return no_column(example.place, example.row, parameter, remedy)
 
 

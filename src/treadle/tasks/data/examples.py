@@ -31,7 +31,9 @@ def to_examples(rows: Sequence[PlacedRow], settings: DataSettings) -> list[Examp
         remedy = "Name the one with the prompt with --prompt-column; a CSV file needs a header line."
         raise no_column(*rows[0], settings.prompt_column or "prompt", remedy)
     if settings.answer_column and answer_column is None:
-        raise no_column(*rows[0], settings.answer_column, "Correct --answer-column.")
+        raise no_column(
+            *rows[0], settings.answer_column, "Set --answer-column, which a recipe or a run may have set for you."
+        )
     return [_example(place, row, prompt_column, answer_column) for place, row in rows]
 
 

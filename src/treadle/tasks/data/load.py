@@ -83,8 +83,8 @@ def _from_name(name: str, settings: DataSettings, key: str, held_out: bool) -> l
         return _from_file(path, settings)
     if not is_file_name(name) and (hub := HUB_ID.fullmatch(name)):
         return _from_hub(name, hub, "test" if held_out else "train")
-    neighbours = (str(other) for other in path.parent.glob("*") if _suffix(other) in SUFFIXES)
-    raise UserError(f"{key}: there is no file or folder {name}. Check the path.{did_you_mean(name, neighbours)}")
+    neighbours = (other.name for other in path.parent.glob("*") if _suffix(other) in SUFFIXES)
+    raise UserError(f"{key}: there is no file or folder {name}. Check the path.{did_you_mean(path.name, neighbours)}")
 
 
 def _suffix(path: Path) -> str:
@@ -109,7 +109,7 @@ def _from_folder(folder: Path, settings: DataSettings) -> list[PlacedRow]:
 def _from_file(path: Path, settings: DataSettings) -> list[PlacedRow]:
     suffix = _suffix(path)
     if suffix not in SUFFIXES:
-        raise UserError(f"{path}: Treadle reads {', '.join(SUFFIXES)}. Save or rename the file as one of these.")
+        raise UserError(f"{path}: Treadle reads {', '.join(SUFFIXES)}. Save the file as one of these, such as CSV.")
     try:
         if suffix == ".parquet":
             return _from_parquet(path)

@@ -58,7 +58,10 @@ def _batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict
     plural = ("prompt", "solution_str", "ground_truth", "data_source", "extra_info")  # TRL's first, then verl's
     return {
         **{f"{name}s": [single[name] for single in singles] for name in plural},
-        **{name: [single[name] for single in singles] for name in ("answer", "truncated", "completion_tokens")},
+        **{
+            name: [single[name] for single in singles]
+            for name in ("answer", "ground_truth", "truncated", "completion_tokens")
+        },
         "step": request.step,
         "completions": [single["completion"] if is_text else single["messages"][-1:] for single in singles],
         "completion_ids": [completion.tokens for completion in request.completions],

@@ -60,7 +60,7 @@ def combine(names: Sequence[str], weights: Sequence[float], results: Sequence[Sc
     for name, weight, result in zip(names, weights, results, strict=True):
         if isinstance(result, Failure):
             if weight:
-                return Failure(result.reason, f"the reward {name}: {result.detail}")
+                return Failure(result.reason, f"{name}() failed: {result.detail}")
             logged |= {f"{name}_failed": 1.0, f"{name}_error": result.detail}
             continue
         for key, value in result.parts.items():
