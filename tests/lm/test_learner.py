@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from treadle import RunFailed
 from treadle.lm import head
-from treadle.lm.learner.learner import assign_advantages
+from treadle.lm.learner.credit import assign_credit
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.models import trainable, with_new_adapter
 from treadle.lm.settings import LearnerSettings
@@ -57,14 +57,15 @@ def naive_gradient(stock, groups, reference=None, kl_coef=0.0):
         rewards = [episode.reward for episode in episodes]
         for episode in episodes:
             advantage = (episode.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
+            losses = []
             for call in episode.calls:
                 logprobs = tiny.stock_logprobs(stock, call.context, call.tokens, TEMPERATURE)
                 weight = (logprobs.detach() - torch.tensor(call.logprobs)).exp().clamp(max=2)
-                loss = loss - (weight * advantage * (logprobs - logprobs.detach()).exp()).sum()
+                losses.append(-weight * advantage * (logprobs - logprobs.detach()).exp())
                 if reference:
                     gap = tiny.stock_logprobs(reference, call.context, call.tokens, TEMPERATURE).detach() - logprobs
-                    loss = loss + kl_coef * (gap.exp() - gap - 1).sum()
-                count += len(call.tokens)
+                    losses[-1] = losses[-1] + kl_coef * (gap.exp() - gap - 1)
+            loss, count = loss + torch.cat(losses).mean(), count + 1
     gradients = torch.autograd.grad(loss / count, list(trainable(stock).values()), materialize_grads=True)
     return dict(zip(trainable(stock), gradients, strict=True))
 
@@ -230,7 +231,7 @@ def test_the_baseline_counts_episodes_within_each_group():
         tiny.group([episode(7.0)]),
         tiny.group([episode(reward) for reward in (5.0, 6.0, 7.0)]),
     ]
-    _, informative = assign_advantages(groups)
+    _, informative = assign_credit(groups)
     advantages = [episode.advantage for group in groups for episode in group.payload]
     assert advantages == pytest.approx([0.5**0.5, None, -(0.5**0.5), 0, -1, 0, 1], abs=1e-5)
     assert informative == pytest.approx(2 / 3)
@@ -238,7 +239,7 @@ def test_the_baseline_counts_episodes_within_each_group():
 
 def test_missing_log_probabilities_have_their_own_diagnosis():
     with pytest.raises(RunFailed, match="without their log-probabilities"):
-        assign_advantages([tiny.group([(1.0, [tiny.call([1], [2], [])])])])
+        assign_credit([tiny.group([(1.0, [tiny.call([1], [2], [])])])])
 
 
 def test_shared_tokens_and_episodes_without_advantage_are_not_computed():

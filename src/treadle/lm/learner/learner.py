@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from treadle.algorithms.advantages import group_advantages
 from treadle.algorithms.losses import importance_weights, kl_to_reference, policy_gradient
 from treadle.errors import RunFailed
 from treadle.lm import models
-from treadle.lm.episodes import Call, scored
+from treadle.lm.episodes import Call
 from treadle.lm.hardware import Hardware
+from treadle.lm.learner.credit import Credit, assign_credit
 from treadle.lm.learner.optimiser import Optimiser
 from treadle.lm.learner.packing import Pack, pack_calls
 from treadle.lm.learner.ranks import Ranks
@@ -49,18 +49,17 @@ class LanguageLearner:
             self._reference = Scorer(start, parity, hardware, temperature)
 
     def update(self, groups: list[Group], step: int) -> Metrics:
-        advantages, informative = assign_advantages(groups)
-        calls = [call for call, advantage in advantages.items() if advantage or self._reference]
+        credits, informative = assign_credit(groups)
+        calls = [call for call, credit in credits.items() if credit.advantage or self._reference]
         has_signal = bool(calls)
         # Without a signal there is no gradient, but one call is still scored, to keep watch on the sampler.
-        packs = pack_calls(calls or [next(iter(advantages))], self._pack_tokens, branching=self._scorer.parity.tree)
-        batch_tokens = sum(len(call.tokens) for call in advantages)  # skipped episodes count too
+        packs = pack_calls(calls or [next(iter(credits))], self._pack_tokens, branching=self._scorer.parity.tree)
 
         totals = torch.zeros(3, device=self._device)
         for pack in self._ranks.share(packs):
             try:
                 with torch.set_grad_enabled(has_signal):
-                    totals += self._accumulate(pack, advantages, batch_tokens)
+                    totals += self._accumulate(pack, credits)
             except torch.OutOfMemoryError:
                 raise RunFailed(
                     f"Out of memory while learning from {len(pack.tokens)} tokens at once. "
@@ -78,10 +77,10 @@ class LanguageLearner:
             "packed_tokens": sum(len(pack.tokens) for pack in packs),
         }
 
-    def _accumulate(self, pack: Pack, advantages: Mapping[Call, float], batch_tokens: int) -> torch.Tensor:
+    def _accumulate(self, pack: Pack, credits: Mapping[Call, Credit]) -> torch.Tensor:
         """Add a pack's gradient. Return its sums of the sampler's gap, the KL and the capped tokens."""
         sampled = torch.tensor([logprob for call in pack.calls for logprob in call.logprobs], device=self._device)
-        advantage = torch.tensor([advantages[call] for call in pack.calls for _ in call.tokens], device=self._device)
+        advantage, share = torch.tensor([credits[c] for c in pack.calls for _ in c.tokens], device=self._device).T
         with torch.no_grad():
             reference = self._reference(pack) if self._reference else None
         with self._scorer.recomputing() if len(pack.tokens) > self._activation_tokens else contextlib.nullcontext():
@@ -91,7 +90,7 @@ class LanguageLearner:
         kl = torch.zeros_like(logprobs) if reference is None else kl_to_reference(logprobs, reference)
         losses = policy_gradient(logprobs, advantage, weights) + self._settings.kl_coef * kl
         if losses.requires_grad:
-            (losses.sum() / batch_tokens).backward()
+            (losses * share).sum().backward()
         return torch.stack([(logprobs - sampled).abs(), kl, weights >= self._settings.importance_cap]).detach().sum(1)
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
@@ -108,19 +107,3 @@ class LanguageLearner:
         savers = {"adapter": models.save_adapter} if models.has_adapter(self._model) else {}
         savers["model"] = models.save_merged
         return {name: partial(save, self._model, self._tokenizer, dtype=torch.float32) for name, save in savers.items()}
-
-
-def assign_advantages(groups: list[Group]) -> tuple[dict[Call, float], float]:
-    """Each call's advantage, which is its episode's, and the share of groups that have any."""
-    by_call: dict[Call, float] = {}
-    informative = 0
-    for group in groups:
-        episodes = scored(group)
-        advantages = group_advantages(torch.tensor([episode.reward for episode in episodes], dtype=torch.float64))
-        informative += bool(advantages.any())
-        for episode, advantage in zip(episodes, advantages.tolist(), strict=True):
-            episode.advantage = advantage
-            by_call |= dict.fromkeys(episode.calls, advantage)
-    if any(len(call.logprobs) != len(call.tokens) for call in by_call):
-        raise RunFailed("The engine returned tokens without their log-probabilities, which training needs.")
-    return by_call, informative / len(groups)

@@ -20,7 +20,7 @@ class Ranks:
         return items[self.rank :: self.size]
 
     def add_up(self, tensors: Iterable[torch.Tensor]) -> None:
-        """In place. A sum, not a mean: each loss is already divided by the whole batch's tokens."""
+        """In place. A sum, not a mean: each token's loss is already its share of the whole batch's."""
         if self.size > 1:
             for tensor in tensors:
                 dist.all_reduce(tensor)
