@@ -59,7 +59,7 @@ def main():
     for name in WORKLOADS:
         parser.add_argument(f"--{name}", metavar="JSONL", help="rows with `prompt` (messages) and `answer`")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=4, help="the median of those after the first is reported")
+    parser.add_argument("--steps", type=int, default=3, help="the median of those after the first is reported")
     arguments = parser.parse_args()
 
     # Both sides compute in the dtype that is fast here, on float32 weights. The tiny rate keeps the lengths put.

@@ -272,4 +272,4 @@ def test_no_tensor_of_logits_outgrows_a_chunk_and_few_are_kept_for_the_backward_
         learner.update([tiny.group(episodes)], 1)
     assert sum(sizes) > 8 * head.CHUNK_LOGITS
     assert max(sizes) <= head.CHUNK_LOGITS
-    assert 0 < sum(saved) <= head.CHUNK_LOGITS
+    assert 0 < sum(saved) <= head.KEPT_CHUNKS * head.CHUNK_LOGITS < 2 * length * vocabulary

@@ -10,7 +10,7 @@ from treadle.launch.recipe import EvalRecipe, TrainRecipe
 from treadle.lm.diagnoses import Diagnoses
 from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Sampling
-from treadle.lm.hardware import Hardware, keep_freed_memory
+from treadle.lm.hardware import Hardware, tune_allocator
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.memory import MemoryPlan
 from treadle.lm.models import ModelFiles, trainable, with_new_adapter
@@ -77,7 +77,8 @@ class Loaded:
     def __init__(self, policy: Policy, seed: int, warn: Callable[[str], None]) -> None:
         self.policy, self._seed, self._warn = policy, seed, warn
         files, hardware, learning = policy.files, policy.hardware, policy.learning
-        keep_freed_memory()
+        if hardware.device.type == "cpu":
+            tune_allocator(min(policy.memory.free, 3 * policy.memory.least))
         trains_all = learning is not None and not (learning.lora_rank or files.adapter)
         self.model = files.load(hardware.device, torch.float32 if trains_all else hardware.dtype)
         if learning is None:

@@ -20,7 +20,7 @@ NAME = "treadle_tree"
 TILE_QUERIES = 128  # near the root; deep tiles are longer, so that their path is gathered less often
 MAX_TILE_QUERIES = 1024
 # Costs are counted in query-key pairs.
-KEY_COST = 32  # of gathering one key
+KEY_COST = 16  # of gathering one key
 CALL_COST = {"cpu": 4_000, "cuda": 400_000}  # of one more batch
 MAX_BATCH_KEYS = {"cpu": 8_192, "cuda": 262_144}
 

@@ -1,6 +1,7 @@
 """What this machine can do. Every speed-up is probed, and its absence changes no result."""
 
 import ctypes
+import mmap
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from treadle.errors import UserError
 from treadle.lm.settings import ModelSettings
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
+MADV_HUGEPAGE = 14
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -55,9 +57,18 @@ def _has_bfloat16(device: torch.device) -> bool:
     return has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, and the next one pays for its pages again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
+def tune_allocator(expected_bytes: int) -> None:
+    """Spare the process page faults and TLB misses, where the C library is glibc.
+
+    By default it hands each large tensor back to the kernel, and the next one pays for its pages again. So the heap
+    is told to keep them, and is grown in advance over addresses that ask for huge pages. Untouched, those cost nothing.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc, size = ctypes.CDLL(None), ctypes.c_size_t(expected_bytes)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    libc.malloc.restype = ctypes.c_void_p
+    if address := libc.malloc(size):
+        libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, MADV_HUGEPAGE)  # a refusal is harmless
+        libc.free(ctypes.c_void_p(address))

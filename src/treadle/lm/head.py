@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from treadle.lm.models import Model
 
 CHUNK_LOGITS = 2**24  # 64 MB in float32
+KEPT_CHUNKS = 6  # for the backward pass; any more are computed again there
 
 
 def _forward(model: Model, inputs: dict[str, Any], select: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -53,7 +54,7 @@ def chunked_logprobs(
     temperature: float,
     vocabulary: int,
 ) -> torch.Tensor:
-    """Log-probabilities [targets]. Logits exist a chunk at a time, in the backward pass too."""
+    """Log-probabilities [targets]. The memory for logits is bounded, in the backward pass too."""
 
     def score(chunk: torch.Tensor, at: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         logits = to_logits(chunk).float()
@@ -66,7 +67,7 @@ def chunked_logprobs(
     for index, chunk in enumerate(chunks):
         chosen = (place // size == index).nonzero()[:, 0]
         arguments = (chunk, (place[chosen] % size).to(device), targets[chosen].to(device))
-        is_last = index == len(chunks) - 1  # its backward pass comes first, so keeping its logits costs no peak
-        parts.append(score(*arguments) if is_last else checkpoint(score, *arguments, use_reentrant=False))
+        is_kept = index >= len(chunks) - KEPT_CHUNKS  # the last, whose backward passes come first
+        parts.append(score(*arguments) if is_kept else checkpoint(score, *arguments, use_reentrant=False))
         order.append(chosen)
     return torch.cat(parts)[torch.cat(order).argsort().to(device)]
