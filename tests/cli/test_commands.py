@@ -50,6 +50,7 @@ def result(capsys, *argv):
         ("--reward exactt", "Did you mean 'exact'?"),
         ("--reward reward.py:digit", "Did you mean 'digits'?"),
         ("--reward reward.py", "Write FILE.py:FUNCTION"),
+        ("--data ~$rows.jsonl", "no file or folder ~$rows.jsonl"),
         ("--reward gone.py:f", "there is no file gone.py"),
         ("--reward bad.py:f", "ModuleNotFoundError: No module named 'nowhere'"),
         ("--reward regex", "--set reward_options.regex.pattern="),

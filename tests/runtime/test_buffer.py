@@ -90,7 +90,7 @@ def test_an_expired_lease_is_counted_replaced_and_its_late_result_ignored():
     batch = buffer.take(0)
     buffer.settle()
     assert [group.lease for group in batch.groups] == [replacement]
-    assert source.outcomes == {"used": 1, "group_timeout": 1}
+    assert [(group.lease, group.dropped) for group in batch.dropped] == [(lost, "group_timeout")]
 
 
 def test_epochs_are_shuffled_differently_and_repeatably():

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -18,6 +17,7 @@ from treadle.lm.episodes import scored
 from treadle.lm.reporting import figures
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group, Metrics
+from treadle.runtime.settings import user_path
 
 ROWS_PER_VERDICT = 8  # stands in for a step's rows when failures are judged
 
@@ -53,7 +53,7 @@ def evaluate(model: StrPath, **settings: Any) -> Metrics:
 
 
 def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(model, str | os.PathLike) or not (folder := RunFolder(Path(model).expanduser())).is_run():
+    if not isinstance(model, str | os.PathLike) or not (folder := RunFolder(user_path(model))).is_run():
         return {}
     stored = read_recipe(folder.recipe)
     held_out = stored.get("eval_data")

@@ -8,6 +8,7 @@ from treadle.launch.inputs import model_name
 from treadle.launch.recipe_file import StrPath
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
+from treadle.runtime.settings import user_path
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -16,7 +17,7 @@ def export(
     model: StrPath, out: StrPath, *, adapter: bool = False, dtype: Literal["float32", "bfloat16", "float16"] = "float32"
 ) -> Path:
     """Write a run, a model or an adapter to a new folder: merged for plain transformers, or the adapter alone."""
-    out, run = Path(out).expanduser(), RunFolder(Path(model).expanduser())
+    out, run = user_path(out), RunFolder(user_path(model))
     if dtype not in DTYPES:
         raise UserError(f"dtype cannot be {dtype!r}. Choose from {', '.join(DTYPES)}.")
     if not RunFolder(out).is_empty():

@@ -10,6 +10,7 @@ from treadle.errors import UserError
 from treadle.launch.recipe import EvalRecipe, TrainRecipe
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
+from treadle.runtime.settings import user_path
 from treadle.tasks.data.examples import Example, to_examples
 from treadle.tasks.data.load import data_names, load_rows
 from treadle.tasks.processes.child import CHILD_MARKER
@@ -62,7 +63,7 @@ def model_name(name: str | None) -> str:
     """What transformers is asked for: a Hub id, or a folder's absolute path."""
     if not name:
         raise UserError("No model is set. Pass --model with a Hub id or a folder.")
-    path = Path(name).expanduser()
+    path = user_path(name)
     if (run := RunFolder(path)).is_run():
         if not run.model.exists():
             raise UserError(f"The run {name} has not written its model yet. If it was killed: treadle resume {name}")

@@ -69,7 +69,7 @@ class ScoreSettings(Settings):
     seed: int = Field(0, ge=0)
     """Seeds the sampling."""
     pass_threshold: float | None = None
-    """The least reward that counts as a pass; by default 1, or with several rewards the sum of their weights."""
+    """The least reward that counts as a pass; by default the sum of the positive `reward_weights`, or 1."""
 
 
 class EvalRecipe(ModelSettings, DataSettings, RewardSettings, PromptSettings, EvalSettings, ScoreSettings):

@@ -11,7 +11,7 @@ import tomli_w
 
 from treadle.errors import UserError
 from treadle.launch.recipe import OutputSettings, TrainRecipe, overlay, validate
-from treadle.runtime.settings import Settings, as_list
+from treadle.runtime.settings import Settings, as_list, user_path
 from treadle.tasks.data.load import data_names, is_file_name
 from treadle.tasks.functions import name_of
 
@@ -39,7 +39,7 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     facts = values.pop(FACTS, {})
     if not isinstance(facts, dict) or facts.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")
-    return _with_paths(values, lambda name: path.parent / Path(name).expanduser())
+    return _with_paths(values, lambda name: path.parent / user_path(name))
 
 
 def load_recipe(path: StrPath | None, overrides: Mapping[str, Any]) -> TrainRecipe:
@@ -92,7 +92,7 @@ def stored_values(recipe: TrainRecipe) -> dict[str, Any]:
     """Every setting that has a value, with paths made absolute so that the run resumes from anywhere."""
     values = {key: value for key, value in recipe if key not in OutputSettings.model_fields}
     values |= {key: value.model_dump(exclude_none=True) for key, value in values.items() if isinstance(value, Settings)}
-    values = _with_paths(values, lambda name: Path(name).expanduser().resolve())
+    values = _with_paths(values, lambda name: user_path(name).resolve())
     values["reward"] = [item if isinstance(item, str) else FROM_PYTHON + name_of(item) for item in values["reward"]]
     if callable(recipe.task):
         values["task"] = FROM_PYTHON + name_of(recipe.task)

@@ -17,6 +17,7 @@ from treadle.launch.recipe_file import FACTS, FROM_PYTHON, read_recipe, recipe_t
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
+from treadle.runtime.settings import user_path
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.load import data_names
 
@@ -32,7 +33,7 @@ def choose_folder(recipe: TrainRecipe) -> RunFolder:
         stamp = time.strftime("%Y%m%d-%H%M%S")
         paths = (Path("runs", f"{stamp}-{n}" if n > 1 else stamp) for n in itertools.count(1))
         return RunFolder(next(path for path in paths if not path.exists()))
-    folder = RunFolder(Path(recipe.out).expanduser())
+    folder = RunFolder(user_path(recipe.out))
     refuse_if_used(folder, recipe)
     home = next(path for path in (folder.path, *folder.path.parents) if path.exists())
     if not (home.is_dir() and os.access(home, os.W_OK)):

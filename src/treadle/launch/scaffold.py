@@ -5,6 +5,7 @@ from pathlib import Path
 
 from treadle.errors import UserError, did_you_mean
 from treadle.launch.recipe_file import StrPath
+from treadle.runtime.settings import user_path
 
 EXAMPLES = Path(__file__).with_name("examples")
 
@@ -17,7 +18,7 @@ def init(example: str = "orders", folder: StrPath | None = None) -> Path:
             f"There is no example '{example}'.{did_you_mean(example, names)} Choose from {', '.join(names)}; "
             f"a folder comes second, as in: treadle init orders {example}"
         )
-    target = Path(example if folder is None else folder).expanduser()
+    target = user_path(example if folder is None else folder)
     files = [path for path in (EXAMPLES / example).iterdir() if path.is_file()]
     for file in files:
         if (target / file.name).exists():

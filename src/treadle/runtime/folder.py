@@ -33,9 +33,12 @@ class StepLog:
 
     def extend_last(self, last: Metrics, more: Metrics) -> None:
         """Add keys to the last line, in place, so that a kill cannot lose the line."""
+        old, new = _encode(last), _encode(last | more)
         with self.path.open("r+b") as file:
-            file.seek(-len(_encode(last)), os.SEEK_END)
-            file.write(_encode(last | more))
+            start = file.seek(0, os.SEEK_END) - len(old)
+            file.write(b" " * (len(new) - len(old)))  # so that a full disk shows before the line is touched
+            file.seek(start)
+            file.write(new)
             file.truncate()
 
     def rewind(self, step: int) -> None:

@@ -1,5 +1,7 @@
 """The base of all settings, and those of the run itself."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -31,6 +33,11 @@ def as_list(value: Any) -> Any:
 
 
 CommaSeparated = BeforeValidator(as_list)
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded as a shell does it."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for a name such as `~$rows.csv`)
 
 
 class RunSettings(Settings):

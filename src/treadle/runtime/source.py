@@ -1,7 +1,6 @@
 """Sources hand out work and hear how it ended."""
 
 import random
-from collections import Counter
 from typing import Any, Protocol
 
 from treadle.errors import UserError
@@ -26,7 +25,6 @@ class RowSource:
     def __init__(self, rows: int, *, split: str = TRAIN, epochs: int | None = None, seed: int | None = None) -> None:
         self.rows, self.split, self.epochs, self.seed = rows, split, epochs, seed
         self.handed_out = 0
-        self.outcomes: Counter[str] = Counter()
         self._order: list[int] = []
 
     def next(self) -> Work | None:
@@ -41,10 +39,10 @@ class RowSource:
         return Work(self.split, self._order[position], epoch)
 
     def hear(self, group: Group) -> None:
-        self.outcomes[group.dropped or "used"] += 1
+        """The order of rows does not depend on their outcomes."""
 
     def state(self) -> dict[str, Any]:
-        return {"rows": self.rows, "handed_out": self.handed_out, "outcomes": dict(self.outcomes)}
+        return {"rows": self.rows, "handed_out": self.handed_out}
 
     def restore(self, state: dict[str, Any]) -> None:
         if state["rows"] != self.rows:
@@ -52,4 +50,4 @@ class RowSource:
                 f"The run was started on {state['rows']} rows, and the data now has {self.rows}. "
                 "Put the old data back, or start a new run with this run's folder as its model."
             )
-        self.handed_out, self.outcomes, self._order = state["handed_out"], Counter(state["outcomes"]), []
+        self.handed_out, self._order = state["handed_out"], []

@@ -78,11 +78,11 @@ def _parse(text: str, name: str, delimiter: str, header: Record) -> list[Record]
     header_text = text.split("\n", header.line)[header.line - 1]
     spaced = 0 < header_text.count(delimiter) == header_text.count(delimiter + " ")
     may_be_raw = delimiter == "\t" and '"' not in header_text  # much TSV is written without any quoting
-    raw = list(_records(text, delimiter, quoting=csv.QUOTE_NONE)) if may_be_raw else []
+    raw = list(_records(text, delimiter, quoting=csv.QUOTE_NONE)) if may_be_raw and '"' in text else []
     try:
         records = list(_records(text, delimiter, strict=True, skipinitialspace=spaced))
     except csv.Error as error:
-        if may_be_raw:
+        if raw:
             return raw
         raise UserError(
             f'{name}, {error}. A cell that starts with " must end with one, and a " inside it must be doubled.'

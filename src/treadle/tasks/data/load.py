@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean, require
+from treadle.runtime.settings import user_path
 from treadle.tasks.data.delimited import read_delimited
 from treadle.tasks.data.json_files import read_json
 from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, as_row, column_key
@@ -76,7 +77,7 @@ def _from_iterable(data: Any, name: str) -> list[PlacedRow]:
 
 
 def _from_name(name: str, settings: DataSettings, key: str, held_out: bool) -> list[PlacedRow]:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return _from_folder(path, settings)
     if path.exists():
