@@ -126,8 +126,8 @@ def group(episodes):
     return Group(Lease(0, Work("train", 0, 0), 0, 0.0), 0, payload)
 
 
-def call(context, tokens, logprobs):
-    return Call(context, tokens, logprobs, [(0, 0)], "finished")
+def call(context, tokens, logprobs, version=0):
+    return Call(context, tokens, logprobs, [(0, version)], "finished")
 
 
 def sampled_groups(engine, temperature, seed=0):
@@ -136,5 +136,6 @@ def sampled_groups(engine, temperature, seed=0):
     for context in ([0, 5, 6, 7, 8, 9, 10, 11], [0, 5, 6, 7, 20, 21]):
         requests = [Request(context, 12, f"{seed}/{member}", Sampling(temperature)) for member in range(4)]
         done = finish(engine, requests)
-        groups.append(group([(float(i), [call(context, g.tokens, g.logprobs)]) for i, g in enumerate(done)]))
+        calls = [call(context, g.tokens, g.logprobs, engine.version.step) for g in done]
+        groups.append(group([(float(reward), [made]) for reward, made in enumerate(calls)]))
     return groups

@@ -14,6 +14,10 @@ class RunFailed(Exception):
     """A run that started and cannot usefully go on."""
 
 
+class LearnerLost(RunFailed):
+    """A learner's process died or fell silent, and with it all that was learned since the last checkpoint."""
+
+
 class LimitReached(Exception):
     """Raised by `episode.chat` when the context is full or the episode has used all its model calls."""
 

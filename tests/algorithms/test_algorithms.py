@@ -6,7 +6,7 @@ import torch
 from pytest import approx
 
 from treadle.algorithms.advantages import group_advantages
-from treadle.algorithms.losses import importance_weights, kl_to_reference, policy_gradient
+from treadle.algorithms.losses import CORRECTIONS, importance_ratios, kl_to_reference, policy_gradient
 from treadle.algorithms.schedules import lr_factor
 from treadle.algorithms.statistics import interval, pass_at
 
@@ -25,16 +25,17 @@ def test_the_corrected_gradient_of_a_perturbed_sampler_is_the_true_one_on_a_band
     rewards, sampler = torch.tensor([1.0, -2.0, 0.5]), (logits.detach() + torch.tensor([0.3, -0.3, 0])).softmax(0)
     (true,) = torch.autograd.grad(-(logits.softmax(0) * rewards).sum(), logits)
     logprobs = logits.log_softmax(0)
-    losses = policy_gradient(logprobs, rewards, importance_weights(logprobs, sampler.log(), cap=2))
+    losses = policy_gradient(logprobs, rewards, importance_ratios(logprobs, sampler.log()))
     (expected_under_sampler,) = torch.autograd.grad((sampler * losses).sum(), logits)
     assert torch.allclose(expected_under_sampler, true, atol=1e-6)
 
 
-def test_huge_log_ratios_leave_gradients_finite():
+@pytest.mark.parametrize(("correction", "expected"), [("truncate", [0, 2]), ("mask", [0, 0])])
+def test_huge_log_ratios_leave_gradients_finite(correction, expected):
     logprobs, other = torch.tensor([-100.0, 0.0], requires_grad=True), torch.tensor([0.0, -100.0])
-    weights = importance_weights(logprobs, other, cap=2)
+    weights = CORRECTIONS[correction](importance_ratios(logprobs, other), 2)
     (policy_gradient(logprobs, torch.ones(2), weights) + kl_to_reference(logprobs, other)).sum().backward()
-    assert weights.tolist() == approx([0, 2])
+    assert weights.tolist() == approx(expected)
     assert logprobs.grad.isfinite().all()
 
 

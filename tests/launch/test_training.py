@@ -1,44 +1,26 @@
 import asyncio
-import json
 import math
 import os
-import sqlite3
 import subprocess
 import sys
 import tomllib
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
 import transformers
-from safetensors.torch import load_file
+from runs import episodes, same_weights, warned
 
 import treadle
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.scorer import Scorer
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.source import RowSource
+from treadle.runtime.weights import Weights
 
 REQUIRED = {"step", "reward", "step_seconds", "grad_norm", "staleness_max"}
 REQUIRED |= {"completion_tokens", "informative_groups", "logprob_gap"}
-
-
-def episodes(run, split="train"):
-    with closing(sqlite3.connect(Path(run) / "episodes.db")) as database:
-        database.row_factory = sqlite3.Row
-        rows = database.execute("SELECT * FROM episodes WHERE split = ? ORDER BY id", (split,))
-        return [dict(row) | json.loads(row["detail"]) for row in rows]
-
-
-def same_weights(first, second):
-    first, second = (load_file(Path(run) / "model/model.safetensors") for run in (first, second))
-    return all(torch.equal(first[name], second[name]) for name in first)
-
-
-def warned(run, text):
-    return sum(text in warning for warning in run.warnings)
 
 
 @pytest.mark.parametrize(
@@ -168,10 +150,11 @@ def test_equal_rewards_and_truncation_are_each_said_once(settings):
     assert [line["grad_norm"] for line in run.metrics] == [0] * 6
 
 
-def test_a_sampler_that_disagrees_is_reported(settings, monkeypatch):
-    monkeypatch.setattr(treadle.runtime.loop.Loop, "publish", lambda loop: loop.weights.publish(loop.version, frozen))
-    frozen = dict(tiny.model().named_parameters())
-    assert warned(treadle.train(**settings), "Sampler and learner disagree") == 1
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_a_sampler_that_disagrees_is_reported(settings, monkeypatch, staleness):
+    publish, frozen = Weights.publish, dict(tiny.model().named_parameters())
+    monkeypatch.setattr(Weights, "publish", lambda weights, step, _: publish(weights, step, frozen))
+    assert warned(treadle.train(**settings, staleness=staleness), "Sampler and learner disagree") == 1
 
 
 def test_prompts_that_are_too_long_are_skipped_and_counted(settings):
@@ -241,7 +224,7 @@ def test_limits_that_the_policy_reached_are_scored_and_other_faults_are_not(sett
     run = treadle.train(**settings, failure_reward=-1, group_timeout=8)
     outcomes = {(rows[e["row"]], e["end_reason"] if e["reward"] is None else e["reward"]) for e in episodes("run")}
     expected = {"silent": "no_calls", "long": "prompt_too_long", "grows": -1, "repeats": -1, "fine": 1}
-    assert outcomes == set(expected.items())
+    assert outcomes == {*expected.items(), ("waits", "group_timeout")}
     assert run.metrics[0]["dropped/group_timeout"] == 1
     assert warned(run, "no model call") == warned(run, "group_timeout") == 1
 

@@ -1,14 +1,10 @@
 import copy
 import math
-import random
-import statistics
-import subprocess
-import sys
 
 import pytest
 import tiny
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from gradients import TEMPERATURE, applied_gradient, assert_same, naive_gradient, varied_groups
 
 from treadle import RunFailed
 from treadle.lm import head
@@ -16,75 +12,6 @@ from treadle.lm.learner.credit import assign_credit
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.models import trainable, with_new_adapter
 from treadle.lm.settings import LearnerSettings
-
-TEMPERATURE = 0.7
-
-
-def varied_groups(longest=30):
-    """Shared prefixes, repeated answers, several turns, a flat group, an excluded episode and a stale sampler."""
-    rng = random.Random(0)
-
-    def tokens(count):
-        return [rng.randrange(tiny.VOCABULARY) for _ in range(count)]
-
-    def call(context, sampled):
-        return tiny.call(context, sampled, [-rng.uniform(2, 6) for _ in sampled])
-
-    system = tokens(7)
-    first, second, third = (system + tokens(count) for count in (5, 9, 1))
-    answer, turn = [*tokens(3), tiny.END], tokens(6)
-    two_turns = [call(second, turn), call(second + turn + tokens(4), tokens(5))]
-    rewritten = [call(second, tokens(2)), call(tokens(6), tokens(3))]
-    return [
-        tiny.group(
-            (reward, [call(first, sampled)])
-            for reward, sampled in zip(
-                (1.0, 0.2, 0.0, 0.5, 0.9),
-                (answer, answer, answer[:2] + tokens(9), tokens(1), tokens(longest)),
-                strict=True,
-            )
-        ),
-        tiny.group([(1.0, two_turns), (None, [call(second, tokens(4))]), (0.0, rewritten)]),
-        tiny.group([(0.3, [call(third, tokens(8))]), (0.3, [call(third, tokens(2))])]),
-    ]
-
-
-def naive_gradient(stock, groups, reference=None, kl_coef=0.0):
-    """One row at a time through stock transformers, with the loss written out."""
-    loss, count = 0, 0
-    for group in groups:
-        episodes = [episode for episode in group.payload if episode.reward is not None]
-        rewards = [episode.reward for episode in episodes]
-        for episode in episodes:
-            advantage = (episode.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
-            losses = []
-            for call in episode.calls:
-                logprobs = tiny.stock_logprobs(stock, call.context, call.tokens, TEMPERATURE)
-                weight = (logprobs.detach() - torch.tensor(call.logprobs)).exp().clamp(max=2)
-                losses.append(-weight * advantage * (logprobs - logprobs.detach()).exp())
-                if reference:
-                    gap = tiny.stock_logprobs(reference, call.context, call.tokens, TEMPERATURE).detach() - logprobs
-                    losses[-1] = losses[-1] + kl_coef * (gap.exp() - gap - 1)
-            loss, count = loss + torch.cat(losses).mean(), count + 1
-    gradients = torch.autograd.grad(loss / count, list(trainable(stock).values()), materialize_grads=True)
-    return dict(zip(trainable(stock), gradients, strict=True))
-
-
-def applied_gradient(learner, groups):
-    """The gradient as the optimiser gets it, and the step's metrics."""
-    seen = {}
-    with register_optimizer_step_pre_hook(
-        lambda *_: seen.update({n: p.grad.clone() for n, p in learner.tensors().items()})
-    ):
-        metrics = learner.update(groups, 1)
-    return seen, metrics
-
-
-def assert_same(gradient, expected):
-    got, want = (torch.cat([g[name].flatten() for name in expected]) for g in (gradient, expected))
-    assert want.norm() > 0.01
-    assert (got - want).abs().max() < 1e-5
-    assert (got - want).norm() / want.norm() < 1e-5
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -105,30 +32,12 @@ def test_the_gradient_does_not_depend_on_pack_or_chunk_size(pack_tokens, monkeyp
     assert_same(applied_gradient(learner, groups)[0], expected)
 
 
-RANK = """
-import sys, torch, torch.distributed, tiny
-rank, folder = int(sys.argv[1]), sys.argv[2]
-torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-groups = torch.load(f"{folder}/groups", weights_only=False)
-norms = [
-    tiny.learner(tiny.model(), temperature=0.7, pack_tokens=size).update(groups, 1)["grad_norm"] for size in (30, 999)
-]
-torch.save(norms, f"{folder}/{rank}")
-"""
-
-
-def test_two_ranks_get_one_ranks_gradient_also_when_one_has_no_pack(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", tiny.__file__.removesuffix("tiny.py"))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.save(varied_groups(), tmp_path / "groups")
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK, str(rank), tmp_path]) for rank in range(2)]
-    try:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    norm = torch.nn.utils.get_total_norm(naive_gradient(tiny.model(), varied_groups()).values()).item()
-    assert [*torch.load(tmp_path / "0"), *torch.load(tmp_path / "1")] == pytest.approx([norm] * 4, rel=1e-5)
+def test_a_batch_that_comes_in_parts_gives_the_same_gradient():
+    model, groups = tiny.model(), varied_groups()
+    expected = naive_gradient(copy.deepcopy(model), groups)
+    learner = tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9)
+    learner.accumulate(groups[1:], 1)
+    assert_same(applied_gradient(learner, groups[:1])[0], expected)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
@@ -206,7 +115,7 @@ def test_a_step_without_signal_changes_nothing_and_still_measures_the_gap():
     learner = tiny.learner(tiny.model())
     learner.update(varied_groups(), 1)  # leaves momentum that must not be applied
     before = copy.deepcopy(dict(learner.tensors()))
-    metrics = learner.update(varied_groups()[2:], 2)
+    metrics = learner.update(varied_groups()[2:], 1)
     assert (metrics["grad_norm"], metrics["informative_groups"]) == (0, 0)
     assert metrics["logprob_gap"] > 0
     assert all(torch.equal(before[name], tensor) for name, tensor in learner.tensors().items())
@@ -231,7 +140,7 @@ def test_the_baseline_counts_episodes_within_each_group():
         tiny.group([episode(7.0)]),
         tiny.group([episode(reward) for reward in (5.0, 6.0, 7.0)]),
     ]
-    _, informative = assign_credit(groups)
+    informative = tiny.learner(tiny.model()).update(groups, 1)["informative_groups"]
     advantages = [episode.advantage for group in groups for episode in group.payload]
     assert advantages == pytest.approx([0.5**0.5, None, -(0.5**0.5), 0, -1, 0, 1], abs=1e-5)
     assert informative == pytest.approx(2 / 3)
@@ -239,7 +148,7 @@ def test_the_baseline_counts_episodes_within_each_group():
 
 def test_missing_log_probabilities_have_their_own_diagnosis():
     with pytest.raises(RunFailed, match="without their log-probabilities"):
-        assign_credit([tiny.group([(1.0, [tiny.call([1], [2], [])])])])
+        assign_credit(tiny.group([(1.0, [tiny.call([1], [2], [])])]))
 
 
 def test_shared_tokens_and_episodes_without_advantage_are_not_computed():

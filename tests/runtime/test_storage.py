@@ -14,7 +14,7 @@ from treadle.runtime.weights import Weights
 
 def test_a_complete_checkpoint_exists_whichever_write_fails(tmp_path, monkeypatch):
     def save(checkpoints, step):
-        checkpoints.save(step, {}, lambda folder: [(folder / n).write_text(str(step)) for n in "ab"], keep=1)
+        checkpoints.save({"step": step}, lambda folder: [(folder / n).write_text(str(step)) for n in "ab"], keep=1)
 
     def attempt(failing_call):
         checkpoints, calls = Checkpoints(tmp_path / str(failing_call)), []

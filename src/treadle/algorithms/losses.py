@@ -1,18 +1,27 @@
 """Per-token losses. Every argument is [tokens], and holds trained tokens only, so there are no masks."""
 
+from collections.abc import Callable
+
 import torch
 
 MAX_LOG_RATIO = 20.0  # clamped before exp, whose overflow would turn gradients into NaN
 MAX_KL = 10.0
 
 
-def importance_weights(logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, cap: float) -> torch.Tensor:
-    """Truncated importance sampling: corrects for a sampler that differs from the learner."""
-    return (logprobs.detach() - sampler_logprobs).clamp(max=MAX_LOG_RATIO).exp().clamp(max=cap)
+# What becomes of importance ratios above a cap, whose variance would swamp the gradient.
+CORRECTIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
+    "truncate": lambda ratios, cap: ratios.clamp(max=cap),
+    "mask": lambda ratios, cap: ratios.masked_fill(ratios > cap, 0),
+}
+
+
+def importance_ratios(logprobs: torch.Tensor, sampler_logprobs: torch.Tensor) -> torch.Tensor:
+    """They correct for a sampler that lags behind the learner or rounds differently, and carry no gradient."""
+    return (logprobs.detach() - sampler_logprobs).clamp(max=MAX_LOG_RATIO).exp()
 
 
 def policy_gradient(logprobs: torch.Tensor, advantages: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """With one optimiser step a batch PPO's ratio is 1 and its clip never acts, which leaves this."""
+    """Decoupled PPO with one optimiser step a batch: the ratio to the proximal policy is 1, so the clip never acts."""
     return -weights * advantages * logprobs
 
 

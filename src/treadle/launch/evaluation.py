@@ -36,16 +36,25 @@ def evaluate(model: StrPath, **settings: Any) -> Metrics:
         raise UserError(f"{model} is not a run folder, so it brings no rows. Check the path, or pass --data FILE.")
     with checked_inputs(recipe, {EVAL: recipe.data}) as (examples, code), Terminal() as terminal:
         terminal.show_activity("loading the model")
-        from treadle.launch.wiring import Loaded, Policy  # slow, so it comes after the checks that need no model
+        from treadle.launch.wiring import (  # slow, so it comes after the checks that need no model
+            Loaded,
+            Policy,
+            describe,
+            diagnoses_for,
+        )
         from treadle.lm.worker import Split
-        from treadle.runtime.loop import Rollouts
+        from treadle.runtime.rollouts import Rollouts
+        from treadle.runtime.weights import Weights
 
-        loaded = Loaded(Policy(recipe, examples, terminal.warn), recipe.seed, terminal.warn)
-        loaded.weights.publish(0, {})
+        policy = Policy(recipe, examples, terminal.warn)
+        loaded, weights = Loaded(policy, recipe.seed, terminal.warn), Weights(policy.hardware.dtype)
+        weights.publish(0, {})
         split = Split.for_evaluation(examples[EVAL], recipe)
-        terminal.say(f"Evaluating {loaded}: {count(len(split.examples), 'row')}")
-        worker, _ = loaded.worker({EVAL: split}, code, ROWS_PER_VERDICT, total_steps=0)
-        groups = Rollouts(worker, terminal.show_activity).evaluate(EVAL, len(split.examples), 0, math.inf)
+        terminal.say(f"Evaluating {describe(policy, loaded.facts)}: {count(len(split.examples), 'row')}")
+        worker = loaded.worker(weights, {EVAL: split}, code, total_steps=0)
+        diagnoses = diagnoses_for(policy, loaded.facts, examples, code, terminal.warn, ROWS_PER_VERDICT, steps=0)
+        rollouts = Rollouts(worker, terminal.show_activity, diagnoses.hear_group)
+        groups = rollouts.evaluate(EVAL, len(split.examples), 0, math.inf)
     full_marks = math.fsum(weight for weight in code.weights if weight > 0)
     threshold = full_marks if recipe.pass_threshold is None else recipe.pass_threshold
     method = {"samples": recipe.samples, "temperature": split.sampling.temperature, "pass_threshold": threshold}

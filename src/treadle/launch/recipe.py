@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, ValidationError
 
+from treadle.cluster.settings import ScaleSettings
 from treadle.errors import UserError, did_you_mean
 from treadle.lm.settings import EvalSettings, GroupSettings, LearnerSettings, ModelSettings, PromptSettings
 from treadle.runtime.settings import RunSettings, Settings, as_list
@@ -58,9 +59,12 @@ class TrainRecipe(
     GroupSettings,
     LearnerSettings,
     RunSettings,
+    ScaleSettings,
     OutputSettings,
 ):
-    pass
+    def threads_of(self, share: int | None) -> int | None:
+        """A process's share of the cores follows the number of workers, and rounding follows the threads."""
+        return self.threads or (1 if self.deterministic else share)
 
 
 class ScoreSettings(Settings):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from treadle.launch.bottleneck import time_report
+from treadle.launch.recipe_file import read_recipe
 from treadle.launch.text import count, duration, excerpt, figure, sparkline
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import RunFolder
@@ -46,6 +48,7 @@ class Run:
         exported = self._folder.exported()
         is_last = exported.get("step", 0) == (steps[-1]["step"] if steps else 0)
         paragraphs = [_training(steps, evaluations)] if steps else []
+        paragraphs += [time_report(steps, read_recipe(self._folder.recipe))] if steps else []
         if len(evaluations) > 1:
             first, last = evaluations[0], evaluations[-1]
             kept = last if is_last else exported

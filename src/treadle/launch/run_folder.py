@@ -22,6 +22,7 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.data.load import data_names
 
 FIXED_FOR_A_RUN = ("model", "seed", "lora_rank", "lora")
+DECIDE_BITS = ("deterministic", "learners", "threads", "staleness")
 DECIDE_SCORES = ("reward", "task", "reward_weights", "reward_options", "eval_data", "eval", "system", "max_tokens")
 
 
@@ -65,11 +66,17 @@ def _fingerprint(examples: Sequence[Example]) -> str:
     return digest.hexdigest()
 
 
+def _bits(values: Mapping[str, Any], key: str) -> Any:
+    return values.get(key) or 1 if key in ("learners", "threads") else values.get(key)
+
+
 def _point_out_changes(old_text: str, new_text: str, warn: Callable[[str], None]) -> None:
     """Mending a row or a reward and resuming is fair, so these are not refused."""
     old, new = tomllib.loads(old_text), tomllib.loads(new_text)
     if old[FACTS].get("data_sha256") != new[FACTS]["data_sha256"]:
         warn("The training rows have changed since this run last ran. It goes on from the same position in them.")
+    if old.get("deterministic") and (changed := [key for key in DECIDE_BITS if _bits(old, key) != _bits(new, key)]):
+        warn(f"With another {' and '.join(changed)}, the weights will differ from those of an uninterrupted run.")
     if changed := [key for key in DECIDE_SCORES if old.get(key) != new.get(key)]:
         warn(f"Scores from before this resume, keep_best's too, were made with another {' and '.join(changed)}.")
 

@@ -25,7 +25,7 @@ class Terminal:
         self._spinner = Spinner("dots")
         self._activity, self._stopping = "starting", False
         self._step = self._total = 0
-        self._rewards: list[float] = []
+        self._rewards: dict[int, float] = {}  # by step
         self._seconds: deque[float] = deque(maxlen=10)
         self._lines: list[Text] = []
         self._live = Live(console=self._console, get_renderable=self._panel, refresh_per_second=4, transient=True)
@@ -66,12 +66,15 @@ class Terminal:
 
     def show_step(self, line: Metrics, records: list[EpisodeRecord]) -> None:
         self._step = line["step"]
-        self._rewards.append(line["reward"])
+        self._rewards = {step: reward for step, reward in self._rewards.items() if step < self._step}  # after a restart
+        self._rewards[self._step] = line["reward"]
         self._seconds.append(line["step_seconds"])
         figures = (
             f"gradient {line['grad_norm']:.2f}  informative {line['informative_groups']:.0%}  "
             f"tokens {line['completion_tokens']:.1f}  "
             + (f"excluded {line['excluded']}  " if line["excluded"] else "")
+            + (f"staleness {line['staleness_max']}  " if line["staleness_max"] else "")
+            + (f"stale {line['dropped/stale']}  " if "dropped/stale" in line else "")
             + f"{line['step_seconds']:.1f} s"
         )
         if not self._live.is_started:
@@ -80,7 +83,9 @@ class Terminal:
             return
         ranked = sorted((record for record in records if record.reward is not None), key=lambda r: r.reward or 0)
         self._lines = [
-            Text.assemble("reward ", (figure(line["reward"]), "bold"), "  ", (sparkline(self._rewards), "cyan")),
+            Text.assemble(
+                "reward ", (figure(line["reward"]), "bold"), "  ", (sparkline(list(self._rewards.values())), "cyan")
+            ),
             _answer("best  ", ranked[-1], "green"),
             _answer("worst ", ranked[0], "red"),
             Text(figures, "dim"),

@@ -16,6 +16,7 @@ from treadle.launch.run_folder import choose_folder, refuse_if_used, store_recip
 from treadle.launch.terminal import Terminal
 from treadle.launch.text import count
 from treadle.lm import reporting
+from treadle.lm.episodes import codec
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN, Metrics
 from treadle.runtime.settings import RunSettings
@@ -37,7 +38,8 @@ def train(recipe: StrPath | None = None, *, on_step: OnStep | None = None, **set
     check_run_settings(resolved)
     with checked_inputs(resolved, data_by_split(resolved)) as (examples, code), Terminal() as terminal:
         try:
-            _run(resolved, folder, examples, code, terminal, on_step)
+            with folder.explaining_a_full_disk():
+                _run(resolved, folder, examples, code, terminal, on_step)
         except (KeyboardInterrupt, RunFailed, OSError):
             _say_how_to_go_on(folder, terminal)
             raise
@@ -65,6 +67,11 @@ def _say_how_to_go_on(folder: RunFolder, terminal: Terminal) -> None:
 def check_run_settings(recipe: TrainRecipe) -> None:
     for tracker in recipe.log_to:
         require(tracker, f"log_to {tracker}")
+    recipe.check_scale()
+    if recipe.inline and recipe.worker_range[1]:
+        raise UserError("inline runs your code in this process, and workers are other processes. Keep one of the two.")
+    if recipe.on_ray and ":" in recipe.device:
+        raise UserError("Ray deals the GPUs out. Use --device auto, and choose among them with CUDA_VISIBLE_DEVICES.")
     if recipe.steps and recipe.epochs:
         raise UserError("Both steps and epochs are set. Keep one of them.")
     if recipe.eval_data is None and (recipe.eval_every or recipe.keep_best):
@@ -88,31 +95,51 @@ def _run(
     on_step: OnStep | None,
 ) -> None:
     model_name(recipe.model)
+    if (most := recipe.worker_range[1]) > (at_once := (recipe.staleness + 1) * recipe.prompts_per_step):
+        terminal.warn(
+            f"At most {count(at_once, 'row')} can be sampled at once, so some of the {most} workers will starve. "
+            "Raise staleness or prompts_per_step, or use fewer workers."
+        )
     terminal.show_activity("loading the model")
-    from treadle.launch.wiring import Loaded, Policy  # slow, so it comes after the checks that need no model
+    from treadle.launch.parts import in_this_process  # slow, so it comes after the checks that need no model
+    from treadle.launch.wiring import describe, diagnoses_for
     from treadle.runtime.training import Reporter, Training
 
-    policy = Policy(recipe, examples, terminal.warn)
-    assert policy.learning
-    loaded = Loaded(policy, recipe.seed, terminal.warn)
-    total_steps, _ = recipe.length(len(examples[TRAIN]), recipe.prompts_per_step)
+    rows = len(examples[TRAIN])
+    total_steps, _ = recipe.length(rows, recipe.prompts_per_step)
     with ExitStack() as stack:
-        stack.enter_context(folder.claim())
-        refuse_if_used(folder, recipe)  # again, now that no other run can come between
+        if recipe.on_ray:
+            from treadle.launch.on_ray import on_ray
+
+            _claim(folder, recipe, stack)  # the ranks meet in it
+            parts = on_ray(recipe, folder, examples, code, terminal.warn, stack)
+        else:
+            parts = in_this_process(recipe, examples, code, terminal.warn, stack)
+            _claim(folder, recipe, stack)
+        policy, facts = parts.policy, parts.facts
+        assert policy.learning
         stop = stack.enter_context(StopRequest(terminal.show_stopping))
-        loop, diagnoses = loaded.loop(recipe, examples, code, terminal.show_activity, stop.check)
-        eval_sets = {name: len(rows) for name, rows in examples.items() if name != TRAIN}
-        reporter = Reporter(reporting.figures, reporting.records, diagnoses.hear_step, diagnoses.hear_end)
+        diagnoses = diagnoses_for(policy, facts, examples, code, terminal.warn, recipe.prompts_per_step, total_steps)
+        loop = parts.loop(recipe, rows, terminal.show_activity, diagnoses.hear_group, stop.check)
+        eval_sets = {name: len(held_out) for name, held_out in examples.items() if name != TRAIN}
+        reporter = Reporter(reporting.figures, reporting.records, diagnoses.hear_step, diagnoses.hear_end, codec())
         training = Training(recipe.part(RunSettings), total_steps, loop, folder, eval_sets, reporter, terminal, on_step)
         training.restore()
-        facts = {"hardware": str(policy.hardware), "tree_attention": loaded.parity.tree}
-        config = store_recipe(
-            folder, recipe.model_copy(update={"lr": policy.learning.lr}), examples, facts, terminal.warn
-        )
+        if folder.is_run() and not folder.checkpoints.latest():
+            terminal.say("The run was killed before its first checkpoint, so it starts again.")
+        stored = {"hardware": str(facts.hardware), "tree_attention": facts.tree}
+        resolved = recipe.model_copy(update={"lr": policy.learning.lr})
+        config = store_recipe(folder, resolved, examples, stored, terminal.warn)
         training.rewind()
         terminal.copy_warnings(lambda message: folder.warnings.append({"step": loop.version, "message": message}))
-        terminal.start(f"{loaded}; {count(len(examples[TRAIN]), 'row')}, into {folder.path}", loop.version, total_steps)
+        what = [describe(policy, facts), parts.elsewhere, f"{count(rows, 'row')}, into {folder.path}"]
+        terminal.start("; ".join(filter(None, what)), loop.version, total_steps)
         training.trackers = [
             stack.enter_context(closing(TRACKERS[name](folder.path, config))) for name in recipe.log_to
         ]
         training.run()
+
+
+def _claim(folder: RunFolder, recipe: TrainRecipe, stack: ExitStack) -> None:
+    stack.enter_context(folder.claim())
+    refuse_if_used(folder, recipe)  # again, now that no other run can come between

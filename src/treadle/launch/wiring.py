@@ -1,6 +1,7 @@
 """Builds a language run's parts from a recipe. Importing this module imports torch and transformers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -12,37 +13,47 @@ from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.hardware import Hardware, tune_allocator
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.memory import MemoryPlan
+from treadle.lm.memory import MemoryPlan, Seat
 from treadle.lm.models import ModelFiles, trainable, with_new_adapter
+from treadle.lm.pacing import CONTINUOUS, LOCKSTEP
 from treadle.lm.parity import check_parity
 from treadle.lm.rendering import CannotRender, Renderer
 from treadle.lm.settings import LearnerSettings, LoraSettings, ModelSettings, PromptSettings
 from treadle.lm.worker import LanguageWorker, Split
-from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import TRAIN
-from treadle.runtime.loop import Loop, Rollouts
-from treadle.runtime.source import RowSource
 from treadle.runtime.weights import Weights
 from treadle.tasks.data.examples import Example
 from treadle.tasks.scoring import UserCode
 
 RENDERED_UP_FRONT = 2000  # rows of each split; a later row's problem is counted when its turn comes
 DEFAULT_LR, DEFAULT_ADAPTER_LR = 1e-5, 1e-4
+ALONE = Seat()
 
 
 class Policy:
     """A model that has been checked against the data and the machine, and is not loaded yet."""
 
-    def __init__(self, recipe: TrainRecipe | EvalRecipe, examples: Examples, warn: Callable[[str], None]) -> None:
-        self.files = ModelFiles.find(model_name(recipe.model))
+    def __init__(
+        self,
+        recipe: TrainRecipe | EvalRecipe,
+        examples: Examples,
+        warn: Callable[[str], None],
+        seat: Seat = ALONE,
+        moved_base: str | None = None,
+    ) -> None:
+        self.files, self.seat = ModelFiles.find(model_name(recipe.model), moved_base), seat
         self.hardware = Hardware.choose(recipe.part(ModelSettings))
         self.prompts = recipe.part(PromptSettings)
         self.renderer = Renderer(self.files, self.prompts)
         self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, TrainRecipe) else None
         self.prompt_lengths = {} if recipe.task else {n: self._measure(e, warn) for n, e in examples.items()}
-        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning)
-        if shortage := self.memory.shortage():
+        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning if seat.learns else None, seat)
+        if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
             warn(shortage)
+
+    @property
+    def has_long_prompts(self) -> bool:
+        return any(max(lengths) >= self.renderer.context for lengths in self.prompt_lengths.values())
 
     def _resolved(self, settings: LearnerSettings) -> LearnerSettings:
         if self.files.adapter and (settings.lora_rank or settings.lora != LoraSettings()):
@@ -71,16 +82,25 @@ class Policy:
         return lengths
 
 
+class Facts(NamedTuple):
+    """What only a process that has loaded the model knows."""
+
+    hardware: Hardware
+    tree: bool
+    trained: int  # parameters
+
+
 class Loaded:
-    """A policy in memory, with its engine."""
+    """A policy in memory, from which a worker or a learner is made, or both."""
 
     def __init__(self, policy: Policy, seed: int, warn: Callable[[str], None]) -> None:
-        self.policy, self._seed, self._warn = policy, seed, warn
-        files, hardware, learning = policy.files, policy.hardware, policy.learning
+        self.policy, self._seed = policy, seed
+        files, hardware, learning, seat = policy.files, policy.hardware, policy.learning, policy.seat
         if hardware.device.type == "cpu":
             tune_allocator(min(policy.memory.free, 3 * policy.memory.least))
-        trains_all = learning is not None and not (learning.lora_rank or files.adapter)
-        self.model = files.load(hardware.device, torch.float32 if trains_all else hardware.dtype)
+        trains_all = seat.learns and learning is not None and not (learning.lora_rank or files.adapter)
+        device = torch.device("cpu") if seat.ranks > 1 else hardware.device  # only a rank's shard goes to its GPU
+        self.model = files.load(device, torch.float32 if trains_all else hardware.dtype)
         if learning is None:
             self.model.requires_grad_(False)
         elif learning.lora_rank:
@@ -91,11 +111,9 @@ class Loaded:
                 f"This model runs on its stock cache and unpacked rows, because {self.parity.why_not_tree}. "
                 "The results are the same, but slower."
             )
-        self.weights = Weights(hardware.dtype)
+        self.facts = Facts(hardware, self.parity.tree, sum(p.numel() for p in trainable(self.model).values()))
 
-    def worker(
-        self, splits: Mapping[str, Split], code: UserCode, rows_per_step: int, total_steps: int
-    ) -> tuple[LanguageWorker, Diagnoses]:
+    def worker(self, weights: Weights, splits: Mapping[str, Split], code: UserCode, total_steps: int) -> LanguageWorker:
         policy = self.policy
         engine = LocalEngine(
             self.model,
@@ -105,28 +123,10 @@ class Loaded:
             spell=policy.renderer.spell,
             cache_tokens=policy.memory.cache_tokens,
         )
-        longest = max(map(max, policy.prompt_lengths.values()), default=0)
-        diagnoses = Diagnoses(
-            self._warn,
-            {name: split.examples for name, split in splits.items()},
-            dtype=policy.hardware.dtype,
-            rows_per_step=rows_per_step,
-            total_steps=total_steps,
-            is_task=code.is_task,
-            already_said=["prompt_too_long"] if longest >= policy.renderer.context else [],
+        pacing = LOCKSTEP if policy.seat.deterministic else CONTINUOUS
+        return LanguageWorker(
+            engine, weights, code, policy.renderer, policy.prompts, splits, self._seed, total_steps, pacing
         )
-        worker = LanguageWorker(
-            engine,
-            self.weights,
-            code,
-            policy.renderer,
-            policy.prompts,
-            splits,
-            self._seed,
-            total_steps,
-            diagnoses.hear_group,
-        )
-        return worker, diagnoses
 
     def learner(self, temperature: float, total_steps: int) -> LanguageLearner:
         policy = self.policy
@@ -143,25 +143,26 @@ class Loaded:
             activation_tokens=policy.memory.activation_tokens,
         )
 
-    def loop(
-        self,
-        recipe: TrainRecipe,
-        examples: Examples,
-        code: UserCode,
-        on_progress: Callable[[str], None],
-        check_stop: Callable[[], None],
-    ) -> tuple[Loop, Diagnoses]:
-        rows = len(examples[TRAIN])
-        total_steps, epochs = recipe.length(rows, recipe.prompts_per_step)
-        splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
-        splits[TRAIN] = Split(examples[TRAIN], recipe.group_size, Sampling(recipe.temperature))
-        worker, diagnoses = self.worker(splits, code, recipe.prompts_per_step, total_steps)
-        source = RowSource(rows, epochs=epochs, seed=recipe.seed)
-        buffer = Buffer(source, recipe.prompts_per_step, timeout=recipe.group_timeout)
-        learner = self.learner(recipe.temperature, total_steps)
-        return Loop(buffer, Rollouts(worker, on_progress, check_stop), learner, self.weights), diagnoses
 
-    def __str__(self) -> str:
-        count = sum(parameter.numel() for parameter in trainable(self.model).values())
-        trained = f", {count:,} trained parameters" if count else ""
-        return f"{self.policy.files.adapter or self.policy.files.base} on {self.policy.hardware}{trained}"
+def training_splits(recipe: TrainRecipe, examples: Examples) -> dict[str, Split]:
+    splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
+    return splits | {TRAIN: Split(examples[TRAIN], recipe.group_size, Sampling(recipe.temperature))}
+
+
+def diagnoses_for(
+    policy: Policy, facts: Facts, examples: Examples, code: UserCode, warn: Callable[[str], None], rows: int, steps: int
+) -> Diagnoses:
+    return Diagnoses(
+        warn,
+        examples,
+        dtype=facts.hardware.dtype,
+        rows_per_step=rows,
+        total_steps=steps,
+        is_task=code.is_task,
+        already_said=["prompt_too_long"] if policy.has_long_prompts else [],
+    )
+
+
+def describe(policy: Policy, facts: Facts) -> str:
+    trained = f", {facts.trained:,} trained parameters" if facts.trained else ""
+    return f"{policy.files.adapter or policy.files.base} on {facts.hardware}{trained}"

@@ -8,7 +8,7 @@ import torch
 
 from treadle.errors import RunFailed
 from treadle.lm.episodes import trajectories
-from treadle.runtime.groups import Group, Metrics
+from treadle.runtime.groups import STALE, Group, Metrics
 from treadle.tasks.data.examples import Example
 from treadle.tasks.rewards.scores import Failure
 
@@ -16,6 +16,7 @@ GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean absolute diff
 FLAT_STEPS = 3
 STOP_AT_FAILING_SHARE = 0.75
 STOP_AFTER_NON_FINITE = 3
+STALE_STEPS, STALE_SHARE = 10, 0.1
 
 
 class Diagnoses:
@@ -36,6 +37,8 @@ class Diagnoses:
         # For each recent group, each episode's failure or None.
         self._recent: deque[list[Failure | None]] = deque(maxlen=max(32, 4 * rows_per_step))
         self._flat_steps = self._non_finite_steps = 0
+        self._stale: deque[int] = deque(maxlen=STALE_STEPS)  # groups dropped in each recent step
+        self._stale_limit = STALE_SHARE / (1 - STALE_SHARE) * STALE_STEPS * rows_per_step
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -43,6 +46,8 @@ class Diagnoses:
             self._say(message)
 
     def hear_group(self, group: Group) -> None:
+        if group.dropped == STALE:
+            return
         failures = [episode.failure for episode in trajectories(group)]
         place = self._examples[group.lease.work.split][group.lease.work.row].place
         for failure in filter(None, failures):
@@ -97,7 +102,15 @@ class Diagnoses:
                 f"Most completions ({line['truncated']:.0%}) were cut off at the token limit, so the reward sees "
                 "unfinished answers. Raise max_tokens or set stop, unless learning to be brief is the point.",
             )
-        if line["logprob_gap"] > GAP_TOLERANCE[self._dtype]:
+        self._stale.append(line.get(f"dropped/{STALE}", 0))
+        if sum(self._stale) > self._stale_limit:
+            self._warn(
+                STALE,
+                f"{sum(self._stale)} groups in {len(self._stale)} steps were dropped for ending too late, so the model "
+                "learns less from slow rows; dropped_length/stale shows how long they were. Raise staleness, or set "
+                "it to 0, which waits for every group.",
+            )
+        if (line["logprob_gap"] or 0) > GAP_TOLERANCE[self._dtype]:
             self._warn(
                 "gap",
                 f"Sampler and learner disagree: their log-probabilities differ by {line['logprob_gap']:.2g} on "

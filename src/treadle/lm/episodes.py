@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.runtime.groups import Group
+from pydantic import TypeAdapter
+
+from treadle.runtime.groups import Codec, Group
 from treadle.tasks.messages import Message
 from treadle.tasks.rewards.scores import Failure
 
@@ -15,6 +17,11 @@ class Call:
     logprobs: list[float]
     versions: list[tuple[int, int]]  # (first token, version) of each stretch
     end_reason: str
+
+    @property
+    def token_versions(self) -> list[int]:
+        ends = [*(first for first, _ in self.versions[1:]), len(self.tokens)]
+        return [version for (first, version), end in zip(self.versions, ends, strict=True) for _ in range(first, end)]
 
 
 @dataclass
@@ -34,10 +41,16 @@ class Trajectory:
         return sum(len(call.tokens) for call in self.calls)
 
 
+def codec() -> Codec:
+    adapter: TypeAdapter[list[Trajectory] | None] = TypeAdapter(list[Trajectory] | None)
+    return Codec(adapter.dump_python, adapter.validate_python)
+
+
 def trajectories(group: Group) -> list[Trajectory]:
     """Empty for a group that was dropped before it had any."""
     return group.payload or []
 
 
 def scored(group: Group) -> list[Trajectory]:
-    return [episode for episode in trajectories(group) if episode.reward is not None]
+    """Empty for a dropped group: those of its episodes that ended in time would be a biased few."""
+    return [] if group.dropped else [episode for episode in trajectories(group) if episode.reward is not None]

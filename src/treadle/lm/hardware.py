@@ -2,7 +2,10 @@
 
 import ctypes
 import mmap
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +58,22 @@ def _has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     return has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+@contextmanager
+def computing(threads: int | None, *, deterministic: bool) -> Iterator[None]:
+    """PyTorch's settings for a run. They are global, so the caller gets its own back."""
+    old_threads, was_deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(threads or old_threads)
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with a fixed one
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(old_threads)
+        if deterministic:
+            torch.use_deterministic_algorithms(was_deterministic)
 
 
 def tune_allocator(expected_bytes: int) -> None:

@@ -15,21 +15,36 @@ WORKSPACE_BYTES = 400 * 2**20  # chunks of logits and other short-lived tensors
 
 
 @dataclass(frozen=True)
+class Seat:
+    """One process's place in a run."""
+
+    samples: bool = True
+    learns: bool = True
+    ranks: int = 1  # that the learner is sharded over
+    neighbours: int = 1  # processes that draw on the same memory, this one included
+    deterministic: bool = False
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     """Sizes are in bytes."""
 
     free: int
     total: int
+    spare: int  # for the cache or for activations
     fixed: int  # weights and their copies, gradients and the optimiser
     cache_per_token: int
     activations_per_token: int  # 0 without a learner
     remedy: str
 
     @classmethod
-    def estimate(cls, files: ModelFiles, hardware: Hardware, learner: LearnerSettings | None) -> "MemoryPlan":
+    def estimate(
+        cls, files: ModelFiles, hardware: Hardware, learner: LearnerSettings | None, seat: Seat
+    ) -> "MemoryPlan":
         model, config, size = files.skeleton(), files.config.get_text_config(), hardware.dtype.itemsize
         count = sum(parameter.numel() for parameter in model.parameters())
         fixed = count * size * (2 if hardware.device.type == "cpu" else 1)  # the sampler's, and its prepacked form
+        fixed = fixed if seat.samples else count * size // seat.ranks  # or the learner's frozen or published weights
         layers, width = config.num_hidden_layers, config.hidden_size
         heads = getattr(config, "num_attention_heads", 1)
         key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
@@ -41,13 +56,16 @@ class MemoryPlan:
             matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
             trained = rank * sum(sum(matrix.shape) for matrix in matrices) if rank else count
             # float32 weights, gradients and AdamW's two moments, and the KL term's reference.
-            fixed += trained * (16 + 4 * bool(learner.kl_coef))
+            fixed += trained * (16 + 4 * bool(learner.kl_coef)) // seat.ranks
             if size == 2:  # autocast's copies; on the CPU, an adapter's merged export is in float32 too
                 fixed += trained * size + (count * 2 if rank and hardware.device.type == "cpu" else 0)
             inner = getattr(config, "intermediate_size", None)
             activations = layers * (10 * width * 4 + 4 * (inner if isinstance(inner, int) else 4 * width) * size)
             remedy = remedy if rank else "Train an adapter with --lora-rank 16, or choose a smaller model."
-        return cls(*hardware.memory(), fixed + WORKSPACE_BYTES, 2 * layers * key_width * size, activations, remedy)
+        free, total = hardware.memory()
+        # What is free changes from run to run, and the sizes that follow from it change the rounding.
+        spare = max(0, total // 2 - fixed if seat.deterministic else free // seat.neighbours - fixed - WORKSPACE_BYTES)
+        return cls(free, total, spare, fixed + WORKSPACE_BYTES, 2 * layers * key_width * size, activations, remedy)
 
     @property
     def least(self) -> int:
@@ -56,16 +74,12 @@ class MemoryPlan:
     @property
     def cache_tokens(self) -> int:
         """A third of what is spare: the cache briefly needs more while it grows."""
-        return max(4096, self._spare // 3 // self.cache_per_token)
+        return max(4096, self.spare // 3 // self.cache_per_token)
 
     @property
     def activation_tokens(self) -> int:
         """The most tokens whose activations fit. A larger pack recomputes them in its backward pass."""
-        return self._spare * 2 // 3 // self.activations_per_token
-
-    @property
-    def _spare(self) -> int:
-        return max(0, self.free - self.fixed)
+        return self.spare * 2 // 3 // self.activations_per_token
 
     def pack_tokens(self, hardware: Hardware) -> int:
         return max(MIN_PACK_TOKENS, min(PACK_TOKENS[hardware.device.type], self.activation_tokens))

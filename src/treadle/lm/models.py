@@ -29,7 +29,8 @@ class ModelFiles:
     end_tokens: frozenset[int]
 
     @classmethod
-    def find(cls, name: str) -> "ModelFiles":
+    def find(cls, name: str, moved_base: str | None = None) -> "ModelFiles":
+        """`moved_base` is where an adapter's base is, if not where the adapter says."""
         with _explained(name):
             base, adapter, rank = name, None, 0
             if transformers.utils.find_adapter_config_file(name):
@@ -37,6 +38,7 @@ class ModelFiles:
 
                 adapter_config = peft.PeftConfig.from_pretrained(name)
                 base, adapter, rank = adapter_config.base_model_name_or_path, name, getattr(adapter_config, "r", 0)
+                base = moved_base or base
             config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
             tokenizer_home = name if (Path(name) / "tokenizer_config.json").exists() else base
             tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_home, trust_remote_code=False)

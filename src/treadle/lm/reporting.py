@@ -6,7 +6,7 @@ from statistics import fmean
 
 from treadle.lm.episodes import Trajectory, scored, trajectories
 from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.groups import Group, Metrics
+from treadle.runtime.groups import STALE, Group, Metrics
 
 QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")  # what a model can be best at
 
@@ -25,7 +25,8 @@ def figures(groups: list[Group]) -> Metrics:
         for name, value in episode.logged.items():
             if isinstance(value, float):
                 named[f"log/{name}"].append(value)
-    failures = Counter(f"excluded/{e.failure.reason}" for g in groups for e in trajectories(g) if e.failure)
+    reasons = [episode.failure.reason for group in groups for episode in trajectories(group) if episode.failure]
+    failures = Counter(f"excluded/{reason}" for reason in reasons if reason != STALE)
     return {
         "reward": mean(episode.reward for episode in episodes if episode.reward is not None),
         **{key: fmean(values) for key, values in named.items()},

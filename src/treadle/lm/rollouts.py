@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from treadle.errors import LimitReached
-from treadle.lm.engine.requests import Engine, Generation
+from treadle.lm.engine.requests import Engine, Generation, Request
 from treadle.lm.recorder import PromptTooLong, Recorder
 from treadle.lm.rendering import CannotRender, Rendered
 from treadle.tasks.data.examples import Example
@@ -16,6 +16,8 @@ from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score, combine
 from treadle.tasks.scoring import UserCode
 
+PROBE_CHAT = ChatRequest("hello", max_tokens=4)
+
 
 @dataclass
 class Switchboard:
@@ -23,15 +25,24 @@ class Switchboard:
 
     engine: Engine
     code: UserCode
-    generations: dict[Generation, tuple[Recorder, Callable[[], None]]] = field(default_factory=dict)
+    held: dict[Recorder, list[tuple[Request, Callable[[Generation], object]]]] = field(default_factory=dict)
+    generations: dict[Generation, tuple[Recorder, Callable[[Generation], object]]] = field(default_factory=dict)
     jobs: dict[int, tuple[Recorder, Callable[[Event], None]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._job_ids = itertools.count()
 
     def sample(self, recorder: Recorder, chat: ChatRequest, prompt: Rendered, then: Callable[[Reply], None]) -> None:
-        generation = self.engine.generate(recorder.request(chat, prompt))
-        self.generations[generation] = (recorder, lambda: then(recorder.record(chat, prompt, generation)))
+        """The request is held until it is released."""
+        request = recorder.request(chat, prompt)
+        self.held.setdefault(recorder, []).append((request, lambda done: then(recorder.record(chat, prompt, done))))
+
+    def release(self, recorder: Recorder) -> None:
+        """Give an episode's oldest held request to the engine."""
+        request, listener = self.held[recorder].pop(0)
+        if not self.held[recorder]:
+            del self.held[recorder]
+        self.generations[self.engine.generate(request)] = (recorder, listener)
 
     def run(
         self, recorder: Recorder, function: int, request: RewardRequest | TaskRequest, on: Callable[[Event], None]
@@ -42,15 +53,20 @@ class Switchboard:
 
     def turn(self, wait: float) -> None:
         """Step the engine. With nothing to sample, wait for the user's code."""
+        wait = wait if self.jobs and not self.engine.busy else 0
         for generation in self.engine.step():
             if listener := self.generations.pop(generation, None):
-                listener[1]()
-        for event in self.code.pool.poll(wait if self.jobs and not self.engine.busy else 0):
+                listener[1](generation)
+        for event in self.code.pool.poll(wait):
             if job := self.jobs.pop(event.job, None) if isinstance(event, Done) else self.jobs.get(event.job):
                 job[1](event)
 
+    def unfinished(self, recorder: Recorder) -> list[Generation]:
+        return [generation for generation, (owner, _) in self.generations.items() if owner is recorder]
+
     def stop_sampling(self, recorder: Recorder) -> None:
-        for generation in [g for g, (owner, _) in self.generations.items() if owner is recorder]:
+        self.held.pop(recorder, None)
+        for generation in self.unfinished(recorder):
             del self.generations[generation]
             self.engine.abort(generation)
 
@@ -65,6 +81,16 @@ def refusal(error: PromptTooLong | CannotRender) -> Failure:
     if isinstance(error, PromptTooLong):
         return Failure("prompt_too_long", f"the prompt {error}. Shorten it, raise max_context or choose another model")
     return Failure("bad_prompt", f"the prompt {error}")
+
+
+def start_probe(board: Switchboard, recorder: Recorder) -> None:
+    """A few tokens, without the user's code."""
+    try:
+        prompt = recorder.render(PROBE_CHAT.prompt)
+    except (PromptTooLong, CannotRender) as error:
+        recorder.finish(refusal(error))
+    else:
+        board.sample(recorder, PROBE_CHAT, prompt, lambda _: recorder.finish(Score(0.0)))
 
 
 class RewardRollout:

@@ -92,6 +92,8 @@ class LearnerSettings(Settings):
     """A longer gradient is scaled down to this norm."""
     kl_coef: float = Field(0.0, ge=0)
     """The weight of a KL penalty for leaving the starting model."""
+    importance: Literal["truncate", "mask"] = "truncate"
+    """Whether a token whose importance weight is above `importance_cap` gets that cap, or is left out."""
     importance_cap: float = Field(2.0, ge=1)
     """The largest weight that a token gets for being likelier under the learner than under the sampler."""
     pack_tokens: int | None = Field(None, ge=1)

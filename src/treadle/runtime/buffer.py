@@ -1,19 +1,26 @@
 """The buffer decides what may be sampled and what may be trained on. A state machine: no threads, no I/O."""
 
+import heapq
 import itertools
+import math
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from treadle.runtime.groups import Batch, Group, Lease, Work
+from treadle.errors import RunFailed
+from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Batch, Codec, Group, Lease, Work
 from treadle.runtime.source import Source
 
-_lease_ids = itertools.count()  # shared, because training and evaluation buffers feed the same worker
+MAX_LOSSES = 10  # of one piece of work, after which it is taken to be what kills its workers
+
+_lease_ids = itertools.count()  # shared, because training and evaluation buffers feed the same workers
 
 
 class Buffer:
+    """Work is leased, then ready, then in the batch, until that is settled. Quick groups overtake slow ones."""
+
     def __init__(
         self,
         source: Source,
@@ -21,74 +28,174 @@ class Buffer:
         *,
         timeout: float,
         staleness: int = 0,
+        total_steps: float = math.inf,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.source, self.batch_size, self.staleness = source, batch_size, staleness
-        self._timeout, self._clock = timeout, clock
+        self._timeout, self._total_steps, self._clock = timeout, total_steps, clock
+        self._clear()
+
+    def _clear(self) -> None:
+        self.batch = Batch([], [])  # the next one, as far as it is known
         self._leased: dict[int, Lease] = {}
-        self._ready: list[Group] = []
+        self._unrecalled: OrderedDict[int, Lease] = OrderedDict()  # oldest first
+        self._again: list[tuple[int, Lease]] = []  # a heap by order: lost, or from before a restore
+        self._ready: list[tuple[int, int, Group]] = []  # a heap: what would go stale first is used first
         self._dropped: list[Group] = []
-        self._unfinished: deque[Work] = deque()  # from before a restore; goes out first
-        self._taken = Batch([], [])  # until it is settled
+        self._orders = 0
         self._exhausted = False
 
     @property
-    def ready(self) -> int:
-        return len(self._ready)
+    def outstanding(self) -> int:
+        return len(self._leased) + len(self._ready) + len(self.batch.groups)
 
     def lease(self, version: int) -> list[Lease]:
-        """As much new work as can still be trained on within the staleness bound."""
+        """As much work as can still be trained on within the staleness bound."""
         leases = []
-        while len(self._leased) + len(self._ready) < (self.staleness + 1) * self.batch_size:
-            work = self._unfinished.popleft() if self._unfinished else self.source.next()
-            if work is None:
+        for _ in range(self._room(version)):
+            deadline = self._clock() + self._timeout
+            if self._again:
+                _, old = heapq.heappop(self._again)
+                lease = replace(old, id=next(_lease_ids), version=self._repeat_at(old, version), deadline=deadline)
+            elif work := self.source.next():
+                lease = Lease(next(_lease_ids), work, version, deadline, self._orders)
+                self._orders += 1
+            else:
                 self._exhausted = True
                 break
-            lease = Lease(next(_lease_ids), work, version, self._clock() + self._timeout)
-            self._leased[lease.id] = lease
+            self._leased[lease.id] = self._unrecalled[lease.id] = lease
             leases.append(lease)
         return leases
 
-    def commit(self, group: Group) -> None:
-        """Accept a lease's result. A second result, or one that comes after its lease expired, is ignored."""
-        if self._leased.pop(group.lease.id, None) is None:
-            return
-        (self._dropped if group.dropped else self._ready).append(group)
+    def _room(self, version: int) -> int:
+        return int(min(self.staleness + 1, self._total_steps - version)) * self.batch_size - self.outstanding
 
-    def expire(self) -> list[Lease]:
-        """Drop the leases that are past their deadline, and return them."""
-        now = self._clock()
-        late = [lease for lease in self._leased.values() if lease.deadline <= now]
-        for lease in late:
-            self.commit(Group(lease, lease.version, dropped="group_timeout"))
-        return late
+    def _repeat_at(self, old: Lease, version: int) -> int:
+        return version
+
+    def recall(self, version: int) -> Iterator[tuple[Lease, str]]:
+        """Each lease that has become useless, once, and why. Its worker is to commit it as dropped."""
+        while lease := next(iter(self._unrecalled.values()), None):
+            is_stale = version - lease.version > self.staleness
+            if not is_stale and self._clock() < lease.deadline:
+                return
+            del self._unrecalled[lease.id]
+            yield lease, STALE if is_stale else TIMED_OUT
+
+    def commit(self, group: Group) -> bool:
+        """Hear how a lease ended, and say whether that ends its work. A second result for a lease is ignored."""
+        if (lease := self._leased.pop(group.lease.id, None)) is None:
+            return False
+        self._unrecalled.pop(lease.id, None)
+        if group.dropped != LOST:
+            self._hold(group)
+            return True
+        if lease.losses + 1 == MAX_LOSSES:
+            self._repeat(replace(lease, losses=0))
+            raise RunFailed(f"Stopped, because {MAX_LOSSES} workers in turn were lost while they had {lease.work}.")
+        self._repeat(replace(lease, losses=lease.losses + 1))
+        return False
+
+    def _repeat(self, lease: Lease) -> None:
+        heapq.heappush(self._again, (lease.order, lease))
+
+    def _hold(self, group: Group) -> None:
+        if group.dropped:
+            self._dropped.append(group)
+        else:
+            heapq.heappush(self._ready, (group.oldest_version, group.lease.order, group))
 
     def take(self, version: int) -> Batch | None:
-        """A full batch in lease order, a smaller or empty one once the source has run out, or None for now."""
-        waiting, self._ready = sorted(self._ready, key=lambda group: group.lease.id), []
-        for group in waiting:
-            if version - group.oldest_version > self.staleness:
-                self._dropped.append(replace(group, dropped="stale"))
-            else:
-                self._ready.append(group)
-        if len(self._ready) < self.batch_size and (self._leased or not self._exhausted):
-            return None
-        self._taken = Batch(self._ready[: self.batch_size], self._dropped)
-        self._ready, self._dropped = self._ready[self.batch_size :], []
-        return self._taken
+        """Add to `batch`, and return it once it is full or the source has run out."""
+        while self._ready and len(self.batch.groups) < self.batch_size:
+            self._use(heapq.heappop(self._ready)[-1], version)
+        self.batch.dropped.extend(self._dropped)
+        self._dropped = []
+        return self.batch if len(self.batch.groups) == self.batch_size or self._has_run_out else None
+
+    def _use(self, group: Group, version: int) -> None:
+        if not group.dropped and version - group.oldest_version > self.staleness:
+            group.dropped = STALE
+        (self.batch.dropped if group.dropped else self.batch.groups).append(group)
+
+    @property
+    def _has_run_out(self) -> bool:
+        return self._exhausted and not (self._leased or self._again or self._ready)
 
     def settle(self) -> None:
-        """The batch that was taken last is used and accounted for."""
-        for group in self._taken.ended:
+        """The batch is used and accounted for."""
+        for group in self.batch.ended:
             self.source.hear(group)
-        self._taken = Batch([], [])
+        self.batch = Batch([], [])
 
-    def state(self) -> dict[str, Any]:
-        """Whatever is not settled is saved as work to do again, so that no row is skipped."""
-        groups = [*self._ready, *self._dropped, *self._taken.ended]
-        leases = sorted([*self._leased.values(), *(group.lease for group in groups)], key=lambda lease: lease.id)
-        return {"source": self.source.state(), "unfinished": [*(lease.work for lease in leases), *self._unfinished]}
+    def can_save(self, version: int) -> bool:
+        return True
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def state(self, version: int, codec: Codec) -> dict[str, Any]:
+        """Groups from older weights are saved whole. All else that is not settled is saved as work to do again."""
+        ended = [*(group for *_, group in self._ready), *self._dropped, *self.batch.ended]
+        again = [*self._unended(), *(group.lease for group in ended if group.lease.version == version)]
+        return {
+            "source": self.source.state(),
+            "orders": self._orders,
+            "again": [[lease.order, lease.work] for lease in again],
+            "ended": [
+                vars(g) | {"lease": [g.lease.order, g.lease.work, g.lease.version], "payload": codec.encode(g.payload)}
+                for g in ended
+                if g.lease.version < version
+            ],
+        }
+
+    def _unended(self) -> list[Lease]:
+        return [*self._leased.values(), *(lease for _, lease in self._again)]
+
+    def restore(self, state: dict[str, Any], version: int, codec: Codec) -> None:
+        def lease(order: int, work: list[Any], version: int = version) -> Lease:
+            return Lease(next(_lease_ids), Work(*work), version, math.inf, order)
+
+        self._clear()
         self.source.restore(state["source"])
-        self._unfinished = deque(Work(*work) for work in state["unfinished"])
+        self._orders = state["orders"]
+        for saved in state["again"]:
+            self._repeat(lease(*saved))
+        for saved in state["ended"]:
+            self._hold(Group(**saved | {"lease": lease(*saved["lease"]), "payload": codec.decode(saved["payload"])}))
+
+
+class OrderedBuffer(Buffer):
+    """Neither time nor faults decide anything: each piece of work has one version and one step, from its order alone.
+
+    So nothing overtakes, and a dropped group is not replaced but leaves its batch smaller.
+    """
+
+    def _room(self, version: int) -> int:
+        # It leases past the last step too, or a run that is made longer would differ from one that always was.
+        return (self.staleness + 1) * self.batch_size - self.outstanding - self._dropped_in_batch
+
+    @property
+    def _dropped_in_batch(self) -> int:
+        return self.batch_size - len(self.batch.groups) if self.batch.groups else 0
+
+    def _repeat_at(self, old: Lease, version: int) -> int:
+        return old.version
+
+    def _hold(self, group: Group) -> None:
+        if group.dropped == TIMED_OUT:
+            self._repeat(group.lease)
+            raise RunFailed(
+                f"Stopped, because {group.lease.work} outlasted group_timeout, and a deterministic run drops nothing "
+                "for being slow. Raise group_timeout."
+            )
+        heapq.heappush(self._ready, (0, group.lease.order, group))
+
+    def take(self, version: int) -> Batch | None:
+        due = heapq.nsmallest(self.batch_size, [*(o for _, o, _ in self._ready), *(x.order for x in self._unended())])
+        is_whole = len(due) == self.batch_size or self._exhausted
+        if is_whole and not any(lease.order in due for lease in self._unended()):
+            for _ in due:
+                self._use(heapq.heappop(self._ready)[-1], version)
+        return self.batch if self.batch.groups or self._has_run_out else None
+
+    def can_save(self, version: int) -> bool:
+        """A checkpoint holds one version, so work for the older ones must have ended."""
+        return all(lease.version == version for lease in self._unended())

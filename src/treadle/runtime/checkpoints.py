@@ -21,8 +21,8 @@ class Checkpoints:
     def latest(self) -> Path | None:
         return next(reversed(self.all()), None)
 
-    def save(self, step: int, state: dict[str, Any], save_tensors: Callable[[Path], None], keep: int) -> None:
-        name, text = f"step-{step:06d}", json.dumps({"step": step, **state})
+    def save(self, state: dict[str, Any], save_tensors: Callable[[Path], None], keep: int) -> None:
+        name, text = f"step-{state['step']:06d}", json.dumps(state)
         if (self.path / name).exists():  # the same step has the same tensors
             atomic.write_text(self.path / name / "state.json", text)
             return

@@ -32,14 +32,15 @@ class Exporter:
             )
         value, best = line.get(self._key), exported.get(self._key)
         if value is not None and (best is None or self._sign * value > self._sign * best):
+            self._save()
             self._export(line)
 
     def finish(self, line: Metrics) -> None:
+        self._save()
         if self._key not in self._folder.exported():
             self._export(line)
 
     def _export(self, line: Metrics) -> None:
-        self._save()
         for name, write in self._learner.exports().items():
             with atomic.new_folder(self._folder.path / name) as draft:
                 write(draft)

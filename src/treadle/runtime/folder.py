@@ -3,13 +3,14 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
 
-from treadle.errors import UserError
+from treadle.errors import RunFailed, UserError
 from treadle.runtime import atomic
 from treadle.runtime.checkpoints import Checkpoints
 from treadle.runtime.episodes import EpisodeLog
@@ -57,6 +58,7 @@ class RunFolder:
         self.recipe = path / "recipe.toml"
         self.model = path / "model"
         self.adapter = path / "adapter"
+        self.rendezvous = path / ".ranks"
         self.metrics = StepLog(path / "metrics.jsonl")
         self.warnings = StepLog(path / "warnings.jsonl")
         self.episodes = EpisodeLog(path / "episodes.db")
@@ -72,7 +74,7 @@ class RunFolder:
     def is_empty(self) -> bool:
         if not self.path.is_dir():
             return not self.path.exists()
-        return all(child.name in (".lock", ".DS_Store") for child in self.path.iterdir())
+        return all(child.name in (".lock", ".ranks", ".DS_Store") for child in self.path.iterdir())
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -89,6 +91,18 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def explaining_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the system, safetensors and SQLite each report it with a class of their own
+            if not re.search("No space left|quota exceeded|disk is full|disk I/O error", str(error), re.IGNORECASE):
+                raise
+            raise RunFailed(
+                f"The disk that holds {self.path} is full or failing ({error}). Free some space: a new checkpoint is "
+                "written before an old one is removed."
+            ) from None
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after a step, so that each step stands once."""

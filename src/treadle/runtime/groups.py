@@ -1,19 +1,28 @@
 """What travels around the loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 Metrics = dict[str, Any]
 
 TRAIN = "train"
+PROBE = "<probe>"  # the split of a short rollout that only shows whether sampler and learner agree
+
+# Reasons for dropping a group that the runtime knows. Domains add their own.
+STALE, TIMED_OUT = "stale", "group_timeout"
+LOST = "lost"  # with its worker. It is never counted as dropped, because its work is leased again
 
 
 class Work(NamedTuple):
     """One row to roll out."""
 
-    split: str  # TRAIN, or the name of an evaluation set
+    split: str  # TRAIN, PROBE, or the name of an evaluation set
     row: int
     epoch: int
+
+    def __str__(self) -> str:
+        return f"{self.split} row {self.row + 1}"
 
 
 @dataclass(frozen=True)
@@ -24,9 +33,11 @@ class Lease:
     work: Work
     version: int  # the newest when the lease was granted
     deadline: float
+    order: int = 0  # the work's place in the run, which it keeps when it is leased again
+    losses: int = 0  # of earlier leases for the same work
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     """The unit of experience. The runtime reads the header; only the domain reads the payload."""
 
@@ -34,6 +45,14 @@ class Group:
     oldest_version: int
     payload: Any = None
     dropped: str | None = None  # why it cannot be used
+    length: float = 0.0  # of an episode on average, as far as it got
+
+
+class Codec(NamedTuple):
+    """Turns a domain's payloads into JSON values and back, for checkpoints."""
+
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
 
 
 @dataclass(frozen=True)

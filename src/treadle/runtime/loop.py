@@ -1,78 +1,37 @@
 """The one loop: lease, roll out, commit, take, update, publish."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import torch
-
 from treadle.errors import RunFailed
 from treadle.runtime.buffer import Buffer
-from treadle.runtime.groups import Batch, Group, Lease, Metrics
-from treadle.runtime.source import RowSource
-from treadle.runtime.weights import Weights
+from treadle.runtime.groups import PROBE, Batch, Group, Metrics
+from treadle.runtime.rollouts import Activity, Rollouts
 
-EVAL_ROWS_AT_ONCE = 128
-
-
-class Worker(Protocol):
-    def start(self, lease: Lease) -> None:
-        """Begin a rollout with the newest weights."""
-
-    def poll(self) -> list[Group]:
-        """Work for a moment, and return the groups that ended."""
-
-    def abort(self, lease: Lease) -> None: ...
-
-    def sleep(self) -> None:
-        """Give memory back until the next rollout."""
+PROBE_EVERY = 10  # steps
+PATIENCE_SECONDS = 0.5  # of an idle device, before the learner starts on part of a batch, which shares less
 
 
 class Learner(Protocol):
-    def update(self, groups: list[Group], step: int) -> Metrics:
-        """Raises RunFailed only while the weights are still as they were."""
+    """It may annotate the payloads that it is given."""
 
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        """The trainable tensors, by name."""
+    def accumulate(self, groups: list[Group], step: int) -> None:
+        """Start on part of a step's batch, or on a probe. The weights stay as they are."""
+
+    def update(self, groups: list[Group], step: int) -> Metrics:
+        """Take the rest of the batch and change the weights. Raises RunFailed only while they are as they were."""
 
     def save(self, checkpoint: Path) -> None: ...
 
-    def restore(self, checkpoint: Path) -> None: ...
+    def restore(self, checkpoint: Path | None) -> None:
+        """Called before the first step, and after LearnerLost. Without a checkpoint the run starts afresh."""
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
         """What writes each of the run's result folders, by name, in order. One is `model`."""
-
-
-@dataclass
-class Rollouts:
-    """Keeps a worker busy on a buffer's leases."""
-
-    worker: Worker
-    on_progress: Callable[[str], None]
-    check_stop: Callable[[], None] = lambda: None  # called between polls, where it is safe for it to raise
-
-    def collect(self, buffer: Buffer, version: int, describe: Callable[[int], str]) -> Batch:
-        while (batch := buffer.take(version)) is None:
-            self.check_stop()
-            self.on_progress(describe(buffer.ready))
-            for lease in buffer.lease(version):
-                self.worker.start(lease)
-            for group in self.worker.poll():
-                buffer.commit(group)
-            for lease in buffer.expire():
-                self.worker.abort(lease)
-        return batch
-
-    def evaluate(self, split: str, rows: int, version: int, timeout: float) -> list[Group]:
-        """Roll out each row of an evaluation set once. Dropped groups are returned too."""
-        buffer = Buffer(RowSource(rows, split=split, epochs=1), EVAL_ROWS_AT_ONCE, timeout=timeout)
-        groups: list[Group] = []
-        while len(groups) < rows:
-            groups.extend(self.collect(buffer, version, lambda n: f"evaluating {len(groups) + n}/{rows}").ended)
-        self.worker.sleep()  # a warm cache would change the rounding, and so the run, by when it evaluates
-        return sorted(groups, key=lambda group: group.lease.work.row)
 
 
 @dataclass
@@ -80,34 +39,85 @@ class Loop:
     buffer: Buffer
     rollouts: Rollouts
     learner: Learner
-    weights: Weights
+    publish: Callable[[int], Metrics]  # gives the workers the learner's weights, as that version
+    shares_device: bool  # the worker and the learner are both in this process, and take turns
+    probe_timeout: float
     version: int = 0  # the number of updates so far
     updating: bool = False  # true while the buffer, the learner and the version do not describe the same step
 
-    def publish(self) -> None:
-        self.weights.publish(self.version, self.learner.tensors())
+    def __post_init__(self) -> None:
+        self._seconds = dict.fromkeys(Activity, 0.0)
 
     def step(self) -> tuple[Batch, Metrics]:
         """Sample a batch and learn from it. A batch without groups means that the source has run out,
         and is the caller's to settle.
         """
-        started = time.perf_counter()
-        batch = self.rollouts.collect(self.buffer, self.version, lambda n: f"sampling {n}/{self.buffer.batch_size}")
+        self._seconds = dict.fromkeys(Activity, 0.0)
+        if self.buffer.staleness and self.version % PROBE_EVERY == 1:  # lag hides a disagreement in ordinary groups
+            with self._timed(Activity.SAMPLE):
+                probe = self.rollouts.evaluate(PROBE, 1, self.version, self.probe_timeout)
+            with self._learning():
+                self.learner.accumulate(probe, self.version + 1)
+        batch, rest = self._collect()
         if not batch.groups:
             return batch, {}
-        sampled = time.perf_counter()
-        staleness = max(self.version - group.oldest_version for group in batch.groups)
+        lags = [self.version - group.oldest_version for group in batch.groups]
+        figures = self._update(rest) | {"staleness_max": max(lags), "staleness_mean": sum(lags) / len(lags)}
+        return batch, figures | {f"{activity}_seconds": seconds for activity, seconds in self._seconds.items()}
+
+    def _collect(self) -> tuple[Batch, list[Group]]:
+        """The next batch, and the part of it that the learner has not started on."""
+        buffer, worker, started, last_busy = self.buffer, self.rollouts.worker, 0, time.perf_counter()
+        while True:
+            self.rollouts.check_stop()
+            with self._timed(Activity.SAMPLE):
+                self.rollouts.hand_out(buffer, self.version)
+            batch = None if self.shares_device and worker.saturated else buffer.take(self.version)
+            rest = sorted(buffer.batch.groups[started:], key=lambda group: group.lease.order)
+            if batch:
+                return batch, rest
+            if rest and time.perf_counter() - last_busy > PATIENCE_SECONDS:
+                with self._learning():
+                    self.learner.accumulate(rest, self.version + 1)
+                started += len(rest)
+                last_busy = time.perf_counter()
+            self.rollouts.on_progress(f"sampling {len(buffer.batch.groups)}/{buffer.batch_size}")
+            with self._timed(activity := worker.activity):
+                self.rollouts.poll()
+            if self.shares_device and Activity.SAMPLE in (activity, worker.activity):
+                last_busy = time.perf_counter()
+
+    def _update(self, groups: list[Group]) -> Metrics:
         self.updating = True
-        self.rollouts.on_progress("learning")
-        self.rollouts.worker.sleep()
         try:
-            metrics = self.learner.update(batch.groups, self.version + 1)
+            with self._learning():
+                figures = self.learner.update(groups, self.version + 1)
         except RunFailed:
             self.updating = False
             raise
+        with self._timed(Activity.WEIGHTS):
+            figures |= self.publish(self.version + 1)
         self.buffer.settle()
         self.version += 1
-        self.publish()
         self.updating = False
-        seconds = {"sample_seconds": sampled - started, "learn_seconds": time.perf_counter() - sampled}
-        return batch, metrics | seconds | {"staleness_max": staleness}
+        return figures
+
+    def prepare_to_save(self) -> None:
+        while not self.buffer.can_save(self.version):
+            self.rollouts.on_progress("finishing the rollouts of older weights, for a checkpoint")
+            self.rollouts.hand_out(self.buffer, self.version)
+            self.rollouts.poll()
+
+    @contextmanager
+    def _learning(self) -> Iterator[None]:
+        self.rollouts.on_progress("learning")
+        with self._timed(Activity.LEARN):
+            if self.shares_device:
+                self.rollouts.worker.sleep()
+            yield
+
+    @contextmanager
+    def _timed(self, activity: Activity) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds[activity] += time.perf_counter() - started

@@ -63,6 +63,15 @@ class RunSettings(Settings):
     """Trackers that get the metrics too."""
     group_timeout: float = Field(3600.0, gt=0)
     """Seconds after which a row's unfinished episodes are dropped and counted, whatever they wait for."""
+    staleness: int = Field(0, ge=0)
+    """How many steps old the weights that sampled a trained token may be. Above 0, sampling runs ahead of learning."""
+    deterministic: bool = False
+    """Give bit-identical weights whatever the number of workers, their speed and any crashes. It is slower."""
+
+    @property
+    def versions_in_use(self) -> int:
+        """Only a deterministic run samples with any but the newest weights."""
+        return self.staleness + 1 if self.deterministic else 1
 
     def length(self, rows: int, rows_per_step: int) -> tuple[int, int | None]:
         """The planned steps, and the epochs after which the data runs out (None: never)."""

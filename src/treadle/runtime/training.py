@@ -1,22 +1,24 @@
-"""What happens around the loop's steps: logging, evaluation, checkpoints and stopping."""
+"""What happens around the loop's steps: logging, evaluation, checkpoints, recovery and stopping."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Protocol
+from typing import Any, Protocol
 
-from treadle.errors import Interrupted, RunFailed
+from treadle.errors import Interrupted, LearnerLost, RunFailed
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.export import Exporter
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.groups import Group, Metrics
+from treadle.runtime.groups import Codec, Group, Metrics
 from treadle.runtime.loop import Loop
 from treadle.runtime.settings import RunSettings
 from treadle.runtime.trackers import Tracker
 
 CHECKPOINT_SECONDS = 600
+MAX_RESTARTS = 5  # of the learner, without getting further than before
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,13 @@ class Reporter:
     records: Callable[[list[Group], int], list[EpisodeRecord]]  # of a step
     diagnose: Callable[[Metrics], None]  # warns about a training step's line, or raises RunFailed
     diagnose_end: Callable[[], None]  # raises RunFailed if failures used up the data
+    codec: Codec
 
 
 class Display(Protocol):
     def say(self, message: str) -> None: ...
+
+    def warn(self, message: str) -> None: ...
 
     def show_step(self, line: Metrics, records: list[EpisodeRecord]) -> None: ...
 
@@ -53,16 +58,16 @@ class Training:
         self.exporter = Exporter(self.folder, self.loop.learner, self.settings.keep_best, self._save)
         self._line: Metrics = {}  # the last in metrics.jsonl
         self._step_ended = self._saved_at = time.perf_counter()
+        self._beginning = self._state()
 
     def restore(self) -> None:
         """Go to the folder's last checkpoint, if it has one. Nothing is written."""
-        if checkpoint := self.folder.checkpoints.latest():
-            state = self.folder.checkpoints.state(checkpoint)
-            self.loop.buffer.restore(state["buffer"])
-            self.loop.learner.restore(checkpoint)
-            self.loop.version = state["step"]
-        elif self.folder.is_run():
-            self.display.say("The run was killed before its first checkpoint, so it starts again.")
+        checkpoint = self.folder.checkpoints.latest()
+        state = self.folder.checkpoints.state(checkpoint) if checkpoint else self._beginning
+        self.loop.rollouts.abandon()
+        self.loop.buffer.restore(state["buffer"], state["step"], self.reporter.codec)
+        self.loop.learner.restore(checkpoint)
+        self.loop.version, self.loop.updating = state["step"], False
 
     def rewind(self) -> None:
         """Forget what was logged after the checkpoint."""
@@ -70,7 +75,23 @@ class Training:
         self._line = next(reversed(self.folder.metrics.read()), {})
 
     def run(self) -> None:
-        self.loop.publish()
+        """Train to the end. When the learner is lost, go back to the last checkpoint."""
+        furthest, restarts, loss = -1, 0, None
+        while True:
+            try:
+                if loss:
+                    self.restore()
+                    self.rewind()
+                    self.display.warn(f"{loss} The learners were restarted from step {self.loop.version}.")
+                return self._train()
+            except LearnerLost as error:
+                loss, restarts = str(error), 1 if self.loop.version > furthest else restarts + 1
+                furthest = max(furthest, self.loop.version)
+                if restarts > MAX_RESTARTS:
+                    raise RunFailed(f"Stopped after {MAX_RESTARTS} restarts that got no further. {loss}") from None
+
+    def _train(self) -> None:
+        self.loop.publish(self.loop.version)
         try:
             if self.loop.version == 0:
                 self._evaluate()
@@ -78,11 +99,17 @@ class Training:
             while self.loop.version < self.total_steps and self._step():
                 pass
             self._evaluate()
-        except (Exception, Interrupted):
-            if not self.loop.updating:  # otherwise the weights may be half-changed, and the last checkpoint stands
-                self._save_and_export()
+        except LearnerLost:
             raise
-        self._save_and_export()
+        except (Exception, Interrupted) as error:
+            # Where the weights may be half-changed, or the rollouts that a checkpoint needs are what failed,
+            # the last checkpoint stands.
+            can_save = isinstance(error, Interrupted) or self.loop.buffer.can_save(self.loop.version)
+            if can_save and not self.loop.updating:
+                with contextlib.suppress(LearnerLost):
+                    self.exporter.finish(self._line)
+            raise
+        self.exporter.finish(self._line)
 
     def _step(self) -> bool:
         """Train one step, and say whether to go on."""
@@ -93,8 +120,7 @@ class Training:
         step, now = self.loop.version, time.perf_counter()
         seconds, self._step_ended = now - self._step_ended, now
         line = {"step": step, **self.reporter.figures(batch.ended), **figures, "step_seconds": seconds}
-        line |= Counter(f"dropped/{group.dropped}" for group in batch.dropped)
-        self._log(line)
+        self._log(line := line | _drop_figures(batch.dropped))
         self.display.show_step(line, self._keep_episodes(batch.ended))
         self.reporter.diagnose(line)
 
@@ -115,7 +141,7 @@ class Training:
         if self.loop.version == 0:
             raise RunFailed(f"No row gave an episode to train on ({reasons}). See the warnings above.")
         self.display.say(f"The data ran out after step {self.loop.version}: its last rows were dropped ({reasons}).")
-        self._log({"step": self.loop.version} | {f"dropped_at_end/{reason}": n for reason, n in counts.items()})
+        self._write({"step": self.loop.version} | {f"dropped_at_end/{reason}": n for reason, n in counts.items()})
         self._keep_episodes(dropped)
         self.loop.buffer.settle()
 
@@ -128,6 +154,7 @@ class Training:
             name: self.loop.rollouts.evaluate(name, rows, step, self.settings.group_timeout)
             for name, rows in self.eval_sets.items()
         }
+        self.loop.rollouts.worker.sleep()  # or a warm cache would change the next step's rounding
         figures = _evaluation_figures({name: self.reporter.figures(groups) for name, groups in results.items()})
         figures["eval_seconds"] = time.perf_counter() - started
         self._log({"step": step, **figures})
@@ -137,28 +164,40 @@ class Training:
         self._step_ended += time.perf_counter() - started
 
     def _log(self, figures: Metrics) -> None:
+        self._write(figures)
+        for tracker in self.trackers:
+            tracker.log(figures["step"], {k: v for k, v in figures.items() if k != "step" and v is not None})
+
+    def _write(self, figures: Metrics) -> None:
         if figures["step"] == self._line.get("step"):
             self.folder.metrics.extend_last(self._line, figures)
             self._line = self._line | figures
         else:
             self.folder.metrics.append(figures)
             self._line = figures
-        for tracker in self.trackers:
-            tracker.log(figures["step"], {k: v for k, v in figures.items() if k != "step" and v is not None})
 
     def _keep_episodes(self, groups: list[Group]) -> list[EpisodeRecord]:
         records = self.reporter.records(groups, self.loop.version)
         self.folder.episodes.add(records, self.settings.keep_episodes)
         return records
 
+    def _state(self) -> dict[str, Any]:
+        """No generator has a state to save: every random choice derives from the seed and a place in the run."""
+        return {"step": self.loop.version, "buffer": self.loop.buffer.state(self.loop.version, self.reporter.codec)}
+
     def _save(self) -> None:
-        state = {"buffer": self.loop.buffer.state()}
-        self.folder.checkpoints.save(self.loop.version, state, self.loop.learner.save, self.settings.keep_checkpoints)
+        self.loop.prepare_to_save()
+        self.folder.checkpoints.save(self._state(), self.loop.learner.save, self.settings.keep_checkpoints)
         self._saved_at = time.perf_counter()
 
-    def _save_and_export(self) -> None:
-        self._save()
-        self.exporter.finish(self._line)
+
+def _drop_figures(dropped: list[Group]) -> Metrics:
+    """Their lengths show whether what is dropped differs from what is trained on."""
+    figures: Metrics = {}
+    for reason in sorted({str(group.dropped) for group in dropped}):
+        lengths = [group.length for group in dropped if group.dropped == reason]
+        figures |= {f"dropped/{reason}": len(lengths), f"dropped_length/{reason}": fmean(lengths)}
+    return figures
 
 
 def _evaluation_figures(by_set: dict[str, Metrics]) -> Metrics:

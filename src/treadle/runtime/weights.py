@@ -1,30 +1,34 @@
 """Weights pass from learner to workers as immutable versions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
 import torch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Version:
     step: int
     tensors: Mapping[str, torch.Tensor]  # the trainable tensors by name; nobody writes to them
 
 
 class Weights:
-    """The in-memory transport: a version is a private copy in the sampler's dtype, visible only once whole."""
+    """The versions that one process can sample with. Each is visible only once it is whole."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._latest: Version | None = None
+    def __init__(self, dtype: torch.dtype, keep: int = 1) -> None:
+        self._dtype, self._keep = dtype, keep
+        self._versions: dict[int, Version] = {}
 
     def publish(self, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
+        """From a learner in this process: a private copy in the sampler's dtype."""
         copies = {name: tensor.detach().to(self._dtype, copy=True) for name, tensor in tensors.items()}
-        self._latest = Version(step, MappingProxyType(copies))
+        self.hold([*self._versions.values(), Version(step, MappingProxyType(copies))][-self._keep :])
 
-    def load(self) -> Version:
-        if self._latest is None:
-            raise LookupError("no version has been published yet")
-        return self._latest
+    def hold(self, versions: Iterable[Version]) -> None:
+        """These and no others, oldest first."""
+        self._versions = {version.step: version for version in versions}
+
+    def load(self, step: int | None = None) -> Version:
+        """By default the newest."""
+        return self._versions[max(self._versions) if step is None else step]

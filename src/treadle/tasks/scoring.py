@@ -1,7 +1,7 @@
 """The user's side of an episode, checked and running: a list of rewards, or a task."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean
@@ -14,8 +14,14 @@ from treadle.tasks.rewards.calling import ANSWER_NAMES
 from treadle.tasks.settings import RewardSettings
 
 
+def local_pool(program: Program, settings: RewardSettings) -> Pool:
+    if settings.inline:
+        return Inline(program)
+    return Supervisor(program, timeout=settings.timeout, processes=settings.processes)
+
+
 class UserCode:
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, start: Callable[[Program, RewardSettings], Pool] = local_pool) -> None:
         if bool(settings.reward) == (settings.task is not None):
             raise UserError(
                 "Both reward and task are set. A task returns its own reward, so keep one of them."
@@ -36,11 +42,7 @@ class UserCode:
             for own, name in zip(own_names, self.names, strict=True)
         ]
         program = Program("task" if self.is_task else "reward", self._functions, self._options, settings.failure_reward)
-        self.pool: Pool = (
-            Inline(program)
-            if settings.inline
-            else Supervisor(program, timeout=settings.timeout, processes=settings.processes)
-        )
+        self.pool = start(program, settings)
 
     def close(self) -> None:
         self.pool.close()

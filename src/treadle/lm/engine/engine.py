@@ -14,6 +14,8 @@ from treadle.lm.models import Model, clone, trainable, unwrapped
 from treadle.runtime.weights import Version
 
 MAX_RUNNING = {"cpu": 128, "cuda": 512}  # each needs a row of logits
+STRAGGLERS = 16  # so few generations leave most of the device idle
+LAST_TOKENS = 16  # so few cost less to finish than to compute again under new weights
 
 
 class LocalEngine:
@@ -37,11 +39,16 @@ class LocalEngine:
         self._waiting: deque[Generation] = deque()
         self._running: dict[Generation, None] = {}  # an ordered set
         self._awake = False
-        self.version: int | None = None
+        self.version: Version | None = None
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
+
+    @property
+    def saturated(self) -> bool:
+        left = [generation.request.max_tokens - len(generation.tokens) for generation in self._running]
+        return bool(self._waiting) or len(left) > STRAGGLERS or 0 < max(left, default=0) <= LAST_TOKENS
 
     def generate(self, request: Request) -> Generation:
         self._waiting.append(generation := Generation(request))
@@ -58,11 +65,14 @@ class LocalEngine:
             raise KeyError(f"version {version.step} and the model differ in these tensors: {sorted(differing)}")
         self.sleep()  # cached keys and prepacked weights belong to the old version
         for name, parameter in self._loaded.items():
-            parameter.data = version.tensors[name]  # versions are immutable, so no copy is needed
-        self.version = version.step
+            parameter.data = version.tensors[name].to(parameter)  # versions are immutable, so this need not copy
+        self.version = version
+
+    def flush(self) -> None:
+        self._decoder.reset()
 
     def sleep(self) -> None:
-        self._decoder.reset()
+        self.flush()
         prepack.unpack(self._model)
         self._awake = False
 
@@ -105,8 +115,8 @@ class LocalEngine:
 
     def _append(self, generation: Generation, token: int, logprob: float) -> None:
         assert self.version is not None
-        if not generation.versions or generation.versions[-1][1] != self.version:
-            generation.versions.append((len(generation.tokens), self.version))
+        if not generation.versions or generation.versions[-1][1] != self.version.step:
+            generation.versions.append((len(generation.tokens), self.version.step))
         generation.tokens.append(token)
         generation.logprobs.append(logprob)
         if token in self._end_tokens:

@@ -40,7 +40,7 @@ class Generation:
 
 
 class Engine(Protocol):
-    version: int | None
+    version: Version | None
 
     def generate(self, request: Request) -> Generation:
         """Queue a request. Its result fills as the engine steps."""
@@ -51,9 +51,17 @@ class Engine(Protocol):
     @property
     def busy(self) -> bool: ...
 
+    @property
+    def saturated(self) -> bool:
+        """It has more to do than a few long stragglers."""
+
     def abort(self, generation: Generation) -> None: ...
 
-    def load(self, version: Version) -> None: ...
+    def load(self, version: Version) -> None:
+        """Running generations go on under the new weights."""
+
+    def flush(self) -> None:
+        """Empty the cache."""
 
     def sleep(self) -> None:
         """Free the cache and whatever else `wake` can rebuild."""

@@ -1,6 +1,7 @@
 """GRPO: one optimiser step for each batch of groups."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -8,19 +9,21 @@ from typing import Any
 
 import torch
 
-from treadle.algorithms.losses import importance_weights, kl_to_reference, policy_gradient
+from treadle.algorithms.losses import CORRECTIONS, importance_ratios, kl_to_reference, policy_gradient
 from treadle.errors import RunFailed
 from treadle.lm import models
-from treadle.lm.episodes import Call
+from treadle.lm.episodes import Call, scored
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.credit import Credit, assign_credit
 from treadle.lm.learner.optimiser import Optimiser
-from treadle.lm.learner.packing import Pack, pack_calls
+from treadle.lm.learner.packing import Pack, pack_for_ranks
 from treadle.lm.learner.ranks import Ranks
 from treadle.lm.learner.scorer import Scorer
 from treadle.lm.parity import Parity
 from treadle.lm.settings import LearnerSettings
-from treadle.runtime.groups import Group, Metrics
+from treadle.runtime.groups import PROBE, Group, Metrics
+
+TOKEN_SUMS = ("tokens", "fresh_tokens", "gap", "drift", "kl", "capped")
 
 
 class LanguageLearner:
@@ -38,72 +41,108 @@ class LanguageLearner:
         activation_tokens: int,
     ) -> None:
         """A pack of more than `activation_tokens` recomputes its activations in the backward pass."""
-        self._model, self._tokenizer, self._settings, self._device = model, tokenizer, settings, hardware.device
+        self._tokenizer, self._settings, self._device = tokenizer, settings, hardware.device
         self._pack_tokens, self._activation_tokens = pack_tokens, activation_tokens
-        self._ranks = Ranks()
-        self._scorer = Scorer(model, parity, hardware, temperature)
-        self._optimiser = Optimiser(models.trainable(model), settings, total_steps, self._ranks)
+        self._ranks = Ranks(hardware.device)
+        self._whole_model = self._ranks.gatherer(model)
+        self._exports = {"adapter": models.save_adapter} if models.has_adapter(model) else {}
+        self._exports["model"] = models.save_merged  # last: it needs a float32 copy of the model, and may fail for it
         self._reference = None
         if settings.kl_coef:  # the model as it is now, adapter included, before any checkpoint is restored
             start = models.clone(model, lambda p: p.detach().clone() if p.requires_grad else p)
-            self._reference = Scorer(start, parity, hardware, temperature)
+            self._reference = self._ranks.shard(Scorer(start, parity, hardware, temperature))
+        self._scorer = self._ranks.shard(Scorer(model, parity, hardware, temperature))
+        self._trainable = models.trainable(model)
+        self._optimiser = Optimiser(self._trainable, settings, total_steps, self._ranks)
+        self._sums: Counter[str] = Counter()  # over the step so far
+        self._unscored: dict[Call, Credit] = {}  # the step's calls that needed no forward pass
+
+    def accumulate(self, groups: list[Group], step: int) -> None:
+        """Advantages need one group only, and the mean over episodes is taken last, so a batch can come in parts."""
+        credits: dict[Call, Credit] = {}
+        for group in groups:
+            own = assign_credit(group)
+            if group.lease.work.split == PROBE:
+                sums = self._score(own, step, learn=False)
+                self._sums.update(gap=sums["gap"], fresh_tokens=sums["fresh_tokens"])
+                continue
+            is_informative = any(credit.advantage for credit in own.values())
+            self._sums.update(groups=1, episodes=len(scored(group)), informative=is_informative)
+            for call, credit in own.items():
+                (credits if credit.advantage or self._reference else self._unscored)[call] = credit
+        self._sums.update(self._score(credits, step, learn=True))
 
     def update(self, groups: list[Group], step: int) -> Metrics:
-        credits, informative = assign_credit(groups)
-        calls = [call for call, credit in credits.items() if credit.advantage or self._reference]
-        has_signal = bool(calls)
-        # Without a signal there is no gradient, but one call is still scored, to keep watch on the sampler.
-        packs = pack_calls(calls or [next(iter(credits))], self._pack_tokens, branching=self._scorer.parity.tree)
+        self.accumulate(groups, step)
+        sums, unscored, self._sums, self._unscored = self._sums, self._unscored, Counter(), {}
+        has_signal = bool(sums["tokens"])
+        if not has_signal:  # one call is still scored, to keep watch on the sampler
+            sums.update(self._score(dict([unscored.popitem()]), step, learn=False))
+        return {
+            "grad_norm": self._optimiser.step(step, 1 / sums["episodes"]) if has_signal else 0.0,
+            "informative_groups": sums["informative"] / sums["groups"],
+            "logprob_gap": sums["gap"] / sums["fresh_tokens"] if sums["fresh_tokens"] else None,
+            **({"logprob_drift": sums["drift"] / sums["tokens"]} if sums["drift"] else {}),
+            "capped_tokens": sums["capped"] / sums["tokens"],
+            **({"kl": sums["kl"] / sums["tokens"]} if self._reference else {}),
+            "lr": self._optimiser.lr(step),
+            "packed_tokens": sums["packed"],
+        }
 
-        totals = torch.zeros(3, device=self._device)
-        for pack in self._ranks.share(packs):
+    def _score(self, credits: Mapping[Call, Credit], step: int, *, learn: bool) -> Counter[str]:
+        """With `learn`, add the calls' gradient."""
+        if not credits:
+            return Counter()
+        packs = pack_for_ranks(credits, self._pack_tokens, self._ranks.size, branching=self._scorer.parity.tree)
+        totals = torch.zeros(len(TOKEN_SUMS), device=self._device)
+        for pack in packs[self._ranks.rank :: self._ranks.size]:
             try:
-                with torch.set_grad_enabled(has_signal):
-                    totals += self._accumulate(pack, credits)
+                with torch.set_grad_enabled(learn):
+                    totals += self._score_pack(pack, credits, step - 1)
             except torch.OutOfMemoryError:
                 raise RunFailed(
                     f"Out of memory while learning from {len(pack.tokens)} tokens at once. "
                     "Lower pack_tokens or max_tokens, or train an adapter with --lora-rank."
                 ) from None
-        self._ranks.add_up([totals])
-        gap, kl, capped = (totals / sum(len(pack.rows) for pack in packs)).tolist()
-        return {
-            "grad_norm": self._optimiser.step(step) if has_signal else 0.0,
-            "informative_groups": informative,
-            "logprob_gap": gap,
-            "capped_tokens": capped,
-            **({"kl": kl} if self._reference else {}),
-            "lr": self._optimiser.lr(step),
-            "packed_tokens": sum(len(pack.tokens) for pack in packs),
-        }
+        sums: dict[str, Any] = dict(zip(TOKEN_SUMS, self._ranks.add_up(totals).tolist(), strict=True))
+        return Counter(sums | {"packed": sum(len(pack.tokens) for pack in packs)})
 
-    def _accumulate(self, pack: Pack, credits: Mapping[Call, Credit]) -> torch.Tensor:
-        """Add a pack's gradient. Return its sums of the sampler's gap, the KL and the capped tokens."""
-        sampled = torch.tensor([logprob for call in pack.calls for logprob in call.logprobs], device=self._device)
-        advantage, share = torch.tensor([credits[c] for c in pack.calls for _ in c.tokens], device=self._device).T
+    def _score_pack(self, pack: Pack, credits: Mapping[Call, Credit], version: int) -> torch.Tensor:
+        per_token = [
+            (logprob, sampled_at == version, *credits.get(call, Credit(0, 0)))  # a filler has no credit
+            for call in pack.calls
+            for logprob, sampled_at in zip(call.logprobs, call.token_versions, strict=True)
+        ]
+        sampled, is_fresh, advantage, share = torch.tensor(per_token, device=self._device).T
         with torch.no_grad():
             reference = self._reference(pack) if self._reference else None
         with self._scorer.recomputing() if len(pack.tokens) > self._activation_tokens else contextlib.nullcontext():
             logprobs = self._scorer(pack)
 
-        weights = importance_weights(logprobs, sampled, self._settings.importance_cap)
+        ratios, cap = importance_ratios(logprobs, sampled), self._settings.importance_cap
+        weights = CORRECTIONS[self._settings.importance](ratios, cap)
         kl = torch.zeros_like(logprobs) if reference is None else kl_to_reference(logprobs, reference)
         losses = policy_gradient(logprobs, advantage, weights) + self._settings.kl_coef * kl
         if losses.requires_grad:
             (losses * share).sum().backward()
-        return torch.stack([(logprobs - sampled).abs(), kl, weights >= self._settings.importance_cap]).detach().sum(1)
+        distance = (logprobs - sampled).abs()
+        terms = [torch.ones_like(kl), is_fresh, distance * is_fresh, distance * (1 - is_fresh), kl, ratios > cap]
+        return (torch.stack(terms).detach() * (share > 0)).sum(1)
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        return models.trainable(self._model)
+        """The trainable ones, by name; with several ranks, each holds a shard."""
+        return self._trainable
 
     def save(self, checkpoint: Path) -> None:
         self._optimiser.save(checkpoint)
 
-    def restore(self, checkpoint: Path) -> None:
-        self._optimiser.restore(checkpoint)
+    def restore(self, checkpoint: Path | None) -> None:
+        if checkpoint:
+            self._optimiser.restore(checkpoint)
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
-        # The adapter is first: merging needs a float32 copy of the whole model, and may fail for it.
-        savers = {"adapter": models.save_adapter} if models.has_adapter(self._model) else {}
-        savers["model"] = models.save_merged
-        return {name: partial(save, self._model, self._tokenizer, dtype=torch.float32) for name, save in savers.items()}
+        return {name: partial(self._export, save) for name, save in self._exports.items()}
+
+    def _export(self, save: Callable[..., None], folder: Path) -> None:
+        if model := self._whole_model():
+            save(model, self._tokenizer, folder, torch.float32)

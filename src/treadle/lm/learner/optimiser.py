@@ -4,14 +4,14 @@ import math
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import nn
 
 from treadle.algorithms.schedules import lr_factor
-from treadle.errors import UserError
 from treadle.lm.learner.ranks import Ranks
 from treadle.lm.settings import LearnerSettings
+from treadle.runtime.shards import load_shards, local_shard, read_facts, save_shards
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimiser:
@@ -28,42 +28,35 @@ class Optimiser:
         assert settings.lr is not None, "the recipe resolves the default"
         return settings.lr * lr_factor(settings.lr_schedule, step, self._total_steps, settings.warmup_steps)
 
-    def step(self, step: int) -> float:
-        """Apply the accumulated gradient unless it is not finite, clear it, and return its norm."""
-        parameters = list(self._parameters.values())
-        for parameter in parameters:
-            if parameter.grad is None:  # unused here; other ranks, or other packings, would have a zero
+    def step(self, step: int, scale: float) -> float:
+        """Apply `scale` times the accumulated gradient unless it is not finite, clear it, and return its norm."""
+        for parameter in self._parameters.values():
+            if parameter.grad is None:  # unused here; other packings would have a zero
                 parameter.grad = torch.zeros_like(parameter)
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        self._ranks.add_up(gradients)
-        norm = nn.utils.get_total_norm(gradients)
+        gradients = [local_shard(parameter.grad).values for parameter in self._parameters.values()]
+        norm = scale * math.sqrt(self._ranks.add_up(nn.utils.get_total_norm(gradients).double().square()))
         if math.isfinite(norm):
-            nn.utils.clip_grads_with_norm_(parameters, self._settings.max_grad_norm, norm)
+            torch._foreach_mul_(gradients, scale * min(1, self._settings.max_grad_norm / (norm + 1e-6)))
             for group in self._adam.param_groups:
                 group["lr"] = self.lr(step)
             self._adam.step()
         self._adam.zero_grad()
-        return float(norm)
+        return norm
 
     def save(self, checkpoint: Path) -> None:
-        tensors: dict[str, torch.Tensor] = {}
-        for name, parameter in self._parameters.items():
-            kinds = {"weight": parameter.detach(), **self._adam.state.get(parameter, {})}
-            tensors |= {f"{kind}/{name}": tensor.contiguous() for kind, tensor in kinds.items()}
-        save_file(tensors, self._shard(checkpoint))
+        steps = max((int(state["step"]) for state in self._adam.state.values()), default=0)
+        save_shards(checkpoint, self._ranks.rank, self._tensors(), {"adam_steps": steps})
 
-    @torch.no_grad()
     def restore(self, checkpoint: Path) -> None:
-        with safe_open(self._shard(checkpoint), "pt") as file:
-            keys = [key.split("/", 1) for key in file.keys()]  # noqa: SIM118 (it is no dictionary)
-            if differing := {name for _, name in keys} ^ self._parameters.keys():
-                raise UserError(f"{checkpoint} is of another model: only one of the two has {min(differing)}.")
-            for kind, name in keys:
-                parameter, tensor = self._parameters[name], file.get_tensor(f"{kind}/{name}")
-                if kind == "weight":
-                    parameter.copy_(tensor)
-                else:
-                    self._adam.state[parameter][kind] = tensor.to(parameter.device, copy=True)
+        steps = read_facts(checkpoint)["adam_steps"]
+        for parameter in self._parameters.values() if steps else ():
+            moments = {kind: torch.zeros_like(parameter) for kind in MOMENTS}
+            self._adam.state[parameter] = {"step": torch.tensor(float(steps), device=parameter.device), **moments}
+        load_shards(checkpoint, self._tensors())
 
-    def _shard(self, checkpoint: Path) -> Path:
-        return checkpoint / f"rank-{self._ranks.rank:05d}.safetensors"
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        tensors: dict[str, torch.Tensor] = {f"weight/{name}": p for name, p in self._parameters.items()}
+        for name, parameter in self._parameters.items():
+            if state := self._adam.state.get(parameter):
+                tensors |= {f"{kind}/{name}": state[kind] for kind in MOMENTS}
+        return tensors

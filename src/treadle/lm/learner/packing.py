@@ -1,12 +1,16 @@
 """Lays model calls out as token trees, so that what they have in common is computed once."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from treadle.lm.attention import Span, shared_length
 from treadle.lm.episodes import Call
+
+FILLER = Call(context=[0], tokens=[0], logprobs=[0.0], versions=[(0, 0)], end_reason="finished")
+SLACK = 1.2  # on an even split of the tokens, for the prefixes that splitting repeats
 
 
 @dataclass
@@ -21,6 +25,17 @@ class Pack:
     @property
     def targets(self) -> list[int]:
         return [token for call in self.calls for token in call.tokens]
+
+
+def pack_for_ranks(calls: Collection[Call], budget: int, ranks: int, *, branching: bool) -> list[Pack]:
+    """As many packs for each rank, since they fetch each other's weights in every pass. Fillers make up the count."""
+    packs = pack_calls(calls, budget, branching=branching)
+    wanted = math.ceil(len(packs) / ranks) * ranks
+    if len(packs) < wanted:
+        even = math.ceil(SLACK * sum(len(pack.tokens) for pack in packs) / wanted)
+        smaller = pack_calls(calls, min(budget, even), branching=branching)
+        packs = smaller if len(packs) <= len(smaller) <= wanted else packs
+    return packs + pack_calls([FILLER], budget, branching=branching) * (wanted - len(packs))
 
 
 def pack_calls(calls: Iterable[Call], budget: int, *, branching: bool) -> list[Pack]:

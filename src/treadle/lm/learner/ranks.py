@@ -1,26 +1,60 @@
-"""Every rank of a learner runs the same code on the same batch, and computes its own share of the packs."""
+"""Every rank of a learner runs the same code on the same batch, and holds a shard of each tensor."""
 
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-T = TypeVar("T")
+from treadle.lm.models import Model, clone
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class Ranks:
     """torch.distributed's default group, or a single rank if there is none."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self._device = device
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
-        return items[self.rank :: self.size]
+    def shard(self, root: M) -> M:
+        """With FSDP2, in place, onto the device. Each layer is gathered only while it computes."""
+        if self.size == 1:
+            return root
+        from torch.distributed.fsdp import fully_shard  # slow to import
 
-    def add_up(self, tensors: Iterable[torch.Tensor]) -> None:
-        """In place. A sum, not a mean: each token's loss is already its share of the whole batch's."""
+        mesh = dist.device_mesh.init_device_mesh(self._device.type, (self.size,))
+        layers = [module for module in root.modules() if isinstance(module, GradientCheckpointingLayer)]
+        for module in (*reversed(layers), root):
+            unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            # A sum, not a mean: the loss is divided by the whole batch's size, however it fell to the ranks.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            if hasattr(unit, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
+                unit.set_reduce_scatter_unused_params(True)  # an expert that one rank's tokens never reach
+        return root
+
+    def gatherer(self, model: Model) -> Callable[[], Model | None]:
+        """Call this before sharding. Every rank calls the result, which gives the first a plain model."""
+        if self.size == 1:
+            return lambda: model
+        empty = clone(model, lambda parameter: parameter.new_empty(0))
+
+        def gather() -> Model | None:
+            whole = clone(empty, lambda parameter: parameter)
+            for name, parameter in model.named_parameters():
+                tensor = parameter.detach().full_tensor()
+                if self.rank == 0:
+                    whole.get_parameter(name).data = tensor.cpu()
+            return whole if self.rank == 0 else None
+
+        return gather
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            for tensor in tensors:
-                dist.all_reduce(tensor)
+            dist.all_reduce(tensor)
+        return tensor

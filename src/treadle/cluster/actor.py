@@ -1,0 +1,132 @@
+"""A process on the cluster that holds one part of the run, and the handle that notices when it is gone."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import ray
+
+from treadle.cluster.placement import Role
+from treadle.errors import RunFailed, UserError
+
+PING_SECONDS = 1.0
+
+
+class ActorLost(Exception):
+    """It died, fell silent or hit a fault of its own. Another may do better."""
+
+
+class _Raised(NamedTuple):
+    error: Exception
+
+
+class Host:
+    """One thread does the work, and others answer meanwhile."""
+
+    part: Any
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self if method == "build" else self.part, method)(*arguments)
+        except (UserError, RunFailed) as error:
+            return _Raised(error)
+
+    def build(self, kind: Callable[..., Any], *arguments: Any) -> Any:
+        self.part = kind(*arguments)
+        return self.part.facts
+
+    @ray.method(concurrency_group="pings")
+    def ping(self) -> str:
+        return f"process {os.getpid()} on {ray.util.get_node_ip_address()}"
+
+    @ray.method(concurrency_group="reads")
+    def read(self, digest: str) -> Any:
+        return self.part.read(digest)
+
+
+@cache
+def _host_class(role: str) -> Any:
+    """Named after the role, which is what `ps` and Ray's dashboard show."""
+    named = type(f"Treadle{role.title()}", (Host,), {})
+    return ray.remote(concurrency_groups={"pings": 1, "reads": 4})(named)
+
+
+class Actor:
+    """Takes one call at a time. Nothing here blocks."""
+
+    def __init__(self, role: Role, silence: float) -> None:
+        self.role, self._silence = role, silence
+        self.handle = (
+            _host_class(role.name)
+            .options(num_cpus=role.cpus, num_gpus=role.gpus, label_selector=dict(role.labels))
+            .remote()
+        )
+        self.place: str | None = None  # once the cluster has found room for it
+        self.call: Any = None
+        self._ping, self._pinged_at = self.handle.ping.remote(), time.monotonic()
+        self._answered = False
+
+    def __str__(self) -> str:
+        return f"{self.role.name} ({self.place or 'not started yet'})"
+
+    def send(self, method: str, *arguments: Any, limit: float) -> None:
+        self.call = self.handle.call.remote(method, *arguments)
+        self._method, self._limit, self._sent_at = method, limit, time.monotonic()
+
+    def has_result(self) -> bool:
+        """Raises ActorLost if it never will."""
+        self._keep_in_touch()
+        if self.call and _is_ready(self.call):
+            return True
+        if self.call and time.monotonic() - self._sent_at > self._limit:
+            raise ActorLost(f"its {self._method} took over {self._limit:g} s")
+        return False
+
+    def result(self) -> Any:
+        call, self.call = self.call, None
+        if isinstance(result := _get(call), _Raised):
+            raise result.error
+        return result
+
+    def _keep_in_touch(self) -> None:
+        waited = time.monotonic() - self._pinged_at
+        if not self._answered and _is_ready(self._ping):
+            self.place, self._answered = _get(self._ping), True
+        if self._answered and waited > PING_SECONDS:
+            self._ping, self._pinged_at, self._answered = self.handle.ping.remote(), time.monotonic(), False
+        elif not self._answered and self.place and waited > self._silence:
+            raise ActorLost(f"it was silent for {self._silence:g} s")
+
+    def kill(self) -> None:
+        ray.kill(self.handle)
+
+
+def wait_for_any(actors: Sequence[Actor], seconds: float) -> None:
+    if calls := [actor.call for actor in actors if actor.call]:
+        ray.wait(calls, timeout=seconds)
+    else:
+        time.sleep(seconds)
+
+
+def no_room(role: Role, placed: int, needed: int, seconds: float) -> str:
+    total, free = ray.cluster_resources(), ray.available_resources()
+    has = " and ".join(f"{total.get(kind, 0):g} {kind} ({free.get(kind, 0):g} free)" for kind in ("CPU", "GPU"))
+    return (
+        f"Waited {seconds:g} s for room for {needed} {role.name} process(es) of {role}, and found it for {placed}. "
+        f"The cluster has {has}. Ask for less under [cluster], add nodes, or raise cluster.start_timeout."
+    )
+
+
+def _is_ready(reference: Any) -> bool:
+    return bool(ray.wait([reference], timeout=0)[0])
+
+
+def _get(reference: Any) -> Any:
+    try:
+        return ray.get(reference, timeout=60)
+    except ray.exceptions.RayTaskError as error:
+        raise ActorLost(f"it raised {error.traceback_str.strip().splitlines()[-1]}") from error
+    except ray.exceptions.RayError as error:
+        raise ActorLost("its process or its node died") from error

@@ -1,0 +1,79 @@
+"""One rank's side of the learner: it joins the others, learns, and serves its shards of each version."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+
+from treadle.errors import UserError
+from treadle.runtime.groups import Group, Metrics
+from treadle.runtime.loop import Learner
+from treadle.runtime.transfer.manifest import Manifest
+from treadle.runtime.transfer.publisher import Publisher
+
+
+class RankLearner(Learner, Protocol):
+    def tensors(self) -> Mapping[str, torch.Tensor]: ...
+
+
+# Given a stack that stays open as long as the process. It gives the samplers' dtype too, and something for the driver.
+BuildLearner = Callable[[ExitStack], tuple[RankLearner, torch.dtype, Any]]
+
+
+class Meeting(NamedTuple):
+    file: Path  # in the run folder: a store on a port would be open to the whole network
+    size: int
+    backend: str
+    timeout: float
+
+
+class RankProcess:
+    def __init__(self, build: BuildLearner, rank: int, meeting: Meeting, versions: int) -> None:
+        self._stack, self._rank = ExitStack(), rank
+        if not meeting.file.parent.is_dir():
+            raise UserError(
+                f"The learner on {socket.gethostname()} cannot see {meeting.file.parents[2]}, where it writes "
+                "checkpoints. Put --out on a shared disk, or keep learners near it with cluster.learner_labels."
+            )
+        if meeting.size > 1:
+            _join(rank, meeting)
+        self._learner, dtype, facts = build(self._stack)
+        self._publisher = Publisher(dtype, versions, rank)
+        self.facts = facts, list(self._learner.exports())
+        self.save, self.restore, self.read = self._learner.save, self._learner.restore, self._publisher.read
+
+    def accumulate(self, groups: list[Group], step: int) -> tuple[None, list[Any]]:
+        self._learner.accumulate(groups, step)
+        return None, self._annotated(groups)
+
+    def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[Any]]:
+        return self._learner.update(groups, step), self._annotated(groups)
+
+    def _annotated(self, groups: list[Group]) -> list[Any]:
+        return [] if self._rank else [group.payload for group in groups]
+
+    def publish(self, step: int) -> Manifest:
+        return self._publisher.publish(step, self._learner.tensors())
+
+    def export(self, name: str, folder: Path) -> None:
+        self._learner.exports()[name](folder)
+
+
+def _join(rank: int, meeting: Meeting) -> None:
+    """On the interface that Ray uses, which for a private cluster is loopback."""
+    address = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(own.address == address for own in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    store, timeout = dist.FileStore(str(meeting.file), meeting.size), timedelta(seconds=meeting.timeout)
+    store.set_timeout(timeout)
+    dist.init_process_group(meeting.backend, store=store, rank=rank, world_size=meeting.size, timeout=timeout)

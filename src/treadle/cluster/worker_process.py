@@ -1,0 +1,62 @@
+"""A worker's side of the pool: it works in short turns, each of which takes orders and gives news."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle.cluster.weights import Inbox, Offer, node_folder
+from treadle.runtime.groups import Group, Lease
+from treadle.runtime.rollouts import Activity, Worker
+from treadle.runtime.transfer.manifest import Unavailable
+from treadle.runtime.weights import Weights
+
+TURN_SECONDS = 0.1
+
+# Given the node's folder, and a stack that stays open as long as the process. The last result is for the driver.
+BuildWorker = Callable[[Path, ExitStack], tuple[Worker, Weights, Any]]
+
+
+@dataclass
+class Orders:
+    offer: Offer | None = None
+    starts: list[Lease] = field(default_factory=list)
+    aborts: list[tuple[Lease, str]] = field(default_factory=list)
+
+
+class WorkerProcess:
+    def __init__(self, build: BuildWorker, timeout: float) -> None:
+        self._stack = ExitStack()
+        folder = self._stack.enter_context(node_folder())
+        self._worker, weights, self.facts = build(folder, self._stack)
+        self._inbox, self._timeout = Inbox(weights, folder, timeout), timeout
+        self._due: Offer | None = None
+        self._failing_since: float | None = None
+
+    def turn(self, orders: Orders) -> tuple[list[Group], Activity]:
+        for lease in orders.starts:
+            self._worker.start(lease)
+        for lease, reason in orders.aborts:
+            self._worker.abort(lease, reason)
+        if orders.offer:
+            self._due, self._failing_since = orders.offer, None
+        if self._due:
+            self._refresh(self._due)
+            return [], Activity.WEIGHTS if self._due else Activity.SAMPLE
+        end = time.monotonic() + TURN_SECONDS
+        while not (groups := self._worker.poll()) and time.monotonic() < end:
+            pass
+        return groups, self._worker.activity
+
+    def _refresh(self, offer: Offer) -> None:
+        """If the learner is gone or has moved on, a new offer will come. If none does, the fault is here."""
+        try:
+            self._inbox.accept(offer)
+            self._due = None
+        except Unavailable:
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since > 2 * self._timeout:
+                raise
+            time.sleep(TURN_SECONDS)

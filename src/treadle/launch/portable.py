@@ -1,0 +1,88 @@
+"""A recipe, its rows and its files, in a form that a process on any node can open."""
+
+import inspect
+import os
+import site
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+import cloudpickle
+
+from treadle.cluster.shipping import Parcel, matching_files, python_files
+from treadle.errors import UserError
+from treadle.launch.inputs import Examples, model_name
+from treadle.launch.recipe import TrainRecipe
+from treadle.runtime.settings import user_path
+from treadle.tasks.settings import Function
+
+TRAINER_FILES = (".pt", ".pth")  # another trainer's optimiser state, beside a model's weights
+
+
+@dataclass(frozen=True)
+class Portable:
+    """A private cluster is this machine, so it needs no parcels."""
+
+    pickled: bytes  # opened only once the user's modules can be imported
+    import_path: list[str]
+    working_folder: Path
+    code: dict[Path, Parcel]  # by the folder here
+    models: dict[str, Parcel]
+    timeout: float
+
+    @classmethod
+    def pack(cls, recipe: TrainRecipe, examples: Examples, base_model: str) -> "Portable":
+        model = model_name(recipe.model)
+        recipe = _with_functions(recipe, {}).model_copy(update={"model": model, "data": None, "eval_data": None})
+        try:
+            pickled = cloudpickle.dumps((recipe, examples))
+        except Exception as error:  # objects refuse with errors of their own choice
+            raise UserError(f"The rows cannot be sent to workers ({error}). Keep plain values in them.") from None
+        folders = dict.fromkeys(filter(None, map(_home, [*recipe.reward, *filter(None, [recipe.task])])))
+        code, models = {}, dict[str, Parcel]()
+        if recipe.joins:
+            for folder, files in matching_files(folders, recipe.cluster.files).items():
+                code[folder] = Parcel.pack(folder, {*files, *python_files(folder)})
+            for name in {model, base_model} if recipe.worker_range[1] else ():
+                files = {path for path in Path(name).glob("*") if path.is_file() and path.suffix not in TRAINER_FILES}
+                models |= {name: Parcel.pack(Path(name), files)} if files else {}
+        import_path = [] if recipe.joins else [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100 (as Python reads them)
+        return cls(pickled, import_path, Path.cwd(), code, models, recipe.cluster.learner_timeout)
+
+    def open(self, node_folder: Path) -> tuple[TrainRecipe, Examples]:
+        moved = {folder: parcel.unpack(node_folder, self.timeout) for folder, parcel in self.code.items()}
+        sys.path += [*self.import_path, *map(str, moved.values())]
+        os.chdir(self.working_folder if self.import_path else next(iter(moved.values()), node_folder))
+        recipe, examples = cloudpickle.loads(self.pickled)
+        return _with_functions(recipe, moved), examples
+
+    def model_on_node(self, name: str, node_folder: Path) -> str:
+        return str(self.models[name].unpack(node_folder, self.timeout)) if name in self.models else name
+
+
+def _with_functions(recipe: TrainRecipe, moved: dict[Path, Path]) -> TrainRecipe:
+    """Files are named by absolute paths, in the folders that they have moved to."""
+
+    def located(function: Function | None) -> Function | None:
+        if not isinstance(function, str) or not (folder := _home(function)):
+            return function
+        file, _, name = function.rpartition(":")
+        return f"{moved.get(folder, folder) / user_path(file).resolve().name}:{name}"
+
+    return recipe.model_copy(update={"reward": list(map(located, recipe.reward)), "task": located(recipe.task)})
+
+
+def _home(function: Function) -> Path | None:
+    """The folder from which a function's code is imported, unless it is installed."""
+    if isinstance(function, str):
+        file = function.rpartition(":")[0]
+        return user_path(file).resolve().parent if file else None
+    module = inspect.getmodule(getattr(function, "func", function))
+    if module is None or not getattr(module, "__file__", None):
+        return Path.cwd()  # a notebook's
+    path = Path(str(module.__file__)).resolve()
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    if any(path.is_relative_to(Path(folder).resolve()) for folder in installed):
+        return None
+    return path.parents[module.__name__.count(".") + (path.name == "__init__.py")]

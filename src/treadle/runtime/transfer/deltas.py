@@ -1,0 +1,42 @@
+"""Lossless differences between two arrays of bit patterns.
+
+A small update changes few bfloat16 weights, and most of those to a neighbouring value. So a delta holds the gaps
+between the changed places and the integer differences. Both are small numbers, whose bytes compress well when each
+byte position is compressed apart.
+"""
+
+import struct
+
+import numpy as np
+import zstandard
+
+MAX_CHANGED_SHARE = 0.25  # beyond it a delta saves less than it costs to make
+GAP = np.dtype("<u4")
+LENGTH = struct.Struct("<I")
+
+
+def encode(old: np.ndarray, new: np.ndarray) -> bytes | None:
+    """None where the new array should be sent as it is."""
+    changed = old != new
+    if np.count_nonzero(changed) > MAX_CHANGED_SHARE * len(new):
+        return None
+    places = np.flatnonzero(changed)
+    steps = new[places] - old[places]  # wraps around, and so does adding it
+    zigzag = (steps << 1) ^ (steps >> (8 * steps.itemsize - 1))  # -1, 1, -2 become 1, 2, 3
+    numbers = (np.diff(places, prepend=0).astype(GAP), zigzag)
+    planes = [plane for array in numbers for plane in array.view(np.uint8).reshape(-1, array.itemsize).T]
+    frames = [zstandard.compress(plane.tobytes(), 1) for plane in planes]
+    delta = b"".join(LENGTH.pack(len(frame)) + frame for frame in frames)
+    return delta if len(delta) < new.nbytes else None
+
+
+def apply(delta: bytes, bits: np.ndarray) -> None:
+    """In place."""
+    planes, at = [], 0
+    while at < len(delta):
+        (length,), at = LENGTH.unpack_from(delta, at), at + LENGTH.size
+        planes.append(np.frombuffer(zstandard.decompress(delta[at : at + length]), np.uint8))
+        at += length
+    gaps = np.stack(planes[: GAP.itemsize], axis=1).view(GAP)[:, 0]
+    zigzag = np.stack(planes[GAP.itemsize :], axis=1).view(f"<u{bits.itemsize}")[:, 0]
+    bits[gaps.cumsum()] += ((zigzag >> 1) ^ -(zigzag & 1)).view(bits.dtype)

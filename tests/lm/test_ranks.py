@@ -1,0 +1,122 @@
+"""Real FSDP2 ranks over gloo. Run as a script, this file is one of them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import torch.distributed as dist
+import transformers
+from gradients import TEMPERATURE, applied_gradient, assert_same, naive_gradient, varied_groups
+
+from treadle.lm.models import with_new_adapter
+from treadle.lm.settings import LearnerSettings
+from treadle.runtime.transfer.manifest import Manifest, blobs_of
+from treadle.runtime.transfer.publisher import Publisher
+from treadle.runtime.transfer.receiver import Receiver
+
+# With 999 tokens a pack the batch is one pack, or is cut anew; with 1, it is many, and not a multiple of the ranks.
+CASES = {
+    **{name: {"architecture": name} for name in tiny.ARCHITECTURES},
+    "many packs": {"pack_tokens": 1},
+    "recomputed": {"activation_tokens": 0},
+    "adapter": {"lora_rank": 4},
+    "idle rank": {"one_pack": True},
+    "idle rank, experts": {"one_pack": True, "architecture": "experts"},
+}
+
+
+def model_and_groups(architecture="llama", lora_rank=0, one_pack=False, **_):
+    model, groups = tiny.model(architecture), varied_groups()
+    if lora_rank:
+        model = with_new_adapter(model, LearnerSettings(lora_rank=lora_rank), seed=0)
+    if one_pack:  # answers of one token share their only row
+        groups = [tiny.group((float(token), [tiny.call([0, 5, 6], [token], [-3.0])]) for token in range(4, 9))]
+    return model, groups
+
+
+def one_rank(rank, size, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    results = {}
+    for name, case in CASES.items():
+        model, groups = model_and_groups(**case)
+        sizes = {key: value for key, value in case.items() if key.endswith("tokens")}
+        gradient, metrics = applied_gradient(
+            tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9, **sizes), groups
+        )
+        results[name] = {name: shard.full_tensor() for name, shard in gradient.items()}, metrics["grad_norm"]
+
+    learner = tiny.learner(tiny.model(), temperature=TEMPERATURE, kl_coef=0.1)
+    learner.restore(folder / "first")
+    learner.update(varied_groups(), 2)
+    learner.save(folder / "second")
+    learner.exports()["model"](folder / "model")
+    publisher = Publisher(torch.float32, 1, rank)
+    manifest = publisher.publish(2, learner.tensors())
+    results["published"] = manifest, {digest: bytes(publisher.read(digest)) for digest in blobs_of([manifest])}
+    torch.save(results, folder / f"{rank}.results")
+    dist.destroy_process_group()
+
+
+def after_steps(steps, start=None):
+    learner = tiny.learner(tiny.model(), temperature=TEMPERATURE, kl_coef=0.1)
+    learner.restore(start)
+    for step in steps:
+        learner.update(varied_groups(), step)
+    return learner
+
+
+def assert_close(tensors, learner):
+    for name, expected in learner.tensors().items():
+        assert torch.allclose(tensors[name], expected, atol=2e-5), name  # a step moves most weights by 1e-3
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request, tmp_path_factory):
+    """Their folder, and each one's results. Three divide no tensor evenly."""
+    folder, size = tmp_path_factory.mktemp("ranks"), request.param
+    (folder / "first").mkdir(), (folder / "second").mkdir()
+    after_steps([1]).save(folder / "first")
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {
+        "PYTHONPATH": str(Path(tiny.__file__).parent),
+        "GLOO_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": "1",
+    }
+    commands = [[sys.executable, __file__, str(rank), str(size), folder] for rank in range(size)]
+    processes = [subprocess.Popen(command, env=os.environ | environment) for command in commands]
+    try:
+        assert [process.wait(240) for process in processes] == [0] * size
+    finally:
+        for process in processes:
+            process.kill()
+    return folder, [torch.load(folder / f"{rank}.results", weights_only=False) for rank in range(size)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_sharded_gradient_is_the_naive_one(ranks, case):
+    expected = naive_gradient(*model_and_groups(**CASES[case]))
+    for results in ranks[1]:
+        gradient, norm = results[case]
+        assert_same(gradient, expected)
+        assert norm == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-5)
+
+
+def test_a_checkpoint_passes_from_one_rank_to_several_and_back(ranks):
+    assert_close(after_steps([3], ranks[0] / "second").tensors(), after_steps([1, 2, 3]))
+
+
+def test_the_export_and_the_published_shards_are_the_whole_model(ranks):
+    folder, results = ranks
+    manifests, blobs = zip(*(result["published"] for result in results), strict=True)
+    (version,) = Receiver().receive([Manifest.joined(manifests)], lambda origin, digest: blobs[origin][digest])
+    exported = dict(transformers.AutoModelForCausalLM.from_pretrained(folder / "model").named_parameters())
+    assert all(torch.equal(version.tensors[name], tensor) for name, tensor in exported.items())
+    assert_close(exported, after_steps([1, 2]))
+
+
+if __name__ == "__main__":
+    one_rank(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
