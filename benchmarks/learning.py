@@ -35,13 +35,14 @@ def same_answers(run, step, max_tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    scores = []
-    for seed in parser.parse_args().seeds:
+    parser.add_argument("--staleness", type=int, default=0)
+    arguments, scores = parser.parse_args(), []
+    for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
             recipe, run = treadle.init("orders", folder), treadle.Run(Path(folder, "run"))
-            command = [sys.executable, "-m", "treadle", "train", recipe, f"--seed={seed}", f"--out={run.path}"]
+            flags = [f"--seed={seed}", f"--staleness={arguments.staleness}", f"--out={run.path}"]
             started = time.perf_counter()
-            subprocess.run(command, check=True, stdout=sys.stderr)
+            subprocess.run([sys.executable, "-m", "treadle", "train", recipe, *flags], check=True, stdout=sys.stderr)
             wall, (first, *steps) = time.perf_counter() - started, run.metrics
             scores.append(steps[-1]["eval_reward/exact"])
             result = {
@@ -50,7 +51,7 @@ def main():
                 "exact_after": scores[-1],
                 "training_seconds": round(sum(line["step_seconds"] for line in steps)),
                 "wall_seconds": round(wall),
-                "largest_logprob_gap": max(line["logprob_gap"] for line in steps),
+                "largest_logprob_gap": max(line["logprob_gap"] or 0 for line in steps),
                 "same_in_transformers": same_answers(run, steps[-1]["step"], max_tokens=12),
             }
             print(json.dumps(result), flush=True)

@@ -57,7 +57,7 @@ def naive_gradient(stock, groups, reference=None, kl_coef=0.0):
                 if reference:
                     gap = tiny.stock_logprobs(reference, call.context, call.tokens, TEMPERATURE).detach() - logprobs
                     losses[-1] = losses[-1] + kl_coef * (gap.exp() - gap - 1)
-            loss, count = loss + torch.cat(losses).mean(), count + 1
+            loss, count = loss + torch.cat(losses).sum(), count + sum(map(len, losses))
     gradients = torch.autograd.grad(loss / count, list(trainable(stock).values()), materialize_grads=True)
     return dict(zip(trainable(stock), gradients, strict=True))
 

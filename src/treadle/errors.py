@@ -17,6 +17,10 @@ class RunFailed(Exception):
 class LearnerLost(RunFailed):
     """A learner's process died or fell silent, and with it all that was learned since the last checkpoint."""
 
+    def __init__(self, message: str, traceback: str = "") -> None:
+        super().__init__(message)
+        self.traceback = traceback
+
 
 class LimitReached(Exception):
     """Raised by `episode.chat` when the context is full or the episode has used all its model calls."""

@@ -45,6 +45,14 @@ def test_it_learns_and_plain_transformers_gives_the_same_answers(settings, archi
         assert expected.tolist() == pytest.approx(call["logprobs"], abs=1e-4)
 
 
+def test_a_bfloat16_run_exports_the_weights_that_it_sampled_with(settings, monkeypatch):
+    loaded, load = [], Weights.load
+    monkeypatch.setattr(Weights, "load", lambda weights: loaded.append(load(weights)) or loaded[-1])
+    run = treadle.train(**settings | {"dtype": "bfloat16", "lr": 1e-4, "eval_data": ["a"]})
+    for name, tensor in transformers.AutoModelForCausalLM.from_pretrained(run.model_path).named_parameters():
+        assert tensor.dtype == torch.bfloat16 and torch.equal(tensor, loaded[-1].tensors[name])
+
+
 @pytest.mark.parametrize("extra", [{}, {"lora_rank": 4, "kl_coef": 0.1}, {"lr_schedule": "cosine", "warmup_steps": 2}])
 def test_five_and_five_steps_equal_ten(settings, extra):
     settings |= {"steps": 10, **extra}

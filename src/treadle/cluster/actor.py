@@ -1,6 +1,7 @@
 """A process on the cluster that holds one part of the run, and the handle that notices when it is gone."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -17,6 +18,10 @@ PING_SECONDS = 1.0
 class ActorLost(Exception):
     """It died, fell silent or hit a fault of its own. Another may do better."""
 
+    def __init__(self, why: str, traceback: str = "") -> None:
+        super().__init__(why)
+        self.traceback = traceback  # shown only if the others do no better
+
 
 class _Raised(NamedTuple):
     error: Exception
@@ -26,6 +31,9 @@ class Host:
     """One thread does the work, and others answer meanwhile."""
 
     part: Any
+
+    def __init__(self) -> None:
+        threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
@@ -44,6 +52,13 @@ class Host:
     @ray.method(concurrency_group="reads")
     def read(self, digest: str) -> Any:
         return self.part.read(digest)
+
+
+def _exit_with_parent(parent: int) -> None:
+    """Ray misses its node's death where nothing reaps the dead, as in a container without an init."""
+    while os.getppid() == parent:
+        time.sleep(PING_SECONDS)
+    os._exit(1)
 
 
 @cache
@@ -77,7 +92,7 @@ class Actor:
 
     def has_result(self) -> bool:
         """Raises ActorLost if it never will."""
-        self._keep_in_touch()
+        self.keep_in_touch()
         if self.call and _is_ready(self.call):
             return True
         if self.call and time.monotonic() - self._sent_at > self._limit:
@@ -90,7 +105,8 @@ class Actor:
             raise result.error
         return result
 
-    def _keep_in_touch(self) -> None:
+    def keep_in_touch(self) -> None:
+        """Learns its `place`. Raises ActorLost if it is dead or silent."""
         waited = time.monotonic() - self._pinged_at
         if not self._answered and _is_ready(self._ping):
             self.place, self._answered = _get(self._ping), True
@@ -127,6 +143,6 @@ def _get(reference: Any) -> Any:
     try:
         return ray.get(reference, timeout=60)
     except ray.exceptions.RayTaskError as error:
-        raise ActorLost(f"it raised {error.traceback_str.strip().splitlines()[-1]}") from error
+        raise ActorLost(f"it raised {error.cause!r}", str(error)) from error
     except ray.exceptions.RayError as error:
         raise ActorLost("its process or its node died") from error

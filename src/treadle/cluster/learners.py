@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from treadle.runtime.transfer.manifest import Manifest
 
 POLL_SECONDS = 0.005
 MAKE_ROOM_AFTER = 0.25  # of the time that placing may take
+START_ATTEMPTS = 3
 SPARE_VERSIONS = 2  # served beyond those on offer, for workers that are still fetching them
 
 
@@ -40,8 +41,15 @@ class LearnerRanks:
         self.make_room: Callable[[], None] = lambda: None
         self.check_stop: Callable[[], None] = lambda: None
 
-    def start(self) -> None:
-        """Find room for the ranks and begin to build them. `finish_starting` waits for the rest."""
+    def begin(self) -> None:
+        """Find room for the ranks and let them load, while the caller starts other things before `open`."""
+        with suppress(LearnerLost):
+            self._start()
+
+    def open(self) -> None:
+        _retrying(self._finish_starting)
+
+    def _start(self) -> None:
         self.close()
         self._actors = [Actor(self._role, self._limits.timeout) for _ in range(self._size)]
         with self._together():
@@ -55,7 +63,7 @@ class LearnerRanks:
 
     def _place(self) -> None:
         started = asked = time.monotonic()
-        while (placed := sum(not actor.has_result() and bool(actor.place) for actor in self._actors)) < self._size:
+        while (placed := sum(bool(actor.place) for actor in self._actors)) < self._size:
             self.check_stop()
             if time.monotonic() - started > self._limits.start_timeout:
                 message = no_room(self._role, placed, self._size, self._limits.start_timeout)
@@ -64,15 +72,21 @@ class LearnerRanks:
                 self.make_room()
                 asked = time.monotonic()
             time.sleep(10 * POLL_SECONDS)
+            self.check()
 
-    def finish_starting(self) -> None:
+    def _finish_starting(self) -> None:
+        if not self._actors:
+            self._start()
         self.facts, self._exports = self._results(self.check_stop)[0]
         self._is_new = True
 
     def restore(self, checkpoint: Path | None) -> None:
+        _retrying(partial(self._restore, checkpoint))
+
+    def _restore(self, checkpoint: Path | None) -> None:
         if not (self._is_new and self._actors):
-            self.start()
-            self.finish_starting()
+            self.close()
+            self._finish_starting()
         self._is_new = False
         self._send("restore", checkpoint and checkpoint.resolve())
         self._results(self.check_stop)
@@ -108,7 +122,7 @@ class LearnerRanks:
             raise LearnerLost("The learners have been stopped.")
         with self._together():
             for actor in self._actors:
-                actor.has_result()
+                actor.keep_in_touch()
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         self._send(method, *arguments)
@@ -135,7 +149,7 @@ class LearnerRanks:
             yield
         except ActorLost as loss:
             self.close()
-            raise LearnerLost(f"A learner was lost: {loss}.") from None
+            raise LearnerLost(f"A learner was lost: {loss}.", loss.traceback) from None
         except BaseException:
             if any(actor.call or not actor.place for actor in self._actors):
                 self.close()
@@ -146,3 +160,11 @@ class LearnerRanks:
             actor.kill()
         self._actors, self._manifests = [], []
         shutil.rmtree(self._rendezvous, ignore_errors=True)
+
+
+def _retrying(start: Callable[[], None]) -> None:
+    """Loading a large model gives a node a long time in which to fail."""
+    for _ in range(START_ATTEMPTS - 1):
+        with suppress(LearnerLost):
+            return start()
+    return start()

@@ -13,7 +13,8 @@ import ray
 import torch
 import torch.distributed as dist
 
-from treadle.errors import UserError
+from treadle.errors import RunFailed, UserError
+from treadle.runtime.folder import is_disk_error
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Learner
 from treadle.runtime.transfer.manifest import Manifest
@@ -48,7 +49,7 @@ class RankProcess:
         self._learner, dtype, facts = build(self._stack)
         self._publisher = Publisher(dtype, versions, rank)
         self.facts = facts, list(self._learner.exports())
-        self.save, self.restore, self.read = self._learner.save, self._learner.restore, self._publisher.read
+        self.restore, self.read = self._learner.restore, self._publisher.read
 
     def accumulate(self, groups: list[Group], step: int) -> tuple[None, list[Any]]:
         self._learner.accumulate(groups, step)
@@ -63,8 +64,20 @@ class RankProcess:
     def publish(self, step: int) -> Manifest:
         return self._publisher.publish(step, self._learner.tensors())
 
+    def save(self, checkpoint: Path) -> None:
+        _write(self._learner.save, checkpoint)
+
     def export(self, name: str, folder: Path) -> None:
-        self._learner.exports()[name](folder)
+        _write(self._learner.exports()[name], folder)
+
+
+def _write(write: Callable[[Path], None], folder: Path) -> None:
+    try:
+        write(folder)
+    except Exception as error:
+        if is_disk_error(error):  # new ranks would do no better
+            raise RunFailed(str(error)) from None
+        raise
 
 
 def _join(rank: int, meeting: Meeting) -> None:

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 # Standard input closes when the user ends. The subshell is nobody's child, so Ray does not kill it with its actor.
-JANITOR = 'exec 3<&0; (read _ <&3; rm -f "$1/users/$2"; sleep 1; rmdir "$1/users" && rm -rf "$1") &'
+JANITOR = """exec 3<&0
+(read _ <&3; rm -f "$1/users/$2"; sleep 1; rmdir "$1/users" && mv "$1" "$1.$2" && rm -rf "$1.$2") &"""
 
 
 @contextmanager

@@ -37,7 +37,7 @@ class ClusterSettings(Settings):
     """Seconds that a worker or a rank may be silent before it is replaced."""
     learner_timeout: float = Field(3600.0, gt=0)
     """Seconds that loading a model, an update or a checkpoint may take before its process is replaced."""
-    start_timeout: float = Field(40.0, gt=0)
+    start_timeout: float = Field(30.0, gt=0)
     """Seconds to wait for the cluster to answer, or to have room. Raise it for an autoscaler."""
 
     @property

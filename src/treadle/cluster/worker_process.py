@@ -34,29 +34,31 @@ class WorkerProcess:
         self._inbox, self._timeout = Inbox(weights, folder, timeout), timeout
         self._due: Offer | None = None
         self._failing_since: float | None = None
+        self._has_sampled = True  # in its last turn
 
     def turn(self, orders: Orders) -> tuple[list[Group], Activity]:
         for lease in orders.starts:
             self._worker.start(lease)
         for lease, reason in orders.aborts:
             self._worker.abort(lease, reason)
-        if orders.offer:
-            self._due, self._failing_since = orders.offer, None
-        if self._due:
-            self._refresh(self._due)
-            return [], Activity.WEIGHTS if self._due else Activity.SAMPLE
+        if offer := orders.offer or self._due:
+            self._refresh(offer)
+            if self._due or self._has_sampled:  # a turn of its own, for the clock, unless offers would take them all
+                self._has_sampled = False
+                return [], Activity.WEIGHTS if self._due else Activity.SAMPLE
+        self._has_sampled = True
         end = time.monotonic() + TURN_SECONDS
         while not (groups := self._worker.poll()) and time.monotonic() < end:
             pass
         return groups, self._worker.activity
 
     def _refresh(self, offer: Offer) -> None:
-        """If the learner is gone or has moved on, a new offer will come. If none does, the fault is here."""
+        """If the learner is gone or has moved on, a new offer will come. If that does not help, the fault is here."""
         try:
             self._inbox.accept(offer)
-            self._due = None
+            self._due = self._failing_since = None
         except Unavailable:
-            self._failing_since = self._failing_since or time.monotonic()
+            self._due, self._failing_since = offer, self._failing_since or time.monotonic()
             if time.monotonic() - self._failing_since > 2 * self._timeout:
                 raise
             time.sleep(TURN_SECONDS)

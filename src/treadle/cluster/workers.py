@@ -50,10 +50,13 @@ class WorkerPool:
     def size(self) -> int:
         return sum(member.is_ready for member in self._members)
 
-    def open(self, check_stop: Callable[[], None]) -> None:
+    @property
+    def _needed(self) -> int:
+        return 1 if self._has_started else self._least
+
+    def open(self) -> None:
         """Wait for the least number of workers."""
         while self.size < self._least:
-            check_stop()
             self.poll()
         self._has_started = True
 
@@ -81,7 +84,7 @@ class WorkerPool:
             try:
                 self._hear(member)
             except ActorLost as loss:
-                self._lose(member, str(loss))
+                self._lose(member, loss)
         self._send_orders()
         ended, self._ended = self._ended, []
         return ended
@@ -111,20 +114,24 @@ class WorkerPool:
         else:
             try:
                 self.facts, member.is_ready, self._failed_starts = actor.result(), True, 0
-            except UserError as error:  # once others have started, the fault is this node's
-                raise ActorLost(str(error)) if self._has_started else error from None
+            except UserError as error:
+                if not self._has_started:
+                    raise
+                raise ActorLost(str(error)) from None  # others did start, so the fault is this node's
 
-    def _lose(self, member: _Member, why: str) -> None:
+    def _lose(self, member: _Member, loss: ActorLost) -> None:
         self._remove(member)
         rows = [str(lease.work) for lease in member.leases.values()]
         more = f" and {len(rows) - NAMED_ROWS} more" if len(rows) > NAMED_ROWS else ""
         again = f" Its work goes out again: {', '.join(rows[:NAMED_ROWS])}{more}." if rows else ""
-        self._warn(f"A {member.actor} was lost: {why.rstrip('.')}.{again}")
+        self._warn(f"A {member.actor} was lost: {str(loss).rstrip('.')}.{again}")
         if not member.is_ready:
             self._failed_starts += 1
             self._next_start = time.monotonic() + min(self._failed_starts**2, self._limits.start_timeout / 2)
-            if self._failed_starts >= FAILED_STARTS * self._least and not self.size:
-                raise RunFailed(f"Stopped, because {self._failed_starts} workers in a row did not start: {why}")
+            if self._failed_starts >= FAILED_STARTS * self._least and self.size < self._needed:
+                raise RunFailed(
+                    f"Stopped, because {self._failed_starts} workers in a row did not start: {loss}\n{loss.traceback}"
+                )
 
     def _remove(self, member: _Member) -> None:
         self._members.remove(member)
@@ -136,10 +143,13 @@ class WorkerPool:
         while len(self._members) < self._most and now >= self._next_start:
             self._members.append(_Member(Actor(self._role, self._limits.timeout)))
         placed = sum(bool(member.actor.place) for member in self._members)
-        needed = 1 if self._has_started else self._least
-        self._short_since = None if placed >= needed or len(self._members) < self._most else self._short_since or now
-        if self._short_since and now - self._short_since > self._limits.start_timeout:
-            message = no_room(self._role, placed, needed, self._limits.start_timeout)
+        is_backing_off = len(self._members) < self._most
+        if placed >= self._needed or is_backing_off:
+            self._short_since = None
+        elif self._short_since is None:
+            self._short_since = now
+        elif now - self._short_since > self._limits.start_timeout:
+            message = no_room(self._role, placed, self._needed, self._limits.start_timeout)
             raise RunFailed(message) if self._has_started else UserError(message)
 
     def make_room(self) -> None:

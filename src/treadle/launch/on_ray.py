@@ -11,7 +11,7 @@ import psutil
 import ray
 import torch
 
-from treadle.cluster.learners import LearnerRanks
+from treadle.cluster.learners import SPARE_VERSIONS, LearnerRanks
 from treadle.cluster.placement import Placement, Role, place
 from treadle.cluster.rewards import RemotePool
 from treadle.cluster.session import connected
@@ -53,13 +53,12 @@ class Blueprint:
     def worker(self, folder: Path, stack: ExitStack) -> tuple[Worker, Weights, list[str]]:
         recipe, examples = self.portable.open(folder)
         model, base = (self.portable.model_on_node(name, folder) for name in (str(recipe.model), self.base_model))
-        seat, warnings = Seat(learns=False), list[str]()
-        loaded = self._load(
-            recipe.model_copy(update={"model": model}), base, self.placement.worker, seat, stack, warnings
-        )
-        role = self.placement.reward
+        recipe, role = recipe.model_copy(update={"model": model}), self.placement.reward
         start = (lambda *_: RemotePool(self.rewards, role, recipe.cluster)) if role else local_pool
-        code, weights = UserCode(recipe.part(RewardSettings), start), Weights(loaded.facts.hardware.dtype)
+        code = UserCode(recipe.part(RewardSettings), start)  # before the model, since it may find no room
+        seat, warnings = Seat(learns=False, versions=recipe.versions_in_use + 1), list[str]()  # one is arriving
+        loaded = self._load(recipe, base, self.placement.worker, seat, stack, warnings)
+        weights = Weights(loaded.facts.hardware.dtype)
         return loaded.worker(weights, training_splits(recipe, examples), code, self.total_steps), weights, warnings
 
     def rewards(self, folder: Path) -> Pool:
@@ -67,7 +66,8 @@ class Blueprint:
 
     def learner(self, stack: ExitStack) -> tuple[LanguageLearner, torch.dtype, tuple[Facts, list[str]]]:
         recipe, _ = self.portable.open(stack.enter_context(node_folder()))
-        seat, warnings = Seat(samples=False, ranks=recipe.ranks), list[str]()
+        seat = Seat(samples=False, ranks=recipe.ranks, versions=recipe.versions_in_use + SPARE_VERSIONS)
+        warnings: list[str] = []
         loaded = self._load(recipe, self.base_model, self.placement.learner, seat, stack, warnings)
         learner = loaded.learner(recipe.temperature, self.total_steps)
         return learner, loaded.facts.hardware.dtype, (loaded.facts, warnings)
@@ -97,12 +97,12 @@ def on_ray(
     ranks = LearnerRanks(
         blueprint.learner, placement.learner, recipe, rendezvous=folder.rendezvous, versions=recipe.versions_in_use
     )
-    stack.enter_context(closing(ranks)).start()
+    stack.enter_context(closing(ranks)).begin()
 
     worker: Worker
     if most:
         worker = pool = stack.enter_context(closing(WorkerPool(blueprint.worker, placement.worker, recipe, warn)))
-        pool.open(ranks.check)
+        pool.open()
         ranks.make_room, warnings = pool.make_room, pool.facts
         deliver = partial(_offer_to_pool, pool)
     else:
@@ -112,7 +112,7 @@ def on_ray(
         loaded = Loaded(policy, recipe.seed, warnings.append)
         worker = loaded.worker(weights, training_splits(recipe, examples), code, total_steps)
         deliver = partial(_accept_here, Inbox(weights, stack.enter_context(node_folder()), recipe.cluster.timeout))
-    ranks.finish_starting()
+    ranks.open()
     facts, learner_warnings = ranks.facts
     for warning in dict.fromkeys([*learner_warnings, *warnings]):
         warn(warning)

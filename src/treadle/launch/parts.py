@@ -54,7 +54,7 @@ def in_this_process(
     recipe: TrainRecipe, examples: Examples, code: UserCode, warn: Callable[[str], None], stack: ExitStack
 ) -> Parts:
     stack.enter_context(computing(recipe.threads_of(None), deterministic=recipe.deterministic))
-    policy = Policy(recipe, examples, warn, Seat(deterministic=recipe.deterministic))
+    policy = Policy(recipe, examples, warn, Seat(versions=recipe.versions_in_use, deterministic=recipe.deterministic))
     loaded, weights = Loaded(policy, recipe.seed, warn), Weights(policy.hardware.dtype, recipe.versions_in_use)
     total_steps, _ = recipe.length(len(examples[TRAIN]), recipe.prompts_per_step)
     worker = loaded.worker(weights, training_splits(recipe, examples), code, total_steps)

@@ -47,7 +47,7 @@ class Policy:
         self.renderer = Renderer(self.files, self.prompts)
         self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, TrainRecipe) else None
         self.prompt_lengths = {} if recipe.task else {n: self._measure(e, warn) for n, e in examples.items()}
-        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning if seat.learns else None, seat)
+        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat)
         if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
             warn(shortage)
 

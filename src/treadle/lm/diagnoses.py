@@ -3,6 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from statistics import fmean
 
 import torch
 
@@ -13,6 +14,7 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.rewards.scores import Failure
 
 GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean absolute difference of log-probabilities
+GAP_STEPS = 5  # averaged, since a late step may score only a few tokens
 FLAT_STEPS = 3
 STOP_AT_FAILING_SHARE = 0.75
 STOP_AFTER_NON_FINITE = 3
@@ -37,6 +39,7 @@ class Diagnoses:
         # For each recent group, each episode's failure or None.
         self._recent: deque[list[Failure | None]] = deque(maxlen=max(32, 4 * rows_per_step))
         self._flat_steps = self._non_finite_steps = 0
+        self._gaps: deque[float] = deque(maxlen=GAP_STEPS)
         self._stale: deque[int] = deque(maxlen=STALE_STEPS)  # groups dropped in each recent step
         self._stale_limit = STALE_SHARE / (1 - STALE_SHARE) * STALE_STEPS * rows_per_step
 
@@ -110,10 +113,11 @@ class Diagnoses:
                 "learns less from slow rows; dropped_length/stale shows how long they were. Raise staleness, or set "
                 "it to 0, which waits for every group.",
             )
-        if (line["logprob_gap"] or 0) > GAP_TOLERANCE[self._dtype]:
+        self._gaps.extend([] if line["logprob_gap"] is None else [line["logprob_gap"]])
+        if self._gaps and (gap := fmean(self._gaps)) > GAP_TOLERANCE[self._dtype]:
             self._warn(
                 "gap",
-                f"Sampler and learner disagree: their log-probabilities differ by {line['logprob_gap']:.2g} on "
+                f"Sampler and learner disagree: their log-probabilities differ by {gap:.2g} on "
                 f"average, above the tolerance of {GAP_TOLERANCE[self._dtype]:g}. Importance weights correct only "
                 "part of that. Try --dtype float32; if it stays, this model is not supported.",
             )

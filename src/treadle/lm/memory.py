@@ -1,6 +1,7 @@
 """Estimates a run's memory from the model's shapes, before any weight is loaded."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -22,6 +23,7 @@ class Seat:
     learns: bool = True
     ranks: int = 1  # that the learner is sharded over
     neighbours: int = 1  # processes that draw on the same memory, this one included
+    versions: int = 1  # of the weights, that it holds at once
     deterministic: bool = False
 
 
@@ -42,30 +44,33 @@ class MemoryPlan:
         cls, files: ModelFiles, hardware: Hardware, learner: LearnerSettings | None, seat: Seat
     ) -> "MemoryPlan":
         model, config, size = files.skeleton(), files.config.get_text_config(), hardware.dtype.itemsize
-        count = sum(parameter.numel() for parameter in model.parameters())
-        fixed = count * size * (2 if hardware.device.type == "cpu" else 1)  # the sampler's, and its prepacked form
-        fixed = fixed if seat.samples else count * size // seat.ranks  # or the learner's frozen or published weights
-        layers, width = config.num_hidden_layers, config.hidden_size
-        heads = getattr(config, "num_attention_heads", 1)
-        key_width = (getattr(config, "num_key_value_heads", None) or heads) * (
-            getattr(config, "head_dim", None) or width // heads
-        )
-        activations, remedy = 0, "Choose a smaller model or --dtype bfloat16."
-        if learner:
-            rank = learner.lora_rank or files.adapter_rank
-            matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
-            trained = rank * sum(sum(matrix.shape) for matrix in matrices) if rank else count
-            # float32 weights, gradients and AdamW's two moments, and the KL term's reference.
-            fixed += trained * (16 + 4 * bool(learner.kl_coef)) // seat.ranks
-            if size == 2:  # autocast's copies; on the CPU, an adapter's merged export is in float32 too
-                fixed += trained * size + (count * 2 if rank and hardware.device.type == "cpu" else 0)
-            inner = getattr(config, "intermediate_size", None)
-            activations = layers * (10 * width * 4 + 4 * (inner if isinstance(inner, int) else 4 * width) * size)
-            remedy = remedy if rank else "Train an adapter with --lora-rank 16, or choose a smaller model."
+        count, is_cpu = sum(parameter.numel() for parameter in model.parameters()), hardware.device.type == "cpu"
+        rank = learner and (learner.lora_rank or files.adapter_rank)
+        matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
+        trained = rank * sum(sum(matrix.shape) for matrix in matrices) if rank else count if learner else 0
+
+        def fixed_bytes(seat: Seat) -> int:
+            if seat.samples:  # the weights, their prepacked form, and older versions
+                fixed = size * (count * (1 + is_cpu) + trained * (seat.versions - 1))
+            else:  # the frozen weights, and the versions that it serves
+                fixed = size * (count + trained * is_cpu * seat.versions) // seat.ranks
+            if learner and seat.learns:
+                # float32 weights, gradients and AdamW's two moments, and the KL term's reference.
+                fixed += trained * (16 + 4 * bool(learner.kl_coef)) // seat.ranks
+                if size == 2:  # autocast's copies; on the CPU, an adapter's merged export is in float32 too
+                    fixed += trained * size + (count * 2 if rank and is_cpu else 0)
+            return fixed
+
         free, total = hardware.memory()
-        # What is free changes from run to run, and the sizes that follow from it change the rounding.
-        spare = max(0, total // 2 - fixed if seat.deterministic else free // seat.neighbours - fixed - WORKSPACE_BYTES)
-        return cls(free, total, spare, fixed + WORKSPACE_BYTES, 2 * layers * key_width * size, activations, remedy)
+        spare = free // seat.neighbours - fixed_bytes(seat) - WORKSPACE_BYTES
+        if seat.deterministic:  # batch sizes follow from it and change the rounding, so only the machine may decide it
+            spare = total // 2 - fixed_bytes(Seat(ranks=seat.ranks))
+        cache, activations = _bytes_per_token(config, size)
+        remedy = "Choose a smaller model or --dtype bfloat16."
+        if learner and not rank:
+            remedy = "Train an adapter with --lora-rank 16, or choose a smaller model."
+        activations *= bool(learner and seat.learns)
+        return cls(free, total, max(0, spare), fixed_bytes(seat) + WORKSPACE_BYTES, cache, activations, remedy)
 
     @property
     def least(self) -> int:
@@ -94,3 +99,13 @@ class MemoryPlan:
         if self.least > self.free:
             return f"Memory is short: this needs {self}. Close other programs. Or: {self.remedy}"
         return None
+
+
+def _bytes_per_token(config: Any, size: int) -> tuple[int, int]:
+    """In the sampler's cache, and in the learner's activations."""
+    layers, width, heads = config.num_hidden_layers, config.hidden_size, getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    key_width = key_heads * (getattr(config, "head_dim", None) or width // heads)
+    inner = getattr(config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * width
+    return 2 * layers * key_width * size, layers * (10 * width * 4 + 4 * inner * size)

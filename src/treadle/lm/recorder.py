@@ -19,9 +19,11 @@ class Recorder:
 
     def __init__(self, renderer: Renderer, settings: PromptSettings, sampling: Sampling, seed: str) -> None:
         self._renderer, self._settings, self._sampling, self._seed = renderer, settings, sampling, seed
+        self._attempts = 0
         self.restart()
 
     def restart(self) -> None:
+        self._attempts += 1
         self.trajectory = Trajectory()
         self._finished: list[Rendered] = []
         self._requests = 0
@@ -29,6 +31,12 @@ class Recorder:
     @property
     def done(self) -> bool:
         return self.trajectory.reward is not None or self.trajectory.failure is not None
+
+    @property
+    def has_crashed(self) -> bool:
+        """The process that ran its task or reward died, and it was started again or excluded."""
+        failure = self.trajectory.failure
+        return self._attempts > 1 or bool(failure and failure.reason == "crash")
 
     def render(self, prompt: Prompt) -> Rendered:
         rendered = self._renderer.render(prompt, self._finished)

@@ -10,7 +10,7 @@ from treadle.lm.recorder import Recorder
 from treadle.lm.rendering import Renderer
 from treadle.lm.rollouts import RewardRollout, Switchboard, TaskRollout, start_probe
 from treadle.lm.settings import EvalSettings, PromptSettings
-from treadle.runtime.groups import PROBE, STALE, TIMED_OUT, TRAIN, Group, Lease
+from treadle.runtime.groups import LOST, PROBE, STALE, TIMED_OUT, TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.runtime.weights import Weights
 from treadle.tasks.data.examples import Example
@@ -20,6 +20,7 @@ from treadle.tasks.scoring import UserCode
 
 POLL_SECONDS = 0.05
 WHY_ABORTED = {
+    LOST: "the process of one of the row's episodes crashed",
     STALE: "it was still running when its weights became too old to train on",
     TIMED_OUT: "the row's episodes outlasted group_timeout; raise it if they need to",
 }
@@ -75,11 +76,19 @@ class LanguageWorker:
     def poll(self) -> list[Group]:
         self._pace()
         self._board.turn(0 if self._ended else POLL_SECONDS)
+        if not self.pacing.interruptible:
+            self._repeat_after_crashes()
         self._pace()
         for lease in [lease for lease, recorders in self._open.items() if all(r.done for r in recorders)]:
             self._close(lease)
         ended, self._ended = self._ended, []
         return ended
+
+    def _repeat_after_crashes(self) -> None:
+        """An episode that is left out, or runs again beside its siblings' later turns, would change the result."""
+        for lease, recorders in list(self._open.items()):
+            if lease.work.split == TRAIN and any(recorder.has_crashed for recorder in recorders):
+                self.abort(lease, LOST)
 
     def _pace(self) -> None:
         if self._open:

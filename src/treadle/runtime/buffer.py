@@ -92,7 +92,11 @@ class Buffer:
             return True
         if lease.losses + 1 == MAX_LOSSES:
             self._repeat(replace(lease, losses=0))
-            raise RunFailed(f"Stopped, because {MAX_LOSSES} workers in turn were lost while they had {lease.work}.")
+            suspects = [lease, *(other for other in self._leased.values() if other.losses == lease.losses)]
+            raise RunFailed(
+                f"Stopped, because this work was lost {MAX_LOSSES} times, with its worker or the process of its reward "
+                f"or task: {', '.join(str(suspect.work) for suspect in suspects)}. One of these may be the cause."
+            )
         self._repeat(replace(lease, losses=lease.losses + 1))
         return False
 
@@ -174,6 +178,7 @@ class OrderedBuffer(Buffer):
 
     @property
     def _dropped_in_batch(self) -> int:
+        """Their room is the next version's, also if the update fails and a checkpoint has to lease lost work."""
         return self.batch_size - len(self.batch.groups) if self.batch.groups else 0
 
     def _repeat_at(self, old: Lease, version: int) -> int:

@@ -42,7 +42,7 @@ class StepLog:
             file.write(new)
             file.truncate()
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: float) -> None:
         kept = [_encode(line).decode() for line in self.read() if line["step"] <= step]
         atomic.write_text(self.path, "".join(kept))
 
@@ -50,6 +50,11 @@ class StepLog:
 def _encode(line: Metrics) -> bytes:
     strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
     return json.dumps(strict).encode() + b"\n"
+
+
+def is_disk_error(error: Exception) -> bool:
+    """The system, safetensors and SQLite each report one with a class of their own."""
+    return bool(re.search("No space left|quota exceeded|disk is full|disk I/O error", str(error), re.IGNORECASE))
 
 
 class RunFolder:
@@ -96,8 +101,8 @@ class RunFolder:
     def explaining_a_full_disk(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # the system, safetensors and SQLite each report it with a class of their own
-            if not re.search("No space left|quota exceeded|disk is full|disk I/O error", str(error), re.IGNORECASE):
+        except Exception as error:
+            if not is_disk_error(error):
                 raise
             raise RunFailed(
                 f"The disk that holds {self.path} is full or failing ({error}). Free some space: a new checkpoint is "
@@ -106,8 +111,9 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after a step, so that each step stands once."""
-        for log in (self.metrics, self.warnings, self.episodes):
-            log.rewind(step)
+        self.metrics.rewind(step)
+        self.episodes.rewind(step)
+        self.warnings.rewind(math.inf)  # what they told of did happen, so only a torn line goes
 
     def exported(self) -> Metrics:
         """The metrics of the step that `model/` holds; empty if there is none."""

@@ -85,19 +85,22 @@ class Training:
                     self.display.warn(f"{loss} The learners were restarted from step {self.loop.version}.")
                 return self._train()
             except LearnerLost as error:
-                loss, restarts = str(error), 1 if self.loop.version > furthest else restarts + 1
+                loss, restarts = error, 1 if self.loop.version > furthest else restarts + 1
                 furthest = max(furthest, self.loop.version)
                 if restarts > MAX_RESTARTS:
-                    raise RunFailed(f"Stopped after {MAX_RESTARTS} restarts that got no further. {loss}") from None
+                    raise RunFailed(
+                        f"Stopped after {MAX_RESTARTS} restarts that got no further. {loss}\n{loss.traceback}"
+                    ) from None
 
     def _train(self) -> None:
         self.loop.publish(self.loop.version)
         try:
-            if self.loop.version == 0:
+            if self._is_evaluation_due:  # a checkpoint comes before its step's evaluation
                 self._evaluate()
             self._step_ended = time.perf_counter()
-            while self.loop.version < self.total_steps and self._step():
-                pass
+            while self.loop.version < self.total_steps:
+                if not self._step():
+                    self.total_steps = self.loop.version  # also for learners that have to start again
             self._evaluate()
         except LearnerLost:
             raise
@@ -127,7 +130,7 @@ class Training:
         every = self.settings.checkpoint_every
         if step % every == 0 if every else now - self._saved_at >= CHECKPOINT_SECONDS:
             self._save()
-        if step == self.total_steps or (self.settings.eval_every and step % self.settings.eval_every == 0):
+        if self._is_evaluation_due:
             self._evaluate()
         return not (self.on_step and self.on_step(dict(self._line)))
 
@@ -145,10 +148,21 @@ class Training:
         self._keep_episodes(dropped)
         self.loop.buffer.settle()
 
+    @property
+    def _is_evaluation_due(self) -> bool:
+        step, every = self.loop.version, self.settings.eval_every
+        return step in (0, self.total_steps) or bool(every and step % every == 0)
+
     def _evaluate(self) -> None:
-        """Score the current version, unless that is done already."""
-        if not self.eval_sets or "eval_reward" in self._line:
-            return
+        """Score the current version, unless that is done already, and export it if it is the best."""
+        if self.eval_sets:
+            started = time.perf_counter()
+            if "eval_reward" not in self._line:
+                self._score_held_out()
+            self.exporter.consider(self._line)
+            self._step_ended += time.perf_counter() - started
+
+    def _score_held_out(self) -> None:
         started, step = time.perf_counter(), self.loop.version
         results = {
             name: self.loop.rollouts.evaluate(name, rows, step, self.settings.group_timeout)
@@ -160,8 +174,6 @@ class Training:
         self._log({"step": step, **figures})
         self._keep_episodes([group for groups in results.values() for group in groups])
         self.display.show_evaluation(step, figures)
-        self.exporter.consider(self._line)
-        self._step_ended += time.perf_counter() - started
 
     def _log(self, figures: Metrics) -> None:
         self._write(figures)

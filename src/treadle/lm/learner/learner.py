@@ -12,12 +12,13 @@ import torch
 from treadle.algorithms.losses import CORRECTIONS, importance_ratios, kl_to_reference, policy_gradient
 from treadle.errors import RunFailed
 from treadle.lm import models
-from treadle.lm.episodes import Call, scored
+from treadle.lm.episodes import Call
 from treadle.lm.hardware import Hardware
-from treadle.lm.learner.credit import Credit, assign_credit
+from treadle.lm.learner.credit import assign_credit
 from treadle.lm.learner.optimiser import Optimiser
 from treadle.lm.learner.packing import Pack, pack_for_ranks
 from treadle.lm.learner.ranks import Ranks
+from treadle.lm.learner.rounding import dither
 from treadle.lm.learner.scorer import Scorer
 from treadle.lm.parity import Parity
 from treadle.lm.settings import LearnerSettings
@@ -44,8 +45,12 @@ class LanguageLearner:
         self._tokenizer, self._settings, self._device = tokenizer, settings, hardware.device
         self._pack_tokens, self._activation_tokens = pack_tokens, activation_tokens
         self._ranks = Ranks(hardware.device)
+        if hardware.dtype == torch.bfloat16 and not models.has_adapter(model):
+            dither(models.trainable(model).values())
         self._whole_model = self._ranks.gatherer(model)
         self._exports = {"adapter": models.save_adapter} if models.has_adapter(model) else {}
+        # The weights that were sampled and scored are the rounded ones. Unrounded, they would be another model.
+        self._export_dtype = torch.float32 if models.has_adapter(model) else hardware.dtype
         self._exports["model"] = models.save_merged  # last: it needs a float32 copy of the model, and may fail for it
         self._reference = None
         if settings.kl_coef:  # the model as it is now, adapter included, before any checkpoint is restored
@@ -55,21 +60,20 @@ class LanguageLearner:
         self._trainable = models.trainable(model)
         self._optimiser = Optimiser(self._trainable, settings, total_steps, self._ranks)
         self._sums: Counter[str] = Counter()  # over the step so far
-        self._unscored: dict[Call, Credit] = {}  # the step's calls that needed no forward pass
+        self._unscored: dict[Call, float] = {}  # the step's calls that needed no forward pass
 
     def accumulate(self, groups: list[Group], step: int) -> None:
-        """Advantages need one group only, and the mean over episodes is taken last, so a batch can come in parts."""
-        credits: dict[Call, Credit] = {}
+        """Advantages need one group only, and the mean over tokens is taken last, so a batch can come in parts."""
+        credits: dict[Call, float] = {}
         for group in groups:
             own = assign_credit(group)
             if group.lease.work.split == PROBE:
                 sums = self._score(own, step, learn=False)
                 self._sums.update(gap=sums["gap"], fresh_tokens=sums["fresh_tokens"])
                 continue
-            is_informative = any(credit.advantage for credit in own.values())
-            self._sums.update(groups=1, episodes=len(scored(group)), informative=is_informative)
-            for call, credit in own.items():
-                (credits if credit.advantage or self._reference else self._unscored)[call] = credit
+            self._sums.update(groups=1, sampled=sum(len(call.tokens) for call in own), informative=any(own.values()))
+            for call, advantage in own.items():
+                (credits if advantage or self._reference else self._unscored)[call] = advantage
         self._sums.update(self._score(credits, step, learn=True))
 
     def update(self, groups: list[Group], step: int) -> Metrics:
@@ -79,7 +83,7 @@ class LanguageLearner:
         if not has_signal:  # one call is still scored, to keep watch on the sampler
             sums.update(self._score(dict([unscored.popitem()]), step, learn=False))
         return {
-            "grad_norm": self._optimiser.step(step, 1 / sums["episodes"]) if has_signal else 0.0,
+            "grad_norm": self._optimiser.step(step, 1 / sums["sampled"]) if has_signal else 0.0,
             "informative_groups": sums["informative"] / sums["groups"],
             "logprob_gap": sums["gap"] / sums["fresh_tokens"] if sums["fresh_tokens"] else None,
             **({"logprob_drift": sums["drift"] / sums["tokens"]} if sums["drift"] else {}),
@@ -89,7 +93,7 @@ class LanguageLearner:
             "packed_tokens": sums["packed"],
         }
 
-    def _score(self, credits: Mapping[Call, Credit], step: int, *, learn: bool) -> Counter[str]:
+    def _score(self, credits: Mapping[Call, float], step: int, *, learn: bool) -> Counter[str]:
         """With `learn`, add the calls' gradient."""
         if not credits:
             return Counter()
@@ -107,13 +111,13 @@ class LanguageLearner:
         sums: dict[str, Any] = dict(zip(TOKEN_SUMS, self._ranks.add_up(totals).tolist(), strict=True))
         return Counter(sums | {"packed": sum(len(pack.tokens) for pack in packs)})
 
-    def _score_pack(self, pack: Pack, credits: Mapping[Call, Credit], version: int) -> torch.Tensor:
+    def _score_pack(self, pack: Pack, credits: Mapping[Call, float], version: int) -> torch.Tensor:
         per_token = [
-            (logprob, sampled_at == version, *credits.get(call, Credit(0, 0)))  # a filler has no credit
+            (logprob, sampled_at == version, credits.get(call, 0), call in credits)  # a filler has no credit
             for call in pack.calls
             for logprob, sampled_at in zip(call.logprobs, call.token_versions, strict=True)
         ]
-        sampled, is_fresh, advantage, share = torch.tensor(per_token, device=self._device).T
+        sampled, is_fresh, advantage, is_real = torch.tensor(per_token, device=self._device).T
         with torch.no_grad():
             reference = self._reference(pack) if self._reference else None
         with self._scorer.recomputing() if len(pack.tokens) > self._activation_tokens else contextlib.nullcontext():
@@ -124,10 +128,10 @@ class LanguageLearner:
         kl = torch.zeros_like(logprobs) if reference is None else kl_to_reference(logprobs, reference)
         losses = policy_gradient(logprobs, advantage, weights) + self._settings.kl_coef * kl
         if losses.requires_grad:
-            (losses * share).sum().backward()
+            (losses * is_real).sum().backward()
         distance = (logprobs - sampled).abs()
         terms = [torch.ones_like(kl), is_fresh, distance * is_fresh, distance * (1 - is_fresh), kl, ratios > cap]
-        return (torch.stack(terms).detach() * (share > 0)).sum(1)
+        return (torch.stack(terms).detach() * is_real).sum(1)
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The trainable ones, by name; with several ranks, each holds a shard."""
@@ -145,4 +149,4 @@ class LanguageLearner:
 
     def _export(self, save: Callable[..., None], folder: Path) -> None:
         if model := self._whole_model():
-            save(model, self._tokenizer, folder, torch.float32)
+            save(model, self._tokenizer, folder, self._export_dtype)

@@ -1,0 +1,157 @@
+"""Whole runs on real Ray clusters on loopback. Each process imports torch, so each test checks much."""
+
+import ipaddress
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import tomli_w
+import torch
+from nodes import adopting_orphans, descendants, eventually, kill, local_cluster, processes_of_runs
+from runs import assert_nothing_lost_or_repeated, episodes, same_checkpoints, warned
+
+import treadle
+from treadle.cluster.rank_process import Meeting, RankProcess
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds orphans with Linux's subreaper")
+
+RUN = treadle.Run(Path("run"))
+
+
+def command(settings):
+    Path("recipe.toml").write_text(tomli_w.dumps(settings))
+    return [sys.executable, "-m", "treadle", "train", "recipe.toml"]
+
+
+def wait_for_line(process, condition=bool):
+    """Of a step that has not been logged yet."""
+    seen = len(RUN.metrics)
+    assert eventually(lambda: process.poll() is not None or any(map(condition, RUN.metrics[seen:])))
+    assert process.poll() is None
+
+
+def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_processes(settings):
+    settings |= {"deterministic": True, "staleness": 1, "checkpoint_every": 2, "dtype": "bfloat16", "lr": 1e-4}
+    with adopting_orphans():
+        before = set(descendants())
+        driver = subprocess.Popen(command(settings | {"workers": 2, "steps": 10**6}))
+        wait_for_line(driver, lambda line: line["step"] >= 5)
+        addresses = set()
+        for process in set(descendants()) - before:
+            with suppress(psutil.NoSuchProcess):
+                addresses |= {end.ip for link in process.net_connections() for end in (link.laddr, link.raddr) if end}
+        assert addresses and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+        driver.kill()
+        assert eventually(lambda: set(descendants()) <= before, 60), set(descendants()) - before
+    assert all(0 < line["weight_bytes"] < 20_096 for line in RUN.metrics if line["grad_norm"])  # half of the whole
+
+    steps = len(RUN.metrics) + 2
+    treadle.resume("run", workers=0, steps=steps)
+    assert same_checkpoints("run", treadle.train(**settings | {"steps": steps, "out": "whole"}))
+    last = treadle.resume("run", learners=2, steps=steps + 2).metrics[-1]
+    assert last["step"] == steps + 2 and last["weight_bytes"] and warned(RUN, "With another learners") == 1
+    assert_nothing_lost_or_repeated("run", rows=8)
+
+
+TASK = """
+import asyncio, os, pathlib
+from helpers.scores import variety
+
+async def task(episode, row):
+    reply = await episode.chat(row["prompt"])
+    episode.log(node=os.environ["NODE"], folder=os.getcwd(), note=pathlib.Path("note.txt").read_text())
+    while pathlib.Path(row["hold"]).exists():
+        pathlib.Path(row["hold"]).write_text("held")
+        await asyncio.sleep(0.1)
+    return variety(reply.text)
+"""
+
+
+def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(settings, monkeypatch, tmp_path):
+    Path("code/helpers").mkdir(parents=True)
+    Path("code/task.py").write_text(TASK)
+    Path("code/helpers/scores.py").write_text("def variety(text): return len(set(text))")
+    Path("code/note.txt").write_text("shipped")
+    hold = tmp_path / "hold"
+    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": p, "hold": str(hold)}) + "\n" for p in "abcdefgh"))
+    del settings["reward"]
+    labels = {f"{role}_labels": {"role": role} for role in ("worker", "learner", "reward")}
+    settings |= {"task": "code/task.py:task", "lora_rank": 2, "steps": 10**6, "max_workers": 2, "staleness": 1}
+    settings |= {"cluster": labels | {"worker_cpus": 1, "learner_cpus": 1, "timeout": 15, "files": ["*.txt"]}}
+
+    with local_cluster() as nodes:
+
+        def add(role):
+            monkeypatch.setenv("NODE", role)
+            return nodes.add(1, role=role)
+
+        first, _, _ = add("worker"), add("learner"), add("reward")
+        driver = subprocess.Popen(command(settings | {"ray": nodes.address}))
+        wait_for_line(driver, lambda line: line["workers"] == 1)
+        shutil.rmtree("code")
+        add("worker")
+        wait_for_line(driver, lambda line: line["workers"] == 2)
+        nodes.remove(first)
+        wait_for_line(driver, lambda line: line["workers"] == 1)
+
+        hold.touch()
+        assert eventually(hold.read_text)
+        kill(*descendants("ray::TreadleWorker"))
+        assert eventually(lambda: not descendants("ray::TreadleReward"))
+        hold.unlink()
+        wait_for_line(driver)
+        driver.terminate()
+        assert driver.wait(120) == 143
+        assert eventually(lambda: not processes_of_runs())
+
+    assert warned(RUN, "Its work goes out again: train row")
+    assert_nothing_lost_or_repeated("run", rows=8)
+    places = {tuple(e["logged"].values()) for e in episodes("run") if e["advantage"] is not None}
+    assert {(node, note) for node, _, note in places} == {("reward", "shipped")}
+    assert all(Path(folder).is_relative_to(nodes.scratch) for _, folder, _ in places)
+    adapter_bytes = Path("run/adapter/adapter_model.safetensors").stat().st_size
+    assert max(line["weight_bytes"] for line in RUN.metrics) <= adapter_bytes
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_an_unreachable_cluster_is_named(settings, listens):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if listens:
+            silent.listen()
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        settings |= {"ray": address, "cluster": {"start_timeout": 3}}
+        done = subprocess.run(command(settings), capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2 and f"Cannot join the Ray cluster at {address}" in done.stderr
+    assert treadle.train("recipe.toml", ray="local").metrics  # the folder is still free
+
+
+def test_an_impossible_request_says_what_it_waited_for(settings):
+    with pytest.raises(treadle.UserError, match=r"Waited 5 s for room for 1 learner process\(es\) of 999 CPU"):
+        treadle.train(**settings, learners=1, cluster={"learner_cpus": 999, "start_timeout": 5})
+
+
+def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced():
+    def fail_with(message):
+        def write(_):
+            raise RuntimeError(message)
+
+        learner = SimpleNamespace(save=write, restore=None, exports=lambda: {"model": write})
+        return RankProcess(lambda _: (learner, torch.float32, None), 0, Meeting(Path("store"), 1, "gloo", 1), 1)
+
+    with pytest.raises(treadle.RunFailed, match="No space left"):
+        fail_with("No space left on device (os error 28)").save(Path())
+    with pytest.raises(RuntimeError, match="closed by peer"):
+        fail_with("Connection closed by peer").export("model", Path())
+
+
+def test_a_short_chaos_run_ends_with_the_weights_of_an_undisturbed_one():
+    script = Path(__file__).parents[2] / "benchmarks/chaos.py"
+    assert subprocess.run([sys.executable, script, "--faults", "6"], timeout=900).returncode == 0  # one of each kind

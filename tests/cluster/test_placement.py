@@ -1,0 +1,48 @@
+import pytest
+
+import treadle
+from treadle.cluster.placement import place
+from treadle.cluster.settings import ScaleSettings
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "threads"),
+    [
+        ({"workers": 3}, [16], 4),
+        ({"learners": 3}, [16], 4),  # this process samples
+        ({"workers": 2, "ray": "auto"}, [0, 6, 6], 3),  # three processes of 4 cores would not fit
+        ({"workers": 1, "max_workers": 7, "ray": "auto"}, [8, 8], 2),
+        ({"workers": 2, "cluster": {"reward_cpus": 2}}, [16], 4),
+    ],
+)
+def test_cores_are_divided_so_that_every_process_fits(settings, nodes, threads):
+    placement = place(ScaleSettings(**settings), nodes, 0, pytest.fail)
+    assert (placement.worker.threads, placement.learner.threads, placement.worker.gpus) == (threads, threads, 0)
+
+
+def test_more_processes_than_cores_get_one_thread_each_and_a_warning():
+    warnings = []
+    placement = place(ScaleSettings(workers=3, learners=2), [2], 0, warnings.append)
+    assert placement.worker.threads == 1 and 5 * placement.worker.cpus <= 2
+    assert "5 processes share 2 cores" in warnings[0]
+
+
+@pytest.mark.parametrize(("learners", "gpus", "share"), [(1, 4, 1), (1, 1, 0.5), (2, 4, 1)])
+def test_a_gpu_is_shared_only_if_there_are_too_few(learners, gpus, share):
+    placement = place(ScaleSettings(workers=1, learners=learners), [8], gpus, pytest.fail)
+    assert (placement.worker.gpus, placement.learner.gpus) == (share, share)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"workers": 3, "max_workers": 2}, "from 1 to max_workers"),
+        ({"ray": "ray://head:10001"}, "HOST:PORT"),
+        ({"workers": 1, "inline": True}, "inline"),
+        ({"cluster": {"reward_gpus": 1}}, "Add --workers"),
+        ({"staleness": -1}, "staleness cannot be -1"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_at_once(settings, mistake, message):
+    with pytest.raises(treadle.UserError, match=message):
+        treadle.train(**settings | mistake)
