@@ -51,6 +51,8 @@ def main():
                 "exact_after": scores[-1],
                 "training_seconds": round(sum(line["step_seconds"] for line in steps)),
                 "wall_seconds": round(wall),
+                "dropped_as_stale": sum(line.get("dropped/stale", 0) for line in steps),
+                "mean_staleness": round(fmean(line["staleness_mean"] for line in steps), 2),
                 "largest_logprob_gap": max(line["logprob_gap"] or 0 for line in steps),
                 "same_in_transformers": same_answers(run, steps[-1]["step"], max_tokens=12),
             }

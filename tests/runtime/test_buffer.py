@@ -122,6 +122,32 @@ def test_under_staleness_a_slow_group_is_carried_along_and_then_recalled():
     assert list(buffer.recall(2)) == [(slow, STALE)]
 
 
+@pytest.mark.parametrize("staleness", [1, 2, 4, 8])
+def test_where_waiting_is_all_the_work_few_groups_go_stale_and_overlap_still_pays(staleness):
+    def simulate(staleness, steps=300):
+        """A group takes as long as the slowest of 8 log-normal waits, and learning takes no time."""
+        rng, endings, now, stale = random.Random(0), {}, 0.0, 0
+        buffer = Buffer(RowSource(100), 8, timeout=1e9, staleness=staleness)
+        for version in range(steps):
+            for lease, reason in list(buffer.recall(version)):
+                buffer.commit(Group(lease, lease.version, dropped=reason))
+                del endings[lease]
+            while True:
+                endings |= {
+                    lease: now + max(rng.lognormvariate(0, 1) for _ in range(8)) for lease in buffer.lease(version)
+                }
+                if buffer.take(version):
+                    break
+                now = endings.pop(lease := min(endings, key=endings.get))
+                buffer.commit(Group(lease, lease.version))
+            stale += len(buffer.batch.dropped)
+            buffer.settle()
+        return now, stale / (8 * steps + stale)
+
+    (seconds, dropped), (seconds_in_turn, _) = simulate(staleness), simulate(0)
+    assert dropped < 0.1 and seconds_in_turn / seconds > 1 + staleness / 2
+
+
 def test_nothing_is_sampled_for_steps_past_the_last():
     buffer = Buffer(RowSource(100), 2, timeout=60, staleness=4, total_steps=10)
     assert len(buffer.lease(8)) == 4

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Batch, Codec, Group, 
 from treadle.runtime.source import Source
 
 MAX_LOSSES = 10  # of one piece of work, after which it is taken to be what kills its workers
+STALE_SHARE = 0.05  # of groups that steps may leave to go stale. Dropping more would bias against slow rows
 
 _lease_ids = itertools.count()  # shared, because training and evaluation buffers feed the same workers
 
@@ -38,6 +39,8 @@ class Buffer:
     def _clear(self) -> None:
         self.batch = Batch([], [])  # the next one, as far as it is known
         self._leased: dict[int, Lease] = {}
+        self._leased_at: Counter[int] = Counter()  # by version
+        self._may_go_stale = 1.0  # groups; earned by each step and spent by each drop
         self._unrecalled: OrderedDict[int, Lease] = OrderedDict()  # oldest first
         self._again: list[tuple[int, Lease]] = []  # a heap by order: lost, or from before a restore
         self._ready: list[tuple[int, int, Group]] = []  # a heap: what would go stale first is used first
@@ -64,6 +67,7 @@ class Buffer:
                 self._exhausted = True
                 break
             self._leased[lease.id] = self._unrecalled[lease.id] = lease
+            self._leased_at[lease.version] += 1
             leases.append(lease)
         return leases
 
@@ -87,6 +91,7 @@ class Buffer:
         if (lease := self._leased.pop(group.lease.id, None)) is None:
             return False
         self._unrecalled.pop(lease.id, None)
+        self._leased_at -= Counter([lease.version])
         if group.dropped != LOST:
             self._hold(group)
             return True
@@ -111,7 +116,11 @@ class Buffer:
 
     def take(self, version: int) -> Batch | None:
         """Add to `batch`, and return it once it is full or the source has run out."""
-        while self._ready and len(self.batch.groups) < self.batch_size:
+        last_chance = version - self.staleness
+        reserved = self._leased_at[last_chance] - max(0, int(self._may_go_stale))  # places for those still out
+        while self._ready and (places := self.batch_size - len(self.batch.groups)):
+            if self._ready[0][0] > last_chance and places <= reserved:
+                break
             self._use(heapq.heappop(self._ready)[-1], version)
         self.batch.dropped.extend(self._dropped)
         self._dropped = []
@@ -130,6 +139,9 @@ class Buffer:
         """The batch is used and accounted for."""
         for group in self.batch.ended:
             self.source.hear(group)
+        earned = STALE_SHARE * len(self.batch.groups) - sum(group.dropped == STALE for group in self.batch.dropped)
+        most = max(1, self.batch_size / 4)
+        self._may_go_stale = max(-most, min(self._may_go_stale + earned, most))
         self.batch = Batch([], [])
 
     def can_save(self, version: int) -> bool:
