@@ -38,7 +38,7 @@ def wait_for_line(process, condition=bool):
 
 
 def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_processes(settings):
-    settings |= {"deterministic": True, "staleness": 1, "checkpoint_every": 2, "dtype": "bfloat16", "lr": 1e-4}
+    settings |= {"deterministic": True, "staleness": 1, "checkpoint_every": 2, "dtype": "bfloat16", "lr": 2e-5}
     with adopting_orphans():
         before = set(descendants())
         driver = subprocess.Popen(command(settings | {"workers": 2, "steps": 10**6}))
@@ -56,7 +56,7 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
     treadle.resume("run", workers=0, steps=steps)
     assert same_checkpoints("run", treadle.train(**settings | {"steps": steps, "out": "whole"}))
     last = treadle.resume("run", learners=2, steps=steps + 2).metrics[-1]
-    assert last["step"] == steps + 2 and last["weight_bytes"] and warned(RUN, "With another learners") == 1
+    assert last["step"] == steps + 2 and last["weight_bytes"] and warned(RUN, "You changed learners") == 1
     assert_nothing_lost_or_repeated("run", rows=8)
 
 
@@ -134,8 +134,13 @@ def test_an_unreachable_cluster_is_named(settings, listens):
 
 
 def test_an_impossible_request_says_what_it_waited_for(settings):
-    with pytest.raises(treadle.UserError, match=r"Waited 5 s for room for 1 learner process\(es\) of 999 CPU"):
-        treadle.train(**settings, learners=1, cluster={"learner_cpus": 999, "start_timeout": 5})
+    with local_cluster() as nodes:
+        nodes.add(2, pool="spot")
+        settings |= {"ray": nodes.address, "cluster": {"learner_labels": {"pool": "own"}, "start_timeout": 5}}
+        done = subprocess.run(command(settings), capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2
+    assert "Waited 5 s for room for each learner's 1 CPU on a node with pool=own" in done.stderr
+    assert "pool labels are: spot" in done.stderr
 
 
 def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced():

@@ -39,10 +39,28 @@ def test_a_gpu_is_shared_only_if_there_are_too_few(learners, gpus, share):
         ({"workers": 3, "max_workers": 2}, "from 1 to max_workers"),
         ({"ray": "ray://head:10001"}, "HOST:PORT"),
         ({"workers": 1, "inline": True}, "inline"),
-        ({"cluster": {"reward_gpus": 1}}, "Add --workers"),
+        ({"learners": 1, "cluster": {"reward_gpus": 1}}, "Add --workers"),
         ({"staleness": -1}, "staleness cannot be -1"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_at_once(settings, mistake, message):
     with pytest.raises(treadle.UserError, match=message):
         treadle.train(**settings | mistake)
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"worker_gpus": 1}, "2 GPU in all, and this machine has 0.*cluster.worker_gpus"),
+        ({"reward_cpus": 64}, "CPU in all, and this machine has 8.*cluster.reward_cpus"),
+        ({"learner_labels": {"pool": "a"}}, "cluster.learner_labels needs a cluster"),
+    ],
+)
+def test_what_a_private_cluster_can_never_have_is_refused_without_waiting(asked, message):
+    with pytest.raises(treadle.UserError, match=message):
+        place(ScaleSettings(workers=2, cluster=asked), [8], 0, print)
+
+
+def test_a_recipe_for_a_cluster_runs_in_one_process_and_says_so(settings):
+    run = treadle.train(**settings, cluster={"worker_gpus": 1, "reward_cpus": 8})
+    assert "[cluster] has no effect" in run.warnings[0]

@@ -68,7 +68,9 @@ def test_a_slow_group_is_carried_on_while_others_train_until_it_is_too_old(setti
     late = [line for line in run.metrics if "dropped/stale" in line]
     assert sum(line["dropped/stale"] for line in late) == dropped
     for line in late:
-        lengths = [len(e["calls"][0]["tokens"]) for e in episodes("run") if e["advantage"] is None]
+        lengths = [
+            len(e["calls"][0]["tokens"]) for e in episodes("run") if (e["reward"], e["end_reason"]) == (None, "stale")
+        ]
         assert line["step"] > 5 and line["dropped_length/stale"] == sum(lengths) / 4
     assert_nothing_lost_or_repeated("run", rows=8)
 

@@ -91,6 +91,7 @@ def test_the_run_folder_is_complete_and_bounded(settings):
     treadle.train(**settings | {"steps": 6, "checkpoint_every": 1, "keep_checkpoints": 2, "keep_episodes": 10})
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-000005", "step-000006"]
     assert {path.suffix for path in Path("run/checkpoints").glob("*/*")} == {".json", ".safetensors"}
+    assert len({path.stat().st_mode for path in Path("run/model").iterdir()}) == 1  # weights as readable as the rest
     assert [episode["step"] for episode in episodes("run")] == [5] * 2 + [6] * 8
     recipe = tomllib.loads(Path("run/recipe.toml").read_text())
     assert (recipe["temperature"], recipe["data"]) == (1.0, str(Path("rows.jsonl").resolve()))

@@ -129,9 +129,12 @@ def wait_for_any(actors: Sequence[Actor], seconds: float) -> None:
 def no_room(role: Role, placed: int, needed: int, seconds: float) -> str:
     total, free = ray.cluster_resources(), ray.available_resources()
     has = " and ".join(f"{total.get(kind, 0):g} {kind} ({free.get(kind, 0):g} free)" for kind in ("CPU", "GPU"))
+    alive = [node["Labels"] for node in ray.nodes() if node["Alive"]]
+    for key in role.labels:
+        has += f"; its nodes' {key} labels are: {', '.join(sorted({n[key] for n in alive if key in n})) or 'none'}"
     return (
-        f"Waited {seconds:g} s for room for {needed} {role.name} process(es) of {role}, and found it for {placed}. "
-        f"The cluster has {has}. Ask for less under [cluster], add nodes, or raise cluster.start_timeout."
+        f"Waited {seconds:g} s for room for each {role.name}'s {role}, and only {placed} of {needed} found it. The "
+        f"cluster has {has}. Change the cluster.{role.name}_ settings, add nodes, or raise cluster.start_timeout."
     )
 
 

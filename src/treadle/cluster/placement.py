@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from treadle.cluster.settings import ScaleSettings
+from treadle.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,25 @@ def place(settings: ScaleSettings, node_cpus: Sequence[float], gpus: float, warn
         return Role(name, _given(own_cpus, default_cpus), _given(own_gpus, default_gpus), labels)
 
     reward = role("reward", 0, 0) if asked.places_rewards else None
-    return Placement(role("worker", cpus, gpu), role("learner", cpus, gpu), reward)
+    worker, learner, workers = role("worker", cpus, gpu), role("learner", cpus, gpu), settings.worker_range[0]
+    if not settings.joins:
+        roles = [worker] * workers + [learner] * ranks + ([reward] * workers if reward else [])
+        _refuse_unless_here(roles, settings, {"cpus": sum(node_cpus), "gpus": gpus})
+    return Placement(worker, learner, reward)
+
+
+def _refuse_unless_here(roles: Sequence[Role], settings: ScaleSettings, machine: Mapping[str, float]) -> None:
+    """A private cluster never grows, so waiting for room would be in vain."""
+    for role in roles:
+        if role.labels:
+            raise UserError(f"cluster.{role.name}_labels needs a cluster with such nodes. Add --ray, or remove it.")
+    for kind, has in machine.items():
+        if (needs := sum(getattr(role, kind) for role in roles)) > has + 1e-6:
+            keys = [f"cluster.{key}" for key, value in settings.cluster if key.endswith(kind) and value]
+            raise UserError(
+                f"The run's processes need {needs:g} {kind[:3].upper()} in all, and this machine has {has:g}. "
+                f"Lower {' or '.join(keys) or 'workers or learners'}, or join a cluster with --ray."
+            )
 
 
 def _given(value: float | None, default: float) -> float:

@@ -34,6 +34,7 @@ def private_ray() -> Iterator[None]:
     with (
         patch.dict(os.environ, environment),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read from the environment on import
+        patch.object(ray_constants, "AUTOSCALER_EVENTS", 0),  # advice about nodes that cannot be added
         # Even without a dashboard or statistics, this server asks the clouds' metadata services where it runs.
         patch.object(node.Node, "start_api_server", lambda *_, **__: None),
     ):
@@ -49,6 +50,7 @@ def connected(settings: ScaleSettings, cpus: int) -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # it would colour what the actors print even in a pipe
         if settings.joins:
             _join(settings.ray, settings.cluster.start_timeout)
         else:

@@ -16,7 +16,7 @@ class ClusterSettings(Settings):
     worker_cpus: float | None = Field(None, ge=0)
     """Cores for each worker; by default an even share of the cluster's."""
     worker_gpus: float | None = Field(None, ge=0, le=1)
-    """GPUs for each worker; by default 1 if the cluster has any, or a share if it has too few."""
+    """GPUs for each worker, at most 1; by default 1 if the cluster has any, or a share if it has too few."""
     worker_labels: dict[str, str] = {}
     """Ray node labels that a worker's node must have, such as `--set cluster.worker_labels.pool=spot`."""
     learner_cpus: float | None = Field(None, ge=0)
@@ -51,7 +51,7 @@ class ScaleSettings(Settings):
     workers: int | None = Field(None, ge=0)
     """Processes that sample. By default 0, which samples in this process, or 1 on a cluster."""
     max_workers: int | None = Field(None, ge=1)
-    """Use up to this many workers whenever the cluster has room; `workers` is then the least to start with."""
+    """Use up to this many workers whenever a cluster that is joined has room; `workers` is then the least."""
     learners: int = Field(0, ge=0)
     """Ranks that the learner is sharded over. 0 learns in this process, or in one rank if there are workers."""
     ray: str = LOCAL
@@ -86,7 +86,7 @@ class ScaleSettings(Settings):
                 f"ray cannot be '{self.ray}'. Start the run on one of the cluster's nodes, "
                 "and give the head's HOST:PORT or auto."
             )
-        if self.cluster.places_rewards and not most:
+        if self.on_ray and self.cluster.places_rewards and not most:
             raise UserError("Rewards get resources of their own only beside workers. Add --workers 1.")
         if self.on_ray:
             require("ray", "A run with workers, learners or a cluster")

@@ -17,6 +17,10 @@ from treadle.runtime.transfer.receiver import Receiver
 from treadle.runtime.weights import Weights
 
 
+class OriginDied(Unavailable):
+    """No fault of the worker's, however long the learners take to start again."""
+
+
 class Offer(NamedTuple):
     """The versions that may be sampled with, and who serves them."""
 
@@ -50,6 +54,8 @@ class Inbox:
     def _download(self, origins: Sequence[Any], origin: int, digest: str) -> bytes:
         try:
             blob = ray.get(origins[origin].read.remote(digest), timeout=self._timeout)
+        except ray.exceptions.ActorDiedError:
+            raise OriginDied(f"learner rank {origin} has died") from None
         except ray.exceptions.RayError as error:
             raise Unavailable(f"learner rank {origin} does not answer ({type(error).__name__})") from None
         if blob is None:

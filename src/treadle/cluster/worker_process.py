@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle.cluster.weights import Inbox, Offer, node_folder
+from treadle.cluster.weights import Inbox, Offer, OriginDied, node_folder
 from treadle.runtime.groups import Group, Lease
 from treadle.runtime.rollouts import Activity, Worker
 from treadle.runtime.transfer.manifest import Unavailable
@@ -57,8 +57,10 @@ class WorkerProcess:
         try:
             self._inbox.accept(offer)
             self._due = self._failing_since = None
-        except Unavailable:
-            self._due, self._failing_since = offer, self._failing_since or time.monotonic()
+        except Unavailable as error:
+            self._due = offer
+            if self._failing_since is None or isinstance(error, OriginDied):
+                self._failing_since = time.monotonic()
             if time.monotonic() - self._failing_since > 2 * self._timeout:
                 raise
             time.sleep(TURN_SECONDS)

@@ -26,7 +26,7 @@ def _remedy(kind: str, last: Metrics, recipe: Mapping[str, Any]) -> str:
     overlap = f"--staleness {max(2, 2 * staleness)}"
     adapter = "" if recipe.get("lora_rank") else "--lora-rank 16"
     if kind == "reward":
-        return f"{overlap} would hide more of it. If your code blocks, make it async or raise --processes."
+        return f"{overlap} would hide more of it. Code that is not async also gains from more --processes."
     if kind == "sample":
         if workers and not staleness:
             return f"{overlap} would let the workers sample while the learner learns."

@@ -41,8 +41,9 @@ class Portable:
             raise UserError(f"The rows cannot be sent to workers ({error}). Keep plain values in them.") from None
         folders = dict.fromkeys(filter(None, map(_home, [*recipe.reward, *filter(None, [recipe.task])])))
         code, models = {}, dict[str, Parcel]()
+        named = matching_files(folders, recipe.cluster.files)  # on this machine too, where a mistake is cheap
         if recipe.joins:
-            for folder, files in matching_files(folders, recipe.cluster.files).items():
+            for folder, files in named.items():
                 code[folder] = Parcel.pack(folder, {*files, *python_files(folder)})
             for name in {model, base_model} if recipe.worker_range[1] else ():
                 files = {path for path in Path(name).glob("*") if path.is_file() and path.suffix not in TRAINER_FILES}

@@ -91,11 +91,13 @@ def reward_keys(figures: Metrics) -> dict[str, str]:
 def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
     rewards, ends = [line["reward"] for line in steps], max(1, min(5, len(steps) // 2))
     seconds, excluded = sum(line["step_seconds"] for line in steps), sum(line["excluded"] for line in steps)
+    stale = sum(line.get("dropped/stale", 0) for line in steps)
     evaluating = sum(line["eval_seconds"] for line in evaluations)
     return (
         f"Trained {count(len(steps), 'step')} in {duration(seconds)}"
         + (f", and evaluated for {duration(evaluating)}" if evaluations else "")
         + (f". Episodes excluded: {excluded} (see warnings.jsonl)" if excluded else "")
+        + (f". Rows dropped as stale: {stale}" if stale else "")
         + f".\nReward {figure(fmean(rewards[:ends]))} {sparkline(rewards)} {figure(fmean(rewards[-ends:]))}"
         + (f" (means of the first and last {ends} steps)" if ends > 1 else "")
     )

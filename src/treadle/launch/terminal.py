@@ -74,7 +74,7 @@ class Terminal:
             f"tokens {line['completion_tokens']:.1f}  "
             + (f"excluded {line['excluded']}  " if line["excluded"] else "")
             + (f"staleness {line['staleness_max']}  " if line["staleness_max"] else "")
-            + (f"stale {line['dropped/stale']}  " if "dropped/stale" in line else "")
+            + (f"dropped as stale {line['dropped/stale']}  " if "dropped/stale" in line else "")
             + f"{line['step_seconds']:.1f} s"
         )
         if not self._live.is_started:

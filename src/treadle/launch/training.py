@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from treadle.cluster.settings import ClusterSettings
 from treadle.errors import RunFailed, UserError, did_you_mean, require
 from treadle.launch.inputs import Examples, checked_inputs, data_by_split, model_name
 from treadle.launch.recipe import TrainRecipe
@@ -49,6 +50,8 @@ def train(recipe: StrPath | None = None, *, on_step: OnStep | None = None, **set
 def resume(path: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> Run:
     """Go on from a run's last checkpoint. Functions that were given in Python have to be given again."""
     folder = RunFolder(Path(path))
+    if folder.path.is_dir() and folder.is_empty():
+        raise UserError(f"{path} is not a run folder: no run got started in it. Give the train command again.")
     if not folder.is_run():
         raise UserError(f"{path} is not a run folder: it needs recipe.toml and metrics.jsonl. Check the path.")
     if "out" in settings:
@@ -59,7 +62,7 @@ def resume(path: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> 
 def _say_how_to_go_on(folder: RunFolder, terminal: Terminal) -> None:
     if folder.checkpoints.latest():
         saved, logged = folder.steps_saved(), max((line["step"] for line in folder.metrics.read()), default=0)
-        lost = f", but not the {count(logged - saved, 'step')} after it" if logged > saved else ""
+        lost = f", and the run goes back to it from step {logged}" if logged > saved else ""
         command = f"treadle resume {shlex.quote(str(folder.path))}"
         terminal.say(f"The checkpoint of step {saved} is saved{lost}. To go on: {command}")
 
@@ -100,6 +103,10 @@ def _run(
             f"At most {count(at_once, 'row')} can be sampled at once, so some of the {most} workers will starve. "
             "Raise staleness or prompts_per_step, or use fewer workers."
         )
+    if recipe.on_ray:
+        terminal.say(f"{'Joining' if recipe.joins else 'Starting'} Ray, and loading the model in each process.")
+    elif recipe.cluster != ClusterSettings():
+        terminal.warn("[cluster] has no effect without --workers, --learners or --ray, so all runs in this process.")
     terminal.show_activity("loading the model")
     from treadle.launch.parts import in_this_process  # slow, so it comes after the checks that need no model
     from treadle.launch.wiring import describe, diagnoses_for

@@ -56,6 +56,7 @@ def _record(step: int, group: Group, member: int, episode: Trajectory) -> Episod
         "messages": episode.messages,
         "calls": [vars(call) for call in episode.calls],
     }
-    end_reason = episode.failure.reason if episode.failure else episode.calls[-1].end_reason
+    end_reason = episode.failure.reason if episode.failure else group.dropped or episode.calls[-1].end_reason
+    reward = None if group.dropped else episode.reward
     completion = episode.messages[-1]["content"] if episode.messages else ""
-    return EpisodeRecord(step, split, row, member, episode.reward, end_reason, completion, detail)
+    return EpisodeRecord(step, split, row, member, reward, end_reason, completion, detail)

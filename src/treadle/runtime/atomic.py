@@ -31,6 +31,7 @@ def new_folder(path: Path, draft_name: str = ".draft") -> Iterator[Path]:
     try:
         yield new
         for written in (*new.rglob("*"), new):
+            written.chmod(written.stat().st_mode | new.stat().st_mode & 0o044)  # safetensors ignores the umask
             _flush(written)
         if path.exists():
             path.rename(draft / "old")

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -95,6 +96,7 @@ class RunFolder:
         try:
             yield
         finally:
+            shutil.rmtree(self.rendezvous, ignore_errors=True)  # also a killed run's
             lock.release()
 
     @contextmanager
