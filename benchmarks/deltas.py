@@ -1,4 +1,4 @@
-"""The size of the quickstart's weight updates. Its sampler gets every version as a worker on a cluster would."""
+"""The size of the quickstart's weight updates. Every version is sent in bfloat16, as to a worker on a cluster."""
 
 import argparse
 import json
@@ -20,6 +20,7 @@ FIRST, LAST = 20, 30
 
 def measure(lr):
     publisher, receiver, sizes, seconds = Publisher(torch.bfloat16, keep=1), Receiver(), {}, {}
+    publish = Weights.publish
 
     def over_the_wire(weights, step, tensors):
         sizes[step], started = 0, time.perf_counter()
@@ -28,14 +29,15 @@ def measure(lr):
             sizes[step] += len(blob := bytes(publisher.read(digest)))
             return blob
 
-        weights.hold(receiver.receive([publisher.publish(step, tensors)], fetch))
+        version = receiver.receive([publisher.publish(step, tensors)], fetch)
         seconds[step] = time.perf_counter() - started
-        for name, arrived in weights.load().tensors.items():
+        for name, arrived in version.tensors.items():
             assert torch.equal(arrived.view(torch.int16), tensors[name].detach().bfloat16().view(torch.int16))
+        publish(weights, step, tensors)
 
     with tempfile.TemporaryDirectory() as folder, patch.object(Weights, "publish", over_the_wire):
         recipe = treadle.init("orders", folder)
-        treadle.train(recipe, eval_data=None, lr=lr, steps=LAST, dtype="bfloat16", out=Path(folder, "run"))
+        treadle.train(recipe, eval_data=None, lr=lr, steps=LAST, out=Path(folder, "run"))
     changed = [step for step in range(FIRST, LAST + 1) if sizes[step]]  # a step without signal sends nothing
     return {
         "lr": lr,

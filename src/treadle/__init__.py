@@ -1,4 +1,4 @@
-"""Treadle: reinforcement learning for language models."""
+"""Treadle: reinforcement learning for language models and control."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,12 +6,10 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import Interrupted, LimitReached, RunFailed, UserError
 
 if TYPE_CHECKING:
-    from treadle.launch.checking import check
-    from treadle.launch.evaluation import evaluate
-    from treadle.launch.exporting import export
     from treadle.launch.run import Run
     from treadle.launch.scaffold import init
     from treadle.launch.training import resume, train
+    from treadle.launch.using import check, evaluate, export, load
     from treadle.tasks.episode import Episode, Reply
 
 __all__ = [
@@ -26,6 +24,7 @@ __all__ = [
     "evaluate",
     "export",
     "init",
+    "load",
     "resume",
     "train",
 ]
@@ -35,10 +34,11 @@ _HOMES = {
     "Episode": "tasks.episode",
     "Reply": "tasks.episode",
     "Run": "launch.run",
-    "check": "launch.checking",
-    "evaluate": "launch.evaluation",
-    "export": "launch.exporting",
+    "check": "launch.using",
+    "evaluate": "launch.using",
+    "export": "launch.using",
     "init": "launch.scaffold",
+    "load": "launch.using",
     "resume": "launch.training",
     "train": "launch.training",
 }

@@ -14,12 +14,27 @@ class RunFailed(Exception):
     """A run that started and cannot usefully go on."""
 
 
-class LearnerLost(RunFailed):
-    """A learner's process died or fell silent, and with it all that was learned since the last checkpoint."""
+class EnvFailed(RunFailed):
+    """An environment broke its contract. The problem is worded as a sentence about it."""
+
+    @property
+    def problem(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return f"The environment failed. {self.problem}"
+
+
+class Lost(Exception):
+    """A process died, fell silent or hit a fault of its own. Another may do better."""
 
     def __init__(self, message: str, traceback: str = "") -> None:
         super().__init__(message)
-        self.traceback = traceback
+        self.traceback = traceback  # shown only if the others do no better
+
+
+class LearnerLost(Lost, RunFailed):
+    """And with it all that was learned since the last checkpoint."""
 
 
 class LimitReached(Exception):
@@ -36,11 +51,12 @@ class Interrupted(KeyboardInterrupt):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known word is close."""
-    nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.75)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    spellings = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower(), list(spellings), n=1, cutoff=0.75)
+    return f" Did you mean '{spellings[nearest[0]]}'?" if nearest else ""
 
 
-def require(package: str, purpose: str) -> None:
+def require(package: str, purpose: str, module: str | None = None) -> None:
     """Refuse to go on without an optional package."""
-    if importlib.util.find_spec(package.replace("-", "_")) is None:
+    if importlib.util.find_spec(module or package.replace("-", "_")) is None:
         raise UserError(f"{purpose} needs a package that is not installed. Run: pip install {package}")

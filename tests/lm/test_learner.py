@@ -99,22 +99,6 @@ def test_small_updates_add_up_in_bfloat16_as_in_float32_also_across_a_checkpoint
     assert movement(torch.bfloat16) == pytest.approx(movement(torch.float32), rel=0.05)
 
 
-def test_a_model_saved_in_bfloat16_starts_unchanged_and_feels_a_small_update_in_full():
-    def rounded(learner):
-        return torch.cat([t.detach().bfloat16().float().flatten() for t in learner.tensors().values() if t.ndim > 1])
-
-    def masters(learner):
-        return torch.cat([t.detach().flatten() for t in learner.tensors().values() if t.ndim > 1])
-
-    start = torch.cat([p.detach().flatten() for p in tiny.model().bfloat16().float().parameters() if p.ndim > 1])
-    learner = tiny.learner(tiny.model().bfloat16().float(), dtype=torch.bfloat16, lr=5e-5)
-    assert torch.equal(rounded(learner), start)
-    before = masters(learner)
-    learner.update(varied_groups(), 1)
-    update, felt = masters(learner) - before, rounded(learner) - start
-    assert (felt @ update / (update @ update)).item() == pytest.approx(1, abs=0.1)  # about 0.1 without dithering
-
-
 def test_a_perturbed_sampler_shows_in_the_gap():
     model = tiny.model()
     groups = tiny.sampled_groups(tiny.engine(model), temperature=0.8)

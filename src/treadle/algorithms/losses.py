@@ -1,4 +1,4 @@
-"""Per-token losses. Every argument is [tokens], and holds trained tokens only, so there are no masks."""
+"""Losses of each token or action. Every argument is flat, and holds trained ones only, so there are no masks."""
 
 from collections.abc import Callable
 
@@ -23,6 +23,11 @@ def importance_ratios(logprobs: torch.Tensor, sampler_logprobs: torch.Tensor) ->
 def policy_gradient(logprobs: torch.Tensor, advantages: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Decoupled PPO with one optimiser step a batch: the ratio to the proximal policy is 1, so the clip never acts."""
     return -weights * advantages * logprobs
+
+
+def clipped_surrogate(ratios: torch.Tensor, advantages: torch.Tensor, clip_range: float) -> torch.Tensor:
+    """PPO's loss. The ratios are to the policy as it was before this batch's first optimiser step."""
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip_range, 1 + clip_range) * advantages)
 
 
 def kl_to_reference(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:

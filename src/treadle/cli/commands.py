@@ -3,14 +3,16 @@
 import argparse
 import shlex
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import treadle
 from treadle.cli.flags import add_flags, settings_from
-from treadle.launch.recipe import EvalRecipe, TrainRecipe
-from treadle.launch.text import count, excerpt, figure, harmless, readable_json
+from treadle.cli.reports import check_lines, evaluation_lines
+from treadle.launch.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe
+from treadle.launch.text import harmless, readable_json
+
+TRAINING, EVALUATING = (LanguageRecipe, ControlRecipe), (EvalRecipe, PlayRecipe)
 
 
 class Result(NamedTuple):
@@ -20,7 +22,10 @@ class Result(NamedTuple):
 
 def init_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "example", nargs="?", default="orders", help="orders (a reward; the default) or followup (a task)"
+        "example",
+        nargs="?",
+        default="orders",
+        help="orders (a reward; the default), followup (a task) or lander (control)",
     )
     parser.add_argument("folder", nargs="?", help="where to write it; by default a folder named after the example")
 
@@ -33,20 +38,20 @@ def init(arguments: argparse.Namespace) -> Result:
 
 def train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", nargs="?", help="a TOML file of settings, which flags override")
-    add_flags(parser, TrainRecipe)
+    add_flags(parser, TRAINING)
 
 
 def train(arguments: argparse.Namespace) -> Result:
-    return _finished(treadle.train(arguments.recipe, **settings_from(arguments, TrainRecipe)))
+    return _finished(treadle.train(arguments.recipe, **settings_from(arguments, TRAINING)))
 
 
 def resume_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", help="the run folder; flags override its settings")
-    add_flags(parser, TrainRecipe, without=("out", "resume"))
+    add_flags(parser, TRAINING, without=("out", "resume"))
 
 
 def resume(arguments: argparse.Namespace) -> Result:
-    return _finished(treadle.resume(arguments.folder, **settings_from(arguments, TrainRecipe)))
+    return _finished(treadle.resume(arguments.folder, **settings_from(arguments, TRAINING)))
 
 
 def _finished(run: "treadle.Run") -> Result:
@@ -60,72 +65,44 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check(arguments: argparse.Namespace) -> Result:
-    settings = settings_from(arguments, TrainRecipe)
+    settings = settings_from(arguments, TRAINING)
     if arguments.rows:
-        from treadle.launch.checking import read_rows
+        from treadle.launch.language.checking import read_rows
 
         rows, problem = read_rows(arguments.recipe, **settings)
         if problem:
             print(harmless(f"Warning: only a task could train on these rows. {problem}"), file=sys.stderr)
         return Result("\n".join(map(readable_json, rows)), rows)
     report = treadle.check(arguments.recipe, **settings)
-    return Result("\n".join(_check_lines(report)), report)
-
-
-def _check_lines(report: dict[str, Any]) -> Iterator[str]:
-    splits = ", ".join(f"{rows:,} {split}" for split, rows in report["rows"].items())
-    yield f"Rows: {splits}; {count(report['steps'], 'step')}"
-    yield f"Columns: {', '.join(report['columns'])}"
-    answer = "" if report["answer"] is None else f", whose answer is {excerpt(repr(report['answer']), 60)}"
-    yield f"Reward on the first row{answer}:"
-    for name, result in report["rewards"].items():
-        parts = result.get("parts", {})
-        detail = "  ".join(f"{part} {figure(value)}" for part, value in parts.items()) if len(parts) > 1 else ""
-        yield f"  {name:<11} {result.get('failure') or figure(result['reward'])}  {detail}".rstrip()
-    if "prompt" in report:
-        yield "The first prompt, as the model sees it:"
-        yield from (f"  | {line}" for line in report["prompt"].split("\n"))
-    if lengths := report.get("prompt_tokens"):
-        yield f"Prompt tokens: median {lengths['median']:g}, longest {lengths['max']}"
-    if memory := report.get("memory"):
-        least, free = memory["least_bytes"] / 1e9, memory["free_bytes"] / 1e9
-        yield f"Memory ({report['hardware']}): at least {least:.1f} GB, and {free:.1f} GB are free"
-    else:
-        yield "No model is set, so prompts and memory were not checked."
-    yield from (f"Warning: {warning}" for warning in report["warnings"])
+    return Result("\n".join(check_lines(report)), report)
 
 
 def eval_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="model_or_run", help="a run folder, a model or adapter folder, or a Hub id")
-    add_flags(parser, EvalRecipe, without=("model",))
+    add_flags(parser, EVALUATING, without=("model",))
 
 
 def evaluate(arguments: argparse.Namespace) -> Result:
-    result = treadle.evaluate(**{"model": arguments.target} | settings_from(arguments, EvalRecipe))
-    samples, intervals = result["samples"], result["intervals"]
-    how = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
-    lines = [f"{count(result['rows'], 'row')}, {count(samples, 'sample')} each, {how}"]
-    parts = [key for key in result if key.startswith(("reward/", "log/"))]
-    counts = [key for key in result if key.startswith("excluded/")]
-    labels = {key: key for key in (*intervals, *parts, "completion_tokens", "truncated", *counts)}
-    labels["reward"] = f"reward (avg@{samples})" if samples > 1 else "reward"
-    for key, label in labels.items():
-        span = f"  (95%: {figure(intervals[key][0])} to {figure(intervals[key][1])})" if intervals.get(key) else ""
-        value = result[key] if key in counts else figure(result[key])
-        lines.append(f"{label:<{max(map(len, labels.values()))}}  {value}{span}")
-    return Result("\n".join(lines), result)
+    result = treadle.evaluate(**{"model": arguments.target} | settings_from(arguments, EVALUATING))
+    return Result("\n".join(evaluation_lines(result)), result)
 
 
 def export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="model_or_run", help="a run folder, or a model or adapter folder")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--out", type=Path, metavar="PATH", help="a new folder; for a policy also FILE.onnx, by default in model/"
+    )
     parser.add_argument("--adapter", action="store_true", help="write the adapter alone, not merged weights")
     parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
+    parser.add_argument("--encoder", help="FILE.py:CLASS, if a policy's own has moved or was given in Python")
 
 
 def export(arguments: argparse.Namespace) -> Result:
-    path = treadle.export(arguments.target, arguments.out, adapter=arguments.adapter, dtype=arguments.dtype)
-    return Result(f"Wrote {path}", {"path": path})
+    path = treadle.export(
+        arguments.target, arguments.out, adapter=arguments.adapter, dtype=arguments.dtype, encoder=arguments.encoder
+    )
+    written = sorted(path.glob("*.onnx")) or [path]
+    return Result(f"Wrote {', '.join(map(str, written))}", {"path": path})
 
 
 COMMANDS = {

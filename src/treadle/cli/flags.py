@@ -11,14 +11,17 @@ from treadle.errors import UserError
 from treadle.launch.recipe import sections
 from treadle.runtime.settings import CommaSeparated, Settings
 
+Kinds = Collection[type[Settings]]
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def topics(kind: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
-    """Each topic's title and fields. The fields of a section are named `section.field`."""
-    for topic in kind.__bases__:
+def topics(*kinds: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
+    """Each topic's title and fields, the shared ones last. The fields of a section are named `section.field`."""
+    bases = [topic for kind in kinds for topic in kind.__bases__]
+    for topic in sorted(dict.fromkeys(bases), key=bases.count):
         assert issubclass(topic, Settings)
         nested = dict(sections(topic))
         fields = {name: field for name, field in topic.model_fields.items() if name not in nested}
@@ -31,28 +34,33 @@ def has_flag(name: str, field: FieldInfo) -> bool:
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
-    annotation = get_args(field.annotation)[0] if get_origin(field.annotation) is list else field.annotation
-    return get_args(annotation) if get_origin(annotation) is Literal else ()
+    annotations = [field.annotation, *get_args(field.annotation)]
+    return next((get_args(annotation) for annotation in annotations if get_origin(annotation) is Literal), ())
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[Settings], without: Collection[str] = ()) -> None:
-    """Values stay text here; the settings convert and check them."""
-    rarer = []
-    for title, fields in topics(kind):
+def add_flags(parser: argparse.ArgumentParser, kinds: Kinds, without: Collection[str] = ()) -> None:
+    """Values stay text here; the settings convert and check them. A name that two domains have is one flag."""
+    rarer, added = [], dict[str, argparse.Action]()
+    for title, fields in topics(*kinds):
         group = parser.add_argument_group(title)
         for name, field in fields.items():
             if not has_flag(name, field):
                 rarer.append(name)
+            elif name in added:
+                options = f" Choices: {', '.join(choices(field))}." if choices(field) else ""
+                added[name].help = f"{added[name].help} For control: {_behaviour(name, field)['help']}{options}"
             elif name not in without:
-                group.add_argument(flag(name), default=argparse.SUPPRESS, **_behaviour(name, field))
+                added[name] = group.add_argument(flag(name), default=argparse.SUPPRESS, **_behaviour(name, field))
     text = f"Any setting, with a TOML value or plain text. These have no flag: {', '.join(rarer)}."
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
 
 
 def _behaviour(name: str, field: FieldInfo) -> dict[str, Any]:
     text = str(field.description).replace("`", "").replace("%", "%%")
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction, "help": text}
+    if bool in get_args(field.annotation):
+        return {"nargs": "?", "const": True, "help": text, "metavar": "FILE"}
     repeatable = get_origin(field.annotation) is list or name in ("data", "eval_data")
     text += "" if field.default in (None, []) else f" Default: {field.default}."
     text += " May be repeated." if repeatable else ""
@@ -61,10 +69,11 @@ def _behaviour(name: str, field: FieldInfo) -> dict[str, Any]:
     return {"action": "append" if repeatable else "store", "help": text, "metavar": metavar}
 
 
-def settings_from(arguments: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
-    settings = {name: value for name, value in vars(arguments).items() if name in kind.model_fields}
+def settings_from(arguments: argparse.Namespace, kinds: Kinds) -> dict[str, Any]:
+    fields = {name: field for kind in kinds for name, field in kind.model_fields.items()}
+    settings = {name: value for name, value in vars(arguments).items() if name in fields}
     for name, value in settings.items():
-        if isinstance(value, list) and (len(value) == 1 or CommaSeparated in kind.model_fields[name].metadata):
+        if isinstance(value, list) and (len(value) == 1 or CommaSeparated in fields[name].metadata):
             settings[name] = ",".join(value)
     for assignment in arguments.set:
         key, equals, text = assignment.partition("=")

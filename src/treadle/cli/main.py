@@ -13,12 +13,12 @@ from treadle.errors import Interrupted, RunFailed, UserError, did_you_mean
 from treadle.launch.text import harmless
 
 SUMMARIES = {
-    "init": "write a working recipe, data and reward to start from",
-    "check": "read the data, try the reward, show a prompt and estimate memory",
-    "train": "train a model from rewards",
+    "init": "write a working recipe to start from, with its data or environment",
+    "check": "try the data, the reward and the prompt, or the environment",
+    "train": "train a language model or a control policy",
     "resume": "go on from a run's last checkpoint",
     "eval": "score a model or a run, with confidence intervals",
-    "export": "write merged or adapter weights in a chosen dtype",
+    "export": "write merged or adapter weights, or a control policy as ONNX",
 }
 
 
@@ -66,14 +66,23 @@ def _run(argv: list[str]) -> str:
 
 
 def _parse(parser: Parser, argv: list[str], command: str) -> argparse.Namespace:
-    from treadle.launch.recipe import NAMES_IN_TRL, TRUNCATED_SAMPLING, TrainRecipe, unknown_key
+    from treadle.launch.recipe import (
+        NAMES_IN_SB3,
+        NAMES_IN_TRL,
+        TRUNCATED_SAMPLING,
+        ControlRecipe,
+        LanguageRecipe,
+        unknown_key,
+    )
 
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]
         key = word[2:].replace("-", "_")
-        if command in ("train", "check", "resume") and key in (*TRUNCATED_SAMPLING, *NAMES_IN_TRL):
-            raise UserError(unknown_key(TrainRecipe, key))
+        if command in ("train", "check", "resume") and key in (*TRUNCATED_SAMPLING, *NAMES_IN_TRL, *NAMES_IN_SB3):
+            raise UserError(unknown_key(ControlRecipe if key in NAMES_IN_SB3 else LanguageRecipe, key))
+        if key in ("env_args", "eval_env_args"):
+            raise UserError(f"{key} has no flag. Write: --set {key}.NAME=VALUE")
         flags = did_you_mean(word, parser._option_string_actions)
         hint = flags if word.startswith("-") else " For several values, repeat the flag."
         raise UserError(f"{parser.prog} does not take '{word}'.{hint} See: {parser.prog} --help")

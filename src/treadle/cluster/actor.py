@@ -10,17 +10,9 @@ from typing import Any, NamedTuple
 import ray
 
 from treadle.cluster.placement import Role
-from treadle.errors import RunFailed, UserError
+from treadle.errors import Lost, RunFailed, UserError
 
 PING_SECONDS = 1.0
-
-
-class ActorLost(Exception):
-    """It died, fell silent or hit a fault of its own. Another may do better."""
-
-    def __init__(self, why: str, traceback: str = "") -> None:
-        super().__init__(why)
-        self.traceback = traceback  # shown only if the others do no better
 
 
 class _Raised(NamedTuple):
@@ -91,12 +83,12 @@ class Actor:
         self._method, self._limit, self._sent_at = method, limit, time.monotonic()
 
     def has_result(self) -> bool:
-        """Raises ActorLost if it never will."""
+        """Raises Lost if it never will."""
         self.keep_in_touch()
         if self.call and _is_ready(self.call):
             return True
         if self.call and time.monotonic() - self._sent_at > self._limit:
-            raise ActorLost(f"its {self._method} took over {self._limit:g} s")
+            raise Lost(f"its {self._method} took over {self._limit:g} s")
         return False
 
     def result(self) -> Any:
@@ -106,14 +98,14 @@ class Actor:
         return result
 
     def keep_in_touch(self) -> None:
-        """Learns its `place`. Raises ActorLost if it is dead or silent."""
+        """Learns its `place`. Raises Lost if it is dead or silent."""
         waited = time.monotonic() - self._pinged_at
         if not self._answered and _is_ready(self._ping):
             self.place, self._answered = _get(self._ping), True
         if self._answered and waited > PING_SECONDS:
             self._ping, self._pinged_at, self._answered = self.handle.ping.remote(), time.monotonic(), False
         elif not self._answered and self.place and waited > self._silence:
-            raise ActorLost(f"it was silent for {self._silence:g} s")
+            raise Lost(f"it was silent for {self._silence:g} s")
 
     def kill(self) -> None:
         ray.kill(self.handle)
@@ -146,6 +138,6 @@ def _get(reference: Any) -> Any:
     try:
         return ray.get(reference, timeout=60)
     except ray.exceptions.RayTaskError as error:
-        raise ActorLost(f"it raised {error.cause!r}", str(error)) from error
+        raise Lost(f"it raised {error.cause!r}", str(error)) from error
     except ray.exceptions.RayError as error:
-        raise ActorLost("its process or its node died") from error
+        raise Lost("its process or its node died") from error

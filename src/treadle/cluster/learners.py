@@ -11,12 +11,12 @@ from typing import Any
 
 import ray
 
-from treadle.cluster.actor import Actor, ActorLost, no_room, wait_for_any
+from treadle.cluster.actor import Actor, no_room, wait_for_any
 from treadle.cluster.placement import Role
 from treadle.cluster.rank_process import BuildLearner, Meeting, RankProcess
 from treadle.cluster.settings import ScaleSettings
 from treadle.cluster.weights import Offer
-from treadle.errors import LearnerLost, RunFailed, UserError
+from treadle.errors import LearnerLost, Lost, RunFailed, UserError
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.transfer.manifest import Manifest
 
@@ -98,8 +98,8 @@ class LearnerRanks:
         return self._learn("update", groups, step)
 
     def _learn(self, method: str, groups: list[Group], step: int) -> Any:
-        result, payloads = self._call(method, ray.put(groups), step)[0]
-        for group, payload in zip(groups, payloads, strict=True):
+        result, annotated = self._call(method, ray.put(groups), step)[0]
+        for group, payload in zip(groups, annotated, strict=False):
             group.payload = payload
         return result
 
@@ -147,7 +147,10 @@ class LearnerRanks:
         """When one rank fails, the others may be waiting for it, so they all go."""
         try:
             yield
-        except ActorLost as loss:
+        except LearnerLost:
+            self.close()
+            raise
+        except Lost as loss:
             self.close()
             raise LearnerLost(f"A learner was lost: {loss}.", loss.traceback) from None
         except BaseException:

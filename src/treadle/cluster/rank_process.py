@@ -22,6 +22,8 @@ from treadle.runtime.transfer.publisher import Publisher
 
 
 class RankLearner(Learner, Protocol):
+    annotates: bool  # the payloads, which then have to go back to the driver
+
     def tensors(self) -> Mapping[str, torch.Tensor]: ...
 
 
@@ -59,7 +61,7 @@ class RankProcess:
         return self._learner.update(groups, step), self._annotated(groups)
 
     def _annotated(self, groups: list[Group]) -> list[Any]:
-        return [] if self._rank else [group.payload for group in groups]
+        return [group.payload for group in groups] if self._learner.annotates and not self._rank else []
 
     def publish(self, step: int) -> Manifest:
         return self._publisher.publish(step, self._learner.tensors())

@@ -7,12 +7,12 @@ from typing import Any
 
 import ray
 
-from treadle.cluster.actor import Actor, ActorLost, no_room, wait_for_any
+from treadle.cluster.actor import Actor, no_room, wait_for_any
 from treadle.cluster.placement import Role
 from treadle.cluster.settings import ScaleSettings
 from treadle.cluster.weights import Offer
 from treadle.cluster.worker_process import BuildWorker, Orders, WorkerProcess
-from treadle.errors import RunFailed, UserError
+from treadle.errors import Lost, RunFailed, UserError
 from treadle.runtime.groups import LOST, Group, Lease
 from treadle.runtime.rollouts import Activity
 
@@ -35,7 +35,11 @@ class _Member:
 class WorkerPool:
     saturated = False  # it has devices of its own
 
-    def __init__(self, build: BuildWorker, role: Role, settings: ScaleSettings, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, build: BuildWorker, role: Role, settings: ScaleSettings, warn: Callable[[str], None], *, sticky: bool
+    ) -> None:
+        """If `sticky`, a row goes to the same worker as long as the pool stays as it is, and else to the least busy."""
+        self._sticky = sticky
         self._build, self._role, self._limits, self._warn = ray.put(build), role, settings.cluster, warn
         self._least, self._most = settings.worker_range
         self._members: list[_Member] = []
@@ -74,8 +78,8 @@ class WorkerPool:
         self._recruit()
         ready = [member for member in self._members if member.is_ready]
         while ready and self._queued:
-            member = min(ready, key=lambda member: len(member.leases))
             lease = self._queued.pop(next(iter(self._queued)))
+            member = ready[lease.work.row % len(ready)] if self._sticky else min(ready, key=lambda m: len(m.leases))
             member.leases[lease.id] = lease
             member.orders.starts.append(lease)
         self._send_orders()
@@ -83,7 +87,7 @@ class WorkerPool:
         for member in list(self._members):
             try:
                 self._hear(member)
-            except ActorLost as loss:
+            except Lost as loss:
                 self._lose(member, loss)
         self._send_orders()
         ended, self._ended = self._ended, []
@@ -117,9 +121,9 @@ class WorkerPool:
             except UserError as error:
                 if not self._has_started:
                     raise
-                raise ActorLost(str(error)) from None  # others did start, so the fault is this node's
+                raise Lost(str(error)) from None  # others did start, so the fault is this node's
 
-    def _lose(self, member: _Member, loss: ActorLost) -> None:
+    def _lose(self, member: _Member, loss: Lost) -> None:
         self._remove(member)
         rows = [str(lease.work) for lease in member.leases.values()]
         more = f" and {len(rows) - NAMED_ROWS} more" if len(rows) > NAMED_ROWS else ""

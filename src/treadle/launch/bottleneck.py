@@ -1,10 +1,12 @@
 """Where a run's time went, and which setting would win the most of it back."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from typing import Any
 
 from treadle.runtime.groups import Metrics
 
+QUICK_STEP_SECONDS = 0.25
 NAMES = {
     "sample": "sampling",
     "reward": "waiting for rewards",
@@ -15,10 +17,27 @@ NAMES = {
 
 
 def time_report(steps: list[Metrics], recipe: Mapping[str, Any]) -> str:
+    """Of the steps since the run last moved onto Ray or off it, since the remedy is for the layout that it has now."""
+    steps = list(takewhile(lambda line: ("weight_bytes" in line) == ("weight_bytes" in steps[-1]), reversed(steps)))
     seconds = {kind: sum(line.get(f"{kind}_seconds", 0) for line in steps) for kind in NAMES}
     total, ranked = sum(seconds.values()), sorted(seconds, key=lambda kind: -seconds[kind])
     shares = ", ".join(f"{NAMES[kind]} {seconds[kind] / total:.0%}" for kind in ranked if seconds[kind] >= total / 200)
-    return f"Time: {shares}.\nThe bottleneck is {NAMES[ranked[0]]}. {_remedy(ranked[0], steps[-1], recipe)}"
+    remedy = _control_remedy(ranked[0], steps[0], recipe) if "env" in recipe else _remedy(ranked[0], steps[0], recipe)
+    return f"Time: {shares}.\nThe bottleneck is {NAMES[ranked[0]]}. {remedy}"
+
+
+def _control_remedy(kind: str, last: Metrics, recipe: Mapping[str, Any]) -> str:
+    """Calls between processes cost more than they save, unless a step is long."""
+    is_quick, workers = last["step_seconds"] < QUICK_STEP_SECONDS, last.get("workers", 0)
+    if is_quick and "weight_bytes" in last:
+        return "Steps this short are quicker in one process, without --workers and --learners."
+    if kind == "sample":
+        more = f"With more cores, --workers {max(2, 2 * workers)} --staleness 1 would help."
+        return "More --num-envs would share each of the policy's calls." if is_quick else more
+    if kind == "learn":
+        less = "--update-ratio" if "update_ratio" in recipe else "--update-epochs" if "update_epochs" in recipe else ""
+        return f"Smaller --hidden layers{f' or a lower {less}' if less else ''} would be less work, and may learn less."
+    return "A larger --rollout-steps would make for fewer, longer steps."
 
 
 def _remedy(kind: str, last: Metrics, recipe: Mapping[str, Any]) -> str:

@@ -3,65 +3,57 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
-from treadle.launch.inputs import Examples
-from treadle.launch.recipe import TrainRecipe
-from treadle.launch.wiring import Facts, Loaded, Policy, training_splits
-from treadle.lm.hardware import computing
-from treadle.lm.memory import Seat
+from treadle.launch.job import Job, Warn, threads_of
 from treadle.runtime.buffer import Buffer, OrderedBuffer
-from treadle.runtime.groups import TRAIN, Group, Metrics
+from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Learner, Loop
+from treadle.runtime.machine import Seat, computing
 from treadle.runtime.rollouts import Rollouts, Worker
-from treadle.runtime.source import RowSource
 from treadle.runtime.weights import Weights
-from treadle.tasks.scoring import UserCode
 
 
 @dataclass
 class Parts:
-    policy: Policy
-    facts: Facts
+    facts: Any
     worker: Worker
     learner: Learner
     publish: Callable[[int], Metrics]
-    elsewhere: str = ""  # says where the parts are, unless all are in this process
     attach: Callable[[Loop], None] = lambda loop: None  # lets a learner elsewhere keep the loop's workers going
 
     def loop(
         self,
-        recipe: TrainRecipe,
-        rows: int,
+        job: Job,
         on_progress: Callable[[str], None],
         on_group: Callable[[Group], None],
         check_stop: Callable[[], None],
     ) -> Loop:
-        total_steps, epochs = recipe.length(rows, recipe.prompts_per_step)
+        recipe, (source, worker) = job.recipe, job.supply(self.worker)
         buffer = (OrderedBuffer if recipe.deterministic else Buffer)(
-            RowSource(rows, epochs=epochs, seed=recipe.seed),
-            recipe.prompts_per_step,
+            source,
+            job.groups_per_step,
             timeout=recipe.group_timeout,
             staleness=recipe.staleness,
-            total_steps=total_steps,
+            total_steps=job.total_steps,
         )
-        rollouts = Rollouts(self.worker, on_progress, on_group, check_stop)
-        loop = Loop(buffer, rollouts, self.learner, self.publish, not self.elsewhere, recipe.group_timeout)
+        rollouts = Rollouts(worker, on_progress, on_group, check_stop)
+        probe_timeout = recipe.group_timeout if job.probes else None
+        loop = Loop(buffer, rollouts, self.learner, self.publish, not recipe.on_ray, probe_timeout)
         self.attach(loop)
         return loop
 
 
-def in_this_process(
-    recipe: TrainRecipe, examples: Examples, code: UserCode, warn: Callable[[str], None], stack: ExitStack
-) -> Parts:
-    stack.enter_context(computing(recipe.threads_of(None), deterministic=recipe.deterministic))
-    policy = Policy(recipe, examples, warn, Seat(versions=recipe.versions_in_use, deterministic=recipe.deterministic))
-    loaded, weights = Loaded(policy, recipe.seed, warn), Weights(policy.hardware.dtype, recipe.versions_in_use)
-    total_steps, _ = recipe.length(len(examples[TRAIN]), recipe.prompts_per_step)
-    worker = loaded.worker(weights, training_splits(recipe, examples), code, total_steps)
-    learner = loaded.learner(recipe.temperature, total_steps)
+def in_this_process(job: Job, warn: Warn, stack: ExitStack) -> Parts:
+    recipe = job.recipe
+    stack.enter_context(computing(threads_of(job, None), deterministic=recipe.deterministic))
+    job.take_seat(Seat(versions=recipe.versions_in_use, deterministic=recipe.deterministic), warn)
+    loaded = job.load(warn, stack)
+    weights = Weights(loaded.dtype, recipe.versions_in_use)
+    worker, learner = loaded.worker(weights), loaded.learner()
 
     def publish(step: int) -> Metrics:
         weights.publish(step, learner.tensors())
         return {}
 
-    return Parts(policy, loaded.facts, worker, learner, publish)
+    return Parts(loaded.facts, worker, learner, publish)

@@ -1,19 +1,21 @@
-"""A recipe, its rows and its files, in a form that a process on any node can open."""
+"""A recipe, its files and what else it needs, in a form that a process on any node can open."""
 
 import inspect
 import os
 import site
 import sys
 import sysconfig
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 
 from treadle.cluster.shipping import Parcel, matching_files, python_files
 from treadle.errors import UserError
-from treadle.launch.inputs import Examples, model_name
-from treadle.launch.recipe import TrainRecipe
+from treadle.launch.recipe import Recipe
+from treadle.launch.recipe_file import functions_in, with_functions
 from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
 
@@ -24,7 +26,7 @@ TRAINER_FILES = (".pt", ".pth")  # another trainer's optimiser state, beside a m
 class Portable:
     """A private cluster is this machine, so it needs no parcels."""
 
-    pickled: bytes  # opened only once the user's modules can be imported
+    pickled: tuple[bytes, bytes]  # opened only once the user's modules can be imported
     import_path: list[str]
     working_folder: Path
     code: dict[Path, Parcel]  # by the folder here
@@ -32,53 +34,58 @@ class Portable:
     timeout: float
 
     @classmethod
-    def pack(cls, recipe: TrainRecipe, examples: Examples, base_model: str) -> "Portable":
-        model = model_name(recipe.model)
-        recipe = _with_functions(recipe, {}).model_copy(update={"model": model, "data": None, "eval_data": None})
+    def pack(cls, recipe: Recipe, cargo: Any, model_names: Iterable[str] = ()) -> "Portable":
+        recipe = _relocated(recipe, {})
         try:
-            pickled = cloudpickle.dumps((recipe, examples))
+            pickled = cloudpickle.dumps(recipe), cloudpickle.dumps(cargo)
         except Exception as error:  # objects refuse with errors of their own choice
-            raise UserError(f"The rows cannot be sent to workers ({error}). Keep plain values in them.") from None
-        folders = dict.fromkeys(filter(None, map(_home, [*recipe.reward, *filter(None, [recipe.task])])))
+            raise UserError(
+                f"The rows or functions cannot be sent to workers ({error}). Keep plain values in them."
+            ) from None
+        folders = dict.fromkeys(filter(None, map(_home, functions_in(dict(recipe)))))
         code, models = {}, dict[str, Parcel]()
         named = matching_files(folders, recipe.cluster.files)  # on this machine too, where a mistake is cheap
         if recipe.joins:
             for folder, files in named.items():
                 code[folder] = Parcel.pack(folder, {*files, *python_files(folder)})
-            for name in {model, base_model} if recipe.worker_range[1] else ():
+            for name in set(model_names) if recipe.worker_range[1] else ():
                 files = {path for path in Path(name).glob("*") if path.is_file() and path.suffix not in TRAINER_FILES}
                 models |= {name: Parcel.pack(Path(name), files)} if files else {}
         import_path = [] if recipe.joins else [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100 (as Python reads them)
         return cls(pickled, import_path, Path.cwd(), code, models, recipe.cluster.learner_timeout)
 
-    def open(self, node_folder: Path) -> tuple[TrainRecipe, Examples]:
+    def open(self, node_folder: Path) -> Any:
+        """The recipe."""
         moved = {folder: parcel.unpack(node_folder, self.timeout) for folder, parcel in self.code.items()}
         sys.path += [*self.import_path, *map(str, moved.values())]
         os.chdir(self.working_folder if self.import_path else next(iter(moved.values()), node_folder))
-        recipe, examples = cloudpickle.loads(self.pickled)
-        return _with_functions(recipe, moved), examples
+        return _relocated(cloudpickle.loads(self.pickled[0]), moved)
+
+    def cargo(self) -> Any:
+        """After `open`."""
+        return cloudpickle.loads(self.pickled[1])
 
     def model_on_node(self, name: str, node_folder: Path) -> str:
         return str(self.models[name].unpack(node_folder, self.timeout)) if name in self.models else name
 
 
-def _with_functions(recipe: TrainRecipe, moved: dict[Path, Path]) -> TrainRecipe:
+def _relocated(recipe: Recipe, moved: dict[Path, Path]) -> Recipe:
     """Files are named by absolute paths, in the folders that they have moved to."""
 
-    def located(function: Function | None) -> Function | None:
+    def located(function: Function) -> Function:
         if not isinstance(function, str) or not (folder := _home(function)):
             return function
         file, _, name = function.rpartition(":")
         return f"{moved.get(folder, folder) / user_path(file).resolve().name}:{name}"
 
-    return recipe.model_copy(update={"reward": list(map(located, recipe.reward)), "task": located(recipe.task)})
+    return recipe.model_copy(update=with_functions(dict(recipe), located))
 
 
 def _home(function: Function) -> Path | None:
     """The folder from which a function's code is imported, unless it is installed."""
     if isinstance(function, str):
         file = function.rpartition(":")[0]
-        return user_path(file).resolve().parent if file else None
+        return user_path(file).resolve().parent if file.endswith(".py") else None
     module = inspect.getmodule(getattr(function, "func", function))
     if module is None or not getattr(module, "__file__", None):
         return Path.cwd()  # a notebook's

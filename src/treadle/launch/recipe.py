@@ -1,21 +1,29 @@
 """A recipe is all the packages' settings together, from a file, flags or keyword arguments."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import Field, ValidationError
 
 from treadle.cluster.settings import ScaleSettings
+from treadle.control.settings import (
+    AlgorithmName,
+    CollectingSettings,
+    EnvSettings,
+    NetworkSettings,
+    TrialSettings,
+    UpdateSettings,
+)
 from treadle.errors import UserError, did_you_mean
 from treadle.lm.settings import EvalSettings, GroupSettings, LearnerSettings, ModelSettings, PromptSettings
 from treadle.runtime.settings import RunSettings, Settings, as_list
 from treadle.tasks.functions import name_of
-from treadle.tasks.settings import Data, DataSettings, PathOrValue, RewardSettings
+from treadle.tasks.settings import Data, DataSettings, Function, PathOrValue, RewardSettings
 
 R = TypeVar("R", bound=Settings)
 
-# Setting one of a pair replaces the other, where an earlier layer set it.
-ALTERNATIVES = {"steps": "epochs", "epochs": "steps", "reward": "task", "task": "reward"}
+# Setting one of a kind replaces the others, where an earlier layer set them.
+ALTERNATIVES = ({"steps", "epochs"}, {"steps", "env_steps"}, {"reward", "task"})
 TRUNCATED_SAMPLING = ("top_p", "top_k", "min_p")
 NAMES_IN_TRL = {
     "learning_rate": "lr",
@@ -30,6 +38,22 @@ NAMES_IN_TRL = {
     "beta": "kl_coef",
     "output_dir": "out",
     "report_to": "log_to",
+}
+NAMES_IN_SB3 = {
+    "total_timesteps": "env_steps",
+    "learning_rate": "lr",
+    "n_envs": "num_envs",
+    "n_steps": "rollout_steps",
+    "batch_size": "minibatch_size",
+    "n_epochs": "update_epochs",
+    "epochs": "update_epochs",
+    "ent_coef": "entropy_coef",
+    "vf_coef": "value_coef",
+    "buffer_size": "replay_size",
+    "env_kwargs": "env_args",
+    "net_arch": "hidden",
+    "policy_kwargs": "hidden",
+    "tensorboard_log": "log_to",
 }
 
 
@@ -50,7 +74,7 @@ class HeldOutSettings(Settings):
     eval: EvalSettings = Field(default_factory=EvalSettings)
 
 
-class TrainRecipe(
+class LanguageRecipe(
     ModelSettings,
     DataSettings,
     HeldOutSettings,
@@ -62,9 +86,28 @@ class TrainRecipe(
     ScaleSettings,
     OutputSettings,
 ):
-    def threads_of(self, share: int | None) -> int | None:
-        """A process's share of the cores follows the number of workers, and rounding follows the threads."""
-        return self.threads or (1 if self.deterministic else share)
+    def length(self, rows: int) -> tuple[int, int | None]:
+        """The planned steps, and the epochs after which the data runs out (None: never)."""
+        if self.steps is not None:
+            return self.steps, None
+        epochs = self.epochs or 1
+        return -(-rows * epochs // self.prompts_per_step), epochs
+
+
+class ControlRecipe(
+    EnvSettings,
+    CollectingSettings,
+    TrialSettings,
+    NetworkSettings,
+    UpdateSettings,
+    RunSettings,
+    ScaleSettings,
+    OutputSettings,
+):
+    pass
+
+
+Recipe = LanguageRecipe | ControlRecipe
 
 
 class ScoreSettings(Settings):
@@ -80,6 +123,23 @@ class EvalRecipe(ModelSettings, DataSettings, RewardSettings, PromptSettings, Ev
     pass
 
 
+class PlaySettings(Settings):
+    """The episodes"""
+
+    episodes: int = Field(20, ge=1)
+    """How many episodes to play."""
+    seed: int = Field(0, ge=0)
+    """Seeds the environments."""
+    video: bool | Annotated[str, PathOrValue] = False
+    """Write a clip of the first episode: a GIF or MP4 file of this name, or else `clip.gif` in the run folder."""
+    encoder: Function | None = None
+    """The run's own, if it has moved or was given in Python."""
+
+
+class PlayRecipe(PlaySettings, EnvSettings):
+    pass
+
+
 def sections(kind: type[Settings]) -> Iterator[tuple[str, type[Settings]]]:
     for name, field in kind.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
@@ -88,7 +148,8 @@ def sections(kind: type[Settings]) -> Iterator[tuple[str, type[Settings]]]:
 
 def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     """`above` wins, key by key, also inside sections."""
-    replaced = {ALTERNATIVES.get(key) for key, value in above.items() if value is not None}
+    given = {key for key, value in above.items() if value is not None}
+    replaced = {key for kind in ALTERNATIVES if kind & given for key in kind - given}
     kept = {key: value for key, value in below.items() if key not in replaced}
     if {"reward", "task"} & above.keys():  # weights and options go with the rewards that they no longer fit
         old, new = _reward_names(below), _reward_names(above)
@@ -122,6 +183,8 @@ def validate(kind: type[R], values: Mapping[str, Any], origin: Mapping[str, str]
     key = ".".join(path if path[0] in dict(sections(kind)) else path[:1])
     if problem["type"] == "extra_forbidden":
         raise UserError(where + unknown_key(kind, key))
+    if key == "algorithm" and kind is LanguageRecipe and problem["input"] in get_args(AlgorithmName):
+        raise UserError(f"{where}{problem['input']} trains control policies. Name an environment with --env.")
     reason = problem["msg"].removeprefix("Value error, ")
     value = problem["input"]
     shown = (
@@ -131,15 +194,24 @@ def validate(kind: type[R], values: Mapping[str, Any], origin: Mapping[str, str]
 
 
 def unknown_key(kind: type[Settings], key: str) -> str:
-    if kind is TrainRecipe and key in TRUNCATED_SAMPLING:
+    if kind is LanguageRecipe and key in TRUNCATED_SAMPLING:
         return (
             f"{key} is refused for training, because a truncated distribution biases the gradient. "
             "Lower temperature instead; evaluation has eval.top_p and eval.top_k."
         )
-    if name := (NAMES_IN_TRL | ({"eval_data": "data"} if kind is EvalRecipe else {})).get(key):
-        return f"There is no setting '{key}' here. It is called '{name}' (--{name.replace('_', '-')})."
-    if kind is not TrainRecipe and key in TrainRecipe.model_fields:
+    is_control = issubclass(kind, EnvSettings)
+    renamed = NAMES_IN_SB3 if is_control else NAMES_IN_TRL | ({"eval_data": "data"} if kind is EvalRecipe else {})
+    if name := renamed.get(key):
+        flag = "--set env_args.NAME=VALUE" if name == "env_args" else f"--{name.replace('_', '-')}"
+        return f"There is no setting '{key}' here. It is called '{name}' ({flag})."
+    if is_control and key == "policy":
+        return "There is no setting 'policy'. The network follows from the observations; see recurrent and encoder."
+    if key in (ControlRecipe if is_control else LanguageRecipe).model_fields:
         return f"'{key}' applies to training only. Remove it."
+    if is_control and key in LanguageRecipe.model_fields | EvalRecipe.model_fields:
+        return f"'{key}' applies to language models, and this is a control run. Remove it."
+    if not is_control and key in ControlRecipe.model_fields | PlayRecipe.model_fields:
+        return f"'{key}' applies to control runs, which have an --env. Remove it, or set one."
     known = [*kind.model_fields, *(f"{name}.{own}" for name, section in sections(kind) for own in section.model_fields)]
     leaf = key.rpartition(".")[2]
     misplaced = [f" Did you mean '{name}'?" for name in known if name.rpartition(".")[2] == leaf]

@@ -1,6 +1,7 @@
 """Recipes on disk: the ones that people write, and the one that a run folder keeps."""
 
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -10,7 +11,7 @@ from typing import Any
 import tomli_w
 
 from treadle.errors import UserError
-from treadle.launch.recipe import OutputSettings, TrainRecipe, overlay, validate
+from treadle.launch.recipe import ControlRecipe, LanguageRecipe, OutputSettings, Recipe, overlay, validate
 from treadle.runtime.settings import Settings, as_list, user_path
 from treadle.tasks.data.load import data_names, is_file_name
 from treadle.tasks.functions import name_of
@@ -18,7 +19,8 @@ from treadle.tasks.functions import name_of
 FORMAT = 1
 FACTS = "treadle"  # the table that holds facts about a run, not settings
 FROM_PYTHON = "<given in Python>:"
-PACKAGES = ("treadle", "torch", "transformers", "peft")
+PACKAGES = ("treadle", "torch", "transformers", "peft", "gymnasium")
+ONE_FUNCTION, MANY_FUNCTIONS = ("task", "env", "eval_env", "encoder"), ("reward", "wrappers")  # settings that name code
 
 StrPath = str | os.PathLike[str]
 
@@ -29,6 +31,8 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
+        if re.search(r"-v\d+$", path.name):
+            raise UserError(f"There is no recipe {path}. An environment is given as env= or --env.") from None
         raise UserError(
             f"Cannot read the recipe {path}: {error.strerror}. `treadle init` writes one. "
             "If this was a second value for a flag, repeat the flag."
@@ -42,22 +46,41 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     return _with_paths(values, lambda name: path.parent / user_path(name))
 
 
-def load_recipe(path: StrPath | None, overrides: Mapping[str, Any]) -> TrainRecipe:
+def load_recipe(path: StrPath | None, overrides: Mapping[str, Any]) -> Recipe:
     written = read_recipe(path) if path else {}
     values = overlay(written, overrides)
     refuse_placeholders(values)
-    return validate(TrainRecipe, values, dict.fromkeys(written.keys() - overrides.keys(), str(path)))
+    kind: type[Recipe] = LanguageRecipe if values.get("env") is None else ControlRecipe
+    return validate(kind, values, dict.fromkeys(written.keys() - overrides.keys(), str(path)))
 
 
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
-    for key in ("reward", "task", "data", "eval_data"):
+    for key in (*ONE_FUNCTION, *MANY_FUNCTIONS, "data", "eval_data"):
         value = values.get(key)
-        for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+        for item in functions_in({key: value}) or items:
             if isinstance(item, str) and item.startswith(FROM_PYTHON):
                 raise UserError(
                     f"This run's {key} ({name_of(item)}) was given in Python, so its folder does not hold it. "
                     f"Pass it again: {key}=... in Python, or --{key.replace('_', '-')} on the command line."
                 )
+
+
+def with_functions(values: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """Apply `change` to everything that names code."""
+
+    def one(item: Any) -> Any:
+        return item | {"name": change(item["name"])} if isinstance(item, dict) and "name" in item else change(item)
+
+    changed = {key: change(values[key]) for key in ONE_FUNCTION if values.get(key)}
+    changed |= {key: [one(item) for item in as_list(values[key])] for key in MANY_FUNCTIONS if values.get(key)}
+    return {**values, **changed}
+
+
+def functions_in(values: Mapping[str, Any]) -> list[Any]:
+    found: list[Any] = []
+    with_functions(values, found.append)
+    return found
 
 
 def _with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict[str, Any]:
@@ -73,29 +96,25 @@ def _with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dic
         names = [place(name) for name in data_names(value)]
         return value if not names else names if isinstance(value, list | tuple) else names[0]
 
-    def function(value: Any) -> Any:
-        file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-        return f"{locate(file)}:{name}" if file.endswith(".py") else value
+    def code(function: Any) -> Any:
+        file, _, name = function.rpartition(":") if isinstance(function, str) else ("", "", "")
+        return f"{locate(file)}:{name}" if file.endswith(".py") else function
 
     rules: dict[str, Callable[[Any], Any]] = {
         "model": place,
         "data": data,
         "eval_data": data,
-        "task": function,
-        "reward": lambda value: [function(item) for item in as_list(value)],
         "out": lambda value: str(locate(value)) if isinstance(value, str) else value,
     }
-    return {key: rules[key](value) if key in rules else value for key, value in values.items()}
+    return {key: rules[key](value) if key in rules else value for key, value in with_functions(values, code).items()}
 
 
-def stored_values(recipe: TrainRecipe) -> dict[str, Any]:
+def stored_values(recipe: Recipe) -> dict[str, Any]:
     """Every setting that has a value, with paths made absolute so that the run resumes from anywhere."""
     values = {key: value for key, value in recipe if key not in OutputSettings.model_fields}
     values |= {key: value.model_dump(exclude_none=True) for key, value in values.items() if isinstance(value, Settings)}
     values = _with_paths(values, lambda name: user_path(name).resolve())
-    values["reward"] = [item if isinstance(item, str) else FROM_PYTHON + name_of(item) for item in values["reward"]]
-    if callable(recipe.task):
-        values["task"] = FROM_PYTHON + name_of(recipe.task)
+    values = with_functions(values, lambda code: FROM_PYTHON + name_of(code) if callable(code) else code)
     return {key: value for key, value in values.items() if value is not None}
 
 
@@ -105,5 +124,6 @@ def recipe_text(values: Mapping[str, Any], facts: Mapping[str, Any]) -> str:
         return tomli_w.dumps({**values, FACTS: {"format": FORMAT, **facts, "versions": versions}})
     except TypeError as error:
         raise UserError(
-            f"reward_options and chat_template_kwargs hold text, numbers, lists and tables only: {error}."
+            f"Options and arguments are stored with the run, so they hold text, numbers, lists and tables only: "
+            f"{error}. Keep anything else inside your function."
         ) from None

@@ -10,7 +10,7 @@ from treadle.launch.recipe_file import read_recipe
 from treadle.launch.text import count, duration, excerpt, figure, sparkline
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.groups import Metrics
+from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
 
 SAMPLE_ANSWERS = 3
 
@@ -29,7 +29,7 @@ class Run:
 
     @property
     def model_path(self) -> Path:
-        """A folder that plain transformers loads."""
+        """A folder that plain transformers loads, or for a control run `treadle.load`."""
         return self._folder.model
 
     @property
@@ -63,7 +63,7 @@ class Run:
             {
                 (e.split, e.row): e
                 for e in self._folder.episodes.evaluated(line["step"])
-                if not e.member and e.detail["messages"]
+                if not e.member and e.detail.get("messages")
             }
             for line in (first, last)
         )
@@ -89,18 +89,26 @@ def reward_keys(figures: Metrics) -> dict[str, str]:
 
 
 def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
-    rewards, ends = [line["reward"] for line in steps], max(1, min(5, len(steps) // 2))
-    seconds, excluded = sum(line["step_seconds"] for line in steps), sum(line["excluded"] for line in steps)
-    stale = sum(line.get("dropped/stale", 0) for line in steps)
+    env_steps = steps[-1].get("env_steps")
+    seconds, excluded = sum(line["step_seconds"] for line in steps), sum(line.get("excluded", 0) for line in steps)
+    stale = sum(line.get(DROPPED_AS_STALE, 0) for line in steps)
     evaluating = sum(line["eval_seconds"] for line in evaluations)
     return (
         f"Trained {count(len(steps), 'step')} in {duration(seconds)}"
+        + (f" ({env_steps:,} environment steps, {env_steps / seconds:,.0f} a second)" if env_steps else "")
         + (f", and evaluated for {duration(evaluating)}" if evaluations else "")
         + (f". Episodes excluded: {excluded} (see warnings.jsonl)" if excluded else "")
         + (f". Rows dropped as stale: {stale}" if stale else "")
-        + f".\nReward {figure(fmean(rewards[:ends]))} {sparkline(rewards)} {figure(fmean(rewards[-ends:]))}"
-        + (f" (means of the first and last {ends} steps)" if ends > 1 else "")
+        + f".\n{_curve([line['reward'] for line in steps if line['reward'] is not None])}"
     )
+
+
+def _curve(rewards: list[float]) -> str:
+    if not rewards:
+        return "No episode ended."
+    ends = max(1, min(5, len(rewards) // 2))
+    note = f" (means of the first and last {ends} steps)" if ends > 1 else ""
+    return f"Reward {figure(fmean(rewards[:ends]))} {sparkline(rewards)} {figure(fmean(rewards[-ends:]))}{note}"
 
 
 def _held_out(by_step: dict[int, Metrics]) -> str:
@@ -108,4 +116,4 @@ def _held_out(by_step: dict[int, Metrics]) -> str:
     for key, label in reward_keys(by_step[max(by_step)]).items():
         rows.append([f"  {label}", *(figure(line.get(key)) for line in by_step.values())])
     width = max(len(row[0]) for row in rows)
-    return "\n".join(f"{label:{width}}" + "".join(f"{cell:>10}" for cell in cells) for label, *cells in rows)
+    return "\n".join(f"{label:{width}}" + "".join(f" {cell:>9}" for cell in cells) for label, *cells in rows)

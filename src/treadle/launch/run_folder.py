@@ -1,32 +1,28 @@
 """Chooses a run's folder and writes into it what the run is, so that it can be resumed."""
 
-import hashlib
 import itertools
-import json
 import os
 import time
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError
-from treadle.launch.inputs import EVAL, Examples, data_by_split
-from treadle.launch.recipe import TrainRecipe
-from treadle.launch.recipe_file import FACTS, FROM_PYTHON, read_recipe, recipe_text, stored_values
+from treadle.launch.recipe import Recipe
+from treadle.launch.recipe_file import FACTS, read_recipe, recipe_text, stored_values
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import user_path
-from treadle.tasks.data.examples import Example
-from treadle.tasks.data.load import data_names
 
-FIXED_FOR_A_RUN = ("model", "seed", "lora_rank", "lora")
 DECIDE_BITS = ("deterministic", "learners", "threads", "staleness")
-DECIDE_SCORES = ("reward", "task", "reward_weights", "reward_options", "eval_data", "eval", "system", "max_tokens")
+DECIDE_SCORES = (
+    *("reward", "task", "reward_weights", "reward_options", "eval_data", "eval", "system", "max_tokens"),
+    *("env", "env_args", "wrappers", "max_episode_steps", "eval_env", "eval_env_args", "eval_episodes"),
+)
 
 
-def choose_folder(recipe: TrainRecipe) -> RunFolder:
+def choose_folder(recipe: Recipe) -> RunFolder:
     """Nothing is written yet."""
     if recipe.out is None:
         if recipe.resume:
@@ -39,31 +35,29 @@ def choose_folder(recipe: TrainRecipe) -> RunFolder:
     home = next(path for path in (folder.path, *folder.path.parents) if path.exists())
     if not (home.is_dir() and os.access(home, os.W_OK)):
         raise UserError(f"Cannot write to {folder.path}: {home} is not a writable folder. Choose another --out.")
-    if folder.checkpoints.latest():
-        before, now = read_recipe(folder.recipe), stored_values(recipe)
-        if recipe.steps and recipe.steps < folder.steps_saved():
-            raise UserError(f"{folder.path} has {folder.steps_saved()} steps already. steps counts them all: raise it.")
-        for key in FIXED_FOR_A_RUN:
-            if before.get(key) != now.get(key):
-                raise UserError(
-                    f"{folder.path} was started with {key} = {before.get(key)!r}, which cannot become "
-                    f"{now.get(key)!r}. Put it back, or choose another --out."
-                )
     return folder
 
 
-def refuse_if_used(folder: RunFolder, recipe: TrainRecipe) -> None:
+def refuse_if_used(folder: RunFolder, recipe: Recipe) -> None:
     if folder.is_run() and not recipe.resume:
         raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
     if not folder.is_run() and not folder.is_empty():
         raise UserError(f"{folder.path} is in use, and not by a run. Choose a new or empty folder as --out.")
 
 
-def _fingerprint(examples: Sequence[Example]) -> str:
-    digest = hashlib.sha256()
-    for example in examples:
-        digest.update(json.dumps(example.row, default=lambda value: type(value).__name__, skipkeys=True).encode())
-    return digest.hexdigest()
+def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> None:
+    """Of a run that has a checkpoint."""
+    if not folder.checkpoints.latest():
+        return
+    before, now = read_recipe(folder.recipe), stored_values(recipe)
+    if recipe.steps and recipe.steps < folder.steps_saved():
+        raise UserError(f"{folder.path} has {folder.steps_saved()} steps already. steps counts them all: raise it.")
+    for key in fixed:
+        if before.get(key) != now.get(key):
+            raise UserError(
+                f"{folder.path} was started with {key} = {before.get(key)!r}, which cannot become "
+                f"{now.get(key)!r}. Put it back, or choose another --out."
+            )
 
 
 def _bits(values: Mapping[str, Any], key: str) -> Any:
@@ -73,7 +67,7 @@ def _bits(values: Mapping[str, Any], key: str) -> Any:
 def _point_out_changes(old_text: str, new_text: str, warn: Callable[[str], None]) -> None:
     """Mending a row or a reward and resuming is fair, so these are not refused."""
     old, new = tomllib.loads(old_text), tomllib.loads(new_text)
-    if old[FACTS].get("data_sha256") != new[FACTS]["data_sha256"]:
+    if old[FACTS].get("data_sha256") != new[FACTS].get("data_sha256"):
         warn("The training rows have changed since this run last ran. It goes on from the same position in them.")
     if old.get("deterministic") and (changed := [key for key in DECIDE_BITS if _bits(old, key) != _bits(new, key)]):
         warn(f"You changed {' and '.join(changed)}, so the weights will differ from those of an uninterrupted run.")
@@ -82,35 +76,10 @@ def _point_out_changes(old_text: str, new_text: str, warn: Callable[[str], None]
 
 
 def store_recipe(
-    folder: RunFolder, recipe: TrainRecipe, examples: Examples, facts: Mapping[str, Any], warn: Callable[[str], None]
-) -> dict[str, Any]:
-    """Write `recipe.toml`, and beside it any rows that were given in Python. Return the stored settings."""
-    sources, files = data_by_split(recipe), {}
-    for index, split in enumerate(sources):
-        if not data_names(sources[split]):
-            try:
-                text = "".join(json.dumps(example.row) + "\n" for example in examples[split])
-            except (TypeError, ValueError):  # rows may hold any object
-                sources[split] = FROM_PYTHON + "rows"
-            else:
-                files[split] = (f"data/{index}-{TRAIN if split == TRAIN else EVAL}.jsonl", text)
-                sources[split] = None
-    data = sources.pop(TRAIN)
-    values = stored_values(recipe.model_copy(update={"data": data, "eval_data": sources or None}))
-    for split, (name, _) in files.items():  # relative, so that the folder can be moved
-        if split == TRAIN:
-            values["data"] = name
-        else:
-            values["eval_data"][split] = name
-    if sources.keys() == {EVAL}:
-        values["eval_data"] = values["eval_data"][EVAL]
-
-    text = recipe_text(values, {**facts, "data_sha256": _fingerprint(examples[TRAIN])})
+    folder: RunFolder, values: Mapping[str, Any], facts: Mapping[str, Any], warn: Callable[[str], None]
+) -> None:
+    text = recipe_text(values, facts)
     if folder.steps_saved():
         _point_out_changes(folder.recipe.read_text("utf-8"), text, warn)
     folder.metrics.path.touch()
     atomic.write_text(folder.recipe, text)
-    for name, rows in files.values():
-        (folder.path / name).parent.mkdir(exist_ok=True)
-        atomic.write_text(folder.path / name, rows)
-    return values

@@ -1,5 +1,6 @@
 """Progress on standard error: a live panel in a terminal, plain lines anywhere else."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from statistics import fmean
@@ -14,7 +15,7 @@ from rich.text import Text
 from treadle.launch.run import reward_keys
 from treadle.launch.text import count, duration, excerpt, figure, harmless, sparkline
 from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.groups import Metrics
+from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
 
 
 class Terminal:
@@ -27,7 +28,9 @@ class Terminal:
         self._step = self._total = 0
         self._rewards: dict[int, float] = {}  # by step
         self._seconds: deque[float] = deque(maxlen=10)
+        self._env_steps: deque[int] = deque(maxlen=10)
         self._lines: list[Text] = []
+        self._next_news = 0.0
         self._live = Live(console=self._console, get_renderable=self._panel, refresh_per_second=4, transient=True)
 
     def __enter__(self) -> "Terminal":
@@ -51,10 +54,11 @@ class Terminal:
             to(message)
         self._copy_warning = to
 
-    def start(self, what: str, step: int, total: int) -> None:
+    def start(self, what: str, step: int, total: int, length: str) -> None:
+        """`length` is the flag that the run's length was given by."""
         self._step, self._total = step, total
         if step >= total:
-            self.say(f"The run has its {count(step, 'step')} already. Raise --steps to train further.")
+            self.say(f"The run has its {count(step, 'step')} already. Raise {length} to train further.")
         else:
             self.say(f"Training steps {step + 1} to {total}: {what}")
 
@@ -65,18 +69,18 @@ class Terminal:
         self._stopping = True  # called by a signal handler, which must not print
 
     def show_step(self, line: Metrics, records: list[EpisodeRecord]) -> None:
-        self._step = line["step"]
-        self._rewards = {step: reward for step, reward in self._rewards.items() if step < self._step}  # after a restart
-        self._rewards[self._step] = line["reward"]
+        self._step, is_control = line["step"], "env_steps" in line
+        while self._rewards and next(reversed(self._rewards)) >= self._step:  # after a restart
+            self._rewards.popitem()
+        if line["reward"] is not None:
+            self._rewards[self._step] = line["reward"]
         self._seconds.append(line["step_seconds"])
-        figures = (
-            f"gradient {line['grad_norm']:.2f}  informative {line['informative_groups']:.0%}  "
-            f"tokens {line['completion_tokens']:.1f}  "
-            + (f"excluded {line['excluded']}  " if line["excluded"] else "")
-            + (f"staleness {line['staleness_max']}  " if line["staleness_max"] else "")
-            + (f"dropped as stale {line['dropped/stale']}  " if "dropped/stale" in line else "")
-            + f"{line['step_seconds']:.1f} s"
-        )
+        self._env_steps.append(line.get("env_steps", 0))
+        if is_control and self._step < self._total and time.monotonic() < self._next_news:
+            return  # its steps come too fast to read
+        self._next_news = time.monotonic() + (0.2 if self._live.is_started else 2)
+        details = self._control_details(line) if is_control else _language_details(line)
+        figures = "  ".join(filter(None, details))
         if not self._live.is_started:
             reward = figure(line["reward"])
             self.say(f"step {self._step}/{self._total}  reward {reward}  {figures}  {self._time_left()}".rstrip())
@@ -86,9 +90,16 @@ class Terminal:
             Text.assemble(
                 "reward ", (figure(line["reward"]), "bold"), "  ", (sparkline(list(self._rewards.values())), "cyan")
             ),
-            _answer("best  ", ranked[-1], "green"),
-            _answer("worst ", ranked[0], "red"),
+            *([] if is_control else [_answer("best  ", ranked[-1], "green"), _answer("worst ", ranked[0], "red")]),
             Text(figures, "dim"),
+        ]
+
+    def _control_details(self, line: Metrics) -> list[str]:
+        recent, seconds = self._env_steps[-1] - self._env_steps[0], sum(self._seconds) - self._seconds[0]
+        return [
+            f"gradient {line['grad_norm']:.2f}",
+            *_lag(line),
+            f"{line['env_steps']:,} environment steps" + (f", {recent / seconds:,.0f} a second" if recent > 0 else ""),
         ]
 
     def show_evaluation(self, step: int, figures: Metrics) -> None:
@@ -110,6 +121,23 @@ class Terminal:
         for line in self._lines:
             lines.add_row(line)
         return Group(header, lines)
+
+
+def _language_details(line: Metrics) -> list[str]:
+    return [
+        f"gradient {line['grad_norm']:.2f}  informative {line['informative_groups']:.0%}",
+        f"tokens {line['completion_tokens']:.1f}",
+        f"excluded {line['excluded']}" if line["excluded"] else "",
+        *_lag(line),
+        f"{line['step_seconds']:.1f} s",
+    ]
+
+
+def _lag(line: Metrics) -> list[str]:
+    return [
+        f"staleness {line['staleness_max']}" if line["staleness_max"] else "",
+        f"dropped as stale {line[DROPPED_AS_STALE]}" if DROPPED_AS_STALE in line else "",
+    ]
 
 
 def _answer(label: str, record: EpisodeRecord, colour: str) -> Text:

@@ -29,7 +29,7 @@ def excerpt(text: str, width: int, *, from_end: bool = False) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 def figure(value: float | None) -> str:

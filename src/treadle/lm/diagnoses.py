@@ -9,7 +9,7 @@ import torch
 
 from treadle.errors import RunFailed
 from treadle.lm.episodes import trajectories
-from treadle.runtime.groups import STALE, Group, Metrics
+from treadle.runtime.groups import DROPPED_AS_STALE, STALE, Group, Metrics
 from treadle.tasks.data.examples import Example
 from treadle.tasks.rewards.scores import Failure
 
@@ -18,7 +18,7 @@ GAP_STEPS = 5  # averaged, since a late step may score only a few tokens
 FLAT_STEPS = 3
 STOP_AT_FAILING_SHARE = 0.75
 STOP_AFTER_NON_FINITE = 3
-STALE_STEPS, STALE_SHARE = 10, 0.1
+STALE_STEPS, WARN_AT_STALE_SHARE = 10, 0.1
 
 
 class Diagnoses:
@@ -41,7 +41,7 @@ class Diagnoses:
         self._flat_steps = self._non_finite_steps = 0
         self._gaps: deque[float] = deque(maxlen=GAP_STEPS)
         self._stale: deque[int] = deque(maxlen=STALE_STEPS)  # groups dropped in each recent step
-        self._stale_limit = STALE_SHARE / (1 - STALE_SHARE) * STALE_STEPS * rows_per_step
+        self._stale_limit = WARN_AT_STALE_SHARE / (1 - WARN_AT_STALE_SHARE) * STALE_STEPS * rows_per_step
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -105,7 +105,7 @@ class Diagnoses:
                 f"Most completions ({line['truncated']:.0%}) were cut off at the token limit, so the reward sees "
                 "unfinished answers. Raise max_tokens or set stop, unless learning to be brief is the point.",
             )
-        self._stale.append(line.get(f"dropped/{STALE}", 0))
+        self._stale.append(line.get(DROPPED_AS_STALE, 0))
         if sum(self._stale) > self._stale_limit:
             self._warn(
                 STALE,

@@ -9,22 +9,11 @@ from treadle.errors import UserError
 from treadle.lm.hardware import Hardware
 from treadle.lm.models import ModelFiles
 from treadle.lm.settings import LearnerSettings
+from treadle.runtime.machine import Seat
 
 PACK_TOKENS = {"cpu": 1536, "cuda": 16384}  # beyond these, larger passes gain nothing
 MIN_PACK_TOKENS = 256
 WORKSPACE_BYTES = 400 * 2**20  # chunks of logits and other short-lived tensors
-
-
-@dataclass(frozen=True)
-class Seat:
-    """One process's place in a run."""
-
-    samples: bool = True
-    learns: bool = True
-    ranks: int = 1  # that the learner is sharded over
-    neighbours: int = 1  # processes that draw on the same memory, this one included
-    versions: int = 1  # of the weights, that it holds at once
-    deterministic: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@ from treadle.lm.episodes import Trajectory, scored, trajectories
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import STALE, Group, Metrics
 
-QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")  # what a model can be best at
-
 
 def mean(values: Iterable[float]) -> float | None:
     return fmean(items) if (items := list(values)) else None

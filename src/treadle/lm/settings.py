@@ -4,8 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from treadle.runtime.settings import CommaSeparated, Settings
+from treadle.runtime.settings import CommaSeparated, Device, Settings
 from treadle.tasks.settings import PathOrValue
+
+QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")  # what a model can be best at
 
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
@@ -17,7 +19,7 @@ class ModelSettings(Settings):
 
     model: Annotated[str | None, PathOrValue] = None
     """A Hub id, a model folder, an adapter folder or a run folder."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a CUDA device if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in. `auto` is bfloat16 where the hardware has it. Trained weights are always float32."""
@@ -58,6 +60,8 @@ class EvalSettings(Settings):
 class GroupSettings(Settings):
     """Sampling in training"""
 
+    epochs: int | None = Field(None, ge=1)
+    """Passes over the data: 1 unless `steps` is set."""
     prompts_per_step: int = Field(8, ge=1)
     """Rows in each step."""
     group_size: int = Field(8, ge=2)

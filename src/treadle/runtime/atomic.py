@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -18,7 +18,7 @@ def _flush(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(text, encoding="utf-8")
-    _flush(draft)
+    flush(draft)
     draft.replace(path)
 
 
@@ -32,11 +32,11 @@ def new_folder(path: Path, draft_name: str = ".draft") -> Iterator[Path]:
         yield new
         for written in (*new.rglob("*"), new):
             written.chmod(written.stat().st_mode | new.stat().st_mode & 0o044)  # safetensors ignores the umask
-            _flush(written)
+            flush(written)
         if path.exists():
             path.rename(draft / "old")
         new.rename(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

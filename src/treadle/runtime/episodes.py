@@ -2,8 +2,8 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,13 +31,23 @@ CREATE TABLE IF NOT EXISTS episodes (
 class EpisodeLog:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._writer: sqlite3.Connection | None = None  # stays open, since closing waits for the disk
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with closing(sqlite3.connect(self.path, timeout=60)) as database, database:
-            database.execute("PRAGMA journal_mode = WAL")  # so that someone reading the file never blocks the run
-            database.execute(SCHEMA)
-            yield database
+    def _connect(self) -> sqlite3.Connection:
+        database = sqlite3.connect(self.path, timeout=60)
+        database.execute("PRAGMA journal_mode = WAL")  # so that someone reading the file never blocks the run
+        database.execute("PRAGMA synchronous = NORMAL")
+        database.execute(SCHEMA)
+        return database
+
+    def _transaction(self) -> sqlite3.Connection:
+        self._writer = self._writer or self._connect()
+        return self._writer
+
+    def close(self) -> None:
+        if writer := self._writer:
+            self._writer = None
+            writer.close()
 
     def add(self, records: Sequence[EpisodeRecord], keep: int) -> None:
         rows = [(*record[:-1], json.dumps(record.detail, default=str)) for record in records]
@@ -50,6 +60,6 @@ class EpisodeLog:
             database.execute("DELETE FROM episodes WHERE step > ?", (step,))
 
     def evaluated(self, step: int) -> list[EpisodeRecord]:
-        with self._transaction() as database:
+        with closing(self._connect()) as database:
             rows = database.execute("SELECT * FROM episodes WHERE step = ? AND split != ? ORDER BY id", (step, TRAIN))
             return [EpisodeRecord._make([*row[1:-1], json.loads(row[-1])]) for row in rows]

@@ -31,7 +31,6 @@ class StepLog:
     def append(self, line: Metrics) -> None:
         with self.path.open("ab") as file:
             file.write(_encode(line))
-            os.fsync(file.fileno())
 
     def extend_last(self, last: Metrics, more: Metrics) -> None:
         """Add keys to the last line, in place, so that a kill cannot lose the line."""
@@ -96,6 +95,7 @@ class RunFolder:
         try:
             yield
         finally:
+            self.episodes.close()
             shutil.rmtree(self.rendezvous, ignore_errors=True)  # also a killed run's
             lock.release()
 
@@ -110,6 +110,11 @@ class RunFolder:
                 f"The disk that holds {self.path} is full or failing ({error}). Free some space: a new checkpoint is "
                 "written before an old one is removed."
             ) from None
+
+    def flush(self) -> None:
+        """Before a checkpoint, so that after a power cut the logs are not behind it. Each step would be too often."""
+        atomic.flush(self.metrics.path)
+        self.episodes.close()
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after a step, so that each step stands once."""

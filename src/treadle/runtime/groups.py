@@ -1,7 +1,7 @@
 """What travels around the loop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Metrics = dict[str, Any]
@@ -11,11 +11,12 @@ PROBE = "<probe>"  # the split of a short rollout that only shows whether sample
 
 # Reasons for dropping a group that the runtime knows. Domains add their own.
 STALE, TIMED_OUT = "stale", "group_timeout"
+DROPPED_AS_STALE = f"dropped/{STALE}"  # the metric
 LOST = "lost"  # with its worker. It is never counted as dropped, because its work is leased again
 
 
 class Work(NamedTuple):
-    """One row to roll out."""
+    """One row to roll out: of a data set, or one of a control run's cohorts or evaluation episodes."""
 
     split: str  # TRAIN, PROBE, or the name of an evaluation set
     row: int
@@ -35,6 +36,7 @@ class Lease:
     deadline: float
     order: int = 0  # the work's place in the run, which it keeps when it is leased again
     losses: int = 0  # of earlier leases for the same work
+    note: Any = field(default=None, compare=False)  # what else the worker needs, if it is not in the data
 
 
 @dataclass

@@ -41,7 +41,7 @@ class Loop:
     learner: Learner
     publish: Callable[[int], Metrics]  # gives the workers the learner's weights, as that version
     shares_device: bool  # the worker and the learner are both in this process, and take turns
-    probe_timeout: float
+    probe_timeout: float | None  # None for a domain that has no probe
     version: int = 0  # the number of updates so far
     updating: bool = False  # true while the buffer, the learner and the version do not describe the same step
 
@@ -53,7 +53,8 @@ class Loop:
         and is the caller's to settle.
         """
         self._seconds = dict.fromkeys(Activity, 0.0)
-        if self.buffer.staleness and self.version % PROBE_EVERY == 1:  # lag hides a disagreement in ordinary groups
+        # Lag hides a disagreement in ordinary groups.
+        if self.probe_timeout and self.buffer.staleness and self.version % PROBE_EVERY == 1:
             with self._timed(Activity.SAMPLE):
                 probe = self.rollouts.evaluate(PROBE, 1, self.version, self.probe_timeout)
             with self._learning():

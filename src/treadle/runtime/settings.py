@@ -33,6 +33,7 @@ def as_list(value: Any) -> Any:
 
 
 CommaSeparated = BeforeValidator(as_list)
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
@@ -44,13 +45,11 @@ class RunSettings(Settings):
     """The run"""
 
     steps: int | None = Field(None, ge=1)
-    """Training steps in all. Without it the run lasts `epochs`."""
-    epochs: int | None = Field(None, ge=1)
-    """Passes over the data: 1 unless `steps` is set."""
+    """Training steps in all. Without it the run lasts `epochs`, or `env_steps`."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Seeds the order of rows, sampling and new adapters."""
+    """Seeds the order of rows, environments, sampling and new weights."""
     eval_every: int = Field(0, ge=0)
-    """Steps between evaluations. `eval_data` is always evaluated at step 0 and at the end."""
+    """Steps between evaluations. A run that evaluates always does so at step 0 and at the end."""
     checkpoint_every: int | None = Field(None, ge=1)
     """Steps between checkpoints; by default one every ten minutes. The last step always gets one."""
     keep_checkpoints: int = Field(2, ge=1)
@@ -64,7 +63,7 @@ class RunSettings(Settings):
     group_timeout: float = Field(3600.0, gt=0)
     """Seconds after which a row's unfinished episodes are dropped and counted, whatever they wait for."""
     staleness: int = Field(0, ge=0)
-    """How many steps old the weights that sampled a trained token may be. Above 0, sampling runs ahead of learning."""
+    """How many steps old the weights behind trained experience may be. Above 0, sampling runs ahead of learning."""
     deterministic: bool = False
     """Give bit-identical weights whatever the number of workers, their speed and any crashes. It is slower."""
 
@@ -72,10 +71,3 @@ class RunSettings(Settings):
     def versions_in_use(self) -> int:
         """Only a deterministic run samples with any but the newest weights."""
         return self.staleness + 1 if self.deterministic else 1
-
-    def length(self, rows: int, rows_per_step: int) -> tuple[int, int | None]:
-        """The planned steps, and the epochs after which the data runs out (None: never)."""
-        if self.steps is not None:
-            return self.steps, None
-        epochs = self.epochs or 1
-        return -(-rows * epochs // rows_per_step), epochs

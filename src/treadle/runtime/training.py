@@ -27,9 +27,10 @@ class Reporter:
 
     figures: Callable[[list[Group]], Metrics]  # with at least `reward`
     records: Callable[[list[Group], int], list[EpisodeRecord]]  # of a step
-    diagnose: Callable[[Metrics], None]  # warns about a training step's line, or raises RunFailed
-    diagnose_end: Callable[[], None]  # raises RunFailed if failures used up the data
     codec: Codec
+    diagnose: Callable[[Metrics], None]  # warns about a training step's line, or raises RunFailed
+    diagnose_group: Callable[[Group], None] = lambda group: None  # the same for each group, as it ends
+    diagnose_end: Callable[[], None] = lambda: None  # raises RunFailed if failures used up the data
 
 
 class Display(Protocol):
@@ -123,6 +124,8 @@ class Training:
         step, now = self.loop.version, time.perf_counter()
         seconds, self._step_ended = now - self._step_ended, now
         line = {"step": step, **self.reporter.figures(batch.ended), **figures, "step_seconds": seconds}
+        if line["reward"] is None:  # no episode ended, so the latest that did still stand
+            line["reward"] = self._line.get("reward")
         self._log(line := line | _drop_figures(batch.dropped))
         self.display.show_step(line, self._keep_episodes(batch.ended))
         self.reporter.diagnose(line)
@@ -199,6 +202,7 @@ class Training:
 
     def _save(self) -> None:
         self.loop.prepare_to_save()
+        self.folder.flush()
         self.folder.checkpoints.save(self._state(), self.loop.learner.save, self.settings.keep_checkpoints)
         self._saved_at = time.perf_counter()
 

@@ -13,7 +13,9 @@ from treadle.errors import UserError, did_you_mean, require
 from treadle.tasks.rewards.builtin import PACKAGES, REWARDS
 from treadle.tasks.settings import Function
 
-PACKAGE_FOLDER = str(Path(__file__).parent)
+PACKAGE_FOLDER = str(Path(__file__).parents[1])
+
+importing: set[Path] = set()  # users' files whose top level is running
 
 
 def name_of(function: Function) -> str:
@@ -24,7 +26,7 @@ def name_of(function: Function) -> str:
 
 
 def load_function(function: Function, key: str) -> Callable[..., Any]:
-    """`key` is the setting that named it: `reward` or `task`."""
+    """`key` is the setting that named it."""
     if not isinstance(function, str):
         return function
     if key == "reward" and function in REWARDS:
@@ -33,7 +35,7 @@ def load_function(function: Function, key: str) -> Callable[..., Any]:
         return REWARDS[function]
     file, _, name = function.rpartition(":")
     if not file.endswith(".py"):
-        if key == "task" or function.endswith(".py"):
+        if key != "reward" or function.endswith(".py"):
             raise UserError(f"{key}: '{function}' does not name a function. Write FILE.py:FUNCTION.")
         raise UserError(
             f"reward: there is no reward '{function}'.{did_you_mean(function, REWARDS)} "
@@ -58,15 +60,22 @@ def _import_version(path: Path, modified: int) -> ModuleType:
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # its neighbours can be imported, as for a script
+    importing.add(path)
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise UserError(f"{path} failed while it was imported:\n{user_traceback(error)}") from None
+    finally:
+        importing.discard(path)
     return module
 
 
 def user_traceback(error: BaseException) -> str:
     """A traceback without Treadle's own frames."""
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith((PACKAGE_FOLDER, "<frozen"))]
+    report.stack[:] = user_frames(report.stack)
     return "".join(report.format()).strip()
+
+
+def user_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    return [frame for frame in stack if not frame.filename.startswith((PACKAGE_FOLDER, "<frozen"))]

@@ -17,8 +17,7 @@ from treadle.lm.hardware import Hardware
 from treadle.lm.learner.credit import assign_credit
 from treadle.lm.learner.optimiser import Optimiser
 from treadle.lm.learner.packing import Pack, pack_for_ranks
-from treadle.lm.learner.ranks import Ranks
-from treadle.lm.learner.rounding import dither
+from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.learner.scorer import Scorer
 from treadle.lm.parity import Parity
 from treadle.lm.settings import LearnerSettings
@@ -28,6 +27,8 @@ TOKEN_SUMS = ("tokens", "fresh_tokens", "gap", "drift", "kl", "capped")
 
 
 class LanguageLearner:
+    annotates = True  # with advantages
+
     def __init__(
         self,
         model: models.Model,
@@ -44,9 +45,7 @@ class LanguageLearner:
         """A pack of more than `activation_tokens` recomputes its activations in the backward pass."""
         self._tokenizer, self._settings, self._device = tokenizer, settings, hardware.device
         self._pack_tokens, self._activation_tokens = pack_tokens, activation_tokens
-        self._ranks = Ranks(hardware.device)
-        if hardware.dtype == torch.bfloat16 and not models.has_adapter(model):
-            dither(models.trainable(model).values())
+        self._ranks = ShardingRanks(hardware.device)
         self._whole_model = self._ranks.gatherer(model)
         self._exports = {"adapter": models.save_adapter} if models.has_adapter(model) else {}
         # The weights that were sampled and scored are the rounded ones. Unrounded, they would be another model.

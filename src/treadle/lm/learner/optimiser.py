@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from treadle.algorithms.schedules import lr_factor
-from treadle.lm.learner.ranks import Ranks
 from treadle.lm.settings import LearnerSettings
+from treadle.runtime.ranks import Ranks
 from treadle.runtime.shards import load_shards, local_shard, read_facts, save_shards
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

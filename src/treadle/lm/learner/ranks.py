@@ -1,4 +1,4 @@
-"""Every rank of a learner runs the same code on the same batch, and holds a shard of each tensor."""
+"""Ranks that each hold a shard of every tensor."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,16 +9,14 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from treadle.lm.models import Model, clone
+from treadle.runtime.ranks import Ranks
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class Ranks:
-    """torch.distributed's default group, or a single rank if there is none."""
-
+class ShardingRanks(Ranks):
     def __init__(self, device: torch.device) -> None:
-        joined = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        super().__init__()
         self._device = device
 
     def shard(self, root: M) -> M:
@@ -53,8 +51,3 @@ class Ranks:
             return whole if self.rank == 0 else None
 
         return gather
-
-    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.size > 1:
-            dist.all_reduce(tensor)
-        return tensor

@@ -1,4 +1,4 @@
-"""The trainer's handle on one child process."""
+"""The trainer's handle on one child process, and the child's on the trainer."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 
 CHILD_MARKER = "TREADLE_CHILD"
 
@@ -17,12 +18,12 @@ CHILD_MARKER = "TREADLE_CHILD"
 class Child:
     """Reads and writes on threads of its own, so that a stuck process blocks nobody."""
 
-    def __init__(self, program: bytes, on_message: Callable[["Child", object], None]) -> None:
-        """`on_message` gets None once the process has gone."""
+    def __init__(self, program: bytes, on_message: Callable[["Child", object], None], module: str) -> None:
+        """The child runs `module`. `on_message` gets None once the process has gone."""
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-uPm", "treadle.tasks.processes", str(theirs.fileno())],
+                [sys.executable, "-uPm", module, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), CHILD_MARKER: "1"},
                 stdin=subprocess.PIPE,  # never written to: the child watches for its closing
@@ -54,3 +55,13 @@ class Child:
         status = self._process.returncode
         self._writer.shutdown(wait=False, cancel_futures=True)
         return f"exited with status {status}" if status >= 0 else f"was ended by a signal: {signal.strsignal(-status)}"
+
+
+def connect_to_parent() -> Connection:
+    # Standard input closes when the trainer dies. A shell then ends this process and all that it started, which
+    # a thread could not do while native code holds the interpreter.
+    subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"])
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)  # or a grandchild would hide this process's death
+    return connection

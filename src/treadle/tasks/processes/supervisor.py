@@ -151,7 +151,10 @@ class Supervisor:
             self._waiting.remove(self._jobs.pop(job.id))
 
     def _spawn(self) -> None:
-        self._children[Child(self._program, lambda child, message: self._inbox.put((child, message)))] = set()
+        child = Child(
+            self._program, lambda child, message: self._inbox.put((child, message)), "treadle.tasks.processes"
+        )
+        self._children[child] = set()
 
     def _welcome(self, child: Child, loaded: Loaded) -> None:
         if loaded.error:

@@ -1,19 +1,17 @@
 """Reads and checks all that a run is given, before anything slow happens."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError
-from treadle.launch.recipe import EvalRecipe, TrainRecipe
+from treadle.launch.recipe import EvalRecipe, LanguageRecipe
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import user_path
 from treadle.tasks.data.examples import Example, to_examples
 from treadle.tasks.data.load import data_names, load_rows
-from treadle.tasks.processes.child import CHILD_MARKER
 from treadle.tasks.scoring import UserCode
 from treadle.tasks.settings import DataSettings, RewardSettings
 
@@ -22,7 +20,7 @@ EVAL = "eval"  # the name of an only evaluation set
 Examples = dict[str, list[Example]]  # by split
 
 
-def data_by_split(recipe: TrainRecipe) -> dict[str, Any]:
+def data_by_split(recipe: LanguageRecipe) -> dict[str, Any]:
     held_out = recipe.eval_data
     if held_out is None:
         return {TRAIN: recipe.data}
@@ -35,13 +33,8 @@ def data_by_split(recipe: TrainRecipe) -> dict[str, Any]:
 
 
 @contextmanager
-def checked_inputs(recipe: TrainRecipe | EvalRecipe, data: Mapping[str, Any]) -> Iterator[tuple[Examples, UserCode]]:
+def checked_inputs(recipe: LanguageRecipe | EvalRecipe, data: Mapping[str, Any]) -> Iterator[tuple[Examples, UserCode]]:
     """The examples of each split, and the user's code, running."""
-    if os.environ.get(CHILD_MARKER):
-        raise UserError(
-            "The file with the reward or task starts a run when it is imported. "
-            'Pass the function itself, or put the call under `if __name__ == "__main__":`.'
-        )
     _refuse_idle_settings(recipe)
     settings, examples = recipe.part(DataSettings), {}
     for index, (split, source) in enumerate(data.items()):
@@ -52,7 +45,7 @@ def checked_inputs(recipe: TrainRecipe | EvalRecipe, data: Mapping[str, Any]) ->
         yield examples, code
 
 
-def _refuse_idle_settings(recipe: TrainRecipe | EvalRecipe) -> None:
+def _refuse_idle_settings(recipe: LanguageRecipe | EvalRecipe) -> None:
     for_rewards = ("prompt_column", "answer_column", "reward_weights", "reward_options")
     for key in for_rewards if recipe.task else ("failure_reward", "max_calls"):
         if getattr(recipe, key) != type(recipe).model_fields[key].default:

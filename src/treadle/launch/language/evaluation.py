@@ -1,4 +1,4 @@
-"""`evaluate`."""
+"""Scores a language model on rows."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.algorithms.statistics import interval, pass_at
 from treadle.errors import RunFailed, UserError
-from treadle.launch.inputs import EVAL, checked_inputs, model_name
+from treadle.launch.language.inputs import EVAL, checked_inputs, model_name
 from treadle.launch.recipe import EvalRecipe, overlay, validate
 from treadle.launch.recipe_file import StrPath, read_recipe, refuse_placeholders
 from treadle.launch.terminal import Terminal
@@ -22,12 +22,7 @@ from treadle.runtime.settings import user_path
 ROWS_PER_VERDICT = 8  # stands in for a step's rows when failures are judged
 
 
-def evaluate(model: StrPath, **settings: Any) -> Metrics:
-    """Score a model, an adapter or a run. A run supplies its own held-out data, reward and prompt settings.
-
-    The result has `reward` (the mean over rows of each row's mean: avg@k), `rows`, and `pass@K` for several K, each
-    estimate with its 95% confidence interval under `intervals`.
-    """
+def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
     values = overlay(_settings_of_run(model, settings), settings) | {"model": model}
     refuse_placeholders(values)
     recipe = validate(EvalRecipe, values)
@@ -36,8 +31,8 @@ def evaluate(model: StrPath, **settings: Any) -> Metrics:
         raise UserError(f"{model} is not a run folder, so it brings no rows. Check the path, or pass --data FILE.")
     with checked_inputs(recipe, {EVAL: recipe.data}) as (examples, code), Terminal() as terminal:
         terminal.show_activity("loading the model")
-        from treadle.launch.wiring import (  # slow, so it comes after the checks that need no model
-            Loaded,
+        from treadle.launch.language.wiring import (  # slow, so it comes after the checks that need no model
+            LoadedModel,
             Policy,
             describe,
             diagnoses_for,
@@ -47,7 +42,7 @@ def evaluate(model: StrPath, **settings: Any) -> Metrics:
         from treadle.runtime.weights import Weights
 
         policy = Policy(recipe, examples, terminal.warn)
-        loaded, weights = Loaded(policy, recipe.seed, terminal.warn), Weights(policy.hardware.dtype)
+        loaded, weights = LoadedModel(policy, recipe.seed, terminal.warn), Weights(policy.hardware.dtype)
         weights.publish(0, {})
         split = Split.for_evaluation(examples[EVAL], recipe)
         terminal.say(f"Evaluating {describe(policy, loaded.facts)}: {count(len(split.examples), 'row')}")

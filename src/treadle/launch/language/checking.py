@@ -1,4 +1,4 @@
-"""`check`: all that can be known about a run without loading its weights."""
+"""All that can be known about a language run without loading its weights."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,9 +6,10 @@ from statistics import median
 from typing import Any
 
 from treadle.errors import LimitReached, UserError
-from treadle.launch.inputs import checked_inputs, data_by_split
+from treadle.launch.conflicts import scale_warnings
+from treadle.launch.language.inputs import checked_inputs, data_by_split
+from treadle.launch.recipe import LanguageRecipe
 from treadle.launch.recipe_file import StrPath, load_recipe
-from treadle.launch.training import check_run_settings
 from treadle.runtime.groups import TRAIN
 from treadle.tasks.data.examples import Example, to_examples
 from treadle.tasks.data.load import load_rows
@@ -24,11 +25,9 @@ from treadle.tasks.settings import DataSettings
 GARBAGE = "}{ \\boxed{ <answer> 1/0 ```  ¯\\_(ツ)_/¯ ####"
 
 
-def check(recipe: StrPath | None = None, **settings: Any) -> dict[str, Any]:
+def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
     """Read the data and try the reward. If a model is named, also render a prompt and estimate the memory."""
-    resolved = load_recipe(recipe, settings)
-    check_run_settings(resolved)
-    warnings: list[str] = []
+    warnings = list(scale_warnings(resolved, resolved.prompts_per_step))
     with checked_inputs(resolved, data_by_split(resolved)) as (examples, code):
         first, trial = examples[TRAIN][0], _Trial(code, resolved.max_calls)
         answer = first.answer[0] if isinstance(first.answer, list) and first.answer else first.answer
@@ -38,13 +37,13 @@ def check(recipe: StrPath | None = None, **settings: Any) -> dict[str, Any]:
         "rows": {split: len(rows) for split, rows in examples.items()},
         "columns": list(first.row),
         "answer": first.answer,
-        "steps": resolved.length(len(examples[TRAIN]), resolved.prompts_per_step)[0],
+        "steps": resolved.length(len(examples[TRAIN]))[0],
         "rewards": {name: _described(result) for name, result in results.items()},
         "warnings": warnings,
     }
     warnings += _judge(results, first.place)
     if resolved.model:
-        from treadle.launch.wiring import Policy  # slow
+        from treadle.launch.language.wiring import Policy  # slow
         from treadle.lm.rendering import CannotRender
 
         policy = Policy(resolved, examples, warnings.append)
@@ -129,6 +128,8 @@ def _judge(results: dict[str, Score | Failure], place: str) -> Iterator[str]:
 def read_rows(recipe: StrPath | None = None, **settings: Any) -> tuple[list[Row], str | None]:
     """The training rows as they were read, and why rewards could not be trained on them, if so."""
     resolved = load_recipe(recipe, settings)
+    if not isinstance(resolved, LanguageRecipe):
+        raise UserError("--rows shows a data file's rows, and a control run has none. Leave it out.")
     rows = load_rows(resolved.data, resolved.part(DataSettings))
     problem = None
     try:

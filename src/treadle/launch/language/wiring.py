@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 
 from treadle.errors import UserError
-from treadle.launch.inputs import Examples, model_name
-from treadle.launch.recipe import EvalRecipe, TrainRecipe
+from treadle.launch.language.inputs import Examples, model_name
+from treadle.launch.recipe import EvalRecipe, LanguageRecipe
 from treadle.lm.diagnoses import Diagnoses
 from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Sampling
-from treadle.lm.hardware import Hardware, tune_allocator
+from treadle.lm.hardware import Hardware
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.memory import MemoryPlan, Seat
+from treadle.lm.memory import MemoryPlan
 from treadle.lm.models import ModelFiles, trainable, with_new_adapter
 from treadle.lm.pacing import CONTINUOUS, LOCKSTEP
 from treadle.lm.parity import check_parity
@@ -21,6 +21,7 @@ from treadle.lm.rendering import CannotRender, Renderer
 from treadle.lm.settings import LearnerSettings, LoraSettings, ModelSettings, PromptSettings
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.groups import TRAIN
+from treadle.runtime.machine import Seat, tune_allocator
 from treadle.runtime.weights import Weights
 from treadle.tasks.data.examples import Example
 from treadle.tasks.scoring import UserCode
@@ -35,7 +36,7 @@ class Policy:
 
     def __init__(
         self,
-        recipe: TrainRecipe | EvalRecipe,
+        recipe: LanguageRecipe | EvalRecipe,
         examples: Examples,
         warn: Callable[[str], None],
         seat: Seat = ALONE,
@@ -45,7 +46,7 @@ class Policy:
         self.hardware = Hardware.choose(recipe.part(ModelSettings))
         self.prompts = recipe.part(PromptSettings)
         self.renderer = Renderer(self.files, self.prompts)
-        self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, TrainRecipe) else None
+        self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, LanguageRecipe) else None
         self.prompt_lengths = {} if recipe.task else {n: self._measure(e, warn) for n, e in examples.items()}
         self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat)
         if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
@@ -90,8 +91,8 @@ class Facts(NamedTuple):
     trained: int  # parameters
 
 
-class Loaded:
-    """A policy in memory, from which a worker or a learner is made, or both."""
+class LoadedModel:
+    """A policy in memory."""
 
     def __init__(self, policy: Policy, seed: int, warn: Callable[[str], None]) -> None:
         self.policy, self._seed = policy, seed
@@ -144,7 +145,7 @@ class Loaded:
         )
 
 
-def training_splits(recipe: TrainRecipe, examples: Examples) -> dict[str, Split]:
+def training_splits(recipe: LanguageRecipe, examples: Examples) -> dict[str, Split]:
     splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
     return splits | {TRAIN: Split(examples[TRAIN], recipe.group_size, Sampling(recipe.temperature))}
 

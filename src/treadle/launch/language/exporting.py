@@ -1,10 +1,9 @@
-"""`export`."""
+"""Writes a language model anew: merged for plain transformers, or the adapter alone."""
 
 from pathlib import Path
-from typing import Literal
 
 from treadle.errors import UserError
-from treadle.launch.inputs import model_name
+from treadle.launch.language.inputs import model_name
 from treadle.launch.recipe_file import StrPath
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
@@ -13,10 +12,7 @@ from treadle.runtime.settings import user_path
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export(
-    model: StrPath, out: StrPath, *, adapter: bool = False, dtype: Literal["float32", "bfloat16", "float16"] = "float32"
-) -> Path:
-    """Write a run, a model or an adapter to a new folder: merged for plain transformers, or the adapter alone."""
+def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str) -> Path:
     out, run = user_path(out), RunFolder(user_path(model))
     if dtype not in DTYPES:
         raise UserError(f"dtype cannot be {dtype!r}. Choose from {', '.join(DTYPES)}.")

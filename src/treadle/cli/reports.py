@@ -1,0 +1,68 @@
+"""The results of `check` and `eval`, in words."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from treadle.launch.text import count, excerpt, figure
+
+
+def check_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield from _environment_lines(report) if "policies" in report else _language_lines(report)
+    yield from (f"Warning: {warning}" for warning in report["warnings"])
+
+
+def _language_lines(report: dict[str, Any]) -> Iterator[str]:
+    splits = ", ".join(f"{rows:,} {split}" for split, rows in report["rows"].items())
+    yield f"Rows: {splits}; {count(report['steps'], 'step')}"
+    yield f"Columns: {', '.join(report['columns'])}"
+    answer = "" if report["answer"] is None else f", whose answer is {excerpt(repr(report['answer']), 60)}"
+    yield f"Reward on the first row{answer}:"
+    for name, result in report["rewards"].items():
+        parts = result.get("parts", {})
+        detail = "  ".join(f"{part} {figure(value)}" for part, value in parts.items()) if len(parts) > 1 else ""
+        yield f"  {name:<11} {result.get('failure') or figure(result['reward'])}  {detail}".rstrip()
+    if "prompt" in report:
+        yield "The first prompt, as the model sees it:"
+        yield from (f"  | {line}" for line in report["prompt"].split("\n"))
+    if lengths := report.get("prompt_tokens"):
+        yield f"Prompt tokens: median {lengths['median']:g}, longest {lengths['max']}"
+    if memory := report.get("memory"):
+        least, free = memory["least_bytes"] / 1e9, memory["free_bytes"] / 1e9
+        yield f"Memory ({report['hardware']}): at least {least:.1f} GB, and {free:.1f} GB are free"
+    else:
+        yield "No model is set, so prompts and memory were not checked."
+
+
+def _environment_lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{count(report['steps'], 'step')} of {report['plan']}"
+    for name, policy in report["policies"].items():
+        if policy["agents"]:
+            yield f"The policy '{name}' plays {excerpt(', '.join(map(str, policy['agents'])), 90)}"
+        yield from (f"  sees  {key}: {space}" for key, space in policy["observations"].items())
+        yield from (f"  its critic also sees  {key}: {space}" for key, space in policy["privileged"].items())
+        yield f"  acts  {policy['actions']}{', with masks' if policy['masked'] else ''}"
+    random = report["random"]
+    yield f"At random: {count(random['env_steps'], 'step')} of {random['step_seconds'] * 1000:.2g} ms each"
+    if random["episodes"]:
+        episodes = count(random["episodes"], "episode")
+        yield f"  {episodes}, with a mean return of {figure(random['reward'])} in {random['episode_length']:.0f} steps"
+
+
+def evaluation_lines(result: dict[str, Any]) -> Iterator[str]:
+    intervals, samples = result["intervals"], result.get("samples", 1)
+    if "rows" in result:
+        how = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
+        yield f"{count(result['rows'], 'row')}, {count(samples, 'sample')} each, {how}"
+    else:
+        yield f"{count(result['episodes'], 'episode')}, without exploration"
+    parts = [key for key in result if key.startswith(("reward/", "log/", "log_mean/"))]
+    counts = [key for key in result if key.startswith("excluded/")]
+    length = "completion_tokens" if "rows" in result else "episode_length"
+    labels = {key: key for key in (*intervals, *parts, length, "truncated", *counts)}
+    labels["reward"] = f"reward (avg@{samples})" if samples > 1 else "reward"
+    for key, label in labels.items():
+        span = f"  (95%: {figure(intervals[key][0])} to {figure(intervals[key][1])})" if intervals.get(key) else ""
+        value = result[key] if key in counts else figure(result[key])
+        yield f"{label:<{max(map(len, labels.values()))}}  {value}{span}"
+    if "video" in result:
+        yield f"Wrote {result['video']}"

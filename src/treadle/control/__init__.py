@@ -1,0 +1,1 @@
+"""Gymnasium and PettingZoo: environments, networks, collecting and learning."""

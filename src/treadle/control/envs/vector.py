@@ -1,0 +1,121 @@
+"""A Gymnasium vector environment, in any of its three autoreset modes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from treadle.control.envs.steps import Episode, InfoFigures, Step
+from treadle.control.spaces import MASK, SOLO, Arrays, Team, find_mask, read, read_mask, refuse_late_mask, select, stack
+from treadle.errors import EnvFailed
+
+
+def mask_method(env: Any) -> Callable[[], Any] | None:
+    """sb3-contrib's convention, on the vector environment or on each of its copies."""
+    for holder in (env, env.unwrapped):
+        if hasattr(holder, "action_masks"):
+            return holder.action_masks
+    copies = getattr(env.unwrapped, "envs", None)
+    return (
+        (lambda: env.unwrapped.call("action_masks")) if copies and copies[0].has_wrapper_attr("action_masks") else None
+    )
+
+
+class VectorEnvs:
+    def __init__(self, env: VectorEnv, team: Team) -> None:
+        self._env, self._team, self._parts = env, team, team.observations | team.privileged
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mask_method, self._lanes = mask_method(env), (env.num_envs,)
+        self._all = np.ones(self._lanes, bool)
+
+    def reset(self, seed: int) -> dict[str, Arrays]:
+        self._valid, self._clock = self._all, 0
+        self._returns, self._began = np.zeros(self._lanes), np.zeros(self._lanes, int)
+        self._infos = [InfoFigures() for _ in self._all]
+        return {SOLO: self._read(*self._env.reset(seed=seed))}
+
+    def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
+        observation, reward, terminated, truncated, info = self._env.step(actions[SOLO])
+        valid, self._valid, observations = self._valid, self._all, self._read(observation, info)
+        rewards, terminated = np.array(reward, np.float32), np.logical_and(terminated, valid)
+        ended = np.logical_or(terminated, truncated) & valid
+        self._clock += 1
+        self._returns += rewards * valid
+        if info:
+            self._note(info, valid & ~ended if self._mode == AutoresetMode.SAME_STEP else valid)
+        finals, episodes = None, []
+        if np.count_nonzero(ended):
+            finals, observations = self._restart(ended, observations, info)
+            episodes = [self._close_episode(lane, terminated[lane]) for lane in ended.nonzero()[0].tolist()]
+        return {SOLO: Step(observations, rewards, valid, ended, terminated, finals)}, episodes
+
+    def _restart(self, ended: np.ndarray, observations: Arrays, info: dict[str, Any]) -> tuple[Arrays, Arrays]:
+        """The last observations of the episodes that ended, and those to act on."""
+        if self._mode == AutoresetMode.SAME_STEP:
+            if "final_obs" not in info:
+                raise EnvFailed("Its autoreset mode is SameStep, and an episode ended without info['final_obs'].")
+            self._note(last_info := info.get("final_info", {}), ended)
+            return stack(
+                [self._read_final(info["final_obs"][i], last_info, i) for i in ended.nonzero()[0].tolist()]
+            ), observations
+        finals = select(observations, ended)
+        if self._mode == AutoresetMode.NEXT_STEP:  # the next step only resets them
+            self._valid = ~ended
+        else:
+            for key, fresh in self._read(*self._env.reset(options={"reset_mask": ended.copy()})).items():
+                observations[key][ended] = fresh[ended]
+        return finals, observations
+
+    def _read(self, observation: Any, info: dict[str, Any]) -> Arrays:
+        arrays = read(observation, self._parts, self._lanes)
+        if self._team.masked:
+            mask = self._mask_method() if self._mask_method else find_mask(observation, info)
+            if MASK in info and not self._mask_method:  # a vector's info is zeros or None where a copy gave none
+                given = zip(mask, info.get(f"_{MASK}", self._all), strict=True)
+                mask = [read_mask(own if has else None, self._team.actions, ()) for own, has in given]
+            arrays[MASK] = read_mask(mask, self._team.actions, self._lanes)
+        else:
+            refuse_late_mask(info)
+        return arrays
+
+    def _read_final(self, observation: Any, info: dict[str, Any], lane: int) -> Arrays:
+        arrays = read(observation, self._parts, ())
+        if self._team.masked:
+            mask = find_mask(observation, {MASK: info[MASK][lane]} if MASK in info else {})
+            arrays[MASK] = read_mask(mask, self._team.actions, ())
+        return arrays
+
+    def _note(self, info: dict[str, Any], lanes: np.ndarray) -> None:
+        for key, values, given in _numbers(info, lanes):
+            for lane in given.nonzero()[0].tolist():
+                self._infos[lane].add(key, values[lane])
+
+    def _close_episode(self, lane: int, terminated: bool) -> Episode:
+        length, figures = self._clock - int(self._began[lane]), self._infos[lane].figures()
+        episode = Episode(float(self._returns[lane]), length, not terminated, figures, lane)
+        self._returns[lane], self._infos[lane] = 0, InfoFigures()
+        self._began[lane] = self._clock + (self._mode == AutoresetMode.NEXT_STEP)
+        return episode
+
+    def unfinished(self) -> Episode:
+        return self._close_episode(0, terminated=False)
+
+    def render(self) -> Any:
+        return next(iter(self._env.render() or ()), None)
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _numbers(
+    info: dict[str, Any], lanes: np.ndarray, prefix: str = ""
+) -> Iterator[tuple[str, list[float], np.ndarray]]:
+    """Each key that holds a number a lane, its values, and which of `lanes` gave one."""
+    for key, values in info.items():
+        if str(key).startswith(("_", "final_info")):
+            continue
+        if isinstance(values, dict):
+            yield from _numbers(values, lanes, f"{prefix}{key}/")
+        elif isinstance(values, np.ndarray) and values.shape == lanes.shape and values.dtype.kind in "biuf":
+            yield f"{prefix}{key}", values.tolist(), lanes & info.get(f"_{key}", True)

@@ -1,0 +1,89 @@
+"""A control group's payload: what a cohort of environments went through in one rollout."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from treadle.control.envs.steps import Episode
+from treadle.control.spaces import Arrays, join
+from treadle.runtime.groups import Codec
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """One team's part. Arrays are [steps, lanes, ...]: numpy's, until a learner moves them to its device."""
+
+    observations: dict[str, Any]  # one step longer
+    finals: dict[str, Any]  # [ends, ...]: the last observation of each episode that ended
+    ends: Any  # [ends, 2]: its step and lane
+    actions: Any  # as the head sampled them
+    logprobs: Any
+    rewards: Any
+    valid: Any
+    terminated: Any
+    goes_on: Any  # the next step is in the same episode
+    is_fresh: Any  # the learner's present weights chose the action; the learner sets it
+    memory: Any  # [2, lanes, size]: before the first step, and after the last
+
+    @classmethod
+    def side_by_side(cls, fragments: Sequence["Fragment"]) -> "Fragment":
+        firsts = np.cumsum([0, *(fragment.valid.shape[1] for fragment in fragments)])
+        plain = [name for name in vars(fragments[0]) if name not in ("observations", "finals", "ends")]
+        return cls(
+            observations=join([fragment.observations for fragment in fragments], axis=1),
+            finals=join([fragment.finals for fragment in fragments]),
+            ends=np.concatenate([f.ends + np.array([0, first]) for f, first in zip(fragments, firsts, strict=False)]),
+            **{name: np.concatenate([getattr(fragment, name) for fragment in fragments], 1) for name in plain},
+        )
+
+    def map(self, function: Any) -> "Fragment":
+        return Fragment(
+            **{
+                name: {key: function(part) for key, part in value.items()}
+                if isinstance(value, dict)
+                else function(value)
+                for name, value in vars(self).items()
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Experience:
+    fragments: dict[str, Fragment]  # by team; none in an evaluation
+    episodes: list[Episode]  # that ended
+    env_steps: int = 0
+    digest: str = ""  # of the last observations
+    strayed: bool = False  # its cohort's seed and actions, repeated, did not lead to where they had before
+
+
+def to_text(array: np.ndarray) -> str:
+    return base64.b64encode(safetensors.numpy.save({"array": np.ascontiguousarray(array)})).decode()
+
+
+def from_text(text: str) -> np.ndarray:
+    return safetensors.numpy.load(base64.b64decode(text))["array"]
+
+
+def _encode(experience: Experience | None) -> Any:
+    if experience is None:
+        return None
+    return vars(experience) | {"fragments": {name: vars(f.map(to_text)) for name, f in experience.fragments.items()}}
+
+
+def _decode(saved: Mapping[str, Any] | None) -> Experience | None:
+    if saved is None:
+        return None
+    fragments = {name: Fragment(**arrays).map(from_text) for name, arrays in saved["fragments"].items()}
+    return Experience(**{**saved, "fragments": fragments, "episodes": [Episode(*e) for e in saved["episodes"]]})
+
+
+CODEC = Codec(_encode, _decode)
+
+
+def flat(observations: Arrays) -> dict[str, Any]:
+    """[steps, lanes, ...] to [steps * lanes, ...]"""
+    return {key: values.reshape(-1, *values.shape[2:]) for key, values in observations.items()}

@@ -1,0 +1,1 @@
+"""The control algorithms, and the learner that gives one to each policy."""

@@ -1,0 +1,39 @@
+"""Double DQN (van Hasselt et al., 2016). The replay buffer supplies its n-step returns."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.control.learners.algorithm import Turn
+from treadle.control.learners.off_policy import OffPolicy
+from treadle.control.learners.replay import Transitions
+from treadle.control.settings import NetworkSettings
+from treadle.control.spaces import Team
+from treadle.runtime.ranks import Ranks
+
+
+class DQN(OffPolicy):
+    def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
+        super().__init__(team, network, settings, ranks)
+        self.target = self._target_of(self.actor)
+        self.optimiser = self._optimiser(self.actor.parameters())
+
+    def improve(self, batch: Transitions, number: int, turn: Turn) -> dict[str, Any]:
+        with torch.no_grad():
+            best = self.actor.head.best(self.actor.plan(batch.next_observations))
+            targets = batch.rewards + batch.discounts * _chosen(self.target.plan(batch.next_observations), best)
+        values = _chosen(self.actor.plan(batch.observations), batch.actions)
+        value_loss = self._mean(nn.functional.huber_loss(values, targets, reduction="none"))
+        norm = self.optimiser.minimise(value_loss, turn.lr)
+        self._move_targets()
+        return {"grad_norm": norm, "value_loss": value_loss.detach() * self.ranks.size, "value": targets.mean()}
+
+    def explore(self, env_steps: int) -> None:
+        progress = min(1, env_steps / self.settings.exploration_steps)
+        self.actor.head.randomness.fill_(1 + progress * (self.settings.exploration - 1))
+
+
+def _chosen(values: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+    """From [batch, 1, choices] and [batch, 1]."""
+    return values.squeeze(1).gather(1, actions).squeeze(1)

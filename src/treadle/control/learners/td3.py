@@ -1,0 +1,43 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018)."""
+
+import math
+from typing import Any
+
+import torch
+
+from treadle.control.learners.algorithm import Turn
+from treadle.control.learners.off_policy import OffPolicy
+from treadle.control.learners.replay import Transitions
+from treadle.control.networks.critics import ActionValues
+from treadle.control.settings import NetworkSettings
+from treadle.control.spaces import Team
+from treadle.runtime.ranks import Ranks
+
+TARGET_NOISE, TARGET_NOISE_LIMIT = 0.2, 0.5
+CRITIC_STEPS = 2  # for each of the actor's
+
+
+class TD3(OffPolicy):
+    def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
+        super().__init__(team, network, settings, ranks)
+        self.critic = ActionValues(team, network).to(self.device)
+        self.target, self.target_actor = self._target_of(self.critic), self._target_of(self.actor)
+        self.critic_optimiser = self._optimiser(self.critic.parameters())
+        self.actor_optimiser = self._optimiser(self.actor.parameters())
+
+    def improve(self, batch: Transitions, number: int, turn: Turn) -> dict[str, Any]:
+        with torch.no_grad():
+            noise = (TARGET_NOISE * self._noise(batch.actions, turn)).clamp(-TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT)
+            actions = (self.target_actor.plan(batch.next_observations).tanh() + noise).clamp(-1, 1)
+            targets = batch.rewards + batch.discounts * self.target(batch.next_observations, actions).amin(0)
+        value_loss = self._mean((self.critic(batch.observations, batch.actions) - targets).square()) / 2
+        norm = self.critic_optimiser.minimise(value_loss, turn.lr)
+        if (number + 1) % CRITIC_STEPS == 0:
+            values = self.critic(batch.observations, self.actor.plan(batch.observations).tanh())[0]
+            norm = math.hypot(norm, self.actor_optimiser.minimise(-self._mean(values), turn.lr))
+            self._move_targets()
+        return {"grad_norm": norm, "value_loss": value_loss.detach() * self.ranks.size, "value": targets.mean()}
+
+    def explore(self, env_steps: int) -> None:
+        super().explore(env_steps)
+        self.actor.head.get_buffer("deviation").fill_(self.settings.exploration)

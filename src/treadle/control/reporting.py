@@ -1,0 +1,102 @@
+"""Figures, records and warnings from control groups."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import fmean
+
+from treadle.control.envs.steps import Episode
+from treadle.errors import RunFailed
+from treadle.runtime.episodes import EpisodeRecord
+from treadle.runtime.groups import TIMED_OUT, TRAIN, Group, Metrics
+
+GAP_TOLERANCE = 1e-3
+STOP_AFTER_NON_FINITE = 3
+ENDLESS_STEPS = 5000  # of each environment
+
+
+def _episodes(group: Group) -> list[Episode]:
+    return group.payload.episodes if group.payload else []
+
+
+def figures(groups: list[Group]) -> Metrics:
+    return summarise([episode for group in groups for episode in _episodes(group)])
+
+
+def summarise(episodes: list[Episode]) -> Metrics:
+    named = defaultdict[str, list[float]](list)
+    for episode in episodes:
+        own = {"reward": episode.reward, "episode_length": episode.length, "truncated": episode.truncated}
+        for key, value in (own | episode.figures).items():
+            named[key] += [value] if math.isfinite(value) else []
+    return {
+        "reward": None,
+        **{key: fmean(values) for key, values in named.items() if values},
+        "episodes": len(episodes),
+    }
+
+
+def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
+    return [
+        EpisodeRecord(
+            step,
+            group.lease.work.split,
+            group.lease.work.row,
+            episode.env,
+            episode.reward,
+            "truncated" if episode.truncated else "terminated",
+            "",
+            {"length": episode.length, "logged": episode.figures},
+        )
+        for group in groups
+        for episode in _episodes(group)
+    ]
+
+
+class Diagnoses:
+    """The ways in which a run goes wrong without crashing. Each is said once, with its remedy."""
+
+    def __init__(self, say: Callable[[str], None], rollout_steps: int) -> None:
+        self._say, self._rollout_steps = say, rollout_steps
+        self._said: set[str] = set()
+        self._non_finite_steps = 0
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            self._say(message)
+
+    def hear_group(self, group: Group) -> None:
+        if group.dropped == TIMED_OUT and group.lease.work.split == TRAIN:
+            raise RunFailed("Stopped, because a rollout outlasted group_timeout. Raise it, or lower rollout_steps.")
+        if group.dropped == TIMED_OUT:
+            self._warn("late", "Episodes that outlasted group_timeout are missing from an evaluation. Raise it.")
+        if group.payload and group.payload.strayed:
+            self._warn(
+                "strayed",
+                "The same seed and actions gave other observations than before, so this run is not deterministic. "
+                "Unless you changed the environment, make it draw all chance from what reset(seed=...) seeds.",
+            )
+
+    def hear_step(self, line: Metrics) -> None:
+        if line["reward"] is None and line["step"] * self._rollout_steps > ENDLESS_STEPS:
+            self._warn(
+                "endless",
+                f"No episode has ended in {ENDLESS_STEPS:,} steps, so there is no return to show. "
+                "If the environment has no time limit, set max_episode_steps.",
+            )
+        if (line.get("logprob_gap") or 0) > GAP_TOLERANCE:
+            self._warn(
+                "gap",
+                f"Worker and learner disagree: with the same weights, their log-probabilities differ by "
+                f"{line['logprob_gap']:.2g} on average. An encoder must give the same features for the same "
+                "observation, whatever else is in the batch.",
+            )
+        self._non_finite_steps = 0 if math.isfinite(line["grad_norm"]) else self._non_finite_steps + 1
+        if self._non_finite_steps:
+            remedy = "Lower lr, or scale the environment's rewards and observations down."
+            self._warn("non_finite", f"A gradient was not finite, so its update was skipped. {remedy}")
+            if self._non_finite_steps >= STOP_AFTER_NON_FINITE:
+                raise RunFailed(
+                    f"Stopped, because gradients were not finite in {STOP_AFTER_NON_FINITE} steps. {remedy}"
+                )

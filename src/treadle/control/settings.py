@@ -1,0 +1,141 @@
+"""Settings of a control run. Those without a default here get their algorithm's, from `defaults.py`."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from treadle.runtime.settings import CommaSeparated, Device, Settings
+from treadle.tasks.settings import Function
+
+POLICY_FILE = "policy.json"  # marks a model folder as a control policy's
+QUALITY_FIGURES = ("reward", "log", "log_mean", "episode_length", "truncated")  # what a policy can be best at
+
+
+def _makes_environments(value: Any) -> Any:
+    if not (value is None or isinstance(value, str) or callable(value)):
+        raise ValueError("a run makes many environments, so give an id, or a function that makes one")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """Step counts are often written like 1e6."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
+
+
+LargeCount = Annotated[int | None, BeforeValidator(_whole)]
+AlgorithmName = Literal["ppo", "mappo", "impala", "sac", "td3", "dqn"]
+EnvName = Annotated[Function | None, BeforeValidator(_makes_environments)]
+
+
+class EnvSettings(Settings):
+    """The environment"""
+
+    env: EnvName = None
+    """A Gymnasium id, or `FILE.py:FUNCTION` or `MODULE:FUNCTION` that makes a single, vector or parallel one."""
+    env_args: dict[str, Any] = {}
+    """Arguments for making it, such as `--set env_args.gravity=-5`."""
+    wrappers: Annotated[list[Function | dict[str, Any]], CommaSeparated] = []
+    """Gymnasium's by name, or functions named like `env`; with arguments, `{name = "StickyAction", ...}`."""
+    atari: bool = False
+    """Atari's usual preprocessing: every fourth frame, in grey at 84 by 84, four stacked, and rewards clipped."""
+    frame_stack: int | None = Field(None, ge=1)
+    """How many of the latest observations the policy sees at once."""
+    max_episode_steps: int | None = Field(None, ge=1)
+    """Cut episodes off after this many steps, in place of the environment's own limit."""
+    privileged: Annotated[list[str], CommaSeparated] = []
+    """Keys of a Dict observation that only the critic sees."""
+    policies: Literal["shared", "separate"] = "shared"
+    """Whether PettingZoo agents with equal spaces share a policy."""
+    central_critic: bool | None = None
+    """Let each PettingZoo agent's critic see the whole state. `mappo` is `ppo` with this."""
+    env_processes: int | None = Field(None, ge=0)
+    """Subprocesses for each cohort's environments; by default none, unless a step takes over a millisecond."""
+    env_timeout: float = Field(120.0, gt=0)
+    """Seconds that making, resetting or stepping the environments may take."""
+
+
+class CollectingSettings(Settings):
+    """Collecting"""
+
+    env_steps: LargeCount = Field(None, ge=1)
+    """Environment steps in all, in place of `steps`. It is rounded up to whole training steps."""
+    num_envs: int | None = Field(None, ge=1)
+    """Environments that run side by side."""
+    rollout_steps: int | None = Field(None, ge=1)
+    """How far each environment goes in one training step."""
+    cohorts: int | None = Field(None, ge=1)
+    """Sets of environments that can go to different workers; by default one a worker, or 4 with `deterministic`."""
+
+
+class TrialSettings(Settings):
+    """Evaluating a policy"""
+
+    eval_env: EnvName = None
+    """Another environment to evaluate in, with the same spaces. It gets the same wrappers, but not `env_args`."""
+    eval_env_args: dict[str, Any] = {}
+    """Arguments for the evaluation's environment. Without `eval_env` they are laid over `env_args`."""
+    eval_episodes: int = Field(10, ge=0)
+    """Episodes in each of a run's evaluations, played without exploration; 0 for no evaluations."""
+
+    def environment(self, training: EnvSettings) -> EnvSettings:
+        arguments = ({} if self.eval_env else training.env_args) | self.eval_env_args
+        return training.model_copy(update={"env": self.eval_env or training.env, "env_args": arguments})
+
+
+class NetworkSettings(Settings):
+    """The policy"""
+
+    algorithm: Annotated[AlgorithmName, BeforeValidator(lambda name: str(name).lower())] = "ppo"
+    """How experience becomes a policy."""
+    hidden: Annotated[list[Annotated[int, Field(ge=1)]], CommaSeparated, Field(min_length=1)] | None = None
+    """The widths of the actor's and the critic's hidden layers, such as `256,256`."""
+    recurrent: bool | None = None
+    """Give the policy a memory (a GRU), for tasks in which one observation does not say enough."""
+    encoder: Function | None = None
+    """`FILE.py:CLASS`, a torch module of your own that turns observations into features."""
+    normalise_observations: bool | None = None
+    """Standardise vectors by their running mean and variance, which are saved with the policy."""
+    device: Device = "auto"
+    """`auto` takes a CUDA device only for images or an `encoder`, since small networks wait on the transfers."""
+
+
+class UpdateSettings(Settings):
+    """Updating the policy"""
+
+    lr: float | None = Field(None, ge=0, le=1)
+    """Adam's peak learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] | None = None
+    """How the rate falls over the run."""
+    max_grad_norm: float | None = Field(None, gt=0)
+    """A longer gradient is scaled down to this norm."""
+    gamma: float | None = Field(None, ge=0, le=1)
+    """The discount: what a reward one step later is worth."""
+    minibatch_size: int | None = Field(None, ge=1)
+    """Transitions in each gradient step. A recurrent policy gets whole rollouts that add up to about this many."""
+    update_epochs: int | None = Field(None, ge=1)
+    """Passes over each step's experience."""
+    gae_lambda: float | None = Field(None, ge=0, le=1)
+    """From 0, which trusts the critic's next value, to 1, which trusts the rewards that followed."""
+    clip_range: float | None = Field(None, gt=0)
+    """How far a step may move an action's probability before its gradient stops."""
+    entropy_coef: float | None = Field(None, ge=0)
+    """The weight of a bonus for staying random."""
+    value_coef: float | None = Field(None, ge=0)
+    """The weight of the critic's squared error."""
+    normalise_rewards: bool | None = None
+    """Divide rewards by the running size of discounted returns. Logged returns are always the environment's own."""
+    replay_size: LargeCount = Field(None, ge=1)
+    """Transitions that the replay buffer holds."""
+    learning_starts: int | None = Field(None, ge=0)
+    """Environment steps of random actions before the first update."""
+    update_ratio: float | None = Field(None, gt=0)
+    """Gradient steps for each environment step."""
+    n_step: int | None = Field(None, ge=1)
+    """Real rewards in each target, before the critic's estimate."""
+    tau: float | None = Field(None, gt=0, le=1)
+    """The share of the way that target networks move in each update."""
+    exploration: float | None = Field(None, ge=0, le=1)
+    """For `td3` the deviation of the noise on actions from -1 to 1; for `dqn` the last share of random actions."""
+    exploration_steps: LargeCount = Field(None, ge=1)
+    """Environment steps over which that share falls from 1."""

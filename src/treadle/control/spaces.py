@@ -1,0 +1,190 @@
+"""What a policy sees and does, in a form that can be saved, and how an environment's values take that form."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from treadle.errors import EnvFailed, UserError, did_you_mean
+
+Arrays = dict[str, np.ndarray]  # observations by key, each [lanes, ...]. A lane is one agent in one environment
+
+WHOLE = "observation"  # the key of an observation that has no parts
+MASK = "action_mask"  # travels among the observations: [lanes, all choices in a row], true where allowed
+SOLO = "policy"  # the name of an only team
+UNBOUNDED = 1e30  # stands in for infinity, which JSON lacks
+
+
+@dataclass(frozen=True)
+class Space:
+    kind: Literal["vector", "image", "choice"]
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...]  # flat. An image has one for all its pixels
+    high: tuple[float, ...]
+    text: str  # as Gymnasium prints it
+    path: tuple[str | int, ...] = ()  # to this part of an observation
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def choices(self) -> list[int]:
+        return [int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True)]
+
+    @property
+    def bounded(self) -> list[bool]:
+        return [max(-low, high) < UNBOUNDED for low, high in zip(self.low, self.high, strict=True)]
+
+    @cached_property
+    def scale(self) -> tuple[np.ndarray, ...]:
+        """The bounds, and the centre and radius that map -1 to 1 onto them where they are finite."""
+        low, high, precision = np.array(self.low), np.array(self.high), np.promote_types(self.dtype, np.float32)
+        parts = low, high, np.where(self.bounded, (low + high) / 2, 0), np.where(self.bounded, (high - low) / 2, 1)
+        return tuple(part.astype(self.dtype if self.kind == "choice" else precision) for part in parts)
+
+    def for_env(self, actions: np.ndarray) -> np.ndarray:
+        """A head's [lanes, dimensions], as new values of this space."""
+        low, high, centre, radius = self.scale
+        values = actions + low if self.kind == "choice" else (centre + radius * actions).clip(low, high)
+        return values.reshape(-1, *self.shape).astype(self.dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Team:
+    """The agents that one policy plays."""
+
+    observations: dict[str, Space]
+    privileged: dict[str, Space]  # for the critic alone
+    actions: Space
+    masked: bool
+    agents: tuple[str | int, ...] = ()  # PettingZoo's names
+
+    @classmethod
+    def of(cls, observation_space: Any, action_space: Any, privileged: Sequence[str], *, masked: bool) -> "Team":
+        parts = dict(observation_parts(observation_space))
+        masked = bool(parts.pop(MASK, None)) or masked
+        for key in privileged:
+            if not any(_is_within(name, key) for name in parts):
+                raise UserError(
+                    f"privileged: the observation has no part '{key}'.{did_you_mean(key, parts)} "
+                    f"It has: {', '.join(parts)}."
+                )
+        hidden = {name: part for name, part in parts.items() if any(_is_within(name, key) for key in privileged)}
+        if not (seen := {name: part for name, part in parts.items() if name not in hidden}):
+            raise UserError("The actor would see nothing. Leave a part of the observation out of privileged.")
+        actions = _space(action_space, "action")
+        if masked and actions.kind != "choice":
+            raise UserError(f"The environment gives action masks, which {actions.text} cannot have. Remove them.")
+        return cls(seen, hidden, actions, masked)
+
+    @property
+    def has_images(self) -> bool:
+        return any(part.kind == "image" for part in (self.observations | self.privileged).values())
+
+
+def _is_within(name: str, key: str) -> bool:
+    return f"{name}/".startswith(f"{key}/")
+
+
+def observation_parts(space: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[str, Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from observation_parts(part, (*path, key))
+    else:
+        yield "/".join(map(str, path)) or WHOLE, _space(space, "observation", path)
+
+
+def _space(space: Any, role: str, path: tuple[str | int, ...] = ()) -> Space:
+    kind: Any = "choice"
+    match space:
+        case spaces.Discrete():
+            low, high = np.array(space.start), np.array(space.start + space.n - 1)
+        case spaces.MultiDiscrete():
+            low, high = space.start, space.start + space.nvec - 1
+        case spaces.MultiBinary():
+            low, high = np.zeros(space.shape), np.ones(space.shape)
+        case spaces.Box() if role == "observation" and 3 <= len(space.shape) + _is_grey_image(space) <= 4:
+            kind, low, high = "image", space.low.min(), space.high.max()
+        case spaces.Box() if role == "observation" or np.issubdtype(space.dtype, np.floating):
+            kind, low, high = "vector", space.low, space.high
+        case _:
+            where = f"'s part '{'/'.join(map(str, path))}'" if path else " space"
+            more = ", and Dict and Tuple of these" if role == "observation" else " (a Box must hold floats)"
+            raise UserError(
+                f"The {role}{where} is {space}, which is not supported. Gymnasium's Box, Discrete, MultiDiscrete and "
+                f"MultiBinary are{more}. Convert it with one of your own wrappers."
+            )
+    lows, highs = (tuple(np.ravel(bound).astype(float).clip(-UNBOUNDED, UNBOUNDED).tolist()) for bound in (low, high))
+    dtype = str(space.dtype)
+    if role == "observation":
+        dtype = "int64" if kind == "choice" else "uint8" if kind == "image" and dtype == "uint8" else "float32"
+    return Space(kind, tuple(map(int, space.shape)), dtype, lows, highs, " ".join(str(space).split())[:120], path)
+
+
+def _is_grey_image(space: spaces.Box) -> bool:
+    return len(space.shape) == 2 and space.dtype == np.uint8
+
+
+def read(observation: Any, parts: Mapping[str, Space], lanes: tuple[int, ...]) -> Arrays:
+    """Copies, because environments reuse their arrays. `lanes` is the shape before each part's own."""
+    arrays = {}
+    for key, part in parts.items():
+        try:
+            array = arrays[key] = np.array(pick(observation, part), part.dtype)
+        except (TypeError, ValueError):
+            raise EnvFailed(f"'{key}' is not an array of numbers, and its space is {part.text}.") from None
+        if array.shape != lanes + part.shape:
+            raise EnvFailed(f"'{key}' has the shape {array.shape}, and its space says {lanes + part.shape}.")
+    return arrays
+
+
+def pick(observation: Any, part: Space) -> Any:
+    try:
+        for step in part.path:
+            observation = observation[step]
+    except (LookupError, TypeError):
+        raise EnvFailed(f"An observation lacks its part '{'/'.join(map(str, part.path))}'.") from None
+    return observation
+
+
+def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
+    return observation[MASK] if isinstance(observation, Mapping) and MASK in observation else info.get(MASK)
+
+
+def refuse_late_mask(info: Mapping[str, Any]) -> None:
+    if info.get(MASK) is not None:
+        raise EnvFailed(f"step() gives info['{MASK}'], and reset() does not. The first action needs a mask too.")
+
+
+def read_mask(mask: Any, actions: Space, lanes: tuple[int, ...]) -> np.ndarray:
+    """Without a mask, all is allowed."""
+    shape = (*lanes, sum(actions.choices))
+    array = np.ones(shape, bool) if mask is None else np.array(mask, bool)
+    if array.ndim == len(shape) + 1 and array.size > math.prod(shape):  # stacked with the observation's frames
+        array = array[..., -1, :]
+    if array.size != math.prod(shape):
+        raise EnvFailed(f"The action mask has the shape {array.shape}, and {actions.text} needs {shape}.")
+    return array.reshape(shape)
+
+
+def join(parts: Sequence[Arrays], axis: int = 0) -> Arrays:
+    return {key: np.concatenate([part[key] for part in parts], axis) for key in parts[0]}
+
+
+def stack(parts: Sequence[Arrays]) -> Arrays:
+    return {key: np.array([part[key] for part in parts]) for key in parts[0]}
+
+
+def select(arrays: Mapping[str, Any], index: Any) -> dict[str, Any]:
+    return {key: array[index] for key, array in arrays.items()}
+
+
+def digest(observations: Mapping[str, Arrays]) -> str:
+    return hashlib.sha256(b"".join(a.tobytes() for team in observations.values() for a in team.values())).hexdigest()

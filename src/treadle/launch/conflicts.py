@@ -1,0 +1,83 @@
+"""Settings that are each valid, and do not go together."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from treadle.cluster.settings import ClusterSettings
+from treadle.control.settings import QUALITY_FIGURES as CONTROL_FIGURES
+from treadle.errors import UserError, did_you_mean, require
+from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
+from treadle.launch.recipe_file import recipe_text, with_functions
+from treadle.launch.text import count
+from treadle.lm.settings import QUALITY_FIGURES as LANGUAGE_FIGURES
+from treadle.tasks import functions
+from treadle.tasks.processes.child import CHILD_MARKER
+
+FREE_FORM = ("reward_options", "chat_template_kwargs", "env_args", "eval_env_args", "wrappers")
+
+
+def refuse_a_run_within_a_run() -> None:
+    if os.environ.get(CHILD_MARKER) or functions.importing:
+        raise UserError(
+            "The file with the reward, task or environment starts a run when it is imported. "
+            'Pass the function itself, or put the call under `if __name__ == "__main__":`.'
+        )
+
+
+def check_run_settings(recipe: Recipe) -> None:
+    refuse_a_run_within_a_run()
+    for tracker in recipe.log_to:
+        require(tracker, f"log_to {tracker}")
+    recipe.check_scale()
+    if recipe.on_ray and ":" in recipe.device:
+        raise UserError("Ray deals the GPUs out. Use --device auto, and choose among them with CUDA_VISIBLE_DEVICES.")
+    if isinstance(recipe, ControlRecipe):
+        _check_control(recipe)
+    else:
+        _check_language(recipe)
+    recipe_text(with_functions({key: value for key, value in recipe if key in FREE_FORM}, str), {})  # can it be stored?
+
+
+def _check_language(recipe: LanguageRecipe) -> None:
+    if recipe.inline and recipe.worker_range[1]:
+        raise UserError("inline runs your code in this process, and workers are other processes. Keep one of the two.")
+    if recipe.steps and recipe.epochs:
+        raise UserError("Both steps and epochs are set. Keep one of them.")
+    _check_evaluation(recipe, LANGUAGE_FIGURES, "held-out rows. Set --eval-data" if recipe.eval_data is None else None)
+
+
+def _check_control(recipe: ControlRecipe) -> None:
+    if recipe.steps and recipe.env_steps:
+        raise UserError("Both steps and env_steps are set. Keep one of them.")
+    if recipe.cluster.places_rewards:
+        raise UserError("cluster.reward_ settings do not apply to a control run, whose workers hold the environments.")
+    _check_evaluation(recipe, CONTROL_FIGURES, None if recipe.eval_episodes else "evaluations. Raise eval_episodes")
+
+
+def _check_evaluation(recipe: Recipe, figures: Sequence[str], lacking: str | None) -> None:
+    if lacking and (recipe.eval_every or recipe.keep_best):
+        raise UserError(f"{'eval_every' if recipe.eval_every else 'keep_best'} needs {lacking}.")
+    pattern = f"eval(_|/.+/)({'|'.join(figures)})(/[^:]+)?(:min|:max)?"
+    if recipe.keep_best and not re.fullmatch(pattern, recipe.keep_best):
+        known = [f"eval_{name}" for name in figures]
+        raise UserError(
+            f"keep_best cannot be '{recipe.keep_best}'.{did_you_mean(recipe.keep_best, known)} "
+            "It takes a held-out figure, such as eval_reward or eval_reward/NAME."
+        )
+
+
+def scale_warnings(recipe: Recipe, groups_per_step: int) -> Iterator[str]:
+    most, at_once = recipe.worker_range[1], (recipe.staleness + 1) * groups_per_step
+    if isinstance(recipe, ControlRecipe) and most > groups_per_step:
+        yield (
+            f"The environments are in {count(groups_per_step, 'cohort')}, so some of the {most} workers will starve. "
+            "Raise num_envs or cohorts, or use fewer workers."
+        )
+    elif most > at_once:
+        yield (
+            f"At most {count(at_once, 'row')} can be sampled at once, so some of the {most} workers will starve. "
+            "Raise staleness or prompts_per_step, or use fewer workers."
+        )
+    if not recipe.on_ray and recipe.cluster != ClusterSettings():
+        yield "[cluster] has no effect without --workers, --learners or --ray, so all runs in this process."

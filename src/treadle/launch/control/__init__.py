@@ -1,0 +1,1 @@
+"""The public functions for control policies."""

@@ -1,0 +1,35 @@
+"""Writes a control policy as ONNX."""
+
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from treadle.errors import UserError, require
+from treadle.launch.control.finding import SavedPolicy
+from treadle.launch.recipe_file import StrPath
+from treadle.runtime.settings import user_path
+from treadle.tasks.settings import Function
+
+
+def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | None) -> Path:
+    """The file, or the folder that has one for each policy. Only those in the model's own folder are replaced."""
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        require(package, "Exporting a control policy")
+    from treadle.control.onnx_export import write_onnx
+
+    policy, target = saved.load(encoder), user_path(out) if out else saved.folder
+    paths = {name: target / (re.sub(r"[^\w-]", "_", name) + ".onnx") for name in policy.teams}
+    if target.suffix == ".onnx":
+        if len(paths) > 1:
+            raise UserError(f"There are {len(paths)} policies, and each gets a file. Give --out a folder.")
+        paths = dict.fromkeys(paths, target)
+    for path in paths.values() if out else ():
+        if path.exists():
+            raise UserError(f"{path} exists already. Choose another --out.")
+    for name, path in paths.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            write_onnx(policy.actors[name], policy.teams[name], draft := Path(scratch, "draft.onnx"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(draft, path)
+    return path if len(paths) == 1 else target

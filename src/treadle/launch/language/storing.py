@@ -1,0 +1,54 @@
+"""A language run's recipe, with the rows that no file holds."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from treadle.launch.language.inputs import EVAL, Examples, data_by_split
+from treadle.launch.recipe import LanguageRecipe
+from treadle.launch.recipe_file import FROM_PYTHON, stored_values
+from treadle.launch.run_folder import store_recipe
+from treadle.runtime import atomic
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import TRAIN
+from treadle.tasks.data.examples import Example
+from treadle.tasks.data.load import data_names
+
+
+def _fingerprint(examples: Sequence[Example]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(json.dumps(example.row, default=lambda value: type(value).__name__, skipkeys=True).encode())
+    return digest.hexdigest()
+
+
+def store_with_rows(
+    folder: RunFolder, recipe: LanguageRecipe, examples: Examples, facts: Mapping[str, Any], warn: Callable[[str], None]
+) -> dict[str, Any]:
+    """Write `recipe.toml`, and beside it any rows that were given in Python. Return the stored settings."""
+    sources, files = data_by_split(recipe), {}
+    for index, split in enumerate(sources):
+        if not data_names(sources[split]):
+            try:
+                text = "".join(json.dumps(example.row) + "\n" for example in examples[split])
+            except (TypeError, ValueError):  # rows may hold any object
+                sources[split] = FROM_PYTHON + "rows"
+            else:
+                files[split] = (f"data/{index}-{TRAIN if split == TRAIN else EVAL}.jsonl", text)
+                sources[split] = None
+    data = sources.pop(TRAIN)
+    values = stored_values(recipe.model_copy(update={"data": data, "eval_data": sources or None}))
+    for split, (name, _) in files.items():  # relative, so that the folder can be moved
+        if split == TRAIN:
+            values["data"] = name
+        else:
+            values["eval_data"][split] = name
+    if sources.keys() == {EVAL}:
+        values["eval_data"] = values["eval_data"][EVAL]
+
+    store_recipe(folder, values, {**facts, "data_sha256": _fingerprint(examples[TRAIN])}, warn)
+    for name, rows in files.values():
+        (folder.path / name).parent.mkdir(exist_ok=True)
+        atomic.write_text(folder.path / name, rows)
+    return values

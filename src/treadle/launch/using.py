@@ -1,0 +1,73 @@
+"""`check`, `evaluate`, `export` and `load`: each finds out which domain it is asked about, and imports only that."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import UserError
+from treadle.launch.conflicts import check_run_settings, refuse_a_run_within_a_run
+from treadle.launch.control.finding import find_policy
+from treadle.launch.recipe import ControlRecipe
+from treadle.launch.recipe_file import StrPath, load_recipe
+from treadle.runtime.groups import Metrics
+from treadle.tasks.settings import Function
+
+if TYPE_CHECKING:
+    from treadle.control.policy import Policy
+
+
+def check(recipe: StrPath | None = None, **settings: Any) -> dict[str, Any]:
+    """Try a recipe without training: its data, reward, prompt and memory, or its environment."""
+    resolved = load_recipe(recipe, settings)
+    check_run_settings(resolved)
+    if isinstance(resolved, ControlRecipe):
+        from treadle.launch.control.checking import check_control
+
+        return check_control(resolved)
+    from treadle.launch.language.checking import check_language
+
+    return check_language(resolved)
+
+
+def evaluate(model: StrPath, **settings: Any) -> Metrics:
+    """Score a model, an adapter or a run. A run supplies its own held-out data and reward, or its environment.
+
+    The result has `reward`, the mean over `rows` or `episodes`, and for a language model `pass@K` for several K. Each
+    estimate has its 95% confidence interval under `intervals`.
+    """
+    refuse_a_run_within_a_run()
+    if saved := find_policy(model):
+        from treadle.launch.control.evaluation import evaluate_policy
+
+        return evaluate_policy(saved, settings)
+    from treadle.launch.language.evaluation import evaluate_model
+
+    return evaluate_model(model, settings)
+
+
+def export(
+    model: StrPath,
+    out: StrPath | None = None,
+    *,
+    adapter: bool = False,
+    dtype: str = "float32",
+    encoder: Function | None = None,
+) -> Path:
+    """Write a control policy as ONNX, or a language model to a new folder: merged, or the adapter alone."""
+    if saved := find_policy(model):
+        if adapter or dtype != "float32":
+            raise UserError("adapter and dtype apply to language models, and this is a control policy. Remove them.")
+        from treadle.launch.control.exporting import export_policy
+
+        return export_policy(saved, out, encoder)
+    if out is None or encoder:
+        raise UserError(f"{model} is not a control run, so exporting it takes --out DIR, and no encoder.")
+    from treadle.launch.language.exporting import export_model
+
+    return export_model(model, out, adapter=adapter, dtype=dtype)
+
+
+def load(run: StrPath, *, encoder: Function | None = None) -> "Policy":
+    """A control run's policy, on the CPU. An `encoder` that was given in Python has to be given again."""
+    if not (saved := find_policy(run)):
+        raise UserError(f"{run} is not a control run or its model folder. A language model loads with transformers.")
+    return saved.load(encoder)

@@ -1,0 +1,119 @@
+"""Whole runs on tasks whose values and best returns are known."""
+
+import numpy as np
+import pytest
+import torch
+import toys
+from safetensors.torch import load_file
+
+import treadle
+from treadle.control.networks.mlp import MLP
+
+QUICK = {"hidden": [16], "lr": 1e-2, "num_envs": 4, "rollout_steps": 16, "eval_episodes": 0}
+REPLAY = {"learning_starts": 64, "minibatch_size": 32, "update_ratio": 0.25, "tau": 0.2}
+
+
+def train(env, algorithm="ppo", **settings):
+    more = REPLAY if algorithm in ("sac", "td3", "dqn") else {}
+    return treadle.train(env=env, algorithm=algorithm, **QUICK | more | settings)
+
+
+def value_of_a_state(algorithm, **env_args):
+    """With all rewards 1, from the critic's own weights."""
+    replays = algorithm in ("td3", "dqn")
+    settings = (
+        {"steps": 30} if replays else {"steps": 60 * (1 + 4 * (algorithm == "impala")), "normalise_rewards": False}
+    )
+    env_args["continuous"] = algorithm == "td3"
+    run = train(toys.Constant, algorithm, env_args=env_args, gamma=0.9, normalise_observations=False, **settings)
+    saved = load_file(max((run.path / "checkpoints").iterdir()) / "rank-00000.safetensors")
+    prefix, twins = f"policy/{'actor' if algorithm == 'dqn' else 'critic'}.body.", algorithm == "td3"
+    network = MLP([1 + twins, 16, 1 + (algorithm == "dqn")], tanh=not replays, twins=twins)
+    network.load_state_dict({key: saved[prefix + key].view_as(own) for key, own in network.state_dict().items()})
+    action = treadle.load(run).act(np.ones(1)).tolist() if twins else []
+    return network.plainly(torch.tensor([[1.0, *action]])).max().item()
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "impala", "td3", "dqn"])
+def test_a_time_limit_bootstraps_from_the_final_observation_and_a_terminal_state_does_not(algorithm):
+    """The trap makes the state after a reset worth 4, so bootstrapping from it would show."""
+    assert value_of_a_state(algorithm, trap=True) == pytest.approx(10, abs=0.5)
+    assert value_of_a_state(algorithm, terminates=True) == pytest.approx(1, abs=0.15)
+
+
+def test_sac_learns_the_soft_value():
+    last = train(toys.Constant, "sac", env_args={"continuous": True}, gamma=0.9, steps=70).metrics[-1]
+    assert last["temperature"] < 0.01 and last["value"] == pytest.approx(10, abs=0.5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "sees", "does", "best"),
+    [
+        ("ppo", "nested", "multi", 9),
+        ("ppo", "choice", "binary", 2),
+        ("ppo", "vector", "box", 20),
+        ("impala", "vector", "discrete", 1),
+        ("dqn", "nested", "discrete", 1),
+        ("sac", "choice", "box", 20),
+        ("td3", "nested", "box", 20),
+    ],
+)
+def test_each_kind_of_action_is_learned(algorithm, sees, does, best):
+    run = train(
+        toys.Spaces,
+        algorithm,
+        env_args={"sees": sees, "does": does},
+        steps=60 if algorithm == "impala" else 15,
+        eval_episodes=3,
+    )
+    assert run.metrics[-1]["eval_reward"] == pytest.approx(best, rel=0.03)
+    assert all((line.get("logprob_gap") or 0) < 1e-5 for line in run.metrics)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+@pytest.mark.parametrize("by", ["info", "method", "observation"])
+def test_masked_actions_are_never_taken(algorithm, by):
+    policy = treadle.load(train(toys.Masked, algorithm, env_args={"by": by}, steps=25, gamma=0.1, eval_episodes=2))
+    seen = {"observation": [1.0]} if by == "observation" else [1.0]
+    assert policy.act(seen, [1, 0, 0, 1]) == 3 and policy.act(seen, [1, 0, 1, 0]) == 2
+    with pytest.raises(treadle.UserError, match="Pass the mask too"):
+        policy.act(seen)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "td3"])
+def test_only_the_critic_sees_what_is_privileged(algorithm):
+    run = train(toys.Secret, algorithm, privileged=["secret"], steps=15)
+    assert run.metrics[-1]["value_loss"] < 0.02  # a third for a critic that could not
+    assert treadle.load(run).act({"public": [0.0]}).shape == (1,)
+
+
+def test_only_a_recurrent_policy_remembers():
+    settings = {"steps": 25, "num_envs": 16, "rollout_steps": 8, "eval_episodes": 40, "minibatch_size": 64}
+    forgetful, run = train(toys.Recall, **settings), train(toys.Recall, recurrent=True, **settings)
+    assert forgetful.metrics[-1]["eval_reward"] < 0.75 and run.metrics[-1]["eval_reward"] == 1
+    assert max(line["logprob_gap"] for line in run.metrics[1:]) < 1e-5  # across rollouts and episodes
+    policy = treadle.load(run)
+    for cue in (0, 1):
+        policy.reset()
+        assert [policy.act(seen) for seen in ([2 * cue - 1, 0], [0, 0], [0, 1])][-1] == cue
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "mappo"},
+        {"policies": "separate", "recurrent": True},
+        {"algorithm": "dqn", "n_step": 1, "gamma": 0},
+    ],
+)
+def test_several_agents_learn(settings):
+    run = train(toys.Party, steps=12, eval_episodes=5, **settings)
+    assert run.metrics[-1]["eval_reward"] == pytest.approx(7 / 3) and run.metrics[-1]["eval_reward/late"] == 2
+    assert treadle.load(run).act({"guest_0": 1, "guest_1": 0}) == {"guest_0": 1, "guest_1": 0}
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
+def test_stale_rollouts_stay_within_the_bound_and_still_teach(algorithm):
+    run = train(toys.Spaces, algorithm, steps=60, staleness=2, cohorts=2, deterministic=True)
+    assert max(line["staleness_max"] for line in run.metrics) == 2 and run.metrics[-1]["reward"] > 0.8
+    assert run.metrics[5]["logprob_gap"] is None and run.metrics[5]["logprob_drift"] > 0
