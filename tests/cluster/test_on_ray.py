@@ -103,8 +103,9 @@ def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(se
 
         hold.touch()
         assert eventually(hold.read_text)
+        rewards = set(descendants("ray::TreadleReward"))  # their successors may start before they have gone
         kill(*descendants("ray::TreadleWorker"))
-        assert eventually(lambda: not descendants("ray::TreadleReward"))
+        assert rewards and eventually(lambda: not rewards & set(descendants()))
         hold.unlink()
         wait_for_line(driver)
         driver.terminate()
