@@ -29,7 +29,7 @@ def measure(lr):
             sizes[step] += len(blob := bytes(publisher.read(digest)))
             return blob
 
-        version = receiver.receive([publisher.publish(step, tensors)], fetch)
+        (version,) = receiver.receive([publisher.publish(step, tensors)], fetch)
         seconds[step] = time.perf_counter() - started
         for name, arrived in version.tensors.items():
             assert torch.equal(arrived.view(torch.int16), tensors[name].detach().bfloat16().view(torch.int16))
