@@ -12,7 +12,8 @@ test: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --ignore tests/cluster
+	$(BIN)/pytest -q tests/cluster
 
 install: .venv/.installed
 

@@ -1,8 +1,13 @@
 import json
+import math
+import os
+import shutil
 
 import pytest
 import tiny
 import torch
+
+from treadle.runtime import loop
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests that start processes need the cores
 
@@ -14,11 +19,26 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(loop, "PATIENCE_SECONDS", math.inf)  # or a busy machine splits a batch, which rounds otherwise
 
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bytes")
+    tiny.model(vocab_size=264, max_position_embeddings=2048).save_pretrained(folder)  # a few ids have no token
+    tiny.byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def bubblewrap():
+    if not (shutil.which("bwrap") or os.environ.get("CI")):
+        pytest.skip("bubblewrap is not installed")
 
 
 @pytest.fixture

@@ -66,6 +66,18 @@ def tokenizer(template=TEMPLATE):
     )
 
 
+def byte_tokenizer(template=TEMPLATE, added=()):
+    """One token a byte, so that it can spell anything."""
+    names = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    made = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, chat_template=template, bos_token="<s>", eos_token="</s>"
+    )
+    made.add_tokens(list(added), special_tokens=True)
+    return made
+
+
 def model(architecture="llama", **changes):
     kind, sizes = ARCHITECTURES.get(architecture, (architecture, SIZES))
     torch.manual_seed(0)

@@ -3,22 +3,32 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import Interrupted, LimitReached, RunFailed, UserError
+from treadle.errors import Interrupted, LimitReached, RunFailed, ToolError, UserError
 
 if TYPE_CHECKING:
+    from treadle.launch.language.serving import serve
     from treadle.launch.run import Run
     from treadle.launch.scaffold import init
     from treadle.launch.training import resume, train
     from treadle.launch.using import check, evaluate, export, load
-    from treadle.tasks.episode import Episode, Reply
+    from treadle.lm.reward_model import RewardModel
+    from treadle.tasks.chat import Reply
+    from treadle.tasks.episode import Episode
+    from treadle.tasks.sandbox.sandbox import Sandbox
+    from treadle.tasks.tools.local import search_tool, sql_tool
+    from treadle.tasks.tools.mcp import MCP
 
 __all__ = [
+    "MCP",
     "Episode",
     "Interrupted",
     "LimitReached",
     "Reply",
+    "RewardModel",
     "Run",
     "RunFailed",
+    "Sandbox",
+    "ToolError",
     "UserError",
     "check",
     "evaluate",
@@ -26,20 +36,29 @@ __all__ = [
     "init",
     "load",
     "resume",
+    "search_tool",
+    "serve",
+    "sql_tool",
     "train",
 ]
 
 # Imported on first use, so that `import treadle` costs a reward's process and `treadle --help` nothing.
 _HOMES = {
     "Episode": "tasks.episode",
-    "Reply": "tasks.episode",
+    "MCP": "tasks.tools.mcp",
+    "Reply": "tasks.chat",
+    "RewardModel": "lm.reward_model",
     "Run": "launch.run",
+    "Sandbox": "tasks.sandbox.sandbox",
     "check": "launch.using",
     "evaluate": "launch.using",
     "export": "launch.using",
     "init": "launch.scaffold",
     "load": "launch.using",
     "resume": "launch.training",
+    "search_tool": "tasks.tools.local",
+    "serve": "launch.language.serving",
+    "sql_tool": "tasks.tools.local",
     "train": "launch.training",
 }
 

@@ -41,6 +41,22 @@ class LimitReached(Exception):
     """Raised by `episode.chat` when the context is full or the episode has used all its model calls."""
 
 
+class ContextFull(LimitReached):
+    """The conversation leaves no room for a reply."""
+
+
+class BadRequest(ValueError):
+    """A model call that cannot be served as it was asked for."""
+
+
+class ProviderFailed(BadRequest):
+    """Somebody else's endpoint refused a model call, or could not be reached."""
+
+
+class ToolError(Exception):
+    """Raise it in a tool when the call was wrong. The model reads the message, and the episode goes on."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM, raised at a point where the run could be saved."""
 

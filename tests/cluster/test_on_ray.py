@@ -144,6 +144,25 @@ def test_an_impossible_request_says_what_it_waited_for(settings):
     assert "pool labels are: spot" in done.stderr
 
 
+def test_a_mix_with_a_tool_and_a_gateway_task_follows_a_warm_up_on_a_worker(settings, byte_model):
+    Path("tasks.py").write_text(
+        "import httpx, os\n"
+        "def tool(episode, row): return len(set(episode.run('go', [os.getpid]).text))\n"
+        "def client(episode, row):\n"
+        "    key = {'x-api-key': episode.api_key}\n"
+        "    httpx.post(episode.base_url + '/responses', json={'input': 'hi'}, headers=key)\n"
+        "    return sum(map(ord, episode.replies[0].text))\n"
+    )
+    tasks = {name: {"task": f"tasks.py:{name}", "data": "seeds:2"} for name in ("tool", "client")}
+    stages = [{"algorithm": "sft", "data": settings.pop("data"), "workers": 0}, {"workers": 1, "staleness": 1}]
+    settings |= {"model": byte_model, "tasks": tasks, "stages": stages, "processes": 2}
+    assert subprocess.run(command(settings), timeout=300).returncode == 0
+    assert {episode["task"] for episode in episodes(RUN)} == {"tool", "client"}
+    assert RUN.metrics[0]["logprob_gap"] < 1e-4 and all(
+        line["grad_norm"] and not line["excluded"] for line in RUN.metrics
+    )
+
+
 def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced():
     def fail_with(message):
         def write(_):

@@ -227,7 +227,7 @@ def test_an_environment_that_ignores_its_seed_is_found_out():
 
 def test_a_gradient_that_is_not_finite_is_not_applied():
     huge = {"name": lambda env: gym.wrappers.TransformReward(env, lambda reward: 1e30)}
-    with pytest.raises(treadle.RunFailed, match="not finite in 3 steps"):
+    with pytest.raises(treadle.RunFailed, match="3 gradients in a row were not finite"):
         train("Pendulum-v1", wrappers=[huge], normalise_rewards=False, steps=5)
     assert np.isfinite(treadle.load("run").act(np.zeros(3))) and warned(treadle.Run(Path("run")), "was skipped") == 1
 

@@ -84,6 +84,7 @@ def test_at_staleness_zero_the_learner_starts_on_finished_groups(settings, monke
     settings |= {"reward": reward_that_holds_the_first_row_until_a_file_exists(), "processes": 1, "steps": 1}
     sizes, original = [], LanguageLearner.accumulate
     monkeypatch.setattr(LanguageLearner, "accumulate", accumulate)
+    monkeypatch.setattr("treadle.runtime.loop.PATIENCE_SECONDS", 0.5)
     in_parts = treadle.train(**settings | {"prompts_per_step": 3, "timeout": 30})
     at_once = treadle.train(**settings | {"prompts_per_step": 3, "out": "at once", "inline": True})
     assert sizes == [2, 1, 3]

@@ -11,7 +11,7 @@ from treadle.lm import head
 from treadle.lm.learner.credit import assign_credit
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.models import trainable, with_new_adapter
-from treadle.lm.settings import LearnerSettings
+from treadle.lm.settings import CreditSettings, LearnerSettings
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -148,7 +148,7 @@ def test_the_baseline_counts_episodes_within_each_group():
 
 def test_missing_log_probabilities_have_their_own_diagnosis():
     with pytest.raises(RunFailed, match="without their log-probabilities"):
-        assign_credit(tiny.group([(1.0, [tiny.call([1], [2], [])])]))
+        assign_credit(tiny.group([(1.0, [tiny.call([1], [2], [])])]), CreditSettings())
 
 
 def test_shared_tokens_and_episodes_without_advantage_are_not_computed():

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from treadle import UserError
+from treadle.tasks.chat import Reply
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
-from treadle.tasks.episode import Reply
 from treadle.tasks.processes.protocol import Answer, Chat, Done, Start, TaskRequest
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure

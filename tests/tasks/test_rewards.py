@@ -7,7 +7,7 @@ import pytest
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 from treadle.tasks.episode import Reply
-from treadle.tasks.rewards.builtin import REWARDS
+from treadle.tasks.functions import load_function
 from treadle.tasks.rewards.calling import Completion, RewardRequest, Signature, call_reward
 from treadle.tasks.rewards.scores import Failure, Score, combine, to_score
 
@@ -57,7 +57,7 @@ WORKED = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs for $2 each, or $18.\n#### 1
     ],
 )
 def test_built_in_rewards(name, completion, answer, expected):
-    assert REWARDS[name](completion, answer) == pytest.approx(expected)
+    assert load_function(name, "reward")(completion, answer) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import treadle
-from treadle.cli.flags import add_flags, settings_from
+from treadle.cli.flags import add_flag, add_flags, settings_from
 from treadle.cli.reports import check_lines, evaluation_lines
-from treadle.launch.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe
+from treadle.launch.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
 from treadle.launch.text import harmless, readable_json
 
 TRAINING, EVALUATING = (LanguageRecipe, ControlRecipe), (EvalRecipe, PlayRecipe)
+LEARNING_FLAGS = (
+    "out",
+    "eval_data",
+    "reward",
+    "task",
+    "prompts_per_step",
+    "temperature",
+    "lr",
+    "lora_rank",
+    "kl_coef",
+    "staleness",
+    "steps",
+    "checkpoint_every",
+)
 
 
 class Result(NamedTuple):
@@ -25,7 +39,7 @@ def init_arguments(parser: argparse.ArgumentParser) -> None:
         "example",
         nargs="?",
         default="orders",
-        help="orders (a reward; the default), followup (a task) or lander (control)",
+        help="orders (a reward; the default), followup (a task), lookup (a tool) or lander (control)",
     )
     parser.add_argument("folder", nargs="?", help="where to write it; by default a folder named after the example")
 
@@ -87,6 +101,21 @@ def evaluate(arguments: argparse.Namespace) -> Result:
     return Result("\n".join(evaluation_lines(result)), result)
 
 
+def serve_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="model_or_run", help="a run folder, a model or adapter folder, or a Hub id")
+    add_flags(parser, [ServeRecipe], without=("model", "max_calls", "max_tokens"))
+    add_flag(parser, "max_tokens", ServeRecipe.model_fields["max_tokens"], help="The most in a reply. Default: 2048.")
+    group = parser.add_argument_group("With --learn, as in `treadle train`; --set reaches the others")
+    for name in LEARNING_FLAGS:
+        add_flag(group, name, LanguageRecipe.model_fields[name], help=None)
+
+
+def serve(arguments: argparse.Namespace) -> Result:
+    settings = settings_from(arguments, (ServeRecipe, LanguageRecipe))
+    treadle.serve(arguments.target, **settings)
+    return _finished(treadle.Run(Path(settings["out"])))  # only one that learns for some steps ever returns
+
+
 def export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="model_or_run", help="a run folder, or a model or adapter folder")
     parser.add_argument(
@@ -111,5 +140,6 @@ COMMANDS = {
     "train": (train_arguments, train),
     "resume": (resume_arguments, resume),
     "eval": (eval_arguments, evaluate),
+    "serve": (serve_arguments, serve),
     "export": (export_arguments, export),
 }

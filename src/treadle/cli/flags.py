@@ -1,7 +1,6 @@
 """Command-line flags, derived from the settings' fields."""
 
 import argparse
-import tomllib
 from collections.abc import Collection, Iterator
 from typing import Any, Literal, get_args, get_origin
 
@@ -9,7 +8,7 @@ from pydantic.fields import FieldInfo
 
 from treadle.errors import UserError
 from treadle.launch.recipe import sections
-from treadle.runtime.settings import CommaSeparated, Settings
+from treadle.runtime.settings import CommaSeparated, Settings, toml_or_text
 
 Kinds = Collection[type[Settings]]
 
@@ -30,7 +29,7 @@ def topics(*kinds: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]
 
 
 def has_flag(name: str, field: FieldInfo) -> bool:
-    return "." not in name and get_origin(field.annotation) is not dict
+    return "." not in name and get_origin(field.annotation) is not dict and name != "stages"
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
@@ -50,9 +49,13 @@ def add_flags(parser: argparse.ArgumentParser, kinds: Kinds, without: Collection
                 options = f" Choices: {', '.join(choices(field))}." if choices(field) else ""
                 added[name].help = f"{added[name].help} For control: {_behaviour(name, field)['help']}{options}"
             elif name not in without:
-                added[name] = group.add_argument(flag(name), default=argparse.SUPPRESS, **_behaviour(name, field))
+                added[name] = add_flag(group, name, field)
     text = f"Any setting, with a TOML value or plain text. These have no flag: {', '.join(rarer)}."
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
+
+
+def add_flag(group: Any, name: str, field: FieldInfo, **changes: Any) -> argparse.Action:
+    return group.add_argument(flag(name), default=argparse.SUPPRESS, **_behaviour(name, field) | changes)
 
 
 def _behaviour(name: str, field: FieldInfo) -> dict[str, Any]:
@@ -84,12 +87,5 @@ def settings_from(arguments: argparse.Namespace, kinds: Kinds) -> dict[str, Any]
         for part in path:
             if not isinstance(table := table.setdefault(part, {}), dict):
                 raise UserError(f"--set {assignment}: {part} is a single value, not a section.")
-        table[last] = _value(text)
+        table[last] = toml_or_text(text)
     return settings
-
-
-def _value(text: str) -> Any:
-    try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return text

@@ -18,6 +18,7 @@ SUMMARIES = {
     "train": "train a language model or a control policy",
     "resume": "go on from a run's last checkpoint",
     "eval": "score a model or a run, with confidence intervals",
+    "serve": "serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked",
     "export": "write merged or adapter weights, or a control policy as ONNX",
 }
 

@@ -21,7 +21,7 @@ are relative to the recipe's folder.
 
 `treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, those of `[eval]` without their
 prefix, as in `--samples 8`, and [`--pass-threshold`](getting-started.md#evaluate). For a control run it takes those of
-the environment, `seed`, `--episodes` and `--video`.
+the environment, `seed`, `--episodes` and `--video`. `treadle serve --help` lists [a server's](serving.md).
 
 The sections from "The environment" to "Updating the policy" are for [control runs](control.md), those before them for
 language models, and those after them for both. A control setting applies only to the algorithms that have a default

@@ -7,6 +7,10 @@ from treadle.launch.text import count, excerpt, figure
 
 
 def check_lines(report: dict[str, Any]) -> Iterator[str]:
+    for name, stage in report.get("stages", {}).items():
+        yield from (f"Stage {name}", *check_lines(stage), "")
+    if "stage" in report:
+        yield f"Stage {report['stage']}"
     yield from _environment_lines(report) if "policies" in report else _language_lines(report)
     yield from (f"Warning: {warning}" for warning in report["warnings"])
 
@@ -16,11 +20,13 @@ def _language_lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"Rows: {splits}; {count(report['steps'], 'step')}"
     yield f"Columns: {', '.join(report['columns'])}"
     answer = "" if report["answer"] is None else f", whose answer is {excerpt(repr(report['answer']), 60)}"
-    yield f"Reward on the first row{answer}:"
+    if report["rewards"]:
+        yield f"Reward on the first row{answer}:"
+    width = max([11, *map(len, report["rewards"])])
     for name, result in report["rewards"].items():
         parts = result.get("parts", {})
         detail = "  ".join(f"{part} {figure(value)}" for part, value in parts.items()) if len(parts) > 1 else ""
-        yield f"  {name:<11} {result.get('failure') or figure(result['reward'])}  {detail}".rstrip()
+        yield f"  {name:<{width}} {result.get('failure') or figure(result['reward'])}  {detail}".rstrip()
     if "prompt" in report:
         yield "The first prompt, as the model sees it:"
         yield from (f"  | {line}" for line in report["prompt"].split("\n"))

@@ -7,11 +7,11 @@ from statistics import fmean
 
 from treadle.control.envs.steps import Episode
 from treadle.errors import RunFailed
+from treadle.runtime.diagnoses import Watch
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import TIMED_OUT, TRAIN, Group, Metrics
 
 GAP_TOLERANCE = 1e-3
-STOP_AFTER_NON_FINITE = 3
 ENDLESS_STEPS = 5000  # of each environment
 
 
@@ -53,18 +53,12 @@ def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
     ]
 
 
-class Diagnoses:
+class Diagnoses(Watch):
     """The ways in which a run goes wrong without crashing. Each is said once, with its remedy."""
 
     def __init__(self, say: Callable[[str], None], rollout_steps: int) -> None:
-        self._say, self._rollout_steps = say, rollout_steps
-        self._said: set[str] = set()
-        self._non_finite_steps = 0
-
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
-            self._say(message)
+        super().__init__(say)
+        self._rollout_steps = rollout_steps
 
     def hear_group(self, group: Group) -> None:
         if group.dropped == TIMED_OUT and group.lease.work.split == TRAIN:
@@ -92,11 +86,4 @@ class Diagnoses:
                 f"{line['logprob_gap']:.2g} on average. An encoder must give the same features for the same "
                 "observation, whatever else is in the batch.",
             )
-        self._non_finite_steps = 0 if math.isfinite(line["grad_norm"]) else self._non_finite_steps + 1
-        if self._non_finite_steps:
-            remedy = "Lower lr, or scale the environment's rewards and observations down."
-            self._warn("non_finite", f"A gradient was not finite, so its update was skipped. {remedy}")
-            if self._non_finite_steps >= STOP_AFTER_NON_FINITE:
-                raise RunFailed(
-                    f"Stopped, because gradients were not finite in {STOP_AFTER_NON_FINITE} steps. {remedy}"
-                )
+        self._hear_gradient(line["grad_norm"], "Lower lr, or scale the environment's rewards and observations down.")

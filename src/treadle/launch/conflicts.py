@@ -8,13 +8,13 @@ from treadle.cluster.settings import ClusterSettings
 from treadle.control.settings import QUALITY_FIGURES as CONTROL_FIGURES
 from treadle.errors import UserError, did_you_mean, require
 from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
-from treadle.launch.recipe_file import recipe_text, with_functions
+from treadle.launch.recipe_file import recipe_text, storable
 from treadle.launch.text import count
 from treadle.lm.settings import QUALITY_FIGURES as LANGUAGE_FIGURES
 from treadle.tasks import functions
 from treadle.tasks.processes.child import CHILD_MARKER
 
-FREE_FORM = ("reward_options", "chat_template_kwargs", "env_args", "eval_env_args", "wrappers")
+FREE_FORM = ("reward_options", "task_options", "chat_template_kwargs", "env_args", "eval_env_args", "wrappers")
 
 
 def refuse_a_run_within_a_run() -> None:
@@ -36,7 +36,7 @@ def check_run_settings(recipe: Recipe) -> None:
         _check_control(recipe)
     else:
         _check_language(recipe)
-    recipe_text(with_functions({key: value for key, value in recipe if key in FREE_FORM}, str), {})  # can it be stored?
+    recipe_text(storable({key: value for key, value in recipe if key in FREE_FORM}), {})  # can it be stored?
 
 
 def _check_language(recipe: LanguageRecipe) -> None:
@@ -44,7 +44,12 @@ def _check_language(recipe: LanguageRecipe) -> None:
         raise UserError("inline runs your code in this process, and workers are other processes. Keep one of the two.")
     if recipe.steps and recipe.epochs:
         raise UserError("Both steps and epochs are set. Keep one of them.")
-    _check_evaluation(recipe, LANGUAGE_FIGURES, "held-out rows. Set --eval-data" if recipe.eval_data is None else None)
+    if recipe.inline and recipe.command:
+        raise UserError("A command needs the gateway, which cannot answer a task that runs inline. Remove inline.")
+    if recipe.deterministic and recipe.credit.duration_cap:
+        raise UserError("credit.duration_cap lets time decide the gradient, so it cannot be deterministic. Keep one.")
+    has_held_out = any(own.get("eval_data") is not None for own in (dict(recipe), *recipe.tasks.values()))
+    _check_evaluation(recipe, LANGUAGE_FIGURES, None if has_held_out else "held-out rows. Set --eval-data")
 
 
 def _check_control(recipe: ControlRecipe) -> None:

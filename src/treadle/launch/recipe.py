@@ -18,12 +18,12 @@ from treadle.errors import UserError, did_you_mean
 from treadle.lm.settings import EvalSettings, GroupSettings, LearnerSettings, ModelSettings, PromptSettings
 from treadle.runtime.settings import RunSettings, Settings, as_list
 from treadle.tasks.functions import name_of
-from treadle.tasks.settings import Data, DataSettings, Function, PathOrValue, RewardSettings
+from treadle.tasks.settings import Data, DataSettings, Function, MixedTask, PathOrValue, RewardSettings
 
 R = TypeVar("R", bound=Settings)
 
 # Setting one of a kind replaces the others, where an earlier layer set them.
-ALTERNATIVES = ({"steps", "epochs"}, {"steps", "env_steps"}, {"reward", "task"})
+ALTERNATIVES = ({"steps", "epochs"}, {"steps", "env_steps"}, {"reward", "task"}, {"command", "task"})
 TRUNCATED_SAMPLING = ("top_p", "top_k", "min_p")
 NAMES_IN_TRL = {
     "learning_rate": "lr",
@@ -74,11 +74,21 @@ class HeldOutSettings(Settings):
     eval: EvalSettings = Field(default_factory=EvalSettings)
 
 
+class PlanSettings(Settings):
+    """Mixes and stages"""
+
+    tasks: dict[str, dict[str, Any]] = Field({})
+    """Several tasks by name, each with its own `data`, `eval_data`, `weight`, and reward, task or command."""
+    stages: list[dict[str, Any]] = Field([])
+    """Runs in turn, each from the last one's model. A stage has a `name`, and settings that override the recipe's."""
+
+
 class LanguageRecipe(
     ModelSettings,
     DataSettings,
     HeldOutSettings,
     RewardSettings,
+    PlanSettings,
     PromptSettings,
     GroupSettings,
     LearnerSettings,
@@ -119,7 +129,37 @@ class ScoreSettings(Settings):
     """The least reward that counts as a pass; by default the sum of the positive `reward_weights`, or 1."""
 
 
-class EvalRecipe(ModelSettings, DataSettings, RewardSettings, PromptSettings, EvalSettings, ScoreSettings):
+class ProviderSettings(Settings):
+    """Another provider's model"""
+
+    base_url: str | None = None
+    """A Chat Completions endpoint, usually ending in `/v1`, that serves the model. Its key is `OPENAI_API_KEY`."""
+    remote_model: str | None = None
+    """The provider's name for its model, when a run is named to supply the task and the rows."""
+
+
+class EvalRecipe(
+    ModelSettings, DataSettings, RewardSettings, PromptSettings, EvalSettings, ScoreSettings, ProviderSettings
+):
+    pass
+
+
+class ServeSettings(Settings):
+    """Serving"""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key in `TREADLE_TOKEN`."""
+    port: int = Field(8000, ge=0, le=65535)
+    """0 takes any that is free."""
+    learn: bool = False
+    """Learn from the rewards that clients post. It needs `out`, and goes on from what is there."""
+    log_traffic: bool = True
+    """Keep replies and their prompts in `out`, so that they can be rewarded and learned from after a restart."""
+    tolerance: float = Field(0.02, ge=0)
+    """How far a version's reward on `eval_data` may be below the best so far, for it to be served."""
+
+
+class ServeRecipe(ServeSettings, ModelSettings, PromptSettings):
     pass
 
 
@@ -157,6 +197,8 @@ def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
             kept.pop("reward_weights", None)
         if isinstance(options := kept.get("reward_options"), dict):
             kept["reward_options"] = {name: own for name, own in options.items() if name in new or name not in old}
+    if "task" in given and above["task"] != below.get("task") and isinstance(above["task"], str):
+        kept.pop("task_options", None)
     return _merged(kept, above)
 
 
@@ -167,7 +209,7 @@ def _reward_names(values: Mapping[str, Any]) -> list[str]:
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(below)
     for key, value in above.items():
-        nested = type(value) is dict and isinstance(below.get(key), dict) and key != "eval_data"
+        nested = type(value) is dict and isinstance(below.get(key), dict) and key not in ("eval_data", "max_turns")
         merged[key] = _merged(below[key], value) if nested else value
     return merged
 
@@ -204,8 +246,14 @@ def unknown_key(kind: type[Settings], key: str) -> str:
     if name := renamed.get(key):
         flag = "--set env_args.NAME=VALUE" if name == "env_args" else f"--{name.replace('_', '-')}"
         return f"There is no setting '{key}' here. It is called '{name}' ({flag})."
+    if is_control and key == "task":
+        return "--env trains a control policy. For a language model, write --set task_options.env=... in its place."
     if is_control and key == "policy":
         return "There is no setting 'policy'. The network follows from the observations; see recurrent and encoder."
+    if kind is ServeRecipe and key in LanguageRecipe.model_fields:
+        return f"'{key}' applies only with --learn. Remove it."
+    if kind is MixedTask and key in LanguageRecipe.model_fields:
+        return f"'{key}' is shared by all tasks. Move it to the top of the recipe."
     if key in (ControlRecipe if is_control else LanguageRecipe).model_fields:
         return f"'{key}' applies to training only. Remove it."
     if is_control and key in LanguageRecipe.model_fields | EvalRecipe.model_fields:

@@ -2,8 +2,9 @@
 
 import os
 import re
+import shlex
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import tomli_w
 from treadle.errors import UserError
 from treadle.launch.recipe import ControlRecipe, LanguageRecipe, OutputSettings, Recipe, overlay, validate
 from treadle.runtime.settings import Settings, as_list, user_path
-from treadle.tasks.data.load import data_names, is_file_name
+from treadle.tasks.data.load import data_names, is_file_name, listed
 from treadle.tasks.functions import name_of
 
 FORMAT = 1
@@ -46,16 +47,49 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     return _with_paths(values, lambda name: path.parent / user_path(name))
 
 
-def load_recipe(path: StrPath | None, overrides: Mapping[str, Any]) -> Recipe:
+def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str, Recipe]:
+    """Each stage's, by name. A recipe without stages is one.
+
+    Overrides replace the shared settings and the last stage's. An earlier stage keeps what it sets itself.
+    """
     written = read_recipe(path) if path else {}
-    values = overlay(written, overrides)
+    shared, origin = overlay(written, overrides), dict.fromkeys(written.keys() - overrides.keys(), str(path))
+    if not shared.get("stages"):
+        return {"": _recipe(shared, origin)}
+    shared = overlay(written, overrides := _with_lists(overrides))
+    if not (stages := _tables(shared, "stages")) or "env" in shared:
+        raise UserError("stages must be a list of tables, each written as [[stages]], in a language model's recipe.")
+    recipes: dict[str, Recipe] = {}
+    for place, stage in stages.items():
+        name = str(stage.get("name", place + 1))
+        if name in recipes or not re.fullmatch(r"\w[\w-]{0,60}", name):
+            raise UserError(
+                f"A stage cannot be called '{name}'. Give each its own name, of letters, digits and dashes."
+            )
+        for key in stage.keys() & {"model", "out", "resume", "stages"}:
+            raise UserError(f"The stage {name} sets {key}, which belongs at the top of the recipe. Move it.")
+        values = overlay(shared, {key: value for key, value in _with_lists(stage).items() if key != "name"})
+        values = overlay(values, overrides) if place == len(stages) - 1 and "stages" not in overrides else values
+        recipes[name] = _recipe(values | {"stages": []}, origin | dict.fromkeys(stage, f"The stage {name}"))
+    return recipes
+
+
+def _with_lists(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Stages read their rows more than once."""
+    once = [key for key in ("data", "eval_data") if isinstance(values.get(key), Iterator)]
+    return {**values, **{key: listed(values[key], key) for key in once}}
+
+
+def _recipe(values: Mapping[str, Any], origin: Mapping[str, str]) -> Recipe:
     refuse_placeholders(values)
     kind: type[Recipe] = LanguageRecipe if values.get("env") is None else ControlRecipe
-    return validate(kind, values, dict.fromkeys(written.keys() - overrides.keys(), str(path)))
+    return validate(kind, values, origin)
 
 
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
-    for key in (*ONE_FUNCTION, *MANY_FUNCTIONS, "data", "eval_data"):
+    for own in _tables(values).values():
+        refuse_placeholders(own)
+    for key in (*ONE_FUNCTION, *MANY_FUNCTIONS, "task_options", "data", "eval_data"):
         value = values.get(key)
         items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
         for item in functions_in({key: value}) or items:
@@ -66,6 +100,13 @@ def refuse_placeholders(values: Mapping[str, Any]) -> None:
                 )
 
 
+def _tables(values: Mapping[str, Any], key: str = "tasks") -> dict[Any, Any]:
+    """A mix's tasks, or the stages. What is malformed is left for validation to name."""
+    given = values.get(key)
+    tables = dict(enumerate(given)) if key == "stages" and isinstance(given, list) else given
+    return tables if isinstance(tables, dict) and all(isinstance(own, dict) for own in tables.values()) else {}
+
+
 def with_functions(values: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
     """Apply `change` to everything that names code."""
 
@@ -74,6 +115,10 @@ def with_functions(values: Mapping[str, Any], change: Callable[[Any], Any]) -> d
 
     changed = {key: change(values[key]) for key in ONE_FUNCTION if values.get(key)}
     changed |= {key: [one(item) for item in as_list(values[key])] for key in MANY_FUNCTIONS if values.get(key)}
+    if isinstance(options := values.get("task_options"), dict) and options.get("env"):
+        changed["task_options"] = options | {"env": change(options["env"])}
+    if tasks := _tables(values):
+        changed["tasks"] = {name: with_functions(own, change) for name, own in tasks.items()}
     return {**values, **changed}
 
 
@@ -100,22 +145,58 @@ def _with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dic
         file, _, name = function.rpartition(":") if isinstance(function, str) else ("", "", "")
         return f"{locate(file)}:{name}" if file.endswith(".py") else function
 
+    def command(line: Any) -> Any:
+        try:
+            words = shlex.split(line) if isinstance(line, str) else []
+        except ValueError:
+            return line
+        return shlex.join(map(program_or_file, words)) or line
+
+    def program_or_file(word: str) -> str:
+        """Its own name is kept, since a virtual environment's python is a link that must not be followed."""
+        is_file = re.fullmatch(r"[\w./-]{0,200}[./][\w-]{1,50}", word) and locate(word).is_file()
+        return str(locate(str(Path(word).parent)).absolute() / Path(word).name) if is_file else word
+
     rules: dict[str, Callable[[Any], Any]] = {
         "model": place,
         "data": data,
+        "command": command,
         "eval_data": data,
         "out": lambda value: str(locate(value)) if isinstance(value, str) else value,
     }
-    return {key: rules[key](value) if key in rules else value for key, value in with_functions(values, code).items()}
+    located = {key: rules[key](value) if key in rules else value for key, value in values.items() if key != "tasks"}
+    located = dict(values) | with_functions(located, code)
+    if tasks := _tables(values):
+        located["tasks"] = {name: _with_paths(own, locate) for name, own in tasks.items()}
+    if stages := _tables(values, "stages"):
+        located["stages"] = [_with_paths(own, locate) for own in stages.values()]
+    return located
+
+
+def with_absolute_paths(values: Mapping[str, Any]) -> dict[str, Any]:
+    return _with_paths(values, lambda name: user_path(name).resolve())
 
 
 def stored_values(recipe: Recipe) -> dict[str, Any]:
     """Every setting that has a value, with paths made absolute so that the run resumes from anywhere."""
     values = {key: value for key, value in recipe if key not in OutputSettings.model_fields}
     values |= {key: value.model_dump(exclude_none=True) for key, value in values.items() if isinstance(value, Settings)}
-    values = _with_paths(values, lambda name: user_path(name).resolve())
+    return storable(with_absolute_paths(values))
+
+
+def storable(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What was given in Python becomes a note that it was."""
     values = with_functions(values, lambda code: FROM_PYTHON + name_of(code) if callable(code) else code)
+    if isinstance(turns := values.get("max_turns"), dict):
+        values["max_turns"] = {str(step): limit for step, limit in turns.items()}
+    if tasks := _tables(values):
+        values["tasks"] = {name: storable(without_rows(own)) for name, own in tasks.items()}
     return {key: value for key, value in values.items() if value is not None}
+
+
+def without_rows(values: Mapping[str, Any]) -> dict[str, Any]:
+    given = [key for key in ("data", "eval_data") if values.get(key) is not None and not data_names(values[key])]
+    return {**values, **dict.fromkeys(given, FROM_PYTHON + "rows")}
 
 
 def recipe_text(values: Mapping[str, Any], facts: Mapping[str, Any]) -> str:

@@ -53,10 +53,19 @@ class Run:
             first, last = evaluations[0], evaluations[-1]
             kept = last if is_last else exported
             paragraphs += [_held_out({line["step"]: line for line in (first, kept, last)}), self._answers(first, kept)]
+        paragraphs.append(self._earlier_stages())
         paragraphs.append(
             f"Model: {self.model_path}" + ("" if is_last else f" (the best, from step {exported['step']})")
         )
         return "\n\n".join(filter(None, paragraphs))
+
+    def _earlier_stages(self) -> str:
+        plan, lines = self._folder.plan, []
+        for stage in read_recipe(plan)["stages"][:-1] if plan.exists() else ():
+            metrics = Run(home := plan.parent / stage["name"]).metrics
+            scores = [figure(line["eval_reward"]) for line in metrics if "eval_reward" in line]
+            lines.append(f"Before this: {home}" + (f", held out {scores[0]} to {scores[-1]}" if scores else ""))
+        return "\n".join(lines)
 
     def _answers(self, first: Metrics, last: Metrics) -> str:
         before, after = (
@@ -78,12 +87,17 @@ class Run:
 def _question(record: EpisodeRecord) -> str:
     """The message that the episode's first reply answered."""
     messages = record.detail["messages"]
-    return messages[max(-len(messages), -2 * len(record.detail["calls"]))]["content"]
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    return messages[max(0, replies[-len(record.detail["calls"]) :][0] - 1)]["content"]
 
 
 def reward_keys(figures: Metrics) -> dict[str, str]:
     """An evaluation's rewards and their parts, each with a short label."""
-    found = (re.fullmatch(r"eval[_/]((?:.+/)?reward(?:/.+)?)", key) for key in figures)
+    found = (
+        re.fullmatch(r"eval[_/]((?:.+/)?reward(?:/.+)?)", key)
+        for key in figures
+        if "/task/" not in key and "_task/" not in key
+    )
     labels = {key[0]: re.sub("reward/(?!reward$)", "", key[1]) for key in found if key}
     return {"eval_reward": "reward"} if len(labels) == 2 and "eval_episodes" in figures else labels
 
@@ -99,16 +113,16 @@ def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
         + (f", and evaluated for {duration(evaluating)}" if evaluations else "")
         + (f". Episodes excluded: {excluded} (see warnings.jsonl)" if excluded else "")
         + (f". Rows dropped as stale: {stale}" if stale else "")
-        + f".\n{_curve([line['reward'] for line in steps if line['reward'] is not None])}"
+        + f".\n{_curve(steps, 'loss' if 'loss' in steps[-1] else 'reward')}"
     )
 
 
-def _curve(rewards: list[float]) -> str:
-    if not rewards:
+def _curve(steps: list[Metrics], key: str) -> str:
+    if not (rewards := [line[key] for line in steps if line.get(key) is not None]):
         return "No episode ended."
     ends = max(1, min(5, len(rewards) // 2))
     note = f" (means of the first and last {ends} steps)" if ends > 1 else ""
-    return f"Reward {figure(fmean(rewards[:ends]))} {sparkline(rewards)} {figure(fmean(rewards[-ends:]))}{note}"
+    return f"{key.title()} {figure(fmean(rewards[:ends]))} {sparkline(rewards)} {figure(fmean(rewards[-ends:]))}{note}"
 
 
 def _held_out(by_step: dict[int, Metrics]) -> str:

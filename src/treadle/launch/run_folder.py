@@ -18,6 +18,7 @@ from treadle.runtime.settings import user_path
 DECIDE_BITS = ("deterministic", "learners", "threads", "staleness")
 DECIDE_SCORES = (
     *("reward", "task", "reward_weights", "reward_options", "eval_data", "eval", "system", "max_tokens"),
+    *("task_options", "command", "tasks", "max_turns"),
     *("env", "env_args", "wrappers", "max_episode_steps", "eval_env", "eval_env_args", "eval_episodes"),
 )
 

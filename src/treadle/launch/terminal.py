@@ -17,6 +17,8 @@ from treadle.launch.text import count, duration, excerpt, figure, harmless, spar
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
 
+ENDLESS = 10**9  # steps, of a run that goes on until it is stopped
+
 
 class Terminal:
     def __init__(self) -> None:
@@ -59,6 +61,8 @@ class Terminal:
         self._step, self._total = step, total
         if step >= total:
             self.say(f"The run has its {count(step, 'step')} already. Raise {length} to train further.")
+        elif total == ENDLESS:
+            self.say(f"Learning from step {step + 1} on: {what}")
         else:
             self.say(f"Training steps {step + 1} to {total}: {what}")
 
@@ -72,8 +76,8 @@ class Terminal:
         self._step, is_control = line["step"], "env_steps" in line
         while self._rewards and next(reversed(self._rewards)) >= self._step:  # after a restart
             self._rewards.popitem()
-        if line["reward"] is not None:
-            self._rewards[self._step] = line["reward"]
+        if line[lead := "loss" if "loss" in line else "reward"] is not None:
+            self._rewards[self._step] = line[lead]
         self._seconds.append(line["step_seconds"])
         self._env_steps.append(line.get("env_steps", 0))
         if is_control and self._step < self._total and time.monotonic() < self._next_news:
@@ -82,15 +86,18 @@ class Terminal:
         details = self._control_details(line) if is_control else _language_details(line)
         figures = "  ".join(filter(None, details))
         if not self._live.is_started:
-            reward = figure(line["reward"])
-            self.say(f"step {self._step}/{self._total}  reward {reward}  {figures}  {self._time_left()}".rstrip())
+            self.say(f"step {self._place}  {lead} {figure(line[lead])}  {figures}  {self._time_left()}".rstrip())
             return
         ranked = sorted((record for record in records if record.reward is not None), key=lambda r: r.reward or 0)
         self._lines = [
             Text.assemble(
-                "reward ", (figure(line["reward"]), "bold"), "  ", (sparkline(list(self._rewards.values())), "cyan")
+                f"{lead} ", (figure(line[lead]), "bold"), "  ", (sparkline(list(self._rewards.values())), "cyan")
             ),
-            *([] if is_control else [_answer("best  ", ranked[-1], "green"), _answer("worst ", ranked[0], "red")]),
+            *(
+                []
+                if is_control or not ranked
+                else [_answer("best  ", ranked[-1], "green"), _answer("worst ", ranked[0], "red")]
+            ),
             Text(figures, "dim"),
         ]
 
@@ -106,15 +113,19 @@ class Terminal:
         scores = "  ".join(f"{label} {figure(figures[key])}" for key, label in reward_keys(figures).items())
         self.say(f"held out, step {step}: {scores}")
 
+    @property
+    def _place(self) -> str:
+        return str(self._step) if self._total == ENDLESS else f"{self._step}/{self._total}"
+
     def _time_left(self) -> str:
-        if not self._seconds or self._step >= self._total:
+        if not self._seconds or self._step >= self._total or self._total == ENDLESS:
             return ""
         return f"{duration(fmean(self._seconds) * (self._total - self._step))} left"
 
     def _panel(self) -> RenderableType:
         header = Table.grid(padding=(0, 1))
         activity = Text(self._activity + ("; stopping (Ctrl-C again quits unsaved)" if self._stopping else ""), "dim")
-        bar = (ProgressBar(self._total, self._step, width=24), f"{self._step}/{self._total}", self._time_left())
+        bar = (ProgressBar(self._total, self._step, width=24), self._place, self._time_left())
         header.add_row(self._spinner, *(bar if self._total else ()), activity)
         lines = Table.grid()
         lines.add_column(no_wrap=True, overflow="ellipsis")
@@ -125,7 +136,11 @@ class Terminal:
 
 def _language_details(line: Metrics) -> list[str]:
     return [
-        f"gradient {line['grad_norm']:.2f}  informative {line['informative_groups']:.0%}",
+        f"gradient {line['grad_norm']:.2f}",
+        f"informative {line['informative_groups']:.0%}" if "informative_groups" in line else "",
+        f"calls {line['calls']:.1f}" if "calls" in line else "",
+        f"held out {figure(line['candidate_reward'])}" if "promoted" in line else "",
+        "not promoted" if line.get("promoted") == 0 else "",
         f"tokens {line['completion_tokens']:.1f}",
         f"excluded {line['excluded']}" if line["excluded"] else "",
         *_lag(line),

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import RunFailed, UserError
 from treadle.launch.conflicts import check_run_settings, scale_warnings
-from treadle.launch.language.inputs import checked_inputs, data_by_split, model_name
+from treadle.launch.language.inputs import checked_inputs, model_name
 from treadle.launch.recipe import ControlRecipe, Recipe
-from treadle.launch.recipe_file import StrPath, load_recipe
+from treadle.launch.recipe_file import StrPath, load_recipes, read_recipe
 from treadle.launch.run import Run
 from treadle.launch.run_folder import choose_folder, refuse_changes, refuse_if_used
+from treadle.launch.stages import each_stage
 from treadle.launch.terminal import Terminal
 from treadle.launch.text import count
 from treadle.runtime.folder import RunFolder
@@ -34,37 +35,47 @@ def train(recipe: StrPath | None = None, *, on_step: OnStep | None = None, **set
     `on_step` gets each training step's metrics, and ends the run early by returning true. Ctrl-C and SIGTERM save a
     checkpoint and raise `Interrupted`.
     """
-    resolved = load_recipe(recipe, settings)
-    folder = choose_folder(resolved)
-    check_run_settings(resolved)
-    with Terminal() as terminal, _job(resolved, folder, terminal.warn) as job:
-        terminal.show_activity("loading the model")
-        try:
-            with folder.explaining_a_full_disk():
-                _run(job, folder, terminal, on_step)
-        except (KeyboardInterrupt, RunFailed, OSError):
-            _say_how_to_go_on(folder, terminal)
-            raise
+    recipes = load_recipes(recipe, settings)
+    first, *later = recipes.values()
+    folder = choose_folder(first)
+    for own in recipes.values():
+        check_run_settings(own)
+    for name, own, home in each_stage(recipes, folder) if later else [("", first, folder)]:
+        with Terminal() as terminal, _job(own, home, terminal.warn) as job:
+            if name:
+                terminal.say(
+                    f"Stage {list(recipes).index(name) + 1} of {len(recipes)}{'' if name.isdigit() else f': {name}'}",
+                    "bold",
+                )
+            try:
+                if not run_job(job, home, terminal, on_step):
+                    return Run(home.path)
+            except (KeyboardInterrupt, RunFailed, OSError):
+                _say_how_to_go_on(home, folder.path, terminal)
+                raise
     return Run(folder.path)
 
 
 def resume(path: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> Run:
     """Go on from a run's last checkpoint. Functions that were given in Python have to be given again."""
     folder = RunFolder(Path(path))
-    if folder.path.is_dir() and folder.is_empty():
+    recipe = folder.plan if folder.plan.exists() and not folder.is_run() else folder.recipe
+    if recipe == folder.recipe and folder.path.is_dir() and folder.is_empty():
         raise UserError(f"{path} is not a run folder: no run got started in it. Give the train command again.")
-    if not folder.is_run():
+    if recipe == folder.recipe and not folder.is_run():
         raise UserError(f"{path} is not a run folder: it needs recipe.toml and metrics.jsonl. Check the path.")
     if "out" in settings:
         raise UserError("A resumed run stays in its folder. Remove out, or copy the folder first.")
-    return train(folder.recipe, on_step=on_step, **settings | {"out": folder.path, "resume": True})
+    if not read_recipe(recipe).keys() & {"data", "env", "stages"} and not read_recipe(recipe).get("tasks"):
+        raise UserError(f"{path} learned from live traffic. Give its treadle serve command again.")
+    return train(recipe, on_step=on_step, **settings | {"out": folder.path, "resume": True})
 
 
-def _say_how_to_go_on(folder: RunFolder, terminal: Terminal) -> None:
+def _say_how_to_go_on(folder: RunFolder, run: Path, terminal: Terminal) -> None:
     if folder.checkpoints.latest():
         saved, logged = folder.steps_saved(), max((line["step"] for line in folder.metrics.read()), default=0)
         lost = f", and the run goes back to it from step {logged}" if logged > saved else ""
-        command = f"treadle resume {shlex.quote(str(folder.path))}"
+        command = f"treadle resume {shlex.quote(str(run))}"
         terminal.say(f"The checkpoint of step {saved} is saved{lost}. To go on: {command}")
 
 
@@ -80,19 +91,21 @@ def _job(recipe: Recipe, folder: RunFolder, warn: Callable[[str], None]) -> Iter
         saved = folder.steps_saved()
         yield ControlJob(environments, next((m for m in folder.metrics.read() if m["step"] == saved), {}), warn)
     else:
-        with checked_inputs(recipe, data_by_split(recipe)) as (examples, code):
+        with checked_inputs(recipe) as (examples, code):
             model_name(recipe.model)
             from treadle.launch.language.job import LanguageJob
 
             yield LanguageJob(recipe, examples, code)
 
 
-def _run(job: "Job", folder: RunFolder, terminal: Terminal, on_step: OnStep | None) -> None:
+def run_job(job: "Job", folder: RunFolder, terminal: Terminal, on_step: OnStep | None) -> bool:
+    """False if `on_step` ended it."""
     from treadle.runtime.training import Training
 
     recipe = job.recipe
+    terminal.show_activity("loading the model")
     refuse_changes(folder, recipe, job.fixed)
-    with ExitStack() as stack:
+    with folder.explaining_a_full_disk(), ExitStack() as stack:
         parts = _parts(job, folder, terminal, stack)
         stop = stack.enter_context(StopRequest(terminal.show_stopping))
         reporter = job.reporter(parts.facts, terminal.warn)
@@ -111,6 +124,7 @@ def _run(job: "Job", folder: RunFolder, terminal: Terminal, on_step: OnStep | No
             stack.enter_context(closing(TRACKERS[name](folder.path, config))) for name in recipe.log_to
         ]
         training.run()
+    return not training.was_ended
 
 
 def _parts(job: "Job", folder: RunFolder, terminal: Terminal, stack: ExitStack) -> "Parts":

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import UserError
 from treadle.launch.conflicts import check_run_settings, refuse_a_run_within_a_run
 from treadle.launch.control.finding import find_policy
-from treadle.launch.recipe import ControlRecipe
-from treadle.launch.recipe_file import StrPath, load_recipe
+from treadle.launch.recipe import ControlRecipe, Recipe
+from treadle.launch.recipe_file import StrPath, load_recipes
 from treadle.runtime.groups import Metrics
 from treadle.tasks.settings import Function
 
@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 
 def check(recipe: StrPath | None = None, **settings: Any) -> dict[str, Any]:
     """Try a recipe without training: its data, reward, prompt and memory, or its environment."""
-    resolved = load_recipe(recipe, settings)
+    reports = {name: _check(own) for name, own in load_recipes(recipe, settings).items()}
+    *earlier, last = reports
+    return reports[last] | ({"stage": last, "stages": {name: reports[name] for name in earlier}} if earlier else {})
+
+
+def _check(resolved: Recipe) -> dict[str, Any]:
     check_run_settings(resolved)
     if isinstance(resolved, ControlRecipe):
         from treadle.launch.control.checking import check_control

@@ -1,6 +1,5 @@
 """The ways in which a run goes wrong without crashing. Each is said once, with its remedy."""
 
-import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import fmean
@@ -9,6 +8,7 @@ import torch
 
 from treadle.errors import RunFailed
 from treadle.lm.episodes import trajectories
+from treadle.runtime.diagnoses import Watch
 from treadle.runtime.groups import DROPPED_AS_STALE, STALE, Group, Metrics
 from treadle.tasks.data.examples import Example
 from treadle.tasks.rewards.scores import Failure
@@ -17,42 +17,46 @@ GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean absolute diff
 GAP_STEPS = 5  # averaged, since a late step may score only a few tokens
 FLAT_STEPS = 3
 STOP_AT_FAILING_SHARE = 0.75
-STOP_AFTER_NON_FINITE = 3
 STALE_STEPS, WARN_AT_STALE_SHARE = 10, 0.1
 
 
-class Diagnoses:
+class Diagnoses(Watch):
     def __init__(
         self,
         say: Callable[[str], None],
         examples: Mapping[str, Sequence[Example]],
         *,
-        dtype: torch.dtype,
         rows_per_step: int,
-        total_steps: int,
         is_task: bool,
+        dtype: torch.dtype = torch.float32,
+        total_steps: int = 0,
         already_said: Collection[str] = (),
     ) -> None:
-        self._say, self._examples, self._dtype, self._is_task = say, examples, dtype, is_task
+        super().__init__(say, already_said)
+        self._examples, self._dtype, self._is_task = examples, dtype, is_task
         self._flat_limit = min(FLAT_STEPS, total_steps)
-        self._said = set(already_said)
         # For each recent group, each episode's failure or None.
         self._recent: deque[list[Failure | None]] = deque(maxlen=max(32, 4 * rows_per_step))
-        self._flat_steps = self._non_finite_steps = 0
+        self._flat_steps = 0
         self._gaps: deque[float] = deque(maxlen=GAP_STEPS)
         self._stale: deque[int] = deque(maxlen=STALE_STEPS)  # groups dropped in each recent step
         self._stale_limit = WARN_AT_STALE_SHARE / (1 - WARN_AT_STALE_SHARE) * STALE_STEPS * rows_per_step
 
-    def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
-            self._say(message)
-
     def hear_group(self, group: Group) -> None:
-        if group.dropped == STALE:
+        if group.dropped == STALE or group.lease.work.split not in self._examples:  # live traffic has no rows
             return
         failures = [episode.failure for episode in trajectories(group)]
         place = self._examples[group.lease.work.split][group.lease.work.row].place
+        for episode in trajectories(group):
+            for notice in episode.notices:
+                self._warn(notice, notice)
+            if raised := episode.logged.get("raised"):
+                self._warn(
+                    "raised",
+                    f"A task raised after the policy's mistake ({episode.logged.get('limit')}), so its episode gets "
+                    "failure_reward; later ones are only marked as log/limit_reached. If this is a fault in your code, "
+                    f"stop and mend it. It was on {place}:\n{raised}",
+                )
         for failure in filter(None, failures):
             self._warn(
                 failure.reason,
@@ -91,6 +95,11 @@ class Diagnoses:
             )
 
     def hear_step(self, line: Metrics) -> None:
+        self._hear_gradient(line["grad_norm"], "Lower lr, or try --dtype float32.")
+        if "loss" not in line:  # which only imitation has
+            self._watch_the_samples(line)
+
+    def _watch_the_samples(self, line: Metrics) -> None:
         self._flat_steps = 0 if line["informative_groups"] else self._flat_steps + 1
         if self._flat_steps >= self._flat_limit:
             self._warn(
@@ -121,11 +130,3 @@ class Diagnoses:
                 f"average, above the tolerance of {GAP_TOLERANCE[self._dtype]:g}. Importance weights correct only "
                 "part of that. Try --dtype float32; if it stays, this model is not supported.",
             )
-        self._non_finite_steps = 0 if math.isfinite(line["grad_norm"]) else self._non_finite_steps + 1
-        if self._non_finite_steps:
-            remedy = "Lower lr, or try --dtype float32."
-            self._warn("non_finite", f"A gradient was not finite, so its update was skipped. {remedy}")
-            if self._non_finite_steps >= STOP_AFTER_NON_FINITE:
-                raise RunFailed(
-                    f"Stopped, because {STOP_AFTER_NON_FINITE} gradients in a row were not finite. {remedy}"
-                )

@@ -7,7 +7,9 @@ from pydantic import TypeAdapter
 
 from treadle.runtime.groups import Codec, Group
 from treadle.tasks.messages import Message
-from treadle.tasks.rewards.scores import Failure
+from treadle.tasks.rewards.scores import Failure, Turn
+
+DEMONSTRATED = "demonstrated"  # the end reason of a call that was not sampled
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +19,12 @@ class Call:
     logprobs: list[float]
     versions: list[tuple[int, int]]  # (first token, version) of each stretch
     end_reason: str
+    forced: list[int] = field(default_factory=list)  # the places of tokens that a constraint chose, which carry no loss
+
+    @property
+    def chosen(self) -> list[bool]:
+        forced = set(self.forced)
+        return [place not in forced for place in range(len(self.tokens))]
 
     @property
     def token_versions(self) -> list[int]:
@@ -35,6 +43,14 @@ class Trajectory:
     parts: dict[str, float] = field(default_factory=dict)
     logged: dict[str, Any] = field(default_factory=dict)
     advantage: float | None = None  # set by the learner
+    given_advantage: float | None = None  # where there is no group to compare it with
+    turns: dict[int, Turn] = field(default_factory=dict)  # by call
+    task: str = ""  # its name in a mix
+    notices: list[str] = field(default_factory=list)  # for the user, who is told each once
+
+    @property
+    def counts(self) -> bool:
+        return not self.failure and (self.reward is not None or self.given_advantage is not None)
 
     @property
     def tokens(self) -> int:
@@ -53,4 +69,4 @@ def trajectories(group: Group) -> list[Trajectory]:
 
 def scored(group: Group) -> list[Trajectory]:
     """Empty for a dropped group: those of its episodes that ended in time would be a biased few."""
-    return [] if group.dropped else [episode for episode in trajectories(group) if episode.reward is not None]
+    return [] if group.dropped else [episode for episode in trajectories(group) if episode.counts]

@@ -1,36 +1,25 @@
-"""Turns an episode's chat requests into engine requests, and keeps what was sampled."""
+"""Keeps what happens in one episode."""
 
-from treadle.errors import LimitReached
-from treadle.lm.engine.requests import Generation, Request, Sampling
+from treadle.errors import BadRequest, ContextFull, LimitReached, ProviderFailed
+from treadle.lm.engine.requests import Sampling
 from treadle.lm.episodes import Call, Trajectory
-from treadle.lm.rendering import Rendered, Renderer
-from treadle.lm.settings import PromptSettings
-from treadle.tasks.episode import ChatRequest, Reply
-from treadle.tasks.messages import Prompt
+from treadle.lm.rendering import Rendered
+from treadle.tasks.chat import Reply
 from treadle.tasks.rewards.scores import Failure, Score
 
 
-class PromptTooLong(Exception):
-    """An episode's first prompt does not fit, which is no fault of the policy."""
-
-
 class Recorder:
-    """One episode's."""
-
-    def __init__(self, renderer: Renderer, settings: PromptSettings, sampling: Sampling, seed: str) -> None:
-        self._renderer, self._settings, self._sampling, self._seed = renderer, settings, sampling, seed
+    def __init__(self, sampling: Sampling, seed: str, *, max_calls: int = 1, task: str = "") -> None:
+        self.sampling, self._seed, self._max_calls, self._task = sampling, seed, max_calls, task
         self._attempts = 0
         self.restart()
 
     def restart(self) -> None:
         self._attempts += 1
-        self.trajectory = Trajectory()
-        self._finished: list[Rendered] = []
+        self.trajectory, self.done = Trajectory(task=self._task), False
+        self.earlier: list[Rendered] = []  # what a later prompt may continue
         self._requests = 0
-
-    @property
-    def done(self) -> bool:
-        return self.trajectory.reward is not None or self.trajectory.failure is not None
+        self._refusal: Failure | None = None
 
     @property
     def has_crashed(self) -> bool:
@@ -38,43 +27,40 @@ class Recorder:
         failure = self.trajectory.failure
         return self._attempts > 1 or bool(failure and failure.reason == "crash")
 
-    def render(self, prompt: Prompt) -> Rendered:
-        rendered = self._renderer.render(prompt, self._finished)
-        if len(rendered.tokens) >= self._renderer.context:
-            problem = f"has {len(rendered.tokens)} tokens, and the context holds {self._renderer.context}"
-            raise LimitReached(f"the conversation {problem}") if self.trajectory.calls else PromptTooLong(problem)
-        return rendered
-
-    def request(self, chat: ChatRequest, prompt: Rendered) -> Request:
-        if self._requests >= self._settings.max_calls:
+    def admit(self) -> str:
+        """Count a call, and give it a seed of its own."""
+        if self._requests >= self._max_calls:
             raise LimitReached(f"the episode has made its {self._requests} model calls (max_calls)")
         self._requests += 1
-        room = self._renderer.context - len(prompt.tokens)
-        max_tokens = min(self._settings.max_tokens, chat.max_tokens or room, room)
-        stop = (*self._settings.stop, *chat.stop)
-        return Request(prompt.tokens, max_tokens, f"{self._seed}/{self._requests}", self._sampling, stop)
+        return f"{self._seed}/{self._requests}"
 
-    def record(self, chat: ChatRequest, prompt: Rendered, done: Generation) -> Reply:
-        assert done.end_reason
-        self.trajectory.calls.append(Call(prompt.tokens, done.tokens, done.logprobs, done.versions, done.end_reason))
-        self._finished.append(self._renderer.continued(prompt, done.tokens))
-        text = self._renderer.reply_text(prompt.tokens, done.tokens, done.request.stop)
-        self.trajectory.messages = self._renderer.conversation(chat.prompt, text)
-        return Reply(text, self.trajectory.messages, done.end_reason)
+    def record(self, call: Call, reply: Reply) -> Reply:
+        reply.index, self.trajectory.messages, self._refusal = len(self.trajectory.calls), reply.messages, None
+        self.trajectory.calls.append(call)
+        return reply
+
+    def hear_refusal(self, error: BadRequest | LimitReached) -> None:
+        """It is why the episode fails, if it does before another call. A first prompt is no fault of the policy."""
+        if isinstance(error, BadRequest):
+            self._refusal = Failure("provider" if isinstance(error, ProviderFailed) else "bad_prompt", str(error))
+        elif isinstance(error, ContextFull) and not self.trajectory.calls:
+            self._refusal = Failure(
+                "prompt_too_long", f"{error}. Shorten it, raise max_context or choose another model"
+            )
 
     def finish(self, result: Score | Failure) -> None:
-        episode = self.trajectory
+        episode, self.done = self.trajectory, True
         if isinstance(result, Failure):
-            episode.failure = result
+            episode.failure = self._refusal if self._refusal and result.reason == "error" else result
             return
-        episode.parts, episode.logged = result.parts, result.logged
-        if not episode.calls:
-            episode.failure = Failure(
-                "no_calls", "the task made no model call. Call episode.chat, and await it in async code"
-            )
+        episode.parts, episode.logged, episode.turns = result.parts, result.logged, result.turns
+        if self._refusal and self._refusal.reason == "provider":  # also if the agent gave up quietly
+            episode.failure = self._refusal
+        elif not episode.calls:
+            remedy = "Call episode.chat and await it in async code, or give your client episode.base_url"
+            episode.failure = self._refusal or Failure("no_calls", f"the task made no model call. {remedy}")
         elif result.value is None:
-            episode.failure = Failure(
-                "unscorable", "the reward was None. Return a number wherever an answer can be judged"
-            )
+            remedy = "Return a number wherever an answer can be judged"
+            episode.failure = Failure("unscorable", f"the reward was None. {remedy}")
         else:
             episode.reward = result.value

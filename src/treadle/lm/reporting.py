@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from treadle.lm.episodes import Trajectory, scored, trajectories
+from treadle.lm.episodes import DEMONSTRATED, Trajectory, scored, trajectories
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import STALE, Group, Metrics
 
@@ -16,8 +16,14 @@ def mean(values: Iterable[float]) -> float | None:
 def figures(groups: list[Group]) -> Metrics:
     episodes = [episode for group in groups for episode in scored(group)]
     calls = [call for episode in episodes for call in episode.calls]
+    sampled = [call for call in calls if call.end_reason != DEMONSTRATED]
+    surprises = [-p for call in sampled for p, chosen in zip(call.logprobs, call.chosen, strict=False) if chosen]
     named = defaultdict(list)
     for episode in episodes:
+        if episode.task and episode.reward is not None:
+            named[f"task/{episode.task}/reward"].append(episode.reward)
+        if given := [turn.reward for turn in episode.turns.values() if turn.reward is not None]:
+            named["turn_reward"].append(sum(given))
         for name, value in episode.parts.items():
             named[f"reward/{name}"].append(value)
         for name, value in episode.logged.items():
@@ -30,7 +36,8 @@ def figures(groups: list[Group]) -> Metrics:
         **{key: fmean(values) for key, values in named.items()},
         "completion_tokens": mean(episode.tokens for episode in episodes),
         "truncated": mean(call.end_reason == "truncated" for call in calls),
-        "entropy": mean(-logprob for call in calls for logprob in call.logprobs),  # its unbiased estimate
+        "entropy": mean(surprises),  # its unbiased estimate
+        **({"calls": len(calls) / len(episodes)} if any(episode.turns for episode in episodes) else {}),
         "episodes": len(episodes),
         "excluded": failures.total(),
         **failures,
@@ -53,6 +60,8 @@ def _record(step: int, group: Group, member: int, episode: Trajectory) -> Episod
         "error": episode.failure.detail if episode.failure else None,
         "messages": episode.messages,
         "calls": [vars(call) for call in episode.calls],
+        "turns": [{"call": index, **turn._asdict()} for index, turn in episode.turns.items()],
+        "task": episode.task or None,
     }
     end_reason = episode.failure.reason if episode.failure else group.dropped or episode.calls[-1].end_reason
     reward = None if group.dropped else episode.reward

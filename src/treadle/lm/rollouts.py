@@ -2,16 +2,14 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 
-from treadle.errors import LimitReached
-from treadle.lm.engine.requests import Engine, Generation, Request
-from treadle.lm.recorder import PromptTooLong, Recorder
-from treadle.lm.rendering import CannotRender, Rendered
+from treadle.errors import BadRequest, LimitReached
+from treadle.lm.recorder import Recorder
+from treadle.lm.samplers import Sampler, Then
+from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.examples import Example
-from treadle.tasks.episode import ChatRequest, Reply
-from treadle.tasks.processes.protocol import Answer, Cancel, Chat, Done, Event, Restarted, Start, TaskRequest
+from treadle.tasks.processes.protocol import Answer, Cancel, Chat, Done, Event, Outcome, Restarted, Start, TaskRequest
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score, combine
 from treadle.tasks.scoring import UserCode
@@ -19,30 +17,23 @@ from treadle.tasks.scoring import UserCode
 PROBE_CHAT = ChatRequest("hello", max_tokens=4)
 
 
-@dataclass
 class Switchboard:
-    """Routes what the engine and the user's code finish back to whoever asked."""
+    """Routes what the sampler and the user's code finish back to whoever asked."""
 
-    engine: Engine
-    code: UserCode
-    held: dict[Recorder, list[tuple[Request, Callable[[Generation], object]]]] = field(default_factory=dict)
-    generations: dict[Generation, tuple[Recorder, Callable[[Generation], object]]] = field(default_factory=dict)
-    jobs: dict[int, tuple[Recorder, Callable[[Event], None]]] = field(default_factory=dict)
+    def __init__(self, sampler: Sampler, code: UserCode) -> None:
+        self.sampler, self.code, self._job_ids = sampler, code, itertools.count()
+        self.jobs: dict[int, tuple[Recorder, Callable[[Event], None]]] = {}
 
-    def __post_init__(self) -> None:
-        self._job_ids = itertools.count()
+    def ask(self, recorder: Recorder, chat: ChatRequest, then: Then) -> None:
+        def hear(outcome: Outcome) -> None:
+            if not isinstance(outcome, Reply):
+                recorder.hear_refusal(outcome)
+            then(outcome)
 
-    def sample(self, recorder: Recorder, chat: ChatRequest, prompt: Rendered, then: Callable[[Reply], None]) -> None:
-        """The request is held until it is released."""
-        request = recorder.request(chat, prompt)
-        self.held.setdefault(recorder, []).append((request, lambda done: then(recorder.record(chat, prompt, done))))
-
-    def release(self, recorder: Recorder) -> None:
-        """Give an episode's oldest held request to the engine."""
-        request, listener = self.held[recorder].pop(0)
-        if not self.held[recorder]:
-            del self.held[recorder]
-        self.generations[self.engine.generate(request)] = (recorder, listener)
+        try:
+            self.sampler.ask(recorder, chat, hear)
+        except (BadRequest, LimitReached) as refusal:
+            hear(refusal)
 
     def run(
         self, recorder: Recorder, function: int, request: RewardRequest | TaskRequest, on: Callable[[Event], None]
@@ -52,108 +43,79 @@ class Switchboard:
         self.code.pool.send(Start(job, function, request))
 
     def turn(self, wait: float) -> None:
-        """Step the engine. With nothing to sample, wait for the user's code."""
-        wait = wait if self.jobs and not self.engine.busy else 0
-        for generation in self.engine.step():
-            if listener := self.generations.pop(generation, None):
-                listener[1](generation)
+        """Step the sampler. With nothing to sample, wait for the user's code."""
+        wait = wait if self.jobs and not self.sampler.busy else 0
+        self.sampler.step()
         for event in self.code.pool.poll(wait):
             if job := self.jobs.pop(event.job, None) if isinstance(event, Done) else self.jobs.get(event.job):
                 job[1](event)
 
-    def unfinished(self, recorder: Recorder) -> list[Generation]:
-        return [generation for generation, (owner, _) in self.generations.items() if owner is recorder]
-
-    def stop_sampling(self, recorder: Recorder) -> None:
-        self.held.pop(recorder, None)
-        for generation in self.unfinished(recorder):
-            del self.generations[generation]
-            self.engine.abort(generation)
-
-    def stop(self, recorder: Recorder) -> None:
-        self.stop_sampling(recorder)
+    def stop(self, recorder: Recorder) -> int:
+        """And say how many tokens its unfinished calls had."""
         for job in [job for job, (owner, _) in self.jobs.items() if owner is recorder]:
             del self.jobs[job]
             self.code.pool.send(Cancel(job))
-
-
-def refusal(error: PromptTooLong | CannotRender) -> Failure:
-    if isinstance(error, PromptTooLong):
-        return Failure("prompt_too_long", f"the prompt {error}. Shorten it, raise max_context or choose another model")
-    return Failure("bad_prompt", f"the prompt {error}")
+        return self.sampler.stop(recorder)
 
 
 def start_probe(board: Switchboard, recorder: Recorder) -> None:
     """A few tokens, without the user's code."""
-    try:
-        prompt = recorder.render(PROBE_CHAT.prompt)
-    except (PromptTooLong, CannotRender) as error:
-        recorder.finish(refusal(error))
-    else:
-        board.sample(recorder, PROBE_CHAT, prompt, lambda _: recorder.finish(Score(0.0)))
+    board.ask(recorder, PROBE_CHAT, lambda _: recorder.finish(Score(0.0)))
 
 
 class RewardRollout:
     """Each reply goes to the rewards as it ends; a reward that takes a batch waits for the whole group."""
 
     def __init__(self, board: Switchboard, recorders: list[Recorder], example: Example, step: int, total_steps: int):
-        self._board, self._recorders = board, recorders
+        self._board, self._recorders, self._scorer = board, recorders, board.code.scorers[example.task]
         self._request = lambda members: RewardRequest(example, [self._replies[m] for m in members], step, total_steps)
         self._replies: dict[int, Completion] = {}
         self._results: list[dict[int, Score | Failure]] = [{} for _ in recorders]  # by member, then by reward
-        try:
-            prompt = recorders[0].render(example.prompt)
-        except (PromptTooLong, CannotRender) as error:
-            for recorder in recorders:
-                recorder.finish(refusal(error))
-            return
         for member, recorder in enumerate(recorders):
-            board.sample(recorder, ChatRequest(example.prompt), prompt, partial(self._replied, member))
+            board.ask(recorder, ChatRequest(example.prompt), partial(self._replied, member))
 
-    def _replied(self, member: int, reply: Reply) -> None:
-        recorder = self._recorders[member]
-        self._replies[member] = Completion(reply, recorder.trajectory.calls[0].tokens)
-        for function, signature in enumerate(self._board.code.pool.signatures):
-            members = list(range(len(self._recorders))) if signature.takes_batch else [member]
-            if all(other in self._replies for other in members):
+    def _replied(self, member: int, reply: Outcome) -> None:
+        recorder, signatures = self._recorders[member], self._board.code.pool.signatures
+        if isinstance(reply, Reply):
+            self._replies[member] = Completion(reply, recorder.trajectory.calls[0].tokens)
+        else:
+            recorder.finish(Failure("error", str(reply)))
+        all_in = all(other in self._replies or own.done for other, own in enumerate(self._recorders))
+        for function in self._scorer.rewards:
+            if signatures[function].takes_batch:
+                members = sorted(self._replies) if all_in else []
+            else:
+                members = [member] if member in self._replies else []
+            if members:
                 self._board.run(recorder, function, self._request(members), partial(self._scored, function, members))
 
     def _scored(self, function: int, members: list[int], event: Event) -> None:
         if not isinstance(event, Done):
             return
-        code = self._board.code
+        scorer = self._scorer
         for index, member in enumerate(members):
             results = self._results[member]
             results[function] = event.results if isinstance(event.results, Failure) else event.results[index]
-            if len(results) == len(code.names):
-                self._recorders[member].finish(combine(code.names, code.weights, [results[f] for f in sorted(results)]))
+            if len(results) == len(scorer.rewards):
+                ordered = [results[own] for own in scorer.rewards]
+                self._recorders[member].finish(combine(scorer.names, scorer.weights, ordered))
 
 
 class TaskRollout:
     """One episode of a task, which decides for itself when to call the model."""
 
     def __init__(self, board: Switchboard, recorder: Recorder, request: TaskRequest) -> None:
+        assert request.scorer.task is not None
         self._board, self._recorder = board, recorder
-        board.run(recorder, 0, request, self._hear)
+        board.run(recorder, request.scorer.task, request, self._hear)
 
     def _hear(self, event: Event) -> None:
+        board, recorder = self._board, self._recorder
         if isinstance(event, Chat):
-            self._chat(event)
+            board.ask(recorder, event.request, lambda reply: board.code.pool.send(Answer(event.job, event.call, reply)))
             return
-        self._board.stop_sampling(self._recorder)  # calls that the task no longer waits for
+        board.sampler.stop(recorder)  # calls that the task no longer waits for
         if isinstance(event, Restarted):
-            self._recorder.restart()
+            recorder.restart()
         else:
-            self._recorder.finish(event.results if isinstance(event.results, Failure) else event.results[0])
-
-    def _chat(self, chat: Chat) -> None:
-        def answer(reply: Reply | LimitReached) -> None:
-            self._board.code.pool.send(Answer(chat.job, chat.call, reply))
-
-        try:
-            self._board.sample(self._recorder, chat.request, self._recorder.render(chat.request.prompt), answer)
-        except LimitReached as limit:
-            answer(limit)
-        except (PromptTooLong, CannotRender) as error:
-            self._board.stop(self._recorder)
-            self._recorder.finish(refusal(error))
+            recorder.finish(event.results if isinstance(event.results, Failure) else event.results[0])

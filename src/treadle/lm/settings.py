@@ -79,11 +79,26 @@ class LoraSettings(Settings):
     """The names of the layers to adapt; by default every linear layer but the output head."""
 
 
+class CreditSettings(Settings):
+    """Credit for turns"""
+
+    turns: Literal["advantage", "sum"] = "advantage"
+    """Whether a reply's own reward gives it and earlier turns an advantage, or is added to the episode's reward."""
+    turn_weight: float = Field(1.0, ge=0)
+    """What replies' rewards count for, beside the episode's."""
+    turn_discount: float = Field(0.9, ge=0, le=1)
+    """The share of a turn's advantage that passes to the turn before it."""
+    gate: float | None = None
+    """An episode whose reward is below this loses its replies' positive rewards."""
+    duration_cap: float | None = Field(None, ge=1)
+    """Weight each turn by how long its action took, over the step's mean, up to this. It favours slow actions."""
+
+
 class LearnerSettings(Settings):
     """Learning"""
 
-    algorithm: Literal["grpo"] = "grpo"
-    """How rewards become a gradient."""
+    algorithm: Literal["grpo", "sft"] = "grpo"
+    """How rewards become a gradient; `sft` imitates the transcripts in `data` instead."""
     lr: float | None = Field(None, ge=0, le=1)
     """AdamW's peak learning rate; by default 1e-5, or 1e-4 for an adapter."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -105,3 +120,4 @@ class LearnerSettings(Settings):
     lora_rank: int = Field(0, ge=0)
     """Train a LoRA adapter of this rank; 0 trains all weights. An adapter given as `model` is trained further."""
     lora: LoraSettings = Field(default_factory=LoraSettings)
+    credit: CreditSettings = Field(default_factory=CreditSettings)

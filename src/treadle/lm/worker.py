@@ -1,20 +1,18 @@
 """The language-model worker: leases in, groups out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import mode
 
-from treadle.lm.engine.requests import Engine, Sampling
-from treadle.lm.pacing import Pacing
+from treadle.lm.engine.requests import Sampling
+from treadle.lm.episodes import Trajectory
 from treadle.lm.recorder import Recorder
-from treadle.lm.rendering import Renderer
 from treadle.lm.rollouts import RewardRollout, Switchboard, TaskRollout, start_probe
-from treadle.lm.settings import EvalSettings, PromptSettings
+from treadle.lm.samplers import Sampler
+from treadle.lm.settings import EvalSettings
 from treadle.runtime.groups import LOST, PROBE, STALE, TIMED_OUT, TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
-from treadle.runtime.weights import Weights
 from treadle.tasks.data.examples import Example
-from treadle.tasks.processes.protocol import TaskRequest
 from treadle.tasks.rewards.scores import Failure
 from treadle.tasks.scoring import UserCode
 
@@ -33,6 +31,7 @@ class Split:
     examples: Sequence[Example]
     episodes_per_row: int
     sampling: Sampling
+    demonstrate: Callable[[Example, int], Trajectory] | None = None  # at a version, in place of sampling
 
     @classmethod
     def for_evaluation(cls, examples: Sequence[Example], settings: EvalSettings) -> "Split":
@@ -42,45 +41,46 @@ class Split:
 
 @dataclass
 class LanguageWorker:
-    engine: Engine
-    weights: Weights
+    sampler: Sampler
     code: UserCode
-    renderer: Renderer
-    settings: PromptSettings
     splits: Mapping[str, Split]
     seed: int
     total_steps: int
-    pacing: Pacing
+    max_calls: int
 
     def __post_init__(self) -> None:
-        self._board = Switchboard(self.engine, self.code)
+        self._board = Switchboard(self.sampler, self.code)
         self._open: dict[Lease, list[Recorder]] = {}
         self._ended: list[Group] = []
 
     def start(self, lease: Lease) -> None:
         name, row, epoch = lease.work
         split, training = self.splits[TRAIN if name == PROBE else name], name == TRAIN
+        example, step, seed = split.examples[row], lease.version + training, f"{self.seed}/{name}/{epoch}/{row}"
+        if split.demonstrate:
+            self._close(lease, [split.demonstrate(example, lease.version)])
+            return
         recorders = self._open[lease] = [
-            Recorder(self.renderer, self.settings, split.sampling, f"{self.seed}/{name}/{epoch}/{row}/{member}")
+            Recorder(split.sampling, f"{seed}/{member}", max_calls=self.max_calls, task=example.task)
             for member in range(split.episodes_per_row)
         ]
         if name == PROBE:
             for recorder in recorders:
                 start_probe(self._board, recorder)
-        elif self.code.is_task:
-            for recorder in recorders:
-                TaskRollout(self._board, recorder, TaskRequest(split.examples[row].row, training))
+        elif self.code.scorers[example.task].task is None:
+            RewardRollout(self._board, recorders, example, step, self.total_steps)
         else:
-            RewardRollout(self._board, recorders, split.examples[row], lease.version + training, self.total_steps)
+            for recorder in recorders:
+                TaskRollout(self._board, recorder, self.code.task_request(example, training, step, self.total_steps))
 
     def poll(self) -> list[Group]:
         self._pace()
         self._board.turn(0 if self._ended else POLL_SECONDS)
-        if not self.pacing.interruptible:
+        if self.sampler.is_exact:
             self._repeat_after_crashes()
         self._pace()
         for lease in [lease for lease, recorders in self._open.items() if all(r.done for r in recorders)]:
-            self._close(lease)
+            self._close(lease, [recorder.trajectory for recorder in self._open.pop(lease)])
         ended, self._ended = self._ended, []
         return ended
 
@@ -92,35 +92,31 @@ class LanguageWorker:
 
     def _pace(self) -> None:
         if self._open:
-            self.pacing.release(self._board, self._open, self.weights)
+            self.sampler.pace(self._open)
 
     def abort(self, lease: Lease, reason: str) -> None:
-        if lease not in self._open:
-            return
-        unfinished = sum(len(g.tokens) for recorder in self._open[lease] for g in self._board.unfinished(recorder))
-        for recorder in self._open[lease]:
-            self._board.stop(recorder)
-            if not recorder.done:
-                recorder.finish(Failure(reason, WHY_ABORTED[reason]))
-        self._close(lease, reason, unfinished)
+        if recorders := self._open.pop(lease, None):
+            unfinished = sum(self._board.stop(recorder) for recorder in recorders)
+            for recorder in recorders:
+                if not recorder.done:
+                    recorder.finish(Failure(reason, WHY_ABORTED[reason]))
+            self._close(lease, [recorder.trajectory for recorder in recorders], reason, unfinished)
 
     @property
     def activity(self) -> Activity:
-        return Activity.SAMPLE if self.engine.busy else Activity.REWARD if self._board.jobs else Activity.WAIT
+        return Activity.SAMPLE if self.sampler.busy else Activity.REWARD if self._board.jobs else Activity.WAIT
 
     @property
     def saturated(self) -> bool:
         self._pace()
-        return self.engine.saturated if self.pacing.interruptible else self.engine.busy
+        return self.sampler.saturated
 
     def sleep(self) -> None:
-        if self.pacing.interruptible or not self.engine.busy:
-            self.engine.sleep()
+        self.sampler.sleep()
 
-    def _close(self, lease: Lease, dropped: str | None = None, unfinished_tokens: int = 0) -> None:
-        episodes = [recorder.trajectory for recorder in self._open.pop(lease)]
+    def _close(self, lease: Lease, episodes: list[Trajectory], dropped: str | None = None, unfinished: int = 0) -> None:
         versions = [version for episode in episodes for call in episode.calls for _, version in call.versions]
         reasons = [episode.failure.reason for episode in episodes if episode.failure]
         dropped = dropped or (mode(reasons) if len(reasons) == len(episodes) else None)
-        length = (sum(episode.tokens for episode in episodes) + unfinished_tokens) / len(episodes)
+        length = (sum(episode.tokens for episode in episodes) + unfinished) / len(episodes)
         self._ended.append(Group(lease, min(versions, default=lease.version), episodes, dropped, length))

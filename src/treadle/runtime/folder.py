@@ -63,6 +63,8 @@ class RunFolder:
         self.recipe = path / "recipe.toml"
         self.model = path / "model"
         self.adapter = path / "adapter"
+        self.plan = path / "stages/recipe.toml"  # of a run in stages, beside all but the last of them
+        self.traffic = path / "traffic.db"
         self.rendezvous = path / ".ranks"
         self.metrics = StepLog(path / "metrics.jsonl")
         self.warnings = StepLog(path / "warnings.jsonl")
@@ -79,7 +81,8 @@ class RunFolder:
     def is_empty(self) -> bool:
         if not self.path.is_dir():
             return not self.path.exists()
-        return all(child.name in (".lock", ".ranks", ".DS_Store") for child in self.path.iterdir())
+        ours = (".lock", ".ranks", ".DS_Store", *(["stages"] if self.plan.exists() else []))
+        return all(child.name in ours for child in self.path.iterdir())
 
     @contextmanager
     def claim(self) -> Iterator[None]:

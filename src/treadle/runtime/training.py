@@ -54,6 +54,7 @@ class Training:
     display: Display
     on_step: Callable[[Metrics], object] | None
     trackers: Sequence[Tracker] = ()
+    was_ended: bool = False  # by `on_step`
 
     def __post_init__(self) -> None:
         self.exporter = Exporter(self.folder, self.loop.learner, self.settings.keep_best, self._save)
@@ -135,7 +136,8 @@ class Training:
             self._save()
         if self._is_evaluation_due:
             self._evaluate()
-        return not (self.on_step and self.on_step(dict(self._line)))
+        self.was_ended = bool(self.on_step and self.on_step(dict(self._line)))
+        return not self.was_ended
 
     def _run_out(self, dropped: list[Group]) -> None:
         """Account for the rows that were dropped after the last step."""

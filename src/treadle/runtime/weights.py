@@ -31,4 +31,5 @@ class Weights:
 
     def load(self, step: int | None = None) -> Version:
         """By default the newest."""
-        return self._versions[max(self._versions) if step is None else step]
+        versions = self._versions  # a server's thread may ask while they are replaced
+        return versions[max(versions) if step is None else step]

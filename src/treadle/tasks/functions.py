@@ -1,6 +1,7 @@
 """Users' functions by name: `exact`, `FILE.py:FUNCTION`, or the function itself."""
 
 import importlib.util
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
@@ -10,10 +11,26 @@ from types import ModuleType
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean, require
-from treadle.tasks.rewards.builtin import PACKAGES, REWARDS
 from treadle.tasks.settings import Function
 
 PACKAGE_FOLDER = str(Path(__file__).parents[1])
+# By setting and name: where it is in this package, and what must be installed. Each is imported when it is used.
+BUILT_IN: dict[str, dict[str, tuple[str, str | None]]] = {
+    "reward": {
+        "exact": ("rewards.builtin:exact", None),
+        "f1": ("rewards.builtin:f1", None),
+        "math": ("rewards.builtin:math", "math-verify"),
+        "regex": ("rewards.builtin:regex", None),
+        "json": ("rewards.builtin:json_reward", None),
+        "tests": ("rewards.code:tests", None),
+        "judge": ("rewards.judge:judge", None),
+        "reasoning_gym": ("rewards.generated:reasoning_gym", "reasoning-gym"),
+    },
+    "task": {
+        "gymnasium": ("environments:gymnasium_task", None),
+        "openenv": ("environments:openenv_task", "websockets"),
+    },
+}
 
 importing: set[Path] = set()  # users' files whose top level is running
 
@@ -29,17 +46,18 @@ def load_function(function: Function, key: str) -> Callable[..., Any]:
     """`key` is the setting that named it."""
     if not isinstance(function, str):
         return function
-    if key == "reward" and function in REWARDS:
-        if function in PACKAGES:
-            require(PACKAGES[function], f"The reward '{function}'")
-        return REWARDS[function]
+    if function in (known := BUILT_IN.get(key, {})):
+        home, package = known[function]
+        if package:
+            require(package, f"The {key} '{function}'")
+        return pkgutil.resolve_name(f"treadle.tasks.{home}")
     file, _, name = function.rpartition(":")
     if not file.endswith(".py"):
-        if key != "reward" or function.endswith(".py"):
+        if not known or function.endswith(".py"):
             raise UserError(f"{key}: '{function}' does not name a function. Write FILE.py:FUNCTION.")
         raise UserError(
-            f"reward: there is no reward '{function}'.{did_you_mean(function, REWARDS)} "
-            f"Choose from {', '.join(REWARDS)}, or write FILE.py:FUNCTION."
+            f"{key}: there is no {key} '{function}'.{did_you_mean(function, known)} "
+            f"Choose from {', '.join(known)}, or write FILE.py:FUNCTION."
         )
     if not Path(file).is_file():
         raise UserError(f"{key}: there is no file {file}. Check the path.")

@@ -1,5 +1,6 @@
 """Prompts: plain text, or chat messages."""
 
+import json
 import re
 from typing import Any
 
@@ -24,6 +25,15 @@ def as_messages(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
+def wire_message(message: Message) -> Message:
+    """As Chat Completions has it, where a call's arguments are JSON text."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"content": message["content"] or None, "tool_calls": calls} if calls else message
+
+
 def _checked_message(message: Any) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"{SHAPE}, but holds {repr(message)[:60]}")
@@ -36,11 +46,24 @@ def _checked_message(message: Any) -> Message:
         content = ""
     if not isinstance(content, str):
         raise ValueError(f"has a {role} message whose content is not text: {repr(content)[:60]}")
+    if message.get("tool_calls"):
+        message = message | {"tool_calls": [_checked_call(call) for call in message["tool_calls"]]}
     # Parquet gives every message every key that any has, as None, which misleads templates.
-    return {key: item for key, item in message.items() if item is not None} | {
+    return {key: item for key, item in message.items() if item not in (None, [])} | {
         "role": role,
         "content": _checked_text(content),
     }
+
+
+def _checked_call(call: Any) -> dict[str, Any]:
+    """Templates take the arguments as a dictionary, and OpenAI's clients give them as JSON text."""
+    try:
+        name, arguments = str(call["function"]["name"]), call["function"].get("arguments") or {}
+        arguments = dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
+        raise ValueError(f"has a tool call without a function's name and JSON arguments: {call!r:.80}") from None
+    identity = {"id": str(call["id"])} if call.get("id") else {}
+    return {"type": "function", **identity, "function": {"name": name, "arguments": arguments}}
 
 
 def _checked_text(text: str) -> str:

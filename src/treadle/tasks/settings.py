@@ -4,13 +4,17 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from treadle.runtime.settings import CommaSeparated, Settings
 
 Function = str | Callable[..., Any]  # a built-in name, FILE.py:FUNCTION or the function itself
 PathOrValue = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 Data = Annotated[Any, PathOrValue]
+
+
+def _schedule(value: Any) -> Any:
+    return value if value is None or isinstance(value, dict) else {0: value}
 
 
 class DataSettings(Settings):
@@ -35,19 +39,39 @@ class DataSettings(Settings):
         return name
 
 
-class RewardSettings(Settings):
-    """Rewards and tasks"""
+class ScoringSettings(Settings):
+    """What each task of a mix has for itself."""
 
     reward: Annotated[list[Function], CommaSeparated] = []
-    """One or more of `exact`, `f1`, `math`, `regex`, `json`, `FILE.py:FUNCTION` or, in Python, a function."""
+    """Any of `exact`, `f1`, `math`, `regex`, `json`, `tests`, `judge`, `reasoning_gym` or `FILE.py:FUNCTION`."""
     reward_weights: Annotated[list[float], CommaSeparated] = []
     """A weight for each reward; 1 each by default. A reward with weight 0 is only logged."""
     reward_options: dict[str, dict[str, Any]] = {}
     """Fixed arguments by reward name, such as `--set reward_options.regex.pattern='^\\d+$'`."""
     task: Function | None = None
-    """`FILE.py:FUNCTION` that plays a whole episode and returns its reward, in place of `reward`."""
+    """`FILE.py:FUNCTION` that plays a whole episode and returns its reward; or `gymnasium` or `openenv`."""
+    task_options: dict[str, Any] = {}
+    """Keyword arguments for the task, such as `--set task_options.url=http://127.0.0.1:8000`."""
+    command: str | None = None
+    """An agent's command line, which plays an episode through the gateway. `reward` judges what it left."""
     failure_reward: float = 0.0
-    """The reward of a task that lets `treadle.LimitReached` escape."""
+    """The reward of a task that raises because the policy reached a limit or made an unreadable tool call."""
+    max_turns: Annotated[dict[NonNegativeInt, PositiveInt] | None, BeforeValidator(_schedule)] = None
+    """The most turns of `episode.run` or an environment: a number, or by step, as `{0 = 2, 20 = 6}`. By default 8."""
+
+    def turn_limit(self, step: float) -> int | None:
+        schedule = sorted((self.max_turns or {}).items())
+        return next((turns for first, turns in reversed(schedule) if first <= max(step, schedule[0][0])), None)
+
+
+class MixedTask(ScoringSettings, DataSettings):
+    eval_data: Data = None
+    weight: float = Field(1.0, gt=0)
+
+
+class RewardSettings(ScoringSettings):
+    """Rewards and tasks"""
+
     timeout: float = Field(120.0, gt=0)
     """Seconds that a reward may take, or a task between two model calls."""
     processes: int = Field(8, ge=1)

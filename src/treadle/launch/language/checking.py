@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from treadle.errors import LimitReached, UserError
+from treadle.errors import BadRequest, ContextFull, LimitReached, UserError
 from treadle.launch.conflicts import scale_warnings
-from treadle.launch.language.inputs import checked_inputs, data_by_split
+from treadle.launch.language.inputs import checked_inputs, imitates
 from treadle.launch.recipe import LanguageRecipe
-from treadle.launch.recipe_file import StrPath, load_recipe
+from treadle.launch.recipe_file import StrPath, load_recipes
 from treadle.runtime.groups import TRAIN
+from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.examples import Example, to_examples
 from treadle.tasks.data.load import load_rows
 from treadle.tasks.data.rows import Row
-from treadle.tasks.episode import Reply
 from treadle.tasks.messages import Prompt, as_messages
 from treadle.tasks.processes.protocol import Answer, Chat, Done, Start, TaskRequest
 from treadle.tasks.rewards.calling import Completion, RewardRequest
@@ -26,32 +26,36 @@ GARBAGE = "}{ \\boxed{ <answer> 1/0 ```  ¯\\_(ツ)_/¯ ####"
 
 
 def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
-    """Read the data and try the reward. If a model is named, also render a prompt and estimate the memory."""
-    warnings = list(scale_warnings(resolved, resolved.prompts_per_step))
-    with checked_inputs(resolved, data_by_split(resolved)) as (examples, code):
+    """Read the data and try each task's reward. If a model is named, also render a prompt and estimate the memory."""
+    warnings, rewards = list(scale_warnings(resolved, resolved.prompts_per_step)), dict[str, Any]()
+    with checked_inputs(resolved) as (examples, code):
         first, trial = examples[TRAIN][0], _Trial(code, resolved.max_calls)
-        answer = first.answer[0] if isinstance(first.answer, list) and first.answer else first.answer
-        texts = ({} if answer is None else {"the answer": str(answer)}) | {"empty text": "", "garbage": GARBAGE}
-        results = {name: trial.score(first, text) for name, text in texts.items()}
+        firsts = {} if imitates(resolved) else {own.task: own for own in reversed(examples[TRAIN])}
+        for task, example in reversed(firsts.items()):
+            answer = example.answer[0] if isinstance(example.answer, list) and example.answer else example.answer
+            texts = ({} if answer is None else {"the answer": str(answer)}) | {"empty text": "", "garbage": GARBAGE}
+            results = {name: trial.score(example, text) for name, text in texts.items()}
+            rewards |= {f"{task}: {name}" if task else name: _described(own) for name, own in results.items()}
+            warnings += [f"{task}: {text}" if task else text for text in _judge(results, example.place)]
     report: dict[str, Any] = {
         "rows": {split: len(rows) for split, rows in examples.items()},
         "columns": list(first.row),
-        "answer": first.answer,
+        "answer": first.answer if len(firsts) == 1 else None,
         "steps": resolved.length(len(examples[TRAIN]))[0],
-        "rewards": {name: _described(result) for name, result in results.items()},
+        "rewards": rewards,
         "warnings": warnings,
     }
-    warnings += _judge(results, first.place)
     if resolved.model:
         from treadle.launch.language.wiring import Policy  # slow
-        from treadle.lm.rendering import CannotRender
+        from treadle.lm.samplers import TEXT_FORMAT_NOTICE
 
         policy = Policy(resolved, examples, warnings.append)
         try:
-            if prompt := first.prompt or trial.first_prompt:
-                report["prompt"] = policy.renderer.render(prompt).text
-        except CannotRender as error:
-            raise UserError(f"{first.place}: the task's prompt {error}.") from None
+            if chat := policy.chat_of(TRAIN, first) if first.prompt else trial.first_chat:
+                report["prompt"] = policy.renderer.render(chat).text
+                warnings += [TEXT_FORMAT_NOTICE] if chat.tools and not policy.renderer.tool_format.is_native else []
+        except (BadRequest, ContextFull) as error:
+            raise UserError(f"{first.place}: the prompt {error}.") from None
         if lengths := policy.prompt_lengths.get(TRAIN):
             report["prompt_tokens"] = {"median": median(lengths), "max": max(lengths)}
         report["hardware"] = str(policy.hardware)
@@ -64,18 +68,19 @@ class _Trial:
 
     def __init__(self, code: UserCode, max_calls: int) -> None:
         self._code, self._max_calls, self._jobs = code, max_calls, itertools.count()
-        self.first_prompt: Prompt = ""
+        self.first_chat: ChatRequest | None = None
 
     def score(self, example: Example, text: str) -> Score | Failure:
-        if self._code.is_task:
-            return self._run(0, TaskRequest(example.row, training=True), text)
+        scorer, signatures = self._code.scorers[example.task], self._code.pool.signatures
+        if scorer.task is not None:
+            return self._run(scorer.task, self._code.task_request(example, True, 1, 1), text)
         # Two, because a reward that takes a batch may compare its members.
         completions = [Completion(_reply(example.prompt, text), [])] * 2
         results = [
-            self._run(index, RewardRequest(example, completions[: 1 + signature.takes_batch], 1, 1), text)
-            for index, signature in enumerate(self._code.pool.signatures)
+            self._run(index, RewardRequest(example, completions[: 1 + signatures[index].takes_batch], 1, 1), text)
+            for index in scorer.rewards
         ]
-        return combine(self._code.names, self._code.weights, results)
+        return combine(scorer.names, scorer.weights, results)
 
     def _run(self, function: int, request: RewardRequest | TaskRequest, text: str) -> Score | Failure:
         pool, calls = self._code.pool, 0
@@ -85,7 +90,7 @@ class _Trial:
                 if isinstance(event, Done):
                     return event.results if isinstance(event.results, Failure) else event.results[0]
                 if isinstance(event, Chat):
-                    calls, self.first_prompt = calls + 1, self.first_prompt or event.request.prompt
+                    calls, self.first_chat = calls + 1, self.first_chat or event.request
                     reply = (
                         _reply(event.request.prompt, text) if calls <= self._max_calls else LimitReached("max_calls")
                     )
@@ -127,13 +132,13 @@ def _judge(results: dict[str, Score | Failure], place: str) -> Iterator[str]:
 
 def read_rows(recipe: StrPath | None = None, **settings: Any) -> tuple[list[Row], str | None]:
     """The training rows as they were read, and why rewards could not be trained on them, if so."""
-    resolved = load_recipe(recipe, settings)
+    *_, resolved = load_recipes(recipe, settings).values()
     if not isinstance(resolved, LanguageRecipe):
         raise UserError("--rows shows a data file's rows, and a control run has none. Leave it out.")
     rows = load_rows(resolved.data, resolved.part(DataSettings))
     problem = None
     try:
-        if not resolved.task:
+        if not (resolved.task or resolved.command or imitates(resolved)):
             to_examples(rows, resolved.part(DataSettings))
     except UserError as error:
         problem = str(error)

@@ -3,69 +3,115 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.algorithms.statistics import interval, pass_at
 from treadle.errors import RunFailed, UserError
-from treadle.launch.language.inputs import EVAL, checked_inputs, model_name
+from treadle.launch.language.inputs import EVAL, Examples, checked_inputs, model_name
 from treadle.launch.recipe import EvalRecipe, overlay, validate
 from treadle.launch.recipe_file import StrPath, read_recipe, refuse_placeholders
 from treadle.launch.terminal import Terminal
 from treadle.launch.text import count
 from treadle.lm.episodes import scored
 from treadle.lm.reporting import figures
+from treadle.lm.settings import PromptSettings
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.settings import user_path
+
+if TYPE_CHECKING:
+    from treadle.lm.samplers import Sampler
 
 ROWS_PER_VERDICT = 8  # stands in for a step's rows when failures are judged
 
 
 def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
-    values = overlay(_settings_of_run(model, settings), settings) | {"model": model}
+    stored, settings = _settings_of_run(model, settings)
+    values = overlay(stored, settings) | {"model": model}
     refuse_placeholders(values)
     recipe = validate(EvalRecipe, values)
-    model_name(recipe.model)
+    _check_model(recipe, is_run=bool(stored))
     if recipe.data is None:
         raise UserError(f"{model} is not a run folder, so it brings no rows. Check the path, or pass --data FILE.")
-    with checked_inputs(recipe, {EVAL: recipe.data}) as (examples, code), Terminal() as terminal:
+    with checked_inputs(recipe) as (examples, code), Terminal() as terminal, ExitStack() as stack:
         terminal.show_activity("loading the model")
-        from treadle.launch.language.wiring import (  # slow, so it comes after the checks that need no model
-            LoadedModel,
-            Policy,
-            describe,
-            diagnoses_for,
-        )
-        from treadle.lm.worker import Split
+        from treadle.lm.diagnoses import Diagnoses  # slow, so these come after the checks that need no model
+        from treadle.lm.worker import LanguageWorker, Split
         from treadle.runtime.rollouts import Rollouts
-        from treadle.runtime.weights import Weights
 
-        policy = Policy(recipe, examples, terminal.warn)
-        loaded, weights = LoadedModel(policy, recipe.seed, terminal.warn), Weights(policy.hardware.dtype)
-        weights.publish(0, {})
+        sampler, name, said = _remote(recipe, stack) if recipe.base_url else _local(recipe, examples, terminal)
         split = Split.for_evaluation(examples[EVAL], recipe)
-        terminal.say(f"Evaluating {describe(policy, loaded.facts)}: {count(len(split.examples), 'row')}")
-        worker = loaded.worker(weights, {EVAL: split}, code, total_steps=0)
-        diagnoses = diagnoses_for(policy, loaded.facts, examples, code, terminal.warn, ROWS_PER_VERDICT, steps=0)
+        terminal.say(f"Evaluating {name}: {count(len(split.examples), 'row')}")
+        worker = LanguageWorker(sampler, code, {EVAL: split}, recipe.seed, 0, recipe.max_calls)
+        diagnoses = Diagnoses(
+            terminal.warn, examples, rows_per_step=ROWS_PER_VERDICT, is_task=code.is_task, already_said=said
+        )
         rollouts = Rollouts(worker, terminal.show_activity, diagnoses.hear_group)
         groups = rollouts.evaluate(EVAL, len(split.examples), 0, math.inf)
-    full_marks = math.fsum(weight for weight in code.weights if weight > 0)
+    full_marks = math.fsum(weight for weight in code.scorers[""].weights if weight > 0)
     threshold = full_marks if recipe.pass_threshold is None else recipe.pass_threshold
     method = {"samples": recipe.samples, "temperature": split.sampling.temperature, "pass_threshold": threshold}
     return method | _result(groups, recipe.samples, threshold)
 
 
-def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> dict[str, Any]:
+def _check_model(recipe: EvalRecipe, *, is_run: bool) -> None:
+    if not recipe.base_url:
+        if recipe.remote_model:
+            raise UserError("remote_model applies only with base_url. Remove it, or pass --base-url.")
+        model_name(recipe.model)
+    elif not recipe.base_url.startswith(("http://", "https://")):
+        raise UserError(f"base_url must start with http:// or https://, and is {recipe.base_url}.")
+    elif is_run and not recipe.remote_model:
+        raise UserError(
+            f"{recipe.model} supplies the task and the rows. Name the provider's model with --remote-model."
+        )
+    elif recipe.top_k:
+        raise UserError("top_k cannot be sent to another provider. Remove it.")
+
+
+def _local(recipe: EvalRecipe, examples: Examples, terminal: Terminal) -> tuple["Sampler", str, list[str]]:
+    """And its name, and the kinds of warning that were given already."""
+    from treadle.launch.language.wiring import LoadedModel, Policy, describe
+    from treadle.runtime.weights import Weights
+
+    policy = Policy(recipe, examples, terminal.warn)
+    loaded, weights = LoadedModel(policy, recipe.seed, terminal.warn), Weights(policy.hardware.dtype)
+    weights.publish(0, {})
+    return loaded.sampler(weights), describe(policy, loaded.facts), policy.warned_of
+
+
+def _remote(recipe: EvalRecipe, stack: ExitStack) -> tuple["Sampler", str, list[str]]:
+    from treadle.lm.remote import RemoteSampler
+    from treadle.tasks.provider import Provider
+
+    name, provider = (
+        str(recipe.remote_model or recipe.model),
+        Provider(str(recipe.base_url), os.getenv("OPENAI_API_KEY")),
+    )
+    sampler = stack.enter_context(closing(RemoteSampler(provider, name, recipe.part(PromptSettings))))
+    return sampler, f"{name} at {recipe.base_url}", []
+
+
+def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> tuple[dict[str, Any], Mapping[str, Any]]:
+    """And the given ones, without a `task` that only picks one of a mix."""
     if not isinstance(model, str | os.PathLike) or not (folder := RunFolder(user_path(model))).is_run():
-        return {}
+        return {}, given
     stored = read_recipe(folder.recipe)
+    if tasks := stored.get("tasks"):
+        if given.get("task") in tasks:
+            stored, given = overlay(stored, tasks[given["task"]]), {key: given[key] for key in given.keys() - {"task"}}
+        elif "data" not in given:
+            raise UserError(f"The run {model} has several tasks. Pick one with --task: {', '.join(tasks)}.")
     held_out = stored.get("eval_data")
     if "data" not in given and (held_out is None or isinstance(held_out, dict)):
         problem = f"several held-out sets ({', '.join(map(str, held_out.values()))})" if held_out else "no eval_data"
-        raise UserError(f"The run {model} has {problem}. Name the rows to score with --data.")
+        raise UserError(
+            f"{'That task of the' if tasks else 'The'} run {model} has {problem}. Name the rows to score with --data."
+        )
     shared = {key: stored[key] for key in stored.keys() & EvalRecipe.model_fields.keys() - {"temperature"}}
-    return shared | stored.get("eval", {}) | {"data": held_out}
+    return shared | stored.get("eval", {}) | {"data": held_out}, given
 
 
 def _result(groups: list[Group], samples: int, threshold: float) -> Metrics:

@@ -1,55 +1,120 @@
 """Reads and checks all that a run is given, before anything slow happens."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import UserError
-from treadle.launch.recipe import EvalRecipe, LanguageRecipe
+from treadle.gateway.episodes import listen
+from treadle.launch.recipe import EvalRecipe, LanguageRecipe, overlay, validate
+from treadle.launch.recipe_file import with_absolute_paths
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import user_path
-from treadle.tasks.data.examples import Example, to_examples
+from treadle.tasks.data.examples import Example, to_demonstrations, to_examples, to_task_examples
 from treadle.tasks.data.load import data_names, load_rows
-from treadle.tasks.scoring import UserCode
-from treadle.tasks.settings import DataSettings, RewardSettings
+from treadle.tasks.processes.protocol import Pool
+from treadle.tasks.scoring import UserCode, local_pool
+from treadle.tasks.settings import DataSettings, MixedTask, RewardSettings, ScoringSettings
 
 EVAL = "eval"  # the name of an only evaluation set
 
 Examples = dict[str, list[Example]]  # by split
 
 
-def data_by_split(recipe: LanguageRecipe) -> dict[str, Any]:
-    held_out = recipe.eval_data
-    if held_out is None:
-        return {TRAIN: recipe.data}
-    if len(names := data_names(held_out)) > 1:
+class RowSet(NamedTuple):
+    split: str
+    data: Any
+    task: str = ""
+
+
+def imitates(recipe: LanguageRecipe | EvalRecipe) -> bool:
+    return isinstance(recipe, LanguageRecipe) and recipe.algorithm == "sft"
+
+
+def tasks_of(recipe: LanguageRecipe | EvalRecipe) -> dict[str, MixedTask]:
+    """A mix's tasks start from the recipe's settings. Without a mix there is one, which has no name."""
+    shared = {
+        key: getattr(recipe, key) for key in {*ScoringSettings.model_fields, *DataSettings.model_fields} - {"data"}
+    }
+    tables = recipe.tasks if isinstance(recipe, LanguageRecipe) else {}
+    tasks = {}
+    for name, table in (tables or {"": {}}).items():
+        values = overlay(shared, table)
+        values |= with_absolute_paths({"command": values.get("command")})  # it runs in another folder
+        tasks[name] = validate(MixedTask, values, dict.fromkeys(table, f"tasks.{name}"))
+    return tasks
+
+
+def row_sets(recipe: LanguageRecipe | EvalRecipe) -> list[RowSet]:
+    if isinstance(recipe, EvalRecipe):
+        return [RowSet(EVAL, recipe.data)]
+    if not recipe.tasks:
+        return [RowSet(TRAIN, recipe.data), *(RowSet(*named) for named in _held_out(recipe.eval_data).items())]
+    if recipe.eval_data is not None or (recipe.data is not None and not imitates(recipe)):
+        raise UserError("Each of several tasks has its own data and eval_data. Move them into its [tasks.NAME].")
+    tasks = tasks_of(recipe)
+    for name in tasks:
+        if name in ("", TRAIN) or tasks[name].data is None:
+            raise UserError(f"tasks.{name}: a task needs data, and a name other than '{TRAIN}'.")
+    training = [RowSet(TRAIN, task.data, name) for name, task in tasks.items()]
+    held_out = [RowSet(name, task.eval_data, name) for name, task in tasks.items() if task.eval_data is not None]
+    return [*([RowSet(TRAIN, recipe.data)] if imitates(recipe) else training), *held_out]
+
+
+def _held_out(data: Any) -> dict[str, Any]:
+    if len(names := data_names(data)) > 1:
         stems = [Path(name).stem for name in names]
-        held_out = {s if stems.count(s) == 1 else f"{s}_{i + 1}": names[i] for i, s in enumerate(stems)}
-    elif not isinstance(held_out, Mapping):
-        held_out = {EVAL: held_out}
-    return {TRAIN: recipe.data} | {f"{EVAL}_{TRAIN}" if n == TRAIN else str(n): data for n, data in held_out.items()}
+        data = {s if stems.count(s) == 1 else f"{s}_{i + 1}": names[i] for i, s in enumerate(stems)}
+    elif not isinstance(data, Mapping):
+        data = {} if data is None else {EVAL: data}
+    return {f"{EVAL}_{TRAIN}" if name == TRAIN else str(name): own for name, own in data.items()}
 
 
 @contextmanager
-def checked_inputs(recipe: LanguageRecipe | EvalRecipe, data: Mapping[str, Any]) -> Iterator[tuple[Examples, UserCode]]:
+def checked_inputs(
+    recipe: LanguageRecipe | EvalRecipe, sets: list[RowSet] | None = None
+) -> Iterator[tuple[Examples, UserCode]]:
     """The examples of each split, and the user's code, running."""
-    _refuse_idle_settings(recipe)
-    settings, examples = recipe.part(DataSettings), {}
-    for index, (split, source) in enumerate(data.items()):
-        rows = load_rows(source, settings, key="eval_data" if index else "data", held_out=split != TRAIN)
-        examples[split] = [Example(*row) for row in rows] if recipe.task else to_examples(rows, settings)
-    with closing(UserCode(recipe.part(RewardSettings))) as code:
-        code.check([example for split in examples.values() for example in split])
+    tasks, examples, judged = tasks_of(recipe), dict[str, list[Example]](), list[Example]()
+    _refuse_idle_settings(recipe, tasks)
+    for split, data, name in row_sets(recipe) if sets is None else sets:
+        settings = tasks.get(name, recipe).part(DataSettings)
+        key = "data" if split == TRAIN or isinstance(recipe, EvalRecipe) else "eval_data"
+        rows = load_rows(data, settings, key=key, held_out=split != TRAIN)
+        if split == TRAIN and imitates(recipe):
+            examples[split] = to_demonstrations(rows, settings)
+            continue
+        plays = tasks[name].task or tasks[name].command
+        own = to_task_examples(rows, settings) if plays else to_examples(rows, settings)
+        own = [replace(example, task=name) for example in own] if name else own
+        examples.setdefault(split, []).extend(own)
+        judged += own
+    with closing(user_code(recipe, needed=bool(judged))) as code:
+        code.check(judged)
         yield examples, code
 
 
-def _refuse_idle_settings(recipe: LanguageRecipe | EvalRecipe) -> None:
+def user_code(
+    recipe: LanguageRecipe | EvalRecipe, start: Callable[..., Pool] = local_pool, *, needed: bool
+) -> UserCode:
+    return UserCode(recipe.part(RewardSettings), start, mix=tasks_of(recipe) if needed else {}, listen=listen)
+
+
+def _refuse_idle_settings(recipe: LanguageRecipe | EvalRecipe, tasks: Mapping[str, MixedTask]) -> None:
+    """A mix's shared settings may be idle for some of its tasks."""
     for_rewards = ("prompt_column", "answer_column", "reward_weights", "reward_options")
-    for key in for_rewards if recipe.task else ("failure_reward", "max_calls"):
-        if getattr(recipe, key) != type(recipe).model_fields[key].default:
-            raise UserError(f"{key} does not apply to a run with {'a task' if recipe.task else 'no task'}. Remove it.")
+    for_players = ("failure_reward", "max_calls", "max_turns", "credit")
+    if len(tasks) > 1 or imitates(recipe):
+        return
+    (task,) = tasks.values()
+    idle = for_rewards if task.task else ("task_options", *(("max_turns",) if task.command else for_players))
+    for key in idle:
+        field = type(recipe).model_fields.get(key)
+        if field and getattr(recipe, key) != field.get_default(call_default_factory=True):
+            raise UserError(f"{key} does not apply to a run with {'a task' if task.task else 'no task'}. Remove it.")
 
 
 def model_name(name: str | None) -> str:
@@ -63,6 +128,6 @@ def model_name(name: str | None) -> str:
         path = run.model
     if path.is_dir():
         return str(path.resolve())
-    if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if path.exists() or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:
         raise UserError(f"model: there is no folder {name}. Give a model's folder or a Hub id.")
     return name

@@ -1,13 +1,14 @@
 """A language run, as the loop sees it."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.launch.job import LoadOnNode, Warn
-from treadle.launch.language.inputs import Examples, model_name
+from treadle.launch.language.inputs import Examples, imitates, model_name, tasks_of, user_code
 from treadle.launch.language.storing import store_with_rows
 from treadle.launch.language.wiring import Facts, LoadedModel, Policy, describe, diagnoses_for, training_splits
 from treadle.launch.recipe import LanguageRecipe
@@ -19,12 +20,11 @@ from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.machine import Seat
 from treadle.runtime.rollouts import Worker
-from treadle.runtime.source import RowSource, Source
+from treadle.runtime.source import MixSource, RowSource, Source
 from treadle.runtime.training import Reporter
 from treadle.runtime.weights import Weights
 from treadle.tasks.processes.protocol import Pool
 from treadle.tasks.scoring import UserCode, local_pool
-from treadle.tasks.settings import RewardSettings
 
 if TYPE_CHECKING:  # Ray is optional
     from treadle.cluster.placement import Placement, Role
@@ -42,20 +42,25 @@ class _Loaded:
     def worker(self, weights: Weights) -> Worker:
         assert self._inputs
         examples, code = self._inputs
-        return self._model.worker(weights, training_splits(self._recipe, examples), code, self._total_steps)
+        return self._model.worker(
+            weights, training_splits(self._recipe, examples, self._model.policy.renderer), code, self._total_steps
+        )
 
     def learner(self) -> LanguageLearner:
         return self._model.learner(self._recipe.temperature, self._total_steps)
 
 
 class LanguageJob:
-    fixed: Any = ("model", "seed", "lora_rank", "lora")
-    probes, sticky, wants_threads = True, False, True
+    fixed: Collection[str] = ("model", "seed", "lora_rank", "lora")
+    sticky, wants_threads = False, True
 
     def __init__(self, recipe: LanguageRecipe, examples: Examples, code: UserCode) -> None:
-        self.recipe, self._examples, self._code, self._rows = recipe, examples, code, len(examples[TRAIN])
+        self.recipe, self._examples, self._code, self._rows = recipe, examples, code, len(examples.get(TRAIN, ()))
         self.groups_per_step, (self.total_steps, self._epochs) = recipe.prompts_per_step, recipe.length(self._rows)
-        self.eval_sets: Any = {name: len(held_out) for name, held_out in examples.items() if name != TRAIN}
+        self.probes = not imitates(recipe)
+        self.eval_sets: Mapping[str, int] = {
+            name: len(held_out) for name, held_out in examples.items() if name != TRAIN
+        }
 
     def take_seat(self, seat: Seat, warn: Warn) -> None:
         on_a_head = self.recipe.joins and not seat.samples  # which may have no GPU
@@ -70,13 +75,17 @@ class LanguageJob:
         from treadle.launch.portable import Portable
 
         model, base = model_name(self.recipe.model), self._policy.files.base
-        recipe = self.recipe.model_copy(update={"model": model, "data": None, "eval_data": None})
-        return _OnNode(
-            Portable.pack(recipe, self._examples, [model, base]), placement.reward, base, self.total_steps
-        ).load
+        tasks = {name: own | {"data": None, "eval_data": None} for name, own in self.recipe.tasks.items()}
+        recipe = self.recipe.model_copy(update={"model": model, "data": None, "eval_data": None, "tasks": tasks})
+        portable = Portable.pack(recipe, self._examples, [model, base])
+        return _OnNode(portable, placement.reward, base, self.total_steps, bool(self._code.scorers)).load
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
-        return RowSource(self._rows, epochs=self._epochs, seed=self.recipe.seed), worker
+        rows, seed = Counter(example.task for example in self._examples[TRAIN]), self.recipe.seed
+        if len(rows) == 1:
+            return RowSource(self._rows, epochs=self._epochs, seed=seed), worker
+        weights = [task.weight for task in tasks_of(self.recipe).values()]
+        return MixSource(rows, weights, seed=seed, limit=self._epochs and self._epochs * self._rows), worker
 
     def reporter(self, facts: Facts, warn: Warn) -> Reporter:
         heard = diagnoses_for(
@@ -102,13 +111,14 @@ class _OnNode:
     reward_role: "Role | None"
     base_model: str
     total_steps: int
+    has_code: bool
 
     def load(self, folder: Path, seat: Seat, device: str, warn: Warn, stack: ExitStack) -> _Loaded:
         recipe, base, inputs = self.portable.open(folder), self.base_model, None
         if seat.samples:
             model, base = (self.portable.model_on_node(name, folder) for name in (recipe.model, base))
             recipe = recipe.model_copy(update={"model": model})
-            code = UserCode(recipe.part(RewardSettings), self._start_pool(recipe))  # first, since it may find no room
+            code = user_code(recipe, self._start_pool(recipe), needed=self.has_code)  # first: it may find no room
             inputs = self.portable.cargo(), code
         policy = Policy(recipe.model_copy(update={"device": device}), {}, warn, seat, base)
         return _Loaded(recipe, LoadedModel(policy, recipe.seed, warn), self.total_steps, inputs)
@@ -120,4 +130,4 @@ class _OnNode:
         return (lambda *_: RemotePool(self._rewards, role, recipe.cluster)) if role else local_pool
 
     def _rewards(self, folder: Path) -> Pool:
-        return UserCode(self.portable.open(folder).part(RewardSettings)).pool
+        return user_code(self.portable.open(folder), needed=self.has_code).pool

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from treadle.launch.language.inputs import EVAL, Examples, data_by_split
+from treadle.launch.language.inputs import EVAL, Examples, row_sets
 from treadle.launch.recipe import LanguageRecipe
 from treadle.launch.recipe_file import FROM_PYTHON, stored_values
 from treadle.launch.run_folder import store_recipe
@@ -27,7 +27,7 @@ def store_with_rows(
     folder: RunFolder, recipe: LanguageRecipe, examples: Examples, facts: Mapping[str, Any], warn: Callable[[str], None]
 ) -> dict[str, Any]:
     """Write `recipe.toml`, and beside it any rows that were given in Python. Return the stored settings."""
-    sources, files = data_by_split(recipe), {}
+    sources, files = {own.split: own.data for own in row_sets(recipe) if not own.task and own.split in examples}, {}
     for index, split in enumerate(sources):
         if not data_names(sources[split]):
             try:
@@ -37,7 +37,7 @@ def store_with_rows(
             else:
                 files[split] = (f"data/{index}-{TRAIN if split == TRAIN else EVAL}.jsonl", text)
                 sources[split] = None
-    data = sources.pop(TRAIN)
+    data = sources.pop(TRAIN, None)
     values = stored_values(recipe.model_copy(update={"data": data, "eval_data": sources or None}))
     for split, (name, _) in files.items():  # relative, so that the folder can be moved
         if split == TRAIN:
@@ -47,7 +47,7 @@ def store_with_rows(
     if sources.keys() == {EVAL}:
         values["eval_data"] = values["eval_data"][EVAL]
 
-    store_recipe(folder, values, {**facts, "data_sha256": _fingerprint(examples[TRAIN])}, warn)
+    store_recipe(folder, values, {**facts, "data_sha256": _fingerprint(examples.get(TRAIN, []))}, warn)
     for name, rows in files.values():
         (folder.path / name).parent.mkdir(exist_ok=True)
         atomic.write_text(folder.path / name, rows)

@@ -1,13 +1,15 @@
 """Builds a language run's parts from a recipe. Importing this module imports torch and transformers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from treadle.errors import UserError
-from treadle.launch.language.inputs import Examples, model_name
-from treadle.launch.recipe import EvalRecipe, LanguageRecipe
+from treadle.errors import BadRequest, ContextFull, UserError
+from treadle.launch.language.inputs import Examples, imitates, model_name
+from treadle.launch.recipe import EvalRecipe, LanguageRecipe, ServeRecipe
+from treadle.lm.demonstrations import before_reply, demonstrate
 from treadle.lm.diagnoses import Diagnoses
 from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Sampling
@@ -17,12 +19,14 @@ from treadle.lm.memory import MemoryPlan
 from treadle.lm.models import ModelFiles, trainable, with_new_adapter
 from treadle.lm.pacing import CONTINUOUS, LOCKSTEP
 from treadle.lm.parity import check_parity
-from treadle.lm.rendering import CannotRender, Renderer
+from treadle.lm.rendering import Renderer
+from treadle.lm.samplers import EngineSampler
 from treadle.lm.settings import LearnerSettings, LoraSettings, ModelSettings, PromptSettings
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.machine import Seat, tune_allocator
 from treadle.runtime.weights import Weights
+from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
 from treadle.tasks.scoring import UserCode
 
@@ -36,7 +40,7 @@ class Policy:
 
     def __init__(
         self,
-        recipe: LanguageRecipe | EvalRecipe,
+        recipe: LanguageRecipe | EvalRecipe | ServeRecipe,
         examples: Examples,
         warn: Callable[[str], None],
         seat: Seat = ALONE,
@@ -47,14 +51,16 @@ class Policy:
         self.prompts = recipe.part(PromptSettings)
         self.renderer = Renderer(self.files, self.prompts)
         self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, LanguageRecipe) else None
-        self.prompt_lengths = {} if recipe.task else {n: self._measure(e, warn) for n, e in examples.items()}
+        self._imitates = bool(self.learning and self.learning.algorithm == "sft")
+        self.prompt_lengths = {name: own for name in examples if (own := self._measure(name, examples[name], warn))}
         self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat)
         if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
             warn(shortage)
 
     @property
-    def has_long_prompts(self) -> bool:
-        return any(max(lengths) >= self.renderer.context for lengths in self.prompt_lengths.values())
+    def warned_of(self) -> list[str]:
+        is_long = any(max(lengths) >= self.renderer.context for lengths in self.prompt_lengths.values())
+        return ["prompt_too_long"] if is_long else []
 
     def _resolved(self, settings: LearnerSettings) -> LearnerSettings:
         if self.files.adapter and (settings.lora_rank or settings.lora != LoraSettings()):
@@ -64,18 +70,26 @@ class Policy:
         default = DEFAULT_ADAPTER_LR if settings.lora_rank or self.files.adapter else DEFAULT_LR
         return settings.model_copy(update={"lr": default if settings.lr is None else settings.lr})
 
-    def _measure(self, examples: Sequence[Example], warn: Callable[[str], None]) -> list[int]:
+    def chat_of(self, split: str, example: Example) -> ChatRequest:
+        if not (self._imitates and split == TRAIN):
+            return ChatRequest(example.prompt)
+        return ChatRequest(before_reply(example, len(example.prompt) - 1), tools=example.answer, continues=False)
+
+    def _measure(self, split: str, examples: Sequence[Example], warn: Callable[[str], None]) -> list[int]:
         lengths, context = [], self.renderer.context
-        for example in examples[:RENDERED_UP_FRONT]:
+        examples = [example for example in examples if example.prompt][:RENDERED_UP_FRONT]
+        for example in examples:
             try:
-                lengths.append(len(self.renderer.render(example.prompt).tokens))
-            except CannotRender as error:
+                lengths.append(len(self.renderer.render(self.chat_of(split, example)).tokens))
+            except ContextFull:
+                lengths.append(context)
+            except BadRequest as error:
                 raise UserError(f"{example.place}: the prompt {error}.") from None
         if long := [index for index, length in enumerate(lengths) if length >= context]:
             problem = (
                 f"{len(long)} of {len(lengths)} prompts are too long for the context of {context} tokens; the first is "
-                f"{examples[long[0]].place}, with {lengths[long[0]]}. Shorten them, raise max_context if you set it, "
-                "or choose a model with a longer context."
+                f"{examples[long[0]].place}, with at least {lengths[long[0]]}. Shorten them, raise max_context if you "
+                "set it, or choose a model with a longer context."
             )
             if len(long) == len(lengths):
                 raise UserError(problem)
@@ -115,6 +129,11 @@ class LoadedModel:
         self.facts = Facts(hardware, self.parity.tree, sum(p.numel() for p in trainable(self.model).values()))
 
     def worker(self, weights: Weights, splits: Mapping[str, Split], code: UserCode, total_steps: int) -> LanguageWorker:
+        return LanguageWorker(
+            self.sampler(weights), code, splits, self._seed, total_steps, self.policy.prompts.max_calls
+        )
+
+    def sampler(self, weights: Weights) -> EngineSampler:
         policy = self.policy
         engine = LocalEngine(
             self.model,
@@ -125,9 +144,7 @@ class LoadedModel:
             cache_tokens=policy.memory.cache_tokens,
         )
         pacing = LOCKSTEP if policy.seat.deterministic else CONTINUOUS
-        return LanguageWorker(
-            engine, weights, code, policy.renderer, policy.prompts, splits, self._seed, total_steps, pacing
-        )
+        return EngineSampler(engine, weights, policy.renderer, policy.prompts, pacing)
 
     def learner(self, temperature: float, total_steps: int) -> LanguageLearner:
         policy = self.policy
@@ -138,16 +155,17 @@ class LoadedModel:
             policy.learning,
             parity=self.parity,
             hardware=policy.hardware,
-            temperature=temperature,
+            temperature=1.0 if policy.learning.algorithm == "sft" else temperature,
             total_steps=total_steps,
             pack_tokens=policy.learning.pack_tokens or policy.memory.pack_tokens(policy.hardware),
             activation_tokens=policy.memory.activation_tokens,
         )
 
 
-def training_splits(recipe: LanguageRecipe, examples: Examples) -> dict[str, Split]:
+def training_splits(recipe: LanguageRecipe, examples: Examples, renderer: Renderer) -> dict[str, Split]:
     splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
-    return splits | {TRAIN: Split(examples[TRAIN], recipe.group_size, Sampling(recipe.temperature))}
+    transcribe = partial(demonstrate, renderer) if imitates(recipe) else None
+    return splits | {TRAIN: Split(examples[TRAIN], recipe.group_size, Sampling(recipe.temperature), transcribe)}
 
 
 def diagnoses_for(
@@ -160,7 +178,7 @@ def diagnoses_for(
         rows_per_step=rows,
         total_steps=steps,
         is_task=code.is_task,
-        already_said=["prompt_too_long"] if policy.has_long_prompts else [],
+        already_said=policy.warned_of,
     )
 
 

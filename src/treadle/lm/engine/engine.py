@@ -95,7 +95,7 @@ class LocalEngine:
             draws = [due[row].random.random() for row in rows]
             tokens, logprobs = sample(logits if len(rows) == len(due) else logits[rows], sampling, draws)
             for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
-                self._append(due[row], token, logprob)
+                self._append(due[row], *_allowed(due[row], logits[row], token, logprob))
         return [generation for generation in due if generation.end_reason]
 
     def _admit(self) -> None:
@@ -134,3 +134,14 @@ class LocalEngine:
     def _release(self, generation: Generation) -> None:
         del self._running[generation]
         self._decoder.release(generation)
+
+
+def _allowed(generation: Generation, logits: torch.Tensor, token: int, logprob: float) -> tuple[int, float]:
+    """The model's own draw stands where it may, so that its log-probability is the one that the learner computes."""
+    request = generation.request
+    if not request.constraint or request.constraint.take(token):
+        return token, logprob
+    (token,), _ = sample(request.constraint.narrowed(logits)[None], request.sampling, [generation.random.random()])
+    request.constraint.take(token)
+    generation.forced.append(len(generation.tokens))
+    return token, 0.0

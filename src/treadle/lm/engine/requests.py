@@ -16,6 +16,16 @@ class Sampling:
     top_k: int = 0
 
 
+class Constraint(Protocol):
+    """What one generation may say next."""
+
+    def take(self, token: int) -> bool:
+        """Move on, if the token is allowed."""
+
+    def narrowed(self, logits: torch.Tensor) -> torch.Tensor:
+        """[vocabulary], with minus infinity for what is not."""
+
+
 @dataclass(frozen=True)
 class Request:
     context: list[int]
@@ -23,6 +33,7 @@ class Request:
     seed: int | str
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
+    constraint: Constraint | None = None
 
 
 @dataclass(eq=False)
@@ -34,6 +45,7 @@ class Generation:
     logprobs: list[float] = field(default_factory=list)  # under the distribution that was sampled from
     versions: list[tuple[int, int]] = field(default_factory=list)  # (first token, version) of each stretch
     end_reason: str | None = None  # "finished", "stop" or "truncated"
+    forced: list[int] = field(default_factory=list)  # the places where the constraint overruled the model
 
     def __post_init__(self) -> None:
         self.random = random.Random(self.request.seed)  # its own, so that its neighbours do not change its draws

@@ -1,4 +1,4 @@
-"""GRPO: one optimiser step for each batch of groups."""
+"""One optimiser step for each batch of groups. A demonstration is an episode whose advantage is 1."""
 
 import contextlib
 from collections import Counter
@@ -14,7 +14,7 @@ from treadle.errors import RunFailed
 from treadle.lm import models
 from treadle.lm.episodes import Call
 from treadle.lm.hardware import Hardware
-from treadle.lm.learner.credit import assign_credit
+from treadle.lm.learner.credit import across_the_batch, assign_credit, needs_whole_batch
 from treadle.lm.learner.optimiser import Optimiser
 from treadle.lm.learner.packing import Pack, pack_for_ranks
 from treadle.lm.learner.ranks import ShardingRanks
@@ -23,7 +23,7 @@ from treadle.lm.parity import Parity
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.groups import PROBE, Group, Metrics
 
-TOKEN_SUMS = ("tokens", "fresh_tokens", "gap", "drift", "kl", "capped")
+TOKEN_SUMS = ("tokens", "fresh_tokens", "gap", "drift", "kl", "capped", "surprise")
 
 
 class LanguageLearner:
@@ -60,36 +60,52 @@ class LanguageLearner:
         self._optimiser = Optimiser(self._trainable, settings, total_steps, self._ranks)
         self._sums: Counter[str] = Counter()  # over the step so far
         self._unscored: dict[Call, float] = {}  # the step's calls that needed no forward pass
+        self._early: list[Group] = []  # whose advantages have to wait for the rest of the batch
+        self._imitates = settings.algorithm == "sft"
 
     def accumulate(self, groups: list[Group], step: int) -> None:
-        """Advantages need one group only, and the mean over tokens is taken last, so a batch can come in parts."""
+        """Most advantages need one group only, and the mean over tokens is taken last, so a batch can come in parts."""
+        for probe in (group for group in groups if group.lease.work.split == PROBE):
+            sums = self._score(assign_credit(probe, self._settings.credit), step, learn=False)
+            self._sums.update(gap=sums["gap"], fresh_tokens=sums["fresh_tokens"])
+        groups = [group for group in groups if group.lease.work.split != PROBE]
+        if needs_whole_batch(groups, self._settings.credit):
+            self._early += groups
+        else:
+            self._learn_from(groups, step)
+
+    def _learn_from(self, groups: list[Group], step: int) -> None:
         credits: dict[Call, float] = {}
         for group in groups:
-            own = assign_credit(group)
-            if group.lease.work.split == PROBE:
-                sums = self._score(own, step, learn=False)
-                self._sums.update(gap=sums["gap"], fresh_tokens=sums["fresh_tokens"])
-                continue
-            self._sums.update(groups=1, sampled=sum(len(call.tokens) for call in own), informative=any(own.values()))
-            for call, advantage in own.items():
-                (credits if advantage or self._reference else self._unscored)[call] = advantage
-        self._sums.update(self._score(credits, step, learn=True))
+            credits |= (own := assign_credit(group, self._settings.credit))
+            self._sums.update(groups=1, sampled=sum(sum(call.chosen) for call in own), informative=any(own.values()))
+        credits = across_the_batch(credits, groups, self._settings.credit)
+        needed = {call: credit for call, credit in credits.items() if credit or self._reference}
+        self._unscored |= {call: credit for call, credit in credits.items() if call not in needed}
+        self._sums.update(self._score(needed, step, learn=True))
 
     def update(self, groups: list[Group], step: int) -> Metrics:
         self.accumulate(groups, step)
+        waiting, self._early = self._early, []
+        self._learn_from(waiting, step)
         sums, unscored, self._sums, self._unscored = self._sums, self._unscored, Counter(), {}
         has_signal = bool(sums["tokens"])
-        if not has_signal:  # one call is still scored, to keep watch on the sampler
+        if unscored and not has_signal:  # one call is still scored, to keep watch on the sampler
             sums.update(self._score(dict([unscored.popitem()]), step, learn=False))
-        return {
+        tokens = sums["tokens"] or 1
+        figures = {
             "grad_norm": self._optimiser.step(step, 1 / sums["sampled"]) if has_signal else 0.0,
-            "informative_groups": sums["informative"] / sums["groups"],
-            "logprob_gap": sums["gap"] / sums["fresh_tokens"] if sums["fresh_tokens"] else None,
-            **({"logprob_drift": sums["drift"] / sums["tokens"]} if sums["drift"] else {}),
-            "capped_tokens": sums["capped"] / sums["tokens"],
-            **({"kl": sums["kl"] / sums["tokens"]} if self._reference else {}),
+            **({"kl": sums["kl"] / tokens} if self._reference else {}),
             "lr": self._optimiser.lr(step),
             "packed_tokens": sums["packed"],
+        }
+        if self._imitates:
+            return figures | {"loss": sums["surprise"] / tokens}
+        return figures | {
+            "informative_groups": sums["informative"] / sums["groups"],
+            "logprob_gap": sums["gap"] / sums["fresh_tokens"] if sums["fresh_tokens"] else None,
+            **({"logprob_drift": sums["drift"] / tokens} if sums["drift"] else {}),
+            "capped_tokens": sums["capped"] / tokens,
         }
 
     def _score(self, credits: Mapping[Call, float], step: int, *, learn: bool) -> Counter[str]:
@@ -112,9 +128,9 @@ class LanguageLearner:
 
     def _score_pack(self, pack: Pack, credits: Mapping[Call, float], version: int) -> torch.Tensor:
         per_token = [
-            (logprob, sampled_at == version, credits.get(call, 0), call in credits)  # a filler has no credit
+            (logprob, sampled_at == version, credits.get(call, 0), chosen and call in credits)  # a filler has none
             for call in pack.calls
-            for logprob, sampled_at in zip(call.logprobs, call.token_versions, strict=True)
+            for logprob, sampled_at, chosen in zip(call.logprobs, call.token_versions, call.chosen, strict=True)
         ]
         sampled, is_fresh, advantage, is_real = torch.tensor(per_token, device=self._device).T
         with torch.no_grad():
@@ -123,14 +139,14 @@ class LanguageLearner:
             logprobs = self._scorer(pack)
 
         ratios, cap = importance_ratios(logprobs, sampled), self._settings.importance_cap
-        weights = CORRECTIONS[self._settings.importance](ratios, cap)
+        weights = torch.ones_like(ratios) if self._imitates else CORRECTIONS[self._settings.importance](ratios, cap)
         kl = torch.zeros_like(logprobs) if reference is None else kl_to_reference(logprobs, reference)
         losses = policy_gradient(logprobs, advantage, weights) + self._settings.kl_coef * kl
         if losses.requires_grad:
             (losses * is_real).sum().backward()
         distance = (logprobs - sampled).abs()
         terms = [torch.ones_like(kl), is_fresh, distance * is_fresh, distance * (1 - is_fresh), kl, ratios > cap]
-        return (torch.stack(terms).detach() * is_real).sum(1)
+        return (torch.stack([*terms, -logprobs]).detach() * is_real).sum(1)
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The trainable ones, by name; with several ranks, each holds a shard."""

@@ -49,6 +49,7 @@ class Optimiser:
 
     def restore(self, checkpoint: Path) -> None:
         steps = read_facts(checkpoint)["adam_steps"]
+        self._adam.state.clear()
         for parameter in self._parameters.values() if steps else ():
             moments = {kind: torch.zeros_like(parameter) for kind in MOMENTS}
             self._adam.state[parameter] = {"step": torch.tensor(float(steps), device=parameter.device), **moments}

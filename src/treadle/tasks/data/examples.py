@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean
+from treadle.tasks.chat import Schema, tool_schema
 from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, Row, column_key
-from treadle.tasks.messages import Prompt, checked_prompt
+from treadle.tasks.messages import Prompt, as_messages, checked_prompt
 from treadle.tasks.settings import DataSettings
 
 
@@ -17,6 +18,7 @@ class Example:
     row: Row
     prompt: Prompt = ""  # empty for a task, which writes its own prompts
     answer: Any = None
+    task: str = ""  # its name in a mix
 
 
 def find_column(rows: Sequence[PlacedRow], chosen: str | None, usual: Sequence[str]) -> str | None:
@@ -35,6 +37,44 @@ def to_examples(rows: Sequence[PlacedRow], settings: DataSettings) -> list[Examp
             *rows[0], settings.answer_column, "Set --answer-column, which a recipe or a run may have set for you."
         )
     return [_example(place, row, prompt_column, answer_column) for place, row in rows]
+
+
+def to_task_examples(rows: Sequence[PlacedRow], settings: DataSettings) -> list[Example]:
+    """A task writes its own prompts. The rewards of a command may want the answer."""
+    column = find_column(rows, settings.answer_column, ANSWER_COLUMNS)
+    return [Example(place, row, answer=row.lookup(column) if column else None) for place, row in rows]
+
+
+def to_demonstrations(rows: Sequence[PlacedRow], settings: DataSettings) -> list[Example]:
+    """Each prompt is a whole transcript, and each answer its tools."""
+    examples = []
+    for place, row in rows:
+        prompt_column = find_column([PlacedRow(place, row)], settings.prompt_column, ("messages", *PROMPT_COLUMNS))
+        answer_column = find_column([PlacedRow(place, row)], settings.answer_column, ("completion", *ANSWER_COLUMNS))
+        if (prompt := prompt_column and row.lookup(prompt_column)) is None:
+            raise no_column(place, row, settings.prompt_column or "messages", "A demonstration is a list of messages.")
+        try:
+            messages = as_messages(checked_prompt(_messages_in_cell(prompt)))
+            answer = row.lookup(answer_column) if answer_column else None
+            if answer not in (None, "") and not any(message["role"] == "assistant" for message in messages[-1:]):
+                reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": str(answer)}]
+                messages = [*messages, *as_messages(checked_prompt(reply))]
+            if not any(message["role"] == "assistant" for message in messages[1:]):
+                raise ValueError("has no reply to learn from, and the row has no answer")
+            examples.append(Example(place, row, messages, _tools(row.get("tools"))))
+        except ValueError as error:
+            raise UserError(f"{place}: '{prompt_column}' {error}. Mend or remove the row.") from None
+    return examples
+
+
+def _tools(value: Any) -> tuple[Schema, ...]:
+    try:
+        functions = [
+            own.get("function", own) for own in (json.loads(value) if isinstance(value, str) and value else value or ())
+        ]
+        return tuple(tool_schema(own["name"], own.get("description"), own.get("parameters")) for own in functions)
+    except (ValueError, TypeError, LookupError, AttributeError):
+        raise ValueError("comes with tools that are not a list of JSON schemas with names") from None
 
 
 def no_column(place: str, row: Row, name: str, remedy: str) -> UserError:

@@ -11,6 +11,7 @@ from typing import Any
 from treadle.errors import UserError, did_you_mean, require
 from treadle.runtime.settings import user_path
 from treadle.tasks.data.delimited import read_delimited
+from treadle.tasks.data.generators import GENERATORS, is_generated
 from treadle.tasks.data.json_files import read_json
 from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, as_row, column_key
 from treadle.tasks.settings import DataSettings
@@ -30,7 +31,9 @@ HUB_ID = re.compile(r"(?P<path>[\w-][\w.-]*/[\w.-]+)(:(?P<name>[\w.-]+))?(@(?P<s
 def load_rows(data: Any, settings: DataSettings, *, key: str = "data", held_out: bool = False) -> list[PlacedRow]:
     """`key` is the setting that named the data. `held_out` picks a Hub data set's default split."""
     if data is None:
-        raise UserError(f"No {key} is set. Pass --{key.replace('_', '-')} FILE.")
+        raise UserError(
+            f"No {key} is set. Pass --{key.replace('_', '-')} FILE, or seeds:N for a task that needs no rows."
+        )
     names = data_names(data)
     rows = (
         [row for name in names for row in _from_name(name, settings, key, held_out)]
@@ -49,7 +52,7 @@ def data_names(data: Any) -> list[str]:
     if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
         names = [os.fspath(item) for item in data]
         # One sure name is enough, so that a misspelt one beside it is reported and not trained on as a prompt.
-        if all(map(HUB_ID.fullmatch, names)) or any(map(_is_path, names)):
+        if all(map(HUB_ID.fullmatch, names)) or any(map(_is_path, names)) or all(map(is_generated, names)):
             return names
     return []
 
@@ -69,14 +72,20 @@ def _from_iterable(data: Any, name: str) -> list[PlacedRow]:
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         hint = f" Choose one of its parts ({', '.join(map(str, data))})." if isinstance(data, Mapping) else ""
         raise UserError(f"{name} must be a path, a Hub id or an iterable of rows, not {type(data).__name__}.{hint}")
-    if not hasattr(data, "__len__"):
-        data = list(itertools.islice(data, MAX_ITERATOR_ROWS + 1))
-        if len(data) > MAX_ITERATOR_ROWS:
-            raise UserError(f"{name} yields more than {MAX_ITERATOR_ROWS:,} rows. Cut it with itertools.islice.")
+    data = data if hasattr(data, "__len__") else listed(data, name)
     return [as_row(value, f"{name}, row {index}") for index, value in enumerate(data, 1)]
 
 
+def listed(rows: Iterable[Any], name: str) -> list[Any]:
+    if len(first := list(itertools.islice(rows, MAX_ITERATOR_ROWS + 1))) > MAX_ITERATOR_ROWS:
+        raise UserError(f"{name} yields more than {MAX_ITERATOR_ROWS:,} rows. Cut it with itertools.islice.")
+    return first
+
+
 def _from_name(name: str, settings: DataSettings, key: str, held_out: bool) -> list[PlacedRow]:
+    if is_generated(name):
+        kind, _, rest = name.partition(":")
+        return _from_iterable(GENERATORS[kind](rest, held_out), name)
     path = user_path(name)
     if path.is_dir():
         return _from_folder(path, settings)

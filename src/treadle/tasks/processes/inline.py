@@ -4,17 +4,18 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from treadle.tasks.processes.host import Host
-from treadle.tasks.processes.protocol import Command, Event, Free, Program
+from treadle.tasks.processes.protocol import Command, Event, Free, Program, Retire
 
 
 class Inline:
     """A `Pool` whose host turns only while it is polled."""
 
     def __init__(self, program: Program) -> None:
-        self._news: list[Event | Free] = []
-        self._host = Host(program, self._news.append)
+        self._news: list[Event | Free | Retire] = []
+        self._host = Host(replace(program, listen=None), self._news.append)
         self.signatures = self._host.signatures
         self._helper = None
         with contextlib.suppress(RuntimeError):
@@ -26,7 +27,7 @@ class Inline:
 
     def poll(self, wait: float) -> list[Event]:
         self._call(lambda: self._host.turn(wait))
-        events = [event for event in self._news if not isinstance(event, Free)]
+        events = [event for event in self._news if not isinstance(event, Free | Retire)]
         self._news.clear()
         return events
 

@@ -1,30 +1,54 @@
 """What passes between the trainer and the host of users' code."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
-from treadle.errors import LimitReached
+from treadle.errors import BadRequest, LimitReached
+from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.rows import Row
-from treadle.tasks.episode import ChatRequest, Reply
+from treadle.tasks.episode import Address, Ask
 from treadle.tasks.rewards.calling import RewardRequest, Signature
 from treadle.tasks.rewards.scores import Failure, Score
 from treadle.tasks.settings import Function
+
+Listen = Callable[[Ask], AbstractContextManager[Address]]  # gives an episode a place at this process's gateway
+Outcome = Reply | LimitReached | BadRequest
+
+
+class Entry(NamedTuple):
+    key: str  # "reward" or "task"
+    function: Function
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Program:
     """The functions that a host loads."""
 
-    key: str  # "reward" or "task"
-    functions: list[Function]
-    options: list[dict[str, Any]]
-    failure_reward: float
+    entries: list[Entry]
+    listen: Listen | None = None
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """How one task's episodes get their reward. The numbers are places in the program."""
+
+    task: int | None = None
+    rewards: list[int] = field(default_factory=list)  # with a task, they judge what it left
+    names: list[str] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
+    failure_reward: float = 0.0
 
 
 @dataclass(frozen=True)
 class TaskRequest:
     row: Row
     training: bool
+    turn_limit: int | None = None
+    scorer: Scorer = field(default_factory=Scorer)
+    judging: RewardRequest | None = None  # for the scorer's rewards, without a completion yet
 
 
 @dataclass(frozen=True)
@@ -38,7 +62,7 @@ class Start:
 class Answer:
     job: int
     call: str
-    reply: Reply | LimitReached
+    reply: Outcome
 
 
 @dataclass(frozen=True)
@@ -55,6 +79,11 @@ class Loaded:
 @dataclass(frozen=True)
 class Free:
     """The job that was started last has ended or is waiting, so the host can take another."""
+
+
+@dataclass(frozen=True)
+class Retire:
+    """The host has a thread that it cannot stop, so its process should end once its jobs have."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from treadle.tasks.processes.protocol import (
     Loaded,
     Program,
     Restarted,
+    Retire,
     Start,
 )
 from treadle.tasks.rewards.calling import Signature
@@ -42,6 +43,7 @@ MIN_LOAD_SECONDS = 120.0  # a short `timeout` is about calls; imports still get 
 class Job:
     id: int
     pickled: bytes
+    function: int
     alone: bool = False
     child: Child | None = None
     deadline: float = 0.0
@@ -55,7 +57,7 @@ class Supervisor:
     """A `Pool`. All its state belongs to one thread, which keeps time while the trainer computes."""
 
     def __init__(self, program: Program, *, timeout: float, processes: int) -> None:
-        self._program = _pickle(program, f"The {program.key}")
+        self._program = _pickle(program, "The reward or task")
         self._timeout, self._limit = timeout, processes
         self._inbox: queue.SimpleQueue[tuple[Child | None, object]] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[Event | Loaded | Exception] = queue.SimpleQueue()
@@ -64,7 +66,8 @@ class Supervisor:
         self._waiting: deque[Job] = deque()
         self._closing = False
         self.signatures: list[Signature] = []
-        self._runs_tasks = program.key == "task"
+        self._runs_tasks = any(entry.key == "task" for entry in program.entries)
+        self._residence: Child | None = None  # of the functions that one process serves
         self._thread = threading.Thread(target=self._supervise, name="treadle-supervisor", daemon=True)
         self._thread.start()
         try:
@@ -123,19 +126,23 @@ class Supervisor:
             self._welcome(child, message)
         elif isinstance(message, Free):
             child.busy_since = None
+        elif isinstance(message, Retire):
+            child.retiring = True
         elif isinstance(message, Chat | Done) and (job := self._jobs.get(message.job)):
             if not job.timed_out:
                 child.progressed_at = time.monotonic()
             if isinstance(message, Done):
                 self._children[child].remove(job)
                 self._finish(job, message)
+                if child.retiring and not self._children[child]:
+                    self._lose(child)
             elif not (job.timed_out or job.abandoned):
                 job.open_calls.add(message.call)
                 self._outbox.put(message)
 
     def _obey(self, command: Command, pickled: bytes) -> None:
         if isinstance(command, Start):
-            self._jobs[command.job] = Job(command.job, pickled)
+            self._jobs[command.job] = Job(command.job, pickled, command.function)
             self._waiting.append(self._jobs[command.job])
         elif (job := self._jobs.get(command.job)) is None:
             return
@@ -174,24 +181,31 @@ class Supervisor:
     def _dispatch(self) -> None:
         while self._waiting:
             job = self._waiting[0]
-            # A task may block after its first model call, too late to be moved, so tasks share only a full pool.
-            crowded = len(self._children) == self._limit and all(child.loaded for child in self._children)
-            needs_own = job.alone or (self._runs_tasks and not crowded)
-            free = [
-                child
-                for child, jobs in self._children.items()
-                if child.busy_since is None and not (jobs and (needs_own or next(iter(jobs)).alone))
-            ]
-            if not free:
+            if not (free := self._free_for(job)):
                 return
             self._waiting.popleft()
             job.child = min(free, key=lambda child: len(self._children[child]))
+            if self.signatures[job.function].is_resident:
+                self._residence = job.child
             job.child.busy_since = time.monotonic()
             job.deadline = job.child.busy_since + self._timeout
             self._children[job.child].add(job)
             for neighbour in (jobs := self._children[job.child]):
                 neighbour.most_neighbours = max(neighbour.most_neighbours, len(jobs) - 1)
             job.child.send(job.pickled)
+
+    def _free_for(self, job: Job) -> list[Child]:
+        is_resident = self.signatures[job.function].is_resident
+        is_housed = is_resident and self._residence in self._children
+        # A task may block after its first model call, too late to be moved, so tasks share only a full pool.
+        crowded = len(self._children) == self._limit and all(child.loaded for child in self._children)
+        needs_own = job.alone or (self._runs_tasks and not (crowded or is_resident))
+        return [
+            child
+            for child, jobs in self._children.items()
+            if child.busy_since is None and not child.retiring and (child is self._residence or not is_housed)
+            if not (jobs and (needs_own or next(iter(jobs)).alone))
+        ]
 
     def _grow(self, now: float) -> None:
         while self._runs_tasks and len(self._children) < min(len(self._jobs), self._limit):
@@ -239,7 +253,7 @@ class Supervisor:
             if len(jobs) == 1 or job.abandoned:
                 self._finish(job, Done(job.id, Failure("crash", f"its process {ending}")))
             else:
-                self._jobs[job.id] = Job(job.id, job.pickled, alone=True)
+                self._jobs[job.id] = Job(job.id, job.pickled, job.function, alone=True)
                 self._waiting.append(self._jobs[job.id])
                 self._outbox.put(Restarted(job.id))
 

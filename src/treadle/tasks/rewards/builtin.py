@@ -4,7 +4,6 @@ import json
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -95,7 +94,3 @@ def _typed(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     return [_typed(item) for item in value] if isinstance(value, list) else (isinstance(value, bool), value)
-
-
-REWARDS: dict[str, Callable[..., float]] = {"exact": exact, "f1": f1, "math": math, "regex": regex, "json": json_reward}
-PACKAGES = {"math": "math-verify"}

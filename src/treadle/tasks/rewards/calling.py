@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from treadle.tasks.chat import Reply
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import column_key
-from treadle.tasks.episode import Reply
 from treadle.tasks.rewards.scores import Failure, Score, to_score
 
 
@@ -85,6 +85,7 @@ class Signature:
     required: tuple[str, ...]
     takes_any_keyword: bool
     is_async: bool
+    is_resident: bool = False  # it holds something large, so one process serves all its calls
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Signature":
@@ -95,6 +96,7 @@ class Signature:
             required=tuple(p.name for p in named if p.default is p.empty),
             takes_any_keyword=any(p.kind is p.VAR_KEYWORD for p in parameters),
             is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+            is_resident=getattr(function, "is_resident", False),
         )
 
     @property

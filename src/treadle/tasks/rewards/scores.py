@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -14,11 +14,19 @@ class Failure:
     detail: str  # for people: a sentence or a traceback
 
 
+class Turn(NamedTuple):
+    """What is known of one model call's consequences."""
+
+    reward: float | None = None
+    seconds: float = 0.0
+
+
 @dataclass(frozen=True)
 class Score:
     value: float | None  # None: this reward does not apply
     parts: dict[str, float] = field(default_factory=dict)  # logged as reward/NAME
     logged: dict[str, Any] = field(default_factory=dict)  # diagnostics; the numbers among them as log/NAME
+    turns: dict[int, Turn] = field(default_factory=dict)  # by call
 
 
 def number(value: Any) -> float | None:
@@ -50,6 +58,15 @@ def to_score(returned: Any, logged: Mapping[str, Any]) -> Score | Failure:
     parts = {key: item for key, item in others.items() if isinstance(item, float)}
     notes = {key: item for key, item in others.items() if key not in parts}
     return Score(sum(terms) if terms else None, parts, notes | plain(logged))
+
+
+def with_turns(score: Score | Failure, turns: Mapping[int, Turn]) -> Score | Failure:
+    if isinstance(score, Failure):
+        return score
+    for reward in (turn.reward for turn in turns.values() if turn.reward is not None):
+        if (value := number(reward)) is None or not math.isfinite(value):
+            return Failure("not_a_number" if value is None else "not_finite", f"a reply's reward is {reward!r:.200}")
+    return replace(score, turns={index: Turn(number(turn.reward), turn.seconds) for index, turn in turns.items()})
 
 
 def combine(names: Sequence[str], weights: Sequence[float], results: Sequence[Score | Failure]) -> Score | Failure:

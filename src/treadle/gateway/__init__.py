@@ -1,0 +1,1 @@
+"""OpenAI's and Anthropic's HTTP APIs, in front of whatever answers a `ChatRequest`."""

@@ -1,0 +1,155 @@
+"""`serve --learn`: the usual loop, whose worker is a server's traffic."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from functools import cache, partial
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from treadle.errors import Interrupted, RunFailed, UserError
+from treadle.gateway.api import Refusal
+from treadle.gateway.server import Desk
+from treadle.launch.conflicts import check_run_settings
+from treadle.launch.job import Warn
+from treadle.launch.language.inputs import Examples, checked_inputs, model_name, row_sets
+from treadle.launch.language.job import LanguageJob
+from treadle.launch.language.wiring import LoadedModel
+from treadle.launch.recipe import LanguageRecipe, ServeSettings, validate
+from treadle.launch.run_folder import choose_folder
+from treadle.launch.terminal import ENDLESS, Terminal
+from treadle.launch.training import OnStep, run_job
+from treadle.lm.engine.requests import Sampling
+from treadle.lm.learner.gate import Gated
+from treadle.lm.reporting import figures
+from treadle.lm.serving import Server
+from treadle.lm.traffic import ReplySource, Traffic, TrafficWorker
+from treadle.lm.worker import LanguageWorker, Split
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import TRAIN
+from treadle.runtime.rollouts import Rollouts, Worker
+from treadle.runtime.source import Source
+from treadle.runtime.training import Reporter
+from treadle.runtime.weights import Weights
+from treadle.tasks.scoring import UserCode
+
+DEFAULTS = {"steps": ENDLESS, "prompts_per_step": 16, "staleness": 8, "checkpoint_every": 1, "group_timeout": 1e9}
+IDLE = {"data", "epochs", "tasks", "stages", "group_size", "algorithm", "credit", "keep_best", "deterministic"}
+HELD_OUT_SECONDS = 3600
+ON_RAY = {"workers", "max_workers", "learners", "ray", "cluster"}
+
+
+def serve_and_learn(
+    values: Mapping[str, Any],
+    serving: ServeSettings,
+    open_desk: Callable[[Desk], None],
+    terminal: Terminal,
+    on_step: OnStep | None,
+) -> None:
+    for key in values.keys() & (IDLE | ON_RAY):
+        raise UserError(f"'{key}' does not apply to learning from live traffic. Remove it.")
+    forgetful = {} if serving.log_traffic else {"keep_episodes": 0}
+    recipe = validate(LanguageRecipe, {**DEFAULTS, **values, **forgetful, "resume": True})
+    folder = choose_folder(recipe)
+    check_run_settings(recipe)
+    if recipe.eval_data is None:
+        terminal.warn("Without --eval-data every new version is served, however bad the rewards have made it.")
+    with checked_inputs(recipe, [own for own in row_sets(recipe) if own.split != TRAIN]) as (examples, code):
+        model_name(recipe.model)
+        try:
+            run_job(_LiveJob(recipe, examples, code, serving, folder, open_desk), folder, terminal, on_step)
+        except Interrupted:
+            terminal.say(f"Saved step {folder.steps_saved()} and {folder.model}. The same command goes on from there.")
+            raise
+
+
+class _LiveJob(LanguageJob):
+    def __init__(
+        self,
+        recipe: LanguageRecipe,
+        examples: Examples,
+        code: UserCode,
+        serving: ServeSettings,
+        folder: RunFolder,
+        open_desk: Callable[[Desk], None],
+    ) -> None:
+        super().__init__(recipe, examples, code)
+        self.probes, self.eval_sets = False, {}  # the gate evaluates, before a version is published
+        self.serving, self.folder, self.open_desk = serving, folder, open_desk
+        self.splits = {name: Split.for_evaluation(rows, recipe.eval) for name, rows in examples.items()}
+
+    def load(self, warn: Warn, stack: ExitStack) -> Any:
+        return _Live(self, LoadedModel(self._policy, self.recipe.seed, warn), self._code, warn, stack)
+
+    def supply(self, worker: Worker) -> tuple[Source, Worker]:
+        return ReplySource(), worker
+
+    def reporter(self, facts: Any, warn: Warn) -> Reporter:
+        reporter = super().reporter(facts, warn)
+        self.diagnose_group = reporter.diagnose_group  # for the gate's evaluations too
+        return reporter
+
+    def describe(self, facts: Any) -> str:
+        return f"{super().describe(facts).rpartition(';')[0]}; a step for every {self.groups_per_step} rewards"
+
+
+class _Live:
+    def __init__(self, job: _LiveJob, model: LoadedModel, code: UserCode, warn: Warn, stack: ExitStack) -> None:
+        self._job, self._model, self._code, self._warn, self._stack = job, model, code, warn, stack
+        self.facts, self.dtype = model.facts, model.facts.hardware.dtype
+
+    def worker(self, weights: Weights) -> Worker:
+        job, sampler = self._job, self._model.sampler(weights)
+
+        @cache
+        def opened() -> tuple[Traffic, Server]:
+            """At the first poll, when the folder is claimed and the checkpoint's weights are published."""
+            traffic = self._stack.enter_context(
+                closing(Traffic(job.folder.traffic if job.serving.log_traffic else None))
+            )
+            server = Server(sampler, self._warn, sampling=Sampling(job.recipe.temperature), keep=traffic.add)
+            self._stack.enter_context(closing(server)).start()
+            job.open_desk(Desk(None, server.ask, partial(_reward, traffic)))
+            return traffic, server
+
+        def claim(row: int) -> Any:
+            traffic, server = opened()
+            server.check()
+            return traffic.claim(row)
+
+        return TrafficWorker(claim, lambda: weights.load().step)
+
+    def learner(self) -> Any:
+        job = self._job
+        learner = self._model.learner(job.recipe.temperature, job.total_steps)
+        if not job.splits:
+            return learner
+        saved = [line for line in job.folder.metrics.read() if line["step"] == job.folder.steps_saved()]
+        candidates = Weights(self.dtype)
+        score = partial(
+            self._score, candidates, self._model.worker(candidates, job.splits, self._code, job.total_steps)
+        )
+        best = saved[0].get("best_reward") if saved else None
+        return Gated(learner, score, best=best, tolerance=job.serving.tolerance, scratch=job.folder.path / ".before")
+
+    def _score(self, candidates: Weights, worker: LanguageWorker, tensors: Mapping[str, torch.Tensor]) -> float | None:
+        candidates.publish(0, tensors)
+        rollouts, rewards = Rollouts(worker, lambda _: None, self._job.diagnose_group), []
+        try:
+            for name, split in self._job.splits.items():
+                rewards.append(figures(rollouts.evaluate(name, len(split.examples), 0, HELD_OUT_SECONDS))["reward"])
+        except RunFailed as failure:  # which is no reason to stop serving
+            rollouts.abandon()
+            self._warn(f"A version could not be scored, so it is not served. {failure}")
+            rewards.append(None)
+        worker.sleep()
+        return None if None in rewards else fmean(rewards)
+
+
+def _reward(traffic: Traffic, identity: str, reward: float) -> None:
+    standing = traffic.reward(identity, reward)
+    if standing is None:
+        raise Refusal(404, f"No response has the id {identity!r:.80}, or it is no longer kept.", "not_found")
+    if standing != reward:
+        raise Refusal(409, f"That response has the reward {standing:g} already.", "conflict")

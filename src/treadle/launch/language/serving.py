@@ -1,0 +1,89 @@
+"""`serve`."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import UserError
+from treadle.gateway.server import LOOPBACK, Desk, Gateway
+from treadle.launch.conflicts import refuse_a_run_within_a_run
+from treadle.launch.language.inputs import model_name
+from treadle.launch.recipe import ServeRecipe, ServeSettings, validate
+from treadle.launch.recipe_file import StrPath, read_recipe
+from treadle.launch.terminal import Terminal
+from treadle.lm.settings import PromptSettings
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.settings import user_path
+from treadle.runtime.signals import StopRequest
+
+if TYPE_CHECKING:
+    from treadle.launch.training import OnStep
+
+TOKEN_VARIABLE = "TREADLE_TOKEN"
+MAX_TOKENS = 2048  # a recipe's own limit was for training
+
+Open = Callable[[Desk], None]  # puts a desk behind the server's address
+
+
+def serve(model: StrPath, *, on_step: "OnStep | None" = None, **settings: Any) -> None:
+    """Serve a model or a run through OpenAI's and Anthropic's APIs, until Ctrl-C or SIGTERM raises `Interrupted`.
+
+    With `learn` it also takes training's settings, and `on_step`.
+    """
+    refuse_a_run_within_a_run()
+    own = validate(ServeSettings, {key: settings.pop(key) for key in settings.keys() & ServeSettings.model_fields})
+    if own.learn and not settings.get("out"):
+        raise UserError("--learn needs a folder for its checkpoints and its log. Pass --out DIR.")
+    model_name(os.fspath(model))
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    if own.host not in LOOPBACK and not token:
+        raise UserError(f"Other machines can reach {own.host}, so clients need a key. Put one in {TOKEN_VARIABLE}.")
+    values = {"max_tokens": MAX_TOKENS, **_prompting_of_run(model), **settings, "model": model}
+    with Terminal() as terminal, closing(Gateway(own.host, own.port)) as gateway:
+
+        def open_desk(desk: Desk) -> None:
+            gateway.desks[""] = desk._replace(key=token, model=os.fspath(model))
+            key = f"the key in {TOKEN_VARIABLE}" if token else "any key"
+            terminal.say(f"Serving {model} at {gateway.url}/v1, for {key}. Anthropic's clients leave out /v1.")
+
+        if own.learn:
+            from treadle.launch.language.live import serve_and_learn
+
+            serve_and_learn(values, own, open_desk, terminal, on_step)
+        else:
+            for key in own.model_fields_set & {"log_traffic", "tolerance"}:
+                raise UserError(f"'{key}' applies only with --learn. Without it nothing is logged.")
+            _serve(validate(ServeRecipe, values), open_desk, terminal)
+
+
+def _prompting_of_run(model: StrPath) -> dict[str, Any]:
+    folder = RunFolder(user_path(model))
+    stored = read_recipe(folder.recipe) if folder.is_run() else {}
+    if "env" in stored:
+        raise UserError(f"{model} is a control run. Use its policy through treadle.load, or treadle export.")
+    return {
+        key: stored[key] for key in stored.keys() & PromptSettings.model_fields.keys() - {"max_tokens", "max_calls"}
+    }
+
+
+def _serve(recipe: ServeRecipe, open_desk: Open, terminal: Terminal) -> None:
+    terminal.show_activity("loading the model")
+    from treadle.launch.language.wiring import LoadedModel, Policy  # slow
+    from treadle.lm.serving import Server
+    from treadle.runtime.weights import Weights
+
+    policy = Policy(recipe, {}, terminal.warn)
+    loaded, weights = LoadedModel(policy, 0, terminal.warn), Weights(policy.hardware.dtype)
+    weights.publish(0, {})
+    with ExitStack() as stack:
+        server = stack.enter_context(closing(Server(loaded.sampler(weights), terminal.warn)))
+        stop = stack.enter_context(StopRequest(terminal.show_stopping))
+        server.start()
+        open_desk(Desk(None, server.ask))
+        terminal.show_activity("serving")
+        while True:
+            stop.check()
+            server.check()
+            time.sleep(0.1)

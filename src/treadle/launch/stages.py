@@ -1,0 +1,50 @@
+"""Stages are runs, each from the last one's model. The last has the run folder itself, and the others lie within it."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from treadle.errors import UserError
+from treadle.launch.language.inputs import checked_inputs, model_name
+from treadle.launch.recipe import LanguageRecipe, Recipe
+from treadle.launch.recipe_file import recipe_text, stored_values, without_rows
+from treadle.lm.settings import LoraSettings
+from treadle.runtime import atomic
+from treadle.runtime.folder import RunFolder
+
+FINISHED = ".finished"
+
+
+def each_stage(recipes: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tuple[str, Recipe, RunFolder]]:
+    """Those that are left to do. Asking for the next one marks the last as finished."""
+    stages = {name: recipe for name, recipe in recipes.items() if isinstance(recipe, LanguageRecipe)}
+    first, *_ = stages.values()
+    for recipe in stages.values():  # so that a late stage's mistake costs no early one's time
+        with checked_inputs(recipe):
+            model_name(recipe.model)
+    if folder.plan.exists() and not first.resume:
+        raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
+    tables = [{"name": name} | without_rows(stored_values(recipe)) for name, recipe in stages.items()]
+    own = [{key: value for key, value in table.items() if key not in ("model", "stages")} for table in tables]
+    folder.plan.parent.mkdir(parents=True, exist_ok=True)
+    atomic.write_text(folder.plan, recipe_text({"model": tables[0]["model"], "stages": own}, {}))
+
+    before: tuple[LanguageRecipe, RunFolder] | None = None
+    for place, (name, recipe) in enumerate(stages.items(), 1):
+        home = folder if place == len(stages) else RunFolder(folder.plan.parent / name)
+        if home is folder or not (home.path / FINISHED).exists():
+            start = _start(recipe, *before) if before else {}
+            yield name, recipe.model_copy(update={"out": str(home.path), **start}), home
+        if home is not folder:
+            (home.path / FINISHED).touch()
+        before = recipe, home
+
+
+def _start(recipe: LanguageRecipe, before: LanguageRecipe, home: RunFolder) -> dict[str, object]:
+    """An adapter of the same shape is trained further, so that the last one still fits the first model."""
+    if home.adapter.exists() and (recipe.lora_rank, recipe.lora) == (before.lora_rank, before.lora):
+        return {"model": _named(home.adapter), "lora_rank": 0, "lora": LoraSettings()}
+    return {"model": _named(home.model)}
+
+
+def _named(path: Path) -> str:
+    return str(path.resolve())

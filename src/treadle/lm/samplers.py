@@ -1,0 +1,187 @@
+"""What answers an episode's model calls: here, an engine, whose every token is recorded."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from treadle.errors import BadRequest, ContextFull
+from treadle.lm.engine.requests import Engine, Generation, Request
+from treadle.lm.episodes import Call
+from treadle.lm.grammars import Grammars
+from treadle.lm.pacing import Pacing
+from treadle.lm.recorder import Recorder
+from treadle.lm.rendering import Rendered, Renderer, is_prefilled
+from treadle.lm.settings import PromptSettings
+from treadle.lm.tool_formats import Parsed
+from treadle.runtime.groups import Lease
+from treadle.runtime.weights import Weights
+from treadle.tasks.chat import ChatRequest, Reply, ToolCall
+from treadle.tasks.messages import Message, as_messages
+from treadle.tasks.processes.protocol import Outcome
+
+TEXT_FORMAT_NOTICE = (
+    "This model's chat template ignores tools, or writes calls in a way that cannot be read. So tools are described in "
+    "the system message, and called as <tool_call>JSON</tool_call>. A small model may need an sft stage to learn that."
+)
+
+Then = Callable[[Outcome], None]
+
+
+class Sampler(Protocol):
+    @property
+    def is_exact(self) -> bool:
+        """Its results must not depend on timing or crashes."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    @property
+    def saturated(self) -> bool: ...
+
+    def ask(self, recorder: Recorder, chat: ChatRequest, then: Then) -> None:
+        """Raises BadRequest or LimitReached, unless only the answer shows that."""
+
+    def pace(self, leases: Mapping[Lease, list[Recorder]]) -> None:
+        """Start on some of what was asked."""
+
+    def step(self) -> None: ...
+
+    def stop(self, recorder: Recorder) -> int:
+        """End an episode's calls without an answer, and say how many tokens they had."""
+
+    def sleep(self) -> None: ...
+
+
+class _Asked(NamedTuple):
+    recorder: Recorder
+    chat: ChatRequest
+    prompt: Rendered
+    request: Request
+    then: Then
+
+
+@dataclass
+class EngineSampler:
+    engine: Engine
+    weights: Weights
+    renderer: Renderer
+    settings: PromptSettings
+    pacing: Pacing
+
+    def __post_init__(self) -> None:
+        self.is_exact, self._grammars = self.pacing.is_exact, Grammars(self.renderer)
+        self.held: dict[Recorder, list[_Asked]] = {}
+        self._running: dict[Generation, _Asked] = {}
+        self._opening: tuple[ChatRequest, Rendered] | None = None  # the latest, which a group's members share
+
+    @property
+    def busy(self) -> bool:
+        return self.engine.busy
+
+    @property
+    def saturated(self) -> bool:
+        return self.engine.busy if self.is_exact else self.engine.saturated
+
+    def ask(self, recorder: Recorder, chat: ChatRequest, then: Then) -> None:
+        if chat.tools and not (self.renderer.tool_format.is_native or recorder.trajectory.notices):
+            recorder.trajectory.notices.append(TEXT_FORMAT_NOTICE)
+        try:
+            prompt = self._render(recorder, chat)
+        except (BadRequest, ContextFull) as error:
+            raise type(error)(f"the prompt {error}") from None
+        if chat.max_tokens == 0:
+            then(Reply("", [], "finished", prompt_tokens=len(prompt.tokens)))
+            return
+        if (room := self.renderer.context - len(prompt.tokens)) < 1:
+            raise ContextFull(
+                f"the prompt has {len(prompt.tokens)} tokens, and the context holds {self.renderer.context}"
+            )
+        max_tokens = min(self.settings.max_tokens, chat.max_tokens or room, room)
+        stop, constraint = (*self.settings.stop, *chat.stop), self._grammars.constraint(chat)
+        request = Request(prompt.tokens, max_tokens, recorder.admit(), recorder.sampling, stop, constraint)
+        self.held.setdefault(recorder, []).append(_Asked(recorder, chat, prompt, request, then))
+
+    def _render(self, recorder: Recorder, chat: ChatRequest) -> Rendered:
+        if recorder.earlier:
+            return self.renderer.render(chat, recorder.earlier)
+        if not self._opening or self._opening[0] != chat:
+            self._opening = chat, self.renderer.render(chat)
+        return self._opening[1]
+
+    def pace(self, leases: Mapping[Lease, list[Recorder]]) -> None:
+        self.pacing.release(self, leases)
+
+    def use(self, step: int | None = None) -> None:
+        """That version of the weights, or the newest."""
+        if self.engine.version is not (version := self.weights.load(step)):
+            self.engine.load(version)
+
+    def release(self, recorder: Recorder) -> None:
+        """Give an episode's oldest held request to the engine."""
+        asked = self.held[recorder].pop(0)
+        if not self.held[recorder]:
+            del self.held[recorder]
+        self._running[self.engine.generate(asked.request)] = asked
+
+    def step(self) -> None:
+        for done in self.engine.step():
+            if asked := self._running.pop(done, None):
+                assert done.end_reason
+                call = Call(
+                    asked.prompt.tokens, done.tokens, done.logprobs, done.versions, done.end_reason, done.forced
+                )
+                asked.then(asked.recorder.record(call, self._reply(asked, done)))
+
+    def _reply(self, asked: _Asked, done: Generation) -> Reply:
+        chat, context, stop, renderer = asked.chat, asked.prompt.tokens, asked.request.stop, self.renderer
+        end_reason, plain = done.end_reason or "", Parsed(renderer.reply_text(context, done.tokens, stop), [])
+        parsed = renderer.read_calls(chat, context, done.tokens, stop) if chat.tools else plain
+        if parsed is None or not (parsed.calls or parsed.reasoning):
+            end_reason = "bad_tool_call" if parsed is None and end_reason != "truncated" else end_reason
+            parsed = plain
+        calls = [
+            # Some templates show the id, so it must repeat with the run; and Mistral's insist on nine characters.
+            ToolCall(hashlib.sha256(f"{asked.request.seed}/{number}".encode()).hexdigest()[:9], name, arguments)
+            for number, (name, arguments) in enumerate(parsed.calls[: 1 if chat.one_call else None])
+        ]
+        message = assistant_message(parsed.text, calls, parsed.reasoning)
+        asked.recorder.earlier += renderer.continuations(chat, asked.prompt, done.tokens, message)
+        ending = renderer.reply_text(context, done.tokens, ()) if end_reason == "stop" else ""
+        return Reply(
+            parsed.text,
+            conversation(chat, message),
+            end_reason,
+            calls,
+            id=chat.id,
+            prompt_tokens=len(context),
+            completion_tokens=len(done.tokens),
+            stop_string=next((string for string in stop if string in ending), None),
+        )
+
+    def unfinished(self) -> list[tuple[Recorder, Generation]]:
+        return [(asked.recorder, generation) for generation, asked in self._running.items()]
+
+    def stop(self, recorder: Recorder) -> int:
+        self.held.pop(recorder, None)
+        own = [generation for owner, generation in self.unfinished() if owner is recorder]
+        for generation in own:
+            del self._running[generation]
+            self.engine.abort(generation)
+        return sum(len(generation.tokens) for generation in own)
+
+    def sleep(self) -> None:
+        if not (self.is_exact and self.engine.busy):
+            self.engine.sleep()
+
+
+def assistant_message(text: str, calls: list[ToolCall], reasoning: str | None = None) -> Message:
+    more = {"tool_calls": [call.in_message() for call in calls], "reasoning_content": reasoning}
+    return {"role": "assistant", "content": text} | {key: value for key, value in more.items() if value}
+
+
+def conversation(chat: ChatRequest, reply: Message) -> list[Message]:
+    *before, last = as_messages(chat.prompt)
+    if is_prefilled(chat):
+        return [*before, last | reply | {"content": last["content"] + reply["content"]}]
+    return [*before, last, reply]

@@ -1,0 +1,58 @@
+"""One model call, as it travels between a task or the gateway and whatever plays the model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.tasks.messages import Message, Prompt
+
+Schema = dict[str, Any]  # JSON Schema
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def in_message(self) -> dict[str, Any]:
+        return {"type": "function", "id": self.id, "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass
+class Reply:
+    """The result of a model call."""
+
+    text: str
+    messages: list[Message]  # the conversation so far, this reply included
+    end_reason: str  # "finished", "stop", "truncated" or "bad_tool_call"; from `run` also "stop_tool" or "max_turns"
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reward: float | None = None  # set it to credit this turn
+    id: str = ""  # through the gateway, the response's
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    stop_string: str | None = None
+    index: int = 0  # among the episode's recorded calls
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    prompt: Prompt
+    max_tokens: int | None = None  # 0 only counts the prompt's tokens
+    stop: tuple[str, ...] = ()
+    tools: tuple[Schema, ...] = ()  # each {"type": "function", "function": {"name", "description", "parameters"}}
+    must_call: tuple[str, ...] = ()  # one of these
+    one_call: bool = False  # at most
+    json_schema: Schema | None = None  # of the reply's text
+    continues: bool = True  # a last message that is the assistant's, instead of following it
+    temperature: float | None = None  # a client's wishes, which only a server that does not learn heeds
+    top_p: float | None = None
+    id: str = ""
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools]
+
+
+def tool_schema(name: str, description: str | None, parameters: Schema | None) -> Schema:
+    parameters = parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}

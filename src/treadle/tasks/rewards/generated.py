@@ -1,0 +1,55 @@
+"""The `reasoning_gym` reward."""
+
+import json
+import sys
+from functools import lru_cache
+from typing import Any
+
+from treadle.tasks.sandbox.sandbox import Isolation, Sandbox
+
+SCORE_SECONDS = 5  # for each answer
+# A fork for each answer, so that none can spoil another's score.
+SCORING = f"""
+import json, os, signal, sys, reasoning_gym
+name, options, index, answers = json.load(sys.stdin)
+dataset = reasoning_gym.create_dataset(name, **options)
+entry, verdicts = dataset[index], []
+for answer in answers:
+    if not os.fork():
+        try:
+            os.closerange(1, 3)
+            signal.setitimer(signal.ITIMER_PROF, {SCORE_SECONDS})
+            os._exit(42 if dataset.score_answer(answer, entry) == 1 else 0)
+        finally:
+            os._exit(0)
+    verdicts.append(os.waitstatus_to_exitcode(os.wait()[1]) == 42)
+print("\\n" + json.dumps(verdicts))
+"""
+
+
+def reasoning_gym(
+    completions: list[Any], generator: list[str], index: list[int], isolation: Isolation = "bubblewrap", **_: Any
+) -> list[float]:
+    """1 where the generator gives full marks. Its partial credit, for text that contains the answer, is unused."""
+    from reasoning_gym.dataset import ProceduralDataset
+    from reasoning_gym.utils import extract_answer
+
+    texts = [own if isinstance(own, str) else own[-1]["content"] for own in completions]
+    answers, dataset = [(extract_answer(text) or text).strip() for text in texts], _dataset(generator[0])
+    if type(dataset).score_answer is ProceduralDataset.score_answer:  # it only compares text
+        entry = dataset[index[0]]
+        return [float(dataset.score_answer(answer, entry) == 1) for answer in answers]
+    with Sandbox(seconds=30 + SCORE_SECONDS * len(answers), memory_mb=2048, isolation=isolation) as sandbox:
+        job = json.dumps([*json.loads(generator[0]), index[0], answers])  # several scorers evaluate what they are given
+        result = sandbox.run([sys.executable, "-c", SCORING], job)
+    if not result.ok:
+        raise RuntimeError(f"reasoning-gym's scorer failed ({result.limit or result.exit_code}):\n{result.output}")
+    return [float(verdict) for verdict in json.loads(result.output.splitlines()[-1])]
+
+
+@lru_cache(maxsize=64)
+def _dataset(generator: str) -> Any:
+    from reasoning_gym import create_dataset
+
+    name, options = json.loads(generator)
+    return create_dataset(name, **options)
