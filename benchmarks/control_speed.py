@@ -25,6 +25,7 @@ def sb3_ppo(threads):
     return CARTPOLE | {"package": "stable_baselines3", "algorithm": "PPO", "settings": PPO, "threads": threads}
 
 
+THREADS = {"ppo": (1, 2), "sac": (2,)}  # the first is what Treadle chooses on two cores
 CONTESTS = {
     "ppo": (CARTPOLE, {"SB3, 1 thread": sb3_ppo(1), "SB3, 2 threads": sb3_ppo(2)}),
     "sac": (PENDULUM, {"SBX, updating every step": sac(1), "SBX, 50 updates every 50 steps": sac(50)}),
@@ -36,7 +37,7 @@ def peer(python, job):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def ours(algorithm, job):
+def ours(algorithm, job, threads):
     """Logging included. Steps on which a vector environment only resets do not count."""
     with tempfile.TemporaryDirectory() as folder:
         flags = [
@@ -45,7 +46,7 @@ def ours(algorithm, job):
             f"--algorithm={algorithm}",
             f"--out={folder}",
         ]
-        command = [sys.executable, "-m", "treadle", "train", *flags, "--eval-episodes=0"]
+        command = [sys.executable, "-m", "treadle", "train", *flags, "--eval-episodes=0", f"--threads={threads}"]
         subprocess.run(command, check=True, capture_output=True)
         first, *timed = [line for line in treadle.Run(Path(folder)).metrics if line["env_steps"] >= job["untimed"]]
     resets = sum(line["episodes"] for line in timed) if algorithm == "ppo" else 0
@@ -60,12 +61,15 @@ def main():
     arguments = parser.parse_args()
     for algorithm in arguments.algorithms:
         job, peers = CONTESTS[algorithm]
-        rates = {name: [] for name in ("Treadle", *peers)}
+        own_threads = {f"Treadle, threads={threads}": threads for threads in THREADS[algorithm]}
+        rates = {name: [] for name in (*own_threads, *peers)}
         for _ in range(arguments.rounds):
-            rates["Treadle"].append(round(ours(algorithm, job)))
+            for name, threads in own_threads.items():
+                rates[name].append(round(ours(algorithm, job, threads)))
             for name, own in peers.items():
                 rates[name].append(round(peer(arguments.peer_python, own)["steps_a_second"]))
-        ratio = median(rates["Treadle"]) / max(median(rates[name]) for name in peers)
+        best, theirs = (max(median(rates[name]) for name in side) for side in (own_threads, peers))
+        ratio = best / theirs
         print(json.dumps({"algorithm": algorithm, **rates, "ratio_of_medians": round(ratio, 2)}), flush=True)
 
 
