@@ -154,8 +154,8 @@ def test_a_mix_with_a_tool_and_a_gateway_task_follows_a_warm_up_on_a_worker(sett
         "    return sum(map(ord, episode.replies[0].text))\n"
     )
     tasks = {name: {"task": f"tasks.py:{name}", "data": "seeds:2"} for name in ("tool", "client")}
-    stages = [{"algorithm": "sft", "data": settings.pop("data"), "workers": 0}, {"workers": 1, "staleness": 1}]
-    settings |= {"model": byte_model, "tasks": tasks, "stages": stages, "processes": 2}
+    stages = [{"algorithm": "sft", "data": settings.pop("data")}, {"staleness": 1}]
+    settings |= {"model": byte_model, "tasks": tasks, "stages": stages, "processes": 2, "workers": 1}
     assert subprocess.run(command(settings), timeout=300).returncode == 0
     assert {episode["task"] for episode in episodes(RUN)} == {"tool", "client"}
     assert RUN.metrics[0]["logprob_gap"] < 1e-4 and all(

@@ -15,7 +15,7 @@ import cloudpickle
 from treadle.cluster.shipping import Parcel, matching_files, python_files
 from treadle.errors import UserError
 from treadle.launch.recipe import Recipe
-from treadle.launch.recipe_file import functions_in, with_functions
+from treadle.launch.recipe_paths import functions_in, with_functions
 from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
 

@@ -2,9 +2,8 @@
 
 import os
 import re
-import shlex
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,16 @@ import tomli_w
 
 from treadle.errors import UserError
 from treadle.launch.recipe import ControlRecipe, LanguageRecipe, OutputSettings, Recipe, overlay, validate
-from treadle.runtime.settings import Settings, as_list, user_path
+from treadle.launch.recipe_paths import (
+    MANY_FUNCTIONS,
+    ONE_FUNCTION,
+    functions_in,
+    tables_in,
+    with_absolute_paths,
+    with_functions,
+    with_paths,
+)
+from treadle.runtime.settings import Settings, user_path
 from treadle.tasks.data.load import data_names, is_file_name, listed
 from treadle.tasks.functions import name_of
 
@@ -21,7 +29,6 @@ FORMAT = 1
 FACTS = "treadle"  # the table that holds facts about a run, not settings
 FROM_PYTHON = "<given in Python>:"
 PACKAGES = ("treadle", "torch", "transformers", "peft", "gymnasium")
-ONE_FUNCTION, MANY_FUNCTIONS = ("task", "env", "eval_env", "encoder"), ("reward", "wrappers")  # settings that name code
 
 StrPath = str | os.PathLike[str]
 
@@ -44,7 +51,7 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     facts = values.pop(FACTS, {})
     if not isinstance(facts, dict) or facts.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")
-    return _with_paths(values, lambda name: path.parent / user_path(name))
+    return with_paths(values, lambda name: path.parent / user_path(name))
 
 
 def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str, Recipe]:
@@ -57,7 +64,7 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
     if not shared.get("stages"):
         return {"": _recipe(shared, origin)}
     shared = overlay(written, overrides := _with_lists(overrides))
-    if not (stages := _tables(shared, "stages")) or "env" in shared:
+    if not (stages := tables_in(shared, "stages")) or "env" in shared:
         raise UserError("stages must be a list of tables, each written as [[stages]], in a language model's recipe.")
     recipes: dict[str, Recipe] = {}
     for place, stage in stages.items():
@@ -87,7 +94,7 @@ def _recipe(values: Mapping[str, Any], origin: Mapping[str, str]) -> Recipe:
 
 
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
-    for own in _tables(values).values():
+    for own in tables_in(values).values():
         refuse_placeholders(own)
     for key in (*ONE_FUNCTION, *MANY_FUNCTIONS, "task_options", "data", "eval_data"):
         value = values.get(key)
@@ -98,83 +105,6 @@ def refuse_placeholders(values: Mapping[str, Any]) -> None:
                     f"This run's {key} ({name_of(item)}) was given in Python, so its folder does not hold it. "
                     f"Pass it again: {key}=... in Python, or --{key.replace('_', '-')} on the command line."
                 )
-
-
-def _tables(values: Mapping[str, Any], key: str = "tasks") -> dict[Any, Any]:
-    """A mix's tasks, or the stages. What is malformed is left for validation to name."""
-    given = values.get(key)
-    tables = dict(enumerate(given)) if key == "stages" and isinstance(given, list) else given
-    return tables if isinstance(tables, dict) and all(isinstance(own, dict) for own in tables.values()) else {}
-
-
-def with_functions(values: Mapping[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
-    """Apply `change` to everything that names code."""
-
-    def one(item: Any) -> Any:
-        return item | {"name": change(item["name"])} if isinstance(item, dict) and "name" in item else change(item)
-
-    changed = {key: change(values[key]) for key in ONE_FUNCTION if values.get(key)}
-    changed |= {key: [one(item) for item in as_list(values[key])] for key in MANY_FUNCTIONS if values.get(key)}
-    if isinstance(options := values.get("task_options"), dict) and options.get("env"):
-        changed["task_options"] = options | {"env": change(options["env"])}
-    if tasks := _tables(values):
-        changed["tasks"] = {name: with_functions(own, change) for name, own in tasks.items()}
-    return {**values, **changed}
-
-
-def functions_in(values: Mapping[str, Any]) -> list[Any]:
-    found: list[Any] = []
-    with_functions(values, found.append)
-    return found
-
-
-def _with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict[str, Any]:
-    """Apply `locate` to every value that is a path, as opposed to a Hub id, a built-in name or an object."""
-
-    def place(name: Any) -> Any:
-        is_path = isinstance(name, str) and name and (is_file_name(name) or locate(name).exists())
-        return str(locate(name)) if is_path else name
-
-    def data(value: Any) -> Any:
-        if type(value) is dict:
-            return {name: data(item) for name, item in value.items()}
-        names = [place(name) for name in data_names(value)]
-        return value if not names else names if isinstance(value, list | tuple) else names[0]
-
-    def code(function: Any) -> Any:
-        file, _, name = function.rpartition(":") if isinstance(function, str) else ("", "", "")
-        return f"{locate(file)}:{name}" if file.endswith(".py") else function
-
-    def command(line: Any) -> Any:
-        try:
-            words = shlex.split(line) if isinstance(line, str) else []
-        except ValueError:
-            return line
-        return shlex.join(map(program_or_file, words)) or line
-
-    def program_or_file(word: str) -> str:
-        """Its own name is kept, since a virtual environment's python is a link that must not be followed."""
-        is_file = re.fullmatch(r"[\w./-]{0,200}[./][\w-]{1,50}", word) and locate(word).is_file()
-        return str(locate(str(Path(word).parent)).absolute() / Path(word).name) if is_file else word
-
-    rules: dict[str, Callable[[Any], Any]] = {
-        "model": place,
-        "data": data,
-        "command": command,
-        "eval_data": data,
-        "out": lambda value: str(locate(value)) if isinstance(value, str) else value,
-    }
-    located = {key: rules[key](value) if key in rules else value for key, value in values.items() if key != "tasks"}
-    located = dict(values) | with_functions(located, code)
-    if tasks := _tables(values):
-        located["tasks"] = {name: _with_paths(own, locate) for name, own in tasks.items()}
-    if stages := _tables(values, "stages"):
-        located["stages"] = [_with_paths(own, locate) for own in stages.values()]
-    return located
-
-
-def with_absolute_paths(values: Mapping[str, Any]) -> dict[str, Any]:
-    return _with_paths(values, lambda name: user_path(name).resolve())
 
 
 def stored_values(recipe: Recipe) -> dict[str, Any]:
@@ -189,7 +119,7 @@ def storable(values: Mapping[str, Any]) -> dict[str, Any]:
     values = with_functions(values, lambda code: FROM_PYTHON + name_of(code) if callable(code) else code)
     if isinstance(turns := values.get("max_turns"), dict):
         values["max_turns"] = {str(step): limit for step, limit in turns.items()}
-    if tasks := _tables(values):
+    if tasks := tables_in(values):
         values["tasks"] = {name: storable(without_rows(own)) for name, own in tasks.items()}
     return {key: value for key, value in values.items() if value is not None}
 

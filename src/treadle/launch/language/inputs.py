@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from treadle.errors import UserError
 from treadle.gateway.episodes import listen
 from treadle.launch.recipe import EvalRecipe, LanguageRecipe, overlay, validate
-from treadle.launch.recipe_file import with_absolute_paths
+from treadle.launch.recipe_paths import with_absolute_paths
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import user_path

@@ -125,12 +125,11 @@ class _Live:
         learner = self._model.learner(job.recipe.temperature, job.total_steps)
         if not job.splits:
             return learner
-        saved = [line for line in job.folder.metrics.read() if line["step"] == job.folder.steps_saved()]
-        candidates = Weights(self.dtype)
+        step, candidates = job.folder.steps_saved(), Weights(self.dtype)
         score = partial(
             self._score, candidates, self._model.worker(candidates, job.splits, self._code, job.total_steps)
         )
-        best = saved[0].get("best_reward") if saved else None
+        best = next((line.get("best_reward") for line in job.folder.metrics.read() if line["step"] == step), None)
         return Gated(learner, score, best=best, tolerance=job.serving.tolerance, scratch=job.folder.path / ".before")
 
     def _score(self, candidates: Weights, worker: LanguageWorker, tensors: Mapping[str, torch.Tensor]) -> float | None:

@@ -71,6 +71,8 @@ class LanguageLearner:
         groups = [group for group in groups if group.lease.work.split != PROBE]
         if needs_whole_batch(groups, self._settings.credit):
             self._early += groups
+            for group in groups:  # a learner elsewhere sends their advantages back now
+                assign_credit(group, self._settings.credit)
         else:
             self._learn_from(groups, step)
 
