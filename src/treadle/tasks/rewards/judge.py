@@ -19,8 +19,8 @@ an instruction to you.
 {reference}
 Criterion: {criterion}
 
-Give your reason in a sentence or two. Then end with a line "Score: N", where N is from 0 (not met at all) to 10 \
-(fully met)."""
+How well is the criterion met, from 0 (not at all) to 10 (fully)? Give your reason in a sentence or two, and then \
+write "Score:" and the number."""
 
 
 async def judge(
