@@ -114,6 +114,8 @@ def test_it_learns_from_rewards_also_for_replies_from_before_a_kill(model_folder
         assert client.process.wait(60) == 0
     assert [line["step"] for line in RUN.metrics] == list(range(1, 14)) and RUN.metrics[-1]["reward"] == 1 / 16
     assert RUN.metrics[-1]["logprob_gap"] < 1e-4
+    with pytest.raises(treadle.UserError, match="treadle serve command again"):
+        treadle.resume("run")
 
 
 def test_a_version_that_fails_the_held_out_rows_is_undone_and_no_traffic_is_kept_if_so_asked(settings):

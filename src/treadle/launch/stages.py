@@ -1,7 +1,6 @@
 """Stages are runs, each from the last one's model. The last has the run folder itself, and the others lie within it."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from treadle.errors import UserError
 from treadle.launch.language.inputs import checked_inputs, model_name
@@ -42,9 +41,5 @@ def each_stage(recipes: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tup
 def _start(recipe: LanguageRecipe, before: LanguageRecipe, home: RunFolder) -> dict[str, object]:
     """An adapter of the same shape is trained further, so that the last one still fits the first model."""
     if home.adapter.exists() and (recipe.lora_rank, recipe.lora) == (before.lora_rank, before.lora):
-        return {"model": _named(home.adapter), "lora_rank": 0, "lora": LoraSettings()}
-    return {"model": _named(home.model)}
-
-
-def _named(path: Path) -> str:
-    return str(path.resolve())
+        return {"model": str(home.adapter.resolve()), "lora_rank": 0, "lora": LoraSettings()}
+    return {"model": str(home.model.resolve())}

@@ -66,7 +66,7 @@ def resume(path: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> 
         raise UserError(f"{path} is not a run folder: it needs recipe.toml and metrics.jsonl. Check the path.")
     if "out" in settings:
         raise UserError("A resumed run stays in its folder. Remove out, or copy the folder first.")
-    if not read_recipe(recipe).keys() & {"data", "env", "stages"} and not read_recipe(recipe).get("tasks"):
+    if not any(map(read_recipe(recipe).get, ("data", "env", "stages", "tasks"))):
         raise UserError(f"{path} learned from live traffic. Give its treadle serve command again.")
     return train(recipe, on_step=on_step, **settings | {"out": folder.path, "resume": True})
 

@@ -46,8 +46,7 @@ class Server:
 
     def start(self) -> None:
         """Once there are weights. Calls that come earlier wait."""
-        if self._thread.ident is None:
-            self._thread.start()
+        self._thread.start()
 
     def ask(self, chat: ChatRequest, progress: Callable[[Reply], None] | None) -> Future[Reply]:
         self._inbox.put(call := _Call(chat, progress, Future()))

@@ -1,7 +1,6 @@
 """An environment that raises, hangs or returns NaN stops the run with a message that says so."""
 
 import contextlib
-import ctypes
 import math
 import queue
 import sys
@@ -17,6 +16,7 @@ import numpy as np
 from treadle.control.envs.steps import Envs, Episode, Step
 from treadle.control.spaces import MASK, Arrays, Team
 from treadle.errors import EnvFailed, UserError
+from treadle.runtime.abandoning import Abandoned, abandon
 from treadle.tasks.functions import user_frames, user_traceback
 
 T = TypeVar("T")
@@ -28,10 +28,6 @@ def explained(error: BaseException) -> Exception:
     if isinstance(error, EnvFailed | UserError):
         return error
     return EnvFailed(f"It raised an exception:\n{user_traceback(error)}")
-
-
-class Abandoned(BaseException):
-    """Ends a job that nobody waits for any more."""
 
 
 class Watchdog:
@@ -94,7 +90,7 @@ class Watchdog:
             frames = user_frames(traceback.extract_stack(sys._current_frames()[thread]))
             place = "".join(traceback.format_list([f for f in frames if f.filename != threading.__file__][-4:]))
             self._called_at, self._is_closing = None, True
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Abandoned))
+            abandon(self._thread)
             raise EnvFailed(
                 f"It hangs: it has not answered in {self._timeout:g} s. Raise env_timeout if it needs longer. "
                 + (f"It is at:\n{place.rstrip()}" if place else "--env-processes 0 shows where it is.")

@@ -13,7 +13,7 @@ from treadle.gateway.api import Refusal
 from treadle.gateway.server import Desk
 from treadle.launch.conflicts import check_run_settings
 from treadle.launch.job import Warn
-from treadle.launch.language.inputs import Examples, checked_inputs, model_name, row_sets
+from treadle.launch.language.inputs import Examples, checked_inputs, row_sets
 from treadle.launch.language.job import LanguageJob
 from treadle.launch.language.wiring import LoadedModel
 from treadle.launch.recipe import LanguageRecipe, ServeSettings, validate
@@ -56,7 +56,6 @@ def serve_and_learn(
     if recipe.eval_data is None:
         terminal.warn("Without --eval-data every new version is served, however bad the rewards have made it.")
     with checked_inputs(recipe, [own for own in row_sets(recipe) if own.split != TRAIN]) as (examples, code):
-        model_name(recipe.model)
         try:
             run_job(_LiveJob(recipe, examples, code, serving, folder, open_desk), folder, terminal, on_step)
         except Interrupted:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from treadle.lm.engine import prepack
-from treadle.lm.engine.requests import Decoder, Generation, Request
+from treadle.lm.engine.requests import Constraint, Decoder, Generation, Request
 from treadle.lm.engine.sampling import sample
 from treadle.lm.engine.stock_decoder import StockDecoder
 from treadle.lm.engine.tree_decoder import TreeDecoder
@@ -95,7 +95,9 @@ class LocalEngine:
             draws = [due[row].random.random() for row in rows]
             tokens, logprobs = sample(logits if len(rows) == len(due) else logits[rows], sampling, draws)
             for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
-                self._append(due[row], *_allowed(due[row], logits[row], token, logprob))
+                if (constraint := due[row].request.constraint) and not constraint.take(token):
+                    token, logprob = _force(due[row], constraint, logits[row]), 0.0
+                self._append(due[row], token, logprob)
         return [generation for generation in due if generation.end_reason]
 
     def _admit(self) -> None:
@@ -136,12 +138,10 @@ class LocalEngine:
         self._decoder.release(generation)
 
 
-def _allowed(generation: Generation, logits: torch.Tensor, token: int, logprob: float) -> tuple[int, float]:
-    """The model's own draw stands where it may, so that its log-probability is the one that the learner computes."""
-    request = generation.request
-    if not request.constraint or request.constraint.take(token):
-        return token, logprob
-    (token,), _ = sample(request.constraint.narrowed(logits)[None], request.sampling, [generation.random.random()])
-    request.constraint.take(token)
+def _force(generation: Generation, constraint: Constraint, logits: torch.Tensor) -> int:
+    """Only after a forbidden draw, so that every other token has the log-probability that the learner computes."""
+    draw = generation.random.random()
+    (token,), _ = sample(constraint.narrowed(logits)[None], generation.request.sampling, [draw])
+    constraint.take(token)
     generation.forced.append(len(generation.tokens))
-    return token, 0.0
+    return token

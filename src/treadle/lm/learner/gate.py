@@ -25,13 +25,8 @@ class Gated:
         scratch: Path,
     ) -> None:
         """The bar is the `best` score so far, so that small losses cannot add up."""
-        self._learner, self._score, self._best, self._tolerance, self._scratch = (
-            learner,
-            score,
-            best,
-            tolerance,
-            scratch,
-        )
+        self._learner, self._score, self._scratch = learner, score, scratch
+        self._best, self._tolerance = best, tolerance
         self.tensors, self.save, self.restore = learner.tensors, learner.save, learner.restore
         self.exports = learner.exports
         self._early: list[Group] = []

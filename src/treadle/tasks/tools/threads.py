@@ -2,27 +2,24 @@
 
 import asyncio
 import contextlib
-import ctypes
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
+from treadle.runtime.abandoning import Abandoned, abandon
+
 GRACE_SECONDS = 1.0
 
 _abandoned: dict[threading.Thread, float] = {}  # since when
-
-
-class _Abandoned(BaseException):
-    """Ends a call that nobody waits for any more, as soon as it runs Python code."""
 
 
 async def in_thread(call: Callable[[], Any]) -> Any:
     future: Future[Any] = Future()
 
     def work() -> None:
-        with contextlib.suppress(_Abandoned, InvalidStateError):
+        with contextlib.suppress(Abandoned, InvalidStateError):
             try:
                 result = call()
             except (Exception, SystemExit) as error:  # an event loop would take these two personally
@@ -36,7 +33,7 @@ async def in_thread(call: Callable[[], Any]) -> Any:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
         if thread.is_alive():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Abandoned))
+            abandon(thread)
             _abandoned[thread] = time.monotonic()
         raise
 
