@@ -1,7 +1,8 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
+GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo test install docs
+.PHONY: demo test install docs gpu
 
 demo: .venv/.installed
 	test -f quickstart/recipe.toml || $(BIN)/treadle init orders quickstart
@@ -14,6 +15,11 @@ test: .venv/.installed
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/pytest -q --numprocesses 2 --ignore tests/cluster
 	$(BIN)/pytest -q tests/cluster
+
+# With the project and pytest installed already, since it may have no network.
+gpu:
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q tests/gpu
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu.py
 
 install: .venv/.installed
 

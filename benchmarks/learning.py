@@ -36,11 +36,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--staleness", type=int, default=0)
+    parser.add_argument("flags", nargs="*", help="for `treadle train`, after `--`")
     arguments, scores = parser.parse_args(), []
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
             recipe, run = treadle.init("orders", folder), treadle.Run(Path(folder, "run"))
-            flags = [f"--seed={seed}", f"--staleness={arguments.staleness}", f"--out={run.path}"]
+            flags = [f"--seed={seed}", f"--staleness={arguments.staleness}", f"--out={run.path}", *arguments.flags]
             started = time.perf_counter()
             subprocess.run([sys.executable, "-m", "treadle", "train", recipe, *flags], check=True, stdout=sys.stderr)
             wall, (first, *steps) = time.perf_counter() - started, run.metrics
@@ -49,6 +50,9 @@ def main():
                 "seed": seed,
                 "exact_before": first["eval_reward/exact"],
                 "exact_after": scores[-1],
+                "reward_by_5_steps": [
+                    round(fmean(s["reward"] for s in steps[i : i + 5]), 2) for i in range(0, len(steps), 5)
+                ],
                 "training_seconds": round(sum(line["step_seconds"] for line in steps)),
                 "wall_seconds": round(wall),
                 "dropped_as_stale": sum(line.get("dropped/stale", 0) for line in steps),

@@ -31,7 +31,7 @@ from treadle.tasks.settings import RewardSettings
 class Engine:
     """A reply is ids, or text that the end token follows. It grows by a token a step."""
 
-    version = None
+    version, takes_constraints = None, True
 
     def __init__(self, tokenizer, replies):
         self.tokenizer, self.running, self.contexts = tokenizer, {}, []

@@ -4,6 +4,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from treadle.lm.engine.endings import Endings
 from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.episodes import Call, Trajectory
@@ -103,10 +104,10 @@ def publish(source, step=0, dtype=torch.float32):
     return weights.load()
 
 
-def engine(source, *, dtype=torch.float32, tree=None, end_tokens=(END,), cache_tokens=10**6):
+def engine(source, *, dtype=torch.float32, tree=None, end_tokens=(END,), cache_tokens=10**6, **options):
     tree = check_parity(source).tree if tree is None else tree
-    spell = tokenizer().decode
-    made = LocalEngine(source, dtype=dtype, tree=tree, end_tokens=end_tokens, spell=spell, cache_tokens=cache_tokens)
+    endings = Endings(end_tokens, tokenizer().decode)
+    made = LocalEngine(source, dtype=dtype, tree=tree, endings=endings, cache_tokens=cache_tokens, **options)
     made.load(publish(source, dtype=dtype))
     return made
 
@@ -124,7 +125,7 @@ def learner(source, *, temperature=1.0, dtype=torch.float32, pack_tokens=4096, a
         tokenizer(),
         LearnerSettings(**{"lr": 1e-3} | settings),
         parity=check_parity(source),
-        hardware=Hardware(torch.device("cpu"), dtype),
+        hardware=Hardware(source.device, dtype),
         temperature=temperature,
         total_steps=1000,
         pack_tokens=pack_tokens,

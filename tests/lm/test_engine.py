@@ -6,9 +6,10 @@ import tiny
 import torch
 
 from treadle import RunFailed
-from treadle.lm.engine import cache, prepack, tree_decoder
+from treadle.lm.engine import cache, tree_decoder
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.engine.sampling import sample
+from treadle.lm.kernels import linear
 from treadle.lm.models import trainable, with_new_adapter
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.weights import Version
@@ -61,6 +62,32 @@ def test_requests_that_join_and_leave_at_random_under_a_small_cache(architecture
     tiny.finish(engine, [])
     assert sum(bool(generation.end_reason) for generation in generations) > 65
     assert_sampled_from(model, [generation for generation in generations if generation.tokens])
+
+
+@both_decoders
+def test_a_full_cache_preempts_the_youngest_which_go_on_unchanged(tree, monkeypatch):
+    model, requests = tiny.model(), [Request([*PROMPT, 20 + seed // 2], 100, seed) for seed in range(6)]
+    expected = tiny.finish(tiny.engine(model, tree=tree, end_tokens=()), requests)
+    capacities, keep = [0], cache.TreeCache.keep
+    monkeypatch.setattr(cache.TreeCache, "keep", lambda c, *args: capacities.append(c.capacity) or keep(c, *args))
+    engine, paused = tiny.engine(model, tree=tree, end_tokens=(), cache_tokens=250), set()
+    generations = [engine.generate(request) for request in requests]
+    while engine.busy:
+        before = [len(generation.tokens) for generation in generations]
+        engine.step()
+        paused |= {i for i, g in enumerate(generations) if not g.end_reason and 0 < before[i] == len(g.tokens)}
+    assert paused and 0 not in paused
+    assert max(capacities) == (250 if tree else 0)
+    assert [generation.tokens for generation in generations] == [generation.tokens for generation in expected]
+
+
+def test_the_prefix_that_was_used_longest_ago_is_evicted_first():
+    model = tiny.model()
+    counts = count_tokens(model)
+    engine = tiny.engine(model, tree=True, cache_tokens=60)
+    for first in (4, 5, 6, 4, 7, 4, 5):
+        tiny.finish(engine, [Request([first] * 20, 1, 0)])
+    assert counts == [20, 20, 20, 1, 20, 1, 20]
 
 
 @both_decoders
@@ -142,8 +169,8 @@ def test_sampling_works_where_prepacking_does_not(monkeypatch):
     def missing(_):
         raise AttributeError("no mkldnn in this build")
 
-    monkeypatch.setattr(prepack, "_pack", missing)
-    monkeypatch.setattr(prepack, "_works", prepack._works.__wrapped__)
+    monkeypatch.setattr(linear, "pack", missing)
+    monkeypatch.setattr(linear, "_works", linear._works.__wrapped__)
     model = tiny.model()
     assert_sampled_from(model, tiny.finish(tiny.engine(model), [Request(PROMPT, 5, 0)]))
 
@@ -159,7 +186,8 @@ def test_sampling_works_where_prepacking_does_not(monkeypatch):
 )
 def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, expected):
     draws = [index / 1000 for index in range(1000)] + [1 - 2**-53]
-    tokens, logprobs = sample(torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(draws), -1), sampling, draws)
+    logits = torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(draws), -1)
+    tokens, logprobs = zip(*sample(logits, [sampling] * len(draws), draws), strict=True)
     assert [Counter(tokens)[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.003)
     assert torch.tensor(logprobs).exp().tolist() == pytest.approx([expected[token] for token in tokens], abs=1e-6)
     assert all(expected[token] for token in tokens)
@@ -167,4 +195,4 @@ def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, exp
 
 def test_logits_that_are_not_finite_stop_the_run():
     with pytest.raises(RunFailed, match="not finite"):
-        sample(torch.tensor([[0.0, torch.nan]]), Sampling(), [0.5])
+        sample(torch.tensor([[0.0, torch.nan]]), [Sampling()], [0.5])

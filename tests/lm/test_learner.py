@@ -166,7 +166,8 @@ def test_a_prompt_beyond_the_budget_is_not_repeated_for_each_short_answer():
     assert [len(pack.tokens) for pack in pack_calls(calls, 50, branching=True)] == [108]
 
 
-def test_no_tensor_of_logits_outgrows_a_chunk_and_few_are_kept_for_the_backward_pass():
+def test_no_tensor_of_logits_outgrows_a_chunk_and_few_are_kept_for_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 2**23)
     vocabulary, length = 150_000, 480
     model, sizes, saved = tiny.model(vocab_size=vocabulary), [], []
     learner = tiny.learner(model)

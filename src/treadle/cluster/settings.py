@@ -15,14 +15,14 @@ class ClusterSettings(Settings):
 
     worker_cpus: float | None = Field(None, ge=0)
     """Cores for each worker; by default an even share of the cluster's."""
-    worker_gpus: float | None = Field(None, ge=0, le=1)
-    """GPUs for each worker, at most 1; by default 1 if the cluster has any, or a share if it has too few."""
+    worker_gpus: float | None = Field(None, ge=0)
+    """GPUs for each worker; by default 1, or a share if there are too few. More need `server.tensor_parallel`."""
     worker_labels: dict[str, str] = {}
     """Ray node labels that a worker's node must have, such as `--set cluster.worker_labels.pool=spot`."""
     learner_cpus: float | None = Field(None, ge=0)
     """As `worker_cpus`, for each rank."""
     learner_gpus: float | None = Field(None, ge=0, le=1)
-    """As `worker_gpus`, for each rank."""
+    """As `worker_gpus`, for each rank; at most 1."""
     learner_labels: dict[str, str] = {}
     """As `worker_labels`, for each rank."""
     reward_cpus: float | None = Field(None, ge=0)

@@ -48,13 +48,27 @@ def _check_language(recipe: LanguageRecipe) -> None:
         raise UserError("A command needs the gateway, which cannot answer a task that runs inline. Remove inline.")
     if recipe.deterministic and recipe.credit.duration_cap:
         raise UserError("credit.duration_cap lets time decide the gradient, so it cannot be deterministic. Keep one.")
+    _check_server(recipe)
     has_held_out = any(own.get("eval_data") is not None for own in (dict(recipe), *recipe.tasks.values()))
     _check_evaluation(recipe, LANGUAGE_FIGURES, None if has_held_out else "held-out rows. Set --eval-data")
+
+
+def _check_server(recipe: LanguageRecipe) -> None:
+    if recipe.has_server and recipe.deterministic:
+        raise UserError(f"{recipe.engine} batches by timing, so it cannot be deterministic. Use --engine builtin.")
+    split, given = recipe.server.tensor_parallel if recipe.has_server else 1, recipe.cluster.worker_gpus or 1
+    if recipe.worker_range[1] and recipe.device != "cpu" and max(1, given) != split:
+        raise UserError(
+            f"A worker gets {given:g} GPU (cluster.worker_gpus), and its engine would use {split} "
+            "(server.tensor_parallel, with --engine vllm or sglang). Make them equal."
+        )
 
 
 def _check_control(recipe: ControlRecipe) -> None:
     if recipe.steps and recipe.env_steps:
         raise UserError("Both steps and env_steps are set. Keep one of them.")
+    if (recipe.cluster.worker_gpus or 0) > 1:
+        raise UserError("cluster.worker_gpus cannot be above 1 in a control run, whose workers use one device.")
     if recipe.cluster.places_rewards:
         raise UserError("cluster.reward_ settings do not apply to a control run, whose workers hold the environments.")
     _check_evaluation(recipe, CONTROL_FIGURES, None if recipe.eval_episodes else "evaluations. Raise eval_episodes")

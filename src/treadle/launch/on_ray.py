@@ -63,7 +63,7 @@ def on_ray(job: Job, folder: RunFolder, warn: Warn, stack: ExitStack) -> Parts:
     load = job.for_nodes(placement)
 
     def blueprint(role: Role, seat: Seat) -> Blueprint:
-        seat = replace(seat, neighbours=round(1 / role.gpus)) if role.gpus else seat
+        seat = replace(seat, neighbours=max(1, round(1 / role.gpus))) if role.gpus else seat
         return Blueprint(load, seat, "cuda" if role.gpus else "cpu", threads_of(job, role.threads))
 
     build = blueprint(placement.learner, learning).learner

@@ -15,7 +15,14 @@ from treadle.control.settings import (
     UpdateSettings,
 )
 from treadle.errors import UserError, did_you_mean
-from treadle.lm.settings import EvalSettings, GroupSettings, LearnerSettings, ModelSettings, PromptSettings
+from treadle.lm.settings import (
+    EngineSettings,
+    EvalSettings,
+    GroupSettings,
+    LearnerSettings,
+    ModelSettings,
+    PromptSettings,
+)
 from treadle.runtime.settings import RunSettings, Settings, as_list
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Data, DataSettings, Function, MixedTask, PathOrValue, RewardSettings
@@ -92,6 +99,7 @@ class LanguageRecipe(
     PromptSettings,
     GroupSettings,
     LearnerSettings,
+    EngineSettings,
     RunSettings,
     ScaleSettings,
     OutputSettings,
@@ -139,7 +147,14 @@ class ProviderSettings(Settings):
 
 
 class EvalRecipe(
-    ModelSettings, DataSettings, RewardSettings, PromptSettings, EvalSettings, ScoreSettings, ProviderSettings
+    ModelSettings,
+    DataSettings,
+    RewardSettings,
+    PromptSettings,
+    EvalSettings,
+    ScoreSettings,
+    EngineSettings,
+    ProviderSettings,
 ):
     pass
 
@@ -159,7 +174,7 @@ class ServeSettings(Settings):
     """How far a version's reward on `eval_data` may be below the best so far, for it to be served."""
 
 
-class ServeRecipe(ServeSettings, ModelSettings, PromptSettings):
+class ServeRecipe(ServeSettings, ModelSettings, PromptSettings, EngineSettings):
     pass
 
 

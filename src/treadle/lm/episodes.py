@@ -20,6 +20,7 @@ class Call:
     versions: list[tuple[int, int]]  # (first token, version) of each stretch
     end_reason: str
     forced: list[int] = field(default_factory=list)  # the places of tokens that a constraint chose, which carry no loss
+    routes: str = ""  # the experts that each token was sent to; see `routing.encode_routes`
 
     @property
     def chosen(self) -> list[bool]:

@@ -23,9 +23,6 @@ class Hardware:
     def __str__(self) -> str:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
-
     def memory(self) -> tuple[int, int]:
         """Free and total bytes on the device."""
         if self.device.type == "cuda":

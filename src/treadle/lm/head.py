@@ -1,15 +1,19 @@
 """The output head, run only where it is needed: its logits are by far a model's largest tensor."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from treadle.lm.models import Model
+from treadle.runtime.machine import to_device
 
-CHUNK_LOGITS = 2**24  # 64 MB in float32
-KEPT_CHUNKS = 6  # for the backward pass; any more are computed again there
+CHUNK_LOGITS = 2**25  # 64 MB in bfloat16
+KEPT_CHUNKS = 8  # for the backward pass; any more are computed again there
+CPU_BLOCK_LOGITS = 2**19  # in float32 at once, so that they stay in the processor's cache
 
 
 def _forward(model: Model, inputs: dict[str, Any], select: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -17,9 +21,9 @@ def _forward(model: Model, inputs: dict[str, Any], select: Callable[[torch.Tenso
         return model(**inputs)
 
 
-def logits_at(model: Model, inputs: dict[str, Any], rows: list[int]) -> torch.Tensor:
+def logits_at(model: Model, inputs: dict[str, Any], rows: torch.Tensor) -> torch.Tensor:
     """The model's own logits [rows, vocabulary] at some positions of its single row."""
-    return _forward(model, inputs, lambda hidden: hidden[:, rows]).logits[0]
+    return _forward(model, inputs, lambda hidden: hidden.index_select(1, rows)).logits[0]
 
 
 def hidden_states(model: Model, inputs: dict[str, Any]) -> torch.Tensor:
@@ -27,7 +31,7 @@ def hidden_states(model: Model, inputs: dict[str, Any]) -> torch.Tensor:
     seen = []
 
     def keep(hidden: torch.Tensor) -> torch.Tensor:
-        seen.append(hidden[0])
+        seen.append(hidden.squeeze(0))
         return hidden[:, :0]
 
     _forward(model, inputs, keep)
@@ -46,28 +50,55 @@ def head_logits(model: Model, hidden: torch.Tensor) -> torch.Tensor:
     return logits
 
 
+class _Logprobs(torch.autograd.Function):
+    """`log_softmax(logits / temperature)[at, tokens]` in float32, without a float32 copy of all the logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: torch.Tensor, at: torch.Tensor, tokens: torch.Tensor, temperature: float
+    ) -> torch.Tensor:
+        size = max(1, CPU_BLOCK_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+        probabilities, log_sums = torch.empty_like(logits), []
+        for block, kept in zip(logits.split(size), probabilities.split(size), strict=True):
+            scaled = block.float() if temperature == 1 else block.float() / temperature
+            kept.copy_(exact := scaled.softmax(-1))
+            log_sums.append(scaled.amax(-1) - exact.amax(-1).log())
+        logprobs = logits[at, tokens].float() / temperature - torch.cat(log_sums)[at]
+        ctx.save_for_backward(probabilities, logprobs, at, tokens)
+        ctx.temperature = temperature
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        probabilities, logprobs, at, tokens = ctx.saved_tensors
+        upstream = upstream / ctx.temperature
+        by_row = upstream.new_zeros(len(probabilities)).index_add_(0, at, upstream)
+        gradient = probabilities * -by_row.to(probabilities.dtype)[:, None]
+        # In float32: for a likely token this is a small difference of large numbers.
+        gradient[at, tokens] = (upstream - by_row[at] * logprobs.exp()).to(gradient.dtype)
+        return gradient, None, None, None
+
+
 def chunked_logprobs(
     to_logits: Callable[[torch.Tensor], torch.Tensor],
     states: torch.Tensor,  # [tokens, width]
-    rows: torch.Tensor,  # [targets], on the CPU: the token that predicts each target
-    targets: torch.Tensor,  # [targets], on the CPU
+    rows: np.ndarray,  # [targets]: the token that predicts each target
+    targets: np.ndarray,
     temperature: float,
     vocabulary: int,
 ) -> torch.Tensor:
     """Log-probabilities [targets]. The memory for logits is bounded, in the backward pass too."""
 
-    def score(chunk: torch.Tensor, at: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        logits = to_logits(chunk).float()
-        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)[at, tokens]
+    def score(chunk: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
+        return _Logprobs.apply(to_logits(chunk), *pairs, temperature)
 
-    distinct, place = rows.unique(return_inverse=True)  # a branching token predicts several targets
-    size, device = max(1, CHUNK_LOGITS // vocabulary), states.device
-    chunks = states.index_select(0, distinct.to(device)).split(size)
-    parts, order = [], []
-    for index, chunk in enumerate(chunks):
-        chosen = (place // size == index).nonzero()[:, 0]
-        arguments = (chunk, (place[chosen] % size).to(device), targets[chosen].to(device))
-        is_kept = index >= len(chunks) - KEPT_CHUNKS  # the last, whose backward passes come first
-        parts.append(score(*arguments) if is_kept else checkpoint(score, *arguments, use_reentrant=False))
-        order.append(chosen)
-    return torch.cat(parts)[torch.cat(order).argsort().to(device)]
+    # A branching token predicts several targets, and equal answers repeat a target.
+    distinct, places = np.unique(rows, return_inverse=True)
+    pairs, order = np.unique(np.stack([places, targets]), axis=1, return_inverse=True)
+    count = math.ceil(len(distinct) / max(1, CHUNK_LOGITS // vocabulary))
+    size, parts = math.ceil(len(distinct) / count), []
+    for index, chunk in enumerate(states.index_select(0, to_device(distinct, states.device)).split(size)):
+        own = to_device(pairs[:, pairs[0] // size == index] - [[index * size], [0]], states.device)
+        is_kept = index >= count - KEPT_CHUNKS  # the last, whose backward passes come first
+        parts.append(score(chunk, own) if is_kept else checkpoint(score, chunk, own, use_reentrant=False))
+    return torch.cat(parts).index_select(0, to_device(order.ravel(), states.device))

@@ -11,7 +11,7 @@ from treadle.lm.models import ModelFiles
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.machine import Seat
 
-PACK_TOKENS = {"cpu": 1536, "cuda": 16384}  # beyond these, larger passes gain nothing
+PACK_TOKENS = {"cpu": 5120, "cuda": 16384}  # beyond these, larger passes gain nothing
 MIN_PACK_TOKENS = 256
 WORKSPACE_BYTES = 400 * 2**20  # chunks of logits and other short-lived tensors
 
@@ -27,31 +27,41 @@ class MemoryPlan:
     cache_per_token: int
     activations_per_token: int  # 0 without a learner
     remedy: str
+    prepacks: bool  # the sampler may hold a second copy of the weights, which is faster
 
     @classmethod
     def estimate(
-        cls, files: ModelFiles, hardware: Hardware, learner: LearnerSettings | None, seat: Seat
+        cls,
+        files: ModelFiles,
+        hardware: Hardware,
+        learner: LearnerSettings | None,
+        seat: Seat,
+        server: float | None = None,
     ) -> "MemoryPlan":
+        """`server` is the share of the device that an inference server takes, if one samples."""
         model, config, size = files.skeleton(), files.config.get_text_config(), hardware.dtype.itemsize
         count, is_cpu = sum(parameter.numel() for parameter in model.parameters()), hardware.device.type == "cpu"
         rank = learner and (learner.lora_rank or files.adapter_rank)
         matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
         trained = rank * sum(sum(matrix.shape) for matrix in matrices) if rank else count if learner else 0
 
+        # A frozen base that a learner shares stands once. Placement must not decide a deterministic rounding.
+        prepacks = is_cpu and server is None and not (rank and (seat.learns or seat.deterministic))
+
         def fixed_bytes(seat: Seat) -> int:
             if seat.samples:  # the weights, their prepacked form, and older versions
-                fixed = size * (count * (1 + is_cpu) + trained * (seat.versions - 1))
+                fixed = size * (count * (1 + prepacks) + trained * (seat.versions - 1))
             else:  # the frozen weights, and the versions that it serves
                 fixed = size * (count + trained * is_cpu * seat.versions) // seat.ranks
             if learner and seat.learns:
                 # float32 weights, gradients and AdamW's two moments, and the KL term's reference.
                 fixed += trained * (16 + 4 * bool(learner.kl_coef)) // seat.ranks
-                if size == 2:  # autocast's copies; on the CPU, an adapter's merged export is in float32 too
+                if size == 2:  # the working copy; on the CPU, an adapter's merged export is in float32 too
                     fixed += trained * size + (count * 2 if rank and is_cpu else 0)
             return fixed
 
         free, total = hardware.memory()
-        spare = free // seat.neighbours - fixed_bytes(seat) - WORKSPACE_BYTES
+        spare = free // seat.neighbours - int(total * (server or 0)) - fixed_bytes(seat) - WORKSPACE_BYTES
         if seat.deterministic:  # batch sizes follow from it and change the rounding, so only the machine may decide it
             spare = total // 2 - fixed_bytes(Seat(ranks=seat.ranks))
         cache, activations = _bytes_per_token(config, size)
@@ -59,7 +69,9 @@ class MemoryPlan:
         if learner and not rank:
             remedy = "Train an adapter with --lora-rank 16, or choose a smaller model."
         activations *= bool(learner and seat.learns)
-        return cls(free, total, max(0, spare), fixed_bytes(seat) + WORKSPACE_BYTES, cache, activations, remedy)
+        return cls(
+            free, total, max(0, spare), fixed_bytes(seat) + WORKSPACE_BYTES, cache, activations, remedy, prepacks
+        )
 
     @property
     def least(self) -> int:
@@ -67,7 +79,7 @@ class MemoryPlan:
 
     @property
     def cache_tokens(self) -> int:
-        """A third of what is spare: the cache briefly needs more while it grows."""
+        """A third of what is spare: growing the cache and gathering from it briefly need more."""
         return max(4096, self.spare // 3 // self.cache_per_token)
 
     @property

@@ -1,14 +1,16 @@
 """The start-up check that admits a model to the fast paths, by comparing them with its stock forward."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import transformers
 
-from treadle.lm.attention import Plan, Span, use_tree_attention
+from treadle.lm.attention.plan import Plan, use_tree_attention
+from treadle.lm.attention.spans import Span
 from treadle.lm.head import head_logits, hidden_states, logits_at
 from treadle.lm.models import Model, clone, unwrapped
+from treadle.lm.routing import Experts, find_experts, has_experts
 
 # The error of the logits as a share of their spread, by the dtype of the weights.
 TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1}
@@ -19,6 +21,7 @@ PREFIX, BRANCH = 8, 8  # tokens
 class Parity:
     chunked_head: bool  # `head_logits` gives the model's own logits
     why_not_tree: str | None
+    experts: Experts | None = None  # if it has routes that can be replayed
 
     @property
     def tree(self) -> bool:
@@ -27,8 +30,16 @@ class Parity:
 
 @torch.no_grad()
 def check_parity(model: Model) -> Parity:
+    model = unwrapped(model)
+    parity = _check_tree(clone(model, lambda parameter: parameter))
+    if not has_experts(model):
+        return parity
+    probe, tokens = clone(model, lambda parameter: parameter), torch.arange(PREFIX, device=model.device)[None]
+    return replace(parity, experts=find_experts(probe, lambda: probe(input_ids=tokens, use_cache=False)))
+
+
+def _check_tree(model: Model) -> Parity:
     """Run a prefix with two branches as one tree, and each branch as a row of its own."""
-    model = clone(unwrapped(model), lambda parameter: parameter)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     tokens = np.random.default_rng(0).integers(min(vocabulary, 1000), size=PREFIX + 2 * BRANCH)
     first, second = np.arange(PREFIX + BRANCH), np.r_[:PREFIX, PREFIX + BRANCH : len(tokens)]
@@ -50,10 +61,10 @@ def check_parity(model: Model) -> Parity:
         return Parity(True, "some of its layers carry a state from token to token")
     if not model.is_backend_compatible():
         return Parity(True, "its attention cannot be replaced")
-    plan = Plan([Span(first, len(first)), Span(second, BRANCH)], model.device)
+    plan = Plan(tokens.tolist(), [Span(first, len(first)), Span(second, BRANCH)], model.device)
     try:
         use_tree_attention(model)
-        tree = logits_at(model, plan.inputs(tokens), list(range(len(tokens))))
+        tree = logits_at(model, plan.inputs(), torch.arange(len(tokens), device=model.device))
     except Exception as error:  # any model's code may refuse in its own way
         return Parity(True, f"tree attention failed in it ({error})")
     # A window longer than this probe would not show in the logits.

@@ -12,6 +12,7 @@ from treadle.lm.grammars import Grammars
 from treadle.lm.pacing import Pacing
 from treadle.lm.recorder import Recorder
 from treadle.lm.rendering import Rendered, Renderer, is_prefilled
+from treadle.lm.routing import encode_routes
 from treadle.lm.settings import PromptSettings
 from treadle.lm.tool_formats import Parsed
 from treadle.runtime.groups import Lease
@@ -84,8 +85,9 @@ class EngineSampler:
         return self.engine.busy if self.is_exact else self.engine.saturated
 
     def ask(self, recorder: Recorder, chat: ChatRequest, then: Then) -> None:
-        if chat.tools and not (self.renderer.tool_format.is_native or recorder.trajectory.notices):
-            recorder.trajectory.notices.append(TEXT_FORMAT_NOTICE)
+        notices = recorder.trajectory.notices
+        if chat.tools and not (self.renderer.tool_format.is_native or TEXT_FORMAT_NOTICE in notices):
+            notices.append(TEXT_FORMAT_NOTICE)
         try:
             prompt = self._render(recorder, chat)
         except (BadRequest, ContextFull) as error:
@@ -99,6 +101,8 @@ class EngineSampler:
             )
         max_tokens = min(self.settings.max_tokens, chat.max_tokens or room, room)
         stop, constraint = (*self.settings.stop, *chat.stop), self._grammars.constraint(chat)
+        if constraint and not self.engine.takes_constraints:
+            raise BadRequest("tool_choice and response_format are enforced only with --engine builtin")
         request = Request(prompt.tokens, max_tokens, recorder.admit(), recorder.sampling, stop, constraint)
         self.held.setdefault(recorder, []).append(_Asked(recorder, chat, prompt, request, then))
 
@@ -129,8 +133,15 @@ class EngineSampler:
             if asked := self._running.pop(done, None):
                 assert done.end_reason
                 call = Call(
-                    asked.prompt.tokens, done.tokens, done.logprobs, done.versions, done.end_reason, done.forced
+                    asked.prompt.tokens,
+                    done.tokens,
+                    done.logprobs,
+                    done.versions,
+                    done.end_reason,
+                    done.forced,
+                    encode_routes(done.routes),
                 )
+                asked.recorder.trajectory.notices += done.notices
                 asked.then(asked.recorder.record(call, self._reply(asked, done)))
 
     def _reply(self, asked: _Asked, done: Generation) -> Reply:

@@ -1,5 +1,6 @@
 """Settings of models, sampling, evaluation and learning."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -23,6 +24,39 @@ class ModelSettings(Settings):
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a CUDA device if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in. `auto` is bfloat16 where the hardware has it. Trained weights are always float32."""
+
+
+class ServerSettings(Settings):
+    """vLLM or SGLang"""
+
+    program: Annotated[str | None, PathOrValue] = None
+    """The server's program, such as `vllm-env/bin/vllm`; by default the engine's name on `PATH`."""
+    tensor_parallel: int = Field(1, ge=1)
+    """GPUs that each server splits the model over."""
+    args: Annotated[list[str], BeforeValidator(lambda line: shlex.split(line) if isinstance(line, str) else line)] = []
+    """More arguments for the server, as a list or one line. They come last, so they override Treadle's."""
+    env: dict[str, Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]] = {}
+    """Variables for the server alone, such as `--set server.env.CUDA_VISIBLE_DEVICES=1`."""
+    timeout: float = Field(900.0, gt=0)
+    """Seconds that the server may take to start, to load weights, or to send any token."""
+
+    @property
+    def has_own_gpus(self) -> bool:
+        return "CUDA_VISIBLE_DEVICES" in self.env
+
+
+class EngineSettings(Settings):
+    """The engine"""
+
+    engine: Literal["builtin", "vllm", "sglang"] = "builtin"
+    """What samples. Treadle starts `vllm` or `sglang` itself, one server for each worker."""
+    cache_tokens: int | None = Field(None, ge=1)
+    """The most tokens in the built-in engine's KV cache; by default what fits a third of the spare memory."""
+    server: ServerSettings = Field(default_factory=ServerSettings)
+
+    @property
+    def has_server(self) -> bool:
+        return self.engine != "builtin"
 
 
 class PromptSettings(Settings):
@@ -117,6 +151,8 @@ class LearnerSettings(Settings):
     """The largest weight that a token gets for being likelier under the learner than under the sampler."""
     pack_tokens: int | None = Field(None, ge=1)
     """Tokens in one backward pass; by default what suits the device and its memory. The gradient is the same."""
+    replay_routes: bool = True
+    """In a mixture of experts, learn through the experts that the built-in engine chose for each token (R3)."""
     lora_rank: int = Field(0, ge=0)
     """Train a LoRA adapter of this rank; 0 trains all weights. An adapter given as `model` is trained further."""
     lora: LoraSettings = Field(default_factory=LoraSettings)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -38,6 +39,11 @@ def find_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UserError(f"device: PyTorch sees no {device} on this machine. Use --device auto.")
     return device
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Without waiting for the work that is queued on the device."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def usable_cores() -> int:

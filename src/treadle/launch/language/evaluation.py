@@ -16,7 +16,7 @@ from treadle.launch.terminal import Terminal
 from treadle.launch.text import count
 from treadle.lm.episodes import scored
 from treadle.lm.reporting import figures
-from treadle.lm.settings import PromptSettings
+from treadle.lm.settings import EngineSettings, PromptSettings
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.settings import user_path
@@ -41,7 +41,7 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
         from treadle.lm.worker import LanguageWorker, Split
         from treadle.runtime.rollouts import Rollouts
 
-        sampler, name, said = _remote(recipe, stack) if recipe.base_url else _local(recipe, examples, terminal)
+        sampler, name, said = _remote(recipe, stack) if recipe.base_url else _local(recipe, examples, terminal, stack)
         split = Split.for_evaluation(examples[EVAL], recipe)
         terminal.say(f"Evaluating {name}: {count(len(split.examples), 'row')}")
         worker = LanguageWorker(sampler, code, {EVAL: split}, recipe.seed, 0, recipe.max_calls)
@@ -67,17 +67,21 @@ def _check_model(recipe: EvalRecipe, *, is_run: bool) -> None:
         raise UserError(
             f"{recipe.model} supplies the task and the rows. Name the provider's model with --remote-model."
         )
+    elif recipe.has_server:
+        raise UserError("With base_url the provider samples, so engine does not apply. Remove it.")
     elif recipe.top_k:
         raise UserError("top_k cannot be sent to another provider. Remove it.")
 
 
-def _local(recipe: EvalRecipe, examples: Examples, terminal: Terminal) -> tuple["Sampler", str, list[str]]:
+def _local(
+    recipe: EvalRecipe, examples: Examples, terminal: Terminal, stack: ExitStack
+) -> tuple["Sampler", str, list[str]]:
     """And its name, and the kinds of warning that were given already."""
     from treadle.launch.language.wiring import LoadedModel, Policy, describe
     from treadle.runtime.weights import Weights
 
     policy = Policy(recipe, examples, terminal.warn)
-    loaded, weights = LoadedModel(policy, recipe.seed, terminal.warn), Weights(policy.hardware.dtype)
+    loaded, weights = LoadedModel(policy, recipe.seed, terminal.warn, stack), Weights(policy.hardware.dtype)
     weights.publish(0, {})
     return loaded.sampler(weights), describe(policy, loaded.facts), policy.warned_of
 
@@ -110,7 +114,8 @@ def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> tuple[dict[str
         raise UserError(
             f"{'That task of the' if tasks else 'The'} run {model} has {problem}. Name the rows to score with --data."
         )
-    shared = {key: stored[key] for key in stored.keys() & EvalRecipe.model_fields.keys() - {"temperature"}}
+    own = {"temperature", *EngineSettings.model_fields}  # a run may be scored where its engine is not installed
+    shared = {key: stored[key] for key in stored.keys() & EvalRecipe.model_fields.keys() - own}
     return shared | stored.get("eval", {}) | {"data": held_out}, given
 
 

@@ -68,7 +68,7 @@ class LanguageJob:
         self._policy = Policy(recipe, self._examples, warn, seat)
 
     def load(self, warn: Warn, stack: ExitStack) -> _Loaded:
-        model = LoadedModel(self._policy, self.recipe.seed, warn)
+        model = LoadedModel(self._policy, self.recipe.seed, warn, stack)
         return _Loaded(self.recipe, model, self.total_steps, (self._examples, self._code))
 
     def for_nodes(self, placement: "Placement") -> LoadOnNode:
@@ -121,7 +121,7 @@ class _OnNode:
             code = user_code(recipe, self._start_pool(recipe), needed=self.has_code)  # first: it may find no room
             inputs = self.portable.cargo(), code
         policy = Policy(recipe.model_copy(update={"device": device}), {}, warn, seat, base)
-        return _Loaded(recipe, LoadedModel(policy, recipe.seed, warn), self.total_steps, inputs)
+        return _Loaded(recipe, LoadedModel(policy, recipe.seed, warn, stack), self.total_steps, inputs)
 
     def _start_pool(self, recipe: LanguageRecipe) -> Callable[..., Pool]:
         from treadle.cluster.rewards import RemotePool

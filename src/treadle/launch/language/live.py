@@ -36,6 +36,7 @@ from treadle.tasks.scoring import UserCode
 
 DEFAULTS = {"steps": ENDLESS, "prompts_per_step": 16, "staleness": 8, "checkpoint_every": 1, "group_timeout": 1e9}
 IDLE = {"data", "epochs", "tasks", "stages", "group_size", "algorithm", "credit", "keep_best", "deterministic"}
+ON_A_SERVER = {"engine", "server"}
 HELD_OUT_SECONDS = 3600
 ON_RAY = {"workers", "max_workers", "learners", "ray", "cluster"}
 
@@ -47,7 +48,7 @@ def serve_and_learn(
     terminal: Terminal,
     on_step: OnStep | None,
 ) -> None:
-    for key in values.keys() & (IDLE | ON_RAY):
+    for key in values.keys() & (IDLE | ON_RAY | ON_A_SERVER):
         raise UserError(f"'{key}' does not apply to learning from live traffic. Remove it.")
     forgetful = {} if serving.log_traffic else {"keep_episodes": 0}
     recipe = validate(LanguageRecipe, {**DEFAULTS, **values, **forgetful, "resume": True})
@@ -79,7 +80,7 @@ class _LiveJob(LanguageJob):
         self.splits = {name: Split.for_evaluation(rows, recipe.eval) for name, rows in examples.items()}
 
     def load(self, warn: Warn, stack: ExitStack) -> Any:
-        return _Live(self, LoadedModel(self._policy, self.recipe.seed, warn), self._code, warn, stack)
+        return _Live(self, LoadedModel(self._policy, self.recipe.seed, warn, stack), self._code, warn, stack)
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
         return ReplySource(), worker

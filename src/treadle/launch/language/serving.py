@@ -75,9 +75,9 @@ def _serve(recipe: ServeRecipe, open_desk: Open, terminal: Terminal) -> None:
     from treadle.runtime.weights import Weights
 
     policy = Policy(recipe, {}, terminal.warn)
-    loaded, weights = LoadedModel(policy, 0, terminal.warn), Weights(policy.hardware.dtype)
-    weights.publish(0, {})
     with ExitStack() as stack:
+        loaded, weights = LoadedModel(policy, 0, terminal.warn, stack), Weights(policy.hardware.dtype)
+        weights.publish(0, {})
         server = stack.enter_context(closing(Server(loaded.sampler(weights), terminal.warn)))
         stop = stack.enter_context(StopRequest(terminal.show_stopping))
         server.start()

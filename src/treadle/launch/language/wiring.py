@@ -1,6 +1,8 @@
 """Builds a language run's parts from a recipe. Importing this module imports torch and transformers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,8 +13,12 @@ from treadle.launch.language.inputs import Examples, imitates, model_name
 from treadle.launch.recipe import EvalRecipe, LanguageRecipe, ServeRecipe
 from treadle.lm.demonstrations import before_reply, demonstrate
 from treadle.lm.diagnoses import Diagnoses
+from treadle.lm.engine.endings import Endings
 from treadle.lm.engine.engine import LocalEngine
-from treadle.lm.engine.requests import Sampling
+from treadle.lm.engine.requests import Engine, Sampling
+from treadle.lm.engine.server.dialects import Launch
+from treadle.lm.engine.server.engine import ServerEngine
+from treadle.lm.engine.server.process import find_program
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.memory import MemoryPlan
@@ -20,8 +26,16 @@ from treadle.lm.models import ModelFiles, trainable, with_new_adapter
 from treadle.lm.pacing import CONTINUOUS, LOCKSTEP
 from treadle.lm.parity import check_parity
 from treadle.lm.rendering import Renderer
+from treadle.lm.routing import has_experts
 from treadle.lm.samplers import EngineSampler
-from treadle.lm.settings import LearnerSettings, LoraSettings, ModelSettings, PromptSettings
+from treadle.lm.settings import (
+    EngineSettings,
+    LearnerSettings,
+    LoraSettings,
+    ModelSettings,
+    PromptSettings,
+    ServerSettings,
+)
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.machine import Seat, tune_allocator
@@ -33,6 +47,7 @@ from treadle.tasks.scoring import UserCode
 RENDERED_UP_FRONT = 2000  # rows of each split; a later row's problem is counted when its turn comes
 DEFAULT_LR, DEFAULT_ADAPTER_LR = 1e-5, 1e-4
 ALONE = Seat()
+SERVER_SHARE = {True: 0.85, False: 0.3}  # of the memory: alone on its GPUs, or beside a learner or on a CPU
 
 
 class Policy:
@@ -47,13 +62,15 @@ class Policy:
         moved_base: str | None = None,
     ) -> None:
         self.files, self.seat = ModelFiles.find(model_name(recipe.model), moved_base), seat
-        self.hardware = Hardware.choose(recipe.part(ModelSettings))
+        self.hardware, self.engine = Hardware.choose(recipe.part(ModelSettings)), recipe.part(EngineSettings)
         self.prompts = recipe.part(PromptSettings)
         self.renderer = Renderer(self.files, self.prompts)
         self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, LanguageRecipe) else None
-        self._imitates = bool(self.learning and self.learning.algorithm == "sft")
+        self.imitates = bool(self.learning and self.learning.algorithm == "sft")
         self.prompt_lengths = {name: own for name in examples if (own := self._measure(name, examples[name], warn))}
-        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat)
+        self.learns = bool(self.learning and seat.learns)
+        self.launch = self._launch(warn) if seat.samples else None
+        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat, self._place_server())
         if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
             warn(shortage)
 
@@ -61,6 +78,36 @@ class Policy:
     def warned_of(self) -> list[str]:
         is_long = any(max(lengths) >= self.renderer.context for lengths in self.prompt_lengths.values())
         return ["prompt_too_long"] if is_long else []
+
+    def _launch(self, warn: Callable[[str], None]) -> Launch | None:
+        """How to start the engine's server, if it has one."""
+        engine, files = self.engine, self.files
+        if not engine.has_server:
+            if engine.server != ServerSettings():
+                warn("[server] has no effect without --engine vllm or --engine sglang.")
+            return None
+        if engine.cache_tokens:
+            warn(f"cache_tokens has no effect on {engine.engine}. Size its cache with server.args.")
+        find_program(engine)
+        is_alone = self.hardware.device.type == "cuda" and (engine.server.has_own_gpus or not self.learns)
+        return Launch(
+            model=files.base,
+            on_cpu=self.hardware.device.type == "cpu",
+            dtype=str(self.hardware.dtype).removeprefix("torch."),
+            context=self.renderer.context if files.context or self.prompts.max_context else None,
+            lora_rank=files.adapter_rank or (self.learning.lora_rank if self.learning else 0),
+            tensor_parallel=engine.server.tensor_parallel,
+            memory_share=round(SERVER_SHARE[is_alone] / self.seat.neighbours, 3),
+        )
+
+    def _place_server(self) -> float | None:
+        """The share of this process's device that its server takes."""
+        if not self.launch:
+            return None
+        if self.hardware.device.type == "cuda" and not self.learns:  # the model is here only to be passed on
+            self.hardware = replace(self.hardware, device=torch.device("cpu"))
+            return 0.0
+        return 0.0 if self.engine.server.has_own_gpus else self.launch.memory_share
 
     def _resolved(self, settings: LearnerSettings) -> LearnerSettings:
         if self.files.adapter and (settings.lora_rank or settings.lora != LoraSettings()):
@@ -71,7 +118,7 @@ class Policy:
         return settings.model_copy(update={"lr": default if settings.lr is None else settings.lr})
 
     def chat_of(self, split: str, example: Example) -> ChatRequest:
-        if not (self._imitates and split == TRAIN):
+        if not (self.imitates and split == TRAIN):
             return ChatRequest(example.prompt)
         return ChatRequest(before_reply(example, len(example.prompt) - 1), tools=example.answer, continues=False)
 
@@ -108,8 +155,8 @@ class Facts(NamedTuple):
 class LoadedModel:
     """A policy in memory."""
 
-    def __init__(self, policy: Policy, seed: int, warn: Callable[[str], None]) -> None:
-        self.policy, self._seed = policy, seed
+    def __init__(self, policy: Policy, seed: int, warn: Callable[[str], None], stack: ExitStack) -> None:
+        self.policy, self._seed, self._stack = policy, seed, stack
         files, hardware, learning, seat = policy.files, policy.hardware, policy.learning, policy.seat
         if hardware.device.type == "cpu":
             tune_allocator(min(policy.memory.free, 3 * policy.memory.least))
@@ -126,6 +173,10 @@ class LoadedModel:
                 f"This model runs on its stock cache and unpacked rows, because {self.parity.why_not_tree}. "
                 "The results are the same, but slower."
             )
+        self._replays = bool(learning and learning.replay_routes and has_experts(self.model))
+        if self._replays and not policy.imitates and (policy.engine.has_server or not self.parity.experts):
+            why = "that needs the built-in engine" if self.parity.experts else "its routers choose in an unknown way"
+            warn(f"This model's expert routes are not replayed, because {why}. Watch logprob_gap.")
         self.facts = Facts(hardware, self.parity.tree, sum(p.numel() for p in trainable(self.model).values()))
 
     def worker(self, weights: Weights, splits: Mapping[str, Split], code: UserCode, total_steps: int) -> LanguageWorker:
@@ -135,16 +186,24 @@ class LoadedModel:
 
     def sampler(self, weights: Weights) -> EngineSampler:
         policy = self.policy
-        engine = LocalEngine(
+        pacing = LOCKSTEP if policy.seat.deterministic else CONTINUOUS
+        return EngineSampler(self._engine(), weights, policy.renderer, policy.prompts, pacing)
+
+    def _engine(self) -> Engine:
+        policy = self.policy
+        endings = Endings(policy.files.end_tokens, policy.renderer.spell)
+        if policy.launch:
+            engine = ServerEngine(self.model, policy.files.tokenizer, policy.engine, policy.launch, endings)
+            return self._stack.enter_context(closing(engine))
+        return LocalEngine(
             self.model,
             dtype=policy.hardware.dtype,
             tree=self.parity.tree,
-            end_tokens=policy.files.end_tokens,
-            spell=policy.renderer.spell,
-            cache_tokens=policy.memory.cache_tokens,
+            endings=endings,
+            cache_tokens=policy.engine.cache_tokens or policy.memory.cache_tokens,
+            prepacks=policy.memory.prepacks,
+            experts=self.parity.experts if self._replays else None,
         )
-        pacing = LOCKSTEP if policy.seat.deterministic else CONTINUOUS
-        return EngineSampler(engine, weights, policy.renderer, policy.prompts, pacing)
 
     def learner(self, temperature: float, total_steps: int) -> LanguageLearner:
         policy = self.policy
@@ -184,4 +243,5 @@ def diagnoses_for(
 
 def describe(policy: Policy, facts: Facts) -> str:
     trained = f", {facts.trained:,} trained parameters" if facts.trained else ""
-    return f"{policy.files.adapter or policy.files.base} on {facts.hardware}{trained}"
+    engine = f", sampled by {policy.engine.engine}" if policy.engine.has_server else ""
+    return f"{policy.files.adapter or policy.files.base} on {facts.hardware}{trained}{engine}"

@@ -1,12 +1,17 @@
 """The engine's contract."""
 
 import random
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from treadle.runtime.weights import Version
+
+STRAGGLERS = 16  # so few generations leave most of the device idle
+LAST_TOKENS = 16  # so few cost less to finish than to compute again under new weights
 
 
 @dataclass(frozen=True)
@@ -46,13 +51,30 @@ class Generation:
     versions: list[tuple[int, int]] = field(default_factory=list)  # (first token, version) of each stretch
     end_reason: str | None = None  # "finished", "stop" or "truncated"
     forced: list[int] = field(default_factory=list)  # the places where the constraint overruled the model
+    routes: list[np.ndarray] = field(default_factory=list)  # stretches of [tokens read, layers, experts per token]
+    notices: list[str] = field(default_factory=list)  # for the user
 
     def __post_init__(self) -> None:
         self.random = random.Random(self.request.seed)  # its own, so that its neighbours do not change its draws
 
+    @property
+    def left(self) -> int:
+        return self.request.max_tokens - len(self.tokens)
+
+    @property
+    def routed(self) -> int:
+        """Tokens whose routes are on record. They stay, also when the tokens are computed again."""
+        return sum(map(len, self.routes))
+
+
+def are_many(running: Collection[Generation]) -> bool:
+    """More than a few long stragglers."""
+    return len(running) > STRAGGLERS or 0 < max((generation.left for generation in running), default=0) <= LAST_TOKENS
+
 
 class Engine(Protocol):
     version: Version | None
+    takes_constraints: bool
 
     def generate(self, request: Request) -> Generation:
         """Queue a request. Its result fills as the engine steps."""
@@ -76,7 +98,7 @@ class Engine(Protocol):
         """Empty the cache."""
 
     def sleep(self) -> None:
-        """Free the cache and whatever else `wake` can rebuild."""
+        """Make room for a learner on the same device: free what `wake` can rebuild."""
 
     def wake(self) -> None: ...
 

@@ -8,11 +8,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from treadle.lm.engine.requests import Generation
 from treadle.lm.models import Model
+from treadle.lm.routing import Routing
 
 
 @dataclass
@@ -22,8 +24,8 @@ class _Cohort:
 
 
 class StockDecoder:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, routing: Routing | None) -> None:
+        self._model, self._routing = model, routing
         takes = inspect.signature(model.forward).parameters
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
         self._cohorts: list[_Cohort] = []
@@ -59,4 +61,9 @@ class StockDecoder:
         output = self._model(input_ids=torch.tensor(inputs, device=device), **cohort.cache, **self._options)
         cohort.cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         cohort.rows = dict(zip(members, rows, strict=True))
+        if self._routing:
+            routes = self._routing.taken().unflatten(0, (len(inputs), -1)).cpu().numpy()
+            for member, row in cohort.rows.items():
+                unrecorded = len(member.request.context) + len(member.tokens) - member.routed
+                member.routes = [np.concatenate([*member.routes, routes[row, -unrecorded:]])]
         return output.logits[rows, -1]

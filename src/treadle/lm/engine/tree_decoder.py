@@ -1,55 +1,99 @@
 """Decodes all running generations as one tree: one forward pass for new prompts and next tokens alike."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 import torch
 
-from treadle.lm.attention import Plan, Span, use_tree_attention
+from treadle.lm.attention.plan import Plan, use_tree_attention
+from treadle.lm.attention.spans import Span, round_up
 from treadle.lm.engine.cache import TreeCache
+from treadle.lm.engine.graphs import Graphs
 from treadle.lm.engine.requests import Generation
 from treadle.lm.head import logits_at
 from treadle.lm.models import Model
+from treadle.lm.routing import Routing
+from treadle.runtime.machine import to_device
 
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # in one pass; longer prompts take several
 NO_PATH = np.empty(0, np.int64)
 
 
+@dataclass
+class _Pass:
+    tokens: list[int] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    due: dict[Generation, int] = field(default_factory=dict)  # the row whose logits give its next token
+
+
 class TreeDecoder:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, cache_tokens: int, routing: Routing | None) -> None:
+        self._model, self._device, self._cache_tokens, self._routing = model, model.device, cache_tokens, routing
         use_tree_attention(model)
-        self.reset()
+        self._cache, self._graphs = TreeCache(cache_tokens), Graphs()
+        self._paths: dict[Generation, np.ndarray] = {}  # the cache slots of the tokens that the model has seen
+        self._is_all_flash = False  # only then do the shapes of passes repeat
 
     def reset(self) -> None:
-        self._cache = TreeCache()
-        self._paths: dict[Generation, np.ndarray] = {}  # the cache slots of the tokens that the model has seen
+        for generation in list(self._paths):
+            self.release(generation)
+        self._cache = TreeCache(self._cache_tokens)
+        self._graphs.clear()
 
     def release(self, generation: Generation) -> None:
-        self._cache.release(self._paths.pop(generation, NO_PATH))
+        self._cache.release(path := self._paths.pop(generation, NO_PATH))
+        if self._routing and len(unrecorded := path[generation.routed :]):
+            generation.routes.append(self._cache.kept("routes")[to_device(unrecorded, self._device)].cpu().numpy())
 
     def advance(self, running: list[Generation]) -> tuple[list[Generation], torch.Tensor]:
-        device = self._model.device
-        spans: list[Span] = []
-        tokens: list[int] = []
-        due: dict[Generation, int] = {}  # the row whose logits give its next token
-        row_of: dict[int, int] = {}  # by slot, for this pass
-        budget = PREFILL_TOKENS[device.type] + len(running)
+        capacity, work = self._cache.capacity, self._gather(running)
+        if self._cache.capacity != capacity:
+            self._graphs.clear()
+        rows = np.array(list(work.due.values()), np.int64)
+        if self._is_all_flash and self._graphs.are_possible and len(work.tokens) == len(work.spans):
+            logits = self._replay(work.tokens, work.spans)
+        else:
+            distinct, rows = np.unique(rows, return_inverse=True)
+            plan = self._plan(work.tokens, work.spans)
+            logits, self._is_all_flash = self._forward(plan, to_device(distinct, self._device)), plan.is_all_flash
+        is_in_order = np.array_equal(rows, np.arange(len(logits)))
+        return list(work.due), logits if is_in_order else logits.index_select(0, to_device(rows, self._device))
+
+    def _gather(self, running: list[Generation]) -> _Pass:
+        work, budget = _Pass(), PREFILL_TOKENS[self._device.type] + len(running)
+        row_of: dict[int, int] = {}  # by slot
         for generation in running:
-            if len(tokens) >= budget:
+            if (row := len(work.tokens)) >= budget:
                 break
             path, context = self._paths.get(generation, NO_PATH), generation.request.context
             unseen = context[len(path) :] + generation.tokens[max(0, len(path) - len(context)) :]
-            longer, new = self._cache.extend(path, unseen, budget - len(tokens))
+            longer, new = self._cache.extend(path, unseen, budget - row)
             self._paths[generation], followed = longer, len(longer) - len(path)
             if followed == len(unseen) and longer[-1] not in row_of:
                 new = max(new, 1)  # the cache has the last token's keys, but not its logits
             if new:
-                row_of.update(zip(longer[-new:].tolist(), range(len(tokens), len(tokens) + new), strict=True))
-                spans.append(Span(longer, new))
-                tokens += unseen[followed - new : followed]
+                row_of.update(zip(longer[-new:].tolist(), range(row, row + new), strict=True))
+                work.spans.append(Span(longer, new))
+                work.tokens += unseen[followed - new : followed]
             if followed == len(unseen):
-                due[generation] = row_of[longer[-1]]  # generations that agree so far share a row
+                work.due[generation] = row_of[longer[-1]]  # generations that agree so far share a row
+        return work
 
-        self._cache.write_to(torch.tensor(list(row_of), device=device))
-        rows, shared = np.unique(np.array(list(due.values()), np.int64), return_inverse=True)
-        logits = logits_at(self._model, Plan(spans, device, self._cache).inputs(tokens), rows.tolist())
-        return list(due), logits[shared.tolist()]
+    def _plan(self, tokens: list[int], spans: list[Span]) -> Plan:
+        self._cache.writes = to_device(np.concatenate([path[-new:] for path, new in spans]), self._device)
+        return Plan(tokens, spans, self._device, self._cache)
+
+    def _forward(self, plan: Plan, rows: torch.Tensor) -> torch.Tensor:
+        logits = logits_at(self._model, plan.inputs(), rows)
+        if self._routing:
+            self._cache.keep("routes", self._routing.taken())
+        return logits
+
+    def _replay(self, tokens: list[int], spans: list[Span]) -> torch.Tensor:
+        """Logits for each token. The last is repeated up to a round number, so that few shapes occur."""
+        padding = round_up(max(8, len(tokens)), 1) - len(tokens)
+        plan = self._plan(tokens + tokens[-1:] * padding, spans + spans[-1:] * padding)
+        rows, calls = torch.arange(len(tokens) + padding, device=self._device), plan.paths.calls
+        inputs = [plan.tokens_and_depths, self._cache.writes, rows]
+        inputs += [tensor for call in calls for tensor in (call.slots, call.query_starts, call.key_starts)]
+        return self._graphs.run(lambda: self._forward(plan, rows), inputs, tuple(call.max_keys for call in calls))

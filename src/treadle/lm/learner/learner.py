@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from treadle.algorithms.losses import CORRECTIONS, importance_ratios, kl_to_reference, policy_gradient
@@ -17,11 +18,13 @@ from treadle.lm.hardware import Hardware
 from treadle.lm.learner.credit import across_the_batch, assign_credit, needs_whole_batch
 from treadle.lm.learner.optimiser import Optimiser
 from treadle.lm.learner.packing import Pack, pack_for_ranks
+from treadle.lm.learner.precision import WorkingCopy
 from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.learner.scorer import Scorer
 from treadle.lm.parity import Parity
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.groups import PROBE, Group, Metrics
+from treadle.runtime.machine import to_device
 
 TOKEN_SUMS = ("tokens", "fresh_tokens", "gap", "drift", "kl", "capped", "surprise")
 
@@ -45,7 +48,7 @@ class LanguageLearner:
         """A pack of more than `activation_tokens` recomputes its activations in the backward pass."""
         self._tokenizer, self._settings, self._device = tokenizer, settings, hardware.device
         self._pack_tokens, self._activation_tokens = pack_tokens, activation_tokens
-        self._ranks = ShardingRanks(hardware.device)
+        self._ranks = ShardingRanks(hardware)
         self._whole_model = self._ranks.gatherer(model)
         self._exports = {"adapter": models.save_adapter} if models.has_adapter(model) else {}
         # The weights that were sampled and scored are the rounded ones. Unrounded, they would be another model.
@@ -53,9 +56,11 @@ class LanguageLearner:
         self._exports["model"] = models.save_merged  # last: it needs a float32 copy of the model, and may fail for it
         self._reference = None
         if settings.kl_coef:  # the model as it is now, adapter included, before any checkpoint is restored
-            start = models.clone(model, lambda p: p.detach().clone() if p.requires_grad else p)
+            start = models.clone(model, lambda p: p.to(hardware.dtype, copy=True) if p.requires_grad else p)
             self._reference = self._ranks.shard(Scorer(start, parity, hardware, temperature))
-        self._scorer = self._ranks.shard(Scorer(model, parity, hardware, temperature))
+        self._working = WorkingCopy(model, hardware.dtype if self._ranks.size == 1 else None)  # FSDP2 makes its own
+        scorer = Scorer(self._working.model, parity, hardware, temperature, replays=settings.replay_routes)
+        self._scorer = self._ranks.shard(scorer)
         self._trainable = models.trainable(model)
         self._optimiser = Optimiser(self._trainable, settings, total_steps, self._ranks)
         self._sums: Counter[str] = Counter()  # over the step so far
@@ -115,6 +120,7 @@ class LanguageLearner:
         if not credits:
             return Counter()
         packs = pack_for_ranks(credits, self._pack_tokens, self._ranks.size, branching=self._scorer.parity.tree)
+        self._working.refresh()
         totals = torch.zeros(len(TOKEN_SUMS), device=self._device)
         for pack in packs[self._ranks.rank :: self._ranks.size]:
             try:
@@ -134,7 +140,7 @@ class LanguageLearner:
             for call in pack.calls
             for logprob, sampled_at, chosen in zip(call.logprobs, call.token_versions, call.chosen, strict=True)
         ]
-        sampled, is_fresh, advantage, is_real = torch.tensor(per_token, device=self._device).T
+        sampled, is_fresh, advantage, is_real = to_device(np.array(per_token, np.float32), self._device).T
         with torch.no_grad():
             reference = self._reference(pack) if self._reference else None
         with self._scorer.recomputing() if len(pack.tokens) > self._activation_tokens else contextlib.nullcontext():

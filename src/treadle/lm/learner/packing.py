@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from treadle.lm.attention import Span, shared_length
+from treadle.lm.attention.spans import Span, shared_length
 from treadle.lm.episodes import Call
+from treadle.lm.routing import Experts, routed_inputs
 
 FILLER = Call(context=[0], tokens=[0], logprobs=[0.0], versions=[(0, 0)], end_reason="finished")
 SLACK = 1.2  # on an even split of the tokens, for the prefixes that splitting repeats
@@ -19,12 +20,18 @@ class Pack:
 
     tokens: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    sources: list[Call] = field(default_factory=list)  # for each span, the first call that it is part of
     calls: list[Call] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # for each sampled token of each call, the token that predicts it
 
     @property
     def targets(self) -> list[int]:
         return [token for call in self.calls for token in call.tokens]
+
+    def routes(self, experts: Experts) -> np.ndarray:
+        """[tokens, layers, experts per token]"""
+        ends = zip(self.sources, self.spans, strict=True)
+        return np.concatenate([experts.routes_of(call)[-span.new :] for call, span in ends])
 
 
 def pack_for_ranks(calls: Collection[Call], budget: int, ranks: int, *, branching: bool) -> list[Pack]:
@@ -47,7 +54,7 @@ def pack_calls(calls: Iterable[Call], budget: int, *, branching: bool) -> list[P
     packs: list[Pack] = []
     previous = path = np.empty(0, np.int64)
     # Sorted, each call shares the most with the one before it. Nothing is predicted from a call's last token.
-    for inputs, call in sorted(((c.context + c.tokens[:-1], c) for c in calls), key=lambda pair: pair[0]):
+    for inputs, call in sorted(((routed_inputs(c), c) for c in calls), key=lambda pair: pair[0]):
         shared = shared_length(previous, current := np.array(inputs))
         fits = packs and len(packs[-1].tokens) + len(inputs) - shared <= max(budget, len(inputs) + shared // 2)
         if not fits or (not branching and shared < len(previous)):
@@ -56,8 +63,9 @@ def pack_calls(calls: Iterable[Call], budget: int, *, branching: bool) -> list[P
         pack, new = packs[-1], len(inputs) - shared
         path = np.concatenate([path[:shared], np.arange(len(pack.tokens), len(pack.tokens) + new)])
         if new:
-            pack.tokens += inputs[shared:]
+            pack.tokens += (call.context + call.tokens[:-1])[shared:]
             pack.spans.append(Span(path, new))
+            pack.sources.append(call)
         pack.calls.append(call)
         pack.rows += path[len(call.context) - 1 :].tolist()
         previous = current

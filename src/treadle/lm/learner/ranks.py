@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from treadle.lm.hardware import Hardware
 from treadle.lm.models import Model, clone
 from treadle.runtime.ranks import Ranks
 
@@ -15,20 +16,21 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class ShardingRanks(Ranks):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, hardware: Hardware) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._dtype = hardware.device, hardware.dtype
 
     def shard(self, root: M) -> M:
-        """With FSDP2, in place, onto the device. Each layer is gathered only while it computes."""
+        """With FSDP2, in place, onto the device. Each layer is gathered, and rounded, only while it computes."""
         if self.size == 1:
             return root
-        from torch.distributed.fsdp import fully_shard  # slow to import
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
         mesh = dist.device_mesh.init_device_mesh(self._device.type, (self.size,))
+        precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         layers = [module for module in root.modules() if isinstance(module, GradientCheckpointingLayer)]
         for module in (*reversed(layers), root):
-            unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
             # A sum, not a mean: the loss is divided by the whole batch's size, however it fell to the ranks.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)

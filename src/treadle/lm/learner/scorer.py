@@ -4,53 +4,64 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from treadle.lm.attention import Plan, use_tree_attention
+from treadle.lm.attention.plan import Plan, use_tree_attention
 from treadle.lm.hardware import Hardware
 from treadle.lm.head import chunked_logprobs, head_logits, hidden_states
+from treadle.lm.kernels.linear import use_onednn
+from treadle.lm.kernels.norm import use_fused_norms
 from treadle.lm.learner.packing import Pack
 from treadle.lm.models import Model, unwrapped
 from treadle.lm.parity import Parity
+from treadle.lm.routing import Routing
+from treadle.runtime.machine import to_device
 
 
 class Scorer(nn.Module):
     """The head runs inside this module's forward, so that sharding the module covers it."""
 
-    def __init__(self, model: Model, parity: Parity, hardware: Hardware, temperature: float) -> None:
+    def __init__(
+        self, model: Model, parity: Parity, hardware: Hardware, temperature: float, *, replays: bool = False
+    ) -> None:
         super().__init__()
         self.model, self.parity = unwrapped(model), parity
-        self._hardware, self._temperature = hardware, temperature
+        self._device, self._temperature = hardware.device, temperature
         if parity.tree:
             use_tree_attention(self.model)
+        if hardware.device.type == "cpu":  # with several ranks, a GPU's model is still on the CPU here
+            use_onednn(self.model)
+        use_fused_norms(self.model)
+        self._routing = Routing(self.model, parity.experts) if replays and parity.experts else None
 
     def forward(self, pack: Pack) -> torch.Tensor:
         """float32 [targets], at the temperature that they were sampled at."""
-        device = self._hardware.device
+        if self._routing:
+            self._routing.replayed = to_device(pack.routes(self._routing.experts), self._device).long()
         if self.parity.tree:
-            inputs = Plan(pack.spans, device).inputs(pack.tokens)
+            inputs = Plan(pack.tokens, pack.spans, self._device).inputs()
         else:
-            inputs = {"input_ids": torch.tensor([pack.tokens], device=device), "use_cache": False}
-        rows, targets = torch.tensor(pack.rows), torch.tensor(pack.targets)
+            inputs = {"input_ids": to_device(np.array([pack.tokens]), self._device), "use_cache": False}
+        rows, targets = np.array(pack.rows), np.array(pack.targets)
         vocabulary = self.model.config.get_text_config().vocab_size
-        with self._hardware.autocast():
-            if self.parity.chunked_head:
-                to_logits, states = partial(head_logits, self.model), hidden_states(self.model, inputs)
-                return chunked_logprobs(to_logits, states, rows, targets, self._temperature, vocabulary)
-            logits = self.model(**inputs).logits[0]
-            return chunked_logprobs(nn.Identity(), logits, rows, targets, self._temperature, vocabulary)
+        if self.parity.chunked_head:
+            to_logits, states = partial(head_logits, self.model), hidden_states(self.model, inputs)
+            return chunked_logprobs(to_logits, states, rows, targets, self._temperature, vocabulary)
+        logits = self.model(**inputs).logits[0]
+        return chunked_logprobs(nn.Identity(), logits, rows, targets, self._temperature, vocabulary)
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:
         """Activation checkpointing. transformers' own needs training mode, which would turn dropout on."""
-        layers = [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        forwards = {each: each.forward for each in self.modules() if isinstance(each, GradientCheckpointingLayer)}
+        for layer, forward in forwards.items():
+            layer.forward = partial(checkpoint, forward, use_reentrant=False)
         try:
             yield
         finally:
-            for layer in layers:
-                del layer.forward
+            for layer, forward in forwards.items():
+                layer.forward = forward

@@ -1,0 +1,1 @@
+"""Sampling in an inference server that Treadle starts, feeds with weights and restarts."""

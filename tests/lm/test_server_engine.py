@@ -1,0 +1,120 @@
+import copy
+import json
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+import torch
+
+import treadle
+from treadle.lm.engine.endings import Endings
+from treadle.lm.engine.requests import Request, Sampling
+from treadle.lm.engine.server import engine as server_engine
+from treadle.lm.engine.server.dialects import Launch
+from treadle.lm.settings import EngineSettings
+
+PROMPT = [0, 5, 6, 7, 8]
+
+
+@pytest.fixture
+def program(tmp_path):
+    script = Path(tiny.__file__).with_name("stand_in_server.py")
+    (path := tmp_path / "a program").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n')
+    path.chmod(0o755)
+    return str(path)
+
+
+def launched():
+    return json.loads(Path("launched").read_text())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_a_generation_goes_on_through_new_weights_and_the_servers_death(program, model_folder, monkeypatch):
+    model, settings = tiny.model(), EngineSettings(engine="vllm", server={"program": program})
+    launch = Launch(model_folder, True, "float32", 512, 0, 1, 0.3)
+    endings, first = Endings((), tiny.tokenizer().decode), copy.deepcopy(model)
+    with closing(server_engine.ServerEngine(model, tiny.tokenizer(), settings, launch, endings)) as engine:
+        engine.load(tiny.publish(model))
+        free, again, other = tiny.finish(engine, [Request(PROMPT, 12, seed) for seed in (1, 1, 2)])
+        assert free.tokens == again.tokens != other.tokens
+        (stopped,) = tiny.finish(engine, [Request(PROMPT, 12, 1, stop=(endings.spell(free.tokens[4:7]),))])
+        assert (stopped.tokens, stopped.end_reason) == (free.tokens[:7], "stop")
+
+        long, dropped = (engine.generate(Request(PROMPT, 400, seed, Sampling(0.7))) for seed in (0, 1))
+        wait_until(lambda: engine.step() or long.tokens)
+        engine.abort(dropped)
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        engine.load(tiny.publish(model, step=1))
+        before, first_life = len(long.tokens), launched()["pid"]
+        wait_until(lambda: engine.step() or len(long.tokens) > before)
+        Path("die").touch()
+        tiny.finish(engine, [])
+
+        assert launched()["pid"] != first_life and "restarted" in long.notices[0]
+        assert (long.versions, len(long.tokens), dropped.end_reason) == ([(0, 0), (before, 1)], 400, None)
+        old, new = (tiny.stock_logprobs(each, PROMPT, long.tokens, 0.7) for each in (first, model))
+        assert long.logprobs == pytest.approx([*old[:before].tolist(), *new[before:].tolist()], abs=1e-4)
+
+        Path("refuse").touch()
+        with pytest.raises(treadle.RunFailed, match="status 400"):
+            tiny.finish(engine, [Request(PROMPT, 5, 0)])
+        Path("refuse").rename("hang")
+        monkeypatch.setattr(server_engine, "MAX_RESTARTS", 0)
+        monkeypatch.setattr(engine, "_timeout", 0.5)
+        with pytest.raises(treadle.RunFailed, match="no token within"):
+            tiny.finish(engine, [Request(PROMPT, 5, 0)])
+    assert not psutil.pid_exists(launched()["pid"])
+    assert not Path(launched()["flags"]["uds"]).parent.exists()
+
+
+@pytest.mark.parametrize(("engine", "lora_rank"), [("vllm", 4), ("sglang", 0)])
+def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(settings, program, engine, lora_rank):
+    server = {"program": program, "tensor_parallel": 2, "args": "--dtype=auto '--note=a b'", "env": {"MARK": 1}}
+    run = treadle.train(**settings, engine=engine, server=server, lora_rank=lora_rank, temperature=0.8)
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in run.metrics)
+    flags = launched()["flags"]
+    assert (flags["dtype"], flags["note"], launched()["mark"]) == ("auto", "a b", "1")
+    assert flags["tensor-parallel-size" if engine == "vllm" else "tp-size"] == "2"
+    assert not psutil.pid_exists(launched()["pid"])
+    Path(program).unlink()
+    assert treadle.evaluate(run.path, data="rows.jsonl")["rows"] == 8
+
+
+def test_a_server_ends_when_its_run_is_killed(program, model_folder):
+    command = [sys.executable, "-m", "treadle", "serve", model_folder, "--port=0", "--engine=vllm"]
+    with subprocess.Popen([*command, f"--set=server.program={program}"], stderr=subprocess.DEVNULL) as run:
+        try:
+            wait_until(lambda: Path("launched").exists() and Path("launched").read_text())
+            server = psutil.Process(launched()["pid"])
+        finally:
+            run.kill()
+    wait_until(lambda: not Path(launched()["flags"]["uds"]).parent.exists())
+    assert not server.is_running() or server.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"server": {"program": "nowhere/vllm"}}, "no program 'nowhere/vllm'"),
+        ({"server": {"args": ["--wrong"]}}, r"vLLM did not start: it ended with status 1\.\n.*unrecognized arguments"),
+        ({"deterministic": True}, "cannot be deterministic"),
+        ({"workers": 1, "device": "auto", "server": {"tensor_parallel": 2}}, "Make them equal"),
+    ],
+)
+def test_a_server_that_cannot_work_is_explained(settings, program, changes, message):
+    server = {"program": program} | changes.get("server", {})
+    with pytest.raises(treadle.UserError, match=message):
+        treadle.train(**settings | changes | {"server": server}, engine="vllm")

@@ -1,0 +1,97 @@
+"""Takes vLLM's or SGLang's command line and routes, over stock transformers. It tests Treadle's side of them only.
+
+It has their traps: a repetition penalty unless one is sent, vLLM's log-probabilities from before the temperature, and
+a prefix cache that outlives the weights. A file `die`, `hang` or `refuse` in its folder makes it do so.
+"""
+
+import copy
+import json
+import os
+import socketserver
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+
+FLAGS = dict((*argument[2:].split("=", 1), True)[:2] for argument in sys.argv if argument.startswith("--"))
+IS_VLLM = "uds" in FLAGS
+if "wrong" in FLAGS:
+    sys.exit("serve: error: unrecognized arguments: --wrong")
+Path("launched").write_text(json.dumps({"pid": os.getpid(), "flags": FLAGS, "mark": os.environ.get("MARK")}))
+
+import torch  # noqa: E402
+import transformers  # noqa: E402
+
+MODELS = {"policy": transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2 if IS_VLLM else 3])}
+BY_SALT, LOCK = {}, threading.Lock()
+
+
+def decode(model, context, most, seed, options):
+    generator, tokens = torch.Generator().manual_seed(seed), []
+    while len(tokens) < most and not set(tokens[-1:]) & set(options["stop_token_ids"]):
+        with LOCK, torch.no_grad():
+            raw = model(torch.tensor([context + tokens])).logits[0, -1]
+        logits = raw / (options["temperature"] or 1)
+        logits[context + tokens] /= options.get("repetition_penalty", 1.3)
+        greedy = options["temperature"] == 0
+        tokens.append(int(logits.argmax() if greedy else torch.multinomial(logits.softmax(0), 1, generator=generator)))
+        is_raw = IS_VLLM and FLAGS.get("logprobs-mode") != "processed_logprobs"
+        yield tokens[-1], (raw if is_raw else logits).log_softmax(0)[tokens[-1]].item()
+
+
+def events(body):
+    name = body["model"] if IS_VLLM else body["lora_path"] or "policy"
+    model = BY_SALT.setdefault((name, body.get("cache_salt")), MODELS[name])
+    if IS_VLLM:
+        for token, logprob in decode(model, body["prompt"], body["max_tokens"], body["seed"], body):
+            yield {"choices": [{"text": "\u2028", "token_ids": [token], "logprobs": {"token_logprobs": [logprob]}}]}
+        return
+    own, pairs = body["sampling_params"], []
+    for token, logprob in decode(model, body["input_ids"], own["max_new_tokens"], own["sampling_seed"], own):
+        pairs = [*([] if "incremental-streaming-output" in FLAGS else pairs), [logprob, token, None]]
+        yield {"meta_info": {"output_token_logprobs": pairs}}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self, status=200):
+        self.send_response(status)
+        self.end_headers()
+
+    def do_POST(self):
+        body, route = json.loads(self.rfile.read(int(self.headers["content-length"]))), self.path.removeprefix("/v1")
+        if route in ("/completions", "/generate"):
+            return self.do_GET(400) if Path("refuse").exists() else self.stream(body)
+        with LOCK:
+            if route in ("/collective_rpc", "/update_weights_from_disk"):
+                folder = body["kwargs"]["weights_path"] if IS_VLLM else body["model_path"]
+                MODELS["policy"] = transformers.AutoModelForCausalLM.from_pretrained(folder)
+            elif route == "/load_lora_adapter":
+                import peft
+
+                assert "enable-lora" in FLAGS and len(MODELS) < 3
+                MODELS[body["lora_name"]] = peft.PeftModel.from_pretrained(
+                    copy.deepcopy(MODELS["policy"]), body["lora_path"]
+                )
+            elif route == "/unload_lora_adapter":
+                del MODELS[body["lora_name"]]
+        return self.do_GET()
+
+    def stream(self, body):
+        self.do_GET()
+        for event in events(body):
+            if Path("die").exists():
+                Path("die").unlink(missing_ok=True)
+                os._exit(9)
+            while Path("hang").exists():
+                time.sleep(0.05)
+            self.wfile.write(f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode())
+        self.wfile.write(b"data: [DONE]\n\n")
+
+
+kind = socketserver.ThreadingUnixStreamServer if IS_VLLM else socketserver.ThreadingTCPServer
+kind.request_queue_size, kind.handle_error = 128, lambda *_: None  # clients hang up
+kind(FLAGS["uds"] if IS_VLLM else (FLAGS["host"], int(FLAGS["port"])), Handler).serve_forever()
