@@ -13,6 +13,7 @@ from treadle.lm.engine.graphs import Recorder
 
 
 def plain_varlen(q, k, v, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa):
+    assert len(k) == key_starts[-1] or not k.requires_grad, "the kernel would leave their gradients uninitialised"
     outputs = []
     for queries, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
         own = [x[slice(*part)].transpose(0, 1) for x, part in ((q, queries), (k, keys), (v, keys))]

@@ -1,9 +1,11 @@
 import copy
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -11,6 +13,7 @@ from gradients import TEMPERATURE, applied_gradient, assert_same, naive_gradient
 
 import treadle
 from treadle.lm.attention import tiles
+from treadle.lm.attention.spans import Span
 from treadle.lm.engine.requests import Request
 from treadle.lm.engine.tree_decoder import TreeDecoder
 from treadle.lm.head import chunked_logprobs
@@ -50,6 +53,27 @@ def test_the_gradient_in_bfloat16_is_near_the_exact_one_over_several_packs(archi
         gradient, _ = applied_gradient(learner, groups)
         got, want = (torch.cat([each[name].flatten() for name in expected]) for each in (gradient, expected))
         assert (got - want).norm() < 0.04 * want.norm()
+
+
+def test_sums_over_thousands_of_tokens_stay_right_in_bfloat16():
+    model, rng = tiny.model("qwen3", initializer_range=0.05), random.Random(0)
+    calls = [tiny.call([0], rng.choices([5 + n % 2, 5 + n % 2, 7], k=250), [-9.0] * 250) for n in range(16)]
+    groups = [tiny.group([(float(n % 2), [call]) for n, call in enumerate(calls)])]
+    expected = naive_gradient(copy.deepcopy(model), groups)
+    learner = tiny.learner(model, dtype=torch.bfloat16, temperature=TEMPERATURE, max_grad_norm=1e9)
+    for name, gradient in applied_gradient(learner, groups)[0].items():
+        if "layernorm" in name or "embed" in name:
+            assert (gradient - expected[name]).norm() < 0.05 * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("bias", [0, 10])
+def test_attention_in_bfloat16_stays_right_when_scores_are_large(bias):
+    q, k, v = torch.randn(3, 40, 2, 64, generator=torch.Generator().manual_seed(0))
+    q, k, v = (q + bias / 4).bfloat16(), (k + bias).bfloat16(), v.bfloat16()
+    got = tiles.Tiles([Span(np.arange(40), 40)], q.device).attend(q, k, v, 1 / 8, None, None)
+    exact = [x.double().transpose(0, 1) for x in (q, k, v)]
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True).transpose(0, 1)
+    assert (got - expected).norm() < 0.01 * expected.norm()
 
 
 def test_a_nearly_certain_token_keeps_its_small_gradient_in_bfloat16():

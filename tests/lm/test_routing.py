@@ -35,12 +35,18 @@ def test_the_sampler_records_its_routes_and_extends_them_under_new_weights(tree)
     for layer in model.model.layers:
         layer.mlp.gate.weight.data.normal_()
     engine.load(tiny.publish(model, step=1))
-    tiny.finish(engine, [])
+    (fresh,) = tiny.finish(engine, [Request(PROMPT, 9, 0)])
     for generation in generations:
         before, after = (stock_routes(each, PROMPT + generation.tokens[:-1]) for each in (old, model))
         read = len(PROMPT) + 3
-        assert not np.array_equal(before[:read], after[:read])
-        assert np.array_equal(np.concatenate(generation.routes), np.concatenate([before[:read], after[read:]]))
+        assert np.array_equal(generation.routes[:read], before[:read]) and not np.array_equal(
+            before[:read], after[:read]
+        )
+        routes = torch.tensor(np.concatenate([generation.routes, generation.routes[-1:]])).long()
+        replayed = with_routes_written_out(copy.deepcopy(model), lambda _, routes=routes: routes)
+        expected = tiny.stock_logprobs(replayed, PROMPT, generation.tokens)
+        assert generation.logprobs[4:] == pytest.approx(expected[4:].tolist(), abs=1e-4)
+    assert np.array_equal(fresh.routes, stock_routes(model, PROMPT + fresh.tokens[:-1]))
 
 
 def with_routes_written_out(model, routes_by_row):
@@ -65,7 +71,7 @@ def test_the_learner_goes_through_each_calls_own_routes(pack_tokens, activation_
         for index, call in enumerate(episode.calls):
             own = common[: len(row := (*call.context, *call.tokens))].copy()
             own[rng.integers(len(own)) :] ^= 1  # so equal prefixes differ in their routes from somewhere on
-            episode.calls[index] = replace(call, routes=encode_routes([routes.setdefault(row, own)[:-1]]))
+            episode.calls[index] = replace(call, routes=encode_routes(routes.setdefault(row, own)[:-1]))
     for group in groups:  # as after a checkpoint
         group.payload[:] = codec().decode(codec().encode(group.payload))
     stock = with_routes_written_out(copy.deepcopy(model), lambda row: torch.tensor(routes[tuple(row)]))
@@ -83,7 +89,7 @@ def test_the_learner_goes_through_each_calls_own_routes(pack_tokens, activation_
 
 @pytest.mark.parametrize("routes", [np.zeros((3, 2, 2)), np.full((2, 2, 2), 4)], ids=["shape", "range"])
 def test_routes_that_do_not_fit_are_refused(routes):
-    calls = [replace(tiny.call([0, 5], [token], [-1.0]), routes=encode_routes([routes])) for token in (6, 7)]
+    calls = [replace(tiny.call([0, 5], [token], [-1.0]), routes=encode_routes(routes)) for token in (6, 7)]
     with pytest.raises(treadle.RunFailed, match="routes do not fit"):
         tiny.learner(tiny.model("experts")).update([tiny.group([(0.0, calls[:1]), (1.0, calls[1:])])], 1)
 

@@ -52,12 +52,19 @@ def test_a_generation_goes_on_through_new_weights_and_the_servers_death(program,
         (stopped,) = tiny.finish(engine, [Request(PROMPT, 12, 1, stop=(endings.spell(free.tokens[4:7]),))])
         assert (stopped.tokens, stopped.end_reason) == (free.tokens[:7], "stop")
 
+        ahead = engine.generate(Request(PROMPT, 3, 0))
+        engine.step()
+        wait_until(lambda: engine._streams._events.qsize() >= 3 and engine._running[ahead].reader.done())
+        engine.load(tiny.publish(model))
+        assert engine.step() == [ahead]
+
         long, dropped = (engine.generate(Request(PROMPT, 400, seed, Sampling(0.7))) for seed in (0, 1))
         wait_until(lambda: engine.step() or long.tokens)
         engine.abort(dropped)
         for parameter in model.parameters():
             parameter.data += 0.05 * torch.randn_like(parameter)
         engine.load(tiny.publish(model, step=1))
+        engine.step()
         before, first_life = len(long.tokens), launched()["pid"]
         wait_until(lambda: engine.step() or len(long.tokens) > before)
         Path("die").touch()

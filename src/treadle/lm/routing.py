@@ -6,7 +6,7 @@ networks. So that call is intercepted. The gates still come from the router's ow
 
 import base64
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -19,23 +19,27 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.errors import RunFailed
 from treadle.lm.episodes import Call
+from treadle.runtime.machine import to_device
 
 FREE = -1  # in place of an expert: the router decides
 ID = np.dtype("<i2")
 
 
-def encode_routes(stretches: Sequence[np.ndarray]) -> str:
+def encode_routes(routes: np.ndarray) -> str:
     """Little-endian int16 [tokens that the model read, layers, experts per token], in base64."""
-    return base64.b64encode(b"".join(stretch.astype(ID).tobytes() for stretch in stretches)).decode()
+    return base64.b64encode(routes.astype(ID).tobytes()).decode()
+
+
+def identities(tokens: list[int], routes: np.ndarray) -> list[int]:
+    """Above the 31 bits of each token that has a route is that route's hash: only equal routes may be shared."""
+    routed = [token | zlib.crc32(route.tobytes()) << 31 for token, route in zip(tokens, routes, strict=False)]
+    return routed + tokens[len(routed) :]
 
 
 def routed_inputs(call: Call) -> list[int]:
-    """What the model read. Above each token's 31 bits is a hash of its route: only equal routes may be shared."""
-    tokens = call.context + call.tokens[:-1]
-    if not (data := base64.b64decode(call.routes)):
-        return tokens
-    size = len(data) // len(tokens)
-    return [token | zlib.crc32(data[at * size : (at + 1) * size]) << 31 for at, token in enumerate(tokens)]
+    """The identities of what the model read."""
+    tokens, data = call.context + call.tokens[:-1], np.frombuffer(base64.b64decode(call.routes), np.uint8)
+    return identities(tokens, np.resize(data, (len(tokens), len(data) // len(tokens)))) if len(data) else tokens
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,10 @@ class Experts:
     deciding_topk: int  # its place among a layer's; grouped routers choose groups first
 
     def routes_of(self, call: Call) -> np.ndarray:
-        """[tokens that the model read, layers, experts per token]; free where the call has no record."""
+        """[tokens that the model read, layers, experts per token]; empty if the call has no record."""
         shape = (len(call.context) + len(call.tokens) - 1, self.layers, self.per_token)
         if not call.routes:
-            return np.full(shape, FREE, ID)
+            return np.empty(0, ID)
         if len(data := base64.b64decode(call.routes)) == np.prod(shape) * ID.itemsize:
             routes = np.frombuffer(data, ID).reshape(shape)
             if routes.min() >= 0 and routes.max() < self.count:
@@ -108,6 +112,16 @@ class Routing:
             indices = torch.where(given == FREE, indices, given)
         self._taken[layer] = indices.flatten(0, -2)
         return indices
+
+    def replay(self, stretches: list[tuple[np.ndarray, int]], device: torch.device) -> None:
+        """For the next pass: each stretch's recorded routes and its number of tokens. The rest are free."""
+        self.replayed = None
+        if any(len(recorded) for recorded, _ in stretches):
+            routes = [np.full((count, self.experts.layers, self.experts.per_token), FREE) for _, count in stretches]
+            for own, (recorded, count) in zip(routes, stretches, strict=True):
+                if len(recorded):
+                    own[: len(recorded)] = recorded[:count]
+            self.replayed = to_device(np.concatenate(routes), device)
 
     def taken(self) -> torch.Tensor:
         """In the last forward pass: int16 [tokens, layers, per token]."""

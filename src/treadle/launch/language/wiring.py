@@ -89,13 +89,21 @@ class Policy:
         if engine.cache_tokens:
             warn(f"cache_tokens has no effect on {engine.engine}. Size its cache with server.args.")
         find_program(engine)
+        rank = files.adapter_rank or (self.learning.lora_rank if self.learning else 0)
+        if rank and files.config.get_text_config() is not files.config:
+            raise UserError(
+                f"{engine.engine} would ignore this adapter, because {files.base} has more parts than its language "
+                "model, and names its layers otherwise. Train all weights, or use --engine builtin."
+            )
+        if self.hardware.device.index and not engine.server.has_own_gpus:
+            raise UserError("The server does not follow --device. Name its GPUs in server.env.CUDA_VISIBLE_DEVICES.")
         is_alone = self.hardware.device.type == "cuda" and (engine.server.has_own_gpus or not self.learns)
         return Launch(
             model=files.base,
             on_cpu=self.hardware.device.type == "cpu",
             dtype=str(self.hardware.dtype).removeprefix("torch."),
             context=self.renderer.context if files.context or self.prompts.max_context else None,
-            lora_rank=files.adapter_rank or (self.learning.lora_rank if self.learning else 0),
+            lora_rank=rank,
             tensor_parallel=engine.server.tensor_parallel,
             memory_share=round(SERVER_SHARE[is_alone] / self.seat.neighbours, 3),
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ KEPT_KEYS_PER_TOKEN = 4  # for the backward pass; more are gathered again there
 
 
 class _Call(NamedTuple):
-    slots: torch.Tensor  # the paths end to end, then padding that no span reaches
+    slots: torch.Tensor  # the paths end to end, then any padding that no span reaches
     query_starts: torch.Tensor  # int32 [spans + 1]
     key_starts: torch.Tensor
     queries: int
@@ -26,10 +26,11 @@ class _Call(NamedTuple):
     max_keys: int
 
     @classmethod
-    def of(cls, spans: Sequence[Span], device: torch.device) -> "_Call":
+    def of(cls, spans: Sequence[Span], device: torch.device, padded: bool) -> "_Call":
         queries, keys = [span.new for span in spans], [len(span.path) for span in spans]
         slots = np.concatenate([span.path for span in spans])
-        slots = np.pad(slots, (0, round_up(len(slots), 2) - len(slots)), "edge")
+        if padded:
+            slots = np.pad(slots, (0, round_up(len(slots), 2) - len(slots)), "edge")
         query_starts, key_starts = (to_device(np.cumsum([0, *n], dtype=np.int32), device) for n in (queries, keys))
         longest = round_up(max(keys), 1)
         return cls(to_device(slots, device), query_starts, key_starts, sum(queries), max(queries), longest)
@@ -46,8 +47,9 @@ def _runs(spans: Sequence[Span]) -> Iterator[Sequence[Span]]:
 
 
 class Paths:
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self.calls = [_Call.of(run, device) for run in _runs(spans)]
+    def __init__(self, spans: Sequence[Span], device: torch.device, *, padded: bool = False) -> None:
+        """Padding makes shapes repeat. It is for sampling only: the kernel leaves its gradient uninitialised."""
+        self.calls = [_Call.of(run, device, padded) for run in _runs(spans)]
 
     def attend(
         self,
@@ -59,8 +61,11 @@ class Paths:
     ) -> torch.Tensor:
         reach = (window - 1 if window else -1, 0)  # back and ahead; a span's last query stands at its last key
 
+        if torch.is_grad_enabled():  # so that the gradients of a key's many copies add up in float32
+            keys, values = keys.float(), values.float()
+
         def attend_run(call: _Call, q: torch.Tensor) -> torch.Tensor:
-            k, v = keys.index_select(0, call.slots), values.index_select(0, call.slots)
+            k, v = (x.index_select(0, call.slots).to(q.dtype) for x in (keys, values))
             layout = (call.query_starts, call.key_starts, call.max_queries, call.max_keys)
             out = varlen_attn(q, k, v, *layout, scale=scale, window_size=reach, enable_gqa=True)
             assert isinstance(out, torch.Tensor)
@@ -81,6 +86,7 @@ def suits(keys: torch.Tensor, values: torch.Tensor) -> bool:
 def agrees_with_tiles(device: torch.device, dim: int) -> bool:
     """Gradients too. Not every GPU, build and head size has the kernel, and its causal alignment is undocumented."""
     spans = [Span(np.arange(9), 9), Span(np.r_[:5, 9:12], 3), Span(np.r_[:7, 12], 1)]
+    last_tokens = [Span(span.path, 1) for span in spans]
     # The first call may come from inside a checkpointed layer, whose count of saved tensors must not change.
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
         numbers = torch.randn(13, 12, dim, generator=torch.Generator().manual_seed(0)).to(device, torch.bfloat16)
@@ -89,15 +95,19 @@ def agrees_with_tiles(device: torch.device, dim: int) -> bool:
         def with_gradient(out: torch.Tensor) -> torch.Tensor:
             return torch.cat([out, *torch.autograd.grad(out, numbers, upstream.detach())], 1).float()
 
-        for window in (None, 3):
-            expected = with_gradient(Tiles(spans, device).attend(q, k, v, dim**-0.5, window, None))
-            try:
-                got = with_gradient(Paths(spans, device).attend(q, k, v, dim**-0.5, window))
-            except (RuntimeError, TypeError):
-                return False
-            if not (got - expected).norm() < 0.03 * expected.norm():
-                return False
-    return True
+        def results(training: Any, decoding: Any, *options: None) -> Iterator[torch.Tensor]:
+            for window in (None, 3):
+                yield with_gradient(training.attend(q, k, v, dim**-0.5, window, *options))
+                with torch.no_grad():
+                    decoded = decoding.attend(q[:3], k, v, dim**-0.5, window, *options)
+                yield decoded.float()
+
+        try:
+            got = list(results(Paths(spans, device), Paths(last_tokens, device, padded=True)))
+        except (RuntimeError, TypeError):
+            return False
+        expected = results(Tiles(spans, device), Tiles(last_tokens, device), None)
+        return all((own - right).norm() < 0.03 * right.norm() for own, right in zip(got, expected, strict=True))
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

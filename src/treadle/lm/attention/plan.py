@@ -41,7 +41,7 @@ class Plan:
 
     @cached_property
     def paths(self) -> flash.Paths:
-        return flash.Paths(self._spans, self._device)
+        return flash.Paths(self._spans, self._device, padded=self.store is not None)
 
     def inputs(self) -> dict[str, Any]:
         """The keyword arguments for the model's forward."""
@@ -65,7 +65,7 @@ def tree_attention(
 ) -> tuple[torch.Tensor, None]:
     if attention_mask is not None or kwargs.get("s_aux") is not None:
         raise NotImplementedError("its attention has a mask or sinks of its own")
-    queries, keys, values = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))  # tokens first
+    queries, keys, values = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))  # tokens first
     if tree_plan.store:
         keys, values = tree_plan.store.exchange(len(tree_plan.windows), keys, values)
     tree_plan.windows.append(sliding_window)

@@ -22,6 +22,8 @@ CALL_COST = {"cpu": 12_000, "cuda": 400_000}  # of one more batch
 MAX_BATCH_COST = {"cpu": 2**19, "cuda": 2**24}
 # Masks and scores grow with the square of the length. Past both of these, none is kept and each is computed again.
 KEPT_PAIRS, KEPT_PAIRS_PER_TOKEN = 2**22, 1024
+# Larger scores, as some layers have in every row, lose too much in bfloat16. One row in so many is looked at.
+MAX_ROUNDED_SCORE, SAMPLED_ROWS = 32, 13
 
 
 @dataclass
@@ -177,5 +179,7 @@ def _masked(
         scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap + mask
         return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
     if q.is_cpu and q.dtype == torch.bfloat16:  # two products in oneDNN take half the time of the fused kernel
-        return ((q * scale) @ k.mT).add_(mask).softmax(-1) @ v
+        scores = (q * scale) @ k.mT
+        if scores.detach()[:, :, ::SAMPLED_ROWS].abs().max() < MAX_ROUNDED_SCORE:
+            return scores.add_(mask).softmax(-1) @ v
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)

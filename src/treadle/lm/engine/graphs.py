@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -18,13 +19,13 @@ class _Graph(NamedTuple):
 class Graphs:
     """A graph holds the addresses of the weights and of the cache, so it must be cleared when those move."""
 
-    def __init__(self) -> None:
-        self.are_possible = True
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.are_possible = device, True
         self.clear()
 
     def clear(self) -> None:
         self._graphs: dict[Hashable, _Graph | None] = {}  # None: seen once, which warmed its kernels up
-        self._recorder = Recorder()
+        self._recorder = Recorder(self._device)
 
     def run(self, forward: Forward, inputs: Sequence[torch.Tensor], constants: Hashable) -> torch.Tensor:
         """`forward` depends on nothing that varies but these. Its result is valid until the next call."""
@@ -47,7 +48,8 @@ class Graphs:
 class Recorder:
     """All that needs a real GPU. Its graphs run one at a time, so they share their memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._first: torch.cuda.CUDAGraph | None = None
 
     def rehearse(self, forward: Forward) -> torch.Tensor | None:
@@ -57,14 +59,22 @@ class Recorder:
             with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
                 torch.cuda.set_sync_debug_mode("error")
             return forward()
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError:
             return None
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
     def capture(self, forward: Forward) -> tuple[Callable[[], None], torch.Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._first.pool() if self._first else None, capture_error_mode="thread_local"):
+        graph, pool = torch.cuda.CUDAGraph(), self._first.pool() if self._first else None
+        with torch.cuda.device(self._device), torch.cuda.graph(graph, pool, _stream(self._device), "thread_local"):
             output = forward()
         self._first = self._first or graph
         return graph.replay, output
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good, since each gets a workspace of its own from cuBLAS."""
+    return torch.cuda.Stream(device)

@@ -51,7 +51,7 @@ class Generation:
     versions: list[tuple[int, int]] = field(default_factory=list)  # (first token, version) of each stretch
     end_reason: str | None = None  # "finished", "stop" or "truncated"
     forced: list[int] = field(default_factory=list)  # the places where the constraint overruled the model
-    routes: list[np.ndarray] = field(default_factory=list)  # stretches of [tokens read, layers, experts per token]
+    routes: np.ndarray = field(default_factory=lambda: np.empty(0))  # [tokens read, layers, experts per token]
     notices: list[str] = field(default_factory=list)  # for the user
 
     def __post_init__(self) -> None:
@@ -61,10 +61,9 @@ class Generation:
     def left(self) -> int:
         return self.request.max_tokens - len(self.tokens)
 
-    @property
-    def routed(self) -> int:
-        """Tokens whose routes are on record. They stay, also when the tokens are computed again."""
-        return sum(map(len, self.routes))
+    def record(self, routes: np.ndarray) -> None:
+        """Of further tokens. The earlier ones keep theirs, also when they are computed again."""
+        self.routes = np.concatenate([self.routes, routes]) if len(self.routes) else routes
 
 
 def are_many(running: Collection[Generation]) -> bool:

@@ -8,13 +8,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
 from treadle.lm.engine.requests import Generation
 from treadle.lm.models import Model
-from treadle.lm.routing import Routing
+from treadle.lm.routing import Routing, identities
 
 
 @dataclass
@@ -53,17 +52,21 @@ class StockDecoder:
         if cohort.cache:
             for cache in cohort.cache.values():
                 cache.reorder_cache(torch.tensor(list(cohort.rows.values()), device=device))
-            inputs, rows = [tuple(member.tokens[-1:]) for member in members], list(range(len(members)))
+            rows, firsts = list(range(len(members))), members
+            inputs = [member.tokens[-1:] for member in members]
         else:
-            whole = [(*member.request.context, *member.tokens) for member in members]
-            inputs = list(dict.fromkeys(whole))
-            rows = [inputs.index(tokens) for tokens in whole]
+            keys = [tuple(identities(each.request.context + each.tokens, each.routes)) for each in members]
+            distinct = dict(zip(keys, members, strict=True))
+            rows, firsts = [list(distinct).index(key) for key in keys], list(distinct.values())
+            inputs = [member.request.context + member.tokens for member in firsts]
+        if self._routing:
+            self._routing.replay([] if cohort.cache else [(each.routes, len(inputs[0])) for each in firsts], device)
         output = self._model(input_ids=torch.tensor(inputs, device=device), **cohort.cache, **self._options)
         cohort.cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         cohort.rows = dict(zip(members, rows, strict=True))
         if self._routing:
             routes = self._routing.taken().unflatten(0, (len(inputs), -1)).cpu().numpy()
             for member, row in cohort.rows.items():
-                unrecorded = len(member.request.context) + len(member.tokens) - member.routed
-                member.routes = [np.concatenate([*member.routes, routes[row, -unrecorded:]])]
+                unrecorded = len(member.request.context) + len(member.tokens) - len(member.routes)
+                member.record(routes[row, -unrecorded:])
         return output.logits[rows, -1]

@@ -12,7 +12,7 @@ from treadle.lm.engine.graphs import Graphs
 from treadle.lm.engine.requests import Generation
 from treadle.lm.head import logits_at
 from treadle.lm.models import Model
-from treadle.lm.routing import Routing
+from treadle.lm.routing import Routing, identities
 from treadle.runtime.machine import to_device
 
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # in one pass; longer prompts take several
@@ -23,6 +23,7 @@ NO_PATH = np.empty(0, np.int64)
 class _Pass:
     tokens: list[int] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    routes: list[tuple[np.ndarray, int]] = field(default_factory=list)  # on record, and tokens, for each span
     due: dict[Generation, int] = field(default_factory=dict)  # the row whose logits give its next token
 
 
@@ -30,7 +31,7 @@ class TreeDecoder:
     def __init__(self, model: Model, cache_tokens: int, routing: Routing | None) -> None:
         self._model, self._device, self._cache_tokens, self._routing = model, model.device, cache_tokens, routing
         use_tree_attention(model)
-        self._cache, self._graphs = TreeCache(cache_tokens), Graphs()
+        self._cache, self._graphs = TreeCache(cache_tokens), Graphs(model.device)
         self._paths: dict[Generation, np.ndarray] = {}  # the cache slots of the tokens that the model has seen
         self._is_all_flash = False  # only then do the shapes of passes repeat
 
@@ -42,15 +43,18 @@ class TreeDecoder:
 
     def release(self, generation: Generation) -> None:
         self._cache.release(path := self._paths.pop(generation, NO_PATH))
-        if self._routing and len(unrecorded := path[generation.routed :]):
-            generation.routes.append(self._cache.kept("routes")[to_device(unrecorded, self._device)].cpu().numpy())
+        if self._routing and generation.tokens and len(unrecorded := path[len(generation.routes) :]):
+            generation.record(self._cache.kept("routes")[to_device(unrecorded, self._device)].cpu().numpy())
 
     def advance(self, running: list[Generation]) -> tuple[list[Generation], torch.Tensor]:
         capacity, work = self._cache.capacity, self._gather(running)
         if self._cache.capacity != capacity:
             self._graphs.clear()
         rows = np.array(list(work.due.values()), np.int64)
-        if self._is_all_flash and self._graphs.are_possible and len(work.tokens) == len(work.spans):
+        if self._routing:
+            self._routing.replay(work.routes, self._device)
+        only_decodes = all(new == 1 and not len(recorded) for recorded, new in work.routes)
+        if self._is_all_flash and self._graphs.are_possible and only_decodes:
             logits = self._replay(work.tokens, work.spans)
         else:
             distinct, rows = np.unique(rows, return_inverse=True)
@@ -67,13 +71,14 @@ class TreeDecoder:
                 break
             path, context = self._paths.get(generation, NO_PATH), generation.request.context
             unseen = context[len(path) :] + generation.tokens[max(0, len(path) - len(context)) :]
-            longer, new = self._cache.extend(path, unseen, budget - row)
+            longer, new = self._cache.extend(path, identities(unseen, generation.routes[len(path) :]), budget - row)
             self._paths[generation], followed = longer, len(longer) - len(path)
             if followed == len(unseen) and longer[-1] not in row_of:
                 new = max(new, 1)  # the cache has the last token's keys, but not its logits
             if new:
                 row_of.update(zip(longer[-new:].tolist(), range(row, row + new), strict=True))
                 work.spans.append(Span(longer, new))
+                work.routes.append((generation.routes[len(longer) - new :], new))
                 work.tokens += unseen[followed - new : followed]
             if followed == len(unseen):
                 work.due[generation] = row_of[longer[-1]]  # generations that agree so far share a row

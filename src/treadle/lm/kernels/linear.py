@@ -59,7 +59,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _forward(module: nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    if not x.numel() or x.ndim < 2 or x.dtype != module.weight.dtype:
+    if not x.numel() or x.ndim < 2 or x.dtype != torch.float32:  # FSDP2 may have rounded the layer since
         return F.linear(x, module.weight, module.bias)
     return _Linear.apply(x, module.weight, module.bias)
 

@@ -28,11 +28,13 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
-        wanted = [True, ctx.needs_input_grad[1], False]
-        for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, wanted
+        for_x, _, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, [True, False, False]
         )
         centring = (upstream * weight).sum(-1, keepdim=True) * scale / len(weight)
+        for_weight = None
+        if ctx.needs_input_grad[1]:  # not that kernel's, which adds its rows up in bfloat16
+            for_weight = (upstream * x).mul_(scale.to(x.dtype)).sum_to_size(weight.shape)
         return for_x.add_(centring.to(x.dtype)), for_weight, None
 
 

@@ -28,10 +28,9 @@ class Pack:
     def targets(self) -> list[int]:
         return [token for call in self.calls for token in call.tokens]
 
-    def routes(self, experts: Experts) -> np.ndarray:
-        """[tokens, layers, experts per token]"""
-        ends = zip(self.sources, self.spans, strict=True)
-        return np.concatenate([experts.routes_of(call)[-span.new :] for call, span in ends])
+    def routes(self, experts: Experts) -> list[tuple[np.ndarray, int]]:
+        """Of each span, with its number of tokens."""
+        return [(experts.routes_of(call)[-new:], new) for call, (_, new) in zip(self.sources, self.spans, strict=True)]
 
 
 def pack_for_ranks(calls: Collection[Call], budget: int, ranks: int, *, branching: bool) -> list[Pack]:

@@ -1,8 +1,10 @@
 """The learner computes in the sampler's dtype, while its weights and their gradients add up in float32."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from treadle.lm.models import Model, clone, trainable
@@ -31,3 +33,15 @@ def _hand_over(original: nn.Parameter, total: torch.Tensor, rounded: torch.Tenso
     gradient, rounded.grad = rounded.grad, None
     assert gradient is not None
     original.grad = total.copy_(gradient) if original.grad is None else original.grad.add_(gradient)
+
+
+def sum_lookups_in_float32(model: Model) -> None:
+    """The CPU adds up a token's gradients in the embedding's own dtype, where a frequent token's sum soon stalls."""
+    embedding = model.get_input_embeddings()
+    embedding.forward = partial(_look_up_once, embedding.forward)
+
+
+def _look_up_once(look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
+    distinct, places = tokens.unique(return_inverse=True)
+    vectors = look_up(distinct[None])[0]
+    return F.embedding(places, vectors.float()).to(vectors.dtype)

@@ -16,6 +16,7 @@ from treadle.lm.head import chunked_logprobs, head_logits, hidden_states
 from treadle.lm.kernels.linear import use_onednn
 from treadle.lm.kernels.norm import use_fused_norms
 from treadle.lm.learner.packing import Pack
+from treadle.lm.learner.precision import sum_lookups_in_float32
 from treadle.lm.models import Model, unwrapped
 from treadle.lm.parity import Parity
 from treadle.lm.routing import Routing
@@ -35,13 +36,15 @@ class Scorer(nn.Module):
             use_tree_attention(self.model)
         if hardware.device.type == "cpu":  # with several ranks, a GPU's model is still on the CPU here
             use_onednn(self.model)
+            if hardware.dtype != torch.float32:
+                sum_lookups_in_float32(self.model)
         use_fused_norms(self.model)
         self._routing = Routing(self.model, parity.experts) if replays and parity.experts else None
 
     def forward(self, pack: Pack) -> torch.Tensor:
         """float32 [targets], at the temperature that they were sampled at."""
         if self._routing:
-            self._routing.replayed = to_device(pack.routes(self._routing.experts), self._device).long()
+            self._routing.replay(pack.routes(self._routing.experts), self._device)
         if self.parity.tree:
             inputs = Plan(pack.tokens, pack.spans, self._device).inputs()
         else:

@@ -172,7 +172,8 @@ class Sglang:
         return [(token, logprob) for logprob, token, *_ in event["meta_info"].get("output_token_logprobs", ())]
 
     def load_weights(self, post: Post, folder: Path) -> None:
-        post("/update_weights_from_disk", {"model_path": str(folder), "abort_all_requests": True, "flush_cache": True})
+        # A flush would be refused while a request is still being aborted. The new salt makes the old cache unreachable.
+        post("/update_weights_from_disk", {"model_path": str(folder), "abort_all_requests": True, "flush_cache": False})
 
     def load_adapter(self, post: Post, folder: Path, instead_of: str | None) -> None:
         post("/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})

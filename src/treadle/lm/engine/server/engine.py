@@ -81,8 +81,8 @@ class ServerEngine:
             self._waiting.remove(generation)
 
     def load(self, version: Version) -> None:
+        """It reaches the server at the next step."""
         self._weights.load(version)
-        self._interrupt()
         self.version = version
 
     def flush(self) -> None:
@@ -103,12 +103,14 @@ class ServerEngine:
             if not (self.busy and self._server.is_up()):
                 time.sleep(POLL_SECONDS * self.busy)
                 return []
+            if self._running:  # first, so that what was sampled under the old weights is not wasted
+                for generation in self._receive():  # a fault must not lose those that finished before it
+                    finished.append(generation)
             if self._served is not self.version:
+                self._interrupt()
                 self._send_weights()
             while self._waiting and len(self._running) < MAX_STREAMS:
                 self._ask(self._waiting.popleft())
-            for generation in self._receive():  # a fault must not lose those that finished before it
-                finished.append(generation)
         except ServerFault as fault:
             self._restart(fault)
         return finished
