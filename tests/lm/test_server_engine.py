@@ -117,6 +117,7 @@ def test_a_server_ends_when_its_run_is_killed(program, model_folder):
     [
         ({"server": {"program": "nowhere/vllm"}}, "no program 'nowhere/vllm'"),
         ({"server": {"args": ["--wrong"]}}, r"vLLM did not start: it ended with status 1\.\n.*unrecognized arguments"),
+        ({"server": {"env": {"A=B": "1"}}}, "server.env"),
         ({"deterministic": True}, "cannot be deterministic"),
         ({"workers": 1, "device": "auto", "server": {"tensor_parallel": 2}}, "Make them equal"),
     ],
@@ -125,3 +126,10 @@ def test_a_server_that_cannot_work_is_explained(settings, program, changes, mess
     server = {"program": program} | changes.get("server", {})
     with pytest.raises(treadle.UserError, match=message):
         treadle.train(**settings | changes | {"server": server}, engine="vllm")
+
+
+def test_a_recipes_program_is_relative_to_the_recipe(settings, program):
+    Path("sub").mkdir()
+    Path("sub/recipe.toml").write_text('engine = "vllm"\nserver = { program = "../a program", args = "--wrong" }')
+    with pytest.raises(treadle.UserError, match="unrecognized arguments"):
+        treadle.train("sub/recipe.toml", **settings)

@@ -69,10 +69,18 @@ def with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict
         is_file = re.fullmatch(r"[\w./-]{0,200}[./][\w-]{1,50}", word) and locate(word).is_file()
         return str(locate(str(Path(word).parent)).absolute() / Path(word).name) if is_file else word
 
+    def server(section: Any) -> Any:
+        """A bare name is looked for on the PATH."""
+        program = section.get("program") if isinstance(section, dict) else None
+        if not isinstance(program, str) or "/" not in program:
+            return section
+        return section | {"program": str(locate(str(Path(program).parent)).absolute() / Path(program).name)}
+
     rules: dict[str, Callable[[Any], Any]] = {
         "model": place,
         "data": data,
         "command": command,
+        "server": server,
         "eval_data": data,
         "out": lambda value: str(locate(value)) if isinstance(value, str) else value,
     }

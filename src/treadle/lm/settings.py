@@ -13,6 +13,8 @@ QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
 ]
+VariableName = Annotated[str, Field(pattern=r"^\w+$")]
+VariableValue = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
 
 class ModelSettings(Settings):
@@ -35,7 +37,7 @@ class ServerSettings(Settings):
     """GPUs that each server splits the model over."""
     args: Annotated[list[str], BeforeValidator(lambda line: shlex.split(line) if isinstance(line, str) else line)] = []
     """More arguments for the server, as a list or one line. They come last, so they override Treadle's."""
-    env: dict[str, Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]] = {}
+    env: dict[VariableName, VariableValue] = {}
     """Variables for the server alone, such as `--set server.env.CUDA_VISIBLE_DEVICES=1`."""
     timeout: float = Field(900.0, gt=0)
     """Seconds that the server may take to start, to load weights, or to send any token."""

@@ -36,7 +36,6 @@ from treadle.tasks.scoring import UserCode
 
 DEFAULTS = {"steps": ENDLESS, "prompts_per_step": 16, "staleness": 8, "checkpoint_every": 1, "group_timeout": 1e9}
 IDLE = {"data", "epochs", "tasks", "stages", "group_size", "algorithm", "credit", "keep_best", "deterministic"}
-ON_A_SERVER = {"engine", "server"}
 HELD_OUT_SECONDS = 3600
 ON_RAY = {"workers", "max_workers", "learners", "ray", "cluster"}
 
@@ -48,10 +47,12 @@ def serve_and_learn(
     terminal: Terminal,
     on_step: OnStep | None,
 ) -> None:
-    for key in values.keys() & (IDLE | ON_RAY | ON_A_SERVER):
+    for key in values.keys() & (IDLE | ON_RAY):
         raise UserError(f"'{key}' does not apply to learning from live traffic. Remove it.")
     forgetful = {} if serving.log_traffic else {"keep_episodes": 0}
     recipe = validate(LanguageRecipe, {**DEFAULTS, **values, **forgetful, "resume": True})
+    if recipe.has_server:
+        raise UserError("Learning from live traffic needs the built-in engine. Remove engine.")
     folder = choose_folder(recipe)
     check_run_settings(recipe)
     if recipe.eval_data is None:

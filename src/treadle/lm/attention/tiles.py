@@ -23,7 +23,7 @@ MAX_BATCH_COST = {"cpu": 2**19, "cuda": 2**24}
 # Masks and scores grow with the square of the length. Past both of these, none is kept and each is computed again.
 KEPT_PAIRS, KEPT_PAIRS_PER_TOKEN = 2**22, 1024
 # Larger scores, as some layers have in every row, lose too much in bfloat16. One row in so many is looked at.
-MAX_ROUNDED_SCORE, SAMPLED_ROWS = 32, 13
+MAX_ROUNDED_SCORE, SAMPLED_ROWS = 64, 13
 
 
 @dataclass
@@ -180,6 +180,6 @@ def _masked(
         return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
     if q.is_cpu and q.dtype == torch.bfloat16:  # two products in oneDNN take half the time of the fused kernel
         scores = (q * scale) @ k.mT
-        if scores.detach()[:, :, ::SAMPLED_ROWS].abs().max() < MAX_ROUNDED_SCORE:
+        if scores.detach()[:, :, ::SAMPLED_ROWS].abs().amax(-1).max().item() < MAX_ROUNDED_SCORE:
             return scores.add_(mask).softmax(-1) @ v
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)

@@ -40,7 +40,7 @@ def find_program(settings: EngineSettings) -> str:
     if found := shutil.which(Path(name).expanduser() if name.startswith("~") else name):
         return str(Path(found).absolute())
     raise UserError(
-        f"engine: there is no program '{name}'. Install {settings.engine} in an environment of its own, and name its "
+        f"engine: there is no program '{name}' that can be run. Install {settings.engine} in an environment of its own, and name its "
         f"program with --set server.program=ENV/bin/{settings.engine}."
     )
 
@@ -60,10 +60,11 @@ class ServerProcess:
         self._client = httpx.Client(**self.client_options(httpx.HTTPTransport), timeout=settings.timeout)
         # Servers call compilers and helpers that their own environment installed beside them.
         path = os.pathsep.join([str(Path(program).parent), *os.get_exec_path()])
+        own = {"PATH": path, "TMPDIR": str(self.folder), **dialect.environment, **settings.env}
         with (self.folder / "log").open("w") as log:
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", WATCHED, self.folder, program, *dialect.arguments(launch, address), *settings.args],
-                env={"GLOO_SOCKET_IFNAME": "lo", **os.environ, "PATH": path, **dialect.environment, **settings.env},
+                env={"GLOO_SOCKET_IFNAME": "lo", **os.environ, **own},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -95,7 +96,8 @@ class ServerProcess:
     def last_words(self) -> str:
         """The log's last errors, or else its end."""
         lines = (self.folder / "log").read_text(errors="replace").splitlines()
-        errors = [line for line in lines if re.search(r"(Error|Exception|: error): ", line)]
+        found = (re.search(r"[\w.]*(Error|Exception|: error): .*", line) for line in lines if "WARNING" not in line)
+        errors = list(dict.fromkeys(match[0] for match in found if match))
         return "".join(f"\n  {line[:600]}" for line in (errors or lines)[-QUOTED_LINES:])
 
     def close(self) -> None:
