@@ -6,6 +6,7 @@ import tiny
 import torch
 
 from treadle import RunFailed
+from treadle.lm.attention.steady import Steady
 from treadle.lm.engine import cache, tree_decoder
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.engine.sampling import sample
@@ -79,6 +80,19 @@ def test_a_full_cache_preempts_the_youngest_which_go_on_unchanged(tree, monkeypa
     assert paused and 0 not in paused
     assert max(capacities) == (250 if tree else 0)
     assert [generation.tokens for generation in generations] == [generation.tokens for generation in expected]
+
+
+@pytest.mark.parametrize(("architecture", "sizes"), [("llama", {}), ("mistral", {"sliding_window": 50})])
+def test_long_answers_to_uneven_groups_decode_from_keys_that_are_gathered_once(architecture, sizes, monkeypatch):
+    used, attend = [], Steady.attend
+    monkeypatch.setattr(Steady, "attend", lambda *args: used.append(attend(*args)) or used[-1])
+    model, prompts = tiny.model(architecture, **sizes), [PROMPT] * 3 + [[*PROMPT, 20, 21, 22]] * 2
+    engine = tiny.engine(model, end_tokens=())
+    early = [engine.generate(Request(prompt, 50 + 9 * seed, seed)) for seed, prompt in enumerate(prompts)]
+    for _ in range(7):
+        engine.step()
+    assert_sampled_from(model, early + tiny.finish(engine, [Request(PROMPT, 30, 9, Sampling(0))] * 2))
+    assert sum(out is not None for out in used) > (20 if sizes else 120)
 
 
 def test_the_prefix_that_was_used_longest_ago_is_evicted_first():

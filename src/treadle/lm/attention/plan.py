@@ -10,6 +10,7 @@ import transformers
 
 from treadle.lm.attention import flash
 from treadle.lm.attention.spans import Span
+from treadle.lm.attention.steady import Steady
 from treadle.lm.attention.tiles import Tiles
 from treadle.lm.models import Model, unwrapped
 from treadle.runtime.machine import to_device
@@ -33,6 +34,7 @@ class Plan:
         self.tokens_and_depths = to_device(np.stack([np.array(tokens), depths]), device)
         self.windows: list[int | None] = []  # one for each attention call so far
         self.is_all_flash = True  # so far
+        self.steady: Steady | None = None  # if the engine has one that describes this pass
 
     @cached_property
     def tiles(self) -> Tiles:
@@ -66,12 +68,16 @@ def tree_attention(
     if attention_mask is not None or kwargs.get("s_aux") is not None:
         raise NotImplementedError("its attention has a mask or sinks of its own")
     queries, keys, values = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))  # tokens first
+    layer = len(tree_plan.windows)
     if tree_plan.store:
-        keys, values = tree_plan.store.exchange(len(tree_plan.windows), keys, values)
+        keys, values = tree_plan.store.exchange(layer, keys, values)
     tree_plan.windows.append(sliding_window)
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     if not softcap and flash.suits(keys, values):
         return tree_plan.paths.attend(queries, keys, values, scale, sliding_window)[None], None
+    steady = None if softcap else tree_plan.steady
+    if steady and (out := steady.attend(layer, queries, keys, values, scale, sliding_window)) is not None:
+        return out[None], None
     return tree_plan.tiles.attend(queries, keys, values, scale, sliding_window, softcap)[None], None
 
 

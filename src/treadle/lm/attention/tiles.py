@@ -79,7 +79,7 @@ def _batched(tiles: list[_Tile], device: torch.device) -> list[list[_Tile]]:
     return batches
 
 
-def _by_head(tokens: np.ndarray, key_heads: int) -> np.ndarray:
+def by_head(tokens: np.ndarray, key_heads: int) -> np.ndarray:
     """From [tiles, n] tokens to the rows of a [tokens * key heads, ...] tensor, ordered [tiles, key heads, n]."""
     return (tokens[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel()
 
@@ -114,7 +114,7 @@ class _Batch:
         if window:
             hidden |= back <= depth - window
         mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return to_device(_by_head(slots, like.shape[1]), like.device), mask
+        return to_device(by_head(slots, like.shape[1]), like.device), mask
 
 
 class Tiles:
@@ -156,7 +156,7 @@ class Tiles:
 
     def _order(self, key_heads: int) -> tuple[torch.Tensor, torch.Tensor]:
         if key_heads not in self._orders:
-            rows = np.concatenate([_by_head(batch.rows, key_heads) for batch in self._batches])
+            rows = np.concatenate([by_head(batch.rows, key_heads) for batch in self._batches])
             real = np.flatnonzero(rows >= 0)
             there, back = rows.clip(min=0), real[np.argsort(rows[real])]
             self._orders[key_heads] = to_device(there, self._device), to_device(back, self._device)
@@ -172,14 +172,19 @@ class Tiles:
         return layout
 
 
+def are_precise(scores: torch.Tensor) -> bool:
+    if scores.dtype != torch.bfloat16:
+        return True
+    return scores.detach()[..., ::SAMPLED_ROWS, :].abs().amax().item() < MAX_ROUNDED_SCORE
+
+
 def _masked(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, scale: float, softcap: float | None
 ) -> torch.Tensor:
     if softcap:
         scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap + mask
         return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
-    if q.is_cpu and q.dtype == torch.bfloat16:  # two products in oneDNN take half the time of the fused kernel
-        scores = (q * scale) @ k.mT
-        if scores.detach()[:, :, ::SAMPLED_ROWS].abs().amax(-1).max().item() < MAX_ROUNDED_SCORE:
-            return scores.add_(mask).softmax(-1) @ v
+    # Two products in oneDNN take half the time of the fused kernel.
+    if q.is_cpu and q.dtype == torch.bfloat16 and are_precise(scores := (q * scale) @ k.mT):
+        return scores.add_(mask).softmax(-1) @ v
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)

@@ -7,6 +7,7 @@ import torch
 
 from treadle.lm.attention.plan import Plan, use_tree_attention
 from treadle.lm.attention.spans import Span, round_up
+from treadle.lm.attention.steady import Steady
 from treadle.lm.engine.cache import TreeCache
 from treadle.lm.engine.graphs import Graphs
 from treadle.lm.engine.requests import Generation
@@ -34,6 +35,8 @@ class TreeDecoder:
         self._cache, self._graphs = TreeCache(cache_tokens), Graphs(model.device)
         self._paths: dict[Generation, np.ndarray] = {}  # the cache slots of the tokens that the model has seen
         self._is_all_flash = False  # only then do the shapes of passes repeat
+        self._last_rows: dict[Generation, int] = {}
+        self._steady: Steady | None = None
 
     def reset(self) -> None:
         for generation in list(self._paths):
@@ -42,6 +45,7 @@ class TreeDecoder:
         self._graphs.clear()
 
     def release(self, generation: Generation) -> None:
+        self._last_rows, self._steady = {}, None
         self._cache.release(path := self._paths.pop(generation, NO_PATH))
         if self._routing and generation.tokens and len(unrecorded := path[len(generation.routes) :]):
             generation.record(self._cache.kept("routes")[to_device(unrecorded, self._device)].cpu().numpy())
@@ -59,7 +63,9 @@ class TreeDecoder:
         else:
             distinct, rows = np.unique(rows, return_inverse=True)
             plan = self._plan(work.tokens, work.spans)
-            logits, self._is_all_flash = self._forward(plan, to_device(distinct, self._device)), plan.is_all_flash
+            plan.steady = self._steady_for(work, only_decodes=only_decodes and self._device.type == "cpu")
+            logits = self._forward(plan, to_device(distinct, self._device))
+            self._is_all_flash = plan.is_all_flash and not plan.steady
         is_in_order = np.array_equal(rows, np.arange(len(logits)))
         return list(work.due), logits if is_in_order else logits.index_select(0, to_device(rows, self._device))
 
@@ -83,6 +89,21 @@ class TreeDecoder:
             if followed == len(unseen):
                 work.due[generation] = row_of[longer[-1]]  # generations that agree so far share a row
         return work
+
+    def _steady_for(self, work: _Pass, *, only_decodes: bool) -> Steady | None:
+        """From the second pass in a row with the same rows, if a copy of their keys is small enough."""
+        is_same, self._last_rows = work.due == self._last_rows, work.due
+        if not (is_same and only_decodes and len(work.spans) == len(set(work.due.values()))):
+            self._steady = None
+            return None
+        if self._steady is None or self._steady.is_full:
+            prompts = {row: len(generation.request.context) for generation, row in work.due.items()}
+            paths = [path[:-1] for path, _ in work.spans]
+            steady = Steady(paths, [prompts[row] for row in range(len(paths))], self._model.dtype)
+            self._steady = steady if steady.size <= min(self._cache_tokens, 2 * sum(map(len, paths))) else None
+        if self._steady:
+            self._steady.advance(np.array([path[-1] for path, _ in work.spans]))
+        return self._steady
 
     def _plan(self, tokens: list[int], spans: list[Span]) -> Plan:
         self._cache.writes = to_device(np.concatenate([path[-new:] for path, new in spans]), self._device)

@@ -40,8 +40,8 @@ def find_program(settings: EngineSettings) -> str:
     if found := shutil.which(Path(name).expanduser() if name.startswith("~") else name):
         return str(Path(found).absolute())
     raise UserError(
-        f"engine: there is no program '{name}' that can be run. Install {settings.engine} in an environment of its own, and name its "
-        f"program with --set server.program=ENV/bin/{settings.engine}."
+        f"engine: there is no program '{name}' that can be run. Install {settings.engine} in an environment of its "
+        f"own, and name its program with --set server.program=ENV/bin/{settings.engine}."
     )
 
 
