@@ -24,6 +24,7 @@ MAX_BATCH_COST = {"cpu": 2**19, "cuda": 2**24}
 KEPT_PAIRS, KEPT_PAIRS_PER_TOKEN = 2**22, 1024
 # Larger scores, as some layers have in every row, lose too much in bfloat16. One row in so many is looked at.
 MAX_ROUNDED_SCORE, SAMPLED_ROWS = 64, 13
+MAX_PLAIN_KEYS = 4096  # beyond, short-lived scores of ever new sizes scatter the heap to several times its contents
 
 
 @dataclass
@@ -185,6 +186,7 @@ def _masked(
         scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap + mask
         return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
     # Two products in oneDNN take half the time of the fused kernel.
-    if q.is_cpu and q.dtype == torch.bfloat16 and are_precise(scores := (q * scale) @ k.mT):
+    is_plain = q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= MAX_PLAIN_KEYS
+    if is_plain and are_precise(scores := (q * scale) @ k.mT):
         return scores.add_(mask).softmax(-1) @ v
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
