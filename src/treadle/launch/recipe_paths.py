@@ -64,17 +64,20 @@ def with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict
             return line
         return shlex.join(map(program_or_file, words)) or line
 
-    def program_or_file(word: str) -> str:
+    def unfollowed(name: str) -> str:
         """Its own name is kept, since a virtual environment's python is a link that must not be followed."""
+        return str(locate(str(Path(name).parent)).absolute() / Path(name).name)
+
+    def program_or_file(word: str) -> str:
         is_file = re.fullmatch(r"[\w./-]{0,200}[./][\w-]{1,50}", word) and locate(word).is_file()
-        return str(locate(str(Path(word).parent)).absolute() / Path(word).name) if is_file else word
+        return unfollowed(word) if is_file else word
 
     def server(section: Any) -> Any:
         """A bare name is looked for on the PATH."""
         program = section.get("program") if isinstance(section, dict) else None
         if not isinstance(program, str) or "/" not in program:
             return section
-        return section | {"program": str(locate(str(Path(program).parent)).absolute() / Path(program).name)}
+        return section | {"program": unfollowed(program)}
 
     rules: dict[str, Callable[[Any], Any]] = {
         "model": place,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -95,18 +95,18 @@ def agrees_with_tiles(device: torch.device, dim: int) -> bool:
         def with_gradient(out: torch.Tensor) -> torch.Tensor:
             return torch.cat([out, *torch.autograd.grad(out, numbers, upstream.detach())], 1).float()
 
-        def results(training: Any, decoding: Any, *options: None) -> Iterator[torch.Tensor]:
+        def results(training: Paths | Tiles, decoding: Paths | Tiles) -> Iterator[torch.Tensor]:
             for window in (None, 3):
-                yield with_gradient(training.attend(q, k, v, dim**-0.5, window, *options))
+                yield with_gradient(training.attend(q, k, v, dim**-0.5, window))
                 with torch.no_grad():
-                    decoded = decoding.attend(q[:3], k, v, dim**-0.5, window, *options)
+                    decoded = decoding.attend(q[:3], k, v, dim**-0.5, window)
                 yield decoded.float()
 
         try:
             got = list(results(Paths(spans, device), Paths(last_tokens, device, padded=True)))
         except (RuntimeError, TypeError):
             return False
-        expected = results(Tiles(spans, device), Tiles(last_tokens, device), None)
+        expected = results(Tiles(spans, device), Tiles(last_tokens, device))
         return all((own - right).norm() < 0.03 * right.norm() for own, right in zip(got, expected, strict=True))
 
 

@@ -38,7 +38,6 @@ class Plan:
 
     @cached_property
     def tiles(self) -> Tiles:
-        self.is_all_flash = False
         return Tiles(self._spans, self._device)
 
     @cached_property
@@ -75,6 +74,7 @@ def tree_attention(
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     if not softcap and flash.suits(keys, values):
         return tree_plan.paths.attend(queries, keys, values, scale, sliding_window)[None], None
+    tree_plan.is_all_flash = False
     steady = None if softcap else tree_plan.steady
     if steady and (out := steady.attend(layer, queries, keys, values, scale, sliding_window)) is not None:
         return out[None], None

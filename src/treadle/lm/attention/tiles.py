@@ -134,7 +134,7 @@ class Tiles:
         values: torch.Tensor,
         scale: float,
         window: int | None,
-        softcap: float | None,
+        softcap: float | None = None,
     ) -> torch.Tensor:
         (tokens, heads, dim), key_heads = queries.shape, keys.shape[1]
         to_tiles, to_row = self._order(key_heads)

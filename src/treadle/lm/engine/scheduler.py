@@ -1,6 +1,6 @@
 """Which generations run, so that the cache keeps to its budget."""
 
-from collections import Counter, deque
+from collections import deque
 
 from treadle.lm.engine.requests import Generation
 
@@ -14,18 +14,16 @@ class Scheduler:
         self._budget, self._max_running, self._shares_prompts = budget, max_running, shares_prompts
         self.waiting: deque[Generation] = deque()
         self.running: dict[Generation, tuple[int, int]] = {}  # with its prompt's identity and length, oldest first
-        self._prompts: Counter[tuple[int, int]] = Counter()
 
     def admit(self) -> None:
         needed = self._needed(HEADROOM) if self.waiting else 0
         while self.waiting and len(self.running) < self._max_running:
             generation, context = self.waiting[0], self.waiting[0].request.context
             prompt = hash(tuple(context)) if self._shares_prompts else id(generation), len(context)
-            needed += _own_tokens(generation, HEADROOM) + (0 if prompt in self._prompts else len(context))
+            needed += _own_tokens(generation, HEADROOM) + (0 if prompt in self.running.values() else len(context))
             if self.running and needed > self._budget:
                 return
             self.running[self.waiting.popleft()] = prompt
-            self._prompts[prompt] += 1
 
     def preempt(self) -> list[Generation]:
         """Send the youngest back to wait until the rest have room for a token each. They keep what they have said."""
@@ -37,14 +35,15 @@ class Scheduler:
         return preempted
 
     def remove(self, generation: Generation) -> None:
-        if prompt := self.running.pop(generation, None):
-            self._prompts -= Counter([prompt])
+        if generation in self.running:
+            del self.running[generation]
         elif generation in self.waiting:
             self.waiting.remove(generation)
 
     def _needed(self, ahead: int) -> int:
         """At most: prompts that only begin alike are counted in full."""
-        return sum(length for _, length in self._prompts) + sum(_own_tokens(each, ahead) for each in self.running)
+        prompts = sum(length for _, length in set(self.running.values()))
+        return prompts + sum(_own_tokens(each, ahead) for each in self.running)
 
 
 def _own_tokens(generation: Generation, ahead: int) -> int:

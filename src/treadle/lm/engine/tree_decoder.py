@@ -65,7 +65,7 @@ class TreeDecoder:
             plan = self._plan(work.tokens, work.spans)
             plan.steady = self._steady_for(work, only_decodes=only_decodes and self._device.type == "cpu")
             logits = self._forward(plan, to_device(distinct, self._device))
-            self._is_all_flash = plan.is_all_flash and not plan.steady
+            self._is_all_flash = plan.is_all_flash
         is_in_order = np.array_equal(rows, np.arange(len(logits)))
         return list(work.due), logits if is_in_order else logits.index_select(0, to_device(rows, self._device))
 

@@ -56,6 +56,16 @@ class Dialect(Protocol):
 UNBIASED = {"n": 1, "min_p": 0.0, "frequency_penalty": 0.0, "presence_penalty": 0.0, "repetition_penalty": 1.0}
 
 
+def _sampling(ask: Ask) -> Json:
+    """The fields that both servers name alike."""
+    return UNBIASED | {
+        "temperature": ask.sampling.temperature,
+        "top_p": ask.sampling.top_p,
+        "top_k": ask.sampling.top_k or -1,
+        "stop_token_ids": sorted(ask.end_tokens),
+    }
+
+
 def _flags(values: Json) -> list[str]:
     given = {name: value for name, value in values.items() if value is not None}
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
@@ -92,16 +102,12 @@ class Vllm:
         return ["serve", launch.model, *_flags(flags)]
 
     def body(self, ask: Ask) -> Json:
-        return UNBIASED | {
+        return _sampling(ask) | {
             "model": ask.adapter or "policy",
             "prompt": ask.context,
             "max_tokens": ask.max_tokens,
             "min_tokens": 0,
             "seed": ask.seed,
-            "temperature": ask.sampling.temperature,
-            "top_p": ask.sampling.top_p,
-            "top_k": ask.sampling.top_k or -1,
-            "stop_token_ids": sorted(ask.end_tokens),
             "cache_salt": ask.salt,
             "logprobs": 0,
             "return_token_ids": True,
@@ -149,15 +155,7 @@ class Sglang:
         return ["serve", "--model-path", launch.model, *_flags(flags)]
 
     def body(self, ask: Ask) -> Json:
-        sampling = UNBIASED | {
-            "max_new_tokens": ask.max_tokens,
-            "min_new_tokens": 0,
-            "sampling_seed": ask.seed,
-            "temperature": ask.sampling.temperature,
-            "top_p": ask.sampling.top_p,
-            "top_k": ask.sampling.top_k or -1,
-            "stop_token_ids": sorted(ask.end_tokens),
-        }
+        sampling = _sampling(ask) | {"max_new_tokens": ask.max_tokens, "min_new_tokens": 0, "sampling_seed": ask.seed}
         return {
             "input_ids": ask.context,
             "sampling_params": sampling,
