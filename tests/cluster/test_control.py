@@ -42,7 +42,7 @@ def test_the_weights_are_the_same_with_any_workers_and_across_kills():
         assert eventually(lambda: warned(RUN, "was lost"))
         wait_for_steps(driver, 5)
         driver.kill()
-        assert eventually(lambda: set(descendants()) <= before, 60)
+        assert eventually(lambda: set(descendants()) <= before, 60), set(descendants()) - before
         steps = len(RUN.metrics) + 3
         assert start(**settings, workers=1, steps=steps).wait(300) == 0
     assert RUN.metrics[-1]["weight_bytes"] and same_checkpoints("run", treadle.train(**settings, steps=steps))

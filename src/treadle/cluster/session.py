@@ -2,23 +2,21 @@
 
 import logging
 import os
-import re
 import signal
 import socket
-import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import psutil
 import ray
-from ray._private import node, ray_constants, worker
+from ray._private import node, ray_constants, services
 
+from treadle.cluster.janitor import janitor
 from treadle.cluster.scratch import scratch_folder
 from treadle.cluster.settings import LOCAL, ScaleSettings
 from treadle.errors import UserError
@@ -57,28 +55,10 @@ def connected(settings: ScaleSettings, cpus: int) -> Iterator[None]:
             # Not in TMPDIR, which can be too long a path for Ray's sockets.
             folder = stack.enter_context(scratch_folder(Path(tempfile.mkdtemp(prefix="treadle-", dir="/tmp"))))
             stack.enter_context(private_ray())
-            with _own_signal_handler():
+            with _own_signal_handler(), patch.object(services, "ConsolePopen", stack.enter_context(janitor())):
                 ray.init(LOCAL, num_cpus=cpus, object_store_memory=OBJECT_STORE_BYTES, _temp_dir=str(folder), **QUIET)
         stack.callback(ray.shutdown)
-        if not settings.joins:
-            stack.enter_context(_ending_agents_if_killed())
         yield
-
-
-@contextmanager
-def _ending_agents_if_killed() -> Iterator[None]:
-    """Ray's two agents would spend minutes trying to report the cluster's death to the cluster."""
-    raylet = psutil.Process(worker.global_worker.node.all_processes["raylet"][0].process.pid)
-    agents = []
-    for child in raylet.children():
-        with suppress(psutil.NoSuchProcess):
-            agents += [str(child.pid)] if re.search(r"ray::\w+Agent|agent(/main)?\.py", str(child.cmdline())) else []
-    command = ["/bin/sh", "-c", 'read _ || kill -KILL "$@"', "janitor", *agents]
-    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
-    try:
-        yield
-    finally:
-        janitor.communicate(b"not killed\n")
 
 
 @contextmanager
