@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from gradients import TEMPERATURE, applied_gradient, assert_same, naive_gradient, varied_groups
+from runs import warned
 
 import treadle
 from treadle.lm.attention import tiles
@@ -137,3 +138,16 @@ def test_a_processor_without_bfloat16_trains_in_float32(settings):
     assert "on cpu, float32" in done.stderr
     assert all(line["logprob_gap"] < 1e-5 for line in treadle.Run(Path("run")).metrics)
     assert done.returncode == 0
+
+
+def test_a_model_with_a_fixed_position_table_trains_in_bfloat16(settings):
+    folder = tiny.save("xglm", "xglm", d_model=32, ffn_dim=64, num_layers=2, attention_heads=4)
+    line = treadle.train(**settings | {"model": folder, "dtype": "bfloat16"}).metrics[-1]
+    assert line["logprob_gap"] < 0.05 < line["grad_norm"]
+
+
+def test_a_full_cache_is_pointed_out(settings):
+    assert (
+        warned(treadle.train(**settings | {"max_tokens": 200, "steps": 1, "cache_tokens": 180}), "KV cache is full")
+        == 1
+    )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import RunFailed, UserError
 from treadle.launch.conflicts import check_run_settings, scale_warnings
 from treadle.launch.language.inputs import checked_inputs, model_name
-from treadle.launch.recipe import ControlRecipe, Recipe
+from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
 from treadle.launch.recipe_file import StrPath, load_recipes, read_recipe
 from treadle.launch.run import Run
 from treadle.launch.run_folder import choose_folder, refuse_changes, refuse_if_used
@@ -133,6 +133,8 @@ def _parts(job: "Job", folder: RunFolder, terminal: Terminal, stack: ExitStack) 
     recipe = job.recipe
     for warning in scale_warnings(recipe, job.groups_per_step):
         terminal.warn(warning)
+    if isinstance(recipe, LanguageRecipe) and recipe.has_server:
+        terminal.say(f"Starting {recipe.engine}, which can take minutes.")
     if not recipe.on_ray:
         parts = in_this_process(job, terminal.warn, stack)
         _claim(folder, recipe, stack)

@@ -149,6 +149,13 @@ def clone(model: Model, convert: Callable[[nn.Parameter], torch.Tensor]) -> Mode
     return copy.deepcopy(model, memo)
 
 
+def round_tables(model: Model, dtype: torch.dtype) -> None:
+    """Fixed position tables, as loading in that dtype makes them. Vectors, such as rotary frequencies, stay exact."""
+    for table in model.buffers():
+        if table.is_floating_point() and table.ndim > 1:
+            table.data = table.data.to(dtype)
+
+
 def save_merged(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     """A folder that plain transformers loads. The model itself is left as it is."""
     if has_adapter(model):

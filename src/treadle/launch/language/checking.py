@@ -47,6 +47,7 @@ def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
     }
     if resolved.model:
         from treadle.launch.language.wiring import Policy  # slow
+        from treadle.lm.engine.server.process import find_program
         from treadle.lm.samplers import TEXT_FORMAT_NOTICE
 
         policy = Policy(resolved, examples, warnings.append)
@@ -58,6 +59,8 @@ def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
             raise UserError(f"{first.place}: the prompt {error}.") from None
         if lengths := policy.prompt_lengths.get(TRAIN):
             report["prompt_tokens"] = {"median": median(lengths), "max": max(lengths)}
+        if policy.launch:
+            report["server"] = {"program": find_program(policy.engine), "memory_share": policy.launch.memory_share}
         report["hardware"] = str(policy.hardware)
         report["memory"] = {"least_bytes": policy.memory.least, "free_bytes": policy.memory.free}
     return report

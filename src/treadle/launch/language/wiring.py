@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 
 from treadle.errors import BadRequest, ContextFull, UserError
 from treadle.launch.language.inputs import Examples, imitates, model_name
+from treadle.launch.language.servers import beside, plan_launch
 from treadle.launch.recipe import EvalRecipe, LanguageRecipe, ServeRecipe
 from treadle.lm.demonstrations import before_reply, demonstrate
 from treadle.lm.diagnoses import Diagnoses
@@ -18,11 +18,10 @@ from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Engine, Sampling
 from treadle.lm.engine.server.dialects import Launch
 from treadle.lm.engine.server.engine import ServerEngine
-from treadle.lm.engine.server.process import find_program
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.memory import MemoryPlan
-from treadle.lm.models import ModelFiles, trainable, with_new_adapter
+from treadle.lm.models import ModelFiles, round_tables, trainable, with_new_adapter
 from treadle.lm.pacing import CONTINUOUS, LOCKSTEP
 from treadle.lm.parity import check_parity
 from treadle.lm.rendering import Renderer
@@ -34,7 +33,6 @@ from treadle.lm.settings import (
     LoraSettings,
     ModelSettings,
     PromptSettings,
-    ServerSettings,
 )
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.groups import TRAIN
@@ -47,7 +45,6 @@ from treadle.tasks.scoring import UserCode
 RENDERED_UP_FRONT = 2000  # rows of each split; a later row's problem is counted when its turn comes
 DEFAULT_LR, DEFAULT_ADAPTER_LR = 1e-5, 1e-4
 ALONE = Seat()
-SERVER_SHARE = {True: 0.85, False: 0.3}  # of the memory: alone on its GPUs, or beside a learner or on a CPU
 
 
 class Policy:
@@ -69,8 +66,10 @@ class Policy:
         self.imitates = bool(self.learning and self.learning.algorithm == "sft")
         self.prompt_lengths = {name: own for name in examples if (own := self._measure(name, examples[name], warn))}
         self.learns = bool(self.learning and seat.learns)
-        self.launch = self._launch(warn) if seat.samples else None
-        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat, self._place_server())
+        self.launch, taken = self._launch(warn) if seat.samples else None, None
+        if self.launch:
+            self.hardware, taken = beside(self.launch, self.engine.server, self.hardware, learns=self.learns)
+        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat, taken)
         if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
             warn(shortage)
 
@@ -80,42 +79,16 @@ class Policy:
         return ["prompt_too_long"] if is_long else []
 
     def _launch(self, warn: Callable[[str], None]) -> Launch | None:
-        """How to start the engine's server, if it has one."""
-        engine, files = self.engine, self.files
-        if not engine.has_server:
-            if engine.server != ServerSettings():
-                warn("[server] has no effect without --engine vllm or --engine sglang.")
-            return None
-        if engine.cache_tokens:
-            warn(f"cache_tokens has no effect on {engine.engine}. Size its cache with server.args.")
-        find_program(engine)
-        rank = files.adapter_rank or (self.learning.lora_rank if self.learning else 0)
-        if rank and files.config.get_text_config() is not files.config:
-            raise UserError(
-                f"{engine.engine} would ignore this adapter, because {files.base} has more parts than its language "
-                "model, and names its layers otherwise. Train all weights, or use --engine builtin."
-            )
-        if self.hardware.device.index and not engine.server.has_own_gpus:
-            raise UserError("The server does not follow --device. Name its GPUs in server.env.CUDA_VISIBLE_DEVICES.")
-        is_alone = self.hardware.device.type == "cuda" and (engine.server.has_own_gpus or not self.learns)
-        return Launch(
-            model=files.base,
-            on_cpu=self.hardware.device.type == "cpu",
-            dtype=str(self.hardware.dtype).removeprefix("torch."),
-            context=self.renderer.context if files.context or self.prompts.max_context else None,
-            lora_rank=rank,
-            tensor_parallel=engine.server.tensor_parallel,
-            memory_share=round(SERVER_SHARE[is_alone] / self.seat.neighbours, 3),
+        return plan_launch(
+            self.engine,
+            self.files,
+            self.hardware,
+            warn,
+            context=self.renderer.context if self.files.context or self.prompts.max_context else None,
+            lora_rank=self.files.adapter_rank or (self.learning.lora_rank if self.learning else 0),
+            learns=self.learns,
+            neighbours=self.seat.neighbours,
         )
-
-    def _place_server(self) -> float | None:
-        """The share of this process's device that its server takes."""
-        if not self.launch:
-            return None
-        if self.hardware.device.type == "cuda" and not self.learns:  # the model is here only to be passed on
-            self.hardware = replace(self.hardware, device=torch.device("cpu"))
-            return 0.0
-        return 0.0 if self.engine.server.has_own_gpus else self.launch.memory_share
 
     def _resolved(self, settings: LearnerSettings) -> LearnerSettings:
         if self.files.adapter and (settings.lora_rank or settings.lora != LoraSettings()):
@@ -176,6 +149,7 @@ class LoadedModel:
         elif learning.lora_rank:
             self.model = with_new_adapter(self.model, learning, seed)
         self.parity = check_parity(self.model)
+        round_tables(self.model, hardware.dtype)
         if not self.parity.tree:
             warn(
                 f"This model runs on its stock cache and unpacked rows, because {self.parity.why_not_tree}. "

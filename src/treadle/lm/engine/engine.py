@@ -19,6 +19,10 @@ from treadle.lm.routing import Experts, Routing
 from treadle.runtime.weights import Version
 
 MAX_RUNNING = {"cpu": 128, "cuda": 512}  # each needs a row of logits
+PREEMPTED = (
+    "The KV cache is full, so some replies wait and are then computed again. They come out the same, but slower. "
+    "Raise cache_tokens if there is memory for it."
+)
 
 
 class LocalEngine:
@@ -92,6 +96,7 @@ class LocalEngine:
     def step(self) -> list[Generation]:
         for generation in self._scheduler.preempt():
             self._decoder.release(generation)
+            generation.notices.append(PREEMPTED)
         self._scheduler.admit()
         if not self._scheduler.running:
             return []

@@ -17,6 +17,7 @@ from treadle.lm.routing import Routing, identities
 from treadle.runtime.machine import to_device
 
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # in one pass; longer prompts take several
+NO_GRAPHS = "This model waits for the GPU within its forward pass, so it decodes without CUDA graphs, more slowly."
 NO_PATH = np.empty(0, np.int64)
 
 
@@ -60,6 +61,7 @@ class TreeDecoder:
         only_decodes = all(new == 1 and not len(recorded) for recorded, new in work.routes)
         if self._is_all_flash and self._graphs.are_possible and only_decodes:
             logits = self._replay(work.tokens, work.spans)
+            running[0].notices += [] if self._graphs.are_possible else [NO_GRAPHS]
         else:
             distinct, rows = np.unique(rows, return_inverse=True)
             plan = self._plan(work.tokens, work.spans)
@@ -99,11 +101,10 @@ class TreeDecoder:
         if self._steady is None or self._steady.is_full:
             prompts = {row: len(generation.request.context) for generation, row in work.due.items()}
             paths = [path[:-1] for path, _ in work.spans]
-            steady = Steady(paths, [prompts[row] for row in range(len(paths))], self._model.dtype)
-            self._steady = steady if steady.size <= min(self._cache_tokens, 2 * sum(map(len, paths))) else None
-        if self._steady:
-            self._steady.advance(np.array([path[-1] for path, _ in work.spans]))
-        return self._steady
+            self._steady = Steady(paths, [prompts[row] for row in range(len(paths))], self._model.dtype)
+        self._steady.advance(np.array([path[-1] for path, _ in work.spans]))
+        is_small = self._steady.size <= min(self._cache_tokens, 2 * sum(len(path) for path, _ in work.spans))
+        return self._steady if is_small else None
 
     def _plan(self, tokens: list[int], spans: list[Span]) -> Plan:
         self._cache.writes = to_device(np.concatenate([path[-new:] for path, new in spans]), self._device)
