@@ -20,7 +20,7 @@ def varied_groups(longest=30):
         return [rng.randrange(tiny.VOCABULARY) for _ in range(count)]
 
     def call(context, sampled):
-        return tiny.call(context, sampled, [-rng.uniform(2, 6) for _ in sampled])
+        return tiny.call(context, sampled, [-rng.uniform(2, 6) for _ in sampled], temperature=TEMPERATURE)
 
     system = tokens(7)
     first, second, third = (system + tokens(count) for count in (5, 9, 1))
@@ -51,7 +51,7 @@ def naive_gradient(stock, groups, reference=None, kl_coef=0.0):
             advantage = (episode.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
             losses = []
             for call in episode.calls:
-                logprobs = tiny.stock_logprobs(stock, call.context, call.tokens, TEMPERATURE)
+                logprobs = tiny.stock_logprobs(stock, call.context, call.tokens, call.temperature)
                 weight = (logprobs.detach() - torch.tensor(call.logprobs)).exp().clamp(max=2)
                 losses.append(-weight * advantage * (logprobs - logprobs.detach()).exp())
                 if reference:

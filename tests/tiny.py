@@ -119,15 +119,16 @@ def finish(engine, requests):
     return generations
 
 
-def learner(source, *, temperature=1.0, dtype=torch.float32, pack_tokens=4096, activation_tokens=10**6, **settings):
+def learner(source, *, dtype=torch.float32, pack_tokens=4096, activation_tokens=10**6, teacher=None, **settings):
     return LanguageLearner(
         source,
         tokenizer(),
         LearnerSettings(**{"lr": 1e-3} | settings),
         parity=check_parity(source),
         hardware=Hardware(source.device, dtype),
-        temperature=temperature,
         total_steps=1000,
+        max_tokens=40,
+        teacher=teacher,
         pack_tokens=pack_tokens,
         activation_tokens=activation_tokens,
     )
@@ -139,8 +140,8 @@ def group(episodes):
     return Group(Lease(0, Work("train", 0, 0), 0, 0.0), 0, payload)
 
 
-def call(context, tokens, logprobs, version=0):
-    return Call(context, tokens, logprobs, [(0, version)], "finished")
+def call(context, tokens, logprobs, version=0, temperature=1.0):
+    return Call(context, tokens, logprobs, [(0, version)], "finished", temperature=temperature)
 
 
 def sampled_groups(engine, temperature, seed=0):
@@ -149,6 +150,6 @@ def sampled_groups(engine, temperature, seed=0):
     for context in ([0, 5, 6, 7, 8, 9, 10, 11], [0, 5, 6, 7, 20, 21]):
         requests = [Request(context, 12, f"{seed}/{member}", Sampling(temperature)) for member in range(4)]
         done = finish(engine, requests)
-        calls = [call(context, g.tokens, g.logprobs, engine.version.step) for g in done]
+        calls = [call(context, g.tokens, g.logprobs, engine.version.step, temperature) for g in done]
         groups.append(group([(float(reward), [made]) for reward, made in enumerate(calls)]))
     return groups

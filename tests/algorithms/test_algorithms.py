@@ -2,47 +2,10 @@ import itertools
 import random
 
 import pytest
-import torch
 from pytest import approx
 
-from treadle.algorithms.advantages import group_advantages
-from treadle.algorithms.losses import CORRECTIONS, importance_ratios, kl_to_reference, policy_gradient
 from treadle.algorithms.schedules import lr_factor
 from treadle.algorithms.statistics import interval, pass_at
-
-
-def test_grpo_advantages():
-    assert group_advantages(torch.tensor([1.0, 0, 0, 0])).tolist() == approx([1.5, -0.5, -0.5, -0.5], abs=1e-5)
-
-
-@pytest.mark.parametrize("rewards", [[0.7], [0.1] * 3, [0.0] * 5, [0.1 + 0.2, 0.3]])
-def test_equal_rewards_give_exactly_zero(rewards):
-    assert group_advantages(torch.tensor(rewards, dtype=torch.float64)).tolist() == [0] * len(rewards)
-
-
-def test_the_corrected_gradient_of_a_perturbed_sampler_is_the_true_one_on_a_bandit():
-    logits = torch.tensor([0.3, -0.2, 0.9], requires_grad=True)
-    rewards, sampler = torch.tensor([1.0, -2.0, 0.5]), (logits.detach() + torch.tensor([0.3, -0.3, 0])).softmax(0)
-    (true,) = torch.autograd.grad(-(logits.softmax(0) * rewards).sum(), logits)
-    logprobs = logits.log_softmax(0)
-    losses = policy_gradient(logprobs, rewards, importance_ratios(logprobs, sampler.log()))
-    (expected_under_sampler,) = torch.autograd.grad((sampler * losses).sum(), logits)
-    assert torch.allclose(expected_under_sampler, true, atol=1e-6)
-
-
-@pytest.mark.parametrize(("correction", "expected"), [("truncate", [0, 2]), ("mask", [0, 0])])
-def test_huge_log_ratios_leave_gradients_finite(correction, expected):
-    logprobs, other = torch.tensor([-100.0, 0.0], requires_grad=True), torch.tensor([0.0, -100.0])
-    weights = CORRECTIONS[correction](importance_ratios(logprobs, other), 2)
-    (policy_gradient(logprobs, torch.ones(2), weights) + kl_to_reference(logprobs, other)).sum().backward()
-    assert weights.tolist() == approx(expected)
-    assert logprobs.grad.isfinite().all()
-
-
-def test_the_kl_estimate_is_unbiased():
-    policy, reference = torch.tensor([0.5, 0.3, 0.2]), torch.tensor([0.2, 0.2, 0.6])
-    estimate = (policy * kl_to_reference(policy.log(), reference.log())).sum()
-    assert estimate.item() == approx((policy * (policy / reference).log()).sum().item())
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def result(capsys, *argv):
         ("--set lora.alpa=4", "Did you mean 'lora.alpha'?"),
         ("--set lora.alpha=4", "applies only with lora_rank"),
         ("--learning-rate 0.1", "It is called 'lr'"),
-        ("--group-size 1", "group_size cannot be '1'"),
+        ("--group-size 1", "group_size must be 2 or more"),
         ("--lr nan", "lr cannot be 'nan'"),
         ("--temperature 0", "temperature cannot be '0'"),
         ("--top-p 0.9", "top_p is refused for training"),

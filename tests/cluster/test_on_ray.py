@@ -180,3 +180,17 @@ def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced
 def test_a_short_chaos_run_ends_with_the_weights_of_an_undisturbed_one():
     script = Path(__file__).parents[2] / "benchmarks/chaos.py"
     assert subprocess.run([sys.executable, script, "--faults", "6"], timeout=900).returncode == 0  # one of each kind
+
+
+def test_strategies_and_a_critic_work_across_workers_and_ranks(settings):
+    Path("own.py").write_text("def plain(logprobs, advantages):\n    return -advantages * logprobs\n")
+    settings |= {"algorithm": "ppo", "loss": "own.py:plain", "lora_rank": 4, "minibatches": 2, "staleness": 1}
+    settings |= {"select": "dots", "sampling": "ar3po,cross_policy", "reuse": "replay", "pass_threshold": 0.5}
+    with adopting_orphans():
+        assert (
+            subprocess.run(command(settings | {"workers": 1, "learners": 2, "steps": 8}), timeout=300).returncode == 0
+        )
+    recorded = episodes(treadle.resume("run", workers=0, learners=1, steps=10).path)
+    assert {own["origin"] for own in recorded if own["step"] <= 8} == {"sampled", "older", "replayed"}
+    assert all(own["advantage"] is not None for own in recorded if own["reward"] is not None)
+    assert all((line["logprob_gap"] or 0) < 1e-4 and line["value_loss"] for line in RUN.metrics)

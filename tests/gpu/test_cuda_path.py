@@ -3,7 +3,7 @@ import copy
 import pytest
 import tiny
 import torch
-from gradients import TEMPERATURE, applied_gradient, naive_gradient, varied_groups
+from gradients import applied_gradient, naive_gradient, varied_groups
 
 import treadle
 from treadle.lm.attention import flash
@@ -40,7 +40,7 @@ def test_the_gradient_through_flash_attention(device, architecture, is_large, mo
     (dtype, tolerance), groups = precision(device), varied_groups()
     model = tiny.model(architecture, initializer_range=0.1, **MODELS[architecture])
     expected = naive_gradient(copy.deepcopy(model), groups)
-    settings = {"temperature": TEMPERATURE, "max_grad_norm": 1e9, "activation_tokens": 0 if is_large else 999}
+    settings = {"max_grad_norm": 1e9, "activation_tokens": 0 if is_large else 999}
     gradient, _ = applied_gradient(tiny.learner(model.to(device), dtype=dtype, **settings), groups)
     got, want = (torch.cat([each[name].cpu().flatten() for name in expected]) for each in (gradient, expected))
     assert (got - want).norm() < tolerance * want.norm()

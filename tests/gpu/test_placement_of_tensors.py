@@ -12,12 +12,14 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 
+from treadle.lm import head
 from treadle.lm.attention import flash, tiles
 from treadle.lm.engine import engine, tree_decoder
 from treadle.lm.engine.graphs import Recorder
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner import learner
+from treadle.lm.learner.credit import Credit
 from treadle.lm.parity import Parity
 from treadle.lm.settings import LearnerSettings
 
@@ -36,7 +38,7 @@ def faked(request, monkeypatch):
 
     def tolist(tensor):
         waits.append(tensor)
-        return [[5.0] * tensor.shape[1], [0.5] * tensor.shape[1]] if tensor.ndim == 2 else [1.0] * len(tensor)
+        return [[0.5 if row % 2 else 5.0] * tensor.shape[1] for row in range(len(tensor))]
 
     monkeypatch.setattr(FakeTensor, "tolist", tolist)
     monkeypatch.setattr(FakeTensor, "__deepcopy__", lambda tensor, _: tensor.clone(), raising=False)
@@ -66,15 +68,16 @@ def test_the_sampler_keeps_to_its_device_and_waits_for_it_once_a_token(faked):
 
 def test_the_learner_keeps_to_its_device_and_waits_for_it_once_a_batch(faked, monkeypatch):
     model, waits = faked
-    for name in ("assign_credit", "across_the_batch"):  # on the host, with real numbers
-        monkeypatch.setattr(learner, name, unset_fake_temporarily()(getattr(learner, name)))
+    monkeypatch.setattr(head, "checkpoint", lambda score, *inputs, **_: score(*inputs))  # it knows no such device
+    for name in ("advantages", "weights"):  # on the host, with real numbers
+        monkeypatch.setattr(Credit, name, unset_fake_temporarily()(getattr(Credit, name)))
     learner.LanguageLearner(
         model,
         None,
-        LearnerSettings(lr=1e-3, kl_coef=0.1),
+        LearnerSettings(lr=1e-3, kl_coef=0.1, algorithm="gspo", kl_estimator="k1", entropy_coef=0.1),
         parity=Parity(True, None),
         hardware=Hardware(DEVICE, torch.bfloat16),
-        temperature=0.7,
+        max_tokens=40,
         total_steps=1,
         pack_tokens=40,
         activation_tokens=999,

@@ -278,7 +278,7 @@ def test_rows_dropped_after_the_last_step_are_counted(settings):
 
 def test_running_out_of_memory_in_an_update_saves_the_run_with_its_batch(settings, monkeypatch):
     def fail_from_now_on(line):
-        def forward(*_):
+        def forward(*_, **__):
             raise torch.OutOfMemoryError
 
         patch.setattr(Scorer, "forward", forward)

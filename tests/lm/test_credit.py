@@ -6,9 +6,9 @@ import tiny
 import torch
 
 from treadle.algorithms.advantages import running_advantage
-from treadle.lm.episodes import Trajectory
-from treadle.lm.learner.credit import across_the_batch, assign_credit
-from treadle.lm.settings import CreditSettings
+from treadle.lm.episodes import Origin, Trajectory
+from treadle.lm.learner.credit import Credit
+from treadle.lm.settings import LearnerSettings
 from treadle.tasks.rewards.scores import Turn
 
 
@@ -30,9 +30,8 @@ def group(outcomes, turns, task="", tokens=1, seconds=(1, 1, 1)):
 
 
 def credits(*groups, **settings):
-    settings = CreditSettings(**settings)
-    own = {call: credit for each in groups for call, credit in assign_credit(each, settings).items()}
-    return pytest.approx(list(across_the_batch(own, groups, settings).values()), abs=1e-4)
+    advantages = Credit(LearnerSettings(credit=settings), 1).advantages(groups)
+    return pytest.approx([own[0] for own in advantages.values()], abs=1e-4)
 
 
 def test_a_turn_gets_the_outcomes_advantage_and_those_of_itself_and_later_turns():
@@ -75,6 +74,7 @@ def test_the_gradient_is_that_of_the_tokens_that_the_model_chose(algorithm):
     (-logprobs[[0, 3]].sum()).backward()
     told = [0.0] * 4 if algorithm == "sft" else logprobs.tolist()
     episode = Trajectory([replace(tiny.call(context, tokens, told), forced=[1, 2])], given_advantage=1.0)
+    episode.origin = Origin.SUPERVISED if algorithm == "sft" else Origin.SAMPLED
     learner = tiny.learner(source, algorithm=algorithm)
     learner.accumulate([replace(tiny.group([]), payload=[episode])], 1)
     for own, reference in zip(source.parameters(), stock.parameters(), strict=True):

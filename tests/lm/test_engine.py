@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -210,3 +211,17 @@ def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, exp
 def test_logits_that_are_not_finite_stop_the_run():
     with pytest.raises(RunFailed, match="not finite"):
         sample(torch.tensor([[0.0, torch.nan]]), [Sampling()], [0.5])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma", "hybrid"])
+def test_drafts_save_passes_and_change_no_token(architecture):
+    engine = tiny.engine(tiny.model(architecture), end_tokens=())
+    plain = tiny.finish(engine, [Request([0, 5, 6 + seed % 2], 30, seed) for seed in range(4)])
+    right, (first, second, third, fourth) = plain[0].tokens, (done.request for done in plain)
+    drafts = {0: right, 1: plain[1].tokens[:12] + right, 2: right, 3: plain[3].tokens + right}
+    requests = [replace(request, draft=drafts[index]) for index, request in enumerate((first, second, third, fourth))]
+    drafted = tiny.finish(engine, requests)
+    for done, expected in zip(drafted, plain, strict=True):
+        assert done.tokens == expected.tokens and done.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    passes = [30 - done.drafted for done in drafted]
+    assert passes == [30] * 4 if architecture == "hybrid" else passes[0] == passes[3] == 4 < passes[1] < 21 < passes[2]

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from gradients import TEMPERATURE, applied_gradient, assert_same, naive_gradient, varied_groups
-from runs import warned
+from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
 
 import treadle
 from treadle.lm.attention import tiles
@@ -34,7 +33,7 @@ def test_fused_and_packed_products_sample_what_the_stock_model_does():
         (done,) = tiny.finish(tiny.engine(model, end_tokens=(), prepacks=prepacks), [Request([0, 5, 6], 9, 0)])
         assert tiny.stock_logprobs(model, [0, 5, 6], done.tokens).tolist() == pytest.approx(done.logprobs, abs=1e-4)
     expected = naive_gradient(copy.deepcopy(model), groups := varied_groups())
-    assert_same(applied_gradient(tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9), groups)[0], expected)
+    assert_same(applied_gradient(tiny.learner(model, max_grad_norm=1e9), groups)[0], expected)
 
 
 @pytest.mark.parametrize(("architecture", "swapped"), [("llama", 5), ("qwen3", 9), ("gemma", 0), ("hybrid", 0)])
@@ -47,9 +46,7 @@ def test_only_plain_norms_are_swapped(architecture, swapped):
 def test_the_gradient_in_bfloat16_is_near_the_exact_one_over_several_packs(architecture):
     model, groups = tiny.model(architecture, initializer_range=0.05), varied_groups()
     expected = naive_gradient(copy.deepcopy(model), groups)
-    learner = tiny.learner(
-        model, dtype=torch.bfloat16, temperature=TEMPERATURE, max_grad_norm=1e9, pack_tokens=40, lr=0
-    )
+    learner = tiny.learner(model, dtype=torch.bfloat16, max_grad_norm=1e9, pack_tokens=40, lr=0)
     for _ in range(2):  # nothing is left over from the first
         gradient, _ = applied_gradient(learner, groups)
         got, want = (torch.cat([each[name].flatten() for name in expected]) for each in (gradient, expected))
@@ -61,7 +58,7 @@ def test_sums_over_thousands_of_tokens_stay_right_in_bfloat16():
     calls = [tiny.call([0], rng.choices([5 + n % 2, 5 + n % 2, 7], k=250), [-9.0] * 250) for n in range(16)]
     groups = [tiny.group([(float(n % 2), [call]) for n, call in enumerate(calls)])]
     expected = naive_gradient(copy.deepcopy(model), groups)
-    learner = tiny.learner(model, dtype=torch.bfloat16, temperature=TEMPERATURE, max_grad_norm=1e9)
+    learner = tiny.learner(model, dtype=torch.bfloat16, max_grad_norm=1e9)
     for name, gradient in applied_gradient(learner, groups)[0].items():
         if "layernorm" in name or "embed" in name:
             assert (gradient - expected[name]).norm() < 0.05 * expected[name].norm(), name
@@ -92,7 +89,7 @@ def test_attention_that_is_computed_again_gives_the_same_gradient(architecture, 
         monkeypatch.setattr(tiles, name, value)
     model, groups = tiny.model(architecture), varied_groups()
     expected = naive_gradient(copy.deepcopy(model), groups)
-    learner = tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9, activation_tokens=activation_tokens)
+    learner = tiny.learner(model, max_grad_norm=1e9, activation_tokens=activation_tokens)
     assert_same(applied_gradient(learner, groups)[0], expected)
 
 
@@ -117,10 +114,10 @@ def test_a_lora_run_keeps_one_copy_of_its_base(settings, monkeypatch):
     for kind, method, attribute in ((Scorer, "forward", "model"), (TreeDecoder, "advance", "_model")):
         original = getattr(kind, method)
 
-        def spy(self, work, original=original, attribute=attribute):
+        def spy(self, work, original=original, attribute=attribute, **options):
             named = getattr(self, attribute).named_parameters()
             addresses.append(frozenset(p.data_ptr() for name, p in named if "lora_" not in name))
-            return original(self, work)
+            return original(self, work, **options)
 
         monkeypatch.setattr(kind, method, spy)
     monkeypatch.setattr("treadle.lm.engine.engine.prepacked", lambda _: pytest.fail("a packed copy was made"))
@@ -146,8 +143,7 @@ def test_a_model_with_a_fixed_position_table_trains_in_bfloat16(settings):
     assert line["logprob_gap"] < 0.05 < line["grad_norm"]
 
 
-def test_a_full_cache_is_pointed_out(settings):
-    assert (
-        warned(treadle.train(**settings | {"max_tokens": 200, "steps": 1, "cache_tokens": 180}), "KV cache is full")
-        == 1
-    )
+def test_a_full_cache_is_pointed_out():
+    engine = tiny.engine(tiny.model(), end_tokens=(), cache_tokens=150)
+    older, younger = tiny.finish(engine, [Request([0, 5], 100, seed) for seed in range(2)])
+    assert not older.notices and "KV cache is full" in younger.notices[0]

@@ -1,17 +1,18 @@
 import copy
 import math
+from dataclasses import replace
 
 import pytest
 import tiny
 import torch
-from gradients import TEMPERATURE, applied_gradient, assert_same, naive_gradient, varied_groups
+from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
 
 from treadle import RunFailed
 from treadle.lm import head
-from treadle.lm.learner.credit import assign_credit
+from treadle.lm.learner.credit import Credit
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.models import trainable, with_new_adapter
-from treadle.lm.settings import CreditSettings, LearnerSettings
+from treadle.lm.settings import LearnerSettings
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -19,7 +20,7 @@ from treadle.lm.settings import CreditSettings, LearnerSettings
 def test_the_packed_gradient_is_the_naive_one(architecture, recompute):
     model, groups = tiny.model(architecture), varied_groups()
     expected = naive_gradient(copy.deepcopy(model), groups)
-    learner = tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9, activation_tokens=0 if recompute else 999)
+    learner = tiny.learner(model, max_grad_norm=1e9, activation_tokens=0 if recompute else 999)
     assert_same(applied_gradient(learner, groups)[0], expected)
 
 
@@ -28,14 +29,14 @@ def test_the_gradient_does_not_depend_on_pack_or_chunk_size(pack_tokens, monkeyp
     monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
     model, groups = tiny.model(), varied_groups(longest=300)
     expected = naive_gradient(copy.deepcopy(model), groups)
-    learner = tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9, pack_tokens=pack_tokens)
+    learner = tiny.learner(model, max_grad_norm=1e9, pack_tokens=pack_tokens)
     assert_same(applied_gradient(learner, groups)[0], expected)
 
 
 def test_a_batch_that_comes_in_parts_gives_the_same_gradient():
     model, groups = tiny.model(), varied_groups()
     expected = naive_gradient(copy.deepcopy(model), groups)
-    learner = tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9)
+    learner = tiny.learner(model, max_grad_norm=1e9)
     learner.accumulate(groups[1:], 1)
     assert_same(applied_gradient(learner, groups[:1])[0], expected)
 
@@ -48,7 +49,7 @@ def test_the_kl_term_pulls_towards_the_starting_model(lora_rank):
         for parameter in trainable(model).values():  # as an adapter from supervised training is: not zero
             parameter.data.normal_(std=0.1)
     start, stock = copy.deepcopy(model), copy.deepcopy(model)
-    learner = tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9, kl_coef=0.5)
+    learner = tiny.learner(model, max_grad_norm=1e9, kl_coef=0.5)
     assert learner.update(groups, 1)["kl"] == 0
     stock.load_state_dict(model.state_dict())
     gradient, metrics = applied_gradient(learner, groups)
@@ -61,7 +62,7 @@ def test_the_kl_term_pulls_towards_the_starting_model(lora_rank):
 def test_sampler_and_learner_agree_after_real_updates(architecture, temperature):
     model = tiny.model(architecture)
     start, stock, engine = copy.deepcopy(model), copy.deepcopy(model), tiny.engine(model)
-    learner = tiny.learner(model, temperature=temperature)
+    learner = tiny.learner(model)
     for step in range(1, 4):
         assert learner.update(tiny.sampled_groups(engine, temperature, step), step)["logprob_gap"] < 1e-5
         engine.sleep()
@@ -102,7 +103,9 @@ def test_small_updates_add_up_in_bfloat16_as_in_float32_also_across_a_checkpoint
 def test_a_perturbed_sampler_shows_in_the_gap():
     model = tiny.model()
     groups = tiny.sampled_groups(tiny.engine(model), temperature=0.8)
-    assert tiny.learner(model, temperature=1.0).update(groups, 1)["logprob_gap"] > 0.05
+    for episode in (episode for group in groups for episode in group.payload):
+        episode.calls = [replace(call, temperature=1.0) for call in episode.calls]
+    assert tiny.learner(model).update(groups, 1)["logprob_gap"] > 0.05
 
 
 def test_a_long_gradient_is_clipped():
@@ -148,7 +151,7 @@ def test_the_baseline_counts_episodes_within_each_group():
 
 def test_missing_log_probabilities_have_their_own_diagnosis():
     with pytest.raises(RunFailed, match="without their log-probabilities"):
-        assign_credit(tiny.group([(1.0, [tiny.call([1], [2], [])])]), CreditSettings())
+        Credit(LearnerSettings(), 1).advantages([tiny.group([(1.0, [tiny.call([1], [2], [])])])])
 
 
 def test_shared_tokens_and_episodes_without_advantage_are_not_computed():

@@ -10,7 +10,7 @@ import tiny
 import torch
 import torch.distributed as dist
 import transformers
-from gradients import TEMPERATURE, applied_gradient, assert_same, naive_gradient, varied_groups
+from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
 
 from treadle.lm.models import with_new_adapter
 from treadle.lm.settings import LearnerSettings
@@ -27,6 +27,19 @@ CASES = {
     "idle rank": {"one_pack": True},
     "idle rank, experts": {"one_pack": True, "architecture": "experts"},
 }
+METHODS = {
+    "critic": {"algorithm": "sao", "correction": "truncate", "loss": "clip"},
+    "several steps": {"algorithm": "gspo", "minibatches": 2, "high_entropy_share": 0.7, "entropy_coef": 0.1},
+    "teacher": {"algorithm": "distill"},
+}
+
+
+def after_methods(name):
+    teacher = tiny.model("qwen3").requires_grad_(False) if name == "teacher" else None
+    learner = tiny.learner(tiny.model(), teacher=teacher, **METHODS[name])
+    for step in (1, 2):
+        learner.update(varied_groups(), step)
+    return learner
 
 
 def model_and_groups(architecture="llama", lora_rank=0, one_pack=False, **_):
@@ -44,12 +57,14 @@ def one_rank(rank, size, folder):
     for name, case in CASES.items():
         model, groups = model_and_groups(**case)
         sizes = {key: value for key, value in case.items() if key.endswith("tokens")}
-        gradient, metrics = applied_gradient(
-            tiny.learner(model, temperature=TEMPERATURE, max_grad_norm=1e9, **sizes), groups
-        )
+        gradient, metrics = applied_gradient(tiny.learner(model, max_grad_norm=1e9, **sizes), groups)
         results[name] = {name: shard.full_tensor() for name, shard in gradient.items()}, metrics["grad_norm"]
 
-    learner = tiny.learner(tiny.model(), temperature=TEMPERATURE, kl_coef=0.1)
+    for name in METHODS:
+        learner = after_methods(name)
+        results[name] = {name: shard.full_tensor() for name, shard in learner.tensors().items()}
+
+    learner = tiny.learner(tiny.model(), kl_coef=0.1)
     learner.restore(folder / "first")
     learner.update(varied_groups(), 2)
     learner.save(folder / "second")
@@ -62,7 +77,7 @@ def one_rank(rank, size, folder):
 
 
 def after_steps(steps, start=None):
-    learner = tiny.learner(tiny.model(), temperature=TEMPERATURE, kl_coef=0.1)
+    learner = tiny.learner(tiny.model(), kl_coef=0.1)
     learner.restore(start)
     for step in steps:
         learner.update(varied_groups(), step)
@@ -103,6 +118,11 @@ def test_the_sharded_gradient_is_the_naive_one(ranks, case):
         gradient, norm = results[case]
         assert_same(gradient, expected)
         assert norm == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_other_methods_learn_what_they_do_on_one_rank(ranks, name):
+    assert_close(ranks[1][0][name], after_methods(name))
 
 
 def test_a_checkpoint_passes_from_one_rank_to_several_and_back(ranks):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from gradients import TEMPERATURE, applied_gradient, assert_same, naive_gradient, varied_groups
+from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
 
 import treadle
 from treadle.lm.engine.requests import Request
@@ -76,7 +76,7 @@ def test_the_learner_goes_through_each_calls_own_routes(pack_tokens, activation_
         group.payload[:] = codec().decode(codec().encode(group.payload))
     stock = with_routes_written_out(copy.deepcopy(model), lambda row: torch.tensor(routes[tuple(row)]))
     expected, unreplayed = naive_gradient(stock, groups), naive_gradient(copy.deepcopy(model), groups)
-    settings = {"temperature": TEMPERATURE, "max_grad_norm": 1e9, "pack_tokens": pack_tokens}
+    settings = {"max_grad_norm": 1e9, "pack_tokens": pack_tokens}
 
     assert_same(
         applied_gradient(tiny.learner(copy.deepcopy(model), replay_routes=False, **settings), groups)[0], unreplayed

@@ -23,7 +23,7 @@ def gae(
     next_values: torch.Tensor,
     goes_on: torch.Tensor,
     gamma: float,
-    lam: float,
+    lam: float | torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Advantages and the critic's targets (Schulman et al., 2016)."""
     advantages = discounted_sums(rewards + gamma * next_values - values, gamma * lam * goes_on.to(values.dtype))

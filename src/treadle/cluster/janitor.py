@@ -42,5 +42,12 @@ def _sweep(sessions: set[int]) -> None:
                     os.kill(pid, signal.SIGKILL)
 
 
+def _born(pid: int) -> float | None:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).create_time()
+    return None
+
+
 if __name__ == "__main__":
-    _sweep({int(line) for line in takewhile(str.strip, sys.stdin)})
+    leaders = {int(line): _born(int(line)) for line in takewhile(str.strip, sys.stdin)}
+    _sweep({pid for pid, born in leaders.items() if _born(pid) in (born, None)})  # unless a stranger has its number now

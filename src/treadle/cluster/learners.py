@@ -35,6 +35,7 @@ class LearnerRanks:
         self._rendezvous, self._versions = rendezvous.resolve(), versions
         self._actors: list[Actor] = []
         self._manifests: list[Manifest] = []
+        self._started: list[Group] = []  # of this step
         self._is_new = False  # nothing has been restored into these ranks yet
         self.facts: Any = None
         self.meanwhile: Callable[[], None] = lambda: None  # keeps the workers going during a call
@@ -92,16 +93,15 @@ class LearnerRanks:
         self._results(self.check_stop)
 
     def accumulate(self, groups: list[Group], step: int) -> None:
-        self._learn("accumulate", groups, step)
+        self._call("accumulate", ray.put(groups), step)
+        self._started += groups
 
     def update(self, groups: list[Group], step: int) -> Metrics:
-        return self._learn("update", groups, step)
-
-    def _learn(self, method: str, groups: list[Group], step: int) -> Any:
-        result, annotated = self._call(method, ray.put(groups), step)[0]
-        for group, payload in zip(groups, annotated, strict=False):
+        figures, annotated = self._call("update", ray.put(groups), step)[0]
+        for group, payload in zip(self._started + groups, annotated, strict=False):
             group.payload = payload
-        return result
+        self._started = []
+        return figures
 
     def publish(self, step: int) -> Offer:
         self._manifests = [*self._manifests, Manifest.joined(self._call("publish", step))][-self._versions :]
@@ -161,7 +161,7 @@ class LearnerRanks:
     def close(self) -> None:
         for actor in self._actors:
             actor.kill()
-        self._actors, self._manifests = [], []
+        self._actors, self._manifests, self._started = [], [], []
         shutil.rmtree(self._rendezvous, ignore_errors=True)
 
 

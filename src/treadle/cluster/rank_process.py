@@ -52,16 +52,16 @@ class RankProcess:
         self._publisher = Publisher(dtype, versions, rank)
         self.facts = facts, list(self._learner.exports())
         self.restore, self.read = self._learner.restore, self._publisher.read
+        self._started: list[Group] = []
 
-    def accumulate(self, groups: list[Group], step: int) -> tuple[None, list[Any]]:
+    def accumulate(self, groups: list[Group], step: int) -> None:
         self._learner.accumulate(groups, step)
-        return None, self._annotated(groups)
+        self._started += groups
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[Any]]:
-        return self._learner.update(groups, step), self._annotated(groups)
-
-    def _annotated(self, groups: list[Group]) -> list[Any]:
-        return [group.payload for group in groups] if self._learner.annotates and not self._rank else []
+        """With the annotated payloads of all the step's groups, in the order that they came in."""
+        figures, batch, self._started = self._learner.update(groups, step), self._started + groups, []
+        return figures, [group.payload for group in batch] if self._learner.annotates and not self._rank else []
 
     def publish(self, step: int) -> Manifest:
         return self._publisher.publish(step, self._learner.tensors())

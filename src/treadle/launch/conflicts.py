@@ -14,7 +14,15 @@ from treadle.lm.settings import QUALITY_FIGURES as LANGUAGE_FIGURES
 from treadle.tasks import functions
 from treadle.tasks.processes.child import CHILD_MARKER
 
-FREE_FORM = ("reward_options", "task_options", "chat_template_kwargs", "env_args", "eval_env_args", "wrappers")
+FREE_FORM = (
+    "reward_options",
+    "task_options",
+    "method_options",
+    "chat_template_kwargs",
+    "env_args",
+    "eval_env_args",
+    "wrappers",
+)
 
 
 def refuse_a_run_within_a_run() -> None:

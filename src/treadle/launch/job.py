@@ -47,6 +47,7 @@ class Job(Protocol):
 
     groups_per_step: int
     total_steps: int
+    versions: int  # that a worker holds at once
     eval_sets: Mapping[str, int]  # rows by name
     fixed: Collection[str]  # settings that a resume cannot change
     probes: bool  # its worker takes PROBE leases

@@ -53,7 +53,7 @@ class Blueprint:
 
 
 def on_ray(job: Job, folder: RunFolder, warn: Warn, stack: ExitStack) -> Parts:
-    recipe, most, versions = job.recipe, job.recipe.worker_range[1], job.recipe.versions_in_use
+    recipe, most, versions = job.recipe, job.recipe.worker_range[1], job.versions
     neighbours = 1 if recipe.joins else recipe.ranks + max(1, most)
     # A sampler holds one version more, which is arriving.
     sampling = Seat(learns=False, neighbours=neighbours, versions=versions + 1, deterministic=recipe.deterministic)

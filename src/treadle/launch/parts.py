@@ -47,9 +47,9 @@ class Parts:
 def in_this_process(job: Job, warn: Warn, stack: ExitStack) -> Parts:
     recipe = job.recipe
     stack.enter_context(computing(threads_of(job, None), deterministic=recipe.deterministic))
-    job.take_seat(Seat(versions=recipe.versions_in_use, deterministic=recipe.deterministic), warn)
+    job.take_seat(Seat(versions=job.versions, deterministic=recipe.deterministic), warn)
     loaded = job.load(warn, stack)
-    weights = Weights(loaded.dtype, recipe.versions_in_use)
+    weights = Weights(loaded.dtype, job.versions)
     worker, learner = loaded.worker(weights), loaded.learner()
 
     def publish(step: int) -> Metrics:

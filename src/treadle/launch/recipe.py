@@ -15,6 +15,7 @@ from treadle.control.settings import (
     UpdateSettings,
 )
 from treadle.errors import UserError, did_you_mean
+from treadle.lm.presets import PARTS, PRESETS, SEAMS
 from treadle.lm.settings import (
     EngineSettings,
     EvalSettings,
@@ -22,6 +23,7 @@ from treadle.lm.settings import (
     LearnerSettings,
     ModelSettings,
     PromptSettings,
+    StrategySettings,
 )
 from treadle.runtime.settings import RunSettings, Settings, as_list
 from treadle.tasks.functions import name_of
@@ -43,6 +45,8 @@ NAMES_IN_TRL = {
     "max_steps": "steps",
     "num_train_epochs": "epochs",
     "beta": "kl_coef",
+    "loss_type": "algorithm",
+    "num_iterations": "update_epochs",
     "output_dir": "out",
     "report_to": "log_to",
 }
@@ -99,6 +103,7 @@ class LanguageRecipe(
     PromptSettings,
     GroupSettings,
     LearnerSettings,
+    StrategySettings,
     EngineSettings,
     RunSettings,
     ScaleSettings,
@@ -214,7 +219,25 @@ def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
             kept["reward_options"] = {name: own for name, own in options.items() if name in new or name not in old}
     if "task" in given and above["task"] != below.get("task") and isinstance(above["task"], str):
         kept.pop("task_options", None)
+    if isinstance(options := kept.get("method_options"), dict):
+        replaced = _method_names(below) - _method_names({**below, **above})
+        kept["method_options"] = {name: own for name, own in options.items() if name not in replaced}
     return _merged(kept, above)
+
+
+def _in_effect(values: Mapping[str, Any], key: str) -> Any:
+    preset = PRESETS.get(str(values.get("algorithm")), {})
+    return values.get(key, preset.get(key, LanguageRecipe.model_fields[key].default))
+
+
+def _method_names(values: Mapping[str, Any]) -> set[str]:
+    return {name_of(method) for key in (*PARTS, *SEAMS) for method in as_list(_in_effect(values, key) or [])}
+
+
+def without_preset(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's own recipe spells its algorithm out, and those values must not outlast it."""
+    keys, bare = {key for preset in PRESETS.values() for key in preset}, {"algorithm": values.get("algorithm")}
+    return {key: value for key, value in values.items() if key not in keys or value != _in_effect(bare, key)}
 
 
 def _reward_names(values: Mapping[str, Any]) -> list[str]:
@@ -242,6 +265,8 @@ def validate(kind: type[R], values: Mapping[str, Any], origin: Mapping[str, str]
         raise UserError(where + unknown_key(kind, key))
     if key == "algorithm" and kind is LanguageRecipe and problem["input"] in get_args(AlgorithmName):
         raise UserError(f"{where}{problem['input']} trains control policies. Name an environment with --env.")
+    if key == "algorithm" and kind is LanguageRecipe and (hint := did_you_mean(str(problem["input"]), PRESETS)):
+        raise UserError(f"{where}There is no algorithm '{problem['input']}'.{hint}")
     reason = problem["msg"].removeprefix("Value error, ")
     value = problem["input"]
     shown = (

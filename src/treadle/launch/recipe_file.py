@@ -11,7 +11,15 @@ from typing import Any
 import tomli_w
 
 from treadle.errors import UserError
-from treadle.launch.recipe import ControlRecipe, LanguageRecipe, OutputSettings, Recipe, overlay, validate
+from treadle.launch.recipe import (
+    ControlRecipe,
+    LanguageRecipe,
+    OutputSettings,
+    Recipe,
+    overlay,
+    validate,
+    without_preset,
+)
 from treadle.launch.recipe_paths import (
     MANY_FUNCTIONS,
     ONE_FUNCTION,
@@ -21,6 +29,7 @@ from treadle.launch.recipe_paths import (
     with_functions,
     with_paths,
 )
+from treadle.lm.presets import NOT_FOR_SFT
 from treadle.runtime.settings import Settings, user_path
 from treadle.tasks.data.load import data_names, is_file_name, listed
 from treadle.tasks.functions import name_of
@@ -33,8 +42,8 @@ PACKAGES = ("treadle", "torch", "transformers", "peft", "gymnasium")
 StrPath = str | os.PathLike[str]
 
 
-def read_recipe(path: StrPath) -> dict[str, Any]:
-    """Paths in a recipe are relative to its folder."""
+def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
+    """Paths in a recipe are relative to its folder. `algorithm` is about to replace its own."""
     path = Path(path) / "recipe.toml" if Path(path).is_dir() else Path(path)
     try:
         values = tomllib.loads(path.read_text("utf-8-sig"))
@@ -51,6 +60,8 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     facts = values.pop(FACTS, {})
     if not isinstance(facts, dict) or facts.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")
+    if facts and algorithm not in (None, values.get("algorithm")):
+        values = without_preset(values)
     return with_paths(values, lambda name: path.parent / user_path(name))
 
 
@@ -59,7 +70,7 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
 
     Overrides replace the shared settings and the last stage's. An earlier stage keeps what it sets itself.
     """
-    written = read_recipe(path) if path else {}
+    written = read_recipe(path, overrides.get("algorithm")) if path else {}
     shared, origin = overlay(written, overrides), dict.fromkeys(written.keys() - overrides.keys(), str(path))
     if not shared.get("stages"):
         return {"": _recipe(shared, origin)}
@@ -75,7 +86,11 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
             )
         for key in stage.keys() & {"model", "out", "resume", "stages"}:
             raise UserError(f"The stage {name} sets {key}, which belongs at the top of the recipe. Move it.")
-        values = overlay(shared, {key: value for key, value in _with_lists(stage).items() if key != "name"})
+        idle = (*NOT_FOR_SFT, "method_options") if stage.get("algorithm") == "sft" else ()
+        values = overlay(
+            {key: value for key, value in shared.items() if key not in idle},
+            {key: value for key, value in _with_lists(stage).items() if key != "name"},
+        )
         values = overlay(values, overrides) if place == len(stages) - 1 and "stages" not in overrides else values
         recipes[name] = _recipe(values | {"stages": []}, origin | dict.fromkeys(stage, f"The stage {name}"))
     return recipes

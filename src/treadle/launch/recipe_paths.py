@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from treadle.lm.presets import PARTS
 from treadle.runtime.settings import as_list, user_path
 from treadle.tasks.data.load import data_names, is_file_name
 
-ONE_FUNCTION, MANY_FUNCTIONS = ("task", "env", "eval_env", "encoder"), ("reward", "wrappers")  # settings that name code
+# The settings that name code.
+ONE_FUNCTION = ("task", "env", "eval_env", "encoder", *PARTS)
+MANY_FUNCTIONS = ("reward", "wrappers", "select", "keep")
 
 
 def tables_in(values: Mapping[str, Any], key: str = "tasks") -> dict[Any, Any]:
@@ -81,6 +84,7 @@ def with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict
 
     rules: dict[str, Callable[[Any], Any]] = {
         "model": place,
+        "teacher": place,
         "data": data,
         "command": command,
         "server": server,

@@ -18,8 +18,11 @@ def each_stage(recipes: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tup
     stages = {name: recipe for name, recipe in recipes.items() if isinstance(recipe, LanguageRecipe)}
     first, *_ = stages.values()
     for recipe in stages.values():  # so that a late stage's mistake costs no early one's time
-        with checked_inputs(recipe):
+        with checked_inputs(recipe) as inputs:
             model_name(recipe.model)
+            from treadle.launch.language.methods import checked_methods  # slow
+
+            checked_methods(recipe, *inputs)
     if folder.plan.exists() and not first.resume:
         raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
     tables = [{"name": name} | without_rows(stored_values(recipe)) for name, recipe in stages.items()]

@@ -1,7 +1,7 @@
 """A transcript as an episode that the model might have sampled, for supervised learning."""
 
 from treadle.errors import BadRequest, ContextFull
-from treadle.lm.episodes import DEMONSTRATED, Call, Trajectory
+from treadle.lm.episodes import DEMONSTRATED, Call, Origin, Trajectory
 from treadle.lm.rendering import Rendered, Renderer
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
@@ -18,7 +18,7 @@ def before_reply(example: Example, place: int) -> Prompt:
 def demonstrate(renderer: Renderer, example: Example, version: int) -> Trajectory:
     """Each of the assistant's messages is a call, in the context that a task would give it."""
     messages, earlier = as_messages(example.prompt), list[Rendered]()
-    episode = Trajectory(messages=messages, given_advantage=1.0)
+    episode = Trajectory(messages=messages, given_advantage=1.0, origin=Origin.SUPERVISED)
     try:
         for place, message in enumerate(messages):
             if place and message["role"] == "assistant":

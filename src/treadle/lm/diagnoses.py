@@ -7,15 +7,16 @@ from statistics import fmean
 import torch
 
 from treadle.errors import RunFailed
-from treadle.lm.episodes import trajectories
+from treadle.lm.episodes import FILTERED, trajectories
 from treadle.runtime.diagnoses import Watch
-from treadle.runtime.groups import DROPPED_AS_STALE, STALE, Group, Metrics
+from treadle.runtime.groups import DROPPED_AS_STALE, STALE, TRAIN, Group, Metrics
 from treadle.tasks.data.examples import Example
 from treadle.tasks.rewards.scores import Failure
 
 GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean absolute difference of log-probabilities
 GAP_STEPS = 5  # averaged, since a late step may score only a few tokens
 FLAT_STEPS = 3
+FILTERED_STEPS = 20  # worth of groups in a row
 STOP_AT_FAILING_SHARE = 0.75
 STALE_STEPS, WARN_AT_STALE_SHARE = 10, 0.1
 
@@ -31,6 +32,7 @@ class Diagnoses(Watch):
         dtype: torch.dtype = torch.float32,
         total_steps: int = 0,
         already_said: Collection[str] = (),
+        filters: Sequence[str] = (),
     ) -> None:
         super().__init__(say, already_said)
         self._examples, self._dtype, self._is_task = examples, dtype, is_task
@@ -38,6 +40,7 @@ class Diagnoses(Watch):
         # For each recent group, each episode's failure or None.
         self._recent: deque[list[Failure | None]] = deque(maxlen=max(32, 4 * rows_per_step))
         self._flat_steps = 0
+        self._filters, self._filtered, self._filtered_limit = filters, 0, FILTERED_STEPS * rows_per_step
         self._gaps: deque[float] = deque(maxlen=GAP_STEPS)
         self._stale: deque[int] = deque(maxlen=STALE_STEPS)  # groups dropped in each recent step
         self._stale_limit = WARN_AT_STALE_SHARE / (1 - WARN_AT_STALE_SHARE) * STALE_STEPS * rows_per_step
@@ -45,6 +48,13 @@ class Diagnoses(Watch):
     def hear_group(self, group: Group) -> None:
         if group.dropped == STALE or group.lease.work.split not in self._examples:  # live traffic has no rows
             return
+        if group.lease.work.split == TRAIN:
+            self._filtered = self._filtered + 1 if group.dropped == FILTERED else 0
+        if self._filtered >= self._filtered_limit:
+            raise RunFailed(
+                f"Stopped, because keep ({', '.join(self._filters)}) left nothing to train on in the last "
+                f"{self._filtered} groups. Loosen it, or use rows that the model sometimes gets right."
+            )
         failures = [episode.failure for episode in trajectories(group)]
         place = self._examples[group.lease.work.split][group.lease.work.row].place
         for episode in trajectories(group):
@@ -102,13 +112,14 @@ class Diagnoses(Watch):
     def _watch_the_samples(self, line: Metrics) -> None:
         self._flat_steps = 0 if line["informative_groups"] else self._flat_steps + 1
         if self._flat_steps >= self._flat_limit:
+            filtered = f", or keep ({', '.join(self._filters)}) leaves no others" if self._filters else ""
             self._warn(
                 "flat",
-                f"All rewards within each group are equal (mean {line['reward']:.3g}), so there is nothing to learn "
-                "from. If the task is solved, stop or use harder rows. If not, give partial credit (such as f1), "
-                "use easier rows or raise group_size; `treadle check` tries the reward.",
+                f"All rewards within each group are equal (mean {line['reward'] or 0:.3g}){filtered}, so there is "
+                "nothing to learn from. If the task is solved, stop or use harder rows. If not, give partial credit "
+                "(such as f1), use easier rows or raise group_size; `treadle check` tries the reward.",
             )
-        if line["truncated"] > 0.5:
+        if (line["truncated"] or 0) > 0.5:
             self._warn(
                 "truncated",
                 f"Most completions ({line['truncated']:.0%}) were cut off at the token limit, so the reward sees "

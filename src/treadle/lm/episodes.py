@@ -1,6 +1,7 @@
 """A language group's payload: its episodes, each a list of model calls exactly as they were sampled."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -10,6 +11,14 @@ from treadle.tasks.messages import Message
 from treadle.tasks.rewards.scores import Failure, Turn
 
 DEMONSTRATED = "demonstrated"  # the end reason of a call that was not sampled
+FILTERED = "filtered"  # why a group is dropped when `keep` leaves nothing of it
+
+
+class Origin(StrEnum):
+    SAMPLED = "sampled"
+    OLDER = "older"  # sampled for this group, in part by older weights on purpose
+    REPLAYED = "replayed"  # from an earlier group
+    SUPERVISED = "supervised"  # imitated
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +30,7 @@ class Call:
     end_reason: str
     forced: list[int] = field(default_factory=list)  # the places of tokens that a constraint chose, which carry no loss
     routes: str = ""  # the experts that each token was sent to; see `routing.encode_routes`
+    temperature: float = 1.0  # that it was sampled at
 
     @property
     def chosen(self) -> list[bool]:
@@ -48,6 +58,17 @@ class Trajectory:
     turns: dict[int, Turn] = field(default_factory=dict)  # by call
     task: str = ""  # its name in a mix
     notices: list[str] = field(default_factory=list)  # for the user, who is told each once
+    origin: Origin = Origin.SAMPLED
+    hinted: bool = False  # it had help
+    drafted: int = 0  # tokens that a draft foretold
+    # What strategies make of it. Its `reward` is logged as it was.
+    shaping: float = 0.0  # added to the reward that its advantage comes from
+    masked: bool = False  # it counts for the others' advantages, and has no loss
+    left_out: bool = False  # it does not count either
+
+    @property
+    def is_rollout(self) -> bool:
+        return self.origin not in (Origin.REPLAYED, Origin.SUPERVISED)
 
     @property
     def counts(self) -> bool:
@@ -69,5 +90,12 @@ def trajectories(group: Group) -> list[Trajectory]:
 
 
 def scored(group: Group) -> list[Trajectory]:
-    """Empty for a dropped group: those of its episodes that ended in time would be a biased few."""
-    return [] if group.dropped else [episode for episode in trajectories(group) if episode.counts]
+    """Empty for a group that was cut short: those of its episodes that ended in time would be a biased few."""
+    return (
+        [] if group.dropped not in (None, FILTERED) else [episode for episode in trajectories(group) if episode.counts]
+    )
+
+
+def kept(group: Group) -> list[Trajectory]:
+    """What the learner sees."""
+    return [episode for episode in scored(group) if not episode.left_out]

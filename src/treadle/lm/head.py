@@ -14,6 +14,7 @@ from treadle.runtime.machine import to_device
 CHUNK_LOGITS = 2**25  # 64 MB in bfloat16
 KEPT_CHUNKS = 8  # for the backward pass; any more are computed again there
 CPU_BLOCK_LOGITS = 2**19  # in float32 at once, so that they stay in the processor's cache
+LEAST_LOGPROB = -1e4  # some heads rule tokens out with minus infinity
 
 
 def _forward(model: Model, inputs: dict[str, Any], select: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -79,6 +80,12 @@ class _Logprobs(torch.autograd.Function):
         return gradient, None, None, None
 
 
+def _with_entropies(logits: torch.Tensor, at: torch.Tensor, tokens: torch.Tensor, temperature: float) -> torch.Tensor:
+    logprobs = (logits.float() / temperature).log_softmax(-1)
+    entropies = -(logprobs.exp() * logprobs.clamp(min=LEAST_LOGPROB)).sum(-1)
+    return torch.stack([logprobs[at, tokens], entropies[at]], 1)
+
+
 def chunked_logprobs(
     to_logits: Callable[[torch.Tensor], torch.Tensor],
     states: torch.Tensor,  # [tokens, width]
@@ -86,11 +93,13 @@ def chunked_logprobs(
     targets: np.ndarray,
     temperature: float,
     vocabulary: int,
+    entropies: bool = False,
 ) -> torch.Tensor:
-    """Log-probabilities [targets]. The memory for logits is bounded, in the backward pass too."""
+    """[targets, 1], or with `entropies` beside them. The memory for logits is bounded, in the backward pass too."""
 
     def score(chunk: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
-        return _Logprobs.apply(to_logits(chunk), *pairs, temperature)
+        arguments = to_logits(chunk), pairs[0], pairs[1], temperature
+        return _with_entropies(*arguments) if entropies else _Logprobs.apply(*arguments)[:, None]
 
     # A branching token predicts several targets, and equal answers repeat a target.
     distinct, places = np.unique(rows, return_inverse=True)
@@ -99,6 +108,6 @@ def chunked_logprobs(
     size, parts = math.ceil(len(distinct) / count), []
     for index, chunk in enumerate(states.index_select(0, to_device(distinct, states.device)).split(size)):
         own = to_device(pairs[:, pairs[0] // size == index] - [[index * size], [0]], states.device)
-        is_kept = index >= count - KEPT_CHUNKS  # the last, whose backward passes come first
+        is_kept = not entropies and index >= count - KEPT_CHUNKS  # the last, whose backward passes come first
         parts.append(score(chunk, own) if is_kept else checkpoint(score, chunk, own, use_reentrant=False))
     return torch.cat(parts).index_select(0, to_device(order.ravel(), states.device))

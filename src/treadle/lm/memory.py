@@ -7,6 +7,7 @@ from torch import nn
 
 from treadle.errors import UserError
 from treadle.lm.hardware import Hardware
+from treadle.lm.learner.credit import Credit
 from treadle.lm.models import ModelFiles
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.machine import Seat
@@ -37,6 +38,7 @@ class MemoryPlan:
         learner: LearnerSettings | None,
         seat: Seat,
         server: float | None = None,
+        teacher: ModelFiles | None = None,
     ) -> "MemoryPlan":
         """`server` is the share of the device that an inference server takes, if one samples."""
         model, config, size = files.skeleton(), files.config.get_text_config(), hardware.dtype.itemsize
@@ -44,6 +46,8 @@ class MemoryPlan:
         rank = learner and (learner.lora_rank or files.adapter_rank)
         matrices = [module.weight for module in model.modules() if isinstance(module, nn.Linear)]
         trained = rank * sum(sum(matrix.shape) for matrix in matrices) if rank else count if learner else 0
+        taught = sum(parameter.numel() for parameter in teacher.skeleton().parameters()) if teacher else 0
+        copies = 1 + bool(learner and Credit(learner, 1).needs_values)  # a critic is trained like the policy
 
         # A frozen base that a learner shares stands once. Placement must not decide a deterministic rounding.
         prepacks = is_cpu and server is None and not (rank and (seat.learns or seat.deterministic))
@@ -55,9 +59,11 @@ class MemoryPlan:
                 fixed = size * (count + trained * is_cpu * seat.versions) // seat.ranks
             if learner and seat.learns:
                 # float32 weights, gradients and AdamW's two moments, and the KL term's reference.
-                fixed += trained * (16 + 4 * bool(learner.kl_coef)) // seat.ranks
+                fixed += (
+                    trained * (16 * copies + 4 * bool(learner.kl_coef and not taught)) + size * taught
+                ) // seat.ranks
                 if size == 2:  # the working copy; on the CPU, an adapter's merged export is in float32 too
-                    fixed += trained * size + (count * 2 if rank and is_cpu else 0)
+                    fixed += trained * size * copies + (count * 2 if rank and is_cpu else 0)
             return fixed
 
         free, total = hardware.memory()

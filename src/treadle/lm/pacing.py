@@ -16,10 +16,17 @@ class Pacing(NamedTuple):
 
 
 def _continuous(sampler: "EngineSampler", leases: Mapping[Lease, list[Recorder]]) -> None:
-    """All of them at once. New weights take over in mid-generation."""
-    sampler.use()
-    while sampler.held:
-        sampler.release(next(iter(sampler.held)))
+    """All of them at once, and new weights take over in mid-generation.
+
+    An engine holds one version, so requests for older weights take turns with the others.
+    """
+    waiting = [asked.wants_older for own in sampler.held.values() for asked in own]
+    older = sampler.runs_older if sampler.busy else any(waiting[:1])
+    sampler.use(sampler.weights.oldest if older else None)
+    if not (sampler.busy and (not older) in waiting):
+        for recorder in list(sampler.held):
+            while recorder in sampler.held and sampler.held[recorder][0].wants_older == older:
+                sampler.release(recorder)
 
 
 def _lockstep(sampler: "EngineSampler", leases: Mapping[Lease, list[Recorder]]) -> None:

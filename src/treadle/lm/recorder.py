@@ -1,5 +1,7 @@
 """Keeps what happens in one episode."""
 
+from collections.abc import Sequence
+
 from treadle.errors import BadRequest, ContextFull, LimitReached, ProviderFailed
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.episodes import Call, Trajectory
@@ -9,17 +11,29 @@ from treadle.tasks.rewards.scores import Failure, Score
 
 
 class Recorder:
-    def __init__(self, sampling: Sampling, seed: str, *, max_calls: int = 1, task: str = "") -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        seed: str,
+        *,
+        max_calls: int = 1,
+        task: str = "",
+        hinted: bool = False,
+        draft: Sequence[int] = (),
+        older_share: float = 0.0,
+    ) -> None:
         self.sampling, self._seed, self._max_calls, self._task = sampling, seed, max_calls, task
+        self._hinted, self._draft, self.older_share = hinted, draft, older_share
         self._attempts = 0
         self.restart()
 
     def restart(self) -> None:
         self._attempts += 1
-        self.trajectory, self.done = Trajectory(task=self._task), False
+        self.trajectory, self.done = Trajectory(task=self._task, hinted=self._hinted), False
         self.earlier: list[Rendered] = []  # what a later prompt may continue
         self._requests = 0
         self._refusal: Failure | None = None
+        self.hit_a_limit = False
 
     @property
     def has_crashed(self) -> bool:
@@ -34,6 +48,11 @@ class Recorder:
         self._requests += 1
         return f"{self._seed}/{self._requests}"
 
+    @property
+    def draft(self) -> Sequence[int]:
+        """For the call that was last admitted."""
+        return self._draft if self._requests == 1 else ()
+
     def record(self, call: Call, reply: Reply) -> Reply:
         reply.index, self.trajectory.messages, self._refusal = len(self.trajectory.calls), reply.messages, None
         self.trajectory.calls.append(call)
@@ -41,6 +60,7 @@ class Recorder:
 
     def hear_refusal(self, error: BadRequest | LimitReached) -> None:
         """It is why the episode fails, if it does before another call. A first prompt is no fault of the policy."""
+        self.hit_a_limit = isinstance(error, LimitReached)
         if isinstance(error, BadRequest):
             self._refusal = Failure("provider" if isinstance(error, ProviderFailed) else "bad_prompt", str(error))
         elif isinstance(error, ContextFull) and not self.trajectory.calls:

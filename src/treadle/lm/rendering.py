@@ -44,6 +44,7 @@ class Renderer:
         else:
             prefilled = is_prefilled(chat)
             text = self._chat(chat, add_generation_prompt=not prefilled, continue_final_message=prefilled)
+        text += chat.lead
         if len(text) > LONGEST_TOKEN * self.context:
             raise ContextFull(f"has {len(text):,} characters, and the context holds {self.context} tokens")
         fresh = self._encode(text, special=is_plain)

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from treadle.lm.episodes import DEMONSTRATED, Trajectory, scored, trajectories
+from treadle.lm.episodes import FILTERED, Origin, Trajectory, scored, trajectories
 from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.groups import STALE, Group, Metrics
+from treadle.runtime.groups import STALE, TRAIN, Group, Metrics
 
 
 def mean(values: Iterable[float]) -> float | None:
@@ -14,9 +14,12 @@ def mean(values: Iterable[float]) -> float | None:
 
 
 def figures(groups: list[Group]) -> Metrics:
-    episodes = [episode for group in groups for episode in scored(group)]
-    calls = [call for episode in episodes for call in episode.calls]
-    sampled = [call for call in calls if call.end_reason != DEMONSTRATED]
+    """Rewards are those of the episodes that were sampled without help, whatever was then kept of them."""
+    everything = [episode for group in groups for episode in scored(group)]
+    rollouts = [episode for episode in everything if episode.is_rollout]
+    episodes = [episode for episode in rollouts if not episode.hinted]
+    calls = [call for episode in rollouts or everything for call in episode.calls]
+    sampled = [call for episode in rollouts for call in episode.calls]
     surprises = [-p for call in sampled for p, chosen in zip(call.logprobs, call.chosen, strict=False) if chosen]
     named = defaultdict(list)
     for episode in episodes:
@@ -34,14 +37,30 @@ def figures(groups: list[Group]) -> Metrics:
     return {
         "reward": mean(episode.reward for episode in episodes if episode.reward is not None),
         **{key: fmean(values) for key, values in named.items()},
-        "completion_tokens": mean(episode.tokens for episode in episodes),
+        "completion_tokens": mean(episode.tokens for episode in rollouts or everything),
         "truncated": mean(call.end_reason == "truncated" for call in calls),
         "entropy": mean(surprises),  # its unbiased estimate
-        **({"calls": len(calls) / len(episodes)} if any(episode.turns for episode in episodes) else {}),
-        "episodes": len(episodes),
+        **({"calls": len(calls) / len(rollouts)} if any(episode.turns for episode in rollouts) else {}),
+        "episodes": len(rollouts or everything),
+        **(_of_training(groups, everything, rollouts) if any(g.lease.work.split == TRAIN for g in groups) else {}),
         "excluded": failures.total(),
         **failures,
     }
+
+
+def _of_training(groups: list[Group], everything: list[Trajectory], rollouts: list[Trajectory]) -> Metrics:
+    origins = Counter(episode.origin for episode in everything)
+    occasional: Metrics = {
+        "replayed": origins[Origin.REPLAYED] + origins[Origin.OLDER],
+        "supervised": origins[Origin.SUPERVISED],
+        "left_out": sum(episode.left_out or episode.masked for episode in rollouts),
+        "drafted_tokens": sum(episode.drafted for episode in rollouts) / (sum(own.tokens for own in rollouts) or 1),
+        "temperature": mean(episode.calls[0].temperature for episode in rollouts),
+    }
+    figures = {key: value for key, value in occasional.items() if value}
+    if hinted := [episode.reward or 0 for episode in rollouts if episode.hinted]:
+        figures |= {"hinted": len(hinted), "hinted_reward": fmean(hinted)}
+    return figures | {"rollouts": sum(episode.is_rollout for group in groups for episode in trajectories(group))}
 
 
 def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
@@ -55,6 +74,9 @@ def _record(step: int, group: Group, member: int, episode: Trajectory) -> Episod
     detail = {
         "epoch": epoch,
         "advantage": episode.advantage,
+        "origin": episode.origin,
+        "hinted": episode.hinted,
+        "trained": episode.advantage is not None and not (episode.left_out or episode.masked or group.dropped),
         "parts": episode.parts,
         "logged": episode.logged,
         "error": episode.failure.detail if episode.failure else None,
@@ -63,7 +85,8 @@ def _record(step: int, group: Group, member: int, episode: Trajectory) -> Episod
         "turns": [{"call": index, **turn._asdict()} for index, turn in episode.turns.items()],
         "task": episode.task or None,
     }
-    end_reason = episode.failure.reason if episode.failure else group.dropped or episode.calls[-1].end_reason
-    reward = None if group.dropped else episode.reward
+    cut_short = None if group.dropped == FILTERED else group.dropped
+    end_reason = episode.failure.reason if episode.failure else cut_short or episode.calls[-1].end_reason
+    reward = None if cut_short else episode.reward
     completion = episode.messages[-1]["content"] if episode.messages else ""
     return EpisodeRecord(step, split, row, member, reward, end_reason, completion, detail)

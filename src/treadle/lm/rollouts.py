@@ -1,20 +1,23 @@
 """One row's episodes in progress: single replies that rewards score, or runs of a task."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from treadle.errors import BadRequest, LimitReached
+from treadle.lm.briefs import Brief, Member
 from treadle.lm.recorder import Recorder
-from treadle.lm.samplers import Sampler, Then
+from treadle.lm.samplers import Sampler, Then, assistant_message, conversation
 from treadle.tasks.chat import ChatRequest, Reply
-from treadle.tasks.data.examples import Example
+from treadle.tasks.messages import Prompt, followed_by
 from treadle.tasks.processes.protocol import Answer, Cancel, Chat, Done, Event, Outcome, Restarted, Start, TaskRequest
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score, combine
 from treadle.tasks.scoring import UserCode
 
 PROBE_CHAT = ChatRequest("hello", max_tokens=4)
+FIRST_QUESTION, LAST_QUESTION = "First answer only this:", "Now answer the original question."
 
 
 class Switchboard:
@@ -66,39 +69,79 @@ def start_probe(board: Switchboard, recorder: Recorder) -> None:
 class RewardRollout:
     """Each reply goes to the rewards as it ends; a reward that takes a batch waits for the whole group."""
 
-    def __init__(self, board: Switchboard, recorders: list[Recorder], example: Example, step: int, total_steps: int):
-        self._board, self._recorders, self._scorer = board, recorders, board.code.scorers[example.task]
-        self._request = lambda members: RewardRequest(example, [self._replies[m] for m in members], step, total_steps)
-        self._replies: dict[int, Completion] = {}
-        self._results: list[dict[int, Score | Failure]] = [{} for _ in recorders]  # by member, then by reward
-        for member, recorder in enumerate(recorders):
-            board.ask(recorder, ChatRequest(example.prompt), partial(self._replied, member))
+    def __init__(
+        self,
+        board: Switchboard,
+        members: Mapping[Recorder, Member],
+        judging: RewardRequest,
+        finish: Callable[[Recorder, Score | Failure], None] = Recorder.finish,
+    ) -> None:
+        self._board, self._judging, self._finish = board, judging, finish
+        self._scorer = board.code.scorers[judging.example.task]
+        self._replies: dict[Recorder, Completion] = {}
+        self._results: dict[Recorder, dict[int, Score | Failure]] = {recorder: {} for recorder in members}  # by reward
+        for recorder, member in members.items():
+            chat = ChatRequest(followed_by(judging.example.prompt, member.hint), lead=member.lead)
+            board.ask(recorder, chat, partial(self._replied, recorder, member))
 
-    def _replied(self, member: int, reply: Outcome) -> None:
-        recorder, signatures = self._recorders[member], self._board.code.pool.signatures
-        if isinstance(reply, Reply):
-            self._replies[member] = Completion(reply, recorder.trajectory.calls[0].tokens)
+    def _replied(self, recorder: Recorder, member: Member, reply: Outcome) -> None:
+        if not isinstance(reply, Reply):
+            self._finish(recorder, Failure("error", str(reply)))
         else:
-            recorder.finish(Failure("error", str(reply)))
-        all_in = all(other in self._replies or own.done for other, own in enumerate(self._recorders))
+            if member.hint or member.lead:  # rewards judge the whole answer to the row's own prompt
+                text = member.lead + reply.text
+                messages = conversation(ChatRequest(self._judging.example.prompt), assistant_message(text, []))
+                reply = replace(reply, text=text, messages=messages)
+            self._replies[recorder] = Completion(reply, recorder.trajectory.calls[-1].tokens)
+        all_in = all(other in self._replies or other.done for other in self._results)
         for function in self._scorer.rewards:
-            if signatures[function].takes_batch:
-                members = sorted(self._replies) if all_in else []
-            else:
-                members = [member] if member in self._replies else []
-            if members:
-                self._board.run(recorder, function, self._request(members), partial(self._scored, function, members))
+            takes_batch = self._board.code.pool.signatures[function].takes_batch
+            due = (self._results if all_in else []) if takes_batch else [recorder]
+            if judged := [own for own in due if own in self._replies]:
+                request = replace(self._judging, completions=[self._replies[own] for own in judged])
+                self._board.run(recorder, function, request, partial(self._scored, function, judged))
 
-    def _scored(self, function: int, members: list[int], event: Event) -> None:
+    def _scored(self, function: int, judged: list[Recorder], event: Event) -> None:
         if not isinstance(event, Done):
             return
         scorer = self._scorer
-        for index, member in enumerate(members):
-            results = self._results[member]
+        for index, recorder in enumerate(judged):
+            results = self._results[recorder]
             results[function] = event.results if isinstance(event.results, Failure) else event.results[index]
             if len(results) == len(scorer.rewards):
-                ordered = [results[own] for own in scorer.rewards]
-                self._recorders[member].finish(combine(scorer.names, scorer.weights, ordered))
+                self._finish(recorder, combine(scorer.names, scorer.weights, [results[own] for own in scorer.rewards]))
+
+
+class ChainRollout:
+    """One episode that is asked a row's sub-questions in turn, and then the row's own, until an answer is wrong.
+
+    The row's rewards judge each answer. The episode's reward is the share of the chain that it got through.
+    """
+
+    def __init__(self, board: Switchboard, recorder: Recorder, judging: RewardRequest, brief: Brief) -> None:
+        self._board, self._judging, self._pass_mark, self._passed = board, judging, brief.pass_mark, 0
+        self._chain = [*brief.chain, (LAST_QUESTION, judging.example.answer)]
+        self._ask(recorder, followed_by(judging.example.prompt, f"{FIRST_QUESTION} {self._chain[0][0]}"))
+
+    def _ask(self, recorder: Recorder, prompt: Prompt) -> None:
+        example = replace(self._judging.example, prompt=prompt, answer=self._chain[self._passed][1])
+        RewardRollout(self._board, {recorder: Member(0)}, replace(self._judging, example=example), self._hear)
+
+    def _hear(self, recorder: Recorder, result: Score | Failure) -> None:
+        if isinstance(result, Failure) or result.value is None:
+            is_out_of_room = self._passed and isinstance(result, Failure) and recorder.hit_a_limit
+            recorder.finish(self._score() if is_out_of_room else result)
+            return
+        self._passed += (is_right := result.value >= self._pass_mark)
+        if is_right and self._passed < len(self._chain):
+            self._ask(
+                recorder, [*recorder.trajectory.messages, {"role": "user", "content": self._chain[self._passed][0]}]
+            )
+        else:
+            recorder.finish(self._score())
+
+    def _score(self) -> Score:
+        return Score(self._pass_mark * (self._passed / len(self._chain)))
 
 
 class TaskRollout:

@@ -1,13 +1,15 @@
 """What answers an episode's model calls: here, an engine, whose every token is recorded."""
 
 import hashlib
+import itertools
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from treadle.errors import BadRequest, ContextFull
 from treadle.lm.engine.requests import Engine, Generation, Request
-from treadle.lm.episodes import Call
+from treadle.lm.episodes import Call, Origin
 from treadle.lm.grammars import Grammars
 from treadle.lm.pacing import Pacing
 from treadle.lm.recorder import Recorder
@@ -60,6 +62,7 @@ class _Asked(NamedTuple):
     prompt: Rendered
     request: Request
     then: Then
+    wants_older: bool  # weights
 
 
 @dataclass
@@ -103,8 +106,10 @@ class EngineSampler:
         stop, constraint = (*self.settings.stop, *chat.stop), self._grammars.constraint(chat)
         if constraint and not self.engine.takes_constraints:
             raise BadRequest("tool_choice and response_format are enforced only with --engine builtin")
-        request = Request(prompt.tokens, max_tokens, recorder.admit(), recorder.sampling, stop, constraint)
-        self.held.setdefault(recorder, []).append(_Asked(recorder, chat, prompt, request, then))
+        seed = recorder.admit()
+        request = Request(prompt.tokens, max_tokens, seed, recorder.sampling, stop, constraint, recorder.draft)
+        wants_older = random.Random(f"{seed}/older").random() < recorder.older_share
+        self.held.setdefault(recorder, []).append(_Asked(recorder, chat, prompt, request, then, wants_older))
 
     def _render(self, recorder: Recorder, chat: ChatRequest) -> Rendered:
         if recorder.earlier:
@@ -126,7 +131,13 @@ class EngineSampler:
         asked = self.held[recorder].pop(0)
         if not self.held[recorder]:
             del self.held[recorder]
+        if asked.wants_older and self.engine.version is not self.weights.load():
+            recorder.trajectory.origin = Origin.OLDER
         self._running[self.engine.generate(asked.request)] = asked
+
+    @property
+    def runs_older(self) -> bool:
+        return any(asked.wants_older for asked in itertools.islice(self._running.values(), 1))
 
     def step(self) -> None:
         for done in self.engine.step():
@@ -140,7 +151,9 @@ class EngineSampler:
                     done.end_reason,
                     done.forced,
                     encode_routes(done.routes),
+                    asked.request.sampling.temperature,
                 )
+                asked.recorder.trajectory.drafted += done.drafted
                 asked.recorder.trajectory.notices += done.notices
                 asked.then(asked.recorder.record(call, self._reply(asked, done)))
 

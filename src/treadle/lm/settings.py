@@ -3,16 +3,18 @@
 import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from treadle.lm.presets import PRESETS
 from treadle.runtime.settings import CommaSeparated, Device, Settings
-from treadle.tasks.settings import PathOrValue
+from treadle.tasks.settings import Function, PathOrValue
 
 QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")  # what a model can be best at
 
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
 ]
+Methods = Annotated[list[Function], CommaSeparated]
 VariableName = Annotated[str, Field(pattern=r"^\w+$")]
 VariableValue = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 
@@ -100,7 +102,7 @@ class GroupSettings(Settings):
     """Passes over the data: 1 unless `steps` is set."""
     prompts_per_step: int = Field(8, ge=1)
     """Rows in each step."""
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(8, ge=1)
     """Episodes for each row. Their rewards are compared with each other."""
     temperature: float = Field(1.0, ge=0.01)
     """The sampling temperature."""
@@ -130,11 +132,40 @@ class CreditSettings(Settings):
     """Weight each turn by how long its action took, over the step's mean, up to this. It favours slow actions."""
 
 
+class StrategySettings(Settings):
+    """Spending rollouts"""
+
+    select: Methods = []
+    """Which rows: `dots`, `hard_focus`, `drop_solved`, `rlve`, `scaler` or `FILE.py:FUNCTION`."""
+    sampling: Methods = []
+    """How to sample: `coba`, `e3`, `e3_temperature`, `ar3po`, `ruscarl`, `g2rpo_a`, `scope_rl` or `cross_policy`."""
+    keep: Methods = []
+    """What to keep: `roc`, `dynamic`, `drop_flat`, `overlong`, `mask_truncated` or `FILE.py:FUNCTION`."""
+    reuse: Methods = []
+    """What to reuse: `replay`, `successes` or `spec_rl`."""
+    supervise: Methods = []
+    """Supervised steps to mix in: `relift` or `entropulse`."""
+    pass_threshold: float | None = None
+    """The least reward that these count as a success; by default the sum of the positive `reward_weights`, or 1."""
+
+
 class LearnerSettings(Settings):
     """Learning"""
 
-    algorithm: Literal["grpo", "sft"] = "grpo"
-    """How rewards become a gradient; `sft` imitates the transcripts in `data` instead."""
+    algorithm: Literal[*PRESETS] = "grpo"  # type: ignore[valid-type]
+    """A preset of other settings, which each override it. `sft` imitates the transcripts in `data`."""
+    advantage: Function = "group_std"
+    """What an episode's reward is compared with, such as `group_mean`, `whiten`, `gae` or `FILE.py:FUNCTION`."""
+    loss: Function = "clip"
+    """Each token's loss, such as `two_sided`, `sequence_clip`, `cispo` or `FILE.py:FUNCTION`."""
+    aggregation: Function = "token_mean"
+    """How losses are averaged, such as `sequence_mean`, `prompt_mean`, `constant` or `FILE.py:FUNCTION`."""
+    correction: Function = "truncate"
+    """The weight for a lagging sampler, such as `mask`, `sequence_mask`, `f_tis`, `none` or `FILE.py:FUNCTION`."""
+    kl_estimator: Function = "k3"
+    """`k1`, `k2`, `k3` or `FILE.py:FUNCTION`."""
+    method_options: dict[str, dict[str, Any]] = {}
+    """Fixed arguments by the name of one of these or of a strategy, such as `--set method_options.clip.high=0.3`."""
     lr: float | None = Field(None, ge=0, le=1)
     """AdamW's peak learning rate; by default 1e-5, or 1e-4 for an adapter."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -146,11 +177,23 @@ class LearnerSettings(Settings):
     max_grad_norm: float = Field(1.0, gt=0)
     """A longer gradient is scaled down to this norm."""
     kl_coef: float = Field(0.0, ge=0)
-    """The weight of a KL penalty for leaving the starting model."""
-    importance: Literal["truncate", "mask"] = "truncate"
-    """Whether a token whose importance weight is above `importance_cap` gets that cap, or is left out."""
-    importance_cap: float = Field(2.0, ge=1)
-    """The largest weight that a token gets for being likelier under the learner than under the sampler."""
+    """The weight of a KL penalty for leaving the starting model, or the `teacher`."""
+    teacher: Annotated[str | None, PathOrValue] = None
+    """A model with the same vocabulary, given like `model`, that the KL term pulls towards."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """The weight of a bonus for each token's entropy."""
+    high_entropy_share: float = Field(1.0, gt=0, le=1)
+    """Train only on this share of a group's model calls, those with the highest mean entropy (DART)."""
+    minibatches: int = Field(1, ge=1)
+    """Parts that a step's groups are dealt into, with an optimiser step for each."""
+    update_epochs: int = Field(1, ge=1)
+    """Passes over a step's groups."""
+    critic_lr: float | None = Field(None, ge=0, le=1)
+    """For an advantage that needs values; by default five times `lr`."""
+    critic_updates: int = Field(1, ge=1)
+    """The critic's optimiser steps on each batch."""
+    critic_attention: bool = True
+    """Whether the critic's attention layers are trained."""
     pack_tokens: int | None = Field(None, ge=1)
     """Tokens in one backward pass; by default what suits the device and its memory. The gradient is the same."""
     replay_routes: bool = True
@@ -159,3 +202,9 @@ class LearnerSettings(Settings):
     """Train a LoRA adapter of this rank; 0 trains all weights. An adapter given as `model` is trained further."""
     lora: LoraSettings = Field(default_factory=LoraSettings)
     credit: CreditSettings = Field(default_factory=CreditSettings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        preset = PRESETS.get(str(values.get("algorithm")), {})
+        return {key: value for key, value in preset.items() if key in cls.model_fields} | values

@@ -1,18 +1,22 @@
 """The language-model worker: leases in, groups out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mode
 
+from treadle.lm.briefs import Brief, Member
 from treadle.lm.engine.requests import Sampling
-from treadle.lm.episodes import Trajectory
+from treadle.lm.episodes import Origin, Trajectory
 from treadle.lm.recorder import Recorder
-from treadle.lm.rollouts import RewardRollout, Switchboard, TaskRollout, start_probe
+from treadle.lm.rollouts import ChainRollout, RewardRollout, Switchboard, TaskRollout, start_probe
 from treadle.lm.samplers import Sampler
 from treadle.lm.settings import EvalSettings
 from treadle.runtime.groups import LOST, PROBE, STALE, TIMED_OUT, TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.tasks.data.examples import Example
+from treadle.tasks.data.rows import Row
+from treadle.tasks.messages import as_messages
+from treadle.tasks.rewards.calling import RewardRequest
 from treadle.tasks.rewards.scores import Failure
 from treadle.tasks.scoring import UserCode
 
@@ -31,7 +35,8 @@ class Split:
     examples: Sequence[Example]
     episodes_per_row: int
     sampling: Sampling
-    demonstrate: Callable[[Example, int], Trajectory] | None = None  # at a version, in place of sampling
+    demonstrate: Callable[[Example, int], Trajectory] | None = None  # makes an episode of a transcript, at a version
+    imitates: bool = False  # its rows are transcripts
 
     @classmethod
     def for_evaluation(cls, examples: Sequence[Example], settings: EvalSettings) -> "Split":
@@ -56,22 +61,38 @@ class LanguageWorker:
     def start(self, lease: Lease) -> None:
         name, row, epoch = lease.work
         split, training = self.splits[TRAIN if name == PROBE else name], name == TRAIN
-        example, step, seed = split.examples[row], lease.version + training, f"{self.seed}/{name}/{epoch}/{row}"
-        if split.demonstrate:
-            self._close(lease, [split.demonstrate(example, lease.version)])
+        example, step = split.examples[row], lease.version + training
+        brief: Brief = lease.note or Brief.of(split.episodes_per_row)
+        if split.imitates or brief.solution is not None:
+            assert split.demonstrate
+            self._close(lease, [split.demonstrate(_transcript(example, brief.solution), lease.version)])
             return
-        recorders = self._open[lease] = [
-            Recorder(split.sampling, f"{seed}/{member}", max_calls=self.max_calls, task=example.task)
-            for member in range(split.episodes_per_row)
-        ]
+        seed = f"{self.seed}/{name}/{epoch if brief.seed_epoch is None else brief.seed_epoch}/{row}"
+        members = {self._recorder(split, brief, member, seed, example.task): member for member in brief.members}
+        self._open[lease], judging = list(members), RewardRequest(example, [], step, self.total_steps)
         if name == PROBE:
-            for recorder in recorders:
+            for recorder in members:
                 start_probe(self._board, recorder)
+        elif brief.chain:
+            for recorder in members:
+                ChainRollout(self._board, recorder, judging, brief)
         elif self.code.scorers[example.task].task is None:
-            RewardRollout(self._board, recorders, example, step, self.total_steps)
+            RewardRollout(self._board, members, judging)
         else:
-            for recorder in recorders:
-                TaskRollout(self._board, recorder, self.code.task_request(example, training, step, self.total_steps))
+            for recorder, member in members.items():
+                own = replace(example, row=Row(example.row | {"hint": member.hint})) if member.hint else example
+                TaskRollout(self._board, recorder, self.code.task_request(own, training, step, self.total_steps))
+
+    def _recorder(self, split: Split, brief: Brief, member: Member, seed: str, task: str) -> Recorder:
+        return Recorder(
+            Sampling(brief.temperature) if brief.temperature else split.sampling,
+            f"{seed}/{member.number}",
+            max_calls=self.max_calls,
+            task=task,
+            hinted=bool(member.hint or member.lead or brief.chain),
+            draft=member.draft,
+            older_share=brief.older_share,
+        )
 
     def poll(self) -> list[Group]:
         self._pace()
@@ -115,8 +136,17 @@ class LanguageWorker:
         self.sampler.sleep()
 
     def _close(self, lease: Lease, episodes: list[Trajectory], dropped: str | None = None, unfinished: int = 0) -> None:
-        versions = [version for episode in episodes for call in episode.calls for _, version in call.versions]
+        bounded = [episode for episode in episodes if episode.origin != Origin.OLDER]
+        versions = [version for episode in bounded for call in episode.calls for _, version in call.versions]
         reasons = [episode.failure.reason for episode in episodes if episode.failure]
         dropped = dropped or (mode(reasons) if len(reasons) == len(episodes) else None)
         length = (sum(episode.tokens for episode in episodes) + unfinished) / len(episodes)
         self._ended.append(Group(lease, min(versions, default=lease.version), episodes, dropped, length))
+
+
+def _transcript(example: Example, solution: str | None) -> Example:
+    if solution is None:
+        return example
+    return replace(
+        example, prompt=[*as_messages(example.prompt), {"role": "assistant", "content": solution}], answer=()
+    )

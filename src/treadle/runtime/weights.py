@@ -29,6 +29,10 @@ class Weights:
         """These and no others, oldest first."""
         self._versions = {version.step: version for version in versions}
 
+    @property
+    def oldest(self) -> int:
+        return min(self._versions)
+
     def load(self, step: int | None = None) -> Version:
         """By default the newest."""
         versions = self._versions  # a server's thread may ask while they are replaced

@@ -47,6 +47,7 @@ class ChatRequest:
     temperature: float | None = None  # a client's wishes, which only a server that does not learn heeds
     top_p: float | None = None
     id: str = ""
+    lead: str = ""  # stands where the reply begins, as part of its context
 
     @property
     def tool_names(self) -> list[str]:

@@ -22,6 +22,7 @@ BUILT_IN: dict[str, dict[str, tuple[str, str | None]]] = {
         "math": ("rewards.builtin:math", "math-verify"),
         "regex": ("rewards.builtin:regex", None),
         "json": ("rewards.builtin:json_reward", None),
+        "none": ("rewards.builtin:none", None),
         "tests": ("rewards.code:tests", None),
         "judge": ("rewards.judge:judge", None),
         "reasoning_gym": ("rewards.generated:reasoning_gym", "reasoning-gym"),

@@ -72,3 +72,11 @@ def _checked_text(text: str) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"holds half of a Unicode character ({text[error.start]!a})") from None
     return text
+
+
+def followed_by(prompt: Prompt, text: str) -> Prompt:
+    """With a paragraph added to the user's last message."""
+    if not text or isinstance(prompt, str):
+        return f"{prompt}\n\n{text}" if text else prompt
+    last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=0)
+    return [m | {"content": f"{m['content']}\n\n{text}"} if place == last else m for place, m in enumerate(prompt)]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from treadle.algorithms.losses import importance_ratios
+from treadle.algorithms.losses import ratio
 from treadle.algorithms.returns import discounted_sums
 from treadle.control.fragments import Fragment, flat
 from treadle.control.learners.algorithm import Algorithm, Turn
@@ -120,7 +120,7 @@ class OnPolicy(Algorithm):
         next_values = torch.cat([values[1:], value_after(select(fragment.observations, -1), -1)[None]])
         if len(fragment.ends):
             next_values[tuple(fragment.ends.T)] = value_after(fragment.finals, tuple(fragment.ends.T))
-        rewards, ratios = self._scaled_rewards(fragment), importance_ratios(logprobs, fragment.logprobs)
+        rewards, ratios = self._scaled_rewards(fragment), ratio(logprobs.detach() - fragment.logprobs)
         next_values *= ~fragment.terminated
         return Assessment(rewards, values, next_values, fragment.goes_on, logprobs, ratios), entropies
 

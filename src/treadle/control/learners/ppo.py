@@ -17,4 +17,4 @@ class PPO(OnPolicy):
 
     def policy_losses(self, logprobs: torch.Tensor, before: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
         ratios = (logprobs - before).clamp(max=MAX_LOG_RATIO).exp()
-        return clipped_surrogate(ratios, advantages, self.settings.clip_range)
+        return clipped_surrogate(ratios, advantages, self.settings.clip_range, self.settings.clip_range)

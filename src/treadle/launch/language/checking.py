@@ -29,6 +29,10 @@ def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
     """Read the data and try each task's reward. If a model is named, also render a prompt and estimate the memory."""
     warnings, rewards = list(scale_warnings(resolved, resolved.prompts_per_step)), dict[str, Any]()
     with checked_inputs(resolved) as (examples, code):
+        if resolved.model:  # only then is torch imported
+            from treadle.launch.language.methods import checked_methods
+
+            checked_methods(resolved, examples, code)
         first, trial = examples[TRAIN][0], _Trial(code, resolved.max_calls)
         firsts = {} if imitates(resolved) else {own.task: own for own in reversed(examples[TRAIN])}
         for task, example in reversed(firsts.items()):

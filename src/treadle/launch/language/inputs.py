@@ -43,6 +43,12 @@ def tasks_of(recipe: LanguageRecipe | EvalRecipe) -> dict[str, MixedTask]:
     tasks = {}
     for name, table in (tables or {"": {}}).items():
         values = overlay(shared, table)
+        if (
+            isinstance(recipe, LanguageRecipe)
+            and recipe.advantage == "none"
+            and not (values["reward"] or values["task"])
+        ):
+            values["reward"] = ["none"]
         values |= with_absolute_paths({"command": values.get("command")})  # it runs in another folder
         tasks[name] = validate(MixedTask, values, dict.fromkeys(table, f"tasks.{name}"))
     return tasks
@@ -117,7 +123,7 @@ def _refuse_idle_settings(recipe: LanguageRecipe | EvalRecipe, tasks: Mapping[st
             raise UserError(f"{key} does not apply to a run with {'a task' if task.task else 'no task'}. Remove it.")
 
 
-def model_name(name: str | None) -> str:
+def model_name(name: str | None, key: str = "model") -> str:
     """What transformers is asked for: a Hub id, or a folder's absolute path."""
     if not name:
         raise UserError("No model is set. Pass --model with a Hub id or a folder.")
@@ -129,5 +135,5 @@ def model_name(name: str | None) -> str:
     if path.is_dir():
         return str(path.resolve())
     if path.exists() or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:
-        raise UserError(f"model: there is no folder {name}. Give a model's folder or a Hub id.")
+        raise UserError(f"{key}: there is no folder {name}. Give a model's folder or a Hub id.")
     return name

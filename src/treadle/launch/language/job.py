@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.launch.job import LoadOnNode, Warn
 from treadle.launch.language.inputs import Examples, imitates, model_name, tasks_of, user_code
+from treadle.launch.language.methods import checked_methods
 from treadle.launch.language.storing import store_with_rows
 from treadle.launch.language.wiring import Facts, LoadedModel, Policy, describe, diagnoses_for, training_splits
 from treadle.launch.recipe import LanguageRecipe
@@ -16,6 +17,9 @@ from treadle.launch.text import count
 from treadle.lm import reporting
 from treadle.lm.episodes import codec
 from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.strategies.budgets import CrossPolicy
+from treadle.lm.strategies.planner import Planner
+from treadle.lm.strategies.steward import Steward
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.machine import Seat
@@ -47,17 +51,20 @@ class _Loaded:
         )
 
     def learner(self) -> LanguageLearner:
-        return self._model.learner(self._recipe.temperature, self._total_steps)
+        return self._model.learner(self._total_steps)
 
 
 class LanguageJob:
-    fixed: Collection[str] = ("model", "seed", "lora_rank", "lora")
+    fixed: Collection[str] = ("model", "seed", "lora_rank", "lora", "critic_attention")
     sticky, wants_threads = False, True
 
     def __init__(self, recipe: LanguageRecipe, examples: Examples, code: UserCode) -> None:
         self.recipe, self._examples, self._code, self._rows = recipe, examples, code, len(examples.get(TRAIN, ()))
         self.groups_per_step, (self.total_steps, self._epochs) = recipe.prompts_per_step, recipe.length(self._rows)
         self.probes = not imitates(recipe)
+        self._strategies, self._course = checked_methods(recipe, examples, code)
+        lags = [strategy.lag for strategy in self._strategies if isinstance(strategy, CrossPolicy)]
+        self.versions = recipe.versions_in_use + sum(lags)
         self.eval_sets: Mapping[str, int] = {
             name: len(held_out) for name, held_out in examples.items() if name != TRAIN
         }
@@ -65,7 +72,7 @@ class LanguageJob:
     def take_seat(self, seat: Seat, warn: Warn) -> None:
         on_a_head = self.recipe.joins and not seat.samples  # which may have no GPU
         recipe = self.recipe.model_copy(update={"device": "cpu"}) if on_a_head else self.recipe
-        self._policy = Policy(recipe, self._examples, warn, seat)
+        self._policy, self._warn = Policy(recipe, self._examples, warn, seat), warn
 
     def load(self, warn: Warn, stack: ExitStack) -> _Loaded:
         model = LoadedModel(self._policy, self.recipe.seed, warn, stack)
@@ -76,20 +83,28 @@ class LanguageJob:
 
         model, base = model_name(self.recipe.model), self._policy.files.base
         tasks = {name: own | {"data": None, "eval_data": None} for name, own in self.recipe.tasks.items()}
-        recipe = self.recipe.model_copy(update={"model": model, "data": None, "eval_data": None, "tasks": tasks})
+        elsewhere = {"model": model, "teacher": self.recipe.teacher and model_name(self.recipe.teacher, "teacher")}
+        recipe = self.recipe.model_copy(update=elsewhere | {"data": None, "eval_data": None, "tasks": tasks})
         portable = Portable.pack(recipe, self._examples, [model, base])
         return _OnNode(portable, placement.reward, base, self.total_steps, bool(self._code.scorers)).load
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
+        if not self._strategies:
+            return self._source(), worker
+        planner = Planner(self._source(), self._strategies, self._course, self._warn)
+        return planner, Steward(worker, planner)
+
+    def _source(self) -> Source:
         rows, seed = Counter(example.task for example in self._examples[TRAIN]), self.recipe.seed
         if len(rows) == 1:
-            return RowSource(self._rows, epochs=self._epochs, seed=seed), worker
+            return RowSource(self._rows, epochs=self._epochs, seed=seed)
         weights = [task.weight for task in tasks_of(self.recipe).values()]
-        return MixSource(rows, weights, seed=seed, limit=self._epochs and self._epochs * self._rows), worker
+        return MixSource(rows, weights, seed=seed, limit=self._epochs and self._epochs * self._rows)
 
     def reporter(self, facts: Facts, warn: Warn) -> Reporter:
+        filters = [strategy.name for strategy in self._strategies if strategy.key == "keep"]
         heard = diagnoses_for(
-            self._policy, facts, self._examples, self._code, warn, self.groups_per_step, self.total_steps
+            self._policy, facts, self._examples, self._code, warn, self.groups_per_step, self.total_steps, filters
         )
         return Reporter(
             reporting.figures, reporting.records, codec(), heard.hear_step, heard.hear_group, heard.hear_end
@@ -117,7 +132,7 @@ class _OnNode:
         recipe, base, inputs = self.portable.open(folder), self.base_model, None
         if seat.samples:
             model, base = (self.portable.model_on_node(name, folder) for name in (recipe.model, base))
-            recipe = recipe.model_copy(update={"model": model})
+            recipe = recipe.model_copy(update={"model": model, "teacher": None})
             code = user_code(recipe, self._start_pool(recipe), needed=self.has_code)  # first: it may find no room
             inputs = self.portable.cargo(), code
         policy = Policy(recipe.model_copy(update={"device": device}), {}, warn, seat, base)

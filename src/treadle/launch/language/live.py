@@ -24,6 +24,7 @@ from treadle.lm.engine.requests import Sampling
 from treadle.lm.learner.gate import Gated
 from treadle.lm.reporting import figures
 from treadle.lm.serving import Server
+from treadle.lm.settings import StrategySettings
 from treadle.lm.traffic import ReplySource, Traffic, TrafficWorker
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.folder import RunFolder
@@ -36,6 +37,7 @@ from treadle.tasks.scoring import UserCode
 
 DEFAULTS = {"steps": ENDLESS, "prompts_per_step": 16, "staleness": 8, "checkpoint_every": 1, "group_timeout": 1e9}
 IDLE = {"data", "epochs", "tasks", "stages", "group_size", "algorithm", "credit", "keep_best", "deterministic"}
+IDLE |= {"advantage", *StrategySettings.model_fields}
 HELD_OUT_SECONDS = 3600
 ON_RAY = {"workers", "max_workers", "learners", "ray", "cluster"}
 
@@ -123,7 +125,7 @@ class _Live:
 
     def learner(self) -> Any:
         job = self._job
-        learner = self._model.learner(job.recipe.temperature, job.total_steps)
+        learner = self._model.learner(job.total_steps)
         if not job.splits:
             return learner
         step, candidates = job.folder.steps_saved(), Weights(self.dtype)

@@ -1,5 +1,6 @@
 """Builds a language run's parts from a recipe. Importing this module imports torch and transformers."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -64,19 +65,31 @@ class Policy:
         self.renderer = Renderer(self.files, self.prompts)
         self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, LanguageRecipe) else None
         self.imitates = bool(self.learning and self.learning.algorithm == "sft")
+        self.teacher = self._teacher(self.learning.teacher) if self.learning and self.learning.teacher else None
         self.prompt_lengths = {name: own for name in examples if (own := self._measure(name, examples[name], warn))}
         self.learns = bool(self.learning and seat.learns)
         self.launch, taken = self._launch(warn) if seat.samples else None, None
         if self.launch:
             self.hardware, taken = beside(self.launch, self.engine.server, self.hardware, learns=self.learns)
-        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat, taken)
+        self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat, taken, self.teacher)
         if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
             warn(shortage)
 
     @property
     def warned_of(self) -> list[str]:
         is_long = any(max(lengths) >= self.renderer.context for lengths in self.prompt_lengths.values())
-        return ["prompt_too_long"] if is_long else []
+        return [*["prompt_too_long"] * is_long, *["flat"] * bool(self.teacher)]  # a teacher needs no rewards
+
+    def _teacher(self, name: str) -> ModelFiles:
+        teacher, own = ModelFiles.find(model_name(name, "teacher")), self.files
+        sizes = [files.config.get_text_config().vocab_size for files in (own, teacher)]
+        if teacher.tokenizer.get_vocab() != own.tokenizer.get_vocab():
+            raise UserError(f"teacher: {name} has another vocabulary than the model. Choose one of the same family.")
+        if sizes[0] > sizes[1]:
+            raise UserError(f"teacher: {name} scores {sizes[1]} token ids, and the model can sample {sizes[0]}.")
+        if (teacher.context or math.inf) < self.renderer.context:
+            raise UserError(f"teacher: {name} reads at most {teacher.context} tokens. Set --max-context to that.")
+        return teacher
 
     def _launch(self, warn: Callable[[str], None]) -> Launch | None:
         return plan_launch(
@@ -187,7 +200,7 @@ class LoadedModel:
             experts=self.parity.experts if self._replays else None,
         )
 
-    def learner(self, temperature: float, total_steps: int) -> LanguageLearner:
+    def learner(self, total_steps: int) -> LanguageLearner:
         policy = self.policy
         assert policy.learning
         return LanguageLearner(
@@ -196,21 +209,30 @@ class LoadedModel:
             policy.learning,
             parity=self.parity,
             hardware=policy.hardware,
-            temperature=1.0 if policy.learning.algorithm == "sft" else temperature,
             total_steps=total_steps,
+            max_tokens=policy.prompts.max_tokens,
             pack_tokens=policy.learning.pack_tokens or policy.memory.pack_tokens(policy.hardware),
             activation_tokens=policy.memory.activation_tokens,
+            teacher=policy.teacher
+            and policy.teacher.load(self.model.device, policy.hardware.dtype).requires_grad_(False),
         )
 
 
 def training_splits(recipe: LanguageRecipe, examples: Examples, renderer: Renderer) -> dict[str, Split]:
     splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
-    transcribe = partial(demonstrate, renderer) if imitates(recipe) else None
-    return splits | {TRAIN: Split(examples[TRAIN], recipe.group_size, Sampling(recipe.temperature), transcribe)}
+    sampling, transcribe = Sampling(recipe.temperature), partial(demonstrate, renderer)
+    return splits | {TRAIN: Split(examples[TRAIN], recipe.group_size, sampling, transcribe, imitates(recipe))}
 
 
 def diagnoses_for(
-    policy: Policy, facts: Facts, examples: Examples, code: UserCode, warn: Callable[[str], None], rows: int, steps: int
+    policy: Policy,
+    facts: Facts,
+    examples: Examples,
+    code: UserCode,
+    warn: Callable[[str], None],
+    rows: int,
+    steps: int,
+    filters: Sequence[str] = (),
 ) -> Diagnoses:
     return Diagnoses(
         warn,
@@ -220,6 +242,7 @@ def diagnoses_for(
         total_steps=steps,
         is_task=code.is_task,
         already_said=policy.warned_of,
+        filters=filters,
     )
 
 

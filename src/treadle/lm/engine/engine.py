@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
+from treadle.lm.engine.drafts import guesses
 from treadle.lm.engine.endings import Endings
 from treadle.lm.engine.requests import Constraint, Decoder, Generation, Request, are_many
 from treadle.lm.engine.sampling import sample
@@ -49,7 +50,7 @@ class LocalEngine:
             TreeDecoder(self._model, cache_tokens, routing) if tree else StockDecoder(self._model, routing)
         )
         self._scheduler = Scheduler(cache_tokens, MAX_RUNNING[self._model.device.type], shares_prompts=tree)
-        self._endings, self._prepacks = endings, prepacks
+        self._endings, self._prepacks, self._takes_drafts = endings, prepacks, tree and not experts
         self._awake: ExitStack | None = None
         self.version: Version | None = None
 
@@ -101,18 +102,29 @@ class LocalEngine:
         if not self._scheduler.running:
             return []
         self.wake()
-        due, logits = self._decoder.advance(list(self._scheduler.running))
+        running = list(self._scheduler.running)
+        guessed = guesses(running, 2 * MAX_RUNNING[self._model.device.type]) if self._takes_drafts else {}
+        due, logits = self._decoder.advance([*running, *guessed])
+        for guess in guessed:
+            self._decoder.release(guess)
         if not due:
             return []
+        draws = [guessed.get(each, each).draw(len(each.tokens)) for each in due]
+        drawn = sample(logits, [each.request.sampling for each in due], draws)
+        for row, (asked, (token, logprob)) in enumerate(zip(due, drawn, strict=True)):
+            generation = guessed.get(asked, asked)
+            if asked is generation or (asked.tokens == generation.tokens and not generation.end_reason):
+                generation.drafted += asked is not generation
+                if (constraint := generation.request.constraint) and not constraint.take(token):
+                    token, logprob = _force(generation, constraint, logits[row]), 0.0
+                self._append(generation, token, logprob)
+        return [generation for generation in running if generation.end_reason]
+
+    def _append(self, generation: Generation, token: int, logprob: float) -> None:
         assert self.version is not None
-        drawn = sample(logits, [each.request.sampling for each in due], [each.random.random() for each in due])
-        for row, (generation, (token, logprob)) in enumerate(zip(due, drawn, strict=True)):
-            if (constraint := generation.request.constraint) and not constraint.take(token):
-                token, logprob = _force(generation, constraint, logits[row]), 0.0
-            self._endings.append(generation, token, logprob, self.version.step)
-            if generation.end_reason:
-                self.abort(generation)
-        return [generation for generation in due if generation.end_reason]
+        self._endings.append(generation, token, logprob, self.version.step)
+        if generation.end_reason:
+            self.abort(generation)
 
 
 def _force(generation: Generation, constraint: Constraint, logits: torch.Tensor) -> int:

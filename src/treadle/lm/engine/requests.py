@@ -1,7 +1,7 @@
 """The engine's contract."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -39,6 +39,7 @@ class Request:
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
     constraint: Constraint | None = None
+    draft: Sequence[int] = ()  # a guess at the reply. An engine may save time with it, and the result is the same
 
 
 @dataclass(eq=False)
@@ -53,9 +54,16 @@ class Generation:
     forced: list[int] = field(default_factory=list)  # the places where the constraint overruled the model
     routes: np.ndarray = field(default_factory=lambda: np.empty(0))  # [tokens read, layers, experts per token]
     notices: list[str] = field(default_factory=list)  # for the user
+    drafted: int = 0  # tokens that came without a pass of their own
 
     def __post_init__(self) -> None:
         self.random = random.Random(self.request.seed)  # its own, so that its neighbours do not change its draws
+        self._draws: list[float] = []
+
+    def draw(self, place: int) -> float:
+        """The uniform number that decides the token at that place."""
+        self._draws += [self.random.random() for _ in range(place + 1 - len(self._draws))]
+        return self._draws[place]
 
     @property
     def left(self) -> int:

@@ -1,32 +1,32 @@
-"""One optimiser step for each batch of groups. A demonstration is an episode whose advantage is 1."""
+"""A new version for each batch of groups."""
 
-import contextlib
-from collections import Counter
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 
-from treadle.algorithms.losses import CORRECTIONS, importance_ratios, kl_to_reference, policy_gradient
-from treadle.errors import RunFailed
+from treadle.errors import RunFailed, UserError
 from treadle.lm import models
-from treadle.lm.episodes import Call
+from treadle.lm.episodes import Call, Origin, kept
 from treadle.lm.hardware import Hardware
-from treadle.lm.learner.credit import across_the_batch, assign_credit, needs_whole_batch
+from treadle.lm.learner.credit import Advantages, Credit
+from treadle.lm.learner.critic import Critic
+from treadle.lm.learner.objective import Lesson, Objective, Observed
 from treadle.lm.learner.optimiser import Optimiser
-from treadle.lm.learner.packing import Pack, pack_for_ranks
+from treadle.lm.learner.packing import Pack
+from treadle.lm.learner.passes import ByToken, Passes
 from treadle.lm.learner.precision import WorkingCopy
 from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.learner.scorer import Scorer
-from treadle.lm.parity import Parity
+from treadle.lm.learner.tally import Tally
+from treadle.lm.parity import Parity, check_parity
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.groups import PROBE, Group, Metrics
-from treadle.runtime.machine import to_device
-
-TOKEN_SUMS = ("tokens", "fresh_tokens", "gap", "drift", "kl", "capped", "surprise")
 
 
 class LanguageLearner:
@@ -40,121 +40,127 @@ class LanguageLearner:
         *,
         parity: Parity,
         hardware: Hardware,
-        temperature: float,
         total_steps: int,
+        max_tokens: int,
         pack_tokens: int,
         activation_tokens: int,
+        teacher: models.Model | None = None,
     ) -> None:
-        """A pack of more than `activation_tokens` recomputes its activations in the backward pass."""
-        self._tokenizer, self._settings, self._device = tokenizer, settings, hardware.device
-        self._pack_tokens, self._activation_tokens = pack_tokens, activation_tokens
-        self._ranks = ShardingRanks(hardware)
-        self._whole_model = self._ranks.gatherer(model)
+        self._tokenizer, self._settings, ranks = tokenizer, settings, ShardingRanks(hardware)
+        self._credit, self._objective = Credit(settings, max_tokens), Objective(settings)
+        self._passes = Passes(ranks, pack_tokens, activation_tokens)
+        self._whole_model = ranks.gatherer(model)
         self._exports = {"adapter": models.save_adapter} if models.has_adapter(model) else {}
         # The weights that were sampled and scored are the rounded ones. Unrounded, they would be another model.
         self._export_dtype = torch.float32 if models.has_adapter(model) else hardware.dtype
         self._exports["model"] = models.save_merged  # last: it needs a float32 copy of the model, and may fail for it
-        self._reference = None
-        if settings.kl_coef:  # the model as it is now, adapter included, before any checkpoint is restored
+        self._reference = self._critic = None
+        if teacher:
+            self._reference = ranks.shard(Scorer(teacher, check_parity(teacher), hardware))
+        elif settings.kl_coef:  # the model as it is now, adapter included, before any checkpoint is restored
             start = models.clone(model, lambda p: p.to(hardware.dtype, copy=True) if p.requires_grad else p)
-            self._reference = self._ranks.shard(Scorer(start, parity, hardware, temperature))
-        self._working = WorkingCopy(model, hardware.dtype if self._ranks.size == 1 else None)  # FSDP2 makes its own
-        scorer = Scorer(self._working.model, parity, hardware, temperature, replays=settings.replay_routes)
-        self._scorer = self._ranks.shard(scorer)
+            self._reference = ranks.shard(Scorer(start, parity, hardware))
+        if self._credit.needs_values:
+            self._critic = Critic(model, settings, parity, hardware, self._passes, total_steps)
+        self._working = WorkingCopy(model, hardware.dtype if ranks.size == 1 else None)  # FSDP2 makes its own
+        self._scorer = ranks.shard(Scorer(self._working.model, parity, hardware, replays=settings.replay_routes))
+        self._passes.branches = all(scorer.parity.tree for scorer in (self._scorer, self._reference) if scorer)
         self._trainable = models.trainable(model)
-        self._optimiser = Optimiser(self._trainable, settings, total_steps, self._ranks)
-        self._sums: Counter[str] = Counter()  # over the step so far
-        self._unscored: dict[Call, float] = {}  # the step's calls that needed no forward pass
-        self._early: list[Group] = []  # whose advantages have to wait for the rest of the batch
-        self._imitates = settings.algorithm == "sft"
+        self._optimiser = Optimiser(self._trainable, settings, total_steps, ranks)
+        # Several optimiser steps need the log-probabilities from before the first, and a choice by entropy needs those.
+        self._looks_ahead = settings.minibatches * settings.update_epochs > 1 or settings.high_entropy_share < 1
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._tally, self._passes.packed = Tally(), 0
+        self._waiting: list[Group] = []  # for the rest of the batch
+        self._unscored: Call | None = None  # one that needed no forward pass
+        self._denominator, self._has_gradient = 0.0, False  # of the next optimiser step
 
     def accumulate(self, groups: list[Group], step: int) -> None:
-        """Most advantages need one group only, and the mean over tokens is taken last, so a batch can come in parts."""
-        for probe in (group for group in groups if group.lease.work.split == PROBE):
-            sums = self._score(assign_credit(probe, self._settings.credit), step, learn=False)
-            self._sums.update(gap=sums["gap"], fresh_tokens=sums["fresh_tokens"])
-        groups = [group for group in groups if group.lease.work.split != PROBE]
-        if needs_whole_batch(groups, self._settings.credit):
-            self._early += groups
-            for group in groups:  # a learner elsewhere sends their advantages back now
-                assign_credit(group, self._settings.credit)
-        else:
-            self._learn_from(groups, step)
-
-    def _learn_from(self, groups: list[Group], step: int) -> None:
-        credits: dict[Call, float] = {}
-        for group in groups:
-            credits |= (own := assign_credit(group, self._settings.credit))
-            self._sums.update(groups=1, sampled=sum(sum(call.chosen) for call in own), informative=any(own.values()))
-        credits = across_the_batch(credits, groups, self._settings.credit)
-        needed = {call: credit for call, credit in credits.items() if credit or self._reference}
-        self._unscored |= {call: credit for call, credit in credits.items() if call not in needed}
-        self._sums.update(self._score(needed, step, learn=True))
+        """Most advantages need one group only, and the denominator is applied last, so a batch can come in parts."""
+        probes = [group for group in groups if group.lease.work.split == PROBE]
+        self._tally.compare(self._score(_calls(probes)), step - 1)
+        self._waiting += [group for group in groups if group.lease.work.split != PROBE]
+        if not (self._looks_ahead or self._credit.needs_whole_batch(self._waiting)):
+            groups, self._waiting = self._waiting, []
+            self._add_gradient(groups, self._advantages(groups), {}, step)
 
     def update(self, groups: list[Group], step: int) -> Metrics:
         self.accumulate(groups, step)
-        waiting, self._early = self._early, []
-        self._learn_from(waiting, step)
-        sums, unscored, self._sums, self._unscored = self._sums, self._unscored, Counter(), {}
-        has_signal = bool(sums["tokens"])
-        if unscored and not has_signal:  # one call is still scored, to keep watch on the sampler
-            sums.update(self._score(dict([unscored.popitem()]), step, learn=False))
-        tokens = sums["tokens"] or 1
+        batch, settings = sorted(self._waiting, key=lambda group: group.lease.order), self._settings
+        advantages, old, norms = self._advantages(batch), ByToken(), list[float]()
+        if self._looks_ahead:
+            old = self._score(self._needed(advantages), entropies=settings.high_entropy_share < 1)
+            self._tally.compare({call: old[call] for call in _calls(batch) if call in old}, step - 1)
+            advantages = _without_low_entropy(advantages, batch, old, settings.high_entropy_share)
+        try:
+            for first in [*range(settings.minibatches)] * settings.update_epochs:
+                self._add_gradient(batch[first :: settings.minibatches], advantages, old, step)
+                norms += [self._optimiser.step(step, 1 / self._denominator)] if self._has_gradient else []
+                self._denominator, self._has_gradient = 0.0, False
+            of_the_critic = self._critic.update(step) if self._critic else {}
+        except RunFailed as failure:
+            if norms:  # the weights are between two versions, and must not be saved
+                raise UserError(str(failure)) from None
+            raise
+        if self._unscored and not norms:  # one call is still scored, to keep watch on the sampler
+            self._tally.compare(self._score([self._unscored]), step - 1)
         figures = {
-            "grad_norm": self._optimiser.step(step, 1 / sums["sampled"]) if has_signal else 0.0,
-            **({"kl": sums["kl"] / tokens} if self._reference else {}),
+            "grad_norm": fmean(norms or [0]),
             "lr": self._optimiser.lr(step),
-            "packed_tokens": sums["packed"],
+            "packed_tokens": self._passes.packed,
         }
-        if self._imitates:
-            return figures | {"loss": sums["surprise"] / tokens}
-        return figures | {
-            "informative_groups": sums["informative"] / sums["groups"],
-            "logprob_gap": sums["gap"] / sums["fresh_tokens"] if sums["fresh_tokens"] else None,
-            **({"logprob_drift": sums["drift"] / tokens} if sums["drift"] else {}),
-            "capped_tokens": sums["capped"] / tokens,
-        }
+        figures |= self._means() | of_the_critic
+        self._begin_step()
+        return figures
 
-    def _score(self, credits: Mapping[Call, float], step: int, *, learn: bool) -> Counter[str]:
-        """With `learn`, add the calls' gradient."""
-        if not credits:
-            return Counter()
-        packs = pack_for_ranks(credits, self._pack_tokens, self._ranks.size, branching=self._scorer.parity.tree)
+    def _means(self) -> Metrics:
+        means = self._tally.means()
+        if self._settings.algorithm == "sft":
+            return {"loss": means.get("supervised_loss", 0.0)}
+        return {"informative_groups": 0.0, "logprob_gap": None, "capped_tokens": 0.0} | means
+
+    def _advantages(self, groups: list[Group]) -> Advantages:
+        advantages = self._credit.advantages(groups, self._critic.values if self._critic else None)
+        for group in groups:
+            calls = [call for episode in kept(group) for call in episode.calls if call in advantages]
+            self._tally.add("informative_groups", [any(advantages[call].any() for call in calls)])
+        self._unscored = next(iter(_calls(groups)), self._unscored)
+        return advantages
+
+    def _needed(self, advantages: Advantages) -> list[Call]:
+        return [call for call, own in advantages.items() if self._objective.needs_every_call or own.any()]
+
+    def _score(self, calls: Collection[Call], *, entropies: bool = False) -> ByToken:
+        if calls:
+            self._working.refresh()
+        return self._passes.run(self._scorer, calls, partial(self._scorer, entropies=entropies))
+
+    def _add_gradient(self, groups: list[Group], advantages: Advantages, old: ByToken, step: int) -> None:
+        lessons, needed, sampled = dict[Call, Lesson](), set(self._needed(advantages)), set(_calls(groups))
+        for group in groups:
+            weights, share = self._credit.weights(group, advantages)
+            self._denominator += share
+            for call in filter(needed.__contains__, weights):
+                before = old[call][:, 0] if old else None
+                lessons[call] = Lesson(advantages[call], weights[call], call not in sampled, before)
+        if not lessons:
+            return
         self._working.refresh()
-        totals = torch.zeros(len(TOKEN_SUMS), device=self._device)
-        for pack in packs[self._ranks.rank :: self._ranks.size]:
-            try:
-                with torch.set_grad_enabled(learn):
-                    totals += self._score_pack(pack, credits, step - 1)
-            except torch.OutOfMemoryError:
-                raise RunFailed(
-                    f"Out of memory while learning from {len(pack.tokens)} tokens at once. "
-                    "Lower pack_tokens or max_tokens, or train an adapter with --lora-rank."
-                ) from None
-        sums: dict[str, Any] = dict(zip(TOKEN_SUMS, self._ranks.add_up(totals).tolist(), strict=True))
-        return Counter(sums | {"packed": sum(len(pack.tokens) for pack in packs)})
+        results = self._passes.run(self._scorer, lessons, partial(self._teach, lessons), learn=True)
+        self._objective.check(Observed(*np.concatenate(list(results.values())).T))
+        self._has_gradient = True
+        self._tally.observe(results, lessons, has_kl=bool(self._reference))
+        if not old:
+            self._tally.compare({call: own for call, own in results.items() if call in sampled}, step - 1)
 
-    def _score_pack(self, pack: Pack, credits: Mapping[Call, float], version: int) -> torch.Tensor:
-        per_token = [
-            (logprob, sampled_at == version, credits.get(call, 0), chosen and call in credits)  # a filler has none
-            for call in pack.calls
-            for logprob, sampled_at, chosen in zip(call.logprobs, call.token_versions, call.chosen, strict=True)
-        ]
-        sampled, is_fresh, advantage, is_real = to_device(np.array(per_token, np.float32), self._device).T
+    def _teach(self, lessons: Mapping[Call, Lesson], pack: Pack) -> torch.Tensor:
         with torch.no_grad():
             reference = self._reference(pack) if self._reference else None
-        with self._scorer.recomputing() if len(pack.tokens) > self._activation_tokens else contextlib.nullcontext():
-            logprobs = self._scorer(pack)
-
-        ratios, cap = importance_ratios(logprobs, sampled), self._settings.importance_cap
-        weights = torch.ones_like(ratios) if self._imitates else CORRECTIONS[self._settings.importance](ratios, cap)
-        kl = torch.zeros_like(logprobs) if reference is None else kl_to_reference(logprobs, reference)
-        losses = policy_gradient(logprobs, advantage, weights) + self._settings.kl_coef * kl
-        if losses.requires_grad:
-            (losses * is_real).sum().backward()
-        distance = (logprobs - sampled).abs()
-        terms = [torch.ones_like(kl), is_fresh, distance * is_fresh, distance * (1 - is_fresh), kl, ratios > cap]
-        return (torch.stack([*terms, -logprobs]).detach() * is_real).sum(1)
+        return self._objective.backward(
+            pack.calls, lessons, self._scorer(pack, entropies=self._objective.needs_entropies), reference
+        )
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The trainable ones, by name; with several ranks, each holds a shard."""
@@ -162,10 +168,14 @@ class LanguageLearner:
 
     def save(self, checkpoint: Path) -> None:
         self._optimiser.save(checkpoint)
+        if self._critic:
+            self._critic.save(checkpoint)
 
     def restore(self, checkpoint: Path | None) -> None:
         if checkpoint:
             self._optimiser.restore(checkpoint)
+        if checkpoint and self._critic:
+            self._critic.restore(checkpoint)
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
         return {name: partial(self._export, save) for name, save in self._exports.items()}
@@ -173,3 +183,19 @@ class LanguageLearner:
     def _export(self, save: Callable[..., None], folder: Path) -> None:
         if model := self._whole_model():
             save(model, self._tokenizer, folder, self._export_dtype)
+
+
+def _calls(groups: Sequence[Group]) -> list[Call]:
+    """Those that were sampled, as opposed to supervised."""
+    episodes = [episode for group in groups for episode in kept(group)]
+    return [call for episode in episodes if episode.origin != Origin.SUPERVISED for call in episode.calls]
+
+
+def _without_low_entropy(advantages: Advantages, groups: Sequence[Group], scores: ByToken, share: float) -> Advantages:
+    """DART. Ties stay together, so that equal calls are treated alike."""
+    dull: set[Call] = set()
+    for group in groups if share < 1 else ():
+        if entropies := {call: scores[call][:, 1].mean() for call in _calls([group]) if call in scores}:
+            least = sorted(entropies.values())[-math.ceil(share * len(entropies))]
+            dull |= {call for call, entropy in entropies.items() if entropy < least - 1e-5}
+    return {call: own for call, own in advantages.items() if call not in dull}

@@ -25,6 +25,11 @@ class Pack:
     rows: list[int] = field(default_factory=list)  # for each sampled token of each call, the token that predicts it
 
     @property
+    def temperature(self) -> float:
+        """Its calls have the same."""
+        return self.calls[0].temperature
+
+    @property
     def targets(self) -> list[int]:
         return [token for call in self.calls for token in call.tokens]
 
@@ -53,10 +58,10 @@ def pack_calls(calls: Iterable[Call], budget: int, *, branching: bool) -> list[P
     packs: list[Pack] = []
     previous = path = np.empty(0, np.int64)
     # Sorted, each call shares the most with the one before it. Nothing is predicted from a call's last token.
-    for inputs, call in sorted(((routed_inputs(c), c) for c in calls), key=lambda pair: pair[0]):
+    for inputs, call in sorted(((routed_inputs(c), c) for c in calls), key=lambda pair: (pair[1].temperature, pair[0])):
         shared = shared_length(previous, current := np.array(inputs))
         fits = packs and len(packs[-1].tokens) + len(inputs) - shared <= max(budget, len(inputs) + shared // 2)
-        if not fits or (not branching and shared < len(previous)):
+        if not fits or packs[-1].temperature != call.temperature or (not branching and shared < len(previous)):
             packs.append(Pack())
             shared = 0
         pack, new = packs[-1], len(inputs) - shared

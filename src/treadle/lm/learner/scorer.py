@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,12 +27,9 @@ from treadle.runtime.machine import to_device
 class Scorer(nn.Module):
     """The head runs inside this module's forward, so that sharding the module covers it."""
 
-    def __init__(
-        self, model: Model, parity: Parity, hardware: Hardware, temperature: float, *, replays: bool = False
-    ) -> None:
+    def __init__(self, model: Model, parity: Parity, hardware: Hardware, *, replays: bool = False) -> None:
         super().__init__()
-        self.model, self.parity = unwrapped(model), parity
-        self._device, self._temperature = hardware.device, temperature
+        self.model, self.parity, self._device = unwrapped(model), parity, hardware.device
         if parity.tree:
             use_tree_attention(self.model)
         if hardware.device.type == "cpu":  # with several ranks, a GPU's model is still on the CPU here
@@ -41,21 +39,20 @@ class Scorer(nn.Module):
         use_fused_norms(self.model)
         self._routing = Routing(self.model, parity.experts) if replays and parity.experts else None
 
-    def forward(self, pack: Pack) -> torch.Tensor:
-        """float32 [targets], at the temperature that they were sampled at."""
+    def forward(self, pack: Pack, entropies: bool = False) -> torch.Tensor:
+        """float32 [targets, 1], or with `entropies` beside them, at the temperature that they were sampled at."""
+        inputs, vocabulary = self._inputs(pack), self.model.config.get_text_config().vocab_size
+        asked = np.array(pack.rows), np.array(pack.targets), pack.temperature, vocabulary, entropies
+        if self.parity.chunked_head:
+            return chunked_logprobs(partial(head_logits, self.model), hidden_states(self.model, inputs), *asked)
+        return chunked_logprobs(nn.Identity(), self.model(**inputs).logits[0], *asked)
+
+    def _inputs(self, pack: Pack) -> dict[str, Any]:
         if self._routing:
             self._routing.replay(pack.routes(self._routing.experts), self._device)
         if self.parity.tree:
-            inputs = Plan(pack.tokens, pack.spans, self._device).inputs()
-        else:
-            inputs = {"input_ids": to_device(np.array([pack.tokens]), self._device), "use_cache": False}
-        rows, targets = np.array(pack.rows), np.array(pack.targets)
-        vocabulary = self.model.config.get_text_config().vocab_size
-        if self.parity.chunked_head:
-            to_logits, states = partial(head_logits, self.model), hidden_states(self.model, inputs)
-            return chunked_logprobs(to_logits, states, rows, targets, self._temperature, vocabulary)
-        logits = self.model(**inputs).logits[0]
-        return chunked_logprobs(nn.Identity(), logits, rows, targets, self._temperature, vocabulary)
+            return Plan(pack.tokens, pack.spans, self._device).inputs()
+        return {"input_ids": to_device(np.array([pack.tokens]), self._device), "use_cache": False}
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Rows that are made, not read: `seeds:N` and `reasoning-gym:NAME?OPTION=VALUE&...`."""
+"""Rows that are made, not read: `seeds:N?levels=K` and `reasoning-gym:NAME?OPTION=VALUE&...`."""
 
 import json
 from collections.abc import Callable
@@ -13,27 +13,51 @@ MOST_ROWS = 1_000_000
 TRAINING_ROWS, HELD_OUT_ROWS = 1000, 100
 
 
-def _size(text: Any, source: str) -> int:
-    if not (str(text).isdecimal() and 0 < int(text) <= MOST_ROWS):
-        raise UserError(f"{source}: the number of rows must be from 1 to {MOST_ROWS:,}, not '{text}'.")
+def _size(text: Any, source: str, of: str = "rows", most: int = MOST_ROWS) -> int:
+    if not (str(text).isdecimal() and 0 < int(text) <= most):
+        raise UserError(f"{source}: the number of {of} must be from 1 to {most:,}, not '{text}'.")
     return int(text)
 
 
-def _seeds(size: str, held_out: bool) -> list[dict[str, Any]]:
-    first = HELD_OUT_SEEDS if held_out else 0
-    return [{"seed": first + index} for index in range(_size(size, "seeds"))]
+def _seeds(query: str, held_out: bool) -> list[dict[str, Any]]:
+    size, _, given = query.partition("?")
+    rows = [{"seed": HELD_OUT_SEEDS * held_out + index} for index in range(_size(size, "seeds"))]
+    if not given:
+        return rows
+    if not given.startswith("levels="):
+        raise UserError(f"seeds has no option '{given}'. Its only one is levels, as in seeds:1000?levels=10.")
+    levels = _size(given.removeprefix("levels="), "seeds", "levels", len(rows))
+    return [row | {"difficulty": index % levels} for index, row in enumerate(rows)]
 
 
 def _reasoning_gym(query: str, held_out: bool) -> list[dict[str, Any]]:
     require("reasoning-gym", "This data")
-    from reasoning_gym.factory import DATASETS, create_dataset
+    from reasoning_gym.factory import DATASETS, create_curriculum, has_curriculum
 
     name, _, given = query.partition("?")
     if name not in DATASETS:
         raise UserError(f"reasoning-gym has no generator '{name}'.{did_you_mean(name, DATASETS)}")
     options = {"size": HELD_OUT_ROWS if held_out else TRAINING_ROWS, "seed": HELD_OUT_SEEDS if held_out else 0}
     options |= {key: toml_or_text(text) for key, text in parse_qsl(given.replace("+", "%2B"), keep_blank_values=True)}
-    _size(options["size"], name)
+    size = _size(options["size"], name)
+    if "levels" not in options:
+        return _generated(name, options)
+    if not has_curriculum(name):
+        raise UserError(f"reasoning-gym's {name} has no curriculum. Remove levels.")
+    levels, curriculum, rows = _size(options.pop("levels"), name, "levels", size), create_curriculum(name), []
+    for level in range(levels):
+        curriculum.set_global_level(level)
+        configuration = vars(curriculum.generate_configuration())
+        usual = vars(type(curriculum.generate_configuration())())
+        own = {key: value for key, value in configuration.items() if value != usual[key]} | options
+        own |= {"size": len(range(level, size, levels)), "seed": options["seed"] + level * MOST_ROWS}
+        rows += [row | {"difficulty": level} for row in _generated(name, own)]
+    return rows
+
+
+def _generated(name: str, options: dict[str, Any]) -> list[dict[str, Any]]:
+    from reasoning_gym.factory import DATASETS, create_dataset
+
     try:
         entries, generator = list(create_dataset(name, **options)), json.dumps([name, options])
     except (TypeError, ValueError, AssertionError) as error:

@@ -18,6 +18,11 @@ def _bare(text: str) -> str:
     return text.rstrip(".,;:!?…。\uff01\uff1f \t\r\n") or text
 
 
+def none(completion: str) -> float:
+    """For a run that learns from a teacher alone."""
+    return 0.0
+
+
 def exact(completion: str, answer: Any) -> float:
     """1 if equal, ignoring case, surrounding space and final punctuation."""
     return float(any(_bare(completion) == _bare(text) for text in _accepted(answer)))

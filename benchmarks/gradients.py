@@ -1,0 +1,108 @@
+"""Compare gradients with TRL's, on a batch that TRL sampled from a small random model.
+
+Each case takes two optimiser steps on the batch, so that the second has ratios other than 1, and clips.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from workloads import run_peer
+
+from treadle.lm.episodes import Call, Trajectory
+from treadle.lm.hardware import Hardware
+from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.parity import check_parity
+from treadle.lm.settings import LearnerSettings
+from treadle.runtime.groups import TRAIN, Group, Lease, Work
+
+COMMON = {"group_size": 4, "max_tokens": 16, "temperature": 0.8}
+GSPO = {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
+CASES = {  # Treadle's settings, and TRL's
+    "grpo": ({}, {"loss_type": "dapo"}),
+    "grpo as first published": (
+        {"aggregation": "sequence_mean", "kl_coef": 0.5},
+        {"loss_type": "grpo", "beta": 0.5, "use_bias_correction_kl": False},
+    ),
+    "dr_grpo": ({"algorithm": "dr_grpo"}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+    "dapo": ({"algorithm": "dapo"}, {"loss_type": "dapo", "epsilon_high": 0.28}),
+    "gspo": ({"algorithm": "gspo"}, GSPO | {"learning_rate": 1e-6}),
+    "cispo": ({"algorithm": "cispo"}, {"loss_type": "cispo", "epsilon_high": 5.0}),
+    "lite_ppo": ({"algorithm": "lite_ppo"}, {"loss_type": "dapo", "scale_rewards": "batch"}),
+    "two_sided": (
+        {"loss": "two_sided", "method_options": {"two_sided": {"most": 1.3}}},
+        {"loss_type": "dapo", "delta": 1.3},
+    ),
+}
+
+
+def save_model(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return tokenizer.eos_token_id
+
+
+def groups_of(saved):
+    episodes, size = [], COMMON["group_size"]
+    for prompt, tokens, reward in zip(saved["prompt"], saved["completion"], saved["rewards"], strict=True):
+        call = Call(prompt, tokens, [0.0] * len(tokens), [(0, 0)], "finished", temperature=COMMON["temperature"])
+        episodes.append(Trajectory([call], reward=reward))
+    return [
+        Group(Lease(0, Work(TRAIN, 0, 0), 0, 0.0), 0, episodes[i : i + size]) for i in range(0, len(episodes), size)
+    ]
+
+
+def differences(folder, settings, saved):
+    """Of each step's gradient, as a share of TRL's norm. The second is taken at TRL's weights."""
+    model, found = transformers.AutoModelForCausalLM.from_pretrained(folder).eval(), []
+
+    def compare(*_):
+        theirs = saved["steps"][len(found)]
+        errors = [p.grad - theirs[name][1] for name, p in model.named_parameters()]
+        found.append(
+            torch.nn.utils.get_total_norm(errors) / torch.nn.utils.get_total_norm([g for _, g in theirs.values()])
+        )
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(saved["steps"][-1][name][0])
+
+    learner = LanguageLearner(
+        model,
+        None,
+        LearnerSettings(lr=0, max_grad_norm=1e9, update_epochs=2, correction="none", **settings),
+        parity=check_parity(model),
+        hardware=Hardware(model.device, torch.float32),
+        total_steps=1,
+        max_tokens=COMMON["max_tokens"],
+        pack_tokens=64,
+        activation_tokens=64,
+    )
+    with register_optimizer_step_post_hook(compare):
+        clipped = learner.update(groups_of(saved), 1)["clipped_tokens"]
+    return found, clipped
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trl-python", required=True)
+    python, agree = parser.parse_args().trl_python, True
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        common = COMMON | {"model": folder, "end_token": save_model(folder)}
+        asked = [common | {"trl": theirs, "result": f"{folder}/{name}.pt"} for name, (_, theirs) in CASES.items()]
+        run_peer(python, "trl_gradients.py", asked)
+        for name, (ours, _) in CASES.items():
+            (first, second), clipped = differences(folder, ours, torch.load(Path(folder, f"{name}.pt")))
+            print(f"{name:24} first step {first:.1e}  second step {second:.1e}  clipped {clipped:.0%}")
+            agree &= bool(first < 1e-4 and second < 1e-4)
+    raise SystemExit(0 if agree else "The gradients differ.")
+
+
+if __name__ == "__main__":
+    main()

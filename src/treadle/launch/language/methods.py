@@ -1,0 +1,122 @@
+"""Chooses a recipe's methods, and refuses those that cannot work before any weight is loaded."""
+
+import math
+
+import numpy as np
+import torch
+
+from treadle.errors import RunFailed, UserError, did_you_mean
+from treadle.launch.language.inputs import Examples, imitates
+from treadle.launch.recipe import LanguageRecipe
+from treadle.lm.episodes import Call, Trajectory
+from treadle.lm.learner.credit import Credit
+from treadle.lm.learner.objective import Lesson, Objective, Observed
+from treadle.lm.presets import NOT_FOR_SFT
+from treadle.lm.settings import StrategySettings
+from treadle.lm.strategies.base import Course, Strategy
+from treadle.lm.strategies.tables import choose_strategies
+from treadle.runtime.groups import TRAIN, Group, Lease, Work
+from treadle.tasks.rewards.calling import ANSWER_NAMES
+from treadle.tasks.scoring import UserCode
+
+WITHOUT_REWARDS = ("e3_temperature", "ruscarl", "cross_policy", "mask_truncated", "spec_rl")
+OF_A_CRITIC = ("critic_lr", "critic_updates", "critic_attention")
+WITHIN_A_GROUP = (
+    "group_std",
+    "group_mean",
+    "leave_one_out",
+    "batch_std",
+    "batch_advantage_std",
+    "dynamic",
+    "drop_flat",
+)
+
+
+def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> tuple[list[Strategy], Course]:
+    credit, objective = Credit(recipe, recipe.max_tokens), Objective(recipe)
+    strategies = choose_strategies(recipe.part(StrategySettings), recipe.method_options)
+    parts = (credit.advantage, credit.aggregation, objective.loss, objective.correction, objective.kl)
+    names = [part.name for part in parts] + [strategy.name for strategy in strategies]
+    for name in recipe.method_options.keys() - set(names):
+        raise UserError(
+            f"method_options: this run has no method '{name}'.{did_you_mean(name, names)} It has: {', '.join(names)}."
+        )
+    _refuse_conflicts(recipe, names, has_critic=credit.needs_values)
+    if "scope_rl" in names:
+        _check_chain_rewards(recipe, code)
+    for strategy in strategies if all(scorer.names == ["none"] for scorer in code.scorers.values()) else ():
+        if strategy.name not in WITHOUT_REWARDS:
+            raise UserError(f"{strategy.name} goes by rewards, and this run has none. Set --reward, or remove it.")
+    try:
+        _rehearse(credit, objective)
+    except RunFailed as failure:
+        raise UserError(f"{failure}\nThis was on a small made-up batch, before the run.") from None
+    marks = {
+        task: math.fsum(max(0, weight) for weight in scorer.weights)
+        if recipe.pass_threshold is None
+        else recipe.pass_threshold
+        for task, scorer in code.scorers.items()
+    }
+    rows = examples.get(TRAIN, [])
+    sizes = recipe.prompts_per_step, recipe.group_size, recipe.temperature, recipe.max_tokens
+    course = Course(rows, marks, *sizes, recipe.length(len(rows))[0], recipe.seed)
+    for strategy in strategies:
+        strategy.course = course
+        strategy.begin()
+    return strategies, course
+
+
+def _is_set(recipe: LanguageRecipe, key: str) -> bool:
+    return getattr(recipe, key) != LanguageRecipe.model_fields[key].default
+
+
+def _refuse_conflicts(recipe: LanguageRecipe, names: list[str], *, has_critic: bool) -> None:
+    for key in NOT_FOR_SFT if imitates(recipe) else ():
+        if _is_set(recipe, key):
+            raise UserError(f"{key} does not apply to sft, which only imitates. Remove it.")
+    for key in () if has_critic or recipe.algorithm == "sao" else OF_A_CRITIC:
+        if _is_set(recipe, key):
+            raise UserError(f"{key} applies only with a critic. Remove it, or use --advantage gae.")
+    for name in names if recipe.group_size == 1 and not imitates(recipe) else ():
+        if name in WITHIN_A_GROUP:
+            raise UserError(
+                f"{name} compares a row's episodes, so group_size must be 2 or more. For 1, use --algorithm sao."
+            )
+    if recipe.minibatches > recipe.prompts_per_step:
+        raise UserError("minibatches cannot be more than prompts_per_step, since groups are not split.")
+    if recipe.teacher and not recipe.kl_coef:
+        raise UserError("teacher acts through the KL term. Set --kl-coef, or use --algorithm distill.")
+    if recipe.advantage == "none" and not recipe.teacher:
+        raise UserError("With no advantage there is only a teacher to learn from. Name it with --teacher.")
+    if "replay" in names and recipe.prompts_per_step < 2:
+        raise UserError("replay fills part of a step, so prompts_per_step must be 2 or more.")
+    if "cross_policy" in names and recipe.deterministic:
+        raise UserError("cross_policy needs older weights, which no checkpoint keeps, so it cannot be deterministic.")
+    if "spec_rl" in names and recipe.select:
+        raise UserError(
+            "spec_rl repeats a row's random draws, and select returns to rows by how they went, which would bias them."
+        )
+    if "spec_rl" in names and recipe.has_server:
+        raise UserError("spec_rl needs --engine builtin, which alone checks drafts.")
+
+
+def _check_chain_rewards(recipe: LanguageRecipe, code: UserCode) -> None:
+    if recipe.pass_threshold is not None and recipe.pass_threshold <= 0:
+        raise UserError("scope_rl pays shares of pass_threshold, which must therefore be above 0.")
+    for scorer in code.scorers.values():
+        if scorer.rewards and not any({*code.pool.signatures[own].names} & {*ANSWER_NAMES} for own in scorer.rewards):
+            raise UserError(f"{scorer.names[0]} does not take `answer`, so it cannot judge scope_rl's sub-questions.")
+
+
+def _rehearse(credit: Credit, objective: Objective) -> None:
+    """Two groups, of which one has equal rewards. The numbers are nearly on-policy, as a first step's are."""
+    groups, stream = [], np.random.default_rng(0)
+    for rewards in ((1.0, 0.0, 0.5), (1.0, 1.0)):
+        calls = [Call([0], [0] * n, (-stream.random(n)).tolist(), [(0, 0)], "finished") for n in (2, 5, 3)]
+        episodes = [Trajectory([call], reward=reward) for call, reward in zip(calls, rewards, strict=False)]
+        groups.append(Group(Lease(0, Work(TRAIN, 0, 0), 0, 0.0), 0, episodes))
+    advantages = credit.advantages(groups, lambda returns: {call: stream.random(len(call.tokens)) for call in returns})
+    weights = {call: weight for group in groups for call, weight in credit.weights(group, advantages)[0].items()}
+    scores = torch.tensor([[0.99 * logprob] for call in weights for logprob in call.logprobs], requires_grad=True)
+    lessons = {call: Lesson(advantages[call], weight) for call, weight in weights.items()}
+    objective.check(Observed(*objective.backward(list(lessons), lessons, scores, scores.detach() - 0.1).numpy().T))

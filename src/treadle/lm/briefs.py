@@ -1,0 +1,29 @@
+"""What a worker is told about a group, besides its row."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Member:
+    """One episode."""
+
+    number: int  # within the group; it seeds the episode
+    hint: str = ""  # follows the prompt. A task finds it in row["hint"]
+    lead: str = ""  # the reply's given beginning
+    draft: list[int] = field(default_factory=list)  # a guess at the first reply, which can only save time
+
+
+@dataclass
+class Brief:
+    members: list[Member]
+    temperature: float | None = None  # in place of the run's
+    seed_epoch: int | None = None  # whose random draws are used again
+    older_share: float = 0.0  # of the model calls, which the oldest weights at hand answer
+    chain: list[tuple[str, Any]] = field(default_factory=list)  # questions and answers that lead up to the row's own
+    pass_mark: float = 1.0  # the reward that counts as a success
+    solution: str | None = None  # imitated in place of sampling
+
+    @classmethod
+    def of(cls, episodes: int, **more: Any) -> "Brief":
+        return cls([Member(number) for number in range(episodes)], **more)

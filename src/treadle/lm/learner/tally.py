@@ -1,0 +1,41 @@
+"""A step's figures, from what the learner saw of each token."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+
+from treadle.lm.episodes import Call
+from treadle.lm.learner.objective import Lesson, Observed
+from treadle.lm.learner.passes import ByToken
+from treadle.runtime.groups import Metrics
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._sums: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
+
+    def add(self, key: str, values: np.ndarray | list[bool]) -> None:
+        self._sums.update({key: float(np.sum(values, dtype=np.float64))})
+        self._counts[key] += len(values)
+
+    def means(self) -> Metrics:
+        return {key: self._sums[key] / count for key, count in self._counts.items() if count}
+
+    def compare(self, scores: ByToken, version: int) -> None:
+        """Sampled calls' log-probabilities, with the learner's at that version."""
+        for call, own in scores.items():
+            distances, is_fresh = abs(own[:, 0] - call.logprobs), np.array(call.token_versions) == version
+            self.add("logprob_gap", distances[is_fresh & call.chosen])
+            self.add("logprob_drift", distances[~is_fresh & call.chosen])
+
+    def observe(self, results: ByToken, lessons: Mapping[Call, Lesson], *, has_kl: bool) -> None:
+        for call, own in results.items():
+            seen = Observed(*own[call.chosen].T)
+            if lessons[call].is_supervised:
+                self.add("supervised_loss", -seen.logprob)
+                continue
+            self.add("capped_tokens", seen.is_capped)
+            self.add("clipped_tokens", seen.is_clipped)
+            self.add("kl", seen.kl if has_kl else [])

@@ -1,0 +1,111 @@
+"""What a strategy is told, and where it can step in."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from treadle.errors import UserError
+from treadle.lm.briefs import Brief
+from treadle.lm.episodes import Trajectory
+from treadle.lm.strategies.history import Candidates, History
+from treadle.tasks.data.examples import Example, no_column
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass
+class Assignment:
+    """The plan for one group."""
+
+    row: int
+    brief: Brief
+    epoch: int = 0  # the row's earlier visits
+    stages: int = 1  # its members are sampled in so many parts, until one has a success
+    episodes: list[Trajectory] | None = None  # at hand, so that nothing is sampled
+    notes: dict[str, Any] = field(default_factory=dict)  # from a strategy's `plan` to its `keep`
+
+    def passes(self, episode: Trajectory) -> bool:
+        return episode.reward is not None and episode.reward >= self.brief.pass_mark
+
+
+class Outcome(NamedTuple):
+    assignment: Assignment
+    episodes: list[Trajectory]  # those that were sampled for it and scored
+
+
+@dataclass
+class Course:
+    """The run, as strategies see it."""
+
+    examples: Sequence[Example]
+    pass_marks: Mapping[str, float]  # by task
+    rows_per_step: int
+    group_size: int
+    temperature: float
+    max_tokens: int
+    total_steps: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.history = History(self.examples)
+
+    def assign(self, row: int, episodes: list[Trajectory] | None = None) -> Assignment:
+        brief = Brief.of(self.group_size, pass_mark=self.pass_marks[self.examples[row].task])
+        return Assignment(row, brief, episodes=episodes)
+
+    def random(self, purpose: str) -> random.Random:
+        """A stream that follows from the seed and the place in the run."""
+        return random.Random(f"{self.seed}/{purpose}/{self.history.rounds}")
+
+
+class Strategy:
+    """A dataclass whose fields are its options. All that it learns is JSON in `memory`, which checkpoints keep.
+
+    `keep` must not touch it, so that no result depends on the order in which groups end.
+    """
+
+    role: ClassVar[str] = ""  # two with the same role exclude each other
+    key: str  # the setting that chose it
+    name: str
+    course: Course
+    memory: dict[str, Any]
+
+    def begin(self) -> None:
+        """Refuse rows that it cannot work with."""
+
+    def supply(self, places: int) -> list[Assignment]:
+        """Groups of its own choice, for some of a round's places."""
+        return []
+
+    def weigh(self, candidates: Candidates) -> np.ndarray:
+        """How likely each is to be drawn. Only what `select` names is asked."""
+        raise NotImplementedError
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        """Change how a round's rows are sampled."""
+
+    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
+        """Mark the scored episodes that are still in, and return any to add."""
+        return []
+
+    def drops(self, assignment: Assignment) -> bool:
+        """Whether a group that it leaves nothing of gives its place in the batch to another."""
+        return True
+
+    def hear(self, outcomes: list[Outcome]) -> None:
+        """A step has been taken."""
+
+    def read(self, column: str, what: str, *, needs_prompt: bool = True) -> list[Any]:
+        """By row. Some rows may lack a value, but not all."""
+        examples = self.course.examples
+        values = [example.row.lookup(column) if example.prompt or not needs_prompt else None for example in examples]
+        if needs_prompt and not any(example.prompt for example in examples):
+            raise UserError(f"{self.name} works on a row's prompt, and a task writes its own. Remove one of the two.")
+        if all(value in (None, "", []) for value in values):
+            remedy = f"{self.name} needs {what}; name another with --set method_options.{self.name}.column=NAME."
+            raise no_column(examples[0].place, examples[0].row, column, remedy)
+        return values

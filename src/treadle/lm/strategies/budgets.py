@@ -1,0 +1,141 @@
+"""How to sample: how many episodes each row gets, at what temperature and from which weights."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from treadle.errors import UserError
+from treadle.lm.briefs import Brief
+from treadle.lm.strategies.base import Assignment, Outcome, Share, Strategy
+
+Several = Annotated[int, Field(ge=2)]
+ENTROPY_SLOPE = 14  # ln V + ln ln V, for a vocabulary of about 100,000
+TEMPERATURES = (0.5, 2.0)  # the most that the run's is multiplied by
+
+
+@dataclass
+class _Budget(Strategy):
+    """Shares out a round's episodes, whose mean stays `group_size`."""
+
+    role = "shares out the episodes"
+
+    least: Several = 2
+    most: Several | None = None  # by default four times `group_size`
+
+    def begin(self) -> None:
+        self._most = self.most or 4 * self.course.group_size
+        if not self.least <= self.course.group_size <= self._most:
+            raise UserError(f"{self.name} needs a group_size from its least ({self.least}) to its most ({self._most}).")
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        history, rows = self.course.history, [assignment.row for assignment in assignments]
+        if history.rates:
+            rates = np.array(
+                [history.rates.get(row, own) for row, own in zip(rows, history.expected(rows), strict=True)]
+            )
+            sizes = [self.least] * len(rows)
+            self._share(rates, sizes, (self.course.group_size - self.least) * len(rows))
+            for assignment, size in zip(assignments, sizes, strict=True):
+                assignment.brief.members = Brief.of(size).members
+
+    def _share(self, rates: np.ndarray, sizes: list[int], spare: int) -> None:
+        raise NotImplementedError
+
+    def _deal(self, sizes: list[int], among: Iterable[int], count: int, gain: Callable[[int, int], float]) -> int:
+        """Each further episode goes where it gains most. Returns how many found no room."""
+        heap = sorted((-gain(row, sizes[row]), row) for row in among if sizes[row] < self._most)
+        while count and heap:
+            _, row = heapq.heappop(heap)
+            sizes[row], count = sizes[row] + 1, count - 1
+            if sizes[row] < self._most:
+                heapq.heappush(heap, (-gain(row, sizes[row]), row))
+        return count
+
+
+@dataclass
+class Coba(_Budget):
+    sharpness: Annotated[float, Field(gt=2)] = 11.0  # the sum of the Beta density's two parameters
+    by_value: Share = 0.7  # of the spare episodes; the rest go to rows that hardly ever pass
+
+    def hear(self, outcomes: list[Outcome]) -> None:
+        self.memory["failing"] = 1 - fmean(fmean(map(own.passes, episodes)) for own, episodes in outcomes)
+
+    def _share(self, rates: np.ndarray, sizes: list[int], spare: int) -> None:
+        failing = self.memory.get("failing", 0.5)
+        failing = failing if failing > 0.5 else 1 / (1 + math.exp(-10 * (failing - 0.5)))
+        a, scale = 1 + (self.sharpness - 2) * failing, 3 + 9 * min(1, rates.var() * 6)
+        density, speed = rates ** (a - 1) * (1 - rates) ** (self.sharpness - a - 1), rates * (1 - rates) / scale
+
+        def gain(row: int, size: int) -> float:
+            return density[row] * (math.exp(-size * speed[row]) - math.exp(-(size + 1) * speed[row]))
+
+        live, hardest = np.flatnonzero((rates >= 0.05) & (rates <= 0.99)), np.flatnonzero(rates < 0.05)
+        left = spare - (valued := round(spare * self.by_value)) + self._deal(sizes, live, valued, gain)
+        left = self._deal(sizes, live, self._deal(sizes, hardest, left, lambda _, size: -size), gain)
+        self._deal(sizes, range(len(sizes)), left, lambda _, size: -size)
+
+
+@dataclass
+class E3(_Budget):
+    """In proportion to the rank of a row's difficulty."""
+
+    def _share(self, rates: np.ndarray, sizes: list[int], spare: int) -> None:
+        ranks = (rates[:, None] < rates).sum(1) + (rates[:, None] == rates).sum(1) / 2
+        self._deal(sizes, range(len(sizes)), spare, lambda row, size: ranks[row] / (size - self.least + 0.5))
+
+
+@dataclass
+class E3Temperature(Strategy):
+    """Holds the entropy at a target, which is the first step's unless it is given."""
+
+    entropy: PositiveFloat | None = None
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        for assignment in assignments:
+            assignment.brief.temperature = self.memory.get("temperature")
+
+    def hear(self, outcomes: list[Outcome]) -> None:
+        now, base = entropy_of(outcomes), self.course.temperature
+        target, old = self.entropy or self.memory.setdefault("first", now), self.memory.get("temperature", base)
+        new = old * (1 + old * math.log(target / now) / ENTROPY_SLOPE)
+        self.memory["temperature"] = min(max(base * TEMPERATURES[0], new), base * TEMPERATURES[1])
+
+
+def entropy_of(outcomes: list[Outcome]) -> float:
+    """Estimated by the mean surprise of the chosen tokens, and kept above zero."""
+    calls = [call for _, episodes in outcomes for episode in episodes for call in episode.calls]
+    surprises = [
+        -logprob for call in calls for logprob, chosen in zip(call.logprobs, call.chosen, strict=True) if chosen
+    ]
+    return max(1e-6, fmean(surprises or [0]))
+
+
+@dataclass
+class Ar3po(Strategy):
+    stages: Several = 2
+
+    def begin(self) -> None:
+        if self.course.group_size < 2 * self.stages:
+            raise UserError(
+                f"{self.name} samples a group in {self.stages} stages. Raise group_size to {2 * self.stages}."
+            )
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        for assignment in assignments:
+            assignment.stages = min(self.stages, len(assignment.brief.members) // 2)
+
+
+@dataclass
+class CrossPolicy(Strategy):
+    lag: PositiveInt = 2  # steps; workers hold as many more versions
+    share: Share = 0.25  # of the model calls
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        for assignment in assignments:
+            assignment.brief.older_share = self.share

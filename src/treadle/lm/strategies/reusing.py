@@ -1,0 +1,97 @@
+"""What to reuse of earlier groups."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt, TypeAdapter
+
+from treadle.lm.episodes import Origin, Trajectory
+from treadle.lm.strategies.base import Assignment, Outcome, Strategy
+
+_EPISODE = TypeAdapter(Trajectory)
+
+
+def stored(episode: Trajectory) -> Any:
+    return _EPISODE.dump_python(replace(episode, notices=[], drafted=0), mode="json")
+
+
+def recalled(episode: Any, origin: Origin) -> Trajectory:
+    return replace(_EPISODE.validate_python(episode), origin=origin)
+
+
+def remember(memory: dict[str, Any], row: int, value: Any, rows: int) -> None:
+    """Of the latest `rows` rows, oldest first."""
+    memory.pop(str(row), None)
+    memory[str(row)] = value
+    for old in list(memory)[:-rows]:
+        del memory[old]
+
+
+@dataclass
+class Replay(Strategy):
+    """Part of each batch repeats recent groups that had something to teach, with the sampler's log-probabilities."""
+
+    share: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    steps: PositiveInt = 2  # for which a group can be repeated
+
+    def supply(self, places: int) -> list[Assignment]:
+        """Once a step, also if a filter asks for more rounds."""
+        step, is_due = self.course.history.step, self.memory.pop("is_due", False)
+        recent = {
+            row: own for row, (at, own) in self.memory.get("groups", {}).items() if is_due and step - at < self.steps
+        }
+        count = min(max(1, int(self.share * places)), places - 1, len(recent))
+        rows = self.course.random(self.name).sample(list(recent), count)
+        return [self.course.assign(int(row), [recalled(own, Origin.REPLAYED) for own in recent[row]]) for row in rows]
+
+    def hear(self, outcomes: list[Outcome]) -> None:
+        groups, self.memory["is_due"] = self.memory.setdefault("groups", {}), True
+        for assignment, episodes in outcomes:
+            kept = [episode for episode in episodes if not episode.left_out]
+            if len(kept) == len(episodes) == 1 or len({episode.advantage for episode in kept}) > 1:
+                group = [self.course.history.step, list(map(stored, kept))]
+                remember(groups, assignment.row, group, self.steps * self.course.rows_per_step)
+
+
+@dataclass
+class Successes(Strategy):
+    """In a group that only failed, one episode gives way to the row's latest success (AR3PO)."""
+
+    train: bool = False  # otherwise it only makes the failures worse than the mean
+    rows: PositiveInt = 4096
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        for assignment in assignments:
+            if not assignment.brief.chain:  # whose rewards mean something else
+                assignment.notes["success"] = self.memory.get(str(assignment.row))
+
+    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
+        if not (success := assignment.notes.get("success")) or any(map(assignment.passes, episodes)):
+            return []
+        episodes[-1].left_out = len(episodes) > 1
+        return [replace(recalled(success, Origin.REPLAYED), masked=not self.train, left_out=False, shaping=0.0)]
+
+    def hear(self, outcomes: list[Outcome]) -> None:
+        for assignment, episodes in outcomes:
+            for episode in [own for own in episodes if assignment.passes(own) and not own.hinted][:1]:
+                remember(self.memory, assignment.row, stored(episode), self.rows)
+
+
+@dataclass
+class SpecRl(Strategy):
+    """A row's next visit repeats its random draws, so the last answers are good guesses. The visit after is new."""
+
+    rows: PositiveInt = 4096
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        for assignment in assignments:
+            if last := self.memory.pop(str(assignment.row), None):
+                assignment.brief.seed_epoch, drafts = last
+                for member, draft in zip(assignment.brief.members, drafts, strict=False):
+                    member.draft = draft
+
+    def hear(self, outcomes: list[Outcome]) -> None:
+        for assignment, episodes in outcomes:
+            if assignment.brief.seed_epoch is None:
+                drafts = [episode.calls[0].tokens for episode in episodes]
+                remember(self.memory, assignment.row, [assignment.epoch, drafts], self.rows)

@@ -1,0 +1,81 @@
+"""Supervised steps between the others."""
+
+from dataclasses import dataclass, replace
+
+from pydantic import PositiveInt
+
+from treadle.lm.episodes import Origin, Trajectory
+from treadle.lm.strategies.base import Assignment, Outcome, Share, Strategy
+from treadle.lm.strategies.budgets import entropy_of
+from treadle.lm.strategies.reusing import recalled, remember, stored
+
+
+@dataclass
+class Relift(Strategy):
+    """Rows that only failed wait until they fill a step, which imitates their solutions."""
+
+    column: str | None = None  # by default `solution`, or else the answer
+
+    def begin(self) -> None:
+        examples = self.course.examples
+        if self.column or any("solution" in own.row or not own.prompt or own.answer is None for own in examples):
+            solutions = self.read(self.column or "solution", "a solution to imitate")
+        else:
+            solutions = [
+                own.answer[0] if isinstance(own.answer, list) and own.answer else own.answer for own in examples
+            ]
+        self._solutions = ["" if own is None else str(own) for own in solutions]
+
+    def supply(self, places: int) -> list[Assignment]:
+        if len(waiting := self.memory.get("rows", [])) < places:
+            return []
+        assignments, self.memory["rows"] = [self.course.assign(row) for row in waiting[-places:]], []
+        for assignment in assignments:
+            assignment.brief.solution = self._solutions[assignment.row]
+        return assignments
+
+    def hear(self, outcomes: list[Outcome]) -> None:
+        failed = [
+            own.row for own, episodes in outcomes if self._solutions[own.row] and not any(map(own.passes, episodes))
+        ]
+        self.memory["rows"] = self.memory.get("rows", []) + failed
+
+
+@dataclass
+class Entropulse(Strategy):
+    """When the entropy has collapsed, a step imitates the successes of earlier, more varied policies."""
+
+    below: Share = 0.25  # of the entropy in the step of the first success
+    rest: PositiveInt = 4  # steps between two pulses
+    each: PositiveInt = 4  # distinct successes of a row
+    rows: PositiveInt = 512
+
+    def supply(self, places: int) -> list[Assignment]:
+        successes, step = self.memory.get("successes", {}), self.course.history.step
+        if (
+            not self.memory.get("has_collapsed")
+            or step <= self.memory.get("rests_until", -1)
+            or len(successes) < places
+        ):
+            return []
+        self.memory["rests_until"] = step + self.rest
+        rows = self.course.random(self.name).sample(list(successes), places)
+        return [
+            self.course.assign(int(row), [recalled(own, Origin.SUPERVISED) for own in successes[row]]) for row in rows
+        ]
+
+    def hear(self, outcomes: list[Outcome]) -> None:
+        successes, entropy = self.memory.setdefault("successes", {}), entropy_of(outcomes)
+        for assignment, episodes in outcomes:
+            known = successes.get(str(assignment.row), [])
+            for episode in episodes:
+                is_new = all(own["messages"] != episode.messages for own in known)
+                if assignment.passes(episode) and not episode.hinted and is_new and len(known) < self.each:
+                    remember(successes, assignment.row, known := [*known, stored(_as_example(episode))], self.rows)
+        if successes:
+            self.memory["has_collapsed"] = entropy < self.below * self.memory.setdefault("entropy", entropy)
+
+
+def _as_example(episode: Trajectory) -> Trajectory:
+    calls = [replace(call, temperature=1.0) for call in episode.calls]
+    return Trajectory(calls, episode.messages, given_advantage=1.0, task=episode.task)
