@@ -77,7 +77,7 @@ def test_attention_in_bfloat16_stays_right_when_scores_are_large(bias):
 def test_a_nearly_certain_token_keeps_its_small_gradient_in_bfloat16():
     logits = torch.tensor([[8.0, 0.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
     exact = logits.detach().double().requires_grad_()
-    chunked_logprobs(torch.nn.Identity(), logits, [0], [0], 1.0, 3).backward()
+    chunked_logprobs(torch.clone, logits, [0], [0], 1.0, 3).backward()
     exact.log_softmax(-1)[0, 0].backward()
     assert torch.allclose(logits.grad.double(), exact.grad, rtol=0.02, atol=0)
 

@@ -52,19 +52,22 @@ def head_logits(model: Model, hidden: torch.Tensor) -> torch.Tensor:
 
 
 class _Logprobs(torch.autograd.Function):
-    """`log_softmax(logits / temperature)[at, tokens]` in float32, without a float32 copy of all the logits."""
+    """`log_softmax(logits / temperature)[at, tokens]` in float32. The logits' memory comes to hold the
+    probabilities, and then the gradient.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, logits: torch.Tensor, at: torch.Tensor, tokens: torch.Tensor, temperature: float
     ) -> torch.Tensor:
         size = max(1, CPU_BLOCK_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-        probabilities, log_sums = torch.empty_like(logits), []
-        for block, kept in zip(logits.split(size), probabilities.split(size), strict=True):
+        chosen, probabilities, log_sums = logits[at, tokens].float() / temperature, logits.data, []
+        for block in probabilities.split(size):
             scaled = block.float() if temperature == 1 else block.float() / temperature
-            kept.copy_(exact := scaled.softmax(-1))
+            exact = scaled.softmax(-1)
             log_sums.append(scaled.amax(-1) - exact.amax(-1).log())
-        logprobs = logits[at, tokens].float() / temperature - torch.cat(log_sums)[at]
+            block.copy_(exact)
+        logprobs = chosen - torch.cat(log_sums)[at]
         ctx.save_for_backward(probabilities, logprobs, at, tokens)
         ctx.temperature = temperature
         return logprobs
@@ -74,7 +77,7 @@ class _Logprobs(torch.autograd.Function):
         probabilities, logprobs, at, tokens = ctx.saved_tensors
         upstream = upstream / ctx.temperature
         by_row = upstream.new_zeros(len(probabilities)).index_add_(0, at, upstream)
-        gradient = probabilities * -by_row.to(probabilities.dtype)[:, None]
+        gradient = probabilities.mul_(-by_row.to(probabilities.dtype)[:, None])
         # In float32: for a likely token this is a small difference of large numbers.
         gradient[at, tokens] = (upstream - by_row[at] * logprobs.exp()).to(gradient.dtype)
         return gradient, None, None, None
@@ -87,7 +90,7 @@ def _with_entropies(logits: torch.Tensor, at: torch.Tensor, tokens: torch.Tensor
 
 
 def chunked_logprobs(
-    to_logits: Callable[[torch.Tensor], torch.Tensor],
+    to_logits: Callable[[torch.Tensor], torch.Tensor],  # gives a new tensor, which is overwritten
     states: torch.Tensor,  # [tokens, width]
     rows: np.ndarray,  # [targets]: the token that predicts each target
     targets: np.ndarray,

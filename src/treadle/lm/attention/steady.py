@@ -1,4 +1,4 @@
-"""Attention for the CPU while the same rows go on decoding, which is most of a long answer.
+"""Attention for the CPU while rows only decode and none joins, which is most of a long answer.
 
 Keys are gathered once for several passes, each of which adds one column. A prompt's keys meet all its rows' queries in
 one product, each row's own keys meet only its own, and one softmax spans both.
@@ -25,6 +25,7 @@ class Steady:
         for row, (path, length) in enumerate(zip(paths, prompt_lengths, strict=True)):
             by_prompt[path[length - 1]].append(row)
         self._rows = np.array([np.resize(rows, max(map(len, by_prompt.values()))) for rows in by_prompt.values()])
+        self._places = np.unique(self._rows, return_index=True)[1]  # of each row, in the flattened grid
         self._shared = round_up(max(prompt_lengths), 8)
         longest = max(len(path) - length for path, length in zip(paths, prompt_lengths, strict=True))
         self._column, own = longest - 1, -(-longest // PASSES) * PASSES + PASSES  # rows' own keys end in one column
@@ -42,6 +43,15 @@ class Steady:
     @property
     def is_full(self) -> bool:
         return self._shared + self._column + 1 == self._slots.shape[2]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Only these go on, in this order. The others' places become padding."""
+        self._places, self._rows = self._places[list(rows)], np.zeros_like(self._rows)
+        self._rows.flat[self._places] = range(len(rows))
+
+    def forget(self) -> None:
+        """For a pass that it sits out, after which its copy would lack a column."""
+        self._gathered = {}
 
     def advance(self, slots: np.ndarray) -> None:
         """Each row's new token."""
@@ -85,7 +95,8 @@ class Steady:
     def _index(self, key_heads: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         if key_heads not in self._indices:
             to_grid = by_head(self._rows, key_heads)
-            to_row = np.unique(to_grid, return_index=True)[1]
+            cells = by_head(np.arange(self._rows.size).reshape(self._rows.shape), key_heads)
+            to_row = cells.argsort().reshape(-1, key_heads)[self._places].ravel()
             newest = by_head(self._slots[:, :, self._shared + self._column], key_heads)
             self._indices[key_heads] = torch.from_numpy(to_grid), torch.from_numpy(to_row), torch.from_numpy(newest)
         return self._indices[key_heads]

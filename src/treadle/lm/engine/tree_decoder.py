@@ -46,7 +46,8 @@ class TreeDecoder:
         self._graphs.clear()
 
     def release(self, generation: Generation) -> None:
-        self._last_rows, self._steady = {}, None
+        self._last_rows.pop(generation, None)
+        self._steady = self._steady if self._last_rows else None
         self._cache.release(path := self._paths.pop(generation, NO_PATH))
         if self._routing and generation.tokens and len(unrecorded := path[len(generation.routes) :]):
             generation.record(self._cache.kept("routes")[to_device(unrecorded, self._device)].cpu().numpy())
@@ -93,18 +94,23 @@ class TreeDecoder:
         return work
 
     def _steady_for(self, work: _Pass, *, only_decodes: bool) -> Steady | None:
-        """From the second pass in a row with the same rows, if a copy of their keys is small enough."""
-        is_same, self._last_rows = work.due == self._last_rows, work.due
-        if not (is_same and only_decodes and len(work.spans) == len(set(work.due.values()))):
+        """From the second pass in which no row is new or has split, if a copy of their keys is small enough."""
+        moves = {(row, self._last_rows.get(generation, -1)) for generation, row in work.due.items()}
+        before, self._last_rows = [old for _, old in sorted(moves)], dict(work.due)
+        if not (only_decodes and before and len(work.spans) == len(before) == len(set(before) - {-1})):
             self._steady = None
             return None
+        if self._steady:
+            self._steady.keep(before)
         if self._steady is None or self._steady.is_full:
             prompts = {row: len(generation.request.context) for generation, row in work.due.items()}
             paths = [path[:-1] for path, _ in work.spans]
             self._steady = Steady(paths, [prompts[row] for row in range(len(paths))], self._model.dtype)
         self._steady.advance(np.array([path[-1] for path, _ in work.spans]))
-        is_small = self._steady.size <= min(self._cache_tokens, 2 * sum(len(path) for path, _ in work.spans))
-        return self._steady if is_small else None
+        if self._steady.size <= min(self._cache_tokens, 2 * sum(len(path) for path, _ in work.spans)):
+            return self._steady
+        self._steady.forget()
+        return None
 
     def _plan(self, tokens: list[int], spans: list[Span]) -> Plan:
         self._cache.writes = to_device(np.concatenate([path[-new:] for path, new in spans]), self._device)

@@ -45,7 +45,7 @@ class Scorer(nn.Module):
         asked = np.array(pack.rows), np.array(pack.targets), pack.temperature, vocabulary, entropies
         if self.parity.chunked_head:
             return chunked_logprobs(partial(head_logits, self.model), hidden_states(self.model, inputs), *asked)
-        return chunked_logprobs(nn.Identity(), self.model(**inputs).logits[0], *asked)
+        return chunked_logprobs(torch.clone, self.model(**inputs).logits[0], *asked)
 
     def _inputs(self, pack: Pack) -> dict[str, Any]:
         if self._routing:
