@@ -15,7 +15,7 @@ def time_treadle(settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl-python", required=True, help="the Python of an environment with TRL")
-    parser.add_argument("--steps", type=int, default=4, help="the median of those after the first is reported")
+    parser.add_argument("--steps", type=int, default=6, help="the median of those after the first is reported")
     add_workloads(parser)
     arguments = parser.parse_args()
 

@@ -32,7 +32,14 @@ def row(rng, level):
     else:
         question, answer = "What is the product of the two quantities?", orders[0][1] * orders[1][1]
     prompt = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": f"{notes}\n{question}"}]
-    return {"prompt": prompt, "answer": str(answer), "difficulty": level, "rubric": RUBRIC, "subquestions": steps}
+    return {
+        "prompt": prompt,
+        "answer": str(answer),
+        "difficulty": level,
+        "solution": str(answer),
+        "rubric": RUBRIC,
+        "subquestions": steps,
+    }
 
 
 def rows(count, seed, levels=range(5)):

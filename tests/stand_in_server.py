@@ -68,7 +68,9 @@ class Handler(BaseHTTPRequestHandler):
         with LOCK:
             if route in ("/collective_rpc", "/update_weights_from_disk"):
                 folder = body["kwargs"]["weights_path"] if IS_VLLM else body["model_path"]
-                MODELS["policy"] = transformers.AutoModelForCausalLM.from_pretrained(folder)
+                old, MODELS["policy"] = MODELS["policy"], transformers.AutoModelForCausalLM.from_pretrained(folder)
+                if IS_VLLM and ("hf-overrides" not in FLAGS or MODELS["policy"].config.tie_word_embeddings):
+                    MODELS["policy"].lm_head = old.lm_head  # as on a CPU, where a tied head is not packed anew
             elif route == "/load_lora_adapter":
                 import peft
 

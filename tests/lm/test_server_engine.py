@@ -43,7 +43,7 @@ def wait_until(condition):
 
 def test_a_generation_goes_on_through_new_weights_and_the_servers_death(program, model_folder, monkeypatch):
     model, settings = tiny.model(), EngineSettings(engine="vllm", server={"program": program})
-    launch = Launch(model_folder, True, "float32", 512, 0, 1, 0.3)
+    launch = Launch(model_folder, True, "float32", 512, 0, 1, 0.3, unties_head=True)
     endings, first = Endings((), tiny.tokenizer().decode), copy.deepcopy(model)
     with closing(server_engine.ServerEngine(model, tiny.tokenizer(), settings, launch, endings)) as engine:
         engine.load(tiny.publish(model))
@@ -87,7 +87,7 @@ def test_a_generation_goes_on_through_new_weights_and_the_servers_death(program,
     assert not Path(launched()["flags"]["uds"]).parent.exists()
 
 
-@pytest.mark.parametrize(("engine", "lora_rank"), [("vllm", 4), ("sglang", 0)])
+@pytest.mark.parametrize(("engine", "lora_rank"), [("vllm", 0), ("vllm", 4), ("sglang", 0)])
 def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(settings, program, engine, lora_rank):
     server = {"program": program, "tensor_parallel": 2, "args": "--dtype=auto '--note=a b'", "env": {"MARK": 1}}
     run = treadle.train(**settings, engine=engine, server=server, lora_rank=lora_rank, temperature=0.8)

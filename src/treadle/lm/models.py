@@ -156,15 +156,22 @@ def round_tables(model: Model, dtype: torch.dtype) -> None:
             table.data = table.data.to(dtype)
 
 
+def untied(model: Model) -> Model:
+    """A frozen copy whose head has a tensor of its own. The others are shared."""
+    model = clone(model, lambda parameter: parameter)
+    head = getattr(model.get_output_embeddings(), "base_layer", model.get_output_embeddings())
+    head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = False
+    return model
+
+
 def save_merged(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     """A folder that plain transformers loads. The model itself is left as it is."""
     if has_adapter(model):
         model = clone(model, lambda p: p.detach().to("cpu", torch.float32, copy=True)).cpu()
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         if hasattr(head, "base_layer") or hasattr(embedding, "base_layer"):  # merging into one must spare the other
-            head = getattr(head, "base_layer", head)
-            head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
-            model.config.tie_word_embeddings = False
+            model = untied(model)
         model = model.merge_and_unload()
     _save(clone(model, lambda p: p.detach().to(dtype)), tokenizer, folder)
 

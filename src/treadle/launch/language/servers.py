@@ -23,6 +23,7 @@ def plan_launch(
     *,
     context: int | None,
     lora_rank: int,
+    is_trained: bool,
     learns: bool,
     neighbours: int,
 ) -> Launch | None:
@@ -42,6 +43,9 @@ def plan_launch(
     if hardware.device.index and not engine.server.has_own_gpus:
         raise UserError("The server does not follow --device. Name its GPUs in server.env.CUDA_VISIBLE_DEVICES.")
     is_alone = hardware.device.type == "cuda" and (engine.server.has_own_gpus or not learns)
+    # On a CPU, vLLM computes with a packed copy of a tied head, which a reload of the embedding leaves as it was.
+    is_tied = getattr(files.config, "tie_word_embeddings", False)
+    unties_head = is_tied and is_trained and not lora_rank and (engine.engine, hardware.device.type) == ("vllm", "cpu")
     return Launch(
         model=files.base,
         on_cpu=hardware.device.type == "cpu",
@@ -50,6 +54,7 @@ def plan_launch(
         lora_rank=lora_rank,
         tensor_parallel=engine.server.tensor_parallel,
         memory_share=round(SERVER_SHARE[is_alone] / neighbours, 3),
+        unties_head=unties_head,
     )
 
 

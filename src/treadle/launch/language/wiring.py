@@ -99,6 +99,7 @@ class Policy:
             warn,
             context=self.renderer.context if self.files.context or self.prompts.max_context else None,
             lora_rank=self.files.adapter_rank or (self.learning.lora_rank if self.learning else 0),
+            is_trained=bool(self.learning),
             learns=self.learns,
             neighbours=self.seat.neighbours,
         )

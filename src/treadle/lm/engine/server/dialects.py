@@ -20,6 +20,7 @@ class Launch:
     lora_rank: int
     tensor_parallel: int
     memory_share: float  # of each device
+    unties_head: bool = False  # the server takes the head as a tensor of its own, which comes with the first version
 
 
 class Ask(NamedTuple):
@@ -97,6 +98,9 @@ class Vllm:
         }
         if launch.on_cpu:  # there, a seeded request whose prompt is split between two passes kills it
             flags["no-enable-chunked-prefill"] = True
+        if launch.unties_head:
+            flags["hf-overrides"] = '{"tie_word_embeddings": false}'
+            flags["model-loader-extra-config"] = '{"enable_weights_track": false}'
         if rank := launch.lora_rank:
             flags |= {"enable-lora": True, "max-lora-rank": next((r for r in self.LORA_RANKS if r >= rank), rank)}
         return ["serve", launch.model, *_flags(flags)]

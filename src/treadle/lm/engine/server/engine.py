@@ -22,7 +22,7 @@ from treadle.lm.engine.server.dialects import DIALECTS, Ask, Launch
 from treadle.lm.engine.server.process import Refused, ServerFault, ServerProcess, find_program
 from treadle.lm.engine.server.streams import Stream, Streams
 from treadle.lm.engine.versioned import VersionedModel
-from treadle.lm.models import Model, has_adapter, save_adapter, save_merged
+from treadle.lm.models import Model, has_adapter, save_adapter, save_merged, untied
 from treadle.lm.settings import EngineSettings
 from treadle.runtime.weights import Version
 
@@ -42,6 +42,7 @@ class ServerEngine:
         self._weights, self._tokenizer, self._endings = VersionedModel(model, self._dtype), tokenizer, endings
         self._start = partial(ServerProcess, find_program(settings), self._dialect, launch, settings.server)
         self._timeout, self._heard, self._restarts = settings.server.timeout, time.monotonic(), 0
+        self._unties_head = launch.unties_head
         self._waiting: deque[Generation] = deque()
         self._running: dict[Generation, Stream] = {}
         self._names, self._salt = count(), ""
@@ -122,7 +123,7 @@ class ServerEngine:
             save_adapter(model, self._tokenizer, folder, self._dtype)
             self._dialect.load_adapter(self._server.post, folder, old.name if old else None)
         elif self.version.tensors:
-            save_merged(model, self._tokenizer, folder, self._dtype)
+            save_merged(untied(model) if self._unties_head else model, self._tokenizer, folder, self._dtype)
             self._dialect.load_weights(self._server.post, folder)
         if old:
             shutil.rmtree(old)
