@@ -186,12 +186,18 @@ def short(rows): return [row["prompt"] < "say c" for row in rows]
         ({"loss": "cipso"}, "no loss 'cipso'. Did you mean 'cispo'"),
         ({"reuse": "replays"}, "no reuse 'replays'. Did you mean 'replay'"),
         ({"sampling": "own.py:short"}, "takes no function of yours"),
-        ({"loss": "own.py:mean"}, r"loss mean must return .* each token, here \[17\], and returned the shape \[\]"),
-        ({"loss": "own.py:detached"}, "loss detached has no gradient"),
-        ({"loss": "own.py:rooted"}, "loss rooted gave a value or a gradient that is not finite"),
+        (
+            {"loss": "own.py:mean"},
+            r"loss function mean must return .* each token, here \[17\], and returned the shape \[\]",
+        ),
+        ({"loss": "own.py:detached"}, "loss function detached has no gradient"),
+        ({"loss": "own.py:rooted"}, "loss function rooted gave a value or a gradient that is not finite"),
         ({"loss": "own.py:asks"}, "parameter 'logprob'. Did you mean 'logprobs'"),
-        ({"advantage": "own.py:unguarded"}, "advantage unguarded gave a value that is not finite"),
-        ({"aggregation": "own.py:raises"}, '(?s)aggregation raises raised.*own.py", line 8.*ZeroDivisionError'),
+        ({"advantage": "own.py:unguarded"}, "advantage function unguarded gave a value that is not finite"),
+        (
+            {"aggregation": "own.py:raises"},
+            '(?s)aggregation function raises raised.*own.py", line 8.*ZeroDivisionError',
+        ),
         ({"method_options": {"clip": {"hgih": 1}}}, "no option 'hgih'. Did you mean 'high'"),
         ({"method_options": {"clip": {"low": 2}}}, "method_options.clip.low cannot be 2"),
         ({"method_options": {"cispo": {"cap": 2}}}, "no method 'cispo'"),
@@ -201,6 +207,8 @@ def short(rows): return [row["prompt"] < "say c" for row in rows]
         ({"sampling": "scope_rl"}, "digits does not take `answer`"),
         ({"algorithm": "distill", "teacher": "t", "reward": [], "keep": "dynamic"}, "dynamic goes by rewards"),
         ({"stages": [{}, {"loss": "cipso"}]}, "no loss 'cipso'"),
+        ({"select": "replay"}, "Write: --reuse replay"),
+        ({"select": [lambda visits: visits[1:]]}, "must return a weight for each of 8 rows"),
         ({"critic_updates": 2}, "only with a critic"),
         ({"sampling": "coba,e3"}, "Each of coba and e3"),
         ({"select": "rlve", "method_options": {"rlve": {"column": "prompt"}}}, "line 1: 'prompt' is 'say a'"),
@@ -245,6 +253,11 @@ def test_a_written_recipes_settings_outlast_another_algorithm_and_spare_an_sft_s
     first, second = load_recipes("recipe.toml", {"algorithm": "dapo"}).values()
     assert (first.select, first.kl_coef, first.loss) == ([], 0, "clip")
     assert (second.select, second.keep, second.loss) == (["dots"], [], "clip_higher")
+
+
+def test_check_says_where_the_method_departs_from_its_preset(settings):
+    report = treadle.check(**settings, algorithm="sao", reuse="replay", method_options={"replay": {"share": 0.3}})
+    assert report["method"] == "sao with reuse replay, group_size 4, replay.share 0.3"
 
 
 def test_a_mix_goes_on_when_one_task_is_solved(settings):

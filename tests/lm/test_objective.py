@@ -210,6 +210,6 @@ def test_a_loss_that_turns_non_finite_is_named_and_only_whole_versions_can_be_sa
         return logprobs * next(calls)
 
     learner = tiny.learner(tiny.model(), loss=shaky, update_epochs=update_epochs)
-    with pytest.raises(kind, match="The loss shaky gave a value or a gradient that is not finite"):
+    with pytest.raises(kind, match="The loss function shaky gave a value or a gradient that is not finite"):
         learner.update(varied_groups(), 1)
     assert all(tensor.isfinite().all() for tensor in learner.tensors().values())

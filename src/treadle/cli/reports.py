@@ -32,13 +32,15 @@ def _language_lines(report: dict[str, Any]) -> Iterator[str]:
         yield from (f"  | {line}" for line in report["prompt"].split("\n"))
     if lengths := report.get("prompt_tokens"):
         yield f"Prompt tokens: median {lengths['median']:g}, longest {lengths['max']}"
+    if "method" in report:
+        yield f"Method: {report['method']}"
     if server := report.get("server"):
         yield f"Server: {server['program']} (not started), with {server['memory_share']:.0%} of its device's memory"
     if memory := report.get("memory"):
         least, free = memory["least_bytes"] / 1e9, memory["free_bytes"] / 1e9
         yield f"Memory ({report['hardware']}): at least {least:.1f} GB, and {free:.1f} GB are free"
     else:
-        yield "No model is set, so prompts and memory were not checked."
+        yield "No model is set, so the method, prompts and memory were not checked."
 
 
 def _environment_lines(report: dict[str, Any]) -> Iterator[str]:

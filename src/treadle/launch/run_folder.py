@@ -72,6 +72,8 @@ def _point_out_changes(old_text: str, new_text: str, warn: Callable[[str], None]
         warn("The training rows have changed since this run last ran. It goes on from the same position in them.")
     if old.get("deterministic") and (changed := [key for key in DECIDE_BITS if _bits(old, key) != _bits(new, key)]):
         warn(f"You changed {' and '.join(changed)}, so the weights will differ from those of an uninterrupted run.")
+    if old.get("algorithm") != new.get("algorithm"):
+        warn(f"The run was trained with {old.get('algorithm')} so far, and goes on with {new.get('algorithm')}.")
     if changed := [key for key in DECIDE_SCORES if old.get(key) != new.get(key)]:
         warn(f"Scores from before this resume, keep_best's too, were made with another {' and '.join(changed)}.")
 

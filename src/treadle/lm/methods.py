@@ -61,7 +61,7 @@ class Method:
             raise self.fault(f"raised:\n{user_traceback(error)}") from None
 
     def fault(self, problem: str) -> RunFailed:
-        return RunFailed(f"The {self.key} {self.name} {problem}")
+        return RunFailed(f"The {self.key} function {self.name} {problem}")
 
 
 def _validated(key: str, annotation: Any, value: Any) -> Any:

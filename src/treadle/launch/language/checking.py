@@ -50,6 +50,7 @@ def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
         "warnings": warnings,
     }
     if resolved.model:
+        from treadle.launch.language.methods import describe_method
         from treadle.launch.language.wiring import Policy  # slow
         from treadle.lm.engine.server.process import find_program
         from treadle.lm.samplers import TEXT_FORMAT_NOTICE
@@ -65,7 +66,7 @@ def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
             report["prompt_tokens"] = {"median": median(lengths), "max": max(lengths)}
         if policy.launch:
             report["server"] = {"program": find_program(policy.engine), "memory_share": policy.launch.memory_share}
-        report["hardware"] = str(policy.hardware)
+        report["method"], report["hardware"] = describe_method(resolved), str(policy.hardware)
         report["memory"] = {"least_bytes": policy.memory.least, "free_bytes": policy.memory.free}
     return report
 

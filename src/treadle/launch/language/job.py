@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.launch.job import LoadOnNode, Warn
 from treadle.launch.language.inputs import Examples, imitates, model_name, tasks_of, user_code
-from treadle.launch.language.methods import checked_methods
+from treadle.launch.language.methods import checked_methods, describe_method
 from treadle.launch.language.storing import store_with_rows
 from treadle.launch.language.wiring import Facts, LoadedModel, Policy, describe, diagnoses_for, training_splits
 from treadle.launch.recipe import LanguageRecipe
@@ -111,7 +111,7 @@ class LanguageJob:
         )
 
     def describe(self, facts: Facts) -> str:
-        return f"{describe(self._policy, facts)}; {count(self._rows, 'row')}"
+        return f"{describe(self._policy, facts)}; {describe_method(self.recipe)}; {count(self._rows, 'row')}"
 
     def store(self, folder: RunFolder, facts: Facts, warn: Warn) -> dict[str, Any]:
         assert self._policy.learning

@@ -11,11 +11,14 @@ from treadle.launch.recipe import LanguageRecipe
 from treadle.lm.episodes import Call, Trajectory
 from treadle.lm.learner.credit import Credit
 from treadle.lm.learner.objective import Lesson, Objective, Observed
-from treadle.lm.presets import NOT_FOR_SFT
+from treadle.lm.presets import NOT_FOR_SFT, PARTS, PRESETS, SEAMS
 from treadle.lm.settings import StrategySettings
 from treadle.lm.strategies.base import Course, Strategy
+from treadle.lm.strategies.history import Candidates
 from treadle.lm.strategies.tables import choose_strategies
 from treadle.runtime.groups import TRAIN, Group, Lease, Work
+from treadle.runtime.settings import as_list
+from treadle.tasks.functions import name_of
 from treadle.tasks.rewards.calling import ANSWER_NAMES
 from treadle.tasks.scoring import UserCode
 
@@ -47,10 +50,6 @@ def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) 
     for strategy in strategies if all(scorer.names == ["none"] for scorer in code.scorers.values()) else ():
         if strategy.name not in WITHOUT_REWARDS:
             raise UserError(f"{strategy.name} goes by rewards, and this run has none. Set --reward, or remove it.")
-    try:
-        _rehearse(credit, objective)
-    except RunFailed as failure:
-        raise UserError(f"{failure}\nThis was on a small made-up batch, before the run.") from None
     marks = {
         task: math.fsum(max(0, weight) for weight in scorer.weights)
         if recipe.pass_threshold is None
@@ -63,7 +62,26 @@ def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) 
     for strategy in strategies:
         strategy.course = course
         strategy.begin()
+    try:
+        _rehearse(credit, objective)
+        for selector in (strategy for strategy in strategies if strategy.key == "select"):
+            selector.weigh(
+                Candidates(course.history, [row for row, own in enumerate(rows[:100]) if own.task == rows[0].task])
+            )
+    except RunFailed as failure:
+        raise UserError(f"{failure}\nThis was in a small trial, before the run.") from None
     return strategies, course
+
+
+def describe_method(recipe: LanguageRecipe) -> str:
+    """The algorithm, and where the run departs from its preset."""
+    usual, changes = LanguageRecipe(algorithm=recipe.algorithm), []
+    for key in dict.fromkeys([*PARTS, *NOT_FOR_SFT, *PRESETS[recipe.algorithm], "minibatches", "update_epochs"]):
+        if (value := getattr(recipe, key)) != getattr(usual, key):
+            shown = " and ".join(map(name_of, as_list(value))) or "nothing" if key in (*PARTS, *SEAMS) else value
+            changes.append(f"{key} {shown}")
+    changes += [f"{name}.{key} {value}" for name, own in recipe.method_options.items() for key, value in own.items()]
+    return f"{recipe.algorithm} with {', '.join(changes)}" if changes else recipe.algorithm
 
 
 def _is_set(recipe: LanguageRecipe, key: str) -> bool:

@@ -78,7 +78,7 @@ class Policy:
     @property
     def warned_of(self) -> list[str]:
         is_long = any(max(lengths) >= self.renderer.context for lengths in self.prompt_lengths.values())
-        return [*["prompt_too_long"] * is_long, *["flat"] * bool(self.teacher)]  # a teacher needs no rewards
+        return ["prompt_too_long"] if is_long else []
 
     def _teacher(self, name: str) -> ModelFiles:
         teacher, own = ModelFiles.find(model_name(name, "teacher")), self.files

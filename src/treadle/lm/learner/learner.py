@@ -125,7 +125,8 @@ class LanguageLearner:
         advantages = self._credit.advantages(groups, self._critic.values if self._critic else None)
         for group in groups:
             calls = [call for episode in kept(group) for call in episode.calls if call in advantages]
-            self._tally.add("informative_groups", [any(advantages[call].any() for call in calls)])
+            teaches = any(self._settings.advantage == "none" or advantages[call].any() for call in calls)
+            self._tally.add("informative_groups", [teaches])
         self._unscored = next(iter(_calls(groups)), self._unscored)
         return advantages
 

@@ -52,6 +52,8 @@ def choose_strategies(settings: StrategySettings, options: Options) -> list[Stra
         wrap, offered = FUNCTIONS.get(key, (None, ()))
         given = getattr(settings, key)
         for chosen in [*(name for name in table if name in given), *(own for own in given if own not in list(table))]:
+            for home in (home for home in TABLES if home != key and chosen in list(TABLES[home])):
+                raise UserError(f"{chosen} is not an entry of {key}. Write: --{home} {chosen}")
             method = Method.choose(key, chosen, table, offered, options)
             is_class = method.is_built_in and isinstance(table[method.name], type)
             strategy = wrap(method) if wrap and not is_class else method({})
