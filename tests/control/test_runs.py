@@ -265,4 +265,7 @@ def test_a_resume_keeps_what_shapes_the_networks():
 def test_a_control_run_imports_no_language_model():
     code = "import sys, treadle; treadle.load(treadle.train(env='CartPole-v1', steps=1)); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
-    assert [name for name in modules if name.startswith(("transformers", "treadle.lm."))] == ["treadle.lm.settings"]
+    assert [name for name in modules if name.startswith(("transformers", "treadle.lm."))] == [
+        "treadle.lm.presets",
+        "treadle.lm.settings",
+    ]
