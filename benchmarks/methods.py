@@ -3,7 +3,7 @@
 import argparse
 import json
 import tempfile
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import spread
@@ -34,20 +34,19 @@ def with_a_spread(folder):
 
 
 def summary(lines, goal):
-    """Rollouts and seconds are those of training, up to the first evaluation that reaches the goal."""
-    rollouts, seconds = (list(accumulate(line.get(key, 0) for line in lines)) for key in ("rollouts", "step_seconds"))
+    """Rollouts and seconds are those of training. The goal's are interpolated between the evaluations around it."""
+    rollouts, seconds = (accumulate(line.get(key, 0) for line in lines) for key in ("rollouts", "step_seconds"))
     curve = [
-        (line["eval_reward/exact"], *own)
-        for line, *own in zip(lines, rollouts, seconds, strict=True)
+        (line["eval_reward/exact"], n, round(s, 1))
+        for line, n, s in zip(lines, rollouts, seconds, strict=True)
         if "eval_reward" in line
     ]
-    reached = next(({"rollouts": n, "seconds": round(s)} for score, n, s in curve if score >= goal), None)
-    return {
-        "to_goal": reached,
-        "rollouts": rollouts[-1],
-        "seconds": round(seconds[-1]),
-        "exact": [own[0] for own in curve],
-    }
+    for (before, *spent), (after, *spent_after) in pairwise(curve):
+        if after >= goal > before:
+            share = (goal - before) / (after - before)
+            n, s = (round(a + share * (b - a)) for a, b in zip(spent, spent_after, strict=True))
+            return {"to_goal": {"rollouts": n, "seconds": s}, "curve": curve}
+    return {"to_goal": None, "curve": curve}
 
 
 def main():
