@@ -13,7 +13,7 @@ from treadle.lm.presets import PRESETS
 from treadle.lm.strategies.tables import TABLES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EVAL_EVERY, HELD_OUT_ROWS = 5, 100
+HELD_OUT_ROWS = 100
 ALGORITHMS = {name: {"algorithm": name} for name in PRESETS if name not in ("sft", "distill")}
 ALGORITHMS["sao"] |= {"group_size": 1, "prompts_per_step": 64}  # as many rollouts as the others
 STRATEGIES = {"grpo": {}} | {name: {key: name} for key, table in TABLES.items() for name in table}
@@ -22,7 +22,7 @@ STRATEGIES = {"grpo": {}} | {name: {key: name} for key, table in TABLES.items() 
 def orders(folder):
     recipe = Path(treadle.init("orders", folder))
     held_out = map(json.loads, (recipe.parent / "test.jsonl").read_text().splitlines()[:HELD_OUT_ROWS])
-    return {"recipe": recipe, "eval_data": list(held_out)}
+    return {"recipe": recipe, "eval_data": list(held_out), "eval_every": 5}
 
 
 def with_a_spread(folder):
@@ -30,12 +30,12 @@ def with_a_spread(folder):
     common = {"lr": 5e-5, "max_tokens": 8}
     start = treadle.train(model=MODEL, data=spread.rows(16, 0, [0]), algorithm="sft", out=f"{folder}/start", **common)
     rows = {"data": spread.rows(2000, 1), "eval_data": spread.rows(HELD_OUT_ROWS, 2)}
-    return {"model": start.model_path, "reward": "exact", "steps": 30, **rows, **common}
+    return {"model": start.model_path, "reward": "exact", "steps": 24, "eval_every": 4, **rows, **common}
 
 
 def summary(lines, goal):
     """Rollouts and seconds are those of training. The goal's are interpolated between the evaluations around it."""
-    rollouts, seconds = (accumulate(line.get(key, 0) for line in lines) for key in ("rollouts", "step_seconds"))
+    rollouts, seconds = (accumulate([line.get(key, 0) for line in lines]) for key in ("rollouts", "step_seconds"))
     curve = [
         (line["eval_reward/exact"], n, round(s, 1))
         for line, n, s in zip(lines, rollouts, seconds, strict=True)
@@ -58,7 +58,7 @@ def main():
     arguments = parser.parse_args()
     table, task = (ALGORITHMS, orders) if arguments.table == "algorithms" else (STRATEGIES, with_a_spread)
     with tempfile.TemporaryDirectory() as folder:
-        common = task(folder) | {"eval_every": EVAL_EVERY}
+        common = task(folder)
         for name in arguments.names or table:
             settings = {}
             for key, value in (item for part in name.split("+") for item in table[part].items()):

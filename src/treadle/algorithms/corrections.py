@@ -9,8 +9,9 @@ from typing import Annotated
 import torch
 from pydantic import Field, PositiveFloat
 
-from treadle.algorithms.losses import Share, ratio
+from treadle.algorithms.losses import ratio
 from treadle.algorithms.sequences import sequence_means, sequence_sums
+from treadle.runtime.settings import Share
 
 Cap = Annotated[float, Field(ge=1)]
 

@@ -13,11 +13,10 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from treadle.algorithms.returns import discounted_sums
 from treadle.algorithms.sequences import goes_on, sequence_means
+from treadle.runtime.settings import Share
 
 MAX_LOG_RATIO = 20.0  # clamped before exp, whose overflow would turn gradients into NaN
 MAX_KL = 10.0
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def ratio(log_ratio: torch.Tensor) -> torch.Tensor:

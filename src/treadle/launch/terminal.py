@@ -76,8 +76,10 @@ class Terminal:
         self._step, is_control = line["step"], "env_steps" in line
         while self._rewards and next(reversed(self._rewards)) >= self._step:  # after a restart
             self._rewards.popitem()
-        if line[lead := "loss" if "loss" in line else "reward"] is not None:
-            self._rewards[self._step] = line[lead]
+        lead = "loss" if "loss" in line else "reward"
+        value = None if lead == "reward" and line.get("rollouts") == 0 else line[lead]  # it would be an earlier step's
+        if value is not None:
+            self._rewards[self._step] = value
         self._seconds.append(line["step_seconds"])
         self._env_steps.append(line.get("env_steps", 0))
         if is_control and self._step < self._total and time.monotonic() < self._next_news:
@@ -86,13 +88,11 @@ class Terminal:
         details = self._control_details(line) if is_control else _language_details(line)
         figures = "  ".join(filter(None, details))
         if not self._live.is_started:
-            self.say(f"step {self._place}  {lead} {figure(line[lead])}  {figures}  {self._time_left()}".rstrip())
+            self.say(f"step {self._place}  {lead} {figure(value)}  {figures}  {self._time_left()}".rstrip())
             return
         ranked = sorted((record for record in records if record.reward is not None), key=lambda r: r.reward or 0)
         self._lines = [
-            Text.assemble(
-                f"{lead} ", (figure(line[lead]), "bold"), "  ", (sparkline(list(self._rewards.values())), "cyan")
-            ),
+            Text.assemble(f"{lead} ", (figure(value), "bold"), "  ", (sparkline(list(self._rewards.values())), "cyan")),
             *(
                 []
                 if is_control or not ranked

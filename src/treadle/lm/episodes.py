@@ -38,6 +38,11 @@ class Call:
         return [place not in forced for place in range(len(self.tokens))]
 
     @property
+    def surprises(self) -> list[float]:
+        """Of the chosen tokens. Their mean is an unbiased estimate of the entropy."""
+        return [-logprob for logprob, chosen in zip(self.logprobs, self.chosen, strict=False) if chosen]
+
+    @property
     def token_versions(self) -> list[int]:
         ends = [*(first for first, _ in self.versions[1:]), len(self.tokens)]
         return [version for (first, version), end in zip(self.versions, ends, strict=True) for _ in range(first, end)]

@@ -19,8 +19,6 @@ def figures(groups: list[Group]) -> Metrics:
     rollouts = [episode for episode in everything if episode.is_rollout]
     episodes = [episode for episode in rollouts if not episode.hinted]
     calls = [call for episode in rollouts or everything for call in episode.calls]
-    sampled = [call for episode in rollouts for call in episode.calls]
-    surprises = [-p for call in sampled for p, chosen in zip(call.logprobs, call.chosen, strict=False) if chosen]
     named = defaultdict(list)
     for episode in episodes:
         if episode.task and episode.reward is not None:
@@ -39,7 +37,7 @@ def figures(groups: list[Group]) -> Metrics:
         **{key: fmean(values) for key, values in named.items()},
         "completion_tokens": mean(episode.tokens for episode in rollouts or everything),
         "truncated": mean(call.end_reason == "truncated" for call in calls),
-        "entropy": mean(surprises),  # its unbiased estimate
+        "entropy": mean(own for episode in rollouts for call in episode.calls for own in call.surprises),
         **({"calls": len(calls) / len(rollouts)} if any(episode.turns for episode in rollouts) else {}),
         "episodes": len(rollouts or everything),
         **(_of_training(groups, everything, rollouts) if any(g.lease.work.split == TRAIN for g in groups) else {}),

@@ -50,8 +50,7 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
         )
         rollouts = Rollouts(worker, terminal.show_activity, diagnoses.hear_group)
         groups = rollouts.evaluate(EVAL, len(split.examples), 0, math.inf)
-    full_marks = math.fsum(weight for weight in code.scorers[""].weights if weight > 0)
-    threshold = full_marks if recipe.pass_threshold is None else recipe.pass_threshold
+    threshold = code.scorers[""].pass_mark(recipe.pass_threshold)
     method = {"samples": recipe.samples, "temperature": split.sampling.temperature, "pass_threshold": threshold}
     return method | _result(groups, recipe.samples, threshold)
 

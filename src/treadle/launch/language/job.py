@@ -17,7 +17,6 @@ from treadle.launch.text import count
 from treadle.lm import reporting
 from treadle.lm.episodes import codec
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.strategies.budgets import CrossPolicy
 from treadle.lm.strategies.planner import Planner
 from treadle.lm.strategies.steward import Steward
 from treadle.runtime.folder import RunFolder
@@ -63,8 +62,7 @@ class LanguageJob:
         self.groups_per_step, (self.total_steps, self._epochs) = recipe.prompts_per_step, recipe.length(self._rows)
         self.probes = not imitates(recipe)
         self._strategies, self._course = checked_methods(recipe, examples, code)
-        lags = [strategy.lag for strategy in self._strategies if isinstance(strategy, CrossPolicy)]
-        self.versions = recipe.versions_in_use + sum(lags)
+        self.versions = recipe.versions_in_use + sum(strategy.older_versions for strategy in self._strategies)
         self.eval_sets: Mapping[str, int] = {
             name: len(held_out) for name, held_out in examples.items() if name != TRAIN
         }

@@ -1,7 +1,5 @@
 """Chooses a recipe's methods, and refuses those that cannot work before any weight is loaded."""
 
-import math
-
 import numpy as np
 import torch
 
@@ -50,12 +48,7 @@ def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) 
     for strategy in strategies if all(scorer.names == ["none"] for scorer in code.scorers.values()) else ():
         if strategy.name not in WITHOUT_REWARDS:
             raise UserError(f"{strategy.name} goes by rewards, and this run has none. Set --reward, or remove it.")
-    marks = {
-        task: math.fsum(max(0, weight) for weight in scorer.weights)
-        if recipe.pass_threshold is None
-        else recipe.pass_threshold
-        for task, scorer in code.scorers.items()
-    }
+    marks = {task: scorer.pass_mark(recipe.pass_threshold) for task, scorer in code.scorers.items()}
     rows = examples.get(TRAIN, [])
     sizes = recipe.prompts_per_step, recipe.group_size, recipe.temperature, recipe.max_tokens
     course = Course(rows, marks, *sizes, recipe.length(len(rows))[0], recipe.seed)

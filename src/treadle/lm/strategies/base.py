@@ -3,18 +3,15 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from pydantic import Field
 
 from treadle.errors import UserError
 from treadle.lm.briefs import Brief
 from treadle.lm.episodes import Trajectory
 from treadle.lm.strategies.history import Candidates, History
 from treadle.tasks.data.examples import Example, no_column
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass
@@ -69,6 +66,7 @@ class Strategy:
     """
 
     role: ClassVar[str] = ""  # two with the same role exclude each other
+    older_versions = 0  # of the weights, that workers must hold for it
     key: str  # the setting that chose it
     name: str
     course: Course

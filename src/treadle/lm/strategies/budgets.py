@@ -12,7 +12,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from treadle.errors import UserError
 from treadle.lm.briefs import Brief
-from treadle.lm.strategies.base import Assignment, Outcome, Share, Strategy
+from treadle.lm.strategies.base import Assignment, Outcome, Strategy
+from treadle.runtime.settings import Share
 
 Several = Annotated[int, Field(ge=2)]
 ENTROPY_SLOPE = 14  # ln V + ln ln V, for a vocabulary of about 100,000
@@ -110,10 +111,7 @@ class E3Temperature(Strategy):
 def entropy_of(outcomes: list[Outcome]) -> float:
     """Estimated by the mean surprise of the chosen tokens, and kept above zero."""
     calls = [call for _, episodes in outcomes for episode in episodes for call in episode.calls]
-    surprises = [
-        -logprob for call in calls for logprob, chosen in zip(call.logprobs, call.chosen, strict=True) if chosen
-    ]
-    return max(1e-6, fmean(surprises or [0]))
+    return max(1e-6, fmean([own for call in calls for own in call.surprises] or [0]))
 
 
 @dataclass
@@ -135,6 +133,9 @@ class Ar3po(Strategy):
 class CrossPolicy(Strategy):
     lag: PositiveInt = 2  # steps; workers hold as many more versions
     share: Share = 0.25  # of the model calls
+
+    def begin(self) -> None:
+        self.older_versions = self.lag
 
     def plan(self, assignments: list[Assignment]) -> None:
         for assignment in assignments:

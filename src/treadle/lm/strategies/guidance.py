@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from treadle.errors import UserError
-from treadle.lm.strategies.base import Assignment, Outcome, Share, Strategy
+from treadle.lm.strategies.base import Assignment, Outcome, Strategy
+from treadle.runtime.settings import Share
 
 HELPS = "helps the model"
 MOST_LEAD, LEAST_LEAD = 0.9, 0.01  # of a solution's words

@@ -17,21 +17,35 @@ def _is_truncated(episode: Trajectory) -> bool:
     return any(call.end_reason == "truncated" for call in episode.calls)
 
 
-def _leave_out_if_flat(episodes: list[Trajectory]) -> None:
-    """By the rewards as they were given, since shaping alone would teach nothing but brevity."""
-    signs = [
-        (own.reward or 0, [turn.reward for turn in own.turns.values() if turn.reward is not None]) for own in episodes
-    ]
-    if all(math.isclose(reward, signs[0][0], rel_tol=1e-12) and turns == signs[0][1] for reward, turns in signs):
-        for episode in episodes:
-            episode.left_out = True
+@dataclass
+class DropFlat(Strategy):
+    """A group of equal rewards only leaves the denominator."""
+
+    role = "judges equal rewards"
+
+    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
+        """By the rewards as they were given, since shaping alone would teach nothing but brevity."""
+        first = episodes[0]
+        if all(
+            math.isclose(own.reward or 0, first.reward or 0, rel_tol=1e-12) and _finer(own) == _finer(first)
+            for own in episodes
+        ):
+            for episode in episodes:
+                episode.left_out = True
+        return []
+
+    def drops(self, assignment: Assignment) -> bool:
+        return False
+
+
+def _finer(episode: Trajectory) -> object:
+    """Its other rewards."""
+    return [turn.reward for turn in episode.turns.values() if turn.reward is not None]
 
 
 @dataclass
-class Dynamic(Strategy):
-    """A group of equal rewards makes way for another row, until a step has tried `rounds` batches of them."""
-
-    role = "judges equal rewards"
+class Dynamic(DropFlat):
+    """Such a group makes way for another row, until a step has tried `rounds` batches of them."""
 
     rounds: PositiveInt = 4
 
@@ -43,26 +57,8 @@ class Dynamic(Strategy):
     def hear(self, outcomes: list[Outcome]) -> None:
         self.memory["rounds"] = 0
 
-    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        _leave_out_if_flat(episodes)
-        return []
-
     def drops(self, assignment: Assignment) -> bool:
         return not assignment.notes.get("is_last_try")
-
-
-@dataclass
-class DropFlat(Strategy):
-    """It only leaves the denominator."""
-
-    role = Dynamic.role
-
-    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        _leave_out_if_flat(episodes)
-        return []
-
-    def drops(self, assignment: Assignment) -> bool:
-        return False
 
 
 @dataclass

@@ -8,8 +8,9 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from treadle.errors import UserError
-from treadle.lm.strategies.base import Outcome, Share, Strategy
+from treadle.lm.strategies.base import Outcome, Strategy
 from treadle.lm.strategies.history import Candidates
+from treadle.runtime.settings import Share
 
 
 @dataclass

@@ -7,8 +7,9 @@ import numpy as np
 from pydantic import Field
 
 from treadle.lm.methods import Method
-from treadle.lm.strategies.base import Share, Strategy
+from treadle.lm.strategies.base import Strategy
 from treadle.lm.strategies.history import Candidates
+from treadle.runtime.settings import Share
 
 
 def dots(

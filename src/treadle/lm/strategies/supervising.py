@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from pydantic import PositiveInt
 
 from treadle.lm.episodes import Origin, Trajectory
-from treadle.lm.strategies.base import Assignment, Outcome, Share, Strategy
+from treadle.lm.strategies.base import Assignment, Outcome, Strategy
 from treadle.lm.strategies.budgets import entropy_of
 from treadle.lm.strategies.reusing import recalled, remember, stored
+from treadle.runtime.settings import Share
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """What passes between the trainer and the host of users' code."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -40,6 +41,10 @@ class Scorer:
     names: list[str] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     failure_reward: float = 0.0
+
+    def pass_mark(self, threshold: float | None) -> float:
+        """The least reward that is a success: full marks, unless the user says otherwise."""
+        return math.fsum(max(0, weight) for weight in self.weights) if threshold is None else threshold
 
 
 @dataclass(frozen=True)
