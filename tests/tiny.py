@@ -119,7 +119,9 @@ def finish(engine, requests):
     return generations
 
 
-def learner(source, *, dtype=torch.float32, pack_tokens=4096, activation_tokens=10**6, teacher=None, **settings):
+def learner(
+    source, *, dtype=torch.float32, pack_tokens=4096, activation_tokens=10**6, teacher=None, policy="", **settings
+):
     return LanguageLearner(
         source,
         tokenizer(),
@@ -129,6 +131,7 @@ def learner(source, *, dtype=torch.float32, pack_tokens=4096, activation_tokens=
         total_steps=1000,
         max_tokens=40,
         teacher=teacher,
+        policy=policy,
         pack_tokens=pack_tokens,
         activation_tokens=activation_tokens,
     )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import Interrupted, LimitReached, RunFailed, ToolError, UserError
 
 if TYPE_CHECKING:
+    from treadle.launch.language.merging import merge
     from treadle.launch.language.serving import serve
     from treadle.launch.run import Run
     from treadle.launch.scaffold import init
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from treadle.lm.reward_model import RewardModel
     from treadle.tasks.chat import Reply
     from treadle.tasks.episode import Episode
+    from treadle.tasks.role import Role
     from treadle.tasks.sandbox.sandbox import Sandbox
     from treadle.tasks.tools.local import search_tool, sql_tool
     from treadle.tasks.tools.mcp import MCP
@@ -25,6 +27,7 @@ __all__ = [
     "LimitReached",
     "Reply",
     "RewardModel",
+    "Role",
     "Run",
     "RunFailed",
     "Sandbox",
@@ -35,6 +38,7 @@ __all__ = [
     "export",
     "init",
     "load",
+    "merge",
     "resume",
     "search_tool",
     "serve",
@@ -48,6 +52,7 @@ _HOMES = {
     "MCP": "tasks.tools.mcp",
     "Reply": "tasks.chat",
     "RewardModel": "lm.reward_model",
+    "Role": "tasks.role",
     "Run": "launch.run",
     "Sandbox": "tasks.sandbox.sandbox",
     "check": "launch.using",
@@ -55,6 +60,7 @@ _HOMES = {
     "export": "launch.using",
     "init": "launch.scaffold",
     "load": "launch.using",
+    "merge": "launch.language.merging",
     "resume": "launch.training",
     "search_tool": "tasks.tools.local",
     "serve": "launch.language.serving",

@@ -194,3 +194,37 @@ def test_strategies_and_a_critic_work_across_workers_and_ranks(settings):
     assert {own["origin"] for own in recorded if own["step"] <= 8} == {"sampled", "older", "replayed"}
     assert all(own["advantage"] is not None for own in recorded if own["reward"] is not None)
     assert all((line["logprob_gap"] or 0) < 1e-4 and line["value_loss"] for line in RUN.metrics)
+
+
+def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_ranks(settings, byte_model):
+    Path("team.py").write_text(
+        "def play(episode, row):\n"
+        "    first = episode.role('a').chat(row['prompt'])\n"
+        "    episode.role('rival').chat('so')\n"
+        "    return sum(map(ord, first.text + episode.role('b').chat('and').text))\n"
+    )
+    policies = {"a": {"lora_rank": 2, "staleness": 1}, "b": {"model": byte_model}, "rival": {"past_of": "a"}}
+    del settings["reward"]
+    settings |= {"task": "team.py:play", "policies": policies, "checkpoint_every": 2, "lr": 1e-3}
+    with adopting_orphans():
+        before = set(descendants())
+        driver = subprocess.Popen(command(settings | {"workers": 1, "steps": 10**6}))
+        wait_for_line(driver, lambda line: line["step"] >= 7)
+        driver.kill()
+        assert eventually(lambda: set(descendants()) <= before, 60)
+    lines = treadle.resume("run", workers=0, learners=2, steps=len(RUN.metrics) + 6).metrics
+    assert_nothing_lost_or_repeated("run", rows=8)
+    for name, bound in (("a", 1), ("b", 0)):
+        updates = [line for line in lines if line[f"policy/{name}/groups"]]
+        assert [line[f"policy/{name}/version"] for line in updates] == list(range(1, len(updates) + 1))
+        assert all(line[f"policy/{name}/groups"] + line[f"policy/{name}/dropped/stale"] == 2 for line in lines)
+        assert len(updates) > 4 and (RUN.model_path / name / "config.json").exists()
+        assert max(line.get(f"policy/{name}/logprob_gap") or 0 for line in lines) < 1e-4
+        learned = [episode for episode in episodes("run") if episode["roles"][name]["advantage"] is not None]
+        lags = {
+            sum(call["versions"][0][1] < line["step"] < episode["step"] for line in updates)
+            for episode in learned
+            for call in episode["calls"]
+            if call["policy"] == name
+        }
+        assert max(lags) == bound

@@ -39,7 +39,8 @@ def init_arguments(parser: argparse.ArgumentParser) -> None:
         "example",
         nargs="?",
         default="orders",
-        help="orders (a reward; the default), followup (a task), lookup (a tool) or lander (control)",
+        help="orders (a reward; the default), followup (a task), lookup (a tool), relay, checker, router or game "
+        "(teams), shapes (images) or lander (control)",
     )
     parser.add_argument("folder", nargs="?", help="where to write it; by default a folder named after the example")
 
@@ -134,6 +135,18 @@ def export(arguments: argparse.Namespace) -> Result:
     return Result(f"Wrote {', '.join(map(str, written))}", {"path": path})
 
 
+def merge_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", nargs="+", help="two or more runs, model folders or Hub ids")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument("--method", default="ram", help="ram (the default) or average")
+    parser.add_argument("--base", metavar="MODEL", help="what they were trained from; by default what their runs say")
+
+
+def merge(arguments: argparse.Namespace) -> Result:
+    path = treadle.merge(arguments.models, arguments.out, method=arguments.method, base=arguments.base)
+    return Result(f"Wrote {path}", {"path": path})
+
+
 COMMANDS = {
     "init": (init_arguments, init),
     "check": (check_arguments, check),
@@ -142,4 +155,5 @@ COMMANDS = {
     "eval": (eval_arguments, evaluate),
     "serve": (serve_arguments, serve),
     "export": (export_arguments, export),
+    "merge": (merge_arguments, merge),
 }

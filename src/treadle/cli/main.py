@@ -20,6 +20,7 @@ SUMMARIES = {
     "eval": "score a model or a run, with confidence intervals",
     "serve": "serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked",
     "export": "write merged or adapter weights, or a control policy as ONNX",
+    "merge": "join models that were trained from one base",
 }
 
 

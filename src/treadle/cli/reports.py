@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from treadle.launch.text import count, excerpt, figure
+from treadle.lm.episodes import UNNAMED
 
 
 def check_lines(report: dict[str, Any]) -> Iterator[str]:
@@ -32,6 +33,9 @@ def _language_lines(report: dict[str, Any]) -> Iterator[str]:
         yield from (f"  | {line}" for line in report["prompt"].split("\n"))
     if lengths := report.get("prompt_tokens"):
         yield f"Prompt tokens: median {lengths['median']:g}, longest {lengths['max']}"
+    yield from (f"Policy {line}" for line in report.get("team", ()))
+    if roles := report.get("roles"):
+        yield f"Roles in the trial: {', '.join(f'{role or UNNAMED} ({name})' for role, name in roles.items())}"
     if "method" in report:
         yield f"Method: {report['method']}"
     if server := report.get("server"):
@@ -65,7 +69,7 @@ def evaluation_lines(result: dict[str, Any]) -> Iterator[str]:
         yield f"{count(result['rows'], 'row')}, {count(samples, 'sample')} each, {how}"
     else:
         yield f"{count(result['episodes'], 'episode')}, without exploration"
-    parts = [key for key in result if key.startswith(("reward/", "log/", "log_mean/"))]
+    parts = [key for key in result if key.startswith(("reward/", "role/", "log/", "log_mean/"))]
     counts = [key for key in result if key.startswith("excluded/")]
     length = "completion_tokens" if "rows" in result else "episode_length"
     labels = {key: key for key in (*intervals, *parts, length, "truncated", *counts)}

@@ -1,5 +1,6 @@
 """What the three APIs have in common."""
 
+import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from treadle.errors import BadRequest
 from treadle.tasks.chat import ChatRequest, Reply, Schema
 from treadle.tasks.messages import Message, checked_prompt
+from treadle.tasks.role import NAME
 
 Json = dict[str, Any]
 TEXT_PARTS = ("text", "input_text", "output_text")
@@ -65,6 +67,8 @@ class Exchange:
         if tools and more.get("json_schema") is not None and not must_call:
             raise BadRequest("response_format cannot be enforced together with tools. Leave out one of the two.")
         wishes: Json = {"temperature": self.body.temperature, "top_p": self.body.top_p}
+        if named := re.fullmatch(f"treadle/({NAME})", self.body.model):
+            wishes["role"] = named[1]
         return ChatRequest(prompt, tools=tools, must_call=tuple(must_call), id=self.id, **wishes | more)
 
     def whole(self, reply: Reply) -> Json:

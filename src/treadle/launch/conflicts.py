@@ -7,8 +7,11 @@ from collections.abc import Iterator, Sequence
 from treadle.cluster.settings import ClusterSettings
 from treadle.control.settings import QUALITY_FIGURES as CONTROL_FIGURES
 from treadle.errors import UserError, did_you_mean, require
+from treadle.launch.language.inputs import tasks_of
+from treadle.launch.language.members import members_of
 from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
 from treadle.launch.recipe_file import recipe_text, storable
+from treadle.launch.recipe_paths import with_absolute_paths
 from treadle.launch.text import count
 from treadle.lm.settings import QUALITY_FIGURES as LANGUAGE_FIGURES
 from treadle.tasks import functions
@@ -18,6 +21,7 @@ FREE_FORM = (
     "reward_options",
     "task_options",
     "method_options",
+    "policies",
     "chat_template_kwargs",
     "env_args",
     "eval_env_args",
@@ -44,7 +48,9 @@ def check_run_settings(recipe: Recipe) -> None:
         _check_control(recipe)
     else:
         _check_language(recipe)
-    recipe_text(storable({key: value for key, value in recipe if key in FREE_FORM}), {})  # can it be stored?
+    recipe_text(
+        storable(with_absolute_paths({key: value for key, value in recipe if key in FREE_FORM})), {}
+    )  # can it be stored?
 
 
 def _check_language(recipe: LanguageRecipe) -> None:
@@ -57,8 +63,20 @@ def _check_language(recipe: LanguageRecipe) -> None:
     if recipe.deterministic and recipe.credit.duration_cap:
         raise UserError("credit.duration_cap lets time decide the gradient, so it cannot be deterministic. Keep one.")
     _check_server(recipe)
+    _check_team(recipe)
     has_held_out = any(own.get("eval_data") is not None for own in (dict(recipe), *recipe.tasks.values()))
     _check_evaluation(recipe, LANGUAGE_FIGURES, None if has_held_out else "held-out rows. Set --eval-data")
+
+
+def _check_team(recipe: LanguageRecipe) -> None:
+    if not members_of(recipe):
+        return
+    if not all(task.task or task.command for task in tasks_of(recipe).values()):
+        raise UserError("policies play roles, which only a task or a command has. Set --task, or remove them.")
+    if recipe.deterministic:
+        raise UserError("Several policies' engines take turns by timing, so the run cannot be deterministic.")
+    if "spec_rl" in recipe.reuse:
+        raise UserError("spec_rl keeps one policy's answers as drafts, so it does not go with several. Remove it.")
 
 
 def _check_server(recipe: LanguageRecipe) -> None:
@@ -85,7 +103,7 @@ def _check_control(recipe: ControlRecipe) -> None:
 def _check_evaluation(recipe: Recipe, figures: Sequence[str], lacking: str | None) -> None:
     if lacking and (recipe.eval_every or recipe.keep_best):
         raise UserError(f"{'eval_every' if recipe.eval_every else 'keep_best'} needs {lacking}.")
-    pattern = f"eval(_|/.+/)({'|'.join(figures)})(/[^:]+)?(:min|:max)?"
+    pattern = f"eval(_|/.+/)(role/[^/]+/)?({'|'.join(figures)})(/[^:]+)?(:min|:max)?"
     if recipe.keep_best and not re.fullmatch(pattern, recipe.keep_best):
         known = [f"eval_{name}" for name in figures]
         raise UserError(

@@ -47,6 +47,7 @@ class Job(Protocol):
 
     groups_per_step: int
     total_steps: int
+    staleness: int  # how far sampling may run ahead
     versions: int  # that a worker holds at once
     eval_sets: Mapping[str, int]  # rows by name
     fixed: Collection[str]  # settings that a resume cannot change

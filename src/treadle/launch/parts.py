@@ -34,7 +34,7 @@ class Parts:
             source,
             job.groups_per_step,
             timeout=recipe.group_timeout,
-            staleness=recipe.staleness,
+            staleness=job.staleness,
             total_steps=job.total_steps,
         )
         rollouts = Rollouts(worker, on_progress, on_group, check_stop)

@@ -24,6 +24,7 @@ from treadle.lm.settings import (
     ModelSettings,
     PromptSettings,
     StrategySettings,
+    TeamSettings,
 )
 from treadle.runtime.settings import RunSettings, Settings, as_list
 from treadle.tasks.functions import name_of
@@ -100,6 +101,7 @@ class LanguageRecipe(
     HeldOutSettings,
     RewardSettings,
     PlanSettings,
+    TeamSettings,
     PromptSettings,
     GroupSettings,
     LearnerSettings,
@@ -155,6 +157,7 @@ class EvalRecipe(
     ModelSettings,
     DataSettings,
     RewardSettings,
+    TeamSettings,
     PromptSettings,
     EvalSettings,
     ScoreSettings,

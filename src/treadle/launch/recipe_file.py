@@ -22,6 +22,7 @@ from treadle.launch.recipe import (
 )
 from treadle.launch.recipe_paths import (
     MANY_FUNCTIONS,
+    NAMED_TABLES,
     ONE_FUNCTION,
     functions_in,
     tables_in,
@@ -86,12 +87,14 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
             )
         for key in stage.keys() & {"model", "out", "resume", "stages"}:
             raise UserError(f"The stage {name} sets {key}, which belongs at the top of the recipe. Move it.")
-        idle = (*NOT_FOR_SFT, "method_options") if stage.get("algorithm") == "sft" else ()
+        idle = (*NOT_FOR_SFT, "method_options", "roles", "policies") if stage.get("algorithm") == "sft" else ()
         values = overlay(
             {key: value for key, value in shared.items() if key not in idle},
             {key: value for key, value in _with_lists(stage).items() if key != "name"},
         )
         values = overlay(values, overrides) if place == len(stages) - 1 and "stages" not in overrides else values
+        if values.get("policies") and place < len(stages) - 1:
+            raise UserError("A stage starts from one model, so only the last can have policies. Move them into it.")
         recipes[name] = _recipe(values | {"stages": []}, origin | dict.fromkeys(stage, f"The stage {name}"))
     return recipes
 
@@ -109,7 +112,7 @@ def _recipe(values: Mapping[str, Any], origin: Mapping[str, str]) -> Recipe:
 
 
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
-    for own in tables_in(values).values():
+    for own in (own for key in NAMED_TABLES for own in tables_in(values, key).values()):
         refuse_placeholders(own)
     for key in (*ONE_FUNCTION, *MANY_FUNCTIONS, "task_options", "data", "eval_data"):
         value = values.get(key)
@@ -134,8 +137,9 @@ def storable(values: Mapping[str, Any]) -> dict[str, Any]:
     values = with_functions(values, lambda code: FROM_PYTHON + name_of(code) if callable(code) else code)
     if isinstance(turns := values.get("max_turns"), dict):
         values["max_turns"] = {str(step): limit for step, limit in turns.items()}
-    if tasks := tables_in(values):
-        values["tasks"] = {name: storable(without_rows(own)) for name, own in tasks.items()}
+    for key in NAMED_TABLES:
+        if tables := tables_in(values, key):
+            values[key] = {name: storable(without_rows(own)) for name, own in tables.items()}
     return {key: value for key, value in values.items() if value is not None}
 
 

@@ -1,5 +1,6 @@
 """Finds the files and the code that a recipe's values name."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
@@ -13,10 +14,11 @@ from treadle.tasks.data.load import data_names, is_file_name
 # The settings that name code.
 ONE_FUNCTION = ("task", "env", "eval_env", "encoder", *PARTS)
 MANY_FUNCTIONS = ("reward", "wrappers", "select", "keep")
+NAMED_TABLES = ("tasks", "policies")
 
 
 def tables_in(values: Mapping[str, Any], key: str = "tasks") -> dict[Any, Any]:
-    """A mix's tasks, or the stages. What is malformed is left for validation to name."""
+    """A mix's tasks, the policies or the stages. What is malformed is left for validation to name."""
     given = values.get(key)
     tables = dict(enumerate(given)) if key == "stages" and isinstance(given, list) else given
     return tables if isinstance(tables, dict) and all(isinstance(own, dict) for own in tables.values()) else {}
@@ -32,8 +34,9 @@ def with_functions(values: Mapping[str, Any], change: Callable[[Any], Any]) -> d
     changed |= {key: [one(item) for item in as_list(values[key])] for key in MANY_FUNCTIONS if values.get(key)}
     if isinstance(options := values.get("task_options"), dict) and options.get("env"):
         changed["task_options"] = options | {"env": change(options["env"])}
-    if tasks := tables_in(values):
-        changed["tasks"] = {name: with_functions(own, change) for name, own in tasks.items()}
+    for key in NAMED_TABLES:
+        if tables := tables_in(values, key):
+            changed[key] = {name: with_functions(own, change) for name, own in tables.items()}
     return {**values, **changed}
 
 
@@ -47,6 +50,7 @@ def with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict
     """Apply `locate` to every value that is a path, as opposed to a Hub id, a built-in name or an object."""
 
     def place(name: Any) -> Any:
+        name = os.fspath(name) if isinstance(name, os.PathLike) else name
         is_path = isinstance(name, str) and name and (is_file_name(name) or locate(name).exists())
         return str(locate(name)) if is_path else name
 
@@ -92,9 +96,10 @@ def with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict
         "out": lambda value: str(locate(value)) if isinstance(value, str) else value,
     }
     located = {key: rules[key](value) if key in rules else value for key, value in values.items()}
-    located |= with_functions({key: value for key, value in located.items() if key != "tasks"}, code)
-    if tasks := tables_in(values):
-        located["tasks"] = {name: with_paths(own, locate) for name, own in tasks.items()}
+    located |= with_functions({key: value for key, value in located.items() if key not in NAMED_TABLES}, code)
+    for key in NAMED_TABLES:
+        if tables := tables_in(values, key):
+            located[key] = {name: with_paths(own, locate) for name, own in tables.items()}
     if stages := tables_in(values, "stages"):
         located["stages"] = [with_paths(own, locate) for own in stages.values()]
     return located

@@ -29,7 +29,7 @@ class Run:
 
     @property
     def model_path(self) -> Path:
-        """A folder that plain transformers loads, or for a control run `treadle.load`."""
+        """For plain transformers, or for a control run `treadle.load`. Several policies each have a folder in it."""
         return self._folder.model
 
     @property
@@ -54,8 +54,10 @@ class Run:
             kept = last if is_last else exported
             paragraphs += [_held_out({line["step"]: line for line in (first, kept, last)}), self._answers(first, kept)]
         paragraphs.append(self._earlier_stages())
+        several = sorted(str(own.parent) for own in self.model_path.glob("*/config.json"))
         paragraphs.append(
-            f"Model: {self.model_path}" + ("" if is_last else f" (the best, from step {exported['step']})")
+            (f"Models: {', '.join(several)}" if several else f"Model: {self.model_path}")
+            + ("" if is_last else f" (the best, from step {exported['step']})")
         )
         return "\n\n".join(filter(None, paragraphs))
 

@@ -18,7 +18,7 @@ from treadle.runtime.settings import user_path
 DECIDE_BITS = ("deterministic", "learners", "threads", "staleness")
 DECIDE_SCORES = (
     *("reward", "task", "reward_weights", "reward_options", "eval_data", "eval", "system", "max_tokens"),
-    *("task_options", "command", "tasks", "max_turns"),
+    *("task_options", "command", "tasks", "max_turns", "roles"),
     *("env", "env_args", "wrappers", "max_episode_steps", "eval_env", "eval_env_args", "eval_episodes"),
 )
 
@@ -53,11 +53,18 @@ def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> N
     before, now = read_recipe(folder.recipe), stored_values(recipe)
     if recipe.steps and recipe.steps < folder.steps_saved():
         raise UserError(f"{folder.path} has {folder.steps_saved()} steps already. steps counts them all: raise it.")
-    for key in fixed:
-        if before.get(key) != now.get(key):
+    compared = [("", before, now)]
+    if (names := before.get("policies", {}).keys()) != now.get("policies", {}).keys():
+        raise UserError(
+            f"{folder.path} was started with these policies: {', '.join(names) or 'none'}. "
+            "Put them back, or choose another --out."
+        )
+    compared += [(f"policies.{name}.", before["policies"][name], now["policies"][name]) for name in names]
+    for (section, old, new), key in itertools.product(compared, fixed):
+        if old.get(key) != new.get(key):
             raise UserError(
-                f"{folder.path} was started with {key} = {before.get(key)!r}, which cannot become "
-                f"{now.get(key)!r}. Put it back, or choose another --out."
+                f"{folder.path} was started with {section}{key} = {old.get(key)!r}, which cannot become "
+                f"{new.get(key)!r}. Put it back, or choose another --out."
             )
 
 

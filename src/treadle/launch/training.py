@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import RunFailed, UserError
 from treadle.launch.conflicts import check_run_settings, scale_warnings
-from treadle.launch.language.inputs import checked_inputs, model_name
+from treadle.launch.language.inputs import checked_inputs
+from treadle.launch.language.members import local_models
 from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
 from treadle.launch.recipe_file import StrPath, load_recipes, read_recipe
 from treadle.launch.run import Run
@@ -92,7 +93,7 @@ def _job(recipe: Recipe, folder: RunFolder, warn: Callable[[str], None]) -> Iter
         yield ControlJob(environments, next((m for m in folder.metrics.read() if m["step"] == saved), {}), warn)
     else:
         with checked_inputs(recipe) as (examples, code):
-            model_name(recipe.model)
+            local_models(recipe)
             from treadle.launch.language.job import LanguageJob
 
             yield LanguageJob(recipe, examples, code)

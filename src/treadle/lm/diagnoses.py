@@ -1,6 +1,7 @@
 """The ways in which a run goes wrong without crashing. Each is said once, with its remedy."""
 
-from collections import Counter, deque
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import fmean
 
@@ -18,6 +19,7 @@ GAP_STEPS = 5  # averaged, since a late step may score only a few tokens
 FLAT_STEPS = 3
 FILTERED_STEPS = 20  # worth of groups in a row
 STOP_AT_FAILING_SHARE = 0.75
+SHARE_STEPS, WARN_AT_GRADIENT_SHARE = 5, 0.9
 STALE_STEPS, WARN_AT_STALE_SHARE = 10, 0.1
 
 
@@ -42,6 +44,7 @@ class Diagnoses(Watch):
         self._flat_steps = 0
         self._filters, self._filtered, self._filtered_limit = filters, 0, FILTERED_STEPS * rows_per_step
         self._gaps: deque[float] = deque(maxlen=GAP_STEPS)
+        self._shares = defaultdict[str, deque[float]](lambda: deque(maxlen=SHARE_STEPS))  # of a gradient, by role
         self._stale: deque[int] = deque(maxlen=STALE_STEPS)  # groups dropped in each recent step
         self._stale_limit = WARN_AT_STALE_SHARE / (1 - WARN_AT_STALE_SHARE) * STALE_STEPS * rows_per_step
 
@@ -108,6 +111,19 @@ class Diagnoses(Watch):
         self._hear_gradient(line["grad_norm"], "Lower lr, or try --dtype float32.")
         if "loss" not in line:  # which only imitation has
             self._watch_the_samples(line)
+            self._watch_the_roles(line)
+
+    def _watch_the_roles(self, line: Metrics) -> None:
+        for key in line:
+            if found := re.fullmatch("role/(.+)/gradient_share", key):
+                (shares := self._shares[role := found[1]]).append(line[key])
+                if len(shares) == SHARE_STEPS and fmean(shares) > WARN_AT_GRADIENT_SHARE:
+                    self._warn(
+                        key,
+                        f"The role {role} makes {fmean(shares):.0%} of its policy's gradient, so the roles that share "
+                        "that policy hardly learn. Unless they have nothing left to learn, give it a policy of its "
+                        "own under [policies], or use --aggregation sequence_mean if its replies are far longer.",
+                    )
 
     def _watch_the_samples(self, line: Metrics) -> None:
         self._flat_steps = 0 if line["informative_groups"] else self._flat_steps + 1

@@ -11,6 +11,7 @@ from treadle.tasks.messages import Message
 from treadle.tasks.rewards.scores import Failure, Turn
 
 DEMONSTRATED = "demonstrated"  # the end reason of a call that was not sampled
+UNNAMED = "episode"  # what metrics call the role of the episode's own calls
 FILTERED = "filtered"  # why a group is dropped when `keep` leaves nothing of it
 
 
@@ -31,6 +32,10 @@ class Call:
     forced: list[int] = field(default_factory=list)  # the places of tokens that a constraint chose, which carry no loss
     routes: str = ""  # the experts that each token was sent to; see `routing.encode_routes`
     temperature: float = 1.0  # that it was sampled at
+    role: str = ""
+    caller: int | None = None  # the place of the call that set this role to work
+    policy: str = ""  # that played the role, where a run has several
+    is_frozen: bool = False  # that policy
 
     @property
     def chosen(self) -> list[bool]:
@@ -39,8 +44,9 @@ class Call:
 
     @property
     def surprises(self) -> list[float]:
-        """Of the chosen tokens. Their mean is an unbiased estimate of the entropy."""
-        return [-logprob for logprob, chosen in zip(self.logprobs, self.chosen, strict=False) if chosen]
+        """Of the chosen tokens. Their mean is an unbiased estimate of the entropy that training changes."""
+        pairs = () if self.is_frozen else zip(self.logprobs, self.chosen, strict=False)
+        return [-logprob for logprob, chosen in pairs if chosen]
 
     @property
     def token_versions(self) -> list[int]:
@@ -61,6 +67,9 @@ class Trajectory:
     advantage: float | None = None  # set by the learner
     given_advantage: float | None = None  # where there is no group to compare it with
     turns: dict[int, Turn] = field(default_factory=dict)  # by call
+    role_rewards: dict[str, float] = field(default_factory=dict)  # of those that do not get `reward`
+    role_advantages: dict[str, float | None] = field(default_factory=dict)  # with roles, `advantage` stays None
+    conversations: dict[int, list[Message]] = field(default_factory=dict)  # of roles' calls that no later one continues
     task: str = ""  # its name in a mix
     notices: list[str] = field(default_factory=list)  # for the user, who is told each once
     origin: Origin = Origin.SAMPLED
@@ -78,6 +87,13 @@ class Trajectory:
     @property
     def counts(self) -> bool:
         return not self.failure and (self.reward is not None or self.given_advantage is not None)
+
+    @property
+    def roles(self) -> list[str]:
+        return list(dict.fromkeys(call.role for call in self.calls))
+
+    def reward_of(self, role: str) -> float | None:
+        return self.role_rewards.get(role, self.reward)
 
     @property
     def tokens(self) -> int:

@@ -1,6 +1,7 @@
 """Estimates a run's memory from the model's shapes, before any weight is loaded."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -29,6 +30,7 @@ class MemoryPlan:
     activations_per_token: int  # 0 without a learner
     remedy: str
     prepacks: bool  # the sampler may hold a second copy of the weights, which is faster
+    base: int = 0  # the part of `fixed` that policies on the same frozen weights need only once
 
     @classmethod
     def estimate(
@@ -75,9 +77,28 @@ class MemoryPlan:
         if learner and not rank:
             remedy = "Train an adapter with --lora-rank 16, or choose a smaller model."
         activations *= bool(learner and seat.learns)
-        return cls(
-            free, total, max(0, spare), fixed_bytes(seat) + WORKSPACE_BYTES, cache, activations, remedy, prepacks
-        )
+        base = size * count if seat.ranks == 1 and (rank or not learner) else 0
+        fixed = fixed_bytes(seat) + WORKSPACE_BYTES
+        return cls(free, total, max(0, spare), fixed, cache, activations, remedy, prepacks, base)
+
+    @staticmethod
+    def together(plans: Sequence["MemoryPlan"], bases: Sequence[str]) -> list["MemoryPlan"]:
+        """Of one process's policies, with the names of their weights. A base that is shared is not prepacked."""
+        frozen = [name for name, plan in zip(bases, plans, strict=True) if plan.base]
+        shares = [plan.base > 0 and frozen.count(name) > 1 for name, plan in zip(bases, plans, strict=True)]
+        fixed = WORKSPACE_BYTES + sum({name: p.base for name, p in zip(bases, plans, strict=True) if p.base}.values())
+        for plan, is_shared in zip(plans, shares, strict=True):
+            fixed += plan.fixed - WORKSPACE_BYTES - plan.base * (1 + (is_shared and plan.prepacks))
+        return [
+            replace(
+                plan,
+                fixed=fixed,
+                spare=max(0, plan.spare + plan.fixed - fixed),
+                cache_per_token=plan.cache_per_token * len(plans),
+                prepacks=plan.prepacks and not is_shared,
+            )
+            for plan, is_shared in zip(plans, shares, strict=True)
+        ]
 
     @property
     def least(self) -> int:

@@ -64,19 +64,32 @@ class ModelFiles:
         with torch.device("meta"):
             return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Model:
-        """In evaluation mode, where it stays: dropout would make sampler and learner disagree."""
+    def load(self, device: torch.device, dtype: torch.dtype, bases: dict[str, Model] | None = None) -> Model:
+        """In evaluation mode, where it stays: dropout would make sampler and learner disagree.
+
+        With `bases`, its base is frozen, and stands once in memory for all models that are loaded through them.
+        """
+        if bases is None:
+            model = self._load_base(device, dtype)
+        else:
+            if self.base not in bases:
+                bases[self.base] = self._load_base(device, dtype)
+            model = clone(bases[self.base], lambda parameter: parameter)
+        if self.adapter:
+            import peft
+
+            with _explained(self.adapter):
+                model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
+        return model.to(device).eval()
+
+    def _load_base(self, device: torch.device, dtype: torch.dtype) -> Model:
         with _explained(self.base):
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
                 self.base, dtype=dtype, trust_remote_code=False, output_loading_info=True
             )
             if missing := sorted(report["missing_keys"]):
                 raise UserError(f"model: {self.base} lacks {len(missing)} tensors, such as {missing[0]}.")
-            if self.adapter:
-                import peft
-
-                model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
-        return model.to(device).eval()
+        return model.to(device)
 
 
 @contextmanager

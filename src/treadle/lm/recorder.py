@@ -1,12 +1,14 @@
 """Keeps what happens in one episode."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from treadle.errors import BadRequest, ContextFull, LimitReached, ProviderFailed
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.episodes import Call, Trajectory
 from treadle.lm.rendering import Rendered
-from treadle.tasks.chat import Reply
+from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.rewards.scores import Failure, Score
 
 
@@ -21,7 +23,10 @@ class Recorder:
         hinted: bool = False,
         draft: Sequence[int] = (),
         older_share: float = 0.0,
+        group_seed: str | None = None,
     ) -> None:
+        """Only training has a `group_seed`, for what a row's episodes must have in common."""
+        self.group_seed = group_seed
         self.sampling, self._seed, self._max_calls, self._task = sampling, seed, max_calls, task
         self._hinted, self._draft, self.older_share = hinted, draft, older_share
         self._attempts = 0
@@ -30,7 +35,7 @@ class Recorder:
     def restart(self) -> None:
         self._attempts += 1
         self.trajectory, self.done = Trajectory(task=self._task, hinted=self._hinted), False
-        self.earlier: list[Rendered] = []  # what a later prompt may continue
+        self.earlier = defaultdict[str, list[Rendered]](list)  # by policy: what a later prompt may continue
         self._requests = 0
         self._refusal: Failure | None = None
         self.hit_a_limit = False
@@ -53,9 +58,20 @@ class Recorder:
         """For the call that was last admitted."""
         return self._draft if self._requests == 1 else ()
 
-    def record(self, call: Call, reply: Reply) -> Reply:
-        reply.index, self.trajectory.messages, self._refusal = len(self.trajectory.calls), reply.messages, None
-        self.trajectory.calls.append(call)
+    def sampling_for(self, chat: ChatRequest) -> Sampling:
+        """In training, a policy may have a temperature of its own."""
+        if chat.policy and self.group_seed and chat.temperature is not None:
+            return Sampling(chat.temperature)
+        return self.sampling
+
+    def record(self, chat: ChatRequest, call: Call, reply: Reply) -> Reply:
+        episode, self._refusal = self.trajectory, None
+        reply.index, reply.role, episode.messages = len(episode.calls), chat.role, reply.messages
+        if chat.role or episode.conversations:
+            going_on = {place: own for place, own in episode.conversations.items() if own != reply.messages[: len(own)]}
+            episode.conversations = going_on | {reply.index: reply.messages}
+        call = replace(call, role=chat.role, caller=chat.caller, policy=chat.policy, is_frozen=chat.is_frozen)
+        episode.calls.append(call)
         return reply
 
     def hear_refusal(self, error: BadRequest | LimitReached) -> None:
@@ -73,7 +89,8 @@ class Recorder:
         if isinstance(result, Failure):
             episode.failure = self._refusal if self._refusal and result.reason == "error" else result
             return
-        episode.parts, episode.logged, episode.turns = result.parts, result.logged, result.turns
+        episode.parts, episode.logged = result.parts, result.logged
+        episode.turns, episode.role_rewards = result.turns, result.roles
         if self._refusal and self._refusal.reason == "provider":  # also if the agent gave up quietly
             episode.failure = self._refusal
         elif not episode.calls:

@@ -1,4 +1,4 @@
-"""Another provider's model in the engine's place, for evaluation. Its tokens are unknown, so it cannot be trained."""
+"""Another provider's model in the engine's place. Its tokens are unknown, so it cannot be trained."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from treadle.tasks.chat import ChatRequest, Reply, ToolCall
 from treadle.tasks.messages import as_messages, wire_message
 from treadle.tasks.provider import Provider
 
-CALLS_AT_ONCE, POLL_SECONDS, UNKNOWN_TOKEN = 16, 0.01, -1
+CALLS_AT_ONCE, POLL_SECONDS, UNKNOWN_TOKEN = 16, 0.001, -1
 
 
 class RemoteSampler:
@@ -47,7 +47,7 @@ class RemoteSampler:
             "model": self._model,
             "messages": [wire_message(message) for message in messages],
             "max_completion_tokens": min(settings.max_tokens, chat.max_tokens or settings.max_tokens),
-            "temperature": recorder.sampling.temperature,
+            "temperature": recorder.sampling_for(chat).temperature,
             "top_p": recorder.sampling.top_p if recorder.sampling.top_p < 1 else None,
             "stop": [*settings.stop, *chat.stop] or None,
             "tools": chat.tools or None,
@@ -67,11 +67,8 @@ class RemoteSampler:
             except (LookupError, TypeError, AttributeError) as error:
                 then(ProviderFailed(f"the provider's answer is not a chat completion ({error!r})"))
             else:
-                then(
-                    recorder.record(
-                        Call([], [UNKNOWN_TOKEN] * reply.completion_tokens, [], [], reply.end_reason), reply
-                    )
-                )
+                call = Call([], [UNKNOWN_TOKEN] * reply.completion_tokens, [], [], reply.end_reason)
+                then(recorder.record(chat, call, reply))
 
     def stop(self, recorder: Recorder) -> int:
         for future in [future for future, (owner, *_) in self._running.items() if owner is recorder]:

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
+from typing import Any
 
-from treadle.lm.episodes import FILTERED, Origin, Trajectory, scored, trajectories
+from treadle.lm.episodes import FILTERED, UNNAMED, Origin, Trajectory, scored, trajectories
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import STALE, TRAIN, Group, Metrics
 
@@ -30,6 +31,7 @@ def figures(groups: list[Group]) -> Metrics:
         for name, value in episode.logged.items():
             if isinstance(value, float):
                 named[f"log/{name}"].append(value)
+    named |= _by_role(episodes)
     reasons = [episode.failure.reason for group in groups for episode in trajectories(group) if episode.failure]
     failures = Counter(f"excluded/{reason}" for reason in reasons if reason != STALE)
     return {
@@ -44,6 +46,20 @@ def figures(groups: list[Group]) -> Metrics:
         "excluded": failures.total(),
         **failures,
     }
+
+
+def _by_role(episodes: list[Trajectory]) -> dict[str, list[Any]]:
+    named, roles = dict[str, list[Any]](), sorted({role for episode in episodes for role in episode.roles})
+    for role in roles if any(roles) else ():
+        calls = [[call for call in episode.calls if call.role == role] for episode in episodes]
+        values: dict[str, list[Any]] = {
+            "reward": [episode.reward_of(role) for episode, own in zip(episodes, calls, strict=True) if own],
+            "calls": list(map(len, calls)),
+            "tokens": [len(call.tokens) for own in calls for call in own],
+            "truncated": [call.end_reason == "truncated" for own in calls for call in own],
+        }
+        named |= {f"role/{role or UNNAMED}/{key}": own for key, own in values.items()}
+    return named
 
 
 def _of_training(groups: list[Group], everything: list[Trajectory], rollouts: list[Trajectory]) -> Metrics:
@@ -74,7 +90,7 @@ def _record(step: int, group: Group, member: int, episode: Trajectory) -> Episod
         "advantage": episode.advantage,
         "origin": episode.origin,
         "hinted": episode.hinted,
-        "trained": episode.advantage is not None and not (episode.left_out or episode.masked or group.dropped),
+        "trained": bool(episode.role_advantages) and not (episode.left_out or episode.masked or group.dropped),
         "parts": episode.parts,
         "logged": episode.logged,
         "error": episode.failure.detail if episode.failure else None,
@@ -83,6 +99,12 @@ def _record(step: int, group: Group, member: int, episode: Trajectory) -> Episod
         "turns": [{"call": index, **turn._asdict()} for index, turn in episode.turns.items()],
         "task": episode.task or None,
     }
+    if any(episode.roles):
+        detail["roles"] = {
+            role: {"reward": episode.reward_of(role), "advantage": episode.role_advantages.get(role)}
+            for role in episode.roles
+        }
+        detail["conversations"] = [{"call": index, "messages": own} for index, own in episode.conversations.items()]
     cut_short = None if group.dropped == FILTERED else group.dropped
     end_reason = episode.failure.reason if episode.failure else cut_short or episode.calls[-1].end_reason
     reward = None if cut_short else episode.reward

@@ -61,9 +61,9 @@ class Switchboard:
         return self.sampler.stop(recorder)
 
 
-def start_probe(board: Switchboard, recorder: Recorder) -> None:
+def start_probe(board: Switchboard, recorder: Recorder, role: str) -> None:
     """A few tokens, without the user's code."""
-    board.ask(recorder, PROBE_CHAT, lambda _: recorder.finish(Score(0.0)))
+    board.ask(recorder, replace(PROBE_CHAT, role=role), lambda _: recorder.finish(Score(0.0)))
 
 
 class RewardRollout:

@@ -107,13 +107,15 @@ class EngineSampler:
         if constraint and not self.engine.takes_constraints:
             raise BadRequest("tool_choice and response_format are enforced only with --engine builtin")
         seed = recorder.admit()
-        request = Request(prompt.tokens, max_tokens, seed, recorder.sampling, stop, constraint, recorder.draft)
+        request = Request(
+            prompt.tokens, max_tokens, seed, recorder.sampling_for(chat), stop, constraint, recorder.draft
+        )
         wants_older = random.Random(f"{seed}/older").random() < recorder.older_share
         self.held.setdefault(recorder, []).append(_Asked(recorder, chat, prompt, request, then, wants_older))
 
     def _render(self, recorder: Recorder, chat: ChatRequest) -> Rendered:
-        if recorder.earlier:
-            return self.renderer.render(chat, recorder.earlier)
+        if earlier := recorder.earlier[chat.policy]:
+            return self.renderer.render(chat, earlier)
         if not self._opening or self._opening[0] != chat:
             self._opening = chat, self.renderer.render(chat)
         return self._opening[1]
@@ -155,7 +157,7 @@ class EngineSampler:
                 )
                 asked.recorder.trajectory.drafted += done.drafted
                 asked.recorder.trajectory.notices += done.notices
-                asked.then(asked.recorder.record(call, self._reply(asked, done)))
+                asked.then(asked.recorder.record(asked.chat, call, self._reply(asked, done)))
 
     def _reply(self, asked: _Asked, done: Generation) -> Reply:
         chat, context, stop, renderer = asked.chat, asked.prompt.tokens, asked.request.stop, self.renderer
@@ -170,7 +172,7 @@ class EngineSampler:
             for number, (name, arguments) in enumerate(parsed.calls[: 1 if chat.one_call else None])
         ]
         message = assistant_message(parsed.text, calls, parsed.reasoning)
-        asked.recorder.earlier += renderer.continuations(chat, asked.prompt, done.tokens, message)
+        asked.recorder.earlier[chat.policy] += renderer.continuations(chat, asked.prompt, done.tokens, message)
         ending = renderer.reply_text(context, done.tokens, ()) if end_reason == "stop" else ""
         return Reply(
             parsed.text,

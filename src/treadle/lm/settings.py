@@ -11,6 +11,8 @@ from treadle.tasks.settings import Function, PathOrValue
 
 QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")  # what a model can be best at
 
+DEFAULT_POLICY = "default"  # the recipe's own, among several
+
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
 ]
@@ -130,6 +132,36 @@ class CreditSettings(Settings):
     """An episode whose reward is below this loses its replies' positive rewards."""
     duration_cap: float | None = Field(None, ge=1)
     """Weight each turn by how long its action took, over the step's mean, up to this. It favours slow actions."""
+
+
+class TeamSettings(Settings):
+    """Roles and policies"""
+
+    roles: dict[str, str] = {}
+    """The policy that plays each role. Any other role has the policy of its own name, or else the recipe's."""
+    policies: dict[str, dict[str, Any]] = {}
+    """Several policies by name, each with settings that override the recipe's. It may be `frozen`, or elsewhere."""
+
+    def policy_of(self, role: str) -> str:
+        return self.roles.get(role, role if role in self.policies else DEFAULT_POLICY)
+
+
+class PolicySettings(Settings):
+    """What one of several policies has, beside the settings of a model, its prompts and its learner."""
+
+    frozen: bool = False
+    base_url: str | None = Field(None, pattern="^https?://")
+    api_key_variable: VariableName = "OPENAI_API_KEY"
+    past_of: str | None = None  # the policy whose earlier versions it plays
+    past_every: int = Field(5, ge=1)  # of that one's versions
+    past_versions: int = Field(4, ge=1)
+    temperature: float | None = Field(None, ge=0)
+    staleness: int = Field(0, ge=0)  # in its own versions
+    prompts_per_step: int = Field(1, ge=1)  # it waits until so many rows have called it
+
+    @property
+    def is_trained(self) -> bool:
+        return not (self.frozen or self.base_url or self.past_of)
 
 
 class StrategySettings(Settings):

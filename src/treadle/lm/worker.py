@@ -1,5 +1,6 @@
 """The language-model worker: leases in, groups out."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import mode
@@ -52,6 +53,7 @@ class LanguageWorker:
     seed: int
     total_steps: int
     max_calls: int
+    probed_roles: Sequence[str] = ("",)  # one for each policy that is trained
 
     def __post_init__(self) -> None:
         self._board = Switchboard(self.sampler, self.code)
@@ -62,17 +64,18 @@ class LanguageWorker:
         name, row, epoch = lease.work
         split, training = self.splits[TRAIN if name == PROBE else name], name == TRAIN
         example, step = split.examples[row], lease.version + training
-        brief: Brief = lease.note or Brief.of(split.episodes_per_row)
+        size = max(split.episodes_per_row, len(self.probed_roles) * (name == PROBE))
+        brief: Brief = lease.note or Brief.of(size)
         if split.imitates or brief.solution is not None:
             assert split.demonstrate
             self._close(lease, [split.demonstrate(_transcript(example, brief.solution), lease.version)])
             return
         seed = f"{self.seed}/{name}/{epoch if brief.seed_epoch is None else brief.seed_epoch}/{row}"
-        members = {self._recorder(split, brief, member, seed, example.task): member for member in brief.members}
+        members = {self._recorder(split, brief, own, seed, example.task, name): own for own in brief.members}
         self._open[lease], judging = list(members), RewardRequest(example, [], step, self.total_steps)
         if name == PROBE:
-            for recorder in members:
-                start_probe(self._board, recorder)
+            for recorder, role in zip(members, itertools.cycle(self.probed_roles)):
+                start_probe(self._board, recorder, role)
         elif brief.chain:
             for recorder in members:
                 ChainRollout(self._board, recorder, judging, brief)
@@ -83,7 +86,7 @@ class LanguageWorker:
                 own = replace(example, row=Row(example.row | {"hint": member.hint})) if member.hint else example
                 TaskRollout(self._board, recorder, self.code.task_request(own, training, step, self.total_steps))
 
-    def _recorder(self, split: Split, brief: Brief, member: Member, seed: str, task: str) -> Recorder:
+    def _recorder(self, split: Split, brief: Brief, member: Member, seed: str, task: str, name: str) -> Recorder:
         return Recorder(
             Sampling(brief.temperature) if brief.temperature else split.sampling,
             f"{seed}/{member.number}",
@@ -92,6 +95,7 @@ class LanguageWorker:
             hinted=bool(member.hint or member.lead or brief.chain),
             draft=member.draft,
             older_share=brief.older_share,
+            group_seed=seed if name in (TRAIN, PROBE) else None,
         )
 
     def poll(self) -> list[Group]:

@@ -32,6 +32,7 @@ class Reply:
     completion_tokens: int = 0
     stop_string: str | None = None
     index: int = 0  # among the episode's recorded calls
+    role: str = ""  # that asked for it
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class ChatRequest:
     top_p: float | None = None
     id: str = ""
     lead: str = ""  # stands where the reply begins, as part of its context
+    role: str = ""
+    caller: int | None = None  # the index of the reply that set this role to work
+    policy: str = ""  # that plays the role, where a run has several
+    is_frozen: bool = False  # that policy
 
     @property
     def tool_names(self) -> list[str]:

@@ -89,6 +89,7 @@ class ControlJob:
         )
 
         self.groups_per_step = len(sizes)
+        self.staleness = self.recipe.staleness
         self.versions = self.recipe.versions_in_use
         self.total_steps = environments.total_steps(progress.get("step", 0), progress.get("env_steps", 0))
         self.eval_sets: Mapping[str, int] = {"eval": recipe.eval_episodes} if recipe.eval_episodes else {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.errors import BadRequest, ContextFull, LimitReached, UserError
 from treadle.launch.conflicts import scale_warnings
-from treadle.launch.language.inputs import checked_inputs, imitates
+from treadle.launch.language.inputs import Examples, checked_inputs, imitates
 from treadle.launch.recipe import LanguageRecipe
 from treadle.launch.recipe_file import StrPath, load_recipes
 from treadle.runtime.groups import TRAIN
@@ -29,7 +29,7 @@ def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
     """Read the data and try each task's reward. If a model is named, also render a prompt and estimate the memory."""
     warnings, rewards = list(scale_warnings(resolved, resolved.prompts_per_step)), dict[str, Any]()
     with checked_inputs(resolved) as (examples, code):
-        if resolved.model:  # only then is torch imported
+        if has_model := bool(resolved.model or resolved.policies):  # only then is torch imported
             from treadle.launch.language.methods import checked_methods
 
             checked_methods(resolved, examples, code)
@@ -49,26 +49,43 @@ def check_language(resolved: LanguageRecipe) -> dict[str, Any]:
         "rewards": rewards,
         "warnings": warnings,
     }
-    if resolved.model:
-        from treadle.launch.language.methods import describe_method
-        from treadle.launch.language.wiring import Policy  # slow
-        from treadle.lm.engine.server.process import find_program
-        from treadle.lm.samplers import TEXT_FORMAT_NOTICE
-
-        policy = Policy(resolved, examples, warnings.append)
-        try:
-            if chat := policy.chat_of(TRAIN, first) if first.prompt else trial.first_chat:
-                report["prompt"] = policy.renderer.render(chat).text
-                warnings += [TEXT_FORMAT_NOTICE] if chat.tools and not policy.renderer.tool_format.is_native else []
-        except (BadRequest, ContextFull) as error:
-            raise UserError(f"{first.place}: the prompt {error}.") from None
-        if lengths := policy.prompt_lengths.get(TRAIN):
-            report["prompt_tokens"] = {"median": median(lengths), "max": max(lengths)}
-        if policy.launch:
-            report["server"] = {"program": find_program(policy.engine), "memory_share": policy.launch.memory_share}
-        report["method"], report["hardware"] = describe_method(resolved), str(policy.hardware)
-        report["memory"] = {"least_bytes": policy.memory.least, "free_bytes": policy.memory.free}
+    if has_model:
+        report |= _model_report(resolved, examples, trial, warnings)
     return report
+
+
+def _model_report(recipe: LanguageRecipe, examples: Examples, trial: "_Trial", warnings: list[str]) -> dict[str, Any]:
+    from treadle.launch.language.methods import describe_method
+    from treadle.launch.language.team import Team, policy_or_team  # slow
+    from treadle.lm.engine.server.process import find_program
+    from treadle.lm.samplers import TEXT_FORMAT_NOTICE
+
+    policy, first, chat = policy_or_team(recipe, examples, warnings.append), examples[TRAIN][0], trial.first_chat
+    report: dict[str, Any] = {"method": describe_method(recipe)}
+    if isinstance(team := policy, Team):
+        roles = {role: recipe.policy_of(role) for role in trial.roles}
+        report |= {"team": list(map(team.describe_member, team.members)), "roles": roles}
+        for role in (role for role, name in roles.items() if name not in team.members):
+            raise UserError(f"No policy plays the role '{role}'. Name one under [roles], or set model.")
+        for name in team.certain if roles else ():
+            if name not in roles.values() and team.settings[name].is_trained:
+                warnings.append(f"No role had the policy {name} in this trial. The roles were: {', '.join(roles)}.")
+        asked = recipe.policy_of(chat.role) if chat else ""
+        policy = team.policies.get(asked) or next(iter(team.policies.values()))
+        chat = chat if asked in team.policies else None
+    assert not isinstance(policy, Team)
+    try:
+        if chat := policy.chat_of(TRAIN, first) if first.prompt else chat:
+            report["prompt"] = policy.renderer.render(chat).text
+            warnings += [TEXT_FORMAT_NOTICE] if chat.tools and not policy.renderer.tool_format.is_native else []
+    except (BadRequest, ContextFull) as error:
+        raise UserError(f"{first.place}: the prompt {error}.") from None
+    if lengths := policy.prompt_lengths.get(TRAIN):
+        report["prompt_tokens"] = {"median": median(lengths), "max": max(lengths)}
+    if policy.launch:
+        report["server"] = {"program": find_program(policy.engine), "memory_share": policy.launch.memory_share}
+    memory = {"least_bytes": policy.memory.least, "free_bytes": policy.memory.free}
+    return report | {"hardware": str(policy.hardware), "memory": memory}
 
 
 class _Trial:
@@ -77,6 +94,7 @@ class _Trial:
     def __init__(self, code: UserCode, max_calls: int) -> None:
         self._code, self._max_calls, self._jobs = code, max_calls, itertools.count()
         self.first_chat: ChatRequest | None = None
+        self.roles: dict[str, None] = {}
 
     def score(self, example: Example, text: str) -> Score | Failure:
         scorer, signatures = self._code.scorers[example.task], self._code.pool.signatures
@@ -99,6 +117,7 @@ class _Trial:
                     return event.results if isinstance(event.results, Failure) else event.results[0]
                 if isinstance(event, Chat):
                     calls, self.first_chat = calls + 1, self.first_chat or event.request
+                    self.roles[event.request.role] = None
                     reply = (
                         _reply(event.request.prompt, text) if calls <= self._max_calls else LimitReached("max_calls")
                     )

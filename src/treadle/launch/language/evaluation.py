@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.algorithms.statistics import interval, pass_at
 from treadle.errors import RunFailed, UserError
-from treadle.launch.language.inputs import EVAL, Examples, checked_inputs, model_name
+from treadle.launch.language.inputs import EVAL, Examples, checked_inputs
+from treadle.launch.language.members import as_trained, local_models
 from treadle.launch.recipe import EvalRecipe, overlay, validate
 from treadle.launch.recipe_file import StrPath, read_recipe, refuse_placeholders
 from treadle.launch.terminal import Terminal
@@ -29,7 +30,7 @@ ROWS_PER_VERDICT = 8  # stands in for a step's rows when failures are judged
 
 def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
     stored, settings = _settings_of_run(model, settings)
-    values = overlay(stored, settings) | {"model": model}
+    values = overlay(stored, settings) | ({} if stored.get("policies") else {"model": model})
     refuse_placeholders(values)
     recipe = validate(EvalRecipe, values)
     _check_model(recipe, is_run=bool(stored))
@@ -59,7 +60,7 @@ def _check_model(recipe: EvalRecipe, *, is_run: bool) -> None:
     if not recipe.base_url:
         if recipe.remote_model:
             raise UserError("remote_model applies only with base_url. Remove it, or pass --base-url.")
-        model_name(recipe.model)
+        local_models(recipe)
     elif not recipe.base_url.startswith(("http://", "https://")):
         raise UserError(f"base_url must start with http:// or https://, and is {recipe.base_url}.")
     elif is_run and not recipe.remote_model:
@@ -76,13 +77,13 @@ def _local(
     recipe: EvalRecipe, examples: Examples, terminal: Terminal, stack: ExitStack
 ) -> tuple["Sampler", str, list[str]]:
     """And its name, and the kinds of warning that were given already."""
-    from treadle.launch.language.wiring import LoadedModel, Policy, describe
+    from treadle.launch.language.team import policy_or_team
     from treadle.runtime.weights import Weights
 
-    policy = Policy(recipe, examples, terminal.warn)
-    loaded, weights = LoadedModel(policy, recipe.seed, terminal.warn, stack), Weights(policy.hardware.dtype)
-    weights.publish(0, {})
-    return loaded.sampler(weights), describe(policy, loaded.facts), policy.warned_of
+    policy = policy_or_team(recipe, examples, terminal.warn)
+    loaded = policy.load(recipe.seed, terminal.warn, stack)
+    (weights := Weights(loaded.facts.hardware.dtype)).publish(0, {})
+    return loaded.sampler(weights), policy.describe(loaded.facts), policy.warned_of
 
 
 def _remote(recipe: EvalRecipe, stack: ExitStack) -> tuple["Sampler", str, list[str]]:
@@ -102,6 +103,8 @@ def _settings_of_run(model: StrPath, given: Mapping[str, Any]) -> tuple[dict[str
     if not isinstance(model, str | os.PathLike) or not (folder := RunFolder(user_path(model))).is_run():
         return {}, given
     stored = read_recipe(folder.recipe)
+    if stored.get("policies"):
+        stored["policies"] = as_trained(stored, folder)
     if tasks := stored.get("tasks"):
         if given.get("task") in tasks:
             stored, given = overlay(stored, tasks[given["task"]]), {key: given[key] for key in given.keys() - {"task"}}

@@ -123,8 +123,8 @@ def _refuse_idle_settings(recipe: LanguageRecipe | EvalRecipe, tasks: Mapping[st
             raise UserError(f"{key} does not apply to a run with {'a task' if task.task else 'no task'}. Remove it.")
 
 
-def model_name(name: str | None, key: str = "model") -> str:
-    """What transformers is asked for: a Hub id, or a folder's absolute path."""
+def model_name(name: str | None, key: str = "model", *, several: bool = False) -> str:
+    """What transformers is asked for: a Hub id, or a folder's absolute path. It may hold `several` policies."""
     if not name:
         raise UserError("No model is set. Pass --model with a Hub id or a folder.")
     path = user_path(name)
@@ -132,6 +132,13 @@ def model_name(name: str | None, key: str = "model") -> str:
         if not run.model.exists():
             raise UserError(f"The run {name} has not written its model yet. If it was killed: treadle resume {name}")
         path = run.model
+    holds_several = (path / "metrics.json").exists() and not any(path.glob("*config.json"))
+    if (
+        holds_several
+        and not several
+        and (models := sorted(str(c.parent) for c in path.glob("*/tokenizer_config.json")))
+    ):
+        raise UserError(f"{key}: {name} has a model for each policy. Name one: {', '.join(models)}.")
     if path.is_dir():
         return str(path.resolve())
     if path.exists() or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:

@@ -4,19 +4,25 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.launch.job import LoadOnNode, Warn
 from treadle.launch.language.inputs import Examples, imitates, model_name, tasks_of, user_code
+from treadle.launch.language.members import local_models, members_of, with_models
 from treadle.launch.language.methods import checked_methods, describe_method
 from treadle.launch.language.storing import store_with_rows
-from treadle.launch.language.wiring import Facts, LoadedModel, Policy, describe, diagnoses_for, training_splits
+from treadle.launch.language.team import LoadedTeam, policy_or_team
+from treadle.launch.language.wiring import Facts, LoadedModel, Policy, training_splits
 from treadle.launch.recipe import LanguageRecipe
 from treadle.launch.text import count
 from treadle.lm import reporting
+from treadle.lm.diagnoses import Diagnoses
 from treadle.lm.episodes import codec
 from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.learner.team import TeamLearner
+from treadle.lm.models import ModelFiles
 from treadle.lm.strategies.planner import Planner
 from treadle.lm.strategies.steward import Steward
 from treadle.runtime.folder import RunFolder
@@ -36,7 +42,11 @@ if TYPE_CHECKING:  # Ray is optional
 
 class _Loaded:
     def __init__(
-        self, recipe: LanguageRecipe, model: LoadedModel, total_steps: int, inputs: tuple[Examples, UserCode] | None
+        self,
+        recipe: LanguageRecipe,
+        model: LoadedModel | LoadedTeam,
+        total_steps: int,
+        inputs: tuple[Examples, UserCode] | None,
     ) -> None:
         """Only a worker needs `inputs`."""
         self._recipe, self._model, self._total_steps, self._inputs = recipe, model, total_steps, inputs
@@ -46,15 +56,24 @@ class _Loaded:
         assert self._inputs
         examples, code = self._inputs
         return self._model.worker(
-            weights, training_splits(self._recipe, examples, self._model.policy.renderer), code, self._total_steps
+            weights, training_splits(self._recipe, examples, self._model.renderer), code, self._total_steps
         )
 
-    def learner(self) -> LanguageLearner:
+    def learner(self) -> LanguageLearner | TeamLearner:
         return self._model.learner(self._total_steps)
 
 
 class LanguageJob:
-    fixed: Collection[str] = ("model", "seed", "lora_rank", "lora", "critic_attention")
+    fixed: Collection[str] = (
+        "model",
+        "seed",
+        "lora_rank",
+        "lora",
+        "critic_attention",
+        "frozen",
+        "past_of",
+        "past_versions",
+    )
     sticky, wants_threads = False, True
 
     def __init__(self, recipe: LanguageRecipe, examples: Examples, code: UserCode) -> None:
@@ -63,6 +82,7 @@ class LanguageJob:
         self.probes = not imitates(recipe)
         self._strategies, self._course = checked_methods(recipe, examples, code)
         self.versions = recipe.versions_in_use + sum(strategy.older_versions for strategy in self._strategies)
+        self.staleness = max([recipe.staleness, *(own.settings.staleness for own in members_of(recipe).values())])
         self.eval_sets: Mapping[str, int] = {
             name: len(held_out) for name, held_out in examples.items() if name != TRAIN
         }
@@ -70,21 +90,22 @@ class LanguageJob:
     def take_seat(self, seat: Seat, warn: Warn) -> None:
         on_a_head = self.recipe.joins and not seat.samples  # which may have no GPU
         recipe = self.recipe.model_copy(update={"device": "cpu"}) if on_a_head else self.recipe
-        self._policy, self._warn = Policy(recipe, self._examples, warn, seat), warn
+        self._policy, self._warn = policy_or_team(recipe, self._examples, warn, seat), warn
 
     def load(self, warn: Warn, stack: ExitStack) -> _Loaded:
-        model = LoadedModel(self._policy, self.recipe.seed, warn, stack)
+        model = self._policy.load(self.recipe.seed, warn, stack)
         return _Loaded(self.recipe, model, self.total_steps, (self._examples, self._code))
 
     def for_nodes(self, placement: "Placement") -> LoadOnNode:
         from treadle.launch.portable import Portable
 
-        model, base = model_name(self.recipe.model), self._policy.files.base
+        bases = {name: ModelFiles.find(name).base for name in local_models(self.recipe)}
         tasks = {name: own | {"data": None, "eval_data": None} for name, own in self.recipe.tasks.items()}
-        elsewhere = {"model": model, "teacher": self.recipe.teacher and model_name(self.recipe.teacher, "teacher")}
-        recipe = self.recipe.model_copy(update=elsewhere | {"data": None, "eval_data": None, "tasks": tasks})
-        portable = Portable.pack(recipe, self._examples, [model, base])
-        return _OnNode(portable, placement.reward, base, self.total_steps, bool(self._code.scorers)).load
+        recipe = with_models(self.recipe, model_name).model_copy(
+            update={"data": None, "eval_data": None, "tasks": tasks}
+        )
+        portable = Portable.pack(recipe, self._examples, [*bases, *bases.values()])
+        return _OnNode(portable, placement.reward, bases, self.total_steps, bool(self._code.scorers)).load
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
         if not self._strategies:
@@ -101,19 +122,26 @@ class LanguageJob:
 
     def reporter(self, facts: Facts, warn: Warn) -> Reporter:
         filters = [strategy.name for strategy in self._strategies if strategy.key == "keep"]
-        heard = diagnoses_for(
-            self._policy, facts, self._examples, self._code, warn, self.groups_per_step, self.total_steps, filters
+        heard = Diagnoses(
+            warn,
+            self._examples,
+            dtype=facts.hardware.dtype,
+            rows_per_step=self.groups_per_step,
+            total_steps=self.total_steps,
+            is_task=self._code.is_task,
+            already_said=self._policy.warned_of,
+            filters=filters,
         )
         return Reporter(
             reporting.figures, reporting.records, codec(), heard.hear_step, heard.hear_group, heard.hear_end
         )
 
     def describe(self, facts: Facts) -> str:
-        return f"{describe(self._policy, facts)}; {describe_method(self.recipe)}; {count(self._rows, 'row')}"
+        return f"{self._policy.describe(facts)}; {describe_method(self.recipe)}; {count(self._rows, 'row')}"
 
     def store(self, folder: RunFolder, facts: Facts, warn: Warn) -> dict[str, Any]:
-        assert self._policy.learning
-        recipe = self.recipe.model_copy(update={"lr": self._policy.learning.lr})
+        learning = self._policy.learning if isinstance(self._policy, Policy) else None
+        recipe = self.recipe.model_copy(update={"lr": learning.lr} if learning else {})
         stored = {"hardware": str(facts.hardware), "tree_attention": facts.tree}
         return store_with_rows(folder, recipe, self._examples, stored, warn)
 
@@ -122,19 +150,20 @@ class LanguageJob:
 class _OnNode:
     portable: "Portable"
     reward_role: "Role | None"
-    base_model: str
+    bases: dict[str, str]  # by model
     total_steps: int
     has_code: bool
 
     def load(self, folder: Path, seat: Seat, device: str, warn: Warn, stack: ExitStack) -> _Loaded:
-        recipe, base, inputs = self.portable.open(folder), self.base_model, None
+        recipe, bases, inputs = self.portable.open(folder), self.bases, None
         if seat.samples:
-            model, base = (self.portable.model_on_node(name, folder) for name in (recipe.model, base))
-            recipe = recipe.model_copy(update={"model": model, "teacher": None})
+            moved = partial(self.portable.model_on_node, node_folder=folder)
+            bases = {moved(model): moved(base) for model, base in bases.items()}
+            recipe = with_models(recipe, lambda name, key: moved(name) if key == "model" else None)
             code = user_code(recipe, self._start_pool(recipe), needed=self.has_code)  # first: it may find no room
             inputs = self.portable.cargo(), code
-        policy = Policy(recipe.model_copy(update={"device": device}), {}, warn, seat, base)
-        return _Loaded(recipe, LoadedModel(policy, recipe.seed, warn, stack), self.total_steps, inputs)
+        policy = policy_or_team(recipe.model_copy(update={"device": device}), {}, warn, seat, bases)
+        return _Loaded(recipe, policy.load(recipe.seed, warn, stack), self.total_steps, inputs)
 
     def _start_pool(self, recipe: LanguageRecipe) -> Callable[..., Pool]:
         from treadle.cluster.rewards import RemotePool

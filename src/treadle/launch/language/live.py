@@ -15,7 +15,7 @@ from treadle.launch.conflicts import check_run_settings
 from treadle.launch.job import Warn
 from treadle.launch.language.inputs import Examples, checked_inputs, row_sets
 from treadle.launch.language.job import LanguageJob
-from treadle.launch.language.wiring import LoadedModel
+from treadle.launch.language.wiring import LoadedModel, Policy
 from treadle.launch.recipe import LanguageRecipe, ServeSettings, validate
 from treadle.launch.run_folder import choose_folder
 from treadle.launch.terminal import ENDLESS, Terminal
@@ -37,7 +37,7 @@ from treadle.tasks.scoring import UserCode
 
 DEFAULTS = {"steps": ENDLESS, "prompts_per_step": 16, "staleness": 8, "checkpoint_every": 1, "group_timeout": 1e9}
 IDLE = {"data", "epochs", "tasks", "stages", "group_size", "algorithm", "credit", "keep_best", "deterministic"}
-IDLE |= {"advantage", *StrategySettings.model_fields}
+IDLE |= {"advantage", "roles", "policies", *StrategySettings.model_fields}
 HELD_OUT_SECONDS = 3600
 ON_RAY = {"workers", "max_workers", "learners", "ray", "cluster"}
 
@@ -83,7 +83,8 @@ class _LiveJob(LanguageJob):
         self.splits = {name: Split.for_evaluation(rows, recipe.eval) for name, rows in examples.items()}
 
     def load(self, warn: Warn, stack: ExitStack) -> Any:
-        return _Live(self, LoadedModel(self._policy, self.recipe.seed, warn, stack), self._code, warn, stack)
+        assert isinstance(self._policy, Policy)
+        return _Live(self, self._policy.load(self.recipe.seed, warn, stack), self._code, warn, stack)
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
         return ReplySource(), worker

@@ -5,6 +5,7 @@ import torch
 
 from treadle.errors import RunFailed, UserError, did_you_mean
 from treadle.launch.language.inputs import Examples, imitates
+from treadle.launch.language.members import members_of
 from treadle.launch.recipe import LanguageRecipe
 from treadle.lm.episodes import Call, Trajectory
 from treadle.lm.learner.credit import Credit
@@ -34,6 +35,12 @@ WITHIN_A_GROUP = (
 
 
 def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> tuple[list[Strategy], Course]:
+    for name, member in members_of(recipe).items():
+        try:
+            if isinstance(member.recipe, LanguageRecipe):
+                checked_methods(member.recipe, examples, code)
+        except UserError as error:
+            raise UserError(f"policies.{name}: {error}") from None
     credit, objective = Credit(recipe, recipe.max_tokens), Objective(recipe)
     strategies = choose_strategies(recipe.part(StrategySettings), recipe.method_options)
     parts = (credit.advantage, credit.aggregation, objective.loss, objective.correction, objective.kl)

@@ -13,7 +13,6 @@ from treadle.launch.language.inputs import Examples, imitates, model_name
 from treadle.launch.language.servers import beside, plan_launch
 from treadle.launch.recipe import EvalRecipe, LanguageRecipe, ServeRecipe
 from treadle.lm.demonstrations import before_reply, demonstrate
-from treadle.lm.diagnoses import Diagnoses
 from treadle.lm.engine.endings import Endings
 from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Engine, Sampling
@@ -22,7 +21,7 @@ from treadle.lm.engine.server.engine import ServerEngine
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.memory import MemoryPlan
-from treadle.lm.models import ModelFiles, round_tables, trainable, with_new_adapter
+from treadle.lm.models import Model, ModelFiles, round_tables, trainable, with_new_adapter
 from treadle.lm.pacing import CONTINUOUS, LOCKSTEP
 from treadle.lm.parity import check_parity
 from treadle.lm.rendering import Renderer
@@ -57,9 +56,10 @@ class Policy:
         examples: Examples,
         warn: Callable[[str], None],
         seat: Seat = ALONE,
-        moved_base: str | None = None,
+        moved_bases: Mapping[str, str] = {},
     ) -> None:
-        self.files, self.seat = ModelFiles.find(model_name(recipe.model), moved_base), seat
+        name, self.seat = model_name(recipe.model), seat
+        self.files = ModelFiles.find(name, moved_bases.get(name))
         self.hardware, self.engine = Hardware.choose(recipe.part(ModelSettings)), recipe.part(EngineSettings)
         self.prompts = recipe.part(PromptSettings)
         self.renderer = Renderer(self.files, self.prompts)
@@ -74,6 +74,14 @@ class Policy:
         self.memory = MemoryPlan.estimate(self.files, self.hardware, self.learning, seat, taken, self.teacher)
         if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
             warn(shortage)
+
+    def load(self, seed: int, warn: Callable[[str], None], stack: ExitStack) -> "LoadedModel":
+        return LoadedModel(self, seed, warn, stack)
+
+    def describe(self, facts: "Facts") -> str:
+        trained = f", {facts.trained:,} trained parameters" if facts.trained else ""
+        engine = f", sampled by {self.engine.engine}" if self.engine.has_server else ""
+        return f"{self.files.adapter or self.files.base} on {facts.hardware}{trained}{engine}"
 
     @property
     def warned_of(self) -> list[str]:
@@ -150,14 +158,24 @@ class Facts(NamedTuple):
 class LoadedModel:
     """A policy in memory."""
 
-    def __init__(self, policy: Policy, seed: int, warn: Callable[[str], None], stack: ExitStack) -> None:
-        self.policy, self._seed, self._stack = policy, seed, stack
+    def __init__(
+        self,
+        policy: Policy,
+        seed: int,
+        warn: Callable[[str], None],
+        stack: ExitStack,
+        bases: dict[str, Model] | None = None,
+    ) -> None:
+        """Its frozen weights are shared with the others that are given the same `bases`."""
+        self.policy, self.renderer, self._seed, self._stack = policy, policy.renderer, seed, stack
         files, hardware, learning, seat = policy.files, policy.hardware, policy.learning, policy.seat
         if hardware.device.type == "cpu":
             tune_allocator(min(policy.memory.free, 3 * policy.memory.least))
-        trains_all = seat.learns and learning is not None and not (learning.lora_rank or files.adapter)
+        changes_all = learning is not None and not (learning.lora_rank or files.adapter)
         device = torch.device("cpu") if seat.ranks > 1 else hardware.device  # only a rank's shard goes to its GPU
-        self.model = files.load(device, torch.float32 if trains_all else hardware.dtype)
+        self.model = files.load(
+            device, torch.float32 if changes_all and seat.learns else hardware.dtype, None if changes_all else bases
+        )
         if learning is None:
             self.model.requires_grad_(False)
         elif learning.lora_rank:
@@ -201,7 +219,7 @@ class LoadedModel:
             experts=self.parity.experts if self._replays else None,
         )
 
-    def learner(self, total_steps: int) -> LanguageLearner:
+    def learner(self, total_steps: int, name: str = "") -> LanguageLearner:
         policy = self.policy
         assert policy.learning
         return LanguageLearner(
@@ -214,40 +232,13 @@ class LoadedModel:
             max_tokens=policy.prompts.max_tokens,
             pack_tokens=policy.learning.pack_tokens or policy.memory.pack_tokens(policy.hardware),
             activation_tokens=policy.memory.activation_tokens,
+            policy=name,
             teacher=policy.teacher
             and policy.teacher.load(self.model.device, policy.hardware.dtype).requires_grad_(False),
         )
 
 
-def training_splits(recipe: LanguageRecipe, examples: Examples, renderer: Renderer) -> dict[str, Split]:
+def training_splits(recipe: LanguageRecipe, examples: Examples, renderer: Renderer | None) -> dict[str, Split]:
     splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
-    sampling, transcribe = Sampling(recipe.temperature), partial(demonstrate, renderer)
+    sampling, transcribe = Sampling(recipe.temperature), partial(demonstrate, renderer) if renderer else None
     return splits | {TRAIN: Split(examples[TRAIN], recipe.group_size, sampling, transcribe, imitates(recipe))}
-
-
-def diagnoses_for(
-    policy: Policy,
-    facts: Facts,
-    examples: Examples,
-    code: UserCode,
-    warn: Callable[[str], None],
-    rows: int,
-    steps: int,
-    filters: Sequence[str] = (),
-) -> Diagnoses:
-    return Diagnoses(
-        warn,
-        examples,
-        dtype=facts.hardware.dtype,
-        rows_per_step=rows,
-        total_steps=steps,
-        is_task=code.is_task,
-        already_said=policy.warned_of,
-        filters=filters,
-    )
-
-
-def describe(policy: Policy, facts: Facts) -> str:
-    trained = f", {facts.trained:,} trained parameters" if facts.trained else ""
-    engine = f", sampled by {policy.engine.engine}" if policy.engine.has_server else ""
-    return f"{policy.files.adapter or policy.files.base} on {facts.hardware}{trained}{engine}"

@@ -22,6 +22,7 @@ from treadle.lm.learner.packing import Pack
 from treadle.lm.learner.passes import ByToken, Passes
 from treadle.lm.learner.precision import WorkingCopy
 from treadle.lm.learner.ranks import ShardingRanks
+from treadle.lm.learner.roles import by_role
 from treadle.lm.learner.scorer import Scorer
 from treadle.lm.learner.tally import Tally
 from treadle.lm.parity import Parity, check_parity
@@ -45,7 +46,10 @@ class LanguageLearner:
         pack_tokens: int,
         activation_tokens: int,
         teacher: models.Model | None = None,
+        policy: str = "",
     ) -> None:
+        """It learns from the calls of its own `policy`, which has a name only in a run with several."""
+        self._policy = policy
         self._tokenizer, self._settings, ranks = tokenizer, settings, ShardingRanks(hardware)
         self._credit, self._objective = Credit(settings, max_tokens), Objective(settings)
         self._passes = Passes(ranks, pack_tokens, activation_tokens)
@@ -79,6 +83,7 @@ class LanguageLearner:
 
     def accumulate(self, groups: list[Group], step: int) -> None:
         """Most advantages need one group only, and the denominator is applied last, so a batch can come in parts."""
+        groups = [part for group in groups for part in by_role(group, self._policy)]
         probes = [group for group in groups if group.lease.work.split == PROBE]
         self._tally.compare(self._score(_calls(probes)), step - 1)
         self._waiting += [group for group in groups if group.lease.work.split != PROBE]
@@ -127,6 +132,9 @@ class LanguageLearner:
             calls = [call for episode in kept(group) for call in episode.calls if call in advantages]
             teaches = any(self._settings.advantage == "none" or advantages[call].any() for call in calls)
             self._tally.add("informative_groups", [teaches])
+            for episode in kept(group):
+                self._tally.count_in(role := episode.calls[0].role)
+                episode.role_advantages[role] = episode.advantage
         self._unscored = next(iter(_calls(groups)), self._unscored)
         return advantages
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from treadle.lm.episodes import Call
+from treadle.lm.episodes import UNNAMED, Call
 from treadle.lm.learner.objective import Lesson, Observed
 from treadle.lm.learner.passes import ByToken
 from treadle.runtime.groups import Metrics
@@ -15,13 +15,20 @@ class Tally:
     def __init__(self) -> None:
         self._sums: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
+        self._pulls: dict[str, float] = {}  # by role: the size of the loss's gradient at its tokens' logits
+
+    def count_in(self, role: str) -> None:
+        self._pulls.setdefault(role, 0.0)
 
     def add(self, key: str, values: np.ndarray | list[bool]) -> None:
         self._sums.update({key: float(np.sum(values, dtype=np.float64))})
         self._counts[key] += len(values)
 
     def means(self) -> Metrics:
-        return {key: self._sums[key] / count for key, count in self._counts.items() if count}
+        figures = {key: self._sums[key] / count for key, count in self._counts.items() if count}
+        if len(self._pulls) > 1 and (total := sum(self._pulls.values())):
+            figures |= {f"role/{role or UNNAMED}/gradient_share": own / total for role, own in self._pulls.items()}
+        return figures
 
     def compare(self, scores: ByToken, version: int) -> None:
         """Sampled calls' log-probabilities, with the learner's at that version."""
@@ -36,6 +43,8 @@ class Tally:
             if lessons[call].is_supervised:
                 self.add("supervised_loss", -seen.logprob)
                 continue
+            pulls = abs(lessons[call].weight * lessons[call].advantages[call.chosen] * np.expm1(seen.logprob))
+            self._pulls[call.role] += float(pulls.sum())
             self.add("capped_tokens", seen.is_capped)
             self.add("clipped_tokens", seen.is_clipped)
             self.add("kl", seen.kl if has_kl else [])

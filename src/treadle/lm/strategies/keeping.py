@@ -40,7 +40,7 @@ class DropFlat(Strategy):
 
 def _finer(episode: Trajectory) -> object:
     """Its other rewards."""
-    return [turn.reward for turn in episode.turns.values() if turn.reward is not None]
+    return episode.role_rewards, [turn.reward for turn in episode.turns.values() if turn.reward is not None]
 
 
 @dataclass

@@ -48,7 +48,7 @@ class Replay(Strategy):
         groups, self.memory["is_due"] = self.memory.setdefault("groups", {}), True
         for assignment, episodes in outcomes:
             kept = [episode for episode in episodes if not episode.left_out]
-            if len(kept) == len(episodes) == 1 or len({episode.advantage for episode in kept}) > 1:
+            if len(kept) == len(episodes) == 1 or len({(e.advantage, *e.role_advantages.values()) for e in kept}) > 1:
                 group = [self.course.history.step, list(map(stored, kept))]
                 remember(groups, assignment.row, group, self.steps * self.course.rows_per_step)
 

@@ -31,7 +31,7 @@ class Delta(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """Pieces laid end to end. The same pieces make a chunk in each of a publisher's versions."""
+    """Pieces laid end to end. The same pieces make a chunk in each version that has the same tensors."""
 
     pieces: tuple[Piece, ...]
     origin: int  # the rank that serves its blobs

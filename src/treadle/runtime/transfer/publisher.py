@@ -24,12 +24,14 @@ class Publisher:
 
     def publish(self, step: int, tensors: Mapping[str, torch.Tensor]) -> Manifest:
         shards, update_bytes = {name: local_shard(tensor) for name, tensor in tensors.items()}, 0
-        for pieces in _layout(shards, CHUNK_BYTES // self._dtype.itemsize):
+        layout = list(_layout(shards, CHUNK_BYTES // self._dtype.itemsize))
+        for pieces in layout:
             runs = [shards[n].values[start - shards[n].start : stop - shards[n].start] for n, start, stop in pieces]
             bits = bits_of(torch.cat([run.to(self._dtype) for run in runs]).cpu())
             chunk, size = self._next_chunk(pieces, bits)
             self._last[pieces] = chunk, bits
             update_bytes += size
+        self._last = {pieces: self._last[pieces] for pieces in layout}  # which changes when tensors are added
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         chunks = tuple(chunk for chunk, _ in self._last.values())
         self._manifests.append(Manifest(step, self._dtype, shapes, chunks, update_bytes))

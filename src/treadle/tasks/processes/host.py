@@ -34,7 +34,7 @@ from treadle.tasks.processes.protocol import (
     TaskRequest,
 )
 from treadle.tasks.rewards.calling import RewardRequest, Signature, call_reward
-from treadle.tasks.rewards.scores import Failure, Score, combine, plain, to_score, with_turns
+from treadle.tasks.rewards.scores import Failure, Score, combine, plain, to_score, with_credit
 from treadle.tasks.tools import threads
 
 MOST_THREADS = 1024  # for tasks that hand a blocking client to asyncio.to_thread
@@ -178,7 +178,7 @@ class Host:
             )
         if isinstance(score, Score):
             score = replace(score, logged=score.logged | plain(episode.logged))
-        return with_turns(score, turns)
+        return with_credit(score, turns, episode.role_rewards)
 
     async def _judge(self, request: TaskRequest, left: Left, episode: Episode) -> Score | Failure:
         assert request.judging

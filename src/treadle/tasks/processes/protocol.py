@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Protocol
 from treadle.errors import BadRequest, LimitReached
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.rows import Row
-from treadle.tasks.episode import Address, Ask
 from treadle.tasks.rewards.calling import RewardRequest, Signature
 from treadle.tasks.rewards.scores import Failure, Score
+from treadle.tasks.role import Address, Ask
 from treadle.tasks.settings import Function
 
 Listen = Callable[[Ask], AbstractContextManager[Address]]  # gives an episode a place at this process's gateway

@@ -27,6 +27,7 @@ class Score:
     parts: dict[str, float] = field(default_factory=dict)  # logged as reward/NAME
     logged: dict[str, Any] = field(default_factory=dict)  # diagnostics; the numbers among them as log/NAME
     turns: dict[int, Turn] = field(default_factory=dict)  # by call
+    roles: dict[str, float] = field(default_factory=dict)  # the rewards of those that have their own
 
 
 def number(value: Any) -> float | None:
@@ -60,13 +61,16 @@ def to_score(returned: Any, logged: Mapping[str, Any]) -> Score | Failure:
     return Score(sum(terms) if terms else None, parts, notes | plain(logged))
 
 
-def with_turns(score: Score | Failure, turns: Mapping[int, Turn]) -> Score | Failure:
+def with_credit(score: Score | Failure, turns: Mapping[int, Turn], roles: Mapping[str, Any]) -> Score | Failure:
+    """With the rewards that the task gave to single replies and to roles."""
     if isinstance(score, Failure):
         return score
-    for reward in (turn.reward for turn in turns.values() if turn.reward is not None):
-        if (value := number(reward)) is None or not math.isfinite(value):
-            return Failure("not_a_number" if value is None else "not_finite", f"a reply's reward is {reward!r:.200}")
-    return replace(score, turns={index: Turn(number(turn.reward), turn.seconds) for index, turn in turns.items()})
+    given = [*(("a reply", turn.reward) for turn in turns.values()), *((f"the role {n}", r) for n, r in roles.items())]
+    for owner, reward in given:
+        if reward is not None and ((value := number(reward)) is None or not math.isfinite(value)):
+            return Failure("not_a_number" if value is None else "not_finite", f"{owner}'s reward is {reward!r:.200}")
+    turns = {index: Turn(number(turn.reward), turn.seconds) for index, turn in turns.items()}
+    return replace(score, turns=turns, roles=plain(roles))
 
 
 def combine(names: Sequence[str], weights: Sequence[float], results: Sequence[Score | Failure]) -> Score | Failure:

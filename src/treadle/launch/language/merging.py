@@ -1,0 +1,99 @@
+"""`merge`."""
+
+import filecmp
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from treadle.errors import UserError, did_you_mean
+from treadle.launch.language.inputs import model_name
+from treadle.launch.recipe_file import StrPath, read_recipe
+from treadle.runtime import atomic
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.settings import user_path
+
+COPIED = ("*config.json", "tokenizer*", "*template*", "vocab.*", "merges.txt", "*tokens*.json", "*.model")
+
+
+def merge(models: Sequence[StrPath], out: StrPath, *, method: str = "ram", base: StrPath | None = None) -> Path:
+    """Join models that were trained from one base into a new folder, by `ram` or their `average`.
+
+    Runs say what their base is. Other models need `base`.
+    """
+    if isinstance(models, str | os.PathLike) or len(models) < 2:
+        raise UserError("Merging takes two or more runs or models.")
+    if not RunFolder(target := user_path(out).resolve()).is_empty():
+        raise UserError(f"{out} is in use. Choose a new or empty folder.")
+    names = [model_name(os.fspath(model)) for model in models]
+
+    from treadle.algorithms.merging import MERGES  # slow
+    from treadle.lm.merging import Merger, Stored
+
+    if method not in MERGES:
+        raise UserError(f"There is no method '{method}'.{did_you_mean(method, MERGES)} Choose {' or '.join(MERGES)}.")
+    folders = list(map(_downloaded, names))
+    common = _common_base(names, None if base is None else model_name(os.fspath(base), "base"))
+    merger = Merger(Stored(_downloaded(common)), list(map(Stored, folders)))
+    with atomic.new_folder(target, f".{target.name}.draft") as draft:
+        merger.write(draft, MERGES[method])
+        for file in {file for pattern in COPIED for file in folders[0].glob(pattern) if file.is_file()}:
+            shutil.copyfile(file, draft / file.name)
+        (draft / "merge.json").write_text(json.dumps({"method": method, "base": common, "models": names}, indent=2))
+    return user_path(out)
+
+
+def _common_base(names: list[str], given: str | None) -> str:
+    """The nearest. Where a model's history is unknown, only its weights can speak against it."""
+    known = {name: line for name in names if (line := _ancestors(name))}
+    if not (candidates := [given] if given else next(iter(known.values()), [])):
+        raise UserError("None of these is a run's model, so their base is not known. Name it with --base.")
+    for candidate in candidates:
+        if all(any(_is_same(candidate, ancestor) for ancestor in line) for line in known.values()):
+            return candidate
+    origins = "; ".join(f"{name} comes from {line[-1]}" for name, line in known.items())
+    raise UserError(f"Only models with one base{f', here {given},' if given else ''} can be merged: {origins}.")
+
+
+def _ancestors(name: str) -> list[str]:
+    """What it was trained from, what that was trained from, and so on."""
+    line: list[str] = []
+    while (name := _parent(Path(name))) and name not in line:
+        line.append(name)
+    return [own for own in line if not Path(own, "adapter_config.json").exists()]
+
+
+def _parent(model: Path) -> str:
+    for file, key in (("merge.json", "base"), ("adapter_config.json", "base_model_name_or_path")):
+        if (model / file).exists():
+            return json.loads((model / file).read_bytes())[key]
+    for run in map(RunFolder, model.parents[:2] if model.is_absolute() else ()):
+        if run.is_run() and run.model in (model, model.parent):
+            recipe = read_recipe(run.recipe)
+            start = recipe.get("policies", {}).get(model.name, {}).get("model") or recipe.get("model", "")
+            return str(earlier.model) if (earlier := RunFolder(Path(start))).is_run() else start
+    return ""
+
+
+def _is_same(first: str, second: str) -> bool:
+    """Also if one is a copy. One that is gone may have been, so the weights have to tell."""
+    if first == second or any(Path(name).is_absolute() and not Path(name).exists() for name in (first, second)):
+        return True
+    ours, theirs = (sorted(_downloaded(name).glob("*.safetensors")) for name in (first, second))
+    return len(ours) == len(theirs) and all(filecmp.cmp(a, b, shallow=False) for a, b in zip(ours, theirs, strict=True))
+
+
+def _downloaded(name: str) -> Path:
+    import huggingface_hub
+
+    if Path(name, "adapter_config.json").exists():
+        raise UserError(f"{name} is an adapter. Give its run, or whole weights from: treadle export {name} --out DIR")
+    if Path(name).is_dir():
+        return Path(name)
+    if Path(name).is_absolute():
+        raise UserError(f"The base {name} is gone. Name its new place with --base.")
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=["model*.safetensors*", *COPIED]))
+    except Exception as error:  # the Hub's client has no common base class
+        raise UserError(f"{name} is not a folder here, and the Hub did not serve it: {error}") from None

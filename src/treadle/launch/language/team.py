@@ -1,0 +1,133 @@
+"""Builds the parts of a run that has several policies, from those that each would have alone."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from treadle.launch.job import Warn
+from treadle.launch.language.inputs import Examples
+from treadle.launch.language.members import members_of
+from treadle.launch.language.wiring import ALONE, Facts, LoadedModel, Policy
+from treadle.launch.recipe import EvalRecipe, LanguageRecipe
+from treadle.lm.hardware import Hardware
+from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.learner.team import TeamLearner
+from treadle.lm.memory import MemoryPlan
+from treadle.lm.models import Model, has_adapter, trainable
+from treadle.lm.remote import RemoteSampler
+from treadle.lm.samplers import Sampler
+from treadle.lm.settings import ModelSettings, PromptSettings
+from treadle.lm.team import OnDemand, TeamSampler, WeightsOf, past_names
+from treadle.lm.worker import LanguageWorker, Split
+from treadle.runtime.machine import Seat
+from treadle.runtime.weights import Weights
+from treadle.tasks.provider import Provider
+from treadle.tasks.scoring import UserCode
+
+
+def policy_or_team(
+    recipe: LanguageRecipe | EvalRecipe,
+    examples: Examples,
+    warn: Warn,
+    seat: Seat = ALONE,
+    moved_bases: Mapping[str, str] = {},
+) -> "Policy | Team":
+    return (Team if recipe.policies else Policy)(recipe, examples, warn, seat, moved_bases)
+
+
+class Team:
+    """Checked against the machine, and not loaded yet."""
+
+    def __init__(
+        self,
+        recipe: LanguageRecipe | EvalRecipe,
+        examples: Examples,
+        warn: Warn,
+        seat: Seat,
+        moved_bases: Mapping[str, str],
+    ) -> None:
+        self.recipe, self.seat, self.members = recipe, seat, members_of(recipe)
+        self.settings = {name: member.settings for name, member in self.members.items()}
+        self.certain = [name for name, member in self.members.items() if member.is_certain]
+
+        def policy(name: str) -> Policy:
+            past = sum(own.past_versions for own in self.settings.values() if own.past_of == name)
+            own = replace(seat, learns=seat.learns and self.settings[name].is_trained, versions=seat.versions + past)
+            return Policy(self.members[name].recipe, {}, warn, own, moved_bases)
+
+        self.policies = OnDemand(policy, [name for name in self.certain if not self.settings[name].base_url])
+        if here := [own for own in self.policies.values() if own.seat.samples or own.seat.learns]:
+            plans = MemoryPlan.together([own.memory for own in here], [own.files.base for own in here])
+            for own, plan in zip(here, plans, strict=True):
+                own.memory = plan
+            if shortage := plans[0].shortage():
+                warn(shortage)
+        self.warned_of: list[str] = []
+
+    def load(self, seed: int, warn: Warn, stack: ExitStack) -> "LoadedTeam":
+        return LoadedTeam(self, seed, warn, stack)
+
+    def describe(self, facts: Facts) -> str:
+        trained = f", {facts.trained:,} trained parameters" if facts.trained else ""
+        return f"{'; '.join(map(self.describe_member, self.certain))}; on {facts.hardware}{trained}"
+
+    def describe_member(self, name: str) -> str:
+        recipe, own, is_certain = self.members[name]
+        if own.base_url or own.past_of:
+            return f"{name} is {f'the past of {own.past_of}' if own.past_of else f'{recipe.model} at {own.base_url}'}"
+        rank = recipe.lora_rank if isinstance(recipe, LanguageRecipe) else 0
+        what = f"a rank {rank} adapter on {recipe.model}" if rank else recipe.model
+        return f"{name} is {what}{', frozen' * own.frozen}{'' if is_certain else ', if a role has no other'}"
+
+
+class LoadedTeam:
+    def __init__(self, team: Team, seed: int, warn: Warn, stack: ExitStack) -> None:
+        self._team, self._seed, self._stack, self.renderer = team, seed, stack, None
+        bases: dict[str, Model] | None = {} if team.seat.ranks == 1 else None  # sharding gives each its own
+        self._models = OnDemand(
+            lambda name: LoadedModel(team.policies[name], seed, warn, stack, bases),
+            [name for name, own in team.policies.items() if own.seat.samples or own.seat.learns],
+        )
+        self._samplers: OnDemand[Sampler] | None = None
+        facts = [model.facts for model in self._models.values()]
+        hardware = Hardware.choose(team.recipe.part(ModelSettings))
+        self.facts = Facts(hardware, all(own.tree for own in facts), sum(own.trained for own in facts))
+
+    def worker(self, weights: Weights, splits: Mapping[str, Split], code: UserCode, total_steps: int) -> LanguageWorker:
+        team = self._team
+        role_of = {team.recipe.policy_of(role): role for role in (*team.recipe.roles, *team.members, "")}
+        probed = [role_of[name] for name in team.certain if team.settings[name].is_trained and name in role_of]
+        return LanguageWorker(
+            self.sampler(weights), code, splits, self._seed, total_steps, team.recipe.max_calls, probed
+        )
+
+    def sampler(self, weights: Weights) -> Sampler:
+        team = self._team
+
+        def make(name: str) -> Sampler:
+            member, is_past, _ = name.partition("#")
+            recipe, own, _ = team.members[member]
+            if own.base_url:
+                provider = Provider(own.base_url, os.getenv(own.api_key_variable))
+                remote = RemoteSampler(provider, str(recipe.model), recipe.part(PromptSettings))
+                return self._stack.enter_context(closing(remote))
+            source = self._models[str(own.past_of) if is_past else member]
+            sampler = source.sampler(WeightsOf(weights, name, trainable(source.model)))
+            return replace(sampler, renderer=team.policies[member].renderer, settings=team.policies[member].prompts)
+
+        is_training = isinstance(team.recipe, LanguageRecipe)
+        past = [past for name, own in team.settings.items() for past in past_names(name, own) if is_training]
+        self._samplers = OnDemand(make, [*team.certain, *past])
+        return TeamSampler(self._samplers, team.settings, team.recipe.policy_of)
+
+    def learner(self, total_steps: int) -> TeamLearner:
+        def make(name: str) -> LanguageLearner:
+            if self._samplers is not None:
+                _ = self._samplers[name]  # first, since it copies a model that the learner then takes over
+            return self._models[name].learner(total_steps, name)
+
+        adapts = any(
+            has_adapter(own.model) for name, own in self._models.items() if self._team.settings[name].is_trained
+        )
+        return TeamLearner(make, self._team.settings, self._team.certain, has_adapters=adapts)
