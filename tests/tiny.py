@@ -156,3 +156,29 @@ def sampled_groups(engine, temperature, seed=0):
         calls = [call(context, g.tokens, g.logprobs, engine.version.step, temperature) for g in done]
         groups.append(group([(float(reward), [made]) for reward, made in enumerate(calls)]))
     return groups
+
+
+SEEING_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role[0] }}:{% for p in m.content %}{{ p.text if p.type == 'text' else '<image>' }}"
+    "{% endfor %}</s>{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+
+
+def save_seeing(folder):
+    """SmolVLM's architecture. A wide image becomes several tiles of four tokens each."""
+    words = byte_tokenizer(None, ["<image>", "<fake_token_around_image>", "<global-img>"])
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+    images = transformers.Idefics3ImageProcessorPil(**sizes, do_image_splitting=False)
+    processor = transformers.Idefics3Processor(images, words, image_seq_len=4, chat_template=SEEING_TEMPLATE)
+    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Idefics3Config(
+        text_config=SIZES | TOKENS | {"model_type": "llama", "vocab_size": len(words), "max_position_embeddings": 2048},
+        vision_config=vision | {"image_size": 16, "patch_size": 4, "initializer_range": 0.2},
+        image_token_id=words.convert_tokens_to_ids("<image>"),
+        scale_factor=2,
+        pad_token_id=END,
+    )
+    torch.manual_seed(0)
+    transformers.Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)

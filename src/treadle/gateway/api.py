@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from treadle.errors import BadRequest
 from treadle.tasks.chat import ChatRequest, Reply, Schema
+from treadle.tasks.images import WEB
 from treadle.tasks.messages import Message, checked_prompt
 from treadle.tasks.role import NAME
 
@@ -98,8 +99,32 @@ def text_of(content: Any) -> str:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         if kind not in TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise BadRequest(f"Content of the type {kind!r:.40} is not supported here, only parts that have a text.")
+            raise BadRequest(
+                f"Content of the type {kind!r:.40} is not supported here, only text, and images by URL or in base64."
+            )
     return "".join(part["text"] for part in content)
+
+
+def content_of(content: Any) -> str | list[Json]:
+    """Where images may stand too. A client cannot name one of this machine's files."""
+    if not isinstance(content, list):
+        return text_of(content)
+    return [_image(part) or {"type": "text", "text": text_of([part])} for part in content]
+
+
+def _image(part: Any) -> Json | None:
+    match part:
+        case {"type": "image", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
+            url = f"data:{kind};base64,{data}"
+        case {"type": "image", "source": {"url": str(url)}} | {"type": "image_url", "image_url": {"url": str(url)}}:
+            pass
+        case {"type": "input_image" | "image_url", "image_url": str(url)}:
+            pass
+        case _:
+            return None
+    if not url.startswith(("data:", *WEB)):
+        raise BadRequest("An image's URL must start with data:, http:// or https://.")
+    return {"type": "image", "image": url}
 
 
 def openai_role(role: str) -> str:

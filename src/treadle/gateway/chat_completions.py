@@ -31,7 +31,7 @@ class _Message(Fields):
     reasoning_content: str | None = None
 
     def plain(self) -> Message:
-        return dict(self) | {"role": api.openai_role(self.role), "content": api.text_of(self.content)}
+        return dict(self) | {"role": api.openai_role(self.role), "content": api.content_of(self.content)}
 
 
 class _Body(Body):

@@ -40,12 +40,14 @@ class _Message(Fields):
                 case {"type": "tool_use", "id": call, "name": name, "input": arguments}:
                     calls.append({"id": call, "function": {"name": name, "arguments": arguments}})
                 case {"type": "tool_result", "tool_use_id": call}:
-                    results.append({"role": "tool", "tool_call_id": call, "content": api.text_of(block.get("content"))})
+                    results.append(
+                        {"role": "tool", "tool_call_id": call, "content": api.content_of(block.get("content"))}
+                    )
                 case _ if block.get("type") not in ("thinking", "redacted_thinking"):
                     parts.append(block)
         yield from results
         if parts or not results:
-            yield {"role": self.role, "content": api.text_of(parts), "tool_calls": calls}
+            yield {"role": self.role, "content": api.content_of(parts), "tool_calls": calls}
 
 
 class _Body(Body):

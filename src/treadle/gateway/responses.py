@@ -39,14 +39,14 @@ def _messages(body: _Body) -> list[Message]:
     for item in [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input:
         match {"type": "message"} | item:
             case {"type": "message", "role": "system" | "developer" | "user" | "assistant" as role}:
-                messages.append({"role": api.openai_role(role), "content": api.text_of(item.get("content"))})
+                messages.append({"role": api.openai_role(role), "content": api.content_of(item.get("content"))})
             case {"type": "function_call", "call_id": call, "name": name, "arguments": arguments}:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})
                 function = {"name": name, "arguments": arguments}
                 messages[-1].setdefault("tool_calls", []).append({"id": call, "function": function})
             case {"type": "function_call_output", "call_id": call, "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call, "content": api.text_of(output)})
+                messages.append({"role": "tool", "tool_call_id": call, "content": api.content_of(output)})
             case {"type": kind} if kind != "reasoning":
                 raise BadRequest(f"input has an item of the type {kind!r:.40} that is incomplete or not supported.")
     return messages

@@ -23,6 +23,7 @@ FREE_FORM = (
     "method_options",
     "policies",
     "chat_template_kwargs",
+    "processor_kwargs",
     "env_args",
     "eval_env_args",
     "wrappers",

@@ -61,7 +61,7 @@ def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> N
         )
     compared += [(f"policies.{name}.", before["policies"][name], now["policies"][name]) for name in names]
     for (section, old, new), key in itertools.product(compared, fixed):
-        if old.get(key) != new.get(key):
+        if (old.get(key) or None) != (new.get(key) or None):  # an older run may lack a key
             raise UserError(
                 f"{folder.path} was started with {section}{key} = {old.get(key)!r}, which cannot become "
                 f"{new.get(key)!r}. Put it back, or choose another --out."

@@ -12,7 +12,8 @@ from treadle.tasks.rewards.scores import Failure
 def before_reply(example: Example, place: int) -> Prompt:
     """A single question is text, as a row's prompt would be, so that `plain_text` applies alike."""
     messages = as_messages(example.prompt)
-    return messages[0]["content"] if len(messages) == 2 and messages[0]["role"] == "user" else messages[:place]
+    is_question = len(messages) == 2 and messages[0]["role"] == "user" and "images" not in messages[0]
+    return messages[0]["content"] if is_question else messages[:place]
 
 
 def demonstrate(renderer: Renderer, example: Example, version: int) -> Trajectory:
@@ -27,7 +28,9 @@ def demonstrate(renderer: Renderer, example: Example, version: int) -> Trajector
                 if (length := len(prompt.tokens) + len(tokens)) > renderer.context:
                     raise ContextFull(f"has {length} tokens, and the context holds {renderer.context}")
                 earlier += renderer.continuations(chat, prompt, tokens, message)
-                episode.calls.append(Call(prompt.tokens, tokens, [0.0] * len(tokens), [(0, version)], DEMONSTRATED))
+                episode.calls.append(
+                    Call(prompt.tokens, tokens, [0.0] * len(tokens), [(0, version)], DEMONSTRATED, images=prompt.images)
+                )
     except (BadRequest, ContextFull) as error:
         reason = "bad_prompt" if isinstance(error, BadRequest) else "prompt_too_long"
         episode.failure = Failure(reason, f"the transcript {error}")

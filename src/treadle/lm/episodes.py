@@ -36,6 +36,7 @@ class Call:
     caller: int | None = None  # the place of the call that set this role to work
     policy: str = ""  # that played the role, where a run has several
     is_frozen: bool = False  # that policy
+    images: list[str] = field(default_factory=list)  # data URLs, for the context's negative ids
 
     @property
     def chosen(self) -> list[bool]:

@@ -1,7 +1,7 @@
 """Finds, loads, copies and saves models, with or without an adapter."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +11,10 @@ import torch
 import transformers
 from torch import nn
 
-from treadle.errors import UserError
+from treadle.errors import UserError, did_you_mean
 from treadle.lm.settings import LearnerSettings
 
-Model = Any  # a transformers causal language model, or peft's wrapper around one
+Model = Any  # a transformers language model, which may see, or peft's wrapper around one
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,10 @@ class ModelFiles:
     config: Any
     tokenizer: Any
     end_tokens: frozenset[int]
+    processor: Any = None  # of a model that sees
 
     @classmethod
-    def find(cls, name: str, moved_base: str | None = None) -> "ModelFiles":
+    def find(cls, name: str, moved_base: str | None = None, processor_kwargs: Mapping[str, Any] = {}) -> "ModelFiles":
         """`moved_base` is where an adapter's base is, if not where the adapter says."""
         with _explained(name):
             base, adapter, rank = name, None, 0
@@ -42,13 +43,28 @@ class ModelFiles:
             config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
             tokenizer_home = name if (Path(name) / "tokenizer_config.json").exists() else base
             tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_home, trust_remote_code=False)
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+            is_causal, processor = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, None
+            if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+                processor = _processor(tokenizer_home, processor_kwargs)
+                tokenizer = processor.tokenizer
+            elif processor_kwargs:
+                raise UserError(f"processor_kwargs applies to models that see, and {name} is used for text only.")
+        if not (is_causal or hasattr(processor, "image_token")) or config.is_encoder_decoder:
             raise UserError(f"model: {name} is a {config.model_type} model. Choose a causal language model.")
         if getattr(config, "quantization_config", None):
             raise UserError(f"model: {name} is quantised, which Treadle does not support. Use the original weights.")
         if not tokenizer.encode("a", add_special_tokens=False):
             raise UserError(f"model: {name} has no tokenizer files. Save the tokenizer into its folder.")
-        return cls(base, adapter, rank, config, tokenizer, _end_tokens(base, config, tokenizer))
+        return cls(base, adapter, rank, config, tokenizer, _end_tokens(base, config, tokenizer), processor)
+
+    @property
+    def companion(self) -> Any:
+        """What is saved beside the weights."""
+        return self.processor or self.tokenizer
+
+    @property
+    def _kind(self) -> Any:
+        return transformers.AutoModelForImageTextToText if self.processor else transformers.AutoModelForCausalLM
 
     @property
     def context(self) -> int | None:
@@ -62,7 +78,7 @@ class ModelFiles:
     def skeleton(self) -> Model:
         """The model's shapes, without memory."""
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
+            return self._kind.from_config(copy.deepcopy(self.config))
 
     def load(self, device: torch.device, dtype: torch.dtype, bases: dict[str, Model] | None = None) -> Model:
         """In evaluation mode, where it stays: dropout would make sampler and learner disagree.
@@ -84,7 +100,7 @@ class ModelFiles:
 
     def _load_base(self, device: torch.device, dtype: torch.dtype) -> Model:
         with _explained(self.base):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            model, report = self._kind.from_pretrained(
                 self.base, dtype=dtype, trust_remote_code=False, output_loading_info=True
             )
             if missing := sorted(report["missing_keys"]):
@@ -116,12 +132,33 @@ def _explained(name: str) -> Iterator[None]:
         ) from None
 
 
+def _processor(name: str, options: Mapping[str, Any]) -> Any:
+    processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
+    known = [*vars(processor), *dir(processor.image_processor)]
+    for key in options.keys() - set(known):
+        raise UserError(f"processor_kwargs: this model's processor has no option '{key}'.{did_you_mean(key, known)}")
+    processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
+    return processor
+
+
 def _end_tokens(name: str, config: Any, tokenizer: Any) -> frozenset[int]:
     """Every id that any of the model's files declares."""
     declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
     with suppress(OSError):  # the file is optional
         declared.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
     return frozenset(i for ids in declared if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
+
+
+def tower(model: Model) -> dict[str, nn.Module]:
+    """The modules that make an image into the language model's vectors, by name. None in a model that reads text."""
+    if (
+        not hasattr(model := unwrapped(model), "get_image_features")
+        or type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        return {}
+    others = [model.get_decoder(), model.get_output_embeddings()]
+    language = {module for root in others for module in root.modules()}
+    return {name: own for name, own in model.named_modules() if language.isdisjoint(own.modules())}
 
 
 def with_new_adapter(model: Model, settings: LearnerSettings, seed: int) -> Model:
@@ -131,6 +168,7 @@ def with_new_adapter(model: Model, settings: LearnerSettings, seed: int) -> Mode
         r=settings.lora_rank,
         lora_alpha=settings.lora.alpha or 2 * settings.lora_rank,
         target_modules=settings.lora.target_modules or "all-linear",
+        exclude_modules=None if settings.train_vision else list(tower(model)) or None,
         fan_in_fan_out=any(isinstance(m, transformers.pytorch_utils.Conv1D) for m in model.modules()),
         task_type="CAUSAL_LM",
     )

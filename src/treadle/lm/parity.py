@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 
+from treadle.errors import UserError
 from treadle.lm.attention.plan import Plan, use_tree_attention
 from treadle.lm.attention.spans import Span
 from treadle.lm.head import head_logits, hidden_states, logits_at
 from treadle.lm.models import Model, clone, unwrapped
 from treadle.lm.routing import Experts, find_experts, has_experts
+from treadle.lm.vision import Eyes
+from treadle.tasks.images import image_source
 
 # The error of the logits as a share of their spread, by the dtype of the weights.
 TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1}
@@ -22,6 +26,7 @@ class Parity:
     chunked_head: bool  # `head_logits` gives the model's own logits
     why_not_tree: str | None
     experts: Experts | None = None  # if it has routes that can be replayed
+    eyes: Eyes | None = None  # if it sees
 
     @property
     def tree(self) -> bool:
@@ -29,9 +34,11 @@ class Parity:
 
 
 @torch.no_grad()
-def check_parity(model: Model) -> Parity:
+def check_parity(model: Model, eyes: Eyes | None = None) -> Parity:
     model = unwrapped(model)
-    parity = _check_tree(clone(model, lambda parameter: parameter))
+    parity = replace(_check_tree(clone(model, lambda parameter: parameter)), eyes=eyes)
+    if eyes:
+        _check_sight(model, Eyes(eyes.processor, is_frozen=False))  # which keep no features of this trial
     if not has_experts(model):
         return parity
     probe, tokens = clone(model, lambda parameter: parameter), torch.arange(PREFIX, device=model.device)[None]
@@ -73,6 +80,32 @@ def _check_tree(model: Model) -> Parity:
     if not _matches(tree, torch.cat([stock[0], stock[1][PREFIX:]]), model.dtype):
         return Parity(True, "its logits change when its tokens are laid out as a tree")
     return Parity(True, None)
+
+
+def _check_sight(model: Model, eyes: Eyes) -> None:
+    """An image must come down to vectors in the places of tokens, as the model's own processor and forward have it."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8))
+    url, words = image_source(noise), " what is in this picture?"
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    why = "it gives an image's tokens positions in the plane" if "mrope_section" in rope else None
+    try:
+        stock = eyes.processor(
+            text=[eyes.placeholder + words], images=[[noise]], add_special_tokens=False, return_tensors="pt"
+        )
+        stock = stock.to(model.device).to(model.dtype)
+        tokens = eyes.spell(url) + eyes.processor.tokenizer.encode(words, add_special_tokens=False)
+        ids, last = (
+            torch.tensor([tokens], device=model.device),
+            torch.arange(len(tokens), device=model.device)[-BRANCH:],
+        )
+        with eyes.showing(model, tokens, [url], {}):
+            ours = logits_at(model, {"input_ids": ids, "use_cache": False}, last)
+        if not _matches(ours, logits_at(model, {**stock, "use_cache": False}, last), model.dtype):
+            why = "it does more with an image than to put its features in the places of tokens"
+    except Exception as error:  # any model's code may refuse in its own way
+        why = f"a trial with an image failed ({error}). If you set processor_kwargs, they may not fit each other"
+    if why:
+        raise UserError(f"model: this model that sees is not supported, because {why}.")
 
 
 def _matches(logits: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> bool:

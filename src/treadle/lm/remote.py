@@ -13,7 +13,8 @@ from treadle.lm.samplers import Then, assistant_message
 from treadle.lm.settings import PromptSettings
 from treadle.runtime.groups import Lease
 from treadle.tasks.chat import ChatRequest, Reply, ToolCall
-from treadle.tasks.messages import as_messages, wire_message
+from treadle.tasks.images import WEB, inlined
+from treadle.tasks.messages import Message, as_messages, wire_message
 from treadle.tasks.provider import Provider
 
 CALLS_AT_ONCE, POLL_SECONDS, UNKNOWN_TOKEN = 16, 0.001, -1
@@ -45,7 +46,7 @@ class RemoteSampler:
         schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": chat.json_schema}}
         body = {
             "model": self._model,
-            "messages": [wire_message(message) for message in messages],
+            "messages": [wire_message(_with_files_read(message)) for message in messages],
             "max_completion_tokens": min(settings.max_tokens, chat.max_tokens or settings.max_tokens),
             "temperature": recorder.sampling_for(chat).temperature,
             "top_p": recorder.sampling.top_p if recorder.sampling.top_p < 1 else None,
@@ -84,6 +85,14 @@ class RemoteSampler:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _with_files_read(message: Message) -> Message:
+    try:
+        images = [own if own.lower().startswith(WEB) else inlined(own) for own in message.get("images", ())]
+    except ValueError as error:
+        raise BadRequest(f"the prompt has an image that {error}") from None
+    return message | {"images": images} if images else message
 
 
 def _reply(chat: ChatRequest, completion: dict[str, Any]) -> Reply:

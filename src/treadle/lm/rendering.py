@@ -4,16 +4,18 @@ import contextlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from treadle.errors import BadRequest, ContextFull
 from treadle.lm.models import ModelFiles
 from treadle.lm.settings import PromptSettings
 from treadle.lm.tool_formats import Parsed, ToolFormat, as_plain_text
+from treadle.lm.vision import Eyes
 from treadle.tasks.chat import ChatRequest
-from treadle.tasks.messages import Message, as_messages
+from treadle.tasks.images import inlined
+from treadle.tasks.messages import IMAGE_MARK, Message, as_messages, content_parts, images_in
 
 LONGEST_TOKEN = 100  # characters, on average. A longer prompt is refused without the time that encoding it takes
 
@@ -22,10 +24,12 @@ LONGEST_TOKEN = 100  # characters, on average. A longer prompt is refused withou
 class Rendered:
     text: str  # as the template writes it
     tokens: list[int]  # with earlier replies as they were sampled, which may be spelt otherwise
+    images: list[str] = field(default_factory=list)  # data URLs
 
 
 class Renderer:
-    def __init__(self, files: ModelFiles, settings: PromptSettings) -> None:
+    def __init__(self, files: ModelFiles, settings: PromptSettings, eyes: Eyes | None = None) -> None:
+        self._eyes, self._inlined = eyes, lru_cache(64)(partial(inlined, hosts=settings.image_hosts))
         self.tokenizer, self.end_tokens, self._settings = files.tokenizer, files.end_tokens, settings
         self.context = min(filter(None, (settings.max_context, files.context, 2**31)))
         self._end_texts = list(filter(None, (self.spell([token]) for token in sorted(self.end_tokens))))
@@ -47,13 +51,29 @@ class Renderer:
         text += chat.lead
         if len(text) > LONGEST_TOKEN * self.context:
             raise ContextFull(f"has {len(text):,} characters, and the context holds {self.context} tokens")
-        fresh = self._encode(text, special=is_plain)
-        for before in sorted(earlier, key=lambda before: -len(before.text)):
-            if text.startswith(before.text):
-                start, rest = self._encode(before.text, special=is_plain), self._encode(text[len(before.text) :])
-                if self.spell(start + rest) == self.spell(fresh):  # some tokenizers add a space at a seam
-                    return Rendered(text, before.tokens + rest)
-        return Rendered(text, fresh)
+        special = is_plain or bool(
+            self._eyes and not text.startswith(self.tokenizer.bos_token or "")
+        )  # as processors do
+        fresh = self._encode(text, special=special)
+        try:
+            images = list(map(self._inlined, images_in(chat.prompt))) if self._eyes else []
+            for before in sorted(earlier, key=lambda before: -len(before.text)):
+                if text.startswith(before.text) and images[: len(before.images)] == before.images:
+                    start, rest = self._encode(before.text, special=special), self._encode(text[len(before.text) :])
+                    if self.spell(start + rest) == self.spell(fresh):  # some tokenizers add a space at a seam
+                        return Rendered(text, before.tokens + self._shown(rest, images[len(before.images) :]), images)
+            return Rendered(text, self._shown(fresh, images), images)
+        except ValueError as error:
+            raise BadRequest(f"has an image that {error}") from None
+
+    def _shown(self, tokens: list[int], images: list[str]) -> list[int]:
+        """With each image in the place that the template left for it."""
+        if not (self._eyes and images):
+            return tokens
+        if tokens.count(self._eyes.token) != len(images):
+            raise ValueError("the chat template has no place for")
+        spellings = map(self._eyes.spell, images)
+        return [own for token in tokens for own in (next(spellings) if token == self._eyes.token else [token])]
 
     def continuations(self, chat: ChatRequest, prompt: Rendered, sampled: list[int], reply: Message) -> list[Rendered]:
         """The texts that stand for these tokens in a later prompt. A template writes a tool call in its own way."""
@@ -61,7 +81,7 @@ class Renderer:
         if sampled[-1] in self.end_tokens and (reply.get("tool_calls") or reply["content"] != reply["content"].strip()):
             with contextlib.suppress(BadRequest):
                 texts.append(self._written(chat, prompt, reply))
-        return [Rendered(prompt.text + text, prompt.tokens + sampled) for text in dict.fromkeys(texts)]
+        return [Rendered(prompt.text + text, prompt.tokens + sampled, prompt.images) for text in dict.fromkeys(texts)]
 
     def demonstrated(self, chat: ChatRequest, prompt: Rendered, reply: Message) -> list[int]:
         """What the model would have to sample to give this reply."""
@@ -94,7 +114,9 @@ class Renderer:
         form = self.tool_format
         try:
             if form.is_native and getattr(self.tokenizer, "response_template", None):
-                message = self.tokenizer.parse_response(sampled, prefix=context, tools=list(chat.tools))
+                message = self.tokenizer.parse_response(
+                    sampled, prefix=_without_images(context), tools=list(chat.tools)
+                )
                 calls = [(c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls") or ()]
                 parsed = Parsed(message.get("content") or "", calls, message.get("reasoning_content"))
             else:
@@ -107,7 +129,9 @@ class Renderer:
         return parsed._replace(text=self._special.sub("", parsed.text)) if is_sound else None
 
     def spell(self, tokens: Sequence[int], *, special: bool = True) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(
+            _without_images(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
 
     def _encode(self, text: str, *, special: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
@@ -119,6 +143,8 @@ class Renderer:
 
     def _chat(self, chat: ChatRequest, **options: Any) -> str:
         messages = [self._defused(m) if m["role"] == "tool" else m for m in as_messages(chat.prompt)]
+        if not self._eyes and images_in(messages):
+            raise BadRequest("has an image, and this model is used for text only. Choose one that sees")
         if self._settings.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._settings.system}, *messages]
         uses_tools = chat.tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
@@ -128,7 +154,15 @@ class Renderer:
 
     def _defused(self, result: Message) -> Message:
         """A tool's output stays text, and cannot end a turn: a space of no width breaks up each special token."""
-        return result | {"content": self._special.sub(lambda m: f"{m[0][0]}\u200b{m[0][1:]}", result["content"])}
+        content = self._special.sub(lambda found: _broken(found[0]), result["content"])
+        if result.get("images") and not self._eyes:  # the tool's doing, which must not end the episode
+            return result | {"content": content.replace(IMAGE_MARK, "[image]"), "images": []}
+        return result | {"content": content}
+
+    def _in_parts(self, message: Message, eyes: Eyes) -> Message:
+        """As the templates of models that see want it."""
+        message = message | {"content": message["content"].replace(eyes.placeholder, _broken(eyes.placeholder))}
+        return message | {"content": content_parts(message, lambda _: {"type": "image"})}
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         """The messages of its errors continue "the prompt ..."."""
@@ -137,12 +171,21 @@ class Renderer:
                 "is a list of messages, but the model has no chat template. "
                 "Use plain-text prompts, or the model's instruction-tuned version"
             )
+        messages = [self._in_parts(message, self._eyes) for message in messages] if self._eyes else messages
         try:
             options |= self._settings.chat_template_kwargs | {"tokenize": False}
             (text := self.tokenizer.apply_chat_template(messages, **options)).encode()
         except Exception as error:  # a template is a program, which a client's messages can fail in any way
             raise BadRequest(f"was refused by the model's chat template ({error}). Mend its messages") from None
         return text
+
+
+def _broken(token: str) -> str:
+    return f"{token[0]}\u200b{token[1:]}"
+
+
+def _without_images(tokens: Sequence[int]) -> list[int]:
+    return [token for token in tokens if token >= 0]
 
 
 def is_prefilled(chat: ChatRequest) -> bool:

@@ -1,5 +1,6 @@
 """Figures and records from language groups."""
 
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
@@ -8,6 +9,7 @@ from typing import Any
 from treadle.lm.episodes import FILTERED, UNNAMED, Origin, Trajectory, scored, trajectories
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import STALE, TRAIN, Group, Metrics
+from treadle.tasks.messages import images_in
 
 
 def mean(values: Iterable[float]) -> float | None:
@@ -83,6 +85,20 @@ def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
     ]
 
 
+def _has_images(episode: Trajectory) -> bool:
+    return bool(images_in(episode.messages)) or any(call.images for call in episode.calls)
+
+
+def _with_images_apart(value: Any, images: dict[str, str]) -> Any:
+    """A digest stands for each, so that the log can keep it once."""
+    if isinstance(value, str) and value.startswith("data:image/"):
+        images[digest := f"sha256:{hashlib.sha256(value.encode()).hexdigest()}"] = value
+        return digest
+    if isinstance(value, dict):
+        return {key: _with_images_apart(item, images) for key, item in value.items()}
+    return [_with_images_apart(item, images) for item in value] if isinstance(value, list) else value
+
+
 def _record(step: int, group: Group, member: int, episode: Trajectory) -> EpisodeRecord:
     split, row, epoch = group.lease.work
     detail = {
@@ -105,6 +121,8 @@ def _record(step: int, group: Group, member: int, episode: Trajectory) -> Episod
             for role in episode.roles
         }
         detail["conversations"] = [{"call": index, "messages": own} for index, own in episode.conversations.items()]
+    images: dict[str, str] = {}
+    detail = _with_images_apart(detail, images) | {"images": images} if _has_images(episode) else detail
     cut_short = None if group.dropped == FILTERED else group.dropped
     end_reason = episode.failure.reason if episode.failure else cut_short or episode.calls[-1].end_reason
     reward = None if cut_short else episode.reward

@@ -108,7 +108,14 @@ class EngineSampler:
             raise BadRequest("tool_choice and response_format are enforced only with --engine builtin")
         seed = recorder.admit()
         request = Request(
-            prompt.tokens, max_tokens, seed, recorder.sampling_for(chat), stop, constraint, recorder.draft
+            prompt.tokens,
+            max_tokens,
+            seed,
+            recorder.sampling_for(chat),
+            stop,
+            constraint,
+            recorder.draft,
+            prompt.images,
         )
         wants_older = random.Random(f"{seed}/older").random() < recorder.older_share
         self.held.setdefault(recorder, []).append(_Asked(recorder, chat, prompt, request, then, wants_older))
@@ -154,6 +161,7 @@ class EngineSampler:
                     done.forced,
                     encode_routes(done.routes),
                     asked.request.sampling.temperature,
+                    images=asked.prompt.images,
                 )
                 asked.recorder.trajectory.drafted += done.drafted
                 asked.recorder.trajectory.notices += done.notices

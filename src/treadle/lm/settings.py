@@ -26,6 +26,8 @@ class ModelSettings(Settings):
 
     model: Annotated[str | None, PathOrValue] = None
     """A Hub id, a model folder, an adapter folder or a run folder."""
+    processor_kwargs: dict[str, Any] = {}
+    """For the processor of a model that sees, such as `--set processor_kwargs.do_image_splitting=false`."""
     device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a CUDA device if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -80,6 +82,8 @@ class PromptSettings(Settings):
     """The most tokens in a prompt and its completion together; by default the model's own limit."""
     stop: StopStrings = []
     """Strings that end a completion. They are trained on, and left out of the text that rewards see."""
+    image_hosts: Annotated[list[str], CommaSeparated] = []
+    """Hosts that images in messages may be fetched from, such as `example.com`. By default no URL is fetched."""
     max_calls: int = Field(32, ge=1)
     """The most model calls in one episode of a task."""
 
@@ -230,6 +234,8 @@ class LearnerSettings(Settings):
     """Tokens in one backward pass; by default what suits the device and its memory. The gradient is the same."""
     replay_routes: bool = True
     """In a mixture of experts, learn through the experts that the built-in engine chose for each token (R3)."""
+    train_vision: bool = False
+    """Train the vision tower and its projection too, or with `lora_rank` give them adapters."""
     lora_rank: int = Field(0, ge=0)
     """Train a LoRA adapter of this rank; 0 trains all weights. An adapter given as `model` is trained further."""
     lora: LoraSettings = Field(default_factory=LoraSettings)

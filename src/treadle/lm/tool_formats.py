@@ -8,7 +8,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from treadle.tasks.chat import Schema, tool_schema
-from treadle.tasks.messages import Message
+from treadle.tasks.messages import Message, images_in
 
 PROBE_TOOL = tool_schema("probe_tool", "Probes.", {"type": "object", "properties": {"probe_key": {"type": "string"}}})
 PROBE_ARGUMENTS = {"probe_key": "probe_value"}
@@ -89,9 +89,11 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[Schema]) -> list[
     plain: list[Message] = []
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
         if message["role"] == "tool":
-            earlier = [plain.pop()["content"]] if before["role"] == "tool" else []
-            content = "\n".join([*earlier, f"<tool_result>{message['content']}</tool_result>"])
-            plain.append({"role": "user", "content": content})
+            earlier = [plain.pop()] if before["role"] == "tool" else []
+            content = "\n".join(
+                [*(own["content"] for own in earlier), f"<tool_result>{message['content']}</tool_result>"]
+            )
+            plain.append(_with_images({"role": "user", "content": content}, [*earlier, message]))
         elif calls := message.get("tool_calls"):
             written = [JsonCalls().write(call["function"]["name"], call["function"]["arguments"]) for call in calls]
             plain.append({"role": message["role"], "content": "\n".join(filter(None, [message["content"], *written]))})
@@ -100,5 +102,10 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[Schema]) -> list[
     if not tools:
         return plain
     listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    own = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, INSTRUCTIONS.format(tools=listing)])}, *plain]
+    own = [plain.pop(0)] if plain[0]["role"] == "system" else []
+    content = "\n\n".join([*(message["content"] for message in own), INSTRUCTIONS.format(tools=listing)])
+    return [_with_images({"role": "system", "content": content}, own), *plain]
+
+
+def _with_images(message: Message, sources: list[Message]) -> Message:
+    return message | {"images": images} if (images := images_in(sources)) else message

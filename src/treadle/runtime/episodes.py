@@ -18,14 +18,15 @@ class EpisodeRecord(NamedTuple):
     reward: float | None  # None if the episode was excluded
     end_reason: str
     completion: str
-    detail: dict[str, Any]  # the domain's own, stored as JSON
+    detail: dict[str, Any]  # the domain's own, stored as JSON; its `images`, by digest, go to their own table
 
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS episodes (
     id INTEGER PRIMARY KEY, step INTEGER, split TEXT, row INTEGER, member INTEGER,
     reward REAL, end_reason TEXT, completion TEXT, detail TEXT
-)"""
+);
+CREATE TABLE IF NOT EXISTS images (digest TEXT PRIMARY KEY, last_episode INTEGER, url TEXT)"""
 
 
 class EpisodeLog:
@@ -37,7 +38,7 @@ class EpisodeLog:
         database = sqlite3.connect(self.path, timeout=60)
         database.execute("PRAGMA journal_mode = WAL")  # so that someone reading the file never blocks the run
         database.execute("PRAGMA synchronous = NORMAL")
-        database.execute(SCHEMA)
+        database.executescript(SCHEMA)
         return database
 
     def _transaction(self) -> sqlite3.Connection:
@@ -50,9 +51,12 @@ class EpisodeLog:
             writer.close()
 
     def add(self, records: Sequence[EpisodeRecord], keep: int) -> None:
+        images = {digest: url for record in records for digest, url in record.detail.pop("images", {}).items()}
         rows = [(*record[:-1], json.dumps(record.detail, default=str)) for record in records]
         with self._transaction() as database:
             database.executemany("INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            database.executemany("REPLACE INTO images VALUES (?, (SELECT max(id) FROM episodes), ?)", images.items())
+            database.execute("DELETE FROM images WHERE last_episode <= (SELECT max(id) FROM episodes) - ?", (keep,))
             database.execute("DELETE FROM episodes WHERE id <= (SELECT max(id) FROM episodes) - ?", (keep,))
 
     def rewind(self, step: int) -> None:

@@ -25,6 +25,7 @@ BUILT_IN: dict[str, dict[str, tuple[str, str | None]]] = {
         "none": ("rewards.builtin:none", None),
         "tests": ("rewards.code:tests", None),
         "judge": ("rewards.judge:judge", None),
+        "svg": ("rewards.drawing:svg", "resvg-py"),
         "reasoning_gym": ("rewards.generated:reasoning_gym", "reasoning-gym"),
     },
     "task": {

@@ -26,6 +26,8 @@ class DataSettings(Settings):
     """The column with the prompt, as text or messages. By default `prompt`, `messages`, `question` or the like."""
     answer_column: str | None = None
     """The column that rewards get as `answer`. By default `answer`, `ground_truth` or the like."""
+    image_column: str | None = None
+    """The column with the prompt's images. By default `images` or `image`, for a model that sees."""
     encoding: str = "utf-8"
     """The text encoding of data files, such as `cp1252` or `utf-16`."""
 
@@ -43,7 +45,7 @@ class ScoringSettings(Settings):
     """What each task of a mix has for itself."""
 
     reward: Annotated[list[Function], CommaSeparated] = []
-    """Any of `exact`, `f1`, `math`, `regex`, `json`, `tests`, `judge`, `reasoning_gym` or `FILE.py:FUNCTION`."""
+    """Any of `exact`, `f1`, `math`, `regex`, `json`, `tests`, `judge`, `svg`, `reasoning_gym` or `FILE.py:FUNCTION`."""
     reward_weights: Annotated[list[float], CommaSeparated] = []
     """A weight for each reward; 1 each by default. A reward with weight 0 is only logged."""
     reward_options: dict[str, dict[str, Any]] = {}

@@ -30,5 +30,5 @@ def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str) -> 
     loaded = files.load(torch.device("cpu"), torch.float32)
     save = models.save_adapter if adapter else models.save_merged
     with atomic.new_folder(out.resolve(), f".{out.resolve().name}.draft") as draft:
-        save(loaded, files.tokenizer, draft, getattr(torch, dtype))
+        save(loaded, files.companion, draft, getattr(torch, dtype))
     return out

@@ -13,8 +13,18 @@ from treadle.launch.recipe_paths import with_absolute_paths
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import user_path
-from treadle.tasks.data.examples import Example, to_demonstrations, to_examples, to_task_examples
+from treadle.tasks.data.examples import (
+    Example,
+    find_column,
+    no_column,
+    to_demonstrations,
+    to_examples,
+    to_task_examples,
+)
 from treadle.tasks.data.load import data_names, load_rows
+from treadle.tasks.data.pictures import IMAGE_COLUMNS, check_images, locate_images, row_images
+from treadle.tasks.data.rows import PlacedRow
+from treadle.tasks.messages import images_in
 from treadle.tasks.processes.protocol import Pool
 from treadle.tasks.scoring import UserCode, local_pool
 from treadle.tasks.settings import DataSettings, MixedTask, RewardSettings, ScoringSettings
@@ -90,17 +100,39 @@ def checked_inputs(
         settings = tasks.get(name, recipe).part(DataSettings)
         key = "data" if split == TRAIN or isinstance(recipe, EvalRecipe) else "eval_data"
         rows = load_rows(data, settings, key=key, held_out=split != TRAIN)
+        settings = settings.model_copy(update={"image_column": _image_column(recipe, rows, settings.image_column)})
         if split == TRAIN and imitates(recipe):
-            examples[split] = to_demonstrations(rows, settings)
+            examples[split] = _with_checked_images(to_demonstrations(rows, settings), settings)
             continue
         plays = tasks[name].task or tasks[name].command
-        own = to_task_examples(rows, settings) if plays else to_examples(rows, settings)
+        own = _with_checked_images(to_task_examples(rows, settings) if plays else to_examples(rows, settings), settings)
         own = [replace(example, task=name) for example in own] if name else own
         examples.setdefault(split, []).extend(own)
         judged += own
     with closing(user_code(recipe, needed=bool(judged))) as code:
         code.check(judged)
         yield examples, code
+
+
+def _image_column(recipe: LanguageRecipe | EvalRecipe, rows: list[PlacedRow], chosen: str | None) -> str | None:
+    """The one that prompts show. To a model that reads only text, a column called `image` is like any other."""
+    if (column := find_column(rows, chosen, IMAGE_COLUMNS)) is None:
+        if chosen:
+            raise no_column(*rows[0], chosen, "Name the one with the images with --image-column.")
+        return None
+    for _, row in rows:
+        locate_images(row, column)
+    if chosen or not recipe.model or (isinstance(recipe, EvalRecipe) and recipe.base_url):
+        return chosen
+    from treadle.lm.models import ModelFiles  # slow
+
+    return column if ModelFiles.find(model_name(recipe.model)).processor else None
+
+
+def _with_checked_images(examples: list[Example], settings: DataSettings) -> list[Example]:
+    for own in examples:
+        check_images(own.place, own.row, images_in(own.prompt) or row_images(own.row, settings.image_column))
+    return examples
 
 
 def user_code(

@@ -70,6 +70,7 @@ class LanguageJob:
         "lora_rank",
         "lora",
         "critic_attention",
+        "train_vision",
         "frozen",
         "past_of",
         "past_versions",

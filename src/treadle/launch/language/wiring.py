@@ -21,7 +21,7 @@ from treadle.lm.engine.server.engine import ServerEngine
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.memory import MemoryPlan
-from treadle.lm.models import Model, ModelFiles, round_tables, trainable, with_new_adapter
+from treadle.lm.models import Model, ModelFiles, round_tables, tower, trainable, with_new_adapter
 from treadle.lm.pacing import CONTINUOUS, LOCKSTEP
 from treadle.lm.parity import check_parity
 from treadle.lm.rendering import Renderer
@@ -34,6 +34,7 @@ from treadle.lm.settings import (
     ModelSettings,
     PromptSettings,
 )
+from treadle.lm.vision import Eyes
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.machine import Seat, tune_allocator
@@ -43,6 +44,7 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.scoring import UserCode
 
 RENDERED_UP_FRONT = 2000  # rows of each split; a later row's problem is counted when its turn comes
+RENDERED_WITH_IMAGES = 32
 DEFAULT_LR, DEFAULT_ADAPTER_LR = 1e-5, 1e-4
 ALONE = Seat()
 
@@ -59,10 +61,16 @@ class Policy:
         moved_bases: Mapping[str, str] = {},
     ) -> None:
         name, self.seat = model_name(recipe.model), seat
-        self.files = ModelFiles.find(name, moved_bases.get(name))
+        self.files = ModelFiles.find(name, moved_bases.get(name), recipe.processor_kwargs)
+        trains_vision = isinstance(recipe, LanguageRecipe) and recipe.train_vision
+        self.eyes = Eyes(self.files.processor, is_frozen=not trains_vision) if self.files.processor else None
+        if self.eyes and recipe.has_server:
+            raise UserError("A model that sees needs --engine builtin.")
+        if trains_vision and not self.eyes:
+            raise UserError(f"train_vision applies to models that see, and {recipe.model} is used for text only.")
         self.hardware, self.engine = Hardware.choose(recipe.part(ModelSettings)), recipe.part(EngineSettings)
         self.prompts = recipe.part(PromptSettings)
-        self.renderer = Renderer(self.files, self.prompts)
+        self.renderer = Renderer(self.files, self.prompts, self.eyes)
         self.learning = self._resolved(recipe.part(LearnerSettings)) if isinstance(recipe, LanguageRecipe) else None
         self.imitates = bool(self.learning and self.learning.algorithm == "sft")
         self.teacher = self._teacher(self.learning.teacher) if self.learning and self.learning.teacher else None
@@ -91,6 +99,8 @@ class Policy:
     def _teacher(self, name: str) -> ModelFiles:
         teacher, own = ModelFiles.find(model_name(name, "teacher")), self.files
         sizes = [files.config.get_text_config().vocab_size for files in (own, teacher)]
+        if own.processor or teacher.processor:
+            raise UserError("teacher: distillation works only between models that read text alone.")
         if teacher.tokenizer.get_vocab() != own.tokenizer.get_vocab():
             raise UserError(f"teacher: {name} has another vocabulary than the model. Choose one of the same family.")
         if sizes[0] > sizes[1]:
@@ -127,7 +137,9 @@ class Policy:
 
     def _measure(self, split: str, examples: Sequence[Example], warn: Callable[[str], None]) -> list[int]:
         lengths, context = [], self.renderer.context
-        examples = [example for example in examples if example.prompt][:RENDERED_UP_FRONT]
+        examples = [example for example in examples if example.prompt][
+            : RENDERED_WITH_IMAGES if self.eyes else RENDERED_UP_FRONT
+        ]
         for example in examples:
             try:
                 lengths.append(len(self.renderer.render(self.chat_of(split, example)).tokens))
@@ -180,7 +192,9 @@ class LoadedModel:
             self.model.requires_grad_(False)
         elif learning.lora_rank:
             self.model = with_new_adapter(self.model, learning, seed)
-        self.parity = check_parity(self.model)
+        self.parity = check_parity(self.model, policy.eyes)
+        for module in () if learning and learning.train_vision else tower(self.model).values():
+            module.requires_grad_(False).to(hardware.dtype if seat.ranks == 1 else None)  # FSDP2 wants one dtype
         round_tables(self.model, hardware.dtype)
         if not self.parity.tree:
             warn(
@@ -217,6 +231,7 @@ class LoadedModel:
             cache_tokens=policy.engine.cache_tokens or policy.memory.cache_tokens,
             prepacks=policy.memory.prepacks,
             experts=self.parity.experts if self._replays else None,
+            eyes=policy.eyes,
         )
 
     def learner(self, total_steps: int, name: str = "") -> LanguageLearner:
@@ -224,7 +239,7 @@ class LoadedModel:
         assert policy.learning
         return LanguageLearner(
             self.model,
-            policy.files.tokenizer,
+            policy.files.companion,
             policy.learning,
             parity=self.parity,
             hardware=policy.hardware,

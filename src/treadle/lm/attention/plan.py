@@ -12,7 +12,7 @@ from treadle.lm.attention import flash
 from treadle.lm.attention.spans import Span
 from treadle.lm.attention.steady import Steady
 from treadle.lm.attention.tiles import Tiles
-from treadle.lm.models import Model, unwrapped
+from treadle.lm.models import Model, tower, unwrapped
 from treadle.runtime.machine import to_device
 
 NAME = "treadle_tree"
@@ -84,4 +84,4 @@ def tree_attention(
 def use_tree_attention(model: Model) -> None:
     """From now on the model's forward needs `Plan.inputs`."""
     transformers.AttentionInterface.register(NAME, tree_attention)
-    unwrapped(model).set_attn_implementation(NAME)
+    (unwrapped(model).get_decoder() if tower(model) else unwrapped(model)).set_attn_implementation(NAME)

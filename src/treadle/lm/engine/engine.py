@@ -17,6 +17,7 @@ from treadle.lm.kernels.norm import use_fused_norms
 from treadle.lm.kernels.prepack import prepacked
 from treadle.lm.models import Model, unwrapped
 from treadle.lm.routing import Experts, Routing
+from treadle.lm.vision import Eyes
 from treadle.runtime.weights import Version
 
 MAX_RUNNING = {"cpu": 128, "cuda": 512}  # each needs a row of logits
@@ -39,6 +40,7 @@ class LocalEngine:
         cache_tokens: int,
         prepacks: bool = True,
         experts: Experts | None = None,
+        eyes: Eyes | None = None,
     ) -> None:
         """`prepacks` spends a second copy of the weights on speed. With `experts`, generations record their routes."""
         self._weights = VersionedModel(model, dtype)
@@ -47,7 +49,7 @@ class LocalEngine:
         use_fused_norms(self._model)
         routing = Routing(self._model, experts) if experts else None
         self._decoder: Decoder = (
-            TreeDecoder(self._model, cache_tokens, routing) if tree else StockDecoder(self._model, routing)
+            TreeDecoder(self._model, cache_tokens, routing, eyes) if tree else StockDecoder(self._model, routing, eyes)
         )
         self._scheduler = Scheduler(cache_tokens, MAX_RUNNING[self._model.device.type], shares_prompts=tree)
         self._endings, self._prepacks, self._takes_drafts = endings, prepacks, tree and not experts

@@ -40,6 +40,7 @@ class Request:
     stop: tuple[str, ...] = ()
     constraint: Constraint | None = None
     draft: Sequence[int] = ()  # a guess at the reply. An engine may save time with it, and the result is the same
+    images: Sequence[str] = ()  # for the context's negative ids
 
 
 @dataclass(eq=False)

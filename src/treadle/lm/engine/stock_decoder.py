@@ -14,6 +14,7 @@ import transformers
 from treadle.lm.engine.requests import Generation
 from treadle.lm.models import Model
 from treadle.lm.routing import Routing, identities
+from treadle.lm.vision import Eyes, showing
 
 
 @dataclass
@@ -23,8 +24,8 @@ class _Cohort:
 
 
 class StockDecoder:
-    def __init__(self, model: Model, routing: Routing | None) -> None:
-        self._model, self._routing = model, routing
+    def __init__(self, model: Model, routing: Routing | None, eyes: Eyes | None) -> None:
+        self._model, self._routing, self._eyes = model, routing, eyes
         takes = inspect.signature(model.forward).parameters
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
         self._cohorts: list[_Cohort] = []
@@ -61,7 +62,9 @@ class StockDecoder:
             inputs = [member.request.context + member.tokens for member in firsts]
         if self._routing:
             self._routing.replay([] if cohort.cache else [(each.routes, len(inputs[0])) for each in firsts], device)
-        output = self._model(input_ids=torch.tensor(inputs, device=device), **cohort.cache, **self._options)
+        images = (image for member in members for image in member.request.images)
+        with showing(self._eyes, self._model, [token for row in inputs for token in row], images, {}):
+            output = self._model(input_ids=torch.tensor(inputs, device=device), **cohort.cache, **self._options)
         cohort.cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
         cohort.rows = dict(zip(members, rows, strict=True))
         if self._routing:

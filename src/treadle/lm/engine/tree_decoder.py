@@ -14,6 +14,7 @@ from treadle.lm.engine.requests import Generation
 from treadle.lm.head import logits_at
 from treadle.lm.models import Model
 from treadle.lm.routing import Routing, identities
+from treadle.lm.vision import Eyes, Features, showing
 from treadle.runtime.machine import to_device
 
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # in one pass; longer prompts take several
@@ -30,7 +31,8 @@ class _Pass:
 
 
 class TreeDecoder:
-    def __init__(self, model: Model, cache_tokens: int, routing: Routing | None) -> None:
+    def __init__(self, model: Model, cache_tokens: int, routing: Routing | None, eyes: Eyes | None) -> None:
+        self._eyes, self._features = eyes, Features()
         self._model, self._device, self._cache_tokens, self._routing = model, model.device, cache_tokens, routing
         use_tree_attention(model)
         self._cache, self._graphs = TreeCache(cache_tokens), Graphs(model.device)
@@ -42,7 +44,7 @@ class TreeDecoder:
     def reset(self) -> None:
         for generation in list(self._paths):
             self.release(generation)
-        self._cache = TreeCache(self._cache_tokens)
+        self._cache, self._features = TreeCache(self._cache_tokens), {}
         self._graphs.clear()
 
     def release(self, generation: Generation) -> None:
@@ -59,7 +61,7 @@ class TreeDecoder:
         rows = np.array(list(work.due.values()), np.int64)
         if self._routing:
             self._routing.replay(work.routes, self._device)
-        only_decodes = all(new == 1 and not len(recorded) for recorded, new in work.routes)
+        only_decodes = all(new == 1 and not len(recorded) for recorded, new in work.routes) and min(work.tokens) >= 0
         if self._is_all_flash and self._graphs.are_possible and only_decodes:
             logits = self._replay(work.tokens, work.spans)
             running[0].notices += [] if self._graphs.are_possible else [NO_GRAPHS]
@@ -67,7 +69,9 @@ class TreeDecoder:
             distinct, rows = np.unique(rows, return_inverse=True)
             plan = self._plan(work.tokens, work.spans)
             plan.steady = self._steady_for(work, only_decodes=only_decodes and self._device.type == "cpu")
-            logits = self._forward(plan, to_device(distinct, self._device))
+            images = (image for generation in running for image in generation.request.images)
+            with showing(self._eyes, self._model, work.tokens, images, self._features):
+                logits = self._forward(plan, to_device(distinct, self._device))
             self._is_all_flash = plan.is_all_flash
         is_in_order = np.array_equal(rows, np.arange(len(logits)))
         return list(work.due), logits if is_in_order else logits.index_select(0, to_device(rows, self._device))

@@ -34,7 +34,8 @@ class _Valuer(Scorer):
 
     def forward(self, pack: Pack, entropies: bool = False) -> torch.Tensor:
         rows = to_device(np.array(pack.rows), self._device)
-        states = hidden_states(self.model, self._inputs(pack)).index_select(0, rows)
+        with self._showing(pack):
+            states = hidden_states(self.model, self._inputs(pack)).index_select(0, rows)
         return self.head(states.to(self.head.weight.dtype)).float()
 
 

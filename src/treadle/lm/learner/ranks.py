@@ -9,7 +9,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from treadle.lm.hardware import Hardware
-from treadle.lm.models import Model, clone
+from treadle.lm.models import Model, clone, tower
 from treadle.runtime.ranks import Ranks
 
 M = TypeVar("M", bound=nn.Module)
@@ -28,7 +28,9 @@ class ShardingRanks(Ranks):
 
         mesh = dist.device_mesh.init_device_mesh(self._device.type, (self.size,))
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
-        layers = [module for module in root.modules() if isinstance(module, GradientCheckpointingLayer)]
+        # A vision tower runs once for each image, which ranks have unequally many of. So it is gathered with the root.
+        seeing = {module for child in root.children() for module in tower(child).values()}
+        layers = [own for own in root.modules() if isinstance(own, GradientCheckpointingLayer) and own not in seeing]
         for module in (*reversed(layers), root):
             unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
             # A sum, not a mean: the loss is divided by the whole batch's size, however it fell to the ranks.

@@ -1,7 +1,7 @@
 """A model's log-probabilities for a pack."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from treadle.lm.learner.precision import sum_lookups_in_float32
 from treadle.lm.models import Model, unwrapped
 from treadle.lm.parity import Parity
 from treadle.lm.routing import Routing
+from treadle.lm.vision import showing
 from treadle.runtime.machine import to_device
 
 
@@ -43,9 +44,13 @@ class Scorer(nn.Module):
         """float32 [targets, 1], or with `entropies` beside them, at the temperature that they were sampled at."""
         inputs, vocabulary = self._inputs(pack), self.model.config.get_text_config().vocab_size
         asked = np.array(pack.rows), np.array(pack.targets), pack.temperature, vocabulary, entropies
-        if self.parity.chunked_head:
-            return chunked_logprobs(partial(head_logits, self.model), hidden_states(self.model, inputs), *asked)
-        return chunked_logprobs(torch.clone, self.model(**inputs).logits[0], *asked)
+        with self._showing(pack):
+            if self.parity.chunked_head:
+                return chunked_logprobs(partial(head_logits, self.model), hidden_states(self.model, inputs), *asked)
+            return chunked_logprobs(torch.clone, self.model(**inputs).logits[0], *asked)
+
+    def _showing(self, pack: Pack) -> AbstractContextManager[None]:
+        return showing(self.parity.eyes, self.model, pack.tokens, (own for c in pack.calls for own in c.images), {})
 
     def _inputs(self, pack: Pack) -> dict[str, Any]:
         if self._routing:

@@ -7,6 +7,7 @@ from typing import Any
 
 from treadle.errors import UserError, did_you_mean
 from treadle.tasks.chat import Schema, tool_schema
+from treadle.tasks.data.pictures import row_images, with_images
 from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, Row, column_key
 from treadle.tasks.messages import Prompt, as_messages, checked_prompt
 from treadle.tasks.settings import DataSettings
@@ -36,7 +37,7 @@ def to_examples(rows: Sequence[PlacedRow], settings: DataSettings) -> list[Examp
         raise no_column(
             *rows[0], settings.answer_column, "Set --answer-column, which a recipe or a run may have set for you."
         )
-    return [_example(place, row, prompt_column, answer_column) for place, row in rows]
+    return [_example(place, row, prompt_column, answer_column, settings) for place, row in rows]
 
 
 def to_task_examples(rows: Sequence[PlacedRow], settings: DataSettings) -> list[Example]:
@@ -54,7 +55,7 @@ def to_demonstrations(rows: Sequence[PlacedRow], settings: DataSettings) -> list
         if (prompt := prompt_column and row.lookup(prompt_column)) is None:
             raise no_column(place, row, settings.prompt_column or "messages", "A demonstration is a list of messages.")
         try:
-            messages = as_messages(checked_prompt(_messages_in_cell(prompt)))
+            messages = as_messages(_prompt(prompt, row, settings))
             answer = row.lookup(answer_column) if answer_column else None
             if answer not in (None, "") and not any(message["role"] == "assistant" for message in messages[-1:]):
                 reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": str(answer)}]
@@ -84,12 +85,12 @@ def no_column(place: str, row: Row, name: str, remedy: str) -> UserError:
     return UserError(f"{place} has no column '{name}'; its columns are {columns}.{did_you_mean(name, row)} {remedy}")
 
 
-def _example(place: str, row: Row, prompt_column: str, answer_column: str | None) -> Example:
+def _example(place: str, row: Row, prompt_column: str, answer_column: str | None, settings: DataSettings) -> Example:
     value = row.lookup(prompt_column)
     if value is None:
         raise no_column(place, row, prompt_column, "Add it, or remove the row.")
     try:
-        prompt = checked_prompt(_messages_in_cell(value))
+        prompt = _prompt(value, row, settings)
     except ValueError as error:
         raise UserError(f"{place}: '{prompt_column}' {error}. Mend or remove the row.") from None
     answer = row.lookup(answer_column) if answer_column else None
@@ -98,6 +99,10 @@ def _example(place: str, row: Row, prompt_column: str, answer_column: str | None
         # A finished conversation, as supervised data has: its last reply is the reference, not part of the prompt.
         prompt, answer = prompt[:-1], prompt[-1]["content"] if answer is None else answer
     return Example(place, row, prompt, answer)
+
+
+def _prompt(cell: Any, row: Row, settings: DataSettings) -> Prompt:
+    return checked_prompt(with_images(_messages_in_cell(cell), row_images(row, settings.image_column)), row.folder)
 
 
 def _messages_in_cell(value: Any) -> Any:

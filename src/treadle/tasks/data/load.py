@@ -122,10 +122,15 @@ def _from_file(path: Path, settings: DataSettings) -> list[PlacedRow]:
         raise UserError(f"{path}: Treadle reads {', '.join(SUFFIXES)}. Save the file as one of these, such as CSV.")
     try:
         if suffix == ".parquet":
-            return _from_parquet(path)
-        return TEXT_READERS[suffix](_read_text(path, settings.encoding), str(path), _expected_columns(settings))
+            rows = _from_parquet(path)
+        else:
+            rows = TEXT_READERS[suffix](_read_text(path, settings.encoding), str(path), _expected_columns(settings))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}") from None
+    folder = path.parent
+    for _, row in rows:
+        row.folder = folder
+    return rows
 
 
 def _read_text(path: Path, encoding: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.errors import UserError
@@ -18,6 +19,8 @@ def column_key(name: object) -> str:
 
 class Row(dict[str, Any]):
     """A dictionary that also finds a column under another letter case or spacing."""
+
+    folder = Path()  # that its paths are relative to
 
     def find(self, name: str) -> str | None:
         if super().__contains__(name):

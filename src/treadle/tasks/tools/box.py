@@ -12,7 +12,8 @@ from pydantic_core import to_jsonable_python
 from treadle.errors import ToolError
 from treadle.tasks.chat import Schema, ToolCall
 from treadle.tasks.functions import name_of
-from treadle.tasks.messages import Message
+from treadle.tasks.images import image_source, is_image
+from treadle.tasks.messages import IMAGE_MARK, Message
 from treadle.tasks.tools.functions import Tool, function_tool
 from treadle.tasks.tools.mcp import MCP
 
@@ -48,10 +49,18 @@ class Toolkit:
         except ToolError as error:
             counts["tool_errors"] += 1
             result = f"Error: {error}"
-        if not isinstance(result, str):
+        items = result if isinstance(result, list | tuple) else [result]
+        if images := [image_source(item) for item in items if is_image(item)]:
+            result = "\n".join(str(item) for item in items if not is_image(item))
+        elif not isinstance(result, str):
             result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
         content = shortened(result, self.output_limit).encode(errors="replace").decode()
-        return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content}
+        message: Message = {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content}
+        return (
+            message | {"content": content.replace(IMAGE_MARK, "") + IMAGE_MARK * len(images), "images": images}
+            if images
+            else message
+        )
 
     async def _call(self, call: ToolCall) -> Any:
         if call.name not in self.tools:

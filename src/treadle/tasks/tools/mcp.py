@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import ToolError, require
 from treadle.tasks.chat import tool_schema
+from treadle.tasks.images import opened
 
 if TYPE_CHECKING:
     from treadle.tasks.tools.functions import Tool
@@ -88,7 +89,7 @@ class _Connection:
             )
             await self._ending.wait()
 
-    async def _call(self, client: Any, name: str, arguments: dict[str, Any]) -> str:
+    async def _call(self, client: Any, name: str, arguments: dict[str, Any]) -> Any:
         from mcp import MCPError
 
         try:
@@ -98,9 +99,11 @@ class _Connection:
                 raise ToolError(error.message) from None
             self._ending.set()  # a shared one is made anew for the next episode
             raise
-        text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
+        text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content if part.type != "image")
         if result.is_error:
             raise ToolError(text)
+        if images := [opened(f"data:,{part.data}") for part in result.content if part.type == "image"]:
+            return [text, *images]
         return text or json.dumps(result.structured_content)
 
     async def close(self) -> None:
