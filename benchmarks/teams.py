@@ -1,4 +1,4 @@
-"""With the real model: two roles that need each other, the memory of four adapters, and merging."""
+"""With the real model: two roles that need each other, the memory of four adapters, merging, and counting."""
 
 import argparse
 import itertools
@@ -6,9 +6,13 @@ import json
 import multiprocessing
 import re
 import resource
+import sqlite3
 import tempfile
 import time
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
+from statistics import fmean
 
 import treadle
 
@@ -24,7 +28,7 @@ def relay(folder, policies):
     recipe, started = treadle.init("relay", f"{folder}/relay"), time.perf_counter()
     run = treadle.train(recipe, policies=policies, out=f"{folder}/run")
     seconds, task = time.perf_counter() - started, recipe.with_name("task.py")
-    task.write_text(task.read_text().replace('f"Who ordered {wanted}?"', 'f"Who ordered {draw(people, 1)[0][1]}?"'))
+    task.write_text(task.read_text().replace("the {wanted}?", "the {draw(people, 1)[0][1]}?"))
     scores = [(line["eval_reward"], line["eval_reward/delivered"]) for line in run.metrics if "eval_reward" in line]
     return {
         "score_and_delivered": scores,
@@ -81,11 +85,27 @@ def merge(folder):
     }
 
 
+def shapes(folder):
+    """And which answers were right, since one constant answer would gain a little too."""
+    recipe, started = treadle.init("shapes", f"{folder}/shapes"), time.perf_counter()
+    run = treadle.train(recipe, out=f"{folder}/run")
+    seconds, gaps = time.perf_counter() - started, [line["logprob_gap"] for line in run.metrics[1:]]
+    with closing(sqlite3.connect(run.path / "episodes.db")) as database:
+        last = database.execute("SELECT completion, reward FROM episodes WHERE split = 'eval' AND step").fetchall()
+    return {
+        "accuracy": [line["eval_reward"] for line in run.metrics if "eval_reward" in line],
+        "seconds": round(seconds),
+        "logprob_gap": {"mean": fmean(gaps), "largest": max(gaps)},
+        "right_answers": Counter(text for text, reward in last if reward),
+    }
+
+
 MEASURES = {
     "shared": lambda folder: relay(folder, {}),
     "adapters": lambda folder: relay(folder, {"clerk": ADAPTER, "courier": ADAPTER}),
     "memory": memory,
     "merge": merge,
+    "shapes": shapes,
 }
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Whole runs of teams."""
 
 import asyncio
+import json
 from pathlib import Path
 
 import httpx
@@ -8,7 +9,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from runs import episodes
+from runs import episodes, warned
 from scripted import sampler, serving
 
 import treadle
@@ -148,3 +149,34 @@ def test_the_examples_run(example, byte_model):
     assert treadle.check(recipe, **small)["prompt"]
     line = treadle.train(recipe, **small).metrics[-1]
     assert line["episodes"] == 4 and len([key for key in line if key.startswith("role/") and "calls" in key]) >= 2
+
+
+def test_policies_that_learn_nothing_or_little_are_named(team):
+    policies = {"frist": {"lora_rank": 0}, "second": {"lora_rank": 0, "prompts_per_step": 99}}
+    run = treadle.train(**team | {"lora_rank": 2, "policies": policies})
+    assert warned(
+        run, "No role has called the policy frist, so it has learned nothing. The roles so far: first, second"
+    )
+    assert warned(run, "ends with 6 rows that the policy second") and Path("run/adapter/default").is_dir()
+    run = treadle.train(**team | {"policies": {"first": {"staleness": 3}, "second": {}}, "out": "late", "steps": 6})
+    assert warned(run, "The policy second has skipped") and not warned(run, "The policy first")
+
+
+def test_policies_after_a_stage_keep_their_adapters(team):
+    stages = [{"steps": 1}, {"steps": 1, "policies": {"first": {}, "second": {"lora_rank": 4}}}]
+    treadle.train(**team | {"lora_rank": 2, "stages": stages})
+    ranks = [
+        json.loads(Path(f"run/adapter/{name}/adapter_config.json").read_text())["r"] for name in ("first", "second")
+    ]
+    assert ranks == [2, 4]
+
+
+def test_a_frozen_role_s_length_costs_the_others_nothing(team):
+    def task(episode, row):
+        episode.role("first").chat(row["prompt"], max_tokens=1)
+        episode.role("second").chat("go on")
+        return 1
+
+    policies = {"first": {"max_tokens": 20}, "second": {"frozen": True, "max_tokens": 40}}
+    run = treadle.train(**team | {"task": task, "policies": policies, "keep": "overlong", "max_tokens": 1, "steps": 1})
+    assert run.metrics[-1]["role/second/tokens"] > 2 and run.metrics[-1]["grad_norm"] == 0

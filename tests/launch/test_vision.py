@@ -27,6 +27,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Model, Idefic
 import treadle
 from treadle.launch.language.wiring import Policy
 from treadle.launch.recipe import EvalRecipe
+from treadle.tasks.chat import ChatRequest
 from treadle.tasks.images import image_source, opened
 from treadle.tasks.rewards.drawing import svg
 
@@ -187,8 +188,20 @@ def test_a_url_is_fetched_only_from_a_host_that_is_allowed(sight):
         assert treadle.check(**sight | {"data": rows("data/0.png"), "image_hosts": "127.0.0.1"})["prompt_tokens"]
         with pytest.raises(treadle.UserError, match="cannot be fetched"):  # a folder redirects
             treadle.check(**sight | {"data": rows("data"), "image_hosts": "127.0.0.1"})
+        assert set(asked) == {"/data/0.png", "/data"}
+        asked.clear()
+
+        renderer = Policy(EvalRecipe(model=sight["model"], image_hosts="127.0.0.1"), {}, print).renderer
+        chat = ChatRequest([{"role": "user", "content": "\ufffc", "images": [rows("data/0.png")[0]["image"]]}])
+        first = renderer.render(chat)
+        noise(7).save("data/0.png")
+        assert renderer.render(chat, [first]).images == first.images != renderer.render(chat).images
+        Path("data/0.png").unlink()
+        for _ in range(3):
+            with pytest.raises(ValueError, match="cannot be fetched"):
+                renderer.render(chat)
+        assert len(asked) == 3
         server.shutdown()
-    assert asked == ["/data/0.png", "/data"]
 
 
 @pytest.mark.parametrize(
@@ -240,6 +253,13 @@ def test_the_svg_reward_is_the_overlap_of_ink():
     huge = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 100 100" width="9e9" height="1"'
     assert svg(f"Here:\n```svg\n{boxes(0, head=huge)}\n```", image="target.png") == pytest.approx(1)
     assert svg(boxes(25), boxes(0)) == pytest.approx(1 / 3) and svg(boxes(0, 100), boxes(0)) == pytest.approx(1 / 2)
+    linked = (
+        '<svg viewBox="0 0 100 100"><defs><rect id="a" width="50" height="100"/></defs><use xlink:href="#a"/></svg>'
+    )
+    for same in (f"Use an <svg> tag: {boxes(0)}", f'<svg viewBox="0 0 100 100">{boxes(0)}</svg>', linked):
+        assert svg(same, images=["target.png"]) == svg(boxes(0), same) == pytest.approx(1)
+    with pytest.raises(ValueError, match="blank"):
+        svg("<svg></svg>", "<svg></svg>")
     copying = f'<svg viewBox="0 0 128 128"><image href="{Path.cwd()}/target.png" width="128" height="128"/></svg>'
     assert [svg(text, image=target) for text in ("no", "<svg><rect</svg>", "<svg></svg>", boxes(50), copying)] == [
         0

@@ -147,3 +147,25 @@ def test_a_role_that_dominates_is_named(share, warnings):
     for _ in range(9):
         watch.hear_step(line | {"role/writer/gradient_share": share, "role/judge/gradient_share": 1 - share})
     assert [text[:25] for text in said] == ["The role writer makes 95%"] * warnings
+
+
+@pytest.mark.parametrize("advantage", ["whiten", "batch_std", "batch_advantage_std"])
+def test_advantages_that_span_a_batch_keep_roles_apart(advantage):
+    def advantages(scale, shift):
+        groups = team_groups({})
+        for episode in (episode for group in groups for episode in group.payload):
+            episode.role_rewards["critic"] = scale * episode.role_rewards["critic"] + shift
+        tiny.learner(tiny.model(), advantage=advantage).update(groups, 1)
+        return [own for group in groups for episode in group.payload for own in episode.role_advantages.values()]
+
+    assert advantages(1, 0) == pytest.approx(advantages(10, 500), abs=1e-4)
+
+
+def test_a_critic_learns_from_every_role_and_a_minibatch_has_whole_rows(monkeypatch):
+    learner, dealt = tiny.learner(tiny.model(), advantage="gae", minibatches=2), []
+    add, groups = learner._add_gradient, team_groups({})
+    monkeypatch.setattr(learner, "_add_gradient", lambda parts, *rest: dealt.append(parts) or add(parts, *rest))
+    figures = learner.update(groups, 1)
+    assert [[part.payload[0].calls[0].role for part in parts] for parts in dealt] == [sorted(POLICY_OF)] * 2
+    rewards = [e.reward_of(call.role) for g in groups for e in g.payload for call in e.calls for _ in call.tokens]
+    assert figures["value_loss"] == pytest.approx(sum(own**2 for own in rewards) / len(rewards) / 2, rel=0.05)

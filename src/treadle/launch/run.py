@@ -11,6 +11,7 @@ from treadle.launch.text import count, duration, excerpt, figure, sparkline
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
+from treadle.tasks.messages import IMAGE_MARK
 
 SAMPLE_ANSWERS = 3
 
@@ -90,7 +91,7 @@ def _question(record: EpisodeRecord) -> str:
     """The message that the episode's first reply answered."""
     messages = record.detail["messages"]
     replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-    return messages[max(0, replies[-len(record.detail["calls"]) :][0] - 1)]["content"]
+    return messages[max(0, replies[-len(record.detail["calls"]) :][0] - 1)]["content"].replace(IMAGE_MARK, "[image] ")
 
 
 def reward_keys(figures: Metrics) -> dict[str, str]:

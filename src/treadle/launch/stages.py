@@ -43,6 +43,7 @@ def each_stage(recipes: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tup
 
 def _start(recipe: LanguageRecipe, before: LanguageRecipe, home: RunFolder) -> dict[str, object]:
     """An adapter of the same shape is trained further, so that the last one still fits the first model."""
-    if home.adapter.exists() and (recipe.lora_rank, recipe.lora) == (before.lora_rank, before.lora):
+    is_alike = (recipe.lora_rank, recipe.lora) == (before.lora_rank, before.lora)
+    if home.adapter.exists() and is_alike and not recipe.policies:  # which inherit lora_rank
         return {"model": str(home.adapter.resolve()), "lora_rank": 0, "lora": LoraSettings()}
     return {"model": str(home.model.resolve())}

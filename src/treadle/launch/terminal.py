@@ -137,7 +137,7 @@ class Terminal:
 def _language_details(line: Metrics) -> list[str]:
     return [
         f"gradient {line['grad_norm']:.2f}",
-        f"informative {line['informative_groups']:.0%}" if "informative_groups" in line else "",
+        f"informative {line['informative_groups']:.0%}" if line.get("informative_groups") is not None else "",
         f"calls {line['calls']:.1f}" if "calls" in line else "",
         f"held out {figure(line['candidate_reward'])}" if "promoted" in line else "",
         "not promoted" if line.get("promoted") == 0 else "",

@@ -16,7 +16,7 @@ from treadle.tasks.rewards.scores import Failure
 
 GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # mean absolute difference of log-probabilities
 GAP_STEPS = 5  # averaged, since a late step may score only a few tokens
-FLAT_STEPS = 3
+FLAT_STEPS, IDLE_STEPS = 3, 5
 FILTERED_STEPS = 20  # worth of groups in a row
 STOP_AT_FAILING_SHARE = 0.75
 SHARE_STEPS, WARN_AT_GRADIENT_SHARE = 5, 0.9
@@ -38,7 +38,8 @@ class Diagnoses(Watch):
     ) -> None:
         super().__init__(say, already_said)
         self._examples, self._dtype, self._is_task = examples, dtype, is_task
-        self._flat_limit = min(FLAT_STEPS, total_steps)
+        self._flat_limit, self._total_steps = min(FLAT_STEPS, total_steps), total_steps
+        self._roles, self._used, self._skipped = set[str](), Counter[str](), Counter[str]()  # rows by policy
         # For each recent group, each episode's failure or None.
         self._recent: deque[list[Failure | None]] = deque(maxlen=max(32, 4 * rows_per_step))
         self._flat_steps = 0
@@ -112,6 +113,34 @@ class Diagnoses(Watch):
         if "loss" not in line:  # which only imitation has
             self._watch_the_samples(line)
             self._watch_the_roles(line)
+            self._watch_the_policies(line)
+
+    def _watch_the_policies(self, line: Metrics) -> None:
+        self._roles |= {found[1] for key in line if (found := re.fullmatch("role/(.+)/calls", key))}
+        for name in [found[1] for key in line if (found := re.fullmatch("policy/(.+)/version", key))]:
+            version, waiting, used, stale = (
+                line[f"policy/{name}/{key}"] for key in ("version", "waiting", "groups", DROPPED_AS_STALE)
+            )
+            self._used[name] += used
+            self._skipped[name] += stale
+            if not (version or waiting or stale) and line["step"] >= min(IDLE_STEPS, self._total_steps):
+                self._warn(
+                    f"idle/{name}",
+                    f"No role has called the policy {name}, so it has learned nothing. The roles so far: "
+                    f"{', '.join(sorted(self._roles)) or 'none'}. Give it one of their names, or map one in [roles].",
+                )
+            if waiting and line["step"] == self._total_steps:
+                self._warn(
+                    f"waiting/{name}",
+                    f"The run ends with {waiting} rows that the policy {name} has not learned from, since they are "
+                    "fewer than its prompts_per_step. The checkpoint keeps them for a longer run.",
+                )
+            if self._skipped[name] > max(self._stale_limit, self._used[name] / 4):
+                self._warn(
+                    f"stale/{name}",
+                    f"The policy {name} has skipped {self._skipped[name]} rows as too old, and learned from "
+                    f"{self._used[name]}. Sampling runs as far ahead as any policy allows, so raise its staleness.",
+                )
 
     def _watch_the_roles(self, line: Metrics) -> None:
         for key in line:
@@ -126,7 +155,8 @@ class Diagnoses(Watch):
                     )
 
     def _watch_the_samples(self, line: Metrics) -> None:
-        self._flat_steps = 0 if line["informative_groups"] else self._flat_steps + 1
+        if line["informative_groups"] is not None:  # some policy was updated
+            self._flat_steps = 0 if line["informative_groups"] else self._flat_steps + 1
         if self._flat_steps >= self._flat_limit:
             filtered = f", or keep ({', '.join(self._filters)}) leaves no others" if self._filters else ""
             self._warn(

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from typing import Any
 
 from treadle.errors import BadRequest, ContextFull
@@ -17,6 +18,7 @@ from treadle.tasks.chat import ChatRequest
 from treadle.tasks.images import inlined
 from treadle.tasks.messages import IMAGE_MARK, Message, as_messages, content_parts, images_in
 
+RETRY_IMAGE_SECONDS = 60
 LONGEST_TOKEN = 100  # characters, on average. A longer prompt is refused without the time that encoding it takes
 
 
@@ -25,11 +27,12 @@ class Rendered:
     text: str  # as the template writes it
     tokens: list[int]  # with earlier replies as they were sampled, which may be spelt otherwise
     images: list[str] = field(default_factory=list)  # data URLs
+    sources: list[str] = field(default_factory=list)  # as the messages name them
 
 
 class Renderer:
     def __init__(self, files: ModelFiles, settings: PromptSettings, eyes: Eyes | None = None) -> None:
-        self._eyes, self._inlined = eyes, lru_cache(64)(partial(inlined, hosts=settings.image_hosts))
+        self._eyes, self._failures = eyes, dict[str, tuple[float, str]]()  # by source: until when, and why
         self.tokenizer, self.end_tokens, self._settings = files.tokenizer, files.end_tokens, settings
         self.context = min(filter(None, (settings.max_context, files.context, 2**31)))
         self._end_texts = list(filter(None, (self.spell([token]) for token in sorted(self.end_tokens))))
@@ -56,15 +59,27 @@ class Renderer:
         )  # as processors do
         fresh = self._encode(text, special=special)
         try:
-            images = list(map(self._inlined, images_in(chat.prompt))) if self._eyes else []
+            sources = images_in(chat.prompt) if self._eyes else []
             for before in sorted(earlier, key=lambda before: -len(before.text)):
-                if text.startswith(before.text) and images[: len(before.images)] == before.images:
+                if text.startswith(before.text) and sources[: len(before.sources)] == before.sources:
                     start, rest = self._encode(before.text, special=special), self._encode(text[len(before.text) :])
                     if self.spell(start + rest) == self.spell(fresh):  # some tokenizers add a space at a seam
-                        return Rendered(text, before.tokens + self._shown(rest, images[len(before.images) :]), images)
-            return Rendered(text, self._shown(fresh, images), images)
+                        new = list(map(self._inlined, sources[len(before.sources) :]))
+                        return Rendered(text, before.tokens + self._shown(rest, new), before.images + new, sources)
+            images = list(map(self._inlined, sources))
+            return Rendered(text, self._shown(fresh, images), images, sources)
         except ValueError as error:
             raise BadRequest(f"has an image that {error}") from None
+
+    def _inlined(self, source: str) -> str:
+        """An address may show another picture each time. One that hangs must not hold up each episode in turn."""
+        self._failures = {name: own for name, own in self._failures.items() if own[0] > time.monotonic()}
+        if source not in self._failures:
+            try:
+                return inlined(source, self._settings.image_hosts)
+            except ValueError as error:
+                self._failures[source] = time.monotonic() + RETRY_IMAGE_SECONDS, str(error)
+        raise ValueError(self._failures[source][1])
 
     def _shown(self, tokens: list[int], images: list[str]) -> list[int]:
         """With each image in the place that the template left for it."""
@@ -81,7 +96,9 @@ class Renderer:
         if sampled[-1] in self.end_tokens and (reply.get("tool_calls") or reply["content"] != reply["content"].strip()):
             with contextlib.suppress(BadRequest):
                 texts.append(self._written(chat, prompt, reply))
-        return [Rendered(prompt.text + text, prompt.tokens + sampled, prompt.images) for text in dict.fromkeys(texts)]
+        return [
+            replace(prompt, text=prompt.text + text, tokens=prompt.tokens + sampled) for text in dict.fromkeys(texts)
+        ]
 
     def demonstrated(self, chat: ChatRequest, prompt: Rendered, reply: Message) -> list[int]:
         """What the model would have to sample to give this reply."""

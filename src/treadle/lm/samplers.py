@@ -149,6 +149,8 @@ class EngineSampler:
         return any(asked.wants_older for asked in itertools.islice(self._running.values(), 1))
 
     def step(self) -> None:
+        if self._opening and self._opening[1].sources != self._opening[1].images:
+            self._opening = None  # a file or an address may show another picture next time
         for done in self.engine.step():
             if asked := self._running.pop(done, None):
                 assert done.end_reason

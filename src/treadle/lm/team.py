@@ -26,8 +26,10 @@ class OnDemand(dict[str, T]):
         self._make = make
         super().__init__({name: make(name) for name in at_once})
 
-    def __missing__(self, name: str) -> T:
-        return self.setdefault(name, self._make(name))
+    def load(self, name: str) -> T:
+        return self[name] if name in self else self.setdefault(name, self._make(name))
+
+    __missing__ = load
 
 
 def past_names(name: str, settings: PolicySettings) -> list[str]:

@@ -122,11 +122,16 @@ def _image_column(recipe: LanguageRecipe | EvalRecipe, rows: list[PlacedRow], ch
         return None
     for _, row in rows:
         locate_images(row, column)
-    if chosen or not recipe.model or (isinstance(recipe, EvalRecipe) and recipe.base_url):
+    models = [
+        str(own["model"])
+        for own in (dict(recipe), *recipe.policies.values())
+        if own.get("model") and not own.get("base_url")
+    ]
+    if chosen or not models:
         return chosen
     from treadle.lm.models import ModelFiles  # slow
 
-    return column if ModelFiles.find(model_name(recipe.model)).processor else None
+    return column if any(ModelFiles.find(model_name(name)).processor for name in models) else None
 
 
 def _with_checked_images(examples: list[Example], settings: DataSettings) -> list[Example]:

@@ -94,6 +94,8 @@ def _recipe(
     origin, learns = dict.fromkeys(table, f"policies.{name}"), own.is_trained and isinstance(recipe, LanguageRecipe)
     keys = (*OF_A_MODEL, *LearnerSettings.model_fields, "temperature") if learns else OF_A_MODEL
     shared = {key: v.model_dump() if isinstance(v := getattr(recipe, key), Settings) else v for key in keys}
+    if table.get("model", recipe.model) != recipe.model:
+        shared["processor_kwargs"] = {}  # they are one model's
     values = overlay(
         without_preset(shared) if "algorithm" in table and learns else shared,
         {k: table[k] for k in table.keys() & keys},

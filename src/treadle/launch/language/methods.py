@@ -58,7 +58,8 @@ def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) 
     marks = {task: scorer.pass_mark(recipe.pass_threshold) for task, scorer in code.scorers.items()}
     rows = examples.get(TRAIN, [])
     sizes = recipe.prompts_per_step, recipe.group_size, recipe.temperature, recipe.max_tokens
-    course = Course(rows, marks, *sizes, recipe.length(len(rows))[0], recipe.seed)
+    limits = {name: member.recipe.max_tokens for name, member in members_of(recipe).items()}
+    course = Course(rows, marks, *sizes, recipe.length(len(rows))[0], recipe.seed, limits)
     for strategy in strategies:
         strategy.course = course
         strategy.begin()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from treadle.errors import UserError
 from treadle.launch.job import Warn
 from treadle.launch.language.inputs import Examples
 from treadle.launch.language.members import members_of
@@ -54,7 +55,10 @@ class Team:
         def policy(name: str) -> Policy:
             past = sum(own.past_versions for own in self.settings.values() if own.past_of == name)
             own = replace(seat, learns=seat.learns and self.settings[name].is_trained, versions=seat.versions + past)
-            return Policy(self.members[name].recipe, {}, warn, own, moved_bases)
+            try:
+                return Policy(self.members[name].recipe, {}, warn, own, moved_bases)
+            except UserError as error:
+                raise UserError(f"policies.{name}: {error}") from None
 
         self.policies = OnDemand(policy, [name for name in self.certain if not self.settings[name].base_url])
         if here := [own for own in self.policies.values() if own.seat.samples or own.seat.learns]:
@@ -124,10 +128,12 @@ class LoadedTeam:
     def learner(self, total_steps: int) -> TeamLearner:
         def make(name: str) -> LanguageLearner:
             if self._samplers is not None:
-                _ = self._samplers[name]  # first, since it copies a model that the learner then takes over
+                self._samplers.load(name)  # first, since it copies a model that the learner then takes over
             return self._models[name].learner(total_steps, name)
 
         adapts = any(
-            has_adapter(own.model) for name, own in self._models.items() if self._team.settings[name].is_trained
+            own.recipe.lora_rank or (name in self._models and has_adapter(self._models[name].model))
+            for name, own in self._team.members.items()
+            if isinstance(own.recipe, LanguageRecipe)
         )
         return TeamLearner(make, self._team.settings, self._team.certain, has_adapters=adapts)

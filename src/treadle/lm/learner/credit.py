@@ -49,8 +49,11 @@ class Credit:
             if (given := episode.given_advantage) is not None:
                 episode.advantage = given
                 advantages |= {call: np.full(len(call.tokens), given) for call in episode.calls}
-        compared = [own for group in groups if (own := [e for e in kept(group) if e.given_advantage is None])]
-        for together in [compared] if self.spans_groups and compared else [[own] for own in compared]:
+        compared = defaultdict[str | int, list[list[Trajectory]]](list)  # by role, or each group by itself
+        for number, group in enumerate(groups):
+            if own := [episode for episode in kept(group) if episode.given_advantage is None]:
+                compared[own[0].calls[0].role if self.spans_groups else number].append(own)
+        for together in compared.values():
             advantages |= self._by_token(together, critique) if self._is_by_token else self._by_episode(together)
         trained = [episode for episode in episodes if not episode.masked]
         advantages = _scaled_by_task({call: advantages[call] for e in trained for call in e.calls}, trained)

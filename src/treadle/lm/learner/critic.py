@@ -74,10 +74,10 @@ class Critic:
     def values(self, returns: ByToken) -> ByToken:
         """The same pass takes the gradient for `update`, since the targets do not depend on the values."""
         self._working.refresh()
-        self._returns = returns
+        self._returns |= returns
         results = self._passes.run(self._valuer, returns, partial(self._fit, returns), learn=True)
-        self._values = {call: own[:, 0] for call, own in results.items()}
-        return self._values
+        self._values |= (values := {call: own[:, 0] for call, own in results.items()})
+        return values
 
     def _fit(self, returns: ByToken, pack: Pack) -> torch.Tensor:
         rows = [np.stack([returns[c], c.chosen], 1) if c in returns else np.zeros((1, 2)) for c in pack.calls]
@@ -96,7 +96,7 @@ class Critic:
             if update:
                 self.values(self._returns)
             self._optimiser.step(step, 1 / len(targets))
-        self._returns = {}
+        self._returns, self._values = {}, {}
         explained = float(1 - (targets - values).var() / targets.var()) if targets.var() > 1e-12 else None
         return {"value_loss": float(0.5 * np.square(targets - values).mean()), "explained_variance": explained}
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -83,17 +84,17 @@ class LanguageLearner:
 
     def accumulate(self, groups: list[Group], step: int) -> None:
         """Most advantages need one group only, and the denominator is applied last, so a batch can come in parts."""
-        groups = [part for group in groups for part in by_role(group, self._policy)]
-        probes = [group for group in groups if group.lease.work.split == PROBE]
+        probes = self._by_role([group for group in groups if group.lease.work.split == PROBE])
         self._tally.compare(self._score(_calls(probes)), step - 1)
         self._waiting += [group for group in groups if group.lease.work.split != PROBE]
         if not (self._looks_ahead or self._credit.needs_whole_batch(self._waiting)):
-            groups, self._waiting = self._waiting, []
+            groups, self._waiting = self._by_role(self._waiting), []
             self._add_gradient(groups, self._advantages(groups), {}, step)
 
     def update(self, groups: list[Group], step: int) -> Metrics:
         self.accumulate(groups, step)
-        batch, settings = sorted(self._waiting, key=lambda group: group.lease.order), self._settings
+        rows = [self._by_role([group]) for group in sorted(self._waiting, key=lambda group: group.lease.order)]
+        batch, settings = [*chain(*rows)], self._settings
         advantages, old, norms = self._advantages(batch), ByToken(), list[float]()
         if self._looks_ahead:
             old = self._score(self._needed(advantages), entropies=settings.high_entropy_share < 1)
@@ -101,7 +102,7 @@ class LanguageLearner:
             advantages = _without_low_entropy(advantages, batch, old, settings.high_entropy_share)
         try:
             for first in [*range(settings.minibatches)] * settings.update_epochs:
-                self._add_gradient(batch[first :: settings.minibatches], advantages, old, step)
+                self._add_gradient([*chain(*rows[first :: settings.minibatches])], advantages, old, step)
                 norms += [self._optimiser.step(step, 1 / self._denominator)] if self._has_gradient else []
                 self._denominator, self._has_gradient = 0.0, False
             of_the_critic = self._critic.update(step) if self._critic else {}
@@ -119,6 +120,9 @@ class LanguageLearner:
         figures |= self._means() | of_the_critic
         self._begin_step()
         return figures
+
+    def _by_role(self, groups: list[Group]) -> list[Group]:
+        return [part for group in groups for part in by_role(group, self._policy)]
 
     def _means(self) -> Metrics:
         means = self._tally.means()

@@ -123,8 +123,10 @@ class TeamLearner:
         for name in filter(self._pupils.__contains__, self._trained):
             try:
                 by_policy[name] = self._pupils[name].update(step)
-            except RunFailed as failure:  # after another's update, the run is between two steps and must not be saved
-                raise (UserError if by_policy else RunFailed)(f"policies.{name}: {failure}") from None
+            except RunFailed as failure:
+                if by_policy:  # after another's update the run is between two steps, and must not be saved
+                    raise UserError(f"policies.{name}: {failure}") from None
+                raise RunFailed(f"policies.{name}: {failure}") from None
             if by_policy[name]["groups"]:
                 self._remember(name)
         return _figures(by_policy)
@@ -177,7 +179,7 @@ def _figures(by_policy: Mapping[str, Metrics]) -> Metrics:
 
     together = {
         "grad_norm": math.hypot(*each("grad_norm")),
-        "informative_groups": fmean(each("informative_groups") or [0]),
+        "informative_groups": fmean(shares) if (shares := each("informative_groups")) else None,
         "logprob_gap": max(each("logprob_gap"), default=None),
         "packed_tokens": sum(each("packed_tokens")),
     }

@@ -46,6 +46,7 @@ class Course:
     max_tokens: int
     total_steps: int
     seed: int
+    policies_max_tokens: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.history = History(self.examples)
@@ -53,6 +54,9 @@ class Course:
     def assign(self, row: int, episodes: list[Trajectory] | None = None) -> Assignment:
         brief = Brief.of(self.group_size, pass_mark=self.pass_marks[self.examples[row].task])
         return Assignment(row, brief, episodes=episodes)
+
+    def max_tokens_of(self, policy: str) -> int:
+        return self.policies_max_tokens.get(policy, self.max_tokens)
 
     def random(self, purpose: str) -> random.Random:
         """A stream that follows from the seed and the place in the run."""

@@ -14,7 +14,7 @@ from treadle.lm.strategies.base import Assignment, Outcome, Strategy
 
 
 def _is_truncated(episode: Trajectory) -> bool:
-    return any(call.end_reason == "truncated" for call in episode.calls)
+    return any(call.end_reason == "truncated" and not call.is_frozen for call in episode.calls)
 
 
 @dataclass
@@ -94,7 +94,8 @@ class Overlong(Strategy):
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         for episode in episodes:
-            used = max(len(call.tokens) for call in episode.calls) / self.course.max_tokens
+            trained = [call for call in episode.calls if not call.is_frozen]
+            used = max((len(call.tokens) / self.course.max_tokens_of(call.policy) for call in trained), default=0)
             episode.shaping -= self.penalty * max(0, 1 - (1 - used) / self.buffer)
         return []
 

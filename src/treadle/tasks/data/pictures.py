@@ -15,12 +15,16 @@ IMAGE_COLUMNS = ("images", "image")
 MARKER = "<image>"  # verl's and LLaVA's
 
 
-def row_images(row: Row, column: str | None) -> list[Any]:
+def _unpacked(value: Any) -> Any:
     """A spreadsheet holds several as JSON text."""
-    value = row.lookup(column) if column else None
     if isinstance(value, str) and value.lstrip().startswith('["'):
         with suppress(ValueError):
-            value = json.loads(value)
+            return json.loads(value)
+    return value
+
+
+def row_images(row: Row, column: str | None) -> list[Any]:
+    value = _unpacked(row.lookup(column) if column else None)
     return [own for own in (value if isinstance(value, list | tuple) else [value]) if own not in (None, "")]
 
 
@@ -34,7 +38,7 @@ def locate_images(row: Row, column: str) -> None:
         return str((row.folder / value).absolute()) if is_file else value
 
     if own := row.find(column):
-        row[own] = located(row[own])
+        row[own] = located(_unpacked(row[own]))
 
 
 def with_images(prompt: Any, images: list[Any]) -> Any:
@@ -59,9 +63,8 @@ def with_images(prompt: Any, images: list[Any]) -> Any:
 
 def _parts(content: Any) -> Any:
     if isinstance(content, str):
-        return [part for text in content.split(MARKER) for part in ({"type": "image"}, {"type": "text", "text": text})][
-            1:
-        ]
+        first, *later = ({"type": "text", "text": text} for text in content.split(MARKER))
+        return [first, *(part for text in later for part in ({"type": "image"}, text))]
     return (
         [dict(part) if isinstance(part, dict) else part for part in content] if isinstance(content, list) else content
     )

@@ -8,25 +8,32 @@ import treadle
 NAMES = ["Maya", "Nina", "Bruno", "Victor", "Irene", "Oscar", "Clara", "Hugo", "Sara", "Tom", "Alice", "Peter"]
 GOODS = ["plates", "bikes", "clocks", "books", "lamps", "chairs", "shoes", "cups", "hats", "pens", "tables", "bags"]
 CITIES = ["Rome", "Dublin", "Madrid", "Tokyo", "Paris", "Berlin", "Oslo", "Cairo", "Lima", "Vienna", "London", "Sydney"]
+SYSTEM = "You answer questions about shipping notes. Reply with the answer only: one word, with no sentence around it."
 
 
 def asking(facts: list[str], question: str) -> list[dict]:
     return [
-        {"role": "system", "content": "Reply with one word only."},
+        {"role": "system", "content": SYSTEM},
         {"role": "user", "content": f"{' '.join(sorted(facts))}\n{question}"},
     ]
 
 
+def credit(reply: treadle.Reply, right: str, choices: list[str]) -> float:
+    """For naming the right one and no other; the fewer words, the more."""
+    words = re.findall(r"\w+", reply.text)
+    return 2 / (1 + len(words)) if {*words} & {*choices} == {right} else 0.0
+
+
 async def play(episode: treadle.Episode, row: dict) -> dict:
     draw = random.Random(row["seed"]).sample
-    people = list(zip(draw(NAMES, 4), draw(GOODS, 4), draw(CITIES, 4), strict=True))
-    _, wanted, destination = people[0]
+    people = list(zip(draw(NAMES, 3), draw(GOODS, 3), draw(CITIES, 3), strict=True))
+    customer, wanted, destination = people[0]
 
-    orders = [f"{name} ordered {goods}." for name, goods, _ in people]
-    note = await episode.role("clerk").chat(asking(orders, f"Who ordered {wanted}?"))
+    orders = [f"{name} ordered the {goods}." for name, goods, _ in people]
+    note = await episode.role("clerk").chat(asking(orders, f"Who ordered the {wanted}?"))
+    episode.role("clerk").reward = credit(note, customer, NAMES)
     homes = [f"{name} lives in {city}." for name, _, city in people]
-    reply = await episode.role("courier").chat(asking(homes, f"Where does {note.text.strip(' .')} live?"))
+    reply = await episode.role("courier").chat(asking(homes, f"In which city does {note.text.strip(' .')} live?"))
 
-    words = re.findall(r"\w+", reply.text)
-    is_right = [word for word in words if word in CITIES] == [destination]
-    return {"score": is_right / max(1, len(words)) ** 0.5, "delivered": is_right}
+    score = credit(reply, destination, CITIES)
+    return {"score": score, "delivered": score > 0}
