@@ -61,7 +61,7 @@ def main():
         common = task(folder)
         for name in arguments.names or table:
             settings = {}
-            for key, value in (item for part in name.split("+") for item in table[part].items()):
+            for key, value in (item for part in name.split("+") for item in (ALGORITHMS | STRATEGIES)[part].items()):
                 settings[key] = f"{settings[key]},{value}" if key in settings else value
             for seed in arguments.seeds:
                 with tempfile.TemporaryDirectory() as out:
