@@ -1,6 +1,7 @@
 """Each command declares its arguments, calls a public function and words the result."""
 
 import argparse
+import json
 import shlex
 import sys
 from pathlib import Path
@@ -144,7 +145,8 @@ def merge_arguments(parser: argparse.ArgumentParser) -> None:
 
 def merge(arguments: argparse.Namespace) -> Result:
     path = treadle.merge(arguments.models, arguments.out, method=arguments.method, base=arguments.base)
-    return Result(f"Wrote {path}", {"path": path})
+    made = json.loads((path / "merge.json").read_text())
+    return Result(f"Wrote {path}, by {made['method']} on the base {made['base']}", {"path": path} | made)
 
 
 COMMANDS = {

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import os
 import signal
@@ -30,6 +31,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, in a locale that lacks a character
     try:
         print(_run(list(sys.argv[1:] if argv is None else argv)), flush=True)
     except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again

@@ -81,15 +81,24 @@ class Run:
         )
         return "\n".join(
             f"{excerpt(_question(after[row]), 110, from_end=True)}\n"
-            f"  before  {figure(before[row].reward)}  {excerpt(before[row].completion, 90)}\n"
-            f"  after   {figure(after[row].reward)}  {excerpt(after[row].completion, 90)}"
+            f"  before  {figure(before[row].reward)}  {_replies(before[row])}\n"
+            f"  after   {figure(after[row].reward)}  {_replies(after[row])}"
             for row in [row for row in after if row in before and first["step"] != last["step"]][:SAMPLE_ANSWERS]
         )
 
 
+def _replies(record: EpisodeRecord) -> str:
+    """The last one; of a team, each role's."""
+    talks = record.detail.get("conversations", ())
+    last = {record.detail["calls"][own["call"]]["role"]: own["messages"][-1]["content"] for own in talks}
+    return "  |  ".join(f"{role}: {excerpt(text, 90 // len(last))}" for role, text in last.items()) or excerpt(
+        record.completion, 90
+    )
+
+
 def _question(record: EpisodeRecord) -> str:
     """The message that the episode's first reply answered."""
-    messages = record.detail["messages"]
+    messages = next((own["messages"] for own in record.detail.get("conversations", ())), record.detail["messages"])
     replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     return messages[max(0, replies[-len(record.detail["calls"]) :][0] - 1)]["content"].replace(IMAGE_MARK, "[image] ")
 

@@ -22,8 +22,9 @@ INDEX = "model.safetensors.index.json"
 class Stored:
     """A model folder's tensors."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, index = folder, folder / INDEX
+    def __init__(self, folder: Path, name: str = "") -> None:
+        """`name` is what the user calls it."""
+        self.folder, self.name, index = folder, name or str(folder), folder / INDEX
         names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else ["model.safetensors"]
         self.files = [folder / name for name in sorted(names)]
         self._homes: dict[str, Path] = {}
@@ -35,7 +36,12 @@ class Stored:
                 self.shapes |= shapes
                 self._homes |= dict.fromkeys(shapes, path)
         except (OSError, SafetensorError) as error:
-            raise UserError(f"{folder} has no readable weights in safetensors ({error}).") from None
+            raise UserError(f"{self.name} has no readable weights in safetensors ({error}).") from None
+
+    @property
+    def precision(self) -> int:
+        """Bytes a weight."""
+        return self.read(max(self.shapes, key=lambda name: math.prod(self.shapes[name])), slice(0, 1)).itemsize
 
     def own_name(self, name: str) -> str:
         """Old checkpoints leave out the first part."""
@@ -53,7 +59,7 @@ class Merger:
         for model in models:
             for name in sorted(self._shapes.keys() | model.shapes.keys()):
                 if not model.shapes.get(name) == self._shapes.get(name) == base.shapes.get(base.own_name(name)):
-                    raise UserError(f"{model.folder} does not have the base {base.folder}: they differ in {name}.")
+                    raise UserError(f"{model.name} does not have the base {base.name}: their shapes differ in {name}.")
         self.counts = self._survey()
 
     def _parts(self, name: str) -> Iterator[tuple[Any, torch.Tensor, torch.Tensor]]:
@@ -78,7 +84,7 @@ class Merger:
         for model, distance in zip(self._models, (distances / size).sqrt().tolist(), strict=True):
             if not distance <= FARTHEST:
                 raise UserError(
-                    f"{model.folder} was not trained from {self._base.folder}, or is damaged: its weights are "
+                    f"{model.name} was not trained from {self._base.name}, or is damaged: its weights are "
                     f"{distance:.0%} of their size away. Only models with one base can be merged."
                 )
         return counts

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 from typing import Any
 
-from treadle.errors import BadRequest, ContextFull, LimitReached, UserError
+from treadle.errors import BadRequest, ContextFull, LimitReached, UserError, did_you_mean
 from treadle.launch.conflicts import scale_warnings
 from treadle.launch.language.inputs import Examples, checked_inputs, imitates
 from treadle.launch.recipe import LanguageRecipe
@@ -62,17 +62,20 @@ def _model_report(recipe: LanguageRecipe, examples: Examples, trial: "_Trial", w
 
     policy, first, chat = policy_or_team(recipe, examples, warnings.append), examples[TRAIN][0], trial.first_chat
     report: dict[str, Any] = {"method": describe_method(recipe)}
+    if any(roles := {role: recipe.policy_of(role) for role in trial.roles}) or recipe.policies:
+        report["roles"] = roles
+    for role in sorted(recipe.roles.keys() - roles.keys()) if roles else ():
+        warnings.append(f"[roles] names {role}, which this trial did not meet.{did_you_mean(role, roles)}")
     if isinstance(team := policy, Team):
-        roles = {role: recipe.policy_of(role) for role in trial.roles}
-        report |= {"team": list(map(team.describe_member, team.members)), "roles": roles}
+        report["team"] = list(map(team.describe_member, team.members))
         for role in (role for role, name in roles.items() if name not in team.members):
             raise UserError(f"No policy plays the role '{role}'. Name one under [roles], or set model.")
         for name in team.certain if roles else ():
             if name not in roles.values() and team.settings[name].is_trained:
                 warnings.append(f"No role had the policy {name} in this trial. The roles were: {', '.join(roles)}.")
         asked = recipe.policy_of(chat.role) if chat else ""
-        policy = team.policies.get(asked) or next(iter(team.policies.values()))
-        chat = chat if asked in team.policies else None
+        is_local = asked in team.members and not team.settings[asked].base_url
+        policy, chat = (team.policies[asked], chat) if is_local else (next(iter(team.policies.values())), None)
     assert not isinstance(policy, Team)
     try:
         if chat := policy.chat_of(TRAIN, first) if first.prompt else chat:

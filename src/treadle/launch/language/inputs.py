@@ -175,7 +175,9 @@ def model_name(name: str | None, key: str = "model", *, several: bool = False) -
         and not several
         and (models := sorted(str(c.parent) for c in path.glob("*/tokenizer_config.json")))
     ):
-        raise UserError(f"{key}: {name} has a model for each policy. Name one: {', '.join(models)}.")
+        if len(models) > 1:
+            raise UserError(f"{key}: {name} has a model for each policy. Name one: {', '.join(models)}.")
+        path = Path(models[0])
     if path.is_dir():
         return str(path.resolve())
     if path.exists() or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:

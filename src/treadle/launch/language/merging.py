@@ -35,10 +35,13 @@ def merge(models: Sequence[StrPath], out: StrPath, *, method: str = "ram", base:
         raise UserError(f"There is no method '{method}'.{did_you_mean(method, MERGES)} Choose {' or '.join(MERGES)}.")
     folders = list(map(_downloaded, names))
     common = _common_base(names, None if base is None else model_name(os.fspath(base), "base"))
-    merger = Merger(Stored(_downloaded(common)), list(map(Stored, folders)))
+    stored = sorted(
+        map(Stored, folders, map(os.fspath, models)), key=lambda own: -own.precision
+    )  # no change is rounded away
+    merger = Merger(Stored(_downloaded(common), common), stored)
     with atomic.new_folder(target, f".{target.name}.draft") as draft:
         merger.write(draft, MERGES[method])
-        for file in {file for pattern in COPIED for file in folders[0].glob(pattern) if file.is_file()}:
+        for file in {file for pattern in COPIED for file in stored[0].folder.glob(pattern) if file.is_file()}:
             shutil.copyfile(file, draft / file.name)
         (draft / "merge.json").write_text(json.dumps({"method": method, "base": common, "models": names}, indent=2))
     return user_path(out)
