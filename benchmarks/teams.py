@@ -53,7 +53,14 @@ def memory(folder):
     """The same four roles on one adapter and on four, each in a new process: the peak in GiB, exports included."""
     peaks, spawning = {}, multiprocessing.get_context("spawn")
     for name, policies in {"one": {}, "four": {role: {} for role in "abcd"}}.items():
-        settings = {"policies": policies, "lora_rank": 16, "inline": True, "out": f"{folder}/{name}"}
+        # Equal packs, since one policy would otherwise learn from all four roles in a larger one.
+        settings = {
+            "policies": policies,
+            "lora_rank": 16,
+            "pack_tokens": 512,
+            "inline": True,
+            "out": f"{folder}/{name}",
+        }
         process = spawning.Process(target=_peak, args=(settings, peak := spawning.Value("d")))
         process.start()
         process.join()

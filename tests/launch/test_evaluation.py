@@ -49,7 +49,7 @@ def test_exports_of_a_lora_run_all_give_the_trained_model(settings):
     run = treadle.train(**settings, lora_rank=4, lora={"alpha": 16})
     trained = logits(load(run.model_path))
     assert (trained - logits(load(settings["model"]))).abs().max() > 0.1
-    for adapter in ("run/adapter", treadle.export("run", "adapter", adapter=True)):
+    for adapter in ("run/adapter", treadle.export(treadle.Run(Path("run")), "adapter", adapter=True)):
         assert torch.allclose(
             logits(peft.PeftModel.from_pretrained(load(settings["model"]), adapter)), trained, atol=1e-4
         )

@@ -1,5 +1,6 @@
 """Writes a language model anew: merged for plain transformers, or the adapter alone."""
 
+import os
 from pathlib import Path
 
 from treadle.errors import UserError
@@ -18,7 +19,7 @@ def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str) -> 
         raise UserError(f"dtype cannot be {dtype!r}. Choose from {', '.join(DTYPES)}.")
     if not RunFolder(out).is_empty():
         raise UserError(f"{out} is in use. Choose a new or empty folder.")
-    name = model_name(str(run.adapter if adapter and run.adapter.is_dir() else model))
+    name = model_name(os.fspath(run.adapter if adapter and run.adapter.is_dir() else model))
 
     import torch
 

@@ -36,7 +36,7 @@ def merge(models: Sequence[StrPath], out: StrPath, *, method: str = "ram", base:
     folders = list(map(_downloaded, names))
     common = _common_base(names, None if base is None else model_name(os.fspath(base), "base"))
     stored = sorted(
-        map(Stored, folders, map(os.fspath, models)), key=lambda own: -own.precision
+        map(Stored, folders, [os.fspath(own) for own in models]), key=lambda own: -own.precision
     )  # no change is rounded away
     merger = Merger(Stored(_downloaded(common), common), stored)
     with atomic.new_folder(target, f".{target.name}.draft") as draft:
