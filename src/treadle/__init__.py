@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from treadle.launch.scaffold import init
     from treadle.launch.training import resume, train
     from treadle.launch.using import check, evaluate, export, load
+    from treadle.launch.wide.joining import work
+    from treadle.launch.wide.planning import plan
     from treadle.lm.reward_model import RewardModel
     from treadle.tasks.chat import Reply
     from treadle.tasks.episode import Episode
@@ -39,11 +41,13 @@ __all__ = [
     "init",
     "load",
     "merge",
+    "plan",
     "resume",
     "search_tool",
     "serve",
     "sql_tool",
     "train",
+    "work",
 ]
 
 # Imported on first use, so that `import treadle` costs a reward's process and `treadle --help` nothing.
@@ -61,11 +65,13 @@ _HOMES = {
     "init": "launch.scaffold",
     "load": "launch.using",
     "merge": "launch.language.merging",
+    "plan": "launch.wide.planning",
     "resume": "launch.training",
     "search_tool": "tasks.tools.local",
     "serve": "launch.language.serving",
     "sql_tool": "tasks.tools.local",
     "train": "launch.training",
+    "work": "launch.wide.joining",
 }
 
 

@@ -228,3 +228,25 @@ def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_rank
             if call["policy"] == name
         }
         assert max(lags) == bound
+
+
+def test_a_remote_worker_samples_beside_one_on_ray_and_is_verified(settings, monkeypatch):
+    monkeypatch.setenv("TREADLE_TOKEN", "secret")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    settings |= {"listen": address, "verify": True, "workers": 1, "staleness": 2, "publish_every": 2, "steps": 10**6}
+    with adopting_orphans():
+        worker = subprocess.Popen(
+            [sys.executable, "-m", "treadle", "worker", "--join", f"http://{address}", "--cache", "c"]
+        )
+        verified = []
+
+        def has_had_enough(line):
+            verified.extend([line["verify_distance"]] if line["verify_seconds"] else [])
+            return len(verified) == 5 or worker.poll() is not None
+
+        run = treadle.train(**settings, on_step=has_had_enough)
+        assert worker.wait(60) == 0 and max(verified) < 1
+    rows = {line["name"]: line["rows"] for line in map(json.loads, Path("run/workers.jsonl").read_text().splitlines())}
+    assert len(rows) == 2 and min(rows.values()) > 0 and max(line["staleness_max"] for line in run.metrics) <= 2
+    assert_nothing_lost_or_repeated(run, 8)

@@ -202,7 +202,7 @@ def test_sampling_works_where_prepacking_does_not(monkeypatch):
 def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, expected):
     draws = [index / 1000 for index in range(1000)] + [1 - 2**-53]
     logits = torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(draws), -1)
-    tokens, logprobs = zip(*sample(logits, [sampling] * len(draws), draws), strict=True)
+    tokens, logprobs, _ = zip(*sample(logits, [sampling] * len(draws), draws), strict=True)
     assert [Counter(tokens)[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.003)
     assert torch.tensor(logprobs).exp().tolist() == pytest.approx([expected[token] for token in tokens], abs=1e-6)
     assert all(expected[token] for token in tokens)

@@ -5,11 +5,11 @@ import json
 import shlex
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import treadle
+from treadle.cli import wide
 from treadle.cli.flags import add_flag, add_flags, settings_from
-from treadle.cli.reports import check_lines, evaluation_lines
+from treadle.cli.reports import Result, check_lines, evaluation_lines
 from treadle.launch.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
 from treadle.launch.text import harmless, readable_json
 
@@ -28,11 +28,6 @@ LEARNING_FLAGS = (
     "steps",
     "checkpoint_every",
 )
-
-
-class Result(NamedTuple):
-    text: str
-    value: Any  # for --json
 
 
 def init_arguments(parser: argparse.ArgumentParser) -> None:
@@ -158,4 +153,7 @@ COMMANDS = {
     "serve": (serve_arguments, serve),
     "export": (export_arguments, export),
     "merge": (merge_arguments, merge),
+    "worker": (wide.worker_arguments, wide.worker),
+    "token": (wide.token_arguments, wide.token),
+    "plan": (wide.plan_arguments, wide.plan),
 }

@@ -22,6 +22,9 @@ SUMMARIES = {
     "serve": "serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked",
     "export": "write merged or adapter weights, or a control policy as ONNX",
     "merge": "join models that were trained from one base",
+    "worker": "sample for a run elsewhere, which was started with --listen",
+    "token": "make or revoke a worker's own token",
+    "plan": "work out the workers that a learner needs, and what a step will cost",
 }
 
 

@@ -1,10 +1,15 @@
 """The results of `check` and `eval`, in words."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.launch.text import count, excerpt, figure
 from treadle.lm.episodes import UNNAMED
+
+
+class Result(NamedTuple):
+    text: str
+    value: Any  # for --json
 
 
 def check_lines(report: dict[str, Any]) -> Iterator[str]:

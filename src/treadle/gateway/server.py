@@ -4,26 +4,24 @@ import asyncio
 import contextlib
 import json
 import secrets
-import socket
-import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-import uvicorn
 from pydantic import Field, ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from treadle.errors import BadRequest, ContextFull, LimitReached, UserError
+from treadle.errors import BadRequest, ContextFull, LimitReached
 from treadle.gateway.api import Event, Exchange, Fields, Refusal
 from treadle.gateway.chat_completions import ChatCompletions
 from treadle.gateway.messages import CountTokens, Messages
 from treadle.gateway.responses import Responses
+from treadle.runtime.http import HttpServer, TooLarge, read_body
+from treadle.runtime.settings import LOOPBACK
 from treadle.tasks.chat import ChatRequest, Reply
 
 LARGEST_REQUEST = 2**23  # bytes
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
 APIS: dict[str, type[Exchange]] = {
     "chat/completions": ChatCompletions,
     "responses": Responses,
@@ -48,26 +46,10 @@ class _Reward(Fields):
     reward: float = Field(ge=-1e6, le=1e6)  # a larger one would drown those that it is compared with
 
 
-class Gateway:
+class Gateway(HttpServer):
     def __init__(self, host: str, port: int) -> None:
         self.desks: dict[str, Desk] = {}  # by the path before /v1
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, port), family=family, backlog=2048)
-        except (OSError, OverflowError) as error:
-            raise UserError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms for its last part
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        quiet: dict[str, Any] = {"log_config": None, "log_level": "error", "access_log": False, "lifespan": "off"}
-        # Connections stay open longer than clients keep them, or one could close under a request.
-        patience: dict[str, Any] = {"timeout_keep_alive": 120, "timeout_graceful_shutdown": 2}
-        self._server = uvicorn.Server(uvicorn.Config(self._app, interface="asgi3", ws="none", **quiet, **patience))
-        self._thread = threading.Thread(target=self._server.run, args=([listener],), name="gateway", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._server.should_exit = True
-        self._thread.join()
+        super().__init__(self._app, host, port)
 
     async def _app(self, scope: Any, receive: Any, send: Any) -> None:
         name, _, route = scope["path"].partition("/v1/")
@@ -76,7 +58,7 @@ class Gateway:
             response = await self._answer(Request(scope, receive), name.strip("/"), route)
         except ClientDisconnect:
             return
-        except (Refusal, ValidationError, BadRequest, LimitReached) as error:
+        except (Refusal, TooLarge, ValidationError, BadRequest, LimitReached) as error:
             refusal = _refusal(error)
             response = JSONResponse(
                 kind.error(refusal), refusal.status, {"x-should-retry": "true" if refusal.status == 503 else "false"}
@@ -84,7 +66,7 @@ class Gateway:
         await response(scope, receive, send)
 
     async def _answer(self, request: Request, name: str, route: str) -> Response:
-        desk, raw = self._admitted(request, name if route else ""), await _body(request)
+        desk, raw = self._admitted(request, name if route else ""), await read_body(request, LARGEST_REQUEST)
         if route == "models" and request.method == "GET":
             model = {"id": desk.model, "object": "model", "type": "model", "created": 0, "owned_by": "treadle"}
             return JSONResponse({"object": "list", "data": [model], "has_more": False})
@@ -118,18 +100,9 @@ class Gateway:
         raise Refusal(401, "The API key or the address is wrong, or its episode has ended.", "invalid_api_key")
 
 
-async def _body(request: Request) -> bytes:
-    raw, too_large = bytearray(), Refusal(413, f"A request can have {LARGEST_REQUEST:,} bytes.", "request_too_large")
-    if int(request.headers.get("content-length", 0)) > LARGEST_REQUEST:
-        raise too_large
-    async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > LARGEST_REQUEST:
-            raise too_large
-    return bytes(raw)
-
-
 def _refusal(error: Exception) -> Refusal:
+    if isinstance(error, TooLarge):
+        return Refusal(413, f"A request can have {LARGEST_REQUEST:,} bytes.", "request_too_large")
     if isinstance(error, ValidationError):
         problem = max(error.errors()[:2], key=lambda own: len(own["loc"]))
         return Refusal(400, f"{'.'.join(map(str, problem['loc'])) or 'The request'}: {problem['msg']}")

@@ -44,6 +44,8 @@ def _remedy(kind: str, last: Metrics, recipe: Mapping[str, Any]) -> str:
     staleness, workers = recipe.get("staleness", 0), last.get("workers", 0)
     overlap = f"--staleness {max(2, 2 * staleness)}"
     adapter = "" if recipe.get("lora_rank") else "--lora-rank 16"
+    if recipe.get("listen") and kind in ("sample", "weights", "wait"):
+        return "`treadle plan` on this run shows which workers and settings would keep the learner busy."
     if kind == "reward":
         return f"{overlap} would hide more of it. Code that is not async also gains from more --processes."
     if kind == "sample":

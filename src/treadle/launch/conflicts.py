@@ -13,6 +13,7 @@ from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
 from treadle.launch.recipe_file import recipe_text, storable
 from treadle.launch.recipe_paths import with_absolute_paths
 from treadle.launch.text import count
+from treadle.launch.wide.conflicts import check_wide
 from treadle.lm.settings import QUALITY_FIGURES as LANGUAGE_FIGURES
 from treadle.tasks import functions
 from treadle.tasks.processes.child import CHILD_MARKER
@@ -65,6 +66,7 @@ def _check_language(recipe: LanguageRecipe) -> None:
         raise UserError("credit.duration_cap lets time decide the gradient, so it cannot be deterministic. Keep one.")
     _check_server(recipe)
     _check_team(recipe)
+    check_wide(recipe)
     has_held_out = any(own.get("eval_data") is not None for own in (dict(recipe), *recipe.tasks.values()))
     _check_evaluation(recipe, LANGUAGE_FIGURES, None if has_held_out else "held-out rows. Set --eval-data")
 

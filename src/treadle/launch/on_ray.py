@@ -52,13 +52,14 @@ class Blueprint:
         return self.load(folder, self.seat, self.device, warnings.append, stack), warnings
 
 
-def on_ray(job: Job, folder: RunFolder, warn: Warn, stack: ExitStack) -> Parts:
+def on_ray(job: Job, folder: RunFolder, warn: Warn, stack: ExitStack, *, never_samples_here: bool = False) -> Parts:
+    """Without workers it samples in this process, unless told that it never does: then the pool is empty."""
     recipe, most, versions = job.recipe, job.recipe.worker_range[1], job.versions
     neighbours = 1 if recipe.joins else recipe.ranks + max(1, most)
     # A sampler holds one version more, which is arriving.
     sampling = Seat(learns=False, neighbours=neighbours, versions=versions + 1, deterministic=recipe.deterministic)
     learning = replace(sampling, samples=False, learns=True, ranks=recipe.ranks, versions=versions + SPARE_VERSIONS)
-    job.take_seat(replace(sampling, samples=not most), warn)
+    job.take_seat(replace(sampling, samples=not (most or never_samples_here)), warn)
     placement = _connect(recipe, warn, stack)
     load = job.for_nodes(placement)
 
@@ -71,12 +72,12 @@ def on_ray(job: Job, folder: RunFolder, warn: Warn, stack: ExitStack) -> Parts:
     stack.enter_context(closing(ranks)).begin()
 
     worker: Worker
-    if most:
+    if most or never_samples_here:
         pool = WorkerPool(
             blueprint(placement.worker, sampling).worker, placement.worker, recipe, warn, sticky=job.sticky
         )
         stack.enter_context(closing(pool)).open()
-        worker, ranks.make_room, warnings = pool, pool.make_room, pool.facts
+        worker, ranks.make_room, warnings = pool, pool.make_room, pool.facts or []
         deliver = partial(_offer_to_pool, pool)
     else:
         threads, warnings = threads_of(job, None if recipe.joins else placement.worker.threads), []

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.launch.job import Job, Warn, threads_of
+from treadle.launch.recipe import LanguageRecipe
 from treadle.runtime.buffer import Buffer, OrderedBuffer
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Learner, Loop
@@ -40,6 +41,7 @@ class Parts:
         rollouts = Rollouts(worker, on_progress, on_group, check_stop)
         probe_timeout = recipe.group_timeout if job.probes else None
         loop = Loop(buffer, rollouts, self.learner, self.publish, not recipe.on_ray, probe_timeout)
+        loop.publish_every = recipe.publish_every if isinstance(recipe, LanguageRecipe) else 1
         self.attach(loop)
         return loop
 

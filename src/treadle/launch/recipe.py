@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import Field, ValidationError
 
 from treadle.cluster.settings import ScaleSettings
+from treadle.cluster.wide.settings import WideSettings
 from treadle.control.settings import (
     AlgorithmName,
     CollectingSettings,
@@ -107,10 +108,15 @@ class LanguageRecipe(
     LearnerSettings,
     StrategySettings,
     EngineSettings,
+    WideSettings,
     RunSettings,
     ScaleSettings,
     OutputSettings,
 ):
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        return (0, 0) if self.listen and not (self.workers or self.max_workers) else super().worker_range
+
     def length(self, rows: int) -> tuple[int, int | None]:
         """The planned steps, and the epochs after which the data runs out (None: never)."""
         if self.steps is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import tomli_w
 
+from treadle.cluster.wide.settings import WideSettings
 from treadle.errors import UserError
 from treadle.launch.recipe import (
     ControlRecipe,
@@ -87,7 +88,11 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
             )
         for key in stage.keys() & {"model", "out", "resume", "stages"}:
             raise UserError(f"The stage {name} sets {key}, which belongs at the top of the recipe. Move it.")
-        idle = (*NOT_FOR_SFT, "method_options", "roles", "policies") if stage.get("algorithm") == "sft" else ()
+        idle = (
+            (*NOT_FOR_SFT, "method_options", "roles", "policies", *WideSettings.model_fields)
+            if stage.get("algorithm") == "sft"
+            else ()
+        )
         values = overlay(
             {key: value for key, value in shared.items() if key not in idle},
             {key: value for key, value in _with_lists(stage).items() if key != "name"},
@@ -95,6 +100,8 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
         values = overlay(values, overrides) if place == len(stages) - 1 and "stages" not in overrides else values
         if values.get("policies") and place < len(stages) - 1:
             raise UserError("A stage starts from one model, so only the last can have policies. Move them into it.")
+        if values.get("listen") and place < len(stages) - 1:
+            raise UserError("Remote workers leave when a stage ends, so only the last can listen. Move listen into it.")
         recipes[name] = _recipe(values | {"stages": []}, origin | dict.fromkeys(stage, f"The stage {name}"))
     return recipes
 

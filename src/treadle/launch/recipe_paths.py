@@ -89,6 +89,8 @@ def with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict
     rules: dict[str, Callable[[Any], Any]] = {
         "model": place,
         "teacher": place,
+        "tls_cert": place,
+        "tls_key": place,
         "data": data,
         "command": command,
         "server": server,

@@ -125,6 +125,7 @@ def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
         + (f", and evaluated for {duration(evaluating)}" if evaluations else "")
         + (f". Episodes excluded: {excluded} (see warnings.jsonl)" if excluded else "")
         + (f". Rows dropped as stale: {stale}" if stale else "")
+        + (f". Workers cost {cost:,.4g}" if (cost := sum(line.get("cost", 0) for line in steps)) else "")
         + f".\n{_curve(steps, 'loss' if 'loss' in steps[-1] else 'reward')}"
     )
 

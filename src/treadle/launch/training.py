@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from treadle.errors import RunFailed, UserError
 from treadle.launch.conflicts import check_run_settings, scale_warnings
@@ -25,6 +25,7 @@ from treadle.runtime.trackers import TRACKERS
 
 if TYPE_CHECKING:
     from treadle.launch.job import Job
+    from treadle.launch.language.job import LanguageJob
     from treadle.launch.parts import Parts
 
 OnStep = Callable[[Metrics], object]
@@ -134,22 +135,36 @@ def _parts(job: "Job", folder: RunFolder, terminal: Terminal, stack: ExitStack) 
     recipe = job.recipe
     for warning in scale_warnings(recipe, job.groups_per_step):
         terminal.warn(warning)
-    if isinstance(recipe, LanguageRecipe) and recipe.has_server:
+    if recipe.on_ray:
+        terminal.say(f"{'Joining' if recipe.joins else 'Starting'} Ray, and loading the model in each process.")
+    if isinstance(recipe, LanguageRecipe) and recipe.has_server and (recipe.worker_range[1] or not recipe.listen):
         terminal.say(f"Starting {recipe.engine}, which can take minutes.")
-    if not recipe.on_ray:
-        parts = in_this_process(job, terminal.warn, stack)
-        _claim(folder, recipe, stack)
-        return parts
-    terminal.say(f"{'Joining' if recipe.joins else 'Starting'} Ray, and loading the model in each process.")
-    from treadle.launch.on_ray import on_ray
+    if isinstance(recipe, LanguageRecipe) and (recipe.peers or recipe.share_at):
+        from treadle.cluster.wide.swarm import Exchange
 
-    _claim(folder, recipe, stack)  # first, because the ranks meet in it
-    return on_ray(job, folder, terminal.warn, stack)
+        cast("LanguageJob", job).join_swarm(stack.enter_context(closing(Exchange(recipe, terminal.warn))))
+    if recipe.on_ray:
+        _claim(folder, recipe, stack)  # first, because the ranks meet in it
+    if isinstance(recipe, LanguageRecipe) and recipe.listen:
+        from treadle.launch.wide.listening import listening
+
+        parts = listening(cast("LanguageJob", job), folder, terminal, stack)
+    elif recipe.on_ray:
+        from treadle.launch.on_ray import on_ray
+
+        parts = on_ray(job, folder, terminal.warn, stack)
+    else:
+        parts = in_this_process(job, terminal.warn, stack)
+    if not recipe.on_ray:
+        _claim(folder, recipe, stack)
+    return parts
 
 
 def _layout(recipe: Recipe) -> str:
     least, most = recipe.worker_range
     workers = f"{least} to {most} workers" if most > least else count(most, "worker") if most else "sampling here"
+    if isinstance(recipe, LanguageRecipe) and recipe.listen and not most:
+        workers = "no workers"
     return f"; {count(recipe.ranks, 'learner rank')} and {workers} on Ray" if recipe.on_ray else ""
 
 

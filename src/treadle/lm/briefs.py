@@ -3,6 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle.lm.episodes import Origin
+
+
+@dataclass
+class Given:
+    """A reply that was sampled elsewhere. It is scored like any other."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[tuple[int, int]] = field(default_factory=list)  # by default the lease's
+    origin: Origin = Origin.SAMPLED
+
 
 @dataclass
 class Member:
@@ -12,6 +24,7 @@ class Member:
     hint: str = ""  # follows the prompt. A task finds it in row["hint"]
     lead: str = ""  # the reply's given beginning
     draft: list[int] = field(default_factory=list)  # a guess at the first reply, which can only save time
+    given: Given | None = None  # in place of sampling
 
 
 @dataclass
@@ -23,6 +36,10 @@ class Brief:
     chain: list[tuple[str, Any]] = field(default_factory=list)  # questions and answers that lead up to the row's own
     pass_mark: float = 1.0  # the reward that counts as a success
     solution: str | None = None  # imitated in place of sampling
+
+    @property
+    def needs_sampling(self) -> bool:
+        return self.solution is None and not all(member.given for member in self.members)
 
     @classmethod
     def of(cls, episodes: int, **more: Any) -> "Brief":

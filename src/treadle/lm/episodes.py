@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from statistics import mode
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from treadle.runtime.groups import Codec, Group
+from treadle.runtime.groups import Codec, Group, Lease
 from treadle.tasks.messages import Message
 from treadle.tasks.rewards.scores import Failure, Turn
 
@@ -20,6 +21,7 @@ class Origin(StrEnum):
     OLDER = "older"  # sampled for this group, in part by older weights on purpose
     REPLAYED = "replayed"  # from an earlier group
     SUPERVISED = "supervised"  # imitated
+    FOREIGN = "foreign"  # from another run of a swarm
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,9 @@ class Call:
     policy: str = ""  # that played the role, where a run has several
     is_frozen: bool = False  # that policy
     images: list[str] = field(default_factory=list)  # data URLs, for the context's negative ids
+    seed: str = ""  # of its random draws
+    witnesses: list[list[float]] = field(default_factory=list)  # for each token, if its sampling was checkable
+    is_foreign: bool = False  # its log-probabilities are another model's, or it has none
 
     @property
     def chosen(self) -> list[bool]:
@@ -83,7 +88,7 @@ class Trajectory:
 
     @property
     def is_rollout(self) -> bool:
-        return self.origin not in (Origin.REPLAYED, Origin.SUPERVISED)
+        return self.origin in (Origin.SAMPLED, Origin.OLDER)
 
     @property
     def counts(self) -> bool:
@@ -104,6 +109,16 @@ class Trajectory:
 def codec() -> Codec:
     adapter: TypeAdapter[list[Trajectory] | None] = TypeAdapter(list[Trajectory] | None)
     return Codec(adapter.dump_python, adapter.validate_python)
+
+
+def group_of(lease: Lease, episodes: list[Trajectory], dropped: str | None = None, unfinished: int = 0) -> Group:
+    """`unfinished` counts the tokens of calls that were cut short."""
+    bounded = [episode for episode in episodes if episode.origin != Origin.OLDER]
+    versions = [version for episode in bounded for call in episode.calls for _, version in call.versions]
+    reasons = [episode.failure.reason for episode in episodes if episode.failure]
+    dropped = dropped or (mode(reasons) if len(reasons) == len(episodes) else None)
+    length = (sum(episode.tokens for episode in episodes) + unfinished) / len(episodes)
+    return Group(lease, min(versions, default=lease.version), episodes, dropped, length)
 
 
 def trajectories(group: Group) -> list[Trajectory]:

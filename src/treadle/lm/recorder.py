@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.errors import BadRequest, ContextFull, LimitReached, ProviderFailed
+from treadle.lm.briefs import Given
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.episodes import Call, Trajectory
 from treadle.lm.rendering import Rendered
@@ -24,9 +25,10 @@ class Recorder:
         draft: Sequence[int] = (),
         older_share: float = 0.0,
         group_seed: str | None = None,
+        given: Given | None = None,
     ) -> None:
         """Only training has a `group_seed`, for what a row's episodes must have in common."""
-        self.group_seed = group_seed
+        self.group_seed, self.given = group_seed, given
         self.sampling, self._seed, self._max_calls, self._task = sampling, seed, max_calls, task
         self._hinted, self._draft, self.older_share = hinted, draft, older_share
         self._attempts = 0

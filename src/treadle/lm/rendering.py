@@ -64,14 +64,14 @@ class Renderer:
                 if text.startswith(before.text) and sources[: len(before.sources)] == before.sources:
                     start, rest = self._encode(before.text, special=special), self._encode(text[len(before.text) :])
                     if self.spell(start + rest) == self.spell(fresh):  # some tokenizers add a space at a seam
-                        new = list(map(self._inlined, sources[len(before.sources) :]))
+                        new = list(map(self.inlined, sources[len(before.sources) :]))
                         return Rendered(text, before.tokens + self._shown(rest, new), before.images + new, sources)
-            images = list(map(self._inlined, sources))
+            images = list(map(self.inlined, sources))
             return Rendered(text, self._shown(fresh, images), images, sources)
         except ValueError as error:
             raise BadRequest(f"has an image that {error}") from None
 
-    def _inlined(self, source: str) -> str:
+    def inlined(self, source: str) -> str:
         """An address may show another picture each time. One that hangs must not hold up each episode in turn."""
         self._failures = {name: own for name, own in self._failures.items() if own[0] > time.monotonic()}
         if source not in self._failures:

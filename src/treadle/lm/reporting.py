@@ -68,6 +68,7 @@ def _of_training(groups: list[Group], everything: list[Trajectory], rollouts: li
     origins = Counter(episode.origin for episode in everything)
     occasional: Metrics = {
         "replayed": origins[Origin.REPLAYED] + origins[Origin.OLDER],
+        "foreign": origins[Origin.FOREIGN],
         "supervised": origins[Origin.SUPERVISED],
         "left_out": sum(episode.left_out or episode.masked for episode in rollouts),
         "drafted_tokens": sum(episode.drafted for episode in rollouts) / (sum(own.tokens for own in rollouts) or 1),

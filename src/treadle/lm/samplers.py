@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from treadle.errors import BadRequest, ContextFull
+from treadle.lm.engine.endings import Endings
 from treadle.lm.engine.requests import Engine, Generation, Request
 from treadle.lm.episodes import Call, Origin
 from treadle.lm.grammars import Grammars
@@ -27,6 +28,8 @@ TEXT_FORMAT_NOTICE = (
     "This model's chat template ignores tools, or writes calls in a way that cannot be read. So tools are described in "
     "the system message, and called as <tool_call>JSON</tool_call>. A small model may need an sft stage to learn that."
 )
+
+CUT_SHORT = "cut_short"  # the end reason of a given reply that would have gone on
 
 Then = Callable[[Outcome], None]
 
@@ -77,11 +80,12 @@ class EngineSampler:
         self.is_exact, self._grammars = self.pacing.is_exact, Grammars(self.renderer)
         self.held: dict[Recorder, list[_Asked]] = {}
         self._running: dict[Generation, _Asked] = {}
+        self._given: list[_Asked] = []
         self._opening: tuple[ChatRequest, Rendered] | None = None  # the latest, which a group's members share
 
     @property
     def busy(self) -> bool:
-        return self.engine.busy
+        return self.engine.busy or bool(self._given)
 
     @property
     def saturated(self) -> bool:
@@ -118,7 +122,8 @@ class EngineSampler:
             prompt.images,
         )
         wants_older = random.Random(f"{seed}/older").random() < recorder.older_share
-        self.held.setdefault(recorder, []).append(_Asked(recorder, chat, prompt, request, then, wants_older))
+        waiting = self._given if recorder.given else self.held.setdefault(recorder, [])
+        waiting.append(_Asked(recorder, chat, prompt, request, then, wants_older))
 
     def _render(self, recorder: Recorder, chat: ChatRequest) -> Rendered:
         if earlier := recorder.earlier[chat.policy]:
@@ -151,23 +156,43 @@ class EngineSampler:
     def step(self) -> None:
         if self._opening and self._opening[1].sources != self._opening[1].images:
             self._opening = None  # a file or an address may show another picture next time
+        while self._given:
+            self._finish(given := self._given.pop(0), self._as_given(given))
         for done in self.engine.step():
             if asked := self._running.pop(done, None):
-                assert done.end_reason
-                call = Call(
-                    asked.prompt.tokens,
-                    done.tokens,
-                    done.logprobs,
-                    done.versions,
-                    done.end_reason,
-                    done.forced,
-                    encode_routes(done.routes),
-                    asked.request.sampling.temperature,
-                    images=asked.prompt.images,
-                )
-                asked.recorder.trajectory.drafted += done.drafted
-                asked.recorder.trajectory.notices += done.notices
-                asked.then(asked.recorder.record(asked.chat, call, self._reply(asked, done)))
+                self._finish(asked, done)
+
+    def _as_given(self, asked: _Asked) -> Generation:
+        """Up to where it would have ended here."""
+        given, done = asked.recorder.given, Generation(asked.request)
+        assert given
+        endings, asked.recorder.trajectory.origin = Endings(self.renderer.end_tokens, self.renderer.spell), given.origin
+        for token in itertools.takewhile(lambda _: not done.end_reason, given.tokens):
+            endings.append(done, token, 0.0, 0)
+        done.logprobs, done.versions = given.logprobs[: len(done.tokens)], given.versions
+        done.end_reason = done.end_reason or ("truncated" if given.origin == Origin.FOREIGN else CUT_SHORT)
+        return done
+
+    def _finish(self, asked: _Asked, done: Generation) -> None:
+        assert done.end_reason
+        episode = asked.recorder.trajectory
+        call = Call(
+            asked.prompt.tokens,
+            done.tokens,
+            done.logprobs,
+            done.versions,
+            done.end_reason,
+            done.forced,
+            encode_routes(done.routes),
+            asked.request.sampling.temperature,
+            images=asked.prompt.images,
+            seed=str(asked.request.seed),
+            witnesses=done.witnesses,
+            is_foreign=episode.origin == Origin.FOREIGN,
+        )
+        episode.drafted += done.drafted
+        episode.notices += done.notices
+        asked.then(asked.recorder.record(asked.chat, call, self._reply(asked, done)))
 
     def _reply(self, asked: _Asked, done: Generation) -> Reply:
         chat, context, stop, renderer = asked.chat, asked.prompt.tokens, asked.request.stop, self.renderer
@@ -200,6 +225,7 @@ class EngineSampler:
 
     def stop(self, recorder: Recorder) -> int:
         self.held.pop(recorder, None)
+        self._given = [asked for asked in self._given if asked.recorder is not recorder]
         own = [generation for owner, generation in self.unfinished() if owner is recorder]
         for generation in own:
             del self._running[generation]

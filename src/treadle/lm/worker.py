@@ -3,11 +3,10 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from statistics import mode
 
 from treadle.lm.briefs import Brief, Member
 from treadle.lm.engine.requests import Sampling
-from treadle.lm.episodes import Origin, Trajectory
+from treadle.lm.episodes import Trajectory, group_of
 from treadle.lm.recorder import Recorder
 from treadle.lm.rollouts import ChainRollout, RewardRollout, Switchboard, TaskRollout, start_probe
 from treadle.lm.samplers import Sampler
@@ -60,18 +59,28 @@ class LanguageWorker:
         self._open: dict[Lease, list[Recorder]] = {}
         self._ended: list[Group] = []
 
+    def split_of(self, lease: Lease) -> Split:
+        return self.splits[TRAIN if lease.work.split == PROBE else lease.work.split]
+
+    def brief_of(self, lease: Lease) -> Brief:
+        least = len(self.probed_roles) * (lease.work.split == PROBE)
+        return lease.note or Brief.of(max(self.split_of(lease).episodes_per_row, least))
+
     def start(self, lease: Lease) -> None:
+        self.start_on(lease, self.split_of(lease).examples[lease.work.row], self.brief_of(lease))
+
+    def start_on(self, lease: Lease, example: Example, brief: Brief) -> None:
         name, row, epoch = lease.work
-        split, training = self.splits[TRAIN if name == PROBE else name], name == TRAIN
-        example, step = split.examples[row], lease.version + training
-        size = max(split.episodes_per_row, len(self.probed_roles) * (name == PROBE))
-        brief: Brief = lease.note or Brief.of(size)
+        split, training = self.split_of(lease), name == TRAIN
+        step = lease.version + training
         if split.imitates or brief.solution is not None:
             assert split.demonstrate
-            self._close(lease, [split.demonstrate(_transcript(example, brief.solution), lease.version)])
+            self._ended.append(
+                group_of(lease, [split.demonstrate(_transcript(example, brief.solution), lease.version)])
+            )
             return
         seed = f"{self.seed}/{name}/{epoch if brief.seed_epoch is None else brief.seed_epoch}/{row}"
-        members = {self._recorder(split, brief, own, seed, example.task, name): own for own in brief.members}
+        members = {self._recorder(lease, brief, own, seed, example.task): own for own in brief.members}
         self._open[lease], judging = list(members), RewardRequest(example, [], step, self.total_steps)
         if name == PROBE:
             for recorder, role in zip(members, itertools.cycle(self.probed_roles)):
@@ -86,16 +95,18 @@ class LanguageWorker:
                 own = replace(example, row=Row(example.row | {"hint": member.hint})) if member.hint else example
                 TaskRollout(self._board, recorder, self.code.task_request(own, training, step, self.total_steps))
 
-    def _recorder(self, split: Split, brief: Brief, member: Member, seed: str, task: str, name: str) -> Recorder:
+    def _recorder(self, lease: Lease, brief: Brief, member: Member, seed: str, task: str) -> Recorder:
+        sampling, given = self.split_of(lease).sampling, member.given
         return Recorder(
-            Sampling(brief.temperature) if brief.temperature else split.sampling,
+            replace(sampling, temperature=brief.temperature) if brief.temperature else sampling,
             f"{seed}/{member.number}",
             max_calls=self.max_calls,
             task=task,
             hinted=bool(member.hint or member.lead or brief.chain),
             draft=member.draft,
             older_share=brief.older_share,
-            group_seed=seed if name in (TRAIN, PROBE) else None,
+            group_seed=seed if lease.work.split in (TRAIN, PROBE) else None,
+            given=given and replace(given, versions=given.versions or [(0, lease.version)]),
         )
 
     def poll(self) -> list[Group]:
@@ -105,7 +116,7 @@ class LanguageWorker:
             self._repeat_after_crashes()
         self._pace()
         for lease in [lease for lease, recorders in self._open.items() if all(r.done for r in recorders)]:
-            self._close(lease, [recorder.trajectory for recorder in self._open.pop(lease)])
+            self._ended.append(group_of(lease, [recorder.trajectory for recorder in self._open.pop(lease)]))
         ended, self._ended = self._ended, []
         return ended
 
@@ -125,7 +136,7 @@ class LanguageWorker:
             for recorder in recorders:
                 if not recorder.done:
                     recorder.finish(Failure(reason, WHY_ABORTED[reason]))
-            self._close(lease, [recorder.trajectory for recorder in recorders], reason, unfinished)
+            self._ended.append(group_of(lease, [recorder.trajectory for recorder in recorders], reason, unfinished))
 
     @property
     def activity(self) -> Activity:
@@ -138,14 +149,6 @@ class LanguageWorker:
 
     def sleep(self) -> None:
         self.sampler.sleep()
-
-    def _close(self, lease: Lease, episodes: list[Trajectory], dropped: str | None = None, unfinished: int = 0) -> None:
-        bounded = [episode for episode in episodes if episode.origin != Origin.OLDER]
-        versions = [version for episode in bounded for call in episode.calls for _, version in call.versions]
-        reasons = [episode.failure.reason for episode in episodes if episode.failure]
-        dropped = dropped or (mode(reasons) if len(reasons) == len(episodes) else None)
-        length = (sum(episode.tokens for episode in episodes) + unfinished) / len(episodes)
-        self._ended.append(Group(lease, min(versions, default=lease.version), episodes, dropped, length))
 
 
 def _transcript(example: Example, solution: str | None) -> Example:

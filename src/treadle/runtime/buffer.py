@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +34,7 @@ class Buffer:
     ) -> None:
         self.source, self.batch_size, self.staleness = source, batch_size, staleness
         self._timeout, self._total_steps, self._clock = timeout, total_steps, clock
+        self._barred: Set[str] = frozenset()  # remote workers
         self._clear()
 
     def _clear(self) -> None:
@@ -52,10 +53,10 @@ class Buffer:
     def outstanding(self) -> int:
         return len(self._leased) + len(self._ready) + len(self.batch.groups)
 
-    def lease(self, version: int) -> list[Lease]:
-        """As much work as can still be trained on within the staleness bound."""
-        leases = []
-        for _ in range(self._room(version)):
+    def lease(self, version: int, unpublished: int = 0) -> list[Lease]:
+        """As much work as can still be trained on within the staleness bound, from the last published version."""
+        leases, room, version = [], self._room(version, unpublished), version - unpublished
+        for _ in range(room):
             deadline = self._clock() + self._timeout
             if self._again:
                 _, old = heapq.heappop(self._again)
@@ -71,8 +72,9 @@ class Buffer:
             leases.append(lease)
         return leases
 
-    def _room(self, version: int) -> int:
-        return int(min(self.staleness + 1, self._total_steps - version)) * self.batch_size - self.outstanding
+    def _room(self, version: int, unpublished: int) -> int:
+        steps = min(self.staleness + 1 - unpublished, self._total_steps - version)
+        return int(steps) * self.batch_size - self.outstanding
 
     def _repeat_at(self, old: Lease, version: int) -> int:
         return version
@@ -92,6 +94,9 @@ class Buffer:
             return False
         self._unrecalled.pop(lease.id, None)
         self._leased_at -= Counter([lease.version])
+        if self._is_barred(group):
+            self._repeat(lease)
+            return False
         if group.dropped != LOST:
             self._hold(group)
             return True
@@ -104,6 +109,17 @@ class Buffer:
             )
         self._repeat(replace(lease, losses=lease.losses + 1))
         return False
+
+    def withdraw(self, workers: Set[str], started: int) -> None:
+        """Lease again what they sampled, and will yet, but for the batch's groups that the learner has `started` on."""
+        self._barred = workers
+        for group in filter(self._is_barred, [*(group for *_, group in self._ready), *self.batch.groups[started:]]):
+            self._repeat(group.lease)
+        self.batch.groups[started:] = [group for group in self.batch.groups[started:] if not self._is_barred(group)]
+        self._ready = sorted(entry for entry in self._ready if not self._is_barred(entry[-1]))
+
+    def _is_barred(self, group: Group) -> bool:
+        return not self._barred.isdisjoint(group.workers)
 
     def _repeat(self, lease: Lease) -> None:
         heapq.heappush(self._again, (lease.order, lease))
@@ -176,6 +192,7 @@ class Buffer:
             self._repeat(lease(*saved))
         for saved in state["ended"]:
             self._hold(Group(**saved | {"lease": lease(*saved["lease"]), "payload": codec.decode(saved["payload"])}))
+        self.withdraw(self._barred, 0)
 
 
 class OrderedBuffer(Buffer):
@@ -184,7 +201,7 @@ class OrderedBuffer(Buffer):
     So nothing overtakes, and a dropped group is not replaced but leaves its batch smaller.
     """
 
-    def _room(self, version: int) -> int:
+    def _room(self, version: int, unpublished: int) -> int:
         # It leases past the last step too, or a run that is made longer would differ from one that always was.
         return (self.staleness + 1) * self.batch_size - self.outstanding - self._dropped_in_batch
 

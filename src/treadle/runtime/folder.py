@@ -65,6 +65,8 @@ class RunFolder:
         self.adapter = path / "adapter"
         self.plan = path / "stages/recipe.toml"  # of a run in stages, beside all but the last of them
         self.traffic = path / "traffic.db"
+        self.workers = path / "workers.jsonl"  # the remote ones, as of the last step
+        self.revoked = path / "revoked.txt"
         self.rendezvous = path / ".ranks"
         self.metrics = StepLog(path / "metrics.jsonl")
         self.warnings = StepLog(path / "warnings.jsonl")

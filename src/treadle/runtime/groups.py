@@ -32,7 +32,7 @@ class Lease:
 
     id: int
     work: Work
-    version: int  # the newest when the lease was granted
+    version: int  # the newest that was published when the lease was granted
     deadline: float
     order: int = 0  # the work's place in the run, which it keeps when it is leased again
     losses: int = 0  # of earlier leases for the same work
@@ -48,6 +48,15 @@ class Group:
     payload: Any = None
     dropped: str | None = None  # why it cannot be used
     length: float = 0.0  # of an episode on average, as far as it got
+    workers: list[str] = field(default_factory=list)  # the remote ones that sampled it
+
+
+class Rejection(NamedTuple):
+    """What a remote worker's answer comes to, if not a group."""
+
+    lease: Lease
+    why: str  # continues "its answer ..."
+    failed: Group | None = None  # its group, if the answer is sound and the fault may be the row's
 
 
 class Codec(NamedTuple):

@@ -1,7 +1,7 @@
 """The one loop: lease, roll out, commit, take, update, publish."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,11 +42,29 @@ class Loop:
     publish: Callable[[int], Metrics]  # gives the workers the learner's weights, as that version
     shares_device: bool  # the worker and the learner are both in this process, and take turns
     probe_timeout: float | None  # None for a domain that has no probe
+    probe_every: int = PROBE_EVERY
+    publish_every: int = 1
+    end_step: Callable[[float], Metrics] = lambda seconds: {}  # hears how long learning and publishing took
     version: int = 0  # the number of updates so far
     updating: bool = False  # true while the buffer, the learner and the version do not describe the same step
 
     def __post_init__(self) -> None:
         self._seconds = dict.fromkeys(Activity, 0.0)
+        self._unpublished = 0  # updates
+        self._started = 0  # groups of the batch that the learner has been given
+
+    def begin(self) -> None:
+        """At a version that workers know nothing of."""
+        self._unpublished = self._started = 0
+        self.publish(self.version)
+
+    def catch_up(self) -> None:
+        """Before rollouts that need this very version."""
+        if self._unpublished:
+            self.begin()
+
+    def withdraw(self, workers: Set[str]) -> None:
+        self.buffer.withdraw(workers, self._started)
 
     def step(self) -> tuple[Batch, Metrics]:
         """Sample a batch and learn from it. A batch without groups means that the source has run out,
@@ -54,8 +72,9 @@ class Loop:
         """
         self._seconds = dict.fromkeys(Activity, 0.0)
         # Lag hides a disagreement in ordinary groups.
-        if self.probe_timeout and self.buffer.staleness and self.version % PROBE_EVERY == 1:
+        if self.probe_timeout and self.buffer.staleness and self.version % self.probe_every == 1:
             with self._timed(Activity.SAMPLE):
+                self.catch_up()
                 probe = self.rollouts.evaluate(PROBE, 1, self.version, self.probe_timeout)
             with self._learning():
                 self.learner.accumulate(probe, self.version + 1)
@@ -68,19 +87,20 @@ class Loop:
 
     def _collect(self) -> tuple[Batch, list[Group]]:
         """The next batch, and the part of it that the learner has not started on."""
-        buffer, worker, started, last_busy = self.buffer, self.rollouts.worker, 0, time.perf_counter()
+        buffer, worker, last_busy = self.buffer, self.rollouts.worker, time.perf_counter()
         while True:
             self.rollouts.check_stop()
             with self._timed(Activity.SAMPLE):
-                self.rollouts.hand_out(buffer, self.version)
+                self.rollouts.hand_out(buffer, self.version, self._unpublished)
             batch = None if self.shares_device and worker.saturated else buffer.take(self.version)
-            rest = sorted(buffer.batch.groups[started:], key=lambda group: group.lease.order)
+            rest = sorted(buffer.batch.groups[self._started :], key=lambda group: group.lease.order)
             if batch:
+                self._started = len(batch.groups)
                 return batch, rest
             if rest and time.perf_counter() - last_busy > PATIENCE_SECONDS:
+                self._started += len(rest)
                 with self._learning():
                     self.learner.accumulate(rest, self.version + 1)
-                started += len(rest)
                 last_busy = time.perf_counter()
             self.rollouts.on_progress(f"sampling {len(buffer.batch.groups)}/{buffer.batch_size}")
             with self._timed(activity := worker.activity):
@@ -96,12 +116,12 @@ class Loop:
         except RunFailed:
             self.updating = False
             raise
+        waited, self._unpublished = self._seconds[Activity.WEIGHTS], (self._unpublished + 1) % self.publish_every
         with self._timed(Activity.WEIGHTS):
-            figures |= self.publish(self.version + 1)
+            figures |= {"weight_bytes": 0} if self._unpublished else self.publish(self.version + 1)
         self.buffer.settle()
-        self.version += 1
-        self.updating = False
-        return figures
+        self.version, self._started, self.updating = self.version + 1, 0, False
+        return figures | self.end_step(self._seconds[Activity.LEARN] + self._seconds[Activity.WEIGHTS] - waited)
 
     def prepare_to_save(self) -> None:
         while not self.buffer.can_save(self.version):

@@ -59,10 +59,10 @@ class Rollouts:
         self._arrived: list[Group] = []
         self._postponed: RunFailed | None = None
 
-    def hand_out(self, buffer: Buffer, version: int) -> None:
+    def hand_out(self, buffer: Buffer, version: int, unpublished: int = 0) -> None:
         for lease, reason in buffer.recall(version):
             self.worker.abort(lease, reason)
-        for lease in buffer.lease(version):
+        for lease in buffer.lease(version, unpublished):
             self._open[lease.id] = lease, buffer
             self.worker.start(lease)
 

@@ -9,6 +9,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 S = TypeVar("S", bound="Settings")
 
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+TOKEN_VARIABLE = "TREADLE_TOKEN"
+
 
 class Settings(BaseModel):
     """A field's docstring is its help text and its entry in the reference."""

@@ -95,7 +95,7 @@ class Training:
                     ) from None
 
     def _train(self) -> None:
-        self.loop.publish(self.loop.version)
+        self.loop.begin()
         try:
             if self._is_evaluation_due:  # a checkpoint comes before its step's evaluation
                 self._evaluate()
@@ -169,6 +169,7 @@ class Training:
 
     def _score_held_out(self) -> None:
         started, step = time.perf_counter(), self.loop.version
+        self.loop.catch_up()
         results = {
             name: self.loop.rollouts.evaluate(name, rows, step, self.settings.group_timeout)
             for name, rows in self.eval_sets.items()

@@ -25,6 +25,7 @@ from treadle.lm.learner.team import TeamLearner
 from treadle.lm.models import ModelFiles
 from treadle.lm.strategies.planner import Planner
 from treadle.lm.strategies.steward import Steward
+from treadle.lm.strategies.swarm import Exchange, Swarm
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.machine import Seat
@@ -49,18 +50,18 @@ class _Loaded:
         inputs: tuple[Examples, UserCode] | None,
     ) -> None:
         """Only a worker needs `inputs`."""
-        self._recipe, self._model, self._total_steps, self._inputs = recipe, model, total_steps, inputs
+        self._recipe, self.model, self._total_steps, self._inputs = recipe, model, total_steps, inputs
         self.facts, self.dtype = model.facts, model.facts.hardware.dtype
 
     def worker(self, weights: Weights) -> Worker:
         assert self._inputs
         examples, code = self._inputs
-        return self._model.worker(
-            weights, training_splits(self._recipe, examples, self._model.renderer), code, self._total_steps
+        return self.model.worker(
+            weights, training_splits(self._recipe, examples, self.model.renderer), code, self._total_steps
         )
 
     def learner(self) -> LanguageLearner | TeamLearner:
-        return self._model.learner(self._total_steps)
+        return self.model.learner(self._total_steps)
 
 
 class LanguageJob:
@@ -78,7 +79,7 @@ class LanguageJob:
     sticky, wants_threads = False, True
 
     def __init__(self, recipe: LanguageRecipe, examples: Examples, code: UserCode) -> None:
-        self.recipe, self._examples, self._code, self._rows = recipe, examples, code, len(examples.get(TRAIN, ()))
+        self.recipe, self.examples, self.code, self._rows = recipe, examples, code, len(examples.get(TRAIN, ()))
         self.groups_per_step, (self.total_steps, self._epochs) = recipe.prompts_per_step, recipe.length(self._rows)
         self.probes = not imitates(recipe)
         self._strategies, self._course = checked_methods(recipe, examples, code)
@@ -91,11 +92,11 @@ class LanguageJob:
     def take_seat(self, seat: Seat, warn: Warn) -> None:
         on_a_head = self.recipe.joins and not seat.samples  # which may have no GPU
         recipe = self.recipe.model_copy(update={"device": "cpu"}) if on_a_head else self.recipe
-        self._policy, self._warn = policy_or_team(recipe, self._examples, warn, seat), warn
+        self.policy, self._warn = policy_or_team(recipe, self.examples, warn, seat), warn
 
     def load(self, warn: Warn, stack: ExitStack) -> _Loaded:
-        model = self._policy.load(self.recipe.seed, warn, stack)
-        return _Loaded(self.recipe, model, self.total_steps, (self._examples, self._code))
+        model = self.policy.load(self.recipe.seed, warn, stack)
+        return _Loaded(self.recipe, model, self.total_steps, (self.examples, self.code))
 
     def for_nodes(self, placement: "Placement") -> LoadOnNode:
         from treadle.launch.portable import Portable
@@ -105,8 +106,14 @@ class LanguageJob:
         recipe = with_models(self.recipe, model_name).model_copy(
             update={"data": None, "eval_data": None, "tasks": tasks}
         )
-        portable = Portable.pack(recipe, self._examples, [*bases, *bases.values()])
-        return _OnNode(portable, placement.reward, bases, self.total_steps, bool(self._code.scorers)).load
+        portable = Portable.pack(recipe, self.examples, [*bases, *bases.values()])
+        return _OnNode(portable, placement.reward, bases, self.total_steps, bool(self.code.scorers)).load
+
+    def join_swarm(self, exchange: Exchange) -> None:
+        tokenizer = ModelFiles.find(model_name(self.recipe.model)).tokenizer
+        swarm = Swarm(exchange, tokenizer, self.recipe.foreign_share, uses_logprobs=self.recipe.correction == "f_tis")
+        swarm.course = self._course
+        self._strategies.append(swarm)
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
         if not self._strategies:
@@ -115,7 +122,7 @@ class LanguageJob:
         return planner, Steward(worker, planner)
 
     def _source(self) -> Source:
-        rows, seed = Counter(example.task for example in self._examples[TRAIN]), self.recipe.seed
+        rows, seed = Counter(example.task for example in self.examples[TRAIN]), self.recipe.seed
         if len(rows) == 1:
             return RowSource(self._rows, epochs=self._epochs, seed=seed)
         weights = [task.weight for task in tasks_of(self.recipe).values()]
@@ -125,12 +132,12 @@ class LanguageJob:
         filters = [strategy.name for strategy in self._strategies if strategy.key == "keep"]
         heard = Diagnoses(
             warn,
-            self._examples,
+            self.examples,
             dtype=facts.hardware.dtype,
             rows_per_step=self.groups_per_step,
             total_steps=self.total_steps,
-            is_task=self._code.is_task,
-            already_said=self._policy.warned_of,
+            is_task=self.code.is_task,
+            already_said=self.policy.warned_of,
             filters=filters,
         )
         return Reporter(
@@ -138,13 +145,13 @@ class LanguageJob:
         )
 
     def describe(self, facts: Facts) -> str:
-        return f"{self._policy.describe(facts)}; {describe_method(self.recipe)}; {count(self._rows, 'row')}"
+        return f"{self.policy.describe(facts)}; {describe_method(self.recipe)}; {count(self._rows, 'row')}"
 
     def store(self, folder: RunFolder, facts: Facts, warn: Warn) -> dict[str, Any]:
-        learning = self._policy.learning if isinstance(self._policy, Policy) else None
+        learning = self.policy.learning if isinstance(self.policy, Policy) else None
         recipe = self.recipe.model_copy(update={"lr": learning.lr} if learning else {})
         stored = {"hardware": str(facts.hardware), "tree_attention": facts.tree}
-        return store_with_rows(folder, recipe, self._examples, stored, warn)
+        return store_with_rows(folder, recipe, self.examples, stored, warn)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from treadle.cluster.wide.settings import WideSettings
 from treadle.errors import Interrupted, RunFailed, UserError
 from treadle.gateway.api import Refusal
 from treadle.gateway.server import Desk
@@ -37,7 +38,7 @@ from treadle.tasks.scoring import UserCode
 
 DEFAULTS = {"steps": ENDLESS, "prompts_per_step": 16, "staleness": 8, "checkpoint_every": 1, "group_timeout": 1e9}
 IDLE = {"data", "epochs", "tasks", "stages", "group_size", "algorithm", "credit", "keep_best", "deterministic"}
-IDLE |= {"advantage", "roles", "policies", *StrategySettings.model_fields}
+IDLE |= {"advantage", "roles", "policies", *StrategySettings.model_fields, *WideSettings.model_fields}
 HELD_OUT_SECONDS = 3600
 ON_RAY = {"workers", "max_workers", "learners", "ray", "cluster"}
 
@@ -83,8 +84,8 @@ class _LiveJob(LanguageJob):
         self.splits = {name: Split.for_evaluation(rows, recipe.eval) for name, rows in examples.items()}
 
     def load(self, warn: Warn, stack: ExitStack) -> Any:
-        assert isinstance(self._policy, Policy)
-        return _Live(self, self._policy.load(self.recipe.seed, warn, stack), self._code, warn, stack)
+        assert isinstance(self.policy, Policy)
+        return _Live(self, self.policy.load(self.recipe.seed, warn, stack), self.code, warn, stack)
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
         return ReplySource(), worker

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import UserError
-from treadle.gateway.server import LOOPBACK, Desk, Gateway
+from treadle.gateway.server import Desk, Gateway
 from treadle.launch.conflicts import refuse_a_run_within_a_run
 from treadle.launch.language.inputs import model_name
 from treadle.launch.recipe import ServeRecipe, ServeSettings, validate
@@ -15,13 +15,12 @@ from treadle.launch.recipe_file import StrPath, read_recipe
 from treadle.launch.terminal import Terminal
 from treadle.lm.settings import PromptSettings
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.settings import user_path
+from treadle.runtime.settings import LOOPBACK, TOKEN_VARIABLE, user_path
 from treadle.runtime.signals import StopRequest
 
 if TYPE_CHECKING:
     from treadle.launch.training import OnStep
 
-TOKEN_VARIABLE = "TREADLE_TOKEN"
 MAX_TOKENS = 2048  # a recipe's own limit was for training
 
 Open = Callable[[Desk], None]  # puts a desk behind the server's address

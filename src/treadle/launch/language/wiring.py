@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -256,4 +257,7 @@ class LoadedModel:
 def training_splits(recipe: LanguageRecipe, examples: Examples, renderer: Renderer | None) -> dict[str, Split]:
     splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
     sampling, transcribe = Sampling(recipe.temperature), partial(demonstrate, renderer) if renderer else None
-    return splits | {TRAIN: Split(examples[TRAIN], recipe.group_size, sampling, transcribe, imitates(recipe))}
+    splits[TRAIN] = Split(examples[TRAIN], recipe.group_size, sampling, transcribe, imitates(recipe))
+    return {
+        name: replace(own, sampling=replace(own.sampling, is_checkable=recipe.verify)) for name, own in splits.items()
+    }

@@ -113,12 +113,13 @@ class LocalEngine:
             return []
         draws = [guessed.get(each, each).draw(len(each.tokens)) for each in due]
         drawn = sample(logits, [each.request.sampling for each in due], draws)
-        for row, (asked, (token, logprob)) in enumerate(zip(due, drawn, strict=True)):
+        for row, (asked, (token, logprob, witnesses)) in enumerate(zip(due, drawn, strict=True)):
             generation = guessed.get(asked, asked)
             if asked is generation or (asked.tokens == generation.tokens and not generation.end_reason):
                 generation.drafted += asked is not generation
                 if (constraint := generation.request.constraint) and not constraint.take(token):
                     token, logprob = _force(generation, constraint, logits[row]), 0.0
+                generation.witnesses += [witnesses] if witnesses else []
                 self._append(generation, token, logprob)
         return [generation for generation in running if generation.end_reason]
 
@@ -131,9 +132,9 @@ class LocalEngine:
 
 def _force(generation: Generation, constraint: Constraint, logits: torch.Tensor) -> int:
     """Only after a forbidden draw, so that every other token has the log-probability that the learner computes."""
-    ((token, _),) = sample(
-        constraint.narrowed(logits)[None], [generation.request.sampling], [generation.random.random()]
-    )
+    token = sample(constraint.narrowed(logits)[None], [generation.request.sampling], [generation.random.random()])[
+        0
+    ].token
     constraint.take(token)
     generation.forced.append(len(generation.tokens))
     return token

@@ -19,6 +19,7 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
+    is_checkable: bool = False  # see `races`
 
 
 class Constraint(Protocol):
@@ -54,6 +55,7 @@ class Generation:
     end_reason: str | None = None  # "finished", "stop" or "truncated"
     forced: list[int] = field(default_factory=list)  # the places where the constraint overruled the model
     routes: np.ndarray = field(default_factory=lambda: np.empty(0))  # [tokens read, layers, experts per token]
+    witnesses: list[list[float]] = field(default_factory=list)  # for each token, if its sampling is checkable
     notices: list[str] = field(default_factory=list)  # for the user
     drafted: int = 0  # tokens that came without a pass of their own
 

@@ -2,37 +2,51 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from treadle.errors import RunFailed
+from treadle.lm.engine.races import WITNESSES, Races
 from treadle.lm.engine.requests import Sampling
 from treadle.runtime.machine import to_device
 
 
-def sample(logits: torch.Tensor, samplings: Sequence[Sampling], draws: Sequence[float]) -> list[tuple[int, float]]:
-    """A token and its log-probability for each row of [rows, vocabulary], from a uniform draw in [0, 1) each."""
-    tokens, probabilities = draw(logits, samplings, draws).tolist()  # the one wait for the device in a step
-    if not all(probability > 0 for probability in probabilities):
+class Drawn(NamedTuple):
+    token: int
+    logprob: float
+    witnesses: list[float]  # only checkable sampling has any
+
+
+def sample(logits: torch.Tensor, samplings: Sequence[Sampling], draws: Sequence[float]) -> list[Drawn]:
+    """For each row of [rows, vocabulary], from a uniform draw in [0, 1) each."""
+    rows = draw(logits, samplings, draws).T.tolist()  # the one wait for the device in a step
+    if not all(probability > 0 for _, probability, *_ in rows):
         raise RunFailed("The model's logits are not finite. Lower lr, or try --dtype float32.")
-    return [(int(token), math.log(probability)) for token, probability in zip(tokens, probabilities, strict=True)]
+    return [
+        Drawn(int(token), math.log(probability), witnesses if sampling.is_checkable else [])
+        for (token, probability, *witnesses), sampling in zip(rows, samplings, strict=True)
+    ]
 
 
 def draw(logits: torch.Tensor, samplings: Sequence[Sampling], draws: Sequence[float]) -> torch.Tensor:
-    """float32 [2, rows]: tokens and their probabilities."""
-    points = to_device((1 - np.array(draws)).astype(np.float32), logits.device)[:, None]
+    """float32 [2 or more, rows]: tokens, their probabilities and any witnesses."""
     if len(kinds := dict.fromkeys(samplings)) == 1:
-        return _draw_alike(logits, samplings[0], points)
-    drawn = points.new_empty(2, len(logits))
+        return _draw_alike(logits, samplings[0], np.array(draws))
+    drawn = logits.new_zeros(2 + WITNESSES, len(logits), dtype=torch.float32)
     for kind in kinds:
-        rows = to_device(np.flatnonzero([sampling == kind for sampling in samplings]), logits.device)
-        drawn.index_copy_(1, rows, _draw_alike(logits.index_select(0, rows), kind, points.index_select(0, rows)))
+        rows = to_device(places := np.flatnonzero([sampling == kind for sampling in samplings]), logits.device)
+        own = _draw_alike(logits.index_select(0, rows), kind, np.array(draws)[places])
+        drawn[: len(own)].index_copy_(1, rows, own)
     return drawn
 
 
-def _draw_alike(logits: torch.Tensor, sampling: Sampling, points: torch.Tensor) -> torch.Tensor:
-    logits = logits.float()
+def _draw_alike(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) -> torch.Tensor:
+    if sampling.is_checkable:
+        winners = (races := Races(logits, sampling.temperature, draws.tolist())).winners()
+        return torch.cat([winners.float()[None], races.logprobs(winners).exp()[None], races.witnesses().T])
+    logits, points = logits.float(), to_device((1 - draws).astype(np.float32), logits.device)[:, None]
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
     probabilities = _truncated(logits, sampling).softmax(-1)

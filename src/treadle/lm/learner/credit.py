@@ -42,7 +42,7 @@ class Credit:
     def advantages(self, groups: Sequence[Group], critique: Critique | None = None) -> Advantages:
         """Of the calls that have a loss. Each episode is told its own."""
         episodes = [episode for group in groups for episode in kept(group)]
-        if any(len(call.logprobs) != len(call.tokens) for episode in episodes for call in episode.calls):
+        if any(len(c.logprobs) != len(c.tokens) and not c.is_foreign for own in episodes for c in own.calls):
             raise RunFailed("The engine returned tokens without their log-probabilities, which training needs.")
         advantages: Advantages = {}
         for episode in episodes:

@@ -79,7 +79,8 @@ class Objective:
 
         trained, is_sampled = scores.index_select(0, places), is_supervised == 0
         now = trained[:, 0].detach()
-        old, sampled = torch.where(old.isnan(), now, old), torch.where(is_sampled, sampled, now)
+        old = torch.where(old.isnan(), now, old)
+        sampled = torch.where(is_sampled, torch.where(sampled.isnan(), old, sampled), now)
         inputs = dict(zip(INPUTS, (now, old, sampled, advantages, sequences), strict=True))
         corrections = one_for_each(self.correction, self.correction(inputs), len(now), "token").detach()
         losses, slopes = _differentiated(self.loss, inputs, corrections * weights * is_sampled)
@@ -119,5 +120,6 @@ def _differentiated(
 
 def _table(call: Call, lesson: Lesson) -> np.ndarray:
     old = np.nan if lesson.old_logprobs is None else lesson.old_logprobs
-    columns = np.broadcast_arrays(np.array(call.logprobs), lesson.advantages, lesson.weight, lesson.is_supervised, old)
+    sampled = np.array(call.logprobs or np.nan)  # a foreign call without them counts as the learner's own
+    columns = np.broadcast_arrays(sampled, lesson.advantages, lesson.weight, lesson.is_supervised, old)
     return np.stack(columns, 1)[call.chosen]

@@ -1,6 +1,6 @@
 """A model's log-probabilities for a pack."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -48,6 +48,15 @@ class Scorer(nn.Module):
             if self.parity.chunked_head:
                 return chunked_logprobs(partial(head_logits, self.model), hidden_states(self.model, inputs), *asked)
             return chunked_logprobs(torch.clone, self.model(**inputs).logits[0], *asked)
+
+    def logits(self, pack: Pack, rows: Iterable[np.ndarray]) -> Iterator[torch.Tensor]:
+        """Of each set of the pack's tokens in turn, from one pass."""
+        inputs, is_chunked = self._inputs(pack), self.parity.chunked_head
+        with self._showing(pack):
+            states = hidden_states(self.model, inputs) if is_chunked else self.model(**inputs).logits[0]
+        for own in rows:
+            chosen = states.index_select(0, to_device(own, states.device))
+            yield head_logits(self.model, chosen) if is_chunked else chosen
 
     def _showing(self, pack: Pack) -> AbstractContextManager[None]:
         return showing(self.parity.eyes, self.model, pack.tokens, (own for c in pack.calls for own in c.images), {})

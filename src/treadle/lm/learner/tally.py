@@ -32,7 +32,7 @@ class Tally:
 
     def compare(self, scores: ByToken, version: int) -> None:
         """Sampled calls' log-probabilities, with the learner's at that version."""
-        for call, own in scores.items():
+        for call, own in ((call, own) for call, own in scores.items() if not call.is_foreign):
             distances, is_fresh = abs(own[:, 0] - call.logprobs), np.array(call.token_versions) == version
             self.add("logprob_gap", distances[is_fresh & call.chosen])
             self.add("logprob_drift", distances[~is_fresh & call.chosen])

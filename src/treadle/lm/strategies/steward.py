@@ -65,7 +65,9 @@ class Steward:
             return None
         del self._open[stage.lease.id]
         oldest, length = min(each.oldest_version for each in own.stages), fmean(each.length for each in own.stages)
-        group = Group(own.lease, oldest, episodes, stage.dropped, length)
+        group = Group(
+            own.lease, oldest, episodes, stage.dropped, length, [name for each in own.stages for name in each.workers]
+        )
         if own.assignment.brief.solution is None:
             self._judge(group, own.assignment)
         return group

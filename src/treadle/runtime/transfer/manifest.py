@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 
+DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float32)}
 BITS = {2: torch.int16, 4: torch.int32}  # by the size of an element
 
 
@@ -59,10 +61,22 @@ class Manifest:
         first, chunks = by_rank[0], tuple(chunk for part in by_rank for chunk in part.chunks)
         return cls(first.step, first.dtype, first.shapes, chunks, sum(part.update_bytes for part in by_rank))
 
+    def to_json(self) -> Any:
+        return _WIRE.dump_python((self.step, str(self.dtype), dict(self.shapes), self.chunks), mode="json")
 
-def blobs_of(manifests: Iterable[Manifest]) -> set[str]:
+    @classmethod
+    def from_json(cls, value: Any) -> "Manifest":
+        step, dtype, shapes, chunks = _WIRE.validate_python(value)
+        return cls(step, DTYPES[dtype], shapes, chunks, 0)
+
+
+_WIRE = TypeAdapter(tuple[int, str, dict[str, tuple[int, ...]], tuple[Chunk, ...]])
+
+
+def blobs_of(manifests: Iterable[Manifest]) -> dict[str, int]:
+    """Each one's origin."""
     chunks = [chunk for manifest in manifests for chunk in manifest.chunks]
-    return {chunk.dense for chunk in chunks} | {delta.digest for chunk in chunks for delta in chunk.deltas}
+    return {blob: chunk.origin for chunk in chunks for blob in (chunk.dense, *(own.digest for own in chunk.deltas))}
 
 
 def digest_of(data: Any) -> str:

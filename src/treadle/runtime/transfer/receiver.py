@@ -1,6 +1,7 @@
 """A worker's side: manifests become versions, from the fewest blobs that will do."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
@@ -14,11 +15,38 @@ Fetch = Callable[[int, str], bytes]  # by origin and digest; checked against the
 
 
 class Receiver:
-    def __init__(self) -> None:
+    def __init__(self, start: Mapping[str, torch.Tensor] = {}) -> None:
+        """Chunks that are still as in `start` are not fetched."""
         self._held: list[tuple[Manifest, Version]] = []  # oldest first
+        self._start = start
+
+    def needed(self, manifests: Sequence[Manifest]) -> list[str]:
+        """The blobs that `receive` will fetch, in order."""
+        self._begin(manifests[0])
+        blobs, before = list[str](), self._held[-1][0] if self._held else None
+        for manifest in manifests:
+            if all(manifest != held for held, _ in self._held):
+                had, before = {chunk.pieces: chunk.digest for chunk in before.chunks} if before else {}, manifest
+                for chunk in manifest.chunks:
+                    if (path := chunk.deltas_from(had.get(chunk.pieces))) is None:
+                        blobs.append(chunk.dense)
+                        path = chunk.deltas_from(chunk.dense)
+                    blobs += [delta.digest for delta in path or ()]
+        return list(dict.fromkeys(blobs))
+
+    def _begin(self, first: Manifest) -> None:
+        """Holds `start` as a version before the first, in that one's chunks."""
+        if self._start and {name: tuple(own.shape) for name, own in self._start.items()} == first.shapes:
+            tensors = {name: own.detach().to("cpu", first.dtype).contiguous() for name, own in self._start.items()}
+            chunks = [
+                replace(own, digest=digest_of(np.concatenate(_runs(tensors, own.pieces)))) for own in first.chunks
+            ]
+            self._held = [(replace(first, step=-1, chunks=tuple(chunks)), Version(-1, tensors))]
+        self._start = {}
 
     def receive(self, manifests: Sequence[Manifest], fetch: Fetch) -> list[Version]:
         """A version for each manifest. Others are forgotten, and none that was returned is ever changed."""
+        self._begin(manifests[0])
         for manifest in manifests:
             if all(manifest != held for held, _ in self._held):
                 self._held.append((manifest, self._build(manifest, fetch)))

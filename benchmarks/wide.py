@@ -1,0 +1,151 @@
+"""Remote workers on an emulated network with round trips of 100 ms, and a large pool by simulation."""
+
+import argparse
+import json
+import math
+import os
+import random
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from networks import network
+
+import treadle
+from treadle.cluster.wide.broadcast import ancestors
+from treadle.cluster.wide.capacity import Demand, Machine, cheapest, price_of
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from simulated_pool import Simulation
+
+PACED, MBIT = Path(__file__).with_name("paced.py"), 20
+GOODPUT = 1448 / 1514  # of a link's bits, less the headers
+
+
+def paced(folder, role, workers, *, relays=True, **given):
+    """One coordinator and its workers, each on a host of its own."""
+    with network() as net, tempfile.TemporaryDirectory(dir=folder) as homes:
+
+        def start(host, role, home, **given):
+            return net.start(
+                host, sys.executable, PACED, role, f"{homes}/{home}", json.dumps(given), stdout=subprocess.PIPE
+            )
+
+        host, address = net.host(MBIT)
+        coordinator = start(host, role, "run", address=address, workers=len(workers), **given)
+        for number, own in enumerate(workers):
+            host, own_address = net.host(MBIT)
+            relay = f"{own_address}:7001" if relays else None
+            start(host, "worker", number, address=address, name=f"w{number}", relay=relay, **own)
+        return json.loads(coordinator.communicate(timeout=600)[0])
+
+
+def broadcast(folder):
+    """Of 16 MB, twice, since connections start cold."""
+    for name, count, relays in (
+        ("one receiver", 1, False),
+        ("eight that relay", 8, True),
+        ("eight from the origin", 8, False),
+    ):
+        yield {name: paced(folder, "broadcaster", [{}] * count, relays=relays, megabytes=16, versions=2)}
+
+
+def planned(demand, workers, relays):
+    pool = [{"name": "w", "price": 0, "mbit": GOODPUT * MBIT, "relay": relays} | own for own in workers]
+    figures = {
+        "step_seconds": demand[0],
+        "prompts_per_step": demand[1],
+        "staleness": demand[2],
+        "publish_every": demand[3],
+    }
+    return treadle.plan(pool=pool, group_size=1, update_mb=demand[4] / 8, uplink_mbit=GOODPUT * MBIT, **figures)
+
+
+def regimes(folder):
+    """The plan has only the nominal figures: seconds and rows a step, staleness, period, megabits; and speeds."""
+    for name, demand, speeds in (
+        ("short of workers", (2, 16, 2, 1, 4), [0.5, 1, 1, 1.5]),
+        ("short of bandwidth", (2, 16, 1, 1, 80), [3, 3, 4, 4]),
+        ("well supplied", (2, 16, 3, 2, 8), [3, 3, 4, 4]),
+    ):
+        workers = [{"speed": speed} for speed in speeds]
+        measured = paced(folder, "trainer", workers, demand=demand, steps=10, warm_up=4, headroom=0.1)
+        yield {name: {"planned": planned(demand, workers, True)["utilisation"], "measured": measured["utilisation"]}}
+
+
+def cost(folder):
+    """12 rows a second where 8 are needed. Speeds are alike, and prices run from spot to on demand."""
+    workers = [{"speed": 1.5, "price": price} for price in (0.4, 0.4, 0.5, 0.6, 0.9, 1.2, 2.0, 2.5)]
+    for name, headroom in (("every worker", 100), ("by cost", 0.1)):
+        yield {name: paced(folder, "trainer", workers, demand=(4, 32, 2, 1, 4), steps=10, warm_up=4, headroom=headroom)}
+
+
+def thousand(_):
+    """An 8B model, whose 16 GB change by 1% a step. A download is its size over the link, plus a second a relay."""
+    rng, names = random.Random(0), list(map(str, range(1000)))
+    kinds = [(0.02, 0.25, 100), (0.04, 0.4, 300), (0.08, 1.1, 500), (0.2, 3.0, 1000)]  # rows a second, price, Mbit/s
+    machines = []
+    for name in names:
+        (speed, price, mbit), hops = rng.choice(kinds), max(len(ancestors(name, names, [], own)) for own in (0, 1))
+        machines.append(
+            Machine(name, speed * rng.uniform(0.8, 1.2), price * rng.uniform(0.6, 1.6), 8 * 160 / mbit + hops)
+        )
+    demand = Demand(60, 3400, 3)
+    chosen = cheapest(demand, machines, 0.1)
+    supply = sum(own.speed for own in machines) * demand.step_seconds / demand.rows
+    yield {
+        "supply": supply,
+        "planned": {"workers": len(chosen), "step_seconds": demand.pace(chosen), "cost_a_step": price_of(chosen) / 60},
+    }
+    for name, headroom in (("every worker", math.inf), ("by cost", 0.1)):
+        run = Simulation(demand, machines, headroom=headroom, pause=5, spread=0.5).run(24)
+        active = sum(member.is_active for member in run.dispatcher.present)
+        yield {
+            name: dict(zip(("step_seconds", "cost_a_step"), run.figures(12), strict=True))
+            | {"workers": active, "dropped": run.dropped}
+        }
+
+
+def quickstart(folder):
+    """The real model and commands, verified, with two workers that relay, on links of 50 Mbit/s."""
+    recipe, command, started = (
+        treadle.init("orders", f"{folder}/orders"),
+        (sys.executable, "-m", "treadle"),
+        time.monotonic(),
+    )
+    with network() as net:
+        host, address = net.host(50)
+        flags = ("--listen", f"{address}:7000", "--plain-http", "--verify", "--out", f"{folder}/run")
+        coordinator, workers = net.start(host, *command, "train", recipe, *flags, stdout=sys.stderr), []
+        for host, own in (net.host(50) for _ in range(2)):
+            flags = ("--plain-http", "--relay", f"{own}:7001", "--threads", 1, "--cache", f"{folder}/cache")
+            workers.append(
+                net.start(host, *command, "worker", "--join", f"http://{address}:7000", *flags, stdout=sys.stderr)
+            )
+        codes = [coordinator.wait(1800), *(worker.wait(30) for worker in workers)]
+    first, *lines = treadle.Run(Path(folder, "run")).metrics
+    totals = {
+        key: sum(line.get(key, 0) for line in lines)
+        for key in ("step_seconds", "learn_seconds", "verify_seconds", "sent_bytes")
+    }
+    yield totals | {
+        "exact": [first["eval_reward/exact"], lines[-1]["eval_reward/exact"]],
+        "verify_distance": max(line["verify_distance"] for line in lines),
+        "seconds": round(time.monotonic() - started),
+        "exit_codes": codes,
+    }
+
+
+MEASURES = {measure.__name__: measure for measure in (broadcast, regimes, cost, thousand, quickstart)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="+", choices=MEASURES)
+    os.environ["TREADLE_TOKEN"] = secrets.token_hex()
+    for measure in parser.parse_args().measures:
+        with tempfile.TemporaryDirectory() as scratch:
+            for line in MEASURES[measure](scratch):
+                print(json.dumps(line), flush=True)

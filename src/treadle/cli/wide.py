@@ -1,0 +1,73 @@
+"""The commands for remote workers."""
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import treadle
+from treadle.cli.flags import add_flag
+from treadle.cli.reports import Result
+from treadle.cluster.wide.settings import WorkerSettings
+from treadle.launch.text import count
+from treadle.launch.wide.planning import PoolSettings
+from treadle.launch.wide.tokens import issue_token, revoke_token
+
+
+def _given(arguments: argparse.Namespace, kind: type[WorkerSettings | PoolSettings]) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in kind.model_fields}
+
+
+def worker_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--join", required=True, metavar="URL", help="The run's URL. The token is read from TREADLE_TOKEN."
+    )
+    for name, field in WorkerSettings.model_fields.items():
+        if name != "join":
+            add_flag(parser, name, field)
+
+
+def worker(arguments: argparse.Namespace) -> Result:
+    rows = treadle.work(**_given(arguments, WorkerSettings))
+    return Result(f"The run has ended. This worker sent {count(rows, 'row')}.", {"rows": rows})
+
+
+def token_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", help="the worker's; its token is made from this and the run's TREADLE_TOKEN")
+    parser.add_argument(
+        "--revoke", metavar="RUN", help="bar it from the run in this folder, also while that is running"
+    )
+
+
+def token(arguments: argparse.Namespace) -> Result:
+    if arguments.revoke:
+        revoke_token(arguments.name, arguments.revoke)
+        return Result(f"{arguments.name} is barred from {arguments.revoke}.", {"revoked": arguments.name})
+    return Result(issued := issue_token(arguments.name), {"token": issued})
+
+
+def plan_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", help="a run folder, whose measured figures the flags override")
+    for name, field in PoolSettings.model_fields.items():
+        add_flag(parser, name, field)
+
+
+def plan(arguments: argparse.Namespace) -> Result:
+    result = treadle.plan(arguments.run, **_given(arguments, PoolSettings))
+    return Result("\n".join(_plan_lines(result)), result)
+
+
+def _plan_lines(plan: dict[str, Any]) -> Iterator[str]:
+    yield f"The learner takes {plan['learner_seconds']:.3g} s a step, and a version {plan['delay']:.3g} s to arrive."
+    flags = f"--staleness {plan['staleness']} --publish-every {plan['publish_every']}"
+    if plan["rollouts_needed"]:
+        yield f"With {flags}, {plan['rollouts_needed']:.3g} rollouts a second keep it busy."
+    else:
+        yield f"With {flags}, no number of workers keeps it busy. Raise staleness, or send less, as an adapter does."
+    if "workers" not in plan:
+        yield "For the cheapest workers and the cost, give a table with --pool."
+        return
+    prices = f"{plan['price']:,.2f} an hour, where all would cost {plan['price_of_all']:,.2f}"
+    yield f"These workers give {plan['rollouts']:.3g} a second, for {prices}:"
+    yield from (f"  {number:>5} {name}" for name, number in plan["workers"].items())
+    yield f"A step takes {plan['step_seconds']:.3g} s and costs {plan['cost_a_step']:.3g}."
+    yield f"The learner is busy {plan['utilisation']:.0%} of the time."

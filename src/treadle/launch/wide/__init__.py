@@ -1,0 +1,1 @@
+"""Runs with remote workers or peers, those workers themselves, and planning for them."""

@@ -1,0 +1,78 @@
+"""What a run that reaches across the internet cannot have."""
+
+from treadle.cluster.wide.settings import RemoteSettings, host_and_port
+from treadle.cluster.wide.tokens import read_token
+from treadle.errors import UserError
+from treadle.launch.language.inputs import imitates, tasks_of
+from treadle.launch.language.members import members_of
+from treadle.launch.recipe import LanguageRecipe
+from treadle.runtime.settings import LOOPBACK, user_path
+
+
+def check_wide(recipe: LanguageRecipe) -> None:
+    if recipe.publish_every > recipe.staleness + 1:
+        raise UserError(
+            f"With publish_every {recipe.publish_every}, staleness must be at least {recipe.publish_every - 1}."
+        )
+    if recipe.publish_every > 1 and not (recipe.listen or recipe.worker_range[1]):
+        raise UserError("publish_every applies to a run with workers. Add --listen or --workers, or remove it.")
+    if not recipe.listen and (recipe.verify or recipe.remote != RemoteSettings()):
+        raise UserError(
+            f"{'verify' if recipe.verify else '[remote]'} applies to remote workers. Add --listen HOST:PORT."
+        )
+    for key in ("listen", "peers", "share_at", "publish_every"):
+        if getattr(recipe, key) != LanguageRecipe.model_fields[key].default:
+            if recipe.deterministic:
+                raise UserError(f"With {key}, timing decides what is trained on, so the run cannot be deterministic.")
+            if imitates(recipe):
+                raise UserError(f"{key} does not apply to sft, which samples nothing. Remove it.")
+    if recipe.listen:
+        _check_listening(recipe)
+    if recipe.peers or recipe.share_at:
+        _check_swarm(recipe)
+    for key, address in (("listen", recipe.listen), ("share_at", recipe.share_at)):
+        if address and not (recipe.tls_cert or recipe.plain_http or host_and_port(address)[0] in LOOPBACK):
+            raise UserError(
+                f"{key}: other machines can reach {address}, so it needs TLS. Give --tls-cert and --tls-key, "
+                "or on a network that you trust --plain-http."
+            )
+    for key, name in (("tls_cert", recipe.tls_cert), ("tls_key", recipe.tls_key)):
+        if name and not (recipe.tls_cert and user_path(name).is_file()):
+            raise UserError(f"{key}: there is no file {name}." if recipe.tls_cert else "tls_key needs tls_cert.")
+    if recipe.listen or recipe.peers or recipe.share_at:
+        read_token()
+
+
+def _check_listening(recipe: LanguageRecipe) -> None:
+    tasks = tasks_of(recipe).values()
+    if any(task.command for task in tasks):
+        raise UserError(
+            "A remote worker runs no command on the run's word. Start it from a task, which its owner names."
+        )
+    if any(callable(task.task) or callable(task.task_options.get("env")) for task in tasks):
+        raise UserError("A remote worker runs a task only from its own copy of a file. Write --task FILE.py:FUNCTION.")
+    if any(member.settings.base_url for member in members_of(recipe).values()):
+        raise UserError(
+            "A remote worker calls no provider on the run's word. Call it from the task, or freeze a local model."
+        )
+    if "scope_rl" in recipe.sampling:
+        raise UserError("scope_rl needs rewards between its questions, and remote workers have none. Remove it.")
+    if recipe.verify and any(task.task for task in tasks):
+        raise UserError(
+            "verify has to compute the rewards again, and a task's cannot be. Use --reward, or trust the workers."
+        )
+    if recipe.verify and (recipe.eval.top_k or recipe.eval.top_p < 1):
+        raise UserError(
+            "Rounding moves the edge of eval.top_k and eval.top_p, so verify cannot check them. Remove them."
+        )
+
+
+def _check_swarm(recipe: LanguageRecipe) -> None:
+    from treadle.cluster.wide.link import checked_url  # slow
+
+    if all(task.task or task.command for task in tasks_of(recipe).values()):
+        raise UserError("A swarm's replies are scored again here, and a task's episodes cannot be. Use --reward.")
+    if recipe.policies or recipe.group_size < 2 or recipe.prompts_per_step < 2:
+        raise UserError("A swarm needs one policy, and 2 or more as group_size and prompts_per_step.")
+    for url in recipe.peers:
+        checked_url(url, "peers", plain_http=recipe.plain_http)

@@ -1,0 +1,65 @@
+"""Builds what samples in a remote worker."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from treadle.cluster.wide.protocol import Setup
+from treadle.cluster.wide.settings import WorkerSettings
+from treadle.cluster.wide.shift import Hand
+from treadle.errors import UserError
+from treadle.launch.language.inputs import user_code
+from treadle.launch.language.members import with_models
+from treadle.launch.language.team import policy_or_team
+from treadle.launch.language.wiring import LoadedModel, training_splits
+from treadle.launch.terminal import Terminal
+from treadle.launch.wide.setup import recipe_from
+from treadle.lm.episodes import codec
+from treadle.lm.models import trainable
+from treadle.lm.payloads import Note
+from treadle.runtime.groups import Lease
+from treadle.runtime.machine import Seat, computing
+from treadle.runtime.weights import Weights
+
+
+def build_hand(
+    own: WorkerSettings, terminal: Terminal, setup: Setup, download: Callable[[], Path], stack: ExitStack
+) -> Hand:
+    recipe, facts = recipe_from(setup, own), setup.settings
+    code = stack.enter_context(closing(user_code(recipe, needed=True)))
+    terminal.show_activity("downloading the model")
+    folder = download().resolve()
+
+    def located(name: str) -> str:
+        if not (name.isdigit() and (folder / name).is_dir()):
+            raise UserError("The run names a model that it has not sent.")
+        return str(folder / name)
+
+    terminal.show_activity("loading the model")
+    stack.enter_context(computing(own.threads, deterministic=False))
+    recipe, seat = (
+        with_models(recipe, lambda name, _: located(name)),
+        Seat(learns=False, versions=facts["versions"] + 2),
+    )
+    policy = policy_or_team(
+        recipe, {}, terminal.warn, seat, {located(n): located(base) for n, base in facts["bases"].items()}
+    )
+    loaded = policy.load(recipe.seed, terminal.warn, stack)
+    splits, weights = (
+        training_splits(recipe, {name: [] for name in facts["splits"]}, None),
+        Weights(loaded.facts.hardware.dtype),
+    )
+    worker = loaded.worker(weights, splits, code, total_steps=0)  # which only rewards are told
+    terminal.say(f"Sampling on {loaded.facts.hardware}.")
+    terminal.show_activity("sampling")
+
+    def start(lease: Lease) -> None:
+        try:
+            note = Note.from_json(lease.note)
+        except ValueError as error:
+            raise UserError(f"A row is refused: {error}.") from None
+        worker.start_on(lease, note.example, note.brief)
+
+    return Hand(
+        worker, start, weights, codec().encode, trainable(loaded.model) if isinstance(loaded, LoadedModel) else {}
+    )

@@ -1,0 +1,111 @@
+"""Wires a run whose workers are remote. Its learner is in this process, or on Ray."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from treadle.cluster.wide.capacity import Demand
+from treadle.cluster.wide.coordinator import Coordinator
+from treadle.cluster.wide.dispatch import Dispatcher
+from treadle.cluster.wide.ledger import Ledger
+from treadle.cluster.wide.pool import RemotePool
+from treadle.errors import LearnerLost
+from treadle.launch.job import threads_of
+from treadle.launch.language.job import LanguageJob
+from treadle.launch.language.members import local_models
+from treadle.launch.parts import Parts
+from treadle.launch.terminal import Terminal
+from treadle.launch.wide.examining import examiner_for, verifier_for, with_a_fixed_date
+from treadle.launch.wide.setup import describe
+from treadle.lm.models import ModelFiles
+from treadle.lm.verification import Verifier
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import Metrics
+from treadle.runtime.loop import Loop
+from treadle.runtime.machine import Seat, computing
+from treadle.runtime.transfer.manifest import Manifest, Unavailable
+from treadle.runtime.transfer.publisher import Publisher
+from treadle.runtime.transfer.receiver import Fetch
+
+PROBE_EVERY = 100  # steps, since a probe waits for a download
+
+Offer = Callable[[], tuple[list[Manifest], Fetch]]  # what was last published
+
+
+def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: ExitStack) -> Parts:
+    recipe, limits = job.recipe, job.recipe.remote
+    kept = job.staleness // recipe.publish_every + 1 + job.versions  # publications that can still be of use
+    demand = Demand(0.0, job.groups_per_step, job.staleness, recipe.publish_every)
+    coordinator = Coordinator(
+        recipe, Dispatcher(demand, timeout=limits.timeout, headroom=limits.headroom), folder.revoked, kept
+    )
+    stack.push(lambda error, *_: coordinator.close(has_ended=error is None))
+    stack.enter_context(computing(threads_of(job, None), deterministic=False))
+    home, offer, verifier = (
+        _on_ray(job, folder, terminal, stack, kept) if recipe.on_ray else _here(job, terminal, stack, kept)
+    )
+    local = home.worker if recipe.worker_range[1] else None
+    variables = with_a_fixed_date(job)
+    recipe = recipe.model_copy(update={"chat_template_kwargs": variables})
+    examiner, ledger = examiner_for(job, variables, verifier, terminal.warn), Ledger(folder.workers, recipe.group_size)
+    pool = RemotePool(coordinator, examiner, ledger, terminal, local)
+
+    bases = {name: ModelFiles.find(name).base for name in local_models(recipe)}
+    coordinator.open(*describe(recipe, bases, {"splits": list(job.examples), "versions": job.versions}))
+    terminal.say(f"Workers can join now. With the same TREADLE_TOKEN: treadle worker --join {coordinator.url}")
+
+    def publish(step: int) -> Metrics:
+        figures = home.publish(step)
+        try:
+            pool.offer(*offer())
+        except Unavailable as error:
+            raise LearnerLost(f"The learner's weights did not arrive: {error}.") from None
+        return figures
+
+    def attach(loop: Loop) -> None:
+        home.attach(loop)
+        loop.shares_device, loop.probe_every = False, PROBE_EVERY
+        loop.end_step, pool.withdraw = pool.end_step, loop.withdraw
+
+    return replace(home, worker=pool, publish=publish, attach=attach)
+
+
+def _here(job: LanguageJob, terminal: Terminal, stack: ExitStack, kept: int) -> tuple[Parts, Offer, Verifier | None]:
+    job.take_seat(Seat(samples=False, versions=kept * (1 + job.recipe.verify)), terminal.warn)
+    loaded = job.load(terminal.warn, stack)
+    verifier = verifier_for(loaded.model) if job.recipe.verify else None
+    learner, publisher = loaded.learner(), Publisher(loaded.dtype, job.versions + 1)
+    manifests: list[Manifest] = []
+
+    def publish(step: int) -> Metrics:
+        manifests[:] = [*manifests, publisher.publish(step, learner.tensors())][-job.versions :]
+        return {"weight_bytes": manifests[-1].update_bytes}
+
+    def fetch(_: int, digest: str) -> Any:
+        if (blob := publisher.read(digest)) is None:
+            raise Unavailable("the learner has moved on from that version")
+        return blob if isinstance(blob, bytes) else blob.data.cast("B")
+
+    nobody: Any = None
+    return Parts(loaded.facts, nobody, learner, publish), lambda: (list(manifests), fetch), verifier
+
+
+def _on_ray(
+    job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: ExitStack, kept: int
+) -> tuple[Parts, Offer, Verifier | None]:
+    from treadle.cluster.weights import download
+    from treadle.cluster.workers import WorkerPool
+    from treadle.launch.on_ray import on_ray
+
+    home, verifier = on_ray(job, folder, terminal.warn, stack, never_samples_here=True), None
+    if job.recipe.verify:
+        job.take_seat(Seat(samples=False, learns=False, versions=kept), terminal.warn)
+        verifier = verifier_for(job.load(terminal.warn, stack).model)
+
+    def offer() -> tuple[list[Manifest], Fetch]:
+        assert isinstance(home.worker, WorkerPool) and home.worker.offer
+        manifests, origins = home.worker.offer
+        return list(manifests), lambda origin, digest: download(origins, job.recipe.cluster.timeout, origin, digest)
+
+    return home, offer, verifier

@@ -1,0 +1,28 @@
+"""A worker's own token."""
+
+import re
+
+from treadle.cluster.wide.settings import NAME
+from treadle.cluster.wide.tokens import name_in, read_token, revoke, token_for
+from treadle.errors import UserError
+from treadle.launch.recipe_file import StrPath
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.settings import user_path
+
+
+def issue_token(name: str) -> str:
+    if name_in(secret := read_token()):
+        raise UserError("TREADLE_TOKEN holds a worker's own token. Only the run's can make others.")
+    return token_for(_checked(name), secret)
+
+
+def revoke_token(name: str, run: StrPath) -> None:
+    if not (folder := RunFolder(user_path(run))).is_run():
+        raise UserError(f"{run} is not a run folder. Check the path.")
+    revoke(_checked(name), folder.revoked)
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise UserError(f"A worker cannot be called '{name}'. Use up to 64 letters, digits, dashes and underscores.")
+    return name
