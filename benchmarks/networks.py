@@ -50,10 +50,8 @@ class Network:
         for namespace, device in ((host, "eth0"), (switch, f"link{n}")):
             limit = f"qdisc add dev {device} root tbf rate {mbit}mbit burst 32kb latency 200ms"
             subprocess.run(["tc", "-n", namespace, *limit.split()], check=True)
-        quiet, hub = (
-            {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL},
-            self._folder / str(n),
-        )
+        quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        hub = self._folder / str(n)
         self.start(switch, "vde_switch", "--hub", "--tap", f"a{n}", "--sock", hub, **quiet)
         for _ in range(100):
             time.sleep(0 if (hub / "ctl").exists() else 0.05)

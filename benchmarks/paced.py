@@ -82,10 +82,8 @@ class Examiner:
 
 def _run(folder, address, demand, workers, headroom):
     """A coordinator that all workers have joined, its pool, and a function that publishes weights that are all new."""
-    dispatcher, folder = (
-        Dispatcher(Demand(0, demand.rows, demand.staleness, demand.period), timeout=60, headroom=headroom),
-        RunFolder(folder),
-    )
+    dispatcher = Dispatcher(Demand(0, demand.rows, demand.staleness, demand.period), timeout=60, headroom=headroom)
+    folder = RunFolder(folder)
     coordinator = Coordinator(
         WideSettings(listen=f"{address}:{PORT}"), dispatcher, folder.revoked, demand.staleness + 2
     )

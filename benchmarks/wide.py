@@ -111,11 +111,9 @@ def thousand(_):
 
 def quickstart(folder):
     """The real model and commands, verified, with two workers that relay, on links of 50 Mbit/s."""
-    recipe, command, started = (
-        treadle.init("orders", f"{folder}/orders"),
-        (sys.executable, "-m", "treadle"),
-        time.monotonic(),
-    )
+    recipe = treadle.init("orders", f"{folder}/orders")
+    command = (sys.executable, "-m", "treadle")
+    started = time.monotonic()
     with network() as net:
         host, address = net.host(50)
         flags = ("--listen", f"{address}:7000", "--plain-http", "--verify", "--out", f"{folder}/run")

@@ -50,9 +50,8 @@ def check_run_settings(recipe: Recipe) -> None:
         _check_control(recipe)
     else:
         _check_language(recipe)
-    recipe_text(
-        storable(with_absolute_paths({key: value for key, value in recipe if key in FREE_FORM})), {}
-    )  # can it be stored?
+    free_form = {key: value for key, value in recipe if key in FREE_FORM}
+    recipe_text(storable(with_absolute_paths(free_form)), {})  # can it be stored?
 
 
 def _check_language(recipe: LanguageRecipe) -> None:

@@ -94,10 +94,8 @@ def _check_sight(model: Model, eyes: Eyes) -> None:
         )
         stock = stock.to(model.device).to(model.dtype)
         tokens = eyes.spell(url) + eyes.processor.tokenizer.encode(words, add_special_tokens=False)
-        ids, last = (
-            torch.tensor([tokens], device=model.device),
-            torch.arange(len(tokens), device=model.device)[-BRANCH:],
-        )
+        ids = torch.tensor([tokens], device=model.device)
+        last = torch.arange(len(tokens), device=model.device)[-BRANCH:]
         with eyes.showing(model, tokens, [url], {}):
             ours = logits_at(model, {"input_ids": ids, "use_cache": False}, last)
         if not _matches(ours, logits_at(model, {**stock, "use_cache": False}, last), model.dtype):

@@ -54,9 +54,8 @@ class Renderer:
         text += chat.lead
         if len(text) > LONGEST_TOKEN * self.context:
             raise ContextFull(f"has {len(text):,} characters, and the context holds {self.context} tokens")
-        special = is_plain or bool(
-            self._eyes and not text.startswith(self.tokenizer.bos_token or "")
-        )  # as processors do
+        lacks_start = bool(self._eyes and not text.startswith(self.tokenizer.bos_token or ""))  # as processors decide
+        special = is_plain or lacks_start
         fresh = self._encode(text, special=special)
         try:
             sources = images_in(chat.prompt) if self._eyes else []

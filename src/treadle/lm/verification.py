@@ -97,10 +97,8 @@ class Verifier:
         distinct, ours = [np.unique(rows[chunk], return_inverse=True) for chunk in chunks], np.zeros_like(claims)
         each_logits = self._scorer.logits(pack, (own for own, _ in distinct))
         for chunk, (_, at), logits in zip(chunks, distinct, each_logits, strict=True):
-            races, tokens = (
-                Races(logits, pack.temperature, draws[chunk].tolist(), at),
-                to_device(targets[chunk], logits.device),
-            )
+            races = Races(logits, pack.temperature, draws[chunk].tolist(), at)
+            tokens = to_device(targets[chunk], logits.device)
             ours[chunk] = torch.column_stack([-races.deficits(tokens), races.logprobs(tokens), races.witnesses()]).cpu()
         return np.nan_to_num((claims - ours) * (pack.temperature or 1), nan=1e9, posinf=1e9, neginf=-1e9)
 

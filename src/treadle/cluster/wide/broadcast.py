@@ -18,6 +18,7 @@ from treadle.runtime.transfer.manifest import Unavailable, digest_of
 
 HOP_SECONDS = 2.0  # of patience for each relay above, so that the one nearest to a fault goes around it first
 SLOW = 4  # times slower than the best source of late
+LEAST_RATE = 100_000  # bytes a second that the best source is taken to have, before any is known
 AVOID_SECONDS = 300
 
 
@@ -111,11 +112,8 @@ class Downloader:
                         del buffer[:size], missing[digest]
                     if buffer and not due:
                         raise WrongBlock
-                    if (
-                        patience
-                        and self._best_rate
-                        and time.monotonic() - started > patience + SLOW * received / self._best_rate
-                    ):
+                    allowed = (patience or math.inf) + SLOW * received / max(self._best_rate, LEAST_RATE)
+                    if time.monotonic() - started > allowed:
                         raise Unreachable
             if due:
                 break

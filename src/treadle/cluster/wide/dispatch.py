@@ -83,7 +83,15 @@ class Dispatcher:
         self._activate(member, True)
         return member
 
-    def leave(self, member: Member) -> None:
+    def leave(self, *members: Member) -> None:
+        were_needed = any(member.is_active for member in members)
+        for member in members:
+            self._remove(member)
+        if were_needed:
+            self._choose()
+
+    def _remove(self, member: Member) -> None:
+        self._activate(member, False)
         self._count(member)
         for ticket, (lease, _) in member.tickets.items():
             del self._out[lease.id][ticket]
@@ -91,10 +99,7 @@ class Dispatcher:
                 del self._out[lease.id]
                 self.add(lease)
                 self.repeated += 1
-        was_needed, self._avoiding = member.is_active, {} if member.is_active else self._avoiding
-        member.tickets, member.version, member.is_present, member.is_active, self._shares = {}, None, False, False, {}
-        if was_needed:
-            self._choose()
+        member.tickets, member.version, member.is_present = {}, None, False
 
     def add(self, lease: Lease, avoiding: str | None = None) -> None:
         """The worker that it is `avoiding` waits until another has taken it, or until one leaves or is parked."""
@@ -177,10 +182,8 @@ class Dispatcher:
     def expire(self) -> list[Member]:
         """Those that have been silent for too long. If nothing moves for as long, nobody stays parked."""
         limit = self._clock() - self._timeout
-        for member in (
-            silent := [member for member in self.present if member.can_fall_silent and member.heard_at < limit]
-        ):
-            self.leave(member)
+        silent = [member for member in self.present if member.can_fall_silent and member.heard_at < limit]
+        self.leave(*silent)
         for member in self.present if (self._queued or self._out) and self._moved_at < limit else ():
             self._activate(member, True)
         return silent

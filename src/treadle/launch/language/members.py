@@ -75,10 +75,8 @@ def _own_settings(recipe: LanguageRecipe | EvalRecipe, name: str, table: Mapping
     if own.base_url:
         kind, allowed = "another provider's", OF_A_PROVIDER
     elif own.past_of:
-        kind, allowed = (
-            "another one's past",
-            (*PromptSettings.model_fields, *OF_THE_PAST, *([] if is_training else OF_A_MODEL)),
-        )
+        kind = "another one's past"
+        allowed = (*PromptSettings.model_fields, *OF_THE_PAST, *([] if is_training else OF_A_MODEL))
     else:
         kind, allowed = ("frozen", OF_A_MODEL) if own.frozen else ("trained", (*OF_A_MODEL, *OF_A_LEARNER))
     for key in table.keys() - {*allowed, "frozen", "temperature"}:

@@ -35,9 +35,8 @@ def merge(models: Sequence[StrPath], out: StrPath, *, method: str = "ram", base:
         raise UserError(f"There is no method '{method}'.{did_you_mean(method, MERGES)} Choose {' or '.join(MERGES)}.")
     folders = list(map(_downloaded, names))
     common = _common_base(names, None if base is None else model_name(os.fspath(base), "base"))
-    stored = sorted(
-        map(Stored, folders, [os.fspath(own) for own in models]), key=lambda own: -own.precision
-    )  # no change is rounded away
+    stored = [Stored(folder, os.fspath(model)) for folder, model in zip(folders, models, strict=True)]
+    stored.sort(key=lambda own: -own.precision)  # so that no change is rounded away
     merger = Merger(Stored(_downloaded(common), common), stored)
     with atomic.new_folder(target, f".{target.name}.draft") as draft:
         merger.write(draft, MERGES[method])

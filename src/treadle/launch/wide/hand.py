@@ -37,18 +37,12 @@ def build_hand(
 
     terminal.show_activity("loading the model")
     stack.enter_context(computing(own.threads, deterministic=False))
-    recipe, seat = (
-        with_models(recipe, lambda name, _: located(name)),
-        Seat(learns=False, versions=facts["versions"] + 2),
-    )
-    policy = policy_or_team(
-        recipe, {}, terminal.warn, seat, {located(n): located(base) for n, base in facts["bases"].items()}
-    )
-    loaded = policy.load(recipe.seed, terminal.warn, stack)
-    splits, weights = (
-        training_splits(recipe, {name: [] for name in facts["splits"]}, None),
-        Weights(loaded.facts.hardware.dtype),
-    )
+    recipe = with_models(recipe, lambda name, _: located(name))
+    bases = {located(name): located(base) for name, base in facts["bases"].items()}
+    seat = Seat(learns=False, versions=facts["versions"] + 2)  # one that is arriving, and the model as it was loaded
+    loaded = policy_or_team(recipe, {}, terminal.warn, seat, bases).load(recipe.seed, terminal.warn, stack)
+    splits = training_splits(recipe, {name: [] for name in facts["splits"]}, None)
+    weights = Weights(loaded.facts.hardware.dtype)
     worker = loaded.worker(weights, splits, code, total_steps=0)  # which only rewards are told
     terminal.say(f"Sampling on {loaded.facts.hardware}.")
     terminal.show_activity("sampling")
@@ -60,6 +54,5 @@ def build_hand(
             raise UserError(f"A row is refused: {error}.") from None
         worker.start_on(lease, note.example, note.brief)
 
-    return Hand(
-        worker, start, weights, codec().encode, trainable(loaded.model) if isinstance(loaded, LoadedModel) else {}
-    )
+    tensors = trainable(loaded.model) if isinstance(loaded, LoadedModel) else {}
+    return Hand(worker, start, weights, codec().encode, tensors)

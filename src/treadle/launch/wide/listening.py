@@ -42,9 +42,10 @@ def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: Ex
     )
     stack.push(lambda error, *_: coordinator.close(has_ended=error is None))
     stack.enter_context(computing(threads_of(job, None), deterministic=False))
-    home, offer, verifier = (
-        _on_ray(job, folder, terminal, stack, kept) if recipe.on_ray else _here(job, terminal, stack, kept)
-    )
+    if recipe.on_ray:
+        home, offer, verifier = _on_ray(job, folder, terminal, stack, kept)
+    else:
+        home, offer, verifier = _here(job, terminal, stack, kept)
     local = home.worker if recipe.worker_range[1] else None
     variables = with_a_fixed_date(job)
     recipe = recipe.model_copy(update={"chat_template_kwargs": variables})
