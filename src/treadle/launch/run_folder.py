@@ -11,6 +11,7 @@ from typing import Any
 from treadle.errors import UserError
 from treadle.launch.recipe import Recipe
 from treadle.launch.recipe_file import FACTS, read_recipe, recipe_text, stored_values
+from treadle.launch.recipe_paths import tables_in
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
@@ -54,7 +55,7 @@ def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> N
     if recipe.steps and recipe.steps < folder.steps_saved():
         raise UserError(f"{folder.path} has {folder.steps_saved()} steps already. steps counts them all: raise it.")
     compared = [("", before, now)]
-    if (names := before.get("policies", {}).keys()) != now.get("policies", {}).keys():
+    if (names := tables_in(before, "policies").keys()) != tables_in(now, "policies").keys():
         raise UserError(
             f"{folder.path} was started with these policies: {', '.join(names) or 'none'}. "
             "Put them back, or choose another --out."
