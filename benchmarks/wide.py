@@ -142,7 +142,7 @@ MEASURES = {measure.__name__: measure for measure in (broadcast, regimes, cost, 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=MEASURES)
-    os.environ["TREADLE_TOKEN"] = secrets.token_hex()
+    os.environ |= {"TREADLE_TOKEN": secrets.token_hex(), "HF_HUB_OFFLINE": "1"}  # the model must be cached
     for measure in parser.parse_args().measures:
         with tempfile.TemporaryDirectory() as scratch:
             for line in MEASURES[measure](scratch):
