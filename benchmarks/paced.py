@@ -80,9 +80,9 @@ class Examiner:
         return groups
 
 
-def _run(folder, address, demand, workers, headroom):
+def _run(folder, address, demand, workers):
     """A coordinator that all workers have joined, its pool, and a function that publishes weights that are all new."""
-    dispatcher = Dispatcher(Demand(0, demand.rows, demand.staleness, demand.period), timeout=60, headroom=headroom)
+    dispatcher = Dispatcher(Demand(0, demand.rows, demand.staleness, demand.period), timeout=60, headroom=0.1)
     folder = RunFolder(folder)
     coordinator = Coordinator(
         WideSettings(listen=f"{address}:{PORT}"), dispatcher, folder.revoked, demand.staleness + 2
@@ -105,7 +105,7 @@ def _run(folder, address, demand, workers, headroom):
 
 def broadcaster(folder, address, megabytes, workers, versions):
     """Seconds from each publication until the last worker has reported that it has it."""
-    coordinator, _, publish = _run(folder, address, Demand(0, 1, 0, 1, 8 * megabytes), workers, 0)
+    coordinator, _, publish = _run(folder, address, Demand(0, 1, 0, 1, 8 * megabytes), workers)
     seconds = []
     for step in range(versions):
         publish(step)
@@ -117,9 +117,9 @@ def broadcaster(folder, address, megabytes, workers, versions):
     return {"seconds": seconds, "origin_copies": round(coordinator.sent_bytes / versions / megabytes / 1e6, 2)}
 
 
-def trainer(folder, address, demand, workers, steps, warm_up, headroom):
+def trainer(folder, address, demand, workers, steps, warm_up):
     demand = Demand(*demand)
-    coordinator, pool, publish = _run(folder, address, demand, workers, headroom)
+    coordinator, pool, publish = _run(folder, address, demand, workers)
     learner = SimpleNamespace(accumulate=lambda *_: None, update=lambda *_: time.sleep(demand.step_seconds) or {})
     buffer = Buffer(RowSource(10**6), demand.rows, timeout=600, staleness=demand.staleness)
     loop = Loop(buffer, Rollouts(pool, lambda _: None, lambda _: None), learner, publish, False, None)

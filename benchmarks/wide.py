@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import os
 import random
 import secrets
@@ -22,7 +21,6 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from simulated_pool import Simulation
 
 PACED, MBIT = Path(__file__).with_name("paced.py"), 20
-GOODPUT = 1448 / 1514  # of a link's bits, less the headers
 
 
 def paced(folder, role, workers, *, relays=True, **given):
@@ -54,14 +52,14 @@ def broadcast(folder):
 
 
 def planned(demand, workers, relays):
-    pool = [{"name": "w", "price": 0, "mbit": GOODPUT * MBIT, "relay": relays} | own for own in workers]
+    pool = [{"name": "w", "price": 0, "mbit": MBIT, "relay": relays} | own for own in workers]
     figures = {
         "step_seconds": demand[0],
         "prompts_per_step": demand[1],
         "staleness": demand[2],
         "publish_every": demand[3],
     }
-    return treadle.plan(pool=pool, group_size=1, update_mb=demand[4] / 8, uplink_mbit=GOODPUT * MBIT, **figures)
+    return treadle.plan(pool=pool, group_size=1, update_mb=demand[4] / 8, uplink_mbit=MBIT, **figures)
 
 
 def regimes(folder):
@@ -72,15 +70,16 @@ def regimes(folder):
         ("well supplied", (2, 16, 3, 2, 8), [3, 3, 4, 4]),
     ):
         workers = [{"speed": speed} for speed in speeds]
-        measured = paced(folder, "trainer", workers, demand=demand, steps=10, warm_up=4, headroom=0.1)
+        measured = paced(folder, "trainer", workers, demand=demand, steps=10, warm_up=4)
         yield {name: {"planned": planned(demand, workers, True)["utilisation"], "measured": measured["utilisation"]}}
 
 
 def cost(folder):
     """12 rows a second where 8 are needed. Speeds are alike, and prices run from spot to on demand."""
-    workers = [{"speed": 1.5, "price": price} for price in (0.4, 0.4, 0.5, 0.6, 0.9, 1.2, 2.0, 2.5)]
-    for name, headroom in (("every worker", 100), ("by cost", 0.1)):
-        yield {name: paced(folder, "trainer", workers, demand=(4, 32, 2, 1, 4), steps=10, warm_up=4, headroom=headroom)}
+    prices, given = (0.4, 0.4, 0.5, 0.6, 0.9, 1.2, 2.0, 2.5), {"demand": (4, 32, 2, 1, 4), "steps": 10, "warm_up": 4}
+    every = paced(folder, "trainer", [{"speed": 1.5}] * len(prices), **given)  # without a price, none is parked
+    yield {"every worker": every | {"cost_a_step": sum(prices) * every["step_seconds"] / 3600}}
+    yield {"by cost": paced(folder, "trainer", [{"speed": 1.5, "price": price} for price in prices], **given)}
 
 
 def thousand(_):
@@ -93,30 +92,29 @@ def thousand(_):
         machines.append(
             Machine(name, speed * rng.uniform(0.8, 1.2), price * rng.uniform(0.6, 1.6), 8 * 160 / mbit + hops)
         )
-    demand = Demand(60, 3400, 3)
+    demand = Demand(60, 3500, 3)
     chosen = cheapest(demand, machines, 0.1)
     supply = sum(own.speed for own in machines) * demand.step_seconds / demand.rows
     yield {
         "supply": supply,
         "planned": {"workers": len(chosen), "step_seconds": demand.pace(chosen), "cost_a_step": price_of(chosen) / 60},
     }
-    for name, headroom in (("every worker", math.inf), ("by cost", 0.1)):
-        run = Simulation(demand, machines, headroom=headroom, pause=5, spread=0.5).run(24)
+    for name, pool in (("every worker", [own._replace(price=0) for own in machines]), ("by cost", machines)):
+        run = Simulation(demand, pool, pause=5, spread=0.5).run(24)
+        seconds, spent = run.figures(12)
         active = sum(member.is_active for member in run.dispatcher.present)
-        yield {
-            name: dict(zip(("step_seconds", "cost_a_step"), run.figures(12), strict=True))
-            | {"workers": active, "dropped": run.dropped}
-        }
+        figures = {"step_seconds": seconds, "cost_a_step": spent or price_of(machines) * seconds / 3600}
+        yield {name: figures | {"workers": active, "dropped": run.dropped}}
 
 
-def quickstart(folder):
-    """The real model and commands, verified, with two workers that relay, on links of 50 Mbit/s."""
+def quickstart(folder, *given):
+    """The real model and commands, with two workers that relay, on links of 50 Mbit/s."""
     recipe = treadle.init("orders", f"{folder}/orders")
     command = (sys.executable, "-m", "treadle")
     started = time.monotonic()
     with network() as net:
         host, address = net.host(50)
-        flags = ("--listen", f"{address}:7000", "--plain-http", "--verify", "--out", f"{folder}/run")
+        flags = ("--listen", f"{address}:7000", "--plain-http", "--out", f"{folder}/run", *given)
         coordinator, workers = net.start(host, *command, "train", recipe, *flags, stdout=sys.stderr), []
         for host, own in (net.host(50) for _ in range(2)):
             flags = ("--plain-http", "--relay", f"{own}:7001", "--threads", 1, "--cache", f"{folder}/cache")
@@ -131,7 +129,7 @@ def quickstart(folder):
     }
     yield totals | {
         "exact": [first["eval_reward/exact"], lines[-1]["eval_reward/exact"]],
-        "verify_distance": max(line["verify_distance"] for line in lines),
+        "verify_distance": max(line.get("verify_distance", 0) for line in lines),
         "seconds": round(time.monotonic() - started),
         "exit_codes": codes,
     }
@@ -142,8 +140,10 @@ MEASURES = {measure.__name__: measure for measure in (broadcast, regimes, cost, 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=MEASURES)
+    parser.add_argument("--folder", help="keeps the quickstart's run")
     os.environ |= {"TREADLE_TOKEN": secrets.token_hex(), "HF_HUB_OFFLINE": "1"}  # the model must be cached
-    for measure in parser.parse_args().measures:
+    arguments, flags = parser.parse_known_args()  # the others are for the quickstart's run, such as --verify
+    for measure in arguments.measures:
         with tempfile.TemporaryDirectory() as scratch:
-            for line in MEASURES[measure](scratch):
+            for line in MEASURES[measure](arguments.folder or scratch, *flags):
                 print(json.dumps(line), flush=True)

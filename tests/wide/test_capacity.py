@@ -53,6 +53,11 @@ def test_the_cheapest_set_is_as_quick_as_any_and_nearly_as_cheap():
     assert max(excess) < 1.3 and sum(excess) / len(excess) < 1.03
 
 
+def test_headroom_is_kept_also_where_the_quickest_to_update_would_just_do():
+    pool = [Machine(str(n), 1, 1, delay=0.1 * n) for n in range(8)]
+    assert [len(cheapest(Demand(10, 40, 3), pool, headroom)) for headroom in (0, 0.5, 1)] == [4, 6, 8]
+
+
 @pytest.mark.parametrize(
     ("speed", "delay", "staleness", "period"),
     [(0.1, 2, 2, 1), (1, 25, 3, 3), (1, 2, 2, 1), (0.5, 4, 0, 1), (1, 12, 4, 2)],
@@ -86,10 +91,10 @@ def test_a_plan_from_typed_figures(capsys):
     assert main(["plan", "--pool", "pool.csv", *FIGURES, "--staleness", "2", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["workers"] == {"spot": 3} and plan["rollouts_needed"] == pytest.approx(40.96)
-    assert (plan["delay"], plan["utilisation"], plan["cost_a_step"]) == pytest.approx((36, 1, 0.9 / 36))
+    assert (plan["delay"], plan["utilisation"], plan["cost_a_step"]) == pytest.approx((36 / 0.85, 1, 0.9 / 36))
     assert main(["plan", *FIGURES]) == 0 and "no number of workers keeps it busy" in capsys.readouterr().out
     slow = {"step_seconds": 10, "update_mb": 300, "uplink_mbit": 100, "staleness": 5}
-    assert treadle.plan(**slow)["publish_every"] == 3  # a download takes 2.4 steps
+    assert treadle.plan(**slow)["publish_every"] == 3  # a download takes 2.8 steps
 
 
 @pytest.mark.parametrize(

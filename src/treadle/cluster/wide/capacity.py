@@ -73,8 +73,8 @@ def cheapest(demand: Demand, machines: Sequence[Machine], headroom: float) -> li
     delays = sorted({machine.delay for machine in useful}, reverse=True)
     pools = [[own for own in useful if own.delay <= most] for most in delays[:: len(delays) // DELAYS_TRIED + 1]]
     choices = [_enough(demand, pool, headroom) for pool in pools]
-    goal = NEARLY * min(map(demand.pace, choices), default=0)
-    return min((own for own in choices if demand.pace(own) <= goal), key=price_of, default=[])
+    goal = NEARLY * min((demand.pace(own, headroom) for own in choices), default=0)
+    return min((own for own in choices if demand.pace(own, headroom) <= goal), key=price_of, default=[])
 
 
 def _enough(demand: Demand, pool: list[Machine], headroom: float) -> list[Machine]:

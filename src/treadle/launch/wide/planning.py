@@ -19,6 +19,7 @@ from treadle.tasks.data.rows import column_key
 from treadle.tasks.settings import Data, DataSettings
 
 MOST_MACHINES, MOST_PERIODS = 10_000, 16
+DIRECT, RELAYED = 0.85, 0.7  # the share of a link's nominal speed at which a version was measured to arrive
 
 
 class PoolSettings(Settings):
@@ -82,6 +83,7 @@ def plan(run: StrPath | None = None, **settings: Any) -> dict[str, Any]:
 
 def _plan(own: PoolSettings, seconds: float, period: int, offerings: list[Offering]) -> dict[str, Any]:
     megabits = 8 * min(period * own.update_mb, max(own.update_mb, own.weights_mb or 0))
+    megabits /= RELAYED if any(each.relay for each in offerings) else DIRECT
     demand = Demand(seconds, own.prompts_per_step, own.staleness, period, megabits, own.uplink_mbit or math.inf)
     machines = [
         Machine(
