@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import Interrupted, LimitReached, RunFailed, ToolError, UserError
 
 if TYPE_CHECKING:
+    from treadle.launch.dashboard import report, ui
     from treadle.launch.language.merging import merge
     from treadle.launch.language.serving import serve
     from treadle.launch.run import Run
@@ -42,11 +43,13 @@ __all__ = [
     "load",
     "merge",
     "plan",
+    "report",
     "resume",
     "search_tool",
     "serve",
     "sql_tool",
     "train",
+    "ui",
     "work",
 ]
 
@@ -66,11 +69,13 @@ _HOMES = {
     "load": "launch.using",
     "merge": "launch.language.merging",
     "plan": "launch.wide.planning",
+    "report": "launch.dashboard",
     "resume": "launch.training",
     "search_tool": "tasks.tools.local",
     "serve": "launch.language.serving",
     "sql_tool": "tasks.tools.local",
     "train": "launch.training",
+    "ui": "launch.dashboard",
     "work": "launch.wide.joining",
 }
 

@@ -68,7 +68,7 @@ def test_only_the_newest_episodes_are_kept_and_their_text_stays_text(tmp_path):
     for step in range(5):
         log.add([EpisodeRecord(step, "eval", row, 0, 1.0, "finished", text, {"a": 1}) for row in range(2)], keep=3)
     assert [len(log.evaluated(step)) for step in range(5)] == [0, 0, 0, 1, 2]
-    assert log.evaluated(4)[1] == (4, "eval", 1, 0, 1.0, "finished", text, {"a": 1})
+    assert log.evaluated(4)[1] == (4, "eval", 1, 0, 1.0, "finished", text, {"a": 1}, "", None, 0, "", [])
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

@@ -28,6 +28,7 @@ from treadle.lm import payloads, reporting
 from treadle.lm.briefs import Brief
 from treadle.lm.episodes import codec, group_of
 from treadle.lm.models import ModelFiles
+from treadle.lm.spelling import Speller
 
 TASK = """
 def play(episode, row):
@@ -296,7 +297,9 @@ def test_a_payload_that_passes_its_checks_can_be_trained_on_and_logged():
             continue
         passed += 1
         json.dumps([learner.update([checked], 1), reporting.figures([checked])], allow_nan=False)
-        json.dumps([record.detail for record in reporting.records([checked], 1)], allow_nan=False)
+        json.dumps(
+            [record.detail for record in reporting.records(lambda _: Speller(str, 0), [checked], 1)], allow_nan=False
+        )
     assert 50 < passed < 500
 
 

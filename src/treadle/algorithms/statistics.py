@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 
 Z = NormalDist().inv_cdf(0.975)
+STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -27,3 +28,10 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
     if all(0 <= value <= 1 for value in values):
         return max(0.0, centre - half), min(1.0, centre + half)
     return centre - half, centre + half
+
+
+def student_t(degrees: int) -> float:
+    """The factor of a 95% interval from few samples, such as seeds. Beyond the table, a series in 1 / degrees."""
+    if degrees <= len(STUDENT_T):
+        return STUDENT_T[degrees - 1]
+    return Z + (Z**3 + Z) / (4 * degrees) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * degrees**2)

@@ -4,6 +4,8 @@ import argparse
 import json
 import shlex
 import sys
+import time
+from contextlib import closing
 from pathlib import Path
 
 import treadle
@@ -12,6 +14,7 @@ from treadle.cli.flags import add_flag, add_flags, settings_from
 from treadle.cli.reports import Result, check_lines, evaluation_lines
 from treadle.launch.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
 from treadle.launch.text import harmless, readable_json
+from treadle.runtime.settings import TOKEN_VARIABLE, server_token
 
 TRAINING, EVALUATING = (LanguageRecipe, ControlRecipe), (EvalRecipe, PlayRecipe)
 LEARNING_FLAGS = (
@@ -113,6 +116,23 @@ def serve(arguments: argparse.Namespace) -> Result:
     return _finished(treadle.Run(Path(settings["out"])))  # only one that learns for some steps ever returns
 
 
+def ui_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", default="runs", help="a run, or a folder of runs; by default runs")
+    parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs a password in TREADLE_TOKEN")
+    parser.add_argument("--port", type=int, default=8100, help="8100 by default; 0 takes any that is free")
+    parser.add_argument("--report", metavar="FILE.html", help="only write the run as one file, to send to somebody")
+
+
+def ui(arguments: argparse.Namespace) -> Result:
+    if arguments.report:
+        return Result(f"Wrote {(path := treadle.report(arguments.folder, arguments.report))}", {"path": path})
+    with closing(treadle.ui(arguments.folder, host=arguments.host, port=arguments.port)) as dashboard:
+        key = f" The password is {TOKEN_VARIABLE}, with any name." if server_token(arguments.host) else ""
+        print(harmless(f"Showing {arguments.folder} at {dashboard.url} until Ctrl-C.{key}"), file=sys.stderr)
+        while True:
+            time.sleep(3600)
+
+
 def export_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="model_or_run", help="a run folder, or a model or adapter folder")
     parser.add_argument(
@@ -150,6 +170,7 @@ COMMANDS = {
     "train": (train_arguments, train),
     "resume": (resume_arguments, resume),
     "eval": (eval_arguments, evaluate),
+    "ui": (ui_arguments, ui),
     "serve": (serve_arguments, serve),
     "export": (export_arguments, export),
     "merge": (merge_arguments, merge),

@@ -19,6 +19,7 @@ SUMMARIES = {
     "train": "train a language model or a control policy",
     "resume": "go on from a run's last checkpoint",
     "eval": "score a model or a run, with confidence intervals",
+    "ui": "show a run, or a folder of runs, in a browser; or write a report",
     "serve": "serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked",
     "export": "write merged or adapter weights, or a control policy as ONNX",
     "merge": "join models that were trained from one base",

@@ -1,5 +1,6 @@
 """Many worker processes as one `Worker`. It asks for as many as it may have, and uses those that find room."""
 
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from treadle.cluster.worker_process import BuildWorker, Orders, WorkerProcess
 from treadle.errors import Lost, RunFailed, UserError
 from treadle.runtime.groups import LOST, Group, Lease
 from treadle.runtime.rollouts import Activity
+from treadle.runtime.timeline import Timeline
 
 POLL_SECONDS = 0.02
 TURN_TIMEOUTS = 10  # a turn may download a whole model, so it gets this many times the limit on silence
@@ -25,6 +27,7 @@ NAMED_ROWS = 5
 @dataclass(eq=False)
 class _Member:
     actor: Actor
+    lane: str  # in the timeline. A replacement takes it over
     is_ready: bool = False
     leases: dict[int, Lease] = field(default_factory=dict)
     orders: Orders = field(default_factory=Orders)
@@ -49,6 +52,7 @@ class WorkerPool:
         self._failed_starts, self._next_start, self._has_started = 0, 0.0, False
         self.offer: Offer | None = None
         self.facts: Any = None
+        self.timeline = Timeline()
 
     @property
     def size(self) -> int:
@@ -90,6 +94,9 @@ class WorkerPool:
             except Lost as loss:
                 self._lose(member, loss)
         self._send_orders()
+        for member in self._members:
+            if member.is_ready:
+                self.timeline.mark(member.lane, member.activity if member.leases else Activity.WAIT)
         ended, self._ended = self._ended, []
         return ended
 
@@ -139,13 +146,16 @@ class WorkerPool:
 
     def _remove(self, member: _Member) -> None:
         self._members.remove(member)
+        self.timeline.mark(member.lane, None)
         member.actor.kill()
         self._ended += [Group(lease, lease.version, dropped=LOST) for lease in member.leases.values()]
 
     def _recruit(self) -> None:
         now = time.monotonic()
         while len(self._members) < self._most and now >= self._next_start:
-            self._members.append(_Member(Actor(self._role, self._limits.timeout)))
+            lanes, taken = (f"worker {number}" for number in itertools.count(1)), {own.lane for own in self._members}
+            lane = next(lane for lane in lanes if lane not in taken)
+            self._members.append(_Member(Actor(self._role, self._limits.timeout), lane))
         placed = sum(bool(member.actor.place) for member in self._members)
         is_backing_off = len(self._members) < self._most
         if placed >= self._needed or is_backing_off:

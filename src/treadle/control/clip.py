@@ -1,11 +1,12 @@
 """A film of one episode."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from treadle.control.envs.making import can_film
 from treadle.control.envs.steps import Envs
+from treadle.control.envs.world import World
 from treadle.errors import EnvFailed, UserError, require
 
 MOST_SECONDS, MOST_FRAMES_A_SECOND = 30, 30
@@ -25,14 +26,22 @@ def _picture(envs: Envs) -> np.ndarray:
     return np.array(frame, np.uint8)
 
 
+def check_format(suffix: str) -> None:
+    if suffix not in (".gif", ".mp4"):
+        raise UserError("video: the file's name must end in .gif or .mp4.")
+    require("imageio", "A video")
+    if suffix == ".mp4":
+        require("imageio-ffmpeg", "An MP4 file")
+
+
+def filming(world: World) -> dict[str, str]:
+    """The arguments for environments that are to be filmed."""
+    return {"render_mode": "rgb_array"} if can_film(world.settings, world.spec) else {}
+
+
 class Clip:
-    def __init__(self, path: Path, steps_per_second: float) -> None:
-        if path.suffix not in (".gif", ".mp4"):
-            raise UserError(f"video: {path} must end in .gif or .mp4.")
-        require("imageio", "A video")
-        if path.suffix == ".mp4":
-            require("imageio-ffmpeg", "An MP4 file")
-        self.path, self._every = path, -int(-steps_per_second // MOST_FRAMES_A_SECOND)
+    def __init__(self, steps_per_second: float) -> None:
+        self._every = -int(-steps_per_second // MOST_FRAMES_A_SECOND)
         self._rate, self._steps, self._frames = steps_per_second / self._every, 0, list[Any]()
 
     def film(self, envs: Envs) -> None:
@@ -41,12 +50,11 @@ class Clip:
             self._frames.append(_picture(envs))
         self._steps += 1
 
-    def write(self) -> None:
+    def encode(self, suffix: str) -> bytes:
         import imageio.v2 as imageio
 
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        is_gif = self.path.suffix == ".gif"
+        is_gif = suffix == ".gif"
         options: Any = (
             {"duration": 1000 / self._rate, "loop": 0} if is_gif else {"fps": self._rate, "macro_block_size": 2}
         )
-        imageio.mimwrite(self.path, self._frames, **options)
+        return imageio.mimwrite("<bytes>", self._frames, format=suffix, **options)

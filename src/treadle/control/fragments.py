@@ -58,6 +58,7 @@ class Experience:
     env_steps: int = 0
     digest: str = ""  # of the last observations
     strayed: bool = False  # its cohort's seed and actions, repeated, did not lead to where they had before
+    clip: bytes = b""  # a GIF, of an evaluation's episode
 
 
 def to_text(array: np.ndarray) -> str:
@@ -71,7 +72,8 @@ def from_text(text: str) -> np.ndarray:
 def _encode(experience: Experience | None) -> Any:
     if experience is None:
         return None
-    return vars(experience) | {"fragments": {name: vars(f.map(to_text)) for name, f in experience.fragments.items()}}
+    fragments = {name: vars(own.map(to_text)) for name, own in experience.fragments.items()}
+    return {key: value for key, value in vars(experience).items() if key != "clip"} | {"fragments": fragments}
 
 
 def _decode(saved: Mapping[str, Any] | None) -> Experience | None:

@@ -47,10 +47,15 @@ def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
             "truncated" if episode.truncated else "terminated",
             "",
             {"length": episode.length, "logged": episode.figures},
+            length=episode.length,
         )
         for group in groups
         for episode in _episodes(group)
     ]
+
+
+def clip(group: Group) -> bytes:
+    return group.payload.clip if group.payload else b""
 
 
 class Diagnoses(Watch):

@@ -77,6 +77,8 @@ class TrialSettings(Settings):
     """Arguments for the evaluation's environment. Without `eval_env` they are laid over `env_args`."""
     eval_episodes: int = Field(10, ge=0)
     """Episodes in each of a run's evaluations, played without exploration; 0 for no evaluations."""
+    video: bool = False
+    """Film the first episode of each evaluation, as `clips/step-N.gif` in the run folder. The dashboard shows them."""
 
     def environment(self, training: EnvSettings) -> EnvSettings:
         arguments = ({} if self.eval_env else training.env_args) | self.eval_env_args

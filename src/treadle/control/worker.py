@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from treadle.control.clip import Clip, filming
 from treadle.control.collector import Cohort, play
 from treadle.control.envs.guard import Watchdog
 from treadle.control.envs.steps import Envs
@@ -35,6 +36,7 @@ class Plan:
     rollout_steps: int
     seed: int
     deterministic: bool
+    films: bool = False  # each evaluation's first episode
 
 
 def trial_seed(seed: int, episode: int) -> int:
@@ -99,12 +101,19 @@ class ControlWorker:
             self._loaded = version
         if lease.work.split == TRAIN:
             return Group(lease, version.step, self._collect(lease), length=self._plan.rollout_steps)
-        world = self._plan.trial_world
+        return Group(lease, version.step, self._try_out(lease.work.row))
+
+    def _try_out(self, number: int) -> Experience:
+        plan, world = self._plan, self._plan.trial_world
         assert world
         make = partial(open_envs, world, world.fixed_size or 1, min(1, world.settings.env_processes or 0), native=False)
-        self._trial_envs = self._trial_envs or self._watchdog.open(make, world.teams)
-        episode = play(self._trial_envs, self._actors, trial_seed(self._plan.seed, lease.work.row))
-        return Group(lease, version.step, Experience({}, [episode]))
+        make = partial(make, **filming(world)) if plan.films else make
+        envs = self._trial_envs = self._trial_envs or self._watchdog.open(make, world.teams)
+        if number or not plan.films:
+            return Experience({}, [play(envs, self._actors, trial_seed(plan.seed, number))])
+        clip = Clip(world.frames_per_second)
+        episode = play(envs, self._actors, trial_seed(plan.seed, number), partial(clip.film, envs))
+        return Experience({}, [episode], clip=clip.encode(".gif"))
 
     def _collect(self, lease: Lease) -> Experience:
         """A cohort that comes to this worker anew starts new episodes, unless a bookmark says where it stood."""

@@ -94,7 +94,7 @@ def on_ray(job: Job, folder: RunFolder, warn: Warn, stack: ExitStack, *, never_s
         offer = ranks.publish(step)
         return deliver(offer) | {"weight_bytes": offer.manifests[-1].update_bytes}
 
-    return Parts(facts, worker, ranks, publish, partial(_attach, ranks))
+    return Parts(facts, worker, ranks, publish, partial(_attach, ranks, worker))
 
 
 def _connect(recipe: Recipe, warn: Warn, stack: ExitStack) -> Placement:
@@ -117,6 +117,8 @@ def _accept_here(inbox: Inbox, offer: Offer) -> Metrics:
     return {}
 
 
-def _attach(ranks: LearnerRanks, loop: Loop) -> None:
+def _attach(ranks: LearnerRanks, worker: Worker, loop: Loop) -> None:
+    if isinstance(worker, WorkerPool):
+        loop.worker_spans = worker.timeline.drain
     ranks.meanwhile, ranks.check_stop = loop.rollouts.poll_in_background, loop.rollouts.check_stop
     loop.rollouts.check_learner = ranks.check

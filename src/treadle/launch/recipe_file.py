@@ -32,12 +32,11 @@ from treadle.launch.recipe_paths import (
     with_paths,
 )
 from treadle.lm.presets import NOT_FOR_SFT
+from treadle.runtime.folder import FACTS, FORMAT
 from treadle.runtime.settings import Settings, user_path
 from treadle.tasks.data.load import data_names, is_file_name, listed
 from treadle.tasks.functions import name_of
 
-FORMAT = 1
-FACTS = "treadle"  # the table that holds facts about a run, not settings
 FROM_PYTHON = "<given in Python>:"
 PACKAGES = ("treadle", "torch", "transformers", "peft", "gymnasium")
 

@@ -11,7 +11,6 @@ from treadle.launch.text import count, duration, excerpt, figure, sparkline
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
-from treadle.tasks.messages import IMAGE_MARK
 
 SAMPLE_ANSWERS = 3
 
@@ -80,7 +79,7 @@ class Run:
             for line in (first, last)
         )
         return "\n".join(
-            f"{excerpt(_question(after[row]), 110, from_end=True)}\n"
+            f"{excerpt(after[row].prompt, 110, from_end=True)}\n"
             f"  before  {figure(before[row].reward)}  {_replies(before[row])}\n"
             f"  after   {figure(after[row].reward)}  {_replies(after[row])}"
             for row in [row for row in after if row in before and first["step"] != last["step"]][:SAMPLE_ANSWERS]
@@ -94,13 +93,6 @@ def _replies(record: EpisodeRecord) -> str:
     return "  |  ".join(f"{role}: {excerpt(text, 90 // len(last))}" for role, text in last.items()) or excerpt(
         record.completion, 90
     )
-
-
-def _question(record: EpisodeRecord) -> str:
-    """The message that the episode's first reply answered."""
-    messages = next((own["messages"] for own in record.detail.get("conversations", ())), record.detail["messages"])
-    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-    return messages[max(0, replies[-len(record.detail["calls"]) :][0] - 1)]["content"].replace(IMAGE_MARK, "[image] ")
 
 
 def reward_keys(figures: Metrics) -> dict[str, str]:

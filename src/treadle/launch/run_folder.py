@@ -10,10 +10,10 @@ from typing import Any
 
 from treadle.errors import UserError
 from treadle.launch.recipe import Recipe
-from treadle.launch.recipe_file import FACTS, read_recipe, recipe_text, stored_values
+from treadle.launch.recipe_file import read_recipe, recipe_text, stored_values
 from treadle.launch.recipe_paths import tables_in
 from treadle.runtime import atomic
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.folder import FACTS, RunFolder
 from treadle.runtime.settings import user_path
 
 DECIDE_BITS = ("deterministic", "learners", "threads", "staleness")

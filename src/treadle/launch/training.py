@@ -15,7 +15,7 @@ from treadle.launch.recipe_file import StrPath, load_recipes, read_recipe
 from treadle.launch.run import Run
 from treadle.launch.run_folder import choose_folder, refuse_changes, refuse_if_used
 from treadle.launch.stages import each_stage
-from treadle.launch.terminal import Terminal
+from treadle.launch.terminal import ENDLESS, Terminal
 from treadle.launch.text import count
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
@@ -125,7 +125,8 @@ def run_job(job: "Job", folder: RunFolder, terminal: Terminal, on_step: OnStep |
         training.trackers = [
             stack.enter_context(closing(TRACKERS[name](folder.path, config))) for name in recipe.log_to
         ]
-        training.run()
+        with folder.telling_its_status(None if job.total_steps == ENDLESS else job.total_steps):
+            training.run()
     return not training.was_ended
 
 

@@ -75,6 +75,7 @@ class Trajectory:
     turns: dict[int, Turn] = field(default_factory=dict)  # by call
     role_rewards: dict[str, float] = field(default_factory=dict)  # of those that do not get `reward`
     role_advantages: dict[str, float | None] = field(default_factory=dict)  # with roles, `advantage` stays None
+    had_loss: dict[str, list[bool]] = field(default_factory=dict)  # by role, for each of its calls; set by the learner
     conversations: dict[int, list[Message]] = field(default_factory=dict)  # of roles' calls that no later one continues
     task: str = ""  # its name in a mix
     notices: list[str] = field(default_factory=list)  # for the user, who is told each once

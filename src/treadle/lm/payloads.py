@@ -84,8 +84,15 @@ def checked_episodes(
 
 
 def _episode_faults(episode: Trajectory, note: Note) -> Iterator[str]:
-    judged = (episode.advantage, episode.given_advantage, episode.role_advantages, episode.shaping, episode.masked)
-    if judged != (None, None, {}, 0, False) or episode.left_out or episode.task != note.task:
+    judged = (
+        episode.advantage,
+        episode.given_advantage,
+        episode.role_advantages,
+        episode.had_loss,
+        episode.shaping,
+        episode.masked,
+    )
+    if judged != (None, None, {}, {}, 0, False) or episode.left_out or episode.task != note.task:
         yield "an episode with marks that only the run may set"
     if episode.origin not in ((Origin.SAMPLED, Origin.OLDER) if note.brief.older_share else (Origin.SAMPLED,)):
         yield "an episode of another origin"

@@ -2,14 +2,15 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import Any
 
 from treadle.lm.episodes import FILTERED, UNNAMED, Origin, Trajectory, scored, trajectories
+from treadle.lm.spelling import Speller
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import STALE, TRAIN, Group, Metrics
-from treadle.tasks.messages import images_in
+from treadle.tasks.messages import IMAGE_MARK, images_in
 
 
 def mean(values: Iterable[float]) -> float | None:
@@ -80,10 +81,27 @@ def _of_training(groups: list[Group], everything: list[Trajectory], rollouts: li
     return figures | {"rollouts": sum(episode.is_rollout for group in groups for episode in trajectories(group))}
 
 
-def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
+def records(speller_of: Callable[[str], Speller], groups: list[Group], step: int) -> list[EpisodeRecord]:
+    """Each policy has its own speller."""
     return [
-        _record(step, group, member, episode) for group in groups for member, episode in enumerate(trajectories(group))
+        _record(step, group, member, episode, speller_of)
+        for group in groups
+        for member, episode in enumerate(trajectories(group))
     ]
+
+
+def _calls(episode: Trajectory, is_trained: bool, speller_of: Callable[[str], Speller]) -> Iterator[dict[str, Any]]:
+    had_loss = {role: iter(own) for role, own in episode.had_loss.items() if is_trained}
+    for call in episode.calls:
+        pieces = speller_of(call.policy).pieces(call.tokens) if call.context else []  # a provider gives no ids
+        yield vars(call) | {"pieces": pieces, "trained": next(had_loss.get(call.role, iter(())), False)}
+
+
+def _prompt(episode: Trajectory) -> str:
+    messages = next(iter(episode.conversations.values()), episode.messages)
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    first = replies[-len(episode.calls) :][:1]
+    return messages[max(0, first[0] - 1)]["content"].replace(IMAGE_MARK, "[image] ") if first else ""
 
 
 def _has_images(episode: Trajectory) -> bool:
@@ -100,19 +118,22 @@ def _with_images_apart(value: Any, images: dict[str, str]) -> Any:
     return [_with_images_apart(item, images) for item in value] if isinstance(value, list) else value
 
 
-def _record(step: int, group: Group, member: int, episode: Trajectory) -> EpisodeRecord:
+def _record(
+    step: int, group: Group, member: int, episode: Trajectory, speller_of: Callable[[str], Speller]
+) -> EpisodeRecord:
     split, row, epoch = group.lease.work
+    is_trained = bool(episode.role_advantages) and not (episode.left_out or episode.masked or group.dropped)
     detail = {
         "epoch": epoch,
         "advantage": episode.advantage,
         "origin": episode.origin,
         "hinted": episode.hinted,
-        "trained": bool(episode.role_advantages) and not (episode.left_out or episode.masked or group.dropped),
+        "trained": is_trained,
         "parts": episode.parts,
         "logged": episode.logged,
         "error": episode.failure.detail if episode.failure else None,
         "messages": episode.messages,
-        "calls": [vars(call) for call in episode.calls],
+        "calls": list(_calls(episode, is_trained, speller_of)),
         "turns": [{"call": index, **turn._asdict()} for index, turn in episode.turns.items()],
         "task": episode.task or None,
     }
@@ -128,4 +149,5 @@ def _record(step: int, group: Group, member: int, episode: Trajectory) -> Episod
     end_reason = episode.failure.reason if episode.failure else cut_short or episode.calls[-1].end_reason
     reward = None if cut_short else episode.reward
     completion = episode.messages[-1]["content"] if episode.messages else ""
-    return EpisodeRecord(step, split, row, member, reward, end_reason, completion, detail)
+    listed = _prompt(episode), episode.advantage, episode.tokens, episode.task, list(filter(None, episode.roles))
+    return EpisodeRecord(step, split, row, member, reward, end_reason, completion, detail, *listed)

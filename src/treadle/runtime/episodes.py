@@ -1,4 +1,4 @@
-"""`episodes.db`: the newest episodes of a run, in SQLite."""
+"""`episodes.db`: the newest episodes of a run and its timeline, in SQLite."""
 
 import json
 import sqlite3
@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.runtime.groups import TRAIN
+from treadle.runtime.timeline import Span
+
+KEPT_SPANS = 100_000
 
 
 class EpisodeRecord(NamedTuple):
@@ -19,14 +22,27 @@ class EpisodeRecord(NamedTuple):
     end_reason: str
     completion: str
     detail: dict[str, Any]  # the domain's own, stored as JSON; its `images`, by digest, go to their own table
+    prompt: str = ""  # the message that its first reply answered
+    advantage: float | None = None
+    length: int = 0  # sampled tokens, or environment steps
+    task: str = ""
+    roles: Sequence[str] = ()
 
 
+# `detail` is last, and the indexes hold all that can be filtered by, so that listing episodes never reads it.
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS episodes (
-    id INTEGER PRIMARY KEY, step INTEGER, split TEXT, row INTEGER, member INTEGER,
-    reward REAL, end_reason TEXT, completion TEXT, detail TEXT
+    id INTEGER PRIMARY KEY, step INTEGER, split TEXT, row INTEGER, member INTEGER, reward REAL, advantage REAL,
+    length INTEGER, end_reason TEXT, task TEXT, roles TEXT, prompt TEXT, completion TEXT, detail TEXT
 );
-CREATE TABLE IF NOT EXISTS images (digest TEXT PRIMARY KEY, last_episode INTEGER, url TEXT)"""
+CREATE INDEX IF NOT EXISTS by_step ON episodes (step, id, reward, split, row, end_reason, task, roles);
+CREATE INDEX IF NOT EXISTS by_reward ON episodes (reward, id, step, split, row, end_reason, task, roles);
+CREATE TABLE IF NOT EXISTS labels (kind TEXT, name TEXT, PRIMARY KEY (kind, name)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS images (digest TEXT PRIMARY KEY, last_episode INTEGER, url TEXT);
+CREATE TABLE IF NOT EXISTS timeline (
+    id INTEGER PRIMARY KEY, step INTEGER, lane TEXT, activity TEXT, start REAL, end REAL
+)"""
+COLUMNS = ", ".join(EpisodeRecord._fields)
 
 
 class EpisodeLog:
@@ -38,7 +54,7 @@ class EpisodeLog:
         database = sqlite3.connect(self.path, timeout=60)
         database.execute("PRAGMA journal_mode = WAL")  # so that someone reading the file never blocks the run
         database.execute("PRAGMA synchronous = NORMAL")
-        database.executescript(SCHEMA)
+        database.executescript(f"BEGIN; {SCHEMA}; COMMIT")
         return database
 
     def _transaction(self) -> sqlite3.Connection:
@@ -52,18 +68,34 @@ class EpisodeLog:
 
     def add(self, records: Sequence[EpisodeRecord], keep: int) -> None:
         images = {digest: url for record in records for digest, url in record.detail.pop("images", {}).items()}
-        rows = [(*record[:-1], json.dumps(record.detail, default=str)) for record in records]
+        labels = {(kind, getattr(own, kind)) for own in records for kind in ("split", "end_reason", "task")}
+        labels |= {("role", role) for own in records for role in own.roles}
         with self._transaction() as database:
-            database.executemany("INSERT INTO episodes VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            places = ", ".join(f":{name}" for name in EpisodeRecord._fields)
+            database.executemany(f"INSERT INTO episodes ({COLUMNS}) VALUES ({places})", map(_row, records))
+            database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?)", [own for own in labels if own[1]])
             database.executemany("REPLACE INTO images VALUES (?, (SELECT max(id) FROM episodes), ?)", images.items())
             database.execute("DELETE FROM images WHERE last_episode <= (SELECT max(id) FROM episodes) - ?", (keep,))
             database.execute("DELETE FROM episodes WHERE id <= (SELECT max(id) FROM episodes) - ?", (keep,))
 
+    def add_spans(self, step: int, spans: Sequence[Span]) -> None:
+        with self._transaction() as database:
+            database.executemany("INSERT INTO timeline VALUES (NULL, ?, ?, ?, ?, ?)", [(step, *own) for own in spans])
+            database.execute("DELETE FROM timeline WHERE id <= (SELECT max(id) FROM timeline) - ?", (KEPT_SPANS,))
+
     def rewind(self, step: int) -> None:
         with self._transaction() as database:
             database.execute("DELETE FROM episodes WHERE step > ?", (step,))
+            database.execute("DELETE FROM timeline WHERE step > ?", (step,))
 
     def evaluated(self, step: int) -> list[EpisodeRecord]:
         with closing(self._connect()) as database:
-            rows = database.execute("SELECT * FROM episodes WHERE step = ? AND split != ? ORDER BY id", (step, TRAIN))
-            return [EpisodeRecord._make([*row[1:-1], json.loads(row[-1])]) for row in rows]
+            query = f"SELECT {COLUMNS} FROM episodes WHERE step = ? AND split != ? ORDER BY id"
+            stored = map(EpisodeRecord._make, database.execute(query, (step, TRAIN)))
+            return [
+                own._replace(detail=json.loads(str(own.detail)), roles=json.loads(str(own.roles))) for own in stored
+            ]
+
+
+def _row(record: EpisodeRecord) -> dict[str, Any]:
+    return record._asdict() | {"detail": json.dumps(record.detail, default=str), "roles": json.dumps(record.roles)}

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -16,6 +16,9 @@ from treadle.runtime import atomic
 from treadle.runtime.checkpoints import Checkpoints
 from treadle.runtime.episodes import EpisodeLog
 from treadle.runtime.groups import Metrics
+
+FORMAT = 1
+FACTS = "treadle"  # the table of `recipe.toml` that holds facts about a run, not settings
 
 
 class StepLog:
@@ -64,6 +67,8 @@ class RunFolder:
         self.model = path / "model"
         self.adapter = path / "adapter"
         self.plan = path / "stages/recipe.toml"  # of a run in stages, beside all but the last of them
+        self.status = path / "status.json"
+        self.clips = path / "clips"
         self.traffic = path / "traffic.db"
         self.workers = path / "workers.jsonl"  # the remote ones, as of the last step
         self.revoked = path / "revoked.txt"
@@ -116,6 +121,27 @@ class RunFolder:
                 "written before an old one is removed."
             ) from None
 
+    @contextmanager
+    def telling_its_status(self, steps: int | None) -> Iterator[None]:
+        """A run that is killed stays `running`."""
+
+        def tell(state: str, why: str = "") -> None:
+            with suppress(OSError):  # a full disk has its own message
+                atomic.write_text(self.status, json.dumps({"state": state, "steps": steps, "why": why}))
+
+        tell("running")
+        try:
+            yield
+        except BaseException as error:
+            tell("stopped" if isinstance(error, KeyboardInterrupt) else "failed", str(error) or type(error).__name__)
+            raise
+        tell("finished")
+
+    def keep_clip(self, step: int, gif: bytes) -> None:
+        self.clips.mkdir(exist_ok=True)
+        (draft := self.clips / ".draft").write_bytes(gif)
+        draft.replace(self.clips / f"step-{step}.gif")
+
     def flush(self) -> None:
         """Before a checkpoint, so that after a power cut the logs are not behind it. Each step would be too often."""
         atomic.flush(self.metrics.path)
@@ -125,6 +151,9 @@ class RunFolder:
         """Forget what was logged after a step, so that each step stands once."""
         self.metrics.rewind(step)
         self.episodes.rewind(step)
+        for clip in self.clips.glob("step-*.gif"):
+            if (number := clip.stem.removeprefix("step-")).isdecimal() and int(number) > step:
+                clip.unlink()
         self.warnings.rewind(math.inf)  # what they told of did happen, so only a torn line goes
 
     def exported(self) -> Metrics:

@@ -11,6 +11,7 @@ from treadle.errors import RunFailed
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import PROBE, Batch, Group, Metrics
 from treadle.runtime.rollouts import Activity, Rollouts
+from treadle.runtime.timeline import LEARNER, Span, Timeline
 
 PROBE_EVERY = 10  # steps
 PATIENCE_SECONDS = 0.5  # of an idle device, before the learner starts on part of a batch, which shares less
@@ -45,11 +46,13 @@ class Loop:
     probe_every: int = PROBE_EVERY
     publish_every: int = 1
     end_step: Callable[[float], Metrics] = lambda seconds: {}  # hears how long learning and publishing took
+    worker_spans: Callable[[], list[Span]] = list  # of those in other processes, since it was last asked
     version: int = 0  # the number of updates so far
     updating: bool = False  # true while the buffer, the learner and the version do not describe the same step
 
     def __post_init__(self) -> None:
         self._seconds = dict.fromkeys(Activity, 0.0)
+        self.timeline = Timeline()
         self._unpublished = 0  # updates
         self._started = 0  # groups of the batch that the learner has been given
 
@@ -90,7 +93,7 @@ class Loop:
         buffer, worker, last_busy = self.buffer, self.rollouts.worker, time.perf_counter()
         while True:
             self.rollouts.check_stop()
-            with self._timed(Activity.SAMPLE):
+            with self._timed(Activity.SAMPLE, is_shown=False):  # an instant, which would cut every span in two
                 self.rollouts.hand_out(buffer, self.version, self._unpublished)
             batch = None if self.shares_device and worker.saturated else buffer.take(self.version)
             rest = sorted(buffer.batch.groups[self._started :], key=lambda group: group.lease.order)
@@ -138,7 +141,9 @@ class Loop:
             yield
 
     @contextmanager
-    def _timed(self, activity: Activity) -> Iterator[None]:
+    def _timed(self, activity: Activity, *, is_shown: bool = True) -> Iterator[None]:
         started = time.perf_counter()
+        if is_shown:
+            self.timeline.mark(LEARNER, activity)
         yield
         self._seconds[activity] += time.perf_counter() - started

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from treadle.errors import UserError
+
 S = TypeVar("S", bound="Settings")
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -51,6 +53,14 @@ Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 def user_path(name: str | os.PathLike[str]) -> Path:
     """With `~` expanded as a shell does it."""
     return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for a name such as `~$rows.csv`)
+
+
+def server_token(host: str) -> str | None:
+    """What a server's clients have to give."""
+    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
+    if host not in LOOPBACK and not token:
+        raise UserError(f"Other machines can reach {host}, so clients need a key. Put one in {TOKEN_VARIABLE}.")
+    return token
 
 
 class RunSettings(Settings):

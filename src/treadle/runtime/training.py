@@ -15,6 +15,7 @@ from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Codec, Group, Metrics
 from treadle.runtime.loop import Loop
 from treadle.runtime.settings import RunSettings
+from treadle.runtime.timeline import EVALUATE, LEARNER, SAVE
 from treadle.runtime.trackers import Tracker
 
 CHECKPOINT_SECONDS = 600
@@ -31,6 +32,7 @@ class Reporter:
     diagnose: Callable[[Metrics], None]  # warns about a training step's line, or raises RunFailed
     diagnose_group: Callable[[Group], None] = lambda group: None  # the same for each group, as it ends
     diagnose_end: Callable[[], None] = lambda: None  # raises RunFailed if failures used up the data
+    clip: Callable[[Group], bytes] = lambda group: b""  # a GIF of an evaluation's episode, if it was filmed
 
 
 class Display(Protocol):
@@ -169,6 +171,7 @@ class Training:
 
     def _score_held_out(self) -> None:
         started, step = time.perf_counter(), self.loop.version
+        self.loop.timeline.mark(LEARNER, EVALUATE)
         self.loop.catch_up()
         results = {
             name: self.loop.rollouts.evaluate(name, rows, step, self.settings.group_timeout)
@@ -178,7 +181,9 @@ class Training:
         figures = _evaluation_figures({name: self.reporter.figures(groups) for name, groups in results.items()})
         figures["eval_seconds"] = time.perf_counter() - started
         self._log({"step": step, **figures})
-        self._keep_episodes([group for groups in results.values() for group in groups])
+        self._keep_episodes(ended := [group for groups in results.values() for group in groups])
+        for clip in filter(None, map(self.reporter.clip, ended)):
+            self.folder.keep_clip(step, clip)
         self.display.show_evaluation(step, figures)
 
     def _log(self, figures: Metrics) -> None:
@@ -195,8 +200,9 @@ class Training:
             self._line = figures
 
     def _keep_episodes(self, groups: list[Group]) -> list[EpisodeRecord]:
-        records = self.reporter.records(groups, self.loop.version)
+        loop, records = self.loop, self.reporter.records(groups, self.loop.version)
         self.folder.episodes.add(records, self.settings.keep_episodes)
+        self.folder.episodes.add_spans(loop.version, [*loop.timeline.drain(), *loop.worker_spans()])
         return records
 
     def _state(self) -> dict[str, Any]:
@@ -204,6 +210,7 @@ class Training:
         return {"step": self.loop.version, "buffer": self.loop.buffer.state(self.loop.version, self.reporter.codec)}
 
     def _save(self) -> None:
+        self.loop.timeline.mark(LEARNER, SAVE)
         self.loop.prepare_to_save()
         self.folder.flush()
         self.folder.checkpoints.save(self._state(), self.loop.learner.save, self.settings.keep_checkpoints)

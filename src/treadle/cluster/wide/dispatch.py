@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from treadle.cluster.wide.capacity import Demand, Machine, cheapest
 from treadle.runtime.groups import TRAIN, Lease
-from treadle.runtime.rollouts import EVAL_ROWS_AT_ONCE
+from treadle.runtime.rollouts import EVAL_ROWS_AT_ONCE, Activity
+from treadle.runtime.timeline import Timeline
 
 TRIAL_ROWS, TRIAL_STEPS = 4, 10  # either is enough to judge a worker
 MEMORY = 0.8  # what is left of a measure after a step
 OVERDUE, LEAST_OVERDUE_SECONDS = 4, 5  # times a row's usual time, after which an idle worker tries it too
+PARKED = "parked"  # in the timeline
 
 
 class Dealt(NamedTuple):
@@ -58,6 +60,7 @@ class Dispatcher:
     ) -> None:
         self._demand, self._timeout, self._headroom, self._clock = demand, timeout, headroom, clock
         self.members: dict[str, Member] = {}  # all that ever joined
+        self.timeline = Timeline()
         self.repeated = 0  # leases that went out more than once
         self._ids = itertools.count(secrets.randbits(48))  # so that none of an earlier coordinator's matches
         self._queue: list[tuple[int, int, int]] = []  # a heap of version, order and id
@@ -100,6 +103,7 @@ class Dispatcher:
                 self.add(lease)
                 self.repeated += 1
         member.tickets, member.version, member.is_present = {}, None, False
+        self._mark(member)
 
     def add(self, lease: Lease, avoiding: str | None = None) -> None:
         """The worker that it is `avoiding` waits until another has taken it, or until one leaves or is parked."""
@@ -116,6 +120,7 @@ class Dispatcher:
         for ticket, member in tickets.items():
             self._count(member)
             del member.tickets[ticket]
+            self._mark(member)
         return bool(self._queued.pop(lease.id, None) or tickets)
 
     def publish(self, version: int) -> None:
@@ -151,10 +156,18 @@ class Dispatcher:
         while member.is_active and member.version is not None and (lease := self._next_for(member, member.version)):
             at_once = self._demand.rows if lease.work.split == TRAIN else EVAL_ROWS_AT_ONCE
             if len(member.tickets) >= max(1, round(self._share(member) * at_once)):
-                return
+                break
             self.repeated += self._queued.pop(lease.id, None) is None
             member.tickets[ticket := next(self._ids)] = Dealt(lease, self._clock())
             self._out.setdefault(lease.id, {})[ticket] = member
+        self._mark(member)
+
+    def _mark(self, member: Member) -> None:
+        is_behind = member.version != max(self._published, default=None)
+        idle = PARKED if not member.is_active else Activity.WEIGHTS if is_behind else Activity.WAIT
+        self.timeline.mark(
+            f"remote {member.name}", (Activity.SAMPLE if member.tickets else idle) if member.is_present else None
+        )
 
     def _next_for(self, member: Member, version: int) -> Lease | None:
         while self._queue and self._queue[0][-1] not in self._queued:

@@ -15,6 +15,7 @@ from treadle.cluster.wide.tokens import revoke
 from treadle.errors import RunFailed
 from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Group, Lease, Metrics, Rejection
 from treadle.runtime.rollouts import Activity, Worker
+from treadle.runtime.timeline import Span
 from treadle.runtime.training import Display
 from treadle.runtime.transfer.manifest import Manifest
 from treadle.runtime.transfer.receiver import Fetch
@@ -192,3 +193,7 @@ class RemotePool:
         with self._lock:
             self._dispatcher.end_step(figures["learner_seconds"])
         return figures | self._ledger.write(self._coordinator)
+
+    def spans(self) -> list[Span]:
+        with self._lock:
+            return self._dispatcher.timeline.drain()

@@ -24,11 +24,11 @@ def even_shares(total: int, parts: int) -> list[int]:
 
 
 class Subprocesses:
-    def __init__(self, world: World, size: int, processes: int) -> None:
+    def __init__(self, world: World, size: int, processes: int, **arguments: Any) -> None:
         self._teams, self._sizes = world.teams, even_shares(size, processes)
         self._firsts = [0, *itertools.accumulate(self._sizes)][:-1]
         self._replies: queue.SimpleQueue[tuple[Child, Any]] = queue.SimpleQueue()
-        programs = [cloudpickle.dumps(partial(world.make, size)) for size in self._sizes]
+        programs = [cloudpickle.dumps(partial(world.make, size, **arguments)) for size in self._sizes]
         self._children = [Child(program, self._hear, "treadle.control.envs") for program in programs]
 
     def _hear(self, child: Child, message: object) -> None:
@@ -92,5 +92,5 @@ def _joined(steps: Sequence[Step]) -> Step:
     return Step(join(observations), rewards, valid, ended, terminated, last)
 
 
-def open_envs(world: World, size: int, processes: int, *, native: bool = True) -> Envs:
-    return Subprocesses(world, size, processes) if processes else world.make(size, native=native)
+def open_envs(world: World, size: int, processes: int, **arguments: Any) -> Envs:
+    return Subprocesses(world, size, processes, **arguments) if processes else world.make(size, **arguments)

@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any
 
 from treadle.algorithms.statistics import interval
-from treadle.control.clip import Clip
+from treadle.control.clip import Clip, check_format, filming
 from treadle.control.collector import play
 from treadle.control.envs.guard import Watchdog
-from treadle.control.envs.making import can_film
 from treadle.control.reporting import summarise
 from treadle.control.settings import EnvSettings
 from treadle.control.worker import trial_seed
@@ -33,9 +32,10 @@ def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
     policy = saved.load(recipe.encoder)
     world = fitting_world(recipe.part(EnvSettings), policy.teams)
     path = saved.named / "clip.gif" if recipe.video is True else recipe.video and user_path(recipe.video)
-    clip = Clip(path, world.frames_per_second) if path else None
-    filming = {"render_mode": "rgb_array"} if clip and can_film(world.settings, world.spec) else {}
-    make = partial(world.make, world.fixed_size or 1, native=False, **filming)
+    if path:
+        check_format(path.suffix)
+    clip = Clip(world.frames_per_second) if path else None
+    make = partial(world.make, world.fixed_size or 1, native=False, **filming(world) if clip else {})
 
     episodes = []
     with Terminal() as terminal, computing(1, deterministic=False), closing(Watchdog(recipe.env_timeout)) as watchdog:
@@ -44,11 +44,12 @@ def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
             terminal.show_activity(f"evaluating {number}/{recipe.episodes}")
             camera = [partial(clip.film, envs)] if clip and not number else []
             episodes.append(watchdog.run(partial(play, envs, policy.actors, trial_seed(recipe.seed, number), *camera)))
-    if clip:
-        clip.write()
+    if path and clip:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(clip.encode(path.suffix))
     returns = [episode.reward for episode in episodes]
     result = summarise(episodes) | {"returns": returns, "intervals": {"reward": interval(returns)}}
-    return result | ({"video": clip.path} if clip else {})
+    return result | ({"video": path} if clip else {})
 
 
 def _settings_of_run(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

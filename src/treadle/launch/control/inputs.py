@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from treadle.control.clip import check_format
 from treadle.control.defaults import DEFAULTS, defaults_for, refuse_idle_settings
 from treadle.control.envs.subprocesses import even_shares
 from treadle.control.envs.trying import Trial, survey, try_out
@@ -35,6 +36,10 @@ class Environments:
 
 def checked_environments(recipe: ControlRecipe) -> Environments:
     refuse_idle_settings(recipe.algorithm, dict(recipe))
+    if recipe.video:
+        if not recipe.eval_episodes:
+            raise UserError("video films the evaluations, and eval_episodes = 0 turns those off. Remove one of them.")
+        check_format(".gif")
     if recipe.central_critic is None:
         recipe = recipe.model_copy(update={"central_critic": DEFAULTS[recipe.algorithm].get("central_critic")})
     world = survey(recipe.part(EnvSettings))

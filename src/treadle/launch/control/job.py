@@ -105,6 +105,7 @@ class ControlJob:
             recipe.rollout_steps or 0,
             recipe.seed,
             recipe.deterministic,
+            recipe.video,
         )
         self._check_replay(warn)
         if world.hides_autoreset:
@@ -146,7 +147,9 @@ class ControlJob:
 
     def reporter(self, facts: str, warn: Warn) -> Reporter:
         diagnoses = reporting.Diagnoses(warn, self._plan.rollout_steps)
-        return Reporter(reporting.figures, reporting.records, CODEC, diagnoses.hear_step, diagnoses.hear_group)
+        return Reporter(
+            reporting.figures, reporting.records, CODEC, diagnoses.hear_step, diagnoses.hear_group, clip=reporting.clip
+        )
 
     def describe(self, facts: str) -> str:
         recipe, world = self.recipe, self._plan.world

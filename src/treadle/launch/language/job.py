@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -140,9 +140,8 @@ class LanguageJob:
             already_said=self.policy.warned_of,
             filters=filters,
         )
-        return Reporter(
-            reporting.figures, reporting.records, codec(), heard.hear_step, heard.hear_group, heard.hear_end
-        )
+        records = partial(reporting.records, cache(self.policy.speller))
+        return Reporter(reporting.figures, records, codec(), heard.hear_step, heard.hear_group, heard.hear_end)
 
     def describe(self, facts: Facts) -> str:
         return f"{self.policy.describe(facts)}; {describe_method(self.recipe)}; {count(self._rows, 'row')}"

@@ -15,7 +15,7 @@ from treadle.launch.recipe_file import StrPath, read_recipe
 from treadle.launch.terminal import Terminal
 from treadle.lm.settings import PromptSettings
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.settings import LOOPBACK, TOKEN_VARIABLE, user_path
+from treadle.runtime.settings import TOKEN_VARIABLE, server_token, user_path
 from treadle.runtime.signals import StopRequest
 
 if TYPE_CHECKING:
@@ -36,9 +36,7 @@ def serve(model: StrPath, *, on_step: "OnStep | None" = None, **settings: Any) -
     if own.learn and not settings.get("out"):
         raise UserError("--learn needs a folder for its checkpoints and its log. Pass --out DIR.")
     model_name(os.fspath(model))
-    token = os.environ.get(TOKEN_VARIABLE, "").strip() or None
-    if own.host not in LOOPBACK and not token:
-        raise UserError(f"Other machines can reach {own.host}, so clients need a key. Put one in {TOKEN_VARIABLE}.")
+    token = server_token(own.host)
     values = {"max_tokens": MAX_TOKENS, **_prompting_of_run(model), **settings, "model": model}
     with Terminal() as terminal, closing(Gateway(own.host, own.port)) as gateway:
 

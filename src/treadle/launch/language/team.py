@@ -19,6 +19,7 @@ from treadle.lm.models import Model, has_adapter, trainable
 from treadle.lm.remote import RemoteSampler
 from treadle.lm.samplers import Sampler
 from treadle.lm.settings import ModelSettings, PromptSettings
+from treadle.lm.spelling import Speller
 from treadle.lm.team import OnDemand, TeamSampler, WeightsOf, past_names
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.machine import Seat
@@ -75,6 +76,9 @@ class Team:
     def describe(self, facts: Facts) -> str:
         trained = f", {facts.trained:,} trained parameters" if facts.trained else ""
         return f"{'; '.join(map(self.describe_member, self.certain))}; on {facts.hardware}{trained}"
+
+    def speller(self, name: str) -> Speller:
+        return self.policies[name].speller()
 
     def describe_member(self, name: str) -> str:
         recipe, own, is_certain = self.members[name]

@@ -35,6 +35,7 @@ from treadle.lm.settings import (
     ModelSettings,
     PromptSettings,
 )
+from treadle.lm.spelling import Speller
 from treadle.lm.vision import Eyes
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.groups import TRAIN
@@ -96,6 +97,9 @@ class Policy:
     def warned_of(self) -> list[str]:
         is_long = any(max(lengths) >= self.renderer.context for lengths in self.prompt_lengths.values())
         return ["prompt_too_long"] if is_long else []
+
+    def speller(self, name: str = "") -> Speller:
+        return Speller(self.renderer.spell, self.files.tokenizer.encode("a", add_special_tokens=False)[-1])
 
     def _teacher(self, name: str) -> ModelFiles:
         teacher, own = ModelFiles.find(model_name(name, "teacher")), self.files

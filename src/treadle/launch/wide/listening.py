@@ -68,6 +68,8 @@ def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: Ex
         home.attach(loop)
         loop.shares_device, loop.probe_every = False, PROBE_EVERY
         loop.end_step, pool.withdraw = pool.end_step, loop.withdraw
+        on_ray = loop.worker_spans
+        loop.worker_spans = lambda: [*on_ray(), *pool.spans()]
 
     return replace(home, worker=pool, publish=publish, attach=attach)
 

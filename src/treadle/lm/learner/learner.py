@@ -158,6 +158,8 @@ class LanguageLearner:
             for call in filter(needed.__contains__, weights):
                 before = old[call][:, 0] if old else None
                 lessons[call] = Lesson(advantages[call], weights[call], call not in sampled, before)
+            for episode in kept(group):
+                episode.had_loss[episode.calls[0].role] = [call in lessons for call in episode.calls]
         if not lessons:
             return
         self._working.refresh()

@@ -8,7 +8,7 @@ from treadle.runtime.groups import Group
 
 
 def by_role(group: Group, policy: str) -> list[Group]:
-    """The parts share `role_advantages` with the whole episode, which is how that hears of them."""
+    """The parts share `role_advantages` and `had_loss` with the whole episode, which is how that hears of them."""
     if not any(call.role or call.policy or own.role_rewards for own in trajectories(group) for call in own.calls):
         return [group]
     parts = defaultdict[str, list[Trajectory]](list)

@@ -1,0 +1,1 @@
+"""Shows run folders in a browser. It reads them, and nothing else."""

@@ -1,0 +1,95 @@
+"""Which metrics share a chart, and what to look for in it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.dashboard.curves import known, thinned
+from treadle.dashboard.metrics import Columns, amounts, between, history
+from treadle.dashboard.runs import StoredRun
+
+MOST_WARNINGS = 200
+
+
+class Panel(NamedTuple):
+    title: str
+    keys: str  # a pattern, whose groups name the lines
+    hint: str = ""
+
+
+LEADING = {
+    "language": Panel("Reward", "reward|eval_reward", "If training rises and held-out does not, read the episodes."),
+    "control": Panel("Return", "reward|eval_reward", "Held-out episodes are played without exploration."),
+}
+PANELS = (
+    Panel("Loss", "loss|supervised_loss", "Of imitation, in nats a token."),
+    Panel("Reward parts", "reward/(.+)", "Before weighting. One that rises alone may be being gamed."),
+    Panel("Held-out scores", "eval_reward/(.+)|eval/([^/]+)/reward(?:/(.+))?|eval_task/(.+)/reward"),
+    Panel("Reward by task", "task/(.+)/reward"),
+    Panel("Reward by role", "role/(.+)/reward"),
+    Panel("Length", "(?:eval_)?(?:completion_tokens|episode_length)", "Of an episode, in tokens or environment steps."),
+    Panel("Cut off", "truncated|eval_truncated", "The share that hit the limit on length."),
+    Panel("Entropy", "entropy", "When it collapses, the policy has stopped exploring."),
+    Panel("Gradient norm", "grad_norm|policy/(.+)/grad_norm", "Before clipping; 0 for a step without signal."),
+    Panel("Informative groups", "informative_groups", "The share of groups with something to learn from."),
+    Panel("Sampler gap", "logprob_(gap|drift)", "Sampler against learner, in nats. Drift is what lag adds."),
+    Panel("Staleness", "staleness_(max|mean)", "How many versions old the experience was."),
+)
+
+
+def chart(panel: Panel, columns: Columns) -> dict[str, Any] | None:
+    series = []
+    for key, values in columns.items():
+        if (found := re.fullmatch(panel.keys, key)) and len((curve := known(columns["step"], values)).x):
+            name = " ".join(filter(None, found.groups())) or ("held out" if key.startswith("eval") else "training")
+            series.append({"key": key, "name": name, "last": curve.y[-1], **thinned(curve).to_json()})
+    series.sort(key=lambda own: own["name"] != "training")
+    return {"title": panel.title, "hint": panel.hint, "series": series} if series else None
+
+
+def charts(panels: Iterable[Panel], columns: Columns) -> list[dict[str, Any]]:
+    return list(filter(None, (chart(panel, columns) for panel in panels)))
+
+
+def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any]:
+    summary, (whole, problems) = run.summary(), history(run)
+    columns, clips = between(whole, first, last), run.clips()
+    main = charts([LEADING[summary["kind"]], *PANELS], columns)
+    held_out = known(whole["step"], whole.get("eval_reward", whole["step"] * np.nan))
+    scores = dict(zip(held_out.x, held_out.y, strict=True))
+    return {
+        "problems": problems,
+        "warnings": run.warnings()[:MOST_WARNINGS],
+        "figures": _figures(whole, held_out.y),
+        "charts": main,
+        "clips": [clip | {"score": scores.get(clip["step"])} for clip in clips],
+        "settings": run.settings(),
+    }
+
+
+def other_metrics(run: StoredRun, first: int | None, last: int | None) -> list[dict[str, Any]]:
+    """All that no panel shows, each with its held-out twin."""
+    columns, shown = between(history(run).columns, first, last), [*LEADING.values(), *PANELS]
+    keys = [key for key in columns if key != "step" and not any(re.fullmatch(own.keys, key) for own in shown)]
+    names = sorted({key.removeprefix("eval_") if key.removeprefix("eval_") in keys else key for key in keys})
+    return charts([Panel(name, f"(?:eval_)?{re.escape(name)}") for name in names], columns)
+
+
+def _figures(columns: Columns, held_out: Sequence[float] | np.ndarray) -> dict[str, Any]:
+    seconds, rewards = (
+        amounts(columns, "step_seconds"),
+        known(columns["step"], columns.get("reward", columns["step"] * np.nan)).y,
+    )
+    recent = min(max(5, len(rewards) // 50), max(1, len(rewards) // 2))  # steps
+    return {
+        "reward": [rewards[:recent].mean(), rewards[-recent:].mean()] if len(rewards) else None,
+        "recent": recent,
+        "held_out": [held_out[0], held_out[-1]] if len(held_out) else None,
+        "seconds": seconds.sum(),
+        "step_seconds": seconds[-min(recent, len(rewards) or recent) :].mean() if len(seconds) else None,
+        "episodes": amounts(columns, "episodes").sum(),
+        "env_steps": amounts(columns, "env_steps").max(initial=0),
+        "excluded": amounts(columns, "excluded").sum(),
+    }

@@ -1,0 +1,222 @@
+"""The page in Chromium, on runs that are trained here."""
+
+import json
+import os
+import re
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import tiny
+from browsing import CHROMIUM, chromium
+from PIL import Image
+from playwright.sync_api import expect
+from runs import episodes
+
+import treadle
+from treadle.cli.main import main
+from treadle.runtime.folder import RunFolder
+
+pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="Chromium is not installed")
+expect.set_options(timeout=30_000)
+
+HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1> **bold** \x1b[31m"
+SPELT = HOSTILE.replace("\x1b", "\\u001b")
+PART = '<a href="https://example.invalid">%{x}</a>'
+SMALL = {"prompts_per_step": 2, "group_size": 4, "max_tokens": 6, "lr": 1e-2, "dtype": "float32", "inline": True}
+
+
+def spread(completion, number):
+    return {"score": sum(completion.encode()) % 17 if number else 1, PART: 1}
+
+
+async def team(episode, row):
+    picture = [{"type": "image", "image": Image.new("RGB", (30, 20), "red")}, {"type": "text", "text": "what?"}]
+    call = {"id": "1", "function": {"name": "look", "arguments": {"at": "<i>it</i>"}}}
+    earlier = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "seen"}]
+    boss = episode.role("boss")
+    await boss.chat([{"role": "user", "content": picture}, *earlier])
+    return sum((await boss.role("aide").chat("help")).text.encode()) % 17
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, byte_model):
+    root, rows = tmp_path_factory.mktemp("runs"), [{"prompt": f"{n} {HOSTILE}", "number": n} for n in range(4)]
+    for seed in range(2):
+        given = {"steps": 6, "seed": seed, "staleness": 1, "data": rows, "eval_data": rows, "reward": spread}
+        treadle.train(model=byte_model, out=root / f"language{seed}", **SMALL, **given)
+    seeing = tiny.save_seeing(tmp_path_factory.mktemp("seeing"))
+    treadle.train(model=seeing, out=root / "agent", task=team, data="seeds:4", steps=2, **SMALL)
+    treadle.train(env="CartPole-v1", steps=2, eval_episodes=2, max_episode_steps=12, video=True, out=root / "control")
+    RunFolder(root / "language0").warnings.append({"step": 6, "message": HOSTILE})
+    return root
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, runs):
+    """Whatever a test does, the page raises nothing, runs no foreign script and asks nobody else for anything."""
+    with closing(treadle.ui(runs, port=0)) as dashboard, browser.new_context(base_url=dashboard.url) as context:
+        page, faults, asked = context.new_page(), [], []
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+        page.on("request", lambda request: asked.append(request.url))
+        yield page
+        assert not faults and not page.evaluate("window.hacked")
+        assert all(url.startswith((dashboard.url, "file:", "data:")) for url in asked)
+
+
+def card(page, title):
+    return page.locator(".card", has=page.get_by_role("heading", name=title, exact=True))
+
+
+def drawn(card):
+    """Each line's values, by name."""
+    card.scroll_into_view_if_needed()
+    expect(card.locator(".trace").first).to_be_attached()
+    return card.locator(".plot").evaluate("plot => Object.fromEntries(plot.data.map(own => [own.name, own.y]))")
+
+
+def test_the_overview_draws_the_metrics_and_zooms_by_dragging(page, runs):
+    page.goto("#/overview?run=language0")
+    metrics = treadle.Run(runs / "language0").metrics
+    assert drawn(card(page, "Reward"))["training"] == pytest.approx([line["reward"] for line in metrics[1:]])
+    assert drawn(card(page, "Staleness"))["max"] == [line["staleness_max"] for line in metrics[1:]]
+    expect(page.locator(".notice").first).to_contain_text(SPELT)
+    drawn(parts := card(page, "Reward parts"))
+    parts.locator(".plot").hover()
+    expect(parts.locator(".hoverlayer")).to_contain_text(PART)
+    assert parts.locator("a").count() == 0
+
+    (plot := card(page, "Reward").locator(".plot")).hover(position={"x": 500, "y": 100})
+    page.mouse.down()
+    plot.hover(position={"x": 750, "y": 100})
+    page.mouse.up()
+    expect(page).to_have_url(re.compile("first=[23]&last=5"))
+    page.get_by_text("All other metrics").click()
+    assert len(drawn(card(page, "lr"))["training"]) in (3, 4)
+
+
+def test_a_live_run_appears_and_its_curve_grows_without_a_reload(page, runs, byte_model):
+    page.goto("#/overview?run=live")
+
+    def look(line):
+        expect(page.locator(".tile", has_text="of 2").locator("strong")).to_have_text(str(line["step"]))
+        expect(page.locator(".title .chip")).to_have_text("running")
+        expect(card(page, "Reward").locator(".point")).to_have_count(line["step"])
+
+    data = [{"prompt": "a", "number": 1}]
+    treadle.train(model=byte_model, out=runs / "live", data=data, reward=spread, steps=2, on_step=look, **SMALL)
+    expect(page.locator(".title .chip")).to_have_text("finished")
+    shutil.rmtree(runs / "live")
+
+
+def test_episodes_are_found_opened_and_exported_with_the_keyboard_alone(page, runs):
+    page.goto("#/episodes?run=language0")
+    rows, stored = page.locator("tbody tr"), episodes(runs / "language0")
+    expect(rows).to_have_count(40)
+    page.get_by_role("button", name="Show more").press("Enter")
+    expect(rows).to_have_count(48 + 8)
+    page.get_by_label("Search").fill("2 </SCRIPT>")
+    page.keyboard.press("Tab")
+    expect(rows).to_have_count(sum(own["row"] == 2 for own in stored) + 2)
+    expect(page.get_by_label("From step")).to_be_focused()
+    page.get_by_label("Set").select_option("train")
+    expect(rows).to_have_count(len(wanted := [own for own in stored if own["row"] == 2]))
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Export JSONL").press("Enter")
+    lines = [json.loads(line) for line in Path(download.value.path()).read_text().splitlines()]
+    assert [line["detail"]["messages"] for line in lines] == [own["messages"] for own in reversed(wanted)]
+
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(card(page, "Prompt")).to_contain_text(f"2 {SPELT}")
+    group = sorted(wanted[-4:], key=lambda own: -own["reward"])
+    shown = page.locator(".member header strong span").all_inner_texts()
+    assert list(map(float, shown)) == pytest.approx([own["advantage"] for own in group], abs=1e-3)
+    assert len(drawn(card(page, "This row across training"))["mean reward"]) == len({own["step"] for own in wanted})
+    page.locator("#earlier").press("Enter")
+    expect(page.get_by_role("heading", name=f"Step {wanted[-5]['step']}, train 3")).to_be_visible()
+
+
+@pytest.mark.parametrize(("row", "use"), [(0, "no loss"), (1, "trained")])  # the first row's rewards are all equal
+def test_a_link_shows_each_token_s_log_probability_version_and_use(page, runs, row, use):
+    episode = [own for own in episodes(runs / "language0") if own["row"] == row and own["advantage"] * row >= row / 9][
+        -1
+    ]
+    page.goto(f"#/group?run=language0&id={episode['id']}&shade=logprob")
+    expect((tokens := page.locator(".chosen .token")).first).to_be_visible()
+    (call,), titles = episode["calls"], tokens.evaluate_all("all => all.map(token => token.title.split(', '))")
+    assert sum(float(title[0].split()[1]) for title in titles) == pytest.approx(sum(call["logprobs"]), abs=0.01)
+    assert titles[-1][1:] == [f"version {call['versions'][-1][1]}", use]
+    before = tokens.first.get_attribute("style")
+    page.get_by_role("link", name="Trained").click()
+    expect(tokens.first).not_to_have_attribute("style", before)
+
+
+def test_an_agent_s_episode_has_its_tree_tool_calls_and_image_also_in_a_report(page, runs):
+    assert main(["ui", str(runs / "agent"), "--report", "out/agent.html"]) == 0
+    for address in ("#/episodes?run=agent&role=aide", Path("out/agent.html").resolve().as_uri() + "#/episodes"):
+        page.goto(address)
+        page.locator("tbody tr").first.click()
+        expect(page.locator(".chosen .thread .thread > summary")).to_contain_text("aide reward")
+        expect(page.locator(".chosen .tool-call")).to_have_text('look({"at":"<i>it</i>"})')
+        expect(page.locator(".chosen img")).to_have_js_property("naturalWidth", 30)
+
+
+def test_a_report_needs_no_server_and_its_text_stays_text(page, runs):
+    page.goto("#/overview?run=language0")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Save report").click()
+    download.value.save_as("report.html")
+    page.context.set_offline(True)
+    page.goto(Path("report.html").resolve().as_uri())
+    assert len(drawn(card(page, "Reward"))["held out"]) == 2
+    expect(page.locator(".notice").first).to_contain_text(SPELT)
+    page.get_by_role("link", name="Time").click()
+    assert drawn(card(page, "Timeline"))
+
+
+def test_a_control_run_shows_returns_and_clips_and_where_its_time_went(page, runs):
+    page.goto("#/overview?run=control")
+    metrics = treadle.Run(runs / "control").metrics
+    assert drawn(card(page, "Return"))["held out"] == [metrics[0]["eval_reward"], metrics[-1]["eval_reward"]]
+    (clip := page.get_by_alt_text("An episode: Step 2")).scroll_into_view_if_needed()
+    expect(clip).to_have_js_property("naturalWidth", 600)
+    page.get_by_role("link", name="Time").click()
+    learning = [line["learn_seconds"] for line in metrics[1:]]
+    assert drawn(card(page, "Where each step's time went"))["learning"] == pytest.approx(learning)
+    drawn(timeline := card(page, "Timeline"))
+    expect(timeline.locator(".ytick")).to_have_text(["learner", "worker"])
+    spans = timeline.locator(".plot").evaluate("plot => plot.data.find(own => /^learning/.test(own.hovertext[0])).x")
+    assert sum(spans) == pytest.approx(sum(learning), abs=0.1)
+
+
+def test_runs_are_compared_as_seeds_with_a_fit_that_is_marked(page):
+    page.goto("#/compare?run=language0")
+    expect(page.locator(".legend li")).to_have_text([re.compile(r"\(2 runs\)")])
+    expect(card(page, "Settings that differ").locator("td")).to_have_text(["seed", "0", "1"])
+    page.get_by_label("Fit and extrapolate").check()
+    expect(page.locator(".annotation")).to_have_text("extrapolated")
+    page.get_by_role("checkbox", name="control").check()
+    page.get_by_label("By", exact=False).first.select_option("time")
+    expect(page.locator(".xtitle")).to_have_text("Seconds of training")
+    page.reload()
+    expect(page.locator(".legend li")).to_have_count(2)
+
+
+def test_every_view_fits_a_narrow_screen_in_light_and_dark(page):
+    page.set_viewport_size({"width": 375, "height": 700})
+    for scheme, view in zip(["dark", "light"] * 3, ("overview", "episodes", "group", "time", "compare"), strict=False):
+        page.emulate_media(color_scheme=scheme)
+        page.goto(f"#/{view}?run=language0&id=9")
+        page.locator(".plot, .episodes").first.scroll_into_view_if_needed()
+        expect(page.locator(".trace, .episodes td").first).to_be_attached()
+        expect(page.locator("html")).to_have_css("color-scheme", scheme)
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
