@@ -21,7 +21,7 @@ from treadle.dashboard.curves import Curve, fit_sigmoid, over_seeds, thinned
 from treadle.lm.spelling import Speller
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.timeline import Timeline
+from treadle.runtime.timeline import Span, Timeline
 
 WORDS = ["Apple", "pear", "100%", "a_b", 'say "hi"', "é", "back\\slash", "user"]
 
@@ -106,7 +106,7 @@ def records(client):
     rng, folder, records = random.Random(0), write_run("a"), []
     for number in range(600):
         word, reward = rng.choice(WORDS), rng.choice([None, 0, 0.5, 1])
-        detail = {"messages": [{"role": "user", "content": f"a {word}"}], "calls": [{"pieces": [], "context": [100]}]}
+        detail = {"messages": [{"role": "user", "content": f"a {word}"}], "calls": [{"text": "", "context": [100]}]}
         head = number // 20, rng.choice(["train", "eval"]), rng.randrange(5), 0, reward, rng.choice(["stop", "error"])
         records.append(EpisodeRecord(*head, "", detail, word, 0, 1, rng.choice("xy"), rng.sample(["a", "ab", "c"], 2)))
     with closing(folder.episodes) as log:
@@ -152,7 +152,7 @@ def test_reading_changes_no_file_and_never_holds_a_writer_up(client, records):
 
     before = files()
     for name in ("overview", "time", "facets", "episodes", "export", "report"):
-        client.get(f"/api/{name}", params={"run": "a", "split": "none"})
+        assert client.get(f"/api/{name}", params={"run": "a"}).status_code == 200
     assert files() == before
     folder = RunFolder(Path("runs/a"))
     with folder.claim():
@@ -170,10 +170,14 @@ def test_nothing_outside_the_run_folders_is_served(client):
     folder = write_run("a")
     shutil.copytree(folder.path, "elsewhere/b")
     Path("runs/tunnel").symlink_to(Path("elsewhere").resolve())
-    for name in ("clip.gif", "warnings.jsonl", "workers.jsonl", "episodes.db"):
-        (folder.path / name).symlink_to(Path("secret.gif").resolve())
-    answers = [client.get(f"/api/{name}?run=a") for name in ("overview", "time", "episodes", "report")]
-    answers += [client.get(f"/api/overview?run={name}") for name in ("../elsewhere/b", "tunnel/b", "a/../a")]
+    for name, view in (("warnings.jsonl", "overview"), ("workers.jsonl", "time"), ("episodes.db", "episodes")):
+        (link := folder.path / name).symlink_to(Path("secret.gif").resolve())
+        assert "not a file within the run folder" in client.ask(view, run="a")["error"]
+        link.unlink()
+    (folder.path / "clip.gif").symlink_to(Path("secret.gif").resolve())
+    (folder.path / "loop.gif").symlink_to("loop.gif")
+    assert "clip.gif" not in str(client.ask("overview", run="a")["clips"])
+    answers = [client.get(f"/api/overview?run={name}") for name in ("../elsewhere/b", "tunnel/b", "a/../a")]
     answers += [client.get(f"/api/file?run=a&name={name}") for name in ("clip.gif", "../../secret.gif", "recipe.toml")]
     answers += [client.get(path) for path in ("/static/..%2Fpage.py", "/static/%2Fetc%2Fhostname", "/a/recipe.toml")]
     assert [answer.status_code for answer in answers] == [404] * len(answers)
@@ -235,6 +239,7 @@ def test_calls_go_to_the_replies_that_they_made():
     def call(text, role="", caller=None):
         return dict.fromkeys(("logprobs", "versions", "forced", "trained", "is_frozen", "end_reason", "policy")) | {
             "pieces": [text, "<end>"],
+            "text": f"{text}<end>",
             "role": role,
             "caller": caller,
         }
@@ -273,3 +278,17 @@ def test_a_timeline_has_no_gaps_or_overlaps():
     assert timeline.drain() == [("w", "sample", 0, 1), ("w", "wait", 1, 2)]
     timeline.mark("w", None)
     assert timeline.drain() == [("w", "wait", 2, 3)] and timeline.drain() == []
+
+
+def test_a_timeline_begins_where_the_run_was_last_resumed(client):
+    with (folder := write_run("a")).claim():
+        for step, start in enumerate((0, 1, 3600, 3601), 1):
+            folder.episodes.add_spans(step, [Span("learner", "learn", start, start + 1)])
+    timeline = client.ask("time", run="a")["timeline"]
+    assert timeline["steps"] == [3, 4] and [span[2] for span in timeline["spans"]] == [1, 0]
+
+
+def test_seeds_of_a_recipe_with_stages_are_one_experiment(client):
+    for seed in "12":
+        write_run(seed, recipe=f'model = "{Path("runs", seed, "stages/warm/model").resolve()}"\nseed = {seed}')
+    assert [own["runs"] for own in client.ask("compare", run=["1", "2"])["lines"]] == [["1", "2"]]

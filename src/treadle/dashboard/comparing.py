@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from treadle.dashboard.curves import Curve, extrapolation, known, over_seeds, thinned
 from treadle.dashboard.metrics import history, progress
-from treadle.dashboard.runs import StoredRun, Unreadable
+from treadle.dashboard.runs import DAMAGE, StoredRun, Unreadable, explained
 
 # Runs that differ only in these are seeds of one experiment.
 INCIDENTAL = ("seed", "out", "resume", "log_to", "checkpoint_every", "keep_checkpoints", "keep_episodes", "video")
@@ -28,8 +28,8 @@ def compare(runs: Sequence[StoredRun], asked: Comparison) -> dict[str, Any]:
         try:
             settings[run.name], histories[run.name] = run.settings(), history(run)
             problems += [f"{run.name}: {problem}" for problem in histories[run.name].problems]
-        except (Unreadable, OSError) as error:
-            problems.append(f"{run.name}: {error}")
+        except (Unreadable, *DAMAGE) as error:
+            problems.append(f"{run.name}: {explained(error)}")
     metrics = sorted({key for own in histories.values() for key in own.columns} - {"step"})
     metric = asked.metric or ("reward" if "reward" in metrics else next(iter(metrics), ""))
     curves = {}

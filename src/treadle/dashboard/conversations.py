@@ -18,7 +18,7 @@ def texts(detail: Detail) -> Iterator[str]:
     for message in (message for own in _conversations(detail) for message in own["messages"]):
         yield message["content"]
         yield from (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
-    yield from ("".join(call["pieces"]) for call in detail.get("calls", ()))
+    yield from (call["text"] for call in detail.get("calls", ()))
 
 
 def threads(detail: Detail) -> list[dict[str, Any]]:
@@ -30,7 +30,7 @@ def threads(detail: Detail) -> list[dict[str, Any]]:
         if places := _attach(messages, conversation["call"], calls, unplaced):
             found.append((places, messages))
     for place in unplaced:  # its conversation was not kept, only what it sampled
-        reply = {"role": "assistant", "content": "".join(calls[place]["pieces"]), "call": place}
+        reply = {"role": "assistant", "content": calls[place]["text"], "call": place}
         found.append(([place], [reply]))
     found.sort(key=lambda own: min(own[0]))
     home = {place: number for number, (places, _) in enumerate(found) for place in places}
@@ -67,7 +67,7 @@ def _attach(messages: list[dict[str, Any]], last: int, calls: list[dict[str, Any
 
 
 def _made(call: dict[str, Any], message: dict[str, Any], role: str) -> bool:
-    is_like = not call["pieces"] or message["content"].strip() in "".join(call["pieces"])
+    is_like = not call["pieces"] or message["content"].strip() in call["text"]
     return call["role"] == role and is_like
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.dashboard.curves import known, thinned
+from treadle.dashboard.curves import Curve, known, thinned
 from treadle.dashboard.metrics import Columns, amounts, between, history
 from treadle.dashboard.runs import StoredRun
 
@@ -20,19 +20,24 @@ class Panel(NamedTuple):
 
 
 LEADING = {
-    "language": Panel("Reward", "reward|eval_reward", "If training rises and held-out does not, read the episodes."),
-    "control": Panel("Return", "reward|eval_reward", "Held-out episodes are played without exploration."),
+    "language": (
+        Panel("Reward", "reward|eval_reward", "If training rises and held-out does not, read the episodes."),
+        Panel("Reward parts", "reward/(.+)", "Before weighting. One that rises alone may be being gamed."),
+    ),
+    "control": (
+        Panel("Return", "reward|eval_reward", "Held-out episodes are played without exploration."),
+        Panel("Return by team", "reward/(.+)"),
+    ),
 }
 PANELS = (
     Panel("Loss", "loss|supervised_loss", "Of imitation, in nats a token."),
-    Panel("Reward parts", "reward/(.+)", "Before weighting. One that rises alone may be being gamed."),
     Panel("Held-out scores", "eval_reward/(.+)|eval/([^/]+)/reward(?:/(.+))?|eval_task/(.+)/reward"),
     Panel("Reward by task", "task/(.+)/reward"),
     Panel("Reward by role", "role/(.+)/reward"),
     Panel("Length", "(?:eval_)?(?:completion_tokens|episode_length)", "Of an episode, in tokens or environment steps."),
     Panel("Cut off", "truncated|eval_truncated", "The share that hit the limit on length."),
-    Panel("Entropy", "entropy", "When it collapses, the policy has stopped exploring."),
-    Panel("Gradient norm", "grad_norm|policy/(.+)/grad_norm", "Before clipping; 0 for a step without signal."),
+    Panel("Entropy", "entropy(?:/(.+))?", "When it collapses, the policy has stopped exploring."),
+    Panel("Gradient norm", "grad_norm(?:/(.+))?|policy/(.+)/grad_norm", "Before clipping; 0 for a step without signal."),
     Panel("Informative groups", "informative_groups", "The share of groups with something to learn from."),
     Panel("Sampler gap", "logprob_(gap|drift)", "Sampler against learner, in nats. Drift is what lag adds."),
     Panel("Staleness", "staleness_(max|mean)", "How many versions old the experience was."),
@@ -56,8 +61,8 @@ def charts(panels: Iterable[Panel], columns: Columns) -> list[dict[str, Any]]:
 def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any]:
     summary, (whole, problems) = run.summary(), history(run)
     columns, clips = between(whole, first, last), run.clips()
-    main = charts([LEADING[summary["kind"]], *PANELS], columns)
-    held_out = known(whole["step"], whole.get("eval_reward", whole["step"] * np.nan))
+    main = charts([*LEADING[summary["kind"]], *PANELS], columns)
+    held_out = _curve(whole, "eval_reward")
     scores = dict(zip(held_out.x, held_out.y, strict=True))
     return {
         "problems": problems,
@@ -71,24 +76,25 @@ def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, A
 
 def other_metrics(run: StoredRun, first: int | None, last: int | None) -> list[dict[str, Any]]:
     """All that no panel shows, each with its held-out twin."""
-    columns, shown = between(history(run).columns, first, last), [*LEADING.values(), *PANELS]
+    columns, shown = between(history(run).columns, first, last), [*LEADING[run.summary()["kind"]], *PANELS]
     keys = [key for key in columns if key != "step" and not any(re.fullmatch(own.keys, key) for own in shown)]
     names = sorted({key.removeprefix("eval_") if key.removeprefix("eval_") in keys else key for key in keys})
     return charts([Panel(name, f"(?:eval_)?{re.escape(name)}") for name in names], columns)
 
 
+def _curve(columns: Columns, key: str) -> Curve:
+    return known(columns["step"], columns.get(key, columns["step"] * np.nan))
+
+
 def _figures(columns: Columns, held_out: Sequence[float] | np.ndarray) -> dict[str, Any]:
-    seconds, rewards = (
-        amounts(columns, "step_seconds"),
-        known(columns["step"], columns.get("reward", columns["step"] * np.nan)).y,
-    )
-    recent = min(max(5, len(rewards) // 50), max(1, len(rewards) // 2))  # steps
+    seconds, rewards = amounts(columns, "step_seconds"), _curve(columns, "reward").y
+    recent = int(np.clip(len(rewards) // 2, 1, max(5, len(rewards) // 50)))  # steps, whose mean stands for now
     return {
         "reward": [rewards[:recent].mean(), rewards[-recent:].mean()] if len(rewards) else None,
         "recent": recent,
         "held_out": [held_out[0], held_out[-1]] if len(held_out) else None,
         "seconds": seconds.sum(),
-        "step_seconds": seconds[-min(recent, len(rewards) or recent) :].mean() if len(seconds) else None,
+        "step_seconds": seconds[-recent:].mean() if len(seconds) else None,
         "episodes": amounts(columns, "episodes").sum(),
         "env_steps": amounts(columns, "env_steps").max(initial=0),
         "excluded": amounts(columns, "excluded").sum(),

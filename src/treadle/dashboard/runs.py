@@ -17,9 +17,15 @@ TAIL_BYTES = 2**16
 SILENT_SECONDS, SILENT_STEPS = 300, 5  # both, before a run that says it is running is doubted
 CLIP_TYPES = {".gif": "image/gif", ".mp4": "video/mp4"}
 
+DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from files of the wrong shape
+
 
 class Unreadable(Exception):
     """Why a run, or a part of it, cannot be shown."""
+
+
+def explained(error: Exception) -> str:
+    return str(error) if isinstance(error, Unreadable) else f"This run is damaged: {type(error).__name__}: {error}."
 
 
 def find_runs(root: Path) -> dict[str, "StoredRun"]:
@@ -67,9 +73,12 @@ class StoredRun:
 
     def within(self, path: Path) -> Path:
         """Every file is opened through this, since a folder from somebody else can hold links."""
-        if not path.resolve().is_relative_to(self.folder.path) or (path.exists() and not path.is_file()):
+        if not self._holds(path) or (path.exists() and not path.is_file()):
             raise Unreadable(f"{path.name} is not a file within the run folder, so it is not read.")
         return path
+
+    def _holds(self, path: Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self.folder.path)  # `resolve` raises on a loop of links
 
     def lines(self, path: Path) -> list[dict[str, Any]]:
         return list(json_objects(self.within(path).read_bytes().split(b"\n"))) if path.exists() else []
@@ -84,21 +93,23 @@ class StoredRun:
         return values
 
     def settings(self) -> dict[str, str]:
-        """Flat, and as text."""
-        return dict(_flat(self.recipe()))
+        """Flat, and as text. An earlier stage's model is named from the run's own folder, so that seeds are alike."""
+        home = self.folder.path.parent.parent if self.folder.path.parent.name == "stages" else self.folder.path
+        return {key: value.removeprefix(f"{home}{os.sep}") for key, value in _flat(self.recipe())}
 
     def summary(self) -> dict[str, Any]:
         """It reads little, since it is asked for of every run, again and again."""
-        recipe, folder = self.recipe(), self.folder
+        settings, folder = self.settings(), self.folder
         status, recent = next(iter(self.lines(folder.status)), {}), self._last_lines()
         age = time.time() - max(own.stat().st_mtime for own in (folder.metrics.path, folder.status) if own.exists())
         slowest = max((_number(line, "step_seconds") or 0) + (_number(line, "eval_seconds") or 0) for line in recent)
         state = str(status.get("state", "unknown"))
-        watched = (folder.metrics.path, folder.warnings.path, folder.status, folder.path)
+        log = folder.episodes.path.with_suffix(".db-wal")
+        watched = (folder.metrics.path, folder.warnings.path, folder.status, log, folder.clips, folder.path)
         return {
-            "kind": "control" if "env" in recipe else "language",
-            "subject": str(recipe.get("env") or recipe.get("model") or "several policies"),
-            "algorithm": str(recipe.get("algorithm", "")),
+            "kind": "control" if "env" in settings else "language",
+            "subject": settings.get("env") or settings.get("model") or "several policies",
+            "algorithm": settings.get("algorithm", ""),
             "state": "silent" if state == "running" and age > max(SILENT_SECONDS, SILENT_STEPS * slowest) else state,
             "why": str(status.get("why", "")),
             "step": _number(recent[-1], "step") or 0,
@@ -127,7 +138,7 @@ class StoredRun:
         clips = [
             {"name": path.relative_to(self.folder.path).as_posix(), "step": int(step[1]) if step else None}
             for path in sorted(paths)
-            if path.suffix in CLIP_TYPES and path.resolve().is_relative_to(self.folder.path)
+            if path.suffix in CLIP_TYPES and self._holds(path)
             for step in [re.fullmatch(r"step-([0-9]+)", path.stem)]
         ]
         return sorted(clips, key=lambda clip: (clip["step"] is None, clip["step"] or 0))

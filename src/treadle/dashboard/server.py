@@ -19,7 +19,7 @@ from treadle.dashboard.episodes import Selection, Whole
 from treadle.dashboard.overview import other_metrics, overview
 from treadle.dashboard.page import TYPES, assets, page
 from treadle.dashboard.report import report
-from treadle.dashboard.runs import CLIP_TYPES, StoredRun, Unreadable, find_runs
+from treadle.dashboard.runs import CLIP_TYPES, DAMAGE, StoredRun, Unreadable, explained, find_runs
 from treadle.dashboard.timing import timing
 from treadle.runtime.http import HttpServer
 from treadle.runtime.settings import LOOPBACK
@@ -31,7 +31,6 @@ HEADERS = {
     "cross-origin-resource-policy": "same-origin",
     "cache-control": "no-cache",
 }
-DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from files of the wrong shape
 
 
 class _Steps(BaseModel):
@@ -95,7 +94,7 @@ class Dashboard(HttpServer):
             problem = error.errors()[0]
             return _error(400, f"{problem['loc'][0]}: {problem['msg']}.")
         except (Unreadable, *DAMAGE) as error:
-            return _error(404, _explained(error))
+            return _error(404, explained(error))
 
     def _ask(self, name: str, request: Request) -> Any:
         query = {key: value for key, value in request.query_params.items() if value}
@@ -122,15 +121,11 @@ def _password(request: Request) -> bytes:
         return b""
 
 
-def _explained(error: Exception) -> str:
-    return str(error) if isinstance(error, Unreadable) else f"This run is damaged: {type(error).__name__}: {error}."
-
-
 def _summary(run: StoredRun) -> dict[str, Any]:
     try:
         return {"name": run.name, **run.summary()}
     except (Unreadable, *DAMAGE) as error:
-        return {"name": run.name, "state": "unreadable", "why": _explained(error), "stamp": ""}
+        return {"name": run.name, "state": "unreadable", "why": explained(error), "stamp": ""}
 
 
 def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

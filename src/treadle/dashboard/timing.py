@@ -1,5 +1,7 @@
 """Where a run's time and money went."""
 
+import re
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,12 @@ from treadle.dashboard.metrics import Columns, amounts, between, history
 from treadle.dashboard.overview import Panel, charts
 from treadle.dashboard.runs import StoredRun, Unreadable
 from treadle.runtime.rollouts import Activity
-from treadle.runtime.timeline import EVALUATE, LEARNER
+from treadle.runtime.timeline import EVALUATE, LEARNER, OTHER
 
 MOST_BARS, MOST_SPANS, MOST_LANES = 100, 4000, 32
 LAST_STEPS = 12  # of the timeline, unless a range is chosen
-OTHER = "other"
+PAUSE_SECONDS = 1  # the learner's spans abut, unless the run was stopped
+DROPS = re.compile("(policy/.+/)?(dropped|dropped_at_end|excluded)/.+")
 PANELS = (
     Panel("Bytes sent", "(weight|sent)_bytes", "weight: to one worker, for a version. sent: by the run, in all."),
     Panel("Workers", "(workers|parked)"),
@@ -28,7 +31,7 @@ def timing(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any
     columns = between(whole, max(1, first or 0), last)
     seconds = {str(kind): amounts(columns, f"{kind}_seconds") for kind in Activity}
     seconds[OTHER] = np.maximum(0, amounts(columns, "step_seconds") - sum(seconds.values()))
-    drops = {key: amounts(columns, key) for key in columns if key.startswith(("dropped/", "excluded/"))}
+    drops = {key: amounts(columns, key) for key in columns if DROPS.fullmatch(key)}
     try:
         timeline = _timeline(run, first, last)
     except Unreadable as error:
@@ -58,7 +61,7 @@ def _bars(columns: Columns, parts: Columns) -> list[dict[str, Any]]:
 
 
 def _timeline(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any] | None:
-    """The end of the range, as far back as can be drawn."""
+    """The end of the range, as far back as can be drawn, and since the run was last started."""
     with reading(run) as database:
         newest = database.execute("SELECT step FROM timeline ORDER BY id DESC LIMIT 1").fetchone()
         last = min(newest[0], newest[0] if last is None else last) if newest else 0
@@ -68,6 +71,9 @@ def _timeline(run: StoredRun, first: int | None, last: int | None) -> dict[str, 
         ).fetchall()
     if len(spans) == MOST_SPANS:  # its earliest step would lack some
         spans = [span for span in spans if span["step"] > spans[-1]["step"]] or spans
+    own = pairwise(span for span in spans if span["lane"] == LEARNER)
+    if resumed := next((later for later, earlier in own if later["start"] - earlier["end"] > PAUSE_SECONDS), None):
+        spans = [span for span in spans if span["id"] >= resumed["id"]]
     if not spans:
         return None
     began, is_alone = min(span["start"] for span in spans), all(span["lane"] == LEARNER for span in spans)

@@ -94,7 +94,9 @@ def _calls(episode: Trajectory, is_trained: bool, speller_of: Callable[[str], Sp
     had_loss = {role: iter(own) for role, own in episode.had_loss.items() if is_trained}
     for call in episode.calls:
         pieces = speller_of(call.policy).pieces(call.tokens) if call.context else []  # a provider gives no ids
-        yield vars(call) | {"pieces": pieces, "trained": next(had_loss.get(call.role, iter(())), False)}
+        trained = next(had_loss.get(call.role, iter(())), False)
+        unsampled = {"logprobs": []} if episode.origin == Origin.SUPERVISED else {}
+        yield vars(call) | {"text": "".join(pieces), "pieces": pieces, "trained": trained, **unsampled}
 
 
 def _prompt(episode: Trajectory) -> str:
@@ -149,5 +151,6 @@ def _record(
     end_reason = episode.failure.reason if episode.failure else cut_short or episode.calls[-1].end_reason
     reward = None if cut_short else episode.reward
     completion = episode.messages[-1]["content"] if episode.messages else ""
-    listed = _prompt(episode), episode.advantage, episode.tokens, episode.task, list(filter(None, episode.roles))
-    return EpisodeRecord(step, split, row, member, reward, end_reason, completion, detail, *listed)
+    record = EpisodeRecord(step, split, row, member, reward, end_reason, completion, detail, _prompt(episode))
+    roles = list(filter(None, episode.roles))
+    return record._replace(advantage=episode.advantage, length=episode.tokens, task=episode.task, roles=roles)

@@ -64,6 +64,7 @@ class EpisodeLog:
     def close(self) -> None:
         if writer := self._writer:
             self._writer = None
+            writer.execute("PRAGMA wal_checkpoint(PASSIVE)")  # onto the disk, which closing skips if anyone is reading
             writer.close()
 
     def add(self, records: Sequence[EpisodeRecord], keep: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 LEARNER = "learner"  # the lane of the loop itself; any other is a worker's
-EVALUATE, SAVE = "evaluate", "save"  # what it does between steps
+EVALUATE, OTHER = "evaluate", "other"  # what it does between steps
 
 
 class Span(NamedTuple):

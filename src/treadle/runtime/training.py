@@ -15,7 +15,7 @@ from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Codec, Group, Metrics
 from treadle.runtime.loop import Loop
 from treadle.runtime.settings import RunSettings
-from treadle.runtime.timeline import EVALUATE, LEARNER, SAVE
+from treadle.runtime.timeline import EVALUATE, LEARNER, OTHER
 from treadle.runtime.trackers import Tracker
 
 CHECKPOINT_SECONDS = 600
@@ -121,6 +121,7 @@ class Training:
     def _step(self) -> bool:
         """Train one step, and say whether to go on."""
         batch, figures = self.loop.step()
+        self.loop.timeline.mark(LEARNER, OTHER)
         if not batch.groups:
             self._run_out(batch.dropped)
             return False
@@ -178,6 +179,7 @@ class Training:
             for name, rows in self.eval_sets.items()
         }
         self.loop.rollouts.worker.sleep()  # or a warm cache would change the next step's rounding
+        self.loop.timeline.mark(LEARNER, OTHER)
         figures = _evaluation_figures({name: self.reporter.figures(groups) for name, groups in results.items()})
         figures["eval_seconds"] = time.perf_counter() - started
         self._log({"step": step, **figures})
@@ -210,7 +212,7 @@ class Training:
         return {"step": self.loop.version, "buffer": self.loop.buffer.state(self.loop.version, self.reporter.codec)}
 
     def _save(self) -> None:
-        self.loop.timeline.mark(LEARNER, SAVE)
+        self.loop.timeline.mark(LEARNER, OTHER)
         self.loop.prepare_to_save()
         self.folder.flush()
         self.folder.checkpoints.save(self._state(), self.loop.learner.save, self.settings.keep_checkpoints)

@@ -12,6 +12,7 @@ import { address, current, go } from "route";
 import { time } from "time";
 
 const POLL_MILLISECONDS = 3000;
+const NO_RUN = "-"; // keeps an empty choice apart from none made, which compares the runs that are alike
 const VIEWS = { overview, episodes, group, time, ...(isReport ? {} : { compare }) };
 const TABS = { overview: "Overview", episodes: "Episodes", time: "Time", compare: "Compare" };
 
@@ -34,7 +35,7 @@ function runList({ items, chosen, compared, tab }) {
       h("span.hint", state, step > 0 && ` · step ${figure(step)}`, typeof reward === "number" && ` · ${figure(reward)}`),
     ];
     const [id, checked] = [`run-${place}`, compared?.includes(name)];
-    const onchange = () => go({ with: ["-", ...(checked ? compared.filter((own) => own !== name) : [...compared, name])] });
+    const onchange = () => go({ with: [NO_RUN, ...(checked ? compared.filter((own) => own !== name) : [...compared, name])] });
     if (compared) return h("li", h("label", h("input", { id, type: "checkbox", checked, onchange }), h("div", about)));
     const href = address({ view: tab, run: name });
     return h("li", h("a", { id, href, "aria-current": name === chosen && "true" }, h("div", about)));
@@ -69,7 +70,8 @@ async function show({ afresh = false } = {}) {
   const run = chosenRun(route);
   if (!run) return fill(stage, notice("warning", "There are no runs here yet. They appear as they start."));
   if (!Object.hasOwn(VIEWS, route.view)) route.view = "overview";
-  if (route.run !== run.name) history.replaceState(null, "", address((route = { ...route, run: run.name })));
+  history.replaceState(null, "", address({ ...route, run: run.name }));
+  route = current();
   const [tab, focused] = [route.view === "group" ? "episodes" : route.view, document.activeElement.id];
   const compared = route.view === "compare" ? comparedRuns(route, run, runs) : null;
   const { name, state, subject, algorithm, why } = run;

@@ -95,7 +95,7 @@ function tokens(call, { shading, version: newest }) {
     const version = call.versions.findLast(([first]) => first <= place)?.[1] ?? newest;
     const use = call.is_frozen ? "frozen policy" : forced.has(place) ? "forced by a constraint" : call.trained ? "trained" : "no loss";
     const shade = SHADINGS[shading].shade({ logprob, lag: newest - version, use });
-    const title = `log-probability ${logprob.toFixed(3)}, version ${version}, ${use}`;
+    const title = call.logprobs.length ? `log-probability ${logprob.toFixed(3)}, version ${version}, ${use}` : `given, not sampled, ${use}`;
     spans.push([{ title, style: `background: ${shade}` }, piece.replaceAll("\n", "↵\n")]);
     logprob = 0;
   });

@@ -1,7 +1,7 @@
 // The list of episodes, with its filters.
 
 import { ask, isReport, link } from "api";
-import { fill, h, notice } from "dom";
+import { fill, h, notice, region } from "dom";
 import { count, figure, signed } from "format";
 import { address, changed, choice, input, stepRange } from "route";
 
@@ -15,13 +15,14 @@ export const ending = (reason) => h(`span.chip${["finished", "terminated"].inclu
 
 export function episodes(route, run) {
   const selection = { run: run.name, ...Object.fromEntries(FILTERS.map((name) => [name, route[name]])) };
-  const [toolbar, kept, rows, foot] = [h("div.toolbar"), h("p.hint"), h("tbody"), h("div.foot", { role: "status" })];
-  const isLanguage = run.kind === "language";
+  const [rows, foot, isLanguage] = [h("tbody"), h("div.foot", { role: "status" }), run.kind === "language"];
+  const toolbar = region("div.toolbar", (labels) => !isReport && filters(labels, selection, isLanguage));
+  const [held, news] = [h("span"), h("button.inline", { id: "news", hidden: true }, "Show the new ones")];
   const texts = isLanguage ? ["Prompt", "Last reply"] : [];
   const headings = ["Step", isLanguage ? "Row" : "Set", isLanguage ? "Reward" : "Return"];
   headings.push(...(isLanguage ? ["Advantage", "Tokens"] : ["Length"]), "End", ...texts);
   const list = h("table.episodes", h("thead", h("tr", headings.map((own) => h("th", { scope: "col" }, own)))), rows);
-  let [newest, loads] = [undefined, 0];
+  let [newest, listed, loads] = [null, undefined, 0]; // the last episode's id now, and when the list was loaded
 
   /** A search that finds little takes several answers to fill a page. */
   async function load(next) {
@@ -40,18 +41,22 @@ export function episodes(route, run) {
     fill(foot, next ? h("button", { onclick }, "Show more") : end);
   }
   const retrying = (loading) => loading.catch((error) => fill(foot, notice("error", error.message)));
+  function reload() {
+    [listed, news.hidden] = [newest, true];
+    return load();
+  }
+  news.onclick = () => retrying(reload());
 
   return {
-    element: [toolbar, kept, h("div.card.flush", h("div.scrolling", list), foot)],
+    element: [toolbar, h("p.hint", held, news), h("div.card.flush", h("div.scrolling", list), foot)],
     async update() {
       const facets = await ask("facets", { run: run.name });
-      if (newest === undefined && !isReport) fill(toolbar, filters(facets.labels, selection, isLanguage));
-      // Rows do not move under a reader.
-      const onclick = ({ target }) => retrying(load().then(() => target.remove()));
-      const isBehind = rows.children.length > 0 && facets.last !== newest;
-      fill(kept, keptText(facets), isBehind && h("button.inline", { onclick }, "Show the new ones"));
-      newest = facets.last;
-      if (!rows.children.length) await load();
+      toolbar.show(facets.labels);
+      fill(held, keptText(facets));
+      newest = facets.newest;
+      // Rows do not move under a reader, and a search does not start over by itself.
+      if (listed === undefined || (!rows.children.length && !selection.text)) await reload();
+      else news.hidden = newest === listed;
     },
   };
 }

@@ -13,7 +13,6 @@ const ACTIVITIES = {
   learn: ["learning", "series-2"],
   weights: ["moving weights", "series-3"],
   evaluate: ["evaluating", "series-5"],
-  save: ["saving", "series-4"],
   wait: ["waiting", "idle"],
   parked: ["parked", "grid"],
   other: ["saving and logging", "series-4"],
