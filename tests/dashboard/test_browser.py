@@ -96,7 +96,7 @@ def test_the_overview_draws_the_metrics_and_zooms_by_dragging(page, runs):
 
     (plot := card(page, "Reward").locator(".plot")).hover(position={"x": 500, "y": 100})
     page.mouse.down()
-    plot.hover(position={"x": 750, "y": 100})
+    plot.hover(position={"x": 750, "y": 100}, force=True)  # Plotly covers the page during a drag
     page.mouse.up()
     expect(page).to_have_url(re.compile("first=[23]&last=5"))
     page.get_by_text("All other metrics").click()
@@ -214,6 +214,7 @@ def test_runs_are_compared_as_seeds_with_a_fit_that_is_marked(page):
 def test_every_view_fits_a_narrow_screen_in_light_and_dark(page):
     page.set_viewport_size({"width": 375, "height": 700})
     for scheme, view in zip(["dark", "light"] * 3, ("overview", "episodes", "group", "time", "compare"), strict=False):
+        page.goto("about:blank")  # or the last view's charts would be found
         page.emulate_media(color_scheme=scheme)
         page.goto(f"#/{view}?run=language0&id=9")
         page.locator(".plot, .episodes").first.scroll_into_view_if_needed()

@@ -104,9 +104,11 @@ def test_a_run_that_says_it_is_running_is_doubted_after_a_long_silence(client):
 @pytest.fixture
 def records(client):
     rng, folder, records = random.Random(0), write_run("a"), []
+    call = {"text": "", "context": [100], "role": "", "policy": "", "caller": None, "end_reason": "stop"}
+    call |= dict.fromkeys(("pieces", "logprobs", "versions", "forced", "trained", "is_frozen"), ())
     for number in range(600):
         word, reward = rng.choice(WORDS), rng.choice([None, 0, 0.5, 1])
-        detail = {"messages": [{"role": "user", "content": f"a {word}"}], "calls": [{"text": "", "context": [100]}]}
+        detail = {"messages": [{"role": "user", "content": f"a {word}"}], "calls": [call]}
         head = number // 20, rng.choice(["train", "eval"]), rng.randrange(5), 0, reward, rng.choice(["stop", "error"])
         records.append(EpisodeRecord(*head, "", detail, word, 0, 1, rng.choice("xy"), rng.sample(["a", "ab", "c"], 2)))
     with closing(folder.episodes) as log:

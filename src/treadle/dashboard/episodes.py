@@ -100,7 +100,14 @@ def facets(run: StoredRun) -> dict[str, Any]:
         ends = [f"(SELECT {end}({column}) FROM episodes)" for column in ("id", "step") for end in ("min", "max")]
         oldest, newest, first, last = database.execute(f"SELECT {', '.join(ends)}").fetchone()
     kept = newest - oldest + 1 if newest else 0
-    return {"labels": labels, "kept": kept, "removed": (oldest or 1) - 1, "first": first, "last": last, "newest": newest}
+    return {
+        "labels": labels,
+        "kept": kept,
+        "removed": (oldest or 1) - 1,
+        "first": first,
+        "last": last,
+        "newest": newest,
+    }
 
 
 def group(run: StoredRun, identity: int) -> dict[str, Any]:

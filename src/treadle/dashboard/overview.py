@@ -37,7 +37,9 @@ PANELS = (
     Panel("Length", "(?:eval_)?(?:completion_tokens|episode_length)", "Of an episode, in tokens or environment steps."),
     Panel("Cut off", "truncated|eval_truncated", "The share that hit the limit on length."),
     Panel("Entropy", "entropy(?:/(.+))?", "When it collapses, the policy has stopped exploring."),
-    Panel("Gradient norm", "grad_norm(?:/(.+))?|policy/(.+)/grad_norm", "Before clipping; 0 for a step without signal."),
+    Panel(
+        "Gradient norm", "grad_norm(?:/(.+))?|policy/(.+)/grad_norm", "Before clipping; 0 for a step without signal."
+    ),
     Panel("Informative groups", "informative_groups", "The share of groups with something to learn from."),
     Panel("Sampler gap", "logprob_(gap|drift)", "Sampler against learner, in nats. Drift is what lag adds."),
     Panel("Staleness", "staleness_(max|mean)", "How many versions old the experience was."),

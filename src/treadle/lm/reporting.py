@@ -95,7 +95,7 @@ def _calls(episode: Trajectory, is_trained: bool, speller_of: Callable[[str], Sp
     for call in episode.calls:
         pieces = speller_of(call.policy).pieces(call.tokens) if call.context else []  # a provider gives no ids
         trained = next(had_loss.get(call.role, iter(())), False)
-        unsampled = {"logprobs": []} if episode.origin == Origin.SUPERVISED else {}
+        unsampled: dict[str, Any] = {"logprobs": []} if episode.origin == Origin.SUPERVISED else {}
         yield vars(call) | {"text": "".join(pieces), "pieces": pieces, "trained": trained, **unsampled}
 
 
