@@ -99,7 +99,11 @@ def test_a_plan_from_typed_figures(capsys):
 
 @pytest.mark.parametrize(
     ("table", "message"),
-    [(TABLE.replace("0.30", "$0.30"), "line 2: price cannot be"), ("name,price\na,1\n", "there is no speed")],
+    [
+        (TABLE.replace("0.30", "$0.30"), "line 2: price cannot be"),
+        ("name,price\na,1\n", "there is no speed"),
+        (TABLE + "Total,80,4.30,8,\n", "line 4: 'Total' looks like a sum"),
+    ],
 )
 def test_a_bad_table_is_named_by_its_line(table, message):
     Path("pool.csv").write_text(table)

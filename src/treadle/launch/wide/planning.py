@@ -127,6 +127,8 @@ def _offerings(table: Any) -> list[Offering]:
         for column in ("name", "speed", "price"):
             if column not in values:
                 raise UserError(f"{place}: there is no {column}. Each worker needs a name, a speed and a price.")
+        if column_key(str(values["name"])) in ("total", "totals", "sum") and "state" not in values:
+            raise UserError(f"{place}: '{values['name']}' looks like a sum of the others. Remove it, or rename it.")
         known = {key: value for key, value in values.items() if key in Offering.model_fields}
         if values.get("state") != "barred":
             offerings.append(validate(Offering, known, dict.fromkeys(known, place)))
