@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
 import treadle
 from treadle.launch.language.inputs import checked_inputs
@@ -21,6 +22,7 @@ from treadle.launch.recipe import LanguageRecipe
 from treadle.launch.wide.examining import examiner_for, verifier_for
 from treadle.lm.engine.races import Races
 from treadle.lm.episodes import codec
+from treadle.lm.kernels.linear import product
 from treadle.lm.models import trainable
 from treadle.lm.verification import LIMITS, Distances, Records
 from treadle.runtime.groups import TRAIN, Lease, Rejection, Work
@@ -31,6 +33,15 @@ from treadle.runtime.weights import Weights
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AT_ONCE, STEPS = 16, 20
 rng = random.Random(0)
+
+
+def linear_in_float32(x, weight, bias=None):
+    """As hardware with bfloat16 does it: sums in float32, rounded once. PyTorch's emulation would take hours."""
+    return product(x.float(), weight.float(), bias if bias is None else bias.float()).to(x.dtype)
+
+
+def matmul_in_float32(left, right):
+    return torch.matmul(left.float(), right.float()).to(left.dtype)
 
 
 def checkpoints(folder):
@@ -68,7 +79,7 @@ def sampled(model, data, rows, dtype="bfloat16", threads=None, bits=None):
     with ExitStack() as stack, computing(threads, deterministic=False):
         _, policy = loaded(stack, model, data, dtype)
         worker, payloads = policy.worker(weights := Weights(policy.dtype)), {}
-        tensors = trainable(policy.model.model).items()
+        tensors = [(name, own.bfloat16()) for name, own in trainable(policy.model.model).items()]  # as a run sends them
         weights.publish(0, {name: rounded(own, bits) if bits and "proj" in name else own for name, own in tensors})
         for batch in leases(rows):
             for lease in batch:
@@ -159,6 +170,9 @@ def main():
         model, neighbour, data = checkpoints(
             arguments.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         )
+        if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            stack.enter_context(patch("torch.nn.functional.linear", linear_in_float32))
+            stack.enter_context(patch("torch.Tensor.__matmul__", matmul_in_float32))
         judge = Judge(stack, model, data)
         judge.report("honest", honest := sampled(model, data, rows[3 * many // 2 :]))
         judge.report("honest, one thread", sampled(model, data, rows[: many // 2], threads=1))

@@ -91,6 +91,7 @@ def test_a_plan_from_typed_figures(capsys):
     assert main(["plan", "--pool", "pool.csv", *FIGURES, "--staleness", "2", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["workers"] == {"spot": 3} and plan["rollouts_needed"] == pytest.approx(40.96)
+    assert plan["ignored_columns"] == ["notes"]
     assert (plan["delay"], plan["utilisation"], plan["cost_a_step"]) == pytest.approx((36 / 0.85, 1, 0.9 / 36))
     assert main(["plan", *FIGURES]) == 0 and "no number of workers keeps it busy" in capsys.readouterr().out
     slow = {"step_seconds": 10, "update_mb": 300, "uplink_mbit": 100, "staleness": 5}

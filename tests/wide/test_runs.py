@@ -13,10 +13,12 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
 from cryptography import x509
 from nodes import eventually
 from PIL import Image
 from runs import assert_nothing_lost_or_repeated, episodes, staleness, warned
+from safetensors.torch import load_file
 
 import treadle
 from treadle.cli.main import main
@@ -24,6 +26,7 @@ from treadle.cluster.wide import link
 from treadle.cluster.wide.relay import self_signed
 from treadle.cluster.wide.shift import Shift
 from treadle.launch.language.wiring import Policy
+from treadle.launch.wide import hand
 from treadle.lm import payloads, reporting
 from treadle.lm.briefs import Brief
 from treadle.lm.episodes import codec, group_of
@@ -180,12 +183,12 @@ def test_cheats_are_barred_and_what_they_had_sent_before_is_not_trained_on(wide,
                 CHEATS[name][0](payload)
                 if name not in workers:
                     following = [*CHEATS, "honest"][list(CHEATS).index(name) + 1]
-                    workers[name] = hire(following, dtype="bfloat16")
+                    workers[name] = hire(following)
         deliver(shift, lease, payload)
 
     monkeypatch.setattr(Shift, "_deliver", cheating)
     first = hire("token")
-    run = treadle.train(**wide | {"verify": True, "steps": 2, "eval": {"samples": 2}})
+    run = treadle.train(**wide | {"verify": True, "steps": 2, "eval": {"samples": 2}, "dtype": "bfloat16"})
     for name, (_, why) in CHEATS.items():
         assert any(f"worker {name} is barred" in own and why in own for own in run.warnings), name
     with pytest.raises(treadle.UserError, match="token is barred"):
@@ -196,6 +199,23 @@ def test_cheats_are_barred_and_what_they_had_sent_before_is_not_trained_on(wide,
         and f"row {honest[0] + 1} " not in run.warnings[0]
     )
     assert_nothing_lost_or_repeated(run, 8)
+
+
+def test_a_verified_run_in_float32_refuses_a_worker_that_would_round_its_weights(wide, hire):
+    coarse = hire("coarse", dtype="bfloat16")
+    coarse.add_done_callback(lambda _: hire("a", dtype="auto"))
+    run = treadle.train(**wide | {"verify": True, "steps": 1})
+    assert "verifies in float32" in str(coarse.exception()) and run.metrics[-1]["verify_distance"] < 0.01
+
+
+def test_a_finer_worker_rounds_frozen_weights_as_the_verifier_has_them(wide, hire, monkeypatch):
+    models, trainable = [], hand.trainable
+    monkeypatch.setattr(hand, "trainable", lambda model: models.append(model) or trainable(model))
+    hire("a")
+    treadle.train(**wide | {"verify": True, "steps": 1, "lora_rank": 2, "dtype": "bfloat16"})
+    stored = load_file(Path(wide["model"], "model.safetensors"))["model.embed_tokens.weight"]
+    used = models[0].get_input_embeddings().weight
+    assert used.dtype == torch.float32 and used.equal(stored.bfloat16().float()) and not used.equal(stored)
 
 
 def test_a_team_s_task_runs_only_from_the_owner_s_copy(wide, hire):
@@ -213,6 +233,8 @@ def test_a_team_s_task_runs_only_from_the_owner_s_copy(wide, hire):
     policies = {"first": {"lora_rank": 2}, "second": {"past_of": "first", "past_versions": 1}}
     run = treadle.train(**wide | {"task": "task.py:play", "policies": policies, "steps": 2})
     assert "task.py (SHA-256" in str(unnamed.exception()) and "differs from old.py" in str(outdated.exception())
+    states = {own["name"]: own["state"] for own in map(json.loads, Path("run/workers.jsonl").read_text().splitlines())}
+    assert states == {"unnamed": "gone", "outdated": "gone", "a": "active"}
     assert not Path("ran").exists() and run.metrics[-1]["grad_norm"] and run.metrics[-1]["logprob_gap"] < 1e-4
 
 

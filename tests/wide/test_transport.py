@@ -65,6 +65,19 @@ def test_nobody_sends_more_than_a_version_and_the_trees_are_shallow(count):
     assert max(map(len, lines)) == count.bit_length() - 1
 
 
+def test_workers_that_cannot_relay_turn_to_the_coordinator_last():
+    assert [ancestors(name, ["relay"], ["a", "b"], 0) for name in "ab"] == [["relay"], []]
+
+
+def test_a_mistake_about_tls_is_named(run, monkeypatch):
+    url = run.url.replace("http:", "https:")
+    with closing(Link(url, "a", "secret")) as own, pytest.raises(UserError, match="does not answer in TLS"):
+        own.call("join", Hello(), Welcome)
+    monkeypatch.setenv("SSL_CERT_FILE", "missing.pem")
+    with pytest.raises(UserError, match="SSL_CERT_FILE"):
+        Link(url, "a", "secret")
+
+
 def test_relays_spare_the_origin_and_pass_blocks_on_before_they_have_all(run, monkeypatch):
     receivers = [receiver(run, f"w{n}")[0] for n in range(4)]
     put, all_have_begun = BlockStore.put, threading.Event()

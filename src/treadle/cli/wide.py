@@ -40,8 +40,8 @@ def token_arguments(parser: argparse.ArgumentParser) -> None:
 
 def token(arguments: argparse.Namespace) -> Result:
     if arguments.revoke:
-        revoke_token(arguments.name, arguments.revoke)
-        return Result(f"{arguments.name} is barred from {arguments.revoke}.", {"revoked": arguments.name})
+        doubt = "" if revoke_token(arguments.name, arguments.revoke) else " No worker of that name is on its list."
+        return Result(f"{arguments.name} is barred from {arguments.revoke}.{doubt}", {"revoked": arguments.name})
     return Result(issued := issue_token(arguments.name), {"token": issued})
 
 
@@ -58,16 +58,21 @@ def plan(arguments: argparse.Namespace) -> Result:
 
 def _plan_lines(plan: dict[str, Any]) -> Iterator[str]:
     yield f"The learner takes {plan['learner_seconds']:.3g} s a step, and a version {plan['delay']:.3g} s to arrive."
+    if not plan["delay"]:
+        yield "That takes no account of the network: it needs --update-mb, and --uplink-mbit or the column mbit."
+    if plan.get("ignored_columns"):
+        yield f"These columns of the table mean nothing to the plan: {', '.join(plan['ignored_columns'])}."
     flags = f"--staleness {plan['staleness']} --publish-every {plan['publish_every']}"
     if plan["rollouts_needed"]:
         yield f"With {flags}, {plan['rollouts_needed']:.3g} rollouts a second keep it busy."
     else:
-        yield f"With {flags}, no number of workers keeps it busy. Raise staleness, or send less, as an adapter does."
+        yield f"With {flags}, no number of workers keeps it busy."
+        yield "Raise staleness, get quicker links, or send less, as an adapter does."
     if "workers" not in plan:
         yield "For the cheapest workers and the cost, give a table with --pool."
         return
     prices = f"{plan['price']:,.2f} an hour, where all would cost {plan['price_of_all']:,.2f}"
     yield f"These workers give {plan['rollouts']:.3g} a second, for {prices}:"
     yield from (f"  {number:>5} {name}" for name, number in plan["workers"].items())
-    yield f"A step takes {plan['step_seconds']:.3g} s and costs {plan['cost_a_step']:.3g}."
+    yield f"A step takes {plan['step_seconds']:.3g} s, and a thousand cost {1000 * plan['cost_a_step']:,.2f}."
     yield f"The learner is busy {plan['utilisation']:.0%} of the time."

@@ -145,7 +145,7 @@ def _language_details(line: Metrics) -> list[str]:
         f"supervised, loss {line['supervised_loss']:.2f}" if "supervised_loss" in line else "",
         f"value loss {line['value_loss']:.3f}" if "value_loss" in line else "",
         f"KL {line['kl']:.3f}" if "kl" in line else "",
-        *(f"{key} {line[key]}" for key in ("hinted", "replayed") if key in line),
+        *(f"{key} {line[key]}" for key in ("hinted", "replayed", "foreign") if key in line),
         f"groups filtered {line['dropped/filtered']}" if "dropped/filtered" in line else "",
         f"excluded {line['excluded']}" if line["excluded"] else "",
         *_lag(line),

@@ -185,5 +185,6 @@ class Diagnoses(Watch):
                 "gap",
                 f"Sampler and learner disagree: their log-probabilities differ by {gap:.2g} on "
                 f"average, above the tolerance of {GAP_TOLERANCE[self._dtype]:g}. Importance weights correct only "
-                "part of that. Try --dtype float32; if it stays, this model is not supported.",
+                "part of that. Try --dtype float32, also on any remote workers; if it stays, this model is not "
+                "supported.",
             )

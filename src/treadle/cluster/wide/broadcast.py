@@ -27,12 +27,12 @@ class WrongBlock(Exception):
 
 
 def ancestors(name: str, relays: Sequence[str], leaves: Sequence[str], stripe: int) -> list[str]:
-    """Nearest first. Workers that cannot relay are dealt evenly to those that can, and to the coordinator."""
+    """Nearest first. Workers that cannot relay are dealt evenly to those that can, and last to the coordinator."""
     order, line = relays[::-1] if stripe else relays, []
     if name in order:
         place = (order.index(name) - 1) // 2
     else:
-        place = leaves.index(name) % (len(order) + 1) - 1 if name in leaves else -1
+        place = len(order) - 1 - leaves.index(name) % (len(order) + 1) if name in leaves else -1
     while place >= 0:
         line.append(order[place])
         place = (place - 1) // 2

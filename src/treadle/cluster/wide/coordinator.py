@@ -14,6 +14,7 @@ from treadle.cluster.wide.broadcast import ancestors
 from treadle.cluster.wide.dispatch import Dispatcher, Member
 from treadle.cluster.wide.protocol import (
     STRIPES,
+    Farewell,
     Hello,
     Listing,
     Message,
@@ -50,7 +51,7 @@ class Coordinator:
     def __init__(self, settings: WideSettings, dispatcher: Dispatcher, revoked: Path, offers: int) -> None:
         """The latest `offers` can be downloaded. Hold `lock` to use the dispatcher."""
         self.dispatcher, self.door, self.lock = dispatcher, Door(read_token(), revoked), threading.Lock()
-        self.arrivals, self.joined, self.sent_bytes = SimpleQueue[Arrival](), SimpleQueue[str](), 0
+        self.arrivals, self.news, self.sent_bytes = SimpleQueue[Arrival](), SimpleQueue[str](), 0
         self._limits, self._shelf, self._relay_token = settings.remote, Shelf(offers), secrets.token_hex()
         self._upload_bytes = int(settings.remote.upload_mb * 2**20)
         self.revoked = revoked
@@ -63,6 +64,7 @@ class Coordinator:
         routes = {
             "knock": Route(Message, lambda _, message: message),
             "join": Route(Hello, self._join),
+            "leave": Route(Farewell, self._leave),
             "turn": Route(Turn, self._turn, self._upload_bytes),
             "listing": Route(Wanted, self._listing),
             "blocks": Route(Wanted, self._blocks),
@@ -88,16 +90,23 @@ class Coordinator:
                 raise Refusal(503, "it is still loading")
             if len(self._sessions) >= MOST_WORKERS and caller.name not in self._sessions:
                 raise Refusal(403, f"it has had {MOST_WORKERS:,} workers. Use a --name that it knows")
-            self.dispatcher.join(caller.name, self._limits.prices.get(caller.name, hello.price))
+            price = self.dispatcher.join(caller.name, self._limits.prices.get(caller.name, hello.price)).price
             self._sessions[caller.name] = session = secrets.token_hex(8)
             self._relays.pop(caller.name, None)
             if relay := hello.relay:
                 url = url_of(caller.host, relay.port, is_secure=True)
                 self._relays[caller.name] = Source(url=url, certificate=relay.certificate)
-        self.joined.put(caller.name)
+        about = (f", at {price:g} an hour" if price else "") + (f", and relays at {url}" if relay else "")
+        self.news.put(f"The worker {caller.name} has joined{about}.")
         return Welcome(
             session=session, setup=self._setup, relay_token=self._relay_token, upload_bytes=self._upload_bytes
         )
+
+    def _leave(self, caller: Caller, farewell: Farewell) -> Message:
+        with self.lock:
+            self.dispatcher.leave(self._member(caller.name, farewell.session))
+        self.news.put(f"The worker {caller.name} has left. Its own output says why.")
+        return Message()
 
     def _member(self, name: str, session: str) -> Member:
         if not ((member := self.dispatcher.members.get(name)) and member.is_present):

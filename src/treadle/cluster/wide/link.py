@@ -53,9 +53,14 @@ class Link:
         if certificate is not None:
             trust.check_hostname = False
             trust.load_verify_locations(cadata=certificate)
+        elif url.startswith("https"):
+            try:
+                trust = httpx.create_ssl_context()
+            except OSError as error:
+                raise UserError(f"SSL_CERT_FILE does not name a certificate that can be read: {error}.") from None
         self._client = httpx.Client(
             headers={"authorization": f"Bearer {token}", NAME_HEADER: name, PROTOCOL_HEADER: PROTOCOL},
-            verify=httpx.create_ssl_context() if certificate is None and url.startswith("https") else trust,
+            verify=trust,
             trust_env=url.startswith("https"),  # a proxy must not see a token
             limits=httpx.Limits(keepalive_expiry=60),
         )
@@ -87,7 +92,11 @@ class Link:
                     f"The certificate of {self.url} is not trusted: {error}. If you made it yourself, name a copy in "
                     "SSL_CERT_FILE."
                 ) from None
-            raise Unreachable(str(error) or type(error).__name__) from None
+            if "WRONG_VERSION_NUMBER" in str(error):
+                raise UserError(f"{self.url} does not answer in TLS. Give the run --tls-cert, or use http.") from None
+            may_want_tls = isinstance(error, httpx.RemoteProtocolError) and self.url.startswith("http:")
+            hint = " (does it want https?)" if may_want_tls else ""
+            raise Unreachable((str(error).rstrip(".") or type(error).__name__) + hint) from None
         if status == 410:
             raise Forgotten
         if status in (408, 429) or status >= 500:

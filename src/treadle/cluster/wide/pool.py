@@ -172,8 +172,8 @@ class RemotePool:
             self.withdraw(revoked)
         for member in silent:
             self._display.warn(f"The worker {member.name} fell silent, and any rows that it had go out again.")
-        while not self._coordinator.joined.empty():
-            self._display.say(f"The worker {self._coordinator.joined.get()} has joined.")
+        while not self._coordinator.news.empty():
+            self._display.say(self._coordinator.news.get())
 
     @property
     def activity(self) -> Activity:

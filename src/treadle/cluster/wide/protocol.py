@@ -50,6 +50,10 @@ class Hello(Message):
     relay: Relay | None = None
 
 
+class Farewell(Message):
+    session: str
+
+
 class Setup(Message):
     """What a worker builds itself from."""
 

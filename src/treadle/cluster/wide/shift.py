@@ -14,18 +14,18 @@ import torch
 
 from treadle.cluster.wide.blocks import BlockStore
 from treadle.cluster.wide.broadcast import Downloader
-from treadle.cluster.wide.link import Forgotten, Link, Over, persistently
-from treadle.cluster.wide.protocol import Hello, Offer, Orders, Setup, Ticket, Turn, Welcome
+from treadle.cluster.wide.link import Forgotten, Link, Over, Unreachable, persistently
+from treadle.cluster.wide.protocol import Farewell, Hello, Offer, Orders, Setup, Ticket, Turn, Welcome
 from treadle.cluster.wide.relay import RelayServer
 from treadle.cluster.wide.settings import WorkerSettings
-from treadle.errors import RunFailed
+from treadle.errors import RunFailed, UserError
 from treadle.runtime.groups import STALE, Lease
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.transfer.manifest import Manifest, Unavailable, blobs_of
 from treadle.runtime.transfer.receiver import Receiver
 from treadle.runtime.weights import Weights
 
-WAIT_SECONDS = 0.1
+WAIT_SECONDS, FAREWELL_SECONDS = 0.1, 2
 T = TypeVar("T")
 
 
@@ -61,6 +61,9 @@ def work_shifts(link: Link, settings: WorkerSettings, folder: Path, build: Build
                 rows += shift.rows
             except Over:
                 return rows + shift.rows
+            except (UserError, RunFailed, KeyboardInterrupt):
+                shift.leave()
+                raise
 
 
 class Shift:
@@ -76,6 +79,7 @@ class Shift:
         self._over, self._has_orders, self._has_offer, self._has_news = (threading.Event() for _ in range(4))
         self._downloader = Downloader(link, store, self._over, say)
         self._why_over: Exception = Over()
+        self._session = ""
         self._offer: Offer | None = None
         self._held: int | None = None
         self._tickets: dict[int, Ticket] = {}
@@ -92,6 +96,13 @@ class Shift:
             self._beside(partial(self._follow_offers, hand), stack)
             self._sample(hand)
         raise self._why_over
+
+    def leave(self) -> None:
+        """So that its rows need not wait for the timeout."""
+        if self._session:
+            farewell = self._link.stream("leave", Farewell(session=self._session), FAREWELL_SECONDS)
+            with suppress(Unreachable, Forgotten, UserError), farewell:
+                pass
 
     def _beside(self, job: Callable[[], None], stack: ExitStack) -> None:
         def run() -> None:
@@ -113,7 +124,7 @@ class Shift:
     def _join(self) -> Welcome:
         hello = Hello(price=self._settings.price, relay=self._relay.card if self._relay else None)
         welcome = self._persistently(partial(self._link.call, "join", hello, Welcome))
-        self._downloader.relay_token = welcome.relay_token
+        self._session, self._downloader.relay_token = welcome.session, welcome.relay_token
         if self._relay:
             self._relay.open_to(welcome.relay_token)
         self._say(f"Joined {self._link.url} as {self._link.name}.")
@@ -133,9 +144,7 @@ class Shift:
             if orders.has_ended:
                 return
             if orders.is_parked != is_parked:
-                self._say(
-                    "Parked, since cheaper workers suffice." if (is_parked := orders.is_parked) else "Needed again."
-                )
+                self._say("Parked, since the others suffice." if (is_parked := orders.is_parked) else "Needed again.")
             self._has_news.wait(0 if self._results else orders.pause)
 
     def _turn(self) -> Orders:
@@ -144,9 +153,7 @@ class Shift:
             if (room := room - size) > 0 or not results:
                 results[ticket] = payload
         seen = self._offer.id if self._offer else None
-        turn = Turn(
-            session=self._welcome.session, seen=seen, held=self._held, tickets=list(self._tickets), results=results
-        )
+        turn = Turn(session=self._session, seen=seen, held=self._held, tickets=list(self._tickets), results=results)
         orders = self._link.call("turn", turn, Orders)
         known = self._tickets | {ticket.id: ticket for ticket in orders.tickets}
         self._tickets = {ticket: known[ticket] for ticket in orders.keep if ticket in known}

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import torch
+
 from treadle.cluster.wide.protocol import Setup
 from treadle.cluster.wide.settings import WorkerSettings
 from treadle.cluster.wide.shift import Hand
@@ -26,6 +28,14 @@ def build_hand(
     own: WorkerSettings, terminal: Terminal, setup: Setup, download: Callable[[], Path], stack: ExitStack
 ) -> Hand:
     recipe, facts = recipe_from(setup, own), setup.settings
+    verified_in = facts["dtype"] if recipe.verify else None  # rounded weights are other weights to the verifier
+    if verified_in == str(torch.float32):
+        if own.dtype == "bfloat16":
+            raise UserError(
+                "The run verifies in float32, and weights in bfloat16 would not pass. Remove --dtype here, or give "
+                "the run --dtype bfloat16."
+            )
+        recipe = recipe.model_copy(update={"dtype": "float32"})
     code = stack.enter_context(closing(user_code(recipe, needed=True)))
     terminal.show_activity("downloading the model")
     folder = download().resolve()
@@ -41,6 +51,9 @@ def build_hand(
     bases = {located(name): located(base) for name, base in facts["bases"].items()}
     seat = Seat(learns=False, versions=facts["versions"] + 2)  # one that is arriving, and the model as it was loaded
     loaded = policy_or_team(recipe, {}, terminal.warn, seat, bases).load(recipe.seed, terminal.warn, stack)
+    if verified_in == str(torch.bfloat16) and isinstance(loaded, LoadedModel):
+        for frozen in (weight for weight in loaded.model.parameters() if not weight.requires_grad):
+            frozen.data = frozen.data.bfloat16().to(frozen.dtype)  # the trained ones arrive rounded
     splits = training_splits(recipe, {name: [] for name in facts["splits"]}, None)
     weights = Weights(loaded.facts.hardware.dtype)
     worker = loaded.worker(weights, splits, code, total_steps=0)  # which only rewards are told

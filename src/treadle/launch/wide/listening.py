@@ -53,7 +53,8 @@ def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: Ex
     pool = RemotePool(coordinator, examiner, ledger, terminal, local)
 
     bases = {name: ModelFiles.find(name).base for name in local_models(recipe)}
-    coordinator.open(*describe(recipe, bases, {"splits": list(job.examples), "versions": job.versions}))
+    facts = {"splits": list(job.examples), "versions": job.versions, "dtype": str(home.facts.hardware.dtype)}
+    coordinator.open(*describe(recipe, bases, facts))
     terminal.say(f"Workers can join now. With the same TREADLE_TOKEN: treadle worker --join {coordinator.url}")
 
     def publish(step: int) -> Metrics:

@@ -45,8 +45,8 @@ class PoolSettings(Settings):
     """The coordinator's upload speed, in Mbit/s; by default no limit."""
     learner_price: Price = 0.0
     """What the learner costs an hour."""
-    headroom: float = Field(0.1, ge=0)
-    """The share of capacity to have beyond what is needed."""
+    headroom: float = Field(0.1, ge=0, le=4)
+    """The share of capacity to have beyond what is needed: 0.1 is 10%."""
 
 
 class PoolRecipe(PoolSettings):
@@ -72,13 +72,14 @@ def plan(run: StrPath | None = None, **settings: Any) -> dict[str, Any]:
         raise UserError("The learner's time for a step is not known. Name a run, or give --step-seconds.")
     if (own.publish_every or 1) > own.staleness + 1:
         raise UserError(f"With a staleness of {own.staleness}, publish_every can be at most {own.staleness + 1}.")
-    offerings = _offerings(own.pool) if own.pool is not None else []
+    offerings, ignored = _offerings(own.pool) if own.pool is not None else ([], [])
     periods = [own.publish_every] if own.publish_every else range(1, min(own.staleness + 1, MOST_PERIODS) + 1)
     plans = [_plan(own, own.step_seconds, period, offerings) for period in periods]
     if not offerings:
         return min(plans, key=lambda plan: plan["rollouts_needed"] or math.inf)
     shortest = min(plan["step_seconds"] for plan in plans)
-    return min((plan for plan in plans if plan["step_seconds"] <= NEARLY * shortest), key=lambda plan: plan["price"])
+    best = min((plan for plan in plans if plan["step_seconds"] <= NEARLY * shortest), key=lambda plan: plan["price"])
+    return best | {"ignored_columns": ignored}
 
 
 def _plan(own: PoolSettings, seconds: float, period: int, offerings: list[Offering]) -> dict[str, Any]:
@@ -120,8 +121,9 @@ def _plan(own: PoolSettings, seconds: float, period: int, offerings: list[Offeri
     return result
 
 
-def _offerings(table: Any) -> list[Offering]:
-    offerings = []
+def _offerings(table: Any) -> tuple[list[Offering], list[str]]:
+    """And the columns that are not read, which may be misspelt."""
+    offerings, ignored = [], set[str]()
     for place, row in load_rows(table, DataSettings(), key="pool"):
         values = {column_key(key): value for key, value in row.items() if value not in (None, "")}
         for column in ("name", "speed", "price"):
@@ -130,14 +132,17 @@ def _offerings(table: Any) -> list[Offering]:
         if column_key(str(values["name"])) in ("total", "totals", "sum") and "state" not in values:
             raise UserError(f"{place}: '{values['name']}' looks like a sum of the others. Remove it, or rename it.")
         known = {key: value for key, value in values.items() if key in Offering.model_fields}
+        ignored |= values.keys() - {*known, "state", "rows", "spent"}  # those are in a run's own table
         if values.get("state") != "barred":
             offerings.append(validate(Offering, known, dict.fromkeys(known, place)))
     if not 0 < sum(each.count for each in offerings if each.speed) <= MOST_MACHINES:
         raise UserError(f"pool must have from 1 to {MOST_MACHINES:,} workers with a speed above 0.")
-    return offerings
+    return offerings, sorted(ignored)
 
 
 def _measured(folder: RunFolder) -> dict[str, Any]:
+    if not folder.path.exists():
+        raise UserError(f"There is no run at {folder.path}. Check the path.")
     steps = [line for line in folder.metrics.read() if line["step"]] if folder.is_run() else []
     if not steps or "env" in (recipe := read_recipe(folder.recipe)):
         raise UserError(

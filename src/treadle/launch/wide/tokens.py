@@ -16,10 +16,12 @@ def issue_token(name: str) -> str:
     return token_for(_checked(name), secret)
 
 
-def revoke_token(name: str, run: StrPath) -> None:
+def revoke_token(name: str, run: StrPath) -> bool:
+    """And say whether the run has heard of that name since it was last started."""
     if not (folder := RunFolder(user_path(run))).is_run():
         raise UserError(f"{run} is not a run folder. Check the path.")
     revoke(_checked(name), folder.revoked)
+    return folder.workers.exists() and f'"name": "{name}"' in folder.workers.read_text()
 
 
 def _checked(name: str) -> str:
