@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import torch
+from bfloat16 import quick_bfloat16
 
 import treadle
 from treadle.launch.language.inputs import checked_inputs
@@ -22,7 +22,6 @@ from treadle.launch.recipe import LanguageRecipe
 from treadle.launch.wide.examining import examiner_for, verifier_for
 from treadle.lm.engine.races import Races
 from treadle.lm.episodes import codec
-from treadle.lm.kernels.linear import product
 from treadle.lm.models import trainable
 from treadle.lm.verification import LIMITS, Distances, Records
 from treadle.runtime.groups import TRAIN, Lease, Rejection, Work
@@ -33,15 +32,6 @@ from treadle.runtime.weights import Weights
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AT_ONCE, STEPS = 16, 20
 rng = random.Random(0)
-
-
-def linear_in_float32(x, weight, bias=None):
-    """As hardware with bfloat16 does it: sums in float32, rounded once. PyTorch's emulation would take hours."""
-    return product(x.float(), weight.float(), bias if bias is None else bias.float()).to(x.dtype)
-
-
-def matmul_in_float32(left, right):
-    return torch.matmul(left.float(), right.float()).to(left.dtype)
 
 
 def checkpoints(folder):
@@ -170,9 +160,7 @@ def main():
         model, neighbour, data = checkpoints(
             arguments.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         )
-        if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            stack.enter_context(patch("torch.nn.functional.linear", linear_in_float32))
-            stack.enter_context(patch("torch.Tensor.__matmul__", matmul_in_float32))
+        stack.enter_context(quick_bfloat16())
         judge = Judge(stack, model, data)
         judge.report("honest", honest := sampled(model, data, rows[3 * many // 2 :]))
         judge.report("honest, one thread", sampled(model, data, rows[: many // 2], threads=1))

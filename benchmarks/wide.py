@@ -115,7 +115,8 @@ def quickstart(folder, *given):
     with network() as net:
         host, address = net.host(50)
         flags = ("--listen", f"{address}:7000", "--plain-http", "--out", f"{folder}/run", *given)
-        coordinator, workers = net.start(host, *command, "train", recipe, *flags, stdout=sys.stderr), []
+        train = (sys.executable, Path(__file__).with_name("bfloat16.py"), "train", recipe, "--dtype", "bfloat16")
+        coordinator, workers = net.start(host, *train, *flags, stdout=sys.stderr), []
         for host, own in (net.host(50) for _ in range(2)):
             flags = ("--plain-http", "--relay", f"{own}:7001", "--threads", 1, "--cache", f"{folder}/cache")
             workers.append(
