@@ -64,8 +64,10 @@ def _parse(text: bytes | memoryview) -> tuple[Columns, int]:
     """And how many lines were of no use."""
     try:
         table = pyarrow.json.read_json(pyarrow.BufferReader(text))
-        columns = {key: table[key].cast("double", safe=False).to_numpy() for key in table.column_names}
-        count = table.num_rows
+        table = table.cast(pyarrow.schema(dict.fromkeys(table.column_names, "double")), safe=False)
+        (batch,) = table.combine_chunks().to_batches()
+        values = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()  # a column's own would import pandas
+        columns, count = dict(zip(table.column_names, values.T, strict=True)), table.num_rows
     except (pyarrow.ArrowException, ValueError):  # it gives up at the first damage, so this goes line by line
         lines = [line for line in bytes(text).split(b"\n") if line.strip()]
         rows = [{k: v for k, v in row.items() if _is_number(v)} for row in json_objects(lines)]
@@ -75,7 +77,8 @@ def _parse(text: bytes | memoryview) -> tuple[Columns, int]:
     if "step" not in columns:
         return {"step": np.empty(0)}, count
     has_step = ~np.isnan(columns["step"])
-    return {key: values[has_step] for key, values in columns.items()}, count - int(has_step.sum())
+    kept = slice(None) if has_step.all() else has_step  # which saves a copy
+    return {key: values[kept] for key, values in columns.items()}, count - int(has_step.sum())
 
 
 def _is_number(value: object) -> bool:

@@ -4,7 +4,9 @@ import base64
 import json
 import re
 import secrets
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from starlette.responses import FileResponse, HTMLResponse, Response, StreamingR
 from treadle.dashboard import episodes
 from treadle.dashboard.comparing import Comparison, compare
 from treadle.dashboard.episodes import Selection, Whole
+from treadle.dashboard.metrics import history
 from treadle.dashboard.overview import other_metrics, overview
 from treadle.dashboard.page import TYPES, assets, page
 from treadle.dashboard.report import report
@@ -63,6 +66,12 @@ class Dashboard(HttpServer):
         self._root, self._token, self._is_local, self._assets = root, token, host in LOOPBACK, assets()
         self._runs = find_runs(root)  # as of the last listing
         super().__init__(self._app, host, port)
+        threading.Thread(target=self._read_ahead).start()
+
+    def _read_ahead(self) -> None:
+        """The latest run, which the page opens with, while the browser is still loading that."""
+        with suppress(Unreadable, *DAMAGE):  # said when it is asked for
+            history(max(self._runs.values(), key=lambda run: run.folder.metrics.path.stat().st_mtime))
 
     async def _app(self, scope: Any, receive: Any, send: Any) -> None:
         request = Request(scope, receive)

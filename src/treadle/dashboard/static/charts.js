@@ -44,7 +44,7 @@ function layoutWith({ xaxis, yaxis, ...layout }) {
     hovermode: "x unified",
     showlegend: false,
     xaxis: { ...axis, showgrid: false, showline: true, linecolor: style("line"), spikethickness: -2, ...xaxis },
-    yaxis: { ...axis, fixedrange: true, hoverformat: ".4~g", ...yaxis },
+    yaxis: { ...axis, fixedrange: true, ticklabelstandoff: 5, hoverformat: ".4~g", ...yaxis },
     ...layout,
   };
 }
@@ -96,7 +96,8 @@ export function band({ x, low, high }, shade) {
 
 export function line({ x, y, name }, shade) {
   const mode = x.length < 25 ? "lines+markers" : "lines";
-  return { x, y, name: plain(name), mode, line: { color: shade, width: 1.8 }, marker: { size: 5 } };
+  const dash = x.length < 10 && x.at(-1) - x[0] >= 3 * x.length ? "dot" : "solid"; // nothing is known in between
+  return { x, y, name: plain(name), mode, line: { color: shade, width: 1.8, dash }, marker: { size: 6 } };
 }
 
 export const key = (shade, name, value) =>

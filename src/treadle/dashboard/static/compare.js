@@ -18,7 +18,7 @@ export function comparedRuns(route, run, runs) {
 
 export function compare(route, run, runs) {
   const axis = Object.hasOwn(AXES, route.axis) ? route.axis : "step";
-  const asked = { run: comparedRuns(route, run, runs), metric: route.metric, axis, seeds: route.seeds, fit: route.fit };
+  const asked = { run: comparedRuns(route, run, runs), metric: route.metric, axis, seeds: route.seeds, fit: route.fit === "true" };
   const [damage, legend, hint, drawing] = [problems(), h("ul.legend"), h("p.hint"), plot("The runs, compared")];
   const toolbar = region("div.toolbar", ({ metric, metrics }) => [
     choice("Metric", "metric", metrics, metric),

@@ -8,6 +8,7 @@ import { address, changed, choice, input, stepRange } from "route";
 const FILTERS = ["first", "last", "least", "most", "split", "row", "end", "task", "role", "text", "order"];
 const ORDERS = [["", "Newest"], ["oldest", "Oldest"], ["best", "Highest reward"], ["worst", "Lowest reward"]];
 const PAGE = 40;
+const PROMPT_SHOWN = 90; // characters, of its end, where the question is
 
 export const rowName = ({ split, row }) => `${split} ${figure(row + 1)}`;
 export const advantage = (value) => h(`span.${value > 0 ? "good" : value < 0 ? "bad" : "hint"}`, signed(value));
@@ -47,8 +48,9 @@ export function episodes(route, run) {
   }
   news.onclick = () => retrying(reload());
 
+  const exporting = !isReport && h("a.button", { href: link("export", selection), download: true }, "Export JSONL");
   return {
-    element: [toolbar, h("p.hint", held, news), h("div.card.flush", h("div.scrolling", list), foot)],
+    element: [toolbar, h("div.toolbar", h("p.hint.grow", held, news), exporting), h("div.card.flush", h("div.scrolling", list), foot)],
     async update() {
       const facets = await ask("facets", { run: run.name });
       toolbar.show(facets.labels);
@@ -83,9 +85,10 @@ function filters(labels, selection, isLanguage) {
     choice("Order", "order", ORDERS),
     selection.row && h("a.button", { href: changed({ row: null }) }, `Row ${Number(selection.row) + 1} ✕`),
     isFiltered && h("a.button", { href: address({ view: "episodes", run: selection.run }) }, "Clear"),
-    h("a.button", { href: link("export", selection), download: true }, "Export JSONL"),
   ];
 }
+
+const tail = (text) => (text.length > PROMPT_SHOWN ? `…${text.slice(-PROMPT_SHOWN).replace(/^\S* /, " ")}` : text);
 
 function row(episode, isLanguage) {
   const label = `Step ${episode.step}, ${rowName(episode)}, episode ${episode.member + 1}`;
@@ -94,6 +97,6 @@ function row(episode, isLanguage) {
   if (isLanguage) cells.push(advantage(episode.advantage));
   cells.push(figure(episode.length), ending(episode.end_reason));
   const onclick = ({ target }) => target !== opener && !String(getSelection()) && opener.click();
-  const texts = isLanguage ? [episode.prompt, episode.completion] : [];
+  const texts = isLanguage ? [tail(episode.prompt ?? ""), episode.completion] : [];
   return h("tr", { onclick }, cells.map((cell) => h("td", cell)), texts.map((text) => h("td.text", h("div", text))));
 }

@@ -24,12 +24,13 @@ export function group(route, run) {
         h(
           "div.toolbar",
           h("a.button", { href: changed({ view: "episodes", id: null }) }, "← Episodes"),
-          h("h2.grow", `Step ${figure(found.step)}, ${rowName(found)}: ${count(ranked.length, "episode")}`),
+          h("h2.grow", `Step ${figure(found.step)}, ${run.kind === "control" ? found.split : rowName(found)}: ${count(ranked.length, "episode")}`),
+          found.history.length === 1 && h("span.hint", "This row has come up only once."),
         ),
         h(
           "div.pair",
           shared.length > 0 && card("Prompt", null, messageList(shared, context)),
-          found.history.length > 0 && history(found, run),
+          found.history.length > 1 && history(found, run),
         ),
         hasText && h("div.toolbar", shadingChoice(shading), SHADINGS[shading].legend(context)),
         h("div.members", ranked.map((episode) => member(episode, context, episode.id === Number(route.id)))),
@@ -61,8 +62,8 @@ function history({ history: visits, step, split, row }, run) {
     visit("later", visits[place + 1], (step) => `Step ${step} →`),
     h("a.button", { href: address({ view: "episodes", run: run.name, split, row }) }, "All its episodes"),
   ];
-  const hint = visits.length > 1 ? "Its mean reward and range, each time it came up." : "It has come up only once.";
-  return card("This row across training", hint, visits.length > 1 && [chart, !isReport && h("div.toolbar", buttons)]);
+  const hint = "Its mean reward and range, each time it came up.";
+  return card("This row across training", hint, [chart, !isReport && h("div.toolbar", buttons)]);
 }
 
 function member(episode, context, isChosen) {

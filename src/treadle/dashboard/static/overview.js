@@ -61,7 +61,7 @@ function figures({ reward, recent, held_out, seconds, step_seconds, episodes, en
   const name = run.kind === "control" ? "Return" : "Reward";
   const sampled = env_steps ? `${figure(env_steps)} environment steps` : `${figure(excluded)} excluded`;
   return [
-    reward && tile(name, figure(reward[1]), `from ${figure(reward[0])}; means of ${count(recent, "step")}`),
+    reward && tile(name, figure(reward[1]), `from ${figure(reward[0])} (${recent}-step means)`),
     held_out && tile("Held out", figure(held_out[1]), `from ${figure(held_out[0])}`),
     tile("Step", figure(run.step), run.steps && `of ${figure(run.steps)}${left ? `, ${duration(left)} left` : ""}`),
     tile("Training time", duration(seconds), step_seconds ? `${duration(step_seconds)} a step` : ""),
