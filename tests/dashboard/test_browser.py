@@ -166,7 +166,7 @@ def test_an_agent_s_episode_has_its_tree_tool_calls_and_image_also_in_a_report(p
         page.goto(address)
         page.locator("tbody tr").first.click()
         expect(page.locator(".chosen .thread .thread > summary")).to_contain_text("aide reward")
-        expect(page.locator(".chosen .tool-call")).to_have_text('look({"at":"<i>it</i>"})')
+        expect(page.locator(".chosen .tool-call")).to_have_text('look({"at": "<i>it</i>"})')
         expect(page.locator(".chosen img")).to_have_js_property("naturalWidth", 30)
 
 
@@ -209,6 +209,17 @@ def test_runs_are_compared_as_seeds_with_a_fit_that_is_marked(page):
     expect(page.locator(".xtitle")).to_have_text("Seconds of training")
     page.reload()
     expect(page.locator(".legend li")).to_have_count(2)
+
+
+def test_going_back_to_the_list_keeps_the_place_in_it(page):
+    page.goto("#/episodes?run=language0")
+    page.get_by_role("button", name="Show more").click()
+    expect(rows := page.locator(".episodes tbody tr")).to_have_count(56)  # 6 steps of 8, and 4 held out twice
+    rows.nth(50).locator("td").last.click()
+    expect(page.locator(".member").first).to_be_visible()
+    page.go_back()
+    expect(rows.nth(50).locator("a")).to_be_focused()
+    expect(rows.nth(50)).to_be_in_viewport()
 
 
 def test_every_view_fits_a_narrow_screen_in_light_and_dark(page):

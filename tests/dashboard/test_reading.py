@@ -71,7 +71,10 @@ def test_a_damaged_line_is_left_out_and_counted(client, damage):
     path = write_run("a", 3).metrics.path
     first, *others = path.read_bytes().splitlines(keepends=True)
     path.write_bytes(b"".join([first, damage + b"\n", *others]))
-    assert rewards(client) == ({"reward": [0.1, 0.2, 0.3]}, ["metrics.jsonl has damaged lines, which are left out: 1."])
+    assert rewards(client) == (
+        {"reward": [0.1, 0.2, 0.3]},
+        ["metrics.jsonl has damaged lines (1 in all), which are left out."],
+    )
 
 
 def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
@@ -84,7 +87,8 @@ def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
     assert listed["a"]["step"] == 5 and client.ask("overview", run="empty")["charts"] == []
     assert "Upgrade Treadle" in client.ask("episodes", run="newer")["error"]
     assert "episodes.db is damaged" in client.ask("export", run="no-database")["error"]
-    assert client.ask("time", run="no-database")["seconds"] and rewards(client, "no-database") == rewards(client)
+    assert client.ask("time", run="no-database")["seconds"]
+    assert rewards(client, "no-database") == (rewards(client)[0], ["episodes.db is damaged: file is not a database."])
     compared = client.ask("compare", run=list(listed), seeds=False)
     assert [line["name"] for line in compared["lines"]] == ["a", "no-database"] and len(compared["problems"]) == 3
     assert treadle.report("runs/no-database", "report.html").exists()

@@ -114,7 +114,7 @@ def group(run: StoredRun, identity: int) -> dict[str, Any]:
     """The episodes that one was compared with, and their row's reward at each step that has it."""
     with reading(run) as database:
         if not (own := database.execute("SELECT step, split, row FROM episodes WHERE id = ?", (identity,)).fetchone()):
-            raise Unreadable("That episode is no longer kept. The setting keep_episodes says how many are.")
+            raise Unreadable("The run does not hold that episode. It keeps only the newest keep_episodes.")
         nearest = database.execute(
             "SELECT id FROM episodes WHERE step = ? AND split = ? AND row = ? ORDER BY abs(id - ?) LIMIT ?",
             (*own, identity, MOST_IN_A_GROUP),

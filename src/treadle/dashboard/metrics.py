@@ -51,7 +51,7 @@ class _Reader:
                 self._offset, self._ending = self._offset + last, text[text.rfind(b"\n", 0, last - 1) + 1 : last]
             columns, damaged = _parse(text[last:end])
             columns, damaged = _joined([self._columns, columns]), self._damaged + damaged
-        problems = [f"metrics.jsonl has damaged lines, which are left out: {damaged:,}."] if damaged else []
+        problems = [f"metrics.jsonl has damaged lines ({damaged:,} in all), which are left out."] if damaged else []
         if text[end:].strip():
             problems.append("The last line of metrics.jsonl is half-written, and left out. Resuming removes it.")
         return History(columns, problems)

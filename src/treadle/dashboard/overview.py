@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.dashboard.curves import Curve, known, thinned
+from treadle.dashboard.episodes import facets
 from treadle.dashboard.metrics import Columns, amounts, between, history
-from treadle.dashboard.runs import StoredRun
+from treadle.dashboard.runs import StoredRun, Unreadable
 
 MOST_WARNINGS = 200
 
@@ -67,13 +68,22 @@ def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, A
     held_out = _curve(whole, "eval_reward")
     scores = dict(zip(held_out.x, held_out.y, strict=True))
     return {
-        "problems": problems,
+        "problems": [*problems, *_database_problems(run)],
         "warnings": run.warnings()[:MOST_WARNINGS],
         "figures": _figures(whole, held_out.y),
         "charts": main,
         "clips": [clip | {"score": scores.get(clip["step"])} for clip in clips],
         "settings": run.settings(),
     }
+
+
+def _database_problems(run: StoredRun) -> list[str]:
+    try:
+        if run.folder.episodes.path.exists():
+            facets(run)
+    except Unreadable as error:
+        return [str(error)]
+    return []
 
 
 def other_metrics(run: StoredRun, first: int | None, last: int | None) -> list[dict[str, Any]]:

@@ -11,7 +11,8 @@ const AXES = { step: "Step", time: "Seconds of training", tokens: "Sampled token
 
 /** Until some are chosen: the runs that train the same model, or in the same environment. */
 export function comparedRuns(route, run, runs) {
-  const alike = runs.filter(({ subject, name }) => subject === run.subject && name !== run.name);
+  const kin = ({ subject, algorithm }) => subject === run.subject && (algorithm === "sft") === (run.algorithm === "sft");
+  const alike = runs.filter((own) => kin(own) && own.name !== run.name);
   const chosen = route.with.length ? route.with : [run, ...alike].slice(0, BY_DEFAULT).map(({ name }) => name);
   return runs.map(({ name }) => name).filter((name) => chosen.includes(name));
 }

@@ -67,7 +67,9 @@ export const messageList = (messages, context) => h("div.messages", messages.map
 
 function message({ role, content, images = [], tool_calls = [], call }, context) {
   const showsTokens = context.shading !== "text" && call?.pieces.length > 0;
-  const toolCall = ({ function: own }) => h("pre.tool-call", h("b", own.name), `(${JSON.stringify(own.arguments)})`);
+  // As models write it, so that a search for it finds it.
+  const spaced = (value) => JSON.stringify(value ?? {}, null, 1).replace(/,\n */g, ", ").replace(/\n */g, "");
+  const toolCall = ({ function: own }) => h("pre.tool-call", h("b", own.name), `(${spaced(own.arguments)})`);
   return h(
     "div.message",
     { "data-role": role },

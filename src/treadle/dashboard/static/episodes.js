@@ -10,6 +10,8 @@ const ORDERS = [["", "Newest"], ["oldest", "Oldest"], ["best", "Highest reward"]
 const PAGE = 40;
 const PROMPT_SHOWN = 90; // characters, of its end, where the question is
 
+let left = null; // the list as it was when an episode was opened from it
+
 export const rowName = ({ split, row }) => `${split} ${figure(row + 1)}`;
 export const advantage = (value) => h(`span.${value > 0 ? "good" : value < 0 ? "bad" : "hint"}`, signed(value));
 export const ending = (reason) => h(`span.chip${["finished", "terminated"].includes(reason) ? "" : ".odd"}`, reason);
@@ -24,6 +26,19 @@ export function episodes(route, run) {
   headings.push(...(isLanguage ? ["Advantage", "Tokens"] : ["Length"]), "End", ...texts);
   const list = h("table.episodes", h("thead", h("tr", headings.map((own) => h("th", { scope: "col" }, own)))), rows);
   let [newest, listed, loads] = [null, undefined, 0]; // the last episode's id now, and when the list was loaded
+  let following = null;
+  const key = JSON.stringify(selection);
+  rows.onclick = ({ target }) => {
+    left = { key, listed, following, shown: [...rows.children], opened: target.closest("tr"), scroll: scrollY };
+  };
+
+  function restore({ shown, opened, scroll, ...rest }) {
+    listed = rest.listed;
+    fill(rows, shown);
+    finish(rest.following);
+    opened.querySelector("a").focus({ preventScroll: true });
+    scrollTo(0, scroll);
+  }
 
   /** A search that finds little takes several answers to fill a page. */
   async function load(next) {
@@ -36,6 +51,11 @@ export function episodes(route, run) {
       next = answer.next;
       if (next) fill(foot, `Searching, now at ${/best|worst/.test(route.order) ? "reward" : "step"} ${figure(next.after_key)}`);
     } while (next && rows.children.length < before + PAGE);
+    finish(next);
+  }
+
+  function finish(next) {
+    following = next;
     const onclick = () => retrying(load(next).then(() => rows.children[total]?.querySelector("a").focus()));
     const total = rows.children.length;
     const end = total ? `${count(total, "episode")} in all.` : "No episode matches.";
@@ -56,6 +76,8 @@ export function episodes(route, run) {
       toolbar.show(facets.labels);
       fill(held, keptText(facets));
       newest = facets.newest;
+      if (left?.key === key && listed === undefined) restore(left);
+      left = null;
       // Rows do not move under a reader, and a search does not start over by itself.
       if (listed === undefined || (!rows.children.length && !selection.text)) await reload();
       else news.hidden = newest === listed;

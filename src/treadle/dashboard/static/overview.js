@@ -31,7 +31,7 @@ export function overview(route, run) {
     ],
     async update(run) {
       const answer = await ask("overview", asked);
-      damage.show([...answer.problems, ...(answer.charts.length ? [] : ["There are no steps to show yet."])]);
+      damage.show([...answer.problems, ...(answer.charts.length ? [] : [run.step ? "There are no steps in that range." : "There are no steps to show yet."])]);
       warnings.show(answer.warnings);
       tiles.show({ ...answer.figures, kind: run.kind, step: run.step, steps: run.steps, state: run.state });
       charts.show(answer.charts);
@@ -62,9 +62,9 @@ function figures({ reward, recent, held_out, seconds, step_seconds, episodes, en
   const sampled = env_steps ? `${figure(env_steps)} environment steps` : `${figure(excluded)} excluded`;
   return [
     reward && tile(name, figure(reward[1]), `from ${figure(reward[0])} (${recent}-step means)`),
-    held_out && tile("Held out", figure(held_out[1]), `from ${figure(held_out[0])}`),
+    held_out && tile("Held out", figure(held_out[1]), held_out[0] !== held_out[1] && `from ${figure(held_out[0])}`),
     tile("Step", figure(run.step), run.steps && `of ${figure(run.steps)}${left ? `, ${duration(left)} left` : ""}`),
-    tile("Training time", duration(seconds), step_seconds ? `${duration(step_seconds)} a step` : ""),
+    tile("Training time", duration(seconds), step_seconds ? `${duration(step_seconds)} a step lately` : ""),
     tile("Episodes", figure(episodes), sampled),
   ];
 }

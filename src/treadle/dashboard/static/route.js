@@ -25,7 +25,7 @@ const labelled = (label, control) => h("label.field", h("span.label", label), co
 /** Controls that are bound to a parameter. Their ids let the focus outlast a change. */
 export function input(label, name, attributes = {}) {
   // After a moment, by when a Tab has moved the focus on.
-  const onchange = ({ target }) => setTimeout(() => go({ [name]: target.value }));
+  const onchange = ({ target }) => setTimeout(() => go({ [name]: target.value.trim() }));
   return labelled(label, h("input", { id: name, type: "number", value: current()[name], onchange, ...attributes }));
 }
 

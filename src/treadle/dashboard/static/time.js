@@ -63,7 +63,7 @@ function totals({ seconds, whole, evaluating, drops, totals: { weight_bytes, sen
     tile("Training time", duration(whole), evaluating ? `and ${duration(evaluating)} evaluating` : ""),
     longest && tile("Held up most by", looks(longest.name).name, `${Math.round((100 * longest.total) / whole)}% of the time`),
     tile("Rows dropped", figure(dropped("dropped")), `${count(dropped("excluded"), "episode")} excluded`),
-    weight_bytes > 0 && tile("Weights for a worker", bytes(weight_bytes), sent_bytes ? `${bytes(sent_bytes)} sent in all` : ""),
+    weight_bytes > 0 && tile("All updates, to one worker", bytes(weight_bytes), sent_bytes ? `${bytes(sent_bytes)} sent in all` : ""),
     workers.length > 0 && tile("Cost", figure(cost), `of ${count(workers.length, "remote worker")}`),
   ];
 }
