@@ -106,6 +106,14 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(wide, hi
     assert treadle.plan(run)["workers"]
 
 
+def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(wide, hire):
+    local = treadle.train(**wide | {"listen": None, "out": "local", "steps": 6})
+    hire("a")
+    remote = treadle.train(**wide | {"steps": 6})
+    for key in ("reward", "grad_norm"):
+        assert [line[key] for line in remote.metrics] == pytest.approx([line[key] for line in local.metrics], rel=1e-3)
+
+
 def test_a_worker_outlives_a_restart_over_tls_and_one_with_a_wrong_token_exits_with_2(wide, hire, monkeypatch):
     Path("tls.pem").write_text("".join(self_signed(x509.IPAddress(ipaddress.ip_address("127.0.0.1")))))
     monkeypatch.setenv("SSL_CERT_FILE", str(Path("tls.pem").resolve()))
