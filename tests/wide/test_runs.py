@@ -108,7 +108,8 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(wide, hi
 
 def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(wide, hire):
     local = treadle.train(**wide | {"listen": None, "out": "local", "steps": 6})
-    hire("a")
+    for name in "ab":
+        hire(name, relay="127.0.0.1:0")
     remote = treadle.train(**wide | {"steps": 6})
     for key in ("reward", "grad_norm"):
         assert [line[key] for line in remote.metrics] == pytest.approx([line[key] for line in local.metrics], rel=1e-3)
