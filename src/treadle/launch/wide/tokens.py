@@ -6,7 +6,7 @@ from treadle.cluster.wide.settings import NAME
 from treadle.cluster.wide.tokens import name_in, read_token, revoke, token_for
 from treadle.errors import UserError
 from treadle.launch.recipe_file import StrPath
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.folder import RunFolder, StepLog
 from treadle.runtime.settings import user_path
 
 
@@ -21,7 +21,7 @@ def revoke_token(name: str, run: StrPath) -> bool:
     if not (folder := RunFolder(user_path(run))).is_run():
         raise UserError(f"{run} is not a run folder. Check the path.")
     revoke(_checked(name), folder.revoked)
-    return folder.workers.exists() and f'"name": "{name}"' in folder.workers.read_text()
+    return any(worker["name"] == name for worker in StepLog(folder.workers).read())
 
 
 def _checked(name: str) -> str:
