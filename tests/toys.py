@@ -165,6 +165,60 @@ class Catch(gym.Env):
         return self.look(), float(self.row == 9 and self.paddle == self.column), self.row == 9, False, {}
 
 
+class Overridden(gym.Env):
+    """The reward is the action that was taken. At every other step of its three, a person takes 19."""
+
+    observation_space, action_space = spaces.Box(0, 3, (1,)), spaces.Box(10, 20, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        info = {"intervene_action": np.array([19.0])} if self.time % 2 else {}
+        taken = info.get("intervene_action", action)
+        return np.array([self.time], np.float32), float(taken[0]), self.time == 3, False, info
+
+
+class Aim(gym.Env):
+    """One shot at a target, whose exact place is a secret."""
+
+    observation_space = spaces.Dict(blurred=spaces.Box(-2, 2, (1,)), secret=spaces.Box(-1, 1, (1,)))
+    action_space = spaces.Box(-2, 2, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        secret = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        self.seen = {"blurred": np.float32(secret + self.np_random.uniform(-0.1, 0.1)), "secret": secret}
+        return self.seen, {}
+
+    def step(self, action):
+        return self.seen, -abs(float(action[0] - self.seen["secret"][0])), True, False, {}
+
+
+class Corridor(gym.Env):
+    """The only reward is at its far end, and a wrong step leads back to the start."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=6):
+        self.length, self.observation_space = length, spaces.Discrete(length + 1)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.place, self.time = self.place + 1 if action == self.place % 2 else 0, self.time + 1
+        arrived = self.place == self.length
+        return self.place, float(arrived), arrived, self.time == self.length + 2, {"furthest": self.place}
+
+
+def way_out(place):
+    return place % 2
+
+
 class Changed(gym.Wrapper):
     def __init__(self, env, change):
         super().__init__(env)

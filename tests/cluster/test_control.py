@@ -48,7 +48,9 @@ def test_the_weights_are_the_same_with_any_workers_and_across_kills():
     assert RUN.metrics[-1]["weight_bytes"] and same_checkpoints("run", treadle.train(**settings, steps=steps))
 
 
-@pytest.mark.parametrize("settings", [SAC, {"env": f"{toys.__file__}:Party", "recurrent": True, "minibatch_size": 8}])
+@pytest.mark.parametrize(
+    "settings", [SAC, {"env": f"{toys.__file__}:Party", "recurrent": True, "minibatch_size": 8, "curiosity": 0.1}]
+)
 def test_two_ranks_learn_what_one_does(settings):
     settings = QUICK | settings | {"steps": 3}
     with adopting_orphans():

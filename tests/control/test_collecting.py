@@ -13,7 +13,7 @@ from treadle.control.envs.parallel import STATE
 from treadle.control.envs.subprocesses import open_envs
 from treadle.control.envs.world import World
 from treadle.control.fragments import CODEC, Fragment
-from treadle.control.learners.replay import Replay, Transitions
+from treadle.control.learners.replay import Replay, Transitions, successors
 from treadle.control.networks.actor import build_actors
 from treadle.control.settings import EnvSettings, NetworkSettings
 
@@ -79,8 +79,37 @@ def test_fragments_side_by_side_and_from_a_checkpoint_keep_their_transitions():
 def test_the_replay_buffer_keeps_the_latest():
     replay = Replay(World.survey(EnvSettings(env=toys.Counting)).teams["policy"], capacity=5)
     for steps in (7, 3):
-        replay.add(transitions(collect(env=toys.Counting, size=1, steps=steps)[0].fragments["policy"]))
-    assert len(replay) == 5 and sorted(replay.ring.rewards.tolist()) == [1, 2, 3, 13, 14]
+        fragment = collect(env=toys.Counting, size=1, steps=steps)[0].fragments["policy"]
+        replay.add(replay.latest, transitions(fragment), successors(fragment.map(torch.as_tensor)))
+    rows = torch.arange(5) + replay.latest.start
+    following = dict(
+        zip(*(replay.table.rewards[own].tolist() for own in (rows, rows + replay.onward[rows])), strict=True)
+    )
+    assert len(replay.latest) == 5 and following == {1: 2, 2: 3, 3: 3, 13: 14, 14: 14}
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_each_transition_knows_the_next_of_its_episode(mode):
+    fragment = collect(env=partial(toys.counting, mode=mode), size=3, steps=12)[0].fragments["policy"]
+    own, later = transitions(fragment), successors(fragment.map(torch.as_tensor))
+    goes_on = later != torch.arange(len(later))
+    assert goes_on.sum() == fragment.goes_on[:-1].sum()
+    assert torch.equal(own.next_observations["observation"][goes_on], own.observations["observation"][later][goes_on])
+
+
+def overridden(num_envs, mode):
+    return gym.vector.SyncVectorEnv([toys.Overridden] * num_envs, autoreset_mode=mode)
+
+
+@pytest.mark.parametrize(
+    ("env", "processes"),
+    [(toys.Overridden, 0), (toys.Overridden, 2), *((partial(overridden, mode=m), 0) for m in AutoresetMode)],
+)
+def test_what_a_person_overrode_is_stored_as_taken(env, processes):
+    fragment = collect(env=env, size=3, steps=20, processes=processes)[0].fragments["policy"]
+    valid, steps = fragment.valid, fragment.observations["observation"][:-1, :, 0]
+    assert (fragment.overridden == valid & (steps % 2 == 0)).all()
+    assert (15 + 5 * fragment.actions[valid, 0].clip(-1, 1)) == pytest.approx(fragment.rewards[valid])
 
 
 @pytest.mark.parametrize("env", [toys.Masked, toys.Party])

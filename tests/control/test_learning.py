@@ -1,5 +1,8 @@
 """Whole runs on tasks whose values and best returns are known."""
 
+from functools import partial
+
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ import toys
 from safetensors.torch import load_file
 
 import treadle
+from treadle.control.learners import mrq
 from treadle.control.networks.mlp import MLP
 
 QUICK = {"hidden": [16], "lr": 1e-2, "num_envs": 4, "rollout_steps": 16, "eval_episodes": 0}
@@ -117,3 +121,52 @@ def test_stale_rollouts_stay_within_the_bound_and_still_teach(algorithm):
     run = train(toys.Spaces, algorithm, steps=60, staleness=2, cohorts=2, deterministic=True)
     assert max(line["staleness_max"] for line in run.metrics) == 2 and run.metrics[-1]["reward"] > 0.8
     assert run.metrics[5]["logprob_gap"] is None and run.metrics[5]["logprob_drift"] > 0
+
+
+MRQ = {"algorithm": "mrq", "learning_starts": 64, "minibatch_size": 32, "update_ratio": 0.5}
+
+
+@pytest.mark.parametrize(("env_args", "value"), [({}, 5), ({"continuous": True}, 5), ({"terminates": True}, 1)])
+def test_mrq_learns_the_value_in_the_rewards_own_units(env_args, value, monkeypatch):
+    monkeypatch.setattr(mrq, "PERIOD", 15)
+    sevenfold = {"name": lambda env: gym.wrappers.TransformReward(env, lambda reward: 7 * reward)}
+    last = train(toys.Constant, env_args=env_args, wrappers=[sevenfold], gamma=0.8, steps=12, **MRQ).metrics[-1]
+    assert last["value"] == pytest.approx(7 * value, rel=0.05)
+
+
+class Lamp(gym.Env):
+    """A large picture is bright on the left or on the right, and that side has to be named."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (36, 36), np.uint8), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = self.np_random.integers(2)
+        self.picture = np.tile(np.uint8(255) * (np.arange(36) // 18 == self.side), (36, 1))
+        return self.picture, {}
+
+    def step(self, action):
+        return self.picture, float(action == self.side), True, False, {}
+
+
+@pytest.mark.parametrize(("env", "least"), [(Lamp, 1), (toys.Masked, 6), (partial(toys.Spaces, does="box"), 19.5)])
+def test_mrq_finds_the_best_actions_of_every_kind(env, least, monkeypatch):
+    monkeypatch.setattr(mrq, "PERIOD", 50)
+    run = train(env, steps=11, lr=1e-3, hidden=[32, 32], eval_episodes=30, **MRQ)
+    assert run.metrics[-1]["eval_reward"] >= least
+
+
+def test_curiosity_finds_a_reward_that_chance_does_not():
+    settings = {
+        "env_args": {"length": 20},
+        "steps": 80,
+        "num_envs": 16,
+        "hidden": [32],
+        "lr": 3e-3,
+        "entropy_coef": 0.03,
+    }
+    plain, curious = (train(toys.Corridor, curiosity=own, **settings).metrics for own in (0.0, 0.01))
+    assert (
+        max(line.get("reward") or 0 for line in plain) == 0 and max(line.get("reward") or 0 for line in curious) > 0.5
+    )
+    assert all(0 <= (line.get("reward") or 0) <= 1 for line in curious)  # the environment's own

@@ -9,9 +9,11 @@ import toys
 from torch import distributions
 
 from treadle.control.learners.optimiser import Optimiser
-from treadle.control.networks.heads import Choices, Gaussian, Greedy, Squashed
+from treadle.control.networks.encoders import shifted
+from treadle.control.networks.heads import Choices, Gaussian, Greedy, Relaxed, Squashed
 from treadle.control.networks.inputs import Normaliser
-from treadle.control.networks.mlp import MLP
+from treadle.control.networks.mlp import MLP, NormalisedMLP
+from treadle.control.networks.world_model import REWARD_BINS, WorldModel
 from treadle.control.spaces import Team
 from treadle.runtime.ranks import Ranks
 
@@ -104,3 +106,35 @@ def test_the_optimiser_is_clipped_adam_and_skips_what_is_not_finite():
         assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2.0).item(), rel=1e-4)
         adam.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+def test_normalised_layers_are_torchs():
+    ours, inputs = NormalisedMLP([3, 8, 2], twins=True), torch.randn(5, 3)
+    for twin, outputs in enumerate(ours(inputs.expand(2, -1, -1))):
+        first, last = torch.nn.Linear(3, 8), torch.nn.Linear(8, 2)
+        for layer, (weight, bias) in zip((first, last), ours.layers, strict=True):
+            layer.load_state_dict({"weight": weight[twin], "bias": bias[twin, 0]})
+        torch.testing.assert_close(outputs, last(torch.nn.LayerNorm(8)(first(inputs)).relu()))
+
+
+def test_a_shift_is_a_crop_of_the_padded_image():
+    images, shifts = torch.randn(3, 2, 6, 9), torch.tensor([[0, 0], [4, -1], [-2, 3]])
+    for image, (down, right), result in zip(images, shifts, shifted(images, shifts), strict=True):
+        padded = np.pad(image.numpy(), [(0, 0), (4, 4), (4, 4)], "edge")
+        assert (padded[:, 4 - down : 10 - down, 4 - right : 13 - right] == result.numpy()).all()
+
+
+def test_a_rewards_bins_have_it_as_their_mean():
+    model, rewards = WorldModel(1, [4]), torch.tensor([-700.0, -0.01, 0.0, 1.0, 3.3])
+    logits = torch.zeros(5, REWARD_BINS, requires_grad=True)
+    (gradient,) = torch.autograd.grad(model.reward_losses(logits, rewards).sum(), logits)
+    shares = (1 / REWARD_BINS - gradient).double().round(decimals=6)
+    assert ((shares > 0).sum(1) <= 2).all() and shares @ model.bins.double() == pytest.approx(rewards, abs=1e-3)
+
+
+def test_relaxed_choices_keep_to_the_mask_however_noisy():
+    head, mask = head_of(Relaxed, "discrete"), torch.tensor([[False, True, True]])
+    for randomness, deviation, expected in [(1, 0, [0, 0.5, 0.5]), (0, 0, [0, 0.731, 0.269]), (0, 99, [0, 0.5, 0.5])]:
+        head.randomness.fill_(randomness), head.deviation.fill_(deviation)
+        actions = samples(head, torch.tensor([[50.0, 1.0, 0.0]]), mask)
+        assert actions[:, 0].bincount() / len(actions) == pytest.approx(expected, abs=0.015)

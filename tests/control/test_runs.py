@@ -19,6 +19,7 @@ from runs import episodes, same_checkpoints, warned
 import treadle
 from treadle.cli.main import main
 from treadle.control import collector, relay
+from treadle.control.learners import mrq
 from treadle.control.worker import trial_seed
 
 TOYS = toys.__file__
@@ -127,7 +128,7 @@ def test_an_encoder_from_python_is_trained_and_asked_for_again():
         (f"--env {TOYS}:Secret --privileged secrt", "Did you mean 'secret'"),
         (f"--env {TOYS}:Faulty --set env_args.fault=raises --set env_args.at=0", "the motor burned out"),
         ("--env mpe2.simple_spread_v4:env", "use its parallel_env"),
-        ("--env CartPole-v1 --algorithm sac", "Discrete(2). Choose from ppo, impala, dqn."),
+        ("--env CartPole-v1 --algorithm sac", "Discrete(2). Choose from ppo, impala, dqn, mrq."),
         ("--env Pendulum-v1 --algorithm dqn", "dqn needs Discrete actions"),
         ("--env Pendulum-v1 --algorithm sac --recurrent", "recurrent does not apply to sac"),
         ("--env CartPole-v1 --algorithm mappo", "has one agent"),
@@ -239,12 +240,17 @@ def test_a_gradient_that_is_not_finite_is_not_applied():
         ("CartPole-v1", {"algorithm": "dqn", **REPLAY}),
         ("Pendulum-v1", {"algorithm": "sac", "staleness": 1, **REPLAY}),
         ("Pendulum-v1", {"algorithm": "td3", **REPLAY}),
+        ("CartPole-v1", {"algorithm": "mrq", **REPLAY}),
+        ("CartPole-v1", {"curiosity": 0.1}),
+        (f"{TOYS}:Overridden", {"algorithm": "sac", **REPLAY}),
+        (f"{TOYS}:Corridor", {"algorithm": "dqn", "guide": f"{TOYS}:way_out", **REPLAY}),
         ("mpe2.simple_spread_v4:parallel_env", {"algorithm": "mappo", "policies": "separate"}),
     ],
 )
 def test_a_resumed_deterministic_run_ends_as_an_uninterrupted_one(env, settings, monkeypatch):
     """The checkpoint holds the optimisers, the normalisers and the replay buffer too."""
     monkeypatch.setattr(relay, "LONGEST_TRAIL", 32)
+    monkeypatch.setattr(mrq, "PERIOD", 20)
     settings = settings | {"deterministic": True}
     whole = train(env, steps=10, out="whole", **settings)
     train(env, steps=3, **settings)

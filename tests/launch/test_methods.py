@@ -269,9 +269,9 @@ def test_a_mix_goes_on_when_one_task_is_solved(settings):
 
 @pytest.mark.parametrize("data", ["seeds:7?levels=3", "reasoning-gym:chain_sum?size=7&levels=3"])
 def test_generated_rows_come_in_levels(data):
-    from treadle.launch.language.checking import read_rows
+    from treadle.launch.using import rows_as_read
 
-    rows, _ = read_rows(data=data)
+    rows, _ = rows_as_read(None, {"data": data})
     assert sorted(row["difficulty"] for row in rows) == [0, 0, 0, 1, 1, 2, 2]
     if "gym" in data:
         options = [json.loads(row["generator"])[1] for row in rows]

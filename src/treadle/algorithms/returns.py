@@ -53,3 +53,13 @@ def n_step(rewards: torch.Tensor, goes_on: torch.Tensor, gamma: float, n: int) -
         sums[:-ahead] += gamma**ahead * rewards[ahead:] * is_open
         counts[:-ahead] += is_open
     return sums, counts
+
+
+def value_bounds(rewards: torch.Tensor, terminated: torch.Tensor, gamma: float) -> tuple[float, float]:
+    """The least and the most that a state can be worth, with no rewards beyond these. A terminal one comes once."""
+
+    def most(rewards: torch.Tensor) -> float:
+        repeated, last = ((rewards * own).max().clamp(min=0).item() for own in (~terminated, terminated))
+        return last + repeated / max(1 - gamma, 1 / len(rewards))
+
+    return -most(-rewards), most(rewards)

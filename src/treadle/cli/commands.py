@@ -39,7 +39,7 @@ def init_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         default="orders",
         help="orders (a reward; the default), followup (a task), lookup (a tool), relay, checker, router or game "
-        "(teams), shapes (images) or lander (control)",
+        "(teams), shapes (images), lander (control) or dock (control from demonstrations)",
     )
     parser.add_argument("folder", nargs="?", help="where to write it; by default a folder named after the example")
 
@@ -81,9 +81,9 @@ def check_arguments(parser: argparse.ArgumentParser) -> None:
 def check(arguments: argparse.Namespace) -> Result:
     settings = settings_from(arguments, TRAINING)
     if arguments.rows:
-        from treadle.launch.language.checking import read_rows
+        from treadle.launch.using import rows_as_read
 
-        rows, problem = read_rows(arguments.recipe, **settings)
+        rows, problem = rows_as_read(arguments.recipe, settings)
         if problem:
             print(harmless(f"Warning: only a task could train on these rows. {problem}"), file=sys.stderr)
         return Result("\n".join(map(readable_json, rows)), rows)
@@ -92,12 +92,18 @@ def check(arguments: argparse.Namespace) -> Result:
 
 
 def eval_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="model_or_run", help="a run folder, a model or adapter folder, or a Hub id")
+    parser.add_argument(
+        "target",
+        metavar="model_or_run",
+        help="a run folder, a model or adapter folder, a Hub id, or a controller as FILE.py:FUNCTION",
+    )
     add_flags(parser, EVALUATING, without=("model",))
 
 
 def evaluate(arguments: argparse.Namespace) -> Result:
     result = treadle.evaluate(**{"model": arguments.target} | settings_from(arguments, EVALUATING))
+    for warning in result.get("warnings", ()):
+        print(f"Warning: {warning}", file=sys.stderr)
     return Result("\n".join(evaluation_lines(result)), result)
 
 

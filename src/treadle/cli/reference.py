@@ -21,11 +21,12 @@ are relative to the recipe's folder.
 
 `treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, those of `[eval]` without their
 prefix, as in `--samples 8`, and [`--pass-threshold`](getting-started.md#evaluate). For a control run it takes those of
-the environment, `seed`, `--episodes` and `--video`. `treadle serve --help` lists [a server's](serving.md).
+the environment, `seed`, `control_rate`, `--episodes`, `--video`, and [`--record` and `--noise`](offline.md#recording).
+`treadle serve --help` lists [a server's](serving.md).
 
 The sections from "The environment" to "Updating the policy" are for [control runs](control.md), those before them for
 language models, and those after them for both. A control setting applies only to the algorithms that have a default
-for it. [Continuous actions and images](control.md#algorithms) change some defaults."""
+for it. [Continuous actions, images](control.md#algorithms) and [head starts](head-starts.md) change some defaults."""
 
 
 def _lines() -> Iterator[str]:
@@ -45,7 +46,8 @@ def _by_algorithm(name: str) -> str:
         if name in defaults:
             algorithms[json.dumps(defaults[name])].append(algorithm)
     return "; ".join(
-        f"`{value}`" + (f" for {', '.join(names)}" if len(names) < len(DEFAULTS) else "")
+        ("none" if value == "null" else f"`{value}`")
+        + (f" for {', '.join(names)}" if len(names) < len(DEFAULTS) else "")
         for value, names in algorithms.items()
     )
 

@@ -60,7 +60,12 @@ def _environment_lines(report: dict[str, Any]) -> Iterator[str]:
         yield from (f"  sees  {key}: {space}" for key, space in policy["observations"].items())
         yield from (f"  its critic also sees  {key}: {space}" for key, space in policy["privileged"].items())
         yield f"  acts  {policy['actions']}{', with masks' if policy['masked'] else ''}"
-    random = report["random"]
+    if data := report.get("data"):
+        mean = f", with a mean return of {figure(data['reward'])}" if data["episodes"] else ""
+        yield f"Data: {count(data['transitions'], 'transition')}; {count(data['episodes'], 'whole episode')}{mean}"
+        yield from (f"  {role}: {', '.join(columns)}" for role, columns in data["columns"].items())
+    if not (random := report.get("random")):
+        return
     yield f"At random: {count(random['env_steps'], 'step')} of {random['step_seconds'] * 1000:.2g} ms each"
     if random["episodes"]:
         episodes = count(random["episodes"], "episode")
@@ -73,15 +78,15 @@ def evaluation_lines(result: dict[str, Any]) -> Iterator[str]:
         how = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
         yield f"{count(result['rows'], 'row')}, {count(samples, 'sample')} each, {how}"
     else:
-        yield f"{count(result['episodes'], 'episode')}, without exploration"
+        how = f"with noise {result['noise']:g}" if "noise" in result else "without exploration"
+        yield f"{count(result['episodes'], 'episode')}, {how}"
     parts = [key for key in result if key.startswith(("reward/", "role/", "log/", "log_mean/"))]
     counts = [key for key in result if key.startswith("excluded/")]
     length = "completion_tokens" if "rows" in result else "episode_length"
-    labels = {key: key for key in (*intervals, *parts, length, "truncated", *counts)}
+    labels = {key: key for key in (*intervals, *result.keys() & {"data_reward"}, *parts, length, "truncated", *counts)}
     labels["reward"] = f"reward (avg@{samples})" if samples > 1 else "reward"
     for key, label in labels.items():
         span = f"  (95%: {figure(intervals[key][0])} to {figure(intervals[key][1])})" if intervals.get(key) else ""
         value = result[key] if key in counts else figure(result[key])
         yield f"{label:<{max(map(len, labels.values()))}}  {value}{span}"
-    if "video" in result:
-        yield f"Wrote {result['video']}"
+    yield from (f"Wrote {result[key]}" for key in ("video", "record") if key in result)

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,9 @@ class Fragment:
     observations: dict[str, Any]  # one step longer
     finals: dict[str, Any]  # [ends, ...]: the last observation of each episode that ended
     ends: Any  # [ends, 2]: its step and lane
-    actions: Any  # as the head sampled them
+    actions: Any  # that were taken, on the head's scale
+    advice: Any  # a teacher's actions; without one, of no dimensions
+    overridden: Any  # a person chose the action
     logprobs: Any
     rewards: Any
     valid: Any
@@ -40,6 +42,13 @@ class Fragment:
             **{name: np.concatenate([getattr(fragment, name) for fragment in fragments], 1) for name in plain},
         )
 
+    def reached(self) -> dict[str, Any]:
+        """The observation that each step led to, once they are tensors."""
+        reached = {key: values[1:].clone() for key, values in self.observations.items()}
+        for key, values in reached.items():
+            values[tuple(self.ends.T)] = self.finals[key]
+        return reached
+
     def map(self, function: Any) -> "Fragment":
         return Fragment(
             **{
@@ -53,11 +62,12 @@ class Fragment:
 
 @dataclass(frozen=True)
 class Experience:
-    fragments: dict[str, Fragment]  # by team; none in an evaluation
+    fragments: dict[str, Fragment]  # by team; none in an evaluation, or where only logs are learned from
     episodes: list[Episode]  # that ended
     env_steps: int = 0
     digest: str = ""  # of the last observations
     strayed: bool = False  # its cohort's seed and actions, repeated, did not lead to where they had before
+    gaps: list[float] = field(default_factory=list)  # seconds from each action to the next, under a control rate
     clip: bytes = b""  # a GIF, of an evaluation's episode
 
 

@@ -1,24 +1,22 @@
 """A trained policy: its files, and acting with it outside a run."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter
 from safetensors.torch import load_file, save_file
 
+from treadle.control.description import Description
 from treadle.control.networks.actor import Actor, build_actors
-from treadle.control.settings import POLICY_FILE, NetworkSettings
+from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import MASK, SOLO, Team, find_mask, pick, read, read_mask
 from treadle.errors import EnvFailed, UserError
 from treadle.tasks.settings import Function
 
-FORMAT = 1
-WEIGHTS = "policy.safetensors"
+WEIGHTS, CRITICS = "policy.safetensors", "critic.safetensors"
 
 
 def actor_tensors(actors: Mapping[str, Actor]) -> dict[str, torch.Tensor]:
@@ -76,26 +74,37 @@ class Policy:
         return actions if lanes else actions[0]
 
     def save(self, folder: Path, encoder_name: str | None) -> None:
-        settings = self.settings.model_dump(exclude={"encoder", "device"}) | {"encoder": encoder_name}
-        teams = {name: asdict(team) for name, team in self.teams.items()}
-        (folder / POLICY_FILE).write_text(json.dumps({"format": FORMAT, "network": settings, "teams": teams}))
-        save_file({name: tensor.cpu().clone() for name, tensor in actor_tensors(self.actors).items()}, folder / WEIGHTS)
+        Description(self.teams, self.settings).write(folder, encoder_name)
+        save_tensors(actor_tensors(self.actors), folder / WEIGHTS)
 
-    @staticmethod
-    def describe(folder: Path) -> tuple[dict[str, Team], NetworkSettings]:
-        saved = json.loads((folder / POLICY_FILE).read_text())
-        if saved["format"] != FORMAT:
-            raise UserError(f"{folder} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")
-        return TypeAdapter(dict[str, Team]).validate_python(saved["teams"]), NetworkSettings(**saved["network"])
+
+def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    save_file({name: tensor.cpu().clone() for name, tensor in tensors.items()}, path)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a model folder holds, in a form that can go to another process. Tensors are named `TEAM/KEY`."""
+
+    folder: Path
+    description: Description
+    actors: dict[str, torch.Tensor]
+    critics: dict[str, torch.Tensor]
 
     @classmethod
-    def load(cls, folder: Path, encoder: Function | None) -> "Policy":
-        teams, settings = cls.describe(folder)
-        settings = settings.model_copy(update={"encoder": encoder, "device": "cpu"})
-        actors = build_actors(teams, settings)
-        tensors, saved = actor_tensors(actors), load_file(folder / WEIGHTS)
+    def read(cls, folder: Path, encoder: Function | None) -> "Trained":
+        teams, network = Description.read(folder)
+        description = Description(teams, network.model_copy(update={"encoder": encoder, "device": "cpu"}))
+        critics = load_file(folder / CRITICS) if (folder / CRITICS).exists() else {}
+        return cls(folder, description, load_file(folder / WEIGHTS), critics)
+
+    def policy(self) -> Policy:
+        actors = build_actors(*self.description)
+        tensors, saved = actor_tensors(actors), self.actors
         if differing := {(k, t.shape) for k, t in tensors.items()} ^ {(k, t.shape) for k, t in saved.items()}:
-            raise UserError(f"The encoder is not the one that {folder} was trained with: {min(differing)[0]} differs.")
+            raise UserError(
+                f"The encoder is not the one that {self.folder} was trained with: {min(differing)[0]} differs."
+            )
         for name, tensor in tensors.items():
             tensor.copy_(saved[name])
-        return cls(teams, settings, actors)
+        return Policy(*self.description, actors)

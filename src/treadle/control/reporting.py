@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
+from treadle.control.envs.paced import LATE
 from treadle.control.envs.steps import Episode
 from treadle.errors import RunFailed
 from treadle.runtime.diagnoses import Watch
@@ -13,14 +14,23 @@ from treadle.runtime.groups import TIMED_OUT, TRAIN, Group, Metrics
 
 GAP_TOLERANCE = 1e-3
 ENDLESS_STEPS = 5000  # of each environment
+LATE_SHARE = 0.1  # of a rollout's actions
+DIVERGED = (
+    "The critic's values have diverged: they are beyond all that the data's rewards can add up to, so do not trust "
+    "this policy. Raise imitation_coef or lower expectile, lower gamma, and check the data's terminal flags."
+)
 
 
 def _episodes(group: Group) -> list[Episode]:
     return group.payload.episodes if group.payload else []
 
 
-def figures(groups: list[Group]) -> Metrics:
-    return summarise([episode for group in groups for episode in _episodes(group)])
+def figures(groups: list[Group], data_reward: float | None = None, control_rate: float | None = None) -> Metrics:
+    own = summarise([episode for group in groups for episode in _episodes(group)])
+    if control_rate and (gaps := [gap for group in groups if group.payload for gap in group.payload.gaps]):
+        late = sum(gap * control_rate > LATE for gap in gaps)
+        own |= {"control_rate": 1 / fmean(gaps), "late_actions": late, "longest_gap": max(gaps)}
+    return own if data_reward is None else own | {"data_reward": data_reward}
 
 
 def summarise(episodes: list[Episode]) -> Metrics:
@@ -83,6 +93,15 @@ class Diagnoses(Watch):
                 "endless",
                 f"No episode has ended in {ENDLESS_STEPS:,} steps, so there is no return to show. "
                 "If the environment has no time limit, set max_episode_steps.",
+            )
+        if line.get("diverged"):
+            self._warn("diverged", DIVERGED)
+        if line.get("late_actions", 0) > max(1, LATE_SHARE * self._rollout_steps):
+            self._warn(
+                "late_actions",
+                f"The actor misses its control_rate: {line['late_actions']} of a step's actions came late, one after "
+                f"{line['longest_gap']:.3g} s. Give it a process of its own with --workers 1, make the environment's "
+                "step quicker, or lower the rate.",
             )
         if (line.get("logprob_gap") or 0) > GAP_TOLERANCE:
             self._warn(

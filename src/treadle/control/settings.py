@@ -6,9 +6,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from treadle.runtime.settings import CommaSeparated, Device, Settings
-from treadle.tasks.settings import Function
+from treadle.tasks.settings import Data, Encoding, Function, PathOrValue
 
 POLICY_FILE = "policy.json"  # marks a model folder as a control policy's
+MINARI_METADATA = "data/metadata.json"  # marks a folder as a dataset of Minari's
+ON_POLICY = ("ppo", "mappo", "impala", "distil")
+OFFLINE = ("bc", "rebrac", "iql")  # the algorithms that learn from `data` alone
 QUALITY_FIGURES = ("reward", "log", "log_mean", "episode_length", "truncated")  # what a policy can be best at
 
 
@@ -24,7 +27,7 @@ def _whole(value: Any) -> Any:
 
 
 LargeCount = Annotated[int | None, BeforeValidator(_whole)]
-AlgorithmName = Literal["ppo", "mappo", "impala", "sac", "td3", "dqn"]
+AlgorithmName = Literal["ppo", "mappo", "impala", "distil", "sac", "td3", "dqn", "mrq", "bc", "rebrac", "iql"]
 EnvName = Annotated[Function | None, BeforeValidator(_makes_environments)]
 
 
@@ -66,6 +69,34 @@ class CollectingSettings(Settings):
     """How far each environment goes in one training step."""
     cohorts: int | None = Field(None, ge=1)
     """Sets of environments that can go to different workers; by default one a worker, or 4 with `deterministic`."""
+    control_rate: float | None = Field(None, gt=0)
+    """Actions a second, for a real machine. The actor keeps this pace, and the learner does what fits beside it."""
+
+
+class LogSettings(Settings):
+    """Logs and demonstrations"""
+
+    data: Data = None
+    """A Minari dataset or a table of transitions: all that `bc`, `rebrac` and `iql` see, or else demonstrations."""
+    columns: dict[str, Annotated[list[str], CommaSeparated]] = {}
+    """A table's columns where their names do not tell, such as `--set columns.observation=angle,speed`."""
+    action_range: Annotated[list[float], CommaSeparated] = []
+    """`LOW,HIGH` of a table's actions, or a pair for each, if there is no `env`. By default the table's extremes."""
+    encoding: Encoding = "utf-8"
+    """The text encoding of a table, such as `cp1252` or `utf-16`."""
+
+
+class StartSettings(Settings):
+    """A head start"""
+
+    model: Annotated[str | None, PathOrValue] = None
+    """A control run or its model folder, whose actor and critic are trained further."""
+    guide: Annotated[Function | None, PathOrValue] = None
+    """A controller (`FILE.py:FUNCTION`) or a run that plays the start of each episode, and hands over ever earlier."""
+    teacher: Annotated[Function | None, PathOrValue] = None
+    """The run or controller that `distil` imitates. It sees the `privileged` parts too."""
+    stages: list[dict[str, Any]] = Field([])
+    """Runs in turn. Each has the last one as its `model`, or as its `teacher` if it is `distil` and names none."""
 
 
 class TrialSettings(Settings):
@@ -98,6 +129,8 @@ class NetworkSettings(Settings):
     """`FILE.py:CLASS`, a torch module of your own that turns observations into features."""
     normalise_observations: bool | None = None
     """Standardise vectors by their running mean and variance, which are saved with the policy."""
+    normalise_critics: bool | None = None
+    """Give the critics layer normalisation, which curbs their values for actions that nobody has tried."""
     device: Device = "auto"
     """`auto` takes a CUDA device only for images or an `encoder`, since small networks wait on the transfers."""
 
@@ -127,17 +160,31 @@ class UpdateSettings(Settings):
     """The weight of the critic's squared error."""
     normalise_rewards: bool | None = None
     """Divide rewards by the running size of discounted returns. Logged returns are always the environment's own."""
+    curiosity: float | None = Field(None, ge=0)
+    """The weight of a bonus for unfamiliar observations, which is about this large a step at first."""
     replay_size: LargeCount = Field(None, ge=1)
     """Transitions that the replay buffer holds."""
     learning_starts: int | None = Field(None, ge=0)
-    """Environment steps of random actions before the first update."""
+    """Environment steps before the first update. Their actions are random, or the `model`'s."""
     update_ratio: float | None = Field(None, gt=0)
     """Gradient steps for each environment step."""
+    updates_per_step: int | None = Field(None, ge=1)
+    """Gradient steps in each training step of a run that learns from `data` alone."""
     n_step: int | None = Field(None, ge=1)
     """Real rewards in each target, before the critic's estimate."""
     tau: float | None = Field(None, gt=0, le=1)
     """The share of the way that target networks move in each update."""
     exploration: float | None = Field(None, ge=0, le=1)
-    """For `td3` the deviation of the noise on actions from -1 to 1; for `dqn` the last share of random actions."""
+    """The deviation of the noise on actions from -1 to 1; for `dqn` the last share of random actions."""
     exploration_steps: LargeCount = Field(None, ge=1)
     """Environment steps over which that share falls from 1."""
+    initial_temperature: float | None = Field(None, gt=0)
+    """The weight on entropy at the start, in units of reward. It is learned from there."""
+    imitation_coef: float | None = Field(None, ge=0)
+    """How firmly the actor is held to the logged actions. Raise it for expert data, and when values diverge."""
+    critic_imitation_coef: float | None = Field(None, ge=0)
+    """The reward that the critic's targets lose for each squared unit that they stray from the logged actions."""
+    expectile: float | None = Field(None, ge=0.5, lt=1)
+    """From 0.5, which values a state by the average logged action, towards 1, which values it by the best."""
+    advantage_coef: float | None = Field(None, ge=0)
+    """How much better actions are preferred in imitating, for each standard deviation of advantage. 0 is `bc`."""

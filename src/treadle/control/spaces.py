@@ -16,8 +16,10 @@ Arrays = dict[str, np.ndarray]  # observations by key, each [lanes, ...]. A lane
 
 WHOLE = "observation"  # the key of an observation that has no parts
 MASK = "action_mask"  # travels among the observations: [lanes, all choices in a row], true where allowed
+OVERRIDE = "intervene_action"  # in `info`: what was done in place of the action that `step` was given
 SOLO = "policy"  # the name of an only team
 UNBOUNDED = 1e30  # stands in for infinity, which JSON lacks
+ROUNDING = 1e-4  # of a bound, by which a logged value may exceed it
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,35 @@ class Space:
         values = actions + low if self.kind == "choice" else (centre + radius * actions).clip(low, high)
         return values.reshape(-1, *self.shape).astype(self.dtype, copy=False)
 
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """The other way: [lanes, ...] of this space, as a head would have sampled them."""
+        (low, high, centre, radius), values = self.scale, actions.reshape(-1, self.size)
+        if self.kind == "choice":
+            return (values - low).astype(np.int64)
+        return ((values.clip(low, high) - centre) / np.where(radius, radius, 1)).astype(np.float32)
+
+    def holds(self, values: np.ndarray) -> np.ndarray:
+        """For each of [count, size], whether it is within the bounds, but for rounding."""
+        low, high = np.array(self.low), np.array(self.high)
+        if not self.dtype.startswith("float"):
+            return ((low <= values) & (values <= high) & (values == values.round())).all(1)
+        slack = ROUNDING * np.maximum(abs(low), abs(high))
+        return ((low - slack <= values) & (values <= high + slack)).all(1)
+
+    def read_action(self, action: Any) -> np.ndarray | None:
+        """Somebody else's action, flat; None if it is not one. A Box's is clipped, as the policy's is."""
+        try:
+            values = np.array(action, float).reshape(1, self.size)
+        except (TypeError, ValueError, RuntimeError):
+            return None
+        values = values if self.kind == "choice" else values.clip(self.low, self.high)
+        return values[0] if self.holds(values)[0] else None
+
+    def is_like(self, other: "Space") -> bool:
+        """Whether a network that was made for it fits the other."""
+        same_choices = self.kind != "choice" or (self.low, self.high) == (other.low, other.high)
+        return (self.kind, self.shape) == (other.kind, other.shape) and same_choices
+
 
 @dataclass(frozen=True)
 class Team:
@@ -85,8 +116,12 @@ class Team:
         return cls(seen, hidden, actions, masked)
 
     @property
+    def parts(self) -> dict[str, Space]:
+        return self.observations | self.privileged
+
+    @property
     def has_images(self) -> bool:
-        return any(part.kind == "image" for part in (self.observations | self.privileged).values())
+        return any(part.kind == "image" for part in self.parts.values())
 
 
 def _is_within(name: str, key: str) -> bool:
@@ -154,6 +189,21 @@ def pick(observation: Any, part: Space) -> Any:
     return observation
 
 
+def assemble(parts: Mapping[tuple[str | int, ...], Any]) -> Any:
+    """The observation that has these values at these paths. Gymnasium's Tuples are numbered from 0."""
+    if () in parts:
+        return parts[()]
+    keys = dict.fromkeys(path[0] for path in parts)
+    inner = {key: assemble({path[1:]: value for path, value in parts.items() if path[0] == key}) for key in keys}
+    return tuple(inner[key] for key in range(len(keys))) if keys.keys() == set(range(len(keys))) else inner
+
+
+def read_override(action: Any, space: Space) -> np.ndarray:
+    if (values := space.read_action(action)) is None:
+        raise EnvFailed(f"Its info['{OVERRIDE}'] is {action!r:.80}, which is not an action of {space.text}.")
+    return values
+
+
 def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
     return observation[MASK] if isinstance(observation, Mapping) and MASK in observation else info.get(MASK)
 
@@ -172,6 +222,15 @@ def read_mask(mask: Any, actions: Space, lanes: tuple[int, ...]) -> np.ndarray:
     if array.size != math.prod(shape):
         raise EnvFailed(f"The action mask has the shape {array.shape}, and {actions.text} needs {shape}.")
     return array.reshape(shape)
+
+
+def random_actions(space: Space, observations: Arrays, generator: np.random.Generator) -> np.ndarray:
+    """For each lane, on a head's scale, and allowed by the mask."""
+    lanes = len(next(iter(observations.values())))
+    if space.kind != "choice":
+        return generator.uniform(-1, 1, (lanes, space.size))
+    scores = generator.random((lanes, sum(space.choices))) + observations.get(MASK, 0)
+    return np.transpose([own.argmax(1) for own in np.split(scores, np.cumsum(space.choices)[:-1], 1)])
 
 
 def join(parts: Sequence[Arrays], axis: int = 0) -> Arrays:

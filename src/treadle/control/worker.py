@@ -1,6 +1,6 @@
 """The control worker: a lease is one rollout of a cohort, or one episode of an evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,18 +9,23 @@ import numpy as np
 import torch
 
 from treadle.control.clip import Clip, filming
-from treadle.control.collector import Cohort, play
+from treadle.control.collector import Advisers, Cohort, play
 from treadle.control.envs.guard import Watchdog
+from treadle.control.envs.making import find_function
+from treadle.control.envs.paced import Paced
 from treadle.control.envs.steps import Envs
 from treadle.control.envs.subprocesses import open_envs
 from treadle.control.envs.world import World
 from treadle.control.fragments import Experience
 from treadle.control.networks.actor import Actor
-from treadle.control.policy import actor_tensors
+from treadle.control.pilots import Controller, MakePilot, Player
+from treadle.control.policy import Trained, actor_tensors
 from treadle.control.relay import Bookmark
+from treadle.control.spaces import SOLO, Team
 from treadle.runtime.groups import TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.runtime.weights import Version, Weights
+from treadle.tasks.settings import Function
 
 POLL_SECONDS = 0.05
 
@@ -29,7 +34,9 @@ POLL_SECONDS = 0.05
 class Plan:
     """How a run collects, in whichever process."""
 
-    world: World
+    teams: Mapping[str, Team]
+    env_timeout: float
+    world: World | None  # None where only logs are learned from
     trial_world: World | None  # for evaluations
     cohort_sizes: list[int]
     processes: int  # for each cohort
@@ -37,6 +44,16 @@ class Plan:
     seed: int
     deterministic: bool
     films: bool = False  # each evaluation's first episode
+    control_rate: float | None = None
+    guide: Trained | Function | None = None
+    teacher: Trained | Function | None = None
+
+
+def pilot_of(adviser: Trained | Function, team: Team, key: str) -> MakePilot:
+    """`key` is the setting that named it."""
+    if isinstance(adviser, Trained):
+        return partial(Player, adviser.policy().actors[SOLO])
+    return partial(Controller, find_function(adviser, key), team)
 
 
 def trial_seed(seed: int, episode: int) -> int:
@@ -56,7 +73,9 @@ class ControlWorker:
     def __init__(self, plan: Plan, actors: Mapping[str, Actor], weights: Weights, threads: int) -> None:
         self._plan, self._actors, self._weights = plan, actors, weights
         self._tensors, self._loaded = actor_tensors(actors), Version(-1, {})
-        self._watchdog = Watchdog(plan.world.settings.env_timeout)
+        self._watchdog = Watchdog(plan.env_timeout)
+        named = {"guide": plan.guide, "teacher": plan.teacher}
+        self._advisers = Advisers(**{key: pilot_of(own, plan.teams[SOLO], key) for key, own in named.items() if own})
         self._watchdog.submit(partial(_use_threads, threads))
         self._open: dict[Lease, Future[Group] | None] = {}
         self._aborted: list[Group] = []
@@ -99,6 +118,8 @@ class ControlWorker:
             for name, tensor in self._tensors.items():
                 tensor.copy_(version.tensors[name])
             self._loaded = version
+        if lease.work.split == TRAIN and not self._plan.world:
+            return Group(lease, version.step, Experience({}, []))
         if lease.work.split == TRAIN:
             return Group(lease, version.step, self._collect(lease), length=self._plan.rollout_steps)
         return Group(lease, version.step, self._try_out(lease.work.row))
@@ -108,11 +129,12 @@ class ControlWorker:
         assert world
         make = partial(open_envs, world, world.fixed_size or 1, min(1, world.settings.env_processes or 0), native=False)
         make = partial(make, **filming(world)) if plan.films else make
-        envs = self._trial_envs = self._trial_envs or self._watchdog.open(make, world.teams)
+        envs = self._trial_envs = self._trial_envs or self._open_envs(make, world)
+        players = {name: partial(Player, actor) for name, actor in self._actors.items()}
         if number or not plan.films:
-            return Experience({}, [play(envs, self._actors, trial_seed(plan.seed, number))])
+            return Experience({}, [play(envs, players, trial_seed(plan.seed, number))])
         clip = Clip(world.frames_per_second)
-        episode = play(envs, self._actors, trial_seed(plan.seed, number), partial(clip.film, envs))
+        episode = play(envs, players, trial_seed(plan.seed, number), partial(clip.film, envs))
         return Experience({}, [episode], clip=clip.encode(".gif"))
 
     def _collect(self, lease: Lease) -> Experience:
@@ -127,13 +149,20 @@ class ControlWorker:
         self._cohorts[number] = cohort, lease.order
         strayed = bool(bookmark) and cohort.digest != bookmark.digest
         experience = cohort.collect(plan.rollout_steps, np.random.default_rng([plan.seed, 1, lease.order]))
-        return replace(experience, strayed=strayed)
+        return replace(
+            experience, strayed=strayed, gaps=cohort.envs.take_gaps() if isinstance(cohort.envs, Paced) else []
+        )
+
+    def _open_envs(self, make: Callable[[], Envs], world: World) -> Envs:
+        envs, rate = self._watchdog.open(make, world.teams), self._plan.control_rate
+        return Paced(envs, rate) if rate else envs
 
     def _cohort(self, size: int, order: int, bookmark: Bookmark | None) -> Cohort:
         plan = self._plan
-        envs = self._watchdog.open(partial(open_envs, plan.world, size, plan.processes), plan.world.teams)
+        assert plan.world
+        envs = self._open_envs(partial(open_envs, plan.world, size, plan.processes), plan.world)
         seed = np.random.default_rng([plan.seed, 2, bookmark.began if bookmark else order]).integers(2**30)
-        cohort = Cohort(envs, size, self._actors, int(seed))
+        cohort = Cohort(envs, size, self._actors, int(seed), self._advisers)
         if bookmark:
             cohort.repeat(bookmark.actions, bookmark.memories)
         return cohort

@@ -107,8 +107,10 @@ class StoredRun:
         log = folder.episodes.path.with_suffix(".db-wal")
         watched = (folder.metrics.path, folder.warnings.path, folder.status, log, folder.clips, folder.path)
         return {
-            "kind": "control" if "env" in settings else "language",
-            "subject": settings.get("env") or settings.get("model") or "several policies",
+            "kind": "control" if "env" in settings or "updates_per_step" in settings else "language",
+            "subject": settings.get("env")
+            or ("logs" if "updates_per_step" in settings else settings.get("model"))
+            or "several policies",
             "algorithm": settings.get("algorithm", ""),
             "state": "silent" if state == "running" and age > max(SILENT_SECONDS, SILENT_STEPS * slowest) else state,
             "why": str(status.get("why", "")),

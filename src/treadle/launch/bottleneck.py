@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
+from treadle.launch.recipe import is_control
 from treadle.runtime.groups import Metrics
 
 QUICK_STEP_SECONDS = 0.25
@@ -22,7 +23,9 @@ def time_report(steps: list[Metrics], recipe: Mapping[str, Any]) -> str:
     seconds = {kind: sum(line.get(f"{kind}_seconds", 0) for line in steps) for kind in NAMES}
     total, ranked = sum(seconds.values()), sorted(seconds, key=lambda kind: -seconds[kind])
     shares = ", ".join(f"{NAMES[kind]} {seconds[kind] / total:.0%}" for kind in ranked if seconds[kind] >= total / 200)
-    remedy = _control_remedy(ranked[0], steps[0], recipe) if "env" in recipe else _remedy(ranked[0], steps[0], recipe)
+    if recipe.get("control_rate"):
+        return ""  # it sets the time
+    remedy = (_control_remedy if is_control(recipe) else _remedy)(ranked[0], steps[0], recipe)
     return f"Time: {shares}.\nThe bottleneck is {NAMES[ranked[0]]}. {remedy}"
 
 
@@ -31,6 +34,8 @@ def _control_remedy(kind: str, last: Metrics, recipe: Mapping[str, Any]) -> str:
     is_quick, workers = last["step_seconds"] < QUICK_STEP_SECONDS, last.get("workers", 0)
     if is_quick and "weight_bytes" in last:
         return "Steps this short are quicker in one process, without --workers and --learners."
+    if kind != "learn" and "updates_per_step" in recipe:
+        return "A larger --updates-per-step would make for fewer, longer steps."
     if kind == "sample":
         more = f"With more cores, --workers {max(2, 2 * workers)} --staleness 1 would help."
         return "More --num-envs would share each of the policy's calls." if is_quick else more

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from treadle.cluster.settings import ClusterSettings
+from treadle.control.defaults import refuse_idle_settings
+from treadle.control.settings import OFFLINE
 from treadle.control.settings import QUALITY_FIGURES as CONTROL_FIGURES
 from treadle.errors import UserError, did_you_mean, require
 from treadle.launch.language.inputs import tasks_of
@@ -99,7 +101,37 @@ def _check_control(recipe: ControlRecipe) -> None:
         raise UserError("cluster.worker_gpus cannot be above 1 in a control run, whose workers use one device.")
     if recipe.cluster.places_rewards:
         raise UserError("cluster.reward_ settings do not apply to a control run, whose workers hold the environments.")
-    _check_evaluation(recipe, CONTROL_FIGURES, None if recipe.eval_episodes else "evaluations. Raise eval_episodes")
+    refuse_idle_settings(recipe.algorithm, dict(recipe))
+    if recipe.algorithm in OFFLINE:
+        _check_offline(recipe)
+    elif recipe.env is None:
+        raise UserError(f"{recipe.algorithm} acts in an environment. Name one with --env.")
+    if recipe.control_rate:
+        _check_pace(recipe)
+    if recipe.video and not (recipe.env and recipe.eval_episodes):
+        raise UserError("video films the evaluations, which need an env and eval_episodes. Set those, or remove it.")
+    lacking = "an environment. Set --env" if not recipe.env else "evaluations. Raise eval_episodes"
+    _check_evaluation(recipe, CONTROL_FIGURES, None if recipe.env and recipe.eval_episodes else lacking)
+
+
+def _check_offline(recipe: ControlRecipe) -> None:
+    if recipe.data is None:
+        raise UserError(f"{recipe.algorithm} learns from logs. Pass --data, with a Minari dataset or a table.")
+    if recipe.worker_range[1]:
+        raise UserError(f"{recipe.algorithm} collects nothing, so workers would idle. Remove them; --learners helps.")
+    for key in ("env_args", "wrappers", "frame_stack", "max_episode_steps", "eval_env", "eval_env_args"):
+        if getattr(recipe, key) and not recipe.env:
+            raise UserError(f"{key} needs an environment, and does not change the data. Set --env, or remove it.")
+
+
+def _check_pace(recipe: ControlRecipe) -> None:
+    if recipe.deterministic or recipe.ranks > 1:
+        other = "deterministic" if recipe.deterministic else "several learners"
+        raise UserError(f"Under a control_rate the clock decides what is learned, which {other} cannot. Keep one.")
+    if recipe.staleness < 2:
+        raise UserError("Under a control_rate the actor must not wait for the learner. Raise staleness to 4.")
+    if (recipe.cohorts or 1) > max(1, recipe.worker_range[0]):
+        raise UserError("A worker's cohorts take turns, so they cannot keep a control_rate. Remove cohorts.")
 
 
 def _check_evaluation(recipe: Recipe, figures: Sequence[str], lacking: str | None) -> None:

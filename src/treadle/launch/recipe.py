@@ -8,10 +8,14 @@ from pydantic import Field, ValidationError
 from treadle.cluster.settings import ScaleSettings
 from treadle.cluster.wide.settings import WideSettings
 from treadle.control.settings import (
+    MINARI_METADATA,
+    OFFLINE,
     AlgorithmName,
     CollectingSettings,
     EnvSettings,
+    LogSettings,
     NetworkSettings,
+    StartSettings,
     TrialSettings,
     UpdateSettings,
 )
@@ -27,7 +31,8 @@ from treadle.lm.settings import (
     StrategySettings,
     TeamSettings,
 )
-from treadle.runtime.settings import RunSettings, Settings, as_list
+from treadle.runtime.settings import RunSettings, Settings, as_list, user_path
+from treadle.tasks.data.load import data_names
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Data, DataSettings, Function, MixedTask, PathOrValue, RewardSettings
 
@@ -128,6 +133,8 @@ class LanguageRecipe(
 class ControlRecipe(
     EnvSettings,
     CollectingSettings,
+    LogSettings,
+    StartSettings,
     TrialSettings,
     NetworkSettings,
     UpdateSettings,
@@ -135,10 +142,19 @@ class ControlRecipe(
     ScaleSettings,
     OutputSettings,
 ):
-    pass
+    def following(self, model: str) -> dict[str, str | None]:
+        """What makes it the stage after the one that leaves this model."""
+        is_student = self.algorithm == "distil" and not self.teacher
+        return {"teacher": model, "model": None} if is_student else {"model": model}
 
 
 Recipe = LanguageRecipe | ControlRecipe
+
+
+def is_control(values: Mapping[str, Any]) -> bool:
+    """Of settings as they were given, or as a run stored them."""
+    has_episodes = any((user_path(name) / MINARI_METADATA).is_file() for name in data_names(values.get("data")))
+    return values.get("env") is not None or str(values.get("algorithm")).lower() in OFFLINE or has_episodes
 
 
 class ScoreSettings(Settings):
@@ -201,6 +217,12 @@ class PlaySettings(Settings):
     """Seeds the environments."""
     video: bool | Annotated[str, PathOrValue] = False
     """Write a clip of the first episode: a GIF or MP4 file of this name, or else `clip.gif` in the run folder."""
+    record: Annotated[str | None, PathOrValue] = None
+    """Write the episodes into this new folder, as a Minari dataset."""
+    noise: float = Field(0.0, ge=0)
+    """The deviation of noise on actions from -1 to 1, or the share of random choices. It makes for a varied log."""
+    control_rate: float | None = Field(None, gt=0)
+    """Actions a second, for a real machine; by default the run's."""
     encoder: Function | None = None
     """The run's own, if it has moved or was given in Python."""
 

@@ -11,12 +11,15 @@ from typing import Any
 import tomli_w
 
 from treadle.cluster.wide.settings import WideSettings
+from treadle.control.defaults import idle_settings, implied_by
+from treadle.control.settings import OFFLINE
 from treadle.errors import UserError
 from treadle.launch.recipe import (
     ControlRecipe,
     LanguageRecipe,
     OutputSettings,
     Recipe,
+    is_control,
     overlay,
     validate,
     without_preset,
@@ -38,6 +41,7 @@ from treadle.tasks.data.load import data_names, is_file_name, listed
 from treadle.tasks.functions import name_of
 
 FROM_PYTHON = "<given in Python>:"
+IDLE_IN_SFT = (*NOT_FOR_SFT, "method_options", "roles", "policies", *WideSettings.model_fields)
 PACKAGES = ("treadle", "torch", "transformers", "peft", "gymnasium")
 
 StrPath = str | os.PathLike[str]
@@ -74,10 +78,11 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
     written = read_recipe(path, overrides.get("algorithm")) if path else {}
     shared, origin = overlay(written, overrides), dict.fromkeys(written.keys() - overrides.keys(), str(path))
     if not shared.get("stages"):
-        return {"": _recipe(shared, origin)}
+        return {"": _recipe(shared, origin, is_control(shared))}
     shared = overlay(written, overrides := _with_lists(overrides))
-    if not (stages := tables_in(shared, "stages")) or "env" in shared:
-        raise UserError("stages must be a list of tables, each written as [[stages]], in a language model's recipe.")
+    if not (stages := tables_in(shared, "stages")):
+        raise UserError("stages must be a list of tables, each written as [[stages]].")
+    controls = any(map(is_control, (shared, *stages.values())))
     recipes: dict[str, Recipe] = {}
     for place, stage in stages.items():
         name = str(stage.get("name", place + 1))
@@ -87,22 +92,25 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
             )
         for key in stage.keys() & {"model", "out", "resume", "stages"}:
             raise UserError(f"The stage {name} sets {key}, which belongs at the top of the recipe. Move it.")
-        idle = (
-            (*NOT_FOR_SFT, "method_options", "roles", "policies", *WideSettings.model_fields)
-            if stage.get("algorithm") == "sft"
-            else ()
-        )
+        is_last = place == len(stages) - 1 and "stages" not in overrides
+        algorithm = {**shared, **stage, **(overrides if is_last else {})}.get("algorithm")
+        idle = _idle_in_control(str(algorithm or "ppo").lower()) if controls else IDLE_IN_SFT * (algorithm == "sft")
         values = overlay(
             {key: value for key, value in shared.items() if key not in idle},
             {key: value for key, value in _with_lists(stage).items() if key != "name"},
         )
-        values = overlay(values, overrides) if place == len(stages) - 1 and "stages" not in overrides else values
-        if values.get("policies") and place < len(stages) - 1:
+        values = overlay(values, overrides) if is_last else values
+        if values.get("policies") and not controls and place < len(stages) - 1:
             raise UserError("A stage starts from one model, so only the last can have policies. Move them into it.")
         if values.get("listen") and place < len(stages) - 1:
             raise UserError("Remote workers leave when a stage ends, so only the last can listen. Move listen into it.")
-        recipes[name] = _recipe(values | {"stages": []}, origin | dict.fromkeys(stage, f"The stage {name}"))
+        recipes[name] = _recipe(values | {"stages": []}, origin | dict.fromkeys(stage, f"The stage {name}"), controls)
     return recipes
+
+
+def _idle_in_control(algorithm: str) -> set[str]:
+    """The shared settings that such a stage passes over."""
+    return idle_settings(algorithm) | ({"workers", "max_workers", "staleness"} if algorithm in OFFLINE else set())
 
 
 def _with_lists(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,10 +119,12 @@ def _with_lists(values: Mapping[str, Any]) -> dict[str, Any]:
     return {**values, **{key: listed(values[key], key) for key in once}}
 
 
-def _recipe(values: Mapping[str, Any], origin: Mapping[str, str]) -> Recipe:
+def _recipe(values: Mapping[str, Any], origin: Mapping[str, str], controls: bool) -> Recipe:
     refuse_placeholders(values)
-    kind: type[Recipe] = LanguageRecipe if values.get("env") is None else ControlRecipe
-    return validate(kind, values, origin)
+    if not controls:
+        return validate(LanguageRecipe, values, origin)
+    recipe = validate(ControlRecipe, values, origin)
+    return recipe.model_copy(update={k: v for k, v in implied_by(dict(recipe)).items() if values.get(k) is None})
 
 
 def refuse_placeholders(values: Mapping[str, Any]) -> None:

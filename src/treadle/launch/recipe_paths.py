@@ -12,7 +12,7 @@ from treadle.runtime.settings import as_list, user_path
 from treadle.tasks.data.load import data_names, is_file_name
 
 # The settings that name code.
-ONE_FUNCTION = ("task", "env", "eval_env", "encoder", *PARTS)
+ONE_FUNCTION = ("task", "env", "eval_env", "encoder", "guide", "teacher", *PARTS)
 MANY_FUNCTIONS = ("reward", "wrappers", "select", "keep")
 NAMED_TABLES = ("tasks", "policies")
 
@@ -89,6 +89,7 @@ def with_paths(values: Mapping[str, Any], locate: Callable[[str], Path]) -> dict
     rules: dict[str, Callable[[Any], Any]] = {
         "model": place,
         "teacher": place,
+        "guide": place,
         "tls_cert": place,
         "tls_key": place,
         "data": data,

@@ -114,6 +114,7 @@ def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
     return (
         f"Trained {count(len(steps), 'step')} in {duration(seconds)}"
         + (f" ({env_steps:,} environment steps, {env_steps / seconds:,.0f} a second)" if env_steps else "")
+        + (f" ({steps[-1]['updates']:,} updates)" if env_steps == 0 else "")
         + (f", and evaluated for {duration(evaluating)}" if evaluations else "")
         + (f". Episodes excluded: {excluded} (see warnings.jsonl)" if excluded else "")
         + (f". Rows dropped as stale: {stale}" if stale else "")
@@ -134,5 +135,7 @@ def _held_out(by_step: dict[int, Metrics]) -> str:
     rows = [["Held out", *(f"step {step}" for step in by_step)]]
     for key, label in reward_keys(by_step[max(by_step)]).items():
         rows.append([f"  {label}", *(figure(line.get(key)) for line in by_step.values())])
+    if all("eval_data_reward" in line for line in by_step.values()):
+        rows.append(["  the data's", *(figure(line["eval_data_reward"]) for line in by_step.values())])
     width = max(len(row[0]) for row in rows)
     return "\n".join(f"{label:{width}}" + "".join(f" {cell:>9}" for cell in cells) for label, *cells in rows)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError
-from treadle.launch.recipe import Recipe
+from treadle.launch.recipe import Recipe, is_control
 from treadle.launch.recipe_file import read_recipe, recipe_text, stored_values
 from treadle.launch.recipe_paths import tables_in
 from treadle.runtime import atomic
@@ -77,7 +77,8 @@ def _point_out_changes(old_text: str, new_text: str, warn: Callable[[str], None]
     """Mending a row or a reward and resuming is fair, so these are not refused."""
     old, new = tomllib.loads(old_text), tomllib.loads(new_text)
     if old[FACTS].get("data_sha256") != new[FACTS].get("data_sha256"):
-        warn("The training rows have changed since this run last ran. It goes on from the same position in them.")
+        place = "" if is_control(new) else " It goes on from the same position in them."
+        warn(f"The training rows have changed since this run last ran.{place}")
     if old.get("deterministic") and (changed := [key for key in DECIDE_BITS if _bits(old, key) != _bits(new, key)]):
         warn(f"You changed {' and '.join(changed)}, so the weights will differ from those of an uninterrupted run.")
     if old.get("algorithm") != new.get("algorithm"):

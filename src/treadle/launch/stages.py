@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from treadle.errors import UserError
 from treadle.launch.language.inputs import checked_inputs, model_name
-from treadle.launch.recipe import LanguageRecipe, Recipe
+from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
 from treadle.launch.recipe_file import recipe_text, stored_values, without_rows
 from treadle.lm.settings import LoraSettings
 from treadle.runtime import atomic
@@ -13,24 +13,20 @@ from treadle.runtime.folder import RunFolder
 FINISHED = ".finished"
 
 
-def each_stage(recipes: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tuple[str, Recipe, RunFolder]]:
+def each_stage(stages: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tuple[str, Recipe, RunFolder]]:
     """Those that are left to do. Asking for the next one marks the last as finished."""
-    stages = {name: recipe for name, recipe in recipes.items() if isinstance(recipe, LanguageRecipe)}
     first, *_ = stages.values()
-    for recipe in stages.values():  # so that a late stage's mistake costs no early one's time
-        with checked_inputs(recipe) as inputs:
-            model_name(recipe.model)
-            from treadle.launch.language.methods import checked_methods  # slow
-
-            checked_methods(recipe, *inputs)
+    _check_all(stages)
     if folder.plan.exists() and not first.resume:
         raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
     tables = [{"name": name} | without_rows(stored_values(recipe)) for name, recipe in stages.items()]
     own = [{key: value for key, value in table.items() if key not in ("model", "stages")} for table in tables]
     folder.plan.parent.mkdir(parents=True, exist_ok=True)
-    atomic.write_text(folder.plan, recipe_text({"model": tables[0]["model"], "stages": own}, {}))
+    atomic.write_text(
+        folder.plan, recipe_text({key: tables[0][key] for key in tables[0].keys() & {"model"}} | {"stages": own}, {})
+    )
 
-    before: tuple[LanguageRecipe, RunFolder] | None = None
+    before: tuple[Recipe, RunFolder] | None = None
     for place, (name, recipe) in enumerate(stages.items(), 1):
         home = folder if place == len(stages) else RunFolder(folder.plan.parent / name)
         if home is folder or not (home.path / FINISHED).exists():
@@ -41,8 +37,25 @@ def each_stage(recipes: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tup
         before = recipe, home
 
 
-def _start(recipe: LanguageRecipe, before: LanguageRecipe, home: RunFolder) -> dict[str, object]:
+def _check_all(stages: Mapping[str, Recipe]) -> None:
+    """So that a late stage's mistake costs no early one's time."""
+    if controls := {name: recipe for name, recipe in stages.items() if isinstance(recipe, ControlRecipe)}:
+        from treadle.launch.control.inputs import checked_stages
+
+        list(checked_stages(controls))
+    for recipe in (own for own in stages.values() if isinstance(own, LanguageRecipe)):
+        with checked_inputs(recipe) as inputs:
+            model_name(recipe.model)
+            from treadle.launch.language.methods import checked_methods  # slow
+
+            checked_methods(recipe, *inputs)
+
+
+def _start(recipe: Recipe, before: Recipe, home: RunFolder) -> Mapping[str, object]:
     """An adapter of the same shape is trained further, so that the last one still fits the first model."""
+    if isinstance(recipe, ControlRecipe):
+        return recipe.following(str(home.model.resolve()))
+    assert isinstance(before, LanguageRecipe)
     is_alike = (recipe.lora_rank, recipe.lora) == (before.lora_rank, before.lora)
     if home.adapter.exists() and is_alike and not recipe.policies:  # which inherit lora_rank
         return {"model": str(home.adapter.resolve()), "lora_rank": 0, "lora": LoraSettings()}

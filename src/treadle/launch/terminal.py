@@ -102,16 +102,21 @@ class Terminal:
         ]
 
     def _control_details(self, line: Metrics) -> list[str]:
+        if not line["env_steps"]:
+            value = f"value {figure(line['value'])}" if "value" in line else ""
+            return [value, f"gradient {line['grad_norm']:.2f}", f"{line['updates']:,} updates"]
         recent, seconds = self._env_steps[-1] - self._env_steps[0], sum(self._seconds) - self._seconds[0]
         return [
             f"gradient {line['grad_norm']:.2f}",
             *_lag(line),
+            f"guide for {line['guided_steps']} steps" if line.get("guided_steps") else "",
             f"{line['env_steps']:,} environment steps" + (f", {recent / seconds:,.0f} a second" if recent > 0 else ""),
         ]
 
     def show_evaluation(self, step: int, figures: Metrics) -> None:
         scores = "  ".join(f"{label} {figure(figures[key])}" for key, label in reward_keys(figures).items())
-        self.say(f"held out, step {step}: {scores}")
+        data = f"  (the data's {figure(figures['eval_data_reward'])})" if "eval_data_reward" in figures else ""
+        self.say(f"held out, step {step}: {scores}{data}")
 
     @property
     def _place(self) -> str:

@@ -85,13 +85,13 @@ def _say_how_to_go_on(folder: RunFolder, run: Path, terminal: Terminal) -> None:
 def _job(recipe: Recipe, folder: RunFolder, warn: Callable[[str], None]) -> Iterator["Job"]:
     """Each domain's imports are slow, so they come after the checks that need none of them."""
     if isinstance(recipe, ControlRecipe):
-        from treadle.launch.control.inputs import checked_environments
+        from treadle.launch.control.inputs import checked_control
 
-        environments = checked_environments(recipe)
+        inputs = checked_control(recipe, {}, has_weights=bool(folder.checkpoints.latest()))
         from treadle.launch.control.job import ControlJob
 
         saved = folder.steps_saved()
-        yield ControlJob(environments, next((m for m in folder.metrics.read() if m["step"] == saved), {}), warn)
+        yield ControlJob(inputs, next((m for m in folder.metrics.read() if m["step"] == saved), {}), warn)
     else:
         with checked_inputs(recipe) as (examples, code):
             local_models(recipe)

@@ -1,12 +1,14 @@
 """`check`, `evaluate`, `export` and `load`: each finds out which domain it is asked about, and imports only that."""
 
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import UserError
 from treadle.launch.conflicts import check_run_settings, refuse_a_run_within_a_run
 from treadle.launch.control.finding import find_policy
-from treadle.launch.recipe import ControlRecipe, Recipe
+from treadle.launch.recipe import ControlRecipe, LanguageRecipe
 from treadle.launch.recipe_file import StrPath, load_recipes
 from treadle.runtime.groups import Metrics
 from treadle.tasks.settings import Function
@@ -17,29 +19,46 @@ if TYPE_CHECKING:
 
 def check(recipe: StrPath | None = None, **settings: Any) -> dict[str, Any]:
     """Try a recipe without training: its data, reward, prompt and memory, or its environment."""
-    reports = {name: _check(own) for name, own in load_recipes(recipe, settings).items()}
+    recipes = load_recipes(recipe, settings)
+    for own in recipes.values():
+        check_run_settings(own)
+    if controls := {name: own for name, own in recipes.items() if isinstance(own, ControlRecipe)}:
+        from treadle.launch.control.checking import check_control
+
+        reports = check_control(controls)
+    else:
+        from treadle.launch.language.checking import check_language
+
+        reports = {name: check_language(own) for name, own in recipes.items() if isinstance(own, LanguageRecipe)}
     *earlier, last = reports
     return reports[last] | ({"stage": last, "stages": {name: reports[name] for name in earlier}} if earlier else {})
 
 
-def _check(resolved: Recipe) -> dict[str, Any]:
-    check_run_settings(resolved)
-    if isinstance(resolved, ControlRecipe):
-        from treadle.launch.control.checking import check_control
+def rows_as_read(recipe: StrPath | None, settings: Mapping[str, Any]) -> tuple[Sequence[Any], str | None]:
+    """Of the last stage that has data, and why rewards could not be trained on them, if so."""
+    stages = list(load_recipes(recipe, settings).values())
+    last = next((own for own in reversed(stages) if own.data is not None), stages[-1])
+    if isinstance(last, ControlRecipe):
+        from treadle.launch.control.checking import read_transitions
 
-        return check_control(resolved)
-    from treadle.launch.language.checking import check_language
+        return read_transitions(last), None
+    from treadle.launch.language.checking import read_rows
 
-    return check_language(resolved)
+    return read_rows(last)
 
 
-def evaluate(model: StrPath, **settings: Any) -> Metrics:
+def evaluate(model: StrPath | Function, **settings: Any) -> Metrics:
     """Score a model, an adapter or a run. A run supplies its own held-out data and reward, or its environment.
+    A controller, as a function or `FILE.py:FUNCTION`, is scored in `env`.
 
     The result has `reward`, the mean over `rows` or `episodes`, and for a language model `pass@K` for several K. Each
     estimate has its 95% confidence interval under `intervals`.
     """
     refuse_a_run_within_a_run()
+    if callable(model) or re.search(r"\.py:\w+$", str(model)):
+        from treadle.launch.control.evaluation import evaluate_controller
+
+        return evaluate_controller(model if callable(model) else str(model), settings)
     if saved := find_policy(model):
         from treadle.launch.control.evaluation import evaluate_policy
 
@@ -75,4 +94,4 @@ def load(run: StrPath, *, encoder: Function | None = None) -> "Policy":
     """A control run's policy, on the CPU. An `encoder` that was given in Python has to be given again."""
     if not (saved := find_policy(run)):
         raise UserError(f"{run} is not a control run or its model folder. A language model loads with transformers.")
-    return saved.load(encoder)
+    return saved.read(encoder).policy()

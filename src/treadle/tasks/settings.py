@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from treadle.runtime.settings import CommaSeparated, Settings
 
@@ -15,6 +15,17 @@ Data = Annotated[Any, PathOrValue]
 
 def _schedule(value: Any) -> Any:
     return value if value is None or isinstance(value, dict) else {0: value}
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("Python knows no such encoding; try utf-8, cp1252 or utf-16") from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_known_encoding)]
 
 
 class DataSettings(Settings):
@@ -28,17 +39,8 @@ class DataSettings(Settings):
     """The column that rewards get as `answer`. By default `answer`, `ground_truth` or the like."""
     image_column: str | None = None
     """The column with the prompt's images. By default `images` or `image`, for a model that sees."""
-    encoding: str = "utf-8"
+    encoding: Encoding = "utf-8"
     """The text encoding of data files, such as `cp1252` or `utf-16`."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str) -> str:
-        try:
-            "".encode(name)
-        except LookupError:
-            raise ValueError("Python knows no such encoding; try utf-8, cp1252 or utf-16") from None
-        return name
 
 
 class ScoringSettings(Settings):

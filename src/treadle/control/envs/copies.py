@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from treadle.control.spaces import MASK, observation_parts, pick
+from treadle.control.spaces import MASK, OVERRIDE, observation_parts, pick
 from treadle.errors import EnvFailed
 
 
@@ -51,6 +51,8 @@ def _mergeable(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
     for key, value in info.items():
         if key == MASK and value is not None:
             yield prefix + key, np.array(value, bool)
+        elif key == OVERRIDE and value is not None:
+            yield key, [value]  # a vector keeps lists as objects
         elif isinstance(value, Mapping):
             yield from _mergeable(value, f"{prefix}{key}/")
         elif isinstance(value, Real | np.bool_):

@@ -12,7 +12,20 @@ import numpy as np
 
 from treadle.control.envs.steps import Episode, InfoFigures, Step
 from treadle.control.settings import EnvSettings
-from treadle.control.spaces import MASK, SOLO, Arrays, Space, Team, find_mask, read, read_mask, refuse_late_mask, stack
+from treadle.control.spaces import (
+    MASK,
+    OVERRIDE,
+    SOLO,
+    Arrays,
+    Space,
+    Team,
+    find_mask,
+    read,
+    read_mask,
+    read_override,
+    refuse_late_mask,
+    stack,
+)
 
 STATE = "<state>"  # the privileged part that makes a critic central
 
@@ -49,7 +62,7 @@ def _name(agents: Sequence[Any]) -> str:
 
 
 def _observe(team: Team, agent: Any, observations: Mapping[Any, Any], infos: Mapping[Any, Any]) -> Arrays:
-    parts = {key: part for key, part in (team.observations | team.privileged).items() if key != STATE}
+    parts = {key: part for key, part in team.parts.items() if key != STATE}
     if agent in observations:
         arrays = read(observations[agent], parts, ())
     else:
@@ -74,6 +87,7 @@ class _Outcome(NamedTuple):
     ended: bool = False
     terminated: bool = False
     final: Arrays | None = None
+    override: Any = None
 
 
 class _Game:
@@ -105,10 +119,11 @@ class _Game:
         for agent in acting:
             reward, is_cut = float(rewards.get(agent, 0)), truncated.get(agent) and not terminated.get(agent)
             ended = bool(is_cut or terminated.get(agent) or agent not in self.env.agents)
-            outcomes[agent] = _Outcome(reward, True, ended, ended and not is_cut, self.seen[agent] if ended else None)
+            info, final = infos.get(agent, {}), self.seen[agent] if ended else None
+            outcomes[agent] = _Outcome(reward, True, ended, ended and not is_cut, final, info.get(OVERRIDE))
             self._returns[agent] += reward
-            for key, value in infos.get(agent, {}).items():
-                if isinstance(value, Real | np.bool_):
+            for key, value in info.items():
+                if isinstance(value, Real | np.bool_) and key != OVERRIDE:
                     numbers[key].append(float(value))
         for key, values in numbers.items():
             self._infos.add(key, fmean(values))
@@ -149,10 +164,11 @@ class ParallelEnvs:
         steps = {}
         for name, team in self._teams.items():
             own = [outcomes.get(agent, _Outcome()) for outcomes, _ in results for agent in team.agents]
-            rewards, valid, ended, terminated, finals = zip(*own, strict=True)
+            rewards, valid, ended, terminated, finals, taken = zip(*own, strict=True)
+            overrides = {lane: read_override(x, team.actions) for lane, x in enumerate(taken) if x is not None}
             last = stack([final for final in finals if final]) if any(ended) else None
             flags = np.array(valid), np.array(ended), np.array(terminated)
-            steps[name] = Step(self._observations(team), np.array(rewards, np.float32), *flags, last)
+            steps[name] = Step(self._observations(team), np.array(rewards, np.float32), *flags, last, overrides)
         return steps, [episode._replace(env=index) for index, (_, episode) in enumerate(results) if episode]
 
     def unfinished(self) -> Episode:

@@ -18,6 +18,7 @@ class Step(NamedTuple):
     ended: np.ndarray
     terminated: np.ndarray  # ended, and not just cut off
     finals: Arrays | None  # the last observations of the lanes that ended, if any did
+    overrides: Mapping[int, np.ndarray] = {}  # by lane: what a person did in place of its action, flat
 
 
 class Episode(NamedTuple):

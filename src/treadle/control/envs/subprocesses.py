@@ -86,10 +86,14 @@ class Subprocesses:
 
 
 def _joined(steps: Sequence[Step]) -> Step:
-    observations, *flat, finals = zip(*steps, strict=True)
+    observations, *flat, finals, _ = zip(*steps, strict=True)
     rewards, valid, ended, terminated = map(np.concatenate, flat)
     last = join([final for final in finals if final]) if ended.any() else None
-    return Step(join(observations), rewards, valid, ended, terminated, last)
+    firsts = itertools.accumulate((len(step.valid) for step in steps), initial=0)
+    overrides = {
+        first + i: own for step, first in zip(steps, firsts, strict=False) for i, own in step.overrides.items()
+    }
+    return Step(join(observations), rewards, valid, ended, terminated, last, overrides)
 
 
 def open_envs(world: World, size: int, processes: int, **arguments: Any) -> Envs:

@@ -12,7 +12,7 @@ from treadle.control.envs.guard import Watchdog
 from treadle.control.envs.steps import Episode
 from treadle.control.envs.world import World
 from treadle.control.settings import EnvSettings
-from treadle.control.spaces import MASK, Arrays, Team, digest
+from treadle.control.spaces import digest, random_actions
 from treadle.errors import EnvFailed, UserError
 
 SLOW_SECONDS = 1e-3  # a step, above which a subprocess is worth its messages
@@ -50,10 +50,11 @@ def survey(settings: EnvSettings) -> World:
 def try_out(world: World, most_steps: int, most_seconds: float) -> Trial:
     def play() -> Trial:
         envs = watchdog.open(partial(world.make, world.fixed_size or 1, native=False), world.teams)
+        spaces = [(name, team.actions) for name, team in world.teams.items()]
         observations, generator = envs.reset(0), np.random.default_rng(0)
         digests, episodes, seconds, computed = [digest(observations)], [], list[float](), time.thread_time()
         while len(seconds) < most_steps and sum(seconds) < most_seconds:
-            actions = {name: _random(team, observations[name], generator) for name, team in world.teams.items()}
+            actions = {name: own.for_env(random_actions(own, observations[name], generator)) for name, own in spaces}
             started = time.perf_counter()
             steps, ended = envs.step(actions)
             seconds.append(time.perf_counter() - started)
@@ -64,11 +65,3 @@ def try_out(world: World, most_steps: int, most_seconds: float) -> Trial:
 
     with _before_a_run(world.settings) as watchdog:
         return watchdog.run(play)
-
-
-def _random(team: Team, observations: Arrays, generator: np.random.Generator) -> np.ndarray:
-    space, lanes = team.actions, len(next(iter(observations.values())))
-    if space.kind != "choice":
-        return space.for_env(generator.uniform(-1, 1, (lanes, space.size)))
-    scores = generator.random((lanes, sum(space.choices))) + observations.get(MASK, 0)
-    return space.for_env(np.transpose([own.argmax(1) for own in np.split(scores, np.cumsum(space.choices)[:-1], 1)]))

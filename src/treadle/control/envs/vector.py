@@ -7,7 +7,20 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from treadle.control.envs.steps import Episode, InfoFigures, Step
-from treadle.control.spaces import MASK, SOLO, Arrays, Team, find_mask, read, read_mask, refuse_late_mask, select, stack
+from treadle.control.spaces import (
+    MASK,
+    OVERRIDE,
+    SOLO,
+    Arrays,
+    Team,
+    find_mask,
+    read,
+    read_mask,
+    read_override,
+    refuse_late_mask,
+    select,
+    stack,
+)
 from treadle.errors import EnvFailed
 
 
@@ -24,7 +37,7 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
 
 class VectorEnvs:
     def __init__(self, env: VectorEnv, team: Team) -> None:
-        self._env, self._team, self._parts = env, team, team.observations | team.privileged
+        self._env, self._team, self._parts = env, team, team.parts
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._mask_method, self._lanes = mask_method(env), (env.num_envs,)
         self._all = np.ones(self._lanes, bool)
@@ -42,20 +55,22 @@ class VectorEnvs:
         ended = np.logical_or(terminated, truncated) & valid
         self._clock += 1
         self._returns += rewards * valid
-        if info:
-            self._note(info, valid & ~ended if self._mode == AutoresetMode.SAME_STEP else valid)
-        finals, episodes = None, []
+        finals, episodes, overrides = None, [], {}
+        if info and self._mode == AutoresetMode.SAME_STEP:
+            overrides = self._note(info, valid & ~ended) | self._note(info.get("final_info", {}), ended)
+        elif info:
+            overrides = self._note(info, valid)
         if np.count_nonzero(ended):
             finals, observations = self._restart(ended, observations, info)
             episodes = [self._close_episode(lane, terminated[lane]) for lane in ended.nonzero()[0].tolist()]
-        return {SOLO: Step(observations, rewards, valid, ended, terminated, finals)}, episodes
+        return {SOLO: Step(observations, rewards, valid, ended, terminated, finals, overrides)}, episodes
 
     def _restart(self, ended: np.ndarray, observations: Arrays, info: dict[str, Any]) -> tuple[Arrays, Arrays]:
         """The last observations of the episodes that ended, and those to act on."""
         if self._mode == AutoresetMode.SAME_STEP:
             if "final_obs" not in info:
                 raise EnvFailed("Its autoreset mode is SameStep, and an episode ended without info['final_obs'].")
-            self._note(last_info := info.get("final_info", {}), ended)
+            last_info = info.get("final_info", {})
             return stack(
                 [self._read_final(info["final_obs"][i], last_info, i) for i in ended.nonzero()[0].tolist()]
             ), observations
@@ -86,10 +101,15 @@ class VectorEnvs:
             arrays[MASK] = read_mask(mask, self._team.actions, ())
         return arrays
 
-    def _note(self, info: dict[str, Any], lanes: np.ndarray) -> None:
+    def _note(self, info: dict[str, Any], lanes: np.ndarray) -> dict[int, np.ndarray]:
+        """Keep its figures, and return its overrides."""
         for key, values, given in _numbers(info, lanes):
             for lane in given.nonzero()[0].tolist():
                 self._infos[lane].add(key, values[lane])
+        if (actions := info.get(OVERRIDE)) is None:
+            return {}
+        overridden = (lanes & info.get(f"_{OVERRIDE}", True)).nonzero()[0].tolist()
+        return {i: read_override(actions[i], self._team.actions) for i in overridden if actions[i] is not None}
 
     def _close_episode(self, lane: int, terminated: bool) -> Episode:
         length, figures = self._clock - int(self._began[lane]), self._infos[lane].figures()
@@ -113,7 +133,7 @@ def _numbers(
 ) -> Iterator[tuple[str, list[float], np.ndarray]]:
     """Each key that holds a number a lane, its values, and which of `lanes` gave one."""
     for key, values in info.items():
-        if str(key).startswith(("_", "final_info")):
+        if str(key).startswith(("_", "final_info", OVERRIDE)):
             continue
         if isinstance(values, dict):
             yield from _numbers(values, lanes, f"{prefix}{key}/")

@@ -1,5 +1,6 @@
 """What kind of environment the settings name, and how to run many of it."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,8 @@ from treadle.control.envs.vector import VectorEnvs, mask_method
 from treadle.control.settings import EnvSettings
 from treadle.control.spaces import SOLO, Team, find_mask
 from treadle.errors import UserError
+
+Wrap = Callable[[gymnasium.Env], gymnasium.Env]
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,8 @@ class World:
         """Its copies give the same results in any process."""
         return self.kind in ("single", "parallel")
 
-    def make(self, size: int, *, native: bool = True, **arguments: Any) -> Envs:
-        """That many environments, in this process."""
+    def make(self, size: int, *, native: bool = True, around: Wrap = lambda env: env, **arguments: Any) -> Envs:
+        """That many environments, in this process. Copies of a single one get `around` as their last wrapper."""
         one = partial(make_env, self.settings, self.spec, **arguments)
         if self.kind == "parallel":
             return ParallelEnvs([one() for _ in range(size)], self.teams)
@@ -66,7 +69,7 @@ class World:
         elif self.kind == "native" and native:
             env = _native(self.spec, self.settings, size)
         else:
-            env = copies(one, size)
+            env = copies(lambda: around(one()), size)
         return VectorEnvs(env, self.teams[SOLO])
 
 

@@ -7,7 +7,6 @@ from torch import nn
 
 from treadle.control.learners.algorithm import Turn
 from treadle.control.learners.off_policy import OffPolicy
-from treadle.control.learners.replay import Transitions
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.ranks import Ranks
@@ -19,7 +18,8 @@ class DQN(OffPolicy):
         self.target = self._target_of(self.actor)
         self.optimiser = self._optimiser(self.actor.parameters())
 
-    def improve(self, batch: Transitions, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+        batch = self._batch(rows)
         with torch.no_grad():
             best = self.actor.head.best(self.actor.plan(batch.next_observations))
             targets = batch.rewards + batch.discounts * _chosen(self.target.plan(batch.next_observations), best)

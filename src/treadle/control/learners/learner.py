@@ -1,7 +1,9 @@
 """The loop's learner for a control run: an algorithm for each team."""
 
+import math
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,17 +11,22 @@ import numpy as np
 import torch
 
 from treadle.algorithms.schedules import lr_factor
+from treadle.control.description import Description
 from treadle.control.fragments import Fragment
 from treadle.control.learners.algorithm import Algorithm, Turn
+from treadle.control.learners.distil import Distil
 from treadle.control.learners.dqn import DQN
 from treadle.control.learners.impala import Impala
+from treadle.control.learners.mrq import MRQ
+from treadle.control.learners.off_policy import OffPolicy
+from treadle.control.learners.offline import IQL, Cloning, Offline, ReBRAC
 from treadle.control.learners.ppo import PPO
 from treadle.control.learners.sac import SAC
 from treadle.control.learners.td3 import TD3
+from treadle.control.networks.heads import ALL_THE_WAY
 from treadle.control.networks.inputs import Normaliser
-from treadle.control.policy import Policy, actor_tensors
-from treadle.control.settings import NetworkSettings, UpdateSettings
-from treadle.control.spaces import Team
+from treadle.control.policy import CRITICS, Policy, Trained, actor_tensors, save_tensors
+from treadle.control.settings import UpdateSettings
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.ranks import Ranks
 from treadle.runtime.shards import load_shards, read_facts, save_shards
@@ -28,34 +35,48 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "ppo": PPO,
     "mappo": PPO,
     "impala": Impala,
+    "distil": Distil,
     "sac": SAC,
     "td3": TD3,
     "dqn": DQN,
+    "mrq": MRQ,
+    "bc": Cloning,
+    "rebrac": ReBRAC,
+    "iql": IQL,
 }
+
+
+@dataclass(frozen=True)
+class Course:
+    """What a learner needs to know of its run."""
+
+    seed: int
+    total_steps: int
+    clip_rewards: bool = False
+    encoder_name: str | None = None  # how an exported policy finds the user's encoder again
+    log: Fragment | None = None
+    start: Trained | None = None
+    is_guided: bool = False
+    seconds_a_step: float = math.inf  # that updates may take
 
 
 class ControlLearner:
     annotates = False
 
-    def __init__(
-        self,
-        teams: Mapping[str, Team],
-        network: NetworkSettings,
-        settings: UpdateSettings,
-        *,
-        seed: int,
-        total_steps: int,
-        clip_rewards: bool = False,
-        encoder_name: str | None = None,
-    ) -> None:
-        """`encoder_name` is how an exported policy finds the user's encoder again."""
-        self._settings, self._seed, self._total_steps, self._clip_rewards = settings, seed, total_steps, clip_rewards
+    def __init__(self, description: Description, settings: UpdateSettings, course: Course) -> None:
+        (teams, network), self._settings, self._course = description, settings, course
         self._device, self._ranks, kind = torch.device(network.device), Ranks(), ALGORITHMS[network.algorithm]
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
+            torch.default_generator.manual_seed(course.seed)
             self.algorithms = {name: kind(team, network, settings, self._ranks).eval() for name, team in teams.items()}
-        policy = Policy(teams, network, {name: algorithm.actor for name, algorithm in self.algorithms.items()})
-        self._export, self._published = partial(policy.save, encoder_name=encoder_name), actor_tensors(policy.actors)
+        for name, algorithm in self.algorithms.items():
+            if course.log and isinstance(algorithm, OffPolicy):
+                algorithm.take_log(log := self._as_tensors(course.log))
+                _update_normalisers(algorithm, log)
+            if start := course.start:
+                algorithm.inherit(_of_team(start.actors, name), _of_team(start.critics, name))
+        self._policy = Policy(teams, network, {name: algorithm.actor for name, algorithm in self.algorithms.items()})
+        self._published = actor_tensors(self._policy.actors)
         self._early: list[Group] = []
         self._env_steps = 0
 
@@ -66,22 +87,40 @@ class ControlLearner:
     def update(self, groups: list[Group], step: int) -> Metrics:
         groups, self._early = sorted([*self._early, *groups], key=lambda group: group.lease.order), []
         before, self._env_steps = self._env_steps, self._env_steps + sum(group.payload.env_steps for group in groups)
-        assert self._settings.lr is not None and self._settings.lr_schedule
-        lr = self._settings.lr * lr_factor(self._settings.lr_schedule, step, self._total_steps, warmup_steps=0)
-        seed = int(np.random.default_rng([self._seed, 3, step]).integers(2**62))
-        turn = Turn(lr, before, self._env_steps, torch.Generator(self._device).manual_seed(seed))
-        by_team = {}
+        turn, by_team = self._turn(step, before), {}
         for name, algorithm in self.algorithms.items():
-            if (fragment := self._fragment(groups, name, step)).valid.any():
-                by_team[name] = algorithm.learn(fragment, turn)
+            if isinstance(algorithm, Offline):
+                by_team[name] = algorithm.study(turn)
+            elif (fragment := self._fragment(groups, name, step)).valid.any():
+                by_team[name] = algorithm.learn(fragment, turn) | self._help_figures(algorithm, fragment, groups)
                 _update_normalisers(algorithm, fragment)
-        return {"env_steps": self._env_steps, "lr": lr, **_merged(by_team, named=len(self.algorithms) > 1)}
+        return {"env_steps": self._env_steps, "lr": turn.lr, **_merged(by_team, named=len(self.algorithms) > 1)}
+
+    def _turn(self, step: int, env_steps_before: int) -> Turn:
+        settings, course = self._settings, self._course
+        assert settings.lr is not None and settings.lr_schedule
+        lr = settings.lr * lr_factor(settings.lr_schedule, step, course.total_steps, warmup_steps=0)
+        seed = int(np.random.default_rng([course.seed, 3, step]).integers(2**62))
+        generator, deadline = torch.Generator(self._device).manual_seed(seed), time.monotonic() + course.seconds_a_step
+        return Turn(lr, env_steps_before, self._env_steps, generator, deadline)
+
+    def _help_figures(self, algorithm: Algorithm, fragment: Fragment, groups: list[Group]) -> Metrics:
+        """How much people and the guide did. The guide hears how it went."""
+        figures = {"overridden": int(fragment.overridden.sum())} if fragment.overridden.any() else {}
+        if self._course.is_guided and isinstance(algorithm, OffPolicy):
+            steps = algorithm.handover.hear([episode for group in groups for episode in group.payload.episodes])
+            algorithm.actor.head.guided_steps.fill_(steps)
+            return figures | {"guided_steps": None if steps == ALL_THE_WAY else int(steps)}
+        return figures
 
     def _fragment(self, groups: list[Group], team: str, step: int) -> Fragment:
         parts = [(group.payload.fragments[team], group.oldest_version == step - 1) for group in groups]
         whole = Fragment.side_by_side([replace(part, is_fresh=part.valid & is_fresh) for part, is_fresh in parts])
-        whole = replace(whole, rewards=np.sign(whole.rewards)) if self._clip_rewards else whole
-        return whole.map(partial(torch.as_tensor, device=self._device))
+        return self._as_tensors(whole)
+
+    def _as_tensors(self, fragment: Fragment) -> Fragment:
+        fragment = replace(fragment, rewards=np.sign(fragment.rewards)) if self._course.clip_rewards else fragment
+        return fragment.map(partial(torch.as_tensor, device=self._device))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The actors'. The ranks are copies of each other, so the first speaks for all."""
@@ -100,11 +139,21 @@ class ControlLearner:
             facts = read_facts(checkpoint)
             self._env_steps = facts["env_steps"]
             for name, algorithm in self.algorithms.items():
-                algorithm.extent = facts["extents"].get(name, 0)
+                algorithm.extent = facts["extents"].get(name, algorithm.extent)
             load_shards(checkpoint, self._saved_tensors())
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
         return {"model": (lambda _: None) if self._ranks.rank else self._export}
+
+    def _export(self, folder: Path) -> None:
+        self._policy.save(folder, self._course.encoder_name)
+        critics = {f"{name}/{k}": t for name, own in self.algorithms.items() for k, t in own.critic_tensors().items()}
+        if critics:
+            save_tensors(critics, folder / CRITICS)
+
+
+def _of_team(tensors: Mapping[str, torch.Tensor], team: str) -> dict[str, torch.Tensor]:
+    return {key.removeprefix(f"{team}/"): tensor for key, tensor in tensors.items() if key.startswith(f"{team}/")}
 
 
 def _update_normalisers(algorithm: Algorithm, fragment: Fragment) -> None:

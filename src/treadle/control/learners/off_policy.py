@@ -1,6 +1,7 @@
 """Algorithms that learn from a replay buffer."""
 
 import copy
+import time
 from collections import defaultdict
 from statistics import fmean
 from typing import Any, TypeVar
@@ -10,8 +11,10 @@ from torch import nn
 
 from treadle.control.fragments import Fragment
 from treadle.control.learners.algorithm import Algorithm, Turn
+from treadle.control.learners.handover import Handover
 from treadle.control.learners.optimiser import Optimiser
-from treadle.control.learners.replay import Replay, Transitions
+from treadle.control.learners.replay import Replay, Transitions, successors
+from treadle.control.networks.inputs import Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.groups import Metrics
@@ -19,15 +22,23 @@ from treadle.runtime.ranks import Ranks
 
 M = TypeVar("M", bound=nn.Module)
 
+NEW_CRITICS_UPDATES = 1000  # before an inherited actor follows it
+
 
 class OffPolicy(Algorithm):
+    updates: torch.Tensor
+    actor_starts: torch.Tensor  # at this update
+
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.replay = Replay(team, settings.replay_size)
+        self.replay, self.handover = Replay(team, settings.replay_size or 0), Handover()
+        self._team, self._pairs = team, list[tuple[nn.Module, nn.Module]]()  # of a target and its network
         self._followers: list[torch.Tensor] = []
         self._leaders: list[torch.Tensor] = []
+        self.register_buffer("updates", torch.tensor(0))
+        self.register_buffer("actor_starts", torch.tensor(0))
 
-    def improve(self, batch: Transitions, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
         """The run's gradient step of that number, on this rank's share of a batch. Figures may be tensors."""
         raise NotImplementedError
 
@@ -35,24 +46,65 @@ class OffPolicy(Algorithm):
         """Say how workers are to act, now that the random actions of the start are over."""
         self.actor.head.randomness.zero_()
 
+    def inherit(self, actor: Tensors, critic: Tensors) -> bool:
+        has_critic = super().inherit(actor, critic)
+        self.actor_starts.fill_(0 if has_critic else NEW_CRITICS_UPDATES)
+        self._copy_to_targets()
+        if self.settings.replay_size:
+            self.explore(self.settings.learning_starts + 1)
+        return has_critic
+
+    def take_log(self, log: Fragment) -> None:
+        self.replay = Replay(self._team, self.settings.replay_size or 0, len(log.valid))
+        self.replay.add(self.replay.logged, self._transitions(log), successors(log))
+
     def learn(self, fragment: Fragment, turn: Turn) -> Metrics:
-        settings, figures = self.settings, defaultdict(list)
-        self.replay.add(Transitions.of(fragment, settings.gamma, settings.n_step))
+        settings, replay, transitions = self.settings, self.replay, self._transitions(fragment)
+        replay.add(replay.latest, transitions, successors(fragment))
+        if len(corrected := fragment.overridden[fragment.valid].nonzero()[:, 0]):
+            replay.add(replay.corrections, transitions.rows(corrected, self.device))
         first, stop = (
             int(max(0, env_steps - settings.learning_starts) * settings.update_ratio)
             for env_steps in (turn.env_steps_before, turn.env_steps)
         )
-        shape = (stop - first, settings.minibatch_size)
-        draws = torch.randint(len(self.replay), shape, generator=turn.generator, device=self.device).cpu()
-        for number, rows in enumerate(draws, first):
-            for name, value in self.improve(
-                self.replay.ring.rows(self._share(rows), self.device), number, turn
-            ).items():
-                figures[name].append(value)
+        figures = self._practise(stop - first, turn) | {"replay_size": len(replay.latest)}
         if turn.env_steps >= settings.learning_starts:
             self.explore(turn.env_steps)
+        return figures | ({"demonstrations": replay.demonstrations} if replay.demonstrations else {})
+
+    def _transitions(self, fragment: Fragment) -> Transitions:
+        return Transitions.of(fragment, self.settings.gamma or 0, self.settings.n_step or 1)
+
+    def _practise(self, updates: int, turn: Turn) -> Metrics:
+        figures = defaultdict(list)
+        for number, rows in enumerate(self._draw(updates, turn), int(self.updates)):
+            for name, value in self.improve(self._share(rows), number, turn).items():
+                figures[name].append(value)
+            self.updates += 1
+            if time.monotonic() > turn.deadline:
+                break
         means = {name: fmean(map(float, values)) for name, values in figures.items()}
-        return {"grad_norm": 0.0, **means, "updates": stop, "replay_size": len(self.replay)}
+        return {"grad_norm": 0.0, **means, "updates": int(self.updates)}
+
+    def _draw(self, batches: int, turn: Turn) -> torch.Tensor:
+        """Rows, [batches, minibatch_size]. Half are demonstrations if there are any (Ball et al., 2023)."""
+        replay, size = self.replay, self.settings.minibatch_size
+        shown = size if not len(replay.latest) else size // 2 if replay.demonstrations else 0
+        parts = [self._below(replay.demonstrations, (batches, shown), turn)] if shown else []
+        parts += [replay.latest.start + self._draw_latest((batches, size - shown), turn)] if shown < size else []
+        return torch.cat(parts, 1)
+
+    def _draw_latest(self, shape: tuple[int, int], turn: Turn) -> torch.Tensor:
+        return self._below(len(self.replay.latest), shape, turn)
+
+    def _below(self, limit: int, shape: tuple[int, ...], turn: Turn) -> torch.Tensor:
+        return torch.randint(limit, shape, generator=turn.generator, device=self.device).cpu()
+
+    def _batch(self, rows: torch.Tensor) -> Transitions:
+        return self.replay.table.rows(rows, self.device)
+
+    def _is_actors_turn(self, number: int, *, every: int) -> bool:
+        return (number + 1) % every == 0 and number >= int(self.actor_starts)
 
     def _optimiser(self, parameters: Any) -> Optimiser:
         return Optimiser(parameters, self.settings.max_grad_norm, self.ranks)
@@ -61,6 +113,10 @@ class OffPolicy(Algorithm):
         """This rank's part of it."""
         return losses.sum() / self.settings.minibatch_size
 
+    def _whole_mean(self, values: torch.Tensor) -> torch.Tensor:
+        """Over all ranks, without a gradient."""
+        return self.ranks.add_up(self._mean(values.detach()))
+
     def _noise(self, like: torch.Tensor, turn: Turn) -> torch.Tensor:
         shape = (self.settings.minibatch_size, *like.shape[1:])
         return self._share(torch.randn(shape, generator=turn.generator, device=self.device))
@@ -68,6 +124,7 @@ class OffPolicy(Algorithm):
     def _target_of(self, network: M) -> M:
         """A copy that `_move_targets` draws after it."""
         target = copy.deepcopy(network).requires_grad_(False)
+        self._pairs.append((target, network))
         self._followers += target.parameters()
         self._leaders += network.parameters()
         return target
@@ -76,14 +133,21 @@ class OffPolicy(Algorithm):
     def _move_targets(self) -> None:
         torch._foreach_lerp_(self._followers, self._leaders, self.settings.tau)
 
+    def _copy_to_targets(self) -> None:
+        for target, network in self._pairs:
+            target.load_state_dict(network.state_dict())
+
     def saved_tensors(self) -> dict[str, torch.Tensor]:
-        columns = self.replay.ring.columns()
-        return self.state_dict() | {f"replay/{name}": column[: len(self.replay)] for name, column in columns.items()}
+        """Without the log, which is read again."""
+        rings = {"replay": self.replay.latest, "corrections": self.replay.corrections}
+        columns = self.replay.columns().items()
+        rows = {f"{kind}/{name}": own[ring.filled] for kind, ring in rings.items() if ring for name, own in columns}
+        return self.state_dict() | rows | {"top_priority": self.replay.top_priority}
 
     @property
-    def extent(self) -> int:
-        return self.replay.added
+    def extent(self) -> list[int]:
+        return [self.replay.latest.added, self.replay.corrections.added]
 
     @extent.setter
-    def extent(self, extent: int) -> None:
-        self.replay.added = extent
+    def extent(self, extent: list[int]) -> None:
+        self.replay.latest.added, self.replay.corrections.added = extent

@@ -1,6 +1,7 @@
 """An actor and a critic that learn from each rollout once, and forget it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from treadle.algorithms.losses import ratio
 from treadle.algorithms.returns import discounted_sums
 from treadle.control.fragments import Fragment, flat
 from treadle.control.learners.algorithm import Algorithm, Turn
+from treadle.control.learners.curiosity import Curiosity
 from treadle.control.learners.optimiser import Optimiser
 from treadle.control.networks.critics import StateValue
 from treadle.control.networks.inputs import Tensors
@@ -40,6 +42,7 @@ class OnPolicy(Algorithm):
         super().__init__(team, network, settings, ranks)
         self.critic = StateValue(team, network, self.actor.width).to(self.device)
         self.optimiser = Optimiser(self.parameters(), settings.max_grad_norm, ranks, eps=1e-5)
+        self.curiosity = Curiosity(team, self.device, ranks) if settings.curiosity else None
         self.register_buffer("mean_square_return", torch.ones((), dtype=torch.float64, device=self.device))
         self.register_buffer("returns_seen", torch.zeros((), dtype=torch.float64, device=self.device))
 
@@ -50,12 +53,24 @@ class OnPolicy(Algorithm):
     def policy_losses(self, logprobs: torch.Tensor, before: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
+    def trained_actions(self, fragment: Fragment) -> torch.Tensor:
+        """Those whose log-probabilities `policy_losses` gets."""
+        return fragment.actions
+
     def learn(self, fragment: Fragment, turn: Turn) -> Metrics:
+        if not self.curiosity:
+            return self._learn(fragment, turn)
+        bonuses = self.settings.curiosity * self.curiosity.marvel(fragment, turn)
+        figures = self._learn(replace(fragment, rewards=fragment.rewards + bonuses), turn)
+        return figures | {"curiosity": bonuses[fragment.valid].mean().item()}
+
+    def _learn(self, fragment: Fragment, turn: Turn) -> Metrics:
         settings, head, valid = self.settings, self.actor.head, fragment.valid
-        observations, actions = flat(fragment.observations), fragment.actions.flatten(0, 1)
+        observations, actions = flat(fragment.observations), self.trained_actions(fragment).flatten(0, 1)
         with torch.no_grad():
             before, entropies = self.assess(fragment)
             advantages, targets = self.estimate(before, valid)
+            advantages = advantages * ~fragment.overridden  # they say nothing of the policy's own choices
         table = torch.stack([before.logprobs, advantages, targets, valid]).flatten(1)
         norms = []
         for rows, lanes, count in self._minibatches(valid, turn.generator):

@@ -8,7 +8,6 @@ from torch import nn
 
 from treadle.control.learners.algorithm import Turn
 from treadle.control.learners.off_policy import OffPolicy
-from treadle.control.learners.replay import Transitions
 from treadle.control.networks.critics import ActionValues
 from treadle.control.networks.heads import Squashed
 from treadle.control.settings import NetworkSettings
@@ -21,13 +20,13 @@ class SAC(OffPolicy):
         super().__init__(team, network, settings, ranks)
         self.critic = ActionValues(team, network).to(self.device)
         self.target = self._target_of(self.critic)
-        self.log_temperature = nn.Parameter(torch.zeros((), device=self.device))
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.initial_temperature), device=self.device))
         self.critic_optimiser = self._optimiser(self.critic.parameters())
         self.actor_optimiser = self._optimiser([*self.actor.parameters(), self.log_temperature])
         self._target_entropy = -team.actions.size
 
-    def improve(self, batch: Transitions, number: int, turn: Turn) -> dict[str, Any]:
-        head = self.actor.head
+    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+        batch, head = self._batch(rows), self.actor.head
         assert isinstance(head, Squashed)
         with torch.no_grad():
             temperature = self.log_temperature.exp()
@@ -36,12 +35,14 @@ class SAC(OffPolicy):
             targets = batch.rewards + batch.discounts * soft_values
         value_loss = self._mean((self.critic(batch.observations, batch.actions) - targets).square()) / 2
         norm = self.critic_optimiser.minimise(value_loss, turn.lr)
+        self._move_targets()
+        figures = {"value": targets.mean(), "value_loss": value_loss.detach() * self.ranks.size}
+        if not self._is_actors_turn(number, every=max(1, round(self.settings.update_ratio))):
+            return {"grad_norm": norm, **figures}
 
         actions, logprobs = head.draw(self.actor.plan(batch.observations), self._noise(batch.actions, turn))
         losses = temperature * logprobs - self.critic(batch.observations, actions).amin(0)
         entropies = -logprobs.detach()
         losses = losses + self.log_temperature * (entropies - self._target_entropy)
         norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(losses), turn.lr))
-        self._move_targets()
-        figures = {"value": targets.mean(), "entropy": entropies.mean(), "temperature": temperature}
-        return {"grad_norm": norm, "value_loss": value_loss.detach() * self.ranks.size, **figures}
+        return {"grad_norm": norm, **figures, "entropy": entropies.mean(), "temperature": temperature}

@@ -25,18 +25,28 @@ class TD3(OffPolicy):
         self.critic_optimiser = self._optimiser(self.critic.parameters())
         self.actor_optimiser = self._optimiser(self.actor.parameters())
 
-    def improve(self, batch: Transitions, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+        batch = self._batch(rows)
         with torch.no_grad():
             noise = (TARGET_NOISE * self._noise(batch.actions, turn)).clamp(-TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT)
             actions = (self.target_actor.plan(batch.next_observations).tanh() + noise).clamp(-1, 1)
-            targets = batch.rewards + batch.discounts * self.target(batch.next_observations, actions).amin(0)
+            targets = batch.rewards + batch.discounts * self.next_values(rows, batch, actions)
         value_loss = self._mean((self.critic(batch.observations, batch.actions) - targets).square()) / 2
-        norm = self.critic_optimiser.minimise(value_loss, turn.lr)
+        norm, figures = self.critic_optimiser.minimise(value_loss, turn.lr), dict[str, Any]()
+        if self._is_actors_turn(number, every=CRITIC_STEPS):
+            losses, figures = self.actor_losses(batch, self.actor.plan(batch.observations).tanh())
+            norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(losses), turn.lr))
         if (number + 1) % CRITIC_STEPS == 0:
-            values = self.critic(batch.observations, self.actor.plan(batch.observations).tanh())[0]
-            norm = math.hypot(norm, self.actor_optimiser.minimise(-self._mean(values), turn.lr))
             self._move_targets()
-        return {"grad_norm": norm, "value_loss": value_loss.detach() * self.ranks.size, "value": targets.mean()}
+        figures |= {"value_loss": value_loss.detach() * self.ranks.size, "value": targets.mean()}
+        return {"grad_norm": norm, **figures}
+
+    def next_values(self, rows: torch.Tensor, batch: Transitions, actions: torch.Tensor) -> torch.Tensor:
+        return self.target(batch.next_observations, actions).amin(0)
+
+    def actor_losses(self, batch: Transitions, actions: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
+        """And figures."""
+        return -self.critic(batch.observations, actions)[0], {}
 
     def explore(self, env_steps: int) -> None:
         super().explore(env_steps)

@@ -1,32 +1,56 @@
 """The network that acts. It is all that workers get, and all that a run exports."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import nn
 
-from treadle.control.networks.encoders import Encoder
-from treadle.control.networks.heads import Choices, Deterministic, Gaussian, Greedy, Head, Squashed
+from treadle.control.networks.encoders import Embedding, Encoder
+from treadle.control.networks.heads import Choices, Deterministic, Gaussian, Greedy, Head, Relaxed, Squashed
 from treadle.control.networks.inputs import Tensors
-from treadle.control.networks.mlp import MLP
-from treadle.control.settings import NetworkSettings
-from treadle.control.spaces import MASK, Team
+from treadle.control.networks.mlp import MLP, NormalisedMLP
+from treadle.control.settings import ON_POLICY, NetworkSettings
+from treadle.control.spaces import MASK, Space, Team
 
-REPLAY_HEADS: dict[str, type[Head]] = {"sac": Squashed, "td3": Deterministic, "dqn": Greedy}
+CHOOSING_HEADS: dict[str, type[Head]] = {"dqn": Greedy, "mrq": Relaxed}
+INHERITED_LOG_DEVIATION = -1.5  # of a policy that had none
+
+
+def _head(algorithm: str, actions: Space) -> Head:
+    if actions.kind == "choice":
+        return CHOOSING_HEADS.get(algorithm, Choices)(actions)
+    return (Gaussian if algorithm in ON_POLICY else Squashed if algorithm == "sac" else Deterministic)(actions)
 
 
 class Actor(nn.Module):
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
         super().__init__()
         assert settings.hidden, "the algorithm's defaults are filled in"
-        self.encoder = Encoder(team.observations, normalise=bool(settings.normalise_observations), own=settings.encoder)
+        encoder = partial(Embedding, hidden=settings.hidden) if settings.algorithm == "mrq" else Encoder
+        self.encoder = encoder(team.observations, normalise=bool(settings.normalise_observations), own=settings.encoder)
         self.memory_size = settings.hidden[0] if settings.recurrent else 0
         self.recurrence = nn.GRUCell(self.encoder.width, self.memory_size) if settings.recurrent else None
         self.width = self.encoder.width + self.memory_size  # of its features
-        replay_head = REPLAY_HEADS.get(settings.algorithm)
-        self.head = (replay_head or (Choices if team.actions.kind == "choice" else Gaussian))(team.actions)
+        self.head = _head(settings.algorithm, team.actions)
         widths = [self.width, *settings.hidden, self.head.size]
-        self.body = MLP(widths, tanh=False) if replay_head else MLP(widths, tanh=True, last_gain=0.01)
+        if settings.algorithm in ON_POLICY:
+            self.body = MLP(widths, tanh=True, last_gain=0.01)
+        else:
+            self.body = NormalisedMLP(widths) if settings.algorithm == "mrq" else MLP(widths, tanh=False)
+
+    @torch.no_grad()
+    def inherit(self, saved: Tensors) -> None:
+        """Act as another did, of the same layers. Its head may lack deviations, or have some that this has not."""
+        exploring = dict(self.head.named_buffers("head"))
+        for name, own in self.state_dict().items():
+            if name in exploring:
+                continue
+            if own.shape == saved[name].shape:
+                own.copy_(saved[name])
+            else:
+                own.fill_(INHERITED_LOG_DEVIATION if own.ndim == 1 else 0)
+                own[: self.head.space.size] = saved[name][: self.head.space.size]
 
     def forward(self, observations: Tensors, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """One step: the head's parameters, and the next memory [batch, memory_size]."""

@@ -5,7 +5,7 @@ from torch import nn
 
 from treadle.control.networks.encoders import Encoder
 from treadle.control.networks.inputs import Tensors
-from treadle.control.networks.mlp import MLP
+from treadle.control.networks.mlp import MLP, NormalisedMLP
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 
@@ -32,16 +32,44 @@ class StateValue(_Critic):
         return self.body(self._with_privileged(features, observations)).squeeze(1)
 
 
-class ActionValues(_Critic):
+class _ReplayCritic(_Critic):
+    """It has an encoder of its own."""
+
+    # The values' mean and spread where a log tells them, so that the body starts near its goal, in any units.
+    offset: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, team: Team, settings: NetworkSettings, more_inputs: int, *, twins: bool) -> None:
+        super().__init__(team, settings)
+        self.encoder = Encoder(team.observations, normalise=bool(settings.normalise_observations), own=settings.encoder)
+        widths = [self.encoder.width + self.privileged_width + more_inputs, *(settings.hidden or ()), 1]
+        is_normalised = settings.normalise_critics
+        self.body = NormalisedMLP(widths, twins=twins) if is_normalised else MLP(widths, tanh=False, twins=twins)
+        self.register_buffer("offset", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(()))
+
+    def _features(self, observations: Tensors) -> torch.Tensor:
+        return self._with_privileged(self.encoder.forward(observations), observations)
+
+
+class ActionValues(_ReplayCritic):
     """Two estimates, [2, batch]. The lower one curbs the optimism that a maximum feeds on."""
 
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
-        super().__init__(team, settings)
-        self.encoder = Encoder(team.observations, normalise=bool(settings.normalise_observations), own=settings.encoder)
-        widths = [self.encoder.width + self.privileged_width + team.actions.size, *(settings.hidden or ()), 1]
-        self.body = MLP(widths, tanh=False, twins=True)
+        super().__init__(team, settings, team.actions.size, twins=True)
 
     def forward(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
         """Actions that need a gradient are the actor's, whose loss does not train the critic."""
-        inputs = torch.cat([self._with_privileged(self.encoder.forward(observations), observations), actions], 1)
-        return self.body.forward(inputs.expand(2, -1, -1), actions.requires_grad).squeeze(2)
+        inputs = torch.cat([self._features(observations), actions], 1)
+        outputs = self.body.forward(inputs.expand(2, -1, -1), actions.requires_grad)
+        return self.offset.addcmul(outputs.squeeze(2), self.scale)
+
+
+class Baseline(_ReplayCritic):
+    """What a state is worth, whatever the action."""
+
+    def __init__(self, team: Team, settings: NetworkSettings) -> None:
+        super().__init__(team, settings, 0, twins=False)
+
+    def forward(self, observations: Tensors) -> torch.Tensor:
+        return self.offset.addcmul(self.body.forward(self._features(observations)).squeeze(1), self.scale)

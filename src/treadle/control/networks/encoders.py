@@ -1,13 +1,14 @@
 """From an observation's parts to one vector of features."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from treadle.control.envs.making import find_function
 from treadle.control.networks.inputs import Image, Input, Tensors, input_for
-from treadle.control.networks.mlp import orthogonal
+from treadle.control.networks.mlp import NormalisedMLP, orthogonal
 from treadle.control.spaces import Space
 from treadle.errors import UserError
 from treadle.tasks.functions import user_traceback
@@ -66,3 +67,29 @@ class Encoder(nn.Module):
 
     def forward(self, observations: Tensors) -> torch.Tensor:
         return self.network.forward({part.key: part.forward(observations[part.key]) for part in self.parts})
+
+
+class Embedding(Encoder):
+    """The same, and then dense layers to a bounded vector: MR.Q's state."""
+
+    def __init__(self, parts: Mapping[str, Space], hidden: Sequence[int], **options: Any) -> None:
+        super().__init__(parts, **options)
+        self.layers = NormalisedMLP([self.width, *hidden, hidden[0]], activation=nn.functional.elu)
+        self.width = hidden[0]
+        self.large_images = {p.key for p in self.parts if isinstance(p, Image) and min(p.shape[1:]) >= LARGE_IMAGE}
+
+    def forward(self, observations: Tensors, shifts: torch.Tensor | None = None) -> torch.Tensor:
+        """Large images are moved by `shifts`, [batch, 2] in pixels. A grid's cells would lose their meaning."""
+        prepared = {part.key: part.forward(observations[part.key]) for part in self.parts}
+        if shifts is not None:
+            prepared |= {key: shifted(prepared[key], shifts) for key in self.large_images}
+        return self.layers.activate(self.layers.forward(self.network.forward(prepared)))
+
+
+def shifted(images: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
+    """[batch, channels, height, width], with the edges drawn out."""
+    for axis, shift in zip((2, 3), shifts.T, strict=True):
+        size = images.shape[axis]
+        places = (torch.arange(size, device=images.device) - shift[:, None]).clamp(0, size - 1)
+        images = images.gather(axis, places[:, None].unsqueeze(5 - axis).expand_as(images))
+    return images

@@ -14,15 +14,19 @@ from treadle.control.spaces import Space
 FORBIDDEN = -1e30  # finite, so that a probability of 0 times its logarithm is 0
 LOG_ROOT_TAU = math.log(math.tau) / 2
 LOG_DEVIATIONS = -20, 2
+ALL_THE_WAY = 2.0**30  # steps
+GUMBEL_TEMPERATURE = 10
 
 
 class Head(nn.Module):
     randomness: torch.Tensor  # the share of uniformly random actions, for algorithms that explore so
+    guided_steps: torch.Tensor  # at the start of each episode, in a run that has a guide
 
     def __init__(self, space: Space, size: int | None = None) -> None:
         super().__init__()
         self.space, self.size = space, size or space.size  # of the network's output
         self.register_buffer("randomness", torch.ones(()))
+        self.register_buffer("guided_steps", torch.tensor(ALL_THE_WAY))
 
     def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
         return generator.standard_normal((*shape, self.space.size), np.float32)
@@ -90,6 +94,30 @@ class Greedy(Choices):
     def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
         is_random = generator.random((*shape, 1)) < self.randomness.item()
         return is_random * generator.random((*shape, self.size)) * 1e20
+
+
+class Relaxed(Choices):
+    """One choice, as shares that a gradient can pass through (Jang et al., 2017). The largest is taken."""
+
+    deviation: torch.Tensor  # of the noise on the shares
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(space)
+        self.register_buffer("deviation", torch.zeros(()))
+
+    def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+        return np.stack([super().noise(shape, generator), generator.standard_normal((*shape, self.size))], -1)
+
+    def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+        if self.randomness:
+            return super().sample(np.zeros_like(outputs), noise[..., 0], mask)
+        parameters = torch.from_numpy(outputs if mask is None else np.where(mask, outputs, FORBIDDEN))
+        shares = self.shares(parameters, torch.from_numpy(noise[..., 0])).numpy()
+        return super().sample(shares, self.deviation.item() * noise[..., 1], mask)
+
+    @staticmethod
+    def shares(logits: torch.Tensor, gumbel: torch.Tensor) -> torch.Tensor:
+        return ((logits + gumbel) / GUMBEL_TEMPERATURE).softmax(1)
 
 
 class Gaussian(Head):

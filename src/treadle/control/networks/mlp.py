@@ -3,14 +3,14 @@ whole stack is one node of the graph, with its gradient written out.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import linear
+from torch.nn.functional import layer_norm, linear
 
 THIN = 16  # columns, below which BLAS computes a product's transpose several times faster
 _TANH_SLOPE, _RELU_SLOPE = torch.ops.aten.tanh_backward.grad_input, torch.ops.aten.threshold_backward.grad_input
@@ -94,3 +94,20 @@ class _Stack(torch.autograd.Function):
             elif index:
                 _RELU_SLOPE(gradient, values[index], 0, grad_input=gradient)
         return gradient, None, None, *reversed(found)
+
+
+class NormalisedMLP(MLP):
+    """With layer normalisation before each activation. It has no gain or shift, so its features stay bounded."""
+
+    def __init__(self, widths: Sequence[int], *, activation: Callable[..., Any] = torch.relu, twins: bool = False):
+        super().__init__(widths, tanh=False, twins=twins)
+        self._activation = activation
+
+    def forward(self, inputs: torch.Tensor, frozen: bool = False) -> torch.Tensor:
+        for index, (weight, bias) in enumerate(self.layers):
+            inputs = self.activate(inputs) if index else inputs
+            inputs = linear(inputs, weight, bias) if weight.ndim == 2 else torch.baddbmm(bias, inputs, weight.mT)
+        return inputs
+
+    def activate(self, values: torch.Tensor) -> torch.Tensor:
+        return self._activation(layer_norm(values, values.shape[-1:]))

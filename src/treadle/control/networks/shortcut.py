@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import MAX_DEVIATIONS, Input, Normaliser
+from treadle.control.networks.mlp import MLP
 from treadle.control.spaces import Arrays
 
 MOST_MULTIPLICATIONS = 2**18  # in one layer. Beyond this the start no longer matters, and numpy starts threads
@@ -17,7 +18,8 @@ MOST_MULTIPLICATIONS = 2**18  # in one layer. Beyond this the start no longer ma
 def shortcut(actor: Actor, lanes: int) -> Callable[[Arrays], np.ndarray] | None:
     """From observations to the body's outputs, if the actor is dense layers on one vector."""
     part, *others = actor.encoder.parts
-    is_plain = not (others or actor.memory_size or actor.encoder.is_own) and type(part) in (Input, Normaliser)
+    has_more = others or actor.memory_size or actor.encoder.is_own or type(actor.body) is not MLP
+    is_plain = not has_more and type(part) in (Input, Normaliser)
     if not is_plain or any(not w.is_cpu or lanes * w.numel() > MOST_MULTIPLICATIONS for w in actor.body.weights):
         return None
     *hidden, last = [(weight.detach().numpy().T, bias.detach().numpy()) for weight, bias in actor.body.layers]

@@ -1,17 +1,28 @@
-"""Scores a control policy by playing episodes."""
+"""Scores a control policy or a controller by playing episodes."""
 
+import json
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from treadle.algorithms.statistics import interval
 from treadle.control.clip import Clip, check_format, filming
 from treadle.control.collector import play
 from treadle.control.envs.guard import Watchdog
-from treadle.control.reporting import summarise
+from treadle.control.envs.paced import Paced
+from treadle.control.envs.steps import Envs
+from treadle.control.envs.trying import survey
+from treadle.control.envs.world import World
+from treadle.control.logs.minari_sets import recording
+from treadle.control.pilots import MakePilot, Noisy, Player
+from treadle.control.reporting import DIVERGED, summarise
 from treadle.control.settings import EnvSettings
-from treadle.control.worker import trial_seed
+from treadle.control.spaces import SOLO
+from treadle.control.worker import pilot_of, trial_seed
 from treadle.errors import UserError
 from treadle.launch.control.finding import SavedPolicy
 from treadle.launch.control.inputs import fitting_world
@@ -21,6 +32,7 @@ from treadle.launch.terminal import Terminal
 from treadle.runtime.groups import Metrics
 from treadle.runtime.machine import computing
 from treadle.runtime.settings import user_path
+from treadle.tasks.settings import Function
 
 
 def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
@@ -28,33 +40,67 @@ def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
     refuse_placeholders(values)
     recipe = validate(PlayRecipe, values)
     if recipe.env is None:
-        raise UserError(f"{saved.named} is not in a run folder, so it brings no environment. Pass --env.")
-    policy = saved.load(recipe.encoder)
+        why = (
+            "was trained without an environment"
+            if saved.recipe
+            else "is not in a run folder, so it brings no environment"
+        )
+        raise UserError(f"{saved.named} {why}. Pass --env.")
+    policy = saved.read(recipe.encoder).policy()
     world = fitting_world(recipe.part(EnvSettings), policy.teams)
-    path = saved.named / "clip.gif" if recipe.video is True else recipe.video and user_path(recipe.video)
+    result = _play(recipe, world, {name: partial(Player, actor) for name, actor in policy.actors.items()}, saved.named)
+    trained = json.loads(record.read_text()) if (record := saved.folder / "metrics.json").exists() else {}
+    if (data_reward := trained.get("data_reward", trained.get("eval_data_reward"))) is not None:
+        result["data_reward"] = data_reward
+    return result | ({"warnings": [DIVERGED]} if trained.get("diverged") else {})
+
+
+def evaluate_controller(controller: Function, settings: Mapping[str, Any]) -> Metrics:
+    recipe = validate(PlayRecipe, settings)
+    if recipe.env is None:
+        raise UserError("A controller brings no environment. Pass --env.")
+    world = survey(recipe.part(EnvSettings))
+    if world.kind == "parallel":
+        raise UserError("A controller plays one agent, and this environment is one of PettingZoo's.")
+    return _play(recipe, world, {SOLO: pilot_of(controller, world.teams[SOLO], "controller")}, Path())
+
+
+def _play(recipe: PlayRecipe, world: World, pilots: Mapping[str, MakePilot], home: Path) -> Metrics:
+    path = home / "clip.gif" if recipe.video is True else recipe.video and user_path(recipe.video)
     if path:
         check_format(path.suffix)
-    clip = Clip(world.frames_per_second) if path else None
-    make = partial(world.make, world.fixed_size or 1, native=False, **filming(world) if clip else {})
+    if recipe.record and world.kind not in ("single", "native"):
+        raise UserError(f"record takes a single Gymnasium environment, and this is a {world.kind} one.")
+    if recipe.noise:
+        generator = np.random.default_rng([recipe.seed, 4])
+        pilots = {name: partial(Noisy, own, world.teams[name], recipe.noise, generator) for name, own in pilots.items()}
+    clip, episodes = Clip(world.frames_per_second) if path else None, []
+    options: dict[str, Any] = filming(world) if clip else {}
 
-    episodes = []
-    with Terminal() as terminal, computing(1, deterministic=False), closing(Watchdog(recipe.env_timeout)) as watchdog:
-        envs = watchdog.run(partial(watchdog.open, make, world.teams))
+    with ExitStack() as stack, Terminal() as terminal, computing(1, deterministic=False):
+        options |= {"around": stack.enter_context(recording(user_path(recipe.record)))} if recipe.record else {}
+        watchdog = stack.enter_context(closing(Watchdog(recipe.env_timeout)))
+        make = partial(world.make, world.fixed_size or 1, native=False, **options)
+        envs: Envs = watchdog.run(partial(watchdog.open, make, world.teams))
+        envs = Paced(envs, recipe.control_rate) if recipe.control_rate else envs
         for number in range(recipe.episodes):
             terminal.show_activity(f"evaluating {number}/{recipe.episodes}")
             camera = [partial(clip.film, envs)] if clip and not number else []
-            episodes.append(watchdog.run(partial(play, envs, policy.actors, trial_seed(recipe.seed, number), *camera)))
+            episodes.append(watchdog.run(partial(play, envs, pilots, trial_seed(recipe.seed, number), *camera)))
+        if recipe.record:
+            watchdog.run(envs.close)  # which writes an episode that was cut off
     if path and clip:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(clip.encode(path.suffix))
     returns = [episode.reward for episode in episodes]
+    more = {"video": path, "record": recipe.record, "noise": recipe.noise}
     result = summarise(episodes) | {"returns": returns, "intervals": {"reward": interval(returns)}}
-    return result | ({"video": path} if clip else {})
+    return result | {key: value for key, value in more.items() if value}
 
 
 def _settings_of_run(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of its evaluations. Another environment does not get its arguments."""
-    values = {key: stored[key] for key in stored.keys() & {*EnvSettings.model_fields, "seed"}}
+    values = {key: stored[key] for key in stored.keys() & {*EnvSettings.model_fields, "seed", "control_rate"}}
     own = {} if "eval_env" in stored else stored.get("env_args", {})
     values |= {"env": stored.get("eval_env") or stored.get("env"), "env_args": own | stored.get("eval_env_args", {})}
     return values | ({"env_args": {}} if isinstance(given.get("env"), str) and given["env"] != values["env"] else {})

@@ -18,7 +18,7 @@ def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | N
         require(package, "Exporting a control policy")
     from treadle.control.onnx_export import write_onnx
 
-    policy, target = saved.load(encoder), user_path(out) if out else saved.folder
+    policy, target = saved.read(encoder).policy(), user_path(out) if out else saved.folder
     paths = {name: target / (re.sub(r"[^\w-]", "_", name) + ".onnx") for name in policy.teams}
     if target.suffix == ".onnx":
         if len(paths) > 1:

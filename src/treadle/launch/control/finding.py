@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.control.settings import POLICY_FILE
 from treadle.errors import UserError
-from treadle.launch.recipe_file import StrPath, read_recipe, refuse_placeholders
+from treadle.launch.recipe import is_control
+from treadle.launch.recipe_file import read_recipe, refuse_placeholders
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:
-    from treadle.control.policy import Policy
+    from treadle.control.policy import Trained
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,16 @@ class SavedPolicy:
     folder: Path
     recipe: dict[str, Any]  # empty without a run
 
-    def load(self, encoder: Function | None) -> "Policy":
-        from treadle.control.policy import Policy  # slow
+    def read(self, encoder: Function | None) -> "Trained":
+        from treadle.control.policy import Trained  # slow
 
         encoder = encoder or self.recipe.get("encoder")
         encoder = encoder or json.loads((self.folder / POLICY_FILE).read_text())["network"]["encoder"]
         refuse_placeholders({"encoder": encoder})
-        return Policy.load(self.folder, encoder)
+        return Trained.read(self.folder, encoder)
 
 
-def find_policy(name: StrPath) -> SavedPolicy | None:
+def find_policy(name: object) -> SavedPolicy | None:
     if not isinstance(name, str | os.PathLike):
         return None
     path = user_path(name)
@@ -41,6 +42,6 @@ def find_policy(name: StrPath) -> SavedPolicy | None:
     recipe = read_recipe(run.recipe) if run.is_run() else {}
     if is_model:
         return SavedPolicy(run.path if recipe else path, path, recipe)
-    if "env" in recipe and not run.model.exists():
+    if is_control(recipe) and not run.model.exists():
         raise UserError(f"The run {name} has not written its model yet. If it was killed: treadle resume {name}")
-    return SavedPolicy(path, run.model, recipe) if "env" in recipe else None
+    return SavedPolicy(path, run.model, recipe) if is_control(recipe) else None

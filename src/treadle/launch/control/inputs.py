@@ -1,16 +1,21 @@
-"""Makes and tries a run's environments, and fills in the defaults that follow from them. It needs no torch."""
+"""Makes and tries a run's environments, reads its logs, and fills in the defaults that follow. It needs no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from treadle.control.clip import check_format
-from treadle.control.defaults import DEFAULTS, defaults_for, refuse_idle_settings
+from treadle.control.defaults import DEFAULTS, defaults_for, is_set
+from treadle.control.description import Description, refuse_misfit
 from treadle.control.envs.subprocesses import even_shares
 from treadle.control.envs.trying import Trial, survey, try_out
 from treadle.control.envs.world import World
-from treadle.control.settings import EnvSettings, TrialSettings
-from treadle.control.spaces import Team
+from treadle.control.logs.log import Log
+from treadle.control.logs.reading import read_log
+from treadle.control.settings import OFFLINE, EnvSettings, LogSettings, NetworkSettings, TrialSettings
+from treadle.control.spaces import SOLO, Team
 from treadle.errors import UserError
+from treadle.launch.control.starts import Planned, check_advisers, described, inherited_settings
 from treadle.launch.recipe import ControlRecipe
 
 TRIAL_STEPS, TRIAL_SECONDS = 10, 1.0
@@ -18,12 +23,14 @@ DETERMINISTIC_COHORTS = 4
 
 
 @dataclass(frozen=True)
-class Environments:
+class Inputs:
     recipe: ControlRecipe  # with nothing left open that applies
-    world: World
+    teams: Mapping[str, Team]
+    log: Log | None
     trial_world: World | None
-    trial: Trial
-    cohort_sizes: list[int]
+    world: World | None = None  # to collect in
+    trial: Trial | None = None
+    cohort_sizes: tuple[int, ...] = (0,)
 
     @property
     def env_steps_per_step(self) -> int:
@@ -34,25 +41,50 @@ class Environments:
         return self.recipe.steps or steps_done - (-remaining // self.env_steps_per_step)
 
 
-def checked_environments(recipe: ControlRecipe) -> Environments:
-    refuse_idle_settings(recipe.algorithm, dict(recipe))
+def checked_stages(stages: Mapping[str, ControlRecipe]) -> Iterator[tuple[str, Inputs]]:
+    """Before any has run, so each stage's model is only planned."""
+    planned: dict[str, Description] = {}
+    for name, recipe in stages.items():
+        recipe = recipe.model_copy(update=recipe.following(next(reversed(planned)))) if planned else recipe
+        try:
+            yield name, (inputs := checked_control(recipe, planned))
+        except UserError as error:
+            raise UserError(f"The stage {name}: {error}" if name else str(error)) from None
+        planned[f"the stage {name}"] = Description(inputs.teams, inputs.recipe.part(NetworkSettings))
+
+
+def checked_control(recipe: ControlRecipe, planned: Planned, *, has_weights: bool = False) -> Inputs:
+    """A run that `has_weights` of its own can do without its `model`."""
     if recipe.video:
-        if not recipe.eval_episodes:
-            raise UserError("video films the evaluations, and eval_episodes = 0 turns those off. Remove one of them.")
         check_format(".gif")
-    if recipe.central_critic is None:
-        recipe = recipe.model_copy(update={"central_critic": DEFAULTS[recipe.algorithm].get("central_critic")})
-    world = survey(recipe.part(EnvSettings))
-    defaults = defaults_for(recipe.algorithm, world.teams)
-    if recipe.steps:
-        del defaults["env_steps"]
-    if world.fixed_size:
-        del defaults["num_envs"]
-    recipe = recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) is None})
+    start = described(recipe.model, "model", planned, may_be_gone=has_weights) if recipe.model else None
+    recipe = _filled(recipe, {"central_critic": DEFAULTS[recipe.algorithm].get("central_critic")})
+    world = survey(recipe.part(EnvSettings)) if recipe.env else None
+    teams, log = world.teams if world else start.teams if start else {}, None
+    if any(team.agents for team in teams.values()):
+        for key in filter(lambda key: is_set(getattr(recipe, key)), ("data", "guide", "teacher")):
+            raise UserError(f"{key} is for environments with one agent, and this is one of PettingZoo's. Remove it.")
+    if recipe.data is not None:
+        log = read_log(recipe.part(LogSettings), teams.get(SOLO), recipe.privileged, imitates=recipe.algorithm == "bc")
+        teams = {SOLO: log.team}
+    defaults = defaults_for(dict(recipe), teams) | (inherited_settings(recipe, start, teams) if start else {})
+    defaults |= ({"env_steps": None} if recipe.steps else {}) | (
+        {"num_envs": None} if world and world.fixed_size else {}
+    )
+    recipe = _filled(recipe, defaults)
+    check_advisers(recipe, teams, planned)
+    inputs = Inputs(recipe, teams, log, _trial_world(recipe, world) if world and recipe.eval_episodes else None)
+    if recipe.algorithm in OFFLINE:
+        return inputs
+    assert world
     if recipe.env_processes and recipe.env_processes > 1 and not world.can_split:
         raise UserError("A vector environment cannot be split over processes. Set env_processes to 1, or use workers.")
-    sizes, trial = _cohort_sizes(recipe, world), try_out(world, TRIAL_STEPS, TRIAL_SECONDS)
-    return Environments(recipe, world, _trial_world(recipe, world) if recipe.eval_episodes else None, trial, sizes)
+    trial = None if recipe.control_rate else try_out(world, TRIAL_STEPS, TRIAL_SECONDS)  # not at random on a machine
+    return replace(inputs, world=world, trial=trial, cohort_sizes=tuple(_cohort_sizes(recipe, world)))
+
+
+def _filled(recipe: ControlRecipe, defaults: Mapping[str, Any]) -> ControlRecipe:
+    return recipe.model_copy(update={key: value for key, value in defaults.items() if getattr(recipe, key) is None})
 
 
 def _cohort_sizes(recipe: ControlRecipe, world: World) -> list[int]:
@@ -80,17 +112,6 @@ def fitting_world(settings: EnvSettings, teams: Mapping[str, Team]) -> World:
     """One in which these teams' actors can act. They need none of the privileged parts."""
     unprivileged = settings.model_copy(update={"privileged": [], "central_critic": False})
     world = survey(unprivileged)
-    for name, team in teams.items():
-        other = world.teams.get(name)
-        if not other or len(world.teams) != len(teams):
-            raise UserError(f"The policy plays {', '.join(teams)}, and this environment has {', '.join(world.teams)}.")
-        for key, part in (team.observations | {"": team.actions}).items():
-            found = other.observations.get(key) if key else other.actions
-            same_choices = found and (part.kind != "choice" or found.choices == part.choices)
-            if not (found and same_choices and (found.kind, found.shape) == (part.kind, part.shape)):
-                raise UserError(
-                    f"The policy's {f'input {key!r}' if key else 'action space'} is {part.text}, and in the "
-                    f"evaluation's environment it is {found.text if found else 'missing'}."
-                )
+    refuse_misfit(teams, world.teams, "The policy", "in the evaluation's environment")
     own = {name: replace(team, observations=teams[name].observations) for name, team in world.teams.items()}
     return replace(world, teams=own)

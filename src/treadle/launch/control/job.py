@@ -1,26 +1,32 @@
 """A control run, as the loop sees it."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from treadle.control import reporting
+from treadle.control.description import Description
 from treadle.control.fragments import CODEC
-from treadle.control.learners.learner import ControlLearner
+from treadle.control.learners.learner import ControlLearner, Course
 from treadle.control.learners.replay import bytes_of_a_transition
 from treadle.control.networks.actor import build_actors
+from treadle.control.policy import Trained
 from treadle.control.relay import CohortSource, Relay
 from treadle.control.settings import EnvSettings, NetworkSettings, TrialSettings, UpdateSettings
 from treadle.control.worker import ControlWorker, Plan
 from treadle.errors import UserError
-from treadle.launch.control.inputs import Environments
+from treadle.launch.control.finding import find_policy
+from treadle.launch.control.inputs import Inputs
+from treadle.launch.control.starts import is_folder
 from treadle.launch.job import LoadOnNode, Warn
 from treadle.launch.recipe import ControlRecipe
-from treadle.launch.recipe_file import stored_values
+from treadle.launch.recipe_file import stored_values, without_rows
 from treadle.launch.run_folder import store_recipe
 from treadle.launch.text import count
 from treadle.runtime.folder import RunFolder
@@ -30,14 +36,24 @@ from treadle.runtime.source import Source
 from treadle.runtime.training import Reporter
 from treadle.runtime.weights import Weights
 from treadle.tasks.functions import name_of
+from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:  # Ray is optional
     from treadle.cluster.placement import Placement
     from treadle.launch.portable import Portable
 
-SHAPE_THE_NETWORKS = ("algorithm", "hidden", "recurrent", "normalise_observations", "privileged", "central_critic")
+SHAPE_THE_NETWORKS = (
+    "algorithm",
+    "hidden",
+    "recurrent",
+    "normalise_observations",
+    "privileged",
+    "central_critic",
+    "normalise_critics",
+)
 SHAPE_THE_EXPERIENCE = ("policies", "frame_stack", "atari", "rollout_steps", "replay_size")  # that a checkpoint holds
 SHAPE_THE_COHORTS = ("cohorts", "num_envs")  # which a deterministic run's bookmarks describe
+LEARNERS_SHARE = 0.8  # of a paced rollout's time, so that the learner catches up after a stall
 EXPECTED_BYTES = 2**28  # of tensors that come and go
 THREADS_PAY_FROM = 2**23  # multiplications in a minibatch's pass through the actor
 
@@ -45,140 +61,177 @@ THREADS_PAY_FROM = 2**23  # multiplications in a minibatch's pass through the ac
 class _Loaded:
     dtype = torch.float32
 
-    def __init__(self, recipe: ControlRecipe, plan: Plan, total_steps: int, stack: ExitStack, seat: Seat) -> None:
+    def __init__(self, recipe: ControlRecipe, plan: Plan, course: Course, stack: ExitStack, seat: Seat) -> None:
         if seat.learns:
             tune_allocator(EXPECTED_BYTES)
         # Beside a learner, a second team of threads would make both sleep between operations.
         self._collecting_threads = 1 if seat.learns or seat.deterministic else torch.get_num_threads()
-        self._recipe, self._plan, self._total_steps, self._stack = recipe, plan, total_steps, stack
+        self._recipe, self._plan, self._course, self._stack = recipe, plan, course, stack
         self.facts = str(find_device(recipe.device))
-        self._network = recipe.part(NetworkSettings).model_copy(update={"device": self.facts})
+        self._description = Description(
+            plan.teams, recipe.part(NetworkSettings).model_copy(update={"device": self.facts})
+        )
 
     def worker(self, weights: Weights) -> Worker:
-        actors = build_actors(self._plan.world.teams, self._network)
+        actors = build_actors(*self._description)
         return self._stack.enter_context(closing(ControlWorker(self._plan, actors, weights, self._collecting_threads)))
 
     def learner(self) -> ControlLearner:
-        recipe = self._recipe
-        return ControlLearner(
-            self._plan.world.teams,
-            self._network,
-            recipe.part(UpdateSettings),
-            seed=recipe.seed,
-            total_steps=self._total_steps,
-            clip_rewards=recipe.atari,
-            encoder_name=stored_values(recipe).get("encoder"),
-        )
+        return ControlLearner(self._description, self._recipe.part(UpdateSettings), self._course)
 
 
 class ControlJob:
     probes, sticky = False, True
 
-    def __init__(self, environments: Environments, progress: Mapping[str, Any], warn: Warn) -> None:
+    def __init__(self, inputs: Inputs, progress: Mapping[str, Any], warn: Warn) -> None:
         """`progress` is the metrics line of the checkpoint that the run goes on from, or empty."""
-        recipe, world, sizes = environments.recipe, environments.world, environments.cohort_sizes
-        self._environments, self._given_device = environments, recipe.device
-        is_large = recipe.encoder or any(team.has_images for team in world.teams.values())
+        recipe, sizes = inputs.recipe, inputs.cohort_sizes
+        self._inputs, self._given_device = inputs, recipe.device
+        is_large = recipe.encoder or any(team.has_images for team in inputs.teams.values())
         self.recipe = (
             recipe.model_copy(update={"device": "cpu"}) if recipe.device == "auto" and not is_large else recipe
         )
-        actors = build_actors(world.teams, recipe.part(NetworkSettings).model_copy(update={"device": "cpu"}))
+        actors = build_actors(inputs.teams, recipe.part(NetworkSettings).model_copy(update={"device": "cpu"}))
         self.parameters = sum(parameter.numel() for actor in actors.values() for parameter in actor.parameters())
-        self.wants_threads = (
-            self.parameters * (recipe.minibatch_size or environments.env_steps_per_step) > THREADS_PAY_FROM
-        )
+        is_heavy = self.parameters * (recipe.minibatch_size or inputs.env_steps_per_step) > THREADS_PAY_FROM
+        self.wants_threads = is_heavy and not recipe.control_rate  # whose actor needs a core
 
         self.groups_per_step = len(sizes)
         self.staleness = self.recipe.staleness
         self.versions = self.recipe.versions_in_use
-        self.total_steps = environments.total_steps(progress.get("step", 0), progress.get("env_steps", 0))
-        self.eval_sets: Mapping[str, int] = {"eval": recipe.eval_episodes} if recipe.eval_episodes else {}
+        self.total_steps = inputs.total_steps(progress.get("step", 0), progress.get("env_steps", 0))
+        self.eval_sets: Mapping[str, int] = {"eval": recipe.eval_episodes} if inputs.trial_world else {}
         cohorts = SHAPE_THE_COHORTS if recipe.deterministic else ()
         self.fixed: Collection[str] = ("seed", "deterministic", *SHAPE_THE_NETWORKS, *SHAPE_THE_EXPERIENCE, *cohorts)
-        cores = usable_cores() // max(1, recipe.worker_range[1])
-        self.processes = environments.trial.processes(world, sizes[0], cores)
-        self._plan = Plan(
-            world,
-            environments.trial_world,
-            sizes,
+        self.processes = recipe.env_processes or 0
+        if inputs.trial and inputs.world:
+            cores = usable_cores() // max(1, recipe.worker_range[1])
+            self.processes = inputs.trial.processes(inputs.world, sizes[0], cores)
+        for warning in _doubts(inputs, self.total_steps):
+            warn(warning)
+        _refuse_a_huge_replay(inputs)
+
+    @cached_property
+    def _plan(self) -> Plan:
+        recipe, inputs = self.recipe, self._inputs
+        return Plan(
+            inputs.teams,
+            recipe.env_timeout,
+            inputs.world,
+            inputs.trial_world,
+            list(inputs.cohort_sizes),
             self.processes,
             recipe.rollout_steps or 0,
             recipe.seed,
             recipe.deterministic,
             recipe.video,
+            recipe.control_rate,
+            *(_trained(own, None) if is_folder(own) else own for own in (recipe.guide, recipe.teacher)),
         )
-        self._check_replay(warn)
-        if world.hides_autoreset:
-            warn(
-                "The vector environment has no metadata['autoreset_mode'], so Gymnasium's default is assumed: the step "
-                "after an episode only resets. If it resets in the same step, declare that, or it is learned wrongly."
-            )
-        if not recipe.atari and world.spec and "AtariEnv" in str(world.spec.entry_point) and not recipe.wrappers:
-            warn("This Atari game is played without the usual preprocessing, which --atari turns on.")
 
-    def _check_replay(self, warn: Warn) -> None:
-        recipe, teams = self.recipe, self._plan.world.teams.values()
-        if not recipe.replay_size:
-            return
-        steps = recipe.env_steps or self.total_steps * self._environments.env_steps_per_step
-        if steps <= (recipe.learning_starts or 0):
-            warn(f"The run ends before learning_starts ({recipe.learning_starts:,} steps), so it learns nothing.")
-        needed = recipe.ranks * recipe.replay_size * sum(map(bytes_of_a_transition, teams))
-        if not recipe.joins and needed > (total := main_memory()[1]):
-            raise UserError(
-                f"The replay buffer can grow to {needed / 1e9:.1f} GB, and this machine has {total / 1e9:.1f} GB. "
-                "Lower replay_size."
-            )
+    @cached_property
+    def _course(self) -> Course:
+        recipe, log = self.recipe, self._inputs.log
+        start = _trained(recipe.model, recipe.encoder)
+        if start and start.policy().settings.normalise_critics != recipe.normalise_critics:
+            start = replace(start, critics={})  # the same shapes, and other values
+        rollout_seconds = (recipe.rollout_steps or 0) / recipe.control_rate if recipe.control_rate else math.inf
+        return Course(
+            recipe.seed,
+            self.total_steps,
+            clip_rewards=recipe.atari,
+            encoder_name=stored_values(recipe).get("encoder"),
+            log=log.fragment if log else None,
+            start=start,
+            is_guided=bool(recipe.guide),
+            seconds_a_step=LEARNERS_SHARE * rollout_seconds,
+        )
 
     def take_seat(self, seat: Seat, warn: Warn) -> None:
         self._seat = seat  # its networks are small beside any machine
 
     def load(self, warn: Warn, stack: ExitStack) -> _Loaded:
-        return _Loaded(self.recipe, self._plan, self.total_steps, stack, self._seat)
+        return _Loaded(self.recipe, self._plan, self._course, stack, self._seat)
 
     def for_nodes(self, placement: "Placement") -> LoadOnNode:
         from treadle.launch.portable import Portable
 
-        return _OnNode(Portable.pack(self.recipe, self._plan), self.total_steps).load
+        return _OnNode(Portable.pack(self.recipe.model_copy(update={"data": None}), (self._plan, self._course))).load
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
         source = CohortSource(self.groups_per_step)
-        return source, Relay(worker, source) if self.recipe.deterministic else worker
+        return source, Relay(worker, source) if self.recipe.deterministic and self._inputs.world else worker
 
     def reporter(self, facts: str, warn: Warn) -> Reporter:
         diagnoses = reporting.Diagnoses(warn, self._plan.rollout_steps)
+        data_reward = self._inputs.log.mean_return if self._inputs.log else None
+        figures = partial(reporting.figures, data_reward=data_reward, control_rate=self.recipe.control_rate)
         return Reporter(
-            reporting.figures, reporting.records, CODEC, diagnoses.hear_step, diagnoses.hear_group, clip=reporting.clip
+            figures, reporting.records, CODEC, diagnoses.hear_step, diagnoses.hear_group, clip=reporting.clip
         )
 
     def describe(self, facts: str) -> str:
-        recipe, world = self.recipe, self._plan.world
-        assert recipe.env
-        here = ", vectorised" if world.kind == "native" else ""
+        recipe, inputs = self.recipe, self._inputs
+        teams, log = inputs.teams, inputs.log
+        policies = f" in {len(teams)} policies ({', '.join(teams)})" if len(teams) > 1 else ""
+        parts = [f"{recipe.algorithm} on {facts}, {self.parameters:,} acting parameters{policies}"]
+        parts += [count(len(log), "logged transition")] if log else []
+        if not (inputs.world and recipe.env):
+            return f"{'; '.join(parts)}, {count(recipe.updates_per_step or 0, 'update')} a step"
+        here = ", vectorised" if inputs.world.kind == "native" else ""
         how = f" in {count(self.processes, 'subprocess')}" if self.processes else here
-        policies = f" in {len(world.teams)} policies ({', '.join(world.teams)})" if len(world.teams) > 1 else ""
+        how += f" at {recipe.control_rate:g} Hz" if recipe.control_rate else ""
         return (
-            f"{recipe.algorithm} on {facts}, {self.parameters:,} acting parameters{policies}; "
-            f"{sum(self._plan.cohort_sizes)} of {name_of(recipe.env)}{how}, "
-            f"{self._environments.env_steps_per_step:,} environment steps a step"
+            f"{'; '.join(parts)}; {sum(inputs.cohort_sizes)} of {name_of(recipe.env)}{how}, "
+            f"{inputs.env_steps_per_step:,} environment steps a step"
         )
 
     def store(self, folder: RunFolder, facts: str, warn: Warn) -> dict[str, Any]:
-        values = stored_values(self.recipe) | {"device": self._given_device}
-        store_recipe(folder, values, {"hardware": facts}, warn)
+        values, log = without_rows(stored_values(self.recipe)) | {"device": self._given_device}, self._inputs.log
+        about_data = {"data_sha256": log.sha256, "columns": log.columns} if log else {}
+        store_recipe(folder, values, {"hardware": facts, **about_data}, warn)
         return values
+
+
+def _trained(name: object, encoder: Function | None) -> Trained | None:
+    return saved.read(encoder) if (saved := find_policy(name)) else None
+
+
+def _doubts(inputs: Inputs, total_steps: int) -> Iterator[str]:
+    recipe, world = inputs.recipe, inputs.world
+    yield from inputs.log.warnings if inputs.log else ()
+    if not world:
+        return
+    if (recipe.env_steps or total_steps * inputs.env_steps_per_step) <= (recipe.learning_starts or 0):
+        yield f"The run ends before learning_starts ({recipe.learning_starts:,} steps), so it learns nothing."
+    if world.hides_autoreset:
+        yield (
+            "The vector environment has no metadata['autoreset_mode'], so Gymnasium's default is assumed: the step "
+            "after an episode only resets. If it resets in the same step, declare that, or it is learned wrongly."
+        )
+    if not recipe.atari and world.spec and "AtariEnv" in str(world.spec.entry_point) and not recipe.wrappers:
+        yield "This Atari game is played without the usual preprocessing, which --atari turns on."
+
+
+def _refuse_a_huge_replay(inputs: Inputs) -> None:
+    recipe = inputs.recipe
+    needed = recipe.ranks * (recipe.replay_size or 0) * sum(map(bytes_of_a_transition, inputs.teams.values()))
+    if not recipe.joins and needed > (total := main_memory()[1]):
+        raise UserError(
+            f"The replay buffer can grow to {needed / 1e9:.1f} GB, and this machine has {total / 1e9:.1f} GB. "
+            "Lower replay_size."
+        )
 
 
 @dataclass(frozen=True)
 class _OnNode:
     portable: "Portable"
-    total_steps: int
 
     def load(self, folder: Path, seat: Seat, device: str, warn: Warn, stack: ExitStack) -> _Loaded:
         """The settings' files may have moved."""
-        recipe, plan = self.portable.open(folder), self.portable.cargo()
+        recipe, (plan, course) = self.portable.open(folder), self.portable.cargo()
         training = recipe.part(EnvSettings)
-        evaluating = recipe.part(TrialSettings).environment(training)
-        trial_world = plan.trial_world and replace(plan.trial_world, settings=evaluating)
-        plan = replace(plan, world=replace(plan.world, settings=training), trial_world=trial_world)
-        return _Loaded(recipe.model_copy(update={"device": device}), plan, self.total_steps, stack, seat)
+        worlds = {"world": training, "trial_world": recipe.part(TrialSettings).environment(training)}
+        moved = {key: replace(world, settings=own) for key, own in worlds.items() if (world := getattr(plan, key))}
+        moved |= {key: getattr(recipe, key) for key in ("guide", "teacher") if isinstance(getattr(plan, key), str)}
+        return _Loaded(recipe.model_copy(update={"device": device}), replace(plan, **moved), course, stack, seat)

@@ -9,7 +9,6 @@ from treadle.errors import BadRequest, ContextFull, LimitReached, UserError, did
 from treadle.launch.conflicts import scale_warnings
 from treadle.launch.language.inputs import Examples, checked_inputs, imitates
 from treadle.launch.recipe import LanguageRecipe
-from treadle.launch.recipe_file import StrPath, load_recipes
 from treadle.runtime.groups import TRAIN
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.examples import Example, to_examples
@@ -160,11 +159,8 @@ def _judge(results: dict[str, Score | Failure], place: str) -> Iterator[str]:
             break
 
 
-def read_rows(recipe: StrPath | None = None, **settings: Any) -> tuple[list[Row], str | None]:
+def read_rows(resolved: LanguageRecipe) -> tuple[list[Row], str | None]:
     """The training rows as they were read, and why rewards could not be trained on them, if so."""
-    *_, resolved = load_recipes(recipe, settings).values()
-    if not isinstance(resolved, LanguageRecipe):
-        raise UserError("--rows shows a data file's rows, and a control run has none. Leave it out.")
     rows = load_rows(resolved.data, resolved.part(DataSettings))
     problem = None
     try:

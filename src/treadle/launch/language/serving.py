@@ -10,7 +10,7 @@ from treadle.errors import UserError
 from treadle.gateway.server import Desk, Gateway
 from treadle.launch.conflicts import refuse_a_run_within_a_run
 from treadle.launch.language.inputs import model_name
-from treadle.launch.recipe import ServeRecipe, ServeSettings, validate
+from treadle.launch.recipe import ServeRecipe, ServeSettings, is_control, validate
 from treadle.launch.recipe_file import StrPath, read_recipe
 from treadle.launch.terminal import Terminal
 from treadle.lm.settings import PromptSettings
@@ -58,7 +58,7 @@ def serve(model: StrPath, *, on_step: "OnStep | None" = None, **settings: Any) -
 def _prompting_of_run(model: StrPath) -> dict[str, Any]:
     folder = RunFolder(user_path(model))
     stored = read_recipe(folder.recipe) if folder.is_run() else {}
-    if "env" in stored:
+    if is_control(stored):
         raise UserError(f"{model} is a control run. Use its policy through treadle.load, or treadle export.")
     return {
         key: stored[key] for key in stored.keys() & PromptSettings.model_fields.keys() - {"max_tokens", "max_calls"}

@@ -10,7 +10,7 @@ from pydantic import Field
 from treadle.cluster.wide.capacity import NEARLY, Demand, Machine, cheapest, price_of
 from treadle.cluster.wide.settings import Price
 from treadle.errors import UserError
-from treadle.launch.recipe import validate
+from treadle.launch.recipe import is_control, validate
 from treadle.launch.recipe_file import StrPath, read_recipe
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import Settings, user_path
@@ -144,7 +144,7 @@ def _measured(folder: RunFolder) -> dict[str, Any]:
     if not folder.path.exists():
         raise UserError(f"There is no run at {folder.path}. Check the path.")
     steps = [line for line in folder.metrics.read() if line["step"]] if folder.is_run() else []
-    if not steps or "env" in (recipe := read_recipe(folder.recipe)):
+    if not steps or is_control(recipe := read_recipe(folder.recipe)):
         raise UserError(
             f"{folder.path} is not a language model's run with at least one step. A table goes with --pool."
         )

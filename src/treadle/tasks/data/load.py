@@ -38,7 +38,7 @@ def load_rows(data: Any, settings: DataSettings, *, key: str = "data", held_out:
     rows = (
         [row for name in names for row in _from_name(name, settings, key, held_out)]
         if names
-        else _from_iterable(data, key)
+        else rows_of_iterable(data, key)
     )
     if not rows:
         raise UserError(f"{', '.join(names) or key} has no rows.")
@@ -66,7 +66,7 @@ def _is_path(text: str) -> bool:
     return looks_like_file or (("/" in text or is_file_name(text)) and os.path.exists(text))  # noqa: PTH110 (a prompt can be too long for pathlib)
 
 
-def _from_iterable(data: Any, name: str) -> list[PlacedRow]:
+def rows_of_iterable(data: Any, name: str) -> list[PlacedRow]:
     if hasattr(data, "iterrows"):  # a pandas table would yield its column names
         data = data.to_dict("records")
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
@@ -85,48 +85,49 @@ def listed(rows: Iterable[Any], name: str) -> list[Any]:
 def _from_name(name: str, settings: DataSettings, key: str, held_out: bool) -> list[PlacedRow]:
     if is_generated(name):
         kind, _, rest = name.partition(":")
-        return _from_iterable(GENERATORS[kind](rest, held_out), name)
+        return rows_of_iterable(GENERATORS[kind](rest, held_out), name)
     path = user_path(name)
-    if path.is_dir():
-        return _from_folder(path, settings)
-    if path.exists():
-        return _from_file(path, settings)
-    if not is_file_name(name) and (hub := HUB_ID.fullmatch(name)):
+    if (path / "state.json").exists() and any(path.glob("*.arrow")):
+        require("datasets", "A folder from save_to_disk")
+        import datasets
+
+        return rows_of_iterable(datasets.load_from_disk(str(path)), str(path))
+    if not (path.exists() or is_file_name(name)) and (hub := HUB_ID.fullmatch(name)):
         return _from_hub(name, hub, "test" if held_out else "train")
-    neighbours = (other.name for other in path.parent.glob("*") if _suffix(other) in SUFFIXES)
-    raise UserError(f"{key}: there is no file or folder {name}. Check the path.{did_you_mean(path.name, neighbours)}")
+    expected = _expected_columns(settings)
+    return [row for file in data_files(name, key) for row in rows_of_file(file, settings.encoding, expected)]
 
 
 def _suffix(path: Path) -> str:
     return path.suffix.lower().strip()
 
 
-def _from_folder(folder: Path, settings: DataSettings) -> list[PlacedRow]:
-    if (folder / "state.json").exists() and any(folder.glob("*.arrow")):
-        require("datasets", "A folder from save_to_disk")
-        import datasets
-
-        return _from_iterable(datasets.load_from_disk(str(folder)), str(folder))
-    files = sorted(path for path in folder.iterdir() if _suffix(path) in SUFFIXES and not path.name.startswith("."))
+def data_files(name: str, key: str) -> list[Path]:
+    """The file, or those in the folder."""
+    if not (path := user_path(name)).exists():
+        neighbours = (other.name for other in path.parent.glob("*") if _suffix(other) in SUFFIXES)
+        hint = did_you_mean(path.name, neighbours)
+        raise UserError(f"{key}: there is no file or folder {name}. Check the path.{hint}")
+    if not path.is_dir():
+        return [path]
+    files = sorted(file for file in path.iterdir() if _suffix(file) in SUFFIXES and not file.name.startswith("."))
     if not files:
-        raise UserError(f"The folder {folder} has no data files ({', '.join(SUFFIXES)}). Name a file.")
-    held_out = [path for path in files if re.search(r"(^|[\W_])(test|val|valid|validation|eval|dev)[\W_]", path.name)]
+        raise UserError(f"The folder {path} has no data files ({', '.join(SUFFIXES)}). Name a file.")
+    held_out = [file for file in files if re.search(r"(^|[\W_])(test|val|valid|validation|eval|dev)[\W_]", file.name)]
     if 0 < len(held_out) < len(files):
-        raise UserError(f"The folder {folder} mixes held-out data ({held_out[0].name}) with other files. Name a file.")
-    return [row for path in files for row in _from_file(path, settings)]
+        raise UserError(f"The folder {path} mixes held-out data ({held_out[0].name}) with other files. Name a file.")
+    return files
 
 
-def _from_file(path: Path, settings: DataSettings) -> list[PlacedRow]:
+def rows_of_file(path: Path, encoding: str, expected: Collection[str]) -> list[PlacedRow]:
+    """`expected` are column names that mark a line as the header."""
     suffix = _suffix(path)
     if suffix not in SUFFIXES:
         raise UserError(f"{path}: Treadle reads {', '.join(SUFFIXES)}. Save the file as one of these, such as CSV.")
-    try:
-        if suffix == ".parquet":
-            rows = _from_parquet(path)
-        else:
-            rows = TEXT_READERS[suffix](_read_text(path, settings.encoding), str(path), _expected_columns(settings))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error}") from None
+    if suffix == ".parquet":
+        rows = rows_of_iterable(_read_parquet(path).to_pylist(), str(path))
+    else:
+        rows = TEXT_READERS[suffix](_read_text(path, encoding), str(path), expected)
     folder = path.parent
     for _, row in rows:
         row.folder = folder
@@ -136,6 +137,8 @@ def _from_file(path: Path, settings: DataSettings) -> list[PlacedRow]:
 def _read_text(path: Path, encoding: str) -> str:
     try:
         return path.read_text("utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
     except UnicodeError as error:
         raise UserError(
             f"{path} is not {encoding} text ({error}). Save it as UTF-8, or name its encoding: "
@@ -148,13 +151,26 @@ def _expected_columns(settings: DataSettings) -> Collection[str]:
     return {*PROMPT_COLUMNS, *ANSWER_COLUMNS, *chosen}
 
 
-def _from_parquet(path: Path) -> list[PlacedRow]:
+def _read_parquet(path: Path) -> Any:
     import pyarrow.parquet
 
     try:
-        return _from_iterable(pyarrow.parquet.read_table(path).to_pylist(), str(path))
-    except pyarrow.ArrowException as error:
+        return pyarrow.parquet.read_table(path)
+    except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+def read_columns(path: Path) -> dict[str, Any]:
+    """Of a Parquet file. A struct's fields are columns too, called `STRUCT.FIELD`."""
+    import pyarrow
+
+    table = _read_parquet(path)
+    while any(map(pyarrow.types.is_struct, table.schema.types)):
+        table = table.flatten()
+    return {
+        name: column.to_pylist() if pyarrow.types.is_nested(column.type) else column.to_numpy()
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
 
 
 def _from_hub(name: str, parts: re.Match[str], default_split: str) -> list[PlacedRow]:
@@ -168,4 +184,4 @@ def _from_hub(name: str, parts: re.Match[str], default_split: str) -> list[Place
             f"{name} is not a file or folder here, and the Hub did not serve it: {error}\n"
             "Check the path. A Hub id is OWNER/NAME, with :CONFIG and @SPLIT where needed."
         ) from None
-    return _from_iterable(dataset, name)
+    return rows_of_iterable(dataset, name)

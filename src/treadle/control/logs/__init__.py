@@ -1,0 +1,1 @@
+"""Logged experience: Minari datasets and tables. Nothing here imports torch."""

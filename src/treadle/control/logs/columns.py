@@ -1,0 +1,79 @@
+"""Which of a table's columns hold what."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from treadle.control.spaces import MASK, WHOLE
+from treadle.errors import UserError, did_you_mean
+from treadle.tasks.data.rows import column_key
+
+NAMES = {  # in order of preference
+    WHOLE: ("observation", "observations", "obs", "state", "states"),
+    "action": ("action", "actions", "act"),
+    "reward": ("reward", "rewards", "rew"),
+    "terminated": ("terminated", "termination", "terminations", "terminal", "terminals", "done", "dones"),
+    "truncated": ("truncated", "truncation", "truncations", "timeout", "timeouts"),
+    "episode": ("episode", "episode_id", "episode_index"),
+}
+SINGLE = ("reward", "terminated", "truncated", "episode")
+HEADER_WORDS = frozenset(name for names in NAMES.values() for name in names)
+NEXT = "next_"
+
+
+def find_columns(
+    present: Sequence[str], parts: Collection[str], chosen: Mapping[str, Sequence[str]], name: str
+) -> dict[str, list[str]]:
+    """By what they hold, for the observation's `parts`. What the table lacks is left out."""
+    roles = [*parts, *(NEXT + part for part in parts), "action", *SINGLE]
+    for role in chosen.keys() - roles:
+        raise UserError(f"columns.{role} means nothing.{did_you_mean(role, roles)} Choose from {', '.join(roles)}.")
+    found = {role: _chosen(present, role, patterns, name) for role, patterns in chosen.items()}
+    free = [column for column in present if not any(column in own for own in found.values())]
+    for role in roles:
+        found[role] = found.get(role) or _usual(free, role, found, name)
+        if role in SINGLE and len(found[role]) > 1:
+            raise UserError(f"columns.{role} must be one column, and is {', '.join(found[role])}.")
+    return {role: found[role] for role in roles if found[role]}
+
+
+def _chosen(present: Sequence[str], role: str, patterns: Sequence[str], name: str) -> list[str]:
+    found = []
+    for pattern in map(column_key, patterns):
+        if not (own := [pattern] if pattern in present else [c for c in present if fnmatchcase(c, pattern)]):
+            raise UserError(
+                f"columns.{role}: {name} has no column '{pattern}'.{did_you_mean(pattern, present)} "
+                f"It has: {', '.join(present)}."
+            )
+        found += own
+    return found
+
+
+def _usual(present: Sequence[str], role: str, found: Mapping[str, list[str]], name: str) -> list[str]:
+    if role in SINGLE:
+        return [column for column in NAMES[role] if column in present][:1]
+    if role.startswith(NEXT) and (now := found.get(part := role.removeprefix(NEXT))) is not None:
+        for spelling in (NEXT + "{}", "{}_next"):
+            if any(later := [spelling.format(column) in present for column in now]) and not all(later):
+                raise UserError(f"{name} lacks the column '{spelling.format(now[later.index(False)])}'. Add it.")
+            if any(later):
+                return [spelling.format(column) for column in now]
+        return _family(
+            present, [spelling.format(stem) for stem in _stems(part) for spelling in (NEXT + "{}", "{}_next")]
+        )
+    return _family([column for column in present if not re.search(rf"_next(\b|_)|^{MASK}", column)], _stems(role))
+
+
+def _stems(role: str) -> Sequence[str]:
+    """A part of an observation goes by its key, alone or after the observation's name."""
+    key = column_key(role).replace("/", ".")
+    return NAMES.get(role) or [key, *(f"{whole}{mark}{key}" for whole in NAMES[WHOLE] for mark in "._")]
+
+
+def _family(present: Sequence[str], stems: Sequence[str]) -> list[str]:
+    """`obs`, or else `obs_0` and `obs_1` by their numbers, or else `obs_angle` and `obs_speed` as they stand."""
+    for stem in stems:
+        numbers = {c: int(n[1]) for c in present if (n := re.fullmatch(rf"{re.escape(stem)}[_.\[]?(\d+)\]?", c))}
+        if stem in present or numbers:
+            return [stem] if stem in present else sorted(numbers, key=numbers.__getitem__)
+    return next((own for stem in stems if (own := [c for c in present if c.startswith((f"{stem}_", f"{stem}."))])), [])

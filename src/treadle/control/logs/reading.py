@@ -1,0 +1,50 @@
+"""From whatever `data` names to a log."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from treadle.control.logs import minari_sets, transitions
+from treadle.control.logs.columns import HEADER_WORDS, find_columns
+from treadle.control.logs.log import Log
+from treadle.control.logs.tables import Table
+from treadle.control.settings import LogSettings
+from treadle.control.spaces import WHOLE, Team
+from treadle.errors import UserError
+from treadle.runtime.settings import user_path
+from treadle.tasks.data.load import data_files, data_names
+from treadle.tasks.data.rows import column_key
+
+
+def read_log(settings: LogSettings, team: Team | None, privileged: Sequence[str], *, imitates: bool) -> Log:
+    """`team` has the spaces, if an environment or a model tells them. Otherwise the data does."""
+    sources = list(_sources(settings))
+    tables = [source for _, source in sources if isinstance(source, Table)]
+    datasets = [(name, source) for name, source in sources if not isinstance(source, Table)]
+    team = team or (minari_sets.team_of(datasets[0][1], privileged) if datasets else None)
+    if team and settings.action_range:
+        raise UserError(f"The actions are {team.actions.text}, so action_range has nothing to say. Remove it.")
+    if (settings.columns and not tables) or (privileged and not team):
+        key, needed = ("privileged", "an env or a Minari dataset") if tables else ("columns", "a table")
+        raise UserError(f"{key} applies only with {needed}. Remove it.")
+    parts, columns = team.parts if team else [WHOLE], {}
+    if tables:
+        columns = find_columns(list(tables[0].columns), parts, settings.columns, tables[0].name)
+    rows = [transitions.read_rows(table, columns, parts, imitates=imitates) for table in tables]
+    team = team or transitions.team_of(rows, settings.action_range, may_choose=imitates)
+    return Log.of([*rows, *(minari_sets.read_rows(own, name, team) for name, own in datasets)], team, columns)
+
+
+def _sources(settings: LogSettings) -> Iterator[tuple[str, Any]]:
+    """Tables and Minari's datasets, each with its name."""
+    data = settings.data
+    if not (names := data_names(data)):
+        yield (data.id, data) if hasattr(data, "iterate_episodes") else ("data", Table.of_object(data))
+    expected = HEADER_WORDS | {column_key(column) for own in settings.columns.values() for column in own}
+    for name in names:
+        if folder := minari_sets.find_dataset(name):
+            yield name, minari_sets.open_dataset(folder)
+        elif re.search(r"-v\d+$", name) and not user_path(name).exists():
+            raise UserError(f"data: there is no dataset {name} here. If it is one of Minari's: minari download {name}")
+        else:
+            yield from ((name, Table.of_file(path, settings.encoding, expected)) for path in data_files(name, "data"))

@@ -1,0 +1,79 @@
+"""Checks that what a run starts from fits it: its model, its guide and its teacher."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from treadle.control.defaults import DEFAULTS
+from treadle.control.description import Description, refuse_misfit
+from treadle.control.envs.making import find_function
+from treadle.control.settings import ON_POLICY
+from treadle.control.spaces import Team
+from treadle.errors import UserError
+from treadle.launch.control.finding import find_policy
+from treadle.launch.recipe import ControlRecipe
+from treadle.runtime.settings import user_path
+
+Planned = Mapping[str, Description]  # the models of stages that have not run yet, by name
+
+SHAPE_THE_ACTOR = ("hidden", "recurrent", "normalise_observations", "encoder")
+
+
+def described(name: str, key: str, planned: Planned, *, may_be_gone: bool = False) -> Description | None:
+    if name in planned:
+        return planned[name]
+    if saved := find_policy(name):
+        return Description.read(saved.folder)
+    if may_be_gone:
+        return None
+    problem = "is not a control run or its model folder" if user_path(name).exists() else "does not exist"
+    raise UserError(
+        f"{key}: {name} {problem}. Check the path{'.' if key == 'model' else ', or write FILE.py:FUNCTION.'}"
+    )
+
+
+def _family(algorithm: str) -> str:
+    """Its actors have the same layers."""
+    return "ppo" if algorithm in ON_POLICY else "mrq" if algorithm == "mrq" else "sac"
+
+
+def inherited_settings(recipe: ControlRecipe, start: Description, teams: Mapping[str, Team]) -> dict[str, Any]:
+    """Those that the model decides."""
+    whose, (own_teams, network), applies = f"The model ({recipe.model})", start, DEFAULTS[recipe.algorithm]
+    if _family(network.algorithm) != _family(recipe.algorithm):
+        way = "a stage of distil between them" if recipe.algorithm in ON_POLICY else "it as guide, not as model"
+        raise UserError(f"{whose} is {network.algorithm}'s, and {recipe.algorithm} has other networks. Use {way}.")
+    refuse_misfit(own_teams, teams, whose, "here")
+    for name, team in teams.items():
+        old = own_teams[name]
+        if list(old.observations) != list(team.observations):
+            raise UserError(f"{whose} sees {', '.join(old.observations)}. Make all else privileged, or use distil.")
+        if not np.allclose([old.actions.low, old.actions.high], [team.actions.low, team.actions.high]):
+            raise UserError(
+                f"{whose} acts in {old.actions.text}, and here it is {team.actions.text}. Train it with this "
+                "environment, or with its action_range."
+            )
+    inherited = {key: getattr(network, key) for key in SHAPE_THE_ACTOR if key in applies or key == "encoder"}
+    for key, value in inherited.items():
+        given = getattr(recipe, key)
+        if given is not None and (not value if key == "encoder" else given != value):
+            raise UserError(f"{whose} has {key} = {value}, which cannot become {given}. Remove it.")
+    if "normalise_critics" in applies and network.normalise_critics is not None:
+        inherited["normalise_critics"] = network.normalise_critics
+    return inherited
+
+
+def is_folder(adviser: object) -> bool:
+    """As opposed to a function."""
+    return isinstance(adviser, str) and (":" not in adviser or user_path(adviser).is_dir())
+
+
+def check_advisers(recipe: ControlRecipe, teams: Mapping[str, Team], planned: Planned) -> None:
+    if recipe.algorithm == "distil" and not recipe.teacher:
+        raise UserError("distil needs a teacher. Pass --teacher with a run, or with FILE.py:FUNCTION.")
+    for key in ("guide", "teacher"):
+        if is_folder(adviser := getattr(recipe, key)) and (found := described(adviser, key, planned)):
+            refuse_misfit(found.teams, teams, f"The {key}", "here")
+        elif adviser:
+            find_function(adviser, key)
