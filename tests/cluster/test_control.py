@@ -49,10 +49,18 @@ def test_the_weights_are_the_same_with_any_workers_and_across_kills():
 
 
 @pytest.mark.parametrize(
-    "settings", [SAC, {"env": f"{toys.__file__}:Party", "recurrent": True, "minibatch_size": 8, "curiosity": 0.1}]
+    "settings",
+    [
+        QUICK | SAC,
+        QUICK | {"env": f"{toys.__file__}:Party", "recurrent": True, "minibatch_size": 8, "curiosity": 0.1},
+        QUICK | SAC | {"algorithm": "mrq", "data": "log", "guide": "guide.py:still", "lr": 1e-5},
+        {"algorithm": "rebrac", "data": "log", "hidden": [8], "minibatch_size": 9, "updates_per_step": 4},
+    ],
 )
 def test_two_ranks_learn_what_one_does(settings):
-    settings = QUICK | settings | {"steps": 3}
+    Path("guide.py").write_text("def still(seen):\n    return 0")
+    treadle.evaluate("guide.py:still", env="Pendulum-v1", noise=0.5, episodes=1, record="log")
+    settings = settings | {"steps": 3}
     with adopting_orphans():
         assert start(**settings, learners=2).wait(300) == 0
     runs = (RUN, treadle.train(**settings))

@@ -128,11 +128,12 @@ def test_a_guide_hands_over_ever_earlier_until_the_policy_finds_the_way_alone():
     assert Counter.calls == calls
 
 
-def test_a_guide_stays_while_the_policy_falls_short():
+@pytest.mark.parametrize("staleness", [0, 4])
+def test_a_guide_stays_while_the_policy_falls_short(staleness):
     settings = (
         QUICK | ONLINE | {"algorithm": "dqn", "env_args": {"length": 60}, "rollout_steps": 60, "update_ratio": 0.01}
     )
-    run = treadle.train(env=toys.Corridor, guide=toys.way_out, steps=8, lr=0, **settings)
+    run = treadle.train(env=toys.Corridor, guide=toys.way_out, steps=12, lr=0, staleness=staleness, **settings)
     assert {line["guided_steps"] for line in run.metrics} == {54}
 
 
@@ -167,6 +168,7 @@ def test_a_controller_teaches_choices():
         ("--algorithm sac --guide nowhere", "guide: nowhere does not exist"),
         ("--algorithm sac --guide scale.py:halv", "Did you mean 'halve'"),
         ("--guide offline", "guide does not apply to ppo"),
+        ("--algorithm sac --action-range 0,1", "no data is set"),
         ("--algorithm distil", "needs a teacher"),
         ("--algorithm sac --control-rate 10 --deterministic", "the clock decides"),
         ("--algorithm sac --control-rate 10 --staleness 0", "must not wait"),
@@ -260,3 +262,23 @@ def test_a_rate_that_the_environment_cannot_keep_is_warned_of():
         env=toys.Faulty, env_args={"fault": "slow"}, control_rate=2000, num_envs=1, rollout_steps=8, steps=2
     )
     assert warned(run, "misses its control_rate") == 1
+
+
+def test_no_stage_moves_a_paced_machine_unasked(offline):
+    steps = []
+    counted = lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: steps.append(1) or step)  # noqa: E731
+    stages = [{"algorithm": "bc", "data": "log", "steps": 2}, {"algorithm": "distil", "steps": 1, "rollout_steps": 5}]
+    treadle.check(env=counted, control_rate=100, stages=stages)
+    treadle.train(env=counted, control_rate=100, stages=stages)
+    assert len(steps) == 5
+    with pytest.raises(treadle.UserError, match="control_rate does not apply to mrq"):
+        treadle.check(env=counted, control_rate=100, stages=[{"algorithm": "mrq"}] * 2)
+    with pytest.raises(treadle.UserError, match="guide applies to none of the stages"):
+        treadle.check(env=counted, guide="offline", stages=stages)
+
+
+def test_help_that_cannot_have_been_meant_is_refused():
+    with pytest.raises(treadle.UserError, match="units of the outermost wrapper"):
+        treadle.train(env=lambda: gym.wrappers.RescaleAction(toys.Overridden(), np.float32(-1), np.float32(1)))
+    with pytest.raises(treadle.RunFailed, match="which the mask forbids"):
+        treadle.train(env=toys.Masked, algorithm="distil", teacher=lambda seen, mask: mask.argmin())

@@ -74,6 +74,7 @@ def printed_by_numpy():
         lambda: saved(frame(), "lists.parquet"),
         lambda: saved(frame(), "lists.csv"),
         lambda: saved(printed_by_numpy(), "arrays.csv"),
+        lambda: table(TABLE.replace("truncated", "done").replace("2,1,0,2", "2,1,1,2").replace("episode", "note")),
         frame,
         lambda: frame().to_dict("records"),
         lambda: {key: np.array(list(own)) for key, own in frame().items()},
@@ -88,6 +89,28 @@ def test_columns_can_be_named_and_several_tables_are_matched_by_name():
     own = pd.read_csv(table(TABLE.replace("obs_0", "joint_z").replace("obs_1", "joint_a").replace("action", "Torque")))
     names = [saved(own, "one.csv"), saved(own.iloc[:, ::-1], "two.parquet")]
     assert read(names, columns={"observation": "joint_*", "action": "Torque"}) == 2 * ROWS
+
+
+def test_a_pattern_leaves_the_next_observation_out_and_each_table_has_its_own_flags():
+    own = frame().rename(columns={"observation": "joint_a", "next_observation": "joint_a_next"})
+    names = [saved(own[:2].drop(columns="truncated"), "one.parquet"), saved(own[2:], "two.parquet")]
+    assert read(
+        [*names, saved(pd.concat([own[2:], own[:2]]), "three.parquet")], columns={"observation": "joint_*"}
+    ) == [*ROWS, *ROWS[2:], *ROWS[:2]]
+
+
+def test_shuffled_rows_may_name_their_episodes():
+    data = {"obs": [3.0, 1, 4, 0], "next_obs": [4.0, 2, 5, 1], "episode": [2, 1, 2, 1], "action": [0.5, 1, 0, 1]}
+    assert [row[5] for row in read(data | {"reward": [0] * 4, "terminated": [0] * 4})] == [[4], [2], [5], [1]]
+
+
+def test_a_run_keeps_the_order_and_the_range_that_its_table_had():
+    own = pd.read_csv(table(TABLE.replace("obs_0", "obs_x").replace("obs_1", "obs_y")))
+    action = treadle.load(treadle.train(data="log.csv", algorithm="iql", **QUICK)).act([1, 11])
+    own.iloc[:, ::-1].assign(action=own["action"] / 2).to_csv("log.csv")
+    assert treadle.load(treadle.resume("run", steps=3, lr=0)).act([1, 11]) == action
+    with pytest.raises(treadle.UserError, match=r"columns\.observation=obs_x,obs_y"):
+        treadle.train(data="log.csv", algorithm="iql", model="run")
 
 
 def test_without_next_observations_the_row_below_is_the_next_and_a_cut_off_row_is_only_that():
@@ -127,6 +150,11 @@ def test_a_dict_observations_parts_go_by_their_keys():
         ("", "", {"env": "MountainCarContinuous-v0"}, "line 4: the action 2 is outside"),
         ("", "", {"env": "MountainCar-v0", "algorithm": "bc"}, "line 2: the action 0.5 is outside Discrete(3)"),
         ("", "", {"env": "Pendulum-v1"}, "line 2: 'observation' has the shape (2,)"),
+        ("episode", "state", {}, "the observation could be obs_0, obs_1 or state"),
+        ("obs_1", "obs_speed", {}, "the observation could be obs_0 or obs_speed"),
+        ("b,5,", ",5,", {}, "line 4: 'episode' is missing"),
+        ("", "", {"env": "MountainCarContinuous-v0", "action_range": [-1, 2]}, "action_range is [-1.0, 2.0], and"),
+        ("", "", {"atari": True}, "atari needs an environment"),
         ("next_obs_1", "other", {}, "lacks the column 'next_obs_1'"),
         ("", "", {"columns": {"action": "acton"}}, "Did you mean 'action'"),
         ("", "", {"columns": {"actions": "action"}}, "columns.actions means nothing"),

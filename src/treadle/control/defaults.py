@@ -56,6 +56,7 @@ _REPLAY = (
 )
 _ACTOR_CRITIC = _REPLAY | {"central_critic": False, "normalise_critics": False}
 _OFFLINE = _LOGGED | {
+    "control_rate": None,
     "updates_per_step": 50,
     "hidden": [128, 128],
     "normalise_observations": True,
@@ -123,7 +124,10 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
     """Other defaults for the settings of every run."""
     if given["algorithm"] not in OFFLINE:
         return {"staleness": PACED_STALENESS, "eval_episodes": 0} if given["control_rate"] else {}
-    steps, evaluates = given["steps"] or OFFLINE_STEPS, given["env"] and given["eval_episodes"]
+    steps = given["steps"] or OFFLINE_STEPS
+    if given["control_rate"]:
+        return {"steps": steps, "eval_episodes": 0}
+    evaluates = given["env"] and given["eval_episodes"]
     return {"steps": steps, "eval_every": -(-steps // OFFLINE_EVALUATIONS) if evaluates else 0}
 
 
@@ -135,6 +139,8 @@ def defaults_for(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
         changes |= FOR_CONTINUOUS_PPO
     if algorithm in ("sac", "td3") and any(is_set(given[key]) for key in ("data", "model", "guide")):
         changes |= FOR_HEAD_STARTS
+    if given["control_rate"]:
+        changes["num_envs"] = 1
     if given["model"]:
         changes["exploration_steps"] = 1
     if any(team.has_images for team in teams.values()):

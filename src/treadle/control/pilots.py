@@ -85,6 +85,8 @@ class Controller:
             ) from None
         if (values := space.read_action(action)) is None:
             raise RunFailed(f"The controller {name_of(function)} returned {action!r:.80}, no action of {space.text}.")
+        if MASK in seen and not space.allows(values, seen[MASK][[lane]])[0]:
+            raise RunFailed(f"The controller {name_of(function)} returned {action!r:.80}, which the mask forbids.")
         return values
 
     def hear(self, step: Step) -> None:

@@ -19,6 +19,7 @@ MASK = "action_mask"  # travels among the observations: [lanes, all choices in a
 OVERRIDE = "intervene_action"  # in `info`: what was done in place of the action that `step` was given
 SOLO = "policy"  # the name of an only team
 UNBOUNDED = 1e30  # stands in for infinity, which JSON lacks
+OVERRIDE_SLACK = 0.1  # of a Box's width. A joystick may overshoot, but by more it is in other units
 ROUNDING = 1e-4  # of a bound, by which a logged value may exceed it
 
 
@@ -72,14 +73,22 @@ class Space:
         slack = ROUNDING * np.maximum(abs(low), abs(high))
         return ((low - slack <= values) & (values <= high + slack)).all(1)
 
-    def read_action(self, action: Any) -> np.ndarray | None:
-        """Somebody else's action, flat; None if it is not one. A Box's is clipped, as the policy's is."""
+    def read_action(self, action: Any, slack: float = UNBOUNDED) -> np.ndarray | None:
+        """Somebody else's action, flat; None if it is not one. A Box's is clipped, by up to `slack` of its width."""
         try:
             values = np.array(action, float).reshape(1, self.size)
         except (TypeError, ValueError, RuntimeError):
             return None
-        values = values if self.kind == "choice" else values.clip(self.low, self.high)
-        return values[0] if self.holds(values)[0] else None
+        clipped = values if self.kind == "choice" else values.clip(self.low, self.high)
+        is_near = (abs(values - clipped) <= slack * np.subtract(self.high, self.low) + ROUNDING).all()
+        return clipped[0] if is_near and self.holds(clipped)[0] else None
+
+    def allows(self, actions: np.ndarray, masks: np.ndarray) -> Any:
+        """For each of [lanes, ...] choices in the environment's units, whether its mask does."""
+        return np.take_along_axis(masks, self.from_env(actions) + np.cumsum([0, *self.choices[:-1]]), 1).all(1)
+
+    def has_bounds_of(self, other: "Space") -> bool:
+        return self.size == other.size and np.allclose([self.low, self.high], [other.low, other.high])
 
     def is_like(self, other: "Space") -> bool:
         """Whether a network that was made for it fits the other."""
@@ -199,8 +208,11 @@ def assemble(parts: Mapping[tuple[str | int, ...], Any]) -> Any:
 
 
 def read_override(action: Any, space: Space) -> np.ndarray:
-    if (values := space.read_action(action)) is None:
-        raise EnvFailed(f"Its info['{OVERRIDE}'] is {action!r:.80}, which is not an action of {space.text}.")
+    if (values := space.read_action(action, OVERRIDE_SLACK)) is None:
+        raise EnvFailed(
+            f"Its info['{OVERRIDE}'] is {action!r:.80}, which is not an action of {space.text}. "
+            "It must be in the units of the outermost wrapper."
+        )
     return values
 
 

@@ -106,8 +106,10 @@ def _check_control(recipe: ControlRecipe) -> None:
         _check_offline(recipe)
     elif recipe.env is None:
         raise UserError(f"{recipe.algorithm} acts in an environment. Name one with --env.")
-    if recipe.control_rate:
+    elif recipe.control_rate:
         _check_pace(recipe)
+    if (recipe.columns or recipe.action_range) and recipe.data is None:
+        raise UserError("columns and action_range describe a table, and no data is set. Pass --data, or remove them.")
     if recipe.video and not (recipe.env and recipe.eval_episodes):
         raise UserError("video films the evaluations, which need an env and eval_episodes. Set those, or remove it.")
     lacking = "an environment. Set --env" if not recipe.env else "evaluations. Raise eval_episodes"
@@ -119,7 +121,7 @@ def _check_offline(recipe: ControlRecipe) -> None:
         raise UserError(f"{recipe.algorithm} learns from logs. Pass --data, with a Minari dataset or a table.")
     if recipe.worker_range[1]:
         raise UserError(f"{recipe.algorithm} collects nothing, so workers would idle. Remove them; --learners helps.")
-    for key in ("env_args", "wrappers", "frame_stack", "max_episode_steps", "eval_env", "eval_env_args"):
+    for key in ("env_args", "wrappers", "atari", "frame_stack", "max_episode_steps", "eval_env", "eval_env_args"):
         if getattr(recipe, key) and not recipe.env:
             raise UserError(f"{key} needs an environment, and does not change the data. Set --env, or remove it.")
 

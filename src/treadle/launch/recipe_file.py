@@ -83,7 +83,7 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
     if not (stages := tables_in(shared, "stages")):
         raise UserError("stages must be a list of tables, each written as [[stages]].")
     controls = any(map(is_control, (shared, *stages.values())))
-    recipes: dict[str, Recipe] = {}
+    recipes, unused = dict[str, Recipe](), set(shared)
     for place, stage in stages.items():
         name = str(stage.get("name", place + 1))
         if name in recipes or not re.fullmatch(r"\w[\w-]{0,60}", name):
@@ -95,6 +95,9 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
         is_last = place == len(stages) - 1 and "stages" not in overrides
         algorithm = {**shared, **stage, **(overrides if is_last else {})}.get("algorithm")
         idle = _idle_in_control(str(algorithm or "ppo").lower()) if controls else IDLE_IN_SFT * (algorithm == "sft")
+        unused &= set(idle)
+        if controls and {**shared, **stage}.get("data") is None:
+            idle = {*idle, "columns", "action_range"}
         values = overlay(
             {key: value for key, value in shared.items() if key not in idle},
             {key: value for key, value in _with_lists(stage).items() if key != "name"},
@@ -105,12 +108,15 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
         if values.get("listen") and place < len(stages) - 1:
             raise UserError("Remote workers leave when a stage ends, so only the last can listen. Move listen into it.")
         recipes[name] = _recipe(values | {"stages": []}, origin | dict.fromkeys(stage, f"The stage {name}"), controls)
+    for key in sorted(unused) if controls else ():
+        raise UserError(f"{key} applies to none of the stages' algorithms. Remove it.")
     return recipes
 
 
 def _idle_in_control(algorithm: str) -> set[str]:
     """The shared settings that such a stage passes over."""
-    return idle_settings(algorithm) | ({"workers", "max_workers", "staleness"} if algorithm in OFFLINE else set())
+    idle = idle_settings(algorithm) - {"control_rate"}  # a machine must never go unpaced
+    return idle | ({"workers", "max_workers", "staleness"} if algorithm in OFFLINE else set())
 
 
 def _with_lists(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treadle.control.envs.steps import Envs, Episode, Step
-from treadle.control.spaces import MASK, Arrays, Team
+from treadle.control.spaces import MASK, OVERRIDE, Arrays, Team
 from treadle.errors import EnvFailed, UserError
 from treadle.runtime.abandoning import Abandoned, abandon
 from treadle.tasks.functions import user_frames, user_traceback
@@ -120,6 +120,9 @@ class Guarded:
         for name, step in steps.items():
             if name in self._masks:
                 _refuse_dead_ends(self._masks[name][step.valid], self._teams[name])
+                for lane, action in step.overrides.items():
+                    if not self._teams[name].actions.allows(action, self._masks[name][[lane]])[0]:
+                        raise EnvFailed(f"Its info['{OVERRIDE}'] is {action.tolist()}, which its mask forbids.")
             _refuse_unless_finite({"reward": step.rewards} | (step.finals or {}))
             self._check(name, step.observations)
         return steps, episodes

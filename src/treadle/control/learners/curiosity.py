@@ -7,7 +7,7 @@ from treadle.control.fragments import Fragment, flat
 from treadle.control.learners.algorithm import Turn
 from treadle.control.learners.optimiser import Optimiser
 from treadle.control.networks.encoders import Encoder
-from treadle.control.networks.inputs import Tensors
+from treadle.control.networks.inputs import Normaliser, Tensors
 from treadle.control.networks.mlp import MLP
 from treadle.control.spaces import Team, select
 from treadle.runtime.ranks import Ranks
@@ -35,6 +35,8 @@ class Curiosity(nn.Module):
     def marvel(self, fragment: Fragment, turn: Turn) -> torch.Tensor:
         """How new what each step led to was, [steps, lanes], where the run's mean is 1. Then it is less new."""
         reached, rows = flat(fragment.reached()), fragment.valid.flatten().nonzero()[:, 0]
+        for normaliser in () if self.rollouts else (own for own in self.modules() if isinstance(own, Normaliser)):
+            normaliser.observe(reached[normaliser.key][rows])  # or the first errors would set a false scale
         batches = rows[torch.randperm(len(rows), generator=turn.generator, device=rows.device)].split(MINIBATCH_SIZE)
         errors = torch.zeros_like(fragment.rewards).flatten()
         with torch.no_grad():

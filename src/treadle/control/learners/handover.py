@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from treadle.control.envs.steps import Episode
 from treadle.control.networks.heads import ALL_THE_WAY
+from treadle.runtime.groups import Group
 
 LEVELS = 10  # from the guide's whole episode down to none of it
 EPISODES = 3  # that a level is judged by
@@ -16,19 +16,20 @@ TOLERANCE = 0.1  # of the guide's mean return, or its standard deviation if that
 class Handover(nn.Module):
     level: torch.Tensor  # at 0 the guide plays alone, which sets the bar
     heard: torch.Tensor  # episodes at this level
+    since: torch.Tensor  # the first version at this level
     recent: torch.Tensor  # [2, EPISODES]: returns and lengths
     bar: torch.Tensor  # the return to keep up with
     horizon: torch.Tensor  # steps in the guide's own episodes
 
     def __init__(self) -> None:
         super().__init__()
-        for name in ("level", "heard", "bar", "horizon"):
+        for name in ("level", "heard", "since", "bar", "horizon"):
             self.register_buffer(name, torch.zeros(()))
         self.register_buffer("recent", torch.zeros(2, EPISODES))
 
-    def hear(self, episodes: Sequence[Episode]) -> float:
-        """Of one training step. Returns the steps that the guide plays from now on."""
-        for episode in episodes:
+    def hear(self, groups: Sequence[Group], step: int) -> float:
+        """Returns the steps that the guide plays from now on."""
+        for episode in (e for group in groups if group.oldest_version >= self.since for e in group.payload.episodes):
             self.recent[:, int(self.heard) % EPISODES] = torch.tensor([episode.reward, episode.length])
             self.heard += 1
         returns, lengths = self.recent
@@ -38,4 +39,5 @@ class Handover(nn.Module):
         if self.heard >= EPISODES and self.level < LEVELS and returns.mean() >= self.bar:
             self.level += 1
             self.heard.zero_()
+            self.since.fill_(step)
         return float((self.horizon * (1 - self.level / LEVELS)).floor()) if self.level else ALL_THE_WAY

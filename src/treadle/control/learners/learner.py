@@ -71,7 +71,7 @@ class ControlLearner:
             self.algorithms = {name: kind(team, network, settings, self._ranks).eval() for name, team in teams.items()}
         for name, algorithm in self.algorithms.items():
             if course.log and isinstance(algorithm, OffPolicy):
-                algorithm.take_log(log := self._as_tensors(course.log))
+                algorithm.take_log(log := self._as_tensors(course.log, "cpu"))  # where replay is
                 _update_normalisers(algorithm, log)
             if start := course.start:
                 algorithm.inherit(_of_team(start.actors, name), _of_team(start.critics, name))
@@ -92,7 +92,7 @@ class ControlLearner:
             if isinstance(algorithm, Offline):
                 by_team[name] = algorithm.study(turn)
             elif (fragment := self._fragment(groups, name, step)).valid.any():
-                by_team[name] = algorithm.learn(fragment, turn) | self._help_figures(algorithm, fragment, groups)
+                by_team[name] = algorithm.learn(fragment, turn) | self._help_figures(algorithm, fragment, groups, step)
                 _update_normalisers(algorithm, fragment)
         return {"env_steps": self._env_steps, "lr": turn.lr, **_merged(by_team, named=len(self.algorithms) > 1)}
 
@@ -104,11 +104,11 @@ class ControlLearner:
         generator, deadline = torch.Generator(self._device).manual_seed(seed), time.monotonic() + course.seconds_a_step
         return Turn(lr, env_steps_before, self._env_steps, generator, deadline)
 
-    def _help_figures(self, algorithm: Algorithm, fragment: Fragment, groups: list[Group]) -> Metrics:
+    def _help_figures(self, algorithm: Algorithm, fragment: Fragment, groups: list[Group], step: int) -> Metrics:
         """How much people and the guide did. The guide hears how it went."""
         figures = {"overridden": int(fragment.overridden.sum())} if fragment.overridden.any() else {}
         if self._course.is_guided and isinstance(algorithm, OffPolicy):
-            steps = algorithm.handover.hear([episode for group in groups for episode in group.payload.episodes])
+            steps = algorithm.handover.hear(groups, step)
             algorithm.actor.head.guided_steps.fill_(steps)
             return figures | {"guided_steps": None if steps == ALL_THE_WAY else int(steps)}
         return figures
@@ -116,11 +116,11 @@ class ControlLearner:
     def _fragment(self, groups: list[Group], team: str, step: int) -> Fragment:
         parts = [(group.payload.fragments[team], group.oldest_version == step - 1) for group in groups]
         whole = Fragment.side_by_side([replace(part, is_fresh=part.valid & is_fresh) for part, is_fresh in parts])
-        return self._as_tensors(whole)
+        return self._as_tensors(whole, self._device)
 
-    def _as_tensors(self, fragment: Fragment) -> Fragment:
+    def _as_tensors(self, fragment: Fragment, device: torch.device | str) -> Fragment:
         fragment = replace(fragment, rewards=np.sign(fragment.rewards)) if self._course.clip_rewards else fragment
-        return fragment.map(partial(torch.as_tensor, device=self._device))
+        return fragment.map(partial(torch.as_tensor, device=device))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The actors'. The ranks are copies of each other, so the first speaks for all."""
@@ -159,7 +159,7 @@ def _of_team(tensors: Mapping[str, torch.Tensor], team: str) -> dict[str, torch.
 def _update_normalisers(algorithm: Algorithm, fragment: Fragment) -> None:
     for module in algorithm.modules():
         if isinstance(module, Normaliser):
-            module.observe(fragment.observations[module.key][:-1][fragment.valid])
+            module.observe(fragment.observations[module.key][:-1][fragment.valid].to(algorithm.device))
 
 
 def _merged(by_team: Mapping[str, Metrics], *, named: bool) -> Metrics:

@@ -48,9 +48,9 @@ class OffPolicy(Algorithm):
 
     def inherit(self, actor: Tensors, critic: Tensors) -> bool:
         has_critic = super().inherit(actor, critic)
-        self.actor_starts.fill_(0 if has_critic else NEW_CRITICS_UPDATES)
         self._copy_to_targets()
-        if self.settings.replay_size:
+        if self.settings.replay_size:  # it collects, and no log holds its actor
+            self.actor_starts.fill_(0 if has_critic else NEW_CRITICS_UPDATES)
             self.explore(self.settings.learning_starts + 1)
         return has_critic
 

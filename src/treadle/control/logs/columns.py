@@ -13,7 +13,7 @@ NAMES = {  # in order of preference
     "action": ("action", "actions", "act"),
     "reward": ("reward", "rewards", "rew"),
     "terminated": ("terminated", "termination", "terminations", "terminal", "terminals", "done", "dones"),
-    "truncated": ("truncated", "truncation", "truncations", "timeout", "timeouts"),
+    "truncated": ("truncated", "truncation", "truncations", "timeout", "timeouts", "done", "dones"),
     "episode": ("episode", "episode_id", "episode_index"),
 }
 SINGLE = ("reward", "terminated", "truncated", "episode")
@@ -29,8 +29,8 @@ def find_columns(
     for role in chosen.keys() - roles:
         raise UserError(f"columns.{role} means nothing.{did_you_mean(role, roles)} Choose from {', '.join(roles)}.")
     found = {role: _chosen(present, role, patterns, name) for role, patterns in chosen.items()}
-    free = [column for column in present if not any(column in own for own in found.values())]
     for role in roles:
+        free = [column for column in present if not any(column in own for own in found.values())]
         found[role] = found.get(role) or _usual(free, role, found, name)
         if role in SINGLE and len(found[role]) > 1:
             raise UserError(f"columns.{role} must be one column, and is {', '.join(found[role])}.")
@@ -38,9 +38,9 @@ def find_columns(
 
 
 def _chosen(present: Sequence[str], role: str, patterns: Sequence[str], name: str) -> list[str]:
-    found = []
+    found, matchable = [], present if role.startswith(NEXT) else _without_next(present)
     for pattern in map(column_key, patterns):
-        if not (own := [pattern] if pattern in present else [c for c in present if fnmatchcase(c, pattern)]):
+        if not (own := [pattern] if pattern in present else [c for c in matchable if fnmatchcase(c, pattern)]):
             raise UserError(
                 f"columns.{role}: {name} has no column '{pattern}'.{did_you_mean(pattern, present)} "
                 f"It has: {', '.join(present)}."
@@ -58,10 +58,15 @@ def _usual(present: Sequence[str], role: str, found: Mapping[str, list[str]], na
                 raise UserError(f"{name} lacks the column '{spelling.format(now[later.index(False)])}'. Add it.")
             if any(later):
                 return [spelling.format(column) for column in now]
-        return _family(
-            present, [spelling.format(stem) for stem in _stems(part) for spelling in (NEXT + "{}", "{}_next")]
-        )
-    return _family([column for column in present if not re.search(rf"_next(\b|_)|^{MASK}", column)], _stems(role))
+        stems = [spelling.format(stem) for stem in _stems(part) for spelling in (NEXT + "{}", "{}_next")]
+        return _family(present, stems, role, name)
+    return _family(
+        [column for column in _without_next(present) if not column.startswith(MASK)], _stems(role), role, name
+    )
+
+
+def _without_next(columns: Sequence[str]) -> list[str]:
+    return [column for column in columns if not re.search(rf"^{NEXT}|_next(\b|_)", column)]
 
 
 def _stems(role: str) -> Sequence[str]:
@@ -70,10 +75,16 @@ def _stems(role: str) -> Sequence[str]:
     return NAMES.get(role) or [key, *(f"{whole}{mark}{key}" for whole in NAMES[WHOLE] for mark in "._")]
 
 
-def _family(present: Sequence[str], stems: Sequence[str]) -> list[str]:
-    """`obs`, or else `obs_0` and `obs_1` by their numbers, or else `obs_angle` and `obs_speed` as they stand."""
+def _family(present: Sequence[str], stems: Sequence[str], role: str, name: str) -> list[str]:
+    """`obs`, or `obs_0` and `obs_1` by their numbers, or `obs_angle` and `obs_speed` as they stand; but not a mix."""
+    families: list[list[str]] = []
     for stem in stems:
         numbers = {c: int(n[1]) for c in present if (n := re.fullmatch(rf"{re.escape(stem)}[_.\[]?(\d+)\]?", c))}
-        if stem in present or numbers:
-            return [stem] if stem in present else sorted(numbers, key=numbers.__getitem__)
-    return next((own for stem in stems if (own := [c for c in present if c.startswith((f"{stem}_", f"{stem}."))])), [])
+        named = [c for c in present if c.startswith((f"{stem}_", f"{stem}.")) and c not in numbers]
+        families += filter(None, ([stem] * (stem in present), sorted(numbers, key=numbers.__getitem__), named))
+    if len(families) > 1:
+        raise UserError(
+            f"{name}: the {role} could be {' or '.join(', '.join(own) for own in families)}. "
+            f"Name its columns: --set columns.{role}=NAME,NAME"
+        )
+    return families[0] if families else []

@@ -76,8 +76,7 @@ def _fragment(rows: Rows, team: Team) -> Fragment:
     now, after = (_observations(rows, own, team) for own in (rows.observations, rows.next_observations))
     actions, kept = team.actions.from_env(rows.actions), rows.usable
     if team.masked:
-        firsts = np.cumsum([0, *team.actions.choices[:-1]])
-        is_allowed = np.take_along_axis(now[MASK], actions + firsts, 1).all(1)
+        is_allowed = team.actions.allows(rows.actions, now[MASK])
         rows.refuse(~is_allowed, lambda row: f"its mask forbids the action {_shown(rows.actions[row])}.")
     ended = (rows.ended | ~np.append(kept[1:], False))[kept]
     nothing = np.zeros((len(ended), 1), bool)

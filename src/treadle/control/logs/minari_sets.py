@@ -86,6 +86,8 @@ def read_rows(dataset: Any, name: str, team: Team) -> Rows:
             f"{place(unflagged[0] - 1)}: the episode ends, and is neither terminated nor truncated. All such "
             f"({len(unflagged):,}) count as cut off."
         )
+    if not (logged := team_of(dataset, ()).actions).has_bounds_of(team.actions):
+        warnings.append(f"{name} was logged with actions of {logged.text}, and here they are {team.actions.text}.")
     ended[stops - 1] = True
     returns, usable = [float(np.sum(episode.rewards)) for episode in episodes], np.ones_like(ended)
     return Rows(place, now, after, actions, rewards[:, 0], terminated[:, 0] > 0, ended, usable, returns, warnings)

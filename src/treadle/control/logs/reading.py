@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from treadle.control.logs import minari_sets, transitions
 from treadle.control.logs.columns import HEADER_WORDS, find_columns
 from treadle.control.logs.log import Log
@@ -22,15 +24,21 @@ def read_log(settings: LogSettings, team: Team | None, privileged: Sequence[str]
     tables = [source for _, source in sources if isinstance(source, Table)]
     datasets = [(name, source) for name, source in sources if not isinstance(source, Table)]
     team = team or (minari_sets.team_of(datasets[0][1], privileged) if datasets else None)
-    if team and settings.action_range:
-        raise UserError(f"The actions are {team.actions.text}, so action_range has nothing to say. Remove it.")
+    if team and (given := settings.action_range):
+        space = team.actions
+        if not np.allclose(transitions.bounds(given, space.size), [space.low, space.high]):
+            raise UserError(
+                f"action_range is {given}, and the actions here are {space.text}. A run that goes on keeps its "
+                "range, so start a new one; otherwise remove it."
+            )
     if (settings.columns and not tables) or (privileged and not team):
         key, needed = ("privileged", "an env or a Minari dataset") if tables else ("columns", "a table")
         raise UserError(f"{key} applies only with {needed}. Remove it.")
-    parts, columns = team.parts if team else [WHOLE], {}
-    if tables:
-        columns = find_columns(list(tables[0].columns), parts, settings.columns, tables[0].name)
-    rows = [transitions.read_rows(table, columns, parts, imitates=imitates) for table in tables]
+    parts, chosen, columns, rows = team.parts if team else [WHOLE], settings.columns, dict[str, list[str]](), []
+    for table in tables:
+        own = find_columns(list(table.columns), parts, chosen, table.name)
+        rows.append(transitions.read_rows(table, own, parts, imitates=imitates))
+        chosen, columns = chosen | {role: own[role] for role in (*parts, "action")}, own | columns
     team = team or transitions.team_of(rows, settings.action_range, may_choose=imitates)
     return Log.of([*rows, *(minari_sets.read_rows(own, name, team) for name, own in datasets)], team, columns)
 

@@ -47,7 +47,7 @@ class Table:
     def of_columns(cls, columns: Mapping[Any, Any], name: str, place: Callable[[int], str] | None = None) -> "Table":
         columns = dict(_flattened(columns))
         refuse_repeats(map(column_key, columns), name)
-        lengths = {key: len(own) if hasattr(own, "__len__") else 1 for key, own in columns.items()}
+        lengths = {key: len(own) if hasattr(own, "__len__") else 0 for key, own in columns.items()}
         if len(set(lengths.values())) > 1:
             raise UserError(f"{name}: the columns must be equally long, and their lengths are {lengths}.")
         if not any(lengths.values()):
@@ -63,7 +63,7 @@ class Table:
     def _column(self, name: str) -> np.ndarray:
         cells = self.columns[name]
         with contextlib.suppress(TypeError, ValueError):
-            if not np.isnan(values := np.asarray(cells, float)).any():
+            if (values := np.asarray(cells, float)).size and not np.isnan(values).any():
                 return values.reshape(len(values), -1)
         each = [_cell(cell) for cell in cells]
         refuse(self.place, np.array([own is None for own in each]), lambda row: _not_a_number(name, cells[row]))

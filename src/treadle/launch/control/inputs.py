@@ -15,7 +15,7 @@ from treadle.control.logs.reading import read_log
 from treadle.control.settings import OFFLINE, EnvSettings, LogSettings, NetworkSettings, TrialSettings
 from treadle.control.spaces import SOLO, Team
 from treadle.errors import UserError
-from treadle.launch.control.starts import Planned, check_advisers, described, inherited_settings
+from treadle.launch.control.starts import Planned, check_advisers, described, inherited_settings, refuse_another_order
 from treadle.launch.recipe import ControlRecipe
 
 TRIAL_STEPS, TRIAL_SECONDS = 10, 1.0
@@ -66,7 +66,7 @@ def checked_control(recipe: ControlRecipe, planned: Planned, *, has_weights: boo
             raise UserError(f"{key} is for environments with one agent, and this is one of PettingZoo's. Remove it.")
     if recipe.data is not None:
         log = read_log(recipe.part(LogSettings), teams.get(SOLO), recipe.privileged, imitates=recipe.algorithm == "bc")
-        teams = {SOLO: log.team}
+        teams, recipe = {SOLO: log.team}, _as_read(recipe, log)
     defaults = defaults_for(dict(recipe), teams) | (inherited_settings(recipe, start, teams) if start else {})
     defaults |= ({"env_steps": None} if recipe.steps else {}) | (
         {"num_envs": None} if world and world.fixed_size else {}
@@ -81,6 +81,17 @@ def checked_control(recipe: ControlRecipe, planned: Planned, *, has_weights: boo
         raise UserError("A vector environment cannot be split over processes. Set env_processes to 1, or use workers.")
     trial = None if recipe.control_rate else try_out(world, TRIAL_STEPS, TRIAL_SECONDS)  # not at random on a machine
     return replace(inputs, world=world, trial=trial, cohort_sizes=tuple(_cohort_sizes(recipe, world)))
+
+
+def _as_read(recipe: ControlRecipe, log: Log) -> ControlRecipe:
+    """With what a table decided, so that the policy's inputs and actions mean the same when the run goes on."""
+    if not log.columns:
+        return recipe
+    columns, space = {role: log.columns[role] for role in (*log.team.parts, "action")}, log.team.actions
+    refuse_another_order(recipe, columns)
+    pairs = [] if recipe.env or space.kind == "choice" else zip(space.low, space.high, strict=True)
+    action_range = recipe.action_range or [bound for pair in pairs for bound in pair]
+    return recipe.model_copy(update={"columns": recipe.columns | columns, "action_range": action_range})
 
 
 def _filled(recipe: ControlRecipe, defaults: Mapping[str, Any]) -> ControlRecipe:

@@ -23,10 +23,9 @@ from treadle.control.worker import ControlWorker, Plan
 from treadle.errors import UserError
 from treadle.launch.control.finding import find_policy
 from treadle.launch.control.inputs import Inputs
-from treadle.launch.control.starts import is_folder
 from treadle.launch.job import LoadOnNode, Warn
 from treadle.launch.recipe import ControlRecipe
-from treadle.launch.recipe_file import stored_values, without_rows
+from treadle.launch.recipe_file import FROM_PYTHON, stored_values, without_rows
 from treadle.launch.run_folder import store_recipe
 from treadle.launch.text import count
 from treadle.runtime.folder import RunFolder
@@ -51,7 +50,14 @@ SHAPE_THE_NETWORKS = (
     "central_critic",
     "normalise_critics",
 )
-SHAPE_THE_EXPERIENCE = ("policies", "frame_stack", "atari", "rollout_steps", "replay_size")  # that a checkpoint holds
+SHAPE_THE_EXPERIENCE = (
+    "policies",
+    "frame_stack",
+    "atari",
+    "rollout_steps",
+    "replay_size",
+    "curiosity",
+)  # that a checkpoint holds
 SHAPE_THE_COHORTS = ("cohorts", "num_envs")  # which a deterministic run's bookmarks describe
 LEARNERS_SHARE = 0.8  # of a paced rollout's time, so that the learner catches up after a stall
 EXPECTED_BYTES = 2**28  # of tensors that come and go
@@ -126,16 +132,16 @@ class ControlJob:
             recipe.deterministic,
             recipe.video,
             recipe.control_rate,
-            *(_trained(own, None) if is_folder(own) else own for own in (recipe.guide, recipe.teacher)),
+            *(_adviser(own, recipe.encoder) for own in (recipe.guide, recipe.teacher)),
         )
 
     @cached_property
     def _course(self) -> Course:
         recipe, log = self.recipe, self._inputs.log
-        start = _trained(recipe.model, recipe.encoder)
+        start = saved.read(recipe.encoder) if (saved := find_policy(recipe.model)) else None
         if start and start.policy().settings.normalise_critics != recipe.normalise_critics:
             start = replace(start, critics={})  # the same shapes, and other values
-        rollout_seconds = (recipe.rollout_steps or 0) / recipe.control_rate if recipe.control_rate else math.inf
+        rate, length = recipe.control_rate, recipe.rollout_steps
         return Course(
             recipe.seed,
             self.total_steps,
@@ -144,7 +150,7 @@ class ControlJob:
             log=log.fragment if log else None,
             start=start,
             is_guided=bool(recipe.guide),
-            seconds_a_step=LEARNERS_SHARE * rollout_seconds,
+            seconds_a_step=LEARNERS_SHARE * length / rate if rate and length else math.inf,
         )
 
     def take_seat(self, seat: Seat, warn: Warn) -> None:
@@ -188,13 +194,16 @@ class ControlJob:
 
     def store(self, folder: RunFolder, facts: str, warn: Warn) -> dict[str, Any]:
         values, log = without_rows(stored_values(self.recipe)) | {"device": self._given_device}, self._inputs.log
-        about_data = {"data_sha256": log.sha256, "columns": log.columns} if log else {}
+        about_data = {"data_sha256": log.sha256} if log else {}
         store_recipe(folder, values, {"hardware": facts, **about_data}, warn)
         return values
 
 
-def _trained(name: object, encoder: Function | None) -> Trained | None:
-    return saved.read(encoder) if (saved := find_policy(name)) else None
+def _adviser(given: Function | None, encoder: Function | None) -> Trained | Function | None:
+    """An encoder that its run got in Python can only be this run's."""
+    if not (saved := find_policy(given)):
+        return given
+    return saved.read(encoder if str(saved.recipe.get("encoder")).startswith(FROM_PYTHON) else None)
 
 
 def _doubts(inputs: Inputs, total_steps: int) -> Iterator[str]:

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from treadle.control.defaults import DEFAULTS
 from treadle.control.description import Description, refuse_misfit
 from treadle.control.envs.making import find_function
@@ -13,6 +11,7 @@ from treadle.control.spaces import Team
 from treadle.errors import UserError
 from treadle.launch.control.finding import find_policy
 from treadle.launch.recipe import ControlRecipe
+from treadle.launch.recipe_file import refuse_placeholders
 from treadle.runtime.settings import user_path
 
 Planned = Mapping[str, Description]  # the models of stages that have not run yet, by name
@@ -49,7 +48,7 @@ def inherited_settings(recipe: ControlRecipe, start: Description, teams: Mapping
         old = own_teams[name]
         if list(old.observations) != list(team.observations):
             raise UserError(f"{whose} sees {', '.join(old.observations)}. Make all else privileged, or use distil.")
-        if not np.allclose([old.actions.low, old.actions.high], [team.actions.low, team.actions.high]):
+        if not old.actions.has_bounds_of(team.actions):
             raise UserError(
                 f"{whose} acts in {old.actions.text}, and here it is {team.actions.text}. Train it with this "
                 "environment, or with its action_range."
@@ -59,12 +58,20 @@ def inherited_settings(recipe: ControlRecipe, start: Description, teams: Mapping
         given = getattr(recipe, key)
         if given is not None and (not value if key == "encoder" else given != value):
             raise UserError(f"{whose} has {key} = {value}, which cannot become {given}. Remove it.")
+    refuse_placeholders({"encoder": recipe.encoder or network.encoder})
     if "normalise_critics" in applies and network.normalise_critics is not None:
         inherited["normalise_critics"] = network.normalise_critics
     return inherited
 
 
-def is_folder(adviser: object) -> bool:
+def refuse_another_order(recipe: ControlRecipe, columns: Mapping[str, list[str]]) -> None:
+    """Of the same columns as the model learned from."""
+    for role, old in saved.recipe.get("columns", {}).items() if (saved := find_policy(recipe.model)) else ():
+        if role in columns and old != columns[role] and sorted(old) == sorted(columns[role]):
+            raise UserError(f"The model has its columns in another order. Pass --set columns.{role}={','.join(old)}")
+
+
+def _is_folder(adviser: object) -> bool:
     """As opposed to a function."""
     return isinstance(adviser, str) and (":" not in adviser or user_path(adviser).is_dir())
 
@@ -73,7 +80,7 @@ def check_advisers(recipe: ControlRecipe, teams: Mapping[str, Team], planned: Pl
     if recipe.algorithm == "distil" and not recipe.teacher:
         raise UserError("distil needs a teacher. Pass --teacher with a run, or with FILE.py:FUNCTION.")
     for key in ("guide", "teacher"):
-        if is_folder(adviser := getattr(recipe, key)) and (found := described(adviser, key, planned)):
+        if _is_folder(adviser := getattr(recipe, key)) and (found := described(adviser, key, planned)):
             refuse_misfit(found.teams, teams, f"The {key}", "here")
         elif adviser:
             find_function(adviser, key)
