@@ -280,5 +280,8 @@ def test_no_stage_moves_a_paced_machine_unasked(offline):
 def test_help_that_cannot_have_been_meant_is_refused():
     with pytest.raises(treadle.UserError, match="units of the outermost wrapper"):
         treadle.train(env=lambda: gym.wrappers.RescaleAction(toys.Overridden(), np.float32(-1), np.float32(1)))
+    flag = {"intervene_action": False}
+    with pytest.raises(treadle.UserError, match=r"is .?False.?, which is not an action"):
+        treadle.train(env=lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: (*step[:4], flag)))
     with pytest.raises(treadle.RunFailed, match="which the mask forbids"):
         treadle.train(env=toys.Masked, algorithm="distil", teacher=lambda seen, mask: mask.argmin())

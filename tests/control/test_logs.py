@@ -37,7 +37,7 @@ QUICK = {"hidden": [8], "steps": 2, "updates_per_step": 2, "minibatch_size": 4, 
 
 @pytest.fixture(autouse=True)
 def _own_datasets(tmp_path, monkeypatch):
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "sets"))
 
 
 def read(data, algorithm="iql", **settings):
@@ -152,6 +152,8 @@ def test_a_dict_observations_parts_go_by_their_keys():
         ("", "", {"env": "Pendulum-v1"}, "line 2: 'observation' has the shape (2,)"),
         ("episode", "state", {}, "the observation could be obs_0, obs_1 or state"),
         ("obs_1", "obs_speed", {}, "the observation could be obs_0 or obs_speed"),
+        ("b,5,", "b,(5),", {}, "line 4: 'obs_0' is '(5)'"),
+        ("", "", {"columns": {"observation": "obs_0,action", "action": "action"}}, "both the action and"),
         ("b,5,", ",5,", {}, "line 4: 'episode' is missing"),
         ("", "", {"env": "MountainCarContinuous-v0", "action_range": [-1, 2]}, "action_range is [-1.0, 2.0], and"),
         ("", "", {"atari": True}, "atari needs an environment"),
@@ -178,6 +180,16 @@ def test_doubtful_tables_are_warned_of():
 
     assert "after 3 steps and never later, like a time limit" in warning(done=[0, 0, 1] * 3)
     assert "do not follow each other" in warning(terminated=[0] * 9, next_obs=np.arange(9.0) + 0.5)
+    timed = {"obs": [0.0, 2, 0], "action": [0.0] * 3, "reward": [1] * 3, "done": [1] * 3}
+    settings = {"algorithm": "iql", "columns": {"terminated": [], "truncated": "done"}}
+    report = treadle.check(
+        data=timed | {"next_obs": [0] * 3}, env=toys.Constant, env_args={"continuous": True}, **settings
+    )
+    assert (
+        "row 2: 'observation' is 2, outside" in report["warnings"][0] and "terminated" not in report["data"]["columns"]
+    )
+    with pytest.raises(treadle.UserError, match="holds times"):
+        treadle.check(data=timed | {"obs": np.arange(3).astype("datetime64[s]")}, **settings)
     with pytest.raises(treadle.UserError, match="row 3: episode 1 comes up again"):
         warning(terminated=[0] * 9, episode=[1, 2, 1, 2, 1, 2, 1, 2, 1])
 
@@ -198,7 +210,7 @@ def written_by_minari(name="pendulum/random-v0", change=lambda episode: episode,
 def test_a_dataset_that_minari_wrote_trains_unchanged(data_format, monkeypatch, capsys):
     dataset = written_by_minari(data_format=data_format)
     rows, episode = read(dataset), dataset[1]
-    assert rows == read("pendulum/random-v0") == read("pendulum/random-v0/data") and len(rows) == 15
+    assert rows == read("pendulum/random-v0") == read("sets/pendulum/random-v0/data") and len(rows) == 15
     for column, expected in [(0, episode.observations[:-1]), (1, episode.actions), (5, episode.observations[1:])]:
         assert np.array([row[column] for row in rows[5:10]]) == pytest.approx(expected, abs=1e-6)
     Path("elsewhere").mkdir()
@@ -226,22 +238,24 @@ def test_a_datasets_faults_are_named_by_episode_and_step():
         with pytest.raises(treadle.UserError, match=words):
             read(name)
     assert "episode 1, step 4: the episode ends" in treadle.check(data="open-v0", algorithm="bc")["warnings"][0]
-    Path("open-v0/data/main_data.hdf5").write_bytes(b"torn")
+    Path("sets/open-v0/data/main_data.hdf5").write_bytes(b"torn")
     with pytest.raises(treadle.UserError, match="Minari cannot read"):
         read("open-v0")
 
 
 def test_minari_opens_a_recording_and_its_environment_repeats_it(capsys):
     treadle.train(env="Pendulum-v1", max_episode_steps=20, steps=1, hidden=[8], eval_episodes=0, out="run")
-    assert main(["eval", "run", "--record", "swings-v0", "--episodes", "3", "--noise", "0.5", "--json"]) == 0
-    returns, dataset = json.loads(capsys.readouterr().out)["returns"], minari.load_dataset("swings-v0")
-    assert (dataset.total_episodes, dataset.total_steps, dataset.spec.dataset_id) == (3, 60, "swings-v0")
+    assert main(["eval", "run", "--record", "sets/mine/swings-v0", "--episodes", "3", "--noise", "0.5", "--json"]) == 0
+    returns, dataset = json.loads(capsys.readouterr().out)["returns"], minari.load_dataset("mine/swings-v0")
+    assert (dataset.total_episodes, dataset.total_steps, dataset.spec.dataset_id) == (3, 60, "mine/swings-v0")
     env = dataset.recover_environment()
     for number, episode in enumerate(dataset):
         seen = [env.reset(seed=trial_seed(0, number))[0], *(env.step(action)[0] for action in episode.actions)]
         assert (episode.observations == seen).all() and episode.truncations.tolist() == [False] * 19 + [True]
         assert episode.rewards.sum() == pytest.approx(returns[number]) and 0.5 < episode.actions.std() < 1.5
-    assert main(["eval", "run", "--record", "swings-v0"]) == 2 and "is in use" in capsys.readouterr().err
+    assert main(["eval", "run", "--record", "sets/mine/swings-v0"]) == 2 and "is in use" in capsys.readouterr().err
+    assert main(["eval", "run", "--record", "sets/more"]) == 2 and "such as more-v0" in capsys.readouterr().err
+    assert list(minari.list_local_datasets()) == ["mine/swings-v0"]
 
 
 @pytest.mark.parametrize(

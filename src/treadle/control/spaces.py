@@ -79,6 +79,8 @@ class Space:
             values = np.array(action, float).reshape(1, self.size)
         except (TypeError, ValueError, RuntimeError):
             return None
+        if self.kind != "choice" and np.asarray(action).dtype == bool:  # a flag, in an action's place
+            return None
         clipped = values if self.kind == "choice" else values.clip(self.low, self.high)
         is_near = (abs(values - clipped) <= slack * np.subtract(self.high, self.low) + ROUNDING).all()
         return clipped[0] if is_near and self.holds(clipped)[0] else None
@@ -211,7 +213,7 @@ def read_override(action: Any, space: Space) -> np.ndarray:
     if (values := space.read_action(action, OVERRIDE_SLACK)) is None:
         raise EnvFailed(
             f"Its info['{OVERRIDE}'] is {action!r:.80}, which is not an action of {space.text}. "
-            "It must be in the units of the outermost wrapper."
+            "It must be the action that was taken, in the units of the outermost wrapper, or None."
         )
     return values
 

@@ -24,14 +24,17 @@ LEADING = {
     "language": (
         Panel("Reward", "reward|eval_reward", "If training rises and held-out does not, read the episodes."),
         Panel("Reward parts", "reward/(.+)", "Before weighting. One that rises alone may be being gamed."),
+        Panel("Loss", "loss|supervised_loss", "Of imitation, in nats a token."),
     ),
     "control": (
-        Panel("Return", "reward|eval_reward", "Held-out episodes are played without exploration."),
+        Panel("Return", "reward|eval_reward|(data)_reward", "Held-out episodes are played without exploration."),
         Panel("Return by team", "reward/(.+)"),
+        Panel("Imitation", "loss|imitation_loss", "How far the actor is from the log's actions, or the teacher's."),
+        Panel("Value", "value(?:/(.+))?", "The critic's mean target. It should settle, within what rewards add up to."),
+        Panel("Guide", "guided_steps", "The steps of each episode that the guide plays."),
     ),
 }
 PANELS = (
-    Panel("Loss", "loss|supervised_loss", "Of imitation, in nats a token."),
     Panel("Held-out scores", "eval_reward/(.+)|eval/([^/]+)/reward(?:/(.+))?|eval_task/(.+)/reward"),
     Panel("Reward by task", "task/(.+)/reward"),
     Panel("Reward by role", "role/(.+)/reward"),

@@ -23,8 +23,8 @@ def time_report(steps: list[Metrics], recipe: Mapping[str, Any]) -> str:
     seconds = {kind: sum(line.get(f"{kind}_seconds", 0) for line in steps) for kind in NAMES}
     total, ranked = sum(seconds.values()), sorted(seconds, key=lambda kind: -seconds[kind])
     shares = ", ".join(f"{NAMES[kind]} {seconds[kind] / total:.0%}" for kind in ranked if seconds[kind] >= total / 200)
-    if recipe.get("control_rate"):
-        return ""  # it sets the time
+    if "control_rate" in recipe or "updates_per_step" in recipe:
+        return ""  # the machine sets the time, or there is only learning
     remedy = (_control_remedy if is_control(recipe) else _remedy)(ranked[0], steps[0], recipe)
     return f"Time: {shares}.\nThe bottleneck is {NAMES[ranked[0]]}. {remedy}"
 
@@ -34,8 +34,6 @@ def _control_remedy(kind: str, last: Metrics, recipe: Mapping[str, Any]) -> str:
     is_quick, workers = last["step_seconds"] < QUICK_STEP_SECONDS, last.get("workers", 0)
     if is_quick and "weight_bytes" in last:
         return "Steps this short are quicker in one process, without --workers and --learners."
-    if kind != "learn" and "updates_per_step" in recipe:
-        return "A larger --updates-per-step would make for fewer, longer steps."
     if kind == "sample":
         more = f"With more cores, --workers {max(2, 2 * workers)} --staleness 1 would help."
         return "More --num-envs would share each of the policy's calls." if is_quick else more

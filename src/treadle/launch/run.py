@@ -118,6 +118,11 @@ def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
         + (f", and evaluated for {duration(evaluating)}" if evaluations else "")
         + (f". Episodes excluded: {excluded} (see warnings.jsonl)" if excluded else "")
         + (f". Rows dropped as stale: {stale}" if stale else "")
+        + (
+            f". Late actions: {sum(line.get('late_actions', 0) for line in steps)}"
+            if "late_actions" in steps[-1]
+            else ""
+        )
         + (f". Workers cost {cost:,.4g}" if (cost := sum(line.get("cost", 0) for line in steps)) else "")
         + f".\n{_curve(steps, 'loss' if 'loss' in steps[-1] else 'reward')}"
     )

@@ -109,7 +109,13 @@ class Terminal:
         return [
             f"gradient {line['grad_norm']:.2f}",
             *_lag(line),
-            f"guide for {line['guided_steps']} steps" if line.get("guided_steps") else "",
+            f"imitation loss {line['imitation_loss']:.2f}" if "imitation_loss" in line else "",
+            "guide alone" if line.get("guided_steps", 0) is None else "",
+            *(
+                f"{key.replace('_', ' ')} {line[key]}"
+                for key in ("guided_steps", "overridden", "late_actions")
+                if line.get(key)
+            ),
             f"{line['env_steps']:,} environment steps" + (f", {recent / seconds:,.0f} a second" if recent > 0 else ""),
         ]
 

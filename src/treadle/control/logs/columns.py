@@ -29,9 +29,11 @@ def find_columns(
     for role in chosen.keys() - roles:
         raise UserError(f"columns.{role} means nothing.{did_you_mean(role, roles)} Choose from {', '.join(roles)}.")
     found = {role: _chosen(present, role, patterns, name) for role, patterns in chosen.items()}
+    for column in {column for part in parts for column in found.get(part, ())} & {*found.get("action", ())}:
+        raise UserError(f"'{column}' is both the action and a part of the observation. Mend columns.")
     for role in roles:
         free = [column for column in present if not any(column in own for own in found.values())]
-        found[role] = found.get(role) or _usual(free, role, found, name)
+        found[role] = found[role] if role in chosen else _usual(free, role, found, name)
         if role in SINGLE and len(found[role]) > 1:
             raise UserError(f"columns.{role} must be one column, and is {', '.join(found[role])}.")
     return {role: found[role] for role in roles if found[role]}

@@ -1,7 +1,8 @@
 """Logged transitions, checked, in the form that learners take."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -53,6 +54,7 @@ class Log:
         if not sum(len(part.valid) for part in parts):
             raise UserError("The data has no row whose next observation is known. Add columns for it, as next_NAME.")
         returns, warnings = ([x for rows in sources for x in getattr(rows, key)] for key in ("returns", "warnings"))
+        warnings += itertools.islice((own for rows in sources for own in _beyond_bounds(rows, team)), 1)
         return cls(team, _in_turn([part for part in parts if len(part.valid)]), returns, warnings, columns)
 
     def __len__(self) -> int:
@@ -147,6 +149,17 @@ def _part(rows: Rows, values: np.ndarray, key: str, space: Space) -> np.ndarray:
         is_valid = _is_finite(flat) if space.dtype == "float32" else space.holds(flat)
         rows.refuse(~is_valid, lambda row: f"'{key}' is {_shown(flat[row])}, which is no value of {space.text}.")
     return values.reshape(-1, *space.shape).astype(space.dtype, copy=False)
+
+
+def _beyond_bounds(rows: Rows, team: Team) -> Iterator[str]:
+    """Environments often overstep their own spaces, so this is no error."""
+    for key, space in team.parts.items():
+        flat = rows.observations[key].reshape(len(rows.rewards), -1)
+        if space.kind == "vector" and len(wrong := (~space.holds(flat)).nonzero()[0]):
+            yield (
+                f"{rows.place(wrong[0])}: '{key}' is {_shown(flat[wrong[0]])}, outside {space.text}. Check the units, "
+                f"the order of the columns, and stand-ins for missing values. (Such rows: {len(wrong):,}.)"
+            )
 
 
 def _is_finite(values: np.ndarray) -> Any:

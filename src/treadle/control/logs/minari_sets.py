@@ -22,10 +22,14 @@ from treadle.runtime.settings import user_path
 FAULTS = (OSError, LookupError, ValueError, TypeError, AssertionError, ImportError)  # of a damaged dataset
 
 
+def _minaris_home() -> Path:
+    return user_path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).resolve()
+
+
 def find_dataset(name: str) -> Path | None:
     """By its folder, the `data` in that, or its id among those that Minari has downloaded."""
-    path, home = user_path(name), user_path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets"))
-    folders = (path, path.parent if path.name == "data" else path, path if path.exists() else home / name)
+    path = user_path(name)
+    folders = (path, path.parent if path.name == "data" else path, path if path.exists() else _minaris_home() / name)
     return next((folder for folder in folders if (folder / MINARI_METADATA).is_file()), None)
 
 
@@ -122,7 +126,6 @@ class Recorder(gymnasium.Wrapper):
             spec = env.spec if env.spec and env.spec.to_json() else None
         spaces = env.observation_space, env.action_space
         self._storage = MinariStorage.new(folder / "data", *spaces, spec, "hdf5", jpeg_encoding=False)
-        name = re.sub(r"[^\w-]", "_", name) + "-v0" * (not re.search(r".-v\d+$", name))
         self._storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
         self._steps: list[tuple[Any, float, bool, bool]] = []
 
@@ -177,5 +180,16 @@ def recording(folder: Path) -> Iterator[Any]:
     _require_minari("record")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"record: {folder} is in use. Choose a new or empty folder.")
-    with atomic.new_folder(folder := folder.resolve(), f".{folder.name}.draft") as draft:
-        yield lambda env: Recorder(env, draft, folder.name)
+    name = _dataset_id(folder := folder.resolve())
+    with atomic.new_folder(folder, f".{folder.name}.draft") as draft:
+        yield lambda env: Recorder(env, draft, name)
+
+
+def _dataset_id(folder: Path) -> str:
+    """Among Minari's own datasets it must be the folder's path, or `minari list` fails for them all."""
+    is_listed = folder.is_relative_to(home := _minaris_home())
+    given = folder.relative_to(home).as_posix() if is_listed else folder.name
+    name = re.sub(r"[^\w/-]", "_", given) + "-v0" * (not re.search(r"[^/]-v\d+$", given))
+    if is_listed and name != given:
+        raise UserError(f"record: in {home}, Minari needs a name such as {name}.")
+    return name

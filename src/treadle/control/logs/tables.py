@@ -61,7 +61,8 @@ class Table:
         return np.concatenate([self._column(name) for name in names], 1)
 
     def _column(self, name: str) -> np.ndarray:
-        cells = self.columns[name]
+        if getattr(getattr(cells := self.columns[name], "dtype", None), "kind", "") in ("m", "M"):
+            raise UserError(f"{self.name}: '{name}' holds times. Leave it out, or convert it to numbers.")
         with contextlib.suppress(TypeError, ValueError):
             if (values := np.asarray(cells, float)).size and not np.isnan(values).any():
                 return values.reshape(len(values), -1)
@@ -79,10 +80,10 @@ def _flattened(row: Mapping[Any, Any], prefix: str = "") -> Any:
 
 
 def _cell(cell: Any) -> np.ndarray | None:
-    """A list may be written as Python, JSON or numpy print it."""
+    """A list may be written as Python, JSON or numpy print it. `(1.5)` is none, but an accountant's negative."""
     if isinstance(cell, str):
         text = cell.strip().lower()
-        words = re.findall(r"[^\s,()\[\]]+", text) if text.startswith(("[", "(")) else [text]
+        words = re.findall(r"[^\s,()\[\]]+", text) if re.match(r"\[|\(.*,", text) else [text]
         cell = [TRUTHS.get(word, word) for word in words]
     try:
         values = np.array(cell, float).ravel()

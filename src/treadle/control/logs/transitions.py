@@ -17,9 +17,11 @@ UNFLAGGED = "and is neither terminated nor truncated. Set the flag that is missi
 SAME = 1e-4  # relative to a column's largest value: what two copies of an observation may differ by
 
 
-def read_rows(table: Table, columns: Mapping[str, list[str]], parts: Collection[str], *, imitates: bool) -> Rows:
+def read_rows(
+    table: Table, columns: Mapping[str, list[str]], parts: Collection[str], *, imitates: bool, may_terminate: bool
+) -> Rows:
     """To learn by imitating needs no rewards, flags or next observations."""
-    for role in (*parts, "action", *(() if imitates else ("reward", "terminated"))):
+    for role in (*parts, "action", *(() if imitates else OUTCOMES[: 1 + may_terminate])):
         if role not in columns:
             raise UserError(_lacking(table, role))
     now, actions = {key: table.numbers(columns[key]) for key in parts}, table.numbers(columns["action"])
@@ -43,10 +45,15 @@ def read_rows(table: Table, columns: Mapping[str, list[str]], parts: Collection[
 
 
 def _lacking(table: Table, role: str) -> str:
-    meaning = {"terminated": " It is 1 where a task is over for good, and 0 elsewhere, also at a time limit."}
+    more = {
+        "terminated": " It is 1 where a task is over for good, not just cut off. If that never happens, name none: "
+        "--set columns.terminated=[]",
+        "reward": " Without rewards there is only --algorithm bc.",
+    }
     return (
-        f"{table.name} has no column for the {role}{' flag' * (role == 'terminated')}.{meaning.get(role, '')} "
-        f"Call one '{role}', or name it with --set columns.{role}=NAME. It has: {', '.join(table.columns)}."
+        f"{table.name} has no column for the {role}{' flag' * (role == 'terminated')}. "
+        f"It has: {', '.join(table.columns)}. Call one '{role}', or name it with --set columns.{role}=NAME."
+        f"{more.get(role, '')}"
     )
 
 
@@ -86,7 +93,8 @@ def _doubts(table: Table, columns: Mapping[str, list[str]], ended: np.ndarray, t
         return []
     return [
         f"In {table.name}, '{columns['terminated'][0]}' often comes after {lengths.max()} steps and never later, like "
-        "a time limit. It is learned as the task's end. Mark time limits in a column 'truncated'."
+        "a time limit. It is learned as the task's end. Mark time limits in a column 'truncated', or if all are: "
+        f"--set columns.truncated={columns['terminated'][0]} --set columns.terminated=[]"
     ]
 
 

@@ -15,6 +15,7 @@ from treadle.control.description import Description
 from treadle.control.fragments import CODEC
 from treadle.control.learners.learner import ControlLearner, Course
 from treadle.control.learners.replay import bytes_of_a_transition
+from treadle.control.logs.log import Log
 from treadle.control.networks.actor import build_actors
 from treadle.control.policy import Trained
 from treadle.control.relay import CohortSource, Relay
@@ -27,7 +28,7 @@ from treadle.launch.job import LoadOnNode, Warn
 from treadle.launch.recipe import ControlRecipe
 from treadle.launch.recipe_file import FROM_PYTHON, stored_values, without_rows
 from treadle.launch.run_folder import store_recipe
-from treadle.launch.text import count
+from treadle.launch.text import count, excerpt
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.machine import Seat, find_device, main_memory, tune_allocator, usable_cores
 from treadle.runtime.rollouts import Worker
@@ -181,7 +182,7 @@ class ControlJob:
         teams, log = inputs.teams, inputs.log
         policies = f" in {len(teams)} policies ({', '.join(teams)})" if len(teams) > 1 else ""
         parts = [f"{recipe.algorithm} on {facts}, {self.parameters:,} acting parameters{policies}"]
-        parts += [count(len(log), "logged transition")] if log else []
+        parts += [count(len(log), "logged transition") + _from_columns(log)] if log else []
         if not (inputs.world and recipe.env):
             return f"{'; '.join(parts)}, {count(recipe.updates_per_step or 0, 'update')} a step"
         here = ", vectorised" if inputs.world.kind == "native" else ""
@@ -197,6 +198,14 @@ class ControlJob:
         about_data = {"data_sha256": log.sha256} if log else {}
         store_recipe(folder, values, {"hardware": facts, **about_data}, warn)
         return values
+
+
+def _from_columns(log: Log) -> str:
+    """What was guessed of a table."""
+    seen, done = (
+        ", ".join(c for key in keys for c in log.columns.get(key, ())) for keys in (log.team.parts, ["action"])
+    )
+    return f" (sees {excerpt(seen, 80)}; acts {excerpt(done, 40)} in {log.team.actions.text})" if log.columns else ""
 
 
 def _adviser(given: Function | None, encoder: Function | None) -> Trained | Function | None:

@@ -50,8 +50,8 @@ def inherited_settings(recipe: ControlRecipe, start: Description, teams: Mapping
             raise UserError(f"{whose} sees {', '.join(old.observations)}. Make all else privileged, or use distil.")
         if not old.actions.has_bounds_of(team.actions):
             raise UserError(
-                f"{whose} acts in {old.actions.text}, and here it is {team.actions.text}. Train it with this "
-                "environment, or with its action_range."
+                f"{whose} acts in {old.actions.text}, and here it is {team.actions.text}. Train it again with "
+                "this --env, or with --action-range LOW,HIGH."
             )
     inherited = {key: getattr(network, key) for key in SHAPE_THE_ACTOR if key in applies or key == "encoder"}
     for key, value in inherited.items():

@@ -32,6 +32,7 @@ def to_examples(rows: Sequence[PlacedRow], settings: DataSettings) -> list[Examp
     answer_column = find_column(rows, settings.answer_column, ANSWER_COLUMNS)
     if prompt_column is None:
         remedy = "Name the one with the prompt with --prompt-column; a CSV file needs a header line."
+        remedy += " A machine's log needs --algorithm bc, rebrac or iql." * any("action" in key for key in rows[0].row)
         raise no_column(*rows[0], settings.prompt_column or "prompt", remedy)
     if settings.answer_column and answer_column is None:
         raise no_column(
