@@ -1,7 +1,9 @@
 """The official SDKs against the gateway, with a scripted model."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+import queue
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 
 import anthropic
 import clients
@@ -14,6 +16,8 @@ import tiny
 from nodes import eventually
 from scripted import as_sampled, is_one_row, play, sampler, serving, trained
 
+from treadle.errors import BadRequest
+from treadle.gateway import server
 from treadle.lm.engine.requests import Sampling
 
 ODD_CALL = 'Let me see. <tool_call>{ "arguments":{"a":1,  "b":"é"},"name":"add"}</tool_call>'
@@ -208,3 +212,19 @@ def test_a_random_model_is_held_to_a_schema_or_a_call_and_forced_tokens_are_mark
             jsonschema.validate(json.loads(made.function.arguments), schema)
             assert made.function.name in names
     assert all(len(call.forced) > len(call.tokens) / 2 for call in kept)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MOST_OPEN", 2), ("MOST_OPEN_BYTES", 2500)])
+def test_requests_beyond_the_room_for_them_are_told_to_come_again(limit, value, monkeypatch):
+    monkeypatch.setattr(server, limit, value)
+    body, asked = {"messages": [{"role": "user", "content": "x" * 1000}]}, queue.Queue()
+    with closing(server.Gateway("127.0.0.1", 0)) as gateway, ThreadPoolExecutor() as pool:
+        gateway.desks[""] = server.Desk("secret", lambda *_: asked.put(future := Future()) or future)
+        for _ in range(2):  # the room comes back
+            waiting = [pool.submit(post, gateway.url, "chat/completions", body) for _ in range(2)]
+            futures = [asked.get(timeout=30) for _ in waiting]
+            refused = post(gateway.url, "chat/completions", body)
+            for future in futures:
+                future.set_exception(BadRequest("enough"))
+            assert (refused.status_code, refused.headers["x-should-retry"]) == (429, "true")
+            assert [own.result().status_code for own in waiting] == [400, 400]

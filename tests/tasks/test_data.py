@@ -3,12 +3,13 @@ import json
 from pathlib import Path
 
 import datasets
+import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from treadle import UserError
-from treadle.tasks.data import load
+from treadle.tasks.data import limits, load
 from treadle.tasks.data.examples import to_examples
 from treadle.tasks.data.load import load_rows
 from treadle.tasks.settings import DataSettings
@@ -155,3 +156,32 @@ def test_common_layouts():
     verl = {"prompt": [user], "data_source": "s", "reward_model": {"style": "rule", "ground_truth": "a"}}
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([verl]), "verl.parquet")
     assert examples("verl.parquet") == [([user], "a")]
+
+
+def test_input_past_a_limit_is_refused_by_its_place(monkeypatch):
+    def nested(depth):
+        return '{"prompt": "a"}\n{"prompt": "b", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+    Path("rows.jsonl").write_text(nested(limits.DEEPEST_ROW))
+    assert len(rows("rows.jsonl")) == 2
+    for depth in (limits.DEEPEST_ROW + 1, 10**5):
+        Path("rows.jsonl").write_text(nested(depth))
+        with pytest.raises(UserError, match="line 2 is nested"):
+            rows("rows.jsonl")
+    (endless := []).extend([endless, endless])
+    with pytest.raises(UserError, match="row 1 is nested"):
+        rows([{"prompt": "a", "more": endless}])
+    monkeypatch.setattr(limits, "LARGEST_ROW", 100)
+    with pytest.raises(UserError, match="row 2 is over the limit"):
+        rows([{"prompt": "a" * 90}, {"prompt": "a", "images": [b"x" * 50, {"bytes": b"y" * 50}]}])
+
+
+def test_a_file_that_cannot_fit_in_memory_is_refused_unread(monkeypatch):
+    with Path("huge.csv").open("wb") as file:
+        file.truncate(psutil.virtual_memory().total)  # a hole, which takes no disk
+    with pytest.raises(UserError, match="Rows are kept in memory"):
+        rows("huge.csv")
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * 10**6]}), "packed.parquet", compression="zstd")
+    monkeypatch.setattr(limits, "MEMORY_SHARE", 10**5 / psutil.virtual_memory().total)
+    with pytest.raises(UserError, match="Rows are kept in memory"):
+        rows("packed.parquet")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from treadle.runtime.settings import LOOPBACK
 from treadle.tasks.chat import ChatRequest, Reply
 
 LARGEST_REQUEST = 2**23  # bytes
+MOST_OPEN, MOST_OPEN_BYTES = 8192, 2**29  # of the requests that wait for their replies
 APIS: dict[str, type[Exchange]] = {
     "chat/completions": ChatCompletions,
     "responses": Responses,
@@ -49,24 +50,40 @@ class _Reward(Fields):
 class Gateway(HttpServer):
     def __init__(self, host: str, port: int) -> None:
         self.desks: dict[str, Desk] = {}  # by the path before /v1
+        self._open = self._open_bytes = 0
         super().__init__(self._app, host, port)
 
     async def _app(self, scope: Any, receive: Any, send: Any) -> None:
         name, _, route = scope["path"].partition("/v1/")
         kind = APIS.get(route := route.rstrip("/"), Messages if "messages" in route else ChatCompletions)
-        try:
-            response = await self._answer(Request(scope, receive), name.strip("/"), route)
-        except ClientDisconnect:
-            return
-        except (Refusal, TooLarge, ValidationError, BadRequest, LimitReached) as error:
-            refusal = _refusal(error)
-            response = JSONResponse(
-                kind.error(refusal), refusal.status, {"x-should-retry": "true" if refusal.status == 503 else "false"}
-            )
-        await response(scope, receive, send)
+        request = Request(scope, receive)
+        with contextlib.ExitStack() as stack:
+            try:
+                desk = self._admitted(request, name.strip("/") if route else "")
+                stack.enter_context(self._room_for(request))
+                response = await self._answer(request, desk, route)
+            except ClientDisconnect:
+                return
+            except (Refusal, TooLarge, ValidationError, BadRequest, LimitReached) as error:
+                refusal = _refusal(error)
+                retry = {"x-should-retry": "true" if refusal.status in (429, 503) else "false"}
+                response = JSONResponse(kind.error(refusal), refusal.status, retry)
+            await response(scope, receive, send)
 
-    async def _answer(self, request: Request, name: str, route: str) -> Response:
-        desk, raw = self._admitted(request, name if route else ""), await read_body(request, LARGEST_REQUEST)
+    @contextlib.contextmanager
+    def _room_for(self, request: Request) -> Iterator[None]:
+        """A body that does not tell its length may be the largest."""
+        size = min(LARGEST_REQUEST, int(request.headers.get("content-length", LARGEST_REQUEST)))
+        if self._open >= MOST_OPEN or self._open_bytes + size > MOST_OPEN_BYTES:
+            raise Refusal(429, "Too many requests are waiting. Try again shortly.", "rate_limit_exceeded")
+        self._open, self._open_bytes = self._open + 1, self._open_bytes + size
+        try:
+            yield
+        finally:
+            self._open, self._open_bytes = self._open - 1, self._open_bytes - size
+
+    async def _answer(self, request: Request, desk: Desk, route: str) -> Response:
+        raw = await read_body(request, LARGEST_REQUEST)
         if route == "models" and request.method == "GET":
             model = {"id": desk.model, "object": "model", "type": "model", "created": 0, "owned_by": "treadle"}
             return JSONResponse({"object": "list", "data": [model], "has_more": False})

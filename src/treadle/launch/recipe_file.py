@@ -37,11 +37,13 @@ from treadle.launch.recipe_paths import (
 from treadle.lm.presets import NOT_FOR_SFT
 from treadle.runtime.folder import FACTS, FORMAT
 from treadle.runtime.settings import Settings, user_path
+from treadle.tasks.data.limits import refuse_if_huge
 from treadle.tasks.data.load import data_names, is_file_name, listed
 from treadle.tasks.functions import name_of
 
 FROM_PYTHON = "<given in Python>:"
 IDLE_IN_SFT = (*NOT_FOR_SFT, "method_options", "roles", "policies", *WideSettings.model_fields)
+LARGEST_RECIPE = 16 * 2**20  # bytes
 PACKAGES = ("treadle", "torch", "transformers", "peft", "gymnasium")
 
 StrPath = str | os.PathLike[str]
@@ -51,6 +53,8 @@ def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
     """Paths in a recipe are relative to its folder. `algorithm` is about to replace its own."""
     path = Path(path) / "recipe.toml" if Path(path).is_dir() else Path(path)
     try:
+        if path.stat().st_size > LARGEST_RECIPE:
+            raise ValueError(f"it is over {LARGEST_RECIPE // 2**20} MB")
         values = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
         if re.search(r"-v\d+$", path.name):
@@ -59,9 +63,10 @@ def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
             f"Cannot read the recipe {path}: {error.strerror}. `treadle init` writes one. "
             "If this was a second value for a flag, repeat the flag."
         ) from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         remedy = "If it is data, pass it with --data." if is_file_name(path.name) else "Mend it there."
         raise UserError(f"{path} is not a TOML recipe in UTF-8: {error}. {remedy}") from None
+    refuse_if_huge(values, str(path))
     facts = values.pop(FACTS, {})
     if not isinstance(facts, dict) or facts.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")

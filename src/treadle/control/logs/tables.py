@@ -12,6 +12,7 @@ import numpy as np
 
 from treadle.control.logs.log import refuse
 from treadle.errors import UserError
+from treadle.tasks.data.limits import refuse_if_huge
 from treadle.tasks.data.load import read_columns, rows_of_file, rows_of_iterable
 from treadle.tasks.data.rows import PlacedRow, column_key, refuse_repeats
 
@@ -39,6 +40,8 @@ class Table:
 
     @classmethod
     def of_rows(cls, rows: Sequence[PlacedRow], name: str) -> "Table":
+        for place, row in rows:
+            refuse_if_huge(row, place)
         cells = [dict(_flattened(row)) for _, row in rows]
         names, places = dict.fromkeys(key for own in cells for key in own), [place for place, _ in rows]
         return cls.of_columns({key: [own.get(key) for own in cells] for key in names}, name, places.__getitem__)

@@ -6,6 +6,7 @@ byte position is compressed apart.
 """
 
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 import zstandard
@@ -31,12 +32,21 @@ def encode(old: np.ndarray, new: np.ndarray) -> bytes | None:
 
 
 def apply(delta: bytes, bits: np.ndarray) -> None:
-    """In place."""
-    planes, at = [], 0
-    while at < len(delta):
+    """In place. Raises ValueError for what is no delta of such an array."""
+    try:
+        planes = [np.frombuffer(zstandard.decompress(frame), np.uint8) for frame in _frames(delta, bits)]
+        gaps = np.stack(planes[: GAP.itemsize], axis=1).view(GAP)[:, 0]
+        zigzag = np.stack(planes[GAP.itemsize :], axis=1).view(f"<u{bits.itemsize}")[:, 0]
+        bits[gaps.cumsum()] += ((zigzag >> 1) ^ -(zigzag & 1)).view(bits.dtype)
+    except (struct.error, zstandard.ZstdError, IndexError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _frames(delta: bytes, bits: np.ndarray) -> Iterator[bytes]:
+    at = 0
+    for _ in range(GAP.itemsize + bits.itemsize):
         (length,), at = LENGTH.unpack_from(delta, at), at + LENGTH.size
-        planes.append(np.frombuffer(zstandard.decompress(delta[at : at + length]), np.uint8))
+        if zstandard.frame_content_size(frame := delta[at : at + length]) > len(bits):
+            raise ValueError("it is larger than what it changes")
+        yield frame
         at += length
-    gaps = np.stack(planes[: GAP.itemsize], axis=1).view(GAP)[:, 0]
-    zigzag = np.stack(planes[GAP.itemsize :], axis=1).view(f"<u{bits.itemsize}")[:, 0]
-    bits[gaps.cumsum()] += ((zigzag >> 1) ^ -(zigzag & 1)).view(bits.dtype)

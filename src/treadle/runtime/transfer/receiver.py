@@ -1,6 +1,7 @@
 """A worker's side: manifests become versions, from the fewest blobs that will do."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from types import MappingProxyType
 
@@ -74,8 +75,9 @@ class Receiver:
             return np.frombuffer(fetch(chunk.origin, chunk.dense), dtype)
         else:
             bits, path = np.frombuffer(fetch(chunk.origin, chunk.dense), dtype).copy(), chunk.deltas_from(chunk.dense)
-        for delta in path or ():
-            deltas.apply(fetch(chunk.origin, delta.digest), bits)
+        for blob in (fetch(chunk.origin, delta.digest) for delta in path or ()):
+            with suppress(ValueError):  # the checksum fails then
+                deltas.apply(blob, bits)
         if digest_of(bits) == chunk.digest:
             return bits
         if had:  # what this process held may be what is wrong

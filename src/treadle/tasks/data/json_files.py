@@ -32,7 +32,9 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
                 f"column {error.colno}, near {text[max(start, error.pos - 15) : error.pos + 15]!r}). Mend or remove "
                 "it. JSON has no comments, code fences, single quotes or commas before a closing bracket."
             ) from None
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise UserError(f"{name}, line {line} is nested too deeply. Flatten or remove it.") from None
+        except ValueError as error:
             raise UserError(f"{name}, line {line}: {error}. Mend or remove it.") from None
         yield line, value
 

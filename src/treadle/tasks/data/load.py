@@ -13,6 +13,7 @@ from treadle.runtime.settings import user_path
 from treadle.tasks.data.delimited import read_delimited
 from treadle.tasks.data.generators import GENERATORS, is_generated
 from treadle.tasks.data.json_files import read_json
+from treadle.tasks.data.limits import refuse_if_huge, refuse_unless_fitting
 from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, as_row, column_key
 from treadle.tasks.settings import DataSettings
 
@@ -42,6 +43,8 @@ def load_rows(data: Any, settings: DataSettings, *, key: str = "data", held_out:
     )
     if not rows:
         raise UserError(f"{', '.join(names) or key} has no rows.")
+    for place, row in rows:
+        refuse_if_huge(row, place)
     return rows
 
 
@@ -136,6 +139,7 @@ def rows_of_file(path: Path, encoding: str, expected: Collection[str]) -> list[P
 
 def _read_text(path: Path, encoding: str) -> str:
     try:
+        refuse_unless_fitting(path, path.stat().st_size)
         return path.read_text("utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}") from None
@@ -155,6 +159,8 @@ def _read_parquet(path: Path) -> Any:
     import pyarrow.parquet
 
     try:
+        groups = (facts := pyarrow.parquet.read_metadata(path)).num_row_groups
+        refuse_unless_fitting(path, sum(facts.row_group(number).total_byte_size for number in range(groups)))
         return pyarrow.parquet.read_table(path)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None

@@ -1,0 +1,34 @@
+"""How large input may be. All limits are far above real data, and are there so that a wrong file fails at once."""
+
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from treadle.errors import UserError
+
+LARGEST_ROW = 2**27  # characters and bytes, which leaves room for several images
+DEEPEST_ROW = 64  # lists and objects within each other
+MEMORY_SHARE = 0.25  # that a file may have, since rows take several times its size
+_NESTED, _SIZED = (dict, list, tuple), (str, bytes)
+
+
+def refuse_if_huge(row: Any, place: str) -> None:
+    size, level = 0, [row]
+    for _ in range(DEEPEST_ROW):
+        items = [item for own in level for item in (own.values() if isinstance(own, dict) else own)]
+        size += len(items) + sum(len(item) for item in items if isinstance(item, _SIZED))
+        if size > LARGEST_ROW:
+            raise UserError(f"{place} is over the limit of {LARGEST_ROW // 2**20} MB. Shorten or remove it.")
+        if not (level := list({id(item): item for item in items if isinstance(item, _NESTED)}.values())):
+            return
+    raise UserError(f"{place} is nested deeper than the limit of {DEEPEST_ROW} levels. Flatten or remove it.")
+
+
+def refuse_unless_fitting(path: Path, size: int) -> None:
+    """`size` is in bytes, without compression."""
+    if size > (most := MEMORY_SHARE * psutil.virtual_memory().total):
+        raise UserError(
+            f"{path} holds {size / 1e9:.1f} GB. Rows are kept in memory, so the limit on this machine is "
+            f"{most / 1e9:.1f} GB. Use a part of it."
+        )
