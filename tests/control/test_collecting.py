@@ -174,3 +174,18 @@ def test_agents_that_leave_and_arrive_keep_their_lanes():
     assert list(World.survey(EnvSettings(env=toys.Party, policies="separate")).teams) == list(
         toys.Party.possible_agents
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_copies_in_gymnasiums_own_processes_give_their_masks():
+    env = partial(gym.vector.AsyncVectorEnv, [partial(toys.Masked, "method")] * 2)
+    assert collect(env=env)[0].fragments["policy"].observations["action_mask"][0].sum() == 4
+
+
+def test_a_later_reset_gets_no_options_either():
+    class Strict(toys.Counting):
+        def reset(self, *, seed=None, options=None):
+            assert options is None
+            return super().reset(seed=seed)
+
+    assert len(collect(env=Strict)[0].episodes) == 5

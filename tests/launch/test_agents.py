@@ -18,8 +18,10 @@ from scripted import play, sampler, serving
 
 import treadle
 from treadle.cli.main import main
+from treadle.errors import ProviderFailed
 from treadle.runtime.source import MixSource
 from treadle.tasks.data.load import load_rows
+from treadle.tasks.provider import Provider
 from treadle.tasks.rewards.generated import reasoning_gym
 from treadle.tasks.rewards.judge import judge
 from treadle.tasks.settings import DataSettings
@@ -232,6 +234,16 @@ def test_a_judge_grades_each_criterion_and_an_unreadable_verdict_is_no_zero(monk
             judged("other")
         with pytest.raises(ValueError, match="401"):
             judged("kind", api_key_variable="UNSET")
+
+
+def test_a_judge_that_takes_no_temperature_is_asked_without(monkeypatch):
+    def complete(_, body):
+        if "temperature" in body:
+            raise ProviderFailed("answered 400: Unsupported value: 'temperature' does not support 0 with this model.")
+        return {"choices": [{"message": {"content": "Score: 7"}}]}
+
+    monkeypatch.setattr(Provider, "complete", complete)
+    assert asyncio.run(judge("So.", TRANSCRIPT, "kind", "http://127.0.0.1:9/v1", "any")) == 0.7
 
 
 def test_a_reward_model_is_loaded_once_and_scores_batches_as_transformers_scores_each(settings):

@@ -11,6 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import treadle
+from treadle.runtime import trackers
 
 
 def test_trackers_get_each_step_of_a_run_and_its_resumption(settings, tmp_path, monkeypatch):
@@ -36,3 +37,20 @@ def test_trackers_get_each_step_of_a_run_and_its_resumption(settings, tmp_path, 
     written = b"".join(path.read_bytes() for path in Path("run/wandb").glob("offline-run-*/*.wandb"))
     assert all(repr(reward)[:8].removesuffix(".0").encode() in written for reward in rewards.values())
     assert b"logprob_gap" in written
+
+
+def test_tensorboard_forgets_the_steps_that_a_run_went_back_on():
+    for next_step, stop, value in [(0, 5, 1.0), (3, 4, 2.0)]:
+        with closing(trackers.TensorBoard(Path("run"), {}, next_step)) as board:
+            for step in range(next_step, stop):
+                board.log(step, {"reward": value})
+    logged = EventAccumulator("run/tensorboard").Reload().Scalars("reward")
+    assert [(event.step, event.value) for event in logged] == [(0, 1), (1, 1), (2, 1), (3, 2)]
+
+
+def test_a_new_run_at_an_old_path_is_a_new_entry():
+    (run := Path("run")).mkdir()
+    first = trackers._identity(run)
+    assert trackers._identity(run.rename("moved")) == first
+    run.mkdir()
+    assert trackers._identity(run) != first

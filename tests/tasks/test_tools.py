@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -210,6 +210,46 @@ def test_an_mcp_servers_tools(how, totals):
         sorted(int(results(episode)[0]) for episode in episodes) == totals and "Count on." in model.engine.contexts[0]
     )
     assert all(results(episode)[1].startswith("Error") for episode in episodes)
+
+
+def test_an_mcp_servers_resources_arrive_and_one_failing_tool_ends_no_shared_connection():
+    more = """
+from mcp import MCPError, types
+
+@server.tool()
+def files() -> list:
+    "Read."
+    return [
+        types.EmbeddedResource(resource=types.TextResourceContents(uri="file:///a", text="its text")),
+        types.ResourceLink(name="b", uri="file:///b"),
+        types.ImageContent(data="PHN2Zy8+", mime_type="image/svg+xml"),
+    ]
+
+@server.tool()
+def nothing() -> str:
+    "Say nothing."
+    return ""
+
+@server.tool()
+def fail() -> str:
+    "Fail."
+    raise MCPError(-32603, "out of order")
+
+server.run()
+"""
+    Path("server.py").write_text(MCP_SERVER.rpartition('server.run("')[0] + more)
+
+    async def use():
+        server = treadle.MCP([sys.executable, "server.py"], shared=True)
+        count, files, nothing, fail = (tool[1] for tool in await server.connect(AsyncExitStack()))
+        try:
+            with pytest.raises(Exception, match="out of order"):
+                await fail({})
+            return [await files({}), await nothing({}), await count({"step": 3})]
+        finally:
+            await server._shared.close()
+
+    assert asyncio.run(use()) == ["its text\n[resource_link file:///b]\n[image]", "", "3"]
 
 
 def test_an_mcp_server_that_does_not_start_is_no_fault_of_the_policy():

@@ -22,6 +22,7 @@ from treadle.cluster.settings import LOCAL, ScaleSettings
 from treadle.errors import UserError
 
 OBJECT_STORE_BYTES = 2**29  # for rows and for blobs on their way; Ray would take 30% of the memory
+UV_HOOK = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "include_dashboard": False}
 
 
@@ -49,6 +50,8 @@ def connected(settings: ScaleSettings, cpus: int) -> Iterator[None]:
         return
     with ExitStack() as stack:
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # it would colour what the actors print even in a pipe
+        if UV_HOOK not in os.environ:  # under `uv run`, Ray would upload this folder and build a new environment
+            stack.enter_context(patch.object(ray_constants, UV_HOOK, False))
         if settings.joins:
             _join(settings.ray, settings.cluster.start_timeout)
         else:

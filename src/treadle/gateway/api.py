@@ -40,7 +40,7 @@ class Fields(BaseModel):
 class Body(Fields):
     model: str = "treadle"
     stream: bool | None = None
-    temperature: float | None = Field(None, ge=0, le=100)
+    temperature: float | None = Field(None, ge=0, le=2)  # OpenAI's limit, and vLLM's
     top_p: float | None = Field(None, ge=0, le=1)
 
 

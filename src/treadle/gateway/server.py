@@ -84,9 +84,9 @@ class Gateway(HttpServer):
 
     async def _answer(self, request: Request, desk: Desk, route: str) -> Response:
         raw = await read_body(request, LARGEST_REQUEST)
-        if route == "models" and request.method == "GET":
+        if route.partition("/")[0] == "models" and request.method == "GET":
             model = {"id": desk.model, "object": "model", "type": "model", "created": 0, "owned_by": "treadle"}
-            return JSONResponse({"object": "list", "data": [model], "has_more": False})
+            return JSONResponse({"object": "list", "data": [model], "has_more": False} if route == "models" else model)
         if request.method == "POST" and route == "rewards" and desk.reward:
             given = _Reward.model_validate_json(raw)
             desk.reward(given.id, given.reward)

@@ -122,8 +122,9 @@ def run_job(job: "Job", folder: RunFolder, terminal: Terminal, on_step: OnStep |
         terminal.copy_warnings(lambda message: folder.warnings.append({"step": loop.version, "message": message}))
         what = f"{job.describe(parts.facts)}{_layout(recipe)}; into {folder.path}"
         terminal.start(what, loop.version, job.total_steps, "--env-steps" if "env_steps" in config else "--steps")
+        next_step = loop.version + 1 if folder.checkpoints.latest() else 0
         training.trackers = [
-            stack.enter_context(closing(TRACKERS[name](folder.path, config))) for name in recipe.log_to
+            stack.enter_context(closing(TRACKERS[name](folder.path, config, next_step))) for name in recipe.log_to
         ]
         with folder.telling_its_status(None if job.total_steps == ENDLESS else job.total_steps):
             training.run()

@@ -16,6 +16,9 @@ from treadle.lm.settings import LearnerSettings
 
 Model = Any  # a transformers language model, which may see, or peft's wrapper around one
 
+# Where mistral-common is installed, Mistral's models would get its tokenizer, which has no chat template.
+TOKENIZER_OPTIONS: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -41,8 +44,8 @@ class ModelFiles:
                 base, adapter, rank = adapter_config.base_model_name_or_path, name, getattr(adapter_config, "r", 0)
                 base = moved_base or base
             config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
-            tokenizer_home = name if (Path(name) / "tokenizer_config.json").exists() else base
-            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_home, trust_remote_code=False)
+            tokenizer_home = name if adapter and _has_tokenizer(adapter) else base
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_home, **TOKENIZER_OPTIONS)
             is_causal, processor = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, None
             if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
                 processor = _processor(tokenizer_home, processor_kwargs)
@@ -85,7 +88,7 @@ class ModelFiles:
 
         With `bases`, its base is frozen, and stands once in memory for all models that are loaded through them.
         """
-        if bases is None:
+        if bases is None or (self.adapter and _rewrites_its_base(self.adapter)):
             model = self._load_base(device, dtype)
         else:
             if self.base not in bases:
@@ -94,8 +97,11 @@ class ModelFiles:
         if self.adapter:
             import peft
 
-            with _explained(self.adapter):
-                model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True)
+            with _explained(self.adapter, f"The adapter must fit {self.base}, loaded as {type(model).__name__}."):
+                # Otherwise tensors under other names are passed over, and the adapter is blank.
+                model = peft.PeftModel.from_pretrained(
+                    model, self.adapter, is_trainable=True, strict_adapter_check="error"
+                )
         return model.to(device).eval()
 
     def _load_base(self, device: torch.device, dtype: torch.dtype) -> Model:
@@ -120,16 +126,32 @@ def _without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(
+    name: str, remedy: str = "Give a Hub id, or a folder with config.json and the weights."
+) -> Iterator[None]:
     try:
         with _without_progress_bars():
             yield
     except (UserError, MemoryError):
         raise
     except Exception as error:  # the Hub's client, safetensors and transformers share no base class
-        raise UserError(
-            f"model: cannot load {name}. Give a Hub id, or a folder with config.json and the weights.\n{error}"
-        ) from None
+        raise UserError(f"model: cannot load {name}. {remedy}\n{error}") from None
+
+
+def _has_tokenizer(name: str) -> bool:
+    with suppress(OSError):
+        return bool(transformers.utils.cached_file(name, "tokenizer_config.json"))
+    return False
+
+
+def _rewrites_its_base(adapter: str) -> bool:
+    """OLoRA does as it starts, and so may any saved tensor that is not LoRA's own."""
+    import peft
+
+    with _explained(adapter):
+        if getattr(peft.PeftConfig.from_pretrained(adapter), "init_lora_weights", None) == "olora":
+            return True
+        return not all("lora_" in name for name in peft.utils.load_peft_weights(adapter, "cpu"))
 
 
 def _processor(name: str, options: Mapping[str, Any]) -> Any:
@@ -224,7 +246,11 @@ def save_merged(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) 
         if hasattr(head, "base_layer") or hasattr(embedding, "base_layer"):  # merging into one must spare the other
             model = untied(model)
         model = model.merge_and_unload()
-    _save(clone(model, lambda p: p.detach().to(dtype)), tokenizer, folder)
+    model = clone(model, lambda p: p.detach().to(dtype))
+    # Some versions of transformers refuse to save generation settings that they loaded without complaint.
+    settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    _save(model, tokenizer, folder)
+    settings.to_json_file(folder / "generation_config.json")
 
 
 def save_adapter(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:

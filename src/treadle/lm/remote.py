@@ -18,6 +18,7 @@ from treadle.tasks.messages import Message, as_messages, wire_message
 from treadle.tasks.provider import Provider
 
 CALLS_AT_ONCE, POLL_SECONDS, UNKNOWN_TOKEN = 16, 0.001, -1
+TOO_LONG = re.compile("context.(length|window|size)|prompt is too long")  # as providers word it
 
 
 class RemoteSampler:
@@ -64,7 +65,7 @@ class RemoteSampler:
             try:
                 reply = _reply(chat, future.result())
             except ProviderFailed as error:
-                then(ContextFull(str(error)) if re.search("context.(length|window)", str(error)) else error)
+                then(ContextFull(str(error)) if TOO_LONG.search(str(error)) else error)
             except (LookupError, TypeError, AttributeError) as error:
                 then(ProviderFailed(f"the provider's answer is not a chat completion ({error!r})"))
             else:

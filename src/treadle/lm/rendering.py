@@ -134,7 +134,8 @@ class Renderer:
                     sampled, prefix=_without_images(context), tools=list(chat.tools)
                 )
                 calls = [(c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls") or ()]
-                parsed = Parsed(message.get("content") or "", calls, message.get("reasoning_content"))
+                reasoning = next(filter(None, map(message.get, ("reasoning_content", "thinking", "reasoning"))), None)
+                parsed = Parsed(message.get("content") or "", calls, reasoning)
             else:
                 assert form.json_calls
                 parsed = form.json_calls.parse(self.reply_text(context, sampled, stop, special=True))

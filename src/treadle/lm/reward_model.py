@@ -51,21 +51,24 @@ class RewardModel:
         model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
             self._name, dtype="float32" if self._device == "cpu" else "auto", output_loading_info=True
         )
-        labels = list(model.config.label2id)
+        labels, text_config = list(model.config.id2label.values()), model.config.get_text_config()
         if report["missing_keys"]:
             raise ValueError(f"{self._name} is not a trained classifier: it lacks {min(report['missing_keys'])}")
         if self._label not in labels and (self._label or len(labels) > 1):
             raise ValueError(f"give RewardModel the label that is good, one of {labels}")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, truncation_side="left", padding_side="right")
-        if model.config.pad_token_id is not None:  # by which it finds a text's end
-            tokenizer.pad_token_id = model.config.pad_token_id
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            self._name, truncation_side="left", padding_side="right", mistral_format=False
+        )
+        if text_config.pad_token_id is not None:  # by which it finds a text's end
+            tokenizer.pad_token_id = text_config.pad_token_id
         return model.to(find_device(self._device)).eval(), tokenizer
 
     def _score(self, conversations: list[list[Message]]) -> list[float]:
         import torch
 
         model, tokenizer = self._loaded
-        can_pad, is_chat = model.config.pad_token_id is not None, bool(tokenizer.chat_template)
+        config = model.config.get_text_config()
+        can_pad, is_chat = config.pad_token_id is not None, bool(tokenizer.chat_template)
         if len(conversations) > 1 and not can_pad:
             return [score for messages in conversations for score in self._score([messages])]
         if is_chat:
@@ -73,10 +76,12 @@ class RewardModel:
         else:  # a pair: the question and the answer
             texts = [["\n".join(m["content"] for m in own[:-1]) for own in conversations]]
             texts += [[own[-1]["content"] for own in conversations]]
-        limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 2**20))
+        positions = getattr(config, "max_position_embeddings", 2**20) - 2 * ("roberta" in config.model_type)  # from 2
+        limit = min(tokenizer.model_max_length, positions)
         options = {"padding": can_pad, "truncation": True, "max_length": limit, "add_special_tokens": not is_chat}
         with torch.inference_mode():
             logits = model(**tokenizer(*texts, return_tensors="pt", **options).to(model.device)).logits.float()
         if logits.shape[1] == 1:
             return (logits.sigmoid() if self._label else logits)[:, 0].tolist()
-        return logits.softmax(1)[:, model.config.label2id[self._label]].tolist()
+        place = next(place for place, label in model.config.id2label.items() if label == self._label)
+        return logits.softmax(1)[:, place].tolist()

@@ -22,7 +22,7 @@ class _Checked(gymnasium.Wrapper):
         self._parts = dict(observation_parts(env.observation_space))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        result = self.env.reset(seed=seed, options=options)
+        result = self.env.reset(seed=seed, options=options or None)  # a vector leaves {} of its own
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise EnvFailed("reset() must return (observation, info), where info is a dictionary.")
         return self._observation(result[0]), dict(_mergeable(result[1]))

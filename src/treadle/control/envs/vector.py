@@ -1,10 +1,11 @@
 """A Gymnasium vector environment, in any of its three autoreset modes."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from treadle.control.envs.steps import Episode, InfoFigures, Step
 from treadle.control.spaces import (
@@ -29,10 +30,9 @@ def mask_method(env: Any) -> Callable[[], Any] | None:
     for holder in (env, env.unwrapped):
         if hasattr(holder, "action_masks"):
             return holder.action_masks
-    copies = getattr(env.unwrapped, "envs", None)
-    return (
-        (lambda: env.unwrapped.call("action_masks")) if copies and copies[0].has_wrapper_attr("action_masks") else None
-    )
+    has_copies = isinstance(vector := env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+    has_method = has_copies and all(vector.call("has_wrapper_attr", "action_masks"))
+    return partial(vector.call, "action_masks") if has_method else None
 
 
 class VectorEnvs:

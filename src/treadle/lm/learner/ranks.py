@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from treadle.errors import UserError
 from treadle.lm.hardware import Hardware
 from treadle.lm.models import Model, clone, tower
 from treadle.runtime.ranks import Ranks
@@ -38,6 +39,10 @@ class ShardingRanks(Ranks):
             unit.set_force_sum_reduction_for_comms(True)
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
                 unit.set_reduce_scatter_unused_params(True)  # an expert that one rank's tokens never reach
+            elif any(parameter.requires_grad for own in seeing for parameter in own.parameters()):
+                raise UserError(
+                    "train_vision with several learners needs torch 2.13, or a rank without an image hangs."
+                )
         return root
 
     def gatherer(self, model: Model) -> Callable[[], Model | None]:

@@ -7,6 +7,7 @@ import secrets
 from statistics import fmean
 from typing import Any
 
+from treadle.errors import ProviderFailed
 from treadle.tasks.messages import Message
 
 INSTRUCTIONS = """\
@@ -46,11 +47,18 @@ async def judge(
 
     async def grade(criterion: str) -> float:
         question = [{"role": "user", "content": INSTRUCTIONS.format(criterion=criterion, **fields)}]
-        body = {"model": model, "messages": question, "temperature": 0, "max_completion_tokens": max_tokens}
-        verdict = (await asyncio.to_thread(provider.complete, body))["choices"][0]["message"]["content"] or ""
+        body = {"model": model, "messages": question, "max_completion_tokens": max_tokens}
+        try:
+            answered = await asyncio.to_thread(provider.complete, body | {"temperature": 0})
+        except ProviderFailed as error:
+            if "temperature" not in str(error):
+                raise
+            answered = await asyncio.to_thread(provider.complete, body)  # reasoning models take none
+        verdict = (choice := answered["choices"][0])["message"]["content"] or ""
         grades = re.findall(r"score\W{0,6}?(-?\d+(?:\.\d+)?)", verdict, re.IGNORECASE)
         if not grades or not 0 <= float(grades[-1]) <= 10:
-            raise ValueError(f"the judge gave no score from 0 to 10. It said: {verdict[-300:]!r}")
+            cut = " before its max_tokens ran out" * (choice.get("finish_reason") == "length")
+            raise ValueError(f"the judge gave no score from 0 to 10{cut}. It said: {verdict[-300:]!r}")
         return float(grades[-1]) / 10
 
     return fmean(await asyncio.gather(*map(grade, [rubric] if isinstance(rubric, str) else rubric)))

@@ -4,7 +4,7 @@ import asyncio
 import json
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from treadle.tasks.tools.functions import Tool
 
 INVALID_PARAMS = -32602  # JSON-RPC's
+TOOL_FAILED = (-32603, 0)  # in a server that is still well
 
 
 class MCP:
@@ -97,17 +98,28 @@ class _Connection:
         except MCPError as error:
             if error.code == INVALID_PARAMS:
                 raise ToolError(error.message) from None
-            self._ending.set()  # a shared one is made anew for the next episode
+            if error.code not in TOOL_FAILED:
+                self._ending.set()  # a shared one is made anew for the next episode
             raise
-        text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content if part.type != "image")
+        parts = [_content(part) for part in result.content]
+        text, images = "\n".join(p for p in parts if isinstance(p, str)), [p for p in parts if not isinstance(p, str)]
         if result.is_error:
             raise ToolError(text)
-        if images := [opened(f"data:,{part.data}") for part in result.content if part.type == "image"]:
+        if images:
             return [text, *images]
-        return text or json.dumps(result.structured_content)
+        return text if parts or result.structured_content is None else json.dumps(result.structured_content)
 
     async def close(self) -> None:
         self._ending.set()
         if not self.listed.done():
             self.holder.cancel()
         await asyncio.gather(self.holder, return_exceptions=True)
+
+
+def _content(part: Any) -> Any:
+    """Text, or an image."""
+    if part.type == "image":
+        with suppress(ValueError):  # such as SVG
+            return opened(f"data:,{part.data}")
+    own = getattr(part, "resource", part)
+    return getattr(own, "text", f"[{part.type} {own.uri}]" if hasattr(own, "uri") else f"[{part.type}]")
