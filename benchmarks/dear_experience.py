@@ -19,7 +19,7 @@ LOGS = {  # what plays, and how it is recorded
     "Hopper-v5": ({"algorithm": "ppo", "env_steps": 100_000}, {"episodes": 300, "noise": 0.3}),
     DOCK: (AUTOPILOT, {"episodes": 20, "noise": 0.3}),
 }
-DOCK_SCORE, MOST_UPDATES, FINAL_EPISODES = 30, 50_000, 100
+DOCK_SCORE, MOST_UPDATES, FINAL_EPISODES = 35, 50_000, 100
 LIKE_A_HEAD_START = {"normalise_critics": True, "update_ratio": 4, "learning_starts": 250, "initial_temperature": 0.01}
 ON_THE_WATER = {"env": DOCK, "algorithm": "sac", "eval_every": 2, "env_steps": MOST_UPDATES // 5}
 TASKS = {  # by chart and line. `data` stands for the environment's log
@@ -89,7 +89,9 @@ def plot(results, path):
             steps, rewards = np.transpose(run["curve"])
             chart.plot(steps / 1000, rewards, colour, linewidth=0.9, label=None if number else label)
         chart.set(title=title, xlabel=f"thousand {'updates' if is_offline else 'environment steps'}", ylabel="return")
-        chart.legend(frameon=False, fontsize=7)
+        if title == "Dock":
+            chart.set(xscale="log", xlim=(0.1, 30), ylim=(-2, 62))
+        chart.legend(frameon=False, fontsize=7, **{"ncols": 2, "loc": "upper center"} if title == "Dock" else {})
     figure.savefig(path, metadata={"Date": None})
 
 

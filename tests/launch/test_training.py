@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -95,7 +96,7 @@ def test_the_run_folder_is_complete_and_bounded(settings):
     assert [episode["step"] for episode in episodes("run")] == [5] * 2 + [6] * 8
     recipe = tomllib.loads(Path("run/recipe.toml").read_text())
     assert (recipe["temperature"], recipe["data"]) == (1.0, str(Path("rows.jsonl").resolve()))
-    assert (recipe["treadle"]["format"], recipe["treadle"]["versions"]["torch"]) == (1, torch.__version__)
+    assert (recipe["treadle"]["format"], recipe["treadle"]["versions"]["torch"]) == (1, version("torch"))
 
 
 @pytest.mark.parametrize(("key", "best"), [("eval_reward", 4), ("eval_reward:min", 0)])

@@ -35,7 +35,7 @@ def find_dataset(name: str) -> Path | None:
 
 def _require_minari(purpose: str) -> None:
     for module in ("minari", "h5py"):
-        require("minari[hdf5]", purpose, module)
+        require("'minari[hdf5]'", purpose, module)
 
 
 @contextlib.contextmanager
