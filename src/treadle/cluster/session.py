@@ -30,6 +30,7 @@ QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "include_dashboard": Fa
 def private_ray() -> Iterator[None]:
     """Ray's nodes that start meanwhile bind loopback and call nobody."""
     environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    environment["RAY_task_events_report_interval_ms"] = "0"  # it would remember every call, for a dashboard
     with (
         patch.dict(os.environ, environment),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read from the environment on import
