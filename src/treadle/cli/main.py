@@ -61,17 +61,22 @@ def _run(argv: list[str]) -> str:
     if name not in SUMMARIES:
         raise UserError(f"There is no command '{name}'.{did_you_mean(name, SUMMARIES)} See: treadle --help")
 
+    arguments = _parse(parser_of(name), argv[1:], name)
+    with contextlib.redirect_stdout(sys.stderr):  # trackers and inline rewards print
+        result = arguments.carry_out(arguments)
+    return json.dumps(result.value, default=str) if arguments.json else harmless(result.text)
+
+
+def parser_of(command: str) -> Parser:
     from treadle.cli.commands import COMMANDS  # the settings take a moment to import
 
-    add_arguments, command = COMMANDS[name]
-    parser = Parser(f"treadle {name}", description=SUMMARIES[name], allow_abbrev=False)
+    add_arguments, carry_out = COMMANDS[command]
+    parser = Parser(f"treadle {command}", description=SUMMARIES[command], allow_abbrev=False)
     add_arguments(parser)
     parser.usage = " ".join(["%(prog)s", *(_positional(a) for a in parser._get_positional_actions()), "[flags]"])
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    arguments = _parse(parser, argv[1:], name)
-    with contextlib.redirect_stdout(sys.stderr):  # trackers and inline rewards print
-        result = command(arguments)
-    return json.dumps(result.value, default=str) if arguments.json else harmless(result.text)
+    parser.set_defaults(carry_out=carry_out)
+    return parser
 
 
 def _parse(parser: Parser, argv: list[str], command: str) -> argparse.Namespace:

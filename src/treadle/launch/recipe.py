@@ -284,9 +284,10 @@ def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
 
 
 def validate(kind: type[R], values: Mapping[str, Any], origin: Mapping[str, str] = {}) -> R:
-    """`origin` names the file that a key came from."""
+    """`origin` names the file that a key came from. None stands for an empty list or table too."""
+    empty = [name for name, field in kind.model_fields.items() if field.default in ([], {})]
     try:
-        return kind.model_validate(values)
+        return kind.model_validate({key: own for key, own in values.items() if own is not None or key not in empty})
     except ValidationError as error:
         problem = error.errors()[0]
     path = [part for part in problem["loc"] if isinstance(part, str)]

@@ -35,7 +35,8 @@ from treadle.launch.recipe_paths import (
     with_paths,
 )
 from treadle.lm.presets import NOT_FOR_SFT
-from treadle.runtime.folder import FACTS, FORMAT
+from treadle.runtime import atomic
+from treadle.runtime.folder import FACTS, FORMAT, STAGES, refuse_newer_format
 from treadle.runtime.settings import Settings, user_path
 from treadle.tasks.data.limits import refuse_if_huge
 from treadle.tasks.data.load import data_names, is_file_name, listed
@@ -67,12 +68,21 @@ def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
         remedy = "If it is data, pass it with --data." if is_file_name(path.name) else "Mend it there."
         raise UserError(f"{path} is not a TOML recipe in UTF-8: {error}. {remedy}") from None
     refuse_if_huge(values, str(path))
-    facts = values.pop(FACTS, {})
-    if not isinstance(facts, dict) or facts.get("format", FORMAT) != FORMAT:
-        raise UserError(f"{path} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")
+    refuse_newer_format(facts := values.pop(FACTS, {}), path)
     if facts and algorithm not in (None, values.get("algorithm")):
         values = without_preset(values)
-    return with_paths(values, lambda name: path.parent / user_path(name))
+    now = path.parent.resolve()
+    was = Path(str(facts.get("folder", now)))
+    return with_paths(values, lambda name: _after_a_move(path.parent / user_path(name), was, now))
+
+
+def _after_a_move(path: Path, was: Path, now: Path) -> Path:
+    """A run's own files went with it. Any other did if it is gone from its place, and lies beside the run as before."""
+    if was == now or not path.is_absolute():
+        return path
+    carried = Path(os.path.normpath(now / os.path.relpath(path, was)))
+    is_own = path.is_relative_to(was.parent.parent if was.parent.name == STAGES else was)
+    return carried if carried.exists() and (is_own or not path.exists()) else path
 
 
 def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str, Recipe]:
@@ -153,7 +163,7 @@ def refuse_placeholders(values: Mapping[str, Any]) -> None:
 
 
 def stored_values(recipe: Recipe) -> dict[str, Any]:
-    """Every setting that has a value, with paths made absolute so that the run resumes from anywhere."""
+    """Every setting that has a value, with paths made absolute so that the run resumes from any working folder."""
     values = {key: value for key, value in recipe if key not in OutputSettings.model_fields}
     values |= {key: value.model_dump(exclude_none=True) for key, value in values.items() if isinstance(value, Settings)}
     return storable(with_absolute_paths(values))
@@ -173,6 +183,10 @@ def storable(values: Mapping[str, Any]) -> dict[str, Any]:
 def without_rows(values: Mapping[str, Any]) -> dict[str, Any]:
     given = [key for key in ("data", "eval_data") if values.get(key) is not None and not data_names(values[key])]
     return {**values, **dict.fromkeys(given, FROM_PYTHON + "rows")}
+
+
+def write_recipe(path: Path, values: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    atomic.write_text(path, recipe_text(values, {"folder": str(path.parent.resolve()), **facts}))
 
 
 def recipe_text(values: Mapping[str, Any], facts: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from treadle.launch.bottleneck import time_report
 from treadle.launch.recipe_file import read_recipe
 from treadle.launch.text import count, duration, excerpt, figure, sparkline
 from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.folder import RunFolder, refuse_newer_format
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
 
 SAMPLE_ANSWERS = 3
@@ -25,7 +25,9 @@ class Run:
 
     @property
     def _folder(self) -> RunFolder:
-        return RunFolder(Path(self.path))
+        folder = RunFolder(Path(self.path))
+        refuse_newer_format(folder.facts(), folder.path)
+        return folder
 
     @property
     def model_path(self) -> Path:

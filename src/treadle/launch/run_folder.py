@@ -3,16 +3,14 @@
 import itertools
 import os
 import time
-import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError
 from treadle.launch.recipe import Recipe, is_control
-from treadle.launch.recipe_file import read_recipe, recipe_text, stored_values
-from treadle.launch.recipe_paths import tables_in
-from treadle.runtime import atomic
+from treadle.launch.recipe_file import read_recipe, stored_values, write_recipe
+from treadle.launch.recipe_paths import tables_in, with_absolute_paths
 from treadle.runtime.folder import FACTS, RunFolder
 from treadle.runtime.settings import user_path
 
@@ -73,9 +71,12 @@ def _bits(values: Mapping[str, Any], key: str) -> Any:
     return values.get(key) or 1 if key in ("learners", "threads") else values.get(key)
 
 
-def _point_out_changes(old_text: str, new_text: str, warn: Callable[[str], None]) -> None:
+def _as_stored(folder: RunFolder) -> dict[str, Any]:
+    return with_absolute_paths(read_recipe(folder.recipe)) | {FACTS: folder.facts()}
+
+
+def _point_out_changes(old: Mapping[str, Any], new: Mapping[str, Any], warn: Callable[[str], None]) -> None:
     """Mending a row or a reward and resuming is fair, so these are not refused."""
-    old, new = tomllib.loads(old_text), tomllib.loads(new_text)
     if old[FACTS].get("data_sha256") != new[FACTS].get("data_sha256"):
         place = "" if is_control(new) else " It goes on from the same position in them."
         warn(f"The training rows have changed since this run last ran.{place}")
@@ -90,8 +91,8 @@ def _point_out_changes(old_text: str, new_text: str, warn: Callable[[str], None]
 def store_recipe(
     folder: RunFolder, values: Mapping[str, Any], facts: Mapping[str, Any], warn: Callable[[str], None]
 ) -> None:
-    text = recipe_text(values, facts)
-    if folder.steps_saved():
-        _point_out_changes(folder.recipe.read_text("utf-8"), text, warn)
+    old = _as_stored(folder) if folder.steps_saved() else None
+    write_recipe(folder.recipe, values, facts)
     folder.metrics.path.touch()
-    atomic.write_text(folder.recipe, text)
+    if old:
+        _point_out_changes(old, _as_stored(folder), warn)

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from treadle.errors import UserError
 from treadle.launch.language.inputs import checked_inputs, model_name
 from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
-from treadle.launch.recipe_file import recipe_text, stored_values, without_rows
+from treadle.launch.recipe_file import stored_values, without_rows, write_recipe
 from treadle.lm.settings import LoraSettings
-from treadle.runtime import atomic
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.folder import RunFolder, refuse_newer_format
 
 FINISHED = ".finished"
 
@@ -19,12 +18,11 @@ def each_stage(stages: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tupl
     _check_all(stages)
     if folder.plan.exists() and not first.resume:
         raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
+    refuse_newer_format(RunFolder(folder.plan.parent).facts(), folder.path)
     tables = [{"name": name} | without_rows(stored_values(recipe)) for name, recipe in stages.items()]
     own = [{key: value for key, value in table.items() if key not in ("model", "stages")} for table in tables]
     folder.plan.parent.mkdir(parents=True, exist_ok=True)
-    atomic.write_text(
-        folder.plan, recipe_text({key: tables[0][key] for key in tables[0].keys() & {"model"}} | {"stages": own}, {})
-    )
+    write_recipe(folder.plan, {key: tables[0][key] for key in tables[0].keys() & {"model"}} | {"stages": own}, {})
 
     before: tuple[Recipe, RunFolder] | None = None
     for place, (name, recipe) in enumerate(stages.items(), 1):

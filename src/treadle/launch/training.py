@@ -19,7 +19,7 @@ from treadle.launch.terminal import ENDLESS, Terminal
 from treadle.launch.text import count
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
-from treadle.runtime.settings import RunSettings
+from treadle.runtime.settings import RunSettings, user_path
 from treadle.runtime.signals import StopRequest
 from treadle.runtime.trackers import TRACKERS
 
@@ -60,7 +60,7 @@ def train(recipe: StrPath | None = None, *, on_step: OnStep | None = None, **set
 
 def resume(path: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> Run:
     """Go on from a run's last checkpoint. Functions that were given in Python have to be given again."""
-    folder = RunFolder(Path(path))
+    folder = RunFolder(user_path(path))
     recipe = folder.plan if folder.plan.exists() and not folder.is_run() else folder.recipe
     if recipe == folder.recipe and folder.path.is_dir() and folder.is_empty():
         raise UserError(f"{path} is not a run folder: no run got started in it. Give the train command again.")

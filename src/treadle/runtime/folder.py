@@ -5,9 +5,11 @@ import math
 import os
 import re
 import shutil
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -19,6 +21,12 @@ from treadle.runtime.groups import Metrics
 
 FORMAT = 1
 FACTS = "treadle"  # the table of `recipe.toml` that holds facts about a run, not settings
+STAGES = "stages"
+
+
+def refuse_newer_format(facts: Any, place: Path) -> None:
+    if (found := facts.get("format", FORMAT) if isinstance(facts, dict) else facts) != FORMAT:
+        raise UserError(f"{place} is in format {found!r:.20}, and this version reads format {FORMAT}. Upgrade Treadle.")
 
 
 class StepLog:
@@ -66,7 +74,7 @@ class RunFolder:
         self.recipe = path / "recipe.toml"
         self.model = path / "model"
         self.adapter = path / "adapter"
-        self.plan = path / "stages/recipe.toml"  # of a run in stages, beside all but the last of them
+        self.plan = path / STAGES / "recipe.toml"  # of a run in stages, beside all but the last of them
         self.status = path / "status.json"
         self.clips = path / "clips"
         self.traffic = path / "traffic.db"
@@ -78,7 +86,15 @@ class RunFolder:
         self.episodes = EpisodeLog(path / "episodes.db")
         self.checkpoints = Checkpoints(path / "checkpoints")
 
+    def facts(self) -> Any:
+        """None are known of a recipe that cannot be read, which is for its reader to explain."""
+        with suppress(OSError, ValueError, RecursionError):
+            return tomllib.loads(self.recipe.read_text("utf-8-sig")).get(FACTS, {})
+        return {}
+
     def is_run(self) -> bool:
+        """All that opens a run asks this first, so here a newer format is refused, whatever files it has."""
+        refuse_newer_format(self.facts(), self.path)
         return self.recipe.is_file() and self.metrics.path.is_file()
 
     def steps_saved(self) -> int:
@@ -88,7 +104,7 @@ class RunFolder:
     def is_empty(self) -> bool:
         if not self.path.is_dir():
             return not self.path.exists()
-        ours = (".lock", ".ranks", ".DS_Store", *(["stages"] if self.plan.exists() else []))
+        ours = (".lock", ".ranks", ".DS_Store", *([STAGES] if self.plan.exists() else []))
         return all(child.name in ours for child in self.path.iterdir())
 
     @contextmanager
