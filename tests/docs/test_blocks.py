@@ -1,0 +1,192 @@
+"""Follows each page as its reader would, in order, with tiny models and runs that are cut to a few steps."""
+
+import json
+import os
+import re
+import secrets
+import shlex
+import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, chdir, closing, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import tomli_w
+from docs.manual import PAGES, blocks
+
+import treadle
+from docs import project
+from treadle.cli.main import main, parser_of
+from treadle.control.settings import OFFLINE
+from treadle.launch import training
+from treadle.launch.conflicts import check_run_settings
+from treadle.launch.recipe import ControlRecipe
+from treadle.launch.recipe_file import load_recipes
+
+INSTALLING = ("pip", "make", "source", "openssl")
+# These need other machines or programs, so only their settings are checked. tests/cluster and tests/wide run the like.
+ELSEWHERE = re.compile(r"--workers|--ray|vllm|sglang|0\.0\.0\.0|--join https|\[cluster]|reward_options\.judge")
+# What a snippet defines, and the settings under which it is then used.
+USES = {
+    "solve": ("task", project.RECIPE | {"reward": None}),
+    "play": ("task", project.RECIPE | {"reward": None}),
+    "reward": ("reward", project.RECIPE),
+    "shortest": ("reward", project.RECIPE),
+    "Encoder": ("encoder", {"env": "Pendulum-v1"}),
+    "act": ("guide", {"env": "Pendulum-v1", "algorithm": "sac"}),
+    "PID": ("guide", {"env": "Pendulum-v1", "algorithm": "sac"}),
+}
+REST_OF_A_RECIPE = {  # by a key of the part that is shown
+    "env": {},
+    "columns": {},
+    "stages": {},
+    "tasks": {"model": project.SMALL},
+    "policies": {"model": project.SMALL, "data": "train.jsonl", "task": "task.py:play"},
+}
+SEEING = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+SEEING["data"] = [{"prompt": "What is this?", "image": "pictures/1.png", "answer": "red"}] * 4
+
+
+def shortened(recipe):
+    steps = recipe.steps or 2
+    small = {"steps": steps if steps < 5 else 2 + steps // 40}  # a longer run stays longer
+    if isinstance(recipe, ControlRecipe):
+        small |= {"env_steps": None, "eval_episodes": 1, "hidden": [8]}
+        small |= {"rollout_steps": 8} if recipe.env and recipe.algorithm not in OFFLINE else {}
+    else:
+        small |= {"epochs": None, "prompts_per_step": 2, "group_size": 4, "max_tokens": 6, "dtype": "float32"}
+        small |= {"processes": 1, "processor_kwargs": {}}
+        small |= {"eval_data": "seeds:4"} if recipe.eval_data == "seeds:100" else {}
+    return recipe.model_copy(update=small)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return str(taken.getsockname()[1])
+
+
+class Reader(ExitStack):
+    """Has a method for each language of block."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.monkeypatch, self.listening = monkeypatch, None
+        self.ports = {port: free_port() for port in ("7000", "7010", "7011", "8000")}
+        self.server, self.background = self.enter_context(ExitStack()), self.enter_context(ThreadPoolExecutor())
+
+    def follow(self, language, text):
+        text = text.replace("https://example.com", "http://127.0.0.1:8000")
+        text = re.sub(rf"(?<=127.0.0.1:)({'|'.join(self.ports)})", lambda port: self.ports[port[0]], text)
+        if language not in ("", "csv", "yaml"):  # output, files of the project, and a manifest for Kubernetes
+            getattr(self, language)(text)
+
+    def sh(self, text):
+        lines = re.split(r"\n| && ", text.replace("\\\n", ""))
+        if "#SBATCH" in text:
+            lines = [line.removeprefix("exec ") for line in lines if "treadle" in line]
+        for line in lines:
+            name, *words = shlex.split(re.sub(r"^\w+=\S+ ", "", line), comments=True) or ["pip"]
+            if name not in INSTALLING:
+                getattr(self, name)(*words)
+
+    def export(self, assignment, *_):
+        self.monkeypatch.setenv(assignment.partition("=")[0], secrets.token_hex(24))
+
+    def cd(self, folder):
+        for name in project.CODE:
+            shutil.copy(name, folder)
+        self.monkeypatch.chdir(folder)
+
+    def sqlite3(self, path, query):
+        with closing(sqlite3.connect(path)) as database:
+            assert database.execute(query).fetchall()
+
+    def curl(self, url, _, body):
+        if "chatcmpl-..." in body:
+            chat = {"messages": [{"role": "user", "content": "Hello"}]}
+            answer = httpx.post(url.replace("rewards", "chat/completions"), json=chat, timeout=120)
+            body = body.replace("chatcmpl-...", answer.json()["id"])
+        httpx.post(url, content=body, timeout=120).raise_for_status()
+
+    def treadle(self, *words):
+        if ELSEWHERE.search(" ".join(words)):
+            assert not parser_of(words[0]).parse_known_args(words[1:])[1], words
+        elif words[0] == "serve":
+            self.start(*words, "--max-tokens", "4", page="/v1/models")
+        elif words[0] == "ui" and "--report" not in words:
+            self.start(*words, page="/api/runs")
+        elif "--listen" in words:
+            self.listening = self.background.submit(main, words)
+        elif words[0] == "worker":
+            subprocess.run([sys.executable, "-m", "treadle", *words], check=True, timeout=300)
+            assert self.listening.result(300) == 0
+        else:
+            assert main([*words, *["--max-tokens", "4"] * ("--base-url" in words)]) == 0, words
+        if words[0] == "init":
+            project.cut_short(words[1])
+
+    def start(self, *words, page):
+        self.server.close()
+        command = [sys.executable, "-m", "treadle", *words, "--port", self.ports["8000"]]
+        self.server.callback((process := self.server.enter_context(subprocess.Popen(command))).kill)
+        deadline = time.monotonic() + 300
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                return httpx.get(f"http://127.0.0.1:{self.ports['8000']}{page}").raise_for_status()
+            time.sleep(0.2)
+        pytest.fail(f"{words} did not answer")
+
+    def python(self, text):
+        if named := re.match(r"# (\w+\.py)", text):
+            return Path(named[1]).write_text(text)
+        exec(project.GIVEN + text, names := {"__name__": "__main__"})
+        if "Sandbox" in text and not (shutil.which("bwrap") or os.environ.get("CI")):
+            pytest.skip("bubblewrap is not installed")
+        for name in USES.keys() & names.keys() if "treadle.train" not in text else ():
+            key, settings = USES[name]
+            treadle.train(**settings | {key: names[name]} | (SEEING if '"image"' in text else {}))
+        return None
+
+    def toml(self, text):
+        shown = tomllib.loads(text)
+        rest = next((rest for key, rest in REST_OF_A_RECIPE.items() if key in shown), project.RECIPE)
+        Path("shown.toml").write_text(tomli_w.dumps(rest | shown))
+        if ELSEWHERE.search(text):
+            check_run_settings(*load_recipes("shown.toml", {}).values())
+        else:
+            treadle.train("shown.toml")
+
+    def json(self, text):
+        treadle.train(**project.RECIPE | SEEING | {"data": [json.loads(text)] * 4})
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("project")):
+        project.make()
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page.stem != "benchmarks"], ids=lambda page: page.name
+)
+def test_what_a_page_shows_works(page, files, monkeypatch):
+    """And no episode of any of its runs fails."""
+    shutil.copytree(files, ".", dirs_exist_ok=True)
+    home = Path.cwd()
+    monkeypatch.setattr(
+        training, "load_recipes", lambda *given: {name: shortened(own) for name, own in load_recipes(*given).items()}
+    )
+    project.catch_up("".join(text for _, text in blocks(page)))
+    with Reader(monkeypatch) as reader:
+        for language, text in blocks(page):
+            reader.follow(language, text)
+    for run in (treadle.Run(path.parent) for path in home.rglob("metrics.jsonl")):
+        assert not any(line.get("excluded") or line.get("eval_excluded") for line in run.metrics), run.warnings
