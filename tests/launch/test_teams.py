@@ -125,6 +125,7 @@ def test_self_play_meets_earlier_weights_and_is_scored_against_the_start(team):
         ({"policies": {"a": {"algorithm": "dapo"}}}, "dapo sets keep"),
         ({"policies": {"a": {"loss": "clipp"}}}, "policies.a: There is no loss"),
         ({"policies": {"a": {"frozen": True, "lr": 0.1}}}, "lr does not apply to a policy that is frozen"),
+        ({"policies": {"a": {"frozen": True, "temperature": 3}}}, "policies.a: temperature cannot be 3"),
         ({"policies": {"a": {"base_url": "http://127.0.0.1:1/v1"}}}, "policies.a has no model"),
         ({"policies": {"a": {"past_of": "b"}}}, "past_of must name a trained policy"),
         ({"policies": {"default": {"frozen": True}}}, "nothing to train"),

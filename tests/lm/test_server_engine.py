@@ -118,6 +118,8 @@ def test_a_server_ends_when_its_run_is_killed(program, model_folder):
         ({"server": {"program": "nowhere/vllm"}}, "no program 'nowhere/vllm'"),
         ({"server": {"args": ["--wrong"]}}, r"vLLM did not start: it ended with status 1\.\n.*unrecognized arguments"),
         ({"server": {"env": {"A=B": "1"}}}, "server.env"),
+        ({"temperature": 2.5}, "temperature cannot be 2.5"),
+        ({"eval": {"temperature": 2.5}}, "eval.temperature cannot be 2.5"),
         ({"deterministic": True}, "cannot be deterministic"),
         ({"workers": 1, "device": "auto", "server": {"tensor_parallel": 2}}, "Make them equal"),
     ],

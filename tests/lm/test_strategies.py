@@ -185,6 +185,13 @@ def test_e3_raises_the_temperature_as_the_entropy_falls():
     assert temperatures == [None, 1, pytest.approx(third), pytest.approx(third * (1 + third * math.log(3) / 14))]
 
 
+@pytest.mark.parametrize(("start", "target", "last"), [(0.5, 1e9, 1), (1.5, 1e9, 2), (0.011, 1e-300, 0.01)])
+def test_e3_keeps_near_the_runs_temperature_and_within_what_every_engine_takes(start, target, last):
+    run = Run([{"rate": 0}] * 4, sampling="e3_temperature", options={"e3_temperature": {"entropy": target}})
+    run.course.temperature = start
+    assert [run.step() and run.briefs[0].temperature for _ in range(3)][-1] == last
+
+
 def test_stages_end_with_the_first_success():
     rows = [{"first": first} for first in (0, 3, 5, 99)]
     run = Run(

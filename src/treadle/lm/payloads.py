@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from treadle.lm.briefs import Brief
 from treadle.lm.episodes import FILTERED, Call, Origin, Trajectory, codec
 from treadle.lm.head import LEAST_LOGPROB
+from treadle.lm.settings import MIN_TEMPERATURE
 from treadle.lm.vision import Eyes
 from treadle.runtime.groups import LOST, PROBE, STALE, TIMED_OUT, TRAIN, Lease
 from treadle.tasks.data.examples import Example
@@ -19,7 +20,6 @@ from treadle.tasks.data.rows import Row
 from treadle.tasks.messages import Message, images_in
 
 LARGEST_NUMBER = 1e30  # so that no sum or square overflows
-LEAST_TEMPERATURE = 0.01
 OF_THE_RUN = (LOST, STALE, TIMED_OUT, FILTERED)  # reasons for a drop
 _CODEC = codec()
 
@@ -76,7 +76,7 @@ def checked_episodes(
         faults = [*_episode_faults(episode, note)]
         faults += [fault for call in episode.calls for fault in _call_faults(call, bounds(call.policy), allowed)]
         trained = [call for call in episode.calls if (own := bounds(call.policy)) and own.is_trained]
-        if lease.work.split in (TRAIN, PROBE) and any(call.temperature < LEAST_TEMPERATURE for call in trained):
+        if lease.work.split in (TRAIN, PROBE) and any(call.temperature < MIN_TEMPERATURE for call in trained):
             faults.append("a temperature that cannot be trained at")
         if faults:
             raise ValueError(f"has {faults[0]}")

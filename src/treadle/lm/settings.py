@@ -13,6 +13,9 @@ QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")
 
 DEFAULT_POLICY = "default"  # the recipe's own, among several
 
+# Every engine samples within these as it is told. vLLM raises a lower one, unless it is 0, and refuses a higher one.
+MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
+
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
 ]
@@ -93,8 +96,8 @@ class EvalSettings(Settings):
 
     samples: int = Field(1, ge=1)
     """Completions for each row: the k of avg@k and pass@k."""
-    temperature: float | None = Field(None, ge=0)
-    """By default 0 (greedy) for one sample and 1 for more."""
+    temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
+    """Up to 2. By default 0 (greedy) for one sample and 1 for more."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the most likely tokens that together have this probability."""
     top_k: int = Field(0, ge=0)
@@ -110,8 +113,8 @@ class GroupSettings(Settings):
     """Rows in each step."""
     group_size: int = Field(8, ge=1)
     """Episodes for each row. Their rewards are compared with each other."""
-    temperature: float = Field(1.0, ge=0.01)
-    """The sampling temperature."""
+    temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
+    """The sampling temperature, from 0.01 to 2."""
 
 
 class LoraSettings(Settings):
@@ -159,7 +162,7 @@ class PolicySettings(Settings):
     past_of: str | None = None  # the policy whose earlier versions it plays
     past_every: int = Field(5, ge=1)  # of that one's versions
     past_versions: int = Field(4, ge=1)
-    temperature: float | None = Field(None, ge=0)
+    temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
     staleness: int = Field(0, ge=0)  # in its own versions
     prompts_per_step: int = Field(1, ge=1)  # it waits until so many rows have called it
 

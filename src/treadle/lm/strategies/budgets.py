@@ -12,12 +12,12 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from treadle.errors import UserError
 from treadle.lm.briefs import Brief
+from treadle.lm.settings import MAX_TEMPERATURE, MIN_TEMPERATURE
 from treadle.lm.strategies.base import Assignment, Outcome, Strategy
 from treadle.runtime.settings import Share
 
 Several = Annotated[int, Field(ge=2)]
 ENTROPY_SLOPE = 14  # ln V + ln ln V, for a vocabulary of about 100,000
-TEMPERATURES = (0.5, 2.0)  # the most that the run's is multiplied by
 
 
 @dataclass
@@ -105,7 +105,7 @@ class E3Temperature(Strategy):
         now, base = entropy_of(outcomes), self.course.temperature
         target, old = self.entropy or self.memory.setdefault("first", now), self.memory.get("temperature", base)
         new = old * (1 + old * math.log(target / now) / ENTROPY_SLOPE)
-        self.memory["temperature"] = min(max(base * TEMPERATURES[0], new), base * TEMPERATURES[1])
+        self.memory["temperature"] = min(max(new, base / 2, MIN_TEMPERATURE), 2 * base, MAX_TEMPERATURE)
 
 
 def entropy_of(outcomes: list[Outcome]) -> float:
