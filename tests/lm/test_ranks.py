@@ -11,7 +11,12 @@ import torch
 import torch.distributed as dist
 import transformers
 from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
+from torch.distributed.fsdp import FSDPModule
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from treadle import UserError
+from treadle.lm.hardware import Hardware
+from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.models import with_new_adapter
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.transfer.manifest import Manifest, blobs_of
@@ -136,6 +141,20 @@ def test_the_export_and_the_published_shards_are_the_whole_model(ranks):
     exported = dict(transformers.AutoModelForCausalLM.from_pretrained(folder / "model").named_parameters())
     assert all(torch.equal(version.tensors[name], tensor) for name, tensor in exported.items())
     assert_close(exported, after_steps([1, 2]))
+
+
+def test_a_torch_that_would_hang_on_a_trained_vision_tower_is_refused(monkeypatch, request):
+    def shard(is_trained):
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(is_trained)
+        ShardingRanks(Hardware(torch.device("cpu"), torch.float32)).shard(torch.nn.ModuleList([model]))
+
+    folder = tiny.save_seeing("seeing")
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    request.addfinalizer(dist.destroy_process_group)
+    monkeypatch.delattr(FSDPModule, "set_reduce_scatter_unused_params", raising=False)  # as before torch 2.13
+    shard(is_trained=False)
+    with pytest.raises(UserError, match=r"train_vision with several learners needs torch 2\.13"):
+        shard(is_trained=True)
 
 
 if __name__ == "__main__":

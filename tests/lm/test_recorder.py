@@ -150,6 +150,14 @@ def test_an_oddly_spelt_call_is_read_and_stays_as_it_was_sampled_in_later_turns(
     assert talk.say(messages, "It is 8.", tools=ADD).text == "It is 8."
 
 
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking", "reasoning"])
+def test_thoughts_are_kept_apart_from_the_text_whatever_the_tokenizer_calls_them(key):
+    made = tokenizer_with_a_parser()
+    made.response_template["fields"][key] = {"open": "<think>", "close": "</think>", "content": "text"}
+    reply = Talk(tokenizer=made).say("go", "<think>hm</think>It is 8.", tools=ADD)
+    assert reply.messages[-1] == {"role": "assistant", "content": "It is 8.", "reasoning_content": "hm"}
+
+
 @pytest.mark.parametrize(
     "body", ["{", "[1]", '{"name": 1}', '{"name": "add", "arguments": 3}', '{"name": "\\ud800"}', "[" * 3000]
 )

@@ -44,11 +44,12 @@ class ModelFiles:
                 base, adapter, rank = adapter_config.base_model_name_or_path, name, getattr(adapter_config, "r", 0)
                 base = moved_base or base
             config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
-            tokenizer_home = name if adapter and _has_tokenizer(adapter) else base
-            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_home, **TOKENIZER_OPTIONS)
+            home = _home(base, adapter, "tokenizer_config.json")
+            tokenizer = transformers.AutoTokenizer.from_pretrained(home, **TOKENIZER_OPTIONS)
             is_causal, processor = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, None
             if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-                processor = _processor(tokenizer_home, processor_kwargs)
+                home = _home(base, adapter, "processor_config.json", "preprocessor_config.json")
+                processor = _processor(home, processor_kwargs)
                 tokenizer = processor.tokenizer
             elif processor_kwargs:
                 raise UserError(f"processor_kwargs applies to models that see, and {name} is used for text only.")
@@ -138,10 +139,13 @@ def _explained(
         raise UserError(f"model: cannot load {name}. {remedy}\n{error}") from None
 
 
-def _has_tokenizer(name: str) -> bool:
-    with suppress(OSError):
-        return bool(transformers.utils.cached_file(name, "tokenizer_config.json"))
-    return False
+def _home(base: str, adapter: str | None, *files: str) -> str:
+    """The adapter, if it brings one of these files along. It may be a Hub id."""
+    for file in files:
+        with suppress(OSError):
+            if adapter and transformers.utils.cached_file(adapter, file):
+                return adapter
+    return base
 
 
 def _rewrites_its_base(adapter: str) -> bool:
@@ -155,7 +159,7 @@ def _rewrites_its_base(adapter: str) -> bool:
 
 
 def _processor(name: str, options: Mapping[str, Any]) -> Any:
-    processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
+    processor = transformers.AutoProcessor.from_pretrained(name, **TOKENIZER_OPTIONS, **options)
     known = [*vars(processor), *dir(processor.image_processor)]
     for key in options.keys() - set(known):
         raise UserError(f"processor_kwargs: this model's processor has no option '{key}'.{did_you_mean(key, known)}")

@@ -45,20 +45,19 @@ class RewardModel:
     def _loaded(self) -> tuple[Any, Any]:
         import transformers
 
+        from treadle.lm.models import TOKENIZER_OPTIONS
         from treadle.runtime.machine import find_device
 
         transformers.utils.logging.disable_progress_bar()
-        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            self._name, dtype="float32" if self._device == "cpu" else "auto", output_loading_info=True
-        )
+        kind, dtype = transformers.AutoModelForSequenceClassification, "float32" if self._device == "cpu" else "auto"
+        model, report = kind.from_pretrained(self._name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
         labels, text_config = list(model.config.id2label.values()), model.config.get_text_config()
         if report["missing_keys"]:
             raise ValueError(f"{self._name} is not a trained classifier: it lacks {min(report['missing_keys'])}")
         if self._label not in labels and (self._label or len(labels) > 1):
             raise ValueError(f"give RewardModel the label that is good, one of {labels}")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            self._name, truncation_side="left", padding_side="right", mistral_format=False
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, **TOKENIZER_OPTIONS)
+        tokenizer.truncation_side, tokenizer.padding_side = "left", "right"
         if text_config.pad_token_id is not None:  # by which it finds a text's end
             tokenizer.pad_token_id = text_config.pad_token_id
         return model.to(find_device(self._device)).eval(), tokenizer

@@ -40,9 +40,8 @@ class ShardingRanks(Ranks):
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
                 unit.set_reduce_scatter_unused_params(True)  # an expert that one rank's tokens never reach
             elif any(parameter.requires_grad for own in seeing for parameter in own.parameters()):
-                raise UserError(
-                    "train_vision with several learners needs torch 2.13, or a rank without an image hangs."
-                )
+                # A rank without an image would have no gradient for the tower, and hang.
+                raise UserError("train_vision with several learners needs torch 2.13. Upgrade it, or use one learner.")
         return root
 
     def gatherer(self, model: Model) -> Callable[[], Model | None]:
