@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
+from runs import episodes
 
 import treadle
 from treadle.lm.engine.requests import Request
@@ -120,3 +121,4 @@ def test_a_run_replays_routes_unless_told_not_to(settings, monkeypatch):
     assert not seen
     assert all(line["logprob_gap"] < 0.05 for line in treadle.train(**settings).metrics)
     assert seen and all(seen)
+    assert not any("routes" in call for episode in episodes("run") for call in episode["calls"])

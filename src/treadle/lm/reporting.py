@@ -12,6 +12,8 @@ from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import STALE, TRAIN, Group, Metrics
 from treadle.tasks.messages import IMAGE_MARK, images_in
 
+UNLOGGED = ("routes", "witnesses", "is_foreign")  # only the learner and the verifier read them, and routes are large
+
 
 def mean(values: Iterable[float]) -> float | None:
     return fmean(items) if (items := list(values)) else None
@@ -96,7 +98,8 @@ def _calls(episode: Trajectory, is_trained: bool, speller_of: Callable[[str], Sp
         pieces = speller_of(call.policy).pieces(call.tokens) if call.context else []  # a provider gives no ids
         trained = next(had_loss.get(call.role, iter(())), False)
         unsampled: dict[str, Any] = {"logprobs": []} if episode.origin == Origin.SUPERVISED else {}
-        yield vars(call) | {"text": "".join(pieces), "pieces": pieces, "trained": trained, **unsampled}
+        logged = {key: value for key, value in vars(call).items() if key not in UNLOGGED}
+        yield logged | {"text": "".join(pieces), "pieces": pieces, "trained": trained, **unsampled}
 
 
 def _prompt(episode: Trajectory) -> str:
