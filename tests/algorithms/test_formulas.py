@@ -77,9 +77,9 @@ def test_equal_rewards_give_exactly_zero(name, rewards):
 )
 def test_gae_stops_at_the_end_of_each_episode(lam, expected):
     inputs = {"token_rewards": [0, 0, 1, 0, 2], "values": [0.2, 0.5, 0.4, 0.1, 0.3], "episodes": [0, 0, 0, 1, 1]}
-    assert call(ADVANTAGES, "gae", {"lam": lam, "whitened": False}, **inputs).tolist() == approx(expected)
+    assert call(ADVANTAGES, "gae", {"gae_lambda": lam, "whitened": False}, **inputs).tolist() == approx(expected)
     whitened = [(value - mean(expected)) / stdev(expected) for value in expected]
-    assert call(ADVANTAGES, "gae", {"lam": lam}, **inputs).tolist() == approx(whitened, abs=1e-5)
+    assert call(ADVANTAGES, "gae", {"gae_lambda": lam}, **inputs).tolist() == approx(whitened, abs=1e-5)
 
 
 RATIOS = [0.5, 1.1, 1.25, 3, 7]
@@ -171,8 +171,8 @@ def test_each_kl_estimator_has_the_value_and_the_gradient_that_it_claims():
     ("name", "expected"),
     [
         ("token_mean", (2 + 9 + 4) / 6),
-        ("sequence_mean", (2 / 1 + 9 / 3 + 4 / 2) / 3),
-        ("sequence_sum", (2 + 9 + 4) / 3),
+        ("episode_mean", (2 / 1 + 9 / 3 + 4 / 2) / 3),
+        ("episode_sum", (2 + 9 + 4) / 3),
         ("prompt_mean", (11 / 4 + 4 / 2) / 2),
         ("constant", (2 + 9 + 4) / (3 * 10)),
     ],

@@ -136,7 +136,7 @@ def test_one_batch_can_mix_temperatures_supervision_shaping_and_masks():
 
 def test_the_critic_learns_returns_and_its_values_make_the_advantages(tmp_path):
     """Its first version is fitted while the policy stands still. Then the checkpoint's critic is run by hand."""
-    groups, options = varied_groups()[1:2], {"gae": {"lam": 0.5, "whitened": False}}
+    groups, options = varied_groups()[1:2], {"gae": {"gae_lambda": 0.5, "whitened": False}}
     winner = groups[0].payload[0]
     winner.turns, winner.calls[1] = {0: Turn(0.5)}, replace(winner.calls[1], forced=[1, 4])
     learner = tiny.learner(
@@ -197,7 +197,7 @@ def test_a_users_loss_may_couple_a_sequences_tokens_and_sees_calls_without_an_ad
         sum(len(call.tokens) * logprobs_of(stock, call).sum().square() / 100 for call in episode.calls) / episode.tokens
         for episode in episodes
     ]
-    gradient, _ = learned(groups, loss=loss, correction="none", aggregation="sequence_mean", pack_tokens=30)
+    gradient, _ = learned(groups, loss=loss, correction="none", aggregation="episode_mean", pack_tokens=30)
     scale = torch.nn.utils.get_total_norm(gradient.values())
     assert_same({n: g / scale for n, g in gradient.items()}, gradient_of(stock, sum(means) / len(means) / scale))
 

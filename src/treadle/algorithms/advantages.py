@@ -20,7 +20,7 @@ def group_mean(rewards: torch.Tensor) -> torch.Tensor:
 
 def group_std(rewards: torch.Tensor) -> torch.Tensor:
     """GRPO."""
-    return group_mean(rewards) / (_spread(rewards) + 1e-6)
+    return group_mean(rewards) / _spread(rewards)
 
 
 def leave_one_out(rewards: torch.Tensor) -> torch.Tensor:
@@ -28,12 +28,15 @@ def leave_one_out(rewards: torch.Tensor) -> torch.Tensor:
     return group_mean(rewards) * len(rewards) / max(1, len(rewards) - 1)
 
 
-def batch_std(
-    rewards: torch.Tensor, groups: torch.Tensor, *, of: Literal["rewards", "advantages"] = "rewards"
-) -> torch.Tensor:
-    """Centred within each group, and scaled by the spread of the batch's rewards (Lite PPO) or advantages (ScaleRL)."""
+def batch_std(rewards: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    """Lite PPO: centred within each group, and scaled by the spread of the batch's rewards."""
+    return _by_group(rewards, groups) / _spread(rewards)
+
+
+def batch_advantage_std(rewards: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    """ScaleRL: scaled by the spread that is left after centring."""
     centred = _by_group(rewards, groups)
-    return centred / (_spread(rewards if of == "rewards" else centred) + 1e-6)
+    return centred / _spread(centred)
 
 
 def whiten(
@@ -48,18 +51,19 @@ def token_gae(
     values: torch.Tensor,
     episodes: torch.Tensor,
     *,
-    lam: Annotated[float, Field(ge=0, le=1)] | Literal["adaptive"] = 1.0,
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] | Literal["adaptive"] = 1.0,
     whitened: bool = True,
 ) -> torch.Tensor:
     """Undiscounted, from each sampled token to its episode's next. An adaptive lambda grows with the length (SAO)."""
     ones, continues = torch.ones_like(values), goes_on(episodes)
-    decay = 1 - 1 / (1.5 * sequence_sums(ones, episodes)) if lam == "adaptive" else lam
+    decay = 1 - 1 / (1.5 * sequence_sums(ones, episodes)) if gae_lambda == "adaptive" else gae_lambda
     advantages, _ = gae(token_rewards, values, values.roll(-1) * continues, continues, 1.0, decay)
     return _whitened(advantages, ones) if whitened else advantages
 
 
 def _spread(values: torch.Tensor) -> torch.Tensor | float:
-    return values.std() if len(values) > 1 else 0.0
+    """Never zero."""
+    return (values.std() if len(values) > 1 else 0.0) + 1e-6
 
 
 def _by_group(rewards: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
@@ -80,10 +84,10 @@ ADVANTAGES: dict[str, Callable[..., torch.Tensor]] = {
     "group_mean": group_mean,
     "leave_one_out": leave_one_out,
     "batch_std": batch_std,
-    "batch_advantage_std": partial(batch_std, of="advantages"),
+    "batch_advantage_std": batch_advantage_std,
     "whiten": whiten,
     "gae": token_gae,
-    "adaptive_gae": partial(token_gae, lam="adaptive"),
+    "adaptive_gae": partial(token_gae, gae_lambda="adaptive"),
     "none": lambda rewards: torch.zeros_like(rewards),
 }
 

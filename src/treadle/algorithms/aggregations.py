@@ -10,8 +10,8 @@ import torch
 
 AGGREGATIONS: dict[str, Callable[..., tuple[torch.Tensor, torch.Tensor | float]]] = {
     "token_mean": lambda lengths: (torch.ones_like(lengths), lengths.sum()),
-    "sequence_mean": lambda lengths: (1 / lengths, len(lengths)),
-    "sequence_sum": lambda lengths: (torch.ones_like(lengths), len(lengths)),
+    "episode_mean": lambda lengths: (1 / lengths, len(lengths)),
+    "episode_sum": lambda lengths: (torch.ones_like(lengths), len(lengths)),
     "prompt_mean": lambda lengths: (torch.ones_like(lengths) / lengths.sum(), 1),
     "constant": lambda lengths, max_tokens: (torch.ones_like(lengths), len(lengths) * max_tokens),
 }

@@ -34,7 +34,7 @@ class Brief:
     seed_epoch: int | None = None  # whose random draws are used again
     older_share: float = 0.0  # of the model calls, which the oldest weights at hand answer
     chain: list[tuple[str, Any]] = field(default_factory=list)  # questions and answers that lead up to the row's own
-    pass_mark: float = 1.0  # the reward that counts as a success
+    pass_threshold: float = 1.0  # the reward that counts as a success
     solution: str | None = None  # imitated in place of sampling
 
     @property

@@ -151,7 +151,7 @@ class Diagnoses(Watch):
                         key,
                         f"The role {role} makes {fmean(shares):.0%} of its policy's gradient, so the roles that share "
                         "that policy hardly learn. Unless they have nothing left to learn, give it a policy of its "
-                        "own under [policies], or use --aggregation sequence_mean if its replies are far longer.",
+                        "own under [policies], or use --aggregation episode_mean if its replies are far longer.",
                     )
 
     def _watch_the_samples(self, line: Metrics) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dr_grpo": {"advantage": "group_mean", "aggregation": "constant"},
-    "rloo": {"advantage": "leave_one_out", "aggregation": "sequence_sum", "kl_estimator": "k1"},
+    "rloo": {"advantage": "leave_one_out", "aggregation": "episode_sum", "kl_estimator": "k1"},
     "reinforce_pp": {"advantage": "whiten", "kl_estimator": "k1"},
     "dapo": {"loss": "clip_higher", "keep": ["dynamic", "overlong"]},
-    "gspo": {"loss": "sequence_clip", "aggregation": "sequence_mean"},
+    "gspo": {"loss": "sequence_clip", "aggregation": "episode_mean"},
     "cispo": {"loss": "cispo"},
     "lite_ppo": {"advantage": "batch_std"},
     "scale_rl": {

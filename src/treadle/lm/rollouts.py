@@ -119,8 +119,8 @@ class ChainRollout:
     """
 
     def __init__(self, board: Switchboard, recorder: Recorder, judging: RewardRequest, brief: Brief) -> None:
-        self._board, self._judging, self._pass_mark, self._passed = board, judging, brief.pass_mark, 0
-        self._chain = [*brief.chain, (LAST_QUESTION, judging.example.answer)]
+        self._board, self._judging, self._pass_threshold = board, judging, brief.pass_threshold
+        self._chain, self._passed = [*brief.chain, (LAST_QUESTION, judging.example.answer)], 0
         self._ask(recorder, followed_by(judging.example.prompt, f"{FIRST_QUESTION} {self._chain[0][0]}"))
 
     def _ask(self, recorder: Recorder, prompt: Prompt) -> None:
@@ -132,7 +132,7 @@ class ChainRollout:
             is_out_of_room = self._passed and isinstance(result, Failure) and recorder.hit_a_limit
             recorder.finish(self._score() if is_out_of_room else result)
             return
-        self._passed += (is_right := result.value >= self._pass_mark)
+        self._passed += (is_right := result.value >= self._pass_threshold)
         if is_right and self._passed < len(self._chain):
             self._ask(
                 recorder, [*recorder.trajectory.messages, {"role": "user", "content": self._chain[self._passed][0]}]
@@ -141,7 +141,7 @@ class ChainRollout:
             recorder.finish(self._score())
 
     def _score(self) -> Score:
-        return Score(self._pass_mark * (self._passed / len(self._chain)))
+        return Score(self._pass_threshold * (self._passed / len(self._chain)))
 
 
 class TaskRollout:

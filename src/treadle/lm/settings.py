@@ -198,7 +198,7 @@ class LearnerSettings(Settings):
     loss: Function = "clip"
     """Each token's loss, such as `two_sided`, `sequence_clip`, `cispo` or `FILE.py:FUNCTION`."""
     aggregation: Function = "token_mean"
-    """How losses are averaged, such as `sequence_mean`, `prompt_mean`, `constant` or `FILE.py:FUNCTION`."""
+    """How losses are averaged, such as `episode_mean`, `prompt_mean`, `constant` or `FILE.py:FUNCTION`."""
     correction: Function = "truncate"
     """The weight for a lagging sampler, such as `mask`, `sequence_mask`, `f_tis`, `none` or `FILE.py:FUNCTION`."""
     kl_estimator: Function = "k3"

@@ -26,7 +26,7 @@ class Assignment:
     notes: dict[str, Any] = field(default_factory=dict)  # from a strategy's `plan` to its `keep`
 
     def passes(self, episode: Trajectory) -> bool:
-        return episode.reward is not None and episode.reward >= self.brief.pass_mark
+        return episode.reward is not None and episode.reward >= self.brief.pass_threshold
 
 
 class Outcome(NamedTuple):
@@ -39,7 +39,7 @@ class Course:
     """The run, as strategies see it."""
 
     examples: Sequence[Example]
-    pass_marks: Mapping[str, float]  # by task
+    pass_thresholds: Mapping[str, float]  # by task
     rows_per_step: int
     group_size: int
     temperature: float
@@ -52,7 +52,7 @@ class Course:
         self.history = History(self.examples)
 
     def assign(self, row: int, episodes: list[Trajectory] | None = None) -> Assignment:
-        brief = Brief.of(self.group_size, pass_mark=self.pass_marks[self.examples[row].task])
+        brief = Brief.of(self.group_size, pass_threshold=self.pass_thresholds[self.examples[row].task])
         return Assignment(row, brief, episodes=episodes)
 
     def max_tokens_of(self, policy: str) -> int:
