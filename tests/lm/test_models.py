@@ -70,7 +70,7 @@ def test_mistrals_own_tokenizer_which_has_no_chat_template_is_passed_over(sees, 
     Path(folder, "tekken.json").write_text("{}")
     monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
     monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "idefics3" if sees else "mistral", "MistralCommonBackend")
-    with pytest.raises(Exception, match="Mistral"):
+    with pytest.raises((ImportError, NameError, AttributeError)):  # so left to itself, it does reach for that package
         transformers.AutoTokenizer.from_pretrained(folder)
     files = ModelFiles.find(folder)
     assert files.tokenizer.chat_template == (tiny.SEEING_TEMPLATE if sees else tiny.TEMPLATE)

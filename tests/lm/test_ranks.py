@@ -146,7 +146,7 @@ def test_the_export_and_the_published_shards_are_the_whole_model(ranks):
 def test_a_torch_that_would_hang_on_a_trained_vision_tower_is_refused(monkeypatch, request):
     def shard(is_trained):
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(is_trained)
-        ShardingRanks(Hardware(torch.device("cpu"), torch.float32)).shard(torch.nn.ModuleList([model]))
+        ShardingRanks(Hardware(torch.device("cpu"), torch.float32)).shard(torch.nn.Sequential(model))
 
     folder = tiny.save_seeing("seeing")
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())

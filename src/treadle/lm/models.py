@@ -45,7 +45,8 @@ class ModelFiles:
                 base = moved_base or base
             config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
             home = _home(base, adapter, "tokenizer_config.json")
-            tokenizer = transformers.AutoTokenizer.from_pretrained(home, **TOKENIZER_OPTIONS)
+            # Without the config it would look for one in the adapter, which fails offline.
+            tokenizer = transformers.AutoTokenizer.from_pretrained(home, config=config, **TOKENIZER_OPTIONS)
             is_causal, processor = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, None
             if not is_causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
                 home = _home(base, adapter, "processor_config.json", "preprocessor_config.json")
