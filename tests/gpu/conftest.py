@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from treadle.lm.attention import flash
-from treadle.lm.engine.graphs import Recorder
+from treadle.lm.engine.graphs import Capturer
 
 
 def plain_varlen(q, k, v, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa):
@@ -37,8 +37,8 @@ def stand_ins(monkeypatch):
 
     monkeypatch.setattr(flash, "varlen_attn", lambda *args, **options: opaque(plain_varlen, *args, **options))
     monkeypatch.setattr(flash, "suits", lambda keys, _: flash.agrees_with_tiles(keys.device, keys.shape[2]))
-    monkeypatch.setattr(Recorder, "rehearse", lambda _, forward: forward())
-    monkeypatch.setattr(Recorder, "capture", capture)
+    monkeypatch.setattr(Capturer, "rehearse", lambda _, forward: forward())
+    monkeypatch.setattr(Capturer, "capture", capture)
     flash.agrees_with_tiles.cache_clear()
     yield
     flash.agrees_with_tiles.cache_clear()

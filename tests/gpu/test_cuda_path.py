@@ -8,7 +8,7 @@ from gradients import applied_gradient, naive_gradient, varied_groups
 import treadle
 from treadle.lm.attention import flash
 from treadle.lm.engine import cache
-from treadle.lm.engine.graphs import Recorder
+from treadle.lm.engine.graphs import Capturer
 from treadle.lm.engine.requests import Request, Sampling
 
 PROMPT = [0, 5, 6, 7, 8, 9, 10]
@@ -48,8 +48,8 @@ def test_the_gradient_through_flash_attention(device, architecture, is_large, mo
 
 @pytest.mark.parametrize("architecture", MODELS)
 def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(device, architecture, monkeypatch):
-    captures, capture = [], Recorder.capture
-    monkeypatch.setattr(Recorder, "capture", lambda *args: captures.append(1) or capture(*args))
+    captures, capture = [], Capturer.capture
+    monkeypatch.setattr(Capturer, "capture", lambda *args: captures.append(1) or capture(*args))
     monkeypatch.setattr(cache, "FIRST_CAPACITY", 128)
     (dtype, tolerance), stock = precision(device), tiny.model(architecture, **MODELS[architecture])
     engine = tiny.engine(copy.deepcopy(stock).to(device), dtype=dtype, end_tokens=())
@@ -67,8 +67,8 @@ def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(de
 
 
 def test_a_model_that_no_graph_can_hold_decodes_without(stand_ins, monkeypatch):
-    monkeypatch.setattr(Recorder, "rehearse", lambda *_: None)
-    monkeypatch.setattr(Recorder, "capture", lambda *_: pytest.fail("it was captured"))
+    monkeypatch.setattr(Capturer, "rehearse", lambda *_: None)
+    monkeypatch.setattr(Capturer, "capture", lambda *_: pytest.fail("it was captured"))
     (done,) = tiny.finish(tiny.engine(model := tiny.model(), end_tokens=()), [Request(PROMPT, 20, 0)])
     assert tiny.stock_logprobs(model, PROMPT, done.tokens).tolist() == pytest.approx(done.logprobs, abs=1e-4)
 

@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import (
 from treadle.lm import head
 from treadle.lm.attention import flash, tiles
 from treadle.lm.engine import engine, tree_decoder
-from treadle.lm.engine.graphs import Recorder
+from treadle.lm.engine.graphs import Capturer
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner import learner
@@ -32,8 +32,8 @@ def faked(request, monkeypatch):
     for table in (engine.MAX_RUNNING, tree_decoder.PREFILL_TOKENS, tiles.CALL_COST, tiles.MAX_BATCH_COST):
         monkeypatch.setitem(table, DEVICE.type, table["cuda"])
     monkeypatch.setattr(flash, "suits", lambda keys, _: request.param == "flash" and not keys.is_cpu)
-    monkeypatch.setattr(Recorder, "rehearse", lambda _, forward: forward())
-    monkeypatch.setattr(Recorder, "capture", lambda _, forward: (lambda: None, forward()))
+    monkeypatch.setattr(Capturer, "rehearse", lambda _, forward: forward())
+    monkeypatch.setattr(Capturer, "capture", lambda _, forward: (lambda: None, forward()))
     waits, config = [], tiny.model().config
 
     def tolist(tensor):

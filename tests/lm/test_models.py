@@ -15,7 +15,8 @@ from transformers.integrations.mistral import tokenizer as mistral
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 import treadle
-from treadle.lm.models import ModelFiles, save_merged
+from treadle.lm.models import ModelFiles
+from treadle.lm.saving import save_merged
 
 CPU, TOKENS = torch.device("cpu"), torch.tensor([[0, 5, 6]])
 

@@ -1,1 +1,1 @@
-"""Pure functions: advantages, losses, learning-rate schedules and statistics."""
+"""Pure functions: advantages, returns, losses, corrections, merges, learning-rate schedules and statistics."""

@@ -28,9 +28,9 @@ def demonstrate(renderer: Renderer, example: Example, version: int) -> Trajector
                 if (length := len(prompt.tokens) + len(tokens)) > renderer.context:
                     raise ContextFull(f"has {length} tokens, and the context holds {renderer.context}")
                 earlier += renderer.continuations(chat, prompt, tokens, message)
-                episode.calls.append(
-                    Call(prompt.tokens, tokens, [0.0] * len(tokens), [(0, version)], DEMONSTRATED, images=prompt.images)
-                )
+                logprobs = [0.0] * len(tokens)
+                call = Call(prompt.tokens, tokens, logprobs, [(0, version)], DEMONSTRATED, images=prompt.images)
+                episode.calls.append(call)
     except (BadRequest, ContextFull) as error:
         reason = "bad_prompt" if isinstance(error, BadRequest) else "prompt_too_long"
         episode.failure = Failure(reason, f"the transcript {error}")

@@ -95,9 +95,8 @@ class Diagnoses(Watch):
         failures = [failure for failure in outcomes if failure]
         share, filled = len(failures) / len(outcomes), len(self._recent) / (self._recent.maxlen or 1)
         reasons = Counter(failure.reason for failure in failures)
-        count = (
-            f"{len(failures)} of the last {len(outcomes)}: {', '.join(f'{n} {r}' for r, n in reasons.most_common())}"
-        )
+        kinds = ", ".join(f"{number} {reason}" for reason, number in reasons.most_common())
+        count = f"{len(failures)} of the last {len(outcomes)}: {kinds}"
         if final or (filled == 1 and share > STOP_AT_FAILING_SHARE) or (filled >= 0.5 and share == 1):
             usual = next(f for f in reversed(failures) if f.reason == reasons.most_common(1)[0][0])
             raise RunFailed(f"Stopped, because most episodes fail ({count}). The latest:\n{usual.detail}")
@@ -118,10 +117,8 @@ class Diagnoses(Watch):
     def _watch_the_policies(self, line: Metrics) -> None:
         self._roles |= {found[1] for key in line if (found := re.fullmatch("role/(.+)/calls", key))}
         for name in [found[1] for key in line if (found := re.fullmatch("policy/(.+)/version", key))]:
-            version, waiting, used, stale = (
-                line[f"policy/{name}/{key}"] for key in ("version", "waiting", "groups", DROPPED_AS_STALE)
-            )
-            self._used[name] += used
+            version, waiting, stale = (line[f"policy/{name}/{key}"] for key in ("version", "waiting", DROPPED_AS_STALE))
+            self._used[name] += line[f"policy/{name}/groups"]
             self._skipped[name] += stale
             if not (version or waiting or stale) and line["step"] >= min(IDLE_STEPS, self._total_steps):
                 self._warn(
@@ -179,7 +176,8 @@ class Diagnoses(Watch):
                 "learns less from slow rows; dropped_length/stale shows how long they were. Raise staleness, or set "
                 "it to 0, which waits for every group.",
             )
-        self._gaps.extend([] if line["logprob_gap"] is None else [line["logprob_gap"]])
+        if line["logprob_gap"] is not None:
+            self._gaps.append(line["logprob_gap"])
         if self._gaps and (gap := fmean(self._gaps)) > GAP_TOLERANCE[self._dtype]:
             self._warn(
                 "gap",

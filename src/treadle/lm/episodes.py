@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cache
 from statistics import mode
 from typing import Any
 
@@ -26,6 +27,8 @@ class Origin(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """One model call. Its `tokens` are what the learner trains, after the very `context` that they followed."""
+
     context: list[int]
     tokens: list[int]
     logprobs: list[float]
@@ -107,6 +110,7 @@ class Trajectory:
         return sum(len(call.tokens) for call in self.calls)
 
 
+@cache
 def codec() -> Codec:
     adapter: TypeAdapter[list[Trajectory] | None] = TypeAdapter(list[Trajectory] | None)
     return Codec(adapter.dump_python, adapter.validate_python)
@@ -129,9 +133,8 @@ def trajectories(group: Group) -> list[Trajectory]:
 
 def scored(group: Group) -> list[Trajectory]:
     """Empty for a group that was cut short: those of its episodes that ended in time would be a biased few."""
-    return (
-        [] if group.dropped not in (None, FILTERED) else [episode for episode in trajectories(group) if episode.counts]
-    )
+    is_whole = group.dropped in (None, FILTERED)
+    return [episode for episode in trajectories(group) if is_whole and episode.counts]
 
 
 def kept(group: Group) -> list[Trajectory]:

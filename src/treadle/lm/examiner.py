@@ -110,16 +110,12 @@ class LanguageExaminer:
         """None if one cannot be read, which the run's own worker then finds too."""
         if isinstance(example.prompt, str) or not images_in(example.prompt):
             return example
+        inlined = self._renderer.inlined
         try:
-            return replace(
-                example,
-                prompt=[
-                    own | {"images": list(map(self._renderer.inlined, own["images"]))} if "images" in own else own
-                    for own in example.prompt
-                ],
-            )
+            prompt = [m | {"images": list(map(inlined, m["images"]))} if "images" in m else m for m in example.prompt]
         except ValueError:
             return None
+        return replace(example, prompt=prompt)
 
     def examine(self, lease: Lease, worker: str, payload: Any) -> None:
         (note, example), self._authors[lease.id] = self._notes[lease.id], worker
@@ -130,15 +126,12 @@ class LanguageExaminer:
             return
         if self._is_task(example):
             group, failure = group_of(lease, episodes), episodes[0].failure
-            self._verdicts.append(
-                Rejection(lease, f"failed:\n{failure.detail}", group) if failure and group.dropped else group
-            )
+            verdict = Rejection(lease, f"failed:\n{failure.detail}", group) if failure and group.dropped else group
+            self._verdicts.append(verdict)
         elif any(episode.reward or episode.turns or episode.role_rewards for episode in episodes):
             self._verdicts.append(Rejection(lease, "has rewards, which only the run gives"))
         else:
-            members = [
-                replace(own, given=_given(claim)) for own, claim in zip(note.brief.members, episodes, strict=True)
-            ]
+            members = [replace(m, given=_given(claim)) for m, claim in zip(note.brief.members, episodes, strict=True)]
             self._claims[lease.id] = episodes
             self._worker.start_on(lease, example, replace(note.brief, members=members))
 
@@ -169,9 +162,8 @@ class LanguageExaminer:
                 self._distance = max(self._distance, distance)
                 if distance > self._tolerance:
                     self._records.forget(self._authors[lease.id])  # in case it is let back in
-                    verdicts[lease] = Rejection(
-                        lease, f"{why} (distance {distance:.3g}; remote.tolerance is {self._tolerance:g})"
-                    )
+                    figures = f"distance {distance:.3g}; remote.tolerance is {self._tolerance:g}"
+                    verdicts[lease] = Rejection(lease, f"{why} ({figures})")
             self._seconds += time.perf_counter() - started
         return list(verdicts.values())
 
@@ -190,9 +182,10 @@ class LanguageExaminer:
 
 def _given(claim: Trajectory) -> Given:
     """Without a call it is any token, since the prompt should then be refused here too."""
-    return next(
-        (Given(call.tokens, call.logprobs, call.versions, claim.origin) for call in claim.calls), Given([0], [0.0])
-    )
+    if not claim.calls:
+        return Given([0], [0.0])
+    call = claim.calls[0]
+    return Given(call.tokens, call.logprobs, call.versions, claim.origin)
 
 
 def _matched(group: Group, claims: list[Trajectory], *, has_witnesses: bool) -> list[Call]:

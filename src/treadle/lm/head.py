@@ -52,8 +52,9 @@ def head_logits(model: Model, hidden: torch.Tensor) -> torch.Tensor:
 
 
 class _Logprobs(torch.autograd.Function):
-    """`log_softmax(logits / temperature)[at, tokens]` in float32. The logits' memory comes to hold the
-    probabilities, and then the gradient.
+    """`log_softmax(logits / temperature)[at, tokens]` in float32.
+
+    The logits' memory comes to hold the probabilities, and then the gradient.
     """
 
     @staticmethod

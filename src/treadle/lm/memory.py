@@ -61,9 +61,8 @@ class MemoryPlan:
                 fixed = size * (count + trained * is_cpu * seat.versions) // seat.ranks
             if learner and seat.learns:
                 # float32 weights, gradients and AdamW's two moments, and the KL term's reference.
-                fixed += (
-                    trained * (16 * copies + 4 * bool(learner.kl_coef and not taught)) + size * taught
-                ) // seat.ranks
+                reference = size * taught or 4 * trained * bool(learner.kl_coef)
+                fixed += (16 * trained * copies + reference) // seat.ranks
                 if size == 2:  # the working copy; on the CPU, an adapter's merged export is in float32 too
                     fixed += trained * size * copies + (count * 2 if rank and is_cpu else 0)
             return fixed

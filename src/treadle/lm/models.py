@@ -1,10 +1,9 @@
-"""Finds, loads, copies and saves models, with or without an adapter."""
+"""Finds, loads and copies models, with or without an adapter."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -95,15 +94,13 @@ class ModelFiles:
         else:
             if self.base not in bases:
                 bases[self.base] = self._load_base(device, dtype)
-            model = clone(bases[self.base], lambda parameter: parameter)
+            model = clone(bases[self.base])
         if self.adapter:
             import peft
 
             with _explained(self.adapter, f"The adapter must fit {self.base}, loaded as {type(model).__name__}."):
-                # Otherwise tensors under other names are passed over, and the adapter is blank.
-                model = peft.PeftModel.from_pretrained(
-                    model, self.adapter, is_trainable=True, strict_adapter_check="error"
-                )
+                strictly = {"strict_adapter_check": "error"}  # or tensors under other names leave the adapter blank
+                model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True, **strictly)
         return model.to(device).eval()
 
     def _load_base(self, device: torch.device, dtype: torch.dtype) -> Model:
@@ -117,7 +114,7 @@ class ModelFiles:
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Iterator[None]:
     """transformers' own; the Hub's download bars stay."""
     set_hook = transformers.utils.logging.set_tqdm_hook
     previous = set_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
@@ -128,11 +125,9 @@ def _without_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _explained(
-    name: str, remedy: str = "Give a Hub id, or a folder with config.json and the weights."
-) -> Iterator[None]:
+def _explained(name: str, remedy: str = "Give a Hub id, or a folder with config.json and weights.") -> Iterator[None]:
     try:
-        with _without_progress_bars():
+        with without_progress_bars():
             yield
     except (UserError, MemoryError):
         raise
@@ -178,10 +173,8 @@ def _end_tokens(name: str, config: Any, tokenizer: Any) -> frozenset[int]:
 
 def tower(model: Model) -> dict[str, nn.Module]:
     """The modules that make an image into the language model's vectors, by name. None in a model that reads text."""
-    if (
-        not hasattr(model := unwrapped(model), "get_image_features")
-        or type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
+    model = unwrapped(model)
+    if not hasattr(model, "get_image_features") or type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return {}
     others = [model.get_decoder(), model.get_output_embeddings()]
     language = {module for root in others for module in root.modules()}
@@ -221,8 +214,8 @@ def trainable(model: Model) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def clone(model: Model, convert: Callable[[nn.Parameter], torch.Tensor]) -> Model:
-    """New modules around `convert(parameter)`, frozen. Returning the parameter shares its memory; ties are kept."""
+def clone(model: Model, convert: Callable[[nn.Parameter], torch.Tensor] = lambda parameter: parameter) -> Model:
+    """New modules around `convert(parameter)`, frozen, with ties kept. By default they share the model's memory."""
     memo = {id(p): nn.Parameter(convert(p).detach(), requires_grad=False) for p in model.parameters()}
     return copy.deepcopy(model, memo)
 
@@ -232,38 +225,3 @@ def round_tables(model: Model, dtype: torch.dtype) -> None:
     for table in model.buffers():
         if table.is_floating_point() and table.ndim > 1:
             table.data = table.data.to(dtype)
-
-
-def untied(model: Model) -> Model:
-    """A frozen copy whose head has a tensor of its own. The others are shared."""
-    model = clone(model, lambda parameter: parameter)
-    head = getattr(model.get_output_embeddings(), "base_layer", model.get_output_embeddings())
-    head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
-    model.config.tie_word_embeddings = False
-    return model
-
-
-def save_merged(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
-    """A folder that plain transformers loads. The model itself is left as it is."""
-    if has_adapter(model):
-        model = clone(model, lambda p: p.detach().to("cpu", torch.float32, copy=True)).cpu()
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        if hasattr(head, "base_layer") or hasattr(embedding, "base_layer"):  # merging into one must spare the other
-            model = untied(model)
-        model = model.merge_and_unload()
-    model = clone(model, lambda p: p.detach().to(dtype))
-    # Some versions of transformers refuse to save generation settings that they loaded without complaint.
-    settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
-    _save(model, tokenizer, folder)
-    settings.to_json_file(folder / "generation_config.json")
-
-
-def save_adapter(model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
-    _save(clone(model, lambda p: p.detach().to(dtype) if p.requires_grad else p), tokenizer, folder)
-    (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
-
-
-def _save(model: Model, tokenizer: Any, folder: Path) -> None:
-    with _without_progress_bars():
-        model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)

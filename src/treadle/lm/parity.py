@@ -36,12 +36,12 @@ class Parity:
 @torch.no_grad()
 def check_parity(model: Model, eyes: Eyes | None = None) -> Parity:
     model = unwrapped(model)
-    parity = replace(_check_tree(clone(model, lambda parameter: parameter)), eyes=eyes)
+    parity = replace(_check_tree(clone(model)), eyes=eyes)
     if eyes:
         _check_sight(model, Eyes(eyes.processor, is_frozen=False))  # which keep no features of this trial
     if not has_experts(model):
         return parity
-    probe, tokens = clone(model, lambda parameter: parameter), torch.arange(PREFIX, device=model.device)[None]
+    probe, tokens = clone(model), torch.arange(PREFIX, device=model.device)[None]
     return replace(parity, experts=find_experts(probe, lambda: probe(input_ids=tokens, use_cache=False)))
 
 
@@ -50,10 +50,8 @@ def _check_tree(model: Model) -> Parity:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     tokens = np.random.default_rng(0).integers(min(vocabulary, 1000), size=PREFIX + 2 * BRANCH)
     first, second = np.arange(PREFIX + BRANCH), np.r_[:PREFIX, PREFIX + BRANCH : len(tokens)]
-    rows = [
-        {"input_ids": torch.tensor(tokens[path], device=model.device)[None], "use_cache": False}
-        for path in (first, second)
-    ]
+    ids = torch.tensor(tokens, device=model.device)[None]
+    rows = [{"input_ids": ids[:, path], "use_cache": False} for path in (first, second)]
     stock = [model(**row).logits[0] for row in rows]
 
     try:
@@ -89,10 +87,8 @@ def _check_sight(model: Model, eyes: Eyes) -> None:
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     why = "it gives an image's tokens positions in the plane" if "mrope_section" in rope else None
     try:
-        stock = eyes.processor(
-            text=[eyes.placeholder + words], images=[[noise]], add_special_tokens=False, return_tensors="pt"
-        )
-        stock = stock.to(model.device).to(model.dtype)
+        inputs = {"text": [eyes.placeholder + words], "images": [[noise]]}
+        stock = eyes.processor(**inputs, add_special_tokens=False, return_tensors="pt").to(model.device).to(model.dtype)
         tokens = eyes.spell(url) + eyes.processor.tokenizer.encode(words, add_special_tokens=False)
         ids = torch.tensor([tokens], device=model.device)
         last = torch.arange(len(tokens), device=model.device)[-BRANCH:]

@@ -21,7 +21,7 @@ from treadle.tasks.messages import Message, images_in
 
 LARGEST_NUMBER = 1e30  # so that no sum or square overflows
 OF_THE_RUN = (LOST, STALE, TIMED_OUT, FILTERED)  # reasons for a drop
-_CODEC = codec()
+MARKS = ("task", "advantage", "given_advantage", "role_advantages", "had_loss", "shaping", "masked", "left_out")
 
 
 @dataclass
@@ -65,8 +65,8 @@ def checked_episodes(
 ) -> list[Trajectory]:
     """Raises a ValueError whose text continues "its answer ..."."""
     try:
-        episodes: list[Trajectory] = _CODEC.decode(payload) or []
-        json.dumps(_CODEC.encode(episodes), allow_nan=False)
+        episodes: list[Trajectory] = codec().decode(payload) or []
+        json.dumps(codec().encode(episodes), allow_nan=False)
     except (ValueError, TypeError, OverflowError):
         raise ValueError("is malformed") from None
     if len(episodes) != len(note.brief.members):
@@ -84,15 +84,8 @@ def checked_episodes(
 
 
 def _episode_faults(episode: Trajectory, note: Note) -> Iterator[str]:
-    judged = (
-        episode.advantage,
-        episode.given_advantage,
-        episode.role_advantages,
-        episode.had_loss,
-        episode.shaping,
-        episode.masked,
-    )
-    if judged != (None, None, {}, {}, 0, False) or episode.left_out or episode.task != note.task:
+    blank = Trajectory(task=note.task)
+    if any(getattr(episode, mark) != getattr(blank, mark) for mark in MARKS):
         yield "an episode with marks that only the run may set"
     if episode.origin not in ((Origin.SAMPLED, Origin.OLDER) if note.brief.older_share else (Origin.SAMPLED,)):
         yield "an episode of another origin"
@@ -113,9 +106,8 @@ def _episode_faults(episode: Trajectory, note: Note) -> Iterator[str]:
 
 
 def _is_message(message: Message) -> bool:
-    return all(isinstance(message.get(key), str) for key in ("role", "content")) and isinstance(
-        message.get("images", []), list
-    )
+    is_text = all(isinstance(message.get(key), str) for key in ("role", "content"))
+    return is_text and isinstance(message.get("images", []), list)
 
 
 def _call_faults(call: Call, bounds: Bounds | None, versions: Collection[int]) -> Iterator[str]:

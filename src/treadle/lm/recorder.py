@@ -82,9 +82,8 @@ class Recorder:
         if isinstance(error, BadRequest):
             self._refusal = Failure("provider" if isinstance(error, ProviderFailed) else "bad_prompt", str(error))
         elif isinstance(error, ContextFull) and not self.trajectory.calls:
-            self._refusal = Failure(
-                "prompt_too_long", f"{error}. Shorten it, raise max_context or choose another model"
-            )
+            remedy = "Shorten it, raise max_context or choose another model"
+            self._refusal = Failure("prompt_too_long", f"{error}. {remedy}")
 
     def finish(self, result: Score | Failure) -> None:
         episode, self.done = self.trajectory, True

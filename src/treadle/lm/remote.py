@@ -40,9 +40,7 @@ class RemoteSampler:
         self._running[self._threads.submit(self._provider.complete, self._body(recorder, chat))] = recorder, chat, then
 
     def _body(self, recorder: Recorder, chat: ChatRequest) -> dict[str, Any]:
-        settings, messages = self._settings, as_messages(chat.prompt)
-        if settings.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": settings.system}, *messages]
+        settings, messages = self._settings, self._settings.with_system(as_messages(chat.prompt))
         named = {"type": "function", "function": {"name": chat.must_call[0]}} if len(chat.must_call) == 1 else None
         schema = {"type": "json_schema", "json_schema": {"name": "reply", "schema": chat.json_schema}}
         body = {
@@ -98,10 +96,8 @@ def _with_files_read(message: Message) -> Message:
 
 def _reply(chat: ChatRequest, completion: dict[str, Any]) -> Reply:
     choice, usage = completion["choices"][0], completion.get("usage") or {}
-    text, end_reason = (
-        choice["message"].get("content") or "",
-        "truncated" if choice["finish_reason"] == "length" else "",
-    )
+    text = choice["message"].get("content") or ""
+    end_reason = "truncated" if choice["finish_reason"] == "length" else ""
     try:
         calls = [
             ToolCall(call["id"], call["function"]["name"], dict(json.loads(call["function"]["arguments"] or "{}")))

@@ -95,9 +95,8 @@ class Renderer:
         if sampled[-1] in self.end_tokens and (reply.get("tool_calls") or reply["content"] != reply["content"].strip()):
             with contextlib.suppress(BadRequest):
                 texts.append(self._written(chat, prompt, reply))
-        return [
-            replace(prompt, text=prompt.text + text, tokens=prompt.tokens + sampled) for text in dict.fromkeys(texts)
-        ]
+        tokens = prompt.tokens + sampled
+        return [replace(prompt, text=prompt.text + text, tokens=tokens) for text in dict.fromkeys(texts)]
 
     def demonstrated(self, chat: ChatRequest, prompt: Rendered, reply: Message) -> list[int]:
         """What the model would have to sample to give this reply."""
@@ -130,9 +129,8 @@ class Renderer:
         form = self.tool_format
         try:
             if form.is_native and getattr(self.tokenizer, "response_template", None):
-                message = self.tokenizer.parse_response(
-                    sampled, prefix=_without_images(context), tools=list(chat.tools)
-                )
+                prefix = _without_images(context)
+                message = self.tokenizer.parse_response(sampled, prefix=prefix, tools=list(chat.tools))
                 calls = [(c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls") or ()]
                 reasoning = next(filter(None, map(message.get, ("reasoning_content", "thinking", "reasoning"))), None)
                 parsed = Parsed(message.get("content") or "", calls, reasoning)
@@ -146,9 +144,8 @@ class Renderer:
         return parsed._replace(text=self._special.sub("", parsed.text)) if is_sound else None
 
     def spell(self, tokens: Sequence[int], *, special: bool = True) -> str:
-        return self.tokenizer.decode(
-            _without_images(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
+        ids = _without_images(tokens)
+        return self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
     def _encode(self, text: str, *, special: bool = False) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
@@ -162,8 +159,7 @@ class Renderer:
         messages = [self._defused(m) if m["role"] == "tool" else m for m in as_messages(chat.prompt)]
         if not self._eyes and images_in(messages):
             raise BadRequest("has an image, and this model is used for text only. Choose one that sees")
-        if self._settings.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._settings.system}, *messages]
+        messages = self._settings.with_system(messages)
         uses_tools = chat.tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages)
         if uses_tools and not self.tool_format.is_native:
             return self._apply(as_plain_text(messages, chat.tools), **options)

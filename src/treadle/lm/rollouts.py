@@ -134,9 +134,8 @@ class ChainRollout:
             return
         self._passed += (is_right := result.value >= self._pass_threshold)
         if is_right and self._passed < len(self._chain):
-            self._ask(
-                recorder, [*recorder.trajectory.messages, {"role": "user", "content": self._chain[self._passed][0]}]
-            )
+            question, _ = self._chain[self._passed]
+            self._ask(recorder, [*recorder.trajectory.messages, {"role": "user", "content": question}])
         else:
             recorder.finish(self._score())
 

@@ -102,25 +102,15 @@ class EngineSampler:
         if chat.max_tokens == 0:
             then(Reply("", [], "finished", prompt_tokens=len(prompt.tokens)))
             return
-        if (room := self.renderer.context - len(prompt.tokens)) < 1:
-            raise ContextFull(
-                f"the prompt has {len(prompt.tokens)} tokens, and the context holds {self.renderer.context}"
-            )
+        context = self.renderer.context
+        if (room := context - len(prompt.tokens)) < 1:
+            raise ContextFull(f"the prompt has {len(prompt.tokens)} tokens, and the context holds {context}")
         max_tokens = min(self.settings.max_tokens, chat.max_tokens or room, room)
         stop, constraint = (*self.settings.stop, *chat.stop), self._grammars.constraint(chat)
         if constraint and not self.engine.takes_constraints:
             raise BadRequest("tool_choice and response_format are enforced only with --engine builtin")
-        seed = recorder.admit()
-        request = Request(
-            prompt.tokens,
-            max_tokens,
-            seed,
-            recorder.sampling_for(chat),
-            stop,
-            constraint,
-            recorder.draft,
-            prompt.images,
-        )
+        seed, sampling = recorder.admit(), recorder.sampling_for(chat)
+        request = Request(prompt.tokens, max_tokens, seed, sampling, stop, constraint, recorder.draft, prompt.images)
         wants_older = random.Random(f"{seed}/older").random() < recorder.older_share
         waiting = self._given if recorder.given else self.held.setdefault(recorder, [])
         waiting.append(_Asked(recorder, chat, prompt, request, then, wants_older))

@@ -90,6 +90,10 @@ class PromptSettings(Settings):
     max_calls: int = Field(32, ge=1)
     """The most model calls in one episode of a task."""
 
+    def with_system(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        is_lacking = self.system and messages[0]["role"] != "system"
+        return [{"role": "system", "content": self.system}, *messages] if is_lacking else messages
+
 
 class EvalSettings(Settings):
     """Evaluation"""

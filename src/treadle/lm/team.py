@@ -51,9 +51,8 @@ class WeightsOf(Weights):
 
     def load(self, step: int | None = None) -> Version:
         if (whole := self._whole.load(step)) not in self._parts:
-            own = {
-                key.removeprefix(self._prefix): t for key, t in whole.tensors.items() if key.startswith(self._prefix)
-            }
+            prefix = self._prefix
+            own = {key.removeprefix(prefix): tensor for key, tensor in whole.tensors.items() if key.startswith(prefix)}
             self._parts[whole] = Version(whole.step, own or self._start)
         return self._parts[whole]
 

@@ -90,9 +90,8 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[Schema]) -> list[
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
         if message["role"] == "tool":
             earlier = [plain.pop()] if before["role"] == "tool" else []
-            content = "\n".join(
-                [*(own["content"] for own in earlier), f"<tool_result>{message['content']}</tool_result>"]
-            )
+            result = f"<tool_result>{message['content']}</tool_result>"
+            content = "\n".join([*(own["content"] for own in earlier), result])
             plain.append(_with_images({"role": "user", "content": content}, [*earlier, message]))
         elif calls := message.get("tool_calls"):
             written = [JsonCalls().write(call["function"]["name"], call["function"]["arguments"]) for call in calls]

@@ -49,9 +49,8 @@ class Traffic:
 
     def reward(self, identity: str, reward: float) -> float | None:
         """The reward that stands, which is the first; None for an unknown id."""
-        found = self._query(
-            "UPDATE replies SET reward = ifnull(reward, ?) WHERE id = ? RETURNING reward", reward, identity
-        )
+        update = "UPDATE replies SET reward = ifnull(reward, ?) WHERE id = ? RETURNING reward"
+        found = self._query(update, reward, identity)
         return found[0][0] if found else None
 
     def claim(self, row: int) -> Trajectory | None:
@@ -61,9 +60,8 @@ class Traffic:
         for text, reward in self._query("SELECT episode, reward FROM replies WHERE used_as = ?", row):
             before = "SELECT reward FROM replies WHERE used_as < ? ORDER BY used_as DESC LIMIT ?"
             earlier = torch.tensor([own for (own,) in self._query(before, row, BASELINE_REWARDS)], dtype=torch.float64)
-            return replace(
-                self._codec.validate_json(text), reward=reward, given_advantage=running_advantage(reward, earlier)
-            )
+            episode = self._codec.validate_json(text)
+            return replace(episode, reward=reward, given_advantage=running_advantage(reward, earlier))
         return None
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from treadle.lm.engine.races import Races
 from treadle.lm.engine.versioned import VersionedModel
 from treadle.lm.episodes import Call
 from treadle.lm.hardware import Hardware
-from treadle.lm.learner.packing import Pack, pack_calls
+from treadle.lm.learner.packing import Pack, by_call, pack_calls
 from treadle.lm.learner.scorer import Scorer
 from treadle.lm.models import Model
 from treadle.lm.parity import Parity
@@ -82,8 +82,7 @@ class Verifier:
         for version, calls in by_version.items():
             self._weights.load(versions[version])
             for pack in pack_calls(calls, self._pack_tokens, branching=self._scorer.parity.tree):
-                ends = np.cumsum([len(call.tokens) for call in pack.calls])
-                for call, own in zip(pack.calls, np.split(self._differences(pack), ends), strict=False):
+                for call, own in by_call(self._differences(pack), pack.calls).items():
                     found[call].append(own[np.array(call.token_versions) == version])
         return [_summary(np.concatenate([part for call in calls for part in found[call]])) for calls in groups]
 

@@ -45,11 +45,9 @@ class Eyes:
         self._frozen: Features | None = {} if is_frozen else None  # which a process's sampler and learner share
 
     def _process(self, url: str) -> Any:
-        image = opened(url)
+        inputs = {"text": [self.placeholder], "images": [[opened(url)]]}
         try:
-            return self.processor(
-                text=[self.placeholder], images=[[image]], add_special_tokens=False, return_tensors="pt"
-            )
+            return self.processor(**inputs, add_special_tokens=False, return_tensors="pt")
         except (ValueError, ArithmeticError) as error:
             raise ValueError(f"the model's processor refused ({error})") from None
 
@@ -92,9 +90,8 @@ class Eyes:
     def _features(self, model: Model, key: int, url: str, known: Features, like: torch.Tensor) -> torch.Tensor:
         if key not in known:
             takes = inspect.signature(model.get_image_features).parameters
-            inputs = {
-                name: own for name, own in self._process(url).to(like.device).to(like.dtype).items() if name in takes
-            }
+            processed = self._process(url).to(like.device).to(like.dtype)
+            inputs = {name: own for name, own in processed.items() if name in takes}
             parts = model.get_image_features(**inputs, return_dict=True).pooler_output
             while sum(own.nbytes for own in known.values()) > KEPT_BYTES:
                 del known[next(iter(known))]

@@ -75,9 +75,8 @@ class LanguageWorker:
         step = lease.version + training
         if split.imitates or brief.solution is not None:
             assert split.demonstrate
-            self._ended.append(
-                group_of(lease, [split.demonstrate(_transcript(example, brief.solution), lease.version)])
-            )
+            episode = split.demonstrate(_transcript(example, brief.solution), lease.version)
+            self._ended.append(group_of(lease, [episode]))
             return
         seed = f"{self.seed}/{name}/{epoch if brief.seed_epoch is None else brief.seed_epoch}/{row}"
         members = {self._recorder(lease, brief, own, seed, example.task): own for own in brief.members}
@@ -154,6 +153,5 @@ class LanguageWorker:
 def _transcript(example: Example, solution: str | None) -> Example:
     if solution is None:
         return example
-    return replace(
-        example, prompt=[*as_messages(example.prompt), {"role": "assistant", "content": solution}], answer=()
-    )
+    messages = [*as_messages(example.prompt), {"role": "assistant", "content": solution}]
+    return replace(example, prompt=messages, answer=())  # a transcript's answer is its tools

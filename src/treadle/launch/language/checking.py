@@ -120,9 +120,8 @@ class _Trial:
                 if isinstance(event, Chat):
                     calls, self.first_chat = calls + 1, self.first_chat or event.request
                     self.roles[event.request.role] = None
-                    reply = (
-                        _reply(event.request.prompt, text) if calls <= self._max_calls else LimitReached("max_calls")
-                    )
+                    is_allowed = calls <= self._max_calls
+                    reply = _reply(event.request.prompt, text) if is_allowed else LimitReached("max_calls")
                     pool.send(Answer(event.job, event.call, reply))
 
 

@@ -64,9 +64,7 @@ def _check_model(recipe: EvalRecipe, *, is_run: bool) -> None:
     elif not recipe.base_url.startswith(("http://", "https://")):
         raise UserError(f"base_url must start with http:// or https://, and is {recipe.base_url}.")
     elif is_run and not recipe.remote_model:
-        raise UserError(
-            f"{recipe.model} supplies the task and the rows. Name the provider's model with --remote-model."
-        )
+        raise UserError(f"{recipe.model} supplies the task and rows. Name the provider's model with --remote-model.")
     elif recipe.has_server:
         raise UserError("With base_url the provider samples, so engine does not apply. Remove it.")
     elif recipe.top_k:
@@ -90,10 +88,8 @@ def _remote(recipe: EvalRecipe, stack: ExitStack) -> tuple["Sampler", str, list[
     from treadle.lm.remote import RemoteSampler
     from treadle.tasks.provider import Provider
 
-    name, provider = (
-        str(recipe.remote_model or recipe.model),
-        Provider(str(recipe.base_url), os.getenv("OPENAI_API_KEY")),
-    )
+    name = str(recipe.remote_model or recipe.model)
+    provider = Provider(str(recipe.base_url), os.getenv("OPENAI_API_KEY"))
     sampler = stack.enter_context(closing(RemoteSampler(provider, name, recipe.part(PromptSettings))))
     return sampler, f"{name} at {recipe.base_url}", []
 

@@ -23,13 +23,14 @@ def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str) -> 
 
     import torch
 
-    from treadle.lm import models
+    from treadle.lm.models import ModelFiles
+    from treadle.lm.saving import save_adapter, save_merged
 
-    files = models.ModelFiles.find(name)
+    files = ModelFiles.find(name)
     if adapter and not files.adapter:
         raise UserError(f"{model} has no adapter: all its weights were trained. Export it without --adapter.")
     loaded = files.load(torch.device("cpu"), torch.float32)
-    save = models.save_adapter if adapter else models.save_merged
+    save = save_adapter if adapter else save_merged
     with atomic.new_folder(out.resolve(), f".{out.resolve().name}.draft") as draft:
         save(loaded, files.companion, draft, getattr(torch, dtype))
     return out

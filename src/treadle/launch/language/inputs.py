@@ -46,18 +46,12 @@ def imitates(recipe: LanguageRecipe | EvalRecipe) -> bool:
 
 def tasks_of(recipe: LanguageRecipe | EvalRecipe) -> dict[str, MixedTask]:
     """A mix's tasks start from the recipe's settings. Without a mix there is one, which has no name."""
-    shared = {
-        key: getattr(recipe, key) for key in {*ScoringSettings.model_fields, *DataSettings.model_fields} - {"data"}
-    }
-    tables = recipe.tasks if isinstance(recipe, LanguageRecipe) else {}
-    tasks = {}
+    keys = {*ScoringSettings.model_fields, *DataSettings.model_fields} - {"data"}
+    shared, tasks = {key: getattr(recipe, key) for key in keys}, {}
+    tables, distils = (recipe.tasks, recipe.advantage == "none") if isinstance(recipe, LanguageRecipe) else ({}, False)
     for name, table in (tables or {"": {}}).items():
         values = overlay(shared, table)
-        if (
-            isinstance(recipe, LanguageRecipe)
-            and recipe.advantage == "none"
-            and not (values["reward"] or values["task"])
-        ):
+        if distils and not (values["reward"] or values["task"]):
             values["reward"] = ["none"]
         values |= with_absolute_paths({"command": values.get("command")})  # it runs in another folder
         tasks[name] = validate(MixedTask, values, dict.fromkeys(table, f"tasks.{name}"))
@@ -122,11 +116,8 @@ def _image_column(recipe: LanguageRecipe | EvalRecipe, rows: list[PlacedRow], ch
         return None
     for _, row in rows:
         locate_images(row, column)
-    models = [
-        str(own["model"])
-        for own in (dict(recipe), *recipe.policies.values())
-        if own.get("model") and not own.get("base_url")
-    ]
+    tables = (dict(recipe), *recipe.policies.values())
+    models = [str(own["model"]) for own in tables if own.get("model") and not own.get("base_url")]
     if chosen or not models:
         return chosen
     from treadle.lm.models import ModelFiles  # slow
@@ -170,14 +161,11 @@ def model_name(name: str | None, key: str = "model", *, several: bool = False) -
             raise UserError(f"The run {name} has not written its model yet. If it was killed: treadle resume {name}")
         path = run.model
     holds_several = (path / "metrics.json").exists() and not any(path.glob("*config.json"))
-    if (
-        holds_several
-        and not several
-        and (models := sorted(str(c.parent) for c in path.glob("*/tokenizer_config.json")))
-    ):
+    if holds_several and not several:
+        models = sorted(str(file.parent) for file in path.glob("*/tokenizer_config.json"))
         if len(models) > 1:
             raise UserError(f"{key}: {name} has a model for each policy. Name one: {', '.join(models)}.")
-        path = Path(models[0])
+        path = Path(models[0]) if models else path
     if path.is_dir():
         return str(path.resolve())
     if path.exists() or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:

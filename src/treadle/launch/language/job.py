@@ -56,9 +56,8 @@ class _Loaded:
     def worker(self, weights: Weights) -> Worker:
         assert self._inputs
         examples, code = self._inputs
-        return self.model.worker(
-            weights, training_splits(self._recipe, examples, self.model.renderer), code, self._total_steps
-        )
+        splits = training_splits(self._recipe, examples, self.model.renderer)
+        return self.model.worker(weights, splits, code, self._total_steps)
 
     def learner(self) -> LanguageLearner | TeamLearner:
         return self.model.learner(self._total_steps)
@@ -85,9 +84,7 @@ class LanguageJob:
         self._strategies, self._course = checked_methods(recipe, examples, code)
         self.versions = recipe.versions_in_use + sum(strategy.older_versions for strategy in self._strategies)
         self.staleness = max([recipe.staleness, *(own.settings.staleness for own in members_of(recipe).values())])
-        self.eval_sets: Mapping[str, int] = {
-            name: len(held_out) for name, held_out in examples.items() if name != TRAIN
-        }
+        self.eval_sets: Mapping[str, int] = {name: len(rows) for name, rows in examples.items() if name != TRAIN}
 
     def take_seat(self, seat: Seat, warn: Warn) -> None:
         on_a_head = self.recipe.joins and not seat.samples  # which may have no GPU
@@ -102,10 +99,9 @@ class LanguageJob:
         from treadle.launch.portable import Portable
 
         bases = {name: ModelFiles.find(name).base for name in local_models(self.recipe)}
-        tasks = {name: own | {"data": None, "eval_data": None} for name, own in self.recipe.tasks.items()}
-        recipe = with_models(self.recipe, model_name).model_copy(
-            update={"data": None, "eval_data": None, "tasks": tasks}
-        )
+        no_rows: dict[str, Any] = {"data": None, "eval_data": None}  # they travel as examples
+        tasks = {name: own | no_rows for name, own in self.recipe.tasks.items()}
+        recipe = with_models(self.recipe, model_name).model_copy(update=no_rows | {"tasks": tasks})
         portable = Portable.pack(recipe, self.examples, [*bases, *bases.values()])
         return _OnNode(portable, placement.reward, bases, self.total_steps, bool(self.code.scorers)).load
 
@@ -144,7 +140,10 @@ class LanguageJob:
         return Reporter(reporting.figures, records, codec(), heard.hear_step, heard.hear_group, heard.hear_end)
 
     def describe(self, facts: Facts) -> str:
-        return f"{self.policy.describe(facts)}; {describe_method(self.recipe)}; {count(self._rows, 'row')}"
+        return f"{self.policy.describe(facts)}; {describe_method(self.recipe)}; {self._describe_data()}"
+
+    def _describe_data(self) -> str:
+        return count(self._rows, "row")
 
     def store(self, folder: RunFolder, facts: Facts, warn: Warn) -> dict[str, Any]:
         learning = self.policy.learning if isinstance(self.policy, Policy) else None

@@ -39,8 +39,8 @@ from treadle.tasks.scoring import UserCode
 DEFAULTS = {"steps": ENDLESS, "prompts_per_step": 16, "staleness": 8, "checkpoint_every": 1, "group_timeout": 1e9}
 IDLE = {"data", "epochs", "tasks", "stages", "group_size", "algorithm", "credit", "keep_best", "deterministic"}
 IDLE |= {"advantage", "roles", "policies", *StrategySettings.model_fields, *WideSettings.model_fields}
+IDLE |= {"workers", "max_workers", "learners", "ray", "cluster"}
 HELD_OUT_SECONDS = 3600
-ON_RAY = {"workers", "max_workers", "learners", "ray", "cluster"}
 
 
 def serve_and_learn(
@@ -50,7 +50,7 @@ def serve_and_learn(
     terminal: Terminal,
     on_step: OnStep | None,
 ) -> None:
-    for key in values.keys() & (IDLE | ON_RAY):
+    for key in values.keys() & IDLE:
         raise UserError(f"'{key}' does not apply to learning from live traffic. Remove it.")
     forgetful = {} if serving.log_traffic else {"keep_episodes": 0}
     recipe = validate(LanguageRecipe, {**DEFAULTS, **values, **forgetful, "resume": True})
@@ -85,7 +85,7 @@ class _LiveJob(LanguageJob):
 
     def load(self, warn: Warn, stack: ExitStack) -> Any:
         assert isinstance(self.policy, Policy)
-        return _Live(self, self.policy.load(self.recipe.seed, warn, stack), self.code, warn, stack)
+        return _Live(self, self.policy.load(self.recipe.seed, warn, stack), warn, stack)
 
     def supply(self, worker: Worker) -> tuple[Source, Worker]:
         return ReplySource(), worker
@@ -95,13 +95,13 @@ class _LiveJob(LanguageJob):
         self.diagnose_group = reporter.diagnose_group  # for the gate's evaluations too
         return reporter
 
-    def describe(self, facts: Any) -> str:
-        return f"{super().describe(facts).rpartition(';')[0]}; a step for every {self.groups_per_step} rewards"
+    def _describe_data(self) -> str:
+        return f"a step for every {self.groups_per_step} rewards"
 
 
 class _Live:
-    def __init__(self, job: _LiveJob, model: LoadedModel, code: UserCode, warn: Warn, stack: ExitStack) -> None:
-        self._job, self._model, self._code, self._warn, self._stack = job, model, code, warn, stack
+    def __init__(self, job: _LiveJob, model: LoadedModel, warn: Warn, stack: ExitStack) -> None:
+        self._job, self._model, self._warn, self._stack = job, model, warn, stack
         self.facts, self.dtype = model.facts, model.facts.hardware.dtype
 
     def worker(self, weights: Weights) -> Worker:
@@ -110,9 +110,8 @@ class _Live:
         @cache
         def opened() -> tuple[Traffic, Server]:
             """At the first poll, when the folder is claimed and the checkpoint's weights are published."""
-            traffic = self._stack.enter_context(
-                closing(Traffic(job.folder.traffic if job.serving.log_traffic else None))
-            )
+            path = job.folder.traffic if job.serving.log_traffic else None
+            traffic = self._stack.enter_context(closing(Traffic(path)))
             server = Server(sampler, self._warn, sampling=Sampling(job.recipe.temperature), keep=traffic.add)
             self._stack.enter_context(closing(server)).start()
             job.open_desk(Desk(None, server.ask, partial(_reward, traffic)))
@@ -131,9 +130,8 @@ class _Live:
         if not job.splits:
             return learner
         step, candidates = job.folder.steps_saved(), Weights(self.dtype)
-        score = partial(
-            self._score, candidates, self._model.worker(candidates, job.splits, self._code, job.total_steps)
-        )
+        worker = self._model.worker(candidates, job.splits, job.code, job.total_steps)
+        score = partial(self._score, candidates, worker)
         best = next((line.get("best_reward") for line in job.folder.metrics.read() if line["step"] == step), None)
         return Gated(learner, score, best=best, tolerance=job.serving.tolerance, scratch=job.folder.path / ".before")
 

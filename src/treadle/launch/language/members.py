@@ -28,14 +28,13 @@ class Member(NamedTuple):
 
 
 def members_of(recipe: LanguageRecipe | EvalRecipe) -> dict[str, Member]:
-    tables: dict[str, dict[str, Any]] = recipe.policies | (
-        {DEFAULT_POLICY: {}} if recipe.model and DEFAULT_POLICY not in recipe.policies else {}
-    )
+    tables = dict(recipe.policies)
+    if recipe.model:
+        tables.setdefault(DEFAULT_POLICY, {})
     for role, name in recipe.roles.items():
         if name not in tables:
-            raise UserError(
-                f"roles.{role}: there is no policy '{name}'.{did_you_mean(name, tables)} Add [policies.{name}]."
-            )
+            hint = did_you_mean(name, tables)
+            raise UserError(f"roles.{role}: there is no policy '{name}'.{hint} Add [policies.{name}].")
     if not recipe.policies:
         return {}
     if recipe.has_server:
@@ -51,13 +50,11 @@ def members_of(recipe: LanguageRecipe | EvalRecipe) -> dict[str, Member]:
         if source := own.past_of:
             if source not in trained:
                 raise UserError(f"policies.{name}: past_of must name a trained policy: {', '.join(trained)}.")
-            tables[name] = overlay(
-                {key: tables[source][key] for key in tables[source].keys() & OF_A_MODEL}, tables[name]
-            )
+            inherited = {key: tables[source][key] for key in tables[source].keys() & OF_A_MODEL}
+            tables[name] = overlay(inherited, tables[name])
             certain.add(source)
-    return {
-        name: Member(_recipe(recipe, name, tables[name], own), own, name in certain) for name, own in settings.items()
-    }
+    recipes = {name: _recipe(recipe, name, tables[name], own) for name, own in settings.items()}
+    return {name: Member(recipes[name], own, name in certain) for name, own in settings.items()}
 
 
 def _own_settings(recipe: LanguageRecipe | EvalRecipe, name: str, table: Mapping[str, Any]) -> PolicySettings:
@@ -94,14 +91,12 @@ def _recipe(
     shared = {key: v.model_dump() if isinstance(v := getattr(recipe, key), Settings) else v for key in keys}
     if table.get("model", recipe.model) != recipe.model:
         shared["processor_kwargs"] = {}  # they are one model's
-    values = overlay(
-        without_preset(shared) if "algorithm" in table and learns else shared,
-        {k: table[k] for k in table.keys() & keys},
-    )
+    if "algorithm" in table and learns:
+        shared = without_preset(shared)
+    values = overlay(shared, {key: table[key] for key in table.keys() & keys})
     if not learns:
-        return validate(
-            EvalRecipe, values | {key: getattr(recipe, key) for key in (*OF_THE_RUN, "cache_tokens")}, origin
-        )
+        of_the_run = {key: getattr(recipe, key) for key in (*OF_THE_RUN, "cache_tokens")}
+        return validate(EvalRecipe, values | of_the_run, origin)
     alone = validate(LanguageRecipe, values, origin)
     for key in PRESETS[alone.algorithm].keys() - set(keys) if "algorithm" in table else ():
         if getattr(alone, key) != getattr(recipe, key):

@@ -23,15 +23,7 @@ from treadle.tasks.scoring import UserCode
 
 WITHOUT_REWARDS = ("e3_temperature", "ruscarl", "cross_policy", "mask_truncated", "spec_rl")
 OF_A_CRITIC = ("critic_lr", "critic_updates", "critic_attention")
-WITHIN_A_GROUP = (
-    "group_std",
-    "group_mean",
-    "leave_one_out",
-    "batch_std",
-    "batch_advantage_std",
-    "dynamic",
-    "drop_flat",
-)
+COMPARING = ("group_std", "group_mean", "leave_one_out", "batch_std", "batch_advantage_std", "dynamic", "drop_flat")
 
 
 def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> tuple[list[Strategy], Course]:
@@ -65,10 +57,9 @@ def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) 
         strategy.begin()
     try:
         _rehearse(credit, objective)
+        some = [row for row, own in enumerate(rows[:100]) if own.task == rows[0].task]
         for selector in (strategy for strategy in strategies if strategy.key == "select"):
-            selector.weigh(
-                Candidates(course.history, [row for row, own in enumerate(rows[:100]) if own.task == rows[0].task])
-            )
+            selector.weigh(Candidates(course.history, some))
     except RunFailed as failure:
         raise UserError(f"{failure}\nThis was in a small trial, before the run.") from None
     return strategies, course
@@ -97,7 +88,7 @@ def _refuse_conflicts(recipe: LanguageRecipe, names: list[str], *, has_critic: b
         if _is_set(recipe, key):
             raise UserError(f"{key} applies only with a critic. Remove it, or use --advantage gae.")
     for name in names if recipe.group_size == 1 and not imitates(recipe) else ():
-        if name in WITHIN_A_GROUP:
+        if name in COMPARING:
             raise UserError(
                 f"{name} compares a row's episodes, so group_size must be 2 or more. For 1, use --algorithm sao."
             )

@@ -1,11 +1,11 @@
 """Decides how an inference server is started, and what that leaves to the process beside it."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from treadle.errors import UserError
+from treadle.launch.job import Warn
 from treadle.lm.engine.server.dialects import Launch
 from treadle.lm.engine.server.process import find_program
 from treadle.lm.hardware import Hardware
@@ -19,7 +19,7 @@ def plan_launch(
     engine: EngineSettings,
     files: ModelFiles,
     hardware: Hardware,
-    warn: Callable[[str], None],
+    warn: Warn,
     *,
     context: int | None,
     lora_rank: int,

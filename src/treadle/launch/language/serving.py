@@ -60,20 +60,19 @@ def _prompting_of_run(model: StrPath) -> dict[str, Any]:
     stored = read_recipe(folder.recipe) if folder.is_run() else {}
     if is_control(stored):
         raise UserError(f"{model} is a control run. Use its policy through treadle.load, or treadle export.")
-    return {
-        key: stored[key] for key in stored.keys() & PromptSettings.model_fields.keys() - {"max_tokens", "max_calls"}
-    }
+    keys = PromptSettings.model_fields.keys() - {"max_tokens", "max_calls"}
+    return {key: stored[key] for key in stored.keys() & keys}
 
 
 def _serve(recipe: ServeRecipe, open_desk: Open, terminal: Terminal) -> None:
     terminal.show_activity("loading the model")
-    from treadle.launch.language.wiring import LoadedModel, Policy  # slow
+    from treadle.launch.language.wiring import Policy  # slow
     from treadle.lm.serving import Server
     from treadle.runtime.weights import Weights
 
     policy = Policy(recipe, {}, terminal.warn)
     with ExitStack() as stack:
-        loaded, weights = LoadedModel(policy, 0, terminal.warn, stack), Weights(policy.hardware.dtype)
+        loaded, weights = policy.load(0, terminal.warn, stack), Weights(policy.hardware.dtype)
         weights.publish(0, {})
         server = stack.enter_context(closing(Server(loaded.sampler(weights), terminal.warn)))
         stop = stack.enter_context(StopRequest(terminal.show_stopping))

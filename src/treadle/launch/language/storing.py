@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from treadle.launch.job import Warn
 from treadle.launch.language.inputs import EVAL, Examples, row_sets
 from treadle.launch.recipe import LanguageRecipe
 from treadle.launch.recipe_file import FROM_PYTHON, stored_values
@@ -24,7 +25,7 @@ def _fingerprint(examples: Sequence[Example]) -> str:
 
 
 def store_with_rows(
-    folder: RunFolder, recipe: LanguageRecipe, examples: Examples, facts: Mapping[str, Any], warn: Callable[[str], None]
+    folder: RunFolder, recipe: LanguageRecipe, examples: Examples, facts: Mapping[str, Any], warn: Warn
 ) -> dict[str, Any]:
     """Write `recipe.toml`, and beside it any rows that were given in Python. Return the stored settings."""
     sources, files = {own.split: own.data for own in row_sets(recipe) if not own.task and own.split in examples}, {}

@@ -74,8 +74,7 @@ class Team:
         return LoadedTeam(self, seed, warn, stack)
 
     def describe(self, facts: Facts) -> str:
-        trained = f", {facts.trained:,} trained parameters" if facts.trained else ""
-        return f"{'; '.join(map(self.describe_member, self.certain))}; on {facts.hardware}{trained}"
+        return f"{'; '.join(map(self.describe_member, self.certain))}; {facts}"
 
     def speller(self, name: str) -> Speller:
         return self.policies[name].speller()
@@ -106,9 +105,8 @@ class LoadedTeam:
         team = self._team
         role_of = {team.recipe.policy_of(role): role for role in (*team.recipe.roles, *team.members, "")}
         probed = [role_of[name] for name in team.certain if team.settings[name].is_trained and name in role_of]
-        return LanguageWorker(
-            self.sampler(weights), code, splits, self._seed, total_steps, team.recipe.max_calls, probed
-        )
+        sampler = self.sampler(weights)
+        return LanguageWorker(sampler, code, splits, self._seed, total_steps, team.recipe.max_calls, probed)
 
     def sampler(self, weights: Weights) -> Sampler:
         team = self._team

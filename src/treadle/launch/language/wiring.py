@@ -1,7 +1,7 @@
 """Builds a language run's parts from a recipe. Importing this module imports torch and transformers."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from treadle.errors import BadRequest, ContextFull, UserError
+from treadle.launch.job import Warn
 from treadle.launch.language.inputs import Examples, imitates, model_name
 from treadle.launch.language.servers import beside, plan_launch
 from treadle.launch.recipe import EvalRecipe, LanguageRecipe, ServeRecipe
@@ -28,13 +29,7 @@ from treadle.lm.parity import check_parity
 from treadle.lm.rendering import Renderer
 from treadle.lm.routing import has_experts
 from treadle.lm.samplers import EngineSampler
-from treadle.lm.settings import (
-    EngineSettings,
-    LearnerSettings,
-    LoraSettings,
-    ModelSettings,
-    PromptSettings,
-)
+from treadle.lm.settings import EngineSettings, LearnerSettings, LoraSettings, ModelSettings, PromptSettings
 from treadle.lm.spelling import Speller
 from treadle.lm.vision import Eyes
 from treadle.lm.worker import LanguageWorker, Split
@@ -58,7 +53,7 @@ class Policy:
         self,
         recipe: LanguageRecipe | EvalRecipe | ServeRecipe,
         examples: Examples,
-        warn: Callable[[str], None],
+        warn: Warn,
         seat: Seat = ALONE,
         moved_bases: Mapping[str, str] = {},
     ) -> None:
@@ -85,13 +80,12 @@ class Policy:
         if (seat.samples or seat.learns) and (shortage := self.memory.shortage()):
             warn(shortage)
 
-    def load(self, seed: int, warn: Callable[[str], None], stack: ExitStack) -> "LoadedModel":
+    def load(self, seed: int, warn: Warn, stack: ExitStack) -> "LoadedModel":
         return LoadedModel(self, seed, warn, stack)
 
     def describe(self, facts: "Facts") -> str:
-        trained = f", {facts.trained:,} trained parameters" if facts.trained else ""
         engine = f", sampled by {self.engine.engine}" if self.engine.has_server else ""
-        return f"{self.files.adapter or self.files.base} on {facts.hardware}{trained}{engine}"
+        return f"{self.files.adapter or self.files.base} {facts}{engine}"
 
     @property
     def warned_of(self) -> list[str]:
@@ -114,7 +108,7 @@ class Policy:
             raise UserError(f"teacher: {name} reads at most {teacher.context} tokens. Set --max-context to that.")
         return teacher
 
-    def _launch(self, warn: Callable[[str], None]) -> Launch | None:
+    def _launch(self, warn: Warn) -> Launch | None:
         return plan_launch(
             self.engine,
             self.files,
@@ -140,11 +134,10 @@ class Policy:
             return ChatRequest(example.prompt)
         return ChatRequest(before_reply(example, len(example.prompt) - 1), tools=example.answer, continues=False)
 
-    def _measure(self, split: str, examples: Sequence[Example], warn: Callable[[str], None]) -> list[int]:
+    def _measure(self, split: str, examples: Sequence[Example], warn: Warn) -> list[int]:
         lengths, context = [], self.renderer.context
-        examples = [example for example in examples if example.prompt][
-            : RENDERED_WITH_IMAGES if self.eyes else RENDERED_UP_FRONT
-        ]
+        most = RENDERED_WITH_IMAGES if self.eyes else RENDERED_UP_FRONT
+        examples = [example for example in examples if example.prompt][:most]
         for example in examples:
             try:
                 lengths.append(len(self.renderer.render(self.chat_of(split, example)).tokens))
@@ -171,17 +164,15 @@ class Facts(NamedTuple):
     tree: bool
     trained: int  # parameters
 
+    def __str__(self) -> str:
+        return f"on {self.hardware}" + (f", {self.trained:,} trained parameters" if self.trained else "")
+
 
 class LoadedModel:
     """A policy in memory."""
 
     def __init__(
-        self,
-        policy: Policy,
-        seed: int,
-        warn: Callable[[str], None],
-        stack: ExitStack,
-        bases: dict[str, Model] | None = None,
+        self, policy: Policy, seed: int, warn: Warn, stack: ExitStack, bases: dict[str, Model] | None = None
     ) -> None:
         """Its frozen weights are shared with the others that are given the same `bases`."""
         self.policy, self.renderer, self._seed, self._stack = policy, policy.renderer, seed, stack
@@ -190,9 +181,8 @@ class LoadedModel:
             tune_allocator(min(policy.memory.free, 3 * policy.memory.least))
         changes_all = learning is not None and not (learning.lora_rank or files.adapter)
         device = torch.device("cpu") if seat.ranks > 1 else hardware.device  # only a rank's shard goes to its GPU
-        self.model = files.load(
-            device, torch.float32 if changes_all and seat.learns else hardware.dtype, None if changes_all else bases
-        )
+        dtype = torch.float32 if changes_all and seat.learns else hardware.dtype
+        self.model = files.load(device, dtype, None if changes_all else bases)
         if learning is None:
             self.model.requires_grad_(False)
         elif learning.lora_rank:
@@ -213,9 +203,8 @@ class LoadedModel:
         self.facts = Facts(hardware, self.parity.tree, sum(p.numel() for p in trainable(self.model).values()))
 
     def worker(self, weights: Weights, splits: Mapping[str, Split], code: UserCode, total_steps: int) -> LanguageWorker:
-        return LanguageWorker(
-            self.sampler(weights), code, splits, self._seed, total_steps, self.policy.prompts.max_calls
-        )
+        sampler = self.sampler(weights)
+        return LanguageWorker(sampler, code, splits, self._seed, total_steps, sampler.settings.max_calls)
 
     def sampler(self, weights: Weights) -> EngineSampler:
         policy = self.policy
@@ -242,6 +231,7 @@ class LoadedModel:
     def learner(self, total_steps: int, name: str = "") -> LanguageLearner:
         policy = self.policy
         assert policy.learning
+        teacher = policy.teacher and policy.teacher.load(self.model.device, policy.hardware.dtype).requires_grad_(False)
         return LanguageLearner(
             self.model,
             policy.files.companion,
@@ -253,8 +243,7 @@ class LoadedModel:
             pack_tokens=policy.learning.pack_tokens or policy.memory.pack_tokens(policy.hardware),
             activation_tokens=policy.memory.activation_tokens,
             policy=name,
-            teacher=policy.teacher
-            and policy.teacher.load(self.model.device, policy.hardware.dtype).requires_grad_(False),
+            teacher=teacher,
         )
 
 
@@ -262,6 +251,6 @@ def training_splits(recipe: LanguageRecipe, examples: Examples, renderer: Render
     splits = {name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()}
     sampling, transcribe = Sampling(recipe.temperature), partial(demonstrate, renderer) if renderer else None
     splits[TRAIN] = Split(examples[TRAIN], recipe.group_size, sampling, transcribe, imitates(recipe))
-    return {
-        name: replace(own, sampling=replace(own.sampling, is_checkable=recipe.verify)) for name, own in splits.items()
-    }
+    for name, own in splits.items():
+        splits[name] = replace(own, sampling=replace(own.sampling, is_checkable=recipe.verify))
+    return splits

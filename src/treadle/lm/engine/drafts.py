@@ -10,11 +10,8 @@ def guesses(running: list[Generation], rows: int) -> dict[Generation, Generation
 
     They map to the generation. The cache shares all but their last token, and there are at most `rows` of them.
     """
-    keeping = [
-        own
-        for own in running
-        if own.request.draft and not own.request.constraint and list(own.request.draft[: len(own.tokens)]) == own.tokens
-    ]
+    drafted = [own for own in running if own.request.draft and not own.request.constraint]
+    keeping = [own for own in drafted if list(own.request.draft[: len(own.tokens)]) == own.tokens]
     ahead, copies = min(MOST_AHEAD, rows // max(1, len(keeping))), {}
     for generation in keeping:
         request, said = generation.request, len(generation.tokens)

@@ -48,9 +48,11 @@ class LocalEngine:
         use_onednn(self._model)
         use_fused_norms(self._model)
         routing = Routing(self._model, experts) if experts else None
-        self._decoder: Decoder = (
-            TreeDecoder(self._model, cache_tokens, routing, eyes) if tree else StockDecoder(self._model, routing, eyes)
-        )
+        self._decoder: Decoder
+        if tree:
+            self._decoder = TreeDecoder(self._model, cache_tokens, routing, eyes)
+        else:
+            self._decoder = StockDecoder(self._model, routing, eyes)
         self._scheduler = Scheduler(cache_tokens, MAX_RUNNING[self._model.device.type], shares_prompts=tree)
         self._endings, self._prepacks, self._takes_drafts = endings, prepacks, tree and not experts
         self._awake: ExitStack | None = None
@@ -86,7 +88,7 @@ class LocalEngine:
             self._awake.close()
         self._awake = None
 
-    def wake(self) -> None:
+    def _wake(self) -> None:
         if self._awake is None:
             self._awake = ExitStack()
             if self._model.device.type == "cuda":  # graphs keep a pool of their own, which the learner cannot draw on
@@ -103,7 +105,7 @@ class LocalEngine:
         self._scheduler.admit()
         if not self._scheduler.running:
             return []
-        self.wake()
+        self._wake()
         running = list(self._scheduler.running)
         guessed = guesses(running, 2 * MAX_RUNNING[self._model.device.type]) if self._takes_drafts else {}
         due, logits = self._decoder.advance([*running, *guessed])
@@ -115,6 +117,7 @@ class LocalEngine:
         drawn = sample(logits, [each.request.sampling for each in due], draws)
         for row, (asked, (token, logprob, witnesses)) in enumerate(zip(due, drawn, strict=True)):
             generation = guessed.get(asked, asked)
+            # A guess counts only if the generation has come to say just what it guessed.
             if asked is generation or (asked.tokens == generation.tokens and not generation.end_reason):
                 generation.drafted += asked is not generation
                 if (constraint := generation.request.constraint) and not constraint.take(token):
@@ -132,9 +135,7 @@ class LocalEngine:
 
 def _force(generation: Generation, constraint: Constraint, logits: torch.Tensor) -> int:
     """Only after a forbidden draw, so that every other token has the log-probability that the learner computes."""
-    token = sample(constraint.narrowed(logits)[None], [generation.request.sampling], [generation.random.random()])[
-        0
-    ].token
-    constraint.take(token)
+    (drawn,) = sample(constraint.narrowed(logits)[None], [generation.request.sampling], [generation.random.random()])
+    constraint.take(drawn.token)
     generation.forced.append(len(generation.tokens))
-    return token
+    return drawn.token

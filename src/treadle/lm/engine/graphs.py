@@ -25,19 +25,19 @@ class Graphs:
 
     def clear(self) -> None:
         self._graphs: dict[Hashable, _Graph | None] = {}  # None: seen once, which warmed its kernels up
-        self._recorder = Recorder(self._device)
+        self._capturer = Capturer(self._device)
 
     def run(self, forward: Forward, inputs: Sequence[torch.Tensor], constants: Hashable) -> torch.Tensor:
         """`forward` depends on nothing that varies but these. Its result is valid until the next call."""
         kind = (constants, *(tensor.shape for tensor in inputs))
         if kind not in self._graphs:
             self._graphs[kind] = None
-            if (output := self._recorder.rehearse(forward)) is not None:
+            if (output := self._capturer.rehearse(forward)) is not None:
                 return output
             self.are_possible = False
             return forward()
         if (graph := self._graphs[kind]) is None:
-            replay, output = self._recorder.capture(forward)
+            replay, output = self._capturer.capture(forward)
             graph = self._graphs[kind] = _Graph(replay, inputs, output)
         for captured, current in zip(graph.inputs, inputs, strict=True):
             captured.copy_(current)
@@ -45,7 +45,7 @@ class Graphs:
         return graph.output
 
 
-class Recorder:
+class Capturer:
     """All that needs a real GPU. Its graphs run one at a time, so they share their memory."""
 
     def __init__(self, device: torch.device) -> None:

@@ -26,9 +26,8 @@ class Races:
         """One for each draw, on the row of [rows, vocabulary] that `at` names. At temperature 0 there is no noise."""
         logprobs, side = (logits.float() / (temperature or 1)).log_softmax(-1), math.isqrt(logits.shape[1] - 1) + 1
         self._at = to_device(np.arange(len(draws)) if at is None else at, logits.device)
-        self._blocks = torch.nn.functional.pad(logprobs, (0, side**2 - logits.shape[1]), value=-torch.inf).view(
-            -1, side, side
-        )
+        padded = torch.nn.functional.pad(logprobs, (0, side**2 - logits.shape[1]), value=-torch.inf)
+        self._blocks = padded.view(-1, side, side)
         self._masses = self._blocks.logsumexp(-1)[self._at]
         # A hash, since no generator promises the same numbers on every device and in every release.
         raw = b"".join(hashlib.shake_128(struct.pack("<d", draw)).digest(4 * (2 * side + WITNESSES)) for draw in draws)

@@ -108,9 +108,7 @@ class Engine(Protocol):
         """Empty the cache."""
 
     def sleep(self) -> None:
-        """Make room for a learner on the same device: free what `wake` can rebuild."""
-
-    def wake(self) -> None: ...
+        """Make room for a learner on the same device: free what the next step can rebuild."""
 
 
 class Decoder(Protocol):

@@ -55,9 +55,8 @@ def _is_plain(module: nn.Module) -> bool:
     weight = torch.linspace(0.5, 2, len(module.weight))  # type: ignore[arg-type]
     x = torch.stack([weight.sin(), weight * eps**0.5])
     try:
-        return torch.allclose(
-            torch.func.functional_call(module, {"weight": weight}, x), F.rms_norm(x, weight.shape, weight, eps)
-        )
+        stock = torch.func.functional_call(module, {"weight": weight}, x)
+        return torch.allclose(stock, F.rms_norm(x, weight.shape, weight, eps))
     except (AttributeError, RuntimeError, TypeError):
         return False
 

@@ -14,23 +14,22 @@ from treadle.algorithms.aggregations import AGGREGATIONS
 from treadle.errors import RunFailed
 from treadle.lm.episodes import Call, Trajectory, kept
 from treadle.lm.learner.objective import one_for_each
+from treadle.lm.learner.packing import ByToken, by_call
 from treadle.lm.methods import Method
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.groups import Group
 
-BY_EPISODE, BY_TOKEN = ("rewards", "lengths", "groups"), ("token_rewards", "values", "episodes")
+BY_EPISODE, BY_TOKEN = ("rewards", "lengths", "groups"), ("token_rewards", "values", "episodes")  # for an advantage
+BY_GROUP = ("lengths", "max_tokens")  # for an aggregation
 
-Advantages = dict[Call, np.ndarray]  # of each of its tokens
-Critique = Callable[[Advantages], Advantages]  # from the reward that was still to come, to its prediction
+Critique = Callable[[ByToken], ByToken]  # from the reward that was still to come, to its prediction
 
 
 class Credit:
     def __init__(self, settings: LearnerSettings, max_tokens: int) -> None:
         self._settings, self._max_tokens, options = settings.credit, max_tokens, settings.method_options
         self.advantage = Method.choose("advantage", settings.advantage, ADVANTAGES, BY_EPISODE + BY_TOKEN, options)
-        self.aggregation = Method.choose(
-            "aggregation", settings.aggregation, AGGREGATIONS, ("lengths", "max_tokens"), options
-        )
+        self.aggregation = Method.choose("aggregation", settings.aggregation, AGGREGATIONS, BY_GROUP, options)
         self.needs_values = "values" in self.advantage.inputs
         self._is_by_token = not self.advantage.inputs.isdisjoint(BY_TOKEN)
         self.spans_groups = self._is_by_token or "groups" in self.advantage.inputs
@@ -39,12 +38,12 @@ class Credit:
         is_mix = any(episode.task for group in groups for episode in kept(group))
         return self.spans_groups or is_mix or bool(self._settings.duration_cap)
 
-    def advantages(self, groups: Sequence[Group], critique: Critique | None = None) -> Advantages:
+    def advantages(self, groups: Sequence[Group], critique: Critique | None = None) -> ByToken:
         """Of the calls that have a loss. Each episode is told its own."""
         episodes = [episode for group in groups for episode in kept(group)]
         if any(len(c.logprobs) != len(c.tokens) and not c.is_foreign for own in episodes for c in own.calls):
             raise RunFailed("The engine returned tokens without their log-probabilities, which training needs.")
-        advantages: Advantages = {}
+        advantages: ByToken = {}
         for episode in episodes:
             if (given := episode.given_advantage) is not None:
                 episode.advantage = given
@@ -59,25 +58,22 @@ class Credit:
         advantages = _scaled_by_task({call: advantages[call] for e in trained for call in e.calls}, trained)
         return _by_duration(advantages, trained, cap) if (cap := self._settings.duration_cap) else advantages
 
-    def _by_episode(self, groups: list[list[Trajectory]]) -> Advantages:
+    def _by_episode(self, groups: list[list[Trajectory]]) -> ByToken:
         episodes, settings = [episode for group in groups for episode in group], self._settings
         inputs, by_turn = self._inputs(groups), list[list[float]]()
         for rewards in map(self._turn_rewards, groups):
             own = turn_advantages(rewards, settings.turn_discount) * (settings.turns == "advantage")
             by_turn += (settings.turn_weight * own).tolist()
-        advantages: Advantages = {}
-        for episode, advantage, turns in zip(
-            episodes, self._ask(inputs, len(episodes), "episode"), by_turn, strict=True
-        ):
+        advantages, by_outcome = ByToken(), self._ask(inputs, len(episodes), "episode")
+        for episode, advantage, turns in zip(episodes, by_outcome, by_turn, strict=True):
             episode.advantage = float(advantage)
-            advantages |= {
-                c: np.full(len(c.tokens), advantage + more) for c, more in zip(episode.calls, turns, strict=False)
-            }
+            for call, more in zip(episode.calls, turns, strict=False):
+                advantages[call] = np.full(len(call.tokens), advantage + more)
         return advantages
 
-    def _by_token(self, groups: list[list[Trajectory]], critique: Critique | None) -> Advantages:
+    def _by_token(self, groups: list[list[Trajectory]], critique: Critique | None) -> ByToken:
         """Only tokens that the model chose are steps, so observations and forced tokens are skipped."""
-        episodes, rewards, returns = [episode for group in groups for episode in group], Advantages(), Advantages()
+        episodes, rewards, returns = [episode for group in groups for episode in group], ByToken(), ByToken()
         for episode in episodes:
             own = self._token_rewards(episode)
             rewards |= _spread(own, episode.calls)
@@ -122,7 +118,7 @@ class Credit:
         rewards[-1] += (episode.reward or 0) + episode.shaping
         return rewards[1:]
 
-    def weights(self, group: Group, advantages: Advantages) -> tuple[dict[Call, float], float]:
+    def weights(self, group: Group, advantages: ByToken) -> tuple[dict[Call, float], float]:
         """Of the tokens of each call that has an advantage, and the group's share of the denominator."""
         episodes = [[call for call in episode.calls if call in advantages] for episode in kept(group)]
         if not (episodes := [calls for calls in episodes if _length(calls)]):
@@ -130,10 +126,8 @@ class Credit:
         result = self.aggregation({"lengths": _tensor(list(map(_length, episodes))), "max_tokens": self._max_tokens})
         if not (isinstance(result, tuple) and len(result) == 2 and 0 < torch.as_tensor(result[1]).sum() < math.inf):
             raise self.aggregation.fault("must return the episodes' weights, and a positive share of the denominator.")
-        weights = _finite(self.aggregation, result[0], len(episodes), "episode")
-        return {call: own for calls, own in zip(episodes, weights.tolist(), strict=True) for call in calls}, float(
-            result[1]
-        )
+        weights, share = _finite(self.aggregation, result[0], len(episodes), "episode").tolist(), float(result[1])
+        return {call: own for calls, own in zip(episodes, weights, strict=True) for call in calls}, share
 
 
 def _tensor(values: Sequence[float] | np.ndarray) -> torch.Tensor:
@@ -150,18 +144,18 @@ def _finite(method: Method, result: Any, count: int, what: str) -> np.ndarray:
     return values.detach().double().numpy()
 
 
-def _gathered(by_call: Advantages) -> torch.Tensor:
-    return _tensor(np.concatenate([own[call.chosen] for call, own in by_call.items()]))
+def _gathered(values: ByToken) -> torch.Tensor:
+    return _tensor(np.concatenate([own[call.chosen] for call, own in values.items()]))
 
 
-def _spread(chosen: np.ndarray, calls: Sequence[Call]) -> Advantages:
+def _spread(chosen: np.ndarray, calls: Sequence[Call]) -> ByToken:
     """The reverse of `_gathered`."""
     whole = np.zeros(sum(len(call.tokens) for call in calls))
     whole[np.concatenate([call.chosen for call in calls])] = chosen
-    return dict(zip(calls, np.split(whole, np.cumsum([len(call.tokens) for call in calls])), strict=False))
+    return by_call(whole, calls)
 
 
-def _scaled_by_task(advantages: Advantages, episodes: list[Trajectory]) -> Advantages:
+def _scaled_by_task(advantages: ByToken, episodes: list[Trajectory]) -> ByToken:
     """Each task's tokens get advantages of size 1 (after AgentRL). They are not shifted, so that ties stay at zero."""
     by_task, scaled = defaultdict[str, list[Call]](list), dict(advantages)
     for episode in episodes:
@@ -173,7 +167,7 @@ def _scaled_by_task(advantages: Advantages, episodes: list[Trajectory]) -> Advan
     return scaled
 
 
-def _by_duration(advantages: Advantages, episodes: list[Trajectory], cap: float) -> Advantages:
+def _by_duration(advantages: ByToken, episodes: list[Trajectory], cap: float) -> ByToken:
     """Slow actions count for more, against asynchronous sampling's liking for quick ones (arXiv 2509.01684)."""
     seconds = {episode.calls[index]: turn.seconds for episode in episodes for index, turn in episode.turns.items()}
     if not any(seconds.values()):

@@ -11,8 +11,8 @@ from treadle.lm import models
 from treadle.lm.hardware import Hardware
 from treadle.lm.head import hidden_states
 from treadle.lm.learner.optimiser import Optimiser
-from treadle.lm.learner.packing import Pack
-from treadle.lm.learner.passes import ByToken, Passes
+from treadle.lm.learner.packing import ByToken, Pack
+from treadle.lm.learner.passes import Passes
 from treadle.lm.learner.precision import WorkingCopy
 from treadle.lm.learner.scorer import Scorer
 from treadle.lm.parity import Parity
@@ -89,9 +89,8 @@ class Critic:
     def update(self, step: int) -> Metrics:
         if not any(any(call.chosen) for call in self._returns):
             return {}
-        targets, values = (
-            np.concatenate([own[call][call.chosen] for call in self._returns]) for own in (self._returns, self._values)
-        )
+        targets = np.concatenate([own[call.chosen] for call, own in self._returns.items()])
+        values = np.concatenate([self._values[call][call.chosen] for call in self._returns])
         for update in range(self._updates):
             if update:
                 self.values(self._returns)

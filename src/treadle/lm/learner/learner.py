@@ -15,18 +15,19 @@ from treadle.errors import RunFailed, UserError
 from treadle.lm import models
 from treadle.lm.episodes import Call, Origin, kept
 from treadle.lm.hardware import Hardware
-from treadle.lm.learner.credit import Advantages, Credit
+from treadle.lm.learner.credit import Credit
 from treadle.lm.learner.critic import Critic
 from treadle.lm.learner.objective import Lesson, Objective, Observed
 from treadle.lm.learner.optimiser import Optimiser
-from treadle.lm.learner.packing import Pack
-from treadle.lm.learner.passes import ByToken, Passes
+from treadle.lm.learner.packing import ByToken, Pack
+from treadle.lm.learner.passes import Passes
 from treadle.lm.learner.precision import WorkingCopy
 from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.learner.roles import by_role
 from treadle.lm.learner.scorer import Scorer
 from treadle.lm.learner.tally import Tally
 from treadle.lm.parity import Parity, check_parity
+from treadle.lm.saving import save_adapter, save_merged
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.groups import PROBE, Group, Metrics
 
@@ -50,15 +51,14 @@ class LanguageLearner:
         policy: str = "",
     ) -> None:
         """It learns from the calls of its own `policy`, which has a name only in a run with several."""
-        self._policy = policy
-        self._tokenizer, self._settings, ranks = tokenizer, settings, ShardingRanks(hardware)
+        self._policy, self._tokenizer, self._settings, ranks = policy, tokenizer, settings, ShardingRanks(hardware)
         self._credit, self._objective = Credit(settings, max_tokens), Objective(settings)
         self._passes = Passes(ranks, pack_tokens, activation_tokens)
         self._whole_model = ranks.gatherer(model)
-        self._exports = {"adapter": models.save_adapter} if models.has_adapter(model) else {}
+        self._exports = {"adapter": save_adapter} if models.has_adapter(model) else {}
+        self._exports["model"] = save_merged  # last: it needs a float32 copy of the model, and may fail for it
         # The weights that were sampled and scored are the rounded ones. Unrounded, they would be another model.
         self._export_dtype = torch.float32 if models.has_adapter(model) else hardware.dtype
-        self._exports["model"] = models.save_merged  # last: it needs a float32 copy of the model, and may fail for it
         self._reference = self._critic = None
         if teacher:
             self._reference = ranks.shard(Scorer(teacher, check_parity(teacher), hardware))
@@ -85,20 +85,21 @@ class LanguageLearner:
     def accumulate(self, groups: list[Group], step: int) -> None:
         """Most advantages need one group only, and the denominator is applied last, so a batch can come in parts."""
         probes = self._by_role([group for group in groups if group.lease.work.split == PROBE])
-        self._tally.compare(self._score(_calls(probes)), step - 1)
+        self._tally.compare(self._score(_sampled_calls(probes)), step - 1)
         self._waiting += [group for group in groups if group.lease.work.split != PROBE]
         if not (self._looks_ahead or self._credit.needs_whole_batch(self._waiting)):
             groups, self._waiting = self._by_role(self._waiting), []
             self._add_gradient(groups, self._advantages(groups), {}, step)
 
     def update(self, groups: list[Group], step: int) -> Metrics:
+        """Learn from what had to wait for the whole batch, which may be nothing, and step the optimiser."""
         self.accumulate(groups, step)
         rows = [self._by_role([group]) for group in sorted(self._waiting, key=lambda group: group.lease.order)]
         batch, settings = [*chain(*rows)], self._settings
         advantages, old, norms = self._advantages(batch), ByToken(), list[float]()
         if self._looks_ahead:
             old = self._score(self._needed(advantages), entropies=settings.high_entropy_share < 1)
-            self._tally.compare({call: old[call] for call in _calls(batch) if call in old}, step - 1)
+            self._tally.compare({call: old[call] for call in _sampled_calls(batch) if call in old}, step - 1)
             advantages = _without_low_entropy(advantages, batch, old, settings.high_entropy_share)
         try:
             for first in [*range(settings.minibatches)] * settings.update_epochs:
@@ -112,12 +113,8 @@ class LanguageLearner:
             raise
         if self._unscored and not norms:  # one call is still scored, to keep watch on the sampler
             self._tally.compare(self._score([self._unscored]), step - 1)
-        figures = {
-            "grad_norm": fmean(norms or [0]),
-            "lr": self._optimiser.lr(step),
-            "packed_tokens": self._passes.packed,
-        }
-        figures |= self._means() | of_the_critic
+        figures: Metrics = {"grad_norm": fmean(norms or [0]), "lr": self._optimiser.lr(step)}
+        figures |= {"packed_tokens": self._passes.packed} | self._means() | of_the_critic
         self._begin_step()
         return figures
 
@@ -130,7 +127,7 @@ class LanguageLearner:
             return {"loss": means.get("supervised_loss", 0.0)}
         return {"informative_groups": 0.0, "logprob_gap": None, "capped_tokens": 0.0} | means
 
-    def _advantages(self, groups: list[Group]) -> Advantages:
+    def _advantages(self, groups: list[Group]) -> ByToken:
         advantages = self._credit.advantages(groups, self._critic.values if self._critic else None)
         for group in groups:
             calls = [call for episode in kept(group) for call in episode.calls if call in advantages]
@@ -139,10 +136,10 @@ class LanguageLearner:
             for episode in kept(group):
                 self._tally.count_in(role := episode.calls[0].role)
                 episode.role_advantages[role] = episode.advantage
-        self._unscored = next(iter(_calls(groups)), self._unscored)
+        self._unscored = next(iter(_sampled_calls(groups)), self._unscored)
         return advantages
 
-    def _needed(self, advantages: Advantages) -> list[Call]:
+    def _needed(self, advantages: ByToken) -> list[Call]:
         return [call for call, own in advantages.items() if self._objective.needs_every_call or own.any()]
 
     def _score(self, calls: Collection[Call], *, entropies: bool = False) -> ByToken:
@@ -150,8 +147,8 @@ class LanguageLearner:
             self._working.refresh()
         return self._passes.run(self._scorer, calls, partial(self._scorer, entropies=entropies))
 
-    def _add_gradient(self, groups: list[Group], advantages: Advantages, old: ByToken, step: int) -> None:
-        lessons, needed, sampled = dict[Call, Lesson](), set(self._needed(advantages)), set(_calls(groups))
+    def _add_gradient(self, groups: list[Group], advantages: ByToken, old: ByToken, step: int) -> None:
+        lessons, needed, sampled = dict[Call, Lesson](), set(self._needed(advantages)), set(_sampled_calls(groups))
         for group in groups:
             weights, share = self._credit.weights(group, advantages)
             self._denominator += share
@@ -173,9 +170,8 @@ class LanguageLearner:
     def _teach(self, lessons: Mapping[Call, Lesson], pack: Pack) -> torch.Tensor:
         with torch.no_grad():
             reference = self._reference(pack) if self._reference else None
-        return self._objective.backward(
-            pack.calls, lessons, self._scorer(pack, entropies=self._objective.needs_entropies), reference
-        )
+        scores = self._scorer(pack, entropies=self._objective.needs_entropies)
+        return self._objective.backward(pack.calls, lessons, scores, reference)
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """The trainable ones, by name; with several ranks, each holds a shard."""
@@ -200,17 +196,17 @@ class LanguageLearner:
             save(model, self._tokenizer, folder, self._export_dtype)
 
 
-def _calls(groups: Sequence[Group]) -> list[Call]:
-    """Those that were sampled, as opposed to supervised."""
+def _sampled_calls(groups: Sequence[Group]) -> list[Call]:
+    """As opposed to supervised ones."""
     episodes = [episode for group in groups for episode in kept(group)]
     return [call for episode in episodes if episode.origin != Origin.SUPERVISED for call in episode.calls]
 
 
-def _without_low_entropy(advantages: Advantages, groups: Sequence[Group], scores: ByToken, share: float) -> Advantages:
+def _without_low_entropy(advantages: ByToken, groups: Sequence[Group], scores: ByToken, share: float) -> ByToken:
     """DART. Ties stay together, so that equal calls are treated alike."""
     dull: set[Call] = set()
     for group in groups if share < 1 else ():
-        if entropies := {call: scores[call][:, 1].mean() for call in _calls([group]) if call in scores}:
+        if entropies := {call: scores[call][:, 1].mean() for call in _sampled_calls([group]) if call in scores}:
             least = sorted(entropies.values())[-math.ceil(share * len(entropies))]
             dull |= {call for call, entropy in entropies.items() if entropy < least - 1e-5}
     return {call: own for call, own in advantages.items() if call not in dull}

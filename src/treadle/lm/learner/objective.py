@@ -15,6 +15,7 @@ from treadle.lm.settings import LearnerSettings
 from treadle.runtime.machine import to_device
 
 INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", "sequences")
+KL_INPUTS = (*INPUTS, "reference_logprobs")
 
 
 class Lesson(NamedTuple):
@@ -48,9 +49,7 @@ class Objective:
         options = settings.method_options
         self.loss = Method.choose("loss", settings.loss, LOSSES, INPUTS, options)
         self.correction = Method.choose("correction", settings.correction, CORRECTIONS, INPUTS, options)
-        self.kl = Method.choose(
-            "kl_estimator", settings.kl_estimator, KL_ESTIMATORS, (*INPUTS, "reference_logprobs"), options
-        )
+        self.kl = Method.choose("kl_estimator", settings.kl_estimator, KL_ESTIMATORS, KL_INPUTS, options)
         self._kl_coef, self._entropy_coef = settings.kl_coef, settings.entropy_coef
         self.needs_entropies = bool(settings.entropy_coef)
         # Otherwise a call without an advantage needs no forward pass.
@@ -72,14 +71,13 @@ class Objective:
         taught = [call for call in calls if call in lessons]
         table = np.concatenate([_table(call, lessons[call]) for call in taught], dtype=np.float32)
         sampled, advantages, weights, is_supervised, old = to_device(table, scores.device).T
-        numbers = np.unique(
-            np.repeat(range(len(calls)), [len(c.tokens) for c in calls])[is_trained], return_inverse=True
-        )[1]
+        owners = np.repeat(range(len(calls)), [len(call.tokens) for call in calls])[is_trained]
+        numbers = np.unique(owners, return_inverse=True)[1]
         places, sequences = to_device(np.stack([np.flatnonzero(is_trained), numbers]), scores.device)
 
         trained, is_sampled = scores.index_select(0, places), is_supervised == 0
         now = trained[:, 0].detach()
-        old = torch.where(old.isnan(), now, old)
+        old = torch.where(old.isnan(), now, old)  # in a batch's only optimiser step they are the same
         sampled = torch.where(is_sampled, torch.where(sampled.isnan(), old, sampled), now)
         inputs = dict(zip(INPUTS, (now, old, sampled, advantages, sequences), strict=True))
         corrections = one_for_each(self.correction, self.correction(inputs), len(now), "token").detach()
@@ -88,6 +86,7 @@ class Objective:
         if reference is not None:
             inputs["reference_logprobs"] = reference.index_select(0, places)[:, 0]
             kl, pull = _differentiated(self.kl, inputs, self._kl_coef * weights * is_sampled)
+        # By the log-probability, and by the entropy if the scores have that column.
         gradients = [slopes + pull - is_supervised * weights, -self._entropy_coef * weights * is_sampled]
         trained.backward(torch.stack(gradients[: trained.shape[1]], 1))
 

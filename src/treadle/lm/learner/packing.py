@@ -1,7 +1,7 @@
 """Lays model calls out as token trees, so that what they have in common is computed once."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,8 @@ from treadle.lm.routing import Experts, routed_inputs
 
 FILLER = Call(context=[0], tokens=[0], logprobs=[0.0], versions=[(0, 0)], end_reason="finished")
 SLACK = 1.2  # on an even split of the tokens, for the prefixes that splitting repeats
+
+ByToken = dict[Call, np.ndarray]  # each [its tokens, ...]
 
 
 @dataclass
@@ -36,6 +38,11 @@ class Pack:
     def routes(self, experts: Experts) -> list[tuple[np.ndarray, int]]:
         """Of each span, with its number of tokens."""
         return [(experts.routes_of(call)[-new:], new) for call, (_, new) in zip(self.sources, self.spans, strict=True)]
+
+
+def by_call(values: np.ndarray, calls: Sequence[Call]) -> ByToken:
+    """`values` has a row for each of the calls' tokens, end to end."""
+    return dict(zip(calls, np.split(values, np.cumsum([len(call.tokens) for call in calls])), strict=False))
 
 
 def pack_for_ranks(calls: Collection[Call], budget: int, ranks: int, *, branching: bool) -> list[Pack]:

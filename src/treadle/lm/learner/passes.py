@@ -9,11 +9,9 @@ import torch
 
 from treadle.errors import RunFailed
 from treadle.lm.episodes import Call
-from treadle.lm.learner.packing import Pack, pack_for_ranks
+from treadle.lm.learner.packing import ByToken, Pack, by_call, pack_for_ranks
 from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.learner.scorer import Scorer
-
-ByToken = dict[Call, np.ndarray]  # each [its tokens, ...]
 
 
 @dataclass
@@ -33,11 +31,9 @@ class Passes:
         packs, results = pack_for_ranks(calls, self.pack_tokens, self.ranks.size, branching=self.branches), {}
         for index in range(self.ranks.rank, len(packs), self.ranks.size):
             size = len(packs[index].tokens)
+            within_memory = scorer.recomputing() if size > self.activation_tokens else nullcontext()
             try:
-                with (
-                    torch.set_grad_enabled(learn),
-                    scorer.recomputing() if size > self.activation_tokens else nullcontext(),
-                ):
+                with torch.set_grad_enabled(learn), within_memory:
                     results[index] = like = work(packs[index]).detach()
             except torch.OutOfMemoryError:
                 raise RunFailed(
@@ -47,6 +43,5 @@ class Passes:
         self.packed += sum(len(pack.tokens) for pack in packs)
         parts = [results.get(index, like.new_zeros(len(pack.rows), like.shape[1])) for index, pack in enumerate(packs)]
         whole = np.array(self.ranks.add_up(torch.cat(parts)).tolist(), np.float32)
-        order = [call for pack in packs for call in pack.calls]
-        by_call = dict(zip(order, np.split(whole, np.cumsum([len(call.tokens) for call in order])), strict=False))
-        return {call: by_call[call] for call in calls}
+        found = by_call(whole, [call for pack in packs for call in pack.calls])
+        return {call: found[call] for call in calls}

@@ -51,7 +51,7 @@ class ShardingRanks(Ranks):
         empty = clone(model, lambda parameter: parameter.new_empty(0))
 
         def gather() -> Model | None:
-            whole = clone(empty, lambda parameter: parameter)
+            whole = clone(empty)
             for name, parameter in model.named_parameters():
                 tensor = parameter.detach().full_tensor()
                 if self.rank == 0:

@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle.lm.episodes import UNNAMED, Call
 from treadle.lm.learner.objective import Lesson, Observed
-from treadle.lm.learner.passes import ByToken
+from treadle.lm.learner.packing import ByToken
 from treadle.runtime.groups import Metrics
 
 

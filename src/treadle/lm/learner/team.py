@@ -102,9 +102,8 @@ class TeamLearner:
     ) -> None:
         self._settings, self._has_adapters = settings, has_adapters
         self._trained = [name for name, own in settings.items() if own.is_trained]
-        self._pupils = OnDemand(
-            lambda name: _Pupil(name, make(name), settings[name]), [name for name in self._trained if name in at_once]
-        )
+        first = [name for name in self._trained if name in at_once]
+        self._pupils = OnDemand(lambda name: _Pupil(name, make(name), settings[name]), first)
         self._past = {
             past: {key: tensor.detach().clone() for key, tensor in self._pupils[own.past_of].learner.tensors().items()}
             for name, own in settings.items()
@@ -159,7 +158,8 @@ class TeamLearner:
             load_shards(checkpoint / PAST, _flat(self._past))
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
-        return {kind: partial(self._export, kind) for kind in ["adapter"] * self._has_adapters + ["model"]}
+        kinds = ("adapter", "model") if self._has_adapters else ("model",)
+        return {kind: partial(self._export, kind) for kind in kinds}
 
     def _export(self, kind: str, folder: Path) -> None:
         for name, pupil in self._pupils.items():

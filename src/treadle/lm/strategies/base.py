@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -32,6 +33,12 @@ class Assignment:
 class Outcome(NamedTuple):
     assignment: Assignment
     episodes: list[Trajectory]  # those that were sampled for it and scored
+
+
+def entropy_of(outcomes: list[Outcome]) -> float:
+    """Estimated by the mean surprise of the chosen tokens, and kept above zero."""
+    calls = [call for _, episodes in outcomes for episode in episodes for call in episode.calls]
+    return max(1e-6, fmean([own for call in calls for own in call.surprises] or [0]))
 
 
 @dataclass
@@ -69,7 +76,7 @@ class Strategy:
     `keep` must not touch it, so that no result depends on the order in which groups end.
     """
 
-    role: ClassVar[str] = ""  # two with the same role exclude each other
+    duty: ClassVar[str] = ""  # two with the same duty exclude each other
     older_versions = 0  # of the weights, that workers must hold for it
     key: str  # the setting that chose it
     name: str

@@ -13,7 +13,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from treadle.errors import UserError
 from treadle.lm.briefs import Brief
 from treadle.lm.settings import MAX_TEMPERATURE, MIN_TEMPERATURE
-from treadle.lm.strategies.base import Assignment, Outcome, Strategy
+from treadle.lm.strategies.base import Assignment, Outcome, Strategy, entropy_of
 from treadle.runtime.settings import Share
 
 Several = Annotated[int, Field(ge=2)]
@@ -24,7 +24,7 @@ ENTROPY_SLOPE = 14  # ln V + ln ln V, for a vocabulary of about 100,000
 class _Budget(Strategy):
     """Shares out a round's episodes, whose mean stays `group_size`."""
 
-    role = "shares out the episodes"
+    duty = "shares out the episodes"
 
     least: Several = 2
     most: Several | None = None  # by default four times `group_size`
@@ -37,11 +37,8 @@ class _Budget(Strategy):
     def plan(self, assignments: list[Assignment]) -> None:
         history, rows = self.course.history, [assignment.row for assignment in assignments]
         if history.rates:
-            rates = np.array(
-                [history.rates.get(row, own) for row, own in zip(rows, history.expected(rows), strict=True)]
-            )
             sizes = [self.least] * len(rows)
-            self._share(rates, sizes, (self.course.group_size - self.least) * len(rows))
+            self._share(history.likely(rows), sizes, (self.course.group_size - self.least) * len(rows))
             for assignment, size in zip(assignments, sizes, strict=True):
                 assignment.brief.members = Brief.of(size).members
 
@@ -61,6 +58,8 @@ class _Budget(Strategy):
 
 @dataclass
 class Coba(_Budget):
+    """By a Beta density over pass rates, whose peak moves from easy rows to hard ones as the model improves."""
+
     sharpness: Annotated[float, Field(gt=2)] = 11.0  # the sum of the Beta density's two parameters
     by_value: Share = 0.7  # of the spare episodes; the rest go to rows that hardly ever pass
 
@@ -108,21 +107,15 @@ class E3Temperature(Strategy):
         self.memory["temperature"] = min(max(new, base / 2, MIN_TEMPERATURE), 2 * base, MAX_TEMPERATURE)
 
 
-def entropy_of(outcomes: list[Outcome]) -> float:
-    """Estimated by the mean surprise of the chosen tokens, and kept above zero."""
-    calls = [call for _, episodes in outcomes for episode in episodes for call in episode.calls]
-    return max(1e-6, fmean([own for call in calls for own in call.surprises] or [0]))
-
-
 @dataclass
 class Ar3po(Strategy):
+    """A group is sampled in stages, until one has a success."""
+
     stages: Several = 2
 
     def begin(self) -> None:
-        if self.course.group_size < 2 * self.stages:
-            raise UserError(
-                f"{self.name} samples a group in {self.stages} stages. Raise group_size to {2 * self.stages}."
-            )
+        if self.course.group_size < (least := 2 * self.stages):
+            raise UserError(f"{self.name} samples a group in {self.stages} stages. Raise group_size to {least}.")
 
     def plan(self, assignments: list[Assignment]) -> None:
         for assignment in assignments:
@@ -131,6 +124,8 @@ class Ar3po(Strategy):
 
 @dataclass
 class CrossPolicy(Strategy):
+    """Older weights answer some model calls."""
+
     lag: PositiveInt = 2  # steps; workers hold as many more versions
     share: Share = 0.25  # of the model calls
 

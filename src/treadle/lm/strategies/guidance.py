@@ -32,7 +32,7 @@ def _items(value: Any) -> list[Any]:
 class Ruscarl(Strategy):
     """The first member sees a row's whole rubric and the last none of it, until it fades for all."""
 
-    role = HELPS
+    duty = HELPS
 
     column: str = "rubric"
     until: Share = 0.2  # of the run, when it is half gone
@@ -58,7 +58,7 @@ class Ruscarl(Strategy):
 class G2rpoA(Strategy):
     """Some members go on from the beginning of a solution, which shrinks as the pass rate grows."""
 
-    role = HELPS
+    duty = HELPS
 
     column: str = "solution"
     share: Share = 0.25  # of a group's members
@@ -87,7 +87,7 @@ class G2rpoA(Strategy):
 class ScopeRl(Strategy):
     """A row that mostly fails is asked as a chain of its sub-questions, for partial credit."""
 
-    role = HELPS
+    duty = HELPS
 
     column: str = "subquestions"
     below: Share = 0.5  # the pass rate
@@ -104,7 +104,6 @@ class ScopeRl(Strategy):
                 ) from None
 
     def plan(self, assignments: list[Assignment]) -> None:
-        history = self.course.history
-        for own, expected in zip(assignments, history.expected([own.row for own in assignments]), strict=True):
-            if history.rates.get(own.row, expected) < self.below:
+        for own, rate in zip(assignments, self.course.history.likely([own.row for own in assignments]), strict=True):
+            if rate < self.below:
                 own.brief.chain = self._chains[own.row]

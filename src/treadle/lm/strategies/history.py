@@ -52,6 +52,10 @@ class History:
         effects = np.linalg.solve(similarity + noise, rates - rates.mean()).astype(np.float32) @ seen
         return (rates.mean() + (self._features(rows) - centre) @ effects).clip(0, 1)
 
+    def likely(self, rows: Sequence[int]) -> np.ndarray:
+        """Each row's latest pass rate, or else the expected one."""
+        return np.array([self.rates.get(row, own) for row, own in zip(rows, self.expected(rows), strict=True)])
+
     def _features(self, rows: Sequence[int]) -> np.ndarray:
         features = np.zeros((len(rows), FEATURES), np.float32)
         for own, row in zip(features, rows, strict=True):

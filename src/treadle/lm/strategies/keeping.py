@@ -21,15 +21,12 @@ def _is_truncated(episode: Trajectory) -> bool:
 class DropFlat(Strategy):
     """A group of equal rewards only leaves the denominator."""
 
-    role = "judges equal rewards"
+    duty = "judges equal rewards"
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """By the rewards as they were given, since shaping alone would teach nothing but brevity."""
-        first = episodes[0]
-        if all(
-            math.isclose(own.reward or 0, first.reward or 0, rel_tol=1e-12) and _finer(own) == _finer(first)
-            for own in episodes
-        ):
+        reward, finer = episodes[0].reward or 0, _finer(episodes[0])
+        if all(math.isclose(own.reward or 0, reward, rel_tol=1e-12) and _finer(own) == finer for own in episodes):
             for episode in episodes:
                 episode.left_out = True
         return []

@@ -17,15 +17,14 @@ from treadle.runtime.settings import Share
 class _Levels(Strategy):
     """A level is the rank of a row's difficulty among its task's."""
 
-    role = "sets the level"
+    duty = "sets the level"
 
     column: str = "difficulty"
 
     def begin(self) -> None:
+        given = self.read(self.column, "each row's difficulty", needs_prompt=False)
         examples, values = self.course.examples, []
-        for example, value in zip(
-            examples, self.read(self.column, "each row's difficulty", needs_prompt=False), strict=True
-        ):
+        for example, value in zip(examples, given, strict=True):
             try:
                 values.append(float(value))
             except (TypeError, ValueError):
@@ -61,6 +60,8 @@ class _Levels(Strategy):
 
 @dataclass
 class Rlve(_Levels):
+    """Draws from the top `window` levels, and goes up when the top one is mastered."""
+
     window: PositiveInt = 4
     accuracy: Share = 0.9
     groups: PositiveInt = 8  # at the top level, before it is judged
@@ -79,6 +80,8 @@ class Rlve(_Levels):
 
 @dataclass
 class Scaler(_Levels):
+    """Moves the level up and down to hold a pass rate."""
+
     target: Share = 0.5
     speed: PositiveFloat = 1.0  # levels a step, for each unit by which the pass rate is off the target
 
@@ -86,7 +89,6 @@ class Scaler(_Levels):
         return (1 - abs(levels - self.memory.get(task, 0))).clip(min=0)
 
     def _move(self, task: str, results: list[tuple[int, bool]]) -> None:
-        moved = self.memory.get(task, 0) + self.speed * (
-            sum(passed for _, passed in results) / len(results) - self.target
-        )
+        rate = sum(passed for _, passed in results) / len(results)
+        moved = self.memory.get(task, 0) + self.speed * (rate - self.target)
         self.memory[task] = min(max(0, moved), self._hardest[task])

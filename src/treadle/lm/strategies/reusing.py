@@ -15,8 +15,8 @@ def stored(episode: Trajectory) -> Any:
     return _EPISODE.dump_python(replace(episode, notices=[], drafted=0), mode="json")
 
 
-def recalled(episode: Any, origin: Origin) -> Trajectory:
-    return replace(_EPISODE.validate_python(episode), origin=origin)
+def recalled(episodes: list[Any], origin: Origin) -> list[Trajectory]:
+    return [replace(_EPISODE.validate_python(episode), origin=origin) for episode in episodes]
 
 
 def remember(memory: dict[str, Any], row: int, value: Any, rows: int) -> None:
@@ -36,13 +36,13 @@ class Replay(Strategy):
 
     def supply(self, places: int) -> list[Assignment]:
         """Once a step, also if a filter asks for more rounds."""
-        step, is_due = self.course.history.step, self.memory.pop("is_due", False)
-        recent = {
-            row: own for row, (at, own) in self.memory.get("groups", {}).items() if is_due and step - at < self.steps
-        }
+        if not self.memory.pop("is_due", False):
+            return []
+        step = self.course.history.step
+        recent = {row: own for row, (at, own) in self.memory["groups"].items() if step - at < self.steps}
         count = min(max(1, int(self.share * places)), places - 1, len(recent))
         rows = self.course.random(self.name).sample(list(recent), count)
-        return [self.course.assign(int(row), [recalled(own, Origin.REPLAYED) for own in recent[row]]) for row in rows]
+        return [self.course.assign(int(row), recalled(recent[row], Origin.REPLAYED)) for row in rows]
 
     def hear(self, outcomes: list[Outcome]) -> None:
         groups, self.memory["is_due"] = self.memory.setdefault("groups", {}), True
@@ -69,7 +69,8 @@ class Successes(Strategy):
         if not (success := assignment.notes.get("success")) or any(map(assignment.passes, episodes)):
             return []
         episodes[-1].left_out = len(episodes) > 1
-        return [replace(recalled(success, Origin.REPLAYED), masked=not self.train, left_out=False, shaping=0.0)]
+        (episode,) = recalled([success], Origin.REPLAYED)
+        return [replace(episode, masked=not self.train, left_out=False, shaping=0.0)]
 
     def hear(self, outcomes: list[Outcome]) -> None:
         for assignment, episodes in outcomes:

@@ -39,18 +39,13 @@ class Selector(Strategy):
     method: Method
 
     def weigh(self, candidates: Candidates) -> np.ndarray:
-        result, count = (
-            self.method({name: getattr(candidates, name) for name in self.method.inputs}),
-            len(candidates.numbers),
-        )
+        result = self.method({name: getattr(candidates, name) for name in self.method.inputs})
         try:
             weights = np.asarray(result, float)
         except (TypeError, ValueError):
             raise self.method.fault(f"must return numbers, and returned {result!r:.80}.") from None
-        if weights.shape != (count,):
-            raise self.method.fault(
-                f"must return a weight for each of {count} rows, and returned the shape {list(weights.shape)}."
-            )
+        if (shape := list(weights.shape)) != [count := len(candidates.numbers)]:
+            raise self.method.fault(f"must return a weight for each of {count} rows, and returned the shape {shape}.")
         if not (np.isfinite(weights) & (weights >= 0)).all():
             raise self.method.fault("gave a weight that is negative or not finite. pass_rates is NaN for untried rows.")
         return weights

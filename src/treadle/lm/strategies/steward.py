@@ -65,9 +65,8 @@ class Steward:
             return None
         del self._open[stage.lease.id]
         oldest, length = min(each.oldest_version for each in own.stages), fmean(each.length for each in own.stages)
-        group = Group(
-            own.lease, oldest, episodes, stage.dropped, length, [name for each in own.stages for name in each.workers]
-        )
+        workers = [name for each in own.stages for name in each.workers]
+        group = Group(own.lease, oldest, episodes, stage.dropped, length, workers)
         if own.assignment.brief.solution is None:
             self._judge(group, own.assignment)
         return group

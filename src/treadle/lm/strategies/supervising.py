@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from pydantic import PositiveInt
 
 from treadle.lm.episodes import Origin, Trajectory
-from treadle.lm.strategies.base import Assignment, Outcome, Strategy
-from treadle.lm.strategies.budgets import entropy_of
+from treadle.lm.strategies.base import Assignment, Outcome, Strategy, entropy_of
 from treadle.lm.strategies.reusing import recalled, remember, stored
 from treadle.runtime.settings import Share
 
@@ -22,9 +21,8 @@ class Relift(Strategy):
         if self.column or any("solution" in own.row or not own.prompt or own.answer is None for own in examples):
             solutions = self.read(self.column or "solution", "a solution to imitate")
         else:
-            solutions = [
-                own.answer[0] if isinstance(own.answer, list) and own.answer else own.answer for own in examples
-            ]
+            answers = [example.answer for example in examples]
+            solutions = [own[0] if isinstance(own, list) and own else own for own in answers]
         self._solutions = ["" if own is None else str(own) for own in solutions]
 
     def supply(self, places: int) -> list[Assignment]:
@@ -36,10 +34,8 @@ class Relift(Strategy):
         return assignments
 
     def hear(self, outcomes: list[Outcome]) -> None:
-        failed = [
-            own.row for own, episodes in outcomes if self._solutions[own.row] and not any(map(own.passes, episodes))
-        ]
-        self.memory["rows"] = self.memory.get("rows", []) + failed
+        failed = [own.row for own, episodes in outcomes if not any(map(own.passes, episodes))]
+        self.memory["rows"] = self.memory.get("rows", []) + [row for row in failed if self._solutions[row]]
 
 
 @dataclass
@@ -53,17 +49,12 @@ class Entropulse(Strategy):
 
     def supply(self, places: int) -> list[Assignment]:
         successes, step = self.memory.get("successes", {}), self.course.history.step
-        if (
-            not self.memory.get("has_collapsed")
-            or step <= self.memory.get("rests_until", -1)
-            or len(successes) < places
-        ):
+        is_due = self.memory.get("has_collapsed") and step > self.memory.get("rests_until", -1)
+        if not is_due or len(successes) < places:
             return []
         self.memory["rests_until"] = step + self.rest
         rows = self.course.random(self.name).sample(list(successes), places)
-        return [
-            self.course.assign(int(row), [recalled(own, Origin.SUPERVISED) for own in successes[row]]) for row in rows
-        ]
+        return [self.course.assign(int(row), recalled(successes[row], Origin.SUPERVISED)) for row in rows]
 
     def hear(self, outcomes: list[Outcome]) -> None:
         successes, entropy = self.memory.setdefault("successes", {}), entropy_of(outcomes)

@@ -52,10 +52,8 @@ class Swarm(Strategy):
         chosen, self._waiting = self._waiting[:count], self._waiting[count:]
         assignments = [self.course.assign(row) for row, _ in chosen]
         for assignment, (_, group) in zip(assignments, chosen, strict=True):
-            replies = group["replies"][: self.course.group_size]
-            assignment.brief.members = [
-                Member(place, given=self._given(group, own)) for place, own in enumerate(replies)
-            ]
+            replies = [self._given(group, own) for own in group["replies"][: self.course.group_size]]
+            assignment.brief.members = [Member(place, given=own) for place, own in enumerate(replies)]
         return assignments
 
     def _given(self, group: Shared, reply: dict[str, Any]) -> Given:

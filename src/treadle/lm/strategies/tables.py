@@ -47,7 +47,7 @@ FUNCTIONS: dict[str, tuple[Callable[[Method], Strategy], tuple[str, ...]]] = {
 
 
 def choose_strategies(settings: StrategySettings, options: Options) -> list[Strategy]:
-    strategies, by_role = list[Strategy](), dict[str, str]()
+    strategies, by_duty = list[Strategy](), dict[str, str]()
     for key, table in TABLES.items():
         wrap, offered = FUNCTIONS.get(key, (None, ()))
         given = getattr(settings, key)
@@ -58,7 +58,7 @@ def choose_strategies(settings: StrategySettings, options: Options) -> list[Stra
             is_class = method.is_built_in and isinstance(table[method.name], type)
             strategy = wrap(method) if wrap and not is_class else method({})
             strategy.name, strategy.key, strategy.memory = method.name, key, {}
-            if strategy.role and (other := by_role.setdefault(strategy.role, method.name)) != method.name:
-                raise UserError(f"Each of {other} and {method.name} {strategy.role} in its own way. Keep one of them.")
+            if strategy.duty and (other := by_duty.setdefault(strategy.duty, method.name)) != method.name:
+                raise UserError(f"Each of {other} and {method.name} {strategy.duty} in its own way. Keep one of them.")
             strategies.append(strategy)
     return sorted(strategies, key=lambda strategy: not isinstance(strategy, FIRST))

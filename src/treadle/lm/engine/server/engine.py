@@ -22,7 +22,8 @@ from treadle.lm.engine.server.dialects import DIALECTS, Ask, Launch
 from treadle.lm.engine.server.process import Refused, ServerFault, ServerProcess, find_program
 from treadle.lm.engine.server.streams import Stream, Streams
 from treadle.lm.engine.versioned import VersionedModel
-from treadle.lm.models import Model, has_adapter, save_adapter, save_merged, untied
+from treadle.lm.models import Model, has_adapter
+from treadle.lm.saving import save_adapter, save_merged, untied
 from treadle.lm.settings import EngineSettings
 from treadle.runtime.weights import Version
 
@@ -91,8 +92,6 @@ class ServerEngine:
 
     def sleep(self) -> None:
         """The server keeps its fixed share of the memory."""
-
-    def wake(self) -> None: ...
 
     def close(self) -> None:
         self._streams.close()
