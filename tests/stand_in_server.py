@@ -75,9 +75,8 @@ class Handler(BaseHTTPRequestHandler):
                 import peft
 
                 assert "enable-lora" in FLAGS and len(MODELS) < 3
-                MODELS[body["lora_name"]] = peft.PeftModel.from_pretrained(
-                    copy.deepcopy(MODELS["policy"]), body["lora_path"]
-                )
+                base = copy.deepcopy(MODELS["policy"])
+                MODELS[body["lora_name"]] = peft.PeftModel.from_pretrained(base, body["lora_path"])
             elif route == "/unload_lora_adapter":
                 del MODELS[body["lora_name"]]
         return self.do_GET()

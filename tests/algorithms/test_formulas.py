@@ -133,9 +133,8 @@ def test_the_corrected_gradient_of_a_perturbed_sampler_is_the_true_one_on_a_band
     rewards, sampler = torch.tensor([1.0, -2.0, 0.5]), (logits.detach() + torch.tensor([0.3, -0.3, 0])).softmax(0)
     (true,) = torch.autograd.grad(-(logits.softmax(0) * rewards).sum(), logits)
     logprobs = logits.log_softmax(0)
-    losses = CORRECTIONS["truncate"](logprobs.detach(), sampler.log()) * LOSSES["clip"](
-        logprobs, logprobs.detach(), rewards
-    )
+    weights = CORRECTIONS["truncate"](logprobs.detach(), sampler.log())
+    losses = weights * LOSSES["clip"](logprobs, logprobs.detach(), rewards)
     assert torch.allclose(torch.autograd.grad((sampler * losses).sum(), logits)[0], true, atol=1e-6)
 
 

@@ -50,9 +50,8 @@ def test_exports_of_a_lora_run_all_give_the_trained_model(settings):
     trained = logits(load(run.model_path))
     assert (trained - logits(load(settings["model"]))).abs().max() > 0.1
     for adapter in ("run/adapter", treadle.export(treadle.Run(Path("run")), "adapter", adapter=True)):
-        assert torch.allclose(
-            logits(peft.PeftModel.from_pretrained(load(settings["model"]), adapter)), trained, atol=1e-4
-        )
+        adapted = peft.PeftModel.from_pretrained(load(settings["model"]), adapter)
+        assert torch.allclose(logits(adapted), trained, atol=1e-4)
     assert torch.allclose(logits(load(treadle.export("run/adapter", "merged"))), trained, atol=1e-4)
 
     for name, adapter in (("model", False), ("adapter_model", True)):

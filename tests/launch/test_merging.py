@@ -42,9 +42,9 @@ def test_each_weight_follows_the_formula(model_folder, monkeypatch, method):
     def expected(place, moved):
         if method == "average":
             return sum(place) / 3
-        return (
-            boosts[moved[0]] * place[moved[0]] if len(moved) == 1 else sum(place[j] for j in moved) / (len(moved) or 1)
-        )
+        if len(moved) == 1:
+            return boosts[moved[0]] * place[moved[0]]
+        return sum(place[j] for j in moved) / (len(moved) or 1)
 
     wanted = [start + expected(place, moved) for start, place, moved in zip(base, changes, movers, strict=True)]
     torch.testing.assert_close(torch.tensor(merged), torch.tensor(wanted), atol=3e-7, rtol=0)

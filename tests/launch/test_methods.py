@@ -65,9 +65,8 @@ def assert_invariants(run, model, lag):
     assert all((line["logprob_gap"] or 0) < 1e-4 and line["grad_norm"] is not None for line in run.metrics)
     recorded = episodes(run.path)
     assert all(staleness(own) <= lag for own in recorded if own["trained"] and own["origin"] == "sampled")
-    assert sum(line["rollouts"] for line in run.metrics) == sum(
-        own["origin"] in ("sampled", "older") for own in recorded
-    )
+    rollouts = [own for own in recorded if own["origin"] in ("sampled", "older")]
+    assert sum(line["rollouts"] for line in run.metrics) == len(rollouts)
     for call in [call for own in recorded if own["origin"] != "supervised" for call in own["calls"]][:20]:
         if call["versions"] == [[0, 0]]:
             expected = tiny.stock_logprobs(stock, call["context"], call["tokens"], call["temperature"])
@@ -83,11 +82,7 @@ def test_random_combinations_train_and_resume_or_are_refused_with_the_reason(set
         treadle.train(**settings, on_step=lambda line: line["step"] == 3)
     except treadle.UserError as refusal:
         assert not Path("run").exists()
-        assert (
-            "in its own way" in str(refusal)
-            or "cannot be deterministic" in str(refusal)
-            or "would bias" in str(refusal)
-        )
+        assert any(why in str(refusal) for why in ("in its own way", "cannot be deterministic", "would bias"))
         return
     assert_invariants(treadle.resume("run"), settings["model"], settings["staleness"])
     if settings["deterministic"]:

@@ -49,10 +49,8 @@ def test_two_adapters_on_one_base_learn_opposite_things_and_resume_and_evaluate(
     assert len(bases) == 2 and len({model.get_input_embeddings().weight.data_ptr() for model in bases}) == 1
     run = treadle.resume("run", task=relay, steps=20)
     assert mean(run.metrics[-3:], "role/first/reward") > 0.6 and mean(run.metrics[-3:], "role/second/reward") > 0.9
-    assert (
-        max(line.get("logprob_gap") or 0 for line in run.metrics) < 1e-4
-        and run.metrics[2]["policy/a/logprob_gap"] is not None
-    )
+    assert max(line.get("logprob_gap") or 0 for line in run.metrics) < 1e-4
+    assert run.metrics[2]["policy/a/logprob_gap"] is not None
     assert [(c["role"], c["policy"], c["temperature"]) for c in episodes(run)[0]["calls"]] == [
         ("first", "a", 1.0),
         ("second", "second", 0.8),
@@ -108,9 +106,8 @@ def test_self_play_meets_earlier_weights_and_is_scored_against_the_start(team):
     run = treadle.resume(run, task=relay, steps=4)
     for stock, episode in ((second, episodes(run)[-1]), (tiny.model(), episodes(run)[0])):
         call = episode["calls"][1]
-        assert call["logprobs"] == pytest.approx(
-            tiny.stock_logprobs(stock, call["context"], call["tokens"]).tolist(), abs=1e-4
-        )
+        expected = tiny.stock_logprobs(stock, call["context"], call["tokens"])
+        assert call["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
     call = episodes(run, "eval")[-1]["calls"][1]
     assert call["tokens"][0] == tiny.model()(torch.tensor([call["context"]])).logits[0, -1].argmax()
     assert treadle.evaluate(run, task=relay)["reward"] == pytest.approx(run.metrics[-1]["eval_reward"])
@@ -143,9 +140,8 @@ def test_what_cannot_work_is_refused_with_the_reason(team, changes, message):
 @pytest.mark.parametrize("example", ["relay", "checker", "router", "game"])
 def test_the_examples_run(example, byte_model):
     small = {"model": byte_model, "steps": 1, "prompts_per_step": 2, "group_size": 2, "eval_data": "seeds:2"}
-    small |= {"inline": True, "max_tokens": 3} | (
-        {"policies": {"large": {"model": byte_model}}} if example == "router" else {}
-    )
+    small |= {"inline": True, "max_tokens": 3}
+    small |= {"policies": {"large": {"model": byte_model}}} if example == "router" else {}
     recipe = treadle.init(example)
     assert treadle.check(recipe, **small)["prompt"]
     line = treadle.train(recipe, **small).metrics[-1]
@@ -155,9 +151,8 @@ def test_the_examples_run(example, byte_model):
 def test_policies_that_learn_nothing_or_little_are_named(team):
     policies = {"frist": {"lora_rank": 0}, "second": {"lora_rank": 0, "prompts_per_step": 99}}
     run = treadle.train(**team | {"lora_rank": 2, "policies": policies})
-    assert warned(
-        run, "No role has called the policy frist, so it has learned nothing. The roles so far: first, second"
-    )
+    idle = "No role has called the policy frist, so it has learned nothing. The roles so far: first, second"
+    assert warned(run, idle)
     assert warned(run, "ends with 6 rows that the policy second") and Path("run/adapter/default").is_dir()
     run = treadle.train(**team | {"policies": {"first": {"staleness": 3}, "second": {}}, "out": "late", "steps": 6})
     assert warned(run, "The policy second has skipped") and not warned(run, "The policy first")
@@ -166,10 +161,8 @@ def test_policies_that_learn_nothing_or_little_are_named(team):
 def test_policies_after_a_stage_keep_their_adapters(team):
     stages = [{"steps": 1}, {"steps": 1, "policies": {"first": {}, "second": {"lora_rank": 4}}}]
     treadle.train(**team | {"lora_rank": 2, "stages": stages})
-    ranks = [
-        json.loads(Path(f"run/adapter/{name}/adapter_config.json").read_text())["r"] for name in ("first", "second")
-    ]
-    assert ranks == [2, 4]
+    configs = [Path(f"run/adapter/{name}/adapter_config.json") for name in ("first", "second")]
+    assert [json.loads(config.read_text())["r"] for config in configs] == [2, 4]
 
 
 def test_a_frozen_role_s_length_costs_the_others_nothing(team):

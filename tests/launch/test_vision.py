@@ -261,6 +261,5 @@ def test_the_svg_reward_is_the_overlap_of_ink():
     with pytest.raises(ValueError, match="blank"):
         svg("<svg></svg>", "<svg></svg>")
     copying = f'<svg viewBox="0 0 128 128"><image href="{Path.cwd()}/target.png" width="128" height="128"/></svg>'
-    assert [svg(text, image=target) for text in ("no", "<svg><rect</svg>", "<svg></svg>", boxes(50), copying)] == [
-        0
-    ] * 5
+    for worthless in ("no", "<svg><rect</svg>", "<svg></svg>", boxes(50), copying):
+        assert svg(worthless, image=target) == 0

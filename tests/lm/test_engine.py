@@ -52,9 +52,8 @@ def test_requests_that_join_and_leave_at_random_under_a_small_cache(architecture
         earlier = rng.choice(generations) if generations else None
         stem = earlier.request.context + earlier.tokens if earlier else PROMPT
         context = stem[: rng.randint(1, 40)] + [rng.randrange(4, 8) for _ in range(rng.choice([0, 0, 3, 20]))]
-        generations.append(
-            engine.generate(Request(context, rng.randint(1, 9), index, Sampling(rng.choice([0, 0.3, 1]))))
-        )
+        request = Request(context, rng.randint(1, 9), index, Sampling(rng.choice([0, 0.3, 1])))
+        generations.append(engine.generate(request))
         for _ in range(rng.randint(0, 3)):
             engine.step()
         if rng.random() < 0.1:
@@ -153,9 +152,8 @@ def test_new_weights_reach_warm_prefixes_and_running_generations(architecture, t
     engine.load(tiny.publish(model, step=1))
     assert_sampled_from(model, tiny.finish(engine, [Request(PROMPT, 8, 1)]))
     assert running.versions == [(0, 0), (3, 1)]
-    assert tiny.stock_logprobs(model, PROMPT, running.tokens)[3:].tolist() == pytest.approx(
-        running.logprobs[3:], abs=1e-4
-    )
+    expected = tiny.stock_logprobs(model, PROMPT, running.tokens)
+    assert expected[3:].tolist() == pytest.approx(running.logprobs[3:], abs=1e-4)
 
 
 def test_a_version_with_missing_or_unknown_tensors_is_refused_whole():

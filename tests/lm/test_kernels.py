@@ -129,9 +129,8 @@ def test_a_lora_run_keeps_one_copy_of_its_base(settings, monkeypatch):
 def test_a_processor_without_bfloat16_trains_in_float32(settings):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (settings | {"dtype": "auto"}).items()]
     capped = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-    done = subprocess.run(
-        [sys.executable, "-m", "treadle", "train", *flags], env=capped, capture_output=True, text=True
-    )
+    command = [sys.executable, "-m", "treadle", "train", *flags]
+    done = subprocess.run(command, env=capped, capture_output=True, text=True)
     assert "on cpu, float32" in done.stderr
     assert all(line["logprob_gap"] < 1e-5 for line in treadle.Run(Path("run")).metrics)
     assert done.returncode == 0

@@ -85,9 +85,8 @@ def test_later_optimiser_steps_clip_against_the_weights_before_the_first():
             for call in episode.calls:
                 old = logprobs_of(start, call).detach()
                 ratio, weight = (logprobs_of(stock, call) - old).exp(), (old - torch.tensor(call.logprobs)).exp()
-                losses.append(
-                    weight.clamp(max=2) * torch.maximum(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2))
-                )
+                clipped = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2))
+                losses.append(weight.clamp(max=2) * clipped)
         assert_same(gradient, gradient_of(stock, torch.cat(losses).mean()))
 
 
@@ -112,9 +111,8 @@ def test_only_the_calls_with_the_highest_entropy_are_trained():
 def test_distillation_follows_the_teachers_log_ratio_and_no_reward(architecture):
     stock, teacher, groups = tiny.model(), tiny.model(architecture).requires_grad_(False), varied_groups()
     calls = [call for group in groups for episode in kept(group) for call in episode.calls]
-    loss = torch.cat(
-        [((own := logprobs_of(stock, call)) - logprobs_of(teacher, call)).detach() * own for call in calls]
-    )
+    own, taught = (torch.cat([logprobs_of(model, call) for call in calls]) for model in (stock, teacher))
+    loss = (own - taught).detach() * own
     assert_same(learned(groups, algorithm="distill", teacher=teacher)[0], gradient_of(stock, loss.mean()))
 
 
@@ -139,9 +137,8 @@ def test_the_critic_learns_returns_and_its_values_make_the_advantages(tmp_path):
     groups, options = varied_groups()[1:2], {"gae": {"gae_lambda": 0.5, "whitened": False}}
     winner = groups[0].payload[0]
     winner.turns, winner.calls[1] = {0: Turn(0.5)}, replace(winner.calls[1], forced=[1, 4])
-    learner = tiny.learner(
-        tiny.model(), algorithm="ppo", lr=0, critic_lr=0.003, method_options=options, max_grad_norm=1e9
-    )
+    settings = {"algorithm": "ppo", "lr": 0, "method_options": options, "max_grad_norm": 1e9}
+    learner = tiny.learner(tiny.model(), critic_lr=0.003, **settings)
     figures = [learner.update(groups, step) for step in range(1, 41)]
     assert figures[0]["value_loss"] == pytest.approx(0.5 * (6 * 1.5**2 + 3) / 14)
     assert figures[-1]["explained_variance"] > 0.7
@@ -153,9 +150,8 @@ def test_the_critic_learns_returns_and_its_values_make_the_advantages(tmp_path):
     for episode in kept(groups[0]):
         steps = []  # the loss, value and reward of each chosen token
         for index, call in enumerate(episode.calls):
-            states = critic.model(torch.tensor([call.context + call.tokens])).last_hidden_state[
-                0, len(call.context) - 1 : -1
-            ]
+            row = torch.tensor([call.context + call.tokens])
+            states = critic.model(row).last_hidden_state[0, len(call.context) - 1 : -1]
             values = states @ saved["weight/value_head.weight"] + saved["weight/value_head.bias"]
             steps += [
                 [loss, value.item(), 0]
@@ -168,7 +164,7 @@ def test_the_critic_learns_returns_and_its_values_make_the_advantages(tmp_path):
         for loss, value, reward in reversed(steps):
             advantage, next_value = reward + next_value - value + 0.5 * advantage, value
             losses.append(advantage * loss)
-    restored = tiny.learner(model := tiny.model(), algorithm="ppo", lr=0, method_options=options, max_grad_norm=1e9)
+    restored = tiny.learner(model := tiny.model(), **settings)
     restored.restore(tmp_path)
     gradient = {}
     with register_optimizer_step_pre_hook(

@@ -82,9 +82,8 @@ def test_a_reply_omits_its_end_token_and_stop_string():
     ],
 )
 def test_prompts(template, settings, prompt, text):
-    assert (
-        tiny.tokenizer().decode(Talk(template, **settings).sampler.renderer.render(ChatRequest(prompt)).tokens) == text
-    )
+    rendered = Talk(template, **settings).sampler.renderer.render(ChatRequest(prompt))
+    assert tiny.tokenizer().decode(rendered.tokens) == text
 
 
 def test_limits():

@@ -26,10 +26,8 @@ def stock_routes(model, tokens):
 @pytest.mark.parametrize("tree", [True, False], ids=["tree", "stock"])
 def test_the_sampler_records_its_routes_and_extends_them_under_new_weights(tree):
     model = tiny.model("experts")
-    old, engine = (
-        copy.deepcopy(model),
-        tiny.engine(model, tree=tree, end_tokens=(), experts=check_parity(model).experts),
-    )
+    old = copy.deepcopy(model)
+    engine = tiny.engine(model, tree=tree, end_tokens=(), experts=check_parity(model).experts)
     generations = [engine.generate(Request(PROMPT, 9, seed)) for seed in range(3)]
     for _ in range(4):
         engine.step()
@@ -40,9 +38,8 @@ def test_the_sampler_records_its_routes_and_extends_them_under_new_weights(tree)
     for generation in generations:
         before, after = (stock_routes(each, PROMPT + generation.tokens[:-1]) for each in (old, model))
         read = len(PROMPT) + 3
-        assert np.array_equal(generation.routes[:read], before[:read]) and not np.array_equal(
-            before[:read], after[:read]
-        )
+        assert np.array_equal(generation.routes[:read], before[:read])
+        assert not np.array_equal(before[:read], after[:read])
         routes = torch.tensor(np.concatenate([generation.routes, generation.routes[-1:]])).long()
         replayed = with_routes_written_out(copy.deepcopy(model), lambda _, routes=routes: routes)
         expected = tiny.stock_logprobs(replayed, PROMPT, generation.tokens)
@@ -79,9 +76,8 @@ def test_the_learner_goes_through_each_calls_own_routes(pack_tokens, activation_
     expected, unreplayed = naive_gradient(stock, groups), naive_gradient(copy.deepcopy(model), groups)
     settings = {"max_grad_norm": 1e9, "pack_tokens": pack_tokens}
 
-    assert_same(
-        applied_gradient(tiny.learner(copy.deepcopy(model), replay_routes=False, **settings), groups)[0], unreplayed
-    )
+    free = tiny.learner(copy.deepcopy(model), replay_routes=False, **settings)
+    assert_same(applied_gradient(free, groups)[0], unreplayed)
     gradient, _ = applied_gradient(tiny.learner(model, activation_tokens=activation_tokens, **settings), groups)
     assert_same(gradient, expected)
     router = "model.layers.0.mlp.gate.weight"

@@ -57,12 +57,10 @@ class Run:
 
     def poll(self):
         leases, self.started = self.started, []
-        return [
-            Group(
-                lease, lease.version, [self.play(self.rows[lease.work.row], m, lease.note) for m in lease.note.members]
-            )
-            for lease in leases
-        ]
+        return [Group(lease, lease.version, self.episodes_of(lease)) for lease in leases]
+
+    def episodes_of(self, lease):
+        return [self.play(self.rows[lease.work.row], member, lease.note) for member in lease.note.members]
 
     def step(self):
         self.briefs, batch = [], None
@@ -142,11 +140,8 @@ def test_rlve_rises_while_the_top_level_is_mastered_and_keeps_a_window_below_it(
 
 def test_scaler_settles_where_half_pass():
     run = Run(LEVELS, select="scaler")
-    assert (
-        run.chosen(1, "level") == [0] * 4
-        and set(run.chosen(1, "level")) <= {0, 1}
-        and run.chosen(1, "level") == [1] * 4
-    )
+    first, second, third = (run.chosen(1, "level") for _ in range(3))
+    assert first == [0] * 4 and set(second) <= {0, 1} and third == [1] * 4
     run.chosen(30, "level")
     assert Counter(run.chosen(10, "level"))[4] > 34
 
@@ -162,9 +157,8 @@ def test_coba_finds_the_best_split_of_its_budget():
     a, scale = 1 + 9 * (1 - rates.mean()), 3 + 9 * rates.var() / (1 / 6)
 
     def value(sizes):
-        return (
-            (1 - np.exp(-np.array(sizes) * rates * (1 - rates) / scale)) * rates ** (a - 1) * (1 - rates) ** (10 - a)
-        ).sum()
+        density = rates ** (a - 1) * (1 - rates) ** (10 - a)
+        return ((1 - np.exp(-np.array(sizes) * rates * (1 - rates) / scale)) * density).sum()
 
     best = max(([x, y, 30 - x - y] for x in range(2, 27) for y in range(2, 29 - x)), key=value)
     assert sizes_by_rate(rates.tolist(), sampling="coba") == best
@@ -313,10 +307,8 @@ def test_collapsed_entropy_brings_a_pulse_of_distinct_successes_and_then_a_rest(
 
     run = Run([{}] * 4, play, supervise="entropulse")
     batches = [run.step() for _ in range(11)]
-    assert [step for step, batch in enumerate(batches) if batch.groups[0].payload[0].origin == Origin.SUPERVISED] == [
-        4,
-        9,
-    ]
+    pulses = [step for step, batch in enumerate(batches) if batch.groups[0].payload[0].origin == Origin.SUPERVISED]
+    assert pulses == [4, 9]
     assert [own.messages[0]["content"] for own in batches[4].groups[0].payload] == ["0", "1", "2"]
 
 

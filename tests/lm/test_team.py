@@ -74,9 +74,8 @@ def test_roles_that_share_a_policy_each_have_their_own_baseline():
     for group in groups:  # the oracle spoke in one episode, so it has no advantage; its tokens still count in the mean
         assert group.payload[0].role_advantages["oracle"] == 0
     plain = as_plain_groups(groups, ["solver", "critic", "helper"])
-    plain += [
-        tiny.group([(0.0, [call]) for group in groups for call in group.payload[0].calls if call.role == "oracle"])
-    ]
+    oracles = [call for group in groups for call in group.payload[0].calls if call.role == "oracle"]
+    plain.append(tiny.group((0.0, [call]) for call in oracles))
     assert_same(gradient, naive_gradient(tiny.model(), plain))
     shares = {role: figures[f"role/{role}/gradient_share"] for role in POLICY_OF}
     assert sum(shares.values()) == pytest.approx(1) and shares["oracle"] == 0 < min(shares["solver"], shares["helper"])
