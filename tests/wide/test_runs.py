@@ -146,7 +146,7 @@ def test_a_partition_and_a_worker_that_vanishes_in_mid_upload_lose_nothing(wide,
             struck.add(name)
             if name == "vanishing":
                 with socket.create_connection(("127.0.0.1", int(wide["listen"].split(":")[1]))) as raw:
-                    head = "authorization: Bearer secret\r\ntreadle-name: vanishing\r\ntreadle-protocol: 1"
+                    head = "\r\n".join(f"{key}: {value}" for key, value in shift._link._client.headers.items())
                     raw.sendall(f"POST /turn HTTP/1.1\r\nhost: x\r\n{head}\r\ncontent-length: 999\r\n\r\nhalf".encode())
                 hire("cut-off")
                 raise OSError("preempted")

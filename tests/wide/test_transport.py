@@ -6,13 +6,15 @@ import random
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx
 import pytest
 import zstandard
 
+import treadle
 from treadle.cluster.wide import broadcast, tokens
 from treadle.cluster.wide.blocks import BLOCK_BYTES, BlockStore
 from treadle.cluster.wide.broadcast import Downloader, ancestors
@@ -20,9 +22,10 @@ from treadle.cluster.wide.capacity import Demand
 from treadle.cluster.wide.coordinator import Coordinator
 from treadle.cluster.wide.dispatch import Dispatcher
 from treadle.cluster.wide.link import Link, Unreachable
-from treadle.cluster.wide.protocol import Hello, Orders, Turn, Welcome, encode
+from treadle.cluster.wide.protocol import GREETING, Hello, News, Orders, Since, Turn, Welcome, encode
 from treadle.cluster.wide.relay import RelayServer
 from treadle.cluster.wide.settings import WideSettings
+from treadle.cluster.wide.swarm import Exchange
 from treadle.errors import UserError
 from treadle.runtime.groups import TRAIN, Lease, Work
 
@@ -76,6 +79,18 @@ def test_a_mistake_about_tls_is_named(run, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", "missing.pem")
     with pytest.raises(UserError, match="SSL_CERT_FILE"):
         Link(url, "a", "secret")
+
+
+@pytest.mark.parametrize(("key", "ours"), [("version", version("treadle")), ("protocol", "1")])
+def test_a_worker_of_another_version_is_told_both_and_a_peer_needs_only_the_protocol(run, monkeypatch, key, ours):
+    monkeypatch.setattr("treadle.cluster.wide.link.GREETING", GREETING | {f"treadle-{key}": "99"})
+    with pytest.raises(UserError, match=f"{key} {ours}, and the caller 99. Install the same version"):
+        treadle.work(run.url, cache="cache")
+    assert not run.dispatcher.members
+    with closing(Exchange(WideSettings(share_at="127.0.0.1:0"), pytest.fail)) as shown:
+        peer = Link(shown._service.url, "peer", tokens.token_for("", "secret"))
+        with closing(peer), pytest.raises(UserError, match="protocol 1") if key == "protocol" else nullcontext():
+            assert peer.call("groups", Since(), News).groups == []
 
 
 def test_relays_spare_the_origin_and_pass_blocks_on_before_they_have_all(run, monkeypatch):
@@ -183,7 +198,7 @@ def test_a_result_counts_once_and_only_from_its_holder_and_a_lost_answer_is_repe
 
 
 def test_malformed_and_oversized_requests_are_refused(run):
-    rng, headers = random.Random(0), {"authorization": "Bearer secret", "treadle-name": "w", "treadle-protocol": "1"}
+    rng, headers = random.Random(0), {"authorization": "Bearer secret", "treadle-name": "w", **GREETING}
     with httpx.Client(base_url=run.url, headers=headers) as client:
         session = link(run, "w").call("join", Hello(), Welcome).session
         good = Turn(session=session, held=3, tickets=[1], results={1: [{"a": 1.5}]}).model_dump_json().encode()

@@ -13,6 +13,7 @@ from treadle.cluster.wide.blocks import Shelf
 from treadle.cluster.wide.broadcast import ancestors
 from treadle.cluster.wide.dispatch import Dispatcher, Member
 from treadle.cluster.wide.protocol import (
+    GREETING,
     STRIPES,
     Farewell,
     Hello,
@@ -47,6 +48,10 @@ class Arrival(NamedTuple):
     payload: Any
 
 
+class _WorkerService(Service):
+    shared = GREETING  # another version may render or sample otherwise, and would then be barred as a cheat
+
+
 class Coordinator:
     def __init__(self, settings: WideSettings, dispatcher: Dispatcher, revoked: Path, offers: int) -> None:
         """The latest `offers` can be downloaded. Hold `lock` to use the dispatcher."""
@@ -69,7 +74,7 @@ class Coordinator:
             "listing": Route(Wanted, self._listing),
             "blocks": Route(Wanted, self._blocks),
         }
-        self._service = Service(routes, self.door, str(settings.listen), settings.tls_cert, settings.tls_key)
+        self._service = _WorkerService(routes, self.door, str(settings.listen), settings.tls_cert, settings.tls_key)
         self.url = self._service.url
 
     def open(self, settings: dict[str, Any], files: Mapping[str, Path]) -> None:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import httpx
 
-from treadle.cluster.wide.protocol import NAME_HEADER, PROTOCOL, PROTOCOL_HEADER, M, Message, decode, encode
+from treadle.cluster.wide.protocol import GREETING, NAME_HEADER, M, Message, decode, encode
 from treadle.errors import RunFailed, UserError
 from treadle.runtime.http import TooLarge
 from treadle.runtime.settings import LOOPBACK
@@ -59,7 +59,7 @@ class Link:
             except OSError as error:
                 raise UserError(f"SSL_CERT_FILE does not name a certificate that can be read: {error}.") from None
         self._client = httpx.Client(
-            headers={"authorization": f"Bearer {token}", NAME_HEADER: name, PROTOCOL_HEADER: PROTOCOL},
+            headers={"authorization": f"Bearer {token}", NAME_HEADER: name, **GREETING},
             verify=trust,
             trust_env=url.startswith("https"),  # a proxy must not see a token
             limits=httpx.Limits(keepalive_expiry=60),

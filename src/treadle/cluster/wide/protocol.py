@@ -1,6 +1,7 @@
 """All that crosses the wire. A request or an answer is JSON, compressed with zstandard; only blocks are raw."""
 
 import io
+from importlib.metadata import version
 from typing import Annotated, Any, TypeVar
 
 import zstandard
@@ -10,8 +11,10 @@ from treadle.cluster.wide.settings import Price
 from treadle.runtime.groups import Work
 from treadle.runtime.http import TooLarge
 
-PROTOCOL = "1"
-PROTOCOL_HEADER, NAME_HEADER = "treadle-protocol", "treadle-name"
+# Headers, since they can be read whatever has become of the messages.
+PROTOCOL_HEADER, VERSION_HEADER, NAME_HEADER = "treadle-protocol", "treadle-version", "treadle-name"
+PROTOCOL, VERSION = "1", version("treadle")
+GREETING = {PROTOCOL_HEADER: PROTOCOL, VERSION_HEADER: VERSION}
 MOST_DIGESTS = 4096  # in one request
 STRIPES = 2
 

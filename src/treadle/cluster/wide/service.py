@@ -1,14 +1,14 @@
 """The server's side of the protocol, for a coordinator, a relay or a swarm's run."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 
-from treadle.cluster.wide.protocol import NAME_HEADER, PROTOCOL, PROTOCOL_HEADER, Message, decode, encode
+from treadle.cluster.wide.protocol import GREETING, NAME_HEADER, PROTOCOL_HEADER, Message, decode, encode
 from treadle.cluster.wide.settings import host_and_port
 from treadle.cluster.wide.tokens import Door, Refusal
 from treadle.runtime.http import HttpServer, TooLarge, read_body
@@ -28,10 +28,13 @@ class Route(NamedTuple):
     limit: int = SMALL_REQUEST
 
 
+Routes = Mapping[str, Route]
+
+
 class Service(HttpServer):
-    def __init__(
-        self, routes: Mapping[str, Route], door: Door, address: str, cert: str | None, key: str | None
-    ) -> None:
+    shared: Collection[str] = (PROTOCOL_HEADER,)  # of the greeting: what a caller must have in common with it
+
+    def __init__(self, routes: Routes, door: Door, address: str, cert: str | None, key: str | None) -> None:
         self._routes, self._door = routes, door
         super().__init__(self._app, *host_and_port(address), cert, key)
 
@@ -48,8 +51,10 @@ class Service(HttpServer):
         """No byte of a stranger's body is read."""
         name, token = request.headers.get(NAME_HEADER, ""), request.headers.get("authorization", "")
         self._door.admit(name, token.removeprefix("Bearer "))
-        if request.headers.get(PROTOCOL_HEADER) != PROTOCOL:
-            raise Refusal(426, f"it speaks protocol {PROTOCOL}. Install the same version of Treadle on both sides")
+        for header in self.shared:
+            if (theirs := request.headers.get(header, "none")) != GREETING[header]:
+                difference = f"{header.removeprefix('treadle-')} {GREETING[header]}, and the caller {theirs:.40}"
+                raise Refusal(426, f"it has Treadle's {difference}. Install the same version on both sides")
         if not (route := self._routes.get(request.scope["path"].lstrip("/"))):
             raise Refusal(404, "it is not that kind of server")
         try:
