@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, nullcontext
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -21,12 +22,13 @@ from treadle.cluster.wide.broadcast import Downloader, ancestors
 from treadle.cluster.wide.capacity import Demand
 from treadle.cluster.wide.coordinator import Coordinator
 from treadle.cluster.wide.dispatch import Dispatcher
-from treadle.cluster.wide.link import Link, Unreachable
-from treadle.cluster.wide.protocol import GREETING, Hello, News, Orders, Since, Turn, Welcome, encode
+from treadle.cluster.wide.link import Link, Unreachable, persistently
+from treadle.cluster.wide.protocol import GREETING, Farewell, Hello, Message, News, Orders, Since, Turn, Welcome, encode
 from treadle.cluster.wide.relay import RelayServer
 from treadle.cluster.wide.settings import WideSettings
 from treadle.cluster.wide.swarm import Exchange
-from treadle.errors import UserError
+from treadle.errors import RunFailed, UserError
+from treadle.launch.wide.listening import join_command
 from treadle.runtime.groups import TRAIN, Lease, Work
 
 DATA = random.Random(0).randbytes(16 * BLOCK_BYTES - 5)
@@ -156,6 +158,43 @@ def test_a_download_resumes_in_another_process_and_mends_what_is_damaged(run, mo
     route = run._service._routes["blocks"]
     run._service._routes["blocks"] = route._replace(answer=lambda c, w: asked.extend(w.digests) or blocks(run, c, w))
     assert receiver(run, "w", None)[0]() == DATA and len(asked) == 16 - 10 + 1
+
+
+def test_patience_is_counted_from_the_last_progress(monkeypatch):
+    """Each attempt takes a minute and fails. The first five get some blocks."""
+    attempts, never = [], SimpleNamespace(wait=lambda _: False)
+    monkeypatch.setattr("treadle.cluster.wide.link.time", SimpleNamespace(monotonic=lambda: 60 * len(attempts)))
+
+    def attempt():
+        attempts.append(None)
+        raise Unreachable
+
+    with pytest.raises(RunFailed, match="for 150 s"):
+        persistently(attempt, 150, never, print, lambda: min(5, len(attempts)))
+    assert len(attempts) == 5 + 3
+
+
+def test_workers_that_have_left_do_not_slow_the_others_down(run):
+    def pause_of(name):
+        session = (own := link(run, name)).call("join", Hello(), Welcome).session
+        pause = own.call("turn", Turn(session=session), Orders).pause
+        own.call("leave", Farewell(session=session), Message)
+        return pause
+
+    assert len({pause_of(f"spot{number}") for number in range(15)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("http://127.0.0.1:7000", "http://127.0.0.1:7000"),
+        ("https://0.0.0.0:7000", "https://learner:7000"),
+        ("http://[::]:7000", "http://learner:7000 --plain-http"),
+    ],
+)
+def test_the_command_that_a_run_prints_leads_to_it(monkeypatch, url, words):
+    monkeypatch.setattr("socket.gethostname", lambda: "learner")
+    assert join_command(url) == f"treadle worker --join {words}"
 
 
 def test_tokens_are_personal_revocable_and_rate_limited(run):

@@ -46,7 +46,7 @@ class Downloader:
         self._avoided: dict[Source, float] = {}  # until then
         self._links: dict[Source, Link] = {}
         self._best_rate = 0.0  # bytes a second in one stripe
-        self.relay_token = ""
+        self.relay_token, self.blocks_received = "", 0
 
     def download(self, blobs: Sequence[str]) -> None:
         """Raises Unreachable, or Unavailable if the coordinator has one no longer. What did arrive is kept."""
@@ -126,6 +126,7 @@ class Downloader:
         if digest_of(data) != digest:
             raise WrongBlock
         self._store.put(digest, data)
+        self.blocks_received += 1
 
     def read(self, blob: str) -> Iterator[bytes]:
         """Block by block."""

@@ -146,7 +146,7 @@ class Coordinator:
 
     @property
     def _pause(self) -> float:
-        return min(max(LEAST_PAUSE, len(self._sessions) / TURNS_A_SECOND), self._limits.timeout / 4, 60)
+        return min(max(LEAST_PAUSE, len(self.dispatcher.present) / TURNS_A_SECOND), self._limits.timeout / 4, 60)
 
     def _listing(self, caller: Caller, wanted: Wanted) -> Listing:
         with self.lock:

@@ -39,7 +39,7 @@ def checked_url(url: str, key: str, *, plain_http: bool) -> str:
         parts = httpx.URL()
     if parts.userinfo or parts.query:
         raise UserError(f"{key}: the URL must hold no secret. The token is read from TREADLE_TOKEN.")
-    if parts.scheme not in ("http", "https") or not parts.host:
+    if parts.scheme not in ("http", "https") or not parts.host or (parts.port or 0) > 65535:
         raise UserError(f"{key} cannot be '{url}'. Write the run's URL, such as https://example.com:7000.")
     if parts.scheme == "http" and parts.host not in LOOPBACK and not plain_http:
         raise UserError(f"{key}: {url} would carry the token in the clear. Use https, or add --plain-http.")
@@ -107,14 +107,22 @@ class Link:
         self._client.close()
 
 
-def persistently(attempt: Callable[[], T], patience: float, over: threading.Event, say: Callable[[str], None]) -> T:
-    """With pauses that grow, and differ between workers, so that a crowd does not come back at once."""
-    deadline, pause = time.monotonic() + patience, 0.0
-    while not over.wait(random.uniform(pause / 2, pause)):
+def persistently(
+    attempt: Callable[[], T],
+    patience: float,
+    over: threading.Event,
+    say: Callable[[str], None],
+    progress: Callable[[], int],
+) -> T:
+    """Until it has failed for `patience` seconds without `progress`, however long a download has taken before."""
+    deadline, pause, reached = 0.0, 0.0, None
+    while not over.wait(random.uniform(pause / 2, pause)):  # so that a crowd does not come back at once
         try:
             return attempt()
         except Unreachable as error:
-            if time.monotonic() > deadline:
+            if reached != (reached := progress()):
+                deadline = time.monotonic() + patience
+            elif time.monotonic() > deadline:
                 raise RunFailed(f"The run could not be reached for {patience:g} s (patience): {error}.") from None
             if not pause:
                 say(f"The run cannot be reached just now: {error}. Trying again for up to {patience:g} s.")

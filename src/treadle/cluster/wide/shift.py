@@ -119,7 +119,8 @@ class Shift:
         stack.callback(self._over.set)
 
     def _persistently(self, attempt: Callable[[], T]) -> T:
-        return persistently(attempt, self._settings.patience, self._over, self._say)
+        patience, downloader = self._settings.patience, self._downloader
+        return persistently(attempt, patience, self._over, self._say, lambda: downloader.blocks_received)
 
     def _join(self) -> Welcome:
         hello = Hello(price=self._settings.price, relay=self._relay.card if self._relay else None)

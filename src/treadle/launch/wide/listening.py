@@ -1,9 +1,12 @@
 """Wires a run whose workers are remote. Its learner is in this process, or on Ray."""
 
+import re
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 from treadle.cluster.wide.capacity import Demand
 from treadle.cluster.wide.coordinator import Coordinator
@@ -24,6 +27,7 @@ from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
 from treadle.runtime.loop import Loop
 from treadle.runtime.machine import Seat, computing
+from treadle.runtime.settings import LOOPBACK
 from treadle.runtime.transfer.manifest import Manifest, Unavailable
 from treadle.runtime.transfer.publisher import Publisher
 from treadle.runtime.transfer.receiver import Fetch
@@ -55,7 +59,7 @@ def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: Ex
     bases = {name: ModelFiles.find(name).base for name in local_models(recipe)}
     facts = {"splits": list(job.examples), "versions": job.versions, "dtype": str(home.facts.hardware.dtype)}
     coordinator.open(*describe(recipe, bases, facts))
-    terminal.say(f"Workers can join now. With the same TREADLE_TOKEN: treadle worker --join {coordinator.url}")
+    terminal.say(f"Workers can join now. With the same TREADLE_TOKEN: {join_command(coordinator.url)}")
 
     def publish(step: int) -> Metrics:
         figures = home.publish(step)
@@ -73,6 +77,13 @@ def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: Ex
         loop.worker_spans = lambda: [*on_ray(), *pool.spans()]
 
     return replace(home, worker=pool, publish=publish, attach=attach)
+
+
+def join_command(url: str) -> str:
+    """An address that stands for every interface would lead a worker to its own machine."""
+    url = re.sub(r"(?<=//)(0\.0\.0\.0|\[::\])(?=:)", socket.gethostname(), url)
+    is_plain = url.startswith("http:") and urlsplit(url).hostname not in LOOPBACK
+    return f"treadle worker --join {url}{' --plain-http' * is_plain}"
 
 
 def _here(job: LanguageJob, terminal: Terminal, stack: ExitStack, kept: int) -> tuple[Parts, Offer, Verifier | None]:
