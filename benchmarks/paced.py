@@ -57,11 +57,10 @@ class Sampler:
 
 
 def worker(folder, address, name, speed=1.0, **more):
-    settings = WorkerSettings(join=f"http://{address}:{PORT}", **more)
     sampler = Sampler(speed, weights := Weights(torch.float32))
     hand = Hand(sampler, sampler.start, weights, lambda payload: payload)
-    with closing(Link(settings.join, name, os.environ["TREADLE_TOKEN"])) as link:
-        work_shifts(link, settings, folder, lambda *_: hand, lambda text: "relay" in text and say(text))
+    with closing(Link(f"http://{address}:{PORT}", name, os.environ["TREADLE_TOKEN"])) as link:
+        work_shifts(link, WorkerSettings(**more), folder, lambda *_: hand, lambda text: "relay" in text and say(text))
 
 
 class Examiner:
@@ -120,7 +119,7 @@ def broadcaster(folder, address, megabytes, workers, versions):
 def trainer(folder, address, demand, workers, steps, warm_up):
     demand = Demand(*demand)
     coordinator, pool, publish = _run(folder, address, demand, workers)
-    learner = SimpleNamespace(accumulate=lambda *_: None, update=lambda *_: time.sleep(demand.step_seconds) or {})
+    learner = SimpleNamespace(accumulate=lambda *_: None, update=lambda *_: time.sleep(demand.learner_seconds) or {})
     buffer = Buffer(RowSource(10**6), demand.rows, timeout=600, staleness=demand.staleness)
     loop = Loop(buffer, Rollouts(pool, lambda _: None, lambda _: None), learner, publish, False, None)
     loop.publish_every, loop.end_step, lines = demand.period, pool.end_step, []
@@ -132,7 +131,7 @@ def trainer(folder, address, demand, workers, steps, warm_up):
     cost, active = (sum(line[key] for line in lines[warm_up:]) / steps for key in ("cost", "workers"))
     return {
         "step_seconds": seconds,
-        "utilisation": demand.step_seconds / seconds,
+        "utilisation": demand.learner_seconds / seconds,
         "cost_a_step": cost,
         "active": active,
     }

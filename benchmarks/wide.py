@@ -53,12 +53,7 @@ def broadcast(folder):
 
 def planned(demand, workers, relays):
     pool = [{"name": "w", "price": 0, "mbit": MBIT, "relay": relays} | own for own in workers]
-    figures = {
-        "step_seconds": demand[0],
-        "prompts_per_step": demand[1],
-        "staleness": demand[2],
-        "publish_every": demand[3],
-    }
+    figures = dict(zip(("learner_seconds", "prompts_per_step", "staleness", "publish_every"), demand, strict=False))
     return treadle.plan(pool=pool, group_size=1, update_mb=demand[4] / 8, uplink_mbit=MBIT, **figures)
 
 
@@ -94,7 +89,7 @@ def thousand(_):
         )
     demand = Demand(60, 3500, 3)
     chosen = cheapest(demand, machines, 0.1)
-    supply = sum(own.speed for own in machines) * demand.step_seconds / demand.rows
+    supply = sum(own.speed for own in machines) * demand.learner_seconds / demand.rows
     yield {
         "supply": supply,
         "planned": {"workers": len(chosen), "step_seconds": demand.pace(chosen), "cost_a_step": price_of(chosen) / 60},

@@ -58,13 +58,13 @@ class Simulation:
                 continue
             self.trained += [(self.version, group) for group in batch.groups]
             self.dropped.update(group.dropped for group in batch.dropped)
-            yield self.demand.step_seconds
+            yield self.demand.learner_seconds
             buffer.settle()
             self.version += 1
             if self.version - self.published == self.demand.period:
                 dispatcher.publish(self.version)
                 self.published = self.version
-            dispatcher.end_step(self.demand.step_seconds)
+            dispatcher.end_step(self.demand.learner_seconds)
             self.ended.append((self.now, sum(member.spent for member in dispatcher.members.values())))
 
     def _worker(self, machine):

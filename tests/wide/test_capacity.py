@@ -22,7 +22,7 @@ def pace_by_timetable(demand, speed, delay, steps=600):
         if needed not in arrived:
             arrived[needed] = max(ended[needed], arrived[needed - demand.period]) + delay
         ready = max(ready, arrived[needed]) + demand.rows / speed
-        ended.append(max(ready, ended[-1]) + demand.step_seconds)
+        ended.append(max(ready, ended[-1]) + demand.learner_seconds)
     return (ended[-1] - ended[steps // 2]) / (steps / 2)
 
 
@@ -35,7 +35,7 @@ def test_the_pace_is_a_timetable_s_and_the_speed_needed_is_the_least_that_keeps_
             pace_by_timetable(demand, speed, delay), rel=0.02
         )
         needed = min(1e9, demand.speed_needed(delay))
-        enough, less = (pace_by_timetable(demand, own, delay) / demand.step_seconds for own in (needed, 0.8 * needed))
+        enough, less = (pace_by_timetable(demand, own, delay) / demand.learner_seconds for own in (needed, 0.8 * needed))
         assert less > 1.00001 and (needed == 1e9 or enough == pytest.approx(1))
 
 
@@ -83,7 +83,7 @@ def test_dear_workers_are_parked_until_cheap_ones_go_and_no_row_is_repeated():
 
 
 TABLE = "Name,Speed,Price,Count,Notes\nspot,16,0.30,6,\nbig,64,4,2,in another region\n"
-FIGURES = ["--step-seconds", "100", "--prompts-per-step", "512", "--update-mb", "300", "--uplink-mbit", "200"]
+FIGURES = ["--learner-seconds", "100", "--prompts-per-step", "512", "--update-mb", "300", "--uplink-mbit", "200"]
 
 
 def test_a_plan_from_typed_figures(capsys):
@@ -94,7 +94,7 @@ def test_a_plan_from_typed_figures(capsys):
     assert plan["ignored_columns"] == ["notes"]
     assert (plan["delay"], plan["utilisation"], plan["cost_a_step"]) == pytest.approx((36 / 0.85, 1, 0.9 / 36))
     assert main(["plan", *FIGURES]) == 0 and "no number of workers keeps it busy" in capsys.readouterr().out
-    slow = {"step_seconds": 10, "update_mb": 300, "uplink_mbit": 100, "staleness": 5}
+    slow = {"learner_seconds": 10, "update_mb": 300, "uplink_mbit": 100, "staleness": 5}
     assert treadle.plan(**slow)["publish_every"] == 3  # a download takes 2.8 steps
 
 
@@ -109,4 +109,4 @@ def test_a_plan_from_typed_figures(capsys):
 def test_a_bad_table_is_named_by_its_line(table, message):
     Path("pool.csv").write_text(table)
     with pytest.raises(treadle.UserError, match=message):
-        treadle.plan(pool="pool.csv", step_seconds=1)
+        treadle.plan(pool="pool.csv", learner_seconds=1)

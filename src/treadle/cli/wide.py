@@ -9,33 +9,33 @@ from treadle.cli.flags import add_flag
 from treadle.cli.reports import Result
 from treadle.cluster.wide.settings import WorkerSettings
 from treadle.launch.text import count
-from treadle.launch.wide.planning import PoolSettings
+from treadle.launch.wide.planning import PlanSettings
 from treadle.launch.wide.tokens import issue_token, revoke_token
+from treadle.runtime.settings import Settings
 
 
-def _given(arguments: argparse.Namespace, kind: type[WorkerSettings | PoolSettings]) -> dict[str, Any]:
+def _add_flags(parser: argparse.ArgumentParser, kind: type[Settings]) -> None:
+    for name, field in kind.model_fields.items():
+        add_flag(parser, name, field)
+
+
+def _given(arguments: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
     return {name: value for name, value in vars(arguments).items() if name in kind.model_fields}
 
 
 def worker_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--join", required=True, metavar="URL", help="The run's URL. The token is read from TREADLE_TOKEN."
-    )
-    for name, field in WorkerSettings.model_fields.items():
-        if name != "join":
-            add_flag(parser, name, field)
+    parser.add_argument("--join", required=True, metavar="URL", help="The run's URL. Its token is in TREADLE_TOKEN.")
+    _add_flags(parser, WorkerSettings)
 
 
 def worker(arguments: argparse.Namespace) -> Result:
-    rows = treadle.work(**_given(arguments, WorkerSettings))
+    rows = treadle.work(arguments.join, **_given(arguments, WorkerSettings))
     return Result(f"The run has ended. This worker sent {count(rows, 'row')}.", {"rows": rows})
 
 
 def token_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="the worker's; its token is made from this and the run's TREADLE_TOKEN")
-    parser.add_argument(
-        "--revoke", metavar="RUN", help="bar it from the run in this folder, also while that is running"
-    )
+    parser.add_argument("--revoke", metavar="RUN", help="bar it from the run in this folder, even a running one")
 
 
 def token(arguments: argparse.Namespace) -> Result:
@@ -47,12 +47,11 @@ def token(arguments: argparse.Namespace) -> Result:
 
 def plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", help="a run folder, whose measured figures the flags override")
-    for name, field in PoolSettings.model_fields.items():
-        add_flag(parser, name, field)
+    _add_flags(parser, PlanSettings)
 
 
 def plan(arguments: argparse.Namespace) -> Result:
-    result = treadle.plan(arguments.run, **_given(arguments, PoolSettings))
+    result = treadle.plan(arguments.run, **_given(arguments, PlanSettings))
     return Result("\n".join(_plan_lines(result)), result)
 
 

@@ -19,7 +19,7 @@ class Machine(NamedTuple):
 
 @dataclass(frozen=True)
 class Demand:
-    step_seconds: float  # the learner's own
+    learner_seconds: float  # a step, without waiting
     rows: int  # a step
     staleness: int
     period: int = 1  # steps between publications
@@ -38,10 +38,10 @@ class Demand:
         batch, delay = self.rows / speed, self.delay(machines)
         first = max(batch, len(machines) / speed)  # no row is sampled quicker than one worker does it
         loops = [
-            (delay + first + earlier * batch + learned * self.step_seconds) / steps
+            (delay + first + earlier * batch + learned * self.learner_seconds) / steps
             for earlier, learned, steps in self._loops()
         ]
-        return max(self.step_seconds, batch, delay / self.period, *loops)
+        return max(self.learner_seconds, batch, delay / self.period, *loops)
 
     def _loops(self) -> list[tuple[int, int, int]]:
         """A publication opens `period` batches, and each leads through the learner to a later publication.
@@ -57,10 +57,10 @@ class Demand:
 
     def speed_needed(self, delay: float) -> float:
         """Rows a second that keep the learner busy; infinite if no number of workers would."""
-        slack = [(steps - learned) * self.step_seconds - delay for _, learned, steps in self._loops()]
-        if min(slack) <= 0 or delay > self.period * self.step_seconds:
+        slack = [(steps - learned) * self.learner_seconds - delay for _, learned, steps in self._loops()]
+        if min(slack) <= 0 or delay > self.period * self.learner_seconds:
             return math.inf
-        return self.rows * max(1 / self.step_seconds, *((place + 1) / own for place, own in enumerate(slack)))
+        return self.rows * max(1 / self.learner_seconds, *((place + 1) / own for place, own in enumerate(slack)))
 
 
 def price_of(machines: Sequence[Machine]) -> float:

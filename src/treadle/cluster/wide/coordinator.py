@@ -58,7 +58,7 @@ class Coordinator:
         self.dispatcher, self.door, self.lock = dispatcher, Door(read_token(), revoked), threading.Lock()
         self.arrivals, self.news, self.sent_bytes = SimpleQueue[Arrival](), SimpleQueue[str](), 0
         self._limits, self._shelf, self._relay_token = settings.remote, Shelf(offers), secrets.token_hex()
-        self._upload_bytes = int(settings.remote.upload_mb * 2**20)
+        self._upload_bytes = int(settings.remote.upload_mb * 1e6)
         self.revoked = revoked
         self._setup: Setup | None = None
         self._offer: Offer | None = None

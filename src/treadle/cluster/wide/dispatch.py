@@ -202,10 +202,8 @@ class Dispatcher:
         return silent
 
     def end_step(self, learner_seconds: float) -> None:
-        before = self._demand.step_seconds
-        self._demand = replace(
-            self._demand, step_seconds=MEMORY * (before or learner_seconds) + (1 - MEMORY) * learner_seconds
-        )
+        before = self._demand.learner_seconds or learner_seconds
+        self._demand = replace(self._demand, learner_seconds=MEMORY * before + (1 - MEMORY) * learner_seconds)
         for member in self.present:
             self._count(member)
             if member.is_active and member.version is not None:
@@ -215,7 +213,7 @@ class Dispatcher:
 
     def _choose(self) -> None:
         """One that is free, or still on trial, is never parked."""
-        if self._demand.step_seconds:
+        if self._demand.learner_seconds:
             machines = [Machine(own.name, own.speed, own.price, own.delay) for own in self.present if own.is_measured]
             chosen = {machine.name for machine in cheapest(self._demand, machines, self._headroom)}
             for own in self.present:

@@ -64,8 +64,6 @@ class WideSettings(Settings):
 class WorkerSettings(Settings):
     """The worker"""
 
-    join: str
-    """The run's URL."""
     task: Annotated[list[str], CommaSeparated] = []
     """Your copy of the run's task file, which may then be run here; or a built-in task's name. Rewards need none."""
     name: Name | None = None

@@ -221,8 +221,6 @@ class Shift:
 
     def _deliver(self, lease: Lease, payload: Any) -> None:
         if (size := len(json.dumps(payload))) > 0.9 * self._welcome.upload_bytes:
-            raise RunFailed(
-                f"The episodes of {lease.work} take {size / 2**20:.3g} MB. Raise the run's remote.upload_mb."
-            )
+            raise RunFailed(f"The episodes of {lease.work} take {size / 1e6:.3g} MB. Raise the run's remote.upload_mb.")
         self._results[lease.id] = payload, size
         self._has_news.set()

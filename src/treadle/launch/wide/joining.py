@@ -21,15 +21,13 @@ from treadle.runtime.settings import user_path
 def work(join: str, **settings: Any) -> int:
     """Sample for the run at that URL until it ends, and return the number of rows. The token is `TREADLE_TOKEN`."""
     refuse_a_run_within_a_run()
-    own, token = validate(WorkerSettings, settings | {"join": join}), read_token()
+    own, token = validate(WorkerSettings, settings), read_token()
     if own.name and name_in(token) not in (None, own.name):
         raise UserError(f"This token is {name_in(token)}'s, so the worker has that name. Remove --name.")
     machine = re.sub("[^A-Za-z0-9]+", "-", socket.gethostname())[:40].strip("-") or "worker"
     name = own.name or name_in(token) or f"{machine}-{secrets.token_hex(2)}"
-    with (
-        closing(Link(checked_url(join, "join", plain_http=own.plain_http), name, token)) as link,
-        Terminal() as terminal,
-    ):
+    url = checked_url(str(join), "join", plain_http=own.plain_http)
+    with closing(Link(url, name, token)) as link, Terminal() as terminal:
         with suppress(Unreachable):  # a refusal need not wait for torch to be imported
             link.call("knock", Message(), Message)
         from treadle.cluster.wide.blocks import own_folder

@@ -22,12 +22,12 @@ MOST_MACHINES, MOST_PERIODS = 10_000, 16
 DIRECT, RELAYED = 0.85, 0.7  # the share of a link's nominal speed at which a version was measured to arrive
 
 
-class PoolSettings(Settings):
+class PlanSettings(Settings):
     """The plan"""
 
     pool: Data = None
     """A table of workers, with `name`, `speed` in rollouts a second and `price` an hour; by default the run's own."""
-    step_seconds: float | None = Field(None, gt=0)
+    learner_seconds: float | None = Field(None, gt=0)
     """What the learner takes for a step, when it need not wait."""
     prompts_per_step: int = Field(8, ge=1)
     """Rows in each step."""
@@ -49,10 +49,6 @@ class PoolSettings(Settings):
     """The share of capacity to have beyond what is needed: 0.1 is 10%."""
 
 
-class PoolRecipe(PoolSettings):
-    pass
-
-
 class Offering(Settings):
     """A line of the table."""
 
@@ -67,14 +63,14 @@ class Offering(Settings):
 
 def plan(run: StrPath | None = None, **settings: Any) -> dict[str, Any]:
     """From a run's measured times, or from figures given here, which override them."""
-    own = validate(PoolRecipe, (_measured(RunFolder(user_path(run))) if run else {}) | settings)
-    if own.step_seconds is None:
-        raise UserError("The learner's time for a step is not known. Name a run, or give --step-seconds.")
+    own = validate(PlanSettings, (_measured(RunFolder(user_path(run))) if run else {}) | settings)
+    if own.learner_seconds is None:
+        raise UserError("The learner's time for a step is not known. Name a run, or give --learner-seconds.")
     if (own.publish_every or 1) > own.staleness + 1:
         raise UserError(f"With a staleness of {own.staleness}, publish_every can be at most {own.staleness + 1}.")
     offerings, ignored = _offerings(own.pool) if own.pool is not None else ([], [])
     periods = [own.publish_every] if own.publish_every else range(1, min(own.staleness + 1, MOST_PERIODS) + 1)
-    plans = [_plan(own, own.step_seconds, period, offerings) for period in periods]
+    plans = [_plan(own, own.learner_seconds, period, offerings) for period in periods]
     if not offerings:
         return min(plans, key=lambda plan: plan["rollouts_needed"] or math.inf)
     shortest = min(plan["step_seconds"] for plan in plans)
@@ -82,7 +78,7 @@ def plan(run: StrPath | None = None, **settings: Any) -> dict[str, Any]:
     return best | {"ignored_columns": ignored}
 
 
-def _plan(own: PoolSettings, seconds: float, period: int, offerings: list[Offering]) -> dict[str, Any]:
+def _plan(own: PlanSettings, seconds: float, period: int, offerings: list[Offering]) -> dict[str, Any]:
     megabits = 8 * min(period * own.update_mb, max(own.update_mb, own.weights_mb or 0))
     megabits /= RELAYED if any(each.relay for each in offerings) else DIRECT
     demand = Demand(seconds, own.prompts_per_step, own.staleness, period, megabits, own.uplink_mbit or math.inf)
@@ -100,13 +96,8 @@ def _plan(own: PoolSettings, seconds: float, period: int, offerings: list[Offeri
     chosen = cheapest(demand, machines, own.headroom)
     delay = demand.delay(chosen) if chosen else megabits / demand.uplink
     needed = own.group_size * demand.speed_needed(delay)
-    result: dict[str, Any] = {
-        "learner_seconds": seconds,
-        "staleness": own.staleness,
-        "publish_every": period,
-        "delay": delay,
-    }
-    result["rollouts_needed"] = needed if needed < math.inf else None
+    result: dict[str, Any] = {"learner_seconds": seconds, "staleness": own.staleness, "publish_every": period}
+    result |= {"delay": delay, "rollouts_needed": needed if needed < math.inf else None}
     if chosen:
         pace = demand.pace(chosen)
         result |= {
@@ -145,14 +136,12 @@ def _measured(folder: RunFolder) -> dict[str, Any]:
         raise UserError(f"There is no run at {folder.path}. Check the path.")
     steps = [line for line in folder.metrics.read() if line["step"]] if folder.is_run() else []
     if not steps or is_control(recipe := read_recipe(folder.recipe)):
-        raise UserError(
-            f"{folder.path} is not a language model's run with at least one step. A table goes with --pool."
-        )
+        raise UserError(f"{folder.path} is not a language model's run with at least one step. A table needs --pool.")
     written = (folder.adapter if folder.adapter.exists() else folder.model).rglob("*.safetensors")
     whole = sum(path.stat().st_size for path in written)
     sent = [line["weight_bytes"] / recipe.get("publish_every", 1) for line in steps if line.get("weight_bytes")]
     return {key: recipe[key] for key in ("prompts_per_step", "group_size", "staleness")} | {
-        "step_seconds": fmean(line.get("learner_seconds", line["learn_seconds"]) for line in steps[len(steps) > 1 :]),
+        "learner_seconds": fmean(line.get("learner_seconds", line["learn_seconds"]) for line in steps[len(steps) > 1 :]),
         "update_mb": (median(sent) if sent else whole) / 1e6,
         "weights_mb": whole / 1e6,
         "pool": folder.workers if folder.workers.exists() else None,
