@@ -49,6 +49,10 @@ def runs(tmp_path_factory, byte_model):
     seeing = tiny.save_seeing(tmp_path_factory.mktemp("seeing"))
     treadle.train(model=seeing, out=root / "agent", task=team, data="seeds:4", steps=2, **SMALL)
     treadle.train(env="CartPole-v1", steps=2, eval_episodes=2, max_episode_steps=12, video=True, out=root / "control")
+    log = {"obs": [[0.0], [1.0], [2.0]], "action": [3, 5, 3]}
+    treadle.train(data=log, algorithm="bc", steps=2, updates_per_step=7, out=root / "offline")
+    shutil.copytree(root / "offline", root / "newer")
+    (root / "newer/recipe.toml").write_text("[treadle]\nformat = 2")
     RunFolder(root / "language0").warnings.append({"step": 6, "message": HOSTILE})
     return root
 
@@ -147,9 +151,7 @@ def test_episodes_are_found_opened_and_exported_with_the_keyboard_alone(page, ru
 
 @pytest.mark.parametrize(("row", "use"), [(0, "no loss"), (1, "trained")])  # the first row's rewards are all equal
 def test_a_link_shows_each_token_s_log_probability_version_and_use(page, runs, row, use):
-    episode = [own for own in episodes(runs / "language0") if own["row"] == row and own["advantage"] * row >= row / 9][
-        -1
-    ]
+    *_, episode = (e for e in episodes(runs / "language0") if e["row"] == row and e["advantage"] * row >= row / 9)
     page.goto(f"#/group?run=language0&id={episode['id']}&shade=logprob")
     expect((tokens := page.locator(".chosen .token")).first).to_be_visible()
     (call,), titles = episode["calls"], tokens.evaluate_all("all => all.map(token => token.title.split(', '))")
@@ -196,6 +198,14 @@ def test_a_control_run_shows_returns_and_clips_and_where_its_time_went(page, run
     expect(timeline.locator(".ytick")).to_have_text(["learner", "worker"])
     spans = timeline.locator(".plot").evaluate("plot => plot.data.find(own => /^learning/.test(own.hovertext[0])).x")
     assert sum(spans) == pytest.approx(sum(learning), abs=0.1)
+
+
+def test_a_newer_run_is_refused_and_one_from_logs_counts_updates_in_place_of_episodes(page):
+    page.goto("#/overview?run=newer")
+    expect(page.locator(".notice.error")).to_contain_text("Upgrade Treadle")
+    page.get_by_role("link", name="offline").click()
+    expect(page.locator(".tile .label")).to_have_text(["Step", "Training time", "Updates"])
+    expect(page.locator(".tile strong").last).to_have_text("14")
 
 
 def test_runs_are_compared_as_seeds_with_a_fit_that_is_marked(page):

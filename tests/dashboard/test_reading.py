@@ -71,10 +71,8 @@ def test_a_damaged_line_is_left_out_and_counted(client, damage):
     path = write_run("a", 3).metrics.path
     first, *others = path.read_bytes().splitlines(keepends=True)
     path.write_bytes(b"".join([first, damage + b"\n", *others]))
-    assert rewards(client) == (
-        {"reward": [0.1, 0.2, 0.3]},
-        ["metrics.jsonl has damaged lines (1 in all), which are left out."],
-    )
+    problem = "metrics.jsonl has damaged lines (1 in all), which are left out."
+    assert rewards(client) == ({"reward": [0.1, 0.2, 0.3]}, [problem])
 
 
 def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
@@ -92,6 +90,8 @@ def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
     compared = client.ask("compare", run=list(listed), seeds=False)
     assert [line["name"] for line in compared["lines"]] == ["a", "no-database"] and len(compared["problems"]) == 3
     assert treadle.report("runs/no-database", "report.html").exists()
+    with pytest.raises(treadle.UserError, match="Upgrade Treadle"):
+        treadle.report("runs/newer", "report.html")
 
 
 def test_a_run_that_says_it_is_running_is_doubted_after_a_long_silence(client):
@@ -199,11 +199,8 @@ def test_a_foreign_host_is_refused_and_other_machines_need_the_token(client, mon
     with closing(treadle.ui(host="127.0.0.2", port=0)) as far:  # which stands for another address
         for path in ("/", "/api/runs"):
             tries = (None, ("", "wrong"), ("anyone", "open sesame"))
-            assert [httpx.get(far.url + path, auth=own, trust_env=False).status_code for own in tries] == [
-                401,
-                401,
-                200,
-            ]
+            statuses = [httpx.get(far.url + path, auth=own, trust_env=False).status_code for own in tries]
+            assert statuses == [401, 401, 200]
 
 
 def test_seeds_are_grouped_and_compared_by_step_time_and_tokens(client):
@@ -254,18 +251,11 @@ def test_calls_go_to_the_replies_that_they_made():
         return [{"role": role, "content": own} for own in replies for role in ("user", "assistant")]
 
     def shape(**detail):
-        return [
-            (
-                own["parent"],
-                [m["call"]["pieces"][0] if "call" in m else None for m in own["messages"][1::2] or own["messages"]],
-            )
-            for own in threads(detail)
-        ]
+        replies = [(own["parent"], own["messages"][1::2] or own["messages"]) for own in threads(detail)]
+        return [(parent, [m["call"]["pieces"][0] if "call" in m else None for m in own]) for parent, own in replies]
 
-    assert shape(calls=[call("x"), call("a"), call("b")], messages=chat("example", "a", "b")) == [
-        (None, ["x"]),
-        (None, [None, "a", "b"]),
-    ]
+    calls = [call("x"), call("a"), call("b")]
+    assert shape(calls=calls, messages=chat("example", "a", "b")) == [(None, ["x"]), (None, [None, "a", "b"])]
     calls = [call("a", "boss"), call("a", "aide", 0), call("b", "temp", 1), call("c", "boss")]
     conversations = [{"call": n, "messages": chat(*own)} for n, own in ((1, "a"), (2, "b"), (3, "ac"))]
     assert shape(calls=calls, conversations=conversations, messages=[]) == [(None, ["a", "c"]), (0, ["a"]), (1, ["b"])]

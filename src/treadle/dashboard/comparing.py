@@ -1,17 +1,18 @@
 """Several runs on one chart."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from treadle.dashboard.curves import Curve, extrapolation, known, over_seeds, thinned
 from treadle.dashboard.metrics import history, progress
-from treadle.dashboard.runs import DAMAGE, StoredRun, Unreadable, explained
+from treadle.dashboard.runs import DAMAGE, StoredRun, explained
 
 # Runs that differ only in these are seeds of one experiment.
-INCIDENTAL = ("seed", "out", "resume", "log_to", "checkpoint_every", "keep_checkpoints", "keep_episodes", "video")
+INCIDENTAL = {"seed", "out", "resume", "log_to", "video"}
+INCIDENTAL |= {"checkpoint_every", "keep_checkpoints", "keep_episodes", "keep_best"}
 NAMING_SETTINGS = 3
 
 
@@ -28,7 +29,7 @@ def compare(runs: Sequence[StoredRun], asked: Comparison) -> dict[str, Any]:
         try:
             settings[run.name], histories[run.name] = run.settings(), history(run)
             problems += [f"{run.name}: {problem}" for problem in histories[run.name].problems]
-        except (Unreadable, *DAMAGE) as error:
+        except DAMAGE as error:
             problems.append(f"{run.name}: {explained(error)}")
     metrics = sorted({key for own in histories.values() for key in own.columns} - {"step"})
     metric = asked.metric or ("reward" if "reward" in metrics else next(iter(metrics), ""))
@@ -38,31 +39,25 @@ def compare(runs: Sequence[StoredRun], asked: Comparison) -> dict[str, Any]:
             curves[name] = Curve(*thinned(curve)[:2])
         else:
             problems.append(f"{name} has no {metric or 'metrics'}.")
-    experiments = (
-        _experiments({name: settings[name] for name in curves}) if asked.seeds else {own: [own] for own in curves}
-    )
+    groups = _experiments({name: settings[name] for name in curves}) if asked.seeds else {own: [own] for own in curves}
     return {
         "problems": problems,
         "metrics": metrics,
         "metric": metric,
-        "lines": [
-            _line(label, {name: curves[name] for name in names}, asked.fit) for label, names in experiments.items()
-        ],
+        "lines": [_line(label, {name: curves[name] for name in names}, asked.fit) for label, names in groups.items()],
         "runs": list(settings),
-        "differences": {
-            key: [own.get(key) for own in settings.values()] for key in _differing(list(settings.values()))
-        },
+        "differences": {key: [own.get(key) for own in settings.values()] for key in _differing(settings.values())},
     }
 
 
-def _differing(settings: Sequence[Mapping[str, str]]) -> list[str]:
+def _differing(settings: Collection[Mapping[str, str]]) -> list[str]:
     keys = dict.fromkeys(key for own in settings for key in own)
     return [key for key in keys if len({own.get(key) for own in settings}) > 1]
 
 
 def _experiments(settings: Mapping[str, Mapping[str, str]]) -> dict[str, list[str]]:
     """Their runs, by a label: a lone run's name, or else what sets it apart."""
-    keys = [key for key in _differing(list(settings.values())) if key not in INCIDENTAL]
+    keys = [key for key in _differing(settings.values()) if key not in INCIDENTAL]
     keys = [key for key in keys if not key.startswith("treadle.") or key == "treadle.data_sha256"]
     keys.sort(key=lambda key: key not in ("env", "model", "algorithm"))
     alike = defaultdict(list)

@@ -1,7 +1,7 @@
 """Which metrics share a chart, and what to look for in it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,9 +41,7 @@ PANELS = (
     Panel("Length", "(?:eval_)?(?:completion_tokens|episode_length)", "Of an episode, in tokens or environment steps."),
     Panel("Cut off", "truncated|eval_truncated", "The share that hit the limit on length."),
     Panel("Entropy", "entropy(?:/(.+))?", "When it collapses, the policy has stopped exploring."),
-    Panel(
-        "Gradient norm", "grad_norm(?:/(.+))?|policy/(.+)/grad_norm", "Before clipping; 0 for a step without signal."
-    ),
+    Panel("Gradient norm", "grad_norm(?:/(.+))?|policy/(.+)/grad_norm", "Before clipping; 0 without a signal."),
     Panel("Informative groups", "informative_groups", "The share of groups with something to learn from."),
     Panel("Sampler gap", "logprob_(gap|drift)", "Sampler against learner, in nats. Drift is what lag adds."),
     Panel("Staleness", "staleness_(max|mean)", "How many versions old the experience was."),
@@ -67,14 +65,13 @@ def charts(panels: Iterable[Panel], columns: Columns) -> list[dict[str, Any]]:
 def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any]:
     summary, (whole, problems) = run.summary(), history(run)
     columns, clips = between(whole, first, last), run.clips()
-    main = charts([*LEADING[summary["kind"]], *PANELS], columns)
     held_out = _curve(whole, "eval_reward")
     scores = dict(zip(held_out.x, held_out.y, strict=True))
     return {
         "problems": [*problems, *_database_problems(run)],
         "warnings": run.warnings()[:MOST_WARNINGS],
         "figures": _figures(whole, held_out.y),
-        "charts": main,
+        "charts": charts([*LEADING[summary["kind"]], *PANELS], columns),
         "clips": [clip | {"score": scores.get(clip["step"])} for clip in clips],
         "settings": run.settings(),
     }
@@ -101,7 +98,7 @@ def _curve(columns: Columns, key: str) -> Curve:
     return known(columns["step"], columns.get(key, columns["step"] * np.nan))
 
 
-def _figures(columns: Columns, held_out: Sequence[float] | np.ndarray) -> dict[str, Any]:
+def _figures(columns: Columns, held_out: np.ndarray) -> dict[str, Any]:
     seconds, rewards = amounts(columns, "step_seconds"), _curve(columns, "reward").y
     recent = int(np.clip(len(rewards) // 2, 1, max(5, len(rewards) // 50)))  # steps, whose mean stands for now
     return {
@@ -112,5 +109,6 @@ def _figures(columns: Columns, held_out: Sequence[float] | np.ndarray) -> dict[s
         "step_seconds": seconds[-recent:].mean() if len(seconds) else None,
         "episodes": amounts(columns, "episodes").sum(),
         "env_steps": amounts(columns, "env_steps").max(initial=0),
+        "updates": amounts(columns, "updates").max(initial=0),
         "excluded": amounts(columns, "excluded").sum(),
     }

@@ -17,11 +17,13 @@ TAIL_BYTES = 2**16
 SILENT_SECONDS, SILENT_STEPS = 300, 5  # both, before a run that says it is running is doubted
 CLIP_TYPES = {".gif": "image/gif", ".mp4": "video/mp4"}
 
-DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)  # from files of the wrong shape
-
 
 class Unreadable(Exception):
     """Why a run, or a part of it, cannot be shown."""
+
+
+# What files of the wrong shape can raise.
+DAMAGE = (Unreadable, OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 def explained(error: Exception) -> str:
@@ -39,9 +41,8 @@ def find_runs(root: Path) -> dict[str, "StoredRun"]:
 def _run_paths(path: Path, depth: int, *, is_named: bool = False) -> Iterator[Path]:
     """A link is followed only to a run."""
     try:
-        if is_run := (folder := RunFolder(path)).metrics.path.exists() and (
-            folder.recipe.exists() or folder.episodes.path.exists()
-        ):
+        folder = RunFolder(path)
+        if is_run := folder.metrics.path.exists() and (folder.recipe.exists() or folder.episodes.path.exists()):
             yield path
         if depth and (is_named or not path.is_symlink()):
             for child in [folder.plan.parent] if is_run else sorted(path.iterdir()):
@@ -106,11 +107,10 @@ class StoredRun:
         state = str(status.get("state", "unknown"))
         log = folder.episodes.path.with_suffix(".db-wal")
         watched = (folder.metrics.path, folder.warnings.path, folder.status, log, folder.clips, folder.path)
+        world = settings.get("env", "logs" if "updates_per_step" in settings else None)  # of a control run
         return {
-            "kind": "control" if "env" in settings or "updates_per_step" in settings else "language",
-            "subject": settings.get("env")
-            or ("logs" if "updates_per_step" in settings else settings.get("model"))
-            or "several policies",
+            "kind": "control" if world else "language",
+            "subject": world or settings.get("model", "several policies"),
             "algorithm": settings.get("algorithm", ""),
             "state": "silent" if state == "running" and age > max(SILENT_SECONDS, SILENT_STEPS * slowest) else state,
             "why": str(status.get("why", "")),

@@ -70,7 +70,7 @@ class Dashboard(HttpServer):
 
     def _read_ahead(self) -> None:
         """The latest run, which the page opens with, while the browser is still loading that."""
-        with suppress(Unreadable, *DAMAGE):  # said when it is asked for
+        with suppress(*DAMAGE):  # said when it is asked for
             history(max(self._runs.values(), key=lambda run: run.folder.metrics.path.stat().st_mtime))
 
     async def _app(self, scope: Any, receive: Any, send: Any) -> None:
@@ -102,7 +102,7 @@ class Dashboard(HttpServer):
         except ValidationError as error:
             problem = error.errors()[0]
             return _error(400, f"{problem['loc'][0]}: {problem['msg']}.")
-        except (Unreadable, *DAMAGE) as error:
+        except DAMAGE as error:
             return _error(404, explained(error))
 
     def _ask(self, name: str, request: Request) -> Any:
@@ -133,7 +133,7 @@ def _password(request: Request) -> bytes:
 def _summary(run: StoredRun) -> dict[str, Any]:
     try:
         return {"name": run.name, **run.summary()}
-    except (Unreadable, *DAMAGE) as error:
+    except DAMAGE as error:
         return {"name": run.name, "state": "unreadable", "why": explained(error), "stamp": ""}
 
 

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from treadle.dashboard import report as reports
-from treadle.dashboard.runs import Unreadable, find_runs
-from treadle.dashboard.server import DAMAGE, Dashboard
+from treadle.dashboard.runs import DAMAGE, explained, find_runs
+from treadle.dashboard.server import Dashboard
 from treadle.errors import UserError
 from treadle.runtime.settings import server_token, user_path
 
@@ -26,8 +26,8 @@ def report(run: StrPath, out: StrPath) -> Path:
         raise UserError(f"The report's name must end in .html, and is {out}.")
     try:
         text = reports.report(own[0])
-    except (Unreadable, *DAMAGE) as error:
-        raise UserError(f"{run} cannot be read: {error}") from None
+    except DAMAGE as error:
+        raise UserError(f"{run} cannot be read. {explained(error)}") from None
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
     return out

@@ -56,17 +56,23 @@ function warningList(warnings) {
   return [items.slice(0, OPEN_WARNINGS), earlier.length > 0 && fold];
 }
 
-function figures({ reward, recent, held_out, seconds, step_seconds, episodes, env_steps, excluded, ...run }) {
+function figures({ reward, recent, held_out, seconds, step_seconds, ...run }) {
   const left = run.state === "running" && run.steps && step_seconds && (run.steps - run.step) * step_seconds;
   const name = run.kind === "control" ? "Return" : "Reward";
-  const sampled = env_steps ? `${figure(env_steps)} environment steps` : `${figure(excluded)} excluded`;
   return [
     reward && tile(name, figure(reward[1]), `from ${figure(reward[0])} (${recent}-step means)`),
     held_out && tile("Held out", figure(held_out[1]), held_out[0] !== held_out[1] && `from ${figure(held_out[0])}`),
     tile("Step", figure(run.step), run.steps && `of ${figure(run.steps)}${left ? `, ${duration(left)} left` : ""}`),
     tile("Training time", duration(seconds), step_seconds ? `${duration(step_seconds)} a step lately` : ""),
-    tile("Episodes", figure(episodes), sampled),
+    experience(run),
   ];
+}
+
+/** A control run that learns from logs plays no episodes. */
+function experience({ kind, episodes, excluded, env_steps, updates }) {
+  if (kind !== "control") return tile("Episodes", figure(episodes), `${figure(excluded)} excluded`);
+  if (env_steps) return tile("Episodes", figure(episodes), `${figure(env_steps)} environment steps`);
+  return updates > 0 && tile("Updates", figure(updates), "from logs alone");
 }
 
 function clipGallery(run, clips) {
