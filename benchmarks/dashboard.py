@@ -31,6 +31,7 @@ LISTS = {
     "nothing": "role=nobody&least=0.1",
     "a common word": "text=who",
 }
+VIEWS = {"group?id=500000": ".member", "time?": ".trace", "overview?last=5000": ".trace"}  # and what each draws
 
 
 def enlarge(source, path):
@@ -54,10 +55,8 @@ def enlarge(source, path):
         for step in range(STEPS // 2, STEPS + 1):
             spans = [Span("learner", "sample", step, step + 0.5), Span("learner", "learn", step + 0.5, step + 1)]
             folder.episodes.add_spans(step, spans)
-    return {
-        "keys": len(lines[-1]),
-        **{own.name: own.stat().st_size for own in (folder.metrics.path, folder.episodes.path)},
-    }
+    sizes = {own.name: own.stat().st_size for own in (folder.metrics.path, folder.episodes.path)}
+    return {"keys": len(lines[-1]), **sizes}
 
 
 @contextmanager
@@ -96,14 +95,9 @@ def large(folder, source):
                 page = context.new_page()
                 times = {"open": visit(page, url, ".trace")}
                 page.wait_for_timeout(1000)
-                times |= {
-                    name: visit(page, f"{url}/#/episodes?{query}", ".foot:not(:empty)") for name, query in LISTS.items()
-                }
-                for name, selector in (
-                    ("group?id=500000", ".member"),
-                    ("time?", ".trace"),
-                    ("overview?last=5000", ".trace"),
-                ):
+                for name, query in LISTS.items():
+                    times[name] = visit(page, f"{url}/#/episodes?{query}", ".foot:not(:empty)")
+                for name, selector in VIEWS.items():
                     page.wait_for_timeout(500)
                     times[name] = visit(page, f"{url}/#/{name}", selector)
                 yield times
@@ -115,7 +109,7 @@ def large(folder, source):
         yield {"a word that is nowhere": {"answers": len(times), "slowest": max(times), "in all": sum(times)}}
 
 
-def beside(folder, _):
+def beside(folder):
     """PPO on CartPole, whose quick steps write the most, in turns without and with the page open."""
     with served(folder) as url, chromium() as browser:
         for turn, is_open in enumerate([False, True] * 3):
@@ -135,7 +129,6 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, help="keeps the large run for another time")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for result in {"large": large, "beside": beside}[arguments.measure](
-            arguments.folder or Path(scratch), arguments.run
-        ):
+        folder = arguments.folder or Path(scratch)
+        for result in large(folder, arguments.run) if arguments.measure == "large" else beside(folder):
             print(json.dumps(result), flush=True)

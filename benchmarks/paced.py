@@ -16,7 +16,7 @@ from treadle.cluster.wide.coordinator import Coordinator
 from treadle.cluster.wide.dispatch import Dispatcher
 from treadle.cluster.wide.ledger import Ledger
 from treadle.cluster.wide.link import Link
-from treadle.cluster.wide.pool import RemotePool
+from treadle.cluster.wide.pool import WidePool
 from treadle.cluster.wide.settings import WideSettings, WorkerSettings
 from treadle.cluster.wide.shift import Hand, work_shifts
 from treadle.runtime.buffer import Buffer
@@ -82,14 +82,11 @@ class Examiner:
 def _run(folder, address, demand, workers):
     """A coordinator that all workers have joined, its pool, and a function that publishes weights that are all new."""
     dispatcher = Dispatcher(Demand(0, demand.rows, demand.staleness, demand.period), timeout=60, headroom=0.1)
-    folder = RunFolder(folder)
-    coordinator = Coordinator(
-        WideSettings(listen=f"{address}:{PORT}"), dispatcher, folder.revoked, demand.staleness + 2
-    )
+    folder, settings = RunFolder(folder), WideSettings(listen=f"{address}:{PORT}")
+    coordinator = Coordinator(settings, dispatcher, folder.revoked, demand.staleness + 2)
     coordinator.open({}, {})
-    pool = RemotePool(
-        coordinator, Examiner(), Ledger(folder.workers, 1), SimpleNamespace(say=lambda _: None, warn=say), None
-    )
+    display = SimpleNamespace(say=lambda _: None, warn=say)
+    pool = WidePool(coordinator, Examiner(), Ledger(folder.workers, 1), display, None)
     publisher = Publisher(torch.float32, 2)
 
     def publish(step):
@@ -129,19 +126,15 @@ def trainer(folder, address, demand, workers, steps, warm_up):
     coordinator.close(has_ended=True)
     seconds = (lines[-1]["at"] - lines[warm_up - 1]["at"]) / steps
     cost, active = (sum(line[key] for line in lines[warm_up:]) / steps for key in ("cost", "workers"))
-    return {
-        "step_seconds": seconds,
-        "utilisation": demand.learner_seconds / seconds,
-        "cost_a_step": cost,
-        "active": active,
-    }
+    utilisation = demand.learner_seconds / seconds
+    return {"step_seconds": seconds, "utilisation": utilisation, "cost_a_step": cost, "active": active}
 
+
+ROLES = {role.__name__: role for role in (worker, broadcaster, trainer)}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     role, home, given = sys.argv[1:]
     Path(home).mkdir(exist_ok=True)
-    if result := {"worker": worker, "broadcaster": broadcaster, "trainer": trainer}[role](
-        Path(home), **json.loads(given)
-    ):
+    if result := ROLES[role](Path(home), **json.loads(given)):
         print(json.dumps(result))

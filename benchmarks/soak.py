@@ -50,9 +50,8 @@ def lines():
 
 def watch(steps, port, log, stack):
     def start(words):
-        process = stack.enter_context(
-            psutil.Popen([sys.executable, "-m", "treadle", *words.split()], stdout=log, stderr=log)
-        )
+        command = [sys.executable, "-m", "treadle", *words.split()]
+        process = stack.enter_context(psutil.Popen(command, stdout=log, stderr=log))
         stack.callback(lambda: process.poll() is None and process.terminate())
         return process
 
@@ -74,13 +73,8 @@ def watch(steps, port, log, stack):
         seconds = median(json.loads(line)["step_seconds"] for line in lines()[mark - steps // MARKS : mark])
         metrics = Path("run/metrics.jsonl")
         disk = [metrics], set(Path("run").iterdir()) - {metrics}, set(Path("/tmp").glob("treadle-*")) - before
-        cells = [
-            f"{mark:,}",
-            f"{1000 * seconds:.0f}",
-            family(run),
-            family(dashboard),
-            *(megabytes(*own) for own in disk),
-        ]
+        cells = [f"{mark:,}", f"{1000 * seconds:.0f}", family(run), family(dashboard)]
+        cells += [megabytes(*paths) for paths in disk]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -28,9 +28,8 @@ def paced(folder, role, workers, *, relays=True, **given):
     with network() as net, tempfile.TemporaryDirectory(dir=folder) as homes:
 
         def start(host, role, home, **given):
-            return net.start(
-                host, sys.executable, PACED, role, f"{homes}/{home}", json.dumps(given), stdout=subprocess.PIPE
-            )
+            command = sys.executable, PACED, role, f"{homes}/{home}", json.dumps(given)
+            return net.start(host, *command, stdout=subprocess.PIPE)
 
         host, address = net.host(MBIT)
         coordinator = start(host, role, "run", address=address, workers=len(workers), **given)
@@ -51,8 +50,8 @@ def broadcast(folder):
         yield {name: paced(folder, "broadcaster", [{}] * count, relays=relays, megabytes=16, versions=2)}
 
 
-def planned(demand, workers, relays):
-    pool = [{"name": "w", "price": 0, "mbit": MBIT, "relay": relays} | own for own in workers]
+def planned(demand, workers):
+    pool = [{"name": "w", "price": 0, "mbit": MBIT, "relay": True} | own for own in workers]
     figures = dict(zip(("learner_seconds", "prompts_per_step", "staleness", "publish_every"), demand, strict=False))
     return treadle.plan(pool=pool, group_size=1, update_mb=demand[4] / 8, uplink_mbit=MBIT, **figures)
 
@@ -66,7 +65,7 @@ def regimes(folder):
     ):
         workers = [{"speed": speed} for speed in speeds]
         measured = paced(folder, "trainer", workers, demand=demand, steps=10, warm_up=4)
-        yield {name: {"planned": planned(demand, workers, True)["utilisation"], "measured": measured["utilisation"]}}
+        yield {name: {"planned": planned(demand, workers)["utilisation"], "measured": measured["utilisation"]}}
 
 
 def cost(folder):
@@ -84,16 +83,13 @@ def thousand(_):
     machines = []
     for name in names:
         (speed, price, mbit), hops = rng.choice(kinds), max(len(ancestors(name, names, [], own)) for own in (0, 1))
-        machines.append(
-            Machine(name, speed * rng.uniform(0.8, 1.2), price * rng.uniform(0.6, 1.6), 8 * 160 / mbit + hops)
-        )
+        delay = 8 * 160 / mbit + hops
+        machines.append(Machine(name, speed * rng.uniform(0.8, 1.2), price * rng.uniform(0.6, 1.6), delay))
     demand = Demand(60, 3500, 3)
     chosen = cheapest(demand, machines, 0.1)
     supply = sum(own.speed for own in machines) * demand.learner_seconds / demand.rows
-    yield {
-        "supply": supply,
-        "planned": {"workers": len(chosen), "step_seconds": demand.pace(chosen), "cost_a_step": price_of(chosen) / 60},
-    }
+    plan = {"workers": len(chosen), "step_seconds": demand.pace(chosen), "cost_a_step": price_of(chosen) / 60}
+    yield {"supply": supply, "planned": plan}
     for name, pool in (("every worker", [own._replace(price=0) for own in machines]), ("by cost", machines)):
         run = Simulation(demand, pool, pause=5, spread=0.5).run(24)
         seconds, spent = run.figures(12)
@@ -105,7 +101,7 @@ def thousand(_):
 def quickstart(folder, *given):
     """The real model and commands, with two workers that relay, on links of 50 Mbit/s."""
     recipe = treadle.init("orders", f"{folder}/orders")
-    command = (sys.executable, "-m", "treadle")
+    worker = (sys.executable, "-m", "treadle", "worker")
     started = time.monotonic()
     with network() as net:
         host, address = net.host(50)
@@ -114,16 +110,11 @@ def quickstart(folder, *given):
         coordinator, workers = net.start(host, *train, *flags, stdout=sys.stderr), []
         for host, own in (net.host(50) for _ in range(2)):
             flags = ("--plain-http", "--relay", f"{own}:7001", "--threads", 1, "--cache", f"{folder}/cache")
-            workers.append(
-                net.start(host, *command, "worker", "--join", f"http://{address}:7000", *flags, stdout=sys.stderr)
-            )
-        codes = [coordinator.wait(1800), *(worker.wait(30) for worker in workers)]
+            workers.append(net.start(host, *worker, "--join", f"http://{address}:7000", *flags, stdout=sys.stderr))
+        codes = [coordinator.wait(1800), *(own.wait(30) for own in workers)]
     first, *lines = treadle.Run(Path(folder, "run")).metrics
-    totals = {
-        key: sum(line.get(key, 0) for line in lines)
-        for key in ("step_seconds", "learn_seconds", "verify_seconds", "sent_bytes")
-    }
-    yield totals | {
+    summed = ("step_seconds", "learn_seconds", "verify_seconds", "sent_bytes")
+    yield {key: sum(line.get(key, 0) for line in lines) for key in summed} | {
         "exact": [first["eval_reward/exact"], lines[-1]["eval_reward/exact"]],
         "verify_distance": max(line.get("verify_distance", 0) for line in lines),
         "seconds": round(time.monotonic() - started),

@@ -158,9 +158,8 @@ def test_a_mix_with_a_tool_and_a_gateway_task_follows_a_warm_up_on_a_worker(sett
     settings |= {"model": byte_model, "tasks": tasks, "stages": stages, "processes": 2, "workers": 1}
     assert subprocess.run(command(settings), timeout=300).returncode == 0
     assert {episode["task"] for episode in episodes(RUN)} == {"tool", "client"}
-    assert RUN.metrics[0]["logprob_gap"] < 1e-4 and all(
-        line["grad_norm"] and not line["excluded"] for line in RUN.metrics
-    )
+    assert RUN.metrics[0]["logprob_gap"] < 1e-4
+    assert all(line["grad_norm"] and not line["excluded"] for line in RUN.metrics)
 
 
 def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced():
@@ -187,9 +186,7 @@ def test_strategies_and_a_critic_work_across_workers_and_ranks(settings):
     settings |= {"algorithm": "ppo", "loss": "own.py:plain", "lora_rank": 4, "minibatches": 2, "staleness": 1}
     settings |= {"select": "dots", "sampling": "ar3po,cross_policy", "reuse": "replay", "pass_threshold": 0.5}
     with adopting_orphans():
-        assert (
-            subprocess.run(command(settings | {"workers": 1, "learners": 2, "steps": 8}), timeout=300).returncode == 0
-        )
+        subprocess.run(command(settings | {"workers": 1, "learners": 2, "steps": 8}), timeout=300, check=True)
     recorded = episodes(treadle.resume("run", workers=0, learners=1, steps=10).path)
     assert {own["origin"] for own in recorded if own["step"] <= 8} == {"sampled", "older", "replayed"}
     assert all(own["advantage"] is not None for own in recorded if own["reward"] is not None)
@@ -236,9 +233,7 @@ def test_a_remote_worker_samples_beside_one_on_ray_and_is_verified(settings, mon
         address = f"127.0.0.1:{free.getsockname()[1]}"
     settings |= {"listen": address, "verify": True, "workers": 1, "staleness": 2, "publish_every": 2, "steps": 10**6}
     with adopting_orphans():
-        worker = subprocess.Popen(
-            [sys.executable, "-m", "treadle", "worker", "--join", f"http://{address}", "--cache", "c"]
-        )
+        worker = subprocess.Popen([sys.executable, "-m", "treadle", "worker", f"--join=http://{address}", "--cache=c"])
         verified = []
 
         def has_had_enough(line):

@@ -31,11 +31,10 @@ def test_the_pace_is_a_timetable_s_and_the_speed_needed_is_the_least_that_keeps_
     for _ in range(200):
         staleness, speed, delay = rng.randint(0, 6), rng.uniform(0.2, 3), rng.uniform(0, 30)
         demand = Demand(rng.uniform(3, 20), 8, staleness, rng.randint(1, staleness + 1))
-        assert demand.pace([Machine("", speed, 0, delay)]) == pytest.approx(
-            pace_by_timetable(demand, speed, delay), rel=0.02
-        )
+        expected = pace_by_timetable(demand, speed, delay)
+        assert demand.pace([Machine("", speed, 0, delay)]) == pytest.approx(expected, rel=0.02)
         needed = min(1e9, demand.speed_needed(delay))
-        enough, less = (pace_by_timetable(demand, own, delay) / demand.learner_seconds for own in (needed, 0.8 * needed))
+        enough, less = (pace_by_timetable(demand, k * needed, delay) / demand.learner_seconds for k in (1, 0.8))
         assert less > 1.00001 and (needed == 1e9 or enough == pytest.approx(1))
 
 
@@ -43,10 +42,8 @@ def test_the_cheapest_set_is_as_quick_as_any_and_nearly_as_cheap():
     rng, excess = random.Random(1), []
     for _ in range(60):
         pool = [Machine(str(n), rng.uniform(0.5, 4), rng.uniform(0.2, 3), rng.choice([5, 5, 5, 90])) for n in range(8)]
-        demand, sets = (
-            Demand(10, rng.randint(30, 150), 3),
-            [s for n in range(1, 9) for s in itertools.combinations(pool, n)],
-        )
+        demand = Demand(10, rng.randint(30, 150), 3)
+        sets = [own for size in range(1, 9) for own in itertools.combinations(pool, size)]
         goal, chosen = 1.02 * min(map(demand.pace, sets)), cheapest(demand, pool, 0)
         assert demand.pace(chosen) <= 1.02 * goal
         excess.append(price_of(chosen) / min(price_of(own) for own in sets if demand.pace(own) <= goal))

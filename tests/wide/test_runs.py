@@ -26,11 +26,13 @@ from treadle.cluster.wide import link
 from treadle.cluster.wide.relay import self_signed
 from treadle.cluster.wide.shift import Shift
 from treadle.launch.language.wiring import Policy
-from treadle.launch.wide import hand
+from treadle.launch.recipe import LanguageRecipe
+from treadle.launch.wide import hand, setup
 from treadle.lm import payloads, reporting
 from treadle.lm.briefs import Brief
 from treadle.lm.episodes import codec, group_of
 from treadle.lm.models import ModelFiles
+from treadle.lm.settings import PolicySettings
 from treadle.lm.spelling import Speller
 
 TASK = """
@@ -42,6 +44,10 @@ def play(episode, row):
 
 def digits(completion):
     return sum(map(str.isdigit, completion)) / max(1, len(completion))
+
+
+def ledger(column):
+    return {line["name"]: line[column] for line in map(json.loads, Path("run/workers.jsonl").read_text().splitlines())}
 
 
 def free_address():
@@ -88,21 +94,11 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(wide, hi
     assert first[0].items() <= first[1].items() and run.metrics[0]["eval_reward"] == local.metrics[0]["eval_reward"]
     assert run.metrics[-1]["reward"] > run.metrics[1]["reward"] + 0.3 and max(map(staleness, episodes(run))) == 2
     assert max(line.get("logprob_gap") or 0 for line in run.metrics) < 1e-4
-    assert [bool(line["weight_bytes"]) for line in run.metrics[2:7]] == [
-        False,
-        True,
-        False,
-        True,
-        False,
-    ]  # after the probe's
+    assert [line["step"] for line in run.metrics[2:7] if line["weight_bytes"]] == [3, 5]  # after the probe's
     assert {call["versions"][0][1] for e in episodes(run, "eval") for call in e["calls"]} == {0, 7, 14, 16}
     assert_nothing_lost_or_repeated(run, 8)
     assert sum(worker.result() for worker in workers) >= 16 * 2 + 4 * 8
-    table = {line["name"]: line for line in map(json.loads, Path("run/workers.jsonl").read_text().splitlines())}
-    assert (
-        sum(line.get("cost", 0) for line in run.metrics) == pytest.approx(table["a"]["spent"])
-        and not table["b"]["spent"]
-    )
+    assert ledger("spent") == {"a": pytest.approx(sum(line.get("cost", 0) for line in run.metrics)), "b": 0}
     assert treadle.plan(run)["workers"]
 
 
@@ -123,9 +119,8 @@ def test_a_worker_outlives_a_restart_over_tls_and_one_with_a_wrong_token_exits_w
     def stop(line):
         command = [sys.executable, "-m", "treadle", "worker", "--join", f"https://{wide['listen']}"]
         if line["step"] == 3:
-            refusals.append(
-                subprocess.run(command, env=os.environ | {"TREADLE_TOKEN": "hunter2"}, capture_output=True, text=True)
-            )
+            wrong = os.environ | {"TREADLE_TOKEN": "hunter2"}
+            refusals.append(subprocess.run(command, env=wrong, capture_output=True, text=True))
             raise KeyboardInterrupt  # as a kill does, it leaves the checkpoint of step 2
 
     with pytest.raises(KeyboardInterrupt):
@@ -203,10 +198,8 @@ def test_cheats_are_barred_and_what_they_had_sent_before_is_not_trained_on(wide,
     with pytest.raises(treadle.UserError, match="token is barred"):
         first.result()
     assert Path("run/revoked.txt").read_text().split() == list(CHEATS) and run.metrics[-1]["verify_distance"] < 0.5
-    assert (
-        not any(-3.25 in e["calls"][0]["logprobs"] for e in episodes(run))
-        and f"row {honest[0] + 1} " not in run.warnings[0]
-    )
+    assert not any(-3.25 in e["calls"][0]["logprobs"] for e in episodes(run))
+    assert f"row {honest[0] + 1} " not in run.warnings[0]
     assert_nothing_lost_or_repeated(run, 8)
 
 
@@ -228,22 +221,16 @@ def test_a_finer_worker_rounds_frozen_weights_as_the_verifier_has_them(wide, hir
 
 
 def test_a_team_s_task_runs_only_from_the_owner_s_copy(wide, hire):
-    for name, text in {
-        "task.py": TASK,
-        "mine.py": TASK.replace("\n", "\r\n"),
-        "old.py": TASK + "open('ran', 'w')",
-    }.items():
+    copies = {"task.py": TASK, "mine.py": TASK.replace("\n", "\r\n"), "old.py": TASK + "open('ran', 'w')"}
+    for name, text in copies.items():
         Path(name).write_bytes(text.encode())
     unnamed, outdated = hire("unnamed"), hire("outdated", task="old.py")
-    threading.Thread(
-        target=lambda: unnamed.exception() and outdated.exception() and hire("a", task="mine.py:play")
-    ).start()
+    unnamed.add_done_callback(lambda _: outdated.add_done_callback(lambda _: hire("a", task="mine.py:play")))
     del wide["reward"]
     policies = {"first": {"lora_rank": 2}, "second": {"past_of": "first", "past_versions": 1}}
     run = treadle.train(**wide | {"task": "task.py:play", "policies": policies, "steps": 2})
     assert "task.py (SHA-256" in str(unnamed.exception()) and "differs from old.py" in str(outdated.exception())
-    states = {own["name"]: own["state"] for own in map(json.loads, Path("run/workers.jsonl").read_text().splitlines())}
-    assert states == {"unnamed": "gone", "outdated": "gone", "a": "active"}
+    assert ledger("state") == {"unnamed": "gone", "outdated": "gone", "a": "active"}
     assert not Path("ran").exists() and run.metrics[-1]["grad_norm"] and run.metrics[-1]["logprob_gap"] < 1e-4
 
 
@@ -272,9 +259,7 @@ def test_images_travel_and_a_template_s_clock_stands_still(wide, hire, tmp_path)
     Path("data").mkdir()
     Image.new("RGB", (20, 20), "red").save("data/red.png")
     Path("data/rows.jsonl").write_text('{"prompt": "what", "image": "red.png"}')
-    Path("task.py").write_text(
-        "def play(episode, row):\n    return episode.chat('so') and row['image'].startswith('data:')"
-    )
+    Path("task.py").write_text("def play(episode, row): return episode.chat('so') and row['image'][:5] == 'data:'")
     template = Path(model := tiny.save_seeing(tmp_path / "seeing"), "chat_template.jinja")
     template.write_text("{{ strftime_now('%f') }}" + template.read_text())
     tasks = {"a": {"data": "data/rows.jsonl"}, "b": {"data": "data/rows.jsonl", "task": "task.py:play"}}
@@ -290,27 +275,8 @@ def test_a_payload_that_passes_its_checks_can_be_trained_on_and_logged():
     for episode in group.payload:
         episode.messages = [{"role": "assistant", "content": "x"}]
     note, bounds = payloads.Note(Brief.of(2), "", "", {}), payloads.Bounds(tiny.VOCABULARY, 64, None)
-    junk = [
-        None,
-        -1,
-        0,
-        1,
-        10**400,
-        1e308,
-        99,
-        "nan",
-        1e-40,
-        "x",
-        True,
-        [],
-        [0],
-        [-1],
-        [[0, 9]],
-        [{}],
-        {},
-        {"9": [1, 1]},
-        {"": 1e308},
-    ]
+    junk = [None, -1, 0, 1, 10**400, 1e308, 99, "nan", 1e-40, "x", True]
+    junk += [[], [0], [-1], [[0, 9]], [{}], {}, {"9": [1, 1]}, {"": 1e308}]
     for _ in range(1500):
         payload = place = json.loads(json.dumps(codec().encode(group.payload)))
         while True:
@@ -321,29 +287,22 @@ def test_a_payload_that_passes_its_checks_can_be_trained_on_and_logged():
             place = place[key]
         place[key] = rng.choice(junk)
         try:
-            checked = group_of(
-                group.lease, payloads.checked_episodes(payload, note, {"": bounds}.get, [0], group.lease)
-            )
+            kept = payloads.checked_episodes(payload, note, {"": bounds}.get, [0], group.lease)
+            checked = group_of(group.lease, kept)
         except ValueError:
             continue
         passed += 1
         json.dumps([learner.update([checked], 1), reporting.figures([checked])], allow_nan=False)
-        json.dumps(
-            [record.detail for record in reporting.records(lambda _: Speller(str, 0), [checked], 1)], allow_nan=False
-        )
+        records = reporting.records(lambda _: Speller(str, 0), [checked], 1)
+        json.dumps([record.detail for record in records], allow_nan=False)
     assert 50 < passed < 500
 
 
 @pytest.mark.parametrize("has_same_vocabulary", [False, True])
 def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(wide, byte_model, has_same_vocabulary):
     address = wide.pop("listen")
-    peer = wide | {
-        "share_at": address,
-        "out": "peer",
-        "prompts_per_step": 8,
-        "steps": 2,
-        "reward": lambda completion: len(set(completion)),
-    }
+    peer = wide | {"share_at": address, "out": "peer", "prompts_per_step": 8, "steps": 2}
+    peer["reward"] = lambda completion: len(set(completion))
     runs = []
 
     def learn(line):
@@ -355,13 +314,11 @@ def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(wide, byte_model, 
     theirs = episodes(treadle.train(**peer, on_step=learn))
     foreign = [e for e in episodes(runs[0]) if e["origin"] == "foreign"]
     assert {(e["row"], e["completion"][:3]) for e in foreign} <= {(e["row"], e["completion"][:3]) for e in theirs}
-    assert all(e["reward"] == digits(e["completion"]) for e in foreign) and any(
-        e["trained"] and e["advantage"] for e in foreign
-    )
+    assert all(e["reward"] == digits(e["completion"]) for e in foreign)
+    assert any(e["trained"] and e["advantage"] for e in foreign)
     assert {bool(e["calls"][0]["logprobs"]) for e in foreign} == {has_same_vocabulary}
-    assert all(
-        line["logprob_gap"] < 1e-4 and line["rollouts"] + line.get("foreign", 0) >= 16 for line in runs[0].metrics
-    )
+    for line in runs[0].metrics:
+        assert line["logprob_gap"] < 1e-4 and line["rollouts"] + line.get("foreign", 0) >= 16
 
 
 @pytest.mark.parametrize(
@@ -382,6 +339,12 @@ def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(wide, byte_model, 
 def test_what_cannot_work_says_why(wide, changes, message):
     with pytest.raises((treadle.UserError, treadle.RunFailed), match=message):
         treadle.train(**wide | changes)
+
+
+def test_all_that_is_sent_to_workers_is_a_setting():
+    """One that was renamed would silently stay behind, and workers would sample with its default."""
+    known = LanguageRecipe.model_fields | PolicySettings.model_fields
+    assert not (setup.OF_THE_RUN | setup.OF_A_TASK) - known.keys()
 
 
 def test_both_sides_need_a_token(wide, monkeypatch, capsys):

@@ -242,10 +242,8 @@ def test_malformed_and_oversized_requests_are_refused(run):
         session = link(run, "w").call("join", Hello(), Welcome).session
         good = Turn(session=session, held=3, tickets=[1], results={1: [{"a": 1.5}]}).model_dump_json().encode()
         for _ in range(200):
-            place, junk = (
-                rng.randrange(len(good)),
-                rng.choice([b"", b"[" * 500, b"1e999", b'"', b"\\ud800", rng.randbytes(3)]),
-            )
+            place = rng.randrange(len(good))
+            junk = rng.choice([b"", b"[" * 500, b"1e999", b'"', b"\\ud800", rng.randbytes(3)])
             body = zstandard.compress(good[:place] + junk + good[place + rng.randint(0, 4) :])
             route = rng.choice(["turn", "turn", "turn", "listing", "blocks"])
             assert client.post(route, content=body[: rng.choice([None, None, 9])]).status_code in (200, 400, 409)

@@ -24,9 +24,8 @@ def test_races_sample_the_softmax(temperature):
     drawn = sample(logits.expand(len(draws), -1), [Sampling(temperature, is_checkable=True)] * len(draws), draws)
     shares = np.bincount([own.token for own in drawn], minlength=len(logits)) / len(draws)
     assert shares == pytest.approx((logits / (temperature or 1e-4)).softmax(0).numpy(), abs=0.008) and not shares[3]
-    assert drawn[0].logprob == pytest.approx(
-        (logits / (temperature or 1)).log_softmax(0)[drawn[0].token].item(), abs=1e-5
-    )
+    logprobs = (logits / (temperature or 1)).log_softmax(0)
+    assert drawn[0].logprob == pytest.approx(logprobs[drawn[0].token].item(), abs=1e-5)
 
 
 def calls_of(model, *, later=None, temperature=1.0, dtype=torch.float32):
@@ -37,21 +36,8 @@ def calls_of(model, *, later=None, temperature=1.0, dtype=torch.float32):
         if later and step == 5:
             engine.load(tiny.publish(later, 1))
         engine.step()
-    return [
-        Call(
-            g.request.context,
-            g.tokens,
-            g.logprobs,
-            g.versions,
-            "",
-            [],
-            "",
-            temperature,
-            seed=g.request.seed,
-            witnesses=g.witnesses,
-        )
-        for g in running
-    ]
+    calls = [Call(g.request.context, g.tokens, g.logprobs, g.versions, "", [], "", temperature) for g in running]
+    return [replace(call, seed=g.request.seed, witnesses=g.witnesses) for call, g in zip(calls, running, strict=True)]
 
 
 def other(model):

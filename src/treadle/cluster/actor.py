@@ -65,11 +65,8 @@ class Actor:
 
     def __init__(self, role: Role, silence: float) -> None:
         self.role, self._silence = role, silence
-        self.handle = (
-            _host_class(role.name)
-            .options(num_cpus=role.cpus, num_gpus=role.gpus, label_selector=dict(role.labels))
-            .remote()
-        )
+        host = _host_class(role.name).options(num_cpus=role.cpus, num_gpus=role.gpus, label_selector=dict(role.labels))
+        self.handle = host.remote()
         self.place: str | None = None  # once the cluster has found room for it
         self.call: Any = None
         self._ping, self._pinged_at = self.handle.ping.remote(), time.monotonic()

@@ -111,12 +111,10 @@ class WorkerPool:
                 member.actor.send("turn", orders, limit=TURN_TIMEOUTS * self._limits.timeout)
 
     def _hear(self, member: _Member) -> None:
-        actor = member.actor
+        actor, limits = member.actor, self._limits
         if not actor.has_result():
             if actor.place and not (actor.call or member.is_ready):
-                actor.send(
-                    "build", WorkerProcess, self._build, self._limits.timeout, limit=self._limits.learner_timeout
-                )
+                actor.send("build", WorkerProcess, self._build, limits.timeout, limit=limits.learner_timeout)
         elif member.is_ready:
             groups, member.activity = actor.result()
             for group in groups:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from treadle.dashboard.curves import Curve, extrapolation, known, over_seeds, thinned
+from treadle.dashboard.curves import Curve, averaged, extrapolation, known, over_seeds
 from treadle.dashboard.metrics import history, progress
 from treadle.dashboard.runs import DAMAGE, StoredRun, explained
 
@@ -36,7 +36,7 @@ def compare(runs: Sequence[StoredRun], asked: Comparison) -> dict[str, Any]:
     curves = {}
     for name, (columns, _) in histories.items():
         if metric in columns and len((curve := known(progress(columns, asked.axis), columns[metric])).x):
-            curves[name] = Curve(*thinned(curve)[:2])
+            curves[name] = averaged(curve)
         else:
             problems.append(f"{name} has no {metric or 'metrics'}.")
     groups = _experiments({name: settings[name] for name in curves}) if asked.seeds else {own: [own] for own in curves}

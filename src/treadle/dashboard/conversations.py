@@ -4,6 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+# Not its context, which is long, and which the messages before it show.
+OF_A_CALL = ("pieces", "logprobs", "versions", "forced", "trained", "is_frozen", "end_reason")
+
 Detail = dict[str, Any]
 
 
@@ -35,17 +38,18 @@ def threads(detail: Detail) -> list[dict[str, Any]]:
     found.sort(key=lambda own: min(own[0]))
     home = {place: number for number, (places, _) in enumerate(found) for place in places}
     rewards = {turn["call"]: turn["reward"] for turn in detail.get("turns", ())}
+
+    def shown(message: dict[str, Any]) -> dict[str, Any]:
+        if (place := message.get("call")) is None:
+            return message
+        return message | {"call": {key: calls[place][key] for key in OF_A_CALL} | {"reward": rewards.get(place)}}
+
     return [
         {
             "role": calls[places[0]]["role"],
             "policy": calls[places[0]]["policy"],
             "parent": parent if (parent := home.get(calls[min(places)]["caller"], number)) < number else None,
-            "messages": [
-                own | {"call": _sampled(calls[own["call"]]) | {"reward": rewards.get(own["call"])}}
-                if "call" in own
-                else own
-                for own in messages
-            ],
+            "messages": list(map(shown, messages)),
         }
         for number, (places, messages) in enumerate(found)
     ]
@@ -69,9 +73,3 @@ def _attach(messages: list[dict[str, Any]], last: int, calls: list[dict[str, Any
 def _made(call: dict[str, Any], message: dict[str, Any], role: str) -> bool:
     is_like = not call["pieces"] or message["content"].strip() in call["text"]
     return call["role"] == role and is_like
-
-
-def _sampled(call: dict[str, Any]) -> dict[str, Any]:
-    """Without its context, which is long, and which the messages before it show."""
-    kept = ("pieces", "logprobs", "versions", "forced", "trained", "is_frozen", "end_reason")
-    return {key: call[key] for key in kept}

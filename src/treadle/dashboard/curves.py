@@ -40,6 +40,11 @@ def thinned(curve: Curve, most: int = MOST_POINTS) -> Curve:
     return Curve(x, y, np.minimum.reduceat(curve.y, firsts), np.maximum.reduceat(curve.y, firsts))
 
 
+def averaged(curve: Curve, most: int = MOST_POINTS) -> Curve:
+    """Thinned, without the range."""
+    return Curve(*thinned(curve, most)[:2])
+
+
 def over_seeds(curves: Sequence[Curve]) -> Curve:
     """The mean with its 95% confidence interval, on the stretch that all of them cover."""
     first, last = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
@@ -77,9 +82,8 @@ def fit_sigmoid(curve: Curve) -> Sigmoid | None:
     room = (-start, 1 - start) if is_a_rate else (-np.inf, np.inf)
     bounds = whole = np.log([[curve.x[-1] / 1000, curve.x[-1] * 10], [0.25, 12]])
     for _ in range(4):  # each grid lies around the best of the last
-        middles, steepnesses = (
-            own.reshape(-1, 1) for own in np.meshgrid(*np.exp(np.linspace(bounds[:, 0], bounds[:, 1], 41)).T)
-        )
+        grid = np.meshgrid(*np.exp(np.linspace(bounds[:, 0], bounds[:, 1], 41)).T)
+        middles, steepnesses = (own.reshape(-1, 1) for own in grid)
         shares = _share(curve.x, middles, steepnesses)  # [candidates, points]
         gains = np.clip(shares @ gain / np.square(shares).sum(1), *room)
         best = np.square(gains[:, None] * shares - gain).sum(1).argmin()
@@ -92,8 +96,5 @@ def extrapolation(curve: Curve) -> dict[str, Any] | None:
     if not (fit := fit_sigmoid(curve)):
         return None
     seen, beyond = np.linspace(curve.x[0], end := curve.x[-1], 60), np.linspace(end, REACH * end, 60)
-    return fit._asdict() | {
-        "seen": Curve(seen, fit.at(seen)).to_json(),
-        "beyond": Curve(beyond, fit.at(beyond)).to_json(),
-        "is_past_middle": bool(end > fit.middle),
-    }
+    lines = {name: Curve(x, fit.at(x)).to_json() for name, x in (("seen", seen), ("beyond", beyond))}
+    return fit._asdict() | lines | {"is_past_middle": bool(end > fit.middle)}

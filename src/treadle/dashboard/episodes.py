@@ -99,15 +99,8 @@ def facets(run: StoredRun) -> dict[str, Any]:
             labels[kind].append(name)
         ends = [f"(SELECT {end}({column}) FROM episodes)" for column in ("id", "step") for end in ("min", "max")]
         oldest, newest, first, last = database.execute(f"SELECT {', '.join(ends)}").fetchone()
-    kept = newest - oldest + 1 if newest else 0
-    return {
-        "labels": labels,
-        "kept": kept,
-        "removed": (oldest or 1) - 1,
-        "first": first,
-        "last": last,
-        "newest": newest,
-    }
+    kept, removed = (newest - oldest + 1, oldest - 1) if newest else (0, 0)
+    return {"labels": labels, "kept": kept, "removed": removed, "first": first, "last": last, "newest": newest}
 
 
 def group(run: StoredRun, identity: int) -> dict[str, Any]:
@@ -121,22 +114,22 @@ def group(run: StoredRun, identity: int) -> dict[str, Any]:
         )
         episodes = _listed(database, sorted(row[0] for row in nearest), f"{LISTED}, detail")
         details = {episode["id"]: parsed(episode.pop("detail")) for episode in episodes}
-        history = (
-            database.execute(
-                "SELECT step, min(id) AS id, avg(reward) AS reward, min(reward) AS least, max(reward) AS most "
-                "FROM episodes INDEXED BY by_step WHERE row = ? AND split = ? GROUP BY step",
-                (own["row"], own["split"]),
-            ).fetchall()
-            if "messages" in details[identity]
-            else []
-        )  # a control run's rows are not the same problem twice
-    epoch, every = details[identity].get("epoch"), len(history) // MOST_IN_A_HISTORY + 1  # small data repeats in a step
-    return dict(own) | {
-        "episodes": [
-            episode | _shown(detail) for episode in episodes if (detail := details[episode["id"]]).get("epoch") == epoch
-        ],
-        "history": [dict(row) for place, row in enumerate(history) if place % every == 0 or row["step"] == own["step"]],
-    }
+        # A control run's rows are not the same problem twice.
+        history = _history(database, own) if "messages" in details[identity] else []
+    epoch = details[identity].get("epoch")  # small data repeats within a step
+    shown = [each | _shown(detail) for each in episodes if (detail := details[each["id"]]).get("epoch") == epoch]
+    return dict(own) | {"episodes": shown, "history": history}
+
+
+def _history(database: sqlite3.Connection, episode: sqlite3.Row) -> list[dict[str, Any]]:
+    """Of its row. A long one is thinned, but keeps this episode's step."""
+    steps = database.execute(
+        "SELECT step, min(id) AS id, avg(reward) AS reward, min(reward) AS least, max(reward) AS most "
+        "FROM episodes INDEXED BY by_step WHERE row = ? AND split = ? GROUP BY step",
+        (episode["row"], episode["split"]),
+    ).fetchall()
+    every = len(steps) // MOST_IN_A_HISTORY + 1
+    return [dict(own) for place, own in enumerate(steps) if place % every == 0 or own["step"] == episode["step"]]
 
 
 def _shown(detail: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """`metrics.jsonl` as columns. After the first time, only what has been added is read."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -85,7 +85,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < LARGEST
 
 
-def _joined(parts: Iterable[Columns]) -> Columns:
+def _joined(parts: Sequence[Columns]) -> Columns:
     keys = dict.fromkeys(key for part in parts for key in part)
     return {
         key: np.concatenate([part[key] if key in part else np.full(len(part["step"]), np.nan) for part in parts])

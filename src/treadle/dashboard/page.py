@@ -18,10 +18,6 @@ def assets() -> dict[str, Path]:
     return {path.name: path for path in [*sorted(STATIC.iterdir()), charts] if path.suffix in TYPES}
 
 
-def data_url(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
 def _inert(value: Any) -> str:
     """JSON that cannot end the script element that holds it."""
     return json.dumps(value).replace("<", "\\u003c")

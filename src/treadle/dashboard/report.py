@@ -1,12 +1,14 @@
 """One run as one HTML file: the page, with the answers that it would have asked a server for."""
 
+import base64
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.dashboard import episodes
 from treadle.dashboard.overview import other_metrics, overview
-from treadle.dashboard.page import TYPES, data_url, page
+from treadle.dashboard.page import TYPES, page
 from treadle.dashboard.runs import CLIP_TYPES, StoredRun, Unreadable
 from treadle.dashboard.timing import timing
 
@@ -18,16 +20,11 @@ MOST_BYTES = 6 * 2**20  # of episodes with their images, and as much again of cl
 
 def report(run: StoredRun) -> str:
     summary, shown = run.summary(), overview(run, None, None)
-    clips = [
-        own
-        for own in _spread(shown["clips"], CLIPS)
-        if (run.folder.path / own["name"]).stat().st_size < MOST_BYTES / CLIPS
-    ]
-    paths = {clip["name"]: run.within(run.folder.path / clip["name"]) for clip in clips}
-    files = {name: data_url(CLIP_TYPES[path.suffix], path.read_bytes()) for name, path in paths.items()}
+    paths = {clip["name"]: run.within(run.folder.path / clip["name"]) for clip in _spread(shown["clips"], CLIPS)}
+    files = {name: _inlined(path) for name, path in paths.items() if path.stat().st_size < MOST_BYTES / CLIPS}
     snapshot = {
         "runs": [{"name": run.name, **summary}],
-        "overview": shown | {"clips": clips},
+        "overview": shown | {"clips": [clip for clip in shown["clips"] if clip["name"] in files]},
         "metrics": other_metrics(run, None, None),
         "time": timing(run, None, None),
         "files": files,
@@ -36,9 +33,11 @@ def report(run: StoredRun) -> str:
         snapshot |= _sample(run, files)
     except Unreadable as error:
         snapshot["facets"] = {"error": str(error)}
-    return page(
-        f"{run.name} · Treadle", lambda path: data_url(TYPES[path.suffix], path.read_bytes()), "data:", snapshot
-    )
+    return page(f"{run.name} · Treadle", _inlined, "data:", snapshot)
+
+
+def _inlined(path: Path) -> str:
+    return f"data:{(TYPES | CLIP_TYPES)[path.suffix]};base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
 def _spread(items: Sequence[T], count: int) -> list[T]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.dashboard.curves import Curve, thinned
+from treadle.dashboard.curves import Curve, averaged
 from treadle.dashboard.database import reading
 from treadle.dashboard.metrics import Columns, amounts, between, history
 from treadle.dashboard.overview import Panel, charts
@@ -50,11 +50,7 @@ def timing(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any
 
 def _bars(columns: Columns, parts: Columns) -> list[dict[str, Any]]:
     return [
-        {
-            "name": name,
-            "total": values.sum(),
-            **Curve(*thinned(Curve(columns["step"], values), MOST_BARS)[:2]).to_json(),
-        }
+        {"name": name, "total": values.sum(), **averaged(Curve(columns["step"], values), MOST_BARS).to_json()}
         for name, values in parts.items()
         if values.any()
     ]
@@ -65,10 +61,9 @@ def _timeline(run: StoredRun, first: int | None, last: int | None) -> dict[str, 
     with reading(run) as database:
         newest = database.execute("SELECT step FROM timeline ORDER BY id DESC LIMIT 1").fetchone()
         last = min(newest[0], newest[0] if last is None else last) if newest else 0
+        first = last - LAST_STEPS + 1 if first is None else first
         query = "SELECT * FROM timeline WHERE step BETWEEN ? AND ? ORDER BY id DESC LIMIT ?"
-        spans = database.execute(
-            query, (last - LAST_STEPS + 1 if first is None else first, last, MOST_SPANS)
-        ).fetchall()
+        spans = database.execute(query, (first, last, MOST_SPANS)).fetchall()
     if len(spans) == MOST_SPANS:  # its earliest step would lack some
         spans = [span for span in spans if span["step"] > spans[-1]["step"]] or spans
     own = pairwise(span for span in spans if span["lane"] == LEARNER)

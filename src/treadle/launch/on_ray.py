@@ -73,9 +73,8 @@ def on_ray(job: Job, folder: RunFolder, warn: Warn, stack: ExitStack, *, never_s
 
     worker: Worker
     if most or never_samples_here:
-        pool = WorkerPool(
-            blueprint(placement.worker, sampling).worker, placement.worker, recipe, warn, sticky=job.sticky
-        )
+        build_worker = blueprint(placement.worker, sampling).worker
+        pool = WorkerPool(build_worker, placement.worker, recipe, warn, sticky=job.sticky)
         stack.enter_context(closing(pool)).open()
         worker, ranks.make_room, warnings = pool, pool.make_room, pool.facts or []
         deliver = partial(_offer_to_pool, pool)

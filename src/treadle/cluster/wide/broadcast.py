@@ -56,15 +56,7 @@ class Downloader:
             if listing.blobs.keys() != set(some):
                 raise Unavailable("the coordinator has moved on from that version")
             self._blobs |= listing.blobs
-            stripes = [
-                {
-                    block: size
-                    for blob in some
-                    for block, size in self._blobs[blob][stripe::STRIPES]
-                    if not self._store.get(block)
-                }
-                for stripe in range(STRIPES)
-            ]
+            stripes = [self._missing(some, stripe) for stripe in range(STRIPES)]
             for source in self._links.keys() - {source for sources in listing.sources for source in sources}:
                 self._links.pop(source).close()
             self._store.expected = set().union(*stripes)
@@ -73,6 +65,10 @@ class Downloader:
                     list(threads.map(self._download_stripe, stripes, listing.sources))
             finally:
                 self._store.expected = ()
+
+    def _missing(self, blobs: Sequence[str], stripe: int) -> dict[str, int]:
+        blocks = (block for blob in blobs for block in self._blobs[blob][stripe::STRIPES])
+        return {digest: size for digest, size in blocks if not self._store.get(digest)}
 
     def _download_stripe(self, missing: dict[str, int], sources: Sequence[Source]) -> None:
         for place, source in enumerate(sources):

@@ -59,7 +59,7 @@ class Coordinator:
         self.arrivals, self.news, self.sent_bytes = SimpleQueue[Arrival](), SimpleQueue[str](), 0
         self._limits, self._shelf, self._relay_token = settings.remote, Shelf(offers), secrets.token_hex()
         self._upload_bytes = int(settings.remote.upload_mb * 1e6)
-        self.revoked = revoked
+        self.revoked_file = revoked
         self._setup: Setup | None = None
         self._offer: Offer | None = None
         self._versions: dict[int | None, int] = {}  # by offer
@@ -89,23 +89,26 @@ class Coordinator:
             self._offer, self._versions = offer, dict(kept) | {offer.id: step}
             self.dispatcher.publish(step)
 
+    def present_names(self) -> set[str]:
+        with self.lock:
+            return {member.name for member in self.dispatcher.present}
+
     def _join(self, caller: Caller, hello: Hello) -> Welcome:
         with self.lock:
-            if not self._setup:
+            if not (setup := self._setup):
                 raise Refusal(503, "it is still loading")
             if len(self._sessions) >= MOST_WORKERS and caller.name not in self._sessions:
                 raise Refusal(403, f"it has had {MOST_WORKERS:,} workers. Use a --name that it knows")
             price = self.dispatcher.join(caller.name, self._limits.prices.get(caller.name, hello.price)).price
             self._sessions[caller.name] = session = secrets.token_hex(8)
+            about = f", at {price:g} an hour" if price else ""
             self._relays.pop(caller.name, None)
             if relay := hello.relay:
                 url = url_of(caller.host, relay.port, is_secure=True)
                 self._relays[caller.name] = Source(url=url, certificate=relay.certificate)
-        about = (f", at {price:g} an hour" if price else "") + (f", and relays at {url}" if relay else "")
+                about += f", and relays at {url}"
         self.news.put(f"The worker {caller.name} has joined{about}.")
-        return Welcome(
-            session=session, setup=self._setup, relay_token=self._relay_token, upload_bytes=self._upload_bytes
-        )
+        return Welcome(session=session, setup=setup, relay_token=self._relay_token, upload_bytes=self._upload_bytes)
 
     def _leave(self, caller: Caller, farewell: Farewell) -> Message:
         with self.lock:
@@ -153,11 +156,10 @@ class Coordinator:
             active = [member.name for member in self.dispatcher.present if member.is_active]
             relays = {name: self._relays[name] for name in active if name in self._relays}
         leaves = [name for name in active if name not in relays]
+        lines = [ancestors(caller.name, list(relays), leaves, stripe) for stripe in range(STRIPES)]
         return Listing(
             blobs={blob: blocks for blob in wanted.digests if (blocks := self._shelf.blocks_of(blob)) is not None},
-            sources=[
-                [relays[name] for name in ancestors(caller.name, list(relays), leaves, own)] for own in range(STRIPES)
-            ],
+            sources=[[relays[name] for name in line] for line in lines],
         )
 
     async def _blocks(self, _: Caller, wanted: Wanted) -> AsyncIterator[bytes]:
@@ -170,8 +172,6 @@ class Coordinator:
     def close(self, *, has_ended: bool) -> None:
         """Unless the run has ended, workers keep trying, and find it again when it is resumed."""
         self._has_ended, deadline = has_ended, time.monotonic() + self._pause + FAREWELL_SECONDS
-        while (
-            has_ended and time.monotonic() < deadline and any(m.name in self._sessions for m in self.dispatcher.present)
-        ):
+        while has_ended and time.monotonic() < deadline and self._sessions.keys() & self.present_names():
             time.sleep(LEAST_PAUSE)
         self._service.close()

@@ -107,7 +107,8 @@ class Dispatcher:
 
     def add(self, lease: Lease, avoiding: str | None = None) -> None:
         """The worker that it is `avoiding` waits until another has taken it, or until one leaves or is parked."""
-        self._avoiding |= {lease.id: avoiding} if avoiding else {}
+        if avoiding:
+            self._avoiding[lease.id] = avoiding
         if not (self._queued or self._out):
             self._moved_at = self._clock()
         self._queued[lease.id] = lease
@@ -165,9 +166,8 @@ class Dispatcher:
     def _mark(self, member: Member) -> None:
         is_behind = member.version != max(self._published, default=None)
         idle = PARKED if not member.is_active else Activity.WEIGHTS if is_behind else Activity.WAIT
-        self.timeline.mark(
-            f"remote {member.name}", (Activity.SAMPLE if member.tickets else idle) if member.is_present else None
-        )
+        activity = Activity.SAMPLE if member.tickets else idle
+        self.timeline.mark(f"remote {member.name}", activity if member.is_present else None)
 
     def _next_for(self, member: Member, version: int) -> Lease | None:
         while self._queue and self._queue[0][-1] not in self._queued:

@@ -46,7 +46,7 @@ class Examiner(Protocol):
         """Since it was last asked."""
 
 
-class RemotePool:
+class WidePool:
     saturated = False
 
     def __init__(
@@ -84,9 +84,8 @@ class RemotePool:
     def abort(self, lease: Lease, reason: str) -> None:
         with self._lock:
             if reason == TIMED_OUT and not self._dispatcher.present:
-                raise RunFailed(
-                    f"Stopped, because no worker was there for a whole group_timeout, at {self._coordinator.url}."
-                )
+                url = self._coordinator.url
+                raise RunFailed(f"Stopped, because no worker was there for a whole group_timeout, at {url}.")
             self._dispatcher.cancel(lease)
         if lease.id in self._open:
             is_retried = reason == STALE and not lease.losses  # the fault may be its worker's, which has just vanished
@@ -98,18 +97,16 @@ class RemotePool:
             record.pop(group.lease.id, None)
         self._ended.append(group)
         if (failed := self._failed.pop(group.lease.id, None)) and not group.dropped:
-            self._strikes[failed[0]] += 1
-            if self._strikes[failed[0]] >= STRIKES:
-                self._bar(
-                    failed[0], f"rows that fail there succeed elsewhere. Its answer to {group.lease.work} {failed[1]}"
-                )
+            worker, how = failed
+            self._strikes[worker] += 1
+            if self._strikes[worker] >= STRIKES:
+                self._bar(worker, f"rows that fail there succeed elsewhere. Its answer to {group.lease.work} {how}")
 
     def poll(self) -> list[Group]:
         for group in self._local.turn(self._version, self._open) if self._local else ():
             self._end(group)
-        for lease, worker, payload in self._arrivals(
-            0 if self._ended or self._local or self._examiner.busy else POLL_SECONDS
-        ):
+        is_busy = self._ended or self._local or self._examiner.busy
+        for lease, worker, payload in self._arrivals(0 if is_busy else POLL_SECONDS):
             if lease.id in self._open:
                 self._authors[lease.id] = worker
                 self._examiner.examine(self._open[lease.id], worker, payload)
@@ -147,7 +144,7 @@ class RemotePool:
 
     def _bar(self, name: str, why: str) -> None:
         if name not in self._barred:
-            revoke(name, self._coordinator.revoked)
+            revoke(name, self._coordinator.revoked_file)
             self._barred |= {name}
             self._dismiss(name, why)
             self.withdraw(self._barred)
@@ -158,14 +155,14 @@ class RemotePool:
         del self._strikes[name]
         self._display.warn(
             f"The worker {name} is barred, because {why}. Its rows that are not trained on yet go out again. "
-            f"To let it back in, remove it from {self._coordinator.revoked}."
+            f"To let it back in, remove it from {self._coordinator.revoked_file}."
         )
 
     def _call_the_roll(self) -> None:
         self._roll_called_at, revoked = time.monotonic(), self._coordinator.door.revoked
         with self._lock:
-            silent, present = self._dispatcher.expire(), {member.name for member in self._dispatcher.present}
-        for name in present & revoked:
+            silent = self._dispatcher.expire()
+        for name in self._coordinator.present_names() & revoked:
             self._dismiss(name, "its token was revoked")
         if revoked != self._barred:
             self._barred = revoked

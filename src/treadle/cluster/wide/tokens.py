@@ -61,10 +61,8 @@ class Door:
         return self._names
 
     def admit(self, name: str, token: str) -> None:
-        rightful = self._secret, token_for(name, self._secret)
-        if not (
-            re.fullmatch(NAME, name) and any(hmac.compare_digest(token.encode(), own.encode()) for own in rightful)
-        ):
+        rightful = self._secret.encode(), token_for(name, self._secret).encode()
+        if not (re.fullmatch(NAME, name) and any(hmac.compare_digest(token.encode(), own) for own in rightful)):
             raise Refusal(401, f"the token in {TOKEN_VARIABLE} is wrong")
         if name in self.revoked:
             raise Refusal(403, f"{name} is barred from this run")

@@ -10,16 +10,12 @@ from treadle.runtime.settings import LOOPBACK, user_path
 
 
 def check_wide(recipe: LanguageRecipe) -> None:
-    if recipe.publish_every > recipe.staleness + 1:
-        raise UserError(
-            f"With publish_every {recipe.publish_every}, staleness must be at least {recipe.publish_every - 1}."
-        )
-    if recipe.publish_every > 1 and not (recipe.listen or recipe.worker_range[1]):
+    if (period := recipe.publish_every) > recipe.staleness + 1:
+        raise UserError(f"With publish_every {period}, staleness must be at least {period - 1}.")
+    if period > 1 and not (recipe.listen or recipe.worker_range[1]):
         raise UserError("publish_every applies to a run with workers. Add --listen or --workers, or remove it.")
     if not recipe.listen and (recipe.verify or recipe.remote != RemoteSettings()):
-        raise UserError(
-            f"{'verify' if recipe.verify else '[remote]'} applies to remote workers. Add --listen HOST:PORT."
-        )
+        raise UserError(f"{'verify' if recipe.verify else '[remote]'} is for remote workers. Add --listen HOST:PORT.")
     for key in ("listen", "peers", "share_at", "publish_every"):
         if getattr(recipe, key) != LanguageRecipe.model_fields[key].default:
             if recipe.deterministic:
@@ -46,25 +42,17 @@ def check_wide(recipe: LanguageRecipe) -> None:
 def _check_listening(recipe: LanguageRecipe) -> None:
     tasks = tasks_of(recipe).values()
     if any(task.command for task in tasks):
-        raise UserError(
-            "A remote worker runs no command on the run's word. Start it from a task, which its owner names."
-        )
+        raise UserError("A remote worker runs no command on the run's word. Start it from a task.")
     if any(callable(task.task) or callable(task.task_options.get("env")) for task in tasks):
         raise UserError("A remote worker runs a task only from its own copy of a file. Write --task FILE.py:FUNCTION.")
     if any(member.settings.base_url for member in members_of(recipe).values()):
-        raise UserError(
-            "A remote worker calls no provider on the run's word. Call it from the task, or freeze a local model."
-        )
+        raise UserError("A remote worker calls no base_url on the run's word. Call that provider from the task.")
     if "scope_rl" in recipe.sampling:
         raise UserError("scope_rl needs rewards between its questions, and remote workers have none. Remove it.")
     if recipe.verify and any(task.task for task in tasks):
-        raise UserError(
-            "verify has to compute the rewards again, and a task's cannot be. Use --reward, or trust the workers."
-        )
+        raise UserError("verify needs rewards computed again, and a task's cannot be. Use --reward, or remove verify.")
     if recipe.verify and (recipe.eval.top_k or recipe.eval.top_p < 1):
-        raise UserError(
-            "Rounding moves the edge of eval.top_k and eval.top_p, so verify cannot check them. Remove them."
-        )
+        raise UserError("verify cannot check eval.top_k and eval.top_p, whose edge rounding moves. Remove them.")
 
 
 def _check_swarm(recipe: LanguageRecipe) -> None:

@@ -12,7 +12,7 @@ from treadle.cluster.wide.capacity import Demand
 from treadle.cluster.wide.coordinator import Coordinator
 from treadle.cluster.wide.dispatch import Dispatcher
 from treadle.cluster.wide.ledger import Ledger
-from treadle.cluster.wide.pool import RemotePool
+from treadle.cluster.wide.pool import WidePool
 from treadle.errors import LearnerLost
 from treadle.launch.job import threads_of
 from treadle.launch.language.job import LanguageJob
@@ -34,27 +34,27 @@ from treadle.runtime.transfer.receiver import Fetch
 
 PROBE_EVERY = 100  # steps, since a probe waits for a download
 
-Offer = Callable[[], tuple[list[Manifest], Fetch]]  # what was last published
+Latest = Callable[[], tuple[list[Manifest], Fetch]]  # what was last published
+Home = tuple[Parts, Latest, Verifier | None]  # what stays on the run's side
 
 
 def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: ExitStack) -> Parts:
     recipe, limits = job.recipe, job.recipe.remote
     kept = job.staleness // recipe.publish_every + 1 + job.versions  # publications that can still be of use
     demand = Demand(0.0, job.groups_per_step, job.staleness, recipe.publish_every)
-    coordinator = Coordinator(
-        recipe, Dispatcher(demand, timeout=limits.timeout, headroom=limits.headroom), folder.revoked, kept
-    )
+    dispatcher = Dispatcher(demand, timeout=limits.timeout, headroom=limits.headroom)
+    coordinator = Coordinator(recipe, dispatcher, folder.revoked, kept)
     stack.push(lambda error, *_: coordinator.close(has_ended=error is None))
     stack.enter_context(computing(threads_of(job, None), deterministic=False))
     if recipe.on_ray:
-        home, offer, verifier = _on_ray(job, folder, terminal, stack, kept)
+        home, latest, verifier = _on_ray(job, folder, terminal, stack, kept)
     else:
-        home, offer, verifier = _here(job, terminal, stack, kept)
+        home, latest, verifier = _here(job, terminal, stack, kept)
     local = home.worker if recipe.worker_range[1] else None
     variables = with_a_fixed_date(job)
     recipe = recipe.model_copy(update={"chat_template_kwargs": variables})
     examiner, ledger = examiner_for(job, variables, verifier, terminal.warn), Ledger(folder.workers, recipe.group_size)
-    pool = RemotePool(coordinator, examiner, ledger, terminal, local)
+    pool = WidePool(coordinator, examiner, ledger, terminal, local)
 
     bases = {name: ModelFiles.find(name).base for name in local_models(recipe)}
     facts = {"splits": list(job.examples), "versions": job.versions, "dtype": str(home.facts.hardware.dtype)}
@@ -64,7 +64,7 @@ def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: Ex
     def publish(step: int) -> Metrics:
         figures = home.publish(step)
         try:
-            pool.offer(*offer())
+            pool.offer(*latest())
         except Unavailable as error:
             raise LearnerLost(f"The learner's weights did not arrive: {error}.") from None
         return figures
@@ -73,8 +73,8 @@ def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: Ex
         home.attach(loop)
         loop.shares_device, loop.probe_every = False, PROBE_EVERY
         loop.end_step, pool.withdraw = pool.end_step, loop.withdraw
-        on_ray = loop.worker_spans
-        loop.worker_spans = lambda: [*on_ray(), *pool.spans()]
+        home_spans = loop.worker_spans
+        loop.worker_spans = lambda: [*home_spans(), *pool.spans()]
 
     return replace(home, worker=pool, publish=publish, attach=attach)
 
@@ -86,7 +86,7 @@ def join_command(url: str) -> str:
     return f"treadle worker --join {url}{' --plain-http' * is_plain}"
 
 
-def _here(job: LanguageJob, terminal: Terminal, stack: ExitStack, kept: int) -> tuple[Parts, Offer, Verifier | None]:
+def _here(job: LanguageJob, terminal: Terminal, stack: ExitStack, kept: int) -> Home:
     job.take_seat(Seat(samples=False, versions=kept * (1 + job.recipe.verify)), terminal.warn)
     loaded = job.load(terminal.warn, stack)
     verifier = verifier_for(loaded.model) if job.recipe.verify else None
@@ -106,9 +106,7 @@ def _here(job: LanguageJob, terminal: Terminal, stack: ExitStack, kept: int) -> 
     return Parts(loaded.facts, nobody, learner, publish), lambda: (list(manifests), fetch), verifier
 
 
-def _on_ray(
-    job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: ExitStack, kept: int
-) -> tuple[Parts, Offer, Verifier | None]:
+def _on_ray(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: ExitStack, kept: int) -> Home:
     from treadle.cluster.weights import download
     from treadle.cluster.workers import WorkerPool
     from treadle.launch.on_ray import on_ray
@@ -118,9 +116,9 @@ def _on_ray(
         job.take_seat(Seat(samples=False, learns=False, versions=kept), terminal.warn)
         verifier = verifier_for(job.load(terminal.warn, stack).model)
 
-    def offer() -> tuple[list[Manifest], Fetch]:
+    def latest() -> tuple[list[Manifest], Fetch]:
         assert isinstance(home.worker, WorkerPool) and home.worker.offer
         manifests, origins = home.worker.offer
         return list(manifests), lambda origin, digest: download(origins, job.recipe.cluster.timeout, origin, digest)
 
-    return home, offer, verifier
+    return home, latest, verifier

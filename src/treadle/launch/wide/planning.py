@@ -140,8 +140,9 @@ def _measured(folder: RunFolder) -> dict[str, Any]:
     written = (folder.adapter if folder.adapter.exists() else folder.model).rglob("*.safetensors")
     whole = sum(path.stat().st_size for path in written)
     sent = [line["weight_bytes"] / recipe.get("publish_every", 1) for line in steps if line.get("weight_bytes")]
+    warm = steps[1:] or steps
     return {key: recipe[key] for key in ("prompts_per_step", "group_size", "staleness")} | {
-        "learner_seconds": fmean(line.get("learner_seconds", line["learn_seconds"]) for line in steps[len(steps) > 1 :]),
+        "learner_seconds": fmean(line.get("learner_seconds", line["learn_seconds"]) for line in warm),
         "update_mb": (median(sent) if sent else whole) / 1e6,
         "weights_mb": whole / 1e6,
         "pool": folder.workers if folder.workers.exists() else None,

@@ -6,6 +6,7 @@ The worker's side trusts none of it with its machine.
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,8 @@ def _allowed(values: Mapping[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in table.items() if key in keys}
 
     policies = {name: only(own, OF_A_POLICY) for name, own in values["policies"].items()}
-    return only(values, OF_THE_RUN) | {
-        "policies": policies,
-        "tasks": {n: only(own, OF_A_TASK) for n, own in values["tasks"].items()},
-    }
+    tasks = {name: only(own, OF_A_TASK) for name, own in values["tasks"].items()}
+    return only(values, OF_THE_RUN) | {"policies": policies, "tasks": tasks}
 
 
 def describe(
@@ -62,21 +61,15 @@ def describe(
     recipe = with_models(recipe, lambda name, key: places[model_name(name)] if key == "model" else None)
     tasks = {name: own.model_dump(include=OF_A_TASK) if own.task else {} for name, own in tasks_of(recipe).items()}
     values = with_functions(_allowed(recipe.model_dump(include=OF_THE_RUN - {"tasks"}) | {"tasks": tasks}), unplaced)
-    return {
-        "recipe": values,
-        "code": checksums,
-        "bases": {places[own]: places[base] for own, base in bases.items()},
-        **facts,
-    }, files
+    placed_bases = {places[own]: places[base] for own, base in bases.items()}
+    return {"recipe": values, "code": checksums, "bases": placed_bases, **facts}, files
 
 
 def _model_files(name: str) -> list[Path]:
     from huggingface_hub import snapshot_download
 
-    patterns = [f"*.{suffix}" for suffix in SUFFIXES]
-    folder = Path(
-        name if Path(name).is_dir() else snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
-    )
+    if not (folder := Path(name)).is_dir():
+        folder = Path(snapshot_download(name, allow_patterns=[f"*.{own}" for own in SUFFIXES], ignore_patterns="*/*"))
     files = sorted(path for path in folder.iterdir() if path.is_file() and re.fullmatch(FILE_NAME, f"0/{path.name}"))
     if not any(path.suffix == ".safetensors" for path in files):
         raise UserError(f"model: remote workers load only safetensors, and {name} has none. Run: treadle export {name}")
@@ -85,15 +78,12 @@ def _model_files(name: str) -> list[Path]:
 
 def recipe_from(setup: Setup, own: WorkerSettings) -> LanguageRecipe:
     """Its models are still the names of folders among the files."""
-    values = with_functions(
-        _allowed(setup.settings["recipe"]), lambda code: _own_copy(code, setup.settings["code"], own.task)
-    )
+    own_copy = partial(_own_copy, names=setup.settings["code"], allowed=own.task)
+    values = with_functions(_allowed(setup.settings["recipe"]), own_copy)
     if any(not re.fullmatch(FILE_NAME, name) for name in setup.files):
         raise UserError("The run offers files that are not a model's.")
     is_task = any(table.get("task") for table in values["tasks"].values())
-    values["tasks"] = {
-        name: table if table.get("task") else {"reward": ["none"]} for name, table in values["tasks"].items()
-    }
+    values["tasks"] |= {name: {"reward": ["none"]} for name, table in values["tasks"].items() if not table.get("task")}
     here = own.model_dump(include={"device", "dtype", "processes"})
     return validate(LanguageRecipe, values | here | {"inline": not is_task, "replay_routes": False})
 
@@ -114,11 +104,7 @@ def _own_copy(function: str, names: Mapping[str, str], allowed: Sequence[str]) -
             raise UserError(f"task: there is no file {file}. Check the path.")
         if _checksum(file) == checksum:
             if only not in (None, name) and (file, name) not in named:
-                raise UserError(
-                    f"The run's task is the function {name}, not {only}. If it may run: --task {file}:{name}"
-                )
+                raise UserError(f"The run's task is {name}, not {only}. If it may run here, add: --task {file}:{name}")
             return f"{user_path(file).resolve()}:{name}"
-    problem = (
-        f"differs from {', '.join(files)}" if files else "runs here only if you name your copy, with --task FILE.py"
-    )
+    problem = f"differs from {', '.join(files)}" if files else "runs here only from your copy. Add --task FILE.py"
     raise UserError(f"The run's task is in {names.get(checksum)} (SHA-256 {checksum[:12]}), which {problem}.")
