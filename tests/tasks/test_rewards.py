@@ -4,9 +4,9 @@ import math
 import numpy as np
 import pytest
 
+from treadle.tasks.chat import Reply
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
-from treadle.tasks.episode import Reply
 from treadle.tasks.functions import load_function
 from treadle.tasks.rewards.calling import Completion, RewardRequest, Signature, call_reward
 from treadle.tasks.rewards.scores import Failure, Score, combine, to_score

@@ -1,7 +1,6 @@
 """`episode.run`, in real child processes, with a scripted model."""
 
 import asyncio
-import hashlib
 import os
 import socket
 import sqlite3
@@ -72,6 +71,17 @@ def test_the_model_reads_its_own_mistakes_and_goes_on(style):
     assert long == f"{'x' * 100}\n[799 characters left out]\n{'x' * 100}"
     assert "could not be read" in model.engine.contexts[4] and is_one_row(episode.calls)
     assert episode.logged == {"tool_calls": 5, "tool_errors": 3}
+
+
+def test_the_errors_of_a_tool_that_runs_a_sub_agent_are_counted():
+    async def task(episode, row):
+        async def delegate():
+            await episode.role("helper").run("help")
+            raise treadle.ToolError("it could not help")
+
+        return len((await episode.run("go", [delegate])).text)
+
+    assert play(sampler([call("delegate"), "no", "done"]), task=task).logged == {"tool_calls": 1, "tool_errors": 1}
 
 
 def test_calls_run_together_and_one_that_never_ends_is_left_behind():
@@ -206,9 +216,8 @@ def test_an_mcp_servers_tools(how, totals):
     finally:
         if process:
             process.kill()
-    assert (
-        sorted(int(results(episode)[0]) for episode in episodes) == totals and "Count on." in model.engine.contexts[0]
-    )
+    assert sorted(int(results(episode)[0]) for episode in episodes) == totals
+    assert "Count on." in model.engine.contexts[0]
     assert all(results(episode)[1].startswith("Error") for episode in episodes)
 
 
@@ -241,7 +250,7 @@ server.run()
 
     async def use():
         server = treadle.MCP([sys.executable, "server.py"], shared=True)
-        count, files, nothing, fail = (tool[1] for tool in await server.connect(AsyncExitStack()))
+        count, files, nothing, fail = (tool[1] for tool in await server._connect(AsyncExitStack()))
         try:
             with pytest.raises(Exception, match="out of order"):
                 await fail({})
@@ -260,27 +269,17 @@ def test_an_mcp_server_that_does_not_start_is_no_fault_of_the_policy():
 def test_sql_reads_and_does_nothing_else():
     with closing(sqlite3.connect("a b?.db")) as database:
         database.executescript("CREATE TABLE pets (name, age); INSERT INTO pets VALUES ('Rex', 3), ('Tom', NULL)")
-    sql, before = (
-        treadle.sql_tool("a b?.db", rows=2, seconds=0.2),
-        hashlib.sha256(Path("a b?.db").read_bytes()).digest(),
-    )
+    sql, before = treadle.sql_tool("a b?.db", rows=2, seconds=0.2), Path("a b?.db").read_bytes()
     assert "pets(name, age)" in sql.__doc__ and sql("select * from pets;") == "name | age\nRex | 3\nTom | NULL"
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"
     assert sql(endless.format("i")) == "i\n1\n2\n(more rows are left out)"
-    for query in (
-        *("DELETE FROM pets", "ATTACH 'new.db' AS new", "VACUUM INTO 'new.db'", "PRAGMA journal_mode = WAL"),
-        *(
-            "SELECT 1; DROP TABLE pets",
-            "SELECT zeroblob(1e9)",
-            "SELECT load_extension('x')",
-            "SELECT \0",
-            endless.format("max(i)"),
-        ),
-    ):
+    writing = "DELETE FROM pets", "ATTACH 'new.db' AS new", "VACUUM INTO 'new.db'", "PRAGMA journal_mode = WAL"
+    selecting = "SELECT 1; DROP TABLE pets", "SELECT zeroblob(1e9)", "SELECT load_extension('x')", "SELECT \0"
+    for query in (*writing, *selecting, endless.format("max(i)")):
         with pytest.raises(treadle.ToolError):
             sql(query)
     assert [path.name for path in Path().iterdir()] == ["a b?.db"]
-    assert hashlib.sha256(Path("a b?.db").read_bytes()).digest() == before
+    assert Path("a b?.db").read_bytes() == before
     with pytest.raises(treadle.UserError, match="not an SQLite database"):
         treadle.sql_tool("missing.db")
 

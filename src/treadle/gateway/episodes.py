@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from treadle.tasks.role import Address, Ask
+from treadle.tasks.chat import Address, Ask
 
 if TYPE_CHECKING:
     from treadle.gateway.server import Gateway

@@ -1,7 +1,10 @@
 """One model call, as it travels between a task or the gateway and whatever plays the model."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.tasks.messages import Message, Prompt
 
@@ -30,8 +33,8 @@ class Reply:
     id: str = ""  # through the gateway, the response's
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    stop_string: str | None = None
-    index: int = 0  # among the episode's recorded calls
+    stop_string: str | None = None  # that ended it
+    index: int = 0  # among the episode's calls, as `episodes.db` lists them
     role: str = ""  # that asked for it
 
 
@@ -57,6 +60,15 @@ class ChatRequest:
     @property
     def tool_names(self) -> list[str]:
         return [tool["function"]["name"] for tool in self.tools]
+
+
+class Address(NamedTuple):
+    base_url: str
+    api_key: str
+
+
+Ask = Callable[[ChatRequest], Future[Reply]]  # from any thread
+Listen = Callable[[Ask], AbstractContextManager[Address]]  # gives a role a place at this process's gateway
 
 
 def tool_schema(name: str, description: str | None, parameters: Schema | None) -> Schema:

@@ -3,31 +3,22 @@
 import asyncio
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from treadle.tasks.chat import ChatRequest, Reply
-from treadle.tasks.messages import Prompt, as_messages, checked_prompt
-
-if TYPE_CHECKING:
-    from treadle.tasks.episode import Episode
+from treadle.tasks.chat import Address, ChatRequest, Reply
+from treadle.tasks.messages import Prompt, checked_prompt
+from treadle.tasks.state import EpisodeState
 
 DEFAULT_MAX_TURNS = 8
 BAD_CALL = "Error: the tool call could not be read. Write it exactly in the format that was described."
 NAME = r"\w[\w-]{0,60}"  # of a role or a policy, which metrics and folders are called after
 
-Ask = Callable[[ChatRequest], Future[Reply]]  # from any thread
-
 _using_tools = ContextVar[int | None]("the reply whose tool calls are running", default=None)
-
-
-class Address(NamedTuple):
-    base_url: str
-    api_key: str
 
 
 class Role:
@@ -35,25 +26,29 @@ class Role:
 
     model = "treadle"  # the gateway takes any name
 
-    def __init__(self, episode: "Episode", name: str, parent: "Role | None") -> None:
-        self.name, self._episode, self._parent = name, episode, parent
+    def __init__(self, state: EpisodeState, name: str, parent: "Role | None") -> None:
+        self._state, self._name, self._parent = state, name, parent
         self._children: dict[str, Role] = {}
-        self._latest: int | None = None  # the index of its last reply
+
+    @property
+    def name(self) -> str:
+        """Empty for the episode itself."""
+        return self._name
 
     def role(self, name: str) -> "Role":
         """A member of the team. One that is asked of another role is recorded as that role's sub-agent."""
         if not (isinstance(name, str) and re.fullmatch(NAME, name)):
             raise ValueError(f"a role cannot be called {name!r:.80}. Use letters, digits, dashes and underscores")
-        return self._children.setdefault(name, Role(self._episode, name, self))
+        return self._children.setdefault(name, Role(self._state, name, self))
 
     @property
     def reward(self) -> float | None:
         """Set it to give all of the episode's calls in this role another reward than the one that the task returns."""
-        return self._episode.role_rewards.get(self.name)
+        return self._state.role_rewards.get(self.name)
 
     @reward.setter
     def reward(self, value: float | None) -> None:
-        self._episode.role_rewards[self.name] = value
+        self._state.role_rewards[self.name] = value
 
     def chat(self, messages: Prompt, *, max_tokens: int | None = None, stop: str | Sequence[str] = ()) -> Any:
         """Make one model call and return its `Reply`. Await it in an `async def` task.
@@ -61,7 +56,7 @@ class Role:
         `max_tokens` can lower the recipe's limit, and `stop` adds to its stop strings. Raises `LimitReached` when
         the context is full or the episode has made `max_calls` calls.
         """
-        return self._episode._link.wait(self._call(_request(messages, max_tokens, stop)))
+        return self._state.wait(self._call(_request(messages, max_tokens, stop)))
 
     def run(
         self,
@@ -81,43 +76,32 @@ class Role:
         """
         if max_turns is not None and max_turns < 1:
             raise ValueError(f"max_turns must be at least 1, not {max_turns!r}")
-        turns = min(filter(None, (max_turns, self._episode._turn_limit)), default=DEFAULT_MAX_TURNS)
-        return self._episode._link.wait(
-            self._run(messages, tools, turns, stop_tools, max_tokens, tool_timeout, tool_output)
-        )
+        state = self._state
+        turns = min(filter(None, (max_turns, state.turn_limit)), default=DEFAULT_MAX_TURNS)
 
-    async def _run(
-        self,
-        messages: Prompt,
-        tools: Sequence[Any],
-        turns: int,
-        stop_tools: Collection[Any],
-        max_tokens: int | None,
-        timeout: float,
-        output_limit: int,
-    ) -> Reply:
-        episode = self._episode
-        toolkit = await episode._toolbox.open(tools, stop_tools, timeout, output_limit)
-        episode.logged = {"tool_calls": 0, "tool_errors": 0} | episode.logged
-        while True:
-            reply = await self._call(_request(messages, max_tokens, (), tools=toolkit.schemas))
-            turns -= 1
-            is_bad, stops = reply.end_reason == "bad_tool_call", toolkit.stops(reply.tool_calls)
-            if not (reply.tool_calls or is_bad):
-                return reply
-            if not (turns or stops):
-                reply.end_reason = episode.blunder = "max_turns"
-                return reply
-            episode.blunder = None  # what a tool raises is not the policy's doing
-            before = _using_tools.set(reply.index)
-            try:
-                results = await toolkit.answer(reply.tool_calls, episode.logged)
-            finally:
-                _using_tools.reset(before)
-            messages = [*reply.messages, *([{"role": "user", "content": BAD_CALL}] if is_bad else results)]
-            if stops:
-                reply.end_reason, reply.messages = "stop_tool", as_messages(messages)
-                return reply
+        async def converse(messages: Prompt, turns: int) -> Reply:
+            toolkit = await state.toolbox.open(tools, stop_tools, tool_timeout, tool_output)
+            while True:
+                reply = await self._call(_request(messages, max_tokens, (), tools=toolkit.schemas))
+                turns -= 1
+                is_bad, stops = reply.end_reason == "bad_tool_call", toolkit.stops(reply.tool_calls)
+                if not (reply.tool_calls or is_bad):
+                    return reply
+                if not (turns or stops):
+                    reply.end_reason = state.blunder = "max_turns"
+                    return reply
+                state.blunder = None  # what a tool raises is not the policy's doing
+                before = _using_tools.set(reply.index)
+                try:
+                    results = await toolkit.answer(reply.tool_calls)
+                finally:
+                    _using_tools.reset(before)
+                messages = [*reply.messages, *([{"role": "user", "content": BAD_CALL}] if is_bad else results)]
+                if stops:
+                    reply.end_reason, reply.messages = "stop_tool", messages
+                    return reply
+
+        return state.wait(converse(messages, turns))
 
     @property
     def base_url(self) -> str:
@@ -130,7 +114,7 @@ class Role:
 
     @cached_property
     def _address(self) -> Address:
-        return self._episode._resources.enter_context(self._episode._link.listen(self._ask))
+        return self._state.resources.enter_context(self._state.listen(self._ask))
 
     async def _call(self, request: ChatRequest) -> Reply:
         return await asyncio.wrap_future(self._ask(request))
@@ -138,9 +122,9 @@ class Role:
     def _ask(self, request: ChatRequest) -> Future[Reply]:
         if request.role not in ("", self.name):  # a client named it as its model
             return self.role(request.role)._ask(request)
-        if (caller := _using_tools.get()) is None and self._parent:
-            caller = self._parent._latest
-        return self._episode._send(self, replace(request, role=self.name, caller=caller))
+        if (caller := _using_tools.get()) is None:
+            caller = self._state.latest.get(self._parent)
+        return self._state.send(self, replace(request, role=self.name, caller=caller))
 
 
 def _request(messages: Prompt, max_tokens: int | None, stop: str | Sequence[str], **more: Any) -> ChatRequest:

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean
+from treadle.tasks.chat import Listen
 from treadle.tasks.command import COLUMN, LEFT_COLUMNS, run_command
 from treadle.tasks.data.examples import Example, no_column
 from treadle.tasks.functions import name_of
 from treadle.tasks.processes.inline import Inline
-from treadle.tasks.processes.protocol import Entry, Listen, Pool, Program, Scorer, TaskRequest
+from treadle.tasks.processes.protocol import Entry, Pool, Program, Scorer, TaskRequest
 from treadle.tasks.processes.supervisor import Supervisor
 from treadle.tasks.rewards.calling import ANSWER_NAMES, RewardRequest
 from treadle.tasks.sandbox.sandbox import check_isolation

@@ -8,7 +8,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,6 @@ from treadle.tasks.processes.protocol import (
     Command,
     Done,
     Free,
-    Listen,
     Outcome,
     Program,
     Retire,
@@ -35,6 +34,7 @@ from treadle.tasks.processes.protocol import (
 )
 from treadle.tasks.rewards.calling import RewardRequest, Signature, call_reward
 from treadle.tasks.rewards.scores import Failure, Score, combine, plain, to_score, with_credit
+from treadle.tasks.state import EpisodeState
 from treadle.tasks.tools import threads
 
 MOST_THREADS = 1024  # for tasks that hand a blocking client to asyncio.to_thread
@@ -44,20 +44,15 @@ class _PlainTask(greenlet.greenlet):
     """Lets a plain `def` task wait for the model without a thread of its own, where signals would not work."""
 
 
-@dataclass
-class _Link:
-    ask: Callable[[ChatRequest], Future[Reply]]
-    listen: Listen
-
-    def wait(self, coroutine: Coroutine[Any, Any, Reply]) -> Any:
-        current = greenlet.getcurrent()
-        if not isinstance(current, _PlainTask) or current.parent is None:
-            return coroutine
-        with contextlib.suppress(RuntimeError):
-            asyncio.get_running_loop()
-            coroutine.close()
-            raise TypeError("a plain task cannot call the model inside its own event loop; make it `async def`")
-        return current.parent.switch(coroutine)
+def _wait(coroutine: Coroutine[Any, Any, Reply]) -> Any:
+    current = greenlet.getcurrent()
+    if not isinstance(current, _PlainTask) or current.parent is None:
+        return coroutine
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop()
+        coroutine.close()
+        raise TypeError("a plain task cannot call the model inside its own event loop; make it `async def`")
+    return current.parent.switch(coroutine)
 
 
 def _no_gateway(_: Any) -> Any:
@@ -160,31 +155,33 @@ class Host:
         return await call_reward(invoke, signature, request)
 
     async def _play(self, job: int, index: int, request: TaskRequest) -> Score | Failure:
-        link = _Link(partial(self._ask, job), self._program.listen or _no_gateway)
+        ask, listen = partial(self._ask, job), self._program.listen or _no_gateway
         async with contextlib.AsyncExitStack() as resources:
-            episode = Episode(link, resources, training=request.training, turn_limit=request.turn_limit)
+            state = EpisodeState(ask, listen, _wait, resources, request.turn_limit)
+            episode = Episode(state, training=request.training)
             call = partial(self._functions[index], episode, request.row, **self._program.entries[index].options)
             try:
                 returned = await _awaited(call() if self.signatures[index].is_async else await self._play_plain(call))
             except Exception as error:
-                if _is_infrastructure(error) or not (episode.blunder or isinstance(error, LimitReached)):
+                if _is_infrastructure(error) or not (state.blunder or isinstance(error, LimitReached)):
                     raise
                 returned = request.scorer.failure_reward
                 raised = None if isinstance(error, LimitReached) else user_traceback(error)
-                episode.log(limit_reached=1, limit=episode.blunder or str(error), raised=raised)
-            turns = episode.turns()
-            score = (
-                await self._judge(request, returned, episode) if isinstance(returned, Left) else to_score(returned, {})
-            )
+                episode.log(limit_reached=1, limit=state.blunder or str(error), raised=raised)
+            turns = state.turns()  # before the rewards take their time
+            if isinstance(returned, Left):
+                score = await self._judge(request, returned, state.blunder)
+            else:
+                score = to_score(returned, {})
         if isinstance(score, Score):
-            score = replace(score, logged=score.logged | plain(episode.logged))
-        return with_credit(score, turns, episode.role_rewards)
+            score = replace(score, logged=score.logged | plain(state.logged))
+        return with_credit(score, turns, state.role_rewards)
 
-    async def _judge(self, request: TaskRequest, left: Left, episode: Episode) -> Score | Failure:
+    async def _judge(self, request: TaskRequest, left: Left, blunder: str | None) -> Score | Failure:
         assert request.judging
         scorer, judging = request.scorer, left.shown_to(request.judging)
         is_judged = any("exit_code" in self.signatures[index].names for index in scorer.rewards)
-        if left.exit_code and not (is_judged or episode.blunder):
+        if left.exit_code and not (is_judged or blunder):
             problem = f"the command exited with status {left.exit_code}; a reward that takes exit_code would judge that"
             return Failure("error", f"{problem}.\n{left.stderr[-2000:].strip()}")
         results = [(await self._reward(index, judging))[0] for index in scorer.rewards]

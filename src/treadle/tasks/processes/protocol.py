@@ -1,20 +1,16 @@
 """What passes between the trainer and the host of users' code."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from treadle.errors import BadRequest, LimitReached
-from treadle.tasks.chat import ChatRequest, Reply
+from treadle.tasks.chat import ChatRequest, Listen, Reply
 from treadle.tasks.data.rows import Row
 from treadle.tasks.rewards.calling import RewardRequest, Signature
 from treadle.tasks.rewards.scores import Failure, Score
-from treadle.tasks.role import Address, Ask
 from treadle.tasks.settings import Function
 
-Listen = Callable[[Ask], AbstractContextManager[Address]]  # gives an episode a place at this process's gateway
 Outcome = Reply | LimitReached | BadRequest
 
 

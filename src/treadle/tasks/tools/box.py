@@ -26,6 +26,7 @@ class Toolkit:
     stop_names: set[str]
     timeout: float
     output_limit: int
+    logged: dict[str, Any]  # the episode's, where calls and errors are counted
 
     @property
     def schemas(self) -> tuple[Schema, ...]:
@@ -34,33 +35,31 @@ class Toolkit:
     def stops(self, calls: Sequence[ToolCall]) -> bool:
         return any(call.name in self.stop_names for call in calls)
 
-    async def answer(self, calls: Sequence[ToolCall], counts: dict[str, Any]) -> list[Message]:
-        tasks = [asyncio.create_task(self._answer(call, counts)) for call in calls]
+    async def answer(self, calls: Sequence[ToolCall]) -> list[Message]:
+        tasks = [asyncio.create_task(self._answer(call)) for call in calls]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _answer(self, call: ToolCall, counts: dict[str, Any]) -> Message:
-        counts["tool_calls"] += 1
+    async def _answer(self, call: ToolCall) -> Message:
+        self.logged["tool_calls"] += 1
         try:
             result = await self._call(call)
         except ToolError as error:
-            counts["tool_errors"] += 1
+            self.logged["tool_errors"] += 1
             result = f"Error: {error}"
         items = result if isinstance(result, list | tuple) else [result]
         if images := [image_source(item) for item in items if is_image(item)]:
             result = "\n".join(str(item) for item in items if not is_image(item))
         elif not isinstance(result, str):
             result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
-        content = shortened(result, self.output_limit).encode(errors="replace").decode()
+        content = _shortened(result, self.output_limit).encode(errors="replace").decode()
         message: Message = {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content}
-        return (
-            message | {"content": content.replace(IMAGE_MARK, "") + IMAGE_MARK * len(images), "images": images}
-            if images
-            else message
-        )
+        if images:
+            message |= {"content": content.replace(IMAGE_MARK, "") + IMAGE_MARK * len(images), "images": images}
+        return message
 
     async def _call(self, call: ToolCall) -> Any:
         if call.name not in self.tools:
@@ -74,7 +73,7 @@ class Toolkit:
             raise
 
 
-def shortened(text: str, limit: int) -> str:
+def _shortened(text: str, limit: int) -> str:
     """Both ends stay, since errors come last."""
     if len(text) <= limit:
         return text
@@ -84,19 +83,20 @@ def shortened(text: str, limit: int) -> str:
 class Toolbox:
     """An episode's tools. Its servers stay connected from one `run` to the next."""
 
-    def __init__(self, resources: AsyncExitStack) -> None:
-        self._resources, self._served = resources, dict[MCP, list[Tool]]()
+    def __init__(self, resources: AsyncExitStack, logged: dict[str, Any]) -> None:
+        self._resources, self._logged, self._served = resources, logged, dict[MCP, list[Tool]]()
+        logged.update({"tool_calls": 0, "tool_errors": 0} | logged)
 
     async def open(self, given: Sequence[Any], stop_tools: Collection[Any], timeout: float, limit: int) -> Toolkit:
         stop_tools = [stop_tools] if isinstance(stop_tools, str) else stop_tools
         tools: dict[str, Tool] = {}
         for item in [*given, *(own for own in stop_tools if callable(own) and own not in given)]:
             if isinstance(item, MCP) and item not in self._served:
-                self._served[item] = await item.connect(self._resources)
+                self._served[item] = await item._connect(self._resources)
             for tool in self._served[item] if isinstance(item, MCP) else [function_tool(item)]:
                 if tools.setdefault(tool.name, tool) is not tool:
                     raise ValueError(f"two tools are called '{tool.name}'")
         stop_names = {own if isinstance(own, str) else name_of(own) for own in stop_tools}
         if unknown := stop_names - tools.keys():
             raise ValueError(f"stop_tools names '{min(unknown)}', and the tools are: {', '.join(tools)}")
-        return Toolkit(tools, stop_names, timeout, limit)
+        return Toolkit(tools, stop_names, timeout, limit, self._logged)

@@ -38,7 +38,7 @@ class MCP:
         self._server, self._wanted, self._env, self._is_shared = server, tools, env, shared
         self._shared: _Connection | None = None
 
-    async def connect(self, resources: AsyncExitStack) -> list["Tool"]:
+    async def _connect(self, resources: AsyncExitStack) -> list["Tool"]:
         connection = self._shared if self._shared and not self._shared.holder.done() else _Connection(self._target())
         if self._is_shared:
             self._shared = connection
@@ -79,15 +79,8 @@ class _Connection:
             pages = [await client.list_tools()]
             while pages[-1].next_cursor:
                 pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-            self.listed.set_result(
-                [
-                    Tool(
-                        tool_schema(own.name, own.description, own.input_schema), partial(self._call, client, own.name)
-                    )
-                    for page in pages
-                    for own in page.tools
-                ]
-            )
+            schemas = [tool_schema(own.name, own.description, own.input_schema) for page in pages for own in page.tools]
+            self.listed.set_result([Tool(own, partial(self._call, client, own["function"]["name"])) for own in schemas])
             await self._ending.wait()
 
     async def _call(self, client: Any, name: str, arguments: dict[str, Any]) -> Any:
