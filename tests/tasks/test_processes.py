@@ -15,7 +15,8 @@ from treadle import UserError
 from treadle.tasks.chat import Reply
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
-from treadle.tasks.processes.protocol import Answer, Chat, Done, Start, TaskRequest
+from treadle.tasks.processes.host import Host
+from treadle.tasks.processes.protocol import Answer, Cancel, Chat, Done, Entry, Free, Program, Start, TaskRequest
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure
 from treadle.tasks.scoring import UserCode
@@ -108,6 +109,17 @@ def test_a_coroutine_that_waits_for_ever_is_cancelled_without_disturbing_its_nei
 
     assert outcomes(["999", "0.1", "0.1"], reward=reward, timeout=2, processes=1) == ["timeout", 1, 1]
     assert Path("starts").read_text() == "xxx"
+
+
+def test_a_job_that_is_cancelled_before_it_begins_ends_and_frees_its_host():
+    """Or the supervisor would take the process for stuck, and kill the job's neighbours with it."""
+    news = []
+    with closing(Host(Program([Entry("task", lambda episode, row: 1, {})]), news.append)) as host:
+        host.submit(Start(0, 0, TaskRequest(Row(), True)))
+        host.submit(Cancel(0))
+        for _ in range(10):
+            host.turn(0)
+    assert {type(own) for own in news} == {Done, Free}
 
 
 def test_waiting_for_the_model_does_not_count_towards_the_timeout():

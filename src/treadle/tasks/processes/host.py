@@ -113,7 +113,7 @@ class Host:
         if isinstance(command, Start):
             self._jobs[command.job] = self._loop.create_task(self._run(command))
         elif job := self._jobs.get(command.job):
-            job.cancel()
+            self._loop.call_soon(job.cancel)  # after its first step, or it would end without a word
 
     def _emit(self, news: Chat | Done | Free | Retire) -> None:
         with self._sending:
