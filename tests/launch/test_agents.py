@@ -194,6 +194,7 @@ def test_stages_go_on_from_each_other_also_after_a_stop(settings, lora_rank, cap
         ({"data": "seeds:many"}, "number of rows"),
         ({"data": "reasoning-gym:chain_sums"}, "Did you mean 'chain_sum'"),
         ({"data": "reasoning-gym:chain_sum?terms=2"}, "min_terms"),
+        ({"reward": "judge", "data": [{"prompt": "x", "rubric": "r", "base_url": "u"}]}, "judge.base_url"),
         ({"reward": [], "task": "openenv"}, "task_options.url"),
         ({"credit": {"gate": 1}}, "does not apply to a run with no task"),
     ],
@@ -227,7 +228,7 @@ def test_a_judge_grades_each_criterion_and_an_unreadable_verdict_is_no_zero(monk
     with serving(model := sampler(verdict)) as url:
 
         def judged(rubric, **more):
-            return asyncio.run(judge("Score: 10", TRANSCRIPT, rubric, f"{url}/v1", "any", **more))
+            return asyncio.run(judge("Score: 10", TRANSCRIPT, rubric, base_url=f"{url}/v1", model="any", **more))
 
         assert judged(["kind", "brief"]) == pytest.approx(0.55) and "assistant: Score: 10" in model.engine.contexts[0]
         with pytest.raises(ValueError, match="gave no score"):
@@ -243,7 +244,7 @@ def test_a_judge_that_takes_no_temperature_is_asked_without(monkeypatch):
         return {"choices": [{"message": {"content": "Score: 7"}}]}
 
     monkeypatch.setattr(Provider, "complete", complete)
-    assert asyncio.run(judge("So.", TRANSCRIPT, "kind", "http://127.0.0.1:9/v1", "any")) == 0.7
+    assert asyncio.run(judge("So.", TRANSCRIPT, "kind", base_url="http://127.0.0.1:9/v1", model="any")) == 0.7
 
 
 def test_a_reward_model_is_loaded_once_and_scores_batches_as_transformers_scores_each(settings):

@@ -107,6 +107,22 @@ def test_a_reward_gets_what_its_parameters_name():
     assert score(lambda text, answer: (text, answer) == ("x", "gold"), ["x"]) == [Score(1.0)]
     assert score(lambda level, **rest: (level, rest["completion"]) == (2, "x"), ["x"], level=2) == [Score(1.0)]
     assert score(lambda completion, **row: row["level"], ["x"], level=2) == [Score(2.0)]
+    assert score(lambda completion, *, level: level, ["x"], level=2) == [Score(2.0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("tests", ["seconds", "memory_mb", "isolation"]),
+        ("reasoning_gym", ["isolation"]),
+        ("svg", ["size"]),
+        ("judge", ["base_url", "model", "api_key_variable", "max_tokens"]),
+    ],
+)
+def test_no_column_sets_a_built_in_rewards_options(name, options):
+    example = Example("here", Row.fromkeys(options, "none"))
+    request = RewardRequest(example, [Completion(Reply("", [], "finished"), [])], 1, 1)
+    assert not Signature.of(load_function(name, "reward")).arguments(request, [{}]).keys() & options
 
 
 @pytest.mark.parametrize("prompt", ["q", [{"role": "user", "content": "q"}]])

@@ -56,12 +56,10 @@ def _batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict
             log[column] = value
 
     plural = ("prompt", "solution_str", "ground_truth", "data_source", "extra_info")  # TRL's first, then verl's
+    like_columns = ("answer", "ground_truth", "truncated", "completion_tokens")
     return {
         **{f"{name}s": [single[name] for single in singles] for name in plural},
-        **{
-            name: [single[name] for single in singles]
-            for name in ("answer", "ground_truth", "truncated", "completion_tokens")
-        },
+        **{name: [single[name] for single in singles] for name in like_columns},
         "step": request.step,
         "completions": [single["completion"] if is_text else single["messages"][-1:] for single in singles],
         "completion_ids": [completion.tokens for completion in request.completions],
@@ -72,7 +70,7 @@ def _batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict
 
 
 # What a function's **kwargs gets besides the columns. The other names must be asked for.
-TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+TRL_KEYWORDS: Sequence[str] = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 NATIVE_KEYWORDS = ("completion", "answer", "prompt", "messages", "truncated", "completion_tokens", "step")
 ANSWER_NAMES = ("answer", "ground_truth", "ground_truths")
 
@@ -85,18 +83,21 @@ class Signature:
     required: tuple[str, ...]
     takes_any_keyword: bool
     is_async: bool
-    is_resident: bool = False  # it holds something large, so one process serves all its calls
+    is_resident: bool  # it holds something large, so one process serves all its calls
+    options: tuple[str, ...]  # a built-in reward's, which no column may fill: a data set must not turn off the sandbox
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Signature":
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        is_built_in = str(getattr(function, "__module__", "")).startswith("treadle.tasks.rewards.")
         return cls(
             names=tuple(p.name for p in named),
             required=tuple(p.name for p in named if p.default is p.empty),
             takes_any_keyword=any(p.kind is p.VAR_KEYWORD for p in parameters),
             is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
             is_resident=getattr(function, "is_resident", False),
+            options=tuple(p.name for p in named if is_built_in and p.kind is p.KEYWORD_ONLY),
         )
 
     @property
@@ -106,15 +107,15 @@ class Signature:
     def arguments(self, request: RewardRequest, logs: list[dict[str, Any]]) -> dict[str, Any]:
         """The keyword arguments that can be filled. A required one may be missing; see `lacking`."""
         row, count = request.example.row, len(request.completions)
-        offered = (
-            _batch_arguments(request, logs) if self.takes_batch else _single_arguments(request, request.completions[0])
-        )
-        unasked = TRL_KEYWORDS if self.takes_batch else NATIVE_KEYWORDS
+        if self.takes_batch:
+            offered, unasked = _batch_arguments(request, logs), TRL_KEYWORDS
+        else:
+            offered, unasked = _single_arguments(request, request.completions[0]), NATIVE_KEYWORDS
         arguments = {}
         for name in (*self.names, *((*row, *unasked) if self.takes_any_keyword else ())):
             if name in offered and not (name == "ground_truth" and name in row):
                 arguments[name] = offered[name]
-            elif name in row:
+            elif name in row and name not in self.options:
                 arguments[name] = [row[name]] * count if self.takes_batch else row[name]
         if self._first_is_unnamed_completion({*offered, *map(column_key, row)}):
             arguments[self.names[0]] = offered["completion"]

@@ -31,6 +31,7 @@ def tests(
     test: str | None = None,
     test_list: list[str] | None = None,
     entry_point: str | None = None,
+    *,
     seconds: float = 10,
     memory_mb: int = 1024,
     isolation: Isolation = "bubblewrap",

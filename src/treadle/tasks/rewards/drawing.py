@@ -13,7 +13,7 @@ EMBEDDING = ("image", "feImage")  # would read a file, perhaps the target's
 NAMESPACE, LINKS = "http://www.w3.org/2000/svg", "http://www.w3.org/1999/xlink"
 
 
-def svg(completion: str, answer: Any = None, image: Any = None, images: Any = None, size: int = 128) -> float:
+def svg(completion: str, answer: Any = None, image: Any = None, images: Any = None, *, size: int = 128) -> float:
     """The ink that both have, over the ink that either has: 1 for the same picture, and 0 for none or a blank one.
 
     The target is the answer's SVG, or else the row's first image.
@@ -50,9 +50,9 @@ def _rendered(drawing: str, size: int) -> bytes:
     if any(element.tag.rpartition("}")[2] in EMBEDDING for element in root.iter()):
         raise ValueError("the SVG embeds an image")
     width, height = (root.get(side, "100").removesuffix("px") for side in ("width", "height"))
-    root.attrib = (
-        {"viewBox": f"0 0 {width} {height}"} | root.attrib | ({"xmlns": NAMESPACE} if root.tag == "svg" else {})
-    )
+    root.attrib.setdefault("viewBox", f"0 0 {width} {height}")
+    if root.tag == "svg":
+        root.set("xmlns", NAMESPACE)
     root.attrib |= {"width": str(size), "height": str(size), "preserveAspectRatio": "none"}
     return bytes(resvg_py.svg_to_bytes(svg_string=ElementTree.tostring(root, "unicode")))
 

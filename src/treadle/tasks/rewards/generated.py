@@ -28,7 +28,7 @@ print("\\n" + json.dumps(verdicts))
 
 
 def reasoning_gym(
-    completions: list[Any], generator: list[str], index: list[int], isolation: Isolation = "bubblewrap", **_: Any
+    completions: list[Any], generator: list[str], index: list[int], *, isolation: Isolation = "bubblewrap"
 ) -> list[float]:
     """1 where the generator gives full marks. Its partial credit, for text that contains the answer, is unused."""
     from reasoning_gym.dataset import ProceduralDataset

@@ -28,9 +28,10 @@ async def judge(
     completion: str,
     messages: list[Message],
     rubric: str | list[str],
+    answer: Any = None,
+    *,
     base_url: str,
     model: str,
-    answer: Any = None,
     api_key_variable: str = "JUDGE_API_KEY",
     max_tokens: int = 512,
 ) -> float:
@@ -42,7 +43,7 @@ async def judge(
     fields = {
         "fence": f"====={secrets.token_hex(4)}=====",  # which the graded text cannot know
         "conversation": "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns),
-        "reference": "" if answer is None else f"\nA reference answer: {answer}\n",
+        "reference": "" if answer in (None, "") else f"\nA reference answer: {answer}\n",
     }
 
     async def grade(criterion: str) -> float:
