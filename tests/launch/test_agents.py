@@ -231,6 +231,7 @@ def test_a_judge_grades_each_criterion_and_an_unreadable_verdict_is_no_zero(monk
             return asyncio.run(judge("Score: 10", TRANSCRIPT, rubric, base_url=f"{url}/v1", model="any", **more))
 
         assert judged(["kind", "brief"]) == pytest.approx(0.55) and "assistant: Score: 10" in model.engine.contexts[0]
+        assert judged('["kind", "brief"]') == pytest.approx(0.55)  # as a spreadsheet holds it
         with pytest.raises(ValueError, match="gave no score"):
             judged("other")
         with pytest.raises(ValueError, match="401"):

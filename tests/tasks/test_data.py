@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import datasets
+import pandas
 import psutil
 import pyarrow
 import pyarrow.parquet
@@ -10,7 +11,7 @@ import pytest
 
 from treadle import UserError
 from treadle.tasks.data import limits, load
-from treadle.tasks.data.examples import to_examples
+from treadle.tasks.data.examples import to_demonstrations, to_examples
 from treadle.tasks.data.load import load_rows
 from treadle.tasks.settings import DataSettings
 
@@ -90,6 +91,27 @@ def test_another_encoding_is_named_not_guessed():
     with pytest.raises(UserError, match="--encoding"):
         rows(file("excel.csv", CSV, "cp1252"))
     assert rows("excel.csv", encoding="cp1252") == ROWS
+    with pytest.raises(UserError, match=r"is not utf-8 text.*--encoding"):
+        rows(file("wide.csv", "\ufeff" + CSV, "utf-16-le"))
+    assert rows("wide.csv", encoding="utf-16") == rows("wide.csv", encoding="utf-16-le") == ROWS
+
+
+def test_what_pandas_reads_and_writes_means_what_it_was_given():
+    chat = [{"role": "system", "content": "It's \"late\""}, {"role": "user", "content": "q"}]
+    table = pandas.DataFrame({"prompt": [chat, chat], "answer": ["a", float("nan")]})
+    table.to_parquet("rows.parquet")
+    dumped = file("rows.json", json.dumps(table.to_dict("records")))
+    for data in (table, pandas.read_parquet("rows.parquet"), dumped):
+        assert examples(data) == [(chat, "a"), (chat, None)]
+    reply = {"role": "assistant", "content": "a"}
+    table.assign(completion=[[reply]] * 2, tools=[[{"name": "add"}], []]).to_csv("rows.csv", index=False)
+    assert [prompt for prompt, _ in examples("rows.csv")] == [chat, chat]
+    shown = to_demonstrations(load_rows("rows.csv", DataSettings()), DataSettings())
+    assert [(own.prompt, len(own.answer)) for own in shown] == [([*chat, reply], 1), ([*chat, reply], 0)]
+    pandas.read_parquet("rows.parquet").to_csv("arrays.csv")  # which lack their commas
+    with pytest.raises(UserError, match="line 2: 'prompt' holds a list of messages that is not valid JSON"):
+        examples("arrays.csv")
+    assert examples([question := f"{json.dumps(chat)} is what?"]) == [(question, None)]
 
 
 def test_awkward_tables():
@@ -132,10 +154,16 @@ def test_bad_files_name_the_place_and_the_cause(name, text, message):
         examples(file(name, text))
 
 
-def test_a_folder_that_mixes_splits_and_an_endless_iterator_are_refused(monkeypatch):
-    file("data/train.jsonl", JSONL), file("data/test.jsonl", JSONL)
+@pytest.mark.parametrize("name", ["test.jsonl", "Test.JSONL", "sums-val2.jsonl"])
+def test_a_folder_that_mixes_splits_is_refused(name):
+    file("data/train.jsonl", JSONL), file("data/latest.jsonl", JSONL)
+    assert rows("data") == ROWS * 2
+    file(f"data/{name}", JSONL)
     with pytest.raises(UserError, match="mixes held-out data"):
         rows("data")
+
+
+def test_an_endless_iterator_is_refused(monkeypatch):
     monkeypatch.setattr(load, "MAX_ITERATOR_ROWS", 10)
     with pytest.raises(UserError, match="more than 10 rows"):
         rows(itertools.repeat("prompt"))

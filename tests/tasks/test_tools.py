@@ -293,3 +293,5 @@ def test_search_ranks_paragraphs_and_takes_any_text():
         "The cat sleeps.",
     ]
     assert search("?!") == search("zebra") == "Nothing was found."
+    Path("MORE.TXT").write_text("A zebra.")
+    assert treadle.search_tool(".")("zebra") == "A zebra."

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple
 
 from treadle.errors import LimitReached, ToolError
+from treadle.tasks.data.examples import messages_in
 from treadle.tasks.data.rows import Row
 from treadle.tasks.episode import Episode
 from treadle.tasks.functions import load_function
@@ -27,7 +28,7 @@ async def _play(
 
     Where steps cost something, neither such a reply nor filling the context may be a way around that.
     """
-    opening = as_messages(row["prompt"]) if row.get("prompt") else []
+    opening = as_messages(messages_in(prompt)) if (prompt := row.lookup("prompt")) else []
     messages: list[Message] = [*opening, {"role": "user", "content": _text(first.observation)}]
     if len(messages) > 1 and messages[-2]["role"] == "user":  # some templates insist on taking turns
         messages[-2:] = [{"role": "user", "content": f"{messages[-2]['content']}\n\n{messages[-1]['content']}"}]

@@ -1,6 +1,6 @@
 """Finds each row's prompt and answer, and refuses rows that could not be trained on."""
 
-import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +8,11 @@ from typing import Any
 from treadle.errors import UserError, did_you_mean
 from treadle.tasks.chat import Schema, tool_schema
 from treadle.tasks.data.pictures import row_images, with_images
-from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, Row, column_key
+from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, Row, column_key, unpacked
 from treadle.tasks.messages import Prompt, as_messages, checked_prompt
 from treadle.tasks.settings import DataSettings
+
+LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:).*\}\s*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -35,9 +37,8 @@ def to_examples(rows: Sequence[PlacedRow], settings: DataSettings) -> list[Examp
         remedy += " A machine's log needs --algorithm bc, rebrac or iql." * any("action" in key for key in rows[0].row)
         raise no_column(*rows[0], settings.prompt_column or "prompt", remedy)
     if settings.answer_column and answer_column is None:
-        raise no_column(
-            *rows[0], settings.answer_column, "Set --answer-column, which a recipe or a run may have set for you."
-        )
+        remedy = "Set --answer-column, which a recipe or a run may have set for you."
+        raise no_column(*rows[0], settings.answer_column, remedy)
     return [_example(place, row, prompt_column, answer_column, settings) for place, row in rows]
 
 
@@ -59,11 +60,12 @@ def to_demonstrations(rows: Sequence[PlacedRow], settings: DataSettings) -> list
             messages = as_messages(_prompt(prompt, row, settings))
             answer = row.lookup(answer_column) if answer_column else None
             if answer not in (None, "") and not any(message["role"] == "assistant" for message in messages[-1:]):
-                reply = answer if isinstance(answer, list) else [{"role": "assistant", "content": str(answer)}]
+                reply = messages_in(answer)
+                reply = reply if isinstance(reply, list) else [{"role": "assistant", "content": str(answer)}]
                 messages = [*messages, *as_messages(checked_prompt(reply))]
             if not any(message["role"] == "assistant" for message in messages[1:]):
                 raise ValueError("has no reply to learn from, and the row has no answer")
-            examples.append(Example(place, row, messages, _tools(row.get("tools"))))
+            examples.append(Example(place, row, messages, _tools(row.lookup("tools"))))
         except ValueError as error:
             raise UserError(f"{place}: '{prompt_column}' {error}. Mend or remove the row.") from None
     return examples
@@ -71,11 +73,9 @@ def to_demonstrations(rows: Sequence[PlacedRow], settings: DataSettings) -> list
 
 def _tools(value: Any) -> tuple[Schema, ...]:
     try:
-        functions = [
-            own.get("function", own) for own in (json.loads(value) if isinstance(value, str) and value else value or ())
-        ]
+        functions = [own.get("function", own) for own in (() if value in (None, "", "[]", "null") else unpacked(value))]
         return tuple(tool_schema(own["name"], own.get("description"), own.get("parameters")) for own in functions)
-    except (ValueError, TypeError, LookupError, AttributeError):
+    except (TypeError, LookupError, AttributeError):
         raise ValueError("comes with tools that are not a list of JSON schemas with names") from None
 
 
@@ -103,14 +103,13 @@ def _example(place: str, row: Row, prompt_column: str, answer_column: str | None
 
 
 def _prompt(cell: Any, row: Row, settings: DataSettings) -> Prompt:
-    return checked_prompt(with_images(_messages_in_cell(cell), row_images(row, settings.image_column)), row.folder)
+    return checked_prompt(with_images(messages_in(cell), row_images(row, settings.image_column)), row.folder)
 
 
-def _messages_in_cell(value: Any) -> Any:
-    """A spreadsheet can hold messages only as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith("[") and '"role"' in value:
-        try:
-            return json.loads(value)
-        except ValueError:
-            pass  # a prompt that only talks about such a list
-    return value
+def messages_in(cell: Any) -> Any:
+    """Those that a spreadsheet's cell spells out, or else the cell."""
+    if not (isinstance(cell, str) and LIKE_MESSAGES.fullmatch(cell)):
+        return cell
+    if isinstance(messages := unpacked(cell), str):
+        raise ValueError("holds a list of messages that is not valid JSON")
+    return messages

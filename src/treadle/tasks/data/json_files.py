@@ -60,9 +60,7 @@ def _unwrap(value: Any, name: str, expected: Collection[str]) -> list[Any] | Non
     elif len(value) == 1:
         tables = lists  # bare prompts, perhaps
     if len(tables) > 1:
-        raise UserError(
-            f"{name} holds several lists ({', '.join(tables)}). Save the one you mean in a file of its own."
-        )
+        raise UserError(f"{name} holds several lists ({', '.join(tables)}). Save one in a file of its own.")
     if tables:
         return next(iter(tables.values()))
     inner = [rows for item in value.values() if isinstance(item, dict) and (rows := _unwrap(item, name, expected))]

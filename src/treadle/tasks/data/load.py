@@ -1,6 +1,5 @@
 """From whatever `data` names to rows."""
 
-import codecs
 import itertools
 import os
 import re
@@ -27,20 +26,18 @@ TEXT_READERS = {
 }
 SUFFIXES = (*TEXT_READERS, ".parquet")
 HUB_ID = re.compile(r"(?P<path>[\w-][\w.-]*/[\w.-]+)(:(?P<name>[\w.-]+))?(@(?P<split>.+))?")
+HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|val|valid|validation|eval|dev)[\W_\d]", re.IGNORECASE)
 
 
 def load_rows(data: Any, settings: DataSettings, *, key: str = "data", held_out: bool = False) -> list[PlacedRow]:
     """`key` is the setting that named the data. `held_out` picks a Hub data set's default split."""
     if data is None:
-        raise UserError(
-            f"No {key} is set. Pass --{key.replace('_', '-')} FILE, or seeds:N for a task that needs no rows."
-        )
-    names = data_names(data)
-    rows = (
-        [row for name in names for row in _from_name(name, settings, key, held_out)]
-        if names
-        else rows_of_iterable(data, key)
-    )
+        flag = key.replace("_", "-")
+        raise UserError(f"No {key} is set. Pass --{flag} FILE, or seeds:N for a task that needs no rows.")
+    if names := data_names(data):
+        rows = [row for name in names for row in _from_name(name, settings, key, held_out)]
+    else:
+        rows = rows_of_iterable(data, key)
     if not rows:
         raise UserError(f"{', '.join(names) or key} has no rows.")
     for place, row in rows:
@@ -65,18 +62,27 @@ def is_file_name(name: str) -> bool:
 
 
 def _is_path(text: str) -> bool:
-    looks_like_file = is_file_name(text) and " " not in text
-    return looks_like_file or (("/" in text or is_file_name(text)) and os.path.exists(text))  # noqa: PTH110 (a prompt can be too long for pathlib)
+    if is_file_name(text) and " " not in text:
+        return True
+    return ("/" in text or is_file_name(text)) and os.path.exists(text)  # noqa: PTH110 (prompts are too long)
 
 
 def rows_of_iterable(data: Any, name: str) -> list[PlacedRow]:
     if hasattr(data, "iterrows"):  # a pandas table would yield its column names
-        data = data.to_dict("records")
+        data = _without_arrays(data.to_dict("records"))
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
         hint = f" Choose one of its parts ({', '.join(map(str, data))})." if isinstance(data, Mapping) else ""
         raise UserError(f"{name} must be a path, a Hub id or an iterable of rows, not {type(data).__name__}.{hint}")
     data = data if hasattr(data, "__len__") else listed(data, name)
     return [as_row(value, f"{name}, row {index}") for index, value in enumerate(data, 1)]
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas reads Parquet's lists as arrays."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return list(map(_without_arrays, value)) if isinstance(value, list) else value
 
 
 def listed(rows: Iterable[Any], name: str) -> list[Any]:
@@ -116,7 +122,7 @@ def data_files(name: str, key: str) -> list[Path]:
     files = sorted(file for file in path.iterdir() if _suffix(file) in SUFFIXES and not file.name.startswith("."))
     if not files:
         raise UserError(f"The folder {path} has no data files ({', '.join(SUFFIXES)}). Name a file.")
-    held_out = [file for file in files if re.search(r"(^|[\W_])(test|val|valid|validation|eval|dev)[\W_]", file.name)]
+    held_out = [file for file in files if HELD_OUT_NAME.search(file.name)]
     if 0 < len(held_out) < len(files):
         raise UserError(f"The folder {path} mixes held-out data ({held_out[0].name}) with other files. Name a file.")
     return files
@@ -140,7 +146,7 @@ def rows_of_file(path: Path, encoding: str, expected: Collection[str]) -> list[P
 def _read_text(path: Path, encoding: str) -> str:
     try:
         refuse_unless_fitting(path, path.stat().st_size)
-        return path.read_text("utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
+        return path.read_text(encoding).removeprefix("\ufeff")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}") from None
     except UnicodeError as error:

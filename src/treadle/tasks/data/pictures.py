@@ -1,13 +1,11 @@
 """Rows' images: where they are, where in the prompt they go, and whether they can be read."""
 
-import json
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from treadle.errors import UserError
-from treadle.tasks.data.rows import Row
+from treadle.tasks.data.rows import Row, unpacked
 from treadle.tasks.images import WEB, image_source, opened
 from treadle.tasks.messages import IMAGE_PARTS, image_of
 
@@ -15,16 +13,8 @@ IMAGE_COLUMNS = ("images", "image")
 MARKER = "<image>"  # verl's and LLaVA's
 
 
-def _unpacked(value: Any) -> Any:
-    """A spreadsheet holds several as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith('["'):
-        with suppress(ValueError):
-            return json.loads(value)
-    return value
-
-
 def row_images(row: Row, column: str | None) -> list[Any]:
-    value = _unpacked(row.lookup(column) if column else None)
+    value = unpacked(row.lookup(column) if column else None)
     return [own for own in (value if isinstance(value, list | tuple) else [value]) if own not in (None, "")]
 
 
@@ -38,7 +28,7 @@ def locate_images(row: Row, column: str) -> None:
         return str((row.folder / value).absolute()) if is_file else value
 
     if own := row.find(column):
-        row[own] = located(_unpacked(row[own]))
+        row[own] = located(unpacked(row[own]))
 
 
 def with_images(prompt: Any, images: list[Any]) -> Any:
@@ -65,9 +55,9 @@ def _parts(content: Any) -> Any:
     if isinstance(content, str):
         first, *later = ({"type": "text", "text": text} for text in content.split(MARKER))
         return [first, *(part for text in later for part in ({"type": "image"}, text))]
-    return (
-        [dict(part) if isinstance(part, dict) else part for part in content] if isinstance(content, list) else content
-    )
+    if isinstance(content, list):
+        return [dict(part) if isinstance(part, dict) else part for part in content]
+    return content
 
 
 def check_images(place: str, row: Row, images: Iterable[Any]) -> None:

@@ -1,7 +1,11 @@
 """A row, and how its column names are matched."""
 
+import ast
+import json
+import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +14,22 @@ from treadle.errors import UserError
 # In order of preference. A dot looks inside a column, as verl's layout needs.
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "query")
 ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth", "solution", "target", "label")
+LIST_START = re.compile(r"""\s*\[\s*["'{]""")
 
 
 def column_key(name: object) -> str:
     """`Ground Truth ` and `ground_truth` name the same column."""
     return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def unpacked(cell: Any) -> Any:
+    """A spreadsheet holds a list of texts or of objects as text, which JSON or Python wrote."""
+    if isinstance(cell, str) and LIST_START.match(cell):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(value := parse(cell.strip()), list):
+                    return value
+    return cell
 
 
 class Row(dict[str, Any]):
@@ -39,11 +54,12 @@ class Row(dict[str, Any]):
         return default if (own := self.find(name)) is None else self[own]
 
     def lookup(self, path: str) -> Any:
-        """A column's value, or with `column.key` a value inside it. None if absent."""
+        """A column's value, or with `column.key` a value inside it. None if absent, which pandas writes as NaN."""
         column, _, rest = path.partition(".")
         if path not in self and isinstance(inner := self.get(column), dict):
             return Row(inner).lookup(rest)
-        return self.get(path)
+        value = self.get(path)
+        return None if isinstance(value, float) and math.isnan(value) else value
 
 
 class PlacedRow(NamedTuple):

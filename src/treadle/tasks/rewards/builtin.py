@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import unicodedata
 from collections import Counter
 from decimal import Decimal
 from functools import lru_cache
@@ -13,8 +14,13 @@ def _accepted(answer: Any) -> list[str]:
     return [str(item) for item in (answer if isinstance(answer, list) else [answer])]
 
 
+def _as_it_looks(text: str) -> str:
+    """Copied text may have separate accents and no-break spaces, which nobody sees and no model writes."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
 def _bare(text: str) -> str:
-    text = text.strip().casefold()
+    text = _as_it_looks(text).strip().casefold()
     return text.rstrip(".,;:!?…。\uff01\uff1f \t\r\n") or text
 
 
@@ -30,7 +36,8 @@ def exact(completion: str, answer: Any) -> float:
 
 def f1(completion: str, answer: Any) -> float:
     """Overlap of lower-cased words: the harmonic mean of precision and recall."""
-    got, *wanted = (Counter(re.findall(r"\w+", text.lower())) for text in (completion, *_accepted(answer)))
+    texts = [_as_it_looks(text).lower() for text in (completion, *_accepted(answer))]
+    got, *wanted = (Counter(re.findall(r"\w+", text)) for text in texts)
     return max(2 * (got & want).total() / max(1, got.total() + want.total()) for want in wanted)
 
 

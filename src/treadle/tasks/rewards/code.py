@@ -9,10 +9,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from treadle.tasks.data.rows import unpacked
 from treadle.tasks.sandbox import referee
 from treadle.tasks.sandbox.sandbox import Isolation, Sandbox
 
 FENCED = re.compile(r"^ *```([^\n`]*)\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
+PYTHON_TAGS = ("", "py", "python", "python3")
 
 
 class _Exam(NamedTuple):
@@ -37,24 +39,18 @@ def tests(
     isolation: Isolation = "bubblewrap",
 ) -> float:
     """1 if the completion's Python code passes the row's tests, in a sandbox."""
-    given = tests or test or test_list
-    if not given:
+    if not (given := unpacked(tests or test or test_list)):
         raise ValueError("the row has no tests: it needs a column tests, test or test_list")
-    if isinstance(given, str) and given.lstrip().startswith(('["', "['", "[\n")):  # a list in a spreadsheet's cell
-        given = ast.literal_eval(given.strip())
+    source = given if isinstance(given, str) else "\n".join(given)
     preamble = prompt if entry_point and _is_code(prompt) else ""
-    exam = _Exam(
-        given if isinstance(given, str) else "\n".join(given), preamble, entry_point, seconds, memory_mb, isolation
-    )
+    exam = _Exam(source, preamble, entry_point, seconds, memory_mb, isolation)
     if (passed := _passes(exam, _code_in(completion))) and _needs_no_code(exam):
         raise ValueError("the row's tests pass without any code. See that they run: check() needs an entry_point")
     return float(passed)
 
 
 def _code_in(completion: str) -> str:
-    blocks = [
-        text for tag, text in FENCED.findall(completion) if tag.strip().lower() in ("", "py", "python", "python3")
-    ]
+    blocks = [text for tag, text in FENCED.findall(completion) if tag.strip().lower() in PYTHON_TAGS]
     code = "\n".join([block for block in blocks if re.search(r"^(def|class) ", block, re.MULTILINE)] or blocks)
     return code if code.strip() else completion.partition("```")[0]
 

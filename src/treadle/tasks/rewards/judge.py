@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from treadle.errors import ProviderFailed
+from treadle.tasks.data.rows import unpacked
 from treadle.tasks.messages import Message
 
 INSTRUCTIONS = """\
@@ -62,4 +63,5 @@ async def judge(
             raise ValueError(f"the judge gave no score from 0 to 10{cut}. It said: {verdict[-300:]!r}")
         return float(grades[-1]) / 10
 
-    return fmean(await asyncio.gather(*map(grade, [rubric] if isinstance(rubric, str) else rubric)))
+    criteria = unpacked(rubric)
+    return fmean(await asyncio.gather(*map(grade, [criteria] if isinstance(criteria, str) else criteria)))

@@ -32,10 +32,7 @@ def sql_tool(database: str | os.PathLike[str], *, rows: int = 20, seconds: float
     def sql(query: str) -> str:
         deadline = time.monotonic() + seconds
         with closing(sqlite3.connect(address, uri=True)) as connection:
-            # A read-only connection could still attach other files, and write to those.
-            connection.set_authorizer(
-                lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY
-            )
+            connection.set_authorizer(_only_reading)
             connection.set_progress_handler(lambda: time.monotonic() > deadline, 1000)
             connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, LONGEST_VALUE)
             try:
@@ -49,6 +46,11 @@ def sql_tool(database: str | os.PathLike[str], *, rows: int = 20, seconds: float
 
     sql.__doc__ = f"Run an SQLite SELECT query. Tables: {'; '.join(f'{name}({fields})' for name, fields in tables)}."
     return sql
+
+
+def _only_reading(action: int, *_: str | None) -> int:
+    """A read-only connection could still attach other files, and write to those."""
+    return sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY
 
 
 def _cell(value: object) -> str:
@@ -75,7 +77,8 @@ def search_tool(documents: Iterable[str] | str | os.PathLike[str], *, results: i
 
 
 def _paragraphs(path: Path) -> list[str]:
-    files = sorted(file for file in path.rglob("*") if file.suffix in DOCUMENT_SUFFIXES) if path.is_dir() else [path]
+    documents = (file for file in path.rglob("*") if file.suffix.lower() in DOCUMENT_SUFFIXES)
+    files = sorted(documents) if path.is_dir() else [path]
     found = []
     for file in files:
         try:
