@@ -59,9 +59,8 @@ def sharing(_):
 
         client, messages = openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key), []
         for turn in range(8):
-            messages.append(
-                {"role": "user", "content": f"Step {turn + 1} of 8: name one more thing that is {row['kind']}."}
-            )
+            question = f"Step {turn + 1} of 8: name one more thing that is {row['kind']}."
+            messages.append({"role": "user", "content": question})
             messages.append((await client.chat.completions.create(model="any", messages=messages)).choices[0].message)
         return sum(len(message.content) for message in messages[1::2])
 

@@ -49,11 +49,8 @@ def responses(base_url, key, stream, choices=("auto",) * 3):
 def messages(base_url, key, stream, choices=("auto",) * 3):
     import anthropic
 
-    client, history, seen = (
-        anthropic.Anthropic(base_url=base_url.removesuffix("/v1"), api_key=key).messages,
-        [ASKING],
-        [],
-    )
+    client = anthropic.Anthropic(base_url=base_url.removesuffix("/v1"), api_key=key).messages
+    history, seen = [ASKING], []
     for choice in choices:
         request = {"model": "any", "system": "Be brief.", "messages": history, "max_tokens": 500}
         request["tools"] = [{"name": "add", "input_schema": PARAMETERS}]

@@ -5,16 +5,8 @@ import os
 import random
 
 MORE = int(os.environ.get("TREADLE_FUZZ", 1))
-SCRAPS = [
-    *b"\"',;:\\{}[]<>\n\r\t\x00 =.-e9",
-    "é".encode(),
-    b"\xff",
-    b"\\ud800",
-    b"NaN",
-    b"1e999",
-    b"9" * 5000,
-    b"[" * 3000,
-]
+SCRAPS = [bytes([byte]) for byte in b"\"',;:\\{}[]<>\n\r\t\x00 =.-e9"]
+SCRAPS += ["é".encode(), b"\xff", b"\\ud800", b"NaN", b"1e999", b"9" * 5000, b"[" * 3000]
 JUNK = [None, True, -1, 0, 2**70, 0.5, "", "x", "data:", [], [None], [[]], [{}], {}, {"type": "x"}, {"type": []}]
 
 
@@ -25,7 +17,6 @@ def damaged_bytes(sound, count):
         for _ in range(rng.randint(1, 3)):
             start = rng.randrange(len(data) + 1)
             stop, scrap = start + rng.choice([0, 1, 1, 5, 40]), rng.choice(SCRAPS)
-            scrap = bytes([scrap]) if isinstance(scrap, int) else scrap
             data = data[:start] + rng.choice([b"", scrap, scrap, rng.randbytes(1), 2 * data[start:stop]]) + data[stop:]
         yield data
 

@@ -46,9 +46,8 @@ def test_rewritten_forked_and_repeated_calls_each_train_in_their_own_context():
 
         def say(*texts):
             messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-            return (
-                client.chat.completions.create(model="any", messages=messages, temperature=0).choices[0].message.content
-            )
+            completion = client.chat.completions.create(model="any", messages=messages, temperature=0)
+            return completion.choices[0].message.content
 
         first, _ = say("plan"), say("plan")
         list(ThreadPoolExecutor().map(lambda part: say("plan", first, part), "ab"))
@@ -168,24 +167,18 @@ def test_text_streams_as_it_comes_without_half_characters_or_stop_strings(url):
     assert len(pieces) > 3 and "".join(pieces) == "Grüße, "
     assert (message.stop_reason, message.stop_sequence, message.usage.output_tokens) == ("stop_sequence", "END", 12)
     assert message.usage.input_tokens == client.messages.count_tokens(**request).input_tokens == 9
-    cut = openai.OpenAI(base_url=f"{url}/v1", api_key="secret").responses.create(
-        model="x", input="hi", max_output_tokens=2
-    )
+    responses = openai.OpenAI(base_url=f"{url}/v1", api_key="secret").responses
+    cut = responses.create(model="x", input="hi", max_output_tokens=2)
     assert (cut.status, cut.output_text) == ("incomplete", "Gr")
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_is_not_sampled_for(stream):
-    model = sampler(["x"])
+    model, body = sampler(["x"]), {"input": "hi", "stream": stream}
     model.engine.step = list
     with serving(model) as address:
         with pytest.raises(httpx.ReadTimeout):
-            httpx.post(
-                f"{address}/v1/responses",
-                json={"input": "hi", "stream": stream},
-                headers={"x-api-key": "secret"},
-                timeout=0.5,
-            )
+            httpx.post(f"{address}/v1/responses", json=body, headers={"x-api-key": "secret"}, timeout=0.5)
         assert eventually(lambda: model.engine.contexts and not model.engine.busy, 20)
 
 
@@ -223,8 +216,9 @@ def test_requests_beyond_the_room_for_them_are_told_to_come_again(limit, value, 
         for _ in range(2):  # the room comes back
             waiting = [pool.submit(post, gateway.url, "chat/completions", body) for _ in range(2)]
             futures = [asked.get(timeout=30) for _ in waiting]
-            refused = post(gateway.url, "chat/completions", body)
+            refused, as_anthropic = (post(gateway.url, route, body) for route in ("chat/completions", "messages"))
             for future in futures:
                 future.set_exception(BadRequest("enough"))
             assert (refused.status_code, refused.headers["x-should-retry"]) == (429, "true")
+            anthropic.types.RateLimitError.model_validate(as_anthropic.json()["error"])
             assert [own.result().status_code for own in waiting] == [400, 400]

@@ -47,9 +47,8 @@ def test_the_official_sdks_drive_training_steps(agent):
         return len(set(text))
 
     rows = [{"client": number} for number in range(3)]
-    run = treadle.train(
-        **agent | {"task": task, "data": rows, "prompts_per_step": 3, "max_tokens": 110, "processes": 1}
-    )
+    sizes = {"prompts_per_step": 3, "max_tokens": 110, "processes": 1}
+    run = treadle.train(**agent | sizes | {"task": task, "data": rows})
     assert_learned_in_agreement(run)
     assert {episode["logged"]["client"] for episode in episodes(run)} == {0, 1, 2}
     assert all(line["log/called"] > 0.5 for line in run.metrics) and warned(run, "template ignores tools") == 1
@@ -103,12 +102,8 @@ def test_a_text_environment_gives_its_return_and_its_turns_rewards():
     model = sampler(moves)
     options = {"task": "gymnasium", "task_options": {"env": "CliffWalking-v1"}, "max_turns": 4}
     episode = play(model, row={"seed": 1, "prompt": "Walk."}, **options)
-    assert [message["content"] for message in episode.messages[::2]] == [
-        "Walk.\n\n36",
-        "Error: reply with a number from 0 to 3",
-        "24",
-        "25",
-    ]
+    seen = [message["content"] for message in episode.messages[::2]]
+    assert seen == ["Walk.\n\n36", "Error: reply with a number from 0 to 3", "24", "25"]
     assert episode.reward == -4 and [turn.reward for turn in episode.turns.values()] == [-1] * 4
 
 
@@ -175,10 +170,8 @@ def test_stages_go_on_from_each_other_also_after_a_stop(settings, lora_rank, cap
     assert same_weights(treadle.resume("run"), whole)
     assert treadle.train("recipe.toml", resume=True, steps=4).metrics[-1]["step"] == 4
     if lora_rank:
-        assert (
-            json.loads(Path("run/adapter/adapter_config.json").read_text())["base_model_name_or_path"]
-            == settings["model"]
-        )
+        adapter = json.loads(Path("run/adapter/adapter_config.json").read_text())
+        assert adapter["base_model_name_or_path"] == settings["model"]
 
 
 @pytest.mark.parametrize(

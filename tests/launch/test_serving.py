@@ -101,12 +101,8 @@ def test_it_learns_from_rewards_also_for_replies_from_before_a_kill(model_folder
         shares = [client.teach(digits) for _ in range(12)]
         old = [client.ask(temperature=0) for _ in range(16)]
         assert client.reward(old[0][0], 1e200) == 400
-        assert [client.reward(*own) for own in [(old[0][0], 1), (old[0][0], 1), (old[0][0], 0), ("x", 1)]] == [
-            200,
-            200,
-            409,
-            404,
-        ]
+        assert [client.reward(old[0][0], reward) for reward in (1, 1, 0)] == [200, 200, 409]
+        assert client.reward("x", 1) == 404
         assert eventually(lambda: RunFolder(RUN.path).steps_saved() == 12)
     assert sum(shares[-3:]) > sum(shares[:3]) + 0.5 and RUN.metrics[0]["logprob_gap"] < 1e-4
     with server(*flags, "--steps", "13") as client:

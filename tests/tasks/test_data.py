@@ -97,7 +97,7 @@ def test_another_encoding_is_named_not_guessed():
 
 
 def test_what_pandas_reads_and_writes_means_what_it_was_given():
-    chat = [{"role": "system", "content": "It's \"late\""}, {"role": "user", "content": "q"}]
+    chat = [{"role": "system", "content": 'It\'s "late"'}, {"role": "user", "content": "q"}]
     table = pandas.DataFrame({"prompt": [chat, chat], "answer": ["a", float("nan")]})
     table.to_parquet("rows.parquet")
     dumped = file("rows.json", json.dumps(table.to_dict("records")))
@@ -111,7 +111,8 @@ def test_what_pandas_reads_and_writes_means_what_it_was_given():
     pandas.read_parquet("rows.parquet").to_csv("arrays.csv")  # which lack their commas
     with pytest.raises(UserError, match="line 2: 'prompt' holds a list of messages that is not valid JSON"):
         examples("arrays.csv")
-    assert examples([question := f"{json.dumps(chat)} is what?"]) == [(question, None)]
+    for text in (f"{json.dumps(chat)} is what?", '[{"name": "Ann", "role": "cook"}]'):
+        assert examples([text]) == [(text, None)]
 
 
 def test_awkward_tables():

@@ -35,10 +35,8 @@ def test_files_last_and_links_lead_nowhere(sandbox, tmp_path):
     assert sandbox.shell("ls -A") == "[no output]"
     sandbox.write("deep/in.txt", "é")
     assert sandbox.shell(f"cp deep/in.txt deep/out; ln -s {secret} link; mkfifo pipe") == "[no output]"
-    assert [sandbox.read(name) for name in ("/sandbox/deep/out", "link", "pipe", str(secret), "none")] == [
-        "é",
-        *[None] * 4,
-    ]
+    assert sandbox.read("/sandbox/deep/out") == "é"
+    assert [sandbox.read(name) for name in ("link", "pipe", str(secret), "none")] == [None] * 4
     for name in ("link", "pipe", "../out"):
         with pytest.raises(treadle.ToolError):
             sandbox.write(name, "x")

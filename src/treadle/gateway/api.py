@@ -12,7 +12,7 @@ from treadle.errors import BadRequest
 from treadle.tasks.chat import ChatRequest, Reply, Schema
 from treadle.tasks.images import WEB
 from treadle.tasks.messages import Message, checked_prompt
-from treadle.tasks.role import NAME
+from treadle.tasks.role import NAME, Role
 
 Json = dict[str, Any]
 TEXT_PARTS = ("text", "input_text", "output_text")
@@ -38,7 +38,7 @@ class Fields(BaseModel):
 
 
 class Body(Fields):
-    model: str = "treadle"
+    model: str = Role.model
     stream: bool | None = None
     temperature: float | None = Field(None, ge=0, le=2)  # OpenAI's limit, and vLLM's
     top_p: float | None = Field(None, ge=0, le=1)
@@ -48,10 +48,10 @@ class Exchange:
     """One request, and the forms of its answer. A stream is `opening`, any `text`s, and `closing`."""
 
     id_prefix: ClassVar[str]
-    body: Body
     request: ChatRequest
 
-    def __init__(self, raw: bytes) -> None:
+    def __init__(self, body: Body) -> None:
+        self.body = body
         self.id, self.created = f"{self.id_prefix}{uuid.uuid4().hex}", int(time.time())
 
     def _request(self, messages: list[Message], tools: Sequence[Schema], choice: str, **more: Any) -> ChatRequest:
@@ -68,7 +68,7 @@ class Exchange:
         if tools and more.get("json_schema") is not None and not must_call:
             raise BadRequest("response_format cannot be enforced together with tools. Leave out one of the two.")
         wishes: Json = {"temperature": self.body.temperature, "top_p": self.body.top_p}
-        if named := re.fullmatch(f"treadle/({NAME})", self.body.model):
+        if named := re.fullmatch(f"{Role.model}/({NAME})", self.body.model):
             wishes["role"] = named[1]
         return ChatRequest(prompt, tools=tools, must_call=tuple(must_call), id=self.id, **wishes | more)
 
@@ -99,9 +99,8 @@ def text_of(content: Any) -> str:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         if kind not in TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise BadRequest(
-                f"Content of the type {kind!r:.40} is not supported here, only text, and images by URL or in base64."
-            )
+            allowed = "text, and images by URL or in base64"
+            raise BadRequest(f"Content of the type {kind!r:.40} is not supported here, only {allowed}.")
     return "".join(part["text"] for part in content)
 
 

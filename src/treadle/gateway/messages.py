@@ -12,7 +12,14 @@ from treadle.gateway.api import Body, Event, Exchange, Fields, Json, Refusal, St
 from treadle.tasks.chat import Reply, ToolCall, tool_schema
 from treadle.tasks.messages import Message
 
-ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "api_error",
+}
 STOP_REASONS = {"truncated": "max_tokens", "stop": "stop_sequence"}
 
 
@@ -40,9 +47,8 @@ class _Message(Fields):
                 case {"type": "tool_use", "id": call, "name": name, "input": arguments}:
                     calls.append({"id": call, "function": {"name": name, "arguments": arguments}})
                 case {"type": "tool_result", "tool_use_id": call}:
-                    results.append(
-                        {"role": "tool", "tool_call_id": call, "content": api.content_of(block.get("content"))}
-                    )
+                    content = api.content_of(block.get("content"))
+                    results.append({"role": "tool", "tool_call_id": call, "content": content})
                 case _ if block.get("type") not in ("thinking", "redacted_thinking"):
                     parts.append(block)
         yield from results
@@ -66,8 +72,7 @@ class Messages(Exchange):
     body: _Body
 
     def __init__(self, raw: bytes) -> None:
-        super().__init__(raw)
-        body = self.body = _Body.model_validate_json(raw)
+        super().__init__(body := _Body.model_validate_json(raw))
         system = [{"role": "system", "content": api.text_of(body.system)}] if body.system else []
         choice, form = body.tool_choice or _Choice(), body.output_format or (body.output_config or {}).get("format")
         self.request = self._request(
@@ -118,7 +123,7 @@ class Messages(Exchange):
 
     @classmethod
     def error(cls, refusal: Refusal) -> Json:
-        kind = ERROR_TYPES.get(refusal.status, "api_error" if refusal.status >= 500 else "invalid_request_error")
+        kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
         words = "prompt is too long: " if refusal.code == "context_length_exceeded" else ""  # clients look for them
         return {"type": "error", "error": {"type": kind, "message": f"{words}{refusal}"}}
 

@@ -20,6 +20,7 @@ from treadle.gateway.responses import Responses
 from treadle.runtime.http import HttpServer, TooLarge, read_body
 from treadle.runtime.settings import LOOPBACK
 from treadle.tasks.chat import ChatRequest, Reply
+from treadle.tasks.role import Role
 
 LARGEST_REQUEST = 2**23  # bytes
 MOST_OPEN, MOST_OPEN_BYTES = 8192, 2**29  # of the requests that wait for their replies
@@ -39,7 +40,7 @@ class Desk(NamedTuple):
     key: str | None
     ask: Callable[[ChatRequest, Progress | None], Future[Reply]]
     reward: Callable[[str, float], None] | None = None  # for a response's id; raises Refusal
-    model: str = "treadle"
+    model: str = Role.model
 
 
 class _Reward(Fields):
@@ -163,8 +164,6 @@ async def _stream(exchange: Exchange, reply: Reply, later: AsyncIterator[Reply])
             sent, reply = sent + len(more), await anext(later)
     except ClientDisconnect:
         return
-    except Refusal as refusal:
-        yield _frames([Event("error", exchange.error(refusal))])
 
 
 def _frames(events: Iterable[Event]) -> str:

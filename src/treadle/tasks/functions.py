@@ -1,6 +1,7 @@
 """Users' functions by name: `exact`, `FILE.py:FUNCTION`, or the function itself."""
 
 import importlib.util
+import os
 import pkgutil
 import sys
 import traceback
@@ -13,7 +14,7 @@ from typing import Any
 from treadle.errors import UserError, did_you_mean, require
 from treadle.tasks.settings import Function
 
-PACKAGE_FOLDER = str(Path(__file__).parents[1])
+PACKAGE_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 # By setting and name: where it is in this package, and what must be installed. Each is imported when it is used.
 BUILT_IN: dict[str, dict[str, tuple[str, str | None]]] = {
     "reward": {

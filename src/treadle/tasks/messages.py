@@ -16,6 +16,7 @@ Prompt = str | list[Message]
 
 IMAGE_MARK = "\ufffc"  # Unicode's, for an object within text
 IMAGE_PARTS = ("image", "image_url", "input_image")
+PARTS = ("text", *IMAGE_PARTS)
 SHAPE = 'must be text or a list of messages such as {"role": "user", "content": "..."}'
 
 
@@ -54,9 +55,7 @@ def _checked_message(message: Any, folder: Path | None) -> Message:
         raise ValueError(f"has the role {message['role']!r}, where a template expects system, user or assistant")
     if message.get("images") and isinstance(content, str):
         content = content_parts(message, lambda image: {"type": "image", "image": image})
-    if isinstance(content, list) and all(
-        isinstance(p, dict) and p.get("type") in ("text", *IMAGE_PARTS) for p in content
-    ):
+    if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") in PARTS for p in content):
         message = message | {"images": [_source(part, folder) for part in content if part["type"] != "text"]}
         texts = [str(p.get("text", "")).replace(IMAGE_MARK, "") if p["type"] == "text" else IMAGE_MARK for p in content]
         content = "".join(texts)
@@ -67,10 +66,8 @@ def _checked_message(message: Any, folder: Path | None) -> Message:
     if message.get("tool_calls"):
         message = message | {"tool_calls": [_checked_call(call) for call in message["tool_calls"]]}
     # Parquet gives every message every key that any has, as None, which misleads templates.
-    return {key: item for key, item in message.items() if item not in (None, [])} | {
-        "role": role,
-        "content": _checked_text(content),
-    }
+    filled = {key: item for key, item in message.items() if item not in (None, [])}
+    return filled | {"role": role, "content": _checked_text(content)}
 
 
 def image_of(part: dict[str, Any]) -> Any:
@@ -123,7 +120,9 @@ def _checked_text(text: str) -> str:
 
 def followed_by(prompt: Prompt, text: str) -> Prompt:
     """With a paragraph added to the user's last message."""
-    if not text or isinstance(prompt, str):
-        return f"{prompt}\n\n{text}" if text else prompt
+    if not text:
+        return prompt
+    if isinstance(prompt, str):
+        return f"{prompt}\n\n{text}"
     last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=0)
     return [m | {"content": f"{m['content']}\n\n{text}"} if place == last else m for place, m in enumerate(prompt)]

@@ -12,7 +12,7 @@ from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, R
 from treadle.tasks.messages import Prompt, as_messages, checked_prompt
 from treadle.tasks.settings import DataSettings
 
-LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["']role["']\s*:).*\}\s*\]\s*""", re.DOTALL)
+LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["']role["'])(?=.*["']content["']).*\}\s*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True)

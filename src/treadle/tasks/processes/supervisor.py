@@ -158,9 +158,7 @@ class Supervisor:
             self._waiting.remove(self._jobs.pop(job.id))
 
     def _spawn(self) -> None:
-        child = Child(
-            self._program, lambda child, message: self._inbox.put((child, message)), "treadle.tasks.processes"
-        )
+        child = Child(self._program, lambda *news: self._inbox.put(news), "treadle.tasks.processes")
         self._children[child] = set()
 
     def _welcome(self, child: Child, loaded: Loaded) -> None:
@@ -172,11 +170,9 @@ class Supervisor:
             self._outbox.put(loaded)
 
     def _load_error(self, message: str) -> Exception:
-        return (
-            RunFailed(f"A new process for your code did not start: {message}")
-            if self.signatures
-            else UserError(message)
-        )
+        if self.signatures:
+            return RunFailed(f"A new process for your code did not start: {message}")
+        return UserError(message)
 
     def _dispatch(self) -> None:
         while self._waiting:
@@ -218,12 +214,10 @@ class Supervisor:
             self._spawn()
 
     def _enforce_deadlines(self, now: float) -> None:
-        load_seconds = max(self._timeout, MIN_LOAD_SECONDS)
+        allowed = max(self._timeout, MIN_LOAD_SECONDS)
         for child, jobs in list(self._children.items()):
-            if not child.loaded and now - (child.busy_since or now) > load_seconds:
-                raise self._load_error(
-                    f"Importing your code took over {load_seconds:g} s. Raise timeout if it needs to."
-                )
+            if not child.loaded and now - (child.busy_since or now) > allowed:
+                raise self._load_error(f"Importing your code took over {allowed:g} s. Raise timeout if it needs to.")
             late = [job for job in jobs if now > self._due(job, child) and not job.open_calls]
             if any(job.timed_out or job.abandoned for job in late):  # it did not obey the cancellation
                 self._lose(child)

@@ -104,5 +104,7 @@ class Sandbox:
 
 
 def _for_a_model(result: Result) -> str:
+    if result.ok:
+        return result.output or "[no output]"
     ending = f"[stopped at the {result.limit} limit]" if result.limit else f"[exit status {result.exit_code}]"
-    return result.output or "[no output]" if result.ok else f"{result.output.rstrip()}\n{ending}".lstrip()
+    return f"{result.output.rstrip()}\n{ending}".lstrip()
