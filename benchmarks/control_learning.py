@@ -34,9 +34,8 @@ EPISODES, POINTS = 100, 40
 
 def measure(task, seed, peer_python):
     if not TASKS[task]:
-        return peer(
-            peer_python, SB3_HOPPER | {"settings": SB3_SETTINGS, "env_steps": 999_424, "seed": seed, "episodes": 20}
-        )
+        job = SB3_HOPPER | {"settings": SB3_SETTINGS, "env_steps": 999_424, "seed": seed, "episodes": 20}
+        return peer(peer_python, job)
     with tempfile.TemporaryDirectory() as folder:
         steps = treadle.train(**TASKS[task], seed=seed, eval_episodes=0, threads=1, out=folder).metrics
         reward = treadle.evaluate(folder, episodes=20 if "Hopper" in task or "Pole" in task else EPISODES)["reward"]

@@ -40,13 +40,9 @@ def peer(python, job):
 def ours(algorithm, job, threads):
     """Logging included. Steps on which a vector environment only resets do not count."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = [
-            f"--env={job['env']}",
-            f"--env-steps={job['env_steps']}",
-            f"--algorithm={algorithm}",
-            f"--out={folder}",
-        ]
-        command = [sys.executable, "-m", "treadle", "train", *flags, "--eval-episodes=0", f"--threads={threads}"]
+        flags = {"env": job["env"], "env-steps": job["env_steps"], "algorithm": algorithm, "threads": threads}
+        words = [f"--{flag}={value}" for flag, value in flags.items()]
+        command = [sys.executable, "-m", "treadle", "train", *words, "--eval-episodes=0", f"--out={folder}"]
         subprocess.run(command, check=True, capture_output=True)
         first, *timed = [line for line in treadle.Run(Path(folder)).metrics if line["env_steps"] >= job["untimed"]]
     resets = sum(line["episodes"] for line in timed) if algorithm == "ppo" else 0

@@ -65,9 +65,8 @@ def measure(settings, seed, folder):
         run = train(settings, seed, folder, f"{scratch}/run")
         seconds, last = time.perf_counter() - started, run.metrics[-1]
         reward = treadle.evaluate(run, episodes=FINAL_EPISODES, seed=2000)["reward"]
-        curve = [
-            (s.get("env_steps") or s.get("updates", 0), s["eval_reward"]) for s in run.metrics if "eval_reward" in s
-        ]
+        evaluated = [line for line in run.metrics if "eval_reward" in line]
+    curve = [(line.get("env_steps") or line.get("updates", 0), line["eval_reward"]) for line in evaluated]
     figures = {key: last.get(key) for key in ("data_reward", "env_steps", "updates", "value")}
     return {"reward": reward, **figures, "seconds": seconds, "curve": curve}
 

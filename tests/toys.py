@@ -252,8 +252,6 @@ class Faulty(gym.Wrapper):
                 observation[2] = np.nan
             case "reward":
                 reward = np.inf
-            case "shape":
-                observation = observation[:3]
             case "slow":
                 time.sleep(0.003)
                 rest[-1] = {"process": os.getpid()}

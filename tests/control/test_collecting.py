@@ -82,9 +82,8 @@ def test_the_replay_buffer_keeps_the_latest():
         fragment = collect(env=toys.Counting, size=1, steps=steps)[0].fragments["policy"]
         replay.add(replay.latest, transitions(fragment), successors(fragment.map(torch.as_tensor)))
     rows = torch.arange(5) + replay.latest.start
-    following = dict(
-        zip(*(replay.table.rewards[own].tolist() for own in (rows, rows + replay.onward[rows])), strict=True)
-    )
+    rewards, next_rewards = (replay.table.rewards[own].tolist() for own in (rows, rows + replay.onward[rows]))
+    following = dict(zip(rewards, next_rewards, strict=True))
     assert len(replay.latest) == 5 and following == {1: 2, 2: 3, 3: 3, 13: 14, 14: 14}
 
 
@@ -110,6 +109,11 @@ def test_what_a_person_overrode_is_stored_as_taken(env, processes):
     valid, steps = fragment.valid, fragment.observations["observation"][:-1, :, 0]
     assert (fragment.overridden == valid & (steps % 2 == 0)).all()
     assert (15 + 5 * fragment.actions[valid, 0].clip(-1, 1)) == pytest.approx(fragment.rewards[valid])
+
+
+def test_an_override_that_a_wrapper_only_quotes_is_none():
+    env = partial(toys.Changed, change=lambda *step: (*step[:4], {"inner": step[4]}))
+    assert not collect(env=lambda: env(toys.Overridden()))[0].fragments["policy"].overridden.any()
 
 
 @pytest.mark.parametrize("env", [toys.Masked, toys.Party])
@@ -145,10 +149,7 @@ def test_figures_keep_their_values_whatever_types_the_copies_give():
         return observation, *rest[:3], info
 
     episodes = collect(env=lambda: toys.Changed(toys.Counting(), odd), steps=4)[0].episodes
-    assert [(episode.figures["log_mean/cost"], episode.figures["log/won"]) for episode in episodes] == [
-        (0, 0),
-        (0.5, 1),
-    ]
+    assert [(own.figures["log_mean/cost"], own.figures["log/won"]) for own in episodes] == [(0, 0), (0.5, 1)]
 
 
 def test_the_latest_of_stacked_masks_counts_and_an_empty_last_one_forbids_nothing():
@@ -171,9 +172,8 @@ def test_agents_that_leave_and_arrive_keep_their_lanes():
     assert np.array_equal(guests.rewards, guests.valid & (guests.actions[..., 0] == seen[:-1]))
     assert np.array_equal(state[:, 0], np.hstack([seen, late.observations["observation"]]))
     assert experience.episodes[0].reward == pytest.approx((guests.rewards[:4].sum() + late.rewards.sum()) / 3)
-    assert list(World.survey(EnvSettings(env=toys.Party, policies="separate")).teams) == list(
-        toys.Party.possible_agents
-    )
+    separate = World.survey(EnvSettings(env=toys.Party, policies="separate"))
+    assert tuple(separate.teams) == toys.Party.possible_agents
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -69,9 +70,8 @@ def test_an_actor_that_comes_without_a_critic_waits_for_the_new_one(offline):
 
 def test_half_of_each_batch_is_demonstrations(batches):
     data = {"obs": [0.0] * 3, "action": [0.0] * 3, "reward": [7] * 3, "terminated": [1] * 3}
-    run = treadle.train(
-        env=toys.Constant, env_args={"continuous": True}, algorithm="sac", data=data, steps=4, **QUICK | ONLINE
-    )
+    env = {"env": toys.Constant, "env_args": {"continuous": True}}
+    run = treadle.train(**env | QUICK | ONLINE, algorithm="sac", data=data, steps=4)
     assert [sorted(rewards.tolist()) for rewards in batches] == 4 * 20 * [[1] * 4 + [7] * 4]
     assert treadle.load(run).settings.normalise_critics
 
@@ -109,15 +109,8 @@ class Counter:
 
 
 def test_a_guide_hands_over_ever_earlier_until_the_policy_finds_the_way_alone():
-    settings = {
-        "algorithm": "dqn",
-        "hidden": [32],
-        "lr": 0.01,
-        "gamma": 0.8,
-        "tau": 0.2,
-        "n_step": 1,
-        "exploration_steps": 500,
-    }
+    settings = {"algorithm": "dqn", "hidden": [32], "lr": 0.01, "gamma": 0.8, "tau": 0.2}
+    settings |= {"n_step": 1, "exploration_steps": 500}
     settings |= ONLINE | {"env_args": {"length": 14}, "rollout_steps": 16, "minibatch_size": 32, "eval_episodes": 1}
     run = treadle.train(env=toys.Corridor, guide=Counter, steps=70, **settings | {"replay_size": 5000})
     guided = [line["guided_steps"] for line in run.metrics[1:] if line["guided_steps"] is not None]
@@ -130,10 +123,9 @@ def test_a_guide_hands_over_ever_earlier_until_the_policy_finds_the_way_alone():
 
 @pytest.mark.parametrize("staleness", [0, 4])
 def test_a_guide_stays_while_the_policy_falls_short(staleness):
-    settings = (
-        QUICK | ONLINE | {"algorithm": "dqn", "env_args": {"length": 60}, "rollout_steps": 60, "update_ratio": 0.01}
-    )
-    run = treadle.train(env=toys.Corridor, guide=toys.way_out, steps=12, lr=0, staleness=staleness, **settings)
+    settings = QUICK | ONLINE | {"algorithm": "dqn", "rollout_steps": 60, "update_ratio": 0.01}
+    settings |= {"env": toys.Corridor, "env_args": {"length": 60}}
+    run = treadle.train(guide=toys.way_out, steps=12, lr=0, staleness=staleness, **settings)
     assert {line["guided_steps"] for line in run.metrics} == {54}
 
 
@@ -146,10 +138,46 @@ def test_a_student_learns_from_a_teacher_who_saw_more_and_ppo_goes_on_from_it():
     run = treadle.train(env=toys.Aim, stages=stages, hidden=[16], lr=0.01, num_envs=8, rollout_steps=16, out="run")
     teacher, student = (treadle.load(f"run/stages/{name}") for name in ("teacher", "student"))
     places = np.linspace(-0.8, 0.8, 9)[:, None]
-    assert student.act({"blurred": places}) == pytest.approx(
-        teacher.act({"blurred": places, "secret": places}), abs=0.1
-    )
+    taught = teacher.act({"blurred": places, "secret": places})
+    assert student.act({"blurred": places}) == pytest.approx(taught, abs=0.1)
     assert run.metrics[0]["eval_reward"] == treadle.Run(Path("run/stages/student")).metrics[-1]["eval_reward"] > -0.2
+
+
+def test_a_run_in_stages_can_be_moved():
+    stages = [{"name": "teacher", "steps": 1}, {"algorithm": "distil", "privileged": "secret", "steps": 2}]
+    settings = QUICK | {"env": f"{TOYS}:Aim", "num_envs": 2, "rollout_steps": 4, "deterministic": True}
+    treadle.train(**settings, stages=stages, out="run")
+    shutil.copytree("run", "here")
+    in_place = treadle.resume("run", steps=3)
+    shutil.move(in_place, "gone")
+    assert same_checkpoints(treadle.resume("here", steps=3), "gone")
+
+
+def test_finding_a_state_again_asks_a_guide_only_where_it_played():
+    """`Counter` raises off its own way."""
+    settings = QUICK | ONLINE | {"algorithm": "dqn", "num_envs": 1, "rollout_steps": 16, "deterministic": True}
+    settings |= {"env": toys.Corridor, "env_args": {"length": 4}, "guide": Counter}
+    whole = treadle.train(**settings, steps=8, out="whole")
+    treadle.train(**settings, steps=6, out="run")
+    assert min(episode["reward"] for episode in episodes("run")) == 0  # the policy has strayed
+    assert same_checkpoints(treadle.resume("run", env=toys.Corridor, guide=Counter, steps=8), whole)
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+@pytest.mark.parametrize("role", ["teacher", "guide"])
+def test_a_controller_is_not_asked_about_an_episode_that_is_over(role, processes):
+    """In Gymnasium's default mode the step after one only resets. Here its last mask allows nothing."""
+    masks = []
+
+    def highest(seen, mask):
+        masks.append(mask)
+        return 3 - mask[::-1].argmax()
+
+    settings = {"algorithm": "distil", "recurrent": True} if role == "teacher" else {"algorithm": "dqn"}
+    settings |= QUICK | {role: highest, "env_processes": processes}
+    env = partial(gym.vector.SyncVectorEnv, [toys.Masked] * 2)
+    last = treadle.train(env=env, rollout_steps=8, steps=1, eval_episodes=0, **settings).metrics[-1]
+    assert len(masks) == 2 * 6 and last.get("imitation_loss", 0) < np.log(4)
 
 
 def test_a_controller_teaches_choices():
@@ -173,12 +201,11 @@ def test_a_controller_teaches_choices():
         ("--algorithm sac --control-rate 10 --deterministic", "the clock decides"),
         ("--algorithm sac --control-rate 10 --staleness 0", "must not wait"),
         ("--set stages=[{algorithm='sac'},{algorithm='mrq'}]", "The stage 2: The model (the stage 1) is sac's"),
+        ("--set stages=[{algorithm='sac'},{algorithm='sac',replay_size=1e11}]", "The stage 2: The replay buffer"),
     ],
 )
 def test_a_start_that_does_not_fit_is_refused_before_anything_is_written(offline, flags, words, capsys):
-    Path("scale.py").write_text(
-        "import gymnasium\nhalve = lambda env: gymnasium.wrappers.RescaleAction(env, -1.0, 1.0)"
-    )
+    Path("scale.py").write_text("import gymnasium as gym\nhalve = lambda e: gym.wrappers.RescaleAction(e, -1.0, 1.0)")
     assert main(["train", "--env", "Pendulum-v1", "--out", "run", *flags.split()]) == 2
     assert words in capsys.readouterr().err and not Path("run").exists()
 
@@ -258,9 +285,8 @@ def test_under_a_control_rate_the_actor_goes_on_while_the_learner_is_stuck(monke
 
 
 def test_a_rate_that_the_environment_cannot_keep_is_warned_of():
-    run = treadle.train(
-        env=toys.Faulty, env_args={"fault": "slow"}, control_rate=2000, num_envs=1, rollout_steps=8, steps=2
-    )
+    slow = {"env": toys.Faulty, "env_args": {"fault": "slow"}}
+    run = treadle.train(**slow, control_rate=2000, num_envs=1, rollout_steps=8, steps=2)
     assert warned(run, "misses its control_rate") == 1
 
 

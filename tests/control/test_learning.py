@@ -25,9 +25,8 @@ def train(env, algorithm="ppo", **settings):
 def value_of_a_state(algorithm, **env_args):
     """With all rewards 1, from the critic's own weights."""
     replays = algorithm in ("td3", "dqn")
-    settings = (
-        {"steps": 30} if replays else {"steps": 60 * (1 + 4 * (algorithm == "impala")), "normalise_rewards": False}
-    )
+    steps = 30 if replays else 300 if algorithm == "impala" else 60
+    settings = {"steps": steps} | ({} if replays else {"normalise_rewards": False})
     env_args["continuous"] = algorithm == "td3"
     run = train(toys.Constant, algorithm, env_args=env_args, gamma=0.9, normalise_observations=False, **settings)
     saved = load_file(max((run.path / "checkpoints").iterdir()) / "rank-00000.safetensors")
@@ -63,13 +62,8 @@ def test_sac_learns_the_soft_value():
     ],
 )
 def test_each_kind_of_action_is_learned(algorithm, sees, does, best):
-    run = train(
-        toys.Spaces,
-        algorithm,
-        env_args={"sees": sees, "does": does},
-        steps=60 if algorithm == "impala" else 15,
-        eval_episodes=3,
-    )
+    steps = 60 if algorithm == "impala" else 15
+    run = train(toys.Spaces, algorithm, env_args={"sees": sees, "does": does}, steps=steps, eval_episodes=3)
     assert run.metrics[-1]["eval_reward"] == pytest.approx(best, rel=0.03)
     assert all((line.get("logprob_gap") or 0) < 1e-5 for line in run.metrics)
 
@@ -157,16 +151,8 @@ def test_mrq_finds_the_best_actions_of_every_kind(env, least, monkeypatch):
 
 
 def test_curiosity_finds_a_reward_that_chance_does_not():
-    settings = {
-        "env_args": {"length": 20},
-        "steps": 80,
-        "num_envs": 16,
-        "hidden": [32],
-        "lr": 3e-3,
-        "entropy_coef": 0.03,
-    }
-    plain, curious = (train(toys.Corridor, curiosity=own, **settings).metrics for own in (0.0, 0.01))
-    assert (
-        max(line.get("reward") or 0 for line in plain) == 0 and max(line.get("reward") or 0 for line in curious) > 0.5
-    )
-    assert all(0 <= (line.get("reward") or 0) <= 1 for line in curious)  # the environment's own
+    settings = {"steps": 80, "num_envs": 16, "hidden": [32], "lr": 3e-3, "entropy_coef": 0.03}
+    runs = (train(toys.Corridor, env_args={"length": 20}, curiosity=own, **settings) for own in (0.0, 0.01))
+    plain, curious = ([line.get("reward") or 0 for line in run.metrics] for run in runs)
+    assert max(plain) == 0 and max(curious) > 0.5
+    assert all(0 <= reward <= 1 for reward in curious)  # the environment's own

@@ -14,7 +14,7 @@ from minari.data_collector import EpisodeBuffer
 import treadle
 from treadle.cli.main import main
 from treadle.control import collector
-from treadle.control.worker import trial_seed
+from treadle.control.worker import eval_seed
 from treadle.launch.using import rows_as_read
 
 TOYS = toys.__file__
@@ -94,9 +94,8 @@ def test_columns_can_be_named_and_several_tables_are_matched_by_name():
 def test_a_pattern_leaves_the_next_observation_out_and_each_table_has_its_own_flags():
     own = frame().rename(columns={"observation": "joint_a", "next_observation": "joint_a_next"})
     names = [saved(own[:2].drop(columns="truncated"), "one.parquet"), saved(own[2:], "two.parquet")]
-    assert read(
-        [*names, saved(pd.concat([own[2:], own[:2]]), "three.parquet")], columns={"observation": "joint_*"}
-    ) == [*ROWS, *ROWS[2:], *ROWS[:2]]
+    names.append(saved(pd.concat([own[2:], own[:2]]), "three.parquet"))
+    assert read(names, columns={"observation": "joint_*"}) == [*ROWS, *ROWS[2:], *ROWS[:2]]
 
 
 def test_shuffled_rows_may_name_their_episodes():
@@ -111,6 +110,9 @@ def test_a_run_keeps_the_order_and_the_range_that_its_table_had():
     assert treadle.load(treadle.resume("run", steps=3, lr=0)).act([1, 11]) == action
     with pytest.raises(treadle.UserError, match=r"columns\.observation=obs_x,obs_y"):
         treadle.train(data="log.csv", algorithm="iql", model="run")
+    stages = [{"data": saved(own, "first.csv")}, {"data": "log.csv"}]
+    with pytest.raises(treadle.UserError, match=r"The stage 2: .*columns\.observation=obs_x,obs_y"):
+        treadle.check(stages=stages, algorithm="iql", action_range=[-1, 2])
 
 
 def test_without_next_observations_the_row_below_is_the_next_and_a_cut_off_row_is_only_that():
@@ -122,9 +124,8 @@ def test_without_next_observations_the_row_below_is_the_next_and_a_cut_off_row_i
 def test_cloning_needs_only_observations_and_actions_and_takes_whole_numbers_for_choices():
     data = {"obs": [[0.0], [1.0], [2.0]], "action": [3, 5, 3]}
     assert treadle.check(data=data, algorithm="bc")["policies"]["policy"]["actions"] == "Discrete(3, start=3)"
-    assert (
-        "Box(0.0, 9.0" in treadle.check(data=data, algorithm="bc", action_range="0,9")["policies"]["policy"]["actions"]
-    )
+    ranged = treadle.check(data=data, algorithm="bc", action_range="0,9")
+    assert "Box(0.0, 9.0" in ranged["policies"]["policy"]["actions"]
 
 
 def test_a_dict_observations_parts_go_by_their_keys():
@@ -182,12 +183,10 @@ def test_doubtful_tables_are_warned_of():
     assert "do not follow each other" in warning(terminated=[0] * 9, next_obs=np.arange(9.0) + 0.5)
     timed = {"obs": [0.0, 2, 0], "action": [0.0] * 3, "reward": [1] * 3, "done": [1] * 3}
     settings = {"algorithm": "iql", "columns": {"terminated": [], "truncated": "done"}}
-    report = treadle.check(
-        data=timed | {"next_obs": [0] * 3}, env=toys.Constant, env_args={"continuous": True}, **settings
-    )
-    assert (
-        "row 2: 'observation' is 2, outside" in report["warnings"][0] and "terminated" not in report["data"]["columns"]
-    )
+    env = {"env": toys.Constant, "env_args": {"continuous": True}}
+    report = treadle.check(data=timed | {"next_obs": [0] * 3}, **env | settings)
+    assert "row 2: 'observation' is 2, outside" in report["warnings"][0]
+    assert "terminated" not in report["data"]["columns"]
     with pytest.raises(treadle.UserError, match="holds times"):
         treadle.check(data=timed | {"obs": np.arange(3).astype("datetime64[s]")}, **settings)
     with pytest.raises(treadle.UserError, match="row 3: episode 1 comes up again"):
@@ -215,10 +214,8 @@ def test_a_dataset_that_minari_wrote_trains_unchanged(data_format, monkeypatch, 
         assert np.array([row[column] for row in rows[5:10]]) == pytest.approx(expected, abs=1e-6)
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    run, mean = (
-        treadle.train(data="pendulum/random-v0", algorithm="rebrac", **QUICK),
-        np.mean([e.rewards.sum() for e in dataset]),
-    )
+    run = treadle.train(data="pendulum/random-v0", algorithm="rebrac", **QUICK)
+    mean = np.mean([episode.rewards.sum() for episode in dataset])
     assert run.metrics[-1]["updates"] == 4 and "eval_reward" not in run.metrics[-1]
     assert main(["eval", "run"]) == 2 and "trained without an environment" in capsys.readouterr().err
     assert treadle.evaluate(run, env="Pendulum-v1", episodes=1)["data_reward"] == pytest.approx(mean)
@@ -250,7 +247,7 @@ def test_minari_opens_a_recording_and_its_environment_repeats_it(capsys):
     assert (dataset.total_episodes, dataset.total_steps, dataset.spec.dataset_id) == (3, 60, "mine/swings-v0")
     env = dataset.recover_environment()
     for number, episode in enumerate(dataset):
-        seen = [env.reset(seed=trial_seed(0, number))[0], *(env.step(action)[0] for action in episode.actions)]
+        seen = [env.reset(seed=eval_seed(0, number))[0], *(env.step(action)[0] for action in episode.actions)]
         assert (episode.observations == seen).all() and episode.truncations.tolist() == [False] * 19 + [True]
         assert episode.rewards.sum() == pytest.approx(returns[number]) and 0.5 < episode.actions.std() < 1.5
     assert main(["eval", "run", "--record", "sets/mine/swings-v0"]) == 2 and "is in use" in capsys.readouterr().err
@@ -271,13 +268,12 @@ def test_any_controller_is_recorded_and_cloned_without_the_environment(env, env_
     result = treadle.evaluate(controller, env=env, env_args=env_args, episodes=4, noise=0.2, record="new/log")
     assert len(minari.MinariDataset("new/log/data")) == 4
     run = treadle.train(data="new/log", algorithm="bc", **QUICK)
-    assert treadle.evaluate(run, env=env, env_args=env_args, episodes=2)["data_reward"] == pytest.approx(
-        result["reward"]
-    )
+    scores = treadle.evaluate(run, env=env, env_args=env_args, episodes=2)
+    assert scores["data_reward"] == pytest.approx(result["reward"])
 
 
 def test_a_recording_holds_what_a_person_did_and_an_episode_that_was_cut_off(monkeypatch):
-    monkeypatch.setattr(collector, "LONGEST_TRIAL", 2)
+    monkeypatch.setattr(collector, "LONGEST_EVALUATION", 2)
     treadle.evaluate(lambda _: 11, env=toys.Overridden, episodes=2, record="log")
     episodes = [(e.actions.tolist(), e.truncations.tolist()) for e in minari.MinariDataset("log/data")]
     assert episodes == 2 * [([[19], [11]], [False, True])]

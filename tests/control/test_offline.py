@@ -78,8 +78,7 @@ def test_values_that_diverge_are_warned_of_in_training_and_in_evaluation(capsys)
 def test_the_length_has_a_default_and_an_environment_adds_evaluations():
     treadle.evaluate(toys.way_out, env=toys.Corridor, episodes=2, record="log")
     assert treadle.check(data="log", algorithm="bc")["steps"] == 400
-    run = treadle.train(
-        data="log", algorithm="bc", env=toys.Corridor, steps=20, updates_per_step=5, hidden=[16], lr=0.02
-    )
+    settings = {"steps": 20, "updates_per_step": 5, "hidden": [16], "lr": 0.02}
+    run = treadle.train(data="log", algorithm="bc", env=toys.Corridor, **settings)
     assert [line["step"] for line in run.metrics if "eval_reward" in line] == list(range(0, 21, 2))
     assert run.metrics[-1]["eval_reward"] == 1 and "the data's" in run.summary()

@@ -20,7 +20,7 @@ import treadle
 from treadle.cli.main import main
 from treadle.control import collector, relay
 from treadle.control.learners import mrq
-from treadle.control.worker import trial_seed
+from treadle.control.worker import eval_seed
 
 TOYS = toys.__file__
 QUICK = {"hidden": [8], "num_envs": 2, "rollout_steps": 8, "eval_episodes": 0, "steps": 2, "out": "run"}
@@ -53,11 +53,10 @@ def test_the_example_from_init_to_onnx(capsys):
 
 
 def test_evaluation_is_what_a_users_own_loop_gets():
-    policy = treadle.load(
-        train("Pendulum-v1", max_episode_steps=20, wrappers=[{"name": "ClipReward", "min_reward": -5}])
-    )
+    clipped = {"name": "ClipReward", "min_reward": -5}
+    policy = treadle.load(train("Pendulum-v1", max_episode_steps=20, wrappers=[clipped]))
     env, total = gym.make("Pendulum-v1"), 0
-    observation, _ = env.reset(seed=trial_seed(0, 0))
+    observation, _ = env.reset(seed=eval_seed(0, 0))
     for _ in range(20):
         observation, reward, *_ = env.step(policy.act(observation))
         total += max(-5, reward)
@@ -68,8 +67,33 @@ def test_evaluation_is_what_a_users_own_loop_gets():
         treadle.evaluate("run", env="MountainCarContinuous-v0")
 
 
+def test_an_environment_that_is_named_again_keeps_its_arguments():
+    """An episode of `Constant` returns 4, or with its trap -2, or 1 if it terminates."""
+    Path("mine.py").write_text("from toys import Constant")
+    train("mine.py:Constant", env_args={"trap": True}, eval_env=toys.Constant, eval_env_args={"terminates": True})
+    train(toys.Constant, env_args={"trap": True}, out="python")
+    train("mine.py:Constant", env_args={"trap": True}, out="file")
+    train("mine.py:Constant", env_args={"trap": True}, eval_env=f"{TOYS}:Constant", out="two")
+    for run, env, reward in [
+        ("file", "mine.py:Constant", -2),
+        ("file", f"{TOYS}:Constant", 4),
+        ("python", "mine.py:Constant", -2),
+        ("two", "mine.py:Constant", -2),
+        ("run", toys.Constant, 1),
+    ]:
+        assert treadle.evaluate(run, env=env, episodes=1)["reward"] == reward
+
+
+@pytest.mark.parametrize("file", ["policy.json", "policy.safetensors", "critic.safetensors"])
+def test_a_model_that_was_copied_in_part_is_named(file):
+    path = train("CartPole-v1", steps=1).model_path / file
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(treadle.UserError, match="run/model is damaged or incomplete"):
+        treadle.load("run")
+
+
 def test_an_evaluation_ends_although_its_episode_would_not(monkeypatch):
-    monkeypatch.setattr(collector, "LONGEST_TRIAL", 30)
+    monkeypatch.setattr(collector, "LONGEST_EVALUATION", 30)
     first = train("CliffWalking-v1", eval_episodes=1).metrics[0]
     assert (first["eval_episode_length"], first["eval_truncated"]) == (30, 1) and first["eval_reward"] <= -30
 
@@ -114,6 +138,15 @@ def test_an_encoder_from_python_is_trained_and_asked_for_again():
     assert not torch.equal(frozen.weight, trained.weight)
     with pytest.raises(treadle.UserError, match=r"encoder \(Sums\) was given in Python"):
         treadle.load(runs[0])
+
+    def wider(shapes):
+        (encoder := Sums(shapes)).layer = torch.nn.Linear(3, 9)
+        return encoder
+
+    with pytest.raises(treadle.UserError, match="encoder is not the one"):
+        treadle.load(runs[0], encoder=wider)
+    with pytest.raises(treadle.UserError, match="encoder is not the one"):
+        treadle.check(env=toys.Spaces, env_args={"sees": "nested"}, model=runs[0], encoder=wider)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,11 @@
 """A film of one episode."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from treadle.control.envs.making import can_film
 from treadle.control.envs.steps import Envs
-from treadle.control.envs.world import World
 from treadle.errors import EnvFailed, UserError, require
 
 MOST_SECONDS, MOST_FRAMES_A_SECOND = 30, 30
@@ -34,14 +33,9 @@ def check_format(suffix: str) -> None:
         require("imageio-ffmpeg", "An MP4 file")
 
 
-def filming(world: World) -> dict[str, str]:
-    """The arguments for environments that are to be filmed."""
-    return {"render_mode": "rgb_array"} if can_film(world.settings, world.spec) else {}
-
-
 class Clip:
     def __init__(self, steps_per_second: float) -> None:
-        self._every = -int(-steps_per_second // MOST_FRAMES_A_SECOND)
+        self._every = math.ceil(steps_per_second / MOST_FRAMES_A_SECOND)
         self._rate, self._steps, self._frames = steps_per_second / self._every, 0, list[Any]()
 
     def film(self, envs: Envs) -> None:
@@ -53,8 +47,6 @@ class Clip:
     def encode(self, suffix: str) -> bytes:
         import imageio.v2 as imageio
 
-        is_gif = suffix == ".gif"
-        options: Any = (
-            {"duration": 1000 / self._rate, "loop": 0} if is_gif else {"fps": self._rate, "macro_block_size": 2}
-        )
+        gif, mp4 = {"duration": 1000 / self._rate, "loop": 0}, {"fps": self._rate, "macro_block_size": 2}
+        options: Any = gif if suffix == ".gif" else mp4
         return imageio.mimwrite("<bytes>", self._frames, format=suffix, **options)

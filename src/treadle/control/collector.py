@@ -12,7 +12,7 @@ from treadle.control.networks.actor import Actor
 from treadle.control.pilots import MakePilot, Player
 from treadle.control.spaces import MASK, Arrays, digest, join, select, stack
 
-LONGEST_TRIAL = 30_000  # steps, after which an evaluation cuts off an episode that nothing else ends
+LONGEST_EVALUATION = 30_000  # steps, after which an evaluation cuts off an episode that nothing else ends
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,13 @@ class _Crew:
         if not self.guide or not (is_guided := self._ages < self.player.head.guided_steps.item()).any():
             return actions
         return np.where(is_guided[:, None], self.space.from_env(self.guide.best(is_guided)), actions)
+
+    def recall(self, actions: np.ndarray) -> np.ndarray:
+        """These for the environment, once more. The advisers are asked as they were then, since they may remember."""
+        self.guided(actions)
+        if self.teacher:
+            self.teacher.best()
+        return self.space.for_env(actions)
 
     def hear(self, step: Step) -> None:
         self.player.hear(step)
@@ -69,7 +76,7 @@ class _Recording:
         self._crew.hear(step)
 
     def fragment(self) -> Fragment:
-        later, *columns, finals, overrides = zip(*self._steps, strict=True)
+        later, *columns, finals, overrides, _ = zip(*self._steps, strict=True)
         rewards, valid, ended, terminated = map(np.array, columns)
         observations, actions = stack([self._first_observations, *later]), np.array(self._actions)
         overridden = np.zeros_like(valid)
@@ -125,10 +132,8 @@ class Cohort:
         """Get to where another process was, by taking the actions that it took since the same reset."""
         crews = self._crews.items()
         for step in range(len(next(iter(actions.values())))):
-            steps, _ = self.envs.step({name: crew.space.for_env(actions[name][step]) for name, crew in crews})
+            steps, _ = self.envs.step({name: crew.recall(actions[name][step]) for name, crew in crews})
             for name, crew in crews:
-                for adviser in filter(None, (crew.guide, crew.teacher)):
-                    adviser.best()  # it may have a memory
                 crew.hear(steps[name])
         for name, crew in crews:
             crew.player.memory = torch.tensor(memories[name], device=crew.player.device)
@@ -138,7 +143,7 @@ class Cohort:
 def play(envs: Envs, pilots: Mapping[str, MakePilot], seed: int, on_step: Callable[[], None] = lambda: None) -> Episode:
     """One episode of the first environment, without exploration."""
     players = {name: pilots[name](seen) for name, seen in envs.reset(seed).items()}
-    for _ in range(LONGEST_TRIAL):
+    for _ in range(LONGEST_EVALUATION):
         on_step()
         steps, ended = envs.step({name: player.best() for name, player in players.items()})
         if first := [episode for episode in ended if episode.env == 0]:

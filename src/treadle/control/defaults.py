@@ -110,9 +110,7 @@ def refuse_idle_settings(algorithm: str, given: Mapping[str, Any]) -> None:
             fitting = ", ".join(name for name, defaults in DEFAULTS.items() if key in defaults)
             raise UserError(f"{key} does not apply to {algorithm}. Remove it, or choose from {fitting}.")
     if algorithm in ("dqn", "mrq") and given["privileged"]:
-        raise UserError(
-            f"privileged does not apply to {algorithm}, whose actor sees all. Remove it, or use ppo or sac."
-        )
+        raise UserError(f"privileged does not apply to {algorithm}, whose actor sees all. Remove it, or use ppo.")
 
 
 def is_set(value: Any) -> bool:

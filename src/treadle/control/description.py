@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -26,10 +26,21 @@ class Description(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
-        saved = json.loads((folder / POLICY_FILE).read_text())
-        if saved["format"] != FORMAT:
-            raise UserError(f"{folder} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")
-        return cls(TypeAdapter(dict[str, Team]).validate_python(saved["teams"]), NetworkSettings(**saved["network"]))
+        try:
+            saved = json.loads((folder / POLICY_FILE).read_text())
+            if saved["format"] != FORMAT:
+                raise UserError(f"{folder} is not in format {FORMAT}, which this version reads. Upgrade Treadle.")
+            teams = TypeAdapter(dict[str, Team]).validate_python(saved["teams"])
+            return cls(teams, NetworkSettings(**saved["network"]))
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise damaged(folder, error) from None
+
+    def with_network(self, **changes: Any) -> "Description":
+        return self._replace(network=self.network.model_copy(update=changes))
+
+
+def damaged(folder: Path, error: Exception) -> UserError:
+    return UserError(f"The model in {folder} is damaged or incomplete ({error!r:.200}). Copy the whole folder again.")
 
 
 def refuse_misfit(teams: Mapping[str, Team], others: Mapping[str, Team], whose: str, where: str) -> None:

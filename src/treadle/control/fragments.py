@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from treadle.control.envs.steps import Episode
-from treadle.control.spaces import Arrays, join
+from treadle.control.spaces import Arrays, join, select
 from treadle.runtime.groups import Codec
 
 
@@ -32,14 +32,27 @@ class Fragment:
     memory: Any  # [2, lanes, size]: before the first step, and after the last
 
     @classmethod
-    def side_by_side(cls, fragments: Sequence["Fragment"]) -> "Fragment":
-        firsts = np.cumsum([0, *(fragment.valid.shape[1] for fragment in fragments)])
-        plain = [name for name in vars(fragments[0]) if name not in ("observations", "finals", "ends")]
+    def side_by_side(cls, parts: Sequence["Fragment"]) -> "Fragment":
+        observations = join([part.observations for part in parts], axis=1)
+        return cls._joined(parts, 1, observations, np.concatenate([part.memory for part in parts], 1))
+
+    @classmethod
+    def in_turn(cls, parts: Sequence["Fragment"]) -> "Fragment":
+        """Each must end its episodes, since the next one's first observation takes the place of its last."""
+        observations = join([*(select(part.observations, slice(-1)) for part in parts[:-1]), parts[-1].observations])
+        return cls._joined(parts, 0, observations, parts[0].memory)
+
+    @classmethod
+    def _joined(cls, parts: Sequence["Fragment"], axis: int, observations: Arrays, memory: np.ndarray) -> "Fragment":
+        firsts = np.zeros((len(parts), 2), int)  # each part's first step and lane
+        firsts[1:, axis] = np.cumsum([part.valid.shape[axis] for part in parts[:-1]])
+        plain = [name for name in vars(parts[0]) if name not in ("observations", "finals", "ends", "memory")]
         return cls(
-            observations=join([fragment.observations for fragment in fragments], axis=1),
-            finals=join([fragment.finals for fragment in fragments]),
-            ends=np.concatenate([f.ends + np.array([0, first]) for f, first in zip(fragments, firsts, strict=False)]),
-            **{name: np.concatenate([getattr(fragment, name) for fragment in fragments], 1) for name in plain},
+            observations=observations,
+            finals=join([part.finals for part in parts]),
+            ends=np.concatenate([part.ends + first for part, first in zip(parts, firsts, strict=True)]),
+            memory=memory,
+            **{name: np.concatenate([getattr(part, name) for part in parts], axis) for name in plain},
         )
 
     def reached(self) -> dict[str, Any]:
@@ -50,14 +63,10 @@ class Fragment:
         return reached
 
     def map(self, function: Any) -> "Fragment":
-        return Fragment(
-            **{
-                name: {key: function(part) for key, part in value.items()}
-                if isinstance(value, dict)
-                else function(value)
-                for name, value in vars(self).items()
-            }
-        )
+        def apply(value: Any) -> Any:
+            return {key: function(part) for key, part in value.items()} if isinstance(value, dict) else function(value)
+
+        return Fragment(**{name: apply(value) for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)

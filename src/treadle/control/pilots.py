@@ -10,7 +10,7 @@ import torch
 from treadle.control.envs.steps import Step
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.shortcut import shortcut
-from treadle.control.spaces import MASK, Arrays, Team, assemble, random_actions
+from treadle.control.spaces import MASK, Arrays, Team, assemble, count_lanes, random_actions
 from treadle.errors import RunFailed
 from treadle.tasks.functions import name_of, user_traceback
 
@@ -32,7 +32,7 @@ class Player:
 
     def __init__(self, actor: Actor, observations: Arrays) -> None:
         self.head, self.observations, self.device = actor.head, observations, actor.head.randomness.device
-        self.memory = torch.zeros(len(next(iter(observations.values()))), actor.memory_size, device=self.device)
+        self.memory = torch.zeros(count_lanes(observations), actor.memory_size, device=self.device)
         self._actor, self._shortcut = actor, shortcut(actor, len(self.memory))
 
     def think(self) -> np.ndarray:
@@ -62,13 +62,13 @@ class Controller:
 
     def __init__(self, function: Callable[..., Any], team: Team, observations: Arrays) -> None:
         self._function, self._team, self._observations = function, team, observations
-        self._lanes = len(next(iter(observations.values())))
+        self._is_due = np.ones(count_lanes(observations), bool)  # false while a lane only waits for its reset
         self._at_work: dict[int, Any] = {}
 
     def best(self, wanted: np.ndarray | None = None) -> np.ndarray:
         space = self._team.actions
-        actions = np.zeros((self._lanes, space.size))
-        for lane in range(self._lanes) if wanted is None else wanted.nonzero()[0].tolist():
+        actions = np.zeros((len(self._is_due), space.size)).clip(space.low, space.high)
+        for lane in np.flatnonzero(self._is_due if wanted is None else self._is_due & wanted).tolist():
             actions[lane] = self._act(lane)
         return actions.reshape(-1, *space.shape).astype(space.dtype)
 
@@ -80,17 +80,18 @@ class Controller:
                 self._at_work[lane] = function() if inspect.isclass(function) else function
             action = self._at_work[lane](observation, *[seen[MASK][lane].copy()] if MASK in seen else ())
         except (Exception, SystemExit) as error:
-            raise RunFailed(
-                f"The controller {name_of(function)} raised an exception:\n{user_traceback(error)}"
-            ) from None
+            raise self._failure(f"raised an exception:\n{user_traceback(error)}") from None
         if (values := space.read_action(action)) is None:
-            raise RunFailed(f"The controller {name_of(function)} returned {action!r:.80}, no action of {space.text}.")
+            raise self._failure(f"returned {action!r:.80}, no action of {space.text}.")
         if MASK in seen and not space.allows(values, seen[MASK][[lane]])[0]:
-            raise RunFailed(f"The controller {name_of(function)} returned {action!r:.80}, which the mask forbids.")
+            raise self._failure(f"returned {action!r:.80}, which the mask forbids.")
         return values
 
+    def _failure(self, problem: str) -> RunFailed:
+        return RunFailed(f"The controller {name_of(self._function)} {problem}")
+
     def hear(self, step: Step) -> None:
-        self._observations = step.observations
+        self._observations, self._is_due = step.observations, ~(step.ended & step.lingers)
         self._at_work = {lane: own for lane, own in self._at_work.items() if step.valid[lane] and not step.ended[lane]}
 
 

@@ -1,27 +1,16 @@
-"""A trained policy: its files, and acting with it outside a run."""
+"""Acting with a trained policy, outside a run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 
-from treadle.control.description import Description
-from treadle.control.networks.actor import Actor, build_actors
+from treadle.control.networks.actor import Actor
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import MASK, SOLO, Team, find_mask, pick, read, read_mask
 from treadle.errors import EnvFailed, UserError
-from treadle.tasks.settings import Function
-
-WEIGHTS, CRITICS = "policy.safetensors", "critic.safetensors"
-
-
-def actor_tensors(actors: Mapping[str, Actor]) -> dict[str, torch.Tensor]:
-    """Views, not copies."""
-    return {f"{name}/{key}": tensor for name, actor in actors.items() for key, tensor in actor.state_dict().items()}
 
 
 @dataclass
@@ -72,39 +61,3 @@ class Policy:
         parameters, self._memories[agent, lanes] = actor(tensors, self._memories.get((agent, lanes), empty))
         actions = team.actions.for_env(actor.head.best(parameters).numpy())
         return actions if lanes else actions[0]
-
-    def save(self, folder: Path, encoder_name: str | None) -> None:
-        Description(self.teams, self.settings).write(folder, encoder_name)
-        save_tensors(actor_tensors(self.actors), folder / WEIGHTS)
-
-
-def save_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
-    save_file({name: tensor.cpu().clone() for name, tensor in tensors.items()}, path)
-
-
-@dataclass(frozen=True)
-class Trained:
-    """What a model folder holds, in a form that can go to another process. Tensors are named `TEAM/KEY`."""
-
-    folder: Path
-    description: Description
-    actors: dict[str, torch.Tensor]
-    critics: dict[str, torch.Tensor]
-
-    @classmethod
-    def read(cls, folder: Path, encoder: Function | None) -> "Trained":
-        teams, network = Description.read(folder)
-        description = Description(teams, network.model_copy(update={"encoder": encoder, "device": "cpu"}))
-        critics = load_file(folder / CRITICS) if (folder / CRITICS).exists() else {}
-        return cls(folder, description, load_file(folder / WEIGHTS), critics)
-
-    def policy(self) -> Policy:
-        actors = build_actors(*self.description)
-        tensors, saved = actor_tensors(actors), self.actors
-        if differing := {(k, t.shape) for k, t in tensors.items()} ^ {(k, t.shape) for k, t in saved.items()}:
-            raise UserError(
-                f"The encoder is not the one that {self.folder} was trained with: {min(differing)[0]} differs."
-            )
-        for name, tensor in tensors.items():
-            tensor.copy_(saved[name])
-        return Policy(*self.description, actors)

@@ -39,11 +39,8 @@ def summarise(episodes: list[Episode]) -> Metrics:
         own = {"reward": episode.reward, "episode_length": episode.length, "truncated": episode.truncated}
         for key, value in (own | episode.figures).items():
             named[key] += [value] if math.isfinite(value) else []
-    return {
-        "reward": None,
-        **{key: fmean(values) for key, values in named.items() if values},
-        "episodes": len(episodes),
-    }
+    means = {key: fmean(values) for key, values in named.items() if values}
+    return {"reward": None, **means, "episodes": len(episodes)}
 
 
 def records(groups: list[Group], step: int) -> list[EpisodeRecord]:

@@ -240,11 +240,15 @@ def read_mask(mask: Any, actions: Space, lanes: tuple[int, ...]) -> np.ndarray:
 
 def random_actions(space: Space, observations: Arrays, generator: np.random.Generator) -> np.ndarray:
     """For each lane, on a head's scale, and allowed by the mask."""
-    lanes = len(next(iter(observations.values())))
+    lanes = count_lanes(observations)
     if space.kind != "choice":
         return generator.uniform(-1, 1, (lanes, space.size))
     scores = generator.random((lanes, sum(space.choices))) + observations.get(MASK, 0)
     return np.transpose([own.argmax(1) for own in np.split(scores, np.cumsum(space.choices)[:-1], 1)])
+
+
+def count_lanes(observations: Arrays) -> int:
+    return len(next(iter(observations.values())))
 
 
 def join(parts: Sequence[Arrays], axis: int = 0) -> Arrays:

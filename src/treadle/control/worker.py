@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from treadle.control.clip import Clip, filming
+from treadle.control.clip import Clip
 from treadle.control.collector import Advisers, Cohort, play
 from treadle.control.envs.guard import Watchdog
 from treadle.control.envs.making import find_function
@@ -19,9 +19,9 @@ from treadle.control.envs.world import World
 from treadle.control.fragments import Experience
 from treadle.control.networks.actor import Actor
 from treadle.control.pilots import Controller, MakePilot, Player
-from treadle.control.policy import Trained, actor_tensors
 from treadle.control.relay import Bookmark
 from treadle.control.spaces import SOLO, Team
+from treadle.control.trained import Trained, actor_tensors
 from treadle.runtime.groups import TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.runtime.weights import Version, Weights
@@ -37,7 +37,7 @@ class Plan:
     teams: Mapping[str, Team]
     env_timeout: float
     world: World | None  # None where only logs are learned from
-    trial_world: World | None  # for evaluations
+    eval_world: World | None
     cohort_sizes: list[int]
     processes: int  # for each cohort
     rollout_steps: int
@@ -56,7 +56,7 @@ def pilot_of(adviser: Trained | Function, team: Team, key: str) -> MakePilot:
     return partial(Controller, find_function(adviser, key), team)
 
 
-def trial_seed(seed: int, episode: int) -> int:
+def eval_seed(seed: int, episode: int) -> int:
     """Every evaluation of a run plays the same episodes."""
     return int(np.random.default_rng([seed, 0, episode]).integers(2**30))
 
@@ -80,7 +80,7 @@ class ControlWorker:
         self._open: dict[Lease, Future[Group] | None] = {}
         self._aborted: list[Group] = []
         self._cohorts: dict[int, tuple[Cohort, int]] = {}  # each with the order of its last rollout
-        self._trial_envs: Envs | None = None
+        self._eval_envs: Envs | None = None
 
     def start(self, lease: Lease) -> None:
         self._open[lease] = None  # until the next poll, by when its weights have arrived
@@ -122,19 +122,19 @@ class ControlWorker:
             return Group(lease, version.step, Experience({}, []))
         if lease.work.split == TRAIN:
             return Group(lease, version.step, self._collect(lease), length=self._plan.rollout_steps)
-        return Group(lease, version.step, self._try_out(lease.work.row))
+        return Group(lease, version.step, self._evaluate(lease.work.row))
 
-    def _try_out(self, number: int) -> Experience:
-        plan, world = self._plan, self._plan.trial_world
+    def _evaluate(self, number: int) -> Experience:
+        plan, world = self._plan, self._plan.eval_world
         assert world
-        make = partial(open_envs, world, world.fixed_size or 1, min(1, world.settings.env_processes or 0), native=False)
-        make = partial(make, **filming(world)) if plan.films else make
-        envs = self._trial_envs = self._trial_envs or self._open_envs(make, world)
+        processes, filming = min(1, world.settings.env_processes or 0), world.filming if plan.films else {}
+        make = partial(open_envs, world, world.fixed_size or 1, processes, native=False, **filming)
+        envs = self._eval_envs = self._eval_envs or self._open_envs(make, world)
         players = {name: partial(Player, actor) for name, actor in self._actors.items()}
         if number or not plan.films:
-            return Experience({}, [play(envs, players, trial_seed(plan.seed, number))])
+            return Experience({}, [play(envs, players, eval_seed(plan.seed, number))])
         clip = Clip(world.frames_per_second)
-        episode = play(envs, players, trial_seed(plan.seed, number), partial(clip.film, envs))
+        episode = play(envs, players, eval_seed(plan.seed, number), partial(clip.film, envs))
         return Experience({}, [episode], clip=clip.encode(".gif"))
 
     def _collect(self, lease: Lease) -> Experience:
@@ -149,9 +149,8 @@ class ControlWorker:
         self._cohorts[number] = cohort, lease.order
         strayed = bool(bookmark) and cohort.digest != bookmark.digest
         experience = cohort.collect(plan.rollout_steps, np.random.default_rng([plan.seed, 1, lease.order]))
-        return replace(
-            experience, strayed=strayed, gaps=cohort.envs.take_gaps() if isinstance(cohort.envs, Paced) else []
-        )
+        gaps = cohort.envs.take_gaps() if isinstance(cohort.envs, Paced) else []
+        return replace(experience, strayed=strayed, gaps=gaps)
 
     def _open_envs(self, make: Callable[[], Envs], world: World) -> Envs:
         envs, rate = self._watchdog.open(make, world.teams), self._plan.control_rate

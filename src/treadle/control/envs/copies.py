@@ -52,7 +52,7 @@ def _mergeable(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
         if key == MASK and value is not None:
             yield prefix + key, np.array(value, bool)
         elif key == OVERRIDE and value is not None:
-            yield key, [value]  # a vector keeps lists as objects
+            yield prefix + key, [value]  # a vector keeps lists as objects
         elif isinstance(value, Mapping):
             yield from _mergeable(value, f"{prefix}{key}/")
         elif isinstance(value, Real | np.bool_):

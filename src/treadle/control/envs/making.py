@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -56,18 +56,10 @@ def find_function(function: Function, key: str) -> Callable[..., Any]:
     return getattr(module, name)
 
 
-def takes(settings: EnvSettings, argument: str) -> bool:
-    """Whether the function that makes the environment names this argument."""
+def parameters_of(settings: EnvSettings) -> Mapping[str, inspect.Parameter]:
+    """Those of the function that makes the environment."""
     assert settings.env
-    return argument in inspect.signature(find_function(settings.env, "env")).parameters
-
-
-def can_film(settings: EnvSettings, spec: EnvSpec | None) -> bool:
-    """Whether it can be asked for a `render_mode`. One that cannot may have chosen its own."""
-    if spec or takes(settings, "render_mode"):
-        return True
-    parameters = inspect.signature(find_function(settings.env or "", "env")).parameters.values()
-    return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    return inspect.signature(find_function(settings.env, "env")).parameters
 
 
 def is_parallel(env: Any) -> bool:

@@ -49,10 +49,8 @@ def teams_of(env: Any, settings: EnvSettings) -> dict[str, Team]:
     }
     if not settings.central_critic:
         return teams
-    shape = _state(
-        env, [_observe(team, agent, observations, infos) for team, agents in kinds for agent in agents]
-    ).shape
-    state = {STATE: Space("vector", shape, "float32", (), (), "the whole state")}
+    seen = [_observe(team, agent, observations, infos) for team, agents in kinds for agent in agents]
+    state = {STATE: Space("vector", _state(env, seen).shape, "float32", (), (), "the whole state")}
     return {name: replace(team, privileged=team.privileged | state) for name, team in teams.items()}
 
 

@@ -19,6 +19,7 @@ class Step(NamedTuple):
     terminated: np.ndarray  # ended, and not just cut off
     finals: Arrays | None  # the last observations of the lanes that ended, if any did
     overrides: Mapping[int, np.ndarray] = {}  # by lane: what a person did in place of its action, flat
+    lingers: bool = False  # the lanes that ended still show their last observation, and ignore their next action
 
 
 class Episode(NamedTuple):

@@ -28,7 +28,7 @@ class Subprocesses:
         self._teams, self._sizes = world.teams, even_shares(size, processes)
         self._firsts = [0, *itertools.accumulate(self._sizes)][:-1]
         self._replies: queue.SimpleQueue[tuple[Child, Any]] = queue.SimpleQueue()
-        programs = [cloudpickle.dumps(partial(world.make, size, **arguments)) for size in self._sizes]
+        programs = [cloudpickle.dumps(partial(world.make, share, **arguments)) for share in self._sizes]
         self._children = [Child(program, self._hear, "treadle.control.envs") for program in programs]
 
     def _hear(self, child: Child, message: object) -> None:
@@ -86,14 +86,14 @@ class Subprocesses:
 
 
 def _joined(steps: Sequence[Step]) -> Step:
-    observations, *flat, finals, _ = zip(*steps, strict=True)
+    observations, *flat, finals, _, _ = zip(*steps, strict=True)
     rewards, valid, ended, terminated = map(np.concatenate, flat)
     last = join([final for final in finals if final]) if ended.any() else None
-    firsts = itertools.accumulate((len(step.valid) for step in steps), initial=0)
-    overrides = {
-        first + i: own for step, first in zip(steps, firsts, strict=False) for i, own in step.overrides.items()
-    }
-    return Step(join(observations), rewards, valid, ended, terminated, last, overrides)
+    overrides, first = dict[int, np.ndarray](), 0
+    for step in steps:
+        overrides |= {first + lane: action for lane, action in step.overrides.items()}
+        first += len(step.valid)
+    return Step(join(observations), rewards, valid, ended, terminated, last, overrides, steps[0].lingers)
 
 
 def open_envs(world: World, size: int, processes: int, **arguments: Any) -> Envs:

@@ -40,7 +40,7 @@ class VectorEnvs:
         self._env, self._team, self._parts = env, team, team.parts
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._mask_method, self._lanes = mask_method(env), (env.num_envs,)
-        self._all = np.ones(self._lanes, bool)
+        self._all, self._lingers = np.ones(self._lanes, bool), self._mode == AutoresetMode.NEXT_STEP
 
     def reset(self, seed: int) -> dict[str, Arrays]:
         self._valid, self._clock = self._all, 0
@@ -63,19 +63,17 @@ class VectorEnvs:
         if np.count_nonzero(ended):
             finals, observations = self._restart(ended, observations, info)
             episodes = [self._close_episode(lane, terminated[lane]) for lane in ended.nonzero()[0].tolist()]
-        return {SOLO: Step(observations, rewards, valid, ended, terminated, finals, overrides)}, episodes
+        return {SOLO: Step(observations, rewards, valid, ended, terminated, finals, overrides, self._lingers)}, episodes
 
     def _restart(self, ended: np.ndarray, observations: Arrays, info: dict[str, Any]) -> tuple[Arrays, Arrays]:
         """The last observations of the episodes that ended, and those to act on."""
         if self._mode == AutoresetMode.SAME_STEP:
             if "final_obs" not in info:
                 raise EnvFailed("Its autoreset mode is SameStep, and an episode ended without info['final_obs'].")
-            last_info = info.get("final_info", {})
-            return stack(
-                [self._read_final(info["final_obs"][i], last_info, i) for i in ended.nonzero()[0].tolist()]
-            ), observations
+            last_info, lanes = info.get("final_info", {}), ended.nonzero()[0].tolist()
+            return stack([self._read_final(info["final_obs"][lane], last_info, lane) for lane in lanes]), observations
         finals = select(observations, ended)
-        if self._mode == AutoresetMode.NEXT_STEP:  # the next step only resets them
+        if self._lingers:  # the next step only resets them
             self._valid = ~ended
         else:
             for key, fresh in self._read(*self._env.reset(options={"reset_mask": ended.copy()})).items():
@@ -115,7 +113,7 @@ class VectorEnvs:
         length, figures = self._clock - int(self._began[lane]), self._infos[lane].figures()
         episode = Episode(float(self._returns[lane]), length, not terminated, figures, lane)
         self._returns[lane], self._infos[lane] = 0, InfoFigures()
-        self._began[lane] = self._clock + (self._mode == AutoresetMode.NEXT_STEP)
+        self._began[lane] = self._clock + self._lingers
         return episode
 
     def unfinished(self) -> Episode:
@@ -128,9 +126,7 @@ class VectorEnvs:
         self._env.close()
 
 
-def _numbers(
-    info: dict[str, Any], lanes: np.ndarray, prefix: str = ""
-) -> Iterator[tuple[str, list[float], np.ndarray]]:
+def _numbers(info: dict[str, Any], lanes: np.ndarray, prefix: str = "") -> Iterator[tuple[str, Any, np.ndarray]]:
     """Each key that holds a number a lane, its values, and which of `lanes` gave one."""
     for key, values in info.items():
         if str(key).startswith(("_", "final_info", OVERRIDE)):

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from treadle.control.envs.copies import copies
-from treadle.control.envs.making import find_spec, is_parallel, make_env, takes
+from treadle.control.envs.making import find_spec, is_parallel, make_env, parameters_of
 from treadle.control.envs.parallel import ParallelEnvs, teams_of
 from treadle.control.envs.steps import Envs
 from treadle.control.envs.vector import VectorEnvs, mask_method
@@ -36,7 +36,7 @@ class World:
     def survey(cls, settings: EnvSettings) -> "World":
         """Makes the environment once, and resets it."""
         spec = find_spec(settings.env)
-        is_sized = not spec and takes(settings, "num_envs") and "num_envs" not in settings.env_args
+        is_sized = not spec and "num_envs" in parameters_of(settings) and "num_envs" not in settings.env_args
         with closing(make_env(settings, spec, **({"num_envs": 1} if is_sized else {}))) as env:
             rate = getattr(env, "metadata", {}).get("render_fps") or cls.frames_per_second
             if is_parallel(env):
@@ -56,6 +56,13 @@ class World:
     def can_split(self) -> bool:
         """Its copies give the same results in any process."""
         return self.kind in ("single", "parallel")
+
+    @property
+    def filming(self) -> dict[str, Any]:
+        """The arguments that make it render. One that takes no `render_mode` may have chosen its own."""
+        parameters = () if self.spec else parameters_of(self.settings).values()
+        takes_it = self.spec or any(own.name == "render_mode" or own.kind == own.VAR_KEYWORD for own in parameters)
+        return {"render_mode": "rgb_array"} if takes_it else {}
 
     def make(self, size: int, *, native: bool = True, around: Wrap = lambda env: env, **arguments: Any) -> Envs:
         """That many environments, in this process. Copies of a single one get `around` as their last wrapper."""

@@ -13,8 +13,8 @@ from treadle.runtime.groups import Metrics
 
 class Distil(PPO):
     def trained_actions(self, fragment: Fragment) -> torch.Tensor:
-        """A person knows better than the teacher."""
-        return torch.where(fragment.overridden[..., None], fragment.actions, fragment.advice)
+        """A person knows better than the teacher, who says nothing where no action counts."""
+        return torch.where((fragment.overridden | ~fragment.valid)[..., None], fragment.actions, fragment.advice)
 
     def policy_losses(self, logprobs: torch.Tensor, before: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
         self._logprobs.append(logprobs.detach())

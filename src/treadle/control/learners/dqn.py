@@ -27,7 +27,7 @@ class DQN(OffPolicy):
         value_loss = self._mean(nn.functional.huber_loss(values, targets, reduction="none"))
         norm = self.optimiser.minimise(value_loss, turn.lr)
         self._move_targets()
-        return {"grad_norm": norm, "value_loss": value_loss.detach() * self.ranks.size, "value": targets.mean()}
+        return {"grad_norm": norm, **self._value_figures(targets, value_loss)}
 
     def explore(self, env_steps: int) -> None:
         progress = min(1, env_steps / self.settings.exploration_steps)

@@ -25,8 +25,8 @@ from treadle.control.learners.sac import SAC
 from treadle.control.learners.td3 import TD3
 from treadle.control.networks.heads import ALL_THE_WAY
 from treadle.control.networks.inputs import Normaliser
-from treadle.control.policy import CRITICS, Policy, Trained, actor_tensors, save_tensors
 from treadle.control.settings import UpdateSettings
+from treadle.control.trained import Trained, actor_tensors, of_all_teams, of_team, write_weights
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.ranks import Ranks
 from treadle.runtime.shards import load_shards, read_facts, save_shards
@@ -74,9 +74,9 @@ class ControlLearner:
                 algorithm.take_log(log := self._as_tensors(course.log, "cpu"))  # where replay is
                 _update_normalisers(algorithm, log)
             if start := course.start:
-                algorithm.inherit(_of_team(start.actors, name), _of_team(start.critics, name))
-        self._policy = Policy(teams, network, {name: algorithm.actor for name, algorithm in self.algorithms.items()})
-        self._published = actor_tensors(self._policy.actors)
+                algorithm.inherit(of_team(start.actors, name), of_team(start.critics, name))
+        self._description = description
+        self._published = actor_tensors({name: algorithm.actor for name, algorithm in self.algorithms.items()})
         self._early: list[Group] = []
         self._env_steps = 0
 
@@ -127,7 +127,7 @@ class ControlLearner:
         return {} if self._ranks.rank else self._published
 
     def _saved_tensors(self) -> dict[str, torch.Tensor]:
-        return {f"{name}/{key}": t for name, own in self.algorithms.items() for key, t in own.saved_tensors().items()}
+        return of_all_teams({name: own.saved_tensors() for name, own in self.algorithms.items()})
 
     def save(self, checkpoint: Path) -> None:
         if not self._ranks.rank:
@@ -146,14 +146,9 @@ class ControlLearner:
         return {"model": (lambda _: None) if self._ranks.rank else self._export}
 
     def _export(self, folder: Path) -> None:
-        self._policy.save(folder, self._course.encoder_name)
-        critics = {f"{name}/{k}": t for name, own in self.algorithms.items() for k, t in own.critic_tensors().items()}
-        if critics:
-            save_tensors(critics, folder / CRITICS)
-
-
-def _of_team(tensors: Mapping[str, torch.Tensor], team: str) -> dict[str, torch.Tensor]:
-    return {key.removeprefix(f"{team}/"): tensor for key, tensor in tensors.items() if key.startswith(f"{team}/")}
+        self._description.write(folder, self._course.encoder_name)
+        critics = of_all_teams({name: own.critic_tensors() for name, own in self.algorithms.items()})
+        write_weights(folder, self._published, critics)
 
 
 def _update_normalisers(algorithm: Algorithm, fragment: Fragment) -> None:

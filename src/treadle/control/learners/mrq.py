@@ -64,8 +64,7 @@ class MRQ(OffPolicy):
         actions = self._relaxed(self.actor.head.forward(outputs, batch.observations.get(MASK)), turn)
         losses = OUTPUT_PENALTY * outputs.square().mean(1) - critic(critic.model(states, actions)).mean(0)
         norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(losses), turn.lr))
-        figures |= {"value": targets.mean() * critic.scale, "value_loss": value_loss.detach() * self.ranks.size}
-        return {"grad_norm": norm, **figures}
+        return {"grad_norm": norm, **figures, **self._value_figures(targets * critic.scale, value_loss)}
 
     def _targets(self, rows: torch.Tensor, turn: Turn) -> torch.Tensor:
         chains = self._chains(rows, self.settings.n_step)
@@ -84,9 +83,8 @@ class MRQ(OffPolicy):
 
     def _begin_period(self, turn: Turn) -> dict[str, Any]:
         self._copy_to_targets()
-        rewards = torch.cat(
-            [self.replay.table.rewards[ring.filled] for ring in (self.replay.logged, self.replay.latest)]
-        )
+        replay = self.replay
+        rewards = torch.cat([replay.table.rewards[ring.filled] for ring in (replay.logged, replay.latest)])
         self.critic.scale.fill_(rewards.abs().mean().item() or 1)
         return {"model_loss": sum(self._improve_model(self._share(r), turn) for r in self._draw(PERIOD, turn)) / PERIOD}
 
@@ -116,9 +114,8 @@ class MRQ(OffPolicy):
             each.append(each[-1] + self.replay.onward[each[-1]])
         chained, table = torch.stack(each), self.replay.table
         is_real = torch.cat([torch.ones_like(rows, dtype=torch.bool)[None], chained[1:] != chained[:-1]])
-        return _Chains(
-            chained, *(x.to(self.device) for x in (is_real, table.rewards[chained], table.discounts[chained]))
-        )
+        columns = is_real, table.rewards[chained], table.discounts[chained]
+        return _Chains(chained, *(column.to(self.device) for column in columns))
 
     def _gather(self, observations: Tensors, rows: torch.Tensor) -> Tensors:
         return {key: values.to(self.device) for key, values in select(observations, rows).items()}

@@ -25,6 +25,20 @@ M = TypeVar("M", bound=nn.Module)
 NEW_CRITICS_UPDATES = 1000  # before an inherited actor follows it
 
 
+class _Target:
+    """A copy of a network, which follows it."""
+
+    def __init__(self, follower: nn.Module, network: nn.Module) -> None:
+        self._follower, self._network = follower, network
+        self._parameters = list(follower.parameters()), list(network.parameters())  # too slow to list at every update
+
+    def move(self, share: float) -> None:
+        torch._foreach_lerp_(*self._parameters, share)
+
+    def catch_up(self) -> None:
+        self._follower.load_state_dict(self._network.state_dict())
+
+
 class OffPolicy(Algorithm):
     updates: torch.Tensor
     actor_starts: torch.Tensor  # at this update
@@ -32,9 +46,7 @@ class OffPolicy(Algorithm):
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
         self.replay, self.handover = Replay(team, settings.replay_size or 0), Handover()
-        self._team, self._pairs = team, list[tuple[nn.Module, nn.Module]]()  # of a target and its network
-        self._followers: list[torch.Tensor] = []
-        self._leaders: list[torch.Tensor] = []
+        self._team, self._targets = team, list[_Target]()
         self.register_buffer("updates", torch.tensor(0))
         self.register_buffer("actor_starts", torch.tensor(0))
 
@@ -49,10 +61,12 @@ class OffPolicy(Algorithm):
     def inherit(self, actor: Tensors, critic: Tensors) -> bool:
         has_critic = super().inherit(actor, critic)
         self._copy_to_targets()
-        if self.settings.replay_size:  # it collects, and no log holds its actor
-            self.actor_starts.fill_(0 if has_critic else NEW_CRITICS_UPDATES)
-            self.explore(self.settings.learning_starts + 1)
+        self._begin_from_a_model(has_critic)
         return has_critic
+
+    def _begin_from_a_model(self, has_critic: bool) -> None:
+        self.actor_starts.fill_(0 if has_critic else NEW_CRITICS_UPDATES)
+        self.explore(self.settings.learning_starts + 1)  # no random actions
 
     def take_log(self, log: Fragment) -> None:
         self.replay = Replay(self._team, self.settings.replay_size or 0, len(log.valid))
@@ -117,6 +131,10 @@ class OffPolicy(Algorithm):
         """Over all ranks, without a gradient."""
         return self.ranks.add_up(self._mean(values.detach()))
 
+    def _value_figures(self, targets: torch.Tensor, loss: torch.Tensor) -> dict[str, Any]:
+        """This rank's share of the batch stands for the whole."""
+        return {"value": targets.mean(), "value_loss": loss.detach() * self.ranks.size}
+
     def _noise(self, like: torch.Tensor, turn: Turn) -> torch.Tensor:
         shape = (self.settings.minibatch_size, *like.shape[1:])
         return self._share(torch.randn(shape, generator=turn.generator, device=self.device))
@@ -124,18 +142,17 @@ class OffPolicy(Algorithm):
     def _target_of(self, network: M) -> M:
         """A copy that `_move_targets` draws after it."""
         target = copy.deepcopy(network).requires_grad_(False)
-        self._pairs.append((target, network))
-        self._followers += target.parameters()
-        self._leaders += network.parameters()
+        self._targets.append(_Target(target, network))
         return target
 
     @torch.no_grad()
     def _move_targets(self) -> None:
-        torch._foreach_lerp_(self._followers, self._leaders, self.settings.tau)
+        for target in self._targets:
+            target.move(self.settings.tau)
 
     def _copy_to_targets(self) -> None:
-        for target, network in self._pairs:
-            target.load_state_dict(network.state_dict())
+        for target in self._targets:
+            target.catch_up()
 
     def saved_tensors(self) -> dict[str, torch.Tensor]:
         """Without the log, which is read again."""

@@ -26,6 +26,9 @@ class Offline(OffPolicy):
     def study(self, turn: Turn) -> Metrics:
         return self._practise(self.settings.updates_per_step, turn)
 
+    def _begin_from_a_model(self, has_critic: bool) -> None:
+        """It never explores, and the log holds its actor in place while a new critic learns."""
+
     def _imitation_losses(self, batch: Transitions) -> torch.Tensor:
         head, parameters = self.actor.head, self.actor.plan(batch.observations)
         if head.space.kind == "choice":
@@ -50,11 +53,10 @@ class _Valuing(Offline):
 
     def take_log(self, log: Fragment) -> None:
         super().take_log(log)
-        self._bounds = value_bounds(log.rewards, log.terminated, self.settings.gamma)
         gamma, is_cut = self.settings.gamma, ~log.goes_on & ~log.terminated
-        rest = log.rewards.mean() / max(
-            1 - gamma + log.terminated.float().mean(), 1 / len(is_cut)
-        )  # of such an episode
+        self._bounds = value_bounds(log.rewards, log.terminated, gamma)
+        fading = max(1 - gamma + log.terminated.float().mean(), 1 / len(is_cut))  # by discount and by termination
+        rest = log.rewards.mean() / fading  # of an episode that was cut off
         returns = discounted_sums(log.rewards + gamma * rest * is_cut, gamma * log.goes_on)
         for critic in self.modules():
             if isinstance(critic, ActionValues | Baseline):
@@ -87,10 +89,8 @@ class IQL(_Valuing):
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.critic, self.baseline = (
-            ActionValues(team, network).to(self.device),
-            Baseline(team, network).to(self.device),
-        )
+        self.critic = ActionValues(team, network).to(self.device)
+        self.baseline = Baseline(team, network).to(self.device)
         self.target = self._target_of(self.critic)
         self.critic_optimiser = self._optimiser([*self.critic.parameters(), *self.baseline.parameters()])
         self.actor_optimiser = self._optimiser(self.actor.parameters())
@@ -114,5 +114,4 @@ class IQL(_Valuing):
         weights = (settings.advantage_coef * standardised).exp().clamp(max=HEAVIEST_ACTION)
         losses = self._imitation_losses(batch)
         norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(weights * losses), turn.lr))
-        figures = {"value": targets.mean(), "value_loss": value_loss.detach() * self.ranks.size}
-        return {"grad_norm": norm, "loss": self._whole_mean(losses), **figures}
+        return {"grad_norm": norm, "loss": self._whole_mean(losses), **self._value_figures(targets, value_loss)}

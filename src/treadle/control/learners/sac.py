@@ -36,7 +36,7 @@ class SAC(OffPolicy):
         value_loss = self._mean((self.critic(batch.observations, batch.actions) - targets).square()) / 2
         norm = self.critic_optimiser.minimise(value_loss, turn.lr)
         self._move_targets()
-        figures = {"value": targets.mean(), "value_loss": value_loss.detach() * self.ranks.size}
+        figures = self._value_figures(targets, value_loss)
         if not self._is_actors_turn(number, every=max(1, round(self.settings.update_ratio))):
             return {"grad_norm": norm, **figures}
 

@@ -38,8 +38,7 @@ class TD3(OffPolicy):
             norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(losses), turn.lr))
         if (number + 1) % CRITIC_STEPS == 0:
             self._move_targets()
-        figures |= {"value_loss": value_loss.detach() * self.ranks.size, "value": targets.mean()}
-        return {"grad_norm": norm, **figures}
+        return {"grad_norm": norm, **figures, **self._value_figures(targets, value_loss)}
 
     def next_values(self, rows: torch.Tensor, batch: Transitions, actions: torch.Tensor) -> torch.Tensor:
         return self.target(batch.next_observations, actions).amin(0)

@@ -62,9 +62,7 @@ def _usual(present: Sequence[str], role: str, found: Mapping[str, list[str]], na
                 return [spelling.format(column) for column in now]
         stems = [spelling.format(stem) for stem in _stems(part) for spelling in (NEXT + "{}", "{}_next")]
         return _family(present, stems, role, name)
-    return _family(
-        [column for column in _without_next(present) if not column.startswith(MASK)], _stems(role), role, name
-    )
+    return _family([c for c in _without_next(present) if not c.startswith(MASK)], _stems(role), role, name)
 
 
 def _without_next(columns: Sequence[str]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.control.fragments import Fragment
-from treadle.control.spaces import MASK, Arrays, Space, Team, join, select
+from treadle.control.spaces import MASK, Arrays, Space, Team, select
 from treadle.errors import UserError
 
 
@@ -50,12 +50,11 @@ class Log:
 
     @classmethod
     def of(cls, sources: Sequence[Rows], team: Team, columns: dict[str, list[str]]) -> "Log":
-        parts = [_fragment(rows, team) for rows in sources]
-        if not sum(len(part.valid) for part in parts):
+        if not (parts := [part for rows in sources if len((part := _fragment(rows, team)).valid)]):
             raise UserError("The data has no row whose next observation is known. Add columns for it, as next_NAME.")
         returns, warnings = ([x for rows in sources for x in getattr(rows, key)] for key in ("returns", "warnings"))
         warnings += itertools.islice((own for rows in sources for own in _beyond_bounds(rows, team)), 1)
-        return cls(team, _in_turn([part for part in parts if len(part.valid)]), returns, warnings, columns)
+        return cls(team, Fragment.in_turn(parts), returns, warnings, columns)
 
     def __len__(self) -> int:
         return len(self.fragment.valid)
@@ -99,32 +98,13 @@ def _fragment(rows: Rows, team: Team) -> Fragment:
     )
 
 
-def _in_turn(parts: Sequence[Fragment]) -> Fragment:
-    firsts = np.cumsum([0, *(len(part.valid) for part in parts)])
-    plain = [name for name in vars(parts[0]) if name not in ("observations", "finals", "ends", "memory")]
-    return Fragment(
-        observations=join([*(select(part.observations, slice(-1)) for part in parts[:-1]), parts[-1].observations]),
-        finals=join([part.finals for part in parts]),
-        ends=np.concatenate([part.ends + np.array([first, 0]) for part, first in zip(parts, firsts, strict=False)]),
-        memory=parts[0].memory,
-        **{name: np.concatenate([getattr(part, name) for part in parts]) for name in plain},
-    )
-
-
 def _check_actions(rows: Rows, space: Space) -> None:
     actions = rows.actions
-    if actions.shape[1] != space.size:
-        raise UserError(
-            f"{rows.place(0)}: the action has {actions.shape[1]} numbers, and {space.text} has {space.size}."
-        )
+    if (size := actions.shape[1]) != space.size:
+        raise UserError(f"{rows.place(0)}: the action has {size} numbers, and {space.text} has {space.size}.")
     rows.refuse(~_is_finite(actions), lambda row: f"the action is {_shown(actions[row])}. Mend or remove it.")
-    rows.refuse(
-        ~space.holds(actions),
-        lambda row: (
-            f"the action {_shown(actions[row])} is outside {space.text}. "
-            "Log actions as the machine took them: in its units, and after clipping."
-        ),
-    )
+    remedy = "Log actions as the machine took them: in its units, and after clipping."
+    rows.refuse(~space.holds(actions), lambda i: f"the action {_shown(actions[i])} is outside {space.text}. {remedy}")
 
 
 def _observations(rows: Rows, given: Arrays, team: Team) -> Arrays:

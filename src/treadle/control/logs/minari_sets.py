@@ -79,9 +79,7 @@ def read_rows(dataset: Any, name: str, team: Team) -> Rows:
     with _reading(name):
         now, after = (join([select(own, steps) for own in seen]) for steps in (slice(-1), slice(1, None)))
         actions, rewards, terminated, truncated = (
-            np.concatenate([np.reshape(getattr(episode, key), (len(episode), -1)) for episode in episodes]).astype(
-                float
-            )
+            np.concatenate([np.reshape(getattr(own, key), (len(own), -1)) for own in episodes]).astype(float)
             for key in ("actions", "rewards", "terminations", "truncations")
         )
     ended, warnings = (terminated + truncated)[:, 0] > 0, []
@@ -152,9 +150,8 @@ class Recorder(gymnasium.Wrapper):
 
     def _look(self, observation: Any, info: Mapping[str, Any]) -> tuple[Any, Any]:
         has_method = self.env.has_wrapper_attr("action_masks")
-        return copy.deepcopy(
-            (observation, self.env.get_wrapper_attr("action_masks")() if has_method else info.get(MASK))
-        )
+        mask = self.env.get_wrapper_attr("action_masks")() if has_method else info.get(MASK)
+        return copy.deepcopy((observation, mask))
 
     def _write(self) -> None:
         from minari.data_collector import EpisodeBuffer

@@ -35,11 +35,10 @@ def read_log(settings: LogSettings, team: Team | None, privileged: Sequence[str]
         key, needed = ("privileged", "an env or a Minari dataset") if tables else ("columns", "a table")
         raise UserError(f"{key} applies only with {needed}. Remove it.")
     parts, chosen, columns, rows = team.parts if team else [WHOLE], settings.columns, dict[str, list[str]](), []
+    may_terminate = chosen.get("terminated") != []
     for table in tables:
         own = find_columns(list(table.columns), parts, chosen, table.name)
-        rows.append(
-            transitions.read_rows(table, own, parts, imitates=imitates, may_terminate=chosen.get("terminated") != [])
-        )
+        rows.append(transitions.read_rows(table, own, parts, imitates=imitates, may_terminate=may_terminate))
         chosen, columns = chosen | {role: own[role] for role in (*parts, "action")}, own | columns
     team = team or transitions.team_of(rows, settings.action_range, may_choose=imitates)
     return Log.of([*rows, *(minari_sets.read_rows(own, name, team) for name, own in datasets)], team, columns)

@@ -55,9 +55,8 @@ class Table:
             raise UserError(f"{name}: the columns must be equally long, and their lengths are {lengths}.")
         if not any(lengths.values()):
             raise UserError(f"{name} has no rows.")
-        return cls(
-            name, {column_key(k): own for k, own in columns.items()}, place or (lambda i: f"{name}, row {i + 1}")
-        )
+        by_key = {column_key(key): own for key, own in columns.items()}
+        return cls(name, by_key, place or (lambda row: f"{name}, row {row + 1}"))
 
     def numbers(self, names: Sequence[str]) -> np.ndarray:
         """These columns side by side, [rows, numbers]. A cell may hold a list."""

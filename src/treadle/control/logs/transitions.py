@@ -119,10 +119,8 @@ def team_of(sources: Sequence[Rows], action_range: Sequence[float], *, may_choos
     if action_range:
         low, high = bounds(action_range, size)
     elif may_choose and (actions == actions.round()).all() and (high - low).max() < MOST_CHOICES:
-        counts, starts = (high - low + 1).astype(int), low.astype(int)
-        choices = (
-            spaces.MultiDiscrete(counts, start=starts) if size > 1 else spaces.Discrete(counts[0], start=starts[0])
-        )
+        n, start = (high - low + 1).astype(int), low.astype(int)
+        choices = spaces.MultiDiscrete(n, start=start) if size > 1 else spaces.Discrete(n[0], start=start[0])
         return Team.of(seen, choices, (), masked=False)
     return Team.of(seen, spaces.Box(low.astype(np.float32), high.astype(np.float32)), (), masked=False)
 

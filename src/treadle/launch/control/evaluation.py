@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from treadle.algorithms.statistics import interval
-from treadle.control.clip import Clip, check_format, filming
+from treadle.control.clip import Clip, check_format
 from treadle.control.collector import play
 from treadle.control.envs.guard import Watchdog
 from treadle.control.envs.paced import Paced
@@ -22,29 +22,26 @@ from treadle.control.pilots import MakePilot, Noisy, Player
 from treadle.control.reporting import DIVERGED, summarise
 from treadle.control.settings import EnvSettings
 from treadle.control.spaces import SOLO
-from treadle.control.worker import pilot_of, trial_seed
+from treadle.control.worker import eval_seed, pilot_of
 from treadle.errors import UserError
 from treadle.launch.control.finding import SavedPolicy
 from treadle.launch.control.inputs import fitting_world
 from treadle.launch.recipe import PlayRecipe, overlay, validate
-from treadle.launch.recipe_file import refuse_placeholders
+from treadle.launch.recipe_file import FROM_PYTHON, refuse_placeholders
 from treadle.launch.terminal import Terminal
 from treadle.runtime.groups import Metrics
 from treadle.runtime.machine import computing
 from treadle.runtime.settings import user_path
+from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
 
 def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
-    values = overlay(_settings_of_run(saved.recipe, settings), settings)
+    values = overlay(_settings_of_run(saved.recipe, settings.get("env")), settings)
     refuse_placeholders(values)
     recipe = validate(PlayRecipe, values)
     if recipe.env is None:
-        why = (
-            "was trained without an environment"
-            if saved.recipe
-            else "is not in a run folder, so it brings no environment"
-        )
+        why = "was trained without an environment" if saved.recipe else "is not in a run folder, so it has no recipe"
         raise UserError(f"{saved.named} {why}. Pass --env.")
     policy = saved.read(recipe.encoder).policy()
     world = fitting_world(recipe.part(EnvSettings), policy.teams)
@@ -75,7 +72,7 @@ def _play(recipe: PlayRecipe, world: World, pilots: Mapping[str, MakePilot], hom
         generator = np.random.default_rng([recipe.seed, 4])
         pilots = {name: partial(Noisy, own, world.teams[name], recipe.noise, generator) for name, own in pilots.items()}
     clip, episodes = Clip(world.frames_per_second) if path else None, []
-    options: dict[str, Any] = filming(world) if clip else {}
+    options = world.filming if clip else {}
 
     with ExitStack() as stack, Terminal() as terminal, computing(1, deterministic=False):
         options |= {"around": stack.enter_context(recording(user_path(recipe.record)))} if recipe.record else {}
@@ -86,7 +83,7 @@ def _play(recipe: PlayRecipe, world: World, pilots: Mapping[str, MakePilot], hom
         for number in range(recipe.episodes):
             terminal.show_activity(f"evaluating {number}/{recipe.episodes}")
             camera = [partial(clip.film, envs)] if clip and not number else []
-            episodes.append(watchdog.run(partial(play, envs, pilots, trial_seed(recipe.seed, number), *camera)))
+            episodes.append(watchdog.run(partial(play, envs, pilots, eval_seed(recipe.seed, number), *camera)))
         if recipe.record:
             watchdog.run(envs.close)  # which writes an episode that was cut off
     if path and clip:
@@ -98,9 +95,18 @@ def _play(recipe: PlayRecipe, world: World, pilots: Mapping[str, MakePilot], hom
     return result | {key: value for key, value in more.items() if value}
 
 
-def _settings_of_run(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of its evaluations. Another environment does not get its arguments."""
+def _settings_of_run(stored: Mapping[str, Any], env: Function | None) -> dict[str, Any]:
+    """Those of its evaluations. An `env` that is not one of its own gets none of their arguments."""
     values = {key: stored[key] for key in stored.keys() & {*EnvSettings.model_fields, "seed", "control_rate"}}
-    own = {} if "eval_env" in stored else stored.get("env_args", {})
-    values |= {"env": stored.get("eval_env") or stored.get("env"), "env_args": own | stored.get("eval_env_args", {})}
-    return values | ({"env_args": {}} if isinstance(given.get("env"), str) and given["env"] != values["env"] else {})
+    in_training = {"env": stored.get("env"), "env_args": stored.get("env_args", {})}
+    arguments = ({} if "eval_env" in stored else in_training["env_args"]) | stored.get("eval_env_args", {})
+    in_evaluation = {"env": stored.get("eval_env", in_training["env"]), "env_args": arguments}
+    fitting = (own for own in (in_evaluation, in_training) if not isinstance(env, str) or _is_same(env, own["env"]))
+    return values | next(fitting, {"env_args": {}})
+
+
+def _is_same(env: str, stored: str | None) -> bool:
+    """A file may be named by another path, and a function from Python may come again as a file's."""
+    if stored and stored.startswith(FROM_PYTHON):
+        return name_of(env) == name_of(stored)
+    return Path(env).name == Path(stored or "").name

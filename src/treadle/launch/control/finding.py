@@ -1,8 +1,8 @@
 """Tells a control run, or its model folder, from a language model."""
 
-import json
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,8 @@ from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:
-    from treadle.control.policy import Trained
+    from treadle.control.description import Description
+    from treadle.control.trained import Trained
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,18 @@ class SavedPolicy:
     folder: Path
     recipe: dict[str, Any]  # empty without a run
 
-    def read(self, encoder: Function | None) -> "Trained":
-        from treadle.control.policy import Trained  # slow
+    @cached_property
+    def description(self) -> "Description":
+        from treadle.control.description import Description  # slow
 
-        encoder = encoder or self.recipe.get("encoder")
-        encoder = encoder or json.loads((self.folder / POLICY_FILE).read_text())["network"]["encoder"]
+        return Description.read(self.folder)
+
+    def read(self, encoder: Function | None) -> "Trained":
+        from treadle.control.trained import Trained  # slow
+
+        encoder = encoder or self.recipe.get("encoder") or self.description.network.encoder
         refuse_placeholders({"encoder": encoder})
-        return Trained.read(self.folder, encoder)
+        return Trained.read(self.folder, self.description.with_network(encoder=encoder, device="cpu"))
 
 
 def find_policy(name: object) -> SavedPolicy | None:

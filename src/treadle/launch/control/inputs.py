@@ -1,4 +1,4 @@
-"""Makes and tries a run's environments, reads its logs, and fills in the defaults that follow. It needs no torch."""
+"""Makes and tries a run's environments, reads its logs, and fills in the defaults that follow."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,7 +15,8 @@ from treadle.control.logs.reading import read_log
 from treadle.control.settings import OFFLINE, EnvSettings, LogSettings, NetworkSettings, TrialSettings
 from treadle.control.spaces import SOLO, Team
 from treadle.errors import UserError
-from treadle.launch.control.starts import Planned, check_advisers, described, inherited_settings, refuse_another_order
+from treadle.launch.control import starts
+from treadle.launch.control.finding import SavedPolicy
 from treadle.launch.recipe import ControlRecipe
 
 TRIAL_STEPS, TRIAL_SECONDS = 10, 1.0
@@ -27,7 +28,8 @@ class Inputs:
     recipe: ControlRecipe  # with nothing left open that applies
     teams: Mapping[str, Team]
     log: Log | None
-    trial_world: World | None
+    model: SavedPolicy | None
+    eval_world: World | None
     world: World | None = None  # to collect in
     trial: Trial | None = None
     cohort_sizes: tuple[int, ...] = (0,)
@@ -43,44 +45,65 @@ class Inputs:
 
 def checked_stages(stages: Mapping[str, ControlRecipe]) -> Iterator[tuple[str, Inputs]]:
     """Before any has run, so each stage's model is only planned."""
-    planned: dict[str, Description] = {}
+    planned: dict[str, starts.Start] = {}
     for name, recipe in stages.items():
         recipe = recipe.model_copy(update=recipe.following(next(reversed(planned)))) if planned else recipe
         try:
             yield name, (inputs := checked_control(recipe, planned))
         except UserError as error:
             raise UserError(f"The stage {name}: {error}" if name else str(error)) from None
-        planned[f"the stage {name}"] = Description(inputs.teams, inputs.recipe.part(NetworkSettings))
+        description = Description(inputs.teams, inputs.recipe.part(NetworkSettings))
+        planned[f"the stage {name}"] = starts.Start(description, inputs.recipe.columns)
 
 
-def checked_control(recipe: ControlRecipe, planned: Planned, *, has_weights: bool = False) -> Inputs:
+def checked_control(recipe: ControlRecipe, planned: starts.Planned, *, has_weights: bool = False) -> Inputs:
     """A run that `has_weights` of its own can do without its `model`."""
     if recipe.video:
         check_format(".gif")
-    start = described(recipe.model, "model", planned, may_be_gone=has_weights) if recipe.model else None
+    start = starts.find_start(recipe.model, "model", planned, may_be_gone=has_weights) if recipe.model else None
     recipe = _filled(recipe, {"central_critic": DEFAULTS[recipe.algorithm].get("central_critic")})
     world = survey(recipe.part(EnvSettings)) if recipe.env else None
-    teams, log = world.teams if world else start.teams if start else {}, None
+    teams, log = world.teams if world else start.description.teams if start else {}, None
     if any(team.agents for team in teams.values()):
         for key in filter(lambda key: is_set(getattr(recipe, key)), ("data", "guide", "teacher")):
             raise UserError(f"{key} is for environments with one agent, and this is one of PettingZoo's. Remove it.")
     if recipe.data is not None:
         log = read_log(recipe.part(LogSettings), teams.get(SOLO), recipe.privileged, imitates=recipe.algorithm == "bc")
         teams, recipe = {SOLO: log.team}, _as_read(recipe, log)
-    defaults = defaults_for(dict(recipe), teams) | (inherited_settings(recipe, start, teams) if start else {})
-    defaults |= ({"env_steps": None} if recipe.steps else {}) | (
-        {"num_envs": None} if world and world.fixed_size else {}
-    )
+    defaults = defaults_for(dict(recipe), teams)
+    if start:
+        starts.refuse_another_order(start, recipe.columns)
+        defaults |= starts.inherited_settings(recipe, start, teams)
+    if recipe.steps:
+        defaults["env_steps"] = None
+    if world and world.fixed_size:
+        defaults["num_envs"] = None
     recipe = _filled(recipe, defaults)
-    check_advisers(recipe, teams, planned)
-    inputs = Inputs(recipe, teams, log, _trial_world(recipe, world) if world and recipe.eval_episodes else None)
+    starts.check_advisers(recipe, teams, planned)
+    eval_world = _eval_world(recipe, world) if world and recipe.eval_episodes else None
+    inputs = Inputs(recipe, teams, log, start.saved if start else None, eval_world)
     if recipe.algorithm in OFFLINE:
         return inputs
     assert world
     if recipe.env_processes and recipe.env_processes > 1 and not world.can_split:
         raise UserError("A vector environment cannot be split over processes. Set env_processes to 1, or use workers.")
     trial = None if recipe.control_rate else try_out(world, TRIAL_STEPS, TRIAL_SECONDS)  # not at random on a machine
-    return replace(inputs, world=world, trial=trial, cohort_sizes=tuple(_cohort_sizes(recipe, world)))
+    cohort_sizes = tuple(_cohort_sizes(recipe, world))
+    if recipe.replay_size and not recipe.joins:
+        _refuse_a_huge_replay(recipe.ranks * recipe.replay_size, teams)
+    return replace(inputs, world=world, trial=trial, cohort_sizes=cohort_sizes)
+
+
+def _refuse_a_huge_replay(transitions: int, teams: Mapping[str, Team]) -> None:
+    """The only check that needs torch, so it comes last."""
+    from treadle.control.learners.replay import bytes_of_a_transition
+    from treadle.runtime.machine import main_memory
+
+    if (needed := transitions * sum(map(bytes_of_a_transition, teams.values()))) > (total := main_memory()[1]):
+        raise UserError(
+            f"The replay buffer can grow to {needed / 1e9:.1f} GB, and this machine has {total / 1e9:.1f} GB. "
+            "Lower replay_size."
+        )
 
 
 def _as_read(recipe: ControlRecipe, log: Log) -> ControlRecipe:
@@ -88,7 +111,6 @@ def _as_read(recipe: ControlRecipe, log: Log) -> ControlRecipe:
     if not log.columns:
         return recipe
     columns, space = {role: log.columns[role] for role in (*log.team.parts, "action")}, log.team.actions
-    refuse_another_order(recipe, columns)
     pairs = [] if recipe.env or space.kind == "choice" else zip(space.low, space.high, strict=True)
     action_range = recipe.action_range or [bound for pair in pairs for bound in pair]
     return recipe.model_copy(update={"columns": recipe.columns | columns, "action_range": action_range})
@@ -113,7 +135,7 @@ def _cohort_sizes(recipe: ControlRecipe, world: World) -> list[int]:
     return even_shares(recipe.num_envs or 1, cohorts)
 
 
-def _trial_world(recipe: ControlRecipe, world: World) -> World:
+def _eval_world(recipe: ControlRecipe, world: World) -> World:
     if not (recipe.eval_env or recipe.eval_env_args):
         return world
     return fitting_world(recipe.part(TrialSettings).environment(world.settings), world.teams)

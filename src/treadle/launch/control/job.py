@@ -14,15 +14,13 @@ from treadle.control import reporting
 from treadle.control.description import Description
 from treadle.control.fragments import CODEC
 from treadle.control.learners.learner import ControlLearner, Course
-from treadle.control.learners.replay import bytes_of_a_transition
 from treadle.control.logs.log import Log
-from treadle.control.networks.actor import build_actors
-from treadle.control.policy import Trained
+from treadle.control.networks.actor import Actor, build_actors
 from treadle.control.relay import CohortSource, Relay
 from treadle.control.settings import EnvSettings, NetworkSettings, TrialSettings, UpdateSettings
+from treadle.control.trained import Trained
 from treadle.control.worker import ControlWorker, Plan
-from treadle.errors import UserError
-from treadle.launch.control.finding import find_policy
+from treadle.launch.control.finding import SavedPolicy, find_policy
 from treadle.launch.control.inputs import Inputs
 from treadle.launch.job import LoadOnNode, Warn
 from treadle.launch.recipe import ControlRecipe
@@ -30,7 +28,7 @@ from treadle.launch.recipe_file import FROM_PYTHON, stored_values, without_rows
 from treadle.launch.run_folder import store_recipe
 from treadle.launch.text import count, excerpt
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.machine import Seat, find_device, main_memory, tune_allocator, usable_cores
+from treadle.runtime.machine import Seat, find_device, tune_allocator, usable_cores
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import Source
 from treadle.runtime.training import Reporter
@@ -42,24 +40,11 @@ if TYPE_CHECKING:  # Ray is optional
     from treadle.cluster.placement import Placement
     from treadle.launch.portable import Portable
 
-SHAPE_THE_NETWORKS = (
-    "algorithm",
-    "hidden",
-    "recurrent",
-    "normalise_observations",
-    "privileged",
-    "central_critic",
-    "normalise_critics",
-)
-SHAPE_THE_EXPERIENCE = (
-    "policies",
-    "frame_stack",
-    "atari",
-    "rollout_steps",
-    "replay_size",
-    "curiosity",
-)  # that a checkpoint holds
+# Settings that a resume cannot change.
+SHAPE_THE_ACTORS = ("algorithm", "hidden", "recurrent", "normalise_observations", "policies", "frame_stack", "atari")
+SHAPE_THE_LEARNER = ("privileged", "central_critic", "normalise_critics", "rollout_steps", "replay_size", "curiosity")
 SHAPE_THE_COHORTS = ("cohorts", "num_envs")  # which a deterministic run's bookmarks describe
+
 LEARNERS_SHARE = 0.8  # of a paced rollout's time, so that the learner catches up after a stall
 EXPECTED_BYTES = 2**28  # of tensors that come and go
 THREADS_PAY_FROM = 2**23  # multiplications in a minibatch's pass through the actor
@@ -75,9 +60,7 @@ class _Loaded:
         self._collecting_threads = 1 if seat.learns or seat.deterministic else torch.get_num_threads()
         self._recipe, self._plan, self._course, self._stack = recipe, plan, course, stack
         self.facts = str(find_device(recipe.device))
-        self._description = Description(
-            plan.teams, recipe.part(NetworkSettings).model_copy(update={"device": self.facts})
-        )
+        self._description = Description(plan.teams, recipe.part(NetworkSettings)).with_network(device=self.facts)
 
     def worker(self, weights: Weights) -> Worker:
         actors = build_actors(*self._description)
@@ -95,10 +78,10 @@ class ControlJob:
         recipe, sizes = inputs.recipe, inputs.cohort_sizes
         self._inputs, self._given_device = inputs, recipe.device
         is_large = recipe.encoder or any(team.has_images for team in inputs.teams.values())
-        self.recipe = (
-            recipe.model_copy(update={"device": "cpu"}) if recipe.device == "auto" and not is_large else recipe
-        )
-        actors = build_actors(inputs.teams, recipe.part(NetworkSettings).model_copy(update={"device": "cpu"}))
+        device = "cpu" if recipe.device == "auto" and not is_large else recipe.device
+        self.recipe = recipe.model_copy(update={"device": device})
+        actors = build_actors(*Description(inputs.teams, recipe.part(NetworkSettings)).with_network(device="cpu"))
+        self._start = _start(inputs.model, recipe, actors) if inputs.model else None
         self.parameters = sum(parameter.numel() for actor in actors.values() for parameter in actor.parameters())
         is_heavy = self.parameters * (recipe.minibatch_size or inputs.env_steps_per_step) > THREADS_PAY_FROM
         self.wants_threads = is_heavy and not recipe.control_rate  # whose actor needs a core
@@ -107,41 +90,38 @@ class ControlJob:
         self.staleness = self.recipe.staleness
         self.versions = self.recipe.versions_in_use
         self.total_steps = inputs.total_steps(progress.get("step", 0), progress.get("env_steps", 0))
-        self.eval_sets: Mapping[str, int] = {"eval": recipe.eval_episodes} if inputs.trial_world else {}
+        self.eval_sets: Mapping[str, int] = {"eval": recipe.eval_episodes} if inputs.eval_world else {}
         cohorts = SHAPE_THE_COHORTS if recipe.deterministic else ()
-        self.fixed: Collection[str] = ("seed", "deterministic", *SHAPE_THE_NETWORKS, *SHAPE_THE_EXPERIENCE, *cohorts)
+        self.fixed: Collection[str] = ("seed", "deterministic", *SHAPE_THE_ACTORS, *SHAPE_THE_LEARNER, *cohorts)
         self.processes = recipe.env_processes or 0
         if inputs.trial and inputs.world:
             cores = usable_cores() // max(1, recipe.worker_range[1])
             self.processes = inputs.trial.processes(inputs.world, sizes[0], cores)
         for warning in _doubts(inputs, self.total_steps):
             warn(warning)
-        _refuse_a_huge_replay(inputs)
 
     @cached_property
     def _plan(self) -> Plan:
         recipe, inputs = self.recipe, self._inputs
         return Plan(
-            inputs.teams,
-            recipe.env_timeout,
-            inputs.world,
-            inputs.trial_world,
-            list(inputs.cohort_sizes),
-            self.processes,
-            recipe.rollout_steps or 0,
-            recipe.seed,
-            recipe.deterministic,
-            recipe.video,
-            recipe.control_rate,
-            *(_adviser(own, recipe.encoder) for own in (recipe.guide, recipe.teacher)),
+            teams=inputs.teams,
+            env_timeout=recipe.env_timeout,
+            world=inputs.world,
+            eval_world=inputs.eval_world,
+            cohort_sizes=list(inputs.cohort_sizes),
+            processes=self.processes,
+            rollout_steps=recipe.rollout_steps or 0,
+            seed=recipe.seed,
+            deterministic=recipe.deterministic,
+            films=recipe.video,
+            control_rate=recipe.control_rate,
+            guide=_adviser(recipe.guide, recipe.encoder),
+            teacher=_adviser(recipe.teacher, recipe.encoder),
         )
 
     @cached_property
     def _course(self) -> Course:
         recipe, log = self.recipe, self._inputs.log
-        start = saved.read(recipe.encoder) if (saved := find_policy(recipe.model)) else None
-        if start and start.policy().settings.normalise_critics != recipe.normalise_critics:
-            start = replace(start, critics={})  # the same shapes, and other values
         rate, length = recipe.control_rate, recipe.rollout_steps
         return Course(
             recipe.seed,
@@ -149,7 +129,7 @@ class ControlJob:
             clip_rewards=recipe.atari,
             encoder_name=stored_values(recipe).get("encoder"),
             log=log.fragment if log else None,
-            start=start,
+            start=self._start,
             is_guided=bool(recipe.guide),
             seconds_a_step=LEARNERS_SHARE * length / rate if rate and length else math.inf,
         )
@@ -173,9 +153,8 @@ class ControlJob:
         diagnoses = reporting.Diagnoses(warn, self._plan.rollout_steps)
         data_reward = self._inputs.log.mean_return if self._inputs.log else None
         figures = partial(reporting.figures, data_reward=data_reward, control_rate=self.recipe.control_rate)
-        return Reporter(
-            figures, reporting.records, CODEC, diagnoses.hear_step, diagnoses.hear_group, clip=reporting.clip
-        )
+        hear_step, hear_group = diagnoses.hear_step, diagnoses.hear_group
+        return Reporter(figures, reporting.records, CODEC, hear_step, hear_group, clip=reporting.clip)
 
     def describe(self, facts: str) -> str:
         recipe, inputs = self.recipe, self._inputs
@@ -196,16 +175,29 @@ class ControlJob:
     def store(self, folder: RunFolder, facts: str, warn: Warn) -> dict[str, Any]:
         values, log = without_rows(stored_values(self.recipe)) | {"device": self._given_device}, self._inputs.log
         about_data = {"data_sha256": log.sha256} if log else {}
-        store_recipe(folder, values, {"hardware": facts, **about_data}, warn)
+        store_recipe(folder, values | _within(folder, values), {"hardware": facts, **about_data}, warn)
         return values
+
+
+def _within(folder: RunFolder, values: Mapping[str, Any]) -> dict[str, str]:
+    """An earlier stage's model is named from the run folder, so that the run can be moved."""
+    home, paths = folder.path.resolve(), {key: Path(values.get(key, "")) for key in ("model", "teacher")}
+    return {key: str(path.relative_to(home)) for key, path in paths.items() if home in path.parents}
 
 
 def _from_columns(log: Log) -> str:
     """What was guessed of a table."""
-    seen, done = (
-        ", ".join(c for key in keys for c in log.columns.get(key, ())) for keys in (log.team.parts, ["action"])
-    )
-    return f" (sees {excerpt(seen, 80)}; acts {excerpt(done, 40)} in {log.team.actions.text})" if log.columns else ""
+    if not log.columns:
+        return ""
+    seen = excerpt(", ".join(column for part in log.team.parts for column in log.columns[part]), 80)
+    return f" (sees {seen}; acts {excerpt(', '.join(log.columns['action']), 40)} in {log.team.actions.text})"
+
+
+def _start(model: SavedPolicy, recipe: ControlRecipe, actors: Mapping[str, Actor]) -> Trained:
+    start = model.read(recipe.encoder)
+    start.refuse_another_encoder(actors)
+    is_alike = start.description.network.normalise_critics == recipe.normalise_critics
+    return start if is_alike else replace(start, critics={})  # which have the same shapes, and other values
 
 
 def _adviser(given: Function | None, encoder: Function | None) -> Trained | Function | None:
@@ -231,16 +223,6 @@ def _doubts(inputs: Inputs, total_steps: int) -> Iterator[str]:
         yield "This Atari game is played without the usual preprocessing, which --atari turns on."
 
 
-def _refuse_a_huge_replay(inputs: Inputs) -> None:
-    recipe = inputs.recipe
-    needed = recipe.ranks * (recipe.replay_size or 0) * sum(map(bytes_of_a_transition, inputs.teams.values()))
-    if not recipe.joins and needed > (total := main_memory()[1]):
-        raise UserError(
-            f"The replay buffer can grow to {needed / 1e9:.1f} GB, and this machine has {total / 1e9:.1f} GB. "
-            "Lower replay_size."
-        )
-
-
 @dataclass(frozen=True)
 class _OnNode:
     portable: "Portable"
@@ -249,7 +231,7 @@ class _OnNode:
         """The settings' files may have moved."""
         recipe, (plan, course) = self.portable.open(folder), self.portable.cargo()
         training = recipe.part(EnvSettings)
-        worlds = {"world": training, "trial_world": recipe.part(TrialSettings).environment(training)}
+        worlds = {"world": training, "eval_world": recipe.part(TrialSettings).environment(training)}
         moved = {key: replace(world, settings=own) for key, own in worlds.items() if (world := getattr(plan, key))}
         moved |= {key: getattr(recipe, key) for key in ("guide", "teacher") if isinstance(getattr(plan, key), str)}
         return _Loaded(recipe.model_copy(update={"device": device}), replace(plan, **moved), course, stack, seat)

@@ -1,7 +1,7 @@
 """Checks that what a run starts from fits it: its model, its guide and its teacher."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.control.defaults import DEFAULTS
 from treadle.control.description import Description, refuse_misfit
@@ -9,27 +9,35 @@ from treadle.control.envs.making import find_function
 from treadle.control.settings import ON_POLICY
 from treadle.control.spaces import Team
 from treadle.errors import UserError
-from treadle.launch.control.finding import find_policy
+from treadle.launch.control.finding import SavedPolicy, find_policy
 from treadle.launch.recipe import ControlRecipe
 from treadle.launch.recipe_file import refuse_placeholders
 from treadle.runtime.settings import user_path
 
-Planned = Mapping[str, Description]  # the models of stages that have not run yet, by name
-
 SHAPE_THE_ACTOR = ("hidden", "recurrent", "normalise_observations", "encoder")
 
 
-def described(name: str, key: str, planned: Planned, *, may_be_gone: bool = False) -> Description | None:
+class Start(NamedTuple):
+    """A policy that a run starts from."""
+
+    description: Description
+    columns: Mapping[str, list[str]]  # of the table that it learned from
+    saved: SavedPolicy | None = None  # None while its stage has not run
+
+
+Planned = Mapping[str, Start]  # the models of stages that have not run yet, by name
+
+
+def find_start(name: str, key: str, planned: Planned, *, may_be_gone: bool = False) -> Start | None:
     if name in planned:
         return planned[name]
     if saved := find_policy(name):
-        return Description.read(saved.folder)
+        return Start(saved.description, saved.recipe.get("columns", {}), saved)
     if may_be_gone:
         return None
     problem = "is not a control run or its model folder" if user_path(name).exists() else "does not exist"
-    raise UserError(
-        f"{key}: {name} {problem}. Check the path{'.' if key == 'model' else ', or write FILE.py:FUNCTION.'}"
-    )
+    remedy = "Check the path." if key == "model" else "Check the path, or write FILE.py:FUNCTION."
+    raise UserError(f"{key}: {name} {problem}. {remedy}")
 
 
 def _family(algorithm: str) -> str:
@@ -37,9 +45,9 @@ def _family(algorithm: str) -> str:
     return "ppo" if algorithm in ON_POLICY else "mrq" if algorithm == "mrq" else "sac"
 
 
-def inherited_settings(recipe: ControlRecipe, start: Description, teams: Mapping[str, Team]) -> dict[str, Any]:
+def inherited_settings(recipe: ControlRecipe, start: Start, teams: Mapping[str, Team]) -> dict[str, Any]:
     """Those that the model decides."""
-    whose, (own_teams, network), applies = f"The model ({recipe.model})", start, DEFAULTS[recipe.algorithm]
+    whose, (own_teams, network), applies = f"The model ({recipe.model})", start.description, DEFAULTS[recipe.algorithm]
     if _family(network.algorithm) != _family(recipe.algorithm):
         way = "a stage of distil between them" if recipe.algorithm in ON_POLICY else "it as guide, not as model"
         raise UserError(f"{whose} is {network.algorithm}'s, and {recipe.algorithm} has other networks. Use {way}.")
@@ -64,9 +72,9 @@ def inherited_settings(recipe: ControlRecipe, start: Description, teams: Mapping
     return inherited
 
 
-def refuse_another_order(recipe: ControlRecipe, columns: Mapping[str, list[str]]) -> None:
+def refuse_another_order(start: Start, columns: Mapping[str, list[str]]) -> None:
     """Of the same columns as the model learned from."""
-    for role, old in saved.recipe.get("columns", {}).items() if (saved := find_policy(recipe.model)) else ():
+    for role, old in start.columns.items():
         if role in columns and old != columns[role] and sorted(old) == sorted(columns[role]):
             raise UserError(f"The model has its columns in another order. Pass --set columns.{role}={','.join(old)}")
 
@@ -80,7 +88,7 @@ def check_advisers(recipe: ControlRecipe, teams: Mapping[str, Team], planned: Pl
     if recipe.algorithm == "distil" and not recipe.teacher:
         raise UserError("distil needs a teacher. Pass --teacher with a run, or with FILE.py:FUNCTION.")
     for key in ("guide", "teacher"):
-        if _is_folder(adviser := getattr(recipe, key)) and (found := described(adviser, key, planned)):
-            refuse_misfit(found.teams, teams, f"The {key}", "here")
+        if _is_folder(adviser := getattr(recipe, key)) and (found := find_start(adviser, key, planned)):
+            refuse_misfit(found.description.teams, teams, f"The {key}", "here")
         elif adviser:
             find_function(adviser, key)
