@@ -24,7 +24,7 @@ GSPO = {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon":
 CASES = {  # Treadle's settings, and TRL's
     "grpo": ({}, {"loss_type": "dapo"}),
     "grpo as first published": (
-        {"aggregation": "sequence_mean", "kl_coef": 0.5},
+        {"aggregation": "episode_mean", "kl_coef": 0.5},
         {"loss_type": "grpo", "beta": 0.5, "use_bias_correction_kl": False},
     ),
     "dr_grpo": ({"algorithm": "dr_grpo"}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),

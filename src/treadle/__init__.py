@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from treadle.launch.scaffold import init
     from treadle.launch.training import resume, train
     from treadle.launch.using import check, evaluate, export, load
-    from treadle.launch.wide.joining import work
+    from treadle.launch.wide.joining import worker
     from treadle.launch.wide.planning import plan
     from treadle.lm.reward_model import RewardModel
     from treadle.tasks.chat import Reply
@@ -50,7 +50,7 @@ __all__ = [
     "sql_tool",
     "train",
     "ui",
-    "work",
+    "worker",
 ]
 
 # Imported on first use, so that `import treadle` costs a reward's process and `treadle --help` nothing.
@@ -76,7 +76,7 @@ _HOMES = {
     "sql_tool": "tasks.tools.local",
     "train": "launch.training",
     "ui": "launch.dashboard",
-    "work": "launch.wide.joining",
+    "worker": "launch.wide.joining",
 }
 
 

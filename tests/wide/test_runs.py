@@ -78,7 +78,7 @@ def hire(wide, tmp_path):
     own = {"cache": tmp_path / "cache", "patience": 20, "dtype": "float32", "device": "cpu"}
     with ThreadPoolExecutor(8) as threads:
         yield lambda name, scheme="http", **more: threads.submit(
-            treadle.work, f"{scheme}://{wide['listen']}", name=name, **own | more
+            treadle.worker, f"{scheme}://{wide['listen']}", name=name, **own | more
         )
 
 

@@ -87,7 +87,7 @@ def test_a_mistake_about_tls_is_named(run, monkeypatch):
 def test_a_worker_of_another_version_is_told_both_and_a_peer_needs_only_the_protocol(run, monkeypatch, key, ours):
     monkeypatch.setattr("treadle.cluster.wide.link.GREETING", GREETING | {f"treadle-{key}": "99"})
     with pytest.raises(UserError, match=f"{key} {ours}, and the caller 99. Install the same version"):
-        treadle.work(run.url, cache="cache")
+        treadle.worker(run.url, cache="cache")
     assert not run.dispatcher.members
     with closing(Exchange(WideSettings(share_at="127.0.0.1:0"), pytest.fail)) as shown:
         peer = Link(shown._service.url, "peer", tokens.token_for("", "secret"))

@@ -80,14 +80,8 @@ def parser_of(command: str) -> Parser:
 
 
 def _parse(parser: Parser, argv: list[str], command: str) -> argparse.Namespace:
-    from treadle.launch.recipe import (
-        NAMES_IN_SB3,
-        NAMES_IN_TRL,
-        TRUNCATED_SAMPLING,
-        ControlRecipe,
-        LanguageRecipe,
-        unknown_key,
-    )
+    from treadle.launch.recipe import ControlRecipe, LanguageRecipe
+    from treadle.launch.validation import NAMES_IN_SB3, NAMES_IN_TRL, TRUNCATED_SAMPLING, unknown_key
 
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:

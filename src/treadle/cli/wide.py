@@ -29,7 +29,7 @@ def worker_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def worker(arguments: argparse.Namespace) -> Result:
-    rows = treadle.work(arguments.join, **_given(arguments, WorkerSettings))
+    rows = treadle.worker(arguments.join, **_given(arguments, WorkerSettings))
     return Result(f"The run has ended. This worker sent {count(rows, 'row')}.", {"rows": rows})
 
 

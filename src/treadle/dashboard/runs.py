@@ -33,16 +33,20 @@ def explained(error: Exception) -> str:
 def find_runs(root: Path) -> dict[str, "StoredRun"]:
     """By their paths below the root, or beginning with its name if it is a run itself."""
     root = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps its own name)
-    base = root.parent if RunFolder(root).is_run() or RunFolder(root).plan.exists() else root
+    base = root.parent if _is_shown(RunFolder(root)) or RunFolder(root).plan.exists() else root
     names = ((path.relative_to(base).as_posix(), path) for path in _run_paths(root, DEEPEST, is_named=True))
     return {name: StoredRun(name, RunFolder(path.resolve())) for name, path in names if name.isprintable()}
+
+
+def _is_shown(folder: RunFolder) -> bool:
+    """A run that has lost its recipe, or is of a newer format, is listed with the reason."""
+    return folder.metrics.path.exists() and (folder.recipe.exists() or folder.episodes.path.exists())
 
 
 def _run_paths(path: Path, depth: int, *, is_named: bool = False) -> Iterator[Path]:
     """A link is followed only to a run."""
     try:
-        folder = RunFolder(path)
-        if is_run := folder.metrics.path.exists() and (folder.recipe.exists() or folder.episodes.path.exists()):
+        if is_run := _is_shown(folder := RunFolder(path)):
             yield path
         if depth and (is_named or not path.is_symlink()):
             for child in [folder.plan.parent] if is_run else sorted(path.iterdir()):

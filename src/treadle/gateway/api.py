@@ -48,10 +48,10 @@ class Exchange:
     """One request, and the forms of its answer. A stream is `opening`, any `text`s, and `closing`."""
 
     id_prefix: ClassVar[str]
+    body: Body
     request: ChatRequest
 
-    def __init__(self, body: Body) -> None:
-        self.body = body
+    def __init__(self, raw: bytes) -> None:
         self.id, self.created = f"{self.id_prefix}{uuid.uuid4().hex}", int(time.time())
 
     def _request(self, messages: list[Message], tools: Sequence[Schema], choice: str, **more: Any) -> ChatRequest:

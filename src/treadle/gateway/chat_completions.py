@@ -54,7 +54,8 @@ class ChatCompletions(Exchange):
     body: _Body
 
     def __init__(self, raw: bytes) -> None:
-        super().__init__(body := _Body.model_validate_json(raw))
+        super().__init__(raw)
+        body = self.body = _Body.model_validate_json(raw)
         api.refuse(n=body.n not in (None, 1), logprobs=body.logprobs, functions=body.functions)
         self.request = self._request(
             [message.plain() for message in body.messages],

@@ -72,7 +72,8 @@ class Messages(Exchange):
     body: _Body
 
     def __init__(self, raw: bytes) -> None:
-        super().__init__(body := _Body.model_validate_json(raw))
+        super().__init__(raw)
+        body = self.body = _Body.model_validate_json(raw)
         system = [{"role": "system", "content": api.text_of(body.system)}] if body.system else []
         choice, form = body.tool_choice or _Choice(), body.output_format or (body.output_config or {}).get("format")
         self.request = self._request(

@@ -57,7 +57,8 @@ class Responses(Exchange):
     body: _Body
 
     def __init__(self, raw: bytes) -> None:
-        super().__init__(body := _Body.model_validate_json(raw))
+        super().__init__(raw)
+        body = self.body = _Body.model_validate_json(raw)
         api.refuse(previous_response_id=body.previous_response_id, conversation=body.conversation)
         api.refuse(background=body.background)
         self.request = self._request(

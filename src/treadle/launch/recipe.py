@@ -1,16 +1,15 @@
 """A recipe is all the packages' settings together, from a file, flags or keyword arguments."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from treadle.cluster.settings import ScaleSettings
 from treadle.cluster.wide.settings import WideSettings
 from treadle.control.settings import (
     MINARI_METADATA,
     OFFLINE,
-    AlgorithmName,
     CollectingSettings,
     EnvSettings,
     LogSettings,
@@ -19,8 +18,6 @@ from treadle.control.settings import (
     TrialSettings,
     UpdateSettings,
 )
-from treadle.errors import UserError, did_you_mean
-from treadle.lm.presets import PARTS, PRESETS, SEAMS
 from treadle.lm.settings import (
     EngineSettings,
     EvalSettings,
@@ -31,48 +28,9 @@ from treadle.lm.settings import (
     StrategySettings,
     TeamSettings,
 )
-from treadle.runtime.settings import RunSettings, Settings, as_list, user_path
+from treadle.runtime.settings import RunSettings, Settings, user_path
 from treadle.tasks.data.load import data_names
-from treadle.tasks.functions import name_of
-from treadle.tasks.settings import Data, DataSettings, Function, MixedTask, PathOrValue, RewardSettings
-
-R = TypeVar("R", bound=Settings)
-
-# Setting one of a kind replaces the others, where an earlier layer set them.
-ALTERNATIVES = ({"steps", "epochs"}, {"steps", "env_steps"}, {"reward", "task"}, {"command", "task"})
-TRUNCATED_SAMPLING = ("top_p", "top_k", "min_p")
-NAMES_IN_TRL = {
-    "learning_rate": "lr",
-    "num_generations": "group_size",
-    "max_completion_length": "max_tokens",
-    "max_new_tokens": "max_tokens",
-    "reward_funcs": "reward",
-    "train_dataset": "data",
-    "eval_dataset": "eval_data",
-    "max_steps": "steps",
-    "num_train_epochs": "epochs",
-    "beta": "kl_coef",
-    "loss_type": "algorithm",
-    "num_iterations": "update_epochs",
-    "output_dir": "out",
-    "report_to": "log_to",
-}
-NAMES_IN_SB3 = {
-    "total_timesteps": "env_steps",
-    "learning_rate": "lr",
-    "n_envs": "num_envs",
-    "n_steps": "rollout_steps",
-    "batch_size": "minibatch_size",
-    "n_epochs": "update_epochs",
-    "epochs": "update_epochs",
-    "ent_coef": "entropy_coef",
-    "vf_coef": "value_coef",
-    "buffer_size": "replay_size",
-    "env_kwargs": "env_args",
-    "net_arch": "hidden",
-    "policy_kwargs": "hidden",
-    "tensorboard_log": "log_to",
-}
+from treadle.tasks.settings import Data, DataSettings, Function, PathOrValue, RewardSettings
 
 
 class OutputSettings(Settings):
@@ -92,7 +50,7 @@ class HeldOutSettings(Settings):
     eval: EvalSettings = Field(default_factory=EvalSettings)
 
 
-class PlanSettings(Settings):
+class MixSettings(Settings):
     """Mixes and stages"""
 
     tasks: dict[str, dict[str, Any]] = Field({})
@@ -106,7 +64,7 @@ class LanguageRecipe(
     DataSettings,
     HeldOutSettings,
     RewardSettings,
-    PlanSettings,
+    MixSettings,
     TeamSettings,
     PromptSettings,
     GroupSettings,
@@ -235,105 +193,3 @@ def sections(kind: type[Settings]) -> Iterator[tuple[str, type[Settings]]]:
     for name, field in kind.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
             yield name, field.annotation
-
-
-def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """`above` wins, key by key, also inside sections."""
-    given = {key for key, value in above.items() if value is not None}
-    replaced = {key for kind in ALTERNATIVES if kind & given for key in kind - given}
-    kept = {key: value for key, value in below.items() if key not in replaced}
-    if {"reward", "task"} & above.keys():  # weights and options go with the rewards that they no longer fit
-        old, new = _reward_names(below), _reward_names(above)
-        if len(old) != len(new):
-            kept.pop("reward_weights", None)
-        if isinstance(options := kept.get("reward_options"), dict):
-            kept["reward_options"] = {name: own for name, own in options.items() if name in new or name not in old}
-    if "task" in given and above["task"] != below.get("task") and isinstance(above["task"], str):
-        kept.pop("task_options", None)
-    if isinstance(options := kept.get("method_options"), dict):
-        replaced = _method_names(below) - _method_names({**below, **above})
-        kept["method_options"] = {name: own for name, own in options.items() if name not in replaced}
-    return _merged(kept, above)
-
-
-def _in_effect(values: Mapping[str, Any], key: str) -> Any:
-    preset = PRESETS.get(str(values.get("algorithm")), {})
-    return values.get(key, preset.get(key, LanguageRecipe.model_fields[key].default))
-
-
-def _method_names(values: Mapping[str, Any]) -> set[str]:
-    return {name_of(method) for key in (*PARTS, *SEAMS) for method in as_list(_in_effect(values, key) or [])}
-
-
-def without_preset(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's own recipe spells its algorithm out, and those values must not outlast it."""
-    keys, bare = {key for preset in PRESETS.values() for key in preset}, {"algorithm": values.get("algorithm")}
-    return {key: value for key, value in values.items() if key not in keys or value != _in_effect(bare, key)}
-
-
-def _reward_names(values: Mapping[str, Any]) -> list[str]:
-    return [name_of(reward) for reward in as_list(values.get("reward") or [])]
-
-
-def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(below)
-    for key, value in above.items():
-        nested = type(value) is dict and isinstance(below.get(key), dict) and key not in ("eval_data", "max_turns")
-        merged[key] = _merged(below[key], value) if nested else value
-    return merged
-
-
-def validate(kind: type[R], values: Mapping[str, Any], origin: Mapping[str, str] = {}) -> R:
-    """`origin` names the file that a key came from. None stands for an empty list or table too."""
-    empty = [name for name, field in kind.model_fields.items() if field.default in ([], {})]
-    try:
-        return kind.model_validate({key: own for key, own in values.items() if own is not None or key not in empty})
-    except ValidationError as error:
-        problem = error.errors()[0]
-    path = [part for part in problem["loc"] if isinstance(part, str)]
-    where = f"{origin[path[0]]}: " if path[0] in origin else ""
-    key = ".".join(path if path[0] in dict(sections(kind)) else path[:1])
-    if problem["type"] == "extra_forbidden":
-        raise UserError(where + unknown_key(kind, key))
-    if key == "algorithm" and kind is LanguageRecipe and problem["input"] in get_args(AlgorithmName):
-        raise UserError(f"{where}{problem['input']} trains control policies. Name an environment with --env.")
-    if key == "algorithm" and kind is LanguageRecipe and (hint := did_you_mean(str(problem["input"]), PRESETS)):
-        raise UserError(f"{where}There is no algorithm '{problem['input']}'.{hint}")
-    reason = problem["msg"].removeprefix("Value error, ")
-    value = problem["input"]
-    shown = (
-        repr(value)[:80] if isinstance(value, str | int | float | list | dict | None) else f"a {type(value).__name__}"
-    )
-    raise UserError(f"{where}{key} cannot be {shown}: {reason[0].lower()}{reason[1:]}.")
-
-
-def unknown_key(kind: type[Settings], key: str) -> str:
-    if kind is LanguageRecipe and key in TRUNCATED_SAMPLING:
-        return (
-            f"{key} is refused for training, because a truncated distribution biases the gradient. "
-            "Lower temperature instead; evaluation has eval.top_p and eval.top_k."
-        )
-    is_control = issubclass(kind, EnvSettings)
-    renamed = NAMES_IN_SB3 if is_control else NAMES_IN_TRL | ({"eval_data": "data"} if kind is EvalRecipe else {})
-    if name := renamed.get(key):
-        flag = "--set env_args.NAME=VALUE" if name == "env_args" else f"--{name.replace('_', '-')}"
-        return f"There is no setting '{key}' here. It is called '{name}' ({flag})."
-    if is_control and key == "task":
-        return "--env trains a control policy. For a language model, write --set task_options.env=... in its place."
-    if is_control and key == "policy":
-        return "There is no setting 'policy'. The network follows from the observations; see recurrent and encoder."
-    if kind is ServeRecipe and key in LanguageRecipe.model_fields:
-        return f"'{key}' applies only with --learn. Remove it."
-    if kind is MixedTask and key in LanguageRecipe.model_fields:
-        return f"'{key}' is shared by all tasks. Move it to the top of the recipe."
-    if key in (ControlRecipe if is_control else LanguageRecipe).model_fields:
-        return f"'{key}' applies to training only. Remove it."
-    if is_control and key in LanguageRecipe.model_fields | EvalRecipe.model_fields:
-        return f"'{key}' applies to language models, and this is a control run. Remove it."
-    if not is_control and key in ControlRecipe.model_fields | PlayRecipe.model_fields:
-        return f"'{key}' applies to control runs, which have an --env. Remove it, or set one."
-    known = [*kind.model_fields, *(f"{name}.{own}" for name, section in sections(kind) for own in section.model_fields)]
-    leaf = key.rpartition(".")[2]
-    misplaced = [f" Did you mean '{name}'?" for name in known if name.rpartition(".")[2] == leaf]
-    hint = misplaced[0] if misplaced else did_you_mean(key, known)
-    return f"There is no setting '{key}'.{hint or ' `treadle train --help` lists them.'}"

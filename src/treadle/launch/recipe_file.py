@@ -14,16 +14,8 @@ from treadle.cluster.wide.settings import WideSettings
 from treadle.control.defaults import idle_settings, implied_by
 from treadle.control.settings import OFFLINE
 from treadle.errors import UserError
-from treadle.launch.recipe import (
-    ControlRecipe,
-    LanguageRecipe,
-    OutputSettings,
-    Recipe,
-    is_control,
-    overlay,
-    validate,
-    without_preset,
-)
+from treadle.launch.layers import overlay, without_preset
+from treadle.launch.recipe import ControlRecipe, LanguageRecipe, OutputSettings, Recipe, is_control
 from treadle.launch.recipe_paths import (
     MANY_FUNCTIONS,
     NAMED_TABLES,
@@ -34,6 +26,7 @@ from treadle.launch.recipe_paths import (
     with_functions,
     with_paths,
 )
+from treadle.launch.validation import validate
 from treadle.lm.presets import NOT_FOR_SFT
 from treadle.runtime import atomic
 from treadle.runtime.folder import FACTS, FORMAT, STAGES, refuse_newer_format

@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from treadle.launch.run import reward_keys
+from treadle.launch.summary import reward_keys
 from treadle.launch.text import count, duration, excerpt, figure, harmless, sparkline
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
@@ -93,29 +93,23 @@ class Terminal:
         ranked = sorted((record for record in records if record.reward is not None), key=lambda r: r.reward or 0)
         self._lines = [
             Text.assemble(f"{lead} ", (figure(value), "bold"), "  ", (sparkline(list(self._rewards.values())), "cyan")),
-            *(
-                []
-                if is_control or not ranked
-                else [_answer("best  ", ranked[-1], "green"), _answer("worst ", ranked[0], "red")]
-            ),
-            Text(figures, "dim"),
         ]
+        if ranked and not is_control:
+            self._lines += [_answer("best  ", ranked[-1], "green"), _answer("worst ", ranked[0], "red")]
+        self._lines.append(Text(figures, "dim"))
 
     def _control_details(self, line: Metrics) -> list[str]:
         if not line["env_steps"]:
             value = f"value {figure(line['value'])}" if "value" in line else ""
             return [value, f"gradient {line['grad_norm']:.2f}", f"{line['updates']:,} updates"]
         recent, seconds = self._env_steps[-1] - self._env_steps[0], sum(self._seconds) - self._seconds[0]
+        counts = ("guided_steps", "overridden", "late_actions")
         return [
             f"gradient {line['grad_norm']:.2f}",
             *_lag(line),
             f"imitation loss {line['imitation_loss']:.2f}" if "imitation_loss" in line else "",
             "guide alone" if line.get("guided_steps", 0) is None else "",
-            *(
-                f"{key.replace('_', ' ')} {line[key]}"
-                for key in ("guided_steps", "overridden", "late_actions")
-                if line.get(key)
-            ),
+            *(f"{key.replace('_', ' ')} {line[key]}" for key in counts if line.get(key)),
             f"{line['env_steps']:,} environment steps" + (f", {recent / seconds:,.0f} a second" if recent > 0 else ""),
         ]
 

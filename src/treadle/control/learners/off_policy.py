@@ -30,7 +30,7 @@ class _Target:
 
     def __init__(self, follower: nn.Module, network: nn.Module) -> None:
         self._follower, self._network = follower, network
-        self._parameters = list(follower.parameters()), list(network.parameters())  # too slow to list at every update
+        self._parameters: Any = list(follower.parameters()), list(network.parameters())  # slow to list
 
     def move(self, share: float) -> None:
         torch._foreach_lerp_(*self._parameters, share)
@@ -46,7 +46,7 @@ class OffPolicy(Algorithm):
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
         self.replay, self.handover = Replay(team, settings.replay_size or 0), Handover()
-        self._team, self._targets = team, list[_Target]()
+        self._team, self._followers = team, list[_Target]()
         self.register_buffer("updates", torch.tensor(0))
         self.register_buffer("actor_starts", torch.tensor(0))
 
@@ -142,16 +142,16 @@ class OffPolicy(Algorithm):
     def _target_of(self, network: M) -> M:
         """A copy that `_move_targets` draws after it."""
         target = copy.deepcopy(network).requires_grad_(False)
-        self._targets.append(_Target(target, network))
+        self._followers.append(_Target(target, network))
         return target
 
     @torch.no_grad()
     def _move_targets(self) -> None:
-        for target in self._targets:
+        for target in self._followers:
             target.move(self.settings.tau)
 
     def _copy_to_targets(self) -> None:
-        for target in self._targets:
+        for target in self._followers:
             target.catch_up()
 
     def saved_tensors(self) -> dict[str, torch.Tensor]:

@@ -26,9 +26,11 @@ from treadle.control.worker import eval_seed, pilot_of
 from treadle.errors import UserError
 from treadle.launch.control.finding import SavedPolicy
 from treadle.launch.control.inputs import fitting_world
-from treadle.launch.recipe import PlayRecipe, overlay, validate
+from treadle.launch.layers import overlay
+from treadle.launch.recipe import PlayRecipe
 from treadle.launch.recipe_file import FROM_PYTHON, refuse_placeholders
 from treadle.launch.terminal import Terminal
+from treadle.launch.validation import validate
 from treadle.runtime.groups import Metrics
 from treadle.runtime.machine import computing
 from treadle.runtime.settings import user_path

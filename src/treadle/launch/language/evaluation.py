@@ -11,10 +11,12 @@ from treadle.algorithms.statistics import interval, pass_at
 from treadle.errors import RunFailed, UserError
 from treadle.launch.language.inputs import EVAL, Examples, checked_inputs
 from treadle.launch.language.members import as_trained, local_models
-from treadle.launch.recipe import EvalRecipe, overlay, validate
+from treadle.launch.layers import overlay
+from treadle.launch.recipe import EvalRecipe
 from treadle.launch.recipe_file import StrPath, read_recipe, refuse_placeholders
 from treadle.launch.terminal import Terminal
 from treadle.launch.text import count
+from treadle.launch.validation import validate
 from treadle.lm.episodes import scored
 from treadle.lm.reporting import figures
 from treadle.lm.settings import EngineSettings, PromptSettings
@@ -51,7 +53,7 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
         )
         rollouts = Rollouts(worker, terminal.show_activity, diagnoses.hear_group)
         groups = rollouts.evaluate(EVAL, len(split.examples), 0, math.inf)
-    threshold = code.scorers[""].pass_mark(recipe.pass_threshold)
+    threshold = code.scorers[""].pass_threshold(recipe.pass_threshold)
     method = {"samples": recipe.samples, "temperature": split.sampling.temperature, "pass_threshold": threshold}
     return method | _result(groups, recipe.samples, threshold)
 

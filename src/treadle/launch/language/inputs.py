@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from treadle.errors import UserError
 from treadle.gateway.episodes import listen
-from treadle.launch.recipe import EvalRecipe, LanguageRecipe, overlay, validate
+from treadle.launch.layers import overlay
+from treadle.launch.recipe import EvalRecipe, LanguageRecipe
 from treadle.launch.recipe_paths import with_absolute_paths
+from treadle.launch.validation import validate
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import user_path

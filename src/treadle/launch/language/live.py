@@ -17,10 +17,11 @@ from treadle.launch.job import Warn
 from treadle.launch.language.inputs import Examples, checked_inputs, row_sets
 from treadle.launch.language.job import LanguageJob
 from treadle.launch.language.wiring import LoadedModel, Policy
-from treadle.launch.recipe import LanguageRecipe, ServeSettings, validate
+from treadle.launch.recipe import LanguageRecipe, ServeSettings
 from treadle.launch.run_folder import choose_folder
 from treadle.launch.terminal import ENDLESS, Terminal
 from treadle.launch.training import OnStep, run_job
+from treadle.launch.validation import validate
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.learner.gate import Gated
 from treadle.lm.reporting import figures

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from treadle.errors import UserError, did_you_mean
 from treadle.launch.language.inputs import model_name
-from treadle.launch.recipe import EvalRecipe, LanguageRecipe, overlay, validate, without_preset
+from treadle.launch.layers import overlay, without_preset
+from treadle.launch.recipe import EvalRecipe, LanguageRecipe
+from treadle.launch.validation import validate
 from treadle.lm.presets import PRESETS
 from treadle.lm.settings import DEFAULT_POLICY, LearnerSettings, ModelSettings, PolicySettings, PromptSettings
 from treadle.runtime.folder import RunFolder

@@ -47,7 +47,7 @@ def checked_methods(recipe: LanguageRecipe, examples: Examples, code: UserCode) 
     for strategy in strategies if all(scorer.names == ["none"] for scorer in code.scorers.values()) else ():
         if strategy.name not in WITHOUT_REWARDS:
             raise UserError(f"{strategy.name} goes by rewards, and this run has none. Set --reward, or remove it.")
-    thresholds = {task: scorer.pass_mark(recipe.pass_threshold) for task, scorer in code.scorers.items()}
+    thresholds = {task: scorer.pass_threshold(recipe.pass_threshold) for task, scorer in code.scorers.items()}
     rows = examples.get(TRAIN, [])
     sizes = recipe.prompts_per_step, recipe.group_size, recipe.temperature, recipe.max_tokens
     limits = {name: member.recipe.max_tokens for name, member in members_of(recipe).items()}

@@ -10,9 +10,10 @@ from treadle.errors import UserError
 from treadle.gateway.server import Desk, Gateway
 from treadle.launch.conflicts import refuse_a_run_within_a_run
 from treadle.launch.language.inputs import model_name
-from treadle.launch.recipe import ServeRecipe, ServeSettings, is_control, validate
+from treadle.launch.recipe import ServeRecipe, ServeSettings, is_control
 from treadle.launch.recipe_file import StrPath, read_recipe
 from treadle.launch.terminal import Terminal
+from treadle.launch.validation import validate
 from treadle.lm.settings import PromptSettings
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import TOKEN_VARIABLE, server_token, user_path

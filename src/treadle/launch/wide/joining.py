@@ -13,12 +13,12 @@ from treadle.cluster.wide.settings import WorkerSettings
 from treadle.cluster.wide.tokens import name_in, read_token
 from treadle.errors import UserError
 from treadle.launch.conflicts import refuse_a_run_within_a_run
-from treadle.launch.recipe import validate
 from treadle.launch.terminal import Terminal
+from treadle.launch.validation import validate
 from treadle.runtime.settings import user_path
 
 
-def work(join: str, **settings: Any) -> int:
+def worker(join: str, **settings: Any) -> int:
     """Sample for the run at that URL until it ends, and return the number of rows. The token is `TREADLE_TOKEN`."""
     refuse_a_run_within_a_run()
     own, token = validate(WorkerSettings, settings), read_token()

@@ -10,8 +10,9 @@ from pydantic import Field
 from treadle.cluster.wide.capacity import NEARLY, Demand, Machine, cheapest, price_of
 from treadle.cluster.wide.settings import Price
 from treadle.errors import UserError
-from treadle.launch.recipe import is_control, validate
+from treadle.launch.recipe import is_control
 from treadle.launch.recipe_file import StrPath, read_recipe
+from treadle.launch.validation import validate
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import Settings, user_path
 from treadle.tasks.data.load import load_rows

@@ -15,8 +15,9 @@ from treadle.cluster.wide.settings import WorkerSettings
 from treadle.errors import UserError
 from treadle.launch.language.inputs import model_name, tasks_of
 from treadle.launch.language.members import with_models
-from treadle.launch.recipe import LanguageRecipe, validate
+from treadle.launch.recipe import LanguageRecipe
 from treadle.launch.recipe_paths import with_functions
+from treadle.launch.validation import validate
 from treadle.lm.settings import PolicySettings, PromptSettings
 from treadle.runtime.settings import user_path
 

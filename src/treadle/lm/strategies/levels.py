@@ -32,7 +32,7 @@ class _Levels(Strategy):
             if not math.isfinite(values[-1]):
                 raise UserError(f"{example.place}: '{self.column}' is {value!r:.40}, and {self.name} needs a number.")
         self._levels, self._hardest, tasks = np.zeros(len(examples), int), {}, np.array([e.task for e in examples])
-        for task in self.course.pass_marks:
+        for task in self.course.pass_thresholds:
             self._levels[tasks == task] = np.unique(np.array(values)[tasks == task], return_inverse=True)[1]
             self._hardest[task] = int(self._levels[tasks == task].max())
 

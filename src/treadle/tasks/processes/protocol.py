@@ -38,7 +38,7 @@ class Scorer:
     weights: list[float] = field(default_factory=list)
     failure_reward: float = 0.0
 
-    def pass_mark(self, threshold: float | None) -> float:
+    def pass_threshold(self, threshold: float | None) -> float:
         """The least reward that is a success: full marks, unless the user says otherwise."""
         return math.fsum(max(0, weight) for weight in self.weights) if threshold is None else threshold
 

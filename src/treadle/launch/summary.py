@@ -1,0 +1,112 @@
+"""What a run did, in a few paragraphs."""
+
+import re
+from statistics import fmean
+
+from treadle.launch.bottleneck import time_report
+from treadle.launch.recipe_file import read_recipe
+from treadle.launch.text import count, duration, excerpt, figure, sparkline
+from treadle.runtime.episodes import EpisodeRecord
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
+
+SAMPLE_ANSWERS = 3
+
+
+def summary(folder: RunFolder) -> str:
+    lines, exported = folder.metrics.read(), folder.exported()
+    steps = [line for line in lines if line["step"]]
+    evaluations = [line for line in lines if "eval_reward" in line]
+    is_last = exported.get("step", 0) == (steps[-1]["step"] if steps else 0)
+    paragraphs = [_training(steps, evaluations), time_report(steps, read_recipe(folder.recipe))] if steps else []
+    if len(evaluations) > 1:
+        first, last = evaluations[0], evaluations[-1]
+        kept = last if is_last else exported
+        paragraphs.append(_held_out({line["step"]: line for line in (first, kept, last)}))
+        paragraphs.append(_answers(folder, first["step"], kept["step"]) if kept["step"] != first["step"] else "")
+    several = sorted(str(own.parent) for own in folder.model.glob("*/config.json"))
+    model = f"Models: {', '.join(several)}" if several else f"Model: {folder.model}"
+    paragraphs += [_earlier_stages(folder), model if is_last else f"{model} (the best, from step {exported['step']})"]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
+    def total(key: str) -> float:
+        return sum(line.get(key, 0) for line in steps)
+
+    last, seconds = steps[-1], total("step_seconds")
+    trained = f"Trained {count(len(steps), 'step')} in {duration(seconds)}"
+    if env_steps := last.get("env_steps"):
+        trained += f" ({env_steps:,} environment steps, {env_steps / seconds:,.0f} a second)"
+    elif env_steps == 0:
+        trained += f" ({last['updates']:,} updates)"
+    if evaluations:
+        trained += f", and evaluated for {duration(sum(line['eval_seconds'] for line in evaluations))}"
+    sentences = [
+        trained,
+        f"Episodes excluded: {total('excluded')} (see warnings.jsonl)" if total("excluded") else "",
+        f"Rows dropped as stale: {total(DROPPED_AS_STALE)}" if total(DROPPED_AS_STALE) else "",
+        f"Late actions: {total('late_actions')}" if "late_actions" in last else "",
+        f"Workers cost {total('cost'):,.4g}" if total("cost") else "",
+    ]
+    return f"{'. '.join(filter(None, sentences))}.\n{_curve(steps, 'loss' if 'loss' in last else 'reward')}"
+
+
+def _curve(steps: list[Metrics], key: str) -> str:
+    if not (rewards := [line[key] for line in steps if line.get(key) is not None]):
+        return "No episode ended."
+    ends = max(1, min(5, len(rewards) // 2))
+    note = f" (means of the first and last {ends} steps)" if ends > 1 else ""
+    return f"{key.title()} {figure(fmean(rewards[:ends]))} {sparkline(rewards)} {figure(fmean(rewards[-ends:]))}{note}"
+
+
+def _held_out(by_step: dict[int, Metrics]) -> str:
+    rows = [["Held out", *(f"step {step}" for step in by_step)]]
+    for key, label in reward_keys(by_step[max(by_step)]).items():
+        rows.append([f"  {label}", *(figure(line.get(key)) for line in by_step.values())])
+    if all("eval_data_reward" in line for line in by_step.values()):
+        rows.append(["  the data's", *(figure(line["eval_data_reward"]) for line in by_step.values())])
+    width = max(len(row[0]) for row in rows)
+    return "\n".join(f"{label:{width}}" + "".join(f" {cell:>9}" for cell in cells) for label, *cells in rows)
+
+
+def reward_keys(figures: Metrics) -> dict[str, str]:
+    """An evaluation's rewards and their parts, each with a short label."""
+    found = (
+        re.fullmatch(r"eval[_/]((?:.+/)?reward(?:/.+)?)", key)
+        for key in figures
+        if "/task/" not in key and "_task/" not in key
+    )
+    labels = {key[0]: re.sub("reward/(?!reward$)", "", key[1]) for key in found if key}
+    return {"eval_reward": "reward"} if len(labels) == 2 and "eval_episodes" in figures else labels
+
+
+def _answers(folder: RunFolder, first: int, last: int) -> str:
+    """A few held-out rows, as they were answered at these two steps."""
+    before, after = (
+        {(e.split, e.row): e for e in folder.episodes.evaluated(step) if not e.member and e.detail.get("messages")}
+        for step in (first, last)
+    )
+    return "\n".join(
+        f"{excerpt(after[row].prompt, 110, from_end=True)}\n"
+        f"  before  {figure(before[row].reward)}  {_replies(before[row])}\n"
+        f"  after   {figure(after[row].reward)}  {_replies(after[row])}"
+        for row in [row for row in after if row in before][:SAMPLE_ANSWERS]
+    )
+
+
+def _replies(record: EpisodeRecord) -> str:
+    """The last one; of a team, each role's."""
+    talks = record.detail.get("conversations", ())
+    last = {record.detail["calls"][own["call"]]["role"]: own["messages"][-1]["content"] for own in talks}
+    by_role = "  |  ".join(f"{role}: {excerpt(text, 90 // len(last))}" for role, text in last.items())
+    return by_role or excerpt(record.completion, 90)
+
+
+def _earlier_stages(folder: RunFolder) -> str:
+    lines = []
+    for stage in read_recipe(folder.plan)["stages"][:-1] if folder.plan.exists() else ():
+        own = RunFolder(folder.plan.parent / stage["name"])
+        scores = [figure(line["eval_reward"]) for line in own.metrics.read() if "eval_reward" in line]
+        lines.append(f"Before this: {own.path}" + (f", held out {scores[0]} to {scores[-1]}" if scores else ""))
+    return "\n".join(lines)
