@@ -30,10 +30,11 @@ class _Target:
 
     def __init__(self, follower: nn.Module, network: nn.Module) -> None:
         self._follower, self._network = follower, network
-        self._parameters: Any = list(follower.parameters()), list(network.parameters())  # slow to list
+        self._own: list[torch.Tensor] = list(follower.parameters())  # too slow to list at every update
+        self._followed: list[torch.Tensor] = list(network.parameters())
 
     def move(self, share: float) -> None:
-        torch._foreach_lerp_(*self._parameters, share)
+        torch._foreach_lerp_(self._own, self._followed, share)
 
     def catch_up(self) -> None:
         self._follower.load_state_dict(self._network.state_dict())
