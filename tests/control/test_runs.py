@@ -74,7 +74,11 @@ def test_an_environment_that_is_named_again_keeps_its_arguments():
     train(toys.Constant, env_args={"trap": True}, out="python")
     train("mine.py:Constant", env_args={"trap": True}, out="file")
     train("mine.py:Constant", env_args={"trap": True}, eval_env=f"{TOYS}:Constant", out="two")
+    Path("other").mkdir()
+    Path("other/mine.py").write_text("from toys import Constant")
     for run, env, reward in [
+        ("file", "other/mine.py:Constant", 4),
+        ("file", "other/../mine.py:Constant", -2),
         ("file", "mine.py:Constant", -2),
         ("file", f"{TOYS}:Constant", 4),
         ("python", "mine.py:Constant", -2),
@@ -82,6 +86,18 @@ def test_an_environment_that_is_named_again_keeps_its_arguments():
         ("run", toys.Constant, 1),
     ]:
         assert treadle.evaluate(run, env=env, episodes=1)["reward"] == reward
+    Path("mine.py").unlink()
+    assert treadle.evaluate("file", env="other/mine.py:Constant", episodes=1)["reward"] == -2
+
+
+def test_a_moved_project_brings_its_encoder_to_a_run_that_starts_from_its_policy():
+    Path("old").mkdir()
+    Path("old/own.py").write_text("from control.test_runs import Sums")
+    nested = {"env": f"{TOYS}:Spaces", "env_args": {"sees": "nested"}}
+    train(**nested, encoder="old/own.py:Sums", out="old/run")
+    Path("old").rename("new")
+    train(**nested, model="new/run")
+    assert f"{Path('new/own.py').resolve()}:Sums" in Path("run/recipe.toml").read_text()
 
 
 @pytest.mark.parametrize("file", ["policy.json", "policy.safetensors", "critic.safetensors"])

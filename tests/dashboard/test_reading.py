@@ -4,8 +4,10 @@ import json
 import os
 import random
 import shutil
+import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -92,6 +94,22 @@ def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
     assert treadle.report("runs/no-database", "report.html").exists()
     with pytest.raises(treadle.UserError, match="Upgrade Treadle"):
         treadle.report("runs/newer", "report.html")
+
+
+def test_a_killed_run_is_told_from_a_slow_one_by_its_pulse(client, monkeypatch):
+    monkeypatch.setattr("treadle.runtime.folder.PULSE_SECONDS", 0.01)
+    folder, minute_ago = write_run("a"), (time.time() - 60,) * 2
+    with folder.claim():
+        with folder.telling_its_status(9):
+            running = folder.status.read_text()
+            for path in (folder.status, folder.metrics.path, folder.lock):
+                os.utime(path, minute_ago)
+            while folder.lock.stat().st_mtime < minute_ago[0] + 1:
+                time.sleep(0.01)
+            assert client.ask("runs")[0]["state"] == "running"
+        monkeypatch.setattr("treadle.dashboard.runs.time", SimpleNamespace(time=lambda: time.time() + 60))
+        folder.status.write_text(running)
+        assert client.ask("runs")[0]["state"] == "silent"
 
 
 def test_a_run_that_says_it_is_running_is_doubted_after_a_long_silence(client):

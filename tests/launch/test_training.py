@@ -12,8 +12,10 @@ import tiny
 import torch
 import transformers
 from runs import episodes, same_weights, warned
+from safetensors.torch import load_file
 
 import treadle
+from treadle.launch.recipe_file import load_recipes
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.scorer import Scorer
 from treadle.runtime.folder import RunFolder
@@ -78,6 +80,62 @@ def test_a_moved_run_with_python_inputs_resumes_when_its_function_is_given_again
     last = treadle.resume("moved", steps=5, reward=reward).metrics[-1]
     assert (last["step"], last["eval/b/episodes"]) == (5, 2)
     assert last["eval_reward"] == (last["eval/a/reward"] + last["eval/b/reward"]) / 2
+
+
+def test_an_adapter_finds_its_base_after_either_has_moved(settings):
+    settings |= {"model": tiny.save("old/base"), "lora_rank": 2, "eval_data": "rows.jsonl"}
+    entropy = treadle.train(**settings | {"out": "old/run"}).metrics[-1]["eval_entropy"]
+    rows = {"data": "rows.jsonl", "reward": settings["reward"], "max_tokens": 6, "dtype": "float32"}
+    Path("old").rename("new")
+    assert treadle.evaluate("new/run/adapter", **rows)["entropy"] == pytest.approx(entropy, rel=1e-4)
+    treadle.resume("new/run", model="new/base")
+    Path("new/base").rename("elsewhere")
+    treadle.resume("new/run", model="elsewhere")
+    treadle.export("new/run", "alone", adapter=True)
+    assert treadle.evaluate("alone", **rows)["entropy"] == pytest.approx(entropy, rel=1e-4)
+
+
+def test_a_new_export_keeps_the_users_files_and_no_old_weights(settings):
+    model = treadle.train(**settings).model_path
+    for name in ("README.md", "policy.onnx"):
+        (model / name).write_text("mine")
+    treadle.resume("run")
+    assert (model / "policy.onnx").exists()
+    treadle.resume("run", steps=4)
+    assert (model / "README.md").read_text() == "mine" and not (model / "policy.onnx").exists()
+
+
+def test_the_summary_points_out_a_model_that_gives_every_row_one_answer(settings):
+    settings |= {"eval_data": "rows.jsonl", "steps": 30, "max_tokens": 1}
+    run = treadle.train(**settings | {"reward": lambda completion, answer: (completion == "1") + (answer == "a")})
+    assert {episode["messages"][-1]["content"] for episode in episodes("run", "eval")[-8:]} == {"1"}
+    assert "only guessing" in run.summary()
+    solved = treadle.train(**settings | {"reward": lambda completion: completion == "1", "out": "solved"})
+    assert solved.metrics[-1]["eval_reward"] == 1 and "only guessing" not in solved.summary()
+
+
+def test_what_a_script_for_trl_brings_along_is_checked_as_it_will_be_trained(settings):
+    def mean_word(completions, completion_ids, **_):
+        return [len(text) / len(ids) for text, ids in zip(completions, completion_ids, strict=True)]
+
+    settings |= {"reward": mean_word, "lora_rank": 2}
+    assert treadle.check(**settings)["rewards"]["empty text"]["reward"] == 0
+    with pytest.raises(treadle.UserError, match=r"no layer 'vproj'\. Did you mean 'v_proj'"):
+        treadle.check(**settings, lora={"target_modules": ["q_proj", "vproj"]})
+    for name, hint in {"r": "--lora-rank", "lora_alpha": "--set lora.alpha=", "lora_dropout": "always off"}.items():
+        with pytest.raises(treadle.UserError, match=hint):
+            treadle.check(**settings, lora={name: 8})
+    for out, (given, count) in enumerate([("all-linear", 7), ({"q_proj", "v_proj"}, 2)]):
+        treadle.train(**settings | {"out": str(out), "steps": 1}, lora={"target_modules": given})
+        adapted = load_file(f"{out}/adapter/adapter_model.safetensors")
+        assert len({name.split(".")[-3] for name in adapted}) == count
+
+
+def test_none_empties_a_list_that_a_preset_fills():
+    assert [load_recipes(None, {"algorithm": "dapo", **own})[""].keep for own in ({}, {"keep": None})] == [
+        ["dynamic", "overlong"],
+        [],
+    ]
 
 
 def test_an_epoch_uses_each_row_once_with_a_smaller_last_step(settings):

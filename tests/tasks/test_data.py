@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import datasets
+import numpy
 import pandas
 import psutil
 import pyarrow
@@ -113,6 +114,10 @@ def test_what_pandas_reads_and_writes_means_what_it_was_given():
         examples("arrays.csv")
     for text in (f"{json.dumps(chat)} is what?", '[{"name": "Ann", "role": "cook"}]'):
         assert examples([text]) == [(text, None)]
+    (own,) = to_demonstrations(load_rows([{"prompt": "q", "answer": json.dumps(chat)}], DataSettings()), DataSettings())
+    assert own.prompt[1:] == [{"role": "assistant", "content": json.dumps(chat)}]
+    ((_, row),) = load_rows(pandas.DataFrame({"prompt": ["q"], "grid": [numpy.eye(2)]}), DataSettings())
+    assert row["grid"].shape == (2, 2)
 
 
 def test_awkward_tables():

@@ -12,6 +12,7 @@ import treadle
 from treadle.cli import wide
 from treadle.cli.flags import add_flag, add_flags, settings_from
 from treadle.cli.reports import Result, check_lines, evaluation_lines
+from treadle.launch.control.exporting import onnx_signature
 from treadle.launch.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
 from treadle.launch.text import harmless, readable_json
 from treadle.runtime.settings import TOKEN_VARIABLE, server_token
@@ -153,8 +154,9 @@ def export(arguments: argparse.Namespace) -> Result:
     path = treadle.export(
         arguments.target, arguments.out, adapter=arguments.adapter, dtype=arguments.dtype, encoder=arguments.encoder
     )
-    written = sorted(path.glob("*.onnx")) or [path]
-    return Result(f"Wrote {', '.join(map(str, written))}", {"path": path})
+    graphs = [path] if path.is_file() else sorted(path.glob("*.onnx"))
+    text = "\n".join(f"Wrote {graph}\n{onnx_signature(graph)}" for graph in graphs)
+    return Result(text or f"Wrote {path}", {"path": path})
 
 
 def merge_arguments(parser: argparse.ArgumentParser) -> None:

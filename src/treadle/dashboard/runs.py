@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.runtime.folder import FACTS, FORMAT, RunFolder
+from treadle.errors import UserError
+from treadle.runtime.folder import FACTS, PULSE_SECONDS, RunFolder, refuse_newer_format
 
 DEEPEST = 4  # folders below the one that was named
 TAIL_BYTES = 2**16
 SILENT_SECONDS, SILENT_STEPS = 300, 5  # both, before a run that says it is running is doubted
+MISSED_PULSES = 5 * PULSE_SECONDS  # seconds
 CLIP_TYPES = {".gif": "image/gif", ".mp4": "video/mp4"}
 
 
@@ -93,8 +95,10 @@ class StoredRun:
             values = tomllib.loads(self.within(self.folder.recipe).read_text("utf-8-sig"))
         except (OSError, ValueError) as error:
             raise Unreadable(f"recipe.toml is damaged or missing: {getattr(error, 'strerror', error)}.") from None
-        if not isinstance(facts := values.get(FACTS, {}), dict) or facts.get("format", FORMAT) != FORMAT:
-            raise Unreadable(f"This run is not in format {FORMAT}, which this version reads. Upgrade Treadle.")
+        try:
+            refuse_newer_format(values.get(FACTS, {}), Path(self.name))
+        except UserError as error:
+            raise Unreadable(str(error)) from None
         return values
 
     def settings(self) -> dict[str, str]:
@@ -109,6 +113,8 @@ class StoredRun:
         age = time.time() - max(own.stat().st_mtime for own in (folder.metrics.path, folder.status) if own.exists())
         slowest = max((_number(line, "step_seconds") or 0) + (_number(line, "eval_seconds") or 0) for line in recent)
         state = str(status.get("state", "unknown"))
+        has_no_pulse = folder.lock.exists() and min(age, time.time() - folder.lock.stat().st_mtime) > MISSED_PULSES
+        is_silent = has_no_pulse or age > max(SILENT_SECONDS, SILENT_STEPS * slowest)
         log = folder.episodes.path.with_suffix(".db-wal")
         watched = (folder.metrics.path, folder.warnings.path, folder.status, log, folder.clips, folder.path)
         world = settings.get("env", "logs" if "updates_per_step" in settings else None)  # of a control run
@@ -116,7 +122,7 @@ class StoredRun:
             "kind": "control" if world else "language",
             "subject": world or settings.get("model", "several policies"),
             "algorithm": settings.get("algorithm", ""),
-            "state": "silent" if state == "running" and age > max(SILENT_SECONDS, SILENT_STEPS * slowest) else state,
+            "state": "silent" if state == "running" and is_silent else state,
             "why": str(status.get("why", "")),
             "step": _number(recent[-1], "step") or 0,
             "steps": _number(status, "steps"),

@@ -59,7 +59,6 @@ ROUTES: dict[str, Callable[[StoredRun, Query], Any]] = {
     "file": lambda run, query: _file(run, query.get("name", "")),
     "report": lambda run, _: HTMLResponse(report(run), headers=_download(run, "html")),
 }
-ROUTES_OF_ALL = ("runs", "compare")
 
 
 class Dashboard(HttpServer):
@@ -95,7 +94,7 @@ class Dashboard(HttpServer):
             return HTMLResponse(page("Treadle", lambda path: f"./static/{path.name}", "'self'"))
         if folder == "static" and name in self._assets:
             return FileResponse(self._assets[name], media_type=TYPES[self._assets[name].suffix])
-        if folder != "api" or name not in (*ROUTES, *ROUTES_OF_ALL):
+        if folder != "api" or name not in (*ROUTES, "runs", "compare"):
             return _error(404, "There is no such page.")
         try:
             answer = self._ask(name, request)

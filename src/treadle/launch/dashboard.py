@@ -14,7 +14,8 @@ StrPath = str | os.PathLike[str]
 
 def ui(path: StrPath = "runs", *, host: str = "127.0.0.1", port: int = 8100) -> Dashboard:
     """Show a run, or a folder of runs, in the background. The result has the page's `url`, and `close()`."""
-    return Dashboard(_folder(path), host, port, server_token(host))
+    is_awaited = Path(path) == Path("runs") and not Path(path).exists()  # the first run makes it
+    return Dashboard(Path(path) if is_awaited else _folder(path), host, port, server_token(host))
 
 
 def report(run: StrPath, out: StrPath) -> Path:

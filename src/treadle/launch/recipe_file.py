@@ -62,6 +62,8 @@ def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
         raise UserError(f"{path} is not a TOML recipe in UTF-8: {error}. {remedy}") from None
     refuse_if_huge(values, str(path))
     refuse_newer_format(facts := values.pop(FACTS, {}), path)
+    if not isinstance(facts, dict):
+        raise UserError(f"{path}: '{FACTS}' is a table that runs write, and no setting. Remove it.")
     if facts and algorithm not in (None, values.get("algorithm")):
         values = without_preset(values)
     now = path.parent.resolve()

@@ -6,6 +6,7 @@ from pathlib import Path
 from treadle.launch.summary import summary
 from treadle.runtime.folder import RunFolder, refuse_newer_format
 from treadle.runtime.groups import Metrics
+from treadle.runtime.settings import user_path
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Run:
 
     @property
     def _folder(self) -> RunFolder:
-        folder = RunFolder(Path(self.path))
+        folder = RunFolder(user_path(self.path))
         refuse_newer_format(folder.facts(), folder.path)
         return folder
 

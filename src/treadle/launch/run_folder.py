@@ -49,7 +49,7 @@ def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> N
     """Of a run that has a checkpoint."""
     if not folder.checkpoints.latest():
         return
-    before, now = read_recipe(folder.recipe), stored_values(recipe)
+    before, now = _as_stored(folder), stored_values(recipe)
     if recipe.steps and recipe.steps < folder.steps_saved():
         raise UserError(f"{folder.path} has {folder.steps_saved()} steps already. steps counts them all: raise it.")
     compared = [("", before, now)]
@@ -60,11 +60,18 @@ def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> N
         )
     compared += [(f"policies.{name}.", before["policies"][name], now["policies"][name]) for name in names]
     for (section, old, new), key in itertools.product(compared, fixed):
+        if key == "model" and _is_gone(old.get(key)):
+            continue
         if (old.get(key) or None) != (new.get(key) or None):  # an older run may lack a key
             raise UserError(
                 f"{folder.path} was started with {section}{key} = {old.get(key)!r}, which cannot become "
                 f"{new.get(key)!r}. Put it back, or choose another --out."
             )
+
+
+def _is_gone(model: str | None) -> bool:
+    """A folder that is no longer in its place has to be named anew."""
+    return model is not None and Path(model).is_absolute() and not Path(model).exists()
 
 
 def _bits(values: Mapping[str, Any], key: str) -> Any:

@@ -11,6 +11,10 @@ from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
 
 SAMPLE_ANSWERS = 3
+ONE_ANSWER = (
+    "Every held-out row got this same answer, so the model is only guessing. Train for longer; "
+    "if the rows have answers, --algorithm sft is far quicker."
+)
 
 
 def summary(folder: RunFolder) -> str:
@@ -87,12 +91,14 @@ def _answers(folder: RunFolder, first: int, last: int) -> str:
         {(e.split, e.row): e for e in folder.episodes.evaluated(step) if not e.member and e.detail.get("messages")}
         for step in (first, last)
     )
-    return "\n".join(
+    shown = [
         f"{excerpt(after[row].prompt, 110, from_end=True)}\n"
         f"  before  {figure(before[row].reward)}  {_replies(before[row])}\n"
         f"  after   {figure(after[row].reward)}  {_replies(after[row])}"
         for row in [row for row in after if row in before][:SAMPLE_ANSWERS]
-    )
+    ]
+    answers, rewards = {_replies(own) for own in after.values()}, {own.reward for own in after.values()}
+    return "\n".join([*shown, *[ONE_ANSWER] * (len(answers) == 1 and len(rewards - {None}) > 1)])
 
 
 def _replies(record: EpisodeRecord) -> str:

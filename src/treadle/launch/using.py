@@ -59,6 +59,8 @@ def evaluate(model: StrPath | Function, **settings: Any) -> Metrics:
         from treadle.launch.control.evaluation import evaluate_controller
 
         return evaluate_controller(model if callable(model) else str(model), settings)
+    if str(model).endswith(".onnx"):
+        raise UserError("An ONNX file cannot be scored. Name its run: the export made sure that both act alike.")
     if saved := find_policy(model):
         from treadle.launch.control.evaluation import evaluate_policy
 

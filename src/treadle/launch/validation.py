@@ -5,10 +5,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from treadle.control.settings import (
-    AlgorithmName,
-    EnvSettings,
-)
+from treadle.control.settings import AlgorithmName, EnvSettings
 from treadle.errors import UserError, did_you_mean
 from treadle.launch.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe, sections
 from treadle.lm.presets import PRESETS
@@ -33,6 +30,17 @@ NAMES_IN_TRL = {
     "num_iterations": "update_epochs",
     "output_dir": "out",
     "report_to": "log_to",
+    "per_device_train_batch_size": "prompts_per_step",
+    "lr_scheduler_type": "lr_schedule",
+    "eval_steps": "eval_every",
+    "save_steps": "checkpoint_every",
+    "scale_rewards": "advantage",
+    "epsilon": "method_options.clip.low",
+    "epsilon_high": "method_options.clip.high",
+    "use_vllm": "engine",
+    "peft_config": "lora_rank",
+    "lora.r": "lora_rank",
+    "lora.lora_alpha": "lora.alpha",
 }
 NAMES_IN_SB3 = {
     "total_timesteps": "env_steps",
@@ -54,9 +62,9 @@ NAMES_IN_SB3 = {
 
 def validate(kind: type[R], values: Mapping[str, Any], origin: Mapping[str, str] = {}) -> R:
     """`origin` names the file that a key came from. None stands for an empty list or table too."""
-    empty = [name for name, field in kind.model_fields.items() if field.default in ([], {})]
+    empty = {name: field.get_default() for name, field in kind.model_fields.items() if field.default in ([], {})}
     try:
-        return kind.model_validate({key: own for key, own in values.items() if own is not None or key not in empty})
+        return kind.model_validate({key: empty.get(key) if own is None else own for key, own in values.items()})
     except ValidationError as error:
         problem = error.errors()[0]
     path = [part for part in problem["loc"] if isinstance(part, str)]
@@ -83,8 +91,11 @@ def unknown_key(kind: type[Settings], key: str) -> str:
     is_control = issubclass(kind, EnvSettings)
     renamed = NAMES_IN_SB3 if is_control else NAMES_IN_TRL | ({"eval_data": "data"} if kind is EvalRecipe else {})
     if name := renamed.get(key):
-        flag = "--set env_args.NAME=VALUE" if name == "env_args" else f"--{name.replace('_', '-')}"
+        path = "env_args.NAME" if name == "env_args" else name
+        flag = f"--set {path}=VALUE" if "." in path else f"--{name.replace('_', '-')}"
         return f"There is no setting '{key}' here. It is called '{name}' ({flag})."
+    if key.endswith("dropout"):
+        return f"There is no setting '{key}'. Dropout is always off, since it would make sampler and learner disagree."
     if is_control and key == "task":
         return "--env trains a control policy. For a language model, write --set task_options.env=... in its place."
     if is_control and key == "policy":

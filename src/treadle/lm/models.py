@@ -101,6 +101,7 @@ class ModelFiles:
             with _explained(self.adapter, f"The adapter must fit {self.base}, loaded as {type(model).__name__}."):
                 strictly = {"strict_adapter_check": "error"}  # or tensors under other names leave the adapter blank
                 model = peft.PeftModel.from_pretrained(model, self.adapter, is_trainable=True, **strictly)
+            model.active_peft_config.base_model_name_or_path = self.base  # which may have moved
         return model.to(device).eval()
 
     def _load_base(self, device: torch.device, dtype: torch.dtype) -> Model:
@@ -179,6 +180,15 @@ def tower(model: Model) -> dict[str, nn.Module]:
     others = [model.get_decoder(), model.get_output_embeddings()]
     language = {module for root in others for module in root.modules()}
     return {name: own for name, own in model.named_modules() if language.isdisjoint(own.modules())}
+
+
+def refuse_unknown_layers(model: Model, targets: list[str]) -> None:
+    """peft passes over a misspelt name, as long as another fits."""
+    layers = [f".{name}" for name, _ in model.named_modules()]
+    for target in targets:
+        if not any(name.endswith(f".{target}") for name in layers):
+            hint = did_you_mean(target, {name.rpartition(".")[2] for name in layers})
+            raise UserError(f"lora.target_modules: the model has no layer '{target}'.{hint}")
 
 
 def with_new_adapter(model: Model, settings: LearnerSettings, seed: int) -> Model:

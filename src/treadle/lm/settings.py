@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from treadle.lm.presets import PRESETS
-from treadle.runtime.settings import CommaSeparated, Device, Settings
+from treadle.runtime.settings import CommaSeparated, Device, Settings, as_list
 from treadle.tasks.settings import Function, PathOrValue
 
 QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")  # what a model can be best at
@@ -121,12 +121,18 @@ class GroupSettings(Settings):
     """The sampling temperature, from 0.01 to 2."""
 
 
+def _layer_names(given: Any) -> Any:
+    """Also as peft's `LoraConfig` holds them."""
+    names = sorted(given) if isinstance(given, set) else as_list(given)
+    return [] if names == ["all-linear"] else names
+
+
 class LoraSettings(Settings):
     """LoRA"""
 
     alpha: float | None = Field(None, gt=0)
     """The adapter's output is scaled by alpha over the rank. By default twice the rank."""
-    target_modules: Annotated[list[str], CommaSeparated] = []
+    target_modules: Annotated[list[str], BeforeValidator(_layer_names)] = []
     """The names of the layers to adapt; by default every linear layer but the output head."""
 
 

@@ -2,13 +2,18 @@
 
 import json
 import re
+import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from treadle.errors import UserError, did_you_mean
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
 from treadle.runtime.loop import Learner
+
+RECORD = "metrics.json"
+WEIGHTS = {".safetensors", ".onnx"}
 
 
 class Exporter:
@@ -42,6 +47,19 @@ class Exporter:
 
     def _export(self, line: Metrics) -> None:
         for name, write in self._learner.exports().items():
-            with atomic.new_folder(self._folder.path / name) as draft:
+            folder, record = self._folder.path / name, json.dumps(line)
+            if (folder / RECORD).exists() and (folder / RECORD).read_text() == record:  # resumed with nothing to do
+                continue
+            with atomic.new_folder(folder) as draft:
                 write(draft)
-                (draft / "metrics.json").write_text(json.dumps(line))
+                (draft / RECORD).write_text(record)
+                _keep_the_users_files(folder, draft)
+
+
+def _keep_the_users_files(old: Path, new: Path) -> None:
+    """Such as a model card. Weights in any form are those of an older step."""
+    for file in old.rglob("*"):
+        kept = new / file.relative_to(old)
+        if file.is_file() and not kept.exists() and WEIGHTS.isdisjoint(file.suffixes):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, kept)

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shutil
+import threading
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from treadle.runtime.groups import Metrics
 FORMAT = 1
 FACTS = "treadle"  # the table of `recipe.toml` that holds facts about a run, not settings
 STAGES = "stages"
+PULSE_SECONDS = 3  # a live run touches its lock this often
 
 
 def refuse_newer_format(facts: Any, place: Path) -> None:
@@ -80,6 +82,7 @@ class RunFolder:
         self.traffic = path / "traffic.db"
         self.workers = path / "workers.jsonl"  # the remote ones, as of the last step
         self.revoked = path / "revoked.txt"
+        self.lock = path / ".lock"
         self.rendezvous = path / ".ranks"
         self.metrics = StepLog(path / "metrics.jsonl")
         self.warnings = StepLog(path / "warnings.jsonl")
@@ -110,7 +113,7 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Create the folder and keep other runs out of it."""
-        lock = filelock.FileLock(self.path / ".lock")
+        lock = filelock.FileLock(self.lock)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -139,18 +142,27 @@ class RunFolder:
 
     @contextmanager
     def telling_its_status(self, steps: int | None) -> Iterator[None]:
-        """A run that is killed stays `running`."""
+        """A run that is killed stays `running`, but its pulse stops."""
 
         def tell(state: str, why: str = "") -> None:
             with suppress(OSError):  # a full disk has its own message
                 atomic.write_text(self.status, json.dumps({"state": state, "steps": steps, "why": why}))
 
+        def beat() -> None:
+            with suppress(OSError):
+                while not ended.wait(PULSE_SECONDS):
+                    os.utime(self.lock)
+
+        ended = threading.Event()
+        threading.Thread(target=beat, daemon=True).start()
         tell("running")
         try:
             yield
         except BaseException as error:
             tell("stopped" if isinstance(error, KeyboardInterrupt) else "failed", str(error) or type(error).__name__)
             raise
+        finally:
+            ended.set()
         tell("finished")
 
     def keep_clip(self, step: int, gif: bytes) -> None:

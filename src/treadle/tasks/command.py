@@ -36,7 +36,8 @@ class Left:
 
     def shown_to(self, request: RewardRequest) -> RewardRequest:
         row = Row(request.example.row | {name: getattr(self, name) for name in LEFT_COLUMNS})
-        return replace(request, example=replace(request.example, row=row), completions=[Completion(self.reply, [])])
+        completion = Completion(self.reply, [0] * self.reply.completion_tokens)  # ids do not cross the gateway
+        return replace(request, example=replace(request.example, row=row), completions=[completion])
 
 
 async def run_command(episode: Episode, row: Row, *, line: str) -> Left:

@@ -78,7 +78,7 @@ async function show({ afresh = false } = {}) {
   const items = runs.map(({ name, state, step, reward }) => ({ name, state, step, reward }));
   list.show({ items, chosen: name, compared, tab });
   heading.show({ name, state, subject, algorithm, tab });
-  status.show({ state, why, age: state === "silent" && 60 * Math.round(run.age / 60) });
+  status.show({ state, why, age: state === "silent" && (run.age < 60 ? 15 : 60 * Math.round(run.age / 60)) });
   document.title = `${name} · Treadle`;
 
   const place = JSON.stringify([route, compared, run.kind]);

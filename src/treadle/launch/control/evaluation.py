@@ -29,6 +29,7 @@ from treadle.launch.control.inputs import fitting_world
 from treadle.launch.layers import overlay
 from treadle.launch.recipe import PlayRecipe
 from treadle.launch.recipe_file import FROM_PYTHON, refuse_placeholders
+from treadle.launch.recipe_paths import with_absolute_paths
 from treadle.launch.terminal import Terminal
 from treadle.launch.validation import validate
 from treadle.runtime.groups import Metrics
@@ -108,7 +109,10 @@ def _settings_of_run(stored: Mapping[str, Any], env: Function | None) -> dict[st
 
 
 def _is_same(env: str, stored: str | None) -> bool:
-    """A file may be named by another path, and a function from Python may come again as a file's."""
-    if stored and stored.startswith(FROM_PYTHON):
-        return name_of(env) == name_of(stored)
-    return Path(env).name == Path(stored or "").name
+    """A function from Python may come again as a file's, and a file that is gone from another place."""
+    if not stored or stored.startswith(FROM_PYTHON):
+        return name_of(env) == name_of(stored or "")
+    file = Path(stored.rpartition(":")[0])
+    if file.suffix == ".py" and not file.exists():
+        return Path(env).name == Path(stored).name
+    return with_absolute_paths({"env": env}) == with_absolute_paths({"env": stored})

@@ -12,6 +12,17 @@ from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
 
 
+def onnx_signature(path: Path) -> str:
+    """What a program that loads the file gives and gets."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    ends = {"input ": session.get_inputs(), "output": session.get_outputs()}
+    return "\n".join(
+        f"  {kind} {end.name}: {end.type} [{', '.join(map(str, end.shape))}]" for kind in ends for end in ends[kind]
+    )
+
+
 def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | None) -> Path:
     """The file, or the folder that has one for each policy. Only those in the model's own folder are replaced."""
     for package in ("onnx", "onnxscript", "onnxruntime"):

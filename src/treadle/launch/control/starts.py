@@ -62,11 +62,13 @@ def inherited_settings(recipe: ControlRecipe, start: Start, teams: Mapping[str, 
                 "this --env, or with --action-range LOW,HIGH."
             )
     inherited = {key: getattr(network, key) for key in SHAPE_THE_ACTOR if key in applies or key == "encoder"}
+    if start.saved:  # its run knows where the file is after a move
+        inherited["encoder"] = start.saved.recipe.get("encoder") or network.encoder
     for key, value in inherited.items():
         given = getattr(recipe, key)
         if given is not None and (not value if key == "encoder" else given != value):
             raise UserError(f"{whose} has {key} = {value}, which cannot become {given}. Remove it.")
-    refuse_placeholders({"encoder": recipe.encoder or network.encoder})
+    refuse_placeholders({"encoder": recipe.encoder or inherited["encoder"]})
     if "normalise_critics" in applies and network.normalise_critics is not None:
         inherited["normalise_critics"] = network.normalise_critics
     return inherited

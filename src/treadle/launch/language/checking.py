@@ -103,7 +103,7 @@ class _Trial:
         if scorer.task is not None:
             return self._run(scorer.task, self._code.task_request(example, True, 1, 1), text)
         # Two, because a reward that takes a batch may compare its members.
-        completions = [Completion(_reply(example.prompt, text), [])] * 2
+        completions = [Completion(_reply(example.prompt, text), [0] * _tokens_in(text))] * 2
         results = [
             self._run(index, RewardRequest(example, completions[: 1 + signatures[index].takes_batch], 1, 1), text)
             for index in scorer.rewards
@@ -126,7 +126,13 @@ class _Trial:
 
 
 def _reply(prompt: Prompt, text: str) -> Reply:
-    return Reply(text, [*as_messages(prompt), {"role": "assistant", "content": text}], "finished")
+    messages = [*as_messages(prompt), {"role": "assistant", "content": text}]
+    return Reply(text, messages, "finished", completion_tokens=_tokens_in(text))
+
+
+def _tokens_in(text: str) -> int:
+    """Roughly, without a tokenizer: its words and the end. No sampled reply has none, and rewards divide by it."""
+    return len(text.split()) + 1
 
 
 def _described(result: Score | Failure) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from treadle.errors import UserError
-from treadle.launch.language.inputs import model_name
+from treadle.launch.language.inputs import model_files, model_name
 from treadle.launch.recipe_file import StrPath
 from treadle.runtime import atomic
 from treadle.runtime.folder import RunFolder
@@ -23,10 +23,9 @@ def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str) -> 
 
     import torch
 
-    from treadle.lm.models import ModelFiles
     from treadle.lm.saving import save_adapter, save_merged
 
-    files = ModelFiles.find(name)
+    files = model_files(name)
     if adapter and not files.adapter:
         raise UserError(f"{model} has no adapter: all its weights were trained. Export it without --adapter.")
     loaded = files.load(torch.device("cpu"), torch.float32)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.errors import UserError
 from treadle.gateway.episodes import listen
 from treadle.launch.layers import overlay
 from treadle.launch.recipe import EvalRecipe, LanguageRecipe
-from treadle.launch.recipe_paths import with_absolute_paths
+from treadle.launch.recipe_file import read_recipe
+from treadle.launch.recipe_paths import tables_in, with_absolute_paths
 from treadle.launch.validation import validate
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
@@ -30,6 +31,9 @@ from treadle.tasks.messages import images_in
 from treadle.tasks.processes.protocol import Pool
 from treadle.tasks.scoring import UserCode, local_pool
 from treadle.tasks.settings import DataSettings, MixedTask, RewardSettings, ScoringSettings
+
+if TYPE_CHECKING:
+    from treadle.lm.models import ModelFiles
 
 EVAL = "eval"  # the name of an only evaluation set
 
@@ -122,9 +126,7 @@ def _image_column(recipe: LanguageRecipe | EvalRecipe, rows: list[PlacedRow], ch
     models = [str(own["model"]) for own in tables if own.get("model") and not own.get("base_url")]
     if chosen or not models:
         return chosen
-    from treadle.lm.models import ModelFiles  # slow
-
-    return column if any(ModelFiles.find(model_name(name)).processor for name in models) else None
+    return column if any(model_files(model_name(name)).processor for name in models) else None
 
 
 def _with_checked_images(examples: list[Example], settings: DataSettings) -> list[Example]:
@@ -151,6 +153,25 @@ def _refuse_idle_settings(recipe: LanguageRecipe | EvalRecipe, tasks: Mapping[st
         field = type(recipe).model_fields.get(key)
         if field and getattr(recipe, key) != field.get_default(call_default_factory=True):
             raise UserError(f"{key} does not apply to a run with {'a task' if task.task else 'no task'}. Remove it.")
+
+
+def model_files(name: str, moved_base: str | None = None, processor_kwargs: Mapping[str, Any] = {}) -> "ModelFiles":
+    """Of what `model_name` gave."""
+    from treadle.lm.models import ModelFiles  # slow
+
+    return ModelFiles.find(name, moved_base or _base_in_its_run(Path(name)), processor_kwargs)
+
+
+def _base_in_its_run(adapter: Path) -> str | None:
+    """An adapter names its base by the path that it had in training. The run's recipe knows where it is now."""
+    for run in map(RunFolder, adapter.parents[:2]):
+        if adapter.is_relative_to(run.adapter) and run.is_run():
+            stored = read_recipe(run.recipe)
+            own = {} if adapter == run.adapter else tables_in(stored, "policies").get(adapter.name, {})
+            if (start := own.get("model", stored.get("model"))) and Path(start).is_dir():
+                start = Path(model_name(start))
+                return _base_in_its_run(start) if (start / "adapter_config.json").exists() else str(start)
+    return None
 
 
 def model_name(name: str | None, key: str = "model", *, several: bool = False) -> str:

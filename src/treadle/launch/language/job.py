@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.launch.job import LoadOnNode, Warn
-from treadle.launch.language.inputs import Examples, imitates, model_name, tasks_of, user_code
+from treadle.launch.language.inputs import Examples, imitates, model_files, model_name, tasks_of, user_code
 from treadle.launch.language.members import local_models, members_of, with_models
 from treadle.launch.language.methods import checked_methods, describe_method
 from treadle.launch.language.storing import store_with_rows
@@ -22,7 +22,6 @@ from treadle.lm.diagnoses import Diagnoses
 from treadle.lm.episodes import codec
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.learner.team import TeamLearner
-from treadle.lm.models import ModelFiles
 from treadle.lm.strategies.planner import Planner
 from treadle.lm.strategies.steward import Steward
 from treadle.lm.strategies.swarm import Exchange, Swarm
@@ -98,7 +97,7 @@ class LanguageJob:
     def for_nodes(self, placement: "Placement") -> LoadOnNode:
         from treadle.launch.portable import Portable
 
-        bases = {name: ModelFiles.find(name).base for name in local_models(self.recipe)}
+        bases = {name: model_files(name).base for name in local_models(self.recipe)}
         no_rows: dict[str, Any] = {"data": None, "eval_data": None}  # they travel as examples
         tasks = {name: own | no_rows for name, own in self.recipe.tasks.items()}
         recipe = with_models(self.recipe, model_name).model_copy(update=no_rows | {"tasks": tasks})
@@ -106,7 +105,7 @@ class LanguageJob:
         return _OnNode(portable, placement.reward, bases, self.total_steps, bool(self.code.scorers)).load
 
     def join_swarm(self, exchange: Exchange) -> None:
-        tokenizer = ModelFiles.find(model_name(self.recipe.model)).tokenizer
+        tokenizer = model_files(model_name(self.recipe.model)).tokenizer
         swarm = Swarm(exchange, tokenizer, self.recipe.foreign_share, uses_logprobs=self.recipe.correction == "f_tis")
         swarm.course = self._course
         self._strategies.append(swarm)

@@ -11,7 +11,7 @@ import torch
 
 from treadle.errors import BadRequest, ContextFull, UserError
 from treadle.launch.job import Warn
-from treadle.launch.language.inputs import Examples, imitates, model_name
+from treadle.launch.language.inputs import Examples, imitates, model_files, model_name
 from treadle.launch.language.servers import beside, plan_launch
 from treadle.launch.recipe import EvalRecipe, LanguageRecipe, ServeRecipe
 from treadle.lm.demonstrations import before_reply, demonstrate
@@ -23,7 +23,7 @@ from treadle.lm.engine.server.engine import ServerEngine
 from treadle.lm.hardware import Hardware
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.memory import MemoryPlan
-from treadle.lm.models import Model, ModelFiles, round_tables, tower, trainable, with_new_adapter
+from treadle.lm.models import Model, ModelFiles, refuse_unknown_layers, round_tables, tower, trainable, with_new_adapter
 from treadle.lm.pacing import CONTINUOUS, LOCKSTEP
 from treadle.lm.parity import check_parity
 from treadle.lm.rendering import Renderer
@@ -58,7 +58,7 @@ class Policy:
         moved_bases: Mapping[str, str] = {},
     ) -> None:
         name, self.seat = model_name(recipe.model), seat
-        self.files = ModelFiles.find(name, moved_bases.get(name), recipe.processor_kwargs)
+        self.files = model_files(name, moved_bases.get(name), recipe.processor_kwargs)
         trains_vision = isinstance(recipe, LanguageRecipe) and recipe.train_vision
         self.eyes = Eyes(self.files.processor, is_frozen=not trains_vision) if self.files.processor else None
         if self.eyes and recipe.has_server:
@@ -96,7 +96,7 @@ class Policy:
         return Speller(self.renderer.spell, self.files.tokenizer.encode("a", add_special_tokens=False)[-1])
 
     def _teacher(self, name: str) -> ModelFiles:
-        teacher, own = ModelFiles.find(model_name(name, "teacher")), self.files
+        teacher, own = model_files(model_name(name, "teacher")), self.files
         sizes = [files.config.get_text_config().vocab_size for files in (own, teacher)]
         if own.processor or teacher.processor:
             raise UserError("teacher: distillation works only between models that read text alone.")
@@ -126,6 +126,8 @@ class Policy:
             raise UserError("The model is an adapter, which is trained further as it is. Remove lora_rank and [lora].")
         if not settings.lora_rank and settings.lora != LoraSettings():
             raise UserError("[lora] applies only with lora_rank. Set --lora-rank 16, or remove the section.")
+        if settings.lora.target_modules:
+            refuse_unknown_layers(self.files.skeleton(), settings.lora.target_modules)
         default = DEFAULT_ADAPTER_LR if settings.lora_rank or self.files.adapter else DEFAULT_LR
         return settings.model_copy(update={"lr": default if settings.lr is None else settings.lr})
 

@@ -15,13 +15,13 @@ from treadle.cluster.wide.ledger import Ledger
 from treadle.cluster.wide.pool import WidePool
 from treadle.errors import LearnerLost
 from treadle.launch.job import threads_of
+from treadle.launch.language.inputs import model_files
 from treadle.launch.language.job import LanguageJob
 from treadle.launch.language.members import local_models
 from treadle.launch.parts import Parts
 from treadle.launch.terminal import Terminal
 from treadle.launch.wide.examining import examiner_for, verifier_for, with_a_fixed_date
 from treadle.launch.wide.setup import describe
-from treadle.lm.models import ModelFiles
 from treadle.lm.verification import Verifier
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
@@ -56,7 +56,7 @@ def listening(job: LanguageJob, folder: RunFolder, terminal: Terminal, stack: Ex
     examiner, ledger = examiner_for(job, variables, verifier, terminal.warn), Ledger(folder.workers, recipe.group_size)
     pool = WidePool(coordinator, examiner, ledger, terminal, local)
 
-    bases = {name: ModelFiles.find(name).base for name in local_models(recipe)}
+    bases = {name: model_files(name).base for name in local_models(recipe)}
     facts = {"splits": list(job.examples), "versions": job.versions, "dtype": str(home.facts.hardware.dtype)}
     coordinator.open(*describe(recipe, bases, facts))
     terminal.say(f"Workers can join now. With the same TREADLE_TOKEN: {join_command(coordinator.url)}")

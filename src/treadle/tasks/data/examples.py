@@ -9,7 +9,7 @@ from treadle.errors import UserError, did_you_mean
 from treadle.tasks.chat import Schema, tool_schema
 from treadle.tasks.data.pictures import row_images, with_images
 from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, PlacedRow, Row, column_key, unpacked
-from treadle.tasks.messages import Prompt, as_messages, checked_prompt
+from treadle.tasks.messages import Message, Prompt, as_messages, checked_prompt
 from treadle.tasks.settings import DataSettings
 
 LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{(?=.*["']role["'])(?=.*["']content["']).*\}\s*\]\s*""", re.DOTALL)
@@ -60,15 +60,22 @@ def to_demonstrations(rows: Sequence[PlacedRow], settings: DataSettings) -> list
             messages = as_messages(_prompt(prompt, row, settings))
             answer = row.lookup(answer_column) if answer_column else None
             if answer not in (None, "") and not any(message["role"] == "assistant" for message in messages[-1:]):
-                reply = messages_in(answer)
-                reply = reply if isinstance(reply, list) else [{"role": "assistant", "content": str(answer)}]
-                messages = [*messages, *as_messages(checked_prompt(reply))]
+                messages = [*messages, *_reply(answer)]
             if not any(message["role"] == "assistant" for message in messages[1:]):
                 raise ValueError("has no reply to learn from, and the row has no answer")
             examples.append(Example(place, row, messages, _tools(row.lookup("tools"))))
         except ValueError as error:
             raise UserError(f"{place}: '{prompt_column}' {error}. Mend or remove the row.") from None
     return examples
+
+
+def _reply(answer: Any) -> list[Message]:
+    """Text that spells out messages which do not begin as a reply is itself what the model is to write."""
+    if isinstance(spelled := messages_in(answer), list):
+        messages = as_messages(checked_prompt(spelled))
+        if spelled is answer or messages[0]["role"] == "assistant":
+            return messages
+    return as_messages(checked_prompt([{"role": "assistant", "content": str(answer)}]))
 
 
 def _tools(value: Any) -> tuple[Schema, ...]:
@@ -111,5 +118,5 @@ def messages_in(cell: Any) -> Any:
     if not (isinstance(cell, str) and LIKE_MESSAGES.fullmatch(cell)):
         return cell
     if isinstance(messages := unpacked(cell), str):
-        raise ValueError("holds a list of messages that is not valid JSON")
+        raise ValueError("holds a list of messages that is not valid JSON (put text that only looks so in a message)")
     return messages

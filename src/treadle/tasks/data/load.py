@@ -25,6 +25,7 @@ TEXT_READERS = {
     ".tsv": read_delimited,
 }
 SUFFIXES = (*TEXT_READERS, ".parquet")
+USUAL_ENCODINGS = {"utf-8": "utf-8", "cp1252": "cp1252 (Excel on Windows)", "utf-16": "utf-16"}
 HUB_ID = re.compile(r"(?P<path>[\w-][\w.-]*/[\w.-]+)(:(?P<name>[\w.-]+))?(@(?P<split>.+))?")
 HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|val|valid|validation|eval|dev)[\W_\d]", re.IGNORECASE)
 
@@ -78,8 +79,8 @@ def rows_of_iterable(data: Any, name: str) -> list[PlacedRow]:
 
 
 def _without_arrays(value: Any) -> Any:
-    """pandas reads Parquet's lists as arrays."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    """pandas reads Parquet's lists as arrays of objects. An array of numbers may be an image, and stays."""
+    value = value.tolist() if getattr(value, "dtype", None) == "object" else value
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
     return list(map(_without_arrays, value)) if isinstance(value, list) else value
@@ -150,9 +151,9 @@ def _read_text(path: Path, encoding: str) -> str:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error}") from None
     except UnicodeError as error:
+        others = " or ".join(f"--encoding {own}" for name, own in USUAL_ENCODINGS.items() if name != encoding)
         raise UserError(
-            f"{path} is not {encoding} text ({error}). Save it as UTF-8, or name its encoding: "
-            "--encoding cp1252 (Excel on Windows) or --encoding utf-16."
+            f"{path} is not {encoding} text ({error}). Save all the data as UTF-8, or name its encoding: {others}."
         ) from None
 
 
