@@ -100,8 +100,8 @@ class Reader(ExitStack):
         self.monkeypatch.setenv(assignment.partition("=")[0], secrets.token_hex(24))
 
     def cd(self, folder):
-        for name in project.CODE:
-            shutil.copy(name, folder)
+        for name in (*project.CODE, "demonstrations"):
+            Path(folder, name).symlink_to(Path(name).resolve())
         self.monkeypatch.chdir(folder)
 
     def sqlite3(self, path, query):

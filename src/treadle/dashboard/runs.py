@@ -17,6 +17,7 @@ DEEPEST = 4  # folders below the one that was named
 TAIL_BYTES = 2**16
 SILENT_SECONDS, SILENT_STEPS = 300, 5  # both, before a run that says it is running is doubted
 MISSED_PULSES = 5 * PULSE_SECONDS  # seconds
+PLACE = f"{FACTS}.folder"  # where the run was written, which differs for every run
 CLIP_TYPES = {".gif": "image/gif", ".mp4": "video/mp4"}
 
 
@@ -104,7 +105,7 @@ class StoredRun:
     def settings(self) -> dict[str, str]:
         """Flat, and as text. An earlier stage's model is named from the run's own folder, so that seeds are alike."""
         home = self.folder.path.parent.parent if self.folder.path.parent.name == "stages" else self.folder.path
-        return {key: value.removeprefix(f"{home}{os.sep}") for key, value in _flat(self.recipe())}
+        return {key: value.removeprefix(f"{home}{os.sep}") for key, value in _flat(self.recipe()) if key != PLACE}
 
     def summary(self) -> dict[str, Any]:
         """It reads little, since it is asked for of every run, again and again."""

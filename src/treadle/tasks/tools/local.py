@@ -62,18 +62,31 @@ def search_tool(documents: Iterable[str] | str | os.PathLike[str], *, results: i
     texts = _paragraphs(Path(documents)) if isinstance(documents, str | os.PathLike) else list(documents)
     if not texts:
         raise UserError(f"There is nothing to search in {documents}. Give texts, a text file or a folder of them.")
-    index, lock = sqlite3.connect(":memory:", check_same_thread=False), threading.Lock()
-    index.execute("CREATE VIRTUAL TABLE documents USING fts5(text, tokenize = 'porter unicode61')")
-    index.executemany("INSERT INTO documents VALUES (?)", ((text,) for text in texts))
+    index = _Index(texts)
 
     def search(query: str) -> str:
         """Search the documents."""
-        terms = " OR ".join(f'"{word}"' for word in re.findall(r"\w+", query)[:MOST_WORDS]) or '""'
-        with lock:
-            ranked = index.execute("SELECT text FROM documents(?) ORDER BY rank, rowid LIMIT ?", (terms, results))
-            return "\n\n".join(text for (text,) in ranked) or "Nothing was found."
+        return "\n\n".join(index.best(query, results)) or "Nothing was found."
 
     return search
+
+
+class _Index:
+    def __init__(self, texts: list[str]) -> None:
+        self._texts, self._lock = texts, threading.Lock()
+        self._database = sqlite3.connect(":memory:", check_same_thread=False)
+        self._database.execute("CREATE VIRTUAL TABLE documents USING fts5(text, tokenize = 'porter unicode61')")
+        self._database.executemany("INSERT INTO documents VALUES (?)", ((text,) for text in texts))
+
+    def __reduce__(self) -> tuple[type, tuple[list[str]]]:
+        """A task in a script takes its tools along to other processes, where the index is built again."""
+        return _Index, (self._texts,)
+
+    def best(self, query: str, count: int) -> list[str]:
+        terms = " OR ".join(f'"{word}"' for word in re.findall(r"\w+", query)[:MOST_WORDS]) or '""'
+        with self._lock:
+            ranked = "SELECT text FROM documents(?) ORDER BY rank, rowid LIMIT ?"
+            return [text for (text,) in self._database.execute(ranked, (terms, count))]
 
 
 def _paragraphs(path: Path) -> list[str]:
