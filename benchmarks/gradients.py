@@ -33,7 +33,7 @@ CASES = {  # Treadle's settings, and TRL's
     "cispo": ({"algorithm": "cispo"}, {"loss_type": "cispo", "epsilon_high": 5.0}),
     "lite_ppo": ({"algorithm": "lite_ppo"}, {"loss_type": "dapo", "scale_rewards": "batch"}),
     "two_sided": (
-        {"loss": "two_sided", "method_options": {"two_sided": {"most": 1.3}}},
+        {"loss": "two_sided", "method_options": {"two_sided": {"cap": 1.3}}},
         {"loss_type": "dapo", "delta": 1.3},
     ),
 }

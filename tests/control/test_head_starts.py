@@ -132,7 +132,7 @@ def test_a_guide_stays_while_the_policy_falls_short(staleness):
 def test_a_student_learns_from_a_teacher_who_saw_more_and_ppo_goes_on_from_it():
     stages = [
         {"name": "teacher", "steps": 25},
-        {"name": "student", "algorithm": "distil", "privileged": "secret", "steps": 8},
+        {"name": "student", "algorithm": "distill", "privileged": "secret", "steps": 8},
         {"privileged": "secret", "steps": 1, "lr": 0},
     ]
     run = treadle.train(env=toys.Aim, stages=stages, hidden=[16], lr=0.01, num_envs=8, rollout_steps=16, out="run")
@@ -144,7 +144,7 @@ def test_a_student_learns_from_a_teacher_who_saw_more_and_ppo_goes_on_from_it():
 
 
 def test_a_run_in_stages_can_be_moved():
-    stages = [{"name": "teacher", "steps": 1}, {"algorithm": "distil", "privileged": "secret", "steps": 2}]
+    stages = [{"name": "teacher", "steps": 1}, {"algorithm": "distill", "privileged": "secret", "steps": 2}]
     settings = QUICK | {"env": f"{TOYS}:Aim", "num_envs": 2, "rollout_steps": 4, "deterministic": True}
     treadle.train(**settings, stages=stages, out="run")
     shutil.copytree("run", "here")
@@ -173,7 +173,7 @@ def test_a_controller_is_not_asked_about_an_episode_that_is_over(role, processes
         masks.append(mask)
         return 3 - mask[::-1].argmax()
 
-    settings = {"algorithm": "distil", "recurrent": True} if role == "teacher" else {"algorithm": "dqn"}
+    settings = {"algorithm": "distill", "recurrent": True} if role == "teacher" else {"algorithm": "dqn"}
     settings |= QUICK | {role: highest, "env_processes": processes}
     env = partial(gym.vector.SyncVectorEnv, [toys.Masked] * 2)
     last = treadle.train(env=env, rollout_steps=8, steps=1, eval_episodes=0, **settings).metrics[-1]
@@ -181,14 +181,14 @@ def test_a_controller_is_not_asked_about_an_episode_that_is_over(role, processes
 
 
 def test_a_controller_teaches_choices():
-    run = treadle.train(env=toys.Corridor, algorithm="distil", teacher=f"{TOYS}:way_out", steps=12, lr=0.01)
+    run = treadle.train(env=toys.Corridor, algorithm="distill", teacher=f"{TOYS}:way_out", steps=12, lr=0.01)
     assert run.metrics[0]["eval_reward"] == 0 and run.metrics[-1]["eval_reward"] == 1
 
 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--algorithm ppo --model offline", "a stage of distil between them"),
+        ("--algorithm ppo --model offline", "a stage of distill between them"),
         ("--algorithm sac --model offline --hidden 4", "has hidden = [8], which cannot become [4]"),
         ("--algorithm sac --model log", "model: log is not a control run"),
         ("--algorithm sac --model offline --frame-stack 2", "input 'observation' is Box"),
@@ -197,7 +197,7 @@ def test_a_controller_teaches_choices():
         ("--algorithm sac --guide scale.py:halv", "Did you mean 'halve'"),
         ("--guide offline", "guide does not apply to ppo"),
         ("--algorithm sac --action-range 0,1", "no data is set"),
-        ("--algorithm distil", "needs a teacher"),
+        ("--algorithm distill", "needs a teacher"),
         ("--algorithm sac --control-rate 10 --deterministic", "the clock decides"),
         ("--algorithm sac --control-rate 10 --staleness 0", "must not wait"),
         ("--set stages=[{algorithm='sac'},{algorithm='mrq'}]", "The stage 2: The model (the stage 1) is sac's"),
@@ -218,7 +218,7 @@ def test_a_run_that_is_killed_in_every_stage_ends_as_an_uninterrupted_one(offlin
         "wsrl": online,
         "serl": online | {"data": "log"},
         "jsrl": online | {"guide": "guide.py:damp"},
-        "student": {"algorithm": "distil", "steps": 40, "num_envs": 2, "rollout_steps": 16},
+        "student": {"algorithm": "distill", "steps": 40, "num_envs": 2, "rollout_steps": 16},
     }
     recipe = SWING | QUICK | {"deterministic": True, "checkpoint_every": 4, "eval_episodes": 0}
     Path("recipe.toml").write_text(tomli_w.dumps(recipe | {"stages": [{"name": k} | v for k, v in stages.items()]}))
@@ -293,7 +293,7 @@ def test_a_rate_that_the_environment_cannot_keep_is_warned_of():
 def test_no_stage_moves_a_paced_machine_unasked(offline):
     steps = []
     counted = lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: steps.append(1) or step)  # noqa: E731
-    stages = [{"algorithm": "bc", "data": "log", "steps": 2}, {"algorithm": "distil", "steps": 1, "rollout_steps": 5}]
+    stages = [{"algorithm": "bc", "data": "log", "steps": 2}, {"algorithm": "distill", "steps": 1, "rollout_steps": 5}]
     treadle.check(env=counted, control_rate=100, stages=stages)
     treadle.train(env=counted, control_rate=100, stages=stages)
     assert len(steps) == 5
@@ -310,4 +310,4 @@ def test_help_that_cannot_have_been_meant_is_refused():
     with pytest.raises(treadle.UserError, match=r"is .?False.?, which is not an action"):
         treadle.train(env=lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: (*step[:4], flag)))
     with pytest.raises(treadle.RunFailed, match="which the mask forbids"):
-        treadle.train(env=toys.Masked, algorithm="distil", teacher=lambda seen, mask: mask.argmin())
+        treadle.train(env=toys.Masked, algorithm="distill", teacher=lambda seen, mask: mask.argmin())

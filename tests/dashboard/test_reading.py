@@ -104,8 +104,8 @@ def test_a_killed_run_is_told_from_a_slow_one_by_its_pulse(client, monkeypatch):
             running = folder.status.read_text()
             for path in (folder.status, folder.metrics.path, folder.lock):
                 os.utime(path, minute_ago)
-            while folder.lock.stat().st_mtime < minute_ago[0] + 1:
-                time.sleep(0.01)
+            for _ in range(3000):
+                time.sleep(0.01 * (folder.lock.stat().st_mtime < minute_ago[0] + 1))
             assert client.ask("runs")[0]["state"] == "running"
         monkeypatch.setattr("treadle.dashboard.runs.time", SimpleNamespace(time=lambda: time.time() + 60))
         folder.status.write_text(running)

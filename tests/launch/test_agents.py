@@ -90,6 +90,7 @@ def test_a_command_is_judged_by_what_it_left_and_a_rows_text_stays_text(agent, m
         treadle.check("code/recipe.toml", **agent | {"reward": "exact"})
     for command, words in [
         ("nowhere", "no program 'nowhere'"),
+        ("python3 agnet.py", "no file agnet.py"),
         ("env {qestion}", "Did you mean 'question'"),
         ("false", "never called the model"),
     ]:

@@ -63,9 +63,9 @@ def test_a_served_run_scores_through_its_address_as_it_does_directly(settings, m
     monkeypatch.setenv("TREADLE_TOKEN", "secret")
     with server("run") as client:
         with pytest.raises(treadle.RunFailed, match="No episode could be scored"):
-            treadle.evaluate(run, base_url=client.url, remote_model="any")
+            treadle.evaluate(run, base_url=client.url, provider_model="any")
         monkeypatch.setenv("OPENAI_API_KEY", "secret")
-        remote = treadle.evaluate(run, base_url=client.url, remote_model="any")
+        remote = treadle.evaluate(run, base_url=client.url, provider_model="any")
         client.http.headers["x-api-key"] = "secret"
         assert client.ask(top_p=1e-300)[1] == client.ask(temperature=0)[1]
         client.process.terminate()

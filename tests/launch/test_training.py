@@ -90,19 +90,26 @@ def test_an_adapter_finds_its_base_after_either_has_moved(settings):
     assert treadle.evaluate("new/run/adapter", **rows)["entropy"] == pytest.approx(entropy, rel=1e-4)
     treadle.resume("new/run", model="new/base")
     Path("new/base").rename("elsewhere")
-    treadle.resume("new/run", model="elsewhere")
+    with pytest.raises(treadle.UserError, match="cannot become"):
+        treadle.resume("new/run", model="new/run")
+    assert warned(treadle.resume("new/run", model="elsewhere"), "must be the same model")
+    assert str(Path("elsewhere").resolve()) in Path("new/run/adapter/adapter_config.json").read_text()
     treadle.export("new/run", "alone", adapter=True)
     assert treadle.evaluate("alone", **rows)["entropy"] == pytest.approx(entropy, rel=1e-4)
 
 
 def test_a_new_export_keeps_the_users_files_and_no_old_weights(settings):
     model = treadle.train(**settings).model_path
-    for name in ("README.md", "policy.onnx"):
+    (model / "model.safetensors").unlink()
+    (model / "backup").mkdir()
+    (model / "link").symlink_to("nowhere")
+    for name in ("README.md", "policy.onnx", "backup/model.safetensors"):
         (model / name).write_text("mine")
     treadle.resume("run")
-    assert (model / "policy.onnx").exists()
+    assert (model / "policy.onnx").exists() and (model / "model.safetensors").exists()
     treadle.resume("run", steps=4)
     assert (model / "README.md").read_text() == "mine" and not (model / "policy.onnx").exists()
+    assert (model / "backup/model.safetensors").exists() and (model / "link").is_symlink()
 
 
 def test_the_summary_points_out_a_model_that_gives_every_row_one_answer(settings):

@@ -10,6 +10,7 @@ from treadle.lm.engine.requests import Sampling
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.models import ModelFiles
 from treadle.lm.recorder import Recorder
+from treadle.lm.tool_formats import JsonCalls
 from treadle.tasks.chat import ChatRequest, tool_schema
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
@@ -190,3 +191,8 @@ def test_a_long_rope_model_keeps_to_the_length_at_which_its_positions_are_stable
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
     folder = tiny.save(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=64)
     assert ModelFiles.find(folder).context == 64
+
+
+@pytest.mark.parametrize(("end", "text"), [("</tool_", ""), ("</tool_call>", ""), ("</tool_call> <", "<"), ("a", "a")])
+def test_a_closing_mark_that_the_limit_cut_is_not_the_replys_text(end, text):
+    assert JsonCalls().parse('<tool_call>{"name": "add"}' + end)[:2] == (text, [("add", {})])

@@ -42,6 +42,7 @@ OFFERED = {
 }
 RETURNED = {"load()": Policy, "Sandbox.run()": Result, "Reply.tool_calls[]": ToolCall}
 INTERNAL = {"load().actors", "load().settings", "load().teams", "RewardModel.is_resident"}
+INTERNAL |= {"Reply.tool_calls[].in_message", "Reply.index", "Reply.stop_string"}
 REQUIRED = " is required"
 
 

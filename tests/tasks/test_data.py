@@ -118,6 +118,7 @@ def test_what_pandas_reads_and_writes_means_what_it_was_given():
     assert own.prompt[1:] == [{"role": "assistant", "content": json.dumps(chat)}]
     ((_, row),) = load_rows(pandas.DataFrame({"prompt": ["q"], "grid": [numpy.eye(2)]}), DataSettings())
     assert row["grid"].shape == (2, 2)
+    assert examples(pandas.DataFrame({"prompt": ["q"], "answer": [numpy.arange(2)]})) == [("q", [0, 1])]
 
 
 def test_awkward_tables():

@@ -34,12 +34,12 @@ def clip(
     *,
     low: Share = 0.2,
     high: NonNegativeFloat = 0.2,
-    most: Annotated[float, Field(gt=1)] | None = None,
+    cap: Annotated[float, Field(gt=1)] | None = None,
 ) -> torch.Tensor:
-    """PPO. `most` bounds the ratio where the advantage is negative too (INTELLECT-2's two-sided clip)."""
+    """PPO. `cap` bounds the ratio where the advantage is negative too (INTELLECT-2's two-sided clip)."""
     ratios = ratio(logprobs - old_logprobs)
     losses = clipped_surrogate(ratios, advantages, low, high)
-    return torch.where((advantages < 0) & (ratios > most), -most * advantages, losses) if most else losses
+    return torch.where((advantages < 0) & (ratios > cap), -cap * advantages, losses) if cap else losses
 
 
 def sequence_clip(
@@ -79,7 +79,7 @@ def window(
 LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "clip": clip,
     "clip_higher": partial(clip, high=0.28),
-    "two_sided": partial(clip, most=4.0),
+    "two_sided": partial(clip, cap=4.0),
     "sequence_clip": sequence_clip,
     "cispo": cispo,
     "window": window,

@@ -151,10 +151,11 @@ def export_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def export(arguments: argparse.Namespace) -> Result:
+    others = set(arguments.out.glob("*.onnx")) if arguments.out else set()
     path = treadle.export(
         arguments.target, arguments.out, adapter=arguments.adapter, dtype=arguments.dtype, encoder=arguments.encoder
     )
-    graphs = [path] if path.is_file() else sorted(path.glob("*.onnx"))
+    graphs = [path] if path.is_file() else sorted(set(path.glob("*.onnx")) - others)
     text = "\n".join(f"Wrote {graph}\n{onnx_signature(graph)}" for graph in graphs)
     return Result(text or f"Wrote {path}", {"path": path})
 

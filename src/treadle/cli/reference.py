@@ -46,7 +46,7 @@ def _by_algorithm(name: str) -> str:
         if name in defaults:
             algorithms[json.dumps(defaults[name])].append(algorithm)
     return "; ".join(
-        ("none" if value == "null" else f"`{value}`")
+        ("unset" if value == "null" else f"`{value}`")
         + (f" for {', '.join(names)}" if len(names) < len(DEFAULTS) else "")
         for value, names in algorithms.items()
     )

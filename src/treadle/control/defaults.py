@@ -70,7 +70,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _PPO,
     "mappo": _PPO | {"central_critic": True, "gamma": 0.9, "gae_lambda": 0.8, "update_epochs": 10},
     "impala": _ON_POLICY | {"rollout_steps": 32, "gae_lambda": 1.0, "entropy_coef": 0.003},
-    "distil": _without(_PPO, "clip_range", "curiosity")
+    "distill": _without(_PPO, "clip_range", "curiosity")
     | {"teacher": None, "env_steps": 100_000, "rollout_steps": 32, "minibatch_size": 128},
     "sac": _ACTOR_CRITIC | {"initial_temperature": 1.0},
     "td3": _ACTOR_CRITIC | {"exploration": 0.1},
@@ -152,7 +152,7 @@ def _refuse_unless_fitting(algorithm: str, team: Team) -> None:
         online, offline = online + ([] if actions.shape else ["dqn", "mrq"]), ["bc"]
     elif all(actions.bounded):
         online, offline = [*online, "sac", "td3", "mrq"], list(OFFLINE)
-    if algorithm not in (*online, *offline, "mappo", "distil"):
+    if algorithm not in (*online, *offline, "mappo", "distill"):
         needs = {"dqn": "Discrete actions", "mrq": f"Discrete actions or {_BOX}", "bc": f"choices or {_BOX}"}
         others = (offline if algorithm in OFFLINE else online) or online
         raise UserError(

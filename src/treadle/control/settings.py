@@ -10,7 +10,7 @@ from treadle.tasks.settings import Data, Encoding, Function, PathOrValue
 
 POLICY_FILE = "policy.json"  # marks a model folder as a control policy's
 MINARI_METADATA = "data/metadata.json"  # marks a folder as a dataset of Minari's
-ON_POLICY = ("ppo", "mappo", "impala", "distil")
+ON_POLICY = ("ppo", "mappo", "impala", "distill")
 OFFLINE = ("bc", "rebrac", "iql")  # the algorithms that learn from `data` alone
 QUALITY_FIGURES = ("reward", "log", "log_mean", "episode_length", "truncated")  # what a policy can be best at
 
@@ -27,7 +27,7 @@ def _whole(value: Any) -> Any:
 
 
 LargeCount = Annotated[int | None, BeforeValidator(_whole)]
-AlgorithmName = Literal["ppo", "mappo", "impala", "distil", "sac", "td3", "dqn", "mrq", "bc", "rebrac", "iql"]
+AlgorithmName = Literal["ppo", "mappo", "impala", "distill", "sac", "td3", "dqn", "mrq", "bc", "rebrac", "iql"]
 EnvName = Annotated[Function | None, BeforeValidator(_makes_environments)]
 
 
@@ -94,9 +94,9 @@ class StartSettings(Settings):
     guide: Annotated[Function | None, PathOrValue] = None
     """A controller (`FILE.py:FUNCTION`) or a run that plays the start of each episode, and hands over ever earlier."""
     teacher: Annotated[Function | None, PathOrValue] = None
-    """The run or controller that `distil` imitates. It sees the `privileged` parts too."""
+    """The run or controller that `distill` imitates. It sees the `privileged` parts too."""
     stages: list[dict[str, Any]] = Field([])
-    """Runs in turn. Each has the last one as its `model`, or as its `teacher` if it is `distil` and names none."""
+    """Runs in turn. Each has the last one as its `model`, or as its `teacher` if it is `distill` and names none."""
 
 
 class TrialSettings(Settings):

@@ -118,6 +118,7 @@ class StoredRun:
         is_silent = has_no_pulse or age > max(SILENT_SECONDS, SILENT_STEPS * slowest)
         log = folder.episodes.path.with_suffix(".db-wal")
         watched = (folder.metrics.path, folder.warnings.path, folder.status, log, folder.clips, folder.path)
+        changed = [own.stat().st_mtime_ns for own in watched if own.exists()]
         world = settings.get("env", "logs" if "updates_per_step" in settings else None)  # of a control run
         return {
             "kind": "control" if world else "language",
@@ -129,7 +130,7 @@ class StoredRun:
             "steps": _number(status, "steps"),
             "reward": _number(recent[-1], "reward"),
             "age": age,
-            "stamp": str([own.stat().st_mtime_ns for own in watched if own.exists()]),  # changes when the run does
+            "stamp": str([is_silent and state == "running", *changed]),  # changes when the run does
         }
 
     def _last_lines(self) -> list[dict[str, Any]]:

@@ -115,7 +115,8 @@ class Gateway(HttpServer):
         given = headers.get("x-api-key", ""), headers.get("authorization", "").partition(" ")[2]
         if desk and any(secrets.compare_digest(own.encode("latin-1"), str(desk.key).encode()) for own in given):
             return desk
-        raise Refusal(401, "The API key or the address is wrong, or its episode has ended.", "invalid_api_key")
+        problem = "The API key or the address is wrong, or its episode has ended. In a task, use episode.api_key."
+        raise Refusal(401, problem, "invalid_api_key")
 
 
 def _refusal(error: Exception) -> Refusal:

@@ -102,7 +102,7 @@ class ControlRecipe(
 ):
     def following(self, model: str) -> dict[str, str | None]:
         """What makes it the stage after the one that leaves this model."""
-        is_student = self.algorithm == "distil" and not self.teacher
+        is_student = self.algorithm == "distill" and not self.teacher
         return {"teacher": model, "model": None} if is_student else {"model": model}
 
 
@@ -129,7 +129,7 @@ class ProviderSettings(Settings):
 
     base_url: str | None = None
     """A Chat Completions endpoint, usually ending in `/v1`, that serves the model. Its key is `OPENAI_API_KEY`."""
-    remote_model: str | None = None
+    provider_model: str | None = None
     """The provider's name for its model, when a run is named to supply the task and the rows."""
 
 

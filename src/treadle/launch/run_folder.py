@@ -49,7 +49,7 @@ def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> N
     """Of a run that has a checkpoint."""
     if not folder.checkpoints.latest():
         return
-    before, now = _as_stored(folder), stored_values(recipe)
+    before, now, home = _as_stored(folder), stored_values(recipe), folder.path.resolve()
     if recipe.steps and recipe.steps < folder.steps_saved():
         raise UserError(f"{folder.path} has {folder.steps_saved()} steps already. steps counts them all: raise it.")
     compared = [("", before, now)]
@@ -60,7 +60,7 @@ def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> N
         )
     compared += [(f"policies.{name}.", before["policies"][name], now["policies"][name]) for name in names]
     for (section, old, new), key in itertools.product(compared, fixed):
-        if key == "model" and _is_gone(old.get(key)):
+        if key == "model" and _is_gone(old.get(key)) and not Path(new.get(key, "")).is_relative_to(home):
             continue
         if (old.get(key) or None) != (new.get(key) or None):  # an older run may lack a key
             raise UserError(
@@ -89,6 +89,8 @@ def _point_out_changes(old: Mapping[str, Any], new: Mapping[str, Any], warn: Cal
         warn(f"The training rows have changed since this run last ran.{place}")
     if old.get("deterministic") and (changed := [key for key in DECIDE_BITS if _bits(old, key) != _bits(new, key)]):
         warn(f"You changed {' and '.join(changed)}, so the weights will differ from those of an uninterrupted run.")
+    if _is_gone(old.get("model")) and old["model"] != new.get("model"):
+        warn(f"{new.get('model')} takes the place of {old['model']}, which is gone. It must be the same model.")
     if old.get("algorithm") != new.get("algorithm"):
         warn(f"The run was trained with {old.get('algorithm')} so far, and goes on with {new.get('algorithm')}.")
     if changed := [key for key in DECIDE_SCORES if old.get(key) != new.get(key)]:

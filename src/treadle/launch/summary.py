@@ -97,7 +97,8 @@ def _answers(folder: RunFolder, first: int, last: int) -> str:
         f"  after   {figure(after[row].reward)}  {_replies(after[row])}"
         for row in [row for row in after if row in before][:SAMPLE_ANSWERS]
     ]
-    answers, rewards = {_replies(own) for own in after.values()}, {own.reward for own in after.values()}
+    answers = {tuple(call["text"] for call in own.detail["calls"]) for own in after.values()}
+    rewards = {own.reward for own in after.values()}
     return "\n".join([*shown, *[ONE_ANSWER] * (len(answers) == 1 and len(rewards - {None}) > 1)])
 
 

@@ -60,7 +60,7 @@ def evaluate(model: StrPath | Function, **settings: Any) -> Metrics:
 
         return evaluate_controller(model if callable(model) else str(model), settings)
     if str(model).endswith(".onnx"):
-        raise UserError("An ONNX file cannot be scored. Name its run: the export made sure that both act alike.")
+        raise UserError("Name the ONNX file's run, which acts alike, or a controller that calls it: FILE.py:FUNCTION.")
     if saved := find_policy(model):
         from treadle.launch.control.evaluation import evaluate_policy
 

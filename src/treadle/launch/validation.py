@@ -30,17 +30,19 @@ NAMES_IN_TRL = {
     "num_iterations": "update_epochs",
     "output_dir": "out",
     "report_to": "log_to",
-    "per_device_train_batch_size": "prompts_per_step",
     "lr_scheduler_type": "lr_schedule",
     "eval_steps": "eval_every",
     "save_steps": "checkpoint_every",
     "scale_rewards": "advantage",
-    "epsilon": "method_options.clip.low",
-    "epsilon_high": "method_options.clip.high",
     "use_vllm": "engine",
     "peft_config": "lora_rank",
     "lora.r": "lora_rank",
     "lora.lora_alpha": "lora.alpha",
+}
+UNLIKE_TRL = {  # by a part of the name
+    "dropout": "Dropout is always off, since it would make sampler and learner disagree.",
+    "batch_size": "A step has prompts_per_step rows, each with group_size completions.",
+    "epsilon": "The clip's bounds are the loss's options low and high, as in --set method_options.clip.high=0.28.",
 }
 NAMES_IN_SB3 = {
     "total_timesteps": "env_steps",
@@ -94,8 +96,9 @@ def unknown_key(kind: type[Settings], key: str) -> str:
         path = "env_args.NAME" if name == "env_args" else name
         flag = f"--set {path}=VALUE" if "." in path else f"--{name.replace('_', '-')}"
         return f"There is no setting '{key}' here. It is called '{name}' ({flag})."
-    if key.endswith("dropout"):
-        return f"There is no setting '{key}'. Dropout is always off, since it would make sampler and learner disagree."
+    for part, advice in () if is_control else UNLIKE_TRL.items():
+        if part in key:
+            return f"There is no setting '{key}'. {advice}"
     if is_control and key == "task":
         return "--env trains a control policy. For a language model, write --set task_options.env=... in its place."
     if is_control and key == "policy":

@@ -162,7 +162,7 @@ class LanguageExaminer:
                 self._distance = max(self._distance, distance)
                 if distance > self._tolerance:
                     self._records.forget(self._authors[lease.id])  # in case it is let back in
-                    figures = f"distance {distance:.3g}; remote.tolerance is {self._tolerance:g}"
+                    figures = f"distance {distance:.3g}; remote.verify_tolerance is {self._tolerance:g}"
                     verdicts[lease] = Rejection(lease, f"{why} ({figures})")
             self._seconds += time.perf_counter() - started
         return list(verdicts.values())

@@ -43,7 +43,8 @@ class JsonCalls:
         while found := mark.search(text):
             call, end = json.JSONDecoder().raw_decode(text, found.end())
             calls.append((call["name"], call.get(self.arguments_key, {})))
-            prose, text = prose + text[: found.start()], text[end:].lstrip().removeprefix(self.closing.strip())
+            prose, rest, closing = prose + text[: found.start()], text[end:].lstrip(), self.closing.strip()
+            text = "" if closing.startswith(rest) else rest.removeprefix(closing)  # the token limit may cut the mark
         return Parsed((prose + text).strip() if calls else text, calls)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,8 +23,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def new_folder(path: Path, draft_name: str = ".draft") -> Iterator[Path]:
-    """Yield an empty folder, which takes the place of `path` if the block succeeds."""
+def new_folder(path: Path, draft_name: str = ".draft", last: Callable[[Path], None] | None = None) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `path` if the block succeeds.
+
+    `last` may add files to it that keep their own permissions.
+    """
     draft = path.with_name(draft_name)
     shutil.rmtree(draft, ignore_errors=True)  # left by a killed process
     (new := draft / "new").mkdir(parents=True)
@@ -33,6 +36,8 @@ def new_folder(path: Path, draft_name: str = ".draft") -> Iterator[Path]:
         for written in (*new.rglob("*"), new):
             written.chmod(written.stat().st_mode | new.stat().st_mode & 0o044)  # safetensors ignores the umask
             flush(written)
+        if last:
+            last(new)
         if path.exists():
             path.rename(draft / "old")
         new.rename(path)

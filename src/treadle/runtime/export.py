@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from treadle.errors import UserError, did_you_mean
@@ -13,7 +14,6 @@ from treadle.runtime.groups import Metrics
 from treadle.runtime.loop import Learner
 
 RECORD = "metrics.json"
-WEIGHTS = {".safetensors", ".onnx"}
 
 
 class Exporter:
@@ -48,18 +48,19 @@ class Exporter:
     def _export(self, line: Metrics) -> None:
         for name, write in self._learner.exports().items():
             folder, record = self._folder.path / name, json.dumps(line)
-            if (folder / RECORD).exists() and (folder / RECORD).read_text() == record:  # resumed with nothing to do
-                continue
-            with atomic.new_folder(folder) as draft:
+            is_same_step = (folder / RECORD).exists() and (folder / RECORD).read_text() == record
+            outdated = {".safetensors"} if is_same_step else {".safetensors", ".onnx"}
+            with atomic.new_folder(folder, last=partial(_keep_the_users_files, folder, outdated)) as draft:
                 write(draft)
                 (draft / RECORD).write_text(record)
-                _keep_the_users_files(folder, draft)
 
 
-def _keep_the_users_files(old: Path, new: Path) -> None:
-    """Such as a model card. Weights in any form are those of an older step."""
-    for file in old.rglob("*"):
-        kept = new / file.relative_to(old)
-        if file.is_file() and not kept.exists() and WEIGHTS.isdisjoint(file.suffixes):
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(file, kept)
+def _keep_the_users_files(old: Path, outdated: set[str], new: Path) -> None:
+    """Such as a model card. Those with an `outdated` suffix would be taken for the new weights."""
+    for own in old.glob("*"):
+        if (kept := new / own.name).is_dir():
+            _keep_the_users_files(own, outdated, kept)
+        elif own.is_dir() and not own.is_symlink():
+            shutil.copytree(own, kept, symlinks=True)
+        elif not kept.exists() and outdated.isdisjoint(own.suffixes):
+            shutil.copy2(own, kept, follow_symlinks=False)

@@ -149,8 +149,8 @@ class RunFolder:
                 atomic.write_text(self.status, json.dumps({"state": state, "steps": steps, "why": why}))
 
         def beat() -> None:
-            with suppress(OSError):
-                while not ended.wait(PULSE_SECONDS):
+            while not ended.wait(PULSE_SECONDS):
+                with suppress(OSError):
                     os.utime(self.lock)
 
         ended = threading.Event()

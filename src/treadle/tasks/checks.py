@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean
@@ -17,6 +18,8 @@ from treadle.tasks.sandbox.sandbox import check_isolation
 def check_task(name: str, entry: Entry, signature: Signature) -> None:
     if len(signature.names) == 1:
         raise UserError(f"The task {name} must take (episode, row), not ({signature.names[0]}).")
+    if signature.names[:1] == ("client",):
+        raise UserError(f"{name} takes a client. Call it from a task (episode, row), with one for episode.base_url.")
     if not signature.takes_any_keyword:
         _check_options(name, entry, signature.names[2:])
     for option in set(signature.required) - {*signature.names[:2], *entry.options}:
@@ -44,11 +47,14 @@ def check_reward(name: str, entry: Entry, signature: Signature, examples: Sequen
 
 def check_command(line: str, examples: Sequence[Example]) -> None:
     try:
-        program, *_ = shlex.split(line)
+        program, *arguments = shlex.split(line)
     except ValueError as error:
         raise UserError(f"command: it cannot be split into words ({error}). Check its quotes.") from None
     if not shutil.which(program):
         raise UserError(f"command: there is no program '{program}'. No shell reads it; `env A=1 ...` sets variables.")
+    for script in arguments[:1] if Path(program).name.startswith("python") else ():
+        if script.endswith(".py") and not (COLUMN.search(script) or Path(script).exists()):
+            raise UserError(f"command: there is no file {script}. Check the path.")
     for column in COLUMN.findall(line):
         for example in examples:
             if column not in example.row:

@@ -33,7 +33,7 @@ class RemoteSettings(Settings):
     """What workers cost an hour, by name, whatever they say themselves."""
     upload_mb: float = Field(64.0, gt=0)
     """The most that a worker may send at once, before compression."""
-    tolerance: float = Field(1.0, gt=0)
+    verify_tolerance: float = Field(1.0, gt=0)
     """With `verify`, a group is rejected if its distance from the coordinator's own computation is above this."""
 
 

@@ -14,7 +14,7 @@ from treadle.algorithms.schedules import lr_factor
 from treadle.control.description import Description
 from treadle.control.fragments import Fragment
 from treadle.control.learners.algorithm import Algorithm, Turn
-from treadle.control.learners.distil import Distil
+from treadle.control.learners.distill import Distill
 from treadle.control.learners.dqn import DQN
 from treadle.control.learners.impala import Impala
 from treadle.control.learners.mrq import MRQ
@@ -35,7 +35,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "ppo": PPO,
     "mappo": PPO,
     "impala": Impala,
-    "distil": Distil,
+    "distill": Distill,
     "sac": SAC,
     "td3": TD3,
     "dqn": DQN,

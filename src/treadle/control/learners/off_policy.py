@@ -82,7 +82,7 @@ class OffPolicy(Algorithm):
             int(max(0, env_steps - settings.learning_starts) * settings.update_ratio)
             for env_steps in (turn.env_steps_before, turn.env_steps)
         )
-        figures = self._practise(stop - first, turn) | {"replay_size": len(replay.latest)}
+        figures = self._practise(stop - first, turn) | {"replay_held": len(replay.latest)}
         if turn.env_steps >= settings.learning_starts:
             self.explore(turn.env_steps)
         return figures | ({"demonstrations": replay.demonstrations} if replay.demonstrations else {})

@@ -59,7 +59,7 @@ function runHeading({ name, state, subject, algorithm, tab }) {
 }
 
 function statusNotice({ state, why, age }) {
-  if (state === "silent") return notice("warning", `No news for ${duration(age)}. The run may have been killed.`);
+  if (state === "silent") return notice("warning", `No news for over ${duration(age)}. If the run was killed, treadle resume goes on from its last checkpoint.`);
   if (state === "failed") return notice("error", h("b", "The run failed"), h("pre", why));
   return ["unreadable", "missing"].includes(state) && notice("error", why);
 }
@@ -78,7 +78,7 @@ async function show({ afresh = false } = {}) {
   const items = runs.map(({ name, state, step, reward }) => ({ name, state, step, reward }));
   list.show({ items, chosen: name, compared, tab });
   heading.show({ name, state, subject, algorithm, tab });
-  status.show({ state, why, age: state === "silent" && (run.age < 60 ? 15 : 60 * Math.round(run.age / 60)) });
+  status.show({ state, why, age: state === "silent" && (run.age < 60 ? 15 : 60 * Math.floor(run.age / 60)) });
   document.title = `${name} · Treadle`;
 
   const place = JSON.stringify([route, compared, run.kind]);

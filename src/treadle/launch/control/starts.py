@@ -49,13 +49,13 @@ def inherited_settings(recipe: ControlRecipe, start: Start, teams: Mapping[str, 
     """Those that the model decides."""
     whose, (own_teams, network), applies = f"The model ({recipe.model})", start.description, DEFAULTS[recipe.algorithm]
     if _family(network.algorithm) != _family(recipe.algorithm):
-        way = "a stage of distil between them" if recipe.algorithm in ON_POLICY else "it as guide, not as model"
+        way = "a stage of distill between them" if recipe.algorithm in ON_POLICY else "it as guide, not as model"
         raise UserError(f"{whose} is {network.algorithm}'s, and {recipe.algorithm} has other networks. Use {way}.")
     refuse_misfit(own_teams, teams, whose, "here")
     for name, team in teams.items():
         old = own_teams[name]
         if list(old.observations) != list(team.observations):
-            raise UserError(f"{whose} sees {', '.join(old.observations)}. Make all else privileged, or use distil.")
+            raise UserError(f"{whose} sees {', '.join(old.observations)}. Make all else privileged, or use distill.")
         if not old.actions.has_bounds_of(team.actions):
             raise UserError(
                 f"{whose} acts in {old.actions.text}, and here it is {team.actions.text}. Train it again with "
@@ -87,8 +87,8 @@ def _is_folder(adviser: object) -> bool:
 
 
 def check_advisers(recipe: ControlRecipe, teams: Mapping[str, Team], planned: Planned) -> None:
-    if recipe.algorithm == "distil" and not recipe.teacher:
-        raise UserError("distil needs a teacher. Pass --teacher with a run, or with FILE.py:FUNCTION.")
+    if recipe.algorithm == "distill" and not recipe.teacher:
+        raise UserError("distill needs a teacher. Pass --teacher with a run, or with FILE.py:FUNCTION.")
     for key in ("guide", "teacher"):
         if _is_folder(adviser := getattr(recipe, key)) and (found := find_start(adviser, key, planned)):
             refuse_misfit(found.description.teams, teams, f"The {key}", "here")

@@ -146,7 +146,9 @@ def _judge(results: dict[str, Score | Failure], place: str) -> Iterator[str]:
     if failures:
         name, failure = next(iter(failures.items()))
         if len(failures) == len(results):
-            raise UserError(f"Every text that was tried on {place} failed. With {name}:\n{failure.detail}")
+            raise UserError(
+                f"Your code failed on {place}, whatever stood in for the model's reply. With {name}:\n{failure.detail}"
+            )
         texts = " and ".join(failures)
         yield f"On {texts} the episode is excluded, not scored low. Return 0 for bad answers.\n{failure.detail}"
     values = {name: result.value for name, result in results.items() if isinstance(result, Score)}

@@ -60,13 +60,13 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
 
 def _check_model(recipe: EvalRecipe, *, is_run: bool) -> None:
     if not recipe.base_url:
-        if recipe.remote_model:
-            raise UserError("remote_model applies only with base_url. Remove it, or pass --base-url.")
+        if recipe.provider_model:
+            raise UserError("provider_model applies only with base_url. Remove it, or pass --base-url.")
         local_models(recipe)
     elif not recipe.base_url.startswith(("http://", "https://")):
         raise UserError(f"base_url must start with http:// or https://, and is {recipe.base_url}.")
-    elif is_run and not recipe.remote_model:
-        raise UserError(f"{recipe.model} supplies the task and rows. Name the provider's model with --remote-model.")
+    elif is_run and not recipe.provider_model:
+        raise UserError(f"{recipe.model} supplies the task and rows. Name the provider's model with --provider-model.")
     elif recipe.has_server:
         raise UserError("With base_url the provider samples, so engine does not apply. Remove it.")
     elif recipe.top_k:
@@ -90,7 +90,7 @@ def _remote(recipe: EvalRecipe, stack: ExitStack) -> tuple["Sampler", str, list[
     from treadle.lm.remote import RemoteSampler
     from treadle.tasks.provider import Provider
 
-    name = str(recipe.remote_model or recipe.model)
+    name = str(recipe.provider_model or recipe.model)
     provider = Provider(str(recipe.base_url), os.getenv("OPENAI_API_KEY"))
     sampler = stack.enter_context(closing(RemoteSampler(provider, name, recipe.part(PromptSettings))))
     return sampler, f"{name} at {recipe.base_url}", []

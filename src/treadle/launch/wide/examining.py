@@ -71,7 +71,7 @@ def examiner_for(
         window=job.staleness + job.versions * recipe.publish_every,
         image_columns=pictured,
         verifier=verifier,
-        tolerance=recipe.remote.tolerance,
+        tolerance=recipe.remote.verify_tolerance,
     )
 
 

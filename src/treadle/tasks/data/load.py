@@ -79,8 +79,8 @@ def rows_of_iterable(data: Any, name: str) -> list[PlacedRow]:
 
 
 def _without_arrays(value: Any) -> Any:
-    """pandas reads Parquet's lists as arrays of objects. An array of numbers may be an image, and stays."""
-    value = value.tolist() if getattr(value, "dtype", None) == "object" else value
+    """pandas reads Parquet's lists as arrays of one dimension. One of more may be an image, and stays."""
+    value = value.tolist() if hasattr(value, "tolist") and getattr(value, "ndim", 1) <= 1 else value
     if isinstance(value, dict):
         return {key: _without_arrays(item) for key, item in value.items()}
     return list(map(_without_arrays, value)) if isinstance(value, list) else value

@@ -11,7 +11,7 @@ from treadle.control.learners.ppo import PPO
 from treadle.runtime.groups import Metrics
 
 
-class Distil(PPO):
+class Distill(PPO):
     def trained_actions(self, fragment: Fragment) -> torch.Tensor:
         """A person knows better than the teacher, who says nothing where no action counts."""
         return torch.where((fragment.overridden | ~fragment.valid)[..., None], fragment.actions, fragment.advice)
