@@ -13,8 +13,9 @@ test: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest -q --numprocesses 2 --ignore tests/cluster
-	$(BIN)/pytest -q tests/cluster
+	$(BIN)/python -m compileall -q src # or, where Python writes no bytecode, each process that a test starts compiles it
+	$(BIN)/pytest -q --numprocesses 2 -m "not alone"
+	$(BIN)/pytest -q tests/cluster -m alone
 
 # With the project and pytest installed already, since it may have no network.
 gpu:

@@ -32,6 +32,7 @@ def wait_for_steps(process, count):
     assert process.poll() is None
 
 
+@pytest.mark.alone
 def test_the_weights_are_the_same_with_any_workers_and_across_kills():
     settings = QUICK | SAC | {"staleness": 1, "checkpoint_every": 3}
     with adopting_orphans():

@@ -37,6 +37,7 @@ def wait_for_line(process, condition=bool):
     assert process.poll() is None
 
 
+@pytest.mark.alone
 def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_processes(settings):
     settings |= {"deterministic": True, "staleness": 1, "checkpoint_every": 2, "dtype": "bfloat16", "lr": 2e-5}
     with adopting_orphans():
@@ -74,6 +75,7 @@ async def task(episode, row):
 """
 
 
+@pytest.mark.alone
 def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(settings, monkeypatch, tmp_path):
     Path("code/helpers").mkdir(parents=True)
     Path("code/task.py").write_text(TASK)
@@ -176,6 +178,7 @@ def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced
         fail_with("Connection closed by peer").export("model", Path())
 
 
+@pytest.mark.alone
 def test_a_short_chaos_run_ends_with_the_weights_of_an_undisturbed_one():
     script = Path(__file__).parents[2] / "benchmarks/chaos.py"
     assert subprocess.run([sys.executable, script, "--faults", "6"], timeout=900).returncode == 0  # one of each kind
@@ -193,6 +196,7 @@ def test_strategies_and_a_critic_work_across_workers_and_ranks(settings):
     assert all((line["logprob_gap"] or 0) < 1e-4 and line["value_loss"] for line in RUN.metrics)
 
 
+@pytest.mark.alone
 def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_ranks(settings, byte_model):
     Path("team.py").write_text(
         "def play(episode, row):\n"
