@@ -18,6 +18,7 @@ from treadle.errors import UserError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
 MADV_HUGEPAGE = 14
+KEPT_KERNELS = 128  # room for the shapes of one layer, which the next layer uses again
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -90,3 +91,12 @@ def tune_allocator(expected_bytes: int) -> None:
     if address := libc.malloc(size):
         libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, MADV_HUGEPAGE)  # a refusal is harmless
         libc.free(ctypes.c_void_p(address))
+
+
+def bound_kernel_caches() -> None:
+    """oneDNN compiles half a megabyte for each shape of product, and every new length of text is a new shape.
+
+    It and PyTorch each keep 1,024 of them, unless told otherwise before the process's first product.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(KEPT_KERNELS))

@@ -34,7 +34,7 @@ from treadle.lm.spelling import Speller
 from treadle.lm.vision import Eyes
 from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.groups import TRAIN
-from treadle.runtime.machine import Seat, tune_allocator
+from treadle.runtime.machine import Seat, bound_kernel_caches, tune_allocator
 from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
@@ -181,6 +181,7 @@ class LoadedModel:
         files, hardware, learning, seat = policy.files, policy.hardware, policy.learning, policy.seat
         if hardware.device.type == "cpu":
             tune_allocator(min(policy.memory.free, 3 * policy.memory.least))
+            bound_kernel_caches()
         changes_all = learning is not None and not (learning.lora_rank or files.adapter)
         device = torch.device("cpu") if seat.ranks > 1 else hardware.device  # only a rank's shard goes to its GPU
         dtype = torch.float32 if changes_all and seat.learns else hardware.dtype
