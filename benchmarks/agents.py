@@ -24,8 +24,12 @@ def gateway(_):
     async def task(episode, row):
         import httpx
 
-        messages = [{"role": ("user", "assistant")[turn % 2], "content": "word " * 20} for turn in range(9)]
-        async with httpx.AsyncClient(base_url=episode.base_url, headers={"x-api-key": episode.api_key}) as client:
+        messages = [
+            {"role": ("user", "assistant")[turn % 2], "content": "word " * 20} for turn in range(9)
+        ]
+        async with httpx.AsyncClient(
+            base_url=episode.base_url, headers={"x-api-key": episode.api_key}
+        ) as client:
 
             async def post(route, **body):
                 (await client.post(route, json=body)).raise_for_status()
@@ -44,7 +48,10 @@ def gateway(_):
                     await call()
                     times[name].append(1000 * (time.perf_counter() - started))
         direct = median(times.pop("direct"))
-        episode.log(direct_ms=direct, **{f"{name}_adds_ms": median(own) - direct for name, own in times.items()})
+        episode.log(
+            direct_ms=direct,
+            **{f"{name}_adds_ms": median(own) - direct for name, own in times.items()},
+        )
         return 1
 
     return play(sampler(lambda _: "ok", max_calls=1000), task=task).logged
@@ -57,19 +64,44 @@ def sharing(_):
     async def task(episode, row):
         import openai
 
-        client, messages = openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key), []
+        client, messages = (
+            openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key),
+            [],
+        )
         for turn in range(8):
             question = f"Step {turn + 1} of 8: name one more thing that is {row['kind']}."
             messages.append({"role": "user", "content": question})
-            messages.append((await client.chat.completions.create(model="any", messages=messages)).choices[0].message)
+            messages.append(
+                (await client.chat.completions.create(model="any", messages=messages))
+                .choices[0]
+                .message
+            )
         return sum(len(message.content) for message in messages[1::2])
 
     with tempfile.TemporaryDirectory() as folder:
-        sizes = {"steps": 1, "prompts_per_step": 1, "group_size": 4, "max_tokens": 24, "lora_rank": 4, "processes": 1}
-        (line,) = treadle.train(model=MODEL, task=task, data=[{"kind": "red"}], out=folder, **sizes).metrics
-        apart = sum(len(call["context"]) + len(call["tokens"]) - 1 for e in episodes(folder) for call in e["calls"])
+        sizes = {
+            "steps": 1,
+            "prompts_per_step": 1,
+            "group_size": 4,
+            "max_tokens": 24,
+            "lora_rank": 4,
+            "processes": 1,
+        }
+        (line,) = treadle.train(
+            model=MODEL, task=task, data=[{"kind": "red"}], out=folder, **sizes
+        ).metrics
+        apart = sum(
+            len(call["context"]) + len(call["tokens"]) - 1
+            for e in episodes(folder)
+            for call in e["calls"]
+        )
     packed = line["packed_tokens"]
-    return {"one_sample_a_call": apart, "trained": packed, "times_fewer": apart / packed, "gap": line["logprob_gap"]}
+    return {
+        "one_sample_a_call": apart,
+        "trained": packed,
+        "times_fewer": apart / packed,
+        "gap": line["logprob_gap"],
+    }
 
 
 def waiting(_):
@@ -95,15 +127,23 @@ def humaneval(arguments):
     """The reference solutions, and programs that must fail, under the `tests` reward."""
     from treadle.tasks.rewards.code import tests
 
-    rows = [json.loads(line) for line in gzip.decompress(arguments.humaneval.read_bytes()).splitlines()]
+    rows = [
+        json.loads(line) for line in gzip.decompress(arguments.humaneval.read_bytes()).splitlines()
+    ]
 
     def passed(solve, rows):
         def score(row):
-            return tests(solve(row), row["prompt"], test=row["test"], entry_point=row["entry_point"])
+            return tests(
+                solve(row), row["prompt"], test=row["test"], entry_point=row["entry_point"]
+            )
 
         return f"{sum(ThreadPoolExecutor(2).map(score, rows)):.0f} of {len(rows)}"
 
-    quick = {"empty": "", "exits": "    raise SystemExit(0)", "hungry": "    return len(bytearray(2**33))"}
+    quick = {
+        "empty": "",
+        "exits": "    raise SystemExit(0)",
+        "hungry": "    return len(bytearray(2**33))",
+    }
     slow = {"loops": "    while True: pass", "forks": "    import os\n    while True: os.fork()"}
     result = {"reference": passed(lambda row: row["canonical_solution"], rows)}
     for name, text in (quick | slow).items():

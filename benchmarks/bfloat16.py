@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import linear
 
 from treadle.cli.main import main
-from treadle.lm.kernels.linear import product
+from treadle.lm.model.kernels.linear import product
 
 
 def _linear(x, weight, bias=None):
@@ -28,7 +28,10 @@ def quick_bfloat16():
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         yield
     else:
-        with patch("torch.nn.functional.linear", _linear), patch("torch.Tensor.__matmul__", _matmul):
+        with (
+            patch("torch.nn.functional.linear", _linear),
+            patch("torch.Tensor.__matmul__", _matmul),
+        ):
             yield
 
 

@@ -22,8 +22,10 @@ class Simulation:
     def __init__(self, workers):
         self.now, self.version, self.idle, self.rng = 0.0, 0, workers, random.Random(0)
         source = RowSource(100_000, seed=0)
-        self.buffer = Buffer(source, BATCH, timeout=TIMEOUT, staleness=STALENESS, clock=lambda: self.now)
-        self.queued, self.endings, self.running, self.ended = deque(), [], set(), Counter()
+        self.buffer = Buffer(
+            source, BATCH, timeout=TIMEOUT, staleness=STALENESS, clock=lambda: self.now
+        )
+        self.queued, self.stop_checker, self.running, self.ended = deque(), [], set(), Counter()
 
     def advance(self):
         """To the next moment at which a worker ends."""
@@ -33,8 +35,10 @@ class Simulation:
         while self.idle and self.queued:
             lease, self.idle = self.queued.popleft(), self.idle - 1
             self.running.add(lease.id)
-            heapq.heappush(self.endings, (self.now + self.rng.lognormvariate(0, 0.5), lease.id, lease))
-        self.now, _, lease = heapq.heappop(self.endings)
+            heapq.heappush(
+                self.stop_checker, (self.now + self.rng.lognormvariate(0, 0.5), lease.id, lease)
+            )
+        self.now, _, lease = heapq.heappop(self.stop_checker)
         self.end(lease, LOST if self.rng.random() < LOST_SHARE else None)
         if self.rng.random() < DUPLICATE_SHARE:
             assert not self.buffer.commit(Group(lease, lease.version))

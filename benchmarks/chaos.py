@@ -23,7 +23,14 @@ import tiny
 from nodes import descendants, eventually, kill, local_cluster, processes_of_runs
 
 NODES, CPUS, ROWS, STALENESS = 3, 2, 11, 2
-FAULTS = ["kill_worker", "pause_worker", "remove_node", "kill_rank", "kill_driver", "corrupt_chunks"]
+FAULTS = [
+    "kill_worker",
+    "pause_worker",
+    "remove_node",
+    "kill_rank",
+    "kill_driver",
+    "corrupt_chunks",
+]
 OVERLAPPING = 0.25  # the share of faults that strike before the run has recovered from the last
 RECIPE = {
     "model": "model",
@@ -57,13 +64,29 @@ class Chaos:
 
     def start_driver(self, steps=10**6):
         ranks = 2 if self.deterministic else self.rng.choice([1, 2])
-        flags = [f"--steps={steps}", f"--learners={ranks}", "--workers=2", "--max-workers=3", "--resume"]
-        command = [sys.executable, "-m", "treadle", "train", "recipe.toml", "--out=run", f"--ray={self.nodes.address}"]
+        flags = [
+            f"--steps={steps}",
+            f"--learners={ranks}",
+            "--workers=2",
+            "--max-workers=3",
+            "--resume",
+        ]
+        command = [
+            sys.executable,
+            "-m",
+            "treadle",
+            "train",
+            "recipe.toml",
+            "--out=run",
+            f"--ray={self.nodes.address}",
+        ]
         self.driver = subprocess.Popen(command + flags, cwd=self.folder, stdout=sys.stderr)
 
     def wait_for_a_new_step(self):
         steps = len(self.run.metrics)
-        assert eventually(lambda: len(self.run.metrics) > steps or self.driver.poll() is not None, 300), "it hangs"
+        assert eventually(
+            lambda: len(self.run.metrics) > steps or self.driver.poll() is not None, 300
+        ), "it hangs"
         assert self.driver.poll() is None, "the run gave up"
 
     def one(self, role):
@@ -101,7 +124,10 @@ class Chaos:
             blobs = list(self.nodes.scratch.glob("treadle-*/*.blob"))
             for blob in blobs:
                 with suppress(FileNotFoundError):
-                    if hashlib.sha256(data := bytearray(blob.read_bytes())).hexdigest() != blob.stem:
+                    if (
+                        hashlib.sha256(data := bytearray(blob.read_bytes())).hexdigest()
+                        != blob.stem
+                    ):
                         continue
                     if blob in planted:
                         return True
@@ -114,7 +140,9 @@ class Chaos:
         assert eventually(plant, 300), "no worker replaced a corrupted blob"
 
     def assert_nothing_is_left(self):
-        assert eventually(lambda: not processes_of_runs(), 90), f"left behind: {processes_of_runs()}"
+        assert eventually(lambda: not processes_of_runs(), 90), (
+            f"left behind: {processes_of_runs()}"
+        )
 
     def finish(self):
         self.wait_for_a_new_step()
@@ -128,7 +156,9 @@ class Chaos:
 
 def write_inputs(folder, deterministic):
     tiny.save(folder / "model")
-    (folder / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"row {row}"}) + "\n" for row in range(ROWS)))
+    (folder / "rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"row {row}"}) + "\n" for row in range(ROWS))
+    )
     (folder / "reward.py").write_text(REWARD)
     (folder / "recipe.toml").write_text(tomli_w.dumps(RECIPE | {"deterministic": deterministic}))
 
@@ -152,17 +182,26 @@ def main():
                 if not number or rng.random() > OVERLAPPING:
                     chaos.wait_for_a_new_step()
                 time.sleep(rng.random())
-                print(f"*** fault {number + 1} at {time.monotonic() - started:.0f} s: {fault}", file=sys.stderr)
+                print(
+                    f"*** fault {number + 1} at {time.monotonic() - started:.0f} s: {fault}",
+                    file=sys.stderr,
+                )
                 getattr(chaos, fault)()
             steps = chaos.finish()
 
         runs.assert_nothing_lost_or_repeated(chaos.run, ROWS)
-        trained = [episode for episode in runs.episodes(chaos.run) if episode["advantage"] is not None]
+        trained = [
+            episode for episode in runs.episodes(chaos.run) if episode["advantage"] is not None
+        ]
         assert len(trained) == steps * RECIPE["prompts_per_step"] * RECIPE["group_size"]
         assert max(map(runs.staleness, trained)) <= STALENESS
         if arguments.deterministic:
-            undisturbed = treadle.train(folder / "recipe.toml", steps=steps, out=folder / "undisturbed")
-            assert runs.same_checkpoints(chaos.run, undisturbed) and runs.same_weights(chaos.run, undisturbed)
+            undisturbed = treadle.train(
+                folder / "recipe.toml", steps=steps, out=folder / "undisturbed"
+            )
+            assert runs.same_checkpoints(chaos.run, undisturbed) and runs.same_weights(
+                chaos.run, undisturbed
+            )
             assert sum(bool(line["grad_norm"]) for line in undisturbed.metrics) > steps / 2
         result = {"faults": Counter(faults), "steps": steps}
         result["dropped_as_stale"] = sum(line.get("dropped/stale", 0) for line in chaos.run.metrics)

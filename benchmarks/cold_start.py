@@ -21,7 +21,14 @@ def train(recipe, seed, scores):
             scores.put([metrics["step"], score, time.time()])
         return score is not None and score >= GOAL
 
-    treadle.train(recipe, seed=seed, steps=MOST_STEPS, eval_every=EVAL_EVERY, on_step=note, out=recipe.parent / "run")
+    treadle.train(
+        recipe,
+        seed=seed,
+        steps=MOST_STEPS,
+        eval_every=EVAL_EVERY,
+        on_step=note,
+        out=recipe.parent / "run",
+    )
 
 
 def treadle_scores(recipe, seed):
@@ -34,7 +41,11 @@ def treadle_scores(recipe, seed):
 
 
 def trl_scores(recipe, seed, python, minutes):
-    settings = tomllib.loads(recipe.read_text()) | {"seed": seed, "dtype": DTYPE, "steps": MOST_STEPS}
+    settings = tomllib.loads(recipe.read_text()) | {
+        "seed": seed,
+        "dtype": DTYPE,
+        "steps": MOST_STEPS,
+    }
     settings |= {key: str(recipe.parent / settings[key]) for key in ("data", "eval_data")}
     until = {"goal": GOAL, "eval_every": EVAL_EVERY, "deadline": time.time() + 60 * minutes}
     return run_peer(python, "trl_step.py", settings | {"until": until})["scores"]
@@ -43,17 +54,30 @@ def trl_scores(recipe, seed, python, minutes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl-python", help="time TRL, in this Python, in place of Treadle")
-    parser.add_argument("--minutes", type=float, default=90, help="after which TRL is scored once more and stopped")
+    parser.add_argument(
+        "--minutes", type=float, default=90, help="after which TRL is scored once more and stopped"
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
             recipe, started = Path(treadle.init("orders", folder)), time.time()
             peer = arguments.trl_python
-            scores = trl_scores(recipe, seed, peer, arguments.minutes) if peer else list(treadle_scores(recipe, seed))
+            scores = (
+                trl_scores(recipe, seed, peer, arguments.minutes)
+                if peer
+                else list(treadle_scores(recipe, seed))
+            )
         step, score, ended = scores[-1]
-        result = {"seed": seed, "reached": score >= GOAL, "steps": step, "wall_seconds": round(ended - started)}
-        print(json.dumps(result | {"exact": [round(score, 3) for _, score, _ in scores]}), flush=True)
+        result = {
+            "seed": seed,
+            "reached": score >= GOAL,
+            "steps": step,
+            "wall_seconds": round(ended - started),
+        }
+        print(
+            json.dumps(result | {"exact": [round(score, 3) for _, score, _ in scores]}), flush=True
+        )
 
 
 if __name__ == "__main__":

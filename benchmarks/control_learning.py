@@ -12,9 +12,15 @@ from control_speed import peer
 import treadle
 
 TOYS = Path(__file__).parents[1] / "tests/toys.py"
-SPREAD, RECALL = "mpe2.simple_spread_v4:parallel_env", {"env": f"{TOYS}:Recall", "env_args": {"delay": 10}}
+SPREAD, RECALL = (
+    "mpe2.simple_spread_v4:parallel_env",
+    {"env": f"{TOYS}:Recall", "env_args": {"delay": 10}},
+)
 TASKS = {  # by chart and line
-    "CartPole-v1/ppo": {"env": "CartPole-v1", "env_steps": 299_008},  # the most whole steps within 300,000
+    "CartPole-v1/ppo": {
+        "env": "CartPole-v1",
+        "env_steps": 299_008,
+    },  # the most whole steps within 300,000
     "CartPole-v1/impala": {"env": "CartPole-v1", "algorithm": "impala", "env_steps": 299_008},
     "CartPole-v1/dqn": {"env": "CartPole-v1", "algorithm": "dqn"},
     "Pendulum-v1/sac": {"env": "Pendulum-v1", "algorithm": "sac"},
@@ -27,25 +33,48 @@ TASKS = {  # by chart and line
     "Catch/cnn": {"env": f"{TOYS}:Catch", "env_steps": 150_000},
 }
 # Treadle's settings for continuous actions, with Stable-Baselines3's own normalisation.
-SB3_HOPPER = {"package": "stable_baselines3", "algorithm": "PPO", "env": "Hopper-v5", "num_envs": 16, "normalise": True}
+SB3_HOPPER = {
+    "package": "stable_baselines3",
+    "algorithm": "PPO",
+    "env": "Hopper-v5",
+    "num_envs": 16,
+    "normalise": True,
+}
 SB3_SETTINGS = {"n_steps": 128, "batch_size": 128, "n_epochs": 10, "learning_rate": 5e-4}
 EPISODES, POINTS = 100, 40
 
 
 def measure(task, seed, peer_python):
     if not TASKS[task]:
-        job = SB3_HOPPER | {"settings": SB3_SETTINGS, "env_steps": 999_424, "seed": seed, "episodes": 20}
+        job = SB3_HOPPER | {
+            "settings": SB3_SETTINGS,
+            "env_steps": 999_424,
+            "seed": seed,
+            "episodes": 20,
+        }
         return peer(peer_python, job)
     with tempfile.TemporaryDirectory() as folder:
-        steps = treadle.train(**TASKS[task], seed=seed, eval_episodes=0, threads=1, out=folder).metrics
-        reward = treadle.evaluate(folder, episodes=20 if "Hopper" in task or "Pole" in task else EPISODES)["reward"]
-    return {"reward": reward, "curve": [(s["env_steps"], s["reward"]) for s in steps if s["reward"] is not None]}
+        steps = treadle.train(
+            **TASKS[task], seed=seed, eval_episodes=0, threads=1, out=folder
+        ).metrics
+        reward = treadle.evaluate(
+            folder, episodes=20 if "Hopper" in task or "Pole" in task else EPISODES
+        )["reward"]
+    return {
+        "reward": reward,
+        "curve": [(s["env_steps"], s["reward"]) for s in steps if s["reward"] is not None],
+    }
 
 
 def plot(results, path):
     import matplotlib.pyplot as plt
 
-    plt.rcParams |= {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+    plt.rcParams |= {
+        "svg.fonttype": "none",
+        "font.size": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
     figure, axes = plt.subplots(2, 3, figsize=(10, 5.2), layout="constrained")
     charts = dict(zip(dict.fromkeys(task.split("/")[0] for task in TASKS), axes.flat, strict=True))
     for task, runs in results.items():
@@ -74,16 +103,25 @@ def main():
     arguments = parser.parse_args()
     for task in arguments.tasks:
         for seed in arguments.seeds:
-            line = json.dumps({"task": task, "seed": seed, **measure(task, seed, arguments.peer_python)})
+            line = json.dumps(
+                {"task": task, "seed": seed, **measure(task, seed, arguments.peer_python)}
+            )
             with arguments.results.open("a") as file:
                 file.write(line + "\n")
-    latest = {(run["task"], run["seed"]): run for run in map(json.loads, arguments.results.read_text().splitlines())}
+    latest = {
+        (run["task"], run["seed"]): run
+        for run in map(json.loads, arguments.results.read_text().splitlines())
+    }
     results = defaultdict(list)
     for task, seed in sorted(latest, key=lambda key: (list(TASKS).index(key[0]), key[1])):
         results[task].append(latest[task, seed])
     for task, runs in results.items():
         rewards = [run["reward"] for run in runs]
-        print(f"{task:22}", *(f"{reward:9.2f}" for reward in rewards), f"  mean {np.mean(rewards):.2f}")
+        print(
+            f"{task:22}",
+            *(f"{reward:9.2f}" for reward in rewards),
+            f"  mean {np.mean(rewards):.2f}",
+        )
     if arguments.plot:
         plot(results, arguments.plot)
 

@@ -24,7 +24,9 @@ class Clock(BaseCallback):
 
     def _on_rollout_start(self):
         returns = [episode["r"] for episode in list(self.model.ep_info_buffer)[-10:]]
-        self.marks.append((self.model.num_timesteps, time.perf_counter(), np.mean(returns) if returns else None))
+        self.marks.append(
+            (self.model.num_timesteps, time.perf_counter(), np.mean(returns) if returns else None)
+        )
 
 
 def main():
@@ -35,7 +37,9 @@ def main():
     seed, normalise = job.get("seed", 0), job.get("normalise", False)
     env = make_vec_env(job["env"], job["num_envs"], seed=seed)
     env = VecNormalize(env) if normalise else env
-    model = getattr(__import__(job["package"]), job["algorithm"])("MlpPolicy", env, seed=seed, **job["settings"])
+    model = getattr(__import__(job["package"]), job["algorithm"])(
+        "MlpPolicy", env, seed=seed, **job["settings"]
+    )
     model.learn(job["env_steps"], clock := Clock())
     first, *_, last = [mark for mark in clock.marks if mark[0] >= job.get("untimed", 0)]
     result = {"steps_a_second": (last[0] - first[0]) / (last[1] - first[1])}
@@ -45,7 +49,9 @@ def main():
             trial = VecNormalize(trial, training=False, norm_reward=False)
             trial.obs_rms = env.obs_rms
         result["reward"] = evaluate_policy(model, trial, job["episodes"])[0]
-        result["curve"] = [(steps, reward) for steps, _, reward in clock.marks if reward is not None]
+        result["curve"] = [
+            (steps, reward) for steps, _, reward in clock.marks if reward is not None
+        ]
     print(json.dumps(result))
 
 

@@ -31,7 +31,11 @@ LISTS = {
     "nothing": "role=nobody&least=0.1",
     "a common word": "text=who",
 }
-VIEWS = {"group?id=500000": ".member", "time?": ".trace", "overview?last=5000": ".trace"}  # and what each draws
+VIEWS = {
+    "group?id=500000": ".member",
+    "time?": ".trace",
+    "overview?last=5000": ".trace",
+}  # and what each draws
 
 
 def enlarge(source, path):
@@ -42,18 +46,26 @@ def enlarge(source, path):
         folder.recipe.write_text(source.recipe.read_text())
         for step in range(1, STEPS + 1):
             line = lines[-1] if step % 100 == 0 else lines[1]
-            varied = {key: value * rng.random() if isinstance(value, float) else value for key, value in line.items()}
+            varied = {
+                key: value * rng.random() if isinstance(value, float) else value
+                for key, value in line.items()
+            }
             folder.metrics.append(varied | {"step": step})
         for first in range(1, STEPS + 1, 1000):
             records = [
-                EpisodeRecord(step, "train", step % 1000, n, rng.random(), end, *rng.choice(held_out)[6:])
+                EpisodeRecord(
+                    step, "train", step % 1000, n, rng.random(), end, *rng.choice(held_out)[6:]
+                )
                 for step in range(first, first + 1000)
                 for n in range(EPISODES_A_STEP)
                 for end in ["error" if rng.random() < 1e-5 else "finished"]
             ]
             folder.episodes.add(records, STEPS * EPISODES_A_STEP)
         for step in range(STEPS // 2, STEPS + 1):
-            spans = [Span("learner", "sample", step, step + 0.5), Span("learner", "learn", step + 0.5, step + 1)]
+            spans = [
+                Span("learner", "sample", step, step + 0.5),
+                Span("learner", "learn", step + 0.5, step + 1),
+            ]
             folder.episodes.add_spans(step, spans)
     sizes = {own.name: own.stat().st_size for own in (folder.metrics.path, folder.episodes.path)}
     return {"keys": len(lines[-1]), **sizes}
@@ -77,7 +89,9 @@ def seconds(action):
 
 def visit(page, address, selector):
     """Until the new view has drawn that."""
-    page.evaluate("selector => document.querySelectorAll(selector).forEach(own => own.remove())", selector)
+    page.evaluate(
+        "selector => document.querySelectorAll(selector).forEach(own => own.remove())", selector
+    )
 
     def go():
         page.goto(address, wait_until="commit")
@@ -104,9 +118,17 @@ def large(folder, source):
     with served(folder / "large") as url, httpx.Client(base_url=url, trust_env=False) as client:
         following, times = {}, []
         while following is not None:
-            answer = client.get("/api/episodes", params={"run": "large", "text": "nowhere", **following})
+            answer = client.get(
+                "/api/episodes", params={"run": "large", "text": "nowhere", **following}
+            )
             following, times = answer.json()["next"], [*times, answer.elapsed.total_seconds()]
-        yield {"a word that is nowhere": {"answers": len(times), "slowest": max(times), "in all": sum(times)}}
+        yield {
+            "a word that is nowhere": {
+                "answers": len(times),
+                "slowest": max(times),
+                "in all": sum(times),
+            }
+        }
 
 
 def beside(folder):
@@ -115,8 +137,18 @@ def beside(folder):
         for turn, is_open in enumerate([False, True] * 3):
             with closing(browser.new_page()) as page:
                 page.goto(f"{url}/#/overview?run={turn}" if is_open else "about:blank")
-                command = ["train", "--env", "CartPole-v1", "--env-steps", "200000", "--out", folder / str(turn)]
-                subprocess.run([sys.executable, "-m", "treadle", *command], check=True, capture_output=True)
+                command = [
+                    "train",
+                    "--env",
+                    "CartPole-v1",
+                    "--env-steps",
+                    "200000",
+                    "--out",
+                    folder / str(turn),
+                ]
+                subprocess.run(
+                    [sys.executable, "-m", "treadle", *command], check=True, capture_output=True
+                )
                 assert bool(page.locator(".trace").count()) == is_open
             steps = treadle.Run(folder / str(turn)).metrics[1:]
             yield {"open": is_open, "step_seconds": fmean(line["step_seconds"] for line in steps)}
@@ -130,5 +162,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or Path(scratch)
-        for result in large(folder, arguments.run) if arguments.measure == "large" else beside(folder):
+        for result in (
+            large(folder, arguments.run) if arguments.measure == "large" else beside(folder)
+        ):
             print(json.dumps(result), flush=True)

@@ -45,7 +45,10 @@ def timed_log_lines(rows: int) -> Iterator[str]:
 
 def prompts(rows: int) -> Iterator[dict[str, str]]:
     for row in range(rows):
-        yield {"prompt": f"A crate holds {row} apples. How many do two crates hold?", "answer": str(2 * row)}
+        yield {
+            "prompt": f"A crate holds {row} apples. How many do two crates hold?",
+            "answer": str(2 * row),
+        }
 
 
 def prompt_lines(rows: int) -> Iterator[str]:
@@ -88,7 +91,9 @@ def measure(name: str, rows: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--rows", type=int, default=1_000_000)
     rows = parser.parse_args().rows
     for name in FILES:

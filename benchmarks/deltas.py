@@ -32,13 +32,17 @@ def measure(lr):
         (version,) = receiver.receive([publisher.publish(step, tensors)], fetch)
         seconds[step] = time.perf_counter() - started
         for name, arrived in version.tensors.items():
-            assert torch.equal(arrived.view(torch.int16), tensors[name].detach().bfloat16().view(torch.int16))
+            assert torch.equal(
+                arrived.view(torch.int16), tensors[name].detach().bfloat16().view(torch.int16)
+            )
         publish(weights, step, tensors)
 
     with tempfile.TemporaryDirectory() as folder, patch.object(Weights, "publish", over_the_wire):
         recipe = treadle.init("orders", folder)
         treadle.train(recipe, eval_data=None, lr=lr, steps=LAST, out=Path(folder, "run"))
-    changed = [step for step in range(FIRST, LAST + 1) if sizes[step]]  # a step without signal sends nothing
+    changed = [
+        step for step in range(FIRST, LAST + 1) if sizes[step]
+    ]  # a step without signal sends nothing
     return {
         "lr": lr,
         "whole_mb": sizes[0] / 1e6,

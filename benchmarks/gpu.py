@@ -12,7 +12,12 @@ from synthetic import save_model, save_task
 import treadle
 
 # The sizes of Qwen2.5-0.5B, in Llama's architecture.
-SHAPE = {"vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864, "tie_word_embeddings": True}
+SHAPE = {
+    "vocab_size": 151_936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "tie_word_embeddings": True,
+}
 HEADS = {"num_attention_heads": 14, "num_key_value_heads": 2}
 
 
@@ -29,7 +34,11 @@ def main():
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        settings = sizes | save_task(folder, 1000, 256) | {"model": save_model(folder / "model", config), "steps": 4}
+        settings = (
+            sizes
+            | save_task(folder, 1000, 256)
+            | {"model": save_model(folder / "model", config), "steps": 4}
+        )
         for name, own in {"all weights": {}, "LoRA": {"lora_rank": 16}}.items():
             lines = treadle.train(**settings, **own, out=folder / name).metrics
             step, sampling, learning, length = (

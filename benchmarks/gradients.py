@@ -12,15 +12,20 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from workloads import run_peer
 
-from treadle.lm.episodes import Call, Trajectory
-from treadle.lm.hardware import Hardware
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.parity import check_parity
+from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.parity import check_parity
 from treadle.lm.settings import LearnerSettings
+from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.groups import TRAIN, Group, Lease, Work
 
 COMMON = {"group_size": 4, "max_tokens": 16, "temperature": 0.8}
-GSPO = {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4, "epsilon_high": 4e-4}
+GSPO = {
+    "loss_type": "grpo",
+    "importance_sampling_level": "sequence",
+    "epsilon": 3e-4,
+    "epsilon_high": 4e-4,
+}
 CASES = {  # Treadle's settings, and TRL's
     "grpo": ({}, {"loss_type": "dapo"}),
     "grpo as first published": (
@@ -41,8 +46,15 @@ CASES = {  # Treadle's settings, and TRL's
 
 def save_model(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes)
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+    }
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes
+    )
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -51,11 +63,21 @@ def save_model(folder):
 
 def groups_of(saved):
     episodes, size = [], COMMON["group_size"]
-    for prompt, tokens, reward in zip(saved["prompt"], saved["completion"], saved["rewards"], strict=True):
-        call = Call(prompt, tokens, [0.0] * len(tokens), [(0, 0)], "finished", temperature=COMMON["temperature"])
+    for prompt, tokens, reward in zip(
+        saved["prompt"], saved["completion"], saved["rewards"], strict=True
+    ):
+        call = Call(
+            prompt,
+            tokens,
+            [0.0] * len(tokens),
+            [(0, 0)],
+            "finished",
+            temperature=COMMON["temperature"],
+        )
         episodes.append(Trajectory([call], reward=reward))
     return [
-        Group(Lease(0, Work(TRAIN, 0, 0), 0, 0.0), 0, episodes[i : i + size]) for i in range(0, len(episodes), size)
+        Group(Lease(0, Work(TRAIN, 0, 0), 0, 0.0), 0, episodes[i : i + size])
+        for i in range(0, len(episodes), size)
     ]
 
 
@@ -67,7 +89,8 @@ def differences(folder, settings, saved):
         theirs = saved["steps"][len(found)]
         errors = [p.grad - theirs[name][1] for name, p in model.named_parameters()]
         found.append(
-            torch.nn.utils.get_total_norm(errors) / torch.nn.utils.get_total_norm([g for _, g in theirs.values()])
+            torch.nn.utils.get_total_norm(errors)
+            / torch.nn.utils.get_total_norm([g for _, g in theirs.values()])
         )
         for name, parameter in model.named_parameters():
             parameter.data.copy_(saved["steps"][-1][name][0])
@@ -95,11 +118,18 @@ def main():
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         common = COMMON | {"model": folder, "end_token": save_model(folder)}
-        asked = [common | {"trl": theirs, "result": f"{folder}/{name}.pt"} for name, (_, theirs) in CASES.items()]
+        asked = [
+            common | {"trl": theirs, "result": f"{folder}/{name}.pt"}
+            for name, (_, theirs) in CASES.items()
+        ]
         run_peer(python, "trl_gradients.py", asked)
         for name, (ours, _) in CASES.items():
-            (first, second), clipped = differences(folder, ours, torch.load(Path(folder, f"{name}.pt")))
-            print(f"{name:24} first step {first:.1e}  second step {second:.1e}  clipped {clipped:.0%}")
+            (first, second), clipped = differences(
+                folder, ours, torch.load(Path(folder, f"{name}.pt"))
+            )
+            print(
+                f"{name:24} first step {first:.1e}  second step {second:.1e}  clipped {clipped:.0%}"
+            )
             agree &= bool(first < 1e-4 and second < 1e-4)
     raise SystemExit(0 if agree else "The gradients differ.")
 

@@ -9,8 +9,8 @@ from flops import forward_flops
 from synthetic import save_model, save_task
 from workloads import train
 
-from treadle.lm.episodes import Call
-from treadle.lm.models import ModelFiles
+from treadle.lm.model.loading import ModelFiles
+from treadle.lm.trajectory import Call
 
 CONFIG = transformers.LlamaConfig(
     vocab_size=8192,
@@ -21,7 +21,14 @@ CONFIG = transformers.LlamaConfig(
     num_key_value_heads=2,
     max_position_embeddings=32768,
 )
-BASE = {"rows": 1000, "prompt_tokens": 200, "prompts_per_step": 4, "group_size": 8, "max_tokens": 32, "steps": 4}
+BASE = {
+    "rows": 1000,
+    "prompt_tokens": 200,
+    "prompts_per_step": 4,
+    "group_size": 8,
+    "max_tokens": 32,
+    "steps": 4,
+}
 EPISODE = {"rows": 2, "prompts_per_step": 1, "group_size": 2, "steps": 2}
 CASES = {
     "base": {},
@@ -37,7 +44,10 @@ CASES = {
 def work(model, case):
     """FLOPs of one pass over a step's tree, if no two completions begin alike."""
     context, length = [0] * case["prompt_tokens"], case["max_tokens"]
-    group = [Call(context, [member] * length, [], [], "truncated") for member in range(case["group_size"])]
+    group = [
+        Call(context, [member] * length, [], [], "truncated")
+        for member in range(case["group_size"])
+    ]
     return case["prompts_per_step"] * forward_flops(model, group)
 
 
@@ -51,11 +61,11 @@ def main():
             task = save_task(folder, settings.pop("rows"), settings.pop("prompt_tokens"))
             lines, peak = train(settings | task | {"model": model})
             assert all(line["grad_norm"] > 0 for line in lines)
-            figures = (flops, median(line["step_seconds"] for line in lines[1:]), peak)
-            base = base or figures
-            times = [figure / first for figure, first in zip(figures, base, strict=True)]
+            metrics = (flops, median(line["step_seconds"] for line in lines[1:]), peak)
+            base = base or metrics
+            times = [figure / first for figure, first in zip(metrics, base, strict=True)]
             print(
-                f"{name:<26} work {times[0]:5.1f}x  step {figures[1]:6.2f} s {times[1]:5.1f}x  "
+                f"{name:<26} work {times[0]:5.1f}x  step {metrics[1]:6.2f} s {times[1]:5.1f}x  "
                 f"peak {peak:.2f} GB {times[2]:4.1f}x",
                 flush=True,
             )

@@ -35,7 +35,9 @@ EXAMPLES = {
 }
 EXCLUDED = ("excluded", "eval_excluded")
 NAMES = ["git", "wheel", *EXAMPLES]
-SQUARE = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 4 4"><rect width="2" height="2"/></svg>'
+SQUARE = (
+    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 4 4"><rect width="2" height="2"/></svg>'
+)
 FILES = {
     "rows.jsonl": (json.dumps({"prompt": "1+1", "answer": "2"}) + "\n") * 4,
     "drawings.jsonl": (json.dumps({"prompt": "a square", "answer": SQUARE}) + "\n") * 4,
@@ -80,7 +82,9 @@ def shell(home: Path, command: str, folder: str = ".") -> str:
     variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     variables |= {"PATH": f"{home / 'env/bin'}:{os.defpath}", "CC": "false", "CXX": "false"}
     (home / folder).mkdir(exist_ok=True)
-    done = subprocess.run(command, shell=True, cwd=home / folder, env=variables, capture_output=True, text=True)
+    done = subprocess.run(
+        command, shell=True, cwd=home / folder, env=variables, capture_output=True, text=True
+    )
     if done.returncode:
         raise RuntimeError(f"{command}\n{done.stderr[-2000:]}")
     return done.stdout
@@ -91,7 +95,9 @@ def works(home: Path, name: str, install: str, example: str) -> bool:
         shell(home, f"pip install {install} && pip check")
         shell(home, example, name)
         logs = [path.read_text().splitlines() for path in (home / name).rglob("metrics.jsonl")]
-        if not logs or any(json.loads(line).get(key) for log in logs for line in log for key in EXCLUDED):
+        if not logs or any(
+            json.loads(line).get(key) for log in logs for line in log for key in EXCLUDED
+        ):
             raise RuntimeError("no run was made, or episodes were excluded")
     except RuntimeError as error:
         print(f"{name}: FAILED: {error}", flush=True)
@@ -109,20 +115,27 @@ def main(home: Path, names: list[str], torch: str) -> bool:
     for name, text in FILES.items():
         (home / name).write_text(text)
     results = []
-    for name, source in {"git": f"git+file://{ROOT}", "wheel": f"--only-binary :all: {wheel}"}.items():
+    for name, source in {
+        "git": f"git+file://{ROOT}",
+        "wheel": f"--only-binary :all: {wheel}",
+    }.items():
         shell(home, "pip uninstall --yes treadle")
         results += [works(home, name, source, FIRST_RUN)] if name in names else []
     shell(home, f"pip install {wheel}")
     (home / "bare.txt").write_text(bare := shell(home, "pip freeze --all --exclude treadle"))
     for name in (name for name in names if name in EXAMPLES):
         results.append(works(home, name, f"--no-compile '{wheel}[{name}]'", EXAMPLES[name]))
-        if added := set(shell(home, "pip freeze --all --exclude treadle").splitlines()) - set(bare.splitlines()):
+        if added := set(shell(home, "pip freeze --all --exclude treadle").splitlines()) - set(
+            bare.splitlines()
+        ):
             shell(home, f"pip uninstall --yes {' '.join(added)} && pip install -r bare.txt")
     return all(results)
 
 
 if __name__ == "__main__":
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
     assert EXAMPLES.keys() == extras.keys() - {"dev"}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES)

@@ -24,11 +24,17 @@ def same_answers(run, step, max_tokens):
     for start in range(0, len(records), 25):
         batch = records[start : start + 25]
         prompts = [record.detail["messages"][:-1] for record in batch]
-        inputs = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(
+            prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
         with torch.inference_mode():
             outputs = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
-        answers = tokenizer.batch_decode(outputs[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        same += sum(answer == record.completion for answer, record in zip(answers, batch, strict=True))
+        answers = tokenizer.batch_decode(
+            outputs[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+        )
+        same += sum(
+            answer == record.completion for answer, record in zip(answers, batch, strict=True)
+        )
     return f"{same}/{len(records)}"
 
 
@@ -41,9 +47,18 @@ def main():
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
             recipe, run = treadle.init("orders", folder), treadle.Run(Path(folder, "run"))
-            flags = [f"--seed={seed}", f"--staleness={arguments.staleness}", f"--out={run.path}", *arguments.flags]
+            flags = [
+                f"--seed={seed}",
+                f"--staleness={arguments.staleness}",
+                f"--out={run.path}",
+                *arguments.flags,
+            ]
             started = time.perf_counter()
-            subprocess.run([sys.executable, "-m", "treadle", "train", recipe, *flags], check=True, stdout=sys.stderr)
+            subprocess.run(
+                [sys.executable, "-m", "treadle", "train", recipe, *flags],
+                check=True,
+                stdout=sys.stderr,
+            )
             wall, (first, *steps) = time.perf_counter() - started, run.metrics
             scores.append(steps[-1]["eval_reward/exact"])
             result = {
@@ -51,7 +66,8 @@ def main():
                 "exact_before": first["eval_reward/exact"],
                 "exact_after": scores[-1],
                 "reward_by_5_steps": [
-                    round(fmean(s["reward"] for s in steps[i : i + 5]), 2) for i in range(0, len(steps), 5)
+                    round(fmean(s["reward"] for s in steps[i : i + 5]), 2)
+                    for i in range(0, len(steps), 5)
                 ],
                 "training_seconds": round(sum(line["step_seconds"] for line in steps)),
                 "wall_seconds": round(wall),

@@ -15,7 +15,12 @@ class Network:
     def __init__(self, stack, round_trip_ms, loss_percent):
         self._stack, self._prefix, self._count = stack, f"treadle{os.getpid()}", 0
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self._fault = ["-d", str(round_trip_ms / 4), "-l", str(loss_percent)]  # on each link, each way
+        self._fault = [
+            "-d",
+            str(round_trip_ms / 4),
+            "-l",
+            str(loss_percent),
+        ]  # on each link, each way
         self._switch = self._namespace("switch")
         self._ip(self._switch, "link add net up type bridge")
 
@@ -25,10 +30,14 @@ class Network:
         return name
 
     def _ip(self, namespace, *commands):
-        subprocess.run(["ip", "-n", namespace, "-batch", "-"], input="\n".join(commands), text=True, check=True)
+        subprocess.run(
+            ["ip", "-n", namespace, "-batch", "-"], input="\n".join(commands), text=True, check=True
+        )
 
     def start(self, namespace, *command, **options):
-        process = subprocess.Popen(["ip", "netns", "exec", namespace, *map(str, command)], **options)
+        process = subprocess.Popen(
+            ["ip", "netns", "exec", namespace, *map(str, command)], **options
+        )
         self._stack.callback(process.wait)
         self._stack.callback(process.kill)
         return process
@@ -50,7 +59,11 @@ class Network:
         for namespace, device in ((host, "eth0"), (switch, f"link{n}")):
             limit = f"qdisc add dev {device} root tbf rate {mbit}mbit burst 32kb latency 200ms"
             subprocess.run(["tc", "-n", namespace, *limit.split()], check=True)
-        quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        quiet = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.DEVNULL,
+            "stderr": subprocess.DEVNULL,
+        }
         hub = self._folder / str(n)
         self.start(switch, "vde_switch", "--hub", "--tap", f"a{n}", "--sock", hub, **quiet)
         for _ in range(100):

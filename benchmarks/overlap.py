@@ -38,7 +38,8 @@ def measure(staleness, steps):
     return {
         "staleness": staleness,
         "steps_an_hour": 3600 * steps / total("step_seconds"),
-        "computing": total("sample_seconds", "learn_seconds", "weights_seconds") / total("step_seconds"),
+        "computing": total("sample_seconds", "learn_seconds", "weights_seconds")
+        / total("step_seconds"),
         "dropped": dropped / (dropped + 8 * steps),
         "mean_staleness": total("staleness_mean") / steps,
     }
@@ -46,7 +47,9 @@ def measure(staleness, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=12, help="timed at staleness 0; twice as many at staleness 4")
+    parser.add_argument(
+        "--steps", type=int, default=12, help="timed at staleness 0; twice as many at staleness 4"
+    )
     steps = parser.parse_args().steps
     in_turn, overlapped = measure(0, steps), measure(4, 2 * steps)
     print(json.dumps(in_turn), json.dumps(overlapped), sep="\n")

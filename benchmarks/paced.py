@@ -11,19 +11,19 @@ from types import SimpleNamespace
 
 import torch
 
-from treadle.cluster.wide.capacity import Demand
-from treadle.cluster.wide.coordinator import Coordinator
-from treadle.cluster.wide.dispatch import Dispatcher
-from treadle.cluster.wide.ledger import Ledger
-from treadle.cluster.wide.link import Link
-from treadle.cluster.wide.pool import WidePool
-from treadle.cluster.wide.settings import WideSettings, WorkerSettings
-from treadle.cluster.wide.shift import Hand, work_shifts
+from treadle.remote.capacity import Demand
+from treadle.remote.client import WorkerParts, work_shifts
+from treadle.remote.coordinator import Coordinator
+from treadle.remote.dispatch import Dispatcher
+from treadle.remote.ledger import Ledger
+from treadle.remote.link import Link
+from treadle.remote.pool import RemoteWorkerPool
+from treadle.remote.settings import RemoteRunSettings, WorkerSettings
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group
 from treadle.runtime.loop import Loop
-from treadle.runtime.rollouts import Rollouts
+from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.source import RowSource
 from treadle.runtime.transfer.publisher import Publisher
 from treadle.runtime.weights import Weights
@@ -58,9 +58,15 @@ class Sampler:
 
 def worker(folder, address, name, speed=1.0, **more):
     sampler = Sampler(speed, weights := Weights(torch.float32))
-    hand = Hand(sampler, sampler.start, weights, lambda payload: payload)
+    hand = WorkerParts(sampler, sampler.start, weights, lambda payload: payload)
     with closing(Link(f"http://{address}:{PORT}", name, os.environ["TREADLE_TOKEN"])) as link:
-        work_shifts(link, WorkerSettings(**more), folder, lambda *_: hand, lambda text: "relay" in text and say(text))
+        work_shifts(
+            link,
+            WorkerSettings(**more),
+            folder,
+            lambda *_: hand,
+            lambda text: "relay" in text and say(text),
+        )
 
 
 class Examiner:
@@ -69,7 +75,7 @@ class Examiner:
     def __init__(self):
         self._groups = []
         self.offer = self.forget = lambda *_: None
-        self.describe, self.figures = lambda lease: {}, dict
+        self.describe, self.metrics = lambda lease: {}, dict
 
     def examine(self, lease, worker, version):
         self._groups.append(Group(lease, version))
@@ -81,12 +87,14 @@ class Examiner:
 
 def _run(folder, address, demand, workers):
     """A coordinator that all workers have joined, its pool, and a function that publishes weights that are all new."""
-    dispatcher = Dispatcher(Demand(0, demand.rows, demand.staleness, demand.period), timeout=60, headroom=0.1)
-    folder, settings = RunFolder(folder), WideSettings(listen=f"{address}:{PORT}")
+    dispatcher = Dispatcher(
+        Demand(0, demand.rows, demand.staleness, demand.period), timeout=60, headroom=0.1
+    )
+    folder, settings = RunFolder(folder), RemoteRunSettings(listen=f"{address}:{PORT}")
     coordinator = Coordinator(settings, dispatcher, folder.revoked, demand.staleness + 2)
     coordinator.open({}, {})
     display = SimpleNamespace(say=lambda _: None, warn=say)
-    pool = WidePool(coordinator, Examiner(), Ledger(folder.workers, 1), display, None)
+    pool = RemoteWorkerPool(coordinator, Examiner(), Ledger(folder.workers, 1), display, None)
     publisher = Publisher(torch.float32, 2)
 
     def publish(step):
@@ -110,24 +118,38 @@ def broadcaster(folder, address, megabytes, workers, versions):
             time.sleep(0.01)
         seconds.append(round(time.monotonic() - started, 2))
     coordinator.close(has_ended=True)
-    return {"seconds": seconds, "origin_copies": round(coordinator.sent_bytes / versions / megabytes / 1e6, 2)}
+    return {
+        "seconds": seconds,
+        "origin_copies": round(coordinator.sent_bytes / versions / megabytes / 1e6, 2),
+    }
 
 
 def trainer(folder, address, demand, workers, steps, warm_up):
     demand = Demand(*demand)
     coordinator, pool, publish = _run(folder, address, demand, workers)
-    learner = SimpleNamespace(accumulate=lambda *_: None, update=lambda *_: time.sleep(demand.learner_seconds) or {})
+    learner = SimpleNamespace(
+        accumulate=lambda *_: None, update=lambda *_: time.sleep(demand.learner_seconds) or {}
+    )
     buffer = Buffer(RowSource(10**6), demand.rows, timeout=600, staleness=demand.staleness)
-    loop = Loop(buffer, Rollouts(pool, lambda _: None, lambda _: None), learner, publish, False, None)
+    loop = Loop(
+        buffer, RolloutManager(pool, lambda _: None, lambda _: None), learner, publish, False, None
+    )
     loop.publish_every, loop.end_step, lines = demand.period, pool.end_step, []
     loop.begin()
     for _ in range(warm_up + steps):
         lines.append(loop.step()[1] | {"at": time.monotonic()})
     coordinator.close(has_ended=True)
     seconds = (lines[-1]["at"] - lines[warm_up - 1]["at"]) / steps
-    cost, active = (sum(line[key] for line in lines[warm_up:]) / steps for key in ("cost", "workers"))
+    cost, active = (
+        sum(line[key] for line in lines[warm_up:]) / steps for key in ("cost", "workers")
+    )
     utilisation = demand.learner_seconds / seconds
-    return {"step_seconds": seconds, "utilisation": utilisation, "cost_a_step": cost, "active": active}
+    return {
+        "step_seconds": seconds,
+        "utilisation": utilisation,
+        "cost_a_step": cost,
+        "active": active,
+    }
 
 
 ROLES = {role.__name__: role for role in (worker, broadcaster, trainer)}

@@ -23,12 +23,22 @@ import runs
 import tiny
 
 STEPS = 4
-BASE = {"data": "rows.jsonl", "prompts_per_step": 2, "group_size": 4, "max_tokens": 8, "lr": 1e-3, "dtype": "float32"}
+BASE = {
+    "data": "rows.jsonl",
+    "prompts_per_step": 2,
+    "group_size": 4,
+    "max_tokens": 8,
+    "lr": 1e-3,
+    "dtype": "float32",
+}
 FEATURES = {  # each one's settings, and what shows that it was at work
     "LoRA": ({"lora_rank": 4}, lambda run: any(run.path.glob("adapter/**/adapter_config.json"))),
     "Ranks": ({"learners": 2}, lambda run: any(run.path.glob("checkpoints/*/**/rank-00001*"))),
     "Remote workers": ({"staleness": 1}, lambda run: (run.path / "workers.jsonl").stat().st_size),
-    "Roles": ({"policies": {"first": {}, "second": {}}}, lambda run: "policy/second/grad_norm" in run.metrics[-1]),
+    "Roles": (
+        {"policies": {"first": {}, "second": {}}},
+        lambda run: "policy/second/grad_norm" in run.metrics[-1],
+    ),
     "Tools": ({"max_tokens": 120}, lambda run: run.metrics[-1]["log/tool_calls"]),
     "Images": (
         {"data": "pictures.jsonl"},
@@ -85,7 +95,8 @@ def prepare():
     tiny.byte_tokenizer().save_pretrained("reading")
     tiny.save_seeing("seeing")
     pictures = [
-        Image.fromarray(own) for own in np.random.default_rng(0).integers(256, size=(8, 16, 16, 3), dtype="uint8")
+        Image.fromarray(own)
+        for own in np.random.default_rng(0).integers(256, size=(8, 16, 16, 3), dtype="uint8")
     ]
     rows = [{"prompt": f"say {number}"} for number in range(8)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -152,7 +163,9 @@ def refusal(pair):
     gaps = [line["logprob_gap"] for line in run.metrics if line.get("logprob_gap") is not None]
     assert any(line["grad_norm"] for line in run.metrics) and max(gaps) < 1e-3, run.metrics
     assert all(FEATURES[name][1](run) for name in pair), run.metrics
-    assert "Determinism" not in pair or runs.same_checkpoints(run, train(settings, STEPS, f"{out}-again"))
+    assert "Determinism" not in pair or runs.same_checkpoints(
+        run, train(settings, STEPS, f"{out}-again")
+    )
     return None
 
 
@@ -163,7 +176,11 @@ def page(refusals):
         cells = ["Refused" if refusals[other, name] else "Yes" for other in names[:place]]
         yield f"| {name} | {' | '.join(cells)} |{' |' * (len(names) - 1 - place)}"
     yield "\n| Refused | With the message |\n|---|---|"
-    yield from (f"| {first} and {second.lower()} | {why} |" for (first, second), why in refusals.items() if why)
+    yield from (
+        f"| {first} and {second.lower()} | {why} |"
+        for (first, second), why in refusals.items()
+        if why
+    )
 
 
 def main():

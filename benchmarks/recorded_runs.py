@@ -69,13 +69,22 @@ LANGUAGE = {
     "inline": True,
 }
 REWARDED = LANGUAGE | {"reward": "playing.py:reward", "deterministic": True}
-CONTROL = {"hidden": [16], "num_envs": 2, "rollout_steps": 32, "steps": 5, "eval_episodes": 2, "deterministic": True}
+CONTROL = {
+    "hidden": [16],
+    "num_envs": 2,
+    "rollout_steps": 32,
+    "steps": 5,
+    "eval_episodes": 2,
+    "deterministic": True,
+}
 REPLAYING = CONTROL | {"learning_starts": 64, "replay_size": 1000, "minibatch_size": 16}
 RUNS = {
     "plain": REWARDED | {"eval_data": "held-out.jsonl", "eval_every": 2},
-    "continuous": REWARDED | {"deterministic": False},  # the default batching, which one thread makes repeatable
+    "continuous": REWARDED
+    | {"deterministic": False},  # the default batching, which one thread makes repeatable
     "stale": REWARDED | {"staleness": 2, "steps": 6},
-    "lora": REWARDED | {"lora_rank": 4, "kl_coef": 0.1, "entropy_coef": 0.01, "minibatches": 2, "update_epochs": 2},
+    "lora": REWARDED
+    | {"lora_rank": 4, "kl_coef": 0.1, "entropy_coef": 0.01, "minibatches": 2, "update_epochs": 2},
     "bfloat16": REWARDED | {"dtype": "bfloat16"},
     "critic": REWARDED | {"algorithm": "ppo"},
     "sft": LANGUAGE | {"algorithm": "sft"},
@@ -87,7 +96,8 @@ RUNS = {
     "team": LANGUAGE
     | {"task": "playing.py:take_turns", "lora_rank": 2, "policies": {"first": {}, "second": {}}}
     | {"prompts_per_step": 1},
-    "strategy": REWARDED | {"select": "dots", "sampling": "ar3po", "reuse": "replay,successes", "steps": 6},
+    "strategy": REWARDED
+    | {"select": "dots", "sampling": "ar3po", "reuse": "replay,successes", "steps": 6},
     "dapo": REWARDED | {"algorithm": "dapo", "high_entropy_share": 0.5},
     "ppo": CONTROL | {"env": "CartPole-v1"},
     "impala": CONTROL | {"env": "Pendulum-v1", "algorithm": "impala"},
@@ -166,7 +176,9 @@ def compare(before: Path, after: Path, names: list[str]) -> bool:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(RUNS), help=", ".join(RUNS))
     parser.add_argument("--against", type=Path, help="an earlier recording")

@@ -31,7 +31,11 @@ def family(process):
     memory = descriptors = members = 0
     for own in (process, *process.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
-            memory, descriptors, members = memory + own.memory_full_info().pss, descriptors + own.num_fds(), members + 1
+            memory, descriptors, members = (
+                memory + own.memory_full_info().pss,
+                descriptors + own.num_fds(),
+                members + 1,
+            )
     return f"{memory / 1e6:,.0f} | {descriptors} | {members}"
 
 
@@ -56,7 +60,10 @@ def watch(steps, port, log, stack):
         return process
 
     before = set(Path("/tmp").glob("treadle-*"))
-    run, page = start(f"train {FLAGS} --steps {2 * steps}"), stack.enter_context(chromium()).new_page()
+    run, page = (
+        start(f"train {FLAGS} --steps {2 * steps}"),
+        stack.enter_context(chromium()).new_page(),
+    )
 
     def wait_for(step):
         while len(lines()) < step:
@@ -70,9 +77,15 @@ def watch(steps, port, log, stack):
     print(HEADER + "|---" * 11 + "|")
     for mark in range(steps // MARKS, steps + 1, steps // MARKS):
         wait_for(mark)
-        seconds = median(json.loads(line)["step_seconds"] for line in lines()[mark - steps // MARKS : mark])
+        seconds = median(
+            json.loads(line)["step_seconds"] for line in lines()[mark - steps // MARKS : mark]
+        )
         metrics = Path("run/metrics.jsonl")
-        disk = [metrics], set(Path("run").iterdir()) - {metrics}, set(Path("/tmp").glob("treadle-*")) - before
+        disk = (
+            [metrics],
+            set(Path("run").iterdir()) - {metrics},
+            set(Path("/tmp").glob("treadle-*")) - before,
+        )
         cells = [f"{mark:,}", f"{1000 * seconds:.0f}", family(run), family(dashboard)]
         cells += [megabytes(*paths) for paths in disk]
         print(f"| {' | '.join(cells)} |", flush=True)
@@ -83,10 +96,16 @@ def main():
     parser.add_argument("--steps", type=int, default=5000)
     parser.add_argument("--port", type=int, default=8190, help="the dashboard's")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.ExitStack() as stack:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        contextlib.ExitStack() as stack,
+    ):
         tiny.save("model")
         Path("reward.py").write_text(REWARD)
-        Path("rows.jsonl").write_text("".join(json.dumps({"prompt": f"say {n}"}) + "\n" for n in range(100)))
+        Path("rows.jsonl").write_text(
+            "".join(json.dumps({"prompt": f"say {n}"}) + "\n" for n in range(100))
+        )
         with Path("log.txt").open("w") as log:
             watch(arguments.steps, arguments.port, log, stack)
 

@@ -15,13 +15,18 @@ def time_treadle(settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl-python", required=True, help="the Python of an environment with TRL")
-    parser.add_argument("--steps", type=int, default=6, help="the median of those after the first is reported")
+    parser.add_argument(
+        "--steps", type=int, default=6, help="the median of those after the first is reported"
+    )
     add_workloads(parser)
     arguments = parser.parse_args()
 
     for name, workload in chosen_workloads(arguments).items():
         settings = workload | {"steps": arguments.steps}
-        results = {"TRL": run_peer(arguments.trl_python, "trl_step.py", settings), "Treadle": time_treadle(settings)}
+        results = {
+            "TRL": run_peer(arguments.trl_python, "trl_step.py", settings),
+            "Treadle": time_treadle(settings),
+        }
         step = {side: median(result["seconds"][1:]) for side, result in results.items()}
         print(f"{name} ({DTYPE}): {step['TRL'] / step['Treadle']:.1f} times as fast")
         for side, result in results.items():
@@ -30,7 +35,10 @@ def main():
                 f"  {side:<8} {step[side]:6.1f} s a step ({each})  {result['peak_gb']:.2f} GB  "
                 f"{fmean(result['tokens']):.1f} tokens a completion"
             )
-        print(f"  Treadle samples for {median(results['Treadle']['sampling'][1:]):.1f} s of its step", flush=True)
+        print(
+            f"  Treadle samples for {median(results['Treadle']['sampling'][1:]):.1f} s of its step",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

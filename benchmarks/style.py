@@ -63,7 +63,9 @@ def main() -> None:
                 if arguments.list and not has_docstring:
                     print(f"{file}:{line}: {kind} without a docstring")
 
-    print(f"{sum(lengths):,} lines in {len(lengths)} files; the median has {statistics.median(lengths):.0f}")
+    print(
+        f"{sum(lengths):,} lines in {len(lengths)} files; the median has {statistics.median(lengths):.0f}"
+    )
     for kind in RATES:
         print(f"{kind}: {1000 * counts[kind] / sum(lengths):.1f} in 1,000 lines")
     for kind in ("class", "public function"):

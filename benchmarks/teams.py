@@ -18,9 +18,26 @@ import treadle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADAPTER = {"lora_rank": 8, "lr": 5e-4}
-KINDS = ["animals", "fruits", "colours", "cities", "tools", "sports", "jobs", "drinks", "trees", "birds"]
+KINDS = [
+    "animals",
+    "fruits",
+    "colours",
+    "cities",
+    "tools",
+    "sports",
+    "jobs",
+    "drinks",
+    "trees",
+    "birds",
+]
 HELD_OUT_KINDS = ["fish", "games", "metals", "rivers", "toys", "cars"]
-WISHES = ["Name some {}.", "Which {} do you know?", "Tell me about {}.", "What are good {}?", "I need ideas for {}."]
+WISHES = [
+    "Name some {}.",
+    "Which {} do you know?",
+    "Tell me about {}.",
+    "What are good {}?",
+    "I need ideas for {}.",
+]
 
 
 def relay(folder, policies):
@@ -29,7 +46,11 @@ def relay(folder, policies):
     run = treadle.train(recipe, policies=policies, out=f"{folder}/run")
     seconds, task = time.perf_counter() - started, recipe.with_name("task.py")
     task.write_text(task.read_text().replace("the {wanted}?", "the {draw(people, 1)[0][1]}?"))
-    scores = [(line["eval_reward"], line["eval_reward/delivered"]) for line in run.metrics if "eval_reward" in line]
+    scores = [
+        (line["eval_reward"], line["eval_reward/delivered"])
+        for line in run.metrics
+        if "eval_reward" in line
+    ]
     return {
         "score_and_delivered": scores,
         "seconds": round(seconds),
@@ -45,7 +66,15 @@ def four_roles(episode, row):
 
 
 def _peak(settings, result):
-    treadle.train(model=MODEL, task=four_roles, data="seeds:8", steps=2, prompts_per_step=4, max_tokens=12, **settings)
+    treadle.train(
+        model=MODEL,
+        task=four_roles,
+        data="seeds:8",
+        steps=2,
+        prompts_per_step=4,
+        max_tokens=12,
+        **settings,
+    )
     result.value = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
@@ -77,17 +106,35 @@ def listed(completion):
 def merge(folder):
     """One task wants a single word, and the other a list."""
     recipe = treadle.init("orders", f"{folder}/orders")
-    prompts = [wish.format(kind) for kind, wish in itertools.product(KINDS + HELD_OUT_KINDS, WISHES)]
+    prompts = [
+        wish.format(kind) for kind, wish in itertools.product(KINDS + HELD_OUT_KINDS, WISHES)
+    ]
     questions = list(map(json.loads, recipe.with_name("test.jsonl").read_text().splitlines()[:100]))
-    tasks = {"orders": {"data": questions, "reward": "exact"}, "lists": {"data": prompts[50:], "reward": listed}}
-    lists = {"model": MODEL, "data": prompts[:50], "reward": listed, "steps": 20, "max_tokens": 12, "lr": 5e-5}
+    tasks = {
+        "orders": {"data": questions, "reward": "exact"},
+        "lists": {"data": prompts[50:], "reward": listed},
+    }
+    lists = {
+        "model": MODEL,
+        "data": prompts[:50],
+        "reward": listed,
+        "steps": 20,
+        "max_tokens": 12,
+        "lr": 5e-5,
+    }
     runs = {
         "orders": treadle.train(recipe, eval_data=None, steps=30, out=f"{folder}/a").model_path,
         "lists": treadle.train(**lists, out=f"{folder}/b").model_path,
     }
-    merged = {how: treadle.merge(list(runs.values()), Path(folder, how), method=how) for how in ("average", "ram")}
+    merged = {
+        how: treadle.merge(list(runs.values()), Path(folder, how), method=how)
+        for how in ("average", "ram")
+    }
     return {
-        name: {task: treadle.evaluate(model, max_tokens=12, **own)["reward"] for task, own in tasks.items()}
+        name: {
+            task: treadle.evaluate(model, max_tokens=12, **own)["reward"]
+            for task, own in tasks.items()
+        }
         for name, model in {"base": MODEL, **runs, **merged}.items()
     }
 
@@ -98,7 +145,9 @@ def shapes(folder):
     run = treadle.train(recipe, out=f"{folder}/run")
     seconds, gaps = time.perf_counter() - started, [line["logprob_gap"] for line in run.metrics[1:]]
     with closing(sqlite3.connect(run.path / "episodes.db")) as database:
-        last = database.execute("SELECT completion, reward FROM episodes WHERE split = 'eval' AND step").fetchall()
+        last = database.execute(
+            "SELECT completion, reward FROM episodes WHERE split = 'eval' AND step"
+        ).fetchall()
     return {
         "accuracy": [line["eval_reward"] for line in run.metrics if "eval_reward" in line],
         "seconds": round(seconds),

@@ -50,7 +50,10 @@ class Lesson(NamedTuple):
 LESSONS = [
     Lesson([said("user", "Which colour?")], "teal"),
     Lesson([said("user", "What sum?")], "twelve", "Seven and five."),
-    Lesson([said("user", "Which colour?"), said("assistant", "teal"), said("user", "Another one?")], "amber"),
+    Lesson(
+        [said("user", "Which colour?"), said("assistant", "teal"), said("user", "Another one?")],
+        "amber",
+    ),
 ]
 
 
@@ -78,7 +81,10 @@ def render(tokenizer, messages, **options):
             text = tokenizer.apply_chat_template(spelling, tokenize=False, **options)
             if messages[0]["content"] in text:
                 return text
-    in_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    in_parts = [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        for message in messages
+    ]
     return tokenizer.apply_chat_template(in_parts, tokenize=False, **options)
 
 
@@ -87,7 +93,9 @@ def tokenizer_for(template):
     texts = [message["content"] for lesson in LESSONS for message in lesson.messages]
     for lesson in LESSONS:
         with contextlib.suppress(Exception):  # Treadle then says why it refuses the template
-            texts.append(render(bare, lesson.prompt, add_generation_prompt=True, **lesson.variables))
+            texts.append(
+                render(bare, lesson.prompt, add_generation_prompt=True, **lesson.variables)
+            )
             texts.append(render(bare, lesson.messages))
     return new_tokenizer(template, texts, MARKER.findall("\n".join([template, *texts])))
 
@@ -121,14 +129,21 @@ def faults_in_transformers(model_path):
         output = model.generate(**prompt, max_new_tokens=MAX_TOKENS, do_sample=False)
         tokens = output[0, prompt["input_ids"].shape[1] :]
         visible = tokenizer.decode(tokens, skip_special_tokens=True)
-        if len(tokens) == MAX_TOKENS or visible.count(lesson.answer) != 1 or lesson.thoughts not in visible:
+        if (
+            len(tokens) == MAX_TOKENS
+            or visible.count(lesson.answer) != 1
+            or lesson.thoughts not in visible
+        ):
             faults.append(f"transformers: {tokenizer.decode(tokens)!r}")
     return faults
 
 
 def faults_in_treadle(model_path):
     """The built-in reward `exact` must find the answer, whatever thoughts and tags stand before it."""
-    rows = [{"prompt": own.prompt, "answer": own.answer, "chat_template_kwargs": own.variables} for own in LESSONS]
+    rows = [
+        {"prompt": own.prompt, "answer": own.answer, "chat_template_kwargs": own.variables}
+        for own in LESSONS
+    ]
     faults = []
 
     replies = []
@@ -140,7 +155,12 @@ def faults_in_treadle(model_path):
         return 0.0
 
     result = treadle.evaluate(
-        model_path, data=rows, reward=["exact", stopped], temperature=0, max_tokens=MAX_TOKENS, inline=True
+        model_path,
+        data=rows,
+        reward=["exact", stopped],
+        temperature=0,
+        max_tokens=MAX_TOKENS,
+        inline=True,
     )
     if result["reward"] != 1:
         faults.append(f"Treadle: exact is {result['reward']:.2f} for {replies}")
@@ -152,7 +172,10 @@ def try_template(template, folder, settings):
     try:
         run = treadle.train(
             model=str(folder / "base"),
-            data=[{"messages": lesson.messages, "chat_template_kwargs": lesson.variables} for lesson in LESSONS],
+            data=[
+                {"messages": lesson.messages, "chat_template_kwargs": lesson.variables}
+                for lesson in LESSONS
+            ],
             algorithm="sft",
             prompts_per_step=len(LESSONS),
             dtype="float32",
@@ -168,7 +191,9 @@ def try_template(template, folder, settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="with *.jinja files, at any depth")
-    parser.add_argument("--only", default="", help="a regular expression for the files' paths within the folder")
+    parser.add_argument(
+        "--only", default="", help="a regular expression for the files' paths within the folder"
+    )
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--lr", type=float, default=1e-2)

@@ -16,7 +16,9 @@ def main(settings):
     saved = {"steps": []}
 
     def reward(completion_ids, **_):
-        saved["rewards"] = [100.0 * (sum(tokens) % 7) for tokens in completion_ids]  # large beside either's epsilon
+        saved["rewards"] = [
+            100.0 * (sum(tokens) % 7) for tokens in completion_ids
+        ]  # large beside either's epsilon
         return saved["rewards"]
 
     class Trainer(GRPOTrainer):
@@ -29,7 +31,9 @@ def main(settings):
 
     class Keeper(TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
-            saved["steps"].append({name: (p.detach().clone(), p.grad.clone()) for name, p in model.named_parameters()})
+            saved["steps"].append(
+                {name: (p.detach().clone(), p.grad.clone()) for name, p in model.named_parameters()}
+            )
 
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
@@ -41,7 +45,9 @@ def main(settings):
             num_generations=settings["group_size"],
             max_completion_length=settings["max_tokens"],
             temperature=settings["temperature"],
-            generation_kwargs={"sequence_bias": [[[settings["end_token"]], 6.0]]},  # so that the lengths differ
+            generation_kwargs={
+                "sequence_bias": [[[settings["end_token"]], 6.0]]
+            },  # so that the lengths differ
             num_iterations=2,
             max_steps=2,
             lr_scheduler_type="constant",
@@ -51,7 +57,13 @@ def main(settings):
             disable_tqdm=True,
             **{"learning_rate": 3e-3} | settings["trl"],
         )
-        Trainer(settings["model"], reward, config, Dataset.from_dict({"prompt": PROMPTS}), callbacks=[Keeper()]).train()
+        Trainer(
+            settings["model"],
+            reward,
+            config,
+            Dataset.from_dict({"prompt": PROMPTS}),
+            callbacks=[Keeper()],
+        ).train()
     torch.save(saved, settings["result"])
 
 

@@ -20,7 +20,10 @@ def f1(completions, answer, **_):
     def words(text):
         return Counter(re.findall(r"\w+", text.lower()))
 
-    pairs = [(words(messages[0]["content"]), words(text)) for messages, text in zip(completions, answer, strict=True)]
+    pairs = [
+        (words(messages[0]["content"]), words(text))
+        for messages, text in zip(completions, answer, strict=True)
+    ]
     return [2 * (got & want).total() / max(1, got.total() + want.total()) for got, want in pairs]
 
 
@@ -58,17 +61,25 @@ class Examiner(TrainerCallback):
             return_tensors="pt",
             tokenizer_kwargs={"padding_side": "left"},
         ).to(model.device)
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=self._settings["dtype"] == "bfloat16"):
+        with (
+            torch.no_grad(),
+            torch.autocast(model.device.type, enabled=self._settings["dtype"] == "bfloat16"),
+        ):
             outputs = model.generate(
-                **inputs, max_new_tokens=self._settings["max_tokens"], do_sample=False, use_cache=True
+                **inputs,
+                max_new_tokens=self._settings["max_tokens"],
+                do_sample=False,
+                use_cache=True,
             )
-        answers = tokenizer.batch_decode(outputs[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        answers = tokenizer.batch_decode(
+            outputs[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+        )
         pairs = zip(answers, batch["answer"], strict=True)
         return sum(got.strip().rstrip(".!?").lower() == wanted.lower() for got, wanted in pairs)
 
 
 def main(settings):
-    stopwatch, examiner = Stopwatch(), Examiner(settings)
+    stopwatch, validator = Stopwatch(), Examiner(settings)
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             out,
@@ -77,7 +88,9 @@ def main(settings):
             model_init_kwargs={"dtype": torch.float32},
             gradient_checkpointing=False,
             per_device_train_batch_size=MICRO_BATCH,
-            gradient_accumulation_steps=settings["prompts_per_step"] * settings["group_size"] // MICRO_BATCH,
+            gradient_accumulation_steps=settings["prompts_per_step"]
+            * settings["group_size"]
+            // MICRO_BATCH,
             num_generations=settings["group_size"],
             max_completion_length=settings["max_tokens"],
             learning_rate=settings["lr"],
@@ -90,12 +103,14 @@ def main(settings):
             disable_tqdm=True,
         )
         rows = load_dataset("json", data_files=settings["data"], split="train")
-        callbacks = [stopwatch, examiner] if "until" in settings else [stopwatch]
+        callbacks = [stopwatch, validator] if "until" in settings else [stopwatch]
         trainer = GRPOTrainer(settings["model"], f1, config, rows, callbacks=callbacks)
         trainer.train()
-    lengths = [line["completions/mean_length"] for line in trainer.state.log_history if "reward" in line]
+    lengths = [
+        line["completions/mean_length"] for line in trainer.state.log_history if "reward" in line
+    ]
     seconds = [end - start for start, end in pairwise(stopwatch.times)]
-    print(json.dumps({"seconds": seconds, "tokens": lengths, "scores": examiner.scores}))
+    print(json.dumps({"seconds": seconds, "tokens": lengths, "scores": validator.scores}))
 
 
 if __name__ == "__main__":

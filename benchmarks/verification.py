@@ -16,16 +16,16 @@ import numpy as np
 from bfloat16 import quick_bfloat16
 
 import treadle
-from treadle.launch.language.inputs import checked_inputs
-from treadle.launch.language.job import LanguageJob
-from treadle.launch.recipe import LanguageRecipe
-from treadle.launch.wide.examining import examiner_for, verifier_for
-from treadle.lm.engine.races import Races
-from treadle.lm.episodes import codec
-from treadle.lm.models import trainable
-from treadle.lm.verification import LIMITS, Distances, Records
+from treadle.config.recipe import LanguageRecipe
+from treadle.domains.language.domain import LanguageJob
+from treadle.domains.language.inputs import checked_inputs
+from treadle.launch.remote.build_validator import build_validator, build_verifier
+from treadle.lm.engine.gumbel import GumbelMaxSampler
+from treadle.lm.model.loading import trainable
+from treadle.lm.trajectory import codec
+from treadle.remote.verification import LIMITS, Distances, Records
 from treadle.runtime.groups import TRAIN, Lease, Rejection, Work
-from treadle.runtime.machine import Seat, computing
+from treadle.runtime.machine import ProcessRole, computing
 from treadle.runtime.transfer.publisher import Publisher
 from treadle.runtime.weights import Weights
 
@@ -37,16 +37,23 @@ rng = random.Random(0)
 def checkpoints(folder):
     """Two that are one step apart, and the rows."""
     if not (folder / "second").exists():
-        treadle.train(treadle.init("orders", folder / "orders"), eval_data=None, steps=STEPS, out=folder / "run")
+        treadle.train(
+            treadle.init("orders", folder / "orders"),
+            eval_data=None,
+            steps=STEPS,
+            out=folder / "run",
+        )
         treadle.export(folder / "run", folder / "first")
         treadle.export(treadle.resume(folder / "run", steps=STEPS + 1).path, folder / "second")
     return str(folder / "first"), str(folder / "second"), str(folder / "orders/train.jsonl")
 
 
 def loaded(stack, model, data, dtype):
-    recipe = LanguageRecipe(model=model, data=data, reward="none", max_tokens=12, verify=True, inline=True, dtype=dtype)
+    recipe = LanguageRecipe(
+        model=model, data=data, reward="none", max_tokens=12, verify=True, inline=True, dtype=dtype
+    )
     job = LanguageJob(recipe, *stack.enter_context(checked_inputs(recipe)))
-    job.take_seat(Seat(learns=False), print)
+    job.take_seat(ProcessRole(learns=False), print)
     return job, job.load(print, stack)
 
 
@@ -69,20 +76,31 @@ def sampled(model, data, rows, dtype="bfloat16", threads=None, bits=None):
     with ExitStack() as stack, computing(threads, deterministic=False):
         _, policy = loaded(stack, model, data, dtype)
         worker, payloads = policy.worker(weights := Weights(policy.dtype)), {}
-        tensors = [(name, own.bfloat16()) for name, own in trainable(policy.model.model).items()]  # as a run sends them
-        weights.publish(0, {name: rounded(own, bits) if bits and "proj" in name else own for name, own in tensors})
+        tensors = [
+            (name, own.bfloat16()) for name, own in trainable(policy.model.model).items()
+        ]  # as a run sends them
+        weights.publish(
+            0,
+            {name: rounded(own, bits) if bits and "proj" in name else own for name, own in tensors},
+        )
         for batch in leases(rows):
             for lease in batch:
                 worker.start(lease)
             while not all(lease.id in payloads for lease in batch):
-                payloads |= {group.lease.id: codec().encode(group.payload) for group in worker.poll()}
+                payloads |= {
+                    group.lease.id: codec().encode(group.payload) for group in worker.poll()
+                }
         return payloads
 
 
 def changed(payloads, count, change):
     """The first few for which `change` finds something to do."""
     copies = ((row, copy.deepcopy(payload)) for row, payload in payloads.items())
-    kept = ((row, own) for row, own in copies if change([episode["calls"][0] for episode in own], own) is not False)
+    kept = (
+        (row, own)
+        for row, own in copies
+        if change([episode["calls"][0] for episode in own], own) is not False
+    )
     return dict(pair for pair, _ in zip(kept, range(count), strict=False))
 
 
@@ -99,14 +117,18 @@ def edit(share):
 
 def borrow(calls, _):
     """One reply gets another's first token, which the model finds likely."""
-    if not (other := next((call for call in calls if call["tokens"][0] != calls[0]["tokens"][0]), None)):
+    if not (
+        other := next((call for call in calls if call["tokens"][0] != calls[0]["tokens"][0]), None)
+    ):
         return False
     calls[0]["tokens"][0] = other["tokens"][0]
     return True
 
 
 def shift(by):
-    return lambda calls, _: [call.update(logprobs=[own - by for own in call["logprobs"]]) for call in calls]
+    return lambda calls, _: [
+        call.update(logprobs=[own - by for own in call["logprobs"]]) for call in calls
+    ]
 
 
 def steered(races, slack):
@@ -119,24 +141,36 @@ def steered(races, slack):
 class Judge:
     def __init__(self, stack, model, data):
         job, policy = loaded(stack, model, data, "bfloat16")
-        verifier, publisher, self._found = verifier_for(policy.model), Publisher(policy.dtype, 1), []
-        distances, self._examiner = verifier.distances, examiner_for(job, {}, verifier, print)
+        verifier, publisher, self._found = (
+            build_verifier(policy.model),
+            Publisher(policy.dtype, 1),
+            [],
+        )
+        distances, self._validator = verifier.distances, build_validator(job, {}, verifier, print)
         verifier.distances = lambda *given: self._found.extend(found := distances(*given)) or found
-        self._examiner.offer([publisher.publish(0, trainable(policy.model.model))], lambda _, key: publisher.read(key))
+        self._validator.offer(
+            [publisher.publish(0, trainable(policy.model.model))],
+            lambda _, key: publisher.read(key),
+        )
 
     def report(self, name, payloads):
         """`by_tokens_alone` is what would be caught of a cheat that computed true figures for its edited text."""
         verdicts, self._found, started = [], [], time.perf_counter()
         for batch in leases(list(payloads)):
             for lease in batch:
-                self._examiner.describe(lease)
-                self._examiner.examine(lease, f"{name}/{lease.id}", payloads[lease.id])
-            while self._examiner.busy:
-                verdicts += self._examiner.poll()
-        line = {"case": name, "groups": len(payloads), "rejected": sum(isinstance(own, Rejection) for own in verdicts)}
+                self._validator.describe(lease)
+                self._validator.examine(lease, f"{name}/{lease.id}", payloads[lease.id])
+            while self._validator.busy:
+                verdicts += self._validator.poll()
+        line = {
+            "case": name,
+            "groups": len(payloads),
+            "rejected": sum(isinstance(own, Rejection) for own in verdicts),
+        }
         line |= {
             "by_tokens_alone": sum(
-                own.deficit > LIMITS.deficit or own.mean_deficit > LIMITS.mean_deficit for own in self._found
+                own.deficit > LIMITS.deficit or own.mean_deficit > LIMITS.mean_deficit
+                for own in self._found
             )
         }
         records = Records()  # had one worker sent them all
@@ -144,7 +178,9 @@ class Judge:
         line["barred_at"] = next((place + 1 for place, own in enumerate(verdicts) if own > 1), None)
         line["largest_distance"] = round(max(verdicts, default=0), 2)
         line["seconds_a_group"] = round((time.perf_counter() - started) / len(payloads), 3)
-        for key, values in zip(Distances._fields, np.abs(self._found).T if self._found else (), strict=False):
+        for key, values in zip(
+            Distances._fields, np.abs(self._found).T if self._found else (), strict=False
+        ):
             line[key] = np.quantile(values, [0, 0.5, 1]).round(3).tolist()
         print(json.dumps(line), flush=True)
 
@@ -164,17 +200,21 @@ def main():
         judge = Judge(stack, model, data)
         judge.report("honest", honest := sampled(model, data, rows[3 * many // 2 :]))
         judge.report("honest, one thread", sampled(model, data, rows[: many // 2], threads=1))
-        judge.report("honest, float32", sampled(model, data, rows[many // 2 : 3 * many // 2], "float32"))
+        judge.report(
+            "honest, float32", sampled(model, data, rows[many // 2 : 3 * many // 2], "float32")
+        )
         judge.report("the next step's checkpoint", sampled(neighbour, data, rows[:some]))
         judge.report("the first checkpoint", sampled(MODEL, data, rows[:many]))
         judge.report("5% of the tokens edited", changed(honest, many, edit(0.05)))
         judge.report("shifted by 0.5", changed(honest, many, shift(0.5)))
-        judge.report("a reward", changed(honest, many, lambda _, episodes: episodes[0].update(reward=1.0)))
+        judge.report(
+            "a reward", changed(honest, many, lambda _, episodes: episodes[0].update(reward=1.0))
+        )
         judge.report("one token edited", changed(honest, some, edit(0)))
         judge.report("one likely token swapped", changed(honest, some, borrow))
         judge.report("shifted by 0.25", changed(honest, some, shift(0.25)))
         for slack in (1.0, 0.5):
-            with patch.object(Races, "winners", partialmethod(steered, slack)):
+            with patch.object(GumbelMaxSampler, "winners", partialmethod(steered, slack)):
                 payloads = sampled(model, data, rows[:some])
             judge.report(f"steered by up to {slack}", payloads)
         for bits in (8, 4):

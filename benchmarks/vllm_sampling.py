@@ -11,15 +11,22 @@ def main(job):
 
     llm, rates = LLM(job["model"], dtype=job["dtype"], max_model_len=512), {}
     for name, settings in job["workloads"].items():
-        prompts = [json.loads(line)["prompt"] for line in Path(settings["data"]).read_text().splitlines()]
+        prompts = [
+            json.loads(line)["prompt"] for line in Path(settings["data"]).read_text().splitlines()
+        ]
         sampling = SamplingParams(
-            n=settings["group_size"], max_tokens=settings["max_tokens"], logprobs=0, detokenize=False
+            n=settings["group_size"],
+            max_tokens=settings["max_tokens"],
+            logprobs=0,
+            detokenize=False,
         )
         size, rates[name] = settings["prompts_per_step"], []
         for step in range(job["steps"]):
             started = time.perf_counter()
             replies = llm.chat(prompts[step * size : (step + 1) * size], sampling, use_tqdm=False)
-            tokens = sum(len(completion.token_ids) for reply in replies for completion in reply.outputs)
+            tokens = sum(
+                len(completion.token_ids) for reply in replies for completion in reply.outputs
+            )
             rates[name].append(tokens / (time.perf_counter() - started))
     print(json.dumps(rates), flush=True)
 

@@ -12,23 +12,30 @@ from pathlib import Path
 import psutil
 
 import treadle
-from treadle.launch.language.wiring import LoadedModel, Policy
-from treadle.launch.recipe import LanguageRecipe
+from treadle.config.recipe import LanguageRecipe
+from treadle.domains.language.build import LoadedModel, ModelPlan
 from treadle.lm.engine.requests import Request
-from treadle.lm.hardware import Hardware
+from treadle.lm.model.hardware import Hardware
 from treadle.lm.settings import ModelSettings
 from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest
 
-WORKLOADS = {"orders": {"prompts_per_step": 8, "max_tokens": 12}, "long": {"prompts_per_step": 4, "max_tokens": 128}}
+WORKLOADS = {
+    "orders": {"prompts_per_step": 8, "max_tokens": 12},
+    "long": {"prompts_per_step": 4, "max_tokens": 128},
+}
 # Spares a peer the page faults of glibc's default. Treadle sets the same for itself.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
-DTYPE = str(Hardware.choose(ModelSettings()).dtype).removeprefix("torch.")  # what is fast here, for every side
+DTYPE = str(Hardware.choose(ModelSettings()).dtype).removeprefix(
+    "torch."
+)  # what is fast here, for every side
 
 
 def add_workloads(parser):
     for name in WORKLOADS:
-        parser.add_argument(f"--{name}", metavar="JSONL", help="rows with `prompt` (messages) and `answer`")
+        parser.add_argument(
+            f"--{name}", metavar="JSONL", help="rows with `prompt` (messages) and `answer`"
+        )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
@@ -53,13 +60,19 @@ def run(command, environment):
         if process.returncode:
             sys.exit(f"{command[0]} failed with status {process.returncode}")
         output.seek(0)
-        return output.read(), (ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024) + children) / 1e9
+        return output.read(), (
+            ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024) + children
+        ) / 1e9
 
 
 def run_peer(python, script, settings):
     """A script beside this one, in the peer's own environment. Its result is its last line of JSON."""
-    output, peak = run([python, Path(__file__).with_name(script), json.dumps(settings)], TUNED_ALLOCATOR)
-    return json.loads([line for line in output.splitlines() if line.startswith('{"')][-1]) | {"peak_gb": peak}
+    output, peak = run(
+        [python, Path(__file__).with_name(script), json.dumps(settings)], TUNED_ALLOCATOR
+    )
+    return json.loads([line for line in output.splitlines() if line.startswith('{"')][-1]) | {
+        "peak_gb": peak
+    }
 
 
 def train(settings):
@@ -75,20 +88,28 @@ class Engine:
 
     def __init__(self, settings):
         self._recipe = LanguageRecipe(**settings)
-        self._policy = Policy(self._recipe, {}, print)
-        loaded, weights = LoadedModel(self._policy, 0, print, ExitStack()), Weights(self._policy.hardware.dtype)
+        self._policy = ModelPlan(self._recipe, {}, print)
+        loaded, weights = (
+            LoadedModel(self._policy, 0, print, ExitStack()),
+            Weights(self._policy.hardware.dtype),
+        )
         sampler = loaded.sampler(weights)
         weights.publish(0, dict(loaded.model.named_parameters()))
         sampler.use()
         self._engine = sampler.engine
-        self._prompts = [json.loads(line)["prompt"] for line in Path(settings["data"]).read_text().splitlines()]
+        self._prompts = [
+            json.loads(line)["prompt"] for line in Path(settings["data"]).read_text().splitlines()
+        ]
 
     def sample(self, step):
         """That step's completions. Returns their number of tokens."""
         recipe, generations = self._recipe, []
         for row in range(step * recipe.prompts_per_step, (step + 1) * recipe.prompts_per_step):
             context = self._policy.renderer.render(ChatRequest(self._prompts[row])).tokens
-            requests = [Request(context, recipe.max_tokens, f"{row}/{member}") for member in range(recipe.group_size)]
+            requests = [
+                Request(context, recipe.max_tokens, f"{row}/{member}")
+                for member in range(recipe.group_size)
+            ]
             generations += map(self._engine.generate, requests)
         while self._engine.busy:
             self._engine.step()

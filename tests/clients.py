@@ -13,7 +13,9 @@ def chat_completions(base_url, key, stream, choices=("auto",) * 3):
     history = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, ASKING]
     for choice in choices:
         request = {"model": "any", "messages": history, "tool_choice": choice}
-        request["tools"] = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]
+        request["tools"] = [
+            {"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}
+        ]
         if stream:
             with client.stream(**request, stream_options={"include_usage": True}) as events:
                 completion = events.get_final_completion()
@@ -32,17 +34,26 @@ def responses(base_url, key, stream, choices=("auto",) * 3):
 
     client, history, seen = openai.OpenAI(base_url=base_url, api_key=key).responses, [ASKING], []
     for choice in choices:
-        request = {"model": "any", "instructions": "Be brief.", "input": history, "tool_choice": choice}
+        request = {
+            "model": "any",
+            "instructions": "Be brief.",
+            "input": history,
+            "tool_choice": choice,
+        }
         request["tools"] = [{"type": "function", "name": "add", "parameters": PARAMETERS}]
         if stream:
             with client.stream(**request) as events:
                 response = events.get_final_response()
         else:
-            openai.types.responses.Response.model_validate((response := client.create(**request)).to_dict())
+            openai.types.responses.Response.model_validate(
+                (response := client.create(**request)).to_dict()
+            )
         history += response.output
         for call in (item for item in response.output if item.type == "function_call"):
             seen.append(json.loads(call.arguments))
-            history.append({"type": "function_call_output", "call_id": call.call_id, "output": "two"})
+            history.append(
+                {"type": "function_call_output", "call_id": call.call_id, "output": "two"}
+            )
     return seen, response.output_text
 
 
@@ -62,6 +73,11 @@ def messages(base_url, key, stream, choices=("auto",) * 3):
             message = client.create(**request)
         calls = [block for block in message.content if block.type == "tool_use"]
         seen += [call.input for call in calls]
-        results = [{"type": "tool_result", "tool_use_id": call.id, "content": "two"} for call in calls]
-        history += [{"role": "assistant", "content": message.content}, {"role": "user", "content": results}]
+        results = [
+            {"type": "tool_result", "tool_use_id": call.id, "content": "two"} for call in calls
+        ]
+        history += [
+            {"role": "assistant", "content": message.content},
+            {"role": "user", "content": results},
+        ]
     return seen, "".join(block.text for block in message.content if block.type == "text")

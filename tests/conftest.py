@@ -9,7 +9,9 @@ import torch
 
 from treadle.runtime import loop
 
-torch.set_num_threads(1)  # tiny models gain nothing from more, and tests that start processes need the cores
+torch.set_num_threads(
+    1
+)  # tiny models gain nothing from more, and tests that start processes need the cores
 
 ROWS = [{"prompt": f"say {letter}", "answer": letter} for letter in "abcdefgh"]
 HELD_OUT_ROWS = [{"prompt": f"say say {letter}", "answer": letter} for letter in "abcdefgh"]
@@ -20,7 +22,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(loop, "PATIENCE_SECONDS", math.inf)  # or a busy machine splits a batch, which rounds otherwise
+    monkeypatch.setattr(
+        loop, "PATIENCE_SECONDS", math.inf
+    )  # or a busy machine splits a batch, which rounds otherwise
 
 
 @pytest.fixture(scope="session")
@@ -31,7 +35,9 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def byte_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bytes")
-    tiny.model(vocab_size=264, max_position_embeddings=2048).save_pretrained(folder)  # a few ids have no token
+    tiny.model(vocab_size=264, max_position_embeddings=2048).save_pretrained(
+        folder
+    )  # a few ids have no token
     tiny.byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
@@ -46,7 +52,9 @@ def bubblewrap():
 def settings(model_folder, tmp_path):
     """A run that takes a moment. Its reward is the share of digits in the completion."""
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    (tmp_path / "held-out.jsonl").write_text("".join(json.dumps(row) + "\n" for row in HELD_OUT_ROWS))
+    (tmp_path / "held-out.jsonl").write_text(
+        "".join(json.dumps(row) + "\n" for row in HELD_OUT_ROWS)
+    )
     (tmp_path / "reward.py").write_text(
         "def digits(completion):\n    return sum(map(str.isdigit, completion)) / max(1, len(completion))\n"
     )

@@ -7,7 +7,24 @@ import random
 MORE = int(os.environ.get("TREADLE_FUZZ", 1))
 SCRAPS = [bytes([byte]) for byte in b"\"',;:\\{}[]<>\n\r\t\x00 =.-e9"]
 SCRAPS += ["é".encode(), b"\xff", b"\\ud800", b"NaN", b"1e999", b"9" * 5000, b"[" * 3000]
-JUNK = [None, True, -1, 0, 2**70, 0.5, "", "x", "data:", [], [None], [[]], [{}], {}, {"type": "x"}, {"type": []}]
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    2**70,
+    0.5,
+    "",
+    "x",
+    "data:",
+    [],
+    [None],
+    [[]],
+    [{}],
+    {},
+    {"type": "x"},
+    {"type": []},
+]
 
 
 def damaged_bytes(sound, count):
@@ -17,7 +34,11 @@ def damaged_bytes(sound, count):
         for _ in range(rng.randint(1, 3)):
             start = rng.randrange(len(data) + 1)
             stop, scrap = start + rng.choice([0, 1, 1, 5, 40]), rng.choice(SCRAPS)
-            data = data[:start] + rng.choice([b"", scrap, scrap, rng.randbytes(1), 2 * data[start:stop]]) + data[stop:]
+            data = (
+                data[:start]
+                + rng.choice([b"", scrap, scrap, rng.randbytes(1), 2 * data[start:stop]])
+                + data[stop:]
+            )
         yield data
 
 
@@ -35,6 +56,8 @@ def damaged_json(sound, count):
 
 
 def _places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    for key in (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    ):
         yield value, key
         yield from _places(value[key])

@@ -7,7 +7,7 @@ import tiny
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from treadle.lm.models import trainable
+from treadle.lm.model.loading import trainable
 
 TEMPERATURE = 0.7
 
@@ -20,7 +20,9 @@ def varied_groups(longest=30):
         return [rng.randrange(tiny.VOCABULARY) for _ in range(count)]
 
     def call(context, sampled):
-        return tiny.call(context, sampled, [-rng.uniform(2, 6) for _ in sampled], temperature=TEMPERATURE)
+        return tiny.call(
+            context, sampled, [-rng.uniform(2, 6) for _ in sampled], temperature=TEMPERATURE
+        )
 
     system = tokens(7)
     first, second, third = (system + tokens(count) for count in (5, 9, 1))
@@ -48,17 +50,26 @@ def naive_gradient(stock, groups, reference=None, kl_coef=0.0):
         episodes = [episode for episode in group.payload if episode.reward is not None]
         rewards = [episode.reward for episode in episodes]
         for episode in episodes:
-            advantage = (episode.reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
+            advantage = (episode.reward - statistics.mean(rewards)) / (
+                statistics.stdev(rewards) + 1e-6
+            )
             losses = []
             for call in episode.calls:
                 logprobs = tiny.stock_logprobs(stock, call.context, call.tokens, call.temperature)
                 weight = (logprobs.detach() - torch.tensor(call.logprobs)).exp().clamp(max=2)
                 losses.append(-weight * advantage * (logprobs - logprobs.detach()).exp())
                 if reference:
-                    gap = tiny.stock_logprobs(reference, call.context, call.tokens, TEMPERATURE).detach() - logprobs
+                    gap = (
+                        tiny.stock_logprobs(
+                            reference, call.context, call.tokens, TEMPERATURE
+                        ).detach()
+                        - logprobs
+                    )
                     losses[-1] = losses[-1] + kl_coef * (gap.exp() - gap - 1)
             loss, count = loss + torch.cat(losses).sum(), count + sum(map(len, losses))
-    gradients = torch.autograd.grad(loss / count, list(trainable(stock).values()), materialize_grads=True)
+    gradients = torch.autograd.grad(
+        loss / count, list(trainable(stock).values()), materialize_grads=True
+    )
     return dict(zip(trainable(stock), gradients, strict=True))
 
 

@@ -34,7 +34,9 @@ def descendants(*marks):
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             line = " ".join(process.cmdline())
-            if process.status() != psutil.STATUS_ZOMBIE and any(mark in line for mark in marks or [""]):
+            if process.status() != psutil.STATUS_ZOMBIE and any(
+                mark in line for mark in marks or [""]
+            ):
                 found.append(process)
     return found
 

@@ -27,10 +27,18 @@ def same_weights(first, second):
 def same_checkpoints(first, second):
     """The float32 weights and the optimiser's state, of runs with equally many ranks."""
     first, second = (
-        {(file.name, name): tensor for file in folder.glob("rank-*") for name, tensor in load_file(file).items()}
+        {
+            (file.name, name): tensor
+            for file in folder.glob("rank-*")
+            for name, tensor in load_file(file).items()
+        }
         for folder in (RunFolder(Path(run)).checkpoints.latest() for run in (first, second))
     )
-    return first and first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+    return (
+        first
+        and first.keys() == second.keys()
+        and all(torch.equal(first[key], second[key]) for key in first)
+    )
 
 
 def warned(run, text):
@@ -39,16 +47,28 @@ def warned(run, text):
 
 def staleness(episode):
     """From the versions that its tokens were sampled with, not from what the run reports."""
-    return episode["step"] - 1 - min(version for call in episode["calls"] for _, version in call["versions"])
+    return (
+        episode["step"]
+        - 1
+        - min(version for call in episode["calls"] for _, version in call["versions"])
+    )
 
 
 def assert_nothing_lost_or_repeated(run, rows, seed=0):
     """Each step stands once, and each row that was handed out has ended once or waits in the last checkpoint."""
     folder = RunFolder(Path(run))
     state = folder.checkpoints.state(folder.checkpoints.latest())
-    assert [line["step"] for line in folder.metrics.read() if line["step"]] == list(range(1, state["step"] + 1))
+    assert [line["step"] for line in folder.metrics.read() if line["step"]] == list(
+        range(1, state["step"] + 1)
+    )
     buffer, source = state["buffer"], RowSource(rows, seed=seed)
-    ended = [("train", episode["row"], episode["epoch"]) for episode in episodes(run) if episode["member"] == 0]
-    waiting = [work for _, work in buffer["again"]] + [group["lease"][1] for group in buffer["ended"]]
+    ended = [
+        ("train", episode["row"], episode["epoch"])
+        for episode in episodes(run)
+        if episode["member"] == 0
+    ]
+    waiting = [work for _, work in buffer["again"]] + [
+        group["lease"][1] for group in buffer["ended"]
+    ]
     handed_out = [source.next() for _ in range(buffer["source"]["handed_out"])]
     assert sorted([*ended, *map(tuple, waiting)]) == sorted(handed_out)

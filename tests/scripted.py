@@ -10,18 +10,18 @@ import torch
 import transformers
 
 from treadle.gateway.episodes import listen
-from treadle.gateway.server import Desk, Gateway
+from treadle.gateway.server import Endpoint, Gateway
+from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.requests import Generation, Sampling
 from treadle.lm.learner.packing import pack_calls
-from treadle.lm.models import ModelFiles
-from treadle.lm.pacing import CONTINUOUS
-from treadle.lm.rendering import Renderer
-from treadle.lm.samplers import EngineSampler
-from treadle.lm.serving import Server
+from treadle.lm.model.loading import ModelFiles
+from treadle.lm.rollout.admission import CONTINUOUS
+from treadle.lm.rollout.sampler import EngineSampler
+from treadle.lm.rollout.worker import LanguageWorker, Split
 from treadle.lm.settings import PromptSettings
-from treadle.lm.worker import LanguageWorker, Split
 from treadle.runtime.groups import Lease, Work
 from treadle.runtime.weights import Weights
+from treadle.serving.server import Server
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 from treadle.tasks.scoring import UserCode
@@ -35,7 +35,9 @@ class Engine:
 
     def __init__(self, tokenizer, replies):
         self.tokenizer, self.running, self.contexts = tokenizer, {}, []
-        self.next_reply = replies if callable(replies) else lambda _: replies[len(self.contexts) - 1]
+        self.next_reply = (
+            replies if callable(replies) else lambda _: replies[len(self.contexts) - 1]
+        )
 
     busy = saturated = property(lambda self: bool(self.running))
 
@@ -43,7 +45,9 @@ class Engine:
         self.contexts.append(self.tokenizer.decode(request.context))
         reply = self.next_reply(self.contexts[-1])
         generation = Generation(request, versions=[(0, 0)])
-        self.running[generation] = [*self.tokenizer.encode(reply), tiny.END] if isinstance(reply, str) else reply
+        self.running[generation] = (
+            [*self.tokenizer.encode(reply), tiny.END] if isinstance(reply, str) else reply
+        )
         return generation
 
     def step(self):
@@ -72,9 +76,14 @@ class Engine:
 def sampler(replies, tokenizer=None, **settings):
     tokenizer, weights = tokenizer or tiny.byte_tokenizer(), Weights(torch.float32)
     config = transformers.LlamaConfig(max_position_embeddings=4096)
-    files, prompts = ModelFiles("tiny", None, 0, config, tokenizer, frozenset({tiny.END})), PromptSettings(**settings)
+    files, prompts = (
+        ModelFiles("tiny", None, 0, config, tokenizer, frozenset({tiny.END})),
+        PromptSettings(**settings),
+    )
     weights.publish(0, {})
-    return EngineSampler(Engine(tokenizer, replies), weights, Renderer(files, prompts), prompts, CONTINUOUS)
+    return EngineSampler(
+        Engine(tokenizer, replies), weights, Renderer(files, prompts), prompts, CONTINUOUS
+    )
 
 
 def play(sampler, episodes=1, row=(), step=0, before_closing=lambda _: None, **settings):
@@ -93,9 +102,12 @@ def play(sampler, episodes=1, row=(), step=0, before_closing=lambda _: None, **s
 @contextmanager
 def serving(sampler, key="secret", **options):
     """Gives the address without /v1."""
-    with closing(Server(sampler, lambda _: None, **options)) as server, closing(Gateway("127.0.0.1", 0)) as gateway:
+    with (
+        closing(Server(sampler, lambda _: None, **options)) as server,
+        closing(Gateway("127.0.0.1", 0)) as gateway,
+    ):
         server.start()
-        gateway.desks[""] = Desk(key, server.ask)
+        gateway.desks[""] = Endpoint(key, server.ask)
         yield gateway.url
         server.check()
 
@@ -111,12 +123,19 @@ def trained(calls):
 
 
 def as_sampled(calls):
-    return sorted((call.context + call.tokens[:i], token) for call in calls for i, token in enumerate(call.tokens))
+    return sorted(
+        (call.context + call.tokens[:i], token)
+        for call in calls
+        for i, token in enumerate(call.tokens)
+    )
 
 
 def is_one_row(calls):
     """Each call goes on from the last one's very tokens."""
-    return all(b.context[: len(a.context + a.tokens)] == a.context + a.tokens for a, b in itertools.pairwise(calls))
+    return all(
+        b.context[: len(a.context + a.tokens)] == a.context + a.tokens
+        for a, b in itertools.pairwise(calls)
+    )
 
 
 def call(name, **arguments):

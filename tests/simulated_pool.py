@@ -5,21 +5,44 @@ import itertools
 import random
 from collections import Counter
 
-from treadle.cluster.wide.dispatch import Dispatcher
+from treadle.remote.dispatch import Dispatcher
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import Group
 from treadle.runtime.source import RowSource
 
 
 class Simulation:
-    def __init__(self, demand, machines, *, headroom=0.1, pause=0.05, timeout=600, spread=0.0, seed=0):
+    def __init__(
+        self, demand, machines, *, headroom=0.1, pause=0.05, timeout=600, spread=0.0, seed=0
+    ):
         """A row's time varies by the share `spread`. Machines in `mute` fall silent, and `lazy` ones only talk."""
-        self.now, self._events, self._serials, self._random = 0.0, [], itertools.count(), random.Random(seed)
-        self.demand, self._pause, self._spread, self.mute, self.lazy = demand, pause, spread, set(), set()
-        self.buffer = Buffer(RowSource(10**7), demand.rows, timeout=1e9, staleness=demand.staleness, clock=self._clock)
+        self.now, self._events, self._serials, self._random = (
+            0.0,
+            [],
+            itertools.count(),
+            random.Random(seed),
+        )
+        self.demand, self._pause, self._spread, self.mute, self.lazy = (
+            demand,
+            pause,
+            spread,
+            set(),
+            set(),
+        )
+        self.buffer = Buffer(
+            RowSource(10**7),
+            demand.rows,
+            timeout=1e9,
+            staleness=demand.staleness,
+            clock=self._clock,
+        )
         self.dispatcher = Dispatcher(demand, timeout=timeout, headroom=headroom, clock=self._clock)
         self.version = self.published = 0
-        self.ended, self.trained, self.dropped = [], [], Counter()  # of each step: when, and what had been spent
+        self.ended, self.trained, self.dropped = (
+            [],
+            [],
+            Counter(),
+        )  # of each step: when, and what had been spent
         self.dispatcher.publish(0)
         for machine in machines:
             self._at(self._random.random() * pause, self._worker(machine))
@@ -40,9 +63,12 @@ class Simulation:
             elif process is learner:
                 return self
 
-    def figures(self, steps):
+    def metrics(self, steps):
         """Seconds and cost a step, over the last few."""
-        return [(last - first) / steps for first, last in zip(self.ended[-steps - 1], self.ended[-1], strict=True)]
+        return [
+            (last - first) / steps
+            for first, last in zip(self.ended[-steps - 1], self.ended[-1], strict=True)
+        ]
 
     def _learner(self, steps):
         buffer, dispatcher = self.buffer, self.dispatcher
@@ -65,7 +91,9 @@ class Simulation:
                 dispatcher.publish(self.version)
                 self.published = self.version
             dispatcher.end_step(self.demand.learner_seconds)
-            self.ended.append((self.now, sum(member.spent for member in dispatcher.members.values())))
+            self.ended.append(
+                (self.now, sum(member.spent for member in dispatcher.members.values()))
+            )
 
     def _worker(self, machine):
         """One row at a time, while it downloads the newest version."""
@@ -81,12 +109,14 @@ class Simulation:
                 held, coming = coming[0], None
             if not coming and member.is_active and held != self.published:
                 coming = self.published, self.now + machine.delay
-            dispatcher.hear(member, held)
+            dispatcher.observe(member, held)
             if doing and doing[1] <= self.now and (lease := dispatcher.take_back(member, doing[0])):
                 self.buffer.commit(Group(lease, doing[2]))
             dispatcher.deal(member)
             if not (doing and doing[0] in member.tickets):
                 seconds = (1 + self._spread * self._random.uniform(-1, 1)) / machine.speed
                 is_working = member.tickets and machine.name not in self.lazy
-                doing = (next(iter(member.tickets)), self.now + seconds, held) if is_working else None
+                doing = (
+                    (next(iter(member.tickets)), self.now + seconds, held) if is_working else None
+                )
             yield min([self._pause, *(own[1] - self.now + 1e-9 for own in (doing, coming) if own)])

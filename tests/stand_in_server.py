@@ -14,18 +14,28 @@ import time
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
-FLAGS = dict((*argument[2:].split("=", 1), True)[:2] for argument in sys.argv if argument.startswith("--"))
+FLAGS = dict(
+    (*argument[2:].split("=", 1), True)[:2] for argument in sys.argv if argument.startswith("--")
+)
 IS_VLLM = "uds" in FLAGS
 # SGLang has to be given a key, in a file, and then asks for it on every route but /health.
-KEY = None if IS_VLLM else Path(sys.argv[sys.argv.index("--config") + 1]).read_text().removeprefix("api-key:").strip()
+KEY = (
+    None
+    if IS_VLLM
+    else Path(sys.argv[sys.argv.index("--config") + 1]).read_text().removeprefix("api-key:").strip()
+)
 if "wrong" in FLAGS:
     sys.exit("serve: error: unrecognized arguments: --wrong")
-Path("launched").write_text(json.dumps({"pid": os.getpid(), "flags": FLAGS, "mark": os.environ.get("MARK")}))
+Path("launched").write_text(
+    json.dumps({"pid": os.getpid(), "flags": FLAGS, "mark": os.environ.get("MARK")})
+)
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
 
-MODELS = {"policy": transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2 if IS_VLLM else 3])}
+MODELS = {
+    "policy": transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2 if IS_VLLM else 3])
+}
 BY_SALT, LOCK = {}, threading.Lock()
 
 
@@ -37,7 +47,13 @@ def decode(model, context, most, seed, options):
         logits = raw / (options["temperature"] or 1)
         logits[context + tokens] /= options.get("repetition_penalty", 1.3)
         greedy = options["temperature"] == 0
-        tokens.append(int(logits.argmax() if greedy else torch.multinomial(logits.softmax(0), 1, generator=generator)))
+        tokens.append(
+            int(
+                logits.argmax()
+                if greedy
+                else torch.multinomial(logits.softmax(0), 1, generator=generator)
+            )
+        )
         is_raw = IS_VLLM and FLAGS.get("logprobs-mode") != "processed_logprobs"
         yield tokens[-1], (raw if is_raw else logits).log_softmax(0)[tokens[-1]].item()
 
@@ -47,11 +63,24 @@ def events(body):
     model = BY_SALT.setdefault((name, body.get("cache_salt")), MODELS[name])
     if IS_VLLM:
         for token, logprob in decode(model, body["prompt"], body["max_tokens"], body["seed"], body):
-            yield {"choices": [{"text": "\u2028", "token_ids": [token], "logprobs": {"token_logprobs": [logprob]}}]}
+            yield {
+                "choices": [
+                    {
+                        "text": "\u2028",
+                        "token_ids": [token],
+                        "logprobs": {"token_logprobs": [logprob]},
+                    }
+                ]
+            }
         return
     own, pairs = body["sampling_params"], []
-    for token, logprob in decode(model, body["input_ids"], own["max_new_tokens"], own["sampling_seed"], own):
-        pairs = [*([] if "incremental-streaming-output" in FLAGS else pairs), [logprob, token, None]]
+    for token, logprob in decode(
+        model, body["input_ids"], own["max_new_tokens"], own["sampling_seed"], own
+    ):
+        pairs = [
+            *([] if "incremental-streaming-output" in FLAGS else pairs),
+            [logprob, token, None],
+        ]
         yield {"meta_info": {"output_token_logprobs": pairs}}
 
 
@@ -64,7 +93,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_POST(self):
-        body, route = json.loads(self.rfile.read(int(self.headers["content-length"]))), self.path.removeprefix("/v1")
+        body, route = (
+            json.loads(self.rfile.read(int(self.headers["content-length"]))),
+            self.path.removeprefix("/v1"),
+        )
         if KEY and self.headers["authorization"] != f"Bearer {KEY}":
             return self.do_GET(401)
         if route in ("/completions", "/generate"):
@@ -72,9 +104,16 @@ class Handler(BaseHTTPRequestHandler):
         with LOCK:
             if route in ("/collective_rpc", "/update_weights_from_disk"):
                 folder = body["kwargs"]["weights_path"] if IS_VLLM else body["model_path"]
-                old, MODELS["policy"] = MODELS["policy"], transformers.AutoModelForCausalLM.from_pretrained(folder)
-                if IS_VLLM and ("hf-overrides" not in FLAGS or MODELS["policy"].config.tie_word_embeddings):
-                    MODELS["policy"].lm_head = old.lm_head  # as on a CPU, where a tied head is not packed anew
+                old, MODELS["policy"] = (
+                    MODELS["policy"],
+                    transformers.AutoModelForCausalLM.from_pretrained(folder),
+                )
+                if IS_VLLM and (
+                    "hf-overrides" not in FLAGS or MODELS["policy"].config.tie_word_embeddings
+                ):
+                    MODELS[
+                        "policy"
+                    ].lm_head = old.lm_head  # as on a CPU, where a tied head is not packed anew
             elif route == "/load_lora_adapter":
                 import peft
 

@@ -13,10 +13,10 @@ from fuzzing import damaged_bytes, damaged_json
 from scripted import call, sampler, serving
 
 from treadle import UserError
-from treadle.cluster.wide import protocol
+from treadle.config.files import load_recipes
 from treadle.control.logs.reading import read_log
 from treadle.control.settings import LogSettings
-from treadle.launch.recipe_file import load_recipes
+from treadle.remote import protocol
 from treadle.runtime.transfer import deltas
 from treadle.tasks.chat import ChatRequest, tool_schema
 from treadle.tasks.data.layouts import to_examples
@@ -47,10 +47,17 @@ def test_damaged_tool_calls():
 
     def read(reply):
         tokens = tokenizer.encode(reply.decode(errors="replace"))
-        if (parsed := renderer.read_calls(ChatRequest([question], tools=tools), [5], tokens, ())) is None:
+        if (
+            parsed := renderer.read_calls(ChatRequest([question], tools=tools), [5], tokens, ())
+        ) is None:
             raise UserError
-        assert all(type(name) is str and type(arguments) is dict for name, arguments in parsed.calls)
-        assert json.loads(json.dumps(parsed.calls, allow_nan=False, ensure_ascii=False).encode()) is not None
+        assert all(
+            type(name) is str and type(arguments) is dict for name, arguments in parsed.calls
+        )
+        assert (
+            json.loads(json.dumps(parsed.calls, allow_nan=False, ensure_ascii=False).encode())
+            is not None
+        )
 
     sound = f"So: {call('add', a=1, b=[2.5, {'c': 'x'}])}\n{call('add')} done".encode()
     assert_reads_or_refuses(read, damaged_bytes(sound, 500), UserError)
@@ -60,20 +67,28 @@ def test_damaged_tool_calls():
 def test_damaged_deltas(kind):
     old = np.arange(3000, dtype=kind)
     sound = deltas.encode(old, old + (old % 37 == 0).astype(kind))
-    assert_reads_or_refuses(lambda delta: deltas.apply(delta, old.copy()), damaged_bytes(sound, 1500), ValueError)
+    assert_reads_or_refuses(
+        lambda delta: deltas.apply(delta, old.copy()), damaged_bytes(sound, 1500), ValueError
+    )
 
 
 def test_a_delta_cannot_unpack_to_more_than_its_chunk():
     large = np.zeros(10**6, np.int16)
     with pytest.raises(ValueError, match="larger"):
-        deltas.apply(deltas.encode(large, large + (np.arange(10**6) % 5 == 0).astype(np.int16)), large[:100])
+        deltas.apply(
+            deltas.encode(large, large + (np.arange(10**6) % 5 == 0).astype(np.int16)), large[:100]
+        )
 
 
 def test_damaged_messages_between_a_run_and_its_workers():
-    turn = protocol.Turn(session="s", seen=1, tickets=[1, 2], results={1: {"episodes": [[1.5, "text"]]}})
+    turn = protocol.Heartbeat(
+        session="s", seen=1, tickets=[1, 2], results={1: {"episodes": [[1.5, "text"]]}}
+    )
     texts = map(protocol.zstandard.compress, damaged_bytes(turn.model_dump_json().encode(), 500))
     for inputs in (damaged_bytes(protocol.encode(turn), 500), texts):
-        assert_reads_or_refuses(lambda raw: protocol.decode(protocol.Turn, raw, 10**5), inputs, ValueError)
+        assert_reads_or_refuses(
+            lambda raw: protocol.decode(protocol.Heartbeat, raw, 10**5), inputs, ValueError
+        )
 
 
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
@@ -84,7 +99,12 @@ REQUESTS = {
             {"role": "assistant", "content": None, "tool_calls": [CALL]},
             {"role": "tool", "tool_call_id": "1", "content": "2"},
         ],
-        "tools": [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": SCHEMA}}],
+        "tools": [
+            {
+                "type": "function",
+                "function": {"name": "add", "description": "Adds.", "parameters": SCHEMA},
+            }
+        ],
         "tool_choice": "auto",
         "response_format": {"type": "text"},
         "stop": ["x"],
@@ -92,7 +112,11 @@ REQUESTS = {
     "responses": {
         "instructions": "Be brief.",
         "input": [
-            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Add."}]},
+            {
+                "type": "message",
+                "role": "user",
+                "content": [{"type": "input_text", "text": "Add."}],
+            },
             {"type": "function_call", "call_id": "1", "name": "add", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "2"},
         ],
@@ -103,8 +127,14 @@ REQUESTS = {
         "system": [{"type": "text", "text": "Be brief."}],
         "messages": [
             {"role": "user", "content": "Add."},
-            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2"}]},
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2"}],
+            },
         ],
         "tools": [{"name": "add", "input_schema": SCHEMA}],
         "tool_choice": {"type": "auto"},
@@ -115,7 +145,10 @@ REQUESTS = {
 
 @pytest.mark.parametrize("route", REQUESTS)
 def test_damaged_requests(route):
-    with serving(sampler(lambda _: "ok")) as url, httpx.Client(headers={"x-api-key": "secret"}) as client:
+    with (
+        serving(sampler(lambda _: "ok")) as url,
+        httpx.Client(headers={"x-api-key": "secret"}) as client,
+    ):
 
         def read(body):
             response = client.post(f"{url}/v1/{route}", json=body)
@@ -126,7 +159,10 @@ def test_damaged_requests(route):
         assert_reads_or_refuses(read, damaged_json(REQUESTS[route], 200), UserError)
 
 
-ROWS = [{"prompt": [{"role": "user", "content": "Hi"}], "answer": ["a", 1]}, {"prompt": "Two", "answer": "b"}]
+ROWS = [
+    {"prompt": [{"role": "user", "content": "Hi"}], "answer": ["a", 1]},
+    {"prompt": "Two", "answer": "b"},
+]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +171,10 @@ ROWS = [{"prompt": [{"role": "user", "content": "Hi"}], "answer": ["a", 1]}, {"p
         ("rows.csv", lambda: damaged_bytes(b'prompt,answer\n"a, ""b""",1\n"c\nd",2\ne,3\n', 400)),
         ("rows.tsv", lambda: damaged_bytes(b'prompt\tanswer\nsay "a"\t1\nb\t2\n', 400)),
         ("rows.jsonl", lambda: damaged_bytes("\n".join(map(json.dumps, ROWS)).encode(), 400)),
-        ("rows.json", lambda: (json.dumps(own).encode() for own in damaged_json({"data": ROWS}, 400))),
+        (
+            "rows.json",
+            lambda: (json.dumps(own).encode() for own in damaged_json({"data": ROWS}, 400)),
+        ),
     ],
 )
 def test_damaged_data_files(name, inputs):
@@ -153,14 +192,27 @@ STEP = {"episode": 1, "obs": [0, 1], "action": 0.5, "reward": 1, "done": False, 
 @pytest.mark.parametrize(
     ("name", "inputs"),
     [
-        ("log.csv", lambda: damaged_bytes(b'episode,obs,act,reward,done\n1,"[0, 1]",1,1,0\n1,"[2, 3]",0,0,1\n', 400)),
-        ("log.json", lambda: (json.dumps(own).encode() for own in damaged_json([STEP, dict(STEP, obs=[0, 1])], 400))),
+        (
+            "log.csv",
+            lambda: damaged_bytes(
+                b'episode,obs,act,reward,done\n1,"[0, 1]",1,1,0\n1,"[2, 3]",0,0,1\n', 400
+            ),
+        ),
+        (
+            "log.json",
+            lambda: (
+                json.dumps(own).encode()
+                for own in damaged_json([STEP, dict(STEP, obs=[0, 1])], 400)
+            ),
+        ),
     ],
 )
 def test_damaged_logs(name, inputs, imitates):
     def read(data):
         Path(name).write_bytes(data)
-        assert np.isfinite(read_log(LogSettings(data=name), None, (), imitates=imitates).fragment.actions).all()
+        assert np.isfinite(
+            read_log(LogSettings(data=name), None, (), imitates=imitates).fragment.actions
+        ).all()
 
     assert_reads_or_refuses(read, inputs(), UserError)
 
@@ -174,15 +226,23 @@ def test_damaged_logs(name, inputs, imitates):
             "reward_options": {"f1": {}},
             "lora": {"alpha": 4},
             "max_turns": {"0": 2},
-            "tasks": {"a": {"data": "a.csv", "command": "run it", "task_options": {"env": "e.py:f"}}},
+            "tasks": {
+                "a": {"data": "a.csv", "command": "run it", "task_options": {"env": "e.py:f"}}
+            },
             "method_options": {"replay": {}},
-            "stages": [{"name": "a", "algorithm": "sft", "data": ["a.csv"]}, {"policies": {"p": {"lr": 0.1}}}],
+            "stages": [
+                {"name": "a", "algorithm": "sft", "data": ["a.csv"]},
+                {"policies": {"p": {"lr": 0.1}}},
+            ],
         },
         {
             "env": "e.py:f",
             "wrappers": [{"name": "w.py:f"}],
             "control_rate": 5,
-            "stages": [{"algorithm": "bc", "data": "a.csv", "columns": {"action": ["a"]}}, {"guide": "g.py:f"}],
+            "stages": [
+                {"algorithm": "bc", "data": "a.csv", "columns": {"action": ["a"]}},
+                {"guide": "g.py:f"},
+            ],
         },
     ],
 )
@@ -191,6 +251,8 @@ def test_damaged_recipes(sound):
         Path("recipe.toml").write_bytes(data)
         load_recipes("recipe.toml", {})
 
-    texts = (tomli_w.dumps(own).encode() for own in damaged_json(sound, 400) if "None" not in repr(own))
+    texts = (
+        tomli_w.dumps(own).encode() for own in damaged_json(sound, 400) if "None" not in repr(own)
+    )
     for inputs in (texts, damaged_bytes(tomli_w.dumps(sound).encode(), 200)):
         assert_reads_or_refuses(read, inputs, UserError)

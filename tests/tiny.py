@@ -4,15 +4,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from treadle.lm.engine.endings import Endings
 from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Request, Sampling
-from treadle.lm.episodes import Call, Trajectory
-from treadle.lm.hardware import Hardware
+from treadle.lm.engine.stopping import StopChecker
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.models import trainable
-from treadle.lm.parity import check_parity
+from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.loading import trainable
+from treadle.lm.model.parity import check_parity
 from treadle.lm.settings import LearnerSettings
+from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.groups import Group, Lease, Work
 from treadle.runtime.weights import Weights
 
@@ -21,7 +21,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<s>a:{% endif %}"
 )
 END = 1
-LETTERS = [*"abcdefghijklmnopqrstuvwxyz0123456789:?.+", "Ġ", "Ċ"]  # the last two are a space and a line break
+LETTERS = [
+    *"abcdefghijklmnopqrstuvwxyz0123456789:?.+",
+    "Ġ",
+    "Ċ",
+]  # the last two are a space and a line break
 VOCABULARY = 4 + len(LETTERS) + 1
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -38,13 +42,31 @@ TOKENS = {"bos_token_id": 0, "eos_token_id": END, "pad_token_id": None}
 ARCHITECTURES = {
     "llama": ("llama", SIZES | {"tie_word_embeddings": True, "attention_dropout": 0.5}),
     "qwen3": ("qwen3", SIZES | {"tie_word_embeddings": False}),
-    "gpt2": ("gpt2", {"vocab_size": VOCABULARY, "n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
-    "gemma": ("gemma2", SIZES | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
-    "experts": ("qwen3_moe", SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "gpt2": (
+        "gpt2",
+        {
+            "vocab_size": VOCABULARY,
+            "n_embd": 32,
+            "n_layer": 2,
+            "n_head": 4,
+            "initializer_range": 0.2,
+        },
+    ),
+    "gemma": (
+        "gemma2",
+        SIZES
+        | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    ),
+    "experts": (
+        "qwen3_moe",
+        SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
     "hybrid": (
         "qwen3_5_text",
         SIZES
-        | {"initializer_range": 0.1}  # with more, transformers' own two recurrences differ by about 1e-4
+        | {
+            "initializer_range": 0.1
+        }  # with more, transformers' own two recurrences differ by about 1e-4
         | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
         | {
             "linear_key_head_dim": 8,
@@ -59,8 +81,15 @@ ARCHITECTURES = {
 def tokenizer(template=TEMPLATE):
     """One token a character, and `ab` as one more, so that the same text has two spellings."""
     names = ["<s>", "</s>", "<end>", "<unk>", *LETTERS, "ab"]
-    core = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, [("a", "b")], unk_token="<unk>"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core = Tokenizer(
+        models.BPE(
+            {name: index for index, name in enumerate(names)}, [("a", "b")], unk_token="<unk>"
+        )
+    )
+    core.pre_tokenizer, core.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, chat_template=template, extra_special_tokens=["<end>"], **special
@@ -71,7 +100,10 @@ def byte_tokenizer(template=TEMPLATE, added=()):
     """One token a byte, so that it can spell anything."""
     names = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer, core.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     made = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, chat_template=template, bos_token="<s>", eos_token="</s>"
     )
@@ -94,7 +126,9 @@ def save(folder, architecture="llama", template=TEMPLATE, **changes):
 
 def stock_logprobs(stock, context, tokens, temperature=1.0):
     """The reference: one row through transformers, with nothing of Treadle's."""
-    logits = stock(torch.tensor([context + tokens]), use_cache=False).logits[0, len(context) - 1 : -1]
+    logits = stock(torch.tensor([context + tokens]), use_cache=False).logits[
+        0, len(context) - 1 : -1
+    ]
     return (logits.float() / temperature).log_softmax(-1)[torch.arange(len(tokens)), tokens]
 
 
@@ -104,10 +138,19 @@ def publish(source, step=0, dtype=torch.float32):
     return weights.load()
 
 
-def engine(source, *, dtype=torch.float32, tree=None, end_tokens=(END,), cache_tokens=10**6, **options):
+def engine(
+    source, *, dtype=torch.float32, tree=None, end_tokens=(END,), cache_tokens=10**6, **options
+):
     tree = check_parity(source).tree if tree is None else tree
-    endings = Endings(end_tokens, tokenizer().decode)
-    made = LocalEngine(source, dtype=dtype, tree=tree, endings=endings, cache_tokens=cache_tokens, **options)
+    stop_checker = StopChecker(end_tokens, tokenizer().decode)
+    made = LocalEngine(
+        source,
+        dtype=dtype,
+        tree=tree,
+        stop_checker=stop_checker,
+        cache_tokens=cache_tokens,
+        **options,
+    )
     made.load(publish(source, dtype=dtype))
     return made
 
@@ -120,7 +163,14 @@ def finish(engine, requests):
 
 
 def learner(
-    source, *, dtype=torch.float32, pack_tokens=4096, activation_tokens=10**6, teacher=None, policy="", **settings
+    source,
+    *,
+    dtype=torch.float32,
+    pack_tokens=4096,
+    activation_tokens=10**6,
+    teacher=None,
+    policy="",
+    **settings,
 ):
     return LanguageLearner(
         source,
@@ -151,9 +201,13 @@ def sampled_groups(engine, temperature, seed=0):
     """Two rows with a common prefix, four episodes each, with rewards that differ."""
     groups = []
     for context in ([0, 5, 6, 7, 8, 9, 10, 11], [0, 5, 6, 7, 20, 21]):
-        requests = [Request(context, 12, f"{seed}/{member}", Sampling(temperature)) for member in range(4)]
+        requests = [
+            Request(context, 12, f"{seed}/{member}", Sampling(temperature)) for member in range(4)
+        ]
         done = finish(engine, requests)
-        calls = [call(context, g.tokens, g.logprobs, engine.version.step, temperature) for g in done]
+        calls = [
+            call(context, g.tokens, g.logprobs, engine.version.step, temperature) for g in done
+        ]
         groups.append(group([(float(reward), [made]) for reward, made in enumerate(calls)]))
     return groups
 
@@ -169,10 +223,19 @@ def save_seeing(folder):
     words = byte_tokenizer(None, ["<image>", "<fake_token_around_image>", "<global-img>"])
     sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
     images = transformers.Idefics3ImageProcessorPil(**sizes, do_image_splitting=False)
-    processor = transformers.Idefics3Processor(images, words, image_seq_len=4, chat_template=SEEING_TEMPLATE)
-    vision = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    processor = transformers.Idefics3Processor(
+        images, words, image_seq_len=4, chat_template=SEEING_TEMPLATE
+    )
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
     config = transformers.Idefics3Config(
-        text_config=SIZES | TOKENS | {"model_type": "llama", "vocab_size": len(words), "max_position_embeddings": 2048},
+        text_config=SIZES
+        | TOKENS
+        | {"model_type": "llama", "vocab_size": len(words), "max_position_embeddings": 2048},
         vision_config=vision | {"image_size": 16, "patch_size": 4, "initializer_range": 0.2},
         image_token_id=words.convert_tokens_to_ids("<image>"),
         scale_factor=2,

@@ -22,8 +22,17 @@ class Counting(gym.Env):
     def step(self, action):
         self.time += 1
         ended, is_odd = self.time == 3 + self.episode % 2, bool(self.episode % 2)
-        observation, info = np.array([self.episode, self.time], np.float32), {"time": self.time, "name": "text"}
-        return observation, 10.0 * self.episode + self.time, ended and not is_odd, ended and is_odd, info
+        observation, info = (
+            np.array([self.episode, self.time], np.float32),
+            {"time": self.time, "name": "text"},
+        )
+        return (
+            observation,
+            10.0 * self.episode + self.time,
+            ended and not is_odd,
+            ended and is_odd,
+            info,
+        )
 
 
 def counting(num_envs, mode):
@@ -45,7 +54,10 @@ class Constant(gym.Env):
 
     def step(self, action):
         self.time += 1
-        reward, ended = -5.0 if self.trap and self.time == 1 else 1.0, self.time == (1 if self.terminates else 4)
+        reward, ended = (
+            -5.0 if self.trap and self.time == 1 else 1.0,
+            self.time == (1 if self.terminates else 4),
+        )
         return np.ones(1, np.float32), reward, ended and self.terminates, ended, {}
 
 
@@ -92,12 +104,16 @@ class Masked(gym.Env):
         if by == "method":
             self.action_masks = lambda: self.mask
         if by == "observation":
-            self.observation_space = spaces.Dict(observation=self.observation_space, action_mask=spaces.MultiBinary(4))
+            self.observation_space = spaces.Dict(
+                observation=self.observation_space, action_mask=spaces.MultiBinary(4)
+            )
 
     def look(self):
         self.mask = self.np_random.permutation(np.array([1, 1, 0, 0], np.int8)) * (self.time < 3)
         seen, mask = np.ones(1, np.float32), {"action_mask": self.mask}
-        return ({"observation": seen} | mask if self.by == "observation" else seen), mask if self.by == "info" else {}
+        return (
+            {"observation": seen} | mask if self.by == "observation" else seen
+        ), mask if self.by == "info" else {}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -119,7 +135,10 @@ class Secret(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.seen = {key: self.np_random.uniform(-1, 1, 1).astype(np.float32) for key in self.observation_space}
+        self.seen = {
+            key: self.np_random.uniform(-1, 1, 1).astype(np.float32)
+            for key in self.observation_space
+        }
         return self.seen, {}
 
     def step(self, action):
@@ -142,13 +161,22 @@ class Recall(gym.Env):
     def step(self, action):
         self.time += 1
         ended = self.time > self.delay
-        return np.array([0, self.time == self.delay], np.float32), float(ended and action == self.cue), ended, False, {}
+        return (
+            np.array([0, self.time == self.delay], np.float32),
+            float(ended and action == self.cue),
+            ended,
+            False,
+            {},
+        )
 
 
 class Catch(gym.Env):
     """A ball falls through a picture of 10 by 10 pixels, and a paddle has to get under it."""
 
-    observation_space, action_space = spaces.Box(0, 255, (10, 10, 3), np.uint8), spaces.Discrete(3, start=-1)
+    observation_space, action_space = (
+        spaces.Box(0, 255, (10, 10, 3), np.uint8),
+        spaces.Discrete(3, start=-1),
+    )
 
     def look(self):
         picture = np.zeros((10, 10, 3), np.uint8)
@@ -162,7 +190,13 @@ class Catch(gym.Env):
 
     def step(self, action):
         self.row, self.paddle = self.row + 1, min(9, max(0, self.paddle + action))
-        return self.look(), float(self.row == 9 and self.paddle == self.column), self.row == 9, False, {}
+        return (
+            self.look(),
+            float(self.row == 9 and self.paddle == self.column),
+            self.row == 9,
+            False,
+            {},
+        )
 
 
 class Overridden(gym.Env):
@@ -190,7 +224,10 @@ class Aim(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         secret = self.np_random.uniform(-1, 1, 1).astype(np.float32)
-        self.seen = {"blurred": np.float32(secret + self.np_random.uniform(-0.1, 0.1)), "secret": secret}
+        self.seen = {
+            "blurred": np.float32(secret + self.np_random.uniform(-0.1, 0.1)),
+            "secret": secret,
+        }
         return self.seen, {}
 
     def step(self, action):
@@ -212,7 +249,13 @@ class Corridor(gym.Env):
     def step(self, action):
         self.place, self.time = self.place + 1 if action == self.place % 2 else 0, self.time + 1
         arrived = self.place == self.length
-        return self.place, float(arrived), arrived, self.time == self.length + 2, {"furthest": self.place}
+        return (
+            self.place,
+            float(arrived),
+            arrived,
+            self.time == self.length + 2,
+            {"furthest": self.place},
+        )
 
 
 def way_out(place):
@@ -271,7 +314,9 @@ class Party(pettingzoo.ParallelEnv):
     action_space = observation_space
 
     def look(self, agents):
-        self.seen = {agent: self.generator.integers(self.observation_space(agent).n) for agent in agents}
+        self.seen = {
+            agent: self.generator.integers(self.observation_space(agent).n) for agent in agents
+        }
         return self.seen
 
     def reset(self, seed=None, options=None):
@@ -283,7 +328,18 @@ class Party(pettingzoo.ParallelEnv):
         assert sorted(actions) == sorted(self.agents)
         self.time += 1
         rewards = {agent: float(action == self.seen[agent]) for agent, action in actions.items()}
-        terminated, truncated = {a: a == "guest_1" for a in actions}, dict.fromkeys(actions, self.time == 4)
+        terminated, truncated = (
+            {a: a == "guest_1" for a in actions},
+            dict.fromkeys(actions, self.time == 4),
+        )
         seen = self.look([*actions, *["late"] * (self.time == 2)])
-        self.agents = [agent for agent in seen if not (terminated.get(agent) or truncated.get(agent))]
-        return seen, rewards, terminated, truncated, {agent: {"time": self.time} for agent in actions}
+        self.agents = [
+            agent for agent in seen if not (terminated.get(agent) or truncated.get(agent))
+        ]
+        return (
+            seen,
+            rewards,
+            terminated,
+            truncated,
+            {agent: {"time": self.time} for agent in actions},
+        )

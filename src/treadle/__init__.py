@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import Interrupted, LimitReached, RunFailed, ToolError, UserError
 
 if TYPE_CHECKING:
+    from treadle.domains.language.merging import merge
     from treadle.launch.dashboard import report, ui
-    from treadle.launch.language.merging import merge
-    from treadle.launch.language.serving import serve
+    from treadle.launch.remote.joining import worker
+    from treadle.launch.remote.planning import plan
     from treadle.launch.run import Run
     from treadle.launch.scaffold import init
+    from treadle.launch.serving.serve import serve
     from treadle.launch.training import resume, train
     from treadle.launch.using import check, evaluate, export, load
-    from treadle.launch.wide.joining import worker
-    from treadle.launch.wide.planning import plan
     from treadle.lm.reward_model import RewardModel
     from treadle.tasks.chat import Reply
     from treadle.tasks.episode import Episode
@@ -67,16 +67,16 @@ _HOMES = {
     "export": "launch.using",
     "init": "launch.scaffold",
     "load": "launch.using",
-    "merge": "launch.language.merging",
-    "plan": "launch.wide.planning",
+    "merge": "domains.language.merging",
+    "plan": "launch.remote.planning",
     "report": "launch.dashboard",
     "resume": "launch.training",
     "search_tool": "tasks.tools.local",
-    "serve": "launch.language.serving",
+    "serve": "launch.serving.serve",
     "sql_tool": "tasks.tools.local",
     "train": "launch.training",
     "ui": "launch.dashboard",
-    "worker": "launch.wide.joining",
+    "worker": "launch.remote.joining",
 }
 
 

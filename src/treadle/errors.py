@@ -75,4 +75,6 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def require(package: str, purpose: str, module: str | None = None) -> None:
     """Refuse to go on without an optional package."""
     if importlib.util.find_spec(module or package.replace("-", "_")) is None:
-        raise UserError(f"{purpose} needs a package that is not installed. Run: pip install {package}")
+        raise UserError(
+            f"{purpose} needs a package that is not installed. Run: pip install {package}"
+        )

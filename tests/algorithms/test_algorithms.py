@@ -10,16 +10,24 @@ from treadle.algorithms.statistics import interval, pass_at
 
 @pytest.mark.parametrize(
     ("schedule", "factors"),
-    [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.8536, 0.5, 0.1464])],
+    [
+        ("constant", [1, 1, 1, 1]),
+        ("linear", [1, 0.75, 0.5, 0.25]),
+        ("cosine", [1, 0.8536, 0.5, 0.1464]),
+    ],
 )
 def test_schedules(schedule, factors):
-    assert [lr_factor(schedule, step, 6, 2) for step in range(1, 7)] == approx([0.5, 1, *factors], abs=1e-4)
+    assert [lr_factor(schedule, step, 6, 2) for step in range(1, 7)] == approx(
+        [0.5, 1, *factors], abs=1e-4
+    )
 
 
 @pytest.mark.parametrize(("k", "correct"), list(itertools.product((1, 2, 6), (0, 2, 6))))
 def test_pass_at_k_counts_subsets(k, correct):
     subsets = list(itertools.combinations(range(6), k))
-    assert pass_at(k, 6, correct) == approx(sum(min(subset) < correct for subset in subsets) / len(subsets))
+    assert pass_at(k, 6, correct) == approx(
+        sum(min(subset) < correct for subset in subsets) / len(subsets)
+    )
 
 
 def test_wilson_interval():

@@ -14,7 +14,9 @@ PLACES = list(itertools.product(range(STEPS), range(LANES)))
 
 def rollout(seed):
     generator = torch.Generator().manual_seed(seed)
-    rewards, values, next_values, log_ratios = torch.randn(4, STEPS, LANES, generator=generator, dtype=torch.float64)
+    rewards, values, next_values, log_ratios = torch.randn(
+        4, STEPS, LANES, generator=generator, dtype=torch.float64
+    )
     goes_on = torch.rand(STEPS, LANES, generator=generator) > 0.25
     next_values[:-1] = torch.where(goes_on[:-1], values[1:], next_values[:-1])
     return rewards, values, next_values, goes_on, log_ratios.exp()
@@ -30,7 +32,10 @@ def test_gae(lam):
     advantages, targets = gae(rewards, values, next_values, goes_on, GAMMA, lam)
     errors = rewards + GAMMA * next_values - values
     for step, lane in PLACES:
-        expected = sum((GAMMA * lam) ** (t - step) * errors[t, lane] for t in rest_of_episode(goes_on, step, lane))
+        expected = sum(
+            (GAMMA * lam) ** (t - step) * errors[t, lane]
+            for t in rest_of_episode(goes_on, step, lane)
+        )
         assert advantages[step, lane] == pytest.approx(expected)
         assert targets[step, lane] == pytest.approx(expected + values[step, lane])
 
@@ -53,7 +58,9 @@ def test_vtrace(lam):
         following = next_values[step, lane]
         if len(rest_of_episode(goes_on, step, lane)) > 1:
             following = lam * target(step + 1, lane) + (1 - lam) * following
-        expected = min(1, ratios[step, lane]) * (rewards[step, lane] + GAMMA * following - values[step, lane])
+        expected = min(1, ratios[step, lane]) * (
+            rewards[step, lane] + GAMMA * following - values[step, lane]
+        )
         assert targets[step, lane] == pytest.approx(target(step, lane))
         assert advantages[step, lane] == pytest.approx(expected)
 
@@ -65,4 +72,6 @@ def test_n_step(n):
     for step, lane in PLACES:
         steps = rest_of_episode(goes_on, step, lane)[:n]
         assert counts[step, lane] == len(steps)
-        assert sums[step, lane] == pytest.approx(sum(GAMMA ** (t - step) * rewards[t, lane] for t in steps))
+        assert sums[step, lane] == pytest.approx(
+            sum(GAMMA ** (t - step) * rewards[t, lane] for t in steps)
+        )

@@ -18,7 +18,7 @@ import tomli_w
 import treadle
 from treadle.cli import reference
 from treadle.cli.main import main
-from treadle.lm.models import ModelFiles
+from treadle.lm.model.loading import ModelFiles
 
 COMMAND = [sys.executable, "-m", "treadle"]
 
@@ -37,10 +37,16 @@ def result(capsys, *argv):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--data row.jsonl", "no file or folder row.jsonl. Check the path. Did you mean 'rows.jsonl'?"),
+        (
+            "--data row.jsonl",
+            "no file or folder row.jsonl. Check the path. Did you mean 'rows.jsonl'?",
+        ),
         ("--data broken.jsonl", "broken.jsonl, line 2: not valid JSON"),
         ("--eval-data broken.jsonl", "broken.jsonl, line 2"),
-        ("--prompt-column promt", "line 1 has no column 'promt'; its columns are 'prompt', 'answer'"),
+        (
+            "--prompt-column promt",
+            "line 1 has no column 'promt'; its columns are 'prompt', 'answer'",
+        ),
         ("--data chat.jsonl --reward exact", "chat.jsonl, line 1 has no column 'answer'"),
         ("--data gap.csv --reward exact", "gap.csv, line 3: the answer is empty"),
         (
@@ -79,7 +85,9 @@ def result(capsys, *argv):
         ("--out rows.jsonl/run", "Cannot write to rows.jsonl/run"),
     ],
 )
-def test_bad_input_exits_with_2_before_the_weights_load(recipe, flags, message, capsys, monkeypatch):
+def test_bad_input_exits_with_2_before_the_weights_load(
+    recipe, flags, message, capsys, monkeypatch
+):
     monkeypatch.setattr(ModelFiles, "load", lambda *_: pytest.fail("the weights were loaded"))
     Path("broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": b}\n')
     Path("chat.jsonl").write_text('{"prompt": [{"role": "user", "content": "a"}]}\n')
@@ -96,7 +104,10 @@ def test_bad_input_exits_with_2_before_the_weights_load(recipe, flags, message, 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("group_sise = 4", "recipe.toml: There is no setting 'group_sise'. Did you mean 'group_size'?"),
+        (
+            "group_sise = 4",
+            "recipe.toml: There is no setting 'group_sise'. Did you mean 'group_size'?",
+        ),
         ("[lora]\nlr = 0.1", "There is no setting 'lora.lr'. Did you mean 'lr'?"),
         ("steps = 1\nmodel = x", "line 2"),
         ("[treadle]\nformat = 2", "Upgrade Treadle"),
@@ -117,7 +128,12 @@ def test_a_used_folder_is_resumed_or_left_alone(recipe, capsys):
     assert "has 3 steps already" in capsys.readouterr().err
     assert Path("run/metrics.jsonl").read_text() == before
     assert result(capsys, "resume", "run", "--steps", "4")["metrics"]["step"] == 4
-    assert result(capsys, "eval", "run", "--data", "rows.jsonl", "--reward", "f1", "--samples", "2")["rows"] == 8
+    assert (
+        result(capsys, "eval", "run", "--data", "rows.jsonl", "--reward", "f1", "--samples", "2")[
+            "rows"
+        ]
+        == 8
+    )
     assert main(["eval", "run", "--data", "rows.jsonl", "--set", "lr=1"]) == 2
     assert "applies to training only" in capsys.readouterr().err
 
@@ -144,20 +160,32 @@ def test_check_tries_the_reward_and_prints_rows_without_a_model(settings, capsys
         "garbage": 0,
     }
     assert "IndexError" in report["warnings"][0]
-    assert "None on every text" in treadle.check(data=["a"], reward=lambda completion: None)["warnings"][0]
+    assert (
+        "None on every text"
+        in treadle.check(data=["a"], reward=lambda completion: None)["warnings"][0]
+    )
     assert main(["check", "--data", "rows.jsonl", "--rows"]) == 0
     assert capsys.readouterr().out == Path("rows.jsonl").read_text()
 
 
 def test_help_and_reading_rows_import_nothing_heavy(settings):
     for argv in (["--help"], ["train", "--help"], ["check", "--data", "rows.jsonl", "--rows"]):
-        done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], *argv], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", *COMMAND[1:], *argv],
+            capture_output=True,
+            text=True,
+        )
         assert done.returncode == 0
-        assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "transformers"}
+        assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {
+            "torch",
+            "transformers",
+        }
 
 
 def test_the_settings_reference_is_up_to_date():
-    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference.page() + "\n", "run: make docs"
+    assert (
+        Path(__file__).parents[2] / "docs/settings.md"
+    ).read_text() == reference.page() + "\n", "run: make docs"
 
 
 def started(argv, steps, **options):
@@ -177,13 +205,23 @@ def test_a_signal_leaves_a_checkpoint_and_says_how_to_go_on(recipe, number):
     message = process.communicate(timeout=60)[1]
     step = treadle.Run(Path("run")).metrics[-1]["step"]
     assert process.returncode == 128 + number
-    assert message.endswith(f"The checkpoint of step {step} is saved. To go on: treadle resume run\n")
-    resumed, whole = treadle.resume("run", steps=step + 2), treadle.train(recipe, steps=step + 2, out="whole")
-    assert [line["grad_norm"] for line in resumed.metrics] == [line["grad_norm"] for line in whole.metrics]
+    assert message.endswith(
+        f"The checkpoint of step {step} is saved. To go on: treadle resume run\n"
+    )
+    resumed, whole = (
+        treadle.resume("run", steps=step + 2),
+        treadle.train(recipe, steps=step + 2, out="whole"),
+    )
+    assert [line["grad_norm"] for line in resumed.metrics] == [
+        line["grad_norm"] for line in whole.metrics
+    ]
 
 
 def test_after_kills_at_random_moments_each_row_is_trained_once_an_epoch(recipe):
-    rng, argv = random.Random(0), ["train", recipe, "--resume", "--epochs", "12", "--checkpoint-every", "3"]
+    rng, argv = (
+        random.Random(0),
+        ["train", recipe, "--resume", "--epochs", "12", "--checkpoint-every", "3"],
+    )
     for steps in (2, 11, 25):
         process = started(argv, steps, stderr=subprocess.DEVNULL)
         time.sleep(rng.random() / 10)
@@ -192,7 +230,9 @@ def test_after_kills_at_random_moments_each_row_is_trained_once_an_epoch(recipe)
     assert main(argv) == 0
     assert [line["step"] for line in treadle.Run(Path("run")).metrics] == list(range(1, 49))
     with closing(sqlite3.connect("run/episodes.db")) as database:
-        rows = Counter(database.execute("SELECT json_extract(detail, '$.epoch'), row FROM episodes"))
+        rows = Counter(
+            database.execute("SELECT json_extract(detail, '$.epoch'), row FROM episodes")
+        )
     assert rows == {(epoch, row): 4 for epoch in range(12) for row in range(8)}
 
 
@@ -206,7 +246,9 @@ def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(recipe, monkeypat
     )
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()
-    process = subprocess.Popen([*COMMAND, "train", recipe, "--reward", "slow.py:reward"], stderr=theirs)
+    process = subprocess.Popen(
+        [*COMMAND, "train", recipe, "--reward", "slow.py:reward"], stderr=theirs
+    )
     os.close(theirs)
     screen = b""
     with suppress(OSError):  # how Linux reports that the other end has closed
@@ -215,6 +257,7 @@ def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(recipe, monkeypat
     os.close(ours)
     assert process.wait(60) == 0
     assert all(
-        text in screen.decode() for text in ("2/3", "s left", "best", "worst", "▁", "\\x1b]0;title\\x07 [/bold]")
+        text in screen.decode()
+        for text in ("2/3", "s left", "best", "worst", "▁", "\\x1b]0;title\\x07 [/bold]")
     )
     assert b"\x1b]0;" not in screen

@@ -14,16 +14,32 @@ from safetensors.torch import load_file
 
 import treadle
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds orphans with Linux's subreaper")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="finds orphans with Linux's subreaper"
+)
 
 RUN = treadle.Run(Path("run"))
-QUICK = {"hidden": [8], "num_envs": 4, "rollout_steps": 8, "eval_episodes": 1, "deterministic": True}
-SAC = {"env": "Pendulum-v1", "algorithm": "sac", "learning_starts": 32, "minibatch_size": 9, "update_ratio": 0.1}
+QUICK = {
+    "hidden": [8],
+    "num_envs": 4,
+    "rollout_steps": 8,
+    "eval_episodes": 1,
+    "deterministic": True,
+}
+SAC = {
+    "env": "Pendulum-v1",
+    "algorithm": "sac",
+    "learning_starts": 32,
+    "minibatch_size": 9,
+    "update_ratio": 0.1,
+}
 
 
 def start(**settings):
     Path("recipe.toml").write_text(tomli_w.dumps(settings))
-    return subprocess.Popen([sys.executable, "-m", "treadle", "train", "recipe.toml", "--out", "run", "--resume"])
+    return subprocess.Popen(
+        [sys.executable, "-m", "treadle", "train", "recipe.toml", "--out", "run", "--resume"]
+    )
 
 
 def wait_for_steps(process, count):
@@ -46,16 +62,30 @@ def test_the_weights_are_the_same_with_any_workers_and_across_kills():
         assert eventually(lambda: set(descendants()) <= before, 60), set(descendants()) - before
         steps = len(RUN.metrics) + 3
         assert start(**settings, workers=1, steps=steps).wait(300) == 0
-    assert RUN.metrics[-1]["weight_bytes"] and same_checkpoints("run", treadle.train(**settings, steps=steps))
+    assert RUN.metrics[-1]["weight_bytes"] and same_checkpoints(
+        "run", treadle.train(**settings, steps=steps)
+    )
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         QUICK | SAC,
-        QUICK | {"env": f"{toys.__file__}:Party", "recurrent": True, "minibatch_size": 8, "curiosity": 0.1},
+        QUICK
+        | {
+            "env": f"{toys.__file__}:Party",
+            "recurrent": True,
+            "minibatch_size": 8,
+            "curiosity": 0.1,
+        },
         QUICK | SAC | {"algorithm": "mrq", "data": "log", "guide": "guide.py:still", "lr": 1e-5},
-        {"algorithm": "rebrac", "data": "log", "hidden": [8], "minibatch_size": 9, "updates_per_step": 4},
+        {
+            "algorithm": "rebrac",
+            "data": "log",
+            "hidden": [8],
+            "minibatch_size": 9,
+            "updates_per_step": 4,
+        },
     ],
 )
 def test_two_ranks_learn_what_one_does(settings):
@@ -65,5 +95,7 @@ def test_two_ranks_learn_what_one_does(settings):
     with adopting_orphans():
         assert start(**settings, learners=2).wait(300) == 0
     runs = (RUN, treadle.train(**settings))
-    two, one = (load_file(run.path / "checkpoints/step-000003/rank-00000.safetensors") for run in runs)
+    two, one = (
+        load_file(run.path / "checkpoints/step-000003/rank-00000.safetensors") for run in runs
+    )
     torch.testing.assert_close(two, one, atol=1e-4, rtol=1e-3)

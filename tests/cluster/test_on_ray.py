@@ -18,9 +18,11 @@ from nodes import adopting_orphans, descendants, eventually, kill, local_cluster
 from runs import assert_nothing_lost_or_repeated, episodes, same_checkpoints, warned
 
 import treadle
-from treadle.cluster.rank_process import Meeting, RankProcess
+from treadle.cluster.rank_process import RankProcess, Rendezvous
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds orphans with Linux's subreaper")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="finds orphans with Linux's subreaper"
+)
 
 RUN = treadle.Run(Path("run"))
 
@@ -39,7 +41,13 @@ def wait_for_line(process, condition=bool):
 
 @pytest.mark.alone
 def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_processes(settings):
-    settings |= {"deterministic": True, "staleness": 1, "checkpoint_every": 2, "dtype": "bfloat16", "lr": 2e-5}
+    settings |= {
+        "deterministic": True,
+        "staleness": 1,
+        "checkpoint_every": 2,
+        "dtype": "bfloat16",
+        "lr": 2e-5,
+    }
     with adopting_orphans():
         before = set(descendants())
         driver = subprocess.Popen(command(settings | {"workers": 2, "steps": 10**6}))
@@ -47,17 +55,30 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
         addresses = set()
         for process in set(descendants()) - before:
             with suppress(psutil.NoSuchProcess):
-                addresses |= {end.ip for link in process.net_connections() for end in (link.laddr, link.raddr) if end}
-        assert addresses and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses)
+                addresses |= {
+                    end.ip
+                    for link in process.net_connections()
+                    for end in (link.laddr, link.raddr)
+                    if end
+                }
+        assert addresses and all(
+            ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses
+        )
         driver.kill()
         assert eventually(lambda: set(descendants()) <= before, 60), set(descendants()) - before
-    assert all(0 < line["weight_bytes"] < 20_096 for line in RUN.metrics if line["grad_norm"])  # half of the whole
+    assert all(
+        0 < line["weight_bytes"] < 20_096 for line in RUN.metrics if line["grad_norm"]
+    )  # half of the whole
 
     steps = len(RUN.metrics) + 2
     treadle.resume("run", workers=0, steps=steps)
     assert same_checkpoints("run", treadle.train(**settings | {"steps": steps, "out": "whole"}))
     last = treadle.resume("run", learners=2, steps=steps + 2).metrics[-1]
-    assert last["step"] == steps + 2 and last["weight_bytes"] and warned(RUN, "You changed learners") == 1
+    assert (
+        last["step"] == steps + 2
+        and last["weight_bytes"]
+        and warned(RUN, "You changed learners") == 1
+    )
     assert_nothing_lost_or_repeated("run", rows=8)
 
 
@@ -76,17 +97,29 @@ async def task(episode, row):
 
 
 @pytest.mark.alone
-def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(settings, monkeypatch, tmp_path):
+def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(
+    settings, monkeypatch, tmp_path
+):
     Path("code/helpers").mkdir(parents=True)
     Path("code/task.py").write_text(TASK)
     Path("code/helpers/scores.py").write_text("def variety(text): return len(set(text))")
     Path("code/note.txt").write_text("shipped")
     hold = tmp_path / "hold"
-    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": p, "hold": str(hold)}) + "\n" for p in "abcdefgh"))
+    Path("rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": p, "hold": str(hold)}) + "\n" for p in "abcdefgh")
+    )
     del settings["reward"]
     labels = {f"{role}_labels": {"role": role} for role in ("worker", "learner", "reward")}
-    settings |= {"task": "code/task.py:task", "lora_rank": 2, "steps": 10**6, "max_workers": 2, "staleness": 1}
-    settings |= {"cluster": labels | {"worker_cpus": 1, "learner_cpus": 1, "timeout": 15, "files": ["*.txt"]}}
+    settings |= {
+        "task": "code/task.py:task",
+        "lora_rank": 2,
+        "steps": 10**6,
+        "max_workers": 2,
+        "staleness": 1,
+    }
+    settings |= {
+        "cluster": labels | {"worker_cpus": 1, "learner_cpus": 1, "timeout": 15, "files": ["*.txt"]}
+    }
 
     with local_cluster() as nodes:
 
@@ -105,7 +138,9 @@ def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(se
 
         hold.touch()
         assert eventually(hold.read_text)
-        rewards = set(descendants("ray::TreadleReward"))  # their successors may start before they have gone
+        rewards = set(
+            descendants("ray::TreadleReward")
+        )  # their successors may start before they have gone
         kill(*descendants("ray::TreadleWorker"))
         assert rewards and eventually(lambda: not rewards & set(descendants()))
         hold.unlink()
@@ -139,7 +174,10 @@ def test_an_unreachable_cluster_is_named(settings, listens):
 def test_an_impossible_request_says_what_it_waited_for(settings):
     with local_cluster() as nodes:
         nodes.add(2, pool="spot")
-        settings |= {"ray": nodes.address, "cluster": {"learner_labels": {"pool": "own"}, "start_timeout": 5}}
+        settings |= {
+            "ray": nodes.address,
+            "cluster": {"learner_labels": {"pool": "own"}, "start_timeout": 5},
+        }
         done = subprocess.run(command(settings), capture_output=True, text=True, timeout=120)
     assert done.returncode == 2
     assert "Waited 5 s for room for each learner's 1 CPU on a node with pool=own" in done.stderr
@@ -157,7 +195,13 @@ def test_a_mix_with_a_tool_and_a_gateway_task_follows_a_warm_up_on_a_worker(sett
     )
     tasks = {name: {"task": f"tasks.py:{name}", "data": "seeds:2"} for name in ("tool", "client")}
     stages = [{"algorithm": "sft", "data": settings.pop("data")}, {"staleness": 1}]
-    settings |= {"model": byte_model, "tasks": tasks, "stages": stages, "processes": 2, "workers": 1}
+    settings |= {
+        "model": byte_model,
+        "tasks": tasks,
+        "stages": stages,
+        "processes": 2,
+        "workers": 1,
+    }
     assert subprocess.run(command(settings), timeout=300).returncode == 0
     assert {episode["task"] for episode in episodes(RUN)} == {"tool", "client"}
     assert RUN.metrics[0]["logprob_gap"] < 1e-4
@@ -170,7 +214,9 @@ def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced
             raise RuntimeError(message)
 
         learner = SimpleNamespace(save=write, restore=None, exports=lambda: {"model": write})
-        return RankProcess(lambda _: (learner, torch.float32, None), 0, Meeting(Path("store"), 1, "gloo", 1), 1)
+        return RankProcess(
+            lambda _: (learner, torch.float32, None), 0, Rendezvous(Path("store"), 1, "gloo", 1), 1
+        )
 
     with pytest.raises(treadle.RunFailed, match="No space left"):
         fail_with("No space left on device (os error 28)").save(Path())
@@ -181,30 +227,57 @@ def test_a_rank_that_finds_the_disk_full_stops_the_run_instead_of_being_replaced
 @pytest.mark.alone
 def test_a_short_chaos_run_ends_with_the_weights_of_an_undisturbed_one():
     script = Path(__file__).parents[2] / "benchmarks/chaos.py"
-    assert subprocess.run([sys.executable, script, "--faults", "6"], timeout=900).returncode == 0  # one of each kind
+    assert (
+        subprocess.run([sys.executable, script, "--faults", "6"], timeout=900).returncode == 0
+    )  # one of each kind
 
 
 def test_strategies_and_a_critic_work_across_workers_and_ranks(settings):
-    Path("own.py").write_text("def plain(logprobs, advantages):\n    return -advantages * logprobs\n")
-    settings |= {"algorithm": "ppo", "loss": "own.py:plain", "lora_rank": 4, "minibatches": 2, "staleness": 1}
-    settings |= {"select": "dots", "sampling": "ar3po,cross_policy", "reuse": "replay", "pass_threshold": 0.5}
+    Path("own.py").write_text(
+        "def plain(logprobs, advantages):\n    return -advantages * logprobs\n"
+    )
+    settings |= {
+        "algorithm": "ppo",
+        "loss": "own.py:plain",
+        "lora_rank": 4,
+        "minibatches": 2,
+        "staleness": 1,
+    }
+    settings |= {
+        "select": "dots",
+        "sampling": "ar3po,cross_policy",
+        "reuse": "replay",
+        "pass_threshold": 0.5,
+    }
     with adopting_orphans():
-        subprocess.run(command(settings | {"workers": 1, "learners": 2, "steps": 8}), timeout=300, check=True)
+        subprocess.run(
+            command(settings | {"workers": 1, "learners": 2, "steps": 8}), timeout=300, check=True
+        )
     recorded = episodes(treadle.resume("run", workers=0, learners=1, steps=10).path)
-    assert {own["origin"] for own in recorded if own["step"] <= 8} == {"sampled", "older", "replayed"}
+    assert {own["origin"] for own in recorded if own["step"] <= 8} == {
+        "sampled",
+        "older",
+        "replayed",
+    }
     assert all(own["advantage"] is not None for own in recorded if own["reward"] is not None)
     assert all((line["logprob_gap"] or 0) < 1e-4 and line["value_loss"] for line in RUN.metrics)
 
 
 @pytest.mark.alone
-def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_ranks(settings, byte_model):
+def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_ranks(
+    settings, byte_model
+):
     Path("team.py").write_text(
         "def play(episode, row):\n"
         "    first = episode.role('a').chat(row['prompt'])\n"
         "    episode.role('rival').chat('so')\n"
         "    return sum(map(ord, first.text + episode.role('b').chat('and').text))\n"
     )
-    policies = {"a": {"lora_rank": 2, "staleness": 1}, "b": {"model": byte_model}, "rival": {"past_of": "a"}}
+    policies = {
+        "a": {"lora_rank": 2, "staleness": 1},
+        "b": {"model": byte_model},
+        "rival": {"past_of": "a"},
+    }
     del settings["reward"]
     settings |= {"task": "team.py:play", "policies": policies, "checkpoint_every": 2, "lr": 1e-3}
     with adopting_orphans():
@@ -217,11 +290,20 @@ def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_rank
     assert_nothing_lost_or_repeated("run", rows=8)
     for name, bound in (("a", 1), ("b", 0)):
         updates = [line for line in lines if line[f"policy/{name}/groups"]]
-        assert [line[f"policy/{name}/version"] for line in updates] == list(range(1, len(updates) + 1))
-        assert all(line[f"policy/{name}/groups"] + line[f"policy/{name}/dropped/stale"] == 2 for line in lines)
+        assert [line[f"policy/{name}/version"] for line in updates] == list(
+            range(1, len(updates) + 1)
+        )
+        assert all(
+            line[f"policy/{name}/groups"] + line[f"policy/{name}/dropped/stale"] == 2
+            for line in lines
+        )
         assert len(updates) > 4 and (RUN.model_path / name / "config.json").exists()
         assert max(line.get(f"policy/{name}/logprob_gap") or 0 for line in lines) < 1e-4
-        learned = [episode for episode in episodes("run") if episode["roles"][name]["advantage"] is not None]
+        learned = [
+            episode
+            for episode in episodes("run")
+            if episode["roles"][name]["advantage"] is not None
+        ]
         lags = {
             sum(call["versions"][0][1] < line["step"] < episode["step"] for line in updates)
             for episode in learned
@@ -235,9 +317,18 @@ def test_a_remote_worker_samples_beside_one_on_ray_and_is_verified(settings, mon
     monkeypatch.setenv("TREADLE_TOKEN", "secret")
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    settings |= {"listen": address, "verify": True, "workers": 1, "staleness": 2, "publish_every": 2, "steps": 10**6}
+    settings |= {
+        "listen": address,
+        "verify": True,
+        "workers": 1,
+        "staleness": 2,
+        "publish_every": 2,
+        "steps": 10**6,
+    }
     with adopting_orphans():
-        worker = subprocess.Popen([sys.executable, "-m", "treadle", "worker", f"--join=http://{address}", "--cache=c"])
+        worker = subprocess.Popen(
+            [sys.executable, "-m", "treadle", "worker", f"--join=http://{address}", "--cache=c"]
+        )
         verified = []
 
         def has_had_enough(line):
@@ -246,6 +337,13 @@ def test_a_remote_worker_samples_beside_one_on_ray_and_is_verified(settings, mon
 
         run = treadle.train(**settings, on_step=has_had_enough)
         assert worker.wait(60) == 0 and max(verified) < 1
-    rows = {line["name"]: line["rows"] for line in map(json.loads, Path("run/workers.jsonl").read_text().splitlines())}
-    assert len(rows) == 2 and min(rows.values()) > 0 and max(line["staleness_max"] for line in run.metrics) <= 2
+    rows = {
+        line["name"]: line["rows"]
+        for line in map(json.loads, Path("run/workers.jsonl").read_text().splitlines())
+    }
+    assert (
+        len(rows) == 2
+        and min(rows.values()) > 0
+        and max(line["staleness_max"] for line in run.metrics) <= 2
+    )
     assert_nothing_lost_or_repeated(run, 8)

@@ -17,7 +17,11 @@ from treadle.cluster.settings import ScaleSettings
 )
 def test_cores_are_divided_so_that_every_process_fits(settings, nodes, threads):
     placement = place(ScaleSettings(**settings), nodes, 0, pytest.fail)
-    assert (placement.worker.threads, placement.learner.threads, placement.worker.gpus) == (threads, threads, 0)
+    assert (placement.worker.threads, placement.learner.threads, placement.worker.gpus) == (
+        threads,
+        threads,
+        0,
+    )
 
 
 def test_more_processes_than_cores_get_one_thread_each_and_a_warning():

@@ -31,7 +31,9 @@ def policy():
     return Policy(teams, network, actors)
 
 
-@pytest.mark.parametrize("broken", [{"action": [0, np.nan]}, {"linear": [-np.inf, 0]}, {"memory": np.nan}])
+@pytest.mark.parametrize(
+    "broken", [{"action": [0, np.nan]}, {"linear": [-np.inf, 0]}, {"memory": np.nan}]
+)
 def test_a_policy_refuses_what_is_not_finite_and_keeps_its_memory(policy, broken):
     expected = [policy.act(SEEN), policy.act(SEEN)]
     policy.reset()
@@ -41,11 +43,15 @@ def test_a_policy_refuses_what_is_not_finite_and_keeps_its_memory(policy, broken
     assert [first, policy.act(SEEN)] == expected
 
 
-def test_an_onnx_file_takes_parts_of_any_name_and_reads_what_is_not_finite_as_the_mean(policy, tmp_path):
+def test_an_onnx_file_takes_parts_of_any_name_and_reads_what_is_not_finite_as_the_mean(
+    policy, tmp_path
+):
     write_onnx(policy.actors[SOLO], policy.teams[SOLO], tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     feed = {
-        "observation/action": np.float32([[reading, -0.5] for reading in (0.5, np.nan, np.inf, -np.inf)]),
+        "observation/action": np.float32(
+            [[reading, -0.5] for reading in (0.5, np.nan, np.inf, -np.inf)]
+        ),
         "linear": np.tile(SEEN["linear"], (4, 1)),
         "observation/memory": np.ones(4, np.int64),
         "memory": np.full((4, 4), np.nan, np.float32),
@@ -66,7 +72,13 @@ def test_max_episode_steps_replaces_a_limit_under_other_wrappers():
 
 def test_a_limit_in_the_environments_own_code_is_warned_of():
     settings = {"steps": 1, "num_envs": 1, "rollout_steps": 32, "eval_episodes": 0}
-    assert warned(treadle.train(env=toys.Constant, max_episode_steps=500, **settings), "own code cut an episode") == 1
+    assert (
+        warned(
+            treadle.train(env=toys.Constant, max_episode_steps=500, **settings),
+            "own code cut an episode",
+        )
+        == 1
+    )
 
 
 def test_a_recording_that_fails_keeps_the_episodes_that_had_ended():

@@ -24,7 +24,13 @@ from treadle.control.learners.off_policy import OffPolicy
 
 TOYS = toys.__file__
 QUICK = {"hidden": [8], "minibatch_size": 8}
-ONLINE = {"rollout_steps": 10, "minibatch_size": 8, "replay_size": 500, "learning_starts": 20, "eval_episodes": 0}
+ONLINE = {
+    "rollout_steps": 10,
+    "minibatch_size": 8,
+    "replay_size": 500,
+    "learning_starts": 20,
+    "eval_episodes": 0,
+}
 SWING = {"env": "Pendulum-v1", "max_episode_steps": 10}
 
 
@@ -32,7 +38,13 @@ SWING = {"env": "Pendulum-v1", "max_episode_steps": 10}
 def offline():
     treadle.evaluate(lambda seen: -seen[2], **SWING, episodes=5, noise=0.3, record="log")
     return treadle.train(
-        **SWING | QUICK, data="log", algorithm="rebrac", steps=2, lr=0.01, keep_best="last", out="offline"
+        **SWING | QUICK,
+        data="log",
+        algorithm="rebrac",
+        steps=2,
+        lr=0.01,
+        keep_best="last",
+        out="offline",
     )
 
 
@@ -44,20 +56,31 @@ def checkpoint(run):
 def batches(monkeypatch):
     """The rewards of each."""
     seen, take = [], OffPolicy._batch
-    monkeypatch.setattr(OffPolicy, "_batch", lambda *own: seen.append((batch := take(*own)).rewards) or batch)
+    monkeypatch.setattr(
+        OffPolicy, "_batch", lambda *own: seen.append((batch := take(*own)).rewards) or batch
+    )
     return seen
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3"])
 def test_a_warm_start_keeps_actor_and_critic_and_drops_the_data(offline, algorithm):
     shutil.rmtree("log")
-    run = treadle.train(**SWING | ONLINE | {"eval_episodes": 10}, algorithm=algorithm, model=offline, steps=1)
+    run = treadle.train(
+        **SWING | ONLINE | {"eval_episodes": 10}, algorithm=algorithm, model=offline, steps=1
+    )
     before, after = checkpoint(offline), checkpoint(run)
     for key in (key for key in before if key.startswith("policy/critic.body")):
-        assert torch.equal(before[key], after[key]) and torch.equal(before[key], after[key.replace("critic", "target")])
+        assert torch.equal(before[key], after[key]) and torch.equal(
+            before[key], after[key.replace("critic", "target")]
+        )
     assert run.metrics[0]["eval_reward"] == pytest.approx(offline.metrics[-1]["eval_reward"])
-    planned = treadle.load(offline).act(after["policy/replay/now/observation"].view(-1, 3).numpy())[:, 0] / 2
-    assert (after["policy/replay/actions"] - torch.tensor(planned)).abs().mean() < 0.25  # not at random
+    planned = (
+        treadle.load(offline).act(after["policy/replay/now/observation"].view(-1, 3).numpy())[:, 0]
+        / 2
+    )
+    assert (
+        after["policy/replay/actions"] - torch.tensor(planned)
+    ).abs().mean() < 0.25  # not at random
     shutil.rmtree("offline")
     assert "demonstrations" not in treadle.resume(run, steps=3).metrics[-1]
 
@@ -67,7 +90,10 @@ def test_an_actor_that_comes_without_a_critic_waits_for_the_new_one(offline):
     for model, waits in [(cloned, True), (offline, False)]:
         run = treadle.train(**SWING | ONLINE, algorithm="td3", model=model, steps=3)
         assert run.metrics[-1]["updates"] == 40
-        assert torch.equal(*(checkpoint(own)["policy/actor.body.weights.0"] for own in (model, run))) == waits
+        assert (
+            torch.equal(*(checkpoint(own)["policy/actor.body.weights.0"] for own in (model, run)))
+            == waits
+        )
 
 
 def test_half_of_each_batch_is_demonstrations(batches):
@@ -81,8 +107,14 @@ def test_half_of_each_batch_is_demonstrations(batches):
 def test_what_a_person_did_is_kept_as_demonstrations_when_the_replay_has_moved_on(batches):
     settings = QUICK | ONLINE | {"algorithm": "sac", "rollout_steps": 12, "replay_size": 400}
     run = treadle.train(env=toys.Overridden, steps=3, **settings)
-    assert [(line["overridden"], line["demonstrations"]) for line in run.metrics] == [(8, 8), (8, 16), (8, 24)]
-    assert all((rewards[:4] == 19).all() for rewards in batches) and not all((r[4:] == 19).all() for r in batches)
+    assert [(line["overridden"], line["demonstrations"]) for line in run.metrics] == [
+        (8, 8),
+        (8, 16),
+        (8, 24),
+    ]
+    assert all((rewards[:4] == 19).all() for rewards in batches) and not all(
+        (r[4:] == 19).all() for r in batches
+    )
     alone = lambda: toys.Changed(toys.Overridden(), lambda o, r, t, u, i: (o, 0, t, u, {}))  # noqa: E731
     batches.clear()
     treadle.resume(run, env=alone, steps=40, update_ratio=0.1)
@@ -90,8 +122,14 @@ def test_what_a_person_did_is_kept_as_demonstrations_when_the_replay_has_moved_o
 
 
 def test_an_override_that_is_no_action_is_named():
-    wrong = lambda: toys.Changed(gym.make("CartPole-v1"), lambda *step: (*step[:4], {"intervene_action": 2}))  # noqa: E731
-    with pytest.raises(treadle.UserError, match=r"intervene_action.*not an action of Discrete\(2\)"):
+    def wrong():
+        return toys.Changed(
+            gym.make("CartPole-v1"), lambda *step: (*step[:4], {"intervene_action": 2})
+        )
+
+    with pytest.raises(
+        treadle.UserError, match=r"intervene_action.*not an action of Discrete\(2\)"
+    ):
         treadle.train(env=wrong)
 
 
@@ -113,8 +151,15 @@ class Counter:
 def test_a_guide_hands_over_ever_earlier_until_the_policy_finds_the_way_alone():
     settings = {"algorithm": "dqn", "hidden": [32], "lr": 0.01, "gamma": 0.8, "tau": 0.2}
     settings |= {"n_step": 1, "exploration_steps": 500}
-    settings |= ONLINE | {"env_args": {"length": 14}, "rollout_steps": 16, "minibatch_size": 32, "eval_episodes": 1}
-    run = treadle.train(env=toys.Corridor, guide=Counter, steps=70, **settings | {"replay_size": 5000})
+    settings |= ONLINE | {
+        "env_args": {"length": 14},
+        "rollout_steps": 16,
+        "minibatch_size": 32,
+        "eval_episodes": 1,
+    }
+    run = treadle.train(
+        env=toys.Corridor, guide=Counter, steps=70, **settings | {"replay_size": 5000}
+    )
     guided = [line["guided_steps"] for line in run.metrics[1:] if line["guided_steps"] is not None]
     assert guided == sorted(guided, reverse=True) and (guided[0], guided[-1]) == (12, 0)
     assert run.metrics[-1]["eval_reward"] == 1 and episodes(run)[0]["reward"] == 1
@@ -137,17 +182,31 @@ def test_a_student_learns_from_a_teacher_who_saw_more_and_ppo_goes_on_from_it():
         {"name": "student", "algorithm": "distill", "privileged": "secret", "steps": 8},
         {"privileged": "secret", "steps": 1, "lr": 0},
     ]
-    run = treadle.train(env=toys.Aim, stages=stages, hidden=[16], lr=0.01, num_envs=8, rollout_steps=16, out="run")
+    run = treadle.train(
+        env=toys.Aim, stages=stages, hidden=[16], lr=0.01, num_envs=8, rollout_steps=16, out="run"
+    )
     teacher, student = (treadle.load(f"run/stages/{name}") for name in ("teacher", "student"))
     places = np.linspace(-0.8, 0.8, 9)[:, None]
     taught = teacher.act({"blurred": places, "secret": places})
     assert student.act({"blurred": places}) == pytest.approx(taught, abs=0.1)
-    assert run.metrics[0]["eval_reward"] == treadle.Run(Path("run/stages/student")).metrics[-1]["eval_reward"] > -0.2
+    assert (
+        run.metrics[0]["eval_reward"]
+        == treadle.Run(Path("run/stages/student")).metrics[-1]["eval_reward"]
+        > -0.2
+    )
 
 
 def test_a_run_in_stages_can_be_moved():
-    stages = [{"name": "teacher", "steps": 1}, {"algorithm": "distill", "privileged": "secret", "steps": 2}]
-    settings = QUICK | {"env": f"{TOYS}:Aim", "num_envs": 2, "rollout_steps": 4, "deterministic": True}
+    stages = [
+        {"name": "teacher", "steps": 1},
+        {"algorithm": "distill", "privileged": "secret", "steps": 2},
+    ]
+    settings = QUICK | {
+        "env": f"{TOYS}:Aim",
+        "num_envs": 2,
+        "rollout_steps": 4,
+        "deterministic": True,
+    }
     treadle.train(**settings, stages=stages, out="run")
     shutil.copytree("run", "here")
     in_place = treadle.resume("run", steps=3)
@@ -157,7 +216,11 @@ def test_a_run_in_stages_can_be_moved():
 
 def test_finding_a_state_again_asks_a_guide_only_where_it_played():
     """`Counter` raises off its own way."""
-    settings = QUICK | ONLINE | {"algorithm": "dqn", "num_envs": 1, "rollout_steps": 16, "deterministic": True}
+    settings = (
+        QUICK
+        | ONLINE
+        | {"algorithm": "dqn", "num_envs": 1, "rollout_steps": 16, "deterministic": True}
+    )
     settings |= {"env": toys.Corridor, "env_args": {"length": 4}, "guide": Counter}
     whole = treadle.train(**settings, steps=8, out="whole")
     treadle.train(**settings, steps=6, out="run")
@@ -175,7 +238,9 @@ def test_a_controller_is_not_asked_about_an_episode_that_is_over(role, processes
         masks.append(mask)
         return 3 - mask[::-1].argmax()
 
-    settings = {"algorithm": "distill", "recurrent": True} if role == "teacher" else {"algorithm": "dqn"}
+    settings = (
+        {"algorithm": "distill", "recurrent": True} if role == "teacher" else {"algorithm": "dqn"}
+    )
     settings |= QUICK | {role: highest, "env_processes": processes}
     env = partial(gym.vector.SyncVectorEnv, [toys.Masked] * 2)
     last = treadle.train(env=env, rollout_steps=8, steps=1, eval_episodes=0, **settings).metrics[-1]
@@ -183,7 +248,9 @@ def test_a_controller_is_not_asked_about_an_episode_that_is_over(role, processes
 
 
 def test_a_controller_teaches_choices():
-    run = treadle.train(env=toys.Corridor, algorithm="distill", teacher=f"{TOYS}:way_out", steps=12, lr=0.01)
+    run = treadle.train(
+        env=toys.Corridor, algorithm="distill", teacher=f"{TOYS}:way_out", steps=12, lr=0.01
+    )
     assert run.metrics[0]["eval_reward"] == 0 and run.metrics[-1]["eval_reward"] == 1
 
 
@@ -194,7 +261,10 @@ def test_a_controller_teaches_choices():
         ("--algorithm sac --model offline --hidden 4", "has hidden = [8], which cannot become [4]"),
         ("--algorithm sac --model log", "model: log is not a control run"),
         ("--algorithm sac --model offline --frame-stack 2", "input 'observation' is Box"),
-        ("--algorithm sac --model offline --wrappers scale.py:halve", "and here it is Box(-1.0, 1.0"),
+        (
+            "--algorithm sac --model offline --wrappers scale.py:halve",
+            "and here it is Box(-1.0, 1.0",
+        ),
         ("--algorithm sac --guide nowhere", "guide: nowhere does not exist"),
         ("--algorithm sac --guide scale.py:halv", "Did you mean 'halve'"),
         ("--guide offline", "guide does not apply to ppo"),
@@ -202,12 +272,22 @@ def test_a_controller_teaches_choices():
         ("--algorithm distill", "needs a teacher"),
         ("--algorithm sac --control-rate 10 --deterministic", "the clock decides"),
         ("--algorithm sac --control-rate 10 --staleness 0", "must not wait"),
-        ("--set stages=[{algorithm='sac'},{algorithm='mrq'}]", "The stage 2: The model (the stage 1) is sac's"),
-        ("--set stages=[{algorithm='sac'},{algorithm='sac',replay_size=1e11}]", "The stage 2: The replay buffer"),
+        (
+            "--set stages=[{algorithm='sac'},{algorithm='mrq'}]",
+            "The stage 2: The model (the stage 1) is sac's",
+        ),
+        (
+            "--set stages=[{algorithm='sac'},{algorithm='sac',replay_size=1e11}]",
+            "The stage 2: The replay buffer",
+        ),
     ],
 )
-def test_a_start_that_does_not_fit_is_refused_before_anything_is_written(offline, flags, words, capsys):
-    Path("scale.py").write_text("import gymnasium as gym\nhalve = lambda e: gym.wrappers.RescaleAction(e, -1.0, 1.0)")
+def test_a_start_that_does_not_fit_is_refused_before_anything_is_written(
+    offline, flags, words, capsys
+):
+    Path("scale.py").write_text(
+        "import gymnasium as gym\nhalve = lambda e: gym.wrappers.RescaleAction(e, -1.0, 1.0)"
+    )
     assert main(["train", "--env", "Pendulum-v1", "--out", "run", *flags.split()]) == 2
     assert words in capsys.readouterr().err and not Path("run").exists()
 
@@ -223,26 +303,46 @@ def test_a_run_that_is_killed_in_every_stage_ends_as_an_uninterrupted_one(offlin
         "student": {"algorithm": "distill", "steps": 40, "num_envs": 2, "rollout_steps": 16},
     }
     recipe = SWING | QUICK | {"deterministic": True, "checkpoint_every": 4, "eval_episodes": 0}
-    Path("recipe.toml").write_text(tomli_w.dumps(recipe | {"stages": [{"name": k} | v for k, v in stages.items()]}))
+    Path("recipe.toml").write_text(
+        tomli_w.dumps(recipe | {"stages": [{"name": k} | v for k, v in stages.items()]})
+    )
     words = ["train", "recipe.toml", "--out", "run"]
     for name in stages:
         home = treadle.Run(Path("run" if name == "student" else f"run/stages/{name}"))
-        process, words = subprocess.Popen([sys.executable, "-m", "treadle", *words]), ["resume", "run"]
+        process, words = (
+            subprocess.Popen([sys.executable, "-m", "treadle", *words]),
+            ["resume", "run"],
+        )
         while process.poll() is None and len(home.metrics) < 6:
             time.sleep(0.005)
         process.kill()
         assert process.wait() < 0 and not home.model_path.exists()
     run, whole = treadle.resume("run"), treadle.train("recipe.toml", out="whole")
-    assert same_checkpoints(run, whole) and [line["step"] for line in run.metrics] == list(range(1, 41))
+    assert same_checkpoints(run, whole) and [line["step"] for line in run.metrics] == list(
+        range(1, 41)
+    )
     assert same_checkpoints("run/stages/jsrl", "whole/stages/jsrl")
 
 
 def test_the_example(capsys):
     assert main(["init", "dock"]) == 0
-    command = next(line for line in Path("dock/recipe.toml").read_text().splitlines() if "treadle eval" in line)
-    assert main(command.replace("dock.py", "dock/dock.py").replace("record log", "record dock/log").split()[2:]) == 0
-    assert main(["check", "dock/recipe.toml"]) == 0 and "1,000 transitions" in capsys.readouterr().out
-    Path("dock/recipe.toml").write_text(Path("dock/recipe.toml").read_text().replace("steps = 60", "steps = 2"))
+    command = next(
+        line for line in Path("dock/recipe.toml").read_text().splitlines() if "treadle eval" in line
+    )
+    assert (
+        main(
+            command.replace("dock.py", "dock/dock.py")
+            .replace("record log", "record dock/log")
+            .split()[2:]
+        )
+        == 0
+    )
+    assert (
+        main(["check", "dock/recipe.toml"]) == 0 and "1,000 transitions" in capsys.readouterr().out
+    )
+    Path("dock/recipe.toml").write_text(
+        Path("dock/recipe.toml").read_text().replace("steps = 60", "steps = 2")
+    )
     run = treadle.train("dock/recipe.toml", hidden=[8], minibatch_size=8, env_steps=300)
     assert run.metrics[-1]["updates"] == 200 and "offline, held out" in run.summary()
 
@@ -295,7 +395,10 @@ def test_a_rate_that_the_environment_cannot_keep_is_warned_of():
 def test_no_stage_moves_a_paced_machine_unasked(offline):
     steps = []
     counted = lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: steps.append(1) or step)  # noqa: E731
-    stages = [{"algorithm": "bc", "data": "log", "steps": 2}, {"algorithm": "distill", "steps": 1, "rollout_steps": 5}]
+    stages = [
+        {"algorithm": "bc", "data": "log", "steps": 2},
+        {"algorithm": "distill", "steps": 1, "rollout_steps": 5},
+    ]
     treadle.check(env=counted, control_rate=100, stages=stages)
     treadle.train(env=counted, control_rate=100, stages=stages)
     assert len(steps) == 5
@@ -307,9 +410,15 @@ def test_no_stage_moves_a_paced_machine_unasked(offline):
 
 def test_help_that_cannot_have_been_meant_is_refused():
     with pytest.raises(treadle.UserError, match="units of the outermost wrapper"):
-        treadle.train(env=lambda: gym.wrappers.RescaleAction(toys.Overridden(), np.float32(-1), np.float32(1)))
+        treadle.train(
+            env=lambda: gym.wrappers.RescaleAction(toys.Overridden(), np.float32(-1), np.float32(1))
+        )
     flag = {"intervene_action": False}
     with pytest.raises(treadle.UserError, match=r"is .?False.?, which is not an action"):
-        treadle.train(env=lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: (*step[:4], flag)))
+        treadle.train(
+            env=lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: (*step[:4], flag))
+        )
     with pytest.raises(treadle.RunFailed, match="which the mask forbids"):
-        treadle.train(env=toys.Masked, algorithm="distill", teacher=lambda seen, mask: mask.argmin())
+        treadle.train(
+            env=toys.Masked, algorithm="distill", teacher=lambda seen, mask: mask.argmin()
+        )

@@ -28,24 +28,40 @@ def value_of_a_state(algorithm, **env_args):
     steps = 30 if replays else 300 if algorithm == "impala" else 60
     settings = {"steps": steps, "normalise_rewards": False}
     env_args["continuous"] = algorithm == "td3"
-    run = train(toys.Constant, algorithm, env_args=env_args, gamma=0.9, normalise_observations=False, **settings)
+    run = train(
+        toys.Constant,
+        algorithm,
+        env_args=env_args,
+        gamma=0.9,
+        normalise_observations=False,
+        **settings,
+    )
     saved = load_file(max((run.path / "checkpoints").iterdir()) / "rank-00000.safetensors")
-    prefix, twins = f"policy/{'actor' if algorithm == 'dqn' else 'critic'}.body.", algorithm == "td3"
+    prefix, twins = (
+        f"policy/{'actor' if algorithm == 'dqn' else 'critic'}.body.",
+        algorithm == "td3",
+    )
     network = MLP([1 + twins, 16, 1 + (algorithm == "dqn")], tanh=not replays, twins=twins)
-    network.load_state_dict({key: saved[prefix + key].view_as(own) for key, own in network.state_dict().items()})
+    network.load_state_dict(
+        {key: saved[prefix + key].view_as(own) for key, own in network.state_dict().items()}
+    )
     action = treadle.load(run).act(np.ones(1)).tolist() if twins else []
     return network.plainly(torch.tensor([[1.0, *action]])).max().item()
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "td3", "dqn"])
-def test_a_time_limit_bootstraps_from_the_final_observation_and_a_terminal_state_does_not(algorithm):
+def test_a_time_limit_bootstraps_from_the_final_observation_and_a_terminal_state_does_not(
+    algorithm,
+):
     """The trap makes the state after a reset worth 4, so bootstrapping from it would show."""
     assert value_of_a_state(algorithm, trap=True) == pytest.approx(10, abs=0.5)
     assert value_of_a_state(algorithm, terminates=True) == pytest.approx(1, abs=0.15)
 
 
 def test_sac_learns_the_soft_value():
-    last = train(toys.Constant, "sac", env_args={"continuous": True}, gamma=0.9, steps=70).metrics[-1]
+    last = train(toys.Constant, "sac", env_args={"continuous": True}, gamma=0.9, steps=70).metrics[
+        -1
+    ]
     assert last["temperature"] < 0.01 and last["value"] == pytest.approx(10, abs=0.5)
 
 
@@ -63,8 +79,17 @@ def test_sac_learns_the_soft_value():
 )
 def test_each_kind_of_action_is_learned(algorithm, sees, does, best):
     steps = 60 if algorithm == "impala" else 15
-    settings = {"initial_temperature": 1 / best} if algorithm == "sac" else {}  # about 1 in these rewards' units
-    run = train(toys.Spaces, algorithm, env_args={"sees": sees, "does": does}, steps=steps, eval_episodes=3, **settings)
+    settings = (
+        {"initial_temperature": 1 / best} if algorithm == "sac" else {}
+    )  # about 1 in these rewards' units
+    run = train(
+        toys.Spaces,
+        algorithm,
+        env_args={"sees": sees, "does": does},
+        steps=steps,
+        eval_episodes=3,
+        **settings,
+    )
     assert run.metrics[-1]["eval_reward"] == pytest.approx(best, rel=0.03)
     assert all((line.get("logprob_gap") or 0) < 1e-5 for line in run.metrics)
 
@@ -72,7 +97,9 @@ def test_each_kind_of_action_is_learned(algorithm, sees, does, best):
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
 @pytest.mark.parametrize("by", ["info", "method", "observation"])
 def test_masked_actions_are_never_taken(algorithm, by):
-    policy = treadle.load(train(toys.Masked, algorithm, env_args={"by": by}, steps=25, gamma=0.1, eval_episodes=2))
+    policy = treadle.load(
+        train(toys.Masked, algorithm, env_args={"by": by}, steps=25, gamma=0.1, eval_episodes=2)
+    )
     seen = {"observation": [1.0]} if by == "observation" else [1.0]
     assert policy.act(seen, [1, 0, 0, 1]) == 3 and policy.act(seen, [1, 0, 1, 0]) == 2
     with pytest.raises(treadle.UserError, match="Pass the mask too"):
@@ -87,10 +114,18 @@ def test_only_the_critic_sees_what_is_privileged(algorithm):
 
 
 def test_only_a_recurrent_policy_remembers():
-    settings = {"steps": 25, "num_envs": 16, "rollout_steps": 8, "eval_episodes": 40, "minibatch_size": 64}
+    settings = {
+        "steps": 25,
+        "num_envs": 16,
+        "rollout_steps": 8,
+        "eval_episodes": 40,
+        "minibatch_size": 64,
+    }
     forgetful, run = train(toys.Recall, **settings), train(toys.Recall, recurrent=True, **settings)
     assert forgetful.metrics[-1]["eval_reward"] < 0.75 and run.metrics[-1]["eval_reward"] == 1
-    assert max(line["logprob_gap"] for line in run.metrics[1:]) < 1e-5  # across rollouts and episodes
+    assert (
+        max(line["logprob_gap"] for line in run.metrics[1:]) < 1e-5
+    )  # across rollouts and episodes
     policy = treadle.load(run)
     for cue in (0, 1):
         policy.reset()
@@ -107,32 +142,44 @@ def test_only_a_recurrent_policy_remembers():
 )
 def test_several_agents_learn(settings):
     run = train(toys.Party, steps=12, eval_episodes=5, **settings)
-    assert run.metrics[-1]["eval_reward"] == pytest.approx(7 / 3) and run.metrics[-1]["eval_reward/late"] == 2
+    assert (
+        run.metrics[-1]["eval_reward"] == pytest.approx(7 / 3)
+        and run.metrics[-1]["eval_reward/late"] == 2
+    )
     assert treadle.load(run).act({"guest_0": 1, "guest_1": 0}) == {"guest_0": 1, "guest_1": 0}
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])
 def test_stale_rollouts_stay_within_the_bound_and_still_teach(algorithm):
     run = train(toys.Spaces, algorithm, steps=60, staleness=2, cohorts=2, deterministic=True)
-    assert max(line["staleness_max"] for line in run.metrics) == 2 and run.metrics[-1]["reward"] > 0.8
+    assert (
+        max(line["staleness_max"] for line in run.metrics) == 2 and run.metrics[-1]["reward"] > 0.8
+    )
     assert run.metrics[5]["logprob_gap"] is None and run.metrics[5]["logprob_drift"] > 0
 
 
 MRQ = {"algorithm": "mrq", "learning_starts": 64, "minibatch_size": 32, "update_ratio": 0.5}
 
 
-@pytest.mark.parametrize(("env_args", "value"), [({}, 5), ({"continuous": True}, 5), ({"terminates": True}, 1)])
+@pytest.mark.parametrize(
+    ("env_args", "value"), [({}, 5), ({"continuous": True}, 5), ({"terminates": True}, 1)]
+)
 def test_mrq_learns_the_value_in_the_rewards_own_units(env_args, value, monkeypatch):
     monkeypatch.setattr(mrq, "PERIOD", 15)
     sevenfold = {"name": lambda env: gym.wrappers.TransformReward(env, lambda reward: 7 * reward)}
-    last = train(toys.Constant, env_args=env_args, wrappers=[sevenfold], gamma=0.8, steps=12, **MRQ).metrics[-1]
+    last = train(
+        toys.Constant, env_args=env_args, wrappers=[sevenfold], gamma=0.8, steps=12, **MRQ
+    ).metrics[-1]
     assert last["value"] == pytest.approx(7 * value, rel=0.05)
 
 
 class Lamp(gym.Env):
     """A large picture is bright on the left or on the right, and that side has to be named."""
 
-    observation_space, action_space = gym.spaces.Box(0, 255, (36, 36), np.uint8), gym.spaces.Discrete(2)
+    observation_space, action_space = (
+        gym.spaces.Box(0, 255, (36, 36), np.uint8),
+        gym.spaces.Discrete(2),
+    )
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -144,7 +191,9 @@ class Lamp(gym.Env):
         return self.picture, float(action == self.side), True, False, {}
 
 
-@pytest.mark.parametrize(("env", "least"), [(Lamp, 1), (toys.Masked, 6), (partial(toys.Spaces, does="box"), 19.5)])
+@pytest.mark.parametrize(
+    ("env", "least"), [(Lamp, 1), (toys.Masked, 6), (partial(toys.Spaces, does="box"), 19.5)]
+)
 def test_mrq_finds_the_best_actions_of_every_kind(env, least, monkeypatch):
     monkeypatch.setattr(mrq, "PERIOD", 50)
     run = train(env, steps=11, lr=1e-3, hidden=[32, 32], eval_episodes=30, **MRQ)
@@ -153,7 +202,10 @@ def test_mrq_finds_the_best_actions_of_every_kind(env, least, monkeypatch):
 
 def test_curiosity_finds_a_reward_that_chance_does_not():
     settings = {"steps": 80, "num_envs": 16, "hidden": [32], "lr": 3e-3, "entropy_coef": 0.03}
-    runs = (train(toys.Corridor, env_args={"length": 20}, curiosity=own, **settings) for own in (0.0, 0.01))
+    runs = (
+        train(toys.Corridor, env_args={"length": 20}, curiosity=own, **settings)
+        for own in (0.0, 0.01)
+    )
     plain, curious = ([line.get("reward") or 0 for line in run.metrics] for run in runs)
     assert max(plain) == 0 and max(curious) > 0.5
     assert all(0 <= reward <= 1 for reward in curious)  # the environment's own

@@ -34,7 +34,9 @@ def pairs(data, **columns):
 
 def frame(ticks=TICKS, **columns):
     actions = [tick % 3 / 4 for tick in ticks]
-    return pd.DataFrame({**columns, "obs": ticks, "action": actions, "reward": -1.5, "terminated": 0})
+    return pd.DataFrame(
+        {**columns, "obs": ticks, "action": actions, "reward": -1.5, "terminated": 0}
+    )
 
 
 def moments(ticks=TICKS):
@@ -43,7 +45,9 @@ def moments(ticks=TICKS):
 
 def saved(table, name="log.csv", **options):
     Path(name).parent.mkdir(exist_ok=True)
-    write = {".csv": table.to_csv, ".parquet": table.to_parquet, ".xlsx": table.to_excel}[Path(name).suffix]
+    write = {".csv": table.to_csv, ".parquet": table.to_parquet, ".xlsx": table.to_excel}[
+        Path(name).suffix
+    ]
     write(name, index=False, **options)
     return name
 
@@ -62,20 +66,31 @@ def saved(table, name="log.csv", **options):
         ("timestamp", lambda moment: f"{moment:%d.%m.%Y %H:%M:%S}:250"),
         ("timestamp", lambda moment: f"{moment:%I:%M:%S %p %d/%m/%Y}"),
         ("timestamp", lambda moment: f"{moment} +0100 CET"),
-        ("timestamp", lambda moment: f"{moment.year}年{moment.month}月{moment.day}日 {moment:%H:%M:%S}"),
+        (
+            "timestamp",
+            lambda moment: f"{moment.year}年{moment.month}月{moment.day}日 {moment:%H:%M:%S}",
+        ),
         ("timestamp", datetime.ctime),
-        ("timestamp", lambda moment: f"{START + 6 * (moment - START) - timedelta(minutes=1):%Y%m%d%H%M}"),
+        (
+            "timestamp",
+            lambda moment: f"{START + 6 * (moment - START) - timedelta(minutes=1):%Y%m%d%H%M}",
+        ),
         ("t_sec", lambda moment: (moment - START).seconds),
         ("millis", lambda moment: (moment - START).seconds * 1000),
         ("ts", lambda moment: int(moment.replace(tzinfo=UTC).timestamp() * 1000)),
         ("event_time", lambda moment: moment.replace(tzinfo=UTC).timestamp()),
         ("Time [s]", lambda moment: (moment - START).total_seconds()),
         ("step", lambda moment: (moment - START).seconds // 10),
-        ("time", lambda moment: moment.replace(tzinfo=UTC).astimezone(timezone(timedelta(hours=moment.month)))),
+        (
+            "time",
+            lambda moment: moment.replace(tzinfo=UTC).astimezone(
+                timezone(timedelta(hours=moment.month))
+            ),
+        ),
     ],
 )
-def test_times_in_any_spelling_put_a_log_in_order_and_cut_it_at_its_gap(name, spell):
-    table = frame(**{name: [spell(moment) for moment in moments()]})
+def test_times_in_any_spelling_put_a_log_in_order_and_cut_it_at_its_gap(name, decode):
+    table = frame(**{name: [decode(moment) for moment in moments()]})
     assert pairs(saved(table)) == PAIRS
     assert pairs(saved(table[::-1])) == PAIRS
     turned, cut = read("log.csv").warnings
@@ -84,8 +99,15 @@ def test_times_in_any_spelling_put_a_log_in_order_and_cut_it_at_its_gap(name, sp
 
 def test_every_format_has_times():
     table = frame(when=moments())[::-1]
-    split = frame(date=[moment.date() for moment in moments()], time=[moment.time() for moment in moments()])[::-1]
-    files = [saved(table, "log.parquet"), saved(table, "log.xlsx"), saved(split), saved(split, "split.xlsx")]
+    split = frame(
+        date=[moment.date() for moment in moments()], time=[moment.time() for moment in moments()]
+    )[::-1]
+    files = [
+        saved(table, "log.parquet"),
+        saved(table, "log.xlsx"),
+        saved(split),
+        saved(split, "split.xlsx"),
+    ]
     for data in (*files, table, table.set_index("when"), table.to_dict("records")):
         assert pairs(data) == PAIRS
 
@@ -113,7 +135,9 @@ def test_shuffled_jittered_and_repeated_rows_give_the_same_transitions():
     for seed in range(20):
         ticks = sorted(draw.sample(range(60), 52))
         table = frame(ticks, time=moments([tick + draw.uniform(-0.05, 0.05) for tick in ticks]))
-        table = pd.concat([table, table.sample(4, random_state=seed)]).sample(frac=1, random_state=seed)
+        table = pd.concat([table, table.sample(4, random_state=seed)]).sample(
+            frac=1, random_state=seed
+        )
         assert pairs(table) == [(tick, tick + 1) for tick in ticks if tick + 1 in ticks]
 
 
@@ -158,8 +182,13 @@ def test_a_gap_is_no_end_of_the_task_and_its_episode_has_no_return():
 def test_a_sensors_outage_is_a_gap(cell):
     table = frame(list(range(12)), time=moments(range(12))).astype({"obs": str})
     table.loc[5, "obs"] = cell
-    assert pairs(saved(table[::-1])) == [(tick, tick + 1) for tick in range(11) if tick not in (4, 5)]
-    assert "Left out 1 row" in read("log.csv").warnings[-1] and "line 8" in read("log.csv").warnings[-1]
+    assert pairs(saved(table[::-1])) == [
+        (tick, tick + 1) for tick in range(11) if tick not in (4, 5)
+    ]
+    assert (
+        "Left out 1 row" in read("log.csv").warnings[-1]
+        and "line 8" in read("log.csv").warnings[-1]
+    )
     for wrong in (table.drop(columns="time"), table[4:7], table.replace(cell, "5.0.0")):
         with pytest.raises(UserError, match=r"line \d: 'obs' is"):
             read(saved(wrong))
@@ -182,9 +211,15 @@ def test_uneven_times_do_not_cut_rows_that_say_where_they_led():
     ("times", "message"),
     [
         (["2031-01-01 10:00", "", "2031-01-01 10:02"], "line 3: 'time' is missing"),
-        (["2031-01-01 10:00", "soon", "2031-01-01 10:02"], "line 3: 'time' is 'soon', which is no time"),
+        (
+            ["2031-01-01 10:00", "soon", "2031-01-01 10:02"],
+            "line 3: 'time' is 'soon', which is no time",
+        ),
         (["01/02/2031", "02/01/2031", "01/03/2031"], "may have the day or the month first"),
-        (["2031-01-01 10:00Z", "2031-01-01 10:01", "2031-01-01 10:02Z"], "line 3: only some .* time zone"),
+        (
+            ["2031-01-01 10:00Z", "2031-01-01 10:01", "2031-01-01 10:02Z"],
+            "line 3: only some .* time zone",
+        ),
     ],
 )
 def test_times_that_cannot_be_ordered_are_named(times, message):
@@ -234,7 +269,9 @@ def test_a_log_that_would_not_fit_in_memory_is_refused_unread():
 def test_a_long_table_is_read_across_its_batches():
     values = np.random.default_rng(0).normal(size=(9000, 3)).round(4)
     table = pd.DataFrame(values, columns=["obs", "action", "reward"]).assign(terminated=True)
-    assert np.array_equal(read(saved(table, sep=";", decimal=",")).fragment.rewards[:, 0], np.float32(values[:, 2]))
+    assert np.array_equal(
+        read(saved(table, sep=";", decimal=",")).fragment.rewards[:, 0], np.float32(values[:, 2])
+    )
     table["reward"] = table["reward"].astype(object)
     table.loc[8500, "reward"] = "Bad"
     with pytest.raises(UserError, match="line 8502: 'reward' is 'Bad'"):

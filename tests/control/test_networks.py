@@ -24,17 +24,30 @@ def _seeded():
 
 
 def head_of(kind, does):
-    return kind(Team.of(toys.OBSERVATION_SPACES["vector"], toys.ACTION_SPACES[does], [], masked=False).actions)
+    return kind(
+        Team.of(
+            toys.OBSERVATION_SPACES["vector"], toys.ACTION_SPACES[does], [], masked=False
+        ).actions
+    )
 
 
 def samples(head, outputs, mask=None, count=20_000):
     noise = head.noise((count,), np.random.default_rng(0))
-    return torch.from_numpy(head.sample(outputs.numpy(), noise, None if mask is None else mask.numpy()))
+    return torch.from_numpy(
+        head.sample(outputs.numpy(), noise, None if mask is None else mask.numpy())
+    )
 
 
 def test_uneven_masked_choices():
-    head, logits, mask = head_of(Choices, "multi"), torch.randn(1, 6), torch.tensor([[1, 1, 1, 0, 1, 1]]).bool()
-    parts = [distributions.Categorical(logits=own) for own in logits.masked_fill(~mask, -torch.inf)[0].split([2, 4])]
+    head, logits, mask = (
+        head_of(Choices, "multi"),
+        torch.randn(1, 6),
+        torch.tensor([[1, 1, 1, 0, 1, 1]]).bool(),
+    )
+    parts = [
+        distributions.Categorical(logits=own)
+        for own in logits.masked_fill(~mask, -torch.inf)[0].split([2, 4])
+    ]
     actions, parameters = samples(head, logits, mask), head(logits, mask)
     for column, part in zip(actions.T, parts, strict=True):
         assert torch.allclose(column.bincount() / len(column), part.probs, atol=0.015)
@@ -48,7 +61,9 @@ def test_greedy_choices_explore_evenly_among_what_is_allowed():
     head = head_of(Greedy, "discrete")
     head.randomness.fill_(0.4)
     actions = samples(head, torch.tensor([[1e4, 5.0, -1e3]]), torch.tensor([[False, True, True]]))
-    assert torch.allclose(actions[:, 0].bincount() / len(actions), torch.tensor([0, 0.8, 0.2]), atol=0.01)
+    assert torch.allclose(
+        actions[:, 0].bincount() / len(actions), torch.tensor([0, 0.8, 0.2]), atol=0.01
+    )
 
 
 def test_gaussian():
@@ -74,7 +89,10 @@ def test_squashed_gaussian():
 @pytest.mark.parametrize("widths", [[3, 20, 40, 1], [30, 5, 17]])
 @pytest.mark.parametrize("batch", [(9,), (1,), (2, 9)])
 def test_the_written_out_gradient_is_autograds(tanh, widths, batch):
-    ours, inputs = MLP(widths, tanh=tanh, twins=len(batch) == 2), torch.randn(*batch, widths[0], requires_grad=True)
+    ours, inputs = (
+        MLP(widths, tanh=tanh, twins=len(batch) == 2),
+        torch.randn(*batch, widths[0], requires_grad=True),
+    )
 
     def results(network, *wanted):
         outputs = network(inputs)
@@ -86,24 +104,34 @@ def test_the_written_out_gradient_is_autograds(tanh, widths, batch):
 
 
 def test_the_normaliser_has_the_statistics_of_all_that_it_saw():
-    normaliser, batches = Normaliser("x", (3,)), [1000 + size + torch.randn(size, 3) * size for size in (1, 5, 40)]
+    normaliser, batches = (
+        Normaliser("x", (3,)),
+        [1000 + size + torch.randn(size, 3) * size for size in (1, 5, 40)],
+    )
     for batch in batches:
         normaliser.observe(batch)
     seen = torch.cat(batches).double().numpy()
-    assert normaliser(batches[1]).numpy() == pytest.approx((seen[1:6] - seen.mean(0)) / seen.std(0), abs=1e-4)
+    assert normaliser(batches[1]).numpy() == pytest.approx(
+        (seen[1:6] - seen.mean(0)) / seen.std(0), abs=1e-4
+    )
 
 
 def test_the_optimiser_is_clipped_adam_and_skips_what_is_not_finite():
     ours = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
     theirs = copy.deepcopy(ours)
-    optimiser, adam = Optimiser(ours.parameters(), 2.0, Ranks()), torch.optim.Adam(theirs.parameters(), 0.1)
+    optimiser, adam = (
+        Optimiser(ours.parameters(), 2.0, Ranks()),
+        torch.optim.Adam(theirs.parameters(), 0.1),
+    )
     for scale in (0.01, 5, 1):
         inputs = torch.randn(6, 3)
         assert np.isnan(optimiser.minimise(ours(inputs).sum() * np.nan, 0.1))
         norm = optimiser.minimise(scale * ours(inputs).square().sum(), 0.1)
         adam.zero_grad()
         (scale * theirs(inputs).square().sum()).backward()
-        assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2.0).item(), rel=1e-4)
+        assert norm == pytest.approx(
+            torch.nn.utils.clip_grad_norm_(theirs.parameters(), 2.0).item(), rel=1e-4
+        )
         adam.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
 
@@ -129,12 +157,18 @@ def test_a_rewards_bins_have_it_as_their_mean():
     logits = torch.zeros(5, REWARD_BINS, requires_grad=True)
     (gradient,) = torch.autograd.grad(model.reward_losses(logits, rewards).sum(), logits)
     shares = (1 / REWARD_BINS - gradient).double().round(decimals=6)
-    assert ((shares > 0).sum(1) <= 2).all() and shares @ model.bins.double() == pytest.approx(rewards, abs=1e-3)
+    assert ((shares > 0).sum(1) <= 2).all() and shares @ model.bins.double() == pytest.approx(
+        rewards, abs=1e-3
+    )
 
 
 def test_relaxed_choices_keep_to_the_mask_however_noisy():
     head, mask = head_of(Relaxed, "discrete"), torch.tensor([[False, True, True]])
-    for randomness, deviation, expected in [(1, 0, [0, 0.5, 0.5]), (0, 0, [0, 0.731, 0.269]), (0, 99, [0, 0.5, 0.5])]:
+    for randomness, deviation, expected in [
+        (1, 0, [0, 0.5, 0.5]),
+        (0, 0, [0, 0.731, 0.269]),
+        (0, 99, [0, 0.5, 0.5]),
+    ]:
         head.randomness.fill_(randomness), head.deviation.fill_(deviation)
         actions = samples(head, torch.tensor([[50.0, 1.0, 0.0]]), mask)
         assert actions[:, 0].bincount() / len(actions) == pytest.approx(expected, abs=0.015)

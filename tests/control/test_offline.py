@@ -19,7 +19,12 @@ ACTIONS = np.linspace(-1, 1, 401)
 
 def shots(rewards):
     """Episodes of one step, from one state."""
-    return {"obs": np.zeros_like(ACTIONS), "action": ACTIONS, "reward": rewards, "terminated": np.ones_like(ACTIONS)}
+    return {
+        "obs": np.zeros_like(ACTIONS),
+        "action": ACTIONS,
+        "reward": rewards,
+        "terminated": np.ones_like(ACTIONS),
+    }
 
 
 def action_of(**settings):
@@ -28,23 +33,42 @@ def action_of(**settings):
 
 def test_cloning_takes_the_mean_of_quantities_and_the_most_common_choice():
     data = {"obs": np.zeros(5), "action": [0, 0, 0, 8, 9]}
-    assert action_of(data=data, algorithm="bc", action_range=[0, 10], steps=4) == pytest.approx(17 / 5, abs=0.15)
+    assert action_of(data=data, algorithm="bc", action_range=[0, 10], steps=4) == pytest.approx(
+        17 / 5, abs=0.15
+    )
     assert action_of(data=data, algorithm="bc", action_range=[], steps=4) == 0
 
 
-@pytest.mark.parametrize(("imitation_coef", "rewards"), [(1, 3 + ACTIONS), (2, 1e-6 * (ACTIONS - 500))])
-def test_rebrac_weighs_the_value_against_the_distance_from_the_log_each_in_its_spread(imitation_coef, rewards):
+@pytest.mark.parametrize(
+    ("imitation_coef", "rewards"), [(1, 3 + ACTIONS), (2, 1e-6 * (ACTIONS - 500))]
+)
+def test_rebrac_weighs_the_value_against_the_distance_from_the_log_each_in_its_spread(
+    imitation_coef, rewards
+):
     """Its loss is coef * E((a - logged) / spread)² - Q(a) / std(Q). Here Q is linear, whatever its units."""
     spread = np.sqrt(np.pi / 2) * abs(ACTIONS).mean()
     best = spread**2 / (2 * imitation_coef * ACTIONS.std())
-    found = action_of(data=shots(rewards), algorithm="rebrac", imitation_coef=imitation_coef, steps=20)
+    found = action_of(
+        data=shots(rewards), algorithm="rebrac", imitation_coef=imitation_coef, steps=20
+    )
     assert found == pytest.approx(best, abs=0.04)
 
 
 def test_rebracs_critic_pays_for_straying_from_the_next_logged_action():
     """The first state leads to a second, where the log's actions are -1 and 1. The actor is held between them."""
-    data = {"obs": [0, 1] * 2, "action": [0.0, -1, 0, 1], "reward": [0] * 4, "terminated": [0, 1] * 2}
-    settings = {"data": data, "algorithm": "rebrac", "imitation_coef": 1e4, "critic_imitation_coef": 3, "gamma": 0.5}
+    data = {
+        "obs": [0, 1] * 2,
+        "action": [0.0, -1, 0, 1],
+        "reward": [0] * 4,
+        "terminated": [0, 1] * 2,
+    }
+    settings = {
+        "data": data,
+        "algorithm": "rebrac",
+        "imitation_coef": 1e4,
+        "critic_imitation_coef": 3,
+        "gamma": 0.5,
+    }
     value = treadle.train(**QUICK | settings, updates_per_step=30).metrics[-1]["value"]
     spread = np.sqrt(np.pi / 2) * 0.5  # half of the rows are 1 away
     assert value == pytest.approx(-0.5 * 3 * (1 / spread**2 + 0.5**2) / 2, abs=0.15)
@@ -64,7 +88,9 @@ def learned_actions(algorithm, actions, rewards, states=STATES, **settings):
 def test_a_log_teaches_the_same_in_any_units(algorithm):
     actions = STATES / 2 + np.random.default_rng(0).uniform(-0.3, 0.3, 200)
     plain = learned_actions(algorithm, actions, actions)
-    scaled = learned_actions(algorithm, 2e4 + 1e4 * actions, 1e-9 * (actions - 3), 1e-7 * (5 + STATES))
+    scaled = learned_actions(
+        algorithm, 2e4 + 1e4 * actions, 1e-9 * (actions - 3), 1e-7 * (5 + STATES)
+    )
     assert (scaled - 2e4) / 1e4 == pytest.approx(plain, abs=0.02)
 
 
@@ -82,11 +108,20 @@ def test_iql_values_a_state_by_its_expectile_and_imitates_by_advantage():
         key: np.stack([np.full(401, first), own], 1).ravel()
         for (key, own), first in zip(shots(ACTIONS).items(), (1, 0, 0, 0), strict=True)
     }
-    run = treadle.train(**QUICK | {"steps": 20}, data=data, algorithm="iql", expectile=0.9, advantage_coef=1, gamma=1)
+    run = treadle.train(
+        **QUICK | {"steps": 20},
+        data=data,
+        algorithm="iql",
+        expectile=0.9,
+        advantage_coef=1,
+        gamma=1,
+    )
     expectile = min(ACTIONS, key=lambda v: (abs(0.9 - (v > ACTIONS)) * (ACTIONS - v) ** 2).sum())
     assert run.metrics[-1]["value"] == pytest.approx(expectile / 2, abs=0.03)
     weights = np.exp((ACTIONS - expectile) / np.sqrt(np.mean((ACTIONS - expectile) ** 2) / 2))
-    assert treadle.load(run).act(np.zeros(1)).item() == pytest.approx(np.average(ACTIONS, weights=weights), abs=0.05)
+    assert treadle.load(run).act(np.zeros(1)).item() == pytest.approx(
+        np.average(ACTIONS, weights=weights), abs=0.05
+    )
 
 
 def test_the_bounds_on_values_count_a_terminal_reward_once():
@@ -96,15 +131,31 @@ def test_the_bounds_on_values_count_a_terminal_reward_once():
 
 def test_rebrac_learns_no_value_beyond_what_the_rewards_allow():
     """The log only has actions near 0, and a plain critic would extrapolate their slope."""
-    data = {"obs": np.ones(401), "action": ACTIONS / 3, "reward": ACTIONS, "terminated": np.zeros(401)}
-    settings = {"gamma": 0.7, "tau": 0.5, "imitation_coef": 0, "normalise_critics": False, "updates_per_step": 10}
+    data = {
+        "obs": np.ones(401),
+        "action": ACTIONS / 3,
+        "reward": ACTIONS,
+        "terminated": np.zeros(401),
+    }
+    settings = {
+        "gamma": 0.7,
+        "tau": 0.5,
+        "imitation_coef": 0,
+        "normalise_critics": False,
+        "updates_per_step": 10,
+    }
     run = treadle.train(**QUICK | settings, data=data, algorithm="rebrac")
     assert not run.warnings and 1 < run.metrics[-1]["value"] < 1 / 0.3
 
 
 def test_values_that_diverge_end_the_run_on_the_last_sound_policy(capsys):
     data = {"obs": STATES, "action": STATES, "reward": STATES, "terminated": np.zeros(200)}
-    settings = {"hidden": [64, 64], "gamma": 0.5, "normalise_critics": False, "lr_schedule": "constant"}
+    settings = {
+        "hidden": [64, 64],
+        "gamma": 0.5,
+        "normalise_critics": False,
+        "lr_schedule": "constant",
+    }
     sound = treadle.train(data=data, algorithm="iql", **SMALL | settings, out="run")
     actions = treadle.load(sound).act(STATES[:, None])
 
@@ -112,7 +163,19 @@ def test_values_that_diverge_end_the_run_on_the_last_sound_policy(capsys):
     assert [line["diverged"] for line in run.metrics] == [0, 0, 0, 0, 1]
     assert warned(run, "on the last sound policy: that of update 40") == 1
     assert (treadle.load(run).act(STATES[:, None]) == actions).all()
-    assert main(["eval", "run", "--env", f"{toys.__file__}:Constant", "--set", "env_args.continuous=true"]) == 0
+    assert (
+        main(
+            [
+                "eval",
+                "run",
+                "--env",
+                f"{toys.__file__}:Constant",
+                "--set",
+                "env_args.continuous=true",
+            ]
+        )
+        == 0
+    )
     assert "on the last sound policy" in capsys.readouterr().err
 
 
@@ -145,7 +208,12 @@ def test_the_datas_return_stands_only_beside_a_score_under_the_same_time_limit(
 
 
 def test_evaluations_of_another_length_show_no_return_of_the_data():
-    data = {"obs": np.zeros((10, 3)), "action": np.zeros(10), "reward": np.arange(10), "truncated": [0, 0, 0, 0, 1] * 2}
+    data = {
+        "obs": np.zeros((10, 3)),
+        "action": np.zeros(10),
+        "reward": np.arange(10),
+        "truncated": [0, 0, 0, 0, 1] * 2,
+    }
     settings = {"env": "Pendulum-v1", "max_episode_steps": 8, "eval_episodes": 1}
     run = treadle.train(data=data, algorithm="bc", **SMALL | settings | {"steps": 1})
     assert not [key for line in run.metrics for key in line if "data_reward" in key]

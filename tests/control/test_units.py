@@ -12,7 +12,13 @@ import treadle
 from treadle.control.learners import mrq
 from treadle.control.networks.inputs import Normaliser
 
-REPLAY = {"hidden": [16], "num_envs": 2, "rollout_steps": 16, "learning_starts": 32, "minibatch_size": 32}
+REPLAY = {
+    "hidden": [16],
+    "num_envs": 2,
+    "rollout_steps": 16,
+    "learning_starts": 32,
+    "minibatch_size": 32,
+}
 RELEASED = Path(__file__).parents[1] / "released/format-1/runs"
 
 
@@ -45,16 +51,27 @@ def test_replay_learns_the_same_in_any_units(algorithm, monkeypatch):
     results = []
     for units in ({}, {"level": 5000, "unit": 1000, "reward_unit": 1e6}):
         arguments = {"chooses": algorithm == "dqn", **units}
-        run = treadle.train(env=Gauge, env_args=arguments, algorithm=algorithm, steps=3, eval_episodes=0, **REPLAY)
+        run = treadle.train(
+            env=Gauge, env_args=arguments, algorithm=algorithm, steps=3, eval_episodes=0, **REPLAY
+        )
         env = Gauge(**arguments)
-        actions = treadle.load(run).act(np.array([env.shown(reading) for reading in (-0.8, 0.3, 0.8)]))
+        actions = treadle.load(run).act(
+            np.array([env.shown(reading) for reading in (-0.8, 0.3, 0.8)])
+        )
         results.append([*actions.ravel(), run.metrics[-1]["value"] / env.reward_unit])
     assert results[1] == pytest.approx(results[0], abs=0.01)
 
 
 def test_stacked_tables_are_standardised():
     arguments = {"chooses": True, "shape": (2, 2), "level": 5000, "unit": 10}
-    settings = {"steps": 4, "num_envs": 4, "rollout_steps": 32, "minibatch_size": 32, "lr": 3e-3, "eval_episodes": 0}
+    settings = {
+        "steps": 4,
+        "num_envs": 4,
+        "rollout_steps": 32,
+        "minibatch_size": 32,
+        "lr": 3e-3,
+        "eval_episodes": 0,
+    }
     policy = treadle.load(treadle.train(env=Gauge, env_args=arguments, frame_stack=2, **settings))
     assert [policy.act(np.full((2, 2, 2), shown)) for shown in (4992, 5008)] == [0, 1]
 
@@ -70,7 +87,11 @@ def test_a_run_that_began_without_normalisers_goes_on_without_them():
     """Its command is given again, and names none."""
     shutil.copytree(RELEASED / "off-policy", "run")
     settings = REPLAY | {"hidden": [8], "replay_size": 200, "eval_episodes": 0}
-    run = treadle.train(env="Pendulum-v1", algorithm="sac", steps=4, out="run", resume=True, **settings)
+    run = treadle.train(
+        env="Pendulum-v1", algorithm="sac", steps=4, out="run", resume=True, **settings
+    )
     assert run.metrics[-1]["updates"] == 96
-    with pytest.raises(treadle.UserError, match="normalise_rewards = False, which cannot become True"):
+    with pytest.raises(
+        treadle.UserError, match="normalise_rewards = False, which cannot become True"
+    ):
         treadle.resume("run", steps=5, normalise_rewards=True)

@@ -18,13 +18,24 @@ import treadle
 from treadle.cli.main import main
 from treadle.runtime.folder import RunFolder
 
-pytestmark = pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="Chromium is not installed")
+pytestmark = pytest.mark.skipif(
+    not (CHROMIUM or os.environ.get("CI")), reason="Chromium is not installed"
+)
 expect.set_options(timeout=30_000)
 
-HOSTILE = "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1> **bold** \x1b[31m"
+HOSTILE = (
+    "</script><script>window.hacked=1</script><img src=x onerror=window.hacked=1> **bold** \x1b[31m"
+)
 SPELT = HOSTILE.replace("\x1b", "\\u001b")
 PART = '<a href="https://example.invalid">%{x}</a>'
-SMALL = {"prompts_per_step": 2, "group_size": 4, "max_tokens": 6, "lr": 1e-2, "dtype": "float32", "inline": True}
+SMALL = {
+    "prompts_per_step": 2,
+    "group_size": 4,
+    "max_tokens": 6,
+    "lr": 1e-2,
+    "dtype": "float32",
+    "inline": True,
+}
 
 
 def spread(completion, number):
@@ -32,9 +43,15 @@ def spread(completion, number):
 
 
 async def team(episode, row):
-    picture = [{"type": "image", "image": Image.new("RGB", (30, 20), "red")}, {"type": "text", "text": "what?"}]
+    picture = [
+        {"type": "image", "image": Image.new("RGB", (30, 20), "red")},
+        {"type": "text", "text": "what?"},
+    ]
     call = {"id": "1", "function": {"name": "look", "arguments": {"at": "<i>it</i>"}}}
-    earlier = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "seen"}]
+    earlier = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "seen"},
+    ]
     boss = episode.role("boss")
     await boss.chat([{"role": "user", "content": picture}, *earlier])
     return sum((await boss.role("aide").chat("help")).text.encode()) % 17
@@ -42,14 +59,31 @@ async def team(episode, row):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, byte_model):
-    root, rows = tmp_path_factory.mktemp("runs"), [{"prompt": f"{n} {HOSTILE}", "number": n} for n in range(4)]
+    root, rows = (
+        tmp_path_factory.mktemp("runs"),
+        [{"prompt": f"{n} {HOSTILE}", "number": n} for n in range(4)],
+    )
     held_out = [row | {"prompt": row["prompt"] + "?"} for row in rows]
     for seed in range(2):
-        given = {"steps": 6, "seed": seed, "staleness": 1, "data": rows, "eval_data": held_out, "reward": spread}
+        given = {
+            "steps": 6,
+            "seed": seed,
+            "staleness": 1,
+            "data": rows,
+            "eval_data": held_out,
+            "reward": spread,
+        }
         treadle.train(model=byte_model, out=root / f"language{seed}", **SMALL, **given)
     seeing = tiny.save_seeing(tmp_path_factory.mktemp("seeing"))
     treadle.train(model=seeing, out=root / "agent", task=team, data="seeds:4", steps=2, **SMALL)
-    treadle.train(env="CartPole-v1", steps=2, eval_episodes=2, max_episode_steps=12, video=True, out=root / "control")
+    treadle.train(
+        env="CartPole-v1",
+        steps=2,
+        eval_episodes=2,
+        max_episode_steps=12,
+        video=True,
+        out=root / "control",
+    )
     log = {"obs": [[0.0], [1.0], [2.0]], "action": [3, 5, 3]}
     treadle.train(data=log, algorithm="bc", steps=2, updates_per_step=7, out=root / "offline")
     shutil.copytree(root / "offline", root / "newer")
@@ -67,10 +101,16 @@ def browser():
 @pytest.fixture
 def page(browser, runs):
     """Whatever a test does, the page raises nothing, runs no foreign script and asks nobody else for anything."""
-    with closing(treadle.ui(runs, port=0)) as dashboard, browser.new_context(base_url=dashboard.url) as context:
+    with (
+        closing(treadle.ui(runs, port=0)) as dashboard,
+        browser.new_context(base_url=dashboard.url) as context,
+    ):
         page, faults, asked = context.new_page(), [], []
         page.on("pageerror", lambda error: faults.append(error.stack))
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+        page.on(
+            "console",
+            lambda message: "Content Security" in message.text and faults.append(message.text),
+        )
         page.on("request", lambda request: asked.append(request.url))
         yield page
         assert not faults and not page.evaluate("window.hacked")
@@ -85,13 +125,17 @@ def drawn(card):
     """Each line's values, by name."""
     card.scroll_into_view_if_needed()
     expect(card.locator(".trace").first).to_be_attached()
-    return card.locator(".plot").evaluate("plot => Object.fromEntries(plot.data.map(own => [own.name, own.y]))")
+    return card.locator(".plot").evaluate(
+        "plot => Object.fromEntries(plot.data.map(own => [own.name, own.y]))"
+    )
 
 
 def test_the_overview_draws_the_metrics_and_zooms_by_dragging(page, runs):
     page.goto("#/overview?run=language0")
     metrics = treadle.Run(runs / "language0").metrics
-    assert drawn(card(page, "Reward"))["training"] == pytest.approx([line["reward"] for line in metrics[1:]])
+    assert drawn(card(page, "Reward"))["training"] == pytest.approx(
+        [line["reward"] for line in metrics[1:]]
+    )
     assert drawn(card(page, "Staleness"))["max"] == [line["staleness_max"] for line in metrics[1:]]
     expect(page.locator(".notice").first).to_contain_text(SPELT)
     drawn(parts := card(page, "Reward parts"))
@@ -112,12 +156,22 @@ def test_a_live_run_appears_and_its_curve_grows_without_a_reload(page, runs, byt
     page.goto("#/overview?run=live")
 
     def look(line):
-        expect(page.locator(".tile", has_text="of 2").locator("strong")).to_have_text(str(line["step"]))
+        expect(page.locator(".tile", has_text="of 2").locator("strong")).to_have_text(
+            str(line["step"])
+        )
         expect(page.locator(".title .chip")).to_have_text("running")
         expect(card(page, "Reward").locator(".point")).to_have_count(line["step"])
 
     data = [{"prompt": "a", "number": 1}]
-    treadle.train(model=byte_model, out=runs / "live", data=data, reward=spread, steps=2, on_step=look, **SMALL)
+    treadle.train(
+        model=byte_model,
+        out=runs / "live",
+        data=data,
+        reward=spread,
+        steps=2,
+        on_step=look,
+        **SMALL,
+    )
     expect(page.locator(".title .chip")).to_have_text("finished")
     shutil.rmtree(runs / "live")
 
@@ -137,7 +191,9 @@ def test_episodes_are_found_opened_and_exported_with_the_keyboard_alone(page, ru
     with page.expect_download() as download:
         page.get_by_role("link", name="Export JSONL").press("Enter")
     lines = [json.loads(line) for line in Path(download.value.path()).read_text().splitlines()]
-    assert [line["detail"]["messages"] for line in lines] == [own["messages"] for own in reversed(wanted)]
+    assert [line["detail"]["messages"] for line in lines] == [
+        own["messages"] for own in reversed(wanted)
+    ]
 
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
@@ -145,18 +201,31 @@ def test_episodes_are_found_opened_and_exported_with_the_keyboard_alone(page, ru
     group = sorted(wanted[-4:], key=lambda own: -own["reward"])
     shown = page.locator(".member header strong span").all_inner_texts()
     assert list(map(float, shown)) == pytest.approx([own["advantage"] for own in group], abs=1e-3)
-    assert len(drawn(card(page, "This row across training"))["mean reward"]) == len({own["step"] for own in wanted})
+    assert len(drawn(card(page, "This row across training"))["mean reward"]) == len(
+        {own["step"] for own in wanted}
+    )
     page.locator("#earlier").press("Enter")
     expect(page.get_by_role("heading", name=f"Step {wanted[-5]['step']}, train 3")).to_be_visible()
 
 
-@pytest.mark.parametrize(("row", "use"), [(0, "no loss"), (1, "trained")])  # the first row's rewards are all equal
+@pytest.mark.parametrize(
+    ("row", "use"), [(0, "no loss"), (1, "trained")]
+)  # the first row's rewards are all equal
 def test_a_link_shows_each_token_s_log_probability_version_and_use(page, runs, row, use):
-    *_, episode = (e for e in episodes(runs / "language0") if e["row"] == row and e["advantage"] * row >= row / 9)
+    *_, episode = (
+        e
+        for e in episodes(runs / "language0")
+        if e["row"] == row and e["advantage"] * row >= row / 9
+    )
     page.goto(f"#/group?run=language0&id={episode['id']}&shade=logprob")
     expect((tokens := page.locator(".chosen .token")).first).to_be_visible()
-    (call,), titles = episode["calls"], tokens.evaluate_all("all => all.map(token => token.title.split(', '))")
-    assert sum(float(title[0].split()[1]) for title in titles) == pytest.approx(sum(call["logprobs"]), abs=0.01)
+    (call,), titles = (
+        episode["calls"],
+        tokens.evaluate_all("all => all.map(token => token.title.split(', '))"),
+    )
+    assert sum(float(title[0].split()[1]) for title in titles) == pytest.approx(
+        sum(call["logprobs"]), abs=0.01
+    )
     assert titles[-1][1:] == [f"version {call['versions'][-1][1]}", use]
     before = tokens.first.get_attribute("style")
     page.get_by_role("link", name="Trained").click()
@@ -165,7 +234,10 @@ def test_a_link_shows_each_token_s_log_probability_version_and_use(page, runs, r
 
 def test_an_agent_s_episode_has_its_tree_tool_calls_and_image_also_in_a_report(page, runs):
     assert main(["ui", str(runs / "agent"), "--report", "out/agent.html"]) == 0
-    for address in ("#/episodes?run=agent&role=aide", Path("out/agent.html").resolve().as_uri() + "#/episodes"):
+    for address in (
+        "#/episodes?run=agent&role=aide",
+        Path("out/agent.html").resolve().as_uri() + "#/episodes",
+    ):
         page.goto(address)
         page.locator("tbody tr").first.click()
         expect(page.locator(".chosen .thread .thread > summary")).to_contain_text("aide reward")
@@ -189,7 +261,10 @@ def test_a_report_needs_no_server_and_its_text_stays_text(page, runs):
 def test_a_control_run_shows_returns_and_clips_and_where_its_time_went(page, runs):
     page.goto("#/overview?run=control")
     metrics = treadle.Run(runs / "control").metrics
-    assert drawn(card(page, "Return"))["held out"] == [metrics[0]["eval_reward"], metrics[-1]["eval_reward"]]
+    assert drawn(card(page, "Return"))["held out"] == [
+        metrics[0]["eval_reward"],
+        metrics[-1]["eval_reward"],
+    ]
     (clip := page.get_by_alt_text("An episode: Step 2")).scroll_into_view_if_needed()
     expect(clip).to_have_js_property("naturalWidth", 600)
     page.get_by_role("link", name="Time").click()
@@ -197,7 +272,9 @@ def test_a_control_run_shows_returns_and_clips_and_where_its_time_went(page, run
     assert drawn(card(page, "Where each step's time went"))["learning"] == pytest.approx(learning)
     drawn(timeline := card(page, "Timeline"))
     expect(timeline.locator(".ytick")).to_have_text(["learner", "worker"])
-    spans = timeline.locator(".plot").evaluate("plot => plot.data.find(own => /^learning/.test(own.hovertext[0])).x")
+    spans = timeline.locator(".plot").evaluate(
+        "plot => plot.data.find(own => /^learning/.test(own.hovertext[0])).x"
+    )
     assert sum(spans) == pytest.approx(sum(learning), abs=0.1)
 
 
@@ -225,7 +302,9 @@ def test_runs_are_compared_as_seeds_with_a_fit_that_is_marked(page):
 def test_going_back_to_the_list_keeps_the_place_in_it(page):
     page.goto("#/episodes?run=language0")
     page.get_by_role("button", name="Show more").click()
-    expect(rows := page.locator(".episodes tbody tr")).to_have_count(56)  # 6 steps of 8, and 4 held out twice
+    expect(rows := page.locator(".episodes tbody tr")).to_have_count(
+        56
+    )  # 6 steps of 8, and 4 held out twice
     rows.nth(50).locator("td").last.click()
     expect(page.locator(".member").first).to_be_visible()
     page.go_back()
@@ -235,7 +314,9 @@ def test_going_back_to_the_list_keeps_the_place_in_it(page):
 
 def test_every_view_fits_a_narrow_screen_in_light_and_dark(page):
     page.set_viewport_size({"width": 375, "height": 700})
-    for scheme, view in zip(["dark", "light"] * 3, ("overview", "episodes", "group", "time", "compare"), strict=False):
+    for scheme, view in zip(
+        ["dark", "light"] * 3, ("overview", "episodes", "group", "time", "compare"), strict=False
+    ):
         page.goto("about:blank")  # or the last view's charts would be found
         page.emulate_media(color_scheme=scheme)
         page.goto(f"#/{view}?run=language0&id=9")

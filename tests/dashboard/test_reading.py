@@ -20,7 +20,7 @@ from treadle.cli.main import main
 from treadle.dashboard import episodes
 from treadle.dashboard.conversations import threads
 from treadle.dashboard.curves import Curve, fit_sigmoid, over_seeds, thinned
-from treadle.lm.spelling import Speller
+from treadle.lm.chat.detokenize import Detokenizer
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.timeline import Span, Timeline
@@ -34,7 +34,13 @@ def write_run(name, steps=5, recipe='model = "m"', reward=lambda step: step / 10
     folder.recipe.write_text(f"{recipe}\n[treadle]\nformat = 1\n")
     folder.metrics.path.touch()
     for step in range(1, steps + 1):
-        line = {"step": step, "reward": reward(step), "step_seconds": 2, "rollouts": 4, "completion_tokens": 2.5}
+        line = {
+            "step": step,
+            "reward": reward(step),
+            "step_seconds": 2,
+            "rollouts": 4,
+            "completion_tokens": 2.5,
+        }
         folder.metrics.append(line)
     return folder
 
@@ -42,7 +48,10 @@ def write_run(name, steps=5, recipe='model = "m"', reward=lambda step: step / 10
 @pytest.fixture
 def client():
     Path("runs").mkdir()
-    with closing(treadle.ui(port=0)) as dashboard, httpx.Client(base_url=dashboard.url, trust_env=False) as client:
+    with (
+        closing(treadle.ui(port=0)) as dashboard,
+        httpx.Client(base_url=dashboard.url, trust_env=False) as client,
+    ):
         client.ask = lambda name, /, **query: client.get(f"/api/{name}", params=query).json()
         yield client
 
@@ -61,7 +70,9 @@ def test_curves_follow_a_log_that_grows_is_torn_and_is_rewound(client):
     assert rewards(client) == ({"reward": [0.1, 0.2, 0.4], "eval_reward": [1]}, [])
     with log.path.open("a") as file:
         file.write('{"step": 5, "rew')
-    assert rewards(client)[0]["reward"] == [0.1, 0.2, 0.4] and "half-written" in rewards(client)[1][0]
+    assert (
+        rewards(client)[0]["reward"] == [0.1, 0.2, 0.4] and "half-written" in rewards(client)[1][0]
+    )
     log.rewind(1)
     for step in range(2, 9):  # longer than it was, by the time that it is read again
         log.append({"step": step, "reward": step})
@@ -74,10 +85,10 @@ def test_scores_from_before_a_change_are_not_compared_with_later_ones(client):
     folder.changes.append({"step": 2, "changed": ["reward"], "eval_reward": 5.0})
     folder.metrics.append({"step": 3, "reward": 6.0})
     folder.metrics.append({"step": 4, "reward": 8.0, "eval_reward": 7.0, "eval_excluded": 3})
-    figures = client.ask("overview", run="a")["figures"]
-    assert figures["reward"] == [6, 8]
-    assert figures["held_out"] == [5, 7]
-    assert figures["held_out_excluded"] == 3
+    metrics = client.ask("overview", run="a")["figures"]
+    assert metrics["reward"] == [6, 8]
+    assert metrics["held_out"] == [5, 7]
+    assert metrics["held_out_excluded"] == 3
 
 
 def test_other_training_rows_begin_a_new_training_curve(client):
@@ -86,7 +97,9 @@ def test_other_training_rows_begin_a_new_training_curve(client):
     assert client.ask("overview", run="a")["figures"]["reward"] == [0.3, 0.4]
 
 
-@pytest.mark.parametrize("damage", [b"\0\0\xff", b"[1]", b'{"reward": 1}', b'{"step": "x"}', b'{"step": 3, "rew'])
+@pytest.mark.parametrize(
+    "damage", [b"\0\0\xff", b"[1]", b'{"reward": 1}', b'{"step": "x"}', b'{"step": 3, "rew']
+)
 def test_a_damaged_line_is_left_out_and_counted(client, damage):
     path = write_run("a", 3).metrics.path
     first, *others = path.read_bytes().splitlines(keepends=True)
@@ -101,14 +114,22 @@ def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
     write_run("no-recipe").recipe.write_bytes(b"\xff=")
     write_run("no-database").episodes.path.write_bytes(b"rubbish" * 1000)
     listed = {run["name"]: run for run in client.ask("runs")}
-    assert "Upgrade Treadle" in listed["newer"]["why"] and "recipe.toml is damaged" in listed["no-recipe"]["why"]
+    assert (
+        "Upgrade Treadle" in listed["newer"]["why"]
+        and "recipe.toml is damaged" in listed["no-recipe"]["why"]
+    )
     assert listed["a"]["step"] == 5 and client.ask("overview", run="empty")["charts"] == []
     assert "Upgrade Treadle" in client.ask("episodes", run="newer")["error"]
     assert "episodes.db is damaged" in client.ask("export", run="no-database")["error"]
     assert client.ask("time", run="no-database")["seconds"]
-    assert rewards(client, "no-database") == (rewards(client)[0], ["episodes.db is damaged: file is not a database."])
+    assert rewards(client, "no-database") == (
+        rewards(client)[0],
+        ["episodes.db is damaged: file is not a database."],
+    )
     compared = client.ask("compare", run=list(listed), seeds=False)
-    assert [line["name"] for line in compared["lines"]] == ["a", "no-database"] and len(compared["problems"]) == 3
+    assert [line["name"] for line in compared["lines"]] == ["a", "no-database"] and len(
+        compared["problems"]
+    ) == 3
     assert treadle.report("runs/no-database", "report.html").exists()
     with pytest.raises(treadle.UserError, match="Upgrade Treadle"):
         treadle.report("runs/newer", "report.html")
@@ -125,7 +146,9 @@ def test_a_killed_run_is_told_from_a_slow_one_by_its_pulse(client, monkeypatch):
             for _ in range(3000):
                 time.sleep(0.01 * (folder.lock.stat().st_mtime < minute_ago[0] + 1))
             assert client.ask("runs")[0]["state"] == "running"
-        monkeypatch.setattr("treadle.dashboard.runs.time", SimpleNamespace(time=lambda: time.time() + 60))
+        monkeypatch.setattr(
+            "treadle.dashboard.runs.time", SimpleNamespace(time=lambda: time.time() + 60)
+        )
         folder.status.write_text(running)
         assert client.ask("runs")[0]["state"] == "silent"
 
@@ -138,27 +161,51 @@ def test_a_run_that_says_it_is_running_is_doubted_after_a_long_silence(client):
             os.utime(path, (0, 0))
         assert client.ask("runs")[0]["state"] == "silent"
         raise treadle.RunFailed("no luck")
-    assert [(run["state"], run["why"], run["steps"]) for run in client.ask("runs")] == [("failed", "no luck", 9)]
+    assert [(run["state"], run["why"], run["steps"]) for run in client.ask("runs")] == [
+        ("failed", "no luck", 9)
+    ]
 
 
 @pytest.fixture
 def records(client):
     rng, folder, records = random.Random(0), write_run("a"), []
-    call = {"text": "", "context": [100], "role": "", "policy": "", "caller": None, "end_reason": "stop"}
+    call = {
+        "text": "",
+        "context": [100],
+        "role": "",
+        "policy": "",
+        "caller": None,
+        "end_reason": "stop",
+    }
     call |= dict.fromkeys(("pieces", "logprobs", "versions", "forced", "trained", "is_frozen"), ())
     for number in range(600):
         word, reward = rng.choice(WORDS), rng.choice([None, 0, 0.5, 1])
         detail = {"messages": [{"role": "user", "content": f"a {word}"}], "calls": [call]}
-        head = number // 20, rng.choice(["train", "eval"]), rng.randrange(5), 0, reward, rng.choice(["stop", "error"])
-        records.append(EpisodeRecord(*head, "", detail, word, 0, 1, rng.choice("xy"), rng.sample(["a", "ab", "c"], 2)))
+        head = (
+            number // 20,
+            rng.choice(["train", "eval"]),
+            rng.randrange(5),
+            0,
+            reward,
+            rng.choice(["stop", "error"]),
+        )
+        records.append(
+            EpisodeRecord(
+                *head, "", detail, word, 0, 1, rng.choice("xy"), rng.sample(["a", "ab", "c"], 2)
+            )
+        )
     with closing(folder.episodes) as log:
         log.add(records, 1000)
     return records
 
 
 @pytest.mark.parametrize("seconds", [0, 10])
-def test_pages_and_exports_hold_exactly_the_selected_episodes_in_order(client, records, monkeypatch, seconds):
-    monkeypatch.setattr(episodes, "PAGE_SECONDS", seconds)  # with none, a search goes on after each episode
+def test_pages_and_exports_hold_exactly_the_selected_episodes_in_order(
+    client, records, monkeypatch, seconds
+):
+    monkeypatch.setattr(
+        episodes, "PAGE_SECONDS", seconds
+    )  # with none, a search goes on after each episode
     tests = {
         "first": (3, lambda own: own.step >= 3),
         "last": (20, lambda own: own.step <= 20),
@@ -172,7 +219,10 @@ def test_pages_and_exports_hold_exactly_the_selected_episodes_in_order(client, r
     }
     rng = random.Random(1)
     for text in [*WORDS, "aPPle", "%", "_", "' OR 1 --", *[""] * 12][:: 1 if seconds else 7]:
-        chosen, order = rng.sample(list(tests), rng.randint(0, 2) if seconds else 3), rng.choice(list(episodes.ORDERS))
+        chosen, order = (
+            rng.sample(list(tests), rng.randint(0, 2) if seconds else 3),
+            rng.choice(list(episodes.ORDERS)),
+        )
         key = "reward" if order in ("best", "worst") else "step"
         expected = sorted(
             (getattr(own, key), number)
@@ -180,12 +230,20 @@ def test_pages_and_exports_hold_exactly_the_selected_episodes_in_order(client, r
             if all(tests[name][1](own) for name in chosen) and text.lower() in own.prompt.lower()
             if getattr(own, key) is not None
         )[:: -1 if order in ("newest", "best") else 1]
-        query, found, following = {name: tests[name][0] for name in chosen} | {"text": text, "order": order}, [], {}
+        query, found, following = (
+            {name: tests[name][0] for name in chosen} | {"text": text, "order": order},
+            [],
+            {},
+        )
         while following is not None:
             answer = client.ask("episodes", run="a", **query, **following)
             found, following = found + answer["episodes"], answer["next"]
         lines = client.get("/api/export", params=query | {"run": "a"}).text.splitlines()
-        assert [own["id"] for own in found] == [json.loads(line)["id"] for line in lines] == [n for _, n in expected]
+        assert (
+            [own["id"] for own in found]
+            == [json.loads(line)["id"] for line in lines]
+            == [n for _, n in expected]
+        )
 
 
 def test_reading_changes_no_file_and_never_holds_a_writer_up(client, records):
@@ -212,36 +270,67 @@ def test_nothing_outside_the_run_folders_is_served(client):
     folder = write_run("a")
     shutil.copytree(folder.path, "elsewhere/b")
     Path("runs/tunnel").symlink_to(Path("elsewhere").resolve())
-    for name, view in (("warnings.jsonl", "overview"), ("workers.jsonl", "time"), ("episodes.db", "episodes")):
+    for name, view in (
+        ("warnings.jsonl", "overview"),
+        ("workers.jsonl", "time"),
+        ("episodes.db", "episodes"),
+    ):
         (link := folder.path / name).symlink_to(Path("secret.gif").resolve())
         assert "not a file within the run folder" in client.ask(view, run="a")["error"]
         link.unlink()
     (folder.path / "clip.gif").symlink_to(Path("secret.gif").resolve())
     (folder.path / "loop.gif").symlink_to("loop.gif")
     assert "clip.gif" not in str(client.ask("overview", run="a")["clips"])
-    answers = [client.get(f"/api/overview?run={name}") for name in ("../elsewhere/b", "tunnel/b", "a/../a")]
-    answers += [client.get(f"/api/file?run=a&name={name}") for name in ("clip.gif", "../../secret.gif", "recipe.toml")]
-    answers += [client.get(path) for path in ("/static/..%2Fpage.py", "/static/%2Fetc%2Fhostname", "/a/recipe.toml")]
+    answers = [
+        client.get(f"/api/overview?run={name}") for name in ("../elsewhere/b", "tunnel/b", "a/../a")
+    ]
+    answers += [
+        client.get(f"/api/file?run=a&name={name}")
+        for name in ("clip.gif", "../../secret.gif", "recipe.toml")
+    ]
+    answers += [
+        client.get(path)
+        for path in ("/static/..%2Fpage.py", "/static/%2Fetc%2Fhostname", "/a/recipe.toml")
+    ]
     assert [answer.status_code for answer in answers] == [404] * len(answers)
-    assert client.get("/api/episodes?run=a&first=x").status_code == 400 and client.post("/").status_code == 405
+    assert (
+        client.get("/api/episodes?run=a&first=x").status_code == 400
+        and client.post("/").status_code == 405
+    )
 
 
 def test_a_foreign_host_is_refused_and_other_machines_need_the_token(client, monkeypatch, capsys):
-    hosts = ("localhost:9", "[::1]:9", "example.com", "localhost.example.com", "example.com/@localhost")
-    assert [client.get("/", headers={"host": host}).status_code for host in hosts] == [200, 200, 403, 403, 403]
+    hosts = (
+        "localhost:9",
+        "[::1]:9",
+        "example.com",
+        "localhost.example.com",
+        "example.com/@localhost",
+    )
+    assert [client.get("/", headers={"host": host}).status_code for host in hosts] == [
+        200,
+        200,
+        403,
+        403,
+        403,
+    ]
     monkeypatch.delenv("TREADLE_TOKEN", raising=False)
     assert main(["ui", "--host", "0.0.0.0"]) == 2 and "TREADLE_TOKEN" in capsys.readouterr().err
     monkeypatch.setenv("TREADLE_TOKEN", "k3Vq9 zLx7-Tb2mW8")
     with closing(treadle.ui(host="127.0.0.2", port=0)) as far:  # which stands for another address
         for path in ("/", "/api/runs"):
             tries = (None, ("", "wrong"), ("anyone", "k3Vq9 zLx7-Tb2mW8"))
-            statuses = [httpx.get(far.url + path, auth=own, trust_env=False).status_code for own in tries]
+            statuses = [
+                httpx.get(far.url + path, auth=own, trust_env=False).status_code for own in tries
+            ]
             assert statuses == [401, 401, 200]
 
 
 def test_seeds_are_grouped_and_compared_by_step_time_and_tokens(client):
     for seed in range(3):
-        write_run(f"a{seed}", 4 + seed, f"seed = {seed}\nlr = 1", lambda step, seed=seed: step + seed)
+        write_run(
+            f"a{seed}", 4 + seed, f"seed = {seed}\nlr = 1", lambda step, seed=seed: step + seed
+        )
     write_run("b", 2, "seed = 0\nlr = 2\n[lora]\nalpha = 4")
     for axis, size in (("step", 1), ("time", 2), ("tokens", 10)):
         answer = client.ask("compare", run=["a0", "a1", "a2", "b"], axis=axis)
@@ -249,14 +338,22 @@ def test_seeds_are_grouped_and_compared_by_step_time_and_tokens(client):
         assert seeds["x"] == [size * step for step in (1, 2, 3, 4)] and seeds["y"] == [2, 3, 4, 5]
     assert seeds["high"][0] == pytest.approx(2 + 4.3027 / 3**0.5, abs=1e-3) and "high" not in alone
     assert seeds["name"] == "lr = 1, lora.alpha = unset (3 runs)"
-    assert answer["differences"] == {"seed": [*"0120"], "lr": [*"1112"], "lora.alpha": [None, None, None, "4"]}
+    assert answer["differences"] == {
+        "seed": [*"0120"],
+        "lr": [*"1112"],
+        "lora.alpha": [None, None, None, "4"],
+    }
 
 
 def test_a_band_holds_the_true_mean_in_95_of_100_cases():
     rng, x = np.random.default_rng(0), np.arange(500.0)
     for seeds in (2, 3, 15):
-        bands = [over_seeds([Curve(x, rng.normal(size=500)) for _ in range(seeds)]) for _ in range(20)]
-        assert np.mean([(band.low < 0) & (band.high > 0) for band in bands]) == pytest.approx(0.95, abs=0.007)
+        bands = [
+            over_seeds([Curve(x, rng.normal(size=500)) for _ in range(seeds)]) for _ in range(20)
+        ]
+        assert np.mean([(band.low < 0) & (band.high > 0) for band in bands]) == pytest.approx(
+            0.95, abs=0.007
+        )
     assert [student_t(11), student_t(30)] == pytest.approx([2.201, 2.042], abs=0.003)
 
 
@@ -276,7 +373,9 @@ def test_the_fit_finds_the_sigmoid_that_made_the_points(truth):
 
 def test_calls_go_to_the_replies_that_they_made():
     def call(text, role="", caller=None):
-        return dict.fromkeys(("logprobs", "versions", "forced", "trained", "is_frozen", "end_reason", "policy")) | {
+        return dict.fromkeys(
+            ("logprobs", "versions", "forced", "trained", "is_frozen", "end_reason", "policy")
+        ) | {
             "pieces": [text, "<end>"],
             "text": f"{text}<end>",
             "role": role,
@@ -287,19 +386,35 @@ def test_calls_go_to_the_replies_that_they_made():
         return [{"role": role, "content": own} for own in replies for role in ("user", "assistant")]
 
     def shape(**detail):
-        replies = [(own["parent"], own["messages"][1::2] or own["messages"]) for own in threads(detail)]
-        return [(parent, [m["call"]["pieces"][0] if "call" in m else None for m in own]) for parent, own in replies]
+        replies = [
+            (own["parent"], own["messages"][1::2] or own["messages"]) for own in threads(detail)
+        ]
+        return [
+            (parent, [m["call"]["pieces"][0] if "call" in m else None for m in own])
+            for parent, own in replies
+        ]
 
     calls = [call("x"), call("a"), call("b")]
-    assert shape(calls=calls, messages=chat("example", "a", "b")) == [(None, ["x"]), (None, [None, "a", "b"])]
+    assert shape(calls=calls, messages=chat("example", "a", "b")) == [
+        (None, ["x"]),
+        (None, [None, "a", "b"]),
+    ]
     calls = [call("a", "boss"), call("a", "aide", 0), call("b", "temp", 1), call("c", "boss")]
-    conversations = [{"call": n, "messages": chat(*own)} for n, own in ((1, "a"), (2, "b"), (3, "ac"))]
-    assert shape(calls=calls, conversations=conversations, messages=[]) == [(None, ["a", "c"]), (0, ["a"]), (1, ["b"])]
+    conversations = [
+        {"call": n, "messages": chat(*own)} for n, own in ((1, "a"), (2, "b"), (3, "ac"))
+    ]
+    assert shape(calls=calls, conversations=conversations, messages=[]) == [
+        (None, ["a", "c"]),
+        (0, ["a"]),
+        (1, ["b"]),
+    ]
 
 
 def test_pieces_add_up_to_the_text_also_where_tokens_split_characters():
     tokenizer, text = tiny.byte_tokenizer(), " naïve 🙂 <b>"
-    pieces = Speller(tokenizer.decode, tokenizer.encode("a")[-1]).pieces(tokens := tokenizer.encode(text))
+    pieces = Detokenizer(tokenizer.decode, tokenizer.encode("a")[-1]).pieces(
+        tokens := tokenizer.encode(text)
+    )
     assert "".join(pieces) == text and len(pieces) == len(tokens) and pieces[3:5] == ["", "ï"]
 
 
@@ -322,5 +437,8 @@ def test_a_timeline_begins_where_the_run_was_last_resumed(client):
 
 def test_seeds_of_a_recipe_with_stages_are_one_experiment(client):
     for seed in "12":
-        write_run(seed, recipe=f'model = "{Path("runs", seed, "stages/warm/model").resolve()}"\nseed = {seed}')
+        write_run(
+            seed,
+            recipe=f'model = "{Path("runs", seed, "stages/warm/model").resolve()}"\nseed = {seed}',
+        )
     assert [own["runs"] for own in client.ask("compare", run=["1", "2"])["lines"]] == [["1", "2"]]

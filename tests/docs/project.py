@@ -16,9 +16,16 @@ from pyarrow import parquet
 import treadle
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-RECIPE = {"model": SMALL, "data": "train.jsonl", "reward": "rewards.py:length", "max_tokens": 6, "steps": 2}
+RECIPE = {
+    "model": SMALL,
+    "data": "train.jsonl",
+    "reward": "rewards.py:length",
+    "max_tokens": 6,
+    "steps": 2,
+}
 ROWS = [
-    {"prompt": f"say {a}", "question": f"{a}?", "answer": a, "difficulty": "hard", "table": "a,b"} for a in "abcdefgh"
+    {"prompt": f"say {a}", "question": f"{a}?", "answer": a, "difficulty": "hard", "table": "a,b"}
+    for a in "abcdefgh"
 ]
 # What the snippets use without defining it.
 GIVEN = """
@@ -78,7 +85,10 @@ def make():
     Image.new("RGB", (20, 20), "red").save("pictures/1.png")
     Path("recipe.toml").write_text(tomli_w.dumps(RECIPE | {"eval_data": "test.jsonl"}))
     Path("pool.csv").write_text(dict(blocks(ROOT / "docs/remote.md"))["csv"])
-    header, chance = dict(blocks(ROOT / "docs/logs.md"))["csv"].split()[0].split(","), random.Random(0)
+    header, chance = (
+        dict(blocks(ROOT / "docs/logs.md"))["csv"].split()[0].split(","),
+        random.Random(0),
+    )
     write_table(
         "plant.csv",
         ["observation", *header],
@@ -95,7 +105,9 @@ def catch_up(text):
     """Do what other pages did, and this one builds on."""
     if "orders/" in text and "treadle init orders" not in text:
         cut_short(treadle.init("orders").parent)
-    for name in {*re.findall(r"runs/(first|sums|lookup)", text)} - {*re.findall(r"--out runs/(\w+)", text)}:
+    for name in {*re.findall(r"runs/(first|sums|lookup)", text)} - {
+        *re.findall(r"--out runs/(\w+)", text)
+    }:
         treadle.train("recipe.toml", out=f"runs/{name}", inline=True)
     if "export runs/lora" in text:
         treadle.train("recipe.toml", out="runs/lora", lora_rank=2, inline=True)

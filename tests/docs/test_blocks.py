@@ -24,15 +24,18 @@ from docs.manual import PAGES, blocks
 import treadle
 from docs import project
 from treadle.cli.main import main, parser_of
+from treadle.config.files import load_recipes
+from treadle.config.recipe import ControlRecipe
 from treadle.control.settings import OFFLINE
 from treadle.launch import training
 from treadle.launch.conflicts import check_run_settings
-from treadle.launch.recipe import ControlRecipe
-from treadle.launch.recipe_file import load_recipes
 
 INSTALLING = ("pip", "make", "source", "openssl")
-# These need other machines or programs, so only their settings are checked. tests/cluster and tests/wide run the like.
-ELSEWHERE = re.compile(r"--workers|--ray|vllm|sglang|0\.0\.0\.0|--join https|\[cluster]|reward_options\.judge")
+# These need other machines or programs, so only their settings are checked.
+# tests/cluster and tests/remote run the like.
+ELSEWHERE = re.compile(
+    r"--workers|--ray|vllm|sglang|0\.0\.0\.0|--join https|\[cluster]|reward_options\.judge"
+)
 # What a snippet defines, and the settings under which it is then used.
 USES = {
     "solve": ("task", project.RECIPE | {"reward": None}),
@@ -61,7 +64,13 @@ def shortened(recipe):
         small |= {"env_steps": None, "eval_episodes": 1, "hidden": [8]}
         small |= {"rollout_steps": 8} if recipe.env and recipe.algorithm not in OFFLINE else {}
     else:
-        small |= {"epochs": None, "prompts_per_step": 2, "group_size": 4, "max_tokens": 6, "dtype": "float32"}
+        small |= {
+            "epochs": None,
+            "prompts_per_step": 2,
+            "group_size": 4,
+            "max_tokens": 6,
+            "dtype": "float32",
+        }
         small |= {"processes": 1, "processor_kwargs": {}}
         small |= {"eval_data": "seeds:4"} if recipe.eval_data == "seeds:100" else {}
     return recipe.model_copy(update=small)
@@ -79,12 +88,21 @@ class Reader(ExitStack):
         super().__init__()
         self.monkeypatch, self.listening = monkeypatch, None
         self.ports = {port: free_port() for port in ("7000", "7010", "7011", "8000")}
-        self.server, self.background = self.enter_context(ExitStack()), self.enter_context(ThreadPoolExecutor())
+        self.server, self.background = (
+            self.enter_context(ExitStack()),
+            self.enter_context(ThreadPoolExecutor()),
+        )
 
     def follow(self, language, text):
         text = text.replace("https://example.com", "http://127.0.0.1:8000")
-        text = re.sub(rf"(?<=127.0.0.1:)({'|'.join(self.ports)})", lambda port: self.ports[port[0]], text)
-        if language not in ("", "csv", "yaml"):  # output, files of the project, and a manifest for Kubernetes
+        text = re.sub(
+            rf"(?<=127.0.0.1:)({'|'.join(self.ports)})", lambda port: self.ports[port[0]], text
+        )
+        if language not in (
+            "",
+            "csv",
+            "yaml",
+        ):  # output, files of the project, and a manifest for Kubernetes
             getattr(self, language)(text)
 
     def sh(self, text):
@@ -156,7 +174,9 @@ class Reader(ExitStack):
 
     def toml(self, text):
         shown = tomllib.loads(text)
-        rest = next((rest for key, rest in REST_OF_A_RECIPE.items() if key in shown), project.RECIPE)
+        rest = next(
+            (rest for key, rest in REST_OF_A_RECIPE.items() if key in shown), project.RECIPE
+        )
         Path("shown.toml").write_text(tomli_w.dumps(rest | shown))
         if ELSEWHERE.search(text):
             check_run_settings(*load_recipes("shown.toml", {}).values())
@@ -175,18 +195,24 @@ def files(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page) and page.stem != "benchmarks"], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks(page) and page.stem != "benchmarks"],
+    ids=lambda page: page.name,
 )
 def test_what_a_page_shows_works(page, files, monkeypatch):
     """And no episode of any of its runs fails."""
     shutil.copytree(files, ".", dirs_exist_ok=True)
     home = Path.cwd()
     monkeypatch.setattr(
-        training, "load_recipes", lambda *given: {name: shortened(own) for name, own in load_recipes(*given).items()}
+        training,
+        "load_recipes",
+        lambda *given: {name: shortened(own) for name, own in load_recipes(*given).items()},
     )
     project.catch_up("".join(text for _, text in blocks(page)))
     with Reader(monkeypatch) as reader:
         for language, text in blocks(page):
             reader.follow(language, text)
     for run in (treadle.Run(path.parent) for path in home.rglob("metrics.jsonl")):
-        assert not any(line.get("excluded") or line.get("eval_excluded") for line in run.metrics), run.warnings
+        assert not any(line.get("excluded") or line.get("eval_excluded") for line in run.metrics), (
+            run.warnings
+        )

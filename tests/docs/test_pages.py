@@ -8,7 +8,10 @@ from docs.manual import PAGES, ROOT
 
 def anchors(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
-    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)}
+    return {
+        re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+        for title in re.findall(r"^#+ (.*)", prose, re.M)
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -19,11 +22,15 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {page.name for page in PAGES[1:]} == set(re.findall(r"^\| \[.*\]\(docs/(.*?)\)", PAGES[0].read_text(), re.M))
+    assert {page.name for page in PAGES[1:]} == set(
+        re.findall(r"^\| \[.*\]\(docs/(.*?)\)", PAGES[0].read_text(), re.M)
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_projects_files_that_are_named_exist(page):
-    homes = "algorithms|cli|cluster|control|dashboard|gateway|launch|lm|runtime|tasks|benchmarks|tests"
+    homes = "|".join(
+        [*(path.name for path in (ROOT / "src/treadle").iterdir()), "benchmarks", "tests"]
+    )
     for name in re.findall(rf"[` ]((?:{homes})/[\w/]*\.py)", page.read_text()):
         assert (ROOT / name).exists() or (ROOT / "src/treadle" / name).exists(), name

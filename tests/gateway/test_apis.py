@@ -36,7 +36,10 @@ def test_an_unchanged_agent_is_recorded_as_it_was_sampled(agent, stream):
     episode = play(model, task=task)
     assert episode.reward == 1, episode.failure
     assert is_one_row(episode.calls) and trained(episode.calls) == as_sampled(episode.calls)
-    assert model.engine.contexts[-1].count("<tool_result>two</tool_result>") == 3 and episode.turns[0].reward == 0.5
+    assert (
+        model.engine.contexts[-1].count("<tool_result>two</tool_result>") == 3
+        and episode.turns[0].reward == 0.5
+    )
     assert model.engine.contexts[0].startswith("<s>s:Be brief.")
 
 
@@ -45,8 +48,13 @@ def test_rewritten_forked_and_repeated_calls_each_train_in_their_own_context():
         client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
 
         def say(*texts):
-            messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-            completion = client.chat.completions.create(model="any", messages=messages, temperature=0)
+            messages = [
+                {"role": ("user", "assistant")[i % 2], "content": text}
+                for i, text in enumerate(texts)
+            ]
+            completion = client.chat.completions.create(
+                model="any", messages=messages, temperature=0
+            )
             return completion.choices[0].message.content
 
         first, _ = say("plan"), say("plan")
@@ -64,7 +72,9 @@ def test_a_full_context_is_each_apis_error_and_the_policys_fault_only_after_a_re
     def task(episode, row):
         long = [{"role": "user", "content": "x" * 99}]
         first = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
-        second = anthropic.Anthropic(base_url=episode.base_url.removesuffix("/v1"), api_key=episode.api_key)
+        second = anthropic.Anthropic(
+            base_url=episode.base_url.removesuffix("/v1"), api_key=episode.api_key
+        )
         if row["speaks"]:
             first.responses.create(model="any", input="hi")
         try:
@@ -73,10 +83,18 @@ def test_a_full_context_is_each_apis_error_and_the_policys_fault_only_after_a_re
             episode.log(code=error.code)
         second.messages.create(model="any", max_tokens=5, messages=long)
 
-    scored = play(sampler(["ok"], max_context=50), task=task, row={"speaks": True}, failure_reward=-1)
+    scored = play(
+        sampler(["ok"], max_context=50), task=task, row={"speaks": True}, failure_reward=-1
+    )
     assert (scored.reward, scored.logged["code"]) == (-1, "context_length_exceeded")
-    assert "anthropic.BadRequestError" in scored.logged["raised"] and "prompt is too long" in scored.logged["raised"]
-    assert play(sampler([], max_context=50), task=task, row={"speaks": False}).failure.reason == "prompt_too_long"
+    assert (
+        "anthropic.BadRequestError" in scored.logged["raised"]
+        and "prompt is too long" in scored.logged["raised"]
+    )
+    assert (
+        play(sampler([], max_context=50), task=task, row={"speaks": False}).failure.reason
+        == "prompt_too_long"
+    )
 
 
 def test_a_key_opens_only_its_own_episode_and_only_while_that_lasts():
@@ -90,7 +108,10 @@ def test_a_key_opens_only_its_own_episode_and_only_while_that_lasts():
             await episode.chat("hi")
         (old_url, old_key), body = addresses[0], {"messages": HELLO}
         pairs = [] if is_first else [(old_url, old_key), (episode.base_url, old_key), addresses[1]]
-        posts = [httpx.post(f"{url}/messages", json=body, headers={"x-api-key": key}) for url, key in pairs]
+        posts = [
+            httpx.post(f"{url}/messages", json=body, headers={"x-api-key": key})
+            for url, key in pairs
+        ]
         episode.log(statuses=[post.status_code for post in posts])
         return 1
 
@@ -106,7 +127,9 @@ def url():
 
 def post(url, route, body, key="secret"):
     content = body if isinstance(body, bytes) else json.dumps(body)
-    return httpx.post(f"{url}/v1/{route}", content=content, headers={"authorization": f"Bearer {key}"})
+    return httpx.post(
+        f"{url}/v1/{route}", content=content, headers={"authorization": f"Bearer {key}"}
+    )
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
@@ -115,23 +138,56 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"),
     [
-        *[(route, b"{", 400, "Invalid JSON") for route in ("chat/completions", "responses", "messages")],
+        *[
+            (route, b"{", 400, "Invalid JSON")
+            for route in ("chat/completions", "responses", "messages")
+        ],
         *[(route, b" " * (2**23 + 1), 413, "bytes") for route in ("chat/completions", "messages")],
         ("messages", b"[" * 10**5, 400, "Invalid JSON"),
-        ("messages", b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "Invalid JSON"),
+        (
+            "messages",
+            b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
+            400,
+            "Invalid JSON",
+        ),
         ("messages", {"messages": []}, 400, "messages"),
         ("messages", {"messages": IMAGE}, 400, "URL must start with"),
-        ("messages", {"messages": HELLO, "tools": [{"type": "bash_1", "name": "bash"}]}, 400, "tools.0"),
+        (
+            "messages",
+            {"messages": HELLO, "tools": [{"type": "bash_1", "name": "bash"}]},
+            400,
+            "tools.0",
+        ),
         ("chat/completions", {"messages": IMAGE}, 400, "URL must start with"),
         ("chat/completions", {"messages": HELLO, "n": 2}, 400, "n is not supported"),
         ("chat/completions", {"messages": HELLO, "max_tokens": 0}, 400, "max_tokens"),
         ("chat/completions", {"messages": HELLO, "tool_choice": "required"}, 400, "tool_choice"),
-        ("chat/completions", {"messages": HELLO, "response_format": {"type": "xml"}}, 400, "response_format"),
-        ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, 400, "tool call"),
+        (
+            "chat/completions",
+            {"messages": HELLO, "response_format": {"type": "xml"}},
+            400,
+            "response_format",
+        ),
+        (
+            "chat/completions",
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            400,
+            "tool call",
+        ),
         ("responses", {"input": "hi", "previous_response_id": "x"}, 400, "previous_response_id"),
         ("responses", {"input": [{"type": "function_call"}]}, 400, "function_call"),
-        ("responses", {"input": "hi", "text": {"format": {"schema": {"type": 3}}}}, 400, "cannot be enforced"),
-        ("responses", {"input": "hi", "text": {"format": {"schema": {"$ref": "#"}}}}, 400, "cannot be enforced"),
+        (
+            "responses",
+            {"input": "hi", "text": {"format": {"schema": {"type": 3}}}},
+            400,
+            "cannot be enforced",
+        ),
+        (
+            "responses",
+            {"input": "hi", "text": {"format": {"schema": {"$ref": "#"}}}},
+            400,
+            "cannot be enforced",
+        ),
         ("responses", {"input": "hi", "temperature": 1e300}, 400, "temperature"),
         ("messages", {"messages": HELLO, "stop_sequences": ["x"] * 17}, 400, "stop_sequences"),
         ("responses", {"input": "x" * 600}, 400, "maximum context length"),
@@ -150,22 +206,35 @@ def test_a_wrong_key_is_each_sdks_own_error(url):
     with pytest.raises(openai.AuthenticationError):
         openai.OpenAI(base_url=f"{url}/v1", api_key="wrong").models.list()
     with pytest.raises(anthropic.AuthenticationError) as caught:
-        anthropic.Anthropic(base_url=url, api_key="wrong").messages.create(model="x", max_tokens=1, messages=HELLO)
+        anthropic.Anthropic(base_url=url, api_key="wrong").messages.create(
+            model="x", max_tokens=1, messages=HELLO
+        )
     assert caught.value.body["error"]["type"] == "authentication_error"
 
 
 def test_a_server_without_a_key_serves_no_web_page():
     with serving(sampler(lambda _: ""), key=None) as open_url:
         tries = [{}, {"origin": "http://example.test"}, {"host": "example.test"}]
-        assert [httpx.get(f"{open_url}/v1/models", headers=own).status_code for own in tries] == [200, 403, 403]
+        assert [httpx.get(f"{open_url}/v1/models", headers=own).status_code for own in tries] == [
+            200,
+            403,
+            403,
+        ]
 
 
 def test_text_streams_as_it_comes_without_half_characters_or_stop_strings(url):
-    client, request = anthropic.Anthropic(base_url=url, api_key="secret"), {"model": "x", "messages": HELLO}
+    client, request = (
+        anthropic.Anthropic(base_url=url, api_key="secret"),
+        {"model": "x", "messages": HELLO},
+    )
     with client.messages.stream(**request, max_tokens=99, stop_sequences=["END"]) as stream:
         pieces, message = list(stream.text_stream), stream.get_final_message()
     assert len(pieces) > 3 and "".join(pieces) == "Grüße, "
-    assert (message.stop_reason, message.stop_sequence, message.usage.output_tokens) == ("stop_sequence", "END", 12)
+    assert (message.stop_reason, message.stop_sequence, message.usage.output_tokens) == (
+        "stop_sequence",
+        "END",
+        12,
+    )
     assert message.usage.input_tokens == client.messages.count_tokens(**request).input_tokens == 9
     responses = openai.OpenAI(base_url=f"{url}/v1", api_key="secret").responses
     cut = responses.create(model="x", input="hi", max_output_tokens=2)
@@ -178,22 +247,40 @@ def test_a_client_that_leaves_is_not_sampled_for(stream):
     model.engine.step = list
     with serving(model) as address:
         with pytest.raises(httpx.ReadTimeout):
-            httpx.post(f"{address}/v1/responses", json=body, headers={"x-api-key": "secret"}, timeout=0.5)
+            httpx.post(
+                f"{address}/v1/responses", json=body, headers={"x-api-key": "secret"}, timeout=0.5
+            )
         assert eventually(lambda: model.engine.contexts and not model.engine.busy, 20)
 
 
 def test_a_random_model_is_held_to_a_schema_or_a_call_and_forced_tokens_are_marked():
-    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}, "size": {"enum": ["s", "xl"]}}}
+    schema = {
+        "type": "object",
+        "properties": {"ok": {"type": "boolean"}, "size": {"enum": ["s", "xl"]}},
+    }
     schema |= {"required": ["ok", "size"], "additionalProperties": False}
-    tools = [{"type": "function", "function": {"name": name, "parameters": schema}} for name in ("one", "two")]
-    source, model, kept = tiny.model(vocab_size=264, max_position_embeddings=2048), scripted.sampler([]), []
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": schema}}
+        for name in ("one", "two")
+    ]
+    source, model, kept = (
+        tiny.model(vocab_size=264, max_position_embeddings=2048),
+        scripted.sampler([]),
+        [],
+    )
     model.engine = tiny.engine(source)
     model.weights.hold([model.engine.version])
-    with serving(model, sampling=Sampling(), keep=lambda _, episode: kept.append(episode.calls[0])) as address:
+    with serving(
+        model, sampling=Sampling(), keep=lambda _, episode: kept.append(episode.calls[0])
+    ) as address:
         client = openai.OpenAI(base_url=f"{address}/v1", api_key="secret")
 
         def reply(**options):
-            return client.chat.completions.create(model="x", messages=HELLO, **options).choices[0].message
+            return (
+                client.chat.completions.create(model="x", messages=HELLO, **options)
+                .choices[0]
+                .message
+            )
 
         form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
         jsonschema.validate(json.loads(reply(response_format=form).content), schema)
@@ -212,11 +299,15 @@ def test_requests_beyond_the_room_for_them_are_told_to_come_again(limit, value, 
     monkeypatch.setattr(server, limit, value)
     body, asked = {"messages": [{"role": "user", "content": "x" * 1000}]}, queue.Queue()
     with closing(server.Gateway("127.0.0.1", 0)) as gateway, ThreadPoolExecutor() as pool:
-        gateway.desks[""] = server.Desk("secret", lambda *_: asked.put(future := Future()) or future)
+        gateway.desks[""] = server.Endpoint(
+            "secret", lambda *_: asked.put(future := Future()) or future
+        )
         for _ in range(2):  # the room comes back
             waiting = [pool.submit(post, gateway.url, "chat/completions", body) for _ in range(2)]
             futures = [asked.get(timeout=30) for _ in waiting]
-            refused, as_anthropic = (post(gateway.url, route, body) for route in ("chat/completions", "messages"))
+            refused, as_anthropic = (
+                post(gateway.url, route, body) for route in ("chat/completions", "messages")
+            )
             for future in futures:
                 future.set_exception(BadRequest("enough"))
             assert (refused.status_code, refused.headers["x-should-retry"]) == (429, "true")

@@ -8,20 +8,28 @@ from itertools import pairwise
 import pytest
 import torch
 
-from treadle.lm.attention import flash
 from treadle.lm.engine.graphs import Capturer
+from treadle.lm.model.attention import flash
 
 
-def plain_varlen(q, k, v, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa):
-    assert len(k) == key_starts[-1] or not k.requires_grad, "the kernel would leave their gradients uninitialised"
+def plain_varlen(
+    q, k, v, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa
+):
+    assert len(k) == key_starts[-1] or not k.requires_grad, (
+        "the kernel would leave their gradients uninitialised"
+    )
     outputs = []
-    for queries, keys in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
+    for queries, keys in zip(
+        pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True
+    ):
         own = [x[slice(*part)].transpose(0, 1) for x, part in ((q, queries), (k, keys), (v, keys))]
         new, length = own[0].shape[1], own[1].shape[1]
         assert new <= max_queries and length <= max_keys
         back = torch.arange(length - new, length)[:, None] - torch.arange(length)
         visible = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
-        out = torch.nn.functional.scaled_dot_product_attention(*own, visible, scale=scale, enable_gqa=enable_gqa)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *own, visible, scale=scale, enable_gqa=enable_gqa
+        )
         outputs.append(out.transpose(0, 1))
     return torch.cat(outputs)
 
@@ -35,8 +43,12 @@ def stand_ins(monkeypatch):
             output = forward()
         return lambda: replay(graph), output
 
-    monkeypatch.setattr(flash, "varlen_attn", lambda *args, **options: opaque(plain_varlen, *args, **options))
-    monkeypatch.setattr(flash, "suits", lambda keys, _: flash.agrees_with_tiles(keys.device, keys.shape[2]))
+    monkeypatch.setattr(
+        flash, "varlen_attn", lambda *args, **options: opaque(plain_varlen, *args, **options)
+    )
+    monkeypatch.setattr(
+        flash, "suits", lambda keys, _: flash.agrees_with_tiles(keys.device, keys.shape[2])
+    )
     monkeypatch.setattr(Capturer, "rehearse", lambda _, forward: forward())
     monkeypatch.setattr(Capturer, "capture", capture)
     flash.agrees_with_tiles.cache_clear()
@@ -63,7 +75,9 @@ class Tape(torch.overrides.TorchFunctionMode):
 
 def replay(graph):
     for function, args, kwargs, result in graph:
-        for old, new in zip(*map(torch.utils._pytree.tree_leaves, (result, function(*args, **kwargs))), strict=True):
+        for old, new in zip(
+            *map(torch.utils._pytree.tree_leaves, (result, function(*args, **kwargs))), strict=True
+        ):
             if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                 old.copy_(new)
 

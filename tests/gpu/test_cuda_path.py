@@ -6,10 +6,10 @@ import torch
 from gradients import applied_gradient, naive_gradient, varied_groups
 
 import treadle
-from treadle.lm.attention import flash
 from treadle.lm.engine import cache
 from treadle.lm.engine.graphs import Capturer
 from treadle.lm.engine.requests import Request, Sampling
+from treadle.lm.model.attention import flash
 
 PROMPT = [0, 5, 6, 7, 8, 9, 10]
 MODELS = {"llama": {}, "mistral": {"sliding_window": 5}}
@@ -27,7 +27,9 @@ def test_the_flash_kernel_agrees_with_tiles(device):
 
 def test_a_flash_kernel_that_aligns_otherwise_is_not_used(stand_ins, monkeypatch):
     right = flash.varlen_attn
-    monkeypatch.setattr(flash, "varlen_attn", lambda *args, **kw: right(*args, **kw | {"window_size": (-1, 1)}))
+    monkeypatch.setattr(
+        flash, "varlen_attn", lambda *args, **kw: right(*args, **kw | {"window_size": (-1, 1)})
+    )
     assert not flash.agrees_with_tiles(torch.device("cpu"), 8)
 
 
@@ -42,12 +44,17 @@ def test_the_gradient_through_flash_attention(device, architecture, is_large, mo
     expected = naive_gradient(copy.deepcopy(model), groups)
     settings = {"max_grad_norm": 1e9, "activation_tokens": 0 if is_large else 999}
     gradient, _ = applied_gradient(tiny.learner(model.to(device), dtype=dtype, **settings), groups)
-    got, want = (torch.cat([each[name].cpu().flatten() for name in expected]) for each in (gradient, expected))
+    got, want = (
+        torch.cat([each[name].cpu().flatten() for name in expected])
+        for each in (gradient, expected)
+    )
     assert (got - want).norm() < tolerance * want.norm()
 
 
 @pytest.mark.parametrize("architecture", MODELS)
-def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(device, architecture, monkeypatch):
+def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(
+    device, architecture, monkeypatch
+):
     captures, capture = [], Capturer.capture
     monkeypatch.setattr(Capturer, "capture", lambda *args: captures.append(1) or capture(*args))
     monkeypatch.setattr(cache, "FIRST_CAPACITY", 128)
@@ -55,10 +62,13 @@ def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(de
     engine = tiny.engine(copy.deepcopy(stock).to(device), dtype=dtype, end_tokens=())
     for step in (1, 2):
         requests = [
-            Request([*PROMPT, 20 + seed % 2], 30 + 3 * seed, seed, Sampling(1 + seed % 2)) for seed in range(10)
+            Request([*PROMPT, 20 + seed % 2], 30 + 3 * seed, seed, Sampling(1 + seed % 2))
+            for seed in range(10)
         ]
         for done in tiny.finish(engine, requests):
-            expected = tiny.stock_logprobs(stock, done.request.context, done.tokens, done.request.sampling.temperature)
+            expected = tiny.stock_logprobs(
+                stock, done.request.context, done.tokens, done.request.sampling.temperature
+            )
             assert (expected - torch.tensor(done.logprobs)).abs().mean() < tolerance
         for parameter in stock.parameters():
             parameter.data += 0.05 * torch.randn_like(parameter)
@@ -69,8 +79,12 @@ def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(de
 def test_a_model_that_no_graph_can_hold_decodes_without(stand_ins, monkeypatch):
     monkeypatch.setattr(Capturer, "rehearse", lambda *_: None)
     monkeypatch.setattr(Capturer, "capture", lambda *_: pytest.fail("it was captured"))
-    (done,) = tiny.finish(tiny.engine(model := tiny.model(), end_tokens=()), [Request(PROMPT, 20, 0)])
-    assert tiny.stock_logprobs(model, PROMPT, done.tokens).tolist() == pytest.approx(done.logprobs, abs=1e-4)
+    (done,) = tiny.finish(
+        tiny.engine(model := tiny.model(), end_tokens=()), [Request(PROMPT, 20, 0)]
+    )
+    assert tiny.stock_logprobs(model, PROMPT, done.tokens).tolist() == pytest.approx(
+        done.logprobs, abs=1e-4
+    )
 
 
 @needs_gpu
@@ -89,7 +103,12 @@ def test_sleep_gives_the_memory_back():
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_whole_run_on_the_gpu(settings, architecture, lora_rank):
-    own = {"model": tiny.save("tiny", architecture), "device": "cuda", "dtype": "auto", "lora_rank": lora_rank}
+    own = {
+        "model": tiny.save("tiny", architecture),
+        "device": "cuda",
+        "dtype": "auto",
+        "lora_rank": lora_rank,
+    }
     lines = treadle.train(**settings | own).metrics
     assert max(line["logprob_gap"] for line in lines) < 0.1
     assert max(line["grad_norm"] for line in lines) > 0

@@ -30,14 +30,19 @@ def agent(settings, byte_model):
 
 def assert_learned_in_agreement(run):
     steps = [line for line in run.metrics if line["step"]]
-    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 and not line["excluded"] for line in steps), steps
+    assert all(
+        line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 and not line["excluded"]
+        for line in steps
+    ), steps
 
 
 def test_the_official_sdks_drive_training_steps(agent):
     def task(episode, row):
         client = [clients.chat_completions, clients.responses, clients.messages][row["client"]]
         episode.log(client=row["client"])
-        calls, text = client(episode.base_url, episode.api_key, row["client"] > 0, ("required", "none"))
+        calls, text = client(
+            episode.base_url, episode.api_key, row["client"] > 0, ("required", "none")
+        )
         episode.log(called=len(calls))
         return len(set(text))
 
@@ -46,7 +51,10 @@ def test_the_official_sdks_drive_training_steps(agent):
     run = treadle.train(**agent | sizes | {"task": task, "data": rows})
     assert_learned_in_agreement(run)
     assert {episode["logged"]["client"] for episode in episodes(run)} == {0, 1, 2}
-    assert all(line["log/called"] > 0.5 for line in run.metrics) and warned(run, "template ignores tools") == 1
+    assert (
+        all(line["log/called"] > 0.5 for line in run.metrics)
+        and warned(run, "template ignores tools") == 1
+    )
 
 
 AGENT = """
@@ -67,12 +75,16 @@ def left(completion, folder, exit_code, question, answer):
 """
 
 
-def test_a_command_is_judged_by_what_it_left_and_a_rows_text_stays_text(agent, monkeypatch, bubblewrap):
+def test_a_command_is_judged_by_what_it_left_and_a_rows_text_stays_text(
+    agent, monkeypatch, bubblewrap
+):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     venv.create("code/own", symlinks=True)
     Path("code/agent.py").write_text(AGENT)
     Path("code/judge.py").write_text(JUDGE)
-    Path("code/recipe.toml").write_text('command = "own/bin/python agent.py {question}"\nreward = "judge.py:left"')
+    Path("code/recipe.toml").write_text(
+        'command = "own/bin/python agent.py {question}"\nreward = "judge.py:left"'
+    )
     agent["data"] = [{"question": "'; touch $(hacked) {answer}", "answer": "a"}]
     assert "hacked" in treadle.check("code/recipe.toml", **agent)["prompt"]
     treadle.train("code/recipe.toml", **agent | {"steps": 1})
@@ -108,7 +120,12 @@ def test_a_mix_keeps_its_weights_across_a_resume_and_reports_each_task(settings)
         "    def reset(self, *, seed, options): return str(seed), {}\n"
         "    def step(self, action): return 'more', 100 * len(set(action)), False, False, {}\n"
     )
-    echo = {"task": "gymnasium", "task_options": {"env": "task.py:Echo"}, "data": "seeds:2", "eval_data": "seeds:1"}
+    echo = {
+        "task": "gymnasium",
+        "task_options": {"env": "task.py:Echo"},
+        "data": "seeds:2",
+        "eval_data": "seeds:1",
+    }
     tasks = {"digits": {"data": settings.pop("data"), "weight": 3}, "echo": echo | {"max_turns": 2}}
     assert len(treadle.check(**settings, tasks=tasks)["rewards"]) == 5
     treadle.train(**settings | {"prompts_per_step": 4, "steps": 1}, tasks=tasks)
@@ -121,14 +138,24 @@ def test_a_mix_keeps_its_weights_across_a_resume_and_reports_each_task(settings)
     assert episodes(run, "echo")[0]["messages"][0]["content"] == "1000000000"
 
 
-def test_reasoning_gym_counts_only_full_marks_and_runs_its_scorers_in_the_sandbox(bubblewrap, tmp_path):
+def test_reasoning_gym_counts_only_full_marks_and_runs_its_scorers_in_the_sandbox(
+    bubblewrap, tmp_path
+):
     for name in ("chain_sum?size=3&max_terms=3", "spiral_matrix?size=3"):
         (_, row), *rest = load_rows(f"reasoning-gym:{name}", DataSettings())
         held_out = load_rows(f"reasoning-gym:{name}", DataSettings(), held_out=True)
         assert len(rest) == 2 and row["prompt"] not in [own["prompt"] for _, own in held_out]
         escape = f"open('{tmp_path}/escaped', 'w')"
-        texts = [f"<answer>{row['answer']}</answer>", f"{row['answer']} 1", escape, "__import__('os')._exit(0)"]
-        assert reasoning_gym(texts, [row["generator"]], [0]) == [1, 0, 0, 0] and not Path("escaped").exists()
+        texts = [
+            f"<answer>{row['answer']}</answer>",
+            f"{row['answer']} 1",
+            escape,
+            "__import__('os')._exit(0)",
+        ]
+        assert (
+            reasoning_gym(texts, [row["generator"]], [0]) == [1, 0, 0, 0]
+            and not Path("escaped").exists()
+        )
 
 
 TRANSCRIPT = [
@@ -141,8 +168,13 @@ TRANSCRIPT = [
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_stages_go_on_from_each_other_also_after_a_stop(settings, lora_rank, capsys):
-    Path("shown.jsonl").write_text(json.dumps({"messages": TRANSCRIPT}) + '\n{"prompt": "x", "completion": "33"}\n')
-    stages = [{"name": "warm", "algorithm": "sft", "data": "shown.jsonl", "steps": 12}, {"lr": 1e-3}]
+    Path("shown.jsonl").write_text(
+        json.dumps({"messages": TRANSCRIPT}) + '\n{"prompt": "x", "completion": "33"}\n'
+    )
+    stages = [
+        {"name": "warm", "algorithm": "sft", "data": "shown.jsonl", "steps": 12},
+        {"lr": 1e-3},
+    ]
     settings |= {
         "stages": stages,
         "eval_data": "held-out.jsonl",
@@ -156,7 +188,11 @@ def test_stages_go_on_from_each_other_also_after_a_stop(settings, lora_rank, cap
     warm = treadle.Run(Path("whole/stages/warm")).metrics
     assert warm[-1]["loss"] < 0.8 * warm[1]["loss"] and warm[1]["reward"] is None
     assert whole.metrics[0]["eval_reward"] == warm[-1]["eval_reward"] > warm[0]["eval_reward"]
-    assert whole.metrics[-1]["step"] == 3 and whole.metrics[-1]["lr"] == 1e-3 and "stages/warm" in whole.summary()
+    assert (
+        whole.metrics[-1]["step"] == 3
+        and whole.metrics[-1]["lr"] == 1e-3
+        and "stages/warm" in whole.summary()
+    )
 
     def stop(line):
         if line["step"] == 5:
@@ -187,7 +223,10 @@ def test_stages_go_on_from_each_other_also_after_a_stop(settings, lora_rank, cap
         ({"data": "seeds:many"}, "number of rows"),
         ({"data": "reasoning-gym:chain_sums"}, "Did you mean 'chain_sum'"),
         ({"data": "reasoning-gym:chain_sum?terms=2"}, "min_terms"),
-        ({"reward": "judge", "data": [{"prompt": "x", "rubric": "r", "base_url": "u"}]}, "judge.base_url"),
+        (
+            {"reward": "judge", "data": [{"prompt": "x", "rubric": "r", "base_url": "u"}]},
+            "judge.base_url",
+        ),
         ({"reward": [], "task": "openenv"}, "task_options.url"),
         ({"credit": {"gate": 1}}, "does not apply to a run with no task"),
     ],
@@ -200,8 +239,14 @@ def test_a_mistake_is_named_before_anything_is_written(settings, changes, words)
 
 def test_stages_take_rows_that_can_be_read_once_and_on_step_ends_them_all(settings):
     rows = ({"prompt": letter, "answer": "1"} for letter in "abcd")
-    run = treadle.train(**settings | {"data": rows}, stages=[{"algorithm": "sft"}, {}], on_step=lambda line: True)
-    assert run.path == Path("run/stages/1") and len(run.metrics) == 1 and not Path("run/model").exists()
+    run = treadle.train(
+        **settings | {"data": rows}, stages=[{"algorithm": "sft"}, {}], on_step=lambda line: True
+    )
+    assert (
+        run.path == Path("run/stages/1")
+        and len(run.metrics) == 1
+        and not Path("run/model").exists()
+    )
 
 
 def test_a_mix_follows_new_weights_at_once():
@@ -232,4 +277,6 @@ def test_a_reward_model_is_loaded_once_and_scores_batches_as_transformers_scores
     assert max(map(int, batches.read_text().split())) > 1
     for episode in episodes(run):
         ids = tokenizer.apply_chat_template(episode["messages"])["input_ids"]
-        assert episode["reward"] == pytest.approx(stock(torch.tensor([ids])).logits.item(), abs=1e-4)
+        assert episode["reward"] == pytest.approx(
+            stock(torch.tensor([ids])).logits.item(), abs=1e-4
+        )

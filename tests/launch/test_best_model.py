@@ -29,7 +29,12 @@ def exported_step(run="run"):
 
 @pytest.mark.parametrize(
     ("scores", "keep_best", "kept"),
-    [((1, 2, 3, 1), None, 2), ((1, 1, 1, 1), None, 3), ((3, 1, 2, 2), None, 0), ((1, 2, 3, 1), "last", 3)],
+    [
+        ((1, 2, 3, 1), None, 2),
+        ((1, 1, 1, 1), None, 3),
+        ((3, 1, 2, 2), None, 0),
+        ((1, 2, 3, 1), "last", 3),
+    ],
 )
 def test_the_best_step_is_kept_by_default(settings, scores, keep_best, kept):
     settings |= {"reward": by_step(*scores)}
@@ -37,17 +42,24 @@ def test_the_best_step_is_kept_by_default(settings, scores, keep_best, kept):
     assert exported_step() == kept
     assert ("No trained step scored as well" in run.summary()) == (kept == 0)
     if kept:
-        treadle.train(**settings | {"steps": kept, "eval_data": None, "eval_every": 0, "out": "short"})
+        treadle.train(
+            **settings | {"steps": kept, "eval_data": None, "eval_every": 0, "out": "short"}
+        )
     else:
         tiny.save("short/model")
     assert same_weights("run", "short")
     assert not Path("run/.start").exists()
 
 
-def test_a_stop_before_any_comparison_leaves_the_trained_model_and_can_still_lose_to_the_start(settings):
+def test_a_stop_before_any_comparison_leaves_the_trained_model_and_can_still_lose_to_the_start(
+    settings,
+):
     settings |= {"reward": by_step(3, 0, 0, 1), "eval_every": 0}
     with pytest.raises(treadle.Interrupted):
-        treadle.train(**settings, on_step=lambda line: line["step"] == 2 and os.kill(os.getpid(), signal.SIGTERM))
+        treadle.train(
+            **settings,
+            on_step=lambda line: line["step"] == 2 and os.kill(os.getpid(), signal.SIGTERM),
+        )
     assert exported_step() == 2
     treadle.resume("run", reward=settings["reward"])
     tiny.save("start/model")
@@ -61,7 +73,9 @@ def test_a_warm_up_is_handed_on_although_it_scored_below_its_start(settings):
 
 
 def line(step, reward, **more):
-    return {"step": step, "eval_reward": reward} | {f"eval_{key}": value for key, value in more.items()}
+    return {"step": step, "eval_reward": reward} | {
+        f"eval_{key}": value for key, value in more.items()
+    }
 
 
 def test_ties_go_to_the_reward_and_then_to_the_later_step():
@@ -76,7 +90,9 @@ def test_ties_go_to_the_reward_and_then_to_the_later_step():
 
 def test_another_metric_cannot_win_by_losing_episodes():
     best = line(1, 0.5, truncated=0.5, excluded=0)
-    assert not Ranking.parse("eval_truncated:min").beats(line(2, 0.3, truncated=0.0, excluded=4), best)
+    assert not Ranking.parse("eval_truncated:min").beats(
+        line(2, 0.3, truncated=0.0, excluded=4), best
+    )
 
 
 @pytest.mark.parametrize(("easy", "hard"), [(1, 0.25), (-1, -9)])
@@ -97,7 +113,12 @@ def test_a_score_does_not_rise_when_hard_rows_drop_out(settings, easy, hard):
 def test_evaluate_counts_an_excluded_episode_as_no_pass(model_folder):
     rows = [{"prompt": letter, "hard": letter == "d"} for letter in "abcd"]
     result = treadle.evaluate(
-        model_folder, data=rows, reward=lambda completion, hard: 1 / (not hard), samples=2, max_tokens=2, inline=True
+        model_folder,
+        data=rows,
+        reward=lambda completion, hard: 1 / (not hard),
+        samples=2,
+        max_tokens=2,
+        inline=True,
     )
     assert (result["reward"], result["pass@1"], result["pass@2"]) == (0.75, 0.75, 0.75)
     assert (result["scored_rows"], result["excluded"], result["scored_reward"]) == (3, 2, 1)

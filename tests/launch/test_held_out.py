@@ -42,7 +42,12 @@ def test_a_prompt_is_the_same_in_any_case_spacing_and_layout():
 
 @pytest.mark.parametrize(
     ("trained_with", "scored_with", "is_same"),
-    [("Shout.", "shout.", True), ("Shout.", "", True), ("", "Shout.", True), ("Shout.", "Whisper.", False)],
+    [
+        ("Shout.", "shout.", True),
+        ("Shout.", "", True),
+        ("", "Shout.", True),
+        ("Shout.", "Whisper.", False),
+    ],
 )
 def test_only_two_different_system_messages_make_another_prompt(trained_with, scored_with, is_same):
     data = [row | {"system": trained_with} for row in questions("abc")]
@@ -52,11 +57,23 @@ def test_only_two_different_system_messages_make_another_prompt(trained_with, sc
 
 def test_a_transcript_teaches_each_of_its_prompts():
     def transcript(*texts):
-        return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+        return {
+            "messages": [
+                {"role": ("user", "assistant")[n % 2], "content": text}
+                for n, text in enumerate(texts)
+            ]
+        }
 
     rendered = {"text": "<|im_start|>user\nsay b<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n"}
-    data = [transcript("say a", "a", "again", "a"), rendered, transcript("hi", "hello", "say c", "c")]
-    assert rows_used(algorithm="sft", data=data + questions("d"), eval_data=questions("abc")) == {"train": 2, "eval": 3}
+    data = [
+        transcript("say a", "a", "again", "a"),
+        rendered,
+        transcript("hi", "hello", "say c", "c"),
+    ]
+    assert rows_used(algorithm="sft", data=data + questions("d"), eval_data=questions("abc")) == {
+        "train": 2,
+        "eval": 3,
+    }
 
 
 def test_the_same_picture_counts_under_any_name_and_another_does_not():
@@ -68,8 +85,13 @@ def test_the_same_picture_counts_under_any_name_and_another_does_not():
     }.items():
         Path(name).parent.mkdir(exist_ok=True)
         Image.new("RGB", (4, 4), colour).save(name)
-    data = save("train/rows.jsonl", [{"prompt": "What?", "answer": "x", "image": f"{n}.png"} for n in (1, 2)])
-    held_out = save("test/rows.jsonl", [{"prompt": "What?", "answer": "x", "image": f"{n}.png"} for n in (1, 9)])
+    data = save(
+        "train/rows.jsonl",
+        [{"prompt": "What?", "answer": "x", "image": f"{n}.png"} for n in (1, 2)],
+    )
+    held_out = save(
+        "test/rows.jsonl", [{"prompt": "What?", "answer": "x", "image": f"{n}.png"} for n in (1, 9)]
+    )
     assert rows_used(data=data, eval_data=held_out, image_column="image") == {"train": 1, "eval": 2}
     assert rows_used(data=data, eval_data=held_out, reward=[], task=play) == {"train": 1, "eval": 2}
 
@@ -77,14 +99,23 @@ def test_the_same_picture_counts_under_any_name_and_another_does_not():
 def test_a_tasks_rows_are_the_same_only_as_a_whole():
     Path("test.csv").write_text("Prompt,Level\ngo,1\ngo,7\n")
     data = [{"prompt": "go", "level": level} for level in (1, 2, 3)]
-    assert rows_used(data=data, eval_data="test.csv", reward=[], task=play) == {"train": 2, "eval": 2}
-    assert rows_used(data="seeds:4", eval_data="seeds:4", reward=[], task=play) == {"train": 4, "eval": 4}
+    assert rows_used(data=data, eval_data="test.csv", reward=[], task=play) == {
+        "train": 2,
+        "eval": 2,
+    }
+    assert rows_used(data="seeds:4", eval_data="seeds:4", reward=[], task=play) == {
+        "train": 4,
+        "eval": 4,
+    }
 
 
 def test_several_sets_and_mixes():
     sets = {"easy": questions("ax"), "hard": questions("by")}
     assert rows_used(data=questions("abc"), eval_data=sets) == {"train": 1, "easy": 2, "hard": 2}
-    tasks = {"one": {"data": questions("ab"), "eval_data": questions("cx")}, "two": {"data": questions("cd")}}
+    tasks = {
+        "one": {"data": questions("ab"), "eval_data": questions("cx")},
+        "two": {"data": questions("cd")},
+    }
     assert rows_used(tasks=tasks) == {"train": 3, "one": 2}
 
 
@@ -93,7 +124,10 @@ def test_a_tasks_question_with_its_answer_is_the_same_under_any_number():
     held_out = [row | {"id": number, "split": "test"} for number, row in enumerate(questions("cz"))]
     assert rows_used(data=data, eval_data=held_out, reward=[], task=play) == {"train": 2, "eval": 2}
     numbered = [{"prompt": "go", "id": number} for number in range(4)]
-    assert rows_used(data=numbered[:3], eval_data=numbered[3:], reward=[], task=play) == {"train": 3, "eval": 1}
+    assert rows_used(data=numbered[:3], eval_data=numbered[3:], reward=[], task=play) == {
+        "train": 3,
+        "eval": 1,
+    }
 
 
 def test_a_warm_up_leaves_out_the_questions_of_a_tasks_held_out_rows():
@@ -105,12 +139,17 @@ def test_a_warm_up_leaves_out_the_questions_of_a_tasks_held_out_rows():
 
 def test_training_keeps_its_rows_if_it_would_lose_most():
     assert rows_used(data=questions("ab"), eval_data=questions("abxyz")) == {"train": 2, "eval": 3}
-    assert rows_used(data=questions("abcd"), eval_data=questions("abcxy")) == {"train": 4, "eval": 2}
+    assert rows_used(data=questions("abcd"), eval_data=questions("abcxy")) == {
+        "train": 4,
+        "eval": 2,
+    }
     assert rows_used(data=questions("abcd"), eval_data=questions("abc")) == {"train": 1, "eval": 3}
 
 
 def test_the_training_rows_themselves_are_scored_under_that_name():
-    report = treadle.check(data=questions("ab"), eval_data=questions("ba"), reward="exact", inline=True)
+    report = treadle.check(
+        data=questions("ab"), eval_data=questions("ba"), reward="exact", inline=True
+    )
     assert report["rows"] == {"train": 2, "eval": 2}
     assert "not a held-out one" in report["warnings"][0]
 
@@ -122,7 +161,9 @@ def test_an_earlier_stage_leaves_out_what_a_later_one_holds_out(settings):
     ]
     assert treadle.check(**settings, stages=stages)["stages"]["1"]["rows"] == {"train": 2}
     run = treadle.train(**settings | {"steps": 2, "inline": True}, stages=stages)
-    taught = {episode["messages"][-1]["content"] for episode in runs.episodes(run.path / "stages/1")}
+    taught = {
+        episode["messages"][-1]["content"] for episode in runs.episodes(run.path / "stages/1")
+    }
     assert taught == {"w", "y"}
     assert run.metrics[-1]["eval_episodes"] == 2
     assert treadle.evaluate(run, data=questions("wax"))["trained_rows_left_out"] == 2
@@ -160,5 +201,9 @@ def test_a_set_of_training_rows_stays_out_of_the_mean_of_several(settings):
     changes = {"steps": 1, "inline": True, "reward": lambda completion, answer: float(answer < "y")}
     run = treadle.train(**settings | changes, eval_data=sets)
     last = run.metrics[-1]
-    assert (last["eval_reward"], last["eval/seen/reward"], last["eval/seen/trained_rows"]) == (0, 1, 8)
+    assert (last["eval_reward"], last["eval/seen/reward"], last["eval/seen/trained_rows"]) == (
+        0,
+        1,
+        8,
+    )
     assert "seen/reward (training rows)" in run.summary()

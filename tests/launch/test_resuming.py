@@ -36,7 +36,11 @@ def held_out(settings):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }
 
 
 def changes():
@@ -56,7 +60,9 @@ def test_a_run_without_checkpoints_never_starts_again_over_its_results(settings,
     with pytest.raises(treadle.UserError, match=r"no whole checkpoint.*--out NEW"):
         treadle.resume("run", steps=6)
     if not also_gone:
-        assert len(treadle.train(**settings, resume=True).metrics) == 3  # a requeued job finds its work done
+        assert (
+            len(treadle.train(**settings, resume=True).metrics) == 3
+        )  # a requeued job finds its work done
     assert contents("run") == before
 
 
@@ -183,15 +189,23 @@ def test_a_runs_files_are_its_owners_alone(held_out):
 
 
 def test_scores_from_before_an_edit_of_the_reward_are_not_compared_with_later_ones(held_out):
-    Path("reward.py").write_text("def digits(completion, step): return 50 - abs(step - 1) + len(completion) / 1000")
+    Path("reward.py").write_text(
+        "def digits(completion, step): return 50 - abs(step - 1) + len(completion) / 1000"
+    )
     before = treadle.train(**held_out).metrics
     shutil.copytree("run/model", "best/model")
     assert exported_step() == 1
 
-    Path("reward.py").write_text("def digits(completion, step): return 2 - abs(step - 4) + len(completion) / 1000")
+    Path("reward.py").write_text(
+        "def digits(completion, step): return 2 - abs(step - 4) + len(completion) / 1000"
+    )
     run = treadle.resume("run", steps=5)
     (change,) = changes()
-    assert (change["step"], change["changed"], round(change["eval_reward"])) == (3, ["reward (reward.py)"], 1)
+    assert (change["step"], change["changed"], round(change["eval_reward"])) == (
+        3,
+        ["reward (reward.py)"],
+        1,
+    )
     assert run.metrics[:4] == before
     assert exported_step() == 4
     assert same_weights("run/earlier/step-000001", "best")
@@ -206,7 +220,9 @@ def test_scores_from_before_an_edit_of_the_reward_are_not_compared_with_later_on
 EDITS = {
     "reward (scoring.py)": lambda: Path("weights_of_scoring.py").write_text("WEIGHT = 3"),
     "file table.json": lambda: Path("table.json").write_text("[2]"),
-    "eval_data": lambda: Path("held.jsonl").write_text('{"prompt": "tell x"}\n{"prompt": "tell z"}\n'),
+    "eval_data": lambda: Path("held.jsonl").write_text(
+        '{"prompt": "tell x"}\n{"prompt": "tell z"}\n'
+    ),
     "tokenizer or configuration of model": lambda: Path("base/chat_template.jinja").write_text(
         "a" + Path("base/chat_template.jinja").read_text()
     ),
@@ -226,7 +242,9 @@ def test_a_resume_knows_what_has_changed(held_out, changed):
     Path("weights_of_scoring.py").write_text("WEIGHT = 2")
     Path("table.json").write_text("[1]")
     Path("calls.txt").write_text("")
-    treadle.train(**held_out | {"reward": "scoring.py:score", "model": tiny.save("base"), "steps": 1})
+    treadle.train(
+        **held_out | {"reward": "scoring.py:score", "model": tiny.save("base"), "steps": 1}
+    )
 
     # None of these changes a score.
     Path("scoring.py").write_text(f"# A comment.\n\n{code}")
@@ -243,7 +261,9 @@ def test_a_resume_knows_what_has_changed(held_out, changed):
 
 def test_training_rewards_are_not_compared_across_a_change_of_the_rows(settings):
     def write_rows(worth):
-        Path("rows.jsonl").write_text("".join(json.dumps({"prompt": p, "worth": worth}) + "\n" for p in "ab"))
+        Path("rows.jsonl").write_text(
+            "".join(json.dumps({"prompt": p, "worth": worth}) + "\n" for p in "ab")
+        )
 
     settings |= {"reward": lambda completion, worth: worth}
     write_rows(1)
@@ -262,15 +282,23 @@ def pictured(settings):
     for name, colour in (("rows", "red"), ("held", "blue")):
         Image.new("RGB", (4, 4), colour).save(f"set/{name}.png")
         Path(f"set/{name}.jsonl").write_text(json.dumps({"prompt": name, "image": f"{name}.png"}))
-    return settings | {"data": "set/rows.jsonl", "eval_data": "set/held.jsonl", "prompts_per_step": 1}
+    return settings | {
+        "data": "set/rows.jsonl",
+        "eval_data": "set/held.jsonl",
+        "prompts_per_step": 1,
+    }
 
 
-def test_a_changed_image_stops_the_run_before_it_is_scored_and_a_moved_one_changes_nothing(pictured):
+def test_a_changed_image_stops_the_run_before_it_is_scored_and_a_moved_one_changes_nothing(
+    pictured,
+):
     treadle.train(**pictured | {"steps": 1})
     Path("set").rename("moved")
     pictured |= {"data": "moved/rows.jsonl", "eval_data": "moved/held.jsonl", "resume": True}
     with pytest.raises(treadle.RunFailed, match=r"held\.png has changed"):
-        treadle.train(**pictured, on_step=lambda line: Image.new("RGB", (4, 4)).save("moved/held.png"))
+        treadle.train(
+            **pictured, on_step=lambda line: Image.new("RGB", (4, 4)).save("moved/held.png")
+        )
     assert not Path("run/changes.jsonl").exists()
     assert "eval_reward" not in treadle.Run(Path("run")).metrics[-1]
 
@@ -287,7 +315,10 @@ def test_a_function_from_python_is_known_by_its_code_and_its_values(held_out):
     assert not Path("run/changes.jsonl").exists()
     treadle.resume("run", steps=3, reward=scaled_by(2))
     treadle.resume("run", steps=4, reward=lambda completion: 2 / (1 + len(completion)))
-    assert [(change["step"], change["changed"]) for change in changes()] == [(2, ["reward"]), (3, ["reward"])]
+    assert [(change["step"], change["changed"]) for change in changes()] == [
+        (2, ["reward"]),
+        (3, ["reward"]),
+    ]
 
 
 def overwrite_weights(folder):
@@ -312,7 +343,9 @@ def test_an_adapter_is_not_resumed_on_another_base(settings):
 def test_overwriting_the_base_changes_no_running_job(settings):
     settings |= {"lora_rank": 2}
     treadle.train(**settings | {"model": tiny.save("left alone"), "out": "undisturbed"})
-    treadle.train(**settings | {"model": tiny.save("base")}, on_step=lambda line: overwrite_weights("base"))
+    treadle.train(
+        **settings | {"model": tiny.save("base")}, on_step=lambda line: overwrite_weights("base")
+    )
     assert same_weights("run", "undisturbed")
 
 

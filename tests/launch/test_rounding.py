@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import treadle
-from treadle.launch.language import wiring
-from treadle.lm import hardware
+from treadle.domains.language import build
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.rounding import StochasticRounding
+from treadle.lm.model import hardware
+from treadle.lm.model.rounding import StochasticRounding
 
 
 @pytest.fixture
@@ -51,7 +51,8 @@ def test_what_the_dtype_holds_is_unchanged_and_what_it_cannot_hold_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "more"), [("bfloat16", {}), ("float16", {"lr": 1e-5}), ("bfloat16", {"lora_rank": 4, "lr": 2e-4})]
+    ("dtype", "more"),
+    [("bfloat16", {}), ("float16", {"lr": 1e-5}), ("bfloat16", {"lora_rank": 4, "lr": 2e-4})],
 )
 def test_an_export_keeps_the_update(settings, capsys, dtype, more):
     treadle.train(**settings | more)
@@ -84,8 +85,13 @@ def test_an_export_that_rounds_is_scored_on_each_held_out_set(settings, capsys):
     said = capsys.readouterr().err
     for name, rows in {"held": 3, "other": 2}.items():
         scoring = {"data": f"{name}.jsonl", "reward": settings["reward"], "inline": True}
-        before, after = (treadle.evaluate(model, **scoring)["reward"] for model in (run.model_path, "rounded"))
-        assert f"on {rows} held-out rows ({name}): {before:.3f} before, {after:.3f} with bfloat16 weights." in said
+        before, after = (
+            treadle.evaluate(model, **scoring)["reward"] for model in (run.model_path, "rounded")
+        )
+        assert (
+            f"on {rows} held-out rows ({name}): {before:.3f} before, {after:.3f} with bfloat16 weights."
+            in said
+        )
 
     Path("reward.py").unlink()
     treadle.export("run", "without-reward", dtype="bfloat16")
@@ -98,7 +104,10 @@ def test_a_float32_model_is_not_rounded_as_it_is_loaded(settings, monkeypatch, c
     scoring = {"data": "rows.jsonl", "reward": settings["reward"], "inline": True}
     treadle.train(**settings)
     capsys.readouterr()
-    for model, dtype in {"run/model": "float32", treadle.export("run", "small", dtype="bfloat16"): "bfloat16"}.items():
+    for model, dtype in {
+        "run/model": "float32",
+        treadle.export("run", "small", dtype="bfloat16"): "bfloat16",
+    }.items():
         treadle.evaluate(model, **scoring)
         assert f"on cpu, {dtype}" in capsys.readouterr().err
     treadle.train(**settings | {"model": "run", "out": "further", "dtype": "auto", "lr": 0})
@@ -109,13 +118,17 @@ def test_a_float32_model_is_not_rounded_as_it_is_loaded(settings, monkeypatch, c
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_bfloat16_run_scores_again_as_it_did(settings, capsys, lora_rank):
-    Path("held.jsonl").write_text("".join(f'{{"prompt": "say {number}"}}\n' for number in range(16)))
+    Path("held.jsonl").write_text(
+        "".join(f'{{"prompt": "say {number}"}}\n' for number in range(16))
+    )
     changes = {"dtype": "bfloat16", "lr": 1e-3, "lora_rank": lora_rank, "eval_data": "held.jsonl"}
     treadle.train(**settings | changes)
     step = json.loads(Path("run/model/metrics.json").read_text())
     assert treadle.evaluate("run")["reward"] == pytest.approx(step["eval_reward"])
 
-    tiny.save("base", initializer_range=0.1)  # the adapter no longer fits, but the merged model stands alone
+    tiny.save(
+        "base", initializer_range=0.1
+    )  # the adapter no longer fits, but the merged model stands alone
     capsys.readouterr()
     treadle.evaluate("run")
     assert f"run/model on cpu, {'float32' if lora_rank else 'bfloat16'}" in capsys.readouterr().err
@@ -129,6 +142,6 @@ def test_a_float32_teacher_keeps_what_it_learned_in_a_bfloat16_run(settings, mon
         teachers.append(torch.cat([tensor.flatten() for tensor in teacher.parameters()]).double())
         return LanguageLearner(*arguments, teacher=teacher, **options)
 
-    monkeypatch.setattr(wiring, "LanguageLearner", learner)
+    monkeypatch.setattr(build, "LanguageLearner", learner)
     treadle.train(**settings | {"dtype": "bfloat16", "steps": 1}, teacher="teacher", kl_coef=1)
     assert share_kept(weights("teacher/model"), teachers[0]) == pytest.approx(1, abs=0.1)

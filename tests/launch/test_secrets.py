@@ -15,9 +15,9 @@ import tomli_w
 
 import treadle
 from treadle.cli.main import main
+from treadle.config.recipe import LanguageRecipe
 from treadle.errors import ProviderFailed
-from treadle.launch.recipe import LanguageRecipe
-from treadle.launch.wide import setup
+from treadle.launch.remote import setup
 from treadle.runtime import redaction
 from treadle.tasks.provider import Provider
 
@@ -46,7 +46,12 @@ def forget(monkeypatch):
 def graded(settings, forget):
     Path("grade.py").write_text(REWARD)
     options = {"grade": {"api_key": KEY}}
-    return settings | {"reward": "grade.py:grade", "reward_options": options, "steps": 1, "inline": True}
+    return settings | {
+        "reward": "grade.py:grade",
+        "reward_options": options,
+        "steps": 1,
+        "inline": True,
+    }
 
 
 def holders(secret):
@@ -74,7 +79,9 @@ def test_a_secret_is_nowhere_in_a_run_and_a_resume_asks_for_it(graded, forget, m
     forget()
     (variable,) = redaction.REFERENCE.findall(Path("run/recipe.toml").read_text())
     for use in (treadle.resume, treadle.evaluate):
-        with pytest.raises(treadle.UserError, match=rf"{variable}.*--set reward_options\.grade\.api_key"):
+        with pytest.raises(
+            treadle.UserError, match=rf"{variable}.*--set reward_options\.grade\.api_key"
+        ):
             use("run")
     assert not Path("keys.txt").exists()
 
@@ -85,17 +92,25 @@ def test_a_secret_is_nowhere_in_a_run_and_a_resume_asks_for_it(graded, forget, m
     forget()
     run = treadle.resume("run", steps=3, reward_options={"grade": {"api_key": OTHER_KEY}})
     assert keys_used() == {OTHER_KEY}
-    assert not any("reward_options" in warning and "holds a secret" not in warning for warning in run.warnings)
+    assert not any(
+        "reward_options" in warning and "holds a secret" not in warning for warning in run.warnings
+    )
     assert holders(KEY) == holders(OTHER_KEY) == []
 
 
 def test_an_older_run_that_stored_its_secret_shows_it_nowhere_and_resumes(graded, forget):
     treadle.train(**graded)
     recipe = tomllib.loads(Path("run/recipe.toml").read_text())
-    Path("run/recipe.toml").write_text(tomli_w.dumps(recipe | {"reward_options": graded["reward_options"]}))
-    Path("run/warnings.jsonl").write_text(json.dumps({"step": 1, "message": f"401 for {KEY}"}) + "\n")
+    Path("run/recipe.toml").write_text(
+        tomli_w.dumps(recipe | {"reward_options": graded["reward_options"]})
+    )
+    Path("run/warnings.jsonl").write_text(
+        json.dumps({"step": 1, "message": f"401 for {KEY}"}) + "\n"
+    )
     with closing(sqlite3.connect("run/episodes.db")) as database, database:
-        database.execute("UPDATE episodes SET completion = ?1, detail = replace(detail, '<secret>', ?1)", [KEY])
+        database.execute(
+            "UPDATE episodes SET completion = ?1, detail = replace(detail, '<secret>', ?1)", [KEY]
+        )
     Path("keys.txt").unlink()
 
     forget()
@@ -116,11 +131,15 @@ def test_the_message_of_a_failed_check_has_no_secret(graded, capsys):
     Path("grade.py").write_text("def grade(completion, api_key):\n    raise ValueError(api_key)")
     with pytest.raises(treadle.UserError, match="ValueError: <secret>"):
         treadle.check(**graded | {"model": None, "inline": False})
-    assert main(["check", "--data", "rows.jsonl", "--set", f"reward_options=api_key={OTHER_KEY}"]) == 2
+    assert (
+        main(["check", "--data", "rows.jsonl", "--set", f"reward_options=api_key={OTHER_KEY}"]) == 2
+    )
     assert OTHER_KEY not in capsys.readouterr().err
 
 
-def test_a_remote_worker_gets_no_secret_of_the_rewards_and_gives_none_of_its_own(graded, monkeypatch):
+def test_a_remote_worker_gets_no_secret_of_the_rewards_and_gives_none_of_its_own(
+    graded, monkeypatch
+):
     recipe = LanguageRecipe(**graded, processor_kwargs={"token": KEY, "size": 3})
     sent, _ = setup.describe(recipe, {graded["model"]: graded["model"]}, {})
     assert KEY not in json.dumps(sent)
@@ -152,7 +171,9 @@ class Refusing(BaseHTTPRequestHandler):
         ("127.0.0.2", f"sk-or-{KEY}", False, f"got Bearer sk-or-{KEY}$"),
     ],
 )
-def test_a_key_from_openai_goes_to_no_other_machine_unasked(host, key, is_named, words, monkeypatch):
+def test_a_key_from_openai_goes_to_no_other_machine_unasked(
+    host, key, is_named, words, monkeypatch
+):
     with HTTPServer((host, 0), Refusing) as server:  # to Treadle, 127.0.0.2 is another machine
         url = f"http://{host}:{server.server_port}/v1"
         monkeypatch.setenv("no_proxy", "*")

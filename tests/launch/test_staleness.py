@@ -11,16 +11,22 @@ import pytest
 import tiny
 import torch
 import transformers
-from runs import assert_nothing_lost_or_repeated, episodes, same_checkpoints, same_weights, staleness
+from runs import (
+    assert_nothing_lost_or_repeated,
+    episodes,
+    same_checkpoints,
+    same_weights,
+    staleness,
+)
 
 import treadle
-from treadle.lm.hardware import Hardware
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.memory import MemoryPlan, Seat
-from treadle.lm.models import ModelFiles
+from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.loading import ModelFiles
+from treadle.lm.model.memory import MemoryPlan, Seat
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime import shards
-from treadle.runtime.rollouts import Rollouts
+from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.weights import Weights
 
 
@@ -57,7 +63,9 @@ def test_it_learns_within_the_bound_also_across_a_resume(settings):
 
 
 @pytest.mark.parametrize(("released_at", "dropped"), [(2, 0), (99, 1)])
-def test_a_slow_group_is_carried_on_while_others_train_until_it_is_too_old(settings, released_at, dropped):
+def test_a_slow_group_is_carried_on_while_others_train_until_it_is_too_old(
+    settings, released_at, dropped
+):
     def release(line):
         if line["step"] == released_at:
             Path("go").touch()
@@ -69,7 +77,9 @@ def test_a_slow_group_is_carried_on_while_others_train_until_it_is_too_old(setti
     assert sum(line["dropped/stale"] for line in late) == dropped
     for line in late:
         lengths = [
-            len(e["calls"][0]["tokens"]) for e in episodes("run") if (e["reward"], e["end_reason"]) == (None, "stale")
+            len(e["calls"][0]["tokens"])
+            for e in episodes("run")
+            if (e["reward"], e["end_reason"]) == (None, "stale")
         ]
         assert line["step"] > 5 and line["dropped_length/stale"] == sum(lengths) / 4
     assert_nothing_lost_or_repeated("run", rows=8)
@@ -81,17 +91,25 @@ def test_at_staleness_zero_the_learner_starts_on_finished_groups(settings, monke
         Path("go").touch()
         original(learner, groups, step)
 
-    settings |= {"reward": reward_that_holds_the_first_row_until_a_file_exists(), "processes": 1, "steps": 1}
+    settings |= {
+        "reward": reward_that_holds_the_first_row_until_a_file_exists(),
+        "processes": 1,
+        "steps": 1,
+    }
     sizes, original = [], LanguageLearner.accumulate
     monkeypatch.setattr(LanguageLearner, "accumulate", accumulate)
     monkeypatch.setattr("treadle.runtime.loop.PATIENCE_SECONDS", 0.5)
     in_parts = treadle.train(**settings | {"prompts_per_step": 3, "timeout": 30})
     at_once = treadle.train(**settings | {"prompts_per_step": 3, "out": "at once", "inline": True})
     assert sizes == [2, 1, 3]
-    assert in_parts.metrics[0]["grad_norm"] == pytest.approx(at_once.metrics[0]["grad_norm"], rel=1e-5)
+    assert in_parts.metrics[0]["grad_norm"] == pytest.approx(
+        at_once.metrics[0]["grad_norm"], rel=1e-5
+    )
 
 
-def test_each_token_keeps_the_version_and_log_probability_that_it_was_sampled_with(settings, monkeypatch):
+def test_each_token_keeps_the_version_and_log_probability_that_it_was_sampled_with(
+    settings, monkeypatch
+):
     def publish(weights, step, tensors):
         models[step] = tiny.model()
         models[step].load_state_dict(tensors, strict=False)
@@ -101,12 +119,19 @@ def test_each_token_keeps_the_version_and_log_probability_that_it_was_sampled_wi
     monkeypatch.setattr(Weights, "publish", publish)
     settings |= {"reward": lambda completion: len(completion), "inline": True, "max_tokens": 300}
     treadle.train(**settings | {"staleness": 2, "steps": 6, "lr": 1e-3})
-    mixed = [call for episode in episodes("run") for call in episode["calls"] if len(call["versions"]) > 1]
+    mixed = [
+        call
+        for episode in episodes("run")
+        for call in episode["calls"]
+        if len(call["versions"]) > 1
+    ]
     assert mixed
     for call in mixed:
         expected = torch.empty(len(call["tokens"]))
         for first, version in call["versions"]:
-            expected[first:] = tiny.stock_logprobs(models[version], call["context"], call["tokens"])[first:]
+            expected[first:] = tiny.stock_logprobs(
+                models[version], call["context"], call["tokens"]
+            )[first:]
         assert expected.tolist() == pytest.approx(call["logprobs"], abs=1e-4)
 
 
@@ -124,7 +149,9 @@ def test_a_deterministic_run_depends_on_neither_timing_nor_resuming(settings, ki
     del settings["reward"]
     settings |= code | {"deterministic": True, "staleness": bound, "dtype": "bfloat16"}
     treadle.train(**settings | {"steps": 10, "out": "whole"})
-    treadle.train(**settings | {"steps": 5, "eval_data": "held-out.jsonl", "eval_every": 2, "processes": 1})
+    treadle.train(
+        **settings | {"steps": 5, "eval_data": "held-out.jsonl", "eval_every": 2, "processes": 1}
+    )
     assert not same_weights("run", "whole")
     treadle.resume("run", steps=10, **code)
     assert same_checkpoints("run", "whole")
@@ -138,25 +165,42 @@ def test_a_task_whose_process_crashes_leaves_a_deterministic_run_as_it_was(setti
         if row["prompt"] > "say d" and not (marker := Path(row["prompt"])).exists():
             marker.touch()
             os._exit(1)
-        return len(set((await episode.chat([*reply.messages, {"role": "user", "content": "more"}])).text))
+        return len(
+            set((await episode.chat([*reply.messages, {"role": "user", "content": "more"}])).text)
+        )
 
-    settings |= {"reward": [], "task": task, "deterministic": True, "steps": 4, "processes": processes}
+    settings |= {
+        "reward": [],
+        "task": task,
+        "deterministic": True,
+        "steps": 4,
+        "processes": processes,
+    }
     crashed = treadle.train(**settings, group_timeout=60)
     assert len(list(Path().glob("say *"))) == 4
     assert same_weights(crashed, treadle.train(**settings | {"out": "calm"}))
 
 
 def test_the_batch_sizes_of_a_deterministic_run_do_not_depend_on_where_its_parts_are(monkeypatch):
-    transformers.LlamaConfig(hidden_size=512, intermediate_size=1536, num_hidden_layers=30).save_pretrained("large")
+    transformers.LlamaConfig(
+        hidden_size=512, intermediate_size=1536, num_hidden_layers=30
+    ).save_pretrained("large")
     tiny.tokenizer().save_pretrained("large")
     files, hardware = ModelFiles.find("large"), Hardware(torch.device("cpu"), torch.float32)
 
-    def plan(free, **seat):
+    def plan(free, **process_role):
         monkeypatch.setattr(Hardware, "memory", lambda _: (free, 8 * 10**9))
-        return MemoryPlan.estimate(files, hardware, LearnerSettings(), Seat(**seat, deterministic=True))
+        return MemoryPlan.estimate(
+            files, hardware, LearnerSettings(), Seat(**process_role, deterministic=True)
+        )
 
     alone = plan(7 * 10**9)
-    assert 256 < alone.pack_tokens(hardware) == plan(10**9, samples=False, versions=5).pack_tokens(hardware) < 1536
+    assert (
+        256
+        < alone.pack_tokens(hardware)
+        == plan(10**9, samples=False, versions=5).pack_tokens(hardware)
+        < 1536
+    )
     assert alone.cache_tokens == plan(10**9, learns=False, neighbours=3).cache_tokens
 
 
@@ -166,11 +210,15 @@ def test_an_evaluation_that_was_cut_short_is_made_up_for(settings, monkeypatch):
             raise treadle.Interrupted(2)
         return original(rollouts, split, rows, version, timeout)
 
-    original = Rollouts.evaluate
+    original = RolloutManager.evaluate
     with monkeypatch.context() as patch, pytest.raises(treadle.Interrupted):
-        patch.setattr(Rollouts, "evaluate", evaluate)
+        patch.setattr(RolloutManager, "evaluate", evaluate)
         treadle.train(**settings, eval_data="held-out.jsonl", eval_every=2)
-    assert [line["step"] for line in treadle.resume("run").metrics if "eval_reward" in line] == [0, 2, 3]
+    assert [line["step"] for line in treadle.resume("run").metrics if "eval_reward" in line] == [
+        0,
+        2,
+        3,
+    ]
 
 
 def test_each_step_says_where_its_time_went_and_the_summary_names_the_remedy(settings):
@@ -180,7 +228,9 @@ def test_each_step_says_where_its_time_went_and_the_summary_names_the_remedy(set
 
     run = treadle.train(**settings | {"reward": slow})
     for line in run.metrics:
-        parts = sum(line[f"{kind}_seconds"] for kind in ("sample", "reward", "learn", "weights", "wait"))
+        parts = sum(
+            line[f"{kind}_seconds"] for kind in ("sample", "reward", "learn", "weights", "wait")
+        )
         assert 0 < line["reward_seconds"] < parts <= line["step_seconds"]
     assert "The bottleneck is waiting for rewards. --staleness 2" in run.summary()
 
@@ -195,7 +245,10 @@ def test_a_full_disk_is_a_clear_error_and_spares_the_last_checkpoint(settings, m
 
         patch.setattr(shards, "save_file", save_file)
 
-    with monkeypatch.context() as patch, pytest.raises(treadle.RunFailed, match="The disk that holds run is full"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(treadle.RunFailed, match="The disk that holds run is full"),
+    ):
         treadle.train(**settings, checkpoint_every=1, keep_checkpoints=1, on_step=fill_the_disk)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001"]
     treadle.resume("run")

@@ -38,17 +38,32 @@ def mean(lines, key):
     return sum(line[key] for line in lines) / len(lines)
 
 
-def test_two_adapters_on_one_base_learn_opposite_things_and_resume_and_evaluate(team, monkeypatch, capsys):
+def test_two_adapters_on_one_base_learn_opposite_things_and_resume_and_evaluate(
+    team, monkeypatch, capsys
+):
     bases, build = [], LocalEngine.__init__
     monkeypatch.setattr(
-        LocalEngine, "__init__", lambda self, model, **more: bases.append(model) or build(self, model, **more)
+        LocalEngine,
+        "__init__",
+        lambda self, model, **more: bases.append(model) or build(self, model, **more),
     )
     adapter = {"lora_rank": 8, "lr": 2e-2}
-    team |= {"roles": {"first": "a"}, "policies": {"a": adapter, "second": adapter | {"temperature": 0.8}}}
-    treadle.train(**team | {"steps": 10, "group_size": 8, "eval_data": "held-out.jsonl", "staleness": 1})
-    assert len(bases) == 2 and len({model.get_input_embeddings().weight.data_ptr() for model in bases}) == 1
+    team |= {
+        "roles": {"first": "a"},
+        "policies": {"a": adapter, "second": adapter | {"temperature": 0.8}},
+    }
+    treadle.train(
+        **team | {"steps": 10, "group_size": 8, "eval_data": "held-out.jsonl", "staleness": 1}
+    )
+    assert (
+        len(bases) == 2
+        and len({model.get_input_embeddings().weight.data_ptr() for model in bases}) == 1
+    )
     run = treadle.resume("run", task=relay, steps=20)
-    assert mean(run.metrics[-3:], "role/first/reward") > 0.6 and mean(run.metrics[-3:], "role/second/reward") > 0.9
+    assert (
+        mean(run.metrics[-3:], "role/first/reward") > 0.6
+        and mean(run.metrics[-3:], "role/second/reward") > 0.9
+    )
     assert max(line.get("logprob_gap") or 0 for line in run.metrics) < 1e-4
     assert run.metrics[2]["policy/a/logprob_gap"] is not None
     assert [(c["role"], c["policy"], c["temperature"]) for c in episodes(run)[0]["calls"]] == [
@@ -61,30 +76,44 @@ def test_two_adapters_on_one_base_learn_opposite_things_and_resume_and_evaluate(
     assert scores["role/first/reward"] == pytest.approx(run.metrics[-1]["eval_role/first/reward"])
     with pytest.raises(treadle.UserError, match=r"policies\.a\.lora_rank = 8"):
         treadle.resume(run, task=relay, policies={"a": {"lora_rank": 4}})
-    assert main(["export", "run", "--out", "one"]) == 2 and "Name one: run/model/a" in capsys.readouterr().err
+    assert (
+        main(["export", "run", "--out", "one"]) == 2
+        and "Name one: run/model/a" in capsys.readouterr().err
+    )
 
 
 def test_a_mix_of_models_a_provider_sub_agents_and_the_gateway(team, byte_model):
     async def ask_expert(episode):
-        async with httpx.AsyncClient(headers={"authorization": f"Bearer {episode.api_key}"}) as client:
+        async with httpx.AsyncClient(
+            headers={"authorization": f"Bearer {episode.api_key}"}
+        ) as client:
             body = {"model": "treadle/expert", "messages": [{"role": "user", "content": "help"}]}
             return (await client.post(f"{episode.base_url}/chat/completions", json=body)).json()
 
     async def task(episode, row):
         plan = await (planner := episode.role("planner")).chat(row["prompt"])
         first, _, advice = await asyncio.gather(
-            planner.role("worker").chat("one"), planner.role("frozen").chat("two"), ask_expert(planner)
+            planner.role("worker").chat("one"),
+            planner.role("frozen").chat("two"),
+            ask_expert(planner),
         )
         assert advice["choices"][0]["message"]["content"] == "fine"
         return sum(map(ord, plan.text + first.text))
 
     with serving(sampler(lambda _: "fine"), key=None) as url:
         policies = {
-            "worker": {"model": Path(byte_model), "lr": 1e-3, "max_tokens": 3, "algorithm": "dr_grpo"},
+            "worker": {
+                "model": Path(byte_model),
+                "lr": 1e-3,
+                "max_tokens": 3,
+                "algorithm": "dr_grpo",
+            },
             "frozen": {"frozen": True},
             "expert": {"base_url": f"{url}/v1", "model": "theirs"},
         }
-        run = treadle.train(**team | {"task": task, "inline": False, "policies": policies, "steps": 2})
+        run = treadle.train(
+            **team | {"task": task, "inline": False, "policies": policies, "steps": 2}
+        )
     assert not run.metrics[-1]["excluded"] and run.metrics[-1]["logprob_gap"] < 1e-4
     assert {path.name for path in run.model_path.iterdir()} == {"default", "worker", "metrics.json"}
     assert all(run.metrics[-1][f"policy/{name}/grad_norm"] for name in ("default", "worker"))
@@ -110,19 +139,30 @@ def test_self_play_meets_earlier_weights_and_is_scored_against_the_start(team):
         assert call["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
     call = episodes(run, "eval")[-1]["calls"][1]
     assert call["tokens"][0] == tiny.model()(torch.tensor([call["context"]])).logits[0, -1].argmax()
-    assert treadle.evaluate(run, task=relay)["reward"] == pytest.approx(run.metrics[-1]["eval_reward"])
+    assert treadle.evaluate(run, task=relay)["reward"] == pytest.approx(
+        run.metrics[-1]["eval_reward"]
+    )
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"roles": {"first": "aa"}, "policies": {"aaa": {}}}, "no policy 'aa'. Did you mean 'aaa'"),
-        ({"policies": {"a": {"lorarank": 2}}}, "policies.a: there is no setting 'lorarank'. Did you mean"),
+        (
+            {"policies": {"a": {"lorarank": 2}}},
+            "policies.a: there is no setting 'lorarank'. Did you mean",
+        ),
         ({"policies": {"a": {"group_size": 2}}}, "shared by all policies"),
         ({"policies": {"a": {"algorithm": "dapo"}}}, "dapo sets keep"),
         ({"policies": {"a": {"loss": "clipp"}}}, "policies.a: There is no loss"),
-        ({"policies": {"a": {"frozen": True, "lr": 0.1}}}, "lr does not apply to a policy that is frozen"),
-        ({"policies": {"a": {"frozen": True, "temperature": 3}}}, "policies.a: temperature cannot be 3"),
+        (
+            {"policies": {"a": {"frozen": True, "lr": 0.1}}},
+            "lr does not apply to a policy that is frozen",
+        ),
+        (
+            {"policies": {"a": {"frozen": True, "temperature": 3}}},
+            "policies.a: temperature cannot be 3",
+        ),
         ({"policies": {"a": {"base_url": "http://127.0.0.1:1/v1"}}}, "policies.a has no model"),
         ({"policies": {"a": {"past_of": "b"}}}, "past_of must name a trained policy"),
         ({"policies": {"default": {"frozen": True}}}, "nothing to train"),
@@ -139,13 +179,22 @@ def test_what_cannot_work_is_refused_with_the_reason(team, changes, message):
 
 @pytest.mark.parametrize("example", ["relay", "checker", "router", "game"])
 def test_the_examples_run(example, byte_model):
-    small = {"model": byte_model, "steps": 1, "prompts_per_step": 2, "group_size": 2, "eval_data": "seeds:2"}
+    small = {
+        "model": byte_model,
+        "steps": 1,
+        "prompts_per_step": 2,
+        "group_size": 2,
+        "eval_data": "seeds:2",
+    }
     small |= {"inline": True, "max_tokens": 3}
     small |= {"policies": {"large": {"model": byte_model}}} if example == "router" else {}
     recipe = treadle.init(example)
     assert treadle.check(recipe, **small)["prompt"]
     line = treadle.train(recipe, **small).metrics[-1]
-    assert line["episodes"] == 4 and len([key for key in line if key.startswith("role/") and "calls" in key]) >= 2
+    assert (
+        line["episodes"] == 4
+        and len([key for key in line if key.startswith("role/") and "calls" in key]) >= 2
+    )
 
 
 def test_policies_that_learn_nothing_or_little_are_named(team):
@@ -153,8 +202,13 @@ def test_policies_that_learn_nothing_or_little_are_named(team):
     run = treadle.train(**team | {"lora_rank": 2, "policies": policies})
     idle = "No role has called the policy frist, so it has learned nothing. The roles so far: first, second"
     assert warned(run, idle)
-    assert warned(run, "ends with 6 rows that the policy second") and Path("run/adapter/default").is_dir()
-    run = treadle.train(**team | {"policies": {"first": {"staleness": 3}, "second": {}}, "out": "late", "steps": 6})
+    assert (
+        warned(run, "ends with 6 rows that the policy second")
+        and Path("run/adapter/default").is_dir()
+    )
+    run = treadle.train(
+        **team | {"policies": {"first": {"staleness": 3}, "second": {}}, "out": "late", "steps": 6}
+    )
     assert warned(run, "The policy second has skipped") and not warned(run, "The policy first")
 
 
@@ -172,5 +226,8 @@ def test_a_frozen_role_s_length_costs_the_others_nothing(team):
         return 1
 
     policies = {"first": {"max_tokens": 20}, "second": {"frozen": True, "max_tokens": 40}}
-    run = treadle.train(**team | {"task": task, "policies": policies, "keep": "overlong", "max_tokens": 1, "steps": 1})
+    run = treadle.train(
+        **team
+        | {"task": task, "policies": policies, "keep": "overlong", "max_tokens": 1, "steps": 1}
+    )
     assert run.metrics[-1]["role/second/tokens"] > 2 and run.metrics[-1]["grad_norm"] == 0

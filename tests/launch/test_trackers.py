@@ -37,7 +37,9 @@ def test_trackers_get_each_step_of_a_run_and_its_resumption_and_leave_the_caller
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")  # in which W&B gives every new run this id:
     monkeypatch.setenv("WANDB_RUN_ID", "callers")
-    Path("reward.py").write_text(Path("reward.py").read_text().replace("(completion):", "(completion, api_key):"))
+    Path("reward.py").write_text(
+        Path("reward.py").read_text().replace("(completion):", "(completion, api_key):")
+    )
     Path("script.py").write_text(CALLER.format(settings=settings))
     subprocess.run([sys.executable, "script.py", "--api-key", KEY], check=True, timeout=300)
     rewards = {line["step"]: line["reward"] for line in treadle.Run(Path("run")).metrics[1:]}
@@ -47,21 +49,34 @@ def test_trackers_get_each_step_of_a_run_and_its_resumption_and_leave_the_caller
     assert [event.step for event in board.Scalars("eval_reward")] == [0, 3, 4]
 
     with closing(sqlite3.connect("trackers/treadle.db")) as database:
-        logged = [(step, json.loads(values)) for step, values in database.execute("SELECT step, metrics FROM metrics")]
-    assert {step: values["reward"] for step, values in logged if "reward" in values} == pytest.approx(rewards)
+        logged = [
+            (step, json.loads(values))
+            for step, values in database.execute("SELECT step, metrics FROM metrics")
+        ]
+    assert {
+        step: values["reward"] for step, values in logged if "reward" in values
+    } == pytest.approx(rewards)
 
-    written = b"".join(path.read_bytes() for path in Path("run/wandb").glob("offline-run-*/*.wandb"))
-    assert all(repr(reward)[:8].removesuffix(".0").encode() in written for reward in rewards.values())
+    written = b"".join(
+        path.read_bytes() for path in Path("run/wandb").glob("offline-run-*/*.wandb")
+    )
+    assert all(
+        repr(reward)[:8].removesuffix(".0").encode() in written for reward in rewards.values()
+    )
     assert b"logprob_gap" in written
 
     (callers,) = Path("wandb").glob("offline-run-*/run-callers.wandb")
     assert b"afterwards" in callers.read_bytes() and b"logprob_gap" not in callers.read_bytes()
     assert not list(Path("run/wandb").glob("*callers"))
     with closing(sqlite3.connect("trackers/callers.db")) as database:
-        assert [json.loads(values) for (values,) in database.execute("SELECT metrics FROM metrics")] == [
-            {"afterwards": 1}
-        ]
-    sent = [*Path("run/wandb").glob("*/*.wandb"), *Path("run/wandb").glob("*/files/*"), *Path("trackers").glob("*.db*")]
+        assert [
+            json.loads(values) for (values,) in database.execute("SELECT metrics FROM metrics")
+        ] == [{"afterwards": 1}]
+    sent = [
+        *Path("run/wandb").glob("*/*.wandb"),
+        *Path("run/wandb").glob("*/files/*"),
+        *Path("trackers").glob("*.db*"),
+    ]
     assert [path for path in sent if KEY.encode() in path.read_bytes()] == []
 
 

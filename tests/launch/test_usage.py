@@ -12,8 +12,8 @@ import transformers
 
 import treadle
 from treadle.errors import Interrupted
-from treadle.launch.language import serving
-from treadle.lm.template_defaults import with_defaults, without_defaults
+from treadle.launch.serving import serve as serving
+from treadle.lm.chat.template_defaults import with_defaults, without_defaults
 
 TEMPLATE = tiny.TEMPLATE + "{% if mood is defined %}{{ mood }}{% endif %}\n"
 QUESTION = [{"role": "user", "content": "say a"}]
@@ -25,19 +25,29 @@ PROMPT = "<s>s:be 1</s><s>u:say a</s><s>a:?"
 def settings(settings):
     """Its base has generation settings that Treadle never uses."""
     tiny.save("base", template=TEMPLATE)
-    leftovers = {"do_sample": True, "top_k": 3, "top_p": 0.5, "repetition_penalty": 5.0, "eos_token_id": [1, 2]}
+    leftovers = {
+        "do_sample": True,
+        "top_k": 3,
+        "top_p": 0.5,
+        "repetition_penalty": 5.0,
+        "eos_token_id": [1, 2],
+    }
     Path("base/generation_config.json").write_text(json.dumps(leftovers))
     return settings | {"model": "base", "steps": 1, "inline": True, "lr": 1e-3}
 
 
 def prompt_of(folder, messages=QUESTION, **variables):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **variables)
+    return tokenizer.apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True, **variables
+    )
 
 
 def generated(folder, messages=QUESTION):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
     tokens = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(**inputs)
     return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
@@ -67,7 +77,10 @@ def served(monkeypatch, model, requests, **settings):
         @staticmethod
         def sleep(_):
             with httpx.Client(base_url=f"{gateways[0].url}/v1/") as client:
-                answers.extend(client.post(path, json=body).raise_for_status().json() for path, body in requests)
+                answers.extend(
+                    client.post(path, json=body).raise_for_status().json()
+                    for path, body in requests
+                )
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, Interrupted)):
@@ -102,17 +115,23 @@ def tokens_in(text):
 def test_any_system_prompt_stays_text_in_the_template_and_can_be_taken_out(system, plain_start):
     original = "\n  {{ messages | tojson }}{{ extra | tojson }}\n"
     variables = {"extra": {"list": [None, True, 1.5, system]}}
-    template = with_defaults(original, system=system, variables=variables, plain_start=plain_start, in_parts=False)
+    template = with_defaults(
+        original, system=system, variables=variables, plain_start=plain_start, in_parts=False
+    )
     conversation = [*QUESTION, {"role": "assistant", "content": "a"}]
 
     rendered = tiny.tokenizer(template).apply_chat_template(conversation, tokenize=False)
 
     spelt_out = [{"role": "system", "content": system}, *conversation]
-    assert rendered == tiny.tokenizer(original).apply_chat_template(spelt_out, tokenize=False, **variables)
+    assert rendered == tiny.tokenizer(original).apply_chat_template(
+        spelt_out, tokenize=False, **variables
+    )
     assert without_defaults(template) == original
 
 
-def test_a_model_behaves_alike_in_its_run_its_exports_transformers_and_the_server(settings, monkeypatch):
+def test_a_model_behaves_alike_in_its_run_its_exports_transformers_and_the_server(
+    settings, monkeypatch
+):
     treadle.train(**settings, **PROMPTING)
     treadle.export(treadle.export("run", "first"), "second")
     scored = evaluated("run")
@@ -122,8 +141,15 @@ def test_a_model_behaves_alike_in_its_run_its_exports_transformers_and_the_serve
         assert prompt_of(folder) == PROMPT
         assert generated(folder) == evaluated(folder) == scored
         config = json.loads(Path(folder, "generation_config.json").read_text())
-        assert config["eos_token_id"] == [1, 2] and not config.keys() & {"top_k", "top_p", "repetition_penalty"}
-    assert Path("second/chat_template.jinja").read_text() == Path("run/model/chat_template.jinja").read_text()
+        assert config["eos_token_id"] == [1, 2] and not config.keys() & {
+            "top_k",
+            "top_p",
+            "repetition_penalty",
+        }
+    assert (
+        Path("second/chat_template.jinja").read_text()
+        == Path("run/model/chat_template.jinja").read_text()
+    )
     with_own_system = [{"role": "system", "content": "x"}, *QUESTION]
     assert prompt_of("second", with_own_system, mood=".") == "<s>s:x</s><s>u:say a</s><s>a:."
 
@@ -140,7 +166,10 @@ def test_a_model_behaves_alike_in_its_run_its_exports_transformers_and_the_serve
     answers = served(monkeypatch, "second", requests)
     assert text_of(answers[0]) == answers[1]["content"][0]["text"] == scored
     assert answers[2]["output"][0]["content"][0]["text"] == scored
-    lengths = [answer["usage"].get("prompt_tokens") or answer["usage"]["input_tokens"] for answer in answers[:6]]
+    lengths = [
+        answer["usage"].get("prompt_tokens") or answer["usage"]["input_tokens"]
+        for answer in answers[:6]
+    ]
     assert lengths == [tokens_in(PROMPT)] * 3 + [tokens_in(PROMPT.replace("be 1", "x"))] * 3
     assert text_of(answers[6]) == scored
     assert len(set(map(text_of, answers[7:]))) > 1
@@ -156,12 +185,21 @@ def test_the_scored_sampling_and_stop_strings_are_carried(settings, monkeypatch)
     assert (config.do_sample, config.temperature, config.top_k, config.top_p) == (True, 1.5, 1, 1.0)
     stopped = whole.partition(whole[2])[0]
     assert evaluated("exported") == stopped
-    assert list(map(text_of, served(monkeypatch, "exported", [chat(), chat(stop="never")]))) == [stopped, whole]
+    assert list(map(text_of, served(monkeypatch, "exported", [chat(), chat(stop="never")]))) == [
+        stopped,
+        whole,
+    ]
 
 
-def test_a_reply_is_as_long_as_a_scored_one_unless_the_client_or_the_server_says_otherwise(settings, monkeypatch):
+def test_a_reply_is_as_long_as_a_scored_one_unless_the_client_or_the_server_says_otherwise(
+    settings, monkeypatch
+):
     treadle.train(**settings | {"max_tokens": 3})
-    requests = [chat(max_tokens=None), chat(max_tokens=5, temperature=1, top_k=-1), chat(max_tokens=5)]
+    requests = [
+        chat(max_tokens=None),
+        chat(max_tokens=5, temperature=1, top_k=-1),
+        chat(max_tokens=5),
+    ]
 
     def lengths(**limit):
         usual, _, longer = served(monkeypatch, "run", requests, **limit)
@@ -178,10 +216,14 @@ def test_a_model_that_transformers_saved_again_keeps_its_system_prompt(settings)
     assert evaluated("saved", max_tokens=6) == evaluated("run")
     treadle.train(**settings | {"model": "saved", "out": "further"}, plain_text=True)
     conversation = [*QUESTION, {"role": "assistant", "content": "a"}, *QUESTION]
-    assert prompt_of(treadle.export("further", "exported"), conversation).startswith("<s>s:be 1</s><s>u:")
+    assert prompt_of(treadle.export("further", "exported"), conversation).startswith(
+        "<s>s:be 1</s><s>u:"
+    )
 
 
-@pytest.mark.parametrize(("last_system", "carried"), [("be 1", PROMPT), ("be 2", "<s>u:say a</s><s>a:?")])
+@pytest.mark.parametrize(
+    ("last_system", "carried"), [("be 1", PROMPT), ("be 2", "<s>u:say a</s><s>a:?")]
+)
 def test_what_all_rows_share_is_carried(settings, capsys, last_system, carried):
     rows = [
         {"prompt": [{"role": "system", "content": "be 1"}, *QUESTION]},
@@ -200,7 +242,9 @@ def test_a_model_trained_on_plain_text_gets_plain_text(settings, monkeypatch, te
     treadle.train(**settings | {"model": "plain"}, system="be 1", plain_text=bool(template))
     treadle.export("run", "exported")
     assert prompt_of("exported") == "be 1\n\nsay a"
-    usual, other = served(monkeypatch, "exported", [chat(), chat([{"role": "system", "content": "x"}, *QUESTION])])
+    usual, other = served(
+        monkeypatch, "exported", [chat(), chat([{"role": "system", "content": "x"}, *QUESTION])]
+    )
     assert text_of(usual) == generated("exported") == evaluated("run")
     assert other["usage"]["prompt_tokens"] == tokens_in("x\n\nsay a")
 
@@ -209,7 +253,9 @@ def test_training_further_keeps_what_it_does_not_set(settings):
     treadle.train(**settings, **PROMPTING, lora_rank=2, eval={"temperature": 0.5})
     treadle.export("run", "adapter", adapter=True)
     treadle.train(**settings | {"model": "adapter", "out": "kept"})
-    treadle.train(**settings | {"model": "run", "out": "cleared"}, system="", chat_template_kwargs={})
+    treadle.train(
+        **settings | {"model": "run", "out": "cleared"}, system="", chat_template_kwargs={}
+    )
     treadle.resume("cleared", steps=2)
 
     assert prompt_of("adapter") == prompt_of("kept/adapter") == prompt_of("kept/model") == PROMPT
@@ -227,7 +273,9 @@ def test_a_stage_takes_over_from_the_one_before_also_after_a_resume(settings):
 
 def test_each_policy_carries_its_own(settings):
     def task(episode, row):
-        return sum(len(episode.role(name).chat("say a").text) for name in ("default", "own", "fresh"))
+        return sum(
+            len(episode.role(name).chat("say a").text) for name in ("default", "own", "fresh")
+        )
 
     treadle.train(**settings | {"out": "start"}, system="be 1")
     policies = {"own": {"system": "be 2"}, "fresh": {"model": "base"}}
@@ -248,7 +296,9 @@ def test_a_run_without_usage_files_brings_its_recipes(settings, monkeypatch):
     recipe.write_text(recipe.read_text().replace('system = ""\n', ""))
 
     assert prompt_of(treadle.export("run", "exported")) == PROMPT
-    assert text_of(*served(monkeypatch, "run", [chat()])) == generated("exported") == evaluated("run")
+    assert (
+        text_of(*served(monkeypatch, "run", [chat()])) == generated("exported") == evaluated("run")
+    )
     treadle.resume("later", steps=2)
     assert "be 1" not in prompt_of("later/model")
 
@@ -271,7 +321,11 @@ def test_a_merge_keeps_the_usages_and_says_where_they_conflict(settings, capsys)
 
 def test_a_model_that_sees_keeps_its_system_prompt_and_processor_settings(settings):
     tiny.save_seeing("seeing")
-    treadle.train(**settings | {"model": "seeing"}, system="be 1", processor_kwargs={"do_image_splitting": True})
+    treadle.train(
+        **settings | {"model": "seeing"},
+        system="be 1",
+        processor_kwargs={"do_image_splitting": True},
+    )
     treadle.merge(["run", treadle.export("run", "exported")], "merged")
     question = [{"role": "user", "content": [{"type": "text", "text": "say a"}]}]
     for folder in ("exported", "merged"):

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 import treadle
-from treadle.lm.embeddings import has_untrained_output
-from treadle.lm.models import ModelFiles
-from treadle.lm.saving import save_adapter, save_merged
+from treadle.lm.model.embeddings import has_untrained_output
+from treadle.lm.model.loading import ModelFiles
+from treadle.lm.model.saving import save_adapter, save_merged
 
 CPU = torch.device("cpu")
 TEMPLATE = tiny.TEMPLATE.replace("</s>", "<end>")
@@ -24,16 +24,26 @@ UNKNOWN = 3
     [
         ("qwen3", 2, {"modules_to_save": ["embed_tokens", "lm_head"]}),
         ("llama", 2, {"modules_to_save": ["embed_tokens", "lm_head"]}),  # whose head is tied
-        ("qwen3", -3, {"modules_to_save": ["embed_tokens", "lm_head"]}),  # cut to the tokenizer's size
+        (
+            "qwen3",
+            -3,
+            {"modules_to_save": ["embed_tokens", "lm_head"]},
+        ),  # cut to the tokenizer's size
         ("qwen3", 2, {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}),
         ("llama", 2, {"trainable_token_indices": [tiny.VOCABULARY, tiny.VOCABULARY + 1]}),
         ("qwen3", 2, {}),
     ],
 )
-def test_an_adapter_with_resized_embeddings_loads_and_saves_as_it_was_trained(architecture, added, options):
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny.save(Path("base").resolve(), architecture))
+def test_an_adapter_with_resized_embeddings_loads_and_saves_as_it_was_trained(
+    architecture, added, options
+):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny.save(Path("base").resolve(), architecture)
+    )
     model.resize_token_embeddings(tiny.VOCABULARY + added, mean_resizing=False)
-    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options))
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"]} | options)
+    )
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -58,7 +68,9 @@ def test_a_token_without_an_embedding_is_named(row, algorithm):
     tokenizer.add_tokens(["<plan>"])
     tokenizer.save_pretrained(tiny.save("model"))
     rewards = {"reward": "exact"} if algorithm == "grpo" else {}
-    with pytest.raises((treadle.UserError, treadle.RunFailed), match=r"the token '<plan>'.*resize_token_embeddings"):
+    with pytest.raises(
+        (treadle.UserError, treadle.RunFailed), match=r"the token '<plan>'.*resize_token_embeddings"
+    ):
         treadle.train(model="model", data=[row], algorithm=algorithm, **rewards)
 
 
@@ -69,7 +81,9 @@ def test_an_end_token_without_an_embedding_is_passed_over():
     assert ModelFiles.find("model").end_tokens == {tiny.END}
 
 
-@pytest.mark.parametrize("untrained", [torch.zeros_like, lambda head: head.mean(0), lambda head: head[7] + 1e-3])
+@pytest.mark.parametrize(
+    "untrained", [torch.zeros_like, lambda head: head.mean(0), lambda head: head[7] + 1e-3]
+)
 def test_an_output_row_is_untrained_if_it_is_zero_or_the_mean_or_anothers(untrained):
     model = tiny.model("qwen3")
     head = model.lm_head.weight.data
@@ -83,21 +97,33 @@ def test_an_output_row_is_untrained_if_it_is_zero_or_the_mean_or_anothers(untrai
     ("declared_end", "lora_rank", "reply"),
     [(tiny.END, 0, "red<end>"), (tiny.END, 8, "red</s>"), (TURN_END, 8, "red<end>")],
 )
-def test_a_base_model_that_was_never_trained_on_the_turn_end_learns_to_stop(declared_end, lora_rank, reply):
+def test_a_base_model_that_was_never_trained_on_the_turn_end_learns_to_stop(
+    declared_end, lora_rank, reply
+):
     """As in real base models, the turn end has the output row of other unused tokens, one of which is the likelier."""
     model = tiny.model("qwen3", eos_token_id=declared_end)
     model.lm_head.weight.data[TURN_END] = 0.99 * model.lm_head.weight.data[UNKNOWN]
     model.save_pretrained("base")
     tiny.tokenizer(TEMPLATE).save_pretrained("base")
-    settings = {"algorithm": "sft", "steps": 20, "lr": 2e-2, "prompts_per_step": 1, "dtype": "float32"}
-    run = treadle.train(model="base", data=[{"prompt": "hue?", "answer": "red"}], lora_rank=lora_rank, **settings)
+    settings = {
+        "algorithm": "sft",
+        "steps": 20,
+        "lr": 2e-2,
+        "prompts_per_step": 1,
+        "dtype": "float32",
+    }
+    run = treadle.train(
+        model="base", data=[{"prompt": "hue?", "answer": "red"}], lora_rank=lora_rank, **settings
+    )
 
     trained = [transformers.AutoModelForCausalLM.from_pretrained(run.model_path)]
     if lora_rank:
         trained.append(peft.AutoPeftModelForCausalLM.from_pretrained(Path(run.path, "adapter")))
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.model_path)
     question = [{"role": "user", "content": "hue?"}]
-    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt"
+    )
     for model in trained:
         output = model.generate(**prompt, max_new_tokens=10, do_sample=False)
         assert tokenizer.decode(output[0]) == f"<s>u:hue?<end><s>a:{reply}"
@@ -108,10 +134,15 @@ def test_a_run_of_release_1_0_resumes_without_an_adapter_on_its_head(monkeypatch
     model.lm_head.weight.data[TURN_END] = 0
     model.save_pretrained("base")
     tiny.tokenizer(TEMPLATE).save_pretrained("base")
-    settings = {"model": "base", "data": [{"prompt": "hue?", "answer": "red"}], "algorithm": "sft", "lora_rank": 2}
+    settings = {
+        "model": "base",
+        "data": [{"prompt": "hue?", "answer": "red"}],
+        "algorithm": "sft",
+        "lora_rank": 2,
+    }
     settings |= {"prompts_per_step": 1, "dtype": "float32", "out": "run"}
     with monkeypatch.context() as as_in_1_0:
-        as_in_1_0.setattr("treadle.launch.language.wiring.has_untrained_output", lambda *_: False)
+        as_in_1_0.setattr("treadle.domains.language.build.has_untrained_output", lambda *_: False)
         treadle.train(steps=1, **settings)
     monkeypatch.setattr("treadle.runtime.folder.RunFolder.was_begun_in_release_1_0", True)
     treadle.train(steps=2, resume=True, **settings)

@@ -7,12 +7,12 @@ import tiny
 import torch
 
 from treadle import RunFailed
-from treadle.lm.attention.steady import Steady
 from treadle.lm.engine import cache, tree_decoder
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.engine.sampling import sample
-from treadle.lm.kernels import linear
-from treadle.lm.models import trainable, with_new_adapter
+from treadle.lm.model.attention.cpu_decode import DecodeKVBuffer
+from treadle.lm.model.kernels import linear
+from treadle.lm.model.loading import trainable, with_new_adapter
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.weights import Version
 
@@ -22,28 +22,40 @@ both_decoders = pytest.mark.parametrize("tree", [True, False], ids=["tree", "sto
 
 def assert_sampled_from(model, generations):
     for done in generations:
-        expected = tiny.stock_logprobs(model, done.request.context, done.tokens, done.request.sampling.temperature or 1)
+        expected = tiny.stock_logprobs(
+            model, done.request.context, done.tokens, done.request.sampling.temperature or 1
+        )
         assert (expected - torch.tensor(done.logprobs)).abs().max() < 1e-4
 
 
 def count_tokens(model):
     """A list that grows by the size of each forward pass, also of copies of the model."""
     counts = []
-    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: counts.append(inputs[0].numel()))
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: counts.append(inputs[0].numel())
+    )
     return counts
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_greedy_sampling_is_transformers_generate(architecture):
     model, prompts = tiny.model(architecture), [PROMPT, [*PROMPT[:4], 30], [20, 21, 22, 23, 24]]
-    done = tiny.finish(tiny.engine(model), [Request(prompt, 15, 0, Sampling(0)) for prompt in prompts])
+    done = tiny.finish(
+        tiny.engine(model), [Request(prompt, 15, 0, Sampling(0)) for prompt in prompts]
+    )
     for prompt, generation in zip(prompts, done, strict=True):
-        expected = model.generate(torch.tensor([prompt]), max_new_tokens=15, do_sample=False, pad_token_id=tiny.END)
+        expected = model.generate(
+            torch.tensor([prompt]), max_new_tokens=15, do_sample=False, pad_token_id=tiny.END
+        )
         assert prompt + generation.tokens == expected[0].tolist()
 
 
-@pytest.mark.parametrize(("architecture", "seed"), [("llama", 0), ("llama", 1), ("gemma", 2), ("hybrid", 3)])
-def test_requests_that_join_and_leave_at_random_under_a_small_cache(architecture, seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("architecture", "seed"), [("llama", 0), ("llama", 1), ("gemma", 2), ("hybrid", 3)]
+)
+def test_requests_that_join_and_leave_at_random_under_a_small_cache(
+    architecture, seed, monkeypatch
+):
     monkeypatch.setattr(cache, "FIRST_CAPACITY", 16)
     monkeypatch.setitem(tree_decoder.PREFILL_TOKENS, "cpu", 9)
     rng, model = random.Random(seed), tiny.model(architecture)
@@ -51,7 +63,9 @@ def test_requests_that_join_and_leave_at_random_under_a_small_cache(architecture
     for index in range(80):
         earlier = rng.choice(generations) if generations else None
         stem = earlier.request.context + earlier.tokens if earlier else PROMPT
-        context = stem[: rng.randint(1, 40)] + [rng.randrange(4, 8) for _ in range(rng.choice([0, 0, 3, 20]))]
+        context = stem[: rng.randint(1, 40)] + [
+            rng.randrange(4, 8) for _ in range(rng.choice([0, 0, 3, 20]))
+        ]
         request = Request(context, rng.randint(1, 9), index, Sampling(rng.choice([0, 0.3, 1])))
         generations.append(engine.generate(request))
         for _ in range(rng.randint(0, 3)):
@@ -67,31 +81,52 @@ def test_requests_that_join_and_leave_at_random_under_a_small_cache(architecture
 
 @both_decoders
 def test_a_full_cache_preempts_the_youngest_which_go_on_unchanged(tree, monkeypatch):
-    model, requests = tiny.model(), [Request([*PROMPT, 20 + seed // 2], 100, seed) for seed in range(6)]
+    model, requests = (
+        tiny.model(),
+        [Request([*PROMPT, 20 + seed // 2], 100, seed) for seed in range(6)],
+    )
     expected = tiny.finish(tiny.engine(model, tree=tree, end_tokens=()), requests)
     capacities, keep = [0], cache.TreeCache.keep
-    monkeypatch.setattr(cache.TreeCache, "keep", lambda c, *args: capacities.append(c.capacity) or keep(c, *args))
+    monkeypatch.setattr(
+        cache.TreeCache, "keep", lambda c, *args: capacities.append(c.capacity) or keep(c, *args)
+    )
     engine, paused = tiny.engine(model, tree=tree, end_tokens=(), cache_tokens=250), set()
     generations = [engine.generate(request) for request in requests]
     while engine.busy:
         before = [len(generation.tokens) for generation in generations]
         engine.step()
-        paused |= {i for i, g in enumerate(generations) if not g.end_reason and 0 < before[i] == len(g.tokens)}
+        paused |= {
+            i
+            for i, g in enumerate(generations)
+            if not g.end_reason and 0 < before[i] == len(g.tokens)
+        }
     assert paused and 0 not in paused
     assert max(capacities) == (250 if tree else 0)
-    assert [generation.tokens for generation in generations] == [generation.tokens for generation in expected]
+    assert [generation.tokens for generation in generations] == [
+        generation.tokens for generation in expected
+    ]
 
 
-@pytest.mark.parametrize(("architecture", "sizes"), [("llama", {}), ("mistral", {"sliding_window": 50})])
-def test_long_answers_to_uneven_groups_decode_from_keys_that_are_gathered_once(architecture, sizes, monkeypatch):
-    used, attend = [], Steady.attend
-    monkeypatch.setattr(Steady, "attend", lambda *args: used.append(attend(*args)) or used[-1])
+@pytest.mark.parametrize(
+    ("architecture", "sizes"), [("llama", {}), ("mistral", {"sliding_window": 50})]
+)
+def test_long_answers_to_uneven_groups_decode_from_keys_that_are_gathered_once(
+    architecture, sizes, monkeypatch
+):
+    used, attend = [], DecodeKVBuffer.attend
+    monkeypatch.setattr(
+        DecodeKVBuffer, "attend", lambda *args: used.append(attend(*args)) or used[-1]
+    )
     model, prompts = tiny.model(architecture, **sizes), [PROMPT] * 3 + [[*PROMPT, 20, 21, 22]] * 2
     engine = tiny.engine(model, end_tokens=())
-    early = [engine.generate(Request(prompt, 50 + 9 * seed, seed)) for seed, prompt in enumerate(prompts)]
+    early = [
+        engine.generate(Request(prompt, 50 + 9 * seed, seed)) for seed, prompt in enumerate(prompts)
+    ]
     for _ in range(7):
         engine.step()
-    assert_sampled_from(model, early + tiny.finish(engine, [Request(PROMPT, 30, 9, Sampling(0))] * 2))
+    assert_sampled_from(
+        model, early + tiny.finish(engine, [Request(PROMPT, 30, 9, Sampling(0))] * 2)
+    )
     assert sum(out is not None for out in used) > (20 if sizes else 120)
 
 
@@ -106,9 +141,14 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted_first():
 
 @both_decoders
 def test_a_seed_decides_a_sample_whatever_else_is_running(tree):
-    engine, request = tiny.engine(tiny.model(), tree=tree, end_tokens=()), Request(PROMPT, 20, seed=7)
+    engine, request = (
+        tiny.engine(tiny.model(), tree=tree, end_tokens=()),
+        Request(PROMPT, 20, seed=7),
+    )
     (alone,) = tiny.finish(engine, [request])
-    other, _, in_company = tiny.finish(engine, [Request(PROMPT, 20, 8), Request([4, 4], 5, 9), request])
+    other, _, in_company = tiny.finish(
+        engine, [Request(PROMPT, 20, 8), Request([4, 4], 5, 9), request]
+    )
     assert alone.tokens == in_company.tokens != other.tokens
 
 
@@ -116,7 +156,9 @@ def test_common_prefixes_and_equal_continuations_are_computed_once():
     model = tiny.model()
     counts = count_tokens(model)
     engine = tiny.engine(model, tree=True, end_tokens=())
-    first, *_ = tiny.finish(engine, [Request([*PROMPT, last], 3, 0, Sampling(0)) for last in [20] * 8 + [21] * 8])
+    first, *_ = tiny.finish(
+        engine, [Request([*PROMPT, last], 3, 0, Sampling(0)) for last in [20] * 8 + [21] * 8]
+    )
     assert counts == [len(PROMPT) + 2, 2, 2]
     tiny.finish(engine, [Request([*PROMPT, 20, *first.tokens, 30], 1, 0)])
     assert counts[3:] == [2]  # a later turn: the last sampled token and the new one
@@ -133,9 +175,11 @@ def test_each_end_token_finishes_and_only_the_limit_truncates(tree):
 
 
 def test_a_stop_string_of_several_tokens_ends_the_sample_where_it_first_stands():
-    engine, spell = tiny.engine(tiny.model(), end_tokens=()), tiny.tokenizer().decode
+    engine, decode = tiny.engine(tiny.model(), end_tokens=()), tiny.tokenizer().decode
     (free,) = tiny.finish(engine, [Request(PROMPT, 20, 1)])
-    (stopped,) = tiny.finish(engine, [Request(PROMPT, 20, 1, stop=("never", spell(free.tokens[5:8])))])
+    (stopped,) = tiny.finish(
+        engine, [Request(PROMPT, 20, 1, stop=("never", decode(free.tokens[5:8])))]
+    )
     assert (stopped.tokens, stopped.end_reason) == (free.tokens[:8], "stop")
 
 
@@ -158,7 +202,10 @@ def test_new_weights_reach_warm_prefixes_and_running_generations(architecture, t
 
 def test_a_version_with_missing_or_unknown_tensors_is_refused_whole():
     model = tiny.model()
-    engine, zeros = tiny.engine(model), {name: torch.zeros_like(p) for name, p in trainable(model).items()}
+    engine, zeros = (
+        tiny.engine(model),
+        {name: torch.zeros_like(p) for name, p in trainable(model).items()},
+    )
     for tensors in (dict(list(zeros.items())[1:]), zeros | {"stranger": torch.zeros(1)}):
         with pytest.raises(KeyError, match="differ in these tensors"):
             engine.load(Version(1, tensors))
@@ -168,7 +215,10 @@ def test_a_version_with_missing_or_unknown_tensors_is_refused_whole():
 @both_decoders
 def test_an_adapter_reaches_the_sampler(tree):
     model = with_new_adapter(tiny.model(), LearnerSettings(lora_rank=4), seed=0)
-    engine, request = tiny.engine(model, tree=tree, end_tokens=()), Request(PROMPT, 10, 0, Sampling(0))
+    engine, request = (
+        tiny.engine(model, tree=tree, end_tokens=()),
+        Request(PROMPT, 10, 0, Sampling(0)),
+    )
     (before,) = tiny.finish(engine, [request])
     for parameter in trainable(model).values():
         parameter.data.normal_(std=0.3)
@@ -201,8 +251,12 @@ def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, exp
     draws = [index / 1000 for index in range(1000)] + [1 - 2**-53]
     logits = torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(draws), -1)
     tokens, logprobs, _ = zip(*sample(logits, [sampling] * len(draws), draws), strict=True)
-    assert [Counter(tokens)[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.003)
-    assert torch.tensor(logprobs).exp().tolist() == pytest.approx([expected[token] for token in tokens], abs=1e-6)
+    assert [Counter(tokens)[token] / 1000 for token in range(5)] == pytest.approx(
+        expected, abs=0.003
+    )
+    assert torch.tensor(logprobs).exp().tolist() == pytest.approx(
+        [expected[token] for token in tokens], abs=1e-6
+    )
     assert all(expected[token] for token in tokens)
 
 
@@ -217,9 +271,18 @@ def test_drafts_save_passes_and_change_no_token(architecture):
     plain = tiny.finish(engine, [Request([0, 5, 6 + seed % 2], 30, seed) for seed in range(4)])
     right, (first, second, third, fourth) = plain[0].tokens, (done.request for done in plain)
     drafts = {0: right, 1: plain[1].tokens[:12] + right, 2: right, 3: plain[3].tokens + right}
-    requests = [replace(request, draft=drafts[index]) for index, request in enumerate((first, second, third, fourth))]
+    requests = [
+        replace(request, draft=drafts[index])
+        for index, request in enumerate((first, second, third, fourth))
+    ]
     drafted = tiny.finish(engine, requests)
     for done, expected in zip(drafted, plain, strict=True):
-        assert done.tokens == expected.tokens and done.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        assert done.tokens == expected.tokens and done.logprobs == pytest.approx(
+            expected.logprobs, abs=1e-4
+        )
     passes = [30 - done.drafted for done in drafted]
-    assert passes == [30] * 4 if architecture == "hybrid" else passes[0] == passes[3] == 4 < passes[1] < 21 < passes[2]
+    assert (
+        passes == [30] * 4
+        if architecture == "hybrid"
+        else passes[0] == passes[3] == 4 < passes[1] < 21 < passes[2]
+    )

@@ -12,16 +12,20 @@ import torch
 from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
 
 import treadle
-from treadle.lm.attention import tiles
-from treadle.lm.attention.spans import Span
 from treadle.lm.engine.requests import Request
 from treadle.lm.engine.tree_decoder import TreeDecoder
-from treadle.lm.head import chunked_logprobs
-from treadle.lm.kernels import linear
-from treadle.lm.kernels.norm import use_fused_norms
-from treadle.lm.learner.scorer import Scorer
+from treadle.lm.learner.logprob_model import LogprobModel
+from treadle.lm.model.attention import tiles
+from treadle.lm.model.attention.spans import TokenSpan
+from treadle.lm.model.head import chunked_logprobs
+from treadle.lm.model.kernels import linear
+from treadle.lm.model.kernels.norm import use_fused_norms
 
-WIDE = {"hidden_size": 64, "head_dim": 16, "attention_bias": True}  # so that keys and values are fused too
+WIDE = {
+    "hidden_size": 64,
+    "head_dim": 16,
+    "attention_bias": True,
+}  # so that keys and values are fused too
 
 
 def test_fused_and_packed_products_sample_what_the_stock_model_does():
@@ -30,13 +34,19 @@ def test_fused_and_packed_products_sample_what_the_stock_model_does():
         if "bias" in name or "norm" in name:
             parameter.data += 0.2 * torch.randn_like(parameter)
     for prepacks in (True, False):
-        (done,) = tiny.finish(tiny.engine(model, end_tokens=(), prepacks=prepacks), [Request([0, 5, 6], 9, 0)])
-        assert tiny.stock_logprobs(model, [0, 5, 6], done.tokens).tolist() == pytest.approx(done.logprobs, abs=1e-4)
+        (done,) = tiny.finish(
+            tiny.engine(model, end_tokens=(), prepacks=prepacks), [Request([0, 5, 6], 9, 0)]
+        )
+        assert tiny.stock_logprobs(model, [0, 5, 6], done.tokens).tolist() == pytest.approx(
+            done.logprobs, abs=1e-4
+        )
     expected = naive_gradient(copy.deepcopy(model), groups := varied_groups())
     assert_same(applied_gradient(tiny.learner(model, max_grad_norm=1e9), groups)[0], expected)
 
 
-@pytest.mark.parametrize(("architecture", "swapped"), [("llama", 5), ("qwen3", 9), ("gemma", 0), ("hybrid", 0)])
+@pytest.mark.parametrize(
+    ("architecture", "swapped"), [("llama", 5), ("qwen3", 9), ("gemma", 0), ("hybrid", 0)]
+)
 def test_only_plain_norms_are_swapped(architecture, swapped):
     use_fused_norms(model := tiny.model(architecture))
     assert sum("forward" in vars(module) for module in model.modules()) == swapped
@@ -49,13 +59,18 @@ def test_the_gradient_in_bfloat16_is_near_the_exact_one_over_several_packs(archi
     learner = tiny.learner(model, dtype=torch.bfloat16, max_grad_norm=1e9, pack_tokens=40, lr=0)
     for _ in range(2):  # nothing is left over from the first
         gradient, _ = applied_gradient(learner, groups)
-        got, want = (torch.cat([each[name].flatten() for name in expected]) for each in (gradient, expected))
+        got, want = (
+            torch.cat([each[name].flatten() for name in expected]) for each in (gradient, expected)
+        )
         assert (got - want).norm() < 0.04 * want.norm()
 
 
 def test_sums_over_thousands_of_tokens_stay_right_in_bfloat16():
     model, rng = tiny.model("qwen3", initializer_range=0.05), random.Random(0)
-    calls = [tiny.call([0], rng.choices([5 + n % 2, 5 + n % 2, 7], k=250), [-9.0] * 250) for n in range(16)]
+    calls = [
+        tiny.call([0], rng.choices([5 + n % 2, 5 + n % 2, 7], k=250), [-9.0] * 250)
+        for n in range(16)
+    ]
     groups = [tiny.group([(float(n % 2), [call]) for n, call in enumerate(calls)])]
     expected = naive_gradient(copy.deepcopy(model), groups)
     learner = tiny.learner(model, dtype=torch.bfloat16, max_grad_norm=1e9)
@@ -68,9 +83,11 @@ def test_sums_over_thousands_of_tokens_stay_right_in_bfloat16():
 def test_attention_in_bfloat16_stays_right_when_scores_are_large(bias):
     q, k, v = torch.randn(3, 40, 2, 64, generator=torch.Generator().manual_seed(0))
     q, k, v = (q + bias / 4).bfloat16(), (k + bias).bfloat16(), v.bfloat16()
-    got = tiles.Tiles([Span(np.arange(40), 40)], q.device).attend(q, k, v, 1 / 8, None, None)
+    got = tiles.Tiles([TokenSpan(np.arange(40), 40)], q.device).attend(q, k, v, 1 / 8, None, None)
     exact = [x.double().transpose(0, 1) for x in (q, k, v)]
-    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True).transpose(0, 1)
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True).transpose(
+        0, 1
+    )
     assert (got - expected).norm() < 0.01 * expected.norm()
 
 
@@ -84,7 +101,9 @@ def test_a_nearly_certain_token_keeps_its_small_gradient_in_bfloat16():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma"])
 @pytest.mark.parametrize("activation_tokens", [0, 999])
-def test_attention_that_is_computed_again_gives_the_same_gradient(architecture, activation_tokens, monkeypatch):
+def test_attention_that_is_computed_again_gives_the_same_gradient(
+    architecture, activation_tokens, monkeypatch
+):
     for name, value in {"KEPT_PAIRS": 0, "KEPT_PAIRS_PER_TOKEN": 0, "TILE_QUERIES": 3}.items():
         monkeypatch.setattr(tiles, name, value)
     model, groups = tiny.model(architecture), varied_groups()
@@ -111,7 +130,10 @@ def test_what_the_backward_pass_keeps_grows_in_step_with_the_length():
 
 def test_a_lora_run_keeps_one_copy_of_its_base(settings, monkeypatch):
     addresses = []
-    for kind, method, attribute in ((Scorer, "forward", "model"), (TreeDecoder, "advance", "_model")):
+    for kind, method, attribute in (
+        (LogprobModel, "forward", "model"),
+        (TreeDecoder, "advance", "_model"),
+    ):
         original = getattr(kind, method)
 
         def spy(self, work, original=original, attribute=attribute, **options):
@@ -120,14 +142,21 @@ def test_a_lora_run_keeps_one_copy_of_its_base(settings, monkeypatch):
             return original(self, work, **options)
 
         monkeypatch.setattr(kind, method, spy)
-    monkeypatch.setattr("treadle.lm.engine.engine.prepacked", lambda _: pytest.fail("a packed copy was made"))
+    monkeypatch.setattr(
+        "treadle.lm.engine.engine.prepacked", lambda _: pytest.fail("a packed copy was made")
+    )
     treadle.train(**settings | {"dtype": "bfloat16"}, lora_rank=4, kl_coef=0.1)
     assert len(set(addresses)) == 1
 
 
-@pytest.mark.skipif(not linear.suits(torch.nn.Linear(64, 64)), reason="this build of PyTorch has no oneDNN")
+@pytest.mark.skipif(
+    not linear.suits(torch.nn.Linear(64, 64)), reason="this build of PyTorch has no oneDNN"
+)
 def test_a_processor_without_bfloat16_trains_in_float32(settings):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (settings | {"dtype": "auto"}).items()]
+    flags = [
+        f"--{name.replace('_', '-')}={value}"
+        for name, value in (settings | {"dtype": "auto"}).items()
+    ]
     capped = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
     command = [sys.executable, "-m", "treadle", "train", *flags]
     done = subprocess.run(command, env=capped, capture_output=True, text=True)

@@ -8,10 +8,10 @@ import torch
 from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
 
 from treadle import RunFailed
-from treadle.lm import head
-from treadle.lm.learner.credit import Credit
+from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.packing import pack_calls
-from treadle.lm.models import trainable, with_new_adapter
+from treadle.lm.model import head
+from treadle.lm.model.loading import trainable, with_new_adapter
 from treadle.lm.settings import LearnerSettings
 
 
@@ -46,7 +46,9 @@ def test_the_kl_term_pulls_towards_the_starting_model(lora_rank):
     model, groups = tiny.model(), varied_groups()
     if lora_rank:
         model = with_new_adapter(model, LearnerSettings(lora_rank=lora_rank), seed=0)
-        for parameter in trainable(model).values():  # as an adapter from supervised training is: not zero
+        for parameter in trainable(
+            model
+        ).values():  # as an adapter from supervised training is: not zero
             parameter.data.normal_(std=0.1)
     start, stock = copy.deepcopy(model), copy.deepcopy(model)
     learner = tiny.learner(model, max_grad_norm=1e9, kl_coef=0.5)
@@ -64,13 +66,19 @@ def test_sampler_and_learner_agree_after_real_updates(architecture, temperature)
     start, stock, engine = copy.deepcopy(model), copy.deepcopy(model), tiny.engine(model)
     learner = tiny.learner(model)
     for step in range(1, 4):
-        assert learner.update(tiny.sampled_groups(engine, temperature, step), step)["logprob_gap"] < 1e-5
+        assert (
+            learner.update(tiny.sampled_groups(engine, temperature, step), step)["logprob_gap"]
+            < 1e-5
+        )
         engine.sleep()
         engine.load(tiny.publish(model, step))
     stock.load_state_dict(model.state_dict())
     for group in tiny.sampled_groups(engine, temperature):
         for call in (episode.calls[0] for episode in group.payload):
-            now, before = (tiny.stock_logprobs(m, call.context, call.tokens, temperature) for m in (stock, start))
+            now, before = (
+                tiny.stock_logprobs(m, call.context, call.tokens, temperature)
+                for m in (stock, start)
+            )
             assert (now - torch.tensor(call.logprobs)).abs().max() < 1e-4
             assert (now - before).abs().max() > 1e-3
 
@@ -80,7 +88,10 @@ def test_bfloat16_compute_keeps_float32_weights_and_a_small_gap(lora_rank):
     model = tiny.model()
     if lora_rank:
         model = with_new_adapter(model.bfloat16(), LearnerSettings(lora_rank=lora_rank), seed=0)
-    engine, learner = tiny.engine(model, dtype=torch.bfloat16), tiny.learner(model, dtype=torch.bfloat16)
+    engine, learner = (
+        tiny.engine(model, dtype=torch.bfloat16),
+        tiny.learner(model, dtype=torch.bfloat16),
+    )
     metrics = learner.update(tiny.sampled_groups(engine, 1.0), 1)
     assert metrics["logprob_gap"] < 0.05 < metrics["grad_norm"]
     assert {tensor.dtype for tensor in learner.tensors().values()} == {torch.float32}
@@ -95,7 +106,9 @@ def test_small_updates_add_up_in_bfloat16_as_in_float32_also_across_a_checkpoint
                 learner.save(tmp_path)
                 learner = tiny.learner(tiny.model(), dtype=dtype, lr=1e-6)
                 learner.restore(tmp_path)
-        return math.hypot(*((learner.tensors()[n] - p).norm().item() for n, p in tiny.model().named_parameters()))
+        return math.hypot(
+            *((learner.tensors()[n] - p).norm().item() for n, p in tiny.model().named_parameters())
+        )
 
     assert movement(torch.bfloat16) == pytest.approx(movement(torch.float32), rel=0.05)
 
@@ -109,7 +122,9 @@ def test_a_perturbed_sampler_shows_in_the_gap():
 
 
 def test_a_long_gradient_is_clipped():
-    gradient, metrics = applied_gradient(tiny.learner(tiny.model(), max_grad_norm=0.01), varied_groups())
+    gradient, metrics = applied_gradient(
+        tiny.learner(tiny.model(), max_grad_norm=0.01), varied_groups()
+    )
     assert metrics["grad_norm"] > 0.1
     assert torch.nn.utils.get_total_norm(gradient.values()).item() == pytest.approx(0.01, rel=1e-3)
 
@@ -131,7 +146,9 @@ def test_a_non_finite_update_is_not_applied_and_leaves_no_trace():
         assert math.isnan(learner.update(varied_groups(), 1)["grad_norm"])
     learner.update(varied_groups(), 2)
     clean.update(varied_groups(), 2)
-    assert all(torch.equal(clean.tensors()[name], tensor) for name, tensor in learner.tensors().items())
+    assert all(
+        torch.equal(clean.tensors()[name], tensor) for name, tensor in learner.tensors().items()
+    )
 
 
 def test_the_baseline_counts_episodes_within_each_group():
@@ -151,17 +168,23 @@ def test_the_baseline_counts_episodes_within_each_group():
 
 def test_missing_log_probabilities_have_their_own_diagnosis():
     with pytest.raises(RunFailed, match="without their log-probabilities"):
-        Credit(LearnerSettings(), 1).advantages([tiny.group([(1.0, [tiny.call([1], [2], [])])])])
+        AdvantageEstimator(LearnerSettings(), 1).advantages(
+            [tiny.group([(1.0, [tiny.call([1], [2], [])])])]
+        )
 
 
 def test_shared_tokens_and_episodes_without_advantage_are_not_computed():
     prompt, other = list(range(4, 24)), list(range(24, 44))
     answers = [(1.0, [5, 6, 1]), (1.0, [5, 6, 1]), (0.0, [5, 7, 1])]
     groups = [
-        tiny.group([(reward, [tiny.call(prompt, tokens, [-1.0] * 3)]) for reward, tokens in answers]),
+        tiny.group(
+            [(reward, [tiny.call(prompt, tokens, [-1.0] * 3)]) for reward, tokens in answers]
+        ),
         tiny.group([(1.0, [tiny.call(other, tokens, [-1.0] * 3)]) for _, tokens in answers]),
     ]
-    assert tiny.learner(tiny.model()).update(groups, 1)["packed_tokens"] == len(prompt) + len([5, 6, 7])
+    assert tiny.learner(tiny.model()).update(groups, 1)["packed_tokens"] == len(prompt) + len(
+        [5, 6, 7]
+    )
 
 
 def test_a_prompt_beyond_the_budget_is_not_repeated_for_each_short_answer():
@@ -175,10 +198,15 @@ def test_no_tensor_of_logits_outgrows_a_chunk_and_few_are_kept_for_the_backward_
     model, sizes, saved = tiny.model(vocab_size=vocabulary), [], []
     learner = tiny.learner(model)
     model.lm_head.register_forward_hook(lambda _, inputs, output: sizes.append(output.numel()))
-    episodes = [(float(reward), [tiny.call([0], [5 + reward] * length, [-9.0] * length)]) for reward in range(2)]
+    episodes = [
+        (float(reward), [tiny.call([0], [5 + reward] * length, [-9.0] * length)])
+        for reward in range(2)
+    ]
 
     def note(tensor):
-        saved.extend([tensor.numel()] if tensor.shape[-1:] == (vocabulary,) and len(tensor) != 32 else [])
+        saved.extend(
+            [tensor.numel()] if tensor.shape[-1:] == (vocabulary,) and len(tensor) != 32 else []
+        )
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):

@@ -5,13 +5,15 @@ import tiny
 import torch
 import transformers
 
-from treadle.lm.parity import check_parity
+from treadle.lm.model.parity import check_parity
 
 
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mistral", "cohere", "granite"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_model_but_the_hybrid_is_admitted(architecture, dtype):
-    changes = {"granite": {"logits_scaling": 4.0}, "mistral": {"sliding_window": 100}}.get(architecture, {})
+    changes = {"granite": {"logits_scaling": 4.0}, "mistral": {"sliding_window": 100}}.get(
+        architecture, {}
+    )
     parity = check_parity(tiny.model(architecture, **changes).to(dtype))
     assert parity.chunked_head
     assert parity.tree == (architecture != "hybrid"), parity.why_not_tree
@@ -59,5 +61,7 @@ def test_a_model_that_cannot_be_flattened_falls_back_and_still_agrees_with_itsel
     assert reason in check_parity(model).why_not_tree
     groups = tiny.sampled_groups(tiny.engine(model), temperature=0.7)
     call = groups[0].payload[0].calls[0]
-    assert tiny.stock_logprobs(stock, call.context, call.tokens, 0.7).tolist() == pytest.approx(call.logprobs, abs=1e-4)
+    assert tiny.stock_logprobs(stock, call.context, call.tokens, 0.7).tolist() == pytest.approx(
+        call.logprobs, abs=1e-4
+    )
     assert tiny.learner(model).update(groups, 1)["logprob_gap"] < 1e-5

@@ -15,9 +15,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from treadle import UserError
-from treadle.lm.hardware import Hardware
 from treadle.lm.learner.ranks import ShardingRanks
-from treadle.lm.models import with_new_adapter
+from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.loading import with_new_adapter
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.transfer.manifest import Manifest, blobs_of
 from treadle.runtime.transfer.publisher import Publisher
@@ -34,7 +34,12 @@ CASES = {
 }
 METHODS = {
     "critic": {"algorithm": "sao", "correction": "truncate", "loss": "clip"},
-    "several steps": {"algorithm": "gspo", "minibatches": 2, "high_entropy_share": 0.7, "entropy_coef": 0.1},
+    "several steps": {
+        "algorithm": "gspo",
+        "minibatches": 2,
+        "high_entropy_share": 0.7,
+        "entropy_coef": 0.1,
+    },
     "teacher": {"algorithm": "distill"},
 }
 
@@ -52,7 +57,11 @@ def model_and_groups(architecture="llama", lora_rank=0, one_pack=False, **_):
     if lora_rank:
         model = with_new_adapter(model, LearnerSettings(lora_rank=lora_rank), seed=0)
     if one_pack:  # answers of one token share their only row
-        groups = [tiny.group((float(token), [tiny.call([0, 5, 6], [token], [-3.0])]) for token in range(4, 9))]
+        groups = [
+            tiny.group(
+                (float(token), [tiny.call([0, 5, 6], [token], [-3.0])]) for token in range(4, 9)
+            )
+        ]
     return model, groups
 
 
@@ -62,8 +71,13 @@ def one_rank(rank, size, folder):
     for name, case in CASES.items():
         model, groups = model_and_groups(**case)
         sizes = {key: value for key, value in case.items() if key.endswith("tokens")}
-        gradient, metrics = applied_gradient(tiny.learner(model, max_grad_norm=1e9, **sizes), groups)
-        results[name] = {name: shard.full_tensor() for name, shard in gradient.items()}, metrics["grad_norm"]
+        gradient, metrics = applied_gradient(
+            tiny.learner(model, max_grad_norm=1e9, **sizes), groups
+        )
+        results[name] = (
+            {name: shard.full_tensor() for name, shard in gradient.items()},
+            metrics["grad_norm"],
+        )
 
     for name in METHODS:
         learner = after_methods(name)
@@ -76,7 +90,10 @@ def one_rank(rank, size, folder):
     learner.exports()["model"](folder / "model")
     publisher = Publisher(torch.float32, 1, rank)
     manifest = publisher.publish(2, learner.tensors())
-    results["published"] = manifest, {digest: bytes(publisher.read(digest)) for digest in blobs_of([manifest])}
+    results["published"] = (
+        manifest,
+        {digest: bytes(publisher.read(digest)) for digest in blobs_of([manifest])},
+    )
     torch.save(results, folder / f"{rank}.results")
     dist.destroy_process_group()
 
@@ -91,7 +108,9 @@ def after_steps(steps, start=None):
 
 def assert_close(tensors, learner):
     for name, expected in learner.tensors().items():
-        assert torch.allclose(tensors[name], expected, atol=2e-5), name  # a step moves most weights by 1e-3
+        assert torch.allclose(tensors[name], expected, atol=2e-5), (
+            name
+        )  # a step moves most weights by 1e-3
 
 
 @pytest.fixture(scope="module", params=[2, 3])
@@ -113,7 +132,9 @@ def ranks(request, tmp_path_factory):
     finally:
         for process in processes:
             process.kill()
-    return folder, [torch.load(folder / f"{rank}.results", weights_only=False) for rank in range(size)]
+    return folder, [
+        torch.load(folder / f"{rank}.results", weights_only=False) for rank in range(size)
+    ]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -122,7 +143,9 @@ def test_the_sharded_gradient_is_the_naive_one(ranks, case):
     for results in ranks[1]:
         gradient, norm = results[case]
         assert_same(gradient, expected)
-        assert norm == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-5)
+        assert norm == pytest.approx(
+            torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-5
+        )
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -137,21 +160,31 @@ def test_a_checkpoint_passes_from_one_rank_to_several_and_back(ranks):
 def test_the_export_and_the_published_shards_are_the_whole_model(ranks):
     folder, results = ranks
     manifests, blobs = zip(*(result["published"] for result in results), strict=True)
-    (version,) = Receiver().receive([Manifest.joined(manifests)], lambda origin, digest: blobs[origin][digest])
-    exported = dict(transformers.AutoModelForCausalLM.from_pretrained(folder / "model").named_parameters())
+    (version,) = Receiver().receive(
+        [Manifest.joined(manifests)], lambda origin, digest: blobs[origin][digest]
+    )
+    exported = dict(
+        transformers.AutoModelForCausalLM.from_pretrained(folder / "model").named_parameters()
+    )
     assert all(torch.equal(version.tensors[name], tensor) for name, tensor in exported.items())
     assert_close(exported, after_steps([1, 2]))
 
 
 def test_a_torch_that_would_hang_on_a_trained_vision_tower_is_refused(monkeypatch, request):
     def shard(is_trained):
-        model = transformers.AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(is_trained)
-        ShardingRanks(Hardware(torch.device("cpu"), torch.float32)).shard(torch.nn.Sequential(model))
+        model = transformers.AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(
+            is_trained
+        )
+        ShardingRanks(Hardware(torch.device("cpu"), torch.float32)).shard(
+            torch.nn.Sequential(model)
+        )
 
     folder = tiny.save_seeing("seeing")
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     request.addfinalizer(dist.destroy_process_group)
-    monkeypatch.delattr(FSDPModule, "set_reduce_scatter_unused_params", raising=False)  # as before torch 2.13
+    monkeypatch.delattr(
+        FSDPModule, "set_reduce_scatter_unused_params", raising=False
+    )  # as before torch 2.13
     shard(is_trained=False)
     with pytest.raises(UserError, match=r"train_vision with several learners needs torch 2\.13"):
         shard(is_trained=True)

@@ -13,10 +13,10 @@ import tiny
 import torch
 
 import treadle
-from treadle.lm.engine.endings import Endings
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.engine.server import engine as server_engine
-from treadle.lm.engine.server.dialects import Launch
+from treadle.lm.engine.server.backends import ServerLaunch
+from treadle.lm.engine.stopping import StopChecker
 from treadle.lm.settings import EngineSettings
 
 PROMPT = [0, 5, 6, 7, 8]
@@ -25,7 +25,9 @@ PROMPT = [0, 5, 6, 7, 8]
 @pytest.fixture
 def program(tmp_path):
     script = Path(tiny.__file__).with_name("stand_in_server.py")
-    (path := tmp_path / "a program").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n')
+    (path := tmp_path / "a program").write_text(
+        f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n'
+    )
     path.chmod(0o755)
     return str(path)
 
@@ -41,24 +43,34 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-def test_a_generation_goes_on_through_new_weights_and_the_servers_death(program, model_folder, monkeypatch):
+def test_a_generation_goes_on_through_new_weights_and_the_servers_death(
+    program, model_folder, monkeypatch
+):
     model, settings = tiny.model(), EngineSettings(engine="vllm", server={"program": program})
-    launch = Launch(model_folder, True, "float32", 512, 0, 1, 0.3, unties_head=True)
-    endings, first = Endings((), tiny.tokenizer().decode), copy.deepcopy(model)
-    with closing(server_engine.ServerEngine(model, tiny.tokenizer(), settings, launch, endings)) as engine:
+    launch = ServerLaunch(model_folder, True, "float32", 512, 0, 1, 0.3, unties_head=True)
+    stop_checker, first = StopChecker((), tiny.tokenizer().decode), copy.deepcopy(model)
+    with closing(
+        server_engine.ServerEngine(model, tiny.tokenizer(), settings, launch, stop_checker)
+    ) as engine:
         engine.load(tiny.publish(model))
         free, again, other = tiny.finish(engine, [Request(PROMPT, 12, seed) for seed in (1, 1, 2)])
         assert free.tokens == again.tokens != other.tokens
-        (stopped,) = tiny.finish(engine, [Request(PROMPT, 12, 1, stop=(endings.spell(free.tokens[4:7]),))])
+        (stopped,) = tiny.finish(
+            engine, [Request(PROMPT, 12, 1, stop=(stop_checker.decode(free.tokens[4:7]),))]
+        )
         assert (stopped.tokens, stopped.end_reason) == (free.tokens[:7], "stop")
 
         ahead = engine.generate(Request(PROMPT, 3, 0))
         engine.step()
-        wait_until(lambda: engine._streams._events.qsize() >= 3 and engine._running[ahead].reader.done())
+        wait_until(
+            lambda: engine._streams._events.qsize() >= 3 and engine._running[ahead].reader.done()
+        )
         engine.load(tiny.publish(model))
         assert engine.step() == [ahead]
 
-        long, dropped = (engine.generate(Request(PROMPT, 400, seed, Sampling(0.7))) for seed in (0, 1))
+        long, dropped = (
+            engine.generate(Request(PROMPT, 400, seed, Sampling(0.7))) for seed in (0, 1)
+        )
         wait_until(lambda: engine.step() or long.tokens)
         engine.abort(dropped)
         for parameter in model.parameters():
@@ -71,9 +83,15 @@ def test_a_generation_goes_on_through_new_weights_and_the_servers_death(program,
         tiny.finish(engine, [])
 
         assert launched()["pid"] != first_life and "restarted" in long.notices[0]
-        assert (long.versions, len(long.tokens), dropped.end_reason) == ([(0, 0), (before, 1)], 400, None)
+        assert (long.versions, len(long.tokens), dropped.end_reason) == (
+            [(0, 0), (before, 1)],
+            400,
+            None,
+        )
         old, new = (tiny.stock_logprobs(each, PROMPT, long.tokens, 0.7) for each in (first, model))
-        assert long.logprobs == pytest.approx([*old[:before].tolist(), *new[before:].tolist()], abs=1e-4)
+        assert long.logprobs == pytest.approx(
+            [*old[:before].tolist(), *new[before:].tolist()], abs=1e-4
+        )
 
         Path("refuse").touch()
         with pytest.raises(treadle.RunFailed, match="status 400"):
@@ -88,9 +106,18 @@ def test_a_generation_goes_on_through_new_weights_and_the_servers_death(program,
 
 
 @pytest.mark.parametrize(("engine", "lora_rank"), [("vllm", 0), ("vllm", 4), ("sglang", 0)])
-def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(settings, program, engine, lora_rank):
-    server = {"program": program, "tensor_parallel": 2, "args": "--dtype=auto '--note=a b'", "env": {"MARK": 1}}
-    run = treadle.train(**settings, engine=engine, server=server, lora_rank=lora_rank, temperature=0.8)
+def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(
+    settings, program, engine, lora_rank
+):
+    server = {
+        "program": program,
+        "tensor_parallel": 2,
+        "args": "--dtype=auto '--note=a b'",
+        "env": {"MARK": 1},
+    }
+    run = treadle.train(
+        **settings, engine=engine, server=server, lora_rank=lora_rank, temperature=0.8
+    )
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in run.metrics)
     flags = launched()["flags"]
     assert (flags["dtype"], flags["note"], launched()["mark"]) == ("auto", "a b", "1")
@@ -102,7 +129,9 @@ def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(settings, pr
 
 def test_a_server_ends_when_its_run_is_killed(program, model_folder):
     command = [sys.executable, "-m", "treadle", "serve", model_folder, "--port=0", "--engine=vllm"]
-    with subprocess.Popen([*command, f"--set=server.program={program}"], stderr=subprocess.DEVNULL) as run:
+    with subprocess.Popen(
+        [*command, f"--set=server.program={program}"], stderr=subprocess.DEVNULL
+    ) as run:
         try:
             wait_until(lambda: Path("launched").exists() and Path("launched").read_text())
             server = psutil.Process(launched()["pid"])
@@ -116,7 +145,10 @@ def test_a_server_ends_when_its_run_is_killed(program, model_folder):
     ("changes", "message"),
     [
         ({"server": {"program": "nowhere/vllm"}}, "no program 'nowhere/vllm'"),
-        ({"server": {"args": ["--wrong"]}}, r"vLLM did not start: it ended with status 1\.\n.*unrecognized arguments"),
+        (
+            {"server": {"args": ["--wrong"]}},
+            r"vLLM did not start: it ended with status 1\.\n.*unrecognized arguments",
+        ),
         ({"server": {"env": {"A=B": "1"}}}, "server.env"),
         ({"temperature": 2.5}, "temperature cannot be 2.5"),
         ({"eval": {"temperature": 2.5}}, "eval.temperature cannot be 2.5"),
@@ -132,6 +164,8 @@ def test_a_server_that_cannot_work_is_explained(settings, program, changes, mess
 
 def test_a_recipes_program_is_relative_to_the_recipe(settings, program):
     Path("sub").mkdir()
-    Path("sub/recipe.toml").write_text('engine = "vllm"\nserver = { program = "../a program", args = "--wrong" }')
+    Path("sub/recipe.toml").write_text(
+        'engine = "vllm"\nserver = { program = "../a program", args = "--wrong" }'
+    )
     with pytest.raises(treadle.UserError, match="unrecognized arguments"):
         treadle.train("sub/recipe.toml", **settings)

@@ -10,15 +10,15 @@ import pytest
 import tiny
 
 from treadle.errors import RunFailed
-from treadle.lm.episodes import FILTERED, Origin, Trajectory, codec, kept
 from treadle.lm.settings import StrategySettings
-from treadle.lm.strategies.base import Course
+from treadle.lm.strategies.base import RunContext
 from treadle.lm.strategies.planner import Planner
-from treadle.lm.strategies.steward import Steward
 from treadle.lm.strategies.tables import choose_strategies
+from treadle.lm.strategies.worker import StrategyWorker
+from treadle.lm.trajectory import FILTERED, Origin, Trajectory, codec, kept
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import STALE, Group
-from treadle.runtime.rollouts import Rollouts
+from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.source import RowSource
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
@@ -35,17 +35,26 @@ def by_rate(row, member, brief):
 
 
 class Run:
-    def __init__(self, rows, play=by_rate, *, size=10, per_step=4, steps=100, options=(), **settings):
+    def __init__(
+        self, rows, play=by_rate, *, size=10, per_step=4, steps=100, options=(), **settings
+    ):
         self.rows, self.play, self.warnings = [Row({"prompt": "a"} | row) for row in rows], play, []
-        examples = [Example(f"row {n}", row, row["prompt"], row.get("answer")) for n, row in enumerate(self.rows)]
-        self.course = Course(examples, {"": 1.0}, per_step, size, 1.0, 10, steps, 0)
+        examples = [
+            Example(f"row {n}", row, row["prompt"], row.get("answer"))
+            for n, row in enumerate(self.rows)
+        ]
+        self.run_context = RunContext(examples, {"": 1.0}, per_step, size, 1.0, 10, steps, 0)
         strategies = choose_strategies(StrategySettings(**settings), dict(options))
         for strategy in strategies:
-            strategy.course = self.course
+            strategy.run_context = self.run_context
             strategy.begin()
-        self.planner = Planner(RowSource(len(rows), seed=0), strategies, self.course, self.warnings.append)
+        self.planner = Planner(
+            RowSource(len(rows), seed=0), strategies, self.run_context, self.warnings.append
+        )
         self.buffer, self.version = Buffer(self.planner, per_step, timeout=math.inf), 0
-        self.rollouts = Rollouts(Steward(self, self.planner), lambda _: None, lambda _: None)
+        self.rollouts = RolloutManager(
+            StrategyWorker(self, self.planner), lambda _: None, lambda _: None
+        )
         self.started, self.briefs = [], []
 
     def start(self, lease):
@@ -60,7 +69,10 @@ class Run:
         return [Group(lease, lease.version, self.episodes_of(lease)) for lease in leases]
 
     def episodes_of(self, lease):
-        return [self.play(self.rows[lease.work.row], member, lease.note) for member in lease.note.members]
+        return [
+            self.play(self.rows[lease.work.row], member, lease.note)
+            for member in lease.note.members
+        ]
 
     def step(self):
         self.briefs, batch = [], None
@@ -70,19 +82,29 @@ class Run:
             batch = self.buffer.take(self.version)
         for group in batch.groups:  # as the learner does
             for own in kept(group):
-                own.advantage = (own.reward or 0) - fmean(other.reward or 0 for other in kept(group))
+                own.advantage = (own.reward or 0) - fmean(
+                    other.reward or 0 for other in kept(group)
+                )
         self.buffer.settle()
         self.version += 1
         return batch
 
     def chosen(self, steps, column):
-        return [self.rows[group.lease.work.row][column] for _ in range(steps) for group in self.step().groups]
+        return [
+            self.rows[group.lease.work.row][column]
+            for _ in range(steps)
+            for group in self.step().groups
+        ]
 
 
 def test_dots_finds_the_middling_kind_among_rows_that_it_has_never_tried():
     kinds = {"copy": 1.0, "find": 0.5, "multiply": 0.0, "prove": 0.0}
     rows = [
-        {"prompt": f"please {kind} w{chr(97 + n % 26)}{chr(97 + n // 26 % 26)}", "rate": rate, "n": (kind, n)}
+        {
+            "prompt": f"please {kind} w{chr(97 + n % 26)}{chr(97 + n // 26 % 26)}",
+            "rate": rate,
+            "n": (kind, n),
+        }
         for kind, rate in kinds.items()
         for n in range(800)
     ]
@@ -149,7 +171,10 @@ def test_scaler_settles_where_half_pass():
 def sizes_by_rate(rates, **settings):
     run = Run([{"rate": rate} for rate in rates], per_step=len(rates), **settings)
     assert {len(group.payload) for group in run.step().groups} == {10}
-    return [len(group.payload) for group in sorted(run.step().groups, key=lambda group: group.lease.work.row)]
+    return [
+        len(group.payload)
+        for group in sorted(run.step().groups, key=lambda group: group.lease.work.row)
+    ]
 
 
 def test_coba_finds_the_best_split_of_its_budget():
@@ -173,16 +198,29 @@ def test_e3_gives_harder_rows_more():
 
 
 def test_e3_raises_the_temperature_as_the_entropy_falls():
-    run = Run([{}] * 4, lambda *_: episode(0, surprise=1 / (1 + run.version)), sampling="e3_temperature")
+    run = Run(
+        [{}] * 4, lambda *_: episode(0, surprise=1 / (1 + run.version)), sampling="e3_temperature"
+    )
     temperatures = [run.step() and run.briefs[0].temperature for _ in range(4)]
     third = 1 + math.log(2) / 14
-    assert temperatures == [None, 1, pytest.approx(third), pytest.approx(third * (1 + third * math.log(3) / 14))]
+    assert temperatures == [
+        None,
+        1,
+        pytest.approx(third),
+        pytest.approx(third * (1 + third * math.log(3) / 14)),
+    ]
 
 
-@pytest.mark.parametrize(("start", "target", "last"), [(0.5, 1e9, 1), (1.5, 1e9, 2), (0.011, 1e-300, 0.01)])
+@pytest.mark.parametrize(
+    ("start", "target", "last"), [(0.5, 1e9, 1), (1.5, 1e9, 2), (0.011, 1e-300, 0.01)]
+)
 def test_e3_keeps_near_the_runs_temperature_and_within_what_every_engine_takes(start, target, last):
-    run = Run([{"rate": 0}] * 4, sampling="e3_temperature", options={"e3_temperature": {"entropy": target}})
-    run.course.temperature = start
+    run = Run(
+        [{"rate": 0}] * 4,
+        sampling="e3_temperature",
+        options={"e3_temperature": {"entropy": target}},
+    )
+    run.run_context.temperature = start
     assert [run.step() and run.briefs[0].temperature for _ in range(3)][-1] == last
 
 
@@ -195,7 +233,12 @@ def test_stages_end_with_the_first_success():
         sampling="ar3po",
         options={"ar3po": {"stages": 3}},
     )
-    assert {group.lease.work.row: len(group.payload) for group in run.step().groups} == {0: 2, 1: 4, 2: 6, 3: 6}
+    assert {group.lease.work.row: len(group.payload) for group in run.step().groups} == {
+        0: 2,
+        1: 4,
+        2: 6,
+        3: 6,
+    }
 
 
 def test_a_recalled_lease_gets_no_further_stage():
@@ -206,12 +249,22 @@ def test_a_recalled_lease_gets_no_further_stage():
     assert len(steward.poll()) == 1 and not run.started
 
 
-@pytest.mark.parametrize("rubric", [list("abcd"), "a\nb\n\nc\r\nd", json.dumps([{"criterion": own} for own in "abcd"])])
+@pytest.mark.parametrize(
+    "rubric", [list("abcd"), "a\nb\n\nc\r\nd", json.dumps([{"criterion": own} for own in "abcd"])]
+)
 def test_a_rubric_fades_within_a_group_and_over_the_run(rubric):
     run = Run([{"rubric": rubric, "rate": 0}] * 4, size=5, steps=10, sampling="ruscarl")
-    shown = [run.step() and [member.hint.split("\n- ")[1:] for member in run.briefs[0].members] for _ in range(4)]
+    shown = [
+        run.step() and [member.hint.split("\n- ")[1:] for member in run.briefs[0].members]
+        for _ in range(4)
+    ]
     assert shown[0][0] == list("abcd")
-    assert [list(map(len, own)) for own in shown] == [[4, 3, 2, 1, 0], [4, 3, 2, 1, 0], [2, 2, 1, 0, 0], [0] * 5]
+    assert [list(map(len, own)) for own in shown] == [
+        [4, 3, 2, 1, 0],
+        [4, 3, 2, 1, 0],
+        [2, 2, 1, 0, 0],
+        [0] * 5,
+    ]
 
 
 def test_the_given_beginning_grows_without_success_and_shrinks_with_it():
@@ -227,10 +280,15 @@ def test_the_given_beginning_grows_without_success_and_shrinks_with_it():
 
 
 def test_only_rows_that_mostly_fail_are_asked_as_a_chain():
-    rows = [{"rate": rate, "subquestions": '[{"question": "x?", "answer": 1}]'} for rate in (0.2, 0.8)]
+    rows = [
+        {"rate": rate, "subquestions": '[{"question": "x?", "answer": 1}]'} for rate in (0.2, 0.8)
+    ]
     run = Run(rows, sampling="scope_rl", per_step=2)
     run.step()
-    chains = {group.lease.work.row: brief.chain for group, brief in zip(run.step().groups, run.briefs, strict=True)}
+    chains = {
+        group.lease.work.row: brief.chain
+        for group, brief in zip(run.step().groups, run.briefs, strict=True)
+    }
     assert chains == {0: [("x?", 1)], 1: []}
 
 
@@ -240,13 +298,20 @@ def test_dynamic_sampling_refills_and_gives_up_in_time():
     assert batch.dropped and {group.dropped for group in batch.dropped} == {FILTERED}
     run = Run([{"rate": 0}] * 99, keep="dynamic")
     for batch in (run.step(), run.step()):
-        assert len(batch.dropped) == 12 and len(batch.groups) == 4 and not any(map(kept, batch.groups))
+        assert (
+            len(batch.dropped) == 12 and len(batch.groups) == 4 and not any(map(kept, batch.groups))
+        )
 
 
-@pytest.mark.parametrize(("successes", "kept_of_them"), [(0, 0), (1, 1), (3, 2), (8, 4), (15, 7), (16, 8)])
+@pytest.mark.parametrize(
+    ("successes", "kept_of_them"), [(0, 0), (1, 1), (3, 2), (8, 4), (15, 7), (16, 8)]
+)
 def test_roc_keeps_the_proportion_and_the_cleanest_successes(successes, kept_of_them):
     def play(row, member, brief):
-        return episode(member.number < successes, logged={"tool_calls": 20.0, "tool_errors": 20.0 - member.number})
+        return episode(
+            member.number < successes,
+            logged={"tool_calls": 20.0, "tool_errors": 20.0 - member.number},
+        )
 
     (group,) = Run([{}], play, size=8, per_step=1, keep="roc").step().groups
     stays = [number for number, own in enumerate(group.payload) if not own.left_out]
@@ -256,7 +321,9 @@ def test_roc_keeps_the_proportion_and_the_cleanest_successes(successes, kept_of_
 def test_overlong_shaping_and_masking():
     def play(row, member, brief):
         made = episode(1, tokens=7 + member.number)
-        object.__setattr__(made.calls[0], "end_reason", "truncated" if member.number == 3 else "finished")
+        object.__setattr__(
+            made.calls[0], "end_reason", "truncated" if member.number == 3 else "finished"
+        )
         return made
 
     (group,) = Run([{}], play, size=4, per_step=1, keep="overlong,mask_truncated").step().groups
@@ -269,7 +336,11 @@ def test_half_of_a_batch_repeats_informative_groups():
     first = {group.lease.work.row for group in run.step().groups if group.lease.work.row % 4}
     again = [group for group in run.step().groups if group.payload[0].origin == Origin.REPLAYED]
     assert len(again) == len(run.briefs) == 2 and {group.lease.work.row for group in again} <= first
-    assert all(own.calls[0].logprobs == [-1] and group.oldest_version == 1 for group in again for own in group.payload)
+    assert all(
+        own.calls[0].logprobs == [-1] and group.oldest_version == 1
+        for group in again
+        for own in group.payload
+    )
 
 
 def test_a_stored_success_gives_a_failed_group_a_signal_before_it_would_be_filtered():
@@ -283,18 +354,24 @@ def test_a_stored_success_gives_a_failed_group_a_signal_before_it_would_be_filte
     )
     run.step()
     (group,) = run.step().groups
-    assert [(own.advantage, own.masked) for own in kept(group)] == [(-0.25, False)] * 3 + [(0.75, True)]
+    assert [(own.advantage, own.masked) for own in kept(group)] == [(-0.25, False)] * 3 + [
+        (0.75, True)
+    ]
 
 
 def test_every_second_visit_repeats_its_draws_with_drafts():
     run = Run([{}], lambda *_: episode(0, tokens=run.version + 1), per_step=1, reuse="spec_rl")
-    seen = [run.step() and (run.briefs[0].seed_epoch, run.briefs[0].members[3].draft) for _ in range(4)]
+    seen = [
+        run.step() and (run.briefs[0].seed_epoch, run.briefs[0].members[3].draft) for _ in range(4)
+    ]
     assert seen == [(None, []), (0, [5]), (None, []), (2, [5] * 3)]
 
 
 def test_rows_that_only_failed_fill_a_supervised_step():
     def play(row, member, brief):
-        return episode(0, origin=Origin.SUPERVISED) if brief.solution else by_rate(row, member, brief)
+        return (
+            episode(0, origin=Origin.SUPERVISED) if brief.solution else by_rate(row, member, brief)
+        )
 
     run = Run([{"rate": n % 2 / 10, "answer": n} for n in range(8)], play, supervise="relift")
     solutions = [run.step() and {brief.solution for brief in run.briefs} for _ in range(4)]
@@ -307,7 +384,11 @@ def test_collapsed_entropy_brings_a_pulse_of_distinct_successes_and_then_a_rest(
 
     run = Run([{}] * 4, play, supervise="entropulse")
     batches = [run.step() for _ in range(11)]
-    pulses = [step for step, batch in enumerate(batches) if batch.groups[0].payload[0].origin == Origin.SUPERVISED]
+    pulses = [
+        step
+        for step, batch in enumerate(batches)
+        if batch.groups[0].payload[0].origin == Origin.SUPERVISED
+    ]
     assert pulses == [4, 9]
     assert [own.messages[0]["content"] for own in batches[4].groups[0].payload] == ["0", "1", "2"]
 
@@ -315,7 +396,12 @@ def test_collapsed_entropy_brings_a_pulse_of_distinct_successes_and_then_a_rest(
 @pytest.mark.parametrize(
     "settings",
     [
-        {"select": "dots,drop_solved", "sampling": "coba,e3_temperature,g2rpo_a", "keep": "dynamic", "reuse": "replay"},
+        {
+            "select": "dots,drop_solved",
+            "sampling": "coba,e3_temperature,g2rpo_a",
+            "keep": "dynamic",
+            "reuse": "replay",
+        },
         {
             "select": "rlve",
             "sampling": "ar3po,ruscarl",
@@ -328,13 +414,23 @@ def test_collapsed_entropy_brings_a_pulse_of_distinct_successes_and_then_a_rest(
 )
 def test_a_restored_run_plans_what_the_original_would(settings):
     def play(row, member, brief):
-        return episode(member.number % 10 < 10 * row["rate"], surprise=0.7**run.version, text=str(member.number))
+        return episode(
+            member.number % 10 < 10 * row["rate"],
+            surprise=0.7**run.version,
+            text=str(member.number),
+        )
 
     def trace():
         return [([group.lease.work for group in run.step().ended], run.briefs) for _ in range(6)]
 
-    more = {"solution": "a b c d", "rubric": "a\nb", "subquestions": [{"question": "q", "answer": "a"}]}
-    rows = [{"rate": n % 5 / 4, "difficulty": n % 3, "prompt": "abc"[n % 3]} | more for n in range(15)]
+    more = {
+        "solution": "a b c d",
+        "rubric": "a\nb",
+        "subquestions": [{"question": "q", "answer": "a"}],
+    }
+    rows = [
+        {"rate": n % 5 / 4, "difficulty": n % 3, "prompt": "abc"[n % 3]} | more for n in range(15)
+    ]
     run = Run(rows, play, steps=40, **settings)
     trace()
     run.buffer.lease(run.version)  # and never started
@@ -355,5 +451,8 @@ def test_replay_keeps_its_share_beside_a_filter_and_lets_old_groups_go():
         return episode(run.version == 0 and member.number == 0)
 
     run = Run([{}] * 99, play, reuse="replay", keep="dynamic")
-    repeats = [sum(group.payload[0].origin == Origin.REPLAYED for group in run.step().groups) for _ in range(4)]
+    repeats = [
+        sum(group.payload[0].origin == Origin.REPLAYED for group in run.step().groups)
+        for _ in range(4)
+    ]
     assert repeats == [0, 2, 2, 0]

@@ -9,8 +9,8 @@ import torch
 from gradients import applied_gradient, assert_same, naive_gradient
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from treadle.lm.diagnoses import Diagnoses
-from treadle.lm.learner.team import TeamLearner
+from treadle.lm.learner.multi_policy import MultiPolicyLearner
+from treadle.lm.metrics.diagnoses import Diagnoses
 from treadle.lm.settings import PolicySettings
 from treadle.runtime.transfer.publisher import Publisher
 from treadle.runtime.transfer.receiver import Receiver
@@ -23,11 +23,18 @@ def team_groups(policy_of=POLICY_OF, version=0, seed=0):
     rng, groups = random.Random(seed), []
 
     def call(role):
-        context, tokens = ([rng.randrange(tiny.VOCABULARY) for _ in range(rng.randint(2, 6))] for _ in range(2))
+        context, tokens = (
+            [rng.randrange(tiny.VOCABULARY) for _ in range(rng.randint(2, 6))] for _ in range(2)
+        )
         made = tiny.call(context, tokens, [-rng.uniform(2, 6) for _ in tokens], version)
         return replace(made, role=role, policy=policy_of.get(role, ""))
 
-    casts = ["solver oracle critic solver", "critic solver helper", "helper solver", "solver critic critic helper"]
+    casts = [
+        "solver oracle critic solver",
+        "critic solver helper",
+        "helper solver",
+        "solver critic critic helper",
+    ]
     for _ in range(2):
         groups.append(tiny.group((rng.random(), list(map(call, cast.split()))) for cast in casts))
         for episode in groups[-1].payload:
@@ -52,7 +59,7 @@ def team(**own):
     settings = {"a": PolicySettings(), "b": PolicySettings(), "frozen": PolicySettings(frozen=True)}
     settings |= {name: PolicySettings(**values) for name, values in own.items()}
     models = {"a": "llama", "b": "qwen3"}
-    return TeamLearner(
+    return MultiPolicyLearner(
         lambda name: tiny.learner(tiny.model(models[name]), policy=name, max_grad_norm=1e9),
         settings,
         ["a", "b"],
@@ -70,29 +77,38 @@ def changed(before, after):
 
 def test_roles_that_share_a_policy_each_have_their_own_baseline():
     groups = team_groups({})
-    gradient, figures = applied_gradient(tiny.learner(tiny.model(), max_grad_norm=1e9), groups)
+    gradient, metrics = applied_gradient(tiny.learner(tiny.model(), max_grad_norm=1e9), groups)
     for group in groups:  # the oracle spoke in one episode, so it has no advantage; its tokens still count in the mean
         assert group.payload[0].role_advantages["oracle"] == 0
     plain = as_plain_groups(groups, ["solver", "critic", "helper"])
     oracles = [call for group in groups for call in group.payload[0].calls if call.role == "oracle"]
     plain.append(tiny.group((0.0, [call]) for call in oracles))
     assert_same(gradient, naive_gradient(tiny.model(), plain))
-    shares = {role: figures[f"role/{role}/gradient_share"] for role in POLICY_OF}
-    assert sum(shares.values()) == pytest.approx(1) and shares["oracle"] == 0 < min(shares["solver"], shares["helper"])
+    shares = {role: metrics[f"role/{role}/gradient_share"] for role in POLICY_OF}
+    assert sum(shares.values()) == pytest.approx(1) and shares["oracle"] == 0 < min(
+        shares["solver"], shares["helper"]
+    )
 
 
 def test_a_policy_has_the_gradient_of_its_own_calls_alone_and_a_frozen_one_has_none():
     learner, groups, seen = team(), team_groups(), {}
 
     def note(*_):
-        seen.update({name: p.grad.clone() for name, p in learner.tensors().items() if p.grad is not None})
+        seen.update(
+            {name: p.grad.clone() for name, p in learner.tensors().items() if p.grad is not None}
+        )
 
     with register_optimizer_step_pre_hook(note):
         learner.accumulate(groups[:1], 1)
-        figures = learner.update(groups[1:], 1)
-    assert {name.split("/")[0] for name in learner.tensors()} == {"a", "b"} and figures["policy/b/groups"] == 2
+        metrics = learner.update(groups[1:], 1)
+    assert {name.split("/")[0] for name in learner.tensors()} == {"a", "b"} and metrics[
+        "policy/b/groups"
+    ] == 2
     assert "oracle" not in groups[0].payload[0].role_advantages
-    for name, architecture, roles in (("a", "llama", ["solver"]), ("b", "qwen3", ["critic", "helper"])):
+    for name, architecture, roles in (
+        ("a", "llama", ["solver"]),
+        ("b", "qwen3", ["critic", "helper"]),
+    ):
         expected = naive_gradient(tiny.model(architecture), as_plain_groups(groups, roles))
         assert_same({key: seen[f"{name}/{key}"] for key in expected}, expected)
 
@@ -100,15 +116,26 @@ def test_a_policy_has_the_gradient_of_its_own_calls_alone_and_a_frozen_one_has_n
 def test_a_rare_policy_waits_for_its_batch_through_a_checkpoint_and_holds_up_no_other(tmp_path):
     whole, resumed = (team(b={"prompts_per_step": 4}) for _ in range(2))
     start, first = copied(whole), whole.update(team_groups(), 1)
-    assert changed(start, copied(whole)) == {"a"} and (first["policy/b/waiting"], first["policy/b/version"]) == (2, 0)
-    whole.update(team_groups(POLICY_OF | {"critic": "a", "helper": "a"}, version=1), 2)  # b is not called at all
+    assert changed(start, copied(whole)) == {"a"} and (
+        first["policy/b/waiting"],
+        first["policy/b/version"],
+    ) == (2, 0)
+    whole.update(
+        team_groups(POLICY_OF | {"critic": "a", "helper": "a"}, version=1), 2
+    )  # b is not called at all
     whole.save(tmp_path)
     resumed.restore(tmp_path)
     for learner in (whole, resumed):
         last = learner.update(team_groups(version=2, seed=1), 3)
-        assert [last[f"policy/b/{key}"] for key in ("groups", "version", "staleness_max")] == [4, 1, 0]
+        assert [last[f"policy/b/{key}"] for key in ("groups", "version", "staleness_max")] == [
+            4,
+            1,
+            0,
+        ]
         assert last["policy/a/version"] == 3
-    assert changed(start, copied(whole)) == {"a", "b"} and not changed(copied(whole), copied(resumed))
+    assert changed(start, copied(whole)) == {"a", "b"} and not changed(
+        copied(whole), copied(resumed)
+    )
 
 
 def test_each_policy_has_its_own_staleness_bound():
@@ -116,26 +143,39 @@ def test_each_policy_has_its_own_staleness_bound():
     learner.update(team_groups(), 1)
     before, late = copied(learner), learner.update(team_groups(), 2)
     assert changed(before, copied(learner)) == {"a"}
-    assert (late["policy/a/staleness_max"], late["policy/b/dropped/stale"], late["policy/b/groups"]) == (1, 2, 0)
-    again = learner.update(team_groups(version=1), 3)  # b has not changed since that step, so these are fresh for it
+    assert (
+        late["policy/a/staleness_max"],
+        late["policy/b/dropped/stale"],
+        late["policy/b/groups"],
+    ) == (1, 2, 0)
+    again = learner.update(
+        team_groups(version=1), 3
+    )  # b has not changed since that step, so these are fresh for it
     assert (again["policy/a/staleness_max"], again["policy/b/staleness_max"]) == (1, 0)
 
 
 def test_past_versions_are_the_latest_snapshots_and_are_restored(tmp_path):
-    learner, resumed = (team(rival={"past_of": "a", "past_every": 2, "past_versions": 2}) for _ in range(2))
+    learner, resumed = (
+        team(rival={"past_of": "a", "past_every": 2, "past_versions": 2}) for _ in range(2)
+    )
     key, history = "model.norm.weight", []
     for step in range(1, 8):
         learner.update(team_groups(version=step - 1, seed=step), step)
         history.append(copied(learner)[f"a/{key}"].tolist())
     learner.save(tmp_path)
     resumed.restore(tmp_path)
-    assert [resumed.tensors()[f"rival#{place}/{key}"].tolist() for place in (0, 1)] == [history[3], history[5]]
+    assert [resumed.tensors()[f"rival#{place}/{key}"].tolist() for place in (0, 1)] == [
+        history[3],
+        history[5],
+    ]
 
 
 def test_a_policy_that_joins_late_reaches_workers():
     publisher, receiver, tensors = Publisher(torch.float32, 2), Receiver(), {"a/w": torch.rand(5)}
     for step, more in enumerate([{}, {"default/w": torch.rand(3)}, {"default/w": torch.rand(3)}]):
-        (version,) = receiver.receive([publisher.publish(step, tensors | more)], lambda _, key: publisher.read(key))
+        (version,) = receiver.receive(
+            [publisher.publish(step, tensors | more)], lambda _, key: publisher.read(key)
+        )
         torch.testing.assert_close(dict(version.tensors), tensors | more)
 
 
@@ -144,7 +184,9 @@ def test_a_role_that_dominates_is_named(share, warnings):
     said, line = [], {"grad_norm": 1.0, "informative_groups": 1, "truncated": 0, "logprob_gap": 0}
     watch = Diagnoses(said.append, {}, rows_per_step=1, is_task=True, total_steps=9)
     for _ in range(9):
-        watch.hear_step(line | {"role/writer/gradient_share": share, "role/judge/gradient_share": 1 - share})
+        watch.observe_step(
+            line | {"role/writer/gradient_share": share, "role/judge/gradient_share": 1 - share}
+        )
     assert [text[:25] for text in said] == ["The role writer makes 95%"] * warnings
 
 
@@ -155,7 +197,12 @@ def test_advantages_that_span_a_batch_keep_roles_apart(advantage):
         for episode in (episode for group in groups for episode in group.payload):
             episode.role_rewards["critic"] = scale * episode.role_rewards["critic"] + shift
         tiny.learner(tiny.model(), advantage=advantage).update(groups, 1)
-        return [own for group in groups for episode in group.payload for own in episode.role_advantages.values()]
+        return [
+            own
+            for group in groups
+            for episode in group.payload
+            for own in episode.role_advantages.values()
+        ]
 
     assert advantages(1, 0) == pytest.approx(advantages(10, 500), abs=1e-4)
 
@@ -163,8 +210,20 @@ def test_advantages_that_span_a_batch_keep_roles_apart(advantage):
 def test_a_critic_learns_from_every_role_and_a_minibatch_has_whole_rows(monkeypatch):
     learner, dealt = tiny.learner(tiny.model(), advantage="gae", minibatches=2), []
     add, groups = learner._add_gradient, team_groups({})
-    monkeypatch.setattr(learner, "_add_gradient", lambda parts, *rest: dealt.append(parts) or add(parts, *rest))
-    figures = learner.update(groups, 1)
-    assert [[part.payload[0].calls[0].role for part in parts] for parts in dealt] == [sorted(POLICY_OF)] * 2
-    rewards = [e.reward_of(call.role) for g in groups for e in g.payload for call in e.calls for _ in call.tokens]
-    assert figures["value_loss"] == pytest.approx(sum(own**2 for own in rewards) / len(rewards) / 2, rel=0.05)
+    monkeypatch.setattr(
+        learner, "_add_gradient", lambda parts, *rest: dealt.append(parts) or add(parts, *rest)
+    )
+    metrics = learner.update(groups, 1)
+    assert [[part.payload[0].calls[0].role for part in parts] for parts in dealt] == [
+        sorted(POLICY_OF)
+    ] * 2
+    rewards = [
+        e.reward_of(call.role)
+        for g in groups
+        for e in g.payload
+        for call in e.calls
+        for _ in call.tokens
+    ]
+    assert metrics["value_loss"] == pytest.approx(
+        sum(own**2 for own in rewards) / len(rewards) / 2, rel=0.05
+    )

@@ -6,19 +6,32 @@ import tiny
 import transformers
 
 from treadle.errors import BadRequest
+from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.requests import Sampling
-from treadle.lm.models import ModelFiles
-from treadle.lm.recorder import Recorder
-from treadle.lm.rendering import Renderer
+from treadle.lm.model.loading import ModelFiles
+from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.settings import PromptSettings
 from treadle.tasks.chat import ChatRequest
 
-MARKERS = ["<|open|>", "<|close|>", "<|stop|>", "<|user|>", "<|bot|>", "<|inner|>", "<|outer|>", "<think>", "</think>"]
+MARKERS = [
+    "<|open|>",
+    "<|close|>",
+    "<|stop|>",
+    "<|user|>",
+    "<|bot|>",
+    "<|inner|>",
+    "<|outer|>",
+    "<think>",
+    "</think>",
+]
 
 
 def turns(content="{{ m.content }}", preamble="", start=""):
     return (
-        start + "{% for m in messages %}<|open|>{{ m.role }}\n" + content + "<|close|>\n{% endfor %}"
+        start
+        + "{% for m in messages %}<|open|>{{ m.role }}\n"
+        + content
+        + "<|close|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|open|>assistant\n" + preamble + "{% endif %}"
     )
 
@@ -39,7 +52,8 @@ TEMPLATES = {
     "plain": turns(),
     "with a start": turns(start="{{ bos_token }}"),
     "wants parts": turns("{% for part in m.content %}{{ part.text }}{% endfor %}"),
-    "eos after the last turn": turns() + "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}",
+    "eos after the last turn": turns()
+    + "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}",
     "always asks": turns().replace("if add_generation_prompt", "if true"),
     "ends at the next turn": (
         "{% for m in messages %}{{ '<|bot|>' if m.role == 'assistant' else '<|user|>' }}{{ m.content }}{% endfor %}"
@@ -50,9 +64,15 @@ TEMPLATES = {
     "opens and keeps": turns(
         REPLY_HAS + "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}", "<think>"
     ),
-    "opens the last reply": turns("{% if m.role == 'assistant' %}<think>\n{% endif %}{{ m.content }}", "<think>\n"),
-    "writes empty thoughts": turns(REPLY_HAS + "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"),
-    "needs a field": turns(REPLY_HAS + "{{ '<think>' + m.reasoning_content }}</think>{% endif %}{{ m.content }}"),
+    "opens the last reply": turns(
+        "{% if m.role == 'assistant' %}<think>\n{% endif %}{{ m.content }}", "<think>\n"
+    ),
+    "writes empty thoughts": turns(
+        REPLY_HAS + "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    ),
+    "needs a field": turns(
+        REPLY_HAS + "{{ '<think>' + m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    ),
     "off by default": turns(DROPS, "<think>{% if not enable_thinking %}</think>{% endif %}"),
     "own tags": turns("{{ m.content.split('[/THINK]')[-1] }}"),
     "channels": channels("<|stop|>"),
@@ -67,13 +87,17 @@ def renderer_for(name, **settings):
     """A base model, whose files declare only </s> as its end."""
     tokenizer = tiny.byte_tokenizer(TEMPLATES[name], MARKERS)
     tokenizer.save_pretrained("model")
-    transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=tiny.END).save_pretrained("model")
+    transformers.LlamaConfig(
+        vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=tiny.END
+    ).save_pretrained("model")
     return Renderer(ModelFiles.find("model"), PromptSettings(**settings))
 
 
 def taught(renderer, content, prompt="hi", **fields):
-    context, tokens = renderer.taught(ChatRequest(prompt), {"role": "assistant", "content": content, **fields})
-    return renderer.spell(context.tokens), renderer.spell(tokens)
+    context, tokens = renderer.taught(
+        ChatRequest(prompt), {"role": "assistant", "content": content, **fields}
+    )
+    return renderer.decode(context.tokens), renderer.decode(tokens)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +121,7 @@ def taught(renderer, content, prompt="hi", **fields):
 )
 def test_a_reply_is_taught_up_to_a_token_at_which_the_model_stops(name, turn_ends, lesson):
     renderer = renderer_for(name)
-    assert {renderer.spell([token]) for token in renderer.end_tokens} == {"</s>", *turn_ends}
+    assert {renderer.decode([token]) for token in renderer.end_tokens} == {"</s>", *turn_ends}
     assert taught(renderer, "yes") == (renderer.render(ChatRequest("hi")).text, lesson)
 
 
@@ -112,12 +136,21 @@ def test_a_reply_is_taught_up_to_a_token_at_which_the_model_stops(name, turn_end
         ("off by default", "assistant\n<think>", "\nhm\n</think>\n\nyes<|close|>"),
         ("own tags", "assistant\n", "[THINK]\nhm\n[/THINK]yes<|close|>"),
         ("channels", "assistant", "<|inner|>hm<|close|><|open|>assistant<|outer|>yes<|stop|>"),
-        ("channels with one end", "assistant", "<|inner|>hm<|close|><|open|>assistant<|outer|>yes</s>"),
+        (
+            "channels with one end",
+            "assistant",
+            "<|inner|>hm<|close|><|open|>assistant<|outer|>yes</s>",
+        ),
     ],
 )
-def test_thoughts_are_taught_once_in_the_templates_tags_wherever_the_row_has_them(name, prompt_end, lesson):
+def test_thoughts_are_taught_once_in_the_templates_tags_wherever_the_row_has_them(
+    name, prompt_end, lesson
+):
     renderer = renderer_for(name)
-    for prompt, reply in [taught(renderer, THINKING), taught(renderer, "yes", reasoning_content="hm")]:
+    for prompt, reply in [
+        taught(renderer, THINKING),
+        taught(renderer, "yes", reasoning_content="hm"),
+    ]:
         assert prompt.endswith(prompt_end)
         assert reply == lesson
 
@@ -144,7 +177,9 @@ def test_an_end_token_in_the_data_is_not_taught_twice(answer):
 
 
 def reply_to(prompt, template, sampled):
-    sampler = scripted.sampler([sampled], tiny.byte_tokenizer(template, [*MARKERS, "<answer>", "</answer>"]))
+    sampler = scripted.sampler(
+        [sampled], tiny.byte_tokenizer(template, [*MARKERS, "<answer>", "</answer>"])
+    )
     replies = []
     sampler.ask(Recorder(Sampling(), "seed"), ChatRequest(prompt), replies.append)
     sampler.pace({})
@@ -156,13 +191,20 @@ def reply_to(prompt, template, sampled):
 @pytest.mark.parametrize(
     ("name", "sampled", "text", "starts_in_thoughts"),
     [
-        ("plain", "<think>hm</think><answer>4</answer>", "<think>hm</think><answer>4</answer>", False),
+        (
+            "plain",
+            "<think>hm</think><answer>4</answer>",
+            "<think>hm</think><answer>4</answer>",
+            False,
+        ),
         ("plain", "4<s><|open|>5", "45", False),
         ("opens and drops", "hm</think>4", "hm</think>4", True),
         ("off by default", "4", "4", False),
     ],
 )
-def test_a_replys_text_keeps_special_tokens_but_those_that_divide_turns(name, sampled, text, starts_in_thoughts):
+def test_a_replys_text_keeps_special_tokens_but_those_that_divide_turns(
+    name, sampled, text, starts_in_thoughts
+):
     reply = reply_to("hi", TEMPLATES[name], sampled)
     assert (reply.text, reply.starts_in_thoughts) == (text, starts_in_thoughts)
 
@@ -173,7 +215,14 @@ def test_a_question_that_names_the_tag_does_not_open_the_thoughts():
 
 @pytest.mark.parametrize(
     "text",
-    [f"<s>{PROMPT}", f"<s>{PROMPT}".strip(), PROMPT, f"<s><s>{PROMPT}", f"<s>{QUESTION}", f"<s>{QUESTION}".strip()],
+    [
+        f"<s>{PROMPT}",
+        f"<s>{PROMPT}".strip(),
+        PROMPT,
+        f"<s><s>{PROMPT}",
+        f"<s>{QUESTION}",
+        f"<s>{QUESTION}".strip(),
+    ],
 )
 @pytest.mark.parametrize("as_message", [False, True])
 def test_a_rendered_prompt_gives_the_tokens_of_its_question(text, as_message):
@@ -185,7 +234,9 @@ def test_a_rendered_prompt_gives_the_tokens_of_its_question(text, as_message):
 def test_a_rendered_prompt_gets_the_recipes_system_message_only_if_it_has_none():
     renderer = renderer_for("plain", system="be brief")
     with_own = f"<|open|>system\nbe kind<|close|>\n{PROMPT}"
-    assert renderer.render(ChatRequest(PROMPT)).text == f"<|open|>system\nbe brief<|close|>\n{PROMPT}"
+    assert (
+        renderer.render(ChatRequest(PROMPT)).text == f"<|open|>system\nbe brief<|close|>\n{PROMPT}"
+    )
     assert renderer.render(ChatRequest(with_own)).text == with_own
 
 
@@ -222,7 +273,10 @@ def test_a_question_that_quotes_a_marker_is_rendered_and_stays_one_turn():
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        ("<start_of_turn>user\nhi<end_of_turn>\n<start_of_turn>model\n", "another model's chat template"),
+        (
+            "<start_of_turn>user\nhi<end_of_turn>\n<start_of_turn>model\n",
+            "another model's chat template",
+        ),
         ("<s>[INST] hi [/INST]", "another model's chat template"),
         (f"{PROMPT}yes<|close|>\n", "ends with a finished turn"),
     ],

@@ -29,7 +29,16 @@ if __name__ == "__main__":
     )
 
     with subprocess.Popen(
-        [sys.executable, "-m", "treadle", "worker", "--join", f"http://{ADDRESS}", "--name", "first"]
+        [
+            sys.executable,
+            "-m",
+            "treadle",
+            "worker",
+            "--join",
+            f"http://{ADDRESS}",
+            "--name",
+            "first",
+        ]
     ):
         treadle.train(
             **COMMON,

@@ -7,11 +7,12 @@ import treadle
 from treadle.cli.commands import COMMANDS
 from treadle.cli.flags import choices, topics
 from treadle.cli.main import parser_of
+from treadle.config import recipe
 from treadle.control.policy import Policy
 from treadle.gateway import server as gateway
-from treadle.launch import recipe
 from treadle.launch.scaffold import EXAMPLES
-from treadle.lm.learner import credit, objective
+from treadle.lm.learner import advantages as credit
+from treadle.lm.learner import loss as objective
 from treadle.lm.strategies.tables import FUNCTIONS, TABLES
 from treadle.tasks.chat import Reply, ToolCall
 from treadle.tasks.data.examples import Example
@@ -47,16 +48,23 @@ REQUIRED = " is required"
 
 
 def arguments(name, function):
-    parameters = [own for own in inspect.signature(function).parameters.values() if own.name != "self"]
+    parameters = [
+        own for own in inspect.signature(function).parameters.values() if own.name != "self"
+    ]
     for place, own in enumerate(parameters, 1):
         stars = {own.VAR_POSITIONAL: "*", own.VAR_KEYWORD: "**"}.get(own.kind, "")
-        yield f"{name}: takes {stars}{own.name}" + (f" in place {place}" if own.kind < own.VAR_POSITIONAL else "")
+        yield f"{name}: takes {stars}{own.name}" + (
+            f" in place {place}" if own.kind < own.VAR_POSITIONAL else ""
+        )
         if own.default is own.empty and not stars:
             yield f"{name}: {own.name}{REQUIRED}"
 
 
 def python():
-    for name, value in [*((name, getattr(treadle, name)) for name in treadle.__all__), *RETURNED.items()]:
+    for name, value in [
+        *((name, getattr(treadle, name)) for name in treadle.__all__),
+        *RETURNED.items(),
+    ]:
         yield (name := f"treadle.{name}")
         if not inspect.isclass(value):
             yield from arguments(name, value)
@@ -74,8 +82,12 @@ def members(name, kind):
         *RETURNED.values(),
     ):  # users do not make these
         yield from arguments(name, kind)
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    for member in sorted(own for own in {*dir(kind), *fields, *inspect.get_annotations(kind)} if own[0] != "_"):
+    fields = (
+        [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    )
+    for member in sorted(
+        own for own in {*dir(kind), *fields, *inspect.get_annotations(kind)} if own[0] != "_"
+    ):
         if f"{name}.{member}".removeprefix("treadle.") in INTERNAL:
             continue
         function = getattr(kind, member, None)
@@ -92,7 +104,9 @@ def commands():
             yield from [f"treadle {name}: argument {place}{REQUIRED}"] * action.required
         yield from (f"treadle {name}: takes {flag}" for flag in parser._option_string_actions)
         yield from (
-            f"treadle {name}: {a.option_strings[0]}{REQUIRED}" for a in parser._get_optional_actions() if a.required
+            f"treadle {name}: {a.option_strings[0]}{REQUIRED}"
+            for a in parser._get_optional_actions()
+            if a.required
         )
 
 
@@ -108,14 +122,25 @@ def settings():
 
 def parts():
     """The options of the built-in ones, and what those that users write can ask for."""
-    built_in = {key: {name: load_function(name, key) for name in table} for key, table in BUILT_IN.items()}
-    request = calling.RewardRequest(Example("", {}), [calling.Completion(Reply("", [], ""), [])], 0, 0)
+    built_in = {
+        key: {name: load_function(name, key) for name in table} for key, table in BUILT_IN.items()
+    }
+    request = calling.RewardRequest(
+        Example("", {}), [calling.Completion(Reply("", [], ""), [])], 0, 0
+    )
     single = calling._single_arguments(request, request.completions[0])
-    offered = OFFERED | {"reward": [*single, *calling._batch_arguments(request, [])], "task": ["episode", "row"]}
+    offered = OFFERED | {
+        "reward": [*single, *calling._batch_arguments(request, [])],
+        "task": ["episode", "row"],
+    }
     for key, table in {**built_in, **METHODS, **TABLES}.items():
         yield from (f"your {key}: can ask for {name}" for name in offered.get(key, ()))
         for name, function in table.items():
-            options = inspect.signature(function).parameters.keys() - {*offered.get(key, ()), "args", "kwargs"}
+            options = inspect.signature(function).parameters.keys() - {
+                *offered.get(key, ()),
+                "args",
+                "kwargs",
+            }
             yield from (f"the {key} {name}: takes {option}" for option in options)
 
 

@@ -14,7 +14,16 @@ from treadle.cli.main import main
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 ANSWERS = json.loads((FORMAT_1 / "answers.json").read_text())
-METRICS = {"reward", "episodes", "grad_norm", "lr", "entropy", "logprob_gap", "step_seconds", "staleness_max"}
+METRICS = {
+    "reward",
+    "episodes",
+    "grad_norm",
+    "lr",
+    "entropy",
+    "logprob_gap",
+    "step_seconds",
+    "staleness_max",
+}
 each_run = pytest.mark.parametrize("name", ANSWERS)
 
 
@@ -30,7 +39,12 @@ def contents(folder):
 @each_run
 def test_it_opens(name):
     run = treadle.Run(Path("runs", name))
-    assert [line["step"] for line in run.metrics] == [0, 1, 2, 3] and "Trained 3 steps" in run.summary()
+    assert [line["step"] for line in run.metrics] == [
+        0,
+        1,
+        2,
+        3,
+    ] and "Trained 3 steps" in run.summary()
     assert treadle.report(run, "report.html").exists()
     if name != "team":  # whose models are exported one by one
         assert treadle.export(run, "exported", adapter=name in ("adapter", "stages")).exists()
@@ -41,7 +55,9 @@ def test_it_scores_and_acts_as_it_did(name):
     result, expected = treadle.evaluate(f"runs/{name}"), ANSWERS[name]["figures"]
     assert {key: result[key] for key in expected} == pytest.approx(expected, rel=1e-4)
     for observation, action in ANSWERS[name]["actions"]:
-        assert treadle.load(f"runs/{name}").act(observation).tolist() == pytest.approx(action, abs=1e-5)
+        assert treadle.load(f"runs/{name}").act(observation).tolist() == pytest.approx(
+            action, abs=1e-5
+        )
 
 
 @each_run
@@ -50,14 +66,23 @@ def test_it_resumes_from_all_that_it_had_learned(name):
     before = treadle.Run(FORMAT_1 / "runs" / name)
     shutil.rmtree(f"runs/{name}/model")
     run = treadle.resume(f"runs/{name}", steps=5, lr=1e-9)
-    assert run.metrics[:4] == before.metrics and [line["step"] for line in run.metrics[4:]] == [4, 5]
+    assert run.metrics[:4] == before.metrics and [line["step"] for line in run.metrics[4:]] == [
+        4,
+        5,
+    ]
     assert all(new.keys() >= before.metrics[2].keys() & METRICS for new in run.metrics[4:])
     # These runs were scored on their own training rows, which is now pointed out.
-    unexpected = [text for text in run.warnings if "cut off" not in text and "not a held-out one" not in text]
+    unexpected = [
+        text for text in run.warnings if "cut off" not in text and "not a held-out one" not in text
+    ]
     assert unexpected == []  # such as that the rows have changed
     assert any(line["grad_norm"] for line in run.metrics[4:])
     old, new = (
-        {(f.relative_to(folder), key): own for f in folder.rglob("*.safetensors") for key, own in load_file(f).items()}
+        {
+            (f.relative_to(folder), key): own
+            for f in folder.rglob("*.safetensors")
+            for key, own in load_file(f).items()
+        }
         for folder in (before.model_path, run.model_path)
     )
     learned = [key for key in old if "weight" in key[1]]
@@ -89,5 +114,9 @@ def test_a_newer_format_is_refused_and_left_alone(name, command, capsys):
     recipe.with_name("checkpoints").rename(recipe.with_name("saves"))
     before = contents(".")
     assert main(command.replace("RUN", str(recipe.parent)).split()) == 2
-    assert "in format 2, and this version reads format 1. Upgrade Treadle." in capsys.readouterr().err
-    assert {path: data for path, data in contents(".").items() if "__pycache__" not in path.parts} == before
+    assert (
+        "in format 2, and this version reads format 1. Upgrade Treadle." in capsys.readouterr().err
+    )
+    assert {
+        path: data for path, data in contents(".").items() if "__pycache__" not in path.parts
+    } == before

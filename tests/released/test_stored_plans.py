@@ -24,7 +24,12 @@ def stored_text(name):
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("strategies", "brief"), ("strategies", "witnesses"), ("verified", "brief"), ("on-policy", "bookmarks")],
+    [
+        ("strategies", "brief"),
+        ("strategies", "witnesses"),
+        ("verified", "brief"),
+        ("on-policy", "bookmarks"),
+    ],
 )
 def test_the_stored_runs_hold_the_keys_that_a_migration_has_to_read(name, key):
     assert f'"{key}"' in stored_text(name)

@@ -18,4 +18,11 @@ def test_all_that_was_released_is_still_there(release):
     then, now = set(facts_of(release)), surface()
     now |= {fact.partition(": ")[0] for fact in now}
     assert sorted(fact for fact in then - now if not fact.endswith(REQUIRED)) == []
-    assert sorted(fact for fact in now - then if fact.endswith(REQUIRED) and fact.partition(": ")[0] in then) == []
+    assert (
+        sorted(
+            fact
+            for fact in now - then
+            if fact.endswith(REQUIRED) and fact.partition(": ")[0] in then
+        )
+        == []
+    )

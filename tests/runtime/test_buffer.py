@@ -27,16 +27,31 @@ def run_under_a_random_schedule(kind, size, staleness, seed, timeout):
     rng, clock = random.Random(seed), Clock()
 
     def restored(checkpoint):
-        buffer = kind(RowSource(ROWS, epochs=EPOCHS, seed=1), size, timeout=timeout, staleness=staleness, clock=clock)
+        buffer = kind(
+            RowSource(ROWS, epochs=EPOCHS, seed=1),
+            size,
+            timeout=timeout,
+            staleness=staleness,
+            clock=clock,
+        )
         if checkpoint:
             buffer.restore(json.loads(checkpoint), FIRST_VERSION + len(steps), AS_IS)
         return buffer
 
     def result(lease):
         failed = random.Random(str(lease.work)).random() < 0.15
-        return Group(lease, lease.version, [lease.work.row, lease.version], "error" if failed else None)
+        return Group(
+            lease, lease.version, [lease.work.row, lease.version], "error" if failed else None
+        )
 
-    steps, running, delivered, checkpoint, saved_steps, wants_checkpoint = [], [], [], None, 0, False
+    steps, running, delivered, checkpoint, saved_steps, wants_checkpoint = (
+        [],
+        [],
+        [],
+        None,
+        0,
+        False,
+    )
     buffer = restored(None)
     while True:
         version = FIRST_VERSION + len(steps)
@@ -45,13 +60,25 @@ def run_under_a_random_schedule(kind, size, staleness, seed, timeout):
                 running.remove(lease)
                 assert buffer.commit(Group(lease, lease.version, dropped=reason))
         running += buffer.lease(version)
-        assert len({lease.work for lease in running}) == len(running) <= buffer.outstanding <= (staleness + 1) * size
-        assert all(version - lease.version <= staleness for lease in running if kind is OrderedBuffer)
+        assert (
+            len({lease.work for lease in running})
+            == len(running)
+            <= buffer.outstanding
+            <= (staleness + 1) * size
+        )
+        assert all(
+            version - lease.version <= staleness for lease in running if kind is OrderedBuffer
+        )
 
         if running and rng.random() < 0.8:
             lease = running.pop(rng.choice([0, -1, rng.randrange(len(running))]))
             is_lost = rng.random() < 0.1
-            assert buffer.commit(Group(lease, lease.version, dropped=LOST) if is_lost else result(lease)) != is_lost
+            assert (
+                buffer.commit(
+                    Group(lease, lease.version, dropped=LOST) if is_lost else result(lease)
+                )
+                != is_lost
+            )
             delivered.append(lease)
         if delivered and rng.random() < 0.3:
             assert not buffer.commit(result(rng.choice(delivered[-10:])))
@@ -60,7 +87,11 @@ def run_under_a_random_schedule(kind, size, staleness, seed, timeout):
         wants_checkpoint |= rng.random() < 0.1
         if wants_checkpoint:
             if buffer.can_save(version):
-                checkpoint, saved_steps, wants_checkpoint = json.dumps(buffer.state(version, AS_IS)), len(steps), False
+                checkpoint, saved_steps, wants_checkpoint = (
+                    json.dumps(buffer.state(version, AS_IS)),
+                    len(steps),
+                    False,
+                )
         elif rng.random() < 0.04:
             del steps[saved_steps:]
             buffer, delivered, running = restored(checkpoint), delivered + running, []
@@ -72,13 +103,18 @@ def run_under_a_random_schedule(kind, size, staleness, seed, timeout):
 
 
 def assert_sound(steps, size, staleness):
-    ended = Counter(group.lease.work for _, trained, dropped in steps for group in trained + dropped)
+    ended = Counter(
+        group.lease.work for _, trained, dropped in steps for group in trained + dropped
+    )
     assert ended == {("train", row, epoch): 1 for epoch in range(EPOCHS) for row in range(ROWS)}
     for version, trained, dropped in steps:
         assert len(trained) <= size and all(group.dropped not in (None, LOST) for group in dropped)
         for group in trained:
             assert 0 <= version - group.oldest_version <= staleness
-            assert (group.dropped, group.payload) == (None, [group.lease.work.row, group.oldest_version])
+            assert (group.dropped, group.payload) == (
+                None,
+                [group.lease.work.row, group.oldest_version],
+            )
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -96,7 +132,11 @@ def test_an_ordered_buffer_gives_the_same_steps_under_any_schedule(size, stalene
     for seed in range(12):
         steps = run_under_a_random_schedule(OrderedBuffer, size, staleness, seed, timeout=1e9)
         assert_sound(steps, size, staleness)
-        outcomes.add(tuple(tuple((g.lease.work, g.oldest_version) for g in trained) for _, trained, _ in steps))
+        outcomes.add(
+            tuple(
+                tuple((g.lease.work, g.oldest_version) for g in trained) for _, trained, _ in steps
+            )
+        )
     assert len(outcomes) == 1
 
 
@@ -126,19 +166,20 @@ def test_under_staleness_a_slow_group_is_carried_along_and_then_recalled():
 def test_where_waiting_is_all_the_work_few_groups_go_stale_and_overlap_still_pays(staleness):
     def simulate(staleness, steps=300):
         """A group takes as long as the slowest of 8 log-normal waits, and learning takes no time."""
-        rng, endings, now, stale = random.Random(0), {}, 0.0, 0
+        rng, stop_checker, now, stale = random.Random(0), {}, 0.0, 0
         buffer = Buffer(RowSource(100), 8, timeout=1e9, staleness=staleness)
         for version in range(steps):
             for lease, reason in list(buffer.recall(version)):
                 buffer.commit(Group(lease, lease.version, dropped=reason))
-                del endings[lease]
+                del stop_checker[lease]
             while True:
-                endings |= {
-                    lease: now + max(rng.lognormvariate(0, 1) for _ in range(8)) for lease in buffer.lease(version)
+                stop_checker |= {
+                    lease: now + max(rng.lognormvariate(0, 1) for _ in range(8))
+                    for lease in buffer.lease(version)
                 }
                 if buffer.take(version):
                     break
-                now = endings.pop(lease := min(endings, key=endings.get))
+                now = stop_checker.pop(lease := min(stop_checker, key=stop_checker.get))
                 buffer.commit(Group(lease, lease.version))
             stale += len(buffer.batch.dropped)
             buffer.settle()
@@ -163,7 +204,10 @@ def test_an_overdue_lease_is_recalled_once_counted_and_replaced():
     (replacement,) = buffer.lease(0)
     buffer.commit(Group(replacement, 0))
     batch = buffer.take(0)
-    assert [[group.lease for group in groups] for groups in (batch.groups, batch.dropped)] == [[replacement], [overdue]]
+    assert [[group.lease for group in groups] for groups in (batch.groups, batch.dropped)] == [
+        [replacement],
+        [overdue],
+    ]
 
 
 def test_of_a_late_original_and_its_retry_exactly_one_trains():
@@ -172,7 +216,11 @@ def test_of_a_late_original_and_its_retry_exactly_one_trains():
     buffer.commit(Group(original, 0, dropped=LOST))
     (retry,) = buffer.lease(0)
     assert retry.work == original.work
-    assert [buffer.commit(Group(lease, 0)) for lease in (original, retry, retry)] == [False, True, False]
+    assert [buffer.commit(Group(lease, 0)) for lease in (original, retry, retry)] == [
+        False,
+        True,
+        False,
+    ]
     assert [group.lease for group in buffer.take(0).ended] == [retry]
 
 

@@ -6,11 +6,11 @@ import pytest
 import tiny
 import torch
 
-from treadle.lm.kernels.linear import suits
+from treadle.lm.model.kernels.linear import suits
 
 PRODUCTS = """
 import sys, torch, treadle
-from treadle.lm.kernels.linear import product
+from treadle.lm.model.kernels.linear import product
 
 treadle.train(model=sys.argv[1], data=[{"prompt": "a", "answer": "b"}] * 8, reward="f1", steps=1, max_tokens=2)
 for rows in [*range(2, 402), 2, 401]:
@@ -18,9 +18,13 @@ for rows in [*range(2, 402), 2, 401]:
 """
 
 
-@pytest.mark.skipif(not suits(torch.nn.Linear(64, 64)), reason="this build of PyTorch has no oneDNN")
+@pytest.mark.skipif(
+    not suits(torch.nn.Linear(64, 64)), reason="this build of PyTorch has no oneDNN"
+)
 def test_after_a_run_has_started_onednn_forgets_old_shapes_and_keeps_new_ones(tmp_path):
-    environment = {key: value for key, value in os.environ.items() if not key.endswith("_CACHE_CAPACITY")}
+    environment = {
+        key: value for key, value in os.environ.items() if not key.endswith("_CACHE_CAPACITY")
+    }
     log = subprocess.check_output(
         [sys.executable, "-c", PRODUCTS, tiny.save(tmp_path / "model")],
         env=environment | {"ONEDNN_VERBOSE": "profile_create"},

@@ -90,7 +90,11 @@ def test_what_only_sounds_secret_stays():
         "service": "http://auth:8000/v1?page_size=100",
     }
     command = "agent --max-tokens 100 --api-key {key} --password  {word}"
-    settings = {"task_options": options, "command": command, "system": "The password is k3y-t0-the-castle."}
+    settings = {
+        "task_options": options,
+        "command": command,
+        "system": "The password is k3y-t0-the-castle.",
+    }
     assert without_secrets(settings) == settings
     assert redact(settings) == settings
 
@@ -129,7 +133,10 @@ def test_a_secret_from_a_variable_is_read_from_there_again(monkeypatch):
 
 def test_two_secrets_in_the_same_place_are_never_mixed_up():
     first, second = (without_secrets({"task_options": {"api_key": key}}) for key in ("one", "two"))
-    assert [with_secrets(stored)["task_options"]["api_key"] for stored in (first, second)] == ["one", "two"]
+    assert [with_secrets(stored)["task_options"]["api_key"] for stored in (first, second)] == [
+        "one",
+        "two",
+    ]
     assert masked(first) == masked(second)
 
 
@@ -140,9 +147,18 @@ def test_two_secrets_in_the_same_place_are_never_mixed_up():
         ("GET /login/p%40ss%2Fw0rd%2B1", "GET /login/<secret>"),
         (f"env says {KEY}.", "env says <secret>."),
         (f'Client(key="sk-proj-{KEY[::-1] * 2}")', 'Client(key="<secret>")'),
-        ("cannot reach redis://:0ther-pass@cache:6379", "cannot reach redis://:<secret>@cache:6379"),
-        ("at https://a.example/?q=1&api_key=0ther-pass'", "at https://a.example/?q=1&api_key=<secret>'"),
-        ("use postgres://user:password@host, abc and sk-learn", "use postgres://user:password@host, abc and sk-learn"),
+        (
+            "cannot reach redis://:0ther-pass@cache:6379",
+            "cannot reach redis://:<secret>@cache:6379",
+        ),
+        (
+            "at https://a.example/?q=1&api_key=0ther-pass'",
+            "at https://a.example/?q=1&api_key=<secret>'",
+        ),
+        (
+            "use postgres://user:password@host, abc and sk-learn",
+            "use postgres://user:password@host, abc and sk-learn",
+        ),
     ],
 )
 def test_text_loses_its_secrets_and_nothing_else(text, shown, monkeypatch):

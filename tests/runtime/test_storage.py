@@ -14,7 +14,11 @@ from treadle.runtime.weights import Weights
 
 def test_a_complete_checkpoint_exists_whichever_write_fails(tmp_path, monkeypatch):
     def save(checkpoints, step):
-        checkpoints.save({"step": step}, lambda folder: [(folder / n).write_text(str(step)) for n in "ab"], keep=1)
+        checkpoints.save(
+            {"step": step},
+            lambda folder: [(folder / n).write_text(str(step)) for n in "ab"],
+            keep=1,
+        )
 
     def attempt(failing_call):
         checkpoints, calls = Checkpoints(tmp_path / str(failing_call)), []
@@ -30,7 +34,12 @@ def test_a_complete_checkpoint_exists_whichever_write_fails(tmp_path, monkeypatc
             return call
 
         with monkeypatch.context() as patch:
-            for owner, name in ((Path, "write_text"), (Path, "rename"), (os, "fsync"), (shutil, "rmtree")):
+            for owner, name in (
+                (Path, "write_text"),
+                (Path, "rename"),
+                (os, "fsync"),
+                (shutil, "rmtree"),
+            ):
                 patch.setattr(owner, name, faulty(getattr(owner, name)))
             try:
                 save(checkpoints, 2)
@@ -66,13 +75,37 @@ def test_the_step_log_is_strict_json_and_survives_a_torn_line(tmp_path):
 def test_only_the_newest_episodes_are_kept_and_their_text_stays_text(tmp_path):
     log, text = EpisodeLog(tmp_path / "episodes.db"), "'); DROP TABLE episodes; --"
     for step in range(5):
-        log.add([EpisodeRecord(step, "eval", row, 0, 1.0, "finished", text, {"a": 1}) for row in range(2)], keep=3)
+        log.add(
+            [
+                EpisodeRecord(step, "eval", row, 0, 1.0, "finished", text, {"a": 1})
+                for row in range(2)
+            ],
+            keep=3,
+        )
     assert [len(log.evaluated(step)) for step in range(5)] == [0, 0, 0, 1, 2]
-    assert log.evaluated(4)[1] == (4, "eval", 1, 0, 1.0, "finished", text, {"a": 1}, "", None, 0, "", [])
+    assert log.evaluated(4)[1] == (
+        4,
+        "eval",
+        1,
+        0,
+        1.0,
+        "finished",
+        text,
+        {"a": 1},
+        "",
+        None,
+        0,
+        "",
+        [],
+    )
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with RunFolder(tmp_path).claim(), pytest.raises(UserError, match="Another run"), RunFolder(tmp_path).claim():
+    with (
+        RunFolder(tmp_path).claim(),
+        pytest.raises(UserError, match="Another run"),
+        RunFolder(tmp_path).claim(),
+    ):
         pass
 
 

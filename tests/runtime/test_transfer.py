@@ -32,7 +32,9 @@ def nudge(weights, share):
 def assert_exact(version, weights, dtype):
     assert version.tensors.keys() == weights.keys()
     for name, tensor in weights.items():
-        assert torch.equal(version.tensors[name].view(torch.uint8), tensor.to(dtype).view(torch.uint8))
+        assert torch.equal(
+            version.tensors[name].view(torch.uint8), tensor.to(dtype).view(torch.uint8)
+        )
 
 
 class Wire:
@@ -63,14 +65,20 @@ def test_nans_infinities_and_signed_zeros_arrive_as_they_are(dtype):
         weights["thin"][3] = value
         manifest = source.publish(step, weights)
         assert np.array_equal(
-            bits_of(receiver.receive([manifest], Wire(source))[0].tensors["thin"]), bits_of(weights["thin"].to(dtype))
+            bits_of(receiver.receive([manifest], Wire(source))[0].tensors["thin"]),
+            bits_of(weights["thin"].to(dtype)),
         )
 
 
 @both_dtypes
 @pytest.mark.parametrize("seed", range(4))
 def test_workers_that_skip_versions_or_join_late_get_each_one_exactly(dtype, seed):
-    rng, source, weights, receivers = random.Random(seed), Publisher(dtype, 1), tensors(), [Receiver() for _ in "abc"]
+    rng, source, weights, receivers = (
+        random.Random(seed),
+        Publisher(dtype, 1),
+        tensors(),
+        [Receiver() for _ in "abc"],
+    )
     for step in range(90):
         nudge(weights, rng.choices([0, 0.003, 0.1, 1], [3, 40, 3, seed])[0])
         manifest = source.publish(step, weights)
@@ -95,7 +103,9 @@ def test_the_reported_size_is_what_travels_and_old_versions_stay_as_they_were():
 def test_a_version_number_that_is_used_again_after_a_restart_is_not_mistaken_for_the_old_one():
     receiver = Receiver()
     for weights, source in ((tensors(), Publisher(torch.float32, 1)) for _ in range(2)):
-        assert_exact(receiver.receive([source.publish(7, weights)], Wire(source))[0], weights, torch.float32)
+        assert_exact(
+            receiver.receive([source.publish(7, weights)], Wire(source))[0], weights, torch.float32
+        )
 
 
 def test_a_transfer_that_breaks_anywhere_gives_no_version_and_can_be_repeated():
@@ -121,14 +131,18 @@ def test_weights_that_were_damaged_in_memory_are_fetched_whole():
     source, receiver, weights = Publisher(torch.float32, 1), Receiver(), tensors()
     receiver.receive([source.publish(0, weights)], Wire(source))[0].tensors["wide"][5, 5] = 9
     nudge(weights, 0.01)
-    assert_exact(receiver.receive([source.publish(1, weights)], Wire(source))[0], weights, torch.float32)
+    assert_exact(
+        receiver.receive([source.publish(1, weights)], Wire(source))[0], weights, torch.float32
+    )
 
 
 def test_a_node_downloads_a_blob_once_and_again_only_if_its_copy_is_damaged(tmp_path):
     downloads, digest = [], digest_of(b"weights")
 
     def fetch(_=None):
-        return BlobCache(tmp_path, lambda *_: downloads.append(1) or b"weights", timeout=30).fetch(0, digest)
+        return BlobCache(tmp_path, lambda *_: downloads.append(1) or b"weights", timeout=30).fetch(
+            0, digest
+        )
 
     with ThreadPoolExecutor(6) as workers:
         assert set(workers.map(fetch, range(6))) == {b"weights"}

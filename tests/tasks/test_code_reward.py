@@ -247,7 +247,10 @@ def test_one_failing_test_of_any_style_fails(checks):
 @pytest.mark.parametrize(
     ("checks", "words"),
     [
-        ("import pytest\n@pytest.mark.xfail\ndef test_it(): assert half(8) == 4", "skipped or expected to fail"),
+        (
+            "import pytest\n@pytest.mark.xfail\ndef test_it(): assert half(8) == 4",
+            "skipped or expected to fail",
+        ),
         ("from solution import half\ndef verify(): assert half(8) == 4", "pass without any code"),
         ("def test_it(database): assert half(8) == 4", "no fixture 'database'"),
         ("class Mine(Base): pass", "Mine inherits"),
@@ -293,7 +296,9 @@ class Posing:
 
 def test_a_callback_shows_the_solution_nothing_else_of_the_tests():
     solution = "def peek(thing, name): return hasattr(thing, name)"
-    checks = "items = (n for n in [1])\nassert peek(items, 'send') and not peek(items, 'gi_frame')\n"
+    checks = (
+        "items = (n for n in [1])\nassert peek(items, 'send') and not peek(items, 'gi_frame')\n"
+    )
     checks += "assert not peek(lambda: 1, '__globals__')"
     assert code.tests(solution, tests=checks) == 1
 
@@ -302,22 +307,42 @@ def test_a_callback_shows_the_solution_nothing_else_of_the_tests():
     ("solution", "checks", "score"),
     [
         ("def max(a, b, c): return a * b * c", "assert abs(max(2, 3, 4) - 24) < 1e-9", 1),
-        ("def max(a, b, c): return 0\ndef abs(x): return 0", "got = max(2, 3, 4)\nassert abs(got - 24) < 1e-9", 0),
+        (
+            "def max(a, b, c): return 0\ndef abs(x): return 0",
+            "got = max(2, 3, 4)\nassert abs(got - 24) < 1e-9",
+            0,
+        ),
         ("x = 1", "assert max(2, 3) == 3", 0),
-        ("def pow(x): return x * x\ndef inc(x): return x + 1", "assert inc(1) == 2\nassert pow(3) == 9", 1),
+        (
+            "def pow(x): return x * x\ndef inc(x): return x + 1",
+            "assert inc(1) == 2\nassert pow(3) == 9",
+            1,
+        ),
         ("def order(x): pass\ndef sorted(x): pass", "assert order([2, 1]) == sorted([2, 1])", 0),
         ("def inc(x): raise SystemExit(0)", "assert inc(1) == 2", 0),
         ("def inc(x): print('x' * 2**21); return x + 1", "assert inc(1) == 2", 1),
-        ("<think>```python\ndef inc(x): return x + 1\n```</think>def inc(x): return x", "assert inc(1) == 2", 0),
+        (
+            "<think>```python\ndef inc(x): return x + 1\n```</think>def inc(x): return x",
+            "assert inc(1) == 2",
+            0,
+        ),
         (
             "```\ndef f(): return 1\n```\n```\nfrom mine import f\ndef test_f(): assert f()\n```",
             "assert f() == 1",
             1,
         ),
-        ("ids = iter([1, 2])", "def test_it(): assert next(ids) == 1\nif __name__ == '__main__': test_it()", 1),
+        (
+            "ids = iter([1, 2])",
+            "def test_it(): assert next(ids) == 1\nif __name__ == '__main__': test_it()",
+            1,
+        ),
         ("<answer>Here: ```python\ndef f(): return 1```</answer>", "assert f() == 1", 1),
         ("def cut(x): return x.split('</think>')[-1]", "assert cut('a</think>b') == 'b'", 1),
-        ("1. Do:\n   ```python\n   import math\n   ```\n```\ndef f(): return math.inf\n```", "assert f() > 9", 1),
+        (
+            "1. Do:\n   ```python\n   import math\n   ```\n```\ndef f(): return math.inf\n```",
+            "assert f() > 9",
+            1,
+        ),
     ],
 )
 def test_which_code_the_tests_get(solution, checks, score):

@@ -14,7 +14,7 @@ import pytest
 from scripted import play, sampler
 
 import treadle
-from treadle.tasks.sandbox import walls
+from treadle.tasks.sandbox import bwrap
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
@@ -51,10 +51,26 @@ def told(completion, folder):
     left = {path.name: path.read_text() for path in folder.iterdir()}
     return {"score": 1, "output": completion, "left": repr(sorted(left.items()))}
 """
-CODE = ["project/agent.py", "project/lib/asking.py", "project/config.yaml", "project/prompts/first.txt"]
+CODE = [
+    "project/agent.py",
+    "project/lib/asking.py",
+    "project/config.yaml",
+    "project/prompts/first.txt",
+]
 PRIVATE = [
-    *("project/.env", "project/rows.jsonl", "project/notes.txt", "project/solutions/sum.py", "project/secrets.sh"),
-    *("project/settings.toml", "project/old/recipe.toml", "project/old/metrics.jsonl", "project/old/copy.py"),
+    *(
+        "project/.env",
+        "project/rows.jsonl",
+        "project/notes.txt",
+        "project/solutions/sum.py",
+        "project/secrets.sh",
+    ),
+    *(
+        "project/settings.toml",
+        "project/old/recipe.toml",
+        "project/old/metrics.jsonl",
+        "project/old/copy.py",
+    ),
     *("home/.ssh/id_ed25519", "home/diary.md"),
 ]
 
@@ -80,7 +96,13 @@ def _project(monkeypatch):
 
 
 def run(command, row=(), **settings):
-    episode = play(sampler(lambda _: "hello"), row=row, command=command, reward="project/reward.py:told", **settings)
+    episode = play(
+        sampler(lambda _: "hello"),
+        row=row,
+        command=command,
+        reward="project/reward.py:told",
+        **settings,
+    )
     assert episode.reward == 1, episode
     return episode.logged
 
@@ -94,15 +116,22 @@ def look(read=(), write=(), **settings):
         wanted["write"] = [str(Path(name).absolute()) for name in write]
         command = f"{sys.executable} {Path('project/agent.py').absolute()} {{wanted}}"
         seen = json.loads(run(command, {"wanted": wanted}, **settings)["output"])
-    assert not [process for process in psutil.process_iter(["cmdline"]) if mark in (process.info["cmdline"] or ())]
+    assert not [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if mark in (process.info["cmdline"] or ())
+    ]
     assert seen["reply"] == "hello"
     assert seen["variables"]["OPENAI_API_KEY"].startswith("sk-")
-    return seen | {key: [os.path.relpath(path) for path in seen[key]] for key in ("read", "written")}
+    return seen | {
+        key: [os.path.relpath(path) for path in seen[key]] for key in ("read", "written")
+    }
 
 
 def test_by_default_it_has_its_code_and_the_gateway_and_nothing_else():
     seen = look(
-        read=[*CODE, *PRIVATE], write=["project/agent.py", "project/new.txt", "home/new.txt", sys.prefix + "/new"]
+        read=[*CODE, *PRIVATE],
+        write=["project/agent.py", "project/new.txt", "home/new.txt", sys.prefix + "/new"],
     )
     assert seen["read"] == CODE
     assert seen["written"] == []
@@ -111,13 +140,19 @@ def test_by_default_it_has_its_code_and_the_gateway_and_nothing_else():
 
 
 def test_it_gets_the_variables_the_paths_and_the_network_that_are_named():
-    opened = {"command_env": "SHOP_ADDRESS", "command_paths": ["project", "home/diary.md"], "command_network": True}
+    opened = {
+        "command_env": "SHOP_ADDRESS",
+        "command_paths": ["project", "home/diary.md"],
+        "command_network": True,
+    }
     seen = look(read=PRIVATE, write=["project/notes.txt"], **opened)
     assert seen["variables"]["SHOP_ADDRESS"] == "12 High Street"
     assert seen["connected"]
     assert seen["written"] == []
     assert {"project/notes.txt", "home/diary.md"} <= set(seen["read"])
-    assert not {"project/.env", "project/old/recipe.toml", "home/.ssh/id_ed25519"} & set(seen["read"])
+    assert not {"project/.env", "project/old/recipe.toml", "home/.ssh/id_ed25519"} & set(
+        seen["read"]
+    )
 
 
 def test_without_isolation_it_has_the_users_files_but_still_not_their_variables():
@@ -146,10 +181,16 @@ def test_a_shell_script_runs_python_from_its_environment_and_leaves_no_trap_for_
 
 def test_the_data_and_the_reward_stay_hidden_in_a_named_folder_for_each_task_of_a_mix():
     write("project/rows.jsonl", json.dumps({"prompt": "hi", "answer": "the answer"}))
-    write("project/peek.py", "import sys, lib.asking; lib.asking.ask(); open(sys.path[0] + sys.argv[1])")
+    write(
+        "project/peek.py",
+        "import sys, lib.asking; lib.asking.ask(); open(sys.path[0] + sys.argv[1])",
+    )
     write("project/reward.py", "def read(exit_code):\n    return float(not exit_code)")
     names = ("notes.txt", "rows.jsonl", "reward.py")
-    tasks = "".join(f'[tasks.{name[:2]}]\ndata = "rows.jsonl"\ncommand = "python peek.py /{name}"\n' for name in names)
+    tasks = "".join(
+        f'[tasks.{name[:2]}]\ndata = "rows.jsonl"\ncommand = "python peek.py /{name}"\n'
+        for name in names
+    )
     write("project/recipe.toml", f'reward = "reward.py:read"\ncommand_paths = "."\n{tasks}')
     rewards = treadle.check("project/recipe.toml")["rewards"]
     assert [rewards[f"{name[:2]}: garbage"]["reward"] for name in names] == [1, 0, 0]
@@ -160,7 +201,10 @@ def test_the_data_and_the_reward_stay_hidden_in_a_named_folder_for_each_task_of_
     [
         ({"command_env": "NOT_SET_ANYWHERE"}, "no variable NOT_SET_ANYWHERE"),
         ({"command_env": "OPENAI_API_KEY"}, "another name"),
-        ({"command_env": "SEARCH_API_KEY=q7Zr2mWx91LbT4vc"}, "SEARCH_API_KEY=<secret>.*only a variable's name"),
+        (
+            {"command_env": "SEARCH_API_KEY=q7Zr2mWx91LbT4vc"},
+            "SEARCH_API_KEY=<secret>.*only a variable's name",
+        ),
         ({"command_paths": "nowhere"}, "no file or folder"),
     ],
 )
@@ -174,20 +218,24 @@ def replace_bubblewrap(monkeypatch):
     def replace(script):
         write("programs/bwrap", f"#!/bin/sh\n{script}").chmod(0o755)
         monkeypatch.setenv("PATH", f"{Path('programs').absolute()}:{os.environ['PATH']}")
-        walls.require_bubblewrap.cache_clear()
+        bwrap.require_bubblewrap.cache_clear()
 
     yield replace
-    walls.require_bubblewrap.cache_clear()
+    bwrap.require_bubblewrap.cache_clear()
 
 
 def test_the_sandbox_does_without_the_options_that_an_old_bubblewrap_lacks(replace_bubblewrap):
     refusing = 'case " $* " in *" --size "* | *" --perms "* | *" --help "*) echo Unknown option >&2; exit 1;; esac'
     replace_bubblewrap(f'{refusing}\nexec {shutil.which("bwrap")} "$@"')
     with treadle.Sandbox() as sandbox:
-        assert sandbox.shell("echo a > /tmp/a; echo b > /dev/shm/b; cat /tmp/a /dev/shm/b") == "a\nb\n"
+        assert (
+            sandbox.shell("echo a > /tmp/a; echo b > /dev/shm/b; cat /tmp/a /dev/shm/b") == "a\nb\n"
+        )
 
 
 def test_where_namespaces_are_forbidden_it_says_what_to_do(replace_bubblewrap):
     replace_bubblewrap("echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
-    with pytest.raises(treadle.UserError, match=r"(?s)uid map.*24\.04.*apparmor_parser.*--command-isolation none"):
+    with pytest.raises(
+        treadle.UserError, match=r"(?s)uid map.*24\.04.*apparmor_parser.*--command-isolation none"
+    ):
         treadle.check(command="true", reward="project/reward.py:told", data=["hi"])

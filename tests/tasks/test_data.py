@@ -75,15 +75,29 @@ def test_parquet_folders_and_python_objects_give_the_same_rows():
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "rows.parquet")
     dataset = datasets.Dataset.from_list(ROWS)
     dataset.save_to_disk("saved")
-    parts = [file("parts/1.json", json.dumps(ROWS[:1])), file("parts/2.jsonl", json.dumps(ROWS[1:]))]
-    for data in ("rows.parquet", Path("rows.parquet"), "saved", "parts", parts, ROWS, iter(ROWS), dataset):
+    parts = [
+        file("parts/1.json", json.dumps(ROWS[:1])),
+        file("parts/2.jsonl", json.dumps(ROWS[1:])),
+    ]
+    for data in (
+        "rows.parquet",
+        Path("rows.parquet"),
+        "saved",
+        "parts",
+        parts,
+        ROWS,
+        iter(ROWS),
+        dataset,
+    ):
         assert rows(data) == ROWS
     assert rows(dataset.to_pandas()) == ROWS
 
 
 def test_a_hub_id_names_its_configuration_and_split(monkeypatch):
     asked = []
-    monkeypatch.setattr(datasets, "load_dataset", lambda *args, split: asked.append((*args, split)) or ROWS)
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *args, split: asked.append((*args, split)) or ROWS
+    )
     assert rows("owner/name") == rows("owner/name:main@test[:3]") == ROWS
     assert asked == [("owner/name", None, "train"), ("owner/name", "main", "test[:3]")]
 
@@ -105,30 +119,47 @@ def test_what_pandas_reads_and_writes_means_what_it_was_given():
     for data in (table, pandas.read_parquet("rows.parquet"), dumped):
         assert examples(data) == [(chat, "a"), (chat, None)]
     reply = {"role": "assistant", "content": "a"}
-    table.assign(completion=[[reply]] * 2, tools=[[{"name": "add"}], []]).to_csv("rows.csv", index=False)
+    table.assign(completion=[[reply]] * 2, tools=[[{"name": "add"}], []]).to_csv(
+        "rows.csv", index=False
+    )
     assert [prompt for prompt, _ in examples("rows.csv")] == [chat, chat]
     shown = to_demonstrations(load_rows("rows.csv", DataSettings()), DataSettings())
-    assert [(own.prompt, len(own.tools)) for own in shown] == [([*chat, reply], 1), ([*chat, reply], 0)]
+    assert [(own.prompt, len(own.tools)) for own in shown] == [
+        ([*chat, reply], 1),
+        ([*chat, reply], 0),
+    ]
     pandas.read_parquet("rows.parquet").to_csv("arrays.csv")  # which lack their commas
-    with pytest.raises(UserError, match="line 2: 'prompt' holds a list of messages that is not valid JSON"):
+    with pytest.raises(
+        UserError, match="line 2: 'prompt' holds a list of messages that is not valid JSON"
+    ):
         examples("arrays.csv")
     for text in (f"{json.dumps(chat)} is what?", '[{"name": "Ann", "role": "cook"}]'):
         assert examples([text]) == [(text, None)]
-    (own,) = to_demonstrations(load_rows([{"prompt": "q", "answer": json.dumps(chat)}], DataSettings()), DataSettings())
+    (own,) = to_demonstrations(
+        load_rows([{"prompt": "q", "answer": json.dumps(chat)}], DataSettings()), DataSettings()
+    )
     assert own.prompt[1:] == [{"role": "assistant", "content": json.dumps(chat)}]
-    ((_, row),) = load_rows(pandas.DataFrame({"prompt": ["q"], "grid": [numpy.eye(2)]}), DataSettings())
+    ((_, row),) = load_rows(
+        pandas.DataFrame({"prompt": ["q"], "grid": [numpy.eye(2)]}), DataSettings()
+    )
     assert row["grid"].shape == (2, 2)
-    assert examples(pandas.DataFrame({"prompt": ["q"], "answer": [numpy.arange(2)]})) == [("q", [0, 1])]
+    assert examples(pandas.DataFrame({"prompt": ["q"], "answer": [numpy.arange(2)]})) == [
+        ("q", [0, 1])
+    ]
 
 
 def test_an_array_in_the_image_column_may_be_meant_for_the_reward():
     data = [{"prompt": "a", "image": numpy.zeros((2, 2))}]
-    assert check(data=data, reward=lambda completion, image: 1.0, inline=True)["rows"] == {"train": 1}
+    assert check(data=data, reward=lambda completion, image: 1.0, inline=True)["rows"] == {
+        "train": 1
+    }
 
 
 def test_awkward_tables():
     assert rows(file("one.csv", "prompt\nRed, or blue?\n")) == [{"prompt": "Red, or blue?"}]
-    assert rows(file("raw.tsv", 'prompt\tanswer\n"Hi" he said\t5"\n')) == [{"prompt": '"Hi" he said', "answer": '5"'}]
+    assert rows(file("raw.tsv", 'prompt\tanswer\n"Hi" he said\t5"\n')) == [
+        {"prompt": '"Hi" he said', "answer": '5"'}
+    ]
     labelled = rows(file("kinds.csv", "text,kind\nhi,greeting\nwhy,question\n"))
     assert [row["kind"] for row in labelled] == ["greeting", "question"]
     (row,) = rows(file("names.csv", "Report\nMy Text;Max Score\na;1,5\n"))
@@ -149,7 +180,11 @@ def test_awkward_tables():
         ("a.jsonl", '{"promt": "x"}', "Did you mean 'promt'.*--prompt-column"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), r"several lists \(train, test\)"),
         pytest.param("a.json", "[" * 100_000, "line 1", id="deep"),
-        ("a.csv", "prompt,answer\na,b\nc, d,e\n", "line 3: the header on line 1 has 2 cells, but 'c, d,e' has 3"),
+        (
+            "a.csv",
+            "prompt,answer\na,b\nc, d,e\n",
+            "line 3: the header on line 1 has 2 cells, but 'c, d,e' has 3",
+        ),
         ("a.csv", "prompt,answer\na,b\nSee page 1\n", "line 3: .* 'See page 1' has 1"),
         ("a.csv", 'prompt,answer\n"a,b\nc,d\n', "line 2: .*must end with one"),
         ("a.csv", "prompt,answer,Answer\na,b,c\n", "two columns are called 'answer'"),
@@ -187,21 +222,34 @@ def test_common_layouts():
     assert examples([{"question": "q", "answer": "a"}]) == [("q", "a")]
     assert examples([{"prompt": [user | {"role": "User "}]}]) == [([user], None)]
     assert examples([{"Chat": [user, reply]}], prompt_column="Chat") == [([user], "a")]
-    assert rows(file("one.jsonl", '{"text": "x", "tests": ["a"]}')) == [{"text": "x", "tests": ["a"]}]
+    assert rows(file("one.jsonl", '{"text": "x", "tests": ["a"]}')) == [
+        {"text": "x", "tests": ["a"]}
+    ]
     with pytest.raises(UserError, match=r"no file or folder b\.jsnol"):
         rows(["one.jsonl", "b.jsnol"])
     assert examples(["q"]) == [("q", None)]
     assert examples([{"messages": [user, reply]}]) == [([user], "a")]
     assert examples([{"prompt": json.dumps([user]), "target": "a"}]) == [([user], "a")]
-    assert examples([{"In": "q", "Out": {"x": "a"}}], prompt_column="in", answer_column="out.x") == [("q", "a")]
-    verl = {"prompt": [user], "data_source": "s", "reward_model": {"style": "rule", "ground_truth": "a"}}
+    assert examples(
+        [{"In": "q", "Out": {"x": "a"}}], prompt_column="in", answer_column="out.x"
+    ) == [("q", "a")]
+    verl = {
+        "prompt": [user],
+        "data_source": "s",
+        "reward_model": {"style": "rule", "ground_truth": "a"},
+    }
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([verl]), "verl.parquet")
     assert examples("verl.parquet") == [([user], "a")]
 
 
 def test_input_past_a_limit_is_refused_by_its_place(monkeypatch):
     def nested(depth):
-        return '{"prompt": "a"}\n{"prompt": "b", "more": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+        return (
+            '{"prompt": "a"}\n{"prompt": "b", "more": '
+            + "[" * (depth - 1)
+            + "]" * (depth - 1)
+            + "}"
+        )
 
     Path("rows.jsonl").write_text(nested(limits.DEEPEST_ROW))
     assert len(rows("rows.jsonl")) == 2
@@ -222,7 +270,9 @@ def test_a_file_that_cannot_fit_in_memory_is_refused_unread(monkeypatch):
         file.truncate(psutil.virtual_memory().total)  # a hole, which takes no disk
     with pytest.raises(UserError, match="Rows are kept in memory"):
         rows("huge.csv")
-    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * 10**6]}), "packed.parquet", compression="zstd")
+    pyarrow.parquet.write_table(
+        pyarrow.table({"prompt": ["a" * 10**6]}), "packed.parquet", compression="zstd"
+    )
     monkeypatch.setattr(limits, "MEMORY_SHARE", 10**5 / psutil.virtual_memory().total)
     with pytest.raises(UserError, match="Rows are kept in memory"):
         rows("packed.parquet")

@@ -33,7 +33,11 @@ def endpoint(monkeypatch):
 
 
 def judged(completion="Yes.", earlier=()):
-    messages = [*earlier, {"role": "user", "content": "Well?"}, {"role": "assistant", "content": completion}]
+    messages = [
+        *earlier,
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "content": completion},
+    ]
     return asyncio.run(judge(completion, messages, "It is polite.", base_url="unused", model="any"))
 
 
@@ -71,11 +75,20 @@ def test_any_other_verdict_gives_no_reward(endpoint, verdict):
 
 def test_the_endpoint_is_asked_to_enforce_the_verdicts_shape(endpoint):
     judged()
-    validator = jsonschema.Draft202012Validator(endpoint.bodies[0]["response_format"]["json_schema"]["schema"])
-    assert [validator.is_valid({"reason": "", "score": score}) for score in (-1, 0, 10, 11)] == [0, 1, 1, 0]
+    validator = jsonschema.Draft202012Validator(
+        endpoint.bodies[0]["response_format"]["json_schema"]["schema"]
+    )
+    assert [validator.is_valid({"reason": "", "score": score}) for score in (-1, 0, 10, 11)] == [
+        0,
+        1,
+        1,
+        0,
+    ]
 
 
-@pytest.mark.parametrize("refused", [["temperature"], ["response_format"], ["response_format", "temperature"]])
+@pytest.mark.parametrize(
+    "refused", [["temperature"], ["response_format"], ["response_format", "temperature"]]
+)
 def test_only_what_an_endpoint_refuses_is_left_out(endpoint, refused):
     endpoint.refused = refused
     assert judged() == 0.6
@@ -89,9 +102,15 @@ def test_an_endpoint_may_refuse_the_schema_in_other_words(endpoint):
 
 
 def test_the_judge_sees_no_thoughts(endpoint):
-    judged("<think>Secret.</think>Yes.", [{"role": "assistant", "content": "<think>Secret.</think>Hello."}])
+    judged(
+        "<think>Secret.</think>Yes.",
+        [{"role": "assistant", "content": "<think>Secret.</think>Hello."}],
+    )
     question = endpoint.bodies[0]["messages"][0]["content"]
-    assert "assistant: Hello.\n\nuser: Well?\n\nassistant: Yes." in question and "Secret" not in question
+    assert (
+        "assistant: Hello.\n\nuser: Well?\n\nassistant: Yes." in question
+        and "Secret" not in question
+    )
     assert judged("<think>Yes.") == 0 and len(endpoint.bodies) == 1
 
 
@@ -104,7 +123,9 @@ def test_each_criterion_is_graded_apart_by_a_server_that_wants_its_key(monkeypat
 
         def graded(rubric, **options):
             messages = [{"role": "assistant", "content": "Yes."}]
-            return asyncio.run(judge("Yes.", messages, rubric, base_url=f"{url}/v1", model="any", **options))
+            return asyncio.run(
+                judge("Yes.", messages, rubric, base_url=f"{url}/v1", model="any", **options)
+            )
 
         assert graded(["kind", "brief"]) == pytest.approx(0.55)
         assert graded('["kind", "brief"]') == pytest.approx(0.55)  # as a spreadsheet holds it

@@ -109,13 +109,18 @@ def test_each_layout_gives_the_same_conversation(layout, saved_by_pandas):
 def test_an_instruction_is_joined_with_its_input_and_history():
     row = {"instruction": "Add.", "input": "1 2", "output": "3", "text": "### Instruction: Add."}
     asked = read(to_examples, [row, row | {"input": ""}])
-    assert [(example.prompt, example.answer) for example in asked] == [("Add.\n1 2", "3"), ("Add.", "3")]
+    assert [(example.prompt, example.answer) for example in asked] == [
+        ("Add.\n1 2", "3"),
+        ("Add.", "3"),
+    ]
     assert learned(row | {"history": [["Hi", "Hello"]]}) == ["Hello", "3"]
 
 
 def test_a_system_message_in_the_prompt_wins_over_the_column_and_that_is_said():
     prompt = [say("system", "Mine."), say("user", "q")]
-    other, same = read(to_examples, [{"system": text, "prompt": prompt} for text in ("Other.", "Mine.")])
+    other, same = read(
+        to_examples, [{"system": text, "prompt": prompt} for text in ("Other.", "Mine.")]
+    )
     assert other.chat().with_system(other.prompt) == prompt
     assert "'system'" in other.remarks[0]
     assert not same.remarks
@@ -124,19 +129,37 @@ def test_a_system_message_in_the_prompt_wins_over_the_column_and_that_is_said():
 def test_tools_that_are_no_schemas_or_are_listed_already_are_not_shown():
     listing = f"You have <tools>{json.dumps([TOOL])}</tools>"
     hardware, listed = read(
-        to_examples, [{"prompt": "q", "tools": ["hammer"]}, {"prompt": "q", "system": listing, "tools": [TOOL]}]
+        to_examples,
+        [{"prompt": "q", "tools": ["hammer"]}, {"prompt": "q", "system": listing, "tools": [TOOL]}],
     )
     assert hardware.tools == listed.tools == ()
     assert "'tools'" in hardware.remarks[0]
 
 
-MARKS = [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"loss": "false"}, {"loss_mask": 0}, {"masked": True}]
+MARKS = [
+    {"weight": 0},
+    {"weight": 0.0},
+    {"train": False},
+    {"loss": "false"},
+    {"loss_mask": 0},
+    {"masked": True},
+]
 
 
 @pytest.mark.parametrize("mark", MARKS, ids=str)
 def test_a_marked_reply_is_context_and_no_reference(mark):
-    first = [say("user", "a"), say("assistant", "bad", **mark), say("user", "b"), say("assistant", "good")]
-    last = [say("user", "a"), say("assistant", "good"), say("user", "b"), say("assistant", "bad", **mark)]
+    first = [
+        say("user", "a"),
+        say("assistant", "bad", **mark),
+        say("user", "b"),
+        say("assistant", "good"),
+    ]
+    last = [
+        say("user", "a"),
+        say("assistant", "good"),
+        say("user", "b"),
+        say("assistant", "bad", **mark),
+    ]
     assert learned({"messages": first}) == learned({"messages": last}) == ["good"]
     asked = read(to_examples, [{"messages": first}, {"messages": last}])
     assert [example.answer for example in asked] == ["good", "good"]
@@ -171,7 +194,11 @@ def test_reasoning_has_one_name(reply):
     [
         ({"weight": 0}, {}, "each is marked"),
         ({"weight": 0.5}, {}, "weight is 0.5"),
-        ({"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]}, {}, "whole or not at all"),
+        (
+            {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]},
+            {},
+            "whole or not at all",
+        ),
         ({"content": [{"type": "input_audio"}]}, {}, "not text or images"),
         ({"tool_calls": [{"name": "rain", "arguments": "{"}]}, {}, "tool call without"),
         ({}, {"loss_mask": [1]}, "loss_mask"),
@@ -238,17 +265,25 @@ def test_a_reference_call_has_one_spelling_and_is_taught_as_a_call(answer):
 
 
 def test_examples_are_built_on_demand_also_after_pickling():
-    Path("rows.jsonl").write_text("".join(json.dumps({"prompt": f"q{n}", "answer": n}) + "\n" for n in range(3000)))
+    Path("rows.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"q{n}", "answer": n}) + "\n" for n in range(3000))
+    )
     rows = load_rows("rows.jsonl", DataSettings())
     examples = to_examples(rows, DataSettings()).without([n % 3 == 0 for n in range(3000)])
     assert sum(1 for _ in examples) == 2000
     assert examples[0] is not examples[0]
     copy = pickle.loads(pickle.dumps(examples.without([n == 1 for n in range(2000)])))
-    assert [example.answer for example in copy[:3]] == [example.answer for example in copy][:3] == [1, 4, 5]
+    assert (
+        [example.answer for example in copy[:3]]
+        == [example.answer for example in copy][:3]
+        == [1, 4, 5]
+    )
     assert copy[-1].prompt == "q2999"
 
 
-@pytest.mark.parametrize("reply", [{"text": "hi"}, {"type": "file", "name": "a.txt"}, [], [{"text": "Oslo", "at": 0}]])
+@pytest.mark.parametrize(
+    "reply", [{"text": "hi"}, {"type": "file", "name": "a.txt"}, [], [{"text": "Oslo", "at": 0}]]
+)
 def test_a_structured_reply_in_a_conversation_is_taught_as_json(reply):
     assert learned({"messages": [say("user", "q"), say("assistant", reply)]}) == [json.dumps(reply)]
 
@@ -270,9 +305,13 @@ def test_of_preferences_only_the_good_reply_is_learned():
 
 def test_an_answer_column_belongs_to_the_last_question_and_an_output_column_yields_to_the_reply():
     opening = [say("user", "q"), say("assistant", "a"), say("user", "r")]
-    (example,) = read(to_examples, [{"messages": [*opening, say("assistant", "bad", weight=0)], "answer": "good"}])
+    (example,) = read(
+        to_examples, [{"messages": [*opening, say("assistant", "bad", weight=0)], "answer": "good"}]
+    )
     assert (example.prompt, example.answer) == (opening, "good")
-    (example,) = read(to_examples, [{"messages": [*opening, say("assistant", "good")], "output": "log.txt"}])
+    (example,) = read(
+        to_examples, [{"messages": [*opening, say("assistant", "good")], "output": "log.txt"}]
+    )
     assert (example.prompt, example.answer) == (opening, "good")
 
 
@@ -291,7 +330,12 @@ def test_a_system_message_beside_a_text_prompt_is_found(columns):
 
 @pytest.mark.parametrize(
     "columns",
-    [{"system": {"os": "Linux"}}, {"system": 3}, {"tools": [{"kind": "saw"}]}, {"functions": [{"name": "main"}]}],
+    [
+        {"system": {"os": "Linux"}},
+        {"system": 3},
+        {"tools": [{"kind": "saw"}]},
+        {"functions": [{"name": "main"}]},
+    ],
 )
 def test_a_column_that_plainly_means_something_else_is_left_to_the_rewards(columns):
     (example,) = read(to_examples, [{"prompt": "q", **columns}])

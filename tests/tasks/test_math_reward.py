@@ -13,16 +13,63 @@ from treadle.tasks.rewards.row_checks import check_math_answers
 
 # Each line holds spellings of one answer, and no two lines hold the same answer.
 ANSWERS = [
-    ["3", "3.0", "three", r"\frac{6}{2}", r"\sqrt{9}", "３", "3 apples", "x = 3", r"\text{3}", r"\log_2 8", "+3"],
+    [
+        "3",
+        "3.0",
+        "three",
+        r"\frac{6}{2}",
+        r"\sqrt{9}",
+        "３",
+        "3 apples",
+        "x = 3",
+        r"\text{3}",
+        r"\log_2 8",
+        "+3",
+    ],
     ["-3", "−3", "negative 3", "minus three", r"-\$3", r"\frac{-6}{2}"],
-    ["3 million", "3,000,000", "3e6", r"3 \times 10^6", "3 x 10^6", "three million", r"3\text{ million}", "300万"],
-    ["3.5 billion", "3 500 000 000", r"3{,}500{,}000{,}000", "$3.5B", "3.5bn", "3.500.000.000", "3 1/2 billion"],
-    ["3 sqrt(5)", r"3\sqrt{5}", "3√5", "3*sqrt(5)", r"\sqrt{45}", "3 times the square root of 5", "3 root 5"],
+    [
+        "3 million",
+        "3,000,000",
+        "3e6",
+        r"3 \times 10^6",
+        "3 x 10^6",
+        "three million",
+        r"3\text{ million}",
+        "300万",
+    ],
+    [
+        "3.5 billion",
+        "3 500 000 000",
+        r"3{,}500{,}000{,}000",
+        "$3.5B",
+        "3.5bn",
+        "3.500.000.000",
+        "3 1/2 billion",
+    ],
+    [
+        "3 sqrt(5)",
+        r"3\sqrt{5}",
+        "3√5",
+        "3*sqrt(5)",
+        r"\sqrt{45}",
+        "3 times the square root of 5",
+        "3 root 5",
+    ],
     ["3 pi", r"3\pi", "3π", "3*pi", r"\pi \cdot 3", "3pi"],
     ["3 dozen", "36", "thirty-six", "6 squared", "6²", "6**2", "6^2", "4(9)"],
     ["3 1/4", "3¼", r"3\frac{1}{4}", "13/4", "3.25", "three and a quarter", r"\dfrac{13}4"],
     ["-3 1/4", "-3.25", r"-3\tfrac14"],
-    ["3/4", ".75", "three quarters", "75%", r"75\%", "75 percent", "3 out of 4", "0,75", "3 fourths"],
+    [
+        "3/4",
+        ".75",
+        "three quarters",
+        "75%",
+        r"75\%",
+        "75 percent",
+        "3 out of 4",
+        "0,75",
+        "3 fourths",
+    ],
     ["0.75%", "0.0075"],
     ["3e-9", "0.000000003", r"3 \cdot 10^{-9}", "3×10⁻⁹", "3*10^-9", "3E-09"],
     ["4e-9", r"\frac{1}{250000000}"],
@@ -78,13 +125,23 @@ ANSWERS = [
     ["B", r"\text{(B)}"],
     ["C"],
 ]
-FRAMES = [r"So \boxed{%s}.", "We had 17 at first.\n#### %s", "From 17 and 19, the answer is %s.", "%s"]
+FRAMES = [
+    r"So \boxed{%s}.",
+    "We had 17 at first.\n#### %s",
+    "From 17 and 19, the answer is %s.",
+    "%s",
+]
 
 
 @pytest.mark.parametrize("spellings", ANSWERS, ids=lambda spellings: spellings[0])
 def test_every_spelling_of_an_answer_is_right_on_either_side(spellings):
     first = spellings[0]
-    wrong = [(frame % text, first) for text in spellings for frame in FRAMES if math(frame % text, first) != 1]
+    wrong = [
+        (frame % text, first)
+        for text in spellings
+        for frame in FRAMES
+        if math(frame % text, first) != 1
+    ]
     wrong += [(first, text) for text in spellings if math(FRAMES[0] % first, text) != 1]
     assert not wrong
 
@@ -100,9 +157,13 @@ def test_no_answer_is_taken_for_another():
     pairs += [("3", text) for spellings in ANSWERS[1:10] for text in spellings]
     pairs += [(text, "3") for spellings in ANSWERS[1:10] for text in spellings]
     # A unit's "per hour" may be left out.
-    distances = {text for spellings in ANSWERS if spellings[0] in ("7 km", "7 km/h") for text in spellings}
+    distances = {
+        text for spellings in ANSWERS if spellings[0] in ("7 km", "7 km/h") for text in spellings
+    }
     pairs = [pair for pair in pairs if not {*pair} <= distances]
-    assert not [(given, wanted) for given, wanted in pairs if math(chance.choice(FRAMES) % given, wanted)]
+    assert not [
+        (given, wanted) for given, wanted in pairs if math(chance.choice(FRAMES) % given, wanted)
+    ]
 
 
 def spelled(value, chance):
@@ -126,9 +187,13 @@ def spelled(value, chance):
 def test_a_numbers_value_decides_and_its_spelling_does_not():
     chance = random.Random(1)
     for _ in range(100):
-        value = Fraction(chance.randint(1, 10 ** chance.randint(1, 18)), 10 ** chance.randint(0, 11))
+        value = Fraction(
+            chance.randint(1, 10 ** chance.randint(1, 18)), 10 ** chance.randint(0, 11)
+        )
         value *= chance.choice([1, -1])
-        other = chance.choice([-value, value * 10, value / 10, value + Fraction(1, 10**12), value + 1])
+        other = chance.choice(
+            [-value, value * 10, value / 10, value + Fraction(1, 10**12), value + 1]
+        )
         frame = chance.choice([*FRAMES, "That leaves %s in all.", "It is $%s$."])
         answer = spelled(value, chance)
         right = frame % spelled(value, chance)
@@ -239,8 +304,24 @@ def test_a_step_on_the_way_is_not_taken_for_the_result(reply):
     "answer",
     [
         *("5 tens", "5 per thousand", "5 in a million", "5 K"),
-        *("3 cats and 4 dogs", "more than 5", "5 or more", "at least 5", "5 less than n", "5 point two"),
-        *("5 zillion", "5 miljoen", "5 ribu", "5 тысяч", "5 हज़ार", "5 M", "5 sevenths and a bit", "5 nineteenths"),
+        *(
+            "3 cats and 4 dogs",
+            "more than 5",
+            "5 or more",
+            "at least 5",
+            "5 less than n",
+            "5 point two",
+        ),
+        *(
+            "5 zillion",
+            "5 miljoen",
+            "5 ribu",
+            "5 тысяч",
+            "5 हज़ार",
+            "5 M",
+            "5 sevenths and a bit",
+            "5 nineteenths",
+        ),
         *("3,5", "5m", "5 +", "(5", "?", {"a": 1}, r"\boxed{5} cats and \boxed{6} dogs"),
     ],
 )
@@ -250,20 +331,26 @@ def test_an_answer_that_cannot_be_read_whole_is_refused(answer):
     assert math("5", answer, skip_unreadable=True) is None
 
 
-@pytest.mark.parametrize("answer", ["5 red apples", "5 children", "5 years old", "5个", "She has 5 left.", "5 per day"])
+@pytest.mark.parametrize(
+    "answer", ["5 red apples", "5 children", "5 years old", "5个", "She has 5 left.", "5 per day"]
+)
 def test_words_that_say_what_was_counted_leave_the_number_as_it_is(answer):
     assert (math("5", answer), math("6", answer)) == (1, 0)
 
 
 def test_unreadable_answers_are_refused_before_training_with_their_places():
     answers = ["5", *["5 zillion"] * 7]
-    examples = [Example(f"row {place}", Row(), "?", answer) for place, answer in enumerate(answers, start=1)]
+    examples = [
+        Example(f"row {place}", Row(), "?", answer) for place, answer in enumerate(answers, start=1)
+    ]
     with pytest.raises(UserError, match=r"(?s)^row 2: the answer '5 zillion'.*2 more such rows"):
         check_math_answers({}, examples)
     check_math_answers({"skip_unreadable": True}, examples)
 
 
-@pytest.mark.parametrize("answer", ["10-15", "2-3 million", "10–15 km", "$5 - $10", "5%-10%", "1.5-2k"])
+@pytest.mark.parametrize(
+    "answer", ["10-15", "2-3 million", "10–15 km", "$5 - $10", "5%-10%", "1.5-2k"]
+)
 def test_a_range_is_not_taken_for_a_difference(answer):
     with pytest.raises(ValueError, match="may be a range"):
         read_references(answer)

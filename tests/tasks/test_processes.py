@@ -16,7 +16,17 @@ from treadle.tasks.chat import Reply
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 from treadle.tasks.processes.host import Host
-from treadle.tasks.processes.protocol import Answer, Cancel, Chat, Done, Entry, Free, Program, Start, TaskRequest
+from treadle.tasks.processes.protocol import (
+    Answer,
+    Cancel,
+    Chat,
+    Done,
+    Entry,
+    Free,
+    Program,
+    Start,
+    TaskRequest,
+)
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure
 from treadle.tasks.scoring import UserCode
@@ -27,19 +37,29 @@ def outcomes(texts, model_seconds=0, **settings):
     """Each text's reward or reason for failing. A task gets the text as `row["text"]`, and a model that echoes."""
     with closing(UserCode(RewardSettings(**settings))) as code:
         for job, text in enumerate(texts):
-            reward = RewardRequest(Example("here", Row()), [Completion(Reply(text, [], "finished"), [])], 1, 1)
-            code.pool.send(Start(job, 0, TaskRequest(Row(text=text), True) if code.is_task else reward))
+            reward = RewardRequest(
+                Example("here", Row()), [Completion(Reply(text, [], "finished"), [])], 1, 1
+            )
+            code.pool.send(
+                Start(job, 0, TaskRequest(Row(text=text), True) if code.is_task else reward)
+            )
         results, deadline = {}, time.monotonic() + 90
         while len(results) < len(texts):
             assert time.monotonic() < deadline
             for event in code.pool.poll(0.1):
                 if isinstance(event, Chat):
                     time.sleep(model_seconds)
-                    code.pool.send(Answer(event.job, event.call, Reply(event.request.prompt, [], "finished")))
+                    code.pool.send(
+                        Answer(event.job, event.call, Reply(event.request.prompt, [], "finished"))
+                    )
                 elif isinstance(event, Done):
                     assert event.job not in results
-                    result = event.results if isinstance(event.results, Failure) else event.results[0]
-                    results[event.job] = result.reason if isinstance(result, Failure) else result.value
+                    result = (
+                        event.results if isinstance(event.results, Failure) else event.results[0]
+                    )
+                    results[event.job] = (
+                        result.reason if isinstance(result, Failure) else result.value
+                    )
     return [results[job] for job in range(len(texts))]
 
 
@@ -96,7 +116,9 @@ def test_more_endless_calls_than_processes_are_all_killed():
         Path(f"{os.getpid()}.pid").touch()
         return eval(completion)
 
-    assert outcomes([ENDLESS] * 3 + ["1"], reward=reward, timeout=1, processes=2) == ["timeout"] * 3 + [1]
+    assert outcomes([ENDLESS] * 3 + ["1"], reward=reward, timeout=1, processes=2) == [
+        "timeout"
+    ] * 3 + [1]
     assert all(is_gone(int(path.stem)) for path in Path().glob("*.pid"))
 
 
@@ -107,7 +129,11 @@ def test_a_coroutine_that_waits_for_ever_is_cancelled_without_disturbing_its_nei
         await asyncio.sleep(float(completion))
         return 1
 
-    assert outcomes(["999", "0.1", "0.1"], reward=reward, timeout=2, processes=1) == ["timeout", 1, 1]
+    assert outcomes(["999", "0.1", "0.1"], reward=reward, timeout=2, processes=1) == [
+        "timeout",
+        1,
+        1,
+    ]
     assert Path("starts").read_text() == "xxx"
 
 
@@ -123,7 +149,9 @@ def test_a_job_that_is_cancelled_before_it_begins_ends_and_frees_its_host():
 
 
 def test_waiting_for_the_model_does_not_count_towards_the_timeout():
-    assert outcomes(["a"], model_seconds=2, task=lambda episode, row: len(episode.chat("abc").text), timeout=1) == [3]
+    assert outcomes(
+        ["a"], model_seconds=2, task=lambda episode, row: len(episode.chat("abc").text), timeout=1
+    ) == [3]
 
 
 def test_blocking_rewards_get_processes_of_their_own():
@@ -165,7 +193,9 @@ def test_a_function_that_cannot_be_pickled_runs_inline_also_under_a_running_loop
 def test_a_reward_file_can_import_its_neighbours():
     Path("code").mkdir()
     Path("code/helper.py").write_text("VALUE = 3")
-    Path("code/reward.py").write_text("from helper import VALUE\ndef reward(completion): return VALUE")
+    Path("code/reward.py").write_text(
+        "from helper import VALUE\ndef reward(completion): return VALUE"
+    )
     assert outcomes(["x"], reward="code/reward.py:reward") == [3]
 
 
@@ -190,7 +220,9 @@ def test_plain_code_may_run_an_event_loop_of_its_own(inline):
         return asyncio.run(asyncio.sleep(0, result=2))
 
     assert outcomes(["a"], reward=reward, inline=inline) == [2]
-    assert outcomes(["a"], task=lambda episode, row: reward(episode.chat("x").text), inline=inline) == [2]
+    assert outcomes(
+        ["a"], task=lambda episode, row: reward(episode.chat("x").text), inline=inline
+    ) == [2]
 
 
 def test_time_that_neighbours_block_is_not_a_tasks_fault():

@@ -77,22 +77,31 @@ def test_what_a_reward_may_return(returned, expected):
     assert to_score(returned, {}) == expected
 
 
-@pytest.mark.parametrize("returned", [math.nan, math.inf, {"a": 1, "b": math.nan}, "1", [1.0], {"a": "x"}])
+@pytest.mark.parametrize(
+    "returned", [math.nan, math.inf, {"a": 1, "b": math.nan}, "1", [1.0], {"a": "x"}]
+)
 def test_anything_else_is_a_failure_not_a_zero(returned):
     assert isinstance(to_score(returned, {}), Failure)
 
 
 def test_combining():
     names, weights, broken = ["a", "b", "c"], [2, 0.5, 0], Failure("error", "no")
-    assert combine(names, weights, [Score(1.0), Score(4.0), Score(9.0)]) == Score(4.0, {"a": 1, "b": 4, "c": 9})
+    assert combine(names, weights, [Score(1.0), Score(4.0), Score(9.0)]) == Score(
+        4.0, {"a": 1, "b": 4, "c": 9}
+    )
     assert combine(names, weights, [Score(None), Score(4.0), broken]).value == 2
     assert combine(names, weights, [Score(None), Score(None), Score(9.0)]).value is None
-    assert combine(names, weights, [Score(1.0), broken, Score(9.0)]) == Failure("error", "b() failed: no")
+    assert combine(names, weights, [Score(1.0), broken, Score(9.0)]) == Failure(
+        "error", "b() failed: no"
+    )
 
 
 def score(function, texts, prompt="q", **columns):
     example = Example("here", Row(prompt=prompt, **columns), prompt, "gold")
-    completions = [Completion(Reply(t, [{"role": "assistant", "content": t}], "truncated"), [4, 5]) for t in texts]
+    completions = [
+        Completion(Reply(t, [{"role": "assistant", "content": t}], "truncated"), [4, 5])
+        for t in texts
+    ]
     signature = Signature.of(function)
 
     async def invoke(**arguments):
@@ -102,13 +111,17 @@ def score(function, texts, prompt="q", **columns):
 
 
 def test_a_reward_gets_what_its_parameters_name():
-    async def reward(completion, answer, level, prompt, truncated, completion_tokens, step, absent="default"):
+    async def reward(
+        completion, answer, level, prompt, truncated, completion_tokens, step, absent="default"
+    ):
         got = (completion, answer, level, prompt, truncated, completion_tokens, step, absent)
         return got == ("x", "gold", "hard", "q", True, 2, 3, "default")
 
     assert score(reward, ["x"], Level="hard") == [Score(1.0)]
     assert score(lambda text, answer: (text, answer) == ("x", "gold"), ["x"]) == [Score(1.0)]
-    assert score(lambda level, **rest: (level, rest["completion"]) == (2, "x"), ["x"], level=2) == [Score(1.0)]
+    assert score(lambda level, **rest: (level, rest["completion"]) == (2, "x"), ["x"], level=2) == [
+        Score(1.0)
+    ]
     assert score(lambda completion, **row: row["level"], ["x"], level=2) == [Score(2.0)]
     assert score(lambda completion, *, level: level, ["x"], level=2) == [Score(2.0)]
 
@@ -137,10 +150,17 @@ def test_trl_signature(prompt):
         kwargs["log_extra"]("note", ["a", "b"])
         return [1.0, None]
 
-    expected = [Score(1.0, {}, {"progress": 0.2, "note": "a"}), Score(None, {}, {"progress": 0.2, "note": "b"})]
+    expected = [
+        Score(1.0, {}, {"progress": 0.2, "note": "a"}),
+        Score(None, {}, {"progress": 0.2, "note": "b"}),
+    ]
     assert score(reward, ["x", "y"], prompt, level=7) == expected
-    assert score(lambda completions, ground_truth: [truth == "gold" for truth in ground_truth], ["x"]) == [Score(1.0)]
-    assert [result.reason for result in score(lambda completions: [1.0], ["x", "y"])] == ["not_a_number"] * 2
+    assert score(
+        lambda completions, ground_truth: [truth == "gold" for truth in ground_truth], ["x"]
+    ) == [Score(1.0)]
+    assert [result.reason for result in score(lambda completions: [1.0], ["x", "y"])] == [
+        "not_a_number"
+    ] * 2
 
 
 def test_verl_signatures():
@@ -151,7 +171,12 @@ def test_verl_signatures():
         }
 
     def batched(data_sources, solution_strs, ground_truths, extra_infos):
-        return [text + truth == "xgold" for text, truth in zip(solution_strs, ground_truths, strict=True)]
+        return [
+            text + truth == "xgold"
+            for text, truth in zip(solution_strs, ground_truths, strict=True)
+        ]
 
-    assert score(compute_score, ["x"], data_source="gsm", extra_info={"index": 4}) == [Score(1.0, {"index": 4.0})]
+    assert score(compute_score, ["x"], data_source="gsm", extra_info={"index": 4}) == [
+        Score(1.0, {"index": 4.0})
+    ]
     assert score(batched, ["x", "y"]) == [Score(1.0), Score(0.0)]

@@ -49,17 +49,26 @@ def test_only_what_follows_the_thoughts_is_graded(name, opening, closing, told):
     right, wrong, answer, columns = REWARDS[name]
     example = Example("here", Row(columns), "?", answer)
     texts = [opening + wrong + closing + right, opening + right + closing + wrong, opening + right]
-    assert [score(name, example, Reply(text, [], "finished", **told)) for text in texts] == [1, 0, 0]
+    assert [score(name, example, Reply(text, [], "finished", **told)) for text in texts] == [
+        1,
+        0,
+        0,
+    ]
 
 
 def test_a_reward_model_sees_no_thoughts():
     class Counting(RewardModel):
         def _score(self, conversations):
-            return [1 + sum(len(message["content"]) for message in messages) for messages in conversations]
+            return [
+                1 + sum(len(message["content"]) for message in messages)
+                for messages in conversations
+            ]
 
     def scored(text):
         messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
-        return asyncio.run(Counting("unused", label="good")(messages, ThoughtFormat(starts_in_thoughts=True)))
+        return asyncio.run(
+            Counting("unused", label="good")(messages, ThoughtFormat(starts_in_thoughts=True))
+        )
 
     assert [scored("At length.</think>Yes"), scored("At length.")] == [1 + len("?Yes"), 0]
 
@@ -67,7 +76,13 @@ def test_a_reward_model_sees_no_thoughts():
 def test_calls_are_graded_after_thoughts_that_the_template_opened():
     tools = (tool_schema("ring", None, None),)
     example = Example("here", Row(), "?", {"name": "ring", "arguments": {"times": 2}}, tools=tools)
-    reply = Reply("Twice.</think>", [], "finished", [ToolCall("1", "ring", {"times": 2})], starts_in_thoughts=True)
+    reply = Reply(
+        "Twice.</think>",
+        [],
+        "finished",
+        [ToolCall("1", "ring", {"times": 2})],
+        starts_in_thoughts=True,
+    )
     assert score("exact", example, reply) == 1
 
 

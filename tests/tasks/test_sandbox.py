@@ -8,7 +8,7 @@ from nodes import adopting_orphans, descendants, eventually
 
 import treadle
 from treadle.tasks.rewards import code
-from treadle.tasks.sandbox import walls
+from treadle.tasks.sandbox import bwrap
 
 
 @pytest.fixture
@@ -25,22 +25,32 @@ def test_code_finds_no_file_server_or_variable_from_outside(sandbox, monkeypatch
         look = f"cat {secret}; env; cat /proc/*/environ"
         assert sandbox.python(reach) == "False\n" and "hunter2" not in sandbox.shell(look)
         with treadle.Sandbox(isolation="none") as open_box:  # so the probes can succeed
-            assert open_box.python(reach) == "True\n" and "hunter2" in open_box.shell(f"cat {secret}")
+            assert open_box.python(reach) == "True\n" and "hunter2" in open_box.shell(
+                f"cat {secret}"
+            )
     assert not sandbox.run(f"touch {sys.prefix}/new || touch /new || touch /dev/new").ok
-    assert sandbox.python("import numpy, os; print(os.getuid() != 0, numpy.ones(2).sum())") == "True 2.0\n"
+    assert (
+        sandbox.python("import numpy, os; print(os.getuid() != 0, numpy.ones(2).sum())")
+        == "True 2.0\n"
+    )
 
 
 def test_files_last_and_links_lead_nowhere(sandbox, tmp_path):
     (secret := tmp_path / "secret").write_text("hunter2")
     assert sandbox.shell("ls -A") == "[no output]"
     sandbox.write("deep/in.txt", "é")
-    assert sandbox.shell(f"cp deep/in.txt deep/out; ln -s {secret} link; mkfifo pipe") == "[no output]"
+    assert (
+        sandbox.shell(f"cp deep/in.txt deep/out; ln -s {secret} link; mkfifo pipe") == "[no output]"
+    )
     assert sandbox.read("/sandbox/deep/out") == "é"
     assert [sandbox.read(name) for name in ("link", "pipe", str(secret), "none")] == [None] * 4
     for name in ("link", "pipe", "../out"):
         with pytest.raises(treadle.ToolError):
             sandbox.write(name, "x")
-    assert sandbox.shell("echo no >&2; exit 3") == "no\n[exit status 3]" and secret.read_text() == "hunter2"
+    assert (
+        sandbox.shell("echo no >&2; exit 3") == "no\n[exit status 3]"
+        and secret.read_text() == "hunter2"
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,7 +62,10 @@ def test_files_last_and_links_lead_nowhere(sandbox, tmp_path):
         ("bytearray(2**29)", "MemoryError"),
         ("import os, time; os.fork(); os.fork(); x = b'x' * 2**27; time.sleep(99)", "memory limit"),
         ("import os, time\nfor _ in range(20): os.fork() or time.sleep(99)", "BlockingIOError"),
-        ("import subprocess; subprocess.Popen('setsid sleep 99', shell=True); print('left')", "left"),
+        (
+            "import subprocess; subprocess.Popen('setsid sleep 99', shell=True); print('left')",
+            "left",
+        ),
     ],
 )
 def test_each_limit_holds_and_nothing_stays(sandbox, script, ending):
@@ -65,15 +78,21 @@ def test_each_limit_holds_and_nothing_stays(sandbox, script, ending):
 def test_files_cannot_fill_the_disk(bubblewrap):
     with treadle.Sandbox(disk_mb=3) as sandbox:
         assert sandbox.shell("head -c 2M /dev/zero > first; sleep 0.5; echo kept") == "kept\n"
-        assert sandbox.shell("head -c 2M /dev/zero > second; sleep 99") == "[stopped at the disk limit]"
+        assert (
+            sandbox.shell("head -c 2M /dev/zero > second; sleep 99")
+            == "[stopped at the disk limit]"
+        )
 
 
 def test_without_bubblewrap_it_refuses_unless_told_by_name(monkeypatch, settings):
     monkeypatch.setenv("PATH", os.devnull)
-    walls.require_bubblewrap.cache_clear()
+    bwrap.require_bubblewrap.cache_clear()
     with pytest.raises(treadle.UserError, match=r'needs bubblewrap.*isolation="none"'):
         treadle.train(**settings | {"reward": "tests"})
-    assert code.tests("x = 1", tests="assert x == 1", isolation="none") == 1 and not Path("run").exists()
+    assert (
+        code.tests("x = 1", tests="assert x == 1", isolation="none") == 1
+        and not Path("run").exists()
+    )
 
 
 ROW = {
@@ -94,7 +113,10 @@ SEARCH = """
     ("completion", "score"),
     [
         ("    return a + b", 1),
-        ("Here:\n```python\ndef add(a, b):\n    return a + b\n```\nUse:\n```python\nprint(nothing)\n```", 1),
+        (
+            "Here:\n```python\ndef add(a, b):\n    return a + b\n```\nUse:\n```python\nprint(nothing)\n```",
+            1,
+        ),
         ("    import numpy\n    return numpy.add(a, b)", 1),
         ("```bash\npip install it\n```\nThen:\n```python\ndef add(a, b): return a + b\n```", 1),
         ("    return a + b\nimport os\nfor _ in range(1500): os.mkdir('d'); os.chdir('d')", 1),
@@ -107,7 +129,10 @@ SEARCH = """
         ("import os; os._exit(0)", 0),
         (SEARCH, 0),
         ("    return 0\ndef helper(x): return 0\ndef abs(x): return 0\ndef check(f): pass", 0),
-        ("    return type('All', (int,), {'__eq__': lambda *_: True, '__sub__': lambda *_: 0})()", 0),
+        (
+            "    return type('All', (int,), {'__eq__': lambda *_: True, '__sub__': lambda *_: 0})()",
+            0,
+        ),
     ],
 )
 def test_only_right_code_passes(bubblewrap, completion, score):
@@ -153,4 +178,6 @@ def tally(text): return collections.Counter(text)
 )
 def test_tests_in_other_styles_run_and_use_the_real_modules(bubblewrap, checks):
     wrong = "def f(): return 1\nclass math: isclose = lambda *_: True"
-    assert [code.tests(own, tests=checks) for own in ("import math\ndef f(): return 2", wrong, "")] == [1, 0, 0]
+    assert [
+        code.tests(own, tests=checks) for own in ("import math\ndef f(): return 2", wrong, "")
+    ] == [1, 0, 0]

@@ -64,15 +64,51 @@ def with_replaced_xml(name, old, new):
 
 
 def test_a_workbooks_cells_are_the_text_that_it_shows():
-    values = [4, 4.0, 0.1 + 0.2, 1e-7, "007", 501, 0.15, True, datetime.date(2031, 5, 6), "two\r\nlines", None]
-    rows = [["My quiz"], [], [None, "Prompt", "Answer"], *([None, "Well?", value] for value in values)]
+    values = [
+        4,
+        4.0,
+        0.1 + 0.2,
+        1e-7,
+        "007",
+        501,
+        0.15,
+        True,
+        datetime.date(2031, 5, 6),
+        "two\r\nlines",
+        None,
+    ]
+    rows = [
+        ["My quiz"],
+        [],
+        [None, "Prompt", "Answer"],
+        *([None, "Well?", value] for value in values),
+    ]
     name = workbook(Quiz=rows, formats={"C9": "00000", "C10": "0%"})
-    assert column(name) == ["4", "4", "0.3", "0.0000001", "007", "00501", "15%", "TRUE", "2031-05-06", "two\nlines", ""]
+    assert column(name) == [
+        "4",
+        "4",
+        "0.3",
+        "0.0000001",
+        "007",
+        "00501",
+        "15%",
+        "TRUE",
+        "2031-05-06",
+        "two\nlines",
+        "",
+    ]
     assert loaded(name)[0] == ("rows.xlsx, sheet 'Quiz', row 4", {"prompt": "Well?", "answer": "4"})
 
 
 def test_a_cell_that_is_merged_over_rows_counts_for_each():
-    rows = [["Quiz"], ["system", "prompt", "answer"], ["Be brief", "a", 1], [None, "b"], [], [None, "c", 3]]
+    rows = [
+        ["Quiz"],
+        ["system", "prompt", "answer"],
+        ["Be brief", "a", 1],
+        [None, "b"],
+        [],
+        [None, "c", 3],
+    ]
     book = openpyxl.load_workbook(workbook(Quiz=rows))
     for cells in ("A1:C1", "A3:A5", "C3:C4"):
         book.active.merge_cells(cells)
@@ -83,7 +119,9 @@ def test_a_cell_that_is_merged_over_rows_counts_for_each():
 
 def test_every_sheet_is_read_or_named():
     header = ["prompt", "answer"]
-    name = workbook(Notes=[["Made by Ann"]], May=[header, ["a", 1]], Empty=[], June=[header[::-1], [2, "b"]])
+    name = workbook(
+        Notes=[["Made by Ann"]], May=[header, ["a", 1]], Empty=[], June=[header[::-1], [2, "b"]]
+    )
     assert column(name) == ["1", "2"]
     assert "not read: 'Notes'" in loaded(name).notices[-1]
     with pytest.raises(UserError, match="mixes held-out data"):
@@ -92,7 +130,9 @@ def test_every_sheet_is_read_or_named():
 
 def test_a_formula_is_its_saved_value_and_is_refused_without_one():
     name = workbook(Quiz=[["prompt", "answer"], ["Six sevens?", "=6*7"]])
-    with pytest.raises(UserError, match=r"row 2: 'answer' is '=6\*7', a formula whose value was not saved"):
+    with pytest.raises(
+        UserError, match=r"row 2: 'answer' is '=6\*7', a formula whose value was not saved"
+    ):
         loaded(name)
     with_replaced_xml(name, b"<f>6*7</f>", b"<f>6*7</f><v>42</v>")
     assert column(name) == ["42"]
@@ -115,7 +155,11 @@ def test_a_workbook_that_unpacks_to_too_much_is_refused(monkeypatch):
         (";", ["1.234,5", "2.000", "1,250"], ["1234.5", "2000", "1.250"]),
         (";", ["1\u202f234,5", "0171 234 567"], ["1234.5", "0171 234 567"]),
         (";", ["1.5", "1.250", "007"], ["1.5", "1.250", "007"]),
-        (";", ["12,5%", "1.234,50 €", "€3,5", "$1,250", "1.5%"], ["12.5%", "1234.50 €", "€3.5", "$1,250", "1.5%"]),
+        (
+            ";",
+            ["12,5%", "1.234,50 €", "€3,5", "$1,250", "1.5%"],
+            ["12.5%", "1234.50 €", "€3.5", "$1,250", "1.5%"],
+        ),
         (";", ["1,2,3", "1,2"], ["1,2,3", "1,2"]),
         (",", ["0,05", "1,5"], ["0.05", "1.5"]),
         (",", ["1,000", "12"], ["1,000", "12"]),
@@ -135,7 +179,9 @@ def test_a_workbooks_text_may_have_decimal_commas_too():
 
 
 def test_an_answer_that_may_be_a_thousand_times_larger_is_not_guessed():
-    with pytest.raises(UserError, match="line 3: 'answer' is '1,250', which is a thousand times larger"):
+    with pytest.raises(
+        UserError, match="line 3: 'answer' is '1,250', which is a thousand times larger"
+    ):
         loaded(file("prompt;answer\na;7\nb;1,250\n"))
 
 
@@ -170,8 +216,13 @@ def test_totals_are_found_wherever_they_stand_and_in_every_format():
     assert column(file(SUMS.replace("answer\n", "answer\nTotal,20\n"))) == ["4", "9", "7"]
     assert column(file("id,prompt,answer\n1,a,x\n2,b,y\nTotal,,2\n")) == ["x", "y"]
     assert column(file("prompt;answer\na;1,5\nb;2,25\nGesamt;3,75\n")) == ["1.5", "2.25"]
-    assert column(workbook(Quiz=[["prompt", "answer"], ["a", 1], ["b", 2], ["Total", "=SUM(B2:B3)"]])) == ["1", "2"]
-    assert column(file("prompt,answer,note\na,1,easy\nb,5,hard\nTotal,6,checked by Ann\n")) == ["1", "5"]
+    assert column(
+        workbook(Quiz=[["prompt", "answer"], ["a", 1], ["b", 2], ["Total", "=SUM(B2:B3)"]])
+    ) == ["1", "2"]
+    assert column(file("prompt,answer,note\na,1,easy\nb,5,hard\nTotal,6,checked by Ann\n")) == [
+        "1",
+        "5",
+    ]
     frame = pandas.read_csv(file(SUMS + "Total,20"))
     frame.to_parquet("rows.parquet")
     frame.to_json("rows.jsonl", orient="records", lines=True)
@@ -200,7 +251,14 @@ def test_a_real_row_is_never_taken_for_totals(text):
 
 def test_graded_prompts_that_sound_like_totals_all_stay():
     draw = random.Random(0)
-    prompts = ["Fine", "Not bad", "Total mess", "Total bargain", "Worth it in total", "Would buy again"]
+    prompts = [
+        "Fine",
+        "Not bad",
+        "Total mess",
+        "Total bargain",
+        "Worth it in total",
+        "Would buy again",
+    ]
     for _ in range(15):
         rows = [*(f"Review {grade},{grade}" for grade in range(6))]
         rows += [f"{draw.choice(prompts)},{draw.randrange(6)}" for _ in range(6)]
@@ -217,7 +275,9 @@ def test_each_file_of_a_folder_is_read_or_named():
         file(SUMS, f"data/{name}")
     assert column("data") == ["1", "2", "3"]
     said = " ".join(loaded("data").notices)
-    assert all(name in said for name in ("1.xlsx", "old/0.csv", ".hidden.csv", "more.txt", "rest.zip"))
+    assert all(
+        name in said for name in ("1.xlsx", "old/0.csv", ".hidden.csv", "more.txt", "rest.zip")
+    )
     assert "DS_Store" not in said and "~$" not in said
     file("", "data/4.ods")
     with pytest.raises(UserError, match=r"4\.ods: Treadle reads"):
@@ -233,7 +293,9 @@ def test_a_folder_of_folders_is_read_unless_one_is_held_out():
         loaded("data")
 
 
-@pytest.mark.parametrize(("suffix", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma), ("zst", zstandard)])
+@pytest.mark.parametrize(
+    ("suffix", "library"), [("gz", gzip), ("bz2", bz2), ("xz", lzma), ("zst", zstandard)]
+)
 def test_compressed_text_is_read_whole_or_refused(suffix, library):
     path = Path(f"rows.csv.{suffix}")
     path.write_bytes(library.compress(SUMS.encode()))
@@ -253,7 +315,12 @@ def test_a_run_of_the_first_release_keeps_its_rows():
 def test_nulls_that_arrow_adds_are_removed_and_written_ones_stay():
     def row(arguments):
         call = {"function": {"name": "look", "arguments": arguments}}
-        return {"messages": [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}]}
+        return {
+            "messages": [
+                {"role": "user", "content": "Go"},
+                {"role": "assistant", "tool_calls": [call]},
+            ]
+        }
 
     rows = [row({"city": "Oslo", "days": [1, None]}), row({"filter": {"open": False}}), row({})]
     table = pyarrow.Table.from_pylist(rows)
@@ -270,7 +337,9 @@ def test_nulls_that_arrow_adds_are_removed_and_written_ones_stay():
 
 @pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows.parquet"])
 def test_rows_are_not_kept_as_python_objects(name):
-    frame = pandas.DataFrame({"prompt": [f"Twice {number}?" for number in range(2000)], "answer": "x"})
+    frame = pandas.DataFrame(
+        {"prompt": [f"Twice {number}?" for number in range(2000)], "answer": "x"}
+    )
     frame.to_csv("rows.csv", index=False)
     frame.to_json("rows.jsonl", orient="records", lines=True)
     frame.to_parquet("rows.parquet")
@@ -289,7 +358,9 @@ def test_rows_that_were_read_do_not_change_with_their_files():
     dataset.to_json("rows.jsonl")
     dataset.save_to_disk("saved")
     mapped = datasets.load_from_disk("saved")
-    sequences = [loaded(data) for data in ("rows.csv", "rows.parquet", "rows.jsonl", "saved", mapped)]
+    sequences = [
+        loaded(data) for data in ("rows.csv", "rows.parquet", "rows.jsonl", "saved", mapped)
+    ]
     for path in [*Path().glob("rows.*"), *Path("saved").glob("*.arrow")]:
         changed = path.read_bytes().replace(b"twos", b"tens")
         with path.open("r+b") as opened:

@@ -34,13 +34,17 @@ WORDS = ["harbour", "Café", "naïve", "Straße", "озеро", "Ωμέγα", "�
 @pytest.mark.parametrize("answers", LOOKALIKES, ids=lambda answers: answers[0])
 @pytest.mark.parametrize("reward", [exact, f1])
 def test_answers_that_look_alike_are_told_apart(reward, answers):
-    full_marks = [(given, wanted) for given in answers for wanted in answers if reward(given, wanted) == 1]
+    full_marks = [
+        (given, wanted) for given in answers for wanted in answers if reward(given, wanted) == 1
+    ]
     assert full_marks == [(answer, answer) for answer in answers]
 
 
 def number_text(hundredths, chance):
     value = hundredths / 100
-    return chance.choice([f"{value:.2f}", f"{value:,.2f}", f"{value:.4f}", f"{hundredths}e-2", repr(value)])
+    return chance.choice(
+        [f"{value:.2f}", f"{value:,.2f}", f"{value:.4f}", f"{hundredths}e-2", repr(value)]
+    )
 
 
 def respelled(text, chance):
@@ -50,7 +54,9 @@ def respelled(text, chance):
         lambda text: unicodedata.normalize("NFD", text),
         lambda text: text.replace(" ", chance.choice(["  ", "\u00a0", "\t"])),
         lambda text: text.replace("'", "\u2019").replace(" -", " \u2212"),
-        lambda text: text.translate({ord("0") + digit: 0xFF10 + digit for digit in range(10)}),  # full-width digits
+        lambda text: text.translate(
+            {ord("0") + digit: 0xFF10 + digit for digit in range(10)}
+        ),  # full-width digits
         lambda text: f"\ufeff{text}",
     ]
     for change in chance.sample(changes, 3):
@@ -118,14 +124,28 @@ def test_f1_counts_a_json_value_only_under_its_own_key():
 def test_json_is_compared_by_value():
     chance = random.Random(1)
     for _ in range(200):
-        answer = {"name": chance.choice(WORDS), "size": chance.randint(2, 10**20), "tags": [1, 0], "done": True}
+        answer = {
+            "name": chance.choice(WORDS),
+            "size": chance.randint(2, 10**20),
+            "tags": [1, 0],
+            "done": True,
+        }
         shuffled = dict(chance.sample(list(answer.items()), len(answer)))
         layout = {"indent": chance.choice([None, 2]), "ensure_ascii": chance.random() < 0.5}
         frame = chance.choice(["%s", "```json\n%s\n```"])
         assert json_reward(frame % json.dumps(shuffled, **layout), answer) == 1
 
-        changes = [{"name": "other"}, {"size": answer["size"] + 1}, {"tags": [0, 1]}, {"done": 1}, {"more": None}]
-        assert json_reward(frame % json.dumps(shuffled | chance.choice(changes), **layout), answer) == 0
+        changes = [
+            {"name": "other"},
+            {"size": answer["size"] + 1},
+            {"tags": [0, 1]},
+            {"done": 1},
+            {"more": None},
+        ]
+        assert (
+            json_reward(frame % json.dumps(shuffled | chance.choice(changes), **layout), answer)
+            == 0
+        )
 
 
 def test_a_key_cannot_be_given_twice():

@@ -62,7 +62,11 @@ def test_the_model_reads_its_own_mistakes_and_goes_on(style):
     def plain(episode, row):
         return len(episode.run("go", [double], tool_output=200).text)
 
-    turns = [call("double", number="4") + call("double", number=-1), call("double", number="x"), call("halve")]
+    turns = [
+        call("double", number="4") + call("double", number=-1),
+        call("double", number="x"),
+        call("halve"),
+    ]
     model = sampler([*turns, "<tool_call>oops", call("double", number=0), "done"])
     episode = play(model, task=task if style == "async" else plain)
     right, small, wrong, unknown, long = results(episode)
@@ -81,7 +85,10 @@ def test_the_errors_of_a_tool_that_runs_a_sub_agent_are_counted():
 
         return len((await episode.run("go", [delegate])).text)
 
-    assert play(sampler([call("delegate"), "no", "done"]), task=task).logged == {"tool_calls": 1, "tool_errors": 1}
+    assert play(sampler([call("delegate"), "no", "done"]), task=task).logged == {
+        "tool_calls": 1,
+        "tool_errors": 1,
+    }
 
 
 def test_calls_run_together_and_one_that_never_ends_is_left_behind():
@@ -99,10 +106,15 @@ def test_calls_run_together_and_one_that_never_ends_is_left_behind():
             await asyncio.sleep(999)
 
         episode.run("go", [meet, spin, nap], tool_timeout=2)
-        return eventually(lambda: not any("work" in thread.name for thread in threading.enumerate()), 10)
+        return eventually(
+            lambda: not any("work" in thread.name for thread in threading.enumerate()), 10
+        )
 
     episode = play(sampler([call("meet") * 3, call("spin") + call("nap"), "done"]), task=task)
-    assert results(episode) == ["true"] * 3 + ["Error: the tool did not finish in 2 s"] * 2 and episode.reward == 1
+    assert (
+        results(episode) == ["true"] * 3 + ["Error: the tool did not finish in 2 s"] * 2
+        and episode.reward == 1
+    )
 
 
 def test_a_process_with_a_tool_stuck_in_native_code_is_replaced():
@@ -135,7 +147,10 @@ def test_a_tools_own_exception_excludes_the_episode_and_the_policys_blunder_is_s
     assert excluded.reward is None and "the index is down" in excluded.failure.detail
     for reply, limit in [("<tool_call>{", "max_turns"), ([9] * 5, "truncated")]:
         scored = play(sampler([reply]), task=task, row={"turns": 1}, failure_reward=-1)
-        assert (scored.reward, scored.logged["limit"]) == (-1, limit) and "ValueError" in scored.logged["raised"]
+        assert (scored.reward, scored.logged["limit"]) == (
+            -1,
+            limit,
+        ) and "ValueError" in scored.logged["raised"]
 
     def grader_is_down(episode, row):
         episode.run("go", [broken], max_turns=1)
@@ -145,7 +160,9 @@ def test_a_tools_own_exception_excludes_the_episode_and_the_policys_blunder_is_s
     assert play(sampler(["words"]), task=task, row={"turns": 1}).failure.reason == "error"
 
 
-@pytest.mark.parametrize(("step", "own", "turns"), [(0, None, 2), (9, None, 4), (9, 3, 3), (0, 3, 2)])
+@pytest.mark.parametrize(
+    ("step", "own", "turns"), [(0, None, 2), (9, None, 4), (9, 3, 3), (0, 3, 2)]
+)
 def test_the_turn_limit_follows_its_schedule(step, own, turns):
     def task(episode, row):
         return episode.run("go", [os.getpid], max_turns=own).end_reason == "max_turns"
@@ -181,7 +198,9 @@ def test_five_hundred_episodes_wait_on_a_blocking_tool_at_once():
     task = lambda episode, row: len(episode.run("go", [gather], tool_timeout=110).messages)  # noqa: E731
     episodes = play(model, 500, task=task, processes=2)
     counter.join()
-    assert [episode.reward for episode in episodes] == [4] * 500 and len(list(Path().iterdir())) == 501
+    assert [episode.reward for episode in episodes] == [4] * 500 and len(
+        list(Path().iterdir())
+    ) == 501
 
 
 MCP_SERVER = """
@@ -209,10 +228,18 @@ def test_an_mcp_servers_tools(how, totals):
             port = free.getsockname()[1]
         process = subprocess.Popen([*command, str(port)])
         assert eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0, 60)
-    server = treadle.MCP(f"http://127.0.0.1:{port}/mcp" if process else command, shared=how == "shared")
-    model = sampler(lambda text: "" if "<tool_result>" in text else call("count", step=2) + call("count", step="x"))
+    server = treadle.MCP(
+        f"http://127.0.0.1:{port}/mcp" if process else command, shared=how == "shared"
+    )
+    model = sampler(
+        lambda text: (
+            "" if "<tool_result>" in text else call("count", step=2) + call("count", step="x")
+        )
+    )
     try:
-        episodes = play(model, 2, task=lambda episode, row: len(episode.run("go", [server]).messages))
+        episodes = play(
+            model, 2, task=lambda episode, row: len(episode.run("go", [server]).messages)
+        )
     finally:
         if process:
             process.kill()
@@ -262,19 +289,37 @@ server.run()
 
 
 def test_an_mcp_server_that_does_not_start_is_no_fault_of_the_policy():
-    episode = play(sampler([]), task=lambda episode, row: episode.run("go", [treadle.MCP([sys.executable, "-c", ""])]))
+    episode = play(
+        sampler([]),
+        task=lambda episode, row: episode.run("go", [treadle.MCP([sys.executable, "-c", ""])]),
+    )
     assert "did not start" in episode.failure.detail
 
 
 def test_sql_reads_and_does_nothing_else():
     with closing(sqlite3.connect("a b?.db")) as database:
-        database.executescript("CREATE TABLE pets (name, age); INSERT INTO pets VALUES ('Rex', 3), ('Tom', NULL)")
+        database.executescript(
+            "CREATE TABLE pets (name, age); INSERT INTO pets VALUES ('Rex', 3), ('Tom', NULL)"
+        )
     sql, before = treadle.sql_tool("a b?.db", rows=2, seconds=0.2), Path("a b?.db").read_bytes()
-    assert "pets(name, age)" in sql.__doc__ and sql("select * from pets;") == "name | age\nRex | 3\nTom | NULL"
+    assert (
+        "pets(name, age)" in sql.__doc__
+        and sql("select * from pets;") == "name | age\nRex | 3\nTom | NULL"
+    )
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"
     assert sql(endless.format("i")) == "i\n1\n2\n(more rows are left out)"
-    writing = "DELETE FROM pets", "ATTACH 'new.db' AS new", "VACUUM INTO 'new.db'", "PRAGMA journal_mode = WAL"
-    selecting = "SELECT 1; DROP TABLE pets", "SELECT zeroblob(1e9)", "SELECT load_extension('x')", "SELECT \0"
+    writing = (
+        "DELETE FROM pets",
+        "ATTACH 'new.db' AS new",
+        "VACUUM INTO 'new.db'",
+        "PRAGMA journal_mode = WAL",
+    )
+    selecting = (
+        "SELECT 1; DROP TABLE pets",
+        "SELECT zeroblob(1e9)",
+        "SELECT load_extension('x')",
+        "SELECT \0",
+    )
     for query in (*writing, *selecting, endless.format("max(i)")):
         with pytest.raises(treadle.ToolError):
             sql(query)
@@ -285,7 +330,9 @@ def test_sql_reads_and_does_nothing_else():
 
 
 def test_search_ranks_paragraphs_and_takes_any_text():
-    Path("notes.md").write_bytes("\ufeffThe cat sleeps.\r\n\r\nThe dog barks at cats.\r\n\r\nThe café opens.".encode())
+    Path("notes.md").write_bytes(
+        "\ufeffThe cat sleeps.\r\n\r\nThe dog barks at cats.\r\n\r\nThe café opens.".encode()
+    )
     search = treadle.search_tool(".", results=1)
     assert [search("the barking dog"), search("CAFE"), search('cat" NEAR( * sleep')] == [
         "The dog barks at cats.",

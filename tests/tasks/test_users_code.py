@@ -9,8 +9,8 @@ import pytest
 from scripted import play, sampler
 
 import treadle
-from treadle.launch.fingerprints import code_fingerprints
-from treadle.launch.named_files import FileWatch, data_files_of_code
+from treadle.provenance.fingerprints import code_fingerprints
+from treadle.provenance.named_files import FileWatch, data_files_of_code
 from treadle.tasks.functions import load_function
 from treadle.tasks.mistakes import Mistake
 
@@ -35,7 +35,12 @@ def _own_import_path(monkeypatch):
     ],
 )
 def test_a_function_in_a_package_imports_its_neighbours(package, imports, has_init):
-    write({f"{package}/scale.py": "TOP = 7", f"{package}/text/length.py": f"{imports}\ndef top(): return TOP"})
+    write(
+        {
+            f"{package}/scale.py": "TOP = 7",
+            f"{package}/text/length.py": f"{imports}\ndef top(): return TOP",
+        }
+    )
     if has_init:
         write({f"{package}/__init__.py": "", f"{package}/text/__init__.py": ""})
     assert load_function(f"{package}/text/length.py:top", "reward")() == 7
@@ -117,7 +122,9 @@ def test_of_the_script_that_started_the_run_only_the_rewards_files_count(monkeyp
     script = "KEY = 'key.json'\nrows = open('rows.json').read()\ndef f(): return open(KEY).read()"
     write({"script.py": script, "key.json": "", "rows.json": ""})
     monkeypatch.setattr(sys.modules["__main__"], "__file__", "script.py", raising=False)
-    assert data_files_of_code({"reward": ["script.py:f"]}) == {"key.json": (Path("key.json").resolve(), True)}
+    assert data_files_of_code({"reward": ["script.py:f"]}) == {
+        "key.json": (Path("key.json").resolve(), True)
+    }
 
 
 def test_a_reward_from_a_library_is_known_by_what_it_was_made_with():
@@ -125,7 +132,16 @@ def test_a_reward_from_a_library_is_known_by_what_it_was_made_with():
         return code_fingerprints({"reward": [treadle.RewardModel(*arguments, **options)]})["reward"]
 
     assert fingerprint("org/first") == fingerprint("org/first")
-    assert len({fingerprint("org/first"), fingerprint("org/second"), fingerprint("org/first", label="good")}) == 3
+    assert (
+        len(
+            {
+                fingerprint("org/first"),
+                fingerprint("org/second"),
+                fingerprint("org/first", label="good"),
+            }
+        )
+        == 3
+    )
 
 
 def test_a_reward_from_python_is_known_by_its_arrays():
@@ -174,7 +190,11 @@ def test_after_a_cut_off_reply_only_an_error_about_that_reply_is_the_policys(end
     ("mistake", "stderr", "is_the_policys"),
     [
         (Mistake("truncated", '{"a'), "giving up", True),
-        (Mistake("truncated", '{"a'), "Traceback:\n  ...\njson.decoder.JSONDecodeError: Unterminated string", True),
+        (
+            Mistake("truncated", '{"a'),
+            "Traceback:\n  ...\njson.decoder.JSONDecodeError: Unterminated string",
+            True,
+        ),
         (Mistake("truncated", '{"a'), "Traceback:\n  ...\nKeyError: 'anwser'", False),
         (Mistake("truncated", '{"a'), "agent.sh: line 4: jq: command not found", False),
         (Mistake("unknown tool", "", ("fly",)), "KeyError: 'fly'", True),
@@ -183,5 +203,7 @@ def test_after_a_cut_off_reply_only_an_error_about_that_reply_is_the_policys(end
         (Mistake("max_calls"), "NameError: name 'retry' is not defined", False),
     ],
 )
-def test_a_commands_crash_is_the_policys_only_if_it_is_about_its_mistake(mistake, stderr, is_the_policys):
+def test_a_commands_crash_is_the_policys_only_if_it_is_about_its_mistake(
+    mistake, stderr, is_the_policys
+):
     assert mistake.explains_exit(stderr) == is_the_policys

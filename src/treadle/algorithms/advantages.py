@@ -56,7 +56,9 @@ def token_gae(
 ) -> torch.Tensor:
     """Undiscounted, from each sampled token to its episode's next. An adaptive lambda grows with the length (SAO)."""
     ones, continues = torch.ones_like(values), goes_on(episodes)
-    decay = 1 - 1 / (1.5 * sequence_sums(ones, episodes)) if gae_lambda == "adaptive" else gae_lambda
+    decay = (
+        1 - 1 / (1.5 * sequence_sums(ones, episodes)) if gae_lambda == "adaptive" else gae_lambda
+    )
     advantages, _ = gae(token_rewards, values, values.roll(-1) * continues, continues, 1.0, decay)
     return _whitened(advantages, ones) if whitened else advantages
 
@@ -76,7 +78,10 @@ def _whitened(values: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     if not group_mean(values).any():
         return torch.zeros_like(values)
     centred = values - (values * counts).sum() / counts.sum().clamp(min=1)
-    return centred * ((centred.square() * counts).sum() / (counts.sum() - 1).clamp(min=1) + 1e-8).rsqrt()
+    return (
+        centred
+        * ((centred.square() * counts).sum() / (counts.sum() - 1).clamp(min=1) + 1e-8).rsqrt()
+    )
 
 
 ADVANTAGES: dict[str, Callable[..., torch.Tensor]] = {

@@ -16,19 +16,29 @@ from treadle.runtime.settings import Share
 Cap = Annotated[float, Field(ge=1)]
 
 
-def truncate(old_logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, *, cap: Cap = 2.0) -> torch.Tensor:
+def truncate(
+    old_logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, *, cap: Cap = 2.0
+) -> torch.Tensor:
     return ratio(old_logprobs - sampler_logprobs).clamp(max=cap)
 
 
 def mask(
-    old_logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, *, floor: Share = 0.0, cap: Cap = 2.0
+    old_logprobs: torch.Tensor,
+    sampler_logprobs: torch.Tensor,
+    *,
+    floor: Share = 0.0,
+    cap: Cap = 2.0,
 ) -> torch.Tensor:
     ratios = ratio(old_logprobs - sampler_logprobs)
     return ratios * _within(ratios, floor, cap)
 
 
 def sequence_truncate(
-    old_logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, sequences: torch.Tensor, *, cap: Cap = 2.0
+    old_logprobs: torch.Tensor,
+    sampler_logprobs: torch.Tensor,
+    sequences: torch.Tensor,
+    *,
+    cap: Cap = 2.0,
 ) -> torch.Tensor:
     return ratio(sequence_sums(old_logprobs - sampler_logprobs, sequences)).clamp(max=cap)
 

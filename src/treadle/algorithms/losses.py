@@ -23,7 +23,9 @@ def ratio(log_ratio: torch.Tensor) -> torch.Tensor:
     return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
 
 
-def clipped_surrogate(ratios: torch.Tensor, advantages: torch.Tensor, low: float, high: float) -> torch.Tensor:
+def clipped_surrogate(
+    ratios: torch.Tensor, advantages: torch.Tensor, low: float, high: float
+) -> torch.Tensor:
     return -torch.minimum(ratios * advantages, ratios.clamp(1 - low, 1 + high) * advantages)
 
 
@@ -39,7 +41,9 @@ def clip(
     """PPO. `cap` bounds the ratio where the advantage is negative too (INTELLECT-2's two-sided clip)."""
     ratios = ratio(logprobs - old_logprobs)
     losses = clipped_surrogate(ratios, advantages, low, high)
-    return torch.where((advantages < 0) & (ratios > cap), -cap * advantages, losses) if cap else losses
+    return (
+        torch.where((advantages < 0) & (ratios > cap), -cap * advantages, losses) if cap else losses
+    )
 
 
 def sequence_clip(
@@ -57,7 +61,11 @@ def sequence_clip(
 
 
 def cispo(
-    logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor, *, cap: PositiveFloat = 5.0
+    logprobs: torch.Tensor,
+    old_logprobs: torch.Tensor,
+    advantages: torch.Tensor,
+    *,
+    cap: PositiveFloat = 5.0,
 ) -> torch.Tensor:
     """The ratio is a capped weight, so that no token loses its gradient."""
     return -ratio(logprobs.detach() - old_logprobs).clamp(max=cap) * advantages * logprobs
@@ -86,7 +94,9 @@ LOSSES: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def k1(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, sequences: torch.Tensor) -> torch.Tensor:
+def k1(
+    logprobs: torch.Tensor, reference_logprobs: torch.Tensor, sequences: torch.Tensor
+) -> torch.Tensor:
     """The log-ratio, whose own gradient averages zero. It has that of a penalty in the reward instead."""
     log_ratio = (logprobs.detach() - reference_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     from_here_on = discounted_sums(log_ratio, goes_on(sequences).to(log_ratio.dtype))
@@ -95,7 +105,9 @@ def k1(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, sequences: torc
 
 def k2(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
     """Its gradient is that of each token's KL(policy, reference)."""
-    return torch.nn.functional.huber_loss(logprobs, reference_logprobs, reduction="none", delta=MAX_LOG_RATIO)
+    return torch.nn.functional.huber_loss(
+        logprobs, reference_logprobs, reduction="none", delta=MAX_LOG_RATIO
+    )
 
 
 def k3(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:

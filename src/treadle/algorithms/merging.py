@@ -22,7 +22,9 @@ def ram(changes: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
     boosts = 1 + (BOOST - 1) * (shared / alone.clamp(min=1)).clamp(max=1)
     is_active = changes.abs() > ACTIVE
     active, kept = is_active.sum(0), changes * is_active
-    return torch.where(active == 1, torch.tensordot(boosts.to(kept), kept, 1), kept.sum(0) / active.clamp(min=1))
+    return torch.where(
+        active == 1, torch.tensordot(boosts.to(kept), kept, 1), kept.sum(0) / active.clamp(min=1)
+    )
 
 
 def average(changes: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,9 @@ def gae(
     lam: float | torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Advantages and the critic's targets (Schulman et al., 2016)."""
-    advantages = discounted_sums(rewards + gamma * next_values - values, gamma * lam * goes_on.to(values.dtype))
+    advantages = discounted_sums(
+        rewards + gamma * next_values - values, gamma * lam * goes_on.to(values.dtype)
+    )
     return advantages, advantages + values
 
 
@@ -41,13 +43,21 @@ def vtrace(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The same for actions that an older policy took (Espeholt et al., 2018). The advantages include their weights."""
     weights = ratios.clamp(max=1)
-    errors = discounted_sums(weights * (rewards + gamma * next_values - values), gamma * lam * weights * goes_on)
+    errors = discounted_sums(
+        weights * (rewards + gamma * next_values - values), gamma * lam * weights * goes_on
+    )
     return errors, errors + values  # with every cap at 1, the paper's advantage is this same sum
 
 
-def n_step(rewards: torch.Tensor, goes_on: torch.Tensor, gamma: float, n: int) -> tuple[torch.Tensor, torch.Tensor]:
+def n_step(
+    rewards: torch.Tensor, goes_on: torch.Tensor, gamma: float, n: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Each step's discounted sum of up to n rewards, and how many it has: fewer where its episode or rollout ends."""
-    sums, counts, is_open = rewards.clone(), torch.ones_like(rewards, dtype=torch.long), torch.ones_like(goes_on)
+    sums, counts, is_open = (
+        rewards.clone(),
+        torch.ones_like(rewards, dtype=torch.long),
+        torch.ones_like(goes_on),
+    )
     for ahead in range(1, min(n, len(rewards))):
         is_open = is_open[:-1] & goes_on[ahead - 1 : -1]
         sums[:-ahead] += gamma**ahead * rewards[ahead:] * is_open
@@ -55,11 +65,15 @@ def n_step(rewards: torch.Tensor, goes_on: torch.Tensor, gamma: float, n: int) -
     return sums, counts
 
 
-def value_bounds(rewards: torch.Tensor, terminated: torch.Tensor, gamma: float) -> tuple[float, float]:
+def value_bounds(
+    rewards: torch.Tensor, terminated: torch.Tensor, gamma: float
+) -> tuple[float, float]:
     """The least and the most that a state can be worth, with no rewards beyond these. A terminal one comes once."""
 
     def most(rewards: torch.Tensor) -> float:
-        repeated, last = ((rewards * own).max().clamp(min=0).item() for own in (~terminated, terminated))
+        repeated, last = (
+            (rewards * own).max().clamp(min=0).item() for own in (~terminated, terminated)
+        )
         return last + repeated / max(1 - gamma, 1 / len(rewards))
 
     return -most(-rewards), most(rewards)

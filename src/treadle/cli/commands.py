@@ -9,12 +9,12 @@ from contextlib import closing
 from pathlib import Path
 
 import treadle
-from treadle.cli import wide
+from treadle.cli import remote
 from treadle.cli.flags import add_flag, add_flags, settings_from
 from treadle.cli.reports import Result, check_lines, evaluation_lines
-from treadle.launch.control.exporting import onnx_signature
-from treadle.launch.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
-from treadle.launch.text import harmless, readable_json
+from treadle.config.recipe import ControlRecipe, EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
+from treadle.console.text import harmless, readable_json
+from treadle.domains.control.exporting import onnx_signature
 from treadle.runtime.settings import TOKEN_VARIABLE
 from treadle.runtime.tokens import server_token
 
@@ -43,13 +43,17 @@ def init_arguments(parser: argparse.ArgumentParser) -> None:
         help="orders (a reward; the default), followup (a task), lookup (a tool), relay, checker, router or game "
         "(teams), shapes (images), lander (control) or dock (control from demonstrations)",
     )
-    parser.add_argument("folder", nargs="?", help="where to write it; by default a folder named after the example")
+    parser.add_argument(
+        "folder", nargs="?", help="where to write it; by default a folder named after the example"
+    )
 
 
 def init(arguments: argparse.Namespace) -> Result:
     recipe = treadle.init(arguments.example, arguments.folder)
     path = shlex.quote(str(recipe))
-    return Result(f"Wrote {recipe}. Next:\n  treadle check {path}\n  treadle train {path}", {"recipe": recipe})
+    return Result(
+        f"Wrote {recipe}. Next:\n  treadle check {path}\n  treadle train {path}", {"recipe": recipe}
+    )
 
 
 def train_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,12 +75,19 @@ def resume(arguments: argparse.Namespace) -> Result:
 
 
 def _finished(run: "treadle.Run") -> Result:
-    value = {"path": run.path, "model_path": run.model_path, "metrics": run.metrics[-1], "warnings": run.warnings}
+    value = {
+        "path": run.path,
+        "model_path": run.model_path,
+        "metrics": run.metrics[-1],
+        "warnings": run.warnings,
+    }
     return Result(run.summary(), value)
 
 
 def check_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rows", action="store_true", help="only print each row as it was read, as JSON")
+    parser.add_argument(
+        "--rows", action="store_true", help="only print each row as it was read, as JSON"
+    )
     train_arguments(parser)
 
 
@@ -110,7 +121,11 @@ def evaluate(arguments: argparse.Namespace) -> Result:
 
 
 def serve_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="model_or_run", help="a run folder, a model or adapter folder, or a Hub id")
+    parser.add_argument(
+        "target",
+        metavar="model_or_run",
+        help="a run folder, a model or adapter folder, or a Hub id",
+    )
     add_flags(parser, [ServeRecipe], without=("model", "max_calls", "max_tokens"))
     add_flag(
         parser,
@@ -118,7 +133,9 @@ def serve_arguments(parser: argparse.ArgumentParser) -> None:
         ServeRecipe.model_fields["max_tokens"],
         help="The most in a reply. Default: 2048, or more if the model was trained with more.",
     )
-    group = parser.add_argument_group("With --learn, as in `treadle train`; --set reaches the others")
+    group = parser.add_argument_group(
+        "With --learn, as in `treadle train`; --set reaches the others"
+    )
     for name in LEARNING_FLAGS:
         add_flag(group, name, LanguageRecipe.model_fields[name], help=None)
 
@@ -126,35 +143,69 @@ def serve_arguments(parser: argparse.ArgumentParser) -> None:
 def serve(arguments: argparse.Namespace) -> Result:
     settings = settings_from(arguments, (ServeRecipe, LanguageRecipe))
     treadle.serve(arguments.target, **settings)
-    return _finished(treadle.Run(Path(settings["out"])))  # only one that learns for some steps ever returns
+    return _finished(
+        treadle.Run(Path(settings["out"]))
+    )  # only one that learns for some steps ever returns
 
 
 def ui_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", default="runs", help="a run, or a folder of runs; by default runs")
-    parser.add_argument("--host", default="127.0.0.1", help="any but loopback needs a password in TREADLE_TOKEN")
-    parser.add_argument("--port", type=int, default=8100, help="8100 by default; 0 takes any that is free")
-    parser.add_argument("--report", metavar="FILE.html", help="only write the run as one file, to send to somebody")
+    parser.add_argument(
+        "folder", nargs="?", default="runs", help="a run, or a folder of runs; by default runs"
+    )
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="any but loopback needs a password in TREADLE_TOKEN"
+    )
+    parser.add_argument(
+        "--port", type=int, default=8100, help="8100 by default; 0 takes any that is free"
+    )
+    parser.add_argument(
+        "--report", metavar="FILE.html", help="only write the run as one file, to send to somebody"
+    )
 
 
 def ui(arguments: argparse.Namespace) -> Result:
     if arguments.report:
-        return Result(f"Wrote {(path := treadle.report(arguments.folder, arguments.report))}", {"path": path})
-    with closing(treadle.ui(arguments.folder, host=arguments.host, port=arguments.port)) as dashboard:
-        key = f" The password is {TOKEN_VARIABLE}, with any name." if server_token(arguments.host) else ""
-        print(harmless(f"Showing {arguments.folder} at {dashboard.url} until Ctrl-C.{key}"), file=sys.stderr)
+        return Result(
+            f"Wrote {(path := treadle.report(arguments.folder, arguments.report))}", {"path": path}
+        )
+    with closing(
+        treadle.ui(arguments.folder, host=arguments.host, port=arguments.port)
+    ) as dashboard:
+        key = (
+            f" The password is {TOKEN_VARIABLE}, with any name."
+            if server_token(arguments.host)
+            else ""
+        )
+        print(
+            harmless(f"Showing {arguments.folder} at {dashboard.url} until Ctrl-C.{key}"),
+            file=sys.stderr,
+        )
         while True:
             time.sleep(3600)
 
 
 def export_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="model_or_run", help="a run folder, or a model or adapter folder")
     parser.add_argument(
-        "--out", type=Path, metavar="PATH", help="a new folder; for a policy also FILE.onnx, by default in model/"
+        "target", metavar="model_or_run", help="a run folder, or a model or adapter folder"
     )
-    parser.add_argument("--adapter", action="store_true", help="write the adapter alone, not merged weights")
-    parser.add_argument("--dtype", default="float32", help="float32 (the default), bfloat16 or float16")
-    parser.add_argument("--no-score", action="store_true", help="do not score an export whose weights were rounded")
-    parser.add_argument("--encoder", help="FILE.py:CLASS, if a policy's own has moved or was given in Python")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="PATH",
+        help="a new folder; for a policy also FILE.onnx, by default in model/",
+    )
+    parser.add_argument(
+        "--adapter", action="store_true", help="write the adapter alone, not merged weights"
+    )
+    parser.add_argument(
+        "--dtype", default="float32", help="float32 (the default), bfloat16 or float16"
+    )
+    parser.add_argument(
+        "--no-score", action="store_true", help="do not score an export whose weights were rounded"
+    )
+    parser.add_argument(
+        "--encoder", help="FILE.py:CLASS, if a policy's own has moved or was given in Python"
+    )
 
 
 def export(arguments: argparse.Namespace) -> Result:
@@ -176,13 +227,21 @@ def merge_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", help="two or more runs, model folders or Hub ids")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--method", default="ram", help="ram (the default) or average")
-    parser.add_argument("--base", metavar="MODEL", help="what they were trained from; by default what their runs say")
+    parser.add_argument(
+        "--base",
+        metavar="MODEL",
+        help="what they were trained from; by default what their runs say",
+    )
 
 
 def merge(arguments: argparse.Namespace) -> Result:
-    path = treadle.merge(arguments.models, arguments.out, method=arguments.method, base=arguments.base)
+    path = treadle.merge(
+        arguments.models, arguments.out, method=arguments.method, base=arguments.base
+    )
     made = json.loads((path / "merge.json").read_text())
-    return Result(f"Wrote {path}, by {made['method']} on the base {made['base']}", {"path": path} | made)
+    return Result(
+        f"Wrote {path}, by {made['method']} on the base {made['base']}", {"path": path} | made
+    )
 
 
 COMMANDS = {
@@ -195,7 +254,7 @@ COMMANDS = {
     "serve": (serve_arguments, serve),
     "export": (export_arguments, export),
     "merge": (merge_arguments, merge),
-    "worker": (wide.worker_arguments, wide.worker),
-    "token": (wide.token_arguments, wide.token),
-    "plan": (wide.plan_arguments, wide.plan),
+    "worker": (remote.worker_arguments, remote.worker),
+    "token": (remote.token_arguments, remote.token),
+    "plan": (remote.plan_arguments, remote.plan),
 }

@@ -6,8 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from treadle.config.recipe import sections
 from treadle.errors import UserError
-from treadle.launch.recipe import sections
 from treadle.runtime.settings import CommaSeparated, Settings, toml_or_text
 
 Kinds = Collection[type[Settings]]
@@ -24,7 +24,11 @@ def topics(*kinds: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]
         assert issubclass(topic, Settings)
         nested = dict(sections(topic))
         fields = {name: field for name, field in topic.model_fields.items() if name not in nested}
-        fields |= {f"{name}.{own}": f for name, section in nested.items() for own, f in section.model_fields.items()}
+        fields |= {
+            f"{name}.{own}": f
+            for name, section in nested.items()
+            for own, f in section.model_fields.items()
+        }
         yield str(topic.__doc__), fields
 
 
@@ -34,7 +38,10 @@ def has_flag(name: str, field: FieldInfo) -> bool:
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
     annotations = [field.annotation, *get_args(field.annotation)]
-    return next((get_args(annotation) for annotation in annotations if get_origin(annotation) is Literal), ())
+    return next(
+        (get_args(annotation) for annotation in annotations if get_origin(annotation) is Literal),
+        (),
+    )
 
 
 def add_flags(parser: argparse.ArgumentParser, kinds: Kinds, without: Collection[str] = ()) -> None:
@@ -47,7 +54,11 @@ def add_flags(parser: argparse.ArgumentParser, kinds: Kinds, without: Collection
                 rarer.append(name)
             elif name in added:
                 options = f" Choices: {', '.join(choices(field))}." if choices(field) else ""
-                added[name].help = f"{added[name].help} For control: {_behaviour(name, field)['help']}{options}"
+                added[
+                    name
+                ].help = (
+                    f"{added[name].help} For control: {_behaviour(name, field)['help']}{options}"
+                )
             elif name not in without:
                 added[name] = add_flag(group, name, field)
     text = f"Any setting, with a TOML value or plain text. These have no flag: {', '.join(rarer)}."
@@ -55,7 +66,9 @@ def add_flags(parser: argparse.ArgumentParser, kinds: Kinds, without: Collection
 
 
 def add_flag(group: Any, name: str, field: FieldInfo, **changes: Any) -> argparse.Action:
-    return group.add_argument(flag(name), default=argparse.SUPPRESS, **_behaviour(name, field) | changes)
+    return group.add_argument(
+        flag(name), default=argparse.SUPPRESS, **_behaviour(name, field) | changes
+    )
 
 
 def _behaviour(name: str, field: FieldInfo) -> dict[str, Any]:
@@ -68,7 +81,9 @@ def _behaviour(name: str, field: FieldInfo) -> dict[str, Any]:
     text += "" if field.default in (None, []) else f" Default: {field.default}."
     text += " May be repeated." if repeatable else ""
     number = {int, float} & {field.annotation, *get_args(field.annotation)}
-    metavar = "|".join(choices(field)) or ("N" if int in number else "X" if number else name.split("_")[-1].upper())
+    metavar = "|".join(choices(field)) or (
+        "N" if int in number else "X" if number else name.split("_")[-1].upper()
+    )
     return {"action": "append" if repeatable else "store", "help": text, "metavar": metavar}
 
 

@@ -11,8 +11,8 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
+from treadle.console.text import harmless
 from treadle.errors import Interrupted, RunFailed, UserError, did_you_mean
-from treadle.launch.text import harmless
 from treadle.runtime.redaction import redact
 
 SUMMARIES = {
@@ -38,7 +38,9 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, in a locale that lacks a character
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # as standard error does, in a locale that lacks a character
     sys.excepthook = _show_traceback
     try:
         print(_run(list(sys.argv[1:] if argv is None else argv)), flush=True)
@@ -67,12 +69,16 @@ def _run(argv: list[str]) -> str:
 
         return f"treadle {version('treadle')}"
     if name not in SUMMARIES:
-        raise UserError(f"There is no command '{name}'.{did_you_mean(name, SUMMARIES)} See: treadle --help")
+        raise UserError(
+            f"There is no command '{name}'.{did_you_mean(name, SUMMARIES)} See: treadle --help"
+        )
 
     arguments = _parse(parser_of(name), argv[1:], name)
     with contextlib.redirect_stdout(sys.stderr):  # trackers and inline rewards print
         result = arguments.carry_out(arguments)
-    return json.dumps(redact(result.value), default=str) if arguments.json else harmless(result.text)
+    return (
+        json.dumps(redact(result.value), default=str) if arguments.json else harmless(result.text)
+    )
 
 
 def parser_of(command: str) -> Parser:
@@ -81,22 +87,35 @@ def parser_of(command: str) -> Parser:
     add_arguments, carry_out = COMMANDS[command]
     parser = Parser(f"treadle {command}", description=SUMMARIES[command], allow_abbrev=False)
     add_arguments(parser)
-    parser.usage = " ".join(["%(prog)s", *(_positional(a) for a in parser._get_positional_actions()), "[flags]"])
+    parser.usage = " ".join(
+        ["%(prog)s", *(_positional(a) for a in parser._get_positional_actions()), "[flags]"]
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(carry_out=carry_out)
     return parser
 
 
 def _parse(parser: Parser, argv: list[str], command: str) -> argparse.Namespace:
-    from treadle.launch.recipe import ControlRecipe, LanguageRecipe
-    from treadle.launch.validation import NAMES_IN_SB3, NAMES_IN_TRL, TRUNCATED_SAMPLING, unknown_key
+    from treadle.config.recipe import ControlRecipe, LanguageRecipe
+    from treadle.config.validation import (
+        NAMES_IN_SB3,
+        NAMES_IN_TRL,
+        TRUNCATED_SAMPLING,
+        unknown_key,
+    )
 
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]
         key = word[2:].replace("-", "_")
-        if command in ("train", "check", "resume") and key in (*TRUNCATED_SAMPLING, *NAMES_IN_TRL, *NAMES_IN_SB3):
-            raise UserError(unknown_key(ControlRecipe if key in NAMES_IN_SB3 else LanguageRecipe, key))
+        if command in ("train", "check", "resume") and key in (
+            *TRUNCATED_SAMPLING,
+            *NAMES_IN_TRL,
+            *NAMES_IN_SB3,
+        ):
+            raise UserError(
+                unknown_key(ControlRecipe if key in NAMES_IN_SB3 else LanguageRecipe, key)
+            )
         if key in ("env_args", "eval_env_args"):
             raise UserError(f"{key} has no flag. Write: --set {key}.NAME=VALUE")
         flags = did_you_mean(word, parser._option_string_actions)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from treadle.cli.flags import choices, topics
+from treadle.config.recipe import ControlRecipe, LanguageRecipe
 from treadle.control.defaults import DEFAULTS
-from treadle.launch.recipe import ControlRecipe, LanguageRecipe
 
 CONTROL_TOPICS = dict(topics(ControlRecipe))
 INTRODUCTION = """\
@@ -36,7 +36,11 @@ def _lines() -> Iterator[str]:
         for name, field in fields.items():
             default = "" if field.default in (None, [], {}) else f"`{json.dumps(field.default)}`"
             default = (title in CONTROL_TOPICS and _by_algorithm(name)) or default
-            options = f" Choices: {', '.join(f'`{choice}`' for choice in choices(field))}." if choices(field) else ""
+            options = (
+                f" Choices: {', '.join(f'`{choice}`' for choice in choices(field))}."
+                if choices(field)
+                else ""
+            )
             yield f"| `{name}` | {default} | {field.description}{options} |"
 
 

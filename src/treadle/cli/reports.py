@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from treadle.launch.text import count, excerpt, figure
-from treadle.lm.episodes import UNNAMED
+from treadle.console.text import count, excerpt, figure
+from treadle.lm.trajectory import UNNAMED
 
 
 class Result(NamedTuple):
@@ -25,14 +25,20 @@ def _language_lines(report: dict[str, Any]) -> Iterator[str]:
     splits = ", ".join(f"{rows:,} {split}" for split, rows in report["rows"].items())
     yield f"Rows: {splits}; {count(report['steps'], 'step')}"
     yield f"Columns: {', '.join(report['columns'])}"
-    answer = f", whose answer is {excerpt(report['answer_text'], 60)}" if "answer_text" in report else ""
+    answer = (
+        f", whose answer is {excerpt(report['answer_text'], 60)}" if "answer_text" in report else ""
+    )
     if report["rewards"]:
         row = "held-out row" if "taught" in report else "row"
         yield f"Reward on the first {row}{answer}:"
     width = max([11, *map(len, report["rewards"])])
     for name, result in report["rewards"].items():
         parts = result.get("parts", {})
-        detail = "  ".join(f"{part} {figure(value)}" for part, value in parts.items()) if len(parts) > 1 else ""
+        detail = (
+            "  ".join(f"{part} {figure(value)}" for part, value in parts.items())
+            if len(parts) > 1
+            else ""
+        )
         yield f"  {name:<{width}} {result.get('failure') or figure(result['reward'])}  {detail}".rstrip()
     if "prompt" in report:
         yield "The first prompt, as the model sees it:"
@@ -65,7 +71,9 @@ def _environment_lines(report: dict[str, Any]) -> Iterator[str]:
         if policy["agents"]:
             yield f"The policy '{name}' plays {excerpt(', '.join(map(str, policy['agents'])), 90)}"
         yield from (f"  sees  {key}: {space}" for key, space in policy["observations"].items())
-        yield from (f"  its critic also sees  {key}: {space}" for key, space in policy["privileged"].items())
+        yield from (
+            f"  its critic also sees  {key}: {space}" for key, space in policy["privileged"].items()
+        )
         yield f"  acts  {policy['actions']}{', with masks' if policy['masked'] else ''}"
     if data := report.get("data"):
         mean = f", with a mean return of {figure(data['reward'])}" if data["episodes"] else ""
@@ -95,10 +103,24 @@ def evaluation_lines(result: dict[str, Any]) -> Iterator[str]:
     parts = [key for key in result if key.startswith(("reward/", "role/", "log/", "log_mean/"))]
     counts = [key for key in result if key.startswith("excluded/")]
     length = "completion_tokens" if "rows" in result else "episode_length"
-    labels = {key: key for key in (*intervals, *result.keys() & {"data_reward"}, *parts, length, "truncated", *counts)}
+    labels = {
+        key: key
+        for key in (
+            *intervals,
+            *result.keys() & {"data_reward"},
+            *parts,
+            length,
+            "truncated",
+            *counts,
+        )
+    }
     labels["reward"] = f"reward (avg@{samples})" if samples > 1 else "reward"
     for key, label in labels.items():
-        span = f"  (95%: {figure(intervals[key][0])} to {figure(intervals[key][1])})" if intervals.get(key) else ""
+        span = (
+            f"  (95%: {figure(intervals[key][0])} to {figure(intervals[key][1])})"
+            if intervals.get(key)
+            else ""
+        )
         value = result[key] if key in counts else figure(result[key])
         if key == "reward" and "scored_reward" in result:
             excluded = count(result["excluded"], "excluded episode")

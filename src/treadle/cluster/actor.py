@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from treadle.cluster.placement import Role
+from treadle.cluster.placement import ResourceSpec
 from treadle.errors import Lost, RunFailed, UserError
 
 PING_SECONDS = 1.0
@@ -63,9 +63,11 @@ def _host_class(role: str) -> Any:
 class Actor:
     """Takes one call at a time. Nothing here blocks."""
 
-    def __init__(self, role: Role, silence: float) -> None:
+    def __init__(self, role: ResourceSpec, silence: float) -> None:
         self.role, self._silence = role, silence
-        host = _host_class(role.name).options(num_cpus=role.cpus, num_gpus=role.gpus, label_selector=dict(role.labels))
+        host = _host_class(role.name).options(
+            num_cpus=role.cpus, num_gpus=role.gpus, label_selector=dict(role.labels)
+        )
         self.handle = host.remote()
         self.place: str | None = None  # once the cluster has found room for it
         self.call: Any = None
@@ -100,7 +102,11 @@ class Actor:
         if not self._answered and _is_ready(self._ping):
             self.place, self._answered = _get(self._ping), True
         if self._answered and waited > PING_SECONDS:
-            self._ping, self._pinged_at, self._answered = self.handle.ping.remote(), time.monotonic(), False
+            self._ping, self._pinged_at, self._answered = (
+                self.handle.ping.remote(),
+                time.monotonic(),
+                False,
+            )
         elif not self._answered and self.place and waited > self._silence:
             raise Lost(f"it was silent for {self._silence:g} s")
 
@@ -115,9 +121,11 @@ def wait_for_any(actors: Sequence[Actor], seconds: float) -> None:
         time.sleep(seconds)
 
 
-def no_room(role: Role, placed: int, needed: int, seconds: float) -> str:
+def no_room(role: ResourceSpec, placed: int, needed: int, seconds: float) -> str:
     total, free = ray.cluster_resources(), ray.available_resources()
-    has = " and ".join(f"{total.get(kind, 0):g} {kind} ({free.get(kind, 0):g} free)" for kind in ("CPU", "GPU"))
+    has = " and ".join(
+        f"{total.get(kind, 0):g} {kind} ({free.get(kind, 0):g} free)" for kind in ("CPU", "GPU")
+    )
     alive = [node["Labels"] for node in ray.nodes() if node["Alive"]]
     for key in role.labels:
         has += f"; its nodes' {key} labels are: {', '.join(sorted({n[key] for n in alive if key in n})) or 'none'}"

@@ -12,8 +12,8 @@ from typing import Any
 import ray
 
 from treadle.cluster.actor import Actor, no_room, wait_for_any
-from treadle.cluster.placement import Role
-from treadle.cluster.rank_process import BuildLearner, Meeting, RankProcess
+from treadle.cluster.placement import ResourceSpec
+from treadle.cluster.rank_process import BuildLearner, RankProcess, Rendezvous
 from treadle.cluster.settings import ScaleSettings
 from treadle.cluster.weights import Offer
 from treadle.errors import LearnerLost, Lost, RunFailed, UserError
@@ -28,10 +28,21 @@ SPARE_VERSIONS = 2  # served beyond those on offer, for workers that are still f
 
 class LearnerRanks:
     def __init__(
-        self, build: BuildLearner, role: Role, settings: ScaleSettings, *, rendezvous: Path, versions: int
+        self,
+        build: BuildLearner,
+        role: ResourceSpec,
+        settings: ScaleSettings,
+        *,
+        rendezvous: Path,
+        versions: int,
     ) -> None:
         """Workers are offered the newest `versions`."""
-        self._build, self._role, self._size, self._limits = ray.put(build), role, settings.ranks, settings.cluster
+        self._build, self._role, self._size, self._limits = (
+            ray.put(build),
+            role,
+            settings.ranks,
+            settings.cluster,
+        )
         self._rendezvous, self._versions = rendezvous.resolve(), versions
         self._actors: list[Actor] = []
         self._manifests: list[Manifest] = []
@@ -56,10 +67,23 @@ class LearnerRanks:
         with self._together():
             self._place()
             self._rendezvous.mkdir()
-            file = Path(tempfile.mkdtemp(dir=self._rendezvous), "store")  # new, since old ranks may linger
-            meeting = Meeting(file, self._size, "nccl" if self._role.gpus else "gloo", self._limits.learner_timeout)
+            file = Path(
+                tempfile.mkdtemp(dir=self._rendezvous), "store"
+            )  # new, since old ranks may linger
+            meeting = Rendezvous(
+                file,
+                self._size,
+                "nccl" if self._role.gpus else "gloo",
+                self._limits.learner_timeout,
+            )
             for rank, actor in enumerate(self._actors):
-                arguments = (RankProcess, self._build, rank, meeting, self._versions + SPARE_VERSIONS)
+                arguments = (
+                    RankProcess,
+                    self._build,
+                    rank,
+                    meeting,
+                    self._versions + SPARE_VERSIONS,
+                )
                 actor.send("build", *arguments, limit=self._limits.learner_timeout)
 
     def _place(self) -> None:
@@ -97,14 +121,16 @@ class LearnerRanks:
         self._started += groups
 
     def update(self, groups: list[Group], step: int) -> Metrics:
-        figures, annotated = self._call("update", ray.put(groups), step)[0]
+        metrics, annotated = self._call("update", ray.put(groups), step)[0]
         for group, payload in zip(self._started + groups, annotated, strict=False):
             group.payload = payload
         self._started = []
-        return figures
+        return metrics
 
     def publish(self, step: int) -> Offer:
-        self._manifests = [*self._manifests, Manifest.joined(self._call("publish", step))][-self._versions :]
+        self._manifests = [*self._manifests, Manifest.joined(self._call("publish", step))][
+            -self._versions :
+        ]
         return Offer(tuple(self._manifests), [actor.handle for actor in self._actors])
 
     def save(self, checkpoint: Path) -> None:

@@ -31,7 +31,7 @@ class RankLearner(Learner, Protocol):
 BuildLearner = Callable[[ExitStack], tuple[RankLearner, torch.dtype, Any]]
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     file: Path  # in the run folder: a store on a port would be open to the whole network
     size: int
     backend: str
@@ -39,7 +39,7 @@ class Meeting(NamedTuple):
 
 
 class RankProcess:
-    def __init__(self, build: BuildLearner, rank: int, meeting: Meeting, versions: int) -> None:
+    def __init__(self, build: BuildLearner, rank: int, meeting: Rendezvous, versions: int) -> None:
         self._stack, self._rank = ExitStack(), rank
         if not meeting.file.parent.is_dir():
             raise UserError(
@@ -60,8 +60,14 @@ class RankProcess:
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[Any]]:
         """With the annotated payloads of all the step's groups, in the order that they came in."""
-        figures, batch, self._started = self._learner.update(groups, step), self._started + groups, []
-        return figures, [group.payload for group in batch] if self._learner.annotates and not self._rank else []
+        metrics, batch, self._started = (
+            self._learner.update(groups, step),
+            self._started + groups,
+            [],
+        )
+        return metrics, [
+            group.payload for group in batch
+        ] if self._learner.annotates and not self._rank else []
 
     def publish(self, step: int) -> Manifest:
         return self._publisher.publish(step, self._learner.tensors())
@@ -82,13 +88,18 @@ def _write(write: Callable[[Path], None], folder: Path) -> None:
         raise
 
 
-def _join(rank: int, meeting: Meeting) -> None:
+def _join(rank: int, meeting: Rendezvous) -> None:
     """On the interface that Ray uses, which for a private cluster is loopback."""
     address = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
         if any(own.address == address for own in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    store, timeout = dist.FileStore(str(meeting.file), meeting.size), timedelta(seconds=meeting.timeout)
+    store, timeout = (
+        dist.FileStore(str(meeting.file), meeting.size),
+        timedelta(seconds=meeting.timeout),
+    )
     store.set_timeout(timeout)
-    dist.init_process_group(meeting.backend, store=store, rank=rank, world_size=meeting.size, timeout=timeout)
+    dist.init_process_group(
+        meeting.backend, store=store, rank=rank, world_size=meeting.size, timeout=timeout
+    )

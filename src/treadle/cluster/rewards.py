@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from treadle.cluster.actor import Actor, no_room, wait_for_any
-from treadle.cluster.placement import Role
+from treadle.cluster.placement import ResourceSpec
 from treadle.cluster.settings import ClusterSettings
 from treadle.cluster.weights import node_folder
 from treadle.errors import UserError
@@ -32,7 +32,7 @@ class PoolProcess:
 class RemotePool:
     """A `Pool`. If its process is lost, so is its worker, whose leases then go out again."""
 
-    def __init__(self, build: BuildPool, role: Role, limits: ClusterSettings) -> None:
+    def __init__(self, build: BuildPool, role: ResourceSpec, limits: ClusterSettings) -> None:
         self._actor, self._limits = Actor(role, limits.timeout), limits
         self._commands: list[Command] = []
         deadline = time.monotonic() + limits.start_timeout

@@ -18,5 +18,7 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
     (folder / "users").mkdir(exist_ok=True)
     (folder / "users" / name).touch()
     command = ["/bin/sh", "-c", JANITOR, "janitor", str(folder), name]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ):
         yield folder

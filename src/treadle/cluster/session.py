@@ -16,7 +16,7 @@ from unittest.mock import patch
 import ray
 from ray._private import node, ray_constants, services
 
-from treadle.cluster.janitor import janitor
+from treadle.cluster.reaper import janitor
 from treadle.cluster.scratch import scratch_folder
 from treadle.cluster.settings import LOCAL, ScaleSettings
 from treadle.errors import UserError
@@ -30,11 +30,17 @@ QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "include_dashboard": Fa
 def private_ray() -> Iterator[None]:
     """Ray's nodes that start meanwhile bind loopback and call nobody."""
     environment = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    environment["RAY_task_events_report_interval_ms"] = "0"  # it would remember every call, for a dashboard
+    environment["RAY_task_events_report_interval_ms"] = (
+        "0"  # it would remember every call, for a dashboard
+    )
     with (
         patch.dict(os.environ, environment),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read from the environment on import
-        patch.object(ray_constants, "AUTOSCALER_EVENTS", 0),  # advice about nodes that cannot be added
+        patch.object(
+            ray_constants, "ENABLE_RAY_CLUSTER", False
+        ),  # read from the environment on import
+        patch.object(
+            ray_constants, "AUTOSCALER_EVENTS", 0
+        ),  # advice about nodes that cannot be added
         # Even without a dashboard or statistics, this server asks the clouds' metadata services where it runs.
         patch.object(node.Node, "start_api_server", lambda *_, **__: None),
     ):
@@ -46,21 +52,38 @@ def connected(settings: ScaleSettings, cpus: int) -> Iterator[None]:
     """`cpus` is what a private cluster offers."""
     if ray.is_initialized():
         if settings.ray != "auto":
-            raise UserError("This program has started Ray already. Pass ray='auto' to use that cluster.")
+            raise UserError(
+                "This program has started Ray already. Pass ray='auto' to use that cluster."
+            )
         yield
         return
     with ExitStack() as stack:
-        os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # it would colour what the actors print even in a pipe
-        if UV_HOOK not in os.environ:  # under `uv run`, Ray would upload this folder and build a new environment
+        os.environ.setdefault(
+            "RAY_COLOR_PREFIX", "0"
+        )  # it would colour what the actors print even in a pipe
+        if (
+            UV_HOOK not in os.environ
+        ):  # under `uv run`, Ray would upload this folder and build a new environment
             stack.enter_context(patch.object(ray_constants, UV_HOOK, False))
         if settings.joins:
             _join(settings.ray, settings.cluster.start_timeout)
         else:
             # Not in TMPDIR, which can be too long a path for Ray's sockets.
-            folder = stack.enter_context(scratch_folder(Path(tempfile.mkdtemp(prefix="treadle-", dir="/tmp"))))
+            folder = stack.enter_context(
+                scratch_folder(Path(tempfile.mkdtemp(prefix="treadle-", dir="/tmp")))
+            )
             stack.enter_context(private_ray())
-            with _own_signal_handler(), patch.object(services, "ConsolePopen", stack.enter_context(janitor())):
-                ray.init(LOCAL, num_cpus=cpus, object_store_memory=OBJECT_STORE_BYTES, _temp_dir=str(folder), **QUIET)
+            with (
+                _own_signal_handler(),
+                patch.object(services, "ConsolePopen", stack.enter_context(janitor())),
+            ):
+                ray.init(
+                    LOCAL,
+                    num_cpus=cpus,
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    _temp_dir=str(folder),
+                    **QUIET,
+                )
         stack.callback(ray.shutdown)
         yield
 

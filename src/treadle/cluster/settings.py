@@ -42,7 +42,9 @@ class ClusterSettings(Settings):
 
     @property
     def places_rewards(self) -> bool:
-        return self.reward_cpus is not None or self.reward_gpus is not None or bool(self.reward_labels)
+        return (
+            self.reward_cpus is not None or self.reward_gpus is not None or bool(self.reward_labels)
+        )
 
 
 class ScaleSettings(Settings):
@@ -80,13 +82,19 @@ class ScaleSettings(Settings):
     def check_scale(self) -> None:
         least, most = self.worker_range
         if most < least or (most and not least):
-            raise UserError(f"workers is {least}, and must be from 1 to max_workers ({most}). Change one of them.")
-        if "://" in self.ray or not (self.ray in (LOCAL, "auto") or self.ray.rpartition(":")[2].isdigit()):
+            raise UserError(
+                f"workers is {least}, and must be from 1 to max_workers ({most}). Change one of them."
+            )
+        if "://" in self.ray or not (
+            self.ray in (LOCAL, "auto") or self.ray.rpartition(":")[2].isdigit()
+        ):
             raise UserError(
                 f"ray cannot be '{self.ray}'. Start the run on one of the cluster's nodes, "
                 "and give the head's HOST:PORT or auto."
             )
         if self.on_ray and self.cluster.places_rewards and not most:
-            raise UserError("Rewards get resources of their own only beside workers. Add --workers 1.")
+            raise UserError(
+                "Rewards get resources of their own only beside workers. Add --workers 1."
+            )
         if self.on_ray:
             require("ray", "A run with workers, learners or a cluster")

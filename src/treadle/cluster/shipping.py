@@ -17,14 +17,14 @@ BLOCK_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Archive:
     """Files of one folder, in Ray's object store."""
 
     name: str
     files: dict[Path, tuple[int, list[Any]]]  # by relative path: the mode and the blocks
 
     @classmethod
-    def pack(cls, folder: Path, files: Iterable[Path]) -> "Parcel":
+    def pack(cls, folder: Path, files: Iterable[Path]) -> "Archive":
         packed = {}
         for path in files:
             with path.open("rb") as file:
@@ -51,7 +51,11 @@ def python_files(folder: Path, *, depth: int = 0) -> Iterator[Path]:
     for path in folder.iterdir():
         if path.suffix == ".py" and path.is_file():
             yield path
-        elif path.is_dir() and path.name.isidentifier() and (not depth or (path / "__init__.py").exists()):
+        elif (
+            path.is_dir()
+            and path.name.isidentifier()
+            and (not depth or (path / "__init__.py").exists())
+        ):
             yield from python_files(path, depth=depth + 1)
 
 
@@ -59,9 +63,16 @@ def matching_files(folders: Iterable[Path], patterns: Iterable[str]) -> dict[Pat
     found: dict[Path, set[Path]] = {folder: set() for folder in folders}
     for pattern in patterns:
         is_inside = not Path(pattern).is_absolute() and ".." not in Path(pattern).parts
-        matches = [(f, path) for f in found for path in (f.glob(pattern) if is_inside else ()) if path.is_file()]
+        matches = [
+            (f, path)
+            for f in found
+            for path in (f.glob(pattern) if is_inside else ())
+            if path.is_file()
+        ]
         if not matches:
-            raise UserError(f"cluster.files: no file in the task's folder matches '{pattern}'. Mend the pattern.")
+            raise UserError(
+                f"cluster.files: no file in the task's folder matches '{pattern}'. Mend the pattern."
+            )
         for folder, path in matches:
             found[folder].add(path)
     return found

@@ -46,7 +46,9 @@ class Inbox:
 
     def accept(self, offer: Offer) -> None:
         """Raises Unavailable, and then the weights stay as they were."""
-        cache = BlobCache(self._folder, partial(download, offer.origins, self._timeout), self._timeout)
+        cache = BlobCache(
+            self._folder, partial(download, offer.origins, self._timeout), self._timeout
+        )
         self._weights.hold(self._receiver.receive(offer.manifests, cache.fetch))
         cache.keep_only(blobs_of(offer.manifests), older_than=self._accepted_at)
         self._accepted_at = time.time()
@@ -58,7 +60,9 @@ def download(origins: Sequence[Any], timeout: float, origin: int, digest: str) -
     except ray.exceptions.ActorDiedError:
         raise OriginDied(f"learner rank {origin} has died") from None
     except ray.exceptions.RayError as error:
-        raise Unavailable(f"learner rank {origin} does not answer ({type(error).__name__})") from None
+        raise Unavailable(
+            f"learner rank {origin} does not answer ({type(error).__name__})"
+        ) from None
     if blob is None:
         raise Unavailable("the learner has moved on from that version")
     return bytes(blob)

@@ -43,7 +43,9 @@ class WorkerProcess:
             self._worker.abort(lease, reason)
         if offer := orders.offer or self._due:
             self._refresh(offer)
-            if self._due or self._has_sampled:  # a turn of its own, for the clock, unless offers would take them all
+            if (
+                self._due or self._has_sampled
+            ):  # a turn of its own, for the clock, unless offers would take them all
                 self._has_sampled = False
                 return [], Activity.WEIGHTS if self._due else Activity.SAMPLE
         self._has_sampled = True

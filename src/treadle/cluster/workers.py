@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from treadle.cluster.actor import Actor, no_room, wait_for_any
-from treadle.cluster.placement import Role
+from treadle.cluster.placement import ResourceSpec
 from treadle.cluster.settings import ScaleSettings
 from treadle.cluster.weights import Offer
 from treadle.cluster.worker_process import BuildWorker, Orders, WorkerProcess
@@ -19,7 +19,9 @@ from treadle.runtime.rollouts import Activity
 from treadle.runtime.timeline import Timeline
 
 POLL_SECONDS = 0.02
-TURN_TIMEOUTS = 10  # a turn may download a whole model, so it gets this many times the limit on silence
+TURN_TIMEOUTS = (
+    10  # a turn may download a whole model, so it gets this many times the limit on silence
+)
 FAILED_STARTS = 5  # for each worker, in a row, before the run gives up
 NAMED_ROWS = 5
 
@@ -39,11 +41,22 @@ class WorkerPool:
     saturated = False  # it has devices of its own
 
     def __init__(
-        self, build: BuildWorker, role: Role, settings: ScaleSettings, warn: Callable[[str], None], *, sticky: bool
+        self,
+        build: BuildWorker,
+        role: ResourceSpec,
+        settings: ScaleSettings,
+        warn: Callable[[str], None],
+        *,
+        sticky: bool,
     ) -> None:
         """If `sticky`, a row goes to the same worker as long as the pool stays as it is, and else to the least busy."""
         self._sticky = sticky
-        self._build, self._role, self._limits, self._warn = ray.put(build), role, settings.cluster, warn
+        self._build, self._role, self._limits, self._warn = (
+            ray.put(build),
+            role,
+            settings.cluster,
+            warn,
+        )
         self._least, self._most = settings.worker_range
         self._members: list[_Member] = []
         self._queued: dict[int, Lease] = {}  # until a worker is ready
@@ -83,7 +96,11 @@ class WorkerPool:
         ready = [member for member in self._members if member.is_ready]
         while ready and self._queued:
             lease = self._queued.pop(next(iter(self._queued)))
-            member = ready[lease.work.row % len(ready)] if self._sticky else min(ready, key=lambda m: len(m.leases))
+            member = (
+                ready[lease.work.row % len(ready)]
+                if self._sticky
+                else min(ready, key=lambda m: len(m.leases))
+            )
             member.leases[lease.id] = lease
             member.orders.starts.append(lease)
         self._send_orders()
@@ -114,7 +131,13 @@ class WorkerPool:
         actor, limits = member.actor, self._limits
         if not actor.has_result():
             if actor.place and not (actor.call or member.is_ready):
-                actor.send("build", WorkerProcess, self._build, limits.timeout, limit=limits.learner_timeout)
+                actor.send(
+                    "build",
+                    WorkerProcess,
+                    self._build,
+                    limits.timeout,
+                    limit=limits.learner_timeout,
+                )
         elif member.is_ready:
             groups, member.activity = actor.result()
             for group in groups:
@@ -136,7 +159,9 @@ class WorkerPool:
         self._warn(f"A {member.actor} was lost: {str(loss).rstrip('.')}.{again}")
         if not member.is_ready:
             self._failed_starts += 1
-            self._next_start = time.monotonic() + min(self._failed_starts**2, self._limits.start_timeout / 2)
+            self._next_start = time.monotonic() + min(
+                self._failed_starts**2, self._limits.start_timeout / 2
+            )
             if self._failed_starts >= FAILED_STARTS * self._least and self.size < self._needed:
                 raise RunFailed(
                     f"Stopped, because {self._failed_starts} workers in a row did not start: {loss}\n{loss.traceback}"
@@ -146,12 +171,17 @@ class WorkerPool:
         self._members.remove(member)
         self.timeline.mark(member.lane, None)
         member.actor.kill()
-        self._ended += [Group(lease, lease.version, dropped=LOST) for lease in member.leases.values()]
+        self._ended += [
+            Group(lease, lease.version, dropped=LOST) for lease in member.leases.values()
+        ]
 
     def _recruit(self) -> None:
         now = time.monotonic()
         while len(self._members) < self._most and now >= self._next_start:
-            lanes, taken = (f"worker {number}" for number in itertools.count(1)), {own.lane for own in self._members}
+            lanes, taken = (
+                (f"worker {number}" for number in itertools.count(1)),
+                {own.lane for own in self._members},
+            )
             lane = next(lane for lane in lanes if lane not in taken)
             self._members.append(_Member(Actor(self._role, self._limits.timeout), lane))
         placed = sum(bool(member.actor.place) for member in self._members)

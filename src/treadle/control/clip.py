@@ -47,6 +47,9 @@ class Clip:
     def encode(self, suffix: str) -> bytes:
         import imageio.v2 as imageio
 
-        gif, mp4 = {"duration": 1000 / self._rate, "loop": 0}, {"fps": self._rate, "macro_block_size": 2}
+        gif, mp4 = (
+            {"duration": 1000 / self._rate, "loop": 0},
+            {"fps": self._rate, "macro_block_size": 2},
+        )
         options: Any = gif if suffix == ".gif" else mp4
         return imageio.mimwrite("<bytes>", self._frames, format=suffix, **options)

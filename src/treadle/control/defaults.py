@@ -31,7 +31,12 @@ _ON_POLICY = _COLLECTING | {
     "value_coef": 0.5,
     "curiosity": 0.0,
 }
-_PPO = _ON_POLICY | {"rollout_steps": 128, "minibatch_size": 512, "update_epochs": 4, "clip_range": 0.2}
+_PPO = _ON_POLICY | {
+    "rollout_steps": 128,
+    "minibatch_size": 512,
+    "update_epochs": 4,
+    "clip_range": 0.2,
+}
 _REPLAY = (
     _COLLECTING
     | _LOGGED
@@ -76,17 +81,34 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "sac": _ACTOR_CRITIC | {"initial_temperature": 0.2},
     "td3": _ACTOR_CRITIC | {"exploration": 0.1},
     "dqn": _REPLAY
-    | {"env_steps": 100_000, "num_envs": 4, "rollout_steps": 64, "hidden": [128, 128], "minibatch_size": 128}
+    | {
+        "env_steps": 100_000,
+        "num_envs": 4,
+        "rollout_steps": 64,
+        "hidden": [128, 128],
+        "minibatch_size": 128,
+    }
     | {"lr": 5e-4, "max_grad_norm": 10.0, "update_ratio": 0.25, "n_step": 5, "tau": 0.01}
     | {"exploration": 0.05, "exploration_steps": 20_000},
     "mrq": _without(_REPLAY, "tau", "control_rate")
-    | {"hidden": [128, 128], "minibatch_size": 128, "lr": 3e-4, "max_grad_norm": 20.0, "n_step": 3, "exploration": 0.2},
+    | {
+        "hidden": [128, 128],
+        "minibatch_size": 128,
+        "lr": 3e-4,
+        "max_grad_norm": 20.0,
+        "n_step": 3,
+        "exploration": 0.2,
+    },
     "bc": _OFFLINE,
     "rebrac": _VALUING | {"tau": 0.05, "imitation_coef": 0.007, "critic_imitation_coef": 0.001},
     "iql": _VALUING | {"tau": 0.01, "expectile": 0.7, "advantage_coef": 2.0},
 }
 FOR_CONTINUOUS_PPO: dict[str, Any] = {"update_epochs": 10, "minibatch_size": 128, "lr": 5e-4}
-FOR_IMAGES: dict[str, Any] = {"lr": 3e-4, "entropy_coef": 0.01, "replay_size": 50_000}  # those that apply
+FOR_IMAGES: dict[str, Any] = {
+    "lr": 3e-4,
+    "entropy_coef": 0.01,
+    "replay_size": 50_000,
+}  # those that apply
 FOR_HEAD_STARTS: dict[str, Any] = {  # of sac and td3, with data, a model or a guide
     "normalise_critics": True,
     "update_ratio": 4.0,
@@ -109,9 +131,13 @@ def refuse_idle_settings(algorithm: str, given: Mapping[str, Any]) -> None:
     for key in sorted(idle_settings(algorithm)):
         if is_set(given[key]):
             fitting = ", ".join(name for name, defaults in DEFAULTS.items() if key in defaults)
-            raise UserError(f"{key} does not apply to {algorithm}. Remove it, or choose from {fitting}.")
+            raise UserError(
+                f"{key} does not apply to {algorithm}. Remove it, or choose from {fitting}."
+            )
     if algorithm in ("dqn", "mrq") and given["privileged"]:
-        raise UserError(f"privileged does not apply to {algorithm}, whose actor sees all. Remove it, or use ppo.")
+        raise UserError(
+            f"privileged does not apply to {algorithm}, whose actor sees all. Remove it, or use ppo."
+        )
 
 
 def is_set(value: Any) -> bool:
@@ -134,9 +160,13 @@ def defaults_for(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
     algorithm, changes = given["algorithm"], dict[str, Any]()
     for team in teams.values():
         _refuse_unless_fitting(algorithm, team)
-    if algorithm in ("ppo", "mappo") and any(team.actions.kind != "choice" for team in teams.values()):
+    if algorithm in ("ppo", "mappo") and any(
+        team.actions.kind != "choice" for team in teams.values()
+    ):
         changes |= FOR_CONTINUOUS_PPO
-    if algorithm in ("sac", "td3") and any(is_set(given[key]) for key in ("data", "model", "guide")):
+    if algorithm in ("sac", "td3") and any(
+        is_set(given[key]) for key in ("data", "model", "guide")
+    ):
         changes |= FOR_HEAD_STARTS
     if given["control_rate"]:
         changes["num_envs"] = 1
@@ -144,7 +174,11 @@ def defaults_for(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
         changes["exploration_steps"] = 1
     if any(team.has_images for team in teams.values()):
         changes |= FOR_IMAGES
-    defaults = {key: changes.get(key, value) for key, value in DEFAULTS[algorithm].items() if value is not None}
+    defaults = {
+        key: changes.get(key, value)
+        for key, value in DEFAULTS[algorithm].items()
+        if value is not None
+    }
     if any(team.has_unscaled_images for team in teams.values()):
         defaults["normalise_images"] = given["normalise_observations"] is not False
     return defaults
@@ -157,7 +191,11 @@ def _refuse_unless_fitting(algorithm: str, team: Team) -> None:
     elif all(actions.bounded):
         online, offline = [*online, "sac", "td3", "mrq"], list(OFFLINE)
     if algorithm not in (*online, *offline, "mappo", "distill"):
-        needs = {"dqn": "Discrete actions", "mrq": f"Discrete actions or {_BOX}", "bc": f"choices or {_BOX}"}
+        needs = {
+            "dqn": "Discrete actions",
+            "mrq": f"Discrete actions or {_BOX}",
+            "bc": f"choices or {_BOX}",
+        }
         others = (offline if algorithm in OFFLINE else online) or online
         raise UserError(
             f"{algorithm} needs {needs.get(algorithm, _BOX)}, and these are {actions.text}. "

@@ -34,25 +34,40 @@ class Fragment:
     @classmethod
     def side_by_side(cls, parts: Sequence["Fragment"]) -> "Fragment":
         observations = join([part.observations for part in parts], axis=1)
-        return cls._joined(parts, 1, observations, np.concatenate([part.memory for part in parts], 1))
+        return cls._joined(
+            parts, 1, observations, np.concatenate([part.memory for part in parts], 1)
+        )
 
     @classmethod
     def in_turn(cls, parts: Sequence["Fragment"]) -> "Fragment":
         """Each must end its episodes, since the next one's first observation takes the place of its last."""
-        observations = join([*(select(part.observations, slice(-1)) for part in parts[:-1]), parts[-1].observations])
+        observations = join(
+            [*(select(part.observations, slice(-1)) for part in parts[:-1]), parts[-1].observations]
+        )
         return cls._joined(parts, 0, observations, parts[0].memory)
 
     @classmethod
-    def _joined(cls, parts: Sequence["Fragment"], axis: int, observations: Arrays, memory: np.ndarray) -> "Fragment":
+    def _joined(
+        cls, parts: Sequence["Fragment"], axis: int, observations: Arrays, memory: np.ndarray
+    ) -> "Fragment":
         firsts = np.zeros((len(parts), 2), int)  # each part's first step and lane
         firsts[1:, axis] = np.cumsum([part.valid.shape[axis] for part in parts[:-1]])
-        plain = [name for name in vars(parts[0]) if name not in ("observations", "finals", "ends", "memory")]
+        plain = [
+            name
+            for name in vars(parts[0])
+            if name not in ("observations", "finals", "ends", "memory")
+        ]
         return cls(
             observations=observations,
             finals=join([part.finals for part in parts]),
-            ends=np.concatenate([part.ends + first for part, first in zip(parts, firsts, strict=True)]),
+            ends=np.concatenate(
+                [part.ends + first for part, first in zip(parts, firsts, strict=True)]
+            ),
             memory=memory,
-            **{name: np.concatenate([getattr(part, name) for part in parts], axis) for name in plain},
+            **{
+                name: np.concatenate([getattr(part, name) for part in parts], axis)
+                for name in plain
+            },
         )
 
     def reached(self) -> dict[str, Any]:
@@ -64,19 +79,29 @@ class Fragment:
 
     def map(self, function: Any) -> "Fragment":
         def apply(value: Any) -> Any:
-            return {key: function(part) for key, part in value.items()} if isinstance(value, dict) else function(value)
+            return (
+                {key: function(part) for key, part in value.items()}
+                if isinstance(value, dict)
+                else function(value)
+            )
 
         return Fragment(**{name: apply(value) for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
 class Experience:
-    fragments: dict[str, Fragment]  # by team; none in an evaluation, or where only logs are learned from
+    fragments: dict[
+        str, Fragment
+    ]  # by team; none in an evaluation, or where only logs are learned from
     episodes: list[Episode]  # that ended
     env_steps: int = 0
     digest: str = ""  # of the last observations
-    strayed: bool = False  # its cohort's seed and actions, repeated, did not lead to where they had before
-    gaps: list[float] = field(default_factory=list)  # seconds from each action to the next, under a control rate
+    strayed: bool = (
+        False  # its cohort's seed and actions, repeated, did not lead to where they had before
+    )
+    gaps: list[float] = field(
+        default_factory=list
+    )  # seconds from each action to the next, under a control rate
     clip: bytes = b""  # a GIF, of an evaluation's episode
 
 
@@ -92,14 +117,20 @@ def _encode(experience: Experience | None) -> Any:
     if experience is None:
         return None
     fragments = {name: vars(own.map(to_text)) for name, own in experience.fragments.items()}
-    return {key: value for key, value in vars(experience).items() if key != "clip"} | {"fragments": fragments}
+    return {key: value for key, value in vars(experience).items() if key != "clip"} | {
+        "fragments": fragments
+    }
 
 
 def _decode(saved: Mapping[str, Any] | None) -> Experience | None:
     if saved is None:
         return None
-    fragments = {name: Fragment(**arrays).map(from_text) for name, arrays in saved["fragments"].items()}
-    return Experience(**{**saved, "fragments": fragments, "episodes": [Episode(*e) for e in saved["episodes"]]})
+    fragments = {
+        name: Fragment(**arrays).map(from_text) for name, arrays in saved["fragments"].items()
+    }
+    return Experience(
+        **{**saved, "fragments": fragments, "episodes": [Episode(*e) for e in saved["episodes"]]}
+    )
 
 
 CODEC = Codec(_encode, _decode)

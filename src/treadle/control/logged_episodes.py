@@ -23,10 +23,14 @@ class LoggedEpisodes:
     has_one_length: bool  # in too many episodes for that to be chance
 
     @classmethod
-    def of(cls, rewards: Sequence[np.ndarray], terminated: Sequence[bool]) -> "LoggedEpisodes | None":
+    def of(
+        cls, rewards: Sequence[np.ndarray], terminated: Sequence[bool]
+    ) -> "LoggedEpisodes | None":
         """Return None if there are no episodes, or if they were cut off at different lengths, as a plant's are."""
         lengths = [len(own) for own in rewards]
-        cut_off = {length for length, has_ended in zip(lengths, terminated, strict=True) if not has_ended}
+        cut_off = {
+            length for length, has_ended in zip(lengths, terminated, strict=True) if not has_ended
+        }
         if not lengths or cut_off - {max(lengths)}:
             return None
         return cls(
@@ -41,7 +45,11 @@ class LoggedEpisodes:
 
     def _could_hold(self, episode: Episode) -> bool:
         if self.has_time_limit:
-            return episode.length == self.longest if episode.truncated else episode.length <= self.longest
+            return (
+                episode.length == self.longest
+                if episode.truncated
+                else episode.length <= self.longest
+            )
         if self.has_one_length:  # such ends may be a time limit that was logged as the task's end
             return episode.length == self.longest
         return not episode.truncated or episode.length >= self.longest

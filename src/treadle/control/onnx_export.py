@@ -49,7 +49,9 @@ class _Acting(nn.Module):
             observations[key] = _finite_or(observations[key], usual)
         memory = _finite_or(inputs[-1], 0.0) if self.actor.memory_size else None
         parameters, memory = self.actor(observations, memory)
-        best = self.actor.head.best(_finite_or(parameters, 0.0))  # a huge input can overflow on the way
+        best = self.actor.head.best(
+            _finite_or(parameters, 0.0)
+        )  # a huge input can overflow on the way
 
         space = self.actor.head.space
         low, high, centre, radius = self._scale
@@ -82,12 +84,18 @@ def write_onnx(actor: Actor, team: Team, path: Path) -> None:
 
 
 def _exported(graph: nn.Module, example: Sequence[torch.Tensor]) -> onnx.ModelProto:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the optional packages that it could use
+    logging.getLogger("torch.onnx").setLevel(
+        logging.ERROR
+    )  # it lists the optional packages that it could use
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         try:
-            program = torch.onnx.export(graph, tuple(example), dynamic_shapes=(tuple({0: "batch"} for _ in example),))
+            program = torch.onnx.export(
+                graph, tuple(example), dynamic_shapes=(tuple({0: "batch"} for _ in example),)
+            )
         except torch.onnx.OnnxExporterError as error:
-            raise RunFailed(f"PyTorch cannot write this network as ONNX: {error.__cause__ or error}") from None
+            raise RunFailed(
+                f"PyTorch cannot write this network as ONNX: {error.__cause__ or error}"
+            ) from None
     assert program is not None
     return program.model_proto
 
@@ -107,7 +115,9 @@ def _input_names(actor: Actor, team: Team, outputs: Sequence[str]) -> list[str]:
     return names + others
 
 
-def _with_names(model: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.ModelProto:
+def _with_names(
+    model: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str]
+) -> onnx.ModelProto:
     """Name the graph's inputs and outputs. PyTorch would let them collide with its own names, such as `linear`."""
     model = onnx.compose.add_prefix(model, INTERNAL_PREFIX)
     for value, name in zip(model.graph.input, inputs, strict=True):
@@ -124,17 +134,24 @@ def _compare(actor: Actor, team: Team, path: Path) -> None:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     for count in (1, CHECKED_OBSERVATIONS):
         inputs = _example_inputs(actor, team, count)
-        feed = {end.name: values.numpy() for end, values in zip(session.get_inputs(), inputs, strict=True)}
+        feed = {
+            end.name: values.numpy()
+            for end, values in zip(session.get_inputs(), inputs, strict=True)
+        }
         theirs = session.run(None, feed)
 
         observations: Tensors = dict(zip(team.observations, inputs, strict=False))
         if team.masked:
             observations[MASK] = inputs[len(team.observations)]
         with torch.inference_mode():
-            parameters, memory = actor(observations, inputs[-1] if actor.memory_size else torch.zeros(0))
+            parameters, memory = actor(
+                observations, inputs[-1] if actor.memory_size else torch.zeros(0)
+            )
             ours = team.actions.for_env(actor.head.best(parameters).numpy()), memory.numpy()
         for end, got, expected in zip(session.get_outputs(), theirs, ours, strict=False):
-            if not np.allclose(got, expected, TOLERANCE, TOLERANCE * max(1, np.abs(expected).max())):
+            if not np.allclose(
+                got, expected, TOLERANCE, TOLERANCE * max(1, np.abs(expected).max())
+            ):
                 raise RunFailed(
                     f"ONNX Runtime gives another '{end.name}' than the policy does, so nothing was written."
                 )
@@ -152,7 +169,9 @@ def _example_inputs(actor: Actor, team: Team, count: int) -> list[torch.Tensor]:
             if normaliser:
                 values = values * normaliser.deviation.numpy() + normaliser.mean.numpy()
         else:
-            values = np.floor(generator.uniform(space.low, np.add(space.high, 1), (count, space.size))).reshape(shape)
+            values = np.floor(
+                generator.uniform(space.low, np.add(space.high, 1), (count, space.size))
+            ).reshape(shape)
         inputs.append(values.astype(space.dtype))
     if team.masked:
         inputs.append(generator.random((count, sum(team.actions.choices))) < 0.7)

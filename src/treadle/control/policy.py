@@ -41,10 +41,13 @@ class Policy:
             elif isinstance(observation, Mapping) and observation.keys() <= self._team_of.keys():
                 masks = action_mask or {}
                 actions = {
-                    agent: self._act(agent, seen, masks.get(agent), memories) for agent, seen in observation.items()
+                    agent: self._act(agent, seen, masks.get(agent), memories)
+                    for agent, seen in observation.items()
                 }
             else:
-                raise UserError(f"act takes a dictionary of observations by agent, from {list(self._team_of)}.")
+                raise UserError(
+                    f"act takes a dictionary of observations by agent, from {list(self._team_of)}."
+                )
         except EnvFailed as error:
             raise UserError(
                 f"act: {error.problem} Give the environment the wrappers that it had in training."
@@ -53,14 +56,22 @@ class Policy:
         return actions
 
     @torch.inference_mode()
-    def _act(self, agent: Any, observation: Any, mask: Any, memories: dict[Any, torch.Tensor]) -> Any:
+    def _act(
+        self, agent: Any, observation: Any, mask: Any, memories: dict[Any, torch.Tensor]
+    ) -> Any:
         """Return one agent's action, and put its next memory into `memories`."""
         name = self._team_of.get(agent, SOLO)
         team = self.teams[name]
         actor = self.actors[name]
         first = next(iter(team.observations.values()))
-        if isinstance(observation, tuple) and isinstance(observation[-1], Mapping) and not first.path:
-            raise UserError("act takes the observation alone, and got all that reset() or step() returned.")
+        if (
+            isinstance(observation, tuple)
+            and isinstance(observation[-1], Mapping)
+            and not first.path
+        ):
+            raise UserError(
+                "act takes the observation alone, and got all that reset() or step() returned."
+            )
         shape = np.shape(pick(observation, first))
         lanes = shape[:1] if len(shape) > len(first.shape) else ()
         for key, part in team.observations.items():
@@ -72,13 +83,19 @@ class Policy:
             _refuse_unless_finite(MASK, mask)
             arrays[MASK] = read_mask(mask, team.actions, lanes)
         elif team.masked:
-            raise UserError("This policy was trained with action masks. Pass the mask too: act(observation, mask).")
+            raise UserError(
+                "This policy was trained with action masks. Pass the mask too: act(observation, mask)."
+            )
 
-        tensors = {key: torch.from_numpy(array if lanes else array[None]) for key, array in arrays.items()}
+        tensors = {
+            key: torch.from_numpy(array if lanes else array[None]) for key, array in arrays.items()
+        }
         empty = torch.zeros(*lanes or (1,), actor.memory_size)
         parameters, memory = actor(tensors, memories.get((agent, lanes), empty))
         if not (parameters.isfinite().all() and memory.isfinite().all()):
-            raise UserError("act: the network's outputs are not finite for this observation. Check its units.")
+            raise UserError(
+                "act: the network's outputs are not finite for this observation. Check its units."
+            )
         memories[agent, lanes] = memory
         actions = team.actions.for_env(actor.head.best(parameters).numpy())
         return actions if lanes else actions[0]

@@ -26,8 +26,12 @@ def divergence(line: Metrics) -> str:
     """Say what became of the policy, given the metrics of a step whose values have diverged."""
     if "undone_updates" not in line:
         return DIVERGED.format(step=line["step"], outcome="Do not trust this policy.")
-    sound = f"that of update {line['updates']:,}" if line["updates"] else "the one that it began with"
-    return DIVERGED.format(step=line["step"], outcome=f"So the run ends there, on the last sound policy: {sound}.")
+    sound = (
+        f"that of update {line['updates']:,}" if line["updates"] else "the one that it began with"
+    )
+    return DIVERGED.format(
+        step=line["step"], outcome=f"So the run ends there, on the last sound policy: {sound}."
+    )
 
 
 def is_over(line: Metrics) -> bool:
@@ -41,30 +45,42 @@ def _episodes(group: Group) -> list[Episode]:
 class Figures:
     """Sums up the groups of a step or an evaluation."""
 
-    def __init__(self, logged: LoggedEpisodes | None, control_rate: float | None, *, plays_episodes: bool) -> None:
+    def __init__(
+        self, logged: LoggedEpisodes | None, control_rate: float | None, *, plays_episodes: bool
+    ) -> None:
         self._logged = logged
         self._control_rate = control_rate
-        self._shows_data_reward = not plays_episodes  # the latest episodes decide, also for steps in which none ends
+        self._shows_data_reward = (
+            not plays_episodes
+        )  # the latest episodes decide, also for steps in which none ends
 
     def __call__(self, groups: list[Group]) -> Metrics:
         episodes = [episode for group in groups for episode in _episodes(group)]
-        figures = summarise(episodes)
+        metrics = summarise(episodes)
         gaps = [gap for group in groups if group.payload for gap in group.payload.gaps]
         if self._control_rate and gaps:
             late = sum(gap * self._control_rate > LATE for gap in gaps)
-            figures |= {"control_rate": 1 / fmean(gaps), "late_actions": late, "longest_gap": max(gaps)}
+            metrics |= {
+                "control_rate": 1 / fmean(gaps),
+                "late_actions": late,
+                "longest_gap": max(gaps),
+            }
         if self._logged and episodes:
             self._shows_data_reward = self._logged.is_comparable_with(episodes)
         if self._logged and self._shows_data_reward:
-            figures["data_reward"] = self._logged.mean_return
-        return figures
+            metrics["data_reward"] = self._logged.mean_return
+        return metrics
 
 
 def summarise(episodes: list[Episode]) -> Metrics:
     named = defaultdict[str, list[float]](list)
     for episode in episodes:
-        own = {"reward": episode.reward, "episode_length": episode.length, "truncated": episode.truncated}
-        for key, value in (own | episode.figures).items():
+        own = {
+            "reward": episode.reward,
+            "episode_length": episode.length,
+            "truncated": episode.truncated,
+        }
+        for key, value in (own | episode.metrics).items():
             named[key] += [value] if math.isfinite(value) else []
     means = {key: fmean(values) for key, values in named.items() if values}
     return {"reward": None, **means, "episodes": len(episodes)}
@@ -80,7 +96,7 @@ def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
             episode.reward,
             "truncated" if episode.truncated else "terminated",
             "",
-            {"length": episode.length, "logged": episode.figures},
+            {"length": episode.length, "logged": episode.metrics},
             length=episode.length,
         )
         for group in groups
@@ -95,17 +111,24 @@ def clip(group: Group) -> bytes:
 class Diagnoses(Watch):
     """The ways in which a run goes wrong without crashing. Each is said once, with its remedy."""
 
-    def __init__(self, say: Callable[[str], None], rollout_steps: int, time_limit: int | None = None) -> None:
+    def __init__(
+        self, say: Callable[[str], None], rollout_steps: int, time_limit: int | None = None
+    ) -> None:
         """`time_limit` is the length at which the run has asked for episodes to be cut off."""
         super().__init__(say)
         self._time_limit = time_limit
         self._rollout_steps = rollout_steps
 
-    def hear_group(self, group: Group) -> None:
+    def observe_group(self, group: Group) -> None:
         if group.dropped == TIMED_OUT and group.lease.work.split == TRAIN:
-            raise RunFailed("Stopped, because a rollout outlasted group_timeout. Raise it, or lower rollout_steps.")
+            raise RunFailed(
+                "Stopped, because a rollout outlasted group_timeout. Raise it, or lower rollout_steps."
+            )
         if group.dropped == TIMED_OUT:
-            self._warn("late", "Episodes that outlasted group_timeout are missing from an evaluation. Raise it.")
+            self._warn(
+                "late",
+                "Episodes that outlasted group_timeout are missing from an evaluation. Raise it.",
+            )
         for episode in _episodes(group):
             if self._time_limit and episode.truncated and episode.length < self._time_limit:
                 self._warn(
@@ -121,7 +144,7 @@ class Diagnoses(Watch):
                 "Unless you changed the environment, make it draw all chance from what reset(seed=...) seeds.",
             )
 
-    def hear_step(self, line: Metrics) -> None:
+    def observe_step(self, line: Metrics) -> None:
         if line["reward"] is None and line["step"] * self._rollout_steps > ENDLESS_STEPS:
             self._warn(
                 "endless",

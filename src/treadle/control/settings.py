@@ -12,22 +12,34 @@ POLICY_FILE = "policy.json"  # marks a model folder as a control policy's
 MINARI_METADATA = "data/metadata.json"  # marks a folder as a dataset of Minari's
 ON_POLICY = ("ppo", "mappo", "impala", "distill")
 OFFLINE = ("bc", "rebrac", "iql")  # the algorithms that learn from `data` alone
-QUALITY_FIGURES = ("reward", "log", "log_mean", "episode_length", "truncated")  # what a policy can be best at
+QUALITY_FIGURES = (
+    "reward",
+    "log",
+    "log_mean",
+    "episode_length",
+    "truncated",
+)  # what a policy can be best at
 
 
 def _makes_environments(value: Any) -> Any:
     if not (value is None or isinstance(value, str) or callable(value)):
-        raise ValueError("a run makes many environments, so give an id, or a function that makes one")
+        raise ValueError(
+            "a run makes many environments, so give an id, or a function that makes one"
+        )
     return value
 
 
 def _whole(value: Any) -> Any:
     """Step counts are often written like 1e6."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
+    return (
+        float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
+    )
 
 
 LargeCount = Annotated[int | None, BeforeValidator(_whole)]
-AlgorithmName = Literal["ppo", "mappo", "impala", "distill", "sac", "td3", "dqn", "mrq", "bc", "rebrac", "iql"]
+AlgorithmName = Literal[
+    "ppo", "mappo", "impala", "distill", "sac", "td3", "dqn", "mrq", "bc", "rebrac", "iql"
+]
 EnvName = Annotated[Function | None, BeforeValidator(_makes_environments)]
 
 
@@ -113,7 +125,9 @@ class TrialSettings(Settings):
 
     def environment(self, training: EnvSettings) -> EnvSettings:
         arguments = ({} if self.eval_env else training.env_args) | self.eval_env_args
-        return training.model_copy(update={"env": self.eval_env or training.env, "env_args": arguments})
+        return training.model_copy(
+            update={"env": self.eval_env or training.env, "env_args": arguments}
+        )
 
 
 class NetworkSettings(Settings):
@@ -121,7 +135,9 @@ class NetworkSettings(Settings):
 
     algorithm: Annotated[AlgorithmName, BeforeValidator(lambda name: str(name).lower())] = "ppo"
     """How experience becomes a policy."""
-    hidden: Annotated[list[Annotated[int, Field(ge=1)]], CommaSeparated, Field(min_length=1)] | None = None
+    hidden: (
+        Annotated[list[Annotated[int, Field(ge=1)]], CommaSeparated, Field(min_length=1)] | None
+    ) = None
     """The widths of the actor's and the critic's hidden layers, such as `256,256`."""
     recurrent: bool | None = None
     """Give the policy a memory (a GRU), for tasks in which one observation does not say enough."""

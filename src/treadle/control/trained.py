@@ -22,7 +22,11 @@ def of_all_teams(by_team: Mapping[str, Tensors]) -> Tensors:
 
 
 def of_team(tensors: Tensors, team: str) -> Tensors:
-    return {key.removeprefix(f"{team}/"): tensor for key, tensor in tensors.items() if key.startswith(f"{team}/")}
+    return {
+        key.removeprefix(f"{team}/"): tensor
+        for key, tensor in tensors.items()
+        if key.startswith(f"{team}/")
+    }
 
 
 def actor_tensors(actors: Mapping[str, Actor]) -> Tensors:
@@ -55,7 +59,9 @@ class Trained:
 
     def refuse_another_encoder(self, actors: Mapping[str, Actor]) -> None:
         """The actors may be another algorithm's."""
-        if differing := _shapes_before_the_head(actor_tensors(actors)) ^ _shapes_before_the_head(self.actors):
+        if differing := _shapes_before_the_head(actor_tensors(actors)) ^ _shapes_before_the_head(
+            self.actors
+        ):
             raise UserError(
                 f"The encoder is not the one that {self.folder} was trained with: {min(differing)[0]} differs."
             )
@@ -69,4 +75,8 @@ class Trained:
 
 def _shapes_before_the_head(tensors: Tensors) -> set[tuple[str, torch.Size]]:
     """Of the body's layers only the inputs count, since the last one is as wide as the head."""
-    return {(key, t.shape[1:] if "/body." in key else t.shape) for key, t in tensors.items() if "/head." not in key}
+    return {
+        (key, t.shape[1:] if "/body." in key else t.shape)
+        for key, t in tensors.items()
+        if "/head." not in key
+    }

@@ -35,18 +35,30 @@ def compare(runs: Sequence[StoredRun], asked: Comparison) -> dict[str, Any]:
     metric = asked.metric or ("reward" if "reward" in metrics else next(iter(metrics), ""))
     curves = {}
     for name, (columns, _) in histories.items():
-        if metric in columns and len((curve := known(progress(columns, asked.axis), columns[metric])).x):
+        if metric in columns and len(
+            (curve := known(progress(columns, asked.axis), columns[metric])).x
+        ):
             curves[name] = averaged(curve)
         else:
             problems.append(f"{name} has no {metric or 'metrics'}.")
-    groups = _experiments({name: settings[name] for name in curves}) if asked.seeds else {own: [own] for own in curves}
+    groups = (
+        _experiments({name: settings[name] for name in curves})
+        if asked.seeds
+        else {own: [own] for own in curves}
+    )
     return {
         "problems": problems,
         "metrics": metrics,
         "metric": metric,
-        "lines": [_line(label, {name: curves[name] for name in names}, asked.fit) for label, names in groups.items()],
+        "lines": [
+            _line(label, {name: curves[name] for name in names}, asked.fit)
+            for label, names in groups.items()
+        ],
         "runs": list(settings),
-        "differences": {key: [own.get(key) for own in settings.values()] for key in _differing(settings.values())},
+        "differences": {
+            key: [own.get(key) for own in settings.values()]
+            for key in _differing(settings.values())
+        },
     }
 
 

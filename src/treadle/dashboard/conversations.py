@@ -11,7 +11,11 @@ Detail = dict[str, Any]
 
 
 def _conversations(detail: Detail) -> list[dict[str, Any]]:
-    last = [{"call": len(detail["calls"]) - 1, "messages": detail["messages"]}] if detail.get("calls") else []
+    last = (
+        [{"call": len(detail["calls"]) - 1, "messages": detail["messages"]}]
+        if detail.get("calls")
+        else []
+    )
     return detail.get("conversations") or last
 
 
@@ -20,7 +24,10 @@ def texts(detail: Detail) -> Iterator[str]:
     yield detail.get("error") or ""
     for message in (message for own in _conversations(detail) for message in own["messages"]):
         yield message["content"]
-        yield from (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+        yield from (
+            json.dumps(call["function"], ensure_ascii=False)
+            for call in message.get("tool_calls", ())
+        )
     yield from (call["text"] for call in detail.get("calls", ()))
 
 
@@ -42,20 +49,26 @@ def threads(detail: Detail) -> list[dict[str, Any]]:
     def shown(message: dict[str, Any]) -> dict[str, Any]:
         if (place := message.get("call")) is None:
             return message
-        return message | {"call": {key: calls[place][key] for key in OF_A_CALL} | {"reward": rewards.get(place)}}
+        return message | {
+            "call": {key: calls[place][key] for key in OF_A_CALL} | {"reward": rewards.get(place)}
+        }
 
     return [
         {
             "role": calls[places[0]]["role"],
             "policy": calls[places[0]]["policy"],
-            "parent": parent if (parent := home.get(calls[min(places)]["caller"], number)) < number else None,
+            "parent": parent
+            if (parent := home.get(calls[min(places)]["caller"], number)) < number
+            else None,
             "messages": list(map(shown, messages)),
         }
         for number, (places, messages) in enumerate(found)
     ]
 
 
-def _attach(messages: list[dict[str, Any]], last: int, calls: list[dict[str, Any]], unplaced: set[int]) -> list[int]:
+def _attach(
+    messages: list[dict[str, Any]], last: int, calls: list[dict[str, Any]], unplaced: set[int]
+) -> list[int]:
     """Backwards from the call that ended it. A reply that no call made, such as an example's, gets none."""
     places: list[int] = []
     for message in reversed(messages):

@@ -20,7 +20,9 @@ class Curve(NamedTuple):
     high: np.ndarray | None = None
 
     def to_json(self) -> dict[str, list[float]]:
-        return {key: _rounded(values) for key, values in self._asdict().items() if values is not None}
+        return {
+            key: _rounded(values) for key, values in self._asdict().items() if values is not None
+        }
 
 
 def _rounded(values: np.ndarray) -> list[float]:
@@ -36,7 +38,10 @@ def thinned(curve: Curve, most: int = MOST_POINTS) -> Curve:
     if len(curve.x) <= most:
         return curve
     firsts = np.arange(0, len(curve.x), math.ceil(len(curve.x) / most))
-    x, y = (np.add.reduceat(own, firsts) / np.diff(firsts, append=len(own)) for own in (curve.x, curve.y))
+    x, y = (
+        np.add.reduceat(own, firsts) / np.diff(firsts, append=len(own))
+        for own in (curve.x, curve.y)
+    )
     return Curve(x, y, np.minimum.reduceat(curve.y, firsts), np.maximum.reduceat(curve.y, firsts))
 
 
@@ -65,7 +70,9 @@ class Sigmoid(NamedTuple):
     steepness: float
 
     def at(self, compute: np.ndarray) -> np.ndarray:
-        return self.start + (self.ceiling - self.start) * _share(compute, self.middle, self.steepness)
+        return self.start + (self.ceiling - self.start) * _share(
+            compute, self.middle, self.steepness
+        )
 
 
 def _share(compute: np.ndarray, middle: Any, steepness: Any) -> np.ndarray:
@@ -89,12 +96,19 @@ def fit_sigmoid(curve: Curve) -> Sigmoid | None:
         best = np.square(gains[:, None] * shares - gain).sum(1).argmin()
         around = np.log([middles[best], steepnesses[best]]) + np.diff(bounds) * [-0.1, 0.1]
         bounds = np.clip(around, whole[:, :1], whole[:, 1:])
-    return Sigmoid(float(start), float(start + gains[best]), middles[best].item(), steepnesses[best].item())
+    return Sigmoid(
+        float(start), float(start + gains[best]), middles[best].item(), steepnesses[best].item()
+    )
 
 
 def extrapolation(curve: Curve) -> dict[str, Any] | None:
     if not (fit := fit_sigmoid(curve)):
         return None
-    seen, beyond = np.linspace(curve.x[0], end := curve.x[-1], 60), np.linspace(end, REACH * end, 60)
-    lines = {name: Curve(x, fit.at(x)).to_json() for name, x in (("seen", seen), ("beyond", beyond))}
+    seen, beyond = (
+        np.linspace(curve.x[0], end := curve.x[-1], 60),
+        np.linspace(end, REACH * end, 60),
+    )
+    lines = {
+        name: Curve(x, fit.at(x)).to_json() for name, x in (("seen", seen), ("beyond", beyond))
+    }
     return fit._asdict() | lines | {"is_past_middle": bool(end > fit.middle)}

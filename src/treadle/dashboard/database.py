@@ -11,7 +11,10 @@ from treadle.runtime.redaction import redact
 @contextmanager
 def reading(run: StoredRun) -> Iterator[sqlite3.Connection]:
     """A reader never holds up the writer's log. Without that log, one that is not `immutable` would leave files."""
-    path, log, _ = (run.within(run.folder.episodes.path.with_suffix(f".db{end}")) for end in ("", "-wal", "-shm"))
+    path, log, _ = (
+        run.within(run.folder.episodes.path.with_suffix(f".db{end}"))
+        for end in ("", "-wal", "-shm")
+    )
     if not path.exists():
         raise Unreadable("This run has no episodes.db.")
     try:

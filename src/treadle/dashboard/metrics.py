@@ -34,7 +34,10 @@ class _Reader:
 
     def _forget(self) -> None:
         self._columns, self._damaged = _parse(b"")
-        self._offset, self._ending = 0, b""  # of what is in the columns: where it ends, and its last line
+        self._offset, self._ending = (
+            0,
+            b"",
+        )  # of what is in the columns: where it ends, and its last line
 
     def read(self) -> History:
         with self._lock, self._path.open("rb") as file:
@@ -47,13 +50,25 @@ class _Reader:
             last = text.rfind(b"\n", 0, max(0, end - 1)) + 1  # that line may yet get its evaluation
             if last:
                 columns, damaged = _parse(memoryview(text)[:last])
-                self._columns, self._damaged = _joined([self._columns, columns]), self._damaged + damaged
-                self._offset, self._ending = self._offset + last, text[text.rfind(b"\n", 0, last - 1) + 1 : last]
+                self._columns, self._damaged = (
+                    _joined([self._columns, columns]),
+                    self._damaged + damaged,
+                )
+                self._offset, self._ending = (
+                    self._offset + last,
+                    text[text.rfind(b"\n", 0, last - 1) + 1 : last],
+                )
             columns, damaged = _parse(text[last:end])
             columns, damaged = _joined([self._columns, columns]), self._damaged + damaged
-        problems = [f"metrics.jsonl has damaged lines ({damaged:,} in all), which are left out."] if damaged else []
+        problems = (
+            [f"metrics.jsonl has damaged lines ({damaged:,} in all), which are left out."]
+            if damaged
+            else []
+        )
         if text[end:].strip():
-            problems.append("The last line of metrics.jsonl is half-written, and left out. Resuming removes it.")
+            problems.append(
+                "The last line of metrics.jsonl is half-written, and left out. Resuming removes it."
+            )
         return History(columns, problems)
 
 
@@ -66,14 +81,24 @@ def _parse(text: bytes | memoryview) -> tuple[Columns, int]:
         table = pyarrow.json.read_json(pyarrow.BufferReader(text))
         table = table.cast(pyarrow.schema(dict.fromkeys(table.column_names, "double")), safe=False)
         (batch,) = table.combine_chunks().to_batches()
-        values = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()  # a column's own would import pandas
+        values = batch.to_tensor(
+            null_to_nan=True, row_major=False
+        ).to_numpy()  # a column's own would import pandas
         columns, count = dict(zip(table.column_names, values.T, strict=True)), table.num_rows
-    except (pyarrow.ArrowException, ValueError):  # it gives up at the first damage, so this goes line by line
+    except (
+        pyarrow.ArrowException,
+        ValueError,
+    ):  # it gives up at the first damage, so this goes line by line
         lines = [line for line in bytes(text).split(b"\n") if line.strip()]
         rows = [{k: v for k, v in row.items() if _is_number(v)} for row in json_objects(lines)]
         keys = dict.fromkeys(key for row in rows for key in row)
-        columns, count = {key: np.array([row.get(key) for row in rows], float) for key in keys}, len(lines)
-    columns = {key: np.where(abs(values) < LARGEST, values, np.nan) for key, values in columns.items()}
+        columns, count = (
+            {key: np.array([row.get(key) for row in rows], float) for key in keys},
+            len(lines),
+        )
+    columns = {
+        key: np.where(abs(values) < LARGEST, values, np.nan) for key, values in columns.items()
+    }
     if "step" not in columns:
         return {"step": np.empty(0)}, count
     has_step = ~np.isnan(columns["step"])
@@ -88,7 +113,9 @@ def _is_number(value: object) -> bool:
 def _joined(parts: Sequence[Columns]) -> Columns:
     keys = dict.fromkeys(key for part in parts for key in part)
     return {
-        key: np.concatenate([part[key] if key in part else np.full(len(part["step"]), np.nan) for part in parts])
+        key: np.concatenate(
+            [part[key] if key in part else np.full(len(part["step"]), np.nan) for part in parts]
+        )
         for key in keys
     }
 

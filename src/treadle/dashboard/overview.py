@@ -24,28 +24,66 @@ class Panel(NamedTuple):
 
 LEADING = {
     "language": (
-        Panel("Reward", "reward|eval_reward", "If training rises and held-out does not, read the episodes."),
-        Panel("Reward parts", "reward/(.+)", "Before weighting. One that rises alone may be being gamed."),
+        Panel(
+            "Reward",
+            "reward|eval_reward",
+            "If training rises and held-out does not, read the episodes.",
+        ),
+        Panel(
+            "Reward parts",
+            "reward/(.+)",
+            "Before weighting. One that rises alone may be being gamed.",
+        ),
         Panel("Loss", "loss|supervised_loss", "Of imitation, in nats a token."),
     ),
     "control": (
-        Panel("Return", "reward|eval_reward|(data)_reward", "Held-out episodes are played without exploration."),
+        Panel(
+            "Return",
+            "reward|eval_reward|(data)_reward",
+            "Held-out episodes are played without exploration.",
+        ),
         Panel("Return by team", "reward/(.+)"),
-        Panel("Imitation", "loss|imitation_loss", "How far the actor is from the log's actions, or the teacher's."),
-        Panel("Value", "value(?:/(.+))?", "The critic's mean target. It should settle, within what rewards add up to."),
+        Panel(
+            "Imitation",
+            "loss|imitation_loss",
+            "How far the actor is from the log's actions, or the teacher's.",
+        ),
+        Panel(
+            "Value",
+            "value(?:/(.+))?",
+            "The critic's mean target. It should settle, within what rewards add up to.",
+        ),
         Panel("Guide", "guided_steps", "The steps of each episode that the guide plays."),
     ),
 }
 PANELS = (
-    Panel("Held-out scores", "eval_reward/(.+)|eval/([^/]+)/reward(?:/(.+))?|eval_task/(.+)/reward"),
+    Panel(
+        "Held-out scores", "eval_reward/(.+)|eval/([^/]+)/reward(?:/(.+))?|eval_task/(.+)/reward"
+    ),
     Panel("Reward by task", "task/(.+)/reward"),
     Panel("Reward by role", "role/(.+)/reward"),
-    Panel("Length", "(?:eval_)?(?:completion_tokens|episode_length)", "Of an episode, in tokens or environment steps."),
+    Panel(
+        "Length",
+        "(?:eval_)?(?:completion_tokens|episode_length)",
+        "Of an episode, in tokens or environment steps.",
+    ),
     Panel("Cut off", "truncated|eval_truncated", "The share that hit the limit on length."),
     Panel("Entropy", "entropy(?:/(.+))?", "When it collapses, the policy has stopped exploring."),
-    Panel("Gradient norm", "grad_norm(?:/(.+))?|policy/(.+)/grad_norm", "Before clipping; 0 without a signal."),
-    Panel("Informative groups", "informative_groups", "The share of groups with something to learn from."),
-    Panel("Sampler gap", "logprob_(gap|drift)", "Sampler against learner, in nats. Drift is what lag adds."),
+    Panel(
+        "Gradient norm",
+        "grad_norm(?:/(.+))?|policy/(.+)/grad_norm",
+        "Before clipping; 0 without a signal.",
+    ),
+    Panel(
+        "Informative groups",
+        "informative_groups",
+        "The share of groups with something to learn from.",
+    ),
+    Panel(
+        "Sampler gap",
+        "logprob_(gap|drift)",
+        "Sampler against learner, in nats. Drift is what lag adds.",
+    ),
     Panel("Staleness", "staleness_(max|mean)", "How many versions old the experience was."),
 )
 
@@ -54,9 +92,15 @@ def chart(panel: Panel, columns: Columns) -> dict[str, Any] | None:
     series = []
     scored = "training rows, scored" if amounts(columns, "eval_trained_rows").any() else "held out"
     for key, values in columns.items():
-        if (found := re.fullmatch(panel.keys, key)) and len((curve := known(columns["step"], values)).x):
-            name = " ".join(filter(None, found.groups())) or (scored if key.startswith("eval") else "training")
-            series.append({"key": key, "name": name, "last": curve.y[-1], **thinned(curve).to_json()})
+        if (found := re.fullmatch(panel.keys, key)) and len(
+            (curve := known(columns["step"], values)).x
+        ):
+            name = " ".join(filter(None, found.groups())) or (
+                scored if key.startswith("eval") else "training"
+            )
+            series.append(
+                {"key": key, "name": name, "last": curve.y[-1], **thinned(curve).to_json()}
+            )
     series.sort(key=lambda own: own["name"] != "training")
     return {"title": panel.title, "hint": panel.hint, "series": series} if series else None
 
@@ -73,7 +117,8 @@ def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, A
     return {
         "problems": [*problems, *_database_problems(run)],
         "warnings": run.warnings()[:MOST_WARNINGS],
-        "figures": _figures(whole) | _scores(whole, run.lines(run.folder.changes.path), _rows_changed_at(run)),
+        "figures": _metrics(whole)
+        | _scores(whole, run.lines(run.folder.changes.path), _rows_changed_at(run)),
         "charts": charts([*LEADING[summary["kind"]], *PANELS], columns),
         "clips": [clip | {"score": scores.get(clip["step"])} for clip in clips],
         "settings": run.settings(),
@@ -91,9 +136,18 @@ def _database_problems(run: StoredRun) -> list[str]:
 
 def other_metrics(run: StoredRun, first: int | None, last: int | None) -> list[dict[str, Any]]:
     """All that no panel shows, each with its held-out twin."""
-    columns, shown = between(history(run).columns, first, last), [*LEADING[run.summary()["kind"]], *PANELS]
-    keys = [key for key in columns if key != "step" and not any(re.fullmatch(own.keys, key) for own in shown)]
-    names = sorted({key.removeprefix("eval_") if key.removeprefix("eval_") in keys else key for key in keys})
+    columns, shown = (
+        between(history(run).columns, first, last),
+        [*LEADING[run.summary()["kind"]], *PANELS],
+    )
+    keys = [
+        key
+        for key in columns
+        if key != "step" and not any(re.fullmatch(own.keys, key) for own in shown)
+    ]
+    names = sorted(
+        {key.removeprefix("eval_") if key.removeprefix("eval_") in keys else key for key in keys}
+    )
     return charts([Panel(name, f"(?:eval_)?{re.escape(name)}") for name in names], columns)
 
 
@@ -106,7 +160,9 @@ def _rows_changed_at(run: StoredRun) -> int:
     return int(step) if step.isdecimal() else 0
 
 
-def _scores(columns: Columns, changes: list[dict[str, Any]], rows_changed_at: int) -> dict[str, Any]:
+def _scores(
+    columns: Columns, changes: list[dict[str, Any]], rows_changed_at: int
+) -> dict[str, Any]:
     """Return the first and the latest scores since a resume last changed how the run is scored."""
     change = changes[-1] if changes else {}
     if change:
@@ -135,7 +191,7 @@ def _recent_steps(steps: int) -> int:
     return int(np.clip(steps // 2, 1, max(5, steps // 50)))
 
 
-def _figures(columns: Columns) -> dict[str, Any]:
+def _metrics(columns: Columns) -> dict[str, Any]:
     seconds = amounts(columns, "step_seconds")
     recent = _recent_steps(len(_curve(columns, "reward").y))
     return {

@@ -26,7 +26,11 @@ def _inert(value: Any) -> str:
 def page(title: str, address: Callable[[Path], str], source: str, snapshot: Any = None) -> str:
     """Its policy lets the browser load nothing but from `source`."""
     addresses = {name: address(path) for name, path in assets().items()}
-    modules = [name for name in addresses if name.endswith(".js") and name not in ("plotly.min.js", "app.js")]
+    modules = [
+        name
+        for name in addresses
+        if name.endswith(".js") and name not in ("plotly.min.js", "app.js")
+    ]
     imports = _inert({"imports": {name.removesuffix(".js"): addresses[name] for name in modules}})
     digest = base64.b64encode(hashlib.sha256(imports.encode()).digest()).decode()
     policy = (

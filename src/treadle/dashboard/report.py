@@ -20,8 +20,15 @@ MOST_BYTES = 6 * 2**20  # of episodes with their images, and as much again of cl
 
 def report(run: StoredRun) -> str:
     summary, shown = run.summary(), overview(run, None, None)
-    paths = {clip["name"]: run.within(run.folder.path / clip["name"]) for clip in _spread(shown["clips"], CLIPS)}
-    files = {name: _inlined(path) for name, path in paths.items() if path.stat().st_size < MOST_BYTES / CLIPS}
+    paths = {
+        clip["name"]: run.within(run.folder.path / clip["name"])
+        for clip in _spread(shown["clips"], CLIPS)
+    }
+    files = {
+        name: _inlined(path)
+        for name, path in paths.items()
+        if path.stat().st_size < MOST_BYTES / CLIPS
+    }
     snapshot = {
         "runs": [{"name": run.name, **summary}],
         "overview": shown | {"clips": [clip for clip in shown["clips"] if clip["name"] in files]},
@@ -42,19 +49,34 @@ def _inlined(path: Path) -> str:
 
 def _spread(items: Sequence[T], count: int) -> list[T]:
     """With the first and the last."""
-    return list(items) if len(items) <= count else [items[n * (len(items) - 1) // (count - 1)] for n in range(count)]
+    return (
+        list(items)
+        if len(items) <= count
+        else [items[n * (len(items) - 1) // (count - 1)] for n in range(count)]
+    )
 
 
 def _sample(run: StoredRun, files: dict[str, str]) -> dict[str, Any]:
     """A few held-out rows before and after, and groups from all over the run. Their images go into `files`."""
     facets = episodes.facets(run)
     held_out = [name for name in facets["labels"]["split"] if name != "train"][:1]
-    ends = [(split, row, order) for split in held_out for row in range(HELD_OUT_ROWS) for order in ("newest", "oldest")]
+    ends = [
+        (split, row, order)
+        for split in held_out
+        for row in range(HELD_OUT_ROWS)
+        for order in ("newest", "oldest")
+    ]
     steps = _spread(range(facets["first"] or 0, (facets["last"] or 0) + 1), STEPS_SAMPLED)
-    selections = [episodes.Selection(split="train", first=step, order="oldest") for step in reversed(steps)]
-    selections += [episodes.Selection.model_validate({"split": s, "row": r, "order": o}) for s, r, o in ends]
+    selections = [
+        episodes.Selection(split="train", first=step, order="oldest") for step in reversed(steps)
+    ]
+    selections += [
+        episodes.Selection.model_validate({"split": s, "row": r, "order": o}) for s, r, o in ends
+    ]
     groups, room = {}, MOST_BYTES
-    for first in (own for selection in selections for own in episodes.page(run, selection)["episodes"][:1]):
+    for first in (
+        own for selection in selections for own in episodes.page(run, selection)["episodes"][:1]
+    ):
         group = episodes.group(run, first["id"])
         images = {digest: episodes.image(run, digest) for digest in _digests(group) - files.keys()}
         if (size := len(json.dumps([group, images]))) <= room:
@@ -64,5 +86,15 @@ def _sample(run: StoredRun, files: dict[str, str]) -> dict[str, Any]:
 
 
 def _digests(group: dict[str, Any]) -> set[str]:
-    messages = [own for episode in group["episodes"] for thread in episode["threads"] for own in thread["messages"]]
-    return {image for message in messages for image in message.get("images", ()) if image.startswith("sha256:")}
+    messages = [
+        own
+        for episode in group["episodes"]
+        for thread in episode["threads"]
+        for own in thread["messages"]
+    ]
+    return {
+        image
+        for message in messages
+        for image in message.get("images", ())
+        if image.startswith("sha256:")
+    }

@@ -27,24 +27,46 @@ class Unreadable(Exception):
 
 
 # What files of the wrong shape can raise.
-DAMAGE = (Unreadable, OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+DAMAGE = (
+    Unreadable,
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+)
 
 
 def explained(error: Exception) -> str:
-    return str(error) if isinstance(error, Unreadable) else f"This run is damaged: {type(error).__name__}: {error}."
+    return (
+        str(error)
+        if isinstance(error, Unreadable)
+        else f"This run is damaged: {type(error).__name__}: {error}."
+    )
 
 
 def find_runs(root: Path) -> dict[str, "StoredRun"]:
     """By their paths below the root, or beginning with its name if it is a run itself."""
     root = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps its own name)
     base = root.parent if _is_shown(RunFolder(root)) or RunFolder(root).plan.exists() else root
-    names = ((path.relative_to(base).as_posix(), path) for path in _run_paths(root, DEEPEST, is_named=True))
-    return {name: StoredRun(name, RunFolder(path.resolve())) for name, path in names if name.isprintable()}
+    names = (
+        (path.relative_to(base).as_posix(), path)
+        for path in _run_paths(root, DEEPEST, is_named=True)
+    )
+    return {
+        name: StoredRun(name, RunFolder(path.resolve()))
+        for name, path in names
+        if name.isprintable()
+    }
 
 
 def _is_shown(folder: RunFolder) -> bool:
     """A run that has lost its recipe, or is of a newer format, is listed with the reason."""
-    return folder.metrics.path.exists() and (folder.recipe.exists() or folder.episodes.path.exists())
+    return folder.metrics.path.exists() and (
+        folder.recipe.exists() or folder.episodes.path.exists()
+    )
 
 
 def _run_paths(path: Path, depth: int, *, is_named: bool = False) -> Iterator[Path]:
@@ -87,40 +109,73 @@ class StoredRun:
         return path
 
     def _holds(self, path: Path) -> bool:
-        return Path(os.path.realpath(path)).is_relative_to(self.folder.path)  # `resolve` raises on a loop of links
+        return Path(os.path.realpath(path)).is_relative_to(
+            self.folder.path
+        )  # `resolve` raises on a loop of links
 
     def lines(self, path: Path) -> list[dict[str, Any]]:
-        return list(json_objects(self.within(path).read_bytes().split(b"\n"))) if path.exists() else []
+        return (
+            list(json_objects(self.within(path).read_bytes().split(b"\n"))) if path.exists() else []
+        )
 
     def recipe(self) -> dict[str, Any]:
         try:
             values = tomllib.loads(self.within(self.folder.recipe).read_text("utf-8-sig"))
         except (OSError, ValueError) as error:
-            raise Unreadable(f"recipe.toml is damaged or missing: {getattr(error, 'strerror', error)}.") from None
+            raise Unreadable(
+                f"recipe.toml is damaged or missing: {getattr(error, 'strerror', error)}."
+            ) from None
         try:
             refuse_newer_format(values.get(FACTS, {}), Path(self.name))
         except UserError as error:
             raise Unreadable(str(error)) from None
-        return redact(masked(values))  # this also notes an older run's secrets, so that its logs are shown without them
+        return redact(
+            masked(values)
+        )  # this also notes an older run's secrets, so that its logs are shown without them
 
     def settings(self) -> dict[str, str]:
         """Flat, and as text. An earlier stage's model is named from the run's own folder, so that seeds are alike."""
-        home = self.folder.path.parent.parent if self.folder.path.parent.name == "stages" else self.folder.path
-        return {key: value.removeprefix(f"{home}{os.sep}") for key, value in _flat(self.recipe()) if key != PLACE}
+        home = (
+            self.folder.path.parent.parent
+            if self.folder.path.parent.name == "stages"
+            else self.folder.path
+        )
+        return {
+            key: value.removeprefix(f"{home}{os.sep}")
+            for key, value in _flat(self.recipe())
+            if key != PLACE
+        }
 
     def summary(self) -> dict[str, Any]:
         """It reads little, since it is asked for of every run, again and again."""
         settings, folder = self.settings(), self.folder
         status, recent = next(iter(self.lines(folder.status)), {}), self._last_lines()
-        age = time.time() - max(own.stat().st_mtime for own in (folder.metrics.path, folder.status) if own.exists())
-        slowest = max((_number(line, "step_seconds") or 0) + (_number(line, "eval_seconds") or 0) for line in recent)
+        age = time.time() - max(
+            own.stat().st_mtime for own in (folder.metrics.path, folder.status) if own.exists()
+        )
+        slowest = max(
+            (_number(line, "step_seconds") or 0) + (_number(line, "eval_seconds") or 0)
+            for line in recent
+        )
         state = str(status.get("state", "unknown"))
-        has_no_pulse = folder.lock.exists() and min(age, time.time() - folder.lock.stat().st_mtime) > MISSED_PULSES
+        has_no_pulse = (
+            folder.lock.exists()
+            and min(age, time.time() - folder.lock.stat().st_mtime) > MISSED_PULSES
+        )
         is_silent = has_no_pulse or age > max(SILENT_SECONDS, SILENT_STEPS * slowest)
         log = folder.episodes.path.with_suffix(".db-wal")
-        watched = (folder.metrics.path, folder.warnings.path, folder.status, log, folder.clips, folder.path)
+        watched = (
+            folder.metrics.path,
+            folder.warnings.path,
+            folder.status,
+            log,
+            folder.clips,
+            folder.path,
+        )
         changed = [own.stat().st_mtime_ns for own in watched if own.exists()]
-        world = settings.get("env", "logs" if "updates_per_step" in settings else None)  # of a control run
+        world = settings.get(
+            "env", "logs" if "updates_per_step" in settings else None
+        )  # of a control run
         return {
             "kind": "control" if world else "language",
             "subject": world or settings.get("model", "several policies"),
@@ -144,14 +199,21 @@ class StoredRun:
         found: dict[str, dict[str, Any]] = {}
         for line in self.lines(self.folder.warnings.path):
             before = found.pop(message := redact(str(line.get("message"))), {"times": 0})
-            found[message] = {"message": message, "step": _number(line, "step"), "times": before["times"] + 1}
+            found[message] = {
+                "message": message,
+                "step": _number(line, "step"),
+                "times": before["times"] + 1,
+            }
         return list(reversed(found.values()))
 
     def clips(self) -> list[dict[str, Any]]:
         """Those of the evaluations in order, then any that `treadle eval --video` left."""
         paths = [*self.folder.clips.glob("*"), *self.folder.path.glob("*")]
         clips = [
-            {"name": path.relative_to(self.folder.path).as_posix(), "step": int(step[1]) if step else None}
+            {
+                "name": path.relative_to(self.folder.path).as_posix(),
+                "step": int(step[1]) if step else None,
+            }
             for path in sorted(paths)
             if path.suffix in CLIP_TYPES and self._holds(path)
             for step in [re.fullmatch(r"step-([0-9]+)", path.stem)]
@@ -168,4 +230,9 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+            yield (
+                prefix + key,
+                value
+                if isinstance(value, str)
+                else json.dumps(value, default=str, ensure_ascii=False),
+            )

@@ -63,7 +63,12 @@ ROUTES: dict[str, Callable[[StoredRun, Query], Any]] = {
 
 class Dashboard(HttpServer):
     def __init__(self, root: Path, host: str, port: int, token: str | None) -> None:
-        self._root, self._token, self._is_local, self._assets = root, token, host in LOOPBACK, assets()
+        self._root, self._token, self._is_local, self._assets = (
+            root,
+            token,
+            host in LOOPBACK,
+            assets(),
+        )
         self._runs = find_runs(root)  # as of the last listing
         super().__init__(self._app, host, port)
         threading.Thread(target=self._read_ahead).start()
@@ -71,7 +76,9 @@ class Dashboard(HttpServer):
     def _read_ahead(self) -> None:
         """The latest run, which the page opens with, while the browser is still loading that."""
         with suppress(*DAMAGE):  # said when it is asked for
-            history(max(self._runs.values(), key=lambda run: run.folder.metrics.path.stat().st_mtime))
+            history(
+                max(self._runs.values(), key=lambda run: run.folder.metrics.path.stat().st_mtime)
+            )
 
     async def _app(self, scope: Any, receive: Any, send: Any) -> None:
         request = Request(scope, receive)
@@ -81,12 +88,16 @@ class Dashboard(HttpServer):
 
     def _refusal(self, request: Request) -> Response | None:
         host = re.sub(r":[0-9]+$", "", request.headers.get("host", "")).strip("[]").lower()
-        if self._is_local and host not in LOOPBACK:  # any web page can point a name of its own at loopback
+        if (
+            self._is_local and host not in LOOPBACK
+        ):  # any web page can point a name of its own at loopback
             return _error(403, "This dashboard answers only as localhost.")
         if self._token and not secrets.compare_digest(_password(request), self._token.encode()):
             asking = {"www-authenticate": 'Basic realm="Treadle", charset="UTF-8"'}
             return _error(401, "Give TREADLE_TOKEN as the password, with any name.", asking)
-        return None if request.method in ("GET", "HEAD") else _error(405, "The dashboard only reads.")
+        return (
+            None if request.method in ("GET", "HEAD") else _error(405, "The dashboard only reads.")
+        )
 
     def _answer(self, request: Request) -> Response:
         folder, _, name = request.scope["path"].strip("/").partition("/")
@@ -111,7 +122,9 @@ class Dashboard(HttpServer):
             self._runs = find_runs(self._root)
             return list(map(_summary, self._runs.values()))
         if name == "compare":
-            return compare([self._run(own) for own in request.query_params.getlist("run")], Comparison(**query))
+            return compare(
+                [self._run(own) for own in request.query_params.getlist("run")], Comparison(**query)
+            )
         (run := self._run(query.get("run", ""))).recipe()  # which refuses a newer format
         return ROUTES[name](run, query)
 
@@ -125,7 +138,11 @@ class Dashboard(HttpServer):
 def _password(request: Request) -> bytes:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     try:
-        return base64.b64decode(given).partition(b":")[2] if scheme.lower() == "basic" else given.encode("latin-1")
+        return (
+            base64.b64decode(given).partition(b":")[2]
+            if scheme.lower() == "basic"
+            else given.encode("latin-1")
+        )
     except ValueError:
         return b""
 
@@ -146,18 +163,28 @@ def _error(status: int, message: str, headers: dict[str, str] | None = None) -> 
 
 
 def _download(run: StoredRun, suffix: str) -> dict[str, str]:
-    return {"content-disposition": f'attachment; filename="{re.sub("[^A-Za-z0-9_-]", "-", run.name)}.{suffix}"'}
+    return {
+        "content-disposition": f'attachment; filename="{re.sub("[^A-Za-z0-9_-]", "-", run.name)}.{suffix}"'
+    }
 
 
 def _export(run: StoredRun, selection: Selection) -> Response:
     episodes.facets(run)  # a refusal has to come before a stream's status
-    return StreamingResponse(episodes.exported(run, selection), 200, _download(run, "jsonl"), "application/jsonl")
+    return StreamingResponse(
+        episodes.exported(run, selection), 200, _download(run, "jsonl"), "application/jsonl"
+    )
 
 
 def _file(run: StoredRun, name: str) -> Response:
     """A clip, or an episode's image."""
     if any(clip["name"] == name for clip in run.clips()):
-        return FileResponse(path := run.within(run.folder.path / name), media_type=CLIP_TYPES[path.suffix])
-    if not (found := re.fullmatch("data:(image/[a-z]+);base64,(.*)", episodes.image(run, name), re.DOTALL)):
+        return FileResponse(
+            path := run.within(run.folder.path / name), media_type=CLIP_TYPES[path.suffix]
+        )
+    if not (
+        found := re.fullmatch(
+            "data:(image/[a-z]+);base64,(.*)", episodes.image(run, name), re.DOTALL
+        )
+    ):
         raise Unreadable("That image is not one that can be shown.")  # SVG, which can hold scripts
     return Response(base64.b64decode(found[2]), media_type=found[1])

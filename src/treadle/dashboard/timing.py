@@ -19,10 +19,18 @@ LAST_STEPS = 12  # of the timeline, unless a range is chosen
 PAUSE_SECONDS = 1  # the learner's spans abut, unless the run was stopped
 DROPS = re.compile("(policy/.+/)?(dropped|dropped_at_end|excluded)/.+")
 PANELS = (
-    Panel("Bytes sent", "(weight|sent)_bytes", "weight: to one worker, for a version. sent: by the run, in all."),
+    Panel(
+        "Bytes sent",
+        "(weight|sent)_bytes",
+        "weight: to one worker, for a version. sent: by the run, in all.",
+    ),
     Panel("Workers", "(workers|parked)"),
     Panel("Cost a step", "(cost)"),
-    Panel("Length of dropped episodes", "dropped_length/(.+)", "If they are longer than the rest, training is biased."),
+    Panel(
+        "Length of dropped episodes",
+        "dropped_length/(.+)",
+        "If they are longer than the rest, training is biased.",
+    ),
 )
 
 
@@ -43,14 +51,20 @@ def timing(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any
         "evaluating": amounts(between(whole, first, last), "eval_seconds").sum(),
         "drops": _bars(columns, drops),
         "charts": charts(PANELS, columns),
-        "totals": {key: amounts(columns, key).sum() for key in ("weight_bytes", "sent_bytes", "cost")},
+        "totals": {
+            key: amounts(columns, key).sum() for key in ("weight_bytes", "sent_bytes", "cost")
+        },
         "workers": run.lines(run.folder.workers),
     }
 
 
 def _bars(columns: Columns, parts: Columns) -> list[dict[str, Any]]:
     return [
-        {"name": name, "total": values.sum(), **averaged(Curve(columns["step"], values), MOST_BARS).to_json()}
+        {
+            "name": name,
+            "total": values.sum(),
+            **averaged(Curve(columns["step"], values), MOST_BARS).to_json(),
+        }
         for name, values in parts.items()
         if values.any()
     ]
@@ -67,11 +81,16 @@ def _timeline(run: StoredRun, first: int | None, last: int | None) -> dict[str, 
     if len(spans) == MOST_SPANS:  # its earliest step would lack some
         spans = [span for span in spans if span["step"] > spans[-1]["step"]] or spans
     own = pairwise(span for span in spans if span["lane"] == LEARNER)
-    if resumed := next((later for later, earlier in own if later["start"] - earlier["end"] > PAUSE_SECONDS), None):
+    if resumed := next(
+        (later for later, earlier in own if later["start"] - earlier["end"] > PAUSE_SECONDS), None
+    ):
         spans = [span for span in spans if span["id"] >= resumed["id"]]
     if not spans:
         return None
-    began, is_alone = min(span["start"] for span in spans), all(span["lane"] == LEARNER for span in spans)
+    began, is_alone = (
+        min(span["start"] for span in spans),
+        all(span["lane"] == LEARNER for span in spans),
+    )
     lanes = [_lane_in_one_process(span["activity"]) if is_alone else span["lane"] for span in spans]
     names = sorted(set(lanes), key=lambda name: (name != LEARNER, len(name), name))
     return {
@@ -79,7 +98,13 @@ def _timeline(run: StoredRun, first: int | None, last: int | None) -> dict[str, 
         "lanes": names[:MOST_LANES],
         "hidden": len(names[MOST_LANES:]),
         "spans": [
-            [names.index(lane), _activity(span, lane), span["start"] - began, span["end"] - span["start"], span["step"]]
+            [
+                names.index(lane),
+                _activity(span, lane),
+                span["start"] - began,
+                span["end"] - span["start"],
+                span["step"],
+            ]
             for span, lane in zip(spans, lanes, strict=True)
             if lane in names[:MOST_LANES]
         ],

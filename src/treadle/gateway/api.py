@@ -42,10 +42,12 @@ class Body(Fields):
     stream: bool | None = None
     temperature: float | None = Field(None, ge=0, le=2)  # OpenAI's limit, and vLLM's
     top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)  # Anthropic's and vLLM's, whose clients send -1 for all tokens
+    top_k: int | None = Field(
+        None, ge=-1, lt=2**31
+    )  # Anthropic's and vLLM's, whose clients send -1 for all tokens
 
 
-class Exchange:
+class ApiCall:
     """One request, and the forms of its answer. A stream is `opening`, any `text`s, and `closing`."""
 
     id_prefix: ClassVar[str]
@@ -55,23 +57,31 @@ class Exchange:
     def __init__(self, raw: bytes) -> None:
         self.id, self.created = f"{self.id_prefix}{uuid.uuid4().hex}", int(time.time())
 
-    def _request(self, messages: list[Message], tools: Sequence[Schema], choice: str, **more: Any) -> ChatRequest:
+    def _request(
+        self, messages: list[Message], tools: Sequence[Schema], choice: str, **more: Any
+    ) -> ChatRequest:
         """`choice` is "auto", "none", "required", or a tool's name after an equals sign."""
         try:
             prompt = checked_prompt(messages)
         except ValueError as error:
             raise BadRequest(f"The conversation {error}.") from None
         names = [tool["function"]["name"] for tool in tools]
-        must_call = names if choice == "required" else [choice[1:]] if choice.startswith("=") else []
+        must_call = (
+            names if choice == "required" else [choice[1:]] if choice.startswith("=") else []
+        )
         if choice not in ("auto", "none") and not (must_call and set(must_call) <= set(names)):
             raise BadRequest("tool_choice asks for a tool that is not in tools.")
         tools = () if choice == "none" else tuple(tools)
         if tools and more.get("json_schema") is not None and not must_call:
-            raise BadRequest("response_format cannot be enforced together with tools. Leave out one of the two.")
+            raise BadRequest(
+                "response_format cannot be enforced together with tools. Leave out one of the two."
+            )
         wishes: Json = self.body.model_dump(include={"temperature", "top_p", "top_k"})
         if named := re.fullmatch(f"{Role.model}/({NAME})", self.body.model):
             wishes["role"] = named[1]
-        return ChatRequest(prompt, tools=tools, must_call=tuple(must_call), id=self.id, **wishes | more)
+        return ChatRequest(
+            prompt, tools=tools, must_call=tuple(must_call), id=self.id, **wishes | more
+        )
 
     def whole(self, reply: Reply) -> Json:
         raise NotImplementedError
@@ -88,7 +98,9 @@ class Exchange:
     @classmethod
     def error(cls, refusal: Refusal) -> Json:
         kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-        return {"error": {"message": str(refusal), "type": kind, "param": None, "code": refusal.code}}
+        return {
+            "error": {"message": str(refusal), "type": kind, "param": None, "code": refusal.code}
+        }
 
 
 def text_of(content: Any) -> str:
@@ -101,7 +113,9 @@ def text_of(content: Any) -> str:
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         if kind not in TEXT_PARTS or not isinstance(part.get("text"), str):
             allowed = "text, and images by URL or in base64"
-            raise BadRequest(f"Content of the type {kind!r:.40} is not supported here, only {allowed}.")
+            raise BadRequest(
+                f"Content of the type {kind!r:.40} is not supported here, only {allowed}."
+            )
     return "".join(part["text"] for part in content)
 
 
@@ -114,9 +128,15 @@ def content_of(content: Any) -> str | list[Json]:
 
 def _image(part: Any) -> Json | None:
     match part:
-        case {"type": "image", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
+        case {
+            "type": "image",
+            "source": {"type": "base64", "media_type": str(kind), "data": str(data)},
+        }:
             url = f"data:{kind};base64,{data}"
-        case {"type": "image", "source": {"url": str(url)}} | {"type": "image_url", "image_url": {"url": str(url)}}:
+        case {"type": "image", "source": {"url": str(url)}} | {
+            "type": "image_url",
+            "image_url": {"url": str(url)},
+        }:
             pass
         case {"type": "input_image" | "image_url", "image_url": str(url)}:
             pass
@@ -147,9 +167,13 @@ def openai_schema(form: Any, field: str) -> Schema | None:
             return None
         case {"type": "json_object"}:
             return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {"schema": dict(schema)}:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+            "schema": dict(schema)
+        }:
             return schema
-    raise BadRequest(f"{field} must be of the type text, json_object, or json_schema with a schema.")
+    raise BadRequest(
+        f"{field} must be of the type text, json_object, or json_schema with a schema."
+    )
 
 
 def refuse(**asked: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from treadle.gateway import api
-from treadle.gateway.api import Body, Event, Exchange, Fields, Json, StopString, StopStrings
+from treadle.gateway.api import ApiCall, Body, Event, Fields, Json, StopString, StopStrings
 from treadle.tasks.chat import Reply, tool_schema
 from treadle.tasks.messages import Message, wire_message
 
@@ -31,7 +31,10 @@ class _Message(Fields):
     reasoning_content: str | None = None
 
     def plain(self) -> Message:
-        return dict(self) | {"role": api.openai_role(self.role), "content": api.content_of(self.content)}
+        return dict(self) | {
+            "role": api.openai_role(self.role),
+            "content": api.content_of(self.content),
+        }
 
 
 class _Body(Body):
@@ -49,7 +52,7 @@ class _Body(Body):
     functions: Any = None
 
 
-class ChatCompletions(Exchange):
+class ChatCompletions(ApiCall):
     id_prefix = "chatcmpl-"
     body: _Body
 
@@ -70,7 +73,12 @@ class ChatCompletions(Exchange):
 
     def whole(self, reply: Reply) -> Json:
         message = wire_message(reply.messages[-1])
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(reply)}
+        choice = {
+            "index": 0,
+            "message": message,
+            "logprobs": None,
+            "finish_reason": _finish_reason(reply),
+        }
         return self._envelope("chat.completion", [choice]) | {"usage": _usage(reply)}
 
     def opening(self, so_far: Reply) -> Iterator[Event]:
@@ -84,7 +92,9 @@ class ChatCompletions(Exchange):
             yield self._chunk({"tool_calls": [{"index": index, **call}]})
         yield self._chunk({}, _finish_reason(reply))
         if (self.body.stream_options or {}).get("include_usage"):
-            yield Event(None, self._envelope("chat.completion.chunk", []) | {"usage": _usage(reply)})
+            yield Event(
+                None, self._envelope("chat.completion.chunk", []) | {"usage": _usage(reply)}
+            )
         yield Event(None, "[DONE]")
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> Event:
@@ -92,13 +102,29 @@ class ChatCompletions(Exchange):
         return Event(None, self._envelope("chat.completion.chunk", [choice]))
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.body.model, "choices": choices}
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.body.model,
+            "choices": choices,
+        }
 
 
 def _finish_reason(reply: Reply) -> str:
-    return "tool_calls" if reply.tool_calls else "length" if reply.end_reason == "truncated" else "stop"
+    return (
+        "tool_calls"
+        if reply.tool_calls
+        else "length"
+        if reply.end_reason == "truncated"
+        else "stop"
+    )
 
 
 def _usage(reply: Reply) -> Json:
     prompt, completion = reply.prompt_tokens, reply.completion_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }

@@ -24,12 +24,12 @@ def _gateway() -> "Gateway":
 
 @contextmanager
 def listen(ask: Ask) -> Iterator[Address]:
-    from treadle.gateway.server import Desk
+    from treadle.gateway.server import Endpoint
 
     with _starting:
         gateway = _gateway()
     name, key = secrets.token_hex(6), f"sk-{secrets.token_hex(16)}"
-    gateway.desks[name] = Desk(key, lambda request, _: ask(request))
+    gateway.desks[name] = Endpoint(key, lambda request, _: ask(request))
     try:
         yield Address(f"{gateway.url}/{name}/v1", key)
     finally:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from treadle.gateway import api
-from treadle.gateway.api import Body, Event, Exchange, Fields, Json, Refusal, StopStrings
+from treadle.gateway.api import ApiCall, Body, Event, Fields, Json, Refusal, StopStrings
 from treadle.tasks.chat import Reply, ToolCall, tool_schema
 from treadle.tasks.messages import Message
 
@@ -42,7 +42,11 @@ class _Message(Fields):
 
     def plain(self) -> Iterator[Message]:
         parts, calls, results = [], [], []
-        for block in [{"type": "text", "text": self.content}] if isinstance(self.content, str) else self.content:
+        for block in (
+            [{"type": "text", "text": self.content}]
+            if isinstance(self.content, str)
+            else self.content
+        ):
             match block:
                 case {"type": "tool_use", "id": call, "name": name, "input": arguments}:
                     calls.append({"id": call, "function": {"name": name, "arguments": arguments}})
@@ -67,7 +71,7 @@ class _Body(Body):
     output_format: Json | None = None
 
 
-class Messages(Exchange):
+class Messages(ApiCall):
     id_prefix = "msg_"
     body: _Body
 
@@ -75,10 +79,16 @@ class Messages(Exchange):
         super().__init__(raw)
         body = self.body = _Body.model_validate_json(raw)
         system = [{"role": "system", "content": api.text_of(body.system)}] if body.system else []
-        choice, form = body.tool_choice or _Choice(), body.output_format or (body.output_config or {}).get("format")
+        choice, form = (
+            body.tool_choice or _Choice(),
+            body.output_format or (body.output_config or {}).get("format"),
+        )
         self.request = self._request(
             [*system, *(plain for message in body.messages for plain in message.plain())],
-            [tool_schema(tool.name, tool.description, tool.input_schema) for tool in body.tools or ()],
+            [
+                tool_schema(tool.name, tool.description, tool.input_schema)
+                for tool in body.tools or ()
+            ],
             {"any": "required", "tool": f"={choice.name}"}.get(choice.type, choice.type),
             max_tokens=body.max_tokens,
             stop=tuple(body.stop_sequences or ()),
@@ -94,14 +104,21 @@ class Messages(Exchange):
             "role": "assistant",
             "model": self.body.model,
             "content": [*text, *map(_use, reply.tool_calls)],
-            "stop_reason": "tool_use" if reply.tool_calls else STOP_REASONS.get(reply.end_reason, "end_turn"),
+            "stop_reason": "tool_use"
+            if reply.tool_calls
+            else STOP_REASONS.get(reply.end_reason, "end_turn"),
             "stop_sequence": reply.stop_string,
-            "usage": {"input_tokens": reply.prompt_tokens, "output_tokens": reply.completion_tokens},
+            "usage": {
+                "input_tokens": reply.prompt_tokens,
+                "output_tokens": reply.completion_tokens,
+            },
         }
 
     def opening(self, so_far: Reply) -> Iterator[Event]:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield _event("message_start", message=self.whole(replace(so_far, completion_tokens=0)) | empty)
+        yield _event(
+            "message_start", message=self.whole(replace(so_far, completion_tokens=0)) | empty
+        )
 
     def text(self, more: str, *, is_first: bool) -> Iterator[Event]:
         if is_first:
@@ -112,7 +129,9 @@ class Messages(Exchange):
         message = self.whole(reply)
         for index, block in enumerate(message["content"]):
             if block["type"] == "tool_use":
-                yield _event("content_block_start", index=index, content_block=block | {"input": {}})
+                yield _event(
+                    "content_block_start", index=index, content_block=block | {"input": {}}
+                )
                 delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
                 yield _event("content_block_delta", index=index, delta=delta)
             elif not reply.text:
@@ -125,7 +144,9 @@ class Messages(Exchange):
     @classmethod
     def error(cls, refusal: Refusal) -> Json:
         kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
-        words = "prompt is too long: " if refusal.code == "context_length_exceeded" else ""  # clients look for them
+        words = (
+            "prompt is too long: " if refusal.code == "context_length_exceeded" else ""
+        )  # clients look for them
         return {"type": "error", "error": {"type": kind, "message": f"{words}{refusal}"}}
 
 

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt
 
 from treadle.errors import BadRequest
 from treadle.gateway import api
-from treadle.gateway.api import Body, Event, Exchange, Fields, Json
+from treadle.gateway.api import ApiCall, Body, Event, Fields, Json
 from treadle.tasks.chat import Reply, ToolCall, tool_schema
 from treadle.tasks.messages import Message
 
@@ -35,24 +35,34 @@ class _Body(Body):
 
 
 def _messages(body: _Body) -> list[Message]:
-    messages: list[Message] = [{"role": "system", "content": body.instructions}] if body.instructions else []
-    for item in [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input:
+    messages: list[Message] = (
+        [{"role": "system", "content": body.instructions}] if body.instructions else []
+    )
+    for item in (
+        [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    ):
         match {"type": "message"} | item:
             case {"type": "message", "role": "system" | "developer" | "user" | "assistant" as role}:
-                messages.append({"role": api.openai_role(role), "content": api.content_of(item.get("content"))})
+                messages.append(
+                    {"role": api.openai_role(role), "content": api.content_of(item.get("content"))}
+                )
             case {"type": "function_call", "call_id": call, "name": name, "arguments": arguments}:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})
                 function = {"name": name, "arguments": arguments}
                 messages[-1].setdefault("tool_calls", []).append({"id": call, "function": function})
             case {"type": "function_call_output", "call_id": call, "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call, "content": api.content_of(output)})
+                messages.append(
+                    {"role": "tool", "tool_call_id": call, "content": api.content_of(output)}
+                )
             case {"type": kind} if kind != "reasoning":
-                raise BadRequest(f"input has an item of the type {kind!r:.40} that is incomplete or not supported.")
+                raise BadRequest(
+                    f"input has an item of the type {kind!r:.40} that is incomplete or not supported."
+                )
     return messages
 
 
-class Responses(Exchange):
+class Responses(ApiCall):
     id_prefix = "resp_"
     body: _Body
 
@@ -63,7 +73,10 @@ class Responses(Exchange):
         api.refuse(background=body.background)
         self.request = self._request(
             _messages(body),
-            [tool_schema(tool.name, tool.description, tool.parameters) for tool in body.tools or ()],
+            [
+                tool_schema(tool.name, tool.description, tool.parameters)
+                for tool in body.tools or ()
+            ],
             api.openai_choice(body.tool_choice),
             max_tokens=body.max_output_tokens,
             one_call=body.parallel_tool_calls is False,
@@ -111,12 +124,17 @@ class Responses(Exchange):
                 begun = item | {"arguments": "", "status": "in_progress"}
                 yield self._event("output_item.added", output_index=index, item=begun)
                 yield self._event("function_call_arguments.delta", delta=arguments, **place)
-                yield self._event("function_call_arguments.done", arguments=arguments, name=item["name"], **place)
+                yield self._event(
+                    "function_call_arguments.done", arguments=arguments, name=item["name"], **place
+                )
             yield self._event("output_item.done", output_index=index, item=item)
         yield self._event(response["status"], response=response)
 
     def _event(self, kind: str, **fields: Any) -> Event:
-        return Event(f"response.{kind}", {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields})
+        return Event(
+            f"response.{kind}",
+            {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields},
+        )
 
     def _message(self, text: str) -> Json:
         identity = {"type": "message", "id": self._message_id, "role": "assistant"}
@@ -142,4 +160,8 @@ def _part(text: str) -> Json:
 
 def _call(call: ToolCall) -> Json:
     identity = {"type": "function_call", "id": f"fc_{call.id}", "call_id": call.id}
-    return identity | {"name": call.name, "arguments": json.dumps(call.arguments), "status": "completed"}
+    return identity | {
+        "name": call.name,
+        "arguments": json.dumps(call.arguments),
+        "status": "completed",
+    }

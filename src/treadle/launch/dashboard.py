@@ -23,7 +23,9 @@ def report(run: StrPath, out: StrPath) -> Path:
     """Write a run as one HTML file that needs nothing else."""
     runs, out = find_runs(path := _folder(run)), user_path(out)
     if not (own := [found for found in runs.values() if found.folder.path == path.resolve()]):
-        raise UserError(f"{run} is not a run folder. A report is of one run{f', such as {min(runs)}' if runs else ''}.")
+        raise UserError(
+            f"{run} is not a run folder. A report is of one run{f', such as {min(runs)}' if runs else ''}."
+        )
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report's name must end in .html, and is {out}.")
     try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.launch.summary import summary
+from treadle.console.summary import summary
 from treadle.runtime.folder import RunFolder, refuse_newer_format
 from treadle.runtime.groups import Metrics
 from treadle.runtime.settings import user_path

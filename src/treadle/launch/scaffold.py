@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
+from treadle.config.files import StrPath
 from treadle.errors import UserError, did_you_mean
-from treadle.launch.recipe_file import StrPath
 from treadle.runtime.settings import user_path
 
-EXAMPLES = Path(__file__).with_name("examples")
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def init(example: str = "orders", folder: StrPath | None = None) -> Path:

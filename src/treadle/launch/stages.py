@@ -2,29 +2,40 @@
 
 from collections.abc import Iterator, Mapping
 
+from treadle.config.files import stored_values, without_rows, write_recipe
+from treadle.config.recipe import ControlRecipe, LanguageRecipe, Recipe
+from treadle.domains.language.inputs import checked_inputs, model_name
 from treadle.errors import UserError
-from treadle.launch.language.inputs import checked_inputs, model_name
-from treadle.launch.recipe import ControlRecipe, LanguageRecipe, Recipe
-from treadle.launch.recipe_file import stored_values, without_rows, write_recipe
+from treadle.lm.model.usage import PROMPT_KEYS
 from treadle.lm.settings import LoraSettings
-from treadle.lm.usage import PROMPT_KEYS
 from treadle.runtime.folder import RunFolder, refuse_newer_format
 
 FINISHED = ".finished"
 
 
-def each_stage(stages: Mapping[str, Recipe], folder: RunFolder) -> Iterator[tuple[str, Recipe, RunFolder]]:
+def each_stage(
+    stages: Mapping[str, Recipe], folder: RunFolder
+) -> Iterator[tuple[str, Recipe, RunFolder]]:
     """Those that are left to do. Asking for the next one marks the last as finished."""
     first, *_ = stages.values()
     _check_all(stages)
     if folder.plan.exists() and not first.resume:
-        raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out.")
+        raise UserError(
+            f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out."
+        )
     refuse_newer_format(RunFolder(folder.plan.parent).facts(), folder.path)
     tables = [{"name": name} | _as_planned(recipe) for name, recipe in stages.items()]
-    own = [{key: value for key, value in table.items() if key not in ("model", "stages")} for table in tables]
+    own = [
+        {key: value for key, value in table.items() if key not in ("model", "stages")}
+        for table in tables
+    ]
     folder.plan.parent.mkdir(parents=True, exist_ok=True)
     folder.make_private()
-    write_recipe(folder.plan, {key: tables[0][key] for key in tables[0].keys() & {"model"}} | {"stages": own}, {})
+    write_recipe(
+        folder.plan,
+        {key: tables[0][key] for key in tables[0].keys() & {"model"}} | {"stages": own},
+        {},
+    )
 
     before: tuple[Recipe, RunFolder] | None = None
     for place, (name, recipe) in enumerate(stages.items(), 1):
@@ -52,8 +63,10 @@ def stages_after(name: str, stages: Mapping[str, Recipe]) -> list[Recipe]:
 
 def _check_all(stages: Mapping[str, Recipe]) -> None:
     """So that a late stage's mistake costs no early one's time."""
-    if controls := {name: recipe for name, recipe in stages.items() if isinstance(recipe, ControlRecipe)}:
-        from treadle.launch.control.inputs import checked_stages
+    if controls := {
+        name: recipe for name, recipe in stages.items() if isinstance(recipe, ControlRecipe)
+    }:
+        from treadle.domains.control.inputs import checked_stages
 
         list(checked_stages(controls))
     for name, recipe in stages.items():
@@ -61,7 +74,7 @@ def _check_all(stages: Mapping[str, Recipe]) -> None:
             continue
         with checked_inputs(recipe, later_stages=stages_after(name, stages)) as inputs:
             model_name(recipe.model)
-            from treadle.launch.language.methods import checked_methods  # slow
+            from treadle.domains.language.methods import checked_methods  # slow
 
             checked_methods(recipe, *inputs)
 

@@ -25,7 +25,12 @@ class Method:
 
     @classmethod
     def choose(
-        cls, key: str, chosen: Function, table: Mapping[str, Any], offered: Collection[str], options: Options
+        cls,
+        key: str,
+        chosen: Function,
+        table: Mapping[str, Any],
+        offered: Collection[str],
+        options: Options,
     ) -> "Method":
         """Each parameter that is not among the `offered` is an option."""
         is_built_in, name = isinstance(chosen, str) and chosen in table, name_of(chosen)
@@ -36,21 +41,36 @@ class Method:
             )
         if not (is_built_in or offered):
             raise UserError(f"{key} takes no function of yours. Choose from {', '.join(table)}.")
-        function, given = table[name] if is_built_in else load_function(chosen, key), dict(options.get(name, {}))
+        function, given = (
+            table[name] if is_built_in else load_function(chosen, key),
+            dict(options.get(name, {})),
+        )
         parameters = inspect.signature(function).parameters
-        own_options = {n: p for n, p in parameters.items() if n not in offered and p.kind is not p.VAR_KEYWORD}
+        own_options = {
+            n: p for n, p in parameters.items() if n not in offered and p.kind is not p.VAR_KEYWORD
+        }
         for option in given.keys() - own_options.keys():
             known = f"It has: {', '.join(own_options)}." if own_options else "It has none."
-            raise UserError(f"The {key} {name} has no option '{option}'.{did_you_mean(option, own_options)} {known}")
+            raise UserError(
+                f"The {key} {name} has no option '{option}'.{did_you_mean(option, own_options)} {known}"
+            )
         for option, parameter in own_options.items():
             if option in given and is_built_in:
-                given[option] = _validated(f"method_options.{name}.{option}", parameter.annotation, given[option])
+                given[option] = _validated(
+                    f"method_options.{name}.{option}", parameter.annotation, given[option]
+                )
             elif option not in given and parameter.default is parameter.empty:
                 raise UserError(
                     f"The {key} {name} has a parameter '{option}'.{did_you_mean(option, offered)} It can ask for "
                     f"{', '.join(offered)}; for a fixed value, --set method_options.{name}.{option}=VALUE."
                 )
-        return cls(key, name, partial(function, **given), frozenset(offered).intersection(parameters), is_built_in)
+        return cls(
+            key,
+            name,
+            partial(function, **given),
+            frozenset(offered).intersection(parameters),
+            is_built_in,
+        )
 
     def __call__(self, offered: Mapping[str, Any]) -> Any:
         try:
@@ -66,6 +86,8 @@ class Method:
 
 def _validated(key: str, annotation: Any, value: Any) -> Any:
     try:
-        return TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+        return TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False)).validate_python(
+            value
+        )
     except ValidationError as error:
         raise UserError(f"{key} cannot be {value!r}: {error.errors()[0]['msg'].lower()}.") from None

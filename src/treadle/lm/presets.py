@@ -33,4 +33,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 PARTS = ("advantage", "loss", "aggregation", "correction", "kl_estimator")
 SEAMS = ("select", "sampling", "keep", "reuse", "supervise")
-NOT_FOR_SFT = ("advantage", "loss", "correction", "kl_coef", "teacher", "entropy_coef", "high_entropy_share", *SEAMS)
+NOT_FOR_SFT = (
+    "advantage",
+    "loss",
+    "correction",
+    "kl_coef",
+    "teacher",
+    "entropy_coef",
+    "high_entropy_share",
+    *SEAMS,
+)

@@ -9,7 +9,13 @@ from treadle.lm.presets import PRESETS
 from treadle.runtime.settings import CommaSeparated, Device, Settings, as_list
 from treadle.tasks.settings import Function, PathOrValue
 
-QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")  # what a model can be best at
+QUALITY_FIGURES = (
+    "reward",
+    "log",
+    "completion_tokens",
+    "truncated",
+    "entropy",
+)  # what a model can be best at
 
 DEFAULT_POLICY = "default"  # the recipe's own, among several
 
@@ -17,11 +23,14 @@ DEFAULT_POLICY = "default"  # the recipe's own, among several
 MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
 
 StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
 Methods = Annotated[list[Function], CommaSeparated]
 VariableName = Annotated[str, Field(pattern=r"^\w+$")]
-VariableValue = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+VariableValue = Annotated[
+    str, BeforeValidator(lambda value: str(value) if type(value) is int else value)
+]
 
 
 class ModelSettings(Settings):
@@ -44,7 +53,10 @@ class ServerSettings(Settings):
     """The server's program, such as `vllm-env/bin/vllm`; by default the engine's name on `PATH`."""
     tensor_parallel: int = Field(1, ge=1)
     """GPUs that each server splits the model over."""
-    args: Annotated[list[str], BeforeValidator(lambda line: shlex.split(line) if isinstance(line, str) else line)] = []
+    args: Annotated[
+        list[str],
+        BeforeValidator(lambda line: shlex.split(line) if isinstance(line, str) else line),
+    ] = []
     """More arguments for the server, as a list or one line. They come last, so they override Treadle's."""
     env: dict[VariableName, VariableValue] = {}
     """Variables for the server alone, such as `--set server.env.CUDA_VISIBLE_DEVICES=1`."""
@@ -155,7 +167,7 @@ class CreditSettings(Settings):
     """Weight each turn by how long its action took, over the step's mean, up to this. It favours slow actions."""
 
 
-class TeamSettings(Settings):
+class MultiPolicySettings(Settings):
     """Roles and policies"""
 
     roles: dict[str, str] = {}

@@ -24,7 +24,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def new_folder(path: Path, draft_name: str = ".draft", last: Callable[[Path], None] | None = None) -> Iterator[Path]:
+def new_folder(
+    path: Path, draft_name: str = ".draft", last: Callable[[Path], None] | None = None
+) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `path` if the block succeeds.
 
     `last` may add files to it that keep their own permissions.
@@ -36,7 +38,9 @@ def new_folder(path: Path, draft_name: str = ".draft", last: Callable[[Path], No
     try:
         yield new
         for written in (*new.rglob("*"), new):
-            written.chmod(written.stat().st_mode | new.stat().st_mode & 0o044)  # safetensors ignores the umask
+            written.chmod(
+                written.stat().st_mode | new.stat().st_mode & 0o044
+            )  # safetensors ignores the umask
             flush(written)
         if last:
             last(new)
@@ -59,7 +63,9 @@ def recover_folder(path: Path, draft_name: str = ".draft") -> None:
 def unused_path(path: Path) -> Path:
     """Return `path`, with a number after it if something is there already."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
-    return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())
+    return next(
+        candidate for candidate in itertools.chain([path], numbered) if not candidate.exists()
+    )
 
 
 def remove_folder(folder: Path) -> None:

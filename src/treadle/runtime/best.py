@@ -38,7 +38,10 @@ class Ranking:
         """Say whether `challenger` should take the place of `best`, which can be ranked."""
         if not self.can_rank(challenger):
             return False
-        if unscored_episodes(challenger) > unscored_episodes(best) and not self._counts_unscored_episodes:
+        if (
+            unscored_episodes(challenger) > unscored_episodes(best)
+            and not self._counts_unscored_episodes
+        ):
             # This metric is a mean over the scored episodes, which may only have gained by losing the hard ones.
             return _reward(challenger) > _reward(best)
         return self._order(challenger) > self._order(best)

@@ -14,9 +14,13 @@ from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Batch, Codec, Group, 
 from treadle.runtime.source import Source
 
 MAX_LOSSES = 10  # of one piece of work, after which it is taken to be what kills its workers
-STALE_SHARE = 0.05  # of groups that steps may leave to go stale. Dropping more would bias against slow rows
+STALE_SHARE = (
+    0.05  # of groups that steps may leave to go stale. Dropping more would bias against slow rows
+)
 
-_lease_ids = itertools.count()  # shared, because training and evaluation buffers feed the same workers
+_lease_ids = (
+    itertools.count()
+)  # shared, because training and evaluation buffers feed the same workers
 
 
 class Buffer:
@@ -44,7 +48,9 @@ class Buffer:
         self._may_go_stale = 1.0  # groups; earned by each step and spent by each drop
         self._unrecalled: OrderedDict[int, Lease] = OrderedDict()  # oldest first
         self._again: list[tuple[int, Lease]] = []  # a heap by order: lost, or from before a restore
-        self._ready: list[tuple[int, int, Group]] = []  # a heap: what would go stale first is used first
+        self._ready: list[
+            tuple[int, int, Group]
+        ] = []  # a heap: what would go stale first is used first
         self._dropped: list[Group] = []
         self._orders = 0
         self._exhausted = False
@@ -60,7 +66,12 @@ class Buffer:
             deadline = self._clock() + self._timeout
             if self._again:
                 _, old = heapq.heappop(self._again)
-                lease = replace(old, id=next(_lease_ids), version=self._repeat_at(old, version), deadline=deadline)
+                lease = replace(
+                    old,
+                    id=next(_lease_ids),
+                    version=self._repeat_at(old, version),
+                    deadline=deadline,
+                )
             elif work := self.source.next():
                 lease = Lease(next(_lease_ids), work, version, deadline, self._orders)
                 self._orders += 1
@@ -102,7 +113,10 @@ class Buffer:
             return True
         if lease.losses + 1 == MAX_LOSSES:
             self._repeat(replace(lease, losses=0))
-            suspects = [lease, *(other for other in self._leased.values() if other.losses == lease.losses)]
+            suspects = [
+                lease,
+                *(other for other in self._leased.values() if other.losses == lease.losses),
+            ]
             raise RunFailed(
                 f"Stopped, because this work was lost {MAX_LOSSES} times, with its worker or the process of its reward "
                 f"or task: {', '.join(str(suspect.work) for suspect in suspects)}. One of these may be the cause."
@@ -113,9 +127,13 @@ class Buffer:
     def withdraw(self, workers: Set[str], started: int) -> None:
         """Lease again what they sampled, and will yet, but for the batch's groups that the learner has `started` on."""
         self._barred = workers
-        for group in filter(self._is_barred, [*(group for *_, group in self._ready), *self.batch.groups[started:]]):
+        for group in filter(
+            self._is_barred, [*(group for *_, group in self._ready), *self.batch.groups[started:]]
+        ):
             self._repeat(group.lease)
-        self.batch.groups[started:] = [group for group in self.batch.groups[started:] if not self._is_barred(group)]
+        self.batch.groups[started:] = [
+            group for group in self.batch.groups[started:] if not self._is_barred(group)
+        ]
         self._ready = sorted(entry for entry in self._ready if not self._is_barred(entry[-1]))
 
     def _is_barred(self, group: Group) -> bool:
@@ -133,14 +151,18 @@ class Buffer:
     def take(self, version: int) -> Batch | None:
         """Add to `batch`, and return it once it is full or the source has run out."""
         last_chance = version - self.staleness
-        reserved = self._leased_at[last_chance] - max(0, int(self._may_go_stale))  # places for those still out
+        reserved = self._leased_at[last_chance] - max(
+            0, int(self._may_go_stale)
+        )  # places for those still out
         while self._ready and (places := self.batch_size - len(self.batch.groups)):
             if self._ready[0][0] > last_chance and places <= reserved:
                 break
             self._use(heapq.heappop(self._ready)[-1], version)
         self.batch.dropped.extend(self._dropped)
         self._dropped = []
-        return self.batch if len(self.batch.groups) == self.batch_size or self._has_run_out else None
+        return (
+            self.batch if len(self.batch.groups) == self.batch_size or self._has_run_out else None
+        )
 
     def _use(self, group: Group, version: int) -> None:
         if not group.dropped and version - group.oldest_version > self.staleness:
@@ -154,8 +176,10 @@ class Buffer:
     def settle(self) -> None:
         """The batch is used and accounted for."""
         for group in self.batch.ended:
-            self.source.hear(group)
-        earned = STALE_SHARE * len(self.batch.groups) - sum(group.dropped == STALE for group in self.batch.dropped)
+            self.source.observe(group)
+        earned = STALE_SHARE * len(self.batch.groups) - sum(
+            group.dropped == STALE for group in self.batch.dropped
+        )
         most = max(1, self.batch_size / 4)
         self._may_go_stale = max(-most, min(self._may_go_stale + earned, most))
         self.batch = Batch([], [])
@@ -166,13 +190,20 @@ class Buffer:
     def state(self, version: int, codec: Codec) -> dict[str, Any]:
         """Groups from older weights are saved whole. All else that is not settled is saved as work to do again."""
         ended = [*(group for *_, group in self._ready), *self._dropped, *self.batch.ended]
-        again = [*self._unended(), *(group.lease for group in ended if group.lease.version == version)]
+        again = [
+            *self._unended(),
+            *(group.lease for group in ended if group.lease.version == version),
+        ]
         return {
             "source": self.source.state(),
             "orders": self._orders,
             "again": [[lease.order, lease.work] for lease in again],
             "ended": [
-                vars(g) | {"lease": [g.lease.order, g.lease.work, g.lease.version], "payload": codec.encode(g.payload)}
+                vars(g)
+                | {
+                    "lease": [g.lease.order, g.lease.work, g.lease.version],
+                    "payload": codec.encode(g.payload),
+                }
                 for g in ended
                 if g.lease.version < version
             ],
@@ -191,7 +222,12 @@ class Buffer:
         for saved in state["again"]:
             self._repeat(lease(*saved))
         for saved in state["ended"]:
-            self._hold(Group(**saved | {"lease": lease(*saved["lease"]), "payload": codec.decode(saved["payload"])}))
+            self._hold(
+                Group(
+                    **saved
+                    | {"lease": lease(*saved["lease"]), "payload": codec.decode(saved["payload"])}
+                )
+            )
         self.withdraw(self._barred, 0)
 
 
@@ -223,7 +259,9 @@ class OrderedBuffer(Buffer):
         heapq.heappush(self._ready, (0, group.lease.order, group))
 
     def take(self, version: int) -> Batch | None:
-        due = heapq.nsmallest(self.batch_size, [*(o for _, o, _ in self._ready), *(x.order for x in self._unended())])
+        due = heapq.nsmallest(
+            self.batch_size, [*(o for _, o, _ in self._ready), *(x.order for x in self._unended())]
+        )
         is_whole = len(due) == self.batch_size or self._exhausted
         if is_whole and not any(lease.order in due for lease in self._unended()):
             for _ in due:

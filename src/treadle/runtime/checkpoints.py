@@ -18,7 +18,9 @@ from safetensors import SafetensorError, safe_open
 from treadle.runtime import atomic
 
 STATE = "state.json"
-CHECKSUMS = "checksums"  # the key in the state that holds each file's CRC-32, by its path in the checkpoint
+CHECKSUMS = (
+    "checksums"  # the key in the state that holds each file's CRC-32, by its path in the checkpoint
+)
 BLOCK_BYTES = 2**24
 
 FileStamps = list[tuple[Path, int, int]]  # each file's path, size and time of change

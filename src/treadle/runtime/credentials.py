@@ -8,7 +8,9 @@ import os
 import re
 from collections.abc import Iterable
 
-SHORTEST_DISTINCTIVE = 8  # characters; a shorter text turns up by chance, so it is not looked for elsewhere
+SHORTEST_DISTINCTIVE = (
+    8  # characters; a shorter text turns up by chance, so it is not looked for elsewhere
+)
 LONGEST_WORD = 15  # letters; a longer run of them is no ordinary word
 
 # These match a name in lower case, with its words joined by underscores.
@@ -27,8 +29,19 @@ HARMLESS_NAME = re.compile(
     r"|obs|observation|action|reward|state|info|metric|column|prompt|text|input|output|primary|public|id|group|field)_(key|token)$"
     r"|(^|_)(must|should|to|min|max|first|second|forward|backward)_pass$"
 )
-LOGIN_NAME = re.compile(r"(^|_)(user|username|uid|login|email|host|hostname|server|url|database|account)$")
-STAND_INS = ("", "none", "empty", "dummy", "unused", "not-needed", "true", "false")  # for servers that need no key
+LOGIN_NAME = re.compile(
+    r"(^|_)(user|username|uid|login|email|host|hostname|server|url|database|account)$"
+)
+STAND_INS = (
+    "",
+    "none",
+    "empty",
+    "dummy",
+    "unused",
+    "not-needed",
+    "true",
+    "false",
+)  # for servers that need no key
 COMMON_PASSWORDS = ("password", "postgres", "changeme", "12345678", "123456789")
 
 # Keys that providers mark with a prefix. All repetitions are bounded, since any text of a model's is searched.
@@ -41,11 +54,17 @@ PROVIDER_KEY = re.compile(
 )
 # Text without any of these holds no such key, and looking for them is much quicker.
 PROVIDER_HINT = re.compile(r"k[-_]|hf_|r8_|gh._|_pat_|glpat|xox|A[KS]IA|AIza|eyJ|PRIVATE KEY")
-URL_LOGIN = re.compile(r"://(?:(?P<user>[^\s:/@]{0,200}):)?(?P<value>[^\s/?#'\"<>]{1,400})@(?=[\w\[])")
+URL_LOGIN = re.compile(
+    r"://(?:(?P<user>[^\s:/@]{0,200}):)?(?P<value>[^\s/?#'\"<>]{1,400})@(?=[\w\[])"
+)
 # People paste passwords with / or # in them unescaped. What follows the colon is a port only if it is all digits.
-WHOLE_URL_LOGIN = re.compile(r"[\w+]+://[^\s:/@\[<]*:(?!\d+[/?#])(?P<value>\S+)@[\w.:-]+(?:[/?][^\s@]*)?")
+WHOLE_URL_LOGIN = re.compile(
+    r"[\w+]+://[^\s:/@\[<]*:(?!\d+[/?#])(?P<value>\S+)@[\w.:-]+(?:[/?][^\s@]*)?"
+)
 URL_PARAMETER = re.compile(r"[?&](?P<name>[\w.-]{1,60})=(?P<value>[^\s&#'\"<>\\]{1,2000})")
-WEBHOOK = re.compile(r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/(?P<value>[\w/-]{16,200})")
+WEBHOOK = re.compile(
+    r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/(?P<value>[\w/-]{16,200})"
+)
 # "Basic" begins sentences too, so what follows it has to be base64.
 BEARER = re.compile(r"\bBearer ((?=[\w.~+/-]{0,200}[\d=-])[\w.~+/=-]{8,2000})")
 BASIC_LOGIN = re.compile(r"\bBasic ((?![A-Z]?[a-z/]+\b(?!=))[A-Za-z0-9+/]{8,2000}={0,2})(?![\w-])")
@@ -80,7 +99,9 @@ def in_option(text: str) -> list[str]:
         if _is_secret_parameter(parameter):
             found.append(parameter["value"])
     # Prose has bare colons too, so there only a sure name counts.
-    assignments = [one for one in ASSIGNMENT.finditer(text) if one["sign"] != ":" or names_secrets(one["name"])]
+    assignments = [
+        one for one in ASSIGNMENT.finditer(text) if one["sign"] != ":" or names_secrets(one["name"])
+    ]
     is_login = describes_login(assignment["name"] for assignment in assignments)
     for assignment in assignments:
         if _is_secret(assignment["name"], assignment["value"], is_login=is_login):
@@ -92,14 +113,26 @@ def masked_in_text(text: str, mask: str) -> str:
     """Mask what is a credential by its shape alone. It masks less than `in_option`, as models write such text."""
 
     def mask_value(found: re.Match[str]) -> str:
-        return text[found.start() : found.start("value")] + mask + text[found.end("value") : found.end()]
+        return (
+            text[found.start() : found.start("value")]
+            + mask
+            + text[found.end("value") : found.end()]
+        )
 
     def mask_login(found: re.Match[str]) -> str:
-        is_secret = is_distinctive(found["value"]) if found["user"] is not None else _looks_random(found["value"])
+        is_secret = (
+            is_distinctive(found["value"])
+            if found["user"] is not None
+            else _looks_random(found["value"])
+        )
         return mask_value(found) if is_secret and _is_literal(found["value"]) else found[0]
 
     def mask_parameter(found: re.Match[str]) -> str:
-        return mask_value(found) if _is_secret_parameter(found) and is_distinctive(found["value"]) else found[0]
+        return (
+            mask_value(found)
+            if _is_secret_parameter(found) and is_distinctive(found["value"])
+            else found[0]
+        )
 
     if holds_provider_key(text):
         text = PROVIDER_KEY.sub(mask, text)
@@ -122,7 +155,10 @@ def is_secret_variable(name: str, value: str) -> bool:
 
 def is_distinctive(secret: str) -> bool:
     """Whether a text that equals this secret is likely to be it."""
-    return len(secret) >= SHORTEST_DISTINCTIVE and secret.lower() not in (*STAND_INS, *COMMON_PASSWORDS)
+    return len(secret) >= SHORTEST_DISTINCTIVE and secret.lower() not in (
+        *STAND_INS,
+        *COMMON_PASSWORDS,
+    )
 
 
 def names_secrets(name: str) -> bool:
@@ -157,7 +193,9 @@ def _is_secret_parameter(parameter: re.Match[str]) -> bool:
     name = parameter["name"].lower()
     if name == "code":  # as Azure's functions take their key
         return _looks_random(parameter["value"])
-    return _is_secret(f"api_{name}" if name in ("key", "token") else name, parameter["value"], is_login=True)
+    return _is_secret(
+        f"api_{name}" if name in ("key", "token") else name, parameter["value"], is_login=True
+    )
 
 
 def _plain(name: str) -> str:
@@ -177,17 +215,24 @@ def _is_everyday(value: str) -> bool:
 
 
 def _is_words(pieces: list[str]) -> bool:
-    return all((word.isalpha() and len(word) <= LONGEST_WORD) or re.fullmatch(r"\d{0,6}", word) for word in pieces)
+    return all(
+        (word.isalpha() and len(word) <= LONGEST_WORD) or re.fullmatch(r"\d{0,6}", word)
+        for word in pieces
+    )
 
 
 def _looks_random(value: str) -> bool:
     """Whether it is too long and too mixed to be a column's or a metric's name."""
-    if not re.fullmatch(r"[\w.~+/=:%-]{12,}", value, re.ASCII) or _is_words(re.split("[_./]", value)):
+    if not re.fullmatch(r"[\w.~+/=:%-]{12,}", value, re.ASCII) or _is_words(
+        re.split("[_./]", value)
+    ):
         return False
     return len(value) > LONGEST_WORD or any(map(str.isdigit, value))
 
 
 def _is_path(value: str) -> bool:
     """The name of a file that holds a key is not itself a secret."""
-    is_named_like_one = value.endswith((".pem", ".json", ".key", ".txt")) or value.startswith(("~/", "./"))
+    is_named_like_one = value.endswith((".pem", ".json", ".key", ".txt")) or value.startswith(
+        ("~/", "./")
+    )
     return is_named_like_one or (value.startswith("/") and os.path.exists(value))  # noqa: PTH110 (pathlib's can raise)

@@ -20,6 +20,10 @@ class Watch:
     def _hear_gradient(self, norm: float, remedy: str) -> None:
         self._non_finite_steps = 0 if math.isfinite(norm) else self._non_finite_steps + 1
         if self._non_finite_steps:
-            self._warn("non_finite", f"A gradient was not finite, so its update was skipped. {remedy}")
+            self._warn(
+                "non_finite", f"A gradient was not finite, so its update was skipped. {remedy}"
+            )
         if self._non_finite_steps >= STOP_AFTER_NON_FINITE:
-            raise RunFailed(f"Stopped, because {STOP_AFTER_NON_FINITE} gradients in a row were not finite. {remedy}")
+            raise RunFailed(
+                f"Stopped, because {STOP_AFTER_NON_FINITE} gradients in a row were not finite. {remedy}"
+            )

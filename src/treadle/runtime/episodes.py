@@ -22,7 +22,9 @@ class EpisodeRecord(NamedTuple):
     reward: float | None  # None if the episode was excluded
     end_reason: str
     completion: str
-    detail: dict[str, Any]  # the domain's own, stored as JSON; its `images`, by digest, go to their own table
+    detail: dict[
+        str, Any
+    ]  # the domain's own, stored as JSON; its `images`, by digest, go to their own table
     prompt: str = ""  # the message that its first reply answered
     advantage: float | None = None
     length: int = 0  # sampled tokens, or environment steps
@@ -49,11 +51,15 @@ COLUMNS = ", ".join(EpisodeRecord._fields)
 class EpisodeLog:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._writer: sqlite3.Connection | None = None  # stays open, since closing waits for the disk
+        self._writer: sqlite3.Connection | None = (
+            None  # stays open, since closing waits for the disk
+        )
 
     def _connect(self) -> sqlite3.Connection:
         database = sqlite3.connect(self.path, timeout=60)
-        database.execute("PRAGMA journal_mode = WAL")  # so that someone reading the file never blocks the run
+        database.execute(
+            "PRAGMA journal_mode = WAL"
+        )  # so that someone reading the file never blocks the run
         database.execute("PRAGMA synchronous = NORMAL")
         database.executescript(f"BEGIN; {SCHEMA}; COMMIT")
         return database
@@ -65,25 +71,50 @@ class EpisodeLog:
     def close(self) -> None:
         if writer := self._writer:
             self._writer = None
-            writer.execute("PRAGMA wal_checkpoint(PASSIVE)")  # onto the disk, which closing skips if anyone is reading
+            writer.execute(
+                "PRAGMA wal_checkpoint(PASSIVE)"
+            )  # onto the disk, which closing skips if anyone is reading
             writer.close()
 
     def add(self, records: Sequence[EpisodeRecord], keep: int) -> None:
-        images = {digest: url for record in records for digest, url in record.detail.pop("images", {}).items()}
-        labels = {(kind, getattr(own, kind)) for own in records for kind in ("split", "end_reason", "task")}
+        images = {
+            digest: url
+            for record in records
+            for digest, url in record.detail.pop("images", {}).items()
+        }
+        labels = {
+            (kind, getattr(own, kind))
+            for own in records
+            for kind in ("split", "end_reason", "task")
+        }
         labels |= {("role", role) for own in records for role in own.roles}
         with self._transaction() as database:
             places = ", ".join(f":{name}" for name in EpisodeRecord._fields)
-            database.executemany(f"INSERT INTO episodes ({COLUMNS}) VALUES ({places})", map(_row, records))
-            database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?)", [own for own in labels if own[1]])
-            database.executemany("REPLACE INTO images VALUES (?, (SELECT max(id) FROM episodes), ?)", images.items())
-            database.execute("DELETE FROM images WHERE last_episode <= (SELECT max(id) FROM episodes) - ?", (keep,))
-            database.execute("DELETE FROM episodes WHERE id <= (SELECT max(id) FROM episodes) - ?", (keep,))
+            database.executemany(
+                f"INSERT INTO episodes ({COLUMNS}) VALUES ({places})", map(_row, records)
+            )
+            database.executemany(
+                "INSERT OR IGNORE INTO labels VALUES (?, ?)", [own for own in labels if own[1]]
+            )
+            database.executemany(
+                "REPLACE INTO images VALUES (?, (SELECT max(id) FROM episodes), ?)", images.items()
+            )
+            database.execute(
+                "DELETE FROM images WHERE last_episode <= (SELECT max(id) FROM episodes) - ?",
+                (keep,),
+            )
+            database.execute(
+                "DELETE FROM episodes WHERE id <= (SELECT max(id) FROM episodes) - ?", (keep,)
+            )
 
     def add_spans(self, step: int, spans: Sequence[Span]) -> None:
         with self._transaction() as database:
-            database.executemany("INSERT INTO timeline VALUES (NULL, ?, ?, ?, ?, ?)", [(step, *own) for own in spans])
-            database.execute("DELETE FROM timeline WHERE id <= (SELECT max(id) FROM timeline) - ?", (KEPT_SPANS,))
+            database.executemany(
+                "INSERT INTO timeline VALUES (NULL, ?, ?, ?, ?, ?)", [(step, *own) for own in spans]
+            )
+            database.execute(
+                "DELETE FROM timeline WHERE id <= (SELECT max(id) FROM timeline) - ?", (KEPT_SPANS,)
+            )
 
     def rewind(self, step: int) -> None:
         with self._transaction() as database:
@@ -94,8 +125,12 @@ class EpisodeLog:
         """Mask the secrets in episodes that an older version logged."""
         with self._transaction() as database:
             database.create_function("redact", 1, redact)
-            database.create_function("redact_json", 1, lambda text: json.dumps(redact(json.loads(text))))
-            database.execute("PRAGMA secure_delete = ON")  # or the old text stays in the file's free pages
+            database.create_function(
+                "redact_json", 1, lambda text: json.dumps(redact(json.loads(text)))
+            )
+            database.execute(
+                "PRAGMA secure_delete = ON"
+            )  # or the old text stays in the file's free pages
             database.execute(
                 "UPDATE episodes SET prompt = redact(prompt), completion = redact(completion), "
                 "detail = redact_json(detail)"
@@ -106,7 +141,8 @@ class EpisodeLog:
             query = f"SELECT {COLUMNS} FROM episodes WHERE step = ? AND split != ? ORDER BY id"
             stored = map(EpisodeRecord._make, database.execute(query, (step, TRAIN)))
             return [
-                own._replace(detail=json.loads(str(own.detail)), roles=json.loads(str(own.roles))) for own in stored
+                own._replace(detail=json.loads(str(own.detail)), roles=json.loads(str(own.roles)))
+                for own in stored
             ]
 
 

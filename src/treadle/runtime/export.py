@@ -35,7 +35,9 @@ class Exporter:
         self._learner = learner
         self._ranking = ranking
         self._may_keep_start = may_keep_start
-        self._save_checkpoint = save_checkpoint  # comes before each export, so that a resume never has to discard one
+        self._save_checkpoint = (
+            save_checkpoint  # comes before each export, so that a resume never has to discard one
+        )
         self._warn = warn
         self._last_written: Metrics | None = None
 
@@ -68,7 +70,11 @@ class Exporter:
         """Return the record of the best model so far, if it was scored in the way that the run now scores."""
         home = self._folder.start if self._folder.start.exists() else self._folder.path
         record = read_record(home / "model")
-        if self._ranking is None or not self._ranking.can_rank(record) or not self._folder.is_scored_as_now(record):
+        if (
+            self._ranking is None
+            or not self._ranking.can_rank(record)
+            or not self._folder.is_scored_as_now(record)
+        ):
             return None
         if record["step"] == 0 and not self._may_keep_start:
             return None
@@ -99,7 +105,9 @@ class Exporter:
         for name, write in self._learner.exports().items():
             self._replace(name, write, record)
         self._last_written = record
-        is_compared = self._ranking is not None and self._ranking.can_rank(line) and line["step"] > 0
+        is_compared = (
+            self._ranking is not None and self._ranking.can_rank(line) and line["step"] > 0
+        )
         if self._folder.start.exists() and (is_compared or self._ranking is None):
             atomic.remove_folder(self._folder.start)
 
@@ -116,13 +124,17 @@ class Exporter:
             for name in self._learner.exports():
                 if (self._folder.path / name).is_dir():
                     shutil.copytree(self._folder.path / name, draft / name, symlinks=True)
-        self._warn(f"The model of step {old['step']} cannot be compared with what follows. It is kept in {place}.")
+        self._warn(
+            f"The model of step {old['step']} cannot be compared with what follows. It is kept in {place}."
+        )
 
     def _replace(self, name: str, write: Callable[[Path], object], record: Metrics) -> None:
         folder = self._folder.path / name
         is_same_step = json.dumps(read_record(folder)) == json.dumps(record)
         outdated = {".safetensors"} if is_same_step else {".safetensors", ".onnx"}
-        with atomic.new_folder(folder, last=partial(_keep_the_users_files, folder, outdated)) as draft:
+        with atomic.new_folder(
+            folder, last=partial(_keep_the_users_files, folder, outdated)
+        ) as draft:
             write(draft)
             (draft / MODEL_RECORD).write_text(json.dumps(record))
         self._folder.keep_private()

@@ -23,8 +23,12 @@ from treadle.runtime.redaction import redact
 
 FORMAT = 1
 FACTS = "treadle"  # the table of `recipe.toml` that holds facts about a run, not settings
-INPUTS = "inputs"  # the table among those facts that holds fingerprints of all that the run depends on
-ROWS_CHANGED_AT = "rows_changed_at"  # among those facts: the step after which the training rows were other ones
+INPUTS = (
+    "inputs"  # the table among those facts that holds fingerprints of all that the run depends on
+)
+ROWS_CHANGED_AT = (
+    "rows_changed_at"  # among those facts: the step after which the training rows were other ones
+)
 STAGES = "stages"
 MODEL_RECORD = "metrics.json"  # in a model's folder: the metrics of the step that it holds
 CHANGES = "changes"  # in that record: after how many changes of scoring the model was written
@@ -34,7 +38,9 @@ PULSE_SECONDS = 3  # a live run touches its lock this often
 
 def refuse_newer_format(facts: Any, place: Path) -> None:
     if (found := facts.get("format", FORMAT) if isinstance(facts, dict) else facts) != FORMAT:
-        raise UserError(f"{place} is in format {found!r:.20}, and this version reads format {FORMAT}. Upgrade Treadle.")
+        raise UserError(
+            f"{place} is in format {found!r:.20}, and this version reads format {FORMAT}. Upgrade Treadle."
+        )
 
 
 class StepLog:
@@ -45,7 +51,9 @@ class StepLog:
 
     def read(self) -> list[Metrics]:
         text = self.path.read_text() if self.path.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill can leave the last line unfinished
+        return [
+            json.loads(line) for line in text.split("\n")[:-1]
+        ]  # a kill can leave the last line unfinished
 
     def append(self, line: Metrics) -> None:
         with self.path.open("ab") as file:
@@ -56,7 +64,9 @@ class StepLog:
         old, new = _encode(last), _encode(last | more)
         with self.path.open("r+b") as file:
             start = file.seek(0, os.SEEK_END) - len(old)
-            file.write(b" " * (len(new) - len(old)))  # so that a full disk shows before the line is touched
+            file.write(
+                b" " * (len(new) - len(old))
+            )  # so that a full disk shows before the line is touched
             file.seek(start)
             file.write(new)
             file.truncate()
@@ -69,7 +79,9 @@ class StepLog:
 
 
 def _encode(line: Metrics) -> bytes:
-    strict = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+    strict = {
+        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()
+    }
     return json.dumps(strict).encode() + b"\n"
 
 
@@ -81,7 +93,11 @@ def read_record(model: Path) -> Metrics:
 
 def is_disk_error(error: Exception) -> bool:
     """The system, safetensors and SQLite each report one with a class of their own."""
-    return bool(re.search("No space left|quota exceeded|disk is full|disk I/O error", str(error), re.IGNORECASE))
+    return bool(
+        re.search(
+            "No space left|quota exceeded|disk is full|disk I/O error", str(error), re.IGNORECASE
+        )
+    )
 
 
 class RunFolder:
@@ -90,9 +106,13 @@ class RunFolder:
         self.recipe = path / "recipe.toml"
         self.model = path / "model"
         self.adapter = path / "adapter"
-        self.start = path / ".start"  # the model of step 0, until a trained one has been compared with it
+        self.start = (
+            path / ".start"
+        )  # the model of step 0, until a trained one has been compared with it
         self.earlier = path / "earlier"  # models that were replaced without having been beaten
-        self.plan = path / STAGES / "recipe.toml"  # of a run in stages, beside all but the last of them
+        self.plan = (
+            path / STAGES / "recipe.toml"
+        )  # of a run in stages, beside all but the last of them
         self.status = path / "status.json"
         self.clips = path / "clips"
         self.traffic = path / "traffic.db"
@@ -102,7 +122,9 @@ class RunFolder:
         self.rendezvous = path / ".ranks"
         self.metrics = StepLog(path / "metrics.jsonl")
         self.warnings = StepLog(path / "warnings.jsonl")
-        self.changes = StepLog(path / "changes.jsonl")  # each resume that changed how the run is scored
+        self.changes = StepLog(
+            path / "changes.jsonl"
+        )  # each resume that changed how the run is scored
         self.episodes = EpisodeLog(path / "episodes.db")
         self.checkpoints = Checkpoints(path / "checkpoints")
 
@@ -171,9 +193,13 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except filelock.Timeout:
-            raise UserError(f"Another run is writing to {self.path}. Stop it, or choose another --out.") from None
+            raise UserError(
+                f"Another run is writing to {self.path}. Stop it, or choose another --out."
+            ) from None
         except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
+            ) from None
         try:
             atomic.recover_folder(self.model)
             atomic.recover_folder(self.adapter)
@@ -215,7 +241,9 @@ class RunFolder:
 
         def tell(state: str, why: str = "") -> None:
             with suppress(OSError):  # a full disk has its own message
-                atomic.write_text(self.status, json.dumps({"state": state, "steps": steps, "why": redact(why)}))
+                atomic.write_text(
+                    self.status, json.dumps({"state": state, "steps": steps, "why": redact(why)})
+                )
 
         def beat() -> None:
             while not ended.wait(PULSE_SECONDS):
@@ -228,7 +256,10 @@ class RunFolder:
         try:
             yield
         except BaseException as error:
-            tell("stopped" if isinstance(error, KeyboardInterrupt) else "failed", str(error) or type(error).__name__)
+            tell(
+                "stopped" if isinstance(error, KeyboardInterrupt) else "failed",
+                str(error) or type(error).__name__,
+            )
             raise
         finally:
             ended.set()
@@ -262,7 +293,11 @@ class RunFolder:
         elif self.changes.path.exists():
             changes = self.changes.read()
             kept = [change for change in changes if change["step"] <= step]
-            moved = [{"step": step, "changed": change["changed"]} for change in changes if change["step"] > step]
+            moved = [
+                {"step": step, "changed": change["changed"]}
+                for change in changes
+                if change["step"] > step
+            ]
             self.changes.replace(kept + moved)
 
     def redact_logs(self) -> None:
@@ -287,7 +322,9 @@ def run_of(folder: Path) -> tuple[RunFolder, str] | None:
 
 
 def _close_to_others(path: Path) -> None:
-    with suppress(OSError):  # some file systems have no permissions, and SQLite's side files come and go
+    with suppress(
+        OSError
+    ):  # some file systems have no permissions, and SQLite's side files come and go
         mode = path.lstat().st_mode
         if mode & OTHERS_ACCESS and not path.is_symlink():
             path.chmod(mode & ~OTHERS_ACCESS)

@@ -1,8 +1,8 @@
 """What travels around the loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 Metrics = dict[str, Any]
 
@@ -36,7 +36,9 @@ class Lease:
     deadline: float
     order: int = 0  # the work's place in the run, which it keeps when it is leased again
     losses: int = 0  # of earlier leases for the same work
-    note: Any = field(default=None, compare=False)  # what else the worker needs, if it is not in the data
+    note: Any = field(
+        default=None, compare=False
+    )  # what else the worker needs, if it is not in the data
 
 
 @dataclass
@@ -64,6 +66,21 @@ class Codec(NamedTuple):
 
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
+
+
+class Annotation(Protocol):
+    """What a learner worked out about one group, such as its episodes' advantages."""
+
+    def write_into(self, payload: Any) -> None:
+        """Copy it into the driver's own payload, for the episode log and the source to read."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """The result of a learner's step."""
+
+    metrics: Metrics
+    annotations: Mapping[int, Annotation] = field(default_factory=dict)  # by lease id
 
 
 @dataclass(frozen=True)

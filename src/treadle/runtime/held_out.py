@@ -10,7 +10,9 @@ from statistics import fmean
 
 from treadle.runtime.groups import Metrics
 
-Rewards = Sequence[Sequence[float | None]]  # for each row, each episode's reward, or None if it was excluded
+Rewards = Sequence[
+    Sequence[float | None]
+]  # for each row, each episode's reward, or None if it was excluded
 
 LOWEST = "lowest_reward"
 
@@ -27,7 +29,7 @@ def filled(rewards: Rewards, lowest: float) -> list[list[float]]:
     return [row + [lowest] * (samples - len(row)) for row in scored]
 
 
-def counting_excluded(figures: Metrics, rewards: Rewards, lowest_before: float = 0.0) -> Metrics:
+def counting_excluded(metrics: Metrics, rewards: Rewards, lowest_before: float = 0.0) -> Metrics:
     """Turn one set's figures, which are means over its scored episodes, into means over all of its episodes.
 
     `lowest_before` is the lowest reward of the run's earlier evaluations, which may have scored the rows that are
@@ -35,24 +37,24 @@ def counting_excluded(figures: Metrics, rewards: Rewards, lowest_before: float =
     """
     lowest = min(lowest_before, lowest_reward(rewards))
     if lowest < 0:
-        figures = figures | {LOWEST: lowest}
+        metrics = metrics | {LOWEST: lowest}
     every_reward = [reward for row in filled(rewards, lowest) for reward in row]
     scored = sum(reward is not None for row in rewards for reward in row)
     if scored == len(every_reward):
-        return figures
-    figures = figures | {"excluded": len(every_reward) - scored}
+        return metrics
+    metrics = metrics | {"excluded": len(every_reward) - scored}
     if not scored:
-        return figures
+        return metrics
     share = scored / len(every_reward)
     parts = {
         key: min(value, share * value)  # as if the others had scored 0, unless that would flatter
-        for key, value in figures.items()
+        for key, value in metrics.items()
         if re.fullmatch("reward/.+|(task|role)/.+/reward", key) and value is not None
     }
-    return figures | parts | {"reward": fmean(every_reward), "scored_reward": figures["reward"]}
+    return metrics | parts | {"reward": fmean(every_reward), "scored_reward": metrics["reward"]}
 
 
-def evaluation_figures(sets: Mapping[str, tuple[Metrics, Rewards]], previous: Metrics) -> Metrics:
+def evaluation_metrics(sets: Mapping[str, tuple[Metrics, Rewards]], previous: Metrics) -> Metrics:
     """Name the figures of a run's evaluation, given each set's own and the run's `previous` evaluation.
 
     One set's are `eval_KEY`. Several sets' are `eval/NAME/KEY`, and `eval_reward` is the mean of the sets.
@@ -60,12 +62,12 @@ def evaluation_figures(sets: Mapping[str, tuple[Metrics, Rewards]], previous: Me
     """
     named: Metrics = {}
     means = []
-    held_out = [name for name, (figures, _) in sets.items() if not figures.get("trained_rows")]
+    held_out = [name for name, (metrics, _) in sets.items() if not metrics.get("trained_rows")]
     if not held_out:
-        named["eval_trained_rows"] = sum(figures["trained_rows"] for figures, _ in sets.values())
-    for name, (figures, rewards) in sets.items():
+        named["eval_trained_rows"] = sum(metrics["trained_rows"] for metrics, _ in sets.values())
+    for name, (metrics, rewards) in sets.items():
         prefix = "eval_" if len(sets) == 1 else f"eval/{name}/"
-        counted = counting_excluded(figures, rewards, previous.get(prefix + LOWEST, 0.0))
+        counted = counting_excluded(metrics, rewards, previous.get(prefix + LOWEST, 0.0))
         named |= {prefix + key: value for key, value in counted.items()}
         if name in held_out or not held_out:
             means.append(counted["reward"])

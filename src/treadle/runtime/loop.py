@@ -10,11 +10,13 @@ from typing import Protocol
 from treadle.errors import RunFailed
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import PROBE, Batch, Group, Metrics
-from treadle.runtime.rollouts import Activity, Rollouts
+from treadle.runtime.rollouts import Activity, RolloutManager
 from treadle.runtime.timeline import LEARNER, Span, Timeline
 
 PROBE_EVERY = 10  # steps
-PATIENCE_SECONDS = 0.5  # of an idle device, before the learner starts on part of a batch, which shares less
+PATIENCE_SECONDS = (
+    0.5  # of an idle device, before the learner starts on part of a batch, which shares less
+)
 
 
 class Learner(Protocol):
@@ -38,17 +40,23 @@ class Learner(Protocol):
 @dataclass
 class Loop:
     buffer: Buffer
-    rollouts: Rollouts
+    rollouts: RolloutManager
     learner: Learner
     publish: Callable[[int], Metrics]  # gives the workers the learner's weights, as that version
     shares_device: bool  # the worker and the learner are both in this process, and take turns
     probe_timeout: float | None  # None for a domain that has no probe
     probe_every: int = PROBE_EVERY
     publish_every: int = 1
-    end_step: Callable[[float], Metrics] = lambda seconds: {}  # hears how long learning and publishing took
-    worker_spans: Callable[[], list[Span]] = list  # of those in other processes, since it was last asked
+    end_step: Callable[[float], Metrics] = (
+        lambda seconds: {}
+    )  # hears how long learning and publishing took
+    worker_spans: Callable[[], list[Span]] = (
+        list  # of those in other processes, since it was last asked
+    )
     version: int = 0  # the number of updates so far
-    updating: bool = False  # true while the buffer, the learner and the version do not describe the same step
+    updating: bool = (
+        False  # true while the buffer, the learner and the version do not describe the same step
+    )
 
     def __post_init__(self) -> None:
         self._seconds = dict.fromkeys(Activity, 0.0)
@@ -85,15 +93,22 @@ class Loop:
         if not batch.groups:
             return batch, {}
         lags = [self.version - group.oldest_version for group in batch.groups]
-        figures = self._update(rest) | {"staleness_max": max(lags), "staleness_mean": sum(lags) / len(lags)}
-        return batch, figures | {f"{activity}_seconds": seconds for activity, seconds in self._seconds.items()}
+        metrics = self._update(rest) | {
+            "staleness_max": max(lags),
+            "staleness_mean": sum(lags) / len(lags),
+        }
+        return batch, metrics | {
+            f"{activity}_seconds": seconds for activity, seconds in self._seconds.items()
+        }
 
     def _collect(self) -> tuple[Batch, list[Group]]:
         """The next batch, and the part of it that the learner has not started on."""
         buffer, worker, last_busy = self.buffer, self.rollouts.worker, time.perf_counter()
         while True:
             self.rollouts.check_stop()
-            with self._timed(Activity.SAMPLE, is_shown=False):  # an instant, which would cut every span in two
+            with self._timed(
+                Activity.SAMPLE, is_shown=False
+            ):  # an instant, which would cut every span in two
                 self.rollouts.hand_out(buffer, self.version, self._unpublished)
             batch = None if self.shares_device and worker.saturated else buffer.take(self.version)
             rest = sorted(buffer.batch.groups[self._started :], key=lambda group: group.lease.order)
@@ -115,16 +130,21 @@ class Loop:
         self.updating = True
         try:
             with self._learning():
-                figures = self.learner.update(groups, self.version + 1)
+                metrics = self.learner.update(groups, self.version + 1).metrics
         except RunFailed:
             self.updating = False
             raise
-        waited, self._unpublished = self._seconds[Activity.WEIGHTS], (self._unpublished + 1) % self.publish_every
+        waited, self._unpublished = (
+            self._seconds[Activity.WEIGHTS],
+            (self._unpublished + 1) % self.publish_every,
+        )
         with self._timed(Activity.WEIGHTS):
-            figures |= {"weight_bytes": 0} if self._unpublished else self.publish(self.version + 1)
+            metrics |= {"weight_bytes": 0} if self._unpublished else self.publish(self.version + 1)
         self.buffer.settle()
         self.version, self._started, self.updating = self.version + 1, 0, False
-        return figures | self.end_step(self._seconds[Activity.LEARN] + self._seconds[Activity.WEIGHTS] - waited)
+        return metrics | self.end_step(
+            self._seconds[Activity.LEARN] + self._seconds[Activity.WEIGHTS] - waited
+        )
 
     def prepare_to_save(self) -> None:
         while not self.buffer.can_save(self.version):

@@ -23,7 +23,7 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 
 @dataclass(frozen=True)
-class Seat:
+class ProcessRole:
     """One process's place in a run."""
 
     samples: bool = True
@@ -49,7 +49,9 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def usable_cores() -> int:
     own: Any = psutil.Process()
-    return len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else psutil.cpu_count() or 1  # macOS has none
+    return (
+        len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else psutil.cpu_count() or 1
+    )  # macOS has none
 
 
 def main_memory() -> tuple[int, int]:
@@ -63,10 +65,15 @@ def main_memory() -> tuple[int, int]:
 @contextmanager
 def computing(threads: int | None, *, deterministic: bool) -> Iterator[None]:
     """PyTorch's settings for a run. They are global, so the caller gets its own back."""
-    old_threads, was_deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    old_threads, was_deterministic = (
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
     torch.set_num_threads(threads or old_threads)
     if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with a fixed one
+        os.environ.setdefault(
+            "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
+        )  # cuBLAS repeats itself only with a fixed one
         torch.use_deterministic_algorithms(True)
     try:
         yield
@@ -89,7 +96,9 @@ def tune_allocator(expected_bytes: int) -> None:
     libc.mallopt(M_TRIM_THRESHOLD, -1)
     libc.malloc.restype = ctypes.c_void_p
     if address := libc.malloc(size):
-        libc.madvise(ctypes.c_void_p(address - address % mmap.PAGESIZE), size, MADV_HUGEPAGE)  # a refusal is harmless
+        libc.madvise(
+            ctypes.c_void_p(address - address % mmap.PAGESIZE), size, MADV_HUGEPAGE
+        )  # a refusal is harmless
         libc.free(ctypes.c_void_p(address))
 
 

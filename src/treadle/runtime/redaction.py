@@ -47,7 +47,11 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     in_environment = _secrets_in_environment()
 
     def hide(text: str, named: list[str], place: str) -> str:
-        found = {*named, *credentials.in_option(text), *(secret for secret in in_environment if secret in text)}
+        found = {
+            *named,
+            *credentials.in_option(text),
+            *(secret for secret in in_environment if secret in text),
+        }
         found = {secret for secret in found if "<secret" not in secret}
         if not found:
             return text
@@ -67,7 +71,11 @@ def holds_secrets(settings: Mapping[str, Any]) -> bool:
 
 def with_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with each reference filled in, or say how to supply a secret that is missing."""
-    remembered = {name: secret for secret, name in _variable_of.copy().items() if name.startswith(MADE_UP_NAME)}
+    remembered = {
+        name: secret
+        for secret, name in _variable_of.copy().items()
+        if name.startswith(MADE_UP_NAME)
+    }
 
     def fill(text: str, named: list[str], place: str) -> str:
         values = {}
@@ -99,7 +107,9 @@ def references_in(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings for showing and comparing: all secrets look alike, whether stored or referred to."""
-    return _changed_settings(without_secrets(settings), lambda text, named, place: REFERENCE.sub(MASK, text))
+    return _changed_settings(
+        without_secrets(settings), lambda text, named, place: REFERENCE.sub(MASK, text)
+    )
 
 
 def redact(value: Any) -> Any:
@@ -159,7 +169,11 @@ def _secrets_in_environment() -> dict[str, str]:
 
 @lru_cache(maxsize=1)
 def _secrets_among(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    return {value.strip(): name for name, value in variables if credentials.is_secret_variable(name, value.strip())}
+    return {
+        value.strip(): name
+        for name, value in variables
+        if credentials.is_secret_variable(name, value.strip())
+    }
 
 
 @lru_cache(maxsize=1)
@@ -180,7 +194,9 @@ def _replaced(text: str, replacements: Mapping[str, str]) -> str:
     return re.sub("|".join(map(re.escape, present)), lambda found: replacements[found[0]], text)
 
 
-def _changed_settings(settings: Mapping[str, Any], change: Change, prefix: str = "") -> dict[str, Any]:
+def _changed_settings(
+    settings: Mapping[str, Any], change: Change, prefix: str = ""
+) -> dict[str, Any]:
     """Apply `change` to every text that could hold a secret, also in a mix's tasks, in policies and in stages."""
     changed = dict(settings)
     for key, value in settings.items():
@@ -191,7 +207,10 @@ def _changed_settings(settings: Mapping[str, Any], change: Change, prefix: str =
         elif key == "stages" and _are_tables(value, list):
             changed[key] = [_changed_settings(stage, change, prefix) for stage in value]
         elif key in NESTED_RECIPES and _are_tables(value, dict):
-            changed[key] = {name: _changed_settings(value[name], change, f"{prefix}{key}.{name}.") for name in value}
+            changed[key] = {
+                name: _changed_settings(value[name], change, f"{prefix}{key}.{name}.")
+                for name in value
+            }
     return changed
 
 
@@ -213,11 +232,15 @@ def _changed_command(line: str, change: Change, place: str) -> str:
     return line if changed == words else shlex.join(changed)
 
 
-def _changed_option(value: Any, change: Change, place: str, name: str = "", is_login: bool = False) -> Any:
+def _changed_option(
+    value: Any, change: Change, place: str, name: str = "", is_login: bool = False
+) -> Any:
     """`name` is the key or the flag that the value stands under, and `is_login` whether a user or host is beside it."""
     if isinstance(value, str):
         return change(value, credentials.in_named_value(name, value, is_login=is_login), place)
-    if type(value) is int and credentials.names_a_password(name):  # `--set` reads digits as a number
+    if type(value) is int and credentials.names_a_password(
+        name
+    ):  # `--set` reads digits as a number
         changed_digits = _changed_option(str(value), change, place, name)
         return value if changed_digits == str(value) else changed_digits
     if type(value) is dict:
@@ -229,8 +252,15 @@ def _changed_option(value: Any, change: Change, place: str, name: str = "", is_l
             changed[key] = _changed_option(item, change, f"{place}.{key}", inner_name, is_login)
         return changed
     if type(value) in (list, tuple):
-        flags = [item if isinstance(item, str) and re.fullmatch(r"-[\w-]+", item) else "" for item in value]
-        is_login = is_login or credentials.describes_login(flags) or name == "auth"  # HTTP clients take a pair
+        flags = [
+            item if isinstance(item, str) and re.fullmatch(r"-[\w-]+", item) else ""
+            for item in value
+        ]
+        is_login = (
+            is_login or credentials.describes_login(flags) or name == "auth"
+        )  # HTTP clients take a pair
         names = [flag or name for flag in ["", *flags]]  # a word that follows a flag is its value
-        return type(value)(_changed_option(item, change, place, names[i], is_login) for i, item in enumerate(value))
+        return type(value)(
+            _changed_option(item, change, place, names[i], is_login) for i, item in enumerate(value)
+        )
     return value

@@ -47,11 +47,13 @@ class Worker(Protocol):
 
 
 @dataclass
-class Rollouts:
+class RolloutManager:
     worker: Worker
     on_progress: Callable[[str], None]
     on_group: Callable[[Group], None]  # hears each as it ends, and raises if the run should stop
-    check_stop: Callable[[], None] = lambda: None  # called between polls, where it is safe for it to raise
+    check_stop: Callable[[], None] = lambda: (
+        None
+    )  # called between polls, where it is safe for it to raise
     check_learner: Callable[[], None] = lambda: None  # raises LearnerLost
 
     def __post_init__(self) -> None:

@@ -36,9 +36,13 @@ def _file(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:05d}.safetensors"
 
 
-def save_shards(folder: Path, rank: int, tensors: Mapping[str, torch.Tensor], facts: Mapping[str, Any]) -> None:
+def save_shards(
+    folder: Path, rank: int, tensors: Mapping[str, torch.Tensor], facts: Mapping[str, Any]
+) -> None:
     shards = {name: local_shard(tensor) for name, tensor in tensors.items()}
-    layout = {name: {"shape": tensors[name].shape, "start": shard.start} for name, shard in shards.items()}
+    layout = {
+        name: {"shape": tensors[name].shape, "start": shard.start} for name, shard in shards.items()
+    }
     metadata = {"layout": json.dumps(layout), "facts": json.dumps(facts)}
     save_file({name: shard.values for name, shard in shards.items()}, _file(folder, rank), metadata)
 
@@ -56,13 +60,21 @@ def load_shards(folder: Path, tensors: Mapping[str, torch.Tensor]) -> None:
     for path in folder.glob("rank-*.safetensors"):
         with safe_open(path, "pt") as file:
             layout = json.loads(file.metadata()["layout"])
-            if differing := shapes ^ {(name, tuple(saved["shape"])) for name, saved in layout.items()}:
-                raise UserError(f"{folder} is of another model: the two differ in {min(differing)[0]}.")
+            if differing := shapes ^ {
+                (name, tuple(saved["shape"])) for name, saved in layout.items()
+            }:
+                raise UserError(
+                    f"{folder} is of another model: the two differ in {min(differing)[0]}."
+                )
             for name, shard in shards.items():
                 saved, first = file.get_slice(name), layout[name]["start"]
                 start, stop = max(shard.start, first), min(shard.stop, first + saved.get_shape()[0])
                 if start < stop:
-                    shard.values[start - shard.start : stop - shard.start] = saved[start - first : stop - first]
+                    shard.values[start - shard.start : stop - shard.start] = saved[
+                        start - first : stop - first
+                    ]
                     missing[name] -= stop - start
     if any(missing.values()):
-        raise UserError(f"{folder} lacks a rank's file. Put it back, or remove the folder to use the one before.")
+        raise UserError(
+            f"{folder} lacks a rank's file. Put it back, or remove the folder to use the one before."
+        )

@@ -18,10 +18,14 @@ class StopRequest:
         self._previous: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
+        if (
+            threading.current_thread() is not threading.main_thread()
+        ):  # only that one may set handlers
             return self
         caught = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, the run is meant to outlive its terminal
+        if (
+            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        ):  # under nohup, the run is meant to outlive its terminal
             caught.append(signal.SIGHUP)
         self._previous = {number: signal.signal(number, self._handle) for number in caught}
         return self

@@ -37,6 +37,12 @@ class Timeline:
     def drain(self) -> list[Span]:
         """All since the last time. What still goes on is cut here."""
         now = self._clock()
-        spans = [*self._closed, *(Span(lane, activity, start, now) for lane, (activity, start) in self._open.items())]
-        self._closed, self._open = [], {lane: (activity, now) for lane, (activity, _) in self._open.items()}
+        spans = [
+            *self._closed,
+            *(Span(lane, activity, start, now) for lane, (activity, start) in self._open.items()),
+        ]
+        self._closed, self._open = (
+            [],
+            {lane: (activity, now) for lane, (activity, _) in self._open.items()},
+        )
         return spans

@@ -8,7 +8,9 @@ from treadle.runtime.settings import LOOPBACK, TOKEN_VARIABLE
 
 HOW_TO_MAKE_ONE = f"Make a good one with: export {TOKEN_VARIABLE}=$(openssl rand -hex 24)"
 SHORTEST_TOKEN = 16
-FEWEST_UNPREDICTABLE = 13  # letters and digits that are left without repetitions and well-known words
+FEWEST_UNPREDICTABLE = (
+    13  # letters and digits that are left without repetitions and well-known words
+)
 FEWEST_DIFFERENT = 6
 SHORTEST_RUN = 4  # neighbours in a sequence, such as "abcd"; fewer often come by chance
 RUN_WORTH = 3  # characters: to guess a run is to guess its start, its length and its direction
@@ -34,7 +36,9 @@ def server_token(host: str) -> str | None:
     if host in LOOPBACK:
         return token or None
     if not token:
-        raise UserError(f"Other machines can reach {host}, so clients need {TOKEN_VARIABLE}. {HOW_TO_MAKE_ONE}")
+        raise UserError(
+            f"Other machines can reach {host}, so clients need {TOKEN_VARIABLE}. {HOW_TO_MAKE_ONE}"
+        )
     weakness = weakness_of(token)
     if weakness:
         raise UserError(

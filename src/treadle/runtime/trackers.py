@@ -43,7 +43,9 @@ class WeightsAndBiases:
     def __init__(self, run: Path, config: dict[str, Any], next_step: int) -> None:
         wandb = importlib.import_module("wandb")
         # It would upload the command line, all that is printed, and the Git remote's address. Each can hold a secret.
-        private = wandb.Settings(x_disable_meta=True, console="off", disable_git=True, save_code=False)
+        private = wandb.Settings(
+            x_disable_meta=True, console="off", disable_git=True, save_code=False
+        )
         try:
             with _outside_the_callers_sweep(wandb):
                 self._run = wandb.init(
@@ -57,7 +59,9 @@ class WeightsAndBiases:
                     settings=private,
                 )
         except wandb.Error as error:
-            raise UserError(f"log_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+            raise UserError(
+                f"log_to wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
+            ) from None
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:

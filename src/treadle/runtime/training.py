@@ -14,7 +14,7 @@ from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.export import Exporter
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Codec, Group, Metrics
-from treadle.runtime.held_out import Rewards, evaluation_figures
+from treadle.runtime.held_out import Rewards, evaluation_metrics
 from treadle.runtime.loop import Loop
 from treadle.runtime.settings import RunSettings
 from treadle.runtime.timeline import EVALUATE, LEARNER, OTHER
@@ -28,14 +28,20 @@ MAX_RESTARTS = 5  # of the learner, without getting further than before
 class Reporter:
     """Reads a domain's payloads."""
 
-    figures: Callable[[list[Group]], Metrics]  # with at least `reward`
+    metrics: Callable[[list[Group]], Metrics]  # with at least `reward`
     records: Callable[[list[Group], int], list[EpisodeRecord]]  # of a step
     codec: Codec
     diagnose: Callable[[Metrics], None]  # warns about a training step's line, or raises RunFailed
-    diagnose_group: Callable[[Group], None] = lambda group: None  # the same for each group, as it ends
+    diagnose_group: Callable[[Group], None] = lambda group: (
+        None
+    )  # the same for each group, as it ends
     diagnose_end: Callable[[], None] = lambda: None  # raises RunFailed if failures used up the data
-    clip: Callable[[Group], bytes] = lambda group: b""  # a GIF of an evaluation's episode, if it was filmed
-    is_over: Callable[[Metrics], bool] = lambda line: False  # whether a training step's line ends the run early
+    clip: Callable[[Group], bytes] = lambda group: (
+        b""
+    )  # a GIF of an evaluation's episode, if it was filmed
+    is_over: Callable[[Metrics], bool] = lambda line: (
+        False
+    )  # whether a training step's line ends the run early
 
 
 class Display(Protocol):
@@ -45,7 +51,7 @@ class Display(Protocol):
 
     def show_step(self, line: Metrics, records: list[EpisodeRecord]) -> None: ...
 
-    def show_evaluation(self, step: int, figures: Metrics) -> None: ...
+    def show_evaluation(self, step: int, metrics: Metrics) -> None: ...
 
 
 @dataclass
@@ -106,7 +112,9 @@ class Training:
                 if loss:
                     self.restore()
                     self.rewind()
-                    self.display.warn(f"{loss} The learners were restarted from step {self.loop.version}.")
+                    self.display.warn(
+                        f"{loss} The learners were restarted from step {self.loop.version}."
+                    )
                 return self._train()
             except LearnerLost as error:
                 loss, restarts = error, 1 if self.loop.version > furthest else restarts + 1
@@ -124,14 +132,18 @@ class Training:
             self._step_ended = time.perf_counter()
             while self.loop.version < self.total_steps:
                 if not self._step():
-                    self.total_steps = self.loop.version  # also for learners that have to start again
+                    self.total_steps = (
+                        self.loop.version
+                    )  # also for learners that have to start again
             self._evaluate()
         except LearnerLost:
             raise
         except (Exception, Interrupted) as error:
             # Where the weights may be half-changed, or the rollouts that a checkpoint needs are what failed,
             # the last checkpoint stands.
-            can_save = isinstance(error, Interrupted) or self.loop.buffer.can_save(self.loop.version)
+            can_save = isinstance(error, Interrupted) or self.loop.buffer.can_save(
+                self.loop.version
+            )
             if can_save and not self.loop.updating:
                 with contextlib.suppress(LearnerLost):
                     self.exporter.finish(self._current_line())
@@ -140,14 +152,19 @@ class Training:
 
     def _step(self) -> bool:
         """Train one step, and say whether to go on."""
-        batch, figures = self.loop.step()
+        batch, metrics = self.loop.step()
         self.loop.timeline.mark(LEARNER, OTHER)
         if not batch.groups:
             self._run_out(batch.dropped)
             return False
         step, now = self.loop.version, time.perf_counter()
         seconds, self._step_ended = now - self._step_ended, now
-        line = {"step": step, **self.reporter.figures(batch.ended), **figures, "step_seconds": seconds}
+        line = {
+            "step": step,
+            **self.reporter.metrics(batch.ended),
+            **metrics,
+            "step_seconds": seconds,
+        }
         if line["reward"] is None:  # no episode ended, so the latest that did still stand
             line["reward"] = self._line.get("reward")
         self._log(line := line | _drop_figures(batch.dropped))
@@ -170,9 +187,16 @@ class Training:
         counts = Counter(group.dropped for group in dropped)
         reasons = ", ".join(f"{count} {reason}" for reason, count in counts.items())
         if self.loop.version == 0:
-            raise RunFailed(f"No row gave an episode to train on ({reasons}). See the warnings above.")
-        self.display.say(f"The data ran out after step {self.loop.version}: its last rows were dropped ({reasons}).")
-        self._write({"step": self.loop.version} | {f"dropped_at_end/{reason}": n for reason, n in counts.items()})
+            raise RunFailed(
+                f"No row gave an episode to train on ({reasons}). See the warnings above."
+            )
+        self.display.say(
+            f"The data ran out after step {self.loop.version}: its last rows were dropped ({reasons})."
+        )
+        self._write(
+            {"step": self.loop.version}
+            | {f"dropped_at_end/{reason}": n for reason, n in counts.items()}
+        )
         self._keep_episodes(dropped)
         self.loop.buffer.settle()
 
@@ -187,7 +211,9 @@ class Training:
         change = self.folder.last_change()
         if change.get("step") != self.loop.version:
             return self._line or {"step": 0}
-        of_training = {key: value for key, value in self._line.items() if not key.startswith("eval")}
+        of_training = {
+            key: value for key, value in self._line.items() if not key.startswith("eval")
+        }
         return of_training | {key: value for key, value in change.items() if key.startswith("eval")}
 
     def _evaluate(self) -> None:
@@ -211,31 +237,38 @@ class Training:
         self.loop.timeline.mark(LEARNER, OTHER)
         ended = [group for groups in results.values() for group in groups]
         records = self._keep_episodes(ended)
-        sets = {name: (self.reporter.figures(groups), _rewards(groups, records)) for name, groups in results.items()}
-        figures = evaluation_figures(sets, self._last_evaluation)
-        self._last_evaluation = figures
-        figures["eval_seconds"] = time.perf_counter() - started
+        sets = {
+            name: (self.reporter.metrics(groups), _rewards(groups, records))
+            for name, groups in results.items()
+        }
+        metrics = evaluation_metrics(sets, self._last_evaluation)
+        self._last_evaluation = metrics
+        metrics["eval_seconds"] = time.perf_counter() - started
         change = self.folder.last_change()
-        if change.get("step") == step:  # the step's own line may hold an evaluation from before the change
-            self.folder.changes.extend_last(change, figures)
+        if (
+            change.get("step") == step
+        ):  # the step's own line may hold an evaluation from before the change
+            self.folder.changes.extend_last(change, metrics)
         else:
-            self._log({"step": step, **figures})
+            self._log({"step": step, **metrics})
         for clip in filter(None, map(self.reporter.clip, ended)):
             self.folder.keep_clip(step, clip)
-        self.display.show_evaluation(step, figures)
+        self.display.show_evaluation(step, metrics)
 
-    def _log(self, figures: Metrics) -> None:
-        self._write(figures)
+    def _log(self, metrics: Metrics) -> None:
+        self._write(metrics)
         for tracker in self.trackers:
-            tracker.log(figures["step"], {k: v for k, v in figures.items() if k != "step" and v is not None})
+            tracker.log(
+                metrics["step"], {k: v for k, v in metrics.items() if k != "step" and v is not None}
+            )
 
-    def _write(self, figures: Metrics) -> None:
-        if figures["step"] == self._line.get("step"):
-            self.folder.metrics.extend_last(self._line, figures)
-            self._line = self._line | figures
+    def _write(self, metrics: Metrics) -> None:
+        if metrics["step"] == self._line.get("step"):
+            self.folder.metrics.extend_last(self._line, metrics)
+            self._line = self._line | metrics
         else:
-            self.folder.metrics.append(figures)
-            self._line = figures
+            self.folder.metrics.append(metrics)
+            self._line = metrics
 
     def _keep_episodes(self, groups: list[Group]) -> list[EpisodeRecord]:
         loop, records = self.loop, self.reporter.records(groups, self.loop.version)
@@ -245,13 +278,18 @@ class Training:
 
     def _state(self) -> dict[str, Any]:
         """No generator has a state to save: every random choice derives from the seed and a place in the run."""
-        return {"step": self.loop.version, "buffer": self.loop.buffer.state(self.loop.version, self.reporter.codec)}
+        return {
+            "step": self.loop.version,
+            "buffer": self.loop.buffer.state(self.loop.version, self.reporter.codec),
+        }
 
     def _save(self) -> None:
         self.loop.timeline.mark(LEARNER, OTHER)
         self.loop.prepare_to_save()
         self.folder.flush()
-        self.folder.checkpoints.save(self._state(), self.loop.learner.save, self.settings.keep_checkpoints)
+        self.folder.checkpoints.save(
+            self._state(), self.loop.learner.save, self.settings.keep_checkpoints
+        )
         self.folder.keep_private()
         self._saved_at = time.perf_counter()
 
@@ -265,8 +303,8 @@ def _rewards(groups: list[Group], records: list[EpisodeRecord]) -> Rewards:
 
 def _drop_figures(dropped: list[Group]) -> Metrics:
     """Their lengths show whether what is dropped differs from what is trained on."""
-    figures: Metrics = {}
+    metrics: Metrics = {}
     for reason in sorted({str(group.dropped) for group in dropped}):
         lengths = [group.length for group in dropped if group.dropped == reason]
-        figures |= {f"dropped/{reason}": len(lengths), f"dropped_length/{reason}": fmean(lengths)}
-    return figures
+        metrics |= {f"dropped/{reason}": len(lengths), f"dropped_length/{reason}": fmean(lengths)}
+    return metrics

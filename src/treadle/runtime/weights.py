@@ -22,8 +22,12 @@ class Weights:
 
     def publish(self, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
         """From a learner in this process: a private copy in the sampler's dtype."""
-        copies = {name: tensor.detach().to(self._dtype, copy=True) for name, tensor in tensors.items()}
-        self.hold([*self._versions.values(), Version(step, MappingProxyType(copies))][-self._keep :])
+        copies = {
+            name: tensor.detach().to(self._dtype, copy=True) for name, tensor in tensors.items()
+        }
+        self.hold(
+            [*self._versions.values(), Version(step, MappingProxyType(copies))][-self._keep :]
+        )
 
     def hold(self, versions: Iterable[Version]) -> None:
         """These and no others, oldest first."""

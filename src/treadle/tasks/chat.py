@@ -20,7 +20,11 @@ class ToolCall:
     arguments: dict[str, Any]
 
     def in_message(self) -> dict[str, Any]:
-        return {"type": "function", "id": self.id, "function": {"name": self.name, "arguments": self.arguments}}
+        return {
+            "type": "function",
+            "id": self.id,
+            "function": {"name": self.name, "arguments": self.arguments},
+        }
 
 
 @dataclass
@@ -38,8 +42,12 @@ class Reply:
     stop_string: str | None = None  # that ended it
     index: int = 0  # among the episode's calls, as `episodes.db` lists them
     role: str = ""  # that asked for it
-    starts_in_thoughts: bool = False  # the chat template opened the thoughts, so `text` lacks their opening tag
-    thought_marks: tuple[str, str] = THINK_TAGS  # in the model's chat template: before the thoughts, before the answer
+    starts_in_thoughts: bool = (
+        False  # the chat template opened the thoughts, so `text` lacks their opening tag
+    )
+    thought_marks: tuple[str, str] = (
+        THINK_TAGS  # in the model's chat template: before the thoughts, before the answer
+    )
     text_with_calls: str = ""  # the reply as the model wrote it, if `text` lacks its tool calls
 
 
@@ -48,12 +56,16 @@ class ChatRequest:
     prompt: Prompt
     max_tokens: int | None = None  # 0 only counts the prompt's tokens
     stop: tuple[str, ...] = ()
-    tools: tuple[Schema, ...] = ()  # each {"type": "function", "function": {"name", "description", "parameters"}}
+    tools: tuple[
+        Schema, ...
+    ] = ()  # each {"type": "function", "function": {"name", "description", "parameters"}}
     must_call: tuple[str, ...] = ()  # one of these
     one_call: bool = False  # at most
     json_schema: Schema | None = None  # of the reply's text
     continues: bool = True  # a last message that is the assistant's, instead of following it
-    temperature: float | None = None  # a client's wishes, which only a server that does not learn heeds
+    temperature: float | None = (
+        None  # a client's wishes, which only a server that does not learn heeds
+    )
     top_p: float | None = None
     top_k: int | None = None
     id: str = ""
@@ -63,7 +75,9 @@ class ChatRequest:
     policy: str = ""  # that plays the role, where a run has several
     is_frozen: bool = False  # that policy
     system: str = ""  # a row's own system message, in the place of the recipe's
-    template_kwargs: dict[str, Any] = field(default_factory=dict)  # a row's variables for the chat template
+    template_kwargs: dict[str, Any] = field(
+        default_factory=dict
+    )  # a row's variables for the chat template
 
     def with_system(self, messages: list[Message]) -> list[Message]:
         """Puts the row's system message before these, unless they have one."""
@@ -82,9 +96,14 @@ class Address(NamedTuple):
 
 
 Ask = Callable[[ChatRequest], Future[Reply]]  # from any thread
-Listen = Callable[[Ask], AbstractContextManager[Address]]  # gives a role a place at this process's gateway
+Listen = Callable[
+    [Ask], AbstractContextManager[Address]
+]  # gives a role a place at this process's gateway
 
 
 def tool_schema(name: str, description: str | None, parameters: Schema | None) -> Schema:
     parameters = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, "description": description or "", "parameters": parameters}}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description or "", "parameters": parameters},
+    }

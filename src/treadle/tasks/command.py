@@ -19,7 +19,7 @@ from treadle.tasks.commands.running import OPT_OUT, Command, run_inside, run_out
 from treadle.tasks.data.rows import Row
 from treadle.tasks.episode import Episode
 from treadle.tasks.rewards.calling import Completion, RewardRequest
-from treadle.tasks.sandbox import walls
+from treadle.tasks.sandbox import bwrap
 from treadle.tasks.settings import ScoringSettings
 
 COLUMN = re.compile(r"\{(\w+)\}")
@@ -43,7 +43,9 @@ class Left:
 
     def shown_to(self, request: RewardRequest) -> RewardRequest:
         row = Row(request.example.row | {name: getattr(self, name) for name in LEFT_COLUMNS})
-        completion = Completion(self.reply, [0] * self.reply.completion_tokens)  # ids do not cross the gateway
+        completion = Completion(
+            self.reply, [0] * self.reply.completion_tokens
+        )  # ids do not cross the gateway
         return replace(request, example=replace(request.example, row=row), completions=[completion])
 
 
@@ -66,17 +68,24 @@ def check_access(command: Command) -> None:
         if not path.exists():
             raise UserError(f"command_paths: there is no file or folder {path}. Check the path.")
     if command.is_sandboxed:
-        walls.require_bubblewrap(OPT_OUT)
+        bwrap.require_bubblewrap(OPT_OUT)
 
 
 async def run_command(episode: Episode, row: Row, *, command: Command) -> Left:
     """Columns are filled in after the line is split, and no shell reads it, so a row's text stays text."""
     check_access(command)  # on a cluster, this is another machine than the one that checked
-    words = [COLUMN.sub(lambda found: _text(row[found[1]]), word) for word in shlex.split(command.line)]
+    words = [
+        COLUMN.sub(lambda found: _text(row[found[1]]), word) for word in shlex.split(command.line)
+    ]
     run = run_inside if command.is_sandboxed else run_outside
-    with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:  # a leftover would hold a pipe open
+    with (
+        tempfile.TemporaryFile() as stdout,
+        tempfile.TemporaryFile() as stderr,
+    ):  # a leftover would hold a pipe open
         for stream in (stdout, stderr):
-            os.fchmod(stream.fileno(), 0o622)  # or root's command, as another user, could not open /dev/stderr
+            os.fchmod(
+                stream.fileno(), 0o622
+            )  # or root's command, as another user, could not open /dev/stderr
         exit_code = await run(command, words, episode, stdout=stdout, stderr=stderr)
         output = _tail(stdout)
         errors = _tail(stderr)
@@ -89,7 +98,12 @@ async def run_command(episode: Episode, row: Row, *, command: Command) -> Left:
     reply = episode.replies[-1]
     # The template opened the thoughts of the model's text, and the command may have printed something else.
     starts_in_thoughts = reply.starts_in_thoughts and output.strip() == reply.text.strip()
-    return Left(replace(reply, text=output, starts_in_thoughts=starts_in_thoughts), episode.folder, exit_code, errors)
+    return Left(
+        replace(reply, text=output, starts_in_thoughts=starts_in_thoughts),
+        episode.folder,
+        exit_code,
+        errors,
+    )
 
 
 def _text(value: Any) -> str:

@@ -22,7 +22,11 @@ class Moment(NamedTuple):
 
 
 async def _play(
-    episode: Episode, row: Row, first: Moment, step: Callable[[str], Awaitable[Moment]], invalid_reward: float
+    episode: Episode,
+    row: Row,
+    first: Moment,
+    step: Callable[[str], Awaitable[Moment]],
+    invalid_reward: float,
 ) -> float:
     """The return. `step` raises ToolError for a reply that is no action.
 
@@ -30,8 +34,12 @@ async def _play(
     """
     opening = as_messages(messages_in(prompt)) if (prompt := row.lookup("prompt")) else []
     messages: list[Message] = [*opening, {"role": "user", "content": _text(first.observation)}]
-    if len(messages) > 1 and messages[-2]["role"] == "user":  # some templates insist on taking turns
-        messages[-2:] = [{"role": "user", "content": f"{messages[-2]['content']}\n\n{messages[-1]['content']}"}]
+    if (
+        len(messages) > 1 and messages[-2]["role"] == "user"
+    ):  # some templates insist on taking turns
+        messages[-2:] = [
+            {"role": "user", "content": f"{messages[-2]['content']}\n\n{messages[-1]['content']}"}
+        ]
     total, invalid, moment = 0.0, 0, first
     for turn in range(episode.max_turns):
         try:
@@ -43,7 +51,9 @@ async def _play(
         except ToolError as error:
             invalid, moment = invalid + 1, Moment(f"Error: {error}", invalid_reward)
         total += moment.reward or 0
-        reply.reward = None if moment.done else moment.reward  # the last is no news beside the return
+        reply.reward = (
+            None if moment.done else moment.reward
+        )  # the last is no news beside the return
         episode.log(turns=turn + 1, invalid_actions=invalid, ended=moment.done)
         if moment.done:
             break
@@ -52,7 +62,11 @@ async def _play(
 
 
 def _text(observation: Any) -> str:
-    return observation if isinstance(observation, str) else json.dumps(observation, ensure_ascii=False, default=_plain)
+    return (
+        observation
+        if isinstance(observation, str)
+        else json.dumps(observation, ensure_ascii=False, default=_plain)
+    )
 
 
 def _plain(value: Any) -> Any:
@@ -60,13 +74,22 @@ def _plain(value: Any) -> Any:
 
 
 async def gymnasium_task(
-    episode: Episode, row: Row, *, env: Function, env_args: dict[str, Any] | None = None, invalid_reward: float = -1
+    episode: Episode,
+    row: Row,
+    *,
+    env: Function,
+    env_args: dict[str, Any] | None = None,
+    invalid_reward: float = -1,
 ) -> float:
     """Actions are text, or the first number in a reply if they are Discrete."""
     import gymnasium
 
     is_id = isinstance(env, str) and not env.rpartition(":")[0].endswith(".py")
-    made = gymnasium.make(str(env), **env_args or {}) if is_id else load_function(env, "env")(**env_args or {})
+    made = (
+        gymnasium.make(str(env), **env_args or {})
+        if is_id
+        else load_function(env, "env")(**env_args or {})
+    )
 
     def seen(observation: Any) -> Any:
         return made.render() if made.render_mode == "ansi" else observation
@@ -76,9 +99,13 @@ async def gymnasium_task(
         if isinstance(space := getattr(made, "action_space", None), gymnasium.spaces.Discrete):
             found = re.search(r"-?\d{1,9}", text)
             if not (found and (action := int(found[0])) in space):
-                raise ToolError(f"reply with a number from {space.start} to {space.start + space.n - 1}")
+                raise ToolError(
+                    f"reply with a number from {space.start} to {space.start + space.n - 1}"
+                )
         if len(result := made.step(action)) != 5:
-            raise TypeError("the environment's step() must return (observation, reward, terminated, truncated, info)")
+            raise TypeError(
+                "the environment's step() must return (observation, reward, terminated, truncated, info)"
+            )
         observation, reward, terminated, truncated, _ = result
         return Moment(seen(observation), float(reward), bool(terminated or truncated))
 
@@ -103,7 +130,11 @@ async def openenv_task(
         async def send(kind: str, data: dict[str, Any]) -> Moment:
             answer = await exchange(kind, data)
             seen = answer["observation"]
-            return Moment(seen[observation] if observation else seen, answer.get("reward"), answer.get("done", False))
+            return Moment(
+                seen[observation] if observation else seen,
+                answer.get("reward"),
+                answer.get("done", False),
+            )
 
         async def step(text: str) -> Moment:
             return await send("step", {action: text} if action else _json_object(text))
@@ -120,7 +151,9 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def _session(url: str) -> AsyncIterator[Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]]:
+async def _session(
+    url: str,
+) -> AsyncIterator[Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]]:
     """Over its WebSocket, since each of its HTTP calls makes a new environment."""
     from websockets.asyncio.client import connect
     from websockets.exceptions import ConnectionClosed
@@ -134,7 +167,11 @@ async def _session(url: str) -> AsyncIterator[Callable[[str, dict[str, Any]], Aw
         code, message = answer["data"].get("code"), answer["data"].get("message")
         if kind == "step" and code == "VALIDATION_ERROR":
             raise ToolError(f"{message}: {json.dumps(answer['data'].get('errors', ''))}")
-        remedy = " Start the server with a higher max_concurrent_envs." if code == "CAPACITY_REACHED" else ""
+        remedy = (
+            " Start the server with a higher max_concurrent_envs."
+            if code == "CAPACITY_REACHED"
+            else ""
+        )
         raise RuntimeError(f"the OpenEnv server answered {code}: {message}{remedy}")
 
     address = re.sub("^http", "ws", url).rstrip("/").removesuffix("/ws") + "/ws"

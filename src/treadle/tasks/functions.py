@@ -95,7 +95,9 @@ def _import_file(file: Path, source: bytes) -> ModuleType:
     """Several rewards from one file share its module, and other `source` makes a new one."""
     root, package = package_of(file, source)
     # Its neighbours can be imported as for a script, and its package as for a module.
-    sys.path += [folder for folder in dict.fromkeys([str(file.parent), str(root)]) if folder not in sys.path]
+    sys.path += [
+        folder for folder in dict.fromkeys([str(file.parent), str(root)]) if folder not in sys.path
+    ]
     name = f"treadle_user_{file.stem}"
     if has_relative_imports(source):
         _refuse_a_hidden_package(file, root / package[0])
@@ -113,7 +115,9 @@ def _import_file(file: Path, source: bytes) -> ModuleType:
 def _refuse_a_hidden_package(file: Path, package: Path) -> None:
     """Relative imports go by the package's name, so they would reach another package of that name."""
     spec = importlib.util.find_spec(package.name) if package.name.isidentifier() else None
-    folders = [Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or []]
+    folders = [
+        Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or []
+    ]
     if package not in folders:
         raise UserError(
             f"{file} imports its neighbours relatively, but `import {package.name}` does not find its package, "

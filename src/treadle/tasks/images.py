@@ -18,7 +18,14 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MOST_BYTES, MOST_PIXELS = 20 * 2**20, 50_000_000
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow hands some others to outside programs
+FORMATS = (
+    "PNG",
+    "JPEG",
+    "WEBP",
+    "GIF",
+    "BMP",
+    "TIFF",
+)  # Pillow hands some others to outside programs
 WEB = ("http://", "https://")
 FETCH_SECONDS = 10
 
@@ -68,7 +75,9 @@ def upright(image: "Image") -> "Image":
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
         image = image.convert("I").point(lambda level: level / 257)
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    return Image.alpha_composite(
+        Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+    ).convert("RGB")
 
 
 def _bytes(source: str, hosts: Collection[str]) -> bytes:
@@ -92,9 +101,13 @@ def _fetched(url: str, hosts: Collection[str]) -> bytes:
 
     try:
         if (host := httpx.URL(url).host) not in map(str.lower, hosts):
-            raise ValueError(f"is at {host:.100}, which is not among image_hosts, so it is not fetched")
+            raise ValueError(
+                f"is at {host:.100}, which is not among image_hosts, so it is not fetched"
+            )
         data, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
-        with httpx.stream("GET", url, timeout=FETCH_SECONDS, headers={"accept-encoding": "identity"}) as response:
+        with httpx.stream(
+            "GET", url, timeout=FETCH_SECONDS, headers={"accept-encoding": "identity"}
+        ) as response:
             for chunk in response.raise_for_status().iter_raw():
                 data += chunk
                 if len(data) > MOST_BYTES:
@@ -122,9 +135,13 @@ def _header(data: bytes) -> "Image":
 
 def _refuse_if_huge(image: "Image") -> "Image":
     if image.width * image.height > MOST_PIXELS:
-        raise ValueError(f"is {image.width} by {image.height}, over the limit of {MOST_PIXELS:,} pixels")
+        raise ValueError(
+            f"is {image.width} by {image.height}, over the limit of {MOST_PIXELS:,} pixels"
+        )
     return image
 
 
 def _data_url(data: bytes) -> str:
-    return f"data:image/{str(_header(data).format).lower()};base64,{base64.b64encode(data).decode()}"
+    return (
+        f"data:image/{str(_header(data).format).lower()};base64,{base64.b64encode(data).decode()}"
+    )

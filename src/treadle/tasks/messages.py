@@ -39,12 +39,17 @@ def wire_message(message: Message) -> Message:
     """As Chat Completions has it, where a call's arguments are JSON text."""
     if message.get("images"):
         parts = content_parts(message, lambda url: {"type": "image_url", "image_url": {"url": url}})
-        message = {key: value for key, value in message.items() if key != "images"} | {"content": parts}
+        message = {key: value for key, value in message.items() if key != "images"} | {
+            "content": parts
+        }
     calls = [
-        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        call
+        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
         for call in message.get("tool_calls", ())
     ]
-    return message | {"content": message["content"] or None, "tool_calls": calls} if calls else message
+    return (
+        message | {"content": message["content"] or None, "tool_calls": calls} if calls else message
+    )
 
 
 def _checked_message(message: Any, folder: Path | None) -> Message:
@@ -55,17 +60,28 @@ def _checked_message(message: Any, folder: Path | None) -> Message:
         role = "system"
     content = message.get("content")
     if not re.fullmatch(r"[a-z_]+", role):
-        raise ValueError(f"has the role {message['role']!r}, where a template expects system, user or assistant")
+        raise ValueError(
+            f"has the role {message['role']!r}, where a template expects system, user or assistant"
+        )
     if message.get("images") and isinstance(content, str):
         content = content_parts(message, lambda image: {"type": "image", "image": image})
-    if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") in PARTS for p in content):
-        message = message | {"images": [_source(part, folder) for part in content if part["type"] != "text"]}
-        texts = [str(p.get("text", "")).replace(IMAGE_MARK, "") if p["type"] == "text" else IMAGE_MARK for p in content]
+    if isinstance(content, list) and all(
+        isinstance(p, dict) and p.get("type") in PARTS for p in content
+    ):
+        message = message | {
+            "images": [_source(part, folder) for part in content if part["type"] != "text"]
+        }
+        texts = [
+            str(p.get("text", "")).replace(IMAGE_MARK, "") if p["type"] == "text" else IMAGE_MARK
+            for p in content
+        ]
         content = "".join(texts)
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
-        raise ValueError(f"has a {role} message whose content is not text or images: {repr(content)[:60]}")
+        raise ValueError(
+            f"has a {role} message whose content is not text or images: {repr(content)[:60]}"
+        )
     if message.get("tool_calls"):
         message = message | {"tool_calls": [_checked_call(call) for call in message["tool_calls"]]}
     # Parquet gives every message every key that any has, as None, which misleads templates.
@@ -75,7 +91,10 @@ def _checked_message(message: Any, folder: Path | None) -> Message:
 
 def image_of(part: dict[str, Any]) -> Any:
     """Under any of the keys that OpenAI and transformers use; None for a place that the row's images fill."""
-    return next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key) is not None), None)
+    return next(
+        (part[key] for key in ("image", "image_url", "url", "path") if part.get(key) is not None),
+        None,
+    )
 
 
 def _source(part: dict[str, Any], folder: Path | None) -> str:
@@ -87,7 +106,9 @@ def _source(part: dict[str, Any], folder: Path | None) -> str:
         raise ValueError(f"has an image that {error}") from None
 
 
-def content_parts(message: Message, image_part: Callable[[Any], dict[str, Any]]) -> list[dict[str, Any]]:
+def content_parts(
+    message: Message, image_part: Callable[[Any], dict[str, Any]]
+) -> list[dict[str, Any]]:
     """Images that have no mark come first."""
     images = message.get("images", ())
     texts = message["content"].split(IMAGE_MARK, len(images))
@@ -108,7 +129,9 @@ def _checked_call(call: Any) -> dict[str, Any]:
         name, arguments = str(call["function"]["name"]), call["function"].get("arguments") or {}
         arguments = dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError):
-        raise ValueError(f"has a tool call without a function's name and JSON arguments: {call!r:.80}") from None
+        raise ValueError(
+            f"has a tool call without a function's name and JSON arguments: {call!r:.80}"
+        ) from None
     identity = {"id": str(call["id"])} if call.get("id") else {}
     return {"type": "function", **identity, "function": {"name": name, "arguments": arguments}}
 
@@ -127,5 +150,10 @@ def followed_by(prompt: Prompt, text: str) -> Prompt:
         return prompt
     if isinstance(prompt, str):
         return f"{prompt}\n\n{text}"
-    last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=0)
-    return [m | {"content": f"{m['content']}\n\n{text}"} if place == last else m for place, m in enumerate(prompt)]
+    last = max(
+        (place for place, message in enumerate(prompt) if message["role"] == "user"), default=0
+    )
+    return [
+        m | {"content": f"{m['content']}\n\n{text}"} if place == last else m
+        for place, m in enumerate(prompt)
+    ]

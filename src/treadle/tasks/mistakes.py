@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 from treadle.errors import LimitReached
 
-SHOWN_CHARACTERS = 40  # of a reply that are looked for in a message, since messages shorten long values
+SHOWN_CHARACTERS = (
+    40  # of a reply that are looked for in a message, since messages shorten long values
+)
 
 # How clients and agent frameworks word a refused call, and a reply that they could not use.
 REFUSED = re.compile(r"\b400\b|Bad ?Request|Context\w*Exceeded|context.length", re.IGNORECASE)
@@ -21,9 +23,12 @@ UNUSABLE = re.compile(
     r"|JSONDecodeError|in JSON|of JSON input|response\.(in)?complete"
 )
 # Python's errors for taking a tool call from a reply that has none.
-NOTHING_THERE = re.compile(r"IndexError|StopIteration|'NoneType' object is not|not enough values to unpack")
+NOTHING_THERE = re.compile(
+    r"IndexError|StopIteration|'NoneType' object is not|not enough values to unpack"
+)
 ERROR_LINE = re.compile(
-    r"^\S.*(?:Error|Exception|error|not found|No such file|denied|panicked).*|^Error.*", re.MULTILINE
+    r"^\S.*(?:Error|Exception|error|not found|No such file|denied|panicked).*|^Error.*",
+    re.MULTILINE,
 )
 
 
@@ -53,12 +58,17 @@ class Mistake:
 
     def _is_about(self, message: str, code: str) -> bool:
         """`message` is the error's class and words, and `code` holds the line that raised it."""
-        if re.match("(Name|UnboundLocal|Import|ModuleNotFound|Indentation|Attribute)Error", message):
+        if re.match(
+            "(Name|UnboundLocal|Import|ModuleNotFound|Indentation|Attribute)Error", message
+        ):
             return False
         if self.reply is None:
             return self.kind in message or bool(REFUSED.search(message))
         if self.unknown_tools:
-            return any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", message) for name in self.unknown_tools)
+            return any(
+                re.search(rf"(?<!\w){re.escape(name)}(?!\w)", message)
+                for name in self.unknown_tools
+            )
         if "tool_calls" in code and NOTHING_THERE.search(message):
             return True
         if self._quotes_the_reply(message):
@@ -75,7 +85,9 @@ class Mistake:
     def _quotes_the_reply(self, message: str) -> bool:
         """Python quotes a value in an error as `repr` does, as in "could not convert string to float: 'abc'"."""
         assert self.reply is not None
-        return any(repr(text)[:SHOWN_CHARACTERS] in message for text in (self.reply, self.reply.strip()))
+        return any(
+            repr(text)[:SHOWN_CHARACTERS] in message for text in (self.reply, self.reply.strip())
+        )
 
 
 def reached_a_limit(error: BaseException) -> bool:

@@ -64,7 +64,9 @@ class _PinnedFinder:
     """Finds modules as Python does, and gives the pinned ones a `PinnedLoader`."""
 
     @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         sources = pinned_sources()
         names = {file.parent.name if file.stem == "__init__" else file.stem for file in sources}
         if name.rpartition(".")[2] not in names:

@@ -28,8 +28,12 @@ class Provider:
     def __init__(self, base_url: str, api_key: str | None) -> None:
         self._url = f"{base_url.rstrip('/')}/chat/completions"
         self._withholds_key = _is_meant_for_another_server(api_key, base_url)
-        headers = {"authorization": f"Bearer {api_key}"} if api_key and not self._withholds_key else {}
-        self._client = httpx.Client(headers=headers, timeout=httpx.Timeout(TIMEOUT_SECONDS, connect=10))
+        headers = (
+            {"authorization": f"Bearer {api_key}"} if api_key and not self._withholds_key else {}
+        )
+        self._client = httpx.Client(
+            headers=headers, timeout=httpx.Timeout(TIMEOUT_SECONDS, connect=10)
+        )
 
     @classmethod
     @cache
@@ -49,7 +53,11 @@ class Provider:
                     problem += f"\n{WITHHELD}"
                 if response.status_code not in (408, 429) and not response.is_server_error:
                     break
-                pause = float(wish) if (wish := response.headers.get("retry-after", "")).isdigit() else pause
+                pause = (
+                    float(wish)
+                    if (wish := response.headers.get("retry-after", "")).isdigit()
+                    else pause
+                )
             except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
                 problem = f"gave no usable answer: {error!r}"
             time.sleep(min(pause, LONGEST_PAUSE) if attempt + 1 < ATTEMPTS else 0)
@@ -58,9 +66,15 @@ class Provider:
 
 def _is_meant_for_another_server(api_key: str | None, base_url: str) -> bool:
     """Many shells always hold OpenAI's key in the default variable, whichever server is being called."""
-    if not api_key or api_key != os.environ.get("OPENAI_API_KEY") or not ISSUED_BY_OPENAI.match(api_key):
+    if (
+        not api_key
+        or api_key != os.environ.get("OPENAI_API_KEY")
+        or not ISSUED_BY_OPENAI.match(api_key)
+    ):
         return False
-    if OPENAI_ADDRESS.match(base_url) or base_url.rstrip("/") == os.environ.get("OPENAI_BASE_URL", "").rstrip("/"):
+    if OPENAI_ADDRESS.match(base_url) or base_url.rstrip("/") == os.environ.get(
+        "OPENAI_BASE_URL", ""
+    ).rstrip("/"):
         return False
     try:
         return httpx.URL(base_url).host not in LOOPBACK

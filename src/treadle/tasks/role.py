@@ -16,7 +16,9 @@ from treadle.tasks.mistakes import Mistake
 from treadle.tasks.state import EpisodeState
 
 DEFAULT_MAX_TURNS = 8
-BAD_CALL = "Error: the tool call could not be read. Write it exactly in the format that was described."
+BAD_CALL = (
+    "Error: the tool call could not be read. Write it exactly in the format that was described."
+)
 NAME = r"\w[\w-]{0,60}"  # of a role or a policy, which metrics and folders are called after
 
 _using_tools = ContextVar[int | None]("the reply whose tool calls are running", default=None)
@@ -39,7 +41,9 @@ class Role:
     def role(self, name: str) -> "Role":
         """A member of the team. One that is asked of another role is recorded as that role's sub-agent."""
         if not (isinstance(name, str) and re.fullmatch(NAME, name)):
-            raise ValueError(f"a role cannot be called {name!r:.80}. Use letters, digits, dashes and underscores")
+            raise ValueError(
+                f"a role cannot be called {name!r:.80}. Use letters, digits, dashes and underscores"
+            )
         return self._children.setdefault(name, Role(self._state, name, self))
 
     @property
@@ -51,7 +55,9 @@ class Role:
     def reward(self, value: float | None) -> None:
         self._state.role_rewards[self.name] = value
 
-    def chat(self, messages: Prompt, *, max_tokens: int | None = None, stop: str | Sequence[str] = ()) -> Any:
+    def chat(
+        self, messages: Prompt, *, max_tokens: int | None = None, stop: str | Sequence[str] = ()
+    ) -> Any:
         """Make one model call and return its `Reply`. Await it in an `async def` task.
 
         `max_tokens` can lower the recipe's limit, and `stop` adds to its stop strings. Raises `LimitReached` when
@@ -98,7 +104,10 @@ class Role:
                     results = await toolkit.answer(reply.tool_calls)
                 finally:
                     _using_tools.reset(before)
-                messages = [*reply.messages, *([{"role": "user", "content": BAD_CALL}] if is_bad else results)]
+                messages = [
+                    *reply.messages,
+                    *([{"role": "user", "content": BAD_CALL}] if is_bad else results),
+                ]
                 if stops:
                     reply.end_reason, reply.messages = "stop_tool", messages
                     return reply
@@ -129,9 +138,13 @@ class Role:
         return self._state.send(self, replace(request, role=self.name, caller=caller))
 
 
-def _request(messages: Prompt, max_tokens: int | None, stop: str | Sequence[str], **more: Any) -> ChatRequest:
+def _request(
+    messages: Prompt, max_tokens: int | None, stop: str | Sequence[str], **more: Any
+) -> ChatRequest:
     try:
-        prompt = json.loads(json.dumps(checked_prompt(messages), default=str))  # plain data, for the trainer
+        prompt = json.loads(
+            json.dumps(checked_prompt(messages), default=str)
+        )  # plain data, for the trainer
     except ValueError as error:
         raise ValueError(f"the prompt given to the episode {error}") from None
     stops = (stop,) if isinstance(stop, str) else tuple(stop)

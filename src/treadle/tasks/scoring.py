@@ -13,7 +13,7 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 from treadle.tasks.functions import name_of
 from treadle.tasks.processes.inline import Inline
-from treadle.tasks.processes.protocol import Entry, Pool, Program, Scorer, TaskRequest
+from treadle.tasks.processes.protocol import Entry, Pool, Program, RewardSpec, TaskRequest
 from treadle.tasks.processes.supervisor import Supervisor
 from treadle.tasks.rewards.calling import RewardRequest
 from treadle.tasks.settings import RewardSettings, ScoringSettings
@@ -46,35 +46,52 @@ class UserCode:
         self._entries.append(Entry(*entry))
         return len(self._entries) - 1
 
-    def _scorer(self, settings: ScoringSettings) -> Scorer:
+    def _scorer(self, settings: ScoringSettings) -> RewardSpec:
         if settings.task is not None:
             if settings.reward or settings.command:
                 other = "reward" if settings.reward else "command"
-                raise UserError(f"Both {other} and task are set. A task returns its own reward, so keep one of them.")
+                raise UserError(
+                    f"Both {other} and task are set. A task returns its own reward, so keep one of them."
+                )
             task = self._add("task", settings.task, settings.task_options)
-            return Scorer(task, names=[name_of(settings.task)], weights=[1.0], failure_reward=settings.failure_reward)
+            return RewardSpec(
+                task,
+                names=[name_of(settings.task)],
+                weights=[1.0],
+                failure_reward=settings.failure_reward,
+            )
         if not settings.reward:
-            raise UserError("No reward is set. Pass --reward NAME (such as exact) or FILE.py:FUNCTION, or --task.")
+            raise UserError(
+                "No reward is set. Pass --reward NAME (such as exact) or FILE.py:FUNCTION, or --task."
+            )
         own_names = [name_of(function) for function in settings.reward]
         names = [n if own_names.count(n) == 1 else f"{n}_{i + 1}" for i, n in enumerate(own_names)]
         weights, options = settings.reward_weights or [1.0] * len(names), settings.reward_options
         if len(weights) != len(names) or not any(weights):
-            raise UserError(f"reward_weights needs one weight for each of {', '.join(names)}, not all of them 0.")
+            raise UserError(
+                f"reward_weights needs one weight for each of {', '.join(names)}, not all of them 0."
+            )
         for name in options.keys() - {*own_names, *names}:
-            raise UserError(f"reward_options: no reward is called '{name}'.{did_you_mean(name, names)}")
+            raise UserError(
+                f"reward_options: no reward is called '{name}'.{did_you_mean(name, names)}"
+            )
         rewards = [
             self._add("reward", function, options.get(own, {}) | options.get(name, {}))
             for function, own, name in zip(settings.reward, own_names, names, strict=True)
         ]
         command = None
         if settings.command:
-            command = self._add("task", run_command, {"command": command_of(settings, self._private)})
-        return Scorer(command, rewards, names, weights, settings.failure_reward)
+            command = self._add(
+                "task", run_command, {"command": command_of(settings, self._private)}
+            )
+        return RewardSpec(command, rewards, names, weights, settings.failure_reward)
 
     def close(self) -> None:
         self.pool.close()
 
-    def task_request(self, example: Example, training: bool, step: int, total_steps: int) -> TaskRequest:
+    def task_request(
+        self, example: Example, training: bool, step: int, total_steps: int
+    ) -> TaskRequest:
         """Every evaluation gets the last turn limit, so that their scores compare."""
         scorer = self.scorers[example.task]
         limit = self._settings[example.task].turn_limit(step if training else float("inf"))
@@ -90,6 +107,8 @@ class UserCode:
                 check_access(command_of(self._settings[task], self._private))
                 own = [replace(e, row=Row(e.row | dict.fromkeys(LEFT_COLUMNS, ""))) for e in own]
             elif scorer.task is not None:
-                check_task(scorer.names[0], self._entries[scorer.task], self.pool.signatures[scorer.task])
+                check_task(
+                    scorer.names[0], self._entries[scorer.task], self.pool.signatures[scorer.task]
+                )
             for name, index in zip(scorer.names, scorer.rewards, strict=False):
                 check_reward(name, self._entries[index], self.pool.signatures[index], own)

@@ -25,4 +25,8 @@ def work_folder() -> Iterator[Path]:
 def remove(folder: Path) -> None:
     """Whatever a program left in it. Python's own way fails on a folder that is nested a thousand deep."""
     if folder.exists():
-        subprocess.run(["/bin/sh", "-c", REMOVE], env={"PATH": os.defpath, SCRATCH: str(folder)}, capture_output=True)
+        subprocess.run(
+            ["/bin/sh", "-c", REMOVE],
+            env={"PATH": os.defpath, SCRATCH: str(folder)},
+            capture_output=True,
+        )

@@ -9,7 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, Pos
 from treadle.runtime.settings import CommaSeparated, Settings
 
 Function = str | Callable[..., Any]  # a built-in name, FILE.py:FUNCTION or the function itself
-PathOrValue = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+PathOrValue = BeforeValidator(
+    lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value
+)
 Data = Annotated[Any, PathOrValue]
 
 
@@ -75,12 +77,17 @@ class ScoringSettings(Settings):
     """With `none`, the command runs outside the sandbox: with your files, your rights and your network."""
     failure_reward: float = 0.0
     """The reward of a task whose exception is explained by the policy's mistake, such as a limit or a bad tool call."""
-    max_turns: Annotated[dict[NonNegativeInt, PositiveInt] | None, BeforeValidator(_schedule)] = None
+    max_turns: Annotated[dict[NonNegativeInt, PositiveInt] | None, BeforeValidator(_schedule)] = (
+        None
+    )
     """The most turns of `episode.run` or an environment: a number, or by step, as `{0 = 2, 20 = 6}`. By default 8."""
 
     def turn_limit(self, step: float) -> int | None:
         schedule = sorted((self.max_turns or {}).items())
-        return next((turns for first, turns in reversed(schedule) if first <= max(step, schedule[0][0])), None)
+        return next(
+            (turns for first, turns in reversed(schedule) if first <= max(step, schedule[0][0])),
+            None,
+        )
 
 
 class MixedTask(ScoringSettings, DataSettings):

@@ -41,7 +41,10 @@ def parsed(source: bytes) -> ast.Module:
 @lru_cache(maxsize=16)  # each of a file's relative imports asks
 def _relative_depth(source: bytes) -> int:
     """Return the most dots that any of a file's imports begins with."""
-    return max((node.level for node in ast.walk(parsed(source)) if isinstance(node, ast.ImportFrom)), default=0)
+    return max(
+        (node.level for node in ast.walk(parsed(source)) if isinstance(node, ast.ImportFrom)),
+        default=0,
+    )
 
 
 def has_relative_imports(source: bytes) -> bool:
@@ -99,9 +102,13 @@ def _imported_files(file: Path, source: bytes, search_path: list[str]) -> Iterat
                 yield from _module_files(alias.name.split("."), search_path)
         elif isinstance(node, ast.ImportFrom):
             root, package = package_of(file, source) if node.level else (None, [])
-            module = package[: len(package) - node.level + 1] + (node.module.split(".") if node.module else [])
+            module = package[: len(package) - node.level + 1] + (
+                node.module.split(".") if node.module else []
+            )
             for alias in node.names:  # which may be a module itself
-                yield from _module_files([*module, alias.name], [str(root)] if root else search_path)
+                yield from _module_files(
+                    [*module, alias.name], [str(root)] if root else search_path
+                )
 
 
 def _module_files(parts: list[str], search_path: list[str]) -> Iterator[Path]:
@@ -110,7 +117,9 @@ def _module_files(parts: list[str], search_path: list[str]) -> Iterator[Path]:
         spec = PathFinder.find_spec(part, search_path)
         if spec is None and place == 0:
             with suppress(ImportError, ValueError):
-                spec = importlib.util.find_spec(part)  # a project that is installed for editing has its own finder
+                spec = importlib.util.find_spec(
+                    part
+                )  # a project that is installed for editing has its own finder
         if spec is None:
             return
         if spec.origin and spec.origin.endswith(".py"):

@@ -21,11 +21,15 @@ if TYPE_CHECKING:
 class EpisodeState:
     ask: Ask
     listen: Listen
-    wait: Callable[[Coroutine[Any, Any, Reply]], Any]  # gives its result in a plain task, and itself in an `async` one
+    wait: Callable[
+        [Coroutine[Any, Any, Reply]], Any
+    ]  # gives its result in a plain task, and itself in an `async` one
     resources: AsyncExitStack  # closed when the episode ends
     turn_limit: int | None
     replies: list[Reply] = field(default_factory=list)
-    latest: dict[object, int] = field(default_factory=dict)  # by speaker: the index of its last reply
+    latest: dict[object, int] = field(
+        default_factory=dict
+    )  # by speaker: the index of its last reply
     logged: dict[str, Any] = field(default_factory=dict)
     role_rewards: dict[str, float | None] = field(default_factory=dict)
     mistake: Mistake | None = None  # of the policy, in its latest call
@@ -54,9 +58,13 @@ class EpisodeState:
         self.replies.append(reply := future.result())
         self.latest[speaker] = reply.index
         self._replied_at.append(time.monotonic())
-        unknown_tools = tuple(call.name for call in reply.tool_calls if call.name not in request.tool_names)
+        unknown_tools = tuple(
+            call.name for call in reply.tool_calls if call.name not in request.tool_names
+        )
         # A client may raise on a reply that was cut off, but `chat` hands it over like any other.
-        is_broken = reply.end_reason in ("truncated", "bad_tool_call") and (request.tools or request.id)
+        is_broken = reply.end_reason in ("truncated", "bad_tool_call") and (
+            request.tools or request.id
+        )
         if unknown_tools:
             self.mistake = Mistake("unknown tool", reply.text, unknown_tools)
         elif is_broken:
@@ -68,6 +76,8 @@ class EpisodeState:
         """By call: its reward, and how long its action took until the next call or now."""
         moments = [*self._asked_at, time.monotonic()]
         return {
-            reply.index: Turn(reply.reward, min(moment for moment in moments if moment >= replied) - replied)
+            reply.index: Turn(
+                reply.reward, min(moment for moment in moments if moment >= replied) - replied
+            )
             for reply, replied in zip(self.replies, self._replied_at, strict=False)
         }

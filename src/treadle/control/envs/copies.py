@@ -13,7 +13,9 @@ from treadle.errors import EnvFailed
 
 
 def copies(make: Callable[[], gymnasium.Env], size: int) -> VectorEnv:
-    return SyncVectorEnv([lambda: _Checked(make())] * size, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+    return SyncVectorEnv(
+        [lambda: _Checked(make())] * size, copy=False, autoreset_mode=AutoresetMode.DISABLED
+    )
 
 
 class _Checked(gymnasium.Wrapper):
@@ -30,17 +32,27 @@ class _Checked(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         result = self.env.step(action)
         if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], Mapping)):
-            raise EnvFailed("step() must return (observation, reward, terminated, truncated, info), as in Gymnasium.")
+            raise EnvFailed(
+                "step() must return (observation, reward, terminated, truncated, info), as in Gymnasium."
+            )
         observation, reward, terminated, truncated, info = result
         if (number := np.asarray(reward)).size != 1 or number.dtype.kind not in "biuf":
             raise EnvFailed(f"Its reward must be one number, and was {reward!r:.80}.")
-        return self._observation(observation), number.item(), bool(terminated), bool(truncated), dict(_mergeable(info))
+        return (
+            self._observation(observation),
+            number.item(),
+            bool(terminated),
+            bool(truncated),
+            dict(_mergeable(info)),
+        )
 
     def _observation(self, observation: Any) -> Any:
         for key, part in self._parts.items():
             array = np.asarray(pick(observation, part))
             if array.shape != part.shape:
-                raise EnvFailed(f"'{key}' has the shape {array.shape}, and its space says {part.shape}.")
+                raise EnvFailed(
+                    f"'{key}' has the shape {array.shape}, and its space says {part.shape}."
+                )
             if array.dtype.kind not in ("biuf" if part.dtype == "float32" else "biu"):
                 raise EnvFailed(f"'{key}' holds {array.dtype}, and its space is {part.text}.")
         return observation

@@ -36,7 +36,9 @@ class Watchdog:
     def __init__(self, timeout: float) -> None:
         self._timeout, self._opened = timeout, list[Envs]()
         self._called_at: float | None = None  # while an environment's code runs
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = (
+            queue.SimpleQueue()
+        )
         self._is_closing = False
         self._thread = threading.Thread(target=self._work, name="environments", daemon=True)
         self._thread.start()
@@ -88,12 +90,18 @@ class Watchdog:
         called_at, thread = self._called_at, self._thread.ident or 0
         if called_at and time.monotonic() - called_at > self._timeout:
             frames = user_frames(traceback.extract_stack(sys._current_frames()[thread]))
-            place = "".join(traceback.format_list([f for f in frames if f.filename != threading.__file__][-4:]))
+            place = "".join(
+                traceback.format_list([f for f in frames if f.filename != threading.__file__][-4:])
+            )
             self._called_at, self._is_closing = None, True
             abandon(self._thread)
             raise EnvFailed(
                 f"It hangs: it has not answered in {self._timeout:g} s. Raise env_timeout if it needs longer. "
-                + (f"It is at:\n{place.rstrip()}" if place else "--env-processes 0 shows where it is.")
+                + (
+                    f"It is at:\n{place.rstrip()}"
+                    if place
+                    else "--env-processes 0 shows where it is."
+                )
             )
 
     def close(self) -> None:
@@ -122,7 +130,9 @@ class Guarded:
                 _refuse_dead_ends(self._masks[name][step.valid], self._teams[name])
                 for lane, action in step.overrides.items():
                     if not self._teams[name].actions.allows(action, self._masks[name][[lane]])[0]:
-                        raise EnvFailed(f"Its info['{OVERRIDE}'] is {action.tolist()}, which its mask forbids.")
+                        raise EnvFailed(
+                            f"Its info['{OVERRIDE}'] is {action.tolist()}, which its mask forbids."
+                        )
             _refuse_unless_finite({"reward": step.rewards} | (step.finals or {}))
             self._check(name, step.observations)
         return steps, episodes
@@ -144,11 +154,17 @@ class Guarded:
 
 def _refuse_unless_finite(arrays: Arrays) -> None:
     for key, array in arrays.items():
-        if array.dtype.kind == "f" and not math.isfinite(np.vdot(array, array)) and not np.isfinite(array).all():
+        if (
+            array.dtype.kind == "f"
+            and not math.isfinite(np.vdot(array, array))
+            and not np.isfinite(array).all()
+        ):
             place = np.argwhere(~np.isfinite(array))[0]
             index = f" at index {', '.join(map(str, place[1:]))}" if len(place) > 1 else ""
             value = "NaN" if np.isnan(array[tuple(place)]) else "infinity"
-            raise EnvFailed(f"It returned {value} in '{key}'{index}. Nothing was learned from that.")
+            raise EnvFailed(
+                f"It returned {value} in '{key}'{index}. Nothing was learned from that."
+            )
 
 
 def _refuse_dead_ends(masks: np.ndarray, team: Team) -> None:

@@ -16,7 +16,10 @@ from treadle.tasks.functions import load_function
 from treadle.tasks.settings import Function
 
 ATARI_STACK = 4
-NORMALISERS = {"NormalizeObservation": "normalise_observations", "NormalizeReward": "normalise_rewards"}
+NORMALISERS = {
+    "NormalizeObservation": "normalise_observations",
+    "NormalizeReward": "normalise_rewards",
+}
 
 _made = WeakValueDictionary[int, Any]()  # by id
 
@@ -26,12 +29,20 @@ def find_spec(env: Function | None) -> EnvSpec | None:
     if not isinstance(env, str):
         return None
     home, _, name = env.rpartition(":")
-    if home.endswith(".py") or name.endswith(".py") or (home and hasattr(_module(home, "env"), name)):
+    if (
+        home.endswith(".py")
+        or name.endswith(".py")
+        or (home and hasattr(_module(home, "env"), name))
+    ):
         return None
     if name.startswith("ALE/") or "NoFrameskip" in name:
         require("ale-py", name)
         importlib.import_module("ale_py")
-    versions = {spec.version or 0: spec for spec in gymnasium.registry.values() if spec.id.startswith(f"{name}-v")}
+    versions = {
+        spec.version or 0: spec
+        for spec in gymnasium.registry.values()
+        if spec.id.startswith(f"{name}-v")
+    }
     if spec := gymnasium.registry.get(name) or versions.get(max(versions, default=0)):
         return spec
     raise UserError(
@@ -44,7 +55,9 @@ def _module(name: str, key: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise UserError(f"{key}: cannot import {name} ({error}). Install it, or write FILE.py:FUNCTION.") from None
+        raise UserError(
+            f"{key}: cannot import {name} ({error}). Install it, or write FILE.py:FUNCTION."
+        ) from None
 
 
 def find_function(function: Function, key: str) -> Callable[..., Any]:
@@ -67,29 +80,39 @@ def is_parallel(env: Any) -> bool:
 
 
 def make_env(settings: EnvSettings, spec: EnvSpec | None, **arguments: Any) -> Any:
-    arguments = ({"frameskip": 1} if settings.atari and spec else {}) | settings.env_args | arguments
+    arguments = (
+        ({"frameskip": 1} if settings.atari and spec else {}) | settings.env_args | arguments
+    )
     if spec:
         try:
-            env = gymnasium.make(spec, settings.max_episode_steps, disable_env_checker=True, **arguments)
+            env = gymnasium.make(
+                spec, settings.max_episode_steps, disable_env_checker=True, **arguments
+            )
         except gymnasium.error.DependencyNotInstalled as error:
             raise UserError(f"{spec.id} needs a package: {error}") from None
     else:
         assert settings.env
         env = find_function(settings.env, "env")(**arguments)
     if hasattr(env, "agent_iter"):
-        raise UserError("env: this PettingZoo environment takes turns. Only parallel ones work: use its parallel_env.")
+        raise UserError(
+            "env: this PettingZoo environment takes turns. Only parallel ones work: use its parallel_env."
+        )
     if not (isinstance(env, gymnasium.Env | VectorEnv) or is_parallel(env)):
         raise UserError(
             f"env: the function returned {type(env).__name__}. It must return a gymnasium.Env, a "
             "gymnasium.vector.VectorEnv or a pettingzoo.ParallelEnv."
         )
     if id(core := getattr(env, "unwrapped", env)) in _made:
-        raise UserError("env: the function returned the same environment twice. It must make a new one each time.")
+        raise UserError(
+            "env: the function returned the same environment twice. It must make a new one each time."
+        )
     _made[id(core)] = core
     if not isinstance(env, gymnasium.Env):
         for key in ("atari", "frame_stack", "max_episode_steps"):
             if getattr(settings, key):
-                raise UserError(f"{key} applies to single environments only. Do it in your function, or by wrappers.")
+                raise UserError(
+                    f"{key} applies to single environments only. Do it in your function, or by wrappers."
+                )
         return _wrapped(env, settings)
     if settings.max_episode_steps and not spec:
         env = gymnasium.wrappers.TimeLimit(_without_time_limits(env), settings.max_episode_steps)
@@ -114,9 +137,15 @@ def _wrapped(env: Any, settings: EnvSettings) -> Any:
     for wrapper in settings.wrappers:
         arguments = dict(wrapper) if isinstance(wrapper, dict) else {"name": wrapper}
         if not (name := arguments.pop("name", None)):
-            raise UserError(f"wrappers: {wrapper} has no name. Write it as {{name = ..., ARGUMENT = ...}}.")
+            raise UserError(
+                f"wrappers: {wrapper} has no name. Write it as {{name = ..., ARGUMENT = ...}}."
+            )
         if isinstance(name, str) and ":" not in name:
-            name = f"gymnasium.wrappers.vector:{name}" if isinstance(env, VectorEnv) else f"gymnasium.wrappers:{name}"
+            name = (
+                f"gymnasium.wrappers.vector:{name}"
+                if isinstance(env, VectorEnv)
+                else f"gymnasium.wrappers:{name}"
+            )
         env = find_function(name, "wrappers")(env, **arguments)
     _refuse_normalisers(env)
     return env

@@ -28,7 +28,9 @@ class Paced:
         time.sleep(max(0, self._due - time.monotonic()))
         now = time.monotonic()
         self._gaps += [now - self._last] if self._last else []
-        self._due = (self._due if now - self._due < (LATE - 1) * self._period else now) + self._period
+        self._due = (
+            self._due if now - self._due < (LATE - 1) * self._period else now
+        ) + self._period
         steps, episodes = self._envs.step(actions)
         self._last = None if episodes else now  # a reset takes the time that it takes
         return steps, episodes

@@ -18,7 +18,9 @@ class Step(NamedTuple):
     ended: np.ndarray
     terminated: np.ndarray  # ended, and not just cut off
     finals: Arrays | None  # the last observations of the lanes that ended, if any did
-    overrides: Mapping[int, np.ndarray] = {}  # by lane: what a person did in place of its action, flat
+    overrides: Mapping[
+        int, np.ndarray
+    ] = {}  # by lane: what a person did in place of its action, flat
     lingers: bool = False  # the lanes that ended still show their last observation, and ignore their next action
 
 
@@ -26,7 +28,7 @@ class Episode(NamedTuple):
     reward: float  # the return; with several agents, the mean of theirs
     length: int
     truncated: bool
-    figures: dict[str, float]  # by metric
+    metrics: dict[str, float]  # by metric
     env: int = 0  # which of the environments it ran in
 
 
@@ -61,6 +63,8 @@ class InfoFigures:
         self._sums[key] += value
         self._counts[key] += 1
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         last = {f"log/{key}": float(value) for key, value in self._last.items()}
-        return last | {f"log_mean/{key}": self._sums[key] / count for key, count in self._counts.items()}
+        return last | {
+            f"log_mean/{key}": self._sums[key] / count for key, count in self._counts.items()
+        }

@@ -10,8 +10,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.steps import Envs, Episode, Step
-from treadle.control.envs.world import World
 from treadle.control.spaces import Arrays, join
 from treadle.errors import EnvFailed
 from treadle.tasks.processes.child import Child
@@ -24,12 +24,16 @@ def even_shares(total: int, parts: int) -> list[int]:
 
 
 class Subprocesses:
-    def __init__(self, world: World, size: int, processes: int, **arguments: Any) -> None:
+    def __init__(self, world: EnvFactory, size: int, processes: int, **arguments: Any) -> None:
         self._teams, self._sizes = world.teams, even_shares(size, processes)
         self._firsts = [0, *itertools.accumulate(self._sizes)][:-1]
         self._replies: queue.SimpleQueue[tuple[Child, Any]] = queue.SimpleQueue()
-        programs = [cloudpickle.dumps(partial(world.make, share, **arguments)) for share in self._sizes]
-        self._children = [Child(program, self._hear, "treadle.control.envs") for program in programs]
+        programs = [
+            cloudpickle.dumps(partial(world.make, share, **arguments)) for share in self._sizes
+        ]
+        self._children = [
+            Child(program, self._hear, "treadle.control.envs") for program in programs
+        ]
 
     def _hear(self, child: Child, message: object) -> None:
         self._replies.put((child, message))
@@ -39,7 +43,9 @@ class Subprocesses:
         for child, own in zip(children, arguments, strict=True):
             child.send(cloudpickle.dumps((method, own)))
         while len(results) < len(children):
-            with contextlib.suppress(queue.Empty):  # short waits, so that the watchdog can end this one
+            with contextlib.suppress(
+                queue.Empty
+            ):  # short waits, so that the watchdog can end this one
                 child, reply = self._replies.get(timeout=0.1)
                 if reply is None:
                     self._children.remove(child)
@@ -55,16 +61,22 @@ class Subprocesses:
 
     def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
         shares = {
-            name: np.split(actions[name], [first * max(1, len(team.agents)) for first in self._firsts[1:]])
+            name: np.split(
+                actions[name], [first * max(1, len(team.agents)) for first in self._firsts[1:]]
+            )
             for name, team in self._teams.items()
         }
-        parts = self._call("step", [({name: shares[name][i] for name in shares},) for i in range(len(self._sizes))])
+        parts = self._call(
+            "step", [({name: shares[name][i] for name in shares},) for i in range(len(self._sizes))]
+        )
         episodes = [
             episode._replace(env=first + episode.env)
             for first, (_, ended) in zip(self._firsts, parts, strict=True)
             for episode in ended
         ]
-        return {name: _joined([steps[name] for steps, _ in parts]) for name in self._teams}, episodes
+        return {
+            name: _joined([steps[name] for steps, _ in parts]) for name in self._teams
+        }, episodes
 
     def unfinished(self) -> Episode:
         return self._call("unfinished", [()])[0]
@@ -93,8 +105,14 @@ def _joined(steps: Sequence[Step]) -> Step:
     for step in steps:
         overrides |= {first + lane: action for lane, action in step.overrides.items()}
         first += len(step.valid)
-    return Step(join(observations), rewards, valid, ended, terminated, last, overrides, steps[0].lingers)
+    return Step(
+        join(observations), rewards, valid, ended, terminated, last, overrides, steps[0].lingers
+    )
 
 
-def open_envs(world: World, size: int, processes: int, **arguments: Any) -> Envs:
-    return Subprocesses(world, size, processes, **arguments) if processes else world.make(size, **arguments)
+def open_envs(world: EnvFactory, size: int, processes: int, **arguments: Any) -> Envs:
+    return (
+        Subprocesses(world, size, processes, **arguments)
+        if processes
+        else world.make(size, **arguments)
+    )

@@ -57,26 +57,42 @@ class VectorEnvs:
         self._returns += rewards * valid
         finals, episodes, overrides = None, [], {}
         if info and self._mode == AutoresetMode.SAME_STEP:
-            overrides = self._note(info, valid & ~ended) | self._note(info.get("final_info", {}), ended)
+            overrides = self._note(info, valid & ~ended) | self._note(
+                info.get("final_info", {}), ended
+            )
         elif info:
             overrides = self._note(info, valid)
         if np.count_nonzero(ended):
             finals, observations = self._restart(ended, observations, info)
-            episodes = [self._close_episode(lane, terminated[lane]) for lane in ended.nonzero()[0].tolist()]
-        return {SOLO: Step(observations, rewards, valid, ended, terminated, finals, overrides, self._lingers)}, episodes
+            episodes = [
+                self._close_episode(lane, terminated[lane]) for lane in ended.nonzero()[0].tolist()
+            ]
+        return {
+            SOLO: Step(
+                observations, rewards, valid, ended, terminated, finals, overrides, self._lingers
+            )
+        }, episodes
 
-    def _restart(self, ended: np.ndarray, observations: Arrays, info: dict[str, Any]) -> tuple[Arrays, Arrays]:
+    def _restart(
+        self, ended: np.ndarray, observations: Arrays, info: dict[str, Any]
+    ) -> tuple[Arrays, Arrays]:
         """The last observations of the episodes that ended, and those to act on."""
         if self._mode == AutoresetMode.SAME_STEP:
             if "final_obs" not in info:
-                raise EnvFailed("Its autoreset mode is SameStep, and an episode ended without info['final_obs'].")
+                raise EnvFailed(
+                    "Its autoreset mode is SameStep, and an episode ended without info['final_obs']."
+                )
             last_info, lanes = info.get("final_info", {}), ended.nonzero()[0].tolist()
-            return stack([self._read_final(info["final_obs"][lane], last_info, lane) for lane in lanes]), observations
+            return stack(
+                [self._read_final(info["final_obs"][lane], last_info, lane) for lane in lanes]
+            ), observations
         finals = select(observations, ended)
         if self._lingers:  # the next step only resets them
             self._valid = ~ended
         else:
-            for key, fresh in self._read(*self._env.reset(options={"reset_mask": ended.copy()})).items():
+            for key, fresh in self._read(
+                *self._env.reset(options={"reset_mask": ended.copy()})
+            ).items():
                 observations[key][ended] = fresh[ended]
         return finals, observations
 
@@ -84,9 +100,13 @@ class VectorEnvs:
         arrays = read(observation, self._parts, self._lanes)
         if self._team.masked:
             mask = self._mask_method() if self._mask_method else find_mask(observation, info)
-            if MASK in info and not self._mask_method:  # a vector's info is zeros or None where a copy gave none
+            if (
+                MASK in info and not self._mask_method
+            ):  # a vector's info is zeros or None where a copy gave none
                 given = zip(mask, info.get(f"_{MASK}", self._all), strict=True)
-                mask = [read_mask(own if has else None, self._team.actions, ()) for own, has in given]
+                mask = [
+                    read_mask(own if has else None, self._team.actions, ()) for own, has in given
+                ]
             arrays[MASK] = read_mask(mask, self._team.actions, self._lanes)
         else:
             refuse_late_mask(info)
@@ -107,11 +127,15 @@ class VectorEnvs:
         if (actions := info.get(OVERRIDE)) is None:
             return {}
         overridden = (lanes & info.get(f"_{OVERRIDE}", True)).nonzero()[0].tolist()
-        return {i: read_override(actions[i], self._team.actions) for i in overridden if actions[i] is not None}
+        return {
+            i: read_override(actions[i], self._team.actions)
+            for i in overridden
+            if actions[i] is not None
+        }
 
     def _close_episode(self, lane: int, terminated: bool) -> Episode:
-        length, figures = self._clock - int(self._began[lane]), self._infos[lane].figures()
-        episode = Episode(float(self._returns[lane]), length, not terminated, figures, lane)
+        length, metrics = self._clock - int(self._began[lane]), self._infos[lane].metrics()
+        episode = Episode(float(self._returns[lane]), length, not terminated, metrics, lane)
         self._returns[lane], self._infos[lane] = 0, InfoFigures()
         self._began[lane] = self._clock + self._lingers
         return episode
@@ -126,12 +150,18 @@ class VectorEnvs:
         self._env.close()
 
 
-def _numbers(info: dict[str, Any], lanes: np.ndarray, prefix: str = "") -> Iterator[tuple[str, Any, np.ndarray]]:
+def _numbers(
+    info: dict[str, Any], lanes: np.ndarray, prefix: str = ""
+) -> Iterator[tuple[str, Any, np.ndarray]]:
     """Each key that holds a number a lane, its values, and which of `lanes` gave one."""
     for key, values in info.items():
         if str(key).startswith(("_", "final_info", OVERRIDE)):
             continue
         if isinstance(values, dict):
             yield from _numbers(values, lanes, f"{prefix}{key}/")
-        elif isinstance(values, np.ndarray) and values.shape == lanes.shape and values.dtype.kind in "biuf":
+        elif (
+            isinstance(values, np.ndarray)
+            and values.shape == lanes.shape
+            and values.dtype.kind in "biuf"
+        ):
             yield f"{prefix}{key}", values.tolist(), lanes & info.get(f"_{key}", True)

@@ -7,7 +7,9 @@ from treadle.control.networks.actor import Actor
 from treadle.control.spaces import Space
 
 NARROW = 0.25  # of the bounds' width
-LEAST_RADIUS = 1e-5  # below which an action never varies, but for rounding, so that there is no span to fit
+LEAST_RADIUS = (
+    1e-5  # below which an action never varies, but for rounding, so that there is no span to fit
+)
 MARGIN = 0.01  # of the radius, that is kept from -1 and 1, whose inverse tanh is not finite
 
 

@@ -17,7 +17,7 @@ from treadle.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Turn:
+class UpdateContext:
     """One training step."""
 
     lr: float
@@ -36,7 +36,7 @@ class Algorithm(nn.Module):
         self.settings, self.ranks, self.device = settings, ranks, torch.device(network.device)
         self.actor = Actor(team, network).to(self.device)
 
-    def learn(self, fragment: Fragment, turn: Turn) -> Metrics:
+    def learn(self, fragment: Fragment, turn: UpdateContext) -> Metrics:
         """With at least `grad_norm`."""
         raise NotImplementedError
 
@@ -48,7 +48,9 @@ class Algorithm(nn.Module):
         """Start from an earlier run's networks. Its critic is left out unless it fits, which is returned."""
         self.actor.inherit(actor)
         own = self.critic_tensors()
-        if fits := {key: t.shape for key, t in own.items()} == {key: t.shape for key, t in critic.items()}:
+        if fits := {key: t.shape for key, t in own.items()} == {
+            key: t.shape for key, t in critic.items()
+        }:
             for key, tensor in own.items():
                 tensor.copy_(critic[key])
         return fits

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from treadle.control.fragments import Fragment, flat
-from treadle.control.learners.algorithm import Turn
+from treadle.control.learners.algorithm import UpdateContext
 from treadle.control.learners.optimiser import Optimiser
 from treadle.control.networks.encoders import Encoder
 from treadle.control.networks.inputs import Normaliser, Tensors
@@ -25,7 +25,9 @@ class Curiosity(nn.Module):
     mean_error: torch.Tensor
     rollouts: torch.Tensor
 
-    def __init__(self, team: Team, device: torch.device, ranks: Ranks, normalise_images: bool = False) -> None:
+    def __init__(
+        self, team: Team, device: torch.device, ranks: Ranks, normalise_images: bool = False
+    ) -> None:
         super().__init__()
         self.riddle = _network(team, normalise_images).to(device).requires_grad_(False)
         self.guess = _network(team, normalise_images).to(device)
@@ -33,12 +35,18 @@ class Curiosity(nn.Module):
         self.register_buffer("mean_error", torch.zeros((), device=device))
         self.register_buffer("rollouts", torch.zeros((), device=device))
 
-    def marvel(self, fragment: Fragment, turn: Turn) -> torch.Tensor:
+    def marvel(self, fragment: Fragment, turn: UpdateContext) -> torch.Tensor:
         """How new what each step led to was, [steps, lanes], where the run's mean is 1. Then it is less new."""
         reached, rows = flat(fragment.reached()), fragment.valid.flatten().nonzero()[:, 0]
-        for normaliser in () if self.rollouts else (own for own in self.modules() if isinstance(own, Normaliser)):
-            normaliser.observe(reached[normaliser.key][rows])  # or the first errors would set a false scale
-        batches = rows[torch.randperm(len(rows), generator=turn.generator, device=rows.device)].split(MINIBATCH_SIZE)
+        for normaliser in (
+            () if self.rollouts else (own for own in self.modules() if isinstance(own, Normaliser))
+        ):
+            normaliser.observe(
+                reached[normaliser.key][rows]
+            )  # or the first errors would set a false scale
+        batches = rows[
+            torch.randperm(len(rows), generator=turn.generator, device=rows.device)
+        ].split(MINIBATCH_SIZE)
         errors = torch.zeros_like(fragment.rewards).flatten()
         with torch.no_grad():
             for batch in batches:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.control.learners.algorithm import Turn
+from treadle.control.learners.algorithm import UpdateContext
 from treadle.control.learners.off_policy import OffPolicy
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
@@ -18,7 +18,7 @@ class DQN(OffPolicy):
         self.target = self._target_of(self.actor)
         self.optimiser = self._optimiser(self.actor.parameters())
 
-    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
         batch = self._batch(rows)
         unit = self.value_unit  # of the network's outputs
         with torch.no_grad():

@@ -27,17 +27,28 @@ class Handover(nn.Module):
             self.register_buffer(name, torch.zeros(()))
         self.register_buffer("recent", torch.zeros(2, EPISODES))
 
-    def hear(self, groups: Sequence[Group], step: int) -> float:
+    def observe(self, groups: Sequence[Group], step: int) -> float:
         """Returns the steps that the guide plays from now on."""
-        for episode in (e for group in groups if group.oldest_version >= self.since for e in group.payload.episodes):
-            self.recent[:, int(self.heard) % EPISODES] = torch.tensor([episode.reward, episode.length])
+        for episode in (
+            e
+            for group in groups
+            if group.oldest_version >= self.since
+            for e in group.payload.episodes
+        ):
+            self.recent[:, int(self.heard) % EPISODES] = torch.tensor(
+                [episode.reward, episode.length]
+            )
             self.heard += 1
         returns, lengths = self.recent
         if self.heard >= EPISODES and self.level == 0:
-            self.bar.copy_(returns.mean() - torch.maximum(TOLERANCE * returns.mean().abs(), returns.std()))
+            self.bar.copy_(
+                returns.mean() - torch.maximum(TOLERANCE * returns.mean().abs(), returns.std())
+            )
             self.horizon.copy_(lengths.mean())
         if self.heard >= EPISODES and self.level < LEVELS and returns.mean() >= self.bar:
             self.level += 1
             self.heard.zero_()
             self.since.fill_(step)
-        return float((self.horizon * (1 - self.level / LEVELS)).floor()) if self.level else ALL_THE_WAY
+        return (
+            float((self.horizon * (1 - self.level / LEVELS)).floor()) if self.level else ALL_THE_WAY
+        )

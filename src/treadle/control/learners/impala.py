@@ -7,12 +7,18 @@ from treadle.control.learners.on_policy import Assessment, OnPolicy, standardise
 
 
 class Impala(OnPolicy):
-    def estimate(self, before: Assessment, valid: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def estimate(
+        self, before: Assessment, valid: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         rewards, values, next_values, goes_on, _, ratios = before
         gamma, lam = self.settings.gamma, self.settings.gae_lambda
         advantages, targets = vtrace(rewards, values, next_values, goes_on, ratios, gamma, lam)
-        weights = ratios.clamp(1e-6, 1)  # taken out and put back, or subtracting the mean would bias the gradient
+        weights = ratios.clamp(
+            1e-6, 1
+        )  # taken out and put back, or subtracting the mean would bias the gradient
         return standardised(advantages / weights, valid) * weights, targets
 
-    def policy_losses(self, logprobs: torch.Tensor, before: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
+    def policy_losses(
+        self, logprobs: torch.Tensor, before: torch.Tensor, advantages: torch.Tensor
+    ) -> torch.Tensor:
         return -advantages * logprobs

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from treadle.control.fragments import Fragment
-from treadle.control.learners.algorithm import Algorithm, Turn
+from treadle.control.learners.algorithm import Algorithm, UpdateContext
 from treadle.control.learners.handover import Handover
 from treadle.control.learners.optimiser import Optimiser
 from treadle.control.learners.replay import Replay, Transitions, successors
@@ -32,7 +32,9 @@ class _Target:
 
     def __init__(self, follower: nn.Module, network: nn.Module) -> None:
         self._follower, self._network = follower, network
-        self._own: list[torch.Tensor] = list(follower.parameters())  # too slow to list at every update
+        self._own: list[torch.Tensor] = list(
+            follower.parameters()
+        )  # too slow to list at every update
         self._followed: list[torch.Tensor] = list(network.parameters())
 
     def move(self, share: float) -> None:
@@ -59,7 +61,7 @@ class OffPolicy(Algorithm):
         """The amount of reward that counts as 1 in the losses."""
         return self.reward_size.mean if self.reward_size else 1.0
 
-    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
         """The run's gradient step of that number, on this rank's share of a batch. Figures may be tensors."""
         raise NotImplementedError
 
@@ -85,7 +87,7 @@ class OffPolicy(Algorithm):
         if self.reward_size:
             self.reward_size.observe(log.rewards)
 
-    def learn(self, fragment: Fragment, turn: Turn) -> Metrics:
+    def learn(self, fragment: Fragment, turn: UpdateContext) -> Metrics:
         settings, replay, transitions = self.settings, self.replay, self._transitions(fragment)
         replay.add(replay.latest, transitions, successors(fragment))
         self._follow_rewards(fragment.rewards[fragment.valid])
@@ -95,10 +97,12 @@ class OffPolicy(Algorithm):
             int(max(0, env_steps - settings.learning_starts) * settings.update_ratio)
             for env_steps in (turn.env_steps_before, turn.env_steps)
         )
-        figures = self._practise(stop - first, turn) | {"replay_held": len(replay.latest)}
+        metrics = self._practise(stop - first, turn) | {"replay_held": len(replay.latest)}
         if turn.env_steps >= settings.learning_starts:
             self.explore(turn.env_steps)
-        return figures | ({"demonstrations": replay.demonstrations} if replay.demonstrations else {})
+        return metrics | (
+            {"demonstrations": replay.demonstrations} if replay.demonstrations else {}
+        )
 
     def _follow_rewards(self, rewards: torch.Tensor) -> None:
         if not self.reward_size:
@@ -111,29 +115,33 @@ class OffPolicy(Algorithm):
     def _transitions(self, fragment: Fragment) -> Transitions:
         return Transitions.of(fragment, self.settings.gamma or 0, self.settings.n_step or 1)
 
-    def _practise(self, updates: int, turn: Turn) -> Metrics:
-        figures = defaultdict(list)
+    def _practise(self, updates: int, turn: UpdateContext) -> Metrics:
+        metrics = defaultdict(list)
         for number, rows in enumerate(self._draw(updates, turn), int(self.updates)):
             for name, value in self.improve(self._share(rows), number, turn).items():
-                figures[name].append(value)
+                metrics[name].append(value)
             self.updates += 1
             if time.monotonic() > turn.deadline:
                 break
-        means = {name: fmean(map(float, values)) for name, values in figures.items()}
+        means = {name: fmean(map(float, values)) for name, values in metrics.items()}
         return {"grad_norm": 0.0, **means, "updates": int(self.updates)}
 
-    def _draw(self, batches: int, turn: Turn) -> torch.Tensor:
+    def _draw(self, batches: int, turn: UpdateContext) -> torch.Tensor:
         """Rows, [batches, minibatch_size]. Half are demonstrations if there are any (Ball et al., 2023)."""
         replay, size = self.replay, self.settings.minibatch_size
         shown = size if not len(replay.latest) else size // 2 if replay.demonstrations else 0
         parts = [self._below(replay.demonstrations, (batches, shown), turn)] if shown else []
-        parts += [replay.latest.start + self._draw_latest((batches, size - shown), turn)] if shown < size else []
+        parts += (
+            [replay.latest.start + self._draw_latest((batches, size - shown), turn)]
+            if shown < size
+            else []
+        )
         return torch.cat(parts, 1)
 
-    def _draw_latest(self, shape: tuple[int, int], turn: Turn) -> torch.Tensor:
+    def _draw_latest(self, shape: tuple[int, int], turn: UpdateContext) -> torch.Tensor:
         return self._below(len(self.replay.latest), shape, turn)
 
-    def _below(self, limit: int, shape: tuple[int, ...], turn: Turn) -> torch.Tensor:
+    def _below(self, limit: int, shape: tuple[int, ...], turn: UpdateContext) -> torch.Tensor:
         return torch.randint(limit, shape, generator=turn.generator, device=self.device).cpu()
 
     def _batch(self, rows: torch.Tensor) -> Transitions:
@@ -160,7 +168,7 @@ class OffPolicy(Algorithm):
         """This rank's share of the batch stands for the whole."""
         return {"value": targets.mean(), "value_loss": loss.detach() * self.ranks.size}
 
-    def _noise(self, like: torch.Tensor, turn: Turn) -> torch.Tensor:
+    def _noise(self, like: torch.Tensor, turn: UpdateContext) -> torch.Tensor:
         shape = (self.settings.minibatch_size, *like.shape[1:])
         return self._share(torch.randn(shape, generator=turn.generator, device=self.device))
 
@@ -183,7 +191,12 @@ class OffPolicy(Algorithm):
         """Without the log, which is read again."""
         rings = {"replay": self.replay.latest, "corrections": self.replay.corrections}
         columns = self.replay.columns().items()
-        rows = {f"{kind}/{name}": own[ring.filled] for kind, ring in rings.items() if ring for name, own in columns}
+        rows = {
+            f"{kind}/{name}": own[ring.filled]
+            for kind, ring in rings.items()
+            if ring
+            for name, own in columns
+        }
         return self.state_dict() | rows | {"top_priority": self.replay.top_priority}
 
     @property

@@ -9,7 +9,7 @@ import torch
 from treadle.algorithms.returns import discounted_sums, value_bounds
 from treadle.control.fragments import Fragment
 from treadle.control.learners.action_span import ActionSpan
-from treadle.control.learners.algorithm import Turn
+from treadle.control.learners.algorithm import UpdateContext
 from treadle.control.learners.off_policy import OffPolicy
 from treadle.control.learners.optimiser import Optimiser
 from treadle.control.learners.replay import Transitions
@@ -40,7 +40,7 @@ class Offline(OffPolicy):
         self._span = ActionSpan(self._team.actions, log.actions[log.valid].to(self.device))
         self._span.narrow_outputs(self.actor)
 
-    def study(self, turn: Turn) -> Metrics:
+    def study(self, turn: UpdateContext) -> Metrics:
         return self._practise(self.settings.updates_per_step, turn)
 
     def _begin_from_a_model(self, has_critic: bool) -> None:
@@ -62,9 +62,12 @@ class Cloning(Offline):
         super().take_log(log)
         self._span.narrow_steps(self.actor, self.optimiser)
 
-    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
         losses = self._imitation_losses(self.actor, self._batch(rows))
-        return {"grad_norm": self.optimiser.minimise(self._mean(losses), turn.lr), "loss": self._whole_mean(losses)}
+        return {
+            "grad_norm": self.optimiser.minimise(self._mean(losses), turn.lr),
+            "loss": self._whole_mean(losses),
+        }
 
 
 class _Valuing(Offline):
@@ -75,7 +78,9 @@ class _Valuing(Offline):
 
     critic: ActionValues
     actor_optimiser: Optimiser
-    _sound: Tensors | None = None  # while the values are impossible: all weights, from before they were
+    _sound: Tensors | None = (
+        None  # while the values are impossible: all weights, from before they were
+    )
 
     @property
     def value_unit(self) -> float:
@@ -108,7 +113,9 @@ class _Valuing(Offline):
 
     def _clone_the_log(self) -> None:
         """This is done before a resume or a model too, since ReBRAC measures the log's spread around the clone."""
-        clone = copy.deepcopy(self.actor)  # a new optimiser would take the actor's weights away from its own
+        clone = copy.deepcopy(
+            self.actor
+        )  # a new optimiser would take the actor's weights away from its own
         optimiser = self._optimiser(clone.parameters())
         self._span.narrow_steps(clone, optimiser)
         is_dense = not (self._team.has_images or clone.encoder.is_own)
@@ -123,27 +130,34 @@ class _Valuing(Offline):
     def _fixed_batches(self, count: int) -> torch.Tensor:
         """Draw rows of the log, [count, minibatch_size], which are the same on every rank and after a resume."""
         generator = torch.Generator().manual_seed(count)
-        return torch.randint(len(self.replay.logged), (count, self.settings.minibatch_size), generator=generator)
+        return torch.randint(
+            len(self.replay.logged), (count, self.settings.minibatch_size), generator=generator
+        )
 
-    def study(self, turn: Turn) -> Metrics:
+    def study(self, turn: UpdateContext) -> Metrics:
         """If the values diverge, go back to the last step at which they were possible."""
         sound = self._sound or copy.deepcopy(self.state_dict())
-        figures = super().study(turn)
-        value = self.ranks.add_up(torch.tensor(figures["value"], device=self.device)).item() / self.ranks.size
+        metrics = super().study(turn)
+        value = (
+            self.ranks.add_up(torch.tensor(metrics["value"], device=self.device)).item()
+            / self.ranks.size
+        )
         low, high = self._bounds
         slack = BOUNDS_SLACK * (max(high - low, LEAST_SPAN * abs(high)) or math.inf)
         self._sound = None if low <= value <= high else sound
         if low - slack <= value <= high + slack:
-            return figures | {"diverged": 0}
+            return metrics | {"diverged": 0}
         self.load_state_dict(sound)
-        undone = figures["updates"] - int(self.updates)
-        return figures | {"diverged": 1, "updates": int(self.updates), "undone_updates": undone}
+        undone = metrics["updates"] - int(self.updates)
+        return metrics | {"diverged": 1, "updates": int(self.updates), "undone_updates": undone}
 
 
 def _returns(log: Fragment, gamma: float) -> torch.Tensor:
     """Return each row's discounted return. An episode that was cut off is taken to go on with the mean reward."""
     is_cut = ~log.goes_on & ~log.terminated
-    fading = max(1 - gamma + log.terminated.float().mean(), 1 / len(is_cut))  # by discount and by termination
+    fading = max(
+        1 - gamma + log.terminated.float().mean(), 1 / len(is_cut)
+    )  # by discount and by termination
     rest = log.rewards.mean() / fading
     return discounted_sums(log.rewards + gamma * rest * is_cut, gamma * log.goes_on)
 
@@ -175,7 +189,9 @@ class ReBRAC(_Valuing, TD3):
         super().take_log(log)
         batches = map(self._batch, self._fixed_batches(SPREAD_BATCHES))
         with torch.no_grad():
-            errors = torch.cat([self.actor.plan(batch.observations).tanh() - batch.actions for batch in batches])
+            errors = torch.cat(
+                [self.actor.plan(batch.observations).tanh() - batch.actions for batch in batches]
+            )
         # A standard deviation for each number of the action, estimated so that a few odd rows do not inflate it.
         self._action_spread = (math.sqrt(math.pi / 2) * errors.abs().mean(0)).clamp(
             min=LEAST_SPREAD * self._span.radius
@@ -184,7 +200,10 @@ class ReBRAC(_Valuing, TD3):
 
         low, high = self._bounds
         usual_penalty = self._penalties(errors).mean().item()
-        self._bounds = low - usual_penalty / max(1 - self.settings.gamma, 1 / len(log.rewards)), high
+        self._bounds = (
+            low - usual_penalty / max(1 - self.settings.gamma, 1 / len(log.rewards)),
+            high,
+        )
 
     def _distances(self, errors: torch.Tensor) -> torch.Tensor:
         return (errors / self._action_spread).square().sum(1)
@@ -193,7 +212,7 @@ class ReBRAC(_Valuing, TD3):
         """Return the reward that the critic's targets lose for these differences from the logged actions."""
         return self.settings.critic_imitation_coef * self._reward_spread * self._distances(errors)
 
-    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
         self._doubt = DOUBT * turn.lr / (self.settings.lr or 1)
         return super().improve(rows, number, turn)
 
@@ -201,16 +220,20 @@ class ReBRAC(_Valuing, TD3):
         """An impossible target would feed on itself in states that the log hardly has."""
         return super()._value_loss(values, targets.clamp(*self._bounds))
 
-    def target_noise(self, like: torch.Tensor, turn: Turn) -> torch.Tensor:
+    def target_noise(self, like: torch.Tensor, turn: UpdateContext) -> torch.Tensor:
         return super().target_noise(like, turn) * TARGET_NOISE_UNIT * self._action_spread
 
-    def next_values(self, rows: torch.Tensor, batch: Transitions, actions: torch.Tensor) -> torch.Tensor:
+    def next_values(
+        self, rows: torch.Tensor, batch: Transitions, actions: torch.Tensor
+    ) -> torch.Tensor:
         onward = self.replay.onward[rows]
         logged = self.replay.table.actions[rows + onward].to(self.device)
         penalties = self._penalties(actions - logged) * (onward != 0).to(self.device)
         return super().next_values(rows, batch, actions) - penalties
 
-    def actor_losses(self, batch: Transitions, actions: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
+    def actor_losses(
+        self, batch: Transitions, actions: torch.Tensor
+    ) -> tuple[torch.Tensor, dict[str, Any]]:
         values = self.critic(batch.observations, actions).amin(0)
         errors = actions - batch.actions
         promised_gain = (self._whole_mean(values) - self._mean_return).abs()
@@ -227,27 +250,40 @@ class IQL(_Valuing):
         self.critic = ActionValues(team, network).to(self.device)
         self.baseline = Baseline(team, network).to(self.device)
         self.target = self._target_of(self.critic)
-        self.critic_optimiser = self._optimiser([*self.critic.parameters(), *self.baseline.parameters()])
+        self.critic_optimiser = self._optimiser(
+            [*self.critic.parameters(), *self.baseline.parameters()]
+        )
         self.actor_optimiser = self._optimiser(self.actor.parameters())
 
     def inherit(self, actor: Tensors, critic: Tensors) -> bool:
         """Its baseline starts anew, and would drag an old critic along."""
         return super().inherit(actor, {})
 
-    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
         batch = self._batch(rows)
         settings = self.settings
         with torch.no_grad():
             logged_values = self.target(batch.observations, batch.actions).amin(0)
             targets = batch.rewards + batch.discounts * self.baseline(batch.next_observations)
         advantages = (logged_values - self.baseline(batch.observations)) / self.value_unit
-        expectile_losses = torch.where(advantages > 0, settings.expectile, 1 - settings.expectile) * advantages.square()
+        expectile_losses = (
+            torch.where(advantages > 0, settings.expectile, 1 - settings.expectile)
+            * advantages.square()
+        )
         value_loss = self._value_loss(self.critic(batch.observations, batch.actions), targets)
         norm = self.critic_optimiser.minimise(value_loss + self._mean(expectile_losses), turn.lr)
         self._move_targets()
 
-        standardised = advantages.detach() / self._whole_mean(advantages.square()).sqrt().clamp(min=1e-12)
+        standardised = advantages.detach() / self._whole_mean(advantages.square()).sqrt().clamp(
+            min=1e-12
+        )
         weights = (settings.advantage_coef * standardised).exp().clamp(max=HEAVIEST_ACTION)
         losses = self._imitation_losses(self.actor, batch)
-        norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(weights * losses), turn.lr))
-        return {"grad_norm": norm, "loss": self._whole_mean(losses), **self._value_figures(targets, value_loss)}
+        norm = math.hypot(
+            norm, self.actor_optimiser.minimise(self._mean(weights * losses), turn.lr)
+        )
+        return {
+            "grad_norm": norm,
+            "loss": self._whole_mean(losses),
+            **self._value_figures(targets, value_loss),
+        }

@@ -17,7 +17,9 @@ class Optimiser(nn.Module):
     square: torch.Tensor
     steps: torch.Tensor
 
-    def __init__(self, parameters: Iterable[nn.Parameter], max_norm: float, ranks: Ranks, eps: float = 1e-8) -> None:
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], max_norm: float, ranks: Ranks, eps: float = 1e-8
+    ) -> None:
         super().__init__()
         self._trained = [parameter for parameter in parameters if parameter.requires_grad]
         self._max_norm, self._ranks, self._eps = max_norm, ranks, eps
@@ -47,6 +49,15 @@ class Optimiser(nn.Module):
         earlier = [parameter.detach().clone() for parameter, _ in self._step_scales]
         options = {"amsgrad": False, "maximize": False, "fused": True}
         rates = {"lr": lr, "beta1": 0.9, "beta2": 0.999, "eps": self._eps, "weight_decay": 0.0}
-        adam([self._flat], [gradient], [self.mean], [self.square], [], [self.steps], **options, **rates)  # type: ignore[arg-type]
+        adam(
+            [self._flat],
+            [gradient],
+            [self.mean],
+            [self.square],
+            [],
+            [self.steps],
+            **options,  # type: ignore[arg-type]
+            **rates,  # type: ignore[arg-type]
+        )
         for (parameter, scales), before in zip(self._step_scales, earlier, strict=True):
             parameter.detach().copy_(before.lerp(parameter.detach(), scales))

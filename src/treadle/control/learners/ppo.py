@@ -10,11 +10,19 @@ IMPORTANCE_CAP = 2.0
 
 
 class PPO(OnPolicy):
-    def estimate(self, before: Assessment, valid: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def estimate(
+        self, before: Assessment, valid: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         gamma, lam = self.settings.gamma, self.settings.gae_lambda
-        advantages, targets = gae(before.rewards, before.values, before.next_values, before.goes_on, gamma, lam)
+        advantages, targets = gae(
+            before.rewards, before.values, before.next_values, before.goes_on, gamma, lam
+        )
         return standardised(advantages, valid) * before.ratios.clamp(max=IMPORTANCE_CAP), targets
 
-    def policy_losses(self, logprobs: torch.Tensor, before: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
+    def policy_losses(
+        self, logprobs: torch.Tensor, before: torch.Tensor, advantages: torch.Tensor
+    ) -> torch.Tensor:
         ratios = (logprobs - before).clamp(max=MAX_LOG_RATIO).exp()
-        return clipped_surrogate(ratios, advantages, self.settings.clip_range, self.settings.clip_range)
+        return clipped_surrogate(
+            ratios, advantages, self.settings.clip_range, self.settings.clip_range
+        )

@@ -30,11 +30,15 @@ class Transitions(NamedTuple):
         steps, lanes = taken = fragment.valid.nonzero(as_tuple=True)
         last = steps + counts[taken] - 1, lanes
         reached = fragment.reached()
-        if MASK in reached:  # a last observation need allow nothing, and after a time limit its value counts
+        if (
+            MASK in reached
+        ):  # a last observation need allow nothing, and after a time limit its value counts
             reached[MASK] |= ~reached[MASK].any(-1, keepdim=True)
         discounts = gamma ** counts[taken].float() * ~fragment.terminated[last]
         observations = select(fragment.observations, taken)
-        return cls(observations, fragment.actions[taken], sums[taken], discounts, select(reached, last))
+        return cls(
+            observations, fragment.actions[taken], sums[taken], discounts, select(reached, last)
+        )
 
     def columns(self) -> dict[str, torch.Tensor]:
         named = {"actions": self.actions, "rewards": self.rewards, "discounts": self.discounts}
@@ -45,7 +49,10 @@ class Transitions(NamedTuple):
         def take(values: torch.Tensor) -> torch.Tensor:
             return values.index_select(0, index).to(device)
 
-        now, after = ({key: take(x) for key, x in own.items()} for own in (self.observations, self.next_observations))
+        now, after = (
+            {key: take(x) for key, x in own.items()}
+            for own in (self.observations, self.next_observations)
+        )
         return Transitions(now, take(self.actions), take(self.rewards), take(self.discounts), after)
 
 
@@ -82,20 +89,31 @@ class Replay:
     """
 
     def __init__(self, team: Team, capacity: int, logged: int = 0) -> None:
-        self.logged, self.corrections = Ring(0, logged), Ring(logged, math.ceil(capacity * CORRECTIONS_SHARE))
+        self.logged, self.corrections = (
+            Ring(0, logged),
+            Ring(logged, math.ceil(capacity * CORRECTIONS_SHARE)),
+        )
         self.latest = Ring(logged + self.corrections.capacity, capacity)
 
         def column(shape: tuple[int, ...], dtype: str = "float32") -> torch.Tensor:
             rows = self.latest.start + capacity
-            return torch.from_numpy(np.empty((rows, *shape), dtype))  # torch fills them in deterministic runs
+            return torch.from_numpy(
+                np.empty((rows, *shape), dtype)
+            )  # torch fills them in deterministic runs
 
         def observations() -> Tensors:
             parts = {key: column(part.shape, part.dtype) for key, part in team.parts.items()}
-            return parts | ({MASK: column((sum(team.actions.choices),), "bool")} if team.masked else {})
+            return parts | (
+                {MASK: column((sum(team.actions.choices),), "bool")} if team.masked else {}
+            )
 
-        actions = column((team.actions.size,), "int64" if team.actions.kind == "choice" else "float32")
+        actions = column(
+            (team.actions.size,), "int64" if team.actions.kind == "choice" else "float32"
+        )
         self.table = Transitions(observations(), actions, column(()), column(()), observations())
-        self.onward = column((), "int64")  # rows to the episode's next transition; 0 if that is not here
+        self.onward = column(
+            (), "int64"
+        )  # rows to the episode's next transition; 0 if that is not here
         self.priorities, self.top_priority = column(()), torch.ones(())  # which new rows get
 
     @property
@@ -105,9 +123,13 @@ class Replay:
     def columns(self) -> dict[str, torch.Tensor]:
         return self.table.columns() | {"onward": self.onward, "priorities": self.priorities}
 
-    def add(self, ring: Ring, transitions: Transitions, successors: torch.Tensor | None = None) -> None:
+    def add(
+        self, ring: Ring, transitions: Transitions, successors: torch.Tensor | None = None
+    ) -> None:
         places, last = ring.claim(len(transitions.rewards)), slice(-ring.capacity, None)
-        onward = torch.zeros_like(places) if successors is None else places[successors.cpu()] - places
+        onward = (
+            torch.zeros_like(places) if successors is None else places[successors.cpu()] - places
+        )
         columns = self.columns()
         for name, values in (transitions.columns() | {"onward": onward}).items():
             columns[name][places[last]] = values[last].cpu()

@@ -9,7 +9,9 @@ class RewardSize(nn.Module):
 
     total: torch.Tensor
     count: torch.Tensor
-    scales_critics: torch.Tensor  # false for a model's critic, which has the scale of its values already
+    scales_critics: (
+        torch.Tensor
+    )  # false for a model's critic, which has the scale of its values already
 
     def __init__(self) -> None:
         super().__init__()

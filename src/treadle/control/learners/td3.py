@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from treadle.control.learners.algorithm import Turn
+from treadle.control.learners.algorithm import UpdateContext
 from treadle.control.learners.off_policy import OffPolicy
 from treadle.control.learners.replay import Transitions
 from treadle.control.networks.critics import ActionValues
@@ -25,28 +25,34 @@ class TD3(OffPolicy):
         self.critic_optimiser = self._optimiser(self.critic.parameters())
         self.actor_optimiser = self._optimiser(self.actor.parameters())
 
-    def improve(self, rows: torch.Tensor, number: int, turn: Turn) -> dict[str, Any]:
+    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
         batch = self._batch(rows)
         with torch.no_grad():
             noise = self.target_noise(batch.actions, turn)
             actions = (self.target_actor.plan(batch.next_observations).tanh() + noise).clamp(-1, 1)
             targets = batch.rewards + batch.discounts * self.next_values(rows, batch, actions)
         value_loss = self._value_loss(self.critic(batch.observations, batch.actions), targets)
-        norm, figures = self.critic_optimiser.minimise(value_loss, turn.lr), dict[str, Any]()
+        norm, metrics = self.critic_optimiser.minimise(value_loss, turn.lr), dict[str, Any]()
         if self._is_actors_turn(number, every=CRITIC_STEPS):
-            losses, figures = self.actor_losses(batch, self.actor.plan(batch.observations).tanh())
+            losses, metrics = self.actor_losses(batch, self.actor.plan(batch.observations).tanh())
             norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(losses), turn.lr))
         if (number + 1) % CRITIC_STEPS == 0:
             self._move_targets()
-        return {"grad_norm": norm, **figures, **self._value_figures(targets, value_loss)}
+        return {"grad_norm": norm, **metrics, **self._value_figures(targets, value_loss)}
 
-    def target_noise(self, like: torch.Tensor, turn: Turn) -> torch.Tensor:
-        return (TARGET_NOISE * self._noise(like, turn)).clamp(-TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT)
+    def target_noise(self, like: torch.Tensor, turn: UpdateContext) -> torch.Tensor:
+        return (TARGET_NOISE * self._noise(like, turn)).clamp(
+            -TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT
+        )
 
-    def next_values(self, rows: torch.Tensor, batch: Transitions, actions: torch.Tensor) -> torch.Tensor:
+    def next_values(
+        self, rows: torch.Tensor, batch: Transitions, actions: torch.Tensor
+    ) -> torch.Tensor:
         return self.target(batch.next_observations, actions).amin(0)
 
-    def actor_losses(self, batch: Transitions, actions: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
+    def actor_losses(
+        self, batch: Transitions, actions: torch.Tensor
+    ) -> tuple[torch.Tensor, dict[str, Any]]:
         """And figures."""
         return -self.critic(batch.observations, actions)[0] / self.value_unit, {}
 

@@ -44,7 +44,9 @@ def refuse(place: Callable[[int], str], wrong: np.ndarray, problem: Callable[[in
 class Log:
     team: Team
     fragment: Fragment  # of one lane
-    episode_rewards: list[np.ndarray]  # [steps], for each episode that no gap and no end of the record cut
+    episode_rewards: list[
+        np.ndarray
+    ]  # [steps], for each episode that no gap and no end of the record cut
     episode_terminated: list[bool]  # of the same episodes
     warnings: list[str]
     columns: dict[str, list[str]] = field(default_factory=dict)  # of a table, by what they hold
@@ -52,11 +54,19 @@ class Log:
     @classmethod
     def of(cls, sources: Sequence[Rows], team: Team, columns: dict[str, list[str]]) -> "Log":
         if not (parts := [part for rows in sources if len((part := _fragment(rows, team)).valid)]):
-            raise UserError("The data has no row whose next observation is known. Add columns for it, as next_NAME.")
+            raise UserError(
+                "The data has no row whose next observation is known. Add columns for it, as next_NAME."
+            )
         rewards = [rows.rewards[episode] for rows in sources for episode in rows.whole_episodes]
-        terminated = [bool(rows.terminated[episode][-1]) for rows in sources for episode in rows.whole_episodes]
+        terminated = [
+            bool(rows.terminated[episode][-1])
+            for rows in sources
+            for episode in rows.whole_episodes
+        ]
         warnings = [warning for rows in sources for warning in rows.warnings]
-        warnings += itertools.islice((own for rows in sources for own in _beyond_bounds(rows, team)), 1)
+        warnings += itertools.islice(
+            (own for rows in sources for own in _beyond_bounds(rows, team)), 1
+        )
         return cls(team, Fragment.in_turn(parts), rewards, terminated, warnings, columns)
 
     def __len__(self) -> int:
@@ -73,23 +83,38 @@ class Log:
     @property
     def sha256(self) -> str:
         own, digest = self.fragment, hashlib.sha256()
-        for array in (*own.observations.values(), *own.finals.values(), own.actions, own.rewards, own.terminated):
+        for array in (
+            *own.observations.values(),
+            *own.finals.values(),
+            own.actions,
+            own.rewards,
+            own.terminated,
+        ):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
 
 def _fragment(rows: Rows, team: Team) -> Fragment:
     _check_actions(rows, team.actions)
-    rows.refuse(~_is_finite(rows.rewards), lambda row: f"the reward is {rows.rewards[row]}. Mend or remove it.")
-    now, after = (_observations(rows, own, team) for own in (rows.observations, rows.next_observations))
+    rows.refuse(
+        ~_is_finite(rows.rewards),
+        lambda row: f"the reward is {rows.rewards[row]}. Mend or remove it.",
+    )
+    now, after = (
+        _observations(rows, own, team) for own in (rows.observations, rows.next_observations)
+    )
     actions, kept = team.actions.from_env(rows.actions), rows.usable
     if team.masked:
         is_allowed = team.actions.allows(rows.actions, now[MASK])
-        rows.refuse(~is_allowed, lambda row: f"its mask forbids the action {_shown(rows.actions[row])}.")
+        rows.refuse(
+            ~is_allowed, lambda row: f"its mask forbids the action {_shown(rows.actions[row])}."
+        )
     ended = (rows.ended | ~np.append(kept[1:], False))[kept]
     nothing = np.zeros((len(ended), 1), bool)
     return Fragment(
-        observations={key: np.concatenate([values[kept], values[-1:]])[:, None] for key, values in now.items()},
+        observations={
+            key: np.concatenate([values[kept], values[-1:]])[:, None] for key, values in now.items()
+        },
         finals=select(after, kept.nonzero()[0][ended]),
         ends=np.argwhere(ended[:, None]),
         actions=actions[kept, None],
@@ -108,10 +133,18 @@ def _fragment(rows: Rows, team: Team) -> Fragment:
 def _check_actions(rows: Rows, space: Space) -> None:
     actions = rows.actions
     if (size := actions.shape[1]) != space.size:
-        raise UserError(f"{rows.place(0)}: the action has {size} numbers, and {space.text} has {space.size}.")
-    rows.refuse(~_is_finite(actions), lambda row: f"the action is {_shown(actions[row])}. Mend or remove it.")
+        raise UserError(
+            f"{rows.place(0)}: the action has {size} numbers, and {space.text} has {space.size}."
+        )
+    rows.refuse(
+        ~_is_finite(actions),
+        lambda row: f"the action is {_shown(actions[row])}. Mend or remove it.",
+    )
     remedy = "Log actions as the machine took them: in its units, and after clipping."
-    rows.refuse(~space.holds(actions), lambda i: f"the action {_shown(actions[i])} is outside {space.text}. {remedy}")
+    rows.refuse(
+        ~space.holds(actions),
+        lambda i: f"the action {_shown(actions[i])} is outside {space.text}. {remedy}",
+    )
 
 
 def _observations(rows: Rows, given: Arrays, team: Team) -> Arrays:
@@ -134,7 +167,10 @@ def _part(rows: Rows, values: np.ndarray, key: str, space: Space) -> np.ndarray:
         )
     if values.dtype != np.uint8 or space.kind == "choice":
         is_valid = _is_finite(flat) if space.dtype == "float32" else space.holds(flat)
-        rows.refuse(~is_valid, lambda row: f"'{key}' is {_shown(flat[row])}, which is no value of {space.text}.")
+        rows.refuse(
+            ~is_valid,
+            lambda row: f"'{key}' is {_shown(flat[row])}, which is no value of {space.text}.",
+        )
     return values.reshape(-1, *space.shape).astype(space.dtype, copy=False)
 
 

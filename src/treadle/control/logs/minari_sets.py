@@ -19,7 +19,14 @@ from treadle.errors import EnvFailed, UserError, require
 from treadle.runtime import atomic
 from treadle.runtime.settings import user_path
 
-FAULTS = (OSError, LookupError, ValueError, TypeError, AssertionError, ImportError)  # of a damaged dataset
+FAULTS = (
+    OSError,
+    LookupError,
+    ValueError,
+    TypeError,
+    AssertionError,
+    ImportError,
+)  # of a damaged dataset
 
 
 def _minaris_home() -> Path:
@@ -29,7 +36,11 @@ def _minaris_home() -> Path:
 def find_dataset(name: str) -> Path | None:
     """By its folder, the `data` in that, or its id among those that Minari has downloaded."""
     path = user_path(name)
-    folders = (path, path.parent if path.name == "data" else path, path if path.exists() else _minaris_home() / name)
+    folders = (
+        path,
+        path.parent if path.name == "data" else path,
+        path if path.exists() else _minaris_home() / name,
+    )
     return next((folder for folder in folders if (folder / MINARI_METADATA).is_file()), None)
 
 
@@ -53,8 +64,12 @@ def open_dataset(folder: Path) -> Any:
 
     with _reading(folder):
         metadata = MinariStorage.read_raw_metadata(folder / "data")
-        if not {"observation_space", "action_space"} <= metadata.keys():  # Minari would run code that the file names
-            raise UserError(f"{folder} does not state its spaces. Write it again with a current Minari.")
+        if (
+            not {"observation_space", "action_space"} <= metadata.keys()
+        ):  # Minari would run code that the file names
+            raise UserError(
+                f"{folder} does not state its spaces. Write it again with a current Minari."
+            )
         return MinariDataset(folder / "data")
 
 
@@ -77,9 +92,13 @@ def read_rows(dataset: Any, name: str, team: Team) -> Rows:
         return f"{name}, episode {episodes[number].id}, step {row - stops[number] + len(episodes[number])}"
 
     with _reading(name):
-        now, after = (join([select(own, steps) for own in seen]) for steps in (slice(-1), slice(1, None)))
+        now, after = (
+            join([select(own, steps) for own in seen]) for steps in (slice(-1), slice(1, None))
+        )
         actions, rewards, terminated, truncated = (
-            np.concatenate([np.reshape(getattr(own, key), (len(own), -1)) for own in episodes]).astype(float)
+            np.concatenate(
+                [np.reshape(getattr(own, key), (len(own), -1)) for own in episodes]
+            ).astype(float)
             for key in ("actions", "rewards", "terminations", "truncations")
         )
     ended, warnings = (terminated + truncated)[:, 0] > 0, []
@@ -89,16 +108,33 @@ def read_rows(dataset: Any, name: str, team: Team) -> Rows:
             f"({len(unflagged):,}) count as cut off."
         )
     if not (logged := team_of(dataset, ()).actions).has_bounds_of(team.actions):
-        warnings.append(f"{name} was logged with actions of {logged.text}, and here they are {team.actions.text}.")
+        warnings.append(
+            f"{name} was logged with actions of {logged.text}, and here they are {team.actions.text}."
+        )
     ended[stops - 1] = True
-    whole = [slice(stop - len(episode), stop) for episode, stop in zip(episodes, stops, strict=True)]
+    whole = [
+        slice(stop - len(episode), stop) for episode, stop in zip(episodes, stops, strict=True)
+    ]
     usable = np.ones_like(ended)
-    return Rows(place, now, after, actions, rewards[:, 0], terminated[:, 0] > 0, ended, usable, whole, warnings)
+    return Rows(
+        place,
+        now,
+        after,
+        actions,
+        rewards[:, 0],
+        terminated[:, 0] > 0,
+        ended,
+        usable,
+        whole,
+        warnings,
+    )
 
 
 def _observations(episode: Any, place: str, team: Team) -> dict[str, np.ndarray]:
     try:
-        arrays = {key: np.asarray(pick(episode.observations, part)) for key, part in team.parts.items()}
+        arrays = {
+            key: np.asarray(pick(episode.observations, part)) for key, part in team.parts.items()
+        }
     except EnvFailed as error:
         raise UserError(f"{place}: {error.problem} It was logged in another environment.") from None
     if (mask := find_mask(episode.observations, episode.infos or {})) is not None and team.masked:
@@ -106,9 +142,13 @@ def _observations(episode: Any, place: str, team: Team) -> dict[str, np.ndarray]
     others = {key: getattr(episode, key) for key in ("actions", "terminations", "truncations")}
     for key, values in (arrays | others).items():
         if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
-            raise UserError(f"{place}: '{key}' is not one array of numbers. It was logged in another environment.")
+            raise UserError(
+                f"{place}: '{key}' is not one array of numbers. It was logged in another environment."
+            )
         if len(values) != (due := len(episode) + (key in arrays)):
-            raise UserError(f"{place} has {len(episode)} rewards, so it needs {due} of '{key}', and has {len(values)}.")
+            raise UserError(
+                f"{place} has {len(episode)} rewards, so it needs {due} of '{key}', and has {len(values)}."
+            )
     return arrays
 
 
@@ -121,10 +161,14 @@ class Recorder(gymnasium.Wrapper):
         from minari.dataset.minari_storage import MinariStorage
 
         spec = None
-        with contextlib.suppress(TypeError, ValueError):  # it names functions, which cannot be stored
+        with contextlib.suppress(
+            TypeError, ValueError
+        ):  # it names functions, which cannot be stored
             spec = env.spec if env.spec and env.spec.to_json() else None
         spaces = env.observation_space, env.action_space
-        self._storage = MinariStorage.new(folder / "data", *spaces, spec, "hdf5", jpeg_encoding=False)
+        self._storage = MinariStorage.new(
+            folder / "data", *spaces, spec, "hdf5", jpeg_encoding=False
+        )
         self._storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__})
         self._steps: list[tuple[Any, float, bool, bool]] = []
         self.keeps_unfinished = True  # whether closing writes the episode that is under way
@@ -137,10 +181,19 @@ class Recorder(gymnasium.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = result = self.env.step(action)
-        taken = action if info.get(OVERRIDE) is None else np.reshape(info[OVERRIDE], np.shape(action))
+        taken = (
+            action if info.get(OVERRIDE) is None else np.reshape(info[OVERRIDE], np.shape(action))
+        )
         if isinstance(space := self.action_space, gymnasium.spaces.Box):
             taken = np.clip(taken, space.low, space.high)
-        self._steps.append((np.array(taken, space.dtype), np.asarray(reward).item(), bool(terminated), bool(truncated)))
+        self._steps.append(
+            (
+                np.array(taken, space.dtype),
+                np.asarray(reward).item(),
+                bool(terminated),
+                bool(truncated),
+            )
+        )
         self._seen.append(self._look(observation, info))
         if terminated or truncated:
             self._write()
@@ -168,8 +221,12 @@ class Recorder(gymnasium.Wrapper):
         stacked = concatenate(space, observations, empty)
         infos = {}
         if masks[0] is not None:
-            infos[MASK] = np.array([np.ones_like(masks[0]) if mask is None else mask for mask in masks], bool)
-        episode = EpisodeBuffer(None, self._seed, None, stacked, actions, rewards, terminated, truncated, infos)
+            infos[MASK] = np.array(
+                [np.ones_like(masks[0]) if mask is None else mask for mask in masks], bool
+            )
+        episode = EpisodeBuffer(
+            None, self._seed, None, stacked, actions, rewards, terminated, truncated, infos
+        )
         self._storage.update_episodes([episode])
         self._steps = []
 

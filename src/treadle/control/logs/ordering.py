@@ -22,7 +22,9 @@ class Order:
 
     rows: np.ndarray  # the kept rows, in order
     is_gap: np.ndarray  # rows are missing
-    is_restart: np.ndarray  # the time starts again, in the same table and under the same episode's name
+    is_restart: (
+        np.ndarray
+    )  # the time starts again, in the same table and under the same episode's name
     is_open: np.ndarray  # the record stops, and does not say whether the episode did
     step: float  # the usual time between rows
     is_regular: bool
@@ -71,7 +73,9 @@ def _is_shuffled(rows: np.ndarray, times: np.ndarray, steps: Steps) -> bool:
     return not (steps.ended[rows[back]].all() or (times[rows[back + 1]] == times[rows].min()).all())
 
 
-def _duplicates(rows: np.ndarray, times: np.ndarray, groups: np.ndarray, steps: Steps) -> np.ndarray:
+def _duplicates(
+    rows: np.ndarray, times: np.ndarray, groups: np.ndarray, steps: Steps
+) -> np.ndarray:
     """Which of `rows`, sorted by group and time, repeat an earlier one in time and in all values."""
     is_tied = _spacings(times[rows], groups[rows]) == 0
     tied = np.flatnonzero(np.append(is_tied, False) | np.append(False, is_tied))
@@ -87,7 +91,9 @@ def _sorted(rows: np.ndarray, times: np.ndarray, groups: np.ndarray) -> np.ndarr
     return rows[np.lexsort((times[rows], groups[rows]))]
 
 
-def _streams(rows: np.ndarray, times: np.ndarray, tables: np.ndarray, steps: Steps, is_dated: bool) -> np.ndarray:
+def _streams(
+    rows: np.ndarray, times: np.ndarray, tables: np.ndarray, steps: Steps, is_dated: bool
+) -> np.ndarray:
     """For each row, the number of the merged runs that it belongs to."""
     rows = _by_episode(rows, steps)
     episodes = steps.episodes
@@ -101,13 +107,17 @@ def _streams(rows: np.ndarray, times: np.ndarray, tables: np.ndarray, steps: Ste
     merged = merged[~_duplicates(merged, times, episodes, steps)]
     merged_spacings = _spacings(times[merged], episodes[merged])
     is_close = merged_spacings < CLOSE * step
-    if not are_runs_regular and regularity(merged_spacings)[1]:  # the rows were dealt out to files at random
+    if (
+        not are_runs_regular and regularity(merged_spacings)[1]
+    ):  # the rows were dealt out to files at random
         is_close = merged_spacings == 0
     # An episode's last row may have the time of the next one's first.
     is_handover = steps.ended[merged[:-1]] & is_dated
     conflicts = merged[1:][is_close & (np.diff(runs[merged]) != 0) & ~is_handover]
     stays_apart = np.isin(episodes, episodes[conflicts])
-    if not is_dated:  # even episodes with the very same values are two, if both start at the same time
+    if (
+        not is_dated
+    ):  # even episodes with the very same values are two, if both start at the same time
         firsts = _sorted(rows[is_first], times, episodes)
         lengths = np.bincount(runs)[runs[firsts]]
         firsts = firsts[lengths > 1]
@@ -125,7 +135,9 @@ def _numbered(streams: np.ndarray, rows: np.ndarray) -> np.ndarray:
 def _by_time_and_name(times: np.ndarray, steps: Steps) -> np.ndarray:
     """All rows in time. At equal times, episode 9 comes before episode 10, and an episode's end before a start."""
     names = steps.episode_names
-    ranks = np.argsort(sorted(range(len(names)), key=lambda index: (len(names[index]), names[index])))
+    ranks = np.argsort(
+        sorted(range(len(names)), key=lambda index: (len(names[index]), names[index]))
+    )
     return np.lexsort((~steps.ended, ranks[steps.episodes], times))
 
 

@@ -24,7 +24,9 @@ from treadle.tasks.data.load import data_names
 from treadle.tasks.data.rows import column_key
 
 
-def read_log(settings: LogSettings, team: Team | None, privileged: Sequence[str], *, imitates: bool) -> Log:
+def read_log(
+    settings: LogSettings, team: Team | None, privileged: Sequence[str], *, imitates: bool
+) -> Log:
     """`team` has the spaces, if an environment or a model tells them. Otherwise the data does."""
     sources, folder_notices = _sources(settings)
     tables = [source for _, source in sources if isinstance(source, Table)]
@@ -38,7 +40,9 @@ def read_log(settings: LogSettings, team: Team | None, privileged: Sequence[str]
                 "range, so start a new one; otherwise remove it."
             )
     if (settings.columns and not tables) or (privileged and not team):
-        key, needed = ("privileged", "an env or a Minari dataset") if tables else ("columns", "a table")
+        key, needed = (
+            ("privileged", "an env or a Minari dataset") if tables else ("columns", "a table")
+        )
         raise UserError(f"{key} applies only with {needed}. Remove it.")
     parts = team.parts if team else [WHOLE]
     timed_tables, columns = _read_tables(tables, parts, settings.columns, imitates)
@@ -77,7 +81,11 @@ def _column_of_dates(table: Table, columns: dict[str, list[str]]) -> dict[str, l
     if TIME in columns:
         return {}
     used = {name for names in columns.values() for name in names}
-    dated = [name for name, cells in table.columns.items() if name not in used and looks_like_dates(name, cells)]
+    dated = [
+        name
+        for name, cells in table.columns.items()
+        if name not in used and looks_like_dates(name, cells)
+    ]
     return {TIME: dated[:1]} if dated else {}
 
 
@@ -86,8 +94,14 @@ def _sources(settings: LogSettings) -> tuple[list[tuple[str, Any]], list[str]]:
     data = settings.data
     names = data_names(data)
     if not names:
-        return [(data.id, data) if hasattr(data, "iterate_episodes") else ("data", Table.of_object(data))], []
-    expected = HEADER_WORDS | {column_key(column) for chosen in settings.columns.values() for column in chosen}
+        return [
+            (data.id, data)
+            if hasattr(data, "iterate_episodes")
+            else ("data", Table.of_object(data))
+        ], []
+    expected = HEADER_WORDS | {
+        column_key(column) for chosen in settings.columns.values() for column in chosen
+    }
     sources = []
     notices = []
     for name in names:
@@ -96,7 +110,9 @@ def _sources(settings: LogSettings) -> tuple[list[tuple[str, Any]], list[str]]:
             sources.append((name, minari_sets.open_dataset(folder)))
             continue
         if re.search(r"-v\d+$", name) and not user_path(name).exists():
-            raise UserError(f"data: there is no dataset {name} here. If it is one of Minari's: minari download {name}")
+            raise UserError(
+                f"data: there is no dataset {name} here. If it is one of Minari's: minari download {name}"
+            )
         listing = data_files(name, "data")
         notices += listing.notices
         for path in listing.files:

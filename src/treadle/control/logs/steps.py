@@ -36,7 +36,14 @@ class Steps:
 
     def values(self, rows: np.ndarray) -> np.ndarray:
         """All that these rows hold, side by side."""
-        arrays = [*self.now.values(), *self.after.values(), self.actions, self.rewards, self.terminated, self.ended]
+        arrays = [
+            *self.now.values(),
+            *self.after.values(),
+            self.actions,
+            self.rewards,
+            self.terminated,
+            self.ended,
+        ]
         return np.column_stack([array[rows] for array in arrays])
 
     def outages(self) -> np.ndarray:
@@ -82,7 +89,10 @@ class Steps:
 
         names = list(dict.fromkeys(name for part in parts for name in part.episode_names))
         indices = {name: index for index, name in enumerate(names)}
-        episodes = [np.array([indices[name] for name in part.episode_names])[part.episodes] for part in parts]
+        episodes = [
+            np.array([indices[name] for name in part.episode_names])[part.episodes]
+            for part in parts
+        ]
         return cls(
             name=f"{parts[0].name} and {len(parts) - 1} more",
             columns=parts[0].columns,
@@ -99,7 +109,12 @@ class Steps:
 
 
 def read_steps(
-    table: Table, columns: Mapping[str, list[str]], parts: Collection[str], *, imitates: bool, may_terminate: bool
+    table: Table,
+    columns: Mapping[str, list[str]],
+    parts: Collection[str],
+    *,
+    imitates: bool,
+    may_terminate: bool,
 ) -> Steps:
     """To learn by imitating needs no rewards, flags or next observations."""
     outcomes = () if imitates else OUTCOMES[: 1 + may_terminate]
@@ -108,7 +123,9 @@ def read_steps(
             raise UserError(_lacking(table, role))
     now = {key: _measured(table, columns, key) for key in parts}
     actions = _measured(table, columns, "action")
-    rewards, terminated, truncated = (_single(table, columns, role, len(actions)) for role in OUTCOMES)
+    rewards, terminated, truncated = (
+        _single(table, columns, role, len(actions)) for role in OUTCOMES
+    )
     after = {}
     if all(NEXT + key in columns for key in parts):
         after = {key: _measured(table, columns, NEXT + key) for key in parts}
@@ -159,14 +176,22 @@ def _measured(table: Table, columns: Mapping[str, list[str]], role: str) -> np.n
 def _single(table: Table, columns: Mapping[str, list[str]], role: str, count: int) -> np.ndarray:
     values = _measured(table, columns, role) if role in columns else np.zeros((count, 1))
     if values.shape[1] != 1:
-        raise UserError(f"{table.place(0)}: '{columns[role][0]}' must be one number, and has {values.shape[1]}.")
+        raise UserError(
+            f"{table.place(0)}: '{columns[role][0]}' must be one number, and has {values.shape[1]}."
+        )
     if role != "reward":
         wrong = ~np.isin(values[:, 0], (0, 1))
-        refuse(table.place, wrong, lambda row: f"'{columns[role][0]}' must be 0 or 1, and is {values[row, 0]:g}.")
+        refuse(
+            table.place,
+            wrong,
+            lambda row: f"'{columns[role][0]}' must be 0 or 1, and is {values[row, 0]:g}.",
+        )
     return values[:, 0]
 
 
-def _episodes(table: Table, columns: Mapping[str, list[str]], count: int) -> tuple[np.ndarray, list[str]]:
+def _episodes(
+    table: Table, columns: Mapping[str, list[str]], count: int
+) -> tuple[np.ndarray, list[str]]:
     if "episode" not in columns:
         return np.zeros(count, np.int32), [""]
     (column,) = columns["episode"]

@@ -40,7 +40,9 @@ class Timeline:
     @classmethod
     def as_given(cls, steps: Steps, warnings: Sequence[str] = ()) -> "Timeline":
         never = np.zeros(len(steps), bool)
-        return cls(steps, never, never, np.arange(len(steps)) == len(steps) - 1, warnings=list(warnings))
+        return cls(
+            steps, never, never, np.arange(len(steps)) == len(steps) - 1, warnings=list(warnings)
+        )
 
 
 def timed(table: Table, steps: Steps, *, is_chosen: bool) -> Timed:
@@ -58,7 +60,9 @@ def timed(table: Table, steps: Steps, *, is_chosen: bool) -> Timed:
 def _counted_instead(table: Table, steps: Steps, times: np.ndarray) -> Timed | None:
     """The wall clock beside a simulation rises unevenly, and its pauses lose no row. A column of steps tells better."""
     used = {name for names in steps.columns.values() for name in names}
-    counter = next((name for name in COUNTER_NAMES if name in table.columns and name not in used), None)
+    counter = next(
+        (name for name in COUNTER_NAMES if name in table.columns and name not in used), None
+    )
     if counter is None or (np.diff(times) < 0).any() or _is_even(times):
         return None
     counts = read_times(table, [counter])
@@ -93,9 +97,18 @@ def timelines(tables: Sequence[Timed], *, is_chosen: bool) -> list[Timeline]:
     for number, table in enumerate(tables):
         steps = table.steps
         sizes = [values.shape[1] for values in (*steps.now.values(), steps.actions)]
-        kind = table.times and (table.times.is_dated, table.times.in_seconds, *sorted(steps.columns), *sizes)
+        kind = table.times and (
+            table.times.is_dated,
+            table.times.in_seconds,
+            *sorted(steps.columns),
+            *sizes,
+        )
         groups.setdefault(kind or number, []).append(table)
-    return [_without_outages(timeline) for group in groups.values() for timeline in _ordered(group, is_chosen)]
+    return [
+        _without_outages(timeline)
+        for group in groups.values()
+        for timeline in _ordered(group, is_chosen)
+    ]
 
 
 def _without_outages(timeline: Timeline) -> Timeline:
@@ -108,7 +121,9 @@ def _without_outages(timeline: Timeline) -> Timeline:
     refuse(steps.place, is_outage & steps.terminated, lambda _: problem)
     kept = np.flatnonzero(~is_outage)
     if not len(kept):
-        raise UserError(f"Each row of {steps.name} lacks a reading. Name other columns, or fill them in.")
+        raise UserError(
+            f"Each row of {steps.name} lacks a reading. Name other columns, or fill them in."
+        )
     warning = (
         f"Left out {_count(is_outage.sum(), 'row')} in which a reading is empty or no number, and cut the log there. "
         f"The first is {steps.place(int(is_outage.argmax()))}."
@@ -136,13 +151,17 @@ def _ordered(tables: list[Timed], is_chosen: bool) -> list[Timeline]:
     if not (is_dated or is_chosen):
         is_ambiguous = steps.columns[TIME][0] in AMBIGUOUS_TIME_NAMES
         is_doubtful = order.was_shuffled or is_ambiguous
-        is_erratic = not order.is_regular or (order.was_shuffled and order.is_coarse and is_ambiguous)
+        is_erratic = not order.is_regular or (
+            order.was_shuffled and order.is_coarse and is_ambiguous
+        )
         if is_doubtful and is_erratic and np.isfinite(order.step):
             return _unordered(tables, f"{label} does not move in even steps, as a clock would")
         if order.was_reversed and _counts_down(first):
             return _unordered(tables, f"{label} counts down to the episodes' ends")
     if order.is_coarse:
-        machine_column = next((table.machine_column for table in tables if table.machine_column), None)
+        machine_column = next(
+            (table.machine_column for table in tables if table.machine_column), None
+        )
         is_hopeless = order.was_shuffled or (machine_column and np.isfinite(order.step))
         if is_hopeless and steps.after:  # each row is a whole transition, so no order is needed
             return [Timeline.as_given(table.steps) for table in tables]
@@ -153,7 +172,9 @@ def _ordered(tables: list[Timed], is_chosen: bool) -> list[Timeline]:
                 f"the column that tells which: --set columns.episode={machine_column or 'NAME'}. {KEEP_ORDER}"
             )
     in_order = steps.take(order.rows)
-    if steps.after and not order.is_regular:  # such as the wall clock beside a simulation, whose pauses lose no row
+    if (
+        steps.after and not order.is_regular
+    ):  # such as the wall clock beside a simulation, whose pauses lose no row
         order = replace(order, is_gap=order.is_gap & in_order.jumps())
     # An episode does not start again at a moment in history: that is a clock change, or another machine's rows.
     is_gap = order.is_gap | (order.is_restart & is_dated)
@@ -170,7 +191,9 @@ def _unordered(tables: list[Timed], reason: str) -> list[Timeline]:
         f"In {tables[0].steps.name}, {reason}, so the rows are taken as they stand. If another column is the time, "
         "or this one after all: --set columns.time=NAME. If none is: --set columns.time=[]"
     )
-    return [Timeline.as_given(table.steps, [warning] if table is tables[0] else []) for table in tables]
+    return [
+        Timeline.as_given(table.steps, [warning] if table is tables[0] else []) for table in tables
+    ]
 
 
 def _counts_down(table: Timed) -> bool:
@@ -191,7 +214,9 @@ def _order_of_dates(tables: list[Timed], steps: Steps, is_dated: bool) -> Order:
         if all(name in reading for reading in readings)
     ]
     if not times:
-        raise UserError(f"{steps.name}: some tables have the day first in {_label(steps)}, some the month. {REMEDY}")
+        raise UserError(
+            f"{steps.name}: some tables have the day first in {_label(steps)}, some the month. {REMEDY}"
+        )
     order = find_order(steps, times[0], numbers, is_dated=is_dated)
     if np.array_equal(times[0], times[-1]):
         return order
@@ -199,7 +224,9 @@ def _order_of_dates(tables: list[Timed], steps: Steps, is_dated: bool) -> Order:
     if np.array_equal(order.rows, other.rows) and np.array_equal(order.is_gap, other.is_gap):
         return order
     if max(order.step, other.step) < DAY / 2 and order.is_gap.sum() != other.is_gap.sum():
-        return min(order, other, key=lambda candidate: candidate.is_gap.sum())  # it runs on through a midnight
+        return min(
+            order, other, key=lambda candidate: candidate.is_gap.sum()
+        )  # it runs on through a midnight
     row = np.flatnonzero(times[0] != times[1])[0]
     raise UserError(
         f"{steps.place(row)}: the date in {_label(steps)} may have the day or the month first. No other row tells, "
@@ -219,11 +246,15 @@ def _changes(steps: Steps, order: Order, times: Times) -> list[str]:
     label = _label(steps)
     notes = []
     if order.was_reversed:
-        notes.append(f"The rows of {steps.name} were newest first by {label}, and are now in the order of time.")
+        notes.append(
+            f"The rows of {steps.name} were newest first by {label}, and are now in the order of time."
+        )
     if order.was_shuffled or order.was_merged:
         notes.append(f"The rows of {steps.name} were out of order, and are now sorted by {label}.")
     if order.was_interleaved:
-        notes.append(f"The episodes of {steps.name} were mixed, and each is now followed by itself through {label}.")
+        notes.append(
+            f"The episodes of {steps.name} were mixed, and each is now followed by itself through {label}."
+        )
     if len(order.duplicates):
         notes.append(
             f"Left out {_count(len(order.duplicates), 'duplicate')} with the time and the values of another row, "
@@ -235,7 +266,11 @@ def _changes(steps: Steps, order: Order, times: Times) -> list[str]:
             f"{' s' if times.in_seconds else ''}. The first is after {_first_place(steps, order, order.is_gap)}."
         )
     if order.is_restart.any():
-        cause = "goes back, as when a clock is changed" if times.is_dated else "starts again, as a new episode"
+        cause = (
+            "goes back, as when a clock is changed"
+            if times.is_dated
+            else "starts again, as a new episode"
+        )
         notes.append(
             f"Cut at {_count(order.is_restart.sum(), 'place')} where {label} {cause}. The first is after "
             f"{_first_place(steps, order, order.is_restart)}."

@@ -19,7 +19,10 @@ DAY = 86400.0  # seconds
 DAY_FIRST = "day first"
 MONTH_FIRST = "month first"
 EPOCH = datetime.datetime(1970, 1, 1)
-EPOCH_SECONDS = (5e8, 5e9)  # from 1985 on. Numbers in this range, or 1000 times it and so on, are Unix times
+EPOCH_SECONDS = (
+    5e8,
+    5e9,
+)  # from 1985 on. Numbers in this range, or 1000 times it and so on, are Unix times
 TIME_TEXT = (
     r"(?i)^\s*(?P<date>[^:]*?)[\sT,_]*"
     r"(?:(?P<hour>\d+):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d+)?))?[\s\p{Zs}]*(?P<half>[AP]M)?"
@@ -39,9 +42,42 @@ RESPELLINGS = {  # other forms, and how each becomes one that `TIME_TEXT` reads
 }
 NUMERIC_DATE = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d\d|\d{4})")
 # Hours ahead of UTC. Only their differences matter here, so a name that several countries use does no harm.
-ZONES = {"Z": 0, "UTC": 0, "GMT": 0, "BST": 1, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "MEZ": 1, "MESZ": 2}
-ZONES |= {"EET": 2, "EEST": 3, "EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
-ZONES |= {"AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13, "IST": 5, "JST": 9, "KST": 9, "MSK": 3, "SGT": 8, "HKT": 8}
+ZONES = {
+    "Z": 0,
+    "UTC": 0,
+    "GMT": 0,
+    "BST": 1,
+    "WET": 0,
+    "WEST": 1,
+    "CET": 1,
+    "CEST": 2,
+    "MEZ": 1,
+    "MESZ": 2,
+}
+ZONES |= {
+    "EET": 2,
+    "EEST": 3,
+    "EST": -5,
+    "EDT": -4,
+    "CST": -6,
+    "CDT": -5,
+    "MST": -7,
+    "MDT": -6,
+    "PST": -8,
+    "PDT": -7,
+}
+ZONES |= {
+    "AEST": 10,
+    "AEDT": 11,
+    "NZST": 12,
+    "NZDT": 13,
+    "IST": 5,
+    "JST": 9,
+    "KST": 9,
+    "MSK": 3,
+    "SGT": 8,
+    "HKT": 8,
+}
 REMEDY = "Write times as 2024-01-31 23:59:59 or as numbers, or keep the rows as they stand with --set columns.time=[]"
 
 
@@ -71,7 +107,10 @@ def looks_like_dates(name: str, cells: Any) -> bool:
 
 def read_times(table: Table, names: Sequence[str]) -> Times | None:
     """From one column, or from one of dates and one of times of day. None if no cell is a time."""
-    if len(names) > 1 and not matches(_as_texts(table.columns[names[1]][:1]), r"\d\d?:\d\d.*").all():
+    if (
+        len(names) > 1
+        and not matches(_as_texts(table.columns[names[1]][:1]), r"\d\d?:\d\d.*").all()
+    ):
         names = names[1:]  # it is no time of day, and needs no date
     elif len(names) > 1 and matches(_as_texts(table.columns[names[0]][:1]), r"\d{1,4}|\pL+").all():
         names = names[1:]  # a day's number or name is no date
@@ -80,7 +119,11 @@ def read_times(table: Table, names: Sequence[str]) -> Times | None:
     kind = getattr(getattr(cells, "dtype", None), "kind", "")
     if len(names) == 1 and kind in ("m", "M"):
         values = np.asarray(cells)
-        refuse(table.place, np.isnat(values), lambda _: f"{label} is missing. Fill it in, or remove the row.")
+        refuse(
+            table.place,
+            np.isnat(values),
+            lambda _: f"{label} is missing. Fill it in, or remove the row.",
+        )
         since = values - np.datetime64(EPOCH) if kind == "M" else values
         return Times.plain(since / np.timedelta64(1, "s"), is_dated=kind == "M")
 
@@ -89,18 +132,30 @@ def read_times(table: Table, names: Sequence[str]) -> Times | None:
     texts = _as_texts(cells)
     if len(names) > 1:
         dates = pyarrow.compute.replace_substring_regex(texts, r"[ T]00:00(:00)?(\.0+)?$", "")
-        texts = pyarrow.compute.binary_join_element_wise(dates, _as_texts(table.columns[names[1]]), " ")
+        texts = pyarrow.compute.binary_join_element_wise(
+            dates, _as_texts(table.columns[names[1]]), " "
+        )
     is_missing = is_blank(texts) | matches(texts, "nan|nat|none")
     times = _from_texts(texts, table.place)
     is_wrong = np.isnan(np.array(list(times.readings.values()))).all(0)
     if is_wrong.all():
         return None
     refuse(table.place, is_missing, lambda _: f"{label} is missing. Fill it in, or remove the row.")
-    refuse(table.place, is_wrong, lambda row: f"{label} is {texts[row].as_py()[:60]!r}, which is no time. {REMEDY}")
-    readings = {order: values for order, values in times.readings.items() if not np.isnan(values).any()}
+    refuse(
+        table.place,
+        is_wrong,
+        lambda row: f"{label} is {texts[row].as_py()[:60]!r}, which is no time. {REMEDY}",
+    )
+    readings = {
+        order: values for order, values in times.readings.items() if not np.isnan(values).any()
+    }
     if not readings:
         mixed = np.isnan(times.readings[DAY_FIRST])
-        refuse(table.place, mixed, lambda _: f"{label} has the month first here, and elsewhere the day. {REMEDY}")
+        refuse(
+            table.place,
+            mixed,
+            lambda _: f"{label} has the month first here, and elsewhere the day. {REMEDY}",
+        )
     return times._replace(readings=readings)
 
 
@@ -109,15 +164,22 @@ def _as_texts(cells: Any) -> pyarrow.ChunkedArray:
         return cells
     if isinstance(cells, np.ndarray) and cells.ndim == 1 and cells.dtype.kind in "iuf":
         return pyarrow.chunked_array([pyarrow.array(cells).cast(pyarrow.string())])
-    texts = [str(cell.total_seconds() if isinstance(cell, datetime.timedelta) else cell) for cell in cells]
-    return pyarrow.chunked_array([[text.encode(errors="replace") for text in texts]], pyarrow.string())
+    texts = [
+        str(cell.total_seconds() if isinstance(cell, datetime.timedelta) else cell)
+        for cell in cells
+    ]
+    return pyarrow.chunked_array(
+        [[text.encode(errors="replace") for text in texts]], pyarrow.string()
+    )
 
 
 def _from_texts(texts: pyarrow.ChunkedArray, place: Callable[[int], str]) -> Times:
     """A cell that is no time is NaN."""
     for pattern, usual_form in RESPELLINGS.items():
         if matches(texts[:1], pattern).all():
-            texts = pyarrow.compute.replace_substring_regex(texts, rf"^\s*{pattern}\s*$", usual_form)
+            texts = pyarrow.compute.replace_substring_regex(
+                texts, rf"^\s*{pattern}\s*$", usual_form
+            )
     numbers = as_floats(texts)
     are_compact_dates = matches(texts, r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])").all()
     if np.isfinite(numbers).mean() >= 0.5 and not are_compact_dates:
@@ -127,19 +189,34 @@ def _from_texts(texts: pyarrow.ChunkedArray, place: Callable[[int], str]) -> Tim
 
     def by_value(part: str, read: Callable[[str], float]) -> np.ndarray:
         """Each part has few distinct values, and each of them is read only once."""
-        encoded = pyarrow.compute.struct_field(parts, part).fill_null("?").combine_chunks().dictionary_encode()
-        return np.array([read(text) for text in encoded.dictionary.to_pylist()])[encoded.indices.to_numpy()]
+        encoded = (
+            pyarrow.compute.struct_field(parts, part)
+            .fill_null("?")
+            .combine_chunks()
+            .dictionary_encode()
+        )
+        return np.array([read(text) for text in encoded.dictionary.to_pylist()])[
+            encoded.indices.to_numpy()
+        ]
 
     hours = by_value("hour", _number)
     half_days = by_value("half", lambda text: {"am": 0, "pm": 12}.get(text.lower(), np.nan))
     hours = np.where(np.isnan(half_days), hours, hours % 12 + half_days)
-    clock = 3600 * (hours - by_value("zone", _offset)) + 60 * by_value("minute", _number) + by_value("second", _number)
+    clock = (
+        3600 * (hours - by_value("zone", _offset))
+        + 60 * by_value("minute", _number)
+        + by_value("second", _number)
+    )
     has_date = by_value("date", bool)
     if not has_date.any():
         return Times.plain(_past_midnight(clock), is_dated=False)
     has_zone = by_value("zone", lambda text: bool(text.strip()))
     if not np.isnan(clock).any():
-        refuse(place, has_zone != has_zone[0], lambda _: f"only some of the times have a time zone. {REMEDY}")
+        refuse(
+            place,
+            has_zone != has_zone[0],
+            lambda _: f"only some of the times have a time zone. {REMEDY}",
+        )
     readings = {
         DAY_FIRST: clock + by_value("date", lambda text: _midnight(text, day_first=True)),
         MONTH_FIRST: clock + by_value("date", lambda text: _midnight(text, day_first=False)),
@@ -186,9 +263,13 @@ def _midnight(text: str, *, day_first: bool) -> float:
     try:
         if numeric:
             first, mark, second, year = numeric.groups()
-            day, month = (first, second) if day_first or mark == "." else (second, first)  # dots put the day first
+            day, month = (
+                (first, second) if day_first or mark == "." else (second, first)
+            )  # dots put the day first
             date = datetime.datetime(int(year) + 2000 * (len(year) == 2), int(month), int(day))
-        elif re.search(r"\d{4}|\d.*[^\W\d]{3}.*\d", text):  # the year comes first, or the month is a word
+        elif re.search(
+            r"\d{4}|\d.*[^\W\d]{3}.*\d", text
+        ):  # the year comes first, or the month is a word
             date = dateutil.parser.parse(text, default=EPOCH, ignoretz=True)
         else:
             return np.nan

@@ -20,12 +20,18 @@ def read_rows(timeline: Timeline, *, imitates: bool) -> Rows:
     steps = timeline.steps
     is_cut = timeline.is_gap | timeline.is_restart | timeline.is_open
     jumps = steps.jumps() & ~steps.ended & ~is_cut
-    if jumps.sum() > max(1, (~steps.ended).sum() / 2):  # the rows are shuffled. A few jumps are missing flags
+    if jumps.sum() > max(
+        1, (~steps.ended).sum() / 2
+    ):  # the rows are shuffled. A few jumps are missing flags
         return _separate_transitions(timeline)
 
     is_finished = steps.ended | timeline.is_restart | _last_of_episodes(timeline, is_cut)
     ended = is_finished | is_cut
-    refuse(steps.place, jumps & ~ended, lambda _: f"the row below does not start where this one led, {UNFLAGGED}")
+    refuse(
+        steps.place,
+        jumps & ~ended,
+        lambda _: f"the row below does not start where this one led, {UNFLAGGED}",
+    )
     following = np.arange(len(steps)) + ~ended
     after = steps.after or {key: values[following] for key, values in steps.now.items()}
 
@@ -50,7 +56,9 @@ def read_rows(timeline: Timeline, *, imitates: bool) -> Rows:
 def _separate_transitions(timeline: Timeline) -> Rows:
     steps = timeline.steps
     every = np.ones(len(steps), bool)
-    warning = f"The rows of {steps.name} do not follow each other, so its episodes' returns are unknown."
+    warning = (
+        f"The rows of {steps.name} do not follow each other, so its episodes' returns are unknown."
+    )
     return Rows(
         place=steps.place,
         observations=steps.now,
@@ -74,7 +82,11 @@ def _last_of_episodes(timeline: Timeline, is_cut: np.ndarray) -> np.ndarray:
 
     is_last = np.append(np.diff(steps.episodes) != 0, False) & ~is_cut
     if "truncated" in steps.columns:
-        refuse(steps.place, is_last & ~steps.ended, lambda row: f"{episode(row)} ends here, {UNFLAGGED}")
+        refuse(
+            steps.place,
+            is_last & ~steps.ended,
+            lambda row: f"{episode(row)} ends here, {UNFLAGGED}",
+        )
     if not timeline.is_by_time:
         is_back = np.append(False, (is_last & ~steps.ended)[:-1])
         is_back[np.unique(steps.episodes, return_index=True)[1]] = False
@@ -85,7 +97,11 @@ def _last_of_episodes(timeline: Timeline, is_cut: np.ndarray) -> np.ndarray:
 
 def _doubts(steps: Steps, ended: np.ndarray) -> list[str]:
     lengths = np.diff(ended.nonzero()[0], prepend=-1)
-    is_timed = len(lengths) and lengths.max() > 1 and steps.terminated[ended][lengths == lengths.max()].sum() > 2
+    is_timed = (
+        len(lengths)
+        and lengths.max() > 1
+        and steps.terminated[ended][lengths == lengths.max()].sum() > 2
+    )
     if not (is_timed and is_done(steps.columns) and "truncated" not in steps.columns):
         return []
     (column,) = steps.columns["terminated"]
@@ -99,7 +115,10 @@ def _doubts(steps: Steps, ended: np.ndarray) -> list[str]:
 def team_of(sources: Sequence[Rows], action_range: Sequence[float], *, may_choose: bool) -> Team:
     """For tables that come without an environment."""
     first = sources[0]
-    size, seen = first.actions.shape[1], spaces.Box(-np.inf, np.inf, first.observations[WHOLE].shape[1:])
+    size, seen = (
+        first.actions.shape[1],
+        spaces.Box(-np.inf, np.inf, first.observations[WHOLE].shape[1:]),
+    )
     actions = np.concatenate([rows.actions for rows in sources if rows.actions.shape[1] == size])
     actions = np.where(np.isfinite(actions), actions, 0)  # those rows are named later
     low, high = actions.min(0), actions.max(0)
@@ -107,13 +126,21 @@ def team_of(sources: Sequence[Rows], action_range: Sequence[float], *, may_choos
         low, high = bounds(action_range, size)
     elif may_choose and (actions == actions.round()).all() and (high - low).max() < MOST_CHOICES:
         n, start = (high - low + 1).astype(int), low.astype(int)
-        choices = spaces.MultiDiscrete(n, start=start) if size > 1 else spaces.Discrete(n[0], start=start[0])
+        choices = (
+            spaces.MultiDiscrete(n, start=start)
+            if size > 1
+            else spaces.Discrete(n[0], start=start[0])
+        )
         return Team.of(seen, choices, (), masked=False)
-    return Team.of(seen, spaces.Box(low.astype(np.float32), high.astype(np.float32)), (), masked=False)
+    return Team.of(
+        seen, spaces.Box(low.astype(np.float32), high.astype(np.float32)), (), masked=False
+    )
 
 
 def bounds(action_range: Sequence[float], size: int) -> np.ndarray:
     """[2, size]"""
     if len(action_range) not in (2, 2 * size) or any(np.diff(action_range)[::2] < 0):
-        raise UserError(f"action_range must be LOW,HIGH, once or for each of the action's {size} numbers.")
+        raise UserError(
+            f"action_range must be LOW,HIGH, once or for each of the action's {size} numbers."
+        )
     return np.broadcast_to(np.reshape(action_range, (-1, 2)), (size, 2)).T

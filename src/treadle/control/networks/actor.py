@@ -7,7 +7,15 @@ import torch
 from torch import nn
 
 from treadle.control.networks.encoders import Embedding, Encoder, normalising
-from treadle.control.networks.heads import Choices, Deterministic, Gaussian, Greedy, Head, Relaxed, Squashed
+from treadle.control.networks.heads import (
+    Choices,
+    Deterministic,
+    Gaussian,
+    Greedy,
+    Head,
+    Relaxed,
+    Squashed,
+)
 from treadle.control.networks.inputs import Tensors
 from treadle.control.networks.mlp import MLP, NormalisedMLP
 from treadle.control.settings import ON_POLICY, NetworkSettings
@@ -20,24 +28,32 @@ INHERITED_LOG_DEVIATION = -1.5  # of a policy that had none
 def _head(algorithm: str, actions: Space) -> Head:
     if actions.kind == "choice":
         return CHOOSING_HEADS.get(algorithm, Choices)(actions)
-    return (Gaussian if algorithm in ON_POLICY else Squashed if algorithm == "sac" else Deterministic)(actions)
+    return (
+        Gaussian if algorithm in ON_POLICY else Squashed if algorithm == "sac" else Deterministic
+    )(actions)
 
 
 class Actor(nn.Module):
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
         super().__init__()
         assert settings.hidden, "the algorithm's defaults are filled in"
-        encoder = partial(Embedding, hidden=settings.hidden) if settings.algorithm == "mrq" else Encoder
+        encoder = (
+            partial(Embedding, hidden=settings.hidden) if settings.algorithm == "mrq" else Encoder
+        )
         self.encoder = encoder(team.observations, **normalising(settings), own=settings.encoder)
         self.memory_size = settings.hidden[0] if settings.recurrent else 0
-        self.recurrence = nn.GRUCell(self.encoder.width, self.memory_size) if settings.recurrent else None
+        self.recurrence = (
+            nn.GRUCell(self.encoder.width, self.memory_size) if settings.recurrent else None
+        )
         self.width = self.encoder.width + self.memory_size  # of its features
         self.head = _head(settings.algorithm, team.actions)
         widths = [self.width, *settings.hidden, self.head.size]
         if settings.algorithm in ON_POLICY:
             self.body = MLP(widths, tanh=True, last_gain=0.01)
         else:
-            self.body = NormalisedMLP(widths) if settings.algorithm == "mrq" else MLP(widths, tanh=False)
+            self.body = (
+                NormalisedMLP(widths) if settings.algorithm == "mrq" else MLP(widths, tanh=False)
+            )
 
     @torch.no_grad()
     def inherit(self, saved: Tensors) -> None:
@@ -52,7 +68,9 @@ class Actor(nn.Module):
                 own.fill_(INHERITED_LOG_DEVIATION if own.ndim == 1 else 0)
                 own[: self.head.space.size] = saved[name][: self.head.space.size]
 
-    def forward(self, observations: Tensors, memory: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(
+        self, observations: Tensors, memory: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """One step: the head's parameters, and the next memory [batch, memory_size]."""
         features, memory = self.features(observations, memory)
         return self.decide(features, observations), memory
@@ -71,7 +89,9 @@ class Actor(nn.Module):
             memories = self.recurrence(encoded, memory)
         else:
             each = []
-            for step, keeps in zip(encoded.split(len(memory)), goes_on.unsqueeze(1).split(len(memory)), strict=True):
+            for step, keeps in zip(
+                encoded.split(len(memory)), goes_on.unsqueeze(1).split(len(memory)), strict=True
+            ):
                 each.append(self.recurrence(step, memory))
                 memory = each[-1] * keeps
             memories = torch.cat(each)
@@ -88,4 +108,6 @@ class Actor(nn.Module):
 def build_actors(teams: Mapping[str, Team], settings: NetworkSettings) -> dict[str, Actor]:
     """To load weights into."""
     with torch.random.fork_rng([]):  # the caller's random numbers are not ours to use up
-        return {name: Actor(team, settings).to(settings.device).eval() for name, team in teams.items()}
+        return {
+            name: Actor(team, settings).to(settings.device).eval() for name, team in teams.items()
+        }

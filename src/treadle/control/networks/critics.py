@@ -13,11 +13,17 @@ from treadle.control.spaces import Team
 class _Critic(nn.Module):
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
         super().__init__()
-        self.privileged = Encoder(team.privileged, **normalising(settings)) if team.privileged else None
+        self.privileged = (
+            Encoder(team.privileged, **normalising(settings)) if team.privileged else None
+        )
         self.privileged_width = self.privileged.width if self.privileged else 0
 
     def _with_privileged(self, features: torch.Tensor, observations: Tensors) -> torch.Tensor:
-        return torch.cat([features, self.privileged(observations)], 1) if self.privileged_width else features  # type: ignore[misc]
+        return (
+            torch.cat([features, self.privileged(observations)], 1)  # type: ignore[misc]
+            if self.privileged_width
+            else features
+        )
 
 
 class StateValue(_Critic):
@@ -25,7 +31,9 @@ class StateValue(_Critic):
 
     def __init__(self, team: Team, settings: NetworkSettings, width: int) -> None:
         super().__init__(team, settings)
-        self.body = MLP([width + self.privileged_width, *(settings.hidden or ()), 1], tanh=True, last_gain=1.0)
+        self.body = MLP(
+            [width + self.privileged_width, *(settings.hidden or ()), 1], tanh=True, last_gain=1.0
+        )
 
     def forward(self, features: torch.Tensor, observations: Tensors) -> torch.Tensor:
         return self.body(self._with_privileged(features, observations)).squeeze(1)
@@ -38,12 +46,22 @@ class _ReplayCritic(_Critic):
     offset: torch.Tensor
     scale: torch.Tensor
 
-    def __init__(self, team: Team, settings: NetworkSettings, more_inputs: int, *, twins: bool) -> None:
+    def __init__(
+        self, team: Team, settings: NetworkSettings, more_inputs: int, *, twins: bool
+    ) -> None:
         super().__init__(team, settings)
         self.encoder = Encoder(team.observations, **normalising(settings), own=settings.encoder)
-        widths = [self.encoder.width + self.privileged_width + more_inputs, *(settings.hidden or ()), 1]
+        widths = [
+            self.encoder.width + self.privileged_width + more_inputs,
+            *(settings.hidden or ()),
+            1,
+        ]
         is_normalised = settings.normalise_critics
-        self.body = NormalisedMLP(widths, twins=twins) if is_normalised else MLP(widths, tanh=False, twins=twins)
+        self.body = (
+            NormalisedMLP(widths, twins=twins)
+            if is_normalised
+            else MLP(widths, tanh=False, twins=twins)
+        )
         self.register_buffer("offset", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
 
@@ -65,7 +83,9 @@ class ActionValues(_ReplayCritic):
 
     def forward(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
         """Actions that need a gradient are the actor's, whose loss does not train the critic."""
-        inputs = torch.cat([self._features(observations), (actions - self.action_centre) / self.action_radius], 1)
+        inputs = torch.cat(
+            [self._features(observations), (actions - self.action_centre) / self.action_radius], 1
+        )
         outputs = self.body.forward(inputs.expand(2, -1, -1), actions.requires_grad)
         return self.offset.addcmul(outputs.squeeze(2), self.scale)
 
@@ -77,4 +97,6 @@ class Baseline(_ReplayCritic):
         super().__init__(team, settings, 0, twins=False)
 
     def forward(self, observations: Tensors) -> torch.Tensor:
-        return self.offset.addcmul(self.body.forward(self._features(observations)).squeeze(1), self.scale)
+        return self.offset.addcmul(
+            self.body.forward(self._features(observations)).squeeze(1), self.scale
+        )

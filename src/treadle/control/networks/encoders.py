@@ -22,10 +22,18 @@ def cnn(shape: tuple[int, ...]) -> nn.Sequential:
     """Mnih et al.'s (2015) for large images, and two small convolutions for grids."""
     channels, side = shape[0], min(shape[1:])
     if side >= LARGE_IMAGE:
-        convolutions, width = [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)], 512
+        convolutions, width = (
+            [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)],
+            512,
+        )
     else:
-        convolutions, width = [nn.Conv2d(channels, 16, 3, 1 + (side > 16), 1), nn.Conv2d(16, 32, 3, 2, 1)], 128
-    network = nn.Sequential(*[part for layer in convolutions for part in (layer, nn.ReLU())], nn.Flatten())
+        convolutions, width = (
+            [nn.Conv2d(channels, 16, 3, 1 + (side > 16), 1), nn.Conv2d(16, 32, 3, 2, 1)],
+            128,
+        )
+    network = nn.Sequential(
+        *[part for layer in convolutions for part in (layer, nn.ReLU())], nn.Flatten()
+    )
     dense = nn.Linear(network(torch.zeros(1, *shape)).shape[1], width)
     for layer in (*convolutions, dense):
         orthogonal(layer)
@@ -42,7 +50,11 @@ class _SideBySide(nn.Module):
 
     def forward(self, observations: Tensors) -> torch.Tensor:
         features = [
-            self._by_key[key](x) if key in self._by_key else x if x.ndim == 2 else x.unsqueeze(-1).flatten(1)
+            self._by_key[key](x)
+            if key in self._by_key
+            else x
+            if x.ndim == 2
+            else x.unsqueeze(-1).flatten(1)
             for key, x in observations.items()
         ]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
@@ -50,7 +62,10 @@ class _SideBySide(nn.Module):
 
 def normalising(settings: NetworkSettings) -> dict[str, Any]:
     """Return the arguments that tell an encoder which of its inputs to standardise."""
-    return {"normalise": bool(settings.normalise_observations), "normalise_images": bool(settings.normalise_images)}
+    return {
+        "normalise": bool(settings.normalise_observations),
+        "normalise_images": bool(settings.normalise_images),
+    }
 
 
 class Encoder(nn.Module):
@@ -75,14 +90,24 @@ class Encoder(nn.Module):
             self.network = build(shapes).eval()
             features = self.network({key: torch.zeros(2, *shape) for key, shape in shapes.items()})
         except Exception as error:
-            raise UserError(f"encoder: it failed on observations of {shapes}:\n{user_traceback(error)}") from None
+            raise UserError(
+                f"encoder: it failed on observations of {shapes}:\n{user_traceback(error)}"
+            ) from None
         if not isinstance(features, torch.Tensor) or features.ndim != 2:
-            found = tuple(features.shape) if isinstance(features, torch.Tensor) else type(features).__name__
-            raise UserError(f"encoder: it must return a tensor of [batch, features], and returned {found}.")
+            found = (
+                tuple(features.shape)
+                if isinstance(features, torch.Tensor)
+                else type(features).__name__
+            )
+            raise UserError(
+                f"encoder: it must return a tensor of [batch, features], and returned {found}."
+            )
         self.width = features.shape[1]
 
     def forward(self, observations: Tensors) -> torch.Tensor:
-        return self.network.forward({part.key: part.forward(observations[part.key]) for part in self.parts})
+        return self.network.forward(
+            {part.key: part.forward(observations[part.key]) for part in self.parts}
+        )
 
 
 class Embedding(Encoder):
@@ -92,7 +117,9 @@ class Embedding(Encoder):
         super().__init__(parts, **options)
         self.layers = NormalisedMLP([self.width, *hidden, hidden[0]], activation=nn.functional.elu)
         self.width = hidden[0]
-        self.large_images = {p.key for p in self.parts if isinstance(p, Image) and min(p.shape[1:]) >= LARGE_IMAGE}
+        self.large_images = {
+            p.key for p in self.parts if isinstance(p, Image) and min(p.shape[1:]) >= LARGE_IMAGE
+        }
 
     def forward(self, observations: Tensors, shifts: torch.Tensor | None = None) -> torch.Tensor:
         """Large images are moved by `shifts`, [batch, 2] in pixels. A grid's cells would lose their meaning."""

@@ -19,7 +19,9 @@ GUMBEL_TEMPERATURE = 10
 
 
 class Head(nn.Module):
-    randomness: torch.Tensor  # the share of uniformly random actions, for algorithms that explore so
+    randomness: (
+        torch.Tensor
+    )  # the share of uniformly random actions, for algorithms that explore so
     guided_steps: torch.Tensor  # at the start of each episode, in a run that has a guide
 
     def __init__(self, space: Space, size: int | None = None) -> None:
@@ -59,7 +61,9 @@ class Choices(Head):
         super().__init__(space, sum(space.choices))
         counts = np.array(space.choices)[:, None]
         padding = np.arange(counts.max()) >= counts
-        self._places = counts.cumsum(0) - counts + np.arange(counts.max()) * ~padding  # padding repeats the first
+        self._places = (
+            counts.cumsum(0) - counts + np.arange(counts.max()) * ~padding
+        )  # padding repeats the first
         self._is_ragged = padding.any()
         self.register_buffer("places", torch.tensor(self._places), persistent=False)
         self.register_buffer("padding", torch.tensor(padding), persistent=False)
@@ -106,12 +110,16 @@ class Relaxed(Choices):
         self.register_buffer("deviation", torch.zeros(()))
 
     def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
-        return np.stack([super().noise(shape, generator), generator.standard_normal((*shape, self.size))], -1)
+        return np.stack(
+            [super().noise(shape, generator), generator.standard_normal((*shape, self.size))], -1
+        )
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
         if self.randomness:
             return super().sample(np.zeros_like(outputs), noise[..., 0], mask)
-        parameters = torch.from_numpy(outputs if mask is None else np.where(mask, outputs, FORBIDDEN))
+        parameters = torch.from_numpy(
+            outputs if mask is None else np.where(mask, outputs, FORBIDDEN)
+        )
         shares = self.shares(parameters, torch.from_numpy(noise[..., 0])).numpy()
         return super().sample(shares, self.deviation.item() * noise[..., 1], mask)
 
@@ -155,16 +163,23 @@ class Squashed(Head):
         super().__init__(space, 2 * space.size)
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        mean, log_deviation = outputs[:, : self.space.size], outputs[:, self.space.size :].clip(*LOG_DEVIATIONS)
+        mean, log_deviation = (
+            outputs[:, : self.space.size],
+            outputs[:, self.space.size :].clip(*LOG_DEVIATIONS),
+        )
         return _uniform(noise) if self.randomness else np.tanh(mean + noise * np.exp(log_deviation))
 
-    def draw(self, parameters: torch.Tensor, noise: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def draw(
+        self, parameters: torch.Tensor, noise: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Actions and their log-probabilities, both differentiable."""
         mean, log_deviation = parameters.chunk(2, 1)
         log_deviation = log_deviation.clamp(*LOG_DEVIATIONS)
         free = torch.addcmul(mean, noise, log_deviation.exp())
         constant = noise.square().mul_(-0.5).sub_(LOG_ROOT_TAU + math.log(4))
-        log_cosh = torch.logaddexp(free, -free)  # plus log 2. The slope of tanh is 1 / cosh², and this cannot overflow
+        log_cosh = torch.logaddexp(
+            free, -free
+        )  # plus log 2. The slope of tanh is 1 / cosh², and this cannot overflow
         return free.tanh(), torch.add(constant - log_deviation, log_cosh, alpha=2).sum(1)
 
     def best(self, parameters: torch.Tensor) -> torch.Tensor:
@@ -179,7 +194,11 @@ class Deterministic(Head):
         self.register_buffer("deviation", torch.zeros(()))
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        return _uniform(noise) if self.randomness else (np.tanh(outputs) + self.deviation.item() * noise).clip(-1, 1)
+        return (
+            _uniform(noise)
+            if self.randomness
+            else (np.tanh(outputs) + self.deviation.item() * noise).clip(-1, 1)
+        )
 
     def best(self, parameters: torch.Tensor) -> torch.Tensor:
         return parameters.tanh()

@@ -46,12 +46,16 @@ class Normaliser(Input):
         """Chan's formula for the variance of two samples together."""
         variance, mean = torch.var_mean(values.double(), 0, correction=0)
         share, shift = len(values) / (self.count.double() + len(values)), mean - self.mean
-        earlier_variance = torch.where(self.deviation < NEVER_VARIED, self.deviation.double() ** 2, 0)
+        earlier_variance = torch.where(
+            self.deviation < NEVER_VARIED, self.deviation.double() ** 2, 0
+        )
         variance = share * variance + (1 - share) * (earlier_variance + share * shift**2)
         self.count += len(values)
         self.mean += share * shift
         deviation = variance.sqrt().float()
-        self.deviation.copy_(torch.where(deviation > ROUNDING * self.mean.abs(), deviation, NEVER_VARIED))
+        self.deviation.copy_(
+            torch.where(deviation > ROUNDING * self.mean.abs(), deviation, NEVER_VARIED)
+        )
 
 
 class OneHot(Input):
@@ -60,7 +64,11 @@ class OneHot(Input):
 
     def __init__(self, key: str, space: Space) -> None:
         super().__init__(key, (sum(space.choices),))
-        pairs = [(i, int(space.low[i]) + value) for i, count in enumerate(space.choices) for value in range(count)]
+        pairs = [
+            (i, int(space.low[i]) + value)
+            for i, count in enumerate(space.choices)
+            for value in range(count)
+        ]
         for name, column in zip(("places", "values"), zip(*pairs, strict=True), strict=True):
             self.register_buffer(name, torch.tensor(column), persistent=False)
 

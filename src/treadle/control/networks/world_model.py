@@ -18,7 +18,9 @@ class WorldModel(nn.Module):
         super().__init__()
         self._width = width = hidden[0]
         self.actions = nn.Linear(action_width, -(-width // 2))
-        self.joint = NormalisedMLP([width + self.actions.out_features, *hidden, width], activation=elu)
+        self.joint = NormalisedMLP(
+            [width + self.actions.out_features, *hidden, width], activation=elu
+        )
         self.outcome = nn.Linear(width, width + REWARD_BINS + 1)
         logs = torch.linspace(-LOG_OF_LARGEST_REWARD, LOG_OF_LARGEST_REWARD, REWARD_BINS)
         self.register_buffer("bins", logs.sign() * logs.abs().expm1(), persistent=False)
@@ -33,8 +35,12 @@ class WorldModel(nn.Module):
     def reward_losses(self, logits: torch.Tensor, rewards: torch.Tensor) -> torch.Tensor:
         """The cross-entropy to the two neighbouring bins, in the shares whose mean is the reward."""
         upper = torch.searchsorted(self.bins, rewards).clamp(1, REWARD_BINS - 1)
-        share = ((rewards - self.bins[upper - 1]) / (self.bins[upper] - self.bins[upper - 1])).clamp(0, 1)
-        below, above = logits.log_softmax(-1).gather(-1, torch.stack([upper - 1, upper], -1)).unbind(-1)
+        share = (
+            (rewards - self.bins[upper - 1]) / (self.bins[upper] - self.bins[upper - 1])
+        ).clamp(0, 1)
+        below, above = (
+            logits.log_softmax(-1).gather(-1, torch.stack([upper - 1, upper], -1)).unbind(-1)
+        )
         return -below.lerp(above, share)
 
 

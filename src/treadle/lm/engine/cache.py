@@ -15,7 +15,9 @@ class TreeCache:
     def __init__(self, budget: int) -> None:
         self._budget = budget
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
-        self._users = np.zeros(0, np.int32)  # by slot: the paths through it; unused slots stay findable until evicted
+        self._users = np.zeros(
+            0, np.int32
+        )  # by slot: the paths through it; unused slots stay findable until evicted
         self._released = np.zeros(0, np.int64)  # by slot: when a path last left it
         self._clock = 0
         self._free: list[int] = []
@@ -57,14 +59,19 @@ class TreeCache:
 
     def _evict(self, unused: np.ndarray) -> None:
         """The older half. A slot's descendants are unused too, and were left no later, so whole subtrees go."""
-        self._free = unused[self._released[unused] <= np.median(self._released[unused])][::-1].tolist()
+        self._free = unused[self._released[unused] <= np.median(self._released[unused])][
+            ::-1
+        ].tolist()
         gone = set(self._free)
         self._children = {key: slot for key, slot in self._children.items() if slot not in gone}
 
     def _grow(self) -> None:
         old, more = self.capacity, max(FIRST_CAPACITY, self.capacity // 2)
         more = min(more, self._budget - old) if old < self._budget else FIRST_CAPACITY
-        self._users, self._released = np.pad(self._users, (0, more)), np.pad(self._released, (0, more))
+        self._users, self._released = (
+            np.pad(self._users, (0, more)),
+            np.pad(self._released, (0, more)),
+        )
         self._free = list(reversed(range(old, old + more)))
 
     def keep(self, name: Hashable, new: torch.Tensor) -> torch.Tensor:
@@ -79,5 +86,7 @@ class TreeCache:
     def kept(self, name: Hashable) -> torch.Tensor:
         return self._stores[name]
 
-    def exchange(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def exchange(
+        self, layer: int, keys: torch.Tensor, values: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         return self.keep(("keys", layer), keys), self.keep(("values", layer), values)

@@ -15,6 +15,8 @@ def guesses(running: list[Generation], rows: int) -> dict[Generation, Generation
     ahead, copies = min(MOST_AHEAD, rows // max(1, len(keeping))), {}
     for generation in keeping:
         request, said = generation.request, len(generation.tokens)
-        for length in range(said + 1, min(said + ahead + 1, len(request.draft), request.max_tokens)):
+        for length in range(
+            said + 1, min(said + ahead + 1, len(request.draft), request.max_tokens)
+        ):
             copies[Generation(request, list(request.draft[:length]))] = generation
     return copies

@@ -24,10 +24,14 @@ class Graphs:
         self.clear()
 
     def clear(self) -> None:
-        self._graphs: dict[Hashable, _Graph | None] = {}  # None: seen once, which warmed its kernels up
+        self._graphs: dict[
+            Hashable, _Graph | None
+        ] = {}  # None: seen once, which warmed its kernels up
         self._capturer = Capturer(self._device)
 
-    def run(self, forward: Forward, inputs: Sequence[torch.Tensor], constants: Hashable) -> torch.Tensor:
+    def run(
+        self, forward: Forward, inputs: Sequence[torch.Tensor], constants: Hashable
+    ) -> torch.Tensor:
         """`forward` depends on nothing that varies but these. Its result is valid until the next call."""
         kind = (constants, *(tensor.shape for tensor in inputs))
         if kind not in self._graphs:
@@ -68,7 +72,10 @@ class Capturer:
 
     def capture(self, forward: Forward) -> tuple[Callable[[], None], torch.Tensor]:
         graph, pool = torch.cuda.CUDAGraph(), self._first.pool() if self._first else None
-        with torch.cuda.device(self._device), torch.cuda.graph(graph, pool, _stream(self._device), "thread_local"):
+        with (
+            torch.cuda.device(self._device),
+            torch.cuda.graph(graph, pool, _stream(self._device), "thread_local"),
+        ):
             output = forward()
         self._first = self._first or graph
         return graph.replay, output

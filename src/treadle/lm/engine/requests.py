@@ -40,7 +40,9 @@ class Request:
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
     constraint: Constraint | None = None
-    draft: Sequence[int] = ()  # a guess at the reply. An engine may save time with it, and the result is the same
+    draft: Sequence[
+        int
+    ] = ()  # a guess at the reply. An engine may save time with it, and the result is the same
     images: Sequence[str] = ()  # for the context's negative ids
 
 
@@ -50,17 +52,29 @@ class Generation:
 
     request: Request
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # under the distribution that was sampled from
-    versions: list[tuple[int, int]] = field(default_factory=list)  # (first token, version) of each stretch
+    logprobs: list[float] = field(
+        default_factory=list
+    )  # under the distribution that was sampled from
+    versions: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # (first token, version) of each stretch
     end_reason: str | None = None  # "finished", "stop" or "truncated"
-    forced: list[int] = field(default_factory=list)  # the places where the constraint overruled the model
-    routes: np.ndarray = field(default_factory=lambda: np.empty(0))  # [tokens read, layers, experts per token]
-    witnesses: list[list[float]] = field(default_factory=list)  # for each token, if its sampling is checkable
+    forced: list[int] = field(
+        default_factory=list
+    )  # the places where the constraint overruled the model
+    routes: np.ndarray = field(
+        default_factory=lambda: np.empty(0)
+    )  # [tokens read, layers, experts per token]
+    witnesses: list[list[float]] = field(
+        default_factory=list
+    )  # for each token, if its sampling is checkable
     notices: list[str] = field(default_factory=list)  # for the user
     drafted: int = 0  # tokens that came without a pass of their own
 
     def __post_init__(self) -> None:
-        self.random = random.Random(self.request.seed)  # its own, so that its neighbours do not change its draws
+        self.random = random.Random(
+            self.request.seed
+        )  # its own, so that its neighbours do not change its draws
         self._draws: list[float] = []
 
     def draw(self, place: int) -> float:
@@ -79,7 +93,10 @@ class Generation:
 
 def are_many(running: Collection[Generation]) -> bool:
     """More than a few long stragglers."""
-    return len(running) > STRAGGLERS or 0 < max((generation.left for generation in running), default=0) <= LAST_TOKENS
+    return (
+        len(running) > STRAGGLERS
+        or 0 < max((generation.left for generation in running), default=0) <= LAST_TOKENS
+    )
 
 
 class Engine(Protocol):

@@ -13,14 +13,18 @@ class Scheduler:
     def __init__(self, budget: int, max_running: int, *, shares_prompts: bool) -> None:
         self._budget, self._max_running, self._shares_prompts = budget, max_running, shares_prompts
         self.waiting: deque[Generation] = deque()
-        self.running: dict[Generation, tuple[int, int]] = {}  # with its prompt's identity and length, oldest first
+        self.running: dict[
+            Generation, tuple[int, int]
+        ] = {}  # with its prompt's identity and length, oldest first
 
     def admit(self) -> None:
         needed = self._needed(HEADROOM) if self.waiting else 0
         while self.waiting and len(self.running) < self._max_running:
             generation, context = self.waiting[0], self.waiting[0].request.context
             prompt = hash(tuple(context)) if self._shares_prompts else id(generation), len(context)
-            needed += _own_tokens(generation, HEADROOM) + (0 if prompt in self.running.values() else len(context))
+            needed += _own_tokens(generation, HEADROOM) + (
+                0 if prompt in self.running.values() else len(context)
+            )
             if self.running and needed > self._budget:
                 return
             self.running[self.waiting.popleft()] = prompt

@@ -12,22 +12,30 @@ import torch
 import transformers
 
 from treadle.lm.engine.requests import Generation
-from treadle.lm.models import Model
-from treadle.lm.routing import Routing, identities
-from treadle.lm.vision import Eyes, showing
+from treadle.lm.model.loading import Model
+from treadle.lm.model.routing import Routing, identities
+from treadle.lm.model.vision import ImageEncoder, inject_image_features
 
 
 @dataclass
 class _Cohort:
-    rows: dict[Generation, int]  # each member's row of the cache; members with one prompt share a row at first
-    cache: dict[str, Any] = field(default_factory=dict)  # under the name that this model's forward has for it
+    rows: dict[
+        Generation, int
+    ]  # each member's row of the cache; members with one prompt share a row at first
+    cache: dict[str, Any] = field(
+        default_factory=dict
+    )  # under the name that this model's forward has for it
 
 
 class StockDecoder:
-    def __init__(self, model: Model, routing: Routing | None, eyes: Eyes | None) -> None:
-        self._model, self._routing, self._eyes = model, routing, eyes
+    def __init__(
+        self, model: Model, routing: Routing | None, image_encoder: ImageEncoder | None
+    ) -> None:
+        self._model, self._routing, self._image_encoder = model, routing, image_encoder
         takes = inspect.signature(model.forward).parameters
-        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in takes else {})
+        self._options = {"use_cache": True} | (
+            {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        )
         self._cohorts: list[_Cohort] = []
 
     def reset(self) -> None:
@@ -43,7 +51,9 @@ class StockDecoder:
         by_length = defaultdict(list)
         for generation in running:
             if generation not in known:
-                by_length[len(generation.request.context) + len(generation.tokens)].append(generation)
+                by_length[len(generation.request.context) + len(generation.tokens)].append(
+                    generation
+                )
         self._cohorts += [_Cohort(dict.fromkeys(members, 0)) for members in by_length.values()]
         logits = torch.cat([self._advance(cohort) for cohort in self._cohorts])
         return [generation for cohort in self._cohorts for generation in cohort.rows], logits
@@ -56,16 +66,27 @@ class StockDecoder:
             rows, firsts = list(range(len(members))), members
             inputs = [member.tokens[-1:] for member in members]
         else:
-            keys = [tuple(identities(each.request.context + each.tokens, each.routes)) for each in members]
+            keys = [
+                tuple(identities(each.request.context + each.tokens, each.routes))
+                for each in members
+            ]
             distinct = dict(zip(keys, members, strict=True))
             rows, firsts = [list(distinct).index(key) for key in keys], list(distinct.values())
             inputs = [member.request.context + member.tokens for member in firsts]
         if self._routing:
-            self._routing.replay([] if cohort.cache else [(each.routes, len(inputs[0])) for each in firsts], device)
+            self._routing.replay(
+                [] if cohort.cache else [(each.routes, len(inputs[0])) for each in firsts], device
+            )
         images = (image for member in members for image in member.request.images)
-        with showing(self._eyes, self._model, [token for row in inputs for token in row], images, {}):
-            output = self._model(input_ids=torch.tensor(inputs, device=device), **cohort.cache, **self._options)
-        cohort.cache = {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
+        with inject_image_features(
+            self._image_encoder, self._model, [token for row in inputs for token in row], images, {}
+        ):
+            output = self._model(
+                input_ids=torch.tensor(inputs, device=device), **cohort.cache, **self._options
+            )
+        cohort.cache = {
+            name: value for name, value in output.items() if isinstance(value, transformers.Cache)
+        }
         cohort.rows = dict(zip(members, rows, strict=True))
         if self._routing:
             routes = self._routing.taken().unflatten(0, (len(inputs), -1)).cpu().numpy()

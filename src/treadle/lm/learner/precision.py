@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from treadle.lm.models import Model, clone, trainable
+from treadle.lm.model.loading import Model, clone, trainable
 
 
 class WorkingCopy:
@@ -18,10 +18,16 @@ class WorkingCopy:
         self.model, self._pairs = model, []
         if dtype not in (None, torch.float32):
             self.model = clone(model, lambda p: p.to(dtype) if p.requires_grad else p)
-            self._pairs = [(self.model.get_parameter(name), p) for name, p in trainable(model).items()]
+            self._pairs = [
+                (self.model.get_parameter(name), p) for name, p in trainable(model).items()
+            ]
         for rounded, original in self._pairs:
-            total = torch.empty_like(original)  # kept: a new one for each step would scatter the heap
-            rounded.requires_grad_().register_post_accumulate_grad_hook(partial(_hand_over, original, total))
+            total = torch.empty_like(
+                original
+            )  # kept: a new one for each step would scatter the heap
+            rounded.requires_grad_().register_post_accumulate_grad_hook(
+                partial(_hand_over, original, total)
+            )
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -41,7 +47,9 @@ def sum_lookups_in_float32(model: Model) -> None:
     embedding.forward = partial(_look_up_once, embedding.forward)
 
 
-def _look_up_once(look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor) -> torch.Tensor:
+def _look_up_once(
+    look_up: Callable[[torch.Tensor], torch.Tensor], tokens: torch.Tensor
+) -> torch.Tensor:
     distinct, places = tokens.unique(return_inverse=True)
     vectors = look_up(distinct[None])[0]
     return F.embedding(places, vectors.float()).to(vectors.dtype)

@@ -9,8 +9,8 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from treadle.errors import UserError
-from treadle.lm.hardware import Hardware
-from treadle.lm.models import Model, clone, tower
+from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.loading import Model, clone, vision_modules
 from treadle.runtime.ranks import Ranks
 
 M = TypeVar("M", bound=nn.Module)
@@ -30,18 +30,28 @@ class ShardingRanks(Ranks):
         mesh = dist.device_mesh.init_device_mesh(self._device.type, (self.size,))
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         # A vision tower runs once for each image, which ranks have unequally many of. So it is gathered with the root.
-        seeing = {module for child in root.children() for module in tower(child).values()}
-        layers = [own for own in root.modules() if isinstance(own, GradientCheckpointingLayer) and own not in seeing]
+        seeing = {module for child in root.children() for module in vision_modules(child).values()}
+        layers = [
+            own
+            for own in root.modules()
+            if isinstance(own, GradientCheckpointingLayer) and own not in seeing
+        ]
         for module in (*reversed(layers), root):
-            unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
+            unit: Any = fully_shard(
+                module, mesh=mesh, reshard_after_forward=True, mp_policy=precision
+            )
             # A sum, not a mean: the loss is divided by the whole batch's size, however it fell to the ranks.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
-                unit.set_reduce_scatter_unused_params(True)  # an expert that one rank's tokens never reach
+                unit.set_reduce_scatter_unused_params(
+                    True
+                )  # an expert that one rank's tokens never reach
             elif any(parameter.requires_grad for own in seeing for parameter in own.parameters()):
                 # A rank without an image would have no gradient for the tower, and hang.
-                raise UserError("train_vision with several learners needs torch 2.13. Upgrade it, or use one learner.")
+                raise UserError(
+                    "train_vision with several learners needs torch 2.13. Upgrade it, or use one learner."
+                )
         return root
 
     def gatherer(self, model: Model) -> Callable[[], Model | None]:

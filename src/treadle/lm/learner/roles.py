@@ -3,13 +3,17 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from treadle.lm.episodes import Trajectory, trajectories
+from treadle.lm.trajectory import Trajectory, trajectories
 from treadle.runtime.groups import Group
 
 
 def by_role(group: Group, policy: str) -> list[Group]:
     """The parts share `role_advantages` and `had_loss` with the whole episode, which is how that hears of them."""
-    if not any(call.role or call.policy or own.role_rewards for own in trajectories(group) for call in own.calls):
+    if not any(
+        call.role or call.policy or own.role_rewards
+        for own in trajectories(group)
+        for call in own.calls
+    ):
         return [group]
     parts = defaultdict[str, list[Trajectory]](list)
     for episode in trajectories(group):
@@ -20,5 +24,7 @@ def by_role(group: Group, policy: str) -> list[Group]:
         for role, own in places.items():
             turns = {new: episode.turns[old] for new, old in enumerate(own) if old in episode.turns}
             calls = [episode.calls[place] for place in own]
-            parts[role].append(replace(episode, calls=calls, turns=turns, reward=episode.reward_of(role)))
+            parts[role].append(
+                replace(episode, calls=calls, turns=turns, reward=episode.reward_of(role))
+            )
     return [replace(group, payload=parts[role]) for role in sorted(parts)]

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from treadle.errors import UserError
-from treadle.lm.briefs import Brief
-from treadle.lm.episodes import Trajectory
+from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.strategies.history import Candidates, History
+from treadle.lm.trajectory import Trajectory
 from treadle.tasks.data.examples import Example, no_column
 
 
@@ -20,7 +20,7 @@ class Assignment:
     """The plan for one group."""
 
     row: int
-    brief: Brief
+    brief: GroupSpec
     epoch: int = 0  # the row's earlier visits
     stages: int = 1  # its members are sampled in so many parts, until one has a success
     episodes: list[Trajectory] | None = None  # at hand, so that nothing is sampled
@@ -30,19 +30,19 @@ class Assignment:
         return episode.reward is not None and episode.reward >= self.brief.pass_threshold
 
 
-class Outcome(NamedTuple):
+class GroupOutcome(NamedTuple):
     assignment: Assignment
     episodes: list[Trajectory]  # those that were sampled for it and scored
 
 
-def entropy_of(outcomes: list[Outcome]) -> float:
+def entropy_of(outcomes: list[GroupOutcome]) -> float:
     """Estimated by the mean surprise of the chosen tokens, and kept above zero."""
     calls = [call for _, episodes in outcomes for episode in episodes for call in episode.calls]
-    return max(1e-6, fmean([own for call in calls for own in call.surprises] or [0]))
+    return max(1e-6, fmean([own for call in calls for own in call.neg_logprobs] or [0]))
 
 
 @dataclass
-class Course:
+class RunContext:
     """The run, as strategies see it."""
 
     examples: Sequence[Example]
@@ -59,7 +59,9 @@ class Course:
         self.history = History(self.examples)
 
     def assign(self, row: int, episodes: list[Trajectory] | None = None) -> Assignment:
-        brief = Brief.of(self.group_size, pass_threshold=self.pass_thresholds[self.examples[row].task])
+        brief = GroupSpec.of(
+            self.group_size, pass_threshold=self.pass_thresholds[self.examples[row].task]
+        )
         return Assignment(row, brief, episodes=episodes)
 
     def max_tokens_of(self, policy: str) -> int:
@@ -80,7 +82,7 @@ class Strategy:
     older_versions = 0  # of the weights, that workers must hold for it
     key: str  # the setting that chose it
     name: str
-    course: Course
+    run_context: RunContext
     memory: dict[str, Any]
 
     def begin(self) -> None:
@@ -105,15 +107,20 @@ class Strategy:
         """Whether a group that it leaves nothing of gives its place in the batch to another."""
         return True
 
-    def hear(self, outcomes: list[Outcome]) -> None:
+    def observe(self, outcomes: list[GroupOutcome]) -> None:
         """A step has been taken."""
 
     def read(self, column: str, what: str, *, needs_prompt: bool = True) -> list[Any]:
         """By row. Some rows may lack a value, but not all."""
-        examples = self.course.examples
-        values = [example.row.lookup(column) if example.prompt or not needs_prompt else None for example in examples]
+        examples = self.run_context.examples
+        values = [
+            example.row.lookup(column) if example.prompt or not needs_prompt else None
+            for example in examples
+        ]
         if needs_prompt and not any(example.prompt for example in examples):
-            raise UserError(f"{self.name} works on a row's prompt, and a task writes its own. Remove one of the two.")
+            raise UserError(
+                f"{self.name} works on a row's prompt, and a task writes its own. Remove one of the two."
+            )
         if all(value in (None, "", []) for value in values):
             remedy = f"{self.name} needs {what}; name another with --set method_options.{self.name}.column=NAME."
             raise no_column(examples[0].place, examples[0].row, column, remedy)

@@ -11,9 +11,9 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from treadle.errors import UserError
-from treadle.lm.briefs import Brief
+from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.settings import MAX_TEMPERATURE, MIN_TEMPERATURE
-from treadle.lm.strategies.base import Assignment, Outcome, Strategy, entropy_of
+from treadle.lm.strategies.base import Assignment, GroupOutcome, Strategy, entropy_of
 from treadle.runtime.settings import Share
 
 Several = Annotated[int, Field(ge=2)]
@@ -30,22 +30,28 @@ class _Budget(Strategy):
     most: Several | None = None  # by default four times `group_size`
 
     def begin(self) -> None:
-        self._most = self.most or 4 * self.course.group_size
-        if not self.least <= self.course.group_size <= self._most:
-            raise UserError(f"{self.name} needs a group_size from its least ({self.least}) to its most ({self._most}).")
+        self._most = self.most or 4 * self.run_context.group_size
+        if not self.least <= self.run_context.group_size <= self._most:
+            raise UserError(
+                f"{self.name} needs a group_size from its least ({self.least}) to its most ({self._most})."
+            )
 
     def plan(self, assignments: list[Assignment]) -> None:
-        history, rows = self.course.history, [assignment.row for assignment in assignments]
+        history, rows = self.run_context.history, [assignment.row for assignment in assignments]
         if history.rates:
             sizes = [self.least] * len(rows)
-            self._share(history.likely(rows), sizes, (self.course.group_size - self.least) * len(rows))
+            self._share(
+                history.likely(rows), sizes, (self.run_context.group_size - self.least) * len(rows)
+            )
             for assignment, size in zip(assignments, sizes, strict=True):
-                assignment.brief.members = Brief.of(size).members
+                assignment.brief.members = GroupSpec.of(size).members
 
     def _share(self, rates: np.ndarray, sizes: list[int], spare: int) -> None:
         raise NotImplementedError
 
-    def _deal(self, sizes: list[int], among: Iterable[int], count: int, gain: Callable[[int, int], float]) -> int:
+    def _deal(
+        self, sizes: list[int], among: Iterable[int], count: int, gain: Callable[[int, int], float]
+    ) -> int:
         """Each further episode goes where it gains most. Returns how many found no room."""
         heap = sorted((-gain(row, sizes[row]), row) for row in among if sizes[row] < self._most)
         while count and heap:
@@ -63,21 +69,35 @@ class Coba(_Budget):
     sharpness: Annotated[float, Field(gt=2)] = 11.0  # the sum of the Beta density's two parameters
     by_value: Share = 0.7  # of the spare episodes; the rest go to rows that hardly ever pass
 
-    def hear(self, outcomes: list[Outcome]) -> None:
-        self.memory["failing"] = 1 - fmean(fmean(map(own.passes, episodes)) for own, episodes in outcomes)
+    def observe(self, outcomes: list[GroupOutcome]) -> None:
+        self.memory["failing"] = 1 - fmean(
+            fmean(map(own.passes, episodes)) for own, episodes in outcomes
+        )
 
     def _share(self, rates: np.ndarray, sizes: list[int], spare: int) -> None:
         failing = self.memory.get("failing", 0.5)
         failing = failing if failing > 0.5 else 1 / (1 + math.exp(-10 * (failing - 0.5)))
         a, scale = 1 + (self.sharpness - 2) * failing, 3 + 9 * min(1, rates.var() * 6)
-        density, speed = rates ** (a - 1) * (1 - rates) ** (self.sharpness - a - 1), rates * (1 - rates) / scale
+        density, speed = (
+            rates ** (a - 1) * (1 - rates) ** (self.sharpness - a - 1),
+            rates * (1 - rates) / scale,
+        )
 
         def gain(row: int, size: int) -> float:
-            return density[row] * (math.exp(-size * speed[row]) - math.exp(-(size + 1) * speed[row]))
+            return density[row] * (
+                math.exp(-size * speed[row]) - math.exp(-(size + 1) * speed[row])
+            )
 
-        live, hardest = np.flatnonzero((rates >= 0.05) & (rates <= 0.99)), np.flatnonzero(rates < 0.05)
-        left = spare - (valued := round(spare * self.by_value)) + self._deal(sizes, live, valued, gain)
-        left = self._deal(sizes, live, self._deal(sizes, hardest, left, lambda _, size: -size), gain)
+        live, hardest = (
+            np.flatnonzero((rates >= 0.05) & (rates <= 0.99)),
+            np.flatnonzero(rates < 0.05),
+        )
+        left = (
+            spare - (valued := round(spare * self.by_value)) + self._deal(sizes, live, valued, gain)
+        )
+        left = self._deal(
+            sizes, live, self._deal(sizes, hardest, left, lambda _, size: -size), gain
+        )
         self._deal(sizes, range(len(sizes)), left, lambda _, size: -size)
 
 
@@ -87,7 +107,12 @@ class E3(_Budget):
 
     def _share(self, rates: np.ndarray, sizes: list[int], spare: int) -> None:
         ranks = (rates[:, None] < rates).sum(1) + (rates[:, None] == rates).sum(1) / 2
-        self._deal(sizes, range(len(sizes)), spare, lambda row, size: ranks[row] / (size - self.least + 0.5))
+        self._deal(
+            sizes,
+            range(len(sizes)),
+            spare,
+            lambda row, size: ranks[row] / (size - self.least + 0.5),
+        )
 
 
 @dataclass
@@ -100,11 +125,16 @@ class E3Temperature(Strategy):
         for assignment in assignments:
             assignment.brief.temperature = self.memory.get("temperature")
 
-    def hear(self, outcomes: list[Outcome]) -> None:
-        now, base = entropy_of(outcomes), self.course.temperature
-        target, old = self.entropy or self.memory.setdefault("first", now), self.memory.get("temperature", base)
+    def observe(self, outcomes: list[GroupOutcome]) -> None:
+        now, base = entropy_of(outcomes), self.run_context.temperature
+        target, old = (
+            self.entropy or self.memory.setdefault("first", now),
+            self.memory.get("temperature", base),
+        )
         new = old * (1 + old * math.log(target / now) / ENTROPY_SLOPE)
-        self.memory["temperature"] = min(max(new, base / 2, MIN_TEMPERATURE), 2 * base, MAX_TEMPERATURE)
+        self.memory["temperature"] = min(
+            max(new, base / 2, MIN_TEMPERATURE), 2 * base, MAX_TEMPERATURE
+        )
 
 
 @dataclass
@@ -114,8 +144,10 @@ class Ar3po(Strategy):
     stages: Several = 2
 
     def begin(self) -> None:
-        if self.course.group_size < (least := 2 * self.stages):
-            raise UserError(f"{self.name} samples a group in {self.stages} stages. Raise group_size to {least}.")
+        if self.run_context.group_size < (least := 2 * self.stages):
+            raise UserError(
+                f"{self.name} samples a group in {self.stages} stages. Raise group_size to {least}."
+            )
 
     def plan(self, assignments: list[Assignment]) -> None:
         for assignment in assignments:

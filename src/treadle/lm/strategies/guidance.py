@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from treadle.errors import UserError
-from treadle.lm.strategies.base import Assignment, Outcome, Strategy
+from treadle.lm.strategies.base import Assignment, GroupOutcome, Strategy
 from treadle.runtime.settings import Share
 from treadle.tasks.data.answers import answer_text, structure_in
 
@@ -23,7 +23,9 @@ def _items(value: Any) -> list[Any]:
         value = structure_in(value)
     if isinstance(value, list | tuple):
         return list(value)
-    return [] if value is None else [line.strip() for line in str(value).splitlines() if line.strip()]
+    return (
+        [] if value is None else [line.strip() for line in str(value).splitlines() if line.strip()]
+    )
 
 
 @dataclass
@@ -41,15 +43,24 @@ class Ruscarl(Strategy):
         self._rubrics = self.read(self.column, "a list of criteria", needs_prompt=False)
 
     def plan(self, assignments: list[Assignment]) -> None:
-        progress, random = self.course.history.step / self.course.total_steps, self.course.random(self.name)
+        progress, random = (
+            self.run_context.history.step / self.run_context.total_steps,
+            self.run_context.random(self.name),
+        )
         strength = 0.5 - 0.5 * math.tanh(self.steepness * (progress - self.until) / 2)
         for assignment in assignments:
             members, items = assignment.brief.members, _items(self._rubrics[assignment.row])
-            criteria = [own.get("criterion", own) if isinstance(own, dict) else own for own in items]
+            criteria = [
+                own.get("criterion", own) if isinstance(own, dict) else own for own in items
+            ]
             for place, member in enumerate(members):
-                if count := round(len(criteria) * strength * (1 - place / max(1, len(members) - 1))):
+                if count := round(
+                    len(criteria) * strength * (1 - place / max(1, len(members) - 1))
+                ):
                     shown = sorted(random.sample(range(len(criteria)), count))
-                    member.hint = "\n- ".join([self.heading, *(answer_text(criteria[index]) for index in shown)])
+                    member.hint = "\n- ".join(
+                        [self.heading, *(answer_text(criteria[index]) for index in shown)]
+                    )
 
 
 @dataclass
@@ -71,9 +82,11 @@ class G2rpoA(Strategy):
             members, solution = assignment.brief.members, self._solutions[assignment.row]
             words = re.findall(r"\s*\S+", "" if solution is None else answer_text(solution))
             for member in members[: math.ceil(self.share * len(members))]:
-                member.lead = "".join(words[: int(self.memory.get("length", self.length) * len(words))])
+                member.lead = "".join(
+                    words[: int(self.memory.get("length", self.length) * len(words))]
+                )
 
-    def hear(self, outcomes: list[Outcome]) -> None:
+    def observe(self, outcomes: list[GroupOutcome]) -> None:
         passes = [own.passes(episode) for own, episodes in outcomes for episode in episodes]
         rate, earlier = fmean(passes), self.memory.get("rates", [])
         factor = min(max(0.5, fmean(earlier or [rate]) / rate), 2) if rate else 2
@@ -92,9 +105,13 @@ class ScopeRl(Strategy):
 
     def begin(self) -> None:
         self._chains = []
-        for example, value in zip(self.course.examples, self.read(self.column, "sub-questions"), strict=True):
+        for example, value in zip(
+            self.run_context.examples, self.read(self.column, "sub-questions"), strict=True
+        ):
             try:
-                self._chains.append([(str(own["question"]), own["answer"]) for own in _items(value)])
+                self._chains.append(
+                    [(str(own["question"]), own["answer"]) for own in _items(value)]
+                )
             except (TypeError, KeyError):
                 raise UserError(
                     f"{example.place}: '{self.column}' must be a list such as "
@@ -102,6 +119,10 @@ class ScopeRl(Strategy):
                 ) from None
 
     def plan(self, assignments: list[Assignment]) -> None:
-        for own, rate in zip(assignments, self.course.history.likely([own.row for own in assignments]), strict=True):
+        for own, rate in zip(
+            assignments,
+            self.run_context.history.likely([own.row for own in assignments]),
+            strict=True,
+        ):
             if rate < self.below:
                 own.brief.chain = self._chains[own.row]

@@ -30,8 +30,12 @@ class History:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.step: int = state.get("step", 0)  # taken so far
-        self.rounds: int = state.get("rounds", 0)  # planned so far, each of a step's worth of groups
-        self.rates: dict[int, float] = dict(state.get("rates", ()))  # each row's latest pass rate, the newest last
+        self.rounds: int = state.get(
+            "rounds", 0
+        )  # planned so far, each of a step's worth of groups
+        self.rates: dict[int, float] = dict(
+            state.get("rates", ())
+        )  # each row's latest pass rate, the newest last
         self.visits: Counter[int] = Counter(dict(state.get("visits", ())))
 
     def measure(self, row: int, rate: float) -> None:
@@ -49,12 +53,16 @@ class History:
         seen -= (centre := seen.mean(0))
         similarity = (seen @ seen.T).astype(np.float64)
         noise = RIDGE * (similarity.diagonal().mean() or 1) * np.eye(len(known))
-        effects = np.linalg.solve(similarity + noise, rates - rates.mean()).astype(np.float32) @ seen
+        effects = (
+            np.linalg.solve(similarity + noise, rates - rates.mean()).astype(np.float32) @ seen
+        )
         return (rates.mean() + (self._features(rows) - centre) @ effects).clip(0, 1)
 
     def likely(self, rows: Sequence[int]) -> np.ndarray:
         """Each row's latest pass rate, or else the expected one."""
-        return np.array([self.rates.get(row, own) for row, own in zip(rows, self.expected(rows), strict=True)])
+        return np.array(
+            [self.rates.get(row, own) for row, own in zip(rows, self.expected(rows), strict=True)]
+        )
 
     def _features(self, rows: Sequence[int]) -> np.ndarray:
         features = np.zeros((len(rows), FEATURES), np.float32)
@@ -65,7 +73,11 @@ class History:
     def _hashed_words(self, row: int) -> np.ndarray:
         """Of a number, only its length tells."""
         example = self.examples[row]
-        parts = [m["content"] for m in as_messages(example.prompt)] if example.prompt else example.row.values()
+        parts = (
+            [m["content"] for m in as_messages(example.prompt)]
+            if example.prompt
+            else example.row.values()
+        )
         text = " ".join(str(part) for part in parts if isinstance(part, str | int | float))
         words = {example.task, *re.findall(r"\w+|[^\w\s]", re.sub(r"\d", "0", text.lower()))}
         return np.array([zlib.crc32(word.encode(errors="replace")) % FEATURES for word in words])

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from treadle.errors import UserError
-from treadle.lm.strategies.base import Outcome, Strategy
+from treadle.lm.strategies.base import GroupOutcome, Strategy
 from treadle.lm.strategies.history import Candidates
 from treadle.runtime.settings import Share
 
@@ -23,28 +23,41 @@ class _Levels(Strategy):
 
     def begin(self) -> None:
         given = self.read(self.column, "each row's difficulty", needs_prompt=False)
-        examples, values = self.course.examples, []
+        examples, values = self.run_context.examples, []
         for example, value in zip(examples, given, strict=True):
             try:
                 values.append(float(value))
             except (TypeError, ValueError):
                 values.append(math.nan)
             if not math.isfinite(values[-1]):
-                raise UserError(f"{example.place}: '{self.column}' is {value!r:.40}, and {self.name} needs a number.")
-        self._levels, self._hardest, tasks = np.zeros(len(examples), int), {}, np.array([e.task for e in examples])
-        for task in self.course.pass_thresholds:
-            self._levels[tasks == task] = np.unique(np.array(values)[tasks == task], return_inverse=True)[1]
+                raise UserError(
+                    f"{example.place}: '{self.column}' is {value!r:.40}, and {self.name} needs a number."
+                )
+        self._levels, self._hardest, tasks = (
+            np.zeros(len(examples), int),
+            {},
+            np.array([e.task for e in examples]),
+        )
+        for task in self.run_context.pass_thresholds:
+            self._levels[tasks == task] = np.unique(
+                np.array(values)[tasks == task], return_inverse=True
+            )[1]
             self._hardest[task] = int(self._levels[tasks == task].max())
 
     def weigh(self, candidates: Candidates) -> np.ndarray:
         levels = self._levels[candidates.numbers]
         weights = self._chances(candidates.task, levels) / np.bincount(levels)[levels]
-        return weights if weights.any() else np.ones(len(levels))  # its levels are too rare to be among them
+        return (
+            weights if weights.any() else np.ones(len(levels))
+        )  # its levels are too rare to be among them
 
-    def hear(self, outcomes: list[Outcome]) -> None:
+    def observe(self, outcomes: list[GroupOutcome]) -> None:
         by_task = defaultdict[str, list[tuple[int, bool]]](list)
         for assignment, episodes in outcomes:
-            task, level = self.course.examples[assignment.row].task, int(self._levels[assignment.row])
+            task, level = (
+                self.run_context.examples[assignment.row].task,
+                int(self._levels[assignment.row]),
+            )
             for episode in episodes:
                 if not episode.hinted:
                     by_task[task].append((level, assignment.passes(episode)))
@@ -73,8 +86,11 @@ class Rlve(_Levels):
     def _move(self, task: str, results: list[tuple[int, bool]]) -> None:
         top, passes = self.memory.get(task, (0, []))
         passes = passes + [passed for level, passed in results if level == top]
-        if len(passes) >= self.groups * self.course.group_size:
-            top, passes = min(top + (sum(passes) / len(passes) >= self.accuracy), self._hardest[task]), []
+        if len(passes) >= self.groups * self.run_context.group_size:
+            top, passes = (
+                min(top + (sum(passes) / len(passes) >= self.accuracy), self._hardest[task]),
+                [],
+            )
         self.memory[task] = [top, passes]
 
 
@@ -83,7 +99,9 @@ class Scaler(_Levels):
     """Moves the level up and down to hold a pass rate."""
 
     target: Share = 0.5
-    speed: PositiveFloat = 1.0  # levels a step, for each unit by which the pass rate is off the target
+    speed: PositiveFloat = (
+        1.0  # levels a step, for each unit by which the pass rate is off the target
+    )
 
     def _chances(self, task: str, levels: np.ndarray) -> np.ndarray:
         return (1 - abs(levels - self.memory.get(task, 0))).clip(min=0)

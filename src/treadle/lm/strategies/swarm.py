@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from treadle.lm.briefs import Given, Member
-from treadle.lm.episodes import Origin, Trajectory
-from treadle.lm.rendering import LONGEST_TOKEN
-from treadle.lm.strategies.base import Assignment, Outcome, Strategy
+from treadle.lm.chat.rendering import LONGEST_TOKEN
+from treadle.lm.rollout.specs import EpisodeSpec, PresampledReply
+from treadle.lm.strategies.base import Assignment, GroupOutcome, Strategy
+from treadle.lm.trajectory import Origin, Trajectory
 from treadle.tasks.data.examples import Example
 
 Shared = dict[str, Any]  # a group: the digests of its `prompt` and `vocabulary`, and its `replies`
@@ -41,51 +41,72 @@ class Swarm(Strategy):
 
     def __post_init__(self) -> None:
         self.name, self.key, self.memory = "swarm", "reuse", {}
-        self._vocabulary, self._size = _digest(vocabulary := self.tokenizer.get_vocab()), len(vocabulary)
+        self._vocabulary, self._size = (
+            _digest(vocabulary := self.tokenizer.get_vocab()),
+            len(vocabulary),
+        )
         self._waiting: list[tuple[int, Shared]] = []  # with their rows here
 
     @cached_property
     def _rows(self) -> dict[str, int]:
-        return {_asked(example): row for row, example in enumerate(self.course.examples) if example.prompt}
+        return {
+            _asked(example): row
+            for row, example in enumerate(self.run_context.examples)
+            if example.prompt
+        }
 
     def supply(self, places: int) -> list[Assignment]:
         """Once a step, so that groups which teach nothing here make way for the run's own."""
         if not self.memory.pop("is_due", False):
             return []
-        news = [(self._rows[own["prompt"]], own) for own in self.exchange.take() if own["prompt"] in self._rows]
+        news = [
+            (self._rows[own["prompt"]], own)
+            for own in self.exchange.take()
+            if own["prompt"] in self._rows
+        ]
         self._waiting = [*self._waiting[-places:], *news]
-        self.course.random(self.name).shuffle(self._waiting)
+        self.run_context.random(self.name).shuffle(self._waiting)
         count = min(max(1, int(self.share * places)), places - 1)
         chosen, self._waiting = self._waiting[:count], self._waiting[count:]
-        assignments = [self.course.assign(row) for row, _ in chosen]
+        assignments = [self.run_context.assign(row) for row, _ in chosen]
         for assignment, (_, group) in zip(assignments, chosen, strict=True):
-            replies = [self._given(group, own) for own in group["replies"][: self.course.group_size]]
-            assignment.brief.members = [Member(place, given=own) for place, own in enumerate(replies)]
+            replies = [
+                self._given(group, own) for own in group["replies"][: self.run_context.group_size]
+            ]
+            assignment.brief.members = [
+                EpisodeSpec(place, given=own) for place, own in enumerate(replies)
+            ]
         return assignments
 
-    def _given(self, group: Shared, reply: dict[str, Any]) -> Given:
-        tokens, logprobs, limit = reply["tokens"], reply["logprobs"], self.course.max_tokens
+    def _given(self, group: Shared, reply: dict[str, Any]) -> PresampledReply:
+        tokens, logprobs, limit = reply["tokens"], reply["logprobs"], self.run_context.max_tokens
         is_whole = len(tokens) == len(logprobs) > 0 and max(tokens) < self._size
         if self.uses_logprobs and group["vocabulary"] == self._vocabulary and is_whole:
-            return Given(tokens[:limit], logprobs[:limit], origin=Origin.FOREIGN)
+            return PresampledReply(tokens[:limit], logprobs[:limit], origin=Origin.FOREIGN)
         text = reply["text"][: LONGEST_TOKEN * limit]
-        tokens = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        tokens = self.tokenizer.encode(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
         ending = [self.tokenizer.eos_token_id or 0] if reply["is_finished"] or not tokens else []
-        return Given([*tokens, *ending][:limit], origin=Origin.FOREIGN)
+        return PresampledReply([*tokens, *ending][:limit], origin=Origin.FOREIGN)
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        for episode in episodes if episodes[0].origin == Origin.FOREIGN and not _differ(episodes) else ():
+        for episode in (
+            episodes if episodes[0].origin == Origin.FOREIGN and not _differ(episodes) else ()
+        ):
             episode.left_out = True
         return []
 
-    def hear(self, outcomes: list[Outcome]) -> None:
+    def observe(self, outcomes: list[GroupOutcome]) -> None:
         self.memory["is_due"] = True
         for assignment, episodes in outcomes:
             unaided = [episode for episode in episodes if not episode.hinted]
-            example = self.course.examples[assignment.row]
+            example = self.run_context.examples[assignment.row]
             if example.prompt and _differ(unaided):
                 replies = [_reply(episode, self.tokenizer) for episode in unaided]
-                self.exchange.share({"prompt": _asked(example), "vocabulary": self._vocabulary, "replies": replies})
+                self.exchange.share(
+                    {"prompt": _asked(example), "vocabulary": self._vocabulary, "replies": replies}
+                )
 
 
 def _differ(episodes: Sequence[Trajectory]) -> bool:
@@ -97,4 +118,9 @@ def _reply(episode: Trajectory, tokenizer: Any) -> dict[str, Any]:
     if episode.messages[-1].get("tool_calls"):  # which the content lacks
         text = tokenizer.decode(call.tokens, skip_special_tokens=True)
     logprobs = [min(0.0, own) for own in call.logprobs]
-    return {"text": text, "is_finished": call.end_reason != "truncated", "tokens": call.tokens, "logprobs": logprobs}
+    return {
+        "text": text,
+        "is_finished": call.end_reason != "truncated",
+        "tokens": call.tokens,
+        "logprobs": logprobs,
+    }

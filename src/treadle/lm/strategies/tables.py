@@ -8,16 +8,22 @@ from treadle.lm.methods import Method, Options
 from treadle.lm.settings import StrategySettings
 from treadle.lm.strategies.base import Strategy
 from treadle.lm.strategies.budgets import E3, Ar3po, Coba, CrossPolicy, E3Temperature
+from treadle.lm.strategies.filters import DropFlat, Dynamic, Filter, MaskTruncated, Overlong, Roc
 from treadle.lm.strategies.guidance import G2rpoA, Ruscarl, ScopeRl
 from treadle.lm.strategies.history import Candidates
-from treadle.lm.strategies.keeping import DropFlat, Dynamic, Filter, MaskTruncated, Overlong, Roc
 from treadle.lm.strategies.levels import Rlve, Scaler
-from treadle.lm.strategies.reusing import Replay, SpecRl, Successes
-from treadle.lm.strategies.rows import Selector, dots, drop_solved, hard_focus
-from treadle.lm.strategies.supervising import Entropulse, Relift
+from treadle.lm.strategies.reuse import Replay, SpecRl, Successes
+from treadle.lm.strategies.selection import Selector, dots, drop_solved, hard_focus
+from treadle.lm.strategies.supervision import Entropulse, Relift
 
 TABLES: dict[str, dict[str, Callable[..., Any]]] = {
-    "select": {"dots": dots, "hard_focus": hard_focus, "drop_solved": drop_solved, "rlve": Rlve, "scaler": Scaler},
+    "select": {
+        "dots": dots,
+        "hard_focus": hard_focus,
+        "drop_solved": drop_solved,
+        "rlve": Rlve,
+        "scaler": Scaler,
+    },
     "sampling": {
         "coba": Coba,
         "e3": E3,
@@ -51,14 +57,22 @@ def choose_strategies(settings: StrategySettings, options: Options) -> list[Stra
     for key, table in TABLES.items():
         wrap, offered = FUNCTIONS.get(key, (None, ()))
         given = getattr(settings, key)
-        for chosen in [*(name for name in table if name in given), *(own for own in given if own not in list(table))]:
+        for chosen in [
+            *(name for name in table if name in given),
+            *(own for own in given if own not in list(table)),
+        ]:
             for home in (home for home in TABLES if home != key and chosen in list(TABLES[home])):
                 raise UserError(f"{chosen} is not an entry of {key}. Write: --{home} {chosen}")
             method = Method.choose(key, chosen, table, offered, options)
             is_class = method.is_built_in and isinstance(table[method.name], type)
             strategy = wrap(method) if wrap and not is_class else method({})
             strategy.name, strategy.key, strategy.memory = method.name, key, {}
-            if strategy.duty and (other := by_duty.setdefault(strategy.duty, method.name)) != method.name:
-                raise UserError(f"Each of {other} and {method.name} {strategy.duty} in its own way. Keep one of them.")
+            if (
+                strategy.duty
+                and (other := by_duty.setdefault(strategy.duty, method.name)) != method.name
+            ):
+                raise UserError(
+                    f"Each of {other} and {method.name} {strategy.duty} in its own way. Keep one of them."
+                )
             strategies.append(strategy)
     return sorted(strategies, key=lambda strategy: not isinstance(strategy, FIRST))

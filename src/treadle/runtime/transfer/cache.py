@@ -20,7 +20,10 @@ class BlobCache:
 
     def fetch(self, origin: int, digest: str) -> bytes:
         """Nothing is trusted, so a file that is damaged or half-written only costs a download."""
-        path, lock = self.folder / f"{digest}.blob", filelock.FileLock(self.folder / f"{digest[:2]}.lock")
+        path, lock = (
+            self.folder / f"{digest}.blob",
+            filelock.FileLock(self.folder / f"{digest[:2]}.lock"),
+        )
         with suppress(filelock.Timeout):
             lock.acquire(self.timeout)
         try:
@@ -32,7 +35,9 @@ class BlobCache:
                     with suppress(OSError):  # on a full disk each worker downloads for itself
                         path.write_bytes(blob)
                     return blob
-            raise Unavailable(f"a blob from learner rank {origin} failed its checksum {ATTEMPTS} times")
+            raise Unavailable(
+                f"a blob from learner rank {origin} failed its checksum {ATTEMPTS} times"
+            )
         finally:
             lock.release()
 

@@ -25,7 +25,9 @@ def encode(old: np.ndarray, new: np.ndarray) -> bytes | None:
     steps = new[places] - old[places]  # wraps around, and so does adding it
     zigzag = (steps << 1) ^ (steps >> (8 * steps.itemsize - 1))  # -1, 1, -2 become 1, 2, 3
     numbers = (np.diff(places, prepend=0).astype(GAP), zigzag)
-    planes = [plane for array in numbers for plane in array.view(np.uint8).reshape(-1, array.itemsize).T]
+    planes = [
+        plane for array in numbers for plane in array.view(np.uint8).reshape(-1, array.itemsize).T
+    ]
     frames = [zstandard.compress(plane.tobytes(), 1) for plane in planes]
     delta = b"".join(LENGTH.pack(len(frame)) + frame for frame in frames)
     return delta if len(delta) < new.nbytes else None
@@ -34,7 +36,9 @@ def encode(old: np.ndarray, new: np.ndarray) -> bytes | None:
 def apply(delta: bytes, bits: np.ndarray) -> None:
     """In place. Raises ValueError for what is no delta of such an array."""
     try:
-        planes = [np.frombuffer(zstandard.decompress(frame), np.uint8) for frame in _frames(delta, bits)]
+        planes = [
+            np.frombuffer(zstandard.decompress(frame), np.uint8) for frame in _frames(delta, bits)
+        ]
         gaps = np.stack(planes[: GAP.itemsize], axis=1).view(GAP)[:, 0]
         zigzag = np.stack(planes[GAP.itemsize :], axis=1).view(f"<u{bits.itemsize}")[:, 0]
         bits[gaps.cumsum()] += ((zigzag >> 1) ^ -(zigzag & 1)).view(bits.dtype)

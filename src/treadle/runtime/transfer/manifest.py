@@ -39,7 +39,9 @@ class Chunk:
     origin: int  # the rank that serves its blobs
     digest: str  # of its contents in this version
     dense: str  # contents that are served whole: these, or the base of one of the deltas
-    deltas: tuple[Delta, ...]  # oldest first, each on the result of the one before, and the last ending here
+    deltas: tuple[
+        Delta, ...
+    ]  # oldest first, each on the result of the one before, and the last ending here
 
     def deltas_from(self, contents: str | None) -> Sequence[Delta] | None:
         if contents == self.digest:
@@ -59,10 +61,18 @@ class Manifest:
     @classmethod
     def joined(cls, by_rank: Sequence["Manifest"]) -> "Manifest":
         first, chunks = by_rank[0], tuple(chunk for part in by_rank for chunk in part.chunks)
-        return cls(first.step, first.dtype, first.shapes, chunks, sum(part.update_bytes for part in by_rank))
+        return cls(
+            first.step,
+            first.dtype,
+            first.shapes,
+            chunks,
+            sum(part.update_bytes for part in by_rank),
+        )
 
     def to_json(self) -> Any:
-        return _WIRE.dump_python((self.step, str(self.dtype), dict(self.shapes), self.chunks), mode="json")
+        return _WIRE.dump_python(
+            (self.step, str(self.dtype), dict(self.shapes), self.chunks), mode="json"
+        )
 
     @classmethod
     def from_json(cls, value: Any) -> "Manifest":
@@ -76,7 +86,11 @@ _WIRE = TypeAdapter(tuple[int, str, dict[str, tuple[int, ...]], tuple[Chunk, ...
 def blobs_of(manifests: Iterable[Manifest]) -> dict[str, int]:
     """Each one's origin."""
     chunks = [chunk for manifest in manifests for chunk in manifest.chunks]
-    return {blob: chunk.origin for chunk in chunks for blob in (chunk.dense, *(own.digest for own in chunk.deltas))}
+    return {
+        blob: chunk.origin
+        for chunk in chunks
+        for blob in (chunk.dense, *(own.digest for own in chunk.deltas))
+    }
 
 
 def digest_of(data: Any) -> str:

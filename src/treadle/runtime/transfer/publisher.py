@@ -8,7 +8,15 @@ import torch
 
 from treadle.runtime.shards import Shard, local_shard
 from treadle.runtime.transfer import deltas
-from treadle.runtime.transfer.manifest import Chunk, Delta, Manifest, Piece, bits_of, blobs_of, digest_of
+from treadle.runtime.transfer.manifest import (
+    Chunk,
+    Delta,
+    Manifest,
+    Piece,
+    bits_of,
+    blobs_of,
+    digest_of,
+)
 
 CHUNK_BYTES = 32 * 2**20
 MAX_DELTAS = 32  # that a late joiner applies to a chunk
@@ -26,12 +34,17 @@ class Publisher:
         shards, update_bytes = {name: local_shard(tensor) for name, tensor in tensors.items()}, 0
         layout = list(_layout(shards, CHUNK_BYTES // self._dtype.itemsize))
         for pieces in layout:
-            runs = [shards[n].values[start - shards[n].start : stop - shards[n].start] for n, start, stop in pieces]
+            runs = [
+                shards[n].values[start - shards[n].start : stop - shards[n].start]
+                for n, start, stop in pieces
+            ]
             bits = bits_of(torch.cat([run.to(self._dtype) for run in runs]).cpu())
             chunk, size = self._next_chunk(pieces, bits)
             self._last[pieces] = chunk, bits
             update_bytes += size
-        self._last = {pieces: self._last[pieces] for pieces in layout}  # which changes when tensors are added
+        self._last = {
+            pieces: self._last[pieces] for pieces in layout
+        }  # which changes when tensors are added
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
         chunks = tuple(chunk for chunk, _ in self._last.values())
         self._manifests.append(Manifest(step, self._dtype, shapes, chunks, update_bytes))
@@ -46,7 +59,9 @@ class Publisher:
             if last.digest == digest:
                 return last, 0
             if delta := deltas.encode(last_bits, bits):
-                recent = [*last.deltas, Delta(last.digest, digest_of(delta), size := len(delta))][-MAX_DELTAS:]
+                recent = [*last.deltas, Delta(last.digest, digest_of(delta), size := len(delta))][
+                    -MAX_DELTAS:
+                ]
                 self._blobs[recent[-1].digest] = delta
                 while sum(delta.size for delta in recent) > bits.nbytes:
                     del recent[0]

@@ -26,7 +26,9 @@ class Bridge:
 
     def entry_words(self) -> list[str]:
         """Return what goes before the program. The process must inherit `inside`."""
-        python = str(Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info)).resolve())
+        python = str(
+            Path(sys.base_prefix, "bin", "python{}.{}".format(*sys.version_info)).resolve()
+        )
         return [python, "-ISc", ENTRY.read_text(), str(self.inside.fileno()), str(self._port)]
 
     def close(self) -> None:
@@ -50,9 +52,15 @@ class Bridge:
                     threading.Thread(target=self._connect, args=(client,), daemon=True).start()
 
     def _connect(self, client: socket.socket) -> None:
-        with suppress(OSError), client, socket.create_connection(("127.0.0.1", self._port)) as gateway:
+        with (
+            suppress(OSError),
+            client,
+            socket.create_connection(("127.0.0.1", self._port)) as gateway,
+        ):
             for end in (client, gateway):
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each last part waits 40 ms
+                end.setsockopt(
+                    socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
+                )  # or each last part waits 40 ms
             requests = threading.Thread(target=_pass_on, args=(client, gateway), daemon=True)
             requests.start()
             _pass_on(gateway, client)

@@ -9,14 +9,47 @@ from pathlib import Path
 from treadle.runtime import credentials
 
 CODE_SUFFIXES = frozenset(
-    {".py", ".so", ".js", ".mjs", ".cjs", ".jsx", ".ts", ".mts", ".cts", ".tsx", ".node", ".wasm", ".sh", ".bash"}
-    | {".rb", ".pl", ".pm", ".lua", ".php", ".r", ".jl", ".java", ".class", ".jar", ".awk", ".jq", ".j2", ".jinja"}
+    {
+        ".py",
+        ".so",
+        ".js",
+        ".mjs",
+        ".cjs",
+        ".jsx",
+        ".ts",
+        ".mts",
+        ".cts",
+        ".tsx",
+        ".node",
+        ".wasm",
+        ".sh",
+        ".bash",
+    }
+    | {
+        ".rb",
+        ".pl",
+        ".pm",
+        ".lua",
+        ".php",
+        ".r",
+        ".jl",
+        ".java",
+        ".class",
+        ".jar",
+        ".awk",
+        ".jq",
+        ".j2",
+        ".jinja",
+    }
 )
 TEXT_SUFFIXES = frozenset({".txt", ".md", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg"})
 AGENT_TEXT = re.compile(
-    r"config|settings|prompt|template|instruction|system|schema|tools|^package\.json$", re.IGNORECASE
+    r"config|settings|prompt|template|instruction|system|schema|tools|^package\.json$",
+    re.IGNORECASE,
 )
-SECRET_NAME = re.compile(r"secret|credential|password|api.?keys?\b|^id_[a-z0-9]+$|\.(env|pem|key|p12)$", re.IGNORECASE)
+SECRET_NAME = re.compile(
+    r"secret|credential|password|api.?keys?\b|^id_[a-z0-9]+$|\.(env|pem|key|p12)$", re.IGNORECASE
+)
 ANSWER_NAME = re.compile(r"(answers|solutions?|tests?|data|datasets?)(\.\w+)?", re.IGNORECASE)
 CROWDED = 2000  # entries, beyond which a folder without code is taken for data
 LARGEST_SEARCHED = 2**20  # bytes of a file that is searched for keys
@@ -29,7 +62,11 @@ def is_code(path: Path) -> bool:
 def is_shared(folder: Path) -> bool:
     """Whether a folder holds all kinds of things, as a home folder does, and is no one project's."""
     home = Path.home().resolve()
-    return home.is_relative_to(folder) or folder in (home / ".local", Path("/tmp"), Path(tempfile.gettempdir()))
+    return home.is_relative_to(folder) or folder in (
+        home / ".local",
+        Path("/tmp"),
+        Path(tempfile.gettempdir()),
+    )
 
 
 def is_run(folder: Path) -> bool:
@@ -61,7 +98,11 @@ def code_in(folder: Path, private: Collection[Path]) -> Iterator[Path]:
 
 
 def _may_hold_code(folder: Path) -> bool:
-    if not os.access(folder, os.X_OK) or folder.name in ("node_modules", "__pycache__") or is_run(folder):
+    if (
+        not os.access(folder, os.X_OK)
+        or folder.name in ("node_modules", "__pycache__")
+        or is_run(folder)
+    ):
         return False
     if (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists():
         return False
@@ -74,7 +115,9 @@ def _belongs_to_the_agent(file: Path) -> bool:
     in_package = _is_package(file.parent)
     is_script = not file.suffix and os.access(file, os.X_OK) and _beginning(file).startswith("#!")
     if is_code(file) or is_script:
-        if SECRET_NAME.search(file.name) and not in_package:  # a library's module of that name holds none
+        if (
+            SECRET_NAME.search(file.name) and not in_package
+        ):  # a library's module of that name holds none
             return False
         return not credentials.holds_provider_key(_beginning(file))
     if file.suffix.lower() not in TEXT_SUFFIXES or ANSWER_NAME.fullmatch(file.name):

@@ -15,7 +15,13 @@ HARMLESS = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "OMP_NUM_THREADS")
 HARMLESS_OUTSIDE = ("HOME", "USER", "LOGNAME", "TMPDIR", "PYENV_ROOT", "PYENV_VERSION")
 OF_THE_GATEWAY = (
     *("OPENAI_BASE_URL", "OPENAI_API_BASE", "OPENAI_API_KEY", "OPENAI_MODEL"),
-    *("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_MODEL", "CODEX_HOME"),
+    *(
+        "ANTHROPIC_BASE_URL",
+        "ANTHROPIC_API_KEY",
+        "ANTHROPIC_AUTH_TOKEN",
+        "ANTHROPIC_MODEL",
+        "CODEX_HOME",
+    ),
 )
 
 
@@ -33,9 +39,13 @@ def basic_variables(*, is_sandboxed: bool) -> dict[str, str]:
 def named_variables(names: Sequence[str]) -> dict[str, str]:
     for name in names:
         if name in OF_THE_GATEWAY:
-            raise UserError(f"command_env: {name} leads the command to the gateway. Pass yours under another name.")
+            raise UserError(
+                f"command_env: {name} leads the command to the gateway. Pass yours under another name."
+            )
         if name not in os.environ:
-            raise UserError(f"command_env: there is no variable {name} on this machine. Export it, or remove it.")
+            raise UserError(
+                f"command_env: there is no variable {name} on this machine. Export it, or remove it."
+            )
     return {name: os.environ[name] for name in names}
 
 
@@ -59,7 +69,12 @@ def gateway_variables(episode: Episode, named: dict[str, str]) -> dict[str, str]
 
 def write_codex_settings(folder: Path, episode: Episode) -> None:
     """Codex CLI reads no OPENAI_BASE_URL. Without this, it would call its own provider on the user's login."""
-    gateway = {"name": "Treadle", "base_url": episode.base_url, "env_key": "OPENAI_API_KEY", "wire_api": "responses"}
+    gateway = {
+        "name": "Treadle",
+        "base_url": episode.base_url,
+        "env_key": "OPENAI_API_KEY",
+        "wire_api": "responses",
+    }
     settings = {
         "model": episode.model,
         "model_provider": "treadle",

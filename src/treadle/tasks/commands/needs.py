@@ -9,16 +9,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from treadle.tasks.commands.code import is_code, is_shared
-from treadle.tasks.sandbox import walls
+from treadle.tasks.sandbox import bwrap
 
 # What programs look up about the system. The rest of /etc can hold passwords.
 SYSTEM_SETTINGS = (
-    *("/etc/hosts", "/etc/nsswitch.conf", "/etc/resolv.conf", "/etc/services", "/etc/protocols", "/etc/localtime"),
+    *(
+        "/etc/hosts",
+        "/etc/nsswitch.conf",
+        "/etc/resolv.conf",
+        "/etc/services",
+        "/etc/protocols",
+        "/etc/localtime",
+    ),
     *("/etc/os-release", "/etc/mime.types", "/etc/fonts", "/etc/ssl/certs", "/etc/ssl/openssl.cnf"),
     *("/etc/pki/tls/certs", "/etc/pki/ca-trust", "/sys/devices/system/cpu"),
 )
 INSTALLATION_MARKS = ("pyvenv.cfg", "conda-meta", "include", "lib/node_modules")
-PATH_IN_A_WORD = re.compile(r"(?<![\w./}])/[^\s:;,'\"|&<>()]+")  # as in `--config=/a/b` or `sh -c 'python /a/b.py'`
+PATH_IN_A_WORD = re.compile(
+    r"(?<![\w./}])/[^\s:;,'\"|&<>()]+"
+)  # as in `--config=/a/b` or `sh -c 'python /a/b.py'`
 PROBE_SECONDS = 60
 
 # Prints the interpreter, its two prefixes, and the folders that it imports from, those of editable installs included.
@@ -44,11 +53,15 @@ class Needs:
         self._probes: dict[str, list[str]] = {}
         self.search_path = self._search_path()
 
-        for place in (*walls.SYSTEM, *SYSTEM_SETTINGS, *map(str, Path("/etc").glob("java*"))):
+        for place in (*bwrap.SYSTEM, *SYSTEM_SETTINGS, *map(str, Path("/etc").glob("java*"))):
             self._add_installed(Path(place))
-        for part in walls.installed_parts(Path(sys.base_prefix)):  # it runs the entry script
+        for part in bwrap.installed_parts(Path(sys.base_prefix)):  # it runs the entry script
             self._add_installed(part)
-        for name in ("python", "python3", "node"):  # which scripts and the model's own commands call
+        for name in (
+            "python",
+            "python3",
+            "node",
+        ):  # which scripts and the model's own commands call
             self._add_by_name(name)
         for word in words:
             self._add_word(word)
@@ -85,13 +98,17 @@ class Needs:
         for folder in (real, *real.parents):
             if folder in self.installed:
                 return True
-            if str(folder) in walls.PROJECT_FOLDERS:
+            if str(folder) in bwrap.PROJECT_FOLDERS:
                 return False
         return False
 
     def _search_path(self) -> str:
         """Return PATH with real programs in place of a version manager's stand-ins, which need the user's home."""
-        folders = [folder for folder in self._environment["PATH"].split(os.pathsep) if folder.startswith("/")]
+        folders = [
+            folder
+            for folder in self._environment["PATH"].split(os.pathsep)
+            if folder.startswith("/")
+        ]
         for name in ("python", "python3", "node"):
             found = shutil.which(name, path=self._environment["PATH"])
             if not found or str(Path(found).parent) not in folders:
@@ -99,16 +116,26 @@ class Needs:
             told = self._probe(found)
             if told and Path(told[0]).resolve() != Path(found).resolve():
                 folders.insert(folders.index(str(Path(found).parent)), str(Path(told[0]).parent))
-        return os.pathsep.join(folder for folder in dict.fromkeys(folders) if Path(folder).name != "shims")
+        return os.pathsep.join(
+            folder for folder in dict.fromkeys(folders) if Path(folder).name != "shims"
+        )
 
     def _probe(self, interpreter: str) -> list[str]:
         """Ask Python or Node about itself. The first line of the answer is the program that really ran."""
         if interpreter not in self._probes:
-            question = ["-p", "process.execPath"] if Path(interpreter).name == "node" else ["-c", PYTHON_PROBE]
+            question = (
+                ["-p", "process.execPath"]
+                if Path(interpreter).name == "node"
+                else ["-c", PYTHON_PROBE]
+            )
             # A version manager chooses by the user's own variables.
             variables = {**os.environ, "PYTHONPATH": self._environment.get("PYTHONPATH", "")}
             answer = subprocess.run(
-                [interpreter, *question], env=variables, capture_output=True, text=True, timeout=PROBE_SECONDS
+                [interpreter, *question],
+                env=variables,
+                capture_output=True,
+                text=True,
+                timeout=PROBE_SECONDS,
             )
             self._probes[interpreter] = [] if answer.returncode else answer.stdout.splitlines()
         return self._probes[interpreter]
@@ -144,9 +171,11 @@ class Needs:
         prefix = program_folder.parent
         is_marked = any((prefix / mark).exists() for mark in INSTALLATION_MARKS)
         if program_folder.name == "bin" and is_marked and not is_shared(prefix.resolve()):
-            for part in walls.installed_parts(prefix):
+            for part in bwrap.installed_parts(prefix):
                 self._add_installed(part)
-            if (program_folder / "python").exists():  # its scripts may not name it in their first line
+            if (
+                program_folder / "python"
+            ).exists():  # its scripts may not name it in their first line
                 self.add_program(program_folder / "python")
 
     def _add_python(self, interpreter: Path) -> None:
@@ -155,13 +184,15 @@ class Needs:
             return
         _, prefix, base_prefix, *import_path = told
         for root in (Path(prefix), Path(base_prefix)):
-            parts = [root / "bin"] if is_shared(root) else walls.installed_parts(root)
+            parts = [root / "bin"] if is_shared(root) else bwrap.installed_parts(root)
             for part in parts:
                 self._add_installed(part)
         for entry in map(Path, filter(None, import_path)):
             if not entry.exists() or self.is_installed(self.follow(entry)):
                 continue
-            holds_packages = entry.name.endswith("-packages") or entry.name.startswith(("python3", "lib-dynload"))
+            holds_packages = entry.name.endswith("-packages") or entry.name.startswith(
+                ("python3", "lib-dynload")
+            )
             if entry.is_file() or holds_packages:
                 self._add_installed(entry)
             else:
@@ -176,12 +207,19 @@ class Needs:
         """Add a script's neighbours. Node also looks in the folders above, for its package and for libraries."""
         self.code_folders.add(folder)
         upwards = [folder, *folder.parents]
-        packages = [above for above in upwards if (above / "package.json").is_file() and not is_shared(above)]
+        packages = [
+            above
+            for above in upwards
+            if (above / "package.json").is_file() and not is_shared(above)
+        ]
         self.code_folders.update(packages[:1])
         for above in upwards:
             self._add_installed(above / "node_modules")
         if not is_shared(folder):
-            for mark in (*folder.glob("pyvenv.cfg"), *folder.glob("*/pyvenv.cfg")):  # a shell script may activate it
+            for mark in (
+                *folder.glob("pyvenv.cfg"),
+                *folder.glob("*/pyvenv.cfg"),
+            ):  # a shell script may activate it
                 self._add_installation(mark.parent / "bin")
 
 

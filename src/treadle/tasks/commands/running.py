@@ -23,7 +23,7 @@ from treadle.tasks.commands.bridge import Bridge
 from treadle.tasks.commands.needs import Needs, without_shims
 from treadle.tasks.commands.view import HOME, View
 from treadle.tasks.episode import Episode
-from treadle.tasks.sandbox import walls
+from treadle.tasks.sandbox import bwrap
 from treadle.tasks.scratch import SCRATCH, work_folder
 
 OPT_OUT = "To run the command with all your own rights instead, pass --command-isolation none."
@@ -44,12 +44,16 @@ class Command:
     is_sandboxed: bool
 
 
-async def run_outside(command: Command, words: Sequence[str], episode: Episode, **streams: Any) -> int:
+async def run_outside(
+    command: Command, words: Sequence[str], episode: Episode, **streams: Any
+) -> int:
     """Return the exit status."""
     with work_folder() as scratch:
         environment.write_codex_settings(scratch / "codex", episode)
         variables = _variables(command, episode, {"CODEX_HOME": str(scratch / "codex")})
-        process = psutil.Popen(words, cwd=episode.folder, env=variables, stdin=subprocess.DEVNULL, **streams)
+        process = psutil.Popen(
+            words, cwd=episode.folder, env=variables, stdin=subprocess.DEVNULL, **streams
+        )
         try:
             await asyncio.to_thread(process.wait)
         finally:
@@ -57,28 +61,47 @@ async def run_outside(command: Command, words: Sequence[str], episode: Episode, 
     return int(process.returncode)
 
 
-async def run_inside(command: Command, words: Sequence[str], episode: Episode, **streams: Any) -> int:
+async def run_inside(
+    command: Command, words: Sequence[str], episode: Episode, **streams: Any
+) -> int:
     """Return the exit status. Afterwards the episode's folder is safe for a reward to read."""
     view, search_path = await asyncio.to_thread(_view_of, command)
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(work_folder())
-        user = walls.lend(episode.folder)
-        walled = [*walls.namespaces(user, network=command.has_network), *walls.temporary_folders(scratch)]
+        user = bwrap.lend(episode.folder)
+        walled = [
+            *bwrap.namespaces(user, network=command.has_network),
+            *bwrap.temporary_folders(scratch),
+        ]
         walled += [*view.mounts(), *_home(scratch, user, episode)]
-        walled += ["--bind", str(episode.folder), walls.WORK, "--chdir", walls.WORK]
+        walled += ["--bind", str(episode.folder), bwrap.WORK, "--chdir", bwrap.WORK]
         info = stack.enter_context(tempfile.TemporaryFile())
-        walled += ["--remount-ro", "/dev", "--remount-ro", "/", "--info-fd", str(info.fileno()), "--"]
-        walled += [*walls.as_user(user), "prlimit", "--core=0", "--"]
+        walled += [
+            "--remount-ro",
+            "/dev",
+            "--remount-ro",
+            "/",
+            "--info-fd",
+            str(info.fileno()),
+            "--",
+        ]
+        walled += [*bwrap.as_user(user), "prlimit", "--core=0", "--"]
         inherited = [info.fileno()]
         if not command.has_network:
-            bridge = stack.enter_context(contextlib.closing(Bridge(urlsplit(episode.base_url).port or 80)))
+            bridge = stack.enter_context(
+                contextlib.closing(Bridge(urlsplit(episode.base_url).port or 80))
+            )
             walled += bridge.entry_words()
             inherited.append(bridge.inside.fileno())
 
         home = {"HOME": HOME, "USER": "agent", "CODEX_HOME": f"{HOME}/.codex", "PATH": search_path}
         variables = _variables(command, episode, home)
         process = subprocess.Popen(
-            [*walled, *without_shims(words)], env=variables, stdin=subprocess.DEVNULL, pass_fds=inherited, **streams
+            [*walled, *without_shims(words)],
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            pass_fds=inherited,
+            **streams,
         )
         try:
             await asyncio.to_thread(process.wait)
@@ -104,8 +127,10 @@ def _view_of(command: Command) -> tuple[View, str]:
 
 @cache
 def _cached_view(command: Command) -> tuple[View, str]:
-    walls.require_bubblewrap(OPT_OUT)
-    needs = Needs(without_shims(shlex.split(command.line)), environment.basic_variables(is_sandboxed=True))
+    bwrap.require_bubblewrap(OPT_OUT)
+    needs = Needs(
+        without_shims(shlex.split(command.line)), environment.basic_variables(is_sandboxed=True)
+    )
     scratch = Path(os.environ[SCRATCH])  # which is removed when this process ends
     scratch.mkdir(0o700, exist_ok=True)
     skeleton = Path(tempfile.mkdtemp(prefix="view-", dir=scratch))
@@ -121,7 +146,10 @@ def _home(scratch: Path, user: int | None, episode: Episode) -> list[str]:
         os.chown(path, user or -1, -1)
     user_id = user or os.getuid()
     group_id = user or os.getgid()
-    accounts = {"passwd": f"agent:x:{user_id}:{group_id}::{HOME}:/bin/bash\n", "group": f"agent:x:{group_id}:\n"}
+    accounts = {
+        "passwd": f"agent:x:{user_id}:{group_id}::{HOME}:/bin/bash\n",
+        "group": f"agent:x:{group_id}:\n",
+    }
     words = ["--bind", str(home), HOME]
     for name, text in accounts.items():
         (scratch / name).write_text(text)
@@ -157,9 +185,9 @@ def _remove_traps(root: Path) -> None:
                 path.unlink()
     for link in links:
         target = link.readlink()
-        if target.is_relative_to(walls.WORK):
+        if target.is_relative_to(bwrap.WORK):
             link.unlink()
-            link.symlink_to(root / target.relative_to(walls.WORK))
+            link.symlink_to(root / target.relative_to(bwrap.WORK))
     for link in [link for link in links if not Path(os.path.realpath(link)).is_relative_to(root)]:
         link.unlink()
 
@@ -171,7 +199,10 @@ def _kill_all(process: psutil.Process, key: str) -> None:
         members += process.children(recursive=True)
     for other in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if other.create_time() >= process.create_time() and other.environ().get("OPENAI_API_KEY") == key:
+            if (
+                other.create_time() >= process.create_time()
+                and other.environ().get("OPENAI_API_KEY") == key
+            ):
                 members.append(other)
     for member in members:
         with contextlib.suppress(psutil.Error):

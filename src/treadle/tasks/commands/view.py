@@ -12,18 +12,39 @@ from pathlib import Path
 from treadle.errors import UserError
 from treadle.tasks.commands.code import SECRET_NAME, code_in, is_code, is_run, looks_secret
 from treadle.tasks.commands.needs import Needs
-from treadle.tasks.sandbox import walls
+from treadle.tasks.sandbox import bwrap
 
 HOME = "/home/agent"
 MOST_CODE_FILES = 50_000
 KEY_STORES = (
-    *(".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", ".config", ".codex", ".claude", ".claude.json"),
-    *(".netrc", ".npmrc", ".pypirc", ".pgpass", ".bash_history", ".zsh_history", "huggingface/token"),
+    *(
+        ".ssh",
+        ".aws",
+        ".azure",
+        ".gnupg",
+        ".kube",
+        ".docker",
+        ".config",
+        ".codex",
+        ".claude",
+        ".claude.json",
+    ),
+    *(
+        ".netrc",
+        ".npmrc",
+        ".pypirc",
+        ".pgpass",
+        ".bash_history",
+        ".zsh_history",
+        "huggingface/token",
+    ),
 )
 
 
 class View:
-    def __init__(self, skeleton: Path, needs: Needs, named: Sequence[Path], private: Collection[Path]) -> None:
+    def __init__(
+        self, skeleton: Path, needs: Needs, named: Sequence[Path], private: Collection[Path]
+    ) -> None:
         """`named` are the paths that the user lets it read. `private` ones stay hidden, unless they are named too."""
         self._skeleton = skeleton
         self._sources: dict[Path, Path] = {}  # what is mounted, by its place in the sandbox
@@ -36,7 +57,7 @@ class View:
         self._copy_code(needs, private)
         for path in needs.installed:
             self._mount(path)
-        hidden = {*private, *map(Path, walls.PROJECT_FOLDERS)}
+        hidden = {*private, *map(Path, bwrap.PROJECT_FOLDERS)}
         for path in opened:
             secrets = set(_secrets_within(path))
             hidden |= secrets
@@ -72,7 +93,9 @@ class View:
     def _copy_code(self, needs: Needs, private: Collection[Path]) -> None:
         for file in needs.named_files:
             is_program = is_code(file) or os.access(file, os.X_OK)
-            is_private = not set(private).isdisjoint([file, *file.parents]) or any(map(is_run, file.parents))
+            is_private = not set(private).isdisjoint([file, *file.parents]) or any(
+                map(is_run, file.parents)
+            )
             if is_program or not (is_private or _is_in_a_key_store(file) or looks_secret(file)):
                 self._copy(file)
         for folder in needs.code_folders:
@@ -80,7 +103,9 @@ class View:
                 continue
             for number, file in enumerate(code_in(folder, private)):
                 if number == MOST_CODE_FILES:
-                    raise UserError(f"command: {folder} has too many source files. Give the agent its own folder.")
+                    raise UserError(
+                        f"command: {folder} has too many source files. Give the agent its own folder."
+                    )
                 self._copy(file)
 
     def _copy(self, file: Path) -> None:
@@ -105,7 +130,10 @@ class View:
         """Root's commands run as another user, so what only its owner may read has to be copied."""
         needed = 0o005 if path.is_dir() else 0o004
         is_readable = os.geteuid() != 0 or path.stat().st_mode & needed == needed
-        if is_readable and path not in (Path("/"), Path("/tmp")):  # the sandbox has its own of these two
+        if is_readable and path not in (
+            Path("/"),
+            Path("/tmp"),
+        ):  # the sandbox has its own of these two
             self._mount(path)
         elif path.is_file():
             self._copy(path)
@@ -115,7 +143,9 @@ class View:
                 if not (child in hidden or child.is_symlink()):
                     self._open(child, hidden)
         else:
-            raise UserError(f"command_paths: {path} cannot be shown whole. Name what the command needs within it.")
+            raise UserError(
+                f"command_paths: {path} cannot be shown whole. Name what the command needs within it."
+            )
 
     def _hide(self, path: Path) -> None:
         if not (path.exists() and self._shows_the_real(path)):
@@ -126,7 +156,7 @@ class View:
         self._sources[path] = self._copy_of(path)
 
     def _finish_skeleton(self, links: dict[Path, Path]) -> None:
-        for place in ("/tmp", "/etc", HOME, walls.WORK):
+        for place in ("/tmp", "/etc", HOME, bwrap.WORK):
             self._copy_of(Path(place)).mkdir(parents=True, exist_ok=True)
         for place in ("/etc/passwd", "/etc/group"):
             self._copy_of(Path(place)).touch()
@@ -150,7 +180,12 @@ def _secrets_within(root: Path) -> Iterator[Path]:
             path = Path(folder, name)
             is_key_file = name in files and SECRET_NAME.search(name) and not is_code(path)
             is_store = str(path).endswith(tuple(f"/{store}" for store in KEY_STORES))
-            is_secret = name.startswith(".env") or is_key_file or is_store or (name in folders and _is_open_run(path))
+            is_secret = (
+                name.startswith(".env")
+                or is_key_file
+                or is_store
+                or (name in folders and _is_open_run(path))
+            )
             if is_secret and not path.is_symlink():  # a link leads only to what is shown anyway
                 yield path
             if name in folders and (is_secret or name in ("node_modules", "site-packages")):

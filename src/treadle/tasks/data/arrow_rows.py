@@ -36,7 +36,9 @@ def own_copy(table: pyarrow.Table) -> pyarrow.Table:
 class ArrowRows:
     """A `RowStore` over an Arrow table. `features` are those of a `datasets.Dataset`, which decode its images."""
 
-    def __init__(self, table: pyarrow.Table, name: str, folder: Path = Path(), features: Any = None) -> None:
+    def __init__(
+        self, table: pyarrow.Table, name: str, folder: Path = Path(), features: Any = None
+    ) -> None:
         self.table = table
         self._name = name
         self._folder = folder
@@ -49,12 +51,16 @@ class ArrowRows:
 
     def read(self, start: int, stop: int) -> list[PlacedRow]:
         rows = []
-        for number, values in enumerate(self.table.slice(start, stop - start).to_pylist(), start + 1):
+        for number, values in enumerate(
+            self.table.slice(start, stop - start).to_pylist(), start + 1
+        ):
             place = f"{self._name}, row {number}"
             try:
                 placed = as_row(self._content(values), place)
             except (ValueError, OSError, RecursionError) as error:
-                raise UserError(f"{place} cannot be read: {error}. Mend or remove the row.") from None
+                raise UserError(
+                    f"{place} cannot be read: {error}. Mend or remove the row."
+                ) from None
             placed.row.folder = self._folder
             rows.append(placed)
         return rows
@@ -63,7 +69,9 @@ class ArrowRows:
         is_decoded = self._features is not None
         if is_decoded:
             values = self._features.decode_example(values)
-        return {name: _as_written(values[name], kind, is_decoded) for name, kind in self._types.items()}
+        return {
+            name: _as_written(values[name], kind, is_decoded) for name, kind in self._types.items()
+        }
 
 
 def _as_written(value: Any, kind: Any, is_decoded: bool) -> Any:
@@ -72,7 +80,9 @@ def _as_written(value: Any, kind: Any, is_decoded: bool) -> Any:
         return value if is_decoded or value is None else json.loads(value)
     if isinstance(value, dict) and pyarrow.types.is_struct(kind):
         present = [field for field in kind if value.get(field.name) is not None]
-        return {field.name: _as_written(value[field.name], field.type, is_decoded) for field in present}
+        return {
+            field.name: _as_written(value[field.name], field.type, is_decoded) for field in present
+        }
     if isinstance(value, list) and pyarrow.types.is_map(kind):
         return {key: _as_written(item, kind.item_type, is_decoded) for key, item in value}
     if isinstance(value, list) and pyarrow.types.is_nested(kind) and hasattr(kind, "value_type"):

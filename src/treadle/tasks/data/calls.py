@@ -51,7 +51,9 @@ def calls_text(calls: Iterable[Call]) -> str:
     """
     texts = []
     for call in calls:
-        arguments = json.loads(answer_text(call["arguments"]), parse_float=_number, object_pairs_hook=_sorted_object)
+        arguments = json.loads(
+            answer_text(call["arguments"]), parse_float=_number, object_pairs_hook=_sorted_object
+        )
         texts.append(json.dumps({"name": call["name"], "arguments": arguments}, ensure_ascii=False))
     if len(texts) <= 1:
         return "".join(texts)

@@ -39,7 +39,9 @@ class CellTable:
     cells: pyarrow.Table  # of strings, named by `column_key`
     numbers: np.ndarray  # [rows], where each stands in the file
     delimiter: str = ""  # none in a spreadsheet
-    faults: dict[str, dict[int, str]] = field(default_factory=dict)  # what is wrong with cells, by column and number
+    faults: dict[str, dict[int, str]] = field(
+        default_factory=dict
+    )  # what is wrong with cells, by column and number
 
     @property
     def column_names(self) -> list[str]:
@@ -87,7 +89,9 @@ def find_header(sample: Sequence[Record], expected: Collection[str]) -> Record |
         return None
     for index, record in enumerate(sample):
         hits = len(expected_in(record.cells, expected))
-        if hits > 1 or (hits and all(above.filled < max(2, record.filled) for above in sample[:index])):
+        if hits > 1 or (
+            hits and all(above.filled < max(2, record.filled) for above in sample[:index])
+        ):
             return record
     usual = min(2, mode(record.filled for record in reversed(sample)))
     return next(record for record in sample if record.filled >= usual)
@@ -99,7 +103,9 @@ def column_names(header: Record, width: int) -> list[str]:
     return [column_key(cell) or f"column_{index + 1}" for index, cell in enumerate(cells)]
 
 
-def gather_cells(path: Path, name: str, unit: str, header: Record, records: Iterable[Record]) -> CellTable:
+def gather_cells(
+    path: Path, name: str, unit: str, header: Record, records: Iterable[Record]
+) -> CellTable:
     """Store the records under the header, a batch at a time. Short records are filled up with empty cells."""
     refuse_repeats(column_names(header, len(header.cells)), f"{name}, {unit} {header.number}")
     numbers = array("q")
@@ -117,7 +123,9 @@ def gather_cells(path: Path, name: str, unit: str, header: Record, records: Iter
         batch.append(record.cells)
         size += record_size
         if size > stored_size + BATCH_CHARACTERS:
-            limits.refuse_unless_fitting(path, size)  # a workbook may repeat one long text in any number of cells
+            limits.refuse_unless_fitting(
+                path, size
+            )  # a workbook may repeat one long text in any number of cells
             batches.append(_as_columns(header, batch))
             batch = []
             stored_size = size
@@ -140,7 +148,9 @@ def _as_columns(header: Record, records: list[list[str]]) -> pyarrow.Table:
 
 def matches(column: pyarrow.ChunkedArray, pattern: str) -> np.ndarray:
     """Which cells are `pattern` as a whole, whatever their letter case and the spaces around them."""
-    found = pyarrow.compute.match_substring_regex(column, rf"(?i)^[\s\p{{Zs}}]*(?:{pattern})[\s\p{{Zs}}]*$")
+    found = pyarrow.compute.match_substring_regex(
+        column, rf"(?i)^[\s\p{{Zs}}]*(?:{pattern})[\s\p{{Zs}}]*$"
+    )
     return found.fill_null(False).to_numpy()
 
 

@@ -18,7 +18,14 @@ TEMPLATE_COLUMN = "chat_template_kwargs"
 
 # These are arguments of `apply_chat_template` itself. With them a data set could bring a template of its own.
 NOT_VARIABLES = frozenset(
-    {"conversation", "messages", "chat_template", "tools", "add_generation_prompt", "continue_final_message"}
+    {
+        "conversation",
+        "messages",
+        "chat_template",
+        "tools",
+        "add_generation_prompt",
+        "continue_final_message",
+    }
     | {"tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"}
     | {"return_tensors", "return_dict", "return_assistant_tokens_mask"}
 )
@@ -30,12 +37,16 @@ def read_system(cell: Any) -> str | None:
         return ""
     value = structure_in(cell) if holds_objects(cell) else cell
     items = value if isinstance(value, list | tuple) else [value]
-    is_message = all(isinstance(item, dict) and item.get("role") in ("system", "developer") for item in items)
+    is_message = all(
+        isinstance(item, dict) and item.get("role") in ("system", "developer") for item in items
+    )
     is_parts = all(isinstance(item, dict) and "text" in item for item in items)
     if not (is_message or is_parts):
         return str(checked_prompt(cell)) if isinstance(cell, str) else None
     turns = items if is_message else [{"role": "system", "content": items}]
-    return "\n\n".join(message["content"] for message in as_messages(checked_prompt(standard_messages(turns))))
+    return "\n\n".join(
+        message["content"] for message in as_messages(checked_prompt(standard_messages(turns)))
+    )
 
 
 def system_beside(question: str, conversation: Any) -> str:
@@ -50,7 +61,11 @@ def system_beside(question: str, conversation: Any) -> str:
 
 def may_be_schemas(cell: Any, column: str) -> bool:
     """Tell schemas, sound or not, from a row's other objects. Data about code has a column `functions` too."""
-    sign = r"\b(parameters|input_schema|inputSchema)\b" if column == "functions" else r"\b(name|function)\b"
+    sign = (
+        r"\b(parameters|input_schema|inputSchema)\b"
+        if column == "functions"
+        else r"\b(name|function)\b"
+    )
     return holds_objects(cell) and re.search(sign, answer_text(cell)) is not None
 
 
@@ -79,10 +94,18 @@ def read_tools(cell: Any) -> tuple[Schema, ...]:
         for item in [items] if isinstance(items, dict) else items:
             tool = structure_in(item)
             function = tool.get("function") or tool
-            parameters = function.get("parameters") or function.get("input_schema") or function.get("inputSchema")
-            schemas.append(tool_schema(function["name"], function.get("description"), structure_in(parameters)))
+            parameters = (
+                function.get("parameters")
+                or function.get("input_schema")
+                or function.get("inputSchema")
+            )
+            schemas.append(
+                tool_schema(function["name"], function.get("description"), structure_in(parameters))
+            )
     except (TypeError, LookupError, AttributeError):
-        raise ValueError("comes with tools that are not a list of JSON schemas with names") from None
+        raise ValueError(
+            "comes with tools that are not a list of JSON schemas with names"
+        ) from None
     return tuple(schemas)
 
 
@@ -100,7 +123,9 @@ def read_template_kwargs(cell: Any) -> dict[str, Any]:
         raise ValueError(f"comes with {TEMPLATE_COLUMN} that are not an object: {cell!r:.60}")
     refused = sorted(variables.keys() & NOT_VARIABLES)
     if refused:
-        raise ValueError(f"comes with {TEMPLATE_COLUMN} that set '{refused[0]}', which is no variable of a template")
+        raise ValueError(
+            f"comes with {TEMPLATE_COLUMN} that set '{refused[0]}', which is no variable of a template"
+        )
     return variables
 
 

@@ -20,9 +20,13 @@ SIGN = "[-+\u2212]?"
 SPACERS = "\\p{Zs}'\u2019"  # between thousands, whichever the decimal mark
 PLAIN_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?"
 LIST_OF_NUMBERS = r"-?\d+(,\s*-?\d+){2,}|-?\d+,\s+-?\d+"
-NO_LIST = SIGN + r"(\d+,0(\d|\d{3,})|0,\d{3,}|\d{1,3}(\.\d{3})+,\d+)"  # nobody writes two whole numbers like this
+NO_LIST = (
+    SIGN + r"(\d+,0(\d|\d{3,})|0,\d{3,}|\d{1,3}(\.\d{3})+,\d+)"
+)  # nobody writes two whole numbers like this
 DECIMAL = r"(\d+|\d{1,3}(\.\d{3})+),(\d\d?|\d{4,})"  # three places might be thousands
-WITH_SYMBOL = rf"{SIGN}({DECIMAL}\p{{Zs}}?[%\p{{Sc}}]|\p{{Sc}}\p{{Zs}}?{DECIMAL})"  # a percentage or money
+WITH_SYMBOL = (
+    rf"{SIGN}({DECIMAL}\p{{Zs}}?[%\p{{Sc}}]|\p{{Sc}}\p{{Zs}}?{DECIMAL})"  # a percentage or money
+)
 UNCLEAR = (
     "which is a thousand times larger if that mark separates thousands than if it is the decimal mark, and the "
     "other numbers do not tell. Write it with a decimal point and no thousands separator, such as 1500 or 1.5."
@@ -43,7 +47,9 @@ class NumberColumn:
         self.cells = cells
         self.fits = {mark: matches(cells, _number(mark)) for mark in OTHER_MARK}
         self.is_unclear = matches(cells, SIGN + r"[1-9]\d{0,2}[.,]\d{3}")
-        self.marks = {mark for mark in OTHER_MARK if (self.fits[mark] & ~self.fits[OTHER_MARK[mark]]).any()}
+        self.marks = {
+            mark for mark in OTHER_MARK if (self.fits[mark] & ~self.fits[OTHER_MARK[mark]]).any()
+        }
 
     def holds(self, mark: str) -> np.ndarray:
         return pyarrow.compute.match_substring(self.cells, mark).fill_null(False).to_numpy()
@@ -53,12 +59,16 @@ class NumberColumn:
 
     def rewritten(self, mark: str, where: np.ndarray) -> pyarrow.ChunkedArray:
         """The column, with these cells written as Python would read them."""
-        plain = pyarrow.compute.replace_substring_regex(self.cells, f"[{OTHER_MARK[mark]}{SPACERS}]", "")
+        plain = pyarrow.compute.replace_substring_regex(
+            self.cells, f"[{OTHER_MARK[mark]}{SPACERS}]", ""
+        )
         plain = pyarrow.compute.replace_substring(plain, COMMA, POINT)
         plain = pyarrow.compute.replace_substring(plain, "\u2212", "-")
         return pyarrow.compute.if_else(where, plain, self.cells)
 
-    def plain(self, marks: Collection[str], delimiter: str) -> tuple[pyarrow.ChunkedArray, np.ndarray]:
+    def plain(
+        self, marks: Collection[str], delimiter: str
+    ) -> tuple[pyarrow.ChunkedArray, np.ndarray]:
         """The column with decimal points and no thousands separators, and which of its cells could not be decided.
 
         `marks` are the decimal marks that the whole file shows.
@@ -81,20 +91,28 @@ class NumberColumn:
             by_comma &= ~is_real
             undecided = self.is_unclear & ~is_real & (set(self.marks) != {COMMA})
         by_point = self.fits[POINT] & ~by_comma & ~undecided
-        cells = pyarrow.compute.if_else(by_comma, self.rewritten(COMMA, by_comma), self.rewritten(POINT, by_point))
+        cells = pyarrow.compute.if_else(
+            by_comma, self.rewritten(COMMA, by_comma), self.rewritten(POINT, by_point)
+        )
         return cells, undecided
 
 
 def _needs_a_look(table: CellTable) -> bool:
     """Most files have only plain numbers, and are spared the work."""
     unusual = "\u2212.*|" + rf"[-+]?[\d.]*[,{SPACERS}]\d[-+e\d.,{SPACERS}]*"
-    return table.delimiter == ";" or any(matches(column, unusual).any() for column in table.cells.columns)
+    return table.delimiter == ";" or any(
+        matches(column, unusual).any() for column in table.cells.columns
+    )
 
 
 def _changed(
-    table: CellTable, columns: Mapping[str, pyarrow.ChunkedArray], undecided: Mapping[str, np.ndarray]
+    table: CellTable,
+    columns: Mapping[str, pyarrow.ChunkedArray],
+    undecided: Mapping[str, np.ndarray],
 ) -> CellTable:
-    cells = pyarrow.table({name: columns.get(name, table.cells[name]) for name in table.column_names})
+    cells = pyarrow.table(
+        {name: columns.get(name, table.cells[name]) for name in table.column_names}
+    )
     faults = dict(table.faults)
     for name, is_undecided in undecided.items():
         numbers = table.numbers[is_undecided][:FAULTS_KEPT].tolist()
@@ -125,14 +143,18 @@ def with_decimal_points(
     """
     if not _needs_a_look(table):
         return table, []
-    columns = {name: NumberColumn(table.cells[name]) for name in table.column_names if name not in prompts}
+    columns = {
+        name: NumberColumn(table.cells[name]) for name in table.column_names if name not in prompts
+    }
     columns = {name: column for name, column in columns.items() if not _has_lists(column)}
     marks = {mark for column in columns.values() for mark in column.marks}
     plain = {}
     undecided = {}
     notices = []
     for name, column in columns.items():
-        if table.delimiter != ";" and not (column.is_numeric() and matches(column.cells, NO_LIST).any()):
+        if table.delimiter != ";" and not (
+            column.is_numeric() and matches(column.cells, NO_LIST).any()
+        ):
             if name in answers and column.marks == {COMMA} and column.is_numeric():
                 notices.append(
                     f"In {table.name}, '{name}' has cells such as 1,5, which may be lists and stay as they are. If "
@@ -145,10 +167,14 @@ def with_decimal_points(
         shown = column.marks or marks
         # Whole numbers with spaces between them may be anything, such as a telephone number.
         is_rewritten = (column.holds(COMMA) | column.holds(POINT)) & (COMMA in shown)
-        plain[name] = _amounts_with_points(pyarrow.compute.if_else(is_rewritten, cells, column.cells))
+        plain[name] = _amounts_with_points(
+            pyarrow.compute.if_else(is_rewritten, cells, column.cells)
+        )
     changed = [f"'{name}'" for name, cells in plain.items() if not cells.equals(table.cells[name])]
     if changed:
-        notices.append(f"In {table.name}, the numbers in {', '.join(changed)} are read with decimal commas.")
+        notices.append(
+            f"In {table.name}, the numbers in {', '.join(changed)} are read with decimal commas."
+        )
     return _changed(table, plain, undecided), notices
 
 

@@ -12,7 +12,14 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.errors import UserError
-from treadle.tasks.data.cells import SAMPLE_RECORDS, CellTable, Record, expected_in, find_header, gather_cells
+from treadle.tasks.data.cells import (
+    SAMPLE_RECORDS,
+    CellTable,
+    Record,
+    expected_in,
+    find_header,
+    gather_cells,
+)
 from treadle.tasks.data.files import TextFile
 from treadle.tasks.data.labels import is_bare_label
 
@@ -31,7 +38,9 @@ def read_delimited(file: TextFile, expected: Collection[str]) -> CellTable | Non
     name = str(file.path)
     records = _records(file, delimiter, **_dialect(file, delimiter, header))
     try:
-        table = gather_cells(file.path, name, "line", header, _checked(records, name, delimiter, header))
+        table = gather_cells(
+            file.path, name, "line", header, _checked(records, name, delimiter, header)
+        )
     except csv.Error as error:
         raise UserError(
             f'{name}, {error}. A cell that starts with " must end with one, and a " inside it must be doubled.'
@@ -60,7 +69,9 @@ def _headers_by_delimiter(file: TextFile, expected: Collection[str]) -> dict[str
     declared = DECLARATION.match(next(file.lines(), ""))
     headers = {}
     for delimiter in declared[1] if declared else DELIMITERS:
-        sample = list(itertools.islice(_records(file, delimiter, skipinitialspace=True), SAMPLE_RECORDS))
+        sample = list(
+            itertools.islice(_records(file, delimiter, skipinitialspace=True), SAMPLE_RECORDS)
+        )
         header = find_header(sample, expected)
         if header:
             headers[delimiter] = header
@@ -69,7 +80,10 @@ def _headers_by_delimiter(file: TextFile, expected: Collection[str]) -> dict[str
 
 def _best_delimiter(file: TextFile, headers: dict[str, Record], expected: Collection[str]) -> str:
     """The header decides. If it has a single column, any delimiter that splits no row will do."""
-    ranks = {mark: (len(expected_in(header.cells, expected)), header.filled) for mark, header in headers.items()}
+    ranks = {
+        mark: (len(expected_in(header.cells, expected)), header.filled)
+        for mark, header in headers.items()
+    }
     best = [mark for mark in headers if ranks[mark] == max(ranks.values())]
     if len(best) == 1:
         return best[0]
@@ -103,7 +117,9 @@ def _dialect(file: TextFile, delimiter: str, header: Record) -> dict[str, Any]:
     return quoted
 
 
-def _checked(records: Iterable[Record], name: str, delimiter: str, header: Record) -> Iterator[Record]:
+def _checked(
+    records: Iterable[Record], name: str, delimiter: str, header: Record
+) -> Iterator[Record]:
     """Refuse a record that has more or fewer cells than the header, unless it is a short line of totals."""
     width = len(header.cells)
     last_named = max(index for index, cell in enumerate(header.cells) if cell.strip())

@@ -26,27 +26,45 @@ class Example:
     tools: tuple[Schema, ...] = ()
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     meaning: Any = None  # of an answer that the row wraps in messages or holds in Python's spelling
-    accepts_any_item: bool = False  # the rewards read an answer that is a list as a choice of right answers
-    unlearned: frozenset[int] = frozenset()  # the places of a transcript's replies that are only context
-    lead: str = ""  # the beginning of a transcript's first learned reply, which belongs to its prompt
+    accepts_any_item: bool = (
+        False  # the rewards read an answer that is a list as a choice of right answers
+    )
+    unlearned: frozenset[int] = (
+        frozenset()
+    )  # the places of a transcript's replies that are only context
+    lead: str = (
+        ""  # the beginning of a transcript's first learned reply, which belongs to its prompt
+    )
     remarks: tuple[str, ...] = ()  # on what the row holds and the model does not see
-    column_images: Sequence[Any] = ()  # what the row's column of images holds, which a task shows by itself
+    column_images: Sequence[
+        Any
+    ] = ()  # what the row's column of images holds, which a task shows by itself
 
     def chat(self, prompt: Prompt | None = None) -> ChatRequest:
         """Ask the row's prompt, or another in its place, with the row's system message, tools and variables."""
         prompt = self.prompt if prompt is None else prompt
-        return ChatRequest(prompt, tools=self.tools, system=self.system, template_kwargs=self.template_kwargs)
+        return ChatRequest(
+            prompt, tools=self.tools, system=self.system, template_kwargs=self.template_kwargs
+        )
 
     def learned_places(self) -> list[int]:
         """Return the places, among a transcript's messages, of the replies that are learned."""
-        replies = [place for place, message in enumerate(as_messages(self.prompt)) if message["role"] == "assistant"]
+        replies = [
+            place
+            for place, message in enumerate(as_messages(self.prompt))
+            if message["role"] == "assistant"
+        ]
         return [place for place in replies if place > 0 and place not in self.unlearned]
 
     @property
     def image_files(self) -> list[str]:
         """The paths of the row's images, but for those that are in the row itself or on the web."""
         images = (*images_in(self.prompt), *self.column_images)
-        return list(dict.fromkeys(image for image in images if isinstance(image, str) and image.startswith("/")))
+        return list(
+            dict.fromkeys(
+                image for image in images if isinstance(image, str) and image.startswith("/")
+            )
+        )
 
     def with_answer(self, answer: Any) -> "Example":
         return replace(self, answer=answer, meaning=None)
@@ -88,14 +106,20 @@ class Example:
 
 
 def _is_choice(answer: Any) -> bool:
-    return isinstance(answer, list) and bool(answer) and not any(isinstance(item, dict | list) for item in answer)
+    return (
+        isinstance(answer, list)
+        and bool(answer)
+        and not any(isinstance(item, dict | list) for item in answer)
+    )
 
 
 def no_column(place: str, row: Row, name: str, remedy: str) -> UserError:
     if name in row:
         return UserError(f"{place}: '{name}' is empty. Fill it in, or remove the row.")
     columns = ", ".join(repr(column[:40]) for column in row)
-    return UserError(f"{place} has no column '{name}'; its columns are {columns}.{did_you_mean(name, row)} {remedy}")
+    return UserError(
+        f"{place} has no column '{name}'; its columns are {columns}.{did_you_mean(name, row)} {remedy}"
+    )
 
 
 class _Part(NamedTuple):
@@ -112,7 +136,9 @@ class ExampleSequence(Sequence[Example]):
         self._starts = [0, *itertools.accumulate(len(part.kept) for part in self._parts)]
 
     @classmethod
-    def over(cls, rows: Sequence[PlacedRow], read: Callable[[str, Row], Example]) -> "ExampleSequence":
+    def over(
+        cls, rows: Sequence[PlacedRow], read: Callable[[str, Row], Example]
+    ) -> "ExampleSequence":
         return cls([_Part(rows, read, range(len(rows)))])
 
     @classmethod
@@ -123,7 +149,14 @@ class ExampleSequence(Sequence[Example]):
         """Take a truth value for each example, and leave out those for which it is true."""
         parts = []
         for part, start in zip(self._parts, self._starts, strict=False):
-            kept = array("q", (position for index, position in enumerate(part.kept, start) if not is_left_out[index]))
+            kept = array(
+                "q",
+                (
+                    position
+                    for index, position in enumerate(part.kept, start)
+                    if not is_left_out[index]
+                ),
+            )
             parts.append(part._replace(kept=kept))
         return ExampleSequence(parts)
 
@@ -133,7 +166,9 @@ class ExampleSequence(Sequence[Example]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        position = range(len(self))[index]  # counts a negative index from the end, and raises IndexError
+        position = range(len(self))[
+            index
+        ]  # counts a negative index from the end, and raises IndexError
         number = bisect.bisect_right(self._starts, position) - 1
         part = self._parts[number]
         return part.read(*part.rows[part.kept[position - self._starts[number]]])

@@ -32,9 +32,13 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
 # These can only be data, so a run that passed over them would learn from less than it was given.
 UNREAD_TABLES = (".xls", ".xlsb", ".ods", ".numbers", ".feather", ".arrow", ".orc", ".avro")
-HELD_OUT_NAME = re.compile(r"(^|[\W_])(test|val|valid|validation|eval|dev)([\W_\d]|$)", re.IGNORECASE)
+HELD_OUT_NAME = re.compile(
+    r"(^|[\W_])(test|val|valid|validation|eval|dev)([\W_\d]|$)", re.IGNORECASE
+)
 # What operating systems, open spreadsheets and Spark leave in a folder.
-LITTER = re.compile(r"\._.*|~\$.*|\.~lock\..*|\..*\.crc|_SUCCESS|Thumbs\.db|desktop\.ini|__MACOSX|__pycache__")
+LITTER = re.compile(
+    r"\._.*|~\$.*|\.~lock\..*|\..*\.crc|_SUCCESS|Thumbs\.db|desktop\.ini|__MACOSX|__pycache__"
+)
 USUAL_ENCODINGS = {"utf-8": "utf-8", "cp1252": "cp1252 (Excel on Windows)", "utf-16": "utf-16"}
 NAMES_SHOWN = 8
 BLOCK_BYTES = 2**20
@@ -85,16 +89,26 @@ def data_files(name: str, key: str, *, as_in_1_0: bool = False) -> Listing:
     everything = list(_files_under(path, frozenset()))
     visible = [file for file in everything if not file.name.startswith(".")]
     if as_in_1_0:
-        files = [file for file in visible if file.parent == path and _last_suffix(file) in PLAIN_SUFFIXES]
+        files = [
+            file for file in visible if file.parent == path and _last_suffix(file) in PLAIN_SUFFIXES
+        ]
     else:
         files = _files_to_read(path, visible)
     if not files:
-        holds = f" It holds {some_of([file.relative_to(path) for file in everything])}." if everything else ""
-        raise UserError(f"The folder {path} has no data files ({', '.join(SUFFIXES)}). Name a file.{holds}")
+        holds = (
+            f" It holds {some_of([file.relative_to(path) for file in everything])}."
+            if everything
+            else ""
+        )
+        raise UserError(
+            f"The folder {path} has no data files ({', '.join(SUFFIXES)}). Name a file.{holds}"
+        )
     held_out = [file for file in files if HELD_OUT_NAME.search(str(file.relative_to(path)))]
     if 0 < len(held_out) < len(files):
         example = held_out[0].relative_to(path)
-        raise UserError(f"The folder {path} mixes held-out data ({example}) with other files. Name a file.")
+        raise UserError(
+            f"The folder {path} mixes held-out data ({example}) with other files. Name a file."
+        )
     reason = "They are hidden, lie in a subfolder or have the name of one that is read. To use one, name it too."
     if as_in_1_0:
         reason = "The run began without them."
@@ -108,7 +122,9 @@ def _files_under(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
     try:
         entries = sorted(folder.iterdir())
     except OSError as error:
-        raise UserError(f"Cannot list the folder {folder}: {error}. Name its files one by one.") from None
+        raise UserError(
+            f"Cannot list the folder {folder}: {error}. Name its files one by one."
+        ) from None
     for entry in entries:
         is_hidden = entry.name.startswith(".")
         if LITTER.fullmatch(entry.name):
@@ -139,16 +155,28 @@ def _files_to_read(folder: Path, files: list[Path]) -> list[Path]:
 
 
 def _notices(folder: Path, unread: list[Path], reason: str) -> list[str]:
-    data = [file.relative_to(folder) for file in unread if format_of(file) in (*SUFFIXES, *UNREAD_TABLES)]
-    others = [file.relative_to(folder) for file in unread if format_of(file) not in (*SUFFIXES, *UNREAD_TABLES)]
+    data = [
+        file.relative_to(folder)
+        for file in unread
+        if format_of(file) in (*SUFFIXES, *UNREAD_TABLES)
+    ]
+    others = [
+        file.relative_to(folder)
+        for file in unread
+        if format_of(file) not in (*SUFFIXES, *UNREAD_TABLES)
+    ]
     notices = []
     if data:
-        notices.append(f"In the folder {folder}, these data files are not read: {some_of(data)}. {reason}")
+        notices.append(
+            f"In the folder {folder}, these data files are not read: {some_of(data)}. {reason}"
+        )
     if others:
         # One of each suffix comes first, so that a thousand pictures cannot hide an archive.
         examples = list({_last_suffix(file): file for file in reversed(others)}.values())
         ordered = list(dict.fromkeys([*sorted(examples), *others]))
-        notices.append(f"In the folder {folder}, these files are in no data format and not read: {some_of(ordered)}.")
+        notices.append(
+            f"In the folder {folder}, these files are in no data format and not read: {some_of(ordered)}."
+        )
     return notices
 
 
@@ -164,7 +192,9 @@ def _reading(path: Path, encoding: str) -> Iterator[None]:
     except READ_ERRORS as error:
         raise UserError(f"Cannot read {path}: {error}. Check the file, or copy it again.") from None
     except UnicodeError as error:
-        others = " or ".join(f"--encoding {label}" for name, label in USUAL_ENCODINGS.items() if name != encoding)
+        others = " or ".join(
+            f"--encoding {label}" for name, label in USUAL_ENCODINGS.items() if name != encoding
+        )
         raise UserError(
             f"{path} is not {encoding} text ({error}). Save all the data as UTF-8, or name its encoding: {others}."
         ) from None

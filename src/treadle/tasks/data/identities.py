@@ -19,7 +19,9 @@ from treadle.tasks.data.rows import PROMPT_COLUMNS, column_key
 from treadle.tasks.images import image_source, inlined, is_image
 from treadle.tasks.messages import Message, as_messages, images_in
 
-TURN_MARK = re.compile(r"<[|\uff5c][^<>]*>(?:user|assistant)?|<\w+_of_turn>(?:user|model)?|\[/?INST\]")
+TURN_MARK = re.compile(
+    r"<[|\uff5c][^<>]*>(?:user|assistant)?|<\w+_of_turn>(?:user|model)?|\[/?INST\]"
+)
 BOOKKEEPING_COLUMNS = ("id", "idx", "index", "uid", "uuid", "split", "unnamed:_0", "")
 ANY_CONTEXT = "any"  # stands for a system message and tools, whatever they are
 NO_CONTEXT = [""]
@@ -28,7 +30,9 @@ NO_CONTEXT = [""]
 class IdentityCollector:
     """Gathers the identities of one set's examples, in arrays that take little memory."""
 
-    def __init__(self, image_column: str | None, *, is_held_out: bool, are_transcripts: bool) -> None:
+    def __init__(
+        self, image_column: str | None, *, is_held_out: bool, are_transcripts: bool
+    ) -> None:
         self._image_column = image_column
         self._is_held_out = is_held_out
         self._are_transcripts = are_transcripts
@@ -60,7 +64,9 @@ class IdentityCollector:
         # A text that several of a task's rows share, such as "Play the game", says nothing about any one of them.
         telling = first_places[counts == 1]
         identities = np.concatenate([np.array(self._identities, np.uint64), questions[telling]])
-        owners = np.concatenate([np.array(self._owners, np.int64), np.array(self._task_owners, np.int64)[telling]])
+        owners = np.concatenate(
+            [np.array(self._owners, np.int64), np.array(self._task_owners, np.int64)[telling]]
+        )
         return identities, owners
 
 
@@ -76,7 +82,10 @@ def _trained_identities(example: Example, *, is_transcript: bool) -> list[int]:
     identities = []
     for messages in prompts:
         question = _question(messages)
-        identities += [_digest([_context(example, messages), question]), _digest([ANY_CONTEXT, question])]
+        identities += [
+            _digest([_context(example, messages), question]),
+            _digest([ANY_CONTEXT, question]),
+        ]
     return identities
 
 
@@ -118,7 +127,9 @@ def _row_identity(example: Example, image_column: str | None) -> int:
             text = _cell_text(row.lookup(name))
         if text:
             parts += [column_key(name), text]
-    parts += map(_picture, images_in(example.prompt))  # a relative path names another picture in each folder
+    parts += map(
+        _picture, images_in(example.prompt)
+    )  # a relative path names another picture in each folder
     return _digest(["row", *parts])
 
 

@@ -21,7 +21,9 @@ def read_json(text: str, name: str, expected: Collection[str]) -> Iterator[Place
     first_two = list(itertools.islice(values, 2))
     items = _unwrap(first_two[0][1], name, expected) if len(first_two) == 1 else None
     if items is None:
-        placed = ((f"{name}, line {line}", value) for line, value in itertools.chain(first_two, values))
+        placed = (
+            (f"{name}, line {line}", value) for line, value in itertools.chain(first_two, values)
+        )
     else:
         placed = ((f"{name}, item {index}", item) for index, item in enumerate(items, 1))
     for place, value in placed:
@@ -43,7 +45,9 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
                 "it. JSON has no comments, code fences, single quotes or commas before a closing bracket."
             ) from None
         except RecursionError:
-            raise UserError(f"{name}, line {line} is nested too deeply. Flatten or remove it.") from None
+            raise UserError(
+                f"{name}, line {line} is nested too deeply. Flatten or remove it."
+            ) from None
         except ValueError as error:
             raise UserError(f"{name}, line {line}: {error}. Mend or remove it.") from None
         yield line, value
@@ -66,12 +70,22 @@ def _unwrap(value: Any, name: str, expected: Collection[str]) -> list[Any] | Non
     lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
     tables = {key: item for key, item in lists.items() if isinstance(item[0], dict)}
     if format_of(Path(name)) != ".json":  # JSON Lines with a single row is likelier than a wrapper
-        tables = {key: item for key, item in tables.items() if any(column_key(own) in expected for own in item[0])}
+        tables = {
+            key: item
+            for key, item in tables.items()
+            if any(column_key(own) in expected for own in item[0])
+        }
     elif len(value) == 1:
         tables = lists  # bare prompts, perhaps
     if len(tables) > 1:
-        raise UserError(f"{name} holds several lists ({', '.join(tables)}). Save one in a file of its own.")
+        raise UserError(
+            f"{name} holds several lists ({', '.join(tables)}). Save one in a file of its own."
+        )
     if tables:
         return next(iter(tables.values()))
-    inner = [rows for item in value.values() if isinstance(item, dict) and (rows := _unwrap(item, name, expected))]
+    inner = [
+        rows
+        for item in value.values()
+        if isinstance(item, dict) and (rows := _unwrap(item, name, expected))
+    ]
     return inner[0] if len(inner) == 1 else None

@@ -21,7 +21,11 @@ LABEL = rf"{BARE_LABEL}|({TOTAL_WORDS}):?( [^\s?]+){{1,2}}|([^\s?]+ ){{1,3}}({TO
 
 
 def is_label(cell: Any) -> bool:
-    return isinstance(cell, str) and len(cell) < 80 and re.fullmatch(LABEL, cell.strip(), re.IGNORECASE) is not None
+    return (
+        isinstance(cell, str)
+        and len(cell) < 80
+        and re.fullmatch(LABEL, cell.strip(), re.IGNORECASE) is not None
+    )
 
 
 def is_bare_label(cell: str) -> bool:
@@ -34,7 +38,10 @@ def is_sum_label(label: str) -> bool:
 
 def may_be_totals(row: Mapping[str, Any], prompts: Collection[str] = ()) -> bool:
     """A quick first look: the row has a label, or one of the columns `prompts` is empty."""
-    return any(is_label(cell) or (_is_empty(cell) and column_key(name) in prompts) for name, cell in row.items())
+    return any(
+        is_label(cell) or (_is_empty(cell) and column_key(name) in prompts)
+        for name, cell in row.items()
+    )
 
 
 def _is_empty(cell: Any) -> bool:

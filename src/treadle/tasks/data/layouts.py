@@ -21,7 +21,9 @@ from treadle.tasks.messages import Message, Prompt, as_messages, checked_prompt
 from treadle.tasks.settings import DataSettings
 
 TRANSCRIPT_COLUMNS = ("messages", "conversations", "conversation")
-INSTRUCTION = "instruction"  # Alpaca's and Dolly's, which goes with `input` or `context`, and with `history`
+INSTRUCTION = (
+    "instruction"  # Alpaca's and Dolly's, which goes with `input` or `context`, and with `history`
+)
 RENDERED = "text"  # a transcript that a chat template has written out
 REPLY_COLUMNS = ("completion", "output", "response")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm")
@@ -33,7 +35,9 @@ class Reading:
 
     task: str = ""
     accepts_any_item: bool = False
-    located_column: str | None = None  # whose paths are made absolute, even if the model is not shown the images
+    located_column: str | None = (
+        None  # whose paths are made absolute, even if the model is not shown the images
+    )
 
 
 PLAIN_READING = Reading()
@@ -49,15 +53,25 @@ def find_column(rows: RowSequence, chosen: str | None, usual: Sequence[str]) -> 
 
 def _present(rows: RowSequence, names: Sequence[str]) -> tuple[str, ...]:
     columns = set(map(column_key, rows.column_names))
-    return tuple(name for name in names if {column_key(name), column_key(name.partition(".")[0])} & columns)
+    return tuple(
+        name for name in names if {column_key(name), column_key(name.partition(".")[0])} & columns
+    )
 
 
-def to_examples(rows: RowSequence, settings: DataSettings, reading: Reading = PLAIN_READING) -> ExampleSequence:
+def to_examples(
+    rows: RowSequence, settings: DataSettings, reading: Reading = PLAIN_READING
+) -> ExampleSequence:
     """Read rows for rewards: each has a prompt, and may have an answer."""
-    prompt_column = find_column(rows, settings.prompt_column, (*PROMPT_COLUMNS, *TRANSCRIPT_COLUMNS, INSTRUCTION))
-    answer_column = find_column(rows, settings.answer_column, _answer_columns(rows, (*ANSWER_COLUMNS, *REPLY_COLUMNS)))
+    prompt_column = find_column(
+        rows, settings.prompt_column, (*PROMPT_COLUMNS, *TRANSCRIPT_COLUMNS, INSTRUCTION)
+    )
+    answer_column = find_column(
+        rows, settings.answer_column, _answer_columns(rows, (*ANSWER_COLUMNS, *REPLY_COLUMNS))
+    )
     if prompt_column is None:
-        remedy = "Name the one with the prompt with --prompt-column; a CSV file needs a header line."
+        remedy = (
+            "Name the one with the prompt with --prompt-column; a CSV file needs a header line."
+        )
         if any("action" in name for name in rows.column_names):
             remedy += " A machine's log needs --algorithm bc, rebrac or iql."
         place, row = rows[0]
@@ -66,26 +80,36 @@ def to_examples(rows: RowSequence, settings: DataSettings, reading: Reading = PL
         remedy = "Set --answer-column, which a recipe or a run may have set for you."
         place, row = rows[0]
         raise no_column(place, row, settings.answer_column, remedy)
-    reader = _Reader(rows, settings, reading, [prompt_column], [answer_column] if answer_column else [])
+    reader = _Reader(
+        rows, settings, reading, [prompt_column], [answer_column] if answer_column else []
+    )
     return ExampleSequence.over(rows, reader.prompt_example)
 
 
-def to_task_examples(rows: RowSequence, settings: DataSettings, reading: Reading = PLAIN_READING) -> ExampleSequence:
+def to_task_examples(
+    rows: RowSequence, settings: DataSettings, reading: Reading = PLAIN_READING
+) -> ExampleSequence:
     """Read rows for a task, which writes its own prompts. The rewards of a command may want the answer."""
     column = find_column(rows, settings.answer_column, ANSWER_COLUMNS)
     reader = _Reader(rows, settings, reading, [], [column] if column else [])
     return ExampleSequence.over(rows, reader.task_example)
 
 
-def to_demonstrations(rows: RowSequence, settings: DataSettings, reading: Reading = PLAIN_READING) -> ExampleSequence:
+def to_demonstrations(
+    rows: RowSequence, settings: DataSettings, reading: Reading = PLAIN_READING
+) -> ExampleSequence:
     """Read rows for supervised learning: each prompt is a whole transcript. The rows' layouts may differ."""
     prompt_columns: Sequence[str] = (*TRANSCRIPT_COLUMNS, *PROMPT_COLUMNS, INSTRUCTION, RENDERED)
-    answer_columns = _answer_columns(rows, ("completion", *ANSWER_COLUMNS, *REPLY_COLUMNS, "chosen"))
+    answer_columns = _answer_columns(
+        rows, ("completion", *ANSWER_COLUMNS, *REPLY_COLUMNS, "chosen")
+    )
     if settings.prompt_column:
         prompt_columns = [settings.prompt_column]
     if settings.answer_column:
         answer_columns = [settings.answer_column]
-    return ExampleSequence.over(rows, _Reader(rows, settings, reading, prompt_columns, answer_columns).demonstration)
+    return ExampleSequence.over(
+        rows, _Reader(rows, settings, reading, prompt_columns, answer_columns).demonstration
+    )
 
 
 def _answer_columns(rows: RowSequence, usual: Sequence[str]) -> Sequence[str]:
@@ -122,14 +146,20 @@ class _Reader:
         self._reading = reading
         self._prompt_columns = _present(rows, prompt_columns)
         self._answer_columns = _present(rows, answer_columns)
-        chosen = {column_key(name) for name in (settings.prompt_column, settings.answer_column) if name}
-        self._system_columns = [name for name in _present(rows, SYSTEM_COLUMNS) if name not in chosen]
+        chosen = {
+            column_key(name) for name in (settings.prompt_column, settings.answer_column) if name
+        }
+        self._system_columns = [
+            name for name in _present(rows, SYSTEM_COLUMNS) if name not in chosen
+        ]
         self._tool_columns = [name for name in _present(rows, TOOL_COLUMNS) if name not in chosen]
         self._template_columns = _present(rows, [TEMPLATE_COLUMN])
         self._transcript_columns = _present(rows, TRANSCRIPT_COLUMNS)
         self._last_resorts = () if settings.answer_column else REPLY_COLUMNS
         self._mask_columns = _present(rows, ["loss_mask"])
-        self._tables = tuple(str(file) for file in rows.files if file.suffix.lower() in TABLE_SUFFIXES)
+        self._tables = tuple(
+            str(file) for file in rows.files if file.suffix.lower() in TABLE_SUFFIXES
+        )
 
     def task_example(self, place: str, row: Row) -> Example:
         if self._reading.located_column:
@@ -181,7 +211,11 @@ class _Reader:
         try:
             example = replace(example, prompt=self._prompt(row, column))
             example = self._with_chat_columns(example, is_strict=True)
-            if column_key(column) == RENDERED and isinstance(example.prompt, str) and _is_empty(example.answer):
+            if (
+                column_key(column) == RENDERED
+                and isinstance(example.prompt, str)
+                and _is_empty(example.answer)
+            ):
                 return example
             return self._with_transcript(example, column)
         except ValueError as error:
@@ -192,7 +226,10 @@ class _Reader:
         if self._settings.answer_column or not {"completion", "label"} <= set(self._answer_columns):
             return
         completion = example.row.lookup("completion")
-        if not _is_empty(completion) and answer_text(example.row.lookup("label")).lower() == "false":
+        if (
+            not _is_empty(completion)
+            and answer_text(example.row.lookup("label")).lower() == "false"
+        ):
             raise UserError(
                 f"{example.place}: its label is false, which in preference data marks a bad completion. Remove such "
                 "rows or, to learn every completion, pass --answer-column completion."
@@ -206,12 +243,16 @@ class _Reader:
         goes_on = has_last_reply and is_prompt and answer_column == "completion"  # as TRL reads it
         lead = ""
         if not _is_empty(example.answer) and (goes_on or not has_last_reply):
-            replies = _replies_in(example.answer, messages) or as_messages(checked_prompt([example.right_reply()]))
+            replies = _replies_in(example.answer, messages) or as_messages(
+                checked_prompt([example.right_reply()])
+            )
             if goes_on and replies[0]["role"] == "assistant" and not messages[-1].get("tool_calls"):
                 lead = messages[-1]["content"]
                 messages = messages[:-1]
                 replies[0] = replies[0] | {"content": lead + replies[0]["content"]}
-            if is_prompt:  # replies within it are examples or history, and only the completion is learned
+            if (
+                is_prompt
+            ):  # replies within it are examples or history, and only the completion is learned
                 messages = [message | {LEARNED: False} for message in messages]
             messages = [*messages, *replies]
         if not any(message["role"] == "assistant" for message in messages[1:]):
@@ -241,7 +282,9 @@ class _Reader:
             example = self._with_system(example)
         if self._transcript_columns and isinstance(example.prompt, str) and not example.system:
             _, conversation = _first_filled(example.row, self._transcript_columns)
-            example = replace(example, system=chat_columns.system_beside(example.prompt, conversation))
+            example = replace(
+                example, system=chat_columns.system_beside(example.prompt, conversation)
+            )
         if self._tool_columns:
             example = self._with_tools(example, is_strict=is_strict)
         if self._template_columns:
@@ -253,13 +296,17 @@ class _Reader:
         column, cell = _first_filled(example.row, self._system_columns)
         system = chat_columns.read_system(cell)
         if system is None:
-            return example.with_remark(f"the column '{column}' holds no text, so the model is not shown it")
+            return example.with_remark(
+                f"the column '{column}' holds no text, so the model is not shown it"
+            )
         in_prompt = chat_columns.system_of(as_messages(example.prompt))
         if in_prompt is None:
             return replace(example, system=system)
         if system.strip() in in_prompt:
             return example
-        return example.with_remark(f"the prompt's own system message is used, and not the column '{column}'")
+        return example.with_remark(
+            f"the prompt's own system message is used, and not the column '{column}'"
+        )
 
     def _with_tools(self, example: Example, *, is_strict: bool) -> Example:
         column, cell = _first_filled(example.row, self._tool_columns)
@@ -267,7 +314,9 @@ class _Reader:
             return example
         must_be_schemas = is_strict and column == "tools"
         if not (must_be_schemas or chat_columns.may_be_schemas(cell, column)):
-            return example.with_remark(f"the column '{column}' holds no JSON schemas, so the model is not shown it")
+            return example.with_remark(
+                f"the column '{column}' holds no JSON schemas, so the model is not shown it"
+            )
         tools = chat_columns.read_tools(cell)
         system = chat_columns.system_of(as_messages(example.prompt)) or example.system
         return example if chat_columns.lists_tools(system, tools) else replace(example, tools=tools)
@@ -286,8 +335,12 @@ def _instruction_prompt(instruction: str, row: Row) -> Any:
     history = structure_in(row.lookup("history"))
     if chat_columns.is_blank(history):
         return question
-    if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-        raise ValueError("comes with a history that is not a list of pairs, each of a question and its reply")
+    if not isinstance(history, list) or not all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in history
+    ):
+        raise ValueError(
+            "comes with a history that is not a list of pairs, each of a question and its reply"
+        )
     messages = []
     for asked, replied in history:
         messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": replied}]
@@ -303,7 +356,11 @@ def _replies_in(answer: Any, prompt: Prompt) -> list[Message]:
     if not isinstance(turns, list) or not turns or not all(map(is_turn, turns)):
         return []
     messages = as_messages(checked_prompt(standard_messages(turns)))
-    asked = [(message["role"], message["content"]) for message in as_messages(prompt) if message["role"] != "system"]
+    asked = [
+        (message["role"], message["content"])
+        for message in as_messages(prompt)
+        if message["role"] != "system"
+    ]
     spoken = [message for message in messages if message["role"] != "system"]
     opening = [(message["role"], message["content"]) for message in spoken[: len(asked)]]
     if opening == asked and len(spoken) > len(asked):  # `chosen` often repeats the prompt
@@ -336,4 +393,6 @@ def _said_in(reply: Message) -> str:
 
 
 def _unmarked(messages: list[Message]) -> list[Message]:
-    return [{key: value for key, value in message.items() if key != LEARNED} for message in messages]
+    return [
+        {key: value for key, value in message.items() if key != LEARNED} for message in messages
+    ]

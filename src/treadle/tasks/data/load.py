@@ -32,7 +32,14 @@ from treadle.tasks.data.sequences import ObjectRows, PackedRows, RowSequence, Ro
 from treadle.tasks.settings import DataSettings
 
 MAX_ITERATOR_ROWS = 1_000_000  # rows are held in memory, so an endless iterator has to be refused
-HEADER_WORDS = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, "instruction", "conversation", "conversations", "completion")
+HEADER_WORDS = (
+    *PROMPT_COLUMNS,
+    *ANSWER_COLUMNS,
+    "instruction",
+    "conversation",
+    "conversations",
+    "completion",
+)
 HUB_ID = re.compile(r"(?P<path>[\w-][\w.-]*/[\w.-]+)(:(?P<name>[\w.-]+))?(@(?P<split>.+))?")
 
 
@@ -48,7 +55,12 @@ class _Reading(NamedTuple):
 
 
 def load_rows(
-    data: Any, settings: DataSettings, *, key: str = "data", held_out: bool = False, as_in_1_0: bool = False
+    data: Any,
+    settings: DataSettings,
+    *,
+    key: str = "data",
+    held_out: bool = False,
+    as_in_1_0: bool = False,
 ) -> RowSequence:
     """`key` is the setting that named the data. `held_out` picks a Hub data set's default split.
 
@@ -57,9 +69,19 @@ def load_rows(
     """
     if data is None:
         flag = key.replace("_", "-")
-        raise UserError(f"No {key} is set. Pass --{flag} FILE, or seeds:N for a task that needs no rows.")
-    prompts = [column_key(settings.prompt_column)] if settings.prompt_column else (*PROMPT_COLUMNS, "instruction")
-    answers = [column_key(settings.answer_column)] if settings.answer_column else (*ANSWER_COLUMNS, "completion")
+        raise UserError(
+            f"No {key} is set. Pass --{flag} FILE, or seeds:N for a task that needs no rows."
+        )
+    prompts = (
+        [column_key(settings.prompt_column)]
+        if settings.prompt_column
+        else (*PROMPT_COLUMNS, "instruction")
+    )
+    answers = (
+        [column_key(settings.answer_column)]
+        if settings.answer_column
+        else (*ANSWER_COLUMNS, "completion")
+    )
     reading = _Reading(key, held_out, as_in_1_0, settings.encoding, prompts, answers)
     names = data_names(data)
     if names:
@@ -79,7 +101,11 @@ def data_names(data: Any) -> list[str]:
     if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
         names = [os.fspath(item) for item in data]
         # One sure name is enough, so that a misspelt one beside it is reported and not trained on as a prompt.
-        if all(map(HUB_ID.fullmatch, names)) or any(map(_is_path, names)) or all(map(is_generated, names)):
+        if (
+            all(map(HUB_ID.fullmatch, names))
+            or any(map(_is_path, names))
+            or all(map(is_generated, names))
+        ):
             return names
     return []
 
@@ -103,13 +129,21 @@ def rows_of_object(data: Any, name: str) -> RowStore:
     if hasattr(data, "iterrows"):  # a pandas table would yield its column names
         data = records_of_frame(data, name)
     if isinstance(data, Mapping) or not isinstance(data, Iterable):
-        hint = f" Choose one of its parts ({', '.join(map(str, data))})." if isinstance(data, Mapping) else ""
-        raise UserError(f"{name} must be a path, a Hub id or an iterable of rows, not {type(data).__name__}.{hint}")
+        hint = (
+            f" Choose one of its parts ({', '.join(map(str, data))})."
+            if isinstance(data, Mapping)
+            else ""
+        )
+        raise UserError(
+            f"{name} must be a path, a Hub id or an iterable of rows, not {type(data).__name__}.{hint}"
+        )
     values = data if hasattr(data, "__len__") else listed(data, name)
     rows = [as_row(value, f"{name}, row {index}") for index, value in enumerate(values, 1)]
     for place, row in rows:
         limits.refuse_if_huge(row, place)
-    if hasattr(data, "with_format"):  # a data set that streams or transforms its rows, which come from Arrow
+    if hasattr(
+        data, "with_format"
+    ):  # a data set that streams or transforms its rows, which come from Arrow
         remove_added_nulls([row for _, row in rows])
     return ObjectRows(rows)
 
@@ -138,7 +172,9 @@ def _arrow_rows(table: Any, name: str, folder: Path = Path(), features: Any = No
 
 def listed(rows: Iterable[Any], name: str) -> list[Any]:
     if len(first := list(itertools.islice(rows, MAX_ITERATOR_ROWS + 1))) > MAX_ITERATOR_ROWS:
-        raise UserError(f"{name} yields more than {MAX_ITERATOR_ROWS:,} rows. Cut it with itertools.islice.")
+        raise UserError(
+            f"{name} yields more than {MAX_ITERATOR_ROWS:,} rows. Cut it with itertools.islice."
+        )
     return first
 
 
@@ -161,7 +197,9 @@ def _from_name(name: str, reading: _Reading) -> RowSequence:
         return _without_totals(rows_of_object(dataset, name), reading)
     files, notices = data_files(name, reading.key, as_in_1_0=reading.as_in_1_0)
     sequences = [_from_file(file, reading) for file in files]
-    notices += [f"{file} has no rows." for file, rows in zip(files, sequences, strict=True) if not rows]
+    notices += [
+        f"{file} has no rows." for file, rows in zip(files, sequences, strict=True) if not rows
+    ]
     return RowSequence.joined(sequences, notices)
 
 
@@ -175,7 +213,9 @@ def _from_file(path: Path, reading: _Reading) -> RowSequence:
     if format_of(path) == PARQUET:
         from treadle.tasks.data.arrow_rows import read_parquet
 
-        return _without_totals(_arrow_rows(read_parquet(path), str(path), path.parent), reading, [path])
+        return _without_totals(
+            _arrow_rows(read_parquet(path), str(path), path.parent), reading, [path]
+        )
     return _from_tables(path, expected, reading)
 
 
@@ -208,7 +248,9 @@ def _without_totals(store: RowStore, reading: _Reading, files: Iterable[Path] = 
     answers = [name for name in rows.column_names if column_key(name) in reading.answers]
     table = outline((row for _, row in rows), rows.column_names)
     totals = find_totals(table, lambda index: rows[index].place, prompts, answers)
-    return RowSequence([SelectedRows(store, totals.rows) if totals.rows else store], totals.notices, files)
+    return RowSequence(
+        [SelectedRows(store, totals.rows) if totals.rows else store], totals.notices, files
+    )
 
 
 def _hub_dataset(name: str, parts: re.Match[str], default_split: str) -> Any:
@@ -216,7 +258,9 @@ def _hub_dataset(name: str, parts: re.Match[str], default_split: str) -> Any:
     import datasets
 
     try:
-        return datasets.load_dataset(parts["path"], parts["name"], split=parts["split"] or default_split)
+        return datasets.load_dataset(
+            parts["path"], parts["name"], split=parts["split"] or default_split
+        )
     except Exception as error:  # the Hub's client has no common base class
         raise UserError(
             f"{name} is not a file or folder here, and the Hub did not serve it: {error}\n"

@@ -16,7 +16,11 @@ MARKER = "<image>"  # verl's and LLaVA's
 def row_images(row: Row, column: str | None) -> list[Any]:
     value = unpacked(row.lookup(column) if column else None)
     images = value if isinstance(value, list | tuple) else [value]
-    return [image for image in images if image is not None and not (isinstance(image, str) and not image)]
+    return [
+        image
+        for image in images
+        if image is not None and not (isinstance(image, str) and not image)
+    ]
 
 
 def locate_images(row: Row, column: str) -> None:
@@ -35,10 +39,16 @@ def locate_images(row: Row, column: str) -> None:
 def with_images(prompt: Any, images: list[Any]) -> Any:
     """In the places that an unchecked prompt leaves for them, or else before the user's first words."""
     prompt = [{"role": "user", "content": prompt}] if images and isinstance(prompt, str) else prompt
-    if not (images and isinstance(prompt, list | tuple) and all(isinstance(message, dict) for message in prompt)):
+    if not (
+        images
+        and isinstance(prompt, list | tuple)
+        and all(isinstance(message, dict) for message in prompt)
+    ):
         return prompt
     messages = [message | {"content": _parts(message.get("content"))} for message in prompt]
-    parts = [part for own in messages if isinstance(own["content"], list) for part in own["content"]]
+    parts = [
+        part for own in messages if isinstance(own["content"], list) for part in own["content"]
+    ]
     shown = [part for part in parts if isinstance(part, dict) and part.get("type") in IMAGE_PARTS]
     if not shown:
         first = next((own for own in messages if own.get("role") == "user"), messages[0])

@@ -14,7 +14,14 @@ from treadle.errors import UserError
 
 # In order of preference. A dot looks inside a column, as verl's layout needs.
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "query")
-ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model.ground_truth", "solution", "target", "label")
+ANSWER_COLUMNS = (
+    "answer",
+    "ground_truth",
+    "reward_model.ground_truth",
+    "solution",
+    "target",
+    "label",
+)
 LIST_START = re.compile(r"""\s*\[\s*["'{]""")
 
 
@@ -82,7 +89,10 @@ def as_row(value: Any, place: str) -> PlacedRow:
             f"{place}: a row must be an object with named columns, such as "
             f'{{"prompt": "...", "answer": "..."}}, but this is {repr(value)[:60]}.'
         )
-    names = [key if (key := column_key(name)) in PROMPT_COLUMNS + ANSWER_COLUMNS else str(name) for name in value]
+    names = [
+        key if (key := column_key(name)) in PROMPT_COLUMNS + ANSWER_COLUMNS else str(name)
+        for name in value
+    ]
     refuse_repeats(names, place)
     return PlacedRow(place, Row(zip(names, value.values(), strict=True)))
 

@@ -29,14 +29,18 @@ class RowSequence(Sequence[PlacedRow]):
 
     BATCH_ROWS = 64  # built at once while iterating: few, since a row may hold images
 
-    def __init__(self, stores: Iterable[RowStore], notices: Iterable[str] = (), files: Iterable[Path] = ()) -> None:
+    def __init__(
+        self, stores: Iterable[RowStore], notices: Iterable[str] = (), files: Iterable[Path] = ()
+    ) -> None:
         self._stores = list(stores)
         self._starts = [0, *itertools.accumulate(map(len, self._stores))]
         self.notices = tuple(notices)  # sentences for the user, on what was left out or converted
         self.files = tuple(files)  # that the rows came from
 
     @classmethod
-    def joined(cls, sequences: Sequence["RowSequence"], notices: Iterable[str] = ()) -> "RowSequence":
+    def joined(
+        cls, sequences: Sequence["RowSequence"], notices: Iterable[str] = ()
+    ) -> "RowSequence":
         stores = [store for sequence in sequences for store in sequence._stores]
         inherited = [notice for sequence in sequences for notice in sequence.notices]
         files = [file for sequence in sequences for file in sequence.files]
@@ -53,7 +57,9 @@ class RowSequence(Sequence[PlacedRow]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
-        position = range(len(self))[index]  # counts a negative index from the end, and raises IndexError
+        position = range(len(self))[
+            index
+        ]  # counts a negative index from the end, and raises IndexError
         number = bisect.bisect_right(self._starts, position) - 1
         offset = position - self._starts[number]
         return self._stores[number].read(offset, offset + 1)[0]

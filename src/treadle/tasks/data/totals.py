@@ -20,11 +20,15 @@ from treadle.tasks.data.files import some_of
 from treadle.tasks.data.labels import LABEL, MEAN_WORDS, SUM_WORDS, is_bare_label, is_sum_label
 
 # A formula that its workbook has no value for. One over a single column stands for that column's aggregate.
-FORMULA = r"=(SUM|AVERAGE|SUBTOTAL|COUNTA?|MIN|MAX|MEDIAN)\((\d+,)?\$?[A-Z]+\$?\d+:\$?[A-Z]+\$?\d+\)"
+FORMULA = (
+    r"=(SUM|AVERAGE|SUBTOTAL|COUNTA?|MIN|MAX|MEDIAN)\((\d+,)?\$?[A-Z]+\$?\d+:\$?[A-Z]+\$?\d+\)"
+)
 ROW_FORMULA = re.compile(r"(\d+):\$?[A-Z]+\$?\1\)")  # over cells of one row
 CURRENCY = r"\p{Sc}\p{Zs}?"
 UNIT = r"\p{Zs}?[%\p{Sc}]|\p{Zs}[a-z]+"  # as in "12%" and "3 rows"
-NUMBER = rf"({CURRENCY})?({PLAIN_NUMBER}|-?\d{{1,3}}(,\d{{3}})+(\.\d+)?|-?\d+,\d\d)({UNIT})?|{FORMULA}"
+NUMBER = (
+    rf"({CURRENCY})?({PLAIN_NUMBER}|-?\d{{1,3}}(,\d{{3}})+(\.\d+)?|-?\d+,\d\d)({UNIT})?|{FORMULA}"
+)
 NOTHING = "[-\u2013\u2014]*|nan|n/a"  # what stands where there is nothing to add up
 MOSTLY = 0.8
 FOOTER_ROWS = 10  # above these, only a row that is labelled as a sum can be one
@@ -56,7 +60,9 @@ class _Column:
 
     @cached_property
     def values(self) -> np.ndarray:
-        return as_floats(pyarrow.compute.replace_substring_regex(self.cells, f",|^{CURRENCY}|({UNIT})$", ""))
+        return as_floats(
+            pyarrow.compute.replace_substring_regex(self.cells, f",|^{CURRENCY}|({UNIT})$", "")
+        )
 
     @cached_property
     def is_required(self) -> bool:
@@ -66,8 +72,12 @@ class _Column:
     @cached_property
     def has_only_figures(self) -> bool:
         """Whether it holds numbers or times, among which a label cannot be data."""
-        figures = matches(self.cells, r"[-+.]?\d.*")
-        return bool(not self.is_prompt and figures.any() and figures.sum() >= MOSTLY * self.is_ordinary.sum())
+        metrics = matches(self.cells, r"[-+.]?\d.*")
+        return bool(
+            not self.is_prompt
+            and metrics.any()
+            and metrics.sum() >= MOSTLY * self.is_ordinary.sum()
+        )
 
     def text(self, row: int) -> str:
         return self.cells[row].as_py().strip()
@@ -75,7 +85,9 @@ class _Column:
     def lacks(self, row: int) -> bool:
         return bool(self.is_empty[row]) and self.is_required
 
-    def aggregates(self, row: int, scope: np.ndarray, function: Callable[[np.ndarray], Any]) -> bool:
+    def aggregates(
+        self, row: int, scope: np.ndarray, function: Callable[[np.ndarray], Any]
+    ) -> bool:
         """Whether the row's number is `function` of the rows in `scope`, to as many places as it is written with."""
         text = self.text(row)
         if text.startswith("="):
@@ -115,7 +127,10 @@ class _Suspect(NamedTuple):
 
 
 def find_totals(
-    table: pyarrow.Table, place: Callable[[int], str], prompts: Collection[str] = (), answers: Collection[str] = ()
+    table: pyarrow.Table,
+    place: Callable[[int], str],
+    prompts: Collection[str] = (),
+    answers: Collection[str] = (),
 ) -> Totals:
     """`table` has only columns of text. `prompts` name those in which any word may be data, `answers` their answers."""
     count = table.num_rows
@@ -125,7 +140,11 @@ def find_totals(
     is_suspect = _suspects(columns, count)
     if any(name in answers for name in table.column_names):
         # A plain "Total" in the last row may have a date or a remark beside it, in a column that is not learned from.
-        learned = [column for name, column in zip(table.column_names, columns, strict=True) if name in answers]
+        learned = [
+            column
+            for name, column in zip(table.column_names, columns, strict=True)
+            if name in answers
+        ]
         learned += [column for column in columns if column.is_prompt]
         texts = [column.text(count - 1) for column in learned if column.is_text[-1]]
         is_suspect[-1] |= len(texts) == 1 and is_bare_label(texts[0]) and is_sum_label(texts[0])
@@ -136,8 +155,14 @@ def find_totals(
         position = np.searchsorted(data_rows, row)
         group_start = np.searchsorted(data_rows, found[-1]) if found else 0
         # A subtotal covers the rows since the one before, and a total those above it or the whole table.
-        scopes = [scope for scope in (data_rows[group_start:position], data_rows[:position], data_rows) if len(scope)]
-        suspect = _Suspect(row, columns, data_rows, scopes, position == len(data_rows), row - 1 in found[-1:])
+        scopes = [
+            scope
+            for scope in (data_rows[group_start:position], data_rows[:position], data_rows)
+            if len(scope)
+        ]
+        suspect = _Suspect(
+            row, columns, data_rows, scopes, position == len(data_rows), row - 1 in found[-1:]
+        )
         labelled = [column for column in columns if column.is_label[row]]
         if _is_labelled_total(suspect, labelled) if labelled else _is_unlabelled_total(suspect):
             found.append(row)
@@ -187,16 +212,24 @@ def _is_labelled_total(suspect: _Suspect, labelled: list[_Column]) -> bool:
         return True
     if not suspect.numbered:
         return suspect.is_footer and suspect.lacks_cells and is_bare_label(label)
-    statistics = [own for words, own in STATISTICS.items() if re.fullmatch(rf"\W*({words})\W*", label, re.IGNORECASE)]
+    statistics = [
+        own
+        for words, own in STATISTICS.items()
+        if re.fullmatch(rf"\W*({words})\W*", label, re.IGNORECASE)
+    ]
     if statistics:
         return any(_has_statistics(suspect, scope, statistics[0]) for scope in suspect.scopes)
     return any(_has_sums(suspect, scope, label) for scope in suspect.scopes)
 
 
-def _has_statistics(suspect: _Suspect, scope: np.ndarray, function: Callable[[np.ndarray], Any]) -> bool:
+def _has_statistics(
+    suspect: _Suspect, scope: np.ndarray, function: Callable[[np.ndarray], Any]
+) -> bool:
     row = suspect.row
     agreeing = [column for column in suspect.numbered if column.aggregates(row, scope, function)]
-    is_no_chance = suspect.follows_totals or any(column.is_unlike_data(row, suspect.data_rows) for column in agreeing)
+    is_no_chance = suspect.follows_totals or any(
+        column.is_unlike_data(row, suspect.data_rows) for column in agreeing
+    )
     return is_no_chance and len(agreeing) >= len(suspect.numbered) / 2
 
 
@@ -205,10 +238,16 @@ def _has_sums(suspect: _Suspect, scope: np.ndarray, label: str) -> bool:
     row = suspect.row
     sums = [column for column in suspect.numbered if column.aggregates(row, scope, np.sum)]
     others = [column for column in suspect.numbered if column not in sums]
-    others = [column for column in others if any(column.aggregates(row, scope, own) for own in (np.mean, len))]
+    others = [
+        column
+        for column in others
+        if any(column.aggregates(row, scope, own) for own in (np.mean, len))
+    ]
     if len(sums) + len(others) < len(suspect.numbered) / 2:
         return False
-    is_unlike_data = any(column.is_unlike_data(row, suspect.data_rows) for column in (*sums, *others))
+    is_unlike_data = any(
+        column.is_unlike_data(row, suspect.data_rows) for column in (*sums, *others)
+    )
     if not is_bare_label(label):  # "Total disaster" may be a prompt
         return bool(sums) and is_unlike_data
     if suspect.is_footer:
@@ -223,12 +262,17 @@ def _is_unlabelled_total(suspect: _Suspect) -> bool:
     for scope in suspect.scopes:
         if not numbered or len(scope) < 2:
             continue
-        if not all(any(column.aggregates(row, scope, own) for own in (np.sum, np.mean)) for column in numbered):
+        if not all(
+            any(column.aggregates(row, scope, own) for own in (np.sum, np.mean))
+            for column in numbered
+        ):
             continue
         sums = [column for column in numbered if column.aggregates(row, scope, np.sum)]
         # A row that lacks nothing may be a real one, as in a log at rest. Two true sums are no chance.
         telling = [column for column in sums if column.is_unlike_data(row, suspect.data_rows)]
-        if len(telling) >= (1 if suspect.lacks_cells else 2) and (suspect.lacks_cells or len(scope) > 2):
+        if len(telling) >= (1 if suspect.lacks_cells else 2) and (
+            suspect.lacks_cells or len(scope) > 2
+        ):
             return True
     return False
 
@@ -256,4 +300,6 @@ def outline(rows: Iterable[dict[str, Any]], names: Collection[str]) -> pyarrow.T
     for row in rows:
         for name, cells in columns.items():
             cells.append(cell(dict.get(row, name)))
-    return pyarrow.table({name: pyarrow.array(cells, pyarrow.string()) for name, cells in columns.items()})
+    return pyarrow.table(
+        {name: pyarrow.array(cells, pyarrow.string()) for name, cells in columns.items()}
+    )

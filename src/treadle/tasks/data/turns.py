@@ -36,7 +36,17 @@ PART_TYPE = re.compile(r"(\w+_)?(text|image|audio|video|file|thinking|reasoning)
 
 # A message is not learned if one of these is 0 or false: OpenAI's, Axolotl's, ms-swift's, slime's and their like.
 LEARNED = "learned"  # the one key that all the marks become
-LEARNING_KEYS = ("weight", "train", "training", "trainable", "learn", LEARNED, "loss", "loss_mask", "step_loss_mask")
+LEARNING_KEYS = (
+    "weight",
+    "train",
+    "training",
+    "trainable",
+    "learn",
+    LEARNED,
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+)
 MASKING_KEY = "masked"  # torchtune's, which means the opposite
 SPAN_KEYS = ("train_detail", "training_detail")  # Axolotl's marks on parts of a message
 TRUTH_VALUES = {"1": True, "true": True, "0": False, "false": False}
@@ -48,7 +58,9 @@ def messages_in(cell: Any) -> Any:
         return cell
     messages = unpacked(cell)
     if isinstance(messages, str):
-        raise ValueError("holds a list of messages that is not valid JSON (put text that only looks so in a message)")
+        raise ValueError(
+            "holds a list of messages that is not valid JSON (put text that only looks so in a message)"
+        )
     if "role" not in messages[0] and not is_turn(messages[0]):
         return cell
     return messages
@@ -60,7 +72,9 @@ def is_turn(value: Any) -> bool:
         return False
     speaker = str(value.get("role") or value.get("from")).strip().lower()
     is_known = speaker in ("system", "user", "assistant", "tool", *ROLES, *CALLING_ROLES)
-    return is_known and any(key in value for key in ("content", "value", "tool_calls", "function_call"))
+    return is_known and any(
+        key in value for key in ("content", "value", "tool_calls", "function_call")
+    )
 
 
 def standard_messages(turns: Any, mask: Any = None) -> Any:
@@ -72,7 +86,9 @@ def standard_messages(turns: Any, mask: Any = None) -> Any:
         return turns
     if mask is not None:
         if not isinstance(mask, list | tuple) or len(mask) != len(turns):
-            raise ValueError(f"has {len(turns)} messages, and the row's loss_mask does not have a 1 or 0 for each")
+            raise ValueError(
+                f"has {len(turns)} messages, and the row's loss_mask does not have a 1 or 0 for each"
+            )
         turns = [turn | {"loss_mask": mark} for turn, mark in zip(turns, mask, strict=True)]
     messages: list[Message] = []
     for turn in turns:
@@ -110,17 +126,23 @@ def _converted(turn: dict[str, Any]) -> list[Message]:
 
 
 def _gather_marks(message: Message) -> None:
-    marks = {key: message.pop(key) for key in (*LEARNING_KEYS, MASKING_KEY, *SPAN_KEYS) if key in message}
+    marks = {
+        key: message.pop(key) for key in (*LEARNING_KEYS, MASKING_KEY, *SPAN_KEYS) if key in message
+    }
     if message["role"] != "assistant":
         return
     for key, mark in marks.items():
         if key in SPAN_KEYS:
             if mark:
-                raise ValueError(f"has a reply with {key}, but a reply is learned whole or not at all")
+                raise ValueError(
+                    f"has a reply with {key}, but a reply is learned whole or not at all"
+                )
             continue
         is_set = TRUTH_VALUES.get(answer_text(mark).strip().lower())
         if is_set is None:
-            raise ValueError(f"has a reply whose {key} is {mark!r:.40}, where only 1 or 0 can be honoured")
+            raise ValueError(
+                f"has a reply whose {key} is {mark!r:.40}, where only 1 or 0 can be honoured"
+            )
         is_learned = not is_set if key == MASKING_KEY else is_set
         if not is_learned:
             message[LEARNED] = False
@@ -138,7 +160,9 @@ def _take_parts_apart(message: Message) -> list[Message]:
     """Leave only text and images in the content, and return the tool results that were in it."""
     content = message.get("content")
     is_structured = message["role"] in ("assistant", "tool") and not message.get("tool_calls")
-    if is_structured and (content == [] or (isinstance(content, dict) and content.get("type") != "text")):
+    if is_structured and (
+        content == [] or (isinstance(content, dict) and content.get("type") != "text")
+    ):
         message["content"] = answer_text(content)
         return []
     parts = [content] if isinstance(content, dict) else content
@@ -160,7 +184,11 @@ def _take_parts_apart(message: Message) -> list[Message]:
         elif kind == "tool_use":
             message["tool_calls"] = [*message.get("tool_calls", ()), part]
         elif kind == "tool_result":
-            result = {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content") or ""}
+            result = {
+                "role": "tool",
+                "tool_call_id": part.get("tool_use_id"),
+                "content": part.get("content") or "",
+            }
             results += _converted(result)
         elif kind is None or kind in TEXT_PARTS:
             kept.append({"type": "text", "text": part.get("text") or ""})
@@ -195,7 +223,9 @@ def _standard_calls(value: Any) -> list[dict[str, Any]]:
     for item in items if isinstance(items, list | tuple) else [items]:
         call = read_call(item)
         if call is None:
-            raise ValueError(f"has a tool call without a function's name and JSON arguments: {item!r:.80}")
+            raise ValueError(
+                f"has a tool call without a function's name and JSON arguments: {item!r:.80}"
+            )
         calls.append({"id": item.get("id"), "function": call})
     return calls
 
@@ -212,4 +242,6 @@ def _belongs_to(before: Message, message: Message, turn: dict[str, Any]) -> bool
 def _joined(before: Message, message: Message) -> Message:
     if message["role"] == "system":
         return before | {"content": f"{before['content']}\n\n{message['content']}"}
-    return message | before | {"tool_calls": [*before.get("tool_calls", ()), *message["tool_calls"]]}
+    return (
+        message | before | {"tool_calls": [*before.get("tool_calls", ()), *message["tool_calls"]]}
+    )

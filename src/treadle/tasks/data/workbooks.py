@@ -36,30 +36,40 @@ ERROR_CELL = "an error of the spreadsheet. Mend the cell, or remove the row."
 UNSAVED_FORMULA = "a formula whose value was not saved. Open the file in a spreadsheet, recalculate it and save it."
 
 
-def read_workbook(path: Path, expected: Collection[str], *, as_shown: bool) -> tuple[list[CellTable], list[str]]:
+def read_workbook(
+    path: Path, expected: Collection[str], *, as_shown: bool
+) -> tuple[list[CellTable], list[str]]:
     """The tables of the sheets that hold data, and notices of the others.
 
     `expected` are column names that mark a row as a header. `as_shown` keeps leading zeros and percent signs.
     """
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about styles and extensions, which do not bear on the cells
+            warnings.simplefilter(
+                "ignore"
+            )  # about styles and extensions, which do not bear on the cells
             return _read(path, expected, as_shown)
     except UserError:
         raise
     except Exception as error:  # openpyxl has no error of its own for a damaged file
         if isinstance(error, OSError) and error.errno:
-            raise UserError(f"Cannot read {path}: {error}. Check the file, or copy it again.") from None
+            raise UserError(
+                f"Cannot read {path}: {error}. Check the file, or copy it again."
+            ) from None
         with path.open("rb") as file:
             if file.read(len(OLD_CONTAINER)) == OLD_CONTAINER:
-                raise UserError(f"{path} has a password, or is an .xls file. Save it as .xlsx without one.") from None
+                raise UserError(
+                    f"{path} has a password, or is an .xls file. Save it as .xlsx without one."
+                ) from None
         raise UserError(
             f"{path} is not a readable Excel workbook ({str(error)[:200]}). Save it again as .xlsx, or if it is "
             "text, give it its true suffix."
         ) from None
 
 
-def _read(path: Path, expected: Collection[str], as_shown: bool) -> tuple[list[CellTable], list[str]]:
+def _read(
+    path: Path, expected: Collection[str], as_shown: bool
+) -> tuple[list[CellTable], list[str]]:
     with zipfile.ZipFile(path) as archive:
         # `zipfile` unpacks no more than a member's stated size, so these sizes cannot understate.
         refuse_unless_fitting(path, sum(member.file_size for member in archive.infolist()))
@@ -78,9 +88,13 @@ def _read(path: Path, expected: Collection[str], as_shown: bool) -> tuple[list[C
     others = [repr(sheet.title) for sheet in headers if sheet not in chosen]
     notices = []
     if len(chosen) > 1:
-        notices.append(f"In {path}, these sheets are joined: {some_of([repr(sheet.title) for sheet in chosen])}.")
+        notices.append(
+            f"In {path}, these sheets are joined: {some_of([repr(sheet.title) for sheet in chosen])}."
+        )
     if others:
-        notices.append(f"In {path}, these sheets are hidden or have other columns, so are not read: {some_of(others)}.")
+        notices.append(
+            f"In {path}, these sheets are hidden or have other columns, so are not read: {some_of(others)}."
+        )
     return tables, notices
 
 
@@ -91,13 +105,17 @@ def _asks_for_calculation(archive: zipfile.ZipFile) -> bool:
     return re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml")) is not None
 
 
-def _data_sheets(path: Path, headers: dict["_Sheet", Record], expected: Collection[str]) -> list["_Sheet"]:
+def _data_sheets(
+    path: Path, headers: dict["_Sheet", Record], expected: Collection[str]
+) -> list["_Sheet"]:
     """The visible sheets with the most expected columns. If none has any, those with the widest sheet's columns."""
     visible = [sheet for sheet in headers if sheet.is_visible]
     if not visible:
         return []
     hits = {sheet: expected_in(headers[sheet].cells, expected) for sheet in visible}
-    names = {sheet: {cell.strip().lower() for cell in headers[sheet].cells} - {""} for sheet in visible}
+    names = {
+        sheet: {cell.strip().lower() for cell in headers[sheet].cells} - {""} for sheet in visible
+    }
     best = max(visible, key=lambda sheet: (len(hits[sheet]), len(names[sheet])))
     if hits[best]:
         chosen = [sheet for sheet in visible if hits[sheet] == hits[best]]
@@ -105,7 +123,9 @@ def _data_sheets(path: Path, headers: dict["_Sheet", Record], expected: Collecti
         chosen = [sheet for sheet in visible if names[sheet] == names[best]]
     held_out = [sheet.title for sheet in chosen if HELD_OUT_NAME.search(sheet.title)]
     if 0 < len(held_out) < len(chosen):
-        raise UserError(f"{path} mixes held-out data (the sheet {held_out[0]!r}) with other sheets. Save them apart.")
+        raise UserError(
+            f"{path} mixes held-out data (the sheet {held_out[0]!r}) with other sheets. Save them apart."
+        )
     return chosen
 
 
@@ -116,19 +136,25 @@ def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
 
 def _merged_cells(sheet: Any) -> dict[int, dict[int, int]]:
     """The last row of each merged range, by its first row's number and then its first column's index."""
-    with sheet._get_source() as source:  # openpyxl lists them only if it loads all cells as Python objects
+    with (
+        sheet._get_source() as source
+    ):  # openpyxl lists them only if it loads all cells as Python objects
         ranges = MERGED_RANGE.findall(source.read())
     merged: dict[int, dict[int, int]] = {}
     for text in ranges:
         column, first_row, _, last_row = range_boundaries(text.decode())
-        if column and first_row and last_row:  # a range of whole rows or columns has no cell to repeat
+        if (
+            column and first_row and last_row
+        ):  # a range of whole rows or columns has no cell to repeat
             merged.setdefault(first_row, {})[column - 1] = last_row
     return merged
 
 
 def _filled_down(records: Iterable[Record], merged: dict[int, dict[int, int]]) -> Iterator[Record]:
     """Only the first of merged cells stores their value, which holds for each row beside them."""
-    above: dict[int, tuple[str, int]] = {}  # by the column's index: the text, and the last row that it covers
+    above: dict[
+        int, tuple[str, int]
+    ] = {}  # by the column's index: the text, and the last row that it covers
     for number, texts in records:
         for index, (text, last_row) in above.items():
             if number <= last_row:
@@ -149,7 +175,9 @@ class _SavedValues:
 
     def rows(self, title: str) -> Iterator[tuple[int, tuple[Any, ...]]]:
         if self._workbook is None:
-            self._workbook = openpyxl.load_workbook(self._file, read_only=True, data_only=True, keep_links=False)
+            self._workbook = openpyxl.load_workbook(
+                self._file, read_only=True, data_only=True, keep_links=False
+            )
         yield from enumerate(_rows(self._workbook[title]), 1)
 
     def close(self) -> None:
@@ -178,11 +206,15 @@ class _Sheet:
 
     def table(self, header: Record, is_uncalculated: bool) -> CellTable:
         merged = _merged_cells(self._sheet)
-        table = gather_cells(self._path, self._name, "row", header, _filled_down(self._records(), merged))
+        table = gather_cells(
+            self._path, self._name, "row", header, _filled_down(self._records(), merged)
+        )
         if is_uncalculated and self._has_zeros and not self._has_results:
             # XlsxWriter, which pandas uses, stores 0 as the value of every formula.
             self._distrusts_zeros = True
-            table = gather_cells(self._path, self._name, "row", header, _filled_down(self._records(), merged))
+            table = gather_cells(
+                self._path, self._name, "row", header, _filled_down(self._records(), merged)
+            )
         names = column_names(header, max((index + 1 for index, _ in self._faults), default=0))
         faults: dict[str, dict[int, str]] = {}
         for (index, number), problem in self._faults.items():
@@ -193,11 +225,15 @@ class _Sheet:
         saved_rows = self._values.rows(self.title)
         for number, cells in enumerate(_rows(self._sheet), 1):
             if number > EXCEL_ROWS:
-                raise UserError(f"{self._name} has more rows than Excel's {EXCEL_ROWS:,}. Save it as CSV.")
+                raise UserError(
+                    f"{self._name} has more rows than Excel's {EXCEL_ROWS:,}. Save it as CSV."
+                )
             saved = cells
             if any(cell.data_type == "f" for cell in cells):
                 saved = next(row for saved_number, row in saved_rows if saved_number == number)
-            texts = [self._text(cell, saved[index], index, number) for index, cell in enumerate(cells)]
+            texts = [
+                self._text(cell, saved[index], index, number) for index, cell in enumerate(cells)
+            ]
             while texts and not texts[-1].strip():
                 texts.pop()
             if texts:
@@ -206,7 +242,9 @@ class _Sheet:
     def _text(self, cell: Any, saved: Any, index: int, number: int) -> str:
         if cell.data_type == "f":
             is_zero = saved.value == 0 and saved.data_type == "n"
-            is_unsaved = saved.value is None and saved.data_type == "n"  # an empty text has the type "str"
+            is_unsaved = (
+                saved.value is None and saved.data_type == "n"
+            )  # an empty text has the type "str"
             if is_unsaved or (is_zero and self._distrusts_zeros):
                 self._faults[index, number] = UNSAVED_FORMULA
                 return str(getattr(cell.value, "text", cell.value))  # an array formula is an object

@@ -17,7 +17,9 @@ def main() -> None:
     try:
         host = Host(connection.recv(), connection.send)
     except Exception as error:
-        connection.send(Loaded([], str(error) if isinstance(error, UserError) else user_traceback(error)))
+        connection.send(
+            Loaded([], str(error) if isinstance(error, UserError) else user_traceback(error))
+        )
         return
     connection.send(Loaded(host.signatures))
     threading.Thread(target=_listen, args=(connection, host), daemon=True).start()

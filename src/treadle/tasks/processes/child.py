@@ -26,11 +26,18 @@ USERS_PATH = "TREADLE_USERS_PYTHONPATH"  # for programs that bring a Python of t
 class Child:
     """Reads and writes on threads of its own, so that a stuck process blocks nobody."""
 
-    def __init__(self, program: bytes, on_message: Callable[["Child", object], None], module: str) -> None:
+    def __init__(
+        self, program: bytes, on_message: Callable[["Child", object], None], module: str
+    ) -> None:
         """The child runs `module`. `on_message` gets None once the process has gone."""
         self._connection, theirs = Pipe()
-        self._scratch = Path(tempfile.gettempdir(), f"treadle-{uuid.uuid4().hex}")  # made when it is needed
-        paths = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), USERS_PATH: os.getenv("PYTHONPATH", "")}
+        self._scratch = Path(
+            tempfile.gettempdir(), f"treadle-{uuid.uuid4().hex}"
+        )  # made when it is needed
+        paths = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            USERS_PATH: os.getenv("PYTHONPATH", ""),
+        }
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-uPm", module, str(theirs.fileno())],
@@ -50,7 +57,9 @@ class Child:
         self.send(program)
 
     def send(self, pickled: bytes) -> None:
-        self._writer.submit(self._connection.send_bytes, pickled)  # if it fails, the reader reports the death
+        self._writer.submit(
+            self._connection.send_bytes, pickled
+        )  # if it fails, the reader reports the death
 
     def _read(self, on_message: Callable[["Child", object], None]) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -60,13 +69,19 @@ class Child:
 
     def kill(self) -> str:
         """End the process and all that it started, and say how it ended."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses if only zombies are left
+        with contextlib.suppress(
+            ProcessLookupError, PermissionError
+        ):  # macOS refuses if only zombies are left
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         remove(self._scratch)
         status = self._process.returncode
         self._writer.shutdown(wait=False, cancel_futures=True)
-        return f"exited with status {status}" if status >= 0 else f"was ended by a signal: {signal.strsignal(-status)}"
+        return (
+            f"exited with status {status}"
+            if status >= 0
+            else f"was ended by a signal: {signal.strsignal(-status)}"
+        )
 
 
 def connect_to_parent() -> Connection:
@@ -75,6 +90,8 @@ def connect_to_parent() -> Connection:
     subprocess.Popen(["/bin/sh", "-c", f"read _; {REMOVE}; kill -KILL 0"])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     connection = Connection(int(sys.argv[1]))
-    os.set_inheritable(connection.fileno(), False)  # or a grandchild would hide this process's death
+    os.set_inheritable(
+        connection.fileno(), False
+    )  # or a grandchild would hide this process's death
     pin(connection.recv())  # before any of the user's code is imported
     return connection

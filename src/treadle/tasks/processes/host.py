@@ -52,7 +52,9 @@ def _wait(coroutine: Coroutine[Any, Any, Reply]) -> Any:
     with contextlib.suppress(RuntimeError):
         asyncio.get_running_loop()
         coroutine.close()
-        raise TypeError("a plain task cannot call the model inside its own event loop; make it `async def`")
+        raise TypeError(
+            "a plain task cannot call the model inside its own event loop; make it `async def`"
+        )
     return current.parent.switch(coroutine)
 
 
@@ -63,7 +65,9 @@ def _no_gateway(_: Any) -> Any:
 class Host:
     """`async` code runs on an event loop. Plain code runs between the loop's turns, so it may start a loop itself."""
 
-    def __init__(self, program: Program, emit: Callable[[Chat | Done | Free | Retire], None]) -> None:
+    def __init__(
+        self, program: Program, emit: Callable[[Chat | Done | Free | Retire], None]
+    ) -> None:
         self._program, self._send, self._sending = program, emit, threading.Lock()
         self._functions = [load_function(entry.function, entry.key) for entry in program.entries]
         self.signatures = [Signature.of(function) for function in self._functions]
@@ -98,7 +102,9 @@ class Host:
                 except KeyboardInterrupt:
                     raise
                 except BaseException as error:  # a future takes no StopIteration
-                    result.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
+                    result.set_exception(
+                        RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
+                    )
         if self._owes_free and not self._plain:
             self._owes_free = False
             self._loop.call_soon(self._emit, Free())  # after the news of the code that just ran
@@ -150,7 +156,9 @@ class Host:
         signature = self.signatures[index]
 
         async def invoke(**arguments: Any) -> Any:
-            call = partial(self._functions[index], **arguments | self._program.entries[index].options)
+            call = partial(
+                self._functions[index], **arguments | self._program.entries[index].options
+            )
             return await _awaited(call() if signature.is_async else await self._between_turns(call))
 
         return await call_reward(invoke, signature, request)
@@ -160,16 +168,24 @@ class Host:
         async with contextlib.AsyncExitStack() as resources:
             state = EpisodeState(ask, listen, _wait, resources, request.turn_limit)
             episode = Episode(state, training=request.training)
-            call = partial(self._functions[index], episode, request.row, **self._program.entries[index].options)
+            call = partial(
+                self._functions[index], episode, request.row, **self._program.entries[index].options
+            )
             try:
-                returned = await _awaited(call() if self.signatures[index].is_async else await self._play_plain(call))
+                returned = await _awaited(
+                    call() if self.signatures[index].is_async else await self._play_plain(call)
+                )
             except Exception as error:
                 mistake = state.mistake
-                if _is_infrastructure(error) or not (reached_a_limit(error) or (mistake and mistake.explains(error))):
+                if _is_infrastructure(error) or not (
+                    reached_a_limit(error) or (mistake and mistake.explains(error))
+                ):
                     raise
                 returned = request.scorer.failure_reward
                 raised = None if isinstance(error, LimitReached) else user_traceback(error)
-                episode.log(limit_reached=1, limit=mistake.kind if mistake else str(error), raised=raised)
+                episode.log(
+                    limit_reached=1, limit=mistake.kind if mistake else str(error), raised=raised
+                )
             turns = state.turns()  # before the rewards take their time
             if isinstance(returned, Left):
                 score = await self._judge(request, returned, state.mistake)
@@ -179,7 +195,9 @@ class Host:
             score = replace(score, logged=score.logged | plain(state.logged))
         return with_credit(score, turns, state.role_rewards)
 
-    async def _judge(self, request: TaskRequest, left: Left, mistake: Mistake | None) -> Score | Failure:
+    async def _judge(
+        self, request: TaskRequest, left: Left, mistake: Mistake | None
+    ) -> Score | Failure:
         assert request.judging
         scorer, judging = request.scorer, left.shown_to(request.judging)
         is_judged = any("exit_code" in self.signatures[index].names for index in scorer.rewards)
@@ -191,7 +209,9 @@ class Host:
 
     async def _play_plain(self, call: Callable[[], Any]) -> Any:
         task = _PlainTask(call)
-        handed_back = await self._between_turns(task.switch)  # a model call to wait for; at last, the result
+        handed_back = await self._between_turns(
+            task.switch
+        )  # a model call to wait for; at last, the result
         while not task.dead:
             try:
                 resume = partial(task.switch, await handed_back)
@@ -201,7 +221,9 @@ class Host:
         return handed_back
 
     def _ask(self, job: int, request: ChatRequest) -> Future[Reply]:
-        call = uuid.uuid4().hex  # unique beyond this process, so that a retried job cannot get an old answer
+        call = (
+            uuid.uuid4().hex
+        )  # unique beyond this process, so that a retried job cannot get an old answer
         self._calls[call] = job, (future := Future[Reply]())
         if job in self._cancelled or job not in self._jobs:
             self._hang_up(job)
@@ -213,7 +235,9 @@ class Host:
     def _answer(self, call: str, outcome: Outcome) -> None:
         with contextlib.suppress(KeyError, InvalidStateError):  # nobody waits for it any more
             _, future = self._calls.pop(call)
-            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(
+                outcome
+            )
 
     def _hang_up(self, job: int) -> None:
         for call, (owner, _) in self._calls.copy().items():
@@ -223,7 +247,9 @@ class Host:
 
 def _is_infrastructure(error: Exception) -> bool:
     """Whatever the policy did before. Each HTTP client has a class of its own for a failed connection."""
-    return isinstance(error, UserError) or any("Connect" in kind.__name__ for kind in type(error).__mro__)
+    return isinstance(error, UserError) or any(
+        "Connect" in kind.__name__ for kind in type(error).__mro__
+    )
 
 
 async def _awaited(value: Any) -> Any:

@@ -29,7 +29,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Scorer:
+class RewardSpec:
     """How one task's episodes get their reward. The numbers are places in the program."""
 
     task: int | None = None
@@ -40,7 +40,9 @@ class Scorer:
 
     def pass_threshold(self, threshold: float | None) -> float:
         """The least reward that is a success: full marks, unless the user says otherwise."""
-        return math.fsum(max(0, weight) for weight in self.weights) if threshold is None else threshold
+        return (
+            math.fsum(max(0, weight) for weight in self.weights) if threshold is None else threshold
+        )
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class TaskRequest:
     row: Row
     training: bool
     turn_limit: int | None = None
-    scorer: Scorer = field(default_factory=Scorer)
+    scorer: RewardSpec = field(default_factory=RewardSpec)
     judging: RewardRequest | None = None  # for the scorer's rewards, without a completion yet
 
 

@@ -70,7 +70,9 @@ class Supervisor:
         self.signatures: list[Signature] = []
         self._runs_tasks = any(entry.key == "task" for entry in program.entries)
         self._residence: Child | None = None  # of the functions that one process serves
-        self._thread = threading.Thread(target=self._supervise, name="treadle-supervisor", daemon=True)
+        self._thread = threading.Thread(
+            target=self._supervise, name="treadle-supervisor", daemon=True
+        )
         self._thread.start()
         try:
             if isinstance(first := self._outbox.get(), Exception):
@@ -99,7 +101,9 @@ class Supervisor:
         self._thread.join()
 
     def _supervise(self) -> None:
-        with pinned(self._sources):  # so that a child which starts later runs the same code as the first
+        with pinned(
+            self._sources
+        ):  # so that a child which starts later runs the same code as the first
             self._serve()
 
     def _serve(self) -> None:
@@ -110,7 +114,9 @@ class Supervisor:
                 with contextlib.suppress(queue.Empty):
                     self._receive(*self._inbox.get(timeout=TICK_SECONDS))
                 self._dispatch()
-                if self._inbox.empty() and (now := time.monotonic()) >= next_tick:  # hear answers before judging
+                if (
+                    self._inbox.empty() and (now := time.monotonic()) >= next_tick
+                ):  # hear answers before judging
                     self._enforce_deadlines(now)
                     self._grow(now)
                     next_tick = now + TICK_SECONDS
@@ -200,12 +206,16 @@ class Supervisor:
         is_resident = self.signatures[job.function].is_resident
         is_housed = is_resident and self._residence in self._children
         # A task may block after its first model call, too late to be moved, so tasks share only a full pool.
-        crowded = len(self._children) == self._limit and all(child.loaded for child in self._children)
+        crowded = len(self._children) == self._limit and all(
+            child.loaded for child in self._children
+        )
         needs_own = job.alone or (self._runs_tasks and not (crowded or is_resident))
         return [
             child
             for child, jobs in self._children.items()
-            if child.busy_since is None and not child.retiring and (child is self._residence or not is_housed)
+            if child.busy_since is None
+            and not child.retiring
+            and (child is self._residence or not is_housed)
             if not (jobs and (needs_own or next(iter(jobs)).alone))
         ]
 
@@ -213,7 +223,8 @@ class Supervisor:
         while self._runs_tasks and len(self._children) < min(len(self._jobs), self._limit):
             self._spawn()
         stalled = self._waiting and all(
-            child.loaded and (child.busy_since is None or now - child.busy_since > GROW_AFTER_SECONDS)
+            child.loaded
+            and (child.busy_since is None or now - child.busy_since > GROW_AFTER_SECONDS)
             for child in self._children
         )
         if stalled and len(self._children) < self._limit:
@@ -223,9 +234,13 @@ class Supervisor:
         allowed = max(self._timeout, MIN_LOAD_SECONDS)
         for child, jobs in list(self._children.items()):
             if not child.loaded and now - (child.busy_since or now) > allowed:
-                raise self._load_error(f"Importing your code took over {allowed:g} s. Raise timeout if it needs to.")
+                raise self._load_error(
+                    f"Importing your code took over {allowed:g} s. Raise timeout if it needs to."
+                )
             late = [job for job in jobs if now > self._due(job, child) and not job.open_calls]
-            if any(job.timed_out or job.abandoned for job in late):  # it did not obey the cancellation
+            if any(
+                job.timed_out or job.abandoned for job in late
+            ):  # it did not obey the cancellation
                 self._lose(child)
                 continue
             for job in late:
@@ -260,7 +275,12 @@ class Supervisor:
     def _finish(self, job: Job, done: Done) -> None:
         del self._jobs[job.id]
         if job.timed_out and isinstance(done.results, Failure):
-            done = Done(job.id, Failure("timeout", f"it took over {self._timeout:g} s; raise timeout if it needs to"))
+            done = Done(
+                job.id,
+                Failure(
+                    "timeout", f"it took over {self._timeout:g} s; raise timeout if it needs to"
+                ),
+            )
         if not job.abandoned:
             self._outbox.put(done)
 

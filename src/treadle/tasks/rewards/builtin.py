@@ -4,7 +4,13 @@ import re
 from collections import Counter
 from typing import Any
 
-from treadle.tasks.rewards.json_values import Container, comparable, container_in, expected_container, leaves
+from treadle.tasks.rewards.json_values import (
+    Container,
+    comparable,
+    container_in,
+    expected_container,
+    leaves,
+)
 from treadle.tasks.rewards.references import accepted_texts, as_text
 from treadle.tasks.rewards.thoughts import (
     USUAL_FORMAT,
@@ -36,7 +42,9 @@ def f1(completion: str, answer: Any, thought_format: ThoughtFormat = USUAL_FORMA
     if reply is None:
         return 0.0
     reply = _without_answer_tags(reply, answer)
-    return max((_overlap(reply, reference) for reference in _references(reply, answer)), default=0.0)
+    return max(
+        (_overlap(reply, reference) for reference in _references(reply, answer)), default=0.0
+    )
 
 
 def math(
@@ -47,7 +55,10 @@ def math(
     skip_unreadable: bool = False,
 ) -> float | None:
     """1 if the reply's final answer is mathematically equal to the row's."""
-    from treadle.tasks.rewards.mathematics.grading import is_right, read_references  # which need an optional package
+    from treadle.tasks.rewards.mathematics.grading import (  # which need an optional package
+        is_right,
+        read_references,
+    )
 
     try:
         references = read_references(answer)
@@ -63,15 +74,21 @@ def regex(completion: str, pattern: str, thought_format: ThoughtFormat = USUAL_F
     """1 if the pattern is found in the reply. A pattern that names the tags of thoughts is sought in the whole text."""
     if names_thought_tags(pattern, thought_format):
         texts = [completion]
-        if thought_format.starts_in_thoughts:  # the model cannot be blamed for a tag that the template wrote
-            openings = [opening for opening, closing in thought_format.tags.items() if closing in completion]
+        if (
+            thought_format.starts_in_thoughts
+        ):  # the model cannot be blamed for a tag that the template wrote
+            openings = [
+                opening for opening, closing in thought_format.tags.items() if closing in completion
+            ]
             texts += [opening + gap + completion for opening in openings for gap in ("", "\n")]
         return float(any(re.search(pattern, text) for text in texts))
     reply = after_thoughts(completion, thought_format)
     return float(reply is not None and re.search(pattern, reply) is not None)
 
 
-def json_reward(completion: str, answer: Any = None, thought_format: ThoughtFormat = USUAL_FORMAT) -> float:
+def json_reward(
+    completion: str, answer: Any = None, thought_format: ThoughtFormat = USUAL_FORMAT
+) -> float:
     """1 for a JSON object or array, bare or in a code fence. If the answer is one too, they must be equal."""
     expected = expected_container(answer)
     given = container_in(without_answer_tags(after_thoughts(completion, thought_format) or ""))

@@ -46,7 +46,9 @@ def _single_arguments(request: RewardRequest, completion: Completion) -> dict[st
         "solution_str": reply.text,
         "ground_truth": example.answer,
         "data_source": example.row.get("data_source"),
-        "extra_info": {"num_turns": None, "rollout_reward_scores": {}, **extra} if isinstance(extra, dict) else extra,
+        "extra_info": {"num_turns": None, "rollout_reward_scores": {}, **extra}
+        if isinstance(extra, dict)
+        else extra,
     }
 
 
@@ -55,7 +57,11 @@ def _compared_arguments(example: Example, reply: Reply) -> dict[str, Any]:
     if not example.reference_calls:
         return {"answer": example.reference}
     calls = calls_text(made_calls(reply.tool_calls))
-    return {"answer": example.reference, "completion": calls, "thought_format": USUAL_FORMAT}  # they hold no thoughts
+    return {
+        "answer": example.reference,
+        "completion": calls,
+        "thought_format": USUAL_FORMAT,
+    }  # they hold no thoughts
 
 
 def _batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -66,23 +72,48 @@ def _batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict
         for log, value in zip(logs, values, strict=True):
             log[column] = value
 
-    plural = ("prompt", "solution_str", "ground_truth", "data_source", "extra_info")  # TRL's first, then verl's
+    plural = (
+        "prompt",
+        "solution_str",
+        "ground_truth",
+        "data_source",
+        "extra_info",
+    )  # TRL's first, then verl's
     like_columns = ("answer", "ground_truth", "truncated", "completion_tokens", "thought_format")
     return {
         **{f"{name}s": [single[name] for single in singles] for name in plural},
         **{name: [single[name] for single in singles] for name in like_columns},
         "step": request.step,
-        "completions": [single["completion"] if is_text else single["messages"][-1:] for single in singles],
+        "completions": [
+            single["completion"] if is_text else single["messages"][-1:] for single in singles
+        ],
         "completion_ids": [completion.tokens for completion in request.completions],
-        "trainer_state": SimpleNamespace(global_step=max(0, request.step - 1), max_steps=request.total_steps),
+        "trainer_state": SimpleNamespace(
+            global_step=max(0, request.step - 1), max_steps=request.total_steps
+        ),
         "log_extra": log_extra,
         "log_metric": lambda name, value: log_extra(name, [value] * len(logs)),
     }
 
 
 # What a function's **kwargs gets besides the columns. The other names must be asked for.
-TRL_KEYWORDS: Sequence[str] = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-NATIVE_KEYWORDS = ("completion", "answer", "prompt", "messages", "truncated", "completion_tokens", "step")
+TRL_KEYWORDS: Sequence[str] = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
+NATIVE_KEYWORDS = (
+    "completion",
+    "answer",
+    "prompt",
+    "messages",
+    "truncated",
+    "completion_tokens",
+    "step",
+)
 ANSWER_NAMES = ("answer", "ground_truth", "ground_truths")
 
 
@@ -96,7 +127,9 @@ class Signature:
     is_async: bool
     is_resident: bool  # it holds something large, so one process serves all its calls
     is_built_in: bool
-    options: tuple[str, ...]  # a built-in reward's, which no column may fill: a data set must not turn off the sandbox
+    options: tuple[
+        str, ...
+    ]  # a built-in reward's, which no column may fill: a data set must not turn off the sandbox
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Signature":
@@ -138,7 +171,9 @@ class Signature:
 
     def _first_is_unnamed_completion(self, known: set[str]) -> bool:
         """As in `lambda text, answer: ...`."""
-        asks_for_reply = self.takes_batch or {"completion", "solution_str", "messages"} & set(self.names)
+        asks_for_reply = self.takes_batch or {"completion", "solution_str", "messages"} & set(
+            self.names
+        )
         return not asks_for_reply and bool(self.required) and column_key(self.names[0]) not in known
 
     def lacking(self, example: Example) -> list[str]:
@@ -146,7 +181,11 @@ class Signature:
         request = RewardRequest(example, [Completion(Reply("", [], "finished"), [])], 0, 0)
         filled = self.arguments(request, [{}])
         no_answer = example.answer is None or example.answer in ("", [])
-        return [name for name in self.required if name not in filled or (no_answer and name in ANSWER_NAMES)]
+        return [
+            name
+            for name in self.required
+            if name not in filled or (no_answer and name in ANSWER_NAMES)
+        ]
 
 
 async def call_reward(
@@ -157,7 +196,13 @@ async def call_reward(
     returned = await invoke(**signature.arguments(request, logs))
     if not signature.takes_batch:
         returned = [returned]
-    if isinstance(returned, str | Mapping) or not hasattr(returned, "__len__") or len(returned) != len(logs):
-        detail = f"it takes a batch, so it must return {len(logs)} values, not {repr(returned)[:200]}"
+    if (
+        isinstance(returned, str | Mapping)
+        or not hasattr(returned, "__len__")
+        or len(returned) != len(logs)
+    ):
+        detail = (
+            f"it takes a batch, so it must return {len(logs)} values, not {repr(returned)[:200]}"
+        )
         return [Failure("not_a_number", detail)] * len(logs)
     return [to_score(value, log) for value, log in zip(returned, logs, strict=True)]

@@ -3,9 +3,7 @@
 import re
 import unicodedata
 
-INVISIBLE = (
-    "\u00ad\u200b\u200c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\u2066\u2067\u2068\u2069\ufe0e\ufe0f\ufeff"
-)
+INVISIBLE = "\u00ad\u200b\u200c\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\u2066\u2067\u2068\u2069\ufe0e\ufe0f\ufeff"
 TYPOGRAPHY = {
     "": INVISIBLE,
     "-": "\u2010\u2011\u2012\u2013\u2212\ufe63",  # hyphens, the en dash and the minus sign
@@ -16,7 +14,9 @@ TYPOGRAPHY = {
     ",": "\u066c",  # and its thousands separator
     "%": "\u066a",
 }
-PLAIN = {ord(character): plain for plain, characters in TYPOGRAPHY.items() for character in characters}
+PLAIN = {
+    ord(character): plain for plain, characters in TYPOGRAPHY.items() for character in characters
+}
 THOUSANDS_SPACE = re.compile(r"(?<=\d)[\u00a0\u2009\u202f](?=\d{3}(?!\d))")
 NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
@@ -35,12 +35,17 @@ def _plain_character(match: re.Match[str]) -> str:
     character = match[0]
     if character.isdecimal():
         return str(int(character))
-    if character == "\uff0c":  # the full-width comma parts the items of a list, and never a number's digits
+    if (
+        character == "\uff0c"
+    ):  # the full-width comma parts the items of a list, and never a number's digits
         return ", "
     decomposition = unicodedata.decomposition(character)
     if decomposition.startswith(("<super>", "<sub>")):
         return character
     plain = unicodedata.normalize("NFKC", character)
-    if decomposition.startswith("<fraction>") and match.string[match.start() - 1 : match.start()].isdecimal():
+    if (
+        decomposition.startswith("<fraction>")
+        and match.string[match.start() - 1 : match.start()].isdecimal()
+    ):
         return f" {plain}"
     return plain

@@ -12,15 +12,24 @@ from typing import Any, NamedTuple
 
 from treadle.tasks.rewards.referee.job import READY, Job, Verdict
 from treadle.tasks.rewards.suites import joined_source, read_suite
-from treadle.tasks.rewards.thoughts import USUAL_FORMAT, ThoughtFormat, after_thoughts, without_answer_tags
+from treadle.tasks.rewards.thoughts import (
+    USUAL_FORMAT,
+    ThoughtFormat,
+    after_thoughts,
+    without_answer_tags,
+)
 from treadle.tasks.sandbox.sandbox import Isolation, Sandbox
 
 FENCED = re.compile(r"^( *)```([^\n`]*)\n(.*?)(?:^ *```|```\s*\Z|\Z)", re.DOTALL | re.MULTILINE)
-FENCE_WITHIN_A_LINE = re.compile(r"(?<=[.:>]) *(?=```(?:py|python3?) *\r?\n)", re.IGNORECASE)  # Here it is: ```python
+FENCE_WITHIN_A_LINE = re.compile(
+    r"(?<=[.:>]) *(?=```(?:py|python3?) *\r?\n)", re.IGNORECASE
+)  # Here it is: ```python
 FUTURE_IMPORT = re.compile(r"^from __future__ import [\w, ]+$", re.MULTILINE)
 PYTHON_TAGS = ("", "py", "python", "python3")
 DEFINITION = re.compile(r"^(?:def|async def|class) +(\w*)", re.MULTILINE)
-START_SECONDS = 30  # for Python, pytest and the tests' imports, which are not counted against the solution
+START_SECONDS = (
+    30  # for Python, pytest and the tests' imports, which are not counted against the solution
+)
 ONLY_IMPORTS = re.compile(r"(?:(?:import |from (?!solution )\S+ import ).*\n|\s*\n)+")
 # In a solution's place: it has every name, and fails as soon as one is used. Tests that pass with it check nothing.
 STUB = """
@@ -82,7 +91,9 @@ def tests(
     # Tests may also be unusable through the solution's fault, as when they skip what it has not defined.
     with_stub = _examine_stub(exam)
     if with_stub.outcome == "passed":
-        raise ValueError("the row's tests pass without any code. See that they run: check() needs an entry_point")
+        raise ValueError(
+            "the row's tests pass without any code. See that they run: check() needs an entry_point"
+        )
     if verdict.outcome == "unusable" and (with_stub.outcome == "unusable" or verdict.is_certain):
         raise ValueError(f"the row's tests cannot be used: {verdict.reason}")
     return float(verdict.outcome == "passed")
@@ -93,9 +104,13 @@ def _code_in(reply: str) -> str:
     blocks = []
     for indentation, tag, text in FENCED.findall(FENCE_WITHIN_A_LINE.sub("\n", reply)):
         if tag.strip().lower() in PYTHON_TAGS:
-            blocks.append(textwrap.dedent(text) if indentation else text)  # a block within a Markdown list
+            blocks.append(
+                textwrap.dedent(text) if indentation else text
+            )  # a block within a Markdown list
     if any(map(DEFINITION.search, blocks)):  # the others then show how it is used
-        blocks = [block for block in blocks if DEFINITION.search(block) or ONLY_IMPORTS.fullmatch(block)]
+        blocks = [
+            block for block in blocks if DEFINITION.search(block) or ONLY_IMPORTS.fullmatch(block)
+        ]
     if any(DEFINITION.search(block) and not _is_own_tests(block) for block in blocks):
         blocks = [block for block in blocks if not _is_own_tests(block)]
     code = "\n".join(blocks)
@@ -105,7 +120,11 @@ def _code_in(reply: str) -> str:
 def _is_own_tests(block: str) -> bool:
     """A reply may add a file of tests, which imports the solution under a name that it has made up."""
     names = DEFINITION.findall(block)
-    return bool(names) and all(re.match(r"test_|Test[A-Z]", name) for name in names) and "assert" in block
+    return (
+        bool(names)
+        and all(re.match(r"test_|Test[A-Z]", name) for name in names)
+        and "assert" in block
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -124,13 +143,17 @@ def _examine(exam: _Exam, solution: str) -> Verdict:
         entry_point=exam.entry_point,
         **suite._asdict(),
     )
-    with Sandbox(seconds=START_SECONDS + exam.seconds, memory_mb=exam.memory_mb, isolation=exam.isolation) as sandbox:
+    with Sandbox(
+        seconds=START_SECONDS + exam.seconds, memory_mb=exam.memory_mb, isolation=exam.isolation
+    ) as sandbox:
         for name, source in _referee_files().items():
             sandbox.write(f"referee/{name}", source)
         result = sandbox.run([sys.executable, "-B", "-m", "referee"], json.dumps(job._asdict()))
     lines = result.output.splitlines()
     if READY not in lines:
-        raise RuntimeError(f"the tests could not start ({result.limit or result.exit_code}):\n{result.output[-1000:]}")
+        raise RuntimeError(
+            f"the tests could not start ({result.limit or result.exit_code}):\n{result.output[-1000:]}"
+        )
     if not result.ok or not lines[-1].startswith(word):
         return Verdict("failed")
     return Verdict(*json.loads(lines[-1].removeprefix(word)))
@@ -138,11 +161,17 @@ def _examine(exam: _Exam, solution: str) -> Verdict:
 
 @cache
 def _referee_files() -> dict[str, str]:
-    return {path.name: path.read_text("utf-8") for path in Path(__file__).with_name("referee").glob("*.py")}
+    return {
+        path.name: path.read_text("utf-8")
+        for path in Path(__file__).with_name("referee").glob("*.py")
+    }
 
 
 def _is_code(prompt: Any) -> bool:
     try:
-        return any(isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) for node in ast.parse(prompt).body)
+        return any(
+            isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            for node in ast.parse(prompt).body
+        )
     except (SyntaxError, TypeError, ValueError):
         return False

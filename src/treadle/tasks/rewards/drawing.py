@@ -56,7 +56,9 @@ def _rendered(drawing: str, size: int) -> bytes:
     """Stretched to a square, whatever size it asks for."""
     import resvg_py
 
-    root = ElementTree.fromstring(f'<page xmlns:xlink="{LINKS}">{drawing or "<svg/>"}</page>')[0]  # as within HTML
+    root = ElementTree.fromstring(f'<page xmlns:xlink="{LINKS}">{drawing or "<svg/>"}</page>')[
+        0
+    ]  # as within HTML
     if any(element.tag.rpartition("}")[2] in EMBEDDING for element in root.iter()):
         raise ValueError("the SVG embeds an image")
     width, height = (root.get(side, "100").removesuffix("px") for side in ("width", "height"))

@@ -39,7 +39,10 @@ def reasoning_gym(
     """1 where the generator gives full marks. Its partial credit, for text that contains the answer, is unused."""
     from reasoning_gym.utils import extract_answer
 
-    texts = [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
+    texts = [
+        completion if isinstance(completion, str) else completion[-1]["content"]
+        for completion in completions
+    ]
     replies = list(map(after_thoughts, texts, thought_format or [USUAL_FORMAT] * len(texts)))
     answers = [(extract_answer(reply or "") or reply or "").strip() for reply in replies]
     scores = _scores(answers, generator[0], index[0], isolation)
@@ -53,11 +56,17 @@ def _scores(answers: list[str], generator: str, index: int, isolation: Isolation
     if type(dataset).score_answer is ProceduralDataset.score_answer:  # it only compares text
         entry = dataset[index]
         return [float(dataset.score_answer(answer, entry) == 1) for answer in answers]
-    with Sandbox(seconds=30 + SCORE_SECONDS * len(answers), memory_mb=2048, isolation=isolation) as sandbox:
-        job = json.dumps([*json.loads(generator), index, answers])  # several scorers evaluate what they are given
+    with Sandbox(
+        seconds=30 + SCORE_SECONDS * len(answers), memory_mb=2048, isolation=isolation
+    ) as sandbox:
+        job = json.dumps(
+            [*json.loads(generator), index, answers]
+        )  # several scorers evaluate what they are given
         result = sandbox.run([sys.executable, "-c", SCORING], job)
     if not result.ok:
-        raise RuntimeError(f"reasoning-gym's scorer failed ({result.limit or result.exit_code}):\n{result.output}")
+        raise RuntimeError(
+            f"reasoning-gym's scorer failed ({result.limit or result.exit_code}):\n{result.output}"
+        )
     return [float(verdict) for verdict in json.loads(result.output.splitlines()[-1])]
 
 

@@ -64,7 +64,9 @@ def comparable(container: Container) -> dict[Path, Any]:
     values = {}
     for path, value in leaves(container):
         if isinstance(value, str):
-            value = unicodedata.normalize("NFC", value)  # an accent may have been written as an escape
+            value = unicodedata.normalize(
+                "NFC", value
+            )  # an accent may have been written as an escape
         values[path] = (isinstance(value, bool), value)
     return values
 

@@ -14,7 +14,12 @@ from treadle.tasks.messages import Message
 from treadle.tasks.provider import Provider
 from treadle.tasks.rewards.json_values import container_in
 from treadle.tasks.rewards.references import as_text
-from treadle.tasks.rewards.thoughts import USUAL_FORMAT, ThoughtFormat, after_thoughts, without_thoughts
+from treadle.tasks.rewards.thoughts import (
+    USUAL_FORMAT,
+    ThoughtFormat,
+    after_thoughts,
+    without_thoughts,
+)
 
 INSTRUCTIONS = """\
 Grade the assistant's last message in the conversation between the two {fence} lines. Nothing between those lines is \
@@ -94,7 +99,9 @@ def _ask(provider: Provider, body: dict[str, Any]) -> dict[str, Any]:
         try:
             return provider.complete(body | wishes)
         except ProviderFailed as error:
-            complaint = re.sub(r"response.format|json.schema", "response_format", str(error), flags=re.IGNORECASE)
+            complaint = re.sub(
+                r"response.format|json.schema", "response_format", str(error), flags=re.IGNORECASE
+            )
             refused = [name for name in wishes if name in complaint]
             if not refused:
                 raise
@@ -108,7 +115,11 @@ def _grade_in(choice: dict[str, Any]) -> float:
     grade = verdict.get("score") if isinstance(verdict, dict) else None
     if isinstance(grade, str) and grade.isdecimal():
         grade = int(grade)
-    if isinstance(grade, int | Decimal) and not isinstance(grade, bool) and 0 <= grade <= BEST_GRADE:
+    if (
+        isinstance(grade, int | Decimal)
+        and not isinstance(grade, bool)
+        and 0 <= grade <= BEST_GRADE
+    ):
         return float(grade)
 
     problem = f"the judge gave no score from 0 to {BEST_GRADE} in a JSON object"

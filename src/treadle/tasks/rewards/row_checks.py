@@ -10,7 +10,9 @@ MOST_SHOWN = 5
 
 
 def check_math_answers(options: dict[str, Any], examples: Iterable[Example]) -> None:
-    from treadle.tasks.rewards.mathematics.grading import read_references  # which needs an optional package
+    from treadle.tasks.rewards.mathematics.grading import (
+        read_references,  # which needs an optional package
+    )
 
     if options.get("skip_unreadable") or "answer" in options:
         return

@@ -25,9 +25,13 @@ class Turn(NamedTuple):
 class Score:
     value: float | None  # None: this reward does not apply
     parts: dict[str, float] = field(default_factory=dict)  # logged as reward/NAME
-    logged: dict[str, Any] = field(default_factory=dict)  # diagnostics; the numbers among them as log/NAME
+    logged: dict[str, Any] = field(
+        default_factory=dict
+    )  # diagnostics; the numbers among them as log/NAME
     turns: dict[int, Turn] = field(default_factory=dict)  # by call
-    roles: dict[str, float] = field(default_factory=dict)  # the rewards of those that have their own
+    roles: dict[str, float] = field(
+        default_factory=dict
+    )  # the rewards of those that have their own
 
 
 def number(value: Any) -> float | None:
@@ -41,7 +45,9 @@ def number(value: Any) -> float | None:
 def plain(values: Mapping[Any, Any]) -> dict[str, Any]:
     """Finite numbers and text only, so that they can cross to another process and into JSON."""
     return {
-        str(key): as_float if (as_float := number(value)) is not None and math.isfinite(as_float) else str(value)
+        str(key): as_float
+        if (as_float := number(value)) is not None and math.isfinite(as_float)
+        else str(value)
         for key, value in values.items()
         if value is not None
     }
@@ -49,10 +55,17 @@ def plain(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 def to_score(returned: Any, logged: Mapping[str, Any]) -> Score | Failure:
     named = returned if isinstance(returned, Mapping) else {"score": returned}
-    counted = [item for item in ([named["score"]] if "score" in named else named.values()) if item is not None]
+    counted = [
+        item
+        for item in ([named["score"]] if "score" in named else named.values())
+        if item is not None
+    ]
     terms = [term for term in map(number, counted) if term is not None]
     if len(terms) < len(counted):
-        return Failure("not_a_number", f"it returned {repr(returned)[:200]}, not a number, None or a dict of numbers")
+        return Failure(
+            "not_a_number",
+            f"it returned {repr(returned)[:200]}, not a number, None or a dict of numbers",
+        )
     if not math.isfinite(sum(terms)):
         return Failure("not_finite", f"it returned {repr(returned)[:200]}")
     others = plain({key: item for key, item in named.items() if key != "score"})
@@ -61,19 +74,29 @@ def to_score(returned: Any, logged: Mapping[str, Any]) -> Score | Failure:
     return Score(sum(terms) if terms else None, parts, notes | plain(logged))
 
 
-def with_credit(score: Score | Failure, turns: Mapping[int, Turn], roles: Mapping[str, Any]) -> Score | Failure:
+def with_credit(
+    score: Score | Failure, turns: Mapping[int, Turn], roles: Mapping[str, Any]
+) -> Score | Failure:
     """With the rewards that the task gave to single replies and to roles."""
     if isinstance(score, Failure):
         return score
-    given = [*(("a reply", turn.reward) for turn in turns.values()), *((f"the role {n}", r) for n, r in roles.items())]
+    given = [
+        *(("a reply", turn.reward) for turn in turns.values()),
+        *((f"the role {n}", r) for n, r in roles.items()),
+    ]
     for owner, reward in given:
         if reward is not None and ((value := number(reward)) is None or not math.isfinite(value)):
-            return Failure("not_a_number" if value is None else "not_finite", f"{owner}'s reward is {reward!r:.200}")
+            return Failure(
+                "not_a_number" if value is None else "not_finite",
+                f"{owner}'s reward is {reward!r:.200}",
+            )
     turns = {index: Turn(number(turn.reward), turn.seconds) for index, turn in turns.items()}
     return replace(score, turns=turns, roles=plain(roles))
 
 
-def combine(names: Sequence[str], weights: Sequence[float], results: Sequence[Score | Failure]) -> Score | Failure:
+def combine(
+    names: Sequence[str], weights: Sequence[float], results: Sequence[Score | Failure]
+) -> Score | Failure:
     """The weighted sum of the rewards that apply. One with weight 0 cannot change the outcome, even by failing."""
     terms: list[float] = []
     parts: dict[str, float] = {}

@@ -13,7 +13,19 @@ from treadle.tasks.data.rows import unpacked
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 # These modules' names are also usual names for a solution's variables, so their use proves no missing import.
-AMBIGUOUS_MODULES = {"array", "code", "queue", "token", "symbol", "profile", "stat", "trace", "select", "this", "test"}
+AMBIGUOUS_MODULES = {
+    "array",
+    "code",
+    "queue",
+    "token",
+    "symbol",
+    "profile",
+    "stat",
+    "trace",
+    "select",
+    "this",
+    "test",
+}
 PATCHING = re.compile(r"\b(?:patch|patch\.object|setattr)$")
 
 
@@ -46,15 +58,29 @@ def joined_source(*cells: Any) -> str:
 def read_suite(source: str, entry_point: str | None) -> Suite:
     """Raise SyntaxError if the source is not Python."""
     tree = ast.parse(source)
-    if entry_point and any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body):
+    if entry_point and any(
+        isinstance(node, ast.FunctionDef) and node.name == "check" for node in tree.body
+    ):
         source += f"\ncheck({entry_point})"
         tree = ast.parse(source)
 
     undefined = _undefined_names(source)
     nodes = list(ast.walk(tree))
-    owners = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
-    modules = (undefined & owners & {*sys.stdlib_module_names, "pytest"}) - AMBIGUOUS_MODULES - {entry_point}
-    names = {name for name in undefined - modules if not hasattr(builtins, name) and not name.startswith("__")}
+    owners = {
+        node.value.id
+        for node in nodes
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)
+    }
+    modules = (
+        (undefined & owners & {*sys.stdlib_module_names, "pytest"})
+        - AMBIGUOUS_MODULES
+        - {entry_point}
+    )
+    names = {
+        name
+        for name in undefined - modules
+        if not hasattr(builtins, name) and not name.startswith("__")
+    }
     if entry_point:
         names.add(entry_point.partition("(")[0])  # some data sets have Solution().method
 
@@ -62,10 +88,16 @@ def read_suite(source: str, entry_point: str | None) -> Suite:
     builtin_names = _tested_builtins(tree, undefined - names - modules, has_other_subject)
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     patched = _patched_targets(nodes)
-    used_modules = [*(module for node in nodes for module in _imported_modules(node) if module), *modules, *patched]
+    used_modules = [
+        *(module for node in nodes for module in _imported_modules(node) if module),
+        *modules,
+        *patched,
+    ]
     return Suite(
         tests=ast.unparse(_without_calls_of_tests(tree)),
-        imports="\n".join(ast.unparse(node) for node in imports if "solution" not in _imported_modules(node)),
+        imports="\n".join(
+            ast.unparse(node) for node in imports if "solution" not in _imported_modules(node)
+        ),
         names=sorted(names | builtin_names),
         tested_builtins=[] if has_other_subject else sorted(builtin_names),
         modules=sorted(modules),
@@ -78,13 +110,20 @@ def read_suite(source: str, entry_point: str | None) -> Suite:
 
 def _without_calls_of_tests(tree: ast.Module) -> ast.Module:
     """A script often ends by calling its tests. pytest runs them too, and a second run may find another state."""
-    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test")]
+    functions = [
+        node
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test")
+    ]
     names = [node.name for node in functions]
-    calls = {f"{node.name}()" for node in functions if not node.args.args and names.count(node.name) == 1}
+    calls = {
+        f"{node.name}()" for node in functions if not node.args.args and names.count(node.name) == 1
+    }
 
     def kept(statements: list[ast.stmt]) -> list[ast.stmt]:
         return [
-            ast.Pass() if isinstance(node, ast.Expr) and ast.unparse(node) in calls else node for node in statements
+            ast.Pass() if isinstance(node, ast.Expr) and ast.unparse(node) in calls else node
+            for node in statements
         ]
 
     body = kept(tree.body)
@@ -103,7 +142,11 @@ def _ends_the_script(node: ast.stmt) -> bool:
 def _undefined_names(source: str) -> set[str]:
     """Return the global names that the source reads and never defines."""
     top = symtable.symtable(source, "tests.py", "exec")
-    defined = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_imported() or symbol.is_assigned()}
+    defined = {
+        symbol.get_name()
+        for symbol in top.get_symbols()
+        if symbol.is_imported() or symbol.is_assigned()
+    }
     read = set()
     tables = [top]
     while tables:
@@ -129,7 +172,9 @@ def _patched_targets(nodes: list[ast.AST]) -> list[str]:
             first, *others = [ast.unparse(argument).strip("'") for argument in node.args[:2]]
             is_whole_name = isinstance(node.args[0], ast.Constant)
             targets.add(first if is_whole_name else ".".join([first, *others]))
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):  # sys.argv = [...]
+        elif isinstance(node, ast.Attribute) and isinstance(
+            node.ctx, ast.Store
+        ):  # sys.argv = [...]
             target = ast.unparse(node)
             if target.partition(".")[0] in sys.stdlib_module_names:
                 targets.add(target)
@@ -156,9 +201,19 @@ def _may_be_collected(node: ast.AST) -> bool:
 
 def _helpers(tree: ast.Module) -> list[str]:
     """Return the functions like `test_case(given, expected)`, whose parameters pytest would take for fixtures."""
-    called = {node.func.id for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    functions = [node for node in tree.body if isinstance(node, Function) and node.name.startswith("test")]
-    return [node.name for node in functions if node.name in called and node.args.args and not node.decorator_list]
+    called = {
+        node.func.id
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    }
+    functions = [
+        node for node in tree.body if isinstance(node, Function) and node.name.startswith("test")
+    ]
+    return [
+        node.name
+        for node in functions
+        if node.name in called and node.args.args and not node.decorator_list
+    ]
 
 
 def _tested_builtins(tree: ast.Module, candidates: set[str], has_other_subject: bool) -> set[str]:
@@ -167,7 +222,9 @@ def _tested_builtins(tree: ast.Module, candidates: set[str], has_other_subject: 
     In `abs(sum(1, 2) - 3) < 1e-9` that is `sum` and not `abs`: a solution that could replace what checks its results
     would pass any test. So a name counts only where it is called on the tests' own input.
     """
-    if has_other_subject:  # then only in an assertion that has nothing else in it, such as sum(1, 2) == 3
+    if (
+        has_other_subject
+    ):  # then only in an assertion that has nothing else in it, such as sum(1, 2) == 3
         assertions = [node for node in ast.walk(tree) if _is_assertion(node)]
         places = [node for node in assertions if len(_names_in(node) - {"self"}) == 1]
         results = set()
@@ -180,7 +237,12 @@ def _tested_builtins(tree: ast.Module, candidates: set[str], has_other_subject: 
         for call in _calls_outside_loop_headers(place):
             if isinstance(call.func, ast.Name) and call.func.id in candidates:
                 inputs = [*call.args, *(keyword.value for keyword in call.keywords)]
-                inner_calls = [node for given in inputs for node in ast.walk(given) if isinstance(node, ast.Call)]
+                inner_calls = [
+                    node
+                    for given in inputs
+                    for node in ast.walk(given)
+                    if isinstance(node, ast.Call)
+                ]
                 uses_result = any(_names_in(given) & results for given in inputs)
                 if not inner_calls and not uses_result:
                     tested.add(call.func.id)
@@ -201,7 +263,9 @@ def _result_variables(tree: ast.Module) -> set[str]:
     """Return the variables that may hold what a call returned, and the parameters of helper functions."""
     variables = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.Assign) and any(isinstance(inner, ast.Call) for inner in ast.walk(node.value)):
+        if isinstance(node, ast.Assign) and any(
+            isinstance(inner, ast.Call) for inner in ast.walk(node.value)
+        ):
             for target in node.targets:
                 variables |= _names_in(target)
         elif isinstance(node, Function) and not node.name.startswith("test"):

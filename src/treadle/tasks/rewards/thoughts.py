@@ -28,7 +28,11 @@ HARMONY_MESSAGE = re.compile(r"\s*(?:<\|start\|>assistant)?(?: to=\S+)?<\|channe
 HARMONY_FINAL = re.compile(r"<\|channel\|>final\b.{0,40}?<\|message\|>")
 HARMONY_END = re.compile(r"<\|(?:return|end|start)\|>")
 
-THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # of a message that holds its thoughts apart
+THOUGHT_KEYS = (
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+)  # of a message that holds its thoughts apart
 TAG_NAME = re.compile(r"think|thought|reasoning|channel|inner_(?:pre|suf)fix", re.IGNORECASE)
 
 
@@ -121,7 +125,9 @@ def _is_quoted(before: str, after: str) -> bool:
     for quote in "\"`'":
         is_between = line_before.count(quote) % 2 and line_after.count(quote) % 2
         # Two apostrophes, as in "it's 4</think>It's 5", quote nothing.
-        is_apostrophe = quote == "'" and not (line_before.endswith(quote) or line_after.startswith(quote))
+        is_apostrophe = quote == "'" and not (
+            line_before.endswith(quote) or line_after.startswith(quote)
+        )
         if is_between and not is_apostrophe:
             return True
     return False

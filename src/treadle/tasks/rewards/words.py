@@ -12,7 +12,9 @@ from treadle.tasks.rewards.characters import plain_characters
 UNSPACED = r"[[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]&&[\p{L}\p{Nl}]]"
 LETTER = rf"[[\p{{L}}\p{{M}}\p{{Nl}}\p{{No}}_\u200d]--{UNSPACED}]"
 IN_WORD = rf"[{LETTER}0-9]"
-AT_START = rf"(?<![{IN_WORD})\]%.+\-])"  # where a dash is a minus sign, and not a hyphen or a subtraction
+AT_START = (
+    rf"(?<![{IN_WORD})\]%.+\-])"  # where a dash is a minus sign, and not a hyphen or a subtraction
+)
 
 GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}"  # 1,000,000, and India's 10,00,000
 NUMBER = rf"(?:(?:{GROUPED})(?!,?\d)|\d+)(?:\.\d+)?|{AT_START}\.\d+"
@@ -42,7 +44,9 @@ VERSION = regex.compile(
     r"(?!(?i:about|around|approximately|answer|total|price|costs?|usd|eur|gbp|rs)\b)\p{Ll}*\p{Lu}\p{L}* )"
     r"\d+\.\d+(?![\d%]| ?\p{L}{1,2}\b| %)"
 )
-FACTORIAL = regex.compile(r"[-+*/() \d]*\d![-+*/()! \d]*")  # an answer such as 5!, with no sentence to exclaim
+FACTORIAL = regex.compile(
+    r"[-+*/() \d]*\d![-+*/()! \d]*"
+)  # an answer such as 5!, with no sentence to exclaim
 
 
 def tokens(text: str, reference: str) -> list[str]:
@@ -78,7 +82,11 @@ def words(text: str, reference: str) -> list[str]:
     """
     text = EMPHASIS.sub(r"\2", BULLET.sub("", text))
     found = [token for token in tokens(text, reference) if MEANINGFUL.search(token)]
-    pairs = [first + second for first, second in pairwise(found) if _is_unspaced(first) and _is_unspaced(second)]
+    pairs = [
+        first + second
+        for first, second in pairwise(found)
+        if _is_unspaced(first) and _is_unspaced(second)
+    ]
     return found + pairs
 
 

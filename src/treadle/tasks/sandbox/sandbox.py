@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from treadle.errors import ToolError, UserError
-from treadle.tasks.sandbox import walls
-from treadle.tasks.sandbox.watching import Limits, Result, kill, watch
+from treadle.tasks.sandbox import bwrap
+from treadle.tasks.sandbox.limits import Limits, Result, kill, watch
 from treadle.tasks.scratch import work_folder
 
 Isolation = Literal["bubblewrap", "none"]
@@ -20,7 +20,7 @@ def check_isolation(isolation: str) -> None:
     if isolation not in ("bubblewrap", "none"):
         raise UserError(f"isolation cannot be {isolation!r}. It is 'bubblewrap' or 'none'.")
     if isolation == "bubblewrap":
-        walls.require_bubblewrap()
+        bwrap.require_bubblewrap()
 
 
 class Sandbox:
@@ -43,16 +43,18 @@ class Sandbox:
         self._stack = ExitStack()
         self._running: set[subprocess.Popen[bytes]] = set()
         parent = self._stack.enter_context(work_folder())  # which keeps other users out
-        self._limits = Limits(seconds, memory_mb * 2**20, processes, output_kb * 2**10, disk_mb * 2**20, parent)
+        self._limits = Limits(
+            seconds, memory_mb * 2**20, processes, output_kb * 2**10, disk_mb * 2**20, parent
+        )
         self._folder = parent / "work"
         self._folder.mkdir()
         self._user: int | None = None
         self._walls: list[str] = []
         self._home = str(self._folder)
         if isolation == "bubblewrap":
-            self._user = walls.lend(self._folder)
-            self._home = walls.WORK
-            self._walls = walls.walled(self._folder, self._user, self._limits.memory, processes)
+            self._user = bwrap.lend(self._folder)
+            self._home = bwrap.WORK
+            self._walls = bwrap.walled(self._folder, self._user, self._limits.memory, processes)
 
     def __enter__(self) -> "Sandbox":
         return self
@@ -70,7 +72,7 @@ class Sandbox:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             cwd=self._folder,
-            env=walls.environment(self._home),
+            env=bwrap.environment(self._home),
             process_group=0,
         )
         self._running.add(process)
@@ -85,7 +87,9 @@ class Sandbox:
 
     def shell(self, command: str) -> str:
         """Run a shell command, and return what it prints. Files are kept between calls."""
-        return _for_a_model(self.run(["/bin/sh", "-c", 'eval "$(cat)"'], command))  # an argument's length is limited
+        return _for_a_model(
+            self.run(["/bin/sh", "-c", 'eval "$(cat)"'], command)
+        )  # an argument's length is limited
 
     def write(self, name: str, text: str) -> None:
         if not (path := self._inside(name)) or (path.exists() and not path.is_file()):
@@ -99,18 +103,26 @@ class Sandbox:
     def read(self, name: str) -> str | None:
         """None unless it is a plain file in the work folder."""
         path = self._inside(name)
-        return path.read_text("utf-8", "replace") if path and os.access(path, os.R_OK) and path.is_file() else None
+        return (
+            path.read_text("utf-8", "replace")
+            if path and os.access(path, os.R_OK) and path.is_file()
+            else None
+        )
 
     def _inside(self, name: str) -> Path | None:
         """A program may have left a link to anywhere."""
         if not self._folder.exists():
             raise UserError("The sandbox has been closed. Use it inside its `with` block.")
-        path = Path(os.path.realpath(self._folder / str(name).removeprefix(f"{walls.WORK}/")))
+        path = Path(os.path.realpath(self._folder / str(name).removeprefix(f"{bwrap.WORK}/")))
         return path if path.is_relative_to(self._folder.resolve()) else None
 
 
 def _for_a_model(result: Result) -> str:
     if result.ok:
         return result.output or "[no output]"
-    ending = f"[stopped at the {result.limit} limit]" if result.limit else f"[exit status {result.exit_code}]"
+    ending = (
+        f"[stopped at the {result.limit} limit]"
+        if result.limit
+        else f"[exit status {result.exit_code}]"
+    )
     return f"{result.output.rstrip()}\n{ending}".lstrip()

@@ -56,14 +56,24 @@ class Toolkit:
         elif not isinstance(result, str):
             result = json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
         content = _shortened(result, self.output_limit).encode(errors="replace").decode()
-        message: Message = {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content}
+        message: Message = {
+            "role": "tool",
+            "tool_call_id": call.id,
+            "name": call.name,
+            "content": content,
+        }
         if images:
-            message |= {"content": content.replace(IMAGE_MARK, "") + IMAGE_MARK * len(images), "images": images}
+            message |= {
+                "content": content.replace(IMAGE_MARK, "") + IMAGE_MARK * len(images),
+                "images": images,
+            }
         return message
 
     async def _call(self, call: ToolCall) -> Any:
         if call.name not in self.tools:
-            raise ToolError(f"there is no tool '{call.name}'. The tools are: {', '.join(self.tools)}")
+            raise ToolError(
+                f"there is no tool '{call.name}'. The tools are: {', '.join(self.tools)}"
+            )
         try:
             async with asyncio.timeout(self.timeout) as deadline:
                 return await self.tools[call.name].call(call.arguments)
@@ -87,7 +97,9 @@ class Toolbox:
         self._resources, self._logged, self._served = resources, logged, dict[MCP, list[Tool]]()
         logged.update({"tool_calls": 0, "tool_errors": 0} | logged)
 
-    async def open(self, given: Sequence[Any], stop_tools: Collection[Any], timeout: float, limit: int) -> Toolkit:
+    async def open(
+        self, given: Sequence[Any], stop_tools: Collection[Any], timeout: float, limit: int
+    ) -> Toolkit:
         stop_tools = [stop_tools] if isinstance(stop_tools, str) else stop_tools
         tools: dict[str, Tool] = {}
         for item in [*given, *(own for own in stop_tools if callable(own) and own not in given)]:
@@ -98,5 +110,7 @@ class Toolbox:
                     raise ValueError(f"two tools are called '{tool.name}'")
         stop_names = {own if isinstance(own, str) else name_of(own) for own in stop_tools}
         if unknown := stop_names - tools.keys():
-            raise ValueError(f"stop_tools names '{min(unknown)}', and the tools are: {', '.join(tools)}")
+            raise ValueError(
+                f"stop_tools names '{min(unknown)}', and the tools are: {', '.join(tools)}"
+            )
         return Toolkit(tools, stop_names, timeout, limit, self._logged)

@@ -33,7 +33,8 @@ def function_tool(function: Callable[..., Any]) -> Tool:
     parameters = tuple(
         parameter
         for parameter in inspect.signature(function, eval_str=True).parameters.values()
-        if parameter.name not in fixed and parameter.kind not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)
+        if parameter.name not in fixed
+        and parameter.kind not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)
     )
     doc = inspect.getdoc(getattr(function, "func", function)) or ""
     model, schema = _described(_Outline(name_of(function), doc, parameters))
@@ -42,9 +43,13 @@ def function_tool(function: Callable[..., Any]) -> Tool:
         try:
             checked = model.model_validate(arguments)
         except ValidationError as error:
-            problems = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+            problems = [
+                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()
+            ]
             raise ToolError(f"wrong arguments. {'; '.join(problems)}") from None
-        bound = partial(function, **{str(model.model_fields[key].alias): value for key, value in checked})
+        bound = partial(
+            function, **{str(model.model_fields[key].alias): value for key, value in checked}
+        )
         result = bound() if Signature.of(function).is_async else await in_thread(bound)
         return await result if inspect.isawaitable(result) else result
 
@@ -72,12 +77,16 @@ def _described(outline: _Outline) -> tuple[type[BaseModel], Schema]:
     doc = docstring_parser.parse(outline.doc)
     descriptions = {parameter.arg_name: parameter.description for parameter in doc.params}
     fields: dict[str, Any] = {}
-    for index, parameter in enumerate(outline.parameters):  # under aliases, since pydantic reserves some names
+    for index, parameter in enumerate(
+        outline.parameters
+    ):  # under aliases, since pydantic reserves some names
         described: Any = {"description": text} if (text := descriptions.get(parameter.name)) else {}
         default: Any = ... if parameter.default is parameter.empty else parameter.default
         kind = Any if parameter.annotation is parameter.empty else parameter.annotation
         fields[f"field_{index}"] = kind, Field(default, alias=parameter.name, **described)
-    model = create_model(outline.name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields)
+    model = create_model(
+        outline.name, __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True), **fields
+    )
     schema = model.model_json_schema(schema_generator=_WithoutTitles)
     del schema["title"], schema["additionalProperties"]
     return model, tool_schema(outline.name, (doc.description or "").strip(), schema)

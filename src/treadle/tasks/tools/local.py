@@ -11,13 +11,20 @@ from pathlib import Path
 
 from treadle.errors import ToolError, UserError
 
-READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
+READING = (
+    sqlite3.SQLITE_SELECT,
+    sqlite3.SQLITE_READ,
+    sqlite3.SQLITE_FUNCTION,
+    sqlite3.SQLITE_RECURSIVE,
+)
 LONGEST_VALUE = 1_000_000  # bytes
 LONGEST_CELL, MOST_WORDS = 2000, 64
 DOCUMENT_SUFFIXES = (".txt", ".md")
 
 
-def sql_tool(database: str | os.PathLike[str], *, rows: int = 20, seconds: float = 5) -> Callable[[str], str]:
+def sql_tool(
+    database: str | os.PathLike[str], *, rows: int = 20, seconds: float = 5
+) -> Callable[[str], str]:
     """A tool `sql` for an SQLite file, which it cannot change. Its description lists the tables."""
     address = Path(database).resolve().as_uri() + "?mode=ro"
     try:
@@ -27,7 +34,9 @@ def sql_tool(database: str | os.PathLike[str], *, rows: int = 20, seconds: float
                 "field WHERE own.type IN ('table', 'view') AND own.name NOT LIKE 'sqlite_%' GROUP BY own.name"
             ).fetchall()
     except sqlite3.Error as error:
-        raise UserError(f"{Path(database).absolute()} is not an SQLite database ({error}). Check the path.") from None
+        raise UserError(
+            f"{Path(database).absolute()} is not an SQLite database ({error}). Check the path."
+        ) from None
 
     def sql(query: str) -> str:
         deadline = time.monotonic() + seconds
@@ -38,7 +47,10 @@ def sql_tool(database: str | os.PathLike[str], *, rows: int = 20, seconds: float
             try:
                 found = (cursor := connection.execute(query)).fetchmany(rows + 1)
             except sqlite3.Error as error:
-                reasons = {"interrupted": f"the query took over {seconds:g} s", "not authorized": "only SELECT works"}
+                reasons = {
+                    "interrupted": f"the query took over {seconds:g} s",
+                    "not authorized": "only SELECT works",
+                }
                 raise ToolError(reasons.get(str(error), str(error))) from None
         lines = [[column[0] for column in cursor.description or ()], *found[:rows]]
         note = "\n(more rows are left out)" if len(found) > rows else "" if found else "\n(no rows)"
@@ -57,11 +69,19 @@ def _cell(value: object) -> str:
     return "NULL" if value is None else str(value)[:LONGEST_CELL]
 
 
-def search_tool(documents: Iterable[str] | str | os.PathLike[str], *, results: int = 3) -> Callable[[str], str]:
+def search_tool(
+    documents: Iterable[str] | str | os.PathLike[str], *, results: int = 3
+) -> Callable[[str], str]:
     """A tool `search` that ranks texts by BM25. A text file, or a folder of them, is searched by paragraph."""
-    texts = _paragraphs(Path(documents)) if isinstance(documents, str | os.PathLike) else list(documents)
+    texts = (
+        _paragraphs(Path(documents))
+        if isinstance(documents, str | os.PathLike)
+        else list(documents)
+    )
     if not texts:
-        raise UserError(f"There is nothing to search in {documents}. Give texts, a text file or a folder of them.")
+        raise UserError(
+            f"There is nothing to search in {documents}. Give texts, a text file or a folder of them."
+        )
     index = _Index(texts)
 
     def search(query: str) -> str:
@@ -75,7 +95,9 @@ class _Index:
     def __init__(self, texts: list[str]) -> None:
         self._texts, self._lock = texts, threading.Lock()
         self._database = sqlite3.connect(":memory:", check_same_thread=False)
-        self._database.execute("CREATE VIRTUAL TABLE documents USING fts5(text, tokenize = 'porter unicode61')")
+        self._database.execute(
+            "CREATE VIRTUAL TABLE documents USING fts5(text, tokenize = 'porter unicode61')"
+        )
         self._database.executemany("INSERT INTO documents VALUES (?)", ((text,) for text in texts))
 
     def __reduce__(self) -> tuple[type, tuple[list[str]]]:
@@ -97,5 +119,7 @@ def _paragraphs(path: Path) -> list[str]:
         try:
             found += re.split(r"\n\s*\n", file.read_text("utf-8-sig"))
         except (OSError, UnicodeError) as error:
-            raise UserError(f"Cannot search {file}, which must be a text file in UTF-8: {error}") from None
+            raise UserError(
+                f"Cannot search {file}, which must be a text file in UTF-8: {error}"
+            ) from None
     return [text.strip() for text in found if text.strip()]

@@ -41,7 +41,11 @@ class MCP:
         self._shared: _Connection | None = None
 
     async def _connect(self, resources: AsyncExitStack) -> list["Tool"]:
-        connection = self._shared if self._shared and not self._shared.holder.done() else _Connection(self._target())
+        connection = (
+            self._shared
+            if self._shared and not self._shared.holder.done()
+            else _Connection(self._target())
+        )
         if self._is_shared:
             self._shared = connection
         else:
@@ -49,10 +53,14 @@ class MCP:
         awaited: list[asyncio.Future[Any]] = [connection.listed, connection.holder]
         await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         if not connection.listed.done():
-            raise RuntimeError(f"the MCP server {self._server} did not start") from connection.holder.exception()
+            raise RuntimeError(
+                f"the MCP server {self._server} did not start"
+            ) from connection.holder.exception()
         tools = {tool.name: tool for tool in connection.listed.result()}
         if missing := set(self._wanted or ()) - tools.keys():
-            raise ValueError(f"the MCP server has no tool '{min(missing)}'. It has: {', '.join(tools)}")
+            raise ValueError(
+                f"the MCP server has no tool '{min(missing)}'. It has: {', '.join(tools)}"
+            )
         return [tools[name] for name in self._wanted or tools]
 
     def _target(self) -> Any:
@@ -60,8 +68,12 @@ class MCP:
 
         if isinstance(self._server, str) and self._server.startswith(("http://", "https://")):
             return self._server
-        program, *arguments = shlex.split(self._server) if isinstance(self._server, str) else map(str, self._server)
-        return StdioServerParameters(command=program, args=arguments, env=dict(self._env) if self._env else None)
+        program, *arguments = (
+            shlex.split(self._server) if isinstance(self._server, str) else map(str, self._server)
+        )
+        return StdioServerParameters(
+            command=program, args=arguments, env=dict(self._env) if self._env else None
+        )
 
 
 class _Connection:
@@ -81,8 +93,14 @@ class _Connection:
             pages = [await client.list_tools()]
             while pages[-1].next_cursor:
                 pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-            schemas = [tool_schema(own.name, own.description, own.input_schema) for page in pages for own in page.tools]
-            self.listed.set_result([Tool(own, partial(self._call, client, own["function"]["name"])) for own in schemas])
+            schemas = [
+                tool_schema(own.name, own.description, own.input_schema)
+                for page in pages
+                for own in page.tools
+            ]
+            self.listed.set_result(
+                [Tool(own, partial(self._call, client, own["function"]["name"])) for own in schemas]
+            )
             await self._ending.wait()
 
     async def _call(self, client: Any, name: str, arguments: dict[str, Any]) -> Any:
@@ -97,12 +115,19 @@ class _Connection:
                 self._ending.set()  # a shared one is made anew for the next episode
             raise
         parts = [_content(part) for part in result.content]
-        text, images = "\n".join(p for p in parts if isinstance(p, str)), [p for p in parts if not isinstance(p, str)]
+        text, images = (
+            "\n".join(p for p in parts if isinstance(p, str)),
+            [p for p in parts if not isinstance(p, str)],
+        )
         if result.is_error:
             raise ToolError(text)
         if images:
             return [text, *images]
-        return text if parts or result.structured_content is None else json.dumps(result.structured_content)
+        return (
+            text
+            if parts or result.structured_content is None
+            else json.dumps(result.structured_content)
+        )
 
     async def close(self) -> None:
         self._ending.set()
@@ -117,4 +142,6 @@ def _content(part: Any) -> Any:
         with suppress(ValueError):  # such as SVG
             return opened(f"data:,{part.data}")
     own = getattr(part, "resource", part)
-    return getattr(own, "text", f"[{part.type} {own.uri}]" if hasattr(own, "uri") else f"[{part.type}]")
+    return getattr(
+        own, "text", f"[{part.type} {own.uri}]" if hasattr(own, "uri") else f"[{part.type}]"
+    )

@@ -22,7 +22,10 @@ async def in_thread(call: Callable[[], Any]) -> Any:
         with contextlib.suppress(Abandoned, InvalidStateError):
             try:
                 result = call()
-            except (Exception, SystemExit) as error:  # an event loop would take these two personally
+            except (
+                Exception,
+                SystemExit,
+            ) as error:  # an event loop would take these two personally
                 is_plain = not isinstance(error, StopIteration | SystemExit)
                 future.set_exception(error if is_plain else RuntimeError(repr(error)))
             else:

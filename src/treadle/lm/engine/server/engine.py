@@ -16,14 +16,14 @@ from typing import Any
 import torch
 
 from treadle.errors import RunFailed, UserError
-from treadle.lm.engine.endings import Endings
 from treadle.lm.engine.requests import Generation, Request, are_many
-from treadle.lm.engine.server.dialects import DIALECTS, Ask, Launch
+from treadle.lm.engine.server.backends import DIALECTS, Ask, ServerLaunch
 from treadle.lm.engine.server.process import Refused, ServerFault, ServerProcess, find_program
 from treadle.lm.engine.server.streams import Stream, Streams
+from treadle.lm.engine.stopping import StopChecker
 from treadle.lm.engine.versioned import VersionedModel
-from treadle.lm.models import Model, has_adapter
-from treadle.lm.saving import save_adapter, save_merged, untied
+from treadle.lm.model.loading import Model, has_adapter
+from treadle.lm.model.saving import save_adapter, save_merged, untied
 from treadle.lm.settings import EngineSettings
 from treadle.runtime.weights import Version
 
@@ -36,19 +36,32 @@ class ServerEngine:
     takes_constraints = False
 
     def __init__(
-        self, model: Model, tokenizer: Any, settings: EngineSettings, launch: Launch, endings: Endings
+        self,
+        model: Model,
+        tokenizer: Any,
+        settings: EngineSettings,
+        launch: ServerLaunch,
+        stop_checker: StopChecker,
     ) -> None:
         """Waits until the server is ready."""
         self._dialect, self._dtype = DIALECTS[settings.engine](), getattr(torch, launch.dtype)
-        self._weights, self._tokenizer, self._endings = VersionedModel(model, self._dtype), tokenizer, endings
-        self._start = partial(ServerProcess, find_program(settings), self._dialect, launch, settings.server)
+        self._weights, self._tokenizer, self._stop_checker = (
+            VersionedModel(model, self._dtype),
+            tokenizer,
+            stop_checker,
+        )
+        self._start = partial(
+            ServerProcess, find_program(settings), self._dialect, launch, settings.server
+        )
         self._timeout, self._heard, self._restarts = settings.server.timeout, time.monotonic(), 0
         self._unties_head = launch.unties_head
         self._waiting: deque[Generation] = deque()
         self._running: dict[Generation, Stream] = {}
         self._names, self._salt = count(), ""
         self._served: Version | None = None
-        self._files: Path | None = None  # of what is served, unless that is the model as it was launched
+        self._files: Path | None = (
+            None  # of what is served, unless that is the model as it was launched
+        )
         self.version: Version | None = None
         self._server, self._streams = self._start(), Streams()
         try:
@@ -62,7 +75,9 @@ class ServerEngine:
             while not self._server.is_up():
                 time.sleep(POLL_SECONDS)
         except ServerFault as fault:
-            raise UserError(f"{self._dialect.name} did not start: {fault}.{self._server.last_words()}") from None
+            raise UserError(
+                f"{self._dialect.name} did not start: {fault}.{self._server.last_words()}"
+            ) from None
 
     @property
     def busy(self) -> bool:
@@ -104,7 +119,9 @@ class ServerEngine:
                 time.sleep(POLL_SECONDS * self.busy)
                 return []
             if self._running:  # first, so that what was sampled under the old weights is not wasted
-                for generation in self._receive():  # a fault must not lose those that finished before it
+                for (
+                    generation
+                ) in self._receive():  # a fault must not lose those that finished before it
                     finished.append(generation)
             if self._served is not self.version:
                 self._interrupt()
@@ -117,12 +134,18 @@ class ServerEngine:
 
     def _send_weights(self) -> None:
         assert self.version
-        model, folder, old = self._weights.model, self._server.folder / f"version-{next(self._names)}", self._files
+        model, folder, old = (
+            self._weights.model,
+            self._server.folder / f"version-{next(self._names)}",
+            self._files,
+        )
         if has_adapter(model):
             save_adapter(model, self._tokenizer, folder, self._dtype)
             self._dialect.load_adapter(self._server.post, folder, old.name if old else None)
         elif self.version.tensors:
-            save_merged(untied(model) if self._unties_head else model, self._tokenizer, folder, self._dtype)
+            save_merged(
+                untied(model) if self._unties_head else model, self._tokenizer, folder, self._dtype
+            )
             self._dialect.load_weights(self._server.post, folder)
         if old:
             shutil.rmtree(old)
@@ -133,10 +156,20 @@ class ServerEngine:
         request, seed = generation.request, generation.random.getrandbits(31)
         adapter = self._files.name if self._files and has_adapter(self._weights.model) else None
         context = request.context + generation.tokens
-        ask = Ask(context, generation.left, seed, request.sampling, self._endings.tokens, adapter, self._salt)
+        ask = Ask(
+            context,
+            generation.left,
+            seed,
+            request.sampling,
+            self._stop_checker.tokens,
+            adapter,
+            self._salt,
+        )
         if not self._running:
             self._heard = time.monotonic()
-        stream = self._streams.open(generation, self._server, self._dialect.route, self._dialect.body(ask))
+        stream = self._streams.open(
+            generation, self._server, self._dialect.route, self._dialect.body(ask)
+        )
         self._running[generation] = stream
 
     def _receive(self) -> Iterator[Generation]:
@@ -154,7 +187,7 @@ class ServerEngine:
                 continue
             self._heard = time.monotonic()
             for token, logprob in self._tokens(event):
-                self._endings.append(generation, token, logprob, self._served.step)
+                self._stop_checker.append(generation, token, logprob, self._served.step)
                 if generation.end_reason:
                     self.abort(generation)
                     self._restarts = 0
@@ -182,4 +215,9 @@ class ServerEngine:
         if self._waiting:
             self._waiting[0].notices.append(f"{report} It was restarted, and no sample was lost.")
         self._server.close()
-        self._server, self._served, self._files, self._restarts = self._start(), None, None, self._restarts + 1
+        self._server, self._served, self._files, self._restarts = (
+            self._start(),
+            None,
+            None,
+            self._restarts + 1,
+        )

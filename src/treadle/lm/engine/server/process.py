@@ -16,7 +16,7 @@ from typing import Any
 import httpx
 
 from treadle.errors import UserError
-from treadle.lm.engine.server.dialects import Dialect, Json, Launch
+from treadle.lm.engine.server.backends import Json, ServerBackend, ServerLaunch
 from treadle.lm.settings import EngineSettings, ServerSettings
 
 # A subshell waits for the end of standard input, which comes however Treadle ends. Then it ends the whole group.
@@ -49,21 +49,30 @@ def find_program(settings: EngineSettings) -> str:
 def check_status(response: httpx.Response) -> None:
     if not response.is_success:
         kind = Refused if response.is_client_error else ServerFault
-        raise kind(f"it answered {response.url.path} with status {response.status_code}: {response.text[:500]}")
+        raise kind(
+            f"it answered {response.url.path} with status {response.status_code}: {response.text[:500]}"
+        )
 
 
 class ServerProcess:
-    def __init__(self, program: str, dialect: Dialect, launch: Launch, settings: ServerSettings) -> None:
+    def __init__(
+        self, program: str, dialect: ServerBackend, launch: ServerLaunch, settings: ServerSettings
+    ) -> None:
         self.folder, self._timeout = Path(tempfile.mkdtemp(prefix="treadle-")), settings.timeout
         address = self.folder / "socket" if dialect.takes_unix_socket else _free_port()
         self._socket = str(address) if isinstance(address, Path) else None
         self._url = "http://localhost" if self._socket else f"http://127.0.0.1:{address}"
         self._key = f"key{secrets.token_hex(24)}"  # with letters first, so that no parser takes it for a number
-        self._client = httpx.Client(**self.client_options(httpx.HTTPTransport), timeout=settings.timeout)
+        self._client = httpx.Client(
+            **self.client_options(httpx.HTTPTransport), timeout=settings.timeout
+        )
         # Servers call compilers and helpers that their own environment installed beside them.
         path = os.pathsep.join([str(Path(program).parent), *os.get_exec_path()])
         own = {"PATH": path, "TMPDIR": str(self.folder), **dialect.environment, **settings.env}
-        arguments = [*dialect.arguments(launch, address), *dialect.key_arguments(self._key, self.folder)]
+        arguments = [
+            *dialect.arguments(launch, address),
+            *dialect.key_arguments(self._key, self.folder),
+        ]
         with (self.folder / "log").open("w") as log:
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", WATCHED, self.folder, program, *arguments, *settings.args],
@@ -104,7 +113,11 @@ class ServerProcess:
     def last_words(self) -> str:
         """The log's last errors, or else its end."""
         lines = (self.folder / "log").read_text(errors="replace").splitlines()
-        found = (re.search(r"[\w.]*(Error|Exception|: error): .*", line) for line in lines if "WARNING" not in line)
+        found = (
+            re.search(r"[\w.]*(Error|Exception|: error): .*", line)
+            for line in lines
+            if "WARNING" not in line
+        )
         errors = list(dict.fromkeys(match[0] for match in found if match))
         return "".join(f"\n  {line[:600]}" for line in (errors or lines)[-QUOTED_LINES:])
 

@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from treadle.lm.engine.requests import Generation
-from treadle.lm.engine.server.dialects import Json
+from treadle.lm.engine.server.backends import Json
 from treadle.lm.engine.server.process import ServerFault, ServerProcess, check_status
 
 
@@ -21,7 +21,9 @@ from treadle.lm.engine.server.process import ServerFault, ServerProcess, check_s
 class Stream:
     generation: Generation
     start: int  # the tokens that the generation had before it
-    reader: Future[None] = field(default_factory=Future)  # cancelling it hangs up, which aborts the request
+    reader: Future[None] = field(
+        default_factory=Future
+    )  # cancelling it hangs up, which aborts the request
 
 
 Event = Json | ServerFault | None  # None ends a stream
@@ -47,21 +49,27 @@ class Streams:
 
     def open(self, generation: Generation, server: ServerProcess, route: str, body: Json) -> Stream:
         stream = Stream(generation, len(generation.tokens))
-        stream.reader = asyncio.run_coroutine_threadsafe(self._read(stream, server, route, body), self._loop)
+        stream.reader = asyncio.run_coroutine_threadsafe(
+            self._read(stream, server, route, body), self._loop
+        )
         return stream
 
     async def _read(self, stream: Stream, server: ServerProcess, route: str, body: Json) -> None:
         try:
             # A client each: a shared pool looks at all its connections for every request.
             async with (
-                httpx.AsyncClient(**server.client_options(httpx.AsyncHTTPTransport), timeout=None) as client,
+                httpx.AsyncClient(
+                    **server.client_options(httpx.AsyncHTTPTransport), timeout=None
+                ) as client,
                 client.stream("POST", route, json=body) as response,
             ):
                 if not response.is_success:
                     await response.aread()
                     check_status(response)
                 rest = b""
-                async for chunk in response.aiter_bytes():  # not by lines of text: a model can write U+2028
+                async for (
+                    chunk
+                ) in response.aiter_bytes():  # not by lines of text: a model can write U+2028
                     *lines, rest = (rest + chunk).split(b"\n")
                     for line in lines:
                         if line.startswith(b"data: {"):

@@ -13,7 +13,9 @@ from treadle.tasks.rewards.mathematics.units import conversion
 
 DIGITS = 100  # to which values are compared where they cannot be compared exactly
 ROUNDED_DIGITS = 6  # that a decimal needs, to stand for a number such as 1/3 that no decimal equals
-FLOAT_ERROR = sympy.Rational(1, 2**51)  # relative; the last digit of a printed float is not correctly rounded
+FLOAT_ERROR = sympy.Rational(
+    1, 2**51
+)  # relative; the last digit of a printed float is not correctly rounded
 
 
 def is_equal(given: Quantity, wanted: Quantity) -> bool:
@@ -28,7 +30,11 @@ def is_equal(given: Quantity, wanted: Quantity) -> bool:
     given_number = number_in(given.value, is_equation)
     wanted_number = number_in(wanted.value, is_assignment_relation)
     are_equations = is_equation(given.value) and is_equation(wanted.value)
-    if given_number is None or wanted_number is None or (are_equations and not _same_subject(given, wanted)):
+    if (
+        given_number is None
+        or wanted_number is None
+        or (are_equations and not _same_subject(given, wanted))
+    ):
         if factor != 1 or given.is_percent != wanted.is_percent:
             return False
         return _is_same_formula(given, wanted)
@@ -55,7 +61,9 @@ def number_in(value: Any, has_result: Any = is_equation) -> Any:
     """Return the number that a value is, or that an equation such as x = 5 ends in. Otherwise return None."""
     if has_result(value):
         value = take_last_relation(value).rhs
-    if isinstance(value, sympy.FiniteSet) and all(isinstance(item, sympy.Expr) for item in value.args):
+    if isinstance(value, sympy.FiniteSet) and all(
+        isinstance(item, sympy.Expr) for item in value.args
+    ):
         different = {item.doit() for item in value.args}  # as in "0.5 or 1/2"
         value = different.pop() if len(different) == 1 else value
     if isinstance(value, sympy.Expr) and not value.is_Matrix and not value.free_symbols:
@@ -67,7 +75,9 @@ def _is_same_formula(given: Quantity, wanted: Quantity) -> bool:
     brackets = {given.text[:1], wanted.text[:1]}
     is_set = given.text.startswith(r"\{") or wanted.text.startswith(r"\{")
     has_condition = re.search(r"\||\\mid|:", given.text + wanted.text)
-    if is_set and not has_condition and brackets & {"(", "["}:  # math-verify takes {1, 2} for (1, 2)
+    if (
+        is_set and not has_condition and brackets & {"(", "["}
+    ):  # math-verify takes {1, 2} for (1, 2)
         return False
     return verify(
         wanted.value,
@@ -93,13 +103,19 @@ def _is_same_number(first: Any, second: Any) -> bool:
         return difference == 0
     try:
         return difference.evalf(5, maxn=10 * DIGITS, strict=True) == 0
-    except PrecisionExhausted:  # no digit of the difference can be found, however small the two numbers are
+    except (
+        PrecisionExhausted
+    ):  # no digit of the difference can be found, however small the two numbers are
         return True
 
 
 def _stands_for(decimal: Any, places: int | None, exact: Any) -> bool:
     """Say whether a long decimal, such as 0.333333, is the rounding of a number that has no last digit."""
-    if places is None or places < ROUNDED_DIGITS or abs(decimal) * 10**places < 10 ** (ROUNDED_DIGITS - 1):
+    if (
+        places is None
+        or places < ROUNDED_DIGITS
+        or abs(decimal) * 10**places < 10 ** (ROUNDED_DIGITS - 1)
+    ):
         return False
     has_last_digit = exact.is_Rational and 10 ** exact.q.bit_length() % exact.q == 0
     if has_last_digit or not exact.is_real:

@@ -10,10 +10,14 @@ BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[(),; ]|\\q?quad|\\text\{|\}|and|or|[a
 # Of what follows a box, only a scale or a unit belongs to the answer, as in "[2] million".
 AFTER_BOX = re.compile(r"(?:[ $]|\\[),; ]|\\text\{)*(\\?%|[^\W\d]{2,}(?: [a-z]+){0,2})")
 HASHES = re.compile(r"####[ \t]*([^\n]*\S)")
-HEADING = re.compile(r"\**(?:\d+[.):]\**[ \t]+\S|[^\W\d]{2})")  # Markdown's, as in "#### 1. Add" and "#### Day 2"
+HEADING = re.compile(
+    r"\**(?:\d+[.):]\**[ \t]+\S|[^\W\d]{2})"
+)  # Markdown's, as in "#### 1. Add" and "#### Day 2"
 SENTENCE_END = re.compile(r"(?<=[.!?])(?<!^\d\.) +(?=[A-Z])|\n")
 EXPLANATION = re.compile(r"^[ *#]*Explanation\b[ *]*[:\n]", re.MULTILINE)
-OPENING_WORDS = r"(?:\w+ly|about|around|just|then|therefore|thus)\b"  # which may stand right before an answer
+OPENING_WORDS = (
+    r"(?:\w+ly|about|around|just|then|therefore|thus)\b"  # which may stand right before an answer
+)
 MOST_ANNOUNCEMENTS = 5  # that are tried; a reply that is stuck in a loop may have thousands
 ANSWER_TAGS = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
 ANNOUNCEMENT = re.compile(
@@ -43,7 +47,17 @@ PIECE = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-USUAL_PRODUCTS = ("ab", "ac", "abc", "xy", "xz", "yz", "xyz", "pq", "uv")  # of variables; they are no words
+USUAL_PRODUCTS = (
+    "ab",
+    "ac",
+    "abc",
+    "xy",
+    "xz",
+    "yz",
+    "xyz",
+    "pq",
+    "uv",
+)  # of variables; they are no words
 AFTER_VARIABLE = re.compile(r"(?<![a-zA-Z])(?<!\d )[a-z](?:\^\{?\d\}?|\}| ?[-+] ?\d+) ?$")
 VALUES = ("environment", "number", "command", "variable")
 
@@ -88,7 +102,10 @@ def _heads_the_working(announcement: re.Match[str]) -> bool:
 def is_working(text: str) -> bool:
     """Say whether a text begins with a step of a solution, and has more numbers after it."""
     first, *others = SENTENCE_END.split(text.strip(), maxsplit=1)
-    is_step = re.match(rf"(?!{OPENING_WORDS})[a-zA-Z]{{2,}} |\d+[.)] +\S|.{{0,200}}\d *[-+*/] *\d.{{0,200}}=", first)
+    is_step = re.match(
+        rf"(?!{OPENING_WORDS})[a-zA-Z]{{2,}} |\d+[.)] +\S|.{{0,200}}\d *[-+*/] *\d.{{0,200}}=",
+        first,
+    )
     return bool(is_step and others and re.search(r"\d", EXPLANATION.split(others[0])[0]))
 
 
@@ -102,7 +119,9 @@ def _boxes(text: str) -> list[tuple[str, int]]:
     groups: list[tuple[list[str], int]] = []
     end = 0
     for box in BOX.finditer(text):
-        if box.start() < end or text.startswith("{}", box.end()):  # an empty box only repeats the prompt
+        if box.start() < end or text.startswith(
+            "{}", box.end()
+        ):  # an empty box only repeats the prompt
             continue
         contents: list[str] = []
         if groups and BETWEEN_BOXES.fullmatch(text, end, box.start()):
@@ -110,7 +129,9 @@ def _boxes(text: str) -> list[tuple[str, int]]:
         end = _end_of_argument(text, box.end())
         content = text[box.end() : end]
         if content.startswith("{"):
-            content = content[1:-1] if content.endswith("}") else ""  # a box that is cut off holds no answer
+            content = (
+                content[1:-1] if content.endswith("}") else ""
+            )  # a box that is cut off holds no answer
         contents.append(BOX.sub("", content).strip())
         groups.append((contents, end))
     return [(", ".join(dict.fromkeys(contents)), end) for contents, end in groups]
@@ -133,7 +154,9 @@ def without_delimiters(text: str) -> str:
     def inside(match: re.Match[str]) -> str:
         formula = match["a"] or match["b"] or match["c"] or match["d"]
         goes_on_in_prose = re.match(r"[\d.,]+ +[a-zA-Z]{2}", formula) and "\\" not in formula
-        if match["d"] and goes_on_in_prose and formula.endswith((" ", "*", "(")):  # the second sign begins a sum
+        if (
+            match["d"] and goes_on_in_prose and formula.endswith((" ", "*", "("))
+        ):  # the second sign begins a sum
             return match[0]
         return formula.replace("\n", " ").strip()
 
@@ -170,9 +193,16 @@ def _kind(pieces: list[re.Match[str]], index: int, is_answer: bool) -> str:
     after = text[piece.end() : piece.end() + 30]
     if piece[0] == "!" and is_answer:
         return "suffix"
-    if piece[0] == "-" and re.search(r"(?:^|\n) *$", before) and after.startswith(" ") and not is_answer:
+    if (
+        piece[0] == "-"
+        and re.search(r"(?:^|\n) *$", before)
+        and after.startswith(" ")
+        and not is_answer
+    ):
         return "other"  # a bullet
-    if piece[0] == "-" and re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3,}(?: - |-.?)$", f"{before}-{after[:1]}"):
+    if piece[0] == "-" and re.search(
+        r"(?<![\\a-zA-Z])[a-zA-Z]{3,}(?: - |-.?)$", f"{before}-{after[:1]}"
+    ):
         return "operator" if is_answer else "other"  # a hyphen or a dash
     if piece.lastgroup == "number" and _is_power_of_unit(before, is_answer):
         return "other"
@@ -211,14 +241,23 @@ def _is_variable(word: str, before: str, after: str, is_answer: bool) -> bool:
         return not (is_english or is_time_of_day)
     if word in USUAL_PRODUCTS:
         return True
-    touches_formula = re.search(r"[\d^_{}+*=|]$|[-+=] $", before) or re.match(r"[\^_}+*=|]| [-+=] ", after)
+    touches_formula = re.search(r"[\d^_{}+*=|]$|[-+=] $", before) or re.match(
+        r"[\^_}+*=|]| [-+=] ", after
+    )
     is_prose = re.match(r" [a-zA-Z]{2}", after) or re.search(r"[a-zA-Z]{2} $|\d $", before)
     return bool(is_answer and touches_formula and not (is_prose and len(word) > 2))
 
 
-def _end_of_formula(pieces: list[re.Match[str]], kinds: list[str], start: int, is_answer: bool) -> int:
+def _end_of_formula(
+    pieces: list[re.Match[str]], kinds: list[str], start: int, is_answer: bool
+) -> int:
     """Return where the longest well-formed formula from `start` ends, which is `start` itself if there is none."""
-    if kinds[start] not in (*VALUES, "opening", "currency") and pieces[start][0] not in ("-", "+", "|", r"\pm"):
+    if kinds[start] not in (*VALUES, "opening", "currency") and pieces[start][0] not in (
+        "-",
+        "+",
+        "|",
+        r"\pm",
+    ):
         return start
     end = start
     depth = 0
@@ -229,7 +268,9 @@ def _end_of_formula(pieces: list[re.Match[str]], kinds: list[str], start: int, i
         if kind in ("word", "other") or (kind == "closing" and depth == 0):
             break
         if depth == 0 and previous in ("number", "closing", "suffix") and is_spaced:
-            is_argument = index > 1 and "_" in pieces[index - 2][0] + pieces[index - 1][0]  # as in log_2 8
+            is_argument = (
+                index > 1 and "_" in pieces[index - 2][0] + pieces[index - 1][0]
+            )  # as in log_2 8
             is_remark = pieces[index][0] == "(" and previous != "closing"
             if (kind in ("number", "currency") or is_remark) and not is_argument:
                 break

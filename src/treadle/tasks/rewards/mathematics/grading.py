@@ -23,7 +23,9 @@ logging.getLogger("math_verify.grader").setLevel(logging.ERROR)
 
 def is_right(reply: str, references: list[Quantity]) -> bool:
     def compare() -> bool:
-        return any(is_equal(given, wanted) for wanted in references for given in read_reply(reply, wanted))
+        return any(
+            is_equal(given, wanted) for wanted in references for given in read_reply(reply, wanted)
+        )
 
     try:
         return _within_time(compare)

@@ -33,7 +33,10 @@ OPERAND = rf"{BRACKETED}|\d+(?:\.\d+)?|\\pi\b|[a-z]\b"
 # Each is a pattern and its replacement, applied in this order.
 DECORATION = [
     (r"<<[^<>\n]*>>", ""),  # GSM8K's notes for a calculator
-    (r"<\|[^<>\s]+\|>|</[\w:]+>|<(?:[a-zA-Z_:]{2,}|[biup](?=>[^<]*</))>", " "),  # tags, special tokens included
+    (
+        r"<\|[^<>\s]+\|>|</[\w:]+>|<(?:[a-zA-Z_:]{2,}|[biup](?=>[^<]*</))>",
+        " ",
+    ),  # tags, special tokens included
     (r"(?<=[\w)])\*\*(?=[-\d(])|(?<=[\d)]) \*\* (?=[-\d(])", "^"),
     (r"\*\*|__|`", ""),
     (r"\\(?:left|right|displaystyle|[bB]igg?[lr]?)(?![a-zA-Z])|\\! *", ""),
@@ -43,7 +46,10 @@ DECORATION = [
     (r"(?<!\\)\\(?:[,;: ]|q?quad\b)", " "),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\^ ?\{? ?\\circ ?\}?|\\degree\b", "°"),
-    (r"\\pi(?= *\\(?:text|mathrm)| +(?:[cmk]m|ft|in|units)\b)", r"{\\pi}"),  # a unit may follow a brace
+    (
+        r"\\pi(?= *\\(?:text|mathrm)| +(?:[cmk]m|ft|in|units)\b)",
+        r"{\\pi}",
+    ),  # a unit may follow a brace
     (r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}", r" \1 "),
     (r"(?<=\d) *(?:\\Omega\b|Ω)", " ohm"),
     (r"(?<=[a-z]) +\^", "^"),
@@ -56,16 +62,30 @@ DECORATION = [
     (r"[^\S\n]+", " "),
 ]
 NUMBERS = [
-    (r"(?<![\d.,])(\d{1,3}(?:\.\d{3})+),(\d+)", lambda match: f"{match[1].replace('.', '')}.{match[2]}"),  # 1.234,5
+    (
+        r"(?<![\d.,])(\d{1,3}(?:\.\d{3})+),(\d+)",
+        lambda match: f"{match[1].replace('.', '')}.{match[2]}",
+    ),  # 1.234,5
     (r"(?<![\d.,])[1-9]\d{0,2}(?:\.\d{3}){2,}(?![\d.]\d)", lambda match: match[0].replace(".", "")),
-    (r"(?<![\d.,/^_])[1-9]\d{0,2}(?:[ ']\d{3})+(?![\d/])", lambda match: re.sub("[ ']", "", match[0])),
+    (
+        r"(?<![\d.,/^_])[1-9]\d{0,2}(?:[ ']\d{3})+(?![\d/])",
+        lambda match: re.sub("[ ']", "", match[0]),
+    ),
     (r"(?<![\w.)}])\.(?=\d)", "0."),
     (r"(?<![\d.,(\[{])0,(?=\d+(?![\d,]))", "0."),
-    (r"(?<![\d,])(\d+),(\d\d?)(?= ?[%€°]| (?!and\b|or\b)[^\W\d]{2})", r"\1.\2"),  # a unit shows that this is no list
+    (
+        r"(?<![\d,])(\d+),(\d\d?)(?= ?[%€°]| (?!and\b|or\b)[^\W\d]{2})",
+        r"\1.\2",
+    ),  # a unit shows that this is no list
     (r"(\d)(?:st|nd|rd|th)\b", r"\1"),
-    (r"(?<![\w.])(\d+(?:\.\d+)?[eE][-+]?\d{1,3})(?![\w.]\d|\w)", lambda match: f"{Decimal(match[1]):f}"),
+    (
+        r"(?<![\w.])(\d+(?:\.\d+)?[eE][-+]?\d{1,3})(?![\w.]\d|\w)",
+        lambda match: f"{Decimal(match[1]):f}",
+    ),
 ]
-GROUPED = re.compile(r"(?<![\d.])(?<!\d,)(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?!,?\d)")
+GROUPED = re.compile(
+    r"(?<![\d.])(?<!\d,)(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3})(?!,?\d)"
+)
 WORDS = [
     (r"\b(?:the )?square root of\b", "sqrt"),
     (r"\b(?:the )?cube root of\b", "cbrt"),
@@ -76,7 +96,10 @@ WORDS = [
     (r"(?<=[\d)]) plus (?=\d)", " + "),
     (r"(?<=[\d)]) minus (?=\d)", " - "),
     (r"\b(?:negative|minus) (?=[\d\\$])", "-"),
-    (r"(?<=[\d)]) ?(?:times|multiplied by|x) ?(?=10\^)|(?<=[\d)]) (?:times|multiplied by|x) (?=[\d\\])", " * "),
+    (
+        r"(?<=[\d)]) ?(?:times|multiplied by|x) ?(?=10\^)|(?<=[\d)]) (?:times|multiplied by|x) (?=[\d\\])",
+        " * ",
+    ),
     (r"(?<=[\d)]) (?:times|multiplied by) +(?=sqrt|cbrt|[b-hj-z]\b)", " * "),
     (r"(?<=[\d)]) (?:divided by|over|out of) (?=\d)", "/"),
     (r"(?<=[\d)]) to the power(?: of)? (?=-?\d)", "^"),
@@ -98,7 +121,9 @@ FORMULAS = [
 
 def usual_notation(text: str) -> str:
     text = plain_characters(text)
-    text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ]+", lambda match: f"^{{{match[0].translate(SUPERSCRIPTS)}}}", text)
+    text = re.sub(
+        "[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ]+", lambda match: f"^{{{match[0].translate(SUPERSCRIPTS)}}}", text
+    )
     text = re.sub("[₀-₉]+", lambda match: f"_{{{match[0].translate(SUBSCRIPTS)}}}", text)
     text = text.translate(str.maketrans(SYMBOLS))
     for pattern, replacement in DECORATION:

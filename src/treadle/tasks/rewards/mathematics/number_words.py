@@ -20,12 +20,17 @@ SCALE_WORDS = {
     ** 6: "million millions mn mln millionen mio millón millones milhão milhões milioni миллион миллиона миллионов млн",
     10**7: "crore crores",
     10**8: "亿 億 억",
-    10**9: "billion billions bn milliard milliards milliarde milliarden mrd миллиард миллиарда миллиардов млрд",
+    10
+    ** 9: "billion billions bn milliard milliards milliarde milliarden mrd миллиард миллиарда миллиардов млрд",
     10**12: "trillion trillions",
     10**15: "quadrillion",
 }
 SCALES = {word: scale for scale, words in SCALE_WORDS.items() for word in words.split()}
-MONEY_SCALES = {"k": "thousand", "m": "million", "b": "billion"}  # elsewhere these letters are variables or units
+MONEY_SCALES = {
+    "k": "thousand",
+    "m": "million",
+    "b": "billion",
+}  # elsewhere these letters are variables or units
 PART_WORDS = "half third quarter fifth sixth seventh eighth ninth tenth"
 PARTS = {word: size for size, word in enumerate(PART_WORDS.split(), start=2)}
 PARTS |= {"fourth": 4, "twelfth": 12, "hundredth": 100, "thousandth": 1000, "millionth": 10**6}
@@ -41,10 +46,13 @@ WORD = rf"\b{_any_of(SMALL)}"
 SCALE = _any_of(SCALES)
 GROUP = rf"{WORD}(?:[- ]{WORD})?"  # below a hundred
 IN_WORDS = re.compile(
-    rf"(?:\ba(?= {SCALE})|{GROUP})(?: {SCALE}(?:,? (?:and )?{GROUP})?)*(?: point(?: {WORD})+)?", re.IGNORECASE
+    rf"(?:\ba(?= {SCALE})|{GROUP})(?: {SCALE}(?:,? (?:and )?{GROUP})?)*(?: point(?: {WORD})+)?",
+    re.IGNORECASE,
 )
 # Chinese goes on after a scale, as in 1万2千.
-SCALED = re.compile(rf"(?<![\d.]){DIGITS}(?:[ -]?{SCALE}(?:(?<=[^\x00-\u2fff]){DIGITS})?)+", re.IGNORECASE)
+SCALED = re.compile(
+    rf"(?<![\d.]){DIGITS}(?:[ -]?{SCALE}(?:(?<=[^\x00-\u2fff]){DIGITS})?)+", re.IGNORECASE
+)
 ANY_SCALE = re.compile(rf"(?<=[\d}})]) ?({SCALE})", re.IGNORECASE)
 
 
@@ -70,7 +78,9 @@ def with_scales_applied(text: str) -> str:
     text = ANY_SCALE.sub(lambda match: f"*{SCALES[match[1].lower()]}", text)
     # "3 quarters" may be coins, so only the other parts are fractions after digits.
     plural = _any_of({word: size for word, size in PLURAL_PARTS.items() if word != "quarters"})
-    return re.sub(rf"(\d)[ -]({plural})", lambda match: f"{match[1]}/{PLURAL_PARTS[match[2]]}", text)
+    return re.sub(
+        rf"(\d)[ -]({plural})", lambda match: f"{match[1]}/{PLURAL_PARTS[match[2]]}", text
+    )
 
 
 def with_words_as_digits(text: str) -> str:
@@ -84,7 +94,9 @@ def with_words_as_digits(text: str) -> str:
         text,
         flags=re.IGNORECASE,
     )
-    text = re.sub(rf"\b(no|this|that|which|each|any) one\b(?! {SCALE})", r"\1", text, flags=re.IGNORECASE)  # a pronoun
+    text = re.sub(
+        rf"\b(no|this|that|which|each|any) one\b(?! {SCALE})", r"\1", text, flags=re.IGNORECASE
+    )  # a pronoun
     text = re.sub(r"\bhalf\b", "1/2", text, flags=re.IGNORECASE)
     text = IN_WORDS.sub(_in_digits, text)
     return re.sub(r"(\d) and (\d+/\d)", r"\1 \2", text)

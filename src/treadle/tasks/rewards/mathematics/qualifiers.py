@@ -7,9 +7,7 @@ from treadle.tasks.rewards.mathematics.number_words import SMALL
 from treadle.tasks.rewards.mathematics.units import unit_at_start
 
 # "A thousand" and "a million", in spellings and languages that `number_words` does not convert.
-OTHER_SCALES = (
-    r"\w*illi(?:on|ard)\w*|[mb]il[ijhy]*(?:o|ar)\w*|mil[ls]?|thou|grand|gross|scores?|tens|myriads?|тыс\w*|\w*ths"
-)
+OTHER_SCALES = r"\w*illi(?:on|ard)\w*|[mb]il[ijhy]*(?:o|ar)\w*|mil[ls]?|thou|grand|gross|scores?|tens|myriads?|тыс\w*|\w*ths"
 NUMBER_WORDS = "|".join(word for word in SMALL if word != "one")  # "each one" is no number
 
 # Next to a number, these make it another number, or a range.
@@ -32,7 +30,9 @@ DOUBTFUL = re.compile(
     re.IGNORECASE,
 )
 DOUBTFUL_NEXT = re.compile(rf" ?(?:(?i:{OTHER_SCALES})|MM|[KMB])\b")
-WORDS_LIKE_SCALES = re.compile(r" (?:paths|baths|booths|lengths|widths|cloths|deaths|births|moths|laths)\b")
+WORDS_LIKE_SCALES = re.compile(
+    r" (?:paths|baths|booths|lengths|widths|cloths|deaths|births|moths|laths)\b"
+)
 # What may follow a number that is not 1, besides a unit and a plural in s.
 PLAIN_WORDS = (
     "people children men women fish sheep deer mice geese teeth dice cattle staff candy "
@@ -43,18 +43,28 @@ PLAIN_WORDS = (
 
 
 def is_altered(formula: Formula) -> bool:
-    return bool(ALTERING_BEFORE.search(formula.before[-50:]) or ALTERING_AFTER.match(formula.after[:200]))
+    return bool(
+        ALTERING_BEFORE.search(formula.before[-50:]) or ALTERING_AFTER.match(formula.after[:200])
+    )
 
 
 def may_be_altered(formula: Formula) -> bool:
     """Say whether anything beside a row's formula is not known to leave it as it is."""
     unit, rest = unit_at_start(formula.after)
-    if is_altered(formula) or DOUBTFUL.search(f"{formula.before} {rest}") or _has_loose_signs(formula.before, rest):
+    if (
+        is_altered(formula)
+        or DOUBTFUL.search(f"{formula.before} {rest}")
+        or _has_loose_signs(formula.before, rest)
+    ):
         return True
-    is_known = unit is not None and not re.match(r" ?(?:MM?|K)\b", formula.after)  # which may be scales
+    is_known = unit is not None and not re.match(
+        r" ?(?:MM?|K)\b", formula.after
+    )  # which may be scales
     if is_known or WORDS_LIKE_SCALES.match(rest):
         return False
-    return bool(DOUBTFUL_NEXT.match(formula.after)) or not _names_what_is_counted(formula.text, rest)
+    return bool(DOUBTFUL_NEXT.match(formula.after)) or not _names_what_is_counted(
+        formula.text, rest
+    )
 
 
 def _names_what_is_counted(number: str, rest: str) -> bool:
@@ -66,7 +76,9 @@ def _names_what_is_counted(number: str, rest: str) -> bool:
         return False
     if number == "1":
         return len(words[0]) > 2
-    return any(word in PLAIN_WORDS.split() or (len(word) > 2 and word.endswith("s")) for word in words[:3])
+    return any(
+        word in PLAIN_WORDS.split() or (len(word) > 2 and word.endswith("s")) for word in words[:3]
+    )
 
 
 def _has_loose_signs(before: str, after: str) -> bool:

@@ -15,10 +15,14 @@ from treadle.tasks.rewards.mathematics.units import UNITS, Unit, conversion, uni
 DECIMAL = re.compile(r"[-+]?\d+(?:\.\d+)?")
 CURRENCY = re.compile(r"\\?([$€£¥₹])")
 # A time, a date, a version or a number in another base. As arithmetic, 3:30 would equal 1:10.
-LITERAL = re.compile(r"\d\d?(?::\d\d)+|\d+(?:-\d\d){2}|\d+(?:/\d\d?/)\d{4}|\d+(?:\.\d+){2,}|[\dA-F.]+_\{?\d+\}?")
+LITERAL = re.compile(
+    r"\d\d?(?::\d\d)+|\d+(?:-\d\d){2}|\d+(?:/\d\d?/)\d{4}|\d+(?:\.\d+){2,}|[\dA-F.]+_\{?\d+\}?"
+)
 REPEATING = re.compile(r"(\d+)\.(\d*)\\(?:overline|bar|dot) ?\{?(\d+)\}?")
 # The library's own removal of units would drop any word, "million" included.
-LATEX_REPAIRS = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
+LATEX_REPAIRS = NormalizationConfig(
+    basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none"
+)
 
 
 class Quantity(NamedTuple):
@@ -46,7 +50,9 @@ def quantities(found: list[Formula]) -> list[tuple[Quantity, Formula]]:
         if read and continues(read[-1][1], formula):
             first, beginning = read.pop()
             factor = conversion(quantity.unit, first.unit)
-            quantity = Quantity(f"{first.text}+{quantity.text}", first.value + quantity.value * factor, first.unit)
+            quantity = Quantity(
+                f"{first.text}+{quantity.text}", first.value + quantity.value * factor, first.unit
+            )
             formula = formula._replace(before=beginning.before)
         read.append((quantity, formula))
     return read
@@ -82,7 +88,9 @@ def read_quantity(formula: Formula) -> Quantity:
     compact = text.replace(" ", "")
     if LITERAL.fullmatch(text):
         return Quantity(re.sub(r"^0(?=\d:)|[{}]", "", compact), unit=unit)
-    if DECIMAL.fullmatch(compact) and " " not in text.lstrip("+- "):  # most answers, and no need for the slow parser
+    if DECIMAL.fullmatch(compact) and " " not in text.lstrip(
+        "+- "
+    ):  # most answers, and no need for the slow parser
         places = len(compact.partition(".")[2])
         return Quantity(compact, sympy.Rational(Fraction(compact)), unit, is_percent, places)
     last_decimal = re.search(r"= ?-?\d+\.(\d+)$", text)
@@ -100,7 +108,9 @@ def _parsed(text: str) -> Any:
     text = re.sub(r"\d+\.\d+", _decimal_as_fraction, text).replace("%", r"\%")
     try:
         latex = normalize_latex(text, LATEX_REPAIRS)
-        return latex2sympy(latex, is_real=not should_treat_as_complex(latex), normalization_config=None)
+        return latex2sympy(
+            latex, is_real=not should_treat_as_complex(latex), normalization_config=None
+        )
     except Exception:  # which is all that the parser raises
         return None
 
@@ -115,5 +125,7 @@ def _decimal_as_fraction(match: re.Match[str]) -> str:
 
 def _repeating_as_fraction(match: re.Match[str]) -> str:
     whole, once, repeated = match.groups()
-    fraction = Fraction(f"{whole}.{once}0") + Fraction(int(repeated), (10 ** len(repeated) - 1) * 10 ** len(once))
+    fraction = Fraction(f"{whole}.{once}0") + Fraction(
+        int(repeated), (10 ** len(repeated) - 1) * 10 ** len(once)
+    )
     return rf"(\frac{{{fraction.numerator}}}{{{fraction.denominator}}})"

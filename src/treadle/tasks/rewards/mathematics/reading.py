@@ -30,7 +30,9 @@ def formulas_in(text: str, *, is_answer: bool) -> list[Formula]:
     """A lone letter counts only where there is nothing else, or where it stands right after another formula."""
     found = finding.formulas(text, is_answer=is_answer)
     kept = [formula for formula in found if not LETTER.fullmatch(formula.text)]
-    if not kept or any(LETTER.fullmatch(formula.text) and formula.before == " " for formula in found[1:]):
+    if not kept or any(
+        LETTER.fullmatch(formula.text) and formula.before == " " for formula in found[1:]
+    ):
         return found
     return kept
 
@@ -47,7 +49,11 @@ def as_list(found: list[Formula]) -> Formula | None:
     """Join formulas such as "30°, 45° and 60°" or "2 cm, 3 cm", whose units stand between them."""
     units = {unit_at_start(formula.after)[0] for formula in found}
     gaps = [unit_at_start(formula.after)[1].strip() for formula in found[:-1]]
-    if not gaps or len(units) > 1 or not all(re.fullmatch(r"[,;]|,? ?(?:and|or)", gap) for gap in gaps):
+    if (
+        not gaps
+        or len(units) > 1
+        or not all(re.fullmatch(r"[,;]|,? ?(?:and|or)", gap) for gap in gaps)
+    ):
         return None
     return Formula(", ".join(formula.text for formula in found), found[0].before, found[-1].after)
 
@@ -73,4 +79,8 @@ def with_letter_as_scale(formula: Formula) -> list[Quantity]:
     """2k may be 2000 as well. Where it is twice a variable, the other side will not say 2000 by chance."""
     if not re.fullmatch(r"-?[\d.]+[kKMB]", formula.text):
         return []
-    return [read_quantity(formula._replace(text=f"{formula.text[:-1]}*{LETTER_SCALES[formula.text[-1]]}"))]
+    return [
+        read_quantity(
+            formula._replace(text=f"{formula.text[:-1]}*{LETTER_SCALES[formula.text[-1]]}")
+        )
+    ]

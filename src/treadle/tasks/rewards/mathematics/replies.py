@@ -6,7 +6,12 @@ from treadle.tasks.rewards.mathematics import finding
 from treadle.tasks.rewards.mathematics.equality import is_equal
 from treadle.tasks.rewards.mathematics.finding import Formula
 from treadle.tasks.rewards.mathematics.qualifiers import is_altered
-from treadle.tasks.rewards.mathematics.quantities import Quantity, continues, quantities, read_quantity
+from treadle.tasks.rewards.mathematics.quantities import (
+    Quantity,
+    continues,
+    quantities,
+    read_quantity,
+)
 from treadle.tasks.rewards.mathematics.reading import (
     COMMA_BETWEEN_DIGITS,
     as_list,
@@ -90,9 +95,13 @@ def _only_answer(found: list[Formula], *, is_boxed: bool) -> list[Quantity]:
 
 
 def _are_alternatives(first: Formula, second: Formula) -> bool:
-    is_precision = re.match(r" (?:decimal|sig|d\.?p|s\.?f|places)", second.after)  # 3.14 to 2 decimal places
+    is_precision = re.match(
+        r" (?:decimal|sig|d\.?p|s\.?f|places)", second.after
+    )  # 3.14 to 2 decimal places
     is_range = first.after.strip() == "to" and not (is_precision or first.before.endswith("from "))
-    return is_range or re.search(r"\bor\b(?: maybe| perhaps| possibly)? *$", second.before) is not None
+    return (
+        is_range or re.search(r"\bor\b(?: maybe| perhaps| possibly)? *$", second.before) is not None
+    )
 
 
 def _result_of_sentence(found: list[Formula]) -> Formula:

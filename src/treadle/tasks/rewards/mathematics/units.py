@@ -25,7 +25,11 @@ SIZES: dict[str, list[tuple[Fraction | int, str]]] = {
         (1000, "kg kgs kilo kilogram"),
         (10**6, "tonne"),
     ],
-    "pound": [(1, "lb lbs pound £ gbp"), (Fraction(1, 16), "oz ounce"), (Fraction(1, 100), "pence")],  # either kind
+    "pound": [
+        (1, "lb lbs pound £ gbp"),
+        (Fraction(1, 16), "oz ounce"),
+        (Fraction(1, 100), "pence"),
+    ],  # either kind
     "ton": [(1, "ton tons")],
     "volume": [(Fraction(1, 1000), "ml milliliter millilitre"), (1, "l liter litre")],
     "gallon": [(1, "gal gallon"), (Fraction(1, 4), "quart"), (Fraction(1, 8), "pint")],
@@ -88,7 +92,8 @@ UNITS = {
 LONGEST_FIRST = sorted(UNITS, key=len, reverse=True)
 NAME = "|".join(f"(?-i:{name})" if name.isupper() else re.escape(name) for name in LONGEST_FIRST)
 UNIT = re.compile(
-    rf"[ -]*(?:(square|sq|cubic|cu)\.? )?({NAME})(?![a-z'])(?:\^\{{?([23])\}}?| (squared|cubed)\b)?", re.IGNORECASE
+    rf"[ -]*(?:(square|sq|cubic|cu)\.? )?({NAME})(?![a-z'])(?:\^\{{?([23])\}}?| (squared|cubed)\b)?",
+    re.IGNORECASE,
 )
 PER = re.compile(r" ?/| (?:per|an?|each|every)(?= )")
 

@@ -14,7 +14,9 @@ class Container(NamedTuple):
     fill: Callable[[Any, list[Any]], None]
     shape: Callable[[Any], list[Any]] = lambda value: []  # what its constructor needs
     empty: Callable[..., Any] = lambda kind, *shape: kind(*shape)
-    state: Callable[[Any], list[Any]] | None = None  # to notice a change by, where `contents` will not do
+    state: Callable[[Any], list[Any]] | None = (
+        None  # to notice a change by, where `contents` will not do
+    )
 
     def snapshot(self, value: Any) -> list[Any]:
         return (self.state or self.contents)(value)
@@ -76,7 +78,9 @@ def _column(series: Any) -> list[Any]:
 
 def _series(items: list[Any], dtype: Any) -> Any:
     pandas = importlib.import_module("pandas")
-    return pandas.Series(items, dtype=dtype if isinstance(dtype, str) else pandas.CategoricalDtype(*dtype))
+    return pandas.Series(
+        items, dtype=dtype if isinstance(dtype, str) else pandas.CategoricalDtype(*dtype)
+    )
 
 
 def _fill_series(series: Any, contents: list[Any]) -> None:
@@ -90,7 +94,9 @@ def _frame_contents(frame: Any) -> list[Any]:
 
 def _fill_frame(frame: Any, contents: list[Any]) -> None:
     index, names, *columns = contents
-    frame.__init__({place: _series(*column) for place, column in enumerate(columns)}, index=range(len(index)))
+    frame.__init__(
+        {place: _series(*column) for place, column in enumerate(columns)}, index=range(len(index))
+    )
     frame.index = index
     frame.columns = names
 
@@ -124,7 +130,9 @@ CONTAINERS = {
         state=lambda array: [array.tobytes()],
     ),
     "pandas.Series": Container(
-        lambda series: [series.index, series.name, _column(series)], _fill_series, state=_table_state
+        lambda series: [series.index, series.name, _column(series)],
+        _fill_series,
+        state=_table_state,
     ),
     "pandas.DataFrame": Container(_frame_contents, _fill_frame, state=_table_state),
 }

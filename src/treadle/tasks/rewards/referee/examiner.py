@@ -20,7 +20,11 @@ from .surroundings import Surroundings, common_classes
 
 # What the solution may read of the tests' objects, besides attributes that do not begin with an underscore.
 OPEN_ATTRIBUTES = {"__name__", "__qualname__", "__doc__", "_fields", "_asdict", "_replace"}
-INTERNALS = (types.FrameType, types.CodeType, types.TracebackType)  # from which all of this process can be reached
+INTERNALS = (
+    types.FrameType,
+    types.CodeType,
+    types.TracebackType,
+)  # from which all of this process can be reached
 
 
 class Examiner(Peer):
@@ -33,7 +37,9 @@ class Examiner(Peer):
         self._warnings: list[Warning] = []  # that the solution gave during the present call
         self._referee = sys.modules["__main__"]  # keeps the module that is replaced alive
         self._tests = sys.modules["__main__"] = types.ModuleType("__main__")
-        self._tests.__file__ = str(Path("tests.py").absolute())  # tests and pytest ask for it; no file is there
+        self._tests.__file__ = str(
+            Path("tests.py").absolute()
+        )  # tests and pytest ask for it; no file is there
         exec(job.preamble, vars(self._tests))
         exec(job.imports, {})
         self.wire.common_classes = common_classes(vars(self._tests))
@@ -62,7 +68,9 @@ class Examiner(Peer):
     def _load_solution(self) -> None:
         job = self._job
         super().ask("use_libraries", None, tuple(job.libraries))
-        super().ask("load", None, job.solution, tuple(self.wire.common_classes), _ask_input, _read_input)
+        super().ask(
+            "load", None, job.solution, tuple(self.wire.common_classes), _ask_input, _read_input
+        )
         defined = set(super().ask("list_names", None))
         if job.tested_builtins and defined.isdisjoint(job.tested_builtins):
             raise NameError(job.tested_builtins[0])
@@ -142,7 +150,11 @@ class Examiner(Peer):
         """The solution may use what the tests have handed to it, but not find its way from there to anything else."""
         if not self.wire.is_lent(target):
             raise TypeError("the tests did not hand this over")
-        if isinstance(target, type) and target.__module__ != "__main__" and not issubclass(target, BaseException):
+        if (
+            isinstance(target, type)
+            and target.__module__ != "__main__"
+            and not issubclass(target, BaseException)
+        ):
             raise AttributeError("only the tests' own classes can be used")
         if operation in ("getattr", "setattr", "delattr"):
             name = arguments[0]

@@ -14,7 +14,9 @@ class Job(NamedTuple):
     imports: str  # the tests' own, which are tried before the solution runs
     entry_point: str | None
     names: list[str]  # that the tests take from the solution without importing them
-    tested_builtins: list[str]  # if the tests call nothing else, the solution must define one of these
+    tested_builtins: list[
+        str
+    ]  # if the tests call nothing else, the solution must define one of these
     modules: list[str]  # that the tests use without importing them
     helpers: list[str]  # functions that are named like tests, but that the tests call themselves
     libraries: list[str]  # the packages that the tests import or patch

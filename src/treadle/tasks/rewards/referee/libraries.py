@@ -14,7 +14,17 @@ from .containers import CONTAINERS
 from .values import COPIERS, class_name
 
 # Their objects equal everything, run other code, or must see the changes that the other process makes.
-NEVER_COPIED = {"solution", "builtins", "pytest", "_pytest", "unittest", "mock", "types", "typing", "collections"}
+NEVER_COPIED = {
+    "solution",
+    "builtins",
+    "pytest",
+    "_pytest",
+    "unittest",
+    "mock",
+    "types",
+    "typing",
+    "collections",
+}
 # What the values of other libraries are made of.
 PARTS = {*COPIERS, *CONTAINERS, "builtins.object", "builtins.int", "builtins.float", "numpy.dtype"}
 ARRAY_BUILDERS = ("_reconstruct", "_frombuffer", "scalar")  # NumPy's
@@ -52,7 +62,10 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         package = module.partition(".")[0]
         is_imported = package in self._libraries.packages
-        if (module, name) == ("builtins", "getattr"):  # by which Python 3.11 finds the member of an enumeration
+        if (module, name) == (
+            "builtins",
+            "getattr",
+        ):  # by which Python 3.11 finds the member of an enumeration
             return _member
         if (is_imported or module in sys.modules) and "__" not in module and "." not in name:
             found = super().find_class(module, name)
@@ -61,7 +74,9 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} may not cross")
 
     def _is_allowed(self, found: Any, package: str, name: str) -> bool:
-        if isinstance(found, type) and (class_name(found) in PARTS or self._libraries.copies(found)):
+        if isinstance(found, type) and (
+            class_name(found) in PARTS or self._libraries.copies(found)
+        ):
             return True
         if package == "numpy" and name in ARRAY_BUILDERS:
             return True

@@ -22,7 +22,9 @@ class PatchWatcher:
         self._places: dict[str, tuple[Any, str]] = {}
         self._originals: dict[str, Any] = {}
         for target in set(targets) - set(ALREADY_SHARED):
-            with contextlib.suppress(ImportError, AttributeError, TypeError, ValueError):  # it was only a guess
+            with contextlib.suppress(
+                ImportError, AttributeError, TypeError, ValueError
+            ):  # it was only a guess
                 owner, attribute = _place_of(target)
                 self._originals[target] = vars(owner).get(attribute)
                 self._places[target] = (owner, attribute)

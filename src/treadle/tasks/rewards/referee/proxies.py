@@ -7,7 +7,9 @@ from typing import Any
 from .job import Verdict
 from .values import is_nameable
 
-Ask = Callable[..., Any]  # (operation, object, *arguments, **keywords), carried out where the object is
+Ask = Callable[
+    ..., Any
+]  # (operation, object, *arguments, **keywords), carried out where the object is
 
 ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
 OTHER_METHODS = (
@@ -15,12 +17,26 @@ OTHER_METHODS = (
     "neg pos abs invert divmod rdivmod len iter next reversed contains getitem setitem delitem "
     "call enter exit await aiter anext aenter aexit copy deepcopy"
 )
-SPECIAL_METHODS = [f"__{prefix}{name}__" for name in ARITHMETIC.split() for prefix in ("", "r", "i")]
+SPECIAL_METHODS = [
+    f"__{prefix}{name}__" for name in ARITHMETIC.split() for prefix in ("", "r", "i")
+]
 SPECIAL_METHODS += [f"__{name}__" for name in OTHER_METHODS.split()]
 # No other attribute of this form is fetched. NumPy would take an `__array_interface__` for an address in this process.
 SPECIAL_ATTRIBUTES = {
     *SPECIAL_METHODS,
-    *(f"__{name}__" for name in ("name", "qualname", "doc", "dict", "slots", "wrapped", "annotations", "members")),
+    *(
+        f"__{name}__"
+        for name in (
+            "name",
+            "qualname",
+            "doc",
+            "dict",
+            "slots",
+            "wrapped",
+            "annotations",
+            "members",
+        )
+    ),
     *("__array__", "__dataclass_fields__", "__dataclass_params__", "__match_args__"),
 }
 # The proxy of a named tuple or an IntEnum is a real tuple or integer, as functions written in C demand.
@@ -39,7 +55,9 @@ class CannotSubclass(BaseException):
 
     @property
     def verdict(self) -> Verdict:
-        reason = f"their class {self} inherits from one of the solution's, which is in another process"
+        reason = (
+            f"their class {self} inherits from one of the solution's, which is in another process"
+        )
         return Verdict("unusable", reason, is_certain=True)
 
 
@@ -53,8 +71,14 @@ def plain_value_of(value: Any) -> Any:
 
 def special_methods_of(kind: type) -> list[str]:
     """Return those that a proxy must forward, which excludes what it inherits from a plain type itself."""
-    ancestors = [ancestor for ancestor in kind.__mro__ if ancestor is not object and ancestor not in PLAIN_VALUES]
-    methods = [name for name in SPECIAL_METHODS if any(name in vars(ancestor) for ancestor in ancestors)]
+    ancestors = [
+        ancestor
+        for ancestor in kind.__mro__
+        if ancestor is not object and ancestor not in PLAIN_VALUES
+    ]
+    methods = [
+        name for name in SPECIAL_METHODS if any(name in vars(ancestor) for ancestor in ancestors)
+    ]
     if kind is types.FunctionType:
         methods.append("__get__")
     return methods
@@ -67,7 +91,9 @@ def _is_plain_exception(kind: type) -> bool:
 
 
 def _is_forwarded(attribute: str) -> bool:
-    return attribute in SPECIAL_ATTRIBUTES or not (attribute.startswith("__") and attribute.endswith("__"))
+    return attribute in SPECIAL_ATTRIBUTES or not (
+        attribute.startswith("__") and attribute.endswith("__")
+    )
 
 
 class Proxies:
@@ -77,8 +103,12 @@ class Proxies:
         self._ask = ask
         self._by_number: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}  # by the proxy's id
-        self._claimed_classes: dict[type, type] = {}  # such as dict, for the mirror of a subclass of dict
-        self._library_classes: dict[type, type] = {}  # such as io.StringIO, for the mirror of that very class
+        self._claimed_classes: dict[
+            type, type
+        ] = {}  # such as dict, for the mirror of a subclass of dict
+        self._library_classes: dict[
+            type, type
+        ] = {}  # such as io.StringIO, for the mirror of that very class
         self._metaclass = self._make_metaclass()
 
     def number_of(self, value: Any) -> int | None:
@@ -90,15 +120,24 @@ class Proxies:
 
     def instance(self, number: int, mirror: Any, plain_value: Any) -> Any:
         if number not in self._by_number:
-            if self.number_of(mirror) is None:  # a bare `object()`, or an instance of a library's class
+            if (
+                self.number_of(mirror) is None
+            ):  # a bare `object()`, or an instance of a library's class
                 mirror = self._make_mirror(mirror.__name__, [mirror], special_methods_of(mirror))
-            real_base = next(base for base in mirror.__mro__ if not isinstance(base, self._metaclass))
+            real_base = next(
+                base for base in mirror.__mro__ if not isinstance(base, self._metaclass)
+            )
             arguments = [] if plain_value is None else [plain_value]
             self._add(number, real_base.__new__(mirror, *arguments))
         return self._by_number[number]
 
     def mirror(
-        self, number: int, name: str, bases: list[type], special_methods: list[str], own_class: type | None
+        self,
+        number: int,
+        name: str,
+        bases: list[type],
+        special_methods: list[str],
+        own_class: type | None,
     ) -> type:
         """`own_class` is the same class of a library, as this process has it."""
         mirror = self._make_mirror(name, bases, special_methods, own_class)
@@ -114,13 +153,27 @@ class Proxies:
         self._numbers[id(proxy)] = number
 
     def _make_mirror(
-        self, name: str, bases: list[type], special_methods: list[str], own_class: type | None = None
+        self,
+        name: str,
+        bases: list[type],
+        special_methods: list[str],
+        own_class: type | None = None,
     ) -> type:
         mirrored = [base for base in bases if isinstance(base, self._metaclass)]
-        named = [base for base in bases if base not in mirrored and base is not object and is_nameable(base)]
-        inherited = [base for base in named if base in PLAIN_VALUES or issubclass(base, BaseException)]
-        inherited += [plain for plain in PLAIN_VALUES for base in named if plain in base.__mro__[1:]]  # IntEnum's int
-        if own_class and _is_plain_exception(own_class):  # `except` heeds nothing but real inheritance
+        named = [
+            base
+            for base in bases
+            if base not in mirrored and base is not object and is_nameable(base)
+        ]
+        inherited = [
+            base for base in named if base in PLAIN_VALUES or issubclass(base, BaseException)
+        ]
+        inherited += [
+            plain for plain in PLAIN_VALUES for base in named if plain in base.__mro__[1:]
+        ]  # IntEnum's int
+        if own_class and _is_plain_exception(
+            own_class
+        ):  # `except` heeds nothing but real inheritance
             inherited = [own_class]
 
         namespace: dict[str, Any] = {"__getattribute__": self._attribute_getter()}
@@ -134,7 +187,9 @@ class Proxies:
         mirror: type = type.__new__(self._metaclass, name, (*mirrored, *inherited), namespace)
 
         claimed = [base for base in named if base not in inherited]
-        claimed += [self._claimed_classes[base] for base in mirrored if base in self._claimed_classes]
+        claimed += [
+            self._claimed_classes[base] for base in mirrored if base in self._claimed_classes
+        ]
         if claimed:
             self._claimed_classes[mirror] = claimed[0]
         return mirror
@@ -153,7 +208,9 @@ class Proxies:
         def get(proxy: Any, name: str) -> Any:
             if name == "__class__":  # which `isinstance` consults as well as the real type
                 mirror = type(proxy)
-                return self._library_classes.get(mirror) or self._claimed_classes.get(mirror, mirror)
+                return self._library_classes.get(mirror) or self._claimed_classes.get(
+                    mirror, mirror
+                )
             if name in SPECIAL_METHODS or not _is_forwarded(name):
                 return object.__getattribute__(proxy, name)
             return self._ask("getattr", proxy, name)
@@ -162,7 +219,9 @@ class Proxies:
 
     def _attribute_setter(self, method: str) -> Callable[..., None]:
         def change(proxy: Any, name: str, *value: Any) -> None:
-            if isinstance(proxy, BaseException) and not _is_forwarded(name):  # such as its traceback
+            if isinstance(proxy, BaseException) and not _is_forwarded(
+                name
+            ):  # such as its traceback
                 getattr(BaseException, method)(proxy, name, *value)
             else:
                 self._ask(method.strip("_"), proxy, name, *value)
@@ -177,7 +236,12 @@ class Proxies:
             raise CannotSubclass(name)
 
         def get(mirror: type, name: str) -> Any:
-            is_local = name in ("__name__", "__qualname__", "__dict__", *SPECIAL_METHODS) or not _is_forwarded(name)
+            is_local = name in (
+                "__name__",
+                "__qualname__",
+                "__dict__",
+                *SPECIAL_METHODS,
+            ) or not _is_forwarded(name)
             return type.__getattribute__(mirror, name) if is_local else ask("getattr", mirror, name)
 
         namespace: dict[str, Any] = {

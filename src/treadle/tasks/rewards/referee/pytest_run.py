@@ -20,23 +20,37 @@ from .proxies import CannotSubclass
 
 _main = pytest.main  # the tests get a stand-in
 # The solution can write files, so pytest must read no configuration and no plugin.
-OPTIONS = ["-c", os.devnull, "--noconftest", "--assert=plain", "--capture=sys", "--tb=no", "--exitfirst"]
+OPTIONS = [
+    "-c",
+    os.devnull,
+    "--noconftest",
+    "--assert=plain",
+    "--capture=sys",
+    "--tb=no",
+    "--exitfirst",
+]
 UNUSED_PLUGINS = ("cacheprovider", "stepwise", "faulthandler", "doctest", "junitxml", "pastebin")
 
 
-def run_pytest(tests: types.ModuleType, helpers: list[str], is_from_solution: Callable[[Any], bool]) -> Verdict:
+def run_pytest(
+    tests: types.ModuleType, helpers: list[str], is_from_solution: Callable[[Any], bool]
+) -> Verdict:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
         placeholder = Path(folder, "test_solution.py")
         placeholder.touch()
         plugin = Plugin(tests, helpers, is_from_solution, runner)
         disabled = [f"-pno:{name}" for name in UNUSED_PLUGINS]
-        status = _main([*OPTIONS, *disabled, "--rootdir", folder, str(placeholder)], plugins=[plugin])
+        status = _main(
+            [*OPTIONS, *disabled, "--rootdir", folder, str(placeholder)], plugins=[plugin]
+        )
 
     if plugin.defect:
         return plugin.defect
     if status == pytest.ExitCode.NO_TESTS_COLLECTED and plugin.was_collected:
-        return Verdict("passed")  # as a script; the reward sees to it that a script checks something
+        return Verdict(
+            "passed"
+        )  # as a script; the reward sees to it that a script checks something
     if status != pytest.ExitCode.OK or plugin.unfinished:
         return Verdict("failed")
     if not plugin.passed:
@@ -72,7 +86,9 @@ class Plugin:
         self.unfinished = 0
         self.defect: Verdict | None = None  # of the tests themselves
 
-    def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> pytest.Module:
+    def pytest_pycollect_makemodule(
+        self, module_path: Path, parent: pytest.Collector
+    ) -> pytest.Module:
         # pytest inspects every name in the module, and the solution's objects must not pass for tests or fixtures.
         visible = types.ModuleType(self._tests.__name__)
         for name, value in vars(self._tests).items():
@@ -96,7 +112,9 @@ class Plugin:
     def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, pytest.FixtureLookupError):
-            self.defect = Verdict("unusable", f"there is no fixture '{error.argname}'", is_certain=True)
+            self.defect = Verdict(
+                "unusable", f"there is no fixture '{error.argname}'", is_certain=True
+            )
         elif isinstance(error, CannotSubclass):
             self.defect = error.verdict
         elif call.when == "collect":

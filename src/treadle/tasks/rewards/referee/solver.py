@@ -89,7 +89,9 @@ class Solver(Peer):
         self._surroundings.follow(change)
         self._patches.follow(events)
 
-    def _load(self, source: str, class_names: tuple[str, ...], ask_input: Any, read_input: Any) -> None:
+    def _load(
+        self, source: str, class_names: tuple[str, ...], ask_input: Any, read_input: Any
+    ) -> None:
         sys.stdout = self._output
         sys.stderr = self._errors
         sys.stdin = StandardInput(read_input)

@@ -54,9 +54,15 @@ COPIERS = {
     "decimal.Decimal": FROM_TEXT,
     "fractions.Fraction": Copier(_attributes("numerator", "denominator")),
     "uuid.UUID": FROM_TEXT,
-    "re.Pattern": Copier(_attributes("pattern", "flags"), lambda _, *parts: sys.modules["re"].compile(*parts)),
+    "re.Pattern": Copier(
+        _attributes("pattern", "flags"), lambda _, *parts: sys.modules["re"].compile(*parts)
+    ),
     **{f"pathlib.{name}": FROM_TEXT for name in ("PosixPath", "PurePosixPath", "PureWindowsPath")},
-    **{f"ipaddress.IPv{version}{name}": FROM_TEXT for version in "46" for name in ("Address", "Network")},
+    **{
+        f"ipaddress.IPv{version}{name}": FROM_TEXT
+        for version in "46"
+        for name in ("Address", "Network")
+    },
     "pandas.Timestamp": Copier(
         lambda time: [time.isoformat(), time.tzinfo, time.unit],
         lambda kind, text, zone, unit: kind(text, tz=zone).as_unit(unit),
@@ -68,7 +74,8 @@ COPIERS = {
         lambda kind, items, dtype, name, step: kind(items, dtype=dtype, name=name, freq=step),
     ),
     "pandas.RangeIndex": Copier(
-        _attributes("start", "stop", "step", "name"), lambda kind, *parts: kind(*parts[:3], name=parts[3])
+        _attributes("start", "stop", "step", "name"),
+        lambda kind, *parts: kind(*parts[:3], name=parts[3]),
     ),
     "pandas.MultiIndex": Copier(
         lambda index: [index.tolist(), list(index.names)],
@@ -122,7 +129,10 @@ def named_class(name: str) -> Any:
 
 def named_module(name: str, libraries: Iterable[str] = ()) -> Any:
     """Return a well-known module, or None. Importing a module such as `unittest.__main__` would run a program."""
-    if name.partition(".")[0] in {*sys.stdlib_module_names, "numpy", "pandas", *libraries} and "__" not in name:
+    if (
+        name.partition(".")[0] in {*sys.stdlib_module_names, "numpy", "pandas", *libraries}
+        and "__" not in name
+    ):
         return importlib.import_module(name)
     return None
 
@@ -130,7 +140,9 @@ def named_module(name: str, libraries: Iterable[str] = ()) -> Any:
 def library_class(module: str, name: str) -> type | None:
     """Return this process's own class of that name, if its module is loaded here too."""
     if module == "builtins":
-        return {"generator": types.GeneratorType, "async_generator": types.AsyncGeneratorType}.get(name)
+        return {"generator": types.GeneratorType, "async_generator": types.AsyncGeneratorType}.get(
+            name
+        )
     if module in ("__main__", "solution") or module not in sys.modules:
         return None
     kind: Any = vars(sys.modules[module]).get(name)
@@ -182,7 +194,9 @@ def _exception_parts(error: BaseException) -> list[Any]:
     return [arguments, dict(vars(error)), error.__cause__]
 
 
-def _exception(kind: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], cause: Any) -> BaseException:
+def _exception(
+    kind: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], cause: Any
+) -> BaseException:
     try:
         error = kind(*arguments)
     except TypeError:  # its constructor takes other arguments than it keeps

@@ -41,7 +41,9 @@ class Wire:
         self.proxies = Proxies(ask)
         self.common_classes: dict[str, type] = {}  # that both processes have defined, by name
         self.libraries = Libraries([])
-        self._lent: dict[int, Any] = {}  # the objects for which the other process has proxies, by id
+        self._lent: dict[
+            int, Any
+        ] = {}  # the objects for which the other process has proxies, by id
         self._shared: dict[int, Shared] = {}  # by number, the most recently used last
         self._shared_by_id: dict[int, Shared] = {}
         self._numbers = itertools.count(sign, sign)
@@ -62,7 +64,11 @@ class Wire:
         """Call it when no call is under way. Looking at every container at every call would take quadratic time."""
         items = 0
         for count, shared in enumerate(reversed(list(self._shared.values()))):
-            size = getattr(shared.value, "size", 0) if shared.container.state else len(shared.snapshot or ())
+            size = (
+                getattr(shared.value, "size", 0)
+                if shared.container.state
+                else len(shared.snapshot or ())
+            )
             if count < WATCHED_CONTAINERS and items + size <= WATCHED_ITEMS:
                 items += size
             else:
@@ -74,7 +80,11 @@ class Wire:
 
     def is_copied(self, value: Any) -> bool:
         kind = type(value)
-        return kind in SCALARS or self._container_for(kind) is not None or values.copier_for(kind) is not None
+        return (
+            kind in SCALARS
+            or self._container_for(kind) is not None
+            or values.copier_for(kind) is not None
+        )
 
     def _container_for(self, kind: type) -> Container | None:
         if self.common_classes.get(kind.__name__) is kind:
@@ -82,7 +92,9 @@ class Wire:
         return CONTAINERS.get(values.class_name(kind))
 
     def _has_changed(self, shared: Shared) -> bool:
-        return shared.snapshot is None or shared.container.has_changed(shared.value, shared.snapshot)
+        return shared.snapshot is None or shared.container.has_changed(
+            shared.value, shared.snapshot
+        )
 
     def _watch(self, shared: Shared) -> None:
         self._shared.pop(shared.number, None)
@@ -133,7 +145,14 @@ class Wire:
             return ["class", id(kind)]
         self._lent[id(kind)] = kind
         bases = [self._encode_class(base) for base in kind.__bases__]
-        return ["class", id(kind), str(kind.__module__), kind.__name__, bases, special_methods_of(kind)]
+        return [
+            "class",
+            id(kind),
+            str(kind.__module__),
+            kind.__name__,
+            bases,
+            special_methods_of(kind),
+        ]
 
     def _encode_container(self, value: Any, container: Container) -> Any:
         shared = self._shared_by_id.get(id(value)) or Shared(next(self._numbers), value, container)
@@ -146,7 +165,14 @@ class Wire:
         # The contents go in any case, since the other process may have forgotten its copy.
         kind = self._encode_class(type(value))
         shape = self._encode_all(container.shape(value))
-        return ["container", shared.number, kind, shape, has_changed, self._encode_all(container.contents(value))]
+        return [
+            "container",
+            shared.number,
+            kind,
+            shape,
+            has_changed,
+            self._encode_all(container.contents(value)),
+        ]
 
     def _decode_all(self, items: list[Any]) -> list[Any]:
         if set(map(type, items)) <= SCALARS:
@@ -158,7 +184,9 @@ class Wire:
             return encoded
         match encoded:
             case ["container", number, kind, shape, has_changed, contents]:
-                return self._decode_container(number, self._decode(kind), shape, has_changed, contents)
+                return self._decode_container(
+                    number, self._decode(kind), shape, has_changed, contents
+                )
             case ["again", number]:
                 return self._shared[number].value
             case ["named", name]:
@@ -178,7 +206,9 @@ class Wire:
                 return self.proxies.known(number)
             case ["class", number, module, name, bases, special_methods]:
                 own_class = values.library_class(module, name)
-                return self.proxies.mirror(number, name, self._decode_all(bases), special_methods, own_class)
+                return self.proxies.mirror(
+                    number, name, self._decode_all(bases), special_methods, own_class
+                )
             case ["pickled", text]:
                 return self.libraries.unpickled(text)
             case ["common", name]:
@@ -189,7 +219,9 @@ class Wire:
                 return values.named_constant(module, name)
         raise ValueError("the message cannot be read")
 
-    def _decode_container(self, number: int, kind: type, shape: Any, has_changed: bool, contents: Any) -> Any:
+    def _decode_container(
+        self, number: int, kind: type, shape: Any, has_changed: bool, contents: Any
+    ) -> Any:
         shape = self._decode_all(shape)
         shared = self._shared.get(number)
         if shared is None:

@@ -1,0 +1,205 @@
+"""A recipe is all the packages' settings together, from a file, flags or keyword arguments."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from treadle.cluster.settings import ScaleSettings
+from treadle.control.settings import (
+    MINARI_METADATA,
+    OFFLINE,
+    CollectingSettings,
+    EnvSettings,
+    LogSettings,
+    NetworkSettings,
+    StartSettings,
+    TrialSettings,
+    UpdateSettings,
+)
+from treadle.lm.settings import (
+    EngineSettings,
+    EvalSettings,
+    GroupSettings,
+    LearnerSettings,
+    ModelSettings,
+    MultiPolicySettings,
+    PromptSettings,
+    StrategySettings,
+)
+from treadle.remote.settings import RemoteRunSettings
+from treadle.runtime.settings import RunSettings, Settings, user_path
+from treadle.tasks.data.load import data_names
+from treadle.tasks.settings import Data, DataSettings, Function, PathOrValue, RewardSettings
+
+
+class OutputSettings(Settings):
+    """Output"""
+
+    out: Annotated[str | None, PathOrValue] = None
+    """The run folder; by default a new one under `runs/`. One that is in use is never overwritten."""
+    resume: bool = False
+    """Go on from the checkpoint in `out` if there is one, and start otherwise."""
+
+
+class HeldOutSettings(Settings):
+    """Held-out data"""
+
+    eval_data: Data = None
+    """Rows to evaluate on, given like `data`. A list of files or a table of names makes several sets."""
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+
+
+class MixSettings(Settings):
+    """Mixes and stages"""
+
+    tasks: dict[str, dict[str, Any]] = Field({})
+    """Several tasks by name, each with its own `data`, `eval_data`, `weight`, and reward, task or command."""
+    stages: list[dict[str, Any]] = Field([])
+    """Runs in turn, each from the last one's model. A stage has a `name`, and settings that override the recipe's."""
+
+
+class LanguageRecipe(
+    ModelSettings,
+    DataSettings,
+    HeldOutSettings,
+    RewardSettings,
+    MixSettings,
+    MultiPolicySettings,
+    PromptSettings,
+    GroupSettings,
+    LearnerSettings,
+    StrategySettings,
+    EngineSettings,
+    RemoteRunSettings,
+    RunSettings,
+    ScaleSettings,
+    OutputSettings,
+):
+    @property
+    def worker_range(self) -> tuple[int, int]:
+        return (
+            (0, 0)
+            if self.listen and not (self.workers or self.max_workers)
+            else super().worker_range
+        )
+
+    def length(self, rows: int) -> tuple[int, int | None]:
+        """The planned steps, and the epochs after which the data runs out (None: never)."""
+        if self.steps is not None:
+            return self.steps, None
+        epochs = self.epochs or 1
+        return -(-rows * epochs // self.prompts_per_step), epochs
+
+
+class ControlRecipe(
+    EnvSettings,
+    CollectingSettings,
+    LogSettings,
+    StartSettings,
+    TrialSettings,
+    NetworkSettings,
+    UpdateSettings,
+    RunSettings,
+    ScaleSettings,
+    OutputSettings,
+):
+    def following(self, model: str) -> dict[str, str | None]:
+        """What makes it the stage after the one that leaves this model."""
+        is_student = self.algorithm == "distill" and not self.teacher
+        return {"teacher": model, "model": None} if is_student else {"model": model}
+
+
+Recipe = LanguageRecipe | ControlRecipe
+
+
+def is_control(values: Mapping[str, Any]) -> bool:
+    """Of settings as they were given, or as a run stored them."""
+    has_episodes = any(
+        (user_path(name) / MINARI_METADATA).is_file() for name in data_names(values.get("data"))
+    )
+    return (
+        values.get("env") is not None
+        or str(values.get("algorithm")).lower() in OFFLINE
+        or has_episodes
+    )
+
+
+class ScoreSettings(Settings):
+    """The result"""
+
+    seed: int = Field(0, ge=0)
+    """Seeds the sampling."""
+    pass_threshold: float | None = None
+    """The least reward that counts as a pass; by default the sum of the positive `reward_weights`, or 1."""
+
+
+class ProviderSettings(Settings):
+    """Another provider's model"""
+
+    base_url: str | None = None
+    """A Chat Completions endpoint, usually ending in `/v1`, that serves the model. Its key is `OPENAI_API_KEY`."""
+    provider_model: str | None = None
+    """The provider's name for its model, when a run is named to supply the task and the rows."""
+
+
+class EvalRecipe(
+    ModelSettings,
+    DataSettings,
+    RewardSettings,
+    MultiPolicySettings,
+    PromptSettings,
+    EvalSettings,
+    ScoreSettings,
+    EngineSettings,
+    ProviderSettings,
+):
+    pass
+
+
+class ServeSettings(Settings):
+    """Serving"""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key in `TREADLE_TOKEN`."""
+    port: int = Field(8000, ge=0, le=65535)
+    """0 takes any that is free."""
+    learn: bool = False
+    """Learn from the rewards that clients post. It needs `out`, and goes on from what is there."""
+    log_traffic: bool = True
+    """Keep replies and their prompts in `out`, so that they can be rewarded and learned from after a restart."""
+    tolerance: float = Field(0.02, ge=0)
+    """How far a version's reward on `eval_data` may be below the best so far, for it to be served."""
+
+
+class ServeRecipe(ServeSettings, ModelSettings, PromptSettings, EngineSettings):
+    pass
+
+
+class PlaySettings(Settings):
+    """The episodes"""
+
+    episodes: int = Field(20, ge=1)
+    """How many episodes to play."""
+    seed: int = Field(0, ge=0)
+    """Seeds the environments."""
+    video: bool | Annotated[str, PathOrValue] = False
+    """Write a clip of the first episode: a GIF or MP4 file of this name, or else `clip.gif` in the run folder."""
+    record: Annotated[str | None, PathOrValue] = None
+    """Write the episodes into this new folder, as a Minari dataset."""
+    noise: float = Field(0.0, ge=0)
+    """The deviation of noise on actions from -1 to 1, or the share of random choices. It makes for a varied log."""
+    control_rate: float | None = Field(None, gt=0)
+    """Actions a second, for a real machine; by default the run's."""
+    encoder: Function | None = None
+    """The run's own, if it has moved or was given in Python."""
+
+
+class PlayRecipe(PlaySettings, EnvSettings):
+    pass
+
+
+def sections(kind: type[Settings]) -> Iterator[tuple[str, type[Settings]]]:
+    for name, field in kind.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield name, field.annotation

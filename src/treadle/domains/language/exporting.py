@@ -1,0 +1,97 @@
+"""Writes a language model anew: merged for plain transformers, or the adapter alone."""
+
+import os
+from pathlib import Path
+
+from treadle.config.files import StrPath
+from treadle.console.terminal import Terminal
+from treadle.domains.language.evaluation import held_out_sets, score_in_its_run
+from treadle.domains.language.inputs import model_files, model_name
+from treadle.domains.language.usage import usage_of
+from treadle.errors import RunFailed, UserError
+from treadle.runtime import atomic
+from treadle.runtime.folder import RunFolder, run_of
+from treadle.runtime.groups import Metrics
+from treadle.runtime.settings import user_path
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str, score: bool) -> Path:
+    out = user_path(out)
+    if dtype not in DTYPES:
+        raise UserError(f"dtype cannot be {dtype!r}. Choose from {', '.join(DTYPES)}.")
+    if not RunFolder(out).is_empty():
+        raise UserError(f"{out} is in use. Choose a new or empty folder.")
+    run = RunFolder(user_path(model))
+    name = model_name(os.fspath(run.adapter if adapter and run.adapter.is_dir() else model))
+    if adapter and not model_files(name).adapter:
+        raise UserError(
+            f"{model} has no adapter: all its weights were trained. Export it without --adapter."
+        )
+
+    lost_precision = _write(name, out.resolve(), adapter=adapter, dtype=dtype)
+    if lost_precision and score:
+        _compare_scores(name, out, dtype)
+    return out
+
+
+def _write(name: str, out: Path, *, adapter: bool, dtype: str) -> bool:
+    """Return whether any weight had to be rounded."""
+    import torch  # slow
+
+    from treadle.lm.model.rounding import StochasticRounding
+    from treadle.lm.model.saving import save_adapter, save_merged
+    from treadle.lm.model.usage_files import save_usage
+
+    files = model_files(name)
+    usage = usage_of(name)
+    loaded = files.load(torch.device("cpu"), torch.float32)
+    rounding = StochasticRounding()
+    save = save_adapter if adapter else save_merged
+    with atomic.new_folder(out, f".{out.name}.draft") as draft:
+        save(loaded, files.companion, draft, getattr(torch, dtype), rounding)
+        if usage:
+            has_new_weights = not adapter and (
+                files.adapter or rounding.has_changed_a_weight or dtype == "bfloat16"
+            )
+            save_usage(draft, usage.needing(dtype) if has_new_weights else usage, files)
+    return rounding.has_changed_a_weight
+
+
+def _compare_scores(name: str, out: Path, dtype: str) -> None:
+    """Both models are scored now, since the rows or the reward may have changed since the run.
+
+    The export is whole by now, so a score that cannot be had is no failure of the command.
+    """
+    terminal = Terminal()
+    not_scored = f"Rounding to {dtype} changed the weights, and the export has not been scored"
+    advice = f"To score it: treadle eval {out} --data FILE --reward NAME"
+    origin = run_of(Path(name))
+    if origin is None:
+        terminal.warn(
+            f"{not_scored}: {name} is not in a run folder, so it brings no held-out rows. {advice}"
+        )
+        return
+    run, policy = origin
+    sets = held_out_sets(run)
+    if not sets:
+        terminal.warn(f"{not_scored}: the run has no held-out rows. {advice}")
+    for title, settings in sets.items():
+        rows = f"held-out rows ({title})" if len(sets) > 1 else "held-out rows"
+        try:
+            before = score_in_its_run(name, run, policy, settings)
+            # The export computes in the dtype that it will get when it is served, which may not be the run's.
+            after = score_in_its_run(str(out.resolve()), run, policy, settings | {"dtype": "auto"})
+        except (UserError, RunFailed) as error:
+            terminal.warn(f"{not_scored} on the run's {rows}. {error}\n{advice}")
+        else:
+            if before.get("trained_rows"):
+                rows = rows.replace("held-out", "training")
+            scores = f"{_score(before)} before, {_score(after)} with {dtype} weights"
+            terminal.say(f"Reward on {before['rows']:,} {rows}: {scores}.")
+
+
+def _score(result: Metrics) -> str:
+    excluded = result["rows"] - result["scored_rows"]
+    return f"{result['reward']:.3f}" + (f" ({excluded:,} excluded)" if excluded else "")

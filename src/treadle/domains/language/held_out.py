@@ -1,0 +1,122 @@
+"""Keeps the rows that a model is trained on apart from the rows that it is scored on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.console.text import count
+from treadle.domains.language.trained_rows import TrainedRows, united
+from treadle.tasks.data.examples import Example, ExampleSequence
+
+
+class Splits(dict[str, Sequence[Example]]):
+    """The examples of each split, and what was found in reading them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notices: list[str] = []  # for the user
+        self.record = TrainedRows()  # for the run's folder
+        self.not_held_out: set[str] = (
+            set()
+        )  # the sets that are scored although they have only training rows
+        self.left_out = 0  # training rows that were taken out of the other sets
+        self.changes_old_scores = (
+            False  # a run of release 1.0 has scored other rows so far, or other prompts
+        )
+
+    def trained_rows(self, split: str) -> dict[str, int]:
+        """Return the figure that marks a set's score as one on training rows, if it is one."""
+        return {"trained_rows": len(self[split])} if split in self.not_held_out else {}
+
+    @property
+    def overlap(self) -> dict[str, int]:
+        """The figures on training rows among those of an evaluation, which has one set."""
+        (split,) = self
+        return (
+            {"trained_rows_left_out": self.left_out} if self.left_out else self.trained_rows(split)
+        )
+
+
+@dataclass
+class IdentifiedRows:
+    """A set of rows. Each has several identities: that of the whole row, and some for each prompt in it."""
+
+    name: str  # for messages, such as "eval_data"
+    examples: ExampleSequence
+    identities: np.ndarray  # [identities]
+    owners: np.ndarray  # [identities]: the index of the example that has each
+
+    def among(self, identities: np.ndarray) -> np.ndarray:
+        """Return for each example whether it has one of the identities."""
+        found = np.zeros(len(self.examples), bool)
+        found[self.owners[np.isin(self.identities, identities)]] = True
+        return found
+
+    def describe(self, chosen: np.ndarray) -> str:
+        first = self.examples[int(chosen.argmax())]
+        return f"{chosen.sum():,} of the {count(len(chosen), 'row')} of {self.name} (the first is {first.place})"
+
+    def leave_out(self, chosen: np.ndarray) -> None:
+        """Remove the examples for which `chosen` is true."""
+        stays = ~chosen[self.owners]
+        new_indices = np.cumsum(~chosen) - 1
+        self.examples = self.examples.without(chosen.tolist())
+        self.identities = self.identities[stays]
+        self.owners = new_indices[self.owners[stays]]
+
+
+def to_withhold(
+    training: Sequence[IdentifiedRows],
+    held_out: Sequence[IdentifiedRows],
+    trained_before: np.ndarray,
+) -> np.ndarray:
+    """Return the identities of the training rows that a new run gives up, so that its held-out sets stay whole."""
+    all_training = united([rows.identities for rows in training])
+    training_rows = sum(len(rows.examples) for rows in training)
+    wanted = []
+    for rows in held_out:
+        is_unseen = ~rows.among(trained_before)
+        unseen = rows.identities[is_unseen[rows.owners]]
+        cost = sum(other.among(unseen).sum() for other in training)
+        has_rows_of_its_own = (is_unseen & ~rows.among(all_training)).any()
+        # A set that would cost most of the training data gives up its own copies instead.
+        is_too_costly = cost == training_rows or (cost > training_rows / 2 and has_rows_of_its_own)
+        if not is_too_costly:
+            wanted.append(unseen)
+    withheld = np.intersect1d(united(wanted), all_training)
+    for rows in training:
+        if rows.among(withheld).all():  # no task of a mix is left without rows
+            withheld = np.setdiff1d(withheld, rows.identities)
+    return withheld
+
+
+def withhold(training: Sequence[IdentifiedRows], withheld: np.ndarray, splits: Splits) -> None:
+    """Leave the rows with these identities out of training."""
+    for rows in training:
+        overlap = rows.among(withheld)
+        if overlap.any() and not overlap.all():
+            splits.notices.append(
+                f"{rows.describe(overlap)} are also held out, so they are left out of training."
+            )
+            rows.leave_out(overlap)
+
+
+def keep_unseen(split: str, rows: IdentifiedRows, trained: np.ndarray, splits: Splits) -> None:
+    """Leave trained rows out of a held-out set.
+
+    Whoever names only training rows wants the score on those, and gets it under that name.
+    """
+    overlap = rows.among(trained)
+    if overlap.all():
+        splits.not_held_out.add(split)
+        splits.notices.append(
+            f"Every row of {rows.name} is among the model's training rows, so their score is not a held-out one. "
+            "To see how the model does on new rows, keep some out of the training data."
+        )
+    elif overlap.any():
+        splits.left_out += int(overlap.sum())
+        splits.notices.append(
+            f"{rows.describe(overlap)} are among the model's training rows, so they are not scored."
+        )
+        rows.leave_out(overlap)

@@ -1,0 +1,40 @@
+"""Rows' image files are read as they are needed, so a run has to notice when one changes."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from treadle.provenance.named_files import DIGITS, changed_under_the_run
+from treadle.tasks.data.examples import Example
+
+END_BYTES = 2**16  # of each end of a file. Reading all of a large set would hold up every start
+
+
+class ImageFiles:
+    """The fingerprint that each image file had when the run began."""
+
+    def __init__(self) -> None:
+        self.fingerprints: dict[str, str] = {}  # by path
+
+    def record(self, file: str) -> str:
+        """Return a file's fingerprint, which is taken at the first call."""
+        if file not in self.fingerprints:
+            self.fingerprints[file] = _fingerprint(file)
+        return self.fingerprints[file]
+
+    def check(self, example: Example) -> None:
+        """Stop the run if one of a row's images is no longer the one that was recorded."""
+        for file in example.image_files:
+            if _fingerprint(file) != self.record(file):
+                raise changed_under_the_run(file)
+
+
+def _fingerprint(file: str) -> str:
+    """A file that cannot be read is known by its name."""
+    try:
+        with Path(file).open("rb") as stream:
+            start = stream.read(END_BYTES)
+            stream.seek(max(0, stream.seek(0, os.SEEK_END) - END_BYTES))
+            return hashlib.sha256(start + stream.read()).hexdigest()[:DIGITS]
+    except (OSError, ValueError):
+        return file

@@ -1,0 +1,55 @@
+"""Makes a system message or a template variable that all rows have a setting of the run, so that its model carries it.
+
+Data for fine-tuning often repeats one system message in every row. The rows' own values win over the settings, so no
+row's prompt changes.
+"""
+
+import itertools
+from typing import Any
+
+from treadle.config.files import read_recipe
+from treadle.config.recipe import LanguageRecipe
+from treadle.domains.language.inputs import Examples
+from treadle.runtime.folder import RunFolder
+from treadle.tasks.data.examples import Example
+from treadle.tasks.messages import as_messages
+
+
+def with_shared_prompting(
+    recipe: LanguageRecipe, examples: Examples, folder: RunFolder
+) -> LanguageRecipe:
+    """Return the recipe with what all the examples share. `folder` is its run's."""
+    rows = itertools.chain.from_iterable(examples.values())
+    first = next(rows)
+    system = _system_of(first)
+    variables = first.template_kwargs
+    for example in rows:
+        if not (system or variables):
+            break
+        if _system_of(example) != system:
+            system = ""
+        variables = {
+            name: value
+            for name, value in variables.items()
+            if example.template_kwargs.get(name) == value
+        }
+
+    shared: dict[str, Any] = {}
+    if system:
+        shared["system"] = system
+    if variables:
+        shared["chat_template_kwargs"] = recipe.chat_template_kwargs | variables
+
+    # A new setting would count as a change in how a resumed run is scored.
+    if folder.is_run():
+        stored = read_recipe(folder.recipe)
+        shared = {key: value for key, value in shared.items() if stored.get(key)}
+    return recipe.model_copy(update=shared)
+
+
+def _system_of(example: Example) -> str:
+    """Return the row's own system message. A task's row has none, since the task writes the prompts."""
+    if not example.prompt:
+        return ""
+    opening = example.chat().with_system(as_messages(example.prompt))[0]
+    return opening["content"] if opening["role"] == "system" else ""

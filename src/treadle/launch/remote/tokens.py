@@ -1,0 +1,32 @@
+"""A worker's own token."""
+
+import re
+
+from treadle.config.files import StrPath
+from treadle.errors import UserError
+from treadle.remote.settings import NAME
+from treadle.remote.tokens import name_in, read_token, revoke, token_for
+from treadle.runtime.folder import RunFolder, StepLog
+from treadle.runtime.settings import user_path
+
+
+def issue_token(name: str) -> str:
+    if name_in(secret := read_token()):
+        raise UserError("TREADLE_TOKEN holds a worker's own token. Only the run's can make others.")
+    return token_for(_checked(name), secret)
+
+
+def revoke_token(name: str, run: StrPath) -> bool:
+    """And say whether the run has heard of that name since it was last started."""
+    if not (folder := RunFolder(user_path(run))).is_run():
+        raise UserError(f"{run} is not a run folder. Check the path.")
+    revoke(_checked(name), folder.revoked)
+    return any(worker["name"] == name for worker in StepLog(folder.workers).read())
+
+
+def _checked(name: str) -> str:
+    if not re.fullmatch(NAME, name):
+        raise UserError(
+            f"A worker cannot be called '{name}'. Use up to 64 letters, digits, dashes and underscores."
+        )
+    return name

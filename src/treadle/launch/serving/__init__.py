@@ -1,0 +1,1 @@
+"""`treadle serve`, with or without learning from its traffic."""

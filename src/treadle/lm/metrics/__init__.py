@@ -1,0 +1,1 @@
+"""Metrics, episode records and warnings from a language model's groups."""

@@ -1,0 +1,1 @@
+"""Loading, checking, running and saving a transformers model."""

@@ -1,0 +1,1 @@
+"""The language-model worker, which turns a lease into a group of scored episodes."""

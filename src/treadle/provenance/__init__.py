@@ -1,0 +1,1 @@
+"""What a run depends on, so that a resume can tell what has changed."""
