@@ -96,14 +96,16 @@ class Meter:
     def update(self, learner, groups, step, original=LanguageLearner.update):
         if step > self._steps:
             return self.profile("learn", lambda: original(learner, groups, step))
-        metrics = original(learner, groups, step)
+        update = original(learner, groups, step)
+        for group in groups:
+            update.annotations[group.lease.id].write_into(group.payload)
         episodes = [episode for group in groups for episode in scored(group)]
         sampled = [call for episode in episodes for call in episode.calls]
         learned = [call for episode in episodes if episode.advantage for call in episode.calls]
         self.flops.append(
             forward_flops(self._model, sampled) + 3 * forward_flops(self._model, learned)
         )
-        return metrics
+        return update
 
 
 def main():

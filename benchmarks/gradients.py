@@ -12,7 +12,7 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from workloads import run_peer
 
-from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.learner.build import build_learner
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.parity import check_parity
 from treadle.lm.settings import LearnerSettings
@@ -95,7 +95,7 @@ def differences(folder, settings, saved):
         for name, parameter in model.named_parameters():
             parameter.data.copy_(saved["steps"][-1][name][0])
 
-    learner = LanguageLearner(
+    learner = build_learner(
         model,
         None,
         LearnerSettings(lr=0, max_grad_norm=1e9, update_epochs=2, correction="none", **settings),
@@ -107,7 +107,7 @@ def differences(folder, settings, saved):
         activation_tokens=64,
     )
     with register_optimizer_step_post_hook(compare):
-        clipped = learner.update(groups_of(saved), 1)["clipped_tokens"]
+        clipped = learner.update(groups_of(saved), 1).metrics["clipped_tokens"]
     return found, clipped
 
 

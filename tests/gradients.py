@@ -79,7 +79,7 @@ def applied_gradient(learner, groups):
     with register_optimizer_step_pre_hook(
         lambda *_: seen.update({n: p.grad.clone() for n, p in learner.tensors().items()})
     ):
-        metrics = learner.update(groups, 1)
+        metrics = tiny.update(learner, groups, 1)
     return seen, metrics
 
 

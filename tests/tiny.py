@@ -1,5 +1,7 @@
 """Tiny models and a tokenizer, built from nothing, and stock-transformers references to compare with."""
 
+import itertools
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -7,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.engine.stopping import StopChecker
-from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.learner.build import build_learner
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import trainable
 from treadle.lm.model.parity import check_parity
@@ -21,6 +23,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<s>a:{% endif %}"
 )
 END = 1
+LEASE_IDS = itertools.count()
 LETTERS = [
     *"abcdefghijklmnopqrstuvwxyz0123456789:?.+",
     "Ġ",
@@ -172,7 +175,7 @@ def learner(
     policy="",
     **settings,
 ):
-    return LanguageLearner(
+    return build_learner(
         source,
         tokenizer(),
         LearnerSettings(**{"lr": 1e-3} | settings),
@@ -190,7 +193,16 @@ def learner(
 def group(episodes):
     """From (reward, calls) pairs."""
     payload = [Trajectory(calls=calls, reward=reward) for reward, calls in episodes]
-    return Group(Lease(0, Work("train", 0, 0), 0, 0.0), 0, payload)
+    return Group(Lease(next(LEASE_IDS), Work("train", 0, 0), 0, 0.0), 0, payload)
+
+
+def update(learner, groups, step):
+    """As the loop does: annotate the groups' episodes, and return the step's metrics."""
+    result = learner.update(groups, step)
+    for group in groups:
+        if group.lease.id in result.annotations:
+            result.annotations[group.lease.id].write_into(group.payload)
+    return result.metrics
 
 
 def call(context, tokens, logprobs, version=0, temperature=1.0):

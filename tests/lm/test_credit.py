@@ -92,7 +92,7 @@ def test_the_gradient_is_that_of_the_tokens_that_the_model_chose(algorithm):
     learner.accumulate([replace(tiny.group([]), payload=[episode])], 1)
     for own, reference in zip(source.parameters(), stock.parameters(), strict=True):
         assert torch.allclose(own.grad, reference.grad, atol=1e-4)
-    metrics = learner.update([], 1)
+    metrics = learner.update([], 1).metrics
     if algorithm == "sft":
         assert metrics["loss"] == pytest.approx(-logprobs[[0, 3]].mean().item(), abs=1e-5)
     else:

@@ -52,7 +52,7 @@ def test_the_kl_term_pulls_towards_the_starting_model(lora_rank):
             parameter.data.normal_(std=0.1)
     start, stock = copy.deepcopy(model), copy.deepcopy(model)
     learner = tiny.learner(model, max_grad_norm=1e9, kl_coef=0.5)
-    assert learner.update(groups, 1)["kl"] == 0
+    assert learner.update(groups, 1).metrics["kl"] == 0
     stock.load_state_dict(model.state_dict())
     gradient, metrics = applied_gradient(learner, groups)
     assert metrics["kl"] > 1e-4
@@ -67,7 +67,9 @@ def test_sampler_and_learner_agree_after_real_updates(architecture, temperature)
     learner = tiny.learner(model)
     for step in range(1, 4):
         assert (
-            learner.update(tiny.sampled_groups(engine, temperature, step), step)["logprob_gap"]
+            learner.update(tiny.sampled_groups(engine, temperature, step), step).metrics[
+                "logprob_gap"
+            ]
             < 1e-5
         )
         engine.sleep()
@@ -92,7 +94,7 @@ def test_bfloat16_compute_keeps_float32_weights_and_a_small_gap(lora_rank):
         tiny.engine(model, dtype=torch.bfloat16),
         tiny.learner(model, dtype=torch.bfloat16),
     )
-    metrics = learner.update(tiny.sampled_groups(engine, 1.0), 1)
+    metrics = learner.update(tiny.sampled_groups(engine, 1.0), 1).metrics
     assert metrics["logprob_gap"] < 0.05 < metrics["grad_norm"]
     assert {tensor.dtype for tensor in learner.tensors().values()} == {torch.float32}
 
@@ -118,7 +120,7 @@ def test_a_perturbed_sampler_shows_in_the_gap():
     groups = tiny.sampled_groups(tiny.engine(model), temperature=0.8)
     for episode in (episode for group in groups for episode in group.payload):
         episode.calls = [replace(call, temperature=1.0) for call in episode.calls]
-    assert tiny.learner(model).update(groups, 1)["logprob_gap"] > 0.05
+    assert tiny.learner(model).update(groups, 1).metrics["logprob_gap"] > 0.05
 
 
 def test_a_long_gradient_is_clipped():
@@ -133,7 +135,7 @@ def test_a_step_without_signal_changes_nothing_and_still_measures_the_gap():
     learner = tiny.learner(tiny.model())
     learner.update(varied_groups(), 1)  # leaves momentum that must not be applied
     before = copy.deepcopy(dict(learner.tensors()))
-    metrics = learner.update(varied_groups()[2:], 1)
+    metrics = learner.update(varied_groups()[2:], 1).metrics
     assert (metrics["grad_norm"], metrics["informative_groups"]) == (0, 0)
     assert metrics["logprob_gap"] > 0
     assert all(torch.equal(before[name], tensor) for name, tensor in learner.tensors().items())
@@ -143,7 +145,7 @@ def test_a_non_finite_update_is_not_applied_and_leaves_no_trace():
     model, clean = tiny.model(), tiny.learner(tiny.model())
     learner = tiny.learner(model)
     with model.model.norm.weight.register_hook(lambda gradient: gradient * math.nan):
-        assert math.isnan(learner.update(varied_groups(), 1)["grad_norm"])
+        assert math.isnan(learner.update(varied_groups(), 1).metrics["grad_norm"])
     learner.update(varied_groups(), 2)
     clean.update(varied_groups(), 2)
     assert all(
@@ -160,7 +162,7 @@ def test_the_baseline_counts_episodes_within_each_group():
         tiny.group([episode(7.0)]),
         tiny.group([episode(reward) for reward in (5.0, 6.0, 7.0)]),
     ]
-    informative = tiny.learner(tiny.model()).update(groups, 1)["informative_groups"]
+    informative = tiny.update(tiny.learner(tiny.model()), groups, 1)["informative_groups"]
     advantages = [episode.advantage for group in groups for episode in group.payload]
     assert advantages == pytest.approx([0.5**0.5, None, -(0.5**0.5), 0, -1, 0, 1], abs=1e-5)
     assert informative == pytest.approx(2 / 3)
@@ -182,9 +184,9 @@ def test_shared_tokens_and_episodes_without_advantage_are_not_computed():
         ),
         tiny.group([(1.0, [tiny.call(other, tokens, [-1.0] * 3)]) for _, tokens in answers]),
     ]
-    assert tiny.learner(tiny.model()).update(groups, 1)["packed_tokens"] == len(prompt) + len(
-        [5, 6, 7]
-    )
+    assert tiny.learner(tiny.model()).update(groups, 1).metrics["packed_tokens"] == len(
+        prompt
+    ) + len([5, 6, 7])
 
 
 def test_a_prompt_beyond_the_budget_is_not_repeated_for_each_short_answer():

@@ -101,7 +101,7 @@ def test_later_optimiser_steps_clip_against_the_weights_before_the_first():
         )
 
     with register_optimizer_step_pre_hook(note):
-        assert 0 < learner.update(groups, 1)["clipped_tokens"] < 1
+        assert 0 < learner.update(groups, 1).metrics["clipped_tokens"] < 1
     for group, (weights, gradient) in zip(groups * 2, seen, strict=True):
         stock.load_state_dict(weights)
         losses = []
@@ -183,7 +183,7 @@ def test_the_critic_learns_returns_and_its_values_make_the_advantages(tmp_path):
     winner.turns, winner.calls[1] = {0: Turn(0.5)}, replace(winner.calls[1], forced=[1, 4])
     settings = {"algorithm": "ppo", "lr": 0, "method_options": options, "max_grad_norm": 1e9}
     learner = tiny.learner(tiny.model(), critic_lr=0.003, **settings)
-    metrics = [learner.update(groups, step) for step in range(1, 41)]
+    metrics = [learner.update(groups, step).metrics for step in range(1, 41)]
     assert metrics[0]["value_loss"] == pytest.approx(0.5 * (6 * 1.5**2 + 3) / 14)
     assert metrics[-1]["explained_variance"] > 0.7
 

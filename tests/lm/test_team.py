@@ -100,11 +100,13 @@ def test_a_policy_has_the_gradient_of_its_own_calls_alone_and_a_frozen_one_has_n
 
     with register_optimizer_step_pre_hook(note):
         learner.accumulate(groups[:1], 1)
-        metrics = learner.update(groups[1:], 1)
+        update = learner.update(groups[1:], 1)
+    metrics = update.metrics
+    update.annotations[groups[0].lease.id].write_into(groups[0].payload)
     assert {name.split("/")[0] for name in learner.tensors()} == {"a", "b"} and metrics[
         "policy/b/groups"
     ] == 2
-    assert "oracle" not in groups[0].payload[0].role_advantages
+    assert set(groups[0].payload[0].role_advantages) == {"solver", "critic"}
     for name, architecture, roles in (
         ("a", "llama", ["solver"]),
         ("b", "qwen3", ["critic", "helper"]),
@@ -115,7 +117,7 @@ def test_a_policy_has_the_gradient_of_its_own_calls_alone_and_a_frozen_one_has_n
 
 def test_a_rare_policy_waits_for_its_batch_through_a_checkpoint_and_holds_up_no_other(tmp_path):
     whole, resumed = (team(b={"prompts_per_step": 4}) for _ in range(2))
-    start, first = copied(whole), whole.update(team_groups(), 1)
+    start, first = copied(whole), whole.update(team_groups(), 1).metrics
     assert changed(start, copied(whole)) == {"a"} and (
         first["policy/b/waiting"],
         first["policy/b/version"],
@@ -126,7 +128,7 @@ def test_a_rare_policy_waits_for_its_batch_through_a_checkpoint_and_holds_up_no_
     whole.save(tmp_path)
     resumed.restore(tmp_path)
     for learner in (whole, resumed):
-        last = learner.update(team_groups(version=2, seed=1), 3)
+        last = learner.update(team_groups(version=2, seed=1), 3).metrics
         assert [last[f"policy/b/{key}"] for key in ("groups", "version", "staleness_max")] == [
             4,
             1,
@@ -141,7 +143,7 @@ def test_a_rare_policy_waits_for_its_batch_through_a_checkpoint_and_holds_up_no_
 def test_each_policy_has_its_own_staleness_bound():
     learner = team(a={"staleness": 1})
     learner.update(team_groups(), 1)
-    before, late = copied(learner), learner.update(team_groups(), 2)
+    before, late = copied(learner), learner.update(team_groups(), 2).metrics
     assert changed(before, copied(learner)) == {"a"}
     assert (
         late["policy/a/staleness_max"],
@@ -150,7 +152,7 @@ def test_each_policy_has_its_own_staleness_bound():
     ) == (1, 2, 0)
     again = learner.update(
         team_groups(version=1), 3
-    )  # b has not changed since that step, so these are fresh for it
+    ).metrics  # b has not changed since that step, so these are fresh for it
     assert (again["policy/a/staleness_max"], again["policy/b/staleness_max"]) == (1, 0)
 
 
@@ -196,7 +198,7 @@ def test_advantages_that_span_a_batch_keep_roles_apart(advantage):
         groups = team_groups({})
         for episode in (episode for group in groups for episode in group.payload):
             episode.role_rewards["critic"] = scale * episode.role_rewards["critic"] + shift
-        tiny.learner(tiny.model(), advantage=advantage).update(groups, 1)
+        tiny.update(tiny.learner(tiny.model(), advantage=advantage), groups, 1)
         return [
             own
             for group in groups
@@ -213,7 +215,7 @@ def test_a_critic_learns_from_every_role_and_a_minibatch_has_whole_rows(monkeypa
     monkeypatch.setattr(
         learner, "_add_gradient", lambda parts, *rest: dealt.append(parts) or add(parts, *rest)
     )
-    metrics = learner.update(groups, 1)
+    metrics = learner.update(groups, 1).metrics
     assert [[part.payload[0].calls[0].role for part in parts] for parts in dealt] == [
         sorted(POLICY_OF)
     ] * 2

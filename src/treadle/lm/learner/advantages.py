@@ -41,6 +41,7 @@ class AdvantageEstimator:
         self.aggregation = Method.choose(
             "aggregation", settings.aggregation, AGGREGATIONS, BY_GROUP, options
         )
+        self.episode_advantages: dict[Call, float] = {}  # by the episode's first call
         self.needs_values = "values" in self.advantage.inputs
         self._is_by_token = not self.advantage.inputs.isdisjoint(BY_TOKEN)
         self.spans_groups = self._is_by_token or "groups" in self.advantage.inputs
@@ -50,7 +51,7 @@ class AdvantageEstimator:
         return self.spans_groups or is_mix or bool(self._settings.duration_cap)
 
     def advantages(self, groups: Sequence[Group], critique: ValueFn | None = None) -> ByToken:
-        """Of the calls that have a loss. Each episode is told its own."""
+        """Of the calls that have a loss."""
         episodes = [episode for group in groups for episode in kept(group)]
         if any(
             len(c.logprobs) != len(c.tokens) and not c.is_foreign
@@ -63,7 +64,7 @@ class AdvantageEstimator:
         advantages: ByToken = {}
         for episode in episodes:
             if (given := episode.given_advantage) is not None:
-                episode.advantage = given
+                self.episode_advantages[episode.calls[0]] = given
                 advantages |= {call: np.full(len(call.tokens), given) for call in episode.calls}
         compared = defaultdict[str | int, list[list[Trajectory]]](
             list
@@ -95,7 +96,7 @@ class AdvantageEstimator:
             by_turn += (settings.turn_weight * own).tolist()
         advantages, by_outcome = ByToken(), self._ask(inputs, len(episodes), "episode")
         for episode, advantage, turns in zip(episodes, by_outcome, by_turn, strict=True):
-            episode.advantage = float(advantage)
+            self.episode_advantages[episode.calls[0]] = float(advantage)
             for call, more in zip(episode.calls, turns, strict=False):
                 advantages[call] = np.full(len(call.tokens), advantage + more)
         return advantages
@@ -119,7 +120,7 @@ class AdvantageEstimator:
             inputs["values"] = _gathered(critique(returns))
         advantages = _spread(self._ask(inputs, len(inputs["episodes"]), "token"), list(rewards))
         for episode in episodes:
-            episode.advantage = (
+            self.episode_advantages[episode.calls[0]] = (
                 _gathered({call: advantages[call] for call in episode.calls})
                 .mean()
                 .nan_to_num()

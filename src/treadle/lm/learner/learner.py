@@ -13,6 +13,7 @@ import torch
 
 from treadle.errors import RunFailed, UserError
 from treadle.lm.learner.advantages import AdvantageEstimator
+from treadle.lm.learner.annotations import annotate
 from treadle.lm.learner.critic import Critic
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.learner.loss import LossInputs, Objective, TokenStats
@@ -22,7 +23,7 @@ from treadle.lm.learner.optimiser import Optimiser
 from treadle.lm.learner.packing import ByToken, Pack
 from treadle.lm.learner.precision import WorkingCopy
 from treadle.lm.learner.ranks import ShardingRanks
-from treadle.lm.learner.roles import by_role
+from treadle.lm.learner.roles import split_by_role
 from treadle.lm.model import loading
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.parity import Parity, check_parity
@@ -105,6 +106,9 @@ class LanguageLearner:
     def _begin_step(self) -> None:
         self._tally, self._passes.packed = MetricsAccumulator(), 0
         self._waiting: list[Group] = []  # for the rest of the batch
+        self._groups: list[Group] = []
+        self._trained_calls: set[Call] = set()
+        self._credit.episode_advantages.clear()
         self._unscored: Call | None = None  # one that needed no forward pass
         self._denominator, self._has_gradient = 0.0, False  # of the next optimiser step
 
@@ -113,6 +117,7 @@ class LanguageLearner:
         probes = self._by_role([group for group in groups if group.lease.work.split == PROBE])
         self._tally.compare(self._score(_sampled_calls(probes)), step - 1)
         self._waiting += [group for group in groups if group.lease.work.split != PROBE]
+        self._groups += [group for group in groups if group.lease.work.split != PROBE]
         if not (self._looks_ahead or self._credit.needs_whole_batch(self._waiting)):
             groups, self._waiting = self._by_role(self._waiting), []
             self._add_gradient(groups, self._advantages(groups), {}, step)
@@ -152,11 +157,17 @@ class LanguageLearner:
             self._tally.compare(self._score([self._unscored]), step - 1)
         metrics: Metrics = {"grad_norm": fmean(norms or [0]), "lr": self._optimiser.lr(step)}
         metrics |= {"packed_tokens": self._passes.packed} | self._means() | of_the_critic
+        annotations = {
+            group.lease.id: annotate(
+                group, self._policy, self._credit.episode_advantages, self._trained_calls
+            )
+            for group in self._groups
+        }
         self._begin_step()
-        return Update(metrics)
+        return Update(metrics, annotations)
 
     def _by_role(self, groups: list[Group]) -> list[Group]:
-        return [part for group in groups for part in by_role(group, self._policy)]
+        return split_by_role(groups, self._policy)
 
     def _means(self) -> Metrics:
         means = self._tally.means()
@@ -175,8 +186,7 @@ class LanguageLearner:
             )
             self._tally.add("informative_groups", [teaches])
             for episode in kept(group):
-                self._tally.count_in(role := episode.calls[0].role)
-                episode.role_advantages[role] = episode.advantage
+                self._tally.count_in(episode.calls[0].role)
         self._unscored = next(iter(_sampled_calls(groups)), self._unscored)
         return advantages
 
@@ -208,10 +218,7 @@ class LanguageLearner:
                 lessons[call] = LossInputs(
                     advantages[call], weights[call], call not in sampled, before
                 )
-            for episode in kept(group):
-                episode.had_loss[episode.calls[0].role] = [
-                    call in lessons for call in episode.calls
-                ]
+        self._trained_calls.update(lessons)
         if not lessons:
             return
         self._working.refresh()

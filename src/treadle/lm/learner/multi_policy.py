@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 
 from treadle.errors import RunFailed, UserError
+from treadle.lm.learner.annotations import GroupAnnotation
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.rollout.multi_policy import OnDemand, past_names
 from treadle.lm.settings import PolicySettings
@@ -20,6 +22,7 @@ from treadle.runtime.shards import load_shards, save_shards
 
 POLICIES, PAST = "policies", "past"  # within a checkpoint
 REMEMBERED_UPDATES = 1000
+NO_LEASE = -1  # the id of a restored group, which must not be taken for one of the batch's
 
 
 class PolicyLearner:
@@ -61,10 +64,13 @@ class PolicyLearner:
     def _is_due(self) -> bool:
         return len(self._lags) >= self._settings.prompts_per_step
 
-    def update(self, step: int) -> Metrics:
+    def update(self, step: int) -> Update:
         metrics: Metrics = {"groups": 0}
+        annotations: Mapping[int, Any] = {}
         if self._is_due:
-            metrics = self.learner.update([], step).metrics | {
+            update = self.learner.update([], step)
+            annotations = update.annotations
+            metrics = update.metrics | {
                 "groups": len(self._lags),
                 "staleness_max": max(self._lags),
             }
@@ -76,7 +82,7 @@ class PolicyLearner:
             DROPPED_AS_STALE: self._dropped,
         }
         self._settled, self._dropped = list(self._waiting), 0
-        return metrics
+        return Update(metrics, annotations)
 
     def save(self, folder: Path) -> None:
         """What it took in an unfinished step is left out, since a resumed run repeats that step."""
@@ -95,7 +101,7 @@ class PolicyLearner:
         state = json.loads((folder / "state.json").read_text())
         self.version, self._changed_at = state["version"], state["changed_at"]
         self._waiting = [
-            Group(Lease(0, Work(*work), 0, math.inf, order), 0, codec().decode(payload))
+            Group(Lease(NO_LEASE, Work(*work), 0, math.inf, order), 0, codec().decode(payload))
             for order, work, payload in state["waiting"]
         ]
         self._settled, self._lags = list(self._waiting), list(map(self._lag, self._waiting))
@@ -142,18 +148,22 @@ class MultiPolicyLearner:
     def update(self, groups: list[Group], step: int) -> Update:
         self.accumulate(groups, step)
         by_policy: dict[str, Metrics] = {}
+        annotations: dict[int, GroupAnnotation] = {}
         for name in filter(self._pupils.__contains__, self._trained):
             try:
-                by_policy[name] = self._pupils[name].update(step)
+                update: Any = self._pupils[name].update(step)
             except RunFailed as failure:
                 if (
                     by_policy
                 ):  # after another's update the run is between two steps, and must not be saved
                     raise UserError(f"policies.{name}: {failure}") from None
                 raise RunFailed(f"policies.{name}: {failure}") from None
+            by_policy[name] = update.metrics
+            for lease_id, annotation in update.annotations.items():
+                annotations.setdefault(lease_id, GroupAnnotation([])).roles.extend(annotation.roles)
             if by_policy[name]["groups"]:
                 self._remember(name)
-        return Update(_metrics(by_policy))
+        return Update(_metrics(by_policy), annotations)
 
     @torch.no_grad()
     def _remember(self, source: str) -> None:
