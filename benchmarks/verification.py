@@ -17,7 +17,7 @@ from bfloat16 import quick_bfloat16
 
 import treadle
 from treadle.config.recipe import LanguageRecipe
-from treadle.domains.language.domain import LanguageJob
+from treadle.domains.language.domain import LanguageDomain
 from treadle.domains.language.inputs import checked_inputs
 from treadle.launch.remote.build_validator import build_validator, build_verifier
 from treadle.lm.engine.gumbel import GumbelMaxSampler
@@ -52,7 +52,7 @@ def loaded(stack, model, data, dtype):
     recipe = LanguageRecipe(
         model=model, data=data, reward="none", max_tokens=12, verify=True, inline=True, dtype=dtype
     )
-    job = LanguageJob(recipe, *stack.enter_context(checked_inputs(recipe)))
+    job = LanguageDomain(recipe, *stack.enter_context(checked_inputs(recipe)))
     job.take_seat(ProcessRole(learns=False), print)
     return job, job.load(print, stack)
 

@@ -15,7 +15,6 @@ from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.requests import Generation, Sampling
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.model.loading import ModelFiles
-from treadle.lm.rollout.admission import CONTINUOUS
 from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.rollout.worker import LanguageWorker, Split
 from treadle.lm.settings import PromptSettings
@@ -81,17 +80,19 @@ def sampler(replies, tokenizer=None, **settings):
         PromptSettings(**settings),
     )
     weights.publish(0, {})
-    return EngineSampler(
-        Engine(tokenizer, replies), weights, Renderer(files, prompts), prompts, CONTINUOUS
-    )
+    result = EngineSampler(Engine(tokenizer, replies), weights, Renderer(files, prompts), prompts)
+    result.refresh_weights()
+    return result
 
 
 def play(sampler, episodes=1, row=(), step=0, before_closing=lambda _: None, **settings):
     """One row's episodes of a task."""
     with closing(UserCode(RewardSettings(**{"processes": 1} | settings), listen=listen)) as code:
-        splits = {"train": Split([Example("here", Row(row))], episodes, Sampling())}
-        worker = LanguageWorker(sampler, code, splits, 0, 100, sampler.settings.max_calls)
-        worker.start(Lease(0, Work("train", 0, 0), step, 0))
+        splits = {"train": Split(episodes, Sampling())}
+        worker = LanguageWorker(
+            sampler, code, splits, seed=0, total_steps=100, max_calls=sampler.settings.max_calls
+        )
+        worker.start(Lease(0, Work("train", 0, 0), step, 0, example=Example("here", Row(row))))
         deadline = time.monotonic() + 120
         while not (groups := worker.poll()):
             assert time.monotonic() < deadline

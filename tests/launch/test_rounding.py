@@ -10,7 +10,7 @@ import transformers
 
 import treadle
 from treadle.domains.language import build
-from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.learner.build import build_learner
 from treadle.lm.model import hardware
 from treadle.lm.model.rounding import StochasticRounding
 
@@ -140,8 +140,8 @@ def test_a_float32_teacher_keeps_what_it_learned_in_a_bfloat16_run(settings, mon
 
     def learner(*arguments, teacher, **options):
         teachers.append(torch.cat([tensor.flatten() for tensor in teacher.parameters()]).double())
-        return LanguageLearner(*arguments, teacher=teacher, **options)
+        return build_learner(*arguments, teacher=teacher, **options)
 
-    monkeypatch.setattr(build, "LanguageLearner", learner)
+    monkeypatch.setattr(build, "build_learner", learner)
     treadle.train(**settings | {"dtype": "bfloat16", "steps": 1}, teacher="teacher", kl_coef=1)
     assert share_kept(weights("teacher/model"), teachers[0]) == pytest.approx(1, abs=0.1)

@@ -38,9 +38,9 @@ def example_of(row):
 def episode_on(row, sampler, reward):
     with closing(UserCode(RewardSettings(reward=[reward], inline=True))) as code:
         worker = LanguageWorker(
-            sampler, code, {"train": Split([example_of(row)], 1, Sampling())}, 0, 1, 1
+            sampler, code, {"train": Split(1, Sampling())}, seed=0, total_steps=1, max_calls=1
         )
-        worker.start(Lease(0, Work("train", 0, 0), 0, 0))
+        worker.start(Lease(0, Work("train", 0, 0), 0, 0, example=example_of(row)))
         deadline = time.monotonic() + 60
         groups = []
         while not groups:

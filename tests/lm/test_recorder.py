@@ -34,7 +34,6 @@ class Talk:
     def say(self, prompt, reply, **options):
         self.reply, replies = reply, []
         self.sampler.ask(self.recorder, ChatRequest(prompt, **options), replies.append)
-        self.sampler.pace({})
         while not replies:
             self.sampler.step()
         return replies[0]

@@ -52,9 +52,7 @@ class Run:
             RowSource(len(rows), seed=0), strategies, self.run_context, self.warnings.append
         )
         self.buffer, self.version = Buffer(self.planner, per_step, timeout=math.inf), 0
-        self.rollouts = RolloutManager(
-            StrategyWorker(self, self.planner), lambda _: None, lambda _: None
-        )
+        self.rollouts = RolloutManager(StrategyWorker(self, self.planner))
         self.started, self.briefs = [], []
 
     def start(self, lease):

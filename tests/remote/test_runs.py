@@ -400,7 +400,9 @@ def test_a_payload_that_passes_its_checks_can_be_trained_on_and_logged():
         except ValueError:
             continue
         passed += 1
-        json.dumps([learner.update([checked], 1), reporting.metrics([checked])], allow_nan=False)
+        json.dumps(
+            [learner.update([checked], 1).metrics, reporting.metrics([checked])], allow_nan=False
+        )
         records = reporting.records(lambda _: Detokenizer(str, 0), [checked], 1)
         json.dumps([record.detail for record in records], allow_nan=False)
     assert 50 < passed < 500

@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 
 from treadle import RunFailed, UserError
-from treadle.runtime.buffer import MAX_LOSSES, Buffer, OrderedBuffer
+from treadle.runtime.buffer import MAX_LOSSES, Buffer
 from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Codec, Group
+from treadle.runtime.ordered_buffer import OrderedBuffer
 from treadle.runtime.source import RowSource
 
 ROWS, EPOCHS, FIRST_VERSION = 23, 3, 100

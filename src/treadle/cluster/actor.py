@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from treadle.cluster.placement import ResourceSpec
+from treadle.cluster.resources import ResourceSpec
 from treadle.errors import Lost, RunFailed, UserError
 
 PING_SECONDS = 1.0
@@ -35,7 +35,7 @@ class Host:
 
     def build(self, kind: Callable[..., Any], *arguments: Any) -> Any:
         self.part = kind(*arguments)
-        return self.part.facts
+        return self.part.info
 
     @ray.method(concurrency_group="pings")
     def ping(self) -> str:

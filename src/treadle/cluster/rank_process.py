@@ -2,11 +2,11 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import psutil
 import ray
@@ -15,20 +15,13 @@ import torch.distributed as dist
 
 from treadle.errors import RunFailed, UserError
 from treadle.runtime.folder import is_disk_error
-from treadle.runtime.groups import Group, Metrics
-from treadle.runtime.loop import Learner
+from treadle.runtime.groups import Group, Update
+from treadle.runtime.loop import LocalLearner
 from treadle.runtime.transfer.manifest import Manifest
 from treadle.runtime.transfer.publisher import Publisher
 
-
-class RankLearner(Learner, Protocol):
-    annotates: bool  # the payloads, which then have to go back to the driver
-
-    def tensors(self) -> Mapping[str, torch.Tensor]: ...
-
-
 # Given a stack that stays open as long as the process. It gives the samplers' dtype too, and something for the driver.
-BuildLearner = Callable[[ExitStack], tuple[RankLearner, torch.dtype, Any]]
+BuildLearner = Callable[[ExitStack], tuple[LocalLearner, torch.dtype, Any]]
 
 
 class Rendezvous(NamedTuple):
@@ -48,26 +41,19 @@ class RankProcess:
             )
         if meeting.size > 1:
             _join(rank, meeting)
-        self._learner, dtype, facts = build(self._stack)
+        self._learner, dtype, info = build(self._stack)
         self._publisher = Publisher(dtype, versions, rank)
-        self.facts = facts, list(self._learner.exports())
+        self.info = info, list(self._learner.exports())
         self.restore, self.read = self._learner.restore, self._publisher.read
-        self._started: list[Group] = []
 
     def accumulate(self, groups: list[Group], step: int) -> None:
+        """Start on this rank's share of part of a batch."""
         self._learner.accumulate(groups, step)
-        self._started += groups
 
-    def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[Any]]:
-        """With the annotated payloads of all the step's groups, in the order that they came in."""
-        metrics, batch, self._started = (
-            self._learner.update(groups, step),
-            self._started + groups,
-            [],
-        )
-        return metrics, [
-            group.payload for group in batch
-        ] if self._learner.annotates and not self._rank else []
+    def update(self, groups: list[Group], step: int) -> Update | None:
+        """Take the step. Every rank has the same result, so only the first sends it back."""
+        update = self._learner.update(groups, step)
+        return update if self._rank == 0 else None
 
     def publish(self, step: int) -> Manifest:
         return self._publisher.publish(step, self._learner.tensors())

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from treadle.cluster.actor import Actor, no_room, wait_for_any
-from treadle.cluster.placement import ResourceSpec
+from treadle.cluster.resources import ResourceSpec
 from treadle.cluster.settings import ClusterSettings
 from treadle.cluster.weights import node_folder
 from treadle.errors import UserError
@@ -21,7 +21,7 @@ class PoolProcess:
     def __init__(self, build: BuildPool) -> None:
         self._stack = ExitStack()
         self._pool = build(self._stack.enter_context(node_folder()))
-        self.facts = self._pool.signatures
+        self.info = self._pool.signatures
 
     def exchange(self, commands: list[Command]) -> list[Event]:
         for command in commands:

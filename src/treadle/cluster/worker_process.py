@@ -30,7 +30,7 @@ class WorkerProcess:
     def __init__(self, build: BuildWorker, timeout: float) -> None:
         self._stack = ExitStack()
         folder = self._stack.enter_context(node_folder())
-        self._worker, weights, self.facts = build(folder, self._stack)
+        self._worker, weights, self.info = build(folder, self._stack)
         self._inbox, self._timeout = Inbox(weights, folder, timeout), timeout
         self._due: Offer | None = None
         self._failing_since: float | None = None
@@ -52,12 +52,15 @@ class WorkerProcess:
         end = time.monotonic() + TURN_SECONDS
         while not (groups := self._worker.poll()) and time.monotonic() < end:
             pass
+        for group in groups:
+            group.lease = group.lease.without_example()
         return groups, self._worker.activity
 
     def _refresh(self, offer: Offer) -> None:
         """If the learner is gone or has moved on, a new offer will come. If that does not help, the fault is here."""
         try:
             self._inbox.accept(offer)
+            self._worker.refresh_weights()
             self._due = self._failing_since = None
         except Unavailable as error:
             self._due = offer

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from treadle.cluster.actor import Actor, no_room, wait_for_any
-from treadle.cluster.placement import ResourceSpec
+from treadle.cluster.resources import ResourceSpec
 from treadle.cluster.settings import ScaleSettings
 from treadle.cluster.weights import Offer
 from treadle.cluster.worker_process import BuildWorker, Orders, WorkerProcess
@@ -64,7 +64,7 @@ class WorkerPool:
         self._short_since: float | None = None  # of having no room for enough workers
         self._failed_starts, self._next_start, self._has_started = 0, 0.0, False
         self.offer: Offer | None = None
-        self.facts: Any = None
+        self.info: Any = None
         self.timeline = Timeline()
 
     @property
@@ -83,6 +83,13 @@ class WorkerPool:
 
     def start(self, lease: Lease) -> None:
         self._queued[lease.id] = lease
+
+    def set_offer(self, offer: Offer) -> None:
+        """Name the newest versions. Each worker fetches them before it samples any further."""
+        self.offer = offer
+
+    def refresh_weights(self) -> None:
+        """Do nothing, because each worker's process refreshes its own when it gets the offer."""
 
     def abort(self, lease: Lease, reason: str) -> None:
         if self._queued.pop(lease.id, None):
@@ -145,7 +152,7 @@ class WorkerPool:
             self._ended += groups
         else:
             try:
-                self.facts, member.is_ready, self._failed_starts = actor.result(), True, 0
+                self.info, member.is_ready, self._failed_starts = actor.result(), True, 0
             except UserError as error:
                 if not self._has_started:
                     raise

@@ -1,84 +1,119 @@
-"""What a domain gives the one loop. All else about a run is the same for language models and for control."""
+"""What a domain gives the one loop. All else about a run is the same for every domain."""
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
+from treadle.cluster.resources import ClusterLayout
 from treadle.config.recipe import Recipe
 from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import Work
+from treadle.runtime.loop import LocalLearner
 from treadle.runtime.machine import ProcessRole
+from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import Source
-from treadle.runtime.training import Reporter
 from treadle.runtime.weights import Weights
-
-if TYPE_CHECKING:  # Ray is optional
-    from treadle.cluster.placement import Placement
-    from treadle.cluster.rank_process import RankLearner
 
 Warn = Callable[[str], None]
 
 
-class Loaded(Protocol):
-    """One process's copy of the policy, from which a worker or a learner is made, or both."""
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the weights that workers get."""
-
-    @property
-    def facts(self) -> Any:
-        """What only a process that has loaded it knows."""
-
-    def worker(self, weights: Weights) -> Worker: ...
-
-    def learner(self) -> "RankLearner": ...
-
-
-# Given the node's folder, the process's seat and device, and a stack that stays open as long as the process.
-LoadOnNode = Callable[[Path, ProcessRole, str, Warn, ExitStack], Loaded]
-
-
-class Job(Protocol):
-    """A recipe whose inputs have been checked. It lives in the command's process."""
+@dataclass(frozen=True)
+class RunPlan:
+    """The shape of a run, as its domain works it out from the recipe and the inputs."""
 
     groups_per_step: int
     total_steps: int
-    staleness: int  # how far sampling may run ahead
-    versions: int  # that a worker holds at once
-    eval_sets: Mapping[str, int]  # rows by name
-    fixed: Collection[str]  # settings that a resume cannot change
-    probes: bool  # its worker takes PROBE leases
-    sticky: bool  # its workers keep something of a row for that row's next lease
-    wants_threads: bool  # more than one in a process
+    # How many versions sampling may be behind the learner.
+    staleness: int
+    # How many versions of the weights a worker holds at once.
+    versions: int
+    # The number of rows in each held-out set, by name.
+    eval_sets: Mapping[str, int]
+    # The settings that a resume cannot change.
+    fixed_settings: Collection[str]
+    # True if a process gains from more than one thread.
+    wants_threads: bool
+    # True if the worker takes PROBE leases.
+    probes: bool = False
+    # True if a worker keeps something of a row for that row's next lease, such as an environment.
+    sticky: bool = False
+    has_remote_workers: bool = False
+    # The steps from one publication of the weights to the next.
+    publish_every: int = 1
+    # What to tell the user before a start that is unusually slow.
+    startup_notice: str = ""
+
+
+class LoadedPolicy(Protocol):
+    """One process's copy of the policy, from which it builds a worker, a learner or both."""
 
     @property
-    def recipe(self) -> Recipe: ...
+    def dtype(self) -> torch.dtype:
+        """Return the dtype of the weights that workers get."""
 
-    def take_seat(self, process_role: ProcessRole, warn: Warn) -> None:
-        """Check that this process can play its part, before anything slow."""
+    @property
+    def info(self) -> Any:
+        """Return what is known only once the policy is loaded, such as its device."""
 
-    def load(self, warn: Warn, stack: ExitStack) -> Loaded:
-        """For that seat."""
+    def build_worker(self, weights: Weights) -> Worker:
+        """Return a worker that samples with the versions that are published to `weights`."""
 
-    def for_nodes(self, placement: "Placement") -> LoadOnNode: ...
-
-    def supply(self, worker: Worker) -> tuple[Source, Worker]:
-        """Where work comes from, and what it is given to."""
-
-    def reporter(self, facts: Any, warn: Warn) -> Reporter: ...
-
-    def describe(self, facts: Any) -> str: ...
-
-    def store(self, folder: RunFolder, facts: Any, warn: Warn) -> dict[str, Any]:
-        """Write `recipe.toml`, and return its settings."""
+    def build_learner(self) -> LocalLearner:
+        """Return a learner that takes the policy over. A worker has to be built before it."""
 
 
-def threads_of(job: Job, share: int | None) -> int | None:
-    """A process's share of the cores follows the number of workers, and rounding follows the threads."""
-    return job.recipe.threads or (
-        share if job.wants_threads and not job.recipe.deterministic else 1
-    )
+class LoadOnNode(Protocol):
+    """Loads the policy in a process on a Ray cluster. It is pickled and sent there."""
+
+    def __call__(
+        self, folder: Path, process_role: ProcessRole, device: str, warn: Warn, stack: ExitStack
+    ) -> LoadedPolicy:
+        """Load it with the node's `folder` for files. The `stack` lasts as long as the process."""
+
+
+class Domain(Protocol):
+    """One run of one kind of policy, whose inputs have been checked.
+
+    It lives in the command's own process. To add a kind, implement this, and name the function
+    that opens it in `treadle.domains.registry`.
+    """
+
+    @property
+    def recipe(self) -> Recipe:
+        """Return the run's settings, with the domain's defaults filled in."""
+
+    @property
+    def plan(self) -> RunPlan:
+        """Return the shape of the run."""
+
+    def check(self, process_role: ProcessRole, warn: Warn) -> None:
+        """Check that this process can play its role, before anything slow happens."""
+
+    def load(self, warn: Warn, stack: ExitStack) -> LoadedPolicy:
+        """Load the policy in this process, for the role that was checked."""
+
+    def for_nodes(self, layout: ClusterLayout) -> LoadOnNode:
+        """Return what loads the policy in each process on a Ray cluster."""
+
+    def build_source(self, worker: Worker, warn: Warn) -> tuple[Source, Worker]:
+        """Return where work comes from, and the worker to give it to.
+
+        That is the given worker, or a wrapper around it that works together with the source.
+        """
+
+    def example_of(self, work: Work) -> Any:
+        """Return the example that a lease for this work carries to its worker."""
+
+    def reporter(self, info: Any, warn: Warn) -> Reporter:
+        """Return what turns the domain's groups into metrics, records and warnings."""
+
+    def describe(self, info: Any) -> str:
+        """Return a line that says what is trained, how and on what."""
+
+    def store(self, folder: RunFolder, info: Any, warn: Warn) -> dict[str, Any]:
+        """Write `recipe.toml` into the run folder, and return its settings."""

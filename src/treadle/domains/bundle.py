@@ -39,12 +39,7 @@ class JobBundle:
     @classmethod
     def pack(cls, recipe: Recipe, cargo: Any, model_names: Iterable[str] = ()) -> "JobBundle":
         recipe = _relocated(recipe, Path.resolve)
-        try:
-            pickled = cloudpickle.dumps(recipe), cloudpickle.dumps(cargo)
-        except Exception as error:  # objects refuse with errors of their own choice
-            raise UserError(
-                f"The rows or functions cannot be sent to workers ({error}). Keep plain values in them."
-            ) from None
+        contents = pickled(recipe), pickled(cargo)
         folders = dict.fromkeys(filter(None, map(_home, functions_in(dict(recipe)))))
         code, models = {}, dict[str, Archive]()
         named = matching_files(
@@ -63,7 +58,7 @@ class JobBundle:
         import_path = [] if recipe.joins else [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100 (as Python reads them)
         timeout = recipe.cluster.learner_timeout
         return cls(
-            pickled,
+            contents,
             import_path,
             Path.cwd(),
             code,
@@ -96,6 +91,16 @@ class JobBundle:
             if name in self.models
             else name
         )
+
+
+def pickled(value: Any) -> bytes:
+    """Return a value as it is sent to other nodes, or say why it cannot be."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:  # objects refuse with errors of their own choice
+        raise UserError(
+            f"The rows or functions cannot be sent to workers ({error}). Keep plain values in them."
+        ) from None
 
 
 def _moved_file(file: Path, moved: dict[Path, Path]) -> Path:

@@ -6,4 +6,18 @@ method moves into the core once a benchmark over several seeds shows that it hel
 """
 
 # For each seam, its entries by name, as "module:attribute" within this package.
-ENTRIES: dict[str, dict[str, str]] = {}
+ENTRIES: dict[str, dict[str, str]] = {
+    # A language model's learner.
+    "preset": {"sao": "presets:SAO"},
+    "advantage": {"adaptive_gae": "sao:adaptive_gae"},
+    "loss": {"window": "sao:window"},
+    # These are named after the setting that turns them on, and are given its value.
+    "advantage_transform": {"credit.duration_cap": "duration_weighting:DurationWeighting"},
+    "call_filter": {"high_entropy_share": "entropy_filter:EntropyFilter"},
+    "critic_freezer": {"critic_attention": "sao:AttentionFreezer"},
+    # A language model's worker. These are named after the strategy that needs them.
+    "sampler": {"cross_policy": "older_weights:OlderWeightsSampler"},
+    # Control.
+    "control_algorithm": {"mrq": "mrq:MRQ"},
+    "control_add_on": {"curiosity": "curiosity:with_curiosity"},
+}

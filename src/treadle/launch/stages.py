@@ -17,7 +17,10 @@ def each_stage(
     stages: Mapping[str, Recipe], folder: RunFolder
 ) -> Iterator[tuple[str, Recipe, RunFolder]]:
     """Those that are left to do. Asking for the next one marks the last as finished."""
-    first, *_ = stages.values()
+    first, *later = stages.values()
+    if not later:
+        yield "", first, folder
+        return
     _check_all(stages)
     if folder.plan.exists() and not first.resume:
         raise UserError(

@@ -51,6 +51,11 @@ class Call:
     is_foreign: bool = False  # its log-probabilities are another model's, or it has none
 
     @property
+    def sampled_here(self) -> bool:
+        """Say whether this run sampled it. If not, `logprobs` are another model's, or empty."""
+        return not self.is_foreign
+
+    @property
     def chosen(self) -> list[bool]:
         forced = set(self.forced)
         return [place not in forced for place in range(len(self.tokens))]

@@ -254,6 +254,9 @@ class WorkerClient:
                 running[own.id] = Lease(own.id, own.work, own.version, math.inf, note=own.note)
                 hand.start(running[own.id])
             started = set(tickets)
+            if self._held is not None:
+                # Another thread downloads the weights, and this one loads them into the engine.
+                hand.worker.refresh_weights()
             for group in hand.worker.poll():
                 if running.pop(group.lease.id, None):
                     self._deliver(group.lease, hand.encode(group.payload))

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from queue import Empty
@@ -14,9 +14,9 @@ from treadle.remote.ledger import Ledger
 from treadle.remote.local import LocalMember
 from treadle.remote.tokens import revoke
 from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Group, Lease, Metrics, Rejection
+from treadle.runtime.reporting import Display
 from treadle.runtime.rollouts import Activity, Worker
 from treadle.runtime.timeline import Span
-from treadle.runtime.training import Display
 from treadle.runtime.transfer.manifest import Manifest
 from treadle.runtime.transfer.receiver import Fetch
 
@@ -75,9 +75,6 @@ class RemoteWorkerPool:
         )  # such rows that then succeeded, less those that it did itself
         self._ended: list[Group] = []
         self._barred, self._roll_called_at = frozenset[str](), 0.0
-        self.withdraw: Callable[[Set[str]], None] = lambda workers: (
-            None
-        )  # their groups, from the buffer
 
     def offer(self, manifests: Sequence[Manifest], fetch: Fetch) -> None:
         self._coordinator.offer(manifests, fetch)
@@ -88,13 +85,21 @@ class RemoteWorkerPool:
     def start(self, lease: Lease) -> None:
         self._open[lease.id] = lease
         if (note := self._validator.describe(lease)) is not None:
-            self._described[lease.id] = replace(lease, note=note)
+            self._described[lease.id] = replace(lease, note=note, example=None)
             self._send_out(lease)
 
     def _send_out(self, lease: Lease, avoiding: str | None = None) -> None:
         self._authors.pop(lease.id, None)
         with self._lock:
             self._dispatcher.add(self._described[lease.id], avoiding)
+
+    def refresh_weights(self) -> None:
+        """Do nothing, because each worker refreshes its own when it has downloaded them."""
+
+    @property
+    def barred_workers(self) -> Set[str]:
+        """Return the names of the workers whose groups must not be trained on."""
+        return self._barred
 
     def abort(self, lease: Lease, reason: str) -> None:
         with self._lock:
@@ -173,7 +178,6 @@ class RemoteWorkerPool:
             revoke(name, self._coordinator.revoked_file)
             self._barred |= {name}
             self._dismiss(name, why)
-            self.withdraw(self._barred)
 
     def _dismiss(self, name: str, why: str) -> None:
         with self._lock:
@@ -190,9 +194,7 @@ class RemoteWorkerPool:
             silent = self._dispatcher.expire()
         for name in self._coordinator.present_names() & revoked:
             self._dismiss(name, "its token was revoked")
-        if revoked != self._barred:
-            self._barred = revoked
-            self.withdraw(revoked)
+        self._barred = revoked
         for member in silent:
             self._display.warn(
                 f"The worker {member.name} fell silent, and any rows that it had go out again."

@@ -13,8 +13,8 @@ from typing import Any, cast
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.gumbel import WITNESSES
 from treadle.lm.engine.requests import Engine, Generation
-from treadle.lm.rollout.admission import AdmissionPolicy
-from treadle.lm.rollout.sampler import CUT_SHORT, EngineSampler
+from treadle.lm.rollout.presampled import CUT_SHORT
+from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.rollout.specs import PresampledReply
 from treadle.lm.rollout.worker import LanguageWorker
 from treadle.lm.settings import PromptSettings
@@ -40,9 +40,7 @@ class _NoEngine:
 
 def given_only(renderer: Renderer, settings: PromptSettings) -> EngineSampler:
     unused = cast(Engine, _NoEngine()), cast(Weights, None)
-    return EngineSampler(
-        *unused, renderer, settings, AdmissionPolicy(lambda *_: None, is_exact=False)
-    )
+    return EngineSampler(*unused, renderer, settings)
 
 
 class LanguageValidator:
@@ -88,8 +86,8 @@ class LanguageValidator:
             }
 
     def describe(self, lease: Lease) -> Any:
-        split, brief = self._worker.split_of(lease), self._worker.brief_of(lease)
-        example = split.examples[lease.work.row]
+        brief = self._worker.spec_of(lease)
+        example = lease.example
         if not brief.needs_sampling or (shown := self._with_inlined_images(example)) is None:
             self._claims[lease.id] = []
             self._worker.start(lease)
@@ -155,7 +153,8 @@ class LanguageValidator:
                 for m, claim in zip(note.brief.members, episodes, strict=True)
             ]
             self._claims[lease.id] = episodes
-            self._worker.start_on(lease, example, replace(note.brief, members=members))
+            spec = replace(note.brief, members=members)
+            self._worker.start(replace(lease, example=example, note=spec))
 
     def poll(self) -> list[Group | Rejection]:
         verdicts, self._verdicts, unverified = self._verdicts, [], list[tuple[Group, list[Call]]]()

@@ -1,4 +1,12 @@
-"""The buffer decides what may be sampled and what may be trained on. A state machine: no threads, no I/O."""
+"""The buffer decides what may be sampled, and what may be trained on.
+
+A group's staleness is the learner's version minus the oldest version that sampled the group. The
+buffer bounds it twice. `lease` admits only as much work as can be trained on in time, and `take`
+drops a group that has become too stale all the same.
+
+It is a state machine, with no threads and no I/O. Each piece of work goes from leased to ready to
+the batch, and ends when that batch is settled.
+"""
 
 import heapq
 import itertools
@@ -7,24 +15,31 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import RunFailed
 from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Batch, Codec, Group, Lease, Work
 from treadle.runtime.source import Source
 
-MAX_LOSSES = 10  # of one piece of work, after which it is taken to be what kills its workers
-STALE_SHARE = (
-    0.05  # of groups that steps may leave to go stale. Dropping more would bias against slow rows
-)
+# Work that is lost this many times is taken to be what kills its workers.
+MAX_LOSSES = 10
+# The share of groups that steps may leave to go stale. More would be a bias against slow rows.
+STALE_SHARE = 0.05
 
-_lease_ids = (
-    itertools.count()
-)  # shared, because training and evaluation buffers feed the same workers
+# Ids are unique in the process, because training and evaluation buffers feed the same workers.
+_lease_ids = itertools.count()
+
+
+class ReadyGroup(NamedTuple):
+    """An entry of the heap of finished groups. The one with the lowest priority is used first."""
+
+    priority: int
+    order: int
+    group: Group
 
 
 class Buffer:
-    """Work is leased, then ready, then in the batch, until that is settled. Quick groups overtake slow ones."""
+    """Leases work and fills batches within a staleness bound. Quick groups overtake slow ones."""
 
     def __init__(
         self,
@@ -36,238 +51,243 @@ class Buffer:
         total_steps: float = math.inf,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.source, self.batch_size, self.staleness = source, batch_size, staleness
-        self._timeout, self._total_steps, self._clock = timeout, total_steps, clock
-        self._barred: Set[str] = frozenset()  # remote workers
+        self.source = source
+        self.batch_size = batch_size  # groups
+        self.staleness = staleness  # versions
+        self._timeout = timeout  # seconds, for each lease
+        self._total_steps = total_steps
+        self._clock = clock
+        self._barred_workers: Set[str] = frozenset()
         self._clear()
 
     def _clear(self) -> None:
-        self.batch = Batch([], [])  # the next one, as far as it is known
+        # The next batch, as far as it is known.
+        self.batch = Batch([], [])
         self._leased: dict[int, Lease] = {}
-        self._leased_at: Counter[int] = Counter()  # by version
-        self._may_go_stale = 1.0  # groups; earned by each step and spent by each drop
-        self._unrecalled: OrderedDict[int, Lease] = OrderedDict()  # oldest first
-        self._again: list[tuple[int, Lease]] = []  # a heap by order: lost, or from before a restore
-        self._ready: list[
-            tuple[int, int, Group]
-        ] = []  # a heap: what would go stale first is used first
+        self._leases_by_version: Counter[int] = Counter()
+        # The leases that `recall` has not given out yet, with the oldest first.
+        self._unrecalled: OrderedDict[int, Lease] = OrderedDict()
+        # A heap by order, of work that was lost or was open when a checkpoint was saved.
+        self._to_repeat: list[tuple[int, Lease]] = []
+        self._ready: list[ReadyGroup] = []
         self._dropped: list[Group] = []
-        self._orders = 0
-        self._exhausted = False
+        # How many slow groups a step may leave behind. Steps earn this, and stale groups spend it.
+        self._stale_allowance = 1.0
+        self._next_order = 0
+        self._is_source_exhausted = False
 
     @property
     def outstanding(self) -> int:
+        """Count the groups that are being sampled, or wait to be trained on."""
         return len(self._leased) + len(self._ready) + len(self.batch.groups)
 
     def lease(self, version: int, unpublished: int = 0) -> list[Lease]:
-        """As much work as can still be trained on within the staleness bound, from the last published version."""
-        leases, room, version = [], self._room(version, unpublished), version - unpublished
-        for _ in range(room):
-            deadline = self._clock() + self._timeout
-            if self._again:
-                _, old = heapq.heappop(self._again)
-                lease = replace(
-                    old,
-                    id=next(_lease_ids),
-                    version=self._repeat_at(old, version),
-                    deadline=deadline,
-                )
-            elif work := self.source.next():
-                lease = Lease(next(_lease_ids), work, version, deadline, self._orders)
-                self._orders += 1
-            else:
-                self._exhausted = True
+        """Lease as much work as can still be trained on within the staleness bound.
+
+        The learner is at `version`, and the workers lack its last `unpublished` updates.
+        """
+        leases = []
+        for _ in range(self._room(version, unpublished)):
+            lease = self._next_lease(version - unpublished)
+            if lease is None:
+                self._is_source_exhausted = True
                 break
-            self._leased[lease.id] = self._unrecalled[lease.id] = lease
-            self._leased_at[lease.version] += 1
+            self._leased[lease.id] = lease
+            self._unrecalled[lease.id] = lease
+            self._leases_by_version[lease.version] += 1
             leases.append(lease)
         return leases
 
     def _room(self, version: int, unpublished: int) -> int:
-        steps = min(self.staleness + 1 - unpublished, self._total_steps - version)
-        return int(steps) * self.batch_size - self.outstanding
+        """Return how many more groups may be outstanding. This is the first bound on staleness."""
+        steps_ahead = min(self.staleness + 1 - unpublished, self._total_steps - version)
+        return int(steps_ahead) * self.batch_size - self.outstanding
 
-    def _repeat_at(self, old: Lease, version: int) -> int:
-        return version
+    def _next_lease(self, version: int) -> Lease | None:
+        """Lease work that has to be repeated, or else new work from the source."""
+        deadline = self._clock() + self._timeout
+        if self._to_repeat:
+            _, earlier = heapq.heappop(self._to_repeat)
+            version = self._version_to_repeat_at(earlier, version)
+            return replace(earlier, id=next(_lease_ids), version=version, deadline=deadline)
+        work = self.source.next()
+        if work is None:
+            return None
+        lease = Lease(next(_lease_ids), work, version, deadline, order=self._next_order)
+        self._next_order += 1
+        return lease
+
+    def _version_to_repeat_at(self, earlier: Lease, newest_version: int) -> int:
+        return newest_version
 
     def recall(self, version: int) -> Iterator[tuple[Lease, str]]:
-        """Each lease that has become useless, once, and why. Its worker is to commit it as dropped."""
-        while lease := next(iter(self._unrecalled.values()), None):
-            is_stale = version - lease.version > self.staleness
-            if not is_stale and self._clock() < lease.deadline:
+        """Yield each lease that has become useless, once, with the reason.
+
+        Its worker is to abort it, and to commit it as dropped.
+        """
+        while self._unrecalled:
+            oldest = next(iter(self._unrecalled.values()))
+            if version - oldest.version > self.staleness:
+                reason = STALE
+            elif self._clock() >= oldest.deadline:
+                reason = TIMED_OUT
+            else:
                 return
-            del self._unrecalled[lease.id]
-            yield lease, STALE if is_stale else TIMED_OUT
+            del self._unrecalled[oldest.id]
+            yield oldest, reason
 
     def commit(self, group: Group) -> bool:
-        """Hear how a lease ended, and say whether that ends its work. A second result for a lease is ignored."""
-        if (lease := self._leased.pop(group.lease.id, None)) is None:
+        """Take the result of a lease, and say whether its work has ended with that.
+
+        Lost work has not ended, since it is leased again. A second result for a lease is ignored.
+        """
+        lease = self._leased.pop(group.lease.id, None)
+        if lease is None:
             return False
         self._unrecalled.pop(lease.id, None)
-        self._leased_at -= Counter([lease.version])
+        self._leases_by_version -= Counter([lease.version])
         if self._is_barred(group):
             self._repeat(lease)
             return False
-        if group.dropped != LOST:
-            self._hold(group)
-            return True
-        if lease.losses + 1 == MAX_LOSSES:
-            self._repeat(replace(lease, losses=0))
-            suspects = [
-                lease,
-                *(other for other in self._leased.values() if other.losses == lease.losses),
-            ]
-            raise RunFailed(
-                f"Stopped, because this work was lost {MAX_LOSSES} times, with its worker or the process of its reward "
-                f"or task: {', '.join(str(suspect.work) for suspect in suspects)}. One of these may be the cause."
-            )
-        self._repeat(replace(lease, losses=lease.losses + 1))
-        return False
-
-    def withdraw(self, workers: Set[str], started: int) -> None:
-        """Lease again what they sampled, and will yet, but for the batch's groups that the learner has `started` on."""
-        self._barred = workers
-        for group in filter(
-            self._is_barred, [*(group for *_, group in self._ready), *self.batch.groups[started:]]
-        ):
-            self._repeat(group.lease)
-        self.batch.groups[started:] = [
-            group for group in self.batch.groups[started:] if not self._is_barred(group)
-        ]
-        self._ready = sorted(entry for entry in self._ready if not self._is_barred(entry[-1]))
-
-    def _is_barred(self, group: Group) -> bool:
-        return not self._barred.isdisjoint(group.workers)
-
-    def _repeat(self, lease: Lease) -> None:
-        heapq.heappush(self._again, (lease.order, lease))
+        if group.dropped == LOST:
+            self._repeat_lost(lease)
+            return False
+        self._hold(group)
+        return True
 
     def _hold(self, group: Group) -> None:
+        """Keep a finished group for `take`. The one that would go stale first is used first."""
         if group.dropped:
             self._dropped.append(group)
         else:
-            heapq.heappush(self._ready, (group.oldest_version, group.lease.order, group))
+            heapq.heappush(self._ready, ReadyGroup(group.oldest_version, group.lease.order, group))
 
-    def take(self, version: int) -> Batch | None:
-        """Add to `batch`, and return it once it is full or the source has run out."""
-        last_chance = version - self.staleness
-        reserved = self._leased_at[last_chance] - max(
-            0, int(self._may_go_stale)
-        )  # places for those still out
-        while self._ready and (places := self.batch_size - len(self.batch.groups)):
-            if self._ready[0][0] > last_chance and places <= reserved:
-                break
-            self._use(heapq.heappop(self._ready)[-1], version)
-        self.batch.dropped.extend(self._dropped)
-        self._dropped = []
-        return (
-            self.batch if len(self.batch.groups) == self.batch_size or self._has_run_out else None
+    def _repeat(self, lease: Lease) -> None:
+        heapq.heappush(self._to_repeat, (lease.order, lease))
+
+    def _repeat_lost(self, lease: Lease) -> None:
+        if lease.losses + 1 < MAX_LOSSES:
+            self._repeat(replace(lease, losses=lease.losses + 1))
+            return
+        self._repeat(replace(lease, losses=0))
+        lost_as_often = [other for other in self._leased.values() if other.losses == lease.losses]
+        suspects = ", ".join(str(suspect.work) for suspect in [lease, *lost_as_often])
+        raise RunFailed(
+            f"Stopped, because this work was lost {MAX_LOSSES} times, with its worker or the "
+            f"process of its reward or task: {suspects}. One of these may be the cause."
         )
 
-    def _use(self, group: Group, version: int) -> None:
+    def take(self, version: int) -> Batch | None:
+        """Move ready groups into `batch`, and return it once it is full or the source has run out."""
+        # Groups of this version are trained on in this step or never. So places are kept for those
+        # that are still being sampled, except for the few that the step may leave to go stale.
+        last_chance = version - self.staleness
+        reserved = self._leases_by_version[last_chance] - max(0, int(self._stale_allowance))
+        while self._ready and len(self.batch.groups) < self.batch_size:
+            free_places = self.batch_size - len(self.batch.groups)
+            can_wait = self._ready[0].group.oldest_version > last_chance
+            if can_wait and free_places <= reserved:
+                break
+            self._add_to_batch(heapq.heappop(self._ready).group, version)
+        self.batch.dropped.extend(self._dropped)
+        self._dropped = []
+        if len(self.batch.groups) == self.batch_size or self._has_run_out:
+            return self.batch
+        return None
+
+    def _add_to_batch(self, group: Group, version: int) -> None:
+        """Add a group, as dropped if it is too old. This is the second bound on staleness."""
         if not group.dropped and version - group.oldest_version > self.staleness:
             group.dropped = STALE
-        (self.batch.dropped if group.dropped else self.batch.groups).append(group)
+        if group.dropped:
+            self.batch.dropped.append(group)
+        else:
+            self.batch.groups.append(group)
 
     @property
     def _has_run_out(self) -> bool:
-        return self._exhausted and not (self._leased or self._again or self._ready)
+        return self._is_source_exhausted and not (self._leased or self._to_repeat or self._ready)
 
     def settle(self) -> None:
-        """The batch is used and accounted for."""
+        """End the batch once it has been trained on, and tell the source how its work went."""
         for group in self.batch.ended:
             self.source.observe(group)
-        earned = STALE_SHARE * len(self.batch.groups) - sum(
-            group.dropped == STALE for group in self.batch.dropped
-        )
-        most = max(1, self.batch_size / 4)
-        self._may_go_stale = max(-most, min(self._may_go_stale + earned, most))
+        stale_groups = [group for group in self.batch.dropped if group.dropped == STALE]
+        earned = STALE_SHARE * len(self.batch.groups) - len(stale_groups)
+        limit = max(1, self.batch_size / 4)
+        self._stale_allowance = max(-limit, min(self._stale_allowance + earned, limit))
         self.batch = Batch([], [])
 
+    def withdraw(self, barred_workers: Set[str], groups_started: int) -> None:
+        """Lease again all that these remote workers have sampled, and all that they will yet.
+
+        The learner has started on the batch's first `groups_started` groups, so those stay.
+        """
+        if barred_workers != self._barred_workers:
+            self._barred_workers = barred_workers
+            self._repeat_barred_groups(groups_started)
+
+    def _repeat_barred_groups(self, groups_started: int) -> None:
+        not_started = self.batch.groups[groups_started:]
+        for group in [*self._ready_groups(), *not_started]:
+            if self._is_barred(group):
+                self._repeat(group.lease)
+        self.batch.groups[groups_started:] = [
+            group for group in not_started if not self._is_barred(group)
+        ]
+        self._ready = sorted(entry for entry in self._ready if not self._is_barred(entry.group))
+
+    def _is_barred(self, group: Group) -> bool:
+        return not self._barred_workers.isdisjoint(group.workers)
+
+    def _ready_groups(self) -> list[Group]:
+        return [entry.group for entry in self._ready]
+
+    def _unfinished_leases(self) -> list[Lease]:
+        return [*self._leased.values(), *(lease for _, lease in self._to_repeat)]
+
     def can_save(self, version: int) -> bool:
+        """Say whether `state` can be called now. Work can be repeated at any version, so it can."""
         return True
 
     def state(self, version: int, codec: Codec) -> dict[str, Any]:
-        """Groups from older weights are saved whole. All else that is not settled is saved as work to do again."""
-        ended = [*(group for *_, group in self._ready), *self._dropped, *self.batch.ended]
-        again = [
-            *self._unended(),
-            *(group.lease for group in ended if group.lease.version == version),
-        ]
+        """Return JSON for a checkpoint of that version.
+
+        Groups from older weights are saved whole, because the checkpoint could not sample them
+        again. All else that is not settled is saved as work to repeat.
+        """
+        to_repeat = self._unfinished_leases()
+        saved_groups = []
+        for group in [*self._ready_groups(), *self._dropped, *self.batch.ended]:
+            lease = group.lease
+            if lease.version == version:
+                to_repeat.append(lease)
+                continue
+            saved = dict(vars(group))
+            saved["lease"] = [lease.order, lease.work, lease.version]
+            saved["payload"] = codec.encode(group.payload)
+            saved_groups.append(saved)
         return {
             "source": self.source.state(),
-            "orders": self._orders,
-            "again": [[lease.order, lease.work] for lease in again],
-            "ended": [
-                vars(g)
-                | {
-                    "lease": [g.lease.order, g.lease.work, g.lease.version],
-                    "payload": codec.encode(g.payload),
-                }
-                for g in ended
-                if g.lease.version < version
-            ],
+            "orders": self._next_order,
+            "again": [[lease.order, lease.work] for lease in to_repeat],
+            "ended": saved_groups,
         }
 
-    def _unended(self) -> list[Lease]:
-        return [*self._leased.values(), *(lease for _, lease in self._again)]
-
     def restore(self, state: dict[str, Any], version: int, codec: Codec) -> None:
-        def lease(order: int, work: list[Any], version: int = version) -> Lease:
-            return Lease(next(_lease_ids), Work(*work), version, math.inf, order)
-
+        """Go back to what `state` returned at that version."""
         self._clear()
         self.source.restore(state["source"])
-        self._orders = state["orders"]
-        for saved in state["again"]:
-            self._repeat(lease(*saved))
+        self._next_order = state["orders"]
+        for order, work in state["again"]:
+            self._repeat(_restored_lease(order, work, version))
         for saved in state["ended"]:
-            self._hold(
-                Group(
-                    **saved
-                    | {"lease": lease(*saved["lease"]), "payload": codec.decode(saved["payload"])}
-                )
-            )
-        self.withdraw(self._barred, 0)
+            fields = dict(saved)
+            fields["lease"] = _restored_lease(*saved["lease"])
+            fields["payload"] = codec.decode(saved["payload"])
+            self._hold(Group(**fields))
+        self._repeat_barred_groups(groups_started=0)
 
 
-class OrderedBuffer(Buffer):
-    """Neither time nor faults decide anything: each piece of work has one version and one step, from its order alone.
-
-    So nothing overtakes, and a dropped group is not replaced but leaves its batch smaller.
-    """
-
-    def _room(self, version: int, unpublished: int) -> int:
-        # It leases past the last step too, or a run that is made longer would differ from one that always was.
-        return (self.staleness + 1) * self.batch_size - self.outstanding - self._dropped_in_batch
-
-    @property
-    def _dropped_in_batch(self) -> int:
-        """Their room is the next version's, also if the update fails and a checkpoint has to lease lost work."""
-        return self.batch_size - len(self.batch.groups) if self.batch.groups else 0
-
-    def _repeat_at(self, old: Lease, version: int) -> int:
-        return old.version
-
-    def _hold(self, group: Group) -> None:
-        if group.dropped == TIMED_OUT:
-            self._repeat(group.lease)
-            raise RunFailed(
-                f"Stopped, because {group.lease.work} outlasted group_timeout, and a deterministic run drops nothing "
-                "for being slow. Raise group_timeout."
-            )
-        heapq.heappush(self._ready, (0, group.lease.order, group))
-
-    def take(self, version: int) -> Batch | None:
-        due = heapq.nsmallest(
-            self.batch_size, [*(o for _, o, _ in self._ready), *(x.order for x in self._unended())]
-        )
-        is_whole = len(due) == self.batch_size or self._exhausted
-        if is_whole and not any(lease.order in due for lease in self._unended()):
-            for _ in due:
-                self._use(heapq.heappop(self._ready)[-1], version)
-        return self.batch if self.batch.groups or self._has_run_out else None
-
-    def can_save(self, version: int) -> bool:
-        """A checkpoint holds one version, so work for the older ones must have ended."""
-        return all(lease.version == version for lease in self._unended())
+def _restored_lease(order: int, work: list[Any], version: int) -> Lease:
+    return Lease(next(_lease_ids), Work(*work), version, deadline=math.inf, order=order)

@@ -1,6 +1,7 @@
 """Finds experimental methods by name, so that the core need not import them."""
 
 import pkgutil
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,3 +31,9 @@ def extensions(seam: str) -> Mapping[str, Any]:
     """Return the experimental entries of a seam, such as "loss" or "select", by name."""
     entries = pkgutil.resolve_name(f"{PACKAGE}:ENTRIES")
     return _Entries(entries.get(seam, {}))
+
+
+def with_extensions(seam: str, built_in: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a table of the `built_in` entries, followed by the seam's experimental ones."""
+    # A ChainMap lists its last mapping first. Nothing writes to it, so both may be read-only.
+    return ChainMap(extensions(seam), built_in)  # type: ignore[arg-type]

@@ -1,22 +1,27 @@
-"""What travels around the loop."""
+"""The records that travel around the loop: work, leases, groups, batches and updates."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 Metrics = dict[str, Any]
 
 TRAIN = "train"
-PROBE = "<probe>"  # the split of a short rollout that only shows whether sampler and learner agree
+# The split of a short rollout that only shows whether sampler and learner agree.
+PROBE = "<probe>"
 
-# Reasons for dropping a group that the runtime knows. Domains add their own.
-STALE, TIMED_OUT = "stale", "group_timeout"
-DROPPED_AS_STALE = f"dropped/{STALE}"  # the metric
-LOST = "lost"  # with its worker. It is never counted as dropped, because its work is leased again
+# The runtime's reasons for dropping a group. Domains add their own.
+STALE = "stale"
+TIMED_OUT = "group_timeout"
+# A group that was lost with its worker is not counted as dropped, because it is leased again.
+LOST = "lost"
+
+# The metric that counts stale groups.
+DROPPED_AS_STALE = f"dropped/{STALE}"
 
 
 class Work(NamedTuple):
-    """One row to roll out: of a data set, or one of a control run's cohorts or evaluation episodes."""
+    """One thing to roll out: a row of data, a group of environments, or an evaluation episode."""
 
     split: str  # TRAIN, PROBE, or the name of an evaluation set
     row: int
@@ -32,40 +37,54 @@ class Lease:
 
     id: int
     work: Work
-    version: int  # the newest that was published when the lease was granted
+    # The newest version of the weights that was published when the lease was granted.
+    version: int
+    # In seconds, on the buffer's clock.
     deadline: float
-    order: int = 0  # the work's place in the run, which it keeps when it is leased again
-    losses: int = 0  # of earlier leases for the same work
-    note: Any = field(
-        default=None, compare=False
-    )  # what else the worker needs, if it is not in the data
+    # The work's place in the run, which it keeps when it is leased again.
+    order: int = 0
+    # How many earlier leases for the same work were lost with their workers.
+    losses: int = 0
+    # The row itself, so that a worker needs no copy of the data.
+    example: Any = field(default=None, compare=False)
+    # How to roll the work out, where that is not the usual way. Only the domain reads it.
+    note: Any = field(default=None, compare=False)
+
+    def without_example(self) -> "Lease":
+        """Return the lease as it goes back with its group, which has no use for the example."""
+        return replace(self, example=None)
 
 
 @dataclass
 class Group:
-    """The unit of experience. The runtime reads the header; only the domain reads the payload."""
+    """The unit of experience: all that was sampled for one lease.
+
+    The runtime reads the other fields, and only the domain reads the payload.
+    """
 
     lease: Lease
+    # The oldest version of the weights that sampled any of it. Staleness is counted from this.
     oldest_version: int
     payload: Any = None
-    dropped: str | None = None  # why it cannot be used
-    length: float = 0.0  # of an episode on average, as far as it got
-    workers: list[str] = field(default_factory=list)  # the remote ones that sampled it
+    # Why it cannot be trained on, if it cannot.
+    dropped: str | None = None
+    # The mean length of its episodes as far as they got, in tokens or environment steps.
+    length: float = 0.0
+    # The names of the remote workers that sampled it.
+    workers: list[str] = field(default_factory=list)
 
 
-class Rejection(NamedTuple):
-    """What a remote worker's answer comes to, if not a group."""
+@dataclass(frozen=True)
+class Batch:
+    """A step's groups, and those that were dropped while it filled."""
 
-    lease: Lease
-    why: str  # continues "its answer ..."
-    failed: Group | None = None  # its group, if the answer is sound and the fault may be the row's
+    groups: list[Group]
+    dropped: list[Group]
 
-
-class Codec(NamedTuple):
-    """Turns a domain's payloads into JSON values and back, for checkpoints."""
-
-    encode: Callable[[Any], Any]
-    decode: Callable[[Any], Any]
+    @property
+    def ended(self) -> list[Group]:
+        """Return all of its groups, whether they are trained on or not."""
+        return self.groups + self.dropped
 
 
 class Annotation(Protocol):
@@ -83,13 +102,17 @@ class Update:
     annotations: Mapping[int, Annotation] = field(default_factory=dict)  # by lease id
 
 
-@dataclass(frozen=True)
-class Batch:
-    """A step's groups, and those that were dropped while it filled."""
+class Rejection(NamedTuple):
+    """A remote worker's answer that did not pass its checks."""
 
-    groups: list[Group]
-    dropped: list[Group]
+    lease: Lease
+    why: str  # continues "its answer ..."
+    # The answer as a group, if it is well formed and the failure may be the row's own fault.
+    failed: Group | None = None
 
-    @property
-    def ended(self) -> list[Group]:
-        return self.groups + self.dropped
+
+class Codec(NamedTuple):
+    """Turns a domain's payloads into JSON values and back, for checkpoints."""
+
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]

@@ -1,169 +1,286 @@
-"""The one loop: lease, roll out, commit, take, update, publish."""
+"""The training loop, which is the same for every domain and wherever its parts run.
+
+    source -> lease -> worker -> group -> buffer -> batch -> learner
+                         ^                                      |
+                         +------------- new weights ------------+
+
+The buffer decides how far sampling may run ahead of learning. Synchronous training is this same
+loop with a staleness bound of 0.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from statistics import fmean
+from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from treadle.errors import RunFailed
 from treadle.runtime.buffer import Buffer
-from treadle.runtime.groups import PROBE, Batch, Group, Metrics
+from treadle.runtime.groups import PROBE, Batch, Codec, Group, Metrics, Update
 from treadle.runtime.rollouts import Activity, RolloutManager
 from treadle.runtime.timeline import LEARNER, Span, Timeline
 
-PROBE_EVERY = 10  # steps
-PATIENCE_SECONDS = (
-    0.5  # of an idle device, before the learner starts on part of a batch, which shares less
-)
+# How long the learner's device may be idle before the learner starts on part of a batch. A part
+# shares fewer prefixes than the whole would, so starting early is not free.
+PATIENCE_SECONDS = 0.5
 
 
 class Learner(Protocol):
-    """It may annotate the payloads that it is given."""
+    """Turns a batch of groups into the next version of the weights."""
 
     def accumulate(self, groups: list[Group], step: int) -> None:
-        """Start on part of a step's batch, or on a probe. The weights stay as they are."""
+        """Start on part of a step's batch, or check a probe. The weights stay as they are."""
 
-    def update(self, groups: list[Group], step: int) -> Metrics:
-        """Take the rest of the batch and change the weights. Raises RunFailed only while they are as they were."""
+    def update(self, groups: list[Group], step: int) -> Update:
+        """Learn from the rest of the batch, and change the weights.
 
-    def save(self, checkpoint: Path) -> None: ...
+        It raises RunFailed only while the weights are still as they were.
+        """
+
+    def save(self, checkpoint: Path) -> None:
+        """Write the weights and the optimiser's state into a checkpoint's folder."""
 
     def restore(self, checkpoint: Path | None) -> None:
-        """Called before the first step, and after LearnerLost. Without a checkpoint the run starts afresh."""
+        """Go back to a checkpoint, or to the start if there is none.
+
+        This is called before the first step, and after LearnerLost.
+        """
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
-        """What writes each of the run's result folders, by name, in order. One is `model`."""
+        """Return what writes each of the run's result folders, in order. One is named `model`."""
 
 
-@dataclass
+class LocalLearner(Learner, Protocol):
+    """A learner whose weights are in this process. It is the whole learner, or one of its ranks."""
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        """Return the trainable tensors by name. With several ranks, each is this rank's shard."""
+
+
+class Placement(Protocol):
+    """What the loop has to know of where the workers and the learner run.
+
+    Weights travel differently in one process, on Ray and over HTTP. The defaults below are those
+    of a placement without other processes.
+    """
+
+    # True if the worker and the learner are both in this process, and take turns on one device.
+    shares_device: bool
+
+    def publish(self, learner: Any, version: int) -> Metrics:
+        """Make the learner's present weights available to the workers, as that version."""
+
+    def end_step(self, learner_seconds: float) -> Metrics:
+        """Note how long learning and publishing took, and return the workers' metrics."""
+        return {}
+
+    def barred_workers(self) -> Set[str]:
+        """Return the names of the remote workers whose groups must not be trained on."""
+        return frozenset()
+
+    def worker_spans(self) -> list[Span]:
+        """Return what workers in other processes have done since this was last called."""
+        return []
+
+
+class Probe(NamedTuple):
+    """When to check that sampler and learner agree, with a few tokens from the newest weights.
+
+    Ordinary groups show that only at staleness 0. Under lag, they differ for a good reason too.
+    """
+
+    every: int  # steps
+    timeout: float  # seconds
+
+
 class Loop:
-    buffer: Buffer
-    rollouts: RolloutManager
-    learner: Learner
-    publish: Callable[[int], Metrics]  # gives the workers the learner's weights, as that version
-    shares_device: bool  # the worker and the learner are both in this process, and take turns
-    probe_timeout: float | None  # None for a domain that has no probe
-    probe_every: int = PROBE_EVERY
-    publish_every: int = 1
-    end_step: Callable[[float], Metrics] = (
-        lambda seconds: {}
-    )  # hears how long learning and publishing took
-    worker_spans: Callable[[], list[Span]] = (
-        list  # of those in other processes, since it was last asked
-    )
-    version: int = 0  # the number of updates so far
-    updating: bool = (
-        False  # true while the buffer, the learner and the version do not describe the same step
-    )
+    """Runs one training step at a time: collect a batch, update the weights, and publish them."""
 
-    def __post_init__(self) -> None:
-        self._seconds = dict.fromkeys(Activity, 0.0)
+    def __init__(
+        self,
+        buffer: Buffer,
+        rollouts: RolloutManager,
+        learner: Learner,
+        placement: Placement,
+        *,
+        publish_every: int = 1,
+        probe: Probe | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.buffer = buffer
+        self.rollouts = rollouts
+        self.learner = learner
+        self.placement = placement
+        self._publish_every = publish_every
+        self._probe = probe
+        self._clock = clock
+
+        # The number of updates so far. The learner's weights are this version.
+        self.version = 0
+        # True while the buffer, the learner and the version do not describe the same step.
+        self.is_updating = False
         self.timeline = Timeline()
-        self._unpublished = 0  # updates
-        self._started = 0  # groups of the batch that the learner has been given
-
-    def begin(self) -> None:
-        """At a version that workers know nothing of."""
-        self._unpublished = self._started = 0
-        self.publish(self.version)
-
-    def catch_up(self) -> None:
-        """Before rollouts that need this very version."""
-        if self._unpublished:
-            self.begin()
-
-    def withdraw(self, workers: Set[str]) -> None:
-        self.buffer.withdraw(workers, self._started)
+        self._seconds = dict.fromkeys(Activity, 0.0)
+        self._unpublished_updates = 0
+        # How many of the batch's groups the learner has been given already.
+        self._groups_started = 0
 
     def step(self) -> tuple[Batch, Metrics]:
-        """Sample a batch and learn from it. A batch without groups means that the source has run out,
-        and is the caller's to settle.
+        """Sample a batch, learn from it, and give the workers the new weights.
+
+        A batch without groups means that the source has run out. The caller has to settle it.
         """
         self._seconds = dict.fromkeys(Activity, 0.0)
-        # Lag hides a disagreement in ordinary groups.
-        if self.probe_timeout and self.buffer.staleness and self.version % self.probe_every == 1:
-            with self._timed(Activity.SAMPLE):
-                self.catch_up()
-                probe = self.rollouts.evaluate(PROBE, 1, self.version, self.probe_timeout)
-            with self._learning():
-                self.learner.accumulate(probe, self.version + 1)
-        batch, rest = self._collect()
+        self._probe_if_due()
+
+        batch = self._collect_batch()
         if not batch.groups:
             return batch, {}
         lags = [self.version - group.oldest_version for group in batch.groups]
-        metrics = self._update(rest) | {
-            "staleness_max": max(lags),
-            "staleness_mean": sum(lags) / len(lags),
-        }
-        return batch, metrics | {
-            f"{activity}_seconds": seconds for activity, seconds in self._seconds.items()
-        }
 
-    def _collect(self) -> tuple[Batch, list[Group]]:
-        """The next batch, and the part of it that the learner has not started on."""
-        buffer, worker, last_busy = self.buffer, self.rollouts.worker, time.perf_counter()
+        metrics = self._update_weights(batch)
+        learned_at = self._clock()
+        metrics |= self._publish_if_due(self.version + 1)
+        learner_seconds = self._seconds[Activity.LEARN] + self._clock() - learned_at
+
+        self.buffer.settle()
+        self.version += 1
+        self._groups_started = 0
+        self.is_updating = False
+
+        metrics |= self.placement.end_step(learner_seconds)
+        metrics["staleness_max"] = max(lags)
+        metrics["staleness_mean"] = fmean(lags)
+        for activity, seconds in self._seconds.items():
+            metrics[f"{activity}_seconds"] = seconds
+        return batch, metrics
+
+    def _collect_batch(self) -> Batch:
+        """Hand out leases and take in their groups, until the buffer has a full batch."""
+        worker = self.rollouts.worker
+        device_busy_at = self._clock()
         while True:
             self.rollouts.check_stop()
-            with self._timed(
-                Activity.SAMPLE, is_shown=False
-            ):  # an instant, which would cut every span in two
-                self.rollouts.hand_out(buffer, self.version, self._unpublished)
-            batch = None if self.shares_device and worker.saturated else buffer.take(self.version)
-            rest = sorted(buffer.batch.groups[self._started :], key=lambda group: group.lease.order)
-            if batch:
-                self._started = len(batch.groups)
-                return batch, rest
-            if rest and time.perf_counter() - last_busy > PATIENCE_SECONDS:
-                self._started += len(rest)
-                with self._learning():
-                    self.learner.accumulate(rest, self.version + 1)
-                last_busy = time.perf_counter()
-            self.rollouts.on_progress(f"sampling {len(buffer.batch.groups)}/{buffer.batch_size}")
-            with self._timed(activity := worker.activity):
-                self.rollouts.poll()
-            if self.shares_device and Activity.SAMPLE in (activity, worker.activity):
-                last_busy = time.perf_counter()
+            self.buffer.withdraw(self.placement.barred_workers(), self._groups_started)
+            # Handing out is too short to show on the timeline.
+            with self._timed(Activity.SAMPLE, on_timeline=False):
+                self.rollouts.hand_out(self.buffer, self.version, self._unpublished_updates)
 
-    def _update(self, groups: list[Group]) -> Metrics:
-        self.updating = True
+            # On a shared device, sampling goes on for as long as it makes good use of the device.
+            keeps_sampling = self.placement.shares_device and worker.saturated
+            if not keeps_sampling:
+                batch = self.buffer.take(self.version)
+                if batch is not None:
+                    return batch
+
+            if self._groups_not_started() and self._clock() - device_busy_at > PATIENCE_SECONDS:
+                self._start_learning_early()
+                device_busy_at = self._clock()
+
+            groups_ready = len(self.buffer.batch.groups)
+            self.rollouts.on_progress(f"sampling {groups_ready}/{self.buffer.batch_size}")
+            activity = worker.activity
+            with self._timed(activity):
+                self.rollouts.poll()
+            if self.placement.shares_device and Activity.SAMPLE in (activity, worker.activity):
+                device_busy_at = self._clock()
+
+    def _update_weights(self, batch: Batch) -> Metrics:
+        """Let the learner take its step, and keep what it worked out about each group."""
+        self.is_updating = True
         try:
             with self._learning():
-                metrics = self.learner.update(groups, self.version + 1).metrics
+                update = self.learner.update(self._groups_not_started(), self.version + 1)
         except RunFailed:
-            self.updating = False
+            self.is_updating = False
             raise
-        waited, self._unpublished = (
-            self._seconds[Activity.WEIGHTS],
-            (self._unpublished + 1) % self.publish_every,
-        )
+        for group in batch.groups:
+            if group.lease.id in update.annotations:
+                update.annotations[group.lease.id].write_into(group.payload)
+        return dict(update.metrics)
+
+    def _publish_if_due(self, version: int) -> Metrics:
+        """Publish every version, or only some where the workers' links are slow."""
+        self._unpublished_updates += 1
+        if self._unpublished_updates < self._publish_every:
+            return {"weight_bytes": 0}
         with self._timed(Activity.WEIGHTS):
-            metrics |= {"weight_bytes": 0} if self._unpublished else self.publish(self.version + 1)
-        self.buffer.settle()
-        self.version, self._started, self.updating = self.version + 1, 0, False
-        return metrics | self.end_step(
-            self._seconds[Activity.LEARN] + self._seconds[Activity.WEIGHTS] - waited
-        )
+            return self._publish(version)
+
+    def _publish(self, version: int) -> Metrics:
+        """Close the cycle: from here on, the workers sample with the learner's weights."""
+        metrics = self.placement.publish(self.learner, version)
+        self.rollouts.worker.refresh_weights()
+        self._unpublished_updates = 0
+        return metrics
+
+    def restore(
+        self, version: int, buffer_state: dict[str, Any], codec: Codec, checkpoint: Path | None
+    ) -> None:
+        """Put the buffer and the learner back to a checkpoint, or to the start if there is none."""
+        self.rollouts.abandon()
+        self.buffer.restore(buffer_state, version, codec)
+        self.learner.restore(checkpoint)
+        self.version = version
+        self.is_updating = False
+
+    def begin(self) -> None:
+        """Give the workers the weights that the run starts or resumes with."""
+        self._groups_started = 0
+        self._publish(self.version)
+
+    def publish_pending(self) -> None:
+        """Publish an update that `publish_every` has held back, for rollouts that need it."""
+        if self._unpublished_updates:
+            self._publish(self.version)
 
     def prepare_to_save(self) -> None:
+        """Finish the rollouts that a checkpoint could neither hold nor repeat."""
         while not self.buffer.can_save(self.version):
             self.rollouts.on_progress("finishing the rollouts of older weights, for a checkpoint")
             self.rollouts.hand_out(self.buffer, self.version)
             self.rollouts.poll()
 
+    def _groups_not_started(self) -> list[Group]:
+        """Return the batch's groups that the learner has not seen, in the order of the run."""
+        groups = self.buffer.batch.groups[self._groups_started :]
+        return sorted(groups, key=lambda group: group.lease.order)
+
+    def _start_learning_early(self) -> None:
+        """Give an idle learner the groups that are ready, while slow ones are still out."""
+        groups = self._groups_not_started()
+        self._groups_started += len(groups)
+        with self._learning():
+            self.learner.accumulate(groups, self.version + 1)
+
+    def _probe_if_due(self) -> None:
+        """Sample a few tokens with the newest weights, for the learner to compare with its own."""
+        if self._probe is None or self.buffer.staleness == 0:
+            return
+        if self.version % self._probe.every != 1:
+            return
+        with self._timed(Activity.SAMPLE):
+            self.publish_pending()
+            groups = self.rollouts.evaluate(PROBE, 1, self.version, self._probe.timeout)
+        with self._learning():
+            self.learner.accumulate(groups, self.version + 1)
+
     @contextmanager
     def _learning(self) -> Iterator[None]:
+        """Time the learner's work, and give it the memory of a worker on the same device."""
         self.rollouts.on_progress("learning")
         with self._timed(Activity.LEARN):
-            if self.shares_device:
+            if self.placement.shares_device:
                 self.rollouts.worker.sleep()
             yield
 
     @contextmanager
-    def _timed(self, activity: Activity, *, is_shown: bool = True) -> Iterator[None]:
-        started = time.perf_counter()
-        if is_shown:
+    def _timed(self, activity: Activity, *, on_timeline: bool = True) -> Iterator[None]:
+        started = self._clock()
+        if on_timeline:
             self.timeline.mark(LEARNER, activity)
         yield
-        self._seconds[activity] += time.perf_counter() - started
+        self._seconds[activity] += self._clock() - started

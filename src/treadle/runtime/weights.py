@@ -1,4 +1,4 @@
-"""Weights pass from learner to workers as immutable versions."""
+"""Weights pass from the learner to the workers as immutable, numbered versions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,35 +9,41 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class Version:
+    """The trainable tensors by name, as they were after one step. Nobody writes to them."""
+
     step: int
-    tensors: Mapping[str, torch.Tensor]  # the trainable tensors by name; nobody writes to them
+    tensors: Mapping[str, torch.Tensor]
 
 
 class Weights:
     """The versions that one process can sample with. Each is visible only once it is whole."""
 
     def __init__(self, dtype: torch.dtype, keep: int = 1) -> None:
-        self._dtype, self._keep = dtype, keep
+        self._dtype = dtype
+        self._keep = keep
         self._versions: dict[int, Version] = {}
 
     def publish(self, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
-        """From a learner in this process: a private copy in the sampler's dtype."""
+        """Add a version from a learner in this process, as a copy in the sampler's dtype."""
         copies = {
             name: tensor.detach().to(self._dtype, copy=True) for name, tensor in tensors.items()
         }
-        self.hold(
-            [*self._versions.values(), Version(step, MappingProxyType(copies))][-self._keep :]
-        )
+        versions = [*self._versions.values(), Version(step, MappingProxyType(copies))]
+        self.hold(versions[-self._keep :])
 
     def hold(self, versions: Iterable[Version]) -> None:
-        """These and no others, oldest first."""
+        """Keep these versions and no others. They are given with the oldest first."""
         self._versions = {version.step: version for version in versions}
 
     @property
     def oldest(self) -> int:
+        """Return the step of the oldest version that is held."""
         return min(self._versions)
 
     def load(self, step: int | None = None) -> Version:
-        """By default the newest."""
-        versions = self._versions  # a server's thread may ask while they are replaced
-        return versions[max(versions) if step is None else step]
+        """Return the version of that step, or the newest."""
+        # Another thread may call `hold` meanwhile, so the attribute is read only once.
+        versions = self._versions
+        if step is None:
+            step = max(versions)
+        return versions[step]

@@ -7,13 +7,11 @@ from pathlib import Path
 import torch
 
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.runtime.groups import Group, Metrics
+from treadle.runtime.groups import Group, Update
 
 
 class GatedLearner:
     """A refused update is undone, so that its version has the weights that are served, and traffic stays fresh."""
-
-    annotates = True
 
     def __init__(
         self,
@@ -35,7 +33,7 @@ class GatedLearner:
     def accumulate(self, groups: list[Group], step: int) -> None:
         self._early += groups
 
-    def update(self, groups: list[Group], step: int) -> Metrics:
+    def update(self, groups: list[Group], step: int) -> Update:
         groups, self._early = [*self._early, *groups], []
         if self._best is None:
             self._best = self._earlier_best()
@@ -44,7 +42,7 @@ class GatedLearner:
         self._scratch.mkdir(exist_ok=True)
         try:
             self.save(self._scratch)
-            metrics, score = self._learner.update(groups, step), None
+            update, score = self._learner.update(groups, step), None
             try:
                 score = self._score(self.tensors())
             finally:
@@ -57,8 +55,9 @@ class GatedLearner:
             shutil.rmtree(self._scratch)
         if passes and score is not None:
             self._best = score if self._best is None else max(self._best, score)
-        return metrics | {
+        verdict = {
             "promoted": int(passes),
             "candidate_reward": score,
             "best_reward": self._best,
         }
+        return Update(update.metrics | verdict, update.annotations)

@@ -90,7 +90,7 @@ class Server:
         ]:
             self._sampler.stop(recorder)
             del self._open[recorder]
-        self._sampler.pace({})
+        self._sampler.refresh_weights()
         self._sampler.step()
         for recorder, generation in self._sampler.unfinished():
             if (

@@ -132,6 +132,9 @@ class TrafficWorker:
         time.sleep(POLL_SECONDS)
         return ended
 
+    def refresh_weights(self) -> None:
+        """Do nothing, because the server's thread refreshes them before each of its steps."""
+
     def abort(self, lease: Lease, reason: str) -> None:
         if lease in self._waiting:
             self._waiting.remove(lease)

@@ -11,7 +11,7 @@ from treadle.control.defaults import is_set
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.trying import try_out
 from treadle.control.logs.columns import NEXT
-from treadle.domains.control.domain import ControlJob
+from treadle.domains.control.domain import ControlDomain
 from treadle.domains.control.inputs import Inputs, checked_control, checked_stages
 from treadle.errors import UserError
 from treadle.launch.conflicts import check_run_settings, scale_warnings
@@ -26,8 +26,8 @@ def check_control(stages: Mapping[str, ControlRecipe]) -> dict[str, dict[str, An
 
 def _report(inputs: Inputs) -> dict[str, Any]:
     warnings, log = list[str](), inputs.log
-    job = ControlJob(inputs, {}, warnings.append)
-    warnings += scale_warnings(inputs.recipe, job.groups_per_step)
+    domain = ControlDomain(inputs, {}, warnings.append)
+    warnings += scale_warnings(inputs.recipe, domain.plan.groups_per_step)
     policies = {
         name: {
             "agents": list(team.agents),
@@ -39,8 +39,8 @@ def _report(inputs: Inputs) -> dict[str, Any]:
         for name, team in inputs.teams.items()
     }
     report = {
-        "plan": job.describe(str(find_device(job.recipe.device))),
-        "steps": job.total_steps,
+        "plan": domain.describe(str(find_device(domain.recipe.device))),
+        "steps": domain.plan.total_steps,
         "policies": policies,
     }
     if log:

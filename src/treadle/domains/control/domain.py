@@ -1,7 +1,7 @@
 """A control run, as the loop sees it."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from treadle.cluster.resources import ClusterLayout
 from treadle.config.files import FROM_PYTHON, stored_values, without_rows
 from treadle.config.recipe import ControlRecipe
 from treadle.console.text import count, excerpt
@@ -24,22 +25,22 @@ from treadle.control.networks.actor import Actor, build_actors
 from treadle.control.settings import EnvSettings, NetworkSettings, TrialSettings, UpdateSettings
 from treadle.control.trained import Trained
 from treadle.control.worker import ControlWorker, Plan
-from treadle.domains.base import LoadOnNode, Warn
-from treadle.domains.bundle import JobBundle
+from treadle.domains.base import LoadOnNode, RunPlan, Warn
 from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.domains.control.inputs import Inputs, normalisers_of
 from treadle.provenance.run_folder import store_recipe
 from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import Work
 from treadle.runtime.machine import ProcessRole, find_device, tune_allocator, usable_cores
+from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import Source
-from treadle.runtime.training import Reporter
 from treadle.runtime.weights import Weights
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:  # Ray is optional
-    from treadle.cluster.placement import Placement
+    from treadle.domains.bundle import JobBundle
 
 # Settings that a resume cannot change.
 SHAPE_THE_ACTORS = ("algorithm", "hidden", "recurrent", "policies", "frame_stack", "atari")
@@ -76,25 +77,25 @@ class _Loaded:
             1 if process_role.learns or process_role.deterministic else torch.get_num_threads()
         )
         self._recipe, self._plan, self._run_context, self._stack = recipe, plan, run_context, stack
-        self.facts = str(find_device(recipe.device))
+        self.info = str(find_device(recipe.device))
         self._description = Description(plan.teams, recipe.part(NetworkSettings)).with_network(
-            device=self.facts
+            device=self.info
         )
 
-    def worker(self, weights: Weights) -> Worker:
+    def build_worker(self, weights: Weights) -> Worker:
         actors = build_actors(*self._description)
         return self._stack.enter_context(
             closing(ControlWorker(self._plan, actors, weights, self._collecting_threads))
         )
 
-    def learner(self) -> ControlLearner:
+    def build_learner(self) -> ControlLearner:
         return ControlLearner(
             self._description, self._recipe.part(UpdateSettings), self._run_context
         )
 
 
-class ControlJob:
-    probes, sticky = False, True
+class ControlDomain:
+    """A run that trains a control policy."""
 
     def __init__(self, inputs: Inputs, progress: Mapping[str, Any], warn: Warn) -> None:
         """`progress` is the metrics line of the checkpoint that the run goes on from, or empty."""
@@ -114,23 +115,24 @@ class ControlJob:
             self.parameters * (recipe.minibatch_size or inputs.env_steps_per_step)
             > THREADS_PAY_FROM
         )
-        self.wants_threads = is_heavy and not recipe.control_rate  # whose actor needs a core
-
-        self.groups_per_step = len(sizes)
-        self.staleness = self.recipe.staleness
-        self.versions = self.recipe.versions_in_use
-        self.total_steps = inputs.total_steps(progress.get("step", 0), progress.get("env_steps", 0))
-        self.eval_sets: Mapping[str, int] = (
-            {"eval": recipe.eval_episodes} if inputs.eval_world else {}
-        )
         cohorts = SHAPE_THE_COHORTS if recipe.deterministic else ()
         shapes = (*SHAPE_THE_ACTORS, *SHAPE_THE_LEARNER, *normalisers_of(recipe))
-        self.fixed: Collection[str] = ("seed", "deterministic", *shapes, *cohorts)
+        self.plan = RunPlan(
+            groups_per_step=len(sizes),
+            total_steps=inputs.total_steps(progress.get("step", 0), progress.get("env_steps", 0)),
+            staleness=recipe.staleness,
+            versions=recipe.versions_in_use,
+            eval_sets={"eval": recipe.eval_episodes} if inputs.eval_world else {},
+            fixed_settings=("seed", "deterministic", *shapes, *cohorts),
+            # An actor that has to keep a control rate needs a core to itself.
+            wants_threads=is_heavy and not recipe.control_rate,
+            sticky=True,
+        )
         self.processes = recipe.env_processes or 0
         if inputs.trial and inputs.world:
             cores = usable_cores() // max(1, recipe.worker_range[1])
             self.processes = inputs.trial.processes(inputs.world, sizes[0], cores)
-        for warning in _doubts(inputs, self.total_steps):
+        for warning in _doubts(inputs, self.plan.total_steps):
             warn(warning)
 
     @cached_property
@@ -158,7 +160,7 @@ class ControlJob:
         rate, length = recipe.control_rate, recipe.rollout_steps
         return Course(
             recipe.seed,
-            self.total_steps,
+            self.plan.total_steps,
             clip_rewards=recipe.atari,
             encoder_name=stored_values(recipe).get("encoder"),
             log=log.fragment if log else None,
@@ -170,26 +172,31 @@ class ControlJob:
             seconds_a_step=LEARNERS_SHARE * length / rate if rate and length else math.inf,
         )
 
-    def take_seat(self, process_role: ProcessRole, warn: Warn) -> None:
+    def check(self, process_role: ProcessRole, warn: Warn) -> None:
         self._seat = process_role  # its networks are small beside any machine
 
     def load(self, warn: Warn, stack: ExitStack) -> _Loaded:
         return _Loaded(self.recipe, self._plan, self._run_context, stack, self._seat)
 
-    def for_nodes(self, placement: "Placement") -> LoadOnNode:
+    def for_nodes(self, layout: ClusterLayout) -> LoadOnNode:
+        from treadle.domains.bundle import JobBundle  # Ray is optional
+
         return _OnNode(
             JobBundle.pack(
                 self.recipe.model_copy(update={"data": None}), (self._plan, self._run_context)
             )
         ).load
 
-    def supply(self, worker: Worker) -> tuple[Source, Worker]:
-        source = CohortSource(self.groups_per_step)
+    def example_of(self, work: Work) -> None:
+        """Return nothing, because an environment needs no row."""
+
+    def build_source(self, worker: Worker, warn: Warn) -> tuple[Source, Worker]:
+        source = CohortSource(self.plan.groups_per_step)
         return source, EnvReplayWorker(
             worker, source
         ) if self.recipe.deterministic and self._inputs.world else worker
 
-    def reporter(self, facts: str, warn: Warn) -> Reporter:
+    def reporter(self, info: str, warn: Warn) -> Reporter:
         recipe = self.recipe
         plays_episodes = bool(self._plan.world or self._plan.eval_world)
         may_skip_steps = (
@@ -211,11 +218,11 @@ class ControlJob:
             is_over=reporting.is_over,
         )
 
-    def describe(self, facts: str) -> str:
+    def describe(self, info: str) -> str:
         recipe, inputs = self.recipe, self._inputs
         teams, log = inputs.teams, inputs.log
         policies = f" in {len(teams)} policies ({', '.join(teams)})" if len(teams) > 1 else ""
-        parts = [f"{recipe.algorithm} on {facts}, {self.parameters:,} acting parameters{policies}"]
+        parts = [f"{recipe.algorithm} on {info}, {self.parameters:,} acting parameters{policies}"]
         parts += [count(len(log), "logged transition") + _from_columns(log)] if log else []
         if not (inputs.world and recipe.env):
             return f"{'; '.join(parts)}, {count(recipe.updates_per_step or 0, 'update')} a step"
@@ -227,7 +234,7 @@ class ControlJob:
             f"{inputs.env_steps_per_step:,} environment steps a step"
         )
 
-    def store(self, folder: RunFolder, facts: str, warn: Warn) -> dict[str, Any]:
+    def store(self, folder: RunFolder, info: str, warn: Warn) -> dict[str, Any]:
         values, log = (
             without_rows(stored_values(self.recipe)) | {"device": self._given_device},
             self._inputs.log,
@@ -237,7 +244,7 @@ class ControlJob:
             folder,
             self.recipe,
             values | _within(folder, values),
-            {"hardware": facts, **about_data},
+            {"hardware": info, **about_data},
             warn,
         )
         return values
@@ -301,7 +308,7 @@ def _doubts(inputs: Inputs, total_steps: int) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class _OnNode:
-    portable: JobBundle
+    portable: "JobBundle"
 
     def load(
         self, folder: Path, process_role: ProcessRole, device: str, warn: Warn, stack: ExitStack

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -31,6 +31,7 @@ from treadle.lm.engine.requests import Engine, Sampling
 from treadle.lm.engine.server.backends import ServerLaunch
 from treadle.lm.engine.server.engine import ServerEngine
 from treadle.lm.engine.stopping import StopChecker
+from treadle.lm.learner.build import build_learner
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.model.embeddings import has_untrained_output
 from treadle.lm.model.hardware import Hardware
@@ -50,7 +51,7 @@ from treadle.lm.model.routing import has_experts
 from treadle.lm.model.usage import Usage
 from treadle.lm.model.usage_files import save_usage
 from treadle.lm.model.vision import ImageEncoder
-from treadle.lm.rollout.admission import CONTINUOUS, LOCKSTEP
+from treadle.lm.rollout.lockstep import LockstepSampler, LockstepWorker
 from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.rollout.worker import LanguageWorker, Split
 from treadle.lm.settings import (
@@ -60,11 +61,13 @@ from treadle.lm.settings import (
     ModelSettings,
     PromptSettings,
 )
+from treadle.runtime.extensions import extensions
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.machine import ProcessRole, bound_kernel_caches, tune_allocator
 from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
+from treadle.tasks.functions import name_of
 from treadle.tasks.scoring import UserCode
 
 RENDERED_UP_FRONT = 2000  # rows of each split; a later row's problem is counted when its turn comes
@@ -104,6 +107,10 @@ class ModelPlan:
         )
         self.prompts = recipe.part(PromptSettings)
         self.renderer = Renderer(self.files, self.prompts, self.image_encoder)
+        # The names of the strategies that may need a part of their own in the worker.
+        self.strategies: list[str] = []
+        if isinstance(recipe, LanguageRecipe):
+            self.strategies = [name_of(strategy) for strategy in (*recipe.sampling, *recipe.reuse)]
         self.learning = (
             self._resolved(recipe.part(LearnerSettings))
             if isinstance(recipe, LanguageRecipe)
@@ -146,9 +153,9 @@ class ModelPlan:
         assert self._usage
         save_usage(folder, self._usage.needing(dtype), self.files)
 
-    def describe(self, facts: "ModelInfo") -> str:
+    def describe(self, info: "ModelInfo") -> str:
         engine = f", sampled by {self.engine.engine}" if self.engine.has_server else ""
-        return f"{self.files.adapter or self.files.base} {facts}{engine}"
+        return f"{self.files.adapter or self.files.base} {info}{engine}"
 
     @property
     def warned_of(self) -> list[str]:
@@ -323,7 +330,7 @@ class LoadedModel:
                 else "its routers choose in an unknown way"
             )
             warn(f"This model's expert routes are not replayed, because {why}. Watch logprob_gap.")
-        self.facts = ModelInfo(
+        self.info = ModelInfo(
             hardware, self.parity.tree, sum(p.numel() for p in trainable(self.model).values())
         )
 
@@ -331,24 +338,34 @@ class LoadedModel:
         self, weights: Weights, splits: Mapping[str, Split], code: UserCode, total_steps: int
     ) -> LanguageWorker:
         sampler = self.sampler(weights)
-        return LanguageWorker(
-            sampler, code, splits, self._seed, total_steps, sampler.settings.max_calls
+        worker_class = LockstepWorker if isinstance(sampler, LockstepSampler) else LanguageWorker
+        max_calls = sampler.settings.max_calls
+        return worker_class(
+            sampler, code, splits, seed=self._seed, total_steps=total_steps, max_calls=max_calls
         )
 
-    def sampler(self, weights: Weights) -> EngineSampler:
-        policy = self.policy
-        admission = LOCKSTEP if policy.process_role.deterministic else CONTINUOUS
-        return EngineSampler(self._engine(), weights, policy.renderer, policy.prompts, admission)
+    def sampler(self, weights: Weights, prompted_as: ModelPlan | None = None) -> EngineSampler:
+        """Return a sampler for this model, with its own prompt settings or another policy's."""
+        prompting = prompted_as or self.policy
+        return self._sampler_class()(self._engine(), weights, prompting.renderer, prompting.prompts)
+
+    def _sampler_class(self) -> type[EngineSampler]:
+        if self.policy.process_role.deterministic:
+            return LockstepSampler
+        for name in self.policy.strategies:
+            if name in extensions("sampler"):
+                return extensions("sampler")[name]
+        return EngineSampler
 
     def sampler_for_clients(self, weights: Weights) -> EngineSampler:
-        """It adds no system prompt and no stop strings. A server does that, where a client has sent none."""
+        """Return a sampler that adds no system prompt and no stop strings.
+
+        A server adds those itself, where a client has sent none.
+        """
         policy = self.policy
         prompts = policy.prompts.model_copy(update={"system": None, "stop": []})
-        return replace(
-            self.sampler(weights),
-            renderer=Renderer(policy.files, prompts, policy.image_encoder),
-            settings=prompts,
-        )
+        renderer = Renderer(policy.files, prompts, policy.image_encoder)
+        return EngineSampler(self._engine(), weights, renderer, prompts)
 
     def _engine(self) -> Engine:
         policy = self.policy
@@ -375,7 +392,7 @@ class LoadedModel:
         teacher = policy.teacher and _load_teacher(
             policy.teacher, self.model.device, policy.hardware.dtype
         )
-        return LanguageLearner(
+        return build_learner(
             self.model,
             policy.files.companion,
             policy.learning,
@@ -404,18 +421,16 @@ def _load_teacher(files: ModelFiles, device: torch.device, dtype: torch.dtype) -
 
 
 def training_splits(
-    recipe: LanguageRecipe, examples: Examples, renderer: Renderer | None
+    recipe: LanguageRecipe, names: Iterable[str], renderer: Renderer | None
 ) -> dict[str, Split]:
-    splits = {
-        name: Split.for_evaluation(held_out, recipe.eval) for name, held_out in examples.items()
-    }
-    sampling, transcribe = (
-        Sampling(recipe.temperature),
-        partial(demonstrate, renderer) if renderer else None,
-    )
+    """Return how the training rows and the named held-out sets are sampled."""
+    held_out = Split.for_evaluation(recipe.eval)
+    held_out = replace(held_out, sampling=replace(held_out.sampling, is_checkable=recipe.verifies))
+    splits = dict.fromkeys(names, held_out)
     splits[TRAIN] = Split(
-        examples[TRAIN], recipe.group_size, sampling, transcribe, imitates(recipe)
+        recipe.group_size,
+        Sampling(recipe.temperature, is_checkable=recipe.verifies),
+        demonstrate=partial(demonstrate, renderer) if renderer else None,
+        imitates=imitates(recipe),
     )
-    for name, own in splits.items():
-        splits[name] = replace(own, sampling=replace(own.sampling, is_checkable=recipe.verifies))
     return splits

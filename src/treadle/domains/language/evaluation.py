@@ -106,9 +106,18 @@ def _evaluate(recipe: EvalRecipe, origin: RunFolder | None = None) -> Metrics:
         sampler, name, said = (
             _remote(recipe, stack) if recipe.base_url else _local(recipe, examples, terminal, stack)
         )
-        split = Split.for_evaluation(examples[EVAL], recipe)
-        terminal.say(f"Evaluating {name}: {count(len(split.examples), 'row')}")
-        worker = LanguageWorker(sampler, code, {EVAL: split}, recipe.seed, 0, recipe.max_calls)
+        split = Split.for_evaluation(recipe)
+        rows = examples[EVAL]
+        terminal.say(f"Evaluating {name}: {count(len(rows), 'row')}")
+        worker = LanguageWorker(
+            sampler,
+            code,
+            {EVAL: split},
+            seed=recipe.seed,
+            total_steps=0,
+            max_calls=recipe.max_calls,
+        )
+        worker.refresh_weights()
         diagnoses = Diagnoses(
             terminal.warn,
             examples,
@@ -116,8 +125,13 @@ def _evaluate(recipe: EvalRecipe, origin: RunFolder | None = None) -> Metrics:
             is_task=code.is_task,
             already_said=said,
         )
-        rollouts = RolloutManager(worker, terminal.show_activity, diagnoses.observe_group)
-        groups = rollouts.evaluate(EVAL, len(split.examples), 0, math.inf)
+        rollouts = RolloutManager(
+            worker,
+            example_of=lambda work: rows[work.row],
+            on_progress=terminal.show_activity,
+            on_group=diagnoses.observe_group,
+        )
+        groups = rollouts.evaluate(EVAL, len(rows), 0, math.inf)
     threshold = code.scorers[""].pass_threshold(recipe.pass_threshold)
     method = {
         "samples": recipe.samples,
@@ -155,8 +169,8 @@ def _local(
 
     policy = plan_models(recipe, examples, terminal.warn)
     loaded = policy.load(recipe.seed, terminal.warn, stack)
-    (weights := Weights(loaded.facts.hardware.dtype)).publish(0, {})
-    return loaded.sampler(weights), policy.describe(loaded.facts), policy.warned_of
+    (weights := Weights(loaded.info.hardware.dtype)).publish(0, {})
+    return loaded.sampler(weights), policy.describe(loaded.info), policy.warned_of
 
 
 def _remote(recipe: EvalRecipe, stack: ExitStack) -> tuple["Sampler", str, list[str]]:

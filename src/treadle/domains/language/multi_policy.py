@@ -87,8 +87,8 @@ class MultiPolicyPlan:
     def load(self, seed: int, warn: Warn, stack: ExitStack) -> "LoadedMultiPolicy":
         return LoadedMultiPolicy(self, seed, warn, stack)
 
-    def describe(self, facts: ModelInfo) -> str:
-        return f"{'; '.join(map(self.describe_member, self.certain))}; {facts}"
+    def describe(self, info: ModelInfo) -> str:
+        return f"{'; '.join(map(self.describe_member, self.certain))}; {info}"
 
     def detokenizer(self, name: str) -> Detokenizer:
         return self.policies[name].detokenizer()
@@ -117,10 +117,10 @@ class LoadedMultiPolicy:
             ],
         )
         self._samplers: OnDemand[Sampler] | None = None
-        facts = [model.facts for model in self._models.values()]
+        info = [model.info for model in self._models.values()]
         hardware = Hardware.choose(team.recipe.part(ModelSettings))
-        self.facts = ModelInfo(
-            hardware, all(own.tree for own in facts), sum(own.trained for own in facts)
+        self.info = ModelInfo(
+            hardware, all(own.tree for own in info), sum(own.trained for own in info)
         )
 
     def worker(
@@ -137,7 +137,13 @@ class LoadedMultiPolicy:
         ]
         sampler = self.sampler(weights)
         return LanguageWorker(
-            sampler, code, splits, self._seed, total_steps, team.recipe.max_calls, probed
+            sampler,
+            code,
+            splits,
+            seed=self._seed,
+            total_steps=total_steps,
+            max_calls=team.recipe.max_calls,
+            probed_roles=probed,
         )
 
     def sampler(self, weights: Weights) -> Sampler:
@@ -151,12 +157,8 @@ class LoadedMultiPolicy:
                 remote = RemoteSampler(provider, str(recipe.model), recipe.part(PromptSettings))
                 return self._stack.enter_context(closing(remote))
             source = self._models[str(own.past_of) if is_past else member]
-            sampler = source.sampler(WeightsOf(weights, name, trainable(source.model)))
-            return replace(
-                sampler,
-                renderer=team.policies[member].renderer,
-                settings=team.policies[member].prompts,
-            )
+            own_weights = WeightsOf(weights, name, trainable(source.model))
+            return source.sampler(own_weights, prompted_as=team.policies[member])
 
         is_training = isinstance(team.recipe, LanguageRecipe)
         past = [

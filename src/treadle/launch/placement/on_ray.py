@@ -1,146 +1,220 @@
-"""The same parts as in one process, built inside Ray's actors."""
+"""Places a run on Ray: the same worker and learner as in one process, built inside actors."""
 
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 import torch
 
-from treadle.cluster.learners import SPARE_VERSIONS, LearnerRanks
-from treadle.cluster.placement import Placement, ResourceSpec, place
-from treadle.cluster.rank_process import RankLearner
+from treadle.cluster.learners import RayLearner
+from treadle.cluster.ranks import SPARE_VERSIONS, RankGroup
+from treadle.cluster.resources import ClusterLayout, ResourceSpec, lay_out
 from treadle.cluster.session import connected
 from treadle.cluster.weights import Inbox, Offer, node_folder
 from treadle.cluster.workers import WorkerPool
 from treadle.config.recipe import Recipe
-from treadle.domains.base import Job, Loaded, LoadOnNode, Warn, threads_of
+from treadle.domains.base import Domain, LoadedPolicy, LoadOnNode, Warn
 from treadle.errors import LearnerLost
-from treadle.launch.placement.in_process import Parts
+from treadle.launch.placement.base import StartedPlacement, threads_of
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
-from treadle.runtime.loop import Loop
+from treadle.runtime.loop import LocalLearner
 from treadle.runtime.machine import ProcessRole, computing, usable_cores
-from treadle.runtime.rollouts import Worker
+from treadle.runtime.rollouts import RolloutManager, Worker
+from treadle.runtime.timeline import Span
 from treadle.runtime.transfer.manifest import Unavailable
 from treadle.runtime.weights import Weights
 
 
 @dataclass(frozen=True)
 class ActorSpec:
-    """Of one role's processes. Its methods run on the nodes."""
+    """How the processes of one role are built. Its methods run on the cluster's nodes."""
 
     load: LoadOnNode
     process_role: ProcessRole
     device: str
     threads: int | None
 
-    def worker(self, folder: Path, stack: ExitStack) -> tuple[Worker, Weights, list[str]]:
-        loaded, warnings = self._loaded(folder, stack)
-        weights = Weights(loaded.dtype)
-        return loaded.worker(weights), weights, warnings
+    def build_worker(self, folder: Path, stack: ExitStack) -> tuple[Worker, Weights, list[str]]:
+        """Return a worker, the place for its weights, and any warnings for the user."""
+        policy, warnings = self._load(folder, stack)
+        weights = Weights(policy.dtype)
+        return policy.build_worker(weights), weights, warnings
 
-    def learner(self, stack: ExitStack) -> tuple[RankLearner, torch.dtype, tuple[Any, list[str]]]:
-        loaded, warnings = self._loaded(stack.enter_context(node_folder()), stack)
-        return loaded.learner(), loaded.dtype, (loaded.facts, warnings)
+    def build_learner(
+        self, stack: ExitStack
+    ) -> tuple[LocalLearner, torch.dtype, tuple[Any, list[str]]]:
+        """Return one rank's learner, the workers' dtype, and the policy's info with any warnings."""
+        policy, warnings = self._load(stack.enter_context(node_folder()), stack)
+        return policy.build_learner(), policy.dtype, (policy.info, warnings)
 
-    def _loaded(self, folder: Path, stack: ExitStack) -> tuple[Loaded, list[str]]:
+    def _load(self, folder: Path, stack: ExitStack) -> tuple[LoadedPolicy, list[str]]:
         stack.enter_context(computing(self.threads, deterministic=self.process_role.deterministic))
         warnings: list[str] = []
-        return self.load(folder, self.process_role, self.device, warnings.append, stack), warnings
+        policy = self.load(folder, self.process_role, self.device, warnings.append, stack)
+        return policy, warnings
 
 
-def on_ray(
-    job: Job, folder: RunFolder, warn: Warn, stack: ExitStack, *, never_samples_here: bool = False
-) -> Parts:
-    """Without workers it samples in this process, unless told that it never does: then the pool is empty."""
-    recipe, most, versions = job.recipe, job.recipe.worker_range[1], job.versions
-    neighbours = 1 if recipe.joins else recipe.ranks + max(1, most)
-    # A sampler holds one version more, which is arriving.
-    sampling = ProcessRole(
+class OnRay(StartedPlacement):
+    """The learner's ranks are actors. The workers are actors too, or else this process samples.
+
+    The ranks keep each version's tensors, and a worker fetches from them what it lacks. Only a
+    small offer, which lists the tensors' checksums, passes through this process.
+    """
+
+    shares_device = False
+    worker: Worker
+
+    def __init__(
+        self,
+        domain: Domain,
+        folder: RunFolder,
+        warn: Warn,
+        stack: ExitStack,
+        *,
+        may_sample_here: bool = True,
+    ) -> None:
+        """Start the ranks and the workers, and wait until they have loaded the policy."""
+        recipe = domain.recipe
+        _, most_workers = recipe.worker_range
+        samples_here = may_sample_here and most_workers == 0
+        worker_role, learner_role = _process_roles(domain)
+        domain.check(replace(worker_role, samples=samples_here), warn)
+        layout = _connect(recipe, warn, stack)
+        load = domain.for_nodes(layout)
+
+        self._pool: WorkerPool | None = None
+        self._inbox: Inbox | None = None
+        # The latest versions that were published, and the ranks that serve them.
+        self.offer: Offer | None = None
+
+        # The ranks ask for room first, and load while the workers start.
+        learner_spec = _actor_spec(domain, load, layout.learner, learner_role)
+        self._ranks = RankGroup(
+            learner_spec.build_learner,
+            layout.learner,
+            recipe,
+            rendezvous=folder.rendezvous,
+            versions=domain.plan.versions,
+            make_room=self._make_room,
+        )
+        stack.enter_context(closing(self._ranks))
+        self._ranks.begin()
+
+        if samples_here:
+            worker_warnings = self._start_worker_here(domain, layout, stack)
+        else:
+            worker_spec = _actor_spec(domain, load, layout.worker, worker_role)
+            pool = WorkerPool(
+                worker_spec.build_worker, layout.worker, recipe, warn, sticky=domain.plan.sticky
+            )
+            stack.enter_context(closing(pool))
+            pool.open()
+            self.worker = pool
+            self._pool = pool
+            worker_warnings = pool.info or []
+
+        self._ranks.open()
+        self.info, learner_warnings = self._ranks.info
+        for warning in dict.fromkeys([*learner_warnings, *worker_warnings]):
+            warn(warning)
+
+    def _start_worker_here(
+        self, domain: Domain, layout: ClusterLayout, stack: ExitStack
+    ) -> list[str]:
+        """Build the worker in this process, and return its warnings."""
+        recipe = domain.recipe
+        # A cluster that was joined leaves this machine's cores to this process.
+        share = None if recipe.joins else layout.worker.threads
+        threads = threads_of(domain, share)
+        stack.enter_context(computing(threads, deterministic=recipe.deterministic))
+        warnings: list[str] = []
+        policy = domain.load(warnings.append, stack)
+        weights = Weights(policy.dtype)
+        self.worker = policy.build_worker(weights)
+        self._inbox = Inbox(weights, stack.enter_context(node_folder()), recipe.cluster.timeout)
+        return warnings
+
+    def _make_room(self) -> None:
+        if self._pool is not None:
+            self._pool.make_room()
+
+    def learner(self, rollouts: RolloutManager) -> RayLearner:
+        """Return the ranks as one learner, which keeps the workers going while it waits for them."""
+        return RayLearner(
+            self._ranks, meanwhile=rollouts.poll_in_background, check_stop=rollouts.check_stop
+        )
+
+    def check_learner(self) -> None:
+        """Raise LearnerLost if a rank has died."""
+        self._ranks.check()
+
+    def publish(self, learner: RayLearner, version: int) -> Metrics:
+        """Have the ranks keep a copy of their weights, and offer that to the workers."""
+        self.offer = learner.publish(version)
+        metrics: Metrics = {}
+        if self._pool is not None:
+            self._pool.set_offer(self.offer)
+            metrics["workers"] = self._pool.size
+        if self._inbox is not None:
+            try:
+                self._inbox.accept(self.offer)
+            except Unavailable as error:
+                raise LearnerLost(f"The learner's weights did not arrive: {error}.") from None
+        metrics["weight_bytes"] = self.offer.manifests[-1].update_bytes
+        return metrics
+
+    def worker_spans(self) -> list[Span]:
+        """Return what the workers' actors have done since this was last called."""
+        if self._pool is None:
+            return []
+        return self._pool.timeline.drain()
+
+
+def _process_roles(domain: Domain) -> tuple[ProcessRole, ProcessRole]:
+    """Return the role of a worker's process, and that of a rank's."""
+    recipe = domain.recipe
+    _, most_workers = recipe.worker_range
+    # The processes of a private cluster all draw on this machine's memory.
+    neighbours = 1 if recipe.joins else recipe.ranks + max(1, most_workers)
+    worker_role = ProcessRole(
         learns=False,
         neighbours=neighbours,
-        versions=versions + 1,
+        # A worker holds one version more, which is arriving.
+        versions=domain.plan.versions + 1,
         deterministic=recipe.deterministic,
     )
-    learning = replace(
-        sampling, samples=False, learns=True, ranks=recipe.ranks, versions=versions + SPARE_VERSIONS
+    learner_role = ProcessRole(
+        samples=False,
+        ranks=recipe.ranks,
+        neighbours=neighbours,
+        versions=domain.plan.versions + SPARE_VERSIONS,
+        deterministic=recipe.deterministic,
     )
-    job.take_seat(replace(sampling, samples=not (most or never_samples_here)), warn)
-    placement = _connect(recipe, warn, stack)
-    load = job.for_nodes(placement)
-
-    def blueprint(role: ResourceSpec, process_role: ProcessRole) -> ActorSpec:
-        process_role = (
-            replace(process_role, neighbours=max(1, round(1 / role.gpus)))
-            if role.gpus
-            else process_role
-        )
-        return ActorSpec(
-            load, process_role, "cuda" if role.gpus else "cpu", threads_of(job, role.threads)
-        )
-
-    build = blueprint(placement.learner, learning).learner
-    ranks = LearnerRanks(
-        build, placement.learner, recipe, rendezvous=folder.rendezvous, versions=versions
-    )
-    stack.enter_context(closing(ranks)).begin()
-
-    worker: Worker
-    if most or never_samples_here:
-        build_worker = blueprint(placement.worker, sampling).worker
-        pool = WorkerPool(build_worker, placement.worker, recipe, warn, sticky=job.sticky)
-        stack.enter_context(closing(pool)).open()
-        worker, ranks.make_room, warnings = pool, pool.make_room, pool.facts or []
-        deliver = partial(_offer_to_pool, pool)
-    else:
-        threads, warnings = threads_of(job, None if recipe.joins else placement.worker.threads), []
-        stack.enter_context(computing(threads, deterministic=recipe.deterministic))
-        loaded = job.load(warnings.append, stack)
-        worker = loaded.worker(weights := Weights(loaded.dtype))
-        deliver = partial(
-            _accept_here, Inbox(weights, stack.enter_context(node_folder()), recipe.cluster.timeout)
-        )
-    ranks.open()
-    facts, learner_warnings = ranks.facts
-    for warning in dict.fromkeys([*learner_warnings, *warnings]):
-        warn(warning)
-
-    def publish(step: int) -> Metrics:
-        offer = ranks.publish(step)
-        return deliver(offer) | {"weight_bytes": offer.manifests[-1].update_bytes}
-
-    return Parts(facts, worker, ranks, publish, partial(_attach, ranks, worker))
+    return worker_role, learner_role
 
 
-def _connect(recipe: Recipe, warn: Warn, stack: ExitStack) -> Placement:
+def _actor_spec(
+    domain: Domain, load: LoadOnNode, resources: ResourceSpec, process_role: ProcessRole
+) -> ActorSpec:
+    device = "cpu"
+    if resources.gpus:
+        device = "cuda"
+        # On a GPU, its neighbours are the processes that have the other shares of that GPU.
+        process_role = replace(process_role, neighbours=max(1, round(1 / resources.gpus)))
+    return ActorSpec(load, process_role, device, threads_of(domain, resources.threads))
+
+
+def _connect(recipe: Recipe, warn: Warn, stack: ExitStack) -> ClusterLayout:
+    """Join or start the cluster, and divide its cores and GPUs between the roles."""
     stack.enter_context(connected(recipe, usable_cores()))
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    gpus = (
-        0
-        if recipe.device == "cpu"
-        else sum(node.get("GPU", 0) for node in nodes) or int(recipe.device == "cuda")
-    )
-    return place(recipe, [node.get("CPU", 0) for node in nodes], gpus, warn)
-
-
-def _offer_to_pool(pool: WorkerPool, offer: Offer) -> Metrics:
-    pool.offer = offer
-    return {"workers": pool.size}
-
-
-def _accept_here(inbox: Inbox, offer: Offer) -> Metrics:
-    try:
-        inbox.accept(offer)
-    except Unavailable as error:
-        raise LearnerLost(f"The learner's weights did not arrive: {error}.") from None
-    return {}
-
-
-def _attach(ranks: LearnerRanks, worker: Worker, loop: Loop) -> None:
-    if isinstance(worker, WorkerPool):
-        loop.worker_spans = worker.timeline.drain
-    ranks.meanwhile, ranks.check_stop = loop.rollouts.poll_in_background, loop.rollouts.check_stop
-    loop.rollouts.check_learner = ranks.check
+    gpus = sum(node.get("GPU", 0) for node in nodes)
+    if recipe.device == "cpu":
+        gpus = 0
+    elif recipe.device == "cuda" and gpus == 0:
+        # The cluster may add a node with one when it is asked for.
+        gpus = 1
+    return lay_out(recipe, [node.get("CPU", 0) for node in nodes], gpus, warn)

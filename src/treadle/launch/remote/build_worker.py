@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -64,10 +65,10 @@ def build_worker(
     if verified_in == str(torch.bfloat16) and isinstance(loaded, LoadedModel):
         for frozen in (weight for weight in loaded.model.parameters() if not weight.requires_grad):
             frozen.data = frozen.data.bfloat16().to(frozen.dtype)  # the trained ones arrive rounded
-    splits = training_splits(recipe, {name: [] for name in facts["splits"]}, None)
-    weights = Weights(loaded.facts.hardware.dtype)
+    splits = training_splits(recipe, facts["splits"], None)
+    weights = Weights(loaded.info.hardware.dtype)
     worker = loaded.worker(weights, splits, code, total_steps=0)  # which only rewards are told
-    terminal.say(f"Sampling on {loaded.facts.hardware}.")
+    terminal.say(f"Sampling on {loaded.info.hardware}.")
     terminal.show_activity("sampling")
 
     def start(lease: Lease) -> None:
@@ -75,7 +76,7 @@ def build_worker(
             note = Note.from_json(lease.note)
         except ValueError as error:
             raise UserError(f"A row is refused: {error}.") from None
-        worker.start_on(lease, note.example, note.brief)
+        worker.start(replace(lease, example=note.example, note=note.brief))
 
     tensors = trainable(loaded.model) if isinstance(loaded, LoadedModel) else {}
     return WorkerParts(worker, start, weights, codec().encode, tensors)

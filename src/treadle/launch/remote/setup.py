@@ -28,6 +28,8 @@ OF_A_POLICY = {"model", "processor_kwargs", "temperature", "lora_rank", "lora", 
 OF_A_POLICY |= {*PromptSettings.model_fields, *PolicySettings.model_fields}
 OF_A_POLICY -= {"image_hosts", "base_url", "api_key_variable", "staleness", "prompts_per_step"}
 OF_THE_RUN = {*OF_A_POLICY, "seed", "eval", "verify", "timeout", "roles", "policies", "tasks"}
+# A strategy may need a sampler or an engine of its own on the worker.
+OF_THE_RUN |= {"sampling", "reuse"}
 OF_A_TASK = {"task", "task_options", "failure_reward", "max_turns"}
 SUFFIXES = ("json", "safetensors", "txt", "model", "jinja", "tiktoken")  # none is code or a pickle
 FILE_NAME = rf"\d+/\w[\w.-]*\.({'|'.join(SUFFIXES)})"

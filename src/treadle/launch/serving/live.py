@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache, partial
 from statistics import fmean
 from typing import Any
@@ -13,7 +14,7 @@ from treadle.config.validation import validate
 from treadle.console.terminal import ENDLESS, Terminal
 from treadle.domains.base import Warn
 from treadle.domains.language.build import LoadedModel, ModelPlan
-from treadle.domains.language.domain import LanguageJob
+from treadle.domains.language.domain import LanguageDomain
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.inputs import checked_inputs, row_sets
 from treadle.domains.language.usage import for_training
@@ -21,7 +22,8 @@ from treadle.errors import Interrupted, RunFailed, UserError
 from treadle.gateway.api import Refusal
 from treadle.gateway.server import Endpoint
 from treadle.launch.conflicts import check_run_settings
-from treadle.launch.training import OnStep, run_job
+from treadle.launch.running import run_domain
+from treadle.launch.training import OnStep
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.metrics.reporting import held_out_rewards, metrics
 from treadle.lm.model.pins import pinning_models
@@ -31,11 +33,11 @@ from treadle.lm.settings import MIN_TEMPERATURE, StrategySettings
 from treadle.provenance.run_folder import choose_folder
 from treadle.remote.settings import RemoteRunSettings
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.groups import TRAIN
+from treadle.runtime.groups import TRAIN, Work
 from treadle.runtime.held_out import counting_excluded, lowest_reward
+from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import RolloutManager, Worker
 from treadle.runtime.source import Source
-from treadle.runtime.training import Reporter
 from treadle.runtime.weights import Weights
 from treadle.serving.gate import GatedLearner
 from treadle.serving.server import Defaults, Server
@@ -102,8 +104,8 @@ def serve_and_learn(
         for notice in examples.notices:
             terminal.warn(notice)
         try:
-            run_job(
-                _LiveJob(recipe, examples, code, serving, folder, open_endpoint),
+            run_domain(
+                _LiveDomain(recipe, examples, code, serving, folder, open_endpoint),
                 folder,
                 terminal,
                 on_step,
@@ -115,7 +117,7 @@ def serve_and_learn(
             raise
 
 
-class _LiveJob(LanguageJob):
+class _LiveDomain(LanguageDomain):
     def __init__(
         self,
         recipe: LanguageRecipe,
@@ -126,51 +128,60 @@ class _LiveJob(LanguageJob):
         open_endpoint: Callable[[Endpoint], None],
     ) -> None:
         super().__init__(recipe, examples, code)
-        self.probes, self.eval_sets = False, {}  # the gate evaluates, before a version is published
-        self.serving, self.folder, self.open_endpoint = serving, folder, open_endpoint
-        self.splits = {
-            name: Split.for_evaluation(rows, recipe.eval) for name, rows in examples.items()
-        }
+        # The gate evaluates, before a version is published.
+        self.plan = replace(self.plan, probes=False, eval_sets={})
+        self.serving = serving
+        self.folder = folder
+        self.open_endpoint = open_endpoint
+        self.splits = dict.fromkeys(examples, Split.for_evaluation(recipe.eval))
+
+    def example_of(self, work: Work) -> Any:
+        """Return a held-out row. Training has no rows, because clients send the prompts."""
+        if work.split == TRAIN:
+            return None
+        return super().example_of(work)
 
     def load(self, warn: Warn, stack: ExitStack) -> Any:
         assert isinstance(self.policy, ModelPlan)
         return _Live(self, self.policy.load(self.recipe.seed, warn, stack), warn, stack)
 
-    def supply(self, worker: Worker) -> tuple[Source, Worker]:
+    def build_source(self, worker: Worker, warn: Warn) -> tuple[Source, Worker]:
         return ReplySource(), worker
 
-    def reporter(self, facts: Any, warn: Warn) -> Reporter:
-        reporter = super().reporter(facts, warn)
+    def reporter(self, info: Any, warn: Warn) -> Reporter:
+        reporter = super().reporter(info, warn)
         self.diagnose_group = reporter.diagnose_group  # for the gate's evaluations too
         return reporter
 
     def _describe_data(self) -> str:
-        return f"a step for every {self.groups_per_step} rewards"
+        return f"a step for every {self.plan.groups_per_step} rewards"
 
 
 class _Live:
-    def __init__(self, job: _LiveJob, model: LoadedModel, warn: Warn, stack: ExitStack) -> None:
-        self._job, self._model, self._warn, self._stack = job, model, warn, stack
-        self.facts, self.dtype = model.facts, model.facts.hardware.dtype
+    def __init__(
+        self, domain: _LiveDomain, model: LoadedModel, warn: Warn, stack: ExitStack
+    ) -> None:
+        self._domain, self._model, self._warn, self._stack = domain, model, warn, stack
+        self.info, self.dtype = model.info, model.info.hardware.dtype
         self._lowest_reward = (
             0.0  # of any held-out episode, which is what an excluded one counts as
         )
 
-    def worker(self, weights: Weights) -> Worker:
-        job, sampler = self._job, self._model.sampler_for_clients(weights)
+    def build_worker(self, weights: Weights) -> Worker:
+        domain, sampler = self._domain, self._model.sampler_for_clients(weights)
 
         @cache
         def opened() -> tuple[Traffic, Server]:
             """At the first poll, when the folder is claimed and the checkpoint's weights are published."""
-            path = job.folder.traffic if job.serving.log_traffic else None
+            path = domain.folder.traffic if domain.serving.log_traffic else None
             traffic = self._stack.enter_context(closing(Traffic(path)))
             defaults = Defaults(self._model.policy.prompts)
-            sampling = Sampling(job.recipe.temperature)
+            sampling = Sampling(domain.recipe.temperature)
             server = Server(
                 sampler, self._warn, defaults=defaults, sampling=sampling, keep=traffic.add
             )
             self._stack.enter_context(closing(server)).start()
-            job.open_endpoint(Endpoint(None, server.ask, partial(_reward, traffic)))
+            domain.open_endpoint(Endpoint(None, server.ask, partial(_reward, traffic)))
             return traffic, server
 
         def claim(row: int) -> Any:
@@ -180,26 +191,26 @@ class _Live:
 
         return TrafficWorker(claim, lambda: weights.load().step)
 
-    def learner(self) -> Any:
-        job = self._job
-        learner = self._model.learner(job.total_steps)
-        if not job.splits:
+    def build_learner(self) -> Any:
+        domain = self._domain
+        learner = self._model.learner(domain.plan.total_steps)
+        if not domain.splits:
             return learner
         candidates = Weights(self.dtype)
-        worker = self._model.worker(candidates, job.splits, job.code, job.total_steps)
+        worker = self._model.worker(candidates, domain.splits, domain.code, domain.plan.total_steps)
         score = partial(self._score, candidates, worker)
-        scratch = job.folder.path / ".before"
+        scratch = domain.folder.path / ".before"
         return GatedLearner(
             learner,
             score,
             earlier_best=self._earlier_best,
-            tolerance=job.serving.tolerance,
+            tolerance=domain.serving.tolerance,
             scratch=scratch,
         )
 
     def _earlier_best(self) -> float | None:
         """Return the bar from before a restart, unless the held-out rows or the reward have changed since."""
-        folder = self._job.folder
+        folder = self._domain.folder
         comparable = [
             line
             for line in folder.metrics.read()
@@ -211,10 +222,14 @@ class _Live:
         self, candidates: Weights, worker: LanguageWorker, tensors: Mapping[str, torch.Tensor]
     ) -> float | None:
         candidates.publish(0, tensors)
-        rollouts, rewards = RolloutManager(worker, lambda _: None, self._job.diagnose_group), []
+        worker.refresh_weights()
+        rollouts = RolloutManager(
+            worker, example_of=self._domain.example_of, on_group=self._domain.diagnose_group
+        )
+        rewards: list[Any] = []
         try:
-            for name, split in self._job.splits.items():
-                groups = rollouts.evaluate(name, len(split.examples), 0, HELD_OUT_SECONDS)
+            for name, rows in self._domain.examples.items():
+                groups = rollouts.evaluate(name, len(rows), 0, HELD_OUT_SECONDS)
                 scores = held_out_rewards(groups)
                 rewards.append(
                     counting_excluded(metrics(groups), scores, self._lowest_reward)["reward"]

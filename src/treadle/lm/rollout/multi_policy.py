@@ -10,9 +10,8 @@ import torch
 
 from treadle.errors import BadRequest
 from treadle.lm.rollout.recorder import Recorder
-from treadle.lm.rollout.sampler import Callback, Sampler
+from treadle.lm.rollout.sampler import OnReply, Sampler
 from treadle.lm.settings import PolicySettings
-from treadle.runtime.groups import Lease
 from treadle.runtime.weights import Version, Weights
 from treadle.tasks.chat import ChatRequest
 
@@ -71,8 +70,6 @@ class MultiPolicySampler:
     settings: Mapping[str, PolicySettings]
     policy_of: Callable[[str], str]  # a role
 
-    is_exact = False
-
     @property
     def busy(self) -> bool:
         return any(sampler.busy for sampler in self.samplers.values())
@@ -81,7 +78,7 @@ class MultiPolicySampler:
     def saturated(self) -> bool:
         return any(sampler.saturated for sampler in self.samplers.values())
 
-    def ask(self, recorder: Recorder, chat: ChatRequest, then: Callback) -> None:
+    def ask(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> None:
         if (settings := self.settings.get(name := self.policy_of(chat.role))) is None:
             who = f"the role {chat.role}" if chat.role else "a call without a role"
             raise BadRequest(
@@ -94,11 +91,13 @@ class MultiPolicySampler:
             settings.past_of and recorder.group_seed
         ):  # episodes that are compared meet the same opponent
             name = random.Random(f"{recorder.group_seed}/{name}").choice(past_names(name, settings))
-        self.samplers[name].ask(recorder, chat, then)
+        if name not in self.samplers:
+            self.samplers.load(name).refresh_weights()
+        self.samplers[name].ask(recorder, chat, on_reply)
 
-    def pace(self, leases: Mapping[Lease, list[Recorder]]) -> None:
+    def refresh_weights(self) -> None:
         for sampler in self.samplers.values():
-            sampler.pace(leases)
+            sampler.refresh_weights()
 
     def step(self) -> None:
         for sampler in [sampler for sampler in self.samplers.values() if sampler.busy]:

@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from treadle.errors import BadRequest, ContextFull, ProviderFailed
 from treadle.lm.rollout.recorder import Recorder
-from treadle.lm.rollout.sampler import Callback, assistant_message
+from treadle.lm.rollout.replies import assistant_message
+from treadle.lm.rollout.sampler import OnReply
 from treadle.lm.settings import PromptSettings
 from treadle.lm.trajectory import Call
-from treadle.runtime.groups import Lease
 from treadle.tasks.chat import ChatRequest, Reply, ToolCall
 from treadle.tasks.images import WEB, inlined
 from treadle.tasks.messages import Message, as_messages, wire_message
@@ -22,25 +21,25 @@ TOO_LONG = re.compile("context.(length|window|size)|prompt is too long")  # as p
 
 
 class RemoteSampler:
-    is_exact = saturated = False
+    saturated = False
 
     def __init__(self, provider: Provider, model: str, settings: PromptSettings) -> None:
         self._provider, self._model, self._settings = provider, model, settings
         self._threads = ThreadPoolExecutor(CALLS_AT_ONCE)
-        self._running: dict[Future[dict[str, Any]], tuple[Recorder, ChatRequest, Callback]] = {}
+        self._running: dict[Future[dict[str, Any]], tuple[Recorder, ChatRequest, OnReply]] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._running)
 
-    def ask(self, recorder: Recorder, chat: ChatRequest, then: Callback) -> None:
+    def ask(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> None:
         if chat.max_tokens == 0:
             raise BadRequest("another provider's tokens cannot be counted")
         recorder.admit()
         self._running[self._threads.submit(self._provider.complete, self._body(recorder, chat))] = (
             recorder,
             chat,
-            then,
+            on_reply,
         )
 
     def _body(self, recorder: Recorder, chat: ChatRequest) -> dict[str, Any]:
@@ -73,16 +72,18 @@ class RemoteSampler:
 
     def step(self) -> None:
         for future in wait(self._running, POLL_SECONDS, FIRST_COMPLETED).done:
-            recorder, chat, then = self._running.pop(future)
+            recorder, chat, on_reply = self._running.pop(future)
             try:
                 reply = _reply(chat, future.result())
             except ProviderFailed as error:
-                then(ContextFull(str(error)) if TOO_LONG.search(str(error)) else error)
+                on_reply(ContextFull(str(error)) if TOO_LONG.search(str(error)) else error)
             except (LookupError, TypeError, AttributeError) as error:
-                then(ProviderFailed(f"the provider's answer is not a chat completion ({error!r})"))
+                on_reply(
+                    ProviderFailed(f"the provider's answer is not a chat completion ({error!r})")
+                )
             else:
                 call = Call([], [UNKNOWN_TOKEN] * reply.completion_tokens, [], [], reply.end_reason)
-                then(recorder.record(chat, call, reply))
+                on_reply(recorder.record(chat, call, reply))
 
     def stop(self, recorder: Recorder) -> int:
         for future in [
@@ -92,8 +93,8 @@ class RemoteSampler:
             del self._running[future]
         return 0
 
-    def pace(self, leases: Mapping[Lease, list[Recorder]]) -> None:
-        """The threads take calls in order."""
+    def refresh_weights(self) -> None:
+        """Do nothing, because the provider's model is not trained."""
 
     def sleep(self) -> None:
         """It holds no memory."""

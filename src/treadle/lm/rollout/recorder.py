@@ -84,7 +84,7 @@ class Recorder:
         episode.calls.append(call)
         return reply
 
-    def hear_refusal(self, error: BadRequest | LimitReached) -> None:
+    def record_refusal(self, error: BadRequest | LimitReached) -> None:
         """It is why the episode fails, if it does before another call. A first prompt is no fault of the policy."""
         self.hit_a_limit = isinstance(error, LimitReached)
         if isinstance(error, BadRequest):

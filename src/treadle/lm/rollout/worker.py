@@ -1,18 +1,15 @@
-"""The language-model worker: leases in, groups out."""
+"""The language-model worker: it starts an episode for each sample of a row, and returns groups."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from treadle.lm.engine.requests import Sampling
-from treadle.lm.rollout.episodes import (
-    ChainRollout,
-    RequestRouter,
-    RewardRollout,
-    TaskRollout,
-    start_probe,
-)
+from treadle.lm.rollout.chains import chain_episode
+from treadle.lm.rollout.coroutines import run
+from treadle.lm.rollout.episodes import GroupRewards, probe_episode, reward_episode, task_episode
 from treadle.lm.rollout.recorder import Recorder
+from treadle.lm.rollout.router import RequestRouter
 from treadle.lm.rollout.sampler import Sampler
 from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec
 from treadle.lm.settings import EvalSettings
@@ -23,7 +20,7 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 from treadle.tasks.messages import as_messages
 from treadle.tasks.rewards.calling import RewardRequest
-from treadle.tasks.rewards.scores import Failure
+from treadle.tasks.rewards.scores import Failure, Score
 from treadle.tasks.scoring import UserCode
 
 POLL_SECONDS = 0.05
@@ -36,171 +33,208 @@ WHY_ABORTED = {
 
 @dataclass(frozen=True)
 class Split:
-    """A set of rows, and how it is sampled."""
+    """How the rows of one set are sampled: the training rows, or a held-out set."""
 
-    examples: Sequence[Example]
     episodes_per_row: int
     sampling: Sampling
-    demonstrate: Callable[[Example, int], Trajectory] | None = (
-        None  # makes an episode of a transcript, at a version
-    )
-    imitates: bool = False  # its rows are transcripts
+    # Makes an episode of a transcript, as if that version of the weights had sampled it.
+    demonstrate: Callable[[Example, int], Trajectory] | None = None
+    # True if the rows are transcripts for supervised learning, so that nothing is sampled.
+    imitates: bool = False
 
     @classmethod
-    def for_evaluation(cls, examples: Sequence[Example], settings: EvalSettings) -> "Split":
-        temperature = (
-            float(settings.samples > 1) if settings.temperature is None else settings.temperature
-        )
-        return cls(
-            examples, settings.samples, Sampling(temperature, settings.top_p, settings.top_k)
-        )
+    def for_evaluation(cls, settings: EvalSettings) -> "Split":
+        """Return how held-out rows are sampled. A single sample is greedy by default."""
+        temperature = settings.temperature
+        if temperature is None:
+            temperature = 1.0 if settings.samples > 1 else 0.0
+        return cls(settings.samples, Sampling(temperature, settings.top_p, settings.top_k))
 
 
-@dataclass
 class LanguageWorker:
-    sampler: Sampler
-    code: UserCode
-    splits: Mapping[str, Split]
-    seed: int
-    total_steps: int
-    max_calls: int
-    probed_roles: Sequence[str] = ("",)  # one for each policy that is trained
+    """Rolls out many leases at once. Its episodes are coroutines, which `poll` moves along."""
 
-    def __post_init__(self) -> None:
-        self._board = RequestRouter(self.sampler, self.code)
+    def __init__(
+        self,
+        sampler: Sampler,
+        code: UserCode,
+        splits: Mapping[str, Split],
+        *,
+        seed: int,
+        total_steps: int,
+        max_calls: int,
+        probed_roles: Sequence[str] = ("",),
+    ) -> None:
+        """Take what answers model calls, the user's rewards or tasks, and the splits by name.
+
+        `probed_roles` has one role for each policy that is trained.
+        """
+        self.sampler = sampler
+        self.code = code
+        self._splits = splits
+        self._seed = seed
+        self._total_steps = total_steps
+        self._max_calls = max_calls
+        self._probed_roles = probed_roles
+        self._router = RequestRouter(sampler, code)
+        # Each lease that is being rolled out, with a recorder for each of its episodes.
         self._open: dict[Lease, list[Recorder]] = {}
         self._ended: list[Group] = []
 
-    def split_of(self, lease: Lease) -> Split:
-        return self.splits[TRAIN if lease.work.split == PROBE else lease.work.split]
-
-    def brief_of(self, lease: Lease) -> GroupSpec:
-        least = len(self.probed_roles) * (lease.work.split == PROBE)
-        return lease.note or GroupSpec.of(max(self.split_of(lease).episodes_per_row, least))
-
     def start(self, lease: Lease) -> None:
-        self.start_on(lease, self.split_of(lease).examples[lease.work.row], self.brief_of(lease))
-
-    def start_on(self, lease: Lease, example: Example, brief: GroupSpec) -> None:
-        name, row, epoch = lease.work
-        split, training = self.split_of(lease), name == TRAIN
-        step = lease.version + training
-        if split.imitates or brief.solution is not None:
+        """Start the lease's episodes. Each runs until it has to wait for the model."""
+        split = self._split_of(lease)
+        spec = self.spec_of(lease)
+        if split.imitates or spec.solution is not None:
             assert split.demonstrate
-            episode = split.demonstrate(_transcript(example, brief.solution), lease.version)
-            self._ended.append(group_of(lease, [episode]))
+            trajectory = split.demonstrate(_transcript(lease.example, spec.solution), lease.version)
+            self._ended.append(group_of(lease, [trajectory]))
             return
-        seed = f"{self.seed}/{name}/{epoch if brief.seed_epoch is None else brief.seed_epoch}/{row}"
-        members = {
-            self._recorder(lease, brief, own, seed, example.task): own for own in brief.members
-        }
-        self._open[lease], judging = (
-            list(members),
-            RewardRequest(example, [], step, self.total_steps),
-        )
-        if name == PROBE:
-            for recorder, role in zip(members, itertools.cycle(self.probed_roles)):
-                start_probe(self._board, recorder, role)
-        elif brief.chain:
-            for recorder in members:
-                ChainRollout(self._board, recorder, judging, brief)
-        elif self.code.scorers[example.task].task is None:
-            RewardRollout(self._board, members, judging)
-        else:
-            for recorder, member in members.items():
-                own = (
-                    replace(example, row=Row(example.row | {"hint": member.hint}))
-                    if member.hint
-                    else example
-                )
-                TaskRollout(
-                    self._board,
-                    recorder,
-                    self.code.task_request(own, training, step, self.total_steps),
-                )
-
-    def _recorder(
-        self, lease: Lease, brief: GroupSpec, member: EpisodeSpec, seed: str, task: str
-    ) -> Recorder:
-        sampling, given = self.split_of(lease).sampling, member.given
-        return Recorder(
-            replace(sampling, temperature=brief.temperature) if brief.temperature else sampling,
-            f"{seed}/{member.number}",
-            max_calls=self.max_calls,
-            task=task,
-            hinted=bool(member.hint or member.lead or brief.chain),
-            draft=member.draft,
-            older_share=brief.older_share,
-            group_seed=seed if lease.work.split in (TRAIN, PROBE) else None,
-            given=given and replace(given, versions=given.versions or [(0, lease.version)]),
-        )
+        recorders = [self._recorder(lease, spec, episode) for episode in spec.members]
+        self._open[lease] = recorders
+        episodes = self._episodes(lease, spec, recorders)
+        for recorder, episode in zip(recorders, episodes, strict=True):
+            run(_record_score(recorder, episode))
 
     def poll(self) -> list[Group]:
-        self._pace()
-        self._board.turn(0 if self._ended else POLL_SECONDS)
-        if self.sampler.is_exact:
-            self._repeat_after_crashes()
-        self._pace()
-        for lease in [
-            lease for lease, recorders in self._open.items() if all(r.done for r in recorders)
-        ]:
-            self._ended.append(
-                group_of(lease, [recorder.trajectory for recorder in self._open.pop(lease)])
-            )
-        ended, self._ended = self._ended, []
+        """Generate a token for each episode, and return the groups whose episodes have all ended."""
+        self._advance()
+        for lease, recorders in list(self._open.items()):
+            if all(recorder.done for recorder in recorders):
+                del self._open[lease]
+                trajectories = [recorder.trajectory for recorder in recorders]
+                self._ended.append(group_of(lease, trajectories))
+        ended = self._ended
+        self._ended = []
         return ended
 
-    def _repeat_after_crashes(self) -> None:
-        """An episode that is left out, or runs again beside its siblings' later turns, would change the result."""
-        for lease, recorders in list(self._open.items()):
-            if lease.work.split == TRAIN and any(recorder.has_crashed for recorder in recorders):
-                self.abort(lease, LOST)
+    def _advance(self) -> None:
+        self._router.step(wait_seconds=0 if self._ended else POLL_SECONDS)
 
-    def _pace(self) -> None:
-        if self._open:
-            self.sampler.pace(self._open)
+    def refresh_weights(self) -> None:
+        """Load the newest weights into the engine. Unfinished replies go on under them."""
+        self.sampler.refresh_weights()
 
     def abort(self, lease: Lease, reason: str) -> None:
-        if recorders := self._open.pop(lease, None):
-            unfinished = sum(self._board.stop(recorder) for recorder in recorders)
-            for recorder in recorders:
-                if not recorder.done:
-                    recorder.finish(Failure(reason, WHY_ABORTED[reason]))
-            self._ended.append(
-                group_of(lease, [recorder.trajectory for recorder in recorders], reason, unfinished)
-            )
+        """Stop the lease's episodes. The next poll returns its group, as dropped."""
+        recorders = self._open.pop(lease, None)
+        if recorders is None:
+            return
+        unfinished_tokens = sum(self._router.cancel(recorder) for recorder in recorders)
+        for recorder in recorders:
+            if not recorder.done:
+                recorder.finish(Failure(reason, WHY_ABORTED[reason]))
+        trajectories = [recorder.trajectory for recorder in recorders]
+        self._ended.append(group_of(lease, trajectories, reason, unfinished_tokens))
 
     @property
     def activity(self) -> Activity:
-        return (
-            Activity.SAMPLE
-            if self.sampler.busy
-            else Activity.REWARD
-            if self._board.jobs
-            else Activity.WAIT
-        )
+        """Say whether the next poll will sample, wait for rewards, or find nothing to do."""
+        if self.sampler.busy:
+            return Activity.SAMPLE
+        if self._router.jobs:
+            return Activity.REWARD
+        return Activity.WAIT
 
     @property
     def saturated(self) -> bool:
-        self._pace()
+        """Say whether the engine has more to do than a few long replies."""
         return self.sampler.saturated
 
     def sleep(self) -> None:
+        """Free the engine's cache, for a learner on the same device."""
         self.sampler.sleep()
+
+    def spec_of(self, lease: Lease) -> GroupSpec:
+        """Return how a lease is rolled out: as a strategy has planned it, or in the usual way."""
+        if lease.note is not None:
+            return lease.note
+        episodes = self._split_of(lease).episodes_per_row
+        if lease.work.split == PROBE:
+            episodes = max(episodes, len(self._probed_roles))
+        return GroupSpec.of(episodes)
+
+    def _split_of(self, lease: Lease) -> Split:
+        if lease.work.split == PROBE:
+            return self._splits[TRAIN]
+        return self._splits[lease.work.split]
+
+    def _episodes(
+        self, lease: Lease, spec: GroupSpec, recorders: list[Recorder]
+    ) -> list[Awaitable[Score | Failure]]:
+        """Return a coroutine for each of the lease's episodes. None of them has started."""
+        router = self._router
+        if lease.work.split == PROBE:
+            roles = itertools.cycle(self._probed_roles)
+            return [probe_episode(router, recorder, next(roles)) for recorder in recorders]
+
+        example: Example = lease.example
+        is_training = lease.work.split == TRAIN
+        # Rewards and tasks can ask for the step. A training group is meant for the next one.
+        step = lease.version + 1 if is_training else lease.version
+        request = RewardRequest(example, [], step, self._total_steps)
+        if spec.chain:
+            return [chain_episode(router, recorder, request, spec) for recorder in recorders]
+
+        episodes: list[Awaitable[Score | Failure]] = []
+        if self.code.scorers[example.task].task is None:
+            rewards = GroupRewards(router, request, recorders)
+            for recorder, episode in zip(recorders, spec.members, strict=True):
+                episodes.append(reward_episode(router, recorder, episode, rewards))
+        else:
+            for recorder, episode in zip(recorders, spec.members, strict=True):
+                hinted = _with_hint(example, episode.hint)
+                task = self.code.task_request(hinted, is_training, step, self._total_steps)
+                episodes.append(task_episode(router, recorder, task))
+        return episodes
+
+    def _recorder(self, lease: Lease, spec: GroupSpec, episode: EpisodeSpec) -> Recorder:
+        """Return an episode's recorder. Its seed follows from its place in the run alone."""
+        split, row, epoch = lease.work
+        if spec.seed_epoch is not None:
+            epoch = spec.seed_epoch
+        group_seed = f"{self._seed}/{split}/{epoch}/{row}"
+        sampling = self._split_of(lease).sampling
+        if spec.temperature:
+            sampling = replace(sampling, temperature=spec.temperature)
+        given = episode.given
+        if given and not given.versions:
+            given = replace(given, versions=[(0, lease.version)])
+        return Recorder(
+            sampling,
+            f"{group_seed}/{episode.number}",
+            max_calls=self._max_calls,
+            task=lease.example.task,
+            hinted=bool(episode.hint or episode.lead or spec.chain),
+            draft=episode.draft,
+            older_share=spec.older_share,
+            group_seed=group_seed if split in (TRAIN, PROBE) else None,
+            given=given,
+        )
+
+
+async def _record_score(recorder: Recorder, episode: Awaitable[Score | Failure]) -> None:
+    recorder.finish(await episode)
+
+
+def _with_hint(example: Example, hint: str) -> Example:
+    if not hint:
+        return example
+    return replace(example, row=Row(example.row | {"hint": hint}))
 
 
 def _transcript(example: Example, solution: str | None) -> Example:
+    """Return the example as a transcript to imitate, which ends with the solution if one is given."""
     if solution is None:
         return example
-    reply = example.with_answer(solution).right_reply()  # a tool call, if the solution spells one
+    # The reply is a tool call if the solution is written as one.
+    reply = example.with_answer(solution).right_reply()
     context = as_messages(example.prompt)
     lead = ""
-    if context[-1]["role"] == "assistant" and not context[-1].get(
-        "tool_calls"
-    ):  # which the model goes on from
+    # A prompt may end with the beginning of the reply, which the model goes on from.
+    if context[-1]["role"] == "assistant" and not context[-1].get("tool_calls"):
         lead = context[-1]["content"]
         context = context[:-1]
         reply["content"] = lead + reply["content"].removeprefix(lead)
-    return replace(
-        example, prompt=[*context, reply], unlearned=frozenset(range(len(context))), lead=lead
-    )
+    unlearned = frozenset(range(len(context)))
+    return replace(example, prompt=[*context, reply], unlearned=unlearned, lead=lead)

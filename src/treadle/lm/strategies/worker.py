@@ -44,6 +44,9 @@ class StrategyWorker:
             replace(own.lease, note=replace(brief, members=brief.members[first:last]))
         )
 
+    def refresh_weights(self) -> None:
+        self._worker.refresh_weights()
+
     def abort(self, lease: Lease, reason: str) -> None:
         if own := self._open.get(lease.id):
             own.is_aborted = True

@@ -1,7 +1,7 @@
 import pytest
 
 import treadle
-from treadle.cluster.placement import place
+from treadle.cluster.resources import lay_out
 from treadle.cluster.settings import ScaleSettings
 
 
@@ -16,7 +16,7 @@ from treadle.cluster.settings import ScaleSettings
     ],
 )
 def test_cores_are_divided_so_that_every_process_fits(settings, nodes, threads):
-    placement = place(ScaleSettings(**settings), nodes, 0, pytest.fail)
+    placement = lay_out(ScaleSettings(**settings), nodes, 0, pytest.fail)
     assert (placement.worker.threads, placement.learner.threads, placement.worker.gpus) == (
         threads,
         threads,
@@ -26,14 +26,14 @@ def test_cores_are_divided_so_that_every_process_fits(settings, nodes, threads):
 
 def test_more_processes_than_cores_get_one_thread_each_and_a_warning():
     warnings = []
-    placement = place(ScaleSettings(workers=3, learners=2), [2], 0, warnings.append)
+    placement = lay_out(ScaleSettings(workers=3, learners=2), [2], 0, warnings.append)
     assert placement.worker.threads == 1 and 5 * placement.worker.cpus <= 2
     assert "5 processes share 2 cores" in warnings[0]
 
 
 @pytest.mark.parametrize(("learners", "gpus", "share"), [(1, 4, 1), (1, 1, 0.5), (2, 4, 1)])
 def test_a_gpu_is_shared_only_if_there_are_too_few(learners, gpus, share):
-    placement = place(ScaleSettings(workers=1, learners=learners), [8], gpus, pytest.fail)
+    placement = lay_out(ScaleSettings(workers=1, learners=learners), [8], gpus, pytest.fail)
     assert (placement.worker.gpus, placement.learner.gpus) == (share, share)
 
 
@@ -62,7 +62,7 @@ def test_settings_that_cannot_work_are_refused_at_once(settings, mistake, messag
 )
 def test_what_a_private_cluster_can_never_have_is_refused_without_waiting(asked, message):
     with pytest.raises(treadle.UserError, match=message):
-        place(ScaleSettings(workers=2, cluster=asked), [8], 0, print)
+        lay_out(ScaleSettings(workers=2, cluster=asked), [8], 0, print)
 
 
 def test_a_recipe_for_a_cluster_runs_in_one_process_and_says_so(settings):

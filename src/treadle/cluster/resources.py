@@ -30,15 +30,15 @@ class ResourceSpec:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ClusterLayout:
     worker: ResourceSpec
     learner: ResourceSpec
     reward: ResourceSpec | None
 
 
-def place(
+def lay_out(
     settings: ScaleSettings, node_cpus: Sequence[float], gpus: float, warn: Callable[[str], None]
-) -> Placement:
+) -> ClusterLayout:
     """Cores and GPUs that the settings leave open are divided evenly."""
     asked, (least, most), ranks = settings.cluster, settings.worker_range, settings.ranks
     if not settings.joins:  # this process samples on the same cores; a private cluster never grows
@@ -70,7 +70,7 @@ def place(
     if not settings.joins:
         roles = [worker] * workers + [learner] * ranks + ([reward] * workers if reward else [])
         _refuse_unless_here(roles, settings, {"cpus": sum(node_cpus), "gpus": gpus})
-    return Placement(worker, learner, reward)
+    return ClusterLayout(worker, learner, reward)
 
 
 def _refuse_unless_here(

@@ -1,0 +1,66 @@
+"""The sampler of `cross_policy`, which answers a share of the calls with older weights."""
+
+import random
+from typing import Any
+
+from treadle.lm.rollout.recorder import Recorder
+from treadle.lm.rollout.sampler import EngineSampler, ModelCall
+from treadle.lm.trajectory import Origin
+
+
+class OlderWeightsSampler(EngineSampler):
+    """An engine holds one version, so calls for older weights take turns with the others."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._held: dict[Recorder, list[ModelCall]] = {}
+        self._is_olders_turn = False
+
+    def submit(self, call: ModelCall) -> None:
+        """Hold a call back until it is the turn of the weights that it wants."""
+        self._held.setdefault(call.recorder, []).append(call)
+
+    def refresh_weights(self) -> None:
+        """Do nothing, because each step loads the version whose turn it is."""
+
+    @property
+    def busy(self) -> bool:
+        """Say whether any call is held back or being answered."""
+        return super().busy or bool(self._held)
+
+    @property
+    def saturated(self) -> bool:
+        """Say whether the engine has much to do, or will have at its next step."""
+        return super().saturated or (bool(self._held) and not self.engine.busy)
+
+    def step(self) -> None:
+        """Release the calls whose turn it is, and let the engine take a step."""
+        held = [call for calls in self._held.values() for call in calls]
+        if held and not self.engine.busy:
+            self._is_olders_turn = _wants_older(held[0])
+        if held or self.engine.busy:
+            self.load_version(self.weights.oldest if self._is_olders_turn else None)
+        # Once a call waits for the other weights, no more join this turn, so that it ends.
+        others_wait = any(_wants_older(call) != self._is_olders_turn for call in held)
+        if not (self.engine.busy and others_wait):
+            for recorder in list(self._held):
+                self._release_calls(recorder)
+        super().step()
+
+    def _release_calls(self, recorder: Recorder) -> None:
+        calls = self._held[recorder]
+        while calls and _wants_older(calls[0]) == self._is_olders_turn:
+            if self._is_olders_turn and self.engine.version is not self.weights.load():
+                recorder.trajectory.origin = Origin.OLDER
+            super().submit(calls.pop(0))
+        if not calls:
+            del self._held[recorder]
+
+    def stop(self, recorder: Recorder) -> int:
+        """End an episode's calls, held ones too, and return how many tokens they had."""
+        self._held.pop(recorder, None)
+        return super().stop(recorder)
+
+
+def _wants_older(call: ModelCall) -> bool:
+    return random.Random(f"{call.request.seed}/older").random() < call.recorder.older_share

@@ -1,0 +1,129 @@
+"""How a run tells what it does: to the terminal, to its folder's logs, and to trackers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from treadle.runtime.episodes import EpisodeRecord
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import Codec, Group, Metrics
+from treadle.runtime.loop import Loop
+from treadle.runtime.trackers import Tracker
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """A domain's functions that read its payloads, which the runtime cannot."""
+
+    # Summarises some groups. The result has at least `reward`.
+    metrics: Callable[[list[Group]], Metrics]
+    # Makes the records of the episode log, from the groups of a step.
+    records: Callable[[list[Group], int], list[EpisodeRecord]]
+    codec: Codec
+    # Looks at a training step's metrics, and warns or raises RunFailed.
+    diagnose: Callable[[Metrics], None]
+    # Does the same for each group as it ends.
+    diagnose_group: Callable[[Group], None] = lambda group: None
+    # Raises RunFailed if it was failures that used up the data.
+    diagnose_end: Callable[[], None] = lambda: None
+    # Returns a GIF of an evaluation's episode, if it was filmed.
+    clip: Callable[[Group], bytes] = lambda group: b""
+    # Says whether a training step's metrics end the run early.
+    is_over: Callable[[Metrics], bool] = lambda line: False
+
+
+class Display(Protocol):
+    """Shows a run's progress to its user."""
+
+    def say(self, message: str) -> None:
+        """Show a message."""
+
+    def warn(self, message: str) -> None:
+        """Show a warning."""
+
+    def show_step(self, line: Metrics, records: list[EpisodeRecord]) -> None:
+        """Show a training step's metrics, and perhaps some of its episodes."""
+
+    def show_evaluation(self, step: int, metrics: Metrics) -> None:
+        """Show the held-out scores of a step."""
+
+
+class RunLog:
+    """Writes `metrics.jsonl`, which has one line for each step, and `episodes.db`."""
+
+    def __init__(
+        self, folder: RunFolder, loop: Loop, reporter: Reporter, *, keep_episodes: int
+    ) -> None:
+        self._folder = folder
+        self._loop = loop
+        self._reporter = reporter
+        self._keep_episodes = keep_episodes
+        self._trackers: Sequence[Tracker] = ()
+        # The last line of metrics.jsonl.
+        self.last_line: Metrics = {}
+        # The last line of changes.jsonl, where a resume notes that the scoring has changed.
+        self.last_change: Metrics = {}
+        # The latest evaluation that later ones can be compared with.
+        self.last_evaluation: Metrics = {}
+
+    def copy_to(self, trackers: Sequence[Tracker]) -> None:
+        """Send all further metrics to these trackers too."""
+        self._trackers = trackers
+
+    def rewind(self) -> None:
+        """Forget what was logged after the loop's present version."""
+        if self._loop.version == 0:
+            # A run that has trained nothing forgets the evaluation of its start too.
+            self._folder.rewind(-1)
+        else:
+            self._folder.rewind(self._loop.version)
+        self.last_line = next(reversed(self._folder.metrics.read()), {})
+        self.last_change = self._folder.last_change()
+        self.last_evaluation = next(reversed(self._folder.evaluations()), {})
+
+    def add_metrics(self, metrics: Metrics) -> None:
+        """Write a step's metrics, and send them to the trackers."""
+        self.write_metrics(metrics)
+        values = {key: value for key, value in metrics.items() if value is not None}
+        step = values.pop("step")
+        for tracker in self._trackers:
+            tracker.log(step, dict(values))
+
+    def write_metrics(self, metrics: Metrics) -> None:
+        """Write metrics as a new line, or into the last line if that is of the same step."""
+        if metrics["step"] == self.last_line.get("step"):
+            self._folder.metrics.extend_last(self.last_line, metrics)
+            self.last_line = self.last_line | metrics
+        else:
+            self._folder.metrics.append(metrics)
+            self.last_line = metrics
+
+    def add_evaluation(self, metrics: Metrics) -> None:
+        """Write the held-out scores of the loop's present version."""
+        step = self._loop.version
+        self.last_evaluation = metrics
+        if self.last_change.get("step") == step:
+            # The step's own line may hold an evaluation from before the change, which stays.
+            self._folder.changes.extend_last(self.last_change, metrics)
+            self.last_change = self.last_change | metrics
+        else:
+            self.add_metrics({"step": step, **metrics})
+
+    def add_episodes(self, groups: list[Group]) -> list[EpisodeRecord]:
+        """Write the groups' episodes, and the timeline so far. Return the episodes' records."""
+        step = self._loop.version
+        records = self._reporter.records(groups, step)
+        self._folder.episodes.add(records, self._keep_episodes)
+        spans = [*self._loop.timeline.drain(), *self._loop.placement.worker_spans()]
+        self._folder.episodes.add_spans(step, spans)
+        return records
+
+    def current_line(self) -> Metrics:
+        """Return the last step's metrics, with its evaluation under the present scoring."""
+        if self.last_change.get("step") != self._loop.version:
+            return self.last_line or {"step": 0}
+        line = {key: value for key, value in self.last_line.items() if not key.startswith("eval")}
+        for key, value in self.last_change.items():
+            if key.startswith("eval"):
+                line[key] = value
+        return line
