@@ -21,7 +21,7 @@ from treadle.remote.pool import RemoteWorkerPool
 from treadle.remote.settings import RemoteRunSettings, WorkerSettings
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.groups import Group
+from treadle.runtime.groups import Group, Update
 from treadle.runtime.loop import Loop
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.source import RowSource
@@ -128,13 +128,18 @@ def trainer(folder, address, demand, workers, steps, warm_up):
     demand = Demand(*demand)
     coordinator, pool, publish = _run(folder, address, demand, workers)
     learner = SimpleNamespace(
-        accumulate=lambda *_: None, update=lambda *_: time.sleep(demand.learner_seconds) or {}
+        accumulate=lambda *_: None,
+        update=lambda *_: time.sleep(demand.learner_seconds) or Update({}),
     )
     buffer = Buffer(RowSource(10**6), demand.rows, timeout=600, staleness=demand.staleness)
-    loop = Loop(
-        buffer, RolloutManager(pool, lambda _: None, lambda _: None), learner, publish, False, None
+    placement = SimpleNamespace(
+        shares_device=False,
+        publish=lambda _, step: publish(step),
+        end_step=pool.end_step,
+        barred_workers=frozenset,
     )
-    loop.publish_every, loop.end_step, lines = demand.period, pool.end_step, []
+    loop = Loop(buffer, RolloutManager(pool), learner, placement, publish_every=demand.period)
+    lines = []
     loop.begin()
     for _ in range(warm_up + steps):
         lines.append(loop.step()[1] | {"at": time.monotonic()})

@@ -95,7 +95,7 @@ class Engine:
         )
         sampler = loaded.sampler(weights)
         weights.publish(0, dict(loaded.model.named_parameters()))
-        sampler.use()
+        sampler.refresh_weights()
         self._engine = sampler.engine
         self._prompts = [
             json.loads(line)["prompt"] for line in Path(settings["data"]).read_text().splitlines()
