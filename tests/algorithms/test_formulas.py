@@ -76,30 +76,33 @@ def test_equal_rewards_give_exactly_zero(name, rewards):
     )
 
 
+HALF_LAMBDA = [0.3 + 0.5 * (-0.1 + 0.5 * 0.6), -0.1 + 0.5 * 0.6, 0.6, 0.2 + 0.5 * 1.7, 1.7]
+
+
 @pytest.mark.parametrize(
-    ("lam", "expected"),
+    ("name", "options", "expected"),
     [
-        (1, [0.8, 0.5, 0.6, 1.9, 1.7]),
-        (0.5, [0.3 + 0.5 * (-0.1 + 0.5 * 0.6), -0.1 + 0.5 * 0.6, 0.6, 0.2 + 0.5 * 1.7, 1.7]),
+        ("gae", {}, [0.8, 0.5, 0.6, 1.9, 1.7]),
+        ("gae", {"gae_lambda": 0.5}, HALF_LAMBDA),
+        ("adaptive_gae", {"gae_lambda": 0.5}, HALF_LAMBDA),
         (
-            "adaptive",
+            "adaptive_gae",
+            {},
             [0.3 + 7 / 9 * (-0.1 + 7 / 9 * 0.6), -0.1 + 7 / 9 * 0.6, 0.6, 0.2 + 2 / 3 * 1.7, 1.7],
         ),
     ],
 )
-def test_gae_stops_at_the_end_of_each_episode(lam, expected):
+def test_gae_stops_at_the_end_of_each_episode(name, options, expected):
     inputs = {
         "token_rewards": [0, 0, 1, 0, 2],
         "values": [0.2, 0.5, 0.4, 0.1, 0.3],
         "episodes": [0, 0, 0, 1, 1],
     }
-    assert call(
-        ADVANTAGES, "gae", {"gae_lambda": lam, "whitened": False}, **inputs
-    ).tolist() == approx(expected)
-    whitened = [(value - mean(expected)) / stdev(expected) for value in expected]
-    assert call(ADVANTAGES, "gae", {"gae_lambda": lam}, **inputs).tolist() == approx(
-        whitened, abs=1e-5
+    assert call(ADVANTAGES, name, options | {"whitened": False}, **inputs).tolist() == approx(
+        expected
     )
+    whitened = [(value - mean(expected)) / stdev(expected) for value in expected]
+    assert call(ADVANTAGES, name, options, **inputs).tolist() == approx(whitened, abs=1e-5)
 
 
 RATIOS = [0.5, 1.1, 1.25, 3, 7]
@@ -183,7 +186,8 @@ def test_huge_log_ratios_leave_values_and_gradients_finite(table, name):
         table, name, logprobs=logprobs, advantages=[1, -1, 1], sequences=[0, 1, 2], **inputs
     )
     (values + logprobs).sum().backward()
-    assert values.isfinite().all() and logprobs.grad.isfinite().all()
+    assert values.isfinite().all()
+    assert logprobs.grad.isfinite().all()
 
 
 def test_each_kl_estimator_has_the_value_and_the_gradient_that_it_claims():

@@ -1,1 +1,4 @@
-"""Pure functions: advantages, returns, losses, corrections, merges, learning-rate schedules and statistics."""
+"""The formulas: advantages, returns, losses, corrections, merges, schedules and statistics.
+
+They take tensors or numbers, and know nothing of models, episodes or environments.
+"""

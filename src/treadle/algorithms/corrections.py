@@ -1,6 +1,10 @@
-"""Each token's weight for having come from a sampler that lags behind the learner, or rounds differently.
+"""Importance weights, for tokens from a sampler that lags behind the learner or rounds differently.
 
-The exact weight is the ratio of the two probabilities. Its variance would swamp the gradient, so each entry bounds it.
+A policy gradient is an average over the learner's own distribution. Tokens from another one give
+the right average if each is weighted by the learner's probability over the sampler's. The variance
+of that exact ratio would swamp the gradient, so each entry bounds it.
+
+The inputs are those of `treadle.algorithms.losses`, and each entry returns weights [tokens].
 """
 
 from collections.abc import Callable
@@ -19,6 +23,7 @@ Cap = Annotated[float, Field(ge=1)]
 def truncate(
     old_logprobs: torch.Tensor, sampler_logprobs: torch.Tensor, *, cap: Cap = 2.0
 ) -> torch.Tensor:
+    """Return each token's ratio, up to a cap (truncated importance sampling)."""
     return ratio(old_logprobs - sampler_logprobs).clamp(max=cap)
 
 
@@ -29,6 +34,7 @@ def mask(
     floor: Share = 0.0,
     cap: Cap = 2.0,
 ) -> torch.Tensor:
+    """Return each token's ratio, or 0 where that is out of bounds."""
     ratios = ratio(old_logprobs - sampler_logprobs)
     return ratios * _within(ratios, floor, cap)
 
@@ -40,6 +46,7 @@ def sequence_truncate(
     *,
     cap: Cap = 2.0,
 ) -> torch.Tensor:
+    """Give each token the ratio of its whole sequence, up to a cap."""
     return ratio(sequence_sums(old_logprobs - sampler_logprobs, sequences)).clamp(max=cap)
 
 
@@ -51,6 +58,7 @@ def sequence_mask(
     floor: Share = 0.5,
     cap: Cap = 2.0,
 ) -> torch.Tensor:
+    """Give each token the ratio of its whole sequence, or 0 where that is out of bounds."""
     ratios = ratio(sequence_sums(old_logprobs - sampler_logprobs, sequences))
     return ratios * _within(ratios, floor, cap)
 
@@ -63,9 +71,10 @@ def geometric_mask(
     floor: Share = 0.95,
     cap: Cap = 1.05,
 ) -> torch.Tensor:
-    """Tokens keep their own ratios, in the sequences whose mean ratio is near 1."""
+    """Return each token's ratio, or 0 where its sequence's geometric mean ratio is far from 1."""
     log_ratios = old_logprobs - sampler_logprobs
-    return ratio(log_ratios) * _within(ratio(sequence_means(log_ratios, sequences)), floor, cap)
+    mean_ratios = ratio(sequence_means(log_ratios, sequences))
+    return ratio(log_ratios) * _within(mean_ratios, floor, cap)
 
 
 def f_tis(
@@ -77,10 +86,17 @@ def f_tis(
     cap: Cap = 2.0,
     max_kl: PositiveFloat = 50.0,
 ) -> torch.Tensor:
-    """Truncated, and without the worse sequences that the learner would hardly produce anyway."""
-    ratios = ratio(log_ratios := old_logprobs - sampler_logprobs)
-    is_far = sequence_sums(ratios - 1 - log_ratios, sequences) > max_kl
-    return ratios.clamp(max=cap) * ~(is_far & (advantages < 0))
+    """Truncate, and drop the bad sequences that the learner would hardly produce anyway (F-TIS)."""
+    log_ratios = old_logprobs - sampler_logprobs
+    ratios = ratio(log_ratios)
+    sequence_kl = sequence_sums(ratios - 1 - log_ratios, sequences)
+    is_dropped = (sequence_kl > max_kl) & (advantages < 0)
+    return ratios.clamp(max=cap) * ~is_dropped
+
+
+def no_correction(old_logprobs: torch.Tensor) -> torch.Tensor:
+    """Treat every token as if the learner had sampled it."""
+    return torch.ones_like(old_logprobs)
 
 
 def _within(ratios: torch.Tensor, floor: float, cap: float) -> torch.Tensor:
@@ -94,5 +110,5 @@ CORRECTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sequence_mask": sequence_mask,
     "geometric_mask": geometric_mask,
     "f_tis": f_tis,
-    "none": lambda old_logprobs: torch.ones_like(old_logprobs),
+    "none": no_correction,
 }

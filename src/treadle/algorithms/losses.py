@@ -1,32 +1,48 @@
-"""Losses of each token or action. Every argument is flat, and holds trained ones only, so there are no masks.
+"""Policy losses and KL estimators. `treadle.lm.learner.loss` adds them up into one number.
 
-`logprobs` are the learner's, and alone carry a gradient. `old_logprobs` are its own before the batch's first optimiser
-step, and `sampler_logprobs` those that the tokens were drawn with.
+To add a loss, write a function here and enter it in `LOSSES`. It returns a loss for each token, and
+asks for its inputs by the names of its parameters. Any other parameter is an option, which users
+set as `method_options.NAME.OPTION`, and which is checked against its annotation.
+
+Every input is flat [tokens], and holds trained tokens only, so there are no masks:
+
+- `logprobs` are the learner's, and alone carry a gradient.
+- `old_logprobs` are the learner's before the batch's first optimiser step.
+- `sampler_logprobs` are those that the tokens were drawn with.
+- `reference_logprobs`, for a KL estimator, are the starting model's or the teacher's.
+- `advantages` say how much better each token was than its alternatives.
+- `sequences` numbers each token's model call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from treadle.algorithms.returns import discounted_sums
 from treadle.algorithms.sequences import goes_on, sequence_means
+from treadle.runtime.extensions import with_extensions
 from treadle.runtime.settings import Share
 
-MAX_LOG_RATIO = 20.0  # clamped before exp, whose overflow would turn gradients into NaN
+MAX_LOG_RATIO = 20.0
 MAX_KL = 10.0
 
 
 def ratio(log_ratio: torch.Tensor) -> torch.Tensor:
+    """Return exp(log_ratio), clamped first, because an overflow would turn gradients into NaN."""
     return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
 
 
 def clipped_surrogate(
     ratios: torch.Tensor, advantages: torch.Tensor, low: float, high: float
 ) -> torch.Tensor:
-    return -torch.minimum(ratios * advantages, ratios.clamp(1 - low, 1 + high) * advantages)
+    """Return PPO's loss, which stops rewarding a ratio for leaving [1 - low, 1 + high]."""
+    unclipped = ratios * advantages
+    clipped = ratios.clamp(1 - low, 1 + high) * advantages
+    return -torch.minimum(unclipped, clipped)
 
 
 def clip(
@@ -38,12 +54,16 @@ def clip(
     high: NonNegativeFloat = 0.2,
     cap: Annotated[float, Field(gt=1)] | None = None,
 ) -> torch.Tensor:
-    """PPO. `cap` bounds the ratio where the advantage is negative too (INTELLECT-2's two-sided clip)."""
+    """Clip each token's ratio to the old policy (PPO and GRPO).
+
+    `cap` also bounds the ratio where the advantage is negative (INTELLECT-2's two-sided clip).
+    """
     ratios = ratio(logprobs - old_logprobs)
     losses = clipped_surrogate(ratios, advantages, low, high)
-    return (
-        torch.where((advantages < 0) & (ratios > cap), -cap * advantages, losses) if cap else losses
-    )
+    if cap is None:
+        return losses
+    is_capped = (advantages < 0) & (ratios > cap)
+    return torch.where(is_capped, -cap * advantages, losses)
 
 
 def sequence_clip(
@@ -55,9 +75,13 @@ def sequence_clip(
     low: Share = 3e-4,
     high: NonNegativeFloat = 4e-4,
 ) -> torch.Tensor:
-    """GSPO, in its token form: each token has its sequence's mean log-ratio, and its own gradient."""
-    mean = sequence_means(logprobs.detach() - old_logprobs, sequences)
-    return clipped_surrogate(ratio(mean + (logprobs - logprobs.detach())), advantages, low, high)
+    """Clip whole sequences (GSPO, in its token form).
+
+    Each token has the value of its sequence's mean log-ratio, and the gradient of its own.
+    """
+    mean_log_ratios = sequence_means(logprobs.detach() - old_logprobs, sequences)
+    ratios = ratio(mean_log_ratios + _gradient_only(logprobs))
+    return clipped_surrogate(ratios, advantages, low, high)
 
 
 def cispo(
@@ -67,53 +91,52 @@ def cispo(
     *,
     cap: PositiveFloat = 5.0,
 ) -> torch.Tensor:
-    """The ratio is a capped weight, so that no token loses its gradient."""
-    return -ratio(logprobs.detach() - old_logprobs).clamp(max=cap) * advantages * logprobs
+    """Use the ratio as a capped weight, so that no token loses its gradient (CISPO)."""
+    weights = ratio(logprobs.detach() - old_logprobs).clamp(max=cap)
+    return -weights * advantages * logprobs
 
 
-def window(
-    logprobs: torch.Tensor,
-    sampler_logprobs: torch.Tensor,
-    advantages: torch.Tensor,
-    *,
-    low: Share = 0.3,
-    high: NonNegativeFloat = 5.0,
-) -> torch.Tensor:
-    """SAO: weighted by the ratio to the sampler while that is inside a window, whatever the advantage's sign."""
-    ratios = ratio(logprobs.detach() - sampler_logprobs)
-    return -ratios * ((ratios > 1 - low) & (ratios < 1 + high)) * advantages * logprobs
-
-
-LOSSES: dict[str, Callable[..., torch.Tensor]] = {
-    "clip": clip,
-    "clip_higher": partial(clip, high=0.28),
-    "two_sided": partial(clip, cap=4.0),
-    "sequence_clip": sequence_clip,
-    "cispo": cispo,
-    "window": window,
-}
+LOSSES: Mapping[str, Callable[..., torch.Tensor]] = with_extensions(
+    "loss",
+    {
+        "clip": clip,
+        "clip_higher": partial(clip, high=0.28),
+        "two_sided": partial(clip, cap=4.0),
+        "sequence_clip": sequence_clip,
+        "cispo": cispo,
+    },
+)
 
 
 def k1(
     logprobs: torch.Tensor, reference_logprobs: torch.Tensor, sequences: torch.Tensor
 ) -> torch.Tensor:
-    """The log-ratio, whose own gradient averages zero. It has that of a penalty in the reward instead."""
+    """Return the log-ratio, with the gradient that it would have as a penalty in the reward.
+
+    The log-ratio's own gradient averages zero, so it would pull nowhere.
+    """
     log_ratio = (logprobs.detach() - reference_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    from_here_on = discounted_sums(log_ratio, goes_on(sequences).to(log_ratio.dtype))
-    return log_ratio + from_here_on * (logprobs - logprobs.detach())
+    penalty_to_come = discounted_sums(log_ratio, goes_on(sequences).to(log_ratio.dtype))
+    return log_ratio + penalty_to_come * _gradient_only(logprobs)
 
 
 def k2(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
-    """Its gradient is that of each token's KL(policy, reference)."""
-    return torch.nn.functional.huber_loss(
-        logprobs, reference_logprobs, reduction="none", delta=MAX_LOG_RATIO
-    )
+    """Return half the squared log-ratio. Its gradient is each token's of KL(policy, reference)."""
+    return F.huber_loss(logprobs, reference_logprobs, reduction="none", delta=MAX_LOG_RATIO)
 
 
 def k3(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
-    """Never negative, and an unbiased value. Its gradient is that of KL(reference, policy)."""
+    """Return an unbiased estimate of KL(policy, reference) that is never negative.
+
+    Its gradient is that of KL(reference, policy).
+    """
     log_ratio = (reference_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (log_ratio.expm1() - log_ratio).clamp(max=MAX_KL)
 
 
 KL_ESTIMATORS: dict[str, Callable[..., torch.Tensor]] = {"k1": k1, "k2": k2, "k3": k3}
+
+
+def _gradient_only(values: torch.Tensor) -> torch.Tensor:
+    """Return zeros that have the gradient of `values`."""
+    return values - values.detach()

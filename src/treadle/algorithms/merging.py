@@ -1,33 +1,40 @@
-"""Joins the changes that several models made to one base. `changes` is [models, ...]."""
+"""Joins the changes that several models made to one base. `changes` is always [models, ...]."""
 
 import torch
 
 ACTIVE = 1e-5  # a smaller change is noise
-BOOST = 1.05
+BOOST = 1.05  # the most that `ram` multiplies a change by
 
 
 def active_counts(changes: torch.Tensor) -> torch.Tensor:
-    """[models, 2]: the places that each changed together with another, and alone."""
+    """Return [models, 2]: how many weights each model changed along with another, and alone."""
     is_active = changes.flatten(1).abs() > ACTIVE
     is_shared = is_active.sum(0) > 1
-    return torch.stack([(is_active & is_shared).sum(1), (is_active & ~is_shared).sum(1)], 1)
+    shared = (is_active & is_shared).sum(1)
+    alone = (is_active & ~is_shared).sum(1)
+    return torch.stack([shared, alone], 1)
 
 
 def ram(changes: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """Reinforced agent merging: where several changed a weight their mean, and where one did its whole change.
+    """Average the changes to a weight over the models that changed it (reinforced agent merging).
 
-    That is boosted a little for a model whose other changes were mostly averaged. `counts` are the whole models'.
+    A change that one model made alone is boosted a little, if that model's other changes were
+    mostly averaged. `counts` is the sum of `active_counts` over all the models' tensors.
     """
     shared, alone = counts.T
-    boosts = 1 + (BOOST - 1) * (shared / alone.clamp(min=1)).clamp(max=1)
+    overlap = (shared / alone.clamp(min=1)).clamp(max=1)
+    boosts = 1 + (BOOST - 1) * overlap  # [models]
+
     is_active = changes.abs() > ACTIVE
-    active, kept = is_active.sum(0), changes * is_active
-    return torch.where(
-        active == 1, torch.tensordot(boosts.to(kept), kept, 1), kept.sum(0) / active.clamp(min=1)
-    )
+    active_changes = changes * is_active
+    active_models = is_active.sum(0)
+    boosted = torch.tensordot(boosts.to(active_changes), active_changes, 1)
+    averaged = active_changes.sum(0) / active_models.clamp(min=1)
+    return torch.where(active_models == 1, boosted, averaged)
 
 
 def average(changes: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """Average the changes over all the models."""
     return changes.mean(0)
 
 

@@ -1,8 +1,11 @@
-"""Learning-rate schedules, as functions of the step alone, so that a resumed run has nothing to restore."""
+"""What decides the learning rate of each step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
 
+# Each maps the progress after the warm-up, from 0 to 1, to a share of the peak rate.
 SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1.0 - progress,
@@ -11,7 +14,42 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 def lr_factor(schedule: str, step: int, total_steps: int, warmup_steps: int) -> float:
-    """The share of the peak rate for a step, counted from 1. No step gets zero."""
+    """Return the share of the peak rate for a step, counted from 1. No step gets zero."""
     if step <= warmup_steps:
         return step / warmup_steps
-    return SCHEDULES[schedule]((step - warmup_steps - 1) / (total_steps - warmup_steps))
+    progress = (step - warmup_steps - 1) / (total_steps - warmup_steps)
+    return SCHEDULES[schedule](progress)
+
+
+class StepSizeController(Protocol):
+    """Chooses the learning rate. What it remembers is kept in checkpoints."""
+
+    def lr(self, step: int) -> float:
+        """Return the rate for a step, counted from 1."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs to choose the same rates, as JSON values."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. `state` is empty if the checkpoint has none."""
+
+
+@dataclass(frozen=True)
+class ScheduledStepSize:
+    """A warm-up and then a schedule. The step alone decides the rate, so it has no state."""
+
+    peak_lr: float
+    schedule: str
+    total_steps: int
+    warmup_steps: int
+
+    def lr(self, step: int) -> float:
+        """Return the rate for a step, counted from 1."""
+        return self.peak_lr * lr_factor(self.schedule, step, self.total_steps, self.warmup_steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return an empty state."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Ignore the state."""

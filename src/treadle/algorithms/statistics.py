@@ -1,37 +1,48 @@
-"""Estimates from an evaluation's rewards. Rows are the independent draws, so intervals are over rows."""
+"""Estimates from an evaluation's rewards. Rows are the independent draws, so intervals use rows."""
 
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 
+# The 97.5% quantiles of the normal distribution, and of Student's with 1 to 10 degrees of freedom.
 Z = NormalDist().inv_cdf(0.975)
 STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
-    """The chance that k of a row's samples, drawn without replacement, include a correct one (Chen et al., 2021)."""
+    """Return the chance that `k` of a row's samples include a correct one (Chen et al., 2021).
+
+    They are drawn without replacement.
+    """
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 def interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """A 95% confidence interval for the mean: Wilson's for zeros and ones, otherwise Student's."""
+    """Return a 95% confidence interval for the mean, or None for fewer than two values.
+
+    It is Wilson's for zeros and ones, and otherwise Student's.
+    """
     count = len(values)
     if count < 2:
         return None
-    centre = fmean(values)
+    mean = fmean(values)
     if set(values) <= {0, 1}:
         shrink = 1 + Z**2 / count
-        half = Z * math.sqrt(centre * (1 - centre) / count + (Z / (2 * count)) ** 2) / shrink
-        centre = (centre + Z**2 / (2 * count)) / shrink
+        centre = (mean + Z**2 / (2 * count)) / shrink
+        half_width = Z * math.sqrt(mean * (1 - mean) / count + (Z / (2 * count)) ** 2) / shrink
     else:
-        half = student_t(count - 1) * stdev(values) / math.sqrt(count)
+        centre = mean
+        half_width = student_t(count - 1) * stdev(values) / math.sqrt(count)
+    low = centre - half_width
+    high = centre + half_width
     if all(0 <= value <= 1 for value in values):
-        return max(0.0, centre - half), min(1.0, centre + half)
-    return centre - half, centre + half
+        return max(0.0, low), min(1.0, high)
+    return low, high
 
 
 def student_t(degrees: int) -> float:
-    """The factor of a 95% interval of a mean. Beyond the table, a series in 1 / degrees."""
+    """Return the standard errors that a 95% interval of a mean reaches to either side."""
     if degrees <= len(STUDENT_T):
         return STUDENT_T[degrees - 1]
+    # Beyond the table, a series in 1 / degrees is close enough.
     return Z + (Z**3 + Z) / (4 * degrees) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * degrees**2)

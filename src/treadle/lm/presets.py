@@ -1,8 +1,14 @@
-"""An algorithm's name only sets other settings. The defaults are GRPO's, so each lists where it differs from that."""
+"""What each `--algorithm` means. An algorithm's name only sets other settings.
 
+The settings' defaults are GRPO's, so each preset lists where it differs from GRPO.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
-PRESETS: dict[str, dict[str, Any]] = {
+from treadle.runtime.extensions import with_extensions
+
+_BUILT_IN: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dr_grpo": {"advantage": "group_mean", "aggregation": "constant"},
     "rloo": {"advantage": "leave_one_out", "aggregation": "episode_sum", "kl_estimator": "k1"},
@@ -19,20 +25,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "keep": ["drop_flat"],
     },
     "ppo": {"advantage": "gae", "kl_estimator": "k1"},
-    "sao": {
-        "advantage": "adaptive_gae",
-        "loss": "window",
-        "correction": "none",
-        "group_size": 1,
-        "critic_updates": 2,
-        "critic_attention": False,
-    },
     "distill": {"advantage": "none", "kl_coef": 1.0, "kl_estimator": "k2"},
-    "sft": {},  # it differs in its data, whose episodes are all supervised
+    # It differs only in its data, whose episodes are all supervised.
+    "sft": {},
 }
+PRESETS: Mapping[str, dict[str, Any]] = with_extensions("preset", _BUILT_IN)
 
+# The settings that each name one function of the learner.
 PARTS = ("advantage", "loss", "aggregation", "correction", "kl_estimator")
+# The settings that each list strategies, which decide how rollouts are spent.
 SEAMS = ("select", "sampling", "keep", "reuse", "supervise")
+# The settings that mean nothing to a run that only imitates.
 NOT_FOR_SFT = (
     "advantage",
     "loss",
