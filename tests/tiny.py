@@ -173,6 +173,7 @@ def learner(
     activation_tokens=10**6,
     teacher=None,
     policy="",
+    step_size=None,
     **settings,
 ):
     return build_learner(
@@ -185,6 +186,7 @@ def learner(
         max_tokens=40,
         teacher=teacher,
         policy=policy,
+        step_size=step_size,
         pack_tokens=pack_tokens,
         activation_tokens=activation_tokens,
     )

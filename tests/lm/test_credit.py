@@ -31,7 +31,7 @@ def group(outcomes, turns, task="", tokens=1, seconds=(1, 1, 1)):
 
 def credits(*groups, **settings):
     advantages = AdvantageEstimator(LearnerSettings(credit=settings), 1).advantages(groups)
-    return pytest.approx([own[0] for own in advantages.values()], abs=1e-4)
+    return pytest.approx([values[0] for values in advantages.by_token.values()], abs=1e-4)
 
 
 def test_a_turn_gets_the_outcomes_advantage_and_those_of_itself_and_later_turns():

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -95,10 +96,12 @@ def test_bfloat16_compute_keeps_float32_weights_and_a_small_gap(lora_rank):
         tiny.learner(model, dtype=torch.bfloat16),
     )
     metrics = learner.update(tiny.sampled_groups(engine, 1.0), 1).metrics
-    assert metrics["logprob_gap"] < 0.05 < metrics["grad_norm"]
+    assert metrics["logprob_gap"] < 0.05
+    assert metrics["grad_norm"] > 0.05
     assert {tensor.dtype for tensor in learner.tensors().values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_small_updates_add_up_in_bfloat16_as_in_float32_also_across_a_checkpoint(tmp_path):
     def movement(dtype):
         groups, learner = varied_groups()[:1], tiny.learner(tiny.model(), dtype=dtype, lr=1e-6)
@@ -168,6 +171,49 @@ def test_the_baseline_counts_episodes_within_each_group():
     assert informative == pytest.approx(2 / 3)
 
 
+def test_the_learner_leaves_payloads_alone_and_annotates_every_part_of_the_batch():
+    learner, groups = tiny.learner(tiny.model()), varied_groups()
+    before = pickle.dumps(groups)
+    learner.accumulate(groups[1:], 1)
+    update = pickle.loads(pickle.dumps(learner.update(groups[:1], 1)))
+    assert pickle.dumps(groups) == before
+    for group in groups:
+        update.annotations[group.lease.id].write_into(group.payload)
+    two_calls = {"": [True, True]}
+    assert [episode.had_loss for episode in groups[1].payload] == [two_calls, {}, two_calls]
+    assert [episode.had_loss for episode in groups[2].payload] == [{"": [False]}] * 2
+    assert [episode.role_advantages for episode in groups[2].payload] == [{"": 0}] * 2
+
+
+class Halving:
+    """A step size that halves whenever it is asked for."""
+
+    def __init__(self):
+        self.rate = 1e-3
+
+    def lr(self, step):
+        self.rate /= 2
+        return self.rate
+
+    def state_dict(self):
+        return {"rate": self.rate}
+
+    def load_state_dict(self, state):
+        self.rate = state.get("rate", self.rate)
+
+
+@pytest.mark.parametrize(("make_first", "expected"), [(Halving, 2.5e-4), (lambda: None, 5e-4)])
+def test_a_step_size_goes_on_from_a_checkpoint_with_or_without_its_state(
+    make_first, expected, tmp_path
+):
+    first = tiny.learner(tiny.model(), step_size=make_first())
+    first.update(varied_groups(), 1)
+    first.save(tmp_path)
+    resumed = tiny.learner(tiny.model(), step_size=Halving())
+    resumed.restore(tmp_path)
+    assert resumed.update(varied_groups(), 2).metrics["lr"] == expected
+
+
 def test_missing_log_probabilities_have_their_own_diagnosis():
     with pytest.raises(RunFailed, match="without their log-probabilities"):
         AdvantageEstimator(LearnerSettings(), 1).advantages(
@@ -194,6 +240,7 @@ def test_a_prompt_beyond_the_budget_is_not_repeated_for_each_short_answer():
     assert [len(pack.tokens) for pack in pack_calls(calls, 50, branching=True)] == [108]
 
 
+@pytest.mark.slow
 def test_no_tensor_of_logits_outgrows_a_chunk_and_few_are_kept_for_the_backward_pass(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 2**23)
     vocabulary, length = 150_000, 480

@@ -176,6 +176,33 @@ def test_one_batch_can_mix_temperatures_supervision_shaping_and_masks():
     assert_same(gradient, gradient_of(stock, torch.cat([*losses, imitation]).mean()))
 
 
+@pytest.mark.parametrize("update_epochs", [1, 2])
+def test_a_call_without_sampler_log_probabilities_counts_as_the_learners_own(update_epochs):
+    def gradient_with(changes):
+        group = varied_groups()[0]
+        for episode in group.payload:
+            episode.calls = [replace(call, **changes(call)) for call in episode.calls]
+        return learned([group], update_epochs=update_epochs)
+
+    stock = tiny.model()
+    expected, _ = gradient_with(lambda call: {"logprobs": logprobs_of(stock, call).tolist()})
+    gradient, metrics = gradient_with(lambda call: {"logprobs": [], "is_foreign": True})
+    assert_same(gradient, expected)
+    assert metrics["logprob_gap"] is None
+
+
+@pytest.mark.parametrize("key", ["loss", "correction", "kl_estimator"])
+def test_the_term_that_is_not_finite_is_the_one_that_is_named(key):
+    def faulty(logprobs):
+        # Its value is zero. A correction has no gradient, so there the value must be at fault.
+        zeros = (logprobs - logprobs.detach()).sqrt()
+        return 1 / zeros if key == "correction" else zeros
+
+    learner = tiny.learner(tiny.model(), kl_coef=0.1, **{key: faulty})
+    with pytest.raises(treadle.RunFailed, match=f"The {key} function faulty gave a value or a"):
+        learner.update(varied_groups(), 1)
+
+
 def test_the_critic_learns_returns_and_its_values_make_the_advantages(tmp_path):
     """Its first version is fitted while the policy stands still. Then the checkpoint's critic is run by hand."""
     groups, options = varied_groups()[1:2], {"gae": {"gae_lambda": 0.5, "whitened": False}}

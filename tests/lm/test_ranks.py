@@ -137,6 +137,7 @@ def ranks(request, tmp_path_factory):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_sharded_gradient_is_the_naive_one(ranks, case):
     expected = naive_gradient(*model_and_groups(**CASES[case]))
@@ -148,15 +149,18 @@ def test_the_sharded_gradient_is_the_naive_one(ranks, case):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_other_methods_learn_what_they_do_on_one_rank(ranks, name):
     assert_close(ranks[1][0][name], after_methods(name))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_passes_from_one_rank_to_several_and_back(ranks):
     assert_close(after_steps([3], ranks[0] / "second").tensors(), after_steps([1, 2, 3]))
 
 
+@pytest.mark.slow
 def test_the_export_and_the_published_shards_are_the_whole_model(ranks):
     folder, results = ranks
     manifests, blobs = zip(*(result["published"] for result in results), strict=True)

@@ -85,9 +85,9 @@ def test_roles_that_share_a_policy_each_have_their_own_baseline():
     plain.append(tiny.group((0.0, [call]) for call in oracles))
     assert_same(gradient, naive_gradient(tiny.model(), plain))
     shares = {role: metrics[f"role/{role}/gradient_share"] for role in POLICY_OF}
-    assert sum(shares.values()) == pytest.approx(1) and shares["oracle"] == 0 < min(
-        shares["solver"], shares["helper"]
-    )
+    assert sum(shares.values()) == pytest.approx(1)
+    assert shares["oracle"] == 0
+    assert min(shares["solver"], shares["helper"]) > 0
 
 
 def test_a_policy_has_the_gradient_of_its_own_calls_alone_and_a_frozen_one_has_none():
@@ -103,9 +103,8 @@ def test_a_policy_has_the_gradient_of_its_own_calls_alone_and_a_frozen_one_has_n
         update = learner.update(groups[1:], 1)
     metrics = update.metrics
     update.annotations[groups[0].lease.id].write_into(groups[0].payload)
-    assert {name.split("/")[0] for name in learner.tensors()} == {"a", "b"} and metrics[
-        "policy/b/groups"
-    ] == 2
+    assert {name.split("/")[0] for name in learner.tensors()} == {"a", "b"}
+    assert metrics["policy/b/groups"] == 2
     assert set(groups[0].payload[0].role_advantages) == {"solver", "critic"}
     for name, architecture, roles in (
         ("a", "llama", ["solver"]),
@@ -118,13 +117,10 @@ def test_a_policy_has_the_gradient_of_its_own_calls_alone_and_a_frozen_one_has_n
 def test_a_rare_policy_waits_for_its_batch_through_a_checkpoint_and_holds_up_no_other(tmp_path):
     whole, resumed = (team(b={"prompts_per_step": 4}) for _ in range(2))
     start, first = copied(whole), whole.update(team_groups(), 1).metrics
-    assert changed(start, copied(whole)) == {"a"} and (
-        first["policy/b/waiting"],
-        first["policy/b/version"],
-    ) == (2, 0)
-    whole.update(
-        team_groups(POLICY_OF | {"critic": "a", "helper": "a"}, version=1), 2
-    )  # b is not called at all
+    assert changed(start, copied(whole)) == {"a"}
+    assert (first["policy/b/waiting"], first["policy/b/version"]) == (2, 0)
+    without_b = team_groups(POLICY_OF | {"critic": "a", "helper": "a"}, version=1)
+    whole.update(without_b, 2)
     whole.save(tmp_path)
     resumed.restore(tmp_path)
     for learner in (whole, resumed):
@@ -135,9 +131,20 @@ def test_a_rare_policy_waits_for_its_batch_through_a_checkpoint_and_holds_up_no_
             0,
         ]
         assert last["policy/a/version"] == 3
-    assert changed(start, copied(whole)) == {"a", "b"} and not changed(
-        copied(whole), copied(resumed)
-    )
+    assert changed(start, copied(whole)) == {"a", "b"}
+    assert not changed(copied(whole), copied(resumed))
+
+
+def test_a_group_from_a_checkpoint_is_not_taken_for_one_of_the_new_batch(tmp_path):
+    first, resumed = (team(b={"prompts_per_step": 4}) for _ in range(2))
+    first.update(team_groups(), 1)
+    first.save(tmp_path)
+    resumed.restore(tmp_path)
+    groups = team_groups(version=1, seed=1)
+    for lease_id, group in enumerate(groups):
+        group.lease = replace(group.lease, id=lease_id)
+    annotations = resumed.update(groups, 2).annotations
+    assert len(annotations[0].roles) == len(annotations[1].roles) == 10
 
 
 def test_each_policy_has_its_own_staleness_bound():
@@ -209,16 +216,19 @@ def test_advantages_that_span_a_batch_keep_roles_apart(advantage):
     assert advantages(1, 0) == pytest.approx(advantages(10, 500), abs=1e-4)
 
 
-def test_a_critic_learns_from_every_role_and_a_minibatch_has_whole_rows(monkeypatch):
-    learner, dealt = tiny.learner(tiny.model(), advantage="gae", minibatches=2), []
-    add, groups = learner._add_gradient, team_groups({})
-    monkeypatch.setattr(
-        learner, "_add_gradient", lambda parts, *rest: dealt.append(parts) or add(parts, *rest)
-    )
+def test_a_critic_learns_from_every_role_and_a_minibatch_has_whole_rows():
+    seen = []
+
+    def loss(logprobs, sampler_logprobs):
+        seen.append(sorted(sampler_logprobs.tolist()))
+        return logprobs
+
+    learner = tiny.learner(tiny.model(), advantage="gae", minibatches=2, loss=loss)
+    groups = team_groups({})
     metrics = learner.update(groups, 1).metrics
-    assert [[part.payload[0].calls[0].role for part in parts] for parts in dealt] == [
-        sorted(POLICY_OF)
-    ] * 2
+    for group, minibatch in zip(groups, seen, strict=True):
+        calls = [call for episode in group.payload for call in episode.calls]
+        assert minibatch == pytest.approx(sorted(value for c in calls for value in c.logprobs))
     rewards = [
         e.reward_of(call.role)
         for g in groups

@@ -1,16 +1,26 @@
 """Puts a language model's learner together from its parts."""
 
-from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
+from treadle.algorithms.schedules import ScheduledStepSize, StepSizeController
+from treadle.lm.learner.advantages import AdvantageEstimator
+from treadle.lm.learner.backend import BackendOptions, TrainingBackend
+from treadle.lm.learner.critic import Critic, ValueModel, copy_for_critic
+from treadle.lm.learner.exporting import Exporter, SaveUsage
 from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.learner.logprob_model import LogprobModel
+from treadle.lm.learner.loss import Objective
+from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.loading import Model
-from treadle.lm.model.parity import Parity
+from treadle.lm.model.loading import Model, clone
+from treadle.lm.model.parity import Parity, check_parity
 from treadle.lm.settings import LearnerSettings
+
+CRITIC_LR_FACTOR = 5  # the critic's default rate, as a multiple of the policy's
 
 
 def build_learner(
@@ -26,20 +36,72 @@ def build_learner(
     activation_tokens: int,
     teacher: Model | None = None,
     policy: str = "",
-    save_usage: Callable[[Path, torch.dtype], None] = lambda *_: None,
+    save_usage: SaveUsage = lambda folder, dtype: None,
+    step_size: StepSizeController | None = None,
 ) -> LanguageLearner:
-    """Return a learner that trains `model` in place."""
-    return LanguageLearner(
-        model,
-        tokenizer,
-        settings,
-        parity=parity,
-        hardware=hardware,
+    """Return a learner that trains `model` in place. By default its rate follows the schedule."""
+    assert settings.lr is not None, "the recipe resolves the default"
+    ranks = ShardingRanks(hardware)
+    estimator = AdvantageEstimator(settings, max_tokens)
+    objective = Objective(settings)
+    schedule = partial(
+        ScheduledStepSize,
+        schedule=settings.lr_schedule,
         total_steps=total_steps,
-        max_tokens=max_tokens,
+        warmup_steps=settings.warmup_steps,
+    )
+    if step_size is None:
+        step_size = schedule(settings.lr)
+
+    # The exporter, the reference and the critic copy the model, so they come before it is sharded.
+    exporter = Exporter(model, tokenizer, ranks, hardware.dtype, save_usage)
+    reference = None
+    if teacher is not None:
+        reference = ranks.shard(LogprobModel(teacher, check_parity(teacher), hardware))
+    elif settings.kl_coef:
+        # It is the model as it is now, adapter included, before any checkpoint is restored.
+        reference = ranks.shard(LogprobModel(_frozen_copy(model, hardware.dtype), parity, hardware))
+
+    options = BackendOptions(
         pack_tokens=pack_tokens,
         activation_tokens=activation_tokens,
-        teacher=teacher,
-        policy=policy,
-        save_usage=save_usage,
+        branching=parity.tree and (reference is None or reference.parity.tree),
+        dtype=hardware.dtype,
+        weight_decay=settings.weight_decay,
+        max_grad_norm=settings.max_grad_norm,
     )
+
+    critic = None
+    if estimator.needs_values:
+        critic_lr = settings.critic_lr
+        if critic_lr is None:
+            critic_lr = CRITIC_LR_FACTOR * settings.lr
+        critic_model = copy_for_critic(model, settings, hardware.dtype)
+        value_model = partial(ValueModel, parity=parity, hardware=hardware)
+        critic_backend = TrainingBackend(critic_model, value_model, ranks, options)
+        critic = Critic(critic_backend, schedule(critic_lr), settings.critic_updates)
+
+    logprob_model = partial(
+        LogprobModel, parity=parity, hardware=hardware, replays=settings.replay_routes
+    )
+    return LanguageLearner(
+        settings,
+        backend=TrainingBackend(model, logprob_model, ranks, options, reference),
+        estimator=estimator,
+        objective=objective,
+        step_size=step_size,
+        critic=critic,
+        exports=exporter.exports(),
+        policy=policy,
+    )
+
+
+def _frozen_copy(model: Model, dtype: torch.dtype) -> Model:
+    """Return a copy of the trainable weights in `dtype`, which shares the others with `model`."""
+
+    def copy_if_trained(parameter: nn.Parameter) -> torch.Tensor:
+        if parameter.requires_grad:
+            return parameter.to(dtype, copy=True)
+        return parameter
+
+    return clone(model, copy_if_trained)

@@ -1,5 +1,6 @@
-"""A second copy of the model, which predicts before each sampled token the reward that is still to come."""
+"""A second copy of the model, which predicts at each sampled token the reward still to come."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -7,128 +8,150 @@ import numpy as np
 import torch
 from torch import nn
 
+from treadle.algorithms.schedules import StepSizeController
+from treadle.lm.learner.backend import ForwardOutput, LossOutput, TrainingBackend
 from treadle.lm.learner.logprob_model import LogprobModel
-from treadle.lm.learner.microbatches import MicrobatchRunner
-from treadle.lm.learner.optimiser import Optimiser
 from treadle.lm.learner.packing import ByToken, Pack
-from treadle.lm.learner.precision import WorkingCopy
+from treadle.lm.methods import enabled_extensions
 from treadle.lm.model import loading
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.head import hidden_states
 from treadle.lm.model.parity import Parity
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.groups import Metrics
 from treadle.runtime.machine import to_device
 
-LR_FACTOR = 5
 FOLDER = "critic"  # within a checkpoint
 
-
-class _Valuer(LogprobModel):
-    def __init__(self, model: loading.Model, parity: Parity, hardware: Hardware) -> None:
-        super().__init__(model, parity, hardware)
-        head = self.model.get_output_embeddings().weight
-        self.head = nn.Linear(head.shape[1], 1, device=head.device)
-        for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, pack: Pack, entropies: bool = False) -> torch.Tensor:
-        rows = to_device(np.array(pack.rows), self._device)
-        with self._showing(pack):
-            states = hidden_states(self.model, self._inputs(pack)).index_select(0, rows)
-        return self.head(states.to(self.head.weight.dtype)).float()
-
-
-def _copy(policy: loading.Model, dtype: torch.dtype, *, attention: bool) -> loading.Model:
-    """It trains what the policy trains, but for the head. An adapter's base is shared."""
-    parts = loading.unwrapped(policy)
-    frozen = set(parts.get_output_embeddings().parameters()) - set(
-        parts.get_input_embeddings().parameters()
-    )
-    if not attention:
-        frozen |= {
-            p
-            for m in parts.modules()
-            if type(m).__name__.endswith("Attention")
-            for p in m.parameters()
-        }
-    copy = loading.clone(
-        policy,
-        lambda p: p.to(dtype if p in frozen else p.dtype, copy=True) if p.requires_grad else p,
-    )
-    for name, parameter in loading.trainable(policy).items():
-        copy.get_parameter(name).requires_grad_(parameter not in frozen)
-    return copy
+# Given the policy, returns more of its parameters whose copies the critic must not train.
+CriticFreezer = Callable[[nn.Module], set[nn.Parameter]]
 
 
 class Critic:
+    """Predicts returns for the advantage function, and learns from them once a step."""
+
     def __init__(
-        self,
-        policy: loading.Model,
-        settings: LearnerSettings,
-        parity: Parity,
-        hardware: Hardware,
-        passes: MicrobatchRunner,
-        total_steps: int,
+        self, backend: TrainingBackend, step_size: StepSizeController, updates_per_step: int
     ) -> None:
-        model, ranks = (
-            _copy(policy, hardware.dtype, attention=settings.critic_attention),
-            passes.ranks,
-        )
-        self._working = WorkingCopy(model, hardware.dtype if ranks.size == 1 else None)
-        self._valuer, self._passes = (
-            ranks.shard(_Valuer(self._working.model, parity, hardware)),
-            passes,
-        )
-        self._device, self._updates = hardware.device, settings.critic_updates
-        lr = LR_FACTOR * (settings.lr or 0) if settings.critic_lr is None else settings.critic_lr
-        trained = loading.trainable(model) | dict(self._valuer.head.named_parameters("value_head"))
-        self._optimiser = Optimiser(
-            trained, settings.model_copy(update={"lr": lr}), total_steps, ranks
-        )
+        """The `backend` runs a `ValueModel`."""
+        self._backend = backend
+        self._step_size = step_size
+        self._updates_per_step = updates_per_step
+        # This step's targets and predictions so far.
         self._returns: ByToken = {}
         self._values: ByToken = {}
 
     def values(self, returns: ByToken) -> ByToken:
-        """The same pass takes the gradient for `update`, since the targets do not depend on the values."""
-        self._working.refresh()
-        self._returns |= returns
-        results = self._passes.run(self._valuer, returns, partial(self._fit, returns), learn=True)
-        self._values |= (values := {call: own[:, 0] for call, own in results.items()})
-        return values
+        """Return the predictions for the calls whose true `returns` these are.
 
-    def _fit(self, returns: ByToken, pack: Pack) -> torch.Tensor:
-        rows = [
-            np.stack([returns[c], c.chosen], 1) if c in returns else np.zeros((1, 2))
-            for c in pack.calls
-        ]
-        targets, is_real = to_device(np.concatenate(rows, dtype=np.float32), self._device).T
-        values = self._valuer(pack)
-        (0.5 * (values[:, 0] - targets).square() * is_real).sum().backward()
+        The same pass takes the gradient for `update`, as the targets do not depend on the values.
+        """
+        values = self._forward_backward(returns)
+        self._returns |= returns
+        self._values |= values
         return values
 
     def update(self, step: int) -> Metrics:
-        if not any(any(call.chosen) for call in self._returns):
+        """Fit the step's returns, and report how good the predictions were before that."""
+        calls = list(self._returns)
+        if not any(any(call.chosen) for call in calls):
             return {}
-        targets = np.concatenate([own[call.chosen] for call, own in self._returns.items()])
-        values = np.concatenate([self._values[call][call.chosen] for call in self._returns])
-        for update in range(self._updates):
-            if update:
-                self.values(self._returns)
-            self._optimiser.step(step, 1 / len(targets))
-        self._returns, self._values = {}, {}
-        explained = (
-            float(1 - (targets - values).var() / targets.var()) if targets.var() > 1e-12 else None
-        )
-        return {
-            "value_loss": float(0.5 * np.square(targets - values).mean()),
-            "explained_variance": explained,
-        }
+        targets = np.concatenate([self._returns[call][call.chosen] for call in calls])
+        values = np.concatenate([self._values[call][call.chosen] for call in calls])
+
+        lr = self._step_size.lr(step)
+        self._backend.optim_step(lr, scale=1 / len(targets))
+        for _ in range(self._updates_per_step - 1):
+            self._forward_backward(self._returns)
+            self._backend.optim_step(lr, scale=1 / len(targets))
+        self._returns = {}
+        self._values = {}
+
+        errors = targets - values
+        explained_variance = None
+        if targets.var() > 1e-12:
+            explained_variance = float(1 - errors.var() / targets.var())
+        value_loss = float(0.5 * np.square(errors).mean())
+        return {"value_loss": value_loss, "explained_variance": explained_variance}
+
+    def take_packed_tokens(self) -> int:
+        """Return the number of tokens that it has run since this was last called."""
+        return self._backend.take_packed_tokens()
 
     def save(self, checkpoint: Path) -> None:
+        """Write its weights and its optimiser's state to a folder within the checkpoint."""
         (checkpoint / FOLDER).mkdir(exist_ok=True)
-        self._optimiser.save(checkpoint / FOLDER)
+        self._backend.save(checkpoint / FOLDER, extra_state=self._step_size.state_dict())
 
     def restore(self, checkpoint: Path) -> None:
-        if (checkpoint / FOLDER).exists():  # not if the run had no critic so far
-            self._optimiser.restore(checkpoint / FOLDER)
+        """Load what `save` wrote. If the run had no critic so far, this one starts afresh."""
+        if (checkpoint / FOLDER).exists():
+            extra_state = self._backend.restore(checkpoint / FOLDER)
+            self._step_size.load_state_dict(extra_state)
+
+    def _forward_backward(self, returns: ByToken) -> ByToken:
+        results = self._backend.forward_backward(returns, partial(_value_loss, returns))
+        return {call: values[:, 0] for call, values in results.items()}
+
+
+def _value_loss(returns: ByToken, output: ForwardOutput) -> LossOutput:
+    """Return half the squared error, summed over chosen tokens, and the values as statistics."""
+    rows = []
+    for call in output.calls:
+        if call in returns:
+            rows.append(np.stack([returns[call], call.chosen], 1))
+        else:
+            # It is a filler.
+            rows.append(np.zeros((len(call.tokens), 2)))
+    targets, mask = to_device(np.concatenate(rows, dtype=np.float32), output.scores.device).T
+    values = output.scores[:, 0]
+    loss = (0.5 * (values - targets).square() * mask).sum()
+    return LossOutput(loss, token_stats=output.scores.detach)
+
+
+class ValueModel(LogprobModel):
+    """A language model with a value head, which starts at zero, in place of its output head."""
+
+    def __init__(self, model: loading.Model, parity: Parity, hardware: Hardware) -> None:
+        super().__init__(model, parity, hardware)
+        output_weight = self.model.get_output_embeddings().weight  # [vocabulary, width]
+        self.value_head = nn.Linear(output_weight.shape[1], 1, device=output_weight.device)
+        for parameter in self.value_head.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, pack: Pack, entropies: bool = False) -> torch.Tensor:
+        """Return the value before each sampled token, as float32 [tokens, 1]."""
+        rows = to_device(np.array(pack.rows), self.device)
+        states = self.hidden_states(pack).index_select(0, rows)
+        return self.value_head(states.to(self.value_head.weight.dtype)).float()
+
+    def added_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the value head's parameters, by their names in a checkpoint."""
+        return dict(self.value_head.named_parameters("value_head"))
+
+
+def copy_for_critic(
+    policy: loading.Model, settings: LearnerSettings, dtype: torch.dtype
+) -> loading.Model:
+    """Return a copy that trains what the policy trains, except for the output head.
+
+    What the policy does not train, such as an adapter's base, is shared with it.
+    """
+    model = loading.unwrapped(policy)
+    frozen = set(model.get_output_embeddings().parameters())
+    # A head that is tied to the input embeddings is still trained through those.
+    frozen -= set(model.get_input_embeddings().parameters())
+    freezers: list[CriticFreezer] = enabled_extensions("critic_freezer", settings)
+    for freezer in freezers:
+        frozen |= freezer(model)
+
+    def copy_parameter(parameter: nn.Parameter) -> torch.Tensor:
+        if not parameter.requires_grad:
+            return parameter
+        if parameter in frozen:
+            return parameter.to(dtype, copy=True)
+        return parameter.clone()
+
+    copy = loading.clone(policy, copy_parameter)
+    for name, parameter in loading.trainable(policy).items():
+        copy.get_parameter(name).requires_grad_(parameter not in frozen)
+    return copy

@@ -1,289 +1,283 @@
-"""A new version for each batch of groups."""
+"""The policy-gradient algorithm of language models: a new version for each batch of groups."""
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 
+from treadle.algorithms.schedules import StepSizeController
 from treadle.errors import RunFailed, UserError
 from treadle.lm.learner.advantages import AdvantageEstimator
-from treadle.lm.learner.annotations import annotate
+from treadle.lm.learner.annotations import GroupAnnotation, annotate
+from treadle.lm.learner.backend import TrainingBackend
 from treadle.lm.learner.critic import Critic
-from treadle.lm.learner.logprob_model import LogprobModel
+from treadle.lm.learner.logprob_model import LOGPROB
 from treadle.lm.learner.loss import LossInputs, Objective, TokenStats
 from treadle.lm.learner.metrics import MetricsAccumulator
-from treadle.lm.learner.microbatches import MicrobatchRunner
-from treadle.lm.learner.optimiser import Optimiser
-from treadle.lm.learner.packing import ByToken, Pack
-from treadle.lm.learner.precision import WorkingCopy
-from treadle.lm.learner.ranks import ShardingRanks
+from treadle.lm.learner.packing import ByToken
 from treadle.lm.learner.roles import split_by_role
-from treadle.lm.model import loading
-from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.parity import Parity, check_parity
-from treadle.lm.model.saving import save_adapter, save_merged
+from treadle.lm.methods import enabled_extensions
 from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call, Origin, kept
 from treadle.runtime.groups import PROBE, Group, Metrics, Update
 
+# Given one group's sampled calls and their scores, with entropies, returns those not to train on.
+CallFilter = Callable[[Sequence[Call], ByToken], Sequence[Call]]
+
+
+@dataclass
+class _StepState:
+    """What the learner has gathered since its last update."""
+
+    metrics: MetricsAccumulator
+    groups: list[Group] = field(default_factory=list)
+    # Those of the groups that have not been learned from yet.
+    waiting: list[Group] = field(default_factory=list)
+    # The loss is a sum, and its gradient is divided by this in the next optimiser step.
+    denominator: float = 0.0
+    # One for each optimiser step so far.
+    grad_norms: list[float] = field(default_factory=list)
+    # These two make the annotations.
+    episode_advantages: dict[Call, float] = field(default_factory=dict)
+    trained_calls: set[Call] = field(default_factory=set)
+
 
 class LanguageLearner:
+    """Trains one policy. GRPO, PPO and the other algorithms differ only in its settings.
+
+    `treadle.lm.learner.build.build_learner` makes one.
+    """
+
     def __init__(
         self,
-        model: loading.Model,
-        tokenizer: Any,
         settings: LearnerSettings,
         *,
-        parity: Parity,
-        hardware: Hardware,
-        total_steps: int,
-        max_tokens: int,
-        pack_tokens: int,
-        activation_tokens: int,
-        teacher: loading.Model | None = None,
-        policy: str = "",
-        save_usage: Callable[[Path, torch.dtype], None] = lambda *_: None,
+        backend: TrainingBackend,
+        estimator: AdvantageEstimator,
+        objective: Objective,
+        step_size: StepSizeController,
+        critic: Critic | None,
+        exports: Mapping[str, Callable[[Path], None]],
+        policy: str,
     ) -> None:
-        """It learns from the calls of its own `policy`, which has a name only in a run with several.
-
-        `save_usage` completes an exported folder, and is told the coarsest dtype that its model can compute in.
-        """
-        self._save_usage = save_usage
-        self._compute_dtype = hardware.dtype
-        self._policy, self._tokenizer, self._settings, ranks = (
-            policy,
-            tokenizer,
-            settings,
-            ShardingRanks(hardware),
-        )
-        self._credit, self._objective = (
-            AdvantageEstimator(settings, max_tokens),
-            Objective(settings),
-        )
-        self._passes = MicrobatchRunner(ranks, pack_tokens, activation_tokens)
-        self._whole_model = ranks.gatherer(model)
-        self._exports = {"adapter": save_adapter} if loading.has_adapter(model) else {}
-        self._exports["model"] = (
-            save_merged  # last: it needs a float32 copy of the model, and may fail for it
-        )
-        # The weights that were sampled and scored are the rounded ones. Unrounded, they would be another model.
-        self._export_dtype = torch.float32 if loading.has_adapter(model) else hardware.dtype
-        self._reference = self._critic = None
-        if teacher:
-            self._reference = ranks.shard(LogprobModel(teacher, check_parity(teacher), hardware))
-        elif (
-            settings.kl_coef
-        ):  # the model as it is now, adapter included, before any checkpoint is restored
-            start = loading.clone(
-                model, lambda p: p.to(hardware.dtype, copy=True) if p.requires_grad else p
-            )
-            self._reference = ranks.shard(LogprobModel(start, parity, hardware))
-        if self._credit.needs_values:
-            self._critic = Critic(model, settings, parity, hardware, self._passes, total_steps)
-        self._working = WorkingCopy(
-            model, hardware.dtype if ranks.size == 1 else None
-        )  # FSDP2 makes its own
-        self._scorer = ranks.shard(
-            LogprobModel(self._working.model, parity, hardware, replays=settings.replay_routes)
-        )
-        self._passes.branches = all(
-            scorer.parity.tree for scorer in (self._scorer, self._reference) if scorer
-        )
-        self._trainable = loading.trainable(model)
-        self._optimiser = Optimiser(self._trainable, settings, total_steps, ranks)
-        # Several optimiser steps need the log-probabilities from before the first, and a choice by entropy needs those.
-        self._looks_ahead = (
-            settings.minibatches * settings.update_epochs > 1 or settings.high_entropy_share < 1
-        )
-        self._begin_step()
-
-    def _begin_step(self) -> None:
-        self._tally, self._passes.packed = MetricsAccumulator(), 0
-        self._waiting: list[Group] = []  # for the rest of the batch
-        self._groups: list[Group] = []
-        self._trained_calls: set[Call] = set()
-        self._credit.episode_advantages.clear()
-        self._unscored: Call | None = None  # one that needed no forward pass
-        self._denominator, self._has_gradient = 0.0, False  # of the next optimiser step
-
-    def accumulate(self, groups: list[Group], step: int) -> None:
-        """Most advantages need one group only, and the denominator is applied last, so a batch can come in parts."""
-        probes = self._by_role([group for group in groups if group.lease.work.split == PROBE])
-        self._tally.compare(self._score(_sampled_calls(probes)), step - 1)
-        self._waiting += [group for group in groups if group.lease.work.split != PROBE]
-        self._groups += [group for group in groups if group.lease.work.split != PROBE]
-        if not (self._looks_ahead or self._credit.needs_whole_batch(self._waiting)):
-            groups, self._waiting = self._by_role(self._waiting), []
-            self._add_gradient(groups, self._advantages(groups), {}, step)
+        """It learns from the calls of `policy`, whose name is empty unless a run has several."""
+        self._settings = settings
+        self._backend = backend
+        self._estimator = estimator
+        self._objective = objective
+        self._step_size = step_size
+        self._critic = critic
+        self._exports = exports
+        self._policy = policy
+        self._call_filters: list[CallFilter] = enabled_extensions("call_filter", settings)
+        # Several optimiser steps need the log-probabilities from before the first of them, and a
+        # filter needs scores to go by. Either takes one more forward pass.
+        optimiser_steps = settings.minibatches * settings.update_epochs
+        self._scores_first = optimiser_steps > 1 or bool(self._call_filters)
+        self._state = self._new_state()
 
     def update(self, groups: list[Group], step: int) -> Update:
-        """Learn from what had to wait for the whole batch, which may be nothing, and step the optimiser."""
-        self.accumulate(groups, step)
-        rows = [
-            self._by_role([group])
-            for group in sorted(self._waiting, key=lambda group: group.lease.order)
-        ]
-        batch, settings = [*chain(*rows)], self._settings
-        advantages, old, norms = self._advantages(batch), ByToken(), list[float]()
-        if self._looks_ahead:
-            old = self._score(self._needed(advantages), entropies=settings.high_entropy_share < 1)
-            self._tally.compare(
-                {call: old[call] for call in _sampled_calls(batch) if call in old}, step - 1
-            )
-            advantages = _without_low_entropy(advantages, batch, old, settings.high_entropy_share)
-        try:
-            for first in [*range(settings.minibatches)] * settings.update_epochs:
-                self._add_gradient(
-                    [*chain(*rows[first :: settings.minibatches])], advantages, old, step
+        """Learn from a batch, which takes the weights from version `step - 1` to version `step`."""
+        self._receive(groups, step)
+        batch = _in_order(self._state.waiting)
+        advantages = self._estimate_advantages(batch)
+
+        old_scores = None
+        if self._scores_first:
+            old_scores = self._score_with_old_policy(batch, advantages, step)
+            advantages = self._filter_calls(batch, advantages, old_scores)
+
+        lr = self._step_size.lr(step)
+        minibatches = self._settings.minibatches
+        with self._fatal_once_weights_change():
+            for _ in range(self._settings.update_epochs):
+                for index in range(minibatches):
+                    minibatch = batch[index::minibatches]
+                    self._forward_backward(minibatch, advantages, old_scores, step)
+                    self._optim_step(lr)
+            critic_metrics = self._critic.update(step) if self._critic else {}
+
+        update = Update(self._metrics(lr, step) | critic_metrics, self._annotations())
+        self._state = self._new_state()
+        return update
+
+    def accumulate(self, groups: list[Group], step: int) -> None:
+        """Start on part of a batch while the rest is sampled. It only saves `update` some time.
+
+        Most advantages need only their own group, and the denominator is applied last, so the
+        gradient is the same. Where that does not hold, the groups wait for `update`.
+        """
+        self._receive(groups, step)
+        groups = self._state.waiting
+        if self._scores_first or self._estimator.needs_whole_batch(groups):
+            return
+        self._state.waiting = []
+        advantages = self._estimate_advantages(groups)
+        self._forward_backward(groups, advantages, old_scores=None, step=step)
+
+    def _receive(self, groups: list[Group], step: int) -> None:
+        """Add groups to the step. A probe is only scored, to see whether the sampler agrees."""
+        probes = [group for group in groups if group.lease.work.split == PROBE]
+        self._compare_with_sampler(_sampled_calls(self._by_role(probes)), step)
+        training_groups = [group for group in groups if group.lease.work.split != PROBE]
+        self._state.groups += training_groups
+        self._state.waiting += training_groups
+
+    def _estimate_advantages(self, groups: list[Group]) -> ByToken:
+        """Return the advantages of each call that has a loss."""
+        groups = self._by_role(groups)
+        value_fn = self._critic.values if self._critic else None
+        advantages = self._estimator.advantages(groups, value_fn)
+        self._state.episode_advantages |= advantages.by_episode
+        self._state.metrics.observe_advantages(groups, advantages.by_token)
+        return advantages.by_token
+
+    def _score_with_old_policy(
+        self, groups: list[Group], advantages: ByToken, step: int
+    ) -> ByToken:
+        """Return the scores of the calls that will be trained, before any optimiser step."""
+        calls = [call for call in advantages if self._has_gradient(advantages[call])]
+        scores = self._backend.forward(calls, entropies=bool(self._call_filters))
+        self._state.metrics.compare(_sampled_calls(self._by_role(groups)), scores, version=step - 1)
+        return scores
+
+    def _filter_calls(self, groups: list[Group], advantages: ByToken, scores: ByToken) -> ByToken:
+        """Return the advantages of the calls that no filter leaves out."""
+        left_out: set[Call] = set()
+        for group in self._by_role(groups):
+            calls = [call for call in _sampled_calls([group]) if call in scores]
+            if not calls:
+                continue
+            for call_filter in self._call_filters:
+                left_out.update(call_filter(calls, scores))
+        return {call: values for call, values in advantages.items() if call not in left_out}
+
+    def _forward_backward(
+        self, groups: list[Group], advantages: ByToken, old_scores: ByToken | None, step: int
+    ) -> None:
+        """Add the groups' loss to the gradient, and their share to its denominator."""
+        groups = self._by_role(groups)
+        sampled_calls = _sampled_calls(groups)
+        sampled = set(sampled_calls)
+        inputs: dict[Call, LossInputs] = {}
+        for group in groups:
+            weights, denominator_share = self._estimator.weights(group, advantages)
+            self._state.denominator += denominator_share
+            for call, weight in weights.items():
+                if not self._has_gradient(advantages[call]):
+                    continue
+                inputs[call] = LossInputs(
+                    advantages=advantages[call],
+                    weight=weight,
+                    is_supervised=call not in sampled,
+                    old_logprobs=old_scores[call][:, LOGPROB] if old_scores else None,
                 )
-                norms += (
-                    [self._optimiser.step(step, 1 / self._denominator)]
-                    if self._has_gradient
-                    else []
-                )
-                self._denominator, self._has_gradient = 0.0, False
-            of_the_critic = self._critic.update(step) if self._critic else {}
-        except RunFailed as failure:
-            if norms:  # the weights are between two versions, and must not be saved
-                raise UserError(str(failure)) from None
-            raise
-        if self._unscored and not norms:  # one call is still scored, to keep watch on the sampler
-            self._tally.compare(self._score([self._unscored]), step - 1)
-        metrics: Metrics = {"grad_norm": fmean(norms or [0]), "lr": self._optimiser.lr(step)}
-        metrics |= {"packed_tokens": self._passes.packed} | self._means() | of_the_critic
-        annotations = {
-            group.lease.id: annotate(
-                group, self._policy, self._credit.episode_advantages, self._trained_calls
-            )
-            for group in self._groups
-        }
-        self._begin_step()
-        return Update(metrics, annotations)
+        if not inputs:
+            return
+
+        loss_fn = partial(self._objective.compute_loss, inputs)
+        stats = self._backend.forward_backward(
+            inputs, loss_fn, entropies=self._objective.needs_entropies
+        )
+
+        self._objective.check(TokenStats(*np.concatenate(list(stats.values())).T))
+        self._state.trained_calls.update(inputs)
+        self._state.metrics.observe_losses(inputs, stats)
+        if old_scores is None:
+            self._state.metrics.compare(sampled_calls, stats, version=step - 1)
+
+    def _optim_step(self, lr: float) -> None:
+        """Step the optimiser, unless nothing had a gradient: momentum alone must move nothing."""
+        if self._backend.has_gradient:
+            grad_norm = self._backend.optim_step(lr, scale=1 / self._state.denominator)
+            self._state.grad_norms.append(grad_norm)
+        self._state.denominator = 0.0
+
+    def _has_gradient(self, advantages: np.ndarray) -> bool:
+        """Return whether a call with these advantages is worth a pass through the model."""
+        return self._objective.needs_every_call or bool(advantages.any())
 
     def _by_role(self, groups: list[Group]) -> list[Group]:
         return split_by_role(groups, self._policy)
 
-    def _means(self) -> Metrics:
-        means = self._tally.means()
-        if self._settings.algorithm == "sft":
-            return {"loss": means.get("supervised_loss", 0.0)}
-        return {"informative_groups": 0.0, "logprob_gap": None, "capped_tokens": 0.0} | means
+    @contextmanager
+    def _fatal_once_weights_change(self) -> Iterator[None]:
+        """A run saves itself after RunFailed, which it must not do between two versions."""
+        try:
+            yield
+        except RunFailed as failure:
+            if self._state.grad_norms:
+                raise UserError(str(failure)) from None
+            raise
 
-    def _advantages(self, groups: list[Group]) -> ByToken:
-        advantages = self._credit.advantages(groups, self._critic.values if self._critic else None)
-        for group in groups:
-            calls = [
-                call for episode in kept(group) for call in episode.calls if call in advantages
-            ]
-            teaches = any(
-                self._settings.advantage == "none" or advantages[call].any() for call in calls
+    def _compare_with_sampler(self, calls: list[Call], step: int) -> None:
+        self._state.metrics.compare(calls, self._backend.forward(calls), version=step - 1)
+
+    def _metrics(self, lr: float, step: int) -> Metrics:
+        grad_norm = 0.0
+        if self._state.grad_norms:
+            grad_norm = fmean(self._state.grad_norms)
+        else:
+            # Nothing went through the model, so one call is scored to keep watch on the sampler.
+            groups = self._by_role(_in_order(self._state.groups))
+            self._compare_with_sampler(_sampled_calls(groups)[:1], step)
+        packed_tokens = self._backend.take_packed_tokens()
+        if self._critic:
+            packed_tokens += self._critic.take_packed_tokens()
+        metrics = {"grad_norm": grad_norm, "lr": lr, "packed_tokens": packed_tokens}
+        return metrics | self._state.metrics.summary()
+
+    def _annotations(self) -> dict[int, GroupAnnotation]:
+        state = self._state
+        return {
+            group.lease.id: annotate(
+                group, self._policy, state.episode_advantages, state.trained_calls
             )
-            self._tally.add("informative_groups", [teaches])
-            for episode in kept(group):
-                self._tally.count_in(episode.calls[0].role)
-        self._unscored = next(iter(_sampled_calls(groups)), self._unscored)
-        return advantages
+            for group in state.groups
+        }
 
-    def _needed(self, advantages: ByToken) -> list[Call]:
-        return [
-            call
-            for call, own in advantages.items()
-            if self._objective.needs_every_call or own.any()
-        ]
-
-    def _score(self, calls: Collection[Call], *, entropies: bool = False) -> ByToken:
-        if calls:
-            self._working.refresh()
-        return self._passes.run(self._scorer, calls, partial(self._scorer, entropies=entropies))
-
-    def _add_gradient(
-        self, groups: list[Group], advantages: ByToken, old: ByToken, step: int
-    ) -> None:
-        lessons, needed, sampled = (
-            dict[Call, LossInputs](),
-            set(self._needed(advantages)),
-            set(_sampled_calls(groups)),
-        )
-        for group in groups:
-            weights, share = self._credit.weights(group, advantages)
-            self._denominator += share
-            for call in filter(needed.__contains__, weights):
-                before = old[call][:, 0] if old else None
-                lessons[call] = LossInputs(
-                    advantages[call], weights[call], call not in sampled, before
-                )
-        self._trained_calls.update(lessons)
-        if not lessons:
-            return
-        self._working.refresh()
-        results = self._passes.run(self._scorer, lessons, partial(self._teach, lessons), learn=True)
-        self._objective.check(TokenStats(*np.concatenate(list(results.values())).T))
-        self._has_gradient = True
-        self._tally.observe(results, lessons, has_kl=bool(self._reference))
-        if not old:
-            self._tally.compare(
-                {call: own for call, own in results.items() if call in sampled}, step - 1
-            )
-
-    def _teach(self, lessons: Mapping[Call, LossInputs], pack: Pack) -> torch.Tensor:
-        with torch.no_grad():
-            reference = self._reference(pack) if self._reference else None
-        scores = self._scorer(pack, entropies=self._objective.needs_entropies)
-        return self._objective.backward(pack.calls, lessons, scores, reference)
+    def _new_state(self) -> _StepState:
+        return _StepState(MetricsAccumulator(self._settings, has_kl=self._backend.has_reference))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        """The trainable ones, by name; with several ranks, each holds a shard."""
-        return self._trainable
+        """Return the trainable weights by name. With several ranks, each holds a shard."""
+        return self._backend.parameters
 
     def save(self, checkpoint: Path) -> None:
-        self._optimiser.save(checkpoint)
+        """Write the weights, and the state of the optimiser, the step size and the critic."""
+        self._backend.save(checkpoint, extra_state=self._step_size.state_dict())
         if self._critic:
             self._critic.save(checkpoint)
 
     def restore(self, checkpoint: Path | None) -> None:
-        if checkpoint:
-            self._optimiser.restore(checkpoint)
-        if checkpoint and self._critic:
+        """Load what `save` wrote. Without a checkpoint the learner stays as it was built."""
+        if checkpoint is None:
+            return
+        extra_state = self._backend.restore(checkpoint)
+        self._step_size.load_state_dict(extra_state)
+        if self._critic:
             self._critic.restore(checkpoint)
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
-        return {name: partial(self._export, save) for name, save in self._exports.items()}
+        """Return the function that writes each of the run's result folders, by its name."""
+        return self._exports
 
-    def _export(self, save: Callable[..., None], folder: Path) -> None:
-        if model := self._whole_model():
-            save(model, self._tokenizer, folder, self._export_dtype)
-            # An adapter is rounded apart from its base, as it was in the run. Once merged, it would be rounded away.
-            self._save_usage(
-                folder, self._compute_dtype if save is save_adapter else self._export_dtype
-            )
+
+def _in_order(groups: Sequence[Group]) -> list[Group]:
+    """Sort groups by their place in the run, so that the order of arrival does not matter."""
+    return sorted(groups, key=lambda group: group.lease.order)
 
 
 def _sampled_calls(groups: Sequence[Group]) -> list[Call]:
-    """As opposed to supervised ones."""
-    episodes = [episode for group in groups for episode in kept(group)]
-    return [
-        call
-        for episode in episodes
-        if episode.origin != Origin.SUPERVISED
-        for call in episode.calls
-    ]
-
-
-def _without_low_entropy(
-    advantages: ByToken, groups: Sequence[Group], scores: ByToken, share: float
-) -> ByToken:
-    """DART. Ties stay together, so that equal calls are treated alike."""
-    dull: set[Call] = set()
-    for group in groups if share < 1 else ():
-        if entropies := {
-            call: scores[call][:, 1].mean() for call in _sampled_calls([group]) if call in scores
-        }:
-            least = sorted(entropies.values())[-math.ceil(share * len(entropies))]
-            dull |= {call for call, entropy in entropies.items() if entropy < least - 1e-5}
-    return {call: own for call, own in advantages.items() if call not in dull}
+    """Return the calls that the learner sees in the groups, except for demonstrations."""
+    calls: list[Call] = []
+    for group in groups:
+        for episode in kept(group):
+            if episode.origin != Origin.SUPERVISED:
+                calls += episode.calls
+    return calls

@@ -1,4 +1,4 @@
-"""A model's log-probabilities for a pack."""
+"""Wraps a transformers model, so that it takes a pack and gives its tokens' log-probabilities."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -24,76 +24,105 @@ from treadle.lm.model.routing import Routing
 from treadle.lm.model.vision import inject_image_features
 from treadle.runtime.machine import to_device
 
+# The columns of a pack's scores. The second is there only if it was asked for.
+LOGPROB = 0
+ENTROPY = 1
+
 
 class LogprobModel(nn.Module):
-    """The head runs inside this module's forward, so that sharding the module covers it."""
+    """Scores packs. The output head runs inside `forward`, so sharding this module covers it."""
 
     def __init__(
         self, model: Model, parity: Parity, hardware: Hardware, *, replays: bool = False
     ) -> None:
+        """With `replays`, a mixture of experts sends each token where the sampler sent it."""
         super().__init__()
-        self.model, self.parity, self._device = unwrapped(model), parity, hardware.device
+        self.model = unwrapped(model)
+        self.parity = parity
+        # With several ranks, a model for a GPU is still on the CPU here, so it cannot be asked.
+        self.device = hardware.device
         if parity.tree:
             use_tree_attention(self.model)
-        if (
-            hardware.device.type == "cpu"
-        ):  # with several ranks, a GPU's model is still on the CPU here
+        if self.device.type == "cpu":
             use_onednn(self.model)
             if hardware.dtype != torch.float32:
                 sum_lookups_in_float32(self.model)
         use_fused_norms(self.model)
-        self._routing = Routing(self.model, parity.experts) if replays and parity.experts else None
+        self._routing = None
+        if replays and parity.experts:
+            self._routing = Routing(self.model, parity.experts)
 
     def forward(self, pack: Pack, entropies: bool = False) -> torch.Tensor:
-        """float32 [targets, 1], or with `entropies` beside them, at the temperature that they were sampled at."""
-        inputs, vocabulary = self._inputs(pack), self.model.config.get_text_config().vocab_size
-        asked = np.array(pack.rows), np.array(pack.targets), pack.temperature, vocabulary, entropies
-        with self._showing(pack):
-            if self.parity.chunked_head:
-                return chunked_logprobs(
-                    partial(head_logits, self.model), hidden_states(self.model, inputs), *asked
-                )
-            return chunked_logprobs(torch.clone, self.model(**inputs).logits[0], *asked)
+        """Return the sampled tokens' scores at the temperature that they were sampled at.
 
-    def logits(self, pack: Pack, rows: Iterable[np.ndarray]) -> Iterator[torch.Tensor]:
-        """Of each set of the pack's tokens in turn, from one pass."""
-        inputs, is_chunked = self._inputs(pack), self.parity.chunked_head
-        with self._showing(pack):
-            states = (
-                hidden_states(self.model, inputs) if is_chunked else self.model(**inputs).logits[0]
-            )
-        for own in rows:
-            chosen = states.index_select(0, to_device(own, states.device))
-            yield head_logits(self.model, chosen) if is_chunked else chosen
-
-    def _showing(self, pack: Pack) -> AbstractContextManager[None]:
-        return inject_image_features(
-            self.parity.image_encoder,
-            self.model,
-            pack.tokens,
-            (own for c in pack.calls for own in c.images),
-            {},
+        They are float32 [tokens, 1], or [tokens, 2] with `entropies`.
+        """
+        return chunked_logprobs(
+            self._to_logits,
+            self._states(pack),
+            np.array(pack.rows),
+            np.array(pack.targets),
+            pack.temperature,
+            self.model.config.get_text_config().vocab_size,
+            entropies,
         )
 
-    def _inputs(self, pack: Pack) -> dict[str, Any]:
-        if self._routing:
-            self._routing.replay(pack.routes(self._routing.experts), self._device)
-        if self.parity.tree:
-            return AttentionPlan(pack.tokens, pack.spans, self._device).inputs()
-        return {"input_ids": to_device(np.array([pack.tokens]), self._device), "use_cache": False}
+    def logits(self, pack: Pack, rows: Iterable[np.ndarray]) -> Iterator[torch.Tensor]:
+        """Run the pack once, and yield the logits [rows, vocabulary] of each array of `rows`."""
+        states = self._states(pack)
+        for chunk_rows in rows:
+            yield self._to_logits(states.index_select(0, to_device(chunk_rows, states.device)))
+
+    def hidden_states(self, pack: Pack) -> torch.Tensor:
+        """Return the last layer's output, as [the pack's tokens, width]."""
+        inputs = self._model_inputs(pack)
+        with self._image_features(pack):
+            return hidden_states(self.model, inputs)
+
+    def added_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the trainable parameters that a subclass has beside the model's, by name."""
+        return {}
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:
-        """Activation checkpointing. transformers' own needs training mode, which would turn dropout on."""
-        forwards = {
-            each: each.forward
-            for each in self.modules()
-            if isinstance(each, GradientCheckpointingLayer)
-        }
-        for layer, forward in forwards.items():
+        """Save memory within this context, by recomputing each layer in the backward pass.
+
+        The activation checkpointing of transformers needs training mode, which turns dropout on.
+        """
+        layers = [
+            layer for layer in self.modules() if isinstance(layer, GradientCheckpointingLayer)
+        ]
+        plain_forwards = {layer: layer.forward for layer in layers}
+        for layer, forward in plain_forwards.items():
             layer.forward = partial(checkpoint, forward, use_reentrant=False)
         try:
             yield
         finally:
-            for layer, forward in forwards.items():
+            for layer, forward in plain_forwards.items():
                 layer.forward = forward
+
+    def _states(self, pack: Pack) -> torch.Tensor:
+        """Return hidden states if the head can run apart from the model, and otherwise logits."""
+        if self.parity.chunked_head:
+            return self.hidden_states(pack)
+        inputs = self._model_inputs(pack)
+        with self._image_features(pack):
+            return self.model(**inputs).logits[0]
+
+    def _to_logits(self, states: torch.Tensor) -> torch.Tensor:
+        """Return the logits of some rows of `_states`, as a new tensor that may be overwritten."""
+        if self.parity.chunked_head:
+            return head_logits(self.model, states)
+        return states.clone()
+
+    def _model_inputs(self, pack: Pack) -> dict[str, Any]:
+        """Return the model's arguments for a pack, and tell its routers what to replay."""
+        if self._routing:
+            self._routing.replay(pack.routes(self._routing.experts), self.device)
+        if self.parity.tree:
+            return AttentionPlan(pack.tokens, pack.spans, self.device).inputs()
+        return {"input_ids": to_device(np.array([pack.tokens]), self.device), "use_cache": False}
+
+    def _image_features(self, pack: Pack) -> AbstractContextManager[None]:
+        images = (image for call in pack.calls for image in call.images)
+        return inject_image_features(self.parity.image_encoder, self.model, pack.tokens, images, {})

@@ -1,7 +1,12 @@
-"""Puts a token's loss together from its parts, and differentiates it as far as the log-probabilities."""
+"""The loss of a language model: `Objective.compute_loss` holds the whole formula.
+
+Its terms are chosen by the settings `loss`, `correction` and `kl_estimator`, from the tables in
+`treadle.algorithms.losses` and `treadle.algorithms.corrections`. That is where to add one.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,143 +14,244 @@ import torch
 
 from treadle.algorithms.corrections import CORRECTIONS
 from treadle.algorithms.losses import KL_ESTIMATORS, LOSSES
+from treadle.lm.learner.backend import ForwardOutput, LossOutput
+from treadle.lm.learner.logprob_model import ENTROPY, LOGPROB
 from treadle.lm.methods import Method
 from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call
 from treadle.runtime.machine import to_device
 
+# What a loss or a correction can ask for, and what a KL estimator can.
 INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", "sequences")
 KL_INPUTS = (*INPUTS, "reference_logprobs")
 
+# A token counts as capped where the learner finds it over twice as likely as the sampler did.
+CAPPED_LOG_RATIO = math.log(2)
+
 
 class LossInputs(NamedTuple):
-    """What one call is to teach."""
+    """The loss's inputs for one model call."""
 
     advantages: np.ndarray  # [its tokens]
-    weight: float  # in the batch's sum
+    weight: float  # of each of its tokens in the batch's sum
     is_supervised: bool = False
-    old_logprobs: np.ndarray | None = None  # only if the batch has several optimiser steps
+    # [its tokens]. None if the weights have not changed since the batch began.
+    old_logprobs: np.ndarray | None = None
 
 
 class TokenStats(NamedTuple):
-    """The columns that `Objective.backward` returns."""
+    """What the loss reports of each token. Each field is a column of the backend's result."""
 
     logprob: np.ndarray
     kl: np.ndarray
     is_capped: np.ndarray
     is_clipped: np.ndarray
-    fault: np.ndarray  # 0, or the number of the first part that was not finite
+    # The first term that was not finite: 1 for the correction, 2 for the loss and 3 for the KL
+    # estimator. It is 0 if all were finite, or if the model's own log-probability was not.
+    fault: np.ndarray
 
 
-def one_for_each(method: Method, result: Any, count: int, what: str) -> torch.Tensor:
-    if not isinstance(result, torch.Tensor) or result.shape != (count,):
-        got = (
-            f"the shape {list(result.shape)}"
-            if isinstance(result, torch.Tensor)
-            else f"a {type(result).__name__}"
-        )
-        raise method.fault(
-            f"must return a tensor with one value for each {what}, here [{count}], and returned {got}."
-        )
-    return result
+class _Tokens(NamedTuple):
+    """The tokens of one pack that have a loss. Every field is [tokens]."""
+
+    rows: torch.Tensor  # in the pack's scores
+    logprobs: torch.Tensor  # without a gradient
+    old_logprobs: torch.Tensor
+    sampler_logprobs: torch.Tensor
+    advantages: torch.Tensor
+    sequences: torch.Tensor
+    weights: torch.Tensor
+    is_supervised: torch.Tensor
+
+
+class _Term(NamedTuple):
+    """One term of the loss. Both fields are [tokens]."""
+
+    values: torch.Tensor
+    # The term's own copy. After the backward pass, its `grad` is the term's part of the gradient.
+    logprobs: torch.Tensor
+
+    def gradient(self) -> torch.Tensor:
+        """Return the whole loss's gradient at the log-probabilities, through this term alone."""
+        assert self.logprobs.grad is not None
+        return self.logprobs.grad
+
+    def is_finite(self) -> torch.Tensor:
+        """Return for each token whether both its value and its gradient are finite."""
+        return (self.values.detach().float() + self.gradient()).isfinite()
 
 
 class Objective:
+    """The loss that the settings describe."""
+
     def __init__(self, settings: LearnerSettings) -> None:
-        options = settings.method_options
-        self.loss = Method.choose("loss", settings.loss, LOSSES, INPUTS, options)
-        self.correction = Method.choose(
-            "correction", settings.correction, CORRECTIONS, INPUTS, options
-        )
-        self.kl = Method.choose(
-            "kl_estimator", settings.kl_estimator, KL_ESTIMATORS, KL_INPUTS, options
-        )
-        self._kl_coef, self._entropy_coef = settings.kl_coef, settings.entropy_coef
-        self.needs_entropies = bool(settings.entropy_coef)
-        # Otherwise a call without an advantage needs no forward pass.
-        self.needs_every_call = (
-            bool(settings.kl_coef or settings.entropy_coef) or not self.loss.is_built_in
-        )
+        choose = partial(Method.choose, options=settings.method_options)
+        self.loss = choose("loss", settings.loss, LOSSES, INPUTS)
+        self.correction = choose("correction", settings.correction, CORRECTIONS, INPUTS)
+        self.kl = choose("kl_estimator", settings.kl_estimator, KL_ESTIMATORS, KL_INPUTS)
+        self._kl_coef = settings.kl_coef
+        self._entropy_coef = settings.entropy_coef
+        self.needs_entropies = settings.entropy_coef > 0
+        # A built-in loss has no gradient without an advantage, so such a call can skip the model.
+        has_other_terms = settings.kl_coef > 0 or self.needs_entropies
+        self.needs_every_call = has_other_terms or not self.loss.is_built_in
 
-    def backward(
-        self,
-        calls: Sequence[Call],
-        lessons: Mapping[Call, LossInputs],
-        scores: torch.Tensor,
-        reference: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """`scores` is a scorer's result for the calls. Returns what was `TokenStats`, for each of their tokens."""
-        observed = scores.new_zeros(len(scores), len(TokenStats._fields))
-        is_trained = np.concatenate([np.array(call.chosen) & (call in lessons) for call in calls])
-        if not is_trained.any():  # a filler, for which the other ranks wait
-            scores.backward(torch.zeros_like(scores))
-            return observed
-        taught = [call for call in calls if call in lessons]
-        table = np.concatenate([_table(call, lessons[call]) for call in taught], dtype=np.float32)
-        sampled, advantages, weights, is_supervised, old = to_device(table, scores.device).T
-        owners = np.repeat(range(len(calls)), [len(call.tokens) for call in calls])[is_trained]
-        numbers = np.unique(owners, return_inverse=True)[1]
-        places, sequences = to_device(
-            np.stack([np.flatnonzero(is_trained), numbers]), scores.device
-        )
+    def compute_loss(self, inputs: Mapping[Call, LossInputs], output: ForwardOutput) -> LossOutput:
+        """Return the weighted sum of a pack's token losses. The learner divides it later."""
+        tokens = _trained_tokens(inputs, output)
+        if tokens is None:
+            return _no_loss(output.scores)
+        scores = output.scores.index_select(0, tokens.rows)
+        logprobs = scores[:, LOGPROB]
+        offered = {name: getattr(tokens, name) for name in INPUTS}
 
-        trained, is_sampled = scores.index_select(0, places), is_supervised == 0
-        now = trained[:, 0].detach()
-        old = torch.where(
-            old.isnan(), now, old
-        )  # in a batch's only optimiser step they are the same
-        sampled = torch.where(is_sampled, torch.where(sampled.isnan(), old, sampled), now)
-        inputs = dict(zip(INPUTS, (now, old, sampled, advantages, sequences), strict=True))
-        corrections = one_for_each(
-            self.correction, self.correction(inputs), len(now), "token"
-        ).detach()
-        losses, slopes = _differentiated(self.loss, inputs, corrections * weights * is_sampled)
-        kl = pull = torch.zeros_like(now)
-        if reference is not None:
-            inputs["reference_logprobs"] = reference.index_select(0, places)[:, 0]
-            kl, pull = _differentiated(self.kl, inputs, self._kl_coef * weights * is_sampled)
-        # By the log-probability, and by the entropy if the scores have that column.
-        gradients = [
-            slopes + pull - is_supervised * weights,
-            -self._entropy_coef * weights * is_sampled,
-        ]
-        trained.backward(torch.stack(gradients[: trained.shape[1]], 1))
+        # The importance weight makes up for a sampler whose probabilities are not the learner's.
+        importance_weights = _call_by_token(self.correction, offered).detach()
+        policy_loss = _evaluate(self.loss, logprobs, offered)
+        token_losses = importance_weights * policy_loss.values
 
-        are_bad = ~torch.stack([now, corrections.float(), losses + slopes, kl + pull]).isfinite()
-        is_capped = (corrections == 0) | (old - sampled > math.log(2))
-        is_clipped = (slopes == 0) & (advantages * corrections != 0)
-        seen = [now, kl, is_capped, is_clipped, are_bad.int().argmax(0)]
-        return observed.index_copy_(0, places, torch.stack([column.float() for column in seen], 1))
+        kl = None
+        if output.reference_scores is not None:
+            reference_scores = output.reference_scores.index_select(0, tokens.rows)
+            offered["reference_logprobs"] = reference_scores[:, LOGPROB]
+            kl = _evaluate(self.kl, logprobs, offered)
+            token_losses = token_losses + self._kl_coef * kl.values
 
-    def check(self, observed: TokenStats) -> None:
-        """Where the model's own numbers are not finite, the optimiser skips the step instead."""
-        for number, method in enumerate((self.correction, self.loss, self.kl), 1):
-            if count := np.count_nonzero(observed.fault == number):
+        if self.needs_entropies:
+            token_losses = token_losses - self._entropy_coef * scores[:, ENTROPY]
+
+        # A demonstration is imitated instead: its loss is the cross-entropy.
+        token_losses = torch.where(tokens.is_supervised, -logprobs, token_losses)
+        loss = (tokens.weights * token_losses).sum()
+
+        token_stats = partial(_token_stats, output, tokens, importance_weights, policy_loss, kl)
+        return LossOutput(loss, token_stats)
+
+    def check(self, stats: TokenStats) -> None:
+        """Raise RunFailed, naming the function, if a term was not finite for some token.
+
+        Where the model's own numbers are not finite, the optimiser skips the step instead.
+        """
+        for fault, method in enumerate((self.correction, self.loss, self.kl), start=1):
+            count = np.count_nonzero(stats.fault == fault)
+            if count:
                 raise method.fault(
-                    f"gave a value or a gradient that is not finite, for {count} of {len(observed.fault)} tokens. "
+                    "gave a value or a gradient that is not finite, "
+                    f"for {count} of {len(stats.fault)} tokens. "
                     "Look for a division, a logarithm or an exponential in it."
                 )
 
 
-def _differentiated(
-    method: Method, inputs: dict[str, torch.Tensor], weights: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each token's value, and the gradient of their weighted sum."""
-    logprobs = inputs["logprobs"].clone().requires_grad_()
-    values = one_for_each(method, method(inputs | {"logprobs": logprobs}), len(logprobs), "token")
+def one_for_each(method: Method, result: Any, count: int, unit: str) -> torch.Tensor:
+    """Return a function's `result` if it is a tensor [count], and otherwise raise RunFailed."""
+    if not isinstance(result, torch.Tensor):
+        returned = f"a {type(result).__name__}"
+    elif result.shape != (count,):
+        returned = f"the shape {list(result.shape)}"
+    else:
+        return result
+    raise method.fault(
+        f"must return a tensor with one value for each {unit}, here [{count}], "
+        f"and returned {returned}."
+    )
+
+
+def _call_by_token(method: Method, offered: dict[str, torch.Tensor]) -> torch.Tensor:
+    return one_for_each(method, method(offered), len(offered["logprobs"]), "token")
+
+
+def _evaluate(method: Method, logprobs: torch.Tensor, offered: dict[str, torch.Tensor]) -> _Term:
+    """Call a term's function on a copy of `logprobs`, which will keep the term's gradient."""
+    logprobs = logprobs.clone()
+    logprobs.retain_grad()
+    values = _call_by_token(method, offered | {"logprobs": logprobs})
     if not values.requires_grad:
         raise method.fault("has no gradient. It must depend on logprobs, without detach().")
-    return values.detach().float(), torch.autograd.grad(values, logprobs, weights.to(values.dtype))[
-        0
-    ]
+    return _Term(values, logprobs)
 
 
-def _table(call: Call, lesson: LossInputs) -> np.ndarray:
-    old = np.nan if lesson.old_logprobs is None else lesson.old_logprobs
-    sampled = np.array(
-        call.logprobs or np.nan
-    )  # a foreign call without them counts as the learner's own
-    columns = np.broadcast_arrays(
-        sampled, lesson.advantages, lesson.weight, lesson.is_supervised, old
+def _no_loss(scores: torch.Tensor) -> LossOutput:
+    """Return a loss of zero that still has a backward pass, because the other ranks wait for it."""
+    token_stats = partial(scores.new_zeros, len(scores), len(TokenStats._fields))
+    return LossOutput((0 * scores).sum(), token_stats)
+
+
+def _trained_tokens(inputs: Mapping[Call, LossInputs], output: ForwardOutput) -> _Tokens | None:
+    """Lay the inputs out by token, on the device. Forced tokens and fillers are left out."""
+    rows: list[np.ndarray] = []
+    columns: list[np.ndarray] = []
+    first_row = 0
+    for call in output.calls:
+        chosen = np.flatnonzero(call.chosen)
+        if call in inputs and len(chosen):
+            rows.append(first_row + chosen)
+            columns.append(_columns_of(call, inputs[call])[:, chosen])
+        first_row += len(call.tokens)
+    if not rows:
+        return None
+
+    # Arrays are stacked, so that a pack takes two copies to the device.
+    device = output.scores.device
+    sequence_numbers = np.repeat(range(len(rows)), [len(call_rows) for call_rows in rows])
+    trained_rows, sequences = to_device(np.stack([np.concatenate(rows), sequence_numbers]), device)
+    table = to_device(np.concatenate(columns, axis=1, dtype=np.float32), device)
+    advantages, weights, is_supervised, has_old, old, has_sampler, sampler = table
+
+    logprobs = output.scores.detach().index_select(0, trained_rows)[:, LOGPROB]
+    # Until the optimiser has stepped, the old policy is the present one.
+    old_logprobs = torch.where(has_old.bool(), old, logprobs)
+    # A call without a sampler's log-probabilities counts as the learner's own.
+    sampler_logprobs = torch.where(has_sampler.bool(), sampler, old_logprobs)
+    return _Tokens(
+        rows=trained_rows,
+        logprobs=logprobs,
+        old_logprobs=old_logprobs,
+        sampler_logprobs=sampler_logprobs,
+        advantages=advantages,
+        sequences=sequences,
+        weights=weights,
+        is_supervised=is_supervised.bool(),
     )
-    return np.stack(columns, 1)[call.chosen]
+
+
+def _columns_of(call: Call, inputs: LossInputs) -> np.ndarray:
+    """Return [7, the call's tokens], in the order in which `_trained_tokens` unpacks them."""
+    has_old = inputs.old_logprobs is not None
+    has_sampler = bool(call.logprobs) and not inputs.is_supervised
+    old = inputs.old_logprobs if has_old else 0.0
+    sampler = call.logprobs if has_sampler else 0.0
+    values: list[Any] = [inputs.advantages, inputs.weight, inputs.is_supervised]
+    values += [has_old, old, has_sampler, sampler]
+    return np.stack(np.broadcast_arrays(*values))
+
+
+@torch.no_grad()
+def _token_stats(
+    output: ForwardOutput,
+    tokens: _Tokens,
+    importance_weights: torch.Tensor,
+    policy_loss: _Term,
+    kl: _Term | None,
+) -> torch.Tensor:
+    """Return `TokenStats` as [the pack's tokens, columns], with zeros where there was no loss."""
+    is_far = tokens.old_logprobs - tokens.sampler_logprobs > CAPPED_LOG_RATIO
+    is_capped = (importance_weights == 0) | is_far
+    # Whatever the loss, a token was clipped if it had something to learn and got no gradient.
+    has_signal = tokens.advantages * importance_weights != 0
+    is_clipped = has_signal & (policy_loss.gradient() == 0)
+
+    are_finite = [
+        tokens.logprobs.isfinite(),
+        importance_weights.isfinite(),
+        policy_loss.is_finite(),
+    ]
+    kl_values = torch.zeros_like(tokens.logprobs)
+    if kl is not None:
+        kl_values = kl.values
+        are_finite.append(kl.is_finite())
+    # Of equal values argmax gives the first, which is 0 where all are finite.
+    fault = (~torch.stack(are_finite)).int().argmax(0)
+
+    columns = [tokens.logprobs, kl_values, is_capped, is_clipped, fault]
+    stats = torch.stack([column.float() for column in columns], 1)
+    return stats.new_zeros(len(output.scores), len(columns)).index_copy_(0, tokens.rows, stats)

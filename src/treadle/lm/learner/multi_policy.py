@@ -1,4 +1,8 @@
-"""Several policies' learners as the loop's one. Each moves at its own pace, and none waits for another."""
+"""Makes several policies' learners look like one to the loop.
+
+Each policy moves at its own pace: it updates once enough rows have called it, and no policy waits
+for another. So the run counts steps, and each policy counts its own versions.
+"""
 
 import json
 import math
@@ -6,7 +10,6 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import torch
 
@@ -15,109 +18,125 @@ from treadle.lm.learner.annotations import GroupAnnotation
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.rollout.multi_policy import OnDemand, past_names
 from treadle.lm.settings import PolicySettings
-from treadle.lm.trajectory import Call, Origin, codec, kept
+from treadle.lm.trajectory import Origin, codec, kept
 from treadle.runtime.groups import DROPPED_AS_STALE, PROBE, Group, Lease, Metrics, Update, Work
 from treadle.runtime.ranks import Ranks
 from treadle.runtime.shards import load_shards, save_shards
 
-POLICIES, PAST = "policies", "past"  # within a checkpoint
+# Folders within a checkpoint.
+POLICIES = "policies"
+PAST = "past"
+
 REMEMBERED_UPDATES = 1000
-NO_LEASE = -1  # the id of a restored group, which must not be taken for one of the batch's
+# The lease id of a group from a checkpoint. Its annotation must not reach a group of a new batch.
+NO_LEASE = -1
+
+Tensors = Mapping[str, torch.Tensor]
 
 
 class PolicyLearner:
-    """A learner with its own count of versions. Tokens carry the run's steps, so it keeps those at which it changed."""
+    """One policy's learner, with its own queue of groups and its own count of versions."""
 
     def __init__(self, name: str, learner: LanguageLearner, settings: PolicySettings) -> None:
-        self._name, self.learner, self._settings = name, learner, settings
-        self.version, self._changed_at = 0, list[int]()
-        self._waiting: list[
-            Group
-        ] = []  # they do not age, since its weights stay as they are meanwhile
-        self._settled: list[Group] = []  # those that waited when the last step ended
-        self._lags: list[int] = []  # of the groups for its next update
-        self._dropped = 0
+        self._name = name
+        self._settings = settings
+        self.learner = learner
+        self.version = 0
+        # Tokens are marked with the run's steps. These are the steps at which the policy changed.
+        self._changed_at: list[int] = []
+        # Groups do not age while they wait, since the policy's weights stay as they are meanwhile.
+        self._waiting: list[Group] = []
+        self._waiting_after_last_step: list[Group] = []
+        # The staleness of each group for its next update, whether it waits or has been started on.
+        self._lags: list[int] = []
+        self._dropped_count = 0
 
-    def take(self, groups: list[Group], step: int) -> None:
+    def accumulate(self, groups: list[Group], step: int) -> None:
+        """Queue the groups that called this policy, and start on them once there are enough."""
         for group in groups:
             if group.lease.work.split == PROBE:
                 self.learner.accumulate([group], step)
-            elif _calls(group, self._name):
-                if (lag := self._lag(group)) > self._settings.staleness:
-                    self._dropped += 1
-                else:
-                    self._waiting.append(group)
-                    self._lags.append(lag)
-        if self._waiting and self._is_due:  # so the update comes within this step
-            groups, self._waiting = self._waiting, []
+            elif _calls_policy(group, self._name):
+                self._admit(group)
+        if self._waiting and self._is_due:
+            # The update will come within this step.
+            groups = self._waiting
+            self._waiting = []
             self.learner.accumulate(groups, step)
 
-    def _lag(self, group: Group) -> int:
-        steps = [
-            step
-            for call in _calls(group, self._name, [Origin.SAMPLED])
-            for _, step in call.versions
+    def update(self, step: int) -> Update:
+        """End the run's step, with an update of the policy if it has enough groups."""
+        update = Update({"groups": 0})
+        if self._is_due:
+            update = self.learner.update([], step)
+            update.metrics.update(groups=len(self._lags), staleness_max=max(self._lags))
+            self.version += 1
+            self._lags = []
+            self._changed_at = [*self._changed_at, step][-REMEMBERED_UPDATES:]
+        update.metrics["version"] = self.version
+        update.metrics["waiting"] = len(self._waiting)
+        update.metrics[DROPPED_AS_STALE] = self._dropped_count
+        self._waiting_after_last_step = list(self._waiting)
+        self._dropped_count = 0
+        return update
+
+    def save(self, folder: Path) -> None:
+        """Write the learner and its queue, as they were after the last whole step.
+
+        What came in during an unfinished step is left out, since a resumed run repeats that step.
+        """
+        folder.mkdir(parents=True, exist_ok=True)
+        self.learner.save(folder)
+        if Ranks().rank != 0:
+            return
+        waiting = [
+            [group.lease.order, group.lease.work, codec().encode(group.payload)]
+            for group in self._waiting_after_last_step
         ]
-        return sum(changed > min(steps, default=math.inf) for changed in self._changed_at)
+        state = {"version": self.version, "changed_at": self._changed_at, "waiting": waiting}
+        (folder / "state.json").write_text(json.dumps(state))
+
+    def restore(self, folder: Path) -> None:
+        """Load what `save` wrote."""
+        self.learner.restore(folder)
+        state = json.loads((folder / "state.json").read_text())
+        self.version = state["version"]
+        self._changed_at = state["changed_at"]
+        self._waiting = []
+        for order, work, payload in state["waiting"]:
+            lease = Lease(NO_LEASE, Work(*work), version=0, deadline=math.inf, order=order)
+            self._waiting.append(Group(lease, oldest_version=0, payload=codec().decode(payload)))
+        self._waiting_after_last_step = list(self._waiting)
+        self._lags = [self._lag(group) for group in self._waiting]
 
     @property
     def _is_due(self) -> bool:
         return len(self._lags) >= self._settings.prompts_per_step
 
-    def update(self, step: int) -> Update:
-        metrics: Metrics = {"groups": 0}
-        annotations: Mapping[int, Any] = {}
-        if self._is_due:
-            update = self.learner.update([], step)
-            annotations = update.annotations
-            metrics = update.metrics | {
-                "groups": len(self._lags),
-                "staleness_max": max(self._lags),
-            }
-            self.version, self._lags = self.version + 1, []
-            self._changed_at = [*self._changed_at, step][-REMEMBERED_UPDATES:]
-        metrics |= {
-            "version": self.version,
-            "waiting": len(self._waiting),
-            DROPPED_AS_STALE: self._dropped,
-        }
-        self._settled, self._dropped = list(self._waiting), 0
-        return Update(metrics, annotations)
+    def _admit(self, group: Group) -> None:
+        lag = self._lag(group)
+        if lag > self._settings.staleness:
+            self._dropped_count += 1
+            return
+        self._waiting.append(group)
+        self._lags.append(lag)
 
-    def save(self, folder: Path) -> None:
-        """What it took in an unfinished step is left out, since a resumed run repeats that step."""
-        folder.mkdir(parents=True, exist_ok=True)
-        self.learner.save(folder)
-        waiting = [
-            [group.lease.order, group.lease.work, codec().encode(group.payload)]
-            for group in self._settled
-        ]
-        if not Ranks().rank:
-            state = {"version": self.version, "changed_at": self._changed_at, "waiting": waiting}
-            (folder / "state.json").write_text(json.dumps(state))
-
-    def restore(self, folder: Path) -> None:
-        self.learner.restore(folder)
-        state = json.loads((folder / "state.json").read_text())
-        self.version, self._changed_at = state["version"], state["changed_at"]
-        self._waiting = [
-            Group(Lease(NO_LEASE, Work(*work), 0, math.inf, order), 0, codec().decode(payload))
-            for order, work, payload in state["waiting"]
-        ]
-        self._settled, self._lags = list(self._waiting), list(map(self._lag, self._waiting))
-
-
-def _calls(group: Group, policy: str, origins: Collection[Origin] = tuple(Origin)) -> list[Call]:
-    return [
-        call
-        for own in kept(group)
-        if own.origin in origins
-        for call in own.calls
-        if call.policy == policy
-    ]
+    def _lag(self, group: Group) -> int:
+        """Return how often the policy has changed since it sampled its oldest token of a group."""
+        sampled_at = []
+        for episode in kept(group):
+            if episode.origin != Origin.SAMPLED:
+                continue
+            for call in episode.calls:
+                if call.policy == self._name:
+                    sampled_at += [step for _, step in call.versions]
+        oldest_step = min(sampled_at, default=math.inf)
+        return len([step for step in self._changed_at if step > oldest_step])
 
 
 class MultiPolicyLearner:
+    """The loop's learner in a run with several policies. It also keeps their past versions."""
+
     def __init__(
         self,
         make: Callable[[str], LanguageLearner],
@@ -126,107 +145,143 @@ class MultiPolicyLearner:
         *,
         has_adapters: bool,
     ) -> None:
-        self._settings, self._has_adapters = settings, has_adapters
-        self._trained = [name for name, own in settings.items() if own.is_trained]
-        first = [name for name in self._trained if name in at_once]
-        self._pupils = OnDemand(lambda name: PolicyLearner(name, make(name), settings[name]), first)
-        self._past = {
-            past: {
-                key: tensor.detach().clone()
-                for key, tensor in self._pupils[own.past_of].learner.tensors().items()
-            }
-            for name, own in settings.items()
-            if own.past_of
-            for past in past_names(name, own)
-        }
+        """`make` builds a policy's learner: now for those in `at_once`, else when it is called."""
+        self._settings = settings
+        self._has_adapters = has_adapters
+        self._trained_names = [name for name, policy in settings.items() if policy.is_trained]
+
+        def make_policy_learner(name: str) -> PolicyLearner:
+            return PolicyLearner(name, make(name), settings[name])
+
+        first_names = [name for name in self._trained_names if name in at_once]
+        self._policies = OnDemand(make_policy_learner, first_names)
+
+        # The weights of the earlier versions that a `past_of` policy plays. All begin as the start.
+        self._snapshots: dict[str, Tensors] = {}
+        for name, policy in settings.items():
+            if not policy.past_of:
+                continue
+            tensors = self._policies[policy.past_of].learner.tensors()
+            for snapshot_name in past_names(name, policy):
+                snapshot = {key: tensor.detach().clone() for key, tensor in tensors.items()}
+                self._snapshots[snapshot_name] = snapshot
 
     def accumulate(self, groups: list[Group], step: int) -> None:
-        for name in self._trained:
-            if any(_calls(group, name) for group in groups):
-                self._pupils[name].take(groups, step)
+        """Pass part of a batch to each trained policy that it called."""
+        for name in self._trained_names:
+            if any(_calls_policy(group, name) for group in groups):
+                self._policies[name].accumulate(groups, step)
 
     def update(self, groups: list[Group], step: int) -> Update:
+        """Update each policy that has enough groups."""
+        # As far as they can, all policies take their gradients before any steps. A failure so far
+        # leaves every policy as it was, so that the run can still be saved.
         self.accumulate(groups, step)
-        by_policy: dict[str, Metrics] = {}
-        annotations: dict[int, GroupAnnotation] = {}
-        for name in filter(self._pupils.__contains__, self._trained):
+
+        updates: dict[str, Update] = {}
+        for name in self._trained_names:
+            if name not in self._policies:
+                continue
             try:
-                update: Any = self._pupils[name].update(step)
+                updates[name] = self._policies[name].update(step)
             except RunFailed as failure:
-                if (
-                    by_policy
-                ):  # after another's update the run is between two steps, and must not be saved
+                if updates:
+                    # After another policy's update the run is between two steps. A run saves
+                    # itself after RunFailed, and this one must not.
                     raise UserError(f"policies.{name}: {failure}") from None
                 raise RunFailed(f"policies.{name}: {failure}") from None
-            by_policy[name] = update.metrics
-            for lease_id, annotation in update.annotations.items():
-                annotations.setdefault(lease_id, GroupAnnotation([])).roles.extend(annotation.roles)
-            if by_policy[name]["groups"]:
-                self._remember(name)
-        return Update(_metrics(by_policy), annotations)
+            if updates[name].metrics["groups"]:
+                self._take_snapshots(name)
+        return Update(_joint_metrics(updates), _joint_annotations(updates))
 
-    @torch.no_grad()
-    def _remember(self, source: str) -> None:
-        """In place of the oldest of its past versions."""
-        pupil = self._pupils[source]
-        for name, own in self._settings.items():
-            if own.past_of == source and pupil.version % own.past_every == 0:
-                past = past_names(name, own)[pupil.version // own.past_every % own.past_versions]
-                for key, tensor in pupil.learner.tensors().items():
-                    self._past[past][key].copy_(tensor)
-
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        return _flat(
-            self._past
-            | {name: dict(pupil.learner.tensors()) for name, pupil in self._pupils.items()}
-        )
+    def tensors(self) -> Tensors:
+        """Return the weights of every trained policy and snapshot, as "policy/tensor"."""
+        trained = {name: policy.learner.tensors() for name, policy in self._policies.items()}
+        return _flatten(self._snapshots | trained)
 
     def save(self, checkpoint: Path) -> None:
-        for name, pupil in self._pupils.items():
-            pupil.save(checkpoint / POLICIES / name)
-        if self._past:
+        """Write a folder for each policy that has been built, and one for the snapshots."""
+        for name, policy in self._policies.items():
+            policy.save(checkpoint / POLICIES / name)
+        if self._snapshots:
             (checkpoint / PAST).mkdir(exist_ok=True)
-            save_shards(checkpoint / PAST, Ranks().rank, _flat(self._past), {})
+            save_shards(checkpoint / PAST, Ranks().rank, _flatten(self._snapshots), {})
 
     def restore(self, checkpoint: Path | None) -> None:
-        for name in self._trained:
-            if checkpoint and (folder := checkpoint / POLICIES / name).exists():
-                self._pupils[name].restore(folder)
-        if checkpoint and self._past:
-            load_shards(checkpoint / PAST, _flat(self._past))
+        """Load what `save` wrote. Without a checkpoint the policies stay as they were built."""
+        if checkpoint is None:
+            return
+        for name in self._trained_names:
+            folder = checkpoint / POLICIES / name
+            if folder.exists():
+                self._policies[name].restore(folder)
+        if self._snapshots:
+            load_shards(checkpoint / PAST, _flatten(self._snapshots))
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
+        """Return the function that writes each result folder, with a subfolder for each policy."""
         kinds = ("adapter", "model") if self._has_adapters else ("model",)
         return {kind: partial(self._export, kind) for kind in kinds}
 
     def _export(self, kind: str, folder: Path) -> None:
-        for name, pupil in self._pupils.items():
-            if write := pupil.learner.exports().get(kind):
-                write(folder / name)
+        for name, policy in self._policies.items():
+            exports = policy.learner.exports()
+            if kind in exports:
+                exports[kind](folder / name)
+
+    @torch.no_grad()
+    def _take_snapshots(self, updated_name: str) -> None:
+        """Wherever one is due, put the updated policy's weights in place of the oldest snapshot."""
+        updated = self._policies[updated_name]
+        for name, policy in self._settings.items():
+            if policy.past_of != updated_name or updated.version % policy.past_every != 0:
+                continue
+            slot = updated.version // policy.past_every % policy.past_versions
+            snapshot = self._snapshots[past_names(name, policy)[slot]]
+            for key, tensor in updated.learner.tensors().items():
+                snapshot[key].copy_(tensor)
 
 
-def _flat(by_policy: Mapping[str, Mapping[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    return {
-        f"{name}/{key}": tensor
-        for name, tensors in by_policy.items()
-        for key, tensor in tensors.items()
+def _calls_policy(group: Group, policy: str) -> bool:
+    return any(call.policy == policy for episode in kept(group) for call in episode.calls)
+
+
+def _flatten(by_policy: Mapping[str, Tensors]) -> dict[str, torch.Tensor]:
+    flat = {}
+    for name, tensors in by_policy.items():
+        for key, tensor in tensors.items():
+            flat[f"{name}/{key}"] = tensor
+    return flat
+
+
+def _joint_metrics(updates: Mapping[str, Update]) -> Metrics:
+    """Return each policy's metrics under its name, after the totals that the run's checks read."""
+
+    def values_of(key: str) -> list[float]:
+        values = [update.metrics.get(key) for update in updates.values()]
+        return [value for value in values if value is not None]
+
+    informative_shares = values_of("informative_groups")
+    metrics: Metrics = {
+        "grad_norm": math.hypot(*values_of("grad_norm")),
+        "informative_groups": fmean(informative_shares) if informative_shares else None,
+        "logprob_gap": max(values_of("logprob_gap"), default=None),
+        "packed_tokens": sum(values_of("packed_tokens")),
     }
+    for name, update in updates.items():
+        for key, value in update.metrics.items():
+            if key.startswith("role/"):
+                metrics[key] = value
+            else:
+                metrics[f"policy/{name}/{key}"] = value
+    return metrics
 
 
-def _metrics(by_policy: Mapping[str, Metrics]) -> Metrics:
-    """Each policy's own, and for the run's watch what they come to together."""
-
-    def each(key: str) -> list[float]:
-        return [metrics[key] for metrics in by_policy.values() if metrics.get(key) is not None]
-
-    together = {
-        "grad_norm": math.hypot(*each("grad_norm")),
-        "informative_groups": fmean(shares) if (shares := each("informative_groups")) else None,
-        "logprob_gap": max(each("logprob_gap"), default=None),
-        "packed_tokens": sum(each("packed_tokens")),
-    }
-    return together | {
-        key if key.startswith("role/") else f"policy/{name}/{key}": value
-        for name, metrics in by_policy.items()
-        for key, value in metrics.items()
-    }
+def _joint_annotations(updates: Mapping[str, Update]) -> dict[int, GroupAnnotation]:
+    """Return for each group the roles of all the policies that learned from it."""
+    joint: dict[int, GroupAnnotation] = {}
+    for update in updates.values():
+        for lease_id, annotation in update.annotations.items():
+            assert isinstance(annotation, GroupAnnotation)
+            joint.setdefault(lease_id, GroupAnnotation([])).roles.extend(annotation.roles)
+    return joint

@@ -1,6 +1,7 @@
-"""Ranks that each hold a shard of every tensor."""
+"""Shards a model over several learner processes with FSDP2, and gathers it again."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,59 +14,82 @@ from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, clone, vision_modules
 from treadle.runtime.ranks import Ranks
 
-M = TypeVar("M", bound=nn.Module)
+ModuleType = TypeVar("ModuleType", bound=nn.Module)
 
 
 class ShardingRanks(Ranks):
+    """Ranks that each hold a shard of every tensor. A single rank leaves models as they are."""
+
     def __init__(self, hardware: Hardware) -> None:
         super().__init__()
-        self._device, self._dtype = hardware.device, hardware.dtype
+        self._device = hardware.device
+        self._dtype = hardware.dtype
 
-    def shard(self, root: M) -> M:
-        """With FSDP2, in place, onto the device. Each layer is gathered, and rounded, only while it computes."""
+    def shard(self, root: ModuleType) -> ModuleType:
+        """Shard a module in place, onto the device, and return it.
+
+        Each layer is gathered, and rounded to the dtype of the computation, only while it runs.
+        """
         if self.size == 1:
             return root
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
+        # It is slow to import.
+        from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+        # A vision tower runs once for each image, and ranks have unequal numbers of images. So its
+        # layers are not gathered one by one, but once, with the root.
+        vision: set[nn.Module] = set()
+        for child in root.children():
+            vision.update(vision_modules(child).values())
+        layers = [
+            module
+            for module in root.modules()
+            if isinstance(module, GradientCheckpointingLayer) and module not in vision
+        ]
+
+        # Before version 2.13, torch hangs if only some ranks have a gradient for a parameter, as
+        # happens to a vision tower when a rank has no image.
+        reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+        if not reduces_unused and any(map(_is_trained, vision)):
+            raise UserError(
+                "train_vision with several learners needs torch 2.13. "
+                "Upgrade it, or use one learner."
+            )
 
         mesh = dist.device_mesh.init_device_mesh(self._device.type, (self.size,))
-        precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
-        # A vision tower runs once for each image, which ranks have unequally many of. So it is gathered with the root.
-        seeing = {module for child in root.children() for module in vision_modules(child).values()}
-        layers = [
-            own
-            for own in root.modules()
-            if isinstance(own, GradientCheckpointingLayer) and own not in seeing
-        ]
+        precision = MixedPrecisionPolicy(
+            param_dtype=self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
         for module in (*reversed(layers), root):
             unit: Any = fully_shard(
                 module, mesh=mesh, reshard_after_forward=True, mp_policy=precision
             )
-            # A sum, not a mean: the loss is divided by the whole batch's size, however it fell to the ranks.
+            # Gradients are summed, not averaged: the loss is divided by the size of the whole
+            # batch, however that fell to the ranks.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            if hasattr(unit, "set_reduce_scatter_unused_params"):  # older versions of torch lack it
-                unit.set_reduce_scatter_unused_params(
-                    True
-                )  # an expert that one rank's tokens never reach
-            elif any(parameter.requires_grad for own in seeing for parameter in own.parameters()):
-                # A rank without an image would have no gradient for the tower, and hang.
-                raise UserError(
-                    "train_vision with several learners needs torch 2.13. Upgrade it, or use one learner."
-                )
+            if reduces_unused:
+                # One rank's tokens may never reach some expert.
+                unit.set_reduce_scatter_unused_params(True)
         return root
 
     def gatherer(self, model: Model) -> Callable[[], Model | None]:
-        """Call this before sharding. Every rank calls the result, which gives the first a plain model."""
+        """Return a function that gives the first rank the whole model, and the others None.
+
+        Call this before sharding. Later, every rank must call the function.
+        """
         if self.size == 1:
             return lambda: model
-        empty = clone(model, lambda parameter: parameter.new_empty(0))
+        skeleton = clone(model, lambda parameter: parameter.new_empty(0))
+        return partial(self._gather, model, skeleton)
 
-        def gather() -> Model | None:
-            whole = clone(empty)
-            for name, parameter in model.named_parameters():
-                tensor = parameter.detach().full_tensor()
-                if self.rank == 0:
-                    whole.get_parameter(name).data = tensor.cpu()
-            return whole if self.rank == 0 else None
+    def _gather(self, sharded: Model, skeleton: Model) -> Model | None:
+        whole = clone(skeleton)
+        for name, parameter in sharded.named_parameters():
+            tensor = parameter.detach().full_tensor()
+            if self.rank == 0:
+                whole.get_parameter(name).data = tensor.cpu()
+        return whole if self.rank == 0 else None
 
-        return gather
+
+def _is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

@@ -1,7 +1,7 @@
 """Splits a group by role, because each role's rewards are compared only with its own (Dr. MAS)."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from treadle.lm.trajectory import Trajectory, trajectories
@@ -28,12 +28,11 @@ def split_by_role(groups: Iterable[Group], policy: str) -> list[Group]:
     return parts
 
 
-def has_roles(episodes: Iterable[Trajectory]) -> bool:
+def has_roles(episodes: Sequence[Trajectory]) -> bool:
     """Return whether any of the episodes names a role or a policy."""
-    for episode in episodes:
-        if episode.role_rewards or any(call.role or call.policy for call in episode.calls):
-            return True
-    return False
+    calls = [call for episode in episodes for call in episode.calls]
+    has_named_call = any(call.role or call.policy for call in calls)
+    return has_named_call or any(episode.role_rewards for episode in episodes)
 
 
 def call_indices_by_role(episode: Trajectory, policy: str) -> dict[str, list[int]]:

@@ -6,61 +6,73 @@ import numpy as np
 import torch
 
 from treadle.lm.learner.advantages import AdvantageEstimator
+from treadle.lm.learner.backend import ForwardOutput
 from treadle.lm.learner.loss import LossInputs, Objective, TokenStats
+from treadle.lm.learner.packing import ByToken
 from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.groups import TRAIN, Group, Lease, Work
 
+# The made-up groups' rewards. Those of the second are equal, which a function may not expect.
+REWARDS = ((1.0, 0.0, 0.5), (1.0, 1.0))
+LENGTHS = (2, 5, 3)  # of a group's episodes, in tokens
+
 
 class ChosenMethods(NamedTuple):
-    """What a learner's settings come to."""
+    """The methods that a learner's settings name."""
 
-    names: list[
-        str
-    ]  # of the advantage, the aggregation, the loss, the correction and the KL estimator
+    # The advantage's, the aggregation's, the loss's, the correction's and the KL estimator's.
+    names: list[str]
     needs_critic: bool
 
 
 def chosen_methods(settings: LearnerSettings, max_tokens: int) -> ChosenMethods:
     """Look up the methods that the settings name, and raise UserError for an unknown one."""
-    credit, objective = AdvantageEstimator(settings, max_tokens), Objective(settings)
-    parts = (
-        credit.advantage,
-        credit.aggregation,
-        objective.loss,
-        objective.correction,
-        objective.kl,
-    )
-    return ChosenMethods([part.name for part in parts], credit.needs_values)
+    estimator = AdvantageEstimator(settings, max_tokens)
+    objective = Objective(settings)
+    methods = [estimator.advantage, estimator.aggregation]
+    methods += [objective.loss, objective.correction, objective.kl]
+    return ChosenMethods([method.name for method in methods], estimator.needs_values)
 
 
 def try_methods(settings: LearnerSettings, max_tokens: int) -> None:
-    """Two groups, of which one has equal rewards. The numbers are nearly on-policy, as a first step's are."""
-    credit, objective = AdvantageEstimator(settings, max_tokens), Objective(settings)
-    groups, stream = [], np.random.default_rng(0)
-    for rewards in ((1.0, 0.0, 0.5), (1.0, 1.0)):
-        calls = [
-            Call([0], [0] * n, (-stream.random(n)).tolist(), [(0, 0)], "finished")
-            for n in (2, 5, 3)
-        ]
-        episodes = [
-            Trajectory([call], reward=reward) for call, reward in zip(calls, rewards, strict=False)
-        ]
-        groups.append(Group(Lease(0, Work(TRAIN, 0, 0), 0, 0.0), 0, episodes))
-    advantages = credit.advantages(
-        groups, lambda returns: {call: stream.random(len(call.tokens)) for call in returns}
-    )
-    weights = {
-        call: weight
-        for group in groups
-        for call, weight in credit.weights(group, advantages)[0].items()
-    }
-    scores = torch.tensor(
-        [[0.99 * logprob] for call in weights for logprob in call.logprobs], requires_grad=True
-    )
-    lessons = {call: LossInputs(advantages[call], weight) for call, weight in weights.items()}
-    objective.check(
-        TokenStats(
-            *objective.backward(list(lessons), lessons, scores, scores.detach() - 0.1).numpy().T
+    """Take a small batch from rewards to gradients, and raise RunFailed if a function fails."""
+    estimator = AdvantageEstimator(settings, max_tokens)
+    objective = Objective(settings)
+    rng = np.random.default_rng(0)
+
+    def random_values(returns: ByToken) -> ByToken:
+        return {call: rng.random(len(call.tokens)) for call in returns}
+
+    groups = [_made_up_group(rewards, rng) for rewards in REWARDS]
+    advantages = estimator.advantages(groups, random_values).by_token
+    inputs = {}
+    for group in groups:
+        weights, _ = estimator.weights(group, advantages)
+        for call, weight in weights.items():
+            inputs[call] = LossInputs(advantages[call], weight)
+
+    # The learner's log-probabilities are nearly the sampler's, as they are in a first step.
+    logprobs = 0.99 * np.concatenate([call.logprobs for call in inputs])
+    entropies = np.ones_like(logprobs)
+    columns = np.stack([logprobs, entropies], 1)
+    scores = torch.tensor(columns, dtype=torch.float32, requires_grad=True)
+    forward_output = ForwardOutput(list(inputs), scores, reference_scores=scores.detach() - 0.1)
+    output = objective.compute_loss(inputs, forward_output)
+    output.loss.backward()
+    objective.check(TokenStats(*output.token_stats().numpy().T))
+
+
+def _made_up_group(rewards: tuple[float, ...], rng: np.random.Generator) -> Group:
+    episodes = []
+    for reward, length in zip(rewards, LENGTHS, strict=False):
+        call = Call(
+            context=[0],
+            tokens=[0] * length,
+            logprobs=(-rng.random(length)).tolist(),
+            versions=[(0, 0)],
+            end_reason="finished",
         )
-    )
+        episodes.append(Trajectory([call], reward=reward))
+    lease = Lease(id=0, work=Work(TRAIN, row=0, epoch=0), version=0, deadline=0.0)
+    return Group(lease, oldest_version=0, payload=episodes)
