@@ -93,12 +93,14 @@ def test_bad_input_exits_with_2_before_the_weights_load(
     Path("chat.jsonl").write_text('{"prompt": [{"role": "user", "content": "a"}]}\n')
     Path("gap.csv").write_text("prompt,answer\na,b\nc,\n")
     Path("bad.py").write_text("import nowhere")
-    Path("used").mkdir(), Path("used/notes.txt").touch()
+    Path("used").mkdir()
+    Path("used/notes.txt").touch()
     tiny.save("base", template=None)
     assert main(["train", recipe, *flags.split()]) == 2
     captured = capsys.readouterr()
     assert message in captured.err
-    assert not captured.out and not Path("run").exists()
+    assert not captured.out
+    assert not Path("run").exists()
 
 
 @pytest.mark.parametrize(
@@ -119,31 +121,31 @@ def test_bad_recipes(text, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_used_folder_is_resumed_or_left_alone(recipe, capsys):
     assert result(capsys, "train", recipe, "--resume")["metrics"]["step"] == 3
     before = Path("run/metrics.jsonl").read_text()
-    assert main(["train", recipe]) == main(["train", recipe, "--resume", "--seed", "1"]) == 2
+    assert main(["train", recipe]) == 2
+    assert main(["train", recipe, "--resume", "--seed", "1"]) == 2
     assert result(capsys, "train", recipe, "--resume")["metrics"]["step"] == 3
     assert main(["resume", "run", "--steps", "2"]) == 2
     assert "has 3 steps already" in capsys.readouterr().err
     assert Path("run/metrics.jsonl").read_text() == before
     assert result(capsys, "resume", "run", "--steps", "4")["metrics"]["step"] == 4
-    assert (
-        result(capsys, "eval", "run", "--data", "rows.jsonl", "--reward", "f1", "--samples", "2")[
-            "rows"
-        ]
-        == 8
-    )
+    flags = ["--data", "rows.jsonl", "--reward", "f1", "--samples", "2"]
+    assert result(capsys, "eval", "run", *flags)["rows"] == 8
     assert main(["eval", "run", "--data", "rows.jsonl", "--set", "lr=1"]) == 2
     assert "applies to training only" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", ["orders", "followup"])
 def test_each_example_checks_and_trains_from_another_folder(example, model_folder, capsys):
     recipe = result(capsys, "init", example, "here")["recipe"]
     assert main(["init", example, "here"]) == 2
     report = result(capsys, "check", recipe, "--model", model_folder)
-    assert report["prompt"].endswith("<s>a:") and not report["warnings"]
+    assert report["prompt"].endswith("<s>a:")
+    assert not report["warnings"]
     small = ["--steps", "1", "--group-size", "2", "--max-tokens", "2"]
     assert main(["train", recipe, "--model", model_folder, *small]) == 0
     captured = capsys.readouterr()
@@ -151,6 +153,7 @@ def test_each_example_checks_and_trains_from_another_folder(example, model_folde
     assert all(text in captured.out for text in ("Held out", "before", "after", "Model: runs/"))
 
 
+@pytest.mark.slow
 def test_check_tries_the_reward_and_prints_rows_without_a_model(settings, capsys):
     Path("fragile.py").write_text("def reward(completion, answer): return completion[0] == answer")
     report = result(capsys, "check", "--data", "rows.jsonl", "--reward", "fragile.py:reward")
@@ -168,6 +171,7 @@ def test_check_tries_the_reward_and_prints_rows_without_a_model(settings, capsys
     assert capsys.readouterr().out == Path("rows.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_help_and_reading_rows_import_nothing_heavy(settings):
     for argv in (["--help"], ["train", "--help"], ["check", "--data", "rows.jsonl", "--rows"]):
         done = subprocess.run(
@@ -198,6 +202,7 @@ def started(argv, steps, **options):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_a_checkpoint_and_says_how_to_go_on(recipe, number):
     process = started(["train", recipe, "--steps", "9999"], 3, stderr=subprocess.PIPE, text=True)
@@ -217,11 +222,10 @@ def test_a_signal_leaves_a_checkpoint_and_says_how_to_go_on(recipe, number):
     ]
 
 
+@pytest.mark.slow
 def test_after_kills_at_random_moments_each_row_is_trained_once_an_epoch(recipe):
-    rng, argv = (
-        random.Random(0),
-        ["train", recipe, "--resume", "--epochs", "12", "--checkpoint-every", "3"],
-    )
+    rng = random.Random(0)
+    argv = ["train", recipe, "--resume", "--epochs", "12", "--checkpoint-every", "3"]
     for steps in (2, 11, 25):
         process = started(argv, steps, stderr=subprocess.DEVNULL)
         time.sleep(rng.random() / 10)
@@ -236,6 +240,7 @@ def test_after_kills_at_random_moments_each_row_is_trained_once_an_epoch(recipe)
     assert rows == {(epoch, row): 4 for epoch in range(12) for row in range(8)}
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(recipe, monkeypatch):
     Path("slow.py").write_text(
         "import time\n"

@@ -3,10 +3,11 @@
 import dataclasses
 import inspect
 
+import click
+
 import treadle
-from treadle.cli.commands import COMMANDS
-from treadle.cli.flags import choices, topics
-from treadle.cli.main import parser_of
+from treadle.cli.main import COMMANDS, load_command
+from treadle.cli.topics import choices, topics
 from treadle.config import recipe
 from treadle.control.policy import Policy
 from treadle.gateway import server as gateway
@@ -98,16 +99,16 @@ def members(name, kind):
 
 def commands():
     for name in COMMANDS:
-        parser = parser_of(name)
-        for place, action in enumerate(parser._get_positional_actions(), 1):
+        command = load_command(name)
+        positional = [param for param in command.params if isinstance(param, click.Argument)]
+        for place, argument in enumerate(positional, 1):
             yield f"treadle {name}: takes argument {place}"
-            yield from [f"treadle {name}: argument {place}{REQUIRED}"] * action.required
-        yield from (f"treadle {name}: takes {flag}" for flag in parser._option_string_actions)
-        yield from (
-            f"treadle {name}: {a.option_strings[0]}{REQUIRED}"
-            for a in parser._get_optional_actions()
-            if a.required
-        )
+            if argument.required:
+                yield f"treadle {name}: argument {place}{REQUIRED}"
+        for flag, option in command.flags().items():
+            yield f"treadle {name}: takes {flag}"
+            if option.required:
+                yield f"treadle {name}: {flag}{REQUIRED}"
 
 
 def settings():

@@ -1,1 +1,1 @@
-"""Thin commands over the public functions."""
+"""The command line: each command calls a public function and puts its result into words."""

@@ -1,106 +1,181 @@
-"""Command-line flags, derived from the settings' fields."""
+"""Derives flags from the settings' fields, and turns the flags that were given into settings.
 
-import argparse
-from collections.abc import Collection, Iterator
-from typing import Any, Literal, get_args, get_origin
+Values stay text here. The settings convert and check them, as they do a recipe's.
+"""
 
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, get_args, get_origin
+
+import click
 from pydantic.fields import FieldInfo
 
-from treadle.config.recipe import sections
+from treadle.cli.subcommand import COMMON_TOPIC, GENERAL_TOPIC, TopicOption
+from treadle.cli.topics import choices, topics
 from treadle.errors import UserError
 from treadle.runtime.settings import CommaSeparated, Settings, toml_or_text
 
-Kinds = Collection[type[Settings]]
+RecipeClasses = Sequence[type[Settings]]
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def recipe_options(
+    recipe_classes: RecipeClasses, *, without: Collection[str] = (), common: Sequence[str] = ()
+) -> list[click.Parameter]:
+    """Return a flag for each setting of these recipes that can have one, and `--set`.
 
-
-def topics(*kinds: type[Settings]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
-    """Each topic's title and fields, the shared ones last. The fields of a section are named `section.field`."""
-    bases = [topic for kind in kinds for topic in kind.__bases__]
-    for topic in sorted(dict.fromkeys(bases), key=bases.count):
-        assert issubclass(topic, Settings)
-        nested = dict(sections(topic))
-        fields = {name: field for name, field in topic.model_fields.items() if name not in nested}
-        fields |= {
-            f"{name}.{own}": f
-            for name, section in nested.items()
-            for own, f in section.model_fields.items()
-        }
-        yield str(topic.__doc__), fields
-
-
-def has_flag(name: str, field: FieldInfo) -> bool:
-    return "." not in name and get_origin(field.annotation) is not dict and name != "stages"
-
-
-def choices(field: FieldInfo) -> tuple[str, ...]:
-    annotations = [field.annotation, *get_args(field.annotation)]
-    return next(
-        (get_args(annotation) for annotation in annotations if get_origin(annotation) is Literal),
-        (),
-    )
-
-
-def add_flags(parser: argparse.ArgumentParser, kinds: Kinds, without: Collection[str] = ()) -> None:
-    """Values stay text here; the settings convert and check them. A name that two domains have is one flag."""
-    rarer, added = [], dict[str, argparse.Action]()
-    for title, fields in topics(*kinds):
-        group = parser.add_argument_group(title)
-        for name, field in fields.items():
-            if not has_flag(name, field):
-                rarer.append(name)
-            elif name in added:
-                options = f" Choices: {', '.join(choices(field))}." if choices(field) else ""
-                added[
-                    name
-                ].help = (
-                    f"{added[name].help} For control: {_behaviour(name, field)['help']}{options}"
-                )
+    A setting that both domains have is one flag. The help lists the `common` ones first.
+    """
+    options: dict[str, TopicOption] = {}
+    flagless = []
+    for topic in topics(*recipe_classes):
+        for name, field in topic.fields.items():
+            if not _has_flag(name, field):
+                flagless.append(name)
+            elif name in options:
+                options[name].help = f"{options[name].help} {_control_help(name, field)}"
             elif name not in without:
-                added[name] = add_flag(group, name, field)
-    text = f"Any setting, with a TOML value or plain text. These have no flag: {', '.join(rarer)}."
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=text)
+                options[name] = field_option(name, field, topic=topic.title)
+
+    common_options = [options.pop(name) for name in common if name in options]
+    for option in common_options:
+        option.topic = COMMON_TOPIC
+    return [*common_options, *options.values(), _set_option(flagless)]
 
 
-def add_flag(group: Any, name: str, field: FieldInfo, **changes: Any) -> argparse.Action:
-    return group.add_argument(
-        flag(name), default=argparse.SUPPRESS, **_behaviour(name, field) | changes
+def field_options(settings_class: type[Settings]) -> list[click.Parameter]:
+    """Return a flag for each field of one flat settings class."""
+    return [field_option(name, field) for name, field in settings_class.model_fields.items()]
+
+
+def field_option(
+    name: str, field: FieldInfo, *, topic: str = GENERAL_TOPIC, help_text: str | None = None
+) -> TopicOption:
+    """Return the flag for one setting. Its help is the field's, unless `help_text` is given."""
+    flag = name.replace("_", "-")
+    if help_text is None:
+        help_text = _help(name, field)
+
+    if _is_switch(field):
+        spellings = f"--{flag}/--no-{flag}"
+        return TopicOption([spellings, name], topic=topic, help=help_text, default=None)
+    if _is_switch_or_file(field):
+        return TopicOption(
+            [f"--{flag}", name],
+            topic=topic,
+            help=help_text,
+            metavar="[FILE]",
+            is_flag=False,
+            flag_value=True,
+            type=click.UNPROCESSED,
+        )
+    return TopicOption(
+        [f"--{flag}", name],
+        topic=topic,
+        help=help_text,
+        metavar=_metavar(name, field),
+        multiple=_is_repeatable(name, field),
     )
 
 
-def _behaviour(name: str, field: FieldInfo) -> dict[str, Any]:
-    text = str(field.description).replace("`", "").replace("%", "%%")
-    if field.annotation in (bool, bool | None):
-        return {"action": argparse.BooleanOptionalAction, "help": text}
-    if bool in get_args(field.annotation):
-        return {"nargs": "?", "const": True, "help": text, "metavar": "FILE"}
-    repeatable = get_origin(field.annotation) is list or name in ("data", "eval_data")
-    text += "" if field.default in (None, []) else f" Default: {field.default}."
-    text += " May be repeated." if repeatable else ""
-    number = {int, float} & {field.annotation, *get_args(field.annotation)}
-    metavar = "|".join(choices(field)) or (
-        "N" if int in number else "X" if number else name.split("_")[-1].upper()
-    )
-    return {"action": "append" if repeatable else "store", "help": text, "metavar": metavar}
+def given_values(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return only the flags that were given, so that no default overrides a recipe."""
+    given = {}
+    for name, value in flags.items():
+        if value is None or value == ():
+            continue
+        if isinstance(value, tuple):
+            given[name] = list(value)
+        else:
+            given[name] = value
+    return given
 
 
-def settings_from(arguments: argparse.Namespace, kinds: Kinds) -> dict[str, Any]:
-    fields = {name: field for kind in kinds for name, field in kind.model_fields.items()}
-    settings = {name: value for name, value in vars(arguments).items() if name in fields}
+def recipe_settings(
+    recipe_classes: RecipeClasses, flags: Mapping[str, Any], assignments: Sequence[str]
+) -> dict[str, Any]:
+    """Return the settings that the flags give, with the assignments of `--set` on top."""
+    fields: dict[str, FieldInfo] = {}
+    for recipe_class in recipe_classes:
+        fields.update(recipe_class.model_fields)
+
+    settings = given_values(flags)
     for name, value in settings.items():
-        if isinstance(value, list) and (len(value) == 1 or CommaSeparated in fields[name].metadata):
+        if not isinstance(value, list):
+            continue
+        # A flag that was given once is plain text, and `--reward a,b --reward c` is `a,b,c`.
+        if len(value) == 1 or CommaSeparated in fields[name].metadata:
             settings[name] = ",".join(value)
-    for assignment in arguments.set:
-        key, equals, text = assignment.partition("=")
-        *path, last = key.strip().split(".")
-        if not equals:
-            raise UserError(f"--set {assignment}: write KEY=VALUE, as in --set lora.alpha=64.")
-        table = settings
-        for part in path:
-            if not isinstance(table := table.setdefault(part, {}), dict):
-                raise UserError(f"--set {assignment}: {part} is a single value, not a section.")
-        table[last] = toml_or_text(text)
+    for assignment in assignments:
+        _assign(settings, assignment)
     return settings
+
+
+def _assign(settings: dict[str, Any], assignment: str) -> None:
+    """Apply one assignment of `--set`, such as `lora.alpha=64`."""
+    key, equals_sign, text = assignment.partition("=")
+    if not equals_sign:
+        raise UserError(f"--set {assignment}: write KEY=VALUE, as in --set lora.alpha=64.")
+    *section_names, name = key.strip().split(".")
+    table = settings
+    for section in section_names:
+        table = table.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise UserError(f"--set {assignment}: {section} is a single value, not a section.")
+    table[name] = toml_or_text(text)
+
+
+def _set_option(flagless: list[str]) -> click.Option:
+    help_text = (
+        f"Any setting, with a TOML value or plain text. These have no flag: {', '.join(flagless)}."
+    )
+    return click.Option(
+        ["--set", "assignments"], multiple=True, metavar="KEY=VALUE", help=help_text
+    )
+
+
+def _has_flag(name: str, field: FieldInfo) -> bool:
+    is_in_section = "." in name
+    holds_tables = get_origin(field.annotation) is dict or name == "stages"
+    return not is_in_section and not holds_tables
+
+
+def _is_switch(field: FieldInfo) -> bool:
+    return field.annotation in (bool, bool | None)
+
+
+def _is_switch_or_file(field: FieldInfo) -> bool:
+    return not _is_switch(field) and bool in get_args(field.annotation)
+
+
+def _is_repeatable(name: str, field: FieldInfo) -> bool:
+    return get_origin(field.annotation) is list or name in ("data", "eval_data")
+
+
+def _help(name: str, field: FieldInfo) -> str:
+    text = str(field.description).replace("`", "")
+    if _is_switch(field) or _is_switch_or_file(field):
+        return text
+    if field.default not in (None, []):
+        text += f" Default: {field.default}."
+    if _is_repeatable(name, field):
+        text += " May be repeated."
+    return text
+
+
+def _control_help(name: str, field: FieldInfo) -> str:
+    """Return what to add to the help of a flag whose name a control run's setting has too."""
+    text = f"For control: {_help(name, field)}"
+    if choices(field):
+        text += f" Choices: {', '.join(choices(field))}."
+    return text
+
+
+def _metavar(name: str, field: FieldInfo) -> str:
+    """Return the word that stands for a flag's value in the help."""
+    if choices(field):
+        return "|".join(choices(field))
+    types = {field.annotation, *get_args(field.annotation)}
+    if int in types:
+        return "N"
+    if float in types:
+        return "X"
+    return name.split("_")[-1].upper()

@@ -1,129 +1,121 @@
 """The `treadle` command. Results go to standard output, and everything else to standard error."""
 
-import argparse
-import contextlib
+import importlib.metadata
 import io
-import json
 import os
+import pkgutil
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NamedTuple
 
-from treadle.console.text import harmless
+from treadle.cli.subcommand import HELP_FLAGS, Subcommand
+from treadle.console.text import sanitise
 from treadle.errors import Interrupted, RunFailed, UserError, did_you_mean
-from treadle.runtime.redaction import redact
 
-SUMMARIES = {
-    "init": "write a working recipe to start from, with its data or environment",
-    "check": "try the data, the reward and the prompt, or the environment",
-    "train": "train a language model or a control policy",
-    "resume": "go on from a run's last checkpoint",
-    "eval": "score a model or a run, with confidence intervals",
-    "ui": "show a run, or a folder of runs, in a browser; or write a report",
-    "serve": "serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked",
-    "export": "write merged or adapter weights, or a control policy as ONNX",
-    "merge": "join models that were trained from one base",
-    "worker": "sample for a run elsewhere, which was started with --listen",
-    "token": "make or revoke a worker's own token",
-    "plan": "work out the workers that a learner needs, and what a step will cost",
+FAILURE_STATUS = 1
+USER_ERROR_STATUS = 2
+# By the shells' convention, a process that a signal ended exits with this plus the signal's number.
+SIGNAL_STATUS = 128
+
+
+class CommandEntry(NamedTuple):
+    """Where in this package a command is defined, and its line in `treadle --help`."""
+
+    location: str
+    summary: str
+
+
+# A command's module is imported only when it is used, because the settings are slow to import.
+COMMANDS = {
+    "init": CommandEntry(
+        "training:init", "write a working recipe to start from, with its data or environment"
+    ),
+    "check": CommandEntry(
+        "training:check", "try the data, the reward and the prompt, or the environment"
+    ),
+    "train": CommandEntry("training:train", "train a language model or a control policy"),
+    "resume": CommandEntry("training:resume", "go on from a run's last checkpoint"),
+    "eval": CommandEntry("models:evaluate", "score a model or a run, with confidence intervals"),
+    "ui": CommandEntry(
+        "dashboard:ui", "show a run, or a folder of runs, in a browser; or write a report"
+    ),
+    "serve": CommandEntry(
+        "models:serve",
+        "serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked",
+    ),
+    "export": CommandEntry(
+        "models:export", "write merged or adapter weights, or a control policy as ONNX"
+    ),
+    "merge": CommandEntry("models:merge", "join models that were trained from one base"),
+    "worker": CommandEntry(
+        "remote:worker", "sample for a run elsewhere, which was started with --listen"
+    ),
+    "token": CommandEntry("remote:token", "make or revoke a worker's own token"),
+    "plan": CommandEntry(
+        "remote:plan", "work out the workers that a learner needs, and what a step will cost"
+    ),
 }
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See: {self.prog} --help")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return its exit status."""
+    if argv is None:
+        argv = sys.argv[1:]
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # as standard error does, in a locale that lacks a character
+        # Escape a character that the locale lacks, as standard error does.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.excepthook = _show_traceback
+
     try:
-        print(_run(list(sys.argv[1:] if argv is None else argv)), flush=True)
-    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
+        print(_run(list(argv)), flush=True)
+    except BrokenPipeError:
+        # The reader has gone, as under `| head`. The flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (UserError, RunFailed, OSError) as error:
-        print(harmless(f"Error: {error}"), file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt as stop:
-        return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
+    except UserError as error:
+        _show_error(error)
+        return USER_ERROR_STATUS
+    except (RunFailed, OSError) as error:
+        _show_error(error)
+        return FAILURE_STATUS
+    except Interrupted as interruption:
+        return SIGNAL_STATUS + interruption.signal_number
+    except KeyboardInterrupt:
+        return SIGNAL_STATUS + signal.SIGINT
     return 0
 
 
-def _show_traceback(kind: type[BaseException], error: BaseException, frames: object) -> None:
-    """An error of the user's own code can quote the secrets that it was given."""
-    print(harmless("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+def load_command(name: str) -> Subcommand:
+    """Import the command of this name and return it."""
+    if name not in COMMANDS:
+        hint = did_you_mean(name, COMMANDS)
+        raise UserError(f"There is no command '{name}'.{hint} See: treadle --help")
+    return pkgutil.resolve_name(f"treadle.cli.{COMMANDS[name].location}")
 
 
 def _run(argv: list[str]) -> str:
-    name = argv[0] if argv else "--help"
-    if name in ("-h", "--help"):
-        listing = "\n".join(f"  {command:<8}{summary}" for command, summary in SUMMARIES.items())
-        return f"usage: treadle COMMAND [...]\n\n{listing}\n\n`treadle COMMAND --help` lists a command's flags."
-    if name == "--version":
-        from importlib.metadata import version
+    """Do what the command line says, and return the text for standard output."""
+    if not argv or argv[0] in HELP_FLAGS:
+        return _help()
+    if argv[0] == "--version":
+        return f"treadle {importlib.metadata.version('treadle')}"
+    return load_command(argv[0]).run(argv[1:])
 
-        return f"treadle {version('treadle')}"
-    if name not in SUMMARIES:
-        raise UserError(
-            f"There is no command '{name}'.{did_you_mean(name, SUMMARIES)} See: treadle --help"
-        )
 
-    arguments = _parse(parser_of(name), argv[1:], name)
-    with contextlib.redirect_stdout(sys.stderr):  # trackers and inline rewards print
-        result = arguments.carry_out(arguments)
+def _help() -> str:
+    listing = "\n".join(f"  {name:<8}{entry.summary}" for name, entry in COMMANDS.items())
     return (
-        json.dumps(redact(result.value), default=str) if arguments.json else harmless(result.text)
+        f"usage: treadle COMMAND [...]\n\n{listing}\n\n"
+        "`treadle COMMAND --help` lists a command's flags."
     )
 
 
-def parser_of(command: str) -> Parser:
-    from treadle.cli.commands import COMMANDS  # the settings take a moment to import
-
-    add_arguments, carry_out = COMMANDS[command]
-    parser = Parser(f"treadle {command}", description=SUMMARIES[command], allow_abbrev=False)
-    add_arguments(parser)
-    parser.usage = " ".join(
-        ["%(prog)s", *(_positional(a) for a in parser._get_positional_actions()), "[flags]"]
-    )
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.set_defaults(carry_out=carry_out)
-    return parser
+def _show_error(error: Exception) -> None:
+    print(sanitise(f"Error: {error}"), file=sys.stderr)
 
 
-def _parse(parser: Parser, argv: list[str], command: str) -> argparse.Namespace:
-    from treadle.config.recipe import ControlRecipe, LanguageRecipe
-    from treadle.config.validation import (
-        NAMES_IN_SB3,
-        NAMES_IN_TRL,
-        TRUNCATED_SAMPLING,
-        unknown_key,
-    )
-
-    arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        key = word[2:].replace("-", "_")
-        if command in ("train", "check", "resume") and key in (
-            *TRUNCATED_SAMPLING,
-            *NAMES_IN_TRL,
-            *NAMES_IN_SB3,
-        ):
-            raise UserError(
-                unknown_key(ControlRecipe if key in NAMES_IN_SB3 else LanguageRecipe, key)
-            )
-        if key in ("env_args", "eval_env_args"):
-            raise UserError(f"{key} has no flag. Write: --set {key}.NAME=VALUE")
-        flags = did_you_mean(word, parser._option_string_actions)
-        hint = flags if word.startswith("-") else " For several values, repeat the flag."
-        raise UserError(f"{parser.prog} does not take '{word}'.{hint} See: {parser.prog} --help")
-    return arguments
-
-
-def _positional(action: argparse.Action) -> str:
-    name = str(action.metavar or action.dest)
-    return f"[{name}]" if action.nargs == "?" else name
+def _show_traceback(kind: type[BaseException], error: BaseException, frames: object) -> None:
+    """Print a traceback with secrets masked, since an error in a user's code can quote them."""
+    text = "".join(traceback.format_exception(error))
+    print(sanitise(text), end="", file=sys.stderr)

@@ -1,129 +1,252 @@
-"""The results of `check` and `eval`, in words."""
+"""Puts the results of `train`, `check` and `eval` into words."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-from treadle.console.text import count, excerpt, figure
+import treadle
+from treadle.cli.subcommand import CommandResult
+from treadle.console.text import count, excerpt, format_number, sanitise
 from treadle.lm.trajectory import UNNAMED
 
+MIN_LABEL_WIDTH = 11  # columns
 
-class Result(NamedTuple):
-    text: str
-    value: Any  # for --json
+Report = dict[str, Any]
 
 
-def check_lines(report: dict[str, Any]) -> Iterator[str]:
-    for name, stage in report.get("stages", {}).items():
-        yield from (f"Stage {name}", *check_lines(stage), "")
+def show_warnings(warnings: Iterable[str]) -> None:
+    """Print each warning on standard error."""
+    for warning in warnings:
+        print(sanitise(f"Warning: {warning}"), file=sys.stderr)
+
+
+def finished_run(run: "treadle.Run") -> CommandResult:
+    """Return the result of a command that trained."""
+    value = {
+        "path": run.path,
+        "model_path": run.model_path,
+        "metrics": run.metrics[-1],
+        "warnings": run.warnings,
+    }
+    return CommandResult(run.summary(), value)
+
+
+def check_lines(report: Report) -> Iterator[str]:
+    """Yield the lines that `treadle check` prints, beginning with any earlier stages."""
+    for name, stage_report in report.get("stages", {}).items():
+        yield f"Stage {name}"
+        yield from check_lines(stage_report)
+        yield ""
     if "stage" in report:
         yield f"Stage {report['stage']}"
-    yield from _environment_lines(report) if "policies" in report else _language_lines(report)
-    yield from (f"Warning: {warning}" for warning in report["warnings"])
+
+    if "policies" in report:
+        yield from _control_check_lines(report)
+    else:
+        yield from _language_check_lines(report)
+    for warning in report["warnings"]:
+        yield f"Warning: {warning}"
 
 
-def _language_lines(report: dict[str, Any]) -> Iterator[str]:
+def _language_check_lines(report: Report) -> Iterator[str]:
     splits = ", ".join(f"{rows:,} {split}" for split, rows in report["rows"].items())
     yield f"Rows: {splits}; {count(report['steps'], 'step')}"
     yield f"Columns: {', '.join(report['columns'])}"
-    answer = (
-        f", whose answer is {excerpt(report['answer_text'], 60)}" if "answer_text" in report else ""
-    )
-    if report["rewards"]:
-        row = "held-out row" if "taught" in report else "row"
-        yield f"Reward on the first {row}{answer}:"
-    width = max([11, *map(len, report["rewards"])])
-    for name, result in report["rewards"].items():
-        parts = result.get("parts", {})
-        detail = (
-            "  ".join(f"{part} {figure(value)}" for part, value in parts.items())
-            if len(parts) > 1
-            else ""
-        )
-        yield f"  {name:<{width}} {result.get('failure') or figure(result['reward'])}  {detail}".rstrip()
+    yield from _reward_lines(report)
+    yield from _prompt_lines(report)
+    yield from _method_lines(report)
+    yield from _hardware_lines(report)
+
+
+def _reward_lines(report: Report) -> Iterator[str]:
+    """Show what the reward gave each of the trial texts."""
+    trials = report["rewards"]
+    if not trials:
+        return
+    row = "held-out row" if "taught" in report else "row"
+    heading = f"Reward on the first {row}"
+    if "answer_text" in report:
+        heading += f", whose answer is {excerpt(report['answer_text'], 60)}"
+    yield f"{heading}:"
+
+    width = max(MIN_LABEL_WIDTH, *map(len, trials))
+    for name, trial in trials.items():
+        if trial.get("failure"):
+            outcome = trial["failure"]
+        else:
+            outcome = format_number(trial["reward"])
+        line = f"  {name:<{width}} {outcome}"
+        parts = trial.get("parts", {})
+        if len(parts) > 1:
+            for part, value in parts.items():
+                line += f"  {part} {format_number(value)}"
+        yield line.rstrip()
+
+
+def _prompt_lines(report: Report) -> Iterator[str]:
     if "prompt" in report:
         yield "The first prompt, as the model sees it:"
-        yield from (f"  | {line}" for line in report["prompt"].split("\n"))
-    for number, text in enumerate(report.get("taught", ()), 1):
-        which = f" (reply {number} of {len(report['taught'])})" if len(report["taught"]) > 1 else ""
-        yield f"What the first row teaches{which}:"
-        yield from (f"  | {line}" for line in text.split("\n"))
-    if lengths := report.get("prompt_tokens"):
+        yield from _quoted(report["prompt"])
+
+    replies = report.get("taught", ())
+    for number, reply in enumerate(replies, 1):
+        if len(replies) > 1:
+            yield f"What the first row teaches (reply {number} of {len(replies)}):"
+        else:
+            yield "What the first row teaches:"
+        yield from _quoted(reply)
+
+    lengths = report.get("prompt_tokens")
+    if lengths:
         yield f"Prompt tokens: median {lengths['median']:g}, longest {lengths['max']}"
-    yield from (f"Policy {line}" for line in report.get("team", ()))
-    if roles := report.get("roles"):
-        yield f"Roles in the trial: {', '.join(f'{role or UNNAMED} ({name})' for role, name in roles.items())}"
+
+
+def _quoted(text: str) -> list[str]:
+    return [f"  | {line}" for line in text.split("\n")]
+
+
+def _method_lines(report: Report) -> Iterator[str]:
+    for description in report.get("team", ()):
+        yield f"Policy {description}"
+    if report.get("roles"):
+        roles = [f"{role or UNNAMED} ({policy})" for role, policy in report["roles"].items()]
+        yield f"Roles in the trial: {', '.join(roles)}"
     if "method" in report:
         yield f"Method: {report['method']}"
     if "remote_workers" in report:
         yield f"Remote workers are {report['remote_workers']}"
-    if server := report.get("server"):
-        yield f"Server: {server['program']} (not started), with {server['memory_share']:.0%} of its device's memory"
-    if memory := report.get("memory"):
-        least, free = memory["least_bytes"] / 1e9, memory["free_bytes"] / 1e9
-        yield f"Memory ({report['hardware']}): at least {least:.1f} GB, and {free:.1f} GB are free"
-    else:
+
+
+def _hardware_lines(report: Report) -> Iterator[str]:
+    server = report.get("server")
+    if server:
+        yield (
+            f"Server: {server['program']} (not started), "
+            f"with {server['memory_share']:.0%} of its device's memory"
+        )
+    memory = report.get("memory")
+    if not memory:
         yield "No model is set, so the method, prompts and memory were not checked."
+        return
+    least_gb = memory["least_bytes"] / 1e9
+    free_gb = memory["free_bytes"] / 1e9
+    yield (
+        f"Memory ({report['hardware']}): at least {least_gb:.1f} GB, and {free_gb:.1f} GB are free"
+    )
 
 
-def _environment_lines(report: dict[str, Any]) -> Iterator[str]:
+def _control_check_lines(report: Report) -> Iterator[str]:
     yield f"{count(report['steps'], 'step')} of {report['plan']}"
     for name, policy in report["policies"].items():
-        if policy["agents"]:
-            yield f"The policy '{name}' plays {excerpt(', '.join(map(str, policy['agents'])), 90)}"
-        yield from (f"  sees  {key}: {space}" for key, space in policy["observations"].items())
-        yield from (
-            f"  its critic also sees  {key}: {space}" for key, space in policy["privileged"].items()
+        yield from _policy_lines(name, policy)
+    if report.get("data"):
+        yield from _logged_data_lines(report["data"])
+    if report.get("random"):
+        yield from _random_play_lines(report["random"])
+
+
+def _policy_lines(name: str, policy: Report) -> Iterator[str]:
+    if policy["agents"]:
+        agents = ", ".join(str(agent) for agent in policy["agents"])
+        yield f"The policy '{name}' plays {excerpt(agents, 90)}"
+    for key, space in policy["observations"].items():
+        yield f"  sees  {key}: {space}"
+    for key, space in policy["privileged"].items():
+        yield f"  its critic also sees  {key}: {space}"
+    actions = f"  acts  {policy['actions']}"
+    if policy["masked"]:
+        actions += ", with masks"
+    yield actions
+
+
+def _logged_data_lines(data: Report) -> Iterator[str]:
+    transitions = count(data["transitions"], "transition")
+    line = f"Data: {transitions}; {count(data['episodes'], 'whole episode')}"
+    if data["episodes"]:
+        line += f", with a mean return of {format_number(data['reward'])}"
+    yield line
+    for note in data.get("notes", ()):
+        yield f"  {note}"
+    for role, columns in data["columns"].items():
+        yield f"  {role}: {', '.join(columns)}"
+
+
+def _random_play_lines(trial: Report) -> Iterator[str]:
+    milliseconds = trial["step_seconds"] * 1000
+    yield f"At random: {count(trial['env_steps'], 'step')} of {milliseconds:.2g} ms each"
+    if trial["episodes"]:
+        yield (
+            f"  {count(trial['episodes'], 'episode')}, with a mean return of "
+            f"{format_number(trial['reward'])} in {trial['episode_length']:.0f} steps"
         )
-        yield f"  acts  {policy['actions']}{', with masks' if policy['masked'] else ''}"
-    if data := report.get("data"):
-        mean = f", with a mean return of {figure(data['reward'])}" if data["episodes"] else ""
-        yield f"Data: {count(data['transitions'], 'transition')}; {count(data['episodes'], 'whole episode')}{mean}"
-        yield from (f"  {note}" for note in data.get("notes", ()))
-        yield from (f"  {role}: {', '.join(columns)}" for role, columns in data["columns"].items())
-    if not (random := report.get("random")):
-        return
-    yield f"At random: {count(random['env_steps'], 'step')} of {random['step_seconds'] * 1000:.2g} ms each"
-    if random["episodes"]:
-        episodes = count(random["episodes"], "episode")
-        yield f"  {episodes}, with a mean return of {figure(random['reward'])} in {random['episode_length']:.0f} steps"
 
 
-def evaluation_lines(result: dict[str, Any]) -> Iterator[str]:
-    intervals, samples = result["intervals"], result.get("samples", 1)
+def evaluation_lines(result: Report) -> Iterator[str]:
+    """Yield the lines that `treadle eval` prints."""
     if "rows" in result:
-        how = f"temperature {result['temperature']:g}" if result["temperature"] else "greedy"
-        yield f"{count(result['rows'], 'row')}, {count(samples, 'sample')} each, {how}"
-        if result.get("trained_rows"):
-            yield "These are training rows, so this is not a held-out score."
-        if result.get("trained_rows_left_out"):
-            yield f"Left out: {count(result['trained_rows_left_out'], 'training row')}"
+        yield from _language_heading(result)
     else:
-        how = f"with noise {result['noise']:g}" if "noise" in result else "without exploration"
-        yield f"{count(result['episodes'], 'episode')}, {how}"
-    parts = [key for key in result if key.startswith(("reward/", "role/", "log/", "log_mean/"))]
-    counts = [key for key in result if key.startswith("excluded/")]
-    length = "completion_tokens" if "rows" in result else "episode_length"
-    labels = {
-        key: key
-        for key in (
-            *intervals,
-            *result.keys() & {"data_reward"},
-            *parts,
-            length,
-            "truncated",
-            *counts,
-        )
-    }
-    labels["reward"] = f"reward (avg@{samples})" if samples > 1 else "reward"
+        yield _control_heading(result)
+
+    labels = _metric_labels(result)
+    width = max(len(label) for label in labels.values())
     for key, label in labels.items():
-        span = (
-            f"  (95%: {figure(intervals[key][0])} to {figure(intervals[key][1])})"
-            if intervals.get(key)
-            else ""
-        )
-        value = result[key] if key in counts else figure(result[key])
-        if key == "reward" and "scored_reward" in result:
-            excluded = count(result["excluded"], "excluded episode")
-            span += f"  with {excluded} counted as the lowest score; {figure(result['scored_reward'])} without"
-        yield f"{label:<{max(map(len, labels.values()))}}  {value}{span}"
-    yield from (f"Wrote {result[key]}" for key in ("video", "record") if key in result)
+        yield f"{label:<{width}}  {_metric_text(result, key)}"
+
+    for key in ("video", "record"):
+        if key in result:
+            yield f"Wrote {result[key]}"
+
+
+def _language_heading(result: Report) -> Iterator[str]:
+    sampling = "greedy"
+    if result["temperature"]:
+        sampling = f"temperature {result['temperature']:g}"
+    samples = count(result.get("samples", 1), "sample")
+    yield f"{count(result['rows'], 'row')}, {samples} each, {sampling}"
+    if result.get("trained_rows"):
+        yield "These are training rows, so this is not a held-out score."
+    if result.get("trained_rows_left_out"):
+        yield f"Left out: {count(result['trained_rows_left_out'], 'training row')}"
+
+
+def _control_heading(result: Report) -> str:
+    episodes = count(result["episodes"], "episode")
+    if "noise" in result:
+        return f"{episodes}, with noise {result['noise']:g}"
+    return f"{episodes}, without exploration"
+
+
+def _metric_labels(result: Report) -> dict[str, str]:
+    """Return the label of each metric to show, by its key and in order."""
+    keys = list(result["intervals"])
+    if "data_reward" in result:
+        keys.append("data_reward")
+    keys.extend(key for key in result if key.startswith(("reward/", "role/", "log/", "log_mean/")))
+    if "rows" in result:
+        keys.append("completion_tokens")
+    else:
+        keys.append("episode_length")
+    keys.append("truncated")
+    keys.extend(key for key in result if key.startswith("excluded/"))
+
+    labels = {key: key for key in keys}
+    labels["reward"] = "reward"
+    if result.get("samples", 1) > 1:
+        labels["reward"] = f"reward (avg@{result['samples']})"
+    return labels
+
+
+def _metric_text(result: Report, key: str) -> str:
+    """Return a metric's value, with its confidence interval if it has one."""
+    if key.startswith("excluded/"):
+        return str(result[key])
+    text = format_number(result[key])
+    if result["intervals"].get(key):
+        low, high = result["intervals"][key]
+        text += f"  (95%: {format_number(low)} to {format_number(high)})"
+    if key == "reward" and "scored_reward" in result:
+        excluded = count(result["excluded"], "excluded episode")
+        without = format_number(result["scored_reward"])
+        text += f"  with {excluded} counted as the lowest score; {without} without"
+    return text

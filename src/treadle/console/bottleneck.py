@@ -1,84 +1,129 @@
-"""Where a run's time went, and which setting would win the most of it back."""
+"""Says where a run's time went, and which setting would win the most of it back."""
 
 from collections.abc import Mapping
-from itertools import takewhile
 from typing import Any
 
 from treadle.config.recipe import is_control
 from treadle.runtime.groups import Metrics
 
+# Below this, calls between processes cost more than they save.
 QUICK_STEP_SECONDS = 0.25
-NAMES = {
+ACTIVITY_NAMES = {
     "sample": "sampling",
     "reward": "waiting for rewards",
     "learn": "learning",
     "weights": "weight transfer",
     "wait": "waiting for workers",
 }
+ADAPTER_FLAG = "--lora-rank 16"
 
 
 def time_report(steps: list[Metrics], recipe: Mapping[str, Any]) -> str:
-    """Of the steps since the run last moved onto Ray or off it, since the remedy is for the layout that it has now."""
-    steps = list(
-        takewhile(
-            lambda line: ("weight_bytes" in line) == ("weight_bytes" in steps[-1]), reversed(steps)
-        )
-    )
-    seconds = {kind: sum(line.get(f"{kind}_seconds", 0) for line in steps) for kind in NAMES}
-    total, ranked = sum(seconds.values()), sorted(seconds, key=lambda kind: -seconds[kind])
-    shares = ", ".join(
-        f"{NAMES[kind]} {seconds[kind] / total:.0%}"
-        for kind in ranked
-        if seconds[kind] >= total / 200
-    )
+    """Return each activity's share of the time, and a remedy for the largest."""
     if "control_rate" in recipe or "updates_per_step" in recipe:
-        return ""  # the machine sets the time, or there is only learning
-    remedy = (_control_remedy if is_control(recipe) else _remedy)(ranked[0], steps[0], recipe)
-    return f"Time: {shares}.\nThe bottleneck is {NAMES[ranked[0]]}. {remedy}"
+        # A real machine sets the time, or there is nothing but learning.
+        return ""
+
+    recent_steps = _steps_in_present_layout(steps)
+    seconds = {}
+    for activity in ACTIVITY_NAMES:
+        seconds[activity] = sum(step.get(f"{activity}_seconds", 0) for step in recent_steps)
+    total = sum(seconds.values())
+    ranked = sorted(seconds, key=lambda activity: -seconds[activity])
+
+    shares = []
+    for activity in ranked:
+        # A smaller share would be shown as 0%.
+        if seconds[activity] >= total / 200:
+            shares.append(f"{ACTIVITY_NAMES[activity]} {seconds[activity] / total:.0%}")
+
+    bottleneck = ranked[0]
+    if is_control(recipe):
+        remedy = _control_remedy(bottleneck, steps[-1], recipe)
+    else:
+        remedy = _language_remedy(bottleneck, steps[-1], recipe)
+    return f"Time: {', '.join(shares)}.\nThe bottleneck is {ACTIVITY_NAMES[bottleneck]}. {remedy}"
 
 
-def _control_remedy(kind: str, last: Metrics, recipe: Mapping[str, Any]) -> str:
-    """Calls between processes cost more than they save, unless a step is long."""
-    is_quick, workers = last["step_seconds"] < QUICK_STEP_SECONDS, last.get("workers", 0)
-    if is_quick and "weight_bytes" in last:
+def _steps_in_present_layout(steps: list[Metrics]) -> list[Metrics]:
+    """Return the steps since the run last moved onto Ray or off it, the newest first.
+
+    Earlier ones would suggest a remedy for a layout that the run no longer has.
+    """
+    recent_steps = []
+    for step in reversed(steps):
+        if _is_distributed(step) != _is_distributed(steps[-1]):
+            break
+        recent_steps.append(step)
+    return recent_steps
+
+
+def _is_distributed(step: Metrics) -> bool:
+    return "weight_bytes" in step
+
+
+def _more_workers_flag(last_step: Metrics) -> str:
+    return f"--workers {max(2, 2 * last_step.get('workers', 0))}"
+
+
+def _control_remedy(bottleneck: str, last_step: Metrics, recipe: Mapping[str, Any]) -> str:
+    is_quick = last_step["step_seconds"] < QUICK_STEP_SECONDS
+    if is_quick and _is_distributed(last_step):
         return "Steps this short are quicker in one process, without --workers and --learners."
-    if kind == "sample":
-        more = f"With more cores, --workers {max(2, 2 * workers)} --staleness 1 would help."
-        return "More --num-envs would share each of the policy's calls." if is_quick else more
-    if kind == "learn":
-        less = (
-            "--update-ratio"
-            if "update_ratio" in recipe
-            else "--update-epochs"
-            if "update_epochs" in recipe
-            else ""
-        )
-        return f"Smaller --hidden layers{f' or a lower {less}' if less else ''} would be less work, and may learn less."
+
+    if bottleneck == "sample":
+        if is_quick:
+            return "More --num-envs would share each of the policy's calls."
+        return f"With more cores, {_more_workers_flag(last_step)} --staleness 1 would help."
+
+    if bottleneck == "learn":
+        change = "Smaller --hidden layers"
+        if "update_ratio" in recipe:
+            change += " or a lower --update-ratio"
+        elif "update_epochs" in recipe:
+            change += " or a lower --update-epochs"
+        return f"{change} would be less work, and may learn less."
+
     return "A larger --rollout-steps would make for fewer, longer steps."
 
 
-def _remedy(kind: str, last: Metrics, recipe: Mapping[str, Any]) -> str:
-    staleness, workers = recipe.get("staleness", 0), last.get("workers", 0)
-    overlap = f"--staleness {max(2, 2 * staleness)}"
-    adapter = "" if recipe.get("lora_rank") else "--lora-rank 16"
-    if recipe.get("listen") and kind in ("sample", "weights", "wait"):
-        return "`treadle plan` on this run shows which workers and settings would keep the learner busy."
-    if kind == "reward":
-        return f"{overlap} would hide more of it. Code that is not async also gains from more --processes."
-    if kind == "sample":
-        if workers and not staleness:
-            return f"{overlap} would let the workers sample while the learner learns."
-        return f"With more cores or GPUs, --workers {max(2, 2 * workers)}{'' if staleness else f' {overlap}'} would help."
-    if kind == "learn":
-        ranks = 2 * max(1, recipe.get("learners", 0))
-        return f"With more cores or GPUs, --learners {ranks} would help{f'; {adapter} is less work' if adapter else ''}."
-    if kind == "weights":
-        smaller = (
-            f"{adapter} sends only an adapter, and in bfloat16 a lower --lr changes fewer weights."
-        )
+def _language_remedy(bottleneck: str, last_step: Metrics, recipe: Mapping[str, Any]) -> str:
+    if recipe.get("listen") and bottleneck in ("sample", "weights", "wait"):
         return (
-            smaller
-            if adapter
-            else f"{overlap} would let the workers fetch while the learner learns."
+            "`treadle plan` on this run shows which workers and settings "
+            "would keep the learner busy."
         )
+    staleness = recipe.get("staleness", 0)
+    more_staleness = f"--staleness {max(2, 2 * staleness)}"
+    has_adapter = bool(recipe.get("lora_rank"))
+
+    if bottleneck == "reward":
+        return (
+            f"{more_staleness} would hide more of it. "
+            "Code that is not async also gains from more --processes."
+        )
+
+    if bottleneck == "sample":
+        more_workers = _more_workers_flag(last_step)
+        if staleness:
+            return f"With more cores or GPUs, {more_workers} would help."
+        if last_step.get("workers"):
+            return f"{more_staleness} would let the workers sample while the learner learns."
+        return f"With more cores or GPUs, {more_workers} {more_staleness} would help."
+
+    if bottleneck == "learn":
+        ranks = 2 * max(1, recipe.get("learners", 0))
+        remedy = f"With more cores or GPUs, --learners {ranks} would help"
+        if not has_adapter:
+            remedy += f"; {ADAPTER_FLAG} is less work"
+        return f"{remedy}."
+
+    if bottleneck == "weights":
+        if has_adapter:
+            return f"{more_staleness} would let the workers fetch while the learner learns."
+        return (
+            f"{ADAPTER_FLAG} sends only an adapter, "
+            "and in bfloat16 a lower --lr changes fewer weights."
+        )
+
     return "Workers were starting or missing: see the warnings. --max-workers keeps spares at work."

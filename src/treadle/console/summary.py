@@ -1,127 +1,181 @@
-"""What a run did, in a few paragraphs."""
+"""Says in a few paragraphs what a run did."""
 
 import re
 from statistics import fmean
 
 from treadle.config.files import read_recipe
 from treadle.console.bottleneck import time_report
-from treadle.console.text import count, duration, excerpt, figure, sparkline
+from treadle.console.text import count, excerpt, format_duration, format_number, sparkline
 from treadle.runtime.best import unscored_episodes
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import ROWS_CHANGED_AT, RunFolder
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
 
 SAMPLE_ANSWERS = 3
+PROMPT_WIDTH = 110  # characters
+REPLY_WIDTH = 90  # characters
 ONE_ANSWER = (
     "Every scored row got this same answer, so the model is only guessing. Train for longer; "
     "if the rows have answers, --algorithm sft is far quicker."
 )
+# This matches `eval_reward`, a part such as `eval_reward/f1`, and a set's `eval/hard/reward`.
+EVAL_REWARD_KEY = re.compile(r"eval[_/]((?:.+/)?reward(?:/.+)?)")
 
 
 def summary(folder: RunFolder) -> str:
+    """Return the text that a run prints when it ends."""
     lines = folder.metrics.read()
+    # The line of step 0 holds only the first evaluation.
     steps = [line for line in lines if line["step"]]
     change = folder.last_change()
+    changed_at = change.get("step", 0)
     rows_changed_at = folder.facts().get(ROWS_CHANGED_AT, 0)
+
     paragraphs = []
+    last_step = 0
     if steps:
+        last_step = steps[-1]["step"]
         evaluations = [line for line in (*lines, *folder.changes.read()) if "eval_reward" in line]
-        comparable = [
-            line for line in steps if line["step"] > max(change.get("step", 0), rows_changed_at)
-        ]
-        curve = _curve(comparable or steps[-1:], "loss" if "loss" in steps[-1] else "reward")
-        paragraphs += [
-            f"{_training(steps, evaluations)}\n{curve}",
-            time_report(steps, read_recipe(folder.recipe)),
-        ]
+        curve = _curve(steps, after_step=max(changed_at, rows_changed_at))
+        paragraphs.append(f"{_totals(steps, evaluations)}\n{curve}")
+        paragraphs.append(time_report(steps, read_recipe(folder.recipe)))
     if change:
         paragraphs.append(
-            f"Changed at step {change['step']}: {'; '.join(change['changed'])}. Scores from before that are left out."
+            f"Changed at step {changed_at}: {'; '.join(change['changed'])}. "
+            "Scores from before that are left out."
         )
-    if rows_changed_at > change.get("step", 0):
+    if rows_changed_at > changed_at:
         paragraphs.append(
             f"The training rows changed at step {rows_changed_at}, so the curve begins there."
         )
-    paragraphs += _evaluations(folder)
-    paragraphs += [_earlier_stages(folder), _model(folder, steps[-1]["step"] if steps else 0)]
-    return "\n\n".join(filter(None, paragraphs))
+    paragraphs.extend(_evaluations(folder))
+    paragraphs.append(_earlier_stages(folder))
+    paragraphs.append(_model(folder, last_step))
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
 
 
-def _evaluations(folder: RunFolder) -> list[str]:
-    """Compare the first evaluation with the last and with that of the kept model, where they were made alike."""
-    evaluations = folder.evaluations()
-    if len(evaluations) < (1 if folder.last_change() else 2):
-        return []
-    first, last = evaluations[0], evaluations[-1]
-    exported = folder.exported()
-    kept = exported if "eval_reward" in exported and folder.is_scored_as_now(exported) else last
-    table = _held_out({line["step"]: line for line in (first, last, kept)})
-    if kept["step"] == first["step"]:
-        return [table]
-    return [table, _answers(folder, first["step"], kept["step"])]
+def rows_scored(metrics: Metrics) -> str:
+    """Say what kind of rows an evaluation's reward was measured on."""
+    if metrics.get("eval_trained_rows"):
+        return "training rows"
+    return "held out"
 
 
-def _model(folder: RunFolder, last_step: int) -> str:
-    several = sorted(str(config.parent) for config in folder.model.glob("*/config.json"))
-    model = f"Models: {', '.join(several)}" if several else f"Model: {folder.model}"
-    step = folder.exported().get("step", last_step)
-    if step == last_step:
-        return model
-    if step == 0:
-        return f"{model} (the best, from step 0). No trained step scored as well, so it is the model that you gave."
-    return f"{model} (the best, from step {step})"
+def reward_labels(metrics: Metrics) -> dict[str, str]:
+    """Return a short label for each of an evaluation's rewards and their parts, by metric key."""
+    labels = {}
+    for key in metrics:
+        match = EVAL_REWARD_KEY.fullmatch(key)
+        if not match or "/task/" in key or "_task/" in key:
+            continue
+        # A part goes by its own name, unless that name is "reward" too.
+        label = re.sub("reward/(?!reward$)", "", match[1])
+        set_prefix = key.partition("/reward")[0]
+        if metrics.get(f"{set_prefix}/trained_rows") and not metrics.get("eval_trained_rows"):
+            label += " (training rows)"
+        labels[key] = label
+
+    if len(labels) == 2 and "eval_episodes" in metrics:
+        # The reward has a single part, which would only repeat it.
+        return {"eval_reward": "reward"}
+    return labels
 
 
-def _training(steps: list[Metrics], evaluations: list[Metrics]) -> str:
+def main_metric(step: Metrics) -> str:
+    """Return the key that shows progress: the loss if the run only imitates, else the reward."""
+    if "loss" in step:
+        return "loss"
+    return "reward"
+
+
+def _totals(steps: list[Metrics], evaluations: list[Metrics]) -> str:
+    """Say how long the run trained, and what it lost or spent on the way."""
+
     def total(key: str) -> float:
-        return sum(line.get(key, 0) for line in steps)
+        return sum(step.get(key, 0) for step in steps)
 
-    last, seconds = steps[-1], total("step_seconds")
-    trained = f"Trained {count(len(steps), 'step')} in {duration(seconds)}"
-    if env_steps := last.get("env_steps"):
+    last = steps[-1]
+    seconds = total("step_seconds")
+    trained = f"Trained {count(len(steps), 'step')} in {format_duration(seconds)}"
+    env_steps = last.get("env_steps")
+    if env_steps:
         trained += f" ({env_steps:,} environment steps, {env_steps / seconds:,.0f} a second)"
     elif env_steps == 0:
         trained += f" ({last['updates']:,} updates)"
     if evaluations:
-        trained += (
-            f", and evaluated for {duration(sum(line['eval_seconds'] for line in evaluations))}"
-        )
-    sentences = [
-        trained,
-        f"Episodes excluded: {total('excluded')} (see warnings.jsonl)" if total("excluded") else "",
-        f"Rows dropped as stale: {total(DROPPED_AS_STALE)}" if total(DROPPED_AS_STALE) else "",
-        f"Late actions: {total('late_actions')}" if "late_actions" in last else "",
-        f"Workers cost {total('cost'):,.4g}" if total("cost") else "",
-    ]
-    return f"{'. '.join(filter(None, sentences))}."
+        eval_seconds = sum(evaluation["eval_seconds"] for evaluation in evaluations)
+        trained += f", and evaluated for {format_duration(eval_seconds)}"
+
+    sentences = [trained]
+    if total("excluded"):
+        sentences.append(f"Episodes excluded: {total('excluded')} (see warnings.jsonl)")
+    if total(DROPPED_AS_STALE):
+        sentences.append(f"Rows dropped as stale: {total(DROPPED_AS_STALE)}")
+    if "late_actions" in last:
+        sentences.append(f"Late actions: {total('late_actions')}")
+    if total("cost"):
+        sentences.append(f"Workers cost {total('cost'):,.4g}")
+    return f"{'. '.join(sentences)}."
 
 
-def _curve(steps: list[Metrics], key: str) -> str:
-    if not (rewards := [line[key] for line in steps if line.get(key) is not None]):
+def _curve(steps: list[Metrics], after_step: int) -> str:
+    """Draw the reward or loss after the step at which its meaning last changed."""
+    key = main_metric(steps[-1])
+    comparable = [step for step in steps if step["step"] > after_step]
+    if not comparable:
+        comparable = steps[-1:]
+    values = [step[key] for step in comparable if step.get(key) is not None]
+    if not values:
         return "No episode ended."
-    ends = max(1, min(5, len(rewards) // 2))
-    note = f" (means of the first and last {ends} steps)" if ends > 1 else ""
-    return f"{key.title()} {figure(fmean(rewards[:ends]))} {sparkline(rewards)} {figure(fmean(rewards[-ends:]))}{note}"
+
+    window = max(1, min(5, len(values) // 2))
+    start = format_number(fmean(values[:window]))
+    end = format_number(fmean(values[-window:]))
+    text = f"{key.title()} {start} {sparkline(values)} {end}"
+    if window > 1:
+        text += f" (means of the first and last {window} steps)"
+    return text
 
 
-def _held_out(by_step: dict[int, Metrics]) -> str:
-    by_step = dict(sorted(by_step.items()))
-    rows = [
-        [rows_scored(by_step[max(by_step)]).capitalize(), *(f"step {step}" for step in by_step)]
-    ]
-    for key, label in reward_keys(by_step[max(by_step)]).items():
-        rows.append([f"  {label}", *(figure(line.get(key)) for line in by_step.values())])
-    if all("eval_data_reward" in line for line in by_step.values()):
-        rows.append(
-            ["  the data's", *(figure(line["eval_data_reward"]) for line in by_step.values())]
-        )
-    excluded = [unscored_episodes(line) for line in by_step.values()]
+def _evaluations(folder: RunFolder) -> list[str]:
+    """Compare the first evaluation with the last and the kept model's, if they were made alike."""
+    evaluations = folder.evaluations()
+    if not evaluations:
+        return []
+    if len(evaluations) == 1 and not folder.last_change():
+        return []
+
+    first = evaluations[0]
+    last = evaluations[-1]
+    kept = last
+    exported = folder.exported()
+    if "eval_reward" in exported and folder.is_scored_as_now(exported):
+        kept = exported
+    by_step = {evaluation["step"]: evaluation for evaluation in (first, last, kept)}
+    table = _evaluation_table([by_step[step] for step in sorted(by_step)])
+    if kept["step"] == first["step"]:
+        return [table]
+    return [table, _sample_answers(folder, first["step"], kept["step"])]
+
+
+def _evaluation_table(evaluations: list[Metrics]) -> str:
+    """Return a table with a column for each evaluation and a row for each reward."""
+
+    def scores(key: str) -> list[str]:
+        return [format_number(evaluation.get(key)) for evaluation in evaluations]
+
+    latest = evaluations[-1]
+    headings = [f"step {evaluation['step']}" for evaluation in evaluations]
+    rows = [[rows_scored(latest).capitalize(), *headings]]
+    for key, label in reward_labels(latest).items():
+        rows.append([f"  {label}", *scores(key)])
+    if all("eval_data_reward" in evaluation for evaluation in evaluations):
+        rows.append(["  the data's", *scores("eval_data_reward")])
+    excluded = [unscored_episodes(evaluation) for evaluation in evaluations]
     if any(excluded):
         rows.append(["  excluded episodes", *map(str, excluded)])
-    width = max(len(row[0]) for row in rows)
-    lines = [
-        f"{label:{width}}" + "".join(f" {cell:>9}" for cell in cells) for label, *cells in rows
-    ]
+
+    lines = _aligned(rows)
     if any(excluded):
         lines.append(
             "An excluded episode counts as the lowest score. warnings.jsonl says why they failed."
@@ -129,69 +183,97 @@ def _held_out(by_step: dict[int, Metrics]) -> str:
     return "\n".join(lines)
 
 
-def rows_scored(metrics: Metrics) -> str:
-    """Say what kind of rows an evaluation's reward was measured on."""
-    return "training rows" if metrics.get("eval_trained_rows") else "held out"
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """Return a line for each row, with its label on the left and its cells on the right."""
+    label_width = max(len(label) for label, *_ in rows)
+    lines = []
+    for label, *cells in rows:
+        columns = "".join(f" {cell:>9}" for cell in cells)
+        lines.append(f"{label:{label_width}}{columns}")
+    return lines
 
 
-def reward_keys(metrics: Metrics) -> dict[str, str]:
-    """An evaluation's rewards and their parts, each with a short label."""
-    found = (
-        re.fullmatch(r"eval[_/]((?:.+/)?reward(?:/.+)?)", key)
-        for key in metrics
-        if "/task/" not in key and "_task/" not in key
-    )
-    labels = {key[0]: re.sub("reward/(?!reward$)", "", key[1]) for key in found if key}
-    for key in labels:
-        if metrics.get(key.partition("/reward")[0] + "/trained_rows") and not metrics.get(
-            "eval_trained_rows"
-        ):
-            labels[key] += " (training rows)"
-    return {"eval_reward": "reward"} if len(labels) == 2 and "eval_episodes" in metrics else labels
+def _sample_answers(folder: RunFolder, first_step: int, last_step: int) -> str:
+    """Show a few held-out rows as they were answered at these two steps."""
+    before = _first_episodes(folder, first_step)
+    after = _first_episodes(folder, last_step)
+    shared_rows = [row for row in after if row in before]
+
+    lines = []
+    for row in shared_rows[:SAMPLE_ANSWERS]:
+        lines.append(excerpt(after[row].prompt, PROMPT_WIDTH, from_end=True))
+        lines.append(f"  before  {format_number(before[row].reward)}  {_last_reply(before[row])}")
+        lines.append(f"  after   {format_number(after[row].reward)}  {_last_reply(after[row])}")
+    if _is_guessing(list(after.values())):
+        lines.append(ONE_ANSWER)
+    return "\n".join(lines)
 
 
-def _answers(folder: RunFolder, first: int, last: int) -> str:
-    """A few held-out rows, as they were answered at these two steps."""
-    before, after = (
-        {
-            (e.split, e.row): e
-            for e in folder.episodes.evaluated(step)
-            if not e.member and e.detail.get("messages")
-        }
-        for step in (first, last)
-    )
-    shown = [
-        f"{excerpt(after[row].prompt, 110, from_end=True)}\n"
-        f"  before  {figure(before[row].reward)}  {_replies(before[row])}\n"
-        f"  after   {figure(after[row].reward)}  {_replies(after[row])}"
-        for row in [row for row in after if row in before][:SAMPLE_ANSWERS]
-    ]
-    answers = {tuple(call["text"] for call in own.detail["calls"]) for own in after.values()}
-    rewards = {own.reward for own in after.values()}
-    return "\n".join([*shown, *[ONE_ANSWER] * (len(answers) == 1 and len(rewards - {None}) > 1)])
+def _first_episodes(folder: RunFolder, step: int) -> dict[tuple[str, int], EpisodeRecord]:
+    """Return each row's first conversation in an evaluation, by its split and row."""
+    episodes = {}
+    for episode in folder.episodes.evaluated(step):
+        if not episode.member and episode.detail.get("messages"):
+            episodes[episode.split, episode.row] = episode
+    return episodes
 
 
-def _replies(record: EpisodeRecord) -> str:
-    """The last one; of a team, each role's."""
-    talks = record.detail.get("conversations", ())
-    last = {
-        record.detail["calls"][own["call"]]["role"]: own["messages"][-1]["content"] for own in talks
-    }
-    by_role = "  |  ".join(
-        f"{role}: {excerpt(text, 90 // len(last))}" for role, text in last.items()
-    )
-    return by_role or excerpt(record.completion, 90)
+def _is_guessing(episodes: list[EpisodeRecord]) -> bool:
+    """Return True if all rows got one answer, which suited some better than others."""
+    answers = set()
+    for episode in episodes:
+        answers.add(tuple(call["text"] for call in episode.detail["calls"]))
+    rewards = {episode.reward for episode in episodes if episode.reward is not None}
+    return len(answers) == 1 and len(rewards) > 1
+
+
+def _last_reply(episode: EpisodeRecord) -> str:
+    """Return an excerpt of the last reply, or of each role's if the episode has roles."""
+    replies = {}
+    for conversation in episode.detail.get("conversations", ()):
+        role = episode.detail["calls"][conversation["call"]]["role"]
+        replies[role] = conversation["messages"][-1]["content"]
+    if not replies:
+        return excerpt(episode.completion, REPLY_WIDTH)
+    width = REPLY_WIDTH // len(replies)
+    return "  |  ".join(f"{role}: {excerpt(reply, width)}" for role, reply in replies.items())
 
 
 def _earlier_stages(folder: RunFolder) -> str:
-    lines = []
-    for stage in read_recipe(folder.plan)["stages"][:-1] if folder.plan.exists() else ():
-        own = RunFolder(folder.plan.parent / stage["name"])
-        scores = [figure(line["eval_reward"]) for line in own.evaluations()]
-        kept = own.exported().get("eval_reward")
-        scores += [] if kept is None else [figure(kept)]
-        line = f"Before this: {own.path}"
-        if own.evaluations():
-            line += f", {rows_scored(own.evaluations()[-1])} {scores[0]} to {scores[-1]}"
-        lines.append(line)
-    return "\n".join(lines)
+    if not folder.plan.exists():
+        return ""
+    stages = read_recipe(folder.plan)["stages"]
+    stage_folders = [RunFolder(folder.plan.parent / stage["name"]) for stage in stages[:-1]]
+    return "\n".join(_stage_line(stage_folder) for stage_folder in stage_folders)
+
+
+def _stage_line(stage: RunFolder) -> str:
+    """Say where an earlier stage is, and how the model that it passed on had improved."""
+    line = f"Before this: {stage.path}"
+    evaluations = stage.evaluations()
+    if not evaluations:
+        return line
+    start = evaluations[0]["eval_reward"]
+    end = stage.exported().get("eval_reward")
+    if end is None:
+        end = evaluations[-1]["eval_reward"]
+    return f"{line}, {rows_scored(evaluations[-1])} {format_number(start)} to {format_number(end)}"
+
+
+def _model(folder: RunFolder, last_step: int) -> str:
+    """Say where the delivered model is, and which step it is from if not the last."""
+    policy_folders = sorted(str(config.parent) for config in folder.model.glob("*/config.json"))
+    if policy_folders:
+        location = f"Models: {', '.join(policy_folders)}"
+    else:
+        location = f"Model: {folder.model}"
+
+    step = folder.exported().get("step", last_step)
+    if step == last_step:
+        return location
+    if step == 0:
+        return (
+            f"{location} (the best, from step 0). "
+            "No trained step scored as well, so it is the model that you gave."
+        )
+    return f"{location} (the best, from step {step})"

@@ -1,10 +1,11 @@
-"""Progress on standard error: a live panel in a terminal, plain lines anywhere else."""
+"""Shows progress on standard error: a live panel in a terminal, and plain lines anywhere else."""
 
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from statistics import fmean
 from typing import IO, Any, cast
 
@@ -15,27 +16,42 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from treadle.console.summary import reward_keys, rows_scored
-from treadle.console.text import count, duration, excerpt, figure, harmless, sparkline
+from treadle.console.summary import main_metric, reward_labels, rows_scored
+from treadle.console.text import (
+    count,
+    excerpt,
+    format_duration,
+    format_number,
+    sanitise,
+    sparkline,
+)
 from treadle.runtime.best import unscored_episodes
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
 from treadle.runtime.redaction import redact
 
-ENDLESS = 10**9  # steps, of a run that goes on until it is stopped
+# The number of steps of a run that goes on until it is stopped.
+ENDLESS = 10**9
+# Speed and the time left are estimated from this many steps.
+RECENT_STEPS = 10
+# A control run's steps come too fast to read, so they are shown at most this often.
+PANEL_INTERVAL_SECONDS = 0.2
+LINE_INTERVAL_SECONDS = 2
 
 
-class _Output:
-    """A stream whose loss does not end a run. Writing to a closed terminal or pipe raises, which would stop a save."""
+class _TolerantStream:
+    """A stream that ignores failed writes, so that a closed terminal or pipe cannot stop a save."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
 
     def write(self, text: str) -> None:
+        """Write the text if the stream is still there."""
         with suppress(OSError):
             self._stream.write(text)
 
     def flush(self) -> None:
+        """Flush the stream if it is still there."""
         with suppress(OSError):
             self._stream.flush()
 
@@ -44,18 +60,27 @@ class _Output:
 
 
 class Terminal:
+    """Shows a run's messages and progress. The live panel is drawn while this is entered."""
+
     def __init__(self) -> None:
-        self._console = Console(file=cast("IO[str]", _Output(sys.stderr)), force_jupyter=False)
-        self._warnings: list[str] = []
-        self._copy_warning: Callable[[str], None] = self._warnings.append
+        stream = cast("IO[str]", _TolerantStream(sys.stderr))
+        self._console = Console(file=stream, force_jupyter=False)
+        # Warnings are kept here until `copy_warnings` says where they go.
+        self._early_warnings: list[str] = []
+        self._copy_warning: Callable[[str], None] = self._early_warnings.append
+
+        self._activity = "starting"
+        self._is_stopping = False
+        self._step = 0
+        self._total_steps = 0
+        # The reward or loss, by step.
+        self._curve: dict[int, float] = {}
+        self._recent_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._recent_env_steps: deque[int] = deque(maxlen=RECENT_STEPS)
+        self._next_show_time = 0.0
+
         self._spinner = Spinner("dots")
-        self._activity, self._stopping = "starting", False
-        self._step = self._total = 0
-        self._rewards: dict[int, float] = {}  # by step
-        self._seconds: deque[float] = deque(maxlen=10)
-        self._env_steps: deque[int] = deque(maxlen=10)
-        self._lines: list[Text] = []
-        self._next_news = 0.0
+        self._panel_lines: list[Text] = []
         self._live = Live(
             console=self._console, get_renderable=self._panel, refresh_per_second=4, transient=True
         )
@@ -69,21 +94,24 @@ class Terminal:
         self._live.stop()
 
     def say(self, message: str, style: str = "") -> None:
-        self._console.print(Text(harmless(message), style), soft_wrap=not self._live.is_started)
+        """Print a line that stays, above the live panel."""
+        self._console.print(Text(sanitise(message), style), soft_wrap=not self._live.is_started)
 
     def warn(self, message: str) -> None:
+        """Print a warning, and pass a copy on for the run's log."""
         self.say(f"Warning: {message}", "yellow")
         self._copy_warning(redact(message))
 
     def copy_warnings(self, to: Callable[[str], None]) -> None:
-        """Those so far, and all that follow."""
-        for message in self._warnings:
+        """Pass the warnings so far to a function, and all that follow."""
+        for message in self._early_warnings:
             to(message)
         self._copy_warning = to
 
     def start(self, what: str, step: int, total: int, length: str) -> None:
-        """`length` is the flag that the run's length was given by."""
-        self._step, self._total = step, total
+        """Announce the steps to come. `length` is the flag that set the run's length."""
+        self._step = step
+        self._total_steps = total
         if step >= total:
             self.say(
                 f"The run has its {count(step, 'step')} already. Raise {length} to train further."
@@ -94,140 +122,180 @@ class Terminal:
             self.say(f"Training steps {step + 1} to {total}: {what}")
 
     def show_activity(self, activity: str) -> None:
+        """Name in the live panel what the run is doing."""
         self._activity = activity
 
     def show_stopping(self) -> None:
-        self._stopping = True  # called by a signal handler, which must not print
+        """Mark the live panel as stopping. A signal handler calls this, so it must not print."""
+        self._is_stopping = True
 
     def show_step(self, line: Metrics, records: list[EpisodeRecord]) -> None:
-        self._step, is_control = line["step"], "env_steps" in line
-        while self._rewards and next(reversed(self._rewards)) >= self._step:  # after a restart
-            self._rewards.popitem()
-        lead = "loss" if "loss" in line else "reward"
-        value = (
-            None if lead == "reward" and line.get("rollouts") == 0 else line[lead]
-        )  # it would be an earlier step's
-        if value is not None:
-            self._rewards[self._step] = value
-        self._seconds.append(line["step_seconds"])
-        self._env_steps.append(line.get("env_steps", 0))
-        if is_control and self._step < self._total and time.monotonic() < self._next_news:
-            return  # its steps come too fast to read
-        self._next_news = time.monotonic() + (0.2 if self._live.is_started else 2)
-        details = self._control_details(line) if is_control else _language_details(line)
-        metrics = "  ".join(filter(None, details))
-        if not self._live.is_started:
-            self.say(
-                f"step {self._place}  {lead} {figure(value)}  {metrics}  {self._time_left()}".rstrip()
-            )
-            return
-        ranked = sorted(
-            (record for record in records if record.reward is not None), key=lambda r: r.reward or 0
-        )
-        self._lines = [
-            Text.assemble(
-                f"{lead} ",
-                (figure(value), "bold"),
-                "  ",
-                (sparkline(list(self._rewards.values())), "cyan"),
-            ),
-        ]
-        if ranked and not is_control:
-            self._lines += [
-                _answer("best  ", ranked[-1], "green"),
-                _answer("worst ", ranked[0], "red"),
-            ]
-        self._lines.append(Text(metrics, "dim"))
+        """Show a finished step, given its line of metrics and its episodes."""
+        metric = main_metric(line)
+        if metric == "reward" and line.get("rollouts") == 0:
+            # Nothing was sampled, so any reward would be an earlier step's.
+            value = None
+        else:
+            value = line[metric]
+        self._record_step(line, value)
 
-    def _control_details(self, line: Metrics) -> list[str]:
-        if not line["env_steps"]:
-            value = f"value {figure(line['value'])}" if "value" in line else ""
-            return [value, f"gradient {line['grad_norm']:.2f}", f"{line['updates']:,} updates"]
-        recent, seconds = (
-            self._env_steps[-1] - self._env_steps[0],
-            sum(self._seconds) - self._seconds[0],
-        )
-        counts = ("guided_steps", "overridden", "late_actions")
-        return [
-            f"gradient {line['grad_norm']:.2f}",
-            *_lag(line),
-            f"imitation loss {line['imitation_loss']:.2f}" if "imitation_loss" in line else "",
-            "guide alone" if line.get("guided_steps", 0) is None else "",
-            *(f"{key.replace('_', ' ')} {line[key]}" for key in counts if line.get(key)),
-            f"{line['env_steps']:,} environment steps"
-            + (f", {recent / seconds:,.0f} a second" if recent > 0 else ""),
-        ]
+        is_control = "env_steps" in line
+        is_too_soon = time.monotonic() < self._next_show_time
+        if is_control and is_too_soon and self._step < self._total_steps:
+            return
+        if is_control:
+            details = "  ".join(self._control_details(line))
+        else:
+            details = "  ".join(_language_details(line))
+
+        if not self._live.is_started:
+            self._next_show_time = time.monotonic() + LINE_INTERVAL_SECONDS
+            score = f"{metric} {format_number(value)}"
+            self.say(f"step {self._position()}  {score}  {details}  {self._time_left()}".rstrip())
+            return
+
+        self._next_show_time = time.monotonic() + PANEL_INTERVAL_SECONDS
+        lines = [self._curve_line(metric, value)]
+        if not is_control:
+            lines.extend(_best_and_worst(records))
+        lines.append(Text(details, "dim"))
+        self._panel_lines = lines
 
     def show_evaluation(self, step: int, metrics: Metrics) -> None:
-        scores = "  ".join(
-            f"{label} {figure(metrics[key])}" for key, label in reward_keys(metrics).items()
-        )
-        data = (
-            f"  (the data's {figure(metrics['eval_data_reward'])})"
-            if "eval_data_reward" in metrics
-            else ""
-        )
+        """Print an evaluation's rewards."""
+        scores = []
+        for key, label in reward_labels(metrics).items():
+            scores.append(f"{label} {format_number(metrics[key])}")
+        text = f"{rows_scored(metrics)}, step {step}: {'  '.join(scores)}"
+        if "eval_data_reward" in metrics:
+            text += f"  (the data's {format_number(metrics['eval_data_reward'])})"
         unscored = unscored_episodes(metrics)
-        excluded = (
-            f"  ({count(unscored, 'episode')} excluded, and counted as the lowest score)"
-            if unscored
-            else ""
-        )
-        self.say(f"{rows_scored(metrics)}, step {step}: {scores}{data}{excluded}")
+        if unscored:
+            text += f"  ({count(unscored, 'episode')} excluded, and counted as the lowest score)"
+        self.say(text)
 
-    @property
-    def _place(self) -> str:
-        return str(self._step) if self._total == ENDLESS else f"{self._step}/{self._total}"
+    def _record_step(self, line: Metrics, value: float | None) -> None:
+        self._step = line["step"]
+        # A restart from a checkpoint repeats steps, whose earlier values no longer count.
+        while self._curve and next(reversed(self._curve)) >= self._step:
+            self._curve.popitem()
+        if value is not None:
+            self._curve[self._step] = value
+        self._recent_seconds.append(line["step_seconds"])
+        self._recent_env_steps.append(line.get("env_steps", 0))
+
+    def _control_details(self, line: Metrics) -> Iterator[str]:
+        if not line["env_steps"]:
+            yield from _offline_details(line)
+            return
+        yield f"gradient {line['grad_norm']:.2f}"
+        yield from _staleness_details(line)
+        if "imitation_loss" in line:
+            yield f"imitation loss {line['imitation_loss']:.2f}"
+        if "guided_steps" in line and line["guided_steps"] is None:
+            yield "guide alone"
+        for key in ("guided_steps", "overridden", "late_actions"):
+            if line.get(key):
+                yield f"{key.replace('_', ' ')} {line[key]}"
+
+        progress = f"{line['env_steps']:,} environment steps"
+        # The counts are running totals, so the oldest step only marks where the interval starts.
+        env_steps = self._recent_env_steps[-1] - self._recent_env_steps[0]
+        seconds = sum(self._recent_seconds) - self._recent_seconds[0]
+        if env_steps > 0:
+            progress += f", {env_steps / seconds:,.0f} a second"
+        yield progress
+
+    def _curve_line(self, metric: str, value: float | None) -> Text:
+        line = Text(f"{metric} ")
+        line.append(format_number(value), "bold")
+        line.append("  ")
+        line.append(sparkline(list(self._curve.values())), "cyan")
+        return line
+
+    def _position(self) -> str:
+        if self._total_steps == ENDLESS:
+            return str(self._step)
+        return f"{self._step}/{self._total_steps}"
 
     def _time_left(self) -> str:
-        if not self._seconds or self._step >= self._total or self._total == ENDLESS:
+        steps_left = self._total_steps - self._step
+        if not self._recent_seconds or steps_left <= 0 or self._total_steps == ENDLESS:
             return ""
-        return f"{duration(fmean(self._seconds) * (self._total - self._step))} left"
+        return f"{format_duration(fmean(self._recent_seconds) * steps_left)} left"
 
     def _panel(self) -> RenderableType:
+        """Draw the live panel. rich calls this from a thread of its own."""
+        activity = self._activity
+        if self._is_stopping:
+            activity += "; stopping (Ctrl-C again quits unsaved)"
+        cells: list[RenderableType] = [self._spinner]
+        if self._total_steps:
+            bar = ProgressBar(self._total_steps, self._step, width=24)
+            cells.extend([bar, self._position(), self._time_left()])
+        cells.append(Text(activity, "dim"))
         header = Table.grid(padding=(0, 1))
-        activity = Text(
-            self._activity + ("; stopping (Ctrl-C again quits unsaved)" if self._stopping else ""),
-            "dim",
-        )
-        bar = (ProgressBar(self._total, self._step, width=24), self._place, self._time_left())
-        header.add_row(self._spinner, *(bar if self._total else ()), activity)
-        lines = Table.grid()
-        lines.add_column(no_wrap=True, overflow="ellipsis")
-        for line in self._lines:
-            lines.add_row(line)
-        return Group(header, lines)
+        header.add_row(*cells)
+
+        body = Table.grid()
+        body.add_column(no_wrap=True, overflow="ellipsis")
+        for line in self._panel_lines:
+            body.add_row(line)
+        return Group(header, body)
 
 
-def _language_details(line: Metrics) -> list[str]:
-    return [
-        f"gradient {line['grad_norm']:.2f}",
-        f"informative {line['informative_groups']:.0%}"
-        if line.get("informative_groups") is not None
-        else "",
-        f"calls {line['calls']:.1f}" if "calls" in line else "",
-        f"held out {figure(line['candidate_reward'])}" if "promoted" in line else "",
-        "not promoted" if line.get("promoted") == 0 else "",
-        f"tokens {line['completion_tokens']:.1f}",
-        f"supervised, loss {line['supervised_loss']:.2f}" if "supervised_loss" in line else "",
-        f"value loss {line['value_loss']:.3f}" if "value_loss" in line else "",
-        f"KL {line['kl']:.3f}" if "kl" in line else "",
-        *(f"{key} {line[key]}" for key in ("hinted", "replayed", "foreign") if key in line),
-        f"groups filtered {line['dropped/filtered']}" if "dropped/filtered" in line else "",
-        f"excluded {line['excluded']}" if line["excluded"] else "",
-        *_lag(line),
-        f"{line['step_seconds']:.1f} s",
-    ]
+def _language_details(line: Metrics) -> Iterator[str]:
+    yield f"gradient {line['grad_norm']:.2f}"
+    if line.get("informative_groups") is not None:
+        yield f"informative {line['informative_groups']:.0%}"
+    if "calls" in line:
+        yield f"calls {line['calls']:.1f}"
+    if "promoted" in line:
+        yield f"held out {format_number(line['candidate_reward'])}"
+    if line.get("promoted") == 0:
+        yield "not promoted"
+    yield f"tokens {line['completion_tokens']:.1f}"
+    if "supervised_loss" in line:
+        yield f"supervised, loss {line['supervised_loss']:.2f}"
+    if "value_loss" in line:
+        yield f"value loss {line['value_loss']:.3f}"
+    if "kl" in line:
+        yield f"KL {line['kl']:.3f}"
+    for key in ("hinted", "replayed", "foreign"):
+        if key in line:
+            yield f"{key} {line[key]}"
+    if "dropped/filtered" in line:
+        yield f"groups filtered {line['dropped/filtered']}"
+    if line["excluded"]:
+        yield f"excluded {line['excluded']}"
+    yield from _staleness_details(line)
+    yield f"{line['step_seconds']:.1f} s"
 
 
-def _lag(line: Metrics) -> list[str]:
-    return [
-        f"staleness {line['staleness_max']}" if line["staleness_max"] else "",
-        f"dropped as stale {line[DROPPED_AS_STALE]}" if DROPPED_AS_STALE in line else "",
-    ]
+def _offline_details(line: Metrics) -> Iterator[str]:
+    if "value" in line:
+        yield f"value {format_number(line['value'])}"
+    yield f"gradient {line['grad_norm']:.2f}"
+    yield f"{line['updates']:,} updates"
 
 
-def _answer(label: str, record: EpisodeRecord, colour: str) -> Text:
-    return Text.assemble(
-        f"{label} ", (figure(record.reward), colour), "  ", excerpt(record.completion, 200)
-    )
+def _staleness_details(line: Metrics) -> Iterator[str]:
+    if line["staleness_max"]:
+        yield f"staleness {line['staleness_max']}"
+    if DROPPED_AS_STALE in line:
+        yield f"dropped as stale {line[DROPPED_AS_STALE]}"
+
+
+def _best_and_worst(records: list[EpisodeRecord]) -> list[Text]:
+    scored = [record for record in records if record.reward is not None]
+    if not scored:
+        return []
+    scored.sort(key=attrgetter("reward"))
+    return [_answer_line("best  ", scored[-1], "green"), _answer_line("worst ", scored[0], "red")]
+
+
+def _answer_line(label: str, record: EpisodeRecord, colour: str) -> Text:
+    line = Text(f"{label} ")
+    line.append(format_number(record.reward), colour)
+    line.append(f"  {excerpt(record.completion, 200)}")
+    return line

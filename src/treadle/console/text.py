@@ -1,6 +1,7 @@
-"""Words and numbers for a terminal."""
+"""Formats words and numbers for a terminal."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,49 +9,83 @@ from statistics import fmean
 from treadle.runtime.redaction import redact
 
 BARS = "▁▂▃▄▅▆▇█"
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Terminal escapes, the marks that turn text around, and lone surrogates.
+CONTROL_CHARACTER = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+CONTROL_CHARACTER_OR_LINE_BREAK = re.compile(rf"{CONTROL_CHARACTER.pattern}|[\u2028\u2029]")
 
 
-def harmless(text: str) -> str:
-    """Mask secrets, and spell out the characters with which a user's or a model's text could steer the terminal."""
-    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], redact(text))
+def sanitise(text: str) -> str:
+    """Mask secrets, and escape the characters with which text could steer the terminal."""
+    return CONTROL_CHARACTER.sub(_python_escape, redact(text))
+
+
+def _python_escape(match: re.Match[str]) -> str:
+    return ascii(match[0]).strip("'")
 
 
 def readable_json(value: object) -> str:
-    """Accents stay as they are; control characters and Unicode's line breaks get JSON's own escapes."""
+    """Return JSON in which accents stay, and control characters and line breaks are escaped."""
     text = json.dumps(value, default=str, ensure_ascii=False)
-    return re.sub(
-        f"{CONTROL.pattern}|[\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text
-    )
+    return CONTROL_CHARACTER_OR_LINE_BREAK.sub(_json_escape, text)
+
+
+def _json_escape(match: re.Match[str]) -> str:
+    return f"\\u{ord(match[0]):04x}"
 
 
 def excerpt(text: str, width: int, *, from_end: bool = False) -> str:
-    """One harmless line."""
-    line = harmless(" ".join(text.split())) or ("(only white space)" if text else "(empty)")
+    """Return the text as one sanitised line, cut to `width` characters."""
+    if not text:
+        line = "(empty)"
+    elif text.isspace():
+        line = "(only white space)"
+    else:
+        line = sanitise(" ".join(text.split()))
+
     if len(line) <= width:
         return line
-    return "…" + line[1 - width :] if from_end else line[: width - 1] + "…"
+    if from_end:
+        return "…" + line[1 - width :]
+    return line[: width - 1] + "…"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+    """Return the number with its noun, as in "1 step" and "1,000 steps"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    if noun.endswith("s"):
+        return f"{number:,} {noun}es"
+    return f"{number:,} {noun}s"
 
 
-def figure(value: float | None) -> str:
-    return "none" if value is None else f"{value:.3f}"
+def format_number(value: float | None) -> str:
+    """Return the value to three decimals, or "none"."""
+    if value is None:
+        return "none"
+    return f"{value:.3f}"
 
 
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
+def format_duration(seconds: float) -> str:
+    """Return a duration in its two largest units, as in "2 min 5 s"."""
+    minutes, whole_seconds = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+    if minutes:
+        return f"{minutes} min {whole_seconds} s"
+    return f"{whole_seconds} s"
 
 
 def sparkline(values: Sequence[float], width: int = 45) -> str:
-    size = -(-len(values) // width) or 1
-    means = [fmean(values[start : start + size]) for start in range(0, len(values), size)]
-    low, high = min(means, default=0), max(means, default=0)
-    return "".join(
-        BARS[round((mean - low) / ((high - low) or 1) * (len(BARS) - 1))] for mean in means
-    )
+    """Return a curve of at most `width` characters, each the mean of neighbouring values."""
+    if not values:
+        return ""
+    per_bar = math.ceil(len(values) / width)
+    means = [fmean(values[start : start + per_bar]) for start in range(0, len(values), per_bar)]
+    low = min(means)
+    spread = max(means) - low
+    if not spread:
+        return BARS[0] * len(means)
+    heights = [round((mean - low) / spread * (len(BARS) - 1)) for mean in means]
+    return "".join(BARS[height] for height in heights)

@@ -1,0 +1,145 @@
+"""The commands that use a trained model: `eval`, `serve`, `export` and `merge`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import treadle
+from treadle.cli.flags import field_option, recipe_options, recipe_settings
+from treadle.cli.reports import evaluation_lines, finished_run
+from treadle.cli.subcommand import CommandResult, Subcommand
+from treadle.config.recipe import EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
+from treadle.domains.control.exporting import onnx_signature
+
+EVALUATION_RECIPES = (EvalRecipe, PlayRecipe)
+# The training settings that have a flag in `treadle serve`.
+LEARNING_SETTINGS = (
+    "out",
+    "eval_data",
+    "reward",
+    "task",
+    "prompts_per_step",
+    "temperature",
+    "lr",
+    "lora_rank",
+    "kl_coef",
+    "staleness",
+    "steps",
+    "checkpoint_every",
+)
+
+
+@click.command(
+    "eval", cls=Subcommand, params=recipe_options(EVALUATION_RECIPES, without=("model",))
+)
+@click.argument("model_or_run")
+def evaluate(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> CommandResult:
+    """Score a model or a run, with confidence intervals.
+
+    MODEL_OR_RUN is a run folder, a model or adapter folder, a Hub id, or a controller as
+    FILE.py:FUNCTION.
+    """
+    settings = {"model": model_or_run} | recipe_settings(EVALUATION_RECIPES, flags, assignments)
+    result = treadle.evaluate(**settings)
+    for warning in result.get("warnings", ()):
+        print(f"Warning: {warning}", file=sys.stderr)
+    return CommandResult("\n".join(evaluation_lines(result)), result)
+
+
+def _serve_options() -> list[click.Parameter]:
+    options = recipe_options([ServeRecipe], without=("model", "max_calls", "max_tokens"))
+    max_tokens = field_option(
+        "max_tokens",
+        ServeRecipe.model_fields["max_tokens"],
+        help_text="The most in a reply. Default: 2048, or more if the model was trained with more.",
+    )
+    options.append(max_tokens)
+    topic = "With --learn, as in `treadle train`; --set reaches the others"
+    for name in LEARNING_SETTINGS:
+        field = LanguageRecipe.model_fields[name]
+        options.append(field_option(name, field, topic=topic, help_text=""))
+    return options
+
+
+@click.command(cls=Subcommand, params=_serve_options())
+@click.argument("model_or_run")
+def serve(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> CommandResult:
+    """Serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked.
+
+    MODEL_OR_RUN is a run folder, a model or adapter folder, or a Hub id.
+    """
+    settings = recipe_settings([ServeRecipe, LanguageRecipe], flags, assignments)
+    treadle.serve(model_or_run, **settings)
+    # Only a server that learns for a set number of steps gets here, and that one has a folder.
+    return finished_run(treadle.Run(Path(settings["out"])))
+
+
+@click.command(cls=Subcommand)
+@click.argument("model_or_run")
+@click.option(
+    "--out",
+    type=Path,
+    metavar="PATH",
+    help="A new folder; for a policy also FILE.onnx, by default in model/.",
+)
+@click.option("--adapter", is_flag=True, help="Write the adapter alone, not merged weights.")
+@click.option(
+    "--dtype",
+    default="float32",
+    metavar="DTYPE",
+    help="float32 (the default), bfloat16 or float16.",
+)
+@click.option("--no-score", is_flag=True, help="Do not score an export whose weights were rounded.")
+@click.option(
+    "--encoder",
+    metavar="ENCODER",
+    help="FILE.py:CLASS, if a policy's own has moved or was given in Python.",
+)
+def export(
+    model_or_run: str,
+    out: Path | None,
+    adapter: bool,
+    dtype: str,
+    no_score: bool,
+    encoder: str | None,
+) -> CommandResult:
+    """Write merged or adapter weights, or a control policy as ONNX.
+
+    MODEL_OR_RUN is a run folder, or a model or adapter folder.
+    """
+    earlier_graphs: set[Path] = set()
+    if out is not None:
+        earlier_graphs = set(out.glob("*.onnx"))
+    path = treadle.export(
+        model_or_run, out, adapter=adapter, dtype=dtype, score=not no_score, encoder=encoder
+    )
+
+    if path.is_file():
+        graphs = [path]
+    else:
+        graphs = sorted(set(path.glob("*.onnx")) - earlier_graphs)
+    if not graphs:
+        return CommandResult(f"Wrote {path}", {"path": path})
+    text = "\n".join(f"Wrote {graph}\n{onnx_signature(graph)}" for graph in graphs)
+    return CommandResult(text, {"path": path})
+
+
+@click.command(cls=Subcommand)
+@click.argument("models", nargs=-1, required=True)
+@click.option("--out", type=Path, required=True, metavar="DIR", help="A new folder.")
+@click.option("--method", default="ram", metavar="METHOD", help="ram (the default) or average.")
+@click.option(
+    "--base", metavar="MODEL", help="What they were trained from; by default what their runs say."
+)
+def merge(models: tuple[str, ...], out: Path, method: str, base: str | None) -> CommandResult:
+    """Join models that were trained from one base.
+
+    MODELS are two or more runs, model folders or Hub ids.
+    """
+    path = treadle.merge(list(models), out, method=method, base=base)
+    record = json.loads((path / "merge.json").read_text())
+    text = f"Wrote {path}, by {record['method']} on the base {record['base']}"
+    return CommandResult(text, {"path": path} | record)

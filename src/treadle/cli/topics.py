@@ -1,0 +1,78 @@
+"""The settings as the help and the reference present them: the common ones, then all by topic."""
+
+from typing import Literal, NamedTuple, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from treadle.config.recipe import sections
+from treadle.runtime.settings import Settings
+
+# Most runs need no others.
+COMMON_SETTINGS = (
+    # What is trained, and on what.
+    "model",
+    "data",
+    "prompt_column",
+    "answer_column",
+    "eval_data",
+    "reward",
+    "task",
+    "system",
+    "max_tokens",
+    "env",
+    # How it learns.
+    "algorithm",
+    "lr",
+    "lora_rank",
+    "kl_coef",
+    "prompts_per_step",
+    "group_size",
+    # How long it runs, and where the results go.
+    "steps",
+    "epochs",
+    "env_steps",
+    "eval_every",
+    "seed",
+    "out",
+    # How it is spread over processes.
+    "staleness",
+    "workers",
+    "learners",
+)
+
+
+class Topic(NamedTuple):
+    """One settings class of a recipe. The fields of a section are named `section.field`."""
+
+    title: str
+    fields: dict[str, FieldInfo]
+
+
+def topics(*recipe_classes: type[Settings]) -> list[Topic]:
+    """Return the topics of these recipes, with those that several of them share last."""
+    bases: list[type[Settings]] = []
+    for recipe_class in recipe_classes:
+        bases.extend(base for base in recipe_class.__bases__ if issubclass(base, Settings))
+    distinct_bases = dict.fromkeys(bases)
+    return [_topic(base) for base in sorted(distinct_bases, key=bases.count)]
+
+
+def choices(field: FieldInfo) -> tuple[str, ...]:
+    """Return the values that a field is limited to, or nothing if it takes any."""
+    for annotation in [field.annotation, *get_args(field.annotation)]:
+        if get_origin(annotation) is Literal:
+            return get_args(annotation)
+    return ()
+
+
+def _topic(settings_class: type[Settings]) -> Topic:
+    section_classes = dict(sections(settings_class))
+    fields = {}
+    for name, field in settings_class.model_fields.items():
+        if name not in section_classes:
+            fields[name] = field
+    for section, section_class in section_classes.items():
+        for name, field in section_class.model_fields.items():
+            fields[f"{section}.{name}"] = field
+    title = str(settings_class.__doc__).splitlines()[0]
+    return Topic(title, fields)
