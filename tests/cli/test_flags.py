@@ -96,3 +96,11 @@ def test_the_common_settings_come_first_and_once_in_the_help(capsys):
 def test_the_common_settings_come_first_in_the_reference():
     names = re.findall(r"^\| `(\S+)`", reference.page(), re.MULTILINE)
     assert tuple(names[: len(COMMON_SETTINGS)]) == COMMON_SETTINGS
+
+
+def test_an_evaluation_s_warning_cannot_steer_the_terminal(monkeypatch, capsys):
+    result = {"episodes": 1, "reward": 1, "episode_length": 1, "truncated": 0}
+    result |= {"intervals": {"reward": None}, "warnings": ["\x1b[31m"]}
+    monkeypatch.setattr(treadle, "evaluate", lambda **_: result)
+    assert main(["eval", "run"]) == 0
+    assert capsys.readouterr().err == "Warning: \\x1b[31m\n"

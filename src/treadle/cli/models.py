@@ -1,7 +1,6 @@
 """The commands that use a trained model: `eval`, `serve`, `export` and `merge`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import click
 
 import treadle
 from treadle.cli.flags import field_option, recipe_options, recipe_settings
-from treadle.cli.reports import evaluation_lines, finished_run
+from treadle.cli.reports import evaluation_lines, finished_run, show_warnings
 from treadle.cli.subcommand import CommandResult, Subcommand
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
 from treadle.domains.control.exporting import onnx_signature
@@ -44,8 +43,7 @@ def evaluate(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> C
     """
     settings = {"model": model_or_run} | recipe_settings(EVALUATION_RECIPES, flags, assignments)
     result = treadle.evaluate(**settings)
-    for warning in result.get("warnings", ()):
-        print(f"Warning: {warning}", file=sys.stderr)
+    show_warnings(result.get("warnings", ()))
     return CommandResult("\n".join(evaluation_lines(result)), result)
 
 
