@@ -14,7 +14,7 @@ from gradients import applied_gradient, assert_same, naive_gradient, varied_grou
 from torch.distributed.fsdp import FSDPModule
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from treadle import UserError
+import treadle
 from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import with_new_adapter
@@ -121,7 +121,9 @@ def ranks(request, tmp_path_factory):
     after_steps([1]).save(folder / "first")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {
-        "PYTHONPATH": str(Path(tiny.__file__).parent),
+        "PYTHONPATH": os.pathsep.join(
+            [str(Path(tiny.__file__).parent), str(Path(treadle.__file__).parents[1])]
+        ),
         "GLOO_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": "1",
     }
@@ -190,7 +192,9 @@ def test_a_torch_that_would_hang_on_a_trained_vision_tower_is_refused(monkeypatc
         FSDPModule, "set_reduce_scatter_unused_params", raising=False
     )  # as before torch 2.13
     shard(is_trained=False)
-    with pytest.raises(UserError, match=r"train_vision with several learners needs torch 2\.13"):
+    with pytest.raises(
+        treadle.UserError, match=r"train_vision with several learners needs torch 2\.13"
+    ):
         shard(is_trained=True)
 
 
