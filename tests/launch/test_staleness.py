@@ -23,9 +23,10 @@ import treadle
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import ModelFiles
-from treadle.lm.model.memory import MemoryPlan, Seat
+from treadle.lm.model.memory import MemoryPlan
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime import shards
+from treadle.runtime.machine import ProcessRole
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.weights import Weights
 
@@ -191,7 +192,7 @@ def test_the_batch_sizes_of_a_deterministic_run_do_not_depend_on_where_its_parts
     def plan(free, **process_role):
         monkeypatch.setattr(Hardware, "memory", lambda _: (free, 8 * 10**9))
         return MemoryPlan.estimate(
-            files, hardware, LearnerSettings(), Seat(**process_role, deterministic=True)
+            files, hardware, LearnerSettings(), ProcessRole(**process_role, deterministic=True)
         )
 
     alone = plan(7 * 10**9)

@@ -224,7 +224,7 @@ class Buffer:
         The learner has started on the batch's first `groups_started` groups, so those stay.
         """
         if barred_workers != self._barred_workers:
-            self._barred_workers = barred_workers
+            self._barred_workers = frozenset(barred_workers)
             self._repeat_barred_groups(groups_started)
 
     def _repeat_barred_groups(self, groups_started: int) -> None:
