@@ -23,7 +23,7 @@ from docs.manual import PAGES, blocks
 
 import treadle
 from docs import project
-from treadle.cli.main import main, parser_of
+from treadle.cli.main import load_command, main
 from treadle.config.files import load_recipes
 from treadle.config.recipe import ControlRecipe
 from treadle.control.settings import OFFLINE
@@ -135,7 +135,8 @@ class Reader(ExitStack):
 
     def treadle(self, *words):
         if ELSEWHERE.search(" ".join(words)):
-            assert not parser_of(words[0]).parse_known_args(words[1:])[1], words
+            # This raises a UserError for a word that the command does not take.
+            load_command(words[0]).make_context(words[0], list(words[1:]))
         elif words[0] == "serve":
             self.start(*words, "--max-tokens", "4", page="/v1/models")
         elif words[0] == "ui" and "--report" not in words:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,8 @@ class WorkerProcess:
         while not (groups := self._worker.poll()) and time.monotonic() < end:
             pass
         for group in groups:
-            group.lease = group.lease.without_example()
+            # The driver has the example, so it need not travel back.
+            group.lease = replace(group.lease, example=None)
         return groups, self._worker.activity
 
     def _refresh(self, offer: Offer) -> None:

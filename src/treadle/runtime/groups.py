@@ -1,7 +1,7 @@
 """The records that travel around the loop: work, leases, groups, batches and updates."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 Metrics = dict[str, Any]
@@ -49,10 +49,6 @@ class Lease:
     example: Any = field(default=None, compare=False)
     # How to roll the work out, where that is not the usual way. Only the domain reads it.
     note: Any = field(default=None, compare=False)
-
-    def without_example(self) -> "Lease":
-        """Return the lease as it goes back with its group, which has no use for the example."""
-        return replace(self, example=None)
 
 
 @dataclass

@@ -115,7 +115,8 @@ class RolloutManager:
         if group.lease.id not in self._open:
             return  # it was abandoned
         _, buffer = self._open.pop(group.lease.id)
-        group.lease = group.lease.without_example()
+        # These were for this one rollout. If the work is leased again, it gets new ones.
+        group.lease = replace(group.lease, example=None, note=None)
         has_ended = buffer.commit(group)
         if has_ended and group.lease.work.split != PROBE:
             self._on_group(group)
