@@ -24,7 +24,8 @@ def plain_varlen(
     ):
         own = [x[slice(*part)].transpose(0, 1) for x, part in ((q, queries), (k, keys), (v, keys))]
         new, length = own[0].shape[1], own[1].shape[1]
-        assert new <= max_queries and length <= max_keys
+        assert new <= max_queries
+        assert length <= max_keys
         back = torch.arange(length - new, length)[:, None] - torch.arange(length)
         visible = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
         out = torch.nn.functional.scaled_dot_product_attention(
@@ -46,10 +47,8 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr(
         flash, "varlen_attn", lambda *args, **options: opaque(plain_varlen, *args, **options)
     )
-    monkeypatch.setattr(
-        flash, "suits", lambda keys, _: flash.agrees_with_tiles(keys.device, keys.shape[2])
-    )
-    monkeypatch.setattr(Capturer, "rehearse", lambda _, forward: forward())
+    monkeypatch.setattr(flash, "has_kernel", lambda *_: True)
+    monkeypatch.setattr(Capturer, "run_without_syncing", lambda _, forward: forward())
     monkeypatch.setattr(Capturer, "capture", capture)
     flash.agrees_with_tiles.cache_clear()
     yield

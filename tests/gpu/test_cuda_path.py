@@ -6,10 +6,13 @@ import torch
 from gradients import applied_gradient, naive_gradient, varied_groups
 
 import treadle
-from treadle.lm.engine import cache
+from treadle.lm.engine import trie
 from treadle.lm.engine.graphs import Capturer
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.model.attention import flash
+from treadle.lm.model.compute_paths import choose_paths
+from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.parity import check_parity
 
 PROMPT = [0, 5, 6, 7, 8, 9, 10]
 MODELS = {"llama": {}, "mistral": {"sliding_window": 5}}
@@ -19,6 +22,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 def precision(device):
     """The flash kernel has no float32. The stand-in does, which makes for a sharper test."""
     return (torch.bfloat16, 0.05) if device.type == "cuda" else (torch.float32, 1e-4)
+
+
+def paths_of(model):
+    dtype, _ = precision(model.device)
+    return choose_paths(model, check_parity(model), Hardware(model.device, dtype))
 
 
 def test_the_flash_kernel_agrees_with_tiles(device):
@@ -31,6 +39,14 @@ def test_a_flash_kernel_that_aligns_otherwise_is_not_used(stand_ins, monkeypatch
         flash, "varlen_attn", lambda *args, **kw: right(*args, **kw | {"window_size": (-1, 1)})
     )
     assert not flash.agrees_with_tiles(torch.device("cpu"), 8)
+    assert "failed a probe" in paths_of(tiny.model()).flash.why_not
+
+
+def test_flash_attention_and_graphs_are_chosen_unless_scores_are_capped(device):
+    plain, capped = (paths_of(tiny.model(name).to(device)) for name in ("llama", "gemma"))
+    assert (plain.flash.why_not, plain.cuda_graphs.why_not) == (None, None)
+    assert "caps its attention scores" in capped.flash.why_not
+    assert not capped.cuda_graphs.is_on
 
 
 @pytest.mark.parametrize("architecture", MODELS)
@@ -57,7 +73,7 @@ def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(
 ):
     captures, capture = [], Capturer.capture
     monkeypatch.setattr(Capturer, "capture", lambda *args: captures.append(1) or capture(*args))
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 128)
+    monkeypatch.setattr(trie, "FIRST_CAPACITY", 128)
     (dtype, tolerance), stock = precision(device), tiny.model(architecture, **MODELS[architecture])
     engine = tiny.engine(copy.deepcopy(stock).to(device), dtype=dtype, end_tokens=())
     for step in (1, 2):
@@ -77,7 +93,7 @@ def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(
 
 
 def test_a_model_that_no_graph_can_hold_decodes_without(stand_ins, monkeypatch):
-    monkeypatch.setattr(Capturer, "rehearse", lambda *_: None)
+    monkeypatch.setattr(Capturer, "run_without_syncing", lambda *_: None)
     monkeypatch.setattr(Capturer, "capture", lambda *_: pytest.fail("it was captured"))
     (done,) = tiny.finish(
         tiny.engine(model := tiny.model(), end_tokens=()), [Request(PROMPT, 20, 0)]
@@ -85,6 +101,8 @@ def test_a_model_that_no_graph_can_hold_decodes_without(stand_ins, monkeypatch):
     assert tiny.stock_logprobs(model, PROMPT, done.tokens).tolist() == pytest.approx(
         done.logprobs, abs=1e-4
     )
+    (notice,) = done.notices
+    assert "without CUDA graphs" in notice
 
 
 @needs_gpu
@@ -102,6 +120,7 @@ def test_sleep_gives_the_memory_back():
 @needs_gpu
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 @pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.slow
 def test_a_whole_run_on_the_gpu(settings, architecture, lora_rank):
     own = {
         "model": tiny.save("tiny", architecture),

@@ -12,11 +12,11 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 
-from treadle.lm.engine import engine, tree_decoder
+from treadle.lm.engine import build
 from treadle.lm.engine.graphs import Capturer
 from treadle.lm.engine.requests import Request, Sampling
-from treadle.lm.learner import learner
 from treadle.lm.learner.advantages import AdvantageEstimator
+from treadle.lm.learner.build import build_learner
 from treadle.lm.model import head
 from treadle.lm.model.attention import flash, tiles
 from treadle.lm.model.hardware import Hardware
@@ -30,16 +30,14 @@ DEVICE = torch.device("lazy")
 def faked(request, monkeypatch):
     """A model, and the list of the tensors that the host has waited for. Any other way of reading one raises."""
     for table in (
-        engine.MAX_RUNNING,
-        tree_decoder.PREFILL_TOKENS,
+        build.MAX_RUNNING,
+        build.PREFILL_TOKENS,
         tiles.CALL_COST,
         tiles.MAX_BATCH_COST,
     ):
         monkeypatch.setitem(table, DEVICE.type, table["cuda"])
-    monkeypatch.setattr(
-        flash, "suits", lambda keys, _: request.param == "flash" and not keys.is_cpu
-    )
-    monkeypatch.setattr(Capturer, "rehearse", lambda _, forward: forward())
+    monkeypatch.setattr(flash, "has_kernel", lambda *_: request.param == "flash")
+    monkeypatch.setattr(Capturer, "run_without_syncing", lambda _, forward: forward())
     monkeypatch.setattr(Capturer, "capture", lambda _, forward: (lambda: None, forward()))
     waits, config = [], tiny.model().config
 
@@ -86,7 +84,7 @@ def test_the_learner_keeps_to_its_device_and_waits_for_it_once_a_batch(faked, mo
         monkeypatch.setattr(
             AdvantageEstimator, name, unset_fake_temporarily()(getattr(AdvantageEstimator, name))
         )
-    learner.LanguageLearner(
+    build_learner(
         model,
         None,
         LearnerSettings(

@@ -7,17 +7,23 @@ import tiny
 import torch
 
 from treadle import RunFailed
-from treadle.lm.engine import cache, tree_decoder
-from treadle.lm.engine.requests import Request, Sampling
+from treadle.experimental.drafts import DraftingEngine
+from treadle.lm.engine import build, trie
+from treadle.lm.engine.requests import Generation, Request, Sampling, StopChecker
 from treadle.lm.engine.sampling import sample
+from treadle.lm.engine.versioned import VersionedModel
+from treadle.lm.model.attention.cached import KVStore
 from treadle.lm.model.attention.cpu_decode import DecodeKVBuffer
-from treadle.lm.model.kernels import linear
+from treadle.lm.model.compute_paths import choose_paths
+from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.kernels import onednn
 from treadle.lm.model.loading import trainable, with_new_adapter
+from treadle.lm.model.parity import check_parity
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.weights import Version
 
 PROMPT = [0, 5, 6, 7, 8, 9, 10, 11, 12, 13]
-both_decoders = pytest.mark.parametrize("tree", [True, False], ids=["tree", "stock"])
+both_caches = pytest.mark.parametrize("tree", [True, False], ids=["tree", "stock"])
 
 
 def assert_sampled_from(model, generations):
@@ -56,8 +62,8 @@ def test_greedy_sampling_is_transformers_generate(architecture):
 def test_requests_that_join_and_leave_at_random_under_a_small_cache(
     architecture, seed, monkeypatch
 ):
-    monkeypatch.setattr(cache, "FIRST_CAPACITY", 16)
-    monkeypatch.setitem(tree_decoder.PREFILL_TOKENS, "cpu", 9)
+    monkeypatch.setattr(trie, "FIRST_CAPACITY", 16)
+    monkeypatch.setitem(build.PREFILL_TOKENS, "cpu", 9)
     rng, model = random.Random(seed), tiny.model(architecture)
     engine, generations = tiny.engine(model, cache_tokens=120), []
     for index in range(80):
@@ -79,16 +85,16 @@ def test_requests_that_join_and_leave_at_random_under_a_small_cache(
     assert_sampled_from(model, [generation for generation in generations if generation.tokens])
 
 
-@both_decoders
+@both_caches
 def test_a_full_cache_preempts_the_youngest_which_go_on_unchanged(tree, monkeypatch):
     model, requests = (
         tiny.model(),
         [Request([*PROMPT, 20 + seed // 2], 100, seed) for seed in range(6)],
     )
     expected = tiny.finish(tiny.engine(model, tree=tree, end_tokens=()), requests)
-    capacities, keep = [0], cache.TreeCache.keep
+    capacities, write = [0], KVStore.write
     monkeypatch.setattr(
-        cache.TreeCache, "keep", lambda c, *args: capacities.append(c.capacity) or keep(c, *args)
+        KVStore, "write", lambda s, *args: capacities.append(s.capacity) or write(s, *args)
     )
     engine, paused = tiny.engine(model, tree=tree, end_tokens=(), cache_tokens=250), set()
     generations = [engine.generate(request) for request in requests]
@@ -100,7 +106,8 @@ def test_a_full_cache_preempts_the_youngest_which_go_on_unchanged(tree, monkeypa
             for i, g in enumerate(generations)
             if not g.end_reason and 0 < before[i] == len(g.tokens)
         }
-    assert paused and 0 not in paused
+    assert paused
+    assert 0 not in paused
     assert max(capacities) == (250 if tree else 0)
     assert [generation.tokens for generation in generations] == [
         generation.tokens for generation in expected
@@ -139,7 +146,7 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted_first():
     assert counts == [20, 20, 20, 1, 20, 1, 20]
 
 
-@both_decoders
+@both_caches
 def test_a_seed_decides_a_sample_whatever_else_is_running(tree):
     engine, request = (
         tiny.engine(tiny.model(), tree=tree, end_tokens=()),
@@ -164,7 +171,7 @@ def test_common_prefixes_and_equal_continuations_are_computed_once():
     assert counts[3:] == [2]  # a later turn: the last sampled token and the new one
 
 
-@both_decoders
+@both_caches
 def test_each_end_token_finishes_and_only_the_limit_truncates(tree):
     engine = tiny.engine(tiny.model(), tree=tree, end_tokens=(1, 2))
     done = tiny.finish(engine, [Request(PROMPT, 12, seed, Sampling(3.0)) for seed in range(60)])
@@ -183,7 +190,7 @@ def test_a_stop_string_of_several_tokens_ends_the_sample_where_it_first_stands()
     assert (stopped.tokens, stopped.end_reason) == (free.tokens[:8], "stop")
 
 
-@both_decoders
+@both_caches
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"], ids=["tied", "untied"])
 def test_new_weights_reach_warm_prefixes_and_running_generations(architecture, tree):
     model = tiny.model(architecture)
@@ -212,7 +219,7 @@ def test_a_version_with_missing_or_unknown_tensors_is_refused_whole():
     assert_sampled_from(model, tiny.finish(engine, [Request(PROMPT, 5, 0)]))
 
 
-@both_decoders
+@both_caches
 def test_an_adapter_reaches_the_sampler(tree):
     model = with_new_adapter(tiny.model(), LearnerSettings(lora_rank=4), seed=0)
     engine, request = (
@@ -228,14 +235,69 @@ def test_an_adapter_reaches_the_sampler(tree):
     assert_sampled_from(model, [after])
 
 
-def test_sampling_works_where_prepacking_does_not(monkeypatch):
+def test_new_weights_are_copied_into_place_but_never_into_a_version():
+    model = tiny.model()
+    weights = VersionedModel(model, torch.bfloat16)
+    loaded = weights.model.lm_head.weight
+    shared = tiny.publish(model, dtype=torch.bfloat16)
+    shared_head = shared.tensors["model.embed_tokens.weight"]
+    original = shared_head.clone()
+    weights.load(shared)
+    assert loaded.data_ptr() == shared_head.data_ptr()
+
+    addresses = set()
+    for step in (1, 2):
+        model.lm_head.weight.data += 1
+        weights.load(tiny.publish(model, step, torch.float32))
+        addresses.add(loaded.data_ptr())
+        assert torch.equal(loaded, model.lm_head.weight.bfloat16())
+    assert len(addresses) == 1
+    assert torch.equal(shared_head, original)
+
+
+@both_caches
+def test_a_fork_reads_only_its_last_token_and_outlives_its_parent(tree):
+    model = tiny.model()
+    counts = count_tokens(model)
+    engine = tiny.engine(model, tree=tree, end_tokens=())
+    parent = engine.generate(Request(PROMPT, 5, 0))
+    engine.step()
+    child = Generation(parent.request, tokens=[30])
+    engine.cache.fork(parent, child)
+    engine.abort(parent)
+    with torch.inference_mode():
+        due, batch = engine.cache.extend([child])
+        logits = engine.runner.run(batch)
+    assert due == [child]
+    assert counts == [len(PROMPT), 1]
+    expected = model(torch.tensor([[*PROMPT, 30]])).logits[:, -1]
+    assert torch.allclose(logits, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("tree", "needed"), [(True, 10 + 3 * 4), (False, 3 * (10 + 4))])
+def test_a_cache_counts_a_prompt_once_only_if_it_shares_it(tree, needed):
+    generations = [Generation(Request(list(PROMPT), 4, seed)) for seed in range(3)]
+    for budget in (needed, needed - 1):
+        cache = tiny.engine(tiny.model(), tree=tree, cache_tokens=budget).cache
+        assert cache.can_allocate(generations, ahead=64) == (budget == needed)
+
+
+def test_sampling_works_where_onednn_does_not_and_the_choice_says_why(monkeypatch):
     def missing(_):
         raise AttributeError("no mkldnn in this build")
 
-    monkeypatch.setattr(linear, "pack", missing)
-    monkeypatch.setattr(linear, "_works", linear._works.__wrapped__)
     model = tiny.model()
-    assert_sampled_from(model, tiny.finish(tiny.engine(model), [Request(PROMPT, 5, 0)]))
+    monkeypatch.setattr(onednn, "pack", missing)
+    onednn.works.cache_clear()
+    try:
+        hardware = Hardware(model.device, torch.float32)
+        line = choose_paths(model, check_parity(model), hardware, prepacks=True).describe()
+        generations = tiny.finish(tiny.engine(model), [Request(PROMPT, 5, 0)])
+    finally:
+        onednn.works.cache_clear()
+    assert line.startswith("With shared prefixes, fused norms. Without bfloat16 (")
+    assert "oneDNN (it failed a probe in this dtype), prepacked weights (they need oneDNN)" in line
+    assert_sampled_from(model, generations)
 
 
 @pytest.mark.parametrize(
@@ -267,22 +329,28 @@ def test_logits_that_are_not_finite_stop_the_run():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma", "hybrid"])
 def test_drafts_save_passes_and_change_no_token(architecture):
-    engine = tiny.engine(tiny.model(architecture), end_tokens=())
+    model = tiny.model(architecture)
+    engine = build.build_local_engine(
+        model,
+        choose_paths(model, check_parity(model), Hardware(model.device, torch.float32)),
+        stop_checker=StopChecker((), tiny.tokenizer().decode),
+        cache_tokens=10**6,
+        engine_class=DraftingEngine,
+    )
+    engine.load(tiny.publish(model))
     plain = tiny.finish(engine, [Request([0, 5, 6 + seed % 2], 30, seed) for seed in range(4)])
-    right, (first, second, third, fourth) = plain[0].tokens, (done.request for done in plain)
-    drafts = {0: right, 1: plain[1].tokens[:12] + right, 2: right, 3: plain[3].tokens + right}
+    right = plain[0].tokens
+    drafts = [right, plain[1].tokens[:12] + right, right, plain[3].tokens + right]
     requests = [
-        replace(request, draft=drafts[index])
-        for index, request in enumerate((first, second, third, fourth))
+        replace(done.request, extras={"draft": draft})
+        for done, draft in zip(plain, drafts, strict=True)
     ]
     drafted = tiny.finish(engine, requests)
     for done, expected in zip(drafted, plain, strict=True):
-        assert done.tokens == expected.tokens and done.logprobs == pytest.approx(
-            expected.logprobs, abs=1e-4
-        )
-    passes = [30 - done.drafted for done in drafted]
-    assert (
-        passes == [30] * 4
-        if architecture == "hybrid"
-        else passes[0] == passes[3] == 4 < passes[1] < 21 < passes[2]
-    )
+        assert done.tokens == expected.tokens
+        assert done.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+    passes = [30 - done.extras.get("drafted", 0) for done in drafted]
+    if architecture == "hybrid":
+        assert passes == [30] * 4
+    else:
+        assert passes[0] == passes[3] == 4 < passes[1] < 21 < passes[2]

@@ -13,7 +13,7 @@ from gradients import applied_gradient, assert_same, naive_gradient, varied_grou
 
 import treadle
 from treadle.lm.engine.requests import Request
-from treadle.lm.engine.tree_decoder import TreeDecoder
+from treadle.lm.engine.runner import TreeRunner
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.model.attention import tiles
 from treadle.lm.model.attention.spans import TokenSpan
@@ -52,6 +52,27 @@ def test_only_plain_norms_are_swapped(architecture, swapped):
     assert sum("forward" in vars(module) for module in model.modules()) == swapped
 
 
+class OptionallyGated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.linspace(1, 2, 8))
+        self.variance_epsilon = 1e-6
+
+    def forward(self, x, gate=None):
+        gated = x if gate is None else x * gate
+        return torch.nn.functional.rms_norm(gated, (8,), self.weight, self.variance_epsilon)
+
+
+def test_a_norm_is_found_by_what_it_does_and_keeps_its_gate():
+    stock, swapped = OptionallyGated(), OptionallyGated()
+    use_fused_norms(swapped)
+    x, gate = torch.randn(2, 3, 8)
+    assert "forward" in vars(swapped)
+    assert torch.allclose(swapped(x), stock(x), atol=1e-6)
+    assert torch.equal(swapped(x, gate), stock(x, gate))
+    assert torch.equal(swapped(x, gate=gate), stock(x, gate))
+
+
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_the_gradient_in_bfloat16_is_near_the_exact_one_over_several_packs(architecture):
     model, groups = tiny.model(architecture, initializer_range=0.05), varied_groups()
@@ -83,7 +104,9 @@ def test_sums_over_thousands_of_tokens_stay_right_in_bfloat16():
 def test_attention_in_bfloat16_stays_right_when_scores_are_large(bias):
     q, k, v = torch.randn(3, 40, 2, 64, generator=torch.Generator().manual_seed(0))
     q, k, v = (q + bias / 4).bfloat16(), (k + bias).bfloat16(), v.bfloat16()
-    got = tiles.Tiles([TokenSpan(np.arange(40), 40)], q.device).attend(q, k, v, 1 / 8, None, None)
+    got = tiles.TiledAttention([TokenSpan(np.arange(40), 40)], q.device).attend(
+        q, k, v, 1 / 8, None, None
+    )
     exact = [x.double().transpose(0, 1) for x in (q, k, v)]
     expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True).transpose(
         0, 1
@@ -128,22 +151,20 @@ def test_what_the_backward_pass_keeps_grows_in_step_with_the_length():
     assert kept(7000) < 2.02 * kept(3500)
 
 
+@pytest.mark.slow
 def test_a_lora_run_keeps_one_copy_of_its_base(settings, monkeypatch):
     addresses = []
-    for kind, method, attribute in (
-        (LogprobModel, "forward", "model"),
-        (TreeDecoder, "advance", "_model"),
-    ):
+    for kind, method in ((LogprobModel, "forward"), (TreeRunner, "run")):
         original = getattr(kind, method)
 
-        def spy(self, work, original=original, attribute=attribute, **options):
-            named = getattr(self, attribute).named_parameters()
+        def spy(self, work, original=original, **options):
+            named = self.model.named_parameters()
             addresses.append(frozenset(p.data_ptr() for name, p in named if "lora_" not in name))
             return original(self, work, **options)
 
         monkeypatch.setattr(kind, method, spy)
     monkeypatch.setattr(
-        "treadle.lm.engine.engine.prepacked", lambda _: pytest.fail("a packed copy was made")
+        "treadle.lm.engine.runner.prepacked", lambda _: pytest.fail("a packed copy was made")
     )
     treadle.train(**settings | {"dtype": "bfloat16"}, lora_rank=4, kl_coef=0.1)
     assert len(set(addresses)) == 1
@@ -152,6 +173,7 @@ def test_a_lora_run_keeps_one_copy_of_its_base(settings, monkeypatch):
 @pytest.mark.skipif(
     not linear.suits(torch.nn.Linear(64, 64)), reason="this build of PyTorch has no oneDNN"
 )
+@pytest.mark.slow
 def test_a_processor_without_bfloat16_trains_in_float32(settings):
     flags = [
         f"--{name.replace('_', '-')}={value}"
@@ -165,6 +187,7 @@ def test_a_processor_without_bfloat16_trains_in_float32(settings):
     assert done.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_model_with_a_fixed_position_table_trains_in_bfloat16(settings):
     folder = tiny.save("xglm", "xglm", d_model=32, ffn_dim=64, num_layers=2, attention_heads=4)
     line = treadle.train(**settings | {"model": folder, "dtype": "bfloat16"}).metrics[-1]
@@ -174,4 +197,5 @@ def test_a_model_with_a_fixed_position_table_trains_in_bfloat16(settings):
 def test_a_full_cache_is_pointed_out():
     engine = tiny.engine(tiny.model(), end_tokens=(), cache_tokens=150)
     older, younger = tiny.finish(engine, [Request([0, 5], 100, seed) for seed in range(2)])
-    assert not older.notices and "KV cache is full" in younger.notices[0]
+    assert not older.notices
+    assert "KV cache is full" in younger.notices[0]

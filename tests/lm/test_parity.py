@@ -64,4 +64,4 @@ def test_a_model_that_cannot_be_flattened_falls_back_and_still_agrees_with_itsel
     assert tiny.stock_logprobs(stock, call.context, call.tokens, 0.7).tolist() == pytest.approx(
         call.logprobs, abs=1e-4
     )
-    assert tiny.learner(model).update(groups, 1)["logprob_gap"] < 1e-5
+    assert tiny.learner(model).update(groups, 1).metrics["logprob_gap"] < 1e-5

@@ -13,10 +13,9 @@ import tiny
 import torch
 
 import treadle
-from treadle.lm.engine.requests import Request, Sampling
+from treadle.lm.engine.requests import Request, Sampling, StopChecker
 from treadle.lm.engine.server import engine as server_engine
 from treadle.lm.engine.server.backends import ServerLaunch
-from treadle.lm.engine.stopping import StopChecker
 from treadle.lm.settings import EngineSettings
 
 PROMPT = [0, 5, 6, 7, 8]

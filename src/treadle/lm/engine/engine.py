@@ -1,157 +1,206 @@
-"""Continuous batching: requests join and leave between any two tokens."""
+"""The built-in engine. It batches continuously: requests join and leave between any two tokens.
 
-from contextlib import ExitStack
+The engine is given a KV cache and a model runner that belong together. The cache lays out each
+forward pass as a batch, and the runner computes it. The engine never looks inside a batch.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
-from treadle.lm.engine.drafts import guesses
-from treadle.lm.engine.requests import Constraint, Decoder, Generation, Request, are_many
-from treadle.lm.engine.sampling import sample
-from treadle.lm.engine.scheduler import Scheduler
-from treadle.lm.engine.stock_decoder import StockDecoder
-from treadle.lm.engine.stopping import StopChecker
-from treadle.lm.engine.tree_decoder import TreeDecoder
-from treadle.lm.engine.versioned import VersionedModel
-from treadle.lm.model.kernels.linear import use_onednn
-from treadle.lm.model.kernels.norm import use_fused_norms
-from treadle.lm.model.kernels.prepack import prepacked
-from treadle.lm.model.loading import Model, unwrapped
-from treadle.lm.model.routing import Experts, Routing
-from treadle.lm.model.vision import ImageEncoder
+from treadle.lm.engine.requests import Generation, Request, StopChecker, is_saturating
+from treadle.lm.engine.sampling import SampledToken, sample_next_tokens
 from treadle.runtime.weights import Version
 
-MAX_RUNNING = {"cpu": 128, "cuda": 512}  # each needs a row of logits
+# A request starts only if every running one has room for this many more tokens, so that few
+# are preempted.
+HEADROOM = 64
 PREEMPTED = (
-    "The KV cache is full, so some replies wait and are then computed again. They come out the same, but slower. "
-    "Raise cache_tokens if there is memory for it."
+    "The KV cache is full, so some replies wait and are then computed again. They come out the "
+    "same, but slower. Raise cache_tokens if there is memory for it."
 )
 
+Batch = TypeVar("Batch")
+BatchOut = TypeVar("BatchOut", covariant=True)
+BatchIn = TypeVar("BatchIn", contravariant=True)
 
-class LocalEngine:
+
+class KVCache(Protocol[BatchOut]):
+    """Knows which tokens of each generation the model has read, and where their keys are."""
+
+    def can_allocate(self, generations: Sequence[Generation], ahead: int) -> bool:
+        """Return whether these generations fit at once, each with `ahead` more tokens."""
+
+    def extend(self, generations: Sequence[Generation]) -> tuple[list[Generation], BatchOut]:
+        """Make room for the tokens that the model has not read yet, and lay them out as a batch.
+
+        Also return the generations that are due a token, in the order of the batch's logits.
+        One with a long prompt may need several passes before it is due.
+        """
+
+    def fork(self, parent: Generation, child: Generation) -> None:
+        """Let a child that begins with its parent's tokens share what is cached for them."""
+
+    def free(self, generation: Generation) -> None:
+        """Give up a generation's room. If it runs again, its tokens are read again."""
+
+    def clear(self) -> None:
+        """Forget every token, and give the memory back."""
+
+
+class ModelRunner(Protocol[BatchIn]):
+    """Holds the weights, and runs the model on a batch of plain arrays."""
+
+    def run(self, batch: BatchIn) -> torch.Tensor:
+        """Write the batch's keys and values to the cache, and return logits [due, vocabulary]."""
+
+    def load(self, version: Version) -> None:
+        """Switch to new weights."""
+
+    def sleep(self) -> None:
+        """Free whatever the next pass can rebuild."""
+
+    def take_notices(self) -> list[str]:
+        """Return what the user should be told, once."""
+
+
+class Scheduler:
+    """Decides which generations run: first come, first served, as far as the cache has room.
+
+    The oldest always runs, even if it alone is too large for the cache.
+    """
+
+    def __init__(self, cache: KVCache[object], max_running: int) -> None:
+        self._cache = cache
+        self.max_running = max_running
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Generation] = []  # oldest first
+
+    def schedule(self) -> list[Generation]:
+        """Return the generations that run in the next forward pass."""
+        self._preempt()
+        self._admit()
+        return list(self.running)
+
+    def remove(self, generation: Generation) -> None:
+        """Drop a generation, and free its room in the cache."""
+        if generation in self.running:
+            self.running.remove(generation)
+        elif generation in self.waiting:
+            self.waiting.remove(generation)
+        self._cache.free(generation)
+
+    def _preempt(self) -> None:
+        """Send the youngest back to wait, until the rest have room for one more token each."""
+        while len(self.running) > 1 and not self._cache.can_allocate(self.running, ahead=1):
+            youngest = self.running.pop()
+            self._cache.free(youngest)
+            youngest.notices.append(PREEMPTED)
+            self.waiting.appendleft(youngest)
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self.max_running:
+            with_next = [*self.running, self.waiting[0]]
+            if self.running and not self._cache.can_allocate(with_next, ahead=HEADROOM):
+                return
+            self.running.append(self.waiting.popleft())
+
+
+class LocalEngine(Generic[Batch]):
+    """The `Engine` that samples in this process. `build.build_local_engine` makes one."""
+
     takes_constraints = True
 
+    # BEGIN transitional
+    def __new__(cls, *args, dtype=None, tree=True, prepacks=True, **options):  # type: ignore
+        if dtype is None:
+            return super().__new__(cls)
+        from pkgutil import resolve_name as get
+
+        parity = get("treadle.lm.model.parity:Parity")(True, None if tree else "it cannot")
+        hardware = get("treadle.lm.model.hardware:Hardware")(args[0].device, dtype)
+        choose = get("treadle.lm.model.compute_paths:choose_paths")
+        paths = choose(args[0], parity, hardware, prepacks=prepacks)
+        kind = get("treadle.experimental.drafts:DraftingEngine")
+        build = get("treadle.lm.engine.build:build_local_engine")
+        return build(args[0], paths, engine_class=kind, **options)
+
+    # END transitional
     def __init__(
         self,
-        model: Model,
-        *,
-        dtype: torch.dtype,
-        tree: bool,
-        stop_checker: StopChecker,
-        cache_tokens: int,
-        prepacks: bool = True,
-        experts: Experts | None = None,
-        image_encoder: ImageEncoder | None = None,
+        runner: ModelRunner[Batch],
+        cache: KVCache[Batch] = None,  # type: ignore  # transitional
+        stop_checker: StopChecker = None,  # type: ignore  # transitional
+        max_running: int = 0,  # transitional
+        **old: object,  # transitional
     ) -> None:
-        """`prepacks` spends a second copy of the weights on speed. With `experts`, generations record their routes."""
-        self._weights = VersionedModel(model, dtype)
-        self._model = unwrapped(self._weights.model)
-        use_onednn(self._model)
-        use_fused_norms(self._model)
-        routing = Routing(self._model, experts) if experts else None
-        self._decoder: Decoder
-        if tree:
-            self._decoder = TreeDecoder(self._model, cache_tokens, routing, image_encoder)
-        else:
-            self._decoder = StockDecoder(self._model, routing, image_encoder)
-        self._scheduler = Scheduler(
-            cache_tokens, MAX_RUNNING[self._model.device.type], shares_prompts=tree
-        )
-        self._stop_checker, self._prepacks, self._takes_drafts = (
-            stop_checker,
-            prepacks,
-            tree and not experts,
-        )
-        self._awake: ExitStack | None = None
+        # BEGIN transitional
+        if old:
+            return
+        # END transitional
+        self.runner = runner
+        self.cache = cache
+        self.scheduler = Scheduler(cache, max_running)
+        self.stop_checker = stop_checker
         self.version: Version | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.waiting or self._scheduler.running)
+        """Return whether any generation is unfinished."""
+        return bool(self.scheduler.waiting or self.scheduler.running)
 
     @property
     def saturated(self) -> bool:
-        return bool(self._scheduler.waiting) or are_many(self._scheduler.running)
+        """Return whether there is more to do than a few long stragglers."""
+        return bool(self.scheduler.waiting) or is_saturating(self.scheduler.running)
 
     def generate(self, request: Request) -> Generation:
-        self._scheduler.waiting.append(generation := Generation(request))
+        """Queue a request. Its result fills as the engine steps."""
+        generation = Generation(request)
+        self.scheduler.waiting.append(generation)
         return generation
-
-    def abort(self, generation: Generation) -> None:
-        self._scheduler.remove(generation)
-        self._decoder.release(generation)
-
-    def load(self, version: Version) -> None:
-        self.sleep()  # cached keys, graphs and prepacked weights belong to the old version
-        self._weights.load(version)
-        self.version = version
-
-    def flush(self) -> None:
-        self._decoder.reset()
-
-    def sleep(self) -> None:
-        self.flush()
-        if self._awake:
-            self._awake.close()
-        self._awake = None
-
-    def _wake(self) -> None:
-        if self._awake is None:
-            self._awake = ExitStack()
-            if (
-                self._model.device.type == "cuda"
-            ):  # graphs keep a pool of their own, which the learner cannot draw on
-                torch.cuda.empty_cache()
-                self._awake.callback(torch.cuda.empty_cache)
-            elif self._prepacks:
-                self._awake.enter_context(prepacked(self._model))
 
     @torch.inference_mode()
     def step(self) -> list[Generation]:
-        for generation in self._scheduler.preempt():
-            self._decoder.release(generation)
-            generation.notices.append(PREEMPTED)
-        self._scheduler.admit()
-        if not self._scheduler.running:
+        """Schedule, run the model once, sample and append. Return the generations that ended."""
+        running = self.scheduler.schedule()
+        if not running:
             return []
-        self._wake()
-        running = list(self._scheduler.running)
-        guessed = (
-            guesses(running, 2 * MAX_RUNNING[self._model.device.type]) if self._takes_drafts else {}
-        )
-        due, logits = self._decoder.advance([*running, *guessed])
-        for guess in guessed:
-            self._decoder.release(guess)
-        if not due:
-            return []
-        draws = [guessed.get(each, each).draw(len(each.tokens)) for each in due]
-        drawn = sample(logits, [each.request.sampling for each in due], draws)
-        for row, (asked, (token, logprob, witnesses)) in enumerate(zip(due, drawn, strict=True)):
-            generation = guessed.get(asked, asked)
-            # A guess counts only if the generation has come to say just what it guessed.
-            if asked is generation or (
-                asked.tokens == generation.tokens and not generation.end_reason
-            ):
-                generation.drafted += asked is not generation
-                if (constraint := generation.request.constraint) and not constraint.take(token):
-                    token, logprob = _force(generation, constraint, logits[row]), 0.0
-                generation.witnesses += [witnesses] if witnesses else []
-                self._append(generation, token, logprob)
+        due, batch = self.cache.extend(running)
+        logits = self.runner.run(batch)  # [due, vocabulary]
+        samples = sample_next_tokens(due, logits)
+        for generation, sampled in zip(due, samples, strict=True):
+            self.append(generation, sampled)
         return [generation for generation in running if generation.end_reason]
 
-    def _append(self, generation: Generation, token: int, logprob: float) -> None:
+    def append(self, generation: Generation, sampled: SampledToken) -> None:
+        """Add a token to a generation, and retire the generation if that was its last."""
         assert self.version is not None
-        self._stop_checker.append(generation, token, logprob, self.version.step)
+        self.stop_checker.append(generation, sampled.token, sampled.logprob, self.version.step)
+        if sampled.check_logprobs:
+            generation.extras.setdefault("check_logprobs", []).append(sampled.check_logprobs)
         if generation.end_reason:
-            self.abort(generation)
+            generation.notices += self.runner.take_notices()
+            self.scheduler.remove(generation)
 
+    def abort(self, generation: Generation) -> None:
+        """Stop working on a generation."""
+        self.scheduler.remove(generation)
 
-def _force(generation: Generation, constraint: Constraint, logits: torch.Tensor) -> int:
-    """Only after a forbidden draw, so that every other token has the log-probability that the learner computes."""
-    (drawn,) = sample(
-        constraint.narrowed(logits)[None],
-        [generation.request.sampling],
-        [generation.random.random()],
-    )
-    constraint.take(drawn.token)
-    generation.forced.append(len(generation.tokens))
-    return drawn.token
+    def load(self, version: Version) -> None:
+        """Switch to new weights. Running generations are read again under them, and go on."""
+        # Cached keys, CUDA graphs and prepacked weights all belong to the old version.
+        self.sleep()
+        self.runner.load(version)
+        self.version = version
+
+    def flush(self) -> None:
+        """Empty the KV cache."""
+        self.cache.clear()
+
+    def sleep(self) -> None:
+        """Make room for a learner on the same device: free what the next step can rebuild."""
+        self.cache.clear()
+        self.runner.sleep()

@@ -1,49 +1,68 @@
-"""The engine's contract."""
+"""The contract of an engine: what it is asked, what it returns, and when a reply ends."""
 
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from treadle.runtime.weights import Version
 
-STRAGGLERS = 16  # so few generations leave most of the device idle
-LAST_TOKENS = 16  # so few cost less to finish than to compute again under new weights
+# This many generations, or fewer, leave most of the device idle.
+STRAGGLERS = 16
+# This many tokens, or fewer, cost less to finish than to compute again under new weights.
+LAST_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How tokens are drawn from the model's distribution."""
+
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
-    is_checkable: bool = False  # see `races`
+    is_checkable: bool = False  # another machine can verify the draws; see `gumbel`
 
 
 class Constraint(Protocol):
-    """What one generation may say next."""
+    """Limits what one generation may say next, for example to JSON of some schema."""
 
     def take(self, token: int) -> bool:
-        """Move on, if the token is allowed."""
+        """Move past the token if it is allowed, and return whether it was."""
 
     def narrowed(self, logits: torch.Tensor) -> torch.Tensor:
-        """[vocabulary], with minus infinity for what is not."""
+        """Return the logits [vocabulary] with minus infinity for every forbidden token."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to continue, and how to continue it."""
+
     context: list[int]
     max_tokens: int
     seed: int | str
     sampling: Sampling = Sampling()
     stop: tuple[str, ...] = ()
     constraint: Constraint | None = None
-    draft: Sequence[
-        int
-    ] = ()  # a guess at the reply. An engine may save time with it, and the result is the same
-    images: Sequence[str] = ()  # for the context's negative ids
+    images: Sequence[str] = ()  # the data URLs that the context's negative ids stand for
+    # Inputs of optional methods, by name. An engine ignores those that it does not know.
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    # BEGIN transitional
+    draft: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        if self.draft:
+            self.extras["draft"] = self.draft
+
+    # END transitional
+    @cached_property
+    def context_hash(self) -> int:
+        """Return a number that requests with the same prompt share."""
+        return hash(tuple(self.context))
 
 
 @dataclass(eq=False)
@@ -52,89 +71,113 @@ class Generation:
 
     request: Request
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(
-        default_factory=list
-    )  # under the distribution that was sampled from
-    versions: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # (first token, version) of each stretch
+    # Of each token, under the distribution that it was sampled from.
+    logprobs: list[float] = field(default_factory=list)
+    # Weights can change within a reply: (first token, version) for each stretch.
+    versions: list[tuple[int, int]] = field(default_factory=list)
     end_reason: str | None = None  # "finished", "stop" or "truncated"
-    forced: list[int] = field(
-        default_factory=list
-    )  # the places where the constraint overruled the model
-    routes: np.ndarray = field(
-        default_factory=lambda: np.empty(0)
-    )  # [tokens read, layers, experts per token]
-    witnesses: list[list[float]] = field(
-        default_factory=list
-    )  # for each token, if its sampling is checkable
+    # The positions at which the constraint overruled the model.
+    forced: list[int] = field(default_factory=list)
+    # The experts that each token was sent to: [tokens read, layers, experts per token].
+    routes: np.ndarray = field(default_factory=lambda: np.empty(0))
     notices: list[str] = field(default_factory=list)  # for the user
-    drafted: int = 0  # tokens that came without a pass of their own
+    extras: dict[str, Any] = field(default_factory=dict)  # results of optional methods, by name
 
     def __post_init__(self) -> None:
-        self.random = random.Random(
-            self.request.seed
-        )  # its own, so that its neighbours do not change its draws
+        # Each generation has a generator of its own, so that its neighbours do not change it.
+        self.random = random.Random(self.request.seed)
         self._draws: list[float] = []
 
-    def draw(self, place: int) -> float:
-        """The uniform number that decides the token at that place."""
-        self._draws += [self.random.random() for _ in range(place + 1 - len(self._draws))]
-        return self._draws[place]
+    # BEGIN transitional
+    witnesses = property(lambda self: self.extras.get("check_logprobs", []))
+    drafted = property(lambda self: self.extras.get("drafted", 0))
 
+    # END transitional
     @property
-    def left(self) -> int:
+    def tokens_left(self) -> int:
+        """Return how many more tokens the request allows."""
         return self.request.max_tokens - len(self.tokens)
 
-    def record(self, routes: np.ndarray) -> None:
-        """Of further tokens. The earlier ones keep theirs, also when they are computed again."""
-        self.routes = np.concatenate([self.routes, routes]) if len(self.routes) else routes
+    def next_draw(self) -> float:
+        """Return the uniform number that decides the next token. Asking again gives the same."""
+        position = len(self.tokens)
+        while len(self._draws) <= position:
+            self._draws.append(self.random.random())
+        return self._draws[position]
+
+    def add_routes(self, routes: np.ndarray) -> None:
+        """Record the routes of further tokens. Earlier ones keep theirs, even if computed again."""
+        if len(self.routes):
+            routes = np.concatenate([self.routes, routes])
+        self.routes = routes
 
 
-def are_many(running: Collection[Generation]) -> bool:
-    """More than a few long stragglers."""
-    return (
-        len(running) > STRAGGLERS
-        or 0 < max((generation.left for generation in running), default=0) <= LAST_TOKENS
-    )
+@dataclass(frozen=True)
+class StopChecker:
+    """Decides when a generation ends. Every engine uses it, so that they all agree."""
+
+    end_tokens: Collection[int]
+    decode: Callable[[Sequence[int]], str]
+
+    def append(self, generation: Generation, token: int, logprob: float, version: int) -> None:
+        """Add a token that this version of the weights sampled, and set any `end_reason`."""
+        if not generation.versions or generation.versions[-1][1] != version:
+            generation.versions.append((len(generation.tokens), version))
+        generation.tokens.append(token)
+        generation.logprobs.append(logprob)
+
+        if token in self.end_tokens:
+            generation.end_reason = "finished"
+        elif self._has_stop_string(generation):
+            generation.end_reason = "stop"
+        elif generation.tokens_left == 0:
+            generation.end_reason = "truncated"
+
+    def _has_stop_string(self, generation: Generation) -> bool:
+        for string in generation.request.stop:
+            # A token is at least one byte long, so the string cannot begin any further back.
+            tail = generation.tokens[-len(string.encode()) - 1 :]
+            if string in self.decode(tail):
+                return True
+        return False
 
 
 class Engine(Protocol):
+    """Samples replies to many requests at once, under one version of the weights at a time."""
+
     version: Version | None
     takes_constraints: bool
+
+    @property
+    def busy(self) -> bool:
+        """Return whether any generation is unfinished."""
+
+    @property
+    def saturated(self) -> bool:
+        """Return whether there is more to do than a few long stragglers."""
 
     def generate(self, request: Request) -> Generation:
         """Queue a request. Its result fills as the engine steps."""
 
     def step(self) -> list[Generation]:
-        """Do a little work, and return what it finished."""
+        """Do a little work, and return the generations that it finished."""
 
-    @property
-    def busy(self) -> bool: ...
-
-    @property
-    def saturated(self) -> bool:
-        """It has more to do than a few long stragglers."""
-
-    def abort(self, generation: Generation) -> None: ...
+    def abort(self, generation: Generation) -> None:
+        """Stop working on a generation."""
 
     def load(self, version: Version) -> None:
-        """Running generations go on under the new weights."""
+        """Switch to new weights. Running generations go on under them."""
 
     def flush(self) -> None:
-        """Empty the cache."""
+        """Empty the KV cache."""
 
     def sleep(self) -> None:
         """Make room for a learner on the same device: free what the next step can rebuild."""
 
 
-class Decoder(Protocol):
-    """Runs the model for the engine, and owns the KV cache."""
-
-    def advance(self, running: list[Generation]) -> tuple[list[Generation], torch.Tensor]:
-        """Feed the model tokens that it has not seen. Return those that are due a token, and their logits."""
-
-    def release(self, generation: Generation) -> None: ...
-
-    def reset(self) -> None:
-        """Forget the whole cache. Running generations are computed again."""
+def is_saturating(running: Collection[Generation]) -> bool:
+    """Return whether these generations are many, or are all about to end."""
+    if len(running) > STRAGGLERS:
+        return True
+    most_left = max((generation.tokens_left for generation in running), default=0)
+    return 0 < most_left <= LAST_TOKENS

@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Turns logits into tokens. One uniform number decides each token, so a seed decides a reply."""
 
 import math
 from collections.abc import Sequence
@@ -8,77 +8,113 @@ import numpy as np
 import torch
 
 from treadle.errors import RunFailed
-from treadle.lm.engine.gumbel import WITNESSES, GumbelMaxSampler
-from treadle.lm.engine.requests import Sampling
+from treadle.lm.engine.gumbel import CHECKS_PER_TOKEN, draw_checkably
+from treadle.lm.engine.requests import Generation, Sampling
 from treadle.runtime.machine import to_device
 
 
-class Drawn(NamedTuple):
+class SampledToken(NamedTuple):
+    """A token, with its log-probability under the distribution that it was drawn from."""
+
     token: int
     logprob: float
-    witnesses: list[float]  # only checkable sampling has any
+    check_logprobs: list[float]  # empty unless the sampling is checkable; see `gumbel`
+
+
+def sample_next_tokens(
+    generations: Sequence[Generation], logits: torch.Tensor
+) -> list[SampledToken]:
+    """Draw each generation's next token from its row of logits [generations, vocabulary]."""
+    if not generations:
+        return []
+    samplings = [generation.request.sampling for generation in generations]
+    draws = [generation.next_draw() for generation in generations]
+    samples = sample(logits, samplings, draws)
+    for row, generation in enumerate(generations):
+        if generation.request.constraint:
+            samples[row] = _obey_constraint(generation, samples[row], logits[row])
+    return samples
 
 
 def sample(
     logits: torch.Tensor, samplings: Sequence[Sampling], draws: Sequence[float]
-) -> list[Drawn]:
-    """For each row of [rows, vocabulary], from a uniform draw in [0, 1) each."""
-    rows = draw(logits, samplings, draws).T.tolist()  # the one wait for the device in a step
-    if not all(probability > 0 for _, probability, *_ in rows):
-        raise RunFailed("The model's logits are not finite. Lower lr, or try --dtype float32.")
-    return [
-        Drawn(int(token), math.log(probability), witnesses if sampling.is_checkable else [])
-        for (token, probability, *witnesses), sampling in zip(rows, samplings, strict=True)
-    ]
+) -> list[SampledToken]:
+    """Draw a token from each row of logits [rows, vocabulary], by a uniform number in [0, 1)."""
+    # All results come back as one tensor, so that a step waits for the device only once.
+    results = _draw(logits, samplings, np.array(draws)).T.tolist()
+    samples = []
+    for (token, probability, *check_logprobs), sampling in zip(results, samplings, strict=True):
+        if not probability > 0:
+            raise RunFailed("The model's logits are not finite. Lower lr, or try --dtype float32.")
+        if not sampling.is_checkable:
+            check_logprobs = []
+        samples.append(SampledToken(int(token), math.log(probability), check_logprobs))
+    return samples
 
 
-def draw(
-    logits: torch.Tensor, samplings: Sequence[Sampling], draws: Sequence[float]
-) -> torch.Tensor:
-    """float32 [2 or more, rows]: tokens, their probabilities and any witnesses."""
-    if len(kinds := dict.fromkeys(samplings)) == 1:
-        return _draw_alike(logits, samplings[0], np.array(draws))
-    drawn = logits.new_zeros(2 + WITNESSES, len(logits), dtype=torch.float32)
-    for kind in kinds:
-        rows = to_device(
-            places := np.flatnonzero([sampling == kind for sampling in samplings]), logits.device
-        )
-        own = _draw_alike(logits.index_select(0, rows), kind, np.array(draws)[places])
-        drawn[: len(own)].index_copy_(1, rows, own)
-    return drawn
+def _draw(logits: torch.Tensor, samplings: Sequence[Sampling], draws: np.ndarray) -> torch.Tensor:
+    """Return float32 [2 or more, rows]: tokens, their probabilities and any values to check."""
+    distinct_samplings = dict.fromkeys(samplings)
+    if len(distinct_samplings) == 1:
+        return _draw_alike(logits, samplings[0], draws)
+
+    results = logits.new_zeros(2 + CHECKS_PER_TOKEN, len(logits), dtype=torch.float32)
+    for sampling in distinct_samplings:
+        rows = np.flatnonzero([other == sampling for other in samplings])
+        device_rows = to_device(rows, logits.device)
+        part = _draw_alike(logits.index_select(0, device_rows), sampling, draws[rows])
+        results[: len(part)].index_copy_(1, device_rows, part)
+    return results
 
 
 def _draw_alike(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) -> torch.Tensor:
+    """Do as `_draw` does, for rows that share their sampling settings."""
     if sampling.is_checkable:
-        winners = (
-            races := GumbelMaxSampler(logits, sampling.temperature, draws.tolist())
-        ).winners()
-        return torch.cat(
-            [winners.float()[None], races.logprobs(winners).exp()[None], races.witnesses().T]
-        )
-    logits, points = (
-        logits.float(),
-        to_device((1 - draws).astype(np.float32), logits.device)[:, None],
-    )
+        return draw_checkably(logits, sampling.temperature, draws.tolist())
+
+    logits = logits.float()
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
-    probabilities = _truncated(logits, sampling).softmax(-1)
+    probabilities = _truncate(logits, sampling).softmax(-1)
+
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
+        # Take the first token whose cumulative probability reaches a point in (0, total]. That
+        # token cannot have probability zero.
         cumulative = probabilities.cumsum(-1)
-        # The first token whose cumulative probability reaches a point in (0, total] cannot have probability zero.
-        tokens = torch.searchsorted(cumulative, points * cumulative[:, -1:]).clamp(
-            max=logits.shape[1] - 1
-        )
-    return torch.cat([tokens.float(), probabilities.gather(1, tokens)], 1).T
+        shares = to_device((1 - draws).astype(np.float32), logits.device)
+        points = shares[:, None] * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, points).clamp(max=logits.shape[1] - 1)
+    return torch.cat([tokens.float(), probabilities.gather(1, tokens)], dim=1).T
 
 
-def _truncated(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+def _truncate(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """Return the logits with minus infinity for the tokens outside top-k and top-p."""
     if 0 < sampling.top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+        lowest_kept = logits.topk(sampling.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < lowest_kept, -torch.inf)
     if sampling.top_p < 1:
         probabilities, order = logits.softmax(-1).sort(descending=True)
-        beyond = probabilities.cumsum(-1) - probabilities >= sampling.top_p
-        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
+        is_beyond = probabilities.cumsum(-1) - probabilities >= sampling.top_p
+        logits = logits.masked_fill(is_beyond.scatter(1, order, is_beyond), -torch.inf)
     return logits
+
+
+def _obey_constraint(
+    generation: Generation, sampled: SampledToken, logits: torch.Tensor
+) -> SampledToken:
+    """Return the sampled token if it is allowed, or else force an allowed one.
+
+    The logits [vocabulary] are narrowed only after a forbidden draw, so that every other token
+    has the log-probability that the learner computes.
+    """
+    constraint = generation.request.constraint
+    assert constraint is not None
+    if constraint.take(sampled.token):
+        return sampled
+    allowed_logits = constraint.narrowed(logits)[None]
+    (forced,) = sample(allowed_logits, [generation.request.sampling], [generation.random.random()])
+    constraint.take(forced.token)
+    generation.forced.append(len(generation.tokens))
+    return SampledToken(forced.token, 0.0, sampled.check_logprobs)

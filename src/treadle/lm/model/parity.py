@@ -1,4 +1,4 @@
-"""The start-up check that admits a model to the fast paths, by comparing them with its stock forward."""
+"""The start-up check that admits a model to the fast paths, by comparing with its stock forward."""
 
 from dataclasses import dataclass, replace
 
@@ -6,125 +6,178 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from treadle.errors import UserError
 from treadle.lm.model.attention.plan import AttentionPlan, use_tree_attention
-from treadle.lm.model.attention.spans import TokenSpan
+from treadle.lm.model.attention.spans import AttentionKind, TokenSpan
 from treadle.lm.model.head import head_logits, hidden_states, logits_at
 from treadle.lm.model.loading import Model, clone, unwrapped
 from treadle.lm.model.routing import Experts, find_experts, has_experts
 from treadle.lm.model.vision import ImageEncoder
 from treadle.tasks.images import image_source
 
-# The error of the logits as a share of their spread, by the dtype of the weights.
+# The allowed error of the logits, as a share of their spread, by the dtype of the weights.
 TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1}
-PREFIX, BRANCH = 8, 8  # tokens
+# The probe is a prefix with two branches.
+PREFIX_TOKENS = 8
+BRANCH_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class Parity:
+    """What the check found out about a model."""
+
     chunked_head: bool  # `head_logits` gives the model's own logits
     why_not_tree: str | None
     experts: Experts | None = None  # if it has routes that can be replayed
-    image_encoder: ImageEncoder | None = None  # if it sees
+    image_encoder: ImageEncoder | None = None  # if it is a vision-language model
+    attention_kinds: frozenset[AttentionKind] = frozenset()  # of its layers, if it runs as a tree
 
     @property
     def tree(self) -> bool:
+        """Return whether the model gives the same logits when its tokens are laid out as a tree."""
         return self.why_not_tree is None
 
 
 @torch.no_grad()
 def check_parity(model: Model, image_encoder: ImageEncoder | None = None) -> Parity:
+    """Probe a model with a few tokens. The model is left as it is."""
     model = unwrapped(model)
-    parity = replace(_check_tree(clone(model)), image_encoder=image_encoder)
+    parity = _check_tree(clone(model))
     if image_encoder:
-        _check_sight(
-            model, ImageEncoder(image_encoder.processor, is_frozen=False)
-        )  # which keep no features of this trial
-    if not has_experts(model):
-        return parity
-    probe, tokens = clone(model), torch.arange(PREFIX, device=model.device)[None]
-    return replace(
-        parity, experts=find_experts(probe, lambda: probe(input_ids=tokens, use_cache=False))
-    )
+        # An encoder that is not frozen keeps no features of this trial.
+        _check_images(model, ImageEncoder(image_encoder.processor, is_frozen=False))
+    experts = None
+    if has_experts(model):
+        probe = clone(model)
+        tokens = torch.arange(PREFIX_TOKENS, device=model.device)[None]
+        experts = find_experts(probe, lambda: probe(input_ids=tokens, use_cache=False))
+    return replace(parity, experts=experts, image_encoder=image_encoder)
+
+
+class _AttentionRecorder:
+    """A `TreeAttention` that notes what each layer asks for."""
+
+    def __init__(self, plan: AttentionPlan) -> None:
+        self._plan = plan
+        self.kinds: set[AttentionKind] = set()
+
+    def attend(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> torch.Tensor:
+        """Note the kind of layer, and compute it."""
+        self.kinds.add(AttentionKind(keys.shape[2], values.shape[2], window, softcap))
+        return self._plan.attend(queries, keys, values, scale, window, softcap)
 
 
 def _check_tree(model: Model) -> Parity:
     """Run a prefix with two branches as one tree, and each branch as a row of its own."""
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    tokens = np.random.default_rng(0).integers(min(vocabulary, 1000), size=PREFIX + 2 * BRANCH)
-    first, second = np.arange(PREFIX + BRANCH), np.r_[:PREFIX, PREFIX + BRANCH : len(tokens)]
+    count = PREFIX_TOKENS + 2 * BRANCH_TOKENS
+    tokens = np.random.default_rng(0).integers(min(vocabulary, 1000), size=count)
+    first_path = np.arange(PREFIX_TOKENS + BRANCH_TOKENS)
+    second_path = np.r_[:PREFIX_TOKENS, len(first_path) : count]
     ids = torch.tensor(tokens, device=model.device)[None]
-    rows = [{"input_ids": ids[:, path], "use_cache": False} for path in (first, second)]
-    stock = [model(**row).logits[0] for row in rows]
+    first_logits = model(input_ids=ids[:, first_path], use_cache=False).logits[0]
+    second_logits = model(input_ids=ids[:, second_path], use_cache=False).logits[0]
 
-    try:
-        head_matches = _matches(
-            head_logits(model, hidden_states(model, rows[0])), stock[0], model.dtype
-        )
-    except (AttributeError, IndexError, RuntimeError, TypeError):
-        head_matches = False
-    if not head_matches:
-        return Parity(
-            False, "it changes its logits after the output head in a way that Treadle does not know"
-        )
+    if not _head_matches(model, ids[:, first_path], first_logits):
+        why = "it changes its logits after the output head in a way that Treadle does not know"
+        return Parity(chunked_head=False, why_not_tree=why)
 
-    layers = transformers.DynamicCache(config=model.config).layers
-    if any(
-        type(layer).__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer")
-        for layer in layers
-    ):
-        return Parity(True, "some of its layers carry a state from token to token")
+    cache_layers = transformers.DynamicCache(config=model.config).layers
+    # Subclasses of these two keep more than keys and values.
+    if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache_layers):
+        return _not_a_tree("some of its layers carry a state from token to token")
     if not model.is_backend_compatible():
-        return Parity(True, "its attention cannot be replaced")
-    plan = AttentionPlan(
-        tokens.tolist(), [TokenSpan(first, len(first)), TokenSpan(second, BRANCH)], model.device
-    )
+        return _not_a_tree("its attention cannot be replaced")
+
+    spans = [TokenSpan(first_path, len(first_path)), TokenSpan(second_path, BRANCH_TOKENS)]
+    plan = AttentionPlan(tokens.tolist(), spans, model.device, use_flash=False)
+    recorder = _AttentionRecorder(plan)
     try:
         use_tree_attention(model)
-        tree = logits_at(model, plan.inputs(), torch.arange(len(tokens), device=model.device))
+        all_rows = torch.arange(count, device=model.device)
+        tree_logits = logits_at(model, plan.inputs(recorder), all_rows)
     except Exception as error:  # any model's code may refuse in its own way
-        return Parity(True, f"tree attention failed in it ({error})")
-    # A window longer than this probe would not show in the logits.
-    if {getattr(layer, "sliding_window", None) for layer in layers} - {None} != set(
-        plan.windows
-    ) - {None, 0}:
-        return Parity(True, "it does not pass its sliding window on to the attention function")
-    if not _matches(tree, torch.cat([stock[0], stock[1][PREFIX:]]), model.dtype):
-        return Parity(True, "its logits change when its tokens are laid out as a tree")
-    return Parity(True, None)
+        return _not_a_tree(f"tree attention failed in it ({error})")
+
+    # A window that is longer than this probe would not show in the logits.
+    declared_windows = {getattr(layer, "sliding_window", None) for layer in cache_layers} - {None}
+    passed_windows = {kind.window for kind in recorder.kinds if kind.window}
+    if declared_windows != passed_windows:
+        return _not_a_tree("it does not pass its sliding window on to the attention function")
+    stock_logits = torch.cat([first_logits, second_logits[PREFIX_TOKENS:]])
+    if not _matches(tree_logits, stock_logits, model.dtype):
+        return _not_a_tree("its logits change when its tokens are laid out as a tree")
+    return Parity(chunked_head=True, why_not_tree=None, attention_kinds=frozenset(recorder.kinds))
 
 
-def _check_sight(model: Model, image_encoder: ImageEncoder) -> None:
-    """An image must come down to vectors in the places of tokens, as the model's own processor and forward have it."""
-    noise = Image.fromarray(
-        np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
-    )
-    url, words = image_source(noise), " what is in this picture?"
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    why = "it gives an image's tokens positions in the plane" if "mrope_section" in rope else None
+def _not_a_tree(why: str) -> Parity:
+    return Parity(chunked_head=True, why_not_tree=why)
+
+
+def _head_matches(model: Model, ids: torch.Tensor, stock_logits: torch.Tensor) -> bool:
     try:
-        inputs = {"text": [image_encoder.placeholder + words], "images": [[noise]]}
-        stock = (
-            image_encoder.processor(**inputs, add_special_tokens=False, return_tensors="pt")
-            .to(model.device)
-            .to(model.dtype)
-        )
-        tokens = image_encoder.placeholder_ids(url) + image_encoder.processor.tokenizer.encode(
-            words, add_special_tokens=False
-        )
-        ids = torch.tensor([tokens], device=model.device)
-        last = torch.arange(len(tokens), device=model.device)[-BRANCH:]
-        with image_encoder.inject_image_features(model, tokens, [url], {}):
-            ours = logits_at(model, {"input_ids": ids, "use_cache": False}, last)
-        if not _matches(ours, logits_at(model, {**stock, "use_cache": False}, last), model.dtype):
+        hidden = hidden_states(model, {"input_ids": ids, "use_cache": False})
+        return _matches(head_logits(model, hidden), stock_logits, model.dtype)
+    except (AttributeError, IndexError, RuntimeError, TypeError):
+        return False
+
+
+def _check_images(model: Model, image_encoder: ImageEncoder) -> None:
+    """Refuse a model for which an image is more than vectors in the places of tokens."""
+    why = None
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None)
+    if rope and "mrope_section" in rope:
+        why = "it gives an image's tokens positions in the plane"
+    try:
+        if not _image_logits_match(model, image_encoder):
             why = "it does more with an image than to put its features in the places of tokens"
     except Exception as error:  # any model's code may refuse in its own way
-        why = f"a trial with an image failed ({error}). If you set processor_kwargs, they may not fit each other"
+        why = (
+            f"a trial with an image failed ({error}). If you set processor_kwargs, they may not "
+            "fit each other"
+        )
     if why:
         raise UserError(f"model: this model that sees is not supported, because {why}.")
 
 
-def _matches(logits: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> bool:
-    error = (logits.float() - stock.float()).std(-1).mean()  # a shift of all logits changes nothing
-    return bool(error <= TOLERANCE[dtype] * stock.float().std(-1).mean())
+def _image_logits_match(model: Model, image_encoder: ImageEncoder) -> bool:
+    """Compare injected image features with the model's own processor and forward."""
+    pixels = np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8)
+    image = Image.fromarray(pixels)
+    url = image_source(image)
+    question = " what is in this picture?"
+    processor = image_encoder.processor
+
+    stock_inputs = processor(
+        text=[image_encoder.placeholder + question],
+        images=[[image]],
+        add_special_tokens=False,
+        return_tensors="pt",
+    )
+    stock_inputs = stock_inputs.to(model.device).to(model.dtype)
+
+    question_tokens = processor.tokenizer.encode(question, add_special_tokens=False)
+    tokens = image_encoder.placeholder_ids(url) + question_tokens
+    ids = torch.tensor([tokens], device=model.device)
+    last_rows = torch.arange(len(tokens), device=model.device)[-BRANCH_TOKENS:]
+    with image_encoder.inject_image_features(model, tokens, [url], {}):
+        logits = logits_at(model, {"input_ids": ids, "use_cache": False}, last_rows)
+    stock_logits = logits_at(model, {**stock_inputs, "use_cache": False}, last_rows)
+    return _matches(logits, stock_logits, model.dtype)
+
+
+def _matches(logits: torch.Tensor, stock_logits: torch.Tensor, dtype: torch.dtype) -> bool:
+    # The error is a standard deviation, since a shift of all logits changes nothing.
+    error = (logits.float() - stock_logits.float()).std(-1).mean()
+    spread = stock_logits.float().std(-1).mean()
+    return bool(error <= TOLERANCE[dtype] * spread)

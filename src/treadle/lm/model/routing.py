@@ -32,6 +32,8 @@ def encode_routes(routes: np.ndarray) -> str:
 
 def identities(tokens: list[int], routes: np.ndarray) -> list[int]:
     """Above the 31 bits of each token that has a route is that route's hash: only equal routes may be shared."""
+    if not len(routes):
+        return tokens
     routed = [
         token ^ zlib.crc32(route.tobytes()) << 31
         for token, route in zip(tokens, routes, strict=False)

@@ -16,11 +16,10 @@ from typing import Any
 import torch
 
 from treadle.errors import RunFailed, UserError
-from treadle.lm.engine.requests import Generation, Request, are_many
+from treadle.lm.engine.requests import Generation, Request, StopChecker, is_saturating
 from treadle.lm.engine.server.backends import DIALECTS, Ask, ServerLaunch
 from treadle.lm.engine.server.process import Refused, ServerFault, ServerProcess, find_program
 from treadle.lm.engine.server.streams import Stream, Streams
-from treadle.lm.engine.stopping import StopChecker
 from treadle.lm.engine.versioned import VersionedModel
 from treadle.lm.model.loading import Model, has_adapter
 from treadle.lm.model.saving import save_adapter, save_merged, untied
@@ -85,7 +84,7 @@ class ServerEngine:
 
     @property
     def saturated(self) -> bool:
-        return bool(self._waiting) or are_many(self._running)
+        return bool(self._waiting) or is_saturating(self._running)
 
     def generate(self, request: Request) -> Generation:
         self._waiting.append(generation := Generation(request))
@@ -158,10 +157,10 @@ class ServerEngine:
         context = request.context + generation.tokens
         ask = Ask(
             context,
-            generation.left,
+            generation.tokens_left,
             seed,
             request.sampling,
-            self._stop_checker.tokens,
+            self._stop_checker.end_tokens,
             adapter,
             self._salt,
         )

@@ -1,6 +1,9 @@
-"""Tree attention through PyTorch's variable-length flash kernel: each span is a sequence whose keys are its path."""
+"""Tree attention through PyTorch's variable-length flash kernel.
 
-from collections.abc import Iterator, Sequence
+To the kernel, each span is a sequence of its own, whose keys are a copy of those on its path.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -9,53 +12,52 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
-from treadle.lm.model.attention.spans import TokenSpan, round_up
-from treadle.lm.model.attention.tiles import Tiles
+from treadle.lm.model.attention.spans import AttentionKind, TokenSpan, round_up
+from treadle.lm.model.attention.tiles import TiledAttention
 from treadle.runtime.machine import to_device
 
-MAX_CALL_KEYS = 2**19  # gathered at once
-KEPT_KEYS_PER_TOKEN = 4  # for the backward pass; more are gathered again there
+MAX_CALL_KEYS = 2**19  # the most that are gathered at once
+# Up to this many gathered keys are kept for the backward pass. More are gathered again there.
+KEPT_KEYS_PER_TOKEN = 4
+PROBE_TOLERANCE = 0.03  # as a share of the right result's norm
+UNLIMITED = -1  # as the size of a window
 
 
-class _Call(NamedTuple):
+class _KernelCall(NamedTuple):
+    """The layout of some consecutive spans, for one call of the kernel."""
+
     slots: torch.Tensor  # the paths end to end, then any padding that no span reaches
     query_starts: torch.Tensor  # int32 [spans + 1]
-    key_starts: torch.Tensor
+    key_starts: torch.Tensor  # int32 [spans + 1]
     queries: int
     max_queries: int
     max_keys: int
 
-    @classmethod
-    def of(cls, spans: Sequence[TokenSpan], device: torch.device, padded: bool) -> "_Call":
-        queries, keys = [span.new for span in spans], [len(span.path) for span in spans]
-        slots = np.concatenate([span.path for span in spans])
-        if padded:
-            slots = np.pad(slots, (0, round_up(len(slots), 2) - len(slots)), "edge")
-        query_starts, key_starts = (
-            to_device(np.cumsum([0, *n], dtype=np.int32), device) for n in (queries, keys)
-        )
-        longest = round_up(max(keys), 1)
-        return cls(
-            to_device(slots, device), query_starts, key_starts, sum(queries), max(queries), longest
-        )
 
+class FlashAttention:
+    """The layout of one forward pass for the flash kernel."""
 
-def _runs(spans: Sequence[TokenSpan]) -> Iterator[Sequence[TokenSpan]]:
-    start = keys = 0
-    for index, span in enumerate(spans):
-        if keys and keys + len(span.path) > MAX_CALL_KEYS:
-            yield spans[start:index]
-            start, keys = index, 0
-        keys += len(span.path)
-    yield spans[start:]
-
-
-class Paths:
     def __init__(
         self, spans: Sequence[TokenSpan], device: torch.device, *, padded: bool = False
     ) -> None:
-        """Padding makes shapes repeat. It is for sampling only: the kernel leaves its gradient uninitialised."""
-        self.calls = [_Call.of(run, device, padded) for run in _runs(spans)]
+        """Lay out the spans, with padding if shapes should repeat.
+
+        Padding is for sampling only, since the kernel leaves its gradient uninitialised.
+        """
+        self._calls = [_lay_out(part, device, padded) for part in _split(spans)]
+
+    @property
+    def index_tensors(self) -> list[torch.Tensor]:
+        """Return the tensors that a CUDA graph has to refresh for each pass."""
+        tensors = []
+        for call in self._calls:
+            tensors += [call.slots, call.query_starts, call.key_starts]
+        return tensors
+
+    @property
+    def key_limits(self) -> tuple[int, ...]:
+        """Return the bounds on the lengths of paths, which are fixed in a CUDA graph."""
+        return tuple(call.max_keys for call in self._calls)
 
     def attend(
         self,
@@ -65,80 +67,134 @@ class Paths:
         scale: float,
         window: int | None,
     ) -> torch.Tensor:
-        reach = (
-            window - 1 if window else -1,
-            0,
-        )  # back and ahead; a span's last query stands at its last key
+        """Return one layer's output: [tokens, heads, dim]."""
+        # The kernel puts a span's last query at its last key. No query looks ahead of itself.
+        keys_back = window - 1 if window else UNLIMITED
+        is_training = torch.is_grad_enabled()
+        if is_training:
+            # The gradients of a key's many copies then add up in float32.
+            keys = keys.float()
+            values = values.float()
 
-        if (
-            torch.is_grad_enabled()
-        ):  # so that the gradients of a key's many copies add up in float32
-            keys, values = keys.float(), values.float()
+        def run_kernel(call: _KernelCall, call_queries: torch.Tensor) -> torch.Tensor:
+            output = varlen_attn(
+                call_queries,
+                keys.index_select(0, call.slots).to(call_queries.dtype),
+                values.index_select(0, call.slots).to(call_queries.dtype),
+                call.query_starts,
+                call.key_starts,
+                call.max_queries,
+                call.max_keys,
+                scale=scale,
+                window_size=(keys_back, 0),
+                enable_gqa=True,
+            )
+            assert isinstance(output, torch.Tensor)
+            return output
 
-        def attend_run(call: _Call, q: torch.Tensor) -> torch.Tensor:
-            k, v = (x.index_select(0, call.slots).to(q.dtype) for x in (keys, values))
-            layout = (call.query_starts, call.key_starts, call.max_queries, call.max_keys)
-            out = varlen_attn(q, k, v, *layout, scale=scale, window_size=reach, enable_gqa=True)
-            assert isinstance(out, torch.Tensor)
-            return out
-
-        parts = zip(
-            self.calls,
-            queries.contiguous().split([call.queries for call in self.calls]),
-            strict=True,
-        )
-        if torch.is_grad_enabled() and sum(
-            len(call.slots) for call in self.calls
-        ) > KEPT_KEYS_PER_TOKEN * len(queries):
-            return torch.cat([checkpoint(attend_run, *part, use_reentrant=False) for part in parts])
-        return torch.cat([attend_run(*part) for part in parts])
+        gathered_keys = sum(len(call.slots) for call in self._calls)
+        recomputes = is_training and gathered_keys > KEPT_KEYS_PER_TOKEN * len(queries)
+        queries_by_call = queries.contiguous().split([call.queries for call in self._calls])
+        outputs = []
+        for call, call_queries in zip(self._calls, queries_by_call, strict=True):
+            if recomputes:
+                outputs.append(checkpoint(run_kernel, call, call_queries, use_reentrant=False))
+            else:
+                outputs.append(run_kernel(call, call_queries))
+        return torch.cat(outputs)
 
 
-def suits(keys: torch.Tensor, values: torch.Tensor) -> bool:
-    is_for_flash = (
-        keys.is_cuda and keys.dtype == torch.bfloat16 and keys.shape[2] == values.shape[2]
+def _split(spans: Sequence[TokenSpan]) -> Iterator[Sequence[TokenSpan]]:
+    """Yield runs of spans with at most `MAX_CALL_KEYS` keys, unless one span alone has more."""
+    start = 0
+    keys = 0
+    for index, span in enumerate(spans):
+        if keys and keys + len(span.path) > MAX_CALL_KEYS:
+            yield spans[start:index]
+            start = index
+            keys = 0
+        keys += len(span.path)
+    yield spans[start:]
+
+
+def _lay_out(spans: Sequence[TokenSpan], device: torch.device, padded: bool) -> _KernelCall:
+    query_counts = [span.new for span in spans]
+    key_counts = [len(span.path) for span in spans]
+    slots = np.concatenate([span.path for span in spans])
+    if padded:
+        padding = round_up(len(slots), steps=2) - len(slots)
+        slots = np.pad(slots, (0, padding), mode="edge")
+    return _KernelCall(
+        slots=to_device(slots, device),
+        query_starts=to_device(np.cumsum([0, *query_counts], dtype=np.int32), device),
+        key_starts=to_device(np.cumsum([0, *key_counts], dtype=np.int32), device),
+        queries=sum(query_counts),
+        max_queries=max(query_counts),
+        max_keys=round_up(max(key_counts), steps=1),
     )
-    return is_for_flash and agrees_with_tiles(keys.device, keys.shape[2])
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether PyTorch offers the kernel for this kind of device and this dtype."""
+    return device.type == "cuda" and dtype == torch.bfloat16
+
+
+def why_unusable(
+    kinds: Collection[AttentionKind], device: torch.device, dtype: torch.dtype
+) -> str | None:
+    """Return why the kernel cannot compute these attention layers, or None if it can."""
+    if not has_kernel(device, dtype):
+        return "it needs bfloat16 on a GPU"
+    if any(kind.softcap for kind in kinds):
+        return "the model caps its attention scores"
+    if any(kind.key_dim != kind.value_dim for kind in kinds):
+        return "the model's keys and values differ in size"
+    if not all(agrees_with_tiles(device, kind.key_dim) for kind in kinds):
+        return "it failed a probe on this GPU"
+    return None
 
 
 @cache
 def agrees_with_tiles(device: torch.device, dim: int) -> bool:
-    """Gradients too. Not every GPU, build and head size has the kernel, and its causal alignment is undocumented."""
+    """Return whether the kernel gives the outputs and gradients that tiles do, on a small tree.
+
+    Not every GPU, build and head size has the kernel, and its causal alignment is undocumented.
+    """
     spans = [TokenSpan(np.arange(9), 9), TokenSpan(np.r_[:5, 9:12], 3), TokenSpan(np.r_[:7, 12], 1)]
     last_tokens = [TokenSpan(span.path, 1) for span in spans]
-    # The first call may come from inside a checkpointed layer, whose count of saved tensors must not change.
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(_same, _same),
-    ):
-        numbers = torch.randn(13, 12, dim, generator=torch.Generator().manual_seed(0)).to(
-            device, torch.bfloat16
-        )
-        q, k, v, upstream = numbers.requires_grad_().split([4, 2, 2, 4], 1)
-
-        def with_gradient(out: torch.Tensor) -> torch.Tensor:
-            return torch.cat(
-                [out, *torch.autograd.grad(out, numbers, upstream.detach())], 1
-            ).float()
-
-        def results(training: Paths | Tiles, decoding: Paths | Tiles) -> Iterator[torch.Tensor]:
-            for window in (None, 3):
-                yield with_gradient(training.attend(q, k, v, dim**-0.5, window))
-                with torch.no_grad():
-                    decoded = decoding.attend(q[:3], k, v, dim**-0.5, window)
-                yield decoded.float()
-
+    with torch.inference_mode(False), torch.enable_grad():
+        training = FlashAttention(spans, device)
+        decoding = FlashAttention(last_tokens, device, padded=True)
         try:
-            got = list(results(Paths(spans, device), Paths(last_tokens, device, padded=True)))
+            results = _probe(training, decoding, device, dim)
         except (RuntimeError, TypeError):
             return False
-        expected = results(Tiles(spans, device), Tiles(last_tokens, device))
-        return all(
-            (own - right).norm() < 0.03 * right.norm()
-            for own, right in zip(got, expected, strict=True)
+        references = _probe(
+            TiledAttention(spans, device), TiledAttention(last_tokens, device), device, dim
         )
+    return all(
+        (result - reference).norm() < PROBE_TOLERANCE * reference.norm()
+        for result, reference in zip(results, references, strict=True)
+    )
 
 
-def _same(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+def _probe(
+    training: FlashAttention | TiledAttention,
+    decoding: FlashAttention | TiledAttention,
+    device: torch.device,
+    dim: int,
+) -> list[torch.Tensor]:
+    """Return outputs and gradients for 13 fixed random tokens, with and without a window."""
+    numbers = torch.randn(13, 12, dim, generator=torch.Generator().manual_seed(0))
+    numbers = numbers.to(device, torch.bfloat16).requires_grad_()
+    queries, keys, values, grad_output = numbers.split([4, 2, 2, 4], dim=1)
+    scale = dim**-0.5
+
+    results = []
+    for window in (None, 3):
+        output = training.attend(queries, keys, values, scale, window)
+        (gradient,) = torch.autograd.grad(output, numbers, grad_output.detach())
+        results.append(torch.cat([output.detach(), gradient], dim=1).float())
+        with torch.no_grad():
+            results.append(decoding.attend(queries[:3], keys, values, scale, window).float())
+    return results

@@ -1,4 +1,4 @@
-"""One forward pass over a tree, and the attention function that transformers calls in it."""
+"""The layout of one forward pass over a tree, and the attention function that follows it."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,93 +8,121 @@ import numpy as np
 import torch
 import transformers
 
-from treadle.lm.model.attention import flash
-from treadle.lm.model.attention.cpu_decode import DecodeKVBuffer
+from treadle.lm.model.attention.flash import FlashAttention
 from treadle.lm.model.attention.spans import TokenSpan
-from treadle.lm.model.attention.tiles import Tiles
+from treadle.lm.model.attention.tiles import TiledAttention
 from treadle.lm.model.loading import Model, unwrapped, vision_modules
 from treadle.runtime.machine import to_device
 
-NAME = "treadle_tree"
+IMPLEMENTATION_NAME = "treadle_tree"
 
 
-class KeyStore(Protocol):
-    def exchange(
-        self, layer: int, keys: torch.Tensor, values: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keep the row's keys and values [tokens, heads, dim], and return the tensors that paths point into."""
+class TreeAttention(Protocol):
+    """Computes the attention layers of one forward pass."""
+
+    def attend(
+        self,
+        queries: torch.Tensor,  # [tokens, heads, dim]
+        keys: torch.Tensor,  # [tokens, key heads, dim]
+        values: torch.Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> torch.Tensor:
+        """Return one layer's output: [tokens, heads, dim]."""
 
 
 class AttentionPlan:
-    """Without a `store`, paths point into the row itself."""
+    """Says which keys each token of a pass may see. Every layer reads the same plan."""
 
     def __init__(
         self,
         tokens: Sequence[int],
         spans: Sequence[TokenSpan],
         device: torch.device,
-        store: KeyStore | None = None,
+        *,
+        use_flash: bool = False,
+        pad_keys: bool = False,
     ) -> None:
-        self._spans, self._device, self.store = spans, device, store
+        """Lay out a pass. `pad_keys` makes flash attention's shapes repeat, for sampling only."""
+        self._spans = spans
+        self._device = device
+        self._use_flash = use_flash
+        self._pad_keys = pad_keys
         depths = np.concatenate([np.arange(len(path) - new, len(path)) for path, new in spans])
+        # They are one tensor [2, tokens], so that they reach the device in one copy.
         self.tokens_and_depths = to_device(np.stack([np.array(tokens), depths]), device)
-        self.windows: list[int | None] = []  # one for each attention call so far
-        self.is_all_flash = True  # so far
-        self.steady: DecodeKVBuffer | None = None  # if the engine has one that describes this pass
 
     @cached_property
-    def tiles(self) -> Tiles:
-        return Tiles(self._spans, self._device)
+    def tiles(self) -> TiledAttention:
+        """Return the layout in tiles. It is built when needed, since most decoding does without."""
+        return TiledAttention(self._spans, self._device)
 
     @cached_property
-    def paths(self) -> flash.Paths:
-        return flash.Paths(self._spans, self._device, padded=self.store is not None)
+    def flash(self) -> FlashAttention:
+        """Return the layout for the flash kernel."""
+        return FlashAttention(self._spans, self._device, padded=self._pad_keys)
 
-    def inputs(self) -> dict[str, Any]:
-        """The keyword arguments for the model's forward."""
-        self.windows = []
+    def inputs(self, attention: TreeAttention | None = None) -> dict[str, Any]:
+        """Return the keyword arguments for the model's forward.
+
+        By default the spans' paths point into the row itself. An `attention` that wraps this plan
+        can take the keys from elsewhere.
+        """
+        if attention is None:
+            attention = self
         tokens, depths = self.tokens_and_depths.split(1)
-        return {"input_ids": tokens, "position_ids": depths, "use_cache": False, "tree_plan": self}
+        return {
+            "input_ids": tokens,
+            "position_ids": depths,
+            "use_cache": False,
+            "tree_attention": attention,
+        }
+
+    def attend(
+        self,
+        queries: torch.Tensor,  # [tokens, heads, dim]
+        keys: torch.Tensor,  # [slots, key heads, dim]
+        values: torch.Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> torch.Tensor:
+        """Return one layer's output: [tokens, heads, dim]."""
+        if self._use_flash:
+            return self.flash.attend(queries, keys, values, scale, window)
+        return self.tiles.attend(queries, keys, values, scale, window, softcap)
 
 
-def tree_attention(
+def use_tree_attention(model: Model) -> None:
+    """Replace the model's attention. Its forward then needs `AttentionPlan.inputs`."""
+    transformers.AttentionInterface.register(IMPLEMENTATION_NAME, _attention_forward)
+    language_model = unwrapped(model)
+    if vision_modules(model):
+        language_model = language_model.get_decoder()
+    language_model.set_attn_implementation(IMPLEMENTATION_NAME)
+
+
+def _attention_forward(
     module: torch.nn.Module,
     query: torch.Tensor,  # [1, heads, tokens, dim]
     key: torch.Tensor,  # [1, key heads, tokens, dim]
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    tree_plan: AttentionPlan,
+    tree_attention: TreeAttention,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
+    """Serve transformers' call from an attention layer. It expects an output and weights."""
     if attention_mask is not None or kwargs.get("s_aux") is not None:
         raise NotImplementedError("its attention has a mask or sinks of its own")
-    queries, keys, values = (
-        x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value)
-    )  # tokens first
-    layer = len(tree_plan.windows)
-    if tree_plan.store:
-        keys, values = tree_plan.store.exchange(layer, keys, values)
-    tree_plan.windows.append(sliding_window)
-    scale = query.shape[3] ** -0.5 if scaling is None else scaling
-    if not softcap and flash.suits(keys, values):
-        return tree_plan.paths.attend(queries, keys, values, scale, sliding_window)[None], None
-    tree_plan.is_all_flash = False
-    steady = None if softcap else tree_plan.steady
-    if (
-        steady
-        and (out := steady.attend(layer, queries, keys, values, scale, sliding_window)) is not None
-    ):
-        return out[None], None
-    return tree_plan.tiles.attend(queries, keys, values, scale, sliding_window, softcap)[None], None
-
-
-def use_tree_attention(model: Model) -> None:
-    """From now on the model's forward needs `AttentionPlan.inputs`."""
-    transformers.AttentionInterface.register(NAME, tree_attention)
-    (
-        unwrapped(model).get_decoder() if vision_modules(model) else unwrapped(model)
-    ).set_attn_implementation(NAME)
+    if scaling is None:
+        scaling = query.shape[3] ** -0.5
+    queries = query.squeeze(0).transpose(0, 1).to(value.dtype)
+    keys = key.squeeze(0).transpose(0, 1).to(value.dtype)
+    values = value.squeeze(0).transpose(0, 1)
+    output = tree_attention.attend(queries, keys, values, scaling, sliding_window, softcap)
+    return output[None], None

@@ -1,11 +1,13 @@
 """Tree attention on any device.
 
-Neighbouring tokens form tiles that gather their shared keys once, and tiles of a similar shape run as one masked batch.
+Neighbouring tokens form a tile, which gathers the keys that they share only once. Tiles of a
+similar shape are padded to the same shape, and run as one batch under a mask.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,147 +17,73 @@ from torch.utils.checkpoint import checkpoint
 from treadle.lm.model.attention.spans import TokenSpan, round_up, shared_length
 from treadle.runtime.machine import to_device
 
-TILE_QUERIES = (
-    128  # near the root; deep tiles are twice as long, so that their path is gathered less often
-)
+# The queries of a tile near the root. Deep tiles have twice as many, so that their long path is
+# gathered less often.
+TILE_QUERIES = 128
+
 # Costs are counted in query-key pairs.
 KEY_COST = 24  # of gathering one key
-CALL_COST = {"cpu": 12_000, "cuda": 400_000}  # of one more batch
+CALL_COST = {"cpu": 12_000, "cuda": 400_000}  # of running one more batch
 MAX_BATCH_COST = {"cpu": 2**19, "cuda": 2**24}
-# Masks and scores grow with the square of the length. Past both of these, none is kept and each is computed again.
-KEPT_PAIRS, KEPT_PAIRS_PER_TOKEN = 2**22, 1024
-# Larger scores, as some layers have in every row, lose too much in bfloat16. One row in so many is looked at.
-MAX_ROUNDED_SCORE, SAMPLED_ROWS = 64, 13
-MAX_PLAIN_KEYS = 4096  # beyond, short-lived scores of ever new sizes scatter the heap to several times its contents
+
+# Masks and scores grow with the square of the length. Past both of these limits none is kept, and
+# each is computed again when it is needed.
+KEPT_PAIRS = 2**22
+KEPT_PAIRS_PER_TOKEN = 1024
+
+# Larger scores than this, which some layers have in every row, lose too much in bfloat16.
+MAX_ROUNDED_SCORE = 64
+SCORE_CHECK_STRIDE = 13  # one row in so many is looked at
+# With more keys, short-lived scores of ever new sizes scatter the heap to several times its
+# contents, so the fused kernel takes over.
+MAX_UNFUSED_KEYS = 4096
+
+PADDING = -1  # in place of a row
+
+
+class _Piece(NamedTuple):
+    """A span, or a part of a long one, within a tile."""
+
+    first_row: int
+    span: TokenSpan
+    shared_keys: int  # with the tile's previous piece
 
 
 @dataclass
 class _Tile:
-    pieces: list[tuple[int, TokenSpan, int]] = field(
-        default_factory=list
-    )  # first row, span, keys shared with the last
+    """Pieces that attend to one gathered set of keys."""
+
+    pieces: list[_Piece] = field(default_factory=list)
     queries: int = 0
     keys: int = 0
 
 
-def _cost(queries: int, keys: int) -> int:
-    return keys * (queries + KEY_COST)
+class _KeyLayout(NamedTuple):
+    """Where a batch's keys come from, and which query may see which."""
+
+    index: torch.Tensor  # into [slots * key heads, dim]
+    mask: torch.Tensor  # additive: [tiles, 1, queries, keys]
 
 
-def _pieces(spans: Sequence[TokenSpan]) -> Iterator[tuple[int, TokenSpan]]:
-    """Depth-first, each with its first row."""
-    rows = accumulate((span.new for span in spans), initial=0)
-    for row, (path, new) in sorted(
-        zip(rows, spans, strict=False), key=lambda pair: pair[1].path.tobytes()
-    ):
-        depth = len(path) - new
-        while depth < len(path):
-            size = min(len(path) - depth, TILE_QUERIES * (1 if depth < 8 * TILE_QUERIES else 2))
-            yield row, TokenSpan(path[: depth + size], size)
-            row, depth = row + size, depth + size
+class _QueryOrder(NamedTuple):
+    """The indices that move queries from the model's row to the tiles, and outputs back."""
+
+    to_tiles: torch.Tensor
+    to_row: torch.Tensor
 
 
-def _tiles(spans: Sequence[TokenSpan]) -> list[_Tile]:
-    """A piece joins the current tile if that is cheaper than gathering its path anew."""
-    tiles: list[_Tile] = []
-    for row, span in _pieces(spans):
-        tile = tiles[-1] if tiles else _Tile()
-        shared = shared_length(tile.pieces[-1][1].path, span.path) if tiles else 0
-        joined = _cost(tile.queries + span.new, tile.keys + len(span.path) - shared)
-        if not tiles or joined > _cost(tile.queries, tile.keys) + _cost(span.new, len(span.path)):
-            tiles.append(tile := _Tile())
-            shared = 0
-        tile.pieces.append((row, span, shared))
-        tile.queries += span.new
-        tile.keys += len(span.path) - shared
-    return tiles
+class TiledAttention:
+    """The layout of one forward pass in batches of tiles."""
 
-
-def _batched(tiles: list[_Tile], device: torch.device) -> list[list[_Tile]]:
-    """A tile joins a batch if the padding costs less than a call of its own."""
-    batches: list[list[_Tile]] = []
-    call_cost, max_cost = CALL_COST.get(device.type, 0), MAX_BATCH_COST.get(device.type, 0)
-    queries = keys = count = 0
-    for tile in sorted(tiles, key=lambda tile: -_cost(tile.queries, tile.keys)):
-        apart = count * _cost(queries, keys) + _cost(tile.queries, tile.keys) + call_cost
-        queries, keys, count = max(queries, tile.queries), max(keys, tile.keys), count + 1
-        if not batches or count * _cost(queries, keys) > min(apart, max_cost):
-            batches.append([])
-            queries, keys, count = tile.queries, tile.keys, 1
-        batches[-1].append(tile)
-    return batches
-
-
-def by_head(tokens: np.ndarray, key_heads: int) -> np.ndarray:
-    """From [tiles, n] tokens to the rows of a [tokens * key heads, ...] tensor, ordered [tiles, key heads, n]."""
-    return (tokens[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel()
-
-
-class _Batch:
-    """Tiles padded to one shape. Padding repeats a real token, so that every number stays finite."""
-
-    def __init__(self, tiles: list[_Tile]) -> None:
-        self._tiles, self.keys = tiles, round_up(max(tile.keys for tile in tiles), 8)
-        self.rows = np.full((len(tiles), max(tile.queries for tile in tiles)), -1)  # -1 is padding
-        for rows, tile in zip(self.rows, tiles, strict=True):
-            rows[: tile.queries] = [
-                row for first, span, _ in tile.pieces for row in range(first, first + span.new)
-            ]
-
-    def lay_out(
-        self, like: torch.Tensor, heads: int, window: int | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Where its keys are in `like` [slots, key heads, dim], and an additive mask [tiles, 1, queries, keys]."""
-        slots = np.empty((len(self._tiles), self.keys), np.int64)
-        of_queries, of_keys = (
-            np.zeros((2, *self.rows.shape), np.int32),
-            np.zeros((3, *slots.shape), np.int32),
-        )
-        for index, tile in enumerate(self._tiles):
-            # A key is seen by a run of the tile's pieces: from its first, up to but without its end.
-            (piece, query_depth), (first, end, key_depth) = of_queries[:, index], of_keys[:, index]
-            slots[index], columns, query, key = (
-                tile.pieces[0][1].path[0],
-                np.empty(0, np.int64),
-                0,
-                0,
-            )
-            for number, (_, (path, new), shared) in enumerate(tile.pieces):
-                own, depths = slice(key, key + len(path) - shared), np.arange(len(path))
-                columns = np.concatenate([columns[:shared], np.arange(own.start, own.stop)])
-                slots[index, own], key_depth[own], first[own] = (
-                    path[shared:],
-                    depths[shared:],
-                    number,
-                )
-                end[columns], piece[query : query + new] = number + 1, number
-                query_depth[query : query + new] = depths[-new:]
-                query, key = query + new, own.stop
-        pieces, depth = to_device(of_queries.repeat(heads // like.shape[1], 2), like.device)[
-            :, :, None, :, None
-        ]
-        firsts, ends, back = to_device(of_keys, like.device)[:, :, None, None]
-        hidden = (pieces < firsts) | (pieces >= ends) | (back > depth)
-        if window:
-            hidden |= back <= depth - window
-        mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-        return to_device(by_head(slots, like.shape[1]), like.device), mask
-
-
-class Tiles:
     def __init__(self, spans: Sequence[TokenSpan], device: torch.device) -> None:
-        self._batches, self._device = (
-            [_Batch(tiles) for tiles in _batched(_tiles(spans), device)],
-            device,
-        )
-        pairs, tokens = (
-            sum(batch.rows.size * batch.keys for batch in self._batches),
-            sum(span.new for span in spans),
-        )
+        self._device = device
+        self._batches = [_TileBatch(tiles) for tiles in _batch_tiles(_make_tiles(spans), device)]
+        pairs = sum(batch.rows.size * batch.keys for batch in self._batches)
+        tokens = sum(span.new for span in spans)
         self._is_long = pairs > max(KEPT_PAIRS, KEPT_PAIRS_PER_TOKEN * tokens)
-        # Built once for all the layers that are alike.
-        self._orders: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._layouts: dict[tuple[object, ...], tuple[torch.Tensor, torch.Tensor]] = {}
+        # These are built once for all the layers that are alike.
+        self._query_orders: dict[int, _QueryOrder] = {}
+        self._key_layouts: dict[tuple[object, ...], _KeyLayout] = {}
 
     def attend(
         self,
@@ -166,61 +94,206 @@ class Tiles:
         window: int | None,
         softcap: float | None = None,
     ) -> torch.Tensor:
-        (tokens, heads, dim), key_heads = queries.shape, keys.shape[1]
-        to_tiles, to_row = self._order(key_heads)
-        flat_keys, flat_values = keys.flatten(0, 1), values.flatten(0, 1)
+        """Return one layer's output: [tokens, heads, dim]."""
+        tokens, heads, dim = queries.shape
+        key_heads = keys.shape[1]
+        flat_keys = keys.flatten(0, 1)
+        flat_values = values.flatten(0, 1)
 
-        def attend_batch(batch: _Batch, q: torch.Tensor) -> torch.Tensor:
-            slots, mask = self._layout(batch, keys, heads, window)
-            shape = (len(mask), key_heads, batch.keys, -1)
-            k, v = (
-                flat_keys.index_select(0, slots).view(shape),
-                flat_values.index_select(0, slots).view(shape),
-            )
-            return _masked(
-                q.view(len(mask), key_heads, -1, dim), k, v, mask, scale, softcap
-            ).reshape(len(q), -1)
+        def attend_batch(batch: _TileBatch, batch_queries: torch.Tensor) -> torch.Tensor:
+            index, mask = self._key_layout(batch, keys, heads, window)
+            tiles = len(mask)
+            k = flat_keys.index_select(0, index).view(tiles, key_heads, batch.keys, -1)
+            v = flat_values.index_select(0, index).view(tiles, key_heads, batch.keys, -1)
+            q = batch_queries.view(tiles, key_heads, -1, dim)
+            output = _masked_attention(q, k, v, mask, scale, softcap)
+            return output.reshape(len(batch_queries), -1)
 
-        # The heads that share a key head become more queries of it.
-        tiled = queries.reshape(tokens * key_heads, -1).index_select(0, to_tiles)
-        parts = zip(
-            self._batches,
-            tiled.split([batch.rows.size * key_heads for batch in self._batches]),
-            strict=True,
-        )
-        if self._is_long and torch.is_grad_enabled():
-            outputs = [checkpoint(attend_batch, *part, use_reentrant=False) for part in parts]
-        else:
-            outputs = [attend_batch(*part) for part in parts]
-        return torch.cat(outputs).index_select(0, to_row).view(tokens, heads, -1)
+        # The heads that share a key head become further queries of that key head.
+        order = self._query_order(key_heads)
+        tiled_queries = queries.reshape(tokens * key_heads, -1).index_select(0, order.to_tiles)
+        sizes = [batch.rows.size * key_heads for batch in self._batches]
 
-    def _order(self, key_heads: int) -> tuple[torch.Tensor, torch.Tensor]:
-        if key_heads not in self._orders:
+        recomputes = self._is_long and torch.is_grad_enabled()
+        outputs = []
+        for batch, batch_queries in zip(self._batches, tiled_queries.split(sizes), strict=True):
+            if recomputes:
+                outputs.append(checkpoint(attend_batch, batch, batch_queries, use_reentrant=False))
+            else:
+                outputs.append(attend_batch(batch, batch_queries))
+        return torch.cat(outputs).index_select(0, order.to_row).view(tokens, heads, -1)
+
+    def _query_order(self, key_heads: int) -> _QueryOrder:
+        if key_heads not in self._query_orders:
             rows = np.concatenate([by_head(batch.rows, key_heads) for batch in self._batches])
-            real = np.flatnonzero(rows >= 0)
-            there, back = rows.clip(min=0), real[np.argsort(rows[real])]
-            self._orders[key_heads] = to_device(there, self._device), to_device(back, self._device)
-        return self._orders[key_heads]
+            not_padding = np.flatnonzero(rows >= 0)
+            self._query_orders[key_heads] = _QueryOrder(
+                to_tiles=to_device(rows.clip(min=0), self._device),
+                to_row=to_device(not_padding[np.argsort(rows[not_padding])], self._device),
+            )
+        return self._query_orders[key_heads]
 
-    def _layout(
-        self, batch: _Batch, keys: torch.Tensor, heads: int, window: int | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def _key_layout(
+        self, batch: "_TileBatch", keys: torch.Tensor, heads: int, window: int | None
+    ) -> _KeyLayout:
         kind = (batch, keys.shape[1], heads, window)
-        layout = self._layouts.get(kind) or batch.lay_out(keys, heads, window)
-        if not self._is_long:
-            self._layouts[kind] = layout
+        layout = self._key_layouts.get(kind)
+        if layout is None:
+            layout = batch.lay_out_keys(keys, heads, window)
+            if not self._is_long:
+                self._key_layouts[kind] = layout
         return layout
 
 
+class _TileBatch:
+    """Tiles padded to one shape. Padding repeats a real token, so that all numbers stay finite."""
+
+    def __init__(self, tiles: list[_Tile]) -> None:
+        self._tiles = tiles
+        self.keys = round_up(max(tile.keys for tile in tiles), steps=8)
+        queries = max(tile.queries for tile in tiles)
+        # The row of the model that each query comes from: [tiles, queries].
+        self.rows = np.full((len(tiles), queries), PADDING)
+        for index, tile in enumerate(tiles):
+            rows: list[int] = []
+            for piece in tile.pieces:
+                rows += range(piece.first_row, piece.first_row + piece.span.new)
+            self.rows[index, : tile.queries] = rows
+
+    def lay_out_keys(self, keys: torch.Tensor, heads: int, window: int | None) -> _KeyLayout:
+        """Return the index and the mask for keys of this shape: [slots, key heads, dim]."""
+        key_heads = keys.shape[1]
+        slots = np.empty((len(self._tiles), self.keys), np.int64)
+        # The labels are stacked, so that each kind reaches the device in one copy.
+        query_labels = np.zeros((2, *self.rows.shape), np.int32)
+        key_labels = np.zeros((3, *slots.shape), np.int32)
+        for index, tile in enumerate(self._tiles):
+            _label_tile(tile, slots[index], query_labels[:, index], key_labels[:, index])
+
+        # Queries vary along the mask's third dimension, and keys along its fourth.
+        query_labels = query_labels.repeat(heads // key_heads, axis=2)
+        query_piece, query_depth = to_device(query_labels, keys.device)[:, :, None, :, None]
+        first_piece, end_piece, key_depth = to_device(key_labels, keys.device)[:, :, None, None]
+        is_off_path = (query_piece < first_piece) | (query_piece >= end_piece)
+        is_hidden = is_off_path | (key_depth > query_depth)
+        if window:
+            is_hidden |= key_depth <= query_depth - window
+        mask = keys.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -torch.inf)
+        return _KeyLayout(to_device(by_head(slots, key_heads), keys.device), mask)
+
+
+def _label_tile(
+    tile: _Tile, slots: np.ndarray, query_labels: np.ndarray, key_labels: np.ndarray
+) -> None:
+    """Fill in a tile's slots [keys], and the labels that its mask is made from.
+
+    A query is labelled with its piece and its depth. Pieces are in depth-first order, so a key is
+    seen by a run of them. It is labelled with the start and the end of that run, and its depth.
+    """
+    query_piece, query_depth = query_labels
+    first_piece, end_piece, key_depth = key_labels
+    slots[:] = tile.pieces[0].span.path[0]
+    path_columns = np.empty(0, np.int64)  # where the keys of the current path are in the tile
+    next_query = 0
+    next_key = 0
+    for number, (_, (path, new), shared) in enumerate(tile.pieces):
+        depths = np.arange(len(path))
+        added = slice(next_key, next_key + len(path) - shared)
+        slots[added] = path[shared:]
+        key_depth[added] = depths[shared:]
+        first_piece[added] = number
+        path_columns = np.concatenate([path_columns[:shared], np.arange(added.start, added.stop)])
+        end_piece[path_columns] = number + 1
+
+        query_piece[next_query : next_query + new] = number
+        query_depth[next_query : next_query + new] = depths[-new:]
+        next_query += new
+        next_key = added.stop
+
+
+def _cost(queries: int, keys: int) -> int:
+    return keys * (queries + KEY_COST)
+
+
+def _cut_spans(spans: Sequence[TokenSpan]) -> Iterator[tuple[int, TokenSpan]]:
+    """Yield the spans depth-first, cut to the length of a tile, each with its first row."""
+    first_rows = list(accumulate((span.new for span in spans), initial=0))
+    # In the order of their paths' bytes, spans with a common prefix are neighbours.
+    for index in sorted(range(len(spans)), key=lambda index: spans[index].path.tobytes()):
+        path, new = spans[index]
+        row = first_rows[index]
+        depth = len(path) - new
+        while depth < len(path):
+            is_deep = depth >= 8 * TILE_QUERIES
+            limit = 2 * TILE_QUERIES if is_deep else TILE_QUERIES
+            size = min(len(path) - depth, limit)
+            yield row, TokenSpan(path[: depth + size], size)
+            row += size
+            depth += size
+
+
+def _make_tiles(spans: Sequence[TokenSpan]) -> list[_Tile]:
+    """Group pieces. One joins the last tile if that is cheaper than gathering its path anew."""
+    tiles: list[_Tile] = []
+    for row, span in _cut_spans(spans):
+        if tiles:
+            tile = tiles[-1]
+            shared = shared_length(tile.pieces[-1].span.path, span.path)
+            added_keys = len(span.path) - shared
+            cost_joined = _cost(tile.queries + span.new, tile.keys + added_keys)
+            cost_apart = _cost(tile.queries, tile.keys) + _cost(span.new, len(span.path))
+            if cost_joined <= cost_apart:
+                tile.pieces.append(_Piece(row, span, shared))
+                tile.queries += span.new
+                tile.keys += added_keys
+                continue
+        tiles.append(_Tile([_Piece(row, span, 0)], queries=span.new, keys=len(span.path)))
+    return tiles
+
+
+def _batch_tiles(tiles: list[_Tile], device: torch.device) -> list[list[_Tile]]:
+    """Group tiles. One joins the last batch if its padding costs less than a call of its own."""
+    call_cost = CALL_COST.get(device.type, 0)
+    max_cost = MAX_BATCH_COST.get(device.type, 0)
+    batches: list[list[_Tile]] = []
+    # The padded shape of the last batch.
+    queries = 0
+    keys = 0
+    for tile in sorted(tiles, key=lambda tile: -_cost(tile.queries, tile.keys)):
+        if batches:
+            count = len(batches[-1])
+            cost_apart = count * _cost(queries, keys) + _cost(tile.queries, tile.keys) + call_cost
+            queries = max(queries, tile.queries)
+            keys = max(keys, tile.keys)
+            cost_joined = (count + 1) * _cost(queries, keys)
+            if cost_joined <= min(cost_apart, max_cost):
+                batches[-1].append(tile)
+                continue
+        batches.append([tile])
+        queries = tile.queries
+        keys = tile.keys
+    return batches
+
+
+def by_head(tokens: np.ndarray, key_heads: int) -> np.ndarray:
+    """Turn tokens [tiles, n] into the rows of a tensor [tokens * key heads, ...].
+
+    The result is flat, in the order [tiles, key heads, n].
+    """
+    return (tokens[:, None] * key_heads + np.arange(key_heads)[:, None]).ravel()
+
+
 def are_precise(scores: torch.Tensor) -> bool:
+    """Return whether attention scores are small enough for their dtype to hold them well."""
     if scores.dtype != torch.bfloat16:
         return True
-    return scores.detach()[..., ::SAMPLED_ROWS, :].abs().amax().item() < MAX_ROUNDED_SCORE
+    some_rows = scores.detach()[..., ::SCORE_CHECK_STRIDE, :]
+    return some_rows.abs().amax().item() < MAX_ROUNDED_SCORE
 
 
-def _masked(
-    q: torch.Tensor,
-    k: torch.Tensor,
+def _masked_attention(
+    q: torch.Tensor,  # [tiles, key heads, queries, dim]
+    k: torch.Tensor,  # [tiles, key heads, keys, dim]
     v: torch.Tensor,
     mask: torch.Tensor,
     scale: float,
@@ -229,8 +302,9 @@ def _masked(
     if softcap:
         scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap + mask
         return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
-    # Two products in oneDNN take half the time of the fused kernel.
-    is_plain = q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= MAX_PLAIN_KEYS
-    if is_plain and are_precise(scores := (q * scale) @ k.mT):
-        return scores.add_(mask).softmax(-1) @ v
+    if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= MAX_UNFUSED_KEYS:
+        # Two products in oneDNN take half the time of the fused kernel.
+        scores = (q * scale) @ k.mT
+        if are_precise(scores):
+            return scores.add_(mask).softmax(-1) @ v
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)

@@ -1,1 +1,1 @@
-"""Faster forwards for a model's standard modules. Each is probed first, and the stock forward is its fallback."""
+"""Faster forwards for a model's standard layers. `compute_paths` decides which are used."""

@@ -1,79 +1,63 @@
-"""Linear layers through oneDNN, which PyTorch by itself uses only in bfloat16. In float32 it is up to twice as fast."""
+"""Float32 linear layers through oneDNN, which is up to twice as fast as PyTorch's default.
 
-from functools import cache, partial
-from typing import Any
+PyTorch by itself uses oneDNN only in bfloat16.
+"""
+
+from functools import partial
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-TYPICAL_ROWS = 32
+from treadle.lm.model.kernels.onednn import pack, product, works  # noqa: F401 transitional
+
 MIN_WIDTH = 32  # an adapter's thin matrices gain nothing
 
 
-def product(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
-) -> torch.Tensor:
-    """`F.linear`, for a plain or a packed weight."""
-    if not x.numel():
-        return x.new_empty(*x.shape[:-1], weight.shape[0])
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+def use_onednn(model: nn.Module) -> None:
+    """Send the model's float32 products through oneDNN, forward and backward, copying no weight."""
+    for module in model.modules():
+        if suits(module) and module.weight.dtype == torch.float32:
+            module.forward = partial(_forward, module)  # type: ignore[method-assign]
 
 
-def pack(weight: torch.Tensor) -> torch.Tensor:
-    """A copy in the order that the product reads it in."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
-
-
-def suits(module: nn.Module | None) -> bool:
+def suits(module: nn.Module | None) -> TypeGuard[nn.Linear]:
+    """Return whether a module is a plain linear layer that oneDNN can speed up."""
     if type(module) is not nn.Linear or min(module.weight.shape) < MIN_WIDTH:
         return False
-    return module.weight.is_cpu and _works(module.weight.dtype)
-
-
-@cache
-def _works(dtype: torch.dtype) -> bool:
-    """The operators are private, and missing from some builds and processors."""
-    weight = torch.linspace(-1, 1, 64 * 48).view(64, 48).sin().to(dtype)
-    x, bias = weight[None, :5], weight[:, 0].contiguous()
-    try:
-        results = [
-            product(x, form, bias) for form in (weight, pack(weight), weight.T.contiguous().T)
-        ]
-    except (AttributeError, RuntimeError):
-        return False
-    return all(torch.allclose(result, F.linear(x, weight, bias), 0.02, 0.02) for result in results)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return product(x, weight, bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows = upstream.flatten(0, -2)
-        return (
-            product(upstream, weight.T) if for_x else None,
-            product(rows.T, x.flatten(0, -2).T) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+    return module.weight.is_cpu and works(module.weight.dtype)
 
 
 def _forward(module: nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    if (
-        not x.numel() or x.ndim < 2 or x.dtype != torch.float32
-    ):  # FSDP2 may have rounded the layer since
+    # FSDP2 may have rounded the layer to bfloat16 since its forward was replaced.
+    if not x.numel() or x.ndim < 2 or x.dtype != torch.float32:
         return F.linear(x, module.weight, module.bias)
     return _Linear.apply(x, module.weight, module.bias)
 
 
-def use_onednn(model: nn.Module) -> None:
-    """In the forward and the backward pass, with no copy of any weight."""
-    for module in model.modules():
-        if suits(module) and module.weight.dtype == torch.float32:
-            module.forward = partial(_forward, module)  # type: ignore[arg-type]
+class _Linear(torch.autograd.Function):
+    """`F.linear`, with all three of its matrix products in oneDNN."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Return the layer's output. Only a trainable weight needs the input to be kept."""
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return product(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        """Return the gradients of the input, the weight and the bias."""
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        grad_rows = grad_output.flatten(0, -2)  # [tokens, outputs]
+        grad_x = grad_weight = grad_bias = None
+        if needs_x:
+            grad_x = product(grad_output, weight.T)
+        if needs_weight:
+            grad_weight = product(grad_rows.T, x.flatten(0, -2).T)
+        if needs_bias:
+            grad_bias = grad_rows.sum(0)
+        return grad_x, grad_weight, grad_bias

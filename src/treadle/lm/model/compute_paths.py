@@ -1,0 +1,142 @@
+"""Chooses how a model is computed on this machine, before its first pass, and says why.
+
+Each fast path is probed here, and not again. A path that is off costs speed, and changes results
+by no more than rounding.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from treadle.lm.model.attention import flash
+from treadle.lm.model.attention.plan import use_tree_attention
+from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.kernels import onednn
+from treadle.lm.model.kernels.linear import use_onednn
+from treadle.lm.model.kernels.norm import has_plain_norms, use_fused_norms
+from treadle.lm.model.loading import Model
+from treadle.lm.model.parity import Parity
+
+NEEDS_CPU = "it is for the CPU"
+
+
+class PathChoice(NamedTuple):
+    """Whether one fast path is taken, and if not, why."""
+
+    name: str
+    why_not: str | None
+
+    @property
+    def is_on(self) -> bool:
+        """Return whether the path is taken."""
+        return self.why_not is None
+
+
+@dataclass(frozen=True)
+class ComputePaths:
+    """The fast paths that one model takes. Sampler and learner both follow them."""
+
+    device: torch.device
+    dtype: torch.dtype
+    bfloat16: PathChoice  # or float32
+    tree: PathChoice  # or the model's own attention and cache
+    flash: PathChoice  # or tiles
+    onednn: PathChoice  # or PyTorch's default matrix products
+    fused_norms: PathChoice  # or the model's own norms
+    # These three are the sampler's alone.
+    cuda_graphs: PathChoice
+    prepacking: PathChoice
+    decode_buffer: PathChoice
+
+    def install(self, model: Model) -> None:
+        """Replace the forwards of a transformers model's layers by the chosen ones."""
+        if self.tree.is_on:
+            use_tree_attention(model)
+        if self.onednn.is_on:
+            use_onednn(model)
+        if self.fused_norms.is_on:
+            use_fused_norms(model)
+
+    def describe(self) -> str:
+        """Return one line that names this device's paths, with the reason for each that is off."""
+        if self.device.type == "cpu":
+            for_device = [self.onednn, self.prepacking]
+        else:
+            for_device = [self.flash, self.cuda_graphs]
+        choices = [self.bfloat16, self.tree, self.fused_norms, *for_device]
+        taken = [choice.name for choice in choices if choice.is_on]
+        missing = [f"{choice.name} ({choice.why_not})" for choice in choices if not choice.is_on]
+        sentences = []
+        if taken:
+            sentences.append(f"With {', '.join(taken)}.")
+        if missing:
+            sentences.append(f"Without {', '.join(missing)}.")
+        return " ".join(sentences)
+
+
+def choose_paths(
+    model: Model, parity: Parity, hardware: Hardware, *, prepacks: bool = False
+) -> ComputePaths:
+    """Choose the paths for a model. `prepacks` allows the sampler a second copy of the weights."""
+    why_not_flash = _why_not_flash(parity, hardware)
+    why_not_onednn = _why_not_onednn(hardware)
+    return ComputePaths(
+        device=hardware.device,
+        dtype=hardware.dtype,
+        bfloat16=PathChoice("bfloat16", hardware.why_not_bfloat16()),
+        tree=PathChoice("shared prefixes", parity.why_not_tree),
+        flash=PathChoice("flash attention", why_not_flash),
+        onednn=PathChoice("oneDNN", why_not_onednn),
+        fused_norms=PathChoice("fused norms", _why_not_fused_norms(model)),
+        cuda_graphs=PathChoice("CUDA graphs", _why_not_graphs(why_not_flash)),
+        prepacking=PathChoice("prepacked weights", _why_not_prepacking(why_not_onednn, prepacks)),
+        decode_buffer=PathChoice("a decode buffer", _why_not_buffer(why_not_flash, hardware)),
+    )
+
+
+def _why_not_flash(parity: Parity, hardware: Hardware) -> str | None:
+    if not parity.tree:
+        return "the model keeps its own attention"
+    return flash.why_unusable(parity.attention_kinds, hardware.device, hardware.dtype)
+
+
+def _why_not_onednn(hardware: Hardware) -> str | None:
+    if hardware.device.type != "cpu":
+        return NEEDS_CPU
+    if not onednn.works(hardware.dtype):
+        return "it failed a probe in this dtype"
+    return None
+
+
+def _why_not_fused_norms(model: Model) -> str | None:
+    if not has_plain_norms(model):
+        return "the model has no plain RMSNorm"
+    return None
+
+
+def _why_not_graphs(why_not_flash: str | None) -> str | None:
+    """Only under flash attention do the shapes of passes repeat.
+
+    Whether the model waits for the device shows only in its first decoding pass. `GraphCache` then
+    tells the user.
+    """
+    if why_not_flash:
+        return "they need flash attention"
+    return None
+
+
+def _why_not_prepacking(why_not_onednn: str | None, prepacks: bool) -> str | None:
+    if why_not_onednn:
+        return "they need oneDNN"
+    if not prepacks:
+        return "this run keeps no second copy of the weights"
+    return None
+
+
+def _why_not_buffer(why_not_flash: str | None, hardware: Hardware) -> str | None:
+    if hardware.device.type != "cpu":
+        return NEEDS_CPU
+    if not why_not_flash:
+        return "flash attention needs none"
+    return None
