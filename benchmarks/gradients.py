@@ -1,6 +1,7 @@
 """Compare gradients with TRL's, on a batch that TRL sampled from a small random model.
 
-Each case takes two optimiser steps on the batch, so that the second has ratios other than 1, and clips.
+Each case takes two optimiser steps on the batch, so that the second has ratios other than 1, and
+clips.
 """
 
 import argparse
@@ -45,6 +46,7 @@ CASES = {  # Treadle's settings, and TRL's
 
 
 def save_model(folder):
+    """Write a small random model with a real tokenizer, and return its end token."""
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     sizes = {
         "hidden_size": 64,
@@ -62,7 +64,8 @@ def save_model(folder):
 
 
 def groups_of(saved):
-    episodes, size = [], COMMON["group_size"]
+    """Return the batch that TRL sampled, as Treadle's groups."""
+    episodes = []
     for prompt, tokens, reward in zip(
         saved["prompt"], saved["completion"], saved["rewards"], strict=True
     ):
@@ -75,25 +78,32 @@ def groups_of(saved):
             temperature=COMMON["temperature"],
         )
         episodes.append(Trajectory([call], reward=reward))
-    return [
-        Group(Lease(0, Work(TRAIN, 0, 0), 0, 0.0), 0, episodes[i : i + size])
-        for i in range(0, len(episodes), size)
-    ]
+    size = COMMON["group_size"]
+    groups = []
+    for row, start in enumerate(range(0, len(episodes), size)):
+        lease = Lease(id=row, work=Work(TRAIN, row, epoch=0), version=0, deadline=0.0)
+        groups.append(Group(lease, oldest_version=0, payload=episodes[start : start + size]))
+    return groups
 
 
 def differences(folder, settings, saved):
-    """Of each step's gradient, as a share of TRL's norm. The second is taken at TRL's weights."""
-    model, found = transformers.AutoModelForCausalLM.from_pretrained(folder).eval(), []
+    """Return each step's distance from TRL's gradient, and the share of tokens that were clipped.
+
+    A distance is a share of the norm of TRL's gradient. The second is taken at TRL's weights.
+    """
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+    distances = []
 
     def compare(*_):
-        theirs = saved["steps"][len(found)]
-        errors = [p.grad - theirs[name][1] for name, p in model.named_parameters()]
-        found.append(
-            torch.nn.utils.get_total_norm(errors)
-            / torch.nn.utils.get_total_norm([g for _, g in theirs.values()])
-        )
+        # For each of TRL's steps and each parameter, its weights before the step and its gradient.
+        step = saved["steps"][len(distances)]
+        trl_gradients = {name: gradient for name, (_, gradient) in step.items()}
+        errors = [p.grad - trl_gradients[name] for name, p in model.named_parameters()]
+        trl_norm = torch.nn.utils.get_total_norm(trl_gradients.values())
+        distances.append(torch.nn.utils.get_total_norm(errors) / trl_norm)
         for name, parameter in model.named_parameters():
-            parameter.data.copy_(saved["steps"][-1][name][0])
+            trl_weights, _ = saved["steps"][-1][name]
+            parameter.data.copy_(trl_weights)
 
     learner = build_learner(
         model,
@@ -108,13 +118,15 @@ def differences(folder, settings, saved):
     )
     with register_optimizer_step_post_hook(compare):
         clipped = learner.update(groups_of(saved), 1).metrics["clipped_tokens"]
-    return found, clipped
+    return distances, clipped
 
 
 def main():
+    """Print the distances for every case, and fail if one is too large."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl-python", required=True)
-    python, agree = parser.parse_args().trl_python, True
+    python = parser.parse_args().trl_python
+    agree = True
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         common = COMMON | {"model": folder, "end_token": save_model(folder)}
@@ -131,7 +143,8 @@ def main():
                 f"{name:24} first step {first:.1e}  second step {second:.1e}  clipped {clipped:.0%}"
             )
             agree &= bool(first < 1e-4 and second < 1e-4)
-    raise SystemExit(0 if agree else "The gradients differ.")
+    if not agree:
+        raise SystemExit("The gradients differ.")
 
 
 if __name__ == "__main__":
