@@ -9,7 +9,7 @@ import toys
 from runs import warned
 
 import treadle
-from treadle.control.networks.actor import build_actors
+from treadle.control.learners.registry import build_actors
 from treadle.control.onnx_export import write_onnx
 from treadle.control.policy import Policy
 from treadle.control.settings import NetworkSettings

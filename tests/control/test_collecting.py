@@ -13,15 +13,15 @@ from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.parallel import STATE
 from treadle.control.envs.subprocesses import open_envs
 from treadle.control.fragments import CODEC, Fragment
-from treadle.control.learners.replay import Replay, Transitions, successors
-from treadle.control.networks.actor import build_actors
+from treadle.control.learners.registry import build_actors
+from treadle.control.learners.replay import ReplayBuffer, Transitions, successors
 from treadle.control.settings import EnvSettings, NetworkSettings
 
 
 def collect(size=2, steps=10, processes=0, rollouts=1, **settings):
-    world = EnvFactory.survey(EnvSettings(**settings))
-    actors = build_actors(world.teams, NetworkSettings(hidden=[4], device="cpu"))
-    with closing(open_envs(world, size, processes)) as envs:
+    factory = EnvFactory.from_settings(EnvSettings(**settings))
+    actors = build_actors(factory.teams, NetworkSettings(hidden=[4], device="cpu"))
+    with closing(open_envs(factory, size, processes)) as envs:
         cohort = Cohort(envs, size, actors, seed=0)
         return [cohort.collect(steps, np.random.default_rng(0)) for _ in range(rollouts)]
 
@@ -88,22 +88,24 @@ def test_fragments_side_by_side_and_from_a_checkpoint_keep_their_transitions():
     whole = type(parts[0])(
         {"policy": Fragment.side_by_side([part.fragments["policy"] for part in restored])}, []
     )
-    assert (
-        sorted(table([whole])) == sorted(table(parts)) and restored[1].episodes == parts[1].episodes
-    )
+    assert sorted(table([whole])) == sorted(table(parts))
+    assert restored[1].episodes == parts[1].episodes
 
 
 def test_the_replay_buffer_keeps_the_latest():
-    replay = Replay(EnvFactory.survey(EnvSettings(env=toys.Counting)).teams["policy"], capacity=5)
+    replay = ReplayBuffer(
+        EnvFactory.from_settings(EnvSettings(env=toys.Counting)).teams["policy"], capacity=5
+    )
     for steps in (7, 3):
         fragment = collect(env=toys.Counting, size=1, steps=steps)[0].fragments["policy"]
         replay.add(replay.latest, transitions(fragment), successors(fragment.map(torch.as_tensor)))
     rows = torch.arange(5) + replay.latest.start
     rewards, next_rewards = (
-        replay.table.rewards[own].tolist() for own in (rows, rows + replay.onward[rows])
+        replay.table.rewards[own].tolist() for own in (rows, rows + replay.next_offsets[rows])
     )
     following = dict(zip(rewards, next_rewards, strict=True))
-    assert len(replay.latest) == 5 and following == {1: 2, 2: 3, 3: 3, 13: 14, 14: 14}
+    assert len(replay.latest) == 5
+    assert following == {1: 2, 2: 3, 3: 3, 13: 14, 14: 14}
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
@@ -156,9 +158,10 @@ def test_subprocesses_give_what_one_process_gives(env):
 
 def test_a_native_vector_environment_is_used_only_where_it_is_the_same_task():
     def kind(**settings):
-        return EnvFactory.survey(EnvSettings(env="CartPole-v1", **settings)).kind
+        return EnvFactory.from_settings(EnvSettings(env="CartPole-v1", **settings)).kind
 
-    assert kind() == kind(max_episode_steps=5) == "native" and kind(frame_stack=2) == "single"
+    assert kind() == kind(max_episode_steps=5) == "native"
+    assert kind(frame_stack=2) == "single"
     assert {
         episode.length
         for episode in collect(env="CartPole-v1", max_episode_steps=5, steps=20)[0].episodes
@@ -187,7 +190,7 @@ def test_arguments_wrappers_and_stacking_give_what_gymnasium_gives():
         assert fragment.rewards[step, 0] == pytest.approx(2 * reward)
 
 
-def test_figures_keep_their_values_whatever_types_the_copies_give():
+def test_metrics_keep_their_values_whatever_types_the_copies_give():
     def odd(observation, *rest):
         is_odd = observation[0] % 2
         info = {
@@ -220,27 +223,25 @@ def test_atari_is_preprocessed():
         .fragments["policy"]
         .observations["observation"]
     )
-    assert frames.shape == (3, 1, 4, 84, 84) and frames.dtype == np.uint8
+    assert frames.shape == (3, 1, 4, 84, 84)
+    assert frames.dtype == np.uint8
     assert np.array_equal(frames[2, 0, :3], frames[1, 0, 1:])
 
 
-def test_agents_that_leave_and_arrive_keep_their_lanes():
+def test_agents_that_leave_and_arrive_keep_their_slots():
     experience = collect(env=toys.Party, size=1, steps=5, central_critic=True)[0]
     guests, late = experience.fragments["guest"], experience.fragments["late"]
-    assert guests.valid.T.tolist() == [
-        [1, 1, 1, 1, 1],
-        [1, 0, 0, 0, 1],
-    ] and late.valid.T.tolist() == [[0, 0, 1, 1, 0]]
-    assert guests.ends.tolist() == [[0, 1], [3, 0], [4, 1]] and guests.terminated.sum(
-        0
-    ).tolist() == [0, 2]
+    assert guests.valid.T.tolist() == [[1, 1, 1, 1, 1], [1, 0, 0, 0, 1]]
+    assert late.valid.T.tolist() == [[0, 0, 1, 1, 0]]
+    assert guests.ends.tolist() == [[0, 1], [3, 0], [4, 1]]
+    assert guests.terminated.sum(0).tolist() == [0, 2]
     seen, state = guests.observations["observation"], guests.observations[STATE]
     assert np.array_equal(guests.rewards, guests.valid & (guests.actions[..., 0] == seen[:-1]))
     assert np.array_equal(state[:, 0], np.hstack([seen, late.observations["observation"]]))
     assert experience.episodes[0].reward == pytest.approx(
         (guests.rewards[:4].sum() + late.rewards.sum()) / 3
     )
-    separate = EnvFactory.survey(EnvSettings(env=toys.Party, policies="separate"))
+    separate = EnvFactory.from_settings(EnvSettings(env=toys.Party, policies="separate"))
     assert tuple(separate.teams) == toys.Party.possible_agents
 
 

@@ -54,12 +54,17 @@ def checkpoint(run):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """The rewards of each."""
-    seen, take = [], OffPolicy._batch
-    monkeypatch.setattr(
-        OffPolicy, "_batch", lambda *own: seen.append((batch := take(*own)).rewards) or batch
-    )
-    return seen
+    """The rewards of each minibatch that is taken from a replay buffer."""
+    rewards = []
+    load_batch = OffPolicy.load_batch
+
+    def load_and_record(algorithm, rows):
+        batch = load_batch(algorithm, rows)
+        rewards.append(batch.rewards)
+        return batch
+
+    monkeypatch.setattr(OffPolicy, "load_batch", load_and_record)
+    return rewards
 
 
 @pytest.mark.parametrize("algorithm", ["sac", "td3"])
@@ -70,9 +75,8 @@ def test_a_warm_start_keeps_actor_and_critic_and_drops_the_data(offline, algorit
     )
     before, after = checkpoint(offline), checkpoint(run)
     for key in (key for key in before if key.startswith("policy/critic.body")):
-        assert torch.equal(before[key], after[key]) and torch.equal(
-            before[key], after[key.replace("critic", "target")]
-        )
+        assert torch.equal(before[key], after[key])
+        assert torch.equal(before[key], after[key.replace("critic", "target")])
     assert run.metrics[0]["eval_reward"] == pytest.approx(offline.metrics[-1]["eval_reward"])
     planned = (
         treadle.load(offline).act(after["policy/replay/now/observation"].view(-1, 3).numpy())[:, 0]
@@ -112,9 +116,8 @@ def test_what_a_person_did_is_kept_as_demonstrations_when_the_replay_has_moved_o
         (8, 16),
         (8, 24),
     ]
-    assert all((rewards[:4] == 19).all() for rewards in batches) and not all(
-        (r[4:] == 19).all() for r in batches
-    )
+    assert all((rewards[:4] == 19).all() for rewards in batches)
+    assert not all((r[4:] == 19).all() for r in batches)
     alone = lambda: toys.Changed(toys.Overridden(), lambda o, r, t, u, i: (o, 0, t, u, {}))  # noqa: E731
     batches.clear()
     treadle.resume(run, env=alone, steps=40, update_ratio=0.1)
@@ -161,8 +164,10 @@ def test_a_guide_hands_over_ever_earlier_until_the_policy_finds_the_way_alone():
         env=toys.Corridor, guide=Counter, steps=70, **settings | {"replay_size": 5000}
     )
     guided = [line["guided_steps"] for line in run.metrics[1:] if line["guided_steps"] is not None]
-    assert guided == sorted(guided, reverse=True) and (guided[0], guided[-1]) == (12, 0)
-    assert run.metrics[-1]["eval_reward"] == 1 and episodes(run)[0]["reward"] == 1
+    assert guided == sorted(guided, reverse=True)
+    assert (guided[0], guided[-1]) == (12, 0)
+    assert run.metrics[-1]["eval_reward"] == 1
+    assert episodes(run)[0]["reward"] == 1
     calls = Counter.calls
     treadle.resume(run, env=toys.Corridor, guide=Counter, steps=72)
     assert Counter.calls == calls
@@ -244,14 +249,16 @@ def test_a_controller_is_not_asked_about_an_episode_that_is_over(role, processes
     settings |= QUICK | {role: highest, "env_processes": processes}
     env = partial(gym.vector.SyncVectorEnv, [toys.Masked] * 2)
     last = treadle.train(env=env, rollout_steps=8, steps=1, eval_episodes=0, **settings).metrics[-1]
-    assert len(masks) == 2 * 6 and last.get("imitation_loss", 0) < np.log(4)
+    assert len(masks) == 2 * 6
+    assert last.get("imitation_loss", 0) < np.log(4)
 
 
 def test_a_controller_teaches_choices():
     run = treadle.train(
         env=toys.Corridor, algorithm="distill", teacher=f"{TOYS}:way_out", steps=12, lr=0.01
     )
-    assert run.metrics[0]["eval_reward"] == 0 and run.metrics[-1]["eval_reward"] == 1
+    assert run.metrics[0]["eval_reward"] == 0
+    assert run.metrics[-1]["eval_reward"] == 1
 
 
 @pytest.mark.parametrize(
@@ -289,7 +296,8 @@ def test_a_start_that_does_not_fit_is_refused_before_anything_is_written(
         "import gymnasium as gym\nhalve = lambda e: gym.wrappers.RescaleAction(e, -1.0, 1.0)"
     )
     assert main(["train", "--env", "Pendulum-v1", "--out", "run", *flags.split()]) == 2
-    assert words in capsys.readouterr().err and not Path("run").exists()
+    assert words in capsys.readouterr().err
+    assert not Path("run").exists()
 
 
 def test_a_run_that_is_killed_in_every_stage_ends_as_an_uninterrupted_one(offline):
@@ -316,11 +324,11 @@ def test_a_run_that_is_killed_in_every_stage_ends_as_an_uninterrupted_one(offlin
         while process.poll() is None and len(home.metrics) < 6:
             time.sleep(0.005)
         process.kill()
-        assert process.wait() < 0 and not home.model_path.exists()
+        assert process.wait() < 0
+        assert not home.model_path.exists()
     run, whole = treadle.resume("run"), treadle.train("recipe.toml", out="whole")
-    assert same_checkpoints(run, whole) and [line["step"] for line in run.metrics] == list(
-        range(1, 41)
-    )
+    assert same_checkpoints(run, whole)
+    assert [line["step"] for line in run.metrics] == list(range(1, 41))
     assert same_checkpoints("run/stages/jsrl", "whole/stages/jsrl")
 
 
@@ -337,14 +345,14 @@ def test_the_example(capsys):
         )
         == 0
     )
-    assert (
-        main(["check", "dock/recipe.toml"]) == 0 and "1,000 transitions" in capsys.readouterr().out
-    )
+    assert main(["check", "dock/recipe.toml"]) == 0
+    assert "1,000 transitions" in capsys.readouterr().out
     Path("dock/recipe.toml").write_text(
         Path("dock/recipe.toml").read_text().replace("steps = 60", "steps = 2")
     )
     run = treadle.train("dock/recipe.toml", hidden=[8], minibatch_size=8, env_steps=300)
-    assert run.metrics[-1]["updates"] == 200 and "offline, held out" in run.summary()
+    assert run.metrics[-1]["updates"] == 200
+    assert "offline, held out" in run.summary()
 
 
 class Clock:
@@ -383,7 +391,9 @@ def test_under_a_control_rate_the_actor_goes_on_while_the_learner_is_stuck(monke
     counted = lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: steps.append(1) or step)  # noqa: E731
     settings = QUICK | ONLINE | {"algorithm": "sac", "update_ratio": 1000, "steps": 8}
     last = treadle.train(env=counted, control_rate=200, **settings).metrics[-1]
-    assert len(steps) == 80 and 0 < last["updates"] < 60_000 and last["control_rate"] < 210
+    assert len(steps) == 80
+    assert 0 < last["updates"] < 60_000
+    assert last["control_rate"] < 210
 
 
 def test_a_rate_that_the_environment_cannot_keep_is_warned_of():

@@ -10,8 +10,8 @@ import toys
 from safetensors.torch import load_file
 
 import treadle
-from treadle.control.learners import mrq
 from treadle.control.networks.mlp import MLP
+from treadle.experimental import mrq
 
 QUICK = {"hidden": [16], "lr": 1e-2, "num_envs": 4, "rollout_steps": 16, "eval_episodes": 0}
 REPLAY = {"learning_starts": 64, "minibatch_size": 32, "update_ratio": 0.25, "tau": 0.2}
@@ -46,7 +46,7 @@ def value_of_a_state(algorithm, **env_args):
         {key: saved[prefix + key].view_as(own) for key, own in network.state_dict().items()}
     )
     action = treadle.load(run).act(np.ones(1)).tolist() if twins else []
-    return network.plainly(torch.tensor([[1.0, *action]])).max().item()
+    return network.plain_forward(torch.tensor([[1.0, *action]])).max().item()
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "td3", "dqn"])
@@ -62,7 +62,8 @@ def test_sac_learns_the_soft_value():
     last = train(toys.Constant, "sac", env_args={"continuous": True}, gamma=0.9, steps=70).metrics[
         -1
     ]
-    assert last["temperature"] < 0.01 and last["value"] == pytest.approx(10, abs=0.5)
+    assert last["temperature"] < 0.01
+    assert last["value"] == pytest.approx(10, abs=0.5)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,8 @@ def test_masked_actions_are_never_taken(algorithm, by):
         train(toys.Masked, algorithm, env_args={"by": by}, steps=25, gamma=0.1, eval_episodes=2)
     )
     seen = {"observation": [1.0]} if by == "observation" else [1.0]
-    assert policy.act(seen, [1, 0, 0, 1]) == 3 and policy.act(seen, [1, 0, 1, 0]) == 2
+    assert policy.act(seen, [1, 0, 0, 1]) == 3
+    assert policy.act(seen, [1, 0, 1, 0]) == 2
     with pytest.raises(treadle.UserError, match="Pass the mask too"):
         policy.act(seen)
 
@@ -122,7 +124,8 @@ def test_only_a_recurrent_policy_remembers():
         "minibatch_size": 64,
     }
     forgetful, run = train(toys.Recall, **settings), train(toys.Recall, recurrent=True, **settings)
-    assert forgetful.metrics[-1]["eval_reward"] < 0.75 and run.metrics[-1]["eval_reward"] == 1
+    assert forgetful.metrics[-1]["eval_reward"] < 0.75
+    assert run.metrics[-1]["eval_reward"] == 1
     assert (
         max(line["logprob_gap"] for line in run.metrics[1:]) < 1e-5
     )  # across rollouts and episodes
@@ -142,20 +145,18 @@ def test_only_a_recurrent_policy_remembers():
 )
 def test_several_agents_learn(settings):
     run = train(toys.Party, steps=12, eval_episodes=5, **settings)
-    assert (
-        run.metrics[-1]["eval_reward"] == pytest.approx(7 / 3)
-        and run.metrics[-1]["eval_reward/late"] == 2
-    )
+    assert run.metrics[-1]["eval_reward"] == pytest.approx(7 / 3)
+    assert run.metrics[-1]["eval_reward/late"] == 2
     assert treadle.load(run).act({"guest_0": 1, "guest_1": 0}) == {"guest_0": 1, "guest_1": 0}
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])
 def test_stale_rollouts_stay_within_the_bound_and_still_teach(algorithm):
     run = train(toys.Spaces, algorithm, steps=60, staleness=2, cohorts=2, deterministic=True)
-    assert (
-        max(line["staleness_max"] for line in run.metrics) == 2 and run.metrics[-1]["reward"] > 0.8
-    )
-    assert run.metrics[5]["logprob_gap"] is None and run.metrics[5]["logprob_drift"] > 0
+    assert max(line["staleness_max"] for line in run.metrics) == 2
+    assert run.metrics[-1]["reward"] > 0.8
+    assert run.metrics[5]["logprob_gap"] is None
+    assert run.metrics[5]["logprob_drift"] > 0
 
 
 MRQ = {"algorithm": "mrq", "learning_starts": 64, "minibatch_size": 32, "update_ratio": 0.5}
@@ -207,5 +208,6 @@ def test_curiosity_finds_a_reward_that_chance_does_not():
         for own in (0.0, 0.01)
     )
     plain, curious = ([line.get("reward") or 0 for line in run.metrics] for run in runs)
-    assert max(plain) == 0 and max(curious) > 0.5
+    assert max(plain) == 0
+    assert max(curious) > 0.5
     assert all(0 <= reward <= 1 for reward in curious)  # the environment's own

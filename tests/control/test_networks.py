@@ -8,13 +8,12 @@ import torch
 import toys
 from torch import distributions
 
-from treadle.control.learners.optimiser import Optimiser
-from treadle.control.networks.encoders import shifted
-from treadle.control.networks.heads import Choices, Gaussian, Greedy, Relaxed, Squashed
+from treadle.control.learners.optimiser import FlatAdam
+from treadle.control.networks.heads import Categorical, EpsilonGreedy, Gaussian, SquashedGaussian
 from treadle.control.networks.inputs import Normaliser
 from treadle.control.networks.mlp import MLP, NormalisedMLP
-from treadle.control.networks.world_model import REWARD_BINS, WorldModel
 from treadle.control.spaces import Team
+from treadle.experimental.mrq_networks import REWARD_BINS, GumbelSoftmax, WorldModel, shifted
 from treadle.runtime.ranks import Ranks
 
 
@@ -40,7 +39,7 @@ def samples(head, outputs, mask=None, count=20_000):
 
 def test_uneven_masked_choices():
     head, logits, mask = (
-        head_of(Choices, "multi"),
+        head_of(Categorical, "multi"),
         torch.randn(1, 6),
         torch.tensor([[1, 1, 1, 0, 1, 1]]).bool(),
     )
@@ -53,12 +52,12 @@ def test_uneven_masked_choices():
         assert torch.allclose(column.bincount() / len(column), part.probs, atol=0.015)
     assert not (actions[:, 1] == 1).any()
     expected = sum(part.log_prob(action) for part, action in zip(parts, actions[0], strict=True))
-    assert torch.allclose(head.assess(parameters, actions[:1]), expected)
+    assert torch.allclose(head.log_prob(parameters, actions[:1]), expected)
     assert torch.allclose(head.entropy(parameters), sum(part.entropy() for part in parts))
 
 
 def test_greedy_choices_explore_evenly_among_what_is_allowed():
-    head = head_of(Greedy, "discrete")
+    head = head_of(EpsilonGreedy, "discrete")
     head.randomness.fill_(0.4)
     actions = samples(head, torch.tensor([[1e4, 5.0, -1e3]]), torch.tensor([[False, True, True]]))
     assert torch.allclose(
@@ -69,15 +68,15 @@ def test_greedy_choices_explore_evenly_among_what_is_allowed():
 def test_gaussian():
     head, mean = head_of(Gaussian, "box"), torch.randn(1, 2)
     normal, actions = distributions.Normal(mean, head.log_deviation.exp()), samples(head, mean)
-    assert torch.allclose(head.assess(mean, actions), normal.log_prob(actions).sum(1), atol=1e-5)
+    assert torch.allclose(head.log_prob(mean, actions), normal.log_prob(actions).sum(1), atol=1e-5)
     assert torch.allclose(head.entropy(mean), normal.entropy().sum(1))
     assert torch.allclose(actions.std(0), normal.stddev[0], rtol=0.02)
     assert head.space.for_env(np.array([[-1.0, 0.0], [0.5, 7.0]])).tolist() == [[10, -2], [17.5, 0]]
 
 
 def test_squashed_gaussian():
-    head, parameters = head_of(Squashed, "box"), torch.randn(50, 4, dtype=torch.float64) / 2
-    actions, logprobs = head.draw(parameters, noise := torch.randn(50, 2, dtype=torch.float64))
+    head, parameters = head_of(SquashedGaussian, "box"), torch.randn(50, 4, dtype=torch.float64) / 2
+    actions, logprobs = head.rsample(parameters, noise := torch.randn(50, 2, dtype=torch.float64))
     head.randomness.zero_()
     assert head.sample(parameters.numpy(), noise.numpy(), None) == pytest.approx(actions.numpy())
     normal = distributions.Normal(parameters[:, :2], parameters[:, 2:].exp())
@@ -98,9 +97,11 @@ def test_the_written_out_gradient_is_autograds(tanh, widths, batch):
         outputs = network(inputs)
         return outputs, *torch.autograd.grad(outputs.sin().sum(), [inputs, *wanted])
 
-    expected = results(ours.plainly, *ours.parameters())
+    expected = results(ours.plain_forward, *ours.parameters())
     torch.testing.assert_close(results(ours, *ours.parameters()), expected)
-    torch.testing.assert_close(results(lambda inputs: ours(inputs, frozen=True)), expected[:2])
+    torch.testing.assert_close(
+        results(lambda inputs: ours(inputs, input_grad_only=True)), expected[:2]
+    )
 
 
 def test_the_normaliser_has_the_statistics_of_all_that_it_saw():
@@ -120,7 +121,7 @@ def test_the_optimiser_is_clipped_adam_and_skips_what_is_not_finite():
     ours = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
     theirs = copy.deepcopy(ours)
     optimiser, adam = (
-        Optimiser(ours.parameters(), 2.0, Ranks()),
+        FlatAdam(ours.parameters(), 2.0, Ranks()),
         torch.optim.Adam(theirs.parameters(), 0.1),
     )
     for scale in (0.01, 5, 1):
@@ -157,13 +158,12 @@ def test_a_rewards_bins_have_it_as_their_mean():
     logits = torch.zeros(5, REWARD_BINS, requires_grad=True)
     (gradient,) = torch.autograd.grad(model.reward_losses(logits, rewards).sum(), logits)
     shares = (1 / REWARD_BINS - gradient).double().round(decimals=6)
-    assert ((shares > 0).sum(1) <= 2).all() and shares @ model.bins.double() == pytest.approx(
-        rewards, abs=1e-3
-    )
+    assert ((shares > 0).sum(1) <= 2).all()
+    assert shares @ model.bins.double() == pytest.approx(rewards, abs=0.001)
 
 
 def test_relaxed_choices_keep_to_the_mask_however_noisy():
-    head, mask = head_of(Relaxed, "discrete"), torch.tensor([[False, True, True]])
+    head, mask = head_of(GumbelSoftmax, "discrete"), torch.tensor([[False, True, True]])
     for randomness, deviation, expected in [
         (1, 0, [0, 0.5, 0.5]),
         (0, 0, [0, 0.731, 0.269]),

@@ -145,7 +145,8 @@ def test_rebrac_learns_no_value_beyond_what_the_rewards_allow():
         "updates_per_step": 10,
     }
     run = treadle.train(**QUICK | settings, data=data, algorithm="rebrac")
-    assert not run.warnings and 1 < run.metrics[-1]["value"] < 1 / 0.3
+    assert not run.warnings
+    assert 1 < run.metrics[-1]["value"] < 1 / 0.3
 
 
 def test_values_that_diverge_end_the_run_on_the_last_sound_policy(capsys):
@@ -183,7 +184,8 @@ def test_a_reward_that_never_varies_and_an_action_that_stays_at_its_bound_are_no
     actions = np.stack([STATES, np.full(200, -1)], 1)
     data = {"obs": STATES, "action": actions, "reward": np.ones(200), "terminated": np.zeros(200)}
     run = treadle.train(data=data, algorithm="rebrac", action_range=[-1, 1], **SMALL)
-    assert not run.warnings and run.metrics[-1]["value"] == pytest.approx(100, abs=0.1)
+    assert not run.warnings
+    assert run.metrics[-1]["value"] == pytest.approx(100, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -227,4 +229,5 @@ def test_the_length_has_a_default_and_an_environment_adds_evaluations():
     settings = {"steps": 20, "updates_per_step": 5, "hidden": [16], "lr": 0.02}
     run = treadle.train(data="log", algorithm="bc", env=toys.Corridor, **settings)
     assert [line["step"] for line in run.metrics if "eval_reward" in line] == list(range(0, 21, 2))
-    assert run.metrics[-1]["eval_reward"] == 1 and "the data's" in run.summary()
+    assert run.metrics[-1]["eval_reward"] == 1
+    assert "the data's" in run.summary()

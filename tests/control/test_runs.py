@@ -19,8 +19,8 @@ from runs import episodes, same_checkpoints, warned
 import treadle
 from treadle.cli.main import main
 from treadle.control import collector, env_replay
-from treadle.control.learners import mrq
-from treadle.control.worker import eval_seed
+from treadle.control.seeds import eval_seed
+from treadle.experimental import mrq
 
 TOYS = toys.__file__
 QUICK = {
@@ -63,14 +63,11 @@ def test_the_example_from_init_to_onnx(capsys):
     last = result("resume", "run", "--env-steps", "5000", "--num-envs", "4", "--keep-best", "last")[
         "metrics"
     ]
-    assert (last["step"], last["env_steps"]) == (
-        4,
-        2 * 2048 + 2 * 512,
-    ) and "log/landed_safely" in last
+    assert (last["step"], last["env_steps"]) == (4, 2 * 2048 + 2 * 512)
+    assert "log/landed_safely" in last
     scores = result("eval", "run", "--video")
-    assert scores["episodes"] == 20 and np.mean(scores["returns"][:10]) == pytest.approx(
-        last["eval_reward"]
-    )
+    assert scores["episodes"] == 20
+    assert np.mean(scores["returns"][:10]) == pytest.approx(last["eval_reward"])
     assert (
         result("eval", "run/model", "--set", "env_args.gravity=1.6")["reward"] != scores["reward"]
     )
@@ -85,9 +82,8 @@ def test_the_example_from_init_to_onnx(capsys):
         ["eval", "run", "--episodes", "2"],
         ["resume", "run"],
     ):
-        assert main(words) == 0 and (
-            "return" in (text := capsys.readouterr().out) or "reward" in text
-        )
+        assert main(words) == 0
+        assert "return" in (text := capsys.readouterr().out) or "reward" in text
 
 
 def test_evaluation_is_what_a_users_own_loop_gets():
@@ -152,11 +148,10 @@ def test_a_model_that_was_copied_in_part_is_named(file):
 
 
 def test_an_evaluation_ends_although_its_episode_would_not(monkeypatch):
-    monkeypatch.setattr(collector, "LONGEST_EVALUATION", 30)
+    monkeypatch.setattr(collector, "MAX_EVALUATION_STEPS", 30)
     first = train("CliffWalking-v1", eval_episodes=1).metrics[0]
-    assert (first["eval_episode_length"], first["eval_truncated"]) == (30, 1) and first[
-        "eval_reward"
-    ] <= -30
+    assert (first["eval_episode_length"], first["eval_truncated"]) == (30, 1)
+    assert first["eval_reward"] <= -30
 
 
 class Sums(torch.nn.Module):
@@ -263,7 +258,8 @@ def test_an_encoder_from_python_is_trained_and_asked_for_again():
 )
 def test_a_mistake_is_named_before_anything_is_written(flags, words, capsys):
     assert main(["train", "--out", "run", *flags.split()]) == 2
-    assert words in capsys.readouterr().err and not Path("run").exists()
+    assert words in capsys.readouterr().err
+    assert not Path("run").exists()
 
 
 def test_a_file_that_trains_when_imported_is_refused():
@@ -366,10 +362,8 @@ def test_a_gradient_that_is_not_finite_is_not_applied():
     huge = {"name": lambda env: gym.wrappers.TransformReward(env, lambda reward: 1e30)}
     with pytest.raises(treadle.RunFailed, match="3 gradients in a row were not finite"):
         train("Pendulum-v1", wrappers=[huge], normalise_rewards=False, steps=5)
-    assert (
-        np.isfinite(treadle.load("run").act(np.zeros(3)))
-        and warned(treadle.Run(Path("run")), "was skipped") == 1
-    )
+    assert np.isfinite(treadle.load("run").act(np.zeros(3)))
+    assert warned(treadle.Run(Path("run")), "was skipped") == 1
 
 
 @pytest.mark.parametrize(
@@ -388,14 +382,15 @@ def test_a_gradient_that_is_not_finite_is_not_applied():
 )
 def test_a_resumed_deterministic_run_ends_as_an_uninterrupted_one(env, settings, monkeypatch):
     """The checkpoint holds the optimisers, the normalisers and the replay buffer too."""
-    monkeypatch.setattr(env_replay, "LONGEST_TRAIL", 32)
+    monkeypatch.setattr(env_replay, "MAX_REPLAYED_STEPS", 32)
     monkeypatch.setattr(mrq, "PERIOD", 20)
     settings = settings | {"deterministic": True}
     whole = train(env, steps=10, out="whole", **settings)
     train(env, steps=3, **settings)
     treadle.resume("run", steps=5, eval_episodes=1)
     run = treadle.resume("run", steps=10)
-    assert same_checkpoints(run, whole) and not warned(run, "not deterministic")
+    assert same_checkpoints(run, whole)
+    assert not warned(run, "not deterministic")
     assert [episode["reward"] for episode in episodes(run)] == [
         episode["reward"] for episode in episodes(whole)
     ]

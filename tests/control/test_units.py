@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import treadle
-from treadle.control.learners import mrq
 from treadle.control.networks.inputs import Normaliser
+from treadle.experimental import mrq
 
 REPLAY = {
     "hidden": [16],

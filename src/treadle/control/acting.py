@@ -1,7 +1,8 @@
 """What can choose a team's actions: an actor, a user's controller, or either with noise."""
 
 import inspect
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,145 +10,180 @@ import torch
 
 from treadle.control.envs.steps import Step
 from treadle.control.networks.actor import Actor
-from treadle.control.networks.numpy_forward import shortcut
-from treadle.control.spaces import MASK, Arrays, Team, assemble, count_lanes, random_actions
+from treadle.control.networks.fast import numpy_forward
+from treadle.control.spaces import MASK, Arrays, PartPath, Team, count_slots, random_actions
 from treadle.errors import RunFailed
 from treadle.tasks.functions import name_of, user_traceback
 
 
 class ActingPolicy(Protocol):
-    """It is made from its lanes' first observations."""
+    """Chooses the actions of a team's slots, and keeps track of where they stand."""
 
-    def best(self, wanted: np.ndarray | None = None) -> np.ndarray:
-        """Actions in the environment's units, [lanes, ...]. Those of lanes that are not `wanted` may be anything."""
+    def act(self, wanted: np.ndarray | None = None) -> np.ndarray:
+        """Return actions in the environment's units, [slots, ...].
 
-    def observe(self, step: Step) -> None: ...
+        `wanted` is [slots]. The actions of slots where it is false may be anything.
+        """
+
+    def observe(self, step: Step) -> None:
+        """Take in what the last actions led to."""
 
 
+# A function that makes an acting policy from its slots' first observations.
 MakePilot = Callable[[Arrays], ActingPolicy]
 
 
 class Player:
-    """One team's actor, and where its lanes stand."""
+    """Runs an actor on its slots' latest observations, and holds their memory."""
 
     def __init__(self, actor: Actor, observations: Arrays) -> None:
-        self.head, self.observations, self.device = (
-            actor.head,
-            observations,
-            actor.head.randomness.device,
-        )
-        self.memory = torch.zeros(count_lanes(observations), actor.memory_size, device=self.device)
-        self._actor, self._shortcut = actor, shortcut(actor, len(self.memory))
+        slots = count_slots(observations)
+        self._actor = actor
+        self.head = actor.head
+        self.device = actor.head.randomness.device
+        self.observations = observations
+        self.memory = torch.zeros(slots, actor.memory_size, device=self.device)
+        self._numpy_forward = None
+        if numpy_forward.applies_to(actor, slots):
+            self._numpy_forward = numpy_forward.NumpyForward(actor)
 
-    def think(self) -> np.ndarray:
-        """The network's outputs."""
-        if self._shortcut:
-            return self._shortcut(self.observations)
-        tensors = {
-            key: torch.as_tensor(array, device=self.device)
-            for key, array in self.observations.items()
-        }
+    def forward(self) -> np.ndarray:
+        """Return the outputs of the actor's body, [slots, head.size], and advance the memory."""
+        if self._numpy_forward:
+            return self._numpy_forward(self.observations)
+        tensors = {key: self._as_tensor(array) for key, array in self.observations.items()}
         features, self.memory = self._actor.features(tensors, self.memory)
         return self._actor.body.forward(features).numpy(force=True)
 
-    def parameters(self, outputs: np.ndarray, observations: Arrays) -> torch.Tensor:
-        mask = (
-            torch.as_tensor(observations[MASK], device=self.device)
-            if MASK in observations
-            else None
-        )
-        return self.head.forward(torch.as_tensor(outputs, device=self.device), mask)
+    def head_params(self, outputs: np.ndarray, observations: Arrays) -> torch.Tensor:
+        """Return the head's parameters for the body's outputs, under the observations' masks."""
+        mask = None
+        if MASK in observations:
+            mask = self._as_tensor(observations[MASK])
+        return self.head.forward(self._as_tensor(outputs), mask)
 
-    def best(self, wanted: np.ndarray | None = None) -> np.ndarray:
-        actions = self.head.best(self.parameters(self.think(), self.observations))
+    def act(self, wanted: np.ndarray | None = None) -> np.ndarray:
+        """Return the actor's actions without exploration."""
+        actions = self.head.mode(self.head_params(self.forward(), self.observations))
         return self.head.space.for_env(actions.numpy(force=True))
 
     def observe(self, step: Step) -> None:
+        """Keep the new observations, and clear the memory of slots whose episodes ended."""
         self.observations = step.observations
         if self._actor.memory_size:
-            self.memory = (
-                self.memory * torch.as_tensor(step.valid & ~step.ended, device=self.device)[:, None]
-            )
+            self.memory = self.memory * self._as_tensor(step.goes_on)[:, None]
+
+    def _as_tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(array, device=self.device)
 
 
 class Controller:
-    """A user's function from one observation to one action. A class is made anew for each episode, and called."""
+    """Calls a user's function from one observation to one action, for each slot.
+
+    If the function is a class, each episode gets a new instance, which is called.
+    """
 
     def __init__(self, function: Callable[..., Any], team: Team, observations: Arrays) -> None:
-        self._function, self._team, self._observations = function, team, observations
-        self._is_due = np.ones(
-            count_lanes(observations), bool
-        )  # false while a lane only waits for its reset
-        self._at_work: dict[int, Any] = {}
+        self._function = function
+        self._team = team
+        self._observations = observations
+        # It is false while a slot only waits for its reset.
+        self._needs_action = np.ones(count_slots(observations), bool)
+        self._instances: dict[int, Any] = {}  # by slot
 
-    def best(self, wanted: np.ndarray | None = None) -> np.ndarray:
+    def act(self, wanted: np.ndarray | None = None) -> np.ndarray:
+        """Return the function's actions. It is called only for slots that need one."""
         space = self._team.actions
-        actions = np.zeros((len(self._is_due), space.size)).clip(space.low, space.high)
-        for lane in np.flatnonzero(
-            self._is_due if wanted is None else self._is_due & wanted
-        ).tolist():
-            actions[lane] = self._act(lane)
+        is_asked = self._needs_action
+        if wanted is not None:
+            is_asked = is_asked & wanted
+        actions = np.zeros((len(is_asked), space.size)).clip(space.low, space.high)
+        for slot in np.flatnonzero(is_asked).tolist():
+            actions[slot] = self._checked_action(slot)
         return actions.reshape(-1, *space.shape).astype(space.dtype)
 
-    def _act(self, lane: int) -> np.ndarray:
-        function, seen, space = self._function, self._observations, self._team.actions
-        observation = assemble(
-            {part.path: seen[key][lane].copy() for key, part in self._team.parts.items()}
-        )
-        try:
-            if lane not in self._at_work:
-                self._at_work[lane] = function() if inspect.isclass(function) else function
-            action = self._at_work[lane](
-                observation, *[seen[MASK][lane].copy()] if MASK in seen else ()
-            )
-        except (Exception, SystemExit) as error:
-            raise self._failure(f"raised an exception:\n{user_traceback(error)}") from None
-        if (values := space.read_action(action)) is None:
+    def _checked_action(self, slot: int) -> np.ndarray:
+        space = self._team.actions
+        action = self._call(slot)
+        values = space.read_action(action)
+        if values is None:
             raise self._failure(f"returned {action!r:.80}, no action of {space.text}.")
-        if MASK in seen and not space.allows(values, seen[MASK][[lane]])[0]:
+        masks = self._observations.get(MASK)
+        if masks is not None and not space.allows(values, masks[[slot]])[0]:
             raise self._failure(f"returned {action!r:.80}, which the mask forbids.")
         return values
+
+    def _call(self, slot: int) -> Any:
+        """Call the function with a slot's observation, and with its mask if there is one."""
+        arrays = {key: values[slot].copy() for key, values in self._observations.items()}
+        arguments = [_nest({part.path: arrays[key] for key, part in self._team.parts.items()})]
+        if MASK in arrays:
+            arguments.append(arrays[MASK])
+        try:
+            if not inspect.isclass(self._function):
+                return self._function(*arguments)
+            if slot not in self._instances:
+                self._instances[slot] = self._function()
+            return self._instances[slot](*arguments)
+        except (Exception, SystemExit) as error:
+            raise self._failure(f"raised an exception:\n{user_traceback(error)}") from None
 
     def _failure(self, problem: str) -> RunFailed:
         return RunFailed(f"The controller {name_of(self._function)} {problem}")
 
     def observe(self, step: Step) -> None:
-        self._observations, self._is_due = step.observations, ~(step.ended & step.lingers)
-        self._at_work = {
-            lane: own
-            for lane, own in self._at_work.items()
-            if step.valid[lane] and not step.ended[lane]
-        }
+        """Keep the new observations, and drop the instances whose episodes ended."""
+        self._observations = step.observations
+        self._needs_action = ~(step.ended & step.resets_next_step)
+        for slot in np.flatnonzero(~step.goes_on).tolist():
+            self._instances.pop(slot, None)
+
+
+def _nest(values_by_path: Mapping[PartPath, Any]) -> Any:
+    """Return the observation, as the environment gave it, that has these values at these paths."""
+    if () in values_by_path:
+        return values_by_path[()]
+    branches: dict[str | int, dict[PartPath, Any]] = defaultdict(dict)
+    for (key, *rest), value in values_by_path.items():
+        branches[key][tuple(rest)] = value
+    nested = {key: _nest(branch) for key, branch in branches.items()}
+    # The parts of Gymnasium's Tuple are numbered from 0.
+    if nested.keys() == set(range(len(nested))):
+        return tuple(nested[index] for index in range(len(nested)))
+    return nested
 
 
 class Noisy:
-    """`noise` is a deviation on actions from -1 to 1, or the share of choices that are random."""
+    """Adds noise to another policy's actions.
+
+    `noise` is a standard deviation on actions from -1 to 1, or the share of random choices.
+    """
 
     def __init__(
         self,
-        make: MakePilot,
+        make_policy: MakePilot,
         team: Team,
         noise: float,
         generator: np.random.Generator,
         observations: Arrays,
     ) -> None:
-        self._pilot, self._space, self._observations = (
-            make(observations),
-            team.actions,
-            observations,
-        )
-        self._noise, self._generator = noise, generator
+        self._policy = make_policy(observations)
+        self._space = team.actions
+        self._noise = noise
+        self._generator = generator
+        self._observations = observations
 
-    def best(self, wanted: np.ndarray | None = None) -> np.ndarray:
-        space, generator = self._space, self._generator
-        actions = space.from_env(self._pilot.best())
+    def act(self, wanted: np.ndarray | None = None) -> np.ndarray:
+        """Return the noisy actions."""
+        space = self._space
+        actions = space.from_env(self._policy.act())
         if space.kind != "choice":
-            return space.for_env(actions + generator.normal(0, self._noise, actions.shape))
-        is_random = generator.random((len(actions), 1)) < self._noise
-        return space.for_env(
-            np.where(is_random, random_actions(space, self._observations, generator), actions)
-        )
+            return space.for_env(actions + self._generator.normal(0, self._noise, actions.shape))
+        is_random = self._generator.random((len(actions), 1)) < self._noise
+        random_choices = random_actions(space, self._observations, self._generator)
+        return space.for_env(np.where(is_random, random_choices, actions))
 
     def observe(self, step: Step) -> None:
+        """Keep the new masks, and pass the step on."""
         self._observations = step.observations
-        self._pilot.observe(step)
+        self._policy.observe(step)

@@ -1,4 +1,4 @@
-"""A film of one episode."""
+"""Records a video of one episode."""
 
 import math
 from typing import Any
@@ -8,24 +8,16 @@ import numpy as np
 from treadle.control.envs.steps import Envs
 from treadle.errors import EnvFailed, UserError, require
 
-MOST_SECONDS, MOST_FRAMES_A_SECOND = 30, 30
+MAX_SECONDS = 30
+MAX_FRAMES_PER_SECOND = 30
 REMEDY = (
     "For a video, render() must return a picture when render_mode is 'rgb_array'. "
     "Without a screen, MuJoCo needs MUJOCO_GL=egl or MUJOCO_GL=osmesa, and that library."
 )
 
 
-def _picture(envs: Envs) -> np.ndarray:
-    try:
-        frame = envs.render()
-    except EnvFailed as error:
-        raise EnvFailed(f"{error.problem}\n{REMEDY}") from None
-    if np.ndim(frame) != 3:
-        raise EnvFailed(f"It gave no picture. {REMEDY}")
-    return np.array(frame, np.uint8)
-
-
 def check_format(suffix: str) -> None:
+    """Raise `UserError` unless a video file with this suffix can be written."""
     if suffix not in (".gif", ".mp4"):
         raise UserError("video: the file's name must end in .gif or .mp4.")
     require("imageio", "A video")
@@ -34,22 +26,39 @@ def check_format(suffix: str) -> None:
 
 
 class Clip:
+    """The frames of an episode's start, thinned out so that they play in real time."""
+
     def __init__(self, steps_per_second: float) -> None:
-        self._every = math.ceil(steps_per_second / MOST_FRAMES_A_SECOND)
-        self._rate, self._steps, self._frames = steps_per_second / self._every, 0, list[Any]()
+        self._steps_per_frame = math.ceil(steps_per_second / MAX_FRAMES_PER_SECOND)
+        self._frames_per_second = steps_per_second / self._steps_per_frame
+        self._steps = 0
+        self._frames: list[Any] = []
 
     def film(self, envs: Envs) -> None:
-        """Before each step."""
-        if self._steps % self._every == 0 and len(self._frames) < MOST_SECONDS * self._rate:
-            self._frames.append(_picture(envs))
+        """Take the first environment's picture if one is due. Call this before each step."""
+        has_room = len(self._frames) < MAX_SECONDS * self._frames_per_second
+        if has_room and self._steps % self._steps_per_frame == 0:
+            self._frames.append(_render(envs))
         self._steps += 1
 
     def encode(self, suffix: str) -> bytes:
-        import imageio.v2 as imageio
+        """Return the contents of a `.gif` or an `.mp4` file."""
+        import imageio.v2 as imageio  # optional
 
-        gif, mp4 = (
-            {"duration": 1000 / self._rate, "loop": 0},
-            {"fps": self._rate, "macro_block_size": 2},
-        )
-        options: Any = gif if suffix == ".gif" else mp4
+        options: Any
+        if suffix == ".gif":
+            options = {"duration": 1000 / self._frames_per_second, "loop": 0}
+        else:
+            options = {"fps": self._frames_per_second, "macro_block_size": 2}
         return imageio.mimwrite("<bytes>", self._frames, format=suffix, **options)
+
+
+def _render(envs: Envs) -> np.ndarray:
+    """Return a picture, [height, width, channels]."""
+    try:
+        frame = envs.render()
+    except EnvFailed as error:
+        raise EnvFailed(f"{error.problem}\n{REMEDY}") from None
+    if np.ndim(frame) != 3:
+        raise EnvFailed(f"It gave no picture. {REMEDY}")
+    return np.array(frame, np.uint8)

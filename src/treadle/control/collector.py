@@ -1,4 +1,7 @@
-"""Actors and environments take turns. This is the innermost loop, so all that can wait for the rollout's end does."""
+"""Collects rollouts: actors and environments take turns.
+
+This is the innermost loop, so all the work that can wait for the rollout's end does.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,123 +11,23 @@ import torch
 
 from treadle.control.acting import MakePilot, Player
 from treadle.control.envs.steps import Envs, Episode, Step
-from treadle.control.fragments import Experience, Fragment, flat
+from treadle.control.fragments import Experience, Fragment, flatten_steps
 from treadle.control.networks.actor import Actor
-from treadle.control.spaces import MASK, Arrays, digest, join, select, stack
+from treadle.control.spaces import MASK, Arrays, count_slots, digest, join, select, stack
 
-LONGEST_EVALUATION = (
-    30_000  # steps, after which an evaluation cuts off an episode that nothing else ends
-)
+MAX_EVALUATION_STEPS = 30_000  # after which an episode that nothing else ends is cut off
 
 
 @dataclass(frozen=True)
-class Advisers:
-    """Of a run with one team."""
+class ExpertPolicies:
+    """The policies that help the actor of a run with one team."""
 
-    guide: MakePilot | None = None
-    teacher: MakePilot | None = None
-
-
-class _Crew:
-    """A team's player, and who advises it."""
-
-    def __init__(self, actor: Actor, advisers: Advisers, observations: Arrays) -> None:
-        self.player, self.space = Player(actor, observations), actor.head.space
-        self.guide, self.teacher = (
-            make and make(observations) for make in (advisers.guide, advisers.teacher)
-        )
-        self._ages = np.zeros(len(self.player.memory), int)  # steps into each lane's episode
-
-    def guided(self, actions: np.ndarray) -> np.ndarray:
-        """With the guide's in place of the player's, where it has not handed over."""
-        if (
-            not self.guide
-            or not (is_guided := self._ages < self.player.head.guided_steps.item()).any()
-        ):
-            return actions
-        return np.where(
-            is_guided[:, None], self.space.from_env(self.guide.best(is_guided)), actions
-        )
-
-    def recall(self, actions: np.ndarray) -> np.ndarray:
-        """These for the environment, once more. The advisers are asked as they were then, since they may remember."""
-        self.guided(actions)
-        if self.teacher:
-            self.teacher.best()
-        return self.space.for_env(actions)
-
-    def observe(self, step: Step) -> None:
-        self.player.observe(step)
-        if self.guide:
-            self.guide.observe(step)
-            self._ages = (self._ages + 1) * (step.valid & ~step.ended)
-        if self.teacher:
-            self.teacher.observe(step)
-
-
-class _Recording:
-    def __init__(self, crew: _Crew, length: int, generator: np.random.Generator) -> None:
-        self._crew, self._player, self._head = crew, crew.player, crew.player.head
-        self._noise = iter(self._head.noise((length, len(self._player.memory)), generator))
-        self._first_observations, self._first_memory = (
-            self._player.observations,
-            self._player.memory,
-        )
-        self._outputs: list[np.ndarray] = []
-        self._actions: list[np.ndarray] = []
-        self._advice: list[np.ndarray] = []
-        self._steps: list[Step] = []
-
-    def act(self) -> np.ndarray:
-        self._outputs.append(outputs := self._player.think())
-        actions = self._crew.guided(
-            self._head.sample(outputs, next(self._noise), self._player.observations.get(MASK))
-        )
-        self._actions.append(actions)
-        if teacher := self._crew.teacher:
-            self._advice.append(self._head.space.from_env(teacher.best()))
-        return self._head.space.for_env(actions)
-
-    def observe(self, step: Step) -> None:
-        self._steps.append(step)
-        self._crew.observe(step)
-
-    def fragment(self) -> Fragment:
-        later, *columns, finals, overrides, _ = zip(*self._steps, strict=True)
-        rewards, valid, ended, terminated = map(np.array, columns)
-        observations, actions = stack([self._first_observations, *later]), np.array(self._actions)
-        overridden = np.zeros_like(valid)
-        for step, own in enumerate(overrides):
-            for lane, action in own.items():
-                actions[step, lane], overridden[step, lane] = (
-                    self._head.space.from_env(action)[0],
-                    True,
-                )
-        parameters = self._player.parameters(
-            np.concatenate(self._outputs), flat(select(observations, slice(-1)))
-        )
-        logprobs = self._head.assess(
-            parameters, torch.as_tensor(actions, device=parameters.device).flatten(0, 1)
-        )
-        return Fragment(
-            observations=observations,
-            finals=join([select(self._first_observations, slice(0)), *filter(None, finals)]),
-            ends=np.argwhere(ended),
-            actions=actions,
-            advice=np.array(self._advice) if self._advice else actions[..., :0],
-            overridden=overridden,
-            logprobs=logprobs.view(valid.shape).numpy(force=True),
-            rewards=rewards,
-            valid=valid,
-            terminated=terminated,
-            goes_on=valid & ~ended,
-            is_fresh=np.zeros_like(valid),
-            memory=torch.stack([self._first_memory, self._player.memory]).numpy(force=True),
-        )
+    guide: MakePilot | None = None  # plays the start of each episode
+    teacher: MakePilot | None = None  # says at each step what it would have done
 
 
 class Cohort:
-    """Environments whose episodes go on from one rollout to the next."""
+    """Environments that step together, and whose episodes go on from one rollout to the next."""
 
     def __init__(
         self,
@@ -132,62 +35,197 @@ class Cohort:
         size: int,
         actors: Mapping[str, Actor],
         seed: int,
-        advisers: Advisers | None = None,
+        experts: ExpertPolicies | None = None,
     ) -> None:
-        self.envs, self._size = envs, size
-        self._crews = {
-            name: _Crew(actors[name], advisers or Advisers(), own)
-            for name, own in envs.reset(seed).items()
+        self.envs = envs
+        self._size = size
+        self._teams = {
+            name: _TeamActor(actors[name], experts or ExpertPolicies(), observations)
+            for name, observations in envs.reset(seed).items()
         }
 
     @property
     def digest(self) -> str:
-        return digest({name: crew.player.observations for name, crew in self._crews.items()})
+        """Return a hash of the present observations."""
+        return digest({name: team.runner.observations for name, team in self._teams.items()})
 
     @torch.inference_mode()
     def collect(self, length: int, generator: np.random.Generator) -> Experience:
-        recordings = {
-            name: _Recording(crew, length, generator) for name, crew in self._crews.items()
+        """Step every environment `length` times, with exploration, and return what happened."""
+        builders = {
+            name: _FragmentBuilder(team, length, generator) for name, team in self._teams.items()
         }
         episodes: list[Episode] = []
         for _ in range(length):
-            steps, ended = self.envs.step(
-                {name: recording.act() for name, recording in recordings.items()}
-            )
-            episodes += ended
+            actions = {name: builder.act() for name, builder in builders.items()}
+            steps, ended = self.envs.step(actions)
+            episodes.extend(ended)
             for name, step in steps.items():
-                recordings[name].observe(step)
-        fragments = {name: recording.fragment() for name, recording in recordings.items()}
-        return Experience(fragments, episodes, length * self._size, self.digest)
+                builders[name].observe(step)
+        fragments = {name: builder.build() for name, builder in builders.items()}
+        return Experience(fragments, episodes, env_steps=length * self._size, digest=self.digest)
 
     @torch.inference_mode()
-    def repeat(self, actions: Mapping[str, np.ndarray], memories: Mapping[str, np.ndarray]) -> None:
-        """Get to where another process was, by taking the actions that it took since the same reset."""
-        crews = self._crews.items()
-        for step in range(len(next(iter(actions.values())))):
-            steps, _ = self.envs.step(
-                {name: crew.recall(actions[name][step]) for name, crew in crews}
-            )
-            for name, crew in crews:
-                crew.observe(steps[name])
-        for name, crew in crews:
-            crew.player.memory = torch.tensor(memories[name], device=crew.player.device)
+    def replay(self, actions: Mapping[str, np.ndarray], memories: Mapping[str, np.ndarray]) -> None:
+        """Reach another process's state, by taking the actions that it took after the same reset.
+
+        Each team's actions are [steps, slots, dimensions], and its memory is the one at their end.
+        """
+        length = len(next(iter(actions.values())))
+        for index in range(length):
+            env_actions = {
+                name: team.repeat(actions[name][index]) for name, team in self._teams.items()
+            }
+            steps, _ = self.envs.step(env_actions)
+            for name, team in self._teams.items():
+                team.observe(steps[name])
+        for name, team in self._teams.items():
+            team.runner.memory = torch.tensor(memories[name], device=team.runner.device)
+
+
+class _TeamActor:
+    """One team's actor in a cohort, with its guide and its teacher if it has any."""
+
+    def __init__(self, actor: Actor, experts: ExpertPolicies, observations: Arrays) -> None:
+        self.runner = Player(actor, observations)
+        self.space = actor.head.space
+        self.guide = None
+        if experts.guide:
+            self.guide = experts.guide(observations)
+        self.teacher = None
+        if experts.teacher:
+            self.teacher = experts.teacher(observations)
+        # How far each slot's episode has come. It is counted only for a guide.
+        self._episode_steps = np.zeros(count_slots(observations), int)
+
+    def with_guide(self, actions: np.ndarray) -> np.ndarray:
+        """Return the actions, with the guide's in those slots where it has not handed over."""
+        if not self.guide:
+            return actions
+        is_guided = self._episode_steps < self.runner.head.guided_steps.item()
+        if not is_guided.any():
+            return actions
+        guide_actions = self.space.from_env(self.guide.act(wanted=is_guided))
+        return np.where(is_guided[:, None], guide_actions, actions)
+
+    def repeat(self, actions: np.ndarray) -> np.ndarray:
+        """Return earlier actions in the environment's units."""
+        # The guide and the teacher are asked as they were then, since they may have a memory.
+        self.with_guide(actions)
+        if self.teacher:
+            self.teacher.act()
+        return self.space.for_env(actions)
+
+    def observe(self, step: Step) -> None:
+        """Show a step to the actor, the guide and the teacher."""
+        self.runner.observe(step)
+        if self.guide:
+            self.guide.observe(step)
+            self._episode_steps = np.where(step.goes_on, self._episode_steps + 1, 0)
+        if self.teacher:
+            self.teacher.observe(step)
+
+
+class _FragmentBuilder:
+    """Samples one team's actions during a rollout, and records them with what they led to."""
+
+    def __init__(self, team: _TeamActor, length: int, generator: np.random.Generator) -> None:
+        self._team = team
+        self._runner = team.runner
+        self._head = team.runner.head
+        self._first_observations = self._runner.observations
+        self._first_memory = self._runner.memory
+        slots = count_slots(self._first_observations)
+        self._noise = iter(self._head.noise((length, slots), generator))
+        # Each of these has an entry for each step.
+        self._outputs: list[np.ndarray] = []
+        self._actions: list[np.ndarray] = []
+        self._teacher_actions: list[np.ndarray] = []
+        self._steps: list[Step] = []
+
+    def act(self) -> np.ndarray:
+        """Sample and record the next actions, and return them in the environment's units."""
+        outputs = self._runner.forward()
+        mask = self._runner.observations.get(MASK)
+        actions = self._head.sample(outputs, next(self._noise), mask)
+        actions = self._team.with_guide(actions)
+        self._outputs.append(outputs)
+        self._actions.append(actions)
+        if self._team.teacher:
+            self._teacher_actions.append(self._team.space.from_env(self._team.teacher.act()))
+        return self._team.space.for_env(actions)
+
+    def observe(self, step: Step) -> None:
+        """Record what the last actions led to."""
+        self._steps.append(step)
+        self._team.observe(step)
+
+    def build(self) -> Fragment:
+        """Return the recorded steps as arrays of [steps, slots, ...]."""
+        steps = self._steps
+        observations = stack([self._first_observations, *(step.observations for step in steps)])
+        valid = np.array([step.valid for step in steps])
+        ended = np.array([step.ended for step in steps])
+        actions, overridden = self._taken_actions()
+        teacher_actions = actions[..., :0]
+        if self._teacher_actions:
+            teacher_actions = np.array(self._teacher_actions)
+        # The empty batch gives the final observations their shape when no episode has ended.
+        empty = select(self._first_observations, slice(0))
+        finals = [step.final_observations for step in steps if step.final_observations]
+        return Fragment(
+            observations=observations,
+            finals=join([empty, *finals]),
+            ends=np.argwhere(ended),
+            actions=actions,
+            advice=teacher_actions,
+            overridden=overridden,
+            logprobs=self._logprobs(observations, actions),
+            rewards=np.array([step.rewards for step in steps]),
+            valid=valid,
+            terminated=np.array([step.terminated for step in steps]),
+            goes_on=valid & ~ended,
+            is_fresh=np.zeros_like(valid),
+            memory=torch.stack([self._first_memory, self._runner.memory]).numpy(force=True),
+        )
+
+    def _taken_actions(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the actions with people's overrides in place, and where those are."""
+        actions = np.array(self._actions)
+        overridden = np.zeros(actions.shape[:2], bool)
+        for index, step in enumerate(self._steps):
+            for slot, action in step.overrides.items():
+                actions[index, slot] = self._team.space.from_env(action)[0]
+                overridden[index, slot] = True
+        return actions, overridden
+
+    def _logprobs(self, observations: Arrays, actions: np.ndarray) -> np.ndarray:
+        """Return the actions' log-probabilities, [steps, slots], from the recorded outputs."""
+        acted_on = flatten_steps(select(observations, slice(-1)))
+        params = self._runner.head_params(np.concatenate(self._outputs), acted_on)
+        flat_actions = torch.as_tensor(actions, device=params.device).flatten(0, 1)
+        logprobs = self._head.log_prob(params, flat_actions)
+        return logprobs.view(actions.shape[:2]).numpy(force=True)
 
 
 @torch.inference_mode()
 def play(
     envs: Envs,
-    pilots: Mapping[str, MakePilot],
+    make_policies: Mapping[str, MakePilot],
     seed: int,
-    on_step: Callable[[], None] = lambda: None,
+    on_step: Callable[[], None] | None = None,
 ) -> Episode:
-    """One episode of the first environment, without exploration."""
-    players = {name: pilots[name](seen) for name, seen in envs.reset(seed).items()}
-    for _ in range(LONGEST_EVALUATION):
-        on_step()
-        steps, ended = envs.step({name: player.best() for name, player in players.items()})
-        if first := [episode for episode in ended if episode.env == 0]:
-            return first[0]
+    """Play one episode of the first environment, and call `on_step` before each of its steps."""
+    policies = {
+        name: make_policies[name](observations) for name, observations in envs.reset(seed).items()
+    }
+    for _ in range(MAX_EVALUATION_STEPS):
+        if on_step:
+            on_step()
+        steps, ended = envs.step({name: policy.act() for name, policy in policies.items()})
+        for episode in ended:
+            if episode.env == 0:
+                return episode
         for name, step in steps.items():
-            players[name].observe(step)
+            policies[name].observe(step)
     return envs.unfinished()

@@ -1,10 +1,11 @@
 """Each algorithm's defaults. A setting that an algorithm has no entry for does not apply to it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from treadle.control.settings import OFFLINE
-from treadle.control.spaces import Team
+from treadle.control.spaces import Space, Team
 from treadle.errors import UserError
 
 
@@ -12,9 +13,11 @@ def _without(defaults: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in defaults.items() if key not in keys}
 
 
-_COLLECTING = dict.fromkeys(("cohorts", "control_rate"))
-_LOGGED = dict.fromkeys(("data", "columns", "action_range"))
-_ON_POLICY = _COLLECTING | {
+# An entry of None is a setting that applies, and has no default.
+_COLLECTING: dict[str, Any] = {"cohorts": None, "control_rate": None}
+_LOGGED: dict[str, Any] = {"data": None, "columns": None, "action_range": None}
+_ON_POLICY = {
+    **_COLLECTING,
     "env_steps": 300_000,
     "num_envs": 16,
     "hidden": [64, 64],
@@ -31,37 +34,37 @@ _ON_POLICY = _COLLECTING | {
     "value_coef": 0.5,
     "curiosity": 0.0,
 }
-_PPO = _ON_POLICY | {
+_PPO = {
+    **_ON_POLICY,
     "rollout_steps": 128,
     "minibatch_size": 512,
     "update_epochs": 4,
     "clip_range": 0.2,
 }
-_REPLAY = (
-    _COLLECTING
-    | _LOGGED
-    | {
-        "guide": None,
-        "env_steps": 20_000,
-        "num_envs": 1,
-        "rollout_steps": 50,
-        "hidden": [256, 256],
-        "normalise_observations": True,
-        "normalise_rewards": True,
-        "lr": 1e-3,
-        "lr_schedule": "constant",
-        "max_grad_norm": 1000.0,
-        "gamma": 0.99,
-        "minibatch_size": 256,
-        "replay_size": 1_000_000,
-        "learning_starts": 1000,
-        "update_ratio": 1.0,
-        "n_step": 1,
-        "tau": 0.005,
-    }
-)
-_ACTOR_CRITIC = _REPLAY | {"central_critic": False, "normalise_critics": False}
-_OFFLINE = _LOGGED | {
+_OFF_POLICY = {
+    **_COLLECTING,
+    **_LOGGED,
+    "guide": None,
+    "env_steps": 20_000,
+    "num_envs": 1,
+    "rollout_steps": 50,
+    "hidden": [256, 256],
+    "normalise_observations": True,
+    "normalise_rewards": True,
+    "lr": 1e-3,
+    "lr_schedule": "constant",
+    "max_grad_norm": 1000.0,
+    "gamma": 0.99,
+    "minibatch_size": 256,
+    "replay_size": 1_000_000,
+    "learning_starts": 1000,
+    "update_ratio": 1.0,
+    "n_step": 1,
+    "tau": 0.005,
+}
+_ACTOR_CRITIC = {**_OFF_POLICY, "central_critic": False, "normalise_critics": False}
+_OFFLINE = {
+    **_LOGGED,
     "control_rate": None,
     "updates_per_step": 50,
     "hidden": [128, 128],
@@ -71,27 +74,38 @@ _OFFLINE = _LOGGED | {
     "max_grad_norm": 1000.0,
     "minibatch_size": 256,
 }
-_VALUING = _OFFLINE | {"normalise_critics": True, "gamma": 0.99}
+_OFFLINE_ACTOR_CRITIC = {**_OFFLINE, "normalise_critics": True, "gamma": 0.99}
+
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _PPO,
-    "mappo": _PPO | {"central_critic": True, "gamma": 0.9, "gae_lambda": 0.8, "update_epochs": 10},
-    "impala": _ON_POLICY | {"rollout_steps": 32, "gae_lambda": 1.0, "entropy_coef": 0.003},
-    "distill": _without(_PPO, "clip_range", "curiosity")
-    | {"teacher": None, "env_steps": 100_000, "rollout_steps": 32, "minibatch_size": 128},
-    "sac": _ACTOR_CRITIC | {"initial_temperature": 0.2},
-    "td3": _ACTOR_CRITIC | {"exploration": 0.1},
-    "dqn": _REPLAY
-    | {
+    "mappo": {**_PPO, "central_critic": True, "gamma": 0.9, "gae_lambda": 0.8, "update_epochs": 10},
+    "impala": {**_ON_POLICY, "rollout_steps": 32, "gae_lambda": 1.0, "entropy_coef": 0.003},
+    "distill": {
+        **_without(_PPO, "clip_range", "curiosity"),
+        "teacher": None,
+        "env_steps": 100_000,
+        "rollout_steps": 32,
+        "minibatch_size": 128,
+    },
+    "sac": {**_ACTOR_CRITIC, "initial_temperature": 0.2},
+    "td3": {**_ACTOR_CRITIC, "exploration": 0.1},
+    "dqn": {
+        **_OFF_POLICY,
         "env_steps": 100_000,
         "num_envs": 4,
         "rollout_steps": 64,
         "hidden": [128, 128],
         "minibatch_size": 128,
-    }
-    | {"lr": 5e-4, "max_grad_norm": 10.0, "update_ratio": 0.25, "n_step": 5, "tau": 0.01}
-    | {"exploration": 0.05, "exploration_steps": 20_000},
-    "mrq": _without(_REPLAY, "tau", "control_rate")
-    | {
+        "lr": 5e-4,
+        "max_grad_norm": 10.0,
+        "update_ratio": 0.25,
+        "n_step": 5,
+        "tau": 0.01,
+        "exploration": 0.05,
+        "exploration_steps": 20_000,
+    },
+    "mrq": {
+        **_without(_OFF_POLICY, "tau", "control_rate"),
         "hidden": [128, 128],
         "minibatch_size": 128,
         "lr": 3e-4,
@@ -100,82 +114,106 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "exploration": 0.2,
     },
     "bc": _OFFLINE,
-    "rebrac": _VALUING | {"tau": 0.05, "imitation_coef": 0.007, "critic_imitation_coef": 0.001},
-    "iql": _VALUING | {"tau": 0.01, "expectile": 0.7, "advantage_coef": 2.0},
+    "rebrac": {
+        **_OFFLINE_ACTOR_CRITIC,
+        "tau": 0.05,
+        "imitation_coef": 0.007,
+        "critic_imitation_coef": 0.001,
+    },
+    "iql": {**_OFFLINE_ACTOR_CRITIC, "tau": 0.01, "expectile": 0.7, "advantage_coef": 2.0},
 }
+
+# These replace an algorithm's defaults in some kinds of run, as far as they apply to it.
 FOR_CONTINUOUS_PPO: dict[str, Any] = {"update_epochs": 10, "minibatch_size": 128, "lr": 5e-4}
-FOR_IMAGES: dict[str, Any] = {
-    "lr": 3e-4,
-    "entropy_coef": 0.01,
-    "replay_size": 50_000,
-}  # those that apply
-FOR_HEAD_STARTS: dict[str, Any] = {  # of sac and td3, with data, a model or a guide
+FOR_IMAGES: dict[str, Any] = {"lr": 3e-4, "entropy_coef": 0.01, "replay_size": 50_000}
+# A warm start is sac or td3 with data, a model or a guide.
+FOR_WARM_STARTS: dict[str, Any] = {
     "normalise_critics": True,
     "update_ratio": 4.0,
     "learning_starts": 250,
     "initial_temperature": 0.01,
     "env_steps": 10_000,
 }
-OFFLINE_STEPS, OFFLINE_EVALUATIONS = 400, 10
-PACED_STALENESS = 4  # rollouts that the actor has in hand, should the learner stall
+OFFLINE_STEPS = 400
+OFFLINE_EVALUATIONS = 10
+PACED_STALENESS = 4  # rollouts that the actor can go on for, should the learner stall
 
-_BOX = "Box actions with finite bounds"
-_BY_ALGORITHM = {key for defaults in DEFAULTS.values() for key in defaults}
+# The kinds of action that each algorithm can learn.
+_DISCRETE = "Discrete actions"
+_CHOICES = "choices"
+_BOUNDED_BOX = "Box actions with finite bounds"
+_ANY = "any actions"
+_ACTION_KINDS = {
+    "ppo": [_ANY],
+    "mappo": [_ANY],
+    "impala": [_ANY],
+    "distill": [_ANY],
+    "sac": [_BOUNDED_BOX],
+    "td3": [_BOUNDED_BOX],
+    "dqn": [_DISCRETE],
+    "mrq": [_DISCRETE, _BOUNDED_BOX],
+    "bc": [_CHOICES, _BOUNDED_BOX],
+    "rebrac": [_BOUNDED_BOX],
+    "iql": [_BOUNDED_BOX],
+}
+# These need several agents or a teacher, so they are not suggested in another's place.
+_SPECIAL_PURPOSE = ("mappo", "distill")
+# These have no critic that could see more than the actor.
+_WITHOUT_PRIVILEGED = ("dqn", "mrq")
+
+
+def is_set(value: Any) -> bool:
+    """Return whether a setting was given. Data may be an array, which has no truth value."""
+    if isinstance(value, list | dict):
+        return len(value) > 0
+    return value is not None
 
 
 def idle_settings(algorithm: str) -> set[str]:
-    return _BY_ALGORITHM - DEFAULTS[algorithm].keys() if algorithm in DEFAULTS else set()
+    """Return the settings that other control algorithms use, and this one does not."""
+    if algorithm not in DEFAULTS:
+        return set()
+    used_by_any = set[str]().union(*DEFAULTS.values())
+    return used_by_any - DEFAULTS[algorithm].keys()
 
 
 def refuse_idle_settings(algorithm: str, given: Mapping[str, Any]) -> None:
+    """Raise `UserError` if a setting was given that does not apply to the algorithm."""
     for key in sorted(idle_settings(algorithm)):
         if is_set(given[key]):
             fitting = ", ".join(name for name, defaults in DEFAULTS.items() if key in defaults)
             raise UserError(
                 f"{key} does not apply to {algorithm}. Remove it, or choose from {fitting}."
             )
-    if algorithm in ("dqn", "mrq") and given["privileged"]:
+    if algorithm in _WITHOUT_PRIVILEGED and given["privileged"]:
         raise UserError(
-            f"privileged does not apply to {algorithm}, whose actor sees all. Remove it, or use ppo."
+            f"privileged does not apply to {algorithm}, whose actor sees all. "
+            "Remove it, or use ppo."
         )
 
 
-def is_set(value: Any) -> bool:
-    """Data may be an array or a data frame, which have no truth."""
-    return value is not None and not (isinstance(value, list | dict) and not value)
-
-
 def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Other defaults for the settings of every run."""
+    """Return the defaults that a log or a control rate implies for the settings of every run."""
     if given["algorithm"] not in OFFLINE:
-        return {"staleness": PACED_STALENESS, "eval_episodes": 0} if given["control_rate"] else {}
+        if given["control_rate"]:
+            return {"staleness": PACED_STALENESS, "eval_episodes": 0}
+        return {}
     steps = given["steps"] or OFFLINE_STEPS
     if given["control_rate"]:
         return {"steps": steps, "eval_episodes": 0}
-    evaluates = given["env"] and given["eval_episodes"]
-    return {"steps": steps, "eval_every": -(-steps // OFFLINE_EVALUATIONS) if evaluates else 0}
+    if given["env"] and given["eval_episodes"]:
+        return {"steps": steps, "eval_every": math.ceil(steps / OFFLINE_EVALUATIONS)}
+    return {"steps": steps, "eval_every": 0}
 
 
 def defaults_for(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[str, Any]:
-    algorithm, changes = given["algorithm"], dict[str, Any]()
+    """Return a run's defaults, or raise `UserError` if its algorithm does not fit the actions."""
+    algorithm = given["algorithm"]
     for team in teams.values():
-        _refuse_unless_fitting(algorithm, team)
-    if algorithm in ("ppo", "mappo") and any(
-        team.actions.kind != "choice" for team in teams.values()
-    ):
-        changes |= FOR_CONTINUOUS_PPO
-    if algorithm in ("sac", "td3") and any(
-        is_set(given[key]) for key in ("data", "model", "guide")
-    ):
-        changes |= FOR_HEAD_STARTS
-    if given["control_rate"]:
-        changes["num_envs"] = 1
-    if given["model"]:
-        changes["exploration_steps"] = 1
-    if any(team.has_images for team in teams.values()):
-        changes |= FOR_IMAGES
+        _refuse_unless_fitting(algorithm, team.actions)
+    adjustments = _adjustments(given, teams)
     defaults = {
-        key: changes.get(key, value)
+        key: adjustments.get(key, value)
         for key, value in DEFAULTS[algorithm].items()
         if value is not None
     }
@@ -184,20 +222,46 @@ def defaults_for(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
     return defaults
 
 
-def _refuse_unless_fitting(algorithm: str, team: Team) -> None:
-    actions, online, offline = team.actions, ["ppo", "impala"], []
+def _adjustments(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[str, Any]:
+    """Return the defaults that follow from the kind of run. Later ones win."""
+    algorithm = given["algorithm"]
+    is_continuous = any(team.actions.kind != "choice" for team in teams.values())
+    is_warm_start = any(is_set(given[key]) for key in ("data", "model", "guide"))
+    adjustments: dict[str, Any] = {}
+    if algorithm in ("ppo", "mappo") and is_continuous:
+        adjustments |= FOR_CONTINUOUS_PPO
+    if algorithm in ("sac", "td3") and is_warm_start:
+        adjustments |= FOR_WARM_STARTS
+    if given["control_rate"]:
+        adjustments["num_envs"] = 1
+    if given["model"]:
+        adjustments["exploration_steps"] = 1
+    if any(team.has_images for team in teams.values()):
+        adjustments |= FOR_IMAGES
+    return adjustments
+
+
+def _kinds_of(actions: Space) -> set[str]:
+    if actions.kind == "choice" and actions.shape == ():
+        return {_ANY, _CHOICES, _DISCRETE}
     if actions.kind == "choice":
-        online, offline = online + ([] if actions.shape else ["dqn", "mrq"]), ["bc"]
-    elif all(actions.bounded):
-        online, offline = [*online, "sac", "td3", "mrq"], list(OFFLINE)
-    if algorithm not in (*online, *offline, "mappo", "distill"):
-        needs = {
-            "dqn": "Discrete actions",
-            "mrq": f"Discrete actions or {_BOX}",
-            "bc": f"choices or {_BOX}",
-        }
-        others = (offline if algorithm in OFFLINE else online) or online
-        raise UserError(
-            f"{algorithm} needs {needs.get(algorithm, _BOX)}, and these are {actions.text}. "
-            f"Choose from {', '.join(others)}."
-        )
+        return {_ANY, _CHOICES}
+    if all(actions.bounded):
+        return {_ANY, _BOUNDED_BOX}
+    return {_ANY}
+
+
+def _refuse_unless_fitting(algorithm: str, actions: Space) -> None:
+    kinds = _kinds_of(actions)
+    fitting = [name for name, learnable in _ACTION_KINDS.items() if kinds.intersection(learnable)]
+    if algorithm in fitting:
+        return
+    offline = [name for name in fitting if name in OFFLINE]
+    if algorithm in OFFLINE and offline:
+        suggestions = offline
+    else:
+        suggestions = [name for name in fitting if name not in (*OFFLINE, *_SPECIAL_PURPOSE)]
+    raise UserError(
+        f"{algorithm} needs {' or '.join(_ACTION_KINDS[algorithm])}, and these are {actions.text}. "
+        f"Choose from {', '.join(suggestions)}."
+    )

@@ -1,4 +1,4 @@
-"""What a saved policy is, apart from its weights. Reading it needs no torch."""
+"""Describes a saved policy, apart from its weights. Reading that needs no torch."""
 
 import json
 from collections.abc import Mapping
@@ -9,59 +9,74 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from treadle.control.settings import POLICY_FILE, NetworkSettings
-from treadle.control.spaces import Team
+from treadle.control.spaces import Space, Team
 from treadle.errors import UserError
 
 FORMAT = 1
 
 
 class Description(NamedTuple):
+    """All that is needed to build a policy's actors."""
+
     teams: Mapping[str, Team]
     network: NetworkSettings
 
     def write(self, folder: Path, encoder_name: str | None) -> None:
-        network = self.network.model_dump(exclude={"encoder", "device"}) | {"encoder": encoder_name}
+        """Write it into a model folder, with the name by which the user's encoder is found."""
+        network = self.network.model_dump(exclude={"encoder", "device"})
+        network["encoder"] = encoder_name
         teams = {name: asdict(team) for name, team in self.teams.items()}
-        (folder / POLICY_FILE).write_text(
-            json.dumps({"format": FORMAT, "network": network, "teams": teams})
-        )
+        saved = {"format": FORMAT, "network": network, "teams": teams}
+        (folder / POLICY_FILE).write_text(json.dumps(saved))
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
+        """Read it from a model folder, or raise `UserError` if it is damaged or too new."""
         try:
             saved = json.loads((folder / POLICY_FILE).read_text())
             if saved["format"] != FORMAT:
                 raise UserError(
-                    f"{folder} is not in format {FORMAT}, which this version reads. Upgrade Treadle."
+                    f"{folder} is not in format {FORMAT}, which this version reads. "
+                    "Upgrade Treadle."
                 )
             teams = TypeAdapter(dict[str, Team]).validate_python(saved["teams"])
             return cls(teams, NetworkSettings(**saved["network"]))
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise damaged(folder, error) from None
+            raise damaged_model_error(folder, error) from None
 
     def with_network(self, **changes: Any) -> "Description":
+        """Return a copy in which these network settings are changed."""
         return self._replace(network=self.network.model_copy(update=changes))
 
 
-def damaged(folder: Path, error: Exception) -> UserError:
+def damaged_model_error(folder: Path, error: Exception) -> UserError:
+    """Return the error for a model folder that could not be read."""
     return UserError(
-        f"The model in {folder} is damaged or incomplete ({error!r:.200}). Copy the whole folder again."
+        f"The model in {folder} is damaged or incomplete ({error!r:.200}). "
+        "Copy the whole folder again."
     )
 
 
 def refuse_misfit(
     teams: Mapping[str, Team], others: Mapping[str, Team], whose: str, where: str
 ) -> None:
-    """Unless the actors of `teams` find their inputs and their actions among the `others`' parts."""
+    """Raise `UserError` unless actors for `teams` find their inputs and actions in `others`.
+
+    `whose` and `where` name the two sides in the message, such as "The guide" and "here".
+    """
     if teams.keys() != others.keys():
         raise UserError(
             f"{whose} plays {', '.join(teams)}, and {where} there is {', '.join(others)}."
         )
     for name, team in teams.items():
-        for key, part in (team.observations | {"": team.actions}).items():
-            found = others[name].parts.get(key) if key else others[name].actions
-            if not (found and part.is_like(found)):
-                raise UserError(
-                    f"{whose}'s {f'input {key!r}' if key else 'action space'} is {part.text}, and {where} it is "
-                    f"{found.text if found else 'missing'}."
-                )
+        other = others[name]
+        for key, part in team.observations.items():
+            _refuse_unless_alike(part, other.parts.get(key), f"{whose}'s input {key!r}", where)
+        _refuse_unless_alike(team.actions, other.actions, f"{whose}'s action space", where)
+
+
+def _refuse_unless_alike(space: Space, other: Space | None, what: str, where: str) -> None:
+    if other is None:
+        raise UserError(f"{what} is {space.text}, and {where} it is missing.")
+    if not space.is_like(other):
+        raise UserError(f"{what} is {space.text}, and {where} it is {other.text}.")

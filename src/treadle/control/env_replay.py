@@ -1,8 +1,10 @@
-"""Lets a deterministic run's cohorts change hands, between workers and across a resume.
+"""Lets a deterministic run's cohorts move between workers, and survive a resume.
 
-An environment's state cannot be saved, but it can be reached again: from the same seed, by the same actions.
+An environment's state cannot be saved, but it can be reached again: from the same seed, by the same
+actions.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,100 +14,129 @@ from treadle.control.fragments import Experience, from_text, to_text
 from treadle.runtime.groups import TRAIN, Group, Lease, Work
 from treadle.runtime.rollouts import Activity, Worker
 
-LONGEST_TRAIL = (
-    10_000  # steps, after which a cohort is reset, so that finding its state again stays quick
-)
+MAX_REPLAYED_STEPS = 10_000  # after which a cohort is reset, so that reaching its state stays quick
 
 
 @dataclass(frozen=True)
 class EnvSnapshot:
+    """All that is needed to bring a cohort to where its last rollout ended."""
+
     began: int  # the order of the rollout that started with a reset
-    actions: dict[str, np.ndarray]  # by team: [steps since then, lanes, ...]
-    memories: dict[str, np.ndarray]
-    digest: str  # of the observations that they lead to
+    actions: dict[str, np.ndarray]  # by team, [steps since then, slots, dimensions]
+    memories: dict[str, np.ndarray]  # by team, [slots, memory_size]
+    digest: str  # of the observations that the actions lead to
 
     @classmethod
     def after(cls, lease: Lease, experience: Experience) -> "EnvSnapshot | None":
-        before, fragments = lease.note, experience.fragments
-        earlier = {name: [before.actions[name]] if before else [] for name in fragments}
-        actions = {
-            name: np.concatenate([*earlier[name], fragment.actions])
-            for name, fragment in fragments.items()
-        }
-        if any(len(own) >= LONGEST_TRAIL for own in actions.values()):
-            return None
-        memories = {name: fragment.memory[1].copy() for name, fragment in fragments.items()}
-        return cls(before.began if before else lease.order, actions, memories, experience.digest)
+        """Return the snapshot after a rollout, or None if the cohort is due for a reset."""
+        previous: EnvSnapshot | None = lease.note
+        actions = {}
+        memories = {}
+        for name, fragment in experience.fragments.items():
+            parts = [fragment.actions]
+            if previous:
+                parts.insert(0, previous.actions[name])
+            actions[name] = np.concatenate(parts)
+            if len(actions[name]) >= MAX_REPLAYED_STEPS:
+                return None
+            memories[name] = fragment.memory[1].copy()
+        began = previous.began if previous else lease.order
+        return cls(began, actions, memories, experience.digest)
 
-    def map(self, function: Any) -> "EnvSnapshot":
-        actions, memories = (
-            {name: function(x) for name, x in own.items()} for own in (self.actions, self.memories)
-        )
+    def map(self, function: Callable[[Any], Any]) -> "EnvSnapshot":
+        """Return the snapshot with a function applied to each of its arrays."""
+        actions = {name: function(array) for name, array in self.actions.items()}
+        memories = {name: function(array) for name, array in self.memories.items()}
         return replace(self, actions=actions, memories=memories)
 
 
 class CohortSource:
-    """Each cohort in turn, for ever."""
+    """Hands out each cohort in turn, for ever."""
 
     def __init__(self, cohorts: int) -> None:
-        self.cohorts, self._handed_out = cohorts, 0
-        self.bookmarks: dict[
-            int, EnvSnapshot | None
-        ] = {}  # where each order's rollout starts; None for a reset
+        self.cohorts = cohorts
+        self._handed_out = 0
+        # Where the rollout of each order starts, in a deterministic run. None stands for a reset.
+        self.snapshots: dict[int, EnvSnapshot | None] = {}
 
     def next(self) -> Work:
-        lap, cohort = divmod(self._handed_out, self.cohorts)
+        """Return the next cohort's rollout."""
+        epoch, cohort = divmod(self._handed_out, self.cohorts)
         self._handed_out += 1
-        return Work(TRAIN, cohort, lap)
+        return Work(TRAIN, cohort, epoch)
 
     def observe(self, group: Group) -> None:
-        self.bookmarks.pop(group.lease.order, None)
+        """Forget where a rollout started, once it is done with."""
+        self.snapshots.pop(group.lease.order, None)
 
     def state(self) -> dict[str, Any]:
-        bookmarks = [
-            [order, mark and vars(mark.map(to_text))] for order, mark in self.bookmarks.items()
-        ]
-        return {"handed_out": self._handed_out, "bookmarks": bookmarks}
+        """Return what a checkpoint keeps, as JSON."""
+        snapshots: list[list[Any]] = []
+        for order, snapshot in self.snapshots.items():
+            if snapshot is None:
+                snapshots.append([order, None])
+            else:
+                snapshots.append([order, vars(snapshot.map(to_text))])
+        return {"handed_out": self._handed_out, "bookmarks": snapshots}
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Go on from what `state` returned."""
         self._handed_out = state["handed_out"]
-        self.bookmarks = {
-            order: mark and EnvSnapshot(**mark).map(from_text) for order, mark in state["bookmarks"]
-        }
+        self.snapshots = {}
+        for order, fields in state["bookmarks"]:
+            if fields is None:
+                self.snapshots[order] = None
+            else:
+                self.snapshots[order] = EnvSnapshot(**fields).map(from_text)
 
 
 class EnvReplayWorker:
-    """A worker that holds each rollout back until its cohort's last has ended, and then adds the bookmark."""
+    """Holds each rollout back until its cohort's last one has ended, and then adds the snapshot."""
 
     def __init__(self, worker: Worker, source: CohortSource) -> None:
-        self._worker, self._source = worker, source
+        self._worker = worker
+        self._source = source
         self._held: list[Lease] = []
         self._aborted: list[Group] = []
 
     def start(self, lease: Lease) -> None:
+        """Hold a lease until a `poll` finds that it can begin."""
         self._held.append(lease)
 
     def refresh_weights(self) -> None:
+        """Let the inner worker load new weights."""
         self._worker.refresh_weights()
 
     def poll(self) -> list[Group]:
-        source, (ended, self._aborted) = self._source, (self._aborted, [])
+        """Pass on the leases that can begin, and keep a snapshot of each rollout that has ended."""
+        groups = self._aborted
+        self._aborted = []
         for lease in list(self._held):
-            is_rollout = lease.work.split == TRAIN
-            if not is_rollout or lease.order < source.cohorts or lease.order in source.bookmarks:
+            if self._can_begin(lease):
                 self._held.remove(lease)
-                self._worker.start(
-                    replace(lease, note=source.bookmarks.get(lease.order) if is_rollout else None)
-                )
+                self._worker.start(replace(lease, note=self._snapshot_for(lease)))
+
         for group in self._worker.poll():
-            if group.lease.work.split == TRAIN and not group.dropped:
-                source.bookmarks[group.lease.order + source.cohorts] = EnvSnapshot.after(
-                    group.lease, group.payload
-                )
-            ended.append(replace(group, lease=replace(group.lease, note=None)))
-        return ended
+            lease = group.lease
+            if lease.work.split == TRAIN and not group.dropped:
+                next_order = lease.order + self._source.cohorts
+                self._source.snapshots[next_order] = EnvSnapshot.after(lease, group.payload)
+            groups.append(replace(group, lease=replace(lease, note=None)))
+        return groups
+
+    def _can_begin(self, lease: Lease) -> bool:
+        if lease.work.split != TRAIN:
+            return True
+        is_cohorts_first = lease.order < self._source.cohorts
+        return is_cohorts_first or lease.order in self._source.snapshots
+
+    def _snapshot_for(self, lease: Lease) -> EnvSnapshot | None:
+        if lease.work.split != TRAIN:
+            return None
+        return self._source.snapshots.get(lease.order)
 
     def abort(self, lease: Lease, reason: str) -> None:
+        """Give a lease up, whether it is held here or has begun."""
         if lease in self._held:
             self._held.remove(lease)
             self._aborted.append(Group(lease, lease.version, dropped=reason))
@@ -114,12 +145,17 @@ class EnvReplayWorker:
 
     @property
     def activity(self) -> Activity:
+        """Return the inner worker's activity. Holding a lease counts as sampling."""
         activity = self._worker.activity
-        return Activity.SAMPLE if self._held and activity == Activity.WAIT else activity
+        if self._held and activity == Activity.WAIT:
+            return Activity.SAMPLE
+        return activity
 
     @property
     def saturated(self) -> bool:
+        """Return whether the inner worker is saturated."""
         return self._worker.saturated
 
     def sleep(self) -> None:
+        """Let the inner worker free its memory."""
         self._worker.sleep()

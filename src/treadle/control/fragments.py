@@ -1,7 +1,7 @@
 """A control group's payload: what a cohort of environments went through in one rollout."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,130 +12,148 @@ from treadle.control.envs.steps import Episode
 from treadle.control.spaces import Arrays, join, select
 from treadle.runtime.groups import Codec
 
+STEP_AXIS = 0
+SLOT_AXIS = 1
+
 
 @dataclass(frozen=True)
 class Fragment:
-    """One team's part. Arrays are [steps, lanes, ...]: numpy's, until a learner moves them to its device."""
+    """One team's experience. Arrays are [steps, slots, ...] unless a comment says otherwise.
 
-    observations: dict[str, Any]  # one step longer
+    They are numpy's, until a learner turns them into tensors on its device.
+    """
+
+    observations: dict[str, Any]  # [steps + 1, slots, ...]
     finals: dict[str, Any]  # [ends, ...]: the last observation of each episode that ended
-    ends: Any  # [ends, 2]: its step and lane
+    ends: Any  # [ends, 2]: the step and the slot at which each ended
     actions: Any  # that were taken, on the head's scale
-    advice: Any  # a teacher's actions; without one, of no dimensions
-    overridden: Any  # a person chose the action
-    logprobs: Any
+    advice: Any  # the teacher's actions. Without a teacher it is [steps, slots, 0]
+    overridden: Any  # true where a person chose the action
+    logprobs: Any  # of the actions, under the worker's weights
     rewards: Any
-    valid: Any
-    terminated: Any
-    goes_on: Any  # the next step is in the same episode
-    is_fresh: Any  # the learner's present weights chose the action; the learner sets it
-    memory: Any  # [2, lanes, size]: before the first step, and after the last
+    valid: Any  # false where the action was ignored, or its agent was not in play
+    terminated: Any  # true where the episode ended, and was not just cut off
+    goes_on: Any  # true where the next step is in the same episode
+    is_fresh: Any  # true where the learner's present weights chose the action. The learner sets it
+    memory: Any  # [2, slots, memory_size]: before the first step, and after the last
 
     @classmethod
     def side_by_side(cls, parts: Sequence["Fragment"]) -> "Fragment":
-        observations = join([part.observations for part in parts], axis=1)
-        return cls._joined(
-            parts, 1, observations, np.concatenate([part.memory for part in parts], 1)
-        )
+        """Join fragments of the same length into one that has all their slots."""
+        observations = join([part.observations for part in parts], SLOT_AXIS)
+        memory = np.concatenate([part.memory for part in parts], SLOT_AXIS)
+        return cls._joined(parts, SLOT_AXIS, observations, memory)
 
     @classmethod
     def in_turn(cls, parts: Sequence["Fragment"]) -> "Fragment":
-        """Each must end its episodes, since the next one's first observation takes the place of its last."""
-        observations = join(
-            [*(select(part.observations, slice(-1)) for part in parts[:-1]), parts[-1].observations]
-        )
-        return cls._joined(parts, 0, observations, parts[0].memory)
+        """Join fragments one after another in time.
+
+        Each must end its episodes, since the next one's first observation replaces its last.
+        """
+        *earlier, last = parts
+        shortened = [select(part.observations, slice(-1)) for part in earlier]
+        observations = join([*shortened, last.observations], STEP_AXIS)
+        return cls._joined(parts, STEP_AXIS, observations, parts[0].memory)
 
     @classmethod
     def _joined(
         cls, parts: Sequence["Fragment"], axis: int, observations: Arrays, memory: np.ndarray
     ) -> "Fragment":
-        firsts = np.zeros((len(parts), 2), int)  # each part's first step and lane
-        firsts[1:, axis] = np.cumsum([part.valid.shape[axis] for part in parts[:-1]])
-        plain = [
-            name
-            for name in vars(parts[0])
-            if name not in ("observations", "finals", "ends", "memory")
-        ]
-        return cls(
-            observations=observations,
-            finals=join([part.finals for part in parts]),
-            ends=np.concatenate(
-                [part.ends + first for part, first in zip(parts, firsts, strict=True)]
-            ),
-            memory=memory,
-            **{
-                name: np.concatenate([getattr(part, name) for part in parts], axis)
-                for name in plain
-            },
-        )
+        ends = []
+        offset = np.zeros(2, int)  # the step and the slot at which a part starts
+        for part in parts:
+            ends.append(part.ends + offset)
+            offset[axis] += part.valid.shape[axis]
+        fields: dict[str, Any] = {
+            "observations": observations,
+            "finals": join([part.finals for part in parts]),
+            "ends": np.concatenate(ends),
+            "memory": memory,
+        }
+        # All other fields are [steps, slots, ...].
+        for name in vars(parts[0]).keys() - fields.keys():
+            fields[name] = np.concatenate([getattr(part, name) for part in parts], axis)
+        return cls(**fields)
 
     def reached(self) -> dict[str, Any]:
-        """The observation that each step led to, once they are tensors."""
-        reached = {key: values[1:].clone() for key, values in self.observations.items()}
-        for key, values in reached.items():
-            values[tuple(self.ends.T)] = self.finals[key]
-        return reached
+        """Return the observation that each step led to, [steps, slots, ...]. It needs tensors."""
+        end_steps, end_slots = self.ends.T
+        next_observations = {}
+        for key, values in self.observations.items():
+            next_observations[key] = values[1:].clone()
+            next_observations[key][end_steps, end_slots] = self.finals[key]
+        return next_observations
 
-    def map(self, function: Any) -> "Fragment":
-        def apply(value: Any) -> Any:
-            return (
-                {key: function(part) for key, part in value.items()}
-                if isinstance(value, dict)
-                else function(value)
-            )
-
-        return Fragment(**{name: apply(value) for name, value in vars(self).items()})
+    def map(self, function: Callable[[Any], Any]) -> "Fragment":
+        """Return the fragment with a function applied to each of its arrays."""
+        fields = {}
+        for name, value in vars(self).items():
+            if isinstance(value, dict):
+                fields[name] = {key: function(array) for key, array in value.items()}
+            else:
+                fields[name] = function(value)
+        return Fragment(**fields)
 
 
 @dataclass(frozen=True)
 class Experience:
-    fragments: dict[
-        str, Fragment
-    ]  # by team; none in an evaluation, or where only logs are learned from
+    """What one lease brings back."""
+
+    # By team. There are none in an evaluation, or where only a log is learned from.
+    fragments: dict[str, Fragment]
     episodes: list[Episode]  # that ended
     env_steps: int = 0
     digest: str = ""  # of the last observations
-    strayed: bool = (
-        False  # its cohort's seed and actions, repeated, did not lead to where they had before
-    )
-    gaps: list[float] = field(
-        default_factory=list
-    )  # seconds from each action to the next, under a control rate
-    clip: bytes = b""  # a GIF, of an evaluation's episode
+    # It is true if replaying the cohort's seed and actions led elsewhere than they had before.
+    replay_mismatch: bool = False
+    # Under a control rate, these are the seconds from each action to the next.
+    gaps: list[float] = field(default_factory=list)
+    clip: bytes = b""  # a GIF of an evaluation's episode
+
+
+def flatten_steps(observations: Mapping[str, Any]) -> dict[str, Any]:
+    """Reshape each array from [steps, slots, ...] to [steps * slots, ...]."""
+    return {key: values.reshape(-1, *values.shape[2:]) for key, values in observations.items()}
 
 
 def to_text(array: np.ndarray) -> str:
-    return base64.b64encode(safetensors.numpy.save({"array": np.ascontiguousarray(array)})).decode()
+    """Return an array as text that JSON can hold, and that is read back without unpickling."""
+    data = safetensors.numpy.save({"array": np.ascontiguousarray(array)})
+    return base64.b64encode(data).decode()
 
 
 def from_text(text: str) -> np.ndarray:
+    """Return the array that `to_text` was given."""
     return safetensors.numpy.load(base64.b64decode(text))["array"]
 
 
-def _encode(experience: Experience | None) -> Any:
+def _encode(experience: Experience | None) -> dict[str, Any] | None:
     if experience is None:
         return None
-    fragments = {name: vars(own.map(to_text)) for name, own in experience.fragments.items()}
-    return {key: value for key, value in vars(experience).items() if key != "clip"} | {
-        "fragments": fragments
+    fragments = {
+        name: vars(fragment.map(to_text)) for name, fragment in experience.fragments.items()
+    }
+    return {
+        "fragments": fragments,
+        "episodes": experience.episodes,
+        "env_steps": experience.env_steps,
+        "digest": experience.digest,
+        "strayed": experience.replay_mismatch,
+        "gaps": experience.gaps,
     }
 
 
 def _decode(saved: Mapping[str, Any] | None) -> Experience | None:
     if saved is None:
         return None
-    fragments = {
+    fields = dict(saved)
+    fields["fragments"] = {
         name: Fragment(**arrays).map(from_text) for name, arrays in saved["fragments"].items()
     }
-    return Experience(
-        **{**saved, "fragments": fragments, "episodes": [Episode(*e) for e in saved["episodes"]]}
-    )
+    fields["episodes"] = [Episode(*values) for values in saved["episodes"]]
+    fields["replay_mismatch"] = fields.pop("strayed", False)
+    return Experience(**fields)
 
 
+# How a checkpoint stores the payloads that are waiting in the buffer. It leaves the clips out.
 CODEC = Codec(_encode, _decode)
-
-
-def flat(observations: Arrays) -> dict[str, Any]:
-    """[steps, lanes, ...] to [steps * lanes, ...]"""
-    return {key: values.reshape(-1, *values.shape[2:]) for key, values in observations.items()}

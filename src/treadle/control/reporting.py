@@ -1,11 +1,11 @@
-"""Figures, records and warnings from control groups."""
+"""Turns control groups into metrics, episode records and warnings."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
-from treadle.control.envs.paced import LATE
+from treadle.control.envs.paced import LATE_PERIODS
 from treadle.control.envs.steps import Episode
 from treadle.control.logged_episodes import LoggedEpisodes
 from treadle.errors import RunFailed
@@ -13,58 +13,42 @@ from treadle.runtime.diagnoses import Watch
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import TIMED_OUT, TRAIN, Group, Metrics
 
-GAP_TOLERANCE = 1e-3
-ENDLESS_STEPS = 5000  # of each environment
+GAP_TOLERANCE = 1e-3  # between the worker's and the learner's log-probabilities
+ENDLESS_STEPS = 5000  # of each environment, without an episode's end
 LATE_SHARE = 0.1  # of a rollout's actions
-DIVERGED = (
-    "The critic's values have diverged at step {step}: they are beyond all that the data's rewards can add up to. "
-    "{outcome} Raise imitation_coef or lower expectile, lower gamma, and check the data's terminal flags."
-)
-
-
-def divergence(line: Metrics) -> str:
-    """Say what became of the policy, given the metrics of a step whose values have diverged."""
-    if "undone_updates" not in line:
-        return DIVERGED.format(step=line["step"], outcome="Do not trust this policy.")
-    sound = (
-        f"that of update {line['updates']:,}" if line["updates"] else "the one that it began with"
-    )
-    return DIVERGED.format(
-        step=line["step"], outcome=f"So the run ends there, on the last sound policy: {sound}."
-    )
-
-
-def is_over(line: Metrics) -> bool:
-    return bool(line.get("diverged"))
 
 
 def _episodes(group: Group) -> list[Episode]:
-    return group.payload.episodes if group.payload else []
+    if not group.payload:
+        return []
+    return group.payload.episodes
 
 
 class Figures:
-    """Sums up the groups of a step or an evaluation."""
+    """Sums up the groups of a training step or an evaluation as metrics."""
 
     def __init__(
         self, logged: LoggedEpisodes | None, control_rate: float | None, *, plays_episodes: bool
     ) -> None:
         self._logged = logged
         self._control_rate = control_rate
-        self._shows_data_reward = (
-            not plays_episodes
-        )  # the latest episodes decide, also for steps in which none ends
+        # Where episodes are played the latest ones decide this, also for steps in which none ends.
+        self._shows_data_reward = not plays_episodes
 
     def __call__(self, groups: list[Group]) -> Metrics:
-        episodes = [episode for group in groups for episode in _episodes(group)]
+        episodes = []
+        gaps = []
+        for group in groups:
+            if group.payload:
+                episodes.extend(group.payload.episodes)
+                gaps.extend(group.payload.gaps)
+
         metrics = summarise(episodes)
-        gaps = [gap for group in groups if group.payload for gap in group.payload.gaps]
         if self._control_rate and gaps:
-            late = sum(gap * self._control_rate > LATE for gap in gaps)
-            metrics |= {
-                "control_rate": 1 / fmean(gaps),
-                "late_actions": late,
-                "longest_gap": max(gaps),
-            }
+            late_gaps = [gap for gap in gaps if gap * self._control_rate > LATE_PERIODS]
+            metrics["control_rate"] = 1 / fmean(gaps)
+            metrics["late_actions"] = len(late_gaps)
+            metrics["longest_gap"] = max(gaps)
         if self._logged and episodes:
             self._shows_data_reward = self._logged.is_comparable_with(episodes)
         if self._logged and self._shows_data_reward:
@@ -73,56 +57,92 @@ class Figures:
 
 
 def summarise(episodes: list[Episode]) -> Metrics:
-    named = defaultdict[str, list[float]](list)
+    """Return the means of the episodes' metrics. Values that are not finite are left out."""
+    values_by_key = defaultdict[str, list[float]](list)
     for episode in episodes:
-        own = {
+        metrics = {
             "reward": episode.reward,
             "episode_length": episode.length,
             "truncated": episode.truncated,
+            **episode.metrics,
         }
-        for key, value in (own | episode.metrics).items():
-            named[key] += [value] if math.isfinite(value) else []
-    means = {key: fmean(values) for key, values in named.items() if values}
+        for key, value in metrics.items():
+            if math.isfinite(value):
+                values_by_key[key].append(value)
+    means = {key: fmean(values) for key, values in values_by_key.items()}
     return {"reward": None, **means, "episodes": len(episodes)}
 
 
 def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
-    return [
-        EpisodeRecord(
-            step,
-            group.lease.work.split,
-            group.lease.work.row,
-            episode.env,
-            episode.reward,
-            "truncated" if episode.truncated else "terminated",
-            "",
-            {"length": episode.length, "logged": episode.metrics},
-            length=episode.length,
-        )
-        for group in groups
-        for episode in _episodes(group)
-    ]
+    """Return a record for the run's database of each episode that ended in these groups."""
+    result = []
+    for group in groups:
+        for episode in _episodes(group):
+            result.append(_record(episode, group, step))
+    return result
+
+
+def _record(episode: Episode, group: Group, step: int) -> EpisodeRecord:
+    return EpisodeRecord(
+        step=step,
+        split=group.lease.work.split,
+        row=group.lease.work.row,
+        member=episode.env,
+        reward=episode.reward,
+        end_reason="truncated" if episode.truncated else "terminated",
+        completion="",
+        detail={"length": episode.length, "logged": episode.metrics},
+        length=episode.length,
+    )
 
 
 def clip(group: Group) -> bytes:
-    return group.payload.clip if group.payload else b""
+    """Return a group's video as a GIF, or no bytes if it has none."""
+    if not group.payload:
+        return b""
+    return group.payload.clip
+
+
+def is_over(metrics: Metrics) -> bool:
+    """Return whether the run must end after this step, because its values have diverged."""
+    return bool(metrics.get("diverged"))
+
+
+def divergence(metrics: Metrics) -> str:
+    """Say what became of the policy, given the metrics of a step whose values have diverged."""
+    ending = "So the run ends there, on the last sound policy"
+    if "undone_updates" not in metrics:
+        outcome = "Do not trust this policy."
+    elif metrics["updates"]:
+        outcome = f"{ending}: that of update {metrics['updates']:,}."
+    else:
+        outcome = f"{ending}: the one that it began with."
+    return (
+        f"The critic's values have diverged at step {metrics['step']}: they are beyond all that "
+        f"the data's rewards can add up to. {outcome} Raise imitation_coef or lower expectile, "
+        "lower gamma, and check the data's terminal flags."
+    )
 
 
 class Diagnoses(Watch):
-    """The ways in which a run goes wrong without crashing. Each is said once, with its remedy."""
+    """Warns of the ways in which a run goes wrong without crashing, each once and with its remedy.
+
+    `time_limit` is the length at which the run has asked for episodes to be cut off.
+    """
 
     def __init__(
         self, say: Callable[[str], None], rollout_steps: int, time_limit: int | None = None
     ) -> None:
-        """`time_limit` is the length at which the run has asked for episodes to be cut off."""
         super().__init__(say)
         self._time_limit = time_limit
         self._rollout_steps = rollout_steps
 
     def observe_group(self, group: Group) -> None:
+        """Check a group that has ended. A rollout that ran out of time stops the run."""
         if group.dropped == TIMED_OUT and group.lease.work.split == TRAIN:
             raise RunFailed(
-                "Stopped, because a rollout outlasted group_timeout. Raise it, or lower rollout_steps."
+                "Stopped, because a rollout outlasted group_timeout. "
+                "Raise it, or lower rollout_steps."
             )
         if group.dropped == TIMED_OUT:
             self._warn(
@@ -132,39 +152,42 @@ class Diagnoses(Watch):
         for episode in _episodes(group):
             if self._time_limit and episode.truncated and episode.length < self._time_limit:
                 self._warn(
-                    "own_limit",
-                    f"max_episode_steps is {self._time_limit:,}, and the environment's own code cut an episode off "
-                    f"after {episode.length:,} steps. Only a TimeLimit wrapper can be replaced, so raise the limit "
-                    "in the environment.",
+                    "env_time_limit",
+                    f"max_episode_steps is {self._time_limit:,}, and the environment's own code "
+                    f"cut an episode off after {episode.length:,} steps. Only a TimeLimit wrapper "
+                    "can be replaced, so raise the limit in the environment.",
                 )
-        if group.payload and group.payload.strayed:
+        if group.payload and group.payload.replay_mismatch:
             self._warn(
-                "strayed",
-                "The same seed and actions gave other observations than before, so this run is not deterministic. "
-                "Unless you changed the environment, make it draw all chance from what reset(seed=...) seeds.",
+                "replay_mismatch",
+                "The same seed and actions gave other observations than before, so this run is not "
+                "deterministic. Unless you changed the environment, make it draw all chance from "
+                "what reset(seed=...) seeds.",
             )
 
-    def observe_step(self, line: Metrics) -> None:
-        if line["reward"] is None and line["step"] * self._rollout_steps > ENDLESS_STEPS:
+    def observe_step(self, metrics: Metrics) -> None:
+        """Check a training step's metrics."""
+        if metrics["reward"] is None and metrics["step"] * self._rollout_steps > ENDLESS_STEPS:
             self._warn(
                 "endless",
                 f"No episode has ended in {ENDLESS_STEPS:,} steps, so there is no return to show. "
                 "If the environment has no time limit, set max_episode_steps.",
             )
-        if line.get("diverged"):
-            self._warn("diverged", divergence(line))
-        if line.get("late_actions", 0) > max(1, LATE_SHARE * self._rollout_steps):
+        if metrics.get("diverged"):
+            self._warn("diverged", divergence(metrics))
+        if metrics.get("late_actions", 0) > max(1, LATE_SHARE * self._rollout_steps):
             self._warn(
                 "late_actions",
-                f"The actor misses its control_rate: {line['late_actions']} of a step's actions came late, one after "
-                f"{line['longest_gap']:.3g} s. Give it a process of its own with --workers 1, make the environment's "
-                "step quicker, or lower the rate.",
+                f"The actor misses its control_rate: {metrics['late_actions']} of a step's actions "
+                f"came late, one after {metrics['longest_gap']:.3g} s. Give it a process of its "
+                "own with --workers 1, make the environment's step quicker, or lower the rate.",
             )
-        if (line.get("logprob_gap") or 0) > GAP_TOLERANCE:
+        logprob_gap = metrics.get("logprob_gap")
+        if logprob_gap is not None and logprob_gap > GAP_TOLERANCE:
             self._warn(
                 "gap",
-                f"Worker and learner disagree: with the same weights, their log-probabilities differ by "
-                f"{line['logprob_gap']:.2g} on average. An encoder must give the same features for the same "
-                "observation, whatever else is in the batch.",
+                "Worker and learner disagree: with the same weights, their log-probabilities "
+                f"differ by {logprob_gap:.2g} on average. An encoder must give the same features "
+                "for the same observation, whatever else is in the batch.",
             )
-        self._hear_gradient(line["grad_norm"], "Lower lr, and leave the normalise settings on.")
+        self._hear_gradient(metrics["grad_norm"], "Lower lr, and leave the normalise settings on.")

@@ -1,4 +1,4 @@
-"""Settings of a control run. Those without a default here get their algorithm's, from `defaults.py`."""
+"""Settings of a control run. Those without a default here get their algorithm's from `defaults`."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -12,16 +12,11 @@ POLICY_FILE = "policy.json"  # marks a model folder as a control policy's
 MINARI_METADATA = "data/metadata.json"  # marks a folder as a dataset of Minari's
 ON_POLICY = ("ppo", "mappo", "impala", "distill")
 OFFLINE = ("bc", "rebrac", "iql")  # the algorithms that learn from `data` alone
-QUALITY_FIGURES = (
-    "reward",
-    "log",
-    "log_mean",
-    "episode_length",
-    "truncated",
-)  # what a policy can be best at
+# The metrics by which the best policy can be chosen.
+QUALITY_FIGURES = ("reward", "log", "log_mean", "episode_length", "truncated")
 
 
-def _makes_environments(value: Any) -> Any:
+def _check_env(value: Any) -> Any:
     if not (value is None or isinstance(value, str) or callable(value)):
         raise ValueError(
             "a run makes many environments, so give an id, or a function that makes one"
@@ -29,31 +24,39 @@ def _makes_environments(value: Any) -> Any:
     return value
 
 
-def _whole(value: Any) -> Any:
-    """Step counts are often written like 1e6."""
-    return (
-        float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value) else value
-    )
+def _read_exponent(value: Any) -> Any:
+    """Read text like `1e6` as a number, since step counts are often written so."""
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eE]\d+", value):
+        return float(value)
+    return value
 
 
-LargeCount = Annotated[int | None, BeforeValidator(_whole)]
+def _lower_case(name: Any) -> str:
+    return str(name).lower()
+
+
+LargeCount = Annotated[int | None, BeforeValidator(_read_exponent)]
+LayerWidths = Annotated[list[Annotated[int, Field(ge=1)]], CommaSeparated, Field(min_length=1)]
 AlgorithmName = Literal[
     "ppo", "mappo", "impala", "distill", "sac", "td3", "dqn", "mrq", "bc", "rebrac", "iql"
 ]
-EnvName = Annotated[Function | None, BeforeValidator(_makes_environments)]
+EnvName = Annotated[Function | None, BeforeValidator(_check_env)]
 
 
 class EnvSettings(Settings):
     """The environment"""
 
     env: EnvName = None
-    """A Gymnasium id, or `FILE.py:FUNCTION` or `MODULE:FUNCTION` that makes a single, vector or parallel one."""
+    """A Gymnasium id, or `FILE.py:FUNCTION` or `MODULE:FUNCTION` that makes a single, vector or
+    parallel one."""
     env_args: dict[str, Any] = {}
     """Arguments for making it, such as `--set env_args.gravity=-5`."""
     wrappers: Annotated[list[Function | dict[str, Any]], CommaSeparated] = []
-    """Gymnasium's by name, or functions named like `env`; with arguments, `{name = "StickyAction", ...}`."""
+    """Gymnasium's by name, or functions named like `env`; with arguments, `{name = "StickyAction",
+    ...}`."""
     atari: bool = False
-    """Atari's usual preprocessing: every fourth frame, in grey at 84 by 84, four stacked, and rewards clipped."""
+    """Atari's usual preprocessing: every fourth frame, in grey at 84 by 84, four stacked, and
+    rewards clipped."""
     frame_stack: int | None = Field(None, ge=1)
     """How many of the latest observations the policy sees at once."""
     max_episode_steps: int | None = Field(None, ge=1)
@@ -65,7 +68,8 @@ class EnvSettings(Settings):
     central_critic: bool | None = None
     """Let each PettingZoo agent's critic see the whole state. `mappo` is `ppo` with this."""
     env_processes: int | None = Field(None, ge=0)
-    """Subprocesses for each cohort's environments; by default none, unless a step takes over a millisecond."""
+    """Subprocesses for each cohort's environments; by default none, unless a step takes over a
+    millisecond."""
     env_timeout: float = Field(120.0, gt=0)
     """Seconds that making, resetting or stepping the environments may take."""
 
@@ -80,20 +84,25 @@ class CollectingSettings(Settings):
     rollout_steps: int | None = Field(None, ge=1)
     """How far each environment goes in one training step."""
     cohorts: int | None = Field(None, ge=1)
-    """Sets of environments that can go to different workers; by default one a worker, or 4 with `deterministic`."""
+    """Sets of environments that can go to different workers; by default one a worker, or 4 with
+    `deterministic`."""
     control_rate: float | None = Field(None, gt=0)
-    """Actions a second, for a real machine. The actor keeps this pace, and the learner does what fits beside it."""
+    """Actions a second, for a real machine. The actor keeps this pace, and the learner does what
+    fits beside it."""
 
 
 class LogSettings(Settings):
     """Logs and demonstrations"""
 
     data: Data = None
-    """A Minari dataset or a table of transitions: all that `bc`, `rebrac` and `iql` see, or else demonstrations."""
+    """A Minari dataset or a table of transitions: all that `bc`, `rebrac` and `iql` see, or else
+    demonstrations."""
     columns: dict[str, Annotated[list[str], CommaSeparated]] = {}
-    """A table's columns where their names do not tell, such as `--set columns.observation=angle,speed`."""
+    """A table's columns where their names do not tell, such as `--set
+    columns.observation=angle,speed`."""
     action_range: Annotated[list[float], CommaSeparated] = []
-    """`LOW,HIGH` of a table's actions, or a pair for each, if there is no `env`. By default the table's extremes."""
+    """`LOW,HIGH` of a table's actions, or a pair for each, if there is no `env`. By default the
+    table's extremes."""
     encoding: Encoding = "utf-8"
     """The text encoding of a table, such as `cp1252` or `utf-16`."""
 
@@ -104,40 +113,45 @@ class StartSettings(Settings):
     model: Annotated[str | None, PathOrValue] = None
     """A control run or its model folder, whose actor and critic are trained further."""
     guide: Annotated[Function | None, PathOrValue] = None
-    """A controller (`FILE.py:FUNCTION`) or a run that plays the start of each episode, and hands over ever earlier."""
+    """A controller (`FILE.py:FUNCTION`) or a run that plays the start of each episode, and hands
+    over ever earlier."""
     teacher: Annotated[Function | None, PathOrValue] = None
     """The run or controller that `distill` imitates. It sees the `privileged` parts too."""
     stages: list[dict[str, Any]] = Field([])
-    """Runs in turn. Each has the last one as its `model`, or as its `teacher` if it is `distill` and names none."""
+    """Runs in turn. Each has the last one as its `model`, or as its `teacher` if it is `distill`
+    and names none."""
 
 
 class TrialSettings(Settings):
     """Evaluating a policy"""
 
     eval_env: EnvName = None
-    """Another environment to evaluate in, with the same spaces. It gets the same wrappers, but not `env_args`."""
+    """Another environment to evaluate in, with the same spaces. It gets the same wrappers, but not
+    `env_args`."""
     eval_env_args: dict[str, Any] = {}
-    """Arguments for the evaluation's environment. Without `eval_env` they are laid over `env_args`."""
+    """Arguments for the evaluation's environment. Without `eval_env` they are laid over
+    `env_args`."""
     eval_episodes: int = Field(10, ge=0)
     """Episodes in each of a run's evaluations, played without exploration; 0 for no evaluations."""
     video: bool = False
-    """Film the first episode of each evaluation, as `clips/step-N.gif` in the run folder. The dashboard shows them."""
+    """Film the first episode of each evaluation, as `clips/step-N.gif` in the run folder. The
+    dashboard shows them."""
 
     def environment(self, training: EnvSettings) -> EnvSettings:
-        arguments = ({} if self.eval_env else training.env_args) | self.eval_env_args
-        return training.model_copy(
-            update={"env": self.eval_env or training.env, "env_args": arguments}
-        )
+        """Return the settings of the evaluation's environment, given those of training's."""
+        if self.eval_env:
+            changes = {"env": self.eval_env, "env_args": dict(self.eval_env_args)}
+        else:
+            changes = {"env_args": training.env_args | self.eval_env_args}
+        return training.model_copy(update=changes)
 
 
 class NetworkSettings(Settings):
     """The policy"""
 
-    algorithm: Annotated[AlgorithmName, BeforeValidator(lambda name: str(name).lower())] = "ppo"
+    algorithm: Annotated[AlgorithmName, BeforeValidator(_lower_case)] = "ppo"
     """How experience becomes a policy."""
-    hidden: (
-        Annotated[list[Annotated[int, Field(ge=1)]], CommaSeparated, Field(min_length=1)] | None
-    ) = None
+    hidden: LayerWidths | None = None
     """The widths of the actor's and the critic's hidden layers, such as `256,256`."""
     recurrent: bool | None = None
     """Give the policy a memory (a GRU), for tasks in which one observation does not say enough."""
@@ -146,11 +160,14 @@ class NetworkSettings(Settings):
     normalise_observations: bool | None = None
     """Standardise vectors by their running mean and variance, which are saved with the policy."""
     normalise_images: bool | None = None
-    """The same for a Box with an image's shape and without a pixel's bounds. It follows `normalise_observations`."""
+    """The same for a Box with an image's shape and without a pixel's bounds. It follows
+    `normalise_observations`."""
     normalise_critics: bool | None = None
-    """Give the critics layer normalisation, which curbs their values for actions that nobody has tried."""
+    """Give the critics layer normalisation, which curbs their values for actions that nobody has
+    tried."""
     device: Device = "auto"
-    """`auto` takes a CUDA device only for images or an `encoder`, since small networks wait on the transfers."""
+    """`auto` takes a CUDA device only for images or an `encoder`, since small networks wait on the
+    transfers."""
 
 
 class UpdateSettings(Settings):
@@ -165,11 +182,13 @@ class UpdateSettings(Settings):
     gamma: float | None = Field(None, ge=0, le=1)
     """The discount: what a reward one step later is worth."""
     minibatch_size: int | None = Field(None, ge=1)
-    """Transitions in each gradient step. A recurrent policy gets whole rollouts that add up to about this many."""
+    """Transitions in each gradient step. A recurrent policy gets whole rollouts that add up to
+    about this many."""
     update_epochs: int | None = Field(None, ge=1)
     """Passes over each step's experience."""
     gae_lambda: float | None = Field(None, ge=0, le=1)
-    """From 0, which trusts the critic's next value, to 1, which trusts the rewards that followed."""
+    """From 0, which trusts the critic's next value, to 1, which trusts the rewards that
+    followed."""
     clip_range: float | None = Field(None, gt=0)
     """How far a step may move an action's probability before its gradient stops."""
     entropy_coef: float | None = Field(None, ge=0)
@@ -177,9 +196,11 @@ class UpdateSettings(Settings):
     value_coef: float | None = Field(None, ge=0)
     """The weight of the critic's squared error."""
     normalise_rewards: bool | None = None
-    """Learn from rewards divided by their running size, so that their units do not matter. Logged returns are not."""
+    """Learn from rewards divided by their running size, so that their units do not matter. Logged
+    returns are not."""
     curiosity: float | None = Field(None, ge=0)
-    """The weight of a bonus for unfamiliar observations, which is about this large a step at first."""
+    """The weight of a bonus for unfamiliar observations, which is about this large a step at
+    first."""
     replay_size: LargeCount = Field(None, ge=1)
     """Transitions that the replay buffer holds."""
     learning_starts: int | None = Field(None, ge=0)
@@ -193,16 +214,20 @@ class UpdateSettings(Settings):
     tau: float | None = Field(None, gt=0, le=1)
     """The share of the way that target networks move in each update."""
     exploration: float | None = Field(None, ge=0, le=1)
-    """The deviation of the noise on actions from -1 to 1; for `dqn` the last share of random actions."""
+    """The deviation of the noise on actions from -1 to 1; for `dqn` the last share of random
+    actions."""
     exploration_steps: LargeCount = Field(None, ge=1)
     """Environment steps over which that share falls from 1."""
     initial_temperature: float | None = Field(None, gt=0)
     """The weight on entropy at the start, in units of a usual reward. It is learned from there."""
     imitation_coef: float | None = Field(None, ge=0)
-    """How firmly the actor is held to the logged actions, for each squared spread of theirs that it strays."""
+    """How firmly the actor is held to the logged actions, for each squared spread of theirs that it
+    strays."""
     critic_imitation_coef: float | None = Field(None, ge=0)
     """The same for the critic's targets, which lose this many standard deviations of the reward."""
     expectile: float | None = Field(None, ge=0.5, lt=1)
-    """From 0.5, which values a state by the average logged action, towards 1, which values it by the best."""
+    """From 0.5, which values a state by the average logged action, towards 1, which values it by
+    the best."""
     advantage_coef: float | None = Field(None, ge=0)
-    """How much better actions are preferred in imitating, for each standard deviation of advantage. 0 is `bc`."""
+    """How much better actions are preferred in imitating, for each standard deviation of advantage.
+    0 is `bc`."""

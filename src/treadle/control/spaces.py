@@ -1,139 +1,166 @@
-"""What a policy sees and does, in a form that can be saved, and how an environment's values take that form."""
+"""What a policy sees and does, in a form that can be saved, and helpers for batches of it."""
 
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from treadle.errors import EnvFailed, UserError, did_you_mean
 
-Arrays = dict[
-    str, np.ndarray
-]  # observations by key, each [lanes, ...]. A lane is one agent in one environment
+# Observations by key, each [slots, ...]. A slot is one agent in one environment.
+Arrays = dict[str, np.ndarray]
+# The keys and indices that lead to one part of a nested observation.
+PartPath = tuple[str | int, ...]
+Kind = Literal["vector", "image", "choice"]
 
 WHOLE = "observation"  # the key of an observation that has no parts
-MASK = "action_mask"  # travels among the observations: [lanes, all choices in a row], true where allowed
-OVERRIDE = (
-    "intervene_action"  # in `info`: what was done in place of the action that `step` was given
-)
 SOLO = "policy"  # the name of an only team
+# The mask travels among the observations. It is [slots, all choices], and true where allowed.
+MASK = "action_mask"
+# In `info`, this is what was done in place of the action that `step` was given.
+OVERRIDE = "intervene_action"
+
 UNBOUNDED = 1e30  # stands in for infinity, which JSON lacks
-OVERRIDE_SLACK = 0.1  # of a Box's width. A joystick may overshoot, but by more it is in other units
 PIXEL_BOUNDS = ((0, 1), (-1, 1), (0, 255))
 ROUNDING = 1e-4  # of a bound, by which a logged value may exceed it
+MAX_TEXT = 120  # characters
+
+
+class Scale(NamedTuple):
+    """A space's bounds, and the centre and radius that map -1 to 1 onto the finite ones."""
+
+    low: np.ndarray
+    high: np.ndarray
+    centre: np.ndarray
+    radius: np.ndarray
 
 
 @dataclass(frozen=True)
 class Space:
-    kind: Literal["vector", "image", "choice"]
+    """The space of the actions, or of one part of an observation."""
+
+    kind: Kind
     shape: tuple[int, ...]
     dtype: str
-    low: tuple[float, ...]  # flat. An image has one for all its pixels
+    low: tuple[float, ...]  # flat. An image has one bound for all its pixels
     high: tuple[float, ...]
     text: str  # as Gymnasium prints it
-    path: tuple[str | int, ...] = ()  # to this part of an observation
+    path: PartPath = ()
 
     @property
     def size(self) -> int:
+        """Return the number of dimensions of a flattened value."""
         return math.prod(self.shape)
 
     @property
     def choices(self) -> list[int]:
+        """Return how many values each dimension of a choice can take."""
         return [int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True)]
 
     @property
+    def mask_offsets(self) -> np.ndarray:
+        """Return the column of a mask at which each dimension's choices start."""
+        return np.cumsum([0, *self.choices[:-1]])
+
+    @property
     def bounded(self) -> list[bool]:
+        """Return whether each dimension has two finite bounds."""
         return [max(-low, high) < UNBOUNDED for low, high in zip(self.low, self.high, strict=True)]
 
     @property
     def is_unscaled_image(self) -> bool:
-        """Whether it has an image's shape, and bounds that are not those of pixels."""
+        """Return whether it has an image's shape, and bounds that are not those of pixels."""
         if self.kind != "image" or self.dtype == "uint8":
             return False
         return (self.low[0], self.high[0]) not in PIXEL_BOUNDS
 
     @cached_property
-    def scale(self) -> tuple[np.ndarray, ...]:
-        """The bounds, and the centre and radius that map -1 to 1 onto them where they are finite."""
-        low, high, precision = (
-            np.array(self.low),
-            np.array(self.high),
-            np.promote_types(self.dtype, np.float32),
-        )
-        parts = (
-            low,
-            high,
-            np.where(self.bounded, (low + high) / 2, 0),
-            np.where(self.bounded, (high - low) / 2, 1),
-        )
-        return tuple(
-            part.astype(self.dtype if self.kind == "choice" else precision) for part in parts
-        )
+    def scale(self) -> Scale:
+        """Return the arrays that convert between a head's actions and the environment's."""
+        low = np.array(self.low)
+        high = np.array(self.high)
+        centre = np.where(self.bounded, (low + high) / 2, 0)
+        radius = np.where(self.bounded, (high - low) / 2, 1)
+        dtype = np.dtype(self.dtype)
+        if self.kind != "choice":
+            dtype = np.promote_types(dtype, np.float32)
+        return Scale(*(array.astype(dtype) for array in (low, high, centre, radius)))
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
-        """A head's [lanes, dimensions], as new values of this space."""
+        """Convert a head's actions, [slots, dimensions], to a new array of this space's values."""
         low, high, centre, radius = self.scale
-        values = (
-            actions + low if self.kind == "choice" else (centre + radius * actions).clip(low, high)
-        )
+        if self.kind == "choice":
+            values = actions + low
+        else:
+            values = (centre + radius * actions).clip(low, high)
         return values.reshape(-1, *self.shape).astype(self.dtype, copy=False)
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
-        """The other way: [lanes, ...] of this space, as a head would have sampled them."""
-        (low, high, centre, radius), values = self.scale, actions.reshape(-1, self.size)
+        """Convert this space's values, [slots, ...], to actions as a head samples them."""
+        low, high, centre, radius = self.scale
+        values = actions.reshape(-1, self.size)
         if self.kind == "choice":
             return (values - low).astype(np.int64)
-        return ((values.clip(low, high) - centre) / np.where(radius, radius, 1)).astype(np.float32)
+        divisor = np.where(radius == 0, 1, radius)
+        return ((values.clip(low, high) - centre) / divisor).astype(np.float32)
 
     def holds(self, values: np.ndarray) -> np.ndarray:
-        """For each of [count, size], whether it is within the bounds, but for rounding."""
-        low, high = np.array(self.low), np.array(self.high)
+        """Return whether each row of [count, size] is within the bounds, but for rounding."""
+        low = np.array(self.low)
+        high = np.array(self.high)
         if not self.dtype.startswith("float"):
             return ((low <= values) & (values <= high) & (values == values.round())).all(1)
         slack = ROUNDING * np.maximum(abs(low), abs(high))
         return ((low - slack <= values) & (values <= high + slack)).all(1)
 
     def read_action(self, action: Any, slack: float = UNBOUNDED) -> np.ndarray | None:
-        """Somebody else's action, flat; None if it is not one. A Box's is clipped, by up to `slack` of its width."""
+        """Return an action from the user's code as a flat array, or None if it is not one.
+
+        A Box's action is clipped to the bounds, if it is beyond them by at most `slack` widths.
+        """
         try:
             values = np.array(action, float).reshape(1, self.size)
         except (TypeError, ValueError, RuntimeError):
             return None
-        if (
-            self.kind != "choice" and np.asarray(action).dtype == bool
-        ):  # a flag, in an action's place
-            return None
-        clipped = values if self.kind == "choice" else values.clip(self.low, self.high)
-        is_near = (
-            abs(values - clipped) <= slack * np.subtract(self.high, self.low) + ROUNDING
-        ).all()
-        return clipped[0] if is_near and self.holds(clipped)[0] else None
+        clipped = values
+        if self.kind != "choice":
+            if np.asarray(action).dtype == bool:
+                # This is a flag in an action's place.
+                return None
+            clipped = values.clip(self.low, self.high)
+        tolerance = slack * np.subtract(self.high, self.low) + ROUNDING
+        if (abs(values - clipped) <= tolerance).all() and self.holds(clipped)[0]:
+            return clipped[0]
+        return None
 
     def allows(self, actions: np.ndarray, masks: np.ndarray) -> Any:
-        """For each of [lanes, ...] choices in the environment's units, whether its mask does."""
-        return np.take_along_axis(
-            masks, self.from_env(actions) + np.cumsum([0, *self.choices[:-1]]), 1
-        ).all(1)
+        """Return whether each slot's mask allows its choices, given in the environment's units."""
+        columns = self.from_env(actions) + self.mask_offsets
+        return np.take_along_axis(masks, columns, 1).all(1)
 
     def has_bounds_of(self, other: "Space") -> bool:
-        return self.size == other.size and np.allclose(
-            [self.low, self.high], [other.low, other.high]
-        )
+        """Return whether the two have the same bounds, but for rounding."""
+        if self.size != other.size:
+            return False
+        return np.allclose([self.low, self.high], [other.low, other.high])
 
     def is_like(self, other: "Space") -> bool:
-        """Whether a network that was made for it fits the other."""
-        same_choices = self.kind != "choice" or (self.low, self.high) == (other.low, other.high)
-        return (self.kind, self.shape) == (other.kind, other.shape) and same_choices
+        """Return whether a network that was made for this space fits the other."""
+        if self.kind != other.kind or self.shape != other.shape:
+            return False
+        if self.kind == "choice":
+            return self.low == other.low and self.high == other.high
+        return True
 
 
 @dataclass(frozen=True)
 class Team:
-    """The agents that one policy plays."""
+    """The agents that one policy plays, and their spaces."""
 
     observations: dict[str, Space]
     privileged: dict[str, Space]  # for the critic alone
@@ -145,222 +172,186 @@ class Team:
     def of(
         cls, observation_space: Any, action_space: Any, privileged: Sequence[str], *, masked: bool
     ) -> "Team":
+        """Return the team for Gymnasium's spaces, or raise `UserError` if they are unsupported."""
         parts = dict(observation_parts(observation_space))
-        masked = bool(parts.pop(MASK, None)) or masked
-        for key in privileged:
-            if not any(_is_within(name, key) for name in parts):
-                raise UserError(
-                    f"privileged: the observation has no part '{key}'.{did_you_mean(key, parts)} "
-                    f"It has: {', '.join(parts)}."
-                )
-        hidden = {
-            name: part
-            for name, part in parts.items()
-            if any(_is_within(name, key) for key in privileged)
-        }
-        if not (seen := {name: part for name, part in parts.items() if name not in hidden}):
+        if MASK in parts:
+            del parts[MASK]
+            masked = True
+        privileged_parts = _privileged_parts(parts, privileged)
+        observed_parts = {key: part for key, part in parts.items() if key not in privileged_parts}
+        if not observed_parts:
             raise UserError(
                 "The actor would see nothing. Leave a part of the observation out of privileged."
             )
-        actions = _space(action_space, "action")
+        actions = _action_space(action_space)
         if masked and actions.kind != "choice":
             raise UserError(
-                f"The environment gives action masks, which {actions.text} cannot have. Remove them."
+                f"The environment gives action masks, which {actions.text} cannot have. "
+                "Remove them."
             )
-        return cls(seen, hidden, actions, masked)
+        return cls(observed_parts, privileged_parts, actions, masked)
 
     @property
     def parts(self) -> dict[str, Space]:
+        """Return all parts of an observation, the privileged ones included."""
         return self.observations | self.privileged
 
     @property
     def has_images(self) -> bool:
+        """Return whether any part is an image."""
         return any(part.kind == "image" for part in self.parts.values())
 
     @property
     def has_unscaled_images(self) -> bool:
+        """Return whether any part has an image's shape without a pixel's bounds."""
         return any(part.is_unscaled_image for part in self.parts.values())
 
 
-def _is_within(name: str, key: str) -> bool:
-    return f"{name}/".startswith(f"{key}/")
-
-
-def observation_parts(space: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[str, Space]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from observation_parts(part, (*path, key))
-    else:
-        yield "/".join(map(str, path)) or WHOLE, _space(space, "observation", path)
-
-
-def _space(space: Any, role: str, path: tuple[str | int, ...] = ()) -> Space:
-    kind: Any = "choice"
-    match space:
-        case spaces.Discrete():
-            low, high = np.array(space.start), np.array(space.start + space.n - 1)
-        case spaces.MultiDiscrete():
-            low, high = space.start, space.start + space.nvec - 1
-        case spaces.MultiBinary():
-            low, high = np.zeros(space.shape), np.ones(space.shape)
-        case spaces.Box() if (
-            role == "observation" and 3 <= len(space.shape) + _is_grey_image(space) <= 4
-        ):
-            kind, low, high = "image", space.low.min(), space.high.max()
-        case spaces.Box() if role == "observation" or np.issubdtype(space.dtype, np.floating):
-            kind, low, high = "vector", space.low, space.high
-        case _:
-            where = f"'s part '{'/'.join(map(str, path))}'" if path else " space"
-            more = (
-                ", and Dict and Tuple of these"
-                if role == "observation"
-                else " (a Box must hold floats)"
-            )
+def _privileged_parts(parts: Mapping[str, Space], keys: Sequence[str]) -> dict[str, Space]:
+    """Return the parts that these keys name, or that are nested in what they name."""
+    names = set()
+    for key in keys:
+        within = [name for name in parts if name == key or name.startswith(f"{key}/")]
+        if not within:
             raise UserError(
-                f"The {role}{where} is {space}, which is not supported. Gymnasium's Box, Discrete, MultiDiscrete and "
-                f"MultiBinary are{more}. Convert it with one of your own wrappers."
+                f"privileged: the observation has no part '{key}'.{did_you_mean(key, parts)} "
+                f"It has: {', '.join(parts)}."
             )
-    lows, highs = (
-        tuple(np.ravel(bound).astype(float).clip(-UNBOUNDED, UNBOUNDED).tolist())
-        for bound in (low, high)
+        names.update(within)
+    return {name: part for name, part in parts.items() if name in names}
+
+
+def observation_parts(space: Any, path: PartPath = ()) -> Iterator[tuple[str, Space]]:
+    """Yield the key and the space of each part of a Gymnasium space, however deeply it nests."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            yield from observation_parts(part, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space):
+            yield from observation_parts(part, (*path, index))
+    else:
+        yield _key_of(path) or WHOLE, _observation_space(space, path)
+
+
+def _key_of(path: PartPath) -> str:
+    return "/".join(map(str, path))
+
+
+def _observation_space(space: Any, path: PartPath) -> Space:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return _new_space(space, "choice", "int64", path)
+    if not isinstance(space, spaces.Box):
+        what = "The observation space"
+        if path:
+            what = f"The observation's part '{_key_of(path)}'"
+        raise _unsupported(what, space, ", and Dict and Tuple of these")
+    has_bytes = space.dtype == np.uint8
+    is_grey_image = len(space.shape) == 2 and has_bytes
+    if is_grey_image or len(space.shape) in (3, 4):
+        return _new_space(space, "image", "uint8" if has_bytes else "float32", path)
+    return _new_space(space, "vector", "float32", path)
+
+
+def _action_space(space: Any) -> Space:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return _new_space(space, "choice", str(space.dtype))
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return _new_space(space, "vector", str(space.dtype))
+    raise _unsupported("The action space", space, " (a Box must hold floats)")
+
+
+def _unsupported(what: str, space: Any, remark: str) -> UserError:
+    return UserError(
+        f"{what} is {space}, which is not supported. Gymnasium's Box, Discrete, MultiDiscrete and "
+        f"MultiBinary are{remark}. Convert it with one of your own wrappers."
     )
-    dtype = str(space.dtype)
-    if role == "observation":
-        dtype = (
-            "int64"
-            if kind == "choice"
-            else "uint8"
-            if kind == "image" and dtype == "uint8"
-            else "float32"
-        )
+
+
+def _new_space(space: Any, kind: Kind, dtype: str, path: PartPath = ()) -> Space:
+    low, high = _bounds(space, kind)
     return Space(
-        kind,
-        tuple(map(int, space.shape)),
-        dtype,
-        lows,
-        highs,
-        " ".join(str(space).split())[:120],
-        path,
+        kind=kind,
+        shape=tuple(map(int, space.shape)),
+        dtype=dtype,
+        low=_finite_floats(low),
+        high=_finite_floats(high),
+        text=" ".join(str(space).split())[:MAX_TEXT],
+        path=path,
     )
 
 
-def _is_grey_image(space: spaces.Box) -> bool:
-    return len(space.shape) == 2 and space.dtype == np.uint8
+def _bounds(space: Any, kind: Kind) -> tuple[Any, Any]:
+    """Return the lowest and the highest value of a Gymnasium space."""
+    if isinstance(space, spaces.Discrete):
+        return space.start, space.start + space.n - 1
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.start, space.start + space.nvec - 1
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape), np.ones(space.shape)
+    if kind == "image":
+        return space.low.min(), space.high.max()
+    return space.low, space.high
 
 
-def read(observation: Any, parts: Mapping[str, Space], lanes: tuple[int, ...]) -> Arrays:
-    """Copies, because environments reuse their arrays. `lanes` is the shape before each part's own."""
-    arrays = {}
-    for key, part in parts.items():
-        try:
-            array = arrays[key] = np.array(pick(observation, part), part.dtype)
-        except (TypeError, ValueError):
-            raise EnvFailed(
-                f"'{key}' is not an array of numbers, and its space is {part.text}."
-            ) from None
-        if array.shape != lanes + part.shape:
-            raise EnvFailed(
-                f"'{key}' has the shape {array.shape}, and its space says {lanes + part.shape}."
-            )
-    return arrays
+def _finite_floats(bound: Any) -> tuple[float, ...]:
+    return tuple(np.ravel(bound).astype(float).clip(-UNBOUNDED, UNBOUNDED).tolist())
 
 
 def pick(observation: Any, part: Space) -> Any:
+    """Return one part of an observation as the environment gave it."""
     try:
-        for step in part.path:
-            observation = observation[step]
+        for key in part.path:
+            observation = observation[key]
     except (LookupError, TypeError):
-        raise EnvFailed(
-            f"An observation lacks its part '{'/'.join(map(str, part.path))}'."
-        ) from None
+        raise EnvFailed(f"An observation lacks its part '{_key_of(part.path)}'.") from None
     return observation
 
 
-def assemble(parts: Mapping[tuple[str | int, ...], Any]) -> Any:
-    """The observation that has these values at these paths. Gymnasium's Tuples are numbered from 0."""
-    if () in parts:
-        return parts[()]
-    keys = dict.fromkeys(path[0] for path in parts)
-    inner = {
-        key: assemble({path[1:]: value for path, value in parts.items() if path[0] == key})
-        for key in keys
-    }
-    return (
-        tuple(inner[key] for key in range(len(keys)))
-        if keys.keys() == set(range(len(keys)))
-        else inner
-    )
-
-
-def read_override(action: Any, space: Space) -> np.ndarray:
-    if (values := space.read_action(action, OVERRIDE_SLACK)) is None:
-        raise EnvFailed(
-            f"Its info['{OVERRIDE}'] is {action!r:.80}, which is not an action of {space.text}. "
-            "It must be the action that was taken, in the units of the outermost wrapper, or None."
-        )
-    return values
-
-
 def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
-    return (
-        observation[MASK]
-        if isinstance(observation, Mapping) and MASK in observation
-        else info.get(MASK)
-    )
-
-
-def refuse_late_mask(info: Mapping[str, Any]) -> None:
-    if info.get(MASK) is not None:
-        raise EnvFailed(
-            f"step() gives info['{MASK}'], and reset() does not. The first action needs a mask too."
-        )
-
-
-def read_mask(mask: Any, actions: Space, lanes: tuple[int, ...]) -> np.ndarray:
-    """Without a mask, all is allowed."""
-    shape = (*lanes, sum(actions.choices))
-    array = np.ones(shape, bool) if mask is None else np.array(mask, bool)
-    if array.ndim == len(shape) + 1 and array.size > math.prod(
-        shape
-    ):  # stacked with the observation's frames
-        array = array[..., -1, :]
-    if array.size != math.prod(shape):
-        raise EnvFailed(
-            f"The action mask has the shape {array.shape}, and {actions.text} needs {shape}."
-        )
-    return array.reshape(shape)
+    """Return the action mask from the observation or else from `info`, or None."""
+    if isinstance(observation, Mapping) and MASK in observation:
+        return observation[MASK]
+    return info.get(MASK)
 
 
 def random_actions(
     space: Space, observations: Arrays, generator: np.random.Generator
 ) -> np.ndarray:
-    """For each lane, on a head's scale, and allowed by the mask."""
-    lanes = count_lanes(observations)
+    """Draw an action for each slot that its mask allows, on a head's scale."""
+    slots = count_slots(observations)
     if space.kind != "choice":
-        return generator.uniform(-1, 1, (lanes, space.size))
-    scores = generator.random((lanes, sum(space.choices))) + observations.get(MASK, 0)
-    return np.transpose(
-        [own.argmax(1) for own in np.split(scores, np.cumsum(space.choices)[:-1], 1)]
-    )
+        return generator.uniform(-1, 1, (slots, space.size))
+    scores = generator.random((slots, sum(space.choices)))
+    if MASK in observations:
+        scores = np.where(observations[MASK], scores + 1, scores)
+    scores_by_dimension = np.split(scores, space.mask_offsets[1:], axis=1)
+    return np.transpose([dimension.argmax(1) for dimension in scores_by_dimension])
 
 
-def count_lanes(observations: Arrays) -> int:
+def count_slots(observations: Arrays) -> int:
+    """Return the number of rows in a batch of observations."""
     return len(next(iter(observations.values())))
 
 
-def join(parts: Sequence[Arrays], axis: int = 0) -> Arrays:
-    return {key: np.concatenate([part[key] for part in parts], axis) for key in parts[0]}
+def join(batches: Sequence[Arrays], axis: int = 0) -> Arrays:
+    """Concatenate batches of observations, key by key."""
+    return {key: np.concatenate([batch[key] for batch in batches], axis) for key in batches[0]}
 
 
-def stack(parts: Sequence[Arrays]) -> Arrays:
-    return {key: np.array([part[key] for part in parts]) for key in parts[0]}
+def stack(batches: Sequence[Arrays]) -> Arrays:
+    """Stack observations along a new first axis, key by key."""
+    return {key: np.array([batch[key] for batch in batches]) for key in batches[0]}
 
 
 def select(arrays: Mapping[str, Any], index: Any) -> dict[str, Any]:
+    """Index each array or tensor alike."""
     return {key: array[index] for key, array in arrays.items()}
 
 
-def digest(observations: Mapping[str, Arrays]) -> str:
-    return hashlib.sha256(
-        b"".join(a.tobytes() for team in observations.values() for a in team.values())
-    ).hexdigest()
+def digest(observations_by_team: Mapping[str, Arrays]) -> str:
+    """Return a hash of the observations, to tell whether two runs reached the same ones."""
+    sha256 = hashlib.sha256()
+    for observations in observations_by_team.values():
+        for array in observations.values():
+            sha256.update(array.tobytes())
+    return sha256.hexdigest()

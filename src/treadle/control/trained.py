@@ -1,4 +1,4 @@
-"""A model folder's weights. Tensors are named `TEAM/KEY`."""
+"""Reads and writes a model folder's weights. Tensors are named `TEAM/KEY`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,36 +8,49 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from treadle.control.description import Description, damaged
-from treadle.control.networks.actor import Actor, build_actors
+from treadle.control.description import Description, damaged_model_error
+from treadle.control.learners.registry import build_actors
+from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
 from treadle.control.policy import Policy
 from treadle.errors import UserError
 
-ACTORS, CRITICS = "policy.safetensors", "critic.safetensors"
+ACTORS_FILE = "policy.safetensors"
+CRITICS_FILE = "critic.safetensors"
 
 
-def of_all_teams(by_team: Mapping[str, Tensors]) -> Tensors:
-    return {f"{team}/{key}": tensor for team, own in by_team.items() for key, tensor in own.items()}
+def merge_teams(tensors_by_team: Mapping[str, Tensors]) -> Tensors:
+    """Return all teams' tensors, named `TEAM/KEY`."""
+    merged = {}
+    for team, tensors in tensors_by_team.items():
+        for key, tensor in tensors.items():
+            merged[f"{team}/{key}"] = tensor
+    return merged
 
 
-def of_team(tensors: Tensors, team: str) -> Tensors:
+def team_tensors(merged: Tensors, team: str) -> Tensors:
+    """Return one team's tensors, without its name in theirs."""
+    prefix = f"{team}/"
     return {
-        key.removeprefix(f"{team}/"): tensor
-        for key, tensor in tensors.items()
-        if key.startswith(f"{team}/")
+        key.removeprefix(prefix): tensor for key, tensor in merged.items() if key.startswith(prefix)
     }
 
 
 def actor_tensors(actors: Mapping[str, Actor]) -> Tensors:
-    """Views, not copies."""
-    return of_all_teams({team: actor.state_dict() for team, actor in actors.items()})
+    """Return views of the actors' weights, so that writing into them changes the actors."""
+    return merge_teams({team: actor.state_dict() for team, actor in actors.items()})
 
 
 def write_weights(folder: Path, actors: Tensors, critics: Tensors) -> None:
-    for file, tensors in ((ACTORS, actors), (CRITICS, critics)):
-        if tensors:
-            save_file({key: tensor.cpu().clone() for key, tensor in tensors.items()}, folder / file)
+    """Write the actors' weights, and the critics' if there are any."""
+    _write_copies(actors, folder / ACTORS_FILE)
+    if critics:
+        _write_copies(critics, folder / CRITICS_FILE)
+
+
+def _write_copies(tensors: Tensors, path: Path) -> None:
+    # The weights are views of an optimiser's flat tensor, and safetensors refuses shared memory.
+    save_file({key: tensor.cpu().clone() for key, tensor in tensors.items()}, path)
 
 
 @dataclass(frozen=True)
@@ -51,32 +64,46 @@ class Trained:
 
     @classmethod
     def read(cls, folder: Path, description: Description) -> "Trained":
+        """Read a model folder's weights, or raise `UserError` if they are damaged."""
         try:
-            critics = load_file(folder / CRITICS) if (folder / CRITICS).exists() else {}
-            return cls(folder, description, load_file(folder / ACTORS), critics)
+            critics = {}
+            if (folder / CRITICS_FILE).exists():
+                critics = load_file(folder / CRITICS_FILE)
+            return cls(folder, description, load_file(folder / ACTORS_FILE), critics)
         except (OSError, SafetensorError) as error:
-            raise damaged(folder, error) from None
+            raise damaged_model_error(folder, error) from None
 
     def refuse_another_encoder(self, actors: Mapping[str, Actor]) -> None:
-        """The actors may be another algorithm's."""
-        if differing := _shapes_before_the_head(actor_tensors(actors)) ^ _shapes_before_the_head(
-            self.actors
-        ):
+        """Raise `UserError` unless these weights fit the actors, apart from their heads.
+
+        The heads may differ, since the actors may be another algorithm's.
+        """
+        differences = _shapes_before_head(actor_tensors(actors)) ^ _shapes_before_head(self.actors)
+        if differences:
+            name, _ = min(differences)
             raise UserError(
-                f"The encoder is not the one that {self.folder} was trained with: {min(differing)[0]} differs."
+                f"The encoder is not the one that {self.folder} was trained with: {name} differs."
             )
 
     def policy(self) -> Policy:
-        self.refuse_another_encoder(actors := build_actors(*self.description))
+        """Return a policy with these weights."""
+        teams, network = self.description
+        actors = build_actors(teams, network)
+        self.refuse_another_encoder(actors)
         for key, tensor in actor_tensors(actors).items():
             tensor.copy_(self.actors[key])
-        return Policy(*self.description, actors)
+        return Policy(teams, network, actors)
 
 
-def _shapes_before_the_head(tensors: Tensors) -> set[tuple[str, torch.Size]]:
-    """Of the body's layers only the inputs count, since the last one is as wide as the head."""
-    return {
-        (key, t.shape[1:] if "/body." in key else t.shape)
-        for key, t in tensors.items()
-        if "/head." not in key
-    }
+def _shapes_before_head(tensors: Tensors) -> set[tuple[str, torch.Size]]:
+    """Return the name and the shape of each tensor that does not depend on the head."""
+    shapes = set()
+    for name, tensor in tensors.items():
+        if "/head." in name:
+            continue
+        if "/body." in name:
+            # Only a layer's inputs count, since the last one has as many outputs as the head needs.
+            shapes.add((name, tensor.shape[1:]))
+        else:
+            shapes.add((name, tensor.shape))
+    return shapes

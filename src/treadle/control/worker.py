@@ -1,16 +1,15 @@
-"""The control worker: a lease is one rollout of a cohort, or one episode of an evaluation."""
+"""The control worker. A lease is one rollout of a cohort, or one episode of an evaluation."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import torch
 
 from treadle.control.acting import Controller, MakePilot, Player
 from treadle.control.clip import Clip
-from treadle.control.collector import Advisers, Cohort, play
+from treadle.control.collector import Cohort, ExpertPolicies, play
 from treadle.control.env_replay import EnvSnapshot
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.guard import Watchdog
@@ -20,6 +19,7 @@ from treadle.control.envs.steps import Envs
 from treadle.control.envs.subprocesses import open_envs
 from treadle.control.fragments import Experience
 from treadle.control.networks.actor import Actor
+from treadle.control.seeds import eval_seed, exploration_generator, reset_seed
 from treadle.control.spaces import SOLO, Team
 from treadle.control.trained import Trained, actor_tensors
 from treadle.runtime.groups import TRAIN, Group, Lease
@@ -32,159 +32,210 @@ POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Plan:
-    """How a run collects, in whichever process."""
+    """How a run collects experience, in a form that can go to another process."""
 
     teams: Mapping[str, Team]
-    env_timeout: float
-    world: EnvFactory | None  # None where only logs are learned from
+    env_timeout: float  # seconds
+    world: EnvFactory | None  # None where only a log is learned from
     eval_world: EnvFactory | None
-    cohort_sizes: list[int]
+    cohort_sizes: list[int]  # environments
     processes: int  # for each cohort
     rollout_steps: int
     seed: int
     deterministic: bool
-    films: bool = False  # each evaluation's first episode
-    control_rate: float | None = None
+    films: bool = False  # whether each evaluation's first episode is recorded
+    control_rate: float | None = None  # actions a second
     guide: Trained | Function | None = None
     teacher: Trained | Function | None = None
 
 
-def pilot_of(adviser: Trained | Function, team: Team, key: str) -> MakePilot:
-    """`key` is the setting that named it."""
-    if isinstance(adviser, Trained):
-        return partial(Player, adviser.policy().actors[SOLO])
-    return partial(Controller, find_function(adviser, key), team)
+def pilot_of(source: Trained | Function, team: Team, setting: str) -> MakePilot:
+    """Return what makes an acting policy from the model or the controller that a setting gave."""
+    if isinstance(source, Trained):
+        return partial(Player, source.policy().actors[SOLO])
+    return partial(Controller, find_function(source, setting), team)
 
 
-def eval_seed(seed: int, episode: int) -> int:
-    """Every evaluation of a run plays the same episodes."""
-    return int(np.random.default_rng([seed, 0, episode]).integers(2**30))
+def _expert_policies(config: Plan) -> ExpertPolicies:
+    guide = None
+    if config.guide:
+        guide = pilot_of(config.guide, config.teams[SOLO], "guide")
+    teacher = None
+    if config.teacher:
+        teacher = pilot_of(config.teacher, config.teams[SOLO], "teacher")
+    return ExpertPolicies(guide, teacher)
 
 
-def _use_threads(threads: int) -> None:
-    """For the calling thread."""
-    torch.get_num_threads()  # its first use would otherwise overwrite the number
+def _set_torch_threads(threads: int) -> None:
+    """Set how many threads torch uses for the calling thread's operations."""
+    # A thread's first use of torch would otherwise overwrite the number.
+    torch.get_num_threads()
     torch.set_num_threads(threads)
 
 
 class ControlWorker:
-    saturated = (
-        False  # its thread goes on while the learner learns, which hides environments that wait
-    )
+    """Runs its leases one after another on the watchdog's thread.
+
+    That thread goes on while the learner learns, which hides the time that environments wait. So
+    the worker is never saturated.
+    """
+
+    saturated = False
 
     def __init__(
-        self, plan: Plan, actors: Mapping[str, Actor], weights: Weights, threads: int
+        self, config: Plan, actors: Mapping[str, Actor], weights: Weights, threads: int
     ) -> None:
-        self._plan, self._actors, self._weights = plan, actors, weights
-        self._tensors, self._loaded = actor_tensors(actors), Version(-1, {})
-        self._watchdog = Watchdog(plan.env_timeout)
-        named = {"guide": plan.guide, "teacher": plan.teacher}
-        self._advisers = Advisers(
-            **{key: pilot_of(own, plan.teams[SOLO], key) for key, own in named.items() if own}
-        )
-        self._watchdog.submit(partial(_use_threads, threads))
-        self._open: dict[Lease, Future[Group] | None] = {}
+        self._config = config
+        self._actors = actors
+        self._weights = weights
+        self._tensors = actor_tensors(actors)
+        self._loaded_version: Version | None = None
+        self._experts = _expert_policies(config)
+        self._watchdog = Watchdog(config.env_timeout)
+        self._watchdog.submit(partial(_set_torch_threads, threads))
+
+        self._waiting: list[Lease] = []
+        self._running: dict[Lease, Future[Group]] = {}
         self._aborted: list[Group] = []
-        self._cohorts: dict[int, tuple[Cohort, int]] = {}  # each with the order of its last rollout
+        # Both are by the cohort's number.
+        self._cohorts: dict[int, Cohort] = {}
+        self._last_orders: dict[int, int] = {}
         self._eval_envs: Envs | None = None
 
     def start(self, lease: Lease) -> None:
-        self._open[lease] = None  # until the next poll, by when its weights have arrived
+        """Accept a lease. It begins at the next `poll`, by when its weights have arrived."""
+        self._waiting.append(lease)
 
     def refresh_weights(self) -> None:
         """Do nothing, because each rollout copies its weights when it starts, on its own thread."""
 
     def poll(self) -> list[Group]:
-        futures = {
-            lease: own or self._watchdog.submit(partial(self._run, lease))
-            for lease, own in self._open.items()
-        }
-        self._open.update(futures)
-        done = wait(futures.values(), 0 if self._aborted else POLL_SECONDS, FIRST_COMPLETED).done
+        """Begin the new leases, wait briefly for one to end, and return the groups that have."""
+        for lease in self._waiting:
+            self._running[lease] = self._watchdog.submit(partial(self._run, lease))
+        self._waiting = []
+        timeout = 0 if self._aborted else POLL_SECONDS
+        done = wait(self._running.values(), timeout, FIRST_COMPLETED).done
         self._watchdog.check()
-        ended, self._aborted = self._aborted, []
-        for lease in [lease for lease, future in futures.items() if future in done]:
-            del self._open[lease]
-            ended.append(futures[lease].result())
-        return ended
+
+        groups = self._aborted
+        self._aborted = []
+        for lease, future in list(self._running.items()):
+            if future in done:
+                del self._running[lease]
+                groups.append(future.result())
+        return groups
 
     def abort(self, lease: Lease, reason: str) -> None:
-        if lease in self._open:
-            if future := self._open.pop(lease):
-                future.cancel()
-            self._aborted.append(Group(lease, lease.version, dropped=reason))
+        """Give a lease up, if it has not ended. The next `poll` returns it as dropped."""
+        if lease in self._waiting:
+            self._waiting.remove(lease)
+        elif lease in self._running:
+            self._running.pop(lease).cancel()
+        else:
+            return
+        self._aborted.append(Group(lease, lease.version, dropped=reason))
 
     @property
     def activity(self) -> Activity:
-        return Activity.SAMPLE if self._open else Activity.WAIT
+        """Return what the timeline shows the worker doing."""
+        if self._waiting or self._running:
+            return Activity.SAMPLE
+        return Activity.WAIT
 
     def sleep(self) -> None:
-        """It holds little memory."""
+        """Do nothing, because it holds little memory."""
 
     def close(self) -> None:
+        """Stop the thread, and close the environments."""
         self._watchdog.close()
 
+    # The rest runs on the watchdog's thread.
+
     def _run(self, lease: Lease) -> Group:
-        version = self._weights.load(lease.version if self._plan.deterministic else None)
-        if version is not self._loaded:
+        version = self._load_weights(lease)
+        if lease.work.split != TRAIN:
+            return Group(lease, version, self._evaluate(episode_number=lease.work.row))
+        if not self._config.world:
+            # A run that learns from a log still needs a group to set each update off.
+            return Group(lease, version, Experience(fragments={}, episodes=[]))
+        return Group(lease, version, self._collect(lease), length=self._config.rollout_steps)
+
+    def _load_weights(self, lease: Lease) -> int:
+        """Copy the newest weights into the actors, and return their version.
+
+        A deterministic run takes the lease's version instead, which does not depend on timing.
+        """
+        version = self._weights.load(lease.version if self._config.deterministic else None)
+        if version is not self._loaded_version:
             for name, tensor in self._tensors.items():
                 tensor.copy_(version.tensors[name])
-            self._loaded = version
-        if lease.work.split == TRAIN and not self._plan.world:
-            return Group(lease, version.step, Experience({}, []))
-        if lease.work.split == TRAIN:
-            return Group(lease, version.step, self._collect(lease), length=self._plan.rollout_steps)
-        return Group(lease, version.step, self._evaluate(lease.work.row))
-
-    def _evaluate(self, number: int) -> Experience:
-        plan, world = self._plan, self._plan.eval_world
-        assert world
-        processes, filming = (
-            min(1, world.settings.env_processes or 0),
-            world.filming if plan.films else {},
-        )
-        make = partial(open_envs, world, world.fixed_size or 1, processes, native=False, **filming)
-        envs = self._eval_envs = self._eval_envs or self._open_envs(make, world)
-        players = {name: partial(Player, actor) for name, actor in self._actors.items()}
-        if number or not plan.films:
-            return Experience({}, [play(envs, players, eval_seed(plan.seed, number))])
-        clip = Clip(world.frames_per_second)
-        episode = play(envs, players, eval_seed(plan.seed, number), partial(clip.film, envs))
-        return Experience({}, [episode], clip=clip.encode(".gif"))
+            self._loaded_version = version
+        return version.step
 
     def _collect(self, lease: Lease) -> Experience:
-        """A cohort that comes to this worker anew starts new episodes, unless a bookmark says where it stood."""
-        plan, bookmark = self._plan, lease.note
-        number = lease.work.row % len(plan.cohort_sizes)  # a run may resume with fewer
-        cohort, last_order = self._cohorts.pop(number, (None, 0))
-        if (
-            cohort
-            and plan.deterministic
-            and not (bookmark and last_order == lease.order - len(plan.cohort_sizes))
-        ):
-            cohort.envs.close()
-            cohort = None
-        cohort = cohort or self._cohort(plan.cohort_sizes[number], lease.order, bookmark)
-        self._cohorts[number] = cohort, lease.order
-        strayed = bool(bookmark) and cohort.digest != bookmark.digest
-        experience = cohort.collect(
-            plan.rollout_steps, np.random.default_rng([plan.seed, 1, lease.order])
-        )
-        gaps = cohort.envs.take_gaps() if isinstance(cohort.envs, Paced) else []
-        return replace(experience, strayed=strayed, gaps=gaps)
+        """Return one rollout of the lease's cohort."""
+        snapshot: EnvSnapshot | None = lease.note
+        cohort = self._cohort_for(lease, snapshot)
+        replay_mismatch = snapshot is not None and cohort.digest != snapshot.digest
+        generator = exploration_generator(self._config.seed, lease.order)
+        experience = cohort.collect(self._config.rollout_steps, generator)
+        gaps = []
+        if isinstance(cohort.envs, Paced):
+            gaps = cohort.envs.take_gaps()
+        return replace(experience, replay_mismatch=replay_mismatch, gaps=gaps)
 
-    def _open_envs(self, make: Callable[[], Envs], world: EnvFactory) -> Envs:
-        envs, rate = self._watchdog.open(make, world.teams), self._plan.control_rate
-        return Paced(envs, rate) if rate else envs
+    def _cohort_for(self, lease: Lease, snapshot: EnvSnapshot | None) -> Cohort:
+        """Return the lease's cohort, in the state that its rollout starts from."""
+        sizes = self._config.cohort_sizes
+        # A run may resume with fewer cohorts.
+        number = lease.work.row % len(sizes)
+        if number in self._cohorts and self._config.deterministic:
+            ran_previous_rollout = self._last_orders[number] == lease.order - len(sizes)
+            if snapshot is None or not ran_previous_rollout:
+                self._cohorts.pop(number).envs.close()
+        if number not in self._cohorts:
+            self._cohorts[number] = self._new_cohort(sizes[number], lease.order, snapshot)
+        self._last_orders[number] = lease.order
+        return self._cohorts[number]
 
-    def _cohort(self, size: int, order: int, bookmark: EnvSnapshot | None) -> Cohort:
-        plan = self._plan
-        assert plan.world
-        envs = self._open_envs(partial(open_envs, plan.world, size, plan.processes), plan.world)
-        seed = np.random.default_rng(
-            [plan.seed, 2, bookmark.began if bookmark else order]
-        ).integers(2**30)
-        cohort = Cohort(envs, size, self._actors, int(seed), self._advisers)
-        if bookmark:
-            cohort.repeat(bookmark.actions, bookmark.memories)
+    def _new_cohort(self, size: int, order: int, snapshot: EnvSnapshot | None) -> Cohort:
+        """Return a cohort that starts new episodes, unless a snapshot says where it stood."""
+        config = self._config
+        factory = config.world
+        assert factory
+        envs = self._open_envs(partial(open_envs, factory, size, config.processes), factory)
+        reset_order = snapshot.began if snapshot else order
+        seed = reset_seed(config.seed, reset_order)
+        cohort = Cohort(envs, size, self._actors, seed, self._experts)
+        if snapshot:
+            cohort.replay(snapshot.actions, snapshot.memories)
         return cohort
+
+    def _evaluate(self, episode_number: int) -> Experience:
+        """Play one episode of an evaluation, without exploration."""
+        factory = self._config.eval_world
+        assert factory
+        if self._eval_envs is None:
+            self._eval_envs = self._open_eval_envs(factory)
+        envs = self._eval_envs
+        policies = {name: partial(Player, actor) for name, actor in self._actors.items()}
+        seed = eval_seed(self._config.seed, episode_number)
+        if episode_number > 0 or not self._config.films:
+            return Experience(fragments={}, episodes=[play(envs, policies, seed)])
+        clip = Clip(factory.frames_per_second)
+        episode = play(envs, policies, seed, on_step=partial(clip.film, envs))
+        return Experience(fragments={}, episodes=[episode], clip=clip.encode(".gif"))
+
+    def _open_eval_envs(self, factory: EnvFactory) -> Envs:
+        size = factory.fixed_size or 1
+        processes = 1 if factory.settings.env_processes else 0
+        arguments = factory.filming if self._config.films else {}
+        make = partial(open_envs, factory, size, processes, native=False, **arguments)
+        return self._open_envs(make, factory)
+
+    def _open_envs(self, make: Callable[[], Envs], factory: EnvFactory) -> Envs:
+        envs = self._watchdog.open(make, factory.teams)
+        if self._config.control_rate:
+            return Paced(envs, self._config.control_rate)
+        return envs

@@ -1,6 +1,6 @@
-"""A vector of single environments, each held to Gymnasium's contract where the culprit is still plain."""
+"""Makes a vector out of single environments, and holds each to Gymnasium's contract."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -11,61 +11,80 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from treadle.control.spaces import MASK, OVERRIDE, observation_parts, pick
 from treadle.errors import EnvFailed
 
-
-def copies(make: Callable[[], gymnasium.Env], size: int) -> VectorEnv:
-    return SyncVectorEnv(
-        [lambda: _Checked(make())] * size, copy=False, autoreset_mode=AutoresetMode.DISABLED
-    )
+# numpy's codes for kinds of dtype: boolean, signed, unsigned and floating.
+INTEGER_KINDS = "biu"
+NUMBER_KINDS = "biuf"
 
 
-class _Checked(gymnasium.Wrapper):
+def checked_copies(make: Callable[[], gymnasium.Env], size: int) -> VectorEnv:
+    """Return a vector of `size` environments, which its user must reset when they end."""
+    makers = [lambda: _CheckedEnv(make())] * size
+    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+
+
+class _CheckedEnv(gymnasium.Wrapper):
+    """Checks what one environment returns, before the vector's own errors can hide the cause."""
+
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         self._parts = dict(observation_parts(env.observation_space))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        result = self.env.reset(seed=seed, options=options or None)  # a vector leaves {} of its own
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        """Reset the environment, and check its observation."""
+        # The vector passes on an empty dictionary once it has taken its own options out.
+        result = self.env.reset(seed=seed, options=options or None)
+        if not _is_tuple_with_info(result, length=2):
             raise EnvFailed("reset() must return (observation, info), where info is a dictionary.")
-        return self._observation(result[0]), dict(_mergeable(result[1]))
+        observation, info = result
+        self._check(observation)
+        return observation, _mergeable(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Step the environment, and check its observation and its reward."""
         result = self.env.step(action)
-        if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], Mapping)):
+        if not _is_tuple_with_info(result, length=5):
             raise EnvFailed(
-                "step() must return (observation, reward, terminated, truncated, info), as in Gymnasium."
+                "step() must return (observation, reward, terminated, truncated, info), "
+                "as in Gymnasium."
             )
         observation, reward, terminated, truncated, info = result
-        if (number := np.asarray(reward)).size != 1 or number.dtype.kind not in "biuf":
+        number = np.asarray(reward)
+        if number.size != 1 or number.dtype.kind not in NUMBER_KINDS:
             raise EnvFailed(f"Its reward must be one number, and was {reward!r:.80}.")
-        return (
-            self._observation(observation),
-            number.item(),
-            bool(terminated),
-            bool(truncated),
-            dict(_mergeable(info)),
-        )
+        self._check(observation)
+        return observation, number.item(), bool(terminated), bool(truncated), _mergeable(info)
 
-    def _observation(self, observation: Any) -> Any:
+    def _check(self, observation: Any) -> None:
         for key, part in self._parts.items():
             array = np.asarray(pick(observation, part))
             if array.shape != part.shape:
                 raise EnvFailed(
                     f"'{key}' has the shape {array.shape}, and its space says {part.shape}."
                 )
-            if array.dtype.kind not in ("biuf" if part.dtype == "float32" else "biu"):
+            allowed_kinds = NUMBER_KINDS if part.dtype == "float32" else INTEGER_KINDS
+            if array.dtype.kind not in allowed_kinds:
                 raise EnvFailed(f"'{key}' holds {array.dtype}, and its space is {part.text}.")
-        return observation
 
 
-def _mergeable(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """What is used of it. A vector gives each key the type of the first copy's value, so that must never vary."""
+def _is_tuple_with_info(result: Any, length: int) -> bool:
+    return isinstance(result, tuple) and len(result) == length and isinstance(result[-1], Mapping)
+
+
+def _mergeable(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Return the entries of `info` that a run uses, flat, and each in one fixed type.
+
+    A vector gives each key the type of the first copy's value, so that type must never vary.
+    """
+    entries: dict[str, Any] = {}
     for key, value in info.items():
+        name = f"{prefix}{key}"
         if key == MASK and value is not None:
-            yield prefix + key, np.array(value, bool)
+            entries[name] = np.array(value, bool)
         elif key == OVERRIDE and value is not None:
-            yield prefix + key, [value]  # a vector keeps lists as objects
+            # A vector keeps a list as an object, whatever it holds.
+            entries[name] = [value]
         elif isinstance(value, Mapping):
-            yield from _mergeable(value, f"{prefix}{key}/")
+            entries |= _mergeable(value, f"{name}/")
         elif isinstance(value, Real | np.bool_):
-            yield f"{prefix}{key}", float(value)
+            entries[name] = float(value)
+    return entries

@@ -9,42 +9,58 @@ import numpy as np
 from treadle.control.envs.steps import Envs, Episode, Step
 from treadle.control.spaces import Arrays
 
-LATE = 1.5  # periods between two actions
+LATE_PERIODS = 1.5  # between two actions, from which on the second counts as late
 
 
 class Paced:
-    """It waits only as far as the environment does not. After a late action the beat starts anew."""
+    """Holds each step back until it is due, at `rate` steps a second.
+
+    It waits only as far as the environment does not. After a late action the schedule starts anew,
+    so that the next actions do not hurry to catch up.
+    """
 
     def __init__(self, envs: Envs, rate: float) -> None:
-        self._envs, self._period, self._gaps = envs, 1 / rate, list[float]()
-        self._due = 0.0
-        self._last: float | None = None  # when the action before was sent
+        self._envs = envs
+        self._period = 1 / rate  # seconds
+        self._gaps: list[float] = []
+        self._due_at = 0.0
+        self._last_action_at: float | None = None
 
     def reset(self, seed: int) -> dict[str, Arrays]:
-        self._last = None
+        """Reset the environments. The time that this takes is no gap between actions."""
+        self._last_action_at = None
         return self._envs.reset(seed)
 
     def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
-        time.sleep(max(0, self._due - time.monotonic()))
+        """Wait until the actions are due, and take them."""
+        time.sleep(max(0, self._due_at - time.monotonic()))
         now = time.monotonic()
-        self._gaps += [now - self._last] if self._last else []
-        self._due = (
-            self._due if now - self._due < (LATE - 1) * self._period else now
-        ) + self._period
+        if self._last_action_at is not None:
+            self._gaps.append(now - self._last_action_at)
+        is_late = now - self._due_at >= (LATE_PERIODS - 1) * self._period
+        if is_late:
+            self._due_at = now
+        self._due_at += self._period
+
         steps, episodes = self._envs.step(actions)
-        self._last = None if episodes else now  # a reset takes the time that it takes
+        # A step that ends an episode includes a reset, which takes the time that it takes.
+        self._last_action_at = None if episodes else now
         return steps, episodes
 
     def take_gaps(self) -> list[float]:
-        """The seconds from each action to the next, since this was last asked."""
-        gaps, self._gaps = self._gaps, []
+        """Return the seconds from each action to the next, since this was last called."""
+        gaps = self._gaps
+        self._gaps = []
         return gaps
 
     def unfinished(self) -> Episode:
+        """Return the first environment's episode so far."""
         return self._envs.unfinished()
 
     def render(self) -> Any:
+        """Return the first environment's picture."""
         return self._envs.render()
 
     def close(self) -> None:
+        """Close the environments."""
         self._envs.close()

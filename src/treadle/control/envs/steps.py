@@ -1,4 +1,4 @@
-"""The interface of all environments, in which no transition crosses from one episode to the next."""
+"""The interface of all environments, in which no transition crosses from an episode to the next."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -10,48 +10,55 @@ from treadle.control.spaces import Arrays
 
 
 class Step(NamedTuple):
-    """What one team's actions led to. Each array is [lanes]."""
+    """What one team's actions led to. Each array is [slots, ...]."""
 
     observations: Arrays  # to act on next
     rewards: np.ndarray
     valid: np.ndarray  # false where the action was ignored, or its agent is not in play
     ended: np.ndarray
     terminated: np.ndarray  # ended, and not just cut off
-    finals: Arrays | None  # the last observations of the lanes that ended, if any did
-    overrides: Mapping[
-        int, np.ndarray
-    ] = {}  # by lane: what a person did in place of its action, flat
-    lingers: bool = False  # the lanes that ended still show their last observation, and ignore their next action
+    final_observations: Arrays | None  # of only the slots that ended, if any did
+    overrides: Mapping[int, np.ndarray] = {}  # by slot: what a person did in place of its action
+    # If so, the slots that ended still show their last observation, and ignore their next action.
+    resets_next_step: bool = False
+
+    @property
+    def goes_on(self) -> np.ndarray:
+        """Return where the next step belongs to the same episode."""
+        return self.valid & ~self.ended
 
 
 class Episode(NamedTuple):
-    reward: float  # the return; with several agents, the mean of theirs
-    length: int
+    """The outcome of one episode."""
+
+    reward: float  # the return. With several agents it is the mean of theirs
+    length: int  # steps
     truncated: bool
-    metrics: dict[str, float]  # by metric
+    metrics: dict[str, float]
     env: int = 0  # which of the environments it ran in
 
 
 class Envs(Protocol):
-    """Environments that step together and reset themselves. Everything is by team."""
+    """Environments that step together and reset themselves. Inputs and outputs are by team."""
 
     def reset(self, seed: int) -> dict[str, Arrays]:
-        """Environment number i gets `seed + i`."""
+        """Start new episodes, and return their observations. Environment i gets `seed + i`."""
 
     def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
-        """And the episodes that have just ended."""
+        """Take actions, [slots, ...], and return what they led to and the episodes that ended."""
 
     def unfinished(self) -> Episode:
-        """The first environment's episode so far, before a reset."""
+        """Return the first environment's episode so far. A reset must follow."""
 
     def render(self) -> Any:
-        """The first environment's picture."""
+        """Return the first environment's picture."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close all the environments."""
 
 
-class InfoFigures:
-    """The numbers in one episode's `info`s."""
+class InfoMetrics:
+    """Collects the numbers in one episode's `info` dictionaries."""
 
     def __init__(self) -> None:
         self._last: dict[str, float] = {}
@@ -59,12 +66,13 @@ class InfoFigures:
         self._counts: Counter[str] = Counter()
 
     def add(self, key: str, value: Any) -> None:
+        """Note one step's value."""
         self._last[key] = value
         self._sums[key] += value
         self._counts[key] += 1
 
     def metrics(self) -> dict[str, float]:
+        """Return each key's last value as `log/KEY`, and its mean as `log_mean/KEY`."""
         last = {f"log/{key}": float(value) for key, value in self._last.items()}
-        return last | {
-            f"log_mean/{key}": self._sums[key] / count for key, count in self._counts.items()
-        }
+        means = {f"log_mean/{key}": self._sums[key] / count for key, count in self._counts.items()}
+        return last | means

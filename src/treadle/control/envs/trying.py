@@ -1,4 +1,4 @@
-"""Tries an environment with random actions, to find its faults and its speed before a run depends on it."""
+"""Tries an environment with random actions, to find its faults and its speed before a run."""
 
 import time
 from collections.abc import Iterator
@@ -16,25 +16,33 @@ from treadle.control.spaces import digest, random_actions
 from treadle.errors import EnvFailed, UserError
 
 SLOW_SECONDS = 1e-3  # a step, above which a subprocess is worth its messages
-MOST_PROCESSES = 16  # for environments that wait, and so need no core
+MAX_PROCESSES = 16  # for environments that wait, and so need no core
 
 
 class Trial(NamedTuple):
-    digests: list[str]  # of each step's observations
+    """What playing one environment at random showed."""
+
+    digests: list[str]  # of the observations after the reset, and after each step
     episodes: list[Episode]
     seconds: float  # of the median step
-    waits: bool  # it spends most of its time off the processor
+    waits: bool  # true if it spends most of its time off the processor
 
-    def processes(self, world: EnvFactory, size: int, cores: int) -> int:
-        """For that many environments."""
-        if world.settings.env_processes is not None:
-            return world.settings.env_processes
-        useful = min(size, MOST_PROCESSES if self.waits else cores)
-        return useful if world.can_split and useful > 1 and self.seconds > SLOW_SECONDS else 0
+    def processes(self, factory: EnvFactory, size: int, cores: int) -> int:
+        """Return how many child processes `size` of these environments should get."""
+        if factory.settings.env_processes is not None:
+            return factory.settings.env_processes
+        if not factory.can_split or self.seconds <= SLOW_SECONDS:
+            return 0
+        limit = MAX_PROCESSES if self.waits else cores
+        processes = min(size, limit)
+        if processes > 1:
+            return processes
+        return 0
 
 
 @contextmanager
-def _before_a_run(settings: EnvSettings) -> Iterator[Watchdog]:
+def _watchdog_before_a_run(settings: EnvSettings) -> Iterator[Watchdog]:
+    """Yield a watchdog. Before a run has started, an environment's fault is the user's mistake."""
     with closing(Watchdog(settings.env_timeout)) as watchdog:
         try:
             yield watchdog
@@ -43,38 +51,42 @@ def _before_a_run(settings: EnvSettings) -> Iterator[Watchdog]:
 
 
 def survey(settings: EnvSettings) -> EnvFactory:
-    with _before_a_run(settings) as watchdog:
-        return watchdog.run(partial(watchdog.call, EnvFactory.survey, settings))
+    """Return the settings' `EnvFactory`, or raise `UserError` if the environment fails or hangs."""
+    with _watchdog_before_a_run(settings) as watchdog:
+        return watchdog.run(partial(watchdog.call, EnvFactory.from_settings, settings))
 
 
-def try_out(world: EnvFactory, most_steps: int, most_seconds: float) -> Trial:
-    def play() -> Trial:
-        envs = watchdog.open(partial(world.make, world.fixed_size or 1, native=False), world.teams)
-        spaces = [(name, team.actions) for name, team in world.teams.items()]
-        observations, generator = envs.reset(0), np.random.default_rng(0)
-        digests, episodes, seconds, computed = (
-            [digest(observations)],
-            [],
-            list[float](),
-            time.thread_time(),
-        )
-        while len(seconds) < most_steps and sum(seconds) < most_seconds:
-            actions = {
-                name: own.for_env(random_actions(own, observations[name], generator))
-                for name, own in spaces
-            }
-            started = time.perf_counter()
-            steps, ended = envs.step(actions)
-            seconds.append(time.perf_counter() - started)
-            observations = {name: step.observations for name, step in steps.items()}
-            digests.append(digest(observations))
-            episodes += ended
-        return Trial(
-            digests,
-            episodes,
-            float(np.median(seconds)),
-            time.thread_time() - computed < sum(seconds) / 4,
-        )
+def try_out(factory: EnvFactory, max_steps: int, max_seconds: float) -> Trial:
+    """Play one environment at random, always with the same seed, until either limit is reached."""
+    with _watchdog_before_a_run(factory.settings) as watchdog:
+        return watchdog.run(partial(_play_at_random, factory, watchdog, max_steps, max_seconds))
 
-    with _before_a_run(world.settings) as watchdog:
-        return watchdog.run(play)
+
+def _play_at_random(
+    factory: EnvFactory, watchdog: Watchdog, max_steps: int, max_seconds: float
+) -> Trial:
+    make_envs = partial(factory.make, factory.fixed_size or 1, native=False)
+    envs = watchdog.open(make_envs, factory.teams)
+    observations = envs.reset(0)
+    generator = np.random.default_rng(0)
+    digests = [digest(observations)]
+    episodes: list[Episode] = []
+    step_seconds: list[float] = []
+    processor_start = time.thread_time()
+
+    while len(step_seconds) < max_steps and sum(step_seconds) < max_seconds:
+        actions = {}
+        for name, team in factory.teams.items():
+            drawn = random_actions(team.actions, observations[name], generator)
+            actions[name] = team.actions.for_env(drawn)
+        start = time.perf_counter()
+        steps, ended = envs.step(actions)
+        step_seconds.append(time.perf_counter() - start)
+        observations = {name: step.observations for name, step in steps.items()}
+        digests.append(digest(observations))
+        episodes.extend(ended)
+
+    median_seconds = float(np.median(step_seconds))
+    processor_seconds = time.thread_time() - processor_start
+    waits = processor_seconds < sum(step_seconds) / 4
+    return Trial(digests, episodes, median_seconds, waits)

@@ -1,26 +1,26 @@
-"""Makes a log whose actions fill a small part of their bounds as easy to learn as one that fills them."""
+"""Makes a log whose actions use little of their bounds as easy to learn as one that fills them."""
 
 import torch
 
-from treadle.control.learners.optimiser import Optimiser
+from treadle.control.learners.optimiser import FlatAdam
 from treadle.control.networks.actor import Actor
 from treadle.control.spaces import Space
 
 NARROW = 0.25  # of the bounds' width
-LEAST_RADIUS = (
-    1e-5  # below which an action never varies, but for rounding, so that there is no span to fit
-)
+MIN_RADIUS = 1e-5  # below it an action varies only by rounding, so there is no span to fit
 MARGIN = 0.01  # of the radius, that is kept from -1 and 1, whose inverse tanh is not finite
 
 
 class ActionSpan:
-    """The part of -1 to 1 that a log uses, for each number of the action. Unless that is narrow, it is all."""
+    """The part of -1 to 1 that a log's actions, [rows, dimensions], use in each dimension.
+
+    Unless that part is narrow, the span is all of -1 to 1. Choices are never narrow.
+    """
 
     def __init__(self, space: Space, actions: torch.Tensor) -> None:
-        """`actions` are [rows, numbers]. Choices are never narrow."""
         low, high = actions.aminmax(dim=0)
         radius = (high - low) / 2
-        is_narrow = (radius > LEAST_RADIUS) & (radius < NARROW) & (space.kind != "choice")
+        is_narrow = (radius > MIN_RADIUS) & (radius < NARROW) & (space.kind != "choice")
         self.is_narrow = bool(is_narrow.any())
         self.centre = torch.where(is_narrow, (high + low) / 2, 0)
         self.radius = torch.where(is_narrow, radius, 1)
@@ -35,8 +35,8 @@ class ActionSpan:
         weight.mul_(radius[:, None])
         bias.mul_(radius).add_(centre)
 
-    def narrow_steps(self, actor: Actor, optimiser: Optimiser) -> None:
-        """Make its last layer learn in steps that fit the span, since Adam's have one size for all weights."""
+    def narrow_steps(self, actor: Actor, optimiser: FlatAdam) -> None:
+        """Scale the last layer's steps to the span, since Adam's have one size for all weights."""
         if not self.is_narrow:
             return
         _, radius = self._before_tanh()

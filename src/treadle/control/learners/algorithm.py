@@ -1,4 +1,4 @@
-"""What all algorithms share."""
+"""What every control algorithm offers the learner."""
 
 import math
 from dataclasses import dataclass
@@ -18,54 +18,71 @@ from treadle.runtime.ranks import Ranks
 
 @dataclass(frozen=True)
 class UpdateContext:
-    """One training step."""
+    """What an algorithm is told about one training step."""
 
     lr: float
     env_steps_before: int
     env_steps: int  # this step's included
     generator: torch.Generator  # seeded alike on every rank
-    deadline: float = math.inf  # on the monotonic clock, after which replay starts no more updates
+    deadline: float = math.inf  # on the monotonic clock. After it, replay starts no gradient step
 
 
 class Algorithm(nn.Module):
-    """Trains one team's actor. Every rank holds all of it and sees all experience, and takes a share of each batch."""
+    """Trains one team's actor.
+
+    Every rank holds all the networks and sees all experience, and takes a share of each minibatch.
+    `settings` are `UpdateSettings` in which every field that this algorithm uses has a value. The
+    names of modules and buffers are the names of the tensors in a checkpoint.
+    """
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
-        """`settings` are `UpdateSettings`, with none of this algorithm's left open."""
         super().__init__()
-        self.settings, self.ranks, self.device = settings, ranks, torch.device(network.device)
-        self.actor = Actor(team, network).to(self.device)
+        self.team = team
+        self.settings = settings
+        self.ranks = ranks
+        self.device = torch.device(network.device)
+        self.actor = self.build_actor(team, network).to(self.device)
 
-    def learn(self, fragment: Fragment, turn: UpdateContext) -> Metrics:
-        """With at least `grad_norm`."""
+    @classmethod
+    def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
+        """Return a new actor. Workers and saved policies load their weights into one too."""
         raise NotImplementedError
 
+    def learn(self, fragment: Fragment, context: UpdateContext) -> Metrics:
+        """Learn from a training step's experience, and return metrics that include `grad_norm`."""
+        raise NotImplementedError
+
+    def rank_share(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return this rank's share of a minibatch, as a view."""
+        return rows[self.ranks.rank :: self.ranks.size]
+
     def critic_tensors(self) -> Tensors:
-        """Views of what a later run can take over, beside the actor."""
-        return self.critic.state_dict() if hasattr(self, "critic") else {}  # type: ignore[union-attr]
+        """Return views of the critic's weights, which a later run can start from."""
+        if not hasattr(self, "critic"):
+            return {}
+        return self.get_submodule("critic").state_dict()
 
     def inherit(self, actor: Tensors, critic: Tensors) -> bool:
-        """Start from an earlier run's networks. Its critic is left out unless it fits, which is returned."""
+        """Start from an earlier run's networks. Return whether its critic fitted and was taken."""
         self.actor.inherit(actor)
-        own = self.critic_tensors()
-        if fits := {key: t.shape for key, t in own.items()} == {
-            key: t.shape for key, t in critic.items()
-        }:
-            for key, tensor in own.items():
-                tensor.copy_(critic[key])
-        return fits
+        tensors = self.critic_tensors()
+        if _shapes(tensors) != _shapes(critic):
+            return False
+        for name, tensor in tensors.items():
+            tensor.copy_(critic[name])
+        return True
 
-    def saved_tensors(self) -> dict[str, torch.Tensor]:
-        """Views of all that a checkpoint holds. Their shapes follow `extent`."""
+    def checkpoint_tensors(self) -> Tensors:
+        """Return views of all that a checkpoint holds. Their shapes follow `replay_counts`."""
         return self.state_dict()
 
-    @property
-    def extent(self) -> list[int]:
+    def replay_counts(self) -> list[int]:
+        """Return how many transitions each part of the replay buffer has been given, if any."""
         return []
 
-    @extent.setter
-    def extent(self, extent: list[int]) -> None:
-        """Nothing here grows."""
+    def restore_replay_counts(self, counts: list[int]) -> None:
+        """Take a checkpoint's `replay_counts`, before its tensors are loaded."""
 
-    def _share(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows[self.ranks.rank :: self.ranks.size]
+
+def _shapes(tensors: Tensors) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

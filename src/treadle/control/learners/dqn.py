@@ -1,41 +1,58 @@
-"""Double DQN (van Hasselt et al., 2016). The replay buffer supplies its n-step returns."""
+"""Double DQN (van Hasselt et al., 2016). `OffPolicy.learn` has the update's loop."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch.nn.functional import huber_loss
 
 from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import OffPolicy
+from treadle.control.learners.off_policy import OffPolicy, StepMetrics
+from treadle.control.networks.actor import Actor
+from treadle.control.networks.encoders import Encoder
+from treadle.control.networks.heads import EpsilonGreedy
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.ranks import Ranks
 
 
 class DQN(OffPolicy):
+    """Q-learning on n-step returns. The actor is the Q-network, in units of `value_unit`."""
+
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.target = self._target_of(self.actor)
-        self.optimiser = self._optimiser(self.actor.parameters())
+        self.target = self.target_networks.add(self.actor)
+        self.optimiser = self.new_optimiser(self.actor.parameters())
 
-    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
-        batch = self._batch(rows)
-        unit = self.value_unit  # of the network's outputs
+    @classmethod
+    def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
+        """Return a network with one Q-value for each choice."""
+        encoder = Encoder(team.observations, network, network.encoder)
+        return Actor(encoder, EpsilonGreedy(team.actions), network)
+
+    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+        """Move Q(s, a) towards r + discount * Q_target(s', argmax Q(s', ·))."""
+        batch = self.load_batch(rows)
+        unit = self.value_unit
+
+        # One network picks the next action and the other values it, which curbs overestimates.
         with torch.no_grad():
-            best = self.actor.head.best(self.actor.plan(batch.next_observations))
-            next_values = _chosen(self.target.plan(batch.next_observations), best)
-            targets = batch.rewards / unit + batch.discounts * next_values
-        values = _chosen(self.actor.plan(batch.observations), batch.actions)
-        value_loss = self._mean(nn.functional.huber_loss(values, targets, reduction="none"))
-        norm = self.optimiser.minimise(value_loss, turn.lr)
-        self._move_targets()
-        return {"grad_norm": norm, **self._value_figures(unit * targets, value_loss)}
+            next_actions = self.actor.head.mode(self.actor.action_params(batch.next_observations))
+            next_q = _q_of(self.target.action_params(batch.next_observations), next_actions)
+            targets = batch.rewards / unit + batch.discounts * next_q
 
-    def explore(self, env_steps: int) -> None:
+        q = _q_of(self.actor.action_params(batch.observations), batch.actions)
+        loss = self.batch_mean(huber_loss(q, targets, reduction="none"))
+        grad_norm = self.optimiser.minimise(loss, context.lr)
+        self.target_networks.soft_update()
+        return {"grad_norm": grad_norm, **self.critic_metrics(unit * targets, loss)}
+
+    def set_exploration(self, env_steps: int) -> None:
+        """Lower the share of random actions in a straight line, from 1 to `exploration`."""
         progress = min(1, env_steps / self.settings.exploration_steps)
-        self.actor.head.randomness.fill_(1 + progress * (self.settings.exploration - 1))
+        epsilon = 1 + progress * (self.settings.exploration - 1)
+        self.actor.head.randomness.fill_(epsilon)
 
 
-def _chosen(values: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
-    """From [batch, 1, choices] and [batch, 1]."""
-    return values.squeeze(1).gather(1, actions).squeeze(1)
+def _q_of(q_values: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+    """Pick the values, [batch], of actions, [batch, 1], from all values, [batch, 1, choices]."""
+    return q_values.squeeze(1).gather(1, actions).squeeze(1)

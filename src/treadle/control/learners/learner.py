@@ -1,4 +1,4 @@
-"""The loop's learner for a control run: an algorithm for each team."""
+"""The loop's learner for a control run. It gives each team an algorithm of its own."""
 
 import math
 import time
@@ -14,37 +14,18 @@ from treadle.algorithms.schedules import lr_factor
 from treadle.control.description import Description
 from treadle.control.fragments import Fragment
 from treadle.control.learners.algorithm import Algorithm, UpdateContext
-from treadle.control.learners.distill import Distill
-from treadle.control.learners.dqn import DQN
-from treadle.control.learners.impala import Impala
-from treadle.control.learners.mrq import MRQ
 from treadle.control.learners.off_policy import OffPolicy
-from treadle.control.learners.offline import IQL, Cloning, Offline, ReBRAC
-from treadle.control.learners.ppo import PPO
-from treadle.control.learners.sac import SAC
-from treadle.control.learners.td3 import TD3
+from treadle.control.learners.offline import Offline
+from treadle.control.learners.registry import find_algorithm, with_add_ons
 from treadle.control.logged_episodes import LoggedEpisodes
-from treadle.control.networks.heads import ALL_THE_WAY
-from treadle.control.networks.inputs import Normaliser
+from treadle.control.networks.heads import WHOLE_EPISODE
+from treadle.control.networks.inputs import Tensors, normalisers_in
+from treadle.control.seeds import update_seed
 from treadle.control.settings import UpdateSettings
-from treadle.control.trained import Trained, actor_tensors, of_all_teams, of_team, write_weights
+from treadle.control.trained import Trained, actor_tensors, merge_teams, team_tensors, write_weights
 from treadle.runtime.groups import Group, Metrics, Update
 from treadle.runtime.ranks import Ranks
 from treadle.runtime.shards import load_shards, read_facts, save_shards
-
-ALGORITHMS: dict[str, type[Algorithm]] = {
-    "ppo": PPO,
-    "mappo": PPO,
-    "impala": Impala,
-    "distill": Distill,
-    "sac": SAC,
-    "td3": TD3,
-    "dqn": DQN,
-    "mrq": MRQ,
-    "bc": Cloning,
-    "rebrac": ReBRAC,
-    "iql": IQL,
-}
 
 
 @dataclass(frozen=True)
@@ -57,171 +38,186 @@ class Course:
     encoder_name: str | None = None  # how an exported policy finds the user's encoder again
     log: Fragment | None = None
     logged_episodes: LoggedEpisodes | None = None
-    start: Trained | None = None
+    start: Trained | None = None  # the model of a warm start
     is_guided: bool = False
-    seconds_a_step: float = math.inf  # that updates may take
+    seconds_a_step: float = math.inf  # that one update may take
 
 
 class ControlLearner:
+    """Turns each training step's rollouts into a new version of the actors.
+
+    All ranks hold the same weights, so only the first publishes, saves and exports them.
+    """
+
     def __init__(
         self, description: Description, settings: UpdateSettings, run_context: Course
     ) -> None:
-        (teams, network), self._settings, self._run_context = description, settings, run_context
-        self._device, self._ranks, kind = (
-            torch.device(network.device),
-            Ranks(),
-            ALGORITHMS[network.algorithm],
-        )
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(run_context.seed)
-            self.algorithms = {
-                name: kind(team, network, settings, self._ranks).eval()
-                for name, team in teams.items()
-            }
-        for name, algorithm in self.algorithms.items():
-            if run_context.log and isinstance(algorithm, OffPolicy):
-                log = self._as_tensors(run_context.log, "cpu")  # where replay is
-                _update_normalisers(algorithm, log)
-                algorithm.take_log(log)
-            if start := run_context.start:
-                algorithm.inherit(of_team(start.actors, name), of_team(start.critics, name))
         self._description = description
-        self._published = actor_tensors(
-            {name: algorithm.actor for name, algorithm in self.algorithms.items()}
-        )
-        self._early: list[Group] = []
+        self._settings = settings
+        self._run_context = run_context
+        self._device = torch.device(description.network.device)
+        self._ranks = Ranks()
+        self._groups: list[Group] = []  # of the coming update
         self._env_steps = 0
 
+        self.algorithms = self._build_algorithms()
+        for name, algorithm in self.algorithms.items():
+            self._warm_start(name, algorithm)
+        actors = {name: algorithm.actor for name, algorithm in self.algorithms.items()}
+        self._actor_tensors = actor_tensors(actors)
+
+    def _build_algorithms(self) -> dict[str, Algorithm]:
+        teams, network = self._description
+        algorithm_class = with_add_ons(find_algorithm(network.algorithm), self._settings)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(self._run_context.seed)
+            return {
+                name: algorithm_class(team, network, self._settings, self._ranks).eval()
+                for name, team in teams.items()
+            }
+
+    def _warm_start(self, team: str, algorithm: Algorithm) -> None:
+        """Give an algorithm the run's log and the model that it starts from, if there are any."""
+        if self._run_context.log and isinstance(algorithm, OffPolicy):
+            # The log goes into the replay buffer, which is in main memory.
+            log = self._as_tensors(self._run_context.log, "cpu")
+            _update_normalisers(algorithm, log)
+            algorithm.load_log(log)
+        start = self._run_context.start
+        if start:
+            algorithm.inherit(team_tensors(start.actors, team), team_tensors(start.critics, team))
+
     def accumulate(self, groups: list[Group], step: int) -> None:
-        """Minibatches mix all cohorts, so the work waits for the last."""
-        self._early += groups
+        """Keep groups that come early. Minibatches mix all cohorts, so work waits for the last."""
+        self._groups.extend(groups)
 
     def update(self, groups: list[Group], step: int) -> Update:
-        groups, self._early = (
-            sorted([*self._early, *groups], key=lambda group: group.lease.order),
-            [],
-        )
-        before, self._env_steps = (
-            self._env_steps,
-            self._env_steps + sum(group.payload.env_steps for group in groups),
-        )
-        turn, by_team = self._turn(step, before), {}
+        """Let each team's algorithm learn from this step's rollouts."""
+        groups = sorted([*self._groups, *groups], key=lambda group: group.lease.order)
+        self._groups = []
+        env_steps_before = self._env_steps
+        self._env_steps += sum(group.payload.env_steps for group in groups)
+        context = self._update_context(step, env_steps_before)
+
+        metrics_by_team = {}
         for name, algorithm in self.algorithms.items():
             if isinstance(algorithm, Offline):
-                by_team[name] = algorithm.study(turn)
-            elif (fragment := self._fragment(groups, name, step)).valid.any():
-                by_team[name] = algorithm.learn(fragment, turn) | self._help_figures(
-                    algorithm, fragment, groups, step
-                )
-                _update_normalisers(algorithm, fragment)
-        metrics = {
-            "env_steps": self._env_steps,
-            "lr": turn.lr,
-            **_merged(by_team, named=len(self.algorithms) > 1),
-        }
-        return Update(metrics)
+                metrics_by_team[name] = algorithm.learn_from_log(context)
+                continue
+            fragment = self._joined_fragment(groups, name, step)
+            if not fragment.valid.any():
+                continue
+            metrics = algorithm.learn(fragment, context)
+            # This comes after learning, which must standardise observations as the workers did.
+            _update_normalisers(algorithm, fragment)
+            if fragment.overridden.any():
+                metrics["overridden"] = int(fragment.overridden.sum())
+            if self._run_context.is_guided and isinstance(algorithm, OffPolicy):
+                metrics["guided_steps"] = _update_guide(algorithm, groups, step)
+            metrics_by_team[name] = metrics
 
-    def _turn(self, step: int, env_steps_before: int) -> UpdateContext:
-        settings, run_context = self._settings, self._run_context
-        assert settings.lr is not None and settings.lr_schedule
-        lr = settings.lr * lr_factor(
-            settings.lr_schedule, step, run_context.total_steps, warmup_steps=0
-        )
-        seed = int(np.random.default_rng([run_context.seed, 3, step]).integers(2**62))
-        generator, deadline = (
-            torch.Generator(self._device).manual_seed(seed),
-            time.monotonic() + run_context.seconds_a_step,
-        )
-        return UpdateContext(lr, env_steps_before, self._env_steps, generator, deadline)
+        metrics = {"env_steps": self._env_steps, "lr": context.lr, "grad_norm": 0.0}
+        return Update(metrics | self._merged(metrics_by_team))
 
-    def _help_figures(
-        self, algorithm: Algorithm, fragment: Fragment, groups: list[Group], step: int
-    ) -> Metrics:
-        """How much people and the guide did. The guide hears how it went."""
-        metrics = (
-            {"overridden": int(fragment.overridden.sum())} if fragment.overridden.any() else {}
+    def _update_context(self, step: int, env_steps_before: int) -> UpdateContext:
+        settings = self._settings
+        run = self._run_context
+        assert settings.lr is not None
+        assert settings.lr_schedule
+        return UpdateContext(
+            lr=settings.lr * lr_factor(settings.lr_schedule, step, run.total_steps, warmup_steps=0),
+            env_steps_before=env_steps_before,
+            env_steps=self._env_steps,
+            generator=torch.Generator(self._device).manual_seed(update_seed(run.seed, step)),
+            deadline=time.monotonic() + run.seconds_a_step,
         )
-        if self._run_context.is_guided and isinstance(algorithm, OffPolicy):
-            steps = algorithm.handover.observe(groups, step)
-            algorithm.actor.head.guided_steps.fill_(steps)
-            return metrics | {"guided_steps": None if steps == ALL_THE_WAY else int(steps)}
-        return metrics
 
-    def _fragment(self, groups: list[Group], team: str, step: int) -> Fragment:
-        parts = [
-            (group.payload.fragments[team], group.oldest_version == step - 1) for group in groups
-        ]
-        whole = Fragment.side_by_side(
-            [replace(part, is_fresh=part.valid & is_fresh) for part, is_fresh in parts]
-        )
-        return self._as_tensors(whole, self._device)
+    def _joined_fragment(self, groups: list[Group], team: str, step: int) -> Fragment:
+        """Return a team's experience from all cohorts, as one fragment on the learner's device."""
+        fragments = []
+        for group in groups:
+            fragment = group.payload.fragments[team]
+            is_fresh = group.oldest_version == step - 1
+            fragments.append(replace(fragment, is_fresh=fragment.valid & is_fresh))
+        return self._as_tensors(Fragment.side_by_side(fragments), self._device)
 
     def _as_tensors(self, fragment: Fragment, device: torch.device | str) -> Fragment:
-        fragment = (
-            replace(fragment, rewards=np.sign(fragment.rewards))
-            if self._run_context.clip_rewards
-            else fragment
-        )
+        if self._run_context.clip_rewards:
+            fragment = replace(fragment, rewards=np.sign(fragment.rewards))
         return fragment.map(partial(torch.as_tensor, device=device))
 
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        """The actors'. The ranks are copies of each other, so the first speaks for all."""
-        return {} if self._ranks.rank else self._published
+    def _merged(self, metrics_by_team: Mapping[str, Metrics]) -> Metrics:
+        """Return all teams' metrics. If there are several teams, each is named `KEY/TEAM`."""
+        if len(self.algorithms) == 1:
+            return next(iter(metrics_by_team.values()), {})
+        merged = {}
+        for team, metrics in metrics_by_team.items():
+            for key, value in metrics.items():
+                merged[f"{key}/{team}"] = value
+        # The run's diagnoses watch these two, so they get the worst team's.
+        for key in ("grad_norm", "logprob_gap"):
+            values = [metrics.get(key) for metrics in metrics_by_team.values()]
+            numbers = [value for value in values if value is not None]
+            if numbers:
+                # Unlike Python's `max`, numpy's keeps a NaN.
+                merged[key] = float(np.max(numbers))
+        return merged
 
-    def _saved_tensors(self) -> dict[str, torch.Tensor]:
-        return of_all_teams({name: own.saved_tensors() for name, own in self.algorithms.items()})
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        """Return the weights to publish, which are the actors'."""
+        if self._ranks.rank > 0:
+            return {}
+        return self._actor_tensors
 
     def save(self, checkpoint: Path) -> None:
-        if not self._ranks.rank:
-            extents = {name: algorithm.extent for name, algorithm in self.algorithms.items()}
-            save_shards(
-                checkpoint,
-                0,
-                self._saved_tensors(),
-                {"env_steps": self._env_steps, "extents": extents},
-            )
+        """Write the networks, the optimisers and the replay buffers into a checkpoint."""
+        if self._ranks.rank > 0:
+            return
+        counts = {name: algorithm.replay_counts() for name, algorithm in self.algorithms.items()}
+        metadata = {"env_steps": self._env_steps, "extents": counts}
+        save_shards(checkpoint, 0, self._checkpoint_tensors(), metadata)
 
     def restore(self, checkpoint: Path | None) -> None:
-        if checkpoint:
-            facts = read_facts(checkpoint)
-            self._env_steps = facts["env_steps"]
-            for name, algorithm in self.algorithms.items():
-                algorithm.extent = facts["extents"].get(name, algorithm.extent)
-            load_shards(checkpoint, self._saved_tensors())
+        """Go on from a checkpoint, if there is one."""
+        if not checkpoint:
+            return
+        metadata = read_facts(checkpoint)
+        self._env_steps = metadata["env_steps"]
+        for name, algorithm in self.algorithms.items():
+            if name in metadata["extents"]:
+                algorithm.restore_replay_counts(metadata["extents"][name])
+        load_shards(checkpoint, self._checkpoint_tensors())
+
+    def _checkpoint_tensors(self) -> Tensors:
+        return merge_teams(
+            {name: algorithm.checkpoint_tensors() for name, algorithm in self.algorithms.items()}
+        )
 
     def exports(self) -> Mapping[str, Callable[[Path], None]]:
-        return {"model": (lambda _: None) if self._ranks.rank else self._export}
+        """Return the function that writes each folder that the run delivers."""
+        return {"model": self._export}
 
     def _export(self, folder: Path) -> None:
+        if self._ranks.rank > 0:
+            return
         self._description.write(folder, self._run_context.encoder_name)
-        critics = of_all_teams(
-            {name: own.critic_tensors() for name, own in self.algorithms.items()}
-        )
-        write_weights(folder, self._published, critics)
+        critics = {name: algorithm.critic_tensors() for name, algorithm in self.algorithms.items()}
+        write_weights(folder, self._actor_tensors, merge_teams(critics))
         if self._run_context.logged_episodes:
             self._run_context.logged_episodes.write(folder)
 
 
 def _update_normalisers(algorithm: Algorithm, fragment: Fragment) -> None:
-    for module in algorithm.modules():
-        if isinstance(module, Normaliser):
-            module.observe(
-                fragment.observations[module.key][:-1][fragment.valid].to(algorithm.device)
-            )
+    for normaliser in normalisers_in(algorithm):
+        observations = fragment.observations[normaliser.key][:-1]
+        normaliser.observe(observations[fragment.valid].to(algorithm.device))
 
 
-def _merged(by_team: Mapping[str, Metrics], *, named: bool) -> Metrics:
-    """With several teams each figure is `KEY/TEAM`, and those that a run watches are the worst of them too."""
-    if not named:
-        return {"grad_norm": 0.0} | {
-            key: value for metrics in by_team.values() for key, value in metrics.items()
-        }
-    merged = {
-        f"{key}/{name}": value
-        for name, metrics in by_team.items()
-        for key, value in metrics.items()
-    }
-    for key in ("grad_norm", "logprob_gap"):
-        if values := [metrics[key] for metrics in by_team.values() if metrics.get(key) is not None]:
-            merged[key] = float(np.max(values))  # which, unlike Python's, keeps a NaN
-    return {"grad_norm": 0.0} | merged
+def _update_guide(algorithm: OffPolicy, groups: list[Group], step: int) -> int | None:
+    """Set the steps that the guide plays next, and return them, or None if it plays them all."""
+    algorithm.handover.observe(groups, step)
+    steps = algorithm.handover.guided_steps
+    algorithm.actor.head.guided_steps.fill_(steps)
+    if steps == WHOLE_EPISODE:
+        return None
+    return int(steps)

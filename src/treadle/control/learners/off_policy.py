@@ -1,208 +1,261 @@
-"""Algorithms that learn from a replay buffer."""
+"""The update that SAC, TD3 and DQN share: store a rollout, and learn from replayed minibatches.
+
+A subclass supplies `gradient_step`.
+"""
 
 import copy
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from treadle.control.fragments import Fragment
 from treadle.control.learners.algorithm import Algorithm, UpdateContext
-from treadle.control.learners.handover import Handover
-from treadle.control.learners.optimiser import Optimiser
-from treadle.control.learners.replay import Replay, Transitions, successors
-from treadle.control.learners.reward_size import RewardSize
-from treadle.control.networks.critics import ActionValues
+from treadle.control.learners.guide_schedule import GuideSchedule
+from treadle.control.learners.optimiser import FlatAdam
+from treadle.control.learners.replay import ReplayBuffer, Transitions, successors
+from treadle.control.learners.reward_scale import RewardScale
+from treadle.control.networks.actor import Actor
+from treadle.control.networks.critics import TwinQ
+from treadle.control.networks.encoders import Encoder
+from treadle.control.networks.heads import Categorical, Deterministic
 from treadle.control.networks.inputs import Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.groups import Metrics
 from treadle.runtime.ranks import Ranks
 
-M = TypeVar("M", bound=nn.Module)
+Network = TypeVar("Network", bound=nn.Module)
 
-NEW_CRITICS_UPDATES = 1000  # before an inherited actor follows it
+# The metrics of one gradient step. They are averaged over the training step.
+StepMetrics = dict[str, float | torch.Tensor]
+
+CRITIC_WARMUP_UPDATES = 1000  # of a new critic, before an inherited actor follows it
 
 
-class _Target:
-    """A copy of a network, which follows it."""
+class TargetNetworks:
+    """Slowly moving copies of networks, which keep the critic's targets steady."""
 
-    def __init__(self, follower: nn.Module, network: nn.Module) -> None:
-        self._follower, self._network = follower, network
-        self._own: list[torch.Tensor] = list(
-            follower.parameters()
-        )  # too slow to list at every update
-        self._followed: list[torch.Tensor] = list(network.parameters())
+    def __init__(self, tau: float) -> None:
+        self._move_towards = get_ema_multi_avg_fn(decay=1 - tau)
+        self._pairs: list[tuple[nn.Module, nn.Module]] = []
+        # Listing the parameters anew at every update would be too slow.
+        self._target_parameters: list[torch.Tensor] = []
+        self._online_parameters: list[torch.Tensor] = []
 
-    def move(self, share: float) -> None:
-        torch._foreach_lerp_(self._own, self._followed, share)
+    def add(self, network: Network) -> Network:
+        """Return a frozen copy of the network, which follows it from here on."""
+        target = copy.deepcopy(network).requires_grad_(False)
+        self._pairs.append((target, network))
+        self._target_parameters.extend(target.parameters())
+        self._online_parameters.extend(network.parameters())
+        return target
 
-    def catch_up(self) -> None:
-        self._follower.load_state_dict(self._network.state_dict())
+    def soft_update(self) -> None:
+        """Move each copy a little: target = (1 - tau) * target + tau * online."""
+        self._move_towards(self._target_parameters, self._online_parameters, None)
+
+    def hard_update(self) -> None:
+        """Make each copy equal to its network."""
+        for target, network in self._pairs:
+            target.load_state_dict(network.state_dict())
 
 
 class OffPolicy(Algorithm):
-    updates: torch.Tensor
-    actor_starts: torch.Tensor  # at this update
+    """An algorithm that learns from a replay buffer."""
+
+    updates: torch.Tensor  # the run's gradient steps so far
+    actor_starts: torch.Tensor  # the first gradient step that may train the actor
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.replay, self.handover = Replay(team, settings.replay_size or 0), Handover()
-        self._team, self._followers = team, list[_Target]()
+        self.replay = ReplayBuffer(team, settings.replay_size or 0)
+        self.target_networks = TargetNetworks(settings.tau or 0)
+        self.handover = GuideSchedule()
+        self.reward_size = RewardScale() if settings.normalise_rewards else None
         self.register_buffer("updates", torch.tensor(0))
         self.register_buffer("actor_starts", torch.tensor(0))
-        self.reward_size = RewardSize() if settings.normalise_rewards else None
+
+    @classmethod
+    def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
+        """Return an actor that is deterministic, unless its actions are choices."""
+        encoder = Encoder(team.observations, network, network.encoder)
+        head_class = Categorical if team.actions.kind == "choice" else Deterministic
+        return Actor(encoder, head_class(team.actions), network)
+
+    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+        """Take the run's gradient step of that number, on this rank's rows of the replay buffer."""
+        raise NotImplementedError
+
+    def set_exploration(self, env_steps: int) -> None:
+        """Say how workers are to explore, once the random actions of the start are over."""
+        self.actor.head.randomness.zero_()
+
+    def learn(self, fragment: Fragment, context: UpdateContext) -> Metrics:
+        """Store a rollout, and take `update_ratio` gradient steps for each environment step."""
+        self._store(fragment)
+        due = self._updates_due(context.env_steps) - self._updates_due(context.env_steps_before)
+        metrics = self.take_gradient_steps(due, context)
+        if context.env_steps >= self.settings.learning_starts:
+            self.set_exploration(context.env_steps)
+
+        metrics["replay_held"] = len(self.replay.latest)
+        if self.replay.demonstrations:
+            metrics["demonstrations"] = self.replay.demonstrations
+        return metrics
+
+    def _updates_due(self, env_steps: int) -> int:
+        return int(max(0, env_steps - self.settings.learning_starts) * self.settings.update_ratio)
+
+    def take_gradient_steps(self, count: int, context: UpdateContext) -> Metrics:
+        """Take that many gradient steps, or as many as there is time for, and return the means."""
+        history = defaultdict(list)
+        for number, rows in enumerate(self.sample_rows(count, context), start=int(self.updates)):
+            step_metrics = self.gradient_step(self.rank_share(rows), number, context)
+            self.updates += 1
+            for name, value in step_metrics.items():
+                history[name].append(value)
+            if time.monotonic() > context.deadline:
+                break
+        means = {name: fmean(map(float, values)) for name, values in history.items()}
+        return {"grad_norm": 0.0, **means, "updates": int(self.updates)}
+
+    # Filling the replay buffer, and sampling from it.
+
+    def to_transitions(self, fragment: Fragment) -> Transitions:
+        """Return the transitions to store for a fragment."""
+        return Transitions.of(fragment, gamma=self.settings.gamma or 0, n=self.settings.n_step or 1)
+
+    def load_log(self, log: Fragment) -> None:
+        """Start with a replay buffer that holds the log."""
+        self.replay = ReplayBuffer(self.team, self.replay.latest.capacity, log_size=len(log.valid))
+        self.replay.add(self.replay.logged, self.to_transitions(log), successors(log))
+        if self.reward_size:
+            self.reward_size.observe(log.rewards)
+
+    def _store(self, fragment: Fragment) -> None:
+        transitions = self.to_transitions(fragment)
+        self.replay.add(self.replay.latest, transitions, successors(fragment))
+        self._update_reward_scale(fragment.rewards[fragment.valid])
+        corrected_rows = fragment.overridden[fragment.valid].nonzero()[:, 0]
+        if len(corrected_rows):
+            self.replay.add(self.replay.corrections, transitions.take(corrected_rows, self.device))
+
+    def _update_reward_scale(self, rewards: torch.Tensor) -> None:
+        if not self.reward_size:
+            return
+        self.reward_size.observe(rewards)
+        if not self.reward_size.scales_critics:
+            return
+        for module in self.modules():
+            if isinstance(module, TwinQ):
+                module.scale.fill_(self.value_unit)
+
+    def sample_rows(self, batches: int, context: UpdateContext) -> torch.Tensor:
+        """Draw rows of the replay buffer, [batches, minibatch_size].
+
+        Half of each minibatch is demonstrations, if there are any (Ball et al., 2023).
+        """
+        size = self.settings.minibatch_size
+        demonstrations = self.replay.demonstrations
+        if not len(self.replay.latest):
+            return self.random_integers(demonstrations, (batches, size), context)
+        if not demonstrations:
+            return self.sample_latest_rows((batches, size), context)
+        half = size // 2
+        demonstration_rows = self.random_integers(demonstrations, (batches, half), context)
+        latest_rows = self.sample_latest_rows((batches, size - half), context)
+        return torch.cat([demonstration_rows, latest_rows], 1)
+
+    def sample_latest_rows(self, shape: tuple[int, int], context: UpdateContext) -> torch.Tensor:
+        """Draw rows of the run's own transitions, uniformly."""
+        ring = self.replay.latest
+        return ring.start + self.random_integers(len(ring), shape, context)
+
+    def load_batch(self, rows: torch.Tensor) -> Transitions:
+        """Return these rows of the replay buffer, on the learner's device."""
+        return self.replay.table.take(rows, self.device)
+
+    # Helpers for `gradient_step`. They make its result the same for any number of ranks.
 
     @property
     def value_unit(self) -> float:
-        """The amount of reward that counts as 1 in the losses."""
+        """Return the amount of reward that counts as 1 in the losses."""
         return self.reward_size.mean if self.reward_size else 1.0
 
-    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
-        """The run's gradient step of that number, on this rank's share of a batch. Figures may be tensors."""
-        raise NotImplementedError
+    def new_optimiser(self, parameters: Iterable[nn.Parameter]) -> FlatAdam:
+        """Return an optimiser that adds up the ranks' gradients."""
+        return FlatAdam(parameters, self.settings.max_grad_norm, self.ranks)
 
-    def explore(self, env_steps: int) -> None:
-        """Say how workers are to act, now that the random actions of the start are over."""
-        self.actor.head.randomness.zero_()
+    def random_integers(
+        self, limit: int, shape: tuple[int, ...], context: UpdateContext
+    ) -> torch.Tensor:
+        """Draw integers below `limit`, on the CPU, where the replay buffer is."""
+        return torch.randint(limit, shape, generator=context.generator, device=self.device).cpu()
+
+    def normal_noise(self, like: torch.Tensor, context: UpdateContext) -> torch.Tensor:
+        """Draw standard normal noise for the whole minibatch, and return this rank's share."""
+        shape = (self.settings.minibatch_size, *like.shape[1:])
+        return self.rank_share(torch.randn(shape, generator=context.generator, device=self.device))
+
+    def batch_mean(self, losses: torch.Tensor) -> torch.Tensor:
+        """Return this rank's part of the minibatch's mean. The ranks' parts add up to it."""
+        return losses.sum() / self.settings.minibatch_size
+
+    def global_mean(self, values: torch.Tensor) -> torch.Tensor:
+        """Return the minibatch's mean over all ranks, without a gradient."""
+        return self.ranks.add_up(self.batch_mean(values.detach()))
+
+    def twin_q_loss(self, values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Return the mean squared error of values, [2, batch], against targets, [batch]."""
+        errors = (values - targets) / self.value_unit
+        return self.batch_mean(errors.square()) / 2
+
+    def critic_metrics(self, targets: torch.Tensor, loss: torch.Tensor) -> StepMetrics:
+        """Return the critic's metrics. This rank's share of the minibatch stands for the whole."""
+        return {"value": targets.mean(), "value_loss": loss.detach() * self.ranks.size}
+
+    def is_actor_step(self, number: int, *, every: int) -> bool:
+        """Return whether the gradient step of that number trains the actor too."""
+        return (number + 1) % every == 0 and number >= int(self.actor_starts)
+
+    # Warm starts and checkpoints.
 
     def inherit(self, actor: Tensors, critic: Tensors) -> bool:
+        """Start from an earlier run's networks, in the target networks too."""
         has_critic = super().inherit(actor, critic)
-        self._copy_to_targets()
-        self._begin_from_a_model(has_critic)
+        self.target_networks.hard_update()
+        self.after_warm_start(has_critic)
         if self.reward_size:
             self.reward_size.scales_critics.fill_(not has_critic)
         return has_critic
 
-    def _begin_from_a_model(self, has_critic: bool) -> None:
-        self.actor_starts.fill_(0 if has_critic else NEW_CRITICS_UPDATES)
-        self.explore(self.settings.learning_starts + 1)  # no random actions
+    def after_warm_start(self, has_critic: bool) -> None:
+        """Skip the random actions of the start, and keep the actor from following a new critic."""
+        self.actor_starts.fill_(0 if has_critic else CRITIC_WARMUP_UPDATES)
+        self.set_exploration(self.settings.learning_starts + 1)
 
-    def take_log(self, log: Fragment) -> None:
-        self.replay = Replay(self._team, self.settings.replay_size or 0, len(log.valid))
-        self.replay.add(self.replay.logged, self._transitions(log), successors(log))
-        if self.reward_size:
-            self.reward_size.observe(log.rewards)
-
-    def learn(self, fragment: Fragment, turn: UpdateContext) -> Metrics:
-        settings, replay, transitions = self.settings, self.replay, self._transitions(fragment)
-        replay.add(replay.latest, transitions, successors(fragment))
-        self._follow_rewards(fragment.rewards[fragment.valid])
-        if len(corrected := fragment.overridden[fragment.valid].nonzero()[:, 0]):
-            replay.add(replay.corrections, transitions.rows(corrected, self.device))
-        first, stop = (
-            int(max(0, env_steps - settings.learning_starts) * settings.update_ratio)
-            for env_steps in (turn.env_steps_before, turn.env_steps)
-        )
-        metrics = self._practise(stop - first, turn) | {"replay_held": len(replay.latest)}
-        if turn.env_steps >= settings.learning_starts:
-            self.explore(turn.env_steps)
-        return metrics | (
-            {"demonstrations": replay.demonstrations} if replay.demonstrations else {}
-        )
-
-    def _follow_rewards(self, rewards: torch.Tensor) -> None:
-        if not self.reward_size:
-            return
-        self.reward_size.observe(rewards)
-        for critic in self.modules():
-            if isinstance(critic, ActionValues) and self.reward_size.scales_critics:
-                critic.scale.fill_(self.value_unit)
-
-    def _transitions(self, fragment: Fragment) -> Transitions:
-        return Transitions.of(fragment, self.settings.gamma or 0, self.settings.n_step or 1)
-
-    def _practise(self, updates: int, turn: UpdateContext) -> Metrics:
-        metrics = defaultdict(list)
-        for number, rows in enumerate(self._draw(updates, turn), int(self.updates)):
-            for name, value in self.improve(self._share(rows), number, turn).items():
-                metrics[name].append(value)
-            self.updates += 1
-            if time.monotonic() > turn.deadline:
-                break
-        means = {name: fmean(map(float, values)) for name, values in metrics.items()}
-        return {"grad_norm": 0.0, **means, "updates": int(self.updates)}
-
-    def _draw(self, batches: int, turn: UpdateContext) -> torch.Tensor:
-        """Rows, [batches, minibatch_size]. Half are demonstrations if there are any (Ball et al., 2023)."""
-        replay, size = self.replay, self.settings.minibatch_size
-        shown = size if not len(replay.latest) else size // 2 if replay.demonstrations else 0
-        parts = [self._below(replay.demonstrations, (batches, shown), turn)] if shown else []
-        parts += (
-            [replay.latest.start + self._draw_latest((batches, size - shown), turn)]
-            if shown < size
-            else []
-        )
-        return torch.cat(parts, 1)
-
-    def _draw_latest(self, shape: tuple[int, int], turn: UpdateContext) -> torch.Tensor:
-        return self._below(len(self.replay.latest), shape, turn)
-
-    def _below(self, limit: int, shape: tuple[int, ...], turn: UpdateContext) -> torch.Tensor:
-        return torch.randint(limit, shape, generator=turn.generator, device=self.device).cpu()
-
-    def _batch(self, rows: torch.Tensor) -> Transitions:
-        return self.replay.table.rows(rows, self.device)
-
-    def _is_actors_turn(self, number: int, *, every: int) -> bool:
-        return (number + 1) % every == 0 and number >= int(self.actor_starts)
-
-    def _optimiser(self, parameters: Any) -> Optimiser:
-        return Optimiser(parameters, self.settings.max_grad_norm, self.ranks)
-
-    def _mean(self, losses: torch.Tensor) -> torch.Tensor:
-        """This rank's part of it."""
-        return losses.sum() / self.settings.minibatch_size
-
-    def _whole_mean(self, values: torch.Tensor) -> torch.Tensor:
-        """Over all ranks, without a gradient."""
-        return self.ranks.add_up(self._mean(values.detach()))
-
-    def _value_loss(self, values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return self._mean(((values - targets) / self.value_unit).square()) / 2
-
-    def _value_figures(self, targets: torch.Tensor, loss: torch.Tensor) -> dict[str, Any]:
-        """This rank's share of the batch stands for the whole."""
-        return {"value": targets.mean(), "value_loss": loss.detach() * self.ranks.size}
-
-    def _noise(self, like: torch.Tensor, turn: UpdateContext) -> torch.Tensor:
-        shape = (self.settings.minibatch_size, *like.shape[1:])
-        return self._share(torch.randn(shape, generator=turn.generator, device=self.device))
-
-    def _target_of(self, network: M) -> M:
-        """A copy that `_move_targets` draws after it."""
-        target = copy.deepcopy(network).requires_grad_(False)
-        self._followers.append(_Target(target, network))
-        return target
-
-    @torch.no_grad()
-    def _move_targets(self) -> None:
-        for target in self._followers:
-            target.move(self.settings.tau)
-
-    def _copy_to_targets(self) -> None:
-        for target in self._followers:
-            target.catch_up()
-
-    def saved_tensors(self) -> dict[str, torch.Tensor]:
-        """Without the log, which is read again."""
+    def checkpoint_tensors(self) -> Tensors:
+        """Return the networks and the replay buffer, without the log, which is read again."""
+        tensors = self.state_dict()
         rings = {"replay": self.replay.latest, "corrections": self.replay.corrections}
-        columns = self.replay.columns().items()
-        rows = {
-            f"{kind}/{name}": own[ring.filled]
-            for kind, ring in rings.items()
-            if ring
-            for name, own in columns
-        }
-        return self.state_dict() | rows | {"top_priority": self.replay.top_priority}
+        for prefix, ring in rings.items():
+            if not len(ring):
+                continue
+            for name, column in self.replay.columns().items():
+                tensors[f"{prefix}/{name}"] = column[ring.filled]
+        tensors["top_priority"] = self.replay.top_priority
+        return tensors
 
-    @property
-    def extent(self) -> list[int]:
+    def replay_counts(self) -> list[int]:
+        """Return how many transitions, and how many corrections, have been added."""
         return [self.replay.latest.added, self.replay.corrections.added]
 
-    @extent.setter
-    def extent(self, extent: list[int]) -> None:
-        self.replay.latest.added, self.replay.corrections.added = extent
+    def restore_replay_counts(self, counts: list[int]) -> None:
+        """Mark the rows as filled that a checkpoint is about to fill."""
+        self.replay.latest.added, self.replay.corrections.added = counts

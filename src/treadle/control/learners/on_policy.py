@@ -1,7 +1,11 @@
-"""An actor and a critic that learn from each rollout once, and forget it."""
+"""The update that PPO and IMPALA share: an actor and a critic learn from a rollout, and forget it.
 
+A subclass supplies two formulas, `estimate_advantages` and `policy_losses`.
+"""
+
+import math
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,191 +13,253 @@ import torch
 
 from treadle.algorithms.losses import ratio
 from treadle.algorithms.returns import discounted_sums
-from treadle.control.fragments import Fragment, flat
+from treadle.control.fragments import Fragment, flatten_steps
 from treadle.control.learners.algorithm import Algorithm, UpdateContext
-from treadle.control.learners.curiosity import Curiosity
-from treadle.control.learners.optimiser import Optimiser
-from treadle.control.networks.critics import StateValue
+from treadle.control.learners.optimiser import FlatAdam
+from treadle.control.networks.actor import Actor
+from treadle.control.networks.critics import ValueHead
+from treadle.control.networks.encoders import Encoder
+from treadle.control.networks.heads import Categorical, Gaussian
 from treadle.control.networks.inputs import Tensors
+from treadle.control.networks.mlp import MLP
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team, select
 from treadle.runtime.groups import Metrics
 from treadle.runtime.ranks import Ranks
 
-ASSESSED_NUMBERS = 2**24  # of observations in one forward pass
+MAX_NUMBERS_PER_PASS = 2**24  # of observations, when a whole rollout is evaluated
 
 
-class Assessment(NamedTuple):
-    """A fragment under the learner's weights before the update. Each is [steps, lanes]."""
+class RolloutStats(NamedTuple):
+    """A rollout under the learner's weights from before the update. Each is [steps, slots]."""
 
-    rewards: torch.Tensor
+    rewards: torch.Tensor  # normalised
     values: torch.Tensor
-    next_values: torch.Tensor
-    goes_on: torch.Tensor
+    next_values: torch.Tensor  # of what each step led to, and 0 after termination
     logprobs: torch.Tensor
-    ratios: torch.Tensor  # to the worker's probabilities
+    entropies: torch.Tensor
+    # The learner's probabilities over the worker's. They differ from 1 if the rollout is stale.
+    importance_ratios: torch.Tensor
+
+
+class _Minibatch(NamedTuple):
+    """This rank's share of a minibatch."""
+
+    rows: torch.Tensor  # of the flattened fragment
+    slots: torch.Tensor | None  # whose whole rollouts those rows are, if the actor is recurrent
+    valid_count: int  # in all ranks' shares
+
+
+class _Outputs(NamedTuple):
+    """What the networks say about some slots' rollouts. Each is [steps, slots, ...]."""
+
+    values: torch.Tensor
+    logprobs: torch.Tensor
+    entropies: torch.Tensor
+    memories: torch.Tensor  # after each step
 
 
 class OnPolicy(Algorithm):
+    """An actor-critic that takes gradient steps on the latest rollout only."""
+
+    # The running statistics by which rewards are normalised.
     mean_square_return: torch.Tensor
     returns_seen: torch.Tensor
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.critic = StateValue(team, network, self.actor.width).to(self.device)
-        self.optimiser = Optimiser(self.parameters(), settings.max_grad_norm, ranks, eps=1e-5)
-        normalise_images = bool(network.normalise_images)
-        self.curiosity = (
-            Curiosity(team, self.device, ranks, normalise_images) if settings.curiosity else None
-        )
-        self.register_buffer(
-            "mean_square_return", torch.ones((), dtype=torch.float64, device=self.device)
-        )
-        self.register_buffer(
-            "returns_seen", torch.zeros((), dtype=torch.float64, device=self.device)
-        )
+        self.critic = ValueHead(team, network, self.actor.feature_width).to(self.device)
+        self.optimiser = FlatAdam(self.parameters(), settings.max_grad_norm, ranks, eps=1e-5)
+        zero = torch.zeros((), dtype=torch.float64, device=self.device)
+        self.register_buffer("mean_square_return", torch.ones_like(zero))
+        self.register_buffer("returns_seen", zero)
 
-    def estimate(
-        self, before: Assessment, valid: torch.Tensor
+    @classmethod
+    def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
+        """Return a stochastic actor whose outputs start near 0, so that it tries every action."""
+        encoder = Encoder(team.observations, network, network.encoder)
+        head_class = Categorical if team.actions.kind == "choice" else Gaussian
+        build_body = partial(MLP, tanh=True, last_gain=0.01)
+        return Actor(encoder, head_class(team.actions), network, build_body)
+
+    def estimate_advantages(
+        self, fragment: Fragment, old: RolloutStats
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Advantages, and the critic's targets."""
+        """Return the advantages and the critic's targets, each [steps, slots]."""
         raise NotImplementedError
 
     def policy_losses(
-        self, logprobs: torch.Tensor, before: torch.Tensor, advantages: torch.Tensor
+        self, logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor
     ) -> torch.Tensor:
+        """Return the actor's loss for each row of a minibatch, [batch]."""
         raise NotImplementedError
 
     def trained_actions(self, fragment: Fragment) -> torch.Tensor:
-        """Those whose log-probabilities `policy_losses` gets."""
+        """Return the actions whose log-probabilities `policy_losses` gets."""
         return fragment.actions
 
-    def learn(self, fragment: Fragment, turn: UpdateContext) -> Metrics:
-        if not self.curiosity:
-            return self._learn(fragment, turn)
-        bonuses = self.settings.curiosity * self.curiosity.marvel(fragment, turn)
-        metrics = self._learn(replace(fragment, rewards=fragment.rewards + bonuses), turn)
-        return metrics | {"curiosity": bonuses[fragment.valid].mean().item()}
-
-    def _learn(self, fragment: Fragment, turn: UpdateContext) -> Metrics:
-        settings, head, valid = self.settings, self.actor.head, fragment.valid
-        observations, actions = (
-            flat(fragment.observations),
-            self.trained_actions(fragment).flatten(0, 1),
-        )
+    def learn(self, fragment: Fragment, context: UpdateContext) -> Metrics:
+        """Estimate the rollout's advantages, and take a gradient step on each minibatch."""
+        settings = self.settings
+        head = self.actor.head
         with torch.no_grad():
-            before, entropies = self.assess(fragment)
-            advantages, targets = self.estimate(before, valid)
-            advantages = (
-                advantages * ~fragment.overridden
-            )  # they say nothing of the policy's own choices
-        table = torch.stack([before.logprobs, advantages, targets, valid]).flatten(1)
-        norms = []
-        for rows, lanes, count in self._minibatches(valid, turn.generator):
-            seen = {key: values.index_select(0, rows) for key, values in observations.items()}
-            old_logprobs, advantage, target, is_valid = table.index_select(1, rows)
-            features, _ = self._features(seen, fragment, lanes)
-            parameters = self.actor.decide(features, seen)
-            losses = self.policy_losses(
-                head.assess(parameters, actions.index_select(0, rows)), old_logprobs, advantage
-            )
-            losses = losses.add(
-                (self.critic(features, seen) - target).square(), alpha=settings.value_coef
-            )
-            if settings.entropy_coef:
-                losses = losses.sub(head.entropy(parameters), alpha=settings.entropy_coef)
-            norms.append(self.optimiser.minimise(losses.dot(is_valid / count), turn.lr))
+            old = self._evaluate_rollout(fragment)
+            advantages, returns = self.estimate_advantages(fragment, old)
+            # What followed a person's action says nothing about the policy's own choice.
+            advantages = advantages.masked_fill(fragment.overridden, 0)
 
-        errors, spread = (targets - before.values)[valid], targets[valid].var(correction=0).item()
-        distances = (before.logprobs - fragment.logprobs).abs()
-        fresh, stale = distances[valid & fragment.is_fresh], distances[valid & ~fragment.is_fresh]
-        return {
-            "grad_norm": fmean(norms),
-            "entropy": entropies[valid].mean().item(),
-            "value_loss": errors.square().mean().item(),
-            "explained_variance": 1 - errors.var(correction=0).item() / spread if spread else None,
-            "logprob_gap": fresh.mean().item() if len(fresh) else None,
-            **({"logprob_drift": stale.mean().item()} if len(stale) else {}),
-        }
+        # Flatten [steps, slots] to rows. The columns are stacked so that one gather takes them all.
+        all_observations = flatten_steps(fragment.observations)
+        all_actions = self.trained_actions(fragment).flatten(0, 1)
+        columns = torch.stack([old.logprobs, advantages, returns, fragment.valid]).flatten(1)
+
+        grad_norms = []
+        for rows, slots, valid_count in self._minibatches(fragment.valid, context.generator):
+            observations = {key: x.index_select(0, rows) for key, x in all_observations.items()}
+            actions = all_actions.index_select(0, rows)
+            old_logprobs, batch_advantages, batch_returns, valid = columns.index_select(1, rows)
+
+            # The actor's loss, [batch].
+            features, _ = self._features(observations, fragment, slots)
+            params = self.actor.params_from_features(features, observations)
+            logprobs = head.log_prob(params, actions)
+            policy_losses = self.policy_losses(logprobs, old_logprobs, batch_advantages)
+
+            # The critic's loss, [batch].
+            values = self.critic(features, observations)
+            value_losses = (values - batch_returns).square()
+
+            # loss = policy loss + value_coef * value loss - entropy_coef * entropy
+            losses = policy_losses.add(value_losses, alpha=settings.value_coef)
+            if settings.entropy_coef:
+                losses = losses.sub(head.entropy(params), alpha=settings.entropy_coef)
+            mean_loss = losses.dot(valid / valid_count)
+            grad_norms.append(self.optimiser.minimise(mean_loss, context.lr))
+
+        return {"grad_norm": fmean(grad_norms), **_rollout_metrics(fragment, old, returns)}
+
+    def _minibatches(self, valid: torch.Tensor, generator: torch.Generator) -> Iterator[_Minibatch]:
+        """Yield shuffled minibatches for every epoch. A recurrent actor's hold whole rollouts."""
+        row_numbers = torch.arange(valid.numel(), device=self.device).view(valid.shape)
+        if self.actor.memory_size:
+            units = valid.any(0).nonzero()[:, 0]
+        else:
+            units = row_numbers[valid]
+        # An algorithm without these two settings takes one step on the whole rollout.
+        size = self.settings.minibatch_size or valid.numel()
+        epochs = self.settings.update_epochs or 1
+        count = min(len(units), math.ceil(valid.numel() / size))
+
+        for _ in range(epochs):
+            order = torch.randperm(len(units), generator=generator, device=self.device)
+            for part in units[order].tensor_split(count):
+                share = self.rank_share(part)
+                if self.actor.memory_size:
+                    rows = row_numbers[:, share].flatten()
+                    yield _Minibatch(rows, slots=share, valid_count=int(valid[:, part].sum()))
+                else:
+                    yield _Minibatch(share, slots=None, valid_count=len(part))
 
     def _features(
-        self, seen: Tensors, fragment: Fragment, lanes: Any
+        self, observations: Tensors, fragment: Fragment, slots: torch.Tensor | slice | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return features and memories. A recurrent actor starts from the worker's first memory."""
         if not self.actor.memory_size:
-            return self.actor.features(seen, fragment.memory)
-        return self.actor.features(
-            seen, fragment.memory[0, lanes], fragment.goes_on[:, lanes].flatten()
+            return self.actor.features(observations, fragment.memory)
+        first_memory = fragment.memory[0, slots]
+        return self.actor.features(observations, first_memory, fragment.goes_on[:, slots].flatten())
+
+    def _evaluate_rollout(self, fragment: Fragment) -> RolloutStats:
+        """Pass the whole rollout through the networks, a few slots at a time to bound memory."""
+        _, slot_count = fragment.valid.shape
+        numbers_per_slot = sum(values[:, 0].numel() for values in fragment.observations.values())
+        slots_per_pass = max(1, MAX_NUMBERS_PER_PASS // numbers_per_slot)
+        passes = [
+            self._evaluate_slots(fragment, slice(first, first + slots_per_pass))
+            for first in range(0, slot_count, slots_per_pass)
+        ]
+        outputs = _Outputs(*(torch.cat(parts, 1) for parts in zip(*passes, strict=True)))
+        return RolloutStats(
+            rewards=self._normalised_rewards(fragment),
+            values=outputs.values,
+            next_values=self._next_values(fragment, outputs),
+            logprobs=outputs.logprobs,
+            entropies=outputs.entropies,
+            importance_ratios=ratio(outputs.logprobs - fragment.logprobs),
         )
 
-    def _minibatches(
-        self, valid: torch.Tensor, generator: torch.Generator
-    ) -> Iterator[tuple[torch.Tensor, Any, int]]:
-        """This rank's rows of the flat fragment, their lanes if they are whole, and all ranks' valid rows."""
-        grid = torch.arange(valid.numel(), device=self.device).view(valid.shape)
-        units = valid.any(0).nonzero()[:, 0] if self.actor.memory_size else grid[valid]
-        parts = min(
-            len(units), -(-valid.numel() // (self.settings.minibatch_size or valid.numel()))
+    def _evaluate_slots(self, fragment: Fragment, slots: slice) -> _Outputs:
+        steps = len(fragment.valid)
+        observations = flatten_steps(select(fragment.observations, (slice(steps), slots)))
+        actions = fragment.actions[:, slots].flatten(0, 1)
+        features, memories = self._features(observations, fragment, slots)
+        if not self.actor.memory_size:
+            memories = features.new_zeros(len(features), 0)
+        params = self.actor.params_from_features(features, observations)
+        outputs = _Outputs(
+            values=self.critic(features, observations),
+            logprobs=self.actor.head.log_prob(params, actions),
+            entropies=self.actor.head.entropy(params),
+            memories=memories,
         )
-        for _ in range(self.settings.update_epochs or 1):
-            for part in units[
-                torch.randperm(len(units), generator=generator, device=self.device)
-            ].tensor_split(parts):
-                own = self._share(part)
-                if self.actor.memory_size:
-                    yield grid[:, own].flatten(), own, int(valid[:, part].sum())
-                else:
-                    yield own, None, len(part)
+        shape = fragment.valid[:, slots].shape
+        return _Outputs(*(tensor.unflatten(0, shape) for tensor in outputs))
 
-    def assess(self, fragment: Fragment) -> tuple[Assessment, torch.Tensor]:
-        """And the entropies."""
-        steps, lanes = fragment.valid.shape
-        numbers = sum(values[:, 0].numel() for values in fragment.observations.values())
-        width, columns = max(1, ASSESSED_NUMBERS // numbers), []
-        for own in (slice(first, first + width) for first in range(0, lanes, width)):
-            seen = flat(select(fragment.observations, (slice(steps), own)))
-            features, memories = self._features(seen, fragment, own)
-            parameters, head = self.actor.decide(features, seen), self.actor.head
-            logprobs = head.assess(parameters, fragment.actions[:, own].flatten(0, 1))
-            results = [self.critic(features, seen), logprobs, head.entropy(parameters)]
-            results += [memories] if self.actor.memory_size else []
-            columns.append([result.unflatten(0, (steps, -1)) for result in results])
-        values, logprobs, entropies, *memory = (
-            torch.cat(parts, 1) for parts in zip(*columns, strict=True)
-        )
-
-        def value_after(seen: Tensors, places: Any) -> torch.Tensor:
-            return self.critic(
-                self.actor.features(seen, memory[0][places] if memory else fragment.memory)[0], seen
-            )
-
-        next_values = torch.cat(
-            [values[1:], value_after(select(fragment.observations, -1), -1)[None]]
-        )
+    def _next_values(self, fragment: Fragment, outputs: _Outputs) -> torch.Tensor:
+        """Return the value of the observation that each step led to, [steps, slots]."""
+        last_values = self._values(select(fragment.observations, -1), outputs.memories[-1])
+        next_values = torch.cat([outputs.values[1:], last_values[None]])
+        # Where an episode ended, the next row is another episode's. So a time limit bootstraps from
+        # the episode's final observation, and a terminal state is worth nothing.
         if len(fragment.ends):
-            next_values[tuple(fragment.ends.T)] = value_after(
-                fragment.finals, tuple(fragment.ends.T)
-            )
-        rewards, ratios = (
-            self._scaled_rewards(fragment),
-            ratio(logprobs.detach() - fragment.logprobs),
-        )
-        next_values *= ~fragment.terminated
-        return Assessment(
-            rewards, values, next_values, fragment.goes_on, logprobs, ratios
-        ), entropies
+            ends = tuple(fragment.ends.T)
+            next_values[ends] = self._values(fragment.finals, outputs.memories[ends])
+        return next_values.masked_fill(fragment.terminated, 0)
 
-    def _scaled_rewards(self, fragment: Fragment) -> torch.Tensor:
+    def _values(self, observations: Tensors, memory: torch.Tensor) -> torch.Tensor:
+        features, _ = self.actor.features(observations, memory)
+        return self.critic(features, observations)
+
+    def _normalised_rewards(self, fragment: Fragment) -> torch.Tensor:
+        """Update the running root mean square of the returns, and divide the rewards by it."""
         if self.settings.normalise_rewards:
-            returns = discounted_sums(fragment.rewards, self.settings.gamma * fragment.goes_on)[
-                fragment.valid
-            ]
+            discounts = self.settings.gamma * fragment.goes_on
+            returns = discounted_sums(fragment.rewards, discounts)[fragment.valid]
             self.returns_seen += len(returns)
-            self.mean_square_return.lerp_(
-                returns.double().square().mean(), len(returns) / self.returns_seen
-            )
-        return fragment.rewards / (self.mean_square_return.sqrt().item() or 1)
+            share = len(returns) / self.returns_seen
+            self.mean_square_return.lerp_(returns.double().square().mean(), share)
+        scale = self.mean_square_return.sqrt().item()
+        if scale == 0:
+            return fragment.rewards
+        return fragment.rewards / scale
 
 
 def standardised(values: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
-    deviation, mean = torch.std_mean(values[valid], correction=0)
-    return (values - mean) / (deviation + 1e-8)
+    """Shift and scale values, so that the valid ones have mean 0 and standard deviation 1."""
+    std, mean = torch.std_mean(values[valid], correction=0)
+    return (values - mean) / (std + 1e-8)
+
+
+def _rollout_metrics(fragment: Fragment, old: RolloutStats, returns: torch.Tensor) -> Metrics:
+    """Return how well the critic fitted before the update, and how far the worker's policy was."""
+    valid = fragment.valid
+    errors = (returns - old.values)[valid]
+    metrics: Metrics = {
+        "entropy": old.entropies[valid].mean().item(),
+        "value_loss": errors.square().mean().item(),
+        "explained_variance": None,
+        "logprob_gap": None,
+    }
+    return_variance = returns[valid].var(correction=0).item()
+    if return_variance:
+        metrics["explained_variance"] = 1 - errors.var(correction=0).item() / return_variance
+
+    # With the same weights a difference is a fault. With older ones it measures the staleness.
+    differences = (old.logprobs - fragment.logprobs).abs()
+    fresh = differences[valid & fragment.is_fresh]
+    if len(fresh):
+        metrics["logprob_gap"] = fresh.mean().item()
+    stale = differences[valid & ~fragment.is_fresh]
+    if len(stale):
+        metrics["logprob_drift"] = stale.mean().item()
+    return metrics

@@ -1,4 +1,4 @@
-"""The transitions that replay learns from."""
+"""The replay buffer, and the transitions that it holds."""
 
 import math
 from dataclasses import dataclass
@@ -16,56 +16,70 @@ CORRECTIONS_SHARE = 0.25  # of the capacity, kept on top of it
 
 
 class Transitions(NamedTuple):
-    """The target of each is `rewards + discounts * value(next_observations)`."""
+    """Rows whose value target is `rewards + discounts * value(next_observations)`."""
 
     observations: Tensors
-    actions: torch.Tensor
-    rewards: torch.Tensor
-    discounts: torch.Tensor
+    actions: torch.Tensor  # [rows, dimensions]
+    rewards: torch.Tensor  # [rows]: the discounted sum of up to n rewards
+    discounts: torch.Tensor  # [rows]: gamma to the power of their number, or 0 after termination
     next_observations: Tensors
 
     @classmethod
     def of(cls, fragment: Fragment, gamma: float, n: int) -> "Transitions":
-        sums, counts = n_step(fragment.rewards, fragment.goes_on, gamma, n)
-        steps, lanes = taken = fragment.valid.nonzero(as_tuple=True)
-        last = steps + counts[taken] - 1, lanes
-        reached = fragment.reached()
-        if (
-            MASK in reached
-        ):  # a last observation need allow nothing, and after a time limit its value counts
-            reached[MASK] |= ~reached[MASK].any(-1, keepdim=True)
-        discounts = gamma ** counts[taken].float() * ~fragment.terminated[last]
-        observations = select(fragment.observations, taken)
+        """Return an n-step transition for each valid step of a fragment."""
+        reward_sums, reward_counts = n_step(fragment.rewards, fragment.goes_on, gamma, n)
+        steps, slots = fragment.valid.nonzero(as_tuple=True)
+        counts = reward_counts[steps, slots]
+        last_steps = steps + counts - 1
+        discounts = gamma ** counts.float()
+
+        next_observations = fragment.reached()
+        if MASK in next_observations:
+            # An episode's last mask may allow nothing, but after a time limit its value counts.
+            allows_nothing = ~next_observations[MASK].any(-1, keepdim=True)
+            next_observations[MASK] |= allows_nothing
         return cls(
-            observations, fragment.actions[taken], sums[taken], discounts, select(reached, last)
+            observations=select(fragment.observations, (steps, slots)),
+            actions=fragment.actions[steps, slots],
+            rewards=reward_sums[steps, slots],
+            discounts=discounts.masked_fill(fragment.terminated[last_steps, slots], 0),
+            next_observations=select(next_observations, (last_steps, slots)),
         )
 
-    def columns(self) -> dict[str, torch.Tensor]:
-        named = {"actions": self.actions, "rewards": self.rewards, "discounts": self.discounts}
-        named |= {f"now/{key}": values for key, values in self.observations.items()}
-        return named | {f"next/{key}": values for key, values in self.next_observations.items()}
+    def columns(self) -> Tensors:
+        """Return every tensor, under its name in a checkpoint."""
+        columns = {"actions": self.actions, "rewards": self.rewards, "discounts": self.discounts}
+        columns |= {f"now/{key}": values for key, values in self.observations.items()}
+        columns |= {f"next/{key}": values for key, values in self.next_observations.items()}
+        return columns
 
-    def rows(self, index: torch.Tensor, device: torch.device) -> "Transitions":
-        def take(values: torch.Tensor) -> torch.Tensor:
-            return values.index_select(0, index).to(device)
+    def take(self, rows: torch.Tensor, device: torch.device) -> "Transitions":
+        """Return a copy of these rows on the device."""
 
-        now, after = (
-            {key: take(x) for key, x in own.items()}
-            for own in (self.observations, self.next_observations)
+        def gather(values: torch.Tensor) -> torch.Tensor:
+            """Return one column's rows."""
+            return values.index_select(0, rows).to(device)
+
+        return Transitions(
+            observations={key: gather(x) for key, x in self.observations.items()},
+            actions=gather(self.actions),
+            rewards=gather(self.rewards),
+            discounts=gather(self.discounts),
+            next_observations={key: gather(x) for key, x in self.next_observations.items()},
         )
-        return Transitions(now, take(self.actions), take(self.rewards), take(self.discounts), after)
 
 
 def successors(fragment: Fragment) -> torch.Tensor:
-    """For each of its transitions, the number of the next one in the episode, or its own if that is not there."""
+    """Return the number of each transition's successor in its episode, or else its own."""
     numbers = fragment.valid.flatten().cumsum(0).view_as(fragment.valid) - 1
-    later = torch.where(fragment.goes_on[:-1] & fragment.valid[1:], numbers[1:], numbers[:-1])
-    return torch.cat([later, numbers[-1:]])[fragment.valid]
+    has_successor = fragment.goes_on[:-1] & fragment.valid[1:]
+    next_numbers = torch.where(has_successor, numbers[1:], numbers[:-1])
+    return torch.cat([next_numbers, numbers[-1:]])[fragment.valid]
 
 
 @dataclass
 class Ring:
-    """Rows that are overwritten in turn."""
+    """A range of the buffer's rows, in which new rows overwrite the oldest."""
 
     start: int
     capacity: int
@@ -76,65 +90,81 @@ class Ring:
 
     @property
     def filled(self) -> slice:
+        """Return the rows that hold a transition."""
         return slice(self.start, self.start + len(self))
 
-    def claim(self, count: int) -> torch.Tensor:
+    def allocate(self, count: int) -> torch.Tensor:
+        """Return the rows for the next `count` transitions."""
+        offsets = torch.arange(self.added, self.added + count) % self.capacity
         self.added += count
-        return self.start + torch.arange(self.added - count, self.added) % self.capacity
+        return self.start + offsets
 
 
-class Replay:
-    """One table in main memory, whose pages cost nothing until they are filled. Its rows are the log, then what
-    people corrected, then the run's latest transitions. The first two are the demonstrations.
+class ReplayBuffer:
+    """One table in main memory, whose pages cost nothing until they are filled.
+
+    Its rows are three rings: the log, the steps that people corrected, and the run's latest
+    transitions. The first two are the demonstrations.
     """
 
-    def __init__(self, team: Team, capacity: int, logged: int = 0) -> None:
-        self.logged, self.corrections = (
-            Ring(0, logged),
-            Ring(logged, math.ceil(capacity * CORRECTIONS_SHARE)),
+    def __init__(self, team: Team, capacity: int, log_size: int = 0) -> None:
+        corrections_size = math.ceil(capacity * CORRECTIONS_SHARE)
+        self.logged = Ring(start=0, capacity=log_size)
+        self.corrections = Ring(start=log_size, capacity=corrections_size)
+        self.latest = Ring(start=log_size + corrections_size, capacity=capacity)
+
+        action_dtype = "int64" if team.actions.kind == "choice" else "float32"
+        self.table = Transitions(
+            observations=self._observation_columns(team),
+            actions=self._column((team.actions.size,), action_dtype),
+            rewards=self._column(),
+            discounts=self._column(),
+            next_observations=self._observation_columns(team),
         )
-        self.latest = Ring(logged + self.corrections.capacity, capacity)
+        # How many rows further on the episode's next transition is, or 0 if it is not here.
+        self.next_offsets = self._column(dtype="int64")
+        # These serve algorithms that sample by priority. A new row gets the top priority.
+        self.priorities = self._column()
+        self.top_priority = torch.ones(())
 
-        def column(shape: tuple[int, ...], dtype: str = "float32") -> torch.Tensor:
-            rows = self.latest.start + capacity
-            return torch.from_numpy(
-                np.empty((rows, *shape), dtype)
-            )  # torch fills them in deterministic runs
+    def _column(self, shape: tuple[int, ...] = (), dtype: str = "float32") -> torch.Tensor:
+        rows = self.latest.start + self.latest.capacity
+        # In a deterministic run `torch.empty` would fill the pages.
+        return torch.from_numpy(np.empty((rows, *shape), dtype))
 
-        def observations() -> Tensors:
-            parts = {key: column(part.shape, part.dtype) for key, part in team.parts.items()}
-            return parts | (
-                {MASK: column((sum(team.actions.choices),), "bool")} if team.masked else {}
-            )
-
-        actions = column(
-            (team.actions.size,), "int64" if team.actions.kind == "choice" else "float32"
-        )
-        self.table = Transitions(observations(), actions, column(()), column(()), observations())
-        self.onward = column(
-            (), "int64"
-        )  # rows to the episode's next transition; 0 if that is not here
-        self.priorities, self.top_priority = column(()), torch.ones(())  # which new rows get
+    def _observation_columns(self, team: Team) -> Tensors:
+        columns = {key: self._column(part.shape, part.dtype) for key, part in team.parts.items()}
+        if team.masked:
+            columns[MASK] = self._column((sum(team.actions.choices),), "bool")
+        return columns
 
     @property
     def demonstrations(self) -> int:
+        """Return how many of the table's first rows are demonstrations."""
         return len(self.logged) + len(self.corrections)
 
-    def columns(self) -> dict[str, torch.Tensor]:
-        return self.table.columns() | {"onward": self.onward, "priorities": self.priorities}
+    def columns(self) -> Tensors:
+        """Return every column, under its name in a checkpoint."""
+        return self.table.columns() | {"onward": self.next_offsets, "priorities": self.priorities}
 
     def add(
         self, ring: Ring, transitions: Transitions, successors: torch.Tensor | None = None
     ) -> None:
-        places, last = ring.claim(len(transitions.rewards)), slice(-ring.capacity, None)
-        onward = (
-            torch.zeros_like(places) if successors is None else places[successors.cpu()] - places
-        )
-        columns = self.columns()
-        for name, values in (transitions.columns() | {"onward": onward}).items():
-            columns[name][places[last]] = values[last].cpu()
-        self.priorities[places] = self.top_priority
+        """Write transitions into a ring. If there are more than it holds, the last are kept."""
+        rows = ring.allocate(len(transitions.rewards))
+        next_offsets = torch.zeros_like(rows)
+        if successors is not None:
+            next_offsets = rows[successors.cpu()] - rows
+
+        kept = slice(-ring.capacity, None)
+        columns = self.table.columns()
+        for name, values in transitions.columns().items():
+            columns[name][rows[kept]] = values[kept].cpu()
+        self.next_offsets[rows[kept]] = next_offsets[kept]
+        self.priorities[rows] = self.top_priority
 
 
 def bytes_of_a_transition(team: Team) -> int:
-    return sum(column[0].nbytes for column in Replay(team, 1).columns().values())
+    """Return the memory that one row of the team's replay buffer takes."""
+    columns = ReplayBuffer(team, capacity=1).columns()
+    return sum(column[0].nbytes for column in columns.values())

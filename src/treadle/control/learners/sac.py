@@ -1,4 +1,4 @@
-"""Soft actor-critic, with a learned temperature (Haarnoja et al., 2018)."""
+"""Soft actor-critic (Haarnoja et al., 2018). `OffPolicy.learn` has the update's loop."""
 
 import math
 from typing import Any
@@ -7,56 +7,77 @@ import torch
 from torch import nn
 
 from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import OffPolicy
-from treadle.control.networks.critics import ActionValues
-from treadle.control.networks.heads import Squashed
+from treadle.control.learners.off_policy import OffPolicy, StepMetrics
+from treadle.control.networks.actor import Actor
+from treadle.control.networks.critics import TwinQ
+from treadle.control.networks.encoders import Encoder
+from treadle.control.networks.heads import SquashedGaussian
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.ranks import Ranks
 
 
 class SAC(OffPolicy):
+    """Maximises reward plus entropy, and learns the temperature that weighs the entropy."""
+
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.critic = ActionValues(team, network).to(self.device)
-        self.target = self._target_of(self.critic)
-        self.log_temperature = nn.Parameter(
-            torch.tensor(math.log(settings.initial_temperature), device=self.device)
-        )
-        self.critic_optimiser = self._optimiser(self.critic.parameters())
-        self.actor_optimiser = self._optimiser([*self.actor.parameters(), self.log_temperature])
+        self.critic = TwinQ(team, network).to(self.device)
+        self.target = self.target_networks.add(self.critic)
+        log_temperature = torch.tensor(math.log(settings.initial_temperature), device=self.device)
+        self.log_temperature = nn.Parameter(log_temperature)
+        self.critic_optimiser = self.new_optimiser(self.critic.parameters())
+        self.actor_optimiser = self.new_optimiser([*self.actor.parameters(), self.log_temperature])
         self._target_entropy = -team.actions.size
+        # However often the critic learns, the actor learns about once for each environment step.
+        self._actor_delay = max(1, round(settings.update_ratio))
 
-    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
-        batch, head = self._batch(rows), self.actor.head
-        assert isinstance(head, Squashed)
+    @classmethod
+    def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
+        """Return an actor that gives a mean and a standard deviation for each state."""
+        encoder = Encoder(team.observations, network, network.encoder)
+        return Actor(encoder, SquashedGaussian(team.actions), network)
+
+    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+        """Train the critic, and then the actor and the temperature if it is their step."""
+        batch = self.load_batch(rows)
         unit = self.value_unit
+        head = self.actor.head
+        assert isinstance(head, SquashedGaussian)
+
+        # target = r + discount * (min Q_target(s', a') - temperature * log pi(a' | s'))
         with torch.no_grad():
             temperature = unit * self.log_temperature.exp()
-            actions, logprobs = head.draw(
-                self.actor.plan(batch.next_observations), self._noise(batch.actions, turn)
-            )
-            soft_values = (
-                self.target(batch.next_observations, actions).amin(0) - temperature * logprobs
-            )
-            targets = batch.rewards + batch.discounts * soft_values
-        value_loss = self._value_loss(self.critic(batch.observations, batch.actions), targets)
-        norm = self.critic_optimiser.minimise(value_loss, turn.lr)
-        self._move_targets()
-        metrics = self._value_figures(targets, value_loss)
-        if not self._is_actors_turn(number, every=max(1, round(self.settings.update_ratio))):
-            return {"grad_norm": norm, **metrics}
+            next_params = self.actor.action_params(batch.next_observations)
+            noise = self.normal_noise(batch.actions, context)
+            next_actions, next_logprobs = head.rsample(next_params, noise)
+            next_q = self.target(batch.next_observations, next_actions).amin(0)
+            targets = batch.rewards + batch.discounts * (next_q - temperature * next_logprobs)
 
-        actions, logprobs = head.draw(
-            self.actor.plan(batch.observations), self._noise(batch.actions, turn)
-        )
-        losses = (temperature * logprobs - self.critic(batch.observations, actions).amin(0)) / unit
+        # Both critics move towards that target.
+        critic_loss = self.twin_q_loss(self.critic(batch.observations, batch.actions), targets)
+        critic_norm = self.critic_optimiser.minimise(critic_loss, context.lr)
+        self.target_networks.soft_update()
+        critic_metrics = self.critic_metrics(targets, critic_loss)
+        if not self.is_actor_step(number, every=self._actor_delay):
+            return {"grad_norm": critic_norm, **critic_metrics}
+
+        # actor loss = temperature * log pi(a | s) - min Q(s, a)
+        params = self.actor.action_params(batch.observations)
+        noise = self.normal_noise(batch.actions, context)
+        actions, logprobs = head.rsample(params, noise)
+        q = self.critic(batch.observations, actions).amin(0)
+        actor_losses = (temperature * logprobs - q) / unit
+
+        # The temperature falls while the entropy is above its target, and rises while it is below.
         entropies = -logprobs.detach()
-        losses = losses + self.log_temperature * (entropies - self._target_entropy)
-        norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(losses), turn.lr))
+        temperature_losses = self.log_temperature * (entropies - self._target_entropy)
+
+        actor_loss = self.batch_mean(actor_losses + temperature_losses)
+        actor_norm = self.actor_optimiser.minimise(actor_loss, context.lr)
         return {
-            "grad_norm": norm,
-            **metrics,
+            "grad_norm": math.hypot(critic_norm, actor_norm),
+            **critic_metrics,
             "entropy": entropies.mean(),
             "temperature": temperature,
         }

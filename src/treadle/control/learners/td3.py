@@ -1,4 +1,4 @@
-"""Twin delayed DDPG (Fujimoto et al., 2018)."""
+"""Twin delayed DDPG (Fujimoto et al., 2018). `OffPolicy.learn` has the update's loop."""
 
 import math
 from typing import Any
@@ -6,56 +6,62 @@ from typing import Any
 import torch
 
 from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import OffPolicy
-from treadle.control.learners.replay import Transitions
-from treadle.control.networks.critics import ActionValues
+from treadle.control.learners.off_policy import OffPolicy, StepMetrics
+from treadle.control.networks.critics import TwinQ
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.ranks import Ranks
 
-TARGET_NOISE, TARGET_NOISE_LIMIT = 0.2, 0.5
-CRITIC_STEPS = 2  # for each of the actor's
+TARGET_NOISE_STD = 0.2
+MAX_TARGET_NOISE = 0.5
+POLICY_DELAY = 2  # gradient steps of the critic, for each of the actor and the target networks
 
 
 class TD3(OffPolicy):
+    """A deterministic actor climbs the Q-values of a critic."""
+
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.critic = ActionValues(team, network).to(self.device)
-        self.target, self.target_actor = self._target_of(self.critic), self._target_of(self.actor)
-        self.critic_optimiser = self._optimiser(self.critic.parameters())
-        self.actor_optimiser = self._optimiser(self.actor.parameters())
+        self.critic = TwinQ(team, network).to(self.device)
+        self.target = self.target_networks.add(self.critic)
+        self.target_actor = self.target_networks.add(self.actor)
+        self.critic_optimiser = self.new_optimiser(self.critic.parameters())
+        self.actor_optimiser = self.new_optimiser(self.actor.parameters())
 
-    def improve(self, rows: torch.Tensor, number: int, turn: UpdateContext) -> dict[str, Any]:
-        batch = self._batch(rows)
+    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+        """Train the critic, and at every second step the actor and the target networks."""
+        batch = self.load_batch(rows)
+
+        # target = r + discount * min Q_target(s', actor_target(s') + noise)
         with torch.no_grad():
-            noise = self.target_noise(batch.actions, turn)
-            actions = (self.target_actor.plan(batch.next_observations).tanh() + noise).clamp(-1, 1)
-            targets = batch.rewards + batch.discounts * self.next_values(rows, batch, actions)
-        value_loss = self._value_loss(self.critic(batch.observations, batch.actions), targets)
-        norm, metrics = self.critic_optimiser.minimise(value_loss, turn.lr), dict[str, Any]()
-        if self._is_actors_turn(number, every=CRITIC_STEPS):
-            losses, metrics = self.actor_losses(batch, self.actor.plan(batch.observations).tanh())
-            norm = math.hypot(norm, self.actor_optimiser.minimise(self._mean(losses), turn.lr))
-        if (number + 1) % CRITIC_STEPS == 0:
-            self._move_targets()
-        return {"grad_norm": norm, **metrics, **self._value_figures(targets, value_loss)}
+            noise = self.target_noise(batch.actions, context)
+            next_actions = self.target_actor.action_params(batch.next_observations).tanh()
+            next_actions = (next_actions + noise).clamp(-1, 1)
+            next_q = self.target(batch.next_observations, next_actions).amin(0)
+            targets = batch.rewards + batch.discounts * next_q
 
-    def target_noise(self, like: torch.Tensor, turn: UpdateContext) -> torch.Tensor:
-        return (TARGET_NOISE * self._noise(like, turn)).clamp(
-            -TARGET_NOISE_LIMIT, TARGET_NOISE_LIMIT
-        )
+        # Both critics move towards that target.
+        critic_loss = self.twin_q_loss(self.critic(batch.observations, batch.actions), targets)
+        grad_norm = self.critic_optimiser.minimise(critic_loss, context.lr)
 
-    def next_values(
-        self, rows: torch.Tensor, batch: Transitions, actions: torch.Tensor
-    ) -> torch.Tensor:
-        return self.target(batch.next_observations, actions).amin(0)
+        # actor loss = -Q1(s, actor(s))
+        if self.is_actor_step(number, every=POLICY_DELAY):
+            actions = self.actor.action_params(batch.observations).tanh()
+            first_q = self.critic(batch.observations, actions)[0]
+            actor_loss = self.batch_mean(-first_q / self.value_unit)
+            actor_norm = self.actor_optimiser.minimise(actor_loss, context.lr)
+            grad_norm = math.hypot(grad_norm, actor_norm)
 
-    def actor_losses(
-        self, batch: Transitions, actions: torch.Tensor
-    ) -> tuple[torch.Tensor, dict[str, Any]]:
-        """And figures."""
-        return -self.critic(batch.observations, actions)[0] / self.value_unit, {}
+        if (number + 1) % POLICY_DELAY == 0:
+            self.target_networks.soft_update()
+        return {"grad_norm": grad_norm, **self.critic_metrics(targets, critic_loss)}
 
-    def explore(self, env_steps: int) -> None:
-        super().explore(env_steps)
+    def target_noise(self, like: torch.Tensor, context: UpdateContext) -> torch.Tensor:
+        """Draw noise for the next actions, so that the target ignores narrow peaks of Q."""
+        noise = TARGET_NOISE_STD * self.normal_noise(like, context)
+        return noise.clamp(-MAX_TARGET_NOISE, MAX_TARGET_NOISE)
+
+    def set_exploration(self, env_steps: int) -> None:
+        """Have workers add noise to the actor's actions."""
+        super().set_exploration(env_steps)
         self.actor.head.get_buffer("deviation").fill_(self.settings.exploration)

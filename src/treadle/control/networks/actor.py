@@ -1,113 +1,113 @@
 """The network that acts. It is all that workers get, and all that a run exports."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
-from treadle.control.networks.encoders import Embedding, Encoder, normalising
-from treadle.control.networks.heads import (
-    Choices,
-    Deterministic,
-    Gaussian,
-    Greedy,
-    Head,
-    Relaxed,
-    Squashed,
-)
+from treadle.control.networks.encoders import Encoder
+from treadle.control.networks.heads import Head
 from treadle.control.networks.inputs import Tensors
-from treadle.control.networks.mlp import MLP, NormalisedMLP
-from treadle.control.settings import ON_POLICY, NetworkSettings
-from treadle.control.spaces import MASK, Space, Team
+from treadle.control.networks.mlp import MLP
+from treadle.control.settings import NetworkSettings
+from treadle.control.spaces import MASK
 
-CHOOSING_HEADS: dict[str, type[Head]] = {"dqn": Greedy, "mrq": Relaxed}
-INHERITED_LOG_DEVIATION = -1.5  # of a policy that had none
-
-
-def _head(algorithm: str, actions: Space) -> Head:
-    if actions.kind == "choice":
-        return CHOOSING_HEADS.get(algorithm, Choices)(actions)
-    return (
-        Gaussian if algorithm in ON_POLICY else Squashed if algorithm == "sac" else Deterministic
-    )(actions)
+INHERITED_LOG_STD = -1.5  # for an actor that starts from a deterministic one
 
 
 class Actor(nn.Module):
-    def __init__(self, team: Team, settings: NetworkSettings) -> None:
+    """Observations pass through an encoder, a GRU if it is recurrent, a dense body and a head.
+
+    Each algorithm chooses these parts in its `build_actor`. `build_body` gets the layers' widths.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        head: Head,
+        settings: NetworkSettings,
+        build_body: Callable[[list[int]], MLP] = MLP,
+    ) -> None:
         super().__init__()
         assert settings.hidden, "the algorithm's defaults are filled in"
-        encoder = (
-            partial(Embedding, hidden=settings.hidden) if settings.algorithm == "mrq" else Encoder
-        )
-        self.encoder = encoder(team.observations, **normalising(settings), own=settings.encoder)
-        self.memory_size = settings.hidden[0] if settings.recurrent else 0
-        self.recurrence = (
-            nn.GRUCell(self.encoder.width, self.memory_size) if settings.recurrent else None
-        )
-        self.width = self.encoder.width + self.memory_size  # of its features
-        self.head = _head(settings.algorithm, team.actions)
-        widths = [self.width, *settings.hidden, self.head.size]
-        if settings.algorithm in ON_POLICY:
-            self.body = MLP(widths, tanh=True, last_gain=0.01)
-        else:
-            self.body = (
-                NormalisedMLP(widths) if settings.algorithm == "mrq" else MLP(widths, tanh=False)
-            )
-
-    @torch.no_grad()
-    def inherit(self, saved: Tensors) -> None:
-        """Act as another did, of the same layers. Its head may lack deviations, or have some that this has not."""
-        exploring = dict(self.head.named_buffers("head"))
-        for name, own in self.state_dict().items():
-            if name in exploring:
-                continue
-            if own.shape == saved[name].shape:
-                own.copy_(saved[name])
-            else:
-                own.fill_(INHERITED_LOG_DEVIATION if own.ndim == 1 else 0)
-                own[: self.head.space.size] = saved[name][: self.head.space.size]
+        self.encoder = encoder
+        self.memory_size = 0
+        self.recurrence = None
+        if settings.recurrent:
+            self.memory_size = settings.hidden[0]
+            self.recurrence = nn.GRUCell(encoder.width, self.memory_size)
+        self.feature_width = encoder.width + self.memory_size
+        self.head = head
+        self.body = build_body([self.feature_width, *settings.hidden, head.size])
 
     def forward(
         self, observations: Tensors, memory: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """One step: the head's parameters, and the next memory [batch, memory_size]."""
+        """Return the head's parameters for one step, and the next memory, [batch, memory_size]."""
         features, memory = self.features(observations, memory)
-        return self.decide(features, observations), memory
+        return self.params_from_features(features, observations), memory
+
+    def action_params(self, observations: Tensors) -> torch.Tensor:
+        """Return the head's parameters, for an actor without a memory."""
+        return self.params_from_features(self.encoder.forward(observations), observations)
+
+    def params_from_features(self, features: torch.Tensor, observations: Tensors) -> torch.Tensor:
+        """Return the head's parameters, under the observations' action mask if they have one."""
+        return self.head.forward(self.body.forward(features), observations.get(MASK))
 
     def features(
         self, observations: Tensors, memory: torch.Tensor, goes_on: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """And the memory after each observation. With `goes_on` they are several steps of `memory`'s lanes, time
-        first, and a lane forgets all after a step where that is false.
+        """Return features, [batch, feature_width], and the memory after each observation.
+
+        `memory` is [slots, memory_size]. With `goes_on`, [steps * slots], the batch is several
+        steps of those slots, time first, and a slot forgets all after a step where it is false.
         """
         encoded = self.encoder.forward(observations)
-        if not self.memory_size:
+        if self.recurrence is None:
             return encoded, memory
-        assert self.recurrence
         if goes_on is None:
             memories = self.recurrence(encoded, memory)
         else:
-            each = []
-            for step, keeps in zip(
-                encoded.split(len(memory)), goes_on.unsqueeze(1).split(len(memory)), strict=True
-            ):
-                each.append(self.recurrence(step, memory))
-                memory = each[-1] * keeps
-            memories = torch.cat(each)
+            memories = _unroll(self.recurrence, encoded, memory, goes_on)
         return torch.cat([encoded, memories], 1), memories
 
-    def decide(self, features: torch.Tensor, observations: Tensors) -> torch.Tensor:
-        return self.head.forward(self.body.forward(features), observations.get(MASK))
+    @torch.no_grad()
+    def inherit(self, saved: Tensors) -> None:
+        """Take over the weights of an actor with the same layers, so as to act as it did.
 
-    def plan(self, observations: Tensors) -> torch.Tensor:
-        """The head's parameters, for an actor without a memory."""
-        return self.decide(self.encoder.forward(observations), observations)
+        Only one of the two heads may take log standard deviations from the body's last layer.
+        """
+        exploration_buffers = dict(self.head.named_buffers("head"))
+        action_size = self.head.space.size
+        for name, tensor in self.state_dict().items():
+            if name in exploration_buffers:
+                continue
+            if tensor.shape == saved[name].shape:
+                tensor.copy_(saved[name])
+                continue
+            is_bias = tensor.ndim == 1
+            tensor.fill_(INHERITED_LOG_STD if is_bias else 0)
+            tensor[:action_size] = saved[name][:action_size]
 
 
-def build_actors(teams: Mapping[str, Team], settings: NetworkSettings) -> dict[str, Actor]:
-    """To load weights into."""
-    with torch.random.fork_rng([]):  # the caller's random numbers are not ours to use up
-        return {
-            name: Actor(team, settings).to(settings.device).eval() for name, team in teams.items()
-        }
+def _unroll(
+    cell: nn.GRUCell, encoded: torch.Tensor, memory: torch.Tensor, goes_on: torch.Tensor
+) -> torch.Tensor:
+    """Return the memory after each of several steps, [steps * slots, memory_size]."""
+    slots = len(memory)
+    steps = zip(encoded.split(slots), goes_on.unsqueeze(1).split(slots), strict=True)
+    memories = []
+    for inputs, keeps_memory in steps:
+        memory = cell(inputs, memory)
+        memories.append(memory)
+        memory = memory * keeps_memory
+    return torch.cat(memories)
+
+
+def build_actors(*description: Any) -> dict[str, Actor]:
+    """Forward to `learners.registry`, until the control domain imports it from there."""
+    import pkgutil
+
+    return pkgutil.resolve_name("treadle.control.learners.registry:build_actors")(*description)

@@ -1,9 +1,9 @@
-"""Networks that judge. They stay with the learner, so they may see the privileged observations."""
+"""Networks that estimate values. They stay with the learner, so they may see privileged parts."""
 
 import torch
 from torch import nn
 
-from treadle.control.networks.encoders import Encoder, normalising
+from treadle.control.networks.encoders import Encoder
 from treadle.control.networks.inputs import Tensors
 from treadle.control.networks.mlp import MLP, NormalisedMLP
 from treadle.control.settings import NetworkSettings
@@ -11,57 +11,53 @@ from treadle.control.spaces import Team
 
 
 class _Critic(nn.Module):
+    """Encodes the parts of an observation that the actor does not see."""
+
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
         super().__init__()
-        self.privileged = (
-            Encoder(team.privileged, **normalising(settings)) if team.privileged else None
-        )
-        self.privileged_width = self.privileged.width if self.privileged else 0
+        self.privileged = None
+        self.privileged_width = 0
+        if team.privileged:
+            self.privileged = Encoder(team.privileged, settings)
+            self.privileged_width = self.privileged.width
 
     def _with_privileged(self, features: torch.Tensor, observations: Tensors) -> torch.Tensor:
-        return (
-            torch.cat([features, self.privileged(observations)], 1)  # type: ignore[misc]
-            if self.privileged_width
-            else features
-        )
+        if self.privileged is None:
+            return features
+        return torch.cat([features, self.privileged(observations)], 1)
 
 
-class StateValue(_Critic):
-    """It shares the actor's encoder and memory."""
+class ValueHead(_Critic):
+    """V(s) from the actor's features, so that it shares the actor's encoder and memory."""
 
-    def __init__(self, team: Team, settings: NetworkSettings, width: int) -> None:
+    def __init__(self, team: Team, settings: NetworkSettings, feature_width: int) -> None:
         super().__init__(team, settings)
-        self.body = MLP(
-            [width + self.privileged_width, *(settings.hidden or ()), 1], tanh=True, last_gain=1.0
-        )
+        assert settings.hidden
+        widths = [feature_width + self.privileged_width, *settings.hidden, 1]
+        self.body = MLP(widths, tanh=True, last_gain=1.0)
 
     def forward(self, features: torch.Tensor, observations: Tensors) -> torch.Tensor:
+        """Return values, [batch]."""
         return self.body(self._with_privileged(features, observations)).squeeze(1)
 
 
-class _ReplayCritic(_Critic):
-    """It has an encoder of its own."""
+class _OffPolicyCritic(_Critic):
+    """A critic with an encoder of its own, whose values are `offset + scale * outputs`."""
 
-    # The values' mean and spread where a log tells them, so that the body starts near its goal, in any units.
+    # The values' mean and spread where those are known, so that the body's outputs start near their
+    # targets in any units.
     offset: torch.Tensor
     scale: torch.Tensor
 
     def __init__(
-        self, team: Team, settings: NetworkSettings, more_inputs: int, *, twins: bool
+        self, team: Team, settings: NetworkSettings, *, action_width: int, twins: bool
     ) -> None:
         super().__init__(team, settings)
-        self.encoder = Encoder(team.observations, **normalising(settings), own=settings.encoder)
-        widths = [
-            self.encoder.width + self.privileged_width + more_inputs,
-            *(settings.hidden or ()),
-            1,
-        ]
-        is_normalised = settings.normalise_critics
-        self.body = (
-            NormalisedMLP(widths, twins=twins)
-            if is_normalised
-            else MLP(widths, tanh=False, twins=twins)
-        )
+        assert settings.hidden
+        self.encoder = Encoder(team.observations, settings, settings.encoder)
+        widths = [self.encoder.width + self.privileged_width + action_width, *settings.hidden, 1]
+        body_class = NormalisedMLP if settings.normalise_critics else MLP
+        self.body = body_class(widths, twins=twins)
         self.register_buffer("offset", torch.zeros(()))
         self.register_buffer("scale", torch.ones(()))
 
@@ -69,34 +65,35 @@ class _ReplayCritic(_Critic):
         return self._with_privileged(self.encoder.forward(observations), observations)
 
 
-class ActionValues(_ReplayCritic):
-    """Two estimates, [2, batch]. The lower one curbs the optimism that a maximum feeds on."""
+class TwinQ(_OffPolicyCritic):
+    """Two estimates of Q(s, a). The lower one curbs the optimism that maximising feeds on."""
 
-    # The part of -1 to 1 that it takes actions from. A log tells them again at each start, so they are not saved.
+    # The part of -1 to 1 that actions come from. A log gives it at each start, so it is not saved.
     action_centre: torch.Tensor
     action_radius: torch.Tensor
 
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
-        super().__init__(team, settings, team.actions.size, twins=True)
+        super().__init__(team, settings, action_width=team.actions.size, twins=True)
         self.register_buffer("action_centre", torch.zeros(team.actions.size), persistent=False)
         self.register_buffer("action_radius", torch.ones(team.actions.size), persistent=False)
 
     def forward(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
-        """Actions that need a gradient are the actor's, whose loss does not train the critic."""
-        inputs = torch.cat(
-            [self._features(observations), (actions - self.action_centre) / self.action_radius], 1
-        )
-        outputs = self.body.forward(inputs.expand(2, -1, -1), actions.requires_grad)
+        """Return values, [2, batch]."""
+        features = self._features(observations)
+        scaled_actions = (actions - self.action_centre) / self.action_radius
+        inputs = torch.cat([features, scaled_actions], 1).expand(2, -1, -1)
+        # Actions that need a gradient are the actor's, whose loss does not train the critic.
+        outputs = self.body.forward(inputs, input_grad_only=actions.requires_grad)
         return self.offset.addcmul(outputs.squeeze(2), self.scale)
 
 
-class Baseline(_ReplayCritic):
-    """What a state is worth, whatever the action."""
+class ValueNetwork(_OffPolicyCritic):
+    """V(s), what a state is worth whatever the action."""
 
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
-        super().__init__(team, settings, 0, twins=False)
+        super().__init__(team, settings, action_width=0, twins=False)
 
     def forward(self, observations: Tensors) -> torch.Tensor:
-        return self.offset.addcmul(
-            self.body.forward(self._features(observations)).squeeze(1), self.scale
-        )
+        """Return values, [batch]."""
+        outputs = self.body.forward(self._features(observations))
+        return self.offset.addcmul(outputs.squeeze(1), self.scale)

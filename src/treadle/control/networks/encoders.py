@@ -1,14 +1,14 @@
-"""From an observation's parts to one vector of features."""
+"""Turns the parts of an observation into one vector of features."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
 
 import torch
 from torch import nn
 
 from treadle.control.envs.making import find_function
 from treadle.control.networks.inputs import Image, Input, Tensors, input_for
-from treadle.control.networks.mlp import NormalisedMLP, orthogonal
+from treadle.control.networks.mlp import init_orthogonal
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Space
 from treadle.errors import UserError
@@ -18,121 +18,115 @@ from treadle.tasks.settings import Function
 LARGE_IMAGE = 36  # pixels a side, the least that the large stack of convolutions takes
 
 
-def cnn(shape: tuple[int, ...]) -> nn.Sequential:
-    """Mnih et al.'s (2015) for large images, and two small convolutions for grids."""
-    channels, side = shape[0], min(shape[1:])
+def _build_cnn(shape: tuple[int, ...]) -> nn.Sequential:
+    """Return Mnih et al.'s (2015) network for large images, or two small convolutions for grids."""
+    channels, height, width = shape
+    side = min(height, width)
     if side >= LARGE_IMAGE:
-        convolutions, width = (
-            [nn.Conv2d(channels, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 64, 3)],
-            512,
-        )
+        features = 512
+        convolutions = [
+            nn.Conv2d(channels, 32, kernel_size=8, stride=4),
+            nn.Conv2d(32, 64, kernel_size=4, stride=2),
+            nn.Conv2d(64, 64, kernel_size=3),
+        ]
     else:
-        convolutions, width = (
-            [nn.Conv2d(channels, 16, 3, 1 + (side > 16), 1), nn.Conv2d(16, 32, 3, 2, 1)],
-            128,
-        )
-    network = nn.Sequential(
-        *[part for layer in convolutions for part in (layer, nn.ReLU())], nn.Flatten()
-    )
-    dense = nn.Linear(network(torch.zeros(1, *shape)).shape[1], width)
-    for layer in (*convolutions, dense):
-        orthogonal(layer)
-    return network.append(dense).append(nn.ReLU())
+        features = 128
+        first_stride = 2 if side > 16 else 1
+        convolutions = [
+            nn.Conv2d(channels, 16, kernel_size=3, stride=first_stride, padding=1),
+            nn.Conv2d(16, 32, kernel_size=3, stride=2, padding=1),
+        ]
+
+    network = nn.Sequential()
+    for convolution in convolutions:
+        network.extend([convolution, nn.ReLU()])
+    network.append(nn.Flatten())
+    flat_width = network(torch.zeros(1, *shape)).shape[1]
+    dense = nn.Linear(flat_width, features)
+    network.extend([dense, nn.ReLU()])
+
+    for convolution in convolutions:
+        init_orthogonal(convolution)
+    init_orthogonal(dense)
+    return network
 
 
-class _SideBySide(nn.Module):
-    """Images through convolutions, and all else as it is."""
+class _DefaultNetwork(nn.Module):
+    """Concatenates the parts: images after their convolutions, and all else as it is."""
 
-    def __init__(self, inputs: Sequence[Input]) -> None:
+    def __init__(self, parts: Sequence[Input], shapes: Mapping[str, tuple[int, ...]]) -> None:
         super().__init__()
-        self._by_key = {part.key: cnn(part.shape) for part in inputs if isinstance(part, Image)}
-        self.convolutions = nn.ModuleList(self._by_key.values())
+        image_keys = [part.key for part in parts if isinstance(part, Image)]
+        self._cnn_by_key = {key: _build_cnn(shapes[key]) for key in image_keys}
+        self.convolutions = nn.ModuleList(self._cnn_by_key.values())
 
     def forward(self, observations: Tensors) -> torch.Tensor:
-        features = [
-            self._by_key[key](x)
-            if key in self._by_key
-            else x
-            if x.ndim == 2
-            else x.unsqueeze(-1).flatten(1)
-            for key, x in observations.items()
-        ]
-        return features[0] if len(features) == 1 else torch.cat(features, 1)
-
-
-def normalising(settings: NetworkSettings) -> dict[str, Any]:
-    """Return the arguments that tell an encoder which of its inputs to standardise."""
-    return {
-        "normalise": bool(settings.normalise_observations),
-        "normalise_images": bool(settings.normalise_images),
-    }
+        """Return features, [batch, width]."""
+        features = []
+        for key, values in observations.items():
+            if key in self._cnn_by_key:
+                features.append(self._cnn_by_key[key](values))
+            elif values.ndim == 2:
+                features.append(values)
+            else:
+                features.append(values.unsqueeze(-1).flatten(1))
+        if len(features) == 1:
+            return features[0]
+        return torch.cat(features, 1)
 
 
 class Encoder(nn.Module):
+    """Prepares each part of an observation, and passes them through a network.
+
+    The user's `custom` network is built from the prepared parts' shapes, and is called with the
+    prepared parts.
+    """
+
     def __init__(
-        self,
-        parts: Mapping[str, Space],
-        *,
-        normalise: bool,
-        normalise_images: bool = False,
-        own: Function | None = None,
+        self, spaces: Mapping[str, Space], settings: NetworkSettings, custom: Function | None = None
     ) -> None:
-        """The user's `own` is built from the prepared parts' shapes, and called with the prepared parts."""
         super().__init__()
-        inputs = [
+        normalise = bool(settings.normalise_observations)
+        normalise_images = bool(settings.normalise_images)
+        # A plain list is quicker to go through, and the ModuleList makes torch save its modules.
+        self.parts = [
             input_for(key, space, normalise=normalise, normalise_images=normalise_images)
-            for key, space in parts.items()
+            for key, space in spaces.items()
         ]
-        self.inputs, self.parts, self.is_own = nn.ModuleList(inputs), inputs, bool(own)
-        shapes = {part.key: part.shape for part in inputs}
-        build = find_function(own, "encoder") if own else lambda _: _SideBySide(inputs)
+        self.inputs = nn.ModuleList(self.parts)
+
+        self.is_custom = bool(custom)
+        if custom:
+            build_network = find_function(custom, "encoder")
+        else:
+            build_network = partial(_DefaultNetwork, self.parts)
+        shapes = {part.key: part.shape for part in self.parts}
         try:
-            self.network = build(shapes).eval()
+            self.network = build_network(shapes).eval()
             features = self.network({key: torch.zeros(2, *shape) for key, shape in shapes.items()})
         except Exception as error:
             raise UserError(
                 f"encoder: it failed on observations of {shapes}:\n{user_traceback(error)}"
             ) from None
-        if not isinstance(features, torch.Tensor) or features.ndim != 2:
-            found = (
-                tuple(features.shape)
-                if isinstance(features, torch.Tensor)
-                else type(features).__name__
-            )
-            raise UserError(
-                f"encoder: it must return a tensor of [batch, features], and returned {found}."
-            )
-        self.width = features.shape[1]
+        self.width = _checked_width(features)
+
+    def prepare(self, observations: Tensors) -> Tensors:
+        """Return each part as floats of about unit size."""
+        return {part.key: part.forward(observations[part.key]) for part in self.parts}
 
     def forward(self, observations: Tensors) -> torch.Tensor:
-        return self.network.forward(
-            {part.key: part.forward(observations[part.key]) for part in self.parts}
-        )
+        """Return features, [batch, width]."""
+        return self.network.forward(self.prepare(observations))
 
 
-class Embedding(Encoder):
-    """The same, and then dense layers to a bounded vector: MR.Q's state."""
-
-    def __init__(self, parts: Mapping[str, Space], hidden: Sequence[int], **options: Any) -> None:
-        super().__init__(parts, **options)
-        self.layers = NormalisedMLP([self.width, *hidden, hidden[0]], activation=nn.functional.elu)
-        self.width = hidden[0]
-        self.large_images = {
-            p.key for p in self.parts if isinstance(p, Image) and min(p.shape[1:]) >= LARGE_IMAGE
-        }
-
-    def forward(self, observations: Tensors, shifts: torch.Tensor | None = None) -> torch.Tensor:
-        """Large images are moved by `shifts`, [batch, 2] in pixels. A grid's cells would lose their meaning."""
-        prepared = {part.key: part.forward(observations[part.key]) for part in self.parts}
-        if shifts is not None:
-            prepared |= {key: shifted(prepared[key], shifts) for key in self.large_images}
-        return self.layers.activate(self.layers.forward(self.network.forward(prepared)))
-
-
-def shifted(images: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
-    """[batch, channels, height, width], with the edges drawn out."""
-    for axis, shift in zip((2, 3), shifts.T, strict=True):
-        size = images.shape[axis]
-        places = (torch.arange(size, device=images.device) - shift[:, None]).clamp(0, size - 1)
-        images = images.gather(axis, places[:, None].unsqueeze(5 - axis).expand_as(images))
-    return images
+def _checked_width(features: object) -> int:
+    """Return the width of what an encoder returned, which must be [batch, features]."""
+    if not isinstance(features, torch.Tensor):
+        returned = type(features).__name__
+    elif features.ndim != 2:
+        returned = str(tuple(features.shape))
+    else:
+        return features.shape[1]
+    raise UserError(
+        f"encoder: it must return a tensor of [batch, features], and returned {returned}."
+    )

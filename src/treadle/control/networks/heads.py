@@ -1,6 +1,8 @@
-"""From a network's outputs to actions: [batch, dimensions], as indices from 0 or as floats on a scale of -1 to 1.
+"""Turns a network's outputs into actions.
 
-Workers sample in numpy, with noise that is drawn for a whole rollout at once, from the lease's own seed.
+Actions are [batch, dimensions]: indices from 0, or floats on a scale of -1 to 1. Workers sample in
+numpy, with noise that is drawn for a whole rollout at once, from the lease's own seed. The learner
+computes log-probabilities and entropies in torch.
 """
 
 import math
@@ -11,194 +13,210 @@ from torch import nn
 
 from treadle.control.spaces import Space
 
-FORBIDDEN = -1e30  # finite, so that a probability of 0 times its logarithm is 0
-LOG_ROOT_TAU = math.log(math.tau) / 2
-LOG_DEVIATIONS = -20, 2
-ALL_THE_WAY = 2.0**30  # steps
-GUMBEL_TEMPERATURE = 10
+# The logit of a masked choice. It is finite, so that a probability of 0 times its logarithm is 0.
+MASKED_LOGIT = -1e30
+LOG_SQRT_2PI = math.log(math.tau) / 2
+MIN_LOG_STD = -20
+MAX_LOG_STD = 2
+WHOLE_EPISODE = 2.0**30  # steps
 
 
 class Head(nn.Module):
-    randomness: (
-        torch.Tensor
-    )  # the share of uniformly random actions, for algorithms that explore so
-    guided_steps: torch.Tensor  # at the start of each episode, in a run that has a guide
+    """The distribution of actions, given the `size` outputs of the actor's body.
 
-    def __init__(self, space: Space, size: int | None = None) -> None:
+    Its buffers reach the workers with the weights, so they are how the learner sets exploration.
+    """
+
+    # The share of uniformly random actions, for algorithms that explore so.
+    randomness: torch.Tensor
+    # The steps that a guide plays at the start of each episode, in a run that has one.
+    guided_steps: torch.Tensor
+
+    def __init__(self, space: Space, size: int) -> None:
         super().__init__()
-        self.space, self.size = space, size or space.size  # of the network's output
+        self.space = space
+        self.size = size
         self.register_buffer("randomness", torch.ones(()))
-        self.register_buffer("guided_steps", torch.tensor(ALL_THE_WAY))
+        self.register_buffer("guided_steps", torch.tensor(WHOLE_EPISODE))
 
     def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+        """Draw the noise for `shape` actions, [*shape, ...]."""
         return generator.standard_normal((*shape, self.space.size), np.float32)
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+        """Return the exploring actions for one step's outputs and noise."""
         raise NotImplementedError
 
     def forward(self, outputs: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-        """The parameters that the methods below take."""
+        """Return the distribution's parameters, which the methods below take."""
         return outputs
 
-    def best(self, parameters: torch.Tensor) -> torch.Tensor:
+    def mode(self, params: torch.Tensor) -> torch.Tensor:
+        """Return the actions to take without exploration."""
         raise NotImplementedError
 
-    def assess(self, parameters: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
-        """Log-probabilities, [batch]. Algorithms that replay have no use for them."""
-        return parameters.new_zeros(len(actions))
+    def log_prob(self, params: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        """Return log-probabilities, [batch]. They are 0 for heads whose algorithms use none."""
+        return params.new_zeros(len(actions))
 
-    def entropy(self, parameters: torch.Tensor) -> torch.Tensor:
+    def entropy(self, params: torch.Tensor) -> torch.Tensor:
+        """Return entropies in nats, [batch]."""
         raise NotImplementedError
 
 
-class Choices(Head):
-    """Discrete, MultiDiscrete and MultiBinary alike. The parameters are [batch, dimensions, the most choices]."""
+class Categorical(Head):
+    """A softmax for each dimension of a Discrete, MultiDiscrete or MultiBinary action.
 
-    places: torch.Tensor
+    The outputs are all dimensions' logits end to end. The parameters are the same logits as
+    [batch, dimensions, the most choices], padded where a dimension has fewer.
+    """
+
+    # Both are [dimensions, the most choices].
+    columns: torch.Tensor  # where each logit is among the outputs
     padding: torch.Tensor
 
     def __init__(self, space: Space) -> None:
-        super().__init__(space, sum(space.choices))
+        super().__init__(space, size=sum(space.choices))
         counts = np.array(space.choices)[:, None]
-        padding = np.arange(counts.max()) >= counts
-        self._places = (
-            counts.cumsum(0) - counts + np.arange(counts.max()) * ~padding
-        )  # padding repeats the first
-        self._is_ragged = padding.any()
-        self.register_buffer("places", torch.tensor(self._places), persistent=False)
+        choices = np.arange(counts.max())
+        padding = choices >= counts
+        first_columns = counts.cumsum(0) - counts
+        # Padding repeats a dimension's first choice, so that an argmax never picks it.
+        self._columns = first_columns + np.where(padding, 0, choices)
+        self._has_padding = padding.any()
+        self.register_buffer("columns", torch.tensor(self._columns), persistent=False)
         self.register_buffer("padding", torch.tensor(padding), persistent=False)
 
     def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+        """Draw Gumbel noise. The argmax of logits plus such noise is a sample of their softmax."""
         return generator.gumbel(size=(*shape, self.size))
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        scores = outputs + noise if mask is None else np.where(mask, outputs + noise, FORBIDDEN)
-        return scores.take(self._places, 1).argmax(2)
+        """Return each dimension's allowed choice with the highest noisy output."""
+        scores = outputs + noise
+        if mask is not None:
+            scores = np.where(mask, scores, MASKED_LOGIT)
+        return scores.take(self._columns, 1).argmax(2)
 
     def forward(self, outputs: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-        outputs = outputs if mask is None else outputs.masked_fill(~mask, FORBIDDEN)
-        if self._is_ragged:
-            return outputs[:, self.places].masked_fill(self.padding, 2 * FORBIDDEN)
-        return outputs.view(-1, *self._places.shape)
+        """Return masked logits, [batch, dimensions, the most choices]."""
+        if mask is not None:
+            outputs = outputs.masked_fill(~mask, MASKED_LOGIT)
+        if self._has_padding:
+            return outputs[:, self.columns].masked_fill(self.padding, 2 * MASKED_LOGIT)
+        return outputs.view(-1, *self._columns.shape)
 
-    def best(self, parameters: torch.Tensor) -> torch.Tensor:
-        return parameters.argmax(2)
+    def mode(self, params: torch.Tensor) -> torch.Tensor:
+        """Return each dimension's likeliest choice."""
+        return params.argmax(2)
 
-    def assess(self, parameters: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
-        return parameters.log_softmax(2).gather(2, actions.unsqueeze(2)).sum((1, 2))
+    def log_prob(self, params: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        """Return the sum of the dimensions' log-probabilities, [batch]."""
+        return params.log_softmax(2).gather(2, actions.unsqueeze(2)).sum((1, 2))
 
-    def entropy(self, parameters: torch.Tensor) -> torch.Tensor:
-        logprobs = parameters.log_softmax(2)
+    def entropy(self, params: torch.Tensor) -> torch.Tensor:
+        """Return the sum of the dimensions' entropies, [batch]."""
+        logprobs = params.log_softmax(2)
         return -(logprobs.exp() * logprobs).sum((1, 2))
 
 
-class Greedy(Choices):
-    """The parameters are action values. Noise either drowns them or is absent."""
+class EpsilonGreedy(Categorical):
+    """Takes the choice with the highest Q-value, or a random one with the chance `randomness`."""
 
     def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+        """Draw noise that either drowns the values or is absent."""
         is_random = generator.random((*shape, 1)) < self.randomness.item()
-        return is_random * generator.random((*shape, self.size)) * 1e20
-
-
-class Relaxed(Choices):
-    """One choice, as shares that a gradient can pass through (Jang et al., 2017). The largest is taken."""
-
-    deviation: torch.Tensor  # of the noise on the shares
-
-    def __init__(self, space: Space) -> None:
-        super().__init__(space)
-        self.register_buffer("deviation", torch.zeros(()))
-
-    def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
-        return np.stack(
-            [super().noise(shape, generator), generator.standard_normal((*shape, self.size))], -1
-        )
-
-    def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        if self.randomness:
-            return super().sample(np.zeros_like(outputs), noise[..., 0], mask)
-        parameters = torch.from_numpy(
-            outputs if mask is None else np.where(mask, outputs, FORBIDDEN)
-        )
-        shares = self.shares(parameters, torch.from_numpy(noise[..., 0])).numpy()
-        return super().sample(shares, self.deviation.item() * noise[..., 1], mask)
-
-    @staticmethod
-    def shares(logits: torch.Tensor, gumbel: torch.Tensor) -> torch.Tensor:
-        return ((logits + gumbel) / GUMBEL_TEMPERATURE).softmax(1)
+        drowning_noise = generator.random((*shape, self.size)) * 1e20
+        return np.where(is_random, drowning_noise, 0.0)
 
 
 class Gaussian(Head):
-    """With a deviation that is learned, but the same in every state. The environment gets its samples clipped."""
+    """A normal distribution around the outputs, whose samples the environment gets clipped.
+
+    Its standard deviation is learned, and is the same in every state.
+    """
 
     def __init__(self, space: Space) -> None:
-        super().__init__(space)
+        super().__init__(space, size=space.size)
         self.log_deviation = nn.Parameter(torch.full((space.size,), -0.5))
 
     def noise(self, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+        """Draw normal noise with the learned standard deviation."""
         return super().noise(shape, generator) * self.log_deviation.exp().numpy(force=True)
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+        """Return the mean plus the noise."""
         return outputs + noise
 
-    def best(self, parameters: torch.Tensor) -> torch.Tensor:
-        return parameters
+    def mode(self, params: torch.Tensor) -> torch.Tensor:
+        """Return the mean."""
+        return params
 
-    def assess(self, parameters: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
-        deviations = (actions - parameters) / self.log_deviation.exp()
-        return -(deviations.square() / 2 + (self.log_deviation + LOG_ROOT_TAU)).sum(1)
+    def log_prob(self, params: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        """Return log-densities, [batch]."""
+        standardised = (actions - params) / self.log_deviation.exp()
+        return -(standardised.square() / 2 + (self.log_deviation + LOG_SQRT_2PI)).sum(1)
 
-    def entropy(self, parameters: torch.Tensor) -> torch.Tensor:
-        return (self.log_deviation + (LOG_ROOT_TAU + 0.5)).sum().expand(len(parameters))
-
-
-def _uniform(normal: np.ndarray) -> np.ndarray:
-    return torch.erf(torch.from_numpy(normal) / math.sqrt(2)).numpy()
+    def entropy(self, params: torch.Tensor) -> torch.Tensor:
+        """Return the one entropy of all states, [batch]."""
+        return (self.log_deviation + (LOG_SQRT_2PI + 0.5)).sum().expand(len(params))
 
 
-class Squashed(Head):
-    """The tanh of a Gaussian, whose mean and log-deviation are the parameters' halves."""
+class SquashedGaussian(Head):
+    """The tanh of a Gaussian. The outputs are its means and then its log standard deviations."""
 
     def __init__(self, space: Space) -> None:
-        super().__init__(space, 2 * space.size)
+        super().__init__(space, size=2 * space.size)
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        mean, log_deviation = (
-            outputs[:, : self.space.size],
-            outputs[:, self.space.size :].clip(*LOG_DEVIATIONS),
-        )
-        return _uniform(noise) if self.randomness else np.tanh(mean + noise * np.exp(log_deviation))
+        """Return samples, or uniformly random actions until learning starts."""
+        if self.randomness:
+            return _to_uniform(noise)
+        mean = outputs[:, : self.space.size]
+        log_std = outputs[:, self.space.size :].clip(MIN_LOG_STD, MAX_LOG_STD)
+        return np.tanh(mean + noise * np.exp(log_std))
 
-    def draw(
-        self, parameters: torch.Tensor, noise: torch.Tensor
+    def rsample(
+        self, params: torch.Tensor, noise: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Actions and their log-probabilities, both differentiable."""
-        mean, log_deviation = parameters.chunk(2, 1)
-        log_deviation = log_deviation.clamp(*LOG_DEVIATIONS)
-        free = torch.addcmul(mean, noise, log_deviation.exp())
-        constant = noise.square().mul_(-0.5).sub_(LOG_ROOT_TAU + math.log(4))
-        log_cosh = torch.logaddexp(
-            free, -free
-        )  # plus log 2. The slope of tanh is 1 / cosh², and this cannot overflow
-        return free.tanh(), torch.add(constant - log_deviation, log_cosh, alpha=2).sum(1)
+        """Return actions and their log-probabilities, [batch], which both have gradients."""
+        mean, log_std = params.chunk(2, 1)
+        log_std = log_std.clamp(MIN_LOG_STD, MAX_LOG_STD)
+        unsquashed = torch.addcmul(mean, noise, log_std.exp())
 
-    def best(self, parameters: torch.Tensor) -> torch.Tensor:
-        return parameters[:, : self.space.size].tanh()
+        # The slope of tanh is 1 / cosh², so log p(tanh u) = log N(u) + 2 log cosh(u). Written as
+        # 2 log(e^u + e^-u) - log 4, the last term cannot overflow.
+        constant = noise.square().mul_(-0.5).sub_(LOG_SQRT_2PI + math.log(4))
+        log_2cosh = torch.logaddexp(unsquashed, -unsquashed)
+        actions = unsquashed.tanh()
+        logprobs = torch.add(constant - log_std, log_2cosh, alpha=2).sum(1)
+        return actions, logprobs
+
+    def mode(self, params: torch.Tensor) -> torch.Tensor:
+        """Return the tanh of the mean."""
+        return params[:, : self.space.size].tanh()
 
 
 class Deterministic(Head):
-    deviation: torch.Tensor  # of the noise that it explores with
+    """The tanh of the outputs, to which workers add normal noise."""
+
+    deviation: torch.Tensor  # of that noise
 
     def __init__(self, space: Space) -> None:
-        super().__init__(space)
+        super().__init__(space, size=space.size)
         self.register_buffer("deviation", torch.zeros(()))
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        return (
-            _uniform(noise)
-            if self.randomness
-            else (np.tanh(outputs) + self.deviation.item() * noise).clip(-1, 1)
-        )
+        """Return noisy actions, or uniformly random ones until learning starts."""
+        if self.randomness:
+            return _to_uniform(noise)
+        return (np.tanh(outputs) + self.deviation.item() * noise).clip(-1, 1)
 
-    def best(self, parameters: torch.Tensor) -> torch.Tensor:
-        return parameters.tanh()
+    def mode(self, params: torch.Tensor) -> torch.Tensor:
+        """Return the actions without noise."""
+        return params.tanh()
+
+
+def _to_uniform(normal: np.ndarray) -> np.ndarray:
+    """Turn standard normal noise into noise that is uniform from -1 to 1."""
+    return torch.erf(torch.from_numpy(normal) / math.sqrt(2)).numpy()

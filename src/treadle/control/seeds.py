@@ -1,0 +1,28 @@
+"""Derives each stream of random numbers from the run's seed, so that any process finds the same."""
+
+import numpy as np
+
+_EVALUATION = 0
+_EXPLORATION = 1
+_RESET = 2
+_UPDATE = 3
+
+
+def eval_seed(seed: int, episode: int) -> int:
+    """Return the seed of an evaluation's episode. Every evaluation of a run plays the same ones."""
+    return int(np.random.default_rng([seed, _EVALUATION, episode]).integers(2**30))
+
+
+def exploration_generator(seed: int, order: int) -> np.random.Generator:
+    """Return the source of the actions' noise, for the rollout of that order."""
+    return np.random.default_rng([seed, _EXPLORATION, order])
+
+
+def reset_seed(seed: int, order: int) -> int:
+    """Return the seed of environments that start anew with the rollout of that order."""
+    return int(np.random.default_rng([seed, _RESET, order]).integers(2**30))
+
+
+def update_seed(seed: int, step: int) -> int:
+    """Return the seed of a training step's minibatches and noise."""
+    return int(np.random.default_rng([seed, _UPDATE, step]).integers(2**62))
