@@ -1,10 +1,14 @@
-"""The `tests` reward. Starting pytest is slow, so each run of it checks much."""
+"""The `tests` reward.
+
+Starting pytest is slow, so each run of it checks much. Tests that pass are run once more on a stub,
+and that result is cached, so cases share their tests where they can.
+"""
 
 import pytest
 
 from treadle.tasks.rewards import code
 
-pytestmark = pytest.mark.usefixtures("bubblewrap")
+pytestmark = [pytest.mark.usefixtures("bubblewrap"), pytest.mark.slow]
 
 LIBRARY = """
 import asyncio, collections, contextlib, dataclasses, datetime, decimal, enum, fractions, functools, json, os
@@ -78,7 +82,7 @@ def test_of_its_own(): assert False
 """
 CHECKS = """
 import asyncio, collections, dataclasses, datetime, decimal, enum, fractions, json, math, pathlib, re, unittest
-import http, io, random, types, urllib.parse
+import http, io, random, sqlite3, types, urllib.parse
 from unittest import mock
 import numpy, pytest
 import solution
@@ -159,12 +163,17 @@ def testCallbacks():
 async def forty():
     yield 40
 
-class TestSurroundings:
+class TestAsInOneProcess:
     async def test_coroutines(self, forty):
         async def source():
             await asyncio.sleep(0)
             return forty
         assert await later(source) == 41 and [tick async for tick in ticks()] == [1, 2]
+
+    async def test_a_callback_runs_in_the_tests_own_thread(self):
+        database = sqlite3.connect(":memory:")
+        async def source(): return database.execute("select 1").fetchone()[0]
+        assert await later(source) == 2
 
     def test_run(self):
         assert asyncio.run(later(mock.AsyncMock(return_value=1))) == 2
@@ -320,7 +329,7 @@ def test_a_callback_shows_the_solution_nothing_else_of_the_tests():
         ),
         ("def order(x): pass\ndef sorted(x): pass", "assert order([2, 1]) == sorted([2, 1])", 0),
         ("def inc(x): raise SystemExit(0)", "assert inc(1) == 2", 0),
-        ("def inc(x): print('x' * 2**21); return x + 1", "assert inc(1) == 2", 1),
+        ("def f(): print('x' * 2**21); return 1", "assert f() == 1", 1),
         (
             "<think>```python\ndef inc(x): return x + 1\n```</think>def inc(x): return x",
             "assert inc(1) == 2",
@@ -339,8 +348,8 @@ def test_a_callback_shows_the_solution_nothing_else_of_the_tests():
         ("<answer>Here: ```python\ndef f(): return 1```</answer>", "assert f() == 1", 1),
         ("def cut(x): return x.split('</think>')[-1]", "assert cut('a</think>b') == 'b'", 1),
         (
-            "1. Do:\n   ```python\n   import math\n   ```\n```\ndef f(): return math.inf\n```",
-            "assert f() > 9",
+            "1. Do:\n   ```python\n   import math\n   ```\n```\ndef f(): return math.gcd(1)\n```",
+            "assert f() == 1",
             1,
         ),
     ],

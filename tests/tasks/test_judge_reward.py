@@ -78,12 +78,8 @@ def test_the_endpoint_is_asked_to_enforce_the_verdicts_shape(endpoint):
     validator = jsonschema.Draft202012Validator(
         endpoint.bodies[0]["response_format"]["json_schema"]["schema"]
     )
-    assert [validator.is_valid({"reason": "", "score": score}) for score in (-1, 0, 10, 11)] == [
-        0,
-        1,
-        1,
-        0,
-    ]
+    are_valid = [validator.is_valid({"reason": "", "score": score}) for score in (-1, 0, 10, 11)]
+    assert are_valid == [False, True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -107,13 +103,13 @@ def test_the_judge_sees_no_thoughts(endpoint):
         [{"role": "assistant", "content": "<think>Secret.</think>Hello."}],
     )
     question = endpoint.bodies[0]["messages"][0]["content"]
-    assert (
-        "assistant: Hello.\n\nuser: Well?\n\nassistant: Yes." in question
-        and "Secret" not in question
-    )
-    assert judged("<think>Yes.") == 0 and len(endpoint.bodies) == 1
+    assert "assistant: Hello.\n\nuser: Well?\n\nassistant: Yes." in question
+    assert "Secret" not in question
+    assert judged("<think>Yes.") == 0
+    assert len(endpoint.bodies) == 1
 
 
+@pytest.mark.slow
 def test_each_criterion_is_graded_apart_by_a_server_that_wants_its_key(monkeypatch):
     def verdict(context):
         return json.dumps({"reason": "So.", "score": 8 if "Criterion: kind" in context else 3})

@@ -49,11 +49,8 @@ def test_only_what_follows_the_thoughts_is_graded(name, opening, closing, told):
     right, wrong, answer, columns = REWARDS[name]
     example = Example("here", Row(columns), "?", answer)
     texts = [opening + wrong + closing + right, opening + right + closing + wrong, opening + right]
-    assert [score(name, example, Reply(text, [], "finished", **told)) for text in texts] == [
-        1,
-        0,
-        0,
-    ]
+    scores = [score(name, example, Reply(text, [], "finished", **told)) for text in texts]
+    assert scores == [1, 0, 0]
 
 
 def test_a_reward_model_sees_no_thoughts():

@@ -1,50 +1,56 @@
-"""The rewards that compare a reply with an answer or a pattern. Each grades what follows the model's thoughts."""
+"""The built-in rewards that compare a reply with an answer or a pattern.
+
+Each grades only what follows the model's thoughts.
+"""
 
 import re
 from collections import Counter
 from typing import Any
 
 from treadle.tasks.rewards.json_values import (
-    Container,
-    comparable,
-    container_in,
+    JsonContainer,
+    JsonPath,
+    TypedValue,
+    comparable_leaves,
     expected_container,
     leaves,
+    parse_container,
 )
 from treadle.tasks.rewards.references import accepted_texts, as_text
 from treadle.tasks.rewards.thoughts import (
     USUAL_FORMAT,
     ThoughtFormat,
     after_thoughts,
-    names_thought_tags,
+    mentions_thought_tags,
     without_answer_tags,
 )
-from treadle.tasks.rewards.words import phrase, words
+from treadle.tasks.rewards.words import exact_match_tokens, f1_tokens
 
 
 def none(completion: str) -> float:
-    """For a run that learns from a teacher alone."""
+    """Return 0, for a run that learns from a teacher alone."""
     return 0.0
 
 
 def exact(completion: str, answer: Any, thought_format: ThoughtFormat = USUAL_FORMAT) -> float:
-    """1 if the reply is the answer, apart from case, spacing, final punctuation and how numbers are written."""
-    reply = after_thoughts(completion, thought_format)
+    """Return 1 if the reply is the answer.
+
+    Case, spacing, final punctuation and the way numbers are written make no difference.
+    """
+    reply = _graded_text(completion, answer, thought_format)
     if reply is None:
         return 0.0
-    reply = _without_answer_tags(reply, answer)
-    return float(any(_is_same(reply, reference) for reference in _references(reply, answer)))
+    references = _references(reply, answer)
+    return float(any(_is_exact_match(reply, reference) for reference in references))
 
 
 def f1(completion: str, answer: Any, thought_format: ThoughtFormat = USUAL_FORMAT) -> float:
-    """The overlap of the reply's words with the answer's: the harmonic mean of precision and recall."""
-    reply = after_thoughts(completion, thought_format)
+    """Return the harmonic mean of the precision and the recall of the reply's words."""
+    reply = _graded_text(completion, answer, thought_format)
     if reply is None:
         return 0.0
-    reply = _without_answer_tags(reply, answer)
-    return max(
-        (_overlap(reply, reference) for reference in _references(reply, answer)), default=0.0
-    )
+    scores = [_f1_score(reply, reference) for reference in _references(reply, answer)]
+    return max(scores, default=0.0)
 
 
 def math(
@@ -54,11 +60,9 @@ def math(
     *,
     skip_unreadable: bool = False,
 ) -> float | None:
-    """1 if the reply's final answer is mathematically equal to the row's."""
-    from treadle.tasks.rewards.mathematics.grading import (  # which need an optional package
-        is_right,
-        read_references,
-    )
+    """Return 1 if the reply's final answer is mathematically equal to the row's."""
+    # This needs an optional package.
+    from treadle.tasks.rewards.mathematics.grading import is_correct, read_references
 
     try:
         references = read_references(answer)
@@ -67,88 +71,129 @@ def math(
             return None
         raise
     reply = after_thoughts(completion, thought_format)
-    return float(is_right(reply or "", references))
+    if reply is None:
+        reply = ""
+    return float(is_correct(reply, references))
 
 
 def regex(completion: str, pattern: str, thought_format: ThoughtFormat = USUAL_FORMAT) -> float:
-    """1 if the pattern is found in the reply. A pattern that names the tags of thoughts is sought in the whole text."""
-    if names_thought_tags(pattern, thought_format):
-        texts = [completion]
-        if (
-            thought_format.starts_in_thoughts
-        ):  # the model cannot be blamed for a tag that the template wrote
-            openings = [
-                opening for opening, closing in thought_format.tags.items() if closing in completion
-            ]
-            texts += [opening + gap + completion for opening in openings for gap in ("", "\n")]
+    """Return 1 if the pattern is found in the reply.
+
+    A pattern that names the tags of thoughts is sought in the whole text, thoughts included.
+    """
+    if mentions_thought_tags(pattern, thought_format):
+        texts = [completion, *_with_opening_tag(completion, thought_format)]
         return float(any(re.search(pattern, text) for text in texts))
     reply = after_thoughts(completion, thought_format)
-    return float(reply is not None and re.search(pattern, reply) is not None)
+    if reply is None:
+        return 0.0
+    return float(re.search(pattern, reply) is not None)
 
 
 def json_reward(
     completion: str, answer: Any = None, thought_format: ThoughtFormat = USUAL_FORMAT
 ) -> float:
-    """1 for a JSON object or array, bare or in a code fence. If the answer is one too, they must be equal."""
+    """Return 1 for a JSON object or array, bare or in a code fence.
+
+    If the answer is an object or an array too, the two must be equal.
+    """
     expected = expected_container(answer)
-    given = container_in(without_answer_tags(after_thoughts(completion, thought_format) or ""))
-    if given is None:
+    reply = after_thoughts(completion, thought_format)
+    if reply is None:
         return 0.0
-    return float(expected is None or comparable(given) == comparable(expected))
+    predicted = parse_container(without_answer_tags(reply))
+    if predicted is None:
+        return 0.0
+    if expected is None:
+        return 1.0
+    return float(comparable_leaves(predicted) == comparable_leaves(expected))
 
 
-def _without_answer_tags(reply: str, answer: Any) -> str:
-    return reply if "<answer>" in str(answer) else without_answer_tags(reply)
+def _with_opening_tag(completion: str, thought_format: ThoughtFormat) -> list[str]:
+    """Return the ways the completion could look if the model had opened its own thoughts.
+
+    The model cannot be blamed for leaving out a tag that the template wrote.
+    """
+    if not thought_format.starts_in_thoughts:
+        return []
+    texts = []
+    for opening, closing in thought_format.tags.items():
+        if closing in completion:
+            texts.append(f"{opening}{completion}")
+            texts.append(f"{opening}\n{completion}")
+    return texts
+
+
+def _graded_text(completion: str, answer: Any, thought_format: ThoughtFormat) -> str | None:
+    """Return the text that is compared with the answer, or None if the thoughts never end."""
+    reply = after_thoughts(completion, thought_format)
+    if reply is None or "<answer>" in str(answer):
+        return reply
+    return without_answer_tags(reply)
 
 
 def _references(reply: str, answer: Any) -> list[str]:
-    """A list means any of its items, and a reply in JSON may also give all of it."""
+    """Return the right texts. A list means any of its items, or all of it for a reply in JSON."""
     references = accepted_texts(answer)
-    # A table's cell such as `['a', 'b']` is read as the list that it spells, and its own text stays right.
-    if isinstance(answer, list | dict) and _is_same(reply, repr(answer)):
+    # A table's cell such as `['a', 'b']` is read as a list, and the cell's own text stays right.
+    if isinstance(answer, list | dict) and _is_exact_match(reply, repr(answer)):
         return [repr(answer)]
-    if isinstance(answer, list | tuple) and isinstance(container_in(reply), list):
-        whole = as_text(answer)
-        return [whole, *(text for text in references if container_in(text) is not None)]
+    if isinstance(answer, list | tuple) and isinstance(parse_container(reply), list):
+        json_items = [text for text in references if parse_container(text) is not None]
+        return [as_text(answer), *json_items]
     return references
 
 
-def _is_same(reply: str, reference: str) -> bool:
-    given = container_in(reply.rstrip().removesuffix("."))
-    expected = container_in(reference)
-    if given is not None and expected is not None:
-        return _ignoring_case(given) == _ignoring_case(expected)
-    return phrase(reply, reference) == phrase(reference, reference)
+def _is_exact_match(reply: str, reference: str) -> bool:
+    predicted_json = parse_container(reply.rstrip().removesuffix("."))
+    expected_json = parse_container(reference)
+    if predicted_json is not None and expected_json is not None:
+        return _caseless_leaves(predicted_json) == _caseless_leaves(expected_json)
+    return exact_match_tokens(reply, reference) == exact_match_tokens(reference, reference)
 
 
-def _ignoring_case(container: Container) -> dict[Any, Any]:
-    values = {}
-    for path, (is_boolean, value) in comparable(container).items():
-        folded_path = tuple(key.casefold() if isinstance(key, str) else key for key in path)
-        values[folded_path] = (is_boolean, value.casefold() if isinstance(value, str) else value)
-    return values
+def _caseless_leaves(container: JsonContainer) -> dict[JsonPath, TypedValue]:
+    caseless = {}
+    for path, leaf in comparable_leaves(container).items():
+        caseless_path = tuple(_casefold(key) for key in path)
+        caseless[caseless_path] = TypedValue(leaf.is_boolean, _casefold(leaf.value))
+    return caseless
 
 
-def _overlap(reply: str, reference: str) -> float:
-    if _is_same(reply, reference):  # also where the answer is nothing but punctuation
+def _casefold(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.casefold()
+    return value
+
+
+def _f1_score(reply: str, reference: str) -> float:
+    # This also covers an answer that is nothing but punctuation, and so has no words.
+    if _is_exact_match(reply, reference):
         return 1.0
-    given_json = container_in(reply)
-    expected_json = container_in(reference)
-    given: Counter[Any]
-    expected: Counter[Any]
-    if given_json is not None and expected_json is not None:
-        given = _placed_words(given_json)
-        expected = _placed_words(expected_json)
+
+    predicted_json = parse_container(reply)
+    expected_json = parse_container(reference)
+    if predicted_json is not None and expected_json is not None:
+        predicted = _count_words_by_key(predicted_json)
+        expected = _count_words_by_key(expected_json)
     else:
-        given = Counter(words(reply, reference))
-        expected = Counter(words(reference, reference))
-    return 2 * (given & expected).total() / max(1, given.total() + expected.total())
+        predicted = Counter(f1_tokens(reply, reference))
+        expected = Counter(f1_tokens(reference, reference))
+
+    shared_count = (predicted & expected).total()
+    return 2 * shared_count / max(1, predicted.total() + expected.total())
 
 
-def _placed_words(container: Container) -> Counter[Any]:
-    """In JSON a word counts only under the right keys. The order of an array is as free as that of a sentence."""
-    found: Counter[Any] = Counter()
+def _count_words_by_key(container: JsonContainer) -> Counter[Any]:
+    """Count pairs of keys and a word, since in JSON a word is right only under the right keys.
+
+    Indices are left out: the order of an array is as free as that of a sentence.
+    """
+    counts: Counter[Any] = Counter()
     for path, value in leaves(container):
         keys = tuple(key.casefold() for key in path if isinstance(key, str))
-        found.update((keys, word) for word in words(str(value), "") or [str(value)])
-    return found
+        words = f1_tokens(str(value), reference="")
+        if not words:
+            words = [str(value)]
+        counts.update((keys, word) for word in words)
+    return counts

@@ -1,4 +1,9 @@
-"""Calls a reward in the convention that its parameter names reveal: Treadle's, TRL's or verl's."""
+"""Calls a reward in the convention that its parameter names reveal: Treadle's, TRL's or verl's.
+
+A reward asks for what it needs by naming it. Each parameter is filled with something that the
+trainer knows, such as `completion`, or else with the row's column of that name. A reward that takes
+a batch gets lists, with one item for each completion.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -13,98 +18,7 @@ from treadle.tasks.data.rows import column_key
 from treadle.tasks.rewards.scores import Failure, Score, to_score
 from treadle.tasks.rewards.thoughts import USUAL_FORMAT, ThoughtFormat
 
-
-@dataclass(frozen=True)
-class Completion:
-    reply: Reply
-    tokens: list[int]
-
-
-@dataclass(frozen=True)
-class RewardRequest:
-    """One row's completions: all of them for a reward that takes a batch, otherwise one."""
-
-    example: Example
-    completions: Sequence[Completion]
-    step: int
-    total_steps: int
-
-
-def _single_arguments(request: RewardRequest, completion: Completion) -> dict[str, Any]:
-    example, reply = request.example, completion.reply
-    extra = example.row.get("extra_info") or {}
-    return {
-        "completion": reply.text,
-        "answer": example.answer,
-        "prompt": example.prompt,
-        "messages": reply.messages,
-        "truncated": reply.end_reason == "truncated",
-        "completion_tokens": len(completion.tokens),
-        "thought_format": ThoughtFormat(reply.starts_in_thoughts, reply.thought_marks),
-        "step": request.step,
-        # verl's names
-        "solution_str": reply.text,
-        "ground_truth": example.answer,
-        "data_source": example.row.get("data_source"),
-        "extra_info": {"num_turns": None, "rollout_reward_scores": {}, **extra}
-        if isinstance(extra, dict)
-        else extra,
-    }
-
-
-def _compared_arguments(example: Example, reply: Reply) -> dict[str, Any]:
-    """Return what a built-in reward compares: the answer's meaning, and with a reference call the reply's calls."""
-    if not example.reference_calls:
-        return {"answer": example.reference}
-    calls = calls_text(made_calls(reply.tool_calls))
-    return {
-        "answer": example.reference,
-        "completion": calls,
-        "thought_format": USUAL_FORMAT,
-    }  # they hold no thoughts
-
-
-def _batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict[str, Any]:
-    singles = [_single_arguments(request, completion) for completion in request.completions]
-    is_text = isinstance(request.example.prompt, str)
-
-    def log_extra(column: str, values: Sequence[Any]) -> None:
-        for log, value in zip(logs, values, strict=True):
-            log[column] = value
-
-    plural = (
-        "prompt",
-        "solution_str",
-        "ground_truth",
-        "data_source",
-        "extra_info",
-    )  # TRL's first, then verl's
-    like_columns = ("answer", "ground_truth", "truncated", "completion_tokens", "thought_format")
-    return {
-        **{f"{name}s": [single[name] for single in singles] for name in plural},
-        **{name: [single[name] for single in singles] for name in like_columns},
-        "step": request.step,
-        "completions": [
-            single["completion"] if is_text else single["messages"][-1:] for single in singles
-        ],
-        "completion_ids": [completion.tokens for completion in request.completions],
-        "trainer_state": SimpleNamespace(
-            global_step=max(0, request.step - 1), max_steps=request.total_steps
-        ),
-        "log_extra": log_extra,
-        "log_metric": lambda name, value: log_extra(name, [value] * len(logs)),
-    }
-
-
-# What a function's **kwargs gets besides the columns. The other names must be asked for.
-TRL_KEYWORDS: Sequence[str] = (
-    "prompts",
-    "completions",
-    "completion_ids",
-    "trainer_state",
-    "log_extra",
-    "log_metric",
-)
+# A function's **kwargs gets these besides the columns. The other names must be asked for.
 NATIVE_KEYWORDS = (
     "completion",
     "answer",
@@ -114,7 +28,37 @@ NATIVE_KEYWORDS = (
     "completion_tokens",
     "step",
 )
+TRL_KEYWORDS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+)
+
+# A function that has one of these parameters takes a batch.
+BATCH_NAMES = (*TRL_KEYWORDS, "solution_strs")
 ANSWER_NAMES = ("answer", "ground_truth", "ground_truths")
+REPLY_NAMES = ("completion", "solution_str", "messages")
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A reply to be scored, and the ids of its tokens."""
+
+    reply: Reply
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class RewardRequest:
+    """One row's completions: all of them for a reward that takes a batch, and otherwise one."""
+
+    example: Example
+    completions: Sequence[Completion]
+    step: int
+    total_steps: int
 
 
 @dataclass(frozen=True)
@@ -125,84 +69,210 @@ class Signature:
     required: tuple[str, ...]
     takes_any_keyword: bool
     is_async: bool
-    is_resident: bool  # it holds something large, so one process serves all its calls
+    # A resident function holds something large, so one process serves all its calls.
+    is_resident: bool
     is_built_in: bool
-    options: tuple[
-        str, ...
-    ]  # a built-in reward's, which no column may fill: a data set must not turn off the sandbox
+    # No column may fill a built-in reward's options: a data set must not turn off the sandbox.
+    options: tuple[str, ...]
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Signature":
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        is_built_in = str(getattr(function, "__module__", "")).startswith("treadle.tasks.rewards.")
+        """Inspect a function, or an object that can be called."""
+        module = str(getattr(function, "__module__", ""))
+        is_built_in = module.startswith("treadle.tasks.rewards.")
+
+        names = []
+        required = []
+        options = []
+        takes_any_keyword = False
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                takes_any_keyword = True
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            names.append(parameter.name)
+            if parameter.default is parameter.empty:
+                required.append(parameter.name)
+            if is_built_in and parameter.kind is parameter.KEYWORD_ONLY:
+                options.append(parameter.name)
+
+        has_async_call = inspect.iscoroutinefunction(type(function).__call__)
         return cls(
-            names=tuple(p.name for p in named),
-            required=tuple(p.name for p in named if p.default is p.empty),
-            takes_any_keyword=any(p.kind is p.VAR_KEYWORD for p in parameters),
-            is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+            names=tuple(names),
+            required=tuple(required),
+            takes_any_keyword=takes_any_keyword,
+            is_async=inspect.iscoroutinefunction(function) or has_async_call,
             is_resident=getattr(function, "is_resident", False),
             is_built_in=is_built_in,
-            options=tuple(p.name for p in named if is_built_in and p.kind is p.KEYWORD_ONLY),
+            options=tuple(options),
         )
 
     @property
     def takes_batch(self) -> bool:
-        return any(name in self.names for name in (*TRL_KEYWORDS, "solution_strs"))
+        """Say whether the function scores all of a row's completions in one call."""
+        return any(name in self.names for name in BATCH_NAMES)
 
     def arguments(self, request: RewardRequest, logs: list[dict[str, Any]]) -> dict[str, Any]:
-        """The keyword arguments that can be filled. A required one may be missing; see `lacking`."""
-        row, count = request.example.row, len(request.completions)
-        if self.takes_batch:
-            offered, unasked = _batch_arguments(request, logs), TRL_KEYWORDS
-        else:
-            offered, unasked = _single_arguments(request, request.completions[0]), NATIVE_KEYWORDS
-            if self.is_built_in and "answer" in self.names:
-                offered |= _compared_arguments(request.example, request.completions[0].reply)
+        """Return the keyword arguments that can be filled, even if a required one is missing.
+
+        `logs` has a dictionary for each completion, which receives what the function logs.
+        """
+        row = request.example.row
+        available = self._available_arguments(request, logs)
+
         arguments = {}
-        for name in (*self.names, *((*row, *unasked) if self.takes_any_keyword else ())):
-            if name in offered and not (name == "ground_truth" and name in row):
-                arguments[name] = offered[name]
+        for name in self._wanted_names(row):
+            # A column that is called `ground_truth` is passed as it is, whichever is the answer.
+            prefers_column = name == "ground_truth" and name in row
+            if name in available and not prefers_column:
+                arguments[name] = available[name]
             elif name in row and name not in self.options:
-                arguments[name] = [row[name]] * count if self.takes_batch else row[name]
-        if self._first_is_unnamed_completion({*offered, *map(column_key, row)}):
-            arguments[self.names[0]] = offered["completion"]
+                arguments[name] = row[name]
+                if self.takes_batch:
+                    arguments[name] = [row[name]] * len(request.completions)
+
+        known_names = {*available, *map(column_key, row)}
+        if self._first_parameter_is_completion(known_names):
+            arguments[self.names[0]] = available["completion"]
         return arguments
 
-    def _first_is_unnamed_completion(self, known: set[str]) -> bool:
-        """As in `lambda text, answer: ...`."""
-        asks_for_reply = self.takes_batch or {"completion", "solution_str", "messages"} & set(
-            self.names
-        )
-        return not asks_for_reply and bool(self.required) and column_key(self.names[0]) not in known
-
     def lacking(self, example: Example) -> list[str]:
-        """The required parameters for which this example has nothing."""
-        request = RewardRequest(example, [Completion(Reply("", [], "finished"), [])], 0, 0)
-        filled = self.arguments(request, [{}])
-        no_answer = example.answer is None or example.answer in ("", [])
-        return [
-            name
-            for name in self.required
-            if name not in filled or (no_answer and name in ANSWER_NAMES)
-        ]
+        """Return the required parameters for which this example has nothing."""
+        empty_completion = Completion(Reply("", [], "finished"), tokens=[])
+        request = RewardRequest(example, [empty_completion], step=0, total_steps=0)
+        filled = set(self.arguments(request, logs=[{}]))
+        if example.answer is None or example.answer in ("", []):
+            filled -= set(ANSWER_NAMES)
+        return [name for name in self.required if name not in filled]
+
+    def _available_arguments(
+        self, request: RewardRequest, logs: list[dict[str, Any]]
+    ) -> dict[str, Any]:
+        if self.takes_batch:
+            return _batch_arguments(request, logs)
+        completion = request.completions[0]
+        available = _single_arguments(request, completion)
+        if self.is_built_in and "answer" in self.names:
+            available |= _built_in_arguments(request.example, completion.reply)
+        return available
+
+    def _wanted_names(self, columns: Mapping[str, Any]) -> list[str]:
+        if not self.takes_any_keyword:
+            return list(self.names)
+        if self.takes_batch:
+            return [*self.names, *columns, *TRL_KEYWORDS]
+        return [*self.names, *columns, *NATIVE_KEYWORDS]
+
+    def _first_parameter_is_completion(self, known_names: set[str]) -> bool:
+        """Say whether the completion goes by a name of the user's, as in `lambda text: ...`."""
+        asks_for_reply = self.takes_batch or any(name in self.names for name in REPLY_NAMES)
+        if asks_for_reply or not self.required:
+            return False
+        return column_key(self.names[0]) not in known_names
 
 
 async def call_reward(
     invoke: Callable[..., Awaitable[Any]], signature: Signature, request: RewardRequest
 ) -> list[Score | Failure]:
-    """One result for each completion."""
-    logs: list[dict[str, Any]] = [{} for _ in request.completions]
+    """Call a reward through `invoke`, and return one result for each completion."""
+    count = len(request.completions)
+    logs: list[dict[str, Any]] = [{} for _ in range(count)]
     returned = await invoke(**signature.arguments(request, logs))
     if not signature.takes_batch:
         returned = [returned]
-    if (
-        isinstance(returned, str | Mapping)
-        or not hasattr(returned, "__len__")
-        or len(returned) != len(logs)
-    ):
-        detail = (
-            f"it takes a batch, so it must return {len(logs)} values, not {repr(returned)[:200]}"
-        )
-        return [Failure("not_a_number", detail)] * len(logs)
+
+    is_sequence = hasattr(returned, "__len__") and not isinstance(returned, str | Mapping)
+    if not is_sequence or len(returned) != count:
+        detail = f"it takes a batch, so it must return {count} values, not {returned!r:.200}"
+        return [Failure("not_a_number", detail)] * count
     return [to_score(value, log) for value, log in zip(returned, logs, strict=True)]
+
+
+def _single_arguments(request: RewardRequest, completion: Completion) -> dict[str, Any]:
+    """Return all that a reward of one completion can ask for, besides the columns."""
+    example = request.example
+    reply = completion.reply
+    return {
+        "completion": reply.text,
+        "answer": example.answer,
+        "prompt": example.prompt,
+        "messages": reply.messages,
+        "truncated": reply.end_reason == "truncated",
+        "completion_tokens": len(completion.tokens),
+        "thought_format": ThoughtFormat(reply.starts_in_thoughts, reply.thought_marks),
+        "step": request.step,
+        # These are verl's names.
+        "solution_str": reply.text,
+        "ground_truth": example.answer,
+        "data_source": example.row.get("data_source"),
+        "extra_info": _extra_info(example),
+    }
+
+
+def _extra_info(example: Example) -> Any:
+    """Return the column `extra_info`, with the two keys that verl adds to it."""
+    extra_info = example.row.get("extra_info")
+    if not extra_info:
+        extra_info = {}
+    if not isinstance(extra_info, dict):
+        return extra_info
+    return {"num_turns": None, "rollout_reward_scores": {}, **extra_info}
+
+
+def _built_in_arguments(example: Example, reply: Reply) -> dict[str, Any]:
+    """Return what a built-in reward compares.
+
+    That is the answer's meaning and, if the answer is a tool call, the reply's tool calls.
+    """
+    arguments = {"answer": example.reference}
+    if example.reference_calls:
+        arguments["completion"] = calls_text(made_calls(reply.tool_calls))
+        # The calls hold no thoughts, even if the template opened some.
+        arguments["thought_format"] = USUAL_FORMAT
+    return arguments
+
+
+def _batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return all that a reward of a batch can ask for, besides the columns."""
+    singles = [_single_arguments(request, completion) for completion in request.completions]
+
+    def _values_of(name: str) -> list[Any]:
+        return [single[name] for single in singles]
+
+    def _log_extra(column: str, values: Sequence[Any]) -> None:
+        for log, value in zip(logs, values, strict=True):
+            log[column] = value
+
+    def _log_metric(name: str, value: Any) -> None:
+        for log in logs:
+            log[name] = value
+
+    # TRL gives a completion the form of its prompt: a text, or a list of messages.
+    if isinstance(request.example.prompt, str):
+        completions = _values_of("completion")
+    else:
+        completions = [messages[-1:] for messages in _values_of("messages")]
+    trainer_state = SimpleNamespace(
+        global_step=max(0, request.step - 1), max_steps=request.total_steps
+    )
+    return {
+        # These are TRL's names.
+        "prompts": _values_of("prompt"),
+        "completions": completions,
+        "completion_ids": [completion.tokens for completion in request.completions],
+        "trainer_state": trainer_state,
+        "log_extra": _log_extra,
+        "log_metric": _log_metric,
+        # These are verl's.
+        "solution_strs": _values_of("solution_str"),
+        "ground_truths": _values_of("ground_truth"),
+        "data_sources": _values_of("data_source"),
+        "extra_infos": _values_of("extra_info"),
+        # These keep their singular names, as columns do.
+        "answer": _values_of("answer"),
+        "ground_truth": _values_of("ground_truth"),
+        "truncated": _values_of("truncated"),
+        "completion_tokens": _values_of("completion_tokens"),
+        "thought_format": _values_of("thought_format"),
+        "step": request.step,
+    }

@@ -9,9 +9,11 @@ import numpy as np
 from treadle.tasks.images import image_source, opened
 from treadle.tasks.rewards.thoughts import USUAL_FORMAT, ThoughtFormat, after_thoughts
 
-TAG = re.compile(r"<svg\b|(</svg\s*>)")
-EMBEDDING = ("image", "feImage")  # would read a file, perhaps the target's
-NAMESPACE, LINKS = "http://www.w3.org/2000/svg", "http://www.w3.org/1999/xlink"
+SVG_TAG = re.compile(r"<svg\b|(?P<closing></svg\s*>)")
+# These elements would read a file, perhaps the target's.
+EMBEDDING_ELEMENTS = ("image", "feImage")
+SVG_NAMESPACE = "http://www.w3.org/2000/svg"
+XLINK_NAMESPACE = "http://www.w3.org/1999/xlink"
 
 
 def svg(
@@ -23,52 +25,82 @@ def svg(
     *,
     size: int = 128,
 ) -> float:
-    """The ink that both have, over the ink that either has: 1 for the same picture, and 0 for none or a blank one.
+    """Return the ink that both pictures have, over the ink that either has.
 
-    The target is the answer's SVG, or else the row's first image.
+    That is 1 for the same picture, and 0 for none or a blank one. The target is the answer's SVG,
+    or else the row's first image.
     """
-    if drawing := _last_drawing(str(answer)):
-        target = _rendered(drawing, size)
-    elif (target := images if image is None else image) is None:
-        raise ValueError("the row has no target: neither SVG in its answer nor an image")
-    if not (wanted := _ink(target[0] if isinstance(target, list) else target, size)).any():
+    target_ink = _ink(_target(answer, image, images, size), size)
+    if not target_ink.any():
         raise ValueError("the row's target is blank")
-    reply = after_thoughts(completion, thought_format) or ""
+
+    reply = after_thoughts(completion, thought_format)
+    if reply is None:
+        return 0.0
     try:
-        got = _ink(_rendered(_last_drawing(reply), size), size)
+        drawn_ink = _ink(_render(_last_drawing(reply), size), size)
     except (ValueError, ElementTree.ParseError, RecursionError):
         return 0.0
-    return float(np.minimum(got, wanted).sum() / np.maximum(got, wanted).sum())
+    intersection = np.minimum(drawn_ink, target_ink).sum()
+    union = np.maximum(drawn_ink, target_ink).sum()
+    return float(intersection / union)
+
+
+def _target(answer: Any, image: Any, images: Any, size: int) -> Any:
+    drawing = _last_drawing(str(answer))
+    if drawing:
+        return _render(drawing, size)
+    target = images if image is None else image
+    if target is None:
+        raise ValueError("the row has no target: neither SVG in its answer nor an image")
+    if isinstance(target, list):
+        return target[0]
+    return target
 
 
 def _last_drawing(text: str) -> str:
-    """With any that are nested in it. A tag that is only talked about is never closed."""
-    starts, start, end = [], 0, 0
-    for tag in TAG.finditer(text):
-        if not tag[1]:
-            starts.append(tag.start())
-        elif starts:
-            start, end = starts.pop(), tag.end()
+    """Return the last `svg` element that is closed, with any that are nested in it.
+
+    A tag that is only talked about is never closed.
+    """
+    open_tags = []
+    start = 0
+    end = 0
+    for tag in SVG_TAG.finditer(text):
+        if not tag["closing"]:
+            open_tags.append(tag)
+        elif open_tags:
+            start = open_tags.pop().start()
+            end = tag.end()
     return text[start:end]
 
 
-def _rendered(drawing: str, size: int) -> bytes:
-    """Stretched to a square, whatever size it asks for."""
+def _render(drawing: str, size: int) -> bytes:
+    """Return the drawing as a PNG, stretched to a square whatever size it asks for."""
     import resvg_py
 
-    root = ElementTree.fromstring(f'<page xmlns:xlink="{LINKS}">{drawing or "<svg/>"}</page>')[
-        0
-    ]  # as within HTML
-    if any(element.tag.rpartition("}")[2] in EMBEDDING for element in root.iter()):
-        raise ValueError("the SVG embeds an image")
-    width, height = (root.get(side, "100").removesuffix("px") for side in ("width", "height"))
+    if not drawing:
+        drawing = "<svg/>"
+    # As within HTML, a drawing may use the prefix `xlink` without declaring it.
+    page = ElementTree.fromstring(f'<page xmlns:xlink="{XLINK_NAMESPACE}">{drawing}</page>')
+    root = page[0]
+    for element in root.iter():
+        name_without_namespace = element.tag.rpartition("}")[2]
+        if name_without_namespace in EMBEDDING_ELEMENTS:
+            raise ValueError("the SVG embeds an image")
+
+    width = root.get("width", "100").removesuffix("px")
+    height = root.get("height", "100").removesuffix("px")
     root.attrib.setdefault("viewBox", f"0 0 {width} {height}")
     if root.tag == "svg":
-        root.set("xmlns", NAMESPACE)
-    root.attrib |= {"width": str(size), "height": str(size), "preserveAspectRatio": "none"}
+        root.set("xmlns", SVG_NAMESPACE)
+    root.set("width", str(size))
+    root.set("height", str(size))
+    root.set("preserveAspectRatio", "none")
     return bytes(resvg_py.svg_to_bytes(svg_string=ElementTree.tostring(root, "unicode")))
 
 
 def _ink(image: Any, size: int) -> np.ndarray:
-    """[size, size, colours]: how far each is from white."""
-    return 255 - np.asarray(opened(image_source(image)).resize((size, size)), float)
+    """Return how far each colour of each pixel is from white: [size, size, colours], 0 to 255."""
+    picture = opened(image_source(image)).resize((size, size))
+    return 255 - np.asarray(picture, dtype=float)

@@ -7,21 +7,29 @@ import numpy as np
 
 from treadle.tasks.rewards.thoughts import after_thoughts
 
-FLOAT_DIGITS = 15  # that survive any arithmetic on 64-bit floats
+# A float of each size can be trusted to this many significant digits.
+FLOAT64_DIGITS = 15
 FLOAT32_DIGITS = 6
 
 
 def accepted_texts(answer: Any) -> list[str]:
-    """Return each text that counts as right. A list means any of its items, and an empty item means nothing."""
+    """Return each text that counts as right. A list means any of its items that is not empty."""
     items = answer if isinstance(answer, list | tuple) else [answer]
-    return [text for item in items for text in _spellings(item) if text.strip()]
+    texts = []
+    for item in items:
+        texts += _spellings(item)
+    return [text for text in texts if text.strip()]
 
 
 def as_text(answer: Any) -> str:
-    """Write an answer as a model would: a dictionary or a list as JSON, and a worked reply without its thoughts."""
+    """Write an answer as a model would: a container as JSON, and a reply without its thoughts."""
     if isinstance(answer, dict | list | tuple):
         return json.dumps(answer, ensure_ascii=False, default=str)
-    return after_thoughts(str(answer)) or str(answer)
+    text = str(answer)
+    final_part = after_thoughts(text)
+    if not final_part:
+        return text
+    return final_part
 
 
 def _spellings(item: Any) -> list[str]:
@@ -29,10 +37,11 @@ def _spellings(item: Any) -> list[str]:
         return []
     if not isinstance(item, float) or item.is_integer():
         return [as_text(item)]
-    # A float often carries noise that its author never wrote: 0.1 + 0.2 is 0.30000000000000004, and 0.1 in a column
-    # of 32-bit floats is 0.10000000149011612.
-    spellings = [str(item), f"{item:.{FLOAT_DIGITS}g}"]
-    short = f"{item:.{FLOAT32_DIGITS}g}"
-    if len(str(item)) > FLOAT_DIGITS and float(np.float32(short)) == item:
-        spellings.append(short)
+
+    # A float often carries noise that its author never wrote: 0.1 + 0.2 is 0.30000000000000004.
+    spellings = [str(item), f"{item:.{FLOAT64_DIGITS}g}"]
+    # And 0.1 in a column of 32-bit floats is 0.10000000149011612.
+    as_float32 = f"{item:.{FLOAT32_DIGITS}g}"
+    if len(str(item)) > FLOAT64_DIGITS and float(np.float32(as_float32)) == item:
+        spellings.append(as_float32)
     return list(dict.fromkeys(spellings))

@@ -1,4 +1,4 @@
-"""What a reward or a task returned, made uniform, and several rewards made one."""
+"""Turns what a reward or a task returned into a `Score`, and several rewards' scores into one."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ class Failure:
 
 
 class Turn(NamedTuple):
-    """What is known of one model call's consequences."""
+    """The reward of one model call, and the time that its action took until the next call."""
 
     reward: float | None = None
     seconds: float = 0.0
@@ -23,94 +23,133 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    value: float | None  # None: this reward does not apply
-    parts: dict[str, float] = field(default_factory=dict)  # logged as reward/NAME
-    logged: dict[str, Any] = field(
-        default_factory=dict
-    )  # diagnostics; the numbers among them as log/NAME
-    turns: dict[int, Turn] = field(default_factory=dict)  # by call
-    roles: dict[str, float] = field(
-        default_factory=dict
-    )  # the rewards of those that have their own
+    """An episode's reward, and what is logged beside it."""
 
-
-def number(value: Any) -> float | None:
-    """Python's, NumPy's and PyTorch's scalars as a float; None for anything else."""
-    try:
-        return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        return None
-
-
-def plain(values: Mapping[Any, Any]) -> dict[str, Any]:
-    """Finite numbers and text only, so that they can cross to another process and into JSON."""
-    return {
-        str(key): as_float
-        if (as_float := number(value)) is not None and math.isfinite(as_float)
-        else str(value)
-        for key, value in values.items()
-        if value is not None
-    }
+    # None means that the reward does not apply to this episode.
+    value: float | None
+    # These are logged as reward/NAME.
+    parts: dict[str, float] = field(default_factory=dict)
+    # These are diagnostics. The numbers among them are logged as log/NAME.
+    logged: dict[str, Any] = field(default_factory=dict)
+    # The keys are the indices of the episode's model calls.
+    turns: dict[int, Turn] = field(default_factory=dict)
+    # These are the rewards of the roles that have their own.
+    roles: dict[str, float] = field(default_factory=dict)
 
 
 def to_score(returned: Any, logged: Mapping[str, Any]) -> Score | Failure:
-    named = returned if isinstance(returned, Mapping) else {"score": returned}
-    counted = [
-        item
-        for item in ([named["score"]] if "score" in named else named.values())
-        if item is not None
-    ]
-    terms = [term for term in map(number, counted) if term is not None]
-    if len(terms) < len(counted):
-        return Failure(
-            "not_a_number",
-            f"it returned {repr(returned)[:200]}, not a number, None or a dict of numbers",
-        )
+    """Read what a reward returned: a number, None, or a dictionary.
+
+    A dictionary's value is its "score", or without that key the sum of its entries.
+    """
+    if isinstance(returned, Mapping):
+        entries = dict(returned)
+    else:
+        entries = {"score": returned}
+    if "score" in entries:
+        summands = [entries.pop("score")]
+    else:
+        summands = list(entries.values())
+
+    terms = []
+    for summand in summands:
+        if summand is None:
+            continue
+        term = _as_float(summand)
+        if term is None:
+            detail = f"it returned {returned!r:.200}, not a number, None or a dict of numbers"
+            return Failure("not_a_number", detail)
+        terms.append(term)
     if not math.isfinite(sum(terms)):
-        return Failure("not_finite", f"it returned {repr(returned)[:200]}")
-    others = plain({key: item for key, item in named.items() if key != "score"})
-    parts = {key: item for key, item in others.items() if isinstance(item, float)}
-    notes = {key: item for key, item in others.items() if key not in parts}
-    return Score(sum(terms) if terms else None, parts, notes | plain(logged))
+        return Failure("not_finite", f"it returned {returned!r:.200}")
+
+    parts = {}
+    diagnostics = {}
+    for key, entry in plain(entries).items():
+        if isinstance(entry, float):
+            parts[key] = entry
+        else:
+            diagnostics[key] = entry
+    value = sum(terms) if terms else None
+    return Score(value, parts, logged=diagnostics | plain(logged))
 
 
 def with_credit(
     score: Score | Failure, turns: Mapping[int, Turn], roles: Mapping[str, Any]
 ) -> Score | Failure:
-    """With the rewards that the task gave to single replies and to roles."""
+    """Add to a score the rewards that the task gave to single replies and to roles."""
     if isinstance(score, Failure):
         return score
-    given = [
-        *(("a reply", turn.reward) for turn in turns.values()),
-        *((f"the role {n}", r) for n, r in roles.items()),
-    ]
-    for owner, reward in given:
-        if reward is not None and ((value := number(reward)) is None or not math.isfinite(value)):
-            return Failure(
-                "not_a_number" if value is None else "not_finite",
-                f"{owner}'s reward is {reward!r:.200}",
-            )
-    turns = {index: Turn(number(turn.reward), turn.seconds) for index, turn in turns.items()}
+
+    rewards = [("a reply", turn.reward) for turn in turns.values()]
+    rewards += [(f"the role {role}", reward) for role, reward in roles.items()]
+    for recipient, reward in rewards:
+        if reward is None:
+            continue
+        value = _as_float(reward)
+        if value is None:
+            return Failure("not_a_number", f"{recipient}'s reward is {reward!r:.200}")
+        if not math.isfinite(value):
+            return Failure("not_finite", f"{recipient}'s reward is {reward!r:.200}")
+
+    turns = {index: Turn(_as_float(turn.reward), turn.seconds) for index, turn in turns.items()}
     return replace(score, turns=turns, roles=plain(roles))
 
 
 def combine(
     names: Sequence[str], weights: Sequence[float], results: Sequence[Score | Failure]
 ) -> Score | Failure:
-    """The weighted sum of the rewards that apply. One with weight 0 cannot change the outcome, even by failing."""
+    """Return the weighted sum of the rewards that apply.
+
+    A reward with weight 0 is only logged. It cannot change the outcome, even by failing.
+    """
     terms: list[float] = []
     parts: dict[str, float] = {}
     logged: dict[str, Any] = {}
     for name, weight, result in zip(names, weights, results, strict=True):
         if isinstance(result, Failure):
-            if weight:
+            if weight != 0:
                 return Failure(result.reason, f"{name}() failed: {result.detail}")
-            logged |= {f"{name}_failed": 1.0, f"{name}_error": result.detail}
+            logged[f"{name}_failed"] = 1.0
+            logged[f"{name}_error"] = result.detail
             continue
-        for key, value in result.parts.items():
-            parts[f"{name}/{key}" if key in parts or key in names else key] = value
+
+        for key, part in result.parts.items():
+            is_taken = key in parts or key in names
+            if is_taken:
+                parts[f"{name}/{key}"] = part
+            else:
+                parts[key] = part
         logged |= result.logged
-        if result.value is not None:
-            parts[name] = result.value
-            terms += [weight * result.value] if weight else []
-    return Score(math.fsum(terms) if terms else None, parts, logged)
+        if result.value is None:
+            continue
+        parts[name] = result.value
+        if weight != 0:
+            terms.append(weight * result.value)
+
+    total = math.fsum(terms) if terms else None
+    return Score(total, parts, logged)
+
+
+def plain(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the values as finite floats and strings, which any process and JSON can take."""
+    converted: dict[str, Any] = {}
+    for key, value in values.items():
+        if value is None:
+            continue
+        number = _as_float(value)
+        if number is not None and math.isfinite(number):
+            converted[str(key)] = number
+        else:
+            converted[str(key)] = str(value)
+    return converted
+
+
+def _as_float(value: Any) -> float | None:
+    """Return a scalar of Python, NumPy or PyTorch as a float, and None for anything else."""
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        return None
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None

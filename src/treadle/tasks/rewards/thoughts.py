@@ -20,31 +20,38 @@ THOUGHT_TAGS = {
     "<|inner_prefix|>": "<|inner_suffix|>",  # Apertus
     "<|begin_of_thought|>": "<|end_of_thought|>",  # OpenThinker
 }
-# Some models also put tags around the answer.
-AROUND_ANSWER = re.compile(r"<\|(?:START|END)_(?:RESPONSE|TEXT)\|>|<\|(?:begin|end)_of_solution\|>")
+THOUGHT_TAG_NAME = re.compile(
+    r"think|thought|reasoning|channel|inner_(?:pre|suf)fix", re.IGNORECASE
+)
+# Some models also put tags around the answer, such as <|START_RESPONSE|>.
+RESPONSE_TAG = re.compile(r"<\|(?:START|END)_(?:RESPONSE|TEXT)\|>|<\|(?:begin|end)_of_solution\|>")
+# It matches blank lines or a single space at the start, but not the indentation of code.
+GAP_AFTER_TAG = re.compile(r"\A(?:\s*\n| (?=\S))")
 
-# The harmony format of gpt-oss has a message for each channel, and only the channel "final" holds the answer.
+# The harmony format of gpt-oss has a message for each channel. Only "final" holds the answer, as in
+# <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>4<|return|>
 HARMONY_MESSAGE = re.compile(r"\s*(?:<\|start\|>assistant)?(?: to=\S+)?<\|channel\|>")
 HARMONY_FINAL = re.compile(r"<\|channel\|>final\b.{0,40}?<\|message\|>")
 HARMONY_END = re.compile(r"<\|(?:return|end|start)\|>")
 
-THOUGHT_KEYS = (
-    "reasoning_content",
-    "reasoning",
-    "thinking",
-)  # of a message that holds its thoughts apart
-TAG_NAME = re.compile(r"think|thought|reasoning|channel|inner_(?:pre|suf)fix", re.IGNORECASE)
+# A message may also hold its thoughts apart from its content, under one of these keys.
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class ThoughtFormat(NamedTuple):
     """What the chat template tells about a reply's thoughts."""
 
-    starts_in_thoughts: bool = False  # the template has written the opening tag
-    marks: tuple[str, str] = ("<think>", "</think>")  # what opens them, and what the answer follows
+    # True if the template has written the opening tag.
+    starts_in_thoughts: bool = False
+    # What opens the thoughts, and what the answer follows.
+    marks: tuple[str, str] = ("<think>", "</think>")
 
     @property
     def tags(self) -> dict[str, str]:
-        """The closing tag for each opening one. A prompt may have asked for other tags than the template's."""
+        """Return the closing tag for each opening one.
+
+        All known tags count, since a prompt may have asked for others than the template's.
+        """
         opening, closing = self.marks
         return THOUGHT_TAGS | {opening: closing}
 
@@ -53,81 +60,104 @@ USUAL_FORMAT = ThoughtFormat()
 
 
 def after_thoughts(text: str, thought_format: ThoughtFormat = USUAL_FORMAT) -> str | None:
-    """Return what follows the last thoughts, or None if they never end. A text without thoughts is returned whole."""
+    """Return what follows the last thoughts, or None if they never end.
+
+    A text without thoughts is returned whole.
+    """
     if HARMONY_MESSAGE.match(text) or HARMONY_FINAL.search(text):
         return _final_channel(text)
 
-    tags = thought_format.tags
-    any_tag = "|".join(re.escape(tag) for pair in tags.items() for tag in pair)
-    answer_start = 0
-    is_thinking = thought_format.starts_in_thoughts
-    closing_tag = None  # unknown where the template opened the thoughts
-    for tag in re.finditer(any_tag, text):
-        is_opening = tag[0] in tags
-        if is_thinking:
-            if not is_opening and closing_tag in (None, tag[0]):
-                is_thinking = False
-                answer_start = tag.end()
-        elif _is_quoted(text[answer_start : tag.start()], text[tag.end() :]):
-            continue
-        elif is_opening:
-            is_thinking = True
-            closing_tag = tags[tag[0]]
-        else:  # a template that we were not told of has opened them
-            answer_start = tag.end()
-
-    if is_thinking:
+    answer_start = _answer_start(text, thought_format)
+    if answer_start is None:
         return None
-    answer = AROUND_ANSWER.sub("", text[answer_start:])
+    answer = RESPONSE_TAG.sub("", text[answer_start:])
     if answer == text:
         return text
-    # The gap after a tag goes, and the indentation of code stays.
-    return re.sub(r"\A(?:\s*\n| (?=\S))", "", answer).rstrip()
+    return GAP_AFTER_TAG.sub("", answer).rstrip()
 
 
 def without_answer_tags(reply: str) -> str:
-    """Some templates, and many prompts, have the model put what follows its thoughts between these tags."""
+    """Remove `<answer>` tags around a whole reply. Some templates and many prompts ask for them."""
     tagged = re.fullmatch(r"\s*<answer>(.*)</answer>\s*", reply, re.DOTALL)
-    return tagged[1] if tagged else reply
+    if tagged:
+        return tagged[1]
+    return reply
 
 
 def without_thoughts(message: Message, thought_format: ThoughtFormat = USUAL_FORMAT) -> Message:
     """Return a message as its reader would see it. Only the assistant has thoughts."""
     if message["role"] != "assistant":
         return message
+    content = after_thoughts(message["content"], thought_format)
+    if content is None:
+        content = ""
     visible = {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
-    visible["content"] = after_thoughts(message["content"], thought_format) or ""
+    visible["content"] = content
     return visible
 
 
-def names_thought_tags(pattern: str, thought_format: ThoughtFormat) -> bool:
+def mentions_thought_tags(pattern: str, thought_format: ThoughtFormat) -> bool:
     """Say whether a regular expression is about the tags themselves, as `</?think>` is."""
-    if any(mark in pattern.replace("\\", "") for mark in thought_format.marks):
+    unescaped = pattern.replace("\\", "")
+    if any(mark in unescaped for mark in thought_format.marks):
         return True
-    pattern = re.sub(r"\(\?P<\w+>|\(\?<[=!]", "(", pattern)  # these brackets are syntax
-    bracketed = re.findall(r"(?:<|◁|\\\[)[^<>\s]*", pattern)
-    return any(TAG_NAME.search(text) for text in bracketed)
+    # The angle brackets of a named group or a lookbehind are syntax, and open no tag.
+    without_syntax = re.sub(r"\(\?P<\w+>|\(\?<[=!]", "(", pattern)
+    possible_tags = re.findall(r"(?:<|◁|\\\[)[^<>\s]*", without_syntax)
+    return any(THOUGHT_TAG_NAME.search(tag) for tag in possible_tags)
+
+
+def _answer_start(text: str, thought_format: ThoughtFormat) -> int | None:
+    """Return the position after the last closing tag, or None if the text ends in thoughts."""
+    closing_tags = thought_format.tags
+    any_tag = "|".join(
+        f"{re.escape(opening)}|{re.escape(closing)}" for opening, closing in closing_tags.items()
+    )
+
+    answer_start = 0
+    is_in_thoughts = thought_format.starts_in_thoughts
+    # While this is None, the template has opened the thoughts, and any closing tag ends them.
+    awaited_tag = None
+    for match in re.finditer(any_tag, text):
+        tag = match[0]
+        is_opening = tag in closing_tags
+        if is_in_thoughts:
+            if not is_opening and awaited_tag in (None, tag):
+                is_in_thoughts = False
+                answer_start = match.end()
+        elif _is_quoted(before=text[answer_start : match.start()], after=text[match.end() :]):
+            continue
+        elif is_opening:
+            is_in_thoughts = True
+            awaited_tag = closing_tags[tag]
+        else:
+            # A template that we were not told of has opened the thoughts.
+            answer_start = match.end()
+
+    if is_in_thoughts:
+        return None
+    return answer_start
 
 
 def _final_channel(text: str) -> str | None:
-    *earlier, last = HARMONY_FINAL.split(text)
-    if not earlier:
+    parts = HARMONY_FINAL.split(text)
+    if len(parts) == 1:
         return None
-    return HARMONY_END.split(last)[0]
+    return HARMONY_END.split(parts[-1])[0]
 
 
 def _is_quoted(before: str, after: str) -> bool:
-    """Say whether a tag stands in a code block or a string, as it does in a program that handles such tags."""
-    if before.count("```") % 2 and after.count("```") % 2:
+    """Say whether a tag is in a code block or a string, as in a program that handles such tags."""
+    if _is_enclosed_by("```", before, after):
         return True
     line_before = before.rpartition("\n")[2]
     line_after = after.partition("\n")[0]
-    for quote in "\"`'":
-        is_between = line_before.count(quote) % 2 and line_after.count(quote) % 2
-        # Two apostrophes, as in "it's 4</think>It's 5", quote nothing.
-        is_apostrophe = quote == "'" and not (
-            line_before.endswith(quote) or line_after.startswith(quote)
-        )
-        if is_between and not is_apostrophe:
-            return True
-    return False
+    if any(_is_enclosed_by(quote, line_before, line_after) for quote in ('"', "`")):
+        return True
+    # Two apostrophes, as in "it's 4</think>It's 5", quote nothing. So one must touch the tag.
+    touches_apostrophe = line_before.endswith("'") or line_after.startswith("'")
+    return touches_apostrophe and _is_enclosed_by("'", line_before, line_after)
+
+
+def _is_enclosed_by(mark: str, before: str, after: str) -> bool:
+    return before.count(mark) % 2 == 1 and after.count(mark) % 2 == 1

@@ -11,40 +11,52 @@ from math_verify.utils import timeout
 
 from treadle.tasks.rewards.mathematics.equality import is_equal
 from treadle.tasks.rewards.mathematics.quantities import Quantity
-from treadle.tasks.rewards.mathematics.replies import read_reply
-from treadle.tasks.rewards.mathematics.row_answers import read_whole
+from treadle.tasks.rewards.mathematics.reply_answers import read_reply
+from treadle.tasks.rewards.mathematics.row_answers import read_row_answer
 from treadle.tasks.rewards.references import accepted_texts
 
-SECONDS = 5  # for one reply, which may hold a number such as 9^9^9
+# This is for one reply, which may hold a number such as 9^9^9.
+TIME_LIMIT_SECONDS = 5
 
 # math-verify warns that it was given no time limit. The limit here covers its work too.
 logging.getLogger("math_verify.grader").setLevel(logging.ERROR)
 
 
-def is_right(reply: str, references: list[Quantity]) -> bool:
-    def compare() -> bool:
-        return any(
-            is_equal(given, wanted) for wanted in references for given in read_reply(reply, wanted)
-        )
-
+def is_correct(reply: str, references: list[Quantity]) -> bool:
+    """Say whether the reply's final answer equals one of the references."""
     try:
-        return _within_time(compare)
+        return _call_with_time_limit(_matches_any, reply, references)
     except (TimeoutException, ArithmeticError, RecursionError, MemoryError, TypeError, ValueError):
-        return False  # the reply is more than SymPy can calculate
+        # The reply is more than SymPy can calculate.
+        return False
 
 
 def read_references(answer: Any) -> list[Quantity]:
-    """Raise ValueError, with the reason, unless all of each accepted answer is understood."""
+    """Return each quantity that a row's answer accepts.
+
+    Raise ValueError, with the reason, unless all of the answer is understood.
+    """
     texts = accepted_texts(answer)
     if not texts or isinstance(answer, dict):
         raise ValueError(f"the answer {answer!r:.100} is not a number or a formula")
-    return [reference for text in texts for reference in _references_in(text)]
+    references = []
+    for text in texts:
+        references += _references_in(text)
+    return references
+
+
+def _matches_any(reply: str, references: list[Quantity]) -> bool:
+    for reference in references:
+        for predicted in read_reply(reply, expects_words=reference.is_words):
+            if is_equal(predicted, reference):
+                return True
+    return False
 
 
 @lru_cache(maxsize=4096)
 def _references_in(text: str) -> list[Quantity]:
     try:
-        return _within_time(lambda: read_whole(text))
+        return _call_with_time_limit(read_row_answer, text)
     except TimeoutException:
         reason = "takes too long to calculate"
     except ValueError as error:
@@ -52,8 +64,8 @@ def _references_in(text: str) -> list[Quantity]:
     raise ValueError(f"the answer {text[-100:]!r} {reason}")
 
 
-def _within_time(work: Callable[[], Any]) -> Any:
-    """The limit is an alarm signal, which only the main thread can have."""
+def _call_with_time_limit(function: Callable[..., Any], *arguments: Any) -> Any:
+    # The limit is an alarm signal, which only the main thread can have.
     if threading.current_thread() is threading.main_thread():
-        return timeout(SECONDS)(work)()
-    return work()
+        function = timeout(TIME_LIMIT_SECONDS)(function)
+    return function(*arguments)

@@ -4,83 +4,98 @@ import re
 
 import sympy
 
-from treadle.tasks.rewards.mathematics import finding
 from treadle.tasks.rewards.mathematics.equality import number_in
-from treadle.tasks.rewards.mathematics.finding import Formula
-from treadle.tasks.rewards.mathematics.notation import usual_notation
-from treadle.tasks.rewards.mathematics.number_words import with_words_as_digits
+from treadle.tasks.rewards.mathematics.formulas import Formula, find_formulas, without_delimiters
+from treadle.tasks.rewards.mathematics.notation import normalize_notation
+from treadle.tasks.rewards.mathematics.number_words import words_to_digits
 from treadle.tasks.rewards.mathematics.quantities import Quantity, read_quantity
-from treadle.tasks.rewards.mathematics.units import unit_at_start
+from treadle.tasks.rewards.mathematics.units import split_unit
 
 LETTER_SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
+NUMBER_AND_SCALE_LETTER = re.compile(r"(?P<number>-?[\d.]+)(?P<letter>[kKMB])")
 COMMA_BETWEEN_DIGITS = re.compile(r"-?\d+,\d+")
-CHOICE = re.compile(r"\(?([A-E])\) *(?=[-\d\\$])")  # a letter before its value, as in "(B) 26"
-LETTER = re.compile(r"[a-zA-Z]")
+# It matches the letter before a value, as in "(B) 26".
+CHOICE_LETTER = re.compile(r"\(?(?P<letter>[A-E])\) *(?=[-\d\\$])")
+LIST_SEPARATOR = re.compile(r"[,;]|,? ?(?:and|or)")
 
 
-def prepared(text: str) -> str:
-    text = finding.without_delimiters(text)
+def normalize(text: str) -> str:
+    """Rewrite a text in the one notation that `find_formulas` reads."""
+    text = without_delimiters(text)
     # Words such as "one" are too common in prose to be read as numbers where there are digits.
     if not re.search(r"\d", text):
-        text = with_words_as_digits(text)
-    return usual_notation(text).strip()
+        text = words_to_digits(text)
+    return normalize_notation(text).strip()
 
 
-def formulas_in(text: str, *, is_answer: bool) -> list[Formula]:
-    """A lone letter counts only where there is nothing else, or where it stands right after another formula."""
-    found = finding.formulas(text, is_answer=is_answer)
-    kept = [formula for formula in found if not LETTER.fullmatch(formula.text)]
-    if not kept or any(
-        LETTER.fullmatch(formula.text) and formula.before == " " for formula in found[1:]
-    ):
-        return found
-    return kept
+def normalize_words(text: str) -> str:
+    """Give one spelling to an answer such as "No solution"."""
+    words = re.findall(r"[^\s.,;:!?()\"']+", text.casefold())
+    return " ".join(words)
 
 
-def without_choice(text: str) -> tuple[list[Quantity], str]:
-    """Return the letter of a multiple-choice answer, if it has one, and the rest of the text."""
-    choice = CHOICE.match(text)
+def candidate_formulas(text: str, *, is_answer: bool) -> list[Formula]:
+    """Return the formulas that may be the answer.
+
+    Lone letters count only where there is nothing else, or where one directly follows a formula.
+    """
+    formulas = find_formulas(text, is_answer=is_answer)
+    without_letters = [formula for formula in formulas if not _is_lone_letter(formula)]
+    if not without_letters:
+        return formulas
+    if any(_is_lone_letter(formula) and formula.before == " " for formula in formulas[1:]):
+        return formulas
+    return without_letters
+
+
+def _is_lone_letter(formula: Formula) -> bool:
+    return re.fullmatch(r"[a-zA-Z]", formula.text) is not None
+
+
+def split_choice_letter(text: str) -> tuple[list[Quantity], str]:
+    """Return the reading of a multiple-choice letter at the start, if any, and the other text."""
+    choice = CHOICE_LETTER.match(text)
     if not choice:
         return [], text
-    return [read_quantity(Formula(choice[1], "", ""))], text[choice.end() :]
+    return [read_quantity(Formula(choice["letter"]))], text[choice.end() :]
 
 
-def as_list(found: list[Formula]) -> Formula | None:
-    """Join formulas such as "30°, 45° and 60°" or "2 cm, 3 cm", whose units stand between them."""
-    units = {unit_at_start(formula.after)[0] for formula in found}
-    gaps = [unit_at_start(formula.after)[1].strip() for formula in found[:-1]]
-    if (
-        not gaps
-        or len(units) > 1
-        or not all(re.fullmatch(r"[,;]|,? ?(?:and|or)", gap) for gap in gaps)
-    ):
+def join_as_list(formulas: list[Formula]) -> Formula | None:
+    """Join formulas such as "30°, 45° and 60°", whose units stand between them.
+
+    Return None unless there are several, with one unit, and separated as the items of a list are.
+    """
+    splits = [split_unit(formula.after) for formula in formulas]
+    units = {split.unit for split in splits}
+    if len(formulas) < 2 or len(units) > 1:
         return None
-    return Formula(", ".join(formula.text for formula in found), found[0].before, found[-1].after)
+    if not all(LIST_SEPARATOR.fullmatch(split.rest.strip()) for split in splits[:-1]):
+        return None
+    text = ", ".join(formula.text for formula in formulas)
+    return Formula(text, before=formulas[0].before, after=formulas[-1].after)
 
 
-def both_sides(formula: Formula) -> list[Quantity]:
-    """In 10/3 ≈ 3.33 either side is the answer, provided that the second is the first one rounded."""
+def read_approximation(formula: Formula) -> list[Quantity]:
+    """Read 10/3 ≈ 3.33 as its right side, and also as its left if that does round to the right."""
     exact_text, _, rounded_text = formula.text.rpartition("≈")
-    exact = read_quantity(formula._replace(text=exact_text))
-    rounded = read_quantity(formula._replace(text=rounded_text))
+    exact = read_quantity(formula.with_text(exact_text))
+    rounded = read_quantity(formula.with_text(rounded_text))
     number = number_in(exact.value)
-    if number is None or rounded.places is None or not number.is_real:
+    if number is None or rounded.decimal_places is None or not number.is_real:
         return [rounded]
-    is_rounding = abs(number - rounded.value) < sympy.Rational(1, 10**rounded.places)
-    return [exact, rounded] if is_rounding else [rounded]
+    last_place = sympy.Rational(1, 10**rounded.decimal_places)
+    if abs(number - rounded.value) < last_place:
+        return [exact, rounded]
+    return [rounded]
 
 
-def as_words(text: str) -> str:
-    """Give one spelling to an answer such as "No solution"."""
-    return " ".join(re.findall(r"[^\s.,;:!?()\"']+", text.casefold()))
+def read_letter_as_scale(formula: Formula) -> list[Quantity]:
+    """Return the reading of 2k as 2000, or no reading for a formula of another form.
 
-
-def with_letter_as_scale(formula: Formula) -> list[Quantity]:
-    """2k may be 2000 as well. Where it is twice a variable, the other side will not say 2000 by chance."""
-    if not re.fullmatch(r"-?[\d.]+[kKMB]", formula.text):
+    Where 2k is twice a variable, the other side will not say 2000 by chance.
+    """
+    match = NUMBER_AND_SCALE_LETTER.fullmatch(formula.text)
+    if not match:
         return []
-    return [
-        read_quantity(
-            formula._replace(text=f"{formula.text[:-1]}*{LETTER_SCALES[formula.text[-1]]}")
-        )
-    ]
+    product = f"{match['number']}*{LETTER_SCALES[match['letter']]}"
+    return [read_quantity(formula.with_text(product))]

@@ -1,13 +1,17 @@
-"""The units that an answer may have. Other words after a number, such as "apples", only say what was counted."""
+"""The units that an answer may have, and conversions between them.
+
+Other words after a number, such as "apples", only say what was counted.
+"""
 
 import re
 from fractions import Fraction
 from typing import NamedTuple
 
-INCH = Fraction("0.0254")
-# By what they measure: each unit's size, and its names. A name of more than three letters may take a plural s.
-# A name in lower case counts in either case, and a capital letter only as it is.
-SIZES: dict[str, list[tuple[Fraction | int, str]]] = {
+INCH = Fraction("0.0254")  # metres
+# For each dimension, each unit's size and names. Only units of one dimension can be converted.
+# A name of more than three letters may take a plural s. A name in lower case counts in either case,
+# and a capital letter only as it is.
+UNITS_BY_DIMENSION: dict[str, list[tuple[Fraction | int, str]]] = {
     "length": [
         (Fraction(1, 10**9), "nm nanometer nanometre"),
         (Fraction(1, 1000), "mm millimeter millimetre"),
@@ -25,11 +29,12 @@ SIZES: dict[str, list[tuple[Fraction | int, str]]] = {
         (1000, "kg kgs kilo kilogram"),
         (10**6, "tonne"),
     ],
+    # A pound is a weight or a sum of money, and only the question tells which.
     "pound": [
         (1, "lb lbs pound £ gbp"),
         (Fraction(1, 16), "oz ounce"),
         (Fraction(1, 100), "pence"),
-    ],  # either kind
+    ],
     "ton": [(1, "ton tons")],
     "volume": [(Fraction(1, 1000), "ml milliliter millilitre"), (1, "l liter litre")],
     "gallon": [(1, "gal gallon"), (Fraction(1, 4), "quart"), (Fraction(1, 8), "pint")],
@@ -66,69 +71,118 @@ SIZES: dict[str, list[tuple[Fraction | int, str]]] = {
     "before": [(1, "bc bce")],
     "after": [(1, "ad ce")],
 }
-ABBREVIATIONS = {
+# These patterns are replaced before a unit is looked up.
+ALTERNATIVE_SPELLINGS = {
     r"\bmph\b": "mi/h",
     r"\b(?:kph|kmh|kmph)\b": "km/h",
+    # "p.m." becomes "pm".
     r"\b([ap])\.m\b\.?": r"\1m",
+    # "degrees Celsius" becomes "°C".
     r"(?:°|degrees?) ?(c|f)(?:elsius|ahrenheit)?\b": r"°\1",
 }
-POWERS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
+POWER_WORDS = {"square": 2, "sq": 2, "squared": 2, "cubic": 3, "cu": 3, "cubed": 3}
+# "20 degrees" may be a temperature on either scale.
+COMPATIBLE_DIMENSIONS = ({"degree", "celsius"}, {"degree", "fahrenheit"})
 
 
 class Unit(NamedTuple):
-    kind: str  # what it measures
-    size: Fraction
+    """A unit such as kg, cm^2 or km/h."""
+
+    dimension: str
+    size: Fraction  # in the dimension's unit of size 1, raised to `power`
     power: int = 1
     per: "Unit | None" = None
 
 
-UNITS = {
-    spelling: Unit(kind, Fraction(size))
-    for kind, sizes in SIZES.items()
-    for size, names in sizes
-    for name in names.split()
-    for spelling in ([name, f"{name}s"] if len(name) > 3 else [name])
-}
-LONGEST_FIRST = sorted(UNITS, key=len, reverse=True)
-NAME = "|".join(f"(?-i:{name})" if name.isupper() else re.escape(name) for name in LONGEST_FIRST)
+class UnitSplit(NamedTuple):
+    """The unit with which a text begins, if there is one, and the rest of the text."""
+
+    unit: Unit | None
+    rest: str
+
+
+def _units_by_name() -> dict[str, Unit]:
+    units = {}
+    for dimension, entries in UNITS_BY_DIMENSION.items():
+        for size, names in entries:
+            unit = Unit(dimension, Fraction(size))
+            for name in names.split():
+                units[name] = unit
+                if len(name) > 3:
+                    units[f"{name}s"] = unit
+    return units
+
+
+def _name_pattern(name: str) -> str:
+    if name.isupper():
+        # This group is sensitive to case, although the whole pattern is not.
+        return f"(?-i:{name})"
+    return re.escape(name)
+
+
+UNITS = _units_by_name()
+LONGEST_NAMES_FIRST = sorted(UNITS, key=len, reverse=True)
+UNIT_NAME = "|".join(_name_pattern(name) for name in LONGEST_NAMES_FIRST)
 UNIT = re.compile(
-    rf"[ -]*(?:(square|sq|cubic|cu)\.? )?({NAME})(?![a-z'])(?:\^\{{?([23])\}}?| (squared|cubed)\b)?",
-    re.IGNORECASE,
+    rf"""
+    [ -]*
+    (?: (?P<word_before>square|sq|cubic|cu) \.? [ ] )?     # sq. ft
+    (?P<name>{UNIT_NAME}) (?![a-z'])
+    (?: \^\{{? (?P<exponent>[23]) \}}?                     # ft^2
+      | [ ] (?P<word_after>squared|cubed)\b                # feet squared
+    )?
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
+# It matches what stands between the units in "km/h" and "miles an hour".
 PER = re.compile(r" ?/| (?:per|an?|each|every)(?= )")
 
 
-def unit_at_start(text: str) -> tuple[Unit | None, str]:
-    """Return the unit with which a text begins, and the rest of the text."""
-    for abbreviation, meaning in ABBREVIATIONS.items():
-        text = re.sub(abbreviation, meaning, text, flags=re.IGNORECASE)
+def split_unit(text: str) -> UnitSplit:
+    """Take the unit from the start of a text."""
+    for pattern, replacement in ALTERNATIVE_SPELLINGS.items():
+        text = re.sub(pattern, replacement, text, flags=re.IGNORECASE)
     match = UNIT.match(text)
     if not match:
-        return None, text
-    before, name, exponent, after = match.groups(default="")
-    power = int(exponent) if exponent else POWERS.get((before or after).lower(), 1)
-    unit = UNITS.get(name) or UNITS[name.lower()]
-    unit = Unit(unit.kind, unit.size**power, power)
+        return UnitSplit(None, text)
+
+    name = match["name"]
+    if name not in UNITS:
+        name = name.lower()
+    dimension = UNITS[name].dimension
+    power = _power_of(match)
+    size = UNITS[name].size ** power
     rest = text[match.end() :]
+
     per = PER.match(rest)
     if per:
-        divisor, remainder = unit_at_start(rest[per.end() :])
-        if divisor:
-            return unit._replace(per=divisor), remainder
-    return unit, rest
+        divisor = split_unit(rest[per.end() :])
+        if divisor.unit is not None:
+            return UnitSplit(Unit(dimension, size, power, per=divisor.unit), divisor.rest)
+    return UnitSplit(Unit(dimension, size, power), rest)
 
 
-def conversion(given: Unit | None, wanted: Unit | None) -> Fraction | None:
+def _power_of(unit_match: re.Match[str]) -> int:
+    if unit_match["exponent"]:
+        return int(unit_match["exponent"])
+    for word in unit_match.group("word_before", "word_after"):
+        if word:
+            return POWER_WORDS.get(word.lower(), 1)
+    return 1
+
+
+def conversion_factor(source: Unit | None, target: Unit | None) -> Fraction | None:
     """Return the factor from one unit to the other, or None if they measure different things.
 
     A unit that is left out is taken to be the other side's, since the question usually names it.
     """
-    if given is None or wanted is None:
+    if source is None or target is None:
         return Fraction(1)
-    kinds = {given.kind, wanted.kind}
-    if kinds in ({"degree", "celsius"}, {"degree", "fahrenheit"}):
+    if {source.dimension, target.dimension} in COMPATIBLE_DIMENSIONS:
         return Fraction(1)
-    divisor = conversion(given.per, wanted.per)
-    if len(kinds) > 1 or given.power != wanted.power or divisor is None:
+    if source.dimension != target.dimension or source.power != target.power:
         return None
-    return given.size / wanted.size / divisor
+    divisor_factor = conversion_factor(source.per, target.per)
+    if divisor_factor is None:
+        return None
+    return source.size / target.size / divisor_factor
