@@ -55,11 +55,13 @@ def test_only_what_follows_the_thoughts_is_graded(name, opening, closing, told):
 
 def test_a_reward_model_sees_no_thoughts():
     class Counting(RewardModel):
-        def _score(self, conversations):
+        def score_conversations(self, conversations):
             return [
                 1 + sum(len(message["content"]) for message in messages)
                 for messages in conversations
             ]
+
+        _score = score_conversations
 
     def scored(text):
         messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
