@@ -15,7 +15,7 @@ import treadle
 from treadle.lm.engine.engine import LocalEngine
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.learner.packing import pack_calls
-from treadle.lm.model.kernels import linear
+from treadle.lm.model.kernels import onednn
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.trajectory import scored
 from treadle.runtime.machine import tune_allocator
@@ -39,7 +39,7 @@ def matrix_peak():
     rates = []
     for rows, width in ((1024, 1024), (2048, 2048), (4096, 1024)):
         x, weight = (torch.randn(n, width).to(getattr(torch, DTYPE)) for n in (rows, width))
-        for product, form in ((F.linear, weight), (linear.product, linear.pack(weight))):
+        for product, form in ((F.linear, weight), (onednn.product, onednn.pack(weight))):
             for _ in range(10):
                 started = time.perf_counter()
                 product(x, form)

@@ -6,13 +6,13 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from treadle.lm.engine.engine import LocalEngine
-from treadle.lm.engine.requests import Request, Sampling
-from treadle.lm.engine.stopping import StopChecker
+from treadle.lm.engine.build import build_local_engine
+from treadle.lm.engine.requests import Request, Sampling, StopChecker
 from treadle.lm.learner.build import build_learner
+from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import trainable
-from treadle.lm.model.parity import check_parity
+from treadle.lm.model.parity import Parity, check_parity
 from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.groups import Group, Lease, Work
@@ -142,15 +142,23 @@ def publish(source, step=0, dtype=torch.float32):
 
 
 def engine(
-    source, *, dtype=torch.float32, tree=None, end_tokens=(END,), cache_tokens=10**6, **options
+    source,
+    *,
+    dtype=torch.float32,
+    tree=None,
+    end_tokens=(END,),
+    cache_tokens=10**6,
+    prepacks=True,
+    **options,
 ):
-    tree = check_parity(source).tree if tree is None else tree
-    stop_checker = StopChecker(end_tokens, tokenizer().decode)
-    made = LocalEngine(
+    if tree is None:
+        parity = check_parity(source)
+    else:
+        parity = Parity(chunked_head=True, why_not_tree=None if tree else "the test says so")
+    made = build_local_engine(
         source,
-        dtype=dtype,
-        tree=tree,
-        stop_checker=stop_checker,
+        choose_paths(source, parity, Hardware(source.device, dtype), prepacks=prepacks),
+        stop_checker=StopChecker(end_tokens, tokenizer().decode),
         cache_tokens=cache_tokens,
         **options,
     )

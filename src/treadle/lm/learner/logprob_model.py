@@ -13,11 +13,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from treadle.lm.learner.packing import Pack
 from treadle.lm.learner.precision import sum_lookups_in_float32
-from treadle.lm.model.attention.plan import AttentionPlan, use_tree_attention
+from treadle.lm.model.attention.plan import AttentionPlan
+from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.head import chunked_logprobs, head_logits, hidden_states
-from treadle.lm.model.kernels.linear import use_onednn
-from treadle.lm.model.kernels.norm import use_fused_norms
 from treadle.lm.model.loading import Model, unwrapped
 from treadle.lm.model.parity import Parity
 from treadle.lm.model.routing import Routing
@@ -41,13 +40,10 @@ class LogprobModel(nn.Module):
         self.parity = parity
         # With several ranks, a model for a GPU is still on the CPU here, so it cannot be asked.
         self.device = hardware.device
-        if parity.tree:
-            use_tree_attention(self.model)
-        if self.device.type == "cpu":
-            use_onednn(self.model)
-            if hardware.dtype != torch.float32:
-                sum_lookups_in_float32(self.model)
-        use_fused_norms(self.model)
+        self.paths = choose_paths(self.model, parity, hardware)
+        self.paths.install(self.model)
+        if self.device.type == "cpu" and hardware.dtype != torch.float32:
+            sum_lookups_in_float32(self.model)
         self._routing = None
         if replays and parity.experts:
             self._routing = Routing(self.model, parity.experts)
@@ -120,7 +116,8 @@ class LogprobModel(nn.Module):
         if self._routing:
             self._routing.replay(pack.routes(self._routing.experts), self.device)
         if self.parity.tree:
-            return AttentionPlan(pack.tokens, pack.spans, self.device).inputs()
+            use_flash = self.paths.flash.is_on
+            return AttentionPlan(pack.tokens, pack.spans, self.device, use_flash=use_flash).inputs()
         return {"input_ids": to_device(np.array([pack.tokens]), self.device), "use_cache": False}
 
     def _image_features(self, pack: Pack) -> AbstractContextManager[None]:
