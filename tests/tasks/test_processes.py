@@ -21,8 +21,8 @@ from treadle.tasks.processes.protocol import (
     Cancel,
     Chat,
     Done,
-    Entry,
     Free,
+    FunctionSpec,
     Program,
     Start,
     TaskRequest,
@@ -140,7 +140,9 @@ def test_a_coroutine_that_waits_for_ever_is_cancelled_without_disturbing_its_nei
 def test_a_job_that_is_cancelled_before_it_begins_ends_and_frees_its_host():
     """Or the supervisor would take the process for stuck, and kill the job's neighbours with it."""
     news = []
-    with closing(Host(Program([Entry("task", lambda episode, row: 1, {})]), news.append)) as host:
+    with closing(
+        Host(Program([FunctionSpec("task", lambda episode, row: 1, {})]), news.append)
+    ) as host:
         host.submit(Start(0, 0, TaskRequest(Row(), True)))
         host.submit(Cancel(0))
         for _ in range(10):

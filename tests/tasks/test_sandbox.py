@@ -23,11 +23,11 @@ def test_code_finds_no_file_server_or_variable_from_outside(sandbox, monkeypatch
     with socket.create_server(("127.0.0.1", 0)) as server:
         reach = f"import socket; print(socket.socket().connect_ex({server.getsockname()}) == 0)"
         look = f"cat {secret}; env; cat /proc/*/environ"
-        assert sandbox.python(reach) == "False\n" and "hunter2" not in sandbox.shell(look)
+        assert sandbox.python(reach) == "False\n"
+        assert "hunter2" not in sandbox.shell(look)
         with treadle.Sandbox(isolation="none") as open_box:  # so the probes can succeed
-            assert open_box.python(reach) == "True\n" and "hunter2" in open_box.shell(
-                f"cat {secret}"
-            )
+            assert open_box.python(reach) == "True\n"
+            assert "hunter2" in open_box.shell(f"cat {secret}")
     assert not sandbox.run(f"touch {sys.prefix}/new || touch /new || touch /dev/new").ok
     assert (
         sandbox.python("import numpy, os; print(os.getuid() != 0, numpy.ones(2).sum())")
@@ -47,10 +47,8 @@ def test_files_last_and_links_lead_nowhere(sandbox, tmp_path):
     for name in ("link", "pipe", "../out"):
         with pytest.raises(treadle.ToolError):
             sandbox.write(name, "x")
-    assert (
-        sandbox.shell("echo no >&2; exit 3") == "no\n[exit status 3]"
-        and secret.read_text() == "hunter2"
-    )
+    assert sandbox.shell("echo no >&2; exit 3") == "no\n[exit status 3]"
+    assert secret.read_text() == "hunter2"
 
 
 @pytest.mark.parametrize(
@@ -89,10 +87,8 @@ def test_without_bubblewrap_it_refuses_unless_told_by_name(monkeypatch, settings
     bwrap.require_bubblewrap.cache_clear()
     with pytest.raises(treadle.UserError, match=r'needs bubblewrap.*isolation="none"'):
         treadle.train(**settings | {"reward": "tests"})
-    assert (
-        code.tests("x = 1", tests="assert x == 1", isolation="none") == 1
-        and not Path("run").exists()
-    )
+    assert code.tests("x = 1", tests="assert x == 1", isolation="none") == 1
+    assert not Path("run").exists()
 
 
 ROW = {

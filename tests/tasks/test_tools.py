@@ -21,6 +21,7 @@ from scripted import call, is_one_row, play, sampler
 
 import treadle
 from treadle.tasks.tools.functions import function_tool
+from treadle.tasks.tools.mcp import connect
 
 
 def results(episode):
@@ -71,9 +72,11 @@ def test_the_model_reads_its_own_mistakes_and_goes_on(style):
     episode = play(model, task=task if style == "async" else plain)
     right, small, wrong, unknown, long = results(episode)
     assert (right, small, episode.reward) == ('{"result": 8}', "Error: too small", 4)
-    assert "number: Input should be a valid integer" in wrong and "The tools are: double" in unknown
+    assert "number: Input should be a valid integer" in wrong
+    assert "The tools are: double" in unknown
     assert long == f"{'x' * 100}\n[799 characters left out]\n{'x' * 100}"
-    assert "could not be read" in model.engine.contexts[4] and is_one_row(episode.calls)
+    assert "could not be read" in model.engine.contexts[4]
+    assert is_one_row(episode.calls)
     assert episode.logged == {"tool_calls": 5, "tool_errors": 3}
 
 
@@ -96,7 +99,7 @@ def test_calls_run_together_and_one_that_never_ends_is_left_behind():
         meeting = threading.Barrier(3)
 
         def meet():
-            return meeting.wait(20) >= 0
+            return meeting.wait(20) >= 0 and threading.current_thread().name == "treadle-tool"
 
         def spin():
             while True:
@@ -107,14 +110,12 @@ def test_calls_run_together_and_one_that_never_ends_is_left_behind():
 
         episode.run("go", [meet, spin, nap], tool_timeout=2)
         return eventually(
-            lambda: not any("work" in thread.name for thread in threading.enumerate()), 10
+            lambda: not any(thread.name == "treadle-tool" for thread in threading.enumerate()), 10
         )
 
     episode = play(sampler([call("meet") * 3, call("spin") + call("nap"), "done"]), task=task)
-    assert (
-        results(episode) == ["true"] * 3 + ["Error: the tool did not finish in 2 s"] * 2
-        and episode.reward == 1
-    )
+    assert results(episode) == ["true"] * 3 + ["Error: the tool did not finish in 2 s"] * 2
+    assert episode.reward == 1
 
 
 def test_a_process_with_a_tool_stuck_in_native_code_is_replaced():
@@ -144,13 +145,15 @@ def test_a_tools_own_exception_excludes_the_episode_and_the_policys_blunder_is_s
         return float((await episode.run("go", [broken], max_turns=row["turns"])).text)
 
     excluded = play(sampler([call("broken")]), task=task, row={"turns": 2})
-    assert excluded.reward is None and "the index is down" in excluded.failure.detail
+    assert excluded.reward is None
+    assert "the index is down" in excluded.failure.detail
     for reply, limit in [("<tool_call>{", "max_turns"), ([9] * 5, "truncated")]:
         scored = play(sampler([reply]), task=task, row={"turns": 1}, failure_reward=-1)
         assert (scored.reward, scored.logged["limit"]) == (
             -1,
             limit,
-        ) and "ValueError" in scored.logged["raised"]
+        )
+        assert "ValueError" in scored.logged["raised"]
 
     def grader_is_down(episode, row):
         episode.run("go", [broken], max_turns=1)
@@ -198,9 +201,8 @@ def test_five_hundred_episodes_wait_on_a_blocking_tool_at_once():
     task = lambda episode, row: len(episode.run("go", [gather], tool_timeout=110).messages)  # noqa: E731
     episodes = play(model, 500, task=task, processes=2)
     counter.join()
-    assert [episode.reward for episode in episodes] == [4] * 500 and len(
-        list(Path().iterdir())
-    ) == 501
+    assert [episode.reward for episode in episodes] == [4] * 500
+    assert len(list(Path().iterdir())) == 501
 
 
 MCP_SERVER = """
@@ -277,13 +279,15 @@ server.run()
 
     async def use():
         server = treadle.MCP([sys.executable, "server.py"], shared=True)
-        count, files, nothing, fail = (tool[1] for tool in await server._connect(AsyncExitStack()))
+        count, files, nothing, fail = (
+            tool.call for tool in await connect(server, AsyncExitStack())
+        )
         try:
             with pytest.raises(Exception, match="out of order"):
                 await fail({})
             return [await files({}), await nothing({}), await count({"step": 3})]
         finally:
-            await server._shared.close()
+            await server.shared_connection.close()
 
     assert asyncio.run(use()) == ["its text\n[resource_link file:///b]\n[image]", "", "3"]
 
@@ -302,10 +306,8 @@ def test_sql_reads_and_does_nothing_else():
             "CREATE TABLE pets (name, age); INSERT INTO pets VALUES ('Rex', 3), ('Tom', NULL)"
         )
     sql, before = treadle.sql_tool("a b?.db", rows=2, seconds=0.2), Path("a b?.db").read_bytes()
-    assert (
-        "pets(name, age)" in sql.__doc__
-        and sql("select * from pets;") == "name | age\nRex | 3\nTom | NULL"
-    )
+    assert "pets(name, age)" in sql.__doc__
+    assert sql("select * from pets;") == "name | age\nRex | 3\nTom | NULL"
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT {} FROM n"
     assert sql(endless.format("i")) == "i\n1\n2\n(more rows are left out)"
     writing = (

@@ -15,11 +15,14 @@ THINK_TAGS = ("<think>", "</think>")
 
 @dataclass(frozen=True)
 class ToolCall:
+    """The model's request to call one tool."""
+
     id: str
     name: str
     arguments: dict[str, Any]
 
     def in_message(self) -> dict[str, Any]:
+        """Return the call as an item of an assistant message's `tool_calls`."""
         return {
             "type": "function",
             "id": self.id,
@@ -32,77 +35,97 @@ class Reply:
     """The result of a model call."""
 
     text: str
-    messages: list[Message]  # the conversation so far, this reply included
-    end_reason: str  # "finished", "stop", "truncated" or "bad_tool_call"; from `run` also "stop_tool" or "max_turns"
+    # The conversation so far, this reply included.
+    messages: list[Message]
+    # "finished", "stop", "truncated" or "bad_tool_call". `run` adds "stop_tool" and "max_turns".
+    end_reason: str
     tool_calls: list[ToolCall] = field(default_factory=list)
-    reward: float | None = None  # set it to credit this turn
-    id: str = ""  # through the gateway, the response's
+    # A task sets this to credit a single turn.
+    reward: float | None = None
+    # The id of the HTTP response, if the call came through the gateway.
+    id: str = ""
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    stop_string: str | None = None  # that ended it
-    index: int = 0  # among the episode's calls, as `episodes.db` lists them
-    role: str = ""  # that asked for it
-    starts_in_thoughts: bool = (
-        False  # the chat template opened the thoughts, so `text` lacks their opening tag
-    )
-    thought_marks: tuple[str, str] = (
-        THINK_TAGS  # in the model's chat template: before the thoughts, before the answer
-    )
-    text_with_calls: str = ""  # the reply as the model wrote it, if `text` lacks its tool calls
+    # The stop string that ended the reply, if one did.
+    stop_string: str | None = None
+    # The call's place among the episode's calls, as `episodes.db` lists them.
+    index: int = 0
+    # The role that made the call.
+    role: str = ""
+    # True if the chat template opened the thoughts, so that `text` lacks their opening tag.
+    starts_in_thoughts: bool = False
+    # What the model's chat template writes before the thoughts, and before the answer.
+    thought_marks: tuple[str, str] = THINK_TAGS
+    # The reply as the model wrote it, if its tool calls have been taken out of `text`.
+    text_with_calls: str = ""
 
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """What the model is asked in one call. It holds text, and no token ids."""
+
     prompt: Prompt
-    max_tokens: int | None = None  # 0 only counts the prompt's tokens
+    # With 0, nothing is sampled, and the prompt's tokens are only counted.
+    max_tokens: int | None = None
     stop: tuple[str, ...] = ()
-    tools: tuple[
-        Schema, ...
-    ] = ()  # each {"type": "function", "function": {"name", "description", "parameters"}}
-    must_call: tuple[str, ...] = ()  # one of these
-    one_call: bool = False  # at most
-    json_schema: Schema | None = None  # of the reply's text
-    continues: bool = True  # a last message that is the assistant's, instead of following it
-    temperature: float | None = (
-        None  # a client's wishes, which only a server that does not learn heeds
-    )
+    # Each has the form that `tool_schema` returns.
+    tools: tuple[Schema, ...] = ()
+    # If there are names here, the reply must call one of those tools.
+    must_call: tuple[str, ...] = ()
+    # The reply may call one tool at most.
+    one_call: bool = False
+    # The reply's text must be JSON that fits this schema.
+    json_schema: Schema | None = None
+    # If the last message is the assistant's, the reply continues it instead of following it.
+    continues: bool = True
+    # A client's sampling settings, which only a server that does not learn obeys.
+    temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    # The id of the HTTP response, if the call came through the gateway.
     id: str = ""
-    lead: str = ""  # stands where the reply begins, as part of its context
+    # A prefill: text that stands where the reply begins, and is part of its context.
+    lead: str = ""
     role: str = ""
-    caller: int | None = None  # the index of the reply that set this role to work
-    policy: str = ""  # that plays the role, where a run has several
-    is_frozen: bool = False  # that policy
-    system: str = ""  # a row's own system message, in the place of the recipe's
-    template_kwargs: dict[str, Any] = field(
-        default_factory=dict
-    )  # a row's variables for the chat template
+    # The index of the reply that set this role to work.
+    caller: int | None = None
+    # The policy that plays the role, where a run has several, and whether it is frozen.
+    policy: str = ""
+    is_frozen: bool = False
+    # The row's system message, which replaces the recipe's.
+    system: str = ""
+    # The row's variables for the chat template.
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def with_system(self, messages: list[Message]) -> list[Message]:
-        """Puts the row's system message before these, unless they have one."""
+        """Return the messages with the row's system message first, unless they have one."""
         if self.system and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.system}, *messages]
         return messages
 
     @property
     def tool_names(self) -> list[str]:
+        """The names of the tools that the model is offered."""
         return [tool["function"]["name"] for tool in self.tools]
 
 
 class Address(NamedTuple):
+    """What an HTTP client needs to reach one role of one episode through the gateway."""
+
     base_url: str
     api_key: str
 
 
-Ask = Callable[[ChatRequest], Future[Reply]]  # from any thread
-Listen = Callable[
-    [Ask], AbstractContextManager[Address]
-]  # gives a role a place at this process's gateway
+# Starts a model call, from any thread.
+Ask = Callable[[ChatRequest], Future[Reply]]
+# Opens an address at this process's gateway, whose requests go to the given `Ask`.
+Listen = Callable[[Ask], AbstractContextManager[Address]]
 
 
 def tool_schema(name: str, description: str | None, parameters: Schema | None) -> Schema:
-    parameters = parameters or {"type": "object", "properties": {}}
+    """Describe a tool in the form of Chat Completions, which chat templates take too."""
+    if not parameters:
+        parameters = {"type": "object", "properties": {}}
     return {
         "type": "function",
         "function": {"name": name, "description": description or "", "parameters": parameters},

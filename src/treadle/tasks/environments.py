@@ -1,9 +1,13 @@
-"""Environments as tasks: the model reads each observation, and its reply is the action."""
+"""Environments as tasks: the model reads each observation, and its reply is the action.
+
+One loop, `_run_episode`, serves them all. Each kind of environment only supplies its first
+observation and a `step` function.
+"""
 
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, closing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from treadle.errors import LimitReached, ToolError
@@ -14,63 +18,84 @@ from treadle.tasks.functions import load_function
 from treadle.tasks.messages import Message, as_messages
 from treadle.tasks.settings import Function
 
+OPENENV_CONNECT_SECONDS = 60
+OPENENV_MAX_MESSAGE_BYTES = 2**24
 
-class Moment(NamedTuple):
+
+class EnvResponse(NamedTuple):
+    """What an environment answers to a reset or to an action."""
+
     observation: Any
     reward: float | None = None
     done: bool = False
 
 
-async def _play(
+async def _run_episode(
     episode: Episode,
     row: Row,
-    first: Moment,
-    step: Callable[[str], Awaitable[Moment]],
+    first: EnvResponse,
+    step: Callable[[str], Awaitable[EnvResponse]],
     invalid_reward: float,
 ) -> float:
-    """The return. `step` raises ToolError for a reply that is no action.
+    """Let the model and the environment take turns, and return the sum of the rewards.
 
-    Where steps cost something, neither such a reply nor filling the context may be a way around that.
+    `step` raises `ToolError` for a reply that is no action. Where each step costs something,
+    neither such a reply nor filling the context may be a way around that cost.
     """
-    opening = as_messages(messages_in(prompt)) if (prompt := row.lookup("prompt")) else []
-    messages: list[Message] = [*opening, {"role": "user", "content": _text(first.observation)}]
-    if (
-        len(messages) > 1 and messages[-2]["role"] == "user"
-    ):  # some templates insist on taking turns
-        messages[-2:] = [
-            {"role": "user", "content": f"{messages[-2]['content']}\n\n{messages[-1]['content']}"}
-        ]
-    total, invalid, moment = 0.0, 0, first
+    messages = _opening_messages(row, first.observation)
+    response = first
+    total_reward = 0.0
+    invalid_actions = 0
     for turn in range(episode.max_turns):
         try:
             reply = await episode.chat(messages)
-            moment = await step(reply.text.strip())
+            response = await step(reply.text.strip())
         except LimitReached:
             episode.log(limit_reached=1)
-            return total + min(0, moment.reward or 0) * (episode.max_turns - turn)
+            # Each turn that is left costs what the last one did.
+            step_cost = min(0, response.reward or 0)
+            return total_reward + step_cost * (episode.max_turns - turn)
         except ToolError as error:
-            invalid, moment = invalid + 1, Moment(f"Error: {error}", invalid_reward)
-        total += moment.reward or 0
-        reply.reward = (
-            None if moment.done else moment.reward
-        )  # the last is no news beside the return
-        episode.log(turns=turn + 1, invalid_actions=invalid, ended=moment.done)
-        if moment.done:
+            invalid_actions += 1
+            response = EnvResponse(f"Error: {error}", invalid_reward)
+
+        total_reward += response.reward or 0
+        episode.log(turns=turn + 1, invalid_actions=invalid_actions, ended=response.done)
+        if response.done:
+            # The last turn gets no reward of its own, which would add nothing to the return.
             break
-        messages = [*reply.messages, {"role": "user", "content": _text(moment.observation)}]
-    return total
+        reply.reward = response.reward
+        messages = [*reply.messages, {"role": "user", "content": _as_text(response.observation)}]
+    return total_reward
 
 
-def _text(observation: Any) -> str:
-    return (
-        observation
-        if isinstance(observation, str)
-        else json.dumps(observation, ensure_ascii=False, default=_plain)
-    )
+def _opening_messages(row: Row, observation: Any) -> list[Message]:
+    """Return the row's prompt, if it has one, followed by the first observation."""
+    messages: list[Message] = []
+    prompt = row.lookup("prompt")
+    if prompt:
+        messages += as_messages(messages_in(prompt))
+    text = _as_text(observation)
+    if messages and messages[-1]["role"] == "user":
+        # Some chat templates refuse two user messages in a row.
+        question = messages.pop()
+        text = f"{question['content']}\n\n{text}"
+    return [*messages, {"role": "user", "content": text}]
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def _as_text(observation: Any) -> str:
+    if isinstance(observation, str):
+        return observation
+    return json.dumps(observation, ensure_ascii=False, default=_as_json_value)
+
+
+def _as_json_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value)
+
+
+# Gymnasium
 
 
 async def gymnasium_task(
@@ -81,38 +106,60 @@ async def gymnasium_task(
     env_args: dict[str, Any] | None = None,
     invalid_reward: float = -1,
 ) -> float:
-    """Actions are text, or the first number in a reply if they are Discrete."""
-    import gymnasium
+    """Play a Gymnasium environment.
 
-    is_id = isinstance(env, str) and not env.rpartition(":")[0].endswith(".py")
-    made = (
-        gymnasium.make(str(env), **env_args or {})
-        if is_id
-        else load_function(env, "env")(**env_args or {})
-    )
+    An action is the reply's text, or the first number in it if the actions are `Discrete`.
+    """
+    environment = _make_gymnasium_env(env, env_args or {})
 
-    def seen(observation: Any) -> Any:
-        return made.render() if made.render_mode == "ansi" else observation
+    def shown_to_model(observation: Any) -> Any:
+        """Return the environment's drawing in text if it makes one, or else the observation."""
+        if environment.render_mode == "ansi":
+            return environment.render()
+        return observation
 
-    async def step(text: str) -> Moment:
-        action: Any = text
-        if isinstance(space := getattr(made, "action_space", None), gymnasium.spaces.Discrete):
-            found = re.search(r"-?\d{1,9}", text)
-            if not (found and (action := int(found[0])) in space):
-                raise ToolError(
-                    f"reply with a number from {space.start} to {space.start + space.n - 1}"
-                )
-        if len(result := made.step(action)) != 5:
+    async def step(text: str) -> EnvResponse:
+        """Take the action that a reply names."""
+        action = _gymnasium_action(text, getattr(environment, "action_space", None))
+        result = environment.step(action)
+        if len(result) != 5:
             raise TypeError(
-                "the environment's step() must return (observation, reward, terminated, truncated, info)"
+                "the environment's step() must return "
+                "(observation, reward, terminated, truncated, info)"
             )
         observation, reward, terminated, truncated, _ = result
-        return Moment(seen(observation), float(reward), bool(terminated or truncated))
+        done = bool(terminated or truncated)
+        return EnvResponse(shown_to_model(observation), float(reward), done)
 
-    with closing(made):
+    with closing(environment):
         seed = int(row["seed"]) if "seed" in row else None
-        observation, _ = made.reset(seed=seed, options=row.get("options"))
-        return await _play(episode, row, Moment(seen(observation)), step, invalid_reward)
+        observation, _ = environment.reset(seed=seed, options=row.get("options"))
+        first = EnvResponse(shown_to_model(observation))
+        return await _run_episode(episode, row, first, step, invalid_reward)
+
+
+def _make_gymnasium_env(env: Function, arguments: dict[str, Any]) -> Any:
+    import gymnasium
+
+    if isinstance(env, str):
+        file, _, _ = env.rpartition(":")
+        if not file.endswith(".py"):
+            return gymnasium.make(env, **arguments)
+    return load_function(env, "env")(**arguments)
+
+
+def _gymnasium_action(text: str, space: Any) -> str | int:
+    import gymnasium
+
+    if not isinstance(space, gymnasium.spaces.Discrete):
+        return text
+    first_number = re.search(r"-?\d{1,9}", text)
+    if first_number is None or int(first_number.group()) not in space:
+        raise ToolError(f"reply with a number from {space.start} to {space.start + space.n - 1}")
+    return int(first_number.group())
+
+
+# OpenEnv
 
 
 async def openenv_task(
@@ -124,56 +171,68 @@ async def openenv_task(
     observation: str | None = None,
     invalid_reward: float = -1,
 ) -> float:
-    """A reply is the field `action` of the server's action, or else the whole of it in JSON."""
-    async with _session(url) as exchange:
+    """Play the environment of an OpenEnv server.
 
-        async def send(kind: str, data: dict[str, Any]) -> Moment:
-            answer = await exchange(kind, data)
-            seen = answer["observation"]
-            return Moment(
-                seen[observation] if observation else seen,
-                answer.get("reward"),
-                answer.get("done", False),
-            )
-
-        async def step(text: str) -> Moment:
-            return await send("step", {action: text} if action else _json_object(text))
-
-        first = await send("reset", {key: value for key, value in row.items() if key != "prompt"})
-        return await _play(episode, row, first, step, invalid_reward)
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        return json.JSONDecoder().raw_decode(text, text.index("{"))[0]
-    except (ValueError, RecursionError):
-        raise ToolError("reply with a JSON object") from None
-
-
-@asynccontextmanager
-async def _session(
-    url: str,
-) -> AsyncIterator[Callable[[str, dict[str, Any]], Awaitable[dict[str, Any]]]]:
-    """Over its WebSocket, since each of its HTTP calls makes a new environment."""
+    `action` names the field of the server's action that a reply fills. Without it, a reply is the
+    whole action in JSON. `observation` names the one field of an observation that the model reads.
+    """
     from websockets.asyncio.client import connect
+
+    # Only the WebSocket keeps an environment. Each HTTP call would make a new one.
+    address = re.sub("^http", "ws", url).rstrip("/").removesuffix("/ws") + "/ws"
+    async with connect(
+        address,
+        open_timeout=OPENENV_CONNECT_SECONDS,
+        ping_interval=None,
+        max_size=OPENENV_MAX_MESSAGE_BYTES,
+    ) as socket:
+
+        async def step(text: str) -> EnvResponse:
+            """Send the action that a reply holds."""
+            if action:
+                fields = {action: text}
+            else:
+                fields = _first_json_object(text)
+            return await _ask_openenv(socket, "step", fields, observation)
+
+        reset_options = {column: value for column, value in row.items() if column != "prompt"}
+        first = await _ask_openenv(socket, "reset", reset_options, observation)
+        return await _run_episode(episode, row, first, step, invalid_reward)
+
+
+async def _ask_openenv(
+    socket: Any, kind: str, fields: dict[str, Any], observation_field: str | None
+) -> EnvResponse:
     from websockets.exceptions import ConnectionClosed
 
-    async def exchange(kind: str, data: dict[str, Any]) -> dict[str, Any]:
-        with suppress(ConnectionClosed):  # a full server says so first, and then hangs up
-            await socket.send(json.dumps({"type": kind, "data": data}))
-        answer = json.loads(await socket.recv())
-        if answer["type"] != "error":
-            return answer["data"]
-        code, message = answer["data"].get("code"), answer["data"].get("message")
-        if kind == "step" and code == "VALIDATION_ERROR":
-            raise ToolError(f"{message}: {json.dumps(answer['data'].get('errors', ''))}")
-        remedy = (
-            " Start the server with a higher max_concurrent_envs."
-            if code == "CAPACITY_REACHED"
-            else ""
-        )
-        raise RuntimeError(f"the OpenEnv server answered {code}: {message}{remedy}")
+    # A full server says so and then closes the connection. What it said can still be read.
+    with suppress(ConnectionClosed):
+        await socket.send(json.dumps({"type": kind, "data": fields}))
+    message = json.loads(await socket.recv())
+    answer = message["data"]
+    if message["type"] == "error":
+        raise _openenv_error(kind, answer)
 
-    address = re.sub("^http", "ws", url).rstrip("/").removesuffix("/ws") + "/ws"
-    async with connect(address, open_timeout=60, ping_interval=None, max_size=2**24) as socket:
-        yield exchange
+    observation = answer["observation"]
+    if observation_field:
+        observation = observation[observation_field]
+    return EnvResponse(observation, answer.get("reward"), answer.get("done", False))
+
+
+def _openenv_error(kind: str, answer: dict[str, Any]) -> Exception:
+    code = answer.get("code")
+    message = answer.get("message")
+    if kind == "step" and code == "VALIDATION_ERROR":
+        return ToolError(f"{message}: {json.dumps(answer.get('errors', ''))}")
+    problem = f"the OpenEnv server answered {code}: {message}"
+    if code == "CAPACITY_REACHED":
+        problem += " Start the server with a higher max_concurrent_envs."
+    return RuntimeError(problem)
+
+
+def _first_json_object(text: str) -> dict[str, Any]:
+    try:
+        value, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
+    except (ValueError, RecursionError):
+        raise ToolError("reply with a JSON object") from None
+    return value

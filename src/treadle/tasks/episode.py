@@ -1,4 +1,4 @@
-"""What a task is handed."""
+"""The first argument of every task, through which it calls the model."""
 
 from functools import cached_property
 from pathlib import Path
@@ -11,32 +11,35 @@ from treadle.tasks.state import EpisodeState
 
 
 class Episode(Role):
-    """One attempt at one row. Its model calls, and its roles', are trained with the reward that the task returns."""
+    """One attempt at one row.
+
+    Its model calls, and those of its roles, are trained with the reward that the task returns.
+    """
 
     def __init__(self, state: EpisodeState, *, training: bool) -> None:
-        super().__init__(state, "", None)
+        super().__init__(state, name="", parent=None)
         self._training = training
 
     @property
     def training(self) -> bool:
-        """False in evaluation."""
+        """This is True in training, and False in evaluation."""
         return self._training
 
     @property
     def max_turns(self) -> int:
-        """The recipe's, at this step."""
+        """The recipe's limit on turns at this step."""
         return self._state.turn_limit or DEFAULT_MAX_TURNS
 
     @property
     def replies(self) -> list[Reply]:
-        """Of every call so far, the roles' and the gateway's included."""
+        """The replies to all calls so far, including those of roles and through the gateway."""
         return list(self._state.replies)
 
     @cached_property
     def folder(self) -> Path:
-        """Empty at first, and removed when the episode ends."""
+        """A work folder, which is empty at first and is removed when the episode ends."""
         return self._state.resources.enter_context(work_folder())
 
     def log(self, **values: Any) -> None:
-        """Record diagnostics with the episode. Numbers are also averaged into the metrics, as `log/NAME`."""
+        """Record diagnostics with the episode. Numbers are averaged into the metric `log/NAME`."""
         self._state.logged.update(values)

@@ -1,4 +1,4 @@
-"""Users' functions by name: `exact`, `FILE.py:FUNCTION`, `MODULE:FUNCTION`, or the function itself."""
+"""Loads a function that a setting names: `exact`, `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
 
 import importlib.util
 import os
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import UserError, did_you_mean, require
 from treadle.runtime.redaction import redact
@@ -20,113 +20,150 @@ from treadle.tasks.settings import Function
 from treadle.tasks.source_code import has_relative_imports, package_of
 
 PACKAGE_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
-# By setting and name: where it is in this package, and what must be installed. Each is imported when it is used.
-BUILT_IN: dict[str, dict[str, tuple[str, str | None]]] = {
+
+
+class BuiltIn(NamedTuple):
+    """Where a built-in function is. It is imported only when it is used."""
+
+    location: str  # MODULE:FUNCTION, below `treadle.tasks`
+    requires: str | None = None  # an optional package
+
+
+# The built-in functions by the setting that can name them, and then by name.
+BUILT_IN: dict[str, dict[str, BuiltIn]] = {
     "reward": {
-        "exact": ("rewards.builtin:exact", None),
-        "f1": ("rewards.builtin:f1", None),
-        "math": ("rewards.builtin:math", "math-verify"),
-        "regex": ("rewards.builtin:regex", None),
-        "json": ("rewards.builtin:json_reward", None),
-        "none": ("rewards.builtin:none", None),
-        "tests": ("rewards.code:tests", None),
-        "judge": ("rewards.judge:judge", None),
-        "svg": ("rewards.drawing:svg", "resvg-py"),
-        "reasoning_gym": ("rewards.generated:reasoning_gym", "reasoning-gym"),
+        "exact": BuiltIn("rewards.builtin:exact"),
+        "f1": BuiltIn("rewards.builtin:f1"),
+        "math": BuiltIn("rewards.builtin:math", requires="math-verify"),
+        "regex": BuiltIn("rewards.builtin:regex"),
+        "json": BuiltIn("rewards.builtin:json_reward"),
+        "none": BuiltIn("rewards.builtin:none"),
+        "tests": BuiltIn("rewards.code:tests"),
+        "judge": BuiltIn("rewards.judge:judge"),
+        "svg": BuiltIn("rewards.drawing:svg", requires="resvg-py"),
+        "reasoning_gym": BuiltIn("rewards.generated:reasoning_gym", requires="reasoning-gym"),
     },
     "task": {
-        "gymnasium": ("environments:gymnasium_task", None),
-        "openenv": ("environments:openenv_task", "websockets"),
+        "gymnasium": BuiltIn("environments:gymnasium_task"),
+        "openenv": BuiltIn("environments:openenv_task", requires="websockets"),
     },
 }
 
-# Raise it when a built-in reward would score some answer otherwise. A resumed run then scores its model again.
+# Raise this when a built-in reward would score some answer differently. A resumed run then scores
+# its model again.
 BUILT_IN_REVISION = 2
 
-importing: set[str] = set()  # users' files whose top level is running
+# The user's files and modules whose top level is running at this moment.
+importing: set[str] = set()
 
 
 def name_of(function: Function) -> str:
+    """Return the short name of a function, which messages and metrics use."""
     if isinstance(function, str):
-        return function.rpartition(":")[2]
-    named = getattr(function, "func", function)  # through functools.partial
-    return getattr(named, "__name__", type(named).__name__).strip("<>")
+        _, _, name = function.rpartition(":")
+        return name
+    # A `functools.partial` is called after the function in it.
+    unwrapped = getattr(function, "func", function)
+    name = getattr(unwrapped, "__name__", type(unwrapped).__name__)
+    return name.strip("<>")
 
 
 def load_function(function: Function, key: str) -> Callable[..., Any]:
-    """`key` is the setting that named it."""
+    """Return the function that the setting `key` names. A callable is returned as it is."""
     if not isinstance(function, str):
         return function
-    if function in (known := BUILT_IN.get(key, {})):
-        home, package = known[function]
-        if package:
-            require(package, f"The {key} '{function}'")
-        return pkgutil.resolve_name(f"treadle.tasks.{home}")
-    home, _, name = function.rpartition(":")
-    if home.endswith(".py"):
-        if not Path(home).is_file():
-            raise UserError(f"{key}: there is no file {home}. Check the path.")
-        file = Path(home).resolve()
-        module = _import_file(file, read_source(file))
-    elif re.fullmatch(r"\w+(\.\w+)*", home):
-        module = _import_module(home, key)
-    elif not known or function.endswith(".py"):
-        raise UserError(f"{key}: '{function}' does not name a function. Write FILE.py:FUNCTION.")
+    built_in = BUILT_IN.get(key, {}).get(function)
+    if built_in is not None:
+        if built_in.requires:
+            require(built_in.requires, f"The {key} '{function}'")
+        return pkgutil.resolve_name(f"treadle.tasks.{built_in.location}")
+
+    location, _, name = function.rpartition(":")
+    if location.endswith(".py"):
+        module = _import_file(location, key)
+    elif re.fullmatch(r"\w+(\.\w+)*", location):
+        module = _import_module(location, key)
     else:
-        raise UserError(
-            f"{key}: there is no {key} '{function}'.{did_you_mean(function, known)} "
-            f"Choose from {', '.join(known)}, or write FILE.py:FUNCTION."
-        )
+        raise _unknown_function(function, key)
+
     if not callable(getattr(module, name, None)):
-        functions = [other for other, value in vars(module).items() if callable(value)]
-        raise UserError(f"{key}: {home} has no function '{name}'.{did_you_mean(name, functions)}")
+        known = [other for other, value in vars(module).items() if callable(value)]
+        raise UserError(f"{key}: {location} has no function '{name}'.{did_you_mean(name, known)}")
     return getattr(module, name)
 
 
+def _unknown_function(function: str, key: str) -> UserError:
+    if key not in BUILT_IN or function.endswith(".py"):
+        return UserError(f"{key}: '{function}' does not name a function. Write FILE.py:FUNCTION.")
+    known = BUILT_IN[key]
+    return UserError(
+        f"{key}: there is no {key} '{function}'.{did_you_mean(function, known)} "
+        f"Choose from {', '.join(known)}, or write FILE.py:FUNCTION."
+    )
+
+
 def _import_module(name: str, key: str) -> ModuleType:
-    if importlib.util.find_spec(name.partition(".")[0]) is None:
+    top_package, _, _ = name.partition(".")
+    if importlib.util.find_spec(top_package) is None:
         raise UserError(f"{key}: there is no module {name}. Install it, or write FILE.py:FUNCTION.")
-    with _explaining_an_import(name):
+    with _importing_user_code(name):
         return importlib.import_module(name)
 
 
+def _import_file(path: str, key: str) -> ModuleType:
+    if not Path(path).is_file():
+        raise UserError(f"{key}: there is no file {path}. Check the path.")
+    file = Path(path).resolve()
+    return _module_of(file, read_source(file))
+
+
 @cache
-def _import_file(file: Path, source: bytes) -> ModuleType:
-    """Several rewards from one file share its module, and other `source` makes a new one."""
-    root, package = package_of(file, source)
-    # Its neighbours can be imported as for a script, and its package as for a module.
-    sys.path += [
-        folder for folder in dict.fromkeys([str(file.parent), str(root)]) if folder not in sys.path
-    ]
+def _module_of(file: Path, source: bytes) -> ModuleType:
+    """Run a file as a module. Rewards from one file share it, until the file's `source` changes."""
+    package = package_of(file, source)
+    # The file can import its neighbours as a script would, and its package as a module would.
+    for folder in (str(file.parent), str(package.root)):
+        if folder not in sys.path:
+            sys.path.append(folder)
+
     name = f"treadle_user_{file.stem}"
     if has_relative_imports(source):
-        _refuse_a_hidden_package(file, root / package[0])
-        name = ".".join([*package, name])
+        _refuse_a_hidden_package(file, package.root / package.parts[0])
+        name = ".".join([*package.parts, name])
     spec = importlib.util.spec_from_file_location(
         name, file, loader=PinnedLoader(name, str(file)), submodule_search_locations=None
     )
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    with _explaining_an_import(str(file)):
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    with _importing_user_code(str(file)):
         spec.loader.exec_module(module)
     return module
 
 
 def _refuse_a_hidden_package(file: Path, package: Path) -> None:
-    """Relative imports go by the package's name, so they would reach another package of that name."""
-    spec = importlib.util.find_spec(package.name) if package.name.isidentifier() else None
-    folders = [
-        Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or []
-    ]
-    if package not in folders:
+    """Refuse relative imports that would reach another package of the same name."""
+    if package not in _folders_of_package(package.name):
         raise UserError(
-            f"{file} imports its neighbours relatively, but `import {package.name}` does not find its package, "
-            f"{package}. Give that folder a name that is an identifier, and that no other package has."
+            f"{file} imports its neighbours relatively, "
+            f"but `import {package.name}` does not find its package, {package}. "
+            "Give that folder a name that is an identifier, and that no other package has."
         )
 
 
+def _folders_of_package(name: str) -> list[Path]:
+    if not name.isidentifier():
+        return []
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.submodule_search_locations is None:
+        return []
+    return [Path(folder).resolve() for folder in spec.submodule_search_locations]
+
+
 @contextmanager
-def _explaining_an_import(name: str) -> Iterator[None]:
+def _importing_user_code(name: str) -> Iterator[None]:
+    """Note that an import is under way, and report its failure as the user's mistake."""
     importing.add(name)
     try:
         yield
@@ -137,11 +174,12 @@ def _explaining_an_import(name: str) -> Iterator[None]:
 
 
 def user_traceback(error: BaseException) -> str:
-    """A traceback without Treadle's own frames."""
+    """Format an exception's traceback, without Treadle's frames and without secrets."""
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = user_frames(report.stack)
     return redact("".join(report.format()).strip())
 
 
 def user_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """Return the frames that belong neither to Treadle nor to Python's import machinery."""
     return [frame for frame in stack if not frame.filename.startswith((PACKAGE_FOLDER, "<frozen"))]

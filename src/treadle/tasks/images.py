@@ -1,6 +1,7 @@
-"""An image is named by text: a data URL, a file's absolute path or a web address.
+"""Reads and checks images. A message names one by its source, which is text.
 
-The messages of these ValueErrors continue "the image ...".
+A source is a data URL, a file's absolute path or a web address. The message of each ValueError
+that is raised here continues the words "the image ...".
 """
 
 import base64
@@ -14,134 +15,155 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.runtime.settings import user_path
 
+# Pillow and httpx are slow to import, and a run on text needs neither here.
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MOST_BYTES, MOST_PIXELS = 20 * 2**20, 50_000_000
-FORMATS = (
-    "PNG",
-    "JPEG",
-    "WEBP",
-    "GIF",
-    "BMP",
-    "TIFF",
-)  # Pillow hands some others to outside programs
+MAX_BYTES = 20 * 2**20
+MAX_PIXELS = 50_000_000
+# Pillow hands some other formats to outside programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 WEB = ("http://", "https://")
 FETCH_SECONDS = 10
 
 
 def is_image(value: Any) -> bool:
-    """One of Pillow's, which is not imported for this."""
+    """Say whether a value is a Pillow image, without importing Pillow."""
     return hasattr(value, "getbands")
 
 
 def image_source(value: Any, folder: Path | None = None) -> str:
-    """Of a path, a URL, a file's bytes, a Pillow image or a cell of a `datasets` table.
+    """Return the source for a path, a URL, bytes, a Pillow image or a cell of a `datasets` table.
 
-    A path is relative to `folder`. Without one the file is read now, since it may change or go.
+    A path is relative to `folder`. Without a folder, the file is read now, since it may change.
     """
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path") or value.get("url")
     if is_image(value):
-        upright(value).save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        value = buffer.getvalue()
+        png = io.BytesIO()
+        _upright_rgb(value).save(png, "PNG", compress_level=1)
+        return _data_url(png.getvalue())
     if isinstance(value, bytes):
         return _data_url(value)
-    if not isinstance(value, str | os.PathLike) or not (name := os.fspath(value).strip()):
+
+    name = ""
+    if isinstance(value, str | os.PathLike):
+        name = os.fspath(value).strip()
+    if not name:
         raise ValueError(f"must be a path, a URL, bytes or a Pillow image, and is {value!r:.60}")
     if name.lower().startswith(("data:", *WEB)):
         return name
-    return str((folder / user_path(name)).absolute()) if folder else inlined(str(user_path(name)))
+    if folder is None:
+        return inlined(str(user_path(name)))
+    return str((folder / user_path(name)).absolute())
 
 
 def inlined(source: str, hosts: Collection[str] = ()) -> str:
-    """As a data URL. Only `hosts` are asked for one."""
-    return source if source.startswith("data:") else _data_url(_bytes(source, hosts))
+    """Return an image as a data URL. A web address is fetched only from one of `hosts`."""
+    if source.startswith("data:"):
+        return source
+    return _data_url(_read_bytes(source, hosts))
 
 
 def opened(source: str) -> "Image":
-    """Decoded, as a viewer would show it on white."""
-    image = _header(_bytes(source, ()))
+    """Decode an image into RGB, as a viewer would show it on white."""
+    image = _read_header(_read_bytes(source, hosts=()))
     try:
-        return upright(image)
-    except Exception as error:  # each decoder fails in its own way
+        return _upright_rgb(image)
+    except Exception as error:
+        # Each decoder fails with different exceptions.
         raise ValueError(f"is damaged ({error})") from None
 
 
-def upright(image: "Image") -> "Image":
+def _upright_rgb(image: "Image") -> "Image":
+    """Turn an image as its EXIF data says, and put it on white with 8 bits a channel."""
     from PIL import Image, ImageOps
 
-    _refuse_if_huge(image)
+    _check_size(image)
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
+        # `convert` alone would clip the levels, where 65535 has to become 255.
         image = image.convert("I").point(lambda level: level / 257)
-    return Image.alpha_composite(
-        Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-    ).convert("RGB")
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
 
 
-def _bytes(source: str, hosts: Collection[str]) -> bytes:
+def _read_bytes(source: str, hosts: Collection[str]) -> bytes:
+    """Return an image's file. Of one that is too large, only enough is read to show that."""
     if source.lower().startswith(WEB):
-        return _fetched(source, hosts)
+        return _fetch(source, hosts)
     if source.lower().startswith("data:"):
+        _, _, encoded = source.partition(",")
         try:
-            return base64.b64decode(source.partition(",")[2])
+            return base64.b64decode(encoded)
         except ValueError:
             raise ValueError("is a data URL that is not in base64") from None
     try:
         with Path(source).open("rb") as file:
-            return file.read(MOST_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ValueError(f"{source:.200} cannot be read ({error.strerror})") from None
 
 
-def _fetched(url: str, hosts: Collection[str]) -> bytes:
-    """A redirect is not followed, since it could lead to any host."""
+def _fetch(url: str, hosts: Collection[str]) -> bytes:
     import httpx
 
     try:
-        if (host := httpx.URL(url).host) not in map(str.lower, hosts):
+        host = httpx.URL(url).host
+        if host not in map(str.lower, hosts):
             raise ValueError(
                 f"is at {host:.100}, which is not among image_hosts, so it is not fetched"
             )
-        data, deadline = bytearray(), time.monotonic() + FETCH_SECONDS
-        with httpx.stream(
-            "GET", url, timeout=FETCH_SECONDS, headers={"accept-encoding": "identity"}
-        ) as response:
-            for chunk in response.raise_for_status().iter_raw():
-                data += chunk
-                if len(data) > MOST_BYTES:
-                    break
-                if time.monotonic() > deadline:
-                    raise httpx.ReadTimeout(f"it takes over {FETCH_SECONDS} s")
-        return bytes(data)
+        return _download(url)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise ValueError(f"cannot be fetched ({str(error).splitlines()[0]:.200})") from None
+        first_line = str(error).splitlines()[0]
+        raise ValueError(f"cannot be fetched ({first_line:.200})") from None
 
 
-def _header(data: bytes) -> "Image":
+def _download(url: str) -> bytes:
+    import httpx
+
+    deadline = time.monotonic() + FETCH_SECONDS
+    content = bytearray()
+    headers = {"accept-encoding": "identity"}
+    # A redirect could lead to any host.
+    with httpx.stream(
+        "GET", url, timeout=FETCH_SECONDS, headers=headers, follow_redirects=False
+    ) as response:
+        response.raise_for_status()
+        for chunk in response.iter_raw():
+            content += chunk
+            if len(content) > MAX_BYTES:
+                break
+            if time.monotonic() > deadline:
+                raise httpx.ReadTimeout(f"it takes over {FETCH_SECONDS} s")
+    return bytes(content)
+
+
+def _read_header(content: bytes) -> "Image":
+    """Open an image and check its size. Its pixels are not decoded yet."""
     from PIL import Image
 
-    if len(data) > MOST_BYTES:
-        raise ValueError(f"is over the limit of {MOST_BYTES // 2**20} MB")
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"is over the limit of {MAX_BYTES // 2**20} MB")
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            return _refuse_if_huge(Image.open(io.BytesIO(data), formats=FORMATS))
+            image = Image.open(io.BytesIO(content), formats=FORMATS)
     except Image.DecompressionBombError:
-        raise ValueError(f"is over the limit of {MOST_PIXELS:,} pixels") from None
+        raise ValueError(f"is over the limit of {MAX_PIXELS:,} pixels") from None
     except OSError:
         raise ValueError(f"is damaged, or not one of {', '.join(FORMATS)}") from None
-
-
-def _refuse_if_huge(image: "Image") -> "Image":
-    if image.width * image.height > MOST_PIXELS:
-        raise ValueError(
-            f"is {image.width} by {image.height}, over the limit of {MOST_PIXELS:,} pixels"
-        )
+    _check_size(image)
     return image
 
 
-def _data_url(data: bytes) -> str:
-    return (
-        f"data:image/{str(_header(data).format).lower()};base64,{base64.b64encode(data).decode()}"
-    )
+def _check_size(image: "Image") -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(
+            f"is {image.width} by {image.height}, over the limit of {MAX_PIXELS:,} pixels"
+        )
+
+
+def _data_url(content: bytes) -> str:
+    image_format = str(_read_header(content).format).lower()
+    return f"data:image/{image_format};base64,{base64.b64encode(content).decode()}"

@@ -1,7 +1,8 @@
-"""Tells an error that the policy's mistake caused from a bug in the task that merely came after one.
+"""Tells an error that the policy's mistake caused from a bug in the task that came after one.
 
-The first is scored, so that the policy learns to avoid it. The second says nothing about the policy, and is excluded.
-So an error needs evidence to be the policy's: it has to be about the very thing that went wrong.
+The first is scored, so that the policy learns to avoid it. The second says nothing about the
+policy, and its episode is excluded. So an error needs evidence to count as the policy's: it has to
+be about the very thing that went wrong.
 """
 
 import json
@@ -10,22 +11,24 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treadle.errors import LimitReached
+from treadle.errors import LimitReached, UserError
 
-SHOWN_CHARACTERS = (
-    40  # of a reply that are looked for in a message, since messages shorten long values
-)
+# Error messages shorten long values, so only this much of a reply is looked for in them.
+QUOTED_CHARACTERS = 40
 
+# These errors come from a bug in the code, whatever the model wrote.
+CODE_BUG = re.compile("(Name|UnboundLocal|Import|ModuleNotFound|Indentation|Attribute)Error")
 # How clients and agent frameworks word a refused call, and a reply that they could not use.
-REFUSED = re.compile(r"\b400\b|Bad ?Request|Context\w*Exceeded|context.length", re.IGNORECASE)
-UNUSABLE = re.compile(
-    r"LengthFinishReason|finish_reason|max_(output_)?tokens|IncompleteOutput|ModelBehavior|OutputPars|json_invalid"
-    r"|JSONDecodeError|in JSON|of JSON input|response\.(in)?complete"
+REFUSED_CALL = re.compile(r"\b400\b|Bad ?Request|Context\w*Exceeded|context.length", re.IGNORECASE)
+UNUSABLE_REPLY = re.compile(
+    r"LengthFinishReason|finish_reason|max_(output_)?tokens|IncompleteOutput|ModelBehavior"
+    r"|OutputPars|json_invalid|JSONDecodeError|in JSON|of JSON input|response\.(in)?complete"
 )
 # Python's errors for taking a tool call from a reply that has none.
-NOTHING_THERE = re.compile(
+MISSING_ITEM = re.compile(
     r"IndexError|StopIteration|'NoneType' object is not|not enough values to unpack"
 )
+# A line of a program's standard error that reports an error.
 ERROR_LINE = re.compile(
     r"^\S.*(?:Error|Exception|error|not found|No such file|denied|panicked).*|^Error.*",
     re.MULTILINE,
@@ -36,8 +39,10 @@ ERROR_LINE = re.compile(
 class Mistake:
     """What the policy did in its latest call that may make a task raise."""
 
-    kind: str  # "truncated", "bad_tool_call", "unknown tool", "max_turns", or the words of a `LimitReached`
-    reply: str | None = None  # the text of that call, unless it was refused for reaching a limit
+    # "truncated", "bad_tool_call", "unknown tool", "max_turns", or the message of a `LimitReached`.
+    kind: str
+    # The text of the reply. It is None if the call was refused for reaching a limit.
+    reply: str | None = None
     unknown_tools: tuple[str, ...] = ()
 
     def explains(self, error: BaseException) -> bool:
@@ -45,60 +50,81 @@ class Mistake:
         return any(self._explains_alone(cause) for cause in _causes(error))
 
     def explains_exit(self, stderr: str) -> bool:
-        """Say whether a command failed because of this mistake. One that shows no error of its own has given up."""
-        errors = [found[0] for found in ERROR_LINE.finditer(stderr)]
-        return not errors or any(self._is_about(error, stderr) for error in errors)
+        """Say whether a command failed because of this mistake."""
+        error_lines = ERROR_LINE.findall(stderr)
+        if not error_lines:
+            # An agent that shows no error has given up on the model.
+            return True
+        return any(self._is_about(line, code=stderr) for line in error_lines)
 
     def _explains_alone(self, error: BaseException) -> bool:
-        if isinstance(error, json.JSONDecodeError):  # which may as well be about a row's text
+        if isinstance(error, json.JSONDecodeError):
+            # The text that did not parse may as well be a row's.
             return self._is_in_the_reply(error.doc.strip())
         frames = traceback.extract_tb(error.__traceback__)
-        code = frames[-1].line if frames else ""
-        return self._is_about(f"{type(error).__name__}: {error}", code or "")
+        raising_line = ""
+        if frames:
+            raising_line = frames[-1].line or ""
+        return self._is_about(f"{type(error).__name__}: {error}", code=raising_line)
 
     def _is_about(self, message: str, code: str) -> bool:
-        """`message` is the error's class and words, and `code` holds the line that raised it."""
-        if re.match(
-            "(Name|UnboundLocal|Import|ModuleNotFound|Indentation|Attribute)Error", message
-        ):
+        """Judge an error by its class and words, and by `code`, which holds the raising line."""
+        if CODE_BUG.match(message):
             return False
         if self.reply is None:
-            return self.kind in message or bool(REFUSED.search(message))
+            return self.kind in message or bool(REFUSED_CALL.search(message))
         if self.unknown_tools:
-            return any(
-                re.search(rf"(?<!\w){re.escape(name)}(?!\w)", message)
-                for name in self.unknown_tools
-            )
-        if "tool_calls" in code and NOTHING_THERE.search(message):
+            return any(_has_word(message, name) for name in self.unknown_tools)
+        if "tool_calls" in code and MISSING_ITEM.search(message):
             return True
-        if self._quotes_the_reply(message):
+        if _quotes(message, self.reply) or _quotes(message, self.reply.strip()):
             return True
-        # A missing option or a wrong argument may be called `max_tokens` too.
-        return bool(UNUSABLE.search(message)) and not message.startswith(("KeyError", "TypeError"))
+        if message.startswith(("KeyError", "TypeError")):
+            # A missing option or a wrong argument may be called `max_tokens` too.
+            return False
+        return bool(UNUSABLE_REPLY.search(message))
 
     def _is_in_the_reply(self, text: str) -> bool:
-        """An empty text is in every reply, so it is evidence only against an empty one."""
         if self.reply is None:
             return False
-        return text in self.reply if text else not self.reply.strip()
-
-    def _quotes_the_reply(self, message: str) -> bool:
-        """Python quotes a value in an error as `repr` does, as in "could not convert string to float: 'abc'"."""
-        assert self.reply is not None
-        return any(
-            repr(text)[:SHOWN_CHARACTERS] in message for text in (self.reply, self.reply.strip())
-        )
+        if not text:
+            # An empty text is in every reply, so it is evidence only against an empty one.
+            return not self.reply.strip()
+        return text in self.reply
 
 
-def reached_a_limit(error: BaseException) -> bool:
-    """Say whether an exception is a `LimitReached`, or was raised from one on purpose."""
-    return any(isinstance(cause, LimitReached) for cause in _causes(error))
+def is_caused_by_policy(error: Exception, mistake: Mistake | None) -> bool:
+    """Say whether a task's exception should be scored, given the policy's latest mistake."""
+    if _is_infrastructure(error):
+        return False
+    if any(isinstance(cause, LimitReached) for cause in _causes(error)):
+        return True
+    return mistake is not None and mistake.explains(error)
+
+
+def _is_infrastructure(error: Exception) -> bool:
+    if isinstance(error, UserError):
+        return True
+    # Each HTTP client has a different class for a failed connection.
+    return any("Connect" in base.__name__ for base in type(error).__mro__)
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
-    """Yield an exception and those that it wraps. One that merely arose while another was handled is a new fault."""
+    """Yield an exception and those that it wraps on purpose.
+
+    One that merely arose while another was handled is a new fault, so `__context__` is not read.
+    """
     yield error
     if error.__cause__ is not None and error.__cause__ is not error:
         yield from _causes(error.__cause__)
     if isinstance(error, BaseExceptionGroup):
         yield from _causes(error.exceptions[0])
+
+
+def _has_word(message: str, word: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(word)}(?!\w)", message))
+
+
+def _quotes(message: str, text: str) -> bool:
+    """Look for a text's `repr`, as in "could not convert string to float: 'abc'"."""
+    return repr(text)[:QUOTED_CHARACTERS] in message

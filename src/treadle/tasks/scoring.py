@@ -1,5 +1,6 @@
-"""The user's side of an episode, checked and running: a list of rewards, or a task."""
+"""Turns the settings for rewards and tasks into a program, and starts the pool that runs it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -7,25 +8,28 @@ from typing import Any
 
 from treadle.errors import UserError, did_you_mean
 from treadle.tasks.chat import Listen
-from treadle.tasks.checks import check_command, check_reward, check_task
-from treadle.tasks.command import LEFT_COLUMNS, check_access, command_of, run_command
+from treadle.tasks.checks import check_command_line, check_reward, check_task
+from treadle.tasks.commands.task import RESULT_COLUMNS, check_access, command_of, run_command
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 from treadle.tasks.functions import name_of
-from treadle.tasks.processes.inline import Inline
-from treadle.tasks.processes.protocol import Entry, Pool, Program, RewardSpec, TaskRequest
+from treadle.tasks.processes.inline import InlinePool
+from treadle.tasks.processes.protocol import FunctionSpec, Pool, Program, RewardSpec, TaskRequest
 from treadle.tasks.processes.supervisor import Supervisor
 from treadle.tasks.rewards.calling import RewardRequest
-from treadle.tasks.settings import RewardSettings, ScoringSettings
+from treadle.tasks.settings import Function, RewardSettings, ScoringSettings
 
 
 def local_pool(program: Program, settings: RewardSettings) -> Pool:
-    if settings.inline or not program.entries:
-        return Inline(program)
+    """Start a pool on this machine: in child processes, unless the settings say `inline`."""
+    if settings.inline or not program.functions:
+        return InlinePool(program)
     return Supervisor(program, timeout=settings.timeout, processes=settings.processes)
 
 
 class UserCode:
+    """A run's rewards or tasks, loaded in a `pool` that is ready for jobs."""
+
     def __init__(
         self,
         settings: RewardSettings,
@@ -35,80 +39,137 @@ class UserCode:
         listen: Listen | None = None,
         private: Sequence[Path] = (),
     ) -> None:
-        """Without a `mix` there is one task, which has no name. Commands are kept from the `private` paths."""
-        self._private = tuple(private)
-        self._settings, self._entries = {"": settings} if mix is None else mix, list[Entry]()
-        self.scorers = {name: self._scorer(own) for name, own in self._settings.items()}
-        self.is_task = any(scorer.task is not None for scorer in self.scorers.values())
-        self.pool = start(Program(self._entries, listen), settings)
+        """Check the settings, and `start` the pool.
 
-    def _add(self, *entry: Any) -> int:
-        self._entries.append(Entry(*entry))
-        return len(self._entries) - 1
+        `mix` has the settings of each task by its name. Without it there is one task, named "".
+        An agent's command line cannot read the `private` paths.
+        """
+        if mix is None:
+            mix = {"": settings}
+        self._task_settings = mix
+        self._private_paths = tuple(private)
+        self._functions: list[FunctionSpec] = []
 
-    def _scorer(self, settings: ScoringSettings) -> RewardSpec:
-        if settings.task is not None:
-            if settings.reward or settings.command:
-                other = "reward" if settings.reward else "command"
-                raise UserError(
-                    f"Both {other} and task are set. A task returns its own reward, so keep one of them."
-                )
-            task = self._add("task", settings.task, settings.task_options)
-            return RewardSpec(
-                task,
-                names=[name_of(settings.task)],
-                weights=[1.0],
-                failure_reward=settings.failure_reward,
-            )
-        if not settings.reward:
-            raise UserError(
-                "No reward is set. Pass --reward NAME (such as exact) or FILE.py:FUNCTION, or --task."
-            )
-        own_names = [name_of(function) for function in settings.reward]
-        names = [n if own_names.count(n) == 1 else f"{n}_{i + 1}" for i, n in enumerate(own_names)]
-        weights, options = settings.reward_weights or [1.0] * len(names), settings.reward_options
-        if len(weights) != len(names) or not any(weights):
-            raise UserError(
-                f"reward_weights needs one weight for each of {', '.join(names)}, not all of them 0."
-            )
-        for name in options.keys() - {*own_names, *names}:
-            raise UserError(
-                f"reward_options: no reward is called '{name}'.{did_you_mean(name, names)}"
-            )
-        rewards = [
-            self._add("reward", function, options.get(own, {}) | options.get(name, {}))
-            for function, own, name in zip(settings.reward, own_names, names, strict=True)
-        ]
-        command = None
-        if settings.command:
-            command = self._add(
-                "task", run_command, {"command": command_of(settings, self._private)}
-            )
-        return RewardSpec(command, rewards, names, weights, settings.failure_reward)
-
-    def close(self) -> None:
-        self.pool.close()
+        self.scorers: dict[str, RewardSpec] = {}  # by task name
+        for name, task_settings in mix.items():
+            if task_settings.task is None:
+                self.scorers[name] = self._add_rewards(task_settings)
+            else:
+                self.scorers[name] = self._add_task(task_settings.task, task_settings)
+        self.is_task = any(spec.task is not None for spec in self.scorers.values())
+        self.pool = start(Program(self._functions, listen), settings)
 
     def task_request(
         self, example: Example, training: bool, step: int, total_steps: int
     ) -> TaskRequest:
-        """Every evaluation gets the last turn limit, so that their scores compare."""
-        scorer = self.scorers[example.task]
-        limit = self._settings[example.task].turn_limit(step if training else float("inf"))
-        judging = RewardRequest(example, [], step, total_steps) if scorer.rewards else None
-        return TaskRequest(example.row, training, limit, scorer, judging)
+        """Return the request that starts an episode of a task on this example."""
+        spec = self.scorers[example.task]
+        # Every evaluation gets the schedule's last turn limit, so that their scores compare.
+        schedule_step = step if training else math.inf
+        turn_limit = self._task_settings[example.task].turn_limit(schedule_step)
+        reward_request = None
+        if spec.rewards:
+            reward_request = RewardRequest(example, [], step, total_steps)
+        return TaskRequest(example.row, training, turn_limit, spec, reward_request)
 
     def check(self, examples: Sequence[Example]) -> None:
         """Refuse now what would make every call on some row fail."""
-        for task, scorer in self.scorers.items():
-            own = [example for example in examples if example.task == task]
-            if line := self._settings[task].command:
-                check_command(line, own)
-                check_access(command_of(self._settings[task], self._private))
-                own = [replace(e, row=Row(e.row | dict.fromkeys(LEFT_COLUMNS, ""))) for e in own]
-            elif scorer.task is not None:
-                check_task(
-                    scorer.names[0], self._entries[scorer.task], self.pool.signatures[scorer.task]
-                )
-            for name, index in zip(scorer.names, scorer.rewards, strict=False):
-                check_reward(name, self._entries[index], self.pool.signatures[index], own)
+        for name, spec in self.scorers.items():
+            task_examples = [example for example in examples if example.task == name]
+            self._check_spec(spec, self._task_settings[name], task_examples)
+
+    def close(self) -> None:
+        """Stop the pool."""
+        self.pool.close()
+
+    def _add_function(self, kind: str, function: Function, options: dict[str, Any]) -> int:
+        """Add a function to the program, and return its index."""
+        self._functions.append(FunctionSpec(kind, function, options))
+        return len(self._functions) - 1
+
+    def _add_task(self, task: Function, settings: ScoringSettings) -> RewardSpec:
+        if settings.reward or settings.command:
+            other = "reward" if settings.reward else "command"
+            raise UserError(
+                f"Both {other} and task are set. "
+                "A task returns its own reward, so keep one of them."
+            )
+        return RewardSpec(
+            task=self._add_function("task", task, settings.task_options),
+            names=[name_of(task)],
+            weights=[1.0],
+            failure_reward=settings.failure_reward,
+        )
+
+    def _add_rewards(self, settings: ScoringSettings) -> RewardSpec:
+        if not settings.reward:
+            raise UserError(
+                "No reward is set. "
+                "Pass --reward NAME (such as exact) or FILE.py:FUNCTION, or --task."
+            )
+        names = _unique_names(settings.reward)
+        weights = _checked_weights(settings, names)
+        _check_option_names(settings, names)
+
+        indices = []
+        for function, name in zip(settings.reward, names, strict=True):
+            shared_options = settings.reward_options.get(name_of(function), {})
+            options = shared_options | settings.reward_options.get(name, {})
+            indices.append(self._add_function("reward", function, options))
+
+        # An agent's command line runs as a built-in task, whose result these rewards score.
+        task = None
+        if settings.command:
+            command = command_of(settings, self._private_paths)
+            task = self._add_function("task", run_command, {"command": command})
+        return RewardSpec(task, indices, names, weights, settings.failure_reward)
+
+    def _check_spec(
+        self, spec: RewardSpec, settings: ScoringSettings, examples: Sequence[Example]
+    ) -> None:
+        signatures = self.pool.signatures
+        if settings.command:
+            check_command_line(settings.command, examples)
+            check_access(command_of(settings, self._private_paths))
+            examples = [_with_result_columns(example) for example in examples]
+        elif spec.task is not None:
+            check_task(spec.names[0], self._functions[spec.task], signatures[spec.task])
+            return
+        for name, index in zip(spec.names, spec.rewards, strict=True):
+            check_reward(name, self._functions[index], signatures[index], examples)
+
+
+def _unique_names(rewards: Sequence[Function]) -> list[str]:
+    """Return the rewards' names. Those that share one get their place added, as in `regex_2`."""
+    function_names = [name_of(function) for function in rewards]
+    names = []
+    for place, name in enumerate(function_names, start=1):
+        if function_names.count(name) == 1:
+            names.append(name)
+        else:
+            names.append(f"{name}_{place}")
+    return names
+
+
+def _checked_weights(settings: ScoringSettings, names: list[str]) -> list[float]:
+    if not settings.reward_weights:
+        return [1.0] * len(names)
+    if len(settings.reward_weights) != len(names) or not any(settings.reward_weights):
+        raise UserError(
+            f"reward_weights needs one weight for each of {', '.join(names)}, not all of them 0."
+        )
+    return settings.reward_weights
+
+
+def _check_option_names(settings: ScoringSettings, names: list[str]) -> None:
+    known_names = {*names, *map(name_of, settings.reward)}
+    for name in settings.reward_options:
+        if name not in known_names:
+            raise UserError(
+                f"reward_options: no reward is called '{name}'.{did_you_mean(name, names)}"
+            )
+
+
+def _with_result_columns(example: Example) -> Example:
+    """Return the example with the columns that a command's result will add, all empty."""
+    return replace(example, row=Row(example.row | dict.fromkeys(RESULT_COLUMNS, "")))

@@ -12,80 +12,108 @@ from functools import cache, lru_cache, partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
 
-Sources = dict[Path, bytes]  # by resolved path
+# The text of some files, by their resolved paths.
+Sources = dict[Path, bytes]
+
+
+class PackageLocation(NamedTuple):
+    """The package that a file is in. A file in no package has its folder as root, and no parts."""
+
+    root: Path  # the folder that the package is imported from
+    parts: list[str]  # of the package's dotted name
 
 
 def is_installed(path: Path) -> bool:
-    """Say whether a file belongs to Python, to an installed package or to Treadle, and so not to the user."""
+    """Say whether a file belongs to Python, an installed package or Treadle, and not the user."""
     return any(path.is_relative_to(folder) for folder in _installed_folders())
 
 
 @cache
 def _installed_folders() -> list[Path]:
+    treadle_folder = Path(__file__).resolve().parents[1]
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return [Path(__file__).resolve().parents[1], *(Path(folder).resolve() for folder in folders)]
+    return [treadle_folder, *(Path(folder).resolve() for folder in folders)]
 
 
 def parsed(source: bytes) -> ast.Module:
-    """Parse a file. One with a mistake counts as empty here, since importing it explains the mistake."""
+    """Parse a file. One with a mistake counts as empty, since importing it explains the mistake."""
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
 
 
-@lru_cache(maxsize=16)  # each of a file's relative imports asks
+# This is cached because it is asked again for each of a file's relative imports.
+@lru_cache(maxsize=16)
 def _relative_depth(source: bytes) -> int:
     """Return the most dots that any of a file's imports begins with."""
-    return max(
-        (node.level for node in ast.walk(parsed(source)) if isinstance(node, ast.ImportFrom)),
-        default=0,
-    )
+    levels = [node.level for node in ast.walk(parsed(source)) if isinstance(node, ast.ImportFrom)]
+    return max(levels, default=0)
 
 
 def has_relative_imports(source: bytes) -> bool:
+    """Say whether a file has an import such as `from . import neighbour`."""
     return _relative_depth(source) > 0
 
 
-def package_of(file: Path, source: bytes) -> tuple[Path, list[str]]:
-    """Return the folder that a file's package is imported from, and the parts of that package's name.
-
-    A file that is in no package has its own folder, and no parts. A relative import shows a package that has no
-    `__init__.py`.
-    """
+def package_of(file: Path, source: bytes) -> PackageLocation:
+    """Find a file's package. A relative import also reveals one that has no `__init__.py`."""
     depth = _relative_depth(source)
     root = file.parent
     parts: list[str] = []
-    while root != root.parent and ((root / "__init__.py").is_file() or len(parts) < depth):
+    while root != root.parent:
+        is_package = (root / "__init__.py").is_file() or len(parts) < depth
+        if not is_package:
+            break
         parts.insert(0, root.name)
         root = root.parent
-    return root, parts
+    return PackageLocation(root, parts)
 
 
 def file_of(function: Function | ModuleType) -> Path | None:
-    """Return the user's file that defines a function, or None if it is built in, installed or typed into a prompt."""
+    """Return the user's file that defines a function.
+
+    There is none if the function is built in, installed, or was typed into a prompt.
+    """
     if isinstance(function, str):
-        home = function.rpartition(":")[0]
-        if home.endswith(".py"):
-            file = user_path(home)
-            return file.resolve() if file.is_file() else None
-        files = list(_module_files(home.split("."), sys.path)) if home else []
-        return files[-1] if files else None
-    module = inspect.getmodule(function.func if isinstance(function, partial) else function)
-    file = Path(getattr(module, "__file__", None) or "").resolve()
-    return file if file.suffix == ".py" and file.is_file() and not is_installed(file) else None
+        location, _, _ = function.rpartition(":")
+        return _file_at(location)
+    if isinstance(function, partial):
+        function = function.func
+    module_file = getattr(inspect.getmodule(function), "__file__", None)
+    if not module_file:
+        return None
+    file = Path(module_file).resolve()
+    if file.suffix != ".py" or not file.is_file() or is_installed(file):
+        return None
+    return file
+
+
+def _file_at(location: str) -> Path | None:
+    """Return the user's file for what stands before the colon in `FILE.py:f` or `MODULE:f`."""
+    if not location:
+        return None
+    if location.endswith(".py"):
+        file = user_path(location)
+        if not file.is_file():
+            return None
+        return file.resolve()
+    files = list(_module_files(location.split("."), sys.path))
+    return files[-1] if files else None
 
 
 def read_with_imports(files: Iterable[Path], read: Callable[[Path], bytes]) -> Sources:
-    """Read these files, and all of the user's modules that they import, at the top or inside a function."""
+    """Read these files and all the user's modules that they import, also inside functions."""
     sources: Sources = {}
     for first in files:
-        root, _ = package_of(first, read(first))
-        search_path = [*sys.path, str(first.parent), str(root)]  # as `load_function` extends it
+        package = package_of(first, read(first))
+        # `load_function` extends the path in the same way.
+        search_path = [*sys.path, str(first.parent), str(package.root)]
         waiting = [first]
         while waiting:
             file = waiting.pop()
@@ -101,25 +129,33 @@ def _imported_files(file: Path, source: bytes, search_path: list[str]) -> Iterat
             for alias in node.names:
                 yield from _module_files(alias.name.split("."), search_path)
         elif isinstance(node, ast.ImportFrom):
-            root, package = package_of(file, source) if node.level else (None, [])
-            module = package[: len(package) - node.level + 1] + (
-                node.module.split(".") if node.module else []
-            )
-            for alias in node.names:  # which may be a module itself
-                yield from _module_files(
-                    [*module, alias.name], [str(root)] if root else search_path
-                )
+            yield from _files_of_from_import(node, file, source, search_path)
+
+
+def _files_of_from_import(
+    node: ast.ImportFrom, file: Path, source: bytes, search_path: list[str]
+) -> Iterator[Path]:
+    module_parts: list[str] = []
+    if node.level > 0:
+        package = package_of(file, source)
+        # One dot is the file's package, and each further dot goes up by one.
+        module_parts += package.parts[: len(package.parts) - node.level + 1]
+        search_path = [str(package.root)]
+    if node.module:
+        module_parts += node.module.split(".")
+    for alias in node.names:
+        # The imported name may be a module itself.
+        yield from _module_files([*module_parts, alias.name], search_path)
 
 
 def _module_files(parts: list[str], search_path: list[str]) -> Iterator[Path]:
-    """Yield the user's files that importing a module would run: its packages' and then its own."""
-    for place, part in enumerate(parts):
+    """Yield the user's files that importing a module would run: its packages', and then its own."""
+    for depth, part in enumerate(parts):
         spec = PathFinder.find_spec(part, search_path)
-        if spec is None and place == 0:
+        if spec is None and depth == 0:
+            # A project that is installed for editing has another finder.
             with suppress(ImportError, ValueError):
-                spec = importlib.util.find_spec(
-                    part
-                )  # a project that is installed for editing has its own finder
+                spec = importlib.util.find_spec(part)
         if spec is None:
             return
         if spec.origin and spec.origin.endswith(".py"):

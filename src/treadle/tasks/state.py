@@ -4,80 +4,93 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from treadle.errors import LimitReached
 from treadle.tasks.chat import Ask, ChatRequest, Listen, Reply
 from treadle.tasks.mistakes import Mistake
 from treadle.tasks.rewards.scores import Turn
-
-if TYPE_CHECKING:
-    from treadle.tasks.tools.box import Toolbox
+from treadle.tasks.tools.runner import EpisodeTools
 
 
-@dataclass
 class EpisodeState:
-    ask: Ask
-    listen: Listen
-    wait: Callable[
-        [Coroutine[Any, Any, Reply]], Any
-    ]  # gives its result in a plain task, and itself in an `async` one
-    resources: AsyncExitStack  # closed when the episode ends
-    turn_limit: int | None
-    replies: list[Reply] = field(default_factory=list)
-    latest: dict[object, int] = field(
-        default_factory=dict
-    )  # by speaker: the index of its last reply
-    logged: dict[str, Any] = field(default_factory=dict)
-    role_rewards: dict[str, float | None] = field(default_factory=dict)
-    mistake: Mistake | None = None  # of the policy, in its latest call
-    _asked_at: list[float] = field(default_factory=list)
-    _replied_at: list[float] = field(default_factory=list)
+    """Sends an episode's model calls, and keeps what is needed to score the episode afterwards."""
 
-    @cached_property
-    def toolbox(self) -> "Toolbox":
-        from treadle.tasks.tools.box import Toolbox  # most tasks need not import what it does
+    def __init__(
+        self,
+        *,
+        ask: Ask,
+        listen: Listen,
+        wait: Callable[[Coroutine[Any, Any, Reply]], Any],
+        resources: AsyncExitStack,
+        turn_limit: int | None,
+    ) -> None:
+        """Begin an episode, at whose end the host closes `resources`.
 
-        return Toolbox(self.resources, self.logged)
+        `wait` returns a coroutine's result in a `def` task, and the coroutine in an `async` one.
+        """
+        self._ask = ask
+        self.listen = listen
+        self.wait = wait
+        self.resources = resources
+        self.turn_limit = turn_limit
 
-    def send(self, speaker: object, request: ChatRequest) -> Future[Reply]:
-        future = self.ask(request)
-        if request.max_tokens != 0:
-            self._asked_at.append(time.monotonic())
-            future.add_done_callback(partial(self._hear, speaker, request))
+        self.replies: list[Reply] = []
+        self.last_reply_index: dict[object, int] = {}  # by `Role`
+        self.logged: dict[str, Any] = {}
+        self.role_rewards: dict[str, float | None] = {}
+        # What the policy did wrong in its latest call, if anything.
+        self.mistake: Mistake | None = None
+        self.tools = EpisodeTools(resources, self.logged)
+        self._request_times: list[float] = []
+        self._reply_times: list[float] = []
+
+    def send(self, role: object, request: ChatRequest) -> Future[Reply]:
+        """Start a model call, and record its reply when that comes."""
+        future = self._ask(request)
+        only_counts_tokens = request.max_tokens == 0
+        if not only_counts_tokens:
+            self._request_times.append(time.monotonic())
+            future.add_done_callback(partial(self._on_reply, role, request))
         return future
 
-    def _hear(self, speaker: object, request: ChatRequest, future: Future[Reply]) -> None:
+    def turns(self) -> dict[int, Turn]:
+        """Return each call's reward and the seconds that its action took, by the call's index.
+
+        An action lasts from the reply until the next call, or until now.
+        """
+        action_ends = [*self._request_times, time.monotonic()]
+        turns = {}
+        for reply, start in zip(self.replies, self._reply_times, strict=False):
+            end = min(moment for moment in action_ends if moment >= start)
+            turns[reply.index] = Turn(reply.reward, end - start)
+        return turns
+
+    def _on_reply(self, role: object, request: ChatRequest, future: Future[Reply]) -> None:
         if future.cancelled():
             return
-        if error := future.exception():
-            self.mistake = Mistake(str(error)) if isinstance(error, LimitReached) else None
-            return
-        self.replies.append(reply := future.result())
-        self.latest[speaker] = reply.index
-        self._replied_at.append(time.monotonic())
-        unknown_tools = tuple(
-            call.name for call in reply.tool_calls if call.name not in request.tool_names
-        )
-        # A client may raise on a reply that was cut off, but `chat` hands it over like any other.
-        is_broken = reply.end_reason in ("truncated", "bad_tool_call") and (
-            request.tools or request.id
-        )
-        if unknown_tools:
-            self.mistake = Mistake("unknown tool", reply.text, unknown_tools)
-        elif is_broken:
-            self.mistake = Mistake(reply.end_reason, reply.text)
-        else:
+        error = future.exception()
+        if isinstance(error, LimitReached):
+            self.mistake = Mistake(str(error))
+        elif error is not None:
             self.mistake = None
+        else:
+            reply = future.result()
+            self.replies.append(reply)
+            self.last_reply_index[role] = reply.index
+            self._reply_times.append(time.monotonic())
+            self.mistake = _mistake_in(reply, request)
 
-    def turns(self) -> dict[int, Turn]:
-        """By call: its reward, and how long its action took until the next call or now."""
-        moments = [*self._asked_at, time.monotonic()]
-        return {
-            reply.index: Turn(
-                reply.reward, min(moment for moment in moments if moment >= replied) - replied
-            )
-            for reply, replied in zip(self.replies, self._replied_at, strict=False)
-        }
+
+def _mistake_in(reply: Reply, request: ChatRequest) -> Mistake | None:
+    unknown_tools = [call.name for call in reply.tool_calls if call.name not in request.tool_names]
+    if unknown_tools:
+        return Mistake("unknown tool", reply.text, tuple(unknown_tools))
+
+    # `chat` hands over a broken reply like any other. But a caller that expects a tool call may
+    # raise on it, and so may an HTTP client, whose requests have an id.
+    caller_may_raise = bool(request.tools or request.id)
+    if caller_may_raise and reply.end_reason in ("truncated", "bad_tool_call"):
+        return Mistake(reply.end_reason, reply.text)
+    return None

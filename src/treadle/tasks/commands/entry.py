@@ -1,7 +1,6 @@
 """The first program in a sandbox without a network: `python entry.py DESCRIPTOR PORT PROGRAM ...`.
 
-It listens on the gateway's port, hands that socket out to the bridge, and becomes the program. It is run with the
-standard library alone.
+It runs with the standard library alone.
 """
 
 import os
@@ -11,18 +10,17 @@ import sys
 
 
 def main() -> None:
-    descriptor, port, *words = sys.argv[1:]
+    """Listen on the gateway's port, hand that socket to the forwarder, and become the program."""
+    descriptor, port, *command = sys.argv[1:]
     with (
-        socket.socket(fileno=int(descriptor)) as outside,
+        socket.socket(fileno=int(descriptor)) as forwarder,
         socket.create_server(("127.0.0.1", int(port))) as listener,
     ):
-        socket.send_fds(outside, [b"listening"], [listener.fileno()])
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores these, and the program would inherit that
-        signal.signal(number, signal.SIG_DFL)
-    os.execvp(words[0], words)
+        socket.send_fds(forwarder, [b"listening"], [listener.fileno()])
+    # Python ignores these two signals, and the program would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    os.execvp(command[0], command)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The variables that a command gets: a harmless few, those that the recipe names, and the gateway's."""
+"""A command's variables: a harmless few, those that the recipe names, and the gateway's."""
 
 import os
 from collections.abc import Sequence
@@ -8,67 +8,84 @@ import tomli_w
 
 from treadle.errors import UserError
 from treadle.tasks.episode import Episode
-from treadle.tasks.processes.child import USERS_PATH
+from treadle.tasks.processes.child import USER_PYTHONPATH
 
-HARMLESS = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "OMP_NUM_THREADS")
-# Without the sandbox, programs can find the user's own folders and version managers.
-HARMLESS_OUTSIDE = ("HOME", "USER", "LOGNAME", "TMPDIR", "PYENV_ROOT", "PYENV_VERSION")
-OF_THE_GATEWAY = (
-    *("OPENAI_BASE_URL", "OPENAI_API_BASE", "OPENAI_API_KEY", "OPENAI_MODEL"),
-    *(
-        "ANTHROPIC_BASE_URL",
-        "ANTHROPIC_API_KEY",
-        "ANTHROPIC_AUTH_TOKEN",
-        "ANTHROPIC_MODEL",
-        "CODEX_HOME",
-    ),
+HARMLESS_VARIABLES = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "OMP_NUM_THREADS")
+# Without the sandbox, these let programs find the user's folders and version managers.
+UNSANDBOXED_VARIABLES = ("HOME", "USER", "LOGNAME", "TMPDIR", "PYENV_ROOT", "PYENV_VERSION")
+GATEWAY_VARIABLES = (
+    "OPENAI_BASE_URL",
+    "OPENAI_API_BASE",
+    "OPENAI_API_KEY",
+    "OPENAI_MODEL",
+    "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_MODEL",
+    "CODEX_HOME",
 )
 
 
 def basic_variables(*, is_sandboxed: bool) -> dict[str, str]:
-    names = HARMLESS if is_sandboxed else (*HARMLESS, *HARMLESS_OUTSIDE)
+    """Return the variables that every command gets without asking."""
+    names = list(HARMLESS_VARIABLES)
+    if not is_sandboxed:
+        names += UNSANDBOXED_VARIABLES
     variables = {"LANG": "C.UTF-8", "PATH": os.environ.get("PATH", os.defpath)}
     variables |= {name: os.environ[name] for name in names if name in os.environ}
-    # The command runs in another folder, and with another home.
-    import_path = filter(None, os.environ.get(USERS_PATH, "").split(os.pathsep))
-    variables["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in import_path)
+
+    # The command runs in another folder and with another home, so Python needs these spelled out.
+    entries = os.environ.get(USER_PYTHONPATH, "").split(os.pathsep)
+    absolute_entries = [str(Path(entry).absolute()) for entry in entries if entry]
+    variables["PYTHONPATH"] = os.pathsep.join(absolute_entries)
     variables["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
     return variables
 
 
 def named_variables(names: Sequence[str]) -> dict[str, str]:
+    """Return the variables that `command_env` names, or refuse those that cannot be passed."""
     for name in names:
-        if name in OF_THE_GATEWAY:
+        if name in GATEWAY_VARIABLES:
             raise UserError(
-                f"command_env: {name} leads the command to the gateway. Pass yours under another name."
+                f"command_env: {name} leads the command to the gateway. "
+                "Pass yours under another name."
             )
         if name not in os.environ:
             raise UserError(
-                f"command_env: there is no variable {name} on this machine. Export it, or remove it."
+                f"command_env: there is no variable {name} on this machine. "
+                "Export it, or remove it."
             )
     return {name: os.environ[name] for name in names}
 
 
 def gateway_variables(episode: Episode, named: dict[str, str]) -> dict[str, str]:
-    """A proxy among the `named` variables must not get the gateway's calls."""
-    direct = ",".join(filter(None, (named.get("no_proxy") or named.get("NO_PROXY"), "127.0.0.1")))
+    """Return the variables that lead the usual clients to this episode's address."""
+    # A proxy among the `named` variables must not get the gateway's calls.
+    direct_hosts = "127.0.0.1"
+    named_direct_hosts = named.get("no_proxy") or named.get("NO_PROXY")
+    if named_direct_hosts:
+        direct_hosts = f"{named_direct_hosts},{direct_hosts}"
     return {
         "OPENAI_BASE_URL": episode.base_url,
         "OPENAI_API_BASE": episode.base_url,
         "OPENAI_API_KEY": episode.api_key,
         "OPENAI_MODEL": episode.model,
         "OPENAI_AGENTS_DISABLE_TRACING": "1",
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or LiteLLM keeps trying to download its list of prices
+        # Without this, LiteLLM keeps trying to download its list of prices.
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "ANTHROPIC_BASE_URL": episode.base_url.removesuffix("/v1"),
         "ANTHROPIC_API_KEY": episode.api_key,
         "ANTHROPIC_MODEL": episode.model,
-        "no_proxy": direct,
-        "NO_PROXY": direct,
+        "no_proxy": direct_hosts,
+        "NO_PROXY": direct_hosts,
     }
 
 
 def write_codex_settings(folder: Path, episode: Episode) -> None:
-    """Codex CLI reads no OPENAI_BASE_URL. Without this, it would call its own provider on the user's login."""
+    """Make the folder for CODEX_HOME, with settings that lead Codex CLI to the gateway.
+
+    It does not read OPENAI_BASE_URL, and would otherwise call its provider on the user's login.
+    """
     gateway = {
         "name": "Treadle",
         "base_url": episode.base_url,

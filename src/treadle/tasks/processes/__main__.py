@@ -11,29 +11,37 @@ from treadle.tasks.processes.child import connect_to_parent
 from treadle.tasks.processes.host import Host
 from treadle.tasks.processes.protocol import Loaded
 
+IDLE_TURN_SECONDS = 60
+
 
 def main() -> None:
+    """Load the program, and run jobs on the main thread until the process is killed."""
     connection = connect_to_parent()
     try:
-        host = Host(connection.recv(), connection.send)
+        program = connection.recv()
+        host = Host(program, connection.send)
+    except UserError as error:
+        connection.send(Loaded([], error=str(error)))
+        return
     except Exception as error:
-        connection.send(
-            Loaded([], str(error) if isinstance(error, UserError) else user_traceback(error))
-        )
+        connection.send(Loaded([], error=user_traceback(error)))
         return
     connection.send(Loaded(host.signatures))
-    threading.Thread(target=_listen, args=(connection, host), daemon=True).start()
+
+    threading.Thread(target=_receive_commands, args=(connection, host), daemon=True).start()
     while True:
-        host.turn(60)
+        host.turn(IDLE_TURN_SECONDS)
 
 
-def _listen(connection: Connection, host: Host) -> None:
+def _receive_commands(connection: Connection, host: Host) -> None:
     try:
         while True:
             host.submit(connection.recv())
     except EOFError:
-        pass  # the trainer has gone
-    except Exception:  # a row that cannot be unpickled here
+        # The trainer has gone.
+        pass
+    except Exception:
+        # A row cannot be unpickled here.
         traceback.print_exc()
         os._exit(1)
 

@@ -1,4 +1,4 @@
-"""Runs many rewards or tasks at once on one thread."""
+"""The side of the protocol that calls users' code: many rewards or tasks at once, on one thread."""
 
 import asyncio
 import contextlib
@@ -6,20 +6,14 @@ import inspect
 import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import greenlet
-
-from treadle.errors import BadRequest, LimitReached, UserError
+from treadle.errors import BadRequest
 from treadle.tasks.chat import ChatRequest, Reply
-from treadle.tasks.command import Left
-from treadle.tasks.episode import Episode
 from treadle.tasks.functions import load_function, user_traceback
-from treadle.tasks.mistakes import Mistake, reached_a_limit
 from treadle.tasks.processes.protocol import (
     Answer,
     Cancel,
@@ -27,230 +21,214 @@ from treadle.tasks.processes.protocol import (
     Command,
     Done,
     Free,
+    HostMessage,
     Outcome,
     Program,
     Retire,
     Start,
     TaskRequest,
 )
+from treadle.tasks.processes.task_runner import TaskRunner
 from treadle.tasks.rewards.calling import RewardRequest, Signature, call_reward
-from treadle.tasks.rewards.scores import Failure, Score, combine, plain, to_score, with_credit
-from treadle.tasks.state import EpisodeState
+from treadle.tasks.rewards.scores import Failure, Score
 from treadle.tasks.tools import threads
 
-MOST_THREADS = 1024  # for tasks that hand a blocking client to asyncio.to_thread
+# This is so high for tasks that hand a blocking client to `asyncio.to_thread`.
+MAX_THREADS = 1024
+# A cancelled job has unwound after this many turns.
+TURNS_TO_UNWIND = 4
 
 
-class _PlainTask(greenlet.greenlet):
-    """Lets a plain `def` task wait for the model without a thread of its own, where signals would not work."""
+class _OpenCall(NamedTuple):
+    """A model call that waits for its `Answer`."""
+
+    job: int
+    reply: Future[Reply]
 
 
-def _wait(coroutine: Coroutine[Any, Any, Reply]) -> Any:
-    current = greenlet.getcurrent()
-    if not isinstance(current, _PlainTask) or current.parent is None:
-        return coroutine
-    with contextlib.suppress(RuntimeError):
-        asyncio.get_running_loop()
-        coroutine.close()
-        raise TypeError(
-            "a plain task cannot call the model inside its own event loop; make it `async def`"
-        )
-    return current.parent.switch(coroutine)
+class _BlockingCall(NamedTuple):
+    """A piece of code that is not `async`, which waits for the event loop to pause."""
 
-
-def _no_gateway(_: Any) -> Any:
-    raise UserError("The gateway cannot answer a task that runs inline. Remove inline.")
+    function: Callable[[], Any]
+    result: asyncio.Future[Any]
 
 
 class Host:
-    """`async` code runs on an event loop. Plain code runs between the loop's turns, so it may start a loop itself."""
+    """Loads a program, and runs each job as a task of one event loop.
 
-    def __init__(
-        self, program: Program, emit: Callable[[Chat | Done | Free | Retire], None]
-    ) -> None:
-        self._program, self._send, self._sending = program, emit, threading.Lock()
-        self._functions = [load_function(entry.function, entry.key) for entry in program.entries]
+    The loop runs only within `turn`. Code that is not `async` runs while the loop is paused, so
+    that it may start an event loop itself. It stays on the same thread, where signals work.
+    """
+
+    def __init__(self, program: Program, send: Callable[[HostMessage], None]) -> None:
+        self._specs = program.functions
+        self._functions = [load_function(spec.function, spec.kind) for spec in self._specs]
         self.signatures = [Signature.of(function) for function in self._functions]
+        self._task_runner = TaskRunner(
+            signatures=self.signatures,
+            listen=program.listen,
+            run_reward=self._run_reward,
+            run_blocking=self._run_blocking,
+        )
+        self._send = send
+        self._send_lock = threading.Lock()
+
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(ThreadPoolExecutor(MOST_THREADS))
+        self._loop.set_default_executor(ThreadPoolExecutor(MAX_THREADS))
         self._jobs: dict[int, asyncio.Task[None]] = {}
-        self._calls: dict[str, tuple[int, Future[Reply]]] = {}  # each with its job
-        self._cancelled: set[int] = set()
-        self._plain: deque[tuple[Callable[[], Any], asyncio.Future[Any]]] = deque()
-        self._owes_free = False
+        self._cancelled_jobs: set[int] = set()
+        self._open_calls: dict[str, _OpenCall] = {}
+        self._blocking_calls: deque[_BlockingCall] = deque()
+        self._must_report_free = False
 
     def submit(self, command: Command) -> None:
-        """From any thread. Answers go around the loop, which a task with a blocking client holds up."""
+        """Take a command, from any thread.
+
+        Model calls are answered here and not on the event loop, because a task that calls the
+        gateway with a blocking client holds up the loop until it has its answer.
+        """
         if isinstance(command, Answer):
             self._answer(command.call, command.reply)
-            return
-        self._loop.call_soon_threadsafe(self._handle, command)
-        if isinstance(command, Cancel) and command.job in self._jobs:
-            self._cancelled.add(command.job)
-            self._hang_up(command.job)
+        elif isinstance(command, Start):
+            self._loop.call_soon_threadsafe(self._start_job, command)
+        else:
+            self._loop.call_soon_threadsafe(self._cancel_job, command)
+            if command.job in self._jobs:
+                self._cancelled_jobs.add(command.job)
+                self._refuse_open_calls(command.job)
 
     def turn(self, wait: float) -> None:
-        """Run the loop until a job has news or `wait` seconds have passed, then one piece of plain code."""
-        timer = self._loop.call_later(0 if self._plain else wait, self._loop.stop)
+        """Run the loop until a job pauses it or `wait` seconds pass, and then one blocking call."""
+        if self._blocking_calls:
+            wait = 0
+        timer = self._loop.call_later(wait, self._loop.stop)
         self._loop.run_forever()
         timer.cancel()
-        if self._plain:
-            call, result = self._plain.popleft()
-            if not result.cancelled():
-                try:
-                    result.set_result(call())
-                except KeyboardInterrupt:
-                    raise
-                except BaseException as error:  # a future takes no StopIteration
-                    result.set_exception(
-                        RuntimeError(repr(error)) if isinstance(error, StopIteration) else error
-                    )
-        if self._owes_free and not self._plain:
-            self._owes_free = False
-            self._loop.call_soon(self._emit, Free())  # after the news of the code that just ran
+
+        if self._blocking_calls:
+            _execute(self._blocking_calls.popleft())
+        if self._must_report_free and not self._blocking_calls:
+            self._must_report_free = False
+            # Through the loop, it follows the messages of the code that has just run.
+            self._loop.call_soon(self._emit, Free())
 
     def close(self) -> None:
+        """Cancel all jobs, and let them unwind."""
         for job in self._jobs.values():
             job.cancel()
-        for _ in range(4 * len(self._jobs)):  # enough turns for each to unwind
+        for _ in range(TURNS_TO_UNWIND * len(self._jobs)):
             self.turn(0)
         self._loop.close()
 
-    def _handle(self, command: Command) -> None:
-        if isinstance(command, Start):
-            self._jobs[command.job] = self._loop.create_task(self._run(command))
-        elif job := self._jobs.get(command.job):
-            self._loop.call_soon(job.cancel)  # after its first step, or it would end without a word
+    def _emit(self, message: HostMessage) -> None:
+        with self._send_lock:
+            self._send(message)
 
-    def _emit(self, news: Chat | Done | Free | Retire) -> None:
-        with self._sending:
-            self._send(news)
+    # Jobs
 
-    def _between_turns(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
-        self._plain.append((call, result := self._loop.create_future()))
+    def _start_job(self, start: Start) -> None:
+        self._jobs[start.job] = self._loop.create_task(self._run_job(start))
+
+    def _cancel_job(self, cancel: Cancel) -> None:
+        job = self._jobs.get(cancel.job)
+        if job is not None:
+            # A job that was cancelled before its first step would end without sending `Done`.
+            self._loop.call_soon(job.cancel)
+
+    async def _run_job(self, start: Start) -> None:
+        # Pause the loop as soon as this job waits, so that `turn` can report the host as free.
+        self._must_report_free = True
         self._loop.stop()
-        return result
 
-    async def _run(self, start: Start) -> None:
-        self._owes_free = True
-        self._loop.stop()
         results: list[Score | Failure] | Failure
         try:
             if isinstance(start.request, TaskRequest):
-                results = [await self._play(start.job, start.function, start.request)]
+                results = [await self._run_task(start.job, start.function, start.request)]
             else:
-                results = await self._reward(start.function, start.request)
+                results = await self._run_reward(start.function, start.request)
         except KeyboardInterrupt:
             raise
-        except BaseException as error:  # sys.exit and math-verify's timeout are not Exceptions
+        except BaseException as error:
+            # Neither `sys.exit` nor math-verify's timeout raises an Exception.
             results = Failure("error", user_traceback(error))
+
         del self._jobs[start.job]
-        self._cancelled.discard(start.job)
-        self._hang_up(start.job)
+        self._cancelled_jobs.discard(start.job)
+        self._refuse_open_calls(start.job)
         if threads.any_stuck():
             self._emit(Retire())
         self._emit(Done(start.job, results))
         self._loop.stop()
 
-    async def _reward(self, index: int, request: RewardRequest) -> list[Score | Failure]:
+    async def _run_reward(self, index: int, request: RewardRequest) -> list[Score | Failure]:
         signature = self.signatures[index]
+        options = self._specs[index].options
 
         async def invoke(**arguments: Any) -> Any:
-            call = partial(
-                self._functions[index], **arguments | self._program.entries[index].options
-            )
-            return await _awaited(call() if signature.is_async else await self._between_turns(call))
+            call = partial(self._functions[index], **(arguments | options))
+            if signature.is_async:
+                returned = call()
+            else:
+                returned = await self._run_blocking(call)
+            if inspect.isawaitable(returned):
+                return await returned
+            return returned
 
         return await call_reward(invoke, signature, request)
 
-    async def _play(self, job: int, index: int, request: TaskRequest) -> Score | Failure:
-        ask, listen = partial(self._ask, job), self._program.listen or _no_gateway
-        async with contextlib.AsyncExitStack() as resources:
-            state = EpisodeState(ask, listen, _wait, resources, request.turn_limit)
-            episode = Episode(state, training=request.training)
-            call = partial(
-                self._functions[index], episode, request.row, **self._program.entries[index].options
-            )
-            try:
-                returned = await _awaited(
-                    call() if self.signatures[index].is_async else await self._play_plain(call)
-                )
-            except Exception as error:
-                mistake = state.mistake
-                if _is_infrastructure(error) or not (
-                    reached_a_limit(error) or (mistake and mistake.explains(error))
-                ):
-                    raise
-                returned = request.scorer.failure_reward
-                raised = None if isinstance(error, LimitReached) else user_traceback(error)
-                episode.log(
-                    limit_reached=1, limit=mistake.kind if mistake else str(error), raised=raised
-                )
-            turns = state.turns()  # before the rewards take their time
-            if isinstance(returned, Left):
-                score = await self._judge(request, returned, state.mistake)
-            else:
-                score = to_score(returned, {})
-        if isinstance(score, Score):
-            score = replace(score, logged=score.logged | plain(state.logged))
-        return with_credit(score, turns, state.role_rewards)
+    async def _run_task(self, job: int, index: int, request: TaskRequest) -> Score | Failure:
+        return await self._task_runner.run(
+            task=partial(self._functions[index], **self._specs[index].options),
+            is_async=self.signatures[index].is_async,
+            request=request,
+            ask=partial(self._ask, job),
+        )
 
-    async def _judge(
-        self, request: TaskRequest, left: Left, mistake: Mistake | None
-    ) -> Score | Failure:
-        assert request.judging
-        scorer, judging = request.scorer, left.shown_to(request.judging)
-        is_judged = any("exit_code" in self.signatures[index].names for index in scorer.rewards)
-        if left.exit_code and not (is_judged or (mistake and mistake.explains_exit(left.stderr))):
-            problem = f"the command exited with status {left.exit_code}; a reward that takes exit_code would judge that"
-            return Failure("error", f"{problem}.\n{left.stderr[-2000:].strip()}")
-        results = [(await self._reward(index, judging))[0] for index in scorer.rewards]
-        return combine(scorer.names, scorer.weights, results)
+    def _run_blocking(self, function: Callable[[], Any]) -> asyncio.Future[Any]:
+        """Pause the event loop so that `turn` calls `function`, and return its future result."""
+        result = self._loop.create_future()
+        self._blocking_calls.append(_BlockingCall(function, result))
+        self._loop.stop()
+        return result
 
-    async def _play_plain(self, call: Callable[[], Any]) -> Any:
-        task = _PlainTask(call)
-        handed_back = await self._between_turns(
-            task.switch
-        )  # a model call to wait for; at last, the result
-        while not task.dead:
-            try:
-                resume = partial(task.switch, await handed_back)
-            except BaseException as error:
-                resume = partial(task.throw, type(error), error)
-            handed_back = await self._between_turns(resume)
-        return handed_back
+    # Model calls, which may come from any thread
 
     def _ask(self, job: int, request: ChatRequest) -> Future[Reply]:
-        call = (
-            uuid.uuid4().hex
-        )  # unique beyond this process, so that a retried job cannot get an old answer
-        self._calls[call] = job, (future := Future[Reply]())
-        if job in self._cancelled or job not in self._jobs:
-            self._hang_up(job)
+        # The id is unique beyond this process, so that a restarted job cannot get an old answer.
+        call = uuid.uuid4().hex
+        reply: Future[Reply] = Future()
+        self._open_calls[call] = _OpenCall(job, reply)
+        if job in self._cancelled_jobs or job not in self._jobs:
+            self._refuse_open_calls(job)
         else:
             self._emit(Chat(job, call, request))
             self._loop.call_soon_threadsafe(self._loop.stop)
-        return future
+        return reply
 
     def _answer(self, call: str, outcome: Outcome) -> None:
-        with contextlib.suppress(KeyError, InvalidStateError):  # nobody waits for it any more
-            _, future = self._calls.pop(call)
-            future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(
-                outcome
-            )
+        # Either error means that nobody waits for this answer any more.
+        with contextlib.suppress(KeyError, InvalidStateError):
+            reply = self._open_calls.pop(call).reply
+            if isinstance(outcome, Exception):
+                reply.set_exception(outcome)
+            else:
+                reply.set_result(outcome)
 
-    def _hang_up(self, job: int) -> None:
-        for call, (owner, _) in self._calls.copy().items():
-            if owner == job:
+    def _refuse_open_calls(self, job: int) -> None:
+        for call, open_call in self._open_calls.copy().items():
+            if open_call.job == job:
                 self._answer(call, BadRequest("The episode has ended."))
 
 
-def _is_infrastructure(error: Exception) -> bool:
-    """Whatever the policy did before. Each HTTP client has a class of its own for a failed connection."""
-    return isinstance(error, UserError) or any(
-        "Connect" in kind.__name__ for kind in type(error).__mro__
-    )
-
-
-async def _awaited(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
+def _execute(call: _BlockingCall) -> None:
+    if call.result.cancelled():
+        return
+    try:
+        call.result.set_result(call.function())
+    except KeyboardInterrupt:
+        raise
+    except StopIteration as error:
+        # A future refuses to hold this exception.
+        call.result.set_exception(RuntimeError(repr(error)))
+    except BaseException as error:
+        call.result.set_exception(error)

@@ -1,4 +1,8 @@
-"""The command line that shuts a program in, with bubblewrap and util-linux."""
+"""Builds the command line that isolates a program, with bubblewrap and util-linux.
+
+Bubblewrap starts from an empty file system, and its arguments add one mount after another. Their
+order matters: a later mount covers an earlier one.
+"""
 
 import os
 import shutil
@@ -10,8 +14,9 @@ from pathlib import Path
 from treadle.errors import UserError
 from treadle.tasks.scratch import work_folder
 
-WORK = "/sandbox"
-SYSTEM = (
+# Where the work folder appears in a sandbox.
+WORK_FOLDER = "/sandbox"
+SYSTEM_PATHS = (
     "/usr",
     "/bin",
     "/sbin",
@@ -21,13 +26,10 @@ SYSTEM = (
     "/etc/alternatives",
     "/etc/ld.so.cache",
 )
-PROJECT_FOLDERS = (
-    "/usr/src",
-    "/usr/app",
-    "/usr/local/src",
-    "/usr/local/app",
-)  # where containers keep users' files
-# Of a virtual environment or the like. Its folder is not shown whole, as it may be the user's project too.
+# Containers keep users' files here, so these parts of /usr are hidden.
+PROJECT_FOLDERS = ("/usr/src", "/usr/app", "/usr/local/src", "/usr/local/app")
+TEMPORARY_FOLDERS = ("/tmp", "/dev/shm")
+# What is shown of a virtual environment or the like, whose folder may be the user's project too.
 INSTALLED_PARTS = (
     "bin",
     "lib",
@@ -39,134 +41,167 @@ INSTALLED_PARTS = (
     "conf",
     "pyvenv.cfg",
 )
-FILE_BYTES = 2**28  # of one file, and of /tmp
+# The limit for one file, and for all of /tmp.
+MAX_FILE_BYTES = 2**28
+PROBE_SECONDS = 60
+
 OPT_OUT = 'To run the code with all your own rights instead, pass isolation="none".'
-HOW_TO_ALLOW = """\
-The system or the container must allow new user namespaces. On Ubuntu 24.04 and later, AppArmor forbids them until
-bubblewrap has a profile:
-  echo 'abi <abi/4.0>, profile bwrap {bwrap} flags=(unconfined) {{ userns, }}' | sudo tee /etc/apparmor.d/bwrap
-  sudo apparmor_parser --replace /etc/apparmor.d/bwrap"""
+HOW_TO_ALLOW = (
+    "The system or the container must allow new user namespaces. "
+    "On Ubuntu 24.04 and later, AppArmor forbids them until\n"
+    "bubblewrap has a profile:\n"
+    "  echo 'abi <abi/4.0>, profile bwrap {bwrap} flags=(unconfined) {{ userns, }}'"
+    " | sudo tee /etc/apparmor.d/bwrap\n"
+    "  sudo apparmor_parser --replace /etc/apparmor.d/bwrap"
+)
 
 
 def environment(home: str) -> dict[str, str]:
-    path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    return {"PATH": path, "HOME": home, "LANG": "C.UTF-8", "PYTHONHASHSEED": "0", **threads}
+    """Return all the environment variables that a model's code gets."""
+    return {
+        "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin",
+        "HOME": home,
+        "LANG": "C.UTF-8",
+        "PYTHONHASHSEED": "0",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
 
 
-def walled(folder: Path, user: int | None, memory: int, processes: int) -> list[str]:
-    """Return the words that run a program in `folder`, whose parent is the sandbox's too."""
-    words = namespaces(user)
-    if _can_limit_tmpfs(words[0]):
-        for place in ("/tmp", "/dev/shm"):
-            words += ["--perms", "1777", "--size", str(FILE_BYTES), "--tmpfs", place]
-    else:  # without a limit, files in memory could fill the machine
-        words += temporary_folders(folder.parent)
-    words += ["--bind", str(folder), WORK, "--chdir", WORK]
-    for place in SYSTEM:
-        words += _read_only(Path(place))
+def command_prefix(
+    folder: Path, user: int | None, *, memory_bytes: int, processes: int
+) -> list[str]:
+    """Return the arguments that go before a program to run it in `folder`, isolated and limited.
+
+    The folder's parent must belong to the sandbox too, since its /tmp may be made there.
+    """
+    arguments = namespace_arguments(user)
+    if _can_limit_tmpfs(_program()):
+        for place in TEMPORARY_FOLDERS:
+            arguments += ["--perms", "1777", "--size", str(MAX_FILE_BYTES), "--tmpfs", place]
+    else:
+        # Without a limit, files in memory could fill the machine.
+        arguments += make_temporary_folders(folder.parent)
+    arguments += ["--bind", str(folder), WORK_FOLDER, "--chdir", WORK_FOLDER]
+    arguments += _system_mounts()
+    arguments += ["--", *switch_user_arguments(user)]
+    arguments += ["prlimit", f"--as={memory_bytes}", f"--nproc={processes}"]
+    arguments += [f"--fsize={MAX_FILE_BYTES}", "--core=0", "--"]
+    return arguments
+
+
+def _system_mounts() -> list[str]:
+    """Return the arguments that show the system and this Python, and make it all read-only."""
+    arguments = []
+    for place in SYSTEM_PATHS:
+        arguments += _read_only_mount(Path(place))
     hidden = [place for place in PROJECT_FOLDERS if Path(place).is_dir()]
     for place in hidden:
-        words += ["--tmpfs", place]
+        arguments += ["--tmpfs", place]
     for prefix in dict.fromkeys((sys.base_prefix, sys.prefix)):
         for part in installed_parts(Path(prefix)):
-            words += _read_only(part)
+            arguments += _read_only_mount(part)
     for place in (*hidden, "/dev", "/"):
-        words += ["--remount-ro", place]
-    words += ["--", *as_user(user)]
-    return [
-        *words,
-        "prlimit",
-        f"--as={memory}",
-        f"--nproc={processes}",
-        f"--fsize={FILE_BYTES}",
-        "--core=0",
-        "--",
-    ]
+        arguments += ["--remount-ro", place]
+    return arguments
 
 
-def namespaces(user: int | None, *, network: bool = False) -> list[str]:
-    """Return how every sandbox's command line begins: it has no files yet, and ends with the process that starts it."""
-    words = [
-        shutil.which("bwrap") or "bwrap",
-        "--die-with-parent",
-        "--new-session",
-        "--cap-drop",
-        "ALL",
-    ]
-    words += [f"--unshare-{kind}" for kind in ("pid", "ipc", "uts", "cgroup-try")]
+def _read_only_mount(place: Path) -> list[str]:
+    arguments = []
+    # Left to itself, bubblewrap would make the parent folders so that only root can enter them.
+    for parent in reversed(place.parents[:-1]):
+        arguments += ["--dir", str(parent)]
+    return [*arguments, "--ro-bind-try", str(place), str(place)]
+
+
+def namespace_arguments(user: int | None, *, network: bool = False) -> list[str]:
+    """Return how every sandbox's command line begins.
+
+    Such a sandbox has no files yet, and ends with the process that starts it.
+    """
+    arguments = [_program(), "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+    arguments += ["--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     if not network:
-        words += ["--unshare-net"]
-    if user:
-        words += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+        arguments.append("--unshare-net")
+    if user is None:
+        arguments.append("--unshare-user")
     else:
-        words += ["--unshare-user"]
-    return [*words, "--proc", "/proc", "--dev", "/dev"]
+        # `setpriv` needs these to switch to the user.
+        arguments += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+    return [*arguments, "--proc", "/proc", "--dev", "/dev"]
 
 
-def temporary_folders(parent: Path) -> list[str]:
-    """Make a sandbox's own /tmp and /dev/shm on disk, and return the words that put them in place."""
-    words = []
-    for place in ("/tmp", "/dev/shm"):
+def make_temporary_folders(parent: Path) -> list[str]:
+    """Make a sandbox's /tmp and /dev/shm on disk, and return the arguments that mount them."""
+    arguments = []
+    for place in TEMPORARY_FOLDERS:
         folder = parent / Path(place).name
         folder.mkdir(exist_ok=True)
         folder.chmod(0o1777)
-        words += ["--bind", str(folder), place]
-    return words
+        arguments += ["--bind", str(folder), place]
+    return arguments
 
 
 def installed_parts(prefix: Path) -> list[Path]:
-    if str(prefix) in ("/", "/usr", "/usr/local"):  # which are the system's
+    """Return what has to be shown of an installation, unless it is part of the system anyway."""
+    if str(prefix) in ("/", "/usr", "/usr/local"):
         return []
     return [prefix / part for part in INSTALLED_PARTS if (prefix / part).exists()]
 
 
-def as_user(user: int | None) -> list[str]:
-    """The kernel does not limit root's processes, so root's programs run as a `user` that owns nothing else."""
-    if not user:
+def assign_user(folder: Path) -> int | None:
+    """Under root, give a work folder to a new user id and return that. Otherwise return None.
+
+    The kernel does not limit root's processes, so they run as a user that owns nothing else.
+    """
+    if os.geteuid() != 0:
+        return None
+    user = 2**30 + int.from_bytes(os.urandom(3))
+    os.chown(folder, uid=user, gid=-1)
+    # Bubblewrap enters the folder as a root that has no capabilities.
+    folder.chmod(0o755)
+    return user
+
+
+def switch_user_arguments(user: int | None) -> list[str]:
+    """Return the arguments that go before a program to run it as the user from `assign_user`."""
+    if user is None:
         return []
     return ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups", "--inh-caps=-all"]
 
 
-def lend(folder: Path) -> int | None:
-    """Give the folder to the user that programs will run as, if that is another."""
-    if os.geteuid():
-        return None
-    user = 2**30 + int.from_bytes(os.urandom(3))
-    os.chown(folder, user, -1)
-    folder.chmod(0o755)  # bubblewrap enters it as a root without powers
-    return user
-
-
-def _read_only(place: Path) -> list[str]:
-    words = []
-    for parent in reversed(place.parents[:-1]):  # or bubblewrap makes them for root alone
-        words += ["--dir", str(parent)]
-    return [*words, "--ro-bind-try", str(place), str(place)]
+def _program() -> str:
+    return shutil.which("bwrap") or "bwrap"
 
 
 @cache
-def _can_limit_tmpfs(bwrap: str) -> bool:
-    """`--size` came with bubblewrap 0.7, and Ubuntu 22.04 has 0.6.1."""
-    usage = subprocess.run([bwrap, "--help"], capture_output=True, text=True, timeout=60)
+def _can_limit_tmpfs(program: str) -> bool:
+    """Look for `--size`, which came with bubblewrap 0.7. Ubuntu 22.04 has 0.6.1."""
+    usage = subprocess.run(
+        [program, "--help"], capture_output=True, text=True, timeout=PROBE_SECONDS
+    )
     return "--size" in usage.stdout
 
 
 @cache
 def require_bubblewrap(opt_out: str = OPT_OUT) -> None:
-    """Refuse to go on where no sandbox can be made. `opt_out` tells the user how to do without one."""
-    bwrap = shutil.which("bwrap")
-    if not bwrap:
+    """Refuse to go on where no sandbox can be made. `opt_out` tells how to do without one."""
+    program = shutil.which("bwrap")
+    if not program:
         raise UserError(f"A sandbox needs bubblewrap, on Linux: apt install bubblewrap. {opt_out}")
     with work_folder() as parent:
         folder = parent / "work"
         folder.mkdir()
-        words = [*walled(folder, lend(folder), 2**30, 16), sys.executable, "-c", ""]
+        prefix = command_prefix(folder, assign_user(folder), memory_bytes=2**30, processes=16)
         trial = subprocess.run(
-            words, env=environment(WORK), capture_output=True, text=True, timeout=60
+            [*prefix, sys.executable, "-c", ""],
+            env=environment(WORK_FOLDER),
+            capture_output=True,
+            text=True,
+            timeout=PROBE_SECONDS,
         )
-    if trial.returncode:
-        remedy = HOW_TO_ALLOW.format(bwrap=Path(bwrap).resolve())
+    if trial.returncode != 0:
+        remedy = HOW_TO_ALLOW.format(bwrap=Path(program).resolve())
         raise UserError(
             f"bubblewrap cannot make a sandbox here: {trial.stderr.strip()}\n{remedy}\n{opt_out}"
         )

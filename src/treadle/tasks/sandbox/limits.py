@@ -1,4 +1,4 @@
-"""Feeds a program, collects its output, and ends it when it and its children together pass a limit."""
+"""Feeds a program, collects its output, and ends it when it and its children pass a limit."""
 
 import contextlib
 import os
@@ -8,96 +8,145 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 
-FIRST_LOOK, RAREST_LOOK = 0.05, 0.5  # seconds; a look reads the whole process table
+# Each measurement reads the whole process table, so the pause between two of them doubles.
+FIRST_PAUSE_SECONDS = 0.05
+LONGEST_PAUSE_SECONDS = 0.5
+# However busy the machine is, a program ends after this many times its time limit.
+MAX_SLOWDOWN = 20
 
 
 @dataclass(frozen=True)
-class Limits:
+class SandboxLimits:
+    """What a program and its children may use together."""
+
     seconds: float
-    memory: int  # bytes
-    processes: int
-    output: int  # bytes
-    disk: int  # bytes of all the files in `folder`
+    memory_bytes: int
+    output_bytes: int
+    # The limit for all the files in `folder`.
+    disk_bytes: int
     folder: Path
 
 
 @dataclass(frozen=True)
 class Result:
-    output: str  # standard output and error together
+    """How a program in the sandbox ended."""
+
+    # Standard output and standard error, together.
+    output: str
     exit_code: int
-    limit: str | None = None  # that ended it: "time", "memory", "disk" or "output"
+    # The limit that ended it, if any: "time", "memory", "disk" or "output".
+    limit: str | None = None
 
     @property
     def ok(self) -> bool:
-        return not (self.exit_code or self.limit)
+        """Say whether it exited with status 0, within its limits."""
+        return self.exit_code == 0 and self.limit is None
 
 
-def kill(process: subprocess.Popen[bytes]) -> None:
+class _Usage(NamedTuple):
+    """One measurement of a process and its descendants."""
+
+    cpu_seconds: float
+    memory_bytes: int
+    # Some process is on a core, or is waiting for one.
+    is_runnable: bool
+
+
+def kill_group(process: subprocess.Popen[bytes]) -> None:
+    """Kill the process group that a process leads, if anything is left of it."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
 
 
-def watch(process: subprocess.Popen[bytes], given: bytes, limits: Limits) -> Result:
-    assert process.stdin and process.stdout
-    output, limit, pipe = bytearray(), None, process.stdout
-
-    def collect() -> None:
-        with pipe:
-            output.extend(pipe.read(limits.output + 1))
-            if len(output) > limits.output:
-                kill(process)
-
-    (reader := threading.Thread(target=collect, daemon=True)).start()
-    threading.Thread(target=_feed, args=(process.stdin, given), daemon=True).start()
+def run_within_limits(
+    process: subprocess.Popen[bytes], stdin: bytes, limits: SandboxLimits
+) -> Result:
+    """Give a started process its input, and wait until it ends or has to be killed."""
+    output = bytearray()
+    reader = threading.Thread(
+        target=_read_output, args=(process, output, limits.output_bytes), daemon=True
+    )
+    reader.start()
+    threading.Thread(target=_write_input, args=(process.stdin, stdin), daemon=True).start()
     try:
-        limit = _wait(process, limits)
+        limit = _wait_for_exit_or_limit(process, limits)
     finally:
-        kill(process)
+        kill_group(process)
         process.wait()
-    reader.join(1)  # without a sandbox, a stray process may hold the pipe open
-    text = output[: limits.output].decode(errors="replace")
-    return Result(text, process.returncode, "output" if len(output) > limits.output else limit)
+    # Without isolation, a process that has left the group may hold the pipe open.
+    reader.join(timeout=1)
+
+    if len(output) > limits.output_bytes:
+        limit = "output"
+    text = output[: limits.output_bytes].decode(errors="replace")
+    return Result(text, process.returncode, limit)
 
 
-def _feed(pipe: IO[bytes], given: bytes) -> None:
+def _read_output(process: subprocess.Popen[bytes], output: bytearray, max_bytes: int) -> None:
+    assert process.stdout is not None
+    with process.stdout as pipe:
+        output.extend(pipe.read(max_bytes + 1))
+        if len(output) > max_bytes:
+            kill_group(process)
+
+
+def _write_input(pipe: IO[bytes], content: bytes) -> None:
     with contextlib.suppress(BrokenPipeError), pipe:
-        pipe.write(given)
+        pipe.write(content)
 
 
-def _wait(process: subprocess.Popen[bytes], limits: Limits) -> str | None:
-    """The clock stops while a program only waits for a core, since a busy machine is not its fault."""
-    pause, spent, computed, looked = FIRST_LOOK, 0.0, 0.0, time.monotonic()
+def _wait_for_exit_or_limit(process: subprocess.Popen[bytes], limits: SandboxLimits) -> str | None:
+    """Return the name of the first limit that is passed, or None if the process ends before."""
+    pause = FIRST_PAUSE_SECONDS
+    charged_seconds = 0.0
+    last_cpu_seconds = 0.0
+    last_measured = time.monotonic()
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(pause)
             return None
-        seconds, memory, is_running = _usage(process.pid)
-        waited, looked = time.monotonic() - looked, time.monotonic()
-        spent += max(seconds - computed, waited / 20) if is_running else waited
-        computed, pause = seconds, min(2 * pause, RAREST_LOOK)
-        if memory > limits.memory or spent > limits.seconds:
-            return "memory" if memory > limits.memory else "time"
-        if pause == RAREST_LOOK and _bytes_in(limits.folder) > limits.disk:
+        usage = _measure(process.pid)
+        now = time.monotonic()
+        elapsed = now - last_measured
+        if usage.is_runnable:
+            # Waiting for a core hardly counts, since a busy machine is not the program's fault.
+            charged_seconds += max(usage.cpu_seconds - last_cpu_seconds, elapsed / MAX_SLOWDOWN)
+        else:
+            charged_seconds += elapsed
+        last_measured = now
+        last_cpu_seconds = usage.cpu_seconds
+        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+        if usage.memory_bytes > limits.memory_bytes:
+            return "memory"
+        if charged_seconds > limits.seconds:
+            return "time"
+        if pause == LONGEST_PAUSE_SECONDS and _bytes_in(limits.folder) > limits.disk_bytes:
             return "disk"
 
 
+def _measure(pid: int) -> _Usage:
+    cpu_seconds = 0.0
+    memory_bytes = 0
+    is_runnable = False
+    root = psutil.Process(pid)
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.Error), process.oneshot():
+            times = process.cpu_times()
+            # The last two are the times of its children that have ended.
+            cpu_seconds += times.user + times.system + times.children_user + times.children_system
+            memory_bytes += process.memory_info().rss
+            if process.status() == psutil.STATUS_RUNNING:
+                is_runnable = True
+    return _Usage(cpu_seconds, memory_bytes, is_runnable)
+
+
 def _bytes_in(folder: Path) -> int:
-    """Ask `du`, since Python's own walk fails on a folder that is nested a thousand deep."""
-    answer = subprocess.run(
-        ["du", "-sk", folder], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-    )
-    return int(answer.stdout.partition(b"\t")[0] or 0) * 2**10
-
-
-def _usage(pid: int) -> tuple[float, int, bool]:
-    seconds, memory, is_running, root = 0.0, 0, False, psutil.Process(pid)
-    for member in (root, *root.children(recursive=True)):
-        with contextlib.suppress(psutil.Error), member.oneshot():
-            seconds += sum(member.cpu_times()[:4])  # its ended children's too
-            memory += member.memory_info().rss
-            is_running |= member.status() == psutil.STATUS_RUNNING
-    return seconds, memory, is_running
+    """Ask `du`, since `os.walk` fails on a folder that is nested a thousand deep."""
+    du = subprocess.run(["du", "-sk", folder], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    kilobytes, _, _ = du.stdout.partition(b"\t")
+    return int(kilobytes or 0) * 2**10

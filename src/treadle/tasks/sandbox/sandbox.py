@@ -10,13 +10,14 @@ from typing import Literal
 
 from treadle.errors import ToolError, UserError
 from treadle.tasks.sandbox import bwrap
-from treadle.tasks.sandbox.limits import Limits, Result, kill, watch
+from treadle.tasks.sandbox.limits import Result, SandboxLimits, kill_group, run_within_limits
 from treadle.tasks.scratch import work_folder
 
 Isolation = Literal["bubblewrap", "none"]
 
 
 def check_isolation(isolation: str) -> None:
+    """Refuse a kind of isolation that is unknown, or that this machine cannot give."""
     if isolation not in ("bubblewrap", "none"):
         raise UserError(f"isolation cannot be {isolation!r}. It is 'bubblewrap' or 'none'.")
     if isolation == "bubblewrap":
@@ -24,9 +25,10 @@ def check_isolation(isolation: str) -> None:
 
 
 class Sandbox:
-    """Use it in a `with` block. Files last as long as that; no process outlives the call that started it.
+    """A place to run a model's code, for use in a `with` block.
 
-    The limits are for each call. `python` and `shell` are tools for `episode.run`.
+    Files last as long as the block, and no process outlives the call that started it. The limits
+    are for each call. `python` and `shell` are tools for `episode.run`.
     """
 
     def __init__(
@@ -42,32 +44,48 @@ class Sandbox:
         check_isolation(isolation)
         self._stack = ExitStack()
         self._running: set[subprocess.Popen[bytes]] = set()
-        parent = self._stack.enter_context(work_folder())  # which keeps other users out
-        self._limits = Limits(
-            seconds, memory_mb * 2**20, processes, output_kb * 2**10, disk_mb * 2**20, parent
-        )
+        # The parent keeps other users out, whatever the permissions of the folder in it.
+        parent = self._stack.enter_context(work_folder())
         self._folder = parent / "work"
         self._folder.mkdir()
+        self._limits = SandboxLimits(
+            seconds=seconds,
+            memory_bytes=memory_mb * 2**20,
+            output_bytes=output_kb * 2**10,
+            disk_bytes=disk_mb * 2**20,
+            folder=parent,
+        )
+
         self._user: int | None = None
-        self._walls: list[str] = []
         self._home = str(self._folder)
+        self._command_prefix: list[str] = []
         if isolation == "bubblewrap":
-            self._user = bwrap.lend(self._folder)
-            self._home = bwrap.WORK
-            self._walls = bwrap.walled(self._folder, self._user, self._limits.memory, processes)
+            self._user = bwrap.assign_user(self._folder)
+            self._home = bwrap.WORK_FOLDER
+            self._command_prefix = bwrap.command_prefix(
+                self._folder,
+                self._user,
+                memory_bytes=self._limits.memory_bytes,
+                processes=processes,
+            )
 
     def __enter__(self) -> "Sandbox":
         return self
 
     def __exit__(self, *_: object) -> None:
         for process in self._running.copy():
-            kill(process)
+            kill_group(process)
         self._stack.close()
 
     def run(self, command: str | Sequence[str], stdin: str = "") -> Result:
-        """A shell command, or a program and its arguments. It blocks: an `async` task uses `asyncio.to_thread`."""
+        """Run a shell command, or a program with its arguments.
+
+        This blocks, so an `async` task calls it through `asyncio.to_thread`.
+        """
+        if isinstance(command, str):
+            command = ["/bin/sh", "-c", command]
         process = subprocess.Popen(
-            [*self._walls, *(["/bin/sh", "-c", command] if isinstance(command, str) else command)],
+            [*self._command_prefix, *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -77,52 +95,64 @@ class Sandbox:
         )
         self._running.add(process)
         try:
-            return watch(process, stdin.encode(errors="replace"), self._limits)
+            return run_within_limits(process, stdin.encode(errors="replace"), self._limits)
         finally:
             self._running.discard(process)
 
+    # The model reads the docstrings of `python` and `shell` as the tools' descriptions, so even a
+    # line break in one would change its prompt. The first is too long for a line, and is set below.
+
     def python(self, code: str) -> str:
-        """Run a Python script, and return what it prints. Files are kept between calls, and variables are not."""
-        return _for_a_model(self.run([sys.executable, "-u", "-"], code))
+        result = self.run([sys.executable, "-u", "-"], stdin=code)
+        return _as_tool_output(result)
+
+    python.__doc__ = (
+        "Run a Python script, and return what it prints. "
+        "Files are kept between calls, and variables are not."
+    )
 
     def shell(self, command: str) -> str:
         """Run a shell command, and return what it prints. Files are kept between calls."""
-        return _for_a_model(
-            self.run(["/bin/sh", "-c", 'eval "$(cat)"'], command)
-        )  # an argument's length is limited
+        # The command goes in as input, because the length of an argument is limited.
+        result = self.run(["/bin/sh", "-c", 'eval "$(cat)"'], stdin=command)
+        return _as_tool_output(result)
 
     def write(self, name: str, text: str) -> None:
-        if not (path := self._inside(name)) or (path.exists() and not path.is_file()):
+        """Write a file in the work folder, and make any folders that lead to it."""
+        path = self._path_inside(name)
+        if path is None or (path.exists() and not path.is_file()):
             raise ToolError(f"{name} is not a file in the work folder")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, "utf-8", "replace")
-        for own in (path, *path.parents) if self._user else ():
-            if own.is_relative_to(self._folder.resolve()):
-                os.chown(own, self._user or -1, -1)
+        path.write_text(text, encoding="utf-8", errors="replace")
+        if self._user is not None:
+            for place in (path, *path.parents):
+                if place.is_relative_to(self._folder.resolve()):
+                    os.chown(place, uid=self._user, gid=-1)
 
     def read(self, name: str) -> str | None:
-        """None unless it is a plain file in the work folder."""
-        path = self._inside(name)
-        return (
-            path.read_text("utf-8", "replace")
-            if path and os.access(path, os.R_OK) and path.is_file()
-            else None
-        )
+        """Return the text of a regular file in the work folder, or None if it is anything else."""
+        path = self._path_inside(name)
+        if path is None or not os.access(path, os.R_OK) or not path.is_file():
+            return None
+        return path.read_text(encoding="utf-8", errors="replace")
 
-    def _inside(self, name: str) -> Path | None:
-        """A program may have left a link to anywhere."""
+    def _path_inside(self, name: str) -> Path | None:
+        """Return a file's real path, or None if that is outside the work folder."""
         if not self._folder.exists():
             raise UserError("The sandbox has been closed. Use it inside its `with` block.")
-        path = Path(os.path.realpath(self._folder / str(name).removeprefix(f"{bwrap.WORK}/")))
-        return path if path.is_relative_to(self._folder.resolve()) else None
+        relative_name = str(name).removeprefix(f"{bwrap.WORK_FOLDER}/")
+        # A program may have left a link to anywhere.
+        path = Path(os.path.realpath(self._folder / relative_name))
+        if not path.is_relative_to(self._folder.resolve()):
+            return None
+        return path
 
 
-def _for_a_model(result: Result) -> str:
+def _as_tool_output(result: Result) -> str:
     if result.ok:
         return result.output or "[no output]"
-    ending = (
-        f"[stopped at the {result.limit} limit]"
-        if result.limit
-        else f"[exit status {result.exit_code}]"
-    )
+    if result.limit:
+        ending = f"[stopped at the {result.limit} limit]"
+    else:
+        ending = f"[exit status {result.exit_code}]"
     return f"{result.output.rstrip()}\n{ending}".lstrip()

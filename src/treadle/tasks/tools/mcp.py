@@ -1,4 +1,4 @@
-"""An MCP server's tools, through the official SDK."""
+"""The tools of a Model Context Protocol server, through the official SDK."""
 
 import asyncio
 import json
@@ -6,25 +6,26 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.errors import ToolError, require
 from treadle.runtime.redaction import remember
 from treadle.tasks.chat import tool_schema
 from treadle.tasks.images import opened
+from treadle.tasks.tools.functions import Tool
 
-if TYPE_CHECKING:
-    from treadle.tasks.tools.functions import Tool
-
-INVALID_PARAMS = -32602  # JSON-RPC's
-TOOL_FAILED = (-32603, 0)  # in a server that is still well
+# JSON-RPC's error codes for wrong arguments, and for a tool that failed in a healthy server.
+INVALID_PARAMS = -32602
+TOOL_FAILED = (-32603, 0)
 
 
 class MCP:
-    """Give it to `episode.run` among the tools. `server` is a URL, or a command that speaks over standard input.
+    """An MCP server, to give to `episode.run` among the tools.
 
-    Each episode gets a connection of its own, and with a command a process, unless `shared`: then each of the
-    processes that run tasks keeps one. `tools` picks some by name, and `env` adds to a command's environment.
+    `server` is a URL, or a command that speaks over standard input. Each episode gets a new
+    connection, and with a command a new process. If the server is `shared`, each of the processes
+    that run tasks keeps one instead. `tools` picks some tools by name, and `env` adds to a
+    command's environment.
     """
 
     def __init__(
@@ -36,74 +37,86 @@ class MCP:
         shared: bool = False,
     ) -> None:
         require("mcp", "An MCP server")
-        self._server, self._wanted, self._env, self._is_shared = server, tools, env, shared
-        remember({"task_options": {"server": server, "env": dict(env or {})}})  # errors quote them
-        self._shared: _Connection | None = None
-
-    async def _connect(self, resources: AsyncExitStack) -> list["Tool"]:
-        connection = (
-            self._shared
-            if self._shared and not self._shared.holder.done()
-            else _Connection(self._target())
-        )
-        if self._is_shared:
-            self._shared = connection
-        else:
-            resources.push_async_callback(connection.close)
-        awaited: list[asyncio.Future[Any]] = [connection.listed, connection.holder]
-        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
-        if not connection.listed.done():
-            raise RuntimeError(
-                f"the MCP server {self._server} did not start"
-            ) from connection.holder.exception()
-        tools = {tool.name: tool for tool in connection.listed.result()}
-        if missing := set(self._wanted or ()) - tools.keys():
-            raise ValueError(
-                f"the MCP server has no tool '{min(missing)}'. It has: {', '.join(tools)}"
-            )
-        return [tools[name] for name in self._wanted or tools]
-
-    def _target(self) -> Any:
-        from mcp import StdioServerParameters
-
-        if isinstance(self._server, str) and self._server.startswith(("http://", "https://")):
-            return self._server
-        program, *arguments = (
-            shlex.split(self._server) if isinstance(self._server, str) else map(str, self._server)
-        )
-        return StdioServerParameters(
-            command=program, args=arguments, env=dict(self._env) if self._env else None
-        )
+        self.server = server
+        self.tool_names = tools
+        self.env = env
+        self.is_shared = shared
+        self.shared_connection: McpConnection | None = None
+        # Errors quote these, so any secret in them has to be known, to be redacted.
+        remember({"task_options": {"server": server, "env": dict(env or {})}})
 
 
-class _Connection:
-    """Held by a task of its own, because the SDK's client must be left in the task that entered it."""
+async def connect(server: MCP, resources: AsyncExitStack) -> list[Tool]:
+    """Return a server's tools. A connection that is not shared is closed with `resources`."""
+    connection = server.shared_connection
+    if connection is None or connection.task.done():
+        connection = McpConnection(_client_target(server))
+    if server.is_shared:
+        server.shared_connection = connection
+    else:
+        resources.push_async_callback(connection.close)
+
+    awaited: list[asyncio.Future[Any]] = [connection.tools, connection.task]
+    await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+    if not connection.tools.done():
+        cause = connection.task.exception()
+        raise RuntimeError(f"the MCP server {server.server} did not start") from cause
+
+    tools = {tool.name: tool for tool in connection.tools.result()}
+    if not server.tool_names:
+        return list(tools.values())
+    missing = set(server.tool_names) - tools.keys()
+    if missing:
+        raise ValueError(f"the MCP server has no tool '{min(missing)}'. It has: {', '.join(tools)}")
+    return [tools[name] for name in server.tool_names]
+
+
+def _client_target(server: MCP) -> Any:
+    """Return what the SDK's client connects to: a URL, or the description of a command."""
+    from mcp import StdioServerParameters
+
+    if not isinstance(server.server, str):
+        words = [str(word) for word in server.server]
+    elif server.server.startswith(("http://", "https://")):
+        return server.server
+    else:
+        words = shlex.split(server.server)
+    program, *arguments = words
+    env = dict(server.env) if server.env else None
+    return StdioServerParameters(command=program, args=arguments, env=env)
+
+
+class McpConnection:
+    """An open connection to a server.
+
+    A separate asyncio task holds it, because the SDK's client must be left in the task that
+    entered it, and a shared connection outlives the episode that opened it.
+    """
 
     def __init__(self, target: Any) -> None:
-        self.listed: asyncio.Future[list[Tool]] = asyncio.get_running_loop().create_future()
-        self._ending = asyncio.Event()
-        self.holder = asyncio.create_task(self._hold(target))
+        self.tools: asyncio.Future[list[Tool]] = asyncio.get_running_loop().create_future()
+        self._should_close = asyncio.Event()
+        self.task = asyncio.create_task(self._stay_connected(target))
 
-    async def _hold(self, target: Any) -> None:
+    async def close(self) -> None:
+        """End the connection, also if it is still being made."""
+        self._should_close.set()
+        if not self.tools.done():
+            self.task.cancel()
+        await asyncio.gather(self.task, return_exceptions=True)
+
+    async def _stay_connected(self, target: Any) -> None:
         from mcp import Client
 
-        from treadle.tasks.tools.functions import Tool
-
         async with Client(target) as client:
-            pages = [await client.list_tools()]
-            while pages[-1].next_cursor:
-                pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
-            schemas = [
-                tool_schema(own.name, own.description, own.input_schema)
-                for page in pages
-                for own in page.tools
-            ]
-            self.listed.set_result(
-                [Tool(own, partial(self._call, client, own["function"]["name"])) for own in schemas]
-            )
-            await self._ending.wait()
+            tools = []
+            for listed in await _list_tools(client):
+                schema = tool_schema(listed.name, listed.description, listed.input_schema)
+                tools.append(Tool(schema, partial(self._call_tool, client, listed.name)))
+            self.tools.set_result(tools)
+            await self._should_close.wait()
 
-    async def _call(self, client: Any, name: str, arguments: dict[str, Any]) -> Any:
+    async def _call_tool(self, client: Any, name: str, arguments: dict[str, Any]) -> Any:
         from mcp import MCPError
 
         try:
@@ -112,36 +125,43 @@ class _Connection:
             if error.code == INVALID_PARAMS:
                 raise ToolError(error.message) from None
             if error.code not in TOOL_FAILED:
-                self._ending.set()  # a shared one is made anew for the next episode
+                # The connection is broken. If it is shared, the next episode makes a new one.
+                self._should_close.set()
             raise
-        parts = [_content(part) for part in result.content]
-        text, images = (
-            "\n".join(p for p in parts if isinstance(p, str)),
-            [p for p in parts if not isinstance(p, str)],
-        )
-        if result.is_error:
-            raise ToolError(text)
-        if images:
-            return [text, *images]
-        return (
-            text
-            if parts or result.structured_content is None
-            else json.dumps(result.structured_content)
-        )
-
-    async def close(self) -> None:
-        self._ending.set()
-        if not self.listed.done():
-            self.holder.cancel()
-        await asyncio.gather(self.holder, return_exceptions=True)
+        return _tool_output(result)
 
 
-def _content(part: Any) -> Any:
-    """Text, or an image."""
+async def _list_tools(client: Any) -> list[Any]:
+    page = await client.list_tools()
+    tools = list(page.tools)
+    while page.next_cursor:
+        page = await client.list_tools(cursor=page.next_cursor)
+        tools += page.tools
+    return tools
+
+
+def _tool_output(result: Any) -> Any:
+    """Return a result as a Python tool would: as text, or as a list of text and images."""
+    parts = [_text_or_image(part) for part in result.content]
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    images = [part for part in parts if not isinstance(part, str)]
+    if result.is_error:
+        raise ToolError(text)
+    if images:
+        return [text, *images]
+    if not parts and result.structured_content is not None:
+        return json.dumps(result.structured_content)
+    return text
+
+
+def _text_or_image(part: Any) -> Any:
     if part.type == "image":
-        with suppress(ValueError):  # such as SVG
+        # An image that cannot be opened, such as SVG, is only mentioned.
+        with suppress(ValueError):
             return opened(f"data:,{part.data}")
-    own = getattr(part, "resource", part)
-    return getattr(
-        own, "text", f"[{part.type} {own.uri}]" if hasattr(own, "uri") else f"[{part.type}]"
-    )
+    content = getattr(part, "resource", part)
+    if hasattr(content, "text"):
+        return content.text
+    if hasattr(content, "uri"):
+        return f"[{part.type} {content.uri}]"
+    return f"[{part.type}]"
