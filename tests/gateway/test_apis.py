@@ -35,11 +35,10 @@ def test_an_unchanged_agent_is_recorded_as_it_was_sampled(agent, stream):
     model = sampler([ODD_CALL, ODD_CALL + ODD_CALL[12:], " It is 日本."])
     episode = play(model, task=task)
     assert episode.reward == 1, episode.failure
-    assert is_one_row(episode.calls) and trained(episode.calls) == as_sampled(episode.calls)
-    assert (
-        model.engine.contexts[-1].count("<tool_result>two</tool_result>") == 3
-        and episode.turns[0].reward == 0.5
-    )
+    assert is_one_row(episode.calls)
+    assert trained(episode.calls) == as_sampled(episode.calls)
+    assert model.engine.contexts[-1].count("<tool_result>two</tool_result>") == 3
+    assert episode.turns[0].reward == 0.5
     assert model.engine.contexts[0].startswith("<s>s:Be brief.")
 
 
@@ -63,8 +62,10 @@ def test_rewritten_forked_and_repeated_calls_each_train_in_their_own_context():
 
     model = sampler(lambda context: f"r{len(context)}")
     calls = play(model, task=task).calls
-    assert len(calls) == 5 and trained(calls) == as_sampled(calls)
-    assert is_one_row([calls[0], calls[2]]) and is_one_row([calls[0], calls[3]])
+    assert len(calls) == 5
+    assert trained(calls) == as_sampled(calls)
+    assert is_one_row([calls[0], calls[2]])
+    assert is_one_row([calls[0], calls[3]])
     assert model.engine.contexts[-1] == "<s>u:plan</s><s>a:in short</s><s>u:end</s><s>a:"
 
 
@@ -87,10 +88,8 @@ def test_a_full_context_is_each_apis_error_and_the_policys_fault_only_after_a_re
         sampler(["ok"], max_context=50), task=task, row={"speaks": True}, failure_reward=-1
     )
     assert (scored.reward, scored.logged["code"]) == (-1, "context_length_exceeded")
-    assert (
-        "anthropic.BadRequestError" in scored.logged["raised"]
-        and "prompt is too long" in scored.logged["raised"]
-    )
+    assert "anthropic.BadRequestError" in scored.logged["raised"]
+    assert "prompt is too long" in scored.logged["raised"]
     assert (
         play(sampler([], max_context=50), task=task, row={"speaks": False}).failure.reason
         == "prompt_too_long"
@@ -197,7 +196,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 )
 def test_a_bad_request_gets_its_apis_error_and_the_next_is_served(url, route, body, status, words):
     response = post(url, route, body)
-    assert response.status_code == status and words in response.json()["error"]["message"]
+    assert response.status_code == status
+    assert words in response.json()["error"]["message"]
     assert response.json().keys() == ({"type", "error"} if route == "messages" else {"error"})
     assert post(url, "responses", {"input": "hi", "unheard_of": 1}).json()["status"] == "completed"
 
@@ -229,7 +229,8 @@ def test_text_streams_as_it_comes_without_half_characters_or_stop_strings(url):
     )
     with client.messages.stream(**request, max_tokens=99, stop_sequences=["END"]) as stream:
         pieces, message = list(stream.text_stream), stream.get_final_message()
-    assert len(pieces) > 3 and "".join(pieces) == "Grüße, "
+    assert len(pieces) > 3
+    assert "".join(pieces) == "Grüße, "
     assert (message.stop_reason, message.stop_sequence, message.usage.output_tokens) == (
         "stop_sequence",
         "END",
@@ -294,7 +295,7 @@ def test_a_random_model_is_held_to_a_schema_or_a_call_and_forced_tokens_are_mark
     assert all(len(call.forced) > len(call.tokens) / 2 for call in kept)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MOST_OPEN", 2), ("MOST_OPEN_BYTES", 2500)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_OPEN_REQUESTS", 2), ("MAX_OPEN_BYTES", 2500)])
 def test_requests_beyond_the_room_for_them_are_told_to_come_again(limit, value, monkeypatch):
     monkeypatch.setattr(server, limit, value)
     body, asked = {"messages": [{"role": "user", "content": "x" * 1000}]}, queue.Queue()

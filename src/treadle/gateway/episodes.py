@@ -1,35 +1,43 @@
-"""One gateway for each process that runs tasks. It starts when an episode first asks for its address."""
+"""Gives episodes their addresses. Each process that runs tasks has one gateway for all of them."""
 
 import secrets
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from treadle.tasks.chat import Address, Ask
+from treadle.tasks.chat import Address, Ask, ChatRequest, Reply
 
+# The server is slow to import, so that waits until an episode asks for its address.
 if TYPE_CHECKING:
     from treadle.gateway.server import Gateway
 
-_starting = threading.Lock()
+_start_lock = threading.Lock()
 
 
 @cache
-def _gateway() -> "Gateway":
+def _process_gateway() -> "Gateway":
     from treadle.gateway.server import Gateway
 
-    return Gateway("127.0.0.1", 0)
+    return Gateway("127.0.0.1", port=0)
 
 
 @contextmanager
 def listen(ask: Ask) -> Iterator[Address]:
+    """Open an address with a new key, whose requests go to `ask` until the block ends."""
     from treadle.gateway.server import Endpoint
 
-    with _starting:
-        gateway = _gateway()
-    name, key = secrets.token_hex(6), f"sk-{secrets.token_hex(16)}"
-    gateway.desks[name] = Endpoint(key, lambda request, _: ask(request))
+    def ask_without_progress(request: ChatRequest, _: object) -> Future[Reply]:
+        """Leave out the partial replies, which never reach a task's process."""
+        return ask(request)
+
+    with _start_lock:
+        gateway = _process_gateway()
+    name = secrets.token_hex(6)
+    key = f"sk-{secrets.token_hex(16)}"
+    gateway.desks[name] = Endpoint(key, ask_without_progress)
     try:
         yield Address(f"{gateway.url}/{name}/v1", key)
     finally:

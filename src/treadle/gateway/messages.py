@@ -7,11 +7,21 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from treadle.gateway import api
-from treadle.gateway.api import ApiCall, Body, Event, Fields, Json, Refusal, StopStrings
-from treadle.tasks.chat import Reply, ToolCall, tool_schema
+from treadle.gateway import parsing
+from treadle.gateway.api import (
+    ApiCall,
+    Json,
+    Refusal,
+    RequestBody,
+    RequestPart,
+    StopStrings,
+    StreamEvent,
+    ToolChoice,
+)
+from treadle.tasks.chat import Reply, Schema, ToolCall, tool_schema
 from treadle.tasks.messages import Message
 
+# Anthropic's names for HTTP statuses, and for a reply's `end_reason`.
 ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -23,90 +33,77 @@ ERROR_TYPES = {
 STOP_REASONS = {"truncated": "max_tokens", "stop": "stop_sequence"}
 
 
-class _Tool(Fields):
+class _AnthropicTool(RequestPart):
+    """An item of `tools`. Only the client's tools are served, not Anthropic's built-in ones."""
+
     type: Literal["custom"] | None = None
     name: str = Field(min_length=1)
     description: str | None = None
     input_schema: Json
 
 
-class _Choice(Fields):
+class _AnthropicToolChoice(RequestPart):
+    """The field `tool_choice`."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class _Message(Fields):
+class _AnthropicMessage(RequestPart):
+    """An item of `messages`, whose content is text or a list of blocks."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[Json]
 
-    def plain(self) -> Iterator[Message]:
-        parts, calls, results = [], [], []
-        for block in (
-            [{"type": "text", "text": self.content}]
-            if isinstance(self.content, str)
-            else self.content
-        ):
-            match block:
-                case {"type": "tool_use", "id": call, "name": name, "input": arguments}:
-                    calls.append({"id": call, "function": {"name": name, "arguments": arguments}})
-                case {"type": "tool_result", "tool_use_id": call}:
-                    content = api.content_of(block.get("content"))
-                    results.append({"role": "tool", "tool_call_id": call, "content": content})
-                case _ if block.get("type") not in ("thinking", "redacted_thinking"):
-                    parts.append(block)
-        yield from results
-        if parts or not results:
-            yield {"role": self.role, "content": api.content_of(parts), "tool_calls": calls}
 
+class _MessagesBody(RequestBody):
+    """The body of a request."""
 
-class _Body(Body):
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[_AnthropicMessage] = Field(min_length=1)
     system: Any = None
     max_tokens: PositiveInt | None = None
     stop_sequences: StopStrings | None = None
-    tools: list[_Tool] | None = None
-    tool_choice: _Choice | None = None
+    tools: list[_AnthropicTool] | None = None
+    tool_choice: _AnthropicToolChoice | None = None
     output_config: Json | None = None
     output_format: Json | None = None
 
 
-class Messages(ApiCall):
+class MessagesCall(ApiCall):
+    """A request to /v1/messages."""
+
     id_prefix = "msg_"
-    body: _Body
+    body: _MessagesBody
 
-    def __init__(self, raw: bytes) -> None:
-        super().__init__(raw)
-        body = self.body = _Body.model_validate_json(raw)
-        system = [{"role": "system", "content": api.text_of(body.system)}] if body.system else []
-        choice, form = (
-            body.tool_choice or _Choice(),
-            body.output_format or (body.output_config or {}).get("format"),
-        )
-        self.request = self._request(
-            [*system, *(plain for message in body.messages for plain in message.plain())],
-            [
-                tool_schema(tool.name, tool.description, tool.input_schema)
-                for tool in body.tools or ()
-            ],
-            {"any": "required", "tool": f"={choice.name}"}.get(choice.type, choice.type),
+    def __init__(self, raw_body: bytes) -> None:
+        super().__init__(raw_body)
+        body = _MessagesBody.model_validate_json(raw_body)
+        self.body = body
+        choice = body.tool_choice or _AnthropicToolChoice()
+        self.request = self._chat_request(
+            messages=_conversation(body),
+            tools=[_tool_schema(tool) for tool in body.tools or ()],
+            tool_choice=_tool_choice(choice),
             max_tokens=body.max_tokens,
-            stop=tuple(body.stop_sequences or ()),
+            stop=body.stop_sequences or (),
             one_call=choice.disable_parallel_tool_use,
-            json_schema=api.openai_schema(form, "output_config.format"),
+            json_schema=_output_schema(body),
+            continues=True,
         )
 
-    def whole(self, reply: Reply) -> Json:
-        text = [{"type": "text", "text": reply.text}] if reply.text or not reply.tool_calls else []
+    def response(self, reply: Reply) -> Json:
+        """Return a message with a block for the text, and one for each tool call."""
+        blocks = [_tool_use_block(call) for call in reply.tool_calls]
+        if reply.text or not blocks:
+            blocks.insert(0, {"type": "text", "text": reply.text})
         return {
             "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": self.body.model,
-            "content": [*text, *map(_use, reply.tool_calls)],
-            "stop_reason": "tool_use"
-            if reply.tool_calls
-            else STOP_REASONS.get(reply.end_reason, "end_turn"),
+            "content": blocks,
+            "stop_reason": _stop_reason(reply),
             "stop_sequence": reply.stop_string,
             "usage": {
                 "input_tokens": reply.prompt_tokens,
@@ -114,54 +111,123 @@ class Messages(ApiCall):
             },
         }
 
-    def opening(self, so_far: Reply) -> Iterator[Event]:
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield _event(
-            "message_start", message=self.whole(replace(so_far, completion_tokens=0)) | empty
-        )
+    def stream_start(self, partial_reply: Reply) -> Iterator[StreamEvent]:
+        """Yield the message without any content."""
+        message = self.response(replace(partial_reply, completion_tokens=0))
+        message |= {"content": [], "stop_reason": None, "stop_sequence": None}
+        yield _event("message_start", message=message)
 
-    def text(self, more: str, *, is_first: bool) -> Iterator[Event]:
+    def stream_text(self, new_text: str, *, is_first: bool) -> Iterator[StreamEvent]:
+        """Yield a delta of the text block, which the first piece opens."""
         if is_first:
             yield _event("content_block_start", index=0, content_block={"type": "text", "text": ""})
-        yield _event("content_block_delta", index=0, delta={"type": "text_delta", "text": more})
+        yield _event("content_block_delta", index=0, delta={"type": "text_delta", "text": new_text})
 
-    def closing(self, reply: Reply) -> Iterator[Event]:
-        message = self.whole(reply)
+    def stream_end(self, reply: Reply) -> Iterator[StreamEvent]:
+        """Close the text block, and yield each tool call's block and the end of the message."""
+        message = self.response(reply)
         for index, block in enumerate(message["content"]):
             if block["type"] == "tool_use":
-                yield _event(
-                    "content_block_start", index=index, content_block=block | {"input": {}}
-                )
+                empty_block = block | {"input": {}}
+                yield _event("content_block_start", index=index, content_block=empty_block)
                 delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
                 yield _event("content_block_delta", index=index, delta=delta)
             elif not reply.text:
-                yield from self.text("", is_first=True)
+                # No piece of text has opened the block.
+                yield from self.stream_text("", is_first=True)
             yield _event("content_block_stop", index=index)
-        ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
+        ending = {"stop_reason": message["stop_reason"], "stop_sequence": message["stop_sequence"]}
         yield _event("message_delta", delta=ending, usage=message["usage"])
         yield _event("message_stop")
 
     @classmethod
-    def error(cls, refusal: Refusal) -> Json:
-        kind = ERROR_TYPES.get(refusal.status, "invalid_request_error")
-        words = (
-            "prompt is too long: " if refusal.code == "context_length_exceeded" else ""
-        )  # clients look for them
-        return {"type": "error", "error": {"type": kind, "message": f"{words}{refusal}"}}
+    def error_body(cls, error: Refusal) -> Json:
+        """Return the body of an error response in Anthropic's form."""
+        message = str(error)
+        if error.code == "context_length_exceeded":
+            # Clients look for these words.
+            message = f"prompt is too long: {message}"
+        kind = ERROR_TYPES.get(error.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class CountTokens(Messages):
-    def __init__(self, raw: bytes) -> None:
-        super().__init__(raw)
-        self.request, self.body.stream = replace(self.request, max_tokens=0), False
+class CountTokensCall(MessagesCall):
+    """A request to /v1/messages/count_tokens, for which nothing is sampled."""
 
-    def whole(self, reply: Reply) -> Json:
+    def __init__(self, raw_body: bytes) -> None:
+        super().__init__(raw_body)
+        self.request = replace(self.request, max_tokens=0)
+        self.body.stream = False
+
+    def response(self, reply: Reply) -> Json:
+        """Return the length of the prompt."""
         return {"input_tokens": reply.prompt_tokens}
 
 
-def _use(call: ToolCall) -> Json:
+def _conversation(body: _MessagesBody) -> list[Message]:
+    messages: list[Message] = []
+    if body.system:
+        messages.append({"role": "system", "content": parsing.text_of(body.system)})
+    for message in body.messages:
+        messages += _chat_messages(message)
+    return messages
+
+
+def _chat_messages(message: _AnthropicMessage) -> list[Message]:
+    """Convert one message. Each tool result in it becomes a separate message before the rest."""
+    blocks = message.content
+    if isinstance(blocks, str):
+        blocks = [{"type": "text", "text": blocks}]
+
+    messages: list[Message] = []
+    calls = []
+    parts = []
+    for block in blocks:
+        match block:
+            case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
+                calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
+            case {"type": "tool_result", "tool_use_id": call_id}:
+                result = parsing.content_of(block.get("content"))
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
+            case {"type": "thinking" | "redacted_thinking"}:
+                pass
+            case _:
+                parts.append(block)
+    if parts or not messages:
+        content = parsing.content_of(parts)
+        messages.append({"role": message.role, "content": content, "tool_calls": calls})
+    return messages
+
+
+def _tool_schema(tool: _AnthropicTool) -> Schema:
+    return tool_schema(tool.name, tool.description, tool.input_schema)
+
+
+def _tool_choice(choice: _AnthropicToolChoice) -> ToolChoice:
+    if choice.type == "any":
+        return ToolChoice("required")
+    if choice.type == "tool":
+        return ToolChoice("named", str(choice.name))
+    return ToolChoice(choice.type)
+
+
+def _output_schema(body: _MessagesBody) -> Schema | None:
+    output_format = body.output_format
+    if not output_format:
+        output_config = body.output_config or {}
+        output_format = output_config.get("format")
+    return parsing.json_schema_of(output_format, "output_config.format")
+
+
+def _stop_reason(reply: Reply) -> str:
+    if reply.tool_calls:
+        return "tool_use"
+    return STOP_REASONS.get(reply.end_reason, "end_turn")
+
+
+def _tool_use_block(call: ToolCall) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
 
 
-def _event(kind: str, **fields: Any) -> Event:
-    return Event(kind, {"type": kind, **fields})
+def _event(kind: str, **fields: Any) -> StreamEvent:
+    return StreamEvent(kind, {"type": kind, **fields})
