@@ -26,6 +26,7 @@ HELLO = [{"role": "user", "content": "hi"}]
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("agent", [clients.chat_completions, clients.responses, clients.messages])
+@pytest.mark.slow
 def test_an_unchanged_agent_is_recorded_as_it_was_sampled(agent, stream):
     def task(episode, row):
         calls, text = agent(episode.base_url, episode.api_key, stream)
@@ -42,6 +43,7 @@ def test_an_unchanged_agent_is_recorded_as_it_was_sampled(agent, stream):
     assert model.engine.contexts[0].startswith("<s>s:Be brief.")
 
 
+@pytest.mark.slow
 def test_rewritten_forked_and_repeated_calls_each_train_in_their_own_context():
     def task(episode, row):
         client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
@@ -69,6 +71,7 @@ def test_rewritten_forked_and_repeated_calls_each_train_in_their_own_context():
     assert model.engine.contexts[-1] == "<s>u:plan</s><s>a:in short</s><s>u:end</s><s>a:"
 
 
+@pytest.mark.slow
 def test_a_full_context_is_each_apis_error_and_the_policys_fault_only_after_a_reply():
     def task(episode, row):
         long = [{"role": "user", "content": "x" * 99}]
@@ -96,6 +99,7 @@ def test_a_full_context_is_each_apis_error_and_the_policys_fault_only_after_a_re
     )
 
 
+@pytest.mark.slow
 def test_a_key_opens_only_its_own_episode_and_only_while_that_lasts():
     addresses = []
 
@@ -124,9 +128,12 @@ def url():
         yield address
 
 
+CLIENT = httpx.Client()  # shared, since making one takes longer than a request
+
+
 def post(url, route, body, key="secret"):
     content = body if isinstance(body, bytes) else json.dumps(body)
-    return httpx.post(
+    return CLIENT.post(
         f"{url}/v1/{route}", content=content, headers={"authorization": f"Bearer {key}"}
     )
 
@@ -254,6 +261,7 @@ def test_a_client_that_leaves_is_not_sampled_for(stream):
         assert eventually(lambda: model.engine.contexts and not model.engine.busy, 20)
 
 
+@pytest.mark.slow
 def test_a_random_model_is_held_to_a_schema_or_a_call_and_forced_tokens_are_marked():
     schema = {
         "type": "object",

@@ -16,7 +16,7 @@ from scripted import play, sampler
 import treadle
 from treadle.tasks.sandbox import bwrap
 
-pytestmark = pytest.mark.usefixtures("bubblewrap")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("bubblewrap")]
 
 ASKING = """
 import json, os, urllib.request
@@ -95,6 +95,17 @@ def _project(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "the user's own")
 
 
+@pytest.fixture
+def bare_python(monkeypatch, tmp_path_factory):
+    """Make `python` one with nothing installed, whose sandbox needs no copy of Treadle's source."""
+    folder = tmp_path_factory.mktemp("python")
+    venv.create(folder, symlinks=True)
+    programs = [folder / "bin", Path(shutil.which("bwrap")).parent, os.defpath]
+    monkeypatch.setenv("PATH", os.pathsep.join(map(str, programs)))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    return str(folder / "bin" / "python")
+
+
 def run(command, row=(), **settings):
     episode = play(
         sampler(lambda _: "hello"),
@@ -107,14 +118,14 @@ def run(command, row=(), **settings):
     return episode.logged
 
 
-def look(read=(), write=(), **settings):
+def look(read=(), write=(), python=sys.executable, **settings):
     """Return what the agent managed to do, after checking that it left nothing running."""
     mark = uuid.uuid4().hex
     with socket.create_server(("127.0.0.1", 0)) as server:
         wanted = {"mark": mark, "port": server.getsockname()[1]}
         wanted["read"] = [str(Path(name).absolute()) for name in read]
         wanted["write"] = [str(Path(name).absolute()) for name in write]
-        command = f"{sys.executable} {Path('project/agent.py').absolute()} {{wanted}}"
+        command = f"{python} {Path('project/agent.py').absolute()} {{wanted}}"
         seen = json.loads(run(command, {"wanted": wanted}, **settings)["output"])
     assert not [
         process
@@ -139,13 +150,13 @@ def test_by_default_it_has_its_code_and_the_gateway_and_nothing_else():
     assert "SHOP_ADDRESS" not in seen["variables"]
 
 
-def test_it_gets_the_variables_the_paths_and_the_network_that_are_named():
+def test_it_gets_the_variables_the_paths_and_the_network_that_are_named(bare_python):
     opened = {
         "command_env": "SHOP_ADDRESS",
         "command_paths": ["project", "home/diary.md"],
         "command_network": True,
     }
-    seen = look(read=PRIVATE, write=["project/notes.txt"], **opened)
+    seen = look(read=PRIVATE, write=["project/notes.txt"], python=bare_python, **opened)
     assert seen["variables"]["SHOP_ADDRESS"] == "12 High Street"
     assert seen["connected"]
     assert seen["written"] == []
@@ -162,7 +173,9 @@ def test_without_isolation_it_has_the_users_files_but_still_not_their_variables(
     assert "SHOP_ADDRESS" not in seen["variables"]
 
 
-def test_a_shell_script_runs_python_from_its_environment_and_leaves_no_trap_for_the_reward():
+def test_a_shell_script_runs_python_from_its_environment_and_leaves_no_trap_for_the_reward(
+    bare_python,
+):
     venv.create("project", symlinks=True)  # so the project's folder is the environment's
     write(f"project/lib/python3.{sys.version_info.minor}/site-packages/installed.py", ASKING)
     script = f"""#!/bin/sh
@@ -179,7 +192,7 @@ def test_a_shell_script_runs_python_from_its_environment_and_leaves_no_trap_for_
     assert run(str(agent))["left"] == repr([("inner", "hello\n"), ("reply", "hello\n")])
 
 
-def test_the_data_and_the_reward_stay_hidden_in_a_named_folder_for_each_task_of_a_mix():
+def test_the_data_and_the_reward_stay_hidden_in_a_named_folder_for_each_task_of_a_mix(bare_python):
     write("project/rows.jsonl", json.dumps({"prompt": "hi", "answer": "the answer"}))
     write(
         "project/peek.py",

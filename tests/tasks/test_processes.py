@@ -89,6 +89,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("style", ["reward", "async reward", "task", "async task"])
+@pytest.mark.slow
 def test_each_fault_fails_its_own_episode_and_no_other(style):
     def run(text):
         return eval(text, {"os": os, "sys": sys})
@@ -111,6 +112,7 @@ def test_each_fault_fails_its_own_episode_and_no_other(style):
     assert outcomes(texts, timeout=2, processes=2, **settings) == expected
 
 
+@pytest.mark.slow
 def test_more_endless_calls_than_processes_are_all_killed():
     def reward(completion):
         Path(f"{os.getpid()}.pid").touch()
@@ -122,6 +124,7 @@ def test_more_endless_calls_than_processes_are_all_killed():
     assert all(is_gone(int(path.stem)) for path in Path().glob("*.pid"))
 
 
+@pytest.mark.slow
 def test_a_coroutine_that_waits_for_ever_is_cancelled_without_disturbing_its_neighbours():
     async def reward(completion):
         with Path("starts").open("a") as file:
@@ -150,12 +153,14 @@ def test_a_job_that_is_cancelled_before_it_begins_ends_and_frees_its_host():
     assert {type(own) for own in news} == {Done, Free}
 
 
+@pytest.mark.slow
 def test_waiting_for_the_model_does_not_count_towards_the_timeout():
     assert outcomes(
         ["a"], model_seconds=2, task=lambda episode, row: len(episode.chat("abc").text), timeout=1
     ) == [3]
 
 
+@pytest.mark.slow
 def test_blocking_rewards_get_processes_of_their_own():
     def reward(completion):
         Path(f"{completion}.here").touch()
@@ -167,6 +172,7 @@ def test_blocking_rewards_get_processes_of_their_own():
 
 
 @pytest.mark.parametrize("kind", ["reward", "task"])
+@pytest.mark.slow
 def test_user_code_may_use_signals_and_finds_no_torch(kind):
     def reward(completion):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
@@ -201,6 +207,7 @@ def test_a_reward_file_can_import_its_neighbours():
     assert outcomes(["x"], reward="code/reward.py:reward") == [3]
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_leaves_no_child_and_no_grandchild():
     Path("reward.py").write_text(
         "import os, pathlib, subprocess, time\n"
@@ -217,6 +224,7 @@ def test_a_killed_trainer_leaves_no_child_and_no_grandchild():
 
 
 @pytest.mark.parametrize("inline", [False, True])
+@pytest.mark.slow
 def test_plain_code_may_run_an_event_loop_of_its_own(inline):
     def reward(completion):
         return asyncio.run(asyncio.sleep(0, result=2))
@@ -227,6 +235,7 @@ def test_plain_code_may_run_an_event_loop_of_its_own(inline):
     ) == [2]
 
 
+@pytest.mark.slow
 def test_time_that_neighbours_block_is_not_a_tasks_fault():
     def task(episode, row):
         episode.chat("x")

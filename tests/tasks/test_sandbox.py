@@ -10,6 +10,8 @@ import treadle
 from treadle.tasks.rewards import code
 from treadle.tasks.sandbox import bwrap
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def sandbox(bubblewrap):

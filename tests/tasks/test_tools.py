@@ -94,6 +94,7 @@ def test_the_errors_of_a_tool_that_runs_a_sub_agent_are_counted():
     }
 
 
+@pytest.mark.slow
 def test_calls_run_together_and_one_that_never_ends_is_left_behind():
     def task(episode, row):
         meeting = threading.Barrier(3)
@@ -118,6 +119,7 @@ def test_calls_run_together_and_one_that_never_ends_is_left_behind():
     assert episode.reward == 1
 
 
+@pytest.mark.slow
 def test_a_process_with_a_tool_stuck_in_native_code_is_replaced():
     def stuck():
         time.sleep(999)
@@ -137,6 +139,7 @@ def test_a_process_with_a_tool_stuck_in_native_code_is_replaced():
     assert gone == [True]
 
 
+@pytest.mark.slow
 def test_a_tools_own_exception_excludes_the_episode_and_the_policys_blunder_is_scored():
     def broken():
         raise ConnectionError("the index is down")
@@ -186,6 +189,7 @@ def test_a_stop_tool_runs_and_ends_the_loop():
     assert (episode.reward, episode.logged["answer"]) == (1, 3)
 
 
+@pytest.mark.slow
 def test_five_hundred_episodes_wait_on_a_blocking_tool_at_once():
     def gather():
         Path(f"{os.getpid()}-{threading.get_ident()}").touch()
@@ -222,6 +226,7 @@ server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.ar
 
 
 @pytest.mark.parametrize(("how", "totals"), [("own", [2, 2]), ("shared", [2, 4]), ("http", [2, 4])])
+@pytest.mark.slow
 def test_an_mcp_servers_tools(how, totals):
     Path("server.py").write_text(MCP_SERVER)
     command, process = [sys.executable, "server.py"], None
@@ -250,6 +255,7 @@ def test_an_mcp_servers_tools(how, totals):
     assert all(results(episode)[1].startswith("Error") for episode in episodes)
 
 
+@pytest.mark.slow
 def test_an_mcp_servers_resources_arrive_and_one_failing_tool_ends_no_shared_connection():
     more = """
 from mcp import MCPError, types
@@ -292,6 +298,7 @@ server.run()
     assert asyncio.run(use()) == ["its text\n[resource_link file:///b]\n[image]", "", "3"]
 
 
+@pytest.mark.slow
 def test_an_mcp_server_that_does_not_start_is_no_fault_of_the_policy():
     episode = play(
         sampler([]),

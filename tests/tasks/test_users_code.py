@@ -53,6 +53,7 @@ def test_a_package_that_another_one_hides_is_refused():
         load_function("json/reward.py:score", "reward")
 
 
+@pytest.mark.slow
 def test_a_process_that_starts_late_runs_the_code_that_the_run_began_with(settings):
     code = (
         "import os\n"
