@@ -63,8 +63,10 @@ class CommandDependencies:
         self._probes: dict[str, list[str]] = {}
         self.search_path = self._search_path_without_shims()
 
-        for place in (*bwrap.SYSTEM_PATHS, *SYSTEM_SETTINGS, *Path("/etc").glob("java*")):
+        for place in (*bwrap.SYSTEM_PATHS, *SYSTEM_SETTINGS):
             self._add_installed(Path(place))
+        for java_settings in Path("/etc").glob("java*"):
+            self._add_installed(java_settings)
         # This Python runs `entry.py`.
         for part in bwrap.installed_parts(Path(sys.base_prefix)):
             self._add_installed(part)
