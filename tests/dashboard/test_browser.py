@@ -18,9 +18,10 @@ import treadle
 from treadle.cli.main import main
 from treadle.runtime.folder import RunFolder
 
-pytestmark = pytest.mark.skipif(
-    not (CHROMIUM or os.environ.get("CI")), reason="Chromium is not installed"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (CHROMIUM or os.environ.get("CI")), reason="Chromium is not installed"),
+]
 expect.set_options(timeout=30_000)
 
 HOSTILE = (
@@ -113,7 +114,8 @@ def page(browser, runs):
         )
         page.on("request", lambda request: asked.append(request.url))
         yield page
-        assert not faults and not page.evaluate("window.hacked")
+        assert not faults
+        assert not page.evaluate("window.hacked")
         assert all(url.startswith((dashboard.url, "file:", "data:")) for url in asked)
 
 

@@ -20,6 +20,8 @@ from treadle.cli.main import main
 from treadle.dashboard import episodes
 from treadle.dashboard.conversations import threads
 from treadle.dashboard.curves import Curve, fit_sigmoid, over_seeds, thinned
+from treadle.dashboard.database import open_database
+from treadle.dashboard.runs import find_runs
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.folder import RunFolder
@@ -70,9 +72,8 @@ def test_curves_follow_a_log_that_grows_is_torn_and_is_rewound(client):
     assert rewards(client) == ({"reward": [0.1, 0.2, 0.4], "eval_reward": [1]}, [])
     with log.path.open("a") as file:
         file.write('{"step": 5, "rew')
-    assert (
-        rewards(client)[0]["reward"] == [0.1, 0.2, 0.4] and "half-written" in rewards(client)[1][0]
-    )
+    assert rewards(client)[0]["reward"] == [0.1, 0.2, 0.4]
+    assert "half-written" in rewards(client)[1][0]
     log.rewind(1)
     for step in range(2, 9):  # longer than it was, by the time that it is read again
         log.append({"step": step, "reward": step})
@@ -85,7 +86,7 @@ def test_scores_from_before_a_change_are_not_compared_with_later_ones(client):
     folder.changes.append({"step": 2, "changed": ["reward"], "eval_reward": 5.0})
     folder.metrics.append({"step": 3, "reward": 6.0})
     folder.metrics.append({"step": 4, "reward": 8.0, "eval_reward": 7.0, "eval_excluded": 3})
-    metrics = client.ask("overview", run="a")["figures"]
+    metrics = client.ask("overview", run="a")["headline"]
     assert metrics["reward"] == [6, 8]
     assert metrics["held_out"] == [5, 7]
     assert metrics["held_out_excluded"] == 3
@@ -94,7 +95,7 @@ def test_scores_from_before_a_change_are_not_compared_with_later_ones(client):
 def test_other_training_rows_begin_a_new_training_curve(client):
     folder = write_run("a", 4)
     folder.recipe.write_text(folder.recipe.read_text() + "rows_changed_at = 2\n")
-    assert client.ask("overview", run="a")["figures"]["reward"] == [0.3, 0.4]
+    assert client.ask("overview", run="a")["headline"]["reward"] == [0.3, 0.4]
 
 
 @pytest.mark.parametrize(
@@ -114,11 +115,10 @@ def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
     write_run("no-recipe").recipe.write_bytes(b"\xff=")
     write_run("no-database").episodes.path.write_bytes(b"rubbish" * 1000)
     listed = {run["name"]: run for run in client.ask("runs")}
-    assert (
-        "Upgrade Treadle" in listed["newer"]["why"]
-        and "recipe.toml is damaged" in listed["no-recipe"]["why"]
-    )
-    assert listed["a"]["step"] == 5 and client.ask("overview", run="empty")["charts"] == []
+    assert "Upgrade Treadle" in listed["newer"]["why"]
+    assert "recipe.toml is damaged" in listed["no-recipe"]["why"]
+    assert listed["a"]["step"] == 5
+    assert client.ask("overview", run="empty")["charts"] == []
     assert "Upgrade Treadle" in client.ask("episodes", run="newer")["error"]
     assert "episodes.db is damaged" in client.ask("export", run="no-database")["error"]
     assert client.ask("time", run="no-database")["seconds"]
@@ -127,9 +127,8 @@ def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
         ["episodes.db is damaged: file is not a database."],
     )
     compared = client.ask("compare", run=list(listed), seeds=False)
-    assert [line["name"] for line in compared["lines"]] == ["a", "no-database"] and len(
-        compared["problems"]
-    ) == 3
+    assert [line["name"] for line in compared["lines"]] == ["a", "no-database"]
+    assert len(compared["problems"]) == 3
     assert treadle.report("runs/no-database", "report.html").exists()
     with pytest.raises(treadle.UserError, match="Upgrade Treadle"):
         treadle.report("runs/newer", "report.html")
@@ -143,8 +142,10 @@ def test_a_killed_run_is_told_from_a_slow_one_by_its_pulse(client, monkeypatch):
             running = folder.status.read_text()
             for path in (folder.status, folder.metrics.path, folder.lock):
                 os.utime(path, minute_ago)
-            for _ in range(3000):
-                time.sleep(0.01 * (folder.lock.stat().st_mtime < minute_ago[0] + 1))
+            deadline = time.monotonic() + 30
+            while folder.lock.stat().st_mtime < minute_ago[0] + 1:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
             assert client.ask("runs")[0]["state"] == "running"
         monkeypatch.setattr(
             "treadle.dashboard.runs.time", SimpleNamespace(time=lambda: time.time() + 60)
@@ -257,7 +258,7 @@ def test_reading_changes_no_file_and_never_holds_a_writer_up(client, records):
     folder = RunFolder(Path("runs/a"))
     with folder.claim():
         folder.episodes.add(records[:1], 1000)
-        with episodes.reading(treadle.dashboard.runs.find_runs(folder.path)["a"]) as database:
+        with open_database(find_runs(folder.path)["a"]) as database:
             half_read = database.execute("SELECT id FROM episodes")
             folder.episodes.add(records[:1], 1000)
             folder.flush()
@@ -293,10 +294,8 @@ def test_nothing_outside_the_run_folders_is_served(client):
         for path in ("/static/..%2Fpage.py", "/static/%2Fetc%2Fhostname", "/a/recipe.toml")
     ]
     assert [answer.status_code for answer in answers] == [404] * len(answers)
-    assert (
-        client.get("/api/episodes?run=a&first=x").status_code == 400
-        and client.post("/").status_code == 405
-    )
+    assert client.get("/api/episodes?run=a&first=x").status_code == 400
+    assert client.post("/").status_code == 405
 
 
 def test_a_foreign_host_is_refused_and_other_machines_need_the_token(client, monkeypatch, capsys):
@@ -315,7 +314,8 @@ def test_a_foreign_host_is_refused_and_other_machines_need_the_token(client, mon
         403,
     ]
     monkeypatch.delenv("TREADLE_TOKEN", raising=False)
-    assert main(["ui", "--host", "0.0.0.0"]) == 2 and "TREADLE_TOKEN" in capsys.readouterr().err
+    assert main(["ui", "--host", "0.0.0.0"]) == 2
+    assert "TREADLE_TOKEN" in capsys.readouterr().err
     monkeypatch.setenv("TREADLE_TOKEN", "k3Vq9 zLx7-Tb2mW8")
     with closing(treadle.ui(host="127.0.0.2", port=0)) as far:  # which stands for another address
         for path in ("/", "/api/runs"):
@@ -335,8 +335,10 @@ def test_seeds_are_grouped_and_compared_by_step_time_and_tokens(client):
     for axis, size in (("step", 1), ("time", 2), ("tokens", 10)):
         answer = client.ask("compare", run=["a0", "a1", "a2", "b"], axis=axis)
         seeds, alone = answer["lines"]
-        assert seeds["x"] == [size * step for step in (1, 2, 3, 4)] and seeds["y"] == [2, 3, 4, 5]
-    assert seeds["high"][0] == pytest.approx(2 + 4.3027 / 3**0.5, abs=1e-3) and "high" not in alone
+        assert seeds["x"] == [size * step for step in (1, 2, 3, 4)]
+        assert seeds["y"] == [2, 3, 4, 5]
+    assert seeds["high"][0] == pytest.approx(2 + 4.3027 / 3**0.5, abs=0.001)
+    assert "high" not in alone
     assert seeds["name"] == "lr = 1, lora.alpha = unset (3 runs)"
     assert answer["differences"] == {
         "seed": [*"0120"],
@@ -359,7 +361,9 @@ def test_a_band_holds_the_true_mean_in_95_of_100_cases():
 
 def test_thinning_keeps_the_mean_and_a_spike():
     curve = thinned(Curve(np.arange(30_000.0), np.where(np.arange(30_000) == 777, 300.0, 0)))
-    assert len(curve.x) == 300 and curve.high.max() == 300 and curve.y.mean() == pytest.approx(0.01)
+    assert len(curve.x) == 300
+    assert curve.high.max() == 300
+    assert curve.y.mean() == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize("truth", [(0.1, 0.7, 300, 2), (-900, -150, 80, 1.2), (0.9, 0.2, 500, 4)])
@@ -368,7 +372,8 @@ def test_the_fit_finds_the_sigmoid_that_made_the_points(truth):
     x = np.linspace(1e-6, 1000, 100)
     y = start + (ceiling - start) / (1 + (middle / x) ** steepness)
     assert fit_sigmoid(Curve(x, y)) == pytest.approx(truth, rel=0.01)
-    assert fit_sigmoid(Curve(x, x / 1001)).ceiling <= 1 and fit_sigmoid(Curve(x[:3], y[:3])) is None
+    assert fit_sigmoid(Curve(x, x / 1001)).ceiling <= 1
+    assert fit_sigmoid(Curve(x[:3], y[:3])) is None
 
 
 def test_calls_go_to_the_replies_that_they_made():
@@ -415,7 +420,9 @@ def test_pieces_add_up_to_the_text_also_where_tokens_split_characters():
     pieces = Detokenizer(tokenizer.decode, tokenizer.encode("a")[-1]).pieces(
         tokens := tokenizer.encode(text)
     )
-    assert "".join(pieces) == text and len(pieces) == len(tokens) and pieces[3:5] == ["", "ï"]
+    assert "".join(pieces) == text
+    assert len(pieces) == len(tokens)
+    assert pieces[3:5] == ["", "ï"]
 
 
 def test_a_timeline_has_no_gaps_or_overlaps():
@@ -424,7 +431,8 @@ def test_a_timeline_has_no_gaps_or_overlaps():
         timeline.mark("w", activity)
     assert timeline.drain() == [("w", "sample", 0, 1), ("w", "wait", 1, 2)]
     timeline.mark("w", None)
-    assert timeline.drain() == [("w", "wait", 2, 3)] and timeline.drain() == []
+    assert timeline.drain() == [("w", "wait", 2, 3)]
+    assert timeline.drain() == []
 
 
 def test_a_timeline_begins_where_the_run_was_last_resumed(client):
@@ -432,7 +440,8 @@ def test_a_timeline_begins_where_the_run_was_last_resumed(client):
         for step, start in enumerate((0, 1, 3600, 3601), 1):
             folder.episodes.add_spans(step, [Span("learner", "learn", start, start + 1)])
     timeline = client.ask("time", run="a")["timeline"]
-    assert timeline["steps"] == [3, 4] and [span[2] for span in timeline["spans"]] == [1, 0]
+    assert timeline["steps"] == [3, 4]
+    assert [span[2] for span in timeline["spans"]] == [1, 0]
 
 
 def test_seeds_of_a_recipe_with_stages_are_one_experiment(client):

@@ -1,4 +1,4 @@
-"""Several runs on one chart."""
+"""Puts several runs on one chart."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -6,91 +6,162 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from treadle.dashboard.curves import Curve, averaged, extrapolation, known, over_seeds
-from treadle.dashboard.metrics import history, progress
+from treadle.dashboard.curves import Curve, averaged, extrapolation, known_points, over_seeds
+from treadle.dashboard.metrics import Columns, column_or_nans, progress, read_metrics
 from treadle.dashboard.runs import DAMAGE, StoredRun, explained
 
-# Runs that differ only in these are seeds of one experiment.
-INCIDENTAL = {"seed", "out", "resume", "log_to", "video"}
-INCIDENTAL |= {"checkpoint_every", "keep_checkpoints", "keep_episodes", "keep_best"}
-NAMING_SETTINGS = 3
+# Runs that differ only in these settings are seeds of one experiment.
+INCIDENTAL_SETTINGS = {
+    "seed",
+    "out",
+    "resume",
+    "log_to",
+    "video",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "keep_episodes",
+    "keep_best",
+}
+# A label names these settings before others.
+LEADING_SETTINGS = ("env", "model", "algorithm")
+MAX_SETTINGS_IN_LABEL = 3
+
+# A run's settings as text, by dotted key.
+FlatSettings = Mapping[str, str]
 
 
 class Comparison(BaseModel):
+    """What the page asks to see: `seeds` groups them, and `fit` extrapolates each line."""
+
     metric: str | None = None
     axis: Literal["step", "time", "tokens"] = "step"
-    seeds: bool = True  # are grouped
+    seeds: bool = True
     fit: bool = False
 
 
-def compare(runs: Sequence[StoredRun], asked: Comparison) -> dict[str, Any]:
-    settings, histories, problems = {}, {}, []
+def compare(runs: Sequence[StoredRun], comparison: Comparison) -> dict[str, Any]:
+    """Return the lines of the chart, and the settings in which the runs differ."""
+    settings = {}
+    columns = {}
+    problems: list[str] = []
     for run in runs:
         try:
-            settings[run.name], histories[run.name] = run.settings(), history(run)
-            problems += [f"{run.name}: {problem}" for problem in histories[run.name].problems]
+            run_settings = run.settings()
+            table = read_metrics(run)
         except DAMAGE as error:
             problems.append(f"{run.name}: {explained(error)}")
-    metrics = sorted({key for own in histories.values() for key in own.columns} - {"step"})
-    metric = asked.metric or ("reward" if "reward" in metrics else next(iter(metrics), ""))
+            continue
+        settings[run.name] = run_settings
+        columns[run.name] = table.columns
+        problems.extend(f"{run.name}: {problem}" for problem in table.problems)
+
+    metrics = _metric_names(columns.values())
+    metric = _chosen_metric(comparison.metric, metrics)
     curves = {}
-    for name, (columns, _) in histories.items():
-        if metric in columns and len(
-            (curve := known(progress(columns, asked.axis), columns[metric])).x
-        ):
+    for name, run_columns in columns.items():
+        x = progress(run_columns, comparison.axis)
+        curve = known_points(x, column_or_nans(run_columns, metric))
+        if len(curve.x):
             curves[name] = averaged(curve)
         else:
             problems.append(f"{name} has no {metric or 'metrics'}.")
-    groups = (
-        _experiments({name: settings[name] for name in curves})
-        if asked.seeds
-        else {own: [own] for own in curves}
-    )
+
+    if comparison.seeds:
+        experiments = _experiments({name: settings[name] for name in curves})
+    else:
+        experiments = {name: [name] for name in curves}
+    lines = []
+    for label, names in experiments.items():
+        lines.append(_line(label, {name: curves[name] for name in names}, fit=comparison.fit))
+
+    differences = {}
+    for key in _differing_keys(settings.values()):
+        differences[key] = [run_settings.get(key) for run_settings in settings.values()]
     return {
         "problems": problems,
         "metrics": metrics,
         "metric": metric,
-        "lines": [
-            _line(label, {name: curves[name] for name in names}, asked.fit)
-            for label, names in groups.items()
-        ],
+        "lines": lines,
         "runs": list(settings),
-        "differences": {
-            key: [own.get(key) for own in settings.values()]
-            for key in _differing(settings.values())
-        },
+        "differences": differences,
     }
 
 
-def _differing(settings: Collection[Mapping[str, str]]) -> list[str]:
-    keys = dict.fromkeys(key for own in settings for key in own)
-    return [key for key in keys if len({own.get(key) for own in settings}) > 1]
+def _metric_names(columns_of_runs: Collection[Columns]) -> list[str]:
+    names: set[str] = set()
+    for columns in columns_of_runs:
+        names.update(columns)
+    return sorted(names - {"step"})
 
 
-def _experiments(settings: Mapping[str, Mapping[str, str]]) -> dict[str, list[str]]:
-    """Their runs, by a label: a lone run's name, or else what sets it apart."""
-    keys = [key for key in _differing(settings.values()) if key not in INCIDENTAL]
-    keys = [key for key in keys if not key.startswith("treadle.") or key == "treadle.data_sha256"]
-    keys.sort(key=lambda key: key not in ("env", "model", "algorithm"))
-    alike = defaultdict(list)
-    for name, own in settings.items():
-        alike[tuple(own.get(key) for key in keys)].append(name)
+def _chosen_metric(requested: str | None, metrics: list[str]) -> str:
+    if requested:
+        return requested
+    if "reward" in metrics:
+        return "reward"
+    return next(iter(metrics), "")
+
+
+def _differing_keys(settings_of_runs: Collection[FlatSettings]) -> list[str]:
+    all_settings: dict[str, str] = {}
+    for settings in settings_of_runs:
+        all_settings.update(settings)
+    keys = []
+    for key in all_settings:
+        values = {settings.get(key) for settings in settings_of_runs}
+        if len(values) > 1:
+            keys.append(key)
+    return keys
+
+
+def _defines_experiment(key: str) -> bool:
+    if key.startswith("treadle."):
+        # Of what a run records about itself, only its data tells experiments apart.
+        return key == "treadle.data_sha256"
+    return key not in INCIDENTAL_SETTINGS
+
+
+def _experiments(settings: Mapping[str, FlatSettings]) -> dict[str, list[str]]:
+    """Return each experiment's runs by its label: a lone run's name, or what sets it apart."""
+    keys = [key for key in _differing_keys(settings.values()) if _defines_experiment(key)]
+    keys.sort(key=lambda key: key not in LEADING_SETTINGS)
+    names_by_values = defaultdict(list)
+    for name, run_settings in settings.items():
+        values = tuple(run_settings.get(key) for key in keys)
+        names_by_values[values].append(name)
+
     experiments = {}
-    for values, names in alike.items():
-        apart = [f"{key} = {value or 'unset':.30}" for key, value in zip(keys, values, strict=True)]
-        label = ", ".join(apart) if 0 < len(apart) <= NAMING_SETTINGS else f"like {names[0]}"
-        label = f"like {names[0]}" if f"{label} ({len(names)} runs)" in experiments else label
-        experiments[f"{label} ({len(names)} runs)" if len(names) > 1 else names[0]] = names
+    for names in names_by_values.values():
+        first = names[0]
+        if len(names) == 1:
+            experiments[first] = names
+            continue
+        size = f"({len(names)} runs)"
+        phrases = [f"{key} = {settings[first].get(key) or 'unset':.30}" for key in keys]
+        label = f"{', '.join(phrases)} {size}"
+        # Values are cut short, so two experiments can come to the same label.
+        if not keys or len(keys) > MAX_SETTINGS_IN_LABEL or label in experiments:
+            label = f"like {first} {size}"
+        experiments[label] = names
     return experiments
 
 
-def _line(label: str, curves: Mapping[str, Curve], fits: bool) -> dict[str, Any]:
-    first, *others = curves.values()
-    curve = over_seeds([first, *others]) if others else first
+def _line(label: str, curves: Mapping[str, Curve], *, fit: bool) -> dict[str, Any]:
+    """Return one experiment's line: a lone run's curve, or the mean over its seeds."""
+    seeds = list(curves.values())
+    if len(seeds) == 1:
+        curve = seeds[0]
+        seed_lines = []
+    else:
+        curve = over_seeds(seeds)
+        seed_lines = [seed.to_json() for seed in seeds]
+    fitted = None
+    if fit:
+        fitted = extrapolation(curve)
     return {
         "name": label,
         "runs": list(curves),
         **curve.to_json(),
-        "seeds": [own.to_json() for own in curves.values()] if others else [],
-        "fit": extrapolation(curve) if fits else None,
+        "seeds": seed_lines,
+        "fit": fitted,
     }

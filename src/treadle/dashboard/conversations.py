@@ -1,88 +1,137 @@
-"""An episode's record as conversations, with each model call on the reply that it made."""
+"""Turns an episode's record into conversations, with each model call on the reply that it made."""
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-# Not its context, which is long, and which the messages before it show.
-OF_A_CALL = ("pieces", "logprobs", "versions", "forced", "trained", "is_frozen", "end_reason")
+# A call's context is left out. It is long, and the messages before the reply show it.
+SHOWN_CALL_KEYS = ("pieces", "logprobs", "versions", "forced", "trained", "is_frozen", "end_reason")
 
+# These are JSON objects: the column `detail` of an episode, and one of its messages or calls.
 Detail = dict[str, Any]
+StoredMessage = dict[str, Any]
+StoredCall = dict[str, Any]
 
 
-def _conversations(detail: Detail) -> list[dict[str, Any]]:
-    last = (
-        [{"call": len(detail["calls"]) - 1, "messages": detail["messages"]}]
-        if detail.get("calls")
-        else []
-    )
-    return detail.get("conversations") or last
+class _Thread(NamedTuple):
+    """One conversation, and the indices of the calls that made its replies, the last first."""
+
+    call_indices: list[int]
+    messages: list[StoredMessage]
 
 
-def texts(detail: Detail) -> Iterator[str]:
-    """All that a search looks at."""
+def searchable_texts(detail: Detail) -> Iterator[str]:
+    """Yield each text of an episode that a search looks at."""
     yield detail.get("error") or ""
-    for message in (message for own in _conversations(detail) for message in own["messages"]):
-        yield message["content"]
-        yield from (
-            json.dumps(call["function"], ensure_ascii=False)
-            for call in message.get("tool_calls", ())
-        )
-    yield from (call["text"] for call in detail.get("calls", ()))
+    for conversation in _conversations(detail):
+        for message in conversation["messages"]:
+            yield message["content"]
+            for tool_call in message.get("tool_calls", ()):
+                yield json.dumps(tool_call["function"], ensure_ascii=False)
+    for call in detail.get("calls", ()):
+        yield call["text"]
 
 
 def threads(detail: Detail) -> list[dict[str, Any]]:
-    """In the order in which they began. A thread's `parent` is the place of the one that set it to work."""
-    calls, found = detail.get("calls", []), []
-    unplaced = set(range(len(calls)))
+    """Return the episode's conversations in the order in which they began.
+
+    A conversation's `parent` is the index of the one that set it to work, as an agent does a
+    sub-agent.
+    """
+    calls = detail.get("calls", [])
+    ordered_threads = sorted(_find_threads(detail), key=lambda thread: min(thread.call_indices))
+    thread_of_call = {}
+    for index, thread in enumerate(ordered_threads):
+        for call_index in thread.call_indices:
+            thread_of_call[call_index] = index
+    turn_rewards = {turn["call"]: turn["reward"] for turn in detail.get("turns", ())}
+
+    shown = []
+    for index, thread in enumerate(ordered_threads):
+        first_call = calls[min(thread.call_indices)]
+        last_call = calls[thread.call_indices[0]]
+        parent = thread_of_call.get(first_call["caller"])
+        if parent is not None and parent >= index:
+            # Only an earlier conversation can be a parent, so that the page draws a tree.
+            parent = None
+        messages = [_with_call(message, calls, turn_rewards) for message in thread.messages]
+        shown.append(
+            {
+                "role": last_call["role"],
+                "policy": last_call["policy"],
+                "parent": parent,
+                "messages": messages,
+            }
+        )
+    return shown
+
+
+def _conversations(detail: Detail) -> list[dict[str, Any]]:
+    """Return each stored conversation's `messages`, and the index of the `call` that ended it."""
+    if detail.get("conversations"):
+        return detail["conversations"]
+    if detail.get("calls"):
+        return [{"call": len(detail["calls"]) - 1, "messages": detail["messages"]}]
+    return []
+
+
+def _find_threads(detail: Detail) -> Iterator[_Thread]:
+    calls = detail.get("calls", [])
+    unmatched = set(range(len(calls)))
     for conversation in _conversations(detail):
-        messages = [dict(message) for message in conversation["messages"]]
-        if places := _attach(messages, conversation["call"], calls, unplaced):
-            found.append((places, messages))
-    for place in unplaced:  # its conversation was not kept, only what it sampled
-        reply = {"role": "assistant", "content": calls[place]["text"], "call": place}
-        found.append(([place], [reply]))
-    found.sort(key=lambda own: min(own[0]))
-    home = {place: number for number, (places, _) in enumerate(found) for place in places}
-    rewards = {turn["call"]: turn["reward"] for turn in detail.get("turns", ())}
-
-    def shown(message: dict[str, Any]) -> dict[str, Any]:
-        if (place := message.get("call")) is None:
-            return message
-        return message | {
-            "call": {key: calls[place][key] for key in OF_A_CALL} | {"reward": rewards.get(place)}
-        }
-
-    return [
-        {
-            "role": calls[places[0]]["role"],
-            "policy": calls[places[0]]["policy"],
-            "parent": parent
-            if (parent := home.get(calls[min(places)]["caller"], number)) < number
-            else None,
-            "messages": list(map(shown, messages)),
-        }
-        for number, (places, messages) in enumerate(found)
-    ]
+        thread = _match_calls(conversation, calls, unmatched)
+        if thread.call_indices:
+            unmatched.difference_update(thread.call_indices)
+            yield thread
+    # The conversations of these calls were not kept, only what they sampled.
+    for index in unmatched:
+        reply = {"role": "assistant", "content": calls[index]["text"], "call": index}
+        yield _Thread([index], [reply])
 
 
-def _attach(
-    messages: list[dict[str, Any]], last: int, calls: list[dict[str, Any]], unplaced: set[int]
-) -> list[int]:
-    """Backwards from the call that ended it. A reply that no call made, such as an example's, gets none."""
-    places: list[int] = []
+def _match_calls(
+    conversation: dict[str, Any], calls: list[StoredCall], unmatched: set[int]
+) -> _Thread:
+    """Give each reply the index of its `call`, going backwards from the one that ended them.
+
+    A reply that no call made, such as a worked example's, gets none.
+    """
+    messages = [dict(message) for message in conversation["messages"]]
+    call_indices: list[int] = []
     for message in reversed(messages):
         message.pop("call", None)
-        if message["role"] == "assistant":
-            earlier = (own for own in sorted(unplaced, reverse=True) if places and own < places[-1])
-            fitting = (own for own in earlier if _made(calls[own], message, calls[last]["role"]))
-            if (place := next(fitting, None) if places else last) is not None:
-                message["call"] = place
-                places.append(place)
-                unplaced.discard(place)
-    return places
+        if message["role"] != "assistant":
+            continue
+        if call_indices:
+            earlier = [index for index in unmatched if index < call_indices[-1]]
+            role = calls[conversation["call"]]["role"]
+            index = _latest_call_that_made(message, role, calls, earlier)
+        else:
+            index = conversation["call"]
+        if index is not None:
+            message["call"] = index
+            call_indices.append(index)
+    return _Thread(call_indices, messages)
 
 
-def _made(call: dict[str, Any], message: dict[str, Any], role: str) -> bool:
-    is_like = not call["pieces"] or message["content"].strip() in call["text"]
-    return call["role"] == role and is_like
+def _latest_call_that_made(
+    reply: StoredMessage, role: str, calls: list[StoredCall], candidates: list[int]
+) -> int | None:
+    for index in sorted(candidates, reverse=True):
+        call = calls[index]
+        text_fits = not call["pieces"] or reply["content"].strip() in call["text"]
+        if call["role"] == role and text_fits:
+            return index
+    return None
+
+
+def _with_call(
+    message: StoredMessage, calls: list[StoredCall], turn_rewards: dict[int, float]
+) -> StoredMessage:
+    """Return the message with what the page shows of its call in place of the call's index."""
+    index = message.get("call")
+    if index is None:
+        return message
+    call = {key: calls[index][key] for key in SHOWN_CALL_KEYS}
+    call["reward"] = turn_rewards.get(index)
+    return message | {"call": call}

@@ -9,19 +9,26 @@ from treadle.runtime.redaction import redact
 
 
 @contextmanager
-def reading(run: StoredRun) -> Iterator[sqlite3.Connection]:
-    """A reader never holds up the writer's log. Without that log, one that is not `immutable` would leave files."""
-    path, log, _ = (
-        run.within(run.folder.episodes.path.with_suffix(f".db{end}"))
-        for end in ("", "-wal", "-shm")
-    )
+def open_database(run: StoredRun) -> Iterator[sqlite3.Connection]:
+    """Open a run's episodes for reading. Damage that a query meets is raised as `Unreadable`."""
+    path = run.checked_path(run.folder.episodes.path)
+    # SQLite opens these two by itself.
+    write_ahead_log = run.checked_path(path.with_suffix(".db-wal"))
+    run.checked_path(path.with_suffix(".db-shm"))
     if not path.exists():
         raise Unreadable("This run has no episodes.db.")
+
+    if write_ahead_log.exists():
+        # With that log, a reader never holds up the writer.
+        mode = "mode=ro"
+    else:
+        # Without it, any other mode would leave files in the run folder.
+        mode = "immutable=1"
     try:
-        mode = "mode=ro" if log.exists() else "immutable=1"
         with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)) as database:
             database.row_factory = sqlite3.Row
-            database.create_function("redact", 1, redact)  # older runs logged secrets
+            # Older runs logged secrets.
+            database.create_function("redact", 1, redact)
             yield database
     except (sqlite3.Error, ValueError) as error:
         raise Unreadable(f"episodes.db is damaged: {error}.") from None

@@ -1,100 +1,120 @@
-"""One run as one HTML file: the page, with the answers that it would have asked a server for."""
+"""Writes one run as one HTML file: the page, with the answers that a server would have given."""
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.dashboard import episodes
+from treadle.dashboard.episodes import Selection
 from treadle.dashboard.overview import other_metrics, overview
-from treadle.dashboard.page import TYPES, page
+from treadle.dashboard.page import ASSET_TYPES, page
 from treadle.dashboard.runs import CLIP_TYPES, StoredRun, Unreadable
 from treadle.dashboard.timing import timing
 
 T = TypeVar("T")
 
-STEPS_SAMPLED, HELD_OUT_ROWS, CLIPS = 10, 4, 4
-MOST_BYTES = 6 * 2**20  # of episodes with their images, and as much again of clips
+SAMPLED_STEPS = 10
+HELD_OUT_ROWS = 4
+MAX_CLIPS = 4
+# This much is for episodes with their images, and as much again for clips.
+MAX_BYTES = 6 * 2**20
 
 
 def report(run: StoredRun) -> str:
-    summary, shown = run.summary(), overview(run, None, None)
-    paths = {
-        clip["name"]: run.within(run.folder.path / clip["name"])
-        for clip in _spread(shown["clips"], CLIPS)
-    }
-    files = {
-        name: _inlined(path)
-        for name, path in paths.items()
-        if path.stat().st_size < MOST_BYTES / CLIPS
-    }
+    """Return the HTML of a report that needs no server and no other file."""
+    summary = run.summary()
+    run_overview = overview(run, first=None, last=None)
+    # The data URL of each clip and image, by name.
+    files = _clip_files(run, run_overview["clips"])
+    run_overview["clips"] = [clip for clip in run_overview["clips"] if clip["name"] in files]
     snapshot = {
         "runs": [{"name": run.name, **summary}],
-        "overview": shown | {"clips": [clip for clip in shown["clips"] if clip["name"] in files]},
-        "metrics": other_metrics(run, None, None),
-        "time": timing(run, None, None),
+        "overview": run_overview,
+        "metrics": other_metrics(run, first=None, last=None),
+        "time": timing(run, first=None, last=None),
         "files": files,
     }
     try:
-        snapshot |= _sample(run, files)
+        facets = episodes.facets(run)
+        groups, images = _sample_groups(run, facets)
     except Unreadable as error:
         snapshot["facets"] = {"error": str(error)}
-    return page(f"{run.name} · Treadle", _inlined, "data:", snapshot)
-
-
-def _inlined(path: Path) -> str:
-    return f"data:{(TYPES | CLIP_TYPES)[path.suffix]};base64,{base64.b64encode(path.read_bytes()).decode()}"
-
-
-def _spread(items: Sequence[T], count: int) -> list[T]:
-    """With the first and the last."""
-    return (
-        list(items)
-        if len(items) <= count
-        else [items[n * (len(items) - 1) // (count - 1)] for n in range(count)]
+    else:
+        snapshot["facets"] = facets
+        snapshot["groups"] = groups
+        files.update(images)
+    return page(
+        f"{run.name} · Treadle", url_of=_data_url, allowed_source="data:", snapshot=snapshot
     )
 
 
-def _sample(run: StoredRun, files: dict[str, str]) -> dict[str, Any]:
-    """A few held-out rows before and after, and groups from all over the run. Their images go into `files`."""
-    facets = episodes.facets(run)
-    held_out = [name for name in facets["labels"]["split"] if name != "train"][:1]
-    ends = [
-        (split, row, order)
-        for split in held_out
-        for row in range(HELD_OUT_ROWS)
-        for order in ("newest", "oldest")
-    ]
-    steps = _spread(range(facets["first"] or 0, (facets["last"] or 0) + 1), STEPS_SAMPLED)
-    selections = [
-        episodes.Selection(split="train", first=step, order="oldest") for step in reversed(steps)
-    ]
-    selections += [
-        episodes.Selection.model_validate({"split": s, "row": r, "order": o}) for s, r, o in ends
-    ]
-    groups, room = {}, MOST_BYTES
-    for first in (
-        own for selection in selections for own in episodes.page(run, selection)["episodes"][:1]
-    ):
-        group = episodes.group(run, first["id"])
-        images = {digest: episodes.image(run, digest) for digest in _digests(group) - files.keys()}
-        if (size := len(json.dumps([group, images]))) <= room:
-            groups[group["episodes"][0]["id"]], room = group, room - size
-            files |= images
-    return {"facets": facets, "groups": sorted(groups.values(), key=lambda own: -own["step"])}
+def _data_url(path: Path) -> str:
+    media_type = (ASSET_TYPES | CLIP_TYPES)[path.suffix]
+    return f"data:{media_type};base64,{base64.b64encode(path.read_bytes()).decode()}"
 
 
-def _digests(group: dict[str, Any]) -> set[str]:
-    messages = [
-        own
-        for episode in group["episodes"]
-        for thread in episode["threads"]
-        for own in thread["messages"]
-    ]
-    return {
-        image
-        for message in messages
-        for image in message.get("images", ())
-        if image.startswith("sha256:")
-    }
+def _evenly_spaced(items: Sequence[T], count: int) -> list[T]:
+    """Return at most `count` items, including the first and the last."""
+    if len(items) <= count:
+        return list(items)
+    last = len(items) - 1
+    return [items[number * last // (count - 1)] for number in range(count)]
+
+
+def _clip_files(run: StoredRun, clips: list[dict[str, Any]]) -> dict[str, str]:
+    files = {}
+    for clip in _evenly_spaced(clips, MAX_CLIPS):
+        path = run.checked_path(run.folder.path / clip["name"])
+        if path.stat().st_size < MAX_BYTES / MAX_CLIPS:
+            files[clip["name"]] = _data_url(path)
+    return files
+
+
+def _sample_groups(
+    run: StoredRun, facets: dict[str, Any]
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Return as many of the sampled groups as fit, the newest first, and their images by digest."""
+    groups = {}
+    images: dict[str, str] = {}
+    bytes_left = MAX_BYTES
+    for selection in _selections(facets):
+        matches = episodes.page(run, selection)["episodes"]
+        if not matches:
+            continue
+        group = episodes.group(run, matches[0]["id"])
+        new_digests = _image_digests(group) - images.keys()
+        new_images = {digest: episodes.image_url(run, digest) for digest in new_digests}
+        size = len(json.dumps([group, new_images]))
+        if size <= bytes_left:
+            # Two selections can lead to one group, which its first episode identifies.
+            groups[group["episodes"][0]["id"]] = group
+            images.update(new_images)
+            bytes_left -= size
+    return sorted(groups.values(), key=lambda group: -group["step"]), images
+
+
+def _selections(facets: dict[str, Any]) -> Iterator[Selection]:
+    """Select groups from all over the run, and then a few held-out rows before and after."""
+    first_step = facets["first"] or 0
+    last_step = facets["last"] or 0
+    steps = _evenly_spaced(range(first_step, last_step + 1), SAMPLED_STEPS)
+    for step in reversed(steps):
+        yield Selection(split="train", first=step, order="oldest")
+
+    held_out_splits = [split for split in facets["labels"]["split"] if split != "train"]
+    if not held_out_splits:
+        return
+    for row in range(HELD_OUT_ROWS):
+        yield Selection(split=held_out_splits[0], row=row, order="newest")
+        yield Selection(split=held_out_splits[0], row=row, order="oldest")
+
+
+def _image_digests(group: dict[str, Any]) -> set[str]:
+    images: set[str] = set()
+    for episode in group["episodes"]:
+        for thread in episode["threads"]:
+            for message in thread["messages"]:
+                images.update(message.get("images", ()))
+    return {image for image in images if image.startswith("sha256:")}

@@ -14,19 +14,24 @@ from treadle.errors import UserError
 from treadle.runtime.folder import FACTS, PULSE_SECONDS, RunFolder, refuse_newer_format
 from treadle.runtime.redaction import masked, redact
 
-DEEPEST = 4  # folders below the one that was named
+# Runs are looked for this many folders below the one that was named.
+MAX_DEPTH = 4
 TAIL_BYTES = 2**16
-SILENT_SECONDS, SILENT_STEPS = 300, 5  # both, before a run that says it is running is doubted
-MISSED_PULSES = 5 * PULSE_SECONDS  # seconds
-PLACE = f"{FACTS}.folder"  # where the run was written, which differs for every run
+# A run that says it is running is doubted once it has written nothing for both of these.
+SILENT_SECONDS = 300
+SILENT_STEPS = 5
+# It is doubted sooner if it has stopped touching its lock.
+MISSED_PULSE_SECONDS = 5 * PULSE_SECONDS
+# This setting says where a run was written, so it differs for every run.
+FOLDER_SETTING = f"{FACTS}.folder"
 CLIP_TYPES = {".gif": "image/gif", ".mp4": "video/mp4"}
 
 
 class Unreadable(Exception):
-    """Why a run, or a part of it, cannot be shown."""
+    """A run, or a part of it, cannot be shown. The message says why."""
 
 
-# What files of the wrong shape can raise.
+# Reading a file of the wrong shape can raise any of these.
 DAMAGE = (
     Unreadable,
     OSError,
@@ -40,199 +45,258 @@ DAMAGE = (
 
 
 def explained(error: Exception) -> str:
-    return (
-        str(error)
-        if isinstance(error, Unreadable)
-        else f"This run is damaged: {type(error).__name__}: {error}."
-    )
+    """Return the message to show for one of the errors in `DAMAGE`."""
+    if isinstance(error, Unreadable):
+        return str(error)
+    return f"This run is damaged: {type(error).__name__}: {error}."
 
 
-def find_runs(root: Path) -> dict[str, "StoredRun"]:
-    """By their paths below the root, or beginning with its name if it is a run itself."""
-    root = Path(os.path.abspath(root))  # noqa: PTH100 (a link keeps its own name)
-    base = root.parent if _is_shown(RunFolder(root)) or RunFolder(root).plan.exists() else root
-    names = (
-        (path.relative_to(base).as_posix(), path)
-        for path in _run_paths(root, DEEPEST, is_named=True)
-    )
-    return {
-        name: StoredRun(name, RunFolder(path.resolve()))
-        for name, path in names
-        if name.isprintable()
-    }
-
-
-def _is_shown(folder: RunFolder) -> bool:
-    """A run that has lost its recipe, or is of a newer format, is listed with the reason."""
-    return folder.metrics.path.exists() and (
-        folder.recipe.exists() or folder.episodes.path.exists()
-    )
-
-
-def _run_paths(path: Path, depth: int, *, is_named: bool = False) -> Iterator[Path]:
-    """A link is followed only to a run."""
-    try:
-        if is_run := _is_shown(folder := RunFolder(path)):
-            yield path
-        if depth and (is_named or not path.is_symlink()):
-            for child in [folder.plan.parent] if is_run else sorted(path.iterdir()):
-                if child.is_dir() and not child.name.startswith("."):
-                    yield from _run_paths(child, depth - 1)
-    except OSError:
-        return  # somebody else's folder, or one that has just been removed
-
-
-def parsed(text: str | bytes) -> Any:
-    """Python writes NaN into JSON, and browsers refuse it."""
+def parse_json(text: str | bytes) -> Any:
+    """Parse JSON with None for NaN and infinity, which Python writes and browsers refuse."""
     return json.loads(text, parse_constant=lambda _: None)
 
 
 def json_objects(lines: list[bytes]) -> Iterator[dict[str, Any]]:
-    """Those lines that are."""
+    """Yield the lines that are JSON objects, and skip all others."""
     for line in lines:
         try:
-            if isinstance(value := parsed(line), dict):
-                yield value
+            value = parse_json(line)
         except (ValueError, RecursionError):
             continue
+        if isinstance(value, dict):
+            yield value
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run folder that may be damaged, still being written, or from somebody else."""
+
     name: str
     folder: RunFolder
 
-    def within(self, path: Path) -> Path:
-        """Every file is opened through this, since a folder from somebody else can hold links."""
-        if not self._holds(path) or (path.exists() and not path.is_file()):
+    def checked_path(self, path: Path) -> Path:
+        """Return the path, unless it leads out of the run folder or to something not a file.
+
+        Every file is opened through this, since a folder from somebody else can hold links.
+        """
+        if not self._contains(path) or (path.exists() and not path.is_file()):
             raise Unreadable(f"{path.name} is not a file within the run folder, so it is not read.")
         return path
 
-    def _holds(self, path: Path) -> bool:
-        return Path(os.path.realpath(path)).is_relative_to(
-            self.folder.path
-        )  # `resolve` raises on a loop of links
-
-    def lines(self, path: Path) -> list[dict[str, Any]]:
-        return (
-            list(json_objects(self.within(path).read_bytes().split(b"\n"))) if path.exists() else []
-        )
+    def json_lines(self, path: Path) -> list[dict[str, Any]]:
+        """Return the objects in one of the run's JSON Lines files, if it exists."""
+        if not path.exists():
+            return []
+        lines = self.checked_path(path).read_bytes().split(b"\n")
+        return list(json_objects(lines))
 
     def recipe(self) -> dict[str, Any]:
+        """Return the stored recipe with its secrets masked, or refuse a newer format."""
         try:
-            values = tomllib.loads(self.within(self.folder.recipe).read_text("utf-8-sig"))
+            values = tomllib.loads(self.checked_path(self.folder.recipe).read_text("utf-8-sig"))
         except (OSError, ValueError) as error:
-            raise Unreadable(
-                f"recipe.toml is damaged or missing: {getattr(error, 'strerror', error)}."
-            ) from None
+            reason = getattr(error, "strerror", error)
+            raise Unreadable(f"recipe.toml is damaged or missing: {reason}.") from None
         try:
             refuse_newer_format(values.get(FACTS, {}), Path(self.name))
         except UserError as error:
             raise Unreadable(str(error)) from None
-        return redact(
-            masked(values)
-        )  # this also notes an older run's secrets, so that its logs are shown without them
+        # Masking also remembers an older run's secrets, so that its logs are shown without them.
+        return redact(masked(values))
 
     def settings(self) -> dict[str, str]:
-        """Flat, and as text. An earlier stage's model is named from the run's own folder, so that seeds are alike."""
-        home = (
-            self.folder.path.parent.parent
-            if self.folder.path.parent.name == "stages"
-            else self.folder.path
-        )
-        return {
-            key: value.removeprefix(f"{home}{os.sep}")
-            for key, value in _flat(self.recipe())
-            if key != PLACE
-        }
+        """Return the recipe as text by dotted key.
+
+        An earlier stage's model is named relative to the run, so that seeds have equal settings.
+        """
+        run_path = self.folder.path
+        if run_path.parent.name == "stages":
+            run_path = run_path.parent.parent
+        settings = {}
+        for key, text in _flatten(self.recipe()):
+            if key != FOLDER_SETTING:
+                settings[key] = text.removeprefix(f"{run_path}{os.sep}")
+        return settings
 
     def summary(self) -> dict[str, Any]:
-        """It reads little, since it is asked for of every run, again and again."""
-        settings, folder = self.settings(), self.folder
-        status, recent = next(iter(self.lines(folder.status)), {}), self._last_lines()
-        age = time.time() - max(
-            own.stat().st_mtime for own in (folder.metrics.path, folder.status) if own.exists()
-        )
-        slowest = max(
-            (_number(line, "step_seconds") or 0) + (_number(line, "eval_seconds") or 0)
-            for line in recent
-        )
+        """Return the run's entry in the list. It reads little, since all runs are polled."""
+        settings = self.settings()
+        status = next(iter(self.json_lines(self.folder.status)), {})
+        last_steps = self._last_steps()
+        age = time.time() - max(_modified_ns(self.folder.metrics.path, self.folder.status)) / 1e9
+
         state = str(status.get("state", "unknown"))
-        has_no_pulse = (
-            folder.lock.exists()
-            and min(age, time.time() - folder.lock.stat().st_mtime) > MISSED_PULSES
-        )
-        is_silent = has_no_pulse or age > max(SILENT_SECONDS, SILENT_STEPS * slowest)
-        log = folder.episodes.path.with_suffix(".db-wal")
-        watched = (
+        is_silent = state == "running" and self._is_silent(age, last_steps)
+        if is_silent:
+            state = "silent"
+        environment = _environment(settings)
+        if environment:
+            kind = "control"
+            subject = environment
+        else:
+            kind = "language"
+            subject = settings.get("model", "several policies")
+
+        return {
+            "kind": kind,
+            "subject": subject,
+            "algorithm": settings.get("algorithm", ""),
+            "state": state,
+            "why": redact(str(status.get("why", ""))),
+            "step": _number(last_steps[-1], "step") or 0,
+            "steps": _number(status, "steps"),
+            "reward": _number(last_steps[-1], "reward"),
+            "age": age,
+            # The page asks for news when this changes.
+            "stamp": str([is_silent, *self._change_times()]),
+        }
+
+    def warnings(self) -> list[dict[str, Any]]:
+        """Return each distinct warning with how often it came, the latest first."""
+        by_message: dict[str, dict[str, Any]] = {}
+        for line in self.json_lines(self.folder.warnings.path):
+            message = redact(str(line.get("message")))
+            # Taking a repeated warning out moves it to the end.
+            earlier = by_message.pop(message, {"times": 0})
+            by_message[message] = {
+                "message": message,
+                "step": _number(line, "step"),
+                "times": earlier["times"] + 1,
+            }
+        return list(reversed(by_message.values()))
+
+    def clips(self) -> list[dict[str, Any]]:
+        """Return the evaluations' clips in order, then any that `treadle eval --video` left."""
+        evaluation_clips: list[dict[str, Any]] = []
+        other_clips: list[dict[str, Any]] = []
+        for path in sorted([*self.folder.clips.glob("*"), *self.folder.path.glob("*")]):
+            if path.suffix not in CLIP_TYPES or not self._contains(path):
+                continue
+            name = path.relative_to(self.folder.path).as_posix()
+            match = re.fullmatch(r"step-([0-9]+)", path.stem)
+            if match:
+                evaluation_clips.append({"name": name, "step": int(match[1])})
+            else:
+                other_clips.append({"name": name, "step": None})
+        evaluation_clips.sort(key=lambda clip: clip["step"])
+        return evaluation_clips + other_clips
+
+    def _contains(self, path: Path) -> bool:
+        # `Path.resolve` would raise on a loop of links.
+        return Path(os.path.realpath(path)).is_relative_to(self.folder.path)
+
+    def _last_steps(self) -> list[dict[str, Any]]:
+        """Return the last few whole lines of metrics, or one empty line if there are none."""
+        with self.checked_path(self.folder.metrics.path).open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - TAIL_BYTES))
+            whole_lines = file.read().split(b"\n")[:-1]
+        steps = list(json_objects(whole_lines[-SILENT_STEPS:]))
+        if not steps:
+            return [{}]
+        return steps
+
+    def _is_silent(self, age: float, last_steps: list[dict[str, Any]]) -> bool:
+        """Return True if the run has probably been killed. It last wrote `age` seconds ago."""
+        if self.folder.lock.exists():
+            pulse_age = time.time() - self.folder.lock.stat().st_mtime
+            if min(age, pulse_age) > MISSED_PULSE_SECONDS:
+                return True
+        slowest = max(_total_seconds(step) for step in last_steps)
+        return age > max(SILENT_SECONDS, SILENT_STEPS * slowest)
+
+    def _change_times(self) -> list[int]:
+        folder = self.folder
+        database_log = folder.episodes.path.with_suffix(".db-wal")
+        return _modified_ns(
             folder.metrics.path,
             folder.warnings.path,
             folder.status,
-            log,
+            database_log,
             folder.clips,
             folder.path,
         )
-        changed = [own.stat().st_mtime_ns for own in watched if own.exists()]
-        world = settings.get(
-            "env", "logs" if "updates_per_step" in settings else None
-        )  # of a control run
-        return {
-            "kind": "control" if world else "language",
-            "subject": world or settings.get("model", "several policies"),
-            "algorithm": settings.get("algorithm", ""),
-            "state": "silent" if state == "running" and is_silent else state,
-            "why": redact(str(status.get("why", ""))),
-            "step": _number(recent[-1], "step") or 0,
-            "steps": _number(status, "steps"),
-            "reward": _number(recent[-1], "reward"),
-            "age": age,
-            "stamp": str([is_silent and state == "running", *changed]),  # changes when the run does
-        }
 
-    def _last_lines(self) -> list[dict[str, Any]]:
-        with self.within(self.folder.metrics.path).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-            return list(json_objects(file.read().split(b"\n")[-SILENT_STEPS - 1 : -1])) or [{}]
 
-    def warnings(self) -> list[dict[str, Any]]:
-        """Each once, the latest first."""
-        found: dict[str, dict[str, Any]] = {}
-        for line in self.lines(self.folder.warnings.path):
-            before = found.pop(message := redact(str(line.get("message"))), {"times": 0})
-            found[message] = {
-                "message": message,
-                "step": _number(line, "step"),
-                "times": before["times"] + 1,
-            }
-        return list(reversed(found.values()))
+def find_runs(root: Path) -> dict[str, StoredRun]:
+    """Return the runs by their paths below the root, which begin with its name if it is a run."""
+    # A link keeps its own name, which `Path.resolve` would replace.
+    root = Path(os.path.abspath(root))  # noqa: PTH100
+    base = root
+    if _looks_like_run(RunFolder(root)) or RunFolder(root).plan.exists():
+        base = root.parent
 
-    def clips(self) -> list[dict[str, Any]]:
-        """Those of the evaluations in order, then any that `treadle eval --video` left."""
-        paths = [*self.folder.clips.glob("*"), *self.folder.path.glob("*")]
-        clips = [
-            {
-                "name": path.relative_to(self.folder.path).as_posix(),
-                "step": int(step[1]) if step else None,
-            }
-            for path in sorted(paths)
-            if path.suffix in CLIP_TYPES and self._holds(path)
-            for step in [re.fullmatch(r"step-([0-9]+)", path.stem)]
-        ]
-        return sorted(clips, key=lambda clip: (clip["step"] is None, clip["step"] or 0))
+    runs = {}
+    for path in _run_paths(root, MAX_DEPTH, is_root=True):
+        name = path.relative_to(base).as_posix()
+        if name.isprintable():
+            runs[name] = StoredRun(name, RunFolder(path.resolve()))
+    return runs
+
+
+def _looks_like_run(folder: RunFolder) -> bool:
+    """Accept also a run with no recipe or a newer format, so that it is listed with the reason."""
+    if not folder.metrics.path.exists():
+        return False
+    return folder.recipe.exists() or folder.episodes.path.exists()
+
+
+def _run_paths(path: Path, depth: int, *, is_root: bool = False) -> Iterator[Path]:
+    """Yield the runs at and below a path. A link is followed only if it leads straight to a run."""
+    folder = RunFolder(path)
+    try:
+        is_run = _looks_like_run(folder)
+        if is_run:
+            yield path
+        if depth == 0 or (path.is_symlink() and not is_root):
+            return
+        if is_run:
+            # The only runs within a run are its earlier stages.
+            children = [folder.plan.parent]
+        else:
+            children = sorted(path.iterdir())
+        for child in children:
+            if child.is_dir() and not child.name.startswith("."):
+                yield from _run_paths(child, depth - 1)
+    except OSError:
+        # This is somebody else's folder, or one that has just been removed.
+        return
+
+
+def _environment(settings: Mapping[str, str]) -> str | None:
+    """Return what a control run learns from, or None for a language model's run."""
+    if "env" in settings:
+        return settings["env"]
+    if "updates_per_step" in settings:
+        return "logs"
+    return None
+
+
+def _modified_ns(*paths: Path) -> list[int]:
+    """Return when each path that exists was last changed, in nanoseconds of Unix time."""
+    return [path.stat().st_mtime_ns for path in paths if path.exists()]
+
+
+def _total_seconds(step: Mapping[str, Any]) -> float:
+    training = _number(step, "step_seconds") or 0
+    evaluating = _number(step, "eval_seconds") or 0
+    return training + evaluating
 
 
 def _number(line: Mapping[str, Any], key: str) -> float | None:
-    return value if isinstance(value := line.get(key), int | float) and abs(value) < 1e300 else None
+    """Return the value of a key, if it is a number that is safe to compute with."""
+    value = line.get(key)
+    if isinstance(value, int | float) and abs(value) < 1e300:
+        return value
+    return None
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the dotted key and the text of each value in nested tables."""
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
+        elif isinstance(value, str):
+            yield prefix + key, value
         else:
-            yield (
-                prefix + key,
-                value
-                if isinstance(value, str)
-                else json.dumps(value, default=str, ensure_ascii=False),
-            )
+            yield prefix + key, json.dumps(value, default=str, ensure_ascii=False)

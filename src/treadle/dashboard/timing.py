@@ -1,23 +1,28 @@
-"""Where a run's time and money went."""
+"""Shows where a run's time and money went."""
 
 import re
+import sqlite3
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.dashboard.curves import Curve, averaged
-from treadle.dashboard.database import reading
-from treadle.dashboard.metrics import Columns, amounts, between, history
-from treadle.dashboard.overview import Panel, charts
+from treadle.dashboard.database import open_database
+from treadle.dashboard.metrics import Columns, between, column_or_zeros, read_metrics
+from treadle.dashboard.panels import Panel, charts
 from treadle.dashboard.runs import StoredRun, Unreadable
 from treadle.runtime.rollouts import Activity
 from treadle.runtime.timeline import EVALUATE, LEARNER, OTHER
 
-MOST_BARS, MOST_SPANS, MOST_LANES = 100, 4000, 32
-LAST_STEPS = 12  # of the timeline, unless a range is chosen
-PAUSE_SECONDS = 1  # the learner's spans abut, unless the run was stopped
-DROPS = re.compile("(policy/.+/)?(dropped|dropped_at_end|excluded)/.+")
+MAX_BARS = 100
+MAX_SPANS = 4000
+MAX_LANES = 32
+# The timeline shows this many of the last steps, unless a range is chosen.
+TIMELINE_STEPS = 12
+# The learner's spans abut, so a longer gap between them means that the run was stopped.
+PAUSE_SECONDS = 1
+DROP_KEY = re.compile("(policy/.+/)?(dropped|dropped_at_end|excluded)/.+")
 PANELS = (
     Panel(
         "Bytes sent",
@@ -34,88 +39,137 @@ PANELS = (
 )
 
 
+class TimelineBar(NamedTuple):
+    """One bar of the timeline. It is sent as a list, since there are thousands."""
+
+    lane_index: int
+    activity: str
+    # This counts from the start of the timeline's first bar.
+    start_seconds: float
+    length_seconds: float
+    step: int
+
+
 def timing(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any]:
-    whole, problems = history(run)
-    columns = between(whole, max(1, first or 0), last)
-    seconds = {str(kind): amounts(columns, f"{kind}_seconds") for kind in Activity}
-    seconds[OTHER] = np.maximum(0, amounts(columns, "step_seconds") - sum(seconds.values()))
-    drops = {key: amounts(columns, key) for key in columns if DROPS.fullmatch(key)}
+    """Return the view of time, for the steps from `first` to `last`."""
+    all_columns, problems = read_metrics(run)
+    chosen_columns = between(all_columns, first, last)
+    # Step 0 is only an evaluation.
+    columns = between(chosen_columns, 1, None)
+
+    seconds = {
+        str(activity): column_or_zeros(columns, f"{activity}_seconds") for activity in Activity
+    }
+    unaccounted = column_or_zeros(columns, "step_seconds") - sum(seconds.values())
+    seconds[OTHER] = np.maximum(0, unaccounted)
+    drops = {key: column_or_zeros(columns, key) for key in columns if DROP_KEY.fullmatch(key)}
+    totals = {}
+    for key in ("weight_bytes", "sent_bytes", "cost"):
+        totals[key] = column_or_zeros(columns, key).sum()
+
     try:
         timeline = _timeline(run, first, last)
     except Unreadable as error:
-        timeline, problems = None, [*problems, str(error)]
+        timeline = None
+        problems.append(str(error))
     return {
         "problems": problems,
         "timeline": timeline,
-        "seconds": _bars(columns, seconds),
-        "evaluating": amounts(between(whole, first, last), "eval_seconds").sum(),
-        "drops": _bars(columns, drops),
+        "seconds": _stacked_bars(columns["step"], seconds),
+        "evaluating": column_or_zeros(chosen_columns, "eval_seconds").sum(),
+        "drops": _stacked_bars(columns["step"], drops),
         "charts": charts(PANELS, columns),
-        "totals": {
-            key: amounts(columns, key).sum() for key in ("weight_bytes", "sent_bytes", "cost")
-        },
-        "workers": run.lines(run.folder.workers),
+        "totals": totals,
+        "workers": run.json_lines(run.folder.workers),
     }
 
 
-def _bars(columns: Columns, parts: Columns) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": name,
-            "total": values.sum(),
-            **averaged(Curve(columns["step"], values), MOST_BARS).to_json(),
-        }
-        for name, values in parts.items()
-        if values.any()
-    ]
+def _stacked_bars(steps: np.ndarray, parts: Columns) -> list[dict[str, Any]]:
+    """Return the bars of each part that is not zero throughout."""
+    series = []
+    for name, values in parts.items():
+        if values.any():
+            bars = averaged(Curve(steps, values), MAX_BARS)
+            series.append({"name": name, "total": values.sum(), **bars.to_json()})
+    return series
 
 
 def _timeline(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any] | None:
-    """The end of the range, as far back as can be drawn, and since the run was last started."""
-    with reading(run) as database:
-        newest = database.execute("SELECT step FROM timeline ORDER BY id DESC LIMIT 1").fetchone()
-        last = min(newest[0], newest[0] if last is None else last) if newest else 0
-        first = last - LAST_STEPS + 1 if first is None else first
-        query = "SELECT * FROM timeline WHERE step BETWEEN ? AND ? ORDER BY id DESC LIMIT ?"
-        spans = database.execute(query, (first, last, MOST_SPANS)).fetchall()
-    if len(spans) == MOST_SPANS:  # its earliest step would lack some
-        spans = [span for span in spans if span["step"] > spans[-1]["step"]] or spans
-    own = pairwise(span for span in spans if span["lane"] == LEARNER)
-    if resumed := next(
-        (later for later, earlier in own if later["start"] - earlier["end"] > PAUSE_SECONDS), None
-    ):
-        spans = [span for span in spans if span["id"] >= resumed["id"]]
+    """Return what each process did at the end of the range, with a lane of the chart for each."""
+    spans = _since_last_resume(_read_spans(run, first, last))
     if not spans:
         return None
-    began, is_alone = (
-        min(span["start"] for span in spans),
-        all(span["lane"] == LEARNER for span in spans),
-    )
-    lanes = [_lane_in_one_process(span["activity"]) if is_alone else span["lane"] for span in spans]
-    names = sorted(set(lanes), key=lambda name: (name != LEARNER, len(name), name))
+
+    if all(span["lane"] == LEARNER for span in spans):
+        span_lanes = [_lane_in_one_process(span["activity"]) for span in spans]
+    else:
+        span_lanes = [span["lane"] for span in spans]
+    lanes = sorted(set(span_lanes), key=_lane_order)
+    shown_lanes = lanes[:MAX_LANES]
+
+    origin = min(span["start"] for span in spans)
+    bars = []
+    for span, lane in zip(spans, span_lanes, strict=True):
+        if lane in shown_lanes:
+            bar = TimelineBar(
+                lane_index=shown_lanes.index(lane),
+                activity=_shown_activity(span["activity"], lane),
+                start_seconds=span["start"] - origin,
+                length_seconds=span["end"] - span["start"],
+                step=span["step"],
+            )
+            bars.append(bar)
     return {
         "steps": [spans[-1]["step"], spans[0]["step"]],
-        "lanes": names[:MOST_LANES],
-        "hidden": len(names[MOST_LANES:]),
-        "spans": [
-            [
-                names.index(lane),
-                _activity(span, lane),
-                span["start"] - began,
-                span["end"] - span["start"],
-                span["step"],
-            ]
-            for span, lane in zip(spans, lanes, strict=True)
-            if lane in names[:MOST_LANES]
-        ],
+        "lanes": shown_lanes,
+        "hidden": len(lanes) - len(shown_lanes),
+        "spans": bars,
     }
 
 
+def _read_spans(run: StoredRun, first: int | None, last: int | None) -> list[sqlite3.Row]:
+    """Return the spans of as many whole steps as can be drawn, the newest first."""
+    with open_database(run) as database:
+        newest = database.execute("SELECT step FROM timeline ORDER BY id DESC LIMIT 1").fetchone()
+        if newest is None:
+            return []
+        if last is None or last > newest["step"]:
+            last = newest["step"]
+        if first is None:
+            first = last - TIMELINE_STEPS + 1
+        query = "SELECT * FROM timeline WHERE step BETWEEN ? AND ? ORDER BY id DESC LIMIT ?"
+        spans = database.execute(query, (first, last, MAX_SPANS)).fetchall()
+
+    if len(spans) == MAX_SPANS:
+        # The limit has cut the earliest step short, so it is left out unless it is the only one.
+        whole_steps = [span for span in spans if span["step"] > spans[-1]["step"]]
+        if whole_steps:
+            return whole_steps
+    return spans
+
+
+def _since_last_resume(spans: list[sqlite3.Row]) -> list[sqlite3.Row]:
+    learner_spans = [span for span in spans if span["lane"] == LEARNER]
+    for later, earlier in pairwise(learner_spans):
+        if later["start"] - earlier["end"] > PAUSE_SECONDS:
+            return [span for span in spans if span["id"] >= later["id"]]
+    return spans
+
+
 def _lane_in_one_process(activity: str) -> str:
-    return "worker" if activity in (Activity.SAMPLE, Activity.REWARD, EVALUATE) else LEARNER
+    """Return the lane that an activity would have if the worker were a process of its own."""
+    if activity in (Activity.SAMPLE, Activity.REWARD, EVALUATE):
+        return "worker"
+    return LEARNER
 
 
-def _activity(span: Any, lane: str) -> str:
-    """While others sample or score, the learner itself is idle."""
-    is_idle = lane == LEARNER and span["activity"] in (Activity.SAMPLE, Activity.REWARD)
-    return Activity.WAIT if is_idle else span["activity"]
+def _lane_order(lane: str) -> tuple[bool, int, str]:
+    """Sort the learner first, and "worker 9" before "worker 10"."""
+    return lane != LEARNER, len(lane), lane
+
+
+def _shown_activity(activity: str, lane: str) -> str:
+    if lane == LEARNER and activity in (Activity.SAMPLE, Activity.REWARD):
+        # While others sample or score, the learner itself is idle.
+        return Activity.WAIT
+    return activity

@@ -1,30 +1,51 @@
-// Answers come from the server, or in a report from the page itself.
+// Gets the page's data: from the server, or in a report from the page itself.
 
-import { query } from "route";
+import { queryString } from "route";
 
 const snapshot = JSON.parse(document.getElementById("snapshot").textContent);
 export const isReport = snapshot !== null;
 
-export const link = (name, parameters) => `api/${name}?${query(parameters)}`;
-export const fileLink = (run, name) => (isReport ? snapshot.files[name] : link("file", { run, name }));
+export function apiUrl(route, parameters) {
+  return `api/${route}?${queryString(parameters)}`;
+}
 
-export async function ask(name, parameters = {}) {
-  const answer = isReport ? stored(name, parameters) : await fetched(link(name, parameters));
+/** Returns the address of a clip or an image. */
+export function fileUrl(run, name) {
+  if (isReport) return snapshot.files[name];
+  return apiUrl("file", { run, name });
+}
+
+/** Returns the answer of one of the server's routes, or throws its message. */
+export async function request(route, parameters = {}) {
+  let answer;
+  if (isReport) answer = answerFromSnapshot(route, parameters);
+  else answer = await answerFromServer(route, parameters);
   if (answer.error) throw new Error(answer.error);
   return answer;
 }
 
-async function fetched(path) {
+async function answerFromServer(route, parameters) {
+  // The page's own address may hold a password, and `fetch` refuses such an address.
+  const url = new URL(apiUrl(route, parameters), location.origin + location.pathname);
   try {
-    return await (await fetch(new URL(path, location.origin + location.pathname))).json();
+    const response = await fetch(url);
+    return await response.json();
   } catch {
     return { error: "The dashboard's server does not answer. Is treadle ui still running?" };
   }
 }
 
-function stored(name, { id }) {
-  if (name === "episodes") return { episodes: snapshot.groups.flatMap((group) => group.episodes), next: null };
-  if (name !== "group") return snapshot[name];
-  const group = snapshot.groups.find(({ episodes }) => episodes.some((episode) => episode.id === Number(id)));
-  return group ?? { error: "That episode is not part of this report." };
+function answerFromSnapshot(route, parameters) {
+  if (route === "episodes") {
+    return { episodes: snapshot.groups.flatMap((group) => group.episodes), next: null };
+  }
+  if (route === "group") return groupFromSnapshot(Number(parameters.id));
+  return snapshot[route];
+}
+
+function groupFromSnapshot(episodeId) {
+  for (const group of snapshot.groups) {
+    if (group.episodes.some((episode) => episode.id === episodeId)) return group;
+  }
+  return { error: "That episode is not part of this report." };
 }

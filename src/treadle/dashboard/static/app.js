@@ -1,143 +1,261 @@
-// The frame: the list of runs, the tabs, and keeping the view up to date.
+// The frame of the page: the list of runs, the tabs, and keeping the view up to date.
 
-import { ask, isReport, link } from "api";
+import { apiUrl, isReport, request } from "api";
 import { forgetRemovedCharts } from "charts";
-import { compare, comparedRuns } from "compare";
+import { compareView, comparedRuns } from "compare";
 import { fill, h, notice, region } from "dom";
-import { episodes } from "episodes";
-import { duration, figure } from "format";
-import { group } from "group";
-import { overview } from "overview";
-import { address, current, go } from "route";
-import { time } from "time";
+import { episodesView } from "episodes";
+import { formatDuration, formatNumber } from "format";
+import { groupView } from "group";
+import { overviewView } from "overview";
+import { address, currentRoute, navigate } from "route";
+import { timeView } from "time";
 
 const POLL_MILLISECONDS = 3000;
-const NO_RUN = "-"; // keeps an empty choice apart from none made, which compares the runs that are alike
-const VIEWS = { overview, episodes, group, time, ...(isReport ? {} : { compare }) };
+// This keeps an empty choice of runs apart from no choice, which compares the similar runs.
+const NO_RUN = "-";
 const TABS = { overview: "Overview", episodes: "Episodes", time: "Time", compare: "Compare" };
 
-const [heading, status] = [region("header.run", runHeading), region("div.stack", statusNotice)];
-const [list, connection, failure, stage] = [region("ul.runs", runList), h("div.stack"), h("div.stack"), h("div.stack")];
-const picker = h("details.picker", { open: matchMedia("(min-width: 800px)").matches }, h("summary", "Runs"), list);
-const main = h("main.stack", { tabindex: -1 }, heading, connection, status, failure, stage);
-let [runs, view, shown] = [[], null, null];
+// A view is built from the route, the chosen run and all runs. It has an `element`, and an
+// `update(run)` that fetches its data, at first and whenever a run that it shows has changed.
+const VIEWS = { overview: overviewView, episodes: episodesView, group: groupView, time: timeView };
+if (!isReport) VIEWS.compare = compareView;
 
-function chosenRun({ run }) {
-  const latest = runs.toSorted((a, b) => (a.age ?? Infinity) - (b.age ?? Infinity) || 0)[0];
-  if (isReport || !run) return latest;
-  return runs.find(({ name }) => name === run) ?? { name: run, state: "missing", why: "There is no such run here." };
+const runList = region("ul.runs", runListItems);
+const heading = region("header.run", runHeading);
+const connectionError = h("div.stack");
+const runStatus = region("div.stack", statusNotice);
+const viewError = h("div.stack");
+const viewArea = h("div.stack");
+const main = h(
+  "main.stack",
+  { tabindex: -1 },
+  heading,
+  connectionError,
+  runStatus,
+  viewError,
+  viewArea,
+);
+const darkScheme = matchMedia("(prefers-color-scheme: dark)");
+
+let runs = [];
+let view = null;
+// This says what the view was last shown for: its name, its address, and its runs' stamps.
+let shown = null;
+
+/** Returns the run that the address names, or else the one that was written to last. */
+function chosenRun(route) {
+  if (isReport || !route.run) return runs.toSorted(newestFirst)[0];
+  const missing = { name: route.run, state: "missing", why: "There is no such run here." };
+  return runs.find((run) => run.name === route.run) ?? missing;
 }
 
-function runList({ items, chosen, compared, tab }) {
-  return items.map(({ name, state, step, reward }, place) => {
-    const about = [
-      h("span.name", h("i.dot", { "data-state": state }), name),
-      h("span.hint", state, step > 0 && ` · step ${figure(step)}`, typeof reward === "number" && ` · ${figure(reward)}`),
-    ];
-    const [id, checked] = [`run-${place}`, compared?.includes(name)];
-    const onchange = () => go({ with: [NO_RUN, ...(checked ? compared.filter((own) => own !== name) : [...compared, name])] });
-    if (compared) return h("li", h("label", h("input", { id, type: "checkbox", checked, onchange }), h("div", about)));
-    const href = address({ view: tab, run: name });
-    return h("li", h("a", { id, href, "aria-current": name === chosen && "true" }, h("div", about)));
+/** Orders runs by age. Those that are unreadable have none, and come last. */
+function newestFirst(a, b) {
+  if (a.age === b.age) return 0;
+  return (a.age ?? Infinity) - (b.age ?? Infinity);
+}
+
+function stateDot(state) {
+  return h("i.dot", { "data-state": state });
+}
+
+/** Returns a link for each run, or a checkbox while runs are being compared. */
+function runListItems({ items, chosen, compared, tab }) {
+  return items.map((run, index) => {
+    const id = `run-${index}`;
+    if (compared) return h("li", h("label", runCheckbox(id, run.name, compared), runLabel(run)));
+    const attributes = { id, href: address({ view: tab, run: run.name }) };
+    if (run.name === chosen) attributes["aria-current"] = "true";
+    return h("li", h("a", attributes, runLabel(run)));
   });
 }
 
+function runLabel({ name, state, step, reward }) {
+  const notes = [state];
+  if (step > 0) notes.push(`step ${formatNumber(step)}`);
+  if (typeof reward === "number") notes.push(formatNumber(reward));
+  return h("div", h("span.name", stateDot(state), name), h("span.hint", notes.join(" · ")));
+}
+
+function runCheckbox(id, name, compared) {
+  const checked = compared.includes(name);
+  function onchange() {
+    const others = compared.filter((other) => other !== name);
+    if (checked) navigate({ with: [NO_RUN, ...others] });
+    else navigate({ with: [NO_RUN, ...others, name] });
+  }
+  return h("input", { id, type: "checkbox", checked, onchange });
+}
+
 function runHeading({ name, state, subject, algorithm, tab }) {
-  const tabs = Object.entries(TABS).filter(([view]) => view in VIEWS).map(([view, title]) =>
-    h("a", { id: `tab-${view}`, href: address({ view, run: name }), "aria-current": view === tab && "page" }, title),
-  );
+  const actions = [];
+  // A run that cannot be read has no subject.
+  if (!isReport && subject) {
+    const href = apiUrl("report", { run: name });
+    actions.push(h("a.button", { href, download: true }, "Save report"));
+  }
+  const label = "Switch between light and dark";
+  actions.push(h("button", { id: "theme", onclick: switchTheme, "aria-label": label }, "◐"));
   return [
-    h("div.title", h("h1", name), h("span.chip", h("i.dot", { "data-state": state }), state)),
-    h(
-      "div.actions",
-      !isReport && subject && h("a.button", { href: link("report", { run: name }), download: true }, "Save report"),
-      h("button", { id: "theme", onclick: switchTheme, "aria-label": "Switch between light and dark" }, "◐"),
-    ),
+    h("div.title", h("h1", name), h("span.chip", stateDot(state), state)),
+    h("div.actions", actions),
     h("p.hint", [subject, algorithm].filter(Boolean).join(" · ")),
-    h("nav.tabs", { "aria-label": "Views" }, tabs),
+    tabBar(name, tab),
   ];
 }
 
-function statusNotice({ state, why, age }) {
-  if (state === "silent") return notice("warning", `No news for over ${duration(age)}. If the run was killed, treadle resume goes on from its last checkpoint.`);
-  if (state === "failed") return notice("error", h("b", "The run failed"), h("pre", why));
-  return ["unreadable", "missing"].includes(state) && notice("error", why);
+function tabBar(runName, chosenTab) {
+  const links = [];
+  for (const [tab, title] of Object.entries(TABS)) {
+    if (!(tab in VIEWS)) continue;
+    const attributes = { id: `tab-${tab}`, href: address({ view: tab, run: runName }) };
+    if (tab === chosenTab) attributes["aria-current"] = "page";
+    links.push(h("a", attributes, title));
+  }
+  return h("nav.tabs", { "aria-label": "Views" }, links);
 }
 
-/** Builds the view if the address has changed, and gives it news if a run that it shows has. */
-async function show({ afresh = false } = {}) {
-  let route = current();
-  const run = chosenRun(route);
-  if (!run) return fill(stage, notice("warning", "There are no runs here yet. They appear as they start."));
+function statusNotice({ state, why, silentSeconds }) {
+  if (state === "silent") {
+    const remedy = "If the run was killed, treadle resume goes on from its last checkpoint.";
+    return notice("warning", `No news for over ${formatDuration(silentSeconds)}. ${remedy}`);
+  }
+  if (state === "failed") return notice("error", h("b", "The run failed"), h("pre", why));
+  if (state === "unreadable" || state === "missing") return notice("error", why);
+  return null;
+}
+
+/** Returns how long a run has been silent, rounded down so that its notice seldom changes. */
+function roundedSilence({ state, age }) {
+  if (state !== "silent") return null;
+  if (age < 60) return 15;
+  return 60 * Math.floor(age / 60);
+}
+
+/** Writes the run and a view that exists into the address, and returns the route. */
+function completeRoute(run) {
+  const route = currentRoute();
   if (!Object.hasOwn(VIEWS, route.view)) route.view = "overview";
   history.replaceState(null, "", address({ ...route, run: run.name }));
-  route = current();
-  const [tab, focused] = [route.view === "group" ? "episodes" : route.view, document.activeElement.id];
-  const compared = route.view === "compare" ? comparedRuns(route, run, runs) : null;
-  const { name, state, subject, algorithm, why } = run;
-  const items = runs.map(({ name, state, step, reward }) => ({ name, state, step, reward }));
-  list.show({ items, chosen: name, compared, tab });
-  heading.show({ name, state, subject, algorithm, tab });
-  status.show({ state, why, age: state === "silent" && (run.age < 60 ? 15 : 60 * Math.floor(run.age / 60)) });
-  document.title = `${name} · Treadle`;
-
-  const place = JSON.stringify([route, compared, run.kind]);
-  const stamp = runs.filter((own) => (compared ?? [name]).includes(own.name)).map((own) => own.stamp).join();
-  if (afresh || place !== shown?.place) {
-    stage.style.minHeight = shown?.view === route.view ? `${stage.offsetHeight}px` : ""; // keeps the scroll position
-    view = run.kind || compared ? VIEWS[route.view](route, run, runs) : null;
-    fill(stage, view?.element);
-    fill(failure);
-    forgetRemovedCharts();
-  } else if (stamp === shown.stamp) return refocus(focused);
-  const own = (shown = { place, stamp, view: route.view });
-  refocus(focused);
-  try {
-    await view?.update(run);
-    if (own === shown) fill(failure);
-  } catch (error) {
-    if (own === shown) fill(failure, notice("error", error.message));
-    own.stamp = null; // so that it is tried again
-  }
-  stage.style.minHeight = "";
-  refocus(focused);
+  return currentRoute();
 }
 
-function refocus(id) {
-  if (id && document.activeElement === document.body) document.getElementById(id)?.focus({ preventScroll: true });
+function showFrame(route, run, compared) {
+  const { name, state, subject, algorithm, why } = run;
+  const tab = route.view === "group" ? "episodes" : route.view;
+  const items = runs.map(({ name, state, step, reward }) => ({ name, state, step, reward }));
+  runList.show({ items, chosen: name, compared, tab });
+  heading.show({ name, state, subject, algorithm, tab });
+  runStatus.show({ state, why, silentSeconds: roundedSilence(run) });
+  document.title = `${name} · Treadle`;
+}
+
+function buildView(route, run) {
+  // Keeping the height until the same view is filled again keeps the scroll position.
+  if (shown?.viewName === route.view) viewArea.style.minHeight = `${viewArea.offsetHeight}px`;
+  else viewArea.style.minHeight = "";
+  // A run that is missing or unreadable has no kind, and nothing of its own to show.
+  if (run.kind || route.view === "compare") view = VIEWS[route.view](route, run, runs);
+  else view = null;
+  fill(viewArea, view?.element);
+  fill(viewError);
+  forgetRemovedCharts();
+}
+
+async function updateView(run) {
+  // The user may have gone elsewhere by the time that the answer comes.
+  const shownAtStart = shown;
+  try {
+    await view?.update(run);
+    if (shownAtStart === shown) fill(viewError);
+  } catch (error) {
+    if (shownAtStart === shown) fill(viewError, notice("error", error.message));
+    // Without a stamp, the next poll tries again.
+    shownAtStart.stamp = null;
+  }
+  viewArea.style.minHeight = "";
+}
+
+/** Builds the view if the address has changed, and updates it if one of its runs has. */
+async function render({ rebuild = false } = {}) {
+  const run = chosenRun(currentRoute());
+  if (!run) {
+    fill(viewArea, notice("warning", "There are no runs here yet. They appear as they start."));
+    return;
+  }
+  const route = completeRoute(run);
+  const focusedId = document.activeElement.id;
+  let compared = null;
+  if (route.view === "compare") compared = comparedRuns(route, run, runs);
+  showFrame(route, run, compared);
+
+  const viewKey = JSON.stringify([route, compared, run.kind]);
+  const stamp = stampOf(compared ?? [run.name]);
+  const needsBuilding = rebuild || viewKey !== shown?.viewKey;
+  if (needsBuilding) buildView(route, run);
+  restoreFocus(focusedId);
+  if (!needsBuilding && stamp === shown.stamp) return;
+
+  shown = { viewName: route.view, viewKey, stamp };
+  await updateView(run);
+  restoreFocus(focusedId);
+}
+
+/** Returns a text that changes whenever one of these runs does. */
+function stampOf(names) {
+  const namedRuns = runs.filter((run) => names.includes(run.name));
+  return namedRuns.map((run) => run.stamp).join();
+}
+
+/** Gives the focus back to a control that has been built again, unless another has taken it. */
+function restoreFocus(id) {
+  if (!id || document.activeElement !== document.body) return;
+  document.getElementById(id)?.focus({ preventScroll: true });
 }
 
 async function poll() {
   try {
     if (!document.hidden || !shown) {
-      runs = await ask("runs");
-      fill(connection);
-      await show();
+      runs = await request("runs");
+      fill(connectionError);
+      await render();
     }
   } catch (error) {
-    fill(connection, notice("error", error.message));
+    fill(connectionError, notice("error", error.message));
   }
   if (!isReport) setTimeout(poll, POLL_MILLISECONDS);
+}
+
+/** Returns the theme that the user chose, or else the system's. A report stores no choice. */
+function preferredTheme() {
+  if (!isReport && localStorage.getItem("theme")) return localStorage.getItem("theme");
+  return darkScheme.matches ? "dark" : "light";
 }
 
 function switchTheme() {
   const theme = document.documentElement.dataset.theme === "dark" ? "light" : "dark";
   if (!isReport) localStorage.setItem("theme", theme);
-  useTheme(theme);
+  applyTheme(theme);
 }
 
-function useTheme(theme) {
+function applyTheme(theme) {
   document.documentElement.dataset.theme = theme;
-  if (shown) show({ afresh: true });
+  // Charts hold the colours of the theme that they were drawn in.
+  if (shown) render({ rebuild: true });
 }
 
-const darkness = matchMedia("(prefers-color-scheme: dark)");
-const usualTheme = () => (!isReport && localStorage.getItem("theme")) || (darkness.matches ? "dark" : "light");
-darkness.addEventListener("change", () => useTheme(usualTheme()));
-useTheme(usualTheme());
+function sidebar() {
+  const skipButton = h("button.skip", { onclick: () => main.focus() }, "Skip to the run");
+  const icon = h("img", { src: document.querySelector("[rel=icon]").href, alt: "" });
+  const isWide = matchMedia("(min-width: 800px)").matches;
+  const picker = h("details.picker", { open: isWide }, h("summary", "Runs"), runList);
+  return h("aside", skipButton, h("div.brand", icon, "Treadle"), picker);
+}
 
-const brand = h("div.brand", h("img", { src: document.querySelector("[rel=icon]").href, alt: "" }), "Treadle");
-const skip = h("button.skip", { onclick: () => main.focus() }, "Skip to the run");
-fill(document.body, !isReport && h("aside", skip, brand, picker), main);
-addEventListener("hashchange", () => show());
+applyTheme(preferredTheme());
+darkScheme.addEventListener("change", () => applyTheme(preferredTheme()));
+if (isReport) fill(document.body, main);
+else fill(document.body, sidebar(), main);
+addEventListener("hashchange", () => render());
 poll();

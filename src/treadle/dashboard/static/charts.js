@@ -1,129 +1,223 @@
-// Charts, drawn by Plotly when they come into sight.
+// Charts, which Plotly draws when they come into sight.
 
 import { isReport } from "api";
-import { fill, h, visible } from "dom";
-import { figure } from "format";
-import { go } from "route";
+import { escapeControls, fill, h } from "dom";
+import { formatNumber } from "format";
+import { navigate } from "route";
 
-const COLOURS = 8;
-const ready = window.Plotly
-  ? Promise.resolve()
-  : new Promise((resolve) => document.getElementById("plotly").addEventListener("load", resolve));
+const SERIES_COLOURS = 8;
+const MAX_LABEL_LENGTH = 60;
+// This is appended to a colour, to give it an opacity of 15%.
+const BAND_ALPHA = "26";
 
-export const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
-export const colour = (place) => style(`series-${place % COLOURS}`);
-
-/** Plotly reads tags and templates in its labels. */
-export const plain = (text) => visible(text).slice(0, 60).replace(/[&<>%]/g, (mark) => `&#${mark.charCodeAt(0)};`);
-
-const watched = new Set();
-const sight = new IntersectionObserver((entries) => {
-  for (const { target, isIntersecting } of entries) Object.assign(target, { isInSight: isIntersecting }).paint();
-});
-const sizes = new ResizeObserver((entries) => {
-  for (const { target } of entries) if (target.data && target.isInSight) Plotly.Plots.resize(target);
+const plotlyLoaded = new Promise((resolve) => {
+  if (window.Plotly) resolve();
+  else document.getElementById("plotly").addEventListener("load", resolve);
 });
 
+export function cssVariable(name) {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+export function seriesColour(index) {
+  return cssVariable(`series-${index % SERIES_COLOURS}`);
+}
+
+/** Escapes text for Plotly, which reads tags and templates in its labels. */
+export function plotlyLabel(text) {
+  const shortText = escapeControls(text).slice(0, MAX_LABEL_LENGTH);
+  return shortText.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
+}
+
+const plots = new Set();
+
+const visibilityObserver = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) {
+    target.isInSight = isIntersecting;
+    target.paint();
+  }
+});
+
+const sizeObserver = new ResizeObserver((entries) => {
+  for (const { target } of entries) {
+    if (isPainted(target) && target.isInSight) Plotly.Plots.resize(target);
+  }
+});
+
+/** Plotly keeps the traces of a chart in its element's `data`. */
+function isPainted(element) {
+  return Boolean(element.data);
+}
+
+/** Frees the charts that are no longer on the page. */
 export function forgetRemovedCharts() {
-  for (const element of [...watched].filter((own) => !own.isConnected)) {
-    watched.delete(element);
-    sight.unobserve(element);
-    sizes.unobserve(element);
-    if (element.data) Plotly.purge(element);
+  for (const element of plots) {
+    if (element.isConnected) continue;
+    plots.delete(element);
+    visibilityObserver.unobserve(element);
+    sizeObserver.unobserve(element);
+    if (isPainted(element)) Plotly.purge(element);
   }
 }
 
-function layoutWith({ xaxis, yaxis, ...layout }) {
-  const axis = { gridcolor: style("grid"), zeroline: false, automargin: true, exponentformat: "SI" };
+function themedLayout({ xaxis, yaxis, ...layout }) {
+  const axis = {
+    gridcolor: cssVariable("grid"),
+    zeroline: false,
+    automargin: true,
+    exponentformat: "SI",
+  };
   return {
     margin: { l: 44, r: 12, t: 8, b: 24 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    font: { family: style("sans"), size: 11, color: style("faint") },
-    hoverlabel: { bgcolor: style("card"), bordercolor: style("line"), font: { color: style("text") }, namelength: -1 },
+    font: { family: cssVariable("sans"), size: 11, color: cssVariable("faint") },
+    hoverlabel: {
+      bgcolor: cssVariable("card"),
+      bordercolor: cssVariable("line"),
+      font: { color: cssVariable("text") },
+      namelength: -1,
+    },
     hovermode: "x unified",
     showlegend: false,
-    xaxis: { ...axis, showgrid: false, showline: true, linecolor: style("line"), spikethickness: -2, ...xaxis },
+    xaxis: {
+      ...axis,
+      showgrid: false,
+      showline: true,
+      linecolor: cssVariable("line"),
+      spikethickness: -2,
+      ...xaxis,
+    },
     yaxis: { ...axis, fixedrange: true, ticklabelstandoff: 5, hoverformat: ".4~g", ...yaxis },
     ...layout,
   };
 }
 
-/** `listeners` are for Plotly's events, by name. */
+/**
+ * Returns an element whose `draw(traces, layout)` shows a chart as soon as it is in sight.
+ *
+ * The listeners are for Plotly's events, by name.
+ */
 export function plot(label, listeners = {}) {
   const element = h("div.plot", { role: "img", "aria-label": label });
-  let pending;
-  element.paint = async () => {
-    await ready;
-    await new Promise((resolve) => setTimeout(resolve)); // one at a time, so that the page stays responsive
-    if (!pending || !element.isInSight || !element.isConnected) return;
-    const [[traces, layout], isNew] = [pending, !element.data];
-    pending = null;
-    await Plotly.react(element, traces, layoutWith(layout), { displayModeBar: false, showTips: false });
-    if (isNew) for (const [name, listener] of Object.entries(listeners)) element.on(`plotly_${name}`, listener);
-  };
+  let pending = null;
+
   element.draw = (traces, layout = {}) => {
-    pending = [traces, layout];
+    pending = { traces, layout };
     element.paint();
-    return element;
   };
-  watched.add(element);
-  sight.observe(element);
-  sizes.observe(element);
+
+  element.paint = async () => {
+    await plotlyLoaded;
+    // Each chart is painted in a task of its own, so that the page stays responsive.
+    await new Promise((resolve) => setTimeout(resolve));
+    if (!pending || !element.isInSight || !element.isConnected) return;
+    const { traces, layout } = pending;
+    pending = null;
+    const isFirstTime = !isPainted(element);
+    const config = { displayModeBar: false, showTips: false };
+    await Plotly.react(element, traces, themedLayout(layout), config);
+    if (!isFirstTime) return;
+    for (const [name, listener] of Object.entries(listeners)) {
+      element.on(`plotly_${name}`, listener);
+    }
+  };
+
+  plots.add(element);
+  visibilityObserver.observe(element);
+  sizeObserver.observe(element);
   return element;
 }
 
-/** Dragging across a chart chooses those steps for the whole view. */
-export const choosingSteps = {
-  relayout({ "xaxis.range[0]": first, "xaxis.range[1]": last, "xaxis.autorange": isReset }) {
+/** With these listeners, dragging across a chart chooses those steps for the whole view. */
+export const ZOOM_TO_STEPS = {
+  relayout(event) {
     if (isReport) return;
-    if (isReset) go({ first: null, last: null });
-    else if (first !== undefined && last !== undefined)
-      go({ first: Math.max(0, Math.floor(first)), last: Math.max(0, Math.ceil(last)) });
+    const first = event["xaxis.range[0]"];
+    const last = event["xaxis.range[1]"];
+    if (event["xaxis.autorange"]) {
+      navigate({ first: null, last: null });
+    } else if (first !== undefined && last !== undefined) {
+      navigate({ first: Math.max(0, Math.floor(first)), last: Math.max(0, Math.ceil(last)) });
+    }
   },
 };
 
-/** No ticks between two steps. */
-export const stepAxis = (steps) => ({
-  hoverformat: ",.0f",
-  dtick: Math.max(...steps) - Math.min(...steps) < 8 ? 1 : undefined,
-});
+/** Returns the layout of an axis that has no ticks between two steps. */
+export function stepAxis(steps) {
+  const axis = { hoverformat: ",.0f" };
+  const range = Math.max(...steps) - Math.min(...steps);
+  if (range < 8) axis.dtick = 1;
+  return axis;
+}
 
-export function band({ x, low, high }, shade) {
+/** Returns the traces that shade a curve's range, if it has one. */
+export function bandTraces({ x, low, high }, colour) {
+  if (!low) return [];
   const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-  return low ? [{ ...edge, y: low }, { ...edge, y: high, fill: "tonexty", fillcolor: `${shade}26` }] : [];
+  return [
+    { ...edge, y: low },
+    { ...edge, y: high, fill: "tonexty", fillcolor: `${colour}${BAND_ALPHA}` },
+  ];
 }
 
-export function line({ x, y, name }, shade) {
-  const mode = x.length < 25 ? "lines+markers" : "lines";
-  const dash = x.length < 10 && x.at(-1) - x[0] >= 3 * x.length ? "dot" : "solid"; // nothing is known in between
-  return { x, y, name: plain(name), mode, line: { color: shade, width: 1.8, dash }, marker: { size: 6 } };
+export function lineTrace({ x, y, name }, colour) {
+  // A few points far apart are joined by dots, since nothing is known in between.
+  const isSparse = x.length < 10 && x.at(-1) - x[0] >= 3 * x.length;
+  return {
+    x,
+    y,
+    name: plotlyLabel(name),
+    mode: x.length < 25 ? "lines+markers" : "lines",
+    line: { color: colour, width: 1.8, dash: isSparse ? "dot" : "solid" },
+    marker: { size: 6 },
+  };
 }
 
-export const key = (shade, name, value) =>
-  h("li", h("i", { style: `background: ${shade}` }), name, value && h("b", value));
+export function legendItem(colour, name, value) {
+  const item = h("li", h("i", { style: `background: ${colour}` }), name);
+  if (value) item.append(h("b", value));
+  return item;
+}
 
-/** Cards of curves, which stay in place while their data changes. */
+/** Returns an element whose `show(charts)` keeps each card in place while its data changes. */
 export function chartGrid(selector = "div.charts") {
-  const [grid, cards] = [h(selector), new Map()];
+  const grid = h(selector);
+  const cardsByTitle = new Map();
   grid.show = (charts) => {
-    const shown = charts.map(({ title, hint, series }) => {
-      if (!cards.has(title)) {
-        const [legend, drawing] = [h("ul.legend"), plot(`${title} by step`, choosingSteps)];
-        const element = h("section.card", h("header", h("h2", title), legend), drawing, hint && h("p.hint", hint));
-        cards.set(title, { element, legend, drawing });
-      }
-      const { element, legend, drawing } = cards.get(title);
-      const shades = series.map(({ name }, place) => colour(name === "held out" ? 1 : place));
-      const isPlain = series.length === 1 && series[0].name === "training";
-      fill(legend, series.map(({ name, last }, place) => key(shades[place], !isPlain && name, figure(last))));
-      drawing.draw(
-        series.flatMap((own, place) => [...band(own, shades[place]), line(own, shades[place])]),
-        { xaxis: stepAxis(series.flatMap(({ x }) => [x[0], x.at(-1)])) },
-      );
-      return element;
-    });
-    if (shown.length !== grid.children.length || shown.some((own) => !own.isConnected)) fill(grid, shown);
+    const cards = [];
+    for (const { title, hint, series } of charts) {
+      if (!cardsByTitle.has(title)) cardsByTitle.set(title, chartCard(title, hint));
+      const card = cardsByTitle.get(title);
+      card.show(series);
+      cards.push(card);
+    }
+    const hasNewCards = cards.some((card) => !card.isConnected);
+    if (hasNewCards || cards.length !== grid.children.length) fill(grid, cards);
   };
   return grid;
+}
+
+function chartCard(title, hint) {
+  const legend = h("ul.legend");
+  const chart = plot(`${title} by step`, ZOOM_TO_STEPS);
+  const card = h("section.card", h("header", h("h2", title), legend), chart);
+  if (hint) card.append(h("p.hint", hint));
+
+  card.show = (series) => {
+    const needsNoName = series.length === 1 && series[0].name === "training";
+    const legendItems = [];
+    const traces = [];
+    for (const [index, curve] of series.entries()) {
+      // Held-out scores have the same colour in every chart.
+      const colour = seriesColour(curve.name === "held out" ? 1 : index);
+      const name = needsNoName ? "" : curve.name;
+      legendItems.push(legendItem(colour, name, formatNumber(curve.last)));
+      traces.push(...bandTraces(curve, colour), lineTrace(curve, colour));
+    }
+    fill(legend, legendItems);
+    const endSteps = series.flatMap(({ x }) => [x[0], x.at(-1)]);
+    chart.draw(traces, { xaxis: stepAxis(endSteps) });
+  };
+  return card;
 }

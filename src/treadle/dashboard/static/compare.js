@@ -1,83 +1,158 @@
-// Several runs on one chart, and the settings in which they differ.
+// The view of several runs on one chart, with the settings in which they differ.
 
-import { ask } from "api";
-import { band, colour, key, line, plot, style } from "charts";
-import { card, fill, h, problems, region, table } from "dom";
-import { figure } from "format";
-import { choice, toggle } from "route";
+import { request } from "api";
+import { bandTraces, cssVariable, legendItem, lineTrace, plot, seriesColour } from "charts";
+import { choice, toggle } from "controls";
+import { card, fill, h, problemList, region, table } from "dom";
+import { formatNumber } from "format";
 
-const BY_DEFAULT = 12;
-const AXES = { step: "Step", time: "Seconds of training", tokens: "Sampled tokens, or environment steps" };
+const MAX_RUNS_BY_DEFAULT = 12;
+const AXIS_TITLES = {
+  step: "Step",
+  time: "Seconds of training",
+  tokens: "Sampled tokens, or environment steps",
+};
+const AXIS_OPTIONS = [
+  ["step", "Step"],
+  ["time", "Time"],
+  ["tokens", "Tokens"],
+];
+const BAND_HINT =
+  "A band is the 95% confidence interval of the mean over runs, as far as all of them got.";
+const FIT_HINT =
+  "ScaleRL's sigmoid: start + (ceiling − start) / (1 + (middle / x)^steepness). " +
+  "Dashes are not measurements.";
 
-/** Until some are chosen: the runs that train the same model, or in the same environment. */
+/** Returns the names of the runs that are ticked. Until some are, those like `run` count. */
 export function comparedRuns(route, run, runs) {
-  const kin = ({ subject, algorithm }) => subject === run.subject && (algorithm === "sft") === (run.algorithm === "sft");
-  const alike = runs.filter((own) => kin(own) && own.name !== run.name);
-  const chosen = route.with.length ? route.with : [run, ...alike].slice(0, BY_DEFAULT).map(({ name }) => name);
+  let chosen = route.with;
+  if (!chosen.length) {
+    const similar = runs.filter((other) => other.name !== run.name && areSimilar(run, other));
+    chosen = [run, ...similar].slice(0, MAX_RUNS_BY_DEFAULT).map(({ name }) => name);
+  }
   return runs.map(({ name }) => name).filter((name) => chosen.includes(name));
 }
 
-export function compare(route, run, runs) {
-  const axis = Object.hasOwn(AXES, route.axis) ? route.axis : "step";
-  const asked = { run: comparedRuns(route, run, runs), metric: route.metric, axis, seeds: route.seeds, fit: route.fit === "true" };
-  const [damage, legend, hint, drawing] = [problems(), h("ul.legend"), h("p.hint"), plot("The runs, compared")];
+/** Similar runs have one model or environment, and either both imitate or neither does. */
+function areSimilar(run, other) {
+  const imitates = ({ algorithm }) => algorithm === "sft";
+  return other.subject === run.subject && imitates(other) === imitates(run);
+}
+
+export function compareView(route, run, runs) {
+  const axis = Object.hasOwn(AXIS_TITLES, route.axis) ? route.axis : "step";
+  const parameters = {
+    run: comparedRuns(route, run, runs),
+    metric: route.metric,
+    axis,
+    seeds: route.seeds,
+    fit: route.fit === "true",
+  };
+  const problems = problemList();
   const toolbar = region("div.toolbar", ({ metric, metrics }) => [
     choice("Metric", "metric", metrics, metric),
-    choice("By", "axis", [["step", "Step"], ["time", "Time"], ["tokens", "Tokens"]], axis),
-    toggle("Group seeds", "seeds", true),
+    choice("By", "axis", AXIS_OPTIONS, axis),
+    toggle("Group seeds", "seeds", { byDefault: true }),
     toggle("Fit and extrapolate", "fit"),
     h("span.hint", "Tick the runs in the list."),
   ]);
-  const [fits, differences] = [region("div.stack", fitTable), region("div.stack", differenceTable)];
+  const chart = comparisonCard(AXIS_TITLES[axis]);
+  const fits = region("div.stack", fitTable);
+  const differences = region("div.stack", differenceTable);
+
+  async function update() {
+    const answer = await request("compare", parameters);
+    problems.show(answer.problems);
+    toolbar.show({ metric: answer.metric, metrics: answer.metrics });
+    chart.show(answer.lines);
+    if (parameters.fit) fits.show(answer.lines.map(({ name, fit }) => ({ name, fit })));
+    differences.show({ runs: answer.runs, differences: answer.differences });
+  }
+  return { element: [problems, toolbar, chart, fits, differences], update };
+}
+
+function comparisonCard(axisTitle) {
+  const legend = h("ul.legend");
+  const chart = plot("The runs, compared");
+  const hint = h("p.hint");
+  const element = h("section.card.tall", h("header", legend), chart, hint);
+
+  element.show = (lines) => {
+    const legendItems = [];
+    const traces = [];
+    const annotations = [];
+    for (const [index, line] of lines.entries()) {
+      const colour = seriesColour(index);
+      legendItems.push(legendItem(colour, line.name, formatNumber(line.y.at(-1))));
+      traces.push(...experimentTraces(line, colour));
+      if (line.fit) annotations.push(extrapolationLabel(line.fit, colour));
+    }
+    fill(legend, legendItems);
+    const hasSeeds = lines.some((line) => line.seeds.length > 0);
+    fill(hint, hasSeeds ? BAND_HINT : "");
+    chart.draw(traces, {
+      xaxis: { title: { text: axisTitle } },
+      hovermode: "closest",
+      // While this stays the same, Plotly keeps the user's zoom when new data comes.
+      uirevision: "kept",
+      annotations,
+    });
+  };
+  return element;
+}
+
+/** Returns the traces of one experiment: its band, its seeds, its mean and its fit. */
+function experimentTraces(line, colour) {
+  function thinTrace(curve, name, style) {
+    const trace = lineTrace({ ...curve, name }, colour);
+    return { ...trace, mode: "lines", line: { color: colour, ...style } };
+  }
+
+  const traces = bandTraces(line, colour);
+  for (const [index, seed] of line.seeds.entries()) {
+    traces.push({ ...thinTrace(seed, line.runs[index], { width: 1 }), opacity: 0.3 });
+  }
+  traces.push(lineTrace(line, colour));
+  if (line.fit) {
+    traces.push(thinTrace(line.fit.seen, "fit", { width: 1.5, dash: "dot" }));
+    traces.push(thinTrace(line.fit.beyond, "extrapolated", { width: 1.5, dash: "dash" }));
+  }
+  return traces;
+}
+
+function extrapolationLabel(fit, colour) {
   return {
-    element: [damage, toolbar, h("section.card.tall", h("header", legend), drawing, hint), fits, differences],
-    async update() {
-      const { lines, metric, metrics, ...answer } = await ask("compare", asked);
-      damage.show(answer.problems);
-      toolbar.show({ metric, metrics });
-      fill(legend, lines.map(({ name, y }, place) => key(colour(place), name, figure(y.at(-1)))));
-      const hasSeeds = lines.some(({ seeds }) => seeds.length);
-      fill(hint, hasSeeds && "A band is the 95% confidence interval of the mean over runs, as far as all of them got.");
-      drawing.draw(lines.flatMap(traces), {
-        xaxis: { title: { text: AXES[axis] } },
-        hovermode: "closest",
-        uirevision: "kept",
-        annotations: lines.flatMap(extrapolationLabel),
-      });
-      fits.show(route.fit === "true" ? lines.map(({ name, fit }) => ({ name, fit })) : []);
-      differences.show(answer);
-    },
+    text: "extrapolated",
+    x: fit.beyond.x.at(-1),
+    y: fit.beyond.y.at(-1),
+    xanchor: "right",
+    yanchor: "bottom",
+    yshift: 3,
+    showarrow: false,
+    bgcolor: cssVariable("card"),
+    font: { color: colour },
   };
 }
 
-function traces(own, place) {
-  const shade = colour(place);
-  const thin = (curve, name, more) => ({ ...line({ ...curve, name }, shade), mode: "lines", ...more });
-  const seed = { opacity: 0.3, line: { color: shade, width: 1 } };
-  const fitted = (dash) => ({ line: { color: shade, width: 1.5, dash } });
-  return [
-    ...band(own, shade),
-    ...own.seeds.map((curve, number) => thin(curve, own.runs[number], seed)),
-    line(own, shade),
-    ...(own.fit ? [thin(own.fit.seen, "fit", fitted("dot")), thin(own.fit.beyond, "extrapolated", fitted("dash"))] : []),
-  ];
-}
-
-function extrapolationLabel({ fit }, place) {
-  const looks = { text: "extrapolated", showarrow: false, xanchor: "right", yanchor: "bottom", bgcolor: style("card") };
-  return fit ? [{ ...looks, x: fit.beyond.x.at(-1), y: fit.beyond.y.at(-1), yshift: 3, font: { color: colour(place) } }] : [];
-}
-
 function fitTable(lines) {
-  const verdict = (fit) => (fit.is_past_middle ? "It is past its middle." : "It has not reached its middle, so the ceiling is a guess.");
-  const cells = ({ name, fit }) =>
-    fit ? [name, ...[fit.start, fit.ceiling, fit.middle, fit.steepness].map(figure), verdict(fit)]
-      : [name, "", "", "", "", "Too few points for a fit."];
-  const hint = "ScaleRL's sigmoid: start + (ceiling − start) / (1 + (middle / x)^steepness). Dashes are not measurements.";
-  return lines.length > 0 && card("Fit", hint, table(["", "Start", "Ceiling", "Middle", "Steepness", ""], lines.map(cells)));
+  if (!lines.length) return null;
+  const headings = ["", "Start", "Ceiling", "Middle", "Steepness", ""];
+  return card("Fit", FIT_HINT, table(headings, lines.map(fitRow)));
+}
+
+function fitRow({ name, fit }) {
+  if (!fit) return [name, "", "", "", "", "Too few points for a fit."];
+  const values = [fit.start, fit.ceiling, fit.middle, fit.steepness].map(formatNumber);
+  if (fit.is_past_middle) return [name, ...values, "It is past its middle."];
+  return [name, ...values, "It has not reached its middle, so the ceiling is a guess."];
 }
 
 function differenceTable({ runs, differences }) {
-  const rows = Object.entries(differences).map(([name, values]) => [h("b", name), ...values.map((own) => own ?? "–")]);
-  return card("Settings that differ", !rows.length && "None.", rows.length > 0 && table(["", ...runs], rows));
+  const title = "Settings that differ";
+  const rows = [];
+  for (const [setting, values] of Object.entries(differences)) {
+    rows.push([h("b", setting), ...values.map((value) => value ?? "–")]);
+  }
+  if (!rows.length) return card(title, "None.");
+  return card(title, null, table(["", ...runs], rows));
 }

@@ -1,108 +1,106 @@
-// Messages, tool calls, images, the tree of sub-agents, and tokens.
+// Shows an episode's messages, with their tool calls and images, and its tree of sub-agents.
+//
+// The `options` here are the run's name, the `shading` of tokens, the group's `step`, and the
+// number of `sharedMessages`, which are shown once above the group and not in each episode.
 
-import { fileLink } from "api";
-import { colour, key, style } from "charts";
+import { fileUrl } from "api";
 import { h } from "dom";
-import { advantage } from "episodes";
-import { figure } from "format";
+import { advantageLabel } from "episodes";
+import { formatNumber } from "format";
+import { shadedReply } from "tokens";
 
+// This character stands in a message's text where an image belongs.
 const IMAGE_MARK = "\ufffc";
-const FULL_SHADE = 5; // nats
-const MOST_TOKENS = 4000; // of a reply, before the rest waits for a click
 
-const tint = (shade, share) => `color-mix(in srgb, ${shade} ${Math.round(share * 100)}%, transparent)`;
-const legend = (...items) => h("ul.legend", items.map(([shade, name]) => key(shade, name)));
-const surprise = (logprob) => tint("var(--series-1)", 0.75 * Math.sqrt(Math.min(1, -logprob / FULL_SHADE) || 0));
-const lagShade = (lag) => tint(colour([0, 1, 3, 4][Math.min(3, Math.max(0, lag))]), 0.35);
-const USES = { trained: "good", "no loss": "faint", "forced by a constraint": "series-1", "frozen policy": "series-3" };
-
-export const SHADINGS = {
-  text: { name: "Text", legend: () => null },
-  logprob: {
-    name: "Log-probability",
-    shade: ({ logprob }) => surprise(logprob),
-    legend: () => legend(...[0.9, 0.5, 0.1, 0.01].map((own) => [surprise(Math.log(own)), `${own * 100}% likely`])),
-  },
-  version: {
-    name: "Version",
-    shade: ({ lag }) => lagShade(lag),
-    legend: () => legend(...["fresh", "1 step old", "2 steps old", "older"].map((name, lag) => [lagShade(lag), name])),
-  },
-  trained: {
-    name: "Trained",
-    shade: ({ use }) => tint(style(USES[use]), 0.35),
-    legend: () => legend(...Object.entries(USES).map(([name, shade]) => [tint(style(shade), 0.35), name])),
-  },
-};
-
-/** The messages that all of a group's episodes begin with, if each is one conversation. */
+/** Returns the messages that all of a group's episodes begin with, if each is one conversation. */
 export function sharedOpening(episodes) {
   if (!episodes.every(({ threads }) => threads.length === 1)) return [];
   const [first, ...others] = episodes.map(({ threads }) => threads[0].messages);
-  const differs = (own, place) => own.call || others.some((other) => JSON.stringify(other[place]) !== JSON.stringify(own));
-  return first.slice(0, Math.max(0, first.findIndex(differs)));
+  for (const [index, message] of first.entries()) {
+    const json = JSON.stringify(message);
+    const differs = others.some((messages) => JSON.stringify(messages[index]) !== json);
+    if (message.call || differs) return first.slice(0, index);
+  }
+  return [];
 }
 
-export function conversation({ threads, by_role, split }, context) {
-  const version = context.step - (split === "train" ? 1 : 0); // that the learner had
-  const branch = (parent) =>
-    threads.map(({ role, policy, messages, ...own }, place) => {
-      if (own.parent !== parent) return null;
-      const list = messageList(messages.slice(context.skipped), { ...context, version });
-      if (!role && threads.length === 1) return list;
-      const credit = by_role[role];
-      const summary = h(
-        "summary",
-        h("b", role || "episode"),
-        policy && policy !== role && ` played by ${policy}`,
-        credit && h("span.hint", ` reward ${figure(credit.reward)}`),
-        typeof credit?.advantage === "number" && [h("span.hint", ", advantage "), advantage(credit.advantage)],
-      );
-      return h("details.thread", { open: true }, summary, list, branch(place));
-    });
-  return branch(null);
+/** Returns an episode's conversations, with each sub-agent's inside that of its caller. */
+export function conversationTree(episode, options) {
+  // A step trains on its episodes before its update, and evaluates after it.
+  const learnerVersion = episode.split === "train" ? options.step - 1 : options.step;
+
+  function childrenOf(parent) {
+    const elements = [];
+    for (const [index, thread] of episode.threads.entries()) {
+      if (thread.parent !== parent) continue;
+      const messages = thread.messages.slice(options.sharedMessages);
+      const list = messageList(messages, { ...options, learnerVersion });
+      if (!thread.role && episode.threads.length === 1) {
+        elements.push(list);
+      } else {
+        const summary = threadSummary(thread, episode.by_role[thread.role]);
+        elements.push(h("details.thread", { open: true }, summary, list, childrenOf(index)));
+      }
+    }
+    return elements;
+  }
+  return childrenOf(null);
 }
 
-export const messageList = (messages, context) => h("div.messages", messages.map((own) => message(own, context)));
-
-function message({ role, content, images = [], tool_calls = [], call }, context) {
-  const showsTokens = context.shading !== "text" && call?.pieces.length > 0;
-  // As models write it, so that a search for it finds it.
-  const spaced = (value) => JSON.stringify(value ?? {}, null, 1).replace(/,\n */g, ", ").replace(/\n */g, "");
-  const toolCall = ({ function: own }) => h("pre.tool-call", h("b", own.name), `(${spaced(own.arguments)})`);
-  return h(
-    "div.message",
-    { "data-role": role },
-    h("span.label", role, typeof call?.reward === "number" && `, reward ${figure(call.reward)}`),
-    showsTokens ? tokens(call, context) : [h("div.content", withImages(content, images, context.run)), tool_calls.map(toolCall)],
-  );
+function threadSummary({ role, policy }, score) {
+  const parts = [h("b", role || "episode")];
+  if (policy && policy !== role) parts.push(` played by ${policy}`);
+  if (score) parts.push(h("span.hint", ` reward ${formatNumber(score.reward)}`));
+  if (typeof score?.advantage === "number") {
+    parts.push(h("span.hint", ", advantage "), advantageLabel(score.advantage));
+  }
+  return h("summary", parts);
 }
 
-/** Only what the run folder holds is shown. An address is never fetched. */
-function withImages(content, images, run) {
-  const picture = (name) =>
-    name.startsWith("sha256:") ? h("img", { src: fileLink(run, name), alt: "An image in the message" }) : `[${name}]`;
+export function messageList(messages, options) {
+  const elements = messages.map((message) => messageElement(message, options));
+  return h("div.messages", elements);
+}
+
+function messageElement(message, options) {
+  const label = [message.role];
+  if (typeof message.call?.reward === "number") {
+    label.push(`, reward ${formatNumber(message.call.reward)}`);
+  }
+  const body = messageBody(message, options);
+  return h("div.message", { "data-role": message.role }, h("span.label", label), body);
+}
+
+function messageBody({ content, images = [], tool_calls = [], call }, options) {
+  const hasTokens = call?.pieces.length > 0;
+  if (hasTokens && options.shading !== "text") return shadedReply(call, options);
+  const text = h("div.content", textWithImages(content, images, options.run));
+  return [text, tool_calls.map(toolCallElement)];
+}
+
+function toolCallElement(toolCall) {
+  // The JSON is spaced as models write it, so that a search for what is shown finds it.
+  const indented = JSON.stringify(toolCall.function.arguments ?? {}, null, 1);
+  const oneLine = indented.replace(/,\n */g, ", ").replace(/\n */g, "");
+  return h("pre.tool-call", h("b", toolCall.function.name), `(${oneLine})`);
+}
+
+/** Puts each image at its mark in the text. Images that have no mark come first. */
+function textWithImages(content, images, run) {
   const texts = content.split(IMAGE_MARK);
-  const unmarked = Math.max(0, images.length - texts.length + 1);
-  const marked = images.slice(unmarked);
-  return [images.slice(0, unmarked).map(picture), texts.map((text, place) => [text, marked[place] && picture(marked[place])])];
+  const marks = texts.length - 1;
+  const unmarked = Math.max(0, images.length - marks);
+  const parts = images.slice(0, unmarked).map((name) => imageElement(name, run));
+  for (const [index, text] of texts.entries()) {
+    parts.push(text);
+    const name = images[unmarked + index];
+    if (name) parts.push(imageElement(name, run));
+  }
+  return parts;
 }
 
-function tokens(call, { shading, version: newest }) {
-  const [forced, spans] = [new Set(call.forced), []];
-  let logprob = 0; // of all the tokens that make up a character
-  call.pieces.forEach((piece, place) => {
-    logprob += call.logprobs[place] ?? 0;
-    if (!piece) return;
-    const version = call.versions.findLast(([first]) => first <= place)?.[1] ?? newest;
-    const use = call.is_frozen ? "frozen policy" : forced.has(place) ? "forced by a constraint" : call.trained ? "trained" : "no loss";
-    const shade = SHADINGS[shading].shade({ logprob, lag: newest - version, use });
-    const title = call.logprobs.length ? `log-probability ${logprob.toFixed(3)}, version ${version}, ${use}` : `given, not sampled, ${use}`;
-    spans.push([{ title, style: `background: ${shade}` }, piece.replaceAll("\n", "↵\n")]);
-    logprob = 0;
-  });
-  const build = (some) => some.map((own) => h("span.token", ...own));
-  const onclick = ({ target }) => target.replaceWith(h("span", build(spans.slice(MOST_TOKENS))));
-  const rest = spans.length > MOST_TOKENS && h("button.inline", { onclick }, "Show the rest");
-  return h("div.content.tokens", build(spans.slice(0, MOST_TOKENS)), rest);
+/** Shows only an image that the run folder holds. An address is never fetched. */
+function imageElement(name, run) {
+  if (!name.startsWith("sha256:")) return `[${name}]`;
+  return h("img", { src: fileUrl(run, name), alt: "An image in the message" });
 }

@@ -1,66 +1,104 @@
 // Builds elements. Text only ever becomes text nodes, so nothing that a model wrote is markup.
 
-const STEERING = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+// These are terminal escapes, and the marks that would turn text around.
+const CONTROL_CHARACTERS = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
-/** Spells out terminal escapes, and the marks that would turn text around. */
-export const visible = (text) =>
-  String(text)
-    .replaceAll("\r\n", "\n")
-    .replace(STEERING, (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, "0")}`);
+export function escapeControls(text) {
+  return String(text).replaceAll("\r\n", "\n").replace(CONTROL_CHARACTERS, unicodeEscape);
+}
 
-const isShown = (value) => value !== null && value !== undefined && value !== false && value !== "";
-const nodes = (children) =>
-  children.flat(Infinity).filter(isShown).map((child) => (child instanceof Node ? child : visible(child)));
+function unicodeEscape(character) {
+  const digits = character.charCodeAt(0).toString(16).padStart(4, "0");
+  return `\\u${digits}`;
+}
 
-/** h("p.note", {title: "..."}, children), where the attributes are optional. */
+function isPresent(value) {
+  return value !== null && value !== undefined && value !== false && value !== "";
+}
+
+/**
+ * Builds an element, as in `h("p.note", { title: "A title" }, "Some text")`.
+ *
+ * The attributes are optional, and one such as `onclick` is a listener. Children may be nested in
+ * arrays. A child or an attribute that is null, undefined, false or empty is left out.
+ */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
   element.classList.add(...classes);
-  const attributes = children[0]?.constructor === Object ? children.shift() : {};
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (isShown(value)) element.setAttribute(name, value === true ? "" : value);
-  }
+  const hasAttributes = children[0]?.constructor === Object;
+  if (hasAttributes) setAttributes(element, children.shift());
   return fill(element, children);
 }
 
+function setAttributes(element, attributes) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value === true) element.setAttribute(name, "");
+    else if (isPresent(value)) element.setAttribute(name, value);
+  }
+}
+
+/** Replaces an element's children, and returns the element. */
 export function fill(element, ...children) {
   const fragment = document.createDocumentFragment();
-  for (const node of nodes(children)) fragment.append(node);
+  for (const child of children.flat(Infinity)) {
+    if (child instanceof Node) fragment.append(child);
+    else if (isPresent(child)) fragment.append(escapeControls(child));
+  }
   element.replaceChildren(fragment);
   return element;
 }
 
-/** A place that is built again only when its data changes, so that a live page keeps its focus and selection. */
+/**
+ * Returns an element whose `show(data)` fills it with `build(data)`.
+ *
+ * It is built again only when the data changes, so that a live page keeps its focus and selection.
+ */
 export function region(selector, build) {
   const element = h(selector);
-  let shown;
+  let shownJson;
   element.show = (data) => {
-    const text = JSON.stringify(data);
-    if (text !== shown) fill(element, build(data));
-    shown = text;
+    const json = JSON.stringify(data);
+    if (json !== shownJson) fill(element, build(data));
+    shownJson = json;
   };
   return element;
 }
 
-export const card = (title, hint, ...children) =>
-  h("section.card", h("header", h("h2", title), hint && h("p.hint", hint)), children);
+export function card(title, hint, ...children) {
+  const header = h("header", h("h2", title));
+  if (hint) header.append(h("p.hint", hint));
+  return h("section.card", header, children);
+}
 
-export const notice = (kind, ...children) => h(`div.notice.${kind}`, { role: "status" }, children);
+/** Returns a box whose kind is "warning" or "error". */
+export function notice(kind, ...children) {
+  return h(`div.notice.${kind}`, { role: "status" }, children);
+}
 
-export const problems = () => region("div.stack", (found) => found.map((text) => notice("warning", text)));
+/** Returns a region that shows a list of messages as warnings. */
+export function problemList() {
+  return region("div.stack", (messages) => messages.map((message) => notice("warning", message)));
+}
 
-export const tile = (label, value, note) =>
-  h("div.tile", h("span.label", label), h("strong", value), h("span.hint", note));
+export function tile(label, value, note) {
+  return h("div.tile", h("span.label", label), h("strong", value), h("span.hint", note));
+}
 
-export const table = (headings, rows) =>
-  h(
-    "div.scrolling",
-    { tabindex: 0, role: "group", "aria-label": "Table" },
-    h(
-      "table",
-      h("thead", h("tr", headings.map((heading) => h("th", { scope: "col" }, heading)))),
-      h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell))))),
-    ),
-  );
+export function tableHead(headings) {
+  const cells = headings.map((heading) => h("th", { scope: "col" }, heading));
+  return h("thead", h("tr", cells));
+}
+
+/** Returns a table that scrolls sideways if it is too wide, also by keyboard. */
+export function table(headings, rows) {
+  const body = h("tbody", rows.map(tableRow));
+  const attributes = { tabindex: 0, role: "group", "aria-label": "Table" };
+  return h("div.scrolling", attributes, h("table", tableHead(headings), body));
+}
+
+function tableRow(values) {
+  const cells = values.map((value) => h("td", value));
+  return h("tr", cells);
+}

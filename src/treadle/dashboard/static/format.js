@@ -1,26 +1,46 @@
-// Numbers in words.
+// Turns numbers into text.
 
-export function figure(value) {
+const BYTE_UNITS = ["B", "kB", "MB", "GB", "TB"];
+const MINUTES_A_DAY = 24 * 60;
+
+/** Returns a number with about four significant digits, or a dash for anything else. */
+export function formatNumber(value) {
   if (typeof value !== "number") return "–";
   const size = Math.abs(value);
-  if (size >= 1e9 || (size && size < 0.001)) return value.toExponential(1);
+  const isTiny = size > 0 && size < 0.001;
+  if (size >= 1e9 || isTiny) return value.toExponential(1);
   if (Number.isInteger(value) || size >= 1000) return Math.round(value).toLocaleString("en");
-  return size >= 0.1 ? value.toFixed(size >= 100 ? 1 : size >= 10 ? 2 : 3) : value.toPrecision(2);
+  if (size >= 100) return value.toFixed(1);
+  if (size >= 10) return value.toFixed(2);
+  if (size >= 0.1) return value.toFixed(3);
+  return value.toPrecision(2);
 }
 
-export const signed = (value) => (value > 0 ? "+" : "") + figure(value);
+export function formatSigned(value) {
+  if (value > 0) return `+${formatNumber(value)}`;
+  return formatNumber(value);
+}
 
-export const count = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
+/** Returns the number with its noun, as in "1 step" and "1,000 steps". */
+export function count(number, noun) {
+  if (number === 1) return `1 ${noun}`;
+  return `${formatNumber(number)} ${noun}s`;
+}
 
-export function duration(seconds) {
+export function formatDuration(seconds) {
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 59.5) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
-  const [whole, minutes] = [Math.round(seconds), Math.round(seconds / 60)];
-  if (minutes < 60) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
-  return minutes < 2880 ? `${Math.floor(minutes / 60)} h ${minutes % 60} min` : `${Math.round(minutes / 1440)} days`;
+  if (seconds < 10) return `${seconds.toFixed(1)} s`;
+  if (seconds < 59.5) return `${seconds.toFixed(0)} s`;
+  const wholeSeconds = Math.round(seconds);
+  const minutes = Math.round(seconds / 60);
+  if (minutes < 60) return `${Math.floor(wholeSeconds / 60)} min ${wholeSeconds % 60} s`;
+  if (minutes < 2 * MINUTES_A_DAY) return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  return `${Math.round(minutes / MINUTES_A_DAY)} days`;
 }
 
-export function bytes(size) {
-  const power = Math.min(4, Math.floor(Math.log10(Math.max(1, size)) / 3));
-  return `${Number((size / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+export function formatBytes(bytes) {
+  const thousands = Math.floor(Math.log10(Math.max(1, bytes)) / 3);
+  const power = Math.min(thousands, BYTE_UNITS.length - 1);
+  const amount = Number((bytes / 1000 ** power).toPrecision(3));
+  return `${amount} ${BYTE_UNITS[power]}`;
 }

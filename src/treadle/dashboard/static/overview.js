@@ -1,98 +1,146 @@
-// A run at a glance: what is wrong, its figures, its curves.
+// The view of a run at a glance: what is wrong, its scores and totals, and its curves.
 
-import { ask, fileLink, isReport } from "api";
+import { fileUrl, request } from "api";
 import { chartGrid } from "charts";
-import { card, h, notice, problems, region, table, tile } from "dom";
-import { count, duration, figure } from "format";
-import { stepRange, wholeRun } from "route";
+import { stepToolbar } from "controls";
+import { card, h, notice, problemList, region, table, tile } from "dom";
+import { count, formatDuration, formatNumber } from "format";
 
+// Warnings beyond these are folded away.
 const OPEN_WARNINGS = 3;
-const MOST_CLIPS = 8;
+const MAX_CLIPS = 8;
 
-export function overview(route, run) {
-  const [damage, warnings, tiles] = [problems(), region("div.stack", warningList), region("div.tiles", figures)];
-  const [charts, more] = [chartGrid("div.charts.leading"), chartGrid()];
-  const clips = region("div.stack", (found) => run.kind === "control" && clipGallery(run.name, found));
+export function overviewView(route, run) {
+  const parameters = { run: run.name, first: route.first, last: route.last };
+  const problems = problemList();
+  const warnings = region("div.stack", warningList);
+  const tiles = region("div.tiles", headlineTiles);
+  const toolbar = stepToolbar(route, h("span.hint", "Drag across a chart to zoom."));
+  const charts = chartGrid("div.charts.leading");
+  const gallery = region("div.stack", (clips) => clipGallery(run.name, clips));
+
+  const otherCharts = chartGrid();
+  const otherFold = h("details.fold", h("summary", "All other metrics"), otherCharts);
+  async function updateOtherCharts() {
+    if (otherFold.open) otherCharts.show(await request("metrics", parameters));
+  }
+  otherFold.addEventListener("toggle", updateOtherCharts);
+
   const settings = region("div", (values) => table(["Setting", "Value"], Object.entries(values)));
-  const asked = { run: run.name, first: route.first, last: route.last };
-  const showMore = async () => folded.open && more.show(await ask("metrics", asked));
-  const folded = h("details.fold", { ontoggle: showMore }, h("summary", "All other metrics"), more);
-  const hint = h("span.hint", "Drag across a chart to zoom.");
-  return {
-    element: [
-      damage,
-      warnings,
-      tiles,
-      !isReport && h("div.toolbar", stepRange(), wholeRun(route), hint),
-      charts,
-      clips,
-      folded,
-      h("details.fold", h("summary", "Settings"), h("div.card", settings)),
-    ],
-    async update(run) {
-      const answer = await ask("overview", asked);
-      damage.show([...answer.problems, ...(answer.charts.length ? [] : [run.step ? "There are no steps in that range." : "There are no steps to show yet."])]);
-      warnings.show(answer.warnings);
-      tiles.show({ ...answer.figures, kind: run.kind, step: run.step, steps: run.steps, state: run.state });
-      charts.show(answer.charts);
-      clips.show(answer.clips);
-      settings.show(answer.settings);
-      await showMore();
-    },
-  };
+  const settingsFold = h("details.fold", h("summary", "Settings"), h("div.card", settings));
+
+  async function update({ kind, step, steps, state }) {
+    const answer = await request("overview", parameters);
+    const messages = [...answer.problems];
+    if (!answer.charts.length) messages.push(noStepsMessage(step));
+    problems.show(messages);
+    warnings.show(answer.warnings);
+    tiles.show({ ...answer.headline, kind, step, steps, state });
+    charts.show(answer.charts);
+    if (run.kind === "control") gallery.show(answer.clips);
+    settings.show(answer.settings);
+    await updateOtherCharts();
+  }
+  const element = [problems, warnings, tiles, toolbar, charts, gallery, otherFold, settingsFold];
+  return { element, update };
+}
+
+function noStepsMessage(lastStep) {
+  if (lastStep) return "There are no steps in that range.";
+  return "There are no steps to show yet.";
 }
 
 function warningList(warnings) {
-  const items = warnings.map(({ message, step, times }) => {
-    const [first, ...rest] = message.split("\n");
-    return notice(
-      "warning",
-      h("b", step ? `Step ${figure(step)}` : "At the start", times > 1 && `, ${times} times in all`),
-      h("div", first, rest.length > 0 && h("details", h("summary", "Details"), h("pre", rest.join("\n")))),
-    );
-  });
-  const earlier = items.slice(OPEN_WARNINGS);
-  const fold = h("details.fold", h("summary", count(earlier.length, "earlier warning")), h("div.stack", earlier));
-  return [items.slice(0, OPEN_WARNINGS), earlier.length > 0 && fold];
+  const notices = warnings.map(warningNotice);
+  if (notices.length <= OPEN_WARNINGS) return notices;
+  const earlier = notices.slice(OPEN_WARNINGS);
+  const summary = h("summary", count(earlier.length, "earlier warning"));
+  return [notices.slice(0, OPEN_WARNINGS), h("details.fold", summary, h("div.stack", earlier))];
 }
 
-function figures({ reward, recent, held_out, seconds, step_seconds, ...run }) {
-  const left = run.state === "running" && run.steps && step_seconds && (run.steps - run.step) * step_seconds;
-  const name = run.kind === "control" ? "Return" : "Reward";
-  return [
-    reward && tile(name, figure(reward[1]), `from ${figure(reward[0])} (${recent}-step means)`),
-    held_out && heldOut(held_out, run.held_out_excluded, run.scores_training_rows),
-    tile("Step", figure(run.step), run.steps && `of ${figure(run.steps)}${left ? `, ${duration(left)} left` : ""}`),
-    tile("Training time", duration(seconds), step_seconds ? `${duration(step_seconds)} a step lately` : ""),
-    experience(run),
-  ];
+function warningNotice({ message, step, times }) {
+  let when = "At the start";
+  if (step) when = `Step ${formatNumber(step)}`;
+  if (times > 1) when += `, ${times} times in all`;
+  const [firstLine, ...otherLines] = message.split("\n");
+  const text = h("div", firstLine);
+  if (otherLines.length) {
+    text.append(h("details", h("summary", "Details"), h("pre", otherLines.join("\n"))));
+  }
+  return notice("warning", h("b", when), text);
 }
 
-function heldOut([first, latest], excluded, isOnTrainingRows) {
-  const notes = [first !== latest && `from ${figure(first)}`, excluded > 0 && `${figure(excluded)} excluded`];
-  return tile(isOnTrainingRows ? "On training rows" : "Held out", figure(latest), notes.filter(Boolean).join(", "));
+function headlineTiles(run) {
+  return [rewardTile(run), heldOutTile(run), stepTile(run), timeTile(run), experienceTile(run)];
 }
 
-/** A control run that learns from logs plays no episodes. */
-function experience({ kind, episodes, excluded, env_steps, updates }) {
-  if (kind !== "control") return tile("Episodes", figure(episodes), `${figure(excluded)} excluded`);
-  if (env_steps) return tile("Episodes", figure(episodes), `${figure(env_steps)} environment steps`);
-  return updates > 0 && tile("Updates", figure(updates), "from logs alone");
+function rewardTile({ kind, reward, recent }) {
+  if (!reward) return null;
+  const [first, latest] = reward;
+  const label = kind === "control" ? "Return" : "Reward";
+  return tile(label, formatNumber(latest), `from ${formatNumber(first)} (${recent}-step means)`);
+}
+
+function heldOutTile({ held_out, held_out_excluded, scores_training_rows }) {
+  if (!held_out) return null;
+  const [first, latest] = held_out;
+  const notes = [];
+  if (first !== latest) notes.push(`from ${formatNumber(first)}`);
+  if (held_out_excluded > 0) notes.push(`${formatNumber(held_out_excluded)} excluded`);
+  const label = scores_training_rows ? "On training rows" : "Held out";
+  return tile(label, formatNumber(latest), notes.join(", "));
+}
+
+function stepTile({ state, step, steps, step_seconds }) {
+  if (!steps) return tile("Step", formatNumber(step), "");
+  let note = `of ${formatNumber(steps)}`;
+  const secondsLeft = (steps - step) * step_seconds;
+  if (state === "running" && secondsLeft) note += `, ${formatDuration(secondsLeft)} left`;
+  return tile("Step", formatNumber(step), note);
+}
+
+function timeTile({ seconds, step_seconds }) {
+  let note = "";
+  if (step_seconds) note = `${formatDuration(step_seconds)} a step lately`;
+  return tile("Training time", formatDuration(seconds), note);
+}
+
+function experienceTile({ kind, episodes, excluded, env_steps, updates }) {
+  if (kind !== "control") {
+    return tile("Episodes", formatNumber(episodes), `${formatNumber(excluded)} excluded`);
+  }
+  if (env_steps) {
+    return tile("Episodes", formatNumber(episodes), `${formatNumber(env_steps)} environment steps`);
+  }
+  // A control run that learns from logs plays no episodes.
+  if (updates > 0) return tile("Updates", formatNumber(updates), "from logs alone");
+  return null;
 }
 
 function clipGallery(run, clips) {
-  const every = Math.ceil(clips.length / MOST_CLIPS);
-  const shown = clips.filter(({ step }, place) => !step || (clips.length - 1 - place) % every === 0);
-  const films = shown.map(({ name, step, score }) => {
-    const [src, title] = [fileLink(run, name), step === null ? name : `Step ${figure(step)}`];
-    return h(
-      "figure",
-      name.endsWith(".mp4")
-        ? h("video", { src, controls: true, loop: true, muted: true })
-        : h("img", { src, alt: `An episode: ${title}`, loading: "lazy" }),
-      h("figcaption", h("b", title), score !== null && ` held-out return ${figure(score)}`),
-    );
-  });
-  const remedy = "There are none. Train with --video, or run: treadle eval RUN --video";
-  return card("Clips", films.length ? "The first episode of an evaluation." : remedy, h("div.clips", films));
+  // Clips are thinned counting back from the last. That of step 0 and those of no step all stay.
+  const stride = Math.ceil(clips.length / MAX_CLIPS);
+  const figures = [];
+  for (const [index, clip] of clips.entries()) {
+    const fromLast = clips.length - 1 - index;
+    if (!clip.step || fromLast % stride === 0) figures.push(clipFigure(run, clip));
+  }
+  let hint = "The first episode of an evaluation.";
+  if (!figures.length) {
+    hint = "There are none. Train with --video, or run: treadle eval RUN --video";
+  }
+  return card("Clips", hint, h("div.clips", figures));
+}
+
+function clipFigure(run, { name, step, score }) {
+  const title = step === null ? name : `Step ${formatNumber(step)}`;
+  const caption = [h("b", title)];
+  if (score !== null) caption.push(` held-out return ${formatNumber(score)}`);
+  return h("figure", clipPlayer(run, name, title), h("figcaption", caption));
+}
+
+function clipPlayer(run, name, title) {
+  const src = fileUrl(run, name);
+  if (name.endsWith(".mp4")) return h("video", { src, controls: true, loop: true, muted: true });
+  return h("img", { src, alt: `An episode: ${title}`, loading: "lazy" });
 }

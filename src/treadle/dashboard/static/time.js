@@ -1,121 +1,236 @@
-// Who was doing what, where each step's time went, and what was dropped, sent and spent.
+// The view of time: who was doing what, what held each step up, and what was dropped and spent.
 
-import { ask, isReport } from "api";
-import { chartGrid, choosingSteps, colour, key, plain, plot, stepAxis, style } from "charts";
-import { card, fill, h, problems, region, table, tile } from "dom";
-import { bytes, count, duration, figure } from "format";
-import { stepRange, wholeRun } from "route";
+import { request } from "api";
+import {
+  ZOOM_TO_STEPS,
+  chartGrid,
+  cssVariable,
+  legendItem,
+  plot,
+  plotlyLabel,
+  seriesColour,
+  stepAxis,
+} from "charts";
+import { stepToolbar } from "controls";
+import { card, fill, h, problemList, region, table, tile } from "dom";
+import { count, formatBytes, formatDuration, formatNumber } from "format";
 
 const LANE_PIXELS = 34;
+const AXIS_PIXELS = 50;
 const ACTIVITIES = {
-  sample: ["sampling", "series-0"],
-  reward: ["rewards and tasks", "series-1"],
-  learn: ["learning", "series-2"],
-  weights: ["moving weights", "series-3"],
-  evaluate: ["evaluating", "series-5"],
-  wait: ["waiting", "idle"],
-  parked: ["parked", "grid"],
-  other: ["saving and logging", "series-4"],
+  sample: { name: "sampling", variable: "series-0" },
+  reward: { name: "rewards and tasks", variable: "series-1" },
+  learn: { name: "learning", variable: "series-2" },
+  weights: { name: "moving weights", variable: "series-3" },
+  evaluate: { name: "evaluating", variable: "series-5" },
+  wait: { name: "waiting", variable: "idle" },
+  parked: { name: "parked", variable: "grid" },
+  other: { name: "saving and logging", variable: "series-4" },
 };
+const WORKER_HEADINGS = [
+  "Worker",
+  "State",
+  "Rollouts a second",
+  "Seconds for a version",
+  "Rows",
+  "Price an hour",
+  "Spent",
+];
 
-function looks(activity) {
-  const [name, shade] = Object.hasOwn(ACTIVITIES, activity) ? ACTIVITIES[activity] : [activity, "faint"];
-  return { name, shade: style(shade) };
+/** Returns the name and the colour with which an activity is shown. */
+function appearance(activity) {
+  if (!Object.hasOwn(ACTIVITIES, activity)) return { name: activity, colour: cssVariable("faint") };
+  const { name, variable } = ACTIVITIES[activity];
+  return { name, colour: cssVariable(variable) };
 }
 
-const sum = (values) => values.reduce((total, value) => total + value, 0);
+function sumOfTotals(parts) {
+  return parts.reduce((sum, part) => sum + part.total, 0);
+}
 
-export function time(route, run) {
-  const [damage, tiles, charts] = [problems(), region("div.tiles", totals), chartGrid()];
+/** Returns one part's share of all the parts, as a percentage. */
+function share(part, parts) {
+  return `${Math.round((100 * part.total) / sumOfTotals(parts))}%`;
+}
+
+export function timeView(route, run) {
+  const problems = problemList();
+  const tiles = region("div.tiles", totalTiles);
   const timeline = timelineCard();
-  const seconds = barsCard("Where each step's time went", "Seconds that the step was held up by each.");
-  const drops = barsCard("Drops by reason", "Rows that gave nothing to train on, and episodes that were excluded.");
-  const workers = region("div.stack", workerTable);
+  const secondsCard = barsCard(
+    "Where each step's time went",
+    "Seconds that the step was held up by each.",
+  );
+  const dropsCard = barsCard(
+    "Drops by reason",
+    "Rows that gave nothing to train on, and episodes that were excluded.",
+  );
+  const charts = chartGrid();
+  const workerList = region("div.stack", workerTable);
+
+  async function update() {
+    const answer = await request("time", { run: run.name, first: route.first, last: route.last });
+    const { seconds, evaluating, drops, totals, workers } = answer;
+    problems.show(answer.problems);
+    tiles.show({ seconds, evaluating, drops, totals, workers });
+    timeline.show(answer.timeline);
+    secondsCard.show(seconds.map((part) => secondsSeries(part, seconds)));
+    dropsCard.show(drops.map(dropsSeries));
+    charts.show(answer.charts);
+    workerList.show(workers);
+  }
+  const bars = h("div.pair", secondsCard, dropsCard);
+  const element = [problems, tiles, stepToolbar(route), timeline, bars, charts, workerList];
+  return { element, update };
+}
+
+function secondsSeries(part, parts) {
+  return { x: part.x, y: part.y, ...appearance(part.name), summary: share(part, parts) };
+}
+
+function dropsSeries({ x, y, name, total }, index) {
+  // The first three colours stand for activities in the chart beside this one.
+  return { x, y, name, colour: seriesColour(index + 3), summary: formatNumber(total) };
+}
+
+function totalTiles({ seconds, evaluating, drops, totals, workers }) {
+  let evaluatingNote = "";
+  if (evaluating) evaluatingNote = `and ${formatDuration(evaluating)} evaluating`;
+  const tiles = [tile("Training time", formatDuration(sumOfTotals(seconds)), evaluatingNote)];
+
+  const [longest] = seconds.toSorted((a, b) => b.total - a.total);
+  if (longest) {
+    const note = `${share(longest, seconds)} of the time`;
+    tiles.push(tile("Held up most by", appearance(longest.name).name, note));
+  }
+
+  const dropped = sumOfTotals(drops.filter(({ name }) => name.startsWith("dropped")));
+  const excluded = sumOfTotals(drops.filter(({ name }) => name.startsWith("excluded")));
+  tiles.push(tile("Rows dropped", formatNumber(dropped), `${count(excluded, "episode")} excluded`));
+
+  if (totals.weight_bytes > 0) {
+    let note = "";
+    if (totals.sent_bytes) note = `${formatBytes(totals.sent_bytes)} sent in all`;
+    tiles.push(tile("All updates, to one worker", formatBytes(totals.weight_bytes), note));
+  }
+  if (workers.length) {
+    const note = `of ${count(workers.length, "remote worker")}`;
+    tiles.push(tile("Cost", formatNumber(totals.cost), note));
+  }
+  return tiles;
+}
+
+function timelineCard() {
+  const legend = h("ul.legend");
+  const chart = plot("What each process was doing, by time");
+  const hint = h("p.hint");
+  const element = h("section.card", h("header", h("h2", "Timeline"), legend), chart, hint);
+
+  element.show = (timeline) => {
+    chart.hidden = !timeline;
+    if (!timeline) {
+      fill(hint, "The run folder has no timeline for these steps. Only the newest are kept.");
+      return;
+    }
+    const spans = timeline.spans.map(namedSpan);
+    const traces = [];
+    const legendItems = [];
+    for (const [activity, activitySpans] of Map.groupBy(spans, (span) => span.activity)) {
+      const { name, colour } = appearance(activity);
+      traces.push(timelineTrace(activitySpans, name, colour));
+      legendItems.push(legendItem(colour, name));
+    }
+    const layout = timelineLayout(timeline.lanes);
+    chart.style.height = `${layout.height}px`;
+    chart.draw(traces, layout);
+    fill(legend, legendItems);
+    fill(hint, timelineHint(timeline));
+  };
+  return element;
+}
+
+/** Names the fields of a span, which the server sends as a list. Its times are in seconds. */
+function namedSpan([lane, activity, start, length, step]) {
+  return { lane, activity, start, length, step };
+}
+
+function timelineTrace(spans, name, colour) {
+  const describe = (span) =>
+    `${plotlyLabel(name)}, ${formatDuration(span.length)}, step ${span.step}`;
   return {
-    element: [
-      damage,
-      tiles,
-      !isReport && h("div.toolbar", stepRange(), wholeRun(route)),
-      timeline,
-      h("div.pair", seconds, drops),
-      charts,
-      workers,
-    ],
-    async update() {
-      const answer = await ask("time", { run: run.name, first: route.first, last: route.last });
-      const whole = sum(answer.seconds.map(({ total }) => total));
-      const share = (total) => `${Math.round((100 * total) / whole)}%`;
-      damage.show(answer.problems);
-      tiles.show({ ...answer, timeline: null, charts: null, whole });
-      timeline.show(answer.timeline);
-      seconds.show(answer.seconds.map((own) => ({ ...own, ...looks(own.name), total: share(own.total) })));
-      drops.show(answer.drops.map((own, place) => ({ ...own, shade: colour(place + 3), total: figure(own.total) })));
-      charts.show(answer.charts);
-      workers.show(answer.workers);
+    type: "bar",
+    orientation: "h",
+    y: spans.map((span) => span.lane),
+    base: spans.map((span) => span.start),
+    x: spans.map((span) => span.length),
+    width: 0.72,
+    hovertext: spans.map(describe),
+    hoverinfo: "text",
+    marker: { color: colour, line: { width: 0 } },
+  };
+}
+
+function timelineLayout(lanes) {
+  return {
+    height: AXIS_PIXELS + LANE_PIXELS * lanes.length,
+    barmode: "overlay",
+    hovermode: "closest",
+    // While this stays the same, Plotly keeps the user's zoom when new data comes.
+    uirevision: "kept",
+    xaxis: { ticksuffix: " s", showgrid: true, exponentformat: "none" },
+    yaxis: {
+      tickvals: [...lanes.keys()],
+      ticktext: lanes.map((lane) => `${plotlyLabel(lane)} `),
+      showgrid: false,
+      // The range runs downwards, so that the first lane is at the top.
+      range: [lanes.length - 0.5, -0.5],
     },
   };
 }
 
-function totals({ seconds, whole, evaluating, drops, totals: { weight_bytes, sent_bytes, cost }, workers }) {
-  const [longest] = seconds.toSorted((a, b) => b.total - a.total);
-  const dropped = (kind) => sum(drops.filter(({ name }) => name.startsWith(kind)).map(({ total }) => total));
-  return [
-    tile("Training time", duration(whole), evaluating ? `and ${duration(evaluating)} evaluating` : ""),
-    longest && tile("Held up most by", looks(longest.name).name, `${Math.round((100 * longest.total) / whole)}% of the time`),
-    tile("Rows dropped", figure(dropped("dropped")), `${count(dropped("excluded"), "episode")} excluded`),
-    weight_bytes > 0 && tile("All updates, to one worker", bytes(weight_bytes), sent_bytes ? `${bytes(sent_bytes)} sent in all` : ""),
-    workers.length > 0 && tile("Cost", figure(cost), `of ${count(workers.length, "remote worker")}`),
-  ];
+function timelineHint({ steps, hidden }) {
+  const [first, last] = steps;
+  let text = `Steps ${formatNumber(first)} to ${formatNumber(last)}.`;
+  if (hidden > 0) text += ` ${count(hidden, "more worker")} not shown.`;
+  return text;
 }
 
-function timelineCard() {
-  const [legend, drawing, hint] = [h("ul.legend"), plot("What each process was doing, by time"), h("p.hint")];
-  const element = h("section.card", h("header", h("h2", "Timeline"), legend), drawing, hint);
-  element.show = (timeline) => {
-    drawing.hidden = !timeline;
-    if (!timeline) return fill(hint, "The run folder has no timeline for these steps. Only the newest are kept.");
-    const { steps, lanes, hidden, spans } = timeline;
-    const byActivity = [...Map.groupBy(spans, ([, activity]) => activity)].map(([own, some]) => [looks(own), some]);
-    const traces = byActivity.map(([{ name, shade }, some]) => {
-      const [y, , base, x] = [0, 1, 2, 3].map((place) => some.map((span) => span[place]));
-      const hovertext = some.map(([, , , length, step]) => `${plain(name)}, ${duration(length)}, step ${step}`);
-      return { type: "bar", orientation: "h", y, base, x, width: 0.72, hovertext, hoverinfo: "text", marker: { color: shade, line: { width: 0 } } };
-    });
-    const height = 50 + LANE_PIXELS * lanes.length;
-    const yaxis = { tickvals: [...lanes.keys()], ticktext: lanes.map((own) => `${plain(own)} `), showgrid: false };
-    drawing.style.height = `${height}px`;
-    drawing.draw(traces, {
-      height,
-      barmode: "overlay",
-      hovermode: "closest",
-      uirevision: "kept",
-      xaxis: { ticksuffix: " s", showgrid: true, exponentformat: "none" },
-      yaxis: { ...yaxis, range: [lanes.length - 0.5, -0.5] },
-    });
-    fill(legend, byActivity.map(([{ name, shade }]) => key(shade, name)));
-    fill(hint, `Steps ${figure(steps[0])} to ${figure(steps[1])}.`, hidden > 0 && ` ${count(hidden, "more worker")} not shown.`);
-  };
-  return element;
-}
-
+/** Returns a card whose `show(series)` draws bars that are stacked for each step. */
 function barsCard(title, hint) {
-  const [legend, drawing, none] = [h("ul.legend"), plot(title, choosingSteps), h("p.empty", "None in these steps.")];
-  const element = h("section.card", h("header", h("h2", title), legend), drawing, none, h("p.hint", hint));
-  element.show = (parts) => {
-    [drawing.hidden, none.hidden] = [!parts.length, parts.length > 0];
-    fill(legend, parts.map(({ shade, name, total }) => key(shade, name, total)));
-    const traces = parts.map(({ x, y, name, shade }) => ({ type: "bar", x, y, name: plain(name), marker: { color: shade, line: { width: 0 } } }));
-    if (parts.length) drawing.draw(traces, { barmode: "stack", bargap: 0.12, xaxis: stepAxis(parts[0].x) });
+  const legend = h("ul.legend");
+  const chart = plot(title, ZOOM_TO_STEPS);
+  const placeholder = h("p.empty", "None in these steps.");
+  const header = h("header", h("h2", title), legend);
+  const element = h("section.card", header, chart, placeholder, h("p.hint", hint));
+
+  element.show = (series) => {
+    const isEmpty = series.length === 0;
+    chart.hidden = isEmpty;
+    placeholder.hidden = !isEmpty;
+    const legendItems = series.map(({ colour, name, summary }) =>
+      legendItem(colour, name, summary),
+    );
+    fill(legend, legendItems);
+    if (isEmpty) return;
+    const layout = { barmode: "stack", bargap: 0.12, xaxis: stepAxis(series[0].x) };
+    chart.draw(series.map(barTrace), layout);
   };
   return element;
+}
+
+function barTrace({ x, y, name, colour }) {
+  const marker = { color: colour, line: { width: 0 } };
+  return { type: "bar", x, y, name: plotlyLabel(name), marker };
 }
 
 function workerTable(workers) {
-  const headings = ["Worker", "State", "Rollouts a second", "Seconds for a version", "Rows", "Price an hour", "Spent"];
-  const cells = ({ name, state, ...own }) => [
-    String(name),
-    h(`span.chip${state === "barred" ? ".odd" : ""}`, String(state)),
-    ...["speed", "delay", "rows", "price", "spent"].map((column) => figure(own[column])),
-  ];
-  return workers.length > 0 && card("Remote workers", "Since the run was last started.", table(headings, workers.map(cells)));
+  if (!workers.length) return null;
+  const rows = workers.map(workerRow);
+  return card("Remote workers", "Since the run was last started.", table(WORKER_HEADINGS, rows));
+}
+
+function workerRow({ name, state, speed, delay, rows, price, spent }) {
+  const chip = h("span.chip", String(state));
+  chip.classList.toggle("odd", state === "barred");
+  return [String(name), chip, ...[speed, delay, rows, price, spent].map(formatNumber)];
 }
