@@ -92,6 +92,7 @@ def _totals(steps: list[Metrics], evaluations: list[Metrics]) -> str:
     """Say how long the run trained, and what it lost or spent on the way."""
 
     def total(key: str) -> float:
+        """Return a metric's sum over all steps."""
         return sum(step.get(key, 0) for step in steps)
 
     last = steps[-1]
@@ -162,6 +163,7 @@ def _evaluation_table(evaluations: list[Metrics]) -> str:
     """Return a table with a column for each evaluation and a row for each reward."""
 
     def scores(key: str) -> list[str]:
+        """Return the cells of one metric's row."""
         return [format_number(evaluation.get(key)) for evaluation in evaluations]
 
     latest = evaluations[-1]

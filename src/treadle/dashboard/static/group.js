@@ -140,7 +140,7 @@ function score(label, value) {
 }
 
 function episodeChips(episode) {
-  const chips = [valueChip("length", episode.length)];
+  const chips = [valueChip("length", episode.length ?? "")];
   if (episode.task) chips.push(valueChip("task", episode.task));
   if (episode.origin && episode.origin !== "sampled") {
     chips.push(h("span.chip.odd", episode.origin));
