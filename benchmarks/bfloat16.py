@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import linear
 
 from treadle.cli.main import main
-from treadle.lm.model.kernels.linear import product
+from treadle.lm.model.kernels.onednn import product
 
 
 def _linear(x, weight, bias=None):

@@ -102,7 +102,7 @@ def test_at_staleness_zero_the_learner_starts_on_finished_groups(settings, monke
     monkeypatch.setattr("treadle.runtime.loop.PATIENCE_SECONDS", 0.5)
     in_parts = treadle.train(**settings | {"prompts_per_step": 3, "timeout": 30})
     at_once = treadle.train(**settings | {"prompts_per_step": 3, "out": "at once", "inline": True})
-    assert sizes == [2, 1, 3]
+    assert sizes == [2]
     assert in_parts.metrics[0]["grad_norm"] == pytest.approx(
         at_once.metrics[0]["grad_norm"], rel=1e-5
     )

@@ -45,7 +45,7 @@ def test_two_adapters_on_one_base_learn_opposite_things_and_resume_and_evaluate(
     monkeypatch.setattr(
         LocalEngine,
         "__init__",
-        lambda self, model, **more: bases.append(model) or build(self, model, **more),
+        lambda self, runner, *more: bases.append(runner.model) or build(self, runner, *more),
     )
     adapter = {"lora_rank": 8, "lr": 2e-2}
     team |= {

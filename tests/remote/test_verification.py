@@ -56,7 +56,7 @@ def calls_of(model, *, later=None, temperature=1.0, dtype=torch.float32):
         for g in running
     ]
     return [
-        replace(call, seed=g.request.seed, witnesses=g.witnesses)
+        replace(call, seed=g.request.seed, witnesses=g.extras["check_logprobs"])
         for call, g in zip(calls, running, strict=True)
     ]
 

@@ -17,6 +17,7 @@ ENTRIES: dict[str, dict[str, str]] = {
     "critic_freezer": {"critic_attention": "sao:AttentionFreezer"},
     # A language model's worker. These are named after the strategy that needs them.
     "sampler": {"cross_policy": "older_weights:OlderWeightsSampler"},
+    "engine": {"spec_rl": "drafts:DraftingEngine"},
     # Control.
     "control_algorithm": {"mrq": "mrq:MRQ"},
     "control_add_on": {"curiosity": "curiosity:with_curiosity"},

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from treadle.lm.chat.rendering import Renderer
-from treadle.lm.engine.gumbel import WITNESSES
+from treadle.lm.engine.gumbel import CHECKS_PER_TOKEN
 from treadle.lm.engine.requests import Engine, Generation
 from treadle.lm.rollout.presampled import CUT_SHORT
 from treadle.lm.rollout.sampler import EngineSampler
@@ -228,7 +228,7 @@ def _matched(group: Group, claims: list[Trajectory], *, has_witnesses: bool) -> 
         for call, claimed in zip(episode.calls, claim.calls, strict=True):
             if call.tokens != claimed.tokens or call.end_reason == CUT_SHORT:
                 raise ValueError("does not end where the model ended it")
-            if has_witnesses and list(map(len, claimed.witnesses)) != [WITNESSES] * len(
+            if has_witnesses and list(map(len, claimed.witnesses)) != [CHECKS_PER_TOKEN] * len(
                 call.tokens
             ):
                 raise ValueError("lacks what verification needs")

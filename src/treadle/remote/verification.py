@@ -121,7 +121,7 @@ class Verifier:
             races = GumbelMaxSampler(logits, pack.temperature, draws[chunk].tolist(), at)
             tokens = to_device(targets[chunk], logits.device)
             ours[chunk] = torch.column_stack(
-                [-races.deficits(tokens), races.logprobs(tokens), races.witnesses()]
+                [-races.deficits(tokens), races.logprobs(tokens), races.check_logprobs()]
             ).cpu()
         return np.nan_to_num(
             (claims - ours) * (pack.temperature or 1), nan=1e9, posinf=1e9, neginf=-1e9

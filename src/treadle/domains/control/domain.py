@@ -19,9 +19,10 @@ from treadle.control.description import Description
 from treadle.control.env_replay import CohortSource, EnvReplayWorker
 from treadle.control.fragments import CODEC
 from treadle.control.learners.learner import ControlLearner, Course
+from treadle.control.learners.registry import build_actors
 from treadle.control.logged_episodes import LoggedEpisodes
 from treadle.control.logs.log import Log
-from treadle.control.networks.actor import Actor, build_actors
+from treadle.control.networks.actor import Actor
 from treadle.control.settings import EnvSettings, NetworkSettings, TrialSettings, UpdateSettings
 from treadle.control.trained import Trained
 from treadle.control.worker import ControlWorker, Plan

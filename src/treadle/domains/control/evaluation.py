@@ -28,9 +28,10 @@ from treadle.control.envs.trying import survey
 from treadle.control.logged_episodes import LoggedEpisodes
 from treadle.control.logs.minari_sets import Recorder, recording
 from treadle.control.reporting import divergence, summarise
+from treadle.control.seeds import eval_seed
 from treadle.control.settings import EnvSettings
 from treadle.control.spaces import SOLO
-from treadle.control.worker import eval_seed, pilot_of
+from treadle.control.worker import pilot_of
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.control.inputs import fitting_world
 from treadle.errors import RunFailed, UserError

@@ -26,13 +26,14 @@ from treadle.errors import BadRequest, ContextFull, UserError
 from treadle.lm.chat.demonstrations import demonstrate, supervised_turns
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.chat.rendering import Renderer
+from treadle.lm.engine.build import build_local_engine
 from treadle.lm.engine.engine import LocalEngine
-from treadle.lm.engine.requests import Engine, Sampling
+from treadle.lm.engine.requests import Engine, Sampling, StopChecker
 from treadle.lm.engine.server.backends import ServerLaunch
 from treadle.lm.engine.server.engine import ServerEngine
-from treadle.lm.engine.stopping import StopChecker
 from treadle.lm.learner.build import build_learner
 from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.embeddings import has_untrained_output
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import (
@@ -256,6 +257,7 @@ class ModelInfo(NamedTuple):
     hardware: Hardware
     tree: bool
     trained: int  # parameters
+    compute_paths: str = ""  # which fast paths were chosen, and why others were not
 
     def __str__(self) -> str:
         return f"on {self.hardware}" + (
@@ -313,6 +315,9 @@ class LoadedModel:
                 hardware.dtype if process_role.ranks == 1 else None
             )  # FSDP2 wants one dtype
         round_tables(self.model, hardware.dtype)
+        self.paths = choose_paths(
+            self.model, self.parity, hardware, prepacks=policy.memory.prepacks
+        )
         if not self.parity.tree:
             warn(
                 f"This model runs on its stock cache and unpacked rows, because {self.parity.why_not_tree}. "
@@ -331,7 +336,10 @@ class LoadedModel:
             )
             warn(f"This model's expert routes are not replayed, because {why}. Watch logprob_gap.")
         self.info = ModelInfo(
-            hardware, self.parity.tree, sum(p.numel() for p in trainable(self.model).values())
+            hardware,
+            self.parity.tree,
+            sum(p.numel() for p in trainable(self.model).values()),
+            self.paths.describe(),
         )
 
     def worker(
@@ -352,10 +360,14 @@ class LoadedModel:
     def _sampler_class(self) -> type[EngineSampler]:
         if self.policy.process_role.deterministic:
             return LockstepSampler
+        return self._class_for("sampler", EngineSampler)
+
+    def _class_for(self, seam: str, usual: type) -> type:
+        """Return the class that one of the run's strategies puts in place of the usual one."""
         for name in self.policy.strategies:
-            if name in extensions("sampler"):
-                return extensions("sampler")[name]
-        return EngineSampler
+            if name in extensions(seam):
+                return extensions(seam)[name]
+        return usual
 
     def sampler_for_clients(self, weights: Weights) -> EngineSampler:
         """Return a sampler that adds no system prompt and no stop strings.
@@ -375,13 +387,12 @@ class LoadedModel:
                 self.model, policy.files.tokenizer, policy.engine, policy.launch, stop_checker
             )
             return self._stack.enter_context(closing(engine))
-        return LocalEngine(
+        return build_local_engine(
             self.model,
-            dtype=policy.hardware.dtype,
-            tree=self.parity.tree,
+            self.paths,
+            engine_class=self._class_for("engine", LocalEngine),
             stop_checker=stop_checker,
             cache_tokens=policy.engine.cache_tokens or policy.memory.cache_tokens,
-            prepacks=policy.memory.prepacks,
             experts=self.parity.experts if self._replays else None,
             image_encoder=policy.image_encoder,
         )

@@ -1,8 +1,7 @@
 """Replies whose tokens were sampled elsewhere, as by a remote worker, and are only scored here."""
 
 from treadle.lm.chat.rendering import Renderer
-from treadle.lm.engine.requests import Generation, Request
-from treadle.lm.engine.stopping import StopChecker
+from treadle.lm.engine.requests import Generation, Request, StopChecker
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.trajectory import Origin
 

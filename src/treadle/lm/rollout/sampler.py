@@ -196,7 +196,7 @@ class EngineSampler:
             sampling=recorder.sampling_for(chat),
             stop=(*self.settings.stop, *chat.stop),
             constraint=constraint,
-            draft=recorder.draft,
+            extras={"draft": recorder.draft},
             images=prompt.images,
         )
 
@@ -216,10 +216,10 @@ class EngineSampler:
             temperature=call.request.sampling.temperature,
             images=call.prompt.images,
             seed=str(call.request.seed),
-            witnesses=generation.witnesses,
+            witnesses=generation.extras.get("check_logprobs", []),
             is_foreign=trajectory.origin == Origin.FOREIGN,
         )
-        trajectory.drafted += generation.drafted
+        trajectory.drafted += generation.extras.get("drafted", 0)
         trajectory.notices += generation.notices
         reply, continuations = read_reply(self.renderer, call.chat, call.prompt, generation)
         recorder.earlier[call.chat.policy] += continuations
