@@ -175,6 +175,13 @@ class TestAsInOneProcess:
         async def source(): return database.execute("select 1").fetchone()[0]
         assert await later(source) == 2
 
+    async def test_awaits_may_nest_in_both_directions(self):
+        task = asyncio.current_task()
+        assert await later(lambda: later(mock.AsyncMock(return_value=1))) == 3
+        async def through_the_solution(): return await later(mock.AsyncMock(return_value=1))
+        assert await later(through_the_solution) == 3
+        assert asyncio.current_task() is task
+
     def test_run(self):
         assert asyncio.run(later(mock.AsyncMock(return_value=1))) == 2
 

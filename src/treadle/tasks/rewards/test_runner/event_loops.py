@@ -4,7 +4,7 @@ An async test awaits the solution, which awaits a callback of the test. The test
 blocked in a remote call, so the callback needs a second loop. asyncio has no public way to start
 one in the same thread. Another thread will not do, because the callback may use what belongs to
 this one, such as an SQLite connection. So this module, and no other, uses the underscored
-functions that asyncio exports for the authors of event loops.
+functions that asyncio exports for the authors of event loops and tasks.
 
 asyncio is slow to import and few tests need it, so it is imported inside the functions.
 """
@@ -41,12 +41,31 @@ def _idle_loop() -> Any:
 
 @contextlib.contextmanager
 def _running_loop_set_aside() -> Iterator[None]:
-    """Have asyncio believe that no loop is running in this thread."""
+    """Have asyncio believe that no loop and no task are running in this thread."""
     import asyncio
 
-    blocked_loop = asyncio._get_running_loop()
+    blocked_loop = _running_loop()
+    if blocked_loop is None:
+        yield
+        return
+
+    # Since Python 3.14 the running task belongs to the thread, and would block the second loop.
+    blocked_task = asyncio.current_task()
+    if blocked_task is not None:
+        asyncio._leave_task(blocked_loop, blocked_task)
     asyncio._set_running_loop(None)
     try:
         yield
     finally:
         asyncio._set_running_loop(blocked_loop)
+        if blocked_task is not None:
+            asyncio._enter_task(blocked_loop, blocked_task)
+
+
+def _running_loop() -> Any:
+    import asyncio
+
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
