@@ -45,6 +45,15 @@ def normalize_characters(text: str) -> str:
     return unicodedata.normalize("NFC", text).translate(TO_PLAIN_TYPOGRAPHY)
 
 
+def word_pattern(word: str) -> str:
+    """Return a pattern for a word in lower case, whose matches `lower()` turns into that word.
+
+    Where a pattern ignores case, `re` would also take Turkish's dotless i for an i, and the long s
+    for an s. Such a match could not be looked up in a table of words.
+    """
+    return re.sub("[is]", r"(?a:\g<0>)", re.escape(word))
+
+
 def _normalize_character(match: re.Match[str]) -> str:
     character = match[0]
     if character.isdecimal():

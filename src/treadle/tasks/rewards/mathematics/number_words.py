@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal, localcontext
 
+from treadle.tasks.rewards.characters import word_pattern
+
 BELOW_TWENTY = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
     "fifteen sixteen seventeen eighteen nineteen"
@@ -49,7 +51,8 @@ DENOMINATORS = SINGULAR_DENOMINATORS | PLURAL_DENOMINATORS
 def _any_of(words: Iterable[str]) -> str:
     """Return a pattern for any of the words, where no Latin or Cyrillic letter follows it."""
     longest_first = sorted(words, key=len, reverse=True)
-    return rf"(?:{'|'.join(longest_first)})(?![a-zà-ÿа-я])"
+    alternatives = "|".join(word_pattern(word) for word in longest_first)
+    return rf"(?:{alternatives})(?![a-zà-ÿа-я])"
 
 
 DIGITS = r"\d+(?:\.\d+)?"

@@ -7,6 +7,8 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
+from treadle.tasks.rewards.characters import word_pattern
+
 INCH = Fraction("0.0254")  # metres
 # For each dimension, each unit's size and names. Only units of one dimension can be converted.
 # A name of more than three letters may take a plural s. A name in lower case counts in either case,
@@ -117,7 +119,7 @@ def _name_pattern(name: str) -> str:
     if name.isupper():
         # This group is sensitive to case, although the whole pattern is not.
         return f"(?-i:{name})"
-    return re.escape(name)
+    return word_pattern(name)
 
 
 UNITS = _units_by_name()
