@@ -15,10 +15,11 @@ class RunFailed(Exception):
 
 
 class EnvFailed(RunFailed):
-    """An environment broke its contract. The problem is worded as a sentence about it."""
+    """An environment broke its contract."""
 
     @property
     def problem(self) -> str:
+        """Return what went wrong, as a sentence that calls the environment "it"."""
         return self.args[0]
 
     def __str__(self) -> str:
@@ -26,19 +27,20 @@ class EnvFailed(RunFailed):
 
 
 class Lost(Exception):
-    """A process died, fell silent or hit a fault of its own. Another may do better."""
+    """A process died, fell silent or hit a fault of its own. A replacement may do better."""
 
     def __init__(self, message: str, traceback: str = "") -> None:
         super().__init__(message)
-        self.traceback = traceback  # shown only if the others do no better
+        # It is shown only if the replacements fail too.
+        self.traceback = traceback
 
 
 class LearnerLost(Lost, RunFailed):
-    """And with it all that was learned since the last checkpoint."""
+    """A learner's process was lost, and with it all that was learned since the last checkpoint."""
 
 
 class LimitReached(Exception):
-    """Raised by `episode.chat` when the context is full or the episode has used all its model calls."""
+    """`episode.chat` raises it when the context is full or all model calls have been used."""
 
 
 class ContextFull(LimitReached):
@@ -54,7 +56,10 @@ class ProviderFailed(BadRequest):
 
 
 class ToolError(Exception):
-    """Raise it in a tool when the call was wrong. The model reads the message, and the episode goes on."""
+    """Raise it in a tool when the call was wrong.
+
+    The model reads the message, and the episode goes on.
+    """
 
 
 class Interrupted(KeyboardInterrupt):
@@ -66,15 +71,22 @@ class Interrupted(KeyboardInterrupt):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no known word is close."""
+    """Return a sentence to append to a message, or nothing if no known word is close."""
     spellings = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.lower(), list(spellings), n=1, cutoff=0.75)
-    return f" Did you mean '{spellings[nearest[0]]}'?" if nearest else ""
+    matches = difflib.get_close_matches(word.lower(), list(spellings), n=1, cutoff=0.75)
+    if not matches:
+        return ""
+    return f" Did you mean '{spellings[matches[0]]}'?"
 
 
 def require(package: str, purpose: str, module: str | None = None) -> None:
-    """Refuse to go on without an optional package."""
-    if importlib.util.find_spec(module or package.replace("-", "_")) is None:
+    """Refuse to go on without an optional package, and say how to install it.
+
+    `module` is the name to import, where that differs from the name to install.
+    """
+    if module is None:
+        module = package.replace("-", "_")
+    if importlib.util.find_spec(module) is None:
         raise UserError(
             f"{purpose} needs a package that is not installed. Run: pip install {package}"
         )

@@ -1,5 +1,6 @@
-"""Which of two evaluations is the better one."""
+"""Decides which of two evaluations is the better one, as the setting `keep_best` asks."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -7,50 +8,58 @@ from treadle.errors import UserError, did_you_mean
 from treadle.runtime.groups import Metrics
 
 REWARD = "eval_reward"
-EXCLUDED = "eval(_|/[^/]+/)excluded"  # a pattern for the count of each held-out set
 LAST = "last"  # the value of `keep_best` that ranks nothing
+
+# These patterns match a metric of the only held-out set, or of any of several.
+EXCLUDED = "eval(_|/[^/]+/)excluded"
+SET_REWARD = "eval(_|/[^/]+/)reward"
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """Orders evaluations by one metric. Ties go to the held-out reward, and then to the later step."""
+    """Orders evaluations by one metric. Ties go to the held-out reward, then to the later step."""
 
     key: str
-    sign: int  # -1 where less is better
+    sign: int  # 1 where more is better, and -1 where less is
 
     @classmethod
     def parse(cls, keep_best: str | None) -> "Ranking":
+        """Read `KEY`, `KEY:max` or `KEY:min`. The default is the held-out reward."""
         text = keep_best or REWARD
-        return cls(re.sub(":(min|max)$", "", text), -1 if text.endswith(":min") else 1)
+        if text.endswith(":min"):
+            return cls(text.removesuffix(":min"), sign=-1)
+        return cls(text.removesuffix(":max"), sign=1)
 
     def can_rank(self, line: Metrics) -> bool:
+        """Say whether a line of metrics has a value for the ranking's metric."""
         return line.get(self.key) is not None
 
     def refuse_unknown_key(self, line: Metrics) -> None:
-        if self.key not in line:
-            known = [key for key in line if key.startswith("eval")]
-            raise UserError(
-                f"keep_best: this run has no metric '{self.key}'.{did_you_mean(self.key, known)} "
-                f"It has: {', '.join(known)}. Correct it and add --resume."
-            )
+        """Raise a `UserError` if an evaluation does not have the ranking's metric at all."""
+        if self.key in line:
+            return
+        known = [key for key in line if key.startswith("eval")]
+        raise UserError(
+            f"keep_best: this run has no metric '{self.key}'.{did_you_mean(self.key, known)} "
+            f"It has: {', '.join(known)}. Correct it and add --resume."
+        )
 
     def beats(self, challenger: Metrics, best: Metrics) -> bool:
         """Say whether `challenger` should take the place of `best`, which can be ranked."""
         if not self.can_rank(challenger):
             return False
-        if (
-            unscored_episodes(challenger) > unscored_episodes(best)
-            and not self._counts_unscored_episodes
-        ):
-            # This metric is a mean over the scored episodes, which may only have gained by losing the hard ones.
+        has_lost_episodes = unscored_episodes(challenger) > unscored_episodes(best)
+        if has_lost_episodes and not self._counts_unscored_episodes:
+            # This metric is a mean over the scored episodes, so it may have gained only by losing
+            # the hard ones. The reward counts them all.
             return _reward(challenger) > _reward(best)
-        return self._order(challenger) > self._order(best)
+        return self._sort_key(challenger) > self._sort_key(best)
 
     @property
     def _counts_unscored_episodes(self) -> bool:
-        return self.sign == 1 and bool(re.fullmatch("eval(_|/[^/]+/)reward", self.key))
+        return self.sign == 1 and bool(re.fullmatch(SET_REWARD, self.key))
 
-    def _order(self, line: Metrics) -> tuple[float, float, int]:
+    def _sort_key(self, line: Metrics) -> tuple[float, float, int]:
         return self.sign * line[self.key], _reward(line), line["step"]
 
 
@@ -60,5 +69,8 @@ def unscored_episodes(line: Metrics) -> int:
 
 
 def _reward(line: Metrics) -> float:
+    """Return an evaluation's reward. One that has none ranks below all others."""
     reward = line.get(REWARD)
-    return float("-inf") if reward is None else reward
+    if reward is None:
+        return -math.inf
+    return reward

@@ -1,29 +1,39 @@
-"""What every domain's diagnoses have in common."""
+"""The base of each domain's checks on a run's health."""
 
 import math
 from collections.abc import Callable, Collection
 
 from treadle.errors import RunFailed
 
-STOP_AFTER_NON_FINITE = 3
+STOP_AFTER_NON_FINITE = 3  # steps in a row
 
 
 class Watch:
+    """Gives each kind of warning once, and stops a run whose gradients stay non-finite.
+
+    `say` shows a warning. `already_said` holds the kinds that were given before the run began.
+    """
+
     def __init__(self, say: Callable[[str], None], already_said: Collection[str] = ()) -> None:
-        self._say, self._said, self._non_finite_steps = say, set(already_said), 0
+        self._show_warning = say
+        self._warned_kinds = set(already_said)
+        self._non_finite_steps = 0
 
     def _warn(self, kind: str, message: str) -> None:
-        if kind not in self._said:
-            self._said.add(kind)
-            self._say(message)
+        """Show a warning, unless one of its kind has been shown."""
+        if kind not in self._warned_kinds:
+            self._warned_kinds.add(kind)
+            self._show_warning(message)
 
     def _hear_gradient(self, norm: float, remedy: str) -> None:
-        self._non_finite_steps = 0 if math.isfinite(norm) else self._non_finite_steps + 1
-        if self._non_finite_steps:
-            self._warn(
-                "non_finite", f"A gradient was not finite, so its update was skipped. {remedy}"
-            )
+        """Warn of a step whose gradient norm is not finite, and stop after several in a row."""
+        if math.isfinite(norm):
+            self._non_finite_steps = 0
+            return
+        self._non_finite_steps += 1
+        self._warn("non_finite", f"A gradient was not finite, so its update was skipped. {remedy}")
         if self._non_finite_steps >= STOP_AFTER_NON_FINITE:
             raise RunFailed(
-                f"Stopped, because {STOP_AFTER_NON_FINITE} gradients in a row were not finite. {remedy}"
+                f"Stopped, because {STOP_AFTER_NON_FINITE} gradients in a row were not finite. "
+                f"{remedy}"
             )

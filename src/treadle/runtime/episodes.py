@@ -12,19 +12,21 @@ from treadle.runtime.redaction import redact
 from treadle.runtime.timeline import Span
 
 KEPT_SPANS = 100_000
+LOCK_TIMEOUT_SECONDS = 60
 
 
 class EpisodeRecord(NamedTuple):
+    """One episode as it is stored and shown, in either domain."""
+
     step: int
     split: str
     row: int
-    member: int
+    member: int  # its place in its group
     reward: float | None  # None if the episode was excluded
     end_reason: str
     completion: str
-    detail: dict[
-        str, Any
-    ]  # the domain's own, stored as JSON; its `images`, by digest, go to their own table
+    # What else the domain records, stored as JSON. Its `images`, by digest, go to their own table.
+    detail: dict[str, Any]
     prompt: str = ""  # the message that its first reply answered
     advantage: float | None = None
     length: int = 0  # sampled tokens, or environment steps
@@ -32,121 +34,144 @@ class EpisodeRecord(NamedTuple):
     roles: Sequence[str] = ()
 
 
-# `detail` is last, and the indexes hold all that can be filtered by, so that listing episodes never reads it.
+# `detail` is large. It comes last, and the indexes hold all that can be filtered by, so that
+# listing episodes never reads it. `labels` holds the values that the dashboard's filters offer.
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS episodes (
-    id INTEGER PRIMARY KEY, step INTEGER, split TEXT, row INTEGER, member INTEGER, reward REAL, advantage REAL,
-    length INTEGER, end_reason TEXT, task TEXT, roles TEXT, prompt TEXT, completion TEXT, detail TEXT
+    id INTEGER PRIMARY KEY, step INTEGER, split TEXT, row INTEGER, member INTEGER, reward REAL,
+    advantage REAL, length INTEGER, end_reason TEXT, task TEXT, roles TEXT, prompt TEXT,
+    completion TEXT, detail TEXT
 );
-CREATE INDEX IF NOT EXISTS by_step ON episodes (step, id, reward, split, row, end_reason, task, roles);
-CREATE INDEX IF NOT EXISTS by_reward ON episodes (reward, id, step, split, row, end_reason, task, roles);
+CREATE INDEX IF NOT EXISTS by_step
+    ON episodes (step, id, reward, split, row, end_reason, task, roles);
+CREATE INDEX IF NOT EXISTS by_reward
+    ON episodes (reward, id, step, split, row, end_reason, task, roles);
 CREATE TABLE IF NOT EXISTS labels (kind TEXT, name TEXT, PRIMARY KEY (kind, name)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS images (digest TEXT PRIMARY KEY, last_episode INTEGER, url TEXT);
 CREATE TABLE IF NOT EXISTS timeline (
     id INTEGER PRIMARY KEY, step INTEGER, lane TEXT, activity TEXT, start REAL, end REAL
 )"""
 COLUMNS = ", ".join(EpisodeRecord._fields)
+PLACEHOLDERS = ", ".join(f":{name}" for name in EpisodeRecord._fields)
+NEWEST_EPISODE = "(SELECT max(id) FROM episodes)"
 
 
 class EpisodeLog:
+    """Writes a run's episodes and spans. Each method that writes is one transaction."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._writer: sqlite3.Connection | None = (
-            None  # stays open, since closing waits for the disk
-        )
-
-    def _connect(self) -> sqlite3.Connection:
-        database = sqlite3.connect(self.path, timeout=60)
-        database.execute(
-            "PRAGMA journal_mode = WAL"
-        )  # so that someone reading the file never blocks the run
-        database.execute("PRAGMA synchronous = NORMAL")
-        database.executescript(f"BEGIN; {SCHEMA}; COMMIT")
-        return database
-
-    def _transaction(self) -> sqlite3.Connection:
-        self._writer = self._writer or self._connect()
-        return self._writer
-
-    def close(self) -> None:
-        if writer := self._writer:
-            self._writer = None
-            writer.execute(
-                "PRAGMA wal_checkpoint(PASSIVE)"
-            )  # onto the disk, which closing skips if anyone is reading
-            writer.close()
+        # It stays open between steps, since closing it waits for the disk.
+        self._connection: sqlite3.Connection | None = None
 
     def add(self, records: Sequence[EpisodeRecord], keep: int) -> None:
-        images = {
-            digest: url
-            for record in records
-            for digest, url in record.detail.pop("images", {}).items()
-        }
-        labels = {
-            (kind, getattr(own, kind))
-            for own in records
-            for kind in ("split", "end_reason", "task")
-        }
-        labels |= {("role", role) for own in records for role in own.roles}
-        with self._transaction() as database:
-            places = ", ".join(f":{name}" for name in EpisodeRecord._fields)
+        """Store episodes without their secrets, and delete all but the newest `keep`.
+
+        This takes `images` out of each record's `detail`. An image is stored once, and stays for
+        as long as the last episode that shows it.
+        """
+        images = {}
+        for record in records:
+            images.update(record.detail.pop("images", {}))
+        with self._writer() as database:
             database.executemany(
-                f"INSERT INTO episodes ({COLUMNS}) VALUES ({places})", map(_row, records)
+                f"INSERT INTO episodes ({COLUMNS}) VALUES ({PLACEHOLDERS})", map(_to_row, records)
             )
+            database.executemany("INSERT OR IGNORE INTO labels VALUES (?, ?)", _labels(records))
             database.executemany(
-                "INSERT OR IGNORE INTO labels VALUES (?, ?)", [own for own in labels if own[1]]
-            )
-            database.executemany(
-                "REPLACE INTO images VALUES (?, (SELECT max(id) FROM episodes), ?)", images.items()
+                f"REPLACE INTO images VALUES (?, {NEWEST_EPISODE}, ?)", images.items()
             )
             database.execute(
-                "DELETE FROM images WHERE last_episode <= (SELECT max(id) FROM episodes) - ?",
-                (keep,),
+                f"DELETE FROM images WHERE last_episode <= {NEWEST_EPISODE} - ?", (keep,)
             )
-            database.execute(
-                "DELETE FROM episodes WHERE id <= (SELECT max(id) FROM episodes) - ?", (keep,)
-            )
+            database.execute(f"DELETE FROM episodes WHERE id <= {NEWEST_EPISODE} - ?", (keep,))
 
     def add_spans(self, step: int, spans: Sequence[Span]) -> None:
-        with self._transaction() as database:
-            database.executemany(
-                "INSERT INTO timeline VALUES (NULL, ?, ?, ?, ?, ?)", [(step, *own) for own in spans]
-            )
+        """Store a step's part of the timeline, and delete the oldest spans."""
+        rows = [(step, *span) for span in spans]
+        with self._writer() as database:
+            database.executemany("INSERT INTO timeline VALUES (NULL, ?, ?, ?, ?, ?)", rows)
             database.execute(
                 "DELETE FROM timeline WHERE id <= (SELECT max(id) FROM timeline) - ?", (KEPT_SPANS,)
             )
 
     def rewind(self, step: int) -> None:
-        with self._transaction() as database:
+        """Delete all that was stored after a step."""
+        with self._writer() as database:
             database.execute("DELETE FROM episodes WHERE step > ?", (step,))
             database.execute("DELETE FROM timeline WHERE step > ?", (step,))
 
     def redact(self) -> None:
         """Mask the secrets in episodes that an older version logged."""
-        with self._transaction() as database:
+        with self._writer() as database:
             database.create_function("redact", 1, redact)
-            database.create_function(
-                "redact_json", 1, lambda text: json.dumps(redact(json.loads(text)))
-            )
-            database.execute(
-                "PRAGMA secure_delete = ON"
-            )  # or the old text stays in the file's free pages
+            database.create_function("redact_json", 1, _redact_json)
+            # Without this, the old text stays in the file's free pages.
+            database.execute("PRAGMA secure_delete = ON")
             database.execute(
                 "UPDATE episodes SET prompt = redact(prompt), completion = redact(completion), "
                 "detail = redact_json(detail)"
             )
 
     def evaluated(self, step: int) -> list[EpisodeRecord]:
+        """Return the episodes of the evaluation at a step."""
+        query = f"SELECT {COLUMNS} FROM episodes WHERE step = ? AND split != ? ORDER BY id"
         with closing(self._connect()) as database:
-            query = f"SELECT {COLUMNS} FROM episodes WHERE step = ? AND split != ? ORDER BY id"
-            stored = map(EpisodeRecord._make, database.execute(query, (step, TRAIN)))
-            return [
-                own._replace(detail=json.loads(str(own.detail)), roles=json.loads(str(own.roles)))
-                for own in stored
-            ]
+            return [_from_row(row) for row in database.execute(query, (step, TRAIN))]
+
+    def close(self) -> None:
+        """Put all that was written on the disk. A later write opens the database again."""
+        connection = self._connection
+        if connection is None:
+            return
+        self._connection = None
+        # Closing would do this too, but not while anyone is reading the file.
+        connection.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        connection.close()
+
+    def _writer(self) -> sqlite3.Connection:
+        """Return the open connection. A `with` block on it is a transaction, and leaves it open."""
+        if self._connection is None:
+            self._connection = self._connect()
+        return self._connection
+
+    def _connect(self) -> sqlite3.Connection:
+        database = sqlite3.connect(self.path, timeout=LOCK_TIMEOUT_SECONDS)
+        # With a write-ahead log, someone who reads the file never blocks the run.
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA synchronous = NORMAL")
+        database.executescript(f"BEGIN; {SCHEMA}; COMMIT")
+        return database
 
 
-def _row(record: EpisodeRecord) -> dict[str, Any]:
-    values = redact(record._asdict())
-    detail = json.dumps(values["detail"], default=lambda value: redact(str(value)))
-    return values | {"detail": detail, "roles": json.dumps(record.roles)}
+def _labels(records: Sequence[EpisodeRecord]) -> list[tuple[str, str]]:
+    """Return the kind and the name of each label that these episodes have."""
+    labels = set()
+    for record in records:
+        labels.add(("split", record.split))
+        labels.add(("end_reason", record.end_reason))
+        labels.add(("task", record.task))
+        labels.update(("role", role) for role in record.roles)
+    return [(kind, name) for kind, name in labels if name]
+
+
+def _to_row(record: EpisodeRecord) -> dict[str, Any]:
+    row = redact(record._asdict())
+    row["detail"] = json.dumps(row["detail"], default=_as_redacted_text)
+    row["roles"] = json.dumps(record.roles)
+    return row
+
+
+def _from_row(values: Sequence[Any]) -> EpisodeRecord:
+    row = dict(zip(EpisodeRecord._fields, values, strict=True))
+    row["detail"] = json.loads(row["detail"])
+    row["roles"] = json.loads(row["roles"])
+    return EpisodeRecord(**row)
+
+
+def _as_redacted_text(value: Any) -> str:
+    return redact(str(value))
+
+
+def _redact_json(text: str) -> str:
+    return json.dumps(redact(json.loads(text)))

@@ -14,10 +14,17 @@ from treadle.runtime.loop import Learner
 
 
 class Exporter:
-    """Writes a run's result folders, `model/` and for LoRA `adapter/`.
+    """Writes a run's result folders: `model/`, and for LoRA `adapter/`.
 
-    The weights of step 0 wait in a hidden folder until a trained step has been compared with them. So a run that is
-    stopped before then leaves what it has learned, and one that only got worse leaves the model that it began with.
+    Each folder holds a *record*: the metrics of the step that its weights are from. The exporter
+    reads the best score from there, so its choice survives a resume. Without a `ranking` it keeps
+    the last step.
+
+    With `may_keep_start`, the weights of step 0 wait in a hidden folder until a trained step has
+    been compared with them. So a run that is stopped before then leaves what it has learned, and
+    one that only got worse leaves the model that it began with.
+
+    `save_checkpoint` is called before each export, so that a resume never has to discard one.
     """
 
     def __init__(
@@ -30,94 +37,104 @@ class Exporter:
         save_checkpoint: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
-        """Without a `ranking` the last step is kept."""
         self._folder = folder
         self._learner = learner
         self._ranking = ranking
         self._may_keep_start = may_keep_start
-        self._save_checkpoint = (
-            save_checkpoint  # comes before each export, so that a resume never has to discard one
-        )
+        self._save_checkpoint = save_checkpoint
         self._warn = warn
         self._last_written: Metrics | None = None
 
     def consider(self, line: Metrics) -> None:
-        """Export the current weights if their evaluation, which is in `line`, is the best so far."""
+        """Export the current weights if their evaluation, in `line`, is the best so far."""
         if self._ranking is None:
             return
-        best = self._best()
+        best = self._best_record()
         if best is None:
             self._ranking.refuse_unknown_key(line)
+
         if line["step"] == 0:
-            if self._may_keep_start and best != self._record(line):
-                self._write_start(line)
+            if self._may_keep_start and best != self._record_of(line):
+                self._set_start_aside(line)
         elif best is None or self._ranking.beats(line, best):
             self._save_checkpoint()
-            self._export(line)
+            self._export_current(line)
         elif self._folder.start.exists():
+            # The first trained step to be evaluated is worse than the start.
             self._save_checkpoint()
             self._export_start()
 
     def finish(self, line: Metrics) -> None:
         """Save the run, and export the current weights unless a better model is in place."""
         self._save_checkpoint()
-        record = self._record(line)
-        is_decided = self._best() not in (None, record) and not self._folder.start.exists()
-        if not is_decided and record != self._last_written:
-            self._export(line)
+        record = self._record_of(line)
+        best = self._best_record()
+        is_another_step_best = best is not None and best != record
+        if is_another_step_best and not self._folder.start.exists():
+            return
+        if record != self._last_written:
+            self._export_current(line)
 
-    def _best(self) -> Metrics | None:
-        """Return the record of the best model so far, if it was scored in the way that the run now scores."""
-        home = self._folder.start if self._folder.start.exists() else self._folder.path
-        record = read_record(home / "model")
-        if (
-            self._ranking is None
-            or not self._ranking.can_rank(record)
-            or not self._folder.is_scored_as_now(record)
-        ):
+    def _best_record(self) -> Metrics | None:
+        """Return the best model's record, if it can be compared with the evaluations to come."""
+        if self._ranking is None:
+            return None
+        if self._folder.start.exists():
+            record = read_record(self._folder.start / "model")
+        else:
+            record = read_record(self._folder.model)
+        if not self._ranking.can_rank(record) or not self._folder.is_scored_as_now(record):
             return None
         if record["step"] == 0 and not self._may_keep_start:
             return None
         return record
 
-    def _record(self, line: Metrics) -> Metrics:
-        changes = len(self._folder.changes.read())
-        return line | {CHANGES: changes} if changes else line
+    def _record_of(self, line: Metrics) -> Metrics:
+        """Return a step's metrics, with the number of times that scoring has changed, if it has."""
+        change_count = len(self._folder.changes.read())
+        if change_count == 0:
+            return line
+        return {**line, CHANGES: change_count}
 
-    def _write_start(self, line: Metrics) -> None:
+    def _set_start_aside(self, line: Metrics) -> None:
+        record = self._record_of(line)
         with atomic.new_folder(self._folder.start) as draft:
             for name, write in self._learner.exports().items():
                 (draft / name).mkdir()
                 write(draft / name)
-                (draft / name / MODEL_RECORD).write_text(json.dumps(self._record(line)))
+                (draft / name / MODEL_RECORD).write_text(json.dumps(record))
         self._folder.keep_private()
 
     def _export_start(self) -> None:
         record = read_record(self._folder.start / "model")
         for name in self._learner.exports():
             copy = partial(shutil.copytree, self._folder.start / name, dirs_exist_ok=True)
-            self._replace(name, copy, record)
+            self._replace_result(name, copy, record)
         atomic.remove_folder(self._folder.start)
 
-    def _export(self, line: Metrics) -> None:
-        self._keep_a_model_that_cannot_be_compared(line["step"])
-        record = self._record(line)
+    def _export_current(self, line: Metrics) -> None:
+        self._keep_incomparable_model(line["step"])
+        record = self._record_of(line)
         for name, write in self._learner.exports().items():
-            self._replace(name, write, record)
+            self._replace_result(name, write, record)
         self._last_written = record
-        is_compared = (
-            self._ranking is not None and self._ranking.can_rank(line) and line["step"] > 0
-        )
-        if self._folder.start.exists() and (is_compared or self._ranking is None):
+        if self._folder.start.exists() and self._supersedes_start(line):
             atomic.remove_folder(self._folder.start)
 
-    def _keep_a_model_that_cannot_be_compared(self, step: int) -> None:
-        """Copy `model/` aside if it won under another scoring, or is ahead of a run that had to go back."""
-        old = self._folder.exported()
+    def _supersedes_start(self, line: Metrics) -> bool:
+        """Say whether exporting this step means that the weights of step 0 can no longer win."""
+        if self._ranking is None:
+            return True
+        return self._ranking.can_rank(line) and line["step"] > 0
+
+    def _keep_incomparable_model(self, step: int) -> None:
+        """Copy `model/` aside if it won under another scoring, or the run has gone back past it."""
+        old = self._folder.model_metrics()
         if not old or old["step"] == step:
             return
-        won_otherwise = "eval_reward" in old and not self._folder.is_scored_as_now(old)
-        if not (won_otherwise or old["step"] > step):
+        won_under_other_scoring = "eval_reward" in old and not self._folder.is_scored_as_now(old)
+        is_ahead = old["step"] > step
+        if not (won_under_other_scoring or is_ahead):
             return
         place = atomic.unused_path(self._folder.earlier / f"step-{old['step']:06d}")
         with atomic.new_folder(place) as draft:
@@ -125,28 +142,31 @@ class Exporter:
                 if (self._folder.path / name).is_dir():
                     shutil.copytree(self._folder.path / name, draft / name, symlinks=True)
         self._warn(
-            f"The model of step {old['step']} cannot be compared with what follows. It is kept in {place}."
+            f"The model of step {old['step']} cannot be compared with what follows. "
+            f"It is kept in {place}."
         )
 
-    def _replace(self, name: str, write: Callable[[Path], object], record: Metrics) -> None:
+    def _replace_result(self, name: str, write: Callable[[Path], object], record: Metrics) -> None:
+        """Replace the result folder `name` by one that `write` fills."""
         folder = self._folder.path / name
-        is_same_step = json.dumps(read_record(folder)) == json.dumps(record)
-        outdated = {".safetensors"} if is_same_step else {".safetensors", ".onnx"}
-        with atomic.new_folder(
-            folder, last=partial(_keep_the_users_files, folder, outdated)
-        ) as draft:
+        outdated_suffixes = {".safetensors"}
+        # The records are compared as text, because a NaN does not equal itself.
+        if json.dumps(read_record(folder)) != json.dumps(record):
+            outdated_suffixes.add(".onnx")
+        carry_over = partial(_carry_over_users_files, folder, outdated_suffixes)
+        with atomic.new_folder(folder, before_rename=carry_over) as draft:
             write(draft)
             (draft / MODEL_RECORD).write_text(json.dumps(record))
         self._folder.keep_private()
 
 
-def _keep_the_users_files(old: Path, outdated: set[str], new: Path) -> None:
-    """Carry over files such as a model card. Those with an `outdated` suffix would be taken for the new weights."""
-    for path in old.glob("*"):
-        kept = new / path.name
-        if kept.is_dir():
-            _keep_the_users_files(path, outdated, kept)
-        elif path.is_dir() and not path.is_symlink():
-            shutil.copytree(path, kept, symlinks=True)
-        elif not kept.exists() and outdated.isdisjoint(path.suffixes):
-            shutil.copy2(path, kept, follow_symlinks=False)
+def _carry_over_users_files(old: Path, outdated_suffixes: set[str], new: Path) -> None:
+    """Copy files such as a model card, but none that would be taken for the new weights."""
+    for source in old.glob("*"):
+        target = new / source.name
+        if target.is_dir():
+            _carry_over_users_files(source, outdated_suffixes, target)
+        elif source.is_dir() and not source.is_symlink():
+            shutil.copytree(source, target, symlinks=True)
+        elif not target.exists() and outdated_suffixes.isdisjoint(source.suffixes):
+            shutil.copy2(source, target, follow_symlinks=False)

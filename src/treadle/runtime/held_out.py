@@ -1,7 +1,8 @@
 """Held-out scores that cannot rise because hard rows dropped out.
 
-Training leaves out an episode that has no reward. An evaluation must not, or a model whose wrong answers crash the
-reward would score full marks. There such an episode counts as 0, or as the lowest reward seen if that is less.
+Training leaves out an episode that has no reward. An evaluation must not, or a model whose wrong
+answers crash the reward would score full marks. There such an episode counts as 0, or as the lowest
+reward seen if that is less.
 """
 
 import re
@@ -10,65 +11,89 @@ from statistics import fmean
 
 from treadle.runtime.groups import Metrics
 
-Rewards = Sequence[
-    Sequence[float | None]
-]  # for each row, each episode's reward, or None if it was excluded
+# [rows, episodes of a row]. An episode that was excluded has None.
+Rewards = Sequence[Sequence[float | None]]
 
-LOWEST = "lowest_reward"
+LOWEST_REWARD = "lowest_reward"  # the metric that says what excluded episodes counted as
+PARTIAL_REWARD = re.compile("reward/.+|(task|role)/.+/reward")  # of one function, task or role
 
 
 def lowest_reward(rewards: Rewards) -> float:
     """Return what an excluded episode counts as."""
-    return min([0.0, *(reward for row in rewards for reward in row if reward is not None)])
+    lowest = 0.0
+    for row in rewards:
+        lowest = min([lowest, *_scored(row)])
+    return lowest
 
 
 def filled(rewards: Rewards, lowest: float) -> list[list[float]]:
     """Give every row its full number of rewards, with `lowest` for each that is missing."""
-    samples = max(1, *map(len, rewards))
-    scored = [[reward for reward in row if reward is not None] for row in rewards]
-    return [row + [lowest] * (samples - len(row)) for row in scored]
+    episodes_per_row = max(1, *map(len, rewards))
+    full_rows = []
+    for row in rewards:
+        scored = _scored(row)
+        missing = episodes_per_row - len(scored)
+        full_rows.append(scored + [lowest] * missing)
+    return full_rows
 
 
 def counting_excluded(metrics: Metrics, rewards: Rewards, lowest_before: float = 0.0) -> Metrics:
-    """Turn one set's figures, which are means over its scored episodes, into means over all of its episodes.
+    """Turn one set's means over its scored episodes into means over all of its episodes.
 
-    `lowest_before` is the lowest reward of the run's earlier evaluations, which may have scored the rows that are
-    missing now.
+    `lowest_before` is the lowest reward of the run's earlier evaluations, which may have scored the
+    rows that are missing in this one.
     """
+    counted = dict(metrics)
     lowest = min(lowest_before, lowest_reward(rewards))
     if lowest < 0:
-        metrics = metrics | {LOWEST: lowest}
-    every_reward = [reward for row in filled(rewards, lowest) for reward in row]
-    scored = sum(reward is not None for row in rewards for reward in row)
-    if scored == len(every_reward):
-        return metrics
-    metrics = metrics | {"excluded": len(every_reward) - scored}
-    if not scored:
-        return metrics
-    share = scored / len(every_reward)
-    parts = {
-        key: min(value, share * value)  # as if the others had scored 0, unless that would flatter
-        for key, value in metrics.items()
-        if re.fullmatch("reward/.+|(task|role)/.+/reward", key) and value is not None
-    }
-    return metrics | parts | {"reward": fmean(every_reward), "scored_reward": metrics["reward"]}
+        counted[LOWEST_REWARD] = lowest
+
+    all_rewards = []
+    for row in filled(rewards, lowest):
+        all_rewards.extend(row)
+    scored_count = sum(len(_scored(row)) for row in rewards)
+    if scored_count == len(all_rewards):
+        return counted
+    counted["excluded"] = len(all_rewards) - scored_count
+    if scored_count == 0:
+        return counted
+
+    scored_share = scored_count / len(all_rewards)
+    for key, value in metrics.items():
+        if PARTIAL_REWARD.fullmatch(key) and value is not None:
+            # The excluded episodes count as 0 here, unless that would raise a negative mean.
+            counted[key] = min(value, scored_share * value)
+    counted["reward"] = fmean(all_rewards)
+    counted["scored_reward"] = metrics["reward"]
+    return counted
 
 
 def evaluation_metrics(sets: Mapping[str, tuple[Metrics, Rewards]], previous: Metrics) -> Metrics:
-    """Name the figures of a run's evaluation, given each set's own and the run's `previous` evaluation.
+    """Return an evaluation's metrics, given those of each set and the run's `previous` evaluation.
 
-    One set's are `eval_KEY`. Several sets' are `eval/NAME/KEY`, and `eval_reward` is the mean of the sets.
-    A set of training rows counts in that mean only if there is no other, and `eval_trained_rows` then says so.
+    A single set's keys are `eval_KEY`. With several sets they are `eval/NAME/KEY`, and
+    `eval_reward` is the mean of the sets. A set of training rows counts in that mean only if there
+    is no other, and `eval_trained_rows` then says so.
     """
-    named: Metrics = {}
-    means = []
-    held_out = [name for name, (metrics, _) in sets.items() if not metrics.get("trained_rows")]
-    if not held_out:
-        named["eval_trained_rows"] = sum(metrics["trained_rows"] for metrics, _ in sets.values())
+    trained_rows = {name: metrics.get("trained_rows", 0) for name, (metrics, _) in sets.items()}
+    has_only_trained_rows = all(trained_rows.values())
+    evaluation: Metrics = {}
+    if has_only_trained_rows:
+        evaluation["eval_trained_rows"] = sum(trained_rows.values())
+
+    set_means = []
     for name, (metrics, rewards) in sets.items():
         prefix = "eval_" if len(sets) == 1 else f"eval/{name}/"
-        counted = counting_excluded(metrics, rewards, previous.get(prefix + LOWEST, 0.0))
-        named |= {prefix + key: value for key, value in counted.items()}
-        if name in held_out or not held_out:
-            means.append(counted["reward"])
-    return {"eval_reward": None if None in means else fmean(means)} | named
+        lowest_before = previous.get(prefix + LOWEST_REWARD, 0.0)
+        counted = counting_excluded(metrics, rewards, lowest_before)
+        for key, value in counted.items():
+            evaluation[prefix + key] = value
+        if has_only_trained_rows or not trained_rows[name]:
+            set_means.append(counted["reward"])
+
+    mean = None if None in set_means else fmean(set_means)
+    return {"eval_reward": mean, **evaluation}
+
+
+def _scored(row: Sequence[float | None]) -> list[float]:
+    return [reward for reward in row if reward is not None]

@@ -1,4 +1,4 @@
-"""What every HTTP server here has in common."""
+"""What the gateway, the dashboard and the server for remote workers have in common."""
 
 import socket
 import threading
@@ -10,13 +10,18 @@ from starlette.requests import Request
 
 from treadle.errors import UserError
 
+# Connections stay open longer than clients keep them, or one could close under a request.
+KEEP_ALIVE_SECONDS = 120
+SHUTDOWN_SECONDS = 2
+BACKLOG = 2048  # connections that may wait to be accepted
+
 
 class TooLarge(Exception):
     """A body is over its limit."""
 
 
 class HttpServer:
-    """An ASGI application on a thread of its own."""
+    """Serves an ASGI application on a thread of its own. Port 0 takes any free port."""
 
     def __init__(
         self,
@@ -26,37 +31,8 @@ class HttpServer:
         cert: str | None = None,
         key: str | None = None,
     ) -> None:
-        options: dict[str, Any] = {
-            "log_config": None,
-            "log_level": "error",
-            "access_log": False,
-            "lifespan": "off",
-        }
-        # Connections stay open longer than clients keep them, or one could close under a request.
-        options |= {
-            "timeout_keep_alive": 120,
-            "timeout_graceful_shutdown": 2,
-            "proxy_headers": False,
-        }
-        config = uvicorn.Config(
-            app, interface="asgi3", ws="none", ssl_certfile=cert, ssl_keyfile=key, **options
-        )
-        try:
-            config.load()
-        except OSError as error:
-            raise UserError(
-                f"tls_cert and tls_key must be a certificate and its key, in PEM: {error}."
-            ) from None
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, port), family=family, backlog=2048)
-        except (OSError, OverflowError) as error:
-            raise UserError(
-                f"Cannot listen on {host}:{port}: {error}. Choose another host or port."
-            ) from None
-        listener.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_NODELAY, 1
-        )  # or each answer waits 40 ms for its last part
+        config = _load_config(app, cert, key)
+        listener = _listen(host, port)
         self.port: int = listener.getsockname()[1]
         self.url = url_of(host, self.port, is_secure=bool(cert))
         self._server = uvicorn.Server(config)
@@ -66,20 +42,67 @@ class HttpServer:
         self._thread.start()
 
     def close(self) -> None:
+        """Stop serving, and wait until the thread has ended."""
         self._server.should_exit = True
         self._thread.join()
 
 
+def _load_config(app: Callable[..., Any], cert: str | None, key: str | None) -> uvicorn.Config:
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        ws="none",
+        lifespan="off",
+        ssl_certfile=cert,
+        ssl_keyfile=key,
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    try:
+        config.load()
+    except OSError as error:
+        raise UserError(
+            f"tls_cert and tls_key must be a certificate and its key, in PEM: {error}."
+        ) from None
+    return config
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if _is_ipv6(host) else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"Cannot listen on {host}:{port}: {error}. Choose another host or port."
+        ) from None
+    # Without this, the last packet of each answer is held back for 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _is_ipv6(host: str) -> bool:
+    return ":" in host
+
+
 def url_of(host: str, port: int, *, is_secure: bool) -> str:
-    return f"{'https' if is_secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    """Return the address of a server, such as `http://127.0.0.1:8000`."""
+    scheme = "https" if is_secure else "http"
+    if _is_ipv6(host):
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port}"
 
 
 async def read_body(request: Request, limit: int) -> bytes:
+    """Return a request's body, or raise `TooLarge` as soon as it is known to pass `limit` bytes."""
     if int(request.headers.get("content-length", 0)) > limit:
         raise TooLarge
-    raw = bytearray()
+    body = bytearray()
     async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > limit:
+        body += chunk
+        if len(body) > limit:
             raise TooLarge
-    return bytes(raw)
+    return bytes(body)

@@ -1,79 +1,91 @@
-"""One process's share of a machine."""
+"""One process's share of a machine: its role, its device, its cores and its memory."""
 
-import ctypes
-import mmap
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
 
 from treadle.errors import UserError
+from treadle.runtime.system.allocator import tune_allocator  # noqa: F401
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's malloc.h
-MADV_HUGEPAGE = 14
 KEPT_KERNELS = 128  # room for the shapes of one layer, which the next layer uses again
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
 class ProcessRole:
-    """One process's place in a run."""
+    """What one process does in a run, which decides what it loads and how much memory it needs."""
 
     samples: bool = True
     learns: bool = True
-    ranks: int = 1  # that the learner is sharded over
+    ranks: int = 1  # the number that the learner is sharded over
     neighbours: int = 1  # processes that draw on the same memory, this one included
-    versions: int = 1  # of the weights, that it holds at once
+    versions: int = 1  # how many versions of the weights it holds at once
     deterministic: bool = False
 
 
+class MainMemory(NamedTuple):
+    """The main memory that this process can use, in bytes."""
+
+    free: int
+    total: int
+
+
 def find_device(name: str) -> torch.device:
-    automatic = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(automatic if name == "auto" else name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    """Return the device that the `device` setting names, or refuse one that is not there."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    index = device.index or 0
+    if device.type == "cuda" and index >= torch.cuda.device_count():
         raise UserError(f"device: PyTorch sees no {device} on this machine. Use --device auto.")
     return device
 
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Without waiting for the work that is queued on the device."""
+    """Copy an array to a device, without waiting for the work that is queued there."""
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 def usable_cores() -> int:
-    own: Any = psutil.Process()
-    return (
-        len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else psutil.cpu_count() or 1
-    )  # macOS has none
+    """Return the number of cores that this process may run on."""
+    process: Any = psutil.Process()
+    # macOS cannot bind a process to cores.
+    if hasattr(process, "cpu_affinity"):
+        return len(process.cpu_affinity())
+    return psutil.cpu_count() or 1
 
 
-def main_memory() -> tuple[int, int]:
-    """Free and total bytes."""
+def main_memory() -> MainMemory:
+    """Return the machine's free and total memory, or a container's if that has a lower limit."""
     host = psutil.virtual_memory()
-    texts = [Path(path).read_text().strip() for path in CONTAINER_LIMITS if Path(path).exists()]
-    total = min([host.total, *(int(text) for text in texts if text.isdigit())])
-    return min(host.available, total - psutil.Process().memory_info().rss), total
+    total = host.total
+    for path in map(Path, CONTAINER_LIMITS):
+        if not path.exists():
+            continue
+        # A container without a limit has the word "max" here.
+        limit = path.read_text().strip()
+        if limit.isdigit():
+            total = min(total, int(limit))
+    used_here = psutil.Process().memory_info().rss
+    return MainMemory(free=min(host.available, total - used_here), total=total)
 
 
 @contextmanager
 def computing(threads: int | None, *, deterministic: bool) -> Iterator[None]:
-    """PyTorch's settings for a run. They are global, so the caller gets its own back."""
-    old_threads, was_deterministic = (
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-    )
+    """Set PyTorch's global threads and determinism for a block, and put them back after it."""
+    old_threads = torch.get_num_threads()
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(threads or old_threads)
     if deterministic:
-        os.environ.setdefault(
-            "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
-        )  # cuBLAS repeats itself only with a fixed one
+        # cuBLAS repeats its results only with a workspace of a fixed size.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
         yield
@@ -83,29 +95,11 @@ def computing(threads: int | None, *, deterministic: bool) -> Iterator[None]:
             torch.use_deterministic_algorithms(was_deterministic)
 
 
-def tune_allocator(expected_bytes: int) -> None:
-    """Spare the process page faults and TLB misses, where the C library is glibc.
-
-    By default it hands each large tensor back to the kernel, and the next one pays for its pages again. So the heap
-    is told to keep them, and is grown in advance over addresses that ask for huge pages. Untouched, those cost nothing.
-    """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc, size = ctypes.CDLL(None), ctypes.c_size_t(expected_bytes)
-    libc.mallopt(M_MMAP_MAX, 0)
-    libc.mallopt(M_TRIM_THRESHOLD, -1)
-    libc.malloc.restype = ctypes.c_void_p
-    if address := libc.malloc(size):
-        libc.madvise(
-            ctypes.c_void_p(address - address % mmap.PAGESIZE), size, MADV_HUGEPAGE
-        )  # a refusal is harmless
-        libc.free(ctypes.c_void_p(address))
-
-
 def bound_kernel_caches() -> None:
-    """oneDNN compiles half a megabyte for each shape of product, and every new length of text is a new shape.
+    """Limit the memory that compiled CPU kernels take. Call it before the first matrix product.
 
-    It and PyTorch each keep 1,024 of them, unless told otherwise before the process's first product.
+    oneDNN compiles half a megabyte for each shape of product, and every new length of text is a new
+    shape. It and PyTorch each keep 1,024 of them unless these variables say otherwise.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(KEPT_KERNELS))

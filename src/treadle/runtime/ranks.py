@@ -1,17 +1,21 @@
-"""Every rank of a learner runs the same code on the same batch."""
+"""The processes that a learner is spread over. Each rank runs the same code on the same batch."""
 
 import torch
 import torch.distributed as dist
 
 
 class Ranks:
-    """torch.distributed's default group, or a single rank if there is none."""
+    """This process's place in torch.distributed's default group, or a single rank without one."""
 
     def __init__(self) -> None:
-        joined = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        self.rank = 0
+        self.size = 1
+        if dist.is_available() and dist.is_initialized():
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum a tensor over all ranks in place, and return it. Every rank must call this."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor

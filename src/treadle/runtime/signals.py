@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM and a closed terminal into a request that the run honours where it can be saved."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a request to stop where the run can be saved."""
 
 import signal
 import threading
@@ -10,28 +10,30 @@ from treadle.errors import Interrupted
 
 
 class StopRequest:
-    """Catches the signals that end a process, for as long as it is entered."""
+    """A context manager that notes the signals which would end the process, for `check` to raise.
+
+    A second Ctrl-C interrupts at once.
+    """
 
     def __init__(self, on_request: Callable[[], None]) -> None:
         self._on_request = on_request
         self._received: int | None = None
-        self._previous: dict[signal.Signals, Any] = {}
+        self._previous_handlers: dict[signal.Signals, Any] = {}
 
     def __enter__(self) -> "StopRequest":
-        if (
-            threading.current_thread() is not threading.main_thread()
-        ):  # only that one may set handlers
+        # Only the main thread may set handlers.
+        if threading.current_thread() is not threading.main_thread():
             return self
         caught = [signal.SIGINT, signal.SIGTERM]
-        if (
-            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-        ):  # under nohup, the run is meant to outlive its terminal
+        # Under nohup SIGHUP is ignored, because the run is meant to outlive its terminal.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             caught.append(signal.SIGHUP)
-        self._previous = {number: signal.signal(number, self._handle) for number in caught}
+        for number in caught:
+            self._previous_handlers[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def check(self) -> None:
@@ -40,7 +42,7 @@ class StopRequest:
             raise Interrupted(self._received)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
-        if self._received == number == signal.SIGINT:
+        if number == signal.SIGINT and self._received == signal.SIGINT:
             raise KeyboardInterrupt
         self._received = number
         self._on_request()

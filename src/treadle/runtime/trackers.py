@@ -15,34 +15,49 @@ from treadle.runtime.redaction import masked, redact
 
 
 class Tracker(Protocol):
-    """It is made from the run's folder, its settings, and the step from which earlier values are void."""
+    """A service that charts metrics.
 
-    def log(self, step: int, values: dict[str, float]) -> None: ...
+    A tracker is made from the run's folder, its settings, and the next step to be logged. What an
+    interrupted run logged from that step on is void.
+    """
 
-    def close(self) -> None: ...
+    def log(self, step: int, values: dict[str, float]) -> None:
+        """Record one step's metrics."""
+
+    def close(self) -> None:
+        """Send what is left, and end the run's entry."""
 
 
 class TensorBoard:
+    """Writes TensorBoard's event files into the run folder."""
+
     def __init__(self, run: Path, config: dict[str, Any], next_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(str(run / "tensorboard"), purge_step=next_step)
 
     def log(self, step: int, values: dict[str, float]) -> None:
+        """Write one step's metrics, and flush them so that they show at once."""
         for key, value in values.items():
             self._writer.add_scalar(key, value, step)
         self._writer.flush()
 
     def close(self) -> None:
+        """Close the event file."""
         self._writer.close()
 
 
 class WeightsAndBiases:
-    """Its own step cannot go back as a resumed run's does, so ours is a metric, which is every chart's axis."""
+    """Sends metrics to Weights & Biases.
+
+    Its own step counter cannot go back, as the step of a resumed run does. So the step is logged as
+    a metric, which every chart takes as its axis.
+    """
 
     def __init__(self, run: Path, config: dict[str, Any], next_step: int) -> None:
         wandb = importlib.import_module("wandb")
-        # It would upload the command line, all that is printed, and the Git remote's address. Each can hold a secret.
+        # By default it uploads the command line, all that is printed, and the Git remote's
+        # address. Each of them can hold a secret.
         private = wandb.Settings(
             x_disable_meta=True, console="off", disable_git=True, save_code=False
         )
@@ -65,15 +80,21 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        self._run.log(values | {"step": step})
+        """Send one step's metrics."""
+        self._run.log({**values, "step": step})
 
     def close(self) -> None:
+        """Finish the run in Weights & Biases."""
         self._run.finish()
 
 
 @contextmanager
 def _outside_the_callers_sweep(wandb: Any) -> Iterator[None]:
-    """In a sweep or a launched job, W&B gives every new run the same id. If the caller has opened it, it is theirs."""
+    """Let a run that starts in this block have its own id.
+
+    In a sweep or a launched job, W&B gives every new run the same id. If the caller has a run open
+    already, that id is theirs.
+    """
     if wandb.run is None:
         yield
         return
@@ -90,7 +111,11 @@ def _outside_the_callers_sweep(wandb: Any) -> Iterator[None]:
 
 
 class Trackio:
-    """Trackio ends the open run when another starts, but it knows that run by a context variable. Ours has its own."""
+    """Sends metrics to Trackio.
+
+    Trackio ends the open run when another starts, and finds the open one in a context variable.
+    This run lives in a context of its own, so that it leaves the caller's run alone.
+    """
 
     def __init__(self, run: Path, config: dict[str, Any], next_step: int) -> None:
         self._trackio = importlib.import_module("trackio")
@@ -104,15 +129,18 @@ class Trackio:
         )
 
     def log(self, step: int, values: dict[str, float]) -> None:
+        """Send one step's metrics."""
         self._run.log(values, step=step)
 
     def close(self) -> None:
+        """Finish the run in Trackio."""
         self._context.run(self._trackio.finish)
 
 
 def _identity(run: Path) -> str:
-    """The same for a run and its resumptions, and another for a new run at the same path."""
-    if not (path := run / "tracker-id.txt").exists():
+    """Return an id that a run keeps when it is resumed. A new run at the same path gets another."""
+    path = run / "tracker-id.txt"
+    if not path.exists():
         atomic.write_text(path, secrets.token_hex(4))
     return path.read_text().strip()
 

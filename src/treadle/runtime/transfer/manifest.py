@@ -1,4 +1,8 @@
-"""What a version consists of. Everything is named by the SHA-256 of its bytes, so history cannot be mistaken."""
+"""The records that describe a version of the weights.
+
+Contents are named by their SHA-256 and not by a step. After a restart the same step can come again
+with other weights, and a worker must not mistake them for the ones that it holds.
+"""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,15 +14,15 @@ import torch
 from pydantic import TypeAdapter
 
 DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float32)}
-BITS = {2: torch.int16, 4: torch.int32}  # by the size of an element
+INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32}  # by the bytes of an element
 
 
 class Unavailable(Exception):
-    """A version cannot be put together just now."""
+    """A version cannot be put together at the moment. A later attempt may succeed."""
 
 
 class Piece(NamedTuple):
-    """A run of a flattened tensor."""
+    """The elements `start:stop` of the flattened tensor that is called `name`."""
 
     name: str
     start: int
@@ -26,77 +30,102 @@ class Piece(NamedTuple):
 
 
 class Delta(NamedTuple):
+    """A reference to the blob that turns a chunk's contents into their successor."""
+
     base: str  # the digest of the contents that it applies to
-    digest: str  # its own
-    size: int
+    digest: str  # the digest of the delta's own bytes
+    size: int  # bytes
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """Pieces laid end to end. The same pieces make a chunk in each version that has the same tensors."""
+    """Pieces of tensors laid end to end, and the blobs from which their contents can be built.
+
+    Versions with the same tensors are cut in the same places, so `pieces` identifies a chunk from
+    one version to the next.
+    """
 
     pieces: tuple[Piece, ...]
-    origin: int  # the rank that serves its blobs
-    digest: str  # of its contents in this version
-    dense: str  # contents that are served whole: these, or the base of one of the deltas
-    deltas: tuple[
-        Delta, ...
-    ]  # oldest first, each on the result of the one before, and the last ending here
+    # The learner rank that serves the chunk's blobs.
+    origin: int
+    # The digest of the chunk's contents in this version.
+    digest: str
+    # The digest of contents that are served whole: this version's, or the base of one of `deltas`.
+    dense: str
+    # The oldest comes first. Each applies to the result of the one before, and the last gives
+    # this version's contents.
+    deltas: tuple[Delta, ...]
 
     def deltas_from(self, contents: str | None) -> Sequence[Delta] | None:
+        """Return the deltas that lead here from the contents with this digest, or None."""
         if contents == self.digest:
             return ()
-        starts = [index for index, delta in enumerate(self.deltas) if delta.base == contents]
-        return self.deltas[starts[-1] :] if starts else None
+        # Contents can come twice in a chain, and then the later place gives the shorter way.
+        for index in reversed(range(len(self.deltas))):
+            if self.deltas[index].base == contents:
+                return self.deltas[index:]
+        return None
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The table of contents of one version, or of one learner rank's part of it."""
+
     step: int
     dtype: torch.dtype
     shapes: Mapping[str, tuple[int, ...]]
     chunks: tuple[Chunk, ...]
-    update_bytes: int  # what a worker that has the version before needs
+    update_bytes: int  # what a worker that holds the previous version has to fetch
 
     @classmethod
     def joined(cls, by_rank: Sequence["Manifest"]) -> "Manifest":
-        first, chunks = by_rank[0], tuple(chunk for part in by_rank for chunk in part.chunks)
+        """Combine the learner ranks' manifests of one step into that of the whole version."""
+        chunks: list[Chunk] = []
+        for part in by_rank:
+            chunks.extend(part.chunks)
+        first = by_rank[0]
         return cls(
-            first.step,
-            first.dtype,
-            first.shapes,
-            chunks,
-            sum(part.update_bytes for part in by_rank),
+            step=first.step,
+            dtype=first.dtype,
+            shapes=first.shapes,
+            chunks=tuple(chunks),
+            update_bytes=sum(part.update_bytes for part in by_rank),
         )
 
     def to_json(self) -> Any:
-        return _WIRE.dump_python(
-            (self.step, str(self.dtype), dict(self.shapes), self.chunks), mode="json"
-        )
+        """Return the manifest as JSON values, without `update_bytes`, which no worker needs."""
+        fields = (self.step, str(self.dtype), dict(self.shapes), self.chunks)
+        return _WIRE_FORMAT.dump_python(fields, mode="json")
 
     @classmethod
     def from_json(cls, value: Any) -> "Manifest":
-        step, dtype, shapes, chunks = _WIRE.validate_python(value)
-        return cls(step, DTYPES[dtype], shapes, chunks, 0)
+        """Validate what `to_json` gave, and return the manifest."""
+        step, dtype, shapes, chunks = _WIRE_FORMAT.validate_python(value)
+        return cls(step, DTYPES[dtype], shapes, chunks, update_bytes=0)
 
 
-_WIRE = TypeAdapter(tuple[int, str, dict[str, tuple[int, ...]], tuple[Chunk, ...]])
+_WIRE_FORMAT = TypeAdapter(tuple[int, str, dict[str, tuple[int, ...]], tuple[Chunk, ...]])
 
 
 def blobs_of(manifests: Iterable[Manifest]) -> dict[str, int]:
-    """Each one's origin."""
-    chunks = [chunk for manifest in manifests for chunk in manifest.chunks]
-    return {
-        blob: chunk.origin
-        for chunk in chunks
-        for blob in (chunk.dense, *(own.digest for own in chunk.deltas))
-    }
+    """Return the digest of every blob that these manifests name, with the rank that serves it."""
+    origins = {}
+    for manifest in manifests:
+        for chunk in manifest.chunks:
+            origins[chunk.dense] = chunk.origin
+            for delta in chunk.deltas:
+                origins[delta.digest] = chunk.origin
+    return origins
 
 
 def digest_of(data: Any) -> str:
+    """Return the SHA-256 of bytes or of an array's memory."""
     return hashlib.sha256(data).hexdigest()
 
 
 def bits_of(values: torch.Tensor) -> np.ndarray:
-    """A view as integers. Comparing or subtracting floats would lose NaNs, signed zeros and last bits."""
-    return values.view(BITS[values.itemsize]).view(-1).numpy()
+    """Return a flat view of a tensor's memory as integers.
+
+    Comparing or subtracting the floats themselves would lose NaNs, signed zeros and last bits.
+    """
+    return values.view(INTEGER_OF_SIZE[values.itemsize]).view(-1).numpy()

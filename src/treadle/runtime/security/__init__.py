@@ -1,0 +1,1 @@
+"""Secrets: how they are recognised, kept out of what a run stores, and required of clients."""

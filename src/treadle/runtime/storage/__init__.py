@@ -1,0 +1,1 @@
+"""The run folder and its files: logs, episodes, checkpoints and the exported model."""

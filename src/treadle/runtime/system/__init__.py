@@ -1,0 +1,1 @@
+"""What a process needs from its machine: devices, memory, ranks, signals, threads and sockets."""
