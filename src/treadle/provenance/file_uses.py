@@ -1,98 +1,126 @@
-"""Tells from a module's text which of the files that it names it reads, and which it writes."""
+"""Tells from a module's source which of the files that it names it reads, and which it writes.
+
+Nothing is run, so this is a guess. Any string may be a file's name. A string is followed through
+the variables that it is assigned to, up to the calls that it reaches.
+"""
 
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-# The names of functions and methods, as in `np.load`, `pandas.read_csv`, `Path.write_text` and `DataFrame.to_json`.
+# These match the last name of a function, as in `np.load`, `pandas.read_csv` and `frame.to_json`.
 READING = re.compile(r"open|load\w*|read_\w+")
 WRITING = re.compile(r"write_\w+|save\w*|to_(csv|json|parquet|excel)")
+LEAVING_ALONE = re.compile(r"Path|str|join\w*|with_name|abspath|exists|isfile")
+
+# This matches a mode of `open` that allows writing.
 WRITING_MODE = re.compile(r"[bt]?([awx][bt]?\+?|r[bt]?\+)[bt]?")
-DATABASES = ("shelve.open", "dbm.open")  # which are written without a mode that says so
-LOOKING = re.compile(
-    r"Path|str|join\w*|with_name|abspath|exists|isfile"
-)  # which leave a file as it is
-PATH_METHODS = ("write_text", "write_bytes")  # whose argument is the content, and not the file
+# What these open can be written without a mode that says so.
+DATABASES = ("shelve.open", "dbm.open")
+# The argument of these methods is the content, and not the file.
+PATH_METHODS = ("write_text", "write_bytes")
+
+# The strings that each variable may hold, by the variable's name.
+_Variables = Mapping[str, set[str]]
 
 
 class FileUses(NamedTuple):
-    """Texts in a module, any of which may be a file's name."""
+    """The strings in some code, any of which may be a file's name."""
 
-    named: set[str]
-    only_read: set[str]  # and handed to nothing that could write it
+    named: set[str]  # all of them
+    only_read: set[str]  # read, and passed to nothing that could write them
     only_written: set[str]
 
 
 def file_uses(code: ast.AST, module: ast.Module, arguments: Iterable[tuple[str, str]]) -> FileUses:
-    """Follow each text to the calls in `code` that open it, also through the variables of its module.
+    """Sort the strings in `code` by what its calls do with them.
 
-    `arguments` are further variables, each with its text.
+    `code` is `module` or a part of it. `arguments` are further variables, each with its string.
     """
-    texts_of: dict[str, set[str]] = defaultdict(set)  # by variable
-    for name, text in arguments:
-        texts_of[name].add(text)
-    for node in ast.walk(module):
-        # What is computed from a file's content is not the file.
-        if (
-            isinstance(node, ast.Assign | ast.AnnAssign)
-            and node.value
-            and not _reads_a_file(node.value)
-        ):
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                texts_of[ast.unparse(target)] |= _texts_in(node.value, texts_of)
-
-    named = _texts_in(code, texts_of)
+    variables = _strings_by_variable(module, arguments)
+    named = _strings_in(code, variables)
     read: set[str] = set()
     written: set[str] = set()
-    handed_on: set[str] = set()
+    maybe_written: set[str] = set()
     for call in ast.walk(code):
         if not isinstance(call, ast.Call):
             continue
-        # The file is the object of a method, or else the first argument.
-        places = [call.func] if _verb(call) in PATH_METHODS else [call.func, *call.args[:1]]
-        files = {
-            text
-            for place in places
-            for text in _texts_in(place, texts_of)
-            if not WRITING_MODE.fullmatch(text)
-        }
-        if _writes(call, texts_of):
+        if _writes(call, variables):
+            files = _files_of(call, variables)
             written |= files
-            if not files:  # so it may be any of them
-                handed_on |= named
-        elif READING.fullmatch(_verb(call)) and ast.unparse(call.func) not in DATABASES:
-            read |= files
-        elif not LOOKING.fullmatch(_verb(call)):
-            given = [
-                argument for argument in (*call.args, *call.keywords) if not _reads_a_file(argument)
-            ]
-            handed_on.update(*(_texts_in(argument, texts_of) for argument in given))
-    return FileUses(named, read - written - handed_on, written - read)
+            if not files:
+                # The call writes an unknown file, which may be any of the named ones.
+                maybe_written |= named
+        elif READING.fullmatch(_function_name(call)) and ast.unparse(call.func) not in DATABASES:
+            read |= _files_of(call, variables)
+        elif not LEAVING_ALONE.fullmatch(_function_name(call)):
+            maybe_written |= _strings_passed_to(call, variables)
+    return FileUses(named, only_read=read - written - maybe_written, only_written=written - read)
 
 
-def _verb(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+def _strings_by_variable(module: ast.Module, arguments: Iterable[tuple[str, str]]) -> _Variables:
+    variables: dict[str, set[str]] = defaultdict(set)
+    for name, text in arguments:
+        variables[name].add(text)
+    for node in ast.walk(module):
+        if isinstance(node, ast.Assign):
+            targets = node.targets
+        elif isinstance(node, ast.AnnAssign):
+            targets = [node.target]
+        else:
+            continue
+        # What is computed from a file's content is not the file.
+        if node.value is None or _reads_a_file(node.value):
+            continue
+        for target in targets:
+            variables[ast.unparse(target)] |= _strings_in(node.value, variables)
+    return variables
 
 
-def _reads_a_file(value: ast.AST) -> bool:
-    return any(
-        isinstance(node, ast.Call) and READING.fullmatch(_verb(node)) for node in ast.walk(value)
-    )
-
-
-def _writes(call: ast.Call, texts_of: dict[str, set[str]]) -> bool:
-    if _verb(call) != "open":
-        return bool(WRITING.fullmatch(_verb(call)))
-    return any(map(WRITING_MODE.fullmatch, _texts_in(call, texts_of)))
-
-
-def _texts_in(code: ast.AST, texts_of: dict[str, set[str]]) -> set[str]:
-    texts = set()
+def _strings_in(code: ast.AST, variables: _Variables) -> set[str]:
+    """Return the string literals in some code, and the strings that its variables may hold."""
+    strings = set()
     for node in ast.walk(code):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
-            texts.add(node.value)
+            strings.add(node.value)
         elif isinstance(node, ast.Name | ast.Attribute):
-            texts |= texts_of.get(ast.unparse(node), set())
-    return texts
+            strings |= variables.get(ast.unparse(node), set())
+    return strings
+
+
+def _files_of(call: ast.Call, variables: _Variables) -> set[str]:
+    """Return the strings that may name a call's file, in its object or its first argument."""
+    strings = _strings_in(call.func, variables)
+    if call.args and _function_name(call) not in PATH_METHODS:
+        strings |= _strings_in(call.args[0], variables)
+    return {text for text in strings if not WRITING_MODE.fullmatch(text)}
+
+
+def _strings_passed_to(call: ast.Call, variables: _Variables) -> set[str]:
+    strings = set()
+    for argument in (*call.args, *call.keywords):
+        if not _reads_a_file(argument):
+            strings |= _strings_in(argument, variables)
+    return strings
+
+
+def _function_name(call: ast.Call) -> str:
+    """Return the last name of what is called, such as `load` for `np.load(...)`."""
+    if isinstance(call.func, ast.Attribute):
+        return call.func.attr
+    if isinstance(call.func, ast.Name):
+        return call.func.id
+    return ""
+
+
+def _reads_a_file(code: ast.AST) -> bool:
+    calls = (node for node in ast.walk(code) if isinstance(node, ast.Call))
+    return any(READING.fullmatch(_function_name(call)) for call in calls)
+
+
+def _writes(call: ast.Call, variables: _Variables) -> bool:
+    if _function_name(call) == "open":
+        return any(WRITING_MODE.fullmatch(text) for text in _strings_in(call, variables))
+    return bool(WRITING.fullmatch(_function_name(call)))

@@ -1,4 +1,9 @@
-"""Fingerprints of the code that a recipe names, so that a resume can tell what has changed."""
+"""Fingerprints of the code that a recipe names, so that a resume can tell what has changed.
+
+A piece of code is described by a sequence of strings, its *parts*, and the fingerprint is their
+hash. Stored runs hold such fingerprints, so a change to the parts or to their order would make
+every resume report that its code has changed.
+"""
 
 import ast
 import hashlib
@@ -9,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,36 +26,37 @@ from treadle.tasks.pinning import read_source, sources_of
 from treadle.tasks.settings import Function
 from treadle.tasks.source_code import Sources, file_of, parsed, read_with_imports
 
-PLAIN_TYPES = (str, bytes, int, float, type(None))
+PLAIN_TYPES = (str, bytes, int, float, type(None))  # their `repr` says all about them
 
 
 def digest(parts: Iterable[str]) -> str:
-    total = hashlib.sha256()
+    """Return the fingerprint of a sequence of strings."""
+    sha256 = hashlib.sha256()
     for part in parts:
-        total.update(part.encode(errors="surrogatepass") + b"\0")
-    return total.hexdigest()[:DIGITS]
+        sha256.update(part.encode(errors="surrogatepass") + b"\0")
+    return sha256.hexdigest()[:DIGITS]
 
 
 def code_fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
-    """Return a fingerprint for each setting that names code. Moving, reformatting or commenting it changes none."""
+    """Return a fingerprint for each setting that names code.
+
+    Moving, reformatting or commenting the code changes none of them.
+    """
     fingerprints = {}
     for key, value in values.items():
-        parts = [
-            part for function in functions_in({key: value}) for part in _function_parts(function)
-        ]
-        parts += map(_script_digest, command_files({key: value}))
+        setting = {key: value}
+        parts: list[str] = []
+        for function in functions_in(setting):
+            parts.extend(_function_parts(function))
+        for script in command_files(setting):
+            parts.append(_script_digest(script))
         if parts:
             fingerprints[key] = digest(parts)
     return fingerprints
 
 
-def _script_digest(file: Path) -> str:
-    if file.suffix == ".py":
-        return digest(_module_parts({file: file.read_bytes()}))
-    return file_digest(file)
-
-
 def uses_a_built_in_reward(values: Mapping[str, Any]) -> bool:
+    """Say whether the settings name one of the rewards that come with Treadle."""
     return any(map(_is_built_in_reward, functions_in(values)))
 
 
@@ -58,28 +64,39 @@ def _is_built_in_reward(function: Function) -> bool:
     return isinstance(function, str) and function in BUILT_IN["reward"] and function != "none"
 
 
+def _script_digest(file: Path) -> str:
+    if file.suffix == ".py":
+        return digest(_source_parts({file: file.read_bytes()}))
+    return file_digest(file)
+
+
 def _function_parts(function: Function) -> Iterator[str]:
+    """Describe a built-in reward, a Python object, a function in a file, or one in a package."""
     yield name_of(function)
     if _is_built_in_reward(function):
         yield f"revision {BUILT_IN_REVISION}"
     elif not isinstance(function, str):
-        yield from _object_parts(function, set())
+        yield from _object_parts(function, seen=set())
     elif file_of(function):
-        yield from _module_parts(sources_of([function]))
+        yield from _source_parts(sources_of([function]))
     else:
         yield function
+        module, _, _ = function.partition(":")
+        package, _, _ = module.partition(".")
         with suppress(PackageNotFoundError, ValueError):
-            yield version(function.partition(":")[0].partition(".")[0])
+            yield version(package)
 
 
-def _module_parts(sources: Sources) -> list[str]:
+def _source_parts(sources: Sources) -> list[str]:
+    """Return each module's code in a standard form, without its comments and its path."""
     return sorted(ast.unparse(parsed(source)) for source in sources.values())
 
 
 def _object_parts(value: Any, seen: set[int]) -> Iterator[str]:
-    """Describe a function that was given in Python by its code and by the values that it refers to.
+    """Describe a function that was given in Python by its code and the values that it refers to.
 
-    Its file would not do: a script's or a notebook's holds the run's settings too, which a resume may change.
+    Its file would not do. A script or a notebook also holds the run's settings, and a resume may
+    change those.
     """
     if isinstance(value, PLAIN_TYPES):
         yield repr(value)
@@ -87,11 +104,12 @@ def _object_parts(value: Any, seen: set[int]) -> Iterator[str]:
     if id(value) in seen:
         return
     seen.add(id(value))
-    for inner in _referred_to(value):
-        yield from _object_parts(inner, seen)
+    for component in _components(value):
+        yield from _object_parts(component, seen)
 
 
-def _referred_to(value: Any) -> list[Any]:
+def _components(value: Any) -> list[Any]:
+    """Return the values that decide how an object behaves."""
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, CodeType):
@@ -101,71 +119,83 @@ def _referred_to(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
     if isinstance(value, set | frozenset):
-        return sorted(item for item in map(repr, value) if " at 0x" not in item)
+        # A set's order and an object's address differ from one process to the next.
+        return sorted(text for text in map(repr, value) if " at 0x" not in text)
     if isinstance(value, re.Pattern):
         return [value.pattern]
     if isinstance(value, np.ndarray):
-        return (
-            value.ravel().tolist()
-            if value.dtype.hasobject
-            else [hashlib.sha256(value.tobytes()).hexdigest()]
-        )
+        return _array_components(value)
     if inspect.ismethod(value):
         return [value.__func__, value.__self__]
     if inspect.ismodule(value):
-        file = file_of(value)
-        return (
-            list(_module_parts(read_with_imports([file], read_source)))
-            if file
-            else [value.__name__]
-        )
-    if not _is_the_users(value):
-        name = getattr(value, "__qualname__", type(value).__name__)
-        return [name, getattr(value, "__wrapped__", None), *_options_of(value)]
+        return _module_components(value)
+    if not _is_users_code(value):
+        return _library_components(value)
     if inspect.isfunction(value):
-        cells = []
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # an empty one
-                cells.append(cell.cell_contents)
-        used = [
-            value.__globals__[name]
-            for name in _names_in(value.__code__)
-            if name in value.__globals__
-        ]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *used]
+        return _function_components(value)
     if inspect.isclass(value):
-        members = [
-            getattr(member, "__func__", member)
-            for name, member in vars(value).items()
-            if name != "__module__"
-        ]
-        return [
-            *value.__bases__,
-            *(member for member in members if inspect.isfunction(member) or not callable(member)),
-        ]
+        return _class_components(value)
     return [type(value), getattr(value, "__dict__", None)]
 
 
-def _options_of(value: Any) -> list[Any]:
-    """Return what a library's callable object was made with, such as the model and the label of a `RewardModel`."""
-    if not callable(value) or inspect.isclass(value):
-        return []
-    return [
-        option
-        for option in getattr(value, "__dict__", {}).values()
-        if isinstance(option, PLAIN_TYPES)
-    ]
+def _array_components(array: np.ndarray) -> list[Any]:
+    if array.dtype.hasobject:
+        return array.ravel().tolist()
+    return [hashlib.sha256(array.tobytes()).hexdigest()]
 
 
-def _is_the_users(value: Any) -> bool:
+def _module_components(module: ModuleType) -> list[str]:
+    """Describe a module of the user's by its source, and a library's by its name."""
+    file = file_of(module)
+    if file:
+        return _source_parts(read_with_imports([file], read_source))
+    return [module.__name__]
+
+
+def _library_components(value: Any) -> list[Any]:
+    """Describe a library's object by its name, what it wraps, and what it was made with."""
+    name = getattr(value, "__qualname__", type(value).__name__)
+    components = [name, getattr(value, "__wrapped__", None)]
+    # A callable object has options, such as the model and the label of a `RewardModel`.
+    if callable(value) and not inspect.isclass(value):
+        attributes = getattr(value, "__dict__", {}).values()
+        components += [option for option in attributes if isinstance(option, PLAIN_TYPES)]
+    return components
+
+
+def _function_components(function: FunctionType) -> list[Any]:
+    components = [function.__code__, function.__defaults__, function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        # A cell is empty if its variable has not been assigned.
+        with suppress(ValueError):
+            components.append(cell.cell_contents)
+    for name in _names_in(function.__code__):
+        if name in function.__globals__:
+            components.append(function.__globals__[name])
+    return components
+
+
+def _class_components(cls: type) -> list[Any]:
+    """Describe a class by its bases, its methods and its data."""
+    components: list[Any] = list(cls.__bases__)
+    for name, member in vars(cls).items():
+        if name == "__module__":
+            continue
+        # A static method or a class method wraps its function.
+        unwrapped = getattr(member, "__func__", member)
+        if inspect.isfunction(unwrapped) or not callable(unwrapped):
+            components.append(unwrapped)
+    return components
+
+
+def _is_users_code(value: Any) -> bool:
     return getattr(value, "__module__", None) == "__main__" or file_of(value) is not None
 
 
 def _names_in(code: CodeType) -> list[str]:
-    nested = [
-        name
-        for constant in code.co_consts
-        if isinstance(constant, CodeType)
-        for name in _names_in(constant)
-    ]
-    return [*code.co_names, *nested]
+    """Return the names of globals and attributes that code uses, also in nested functions."""
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += _names_in(constant)
+    return names
