@@ -1,14 +1,27 @@
-"""Which of a table's columns hold what."""
+"""Finds which of a table's columns hold what.
+
+What a column holds is its *role*: a part of the observation, that part's next value, the action,
+the reward, a flag, the episode or the time. The setting `columns` chooses columns for a role.
+Otherwise they are found by their usual names.
+"""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from treadle.control.spaces import MASK, WHOLE
 from treadle.errors import UserError, did_you_mean
 from treadle.tasks.data.rows import column_key
 
-NAMES = {  # in order of preference
+Columns = Mapping[str, list[str]]  # the names of columns, by their role
+
+NEXT = "next_"  # begins the role of a part's next value
+TIME = "time"
+ONE_COLUMN_ROLES = ("reward", "terminated", "truncated", "episode")
+
+# All names here are in order of preference.
+DONE_NAMES = ("done", "dones")
+USUAL_NAMES = {
     WHOLE: ("observation", "observations", "obs", "state", "states"),
     "action": ("action", "actions", "act"),
     "reward": ("reward", "rewards", "rew"),
@@ -18,132 +31,168 @@ NAMES = {  # in order of preference
         "terminations",
         "terminal",
         "terminals",
-        "done",
-        "dones",
+        *DONE_NAMES,
     ),
-    "truncated": ("truncated", "truncation", "truncations", "timeout", "timeouts", "done", "dones"),
+    "truncated": ("truncated", "truncation", "truncations", "timeout", "timeouts", *DONE_NAMES),
     "episode": ("episode", "episode_id", "episode_index"),
 }
-SINGLE = ("reward", "terminated", "truncated", "episode")
-HEADER_WORDS = frozenset(name for names in NAMES.values() for name in names)
-NEXT = "next_"
-TIME = "time"
+# A line of a file that has some of these words is its header.
+HEADER_WORDS = frozenset().union(*USUAL_NAMES.values())
+NEXT_SPELLINGS = (NEXT + "{}", "{}_next")
+
 DATE_NAMES = ("date", "datum", "day")
 COUNTER_NAMES = (
-    "step",
-    "steps",
-    "timestep",
-    "time_step",
-    "step_index",
-    "tick",
-    "frame",
-    "frame_index",
+    *("step", "steps", "timestep", "time_step", "step_index"),
+    *("tick", "frame", "frame_index"),
 )
-AMBIGUOUS_TIME_NAMES = (  # these are the time only if they move as a clock does
+# A column with one of these names is the time only if it moves as a clock does.
+AMBIGUOUS_TIME_NAMES = (
     *("t", "ts", "seconds", "secs", "millis", "micros", "minutes", "hours"),
-    *(*COUNTER_NAMES, "day"),
+    *COUNTER_NAMES,
+    "day",
 )
-TIME_NAMES = (  # in order of preference
+TIME_NAMES = (
     *("timestamp", "timestamps", "time_stamp", "datetime", "date_time", "date/time", "zeitstempel"),
-    *(
-        "time",
-        "zeit",
-        "uhrzeit",
-        "sim_time",
-        "elapsed",
-        "elapsed_time",
-        "unix_time",
-        "log_time",
-        "stamp",
-    ),
-    *("%time", "tiempo", *DATE_NAMES),
+    *("time", "zeit", "uhrzeit", "sim_time", "elapsed", "elapsed_time", "unix_time", "log_time"),
+    *("stamp", "%time", "tiempo"),
+    *DATE_NAMES,
     *AMBIGUOUS_TIME_NAMES,
 )
-TIME_UNIT = re.compile(r"_?[(\[].*[)\]]$|_(s|secs?|seconds|ms|us|ns|min|h|utc|local|unix|epoch)$")
+# This matches the end of a name such as `time_[s]` or `time_utc`.
+UNIT_SUFFIX = re.compile(r"_?[(\[].*[)\]]$|_(s|secs?|seconds|ms|us|ns|min|h|utc|local|unix|epoch)$")
+# This matches `t` alone or with a unit of time. `T [°C]` is a temperature.
+T_AS_TIME = re.compile(r"t(_?[(\[]?(s|secs?|seconds|ms|us|ns|min|h)[)\]]?)?")
 
 
 def find_columns(
-    present: Sequence[str], parts: Collection[str], chosen: Mapping[str, Sequence[str]], name: str
+    present: Sequence[str], parts: Collection[str], chosen: Columns, table_name: str
 ) -> dict[str, list[str]]:
-    """By what they hold, for the observation's `parts`. What the table lacks is left out."""
-    roles = [*parts, *(NEXT + part for part in parts), "action", *SINGLE, TIME]
-    for role in chosen.keys() - roles:
-        raise UserError(
-            f"columns.{role} means nothing.{did_you_mean(role, roles)} Choose from {', '.join(roles)}."
-        )
-    found = {role: _chosen(present, role, patterns, name) for role, patterns in chosen.items()}
-    for column in {column for part in parts for column in found.get(part, ())} & {
-        *found.get("action", ())
-    }:
-        raise UserError(
-            f"'{column}' is both the action and a part of the observation. Mend columns."
-        )
+    """Return the `present` columns by their role. A role that has none is left out.
+
+    `parts` are the keys of the observation. `chosen` has the user's names or patterns, by role.
+    """
+    next_parts = [NEXT + part for part in parts]
+    roles = [*parts, *next_parts, "action", *ONE_COLUMN_ROLES, TIME]
+    _refuse_unknown_roles(chosen, roles)
+
+    columns = {}
+    for role, patterns in chosen.items():
+        columns[role] = _matching_columns(present, role, patterns, table_name)
+    _refuse_action_in_observation(columns, parts)
+
+    # Each role takes from the columns that are still free. So `done` serves as `truncated` where a
+    # better name has been found for `terminated`.
     for role in roles:
-        free = [column for column in present if not any(column in own for own in found.values())]
-        found[role] = found[role] if role in chosen else _usual(free, role, found, name)
-        if role in SINGLE and len(found[role]) > 1:
-            raise UserError(f"columns.{role} must be one column, and is {', '.join(found[role])}.")
-    if len(found[TIME]) > 2:
+        if role not in chosen:
+            free = unused_columns(present, columns)
+            columns[role] = _usual_columns(free, role, columns, table_name)
+        if role in ONE_COLUMN_ROLES and len(columns[role]) > 1:
+            names = ", ".join(columns[role])
+            raise UserError(f"columns.{role} must be one column, and is {names}.")
+    if len(columns[TIME]) > 2:
         raise UserError(
-            f"columns.time must be one column, or a date and a time of day, and is {', '.join(found[TIME])}."
+            "columns.time must be one column, or a date and a time of day, "
+            f"and is {', '.join(columns[TIME])}."
         )
-    return {role: found[role] for role in roles if found[role]}
+    return {role: columns[role] for role in roles if columns[role]}
 
 
-def _chosen(present: Sequence[str], role: str, patterns: Sequence[str], name: str) -> list[str]:
-    found, matchable = [], present if role.startswith(NEXT) else _without_next(present)
-    for pattern in map(column_key, patterns):
-        if not (
-            own := [pattern]
-            if pattern in present
-            else [c for c in matchable if fnmatchcase(c, pattern)]
-        ):
+def unused_columns(present: Iterable[str], columns: Columns) -> list[str]:
+    """Return the `present` columns that have no role, in their order."""
+    used: set[str] = set().union(*columns.values())
+    return [column for column in present if column not in used]
+
+
+def _refuse_unknown_roles(chosen: Columns, roles: Sequence[str]) -> None:
+    for role in chosen:
+        if role not in roles:
             raise UserError(
-                f"columns.{role}: {name} has no column '{pattern}'.{did_you_mean(pattern, present)} "
-                f"It has: {', '.join(present)}."
+                f"columns.{role} means nothing.{did_you_mean(role, roles)} "
+                f"Choose from {', '.join(roles)}."
             )
-        found += own
-    return found
 
 
-def _usual(
-    present: Sequence[str], role: str, found: Mapping[str, list[str]], name: str
-) -> list[str]:
-    if role == TIME:
-        return _time_columns(present)
-    if role in SINGLE:
-        return [column for column in NAMES[role] if column in present][:1]
-    if role.startswith(NEXT) and (now := found.get(part := role.removeprefix(NEXT))) is not None:
-        for spelling in (NEXT + "{}", "{}_next"):
-            if any(later := [spelling.format(column) in present for column in now]) and not all(
-                later
-            ):
+def _refuse_action_in_observation(columns: Columns, parts: Collection[str]) -> None:
+    action_columns = columns.get("action", [])
+    for part in parts:
+        for column in columns.get(part, []):
+            if column in action_columns:
                 raise UserError(
-                    f"{name} lacks the column '{spelling.format(now[later.index(False)])}'. Add it."
+                    f"'{column}' is both the action and a part of the observation. Mend columns."
                 )
-            if any(later):
-                return [spelling.format(column) for column in now]
-        stems = [
-            spelling.format(stem) for stem in _stems(part) for spelling in (NEXT + "{}", "{}_next")
-        ]
-        return _family(present, stems, role, name)
-    return _family(
-        [c for c in _without_next(present) if not c.startswith(MASK)], _stems(role), role, name
-    )
 
 
-def _time_columns(present: Sequence[str]) -> list[str]:
-    """One column, whose name may end in a unit, as `Time [s]` does; or the date and the time of day."""
-    by_name = {TIME_UNIT.sub("", column): column for column in reversed(present)}
-    if "t" in by_name and not re.fullmatch(
-        r"t(_?[(\[]?(s|secs?|seconds|ms|us|ns|min|h)[)\]]?)?", by_name["t"]
-    ):
-        del by_name["t"]  # `T [°C]` is a temperature
-    name = next((name for name in TIME_NAMES if name in by_name), None)
-    if name is None:
+def _matching_columns(
+    present: Sequence[str], role: str, patterns: Sequence[str], table_name: str
+) -> list[str]:
+    """Return the columns that the user chose for a role, by name or by a pattern like `obs_*`."""
+    # `joint_*` as the observation does not mean `joint_a_next`.
+    candidates = present if role.startswith(NEXT) else _without_next(present)
+    columns = []
+    for pattern in map(column_key, patterns):
+        if pattern in present:
+            columns.append(pattern)
+            continue
+        matches = [column for column in candidates if fnmatchcase(column, pattern)]
+        if not matches:
+            raise UserError(
+                f"columns.{role}: {table_name} has no column '{pattern}'."
+                f"{did_you_mean(pattern, present)} It has: {', '.join(present)}."
+            )
+        columns += matches
+    return columns
+
+
+def _usual_columns(free: Sequence[str], role: str, columns: Columns, table_name: str) -> list[str]:
+    """Find a role's columns by their names. `columns` are those of the roles before it."""
+    if role == TIME:
+        return _time_columns(free)
+    if role in ONE_COLUMN_ROLES:
+        names = [name for name in USUAL_NAMES[role] if name in free]
+        return names[:1]
+    part = role.removeprefix(NEXT)
+    if role.startswith(NEXT) and part in columns:
+        return _next_columns(free, part, columns[part], table_name)
+    # `action_mask` is no part of the action, and `obs_next` is none of the observation.
+    candidates = [column for column in _without_next(free) if not column.startswith(MASK)]
+    return _find_family(candidates, _stems(role), role, table_name)
+
+
+def _next_columns(
+    free: Sequence[str], part: str, part_columns: Sequence[str], table_name: str
+) -> list[str]:
+    """Find the columns for a part's next value, if possible named after the part's own."""
+    for spelling in NEXT_SPELLINGS:
+        expected = [spelling.format(column) for column in part_columns]
+        missing = [column for column in expected if column not in free]
+        if len(missing) == len(expected):
+            continue
+        if missing:
+            raise UserError(f"{table_name} lacks the column '{missing[0]}'. Add it.")
+        return expected
+
+    stems = []
+    for stem in _stems(part):
+        stems += [spelling.format(stem) for spelling in NEXT_SPELLINGS]
+    return _find_family(free, stems, NEXT + part, table_name)
+
+
+def _time_columns(free: Sequence[str]) -> list[str]:
+    """Return the column of times, after a column of dates if there is one beside it."""
+    by_bare_name: dict[str, str] = {}
+    for column in free:
+        by_bare_name.setdefault(UNIT_SUFFIX.sub("", column), column)
+    if "t" in by_bare_name and not T_AS_TIME.fullmatch(by_bare_name["t"]):
+        del by_bare_name["t"]
+
+    time_names = [name for name in TIME_NAMES if name in by_bare_name]
+    if not time_names:
         return []
-    dates = [by_name[date] for date in DATE_NAMES if date in by_name and date != name]
-    return [*dates[:1], by_name[name]]
+    time_name = time_names[0]
+    for date_name in DATE_NAMES:
+        if date_name in by_bare_name and date_name != time_name:
+            return [by_bare_name[date_name], by_bare_name[time_name]]
+    return [by_bare_name[time_name]]
 
 
 def _without_next(columns: Sequence[str]) -> list[str]:
@@ -151,30 +200,51 @@ def _without_next(columns: Sequence[str]) -> list[str]:
 
 
 def _stems(role: str) -> Sequence[str]:
-    """A part of an observation goes by its key, alone or after the observation's name."""
+    """Return the names that a role's columns may begin with."""
+    if role in USUAL_NAMES:
+        return USUAL_NAMES[role]
+    # A part of an observation goes by its key, alone or after the observation's name.
     key = column_key(role).replace("/", ".")
-    return NAMES.get(role) or [
-        key,
-        *(f"{whole}{mark}{key}" for whole in NAMES[WHOLE] for mark in "._"),
-    ]
+    stems = [key]
+    for observation in USUAL_NAMES[WHOLE]:
+        stems += [f"{observation}.{key}", f"{observation}_{key}"]
+    return stems
 
 
-def _family(present: Sequence[str], stems: Sequence[str], role: str, name: str) -> list[str]:
-    """`obs`, or `obs_0` and `obs_1` by their numbers, or `obs_angle` and `obs_speed` as they stand; but not a mix."""
-    families: list[list[str]] = []
+def _find_family(
+    present: Sequence[str], stems: Sequence[str], role: str, table_name: str
+) -> list[str]:
+    """Return the one family of columns that has any of the stems, or refuse to guess among more."""
+    families = []
     for stem in stems:
-        numbers = {
-            c: int(n[1])
-            for c in present
-            if (n := re.fullmatch(rf"{re.escape(stem)}[_.\[]?(\d+)\]?", c))
-        }
-        named = [c for c in present if c.startswith((f"{stem}_", f"{stem}.")) and c not in numbers]
-        families += filter(
-            None, ([stem] * (stem in present), sorted(numbers, key=numbers.__getitem__), named)
-        )
+        families += _families(present, stem)
+    if not families:
+        return []
     if len(families) > 1:
+        choices = " or ".join(", ".join(family) for family in families)
         raise UserError(
-            f"{name}: the {role} could be {' or '.join(', '.join(own) for own in families)}. "
+            f"{table_name}: the {role} could be {choices}. "
             f"Name its columns: --set columns.{role}=NAME,NAME"
         )
-    return families[0] if families else []
+    return families[0]
+
+
+def _families(present: Sequence[str], stem: str) -> list[list[str]]:
+    """Return the groups of columns that could each be a whole vector.
+
+    For the stem `obs`, they are `obs` alone; `obs_0` and `obs_1`, in the order of their numbers;
+    and `obs_angle` and `obs_speed`, in the table's order.
+    """
+    alone = []
+    number_of = {}
+    named = []
+    for column in present:
+        numbered = re.fullmatch(rf"{re.escape(stem)}[_.\[]?(\d+)\]?", column)
+        if column == stem:
+            alone.append(column)
+        elif numbered:
+            number_of[column] = int(numbered.group(1))
+        elif column.startswith((f"{stem}_", f"{stem}.")):
+            named.append(column)
+    by_number = sorted(number_of, key=lambda column: number_of[column])
+    return [family for family in (alone, by_number, named) if family]

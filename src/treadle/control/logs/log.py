@@ -1,8 +1,7 @@
-"""Logged transitions, checked, in the form that learners take."""
+"""Logged transitions, checked against the spaces and packed in the form that learners take."""
 
 import hashlib
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -10,188 +9,254 @@ from typing import Any
 import numpy as np
 
 from treadle.control.fragments import Fragment
+from treadle.control.logs.row_errors import Place, refuse_rows
 from treadle.control.spaces import MASK, Arrays, Space, Team, select
 from treadle.errors import UserError
 
+SHOWN_NUMBERS = 20  # of an observation or an action, in a message
+
 
 @dataclass(frozen=True)
-class Rows:
-    """Transitions in the order of their episodes, as one source gave them. Each array is [rows, ...]."""
+class LoggedTransitions:
+    """One source's transitions in the order of their episodes. Each array is [rows, ...]."""
 
-    place: Callable[[int], str]  # of a row, for messages
+    place: Place
     observations: Arrays
     next_observations: Arrays
     actions: np.ndarray  # [rows, dimensions], in the environment's units
     rewards: np.ndarray
     terminated: np.ndarray
     ended: np.ndarray  # the next row does not follow from this one
-    usable: np.ndarray  # false where what a row led to is needed, and unknown
-    whole_episodes: list[slice]  # the rows of each episode that no gap and no end of the record cut
+    usable: np.ndarray  # false where the next observation is needed, and unknown
+    whole_episodes: list[slice]  # the rows of each episode that is there from start to end
     warnings: list[str]
-
-    def refuse(self, wrong: Any, problem: Callable[[int], str]) -> None:
-        refuse(self.place, wrong, problem)
-
-
-def refuse(place: Callable[[int], str], wrong: np.ndarray, problem: Callable[[int], str]) -> None:
-    """Name the first of the rows that are wrong, if any is."""
-    if len(rows := wrong.nonzero()[0]):
-        others = f" ({len(rows) - 1:,} more like it.)" if len(rows) > 1 else ""
-        raise UserError(f"{place(rows[0])}: {problem(rows[0])}{others}")
 
 
 @dataclass(frozen=True)
 class Log:
-    team: Team
-    fragment: Fragment  # of one lane
-    episode_rewards: list[
-        np.ndarray
-    ]  # [steps], for each episode that no gap and no end of the record cut
-    episode_terminated: list[bool]  # of the same episodes
+    """All the logged experience of a run."""
+
+    team: Team  # the spaces of its observations and actions
+    fragment: Fragment  # the transitions, as if one environment had gone through them in turn
+    # These have an entry for each episode that is there from start to end.
+    episode_rewards: list[np.ndarray]  # each is [steps]
+    episode_terminated: list[bool]
     warnings: list[str]
     columns: dict[str, list[str]] = field(default_factory=dict)  # of a table, by what they hold
 
     @classmethod
-    def of(cls, sources: Sequence[Rows], team: Team, columns: dict[str, list[str]]) -> "Log":
-        if not (parts := [part for rows in sources if len((part := _fragment(rows, team)).valid)]):
+    def from_sources(
+        cls, sources: Sequence[LoggedTransitions], team: Team, columns: dict[str, list[str]]
+    ) -> "Log":
+        """Check each source against the spaces, and join them."""
+        fragments = []
+        episode_rewards = []
+        episode_terminated = []
+        warnings = []
+        for source in sources:
+            _check_actions(source, team.actions)
+            _check_rewards(source)
+            fragment = _to_fragment(source, team)
+            if len(fragment.valid) > 0:
+                fragments.append(fragment)
+            for episode in source.whole_episodes:
+                episode_rewards.append(source.rewards[episode])
+                episode_terminated.append(bool(source.terminated[episode][-1]))
+            warnings += source.warnings
+        if not fragments:
             raise UserError(
-                "The data has no row whose next observation is known. Add columns for it, as next_NAME."
+                "The data has no row whose next observation is known. "
+                "Add columns for it, as next_NAME."
             )
-        rewards = [rows.rewards[episode] for rows in sources for episode in rows.whole_episodes]
-        terminated = [
-            bool(rows.terminated[episode][-1])
-            for rows in sources
-            for episode in rows.whole_episodes
-        ]
-        warnings = [warning for rows in sources for warning in rows.warnings]
-        warnings += itertools.islice(
-            (own for rows in sources for own in _beyond_bounds(rows, team)), 1
+        bounds_warning = _first_beyond_bounds(sources, team)
+        if bounds_warning:
+            warnings.append(bounds_warning)
+        return cls(
+            team=team,
+            fragment=Fragment.in_turn(fragments),
+            episode_rewards=episode_rewards,
+            episode_terminated=episode_terminated,
+            warnings=warnings,
+            columns=columns,
         )
-        return cls(team, Fragment.in_turn(parts), rewards, terminated, warnings, columns)
 
     def __len__(self) -> int:
         return len(self.fragment.valid)
 
     @property
     def returns(self) -> list[float]:
+        """Return the undiscounted return of each whole episode."""
         return [float(rewards.sum()) for rewards in self.episode_rewards]
 
     @property
     def mean_return(self) -> float | None:
-        return fmean(self.returns) if self.episode_rewards else None
+        """Return the logging policy's mean return, or None if no episode is whole."""
+        if not self.episode_rewards:
+            return None
+        return fmean(self.returns)
 
     @property
     def sha256(self) -> str:
-        own, digest = self.fragment, hashlib.sha256()
-        for array in (
-            *own.observations.values(),
-            *own.finals.values(),
-            own.actions,
-            own.rewards,
-            own.terminated,
-        ):
+        """Return a hash of the transitions, by which a resume notices other data."""
+        fragment = self.fragment
+        arrays = [
+            *fragment.observations.values(),
+            *fragment.finals.values(),
+            fragment.actions,
+            fragment.rewards,
+            fragment.terminated,
+        ]
+        digest = hashlib.sha256()
+        for array in arrays:
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
 
-def _fragment(rows: Rows, team: Team) -> Fragment:
-    _check_actions(rows, team.actions)
-    rows.refuse(
-        ~_is_finite(rows.rewards),
-        lambda row: f"the reward is {rows.rewards[row]}. Mend or remove it.",
-    )
-    now, after = (
-        _observations(rows, own, team) for own in (rows.observations, rows.next_observations)
-    )
-    actions, kept = team.actions.from_env(rows.actions), rows.usable
+def _to_fragment(source: LoggedTransitions, team: Team) -> Fragment:
+    """Pack the usable rows as a rollout of one environment, whose arrays are [steps, 1, ...]."""
+    observations = _checked_observations(source, source.observations, team)
+    next_observations = _checked_observations(source, source.next_observations, team)
+    actions = team.actions.from_env(source.actions)
     if team.masked:
-        is_allowed = team.actions.allows(rows.actions, now[MASK])
-        rows.refuse(
-            ~is_allowed, lambda row: f"its mask forbids the action {_shown(rows.actions[row])}."
+        is_allowed = team.actions.allows(source.actions, observations[MASK])
+        refuse_rows(
+            source.place,
+            ~is_allowed,
+            lambda row: f"its mask forbids the action {_format_numbers(source.actions[row])}.",
         )
-    ended = (rows.ended | ~np.append(kept[1:], False))[kept]
-    nothing = np.zeros((len(ended), 1), bool)
+
+    is_kept = source.usable
+    # A row that is left out cuts its episode off at the row before.
+    is_next_kept = np.append(is_kept[1:], False)
+    ended = (source.ended | ~is_next_kept)[is_kept]
+    last_rows = np.flatnonzero(is_kept)[ended]
+
+    # A fragment has one observation more than it has steps. The last step ends an episode, so its
+    # next observation is in `finals`, and any value can fill that place.
+    padded_observations = {}
+    for key, values in observations.items():
+        padded_observations[key] = np.concatenate([values[is_kept], values[-1:]])[:, None]
+
+    all_false = np.zeros((len(ended), 1), bool)
     return Fragment(
-        observations={
-            key: np.concatenate([values[kept], values[-1:]])[:, None] for key, values in now.items()
-        },
-        finals=select(after, kept.nonzero()[0][ended]),
+        observations=padded_observations,
+        finals=select(next_observations, last_rows),
         ends=np.argwhere(ended[:, None]),
-        actions=actions[kept, None],
-        advice=actions[kept, None, :0],
-        overridden=nothing,
-        logprobs=nothing.astype(np.float32),
-        rewards=rows.rewards[kept, None].astype(np.float32),
-        valid=~nothing,
-        terminated=rows.terminated[kept, None],
+        actions=actions[is_kept, None],
+        rewards=source.rewards[is_kept, None].astype(np.float32),
+        valid=~all_false,
+        terminated=source.terminated[is_kept, None],
         goes_on=~ended[:, None],
-        is_fresh=nothing,
+        # A log has no teacher's actions, no overrides, no log-probabilities and no recurrent state.
+        advice=actions[is_kept, None, :0],
+        overridden=all_false,
+        logprobs=np.zeros((len(ended), 1), np.float32),
+        is_fresh=all_false,
         memory=np.zeros((2, 1, 0), np.float32),
     )
 
 
-def _check_actions(rows: Rows, space: Space) -> None:
-    actions = rows.actions
-    if (size := actions.shape[1]) != space.size:
+def _check_actions(source: LoggedTransitions, space: Space) -> None:
+    actions = source.actions
+    size = actions.shape[1]
+    if size != space.size:
         raise UserError(
-            f"{rows.place(0)}: the action has {size} numbers, and {space.text} has {space.size}."
+            f"{source.place(0)}: the action has {size} numbers, and {space.text} has {space.size}."
         )
-    rows.refuse(
+    refuse_rows(
+        source.place,
         ~_is_finite(actions),
-        lambda row: f"the action is {_shown(actions[row])}. Mend or remove it.",
+        lambda row: f"the action is {_format_numbers(actions[row])}. Mend or remove it.",
     )
     remedy = "Log actions as the machine took them: in its units, and after clipping."
-    rows.refuse(
+    refuse_rows(
+        source.place,
         ~space.holds(actions),
-        lambda i: f"the action {_shown(actions[i])} is outside {space.text}. {remedy}",
+        lambda row: f"the action {_format_numbers(actions[row])} is outside {space.text}. {remedy}",
     )
 
 
-def _observations(rows: Rows, given: Arrays, team: Team) -> Arrays:
-    arrays = {key: _part(rows, given[key], key, part) for key, part in team.parts.items()}
+def _check_rewards(source: LoggedTransitions) -> None:
+    refuse_rows(
+        source.place,
+        ~_is_finite(source.rewards),
+        lambda row: f"the reward is {source.rewards[row]}. Mend or remove it.",
+    )
+
+
+def _checked_observations(source: LoggedTransitions, given: Arrays, team: Team) -> Arrays:
+    """Return observations in the shapes and types of the spaces, with an action mask if needed."""
+    arrays = {}
+    for key, space in team.parts.items():
+        arrays[key] = _checked_part(source.place, given[key], key, space)
     if team.masked:
-        shape = (len(rows.rewards), sum(team.actions.choices))
-        if (mask := given.get(MASK, np.ones(shape, bool))).size != np.prod(shape):
-            raise UserError(f"{rows.place(0)}: the action mask does not fit {team.actions.text}.")
+        shape = (len(source.rewards), sum(team.actions.choices))
+        # A source without masks allows every action.
+        mask = given.get(MASK, np.ones(shape, bool))
+        if mask.size != np.prod(shape):
+            raise UserError(f"{source.place(0)}: the action mask does not fit {team.actions.text}.")
         arrays[MASK] = mask.reshape(shape).astype(bool)
     return arrays
 
 
-def _part(rows: Rows, values: np.ndarray, key: str, space: Space) -> np.ndarray:
-    """A table's values come flat."""
+def _checked_part(place: Place, values: np.ndarray, key: str, space: Space) -> np.ndarray:
+    """Return one part of the observations as [rows, *shape of its space]."""
     flat = values.reshape(len(values), -1)
-    if flat.shape[1] != space.size or (values.ndim > 2 and values.shape[1:] != space.shape):
+    # A table's values come flat, so only their number can be checked.
+    has_other_shape = values.ndim > 2 and values.shape[1:] != space.shape
+    if flat.shape[1] != space.size or has_other_shape:
         raise UserError(
-            f"{rows.place(0)}: '{key}' has the shape {values.shape[1:]}, and it should be {space.text}. "
+            f"{place(0)}: '{key}' has the shape {values.shape[1:]}, and it should be {space.text}. "
             "The environment needs the wrappers that it was logged with."
         )
-    if values.dtype != np.uint8 or space.kind == "choice":
-        is_valid = _is_finite(flat) if space.dtype == "float32" else space.holds(flat)
-        rows.refuse(
-            ~is_valid,
-            lambda row: f"'{key}' is {_shown(flat[row])}, which is no value of {space.text}.",
-        )
+    # Any byte is a valid pixel, and images are too large to check for nothing.
+    are_pixels = values.dtype == np.uint8 and space.kind != "choice"
+    if not are_pixels:
+        _check_values(place, flat, key, space)
     return values.reshape(-1, *space.shape).astype(space.dtype, copy=False)
 
 
-def _beyond_bounds(rows: Rows, team: Team) -> Iterator[str]:
-    """Environments often overstep their own spaces, so this is no error."""
-    for key, space in team.parts.items():
-        flat = rows.observations[key].reshape(len(rows.rewards), -1)
-        if space.kind == "vector" and len(wrong := (~space.holds(flat)).nonzero()[0]):
-            yield (
-                f"{rows.place(wrong[0])}: '{key}' is {_shown(flat[wrong[0]])}, outside {space.text}. Check the units, "
-                f"the order of the columns, and stand-ins for missing values. (Such rows: {len(wrong):,}.)"
-            )
+def _check_values(place: Place, flat: np.ndarray, key: str, space: Space) -> None:
+    """Refuse floats that are not finite, and whole numbers that are outside their space."""
+    is_valid = _is_finite(flat) if space.dtype == "float32" else space.holds(flat)
+    refuse_rows(
+        place,
+        ~is_valid,
+        lambda row: f"'{key}' is {_format_numbers(flat[row])}, which is no value of {space.text}.",
+    )
+
+
+def _first_beyond_bounds(sources: Sequence[LoggedTransitions], team: Team) -> str | None:
+    """Return a warning about the first observations that lie outside their space, if any do.
+
+    Environments often overstep their own spaces, so this is no error.
+    """
+    vector_parts = {key: space for key, space in team.parts.items() if space.kind == "vector"}
+    for source in sources:
+        for key, space in vector_parts.items():
+            flat = source.observations[key].reshape(len(source.rewards), -1)
+            outside = np.flatnonzero(~space.holds(flat))
+            if len(outside) > 0:
+                row = outside[0]
+                return (
+                    f"{source.place(row)}: '{key}' is {_format_numbers(flat[row])}, "
+                    f"outside {space.text}. Check the units, the order of the columns, "
+                    f"and stand-ins for missing values. (Such rows: {len(outside):,}.)"
+                )
+    return None
 
 
 def _is_finite(values: np.ndarray) -> Any:
-    """Also as float32."""
+    """Say for each row whether all its values are finite, and stay so as float32."""
     flat = values.reshape(len(values), -1)
     largest = np.finfo(np.float32).max
-    return ((flat <= largest) & (flat >= -largest)).all(1)
+    return ((flat <= largest) & (flat >= -largest)).all(axis=1)
 
 
-def _shown(values: np.ndarray) -> str:
-    text = ", ".join(f"{value:g}" for value in values[:20]) + ", ..." * (len(values) > 20)
-    return text if len(values) == 1 else f"[{text}]"
+def _format_numbers(values: np.ndarray) -> str:
+    text = ", ".join(f"{value:g}" for value in values[:SHOWN_NUMBERS])
+    if len(values) == 1:
+        return text
+    if len(values) > SHOWN_NUMBERS:
+        text += ", ..."
+    return f"[{text}]"

@@ -1,299 +1,346 @@
-"""Applies the order of time to tables: which are one record, when their times cannot be trusted, and what to tell."""
+"""Puts tables in the order of time, as far as their times can be trusted.
 
-from collections.abc import Sequence
+`ordering` finds the order that some times imply. This module decides which column is the clock,
+which tables make one record, and whether to believe the result.
+"""
+
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from treadle.control.logs.columns import AMBIGUOUS_TIME_NAMES, COUNTER_NAMES, TIME
-from treadle.control.logs.log import refuse
-from treadle.control.logs.ordering import Order, find_order, regularity
-from treadle.control.logs.steps import Steps
-from treadle.control.logs.tables import Table
-from treadle.control.logs.times import DAY, DAY_FIRST, MONTH_FIRST, REMEDY, Times, read_times
+from treadle.control.logs.columns import AMBIGUOUS_TIME_NAMES, COUNTER_NAMES, TIME, unused_columns
+from treadle.control.logs.numbers import read_categories
+from treadle.control.logs.order_warnings import KEEP_ORDER, counted, order_warnings
+from treadle.control.logs.ordering import MOST_ROWS, RowOrder, find_order, regularity
+from treadle.control.logs.row_errors import refuse_rows
+from treadle.control.logs.steps import LoggedSteps, concatenate_steps
+from treadle.control.logs.tables import LogTable
+from treadle.control.logs.times import (
+    DAY,
+    DAY_FIRST,
+    MONTH_FIRST,
+    TIME_REMEDY,
+    Times,
+    read_times,
+    time_label,
+)
 from treadle.errors import UserError
 
-KEEP_ORDER = "To take the rows as they stand: --set columns.time=[]"
-MANY_GAPS = 0.1  # of the rows
+# A column tells machines apart if it and the time together identify more than this share of rows.
+IDENTIFIED_SHARE = 0.9
 
 
-class Timed(NamedTuple):
-    """One table's steps, with their times if it has any."""
+class TimedSteps(NamedTuple):
+    """One table's steps in their original order, with their times if it has any."""
 
-    steps: Steps
-    times: Times | None
-    machine_column: str | None  # one that tells apart rows with the same time
+    steps: LoggedSteps
+    times: Times | None = None
+    machine_column: str | None = None  # an unused one that tells apart rows with the same time
 
 
 @dataclass(frozen=True)
-class Timeline:
-    """Steps in their order. The flags are [rows], and each speaks of what comes after its row."""
+class OrderedSteps:
+    """Steps in the order in which they happened."""
 
-    steps: Steps
+    steps: LoggedSteps
+    # These are [rows]. Each says what comes after its row.
     is_gap: np.ndarray  # rows of its episode are missing
-    is_restart: np.ndarray  # a new episode, known only by its time
+    is_restart: np.ndarray  # a new episode begins, which only the time shows
     is_open: np.ndarray  # the record stops
-    is_by_time: bool = False
-    warnings: list[str] = field(default_factory=list)  # of what was done, and of what is doubtful
+    is_by_time: bool = False  # otherwise the rows stand as they were given
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
-    def as_given(cls, steps: Steps, warnings: Sequence[str] = ()) -> "Timeline":
+    def as_given(cls, steps: LoggedSteps) -> "OrderedSteps":
+        """Take a table's rows to follow each other, up to the last one."""
         never = np.zeros(len(steps), bool)
-        return cls(
-            steps, never, never, np.arange(len(steps)) == len(steps) - 1, warnings=list(warnings)
-        )
+        is_last = np.arange(len(steps)) == len(steps) - 1
+        return cls(steps, is_gap=never, is_restart=never, is_open=is_last)
 
 
-def timed(table: Table, steps: Steps, *, is_chosen: bool) -> Timed:
-    """`is_chosen` says that the user named the time's column."""
-    times = read_times(table, steps.columns[TIME]) if TIME in steps.columns else None
+# The clock of one table
+
+
+def with_times(table: LogTable, steps: LoggedSteps, *, is_time_chosen: bool) -> TimedSteps:
+    """Read a table's times. `is_time_chosen` says that the user named their column."""
+    if TIME not in steps.columns:
+        return TimedSteps(steps)
+    times = read_times(table, steps.columns[TIME])
     if times is None:
-        if is_chosen and TIME in steps.columns:
-            raise UserError(f"{table.name}: {_label(steps)} holds no times. {REMEDY}")
-        return Timed(steps, None, None)
-    values = next(iter(times.readings.values()))
-    counted = None if is_chosen else _counted_instead(table, steps, values)
-    return counted or Timed(steps, times, _machine_column(table, steps, values))
+        if is_time_chosen:
+            raise UserError(f"{table.name}: {_label(steps)} holds no times. {TIME_REMEDY}")
+        return TimedSteps(steps)
+    if not is_time_chosen:
+        by_counter = _timed_by_counter(table, steps, times.first_reading)
+        if by_counter is not None:
+            return by_counter
+    return TimedSteps(steps, times, _find_machine_column(table, steps, times.first_reading))
 
 
-def _counted_instead(table: Table, steps: Steps, times: np.ndarray) -> Timed | None:
-    """The wall clock beside a simulation rises unevenly, and its pauses lose no row. A column of steps tells better."""
-    used = {name for names in steps.columns.values() for name in names}
-    counter = next(
-        (name for name in COUNTER_NAMES if name in table.columns and name not in used), None
-    )
-    if counter is None or (np.diff(times) < 0).any() or _is_even(times):
+def _timed_by_counter(table: LogTable, steps: LoggedSteps, times: np.ndarray) -> TimedSteps | None:
+    """Take a column that counts steps as the clock, if it is even and the time rises unevenly.
+
+    Such a time is the wall clock beside a simulation, whose pauses lose no row.
+    """
+    unused = unused_columns(table.columns, steps.columns)
+    counters = [name for name in COUNTER_NAMES if name in unused]
+    if not counters:
         return None
+    goes_back = (np.diff(times) < 0).any()
+    if goes_back or _is_even(times):
+        return None
+    counter = counters[0]
     counts = read_times(table, [counter])
-    if counts is None or not _is_even(next(iter(counts.readings.values()))):
+    if counts is None or not _is_even(counts.first_reading):
         return None
-    return Timed(replace(steps, columns={**steps.columns, TIME: [counter]}), counts, None)
+    columns = {**steps.columns, TIME: [counter]}
+    return TimedSteps(replace(steps, columns=columns), counts)
 
 
 def _is_even(times: np.ndarray) -> bool:
-    _, is_regular = regularity(np.diff(times))
-    return is_regular
+    return regularity(np.diff(times)).is_regular
 
 
-def _machine_column(table: Table, steps: Steps, times: np.ndarray) -> str | None:
-    """An unused column with few values, each of which comes about once at each time."""
-    if np.count_nonzero(np.diff(np.sort(times))) >= len(times) * 0.75:
+def _find_machine_column(table: LogTable, steps: LoggedSteps, times: np.ndarray) -> str | None:
+    """Return an unused column with few values, each of which comes about once at each time."""
+    tick_count = np.count_nonzero(np.diff(np.sort(times)))
+    if tick_count >= MOST_ROWS * len(times):
+        # Most rows have a time of their own.
         return None
-    _, moments, counts = np.unique(times, return_inverse=True, return_counts=True)
-    used = {name for names in steps.columns.values() for name in names}
-    for name in table.columns:
-        if name not in used:
-            values, names = table.categories(name)
-            pairs = np.unique(moments * len(names) + values)
-            if 1 < len(names) <= 2 * counts.max() and len(pairs) > 0.9 * len(times):
-                return name
+    _, moments, rows_per_moment = np.unique(times, return_inverse=True, return_counts=True)
+    for name in unused_columns(table.columns, steps.columns):
+        machines, machine_names = read_categories(table, name)
+        has_few_values = 1 < len(machine_names) <= 2 * rows_per_moment.max()
+        # Each pair of a moment and a machine gets a number of its own.
+        distinct_pairs = np.unique(moments * len(machine_names) + machines)
+        if has_few_values and len(distinct_pairs) > IDENTIFIED_SHARE * len(times):
+            return name
     return None
 
 
-def timelines(tables: Sequence[Timed], *, is_chosen: bool) -> list[Timeline]:
-    """Tables with the same columns and the same kind of time are ordered together, since one may continue another."""
-    groups: dict[object, list[Timed]] = {}
+# The order of all tables
+
+
+def put_in_order(tables: Sequence[TimedSteps], *, is_time_chosen: bool) -> list[OrderedSteps]:
+    """Order the tables. Those of one kind are ordered together, since one may continue another."""
+    groups: dict[Hashable, list[TimedSteps]] = {}
     for number, table in enumerate(tables):
-        steps = table.steps
-        sizes = [values.shape[1] for values in (*steps.now.values(), steps.actions)]
-        kind = table.times and (
-            table.times.is_dated,
-            table.times.in_seconds,
-            *sorted(steps.columns),
-            *sizes,
+        if table.times is None:
+            # Without times, nothing says that it belongs with another.
+            groups[number] = [table]
+        else:
+            groups.setdefault(_kind_of(table.steps, table.times), []).append(table)
+
+    records = []
+    for group in groups.values():
+        for ordered in _order_group(group, is_time_chosen=is_time_chosen):
+            records.append(_without_outages(ordered))
+    return records
+
+
+def _kind_of(steps: LoggedSteps, times: Times) -> Hashable:
+    """Return a value that is equal for tables with the same roles, sizes and kind of time."""
+    sizes = [values.shape[1] for values in (*steps.observations.values(), steps.actions)]
+    return times.is_dated, times.in_seconds, frozenset(steps.columns), tuple(sizes)
+
+
+def _order_group(tables: list[TimedSteps], *, is_time_chosen: bool) -> list[OrderedSteps]:
+    """Return tables of one kind as one record, or each by itself if their times are of no use."""
+    first = tables[0]
+    if first.times is None:
+        if TIME in first.steps.columns:
+            return _as_given_with_warning(tables, "holds no times in a known form")
+        return _as_given(tables)
+
+    steps = concatenate_steps([table.steps for table in tables])
+    order = _order_by_best_reading(tables, steps, is_dated=first.times.is_dated)
+
+    # Plain numbers in a column that was picked by its name alone may be no clock at all.
+    if not first.times.is_dated and not is_time_chosen:
+        if _moves_unlike_a_clock(steps, order):
+            return _as_given_with_warning(tables, "does not move in even steps, as a clock would")
+        if order.was_reversed and _counts_down(first.steps, first.times):
+            return _as_given_with_warning(tables, "counts down to the episodes' ends")
+
+    machine_column = _first_machine_column(tables)
+    if _is_order_unknown(order, machine_column):
+        if steps.next_observations:
+            # Each row is a whole transition, so no order is needed.
+            return _as_given(tables)
+        raise _unknown_order_error(steps, order, machine_column)
+    return [_apply_order(steps, order, first.times)]
+
+
+def _apply_order(steps: LoggedSteps, order: RowOrder, times: Times) -> OrderedSteps:
+    in_order = steps.take(order.rows)
+    if steps.next_observations and not order.is_regular:
+        # An uneven clock may pause without losing a row, as the wall clock beside a simulation
+        # does. The next observations show where rows really are missing.
+        order = replace(order, is_gap=order.is_gap & in_order.jumps())
+    is_gap = order.is_gap
+    if times.is_dated:
+        # An episode does not start again at a moment in history. That is a change of the clock, or
+        # another machine's rows.
+        is_gap = is_gap | order.is_restart
+    return OrderedSteps(
+        steps=in_order,
+        is_gap=is_gap,
+        is_restart=order.is_restart & ~is_gap,
+        is_open=order.is_open,
+        is_by_time=True,
+        warnings=order_warnings(steps, order, times),
+    )
+
+
+def _order_by_best_reading(
+    tables: list[TimedSteps], steps: LoggedSteps, *, is_dated: bool
+) -> RowOrder:
+    """Find the order where dates such as 01/02/2024 may have two readings.
+
+    They are accepted if the reading makes no difference, or if one of them runs on through a
+    midnight where the other leaves a gap.
+    """
+    readings = _common_readings(tables)
+    if not readings:
+        raise UserError(
+            f"{steps.name}: some tables have the day first in {_label(steps)}, some the month. "
+            f"{TIME_REMEDY}"
         )
-        groups.setdefault(kind or number, []).append(table)
-    return [
-        _without_outages(timeline)
-        for group in groups.values()
-        for timeline in _ordered(group, is_chosen)
-    ]
+    table_lengths = [len(table.steps) for table in tables]
+    table_numbers = np.repeat(np.arange(len(tables)), table_lengths)
+    if len(readings) == 1 or np.array_equal(*readings):
+        return find_order(steps, readings[0], table_numbers, is_dated=is_dated)
+
+    day_first_times, month_first_times = readings
+    day_first = find_order(steps, day_first_times, table_numbers, is_dated=is_dated)
+    month_first = find_order(steps, month_first_times, table_numbers, is_dated=is_dated)
+    has_same_rows = np.array_equal(day_first.rows, month_first.rows)
+    if has_same_rows and np.array_equal(day_first.is_gap, month_first.is_gap):
+        return day_first
+    has_several_rows_a_day = max(day_first.period, month_first.period) < DAY / 2
+    if has_several_rows_a_day and _gap_count(day_first) != _gap_count(month_first):
+        return min(day_first, month_first, key=_gap_count)
+
+    row = np.flatnonzero(day_first_times != month_first_times)[0]
+    raise UserError(
+        f"{steps.place(row)}: the date in {_label(steps)} may have the day or the month first. "
+        f"No other row tells, and the order of the rows depends on it. {TIME_REMEDY}"
+    )
 
 
-def _without_outages(timeline: Timeline) -> Timeline:
-    """A row that lacks a reading is a gap."""
-    steps = timeline.steps
+def _common_readings(tables: list[TimedSteps]) -> list[np.ndarray]:
+    """Return the times of all rows, for each way of reading dates that suits every table."""
+    by_table = [table.times.readings for table in tables if table.times]
+    common = []
+    for date_order in (DAY_FIRST, MONTH_FIRST):
+        if all(date_order in readings for readings in by_table):
+            common.append(np.concatenate([readings[date_order] for readings in by_table]))
+    return common
+
+
+def _gap_count(order: RowOrder) -> int:
+    return int(order.is_gap.sum())
+
+
+def _moves_unlike_a_clock(steps: LoggedSteps, order: RowOrder) -> bool:
+    """Say whether the column is more likely a measurement, such as a temperature called `T`."""
+    if not np.isfinite(order.period):
+        # A column that never moves changes no order.
+        return False
+    has_ambiguous_name = steps.columns[TIME][0] in AMBIGUOUS_TIME_NAMES
+    if not order.is_regular:
+        return has_ambiguous_name or order.was_shuffled
+    # A measurement that wanders among a few evenly spaced values looks regular once it is sorted.
+    return has_ambiguous_name and order.was_shuffled and order.is_coarse
+
+
+def _counts_down(steps: LoggedSteps, times: Times) -> bool:
+    """Tell a countdown from a log that is newest first.
+
+    In a countdown, episodes end at the lowest value. In the other, they end at their latest time.
+    """
+    values = times.first_reading
+    at_ends = values[steps.ended]
+    return len(at_ends) > 0 and bool((at_ends == values.min()).all())
+
+
+def _first_machine_column(tables: list[TimedSteps]) -> str | None:
+    for table in tables:
+        if table.machine_column:
+            return table.machine_column
+    return None
+
+
+def _is_order_unknown(order: RowOrder, machine_column: str | None) -> bool:
+    """Say whether most rows share their times, and cannot be taken as successive steps either."""
+    if not order.is_coarse:
+        return False
+    are_several_machines = machine_column is not None and bool(np.isfinite(order.period))
+    return order.was_shuffled or are_several_machines
+
+
+def _unknown_order_error(
+    steps: LoggedSteps, order: RowOrder, machine_column: str | None
+) -> UserError:
+    first_row, second_row = order.clashes[:2]
+    return UserError(
+        f"{steps.place(second_row)} has the same {_label(steps)} as {steps.place(first_row)}, "
+        "and most rows are like that, so their order is unknown. "
+        "If they are from several machines or episodes, name the column that tells which: "
+        f"--set columns.episode={machine_column or 'NAME'}. {KEEP_ORDER}"
+    )
+
+
+def _as_given(tables: list[TimedSteps]) -> list[OrderedSteps]:
+    return [OrderedSteps.as_given(table.steps) for table in tables]
+
+
+def _as_given_with_warning(tables: list[TimedSteps], problem: str) -> list[OrderedSteps]:
+    """Leave the tables as they stand, and say once what the `problem` with their time is."""
+    first, *others = _as_given(tables)
+    warning = (
+        f"In {first.steps.name}, {_label(first.steps)} {problem}, "
+        "so the rows are taken as they stand. "
+        "If another column is the time, or this one after all: --set columns.time=NAME. "
+        "If none is: --set columns.time=[]"
+    )
+    return [replace(first, warnings=[warning]), *others]
+
+
+def _without_outages(ordered: OrderedSteps) -> OrderedSteps:
+    """Leave out the rows that lack a reading, and mark each such place as a gap."""
+    steps = ordered.steps
     is_outage = steps.outages()
     if not is_outage.any():
-        return timeline
-    problem = "the task ends here, and a reading is empty or no number. Fill it in, or the end cannot be learned."
-    refuse(steps.place, is_outage & steps.terminated, lambda _: problem)
+        return ordered
+    refuse_rows(
+        steps.place,
+        is_outage & steps.terminated,
+        "the task ends here, and a reading is empty or no number. "
+        "Fill it in, or the end cannot be learned.",
+    )
     kept = np.flatnonzero(~is_outage)
-    if not len(kept):
+    if len(kept) == 0:
         raise UserError(
             f"Each row of {steps.name} lacks a reading. Name other columns, or fill them in."
         )
+    outages = np.flatnonzero(is_outage).tolist()
     warning = (
-        f"Left out {_count(is_outage.sum(), 'row')} in which a reading is empty or no number, and cut the log there. "
-        f"The first is {steps.place(int(is_outage.argmax()))}."
+        f"Left out {counted(len(outages), 'row')} in which a reading is empty or no number, "
+        f"and cut the log there. The first is {steps.place(outages[0])}."
     )
+    precedes_outage = np.append(is_outage[1:], False)
     return replace(
-        timeline,
+        ordered,
         steps=steps.take(kept),
-        is_gap=(timeline.is_gap | np.append(is_outage[1:], False))[kept],
-        is_restart=timeline.is_restart[kept],
-        is_open=timeline.is_open[kept],
-        warnings=[*timeline.warnings, warning],
+        is_gap=(ordered.is_gap | precedes_outage)[kept],
+        is_restart=ordered.is_restart[kept],
+        is_open=ordered.is_open[kept],
+        warnings=[*ordered.warnings, warning],
     )
 
 
-def _ordered(tables: list[Timed], is_chosen: bool) -> list[Timeline]:
-    first = tables[0]
-    label = _label(first.steps)
-    if first.times is None:
-        if TIME in first.steps.columns:
-            return _unordered(tables, f"{label} holds no times in a known form")
-        return [Timeline.as_given(first.steps)]
-    is_dated = first.times.is_dated
-    steps = Steps.joined([table.steps for table in tables])
-    order = _order_of_dates(tables, steps, is_dated)
-    if not (is_dated or is_chosen):
-        is_ambiguous = steps.columns[TIME][0] in AMBIGUOUS_TIME_NAMES
-        is_doubtful = order.was_shuffled or is_ambiguous
-        is_erratic = not order.is_regular or (
-            order.was_shuffled and order.is_coarse and is_ambiguous
-        )
-        if is_doubtful and is_erratic and np.isfinite(order.step):
-            return _unordered(tables, f"{label} does not move in even steps, as a clock would")
-        if order.was_reversed and _counts_down(first):
-            return _unordered(tables, f"{label} counts down to the episodes' ends")
-    if order.is_coarse:
-        machine_column = next(
-            (table.machine_column for table in tables if table.machine_column), None
-        )
-        is_hopeless = order.was_shuffled or (machine_column and np.isfinite(order.step))
-        if is_hopeless and steps.after:  # each row is a whole transition, so no order is needed
-            return [Timeline.as_given(table.steps) for table in tables]
-        if is_hopeless:
-            raise UserError(
-                f"{steps.place(order.clashes[1])} has the same {label} as {steps.place(order.clashes[0])}, and most "
-                "rows are like that, so their order is unknown. If they are from several machines or episodes, name "
-                f"the column that tells which: --set columns.episode={machine_column or 'NAME'}. {KEEP_ORDER}"
-            )
-    in_order = steps.take(order.rows)
-    if (
-        steps.after and not order.is_regular
-    ):  # such as the wall clock beside a simulation, whose pauses lose no row
-        order = replace(order, is_gap=order.is_gap & in_order.jumps())
-    # An episode does not start again at a moment in history: that is a clock change, or another machine's rows.
-    is_gap = order.is_gap | (order.is_restart & is_dated)
-    warnings = [*_changes(steps, order, first.times), *_doubts(steps, order)]
-    return [Timeline(in_order, is_gap, order.is_restart & ~is_gap, order.is_open, True, warnings)]
-
-
-def _label(steps: Steps) -> str:
-    return " and ".join(f"'{name}'" for name in steps.columns.get(TIME, ()))
-
-
-def _unordered(tables: list[Timed], reason: str) -> list[Timeline]:
-    warning = (
-        f"In {tables[0].steps.name}, {reason}, so the rows are taken as they stand. If another column is the time, "
-        "or this one after all: --set columns.time=NAME. If none is: --set columns.time=[]"
-    )
-    return [
-        Timeline.as_given(table.steps, [warning] if table is tables[0] else []) for table in tables
-    ]
-
-
-def _counts_down(table: Timed) -> bool:
-    """In a log that is newest first, an episode's flag is on its latest row. In a countdown, it is on the lowest."""
-    assert table.times
-    times = next(iter(table.times.readings.values()))
-    ends = times[table.steps.ended]
-    return len(ends) > 0 and bool((ends == times.min()).all())
-
-
-def _order_of_dates(tables: list[Timed], steps: Steps, is_dated: bool) -> Order:
-    """Dates such as 01/02/2024 are accepted if their reading makes no difference, or if only one runs on."""
-    numbers = np.repeat(np.arange(len(tables)), [len(table.steps) for table in tables])
-    readings = [table.times.readings for table in tables if table.times]
-    times = [
-        np.concatenate([reading[name] for reading in readings])
-        for name in (DAY_FIRST, MONTH_FIRST)
-        if all(name in reading for reading in readings)
-    ]
-    if not times:
-        raise UserError(
-            f"{steps.name}: some tables have the day first in {_label(steps)}, some the month. {REMEDY}"
-        )
-    order = find_order(steps, times[0], numbers, is_dated=is_dated)
-    if np.array_equal(times[0], times[-1]):
-        return order
-    other = find_order(steps, times[1], numbers, is_dated=is_dated)
-    if np.array_equal(order.rows, other.rows) and np.array_equal(order.is_gap, other.is_gap):
-        return order
-    if max(order.step, other.step) < DAY / 2 and order.is_gap.sum() != other.is_gap.sum():
-        return min(
-            order, other, key=lambda candidate: candidate.is_gap.sum()
-        )  # it runs on through a midnight
-    row = np.flatnonzero(times[0] != times[1])[0]
-    raise UserError(
-        f"{steps.place(row)}: the date in {_label(steps)} may have the day or the month first. No other row tells, "
-        f"and the order of the rows depends on it. {REMEDY}"
-    )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _first_place(steps: Steps, order: Order, flags: np.ndarray) -> str:
-    return steps.place(order.rows[np.flatnonzero(flags)[0]])
-
-
-def _changes(steps: Steps, order: Order, times: Times) -> list[str]:
-    label = _label(steps)
-    notes = []
-    if order.was_reversed:
-        notes.append(
-            f"The rows of {steps.name} were newest first by {label}, and are now in the order of time."
-        )
-    if order.was_shuffled or order.was_merged:
-        notes.append(f"The rows of {steps.name} were out of order, and are now sorted by {label}.")
-    if order.was_interleaved:
-        notes.append(
-            f"The episodes of {steps.name} were mixed, and each is now followed by itself through {label}."
-        )
-    if len(order.duplicates):
-        notes.append(
-            f"Left out {_count(len(order.duplicates), 'duplicate')} with the time and the values of another row, "
-            f"such as {steps.place(order.duplicates[0])}."
-        )
-    if order.is_gap.any():
-        notes.append(
-            f"Cut at {_count(order.is_gap.sum(), 'gap')} in {label}, whose usual step is {order.step:.6g}"
-            f"{' s' if times.in_seconds else ''}. The first is after {_first_place(steps, order, order.is_gap)}."
-        )
-    if order.is_restart.any():
-        cause = (
-            "goes back, as when a clock is changed"
-            if times.is_dated
-            else "starts again, as a new episode"
-        )
-        notes.append(
-            f"Cut at {_count(order.is_restart.sum(), 'place')} where {label} {cause}. The first is after "
-            f"{_first_place(steps, order, order.is_restart)}."
-        )
-    return notes
-
-
-def _doubts(steps: Steps, order: Order) -> list[str]:
-    label = _label(steps)
-    warnings = []
-    if order.is_coarse:
-        warnings.append(
-            f"Most rows of {steps.name} share their {label} with another. They are taken for successive steps under "
-            "a coarse clock. If they are from several machines, add a column 'episode' that tells which."
-        )
-    elif len(order.clashes):
-        warnings.append(
-            f"{_count(len(order.clashes), 'row')} have the same {label} as another row but other values, such as "
-            f"{steps.place(order.clashes[0])}. Their order is unknown, so they are left out, and the log is cut there."
-        )
-    if order.is_gap.sum() > max(2, MANY_GAPS * len(order.rows)):
-        warnings.append(
-            f"The rows of {steps.name} are unevenly spaced in {label}: {order.is_gap.mean():.0%} are followed by a "
-            f"gap, where the log is cut. Resample it to even steps. {KEEP_ORDER}"
-        )
-    return warnings
+def _label(steps: LoggedSteps) -> str:
+    return time_label(steps.columns[TIME])

@@ -1,22 +1,23 @@
-"""From whatever `data` names to a log."""
+"""Reads whatever the setting `data` names into one log."""
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
 
-from treadle.control.logs import minari_sets, transitions
-from treadle.control.logs.columns import HEADER_WORDS, TIME, find_columns
+from treadle.control.logs import minari_sets
+from treadle.control.logs.columns import HEADER_WORDS, TIME, Columns, find_columns, unused_columns
 from treadle.control.logs.log import Log
+from treadle.control.logs.ordered_steps import TimedSteps, put_in_order, with_times
 from treadle.control.logs.steps import read_steps
-from treadle.control.logs.tables import Table, tables_of_file
-from treadle.control.logs.timeline import Timed, timed, timelines
+from treadle.control.logs.tables import LogTable, table_from_object, tables_from_file
 from treadle.control.logs.times import looks_like_dates
+from treadle.control.logs.transitions import action_bounds, infer_spaces, to_transitions
 from treadle.control.settings import LogSettings
-from treadle.control.spaces import WHOLE, Team
+from treadle.control.spaces import WHOLE, Space, Team
 from treadle.errors import UserError
 from treadle.runtime.settings import user_path
 from treadle.tasks.data.files import data_files
@@ -24,99 +25,138 @@ from treadle.tasks.data.load import data_names
 from treadle.tasks.data.rows import column_key
 
 
+class _NamedDataset(NamedTuple):
+    """One of Minari's datasets, with the name that messages call it by."""
+
+    name: str
+    dataset: Any
+
+
+@dataclass
+class _Sources:
+    """All that `data` names, opened."""
+
+    tables: list[LogTable] = field(default_factory=list)
+    datasets: list[_NamedDataset] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # of files and sheets that were not read
+
+
 def read_log(
     settings: LogSettings, team: Team | None, privileged: Sequence[str], *, imitates: bool
 ) -> Log:
-    """`team` has the spaces, if an environment or a model tells them. Otherwise the data does."""
-    sources, folder_notices = _sources(settings)
-    tables = [source for _, source in sources if isinstance(source, Table)]
-    datasets = [(name, source) for name, source in sources if not isinstance(source, Table)]
-    team = team or (minari_sets.team_of(datasets[0][1], privileged) if datasets else None)
-    if team and (given := settings.action_range):
-        space = team.actions
-        if not np.allclose(transitions.bounds(given, space.size), [space.low, space.high]):
-            raise UserError(
-                f"action_range is {given}, and the actions here are {space.text}. A run that goes on keeps its "
-                "range, so start a new one; otherwise remove it."
-            )
-    if (settings.columns and not tables) or (privileged and not team):
-        key, needed = (
-            ("privileged", "an env or a Minari dataset") if tables else ("columns", "a table")
-        )
-        raise UserError(f"{key} applies only with {needed}. Remove it.")
+    """Read, order and check a run's logged experience.
+
+    `team` has the spaces, if an environment or a model tells them. Otherwise the data does.
+    `privileged` names the parts of the observation that only a critic sees. An algorithm that
+    `imitates` needs only observations and actions.
+    """
+    sources = _open_sources(settings)
+    if team is None and sources.datasets:
+        team = minari_sets.spaces_of(sources.datasets[0].dataset, privileged)
+    if team is not None and settings.action_range:
+        _refuse_other_range(settings.action_range, team.actions)
+    if settings.columns and not sources.tables:
+        raise UserError("columns applies only with a table. Remove it.")
+    if privileged and team is None:
+        raise UserError("privileged applies only with an env or a Minari dataset. Remove it.")
+
     parts = team.parts if team else [WHOLE]
-    timed_tables, columns = _read_tables(tables, parts, settings.columns, imitates)
-    notices = [*folder_notices, *(notice for table in tables for notice in table.notices)]
-    del sources, tables  # their text is no longer needed, and is larger than the numbers
-    pyarrow.default_memory_pool().release_unused()  # or Arrow keeps it for itself, and numpy asks for more
-    ordered = timelines(timed_tables, is_chosen=TIME in settings.columns)
+    timed_tables, columns = _read_tables(sources.tables, parts, settings.columns, imitates=imitates)
+    notices = sources.notices + _notices_of(sources.tables)
+    # The tables' text is no longer needed, and it is larger than the numbers. Arrow has to be told
+    # to give its memory back, or it keeps it while numpy asks for more.
+    sources.tables.clear()
+    pyarrow.default_memory_pool().release_unused()
+
+    ordered_tables = put_in_order(timed_tables, is_time_chosen=TIME in settings.columns)
+    # This frees the rows in their original order.
     del timed_tables
-    rows = [transitions.read_rows(timeline, imitates=imitates) for timeline in ordered]
-    team = team or transitions.team_of(rows, settings.action_range, may_choose=imitates)
-    rows += [minari_sets.read_rows(dataset, name, team) for name, dataset in datasets]
-    log = Log.of(rows, team, columns)
-    return replace(log, warnings=[*notices, *log.warnings])
+    transitions = [to_transitions(ordered, imitates=imitates) for ordered in ordered_tables]
+    if team is None:
+        team = infer_spaces(transitions, settings.action_range, may_be_discrete=imitates)
+    for name, dataset in sources.datasets:
+        transitions.append(minari_sets.read_transitions(dataset, name, team))
+
+    log = Log.from_sources(transitions, team, columns)
+    return replace(log, warnings=notices + log.warnings)
 
 
-def _read_tables(
-    tables: Sequence[Table], parts: Collection[str], chosen: dict[str, list[str]], imitates: bool
-) -> tuple[list[Timed], dict[str, list[str]]]:
-    """Also returns the columns by what they hold. The first table decides the order of the inputs for all."""
-    may_terminate = chosen.get("terminated") != []
-    timed_tables = []
-    all_columns: dict[str, list[str]] = {}
-    for table in tables:
-        columns = find_columns(list(table.columns), parts, chosen, table.name)
-        if TIME not in chosen:
-            columns |= _column_of_dates(table, columns)
-        steps = read_steps(table, columns, parts, imitates=imitates, may_terminate=may_terminate)
-        timed_tables.append(timed(table, steps, is_chosen=TIME in chosen))
-        chosen = chosen | {role: columns[role] for role in (*parts, "action")}
-        all_columns = {**timed_tables[-1].steps.columns, **all_columns}
-    return timed_tables, all_columns
-
-
-def _column_of_dates(table: Table, columns: dict[str, list[str]]) -> dict[str, list[str]]:
-    """If no column is called like a time, one that is full of dates is the time, whatever it is called."""
-    if TIME in columns:
-        return {}
-    used = {name for names in columns.values() for name in names}
-    dated = [
-        name
-        for name, cells in table.columns.items()
-        if name not in used and looks_like_dates(name, cells)
-    ]
-    return {TIME: dated[:1]} if dated else {}
-
-
-def _sources(settings: LogSettings) -> tuple[list[tuple[str, Any]], list[str]]:
-    """Tables and Minari's datasets, each with its name, and notices of what was not read."""
+def _open_sources(settings: LogSettings) -> _Sources:
     data = settings.data
     names = data_names(data)
     if not names:
-        return [
-            (data.id, data)
-            if hasattr(data, "iterate_episodes")
-            else ("data", Table.of_object(data))
-        ], []
-    expected = HEADER_WORDS | {
-        column_key(column) for chosen in settings.columns.values() for column in chosen
-    }
-    sources = []
-    notices = []
+        # The data was given as a Python object.
+        if hasattr(data, "iterate_episodes"):
+            return _Sources(datasets=[_NamedDataset(data.id, data)])
+        return _Sources(tables=[table_from_object(data)])
+
+    header_words = set(HEADER_WORDS)
+    for chosen in settings.columns.values():
+        header_words.update(map(column_key, chosen))
+
+    sources = _Sources()
     for name in names:
         folder = minari_sets.find_dataset(name)
         if folder:
-            sources.append((name, minari_sets.open_dataset(folder)))
+            sources.datasets.append(_NamedDataset(name, minari_sets.open_dataset(folder)))
             continue
         if re.search(r"-v\d+$", name) and not user_path(name).exists():
             raise UserError(
-                f"data: there is no dataset {name} here. If it is one of Minari's: minari download {name}"
+                f"data: there is no dataset {name} here. "
+                f"If it is one of Minari's: minari download {name}"
             )
         listing = data_files(name, "data")
-        notices += listing.notices
+        sources.notices += listing.notices
         for path in listing.files:
-            tables, about_file = tables_of_file(path, settings.encoding, expected)
-            sources += [(name, table) for table in tables]
-            notices += about_file
-    return sources, notices
+            tables, notices = tables_from_file(path, settings.encoding, header_words)
+            sources.tables += tables
+            sources.notices += notices
+    return sources
+
+
+def _notices_of(tables: Sequence[LogTable]) -> list[str]:
+    notices: list[str] = []
+    for table in tables:
+        notices += table.notices
+    return notices
+
+
+def _refuse_other_range(action_range: Sequence[float], space: Space) -> None:
+    if not np.allclose(action_bounds(action_range, space.size), [space.low, space.high]):
+        raise UserError(
+            f"action_range is {action_range}, and the actions here are {space.text}. "
+            "A run that goes on keeps its range, so start a new one; otherwise remove it."
+        )
+
+
+def _read_tables(
+    tables: Sequence[LogTable], parts: Collection[str], chosen: Columns, *, imitates: bool
+) -> tuple[list[TimedSteps], dict[str, list[str]]]:
+    """Return each table's steps, and the columns that were used. `chosen` are the user's."""
+    may_terminate = chosen.get("terminated") != []
+    is_time_chosen = TIME in chosen
+    timed_tables = []
+    used_columns: dict[str, list[str]] = {}
+    for table in tables:
+        columns = find_columns(list(table.columns), parts, chosen, table.name)
+        if TIME not in columns and not is_time_chosen:
+            dates = _column_of_dates(table, columns)
+            if dates is not None:
+                columns[TIME] = [dates]
+        steps = read_steps(table, columns, parts, imitates=imitates, may_terminate=may_terminate)
+        timed = with_times(table, steps, is_time_chosen=is_time_chosen)
+        timed_tables.append(timed)
+        # Where tables differ, an earlier one's columns are the ones reported.
+        used_columns = {**timed.steps.columns, **used_columns}
+        # The first table decides the order of the network's inputs and outputs for all of them.
+        network_columns = {role: columns[role] for role in (*parts, "action")}
+        chosen = {**chosen, **network_columns}
+    return timed_tables, used_columns
+
+
+def _column_of_dates(table: LogTable, columns: Columns) -> str | None:
+    """Return the first unused column that holds dates. It is the time, whatever it is called."""
+    for name in unused_columns(table.columns, columns):
+        if looks_like_dates(name, table.columns[name]):
+            return name
+    return None

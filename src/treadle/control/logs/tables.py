@@ -1,8 +1,7 @@
-"""Tables of numbers, from files and from Python."""
+"""Opens a table of a log, from a file or from a Python object, as columns of unparsed cells."""
 
-import contextlib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.compute
 
-from treadle.control.logs.log import refuse
+from treadle.control.logs.row_errors import Place
 from treadle.errors import UserError
 from treadle.tasks.data.arrow_rows import read_parquet
 from treadle.tasks.data.cells import CellTable
@@ -25,192 +24,145 @@ from treadle.tasks.data.sequences import PackedRows, RowSequence
 from treadle.tasks.data.tables import read_tables, without_totals
 from treadle.tasks.data.totals import find_totals, outline
 
-TRUTHS = {
-    "true": 1.0,
-    "false": 0.0,
-    "yes": 1.0,
-    "no": 0.0,
-    "wahr": 1.0,
-    "falsch": 0.0,
-    "vrai": 1.0,
-    "faux": 0.0,
-}
-REMOVAL = "Or remove the row, and end the episode before it."
-NUMBER_START = re.compile(r"[\s\[(]*[-+\u2212]?[.,]?\d(?!/[a-z])")  # but not the unit `1/min`
-MOST_OUTAGES = 0.1  # of a column. With more, it is probably not the column that was meant
-BATCH_CELLS = 4096  # that are Python objects at once
+# This matches a cell that begins with a number, but not the unit `1/min`.
+NUMBER_START = re.compile(r"[\s\[(]*[-+\u2212]?[.,]?\d(?!/[a-z])")
+
+# These are the letters that numpy and pandas have for kinds of dtype.
+DATETIME_KIND = "M"
+TIMEDELTA_KIND = "m"
+TIME_KINDS = (DATETIME_KIND, TIMEDELTA_KIND)
 
 
 @dataclass(frozen=True)
-class Table:
+class LogTable:
+    """Equally long columns of cells."""
+
     name: str
-    columns: dict[str, Any]  # by `column_key`: lists, numpy arrays, or Arrow's arrays of text
-    place: Callable[[int], str]
-    faults: dict[str, str] = field(
-        default_factory=dict
-    )  # by column, the message if that column is used
-    notices: Sequence[str] = ()
+    # A column is a list, a numpy array, or an Arrow array of text. Its name is a `column_key`.
+    columns: dict[str, Any]
+    place: Place
+    # For a column with a damaged cell, the message. It matters only if that column is used.
+    faults: dict[str, str] = field(default_factory=dict)
+    notices: Sequence[str] = ()  # of rows that were left out
 
-    @classmethod
-    def of_object(cls, data: Any) -> "Table":
-        if isinstance(data, Mapping) or hasattr(data, "iterrows"):
-            columns = {name: _values(cells) for name, cells in data.items()}
-            if getattr(getattr(getattr(data, "index", None), "dtype", None), "kind", "") in (
-                "m",
-                "M",
-            ):
-                columns = {data.index.name or "timestamp": data.index.values} | columns
-            return cls.of_columns(columns, "data")
-        return cls.of_rows(RowSequence([rows_of_object(data, "data")]), "data")
-
-    @classmethod
-    def of_rows(cls, rows: RowSequence, name: str) -> "Table":
-        columns: dict[str, list[Any]] = {}
-        for index, (_, row) in enumerate(rows):
-            for key, cell in _flattened(row):
-                if key not in columns:
-                    columns[key] = [None] * len(rows)
-                columns[key][index] = cell
-        return cls.of_columns(columns, name, lambda row: rows[int(row)].place)
-
-    @classmethod
-    def of_columns(
-        cls, columns: Mapping[Any, Any], name: str, place: Callable[[int], str] | None = None
-    ) -> "Table":
-        columns = dict(_flattened(columns))
-        refuse_repeats(map(column_key, columns), name)
-        lengths = {
-            key: len(cells) if hasattr(cells, "__len__") else 0 for key, cells in columns.items()
-        }
-        if len(set(lengths.values())) > 1:
-            raise UserError(
-                f"{name}: the columns must be equally long, and their lengths are {lengths}."
-            )
-        if not any(lengths.values()):
-            raise UserError(f"{name} has no rows.")
-        by_key = {column_key(key): cells for key, cells in columns.items()}
-        return _without_totals(cls(name, by_key, place or (lambda row: f"{name}, row {row + 1}")))
-
-    @classmethod
-    def of_cells(cls, cells: CellTable) -> "Table":
-        notices = []
-        if _starts_with_units(cells):
-            notices.append(
-                f"{cells.place(0)} has no numbers, so it is taken for a row of units and left out."
-            )
-            cells = cells.without([0])
-        cells, about_totals = without_totals(with_plain_numbers(cells))
-        notices += about_totals
-        faults = {
-            name: cells.first_fault(name) for name in cells.faults if name in cells.column_names
-        }
-        columns = {name: cells.cells[name] for name in cells.column_names}
-        places = replace(
-            cells, cells=pyarrow.table({})
-        )  # messages need the line numbers after the text is freed
-        return cls(
-            cells.name,
-            columns,
-            places.place,
-            {name: text for name, text in faults.items() if text},
-            notices,
-        )
-
-    def refuse_faults(self, name: str) -> None:
-        if name in self.faults:
-            raise UserError(self.faults[name])
-
-    def categories(self, name: str) -> tuple[np.ndarray, list[str]]:
-        """The column's distinct values as text, and for each row the index of its value."""
-        indices: dict[str, int] = {}
-        cells = (str(cell).strip() for batch in _batches(self.columns[name]) for cell in batch)
-        rows = np.fromiter((indices.setdefault(cell, len(indices)) for cell in cells), np.int32)
-        return rows, list(indices)
-
-    def numbers(self, names: Sequence[str], *, allows_outages: bool = False) -> np.ndarray:
-        """These columns side by side, [rows, numbers]. A cell may hold a list.
-
-        An outage is a cell that is empty or holds a status such as `Bad Input`. A few may be allowed, and are NaN.
-        """
-        return np.concatenate([self._column(name, allows_outages) for name in names], 1)
-
-    def _column(self, name: str, allows_outages: bool) -> np.ndarray:
-        self.refuse_faults(name)
-        cells = self.columns[name]
-        if getattr(getattr(cells, "dtype", None), "kind", "") in ("m", "M"):
-            raise UserError(
-                f"{self.name}: '{name}' holds times. Leave it out, or convert it to numbers."
-            )
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            is_text = isinstance(cells, pyarrow.ChunkedArray)
-            values = (
-                cells.cast(pyarrow.float64()).to_numpy() if is_text else np.asarray(cells, float)
-            )
-            if values.size and not np.isnan(values).any():
-                return values.reshape(len(values), -1)
-
-        numbers = []
-        counts = []
-        for batch in _batches(cells):
-            parsed = [_cell(cell) for cell in batch]
-            numbers.append(np.concatenate(parsed))
-            counts.append([len(cell) for cell in parsed])
-        sizes = np.concatenate(counts)
-        is_number = sizes > 0
-        is_wrong = ~is_number
-        if allows_outages and is_wrong.mean() <= MOST_OUTAGES:
-            for row in np.flatnonzero(is_wrong).tolist():
-                is_wrong[row] = (
-                    re.search(r"\d", str(_cell_at(cells, row))) is not None
-                )  # a misspelt number
-        refuse(self.place, is_wrong, lambda row: _not_a_number(name, _cell_at(cells, row)))
-        usual = np.bincount(sizes[is_number]).argmax()
-        is_misfit = is_number & (sizes != usual)
-        refuse(
-            self.place,
-            is_misfit,
-            lambda row: f"'{name}' has {sizes[row]} numbers, and elsewhere {usual}.",
-        )
-        values = np.full((len(sizes), usual), np.nan)
-        values[is_number] = np.concatenate(numbers).reshape(-1, usual)
-        return values
+    def refuse_faults(self, column: str) -> None:
+        """Raise a `UserError` if this column has a damaged cell."""
+        if column in self.faults:
+            raise UserError(self.faults[column])
 
 
-def tables_of_file(
-    path: Path, encoding: str, expected: Collection[str]
-) -> tuple[list[Table], list[str]]:
-    """A workbook may have several, and notices of its other sheets. `expected` names mark a line as the header."""
+def dtype_kind(cells: Any) -> str:
+    """Return the kind of a numpy or pandas column's dtype, or "" for anything else."""
+    dtype = getattr(cells, "dtype", None)
+    return getattr(dtype, "kind", "")
+
+
+def table_from_object(data: Any) -> LogTable:
+    """Open a pandas frame, a mapping of columns, or a sequence of rows."""
+    is_frame = hasattr(data, "iterrows")
+    if not (is_frame or isinstance(data, Mapping)):
+        return _from_rows(RowSequence([rows_of_object(data, "data")]), "data")
+    columns = {name: _by_position(cells) for name, cells in data.items()}
+    index: Any = getattr(data, "index", None)
+    if dtype_kind(index) in TIME_KINDS:
+        index_name = index.name or "timestamp"
+        columns = {index_name: index.values, **columns}
+    return _from_columns(columns, "data")
+
+
+def tables_from_file(
+    path: Path, encoding: str, header_words: Collection[str]
+) -> tuple[list[LogTable], list[str]]:
+    """Return a file's tables, and notices of a workbook's sheets that were not read.
+
+    `header_words` are names of columns, by which the header is told from a title above it.
+    """
     name = str(path)
-    notices: list[str] = []
-    if format_of(path) not in SUFFIXES:
+    file_format = format_of(path)
+    if file_format not in SUFFIXES:
         raise unread_format(path)
-    if format_of(path) == PARQUET:
-        tables = [Table.of_columns(_parquet_columns(path), name)]
-    elif format_of(path) in JSON:
-        rows = PackedRows(
-            read_json(TextFile(path, encoding).text(), name, expected), name, path.parent
-        )
-        tables = [Table.of_rows(RowSequence([rows]), name)]
-    else:
-        sheets, notices = read_tables(path, encoding, expected, is_log=True)
-        tables = [Table.of_cells(cells) for cells in sheets if len(cells)]
+    if file_format == PARQUET:
+        return [_from_columns(_parquet_columns(path), name)], []
+    if file_format in JSON:
+        values = read_json(TextFile(path, encoding).text(), name, header_words)
+        rows = RowSequence([PackedRows(values, name, path.parent)])
+        # The rows are packed, so the parsed values need not stay in memory.
+        del values
+        return [_from_rows(rows, name)], []
+
+    sheets, notices = read_tables(path, encoding, header_words, is_log=True)
+    tables = [_from_text_cells(cells) for cells in sheets if len(cells) > 0]
     if not tables:
         raise UserError(" ".join([f"{name} has no rows.", *notices]))
     return tables, notices
 
 
+def _from_rows(rows: RowSequence, name: str) -> LogTable:
+    """Turn rows into columns. A key that a row lacks gives an empty cell."""
+    columns: dict[str, list[Any]] = {}
+    for index, (_, row) in enumerate(rows):
+        for key, cell in _flatten(row):
+            if key not in columns:
+                columns[key] = [None] * len(rows)
+            columns[key][index] = cell
+    return _from_columns(columns, name, place=lambda row: rows[int(row)].place)
+
+
+def _from_columns(columns: Mapping[Any, Any], name: str, place: Place | None = None) -> LogTable:
+    flat_columns = dict(_flatten(columns))
+    refuse_repeats(map(column_key, flat_columns), name)
+    lengths = {key: _length(cells) for key, cells in flat_columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise UserError(
+            f"{name}: the columns must be equally long, and their lengths are {lengths}."
+        )
+    if not any(lengths.values()):
+        raise UserError(f"{name} has no rows.")
+
+    def numbered_place(row: int) -> str:
+        return f"{name}, row {row + 1}"
+
+    by_key = {column_key(key): cells for key, cells in flat_columns.items()}
+    return _without_rows_of_totals(LogTable(name, by_key, place or numbered_place))
+
+
+def _from_text_cells(cells: CellTable) -> LogTable:
+    """Open a CSV file or a sheet, without its rows of units and of totals."""
+    notices = []
+    if _starts_with_units(cells):
+        notices.append(
+            f"{cells.place(0)} has no numbers, so it is taken for a row of units and left out."
+        )
+        cells = cells.without([0])
+    cells, about_totals = without_totals(with_plain_numbers(cells))
+    notices += about_totals
+
+    faults = {}
+    for name in cells.faults:
+        if name in cells.column_names:
+            fault = cells.first_fault(name)
+            if fault:
+                faults[name] = fault
+    columns = {name: cells.cells[name] for name in cells.column_names}
+    # Messages need the line numbers after the text has been freed.
+    without_text = replace(cells, cells=pyarrow.table({}))
+    return LogTable(cells.name, columns, without_text.place, faults, notices)
+
+
 def _starts_with_units(cells: CellTable) -> bool:
-    """Loggers often write a second line of header, such as `s,°C,kg/h,W`."""
+    """Say whether the first row is a second line of header, such as `s,°C,kg/h,W`."""
     if len(cells) < 2:
         return False
-    first, second = (
-        sum(bool(NUMBER_START.match(cell)) for cell in row.values()) for _, row in cells.read(0, 2)
-    )
-    return first == 0 and second > 1
+    first_row, second_row = [row for _, row in cells.read(0, 2)]
+    return _count_numbers(first_row) == 0 and _count_numbers(second_row) > 1
+
+
+def _count_numbers(row: Mapping[str, str]) -> int:
+    return sum(1 for cell in row.values() if NUMBER_START.match(cell))
 
 
 def _parquet_columns(path: Path) -> dict[str, Any]:
-    """A struct's fields are columns too, called `STRUCT.FIELD`."""
+    """Return a Parquet file's columns. A struct's fields are columns too, called `STRUCT.FIELD`."""
     table = read_parquet(path)
     while any(map(pyarrow.types.is_struct, table.schema.types)):
         table = table.flatten()
@@ -221,99 +173,83 @@ def _parquet_columns(path: Path) -> dict[str, Any]:
 
 
 def _from_arrow(column: pyarrow.ChunkedArray) -> Any:
+    """Return a column as a numpy array if it has a regular shape, and otherwise as a list."""
     if not pyarrow.types.is_nested(column.type):
         return column.to_numpy()
-    inner = getattr(column.type, "value_type", None)
-    is_numeric = inner is not None and (
-        pyarrow.types.is_floating(inner) or pyarrow.types.is_integer(inner)
-    )
-    if (
-        is_numeric
-        and not column.null_count
-        and len(pyarrow.compute.list_value_length(column).unique()) == 1
-    ):
+    if _is_matrix(column):
         return pyarrow.compute.list_flatten(column).to_numpy().reshape(len(column), -1)
     return column.to_pylist()
 
 
-def _values(cells: Any) -> Any:
-    """A pandas column is indexed by its labels, and its values by position."""
-    return cells if isinstance(cells, Mapping) else getattr(cells, "values", cells)
+def _is_matrix(column: pyarrow.ChunkedArray) -> bool:
+    """Say whether every cell is a list of equally many numbers."""
+    item_type = getattr(column.type, "value_type", None)
+    if item_type is None or column.null_count > 0:
+        return False
+    if not (pyarrow.types.is_floating(item_type) or pyarrow.types.is_integer(item_type)):
+        return False
+    return len(pyarrow.compute.list_value_length(column).unique()) == 1
 
 
-def _batches(cells: Any) -> Iterator[list[Any]]:
-    for start in range(0, len(cells), BATCH_CELLS):
-        batch = cells[start : start + BATCH_CELLS]
-        yield batch.to_pylist() if isinstance(batch, pyarrow.ChunkedArray) else list(batch)
+def _by_position(cells: Any) -> Any:
+    """Return a column that is indexed by position. A pandas column is indexed by its labels."""
+    if isinstance(cells, Mapping):
+        return cells
+    return getattr(cells, "values", cells)
 
 
-def _cell_at(cells: Any, row: int) -> Any:
-    return cells[row].as_py() if isinstance(cells, pyarrow.ChunkedArray) else cells[row]
+def _length(cells: Any) -> int:
+    if not hasattr(cells, "__len__"):
+        return 0
+    return len(cells)
 
 
-def _without_totals(table: Table) -> Table:
-    """For columns of any values, which may have come from a spreadsheet or from `frame.sum()`."""
-    count = len(next(iter(table.columns.values())))
-    last = {name: cells[count - 1] for name, cells in table.columns.items()}
-    if not (may_be_totals(last) or sum(map(_ends_in_its_sum, table.columns.values())) > 1):
+def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each key with its value. Keys of a nested mapping are called `OUTER.INNER`."""
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _without_rows_of_totals(table: LogTable) -> LogTable:
+    """Leave out totals, which may have come from a spreadsheet or from `frame.sum()`."""
+    row_count = len(next(iter(table.columns.values())))
+    # A search of all rows is slow, so it is made only if the last row is suspect.
+    sum_columns = [cells for cells in table.columns.values() if _ends_in_its_sum(cells)]
+    if len(sum_columns) <= 1 and not may_be_totals(_row_at(table, row_count - 1)):
         return table
-    rows = ({name: cells[row] for name, cells in table.columns.items()} for row in range(count))
+    rows = (_row_at(table, row) for row in range(row_count))
     totals = find_totals(outline(rows, table.columns), table.place)
     if not totals.rows:
         return table
-    kept = np.delete(np.arange(count), totals.rows)
-    columns = {
-        name: cells[kept] if isinstance(cells, np.ndarray) else [cells[row] for row in kept]
-        for name, cells in table.columns.items()
-    }
-    place = table.place
-    return Table(table.name, columns, lambda row: place(kept[row]), notices=totals.notices)
+
+    kept = np.delete(np.arange(row_count), totals.rows)
+    columns = {name: _take(cells, kept) for name, cells in table.columns.items()}
+    # The new function must not refer to `table`, which would keep the old columns alive.
+    old_place = table.place
+    return LogTable(table.name, columns, lambda row: old_place(kept[row]), notices=totals.notices)
+
+
+def _row_at(table: LogTable, row: int) -> dict[str, Any]:
+    return {name: cells[row] for name, cells in table.columns.items()}
+
+
+def _take(cells: Any, rows: np.ndarray) -> Any:
+    if isinstance(cells, np.ndarray):
+        return cells[rows]
+    return [cells[row] for row in rows]
 
 
 def _ends_in_its_sum(cells: Any) -> bool:
+    """Say whether a column's last cell is the sum of the others, and not zero."""
     if not isinstance(cells[len(cells) - 1], int | float | np.number):
         return False
     try:
         values = np.asarray(cells, float)
     except (TypeError, ValueError, OverflowError):
         return False
-    return bool(
-        np.isfinite(values).all() and values[-1] and np.isclose(values[:-1].sum(), values[-1])
-    )
-
-
-def _flattened(row: Mapping[Any, Any], prefix: str = "") -> Any:
-    for key, value in row.items():
-        yield from (
-            _flattened(value, f"{prefix}{key}.")
-            if isinstance(value, Mapping)
-            else [(f"{prefix}{key}", value)]
-        )
-
-
-def _cell(cell: Any) -> np.ndarray:
-    """The cell's numbers, or none if it holds anything else.
-
-    A list may be written as Python, JSON or numpy print it. `(1.5)` is no list, but an accountant's negative.
-    """
-    if isinstance(cell, str):
-        text = cell.strip().lower()
-        words = re.findall(r"[^\s,()\[\]]+", text) if re.match(r"\[|\(.*,", text) else [text]
-        cell = [TRUTHS.get(word, word) for word in words]
-    try:
-        values = np.array(cell, float).ravel()
-    except (TypeError, ValueError, OverflowError):
-        return np.zeros(0)
-    return np.zeros(0) if np.isnan(values).any() else values
-
-
-def _not_a_number(name: str, cell: Any) -> str:
-    if cell is None or str(cell).strip().lower() in ("", "nan"):
-        return f"'{name}' is missing. Fill it in. {REMOVAL}"
-    has_comma = re.fullmatch(r"\s*-?\d+,\d+([eE].\d+)?\s*", str(cell))
-    remedy = (
-        "Save the table with decimal points."
-        if has_comma
-        else "Write a number, or a list such as [0.5, 1]."
-    )
-    return f"'{name}' is {str(cell)[:60]!r}. {remedy} {REMOVAL}"
+    if not np.isfinite(values).all() or values[-1] == 0:
+        return False
+    return bool(np.isclose(values[:-1].sum(), values[-1]))

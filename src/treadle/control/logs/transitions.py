@@ -1,146 +1,196 @@
-"""From steps in their order to transitions: where episodes end, and what each row led to."""
+"""Turns ordered steps into transitions: finds where episodes end, and what each row led to."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from gymnasium import spaces
 
-from treadle.control.logs.log import Rows, refuse
-from treadle.control.logs.steps import Steps, is_done
-from treadle.control.logs.timeline import Timeline
-from treadle.control.spaces import WHOLE, Team
+from treadle.control.logs.log import LoggedTransitions
+from treadle.control.logs.ordered_steps import OrderedSteps
+from treadle.control.logs.row_errors import refuse_rows
+from treadle.control.logs.steps import LoggedSteps, has_done_column
+from treadle.control.spaces import WHOLE, Arrays, Team, select
 from treadle.errors import UserError
 
 MOST_CHOICES = 100  # whole numbers that span more are taken for a quantity
+# If so many episodes terminate at the greatest length, that length is probably a time limit.
+ENDS_AT_A_TIME_LIMIT = 3
 UNFLAGGED = "and is neither terminated nor truncated. Set the flag that is missing."
 
 
-def read_rows(timeline: Timeline, *, imitates: bool) -> Rows:
-    """To learn by imitating needs no next observations."""
-    steps = timeline.steps
-    is_cut = timeline.is_gap | timeline.is_restart | timeline.is_open
-    jumps = steps.jumps() & ~steps.ended & ~is_cut
-    if jumps.sum() > max(
-        1, (~steps.ended).sum() / 2
-    ):  # the rows are shuffled. A few jumps are missing flags
-        return _separate_transitions(timeline)
+def to_transitions(ordered: OrderedSteps, *, imitates: bool) -> LoggedTransitions:
+    """Pair each row with its next observation. An algorithm that `imitates` needs none."""
+    steps = ordered.steps
+    is_cut = ordered.is_gap | ordered.is_restart | ordered.is_open
+    is_jump = steps.jumps() & ~steps.ended & ~is_cut
+    # A few jumps are missing flags. If most rows jump, they are shuffled transitions.
+    if np.count_nonzero(is_jump) > max(1, np.count_nonzero(~steps.ended) / 2):
+        return _separate_transitions(ordered)
 
-    is_finished = steps.ended | timeline.is_restart | _last_of_episodes(timeline, is_cut)
+    # An episode is finished where it came to its end, as opposed to being cut by missing rows.
+    is_finished = steps.ended | ordered.is_restart | _precedes_other_episode(ordered, is_cut)
     ended = is_finished | is_cut
-    refuse(
+    refuse_rows(
         steps.place,
-        jumps & ~ended,
-        lambda _: f"the row below does not start where this one led, {UNFLAGGED}",
+        is_jump & ~ended,
+        f"the row below does not start where this one led, {UNFLAGGED}",
     )
-    following = np.arange(len(steps)) + ~ended
-    after = steps.after or {key: values[following] for key, values in steps.now.items()}
 
-    lasts = np.flatnonzero(ended)
-    firsts = np.append(0, lasts[:-1] + 1)
-    follows_gap = np.append(False, timeline.is_gap[lasts[:-1]])
-    is_whole = is_finished[lasts] & ~follows_gap & ("reward" in steps.columns)
-    return Rows(
+    if imitates or steps.next_observations:
+        usable = np.ones(len(steps), bool)
+    else:
+        # What an episode's last row led to is unknown. That does not matter if the task terminated
+        # there, because no value is bootstrapped from it.
+        usable = ~ended | steps.terminated
+    return LoggedTransitions(
         place=steps.place,
-        observations=steps.now,
-        next_observations=after,
+        observations=steps.observations,
+        next_observations=_next_observations(steps, ended),
         actions=steps.actions,
         rewards=steps.rewards,
         terminated=steps.terminated,
         ended=ended,
-        usable=~ended | steps.terminated | bool(steps.after) | imitates,
-        whole_episodes=list(map(slice, firsts[is_whole], lasts[is_whole] + 1)),
-        warnings=[*timeline.warnings, *_doubts(steps, is_finished)],
+        usable=usable,
+        whole_episodes=_whole_episodes(ordered, ended, is_finished),
+        warnings=[*ordered.warnings, *_time_limit_warnings(steps, is_finished)],
     )
 
 
-def _separate_transitions(timeline: Timeline) -> Rows:
-    steps = timeline.steps
-    every = np.ones(len(steps), bool)
+def _separate_transitions(ordered: OrderedSteps) -> LoggedTransitions:
+    """Take each row by itself, as in a replay buffer that was saved in no order."""
+    steps = ordered.steps
+    every_row = np.ones(len(steps), bool)
     warning = (
         f"The rows of {steps.name} do not follow each other, so its episodes' returns are unknown."
     )
-    return Rows(
+    return LoggedTransitions(
         place=steps.place,
-        observations=steps.now,
-        next_observations=steps.after,
+        observations=steps.observations,
+        next_observations=steps.next_observations,
         actions=steps.actions,
         rewards=steps.rewards,
         terminated=steps.terminated,
-        ended=every,
-        usable=every,
+        ended=every_row,
+        usable=every_row,
         whole_episodes=[],
-        warnings=[*timeline.warnings, warning],
+        warnings=[*ordered.warnings, warning],
     )
 
 
-def _last_of_episodes(timeline: Timeline, is_cut: np.ndarray) -> np.ndarray:
-    """The rows after which another episode is named."""
-    steps = timeline.steps
+def _next_observations(steps: LoggedSteps, ended: np.ndarray) -> Arrays:
+    """Return the table's own next observations, or else those of the row below.
 
-    def episode(row: int) -> str:
+    An episode's last row has none below, and repeats its own.
+    """
+    if steps.next_observations:
+        return steps.next_observations
+    rows = np.arange(len(steps))
+    return select(steps.observations, np.where(ended, rows, rows + 1))
+
+
+def _whole_episodes(
+    ordered: OrderedSteps, ended: np.ndarray, is_finished: np.ndarray
+) -> list[slice]:
+    """Return the rows of each episode whose return is known: it has rewards, a start and an end."""
+    if "reward" not in ordered.steps.columns:
+        return []
+    last_rows = np.flatnonzero(ended)
+    first_rows = np.append(0, last_rows[:-1] + 1)
+    follows_gap = np.append(False, ordered.is_gap[last_rows[:-1]])
+    is_whole = is_finished[last_rows] & ~follows_gap
+    return [
+        slice(first, last + 1)
+        for first, last in zip(first_rows[is_whole], last_rows[is_whole], strict=True)
+    ]
+
+
+def _precedes_other_episode(ordered: OrderedSteps, is_cut: np.ndarray) -> np.ndarray:
+    """Say for each row whether the row below names another episode, and refuse doubtful ends."""
+    steps = ordered.steps
+
+    def episode_of(row: int) -> str:
         return f"episode {steps.episode_names[steps.episodes[row]]}"
 
     is_last = np.append(np.diff(steps.episodes) != 0, False) & ~is_cut
+    is_unflagged_end = is_last & ~steps.ended
+    # A table that can mark an episode as cut off has to mark every end.
     if "truncated" in steps.columns:
-        refuse(
-            steps.place,
-            is_last & ~steps.ended,
-            lambda row: f"{episode(row)} ends here, {UNFLAGGED}",
+        refuse_rows(
+            steps.place, is_unflagged_end, lambda row: f"{episode_of(row)} ends here, {UNFLAGGED}"
         )
-    if not timeline.is_by_time:
-        is_back = np.append(False, (is_last & ~steps.ended)[:-1])
-        is_back[np.unique(steps.episodes, return_index=True)[1]] = False
+    # Episodes that take turns cannot be told from ones that end, unless the time has sorted them.
+    if not ordered.is_by_time:
+        _, first_rows = np.unique(steps.episodes, return_index=True)
+        comes_up_again = np.append(False, is_unflagged_end[:-1])
+        comes_up_again[first_rows] = False
         remedy = "Add a column with the time, or sort by episode."
-        refuse(steps.place, is_back, lambda row: f"{episode(row)} comes up again. {remedy}")
+        refuse_rows(
+            steps.place, comes_up_again, lambda row: f"{episode_of(row)} comes up again. {remedy}"
+        )
     return is_last
 
 
-def _doubts(steps: Steps, ended: np.ndarray) -> list[str]:
-    lengths = np.diff(ended.nonzero()[0], prepend=-1)
-    is_timed = (
-        len(lengths)
-        and lengths.max() > 1
-        and steps.terminated[ended][lengths == lengths.max()].sum() > 2
-    )
-    if not (is_timed and is_done(steps.columns) and "truncated" not in steps.columns):
+def _time_limit_warnings(steps: LoggedSteps, is_finished: np.ndarray) -> list[str]:
+    """Warn if a column `done` seems to mark a time limit, which would be learned as a real end."""
+    if not has_done_column(steps.columns) or "truncated" in steps.columns:
+        return []
+    last_rows = np.flatnonzero(is_finished)
+    lengths = np.diff(last_rows, prepend=-1)
+    longest = lengths.max(initial=0)
+    terminated_at_longest = steps.terminated[last_rows] & (lengths == longest)
+    if longest <= 1 or np.count_nonzero(terminated_at_longest) < ENDS_AT_A_TIME_LIMIT:
         return []
     (column,) = steps.columns["terminated"]
     return [
-        f"In {steps.name}, '{column}' often comes after {lengths.max()} steps and never later, like "
-        "a time limit. It is learned as the task's end. Mark time limits in a column 'truncated', or if all are: "
+        f"In {steps.name}, '{column}' often comes after {longest} steps and never later, like "
+        "a time limit. It is learned as the task's end. "
+        "Mark time limits in a column 'truncated', or if all are: "
         f"--set columns.truncated={column} --set columns.terminated=[]"
     ]
 
 
-def team_of(sources: Sequence[Rows], action_range: Sequence[float], *, may_choose: bool) -> Team:
-    """For tables that come without an environment."""
-    first = sources[0]
-    size, seen = (
-        first.actions.shape[1],
-        spaces.Box(-np.inf, np.inf, first.observations[WHOLE].shape[1:]),
-    )
-    actions = np.concatenate([rows.actions for rows in sources if rows.actions.shape[1] == size])
-    actions = np.where(np.isfinite(actions), actions, 0)  # those rows are named later
-    low, high = actions.min(0), actions.max(0)
+def infer_spaces(
+    sources: Sequence[LoggedTransitions], action_range: Sequence[float], *, may_be_discrete: bool
+) -> Team:
+    """Return the spaces of tables that come without an environment."""
+    observation_shape = sources[0].observations[WHOLE].shape[1:]
+    observation_space = spaces.Box(-np.inf, np.inf, observation_shape)
+    action_space = _infer_action_space(sources, action_range, may_be_discrete=may_be_discrete)
+    return Team.of(observation_space, action_space, (), masked=False)
+
+
+def _infer_action_space(
+    sources: Sequence[LoggedTransitions], action_range: Sequence[float], *, may_be_discrete: bool
+) -> spaces.Space:
+    """Return the given range, or else the range or the choices that the logged actions span."""
+    size = sources[0].actions.shape[1]
     if action_range:
-        low, high = bounds(action_range, size)
-    elif may_choose and (actions == actions.round()).all() and (high - low).max() < MOST_CHOICES:
-        n, start = (high - low + 1).astype(int), low.astype(int)
-        choices = (
-            spaces.MultiDiscrete(n, start=start)
-            if size > 1
-            else spaces.Discrete(n[0], start=start[0])
-        )
-        return Team.of(seen, choices, (), masked=False)
-    return Team.of(
-        seen, spaces.Box(low.astype(np.float32), high.astype(np.float32)), (), masked=False
+        low, high = action_bounds(action_range, size)
+        return spaces.Box(low.astype(np.float32), high.astype(np.float32))
+
+    # Actions of another size, and those that are not finite, are refused later with their rows.
+    fitting = [source.actions for source in sources if source.actions.shape[1] == size]
+    actions = np.concatenate(fitting)
+    actions = np.where(np.isfinite(actions), actions, 0)
+    low = actions.min(axis=0)
+    high = actions.max(axis=0)
+    are_whole_numbers = (actions == actions.round()).all()
+    if may_be_discrete and are_whole_numbers and (high - low).max() < MOST_CHOICES:
+        choice_counts = (high - low + 1).astype(int)
+        starts = low.astype(int)
+        if size == 1:
+            return spaces.Discrete(choice_counts[0], start=starts[0])
+        return spaces.MultiDiscrete(choice_counts, start=starts)
+    return spaces.Box(low.astype(np.float32), high.astype(np.float32))
+
+
+def action_bounds(action_range: Sequence[float], size: int) -> np.ndarray:
+    """Return the setting `action_range` as [2, size]: the lower bounds, and the upper ones."""
+    if len(action_range) in (2, 2 * size):
+        pairs = np.reshape(action_range, (-1, 2))
+        low, high = pairs.T
+        if not (high < low).any():
+            return np.broadcast_to(pairs, (size, 2)).T
+    raise UserError(
+        f"action_range must be LOW,HIGH, once or for each of the action's {size} numbers."
     )
-
-
-def bounds(action_range: Sequence[float], size: int) -> np.ndarray:
-    """[2, size]"""
-    if len(action_range) not in (2, 2 * size) or any(np.diff(action_range)[::2] < 0):
-        raise UserError(
-            f"action_range must be LOW,HIGH, once or for each of the action's {size} numbers."
-        )
-    return np.broadcast_to(np.reshape(action_range, (-1, 2)), (size, 2)).T
