@@ -56,8 +56,10 @@ def damaged_json(sound, count):
 
 
 def _places(value):
-    for key in (
-        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    ):
+    """Yield each container within a JSON value, with each of its keys or indices."""
+    if not isinstance(value, dict | list):
+        return
+    keys = value if isinstance(value, dict) else range(len(value))
+    for key in keys:
         yield value, key
         yield from _places(value[key])

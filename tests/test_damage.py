@@ -1,4 +1,7 @@
-"""Each parser either reads what it is given or refuses it with its own error. Workers' episodes are in `wide/`."""
+"""Each parser either reads what it is given or refuses it with its own error.
+
+Remote workers' episodes are tested in `remote/`.
+"""
 
 import json
 from collections import Counter
@@ -27,7 +30,7 @@ SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 
 
 def assert_reads_or_refuses(read, inputs, refusal):
-    """And that the damage is neither always harmless nor always fatal, or little would have been tried."""
+    """Also check that the damage is neither always harmless nor always fatal."""
     outcomes = Counter()
     for given in inputs:
         try:
@@ -51,9 +54,9 @@ def test_damaged_tool_calls():
             parsed := renderer.read_calls(ChatRequest([question], tools=tools), [5], tokens, ())
         ) is None:
             raise UserError
-        assert all(
-            type(name) is str and type(arguments) is dict for name, arguments in parsed.calls
-        )
+        for name, arguments in parsed.calls:
+            assert type(name) is str
+            assert type(arguments) is dict
         assert (
             json.loads(json.dumps(parsed.calls, allow_nan=False, ensure_ascii=False).encode())
             is not None
@@ -177,6 +180,7 @@ ROWS = [
         ),
     ],
 )
+@pytest.mark.slow
 def test_damaged_data_files(name, inputs):
     def read(data):
         Path(name).write_bytes(data)
@@ -207,6 +211,7 @@ STEP = {"episode": 1, "obs": [0, 1], "action": 0.5, "reward": 1, "done": False, 
         ),
     ],
 )
+@pytest.mark.slow
 def test_damaged_logs(name, inputs, imitates):
     def read(data):
         Path(name).write_bytes(data)
@@ -246,6 +251,7 @@ def test_damaged_logs(name, inputs, imitates):
         },
     ],
 )
+@pytest.mark.slow
 def test_damaged_recipes(sound):
     def read(data):
         Path("recipe.toml").write_bytes(data)

@@ -14,7 +14,7 @@ from minari.data_collector import EpisodeBuffer
 import treadle
 from treadle.cli.main import main
 from treadle.control import collector
-from treadle.control.worker import eval_seed
+from treadle.control.seeds import eval_seed
 from treadle.launch.using import rows_as_read
 
 TOYS = toys.__file__
@@ -132,6 +132,7 @@ def test_shuffled_rows_may_name_their_episodes():
     ]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_order_and_the_range_that_its_table_had():
     own = pd.read_csv(table(TABLE.replace("obs_0", "obs_x").replace("obs_1", "obs_y")))
     action = treadle.load(treadle.train(data="log.csv", algorithm="iql", **QUICK)).act([1, 11])
@@ -241,7 +242,8 @@ def test_a_mistake_is_named_by_its_row_before_anything_is_written(old, new, sett
         treadle.train(
             **{"data": table(TABLE.replace(old, new)), "algorithm": "iql", "out": "run"} | settings
         )
-    assert words in str(error.value) and not Path("run").exists()
+    assert words in str(error.value)
+    assert not Path("run").exists()
 
 
 def test_doubtful_tables_are_warned_of():
@@ -282,13 +284,12 @@ def written_by_minari(name="pendulum/random-v0", change=lambda episode: episode,
 
 @pytest.mark.filterwarnings("ignore:`.*` is set to None")
 @pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.slow
 def test_a_dataset_that_minari_wrote_trains_unchanged(data_format, monkeypatch, capsys):
     dataset = written_by_minari(data_format=data_format)
     rows, episode = read(dataset), dataset[1]
-    assert (
-        rows == read("pendulum/random-v0") == read("sets/pendulum/random-v0/data")
-        and len(rows) == 15
-    )
+    assert rows == read("pendulum/random-v0") == read("sets/pendulum/random-v0/data")
+    assert len(rows) == 15
     for column, expected in [
         (0, episode.observations[:-1]),
         (1, episode.actions),
@@ -299,10 +300,10 @@ def test_a_dataset_that_minari_wrote_trains_unchanged(data_format, monkeypatch, 
     monkeypatch.chdir("elsewhere")
     run = treadle.train(data="pendulum/random-v0", algorithm="rebrac", **QUICK)
     mean = np.mean([episode.rewards.sum() for episode in dataset])
-    assert run.metrics[-1]["updates"] == 4 and "eval_reward" not in run.metrics[-1]
-    assert (
-        main(["eval", "run"]) == 2 and "trained without an environment" in capsys.readouterr().err
-    )
+    assert run.metrics[-1]["updates"] == 4
+    assert "eval_reward" not in run.metrics[-1]
+    assert main(["eval", "run"]) == 2
+    assert "trained without an environment" in capsys.readouterr().err
     as_logged = {"env": "Pendulum-v1", "max_episode_steps": 5}
     assert treadle.evaluate(run, **as_logged, episodes=1)["data_reward"] == pytest.approx(mean)
     assert treadle.resume(run, steps=3, **as_logged).metrics[-1][
@@ -333,56 +334,32 @@ def test_a_datasets_faults_are_named_by_episode_and_step():
         read("open-v0")
 
 
+@pytest.mark.slow
 def test_minari_opens_a_recording_and_its_environment_repeats_it(capsys):
     treadle.train(
         env="Pendulum-v1", max_episode_steps=20, steps=1, hidden=[8], eval_episodes=0, out="run"
     )
-    assert (
-        main(
-            [
-                "eval",
-                "run",
-                "--record",
-                "sets/mine/swings-v0",
-                "--episodes",
-                "3",
-                "--noise",
-                "0.5",
-                "--json",
-            ]
-        )
-        == 0
-    )
-    returns, dataset = (
-        json.loads(capsys.readouterr().out)["returns"],
-        minari.load_dataset("mine/swings-v0"),
-    )
-    assert (dataset.total_episodes, dataset.total_steps, dataset.spec.dataset_id) == (
-        3,
-        60,
-        "mine/swings-v0",
-    )
+    options = ["--record", "sets/mine/swings-v0", "--episodes", "3", "--noise", "0.5", "--json"]
+    assert main(["eval", "run", *options]) == 0
+    returns = json.loads(capsys.readouterr().out)["returns"]
+    dataset = minari.load_dataset("mine/swings-v0")
+    assert dataset.total_episodes == 3
+    assert dataset.total_steps == 60
+    assert dataset.spec.dataset_id == "mine/swings-v0"
     env = dataset.recover_environment()
     for number, episode in enumerate(dataset):
         seen = [
             env.reset(seed=eval_seed(0, number))[0],
             *(env.step(action)[0] for action in episode.actions),
         ]
-        assert (episode.observations == seen).all() and episode.truncations.tolist() == [
-            False
-        ] * 19 + [True]
-        assert (
-            episode.rewards.sum() == pytest.approx(returns[number])
-            and 0.5 < episode.actions.std() < 1.5
-        )
-    assert (
-        main(["eval", "run", "--record", "sets/mine/swings-v0"]) == 2
-        and "is in use" in capsys.readouterr().err
-    )
-    assert (
-        main(["eval", "run", "--record", "sets/more"]) == 2
-        and "such as more-v0" in capsys.readouterr().err
-    )
+        assert (episode.observations == seen).all()
+        assert episode.truncations.tolist() == [False] * 19 + [True]
+        assert episode.rewards.sum() == pytest.approx(returns[number])
+        assert 0.5 < episode.actions.std() < 1.5
+    assert main(["eval", "run", "--record", "sets/mine/swings-v0"]) == 2
+    assert "is in use" in capsys.readouterr().err
+    assert main(["eval", "run", "--record", "sets/more"]) == 2
+    assert "such as more-v0" in capsys.readouterr().err
     assert list(minari.list_local_datasets()) == ["mine/swings-v0"]
 
 
@@ -395,6 +372,7 @@ def test_minari_opens_a_recording_and_its_environment_repeats_it(capsys):
         (toys.Corridor, {}, toys.way_out),
     ],
 )
+@pytest.mark.slow
 def test_any_controller_is_recorded_and_cloned_without_the_environment(env, env_args, controller):
     result = treadle.evaluate(
         controller, env=env, env_args=env_args, episodes=4, noise=0.2, record="new/log"
@@ -406,7 +384,7 @@ def test_any_controller_is_recorded_and_cloned_without_the_environment(env, env_
 
 
 def test_a_recording_holds_what_a_person_did_and_an_episode_that_was_cut_off(monkeypatch):
-    monkeypatch.setattr(collector, "LONGEST_EVALUATION", 2)
+    monkeypatch.setattr(collector, "MAX_EVALUATION_STEPS", 2)
     treadle.evaluate(lambda _: 11, env=toys.Overridden, episodes=2, record="log")
     episodes = [
         (e.actions.tolist(), e.truncations.tolist()) for e in minari.MinariDataset("log/data")

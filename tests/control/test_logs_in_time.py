@@ -89,12 +89,14 @@ def saved(table, name="log.csv", **options):
         ),
     ],
 )
-def test_times_in_any_spelling_put_a_log_in_order_and_cut_it_at_its_gap(name, decode):
-    table = frame(**{name: [decode(moment) for moment in moments()]})
+def test_times_in_any_spelling_put_a_log_in_order_and_cut_it_at_its_gap(name, spell):
+    table = frame(**{name: [spell(moment) for moment in moments()]})
     assert pairs(saved(table)) == PAIRS
     assert pairs(saved(table[::-1])) == PAIRS
     turned, cut = read("log.csv").warnings
-    assert "newest first" in turned and "1 gap" in cut and "line 6" in cut
+    assert "newest first" in turned
+    assert "1 gap" in cut
+    assert "line 6" in cut
 
 
 def test_every_format_has_times():
@@ -155,7 +157,8 @@ def test_a_time_that_starts_again_with_each_episode_mixes_nothing():
     assert pairs(table) == expected
     flagged = table.assign(truncated=[0, 0, 1] * 3)
     assert pairs(flagged) == pairs(flagged[::-1]) == expected
-    assert read(flagged).returns == [-4.5] * 3 and not read(flagged).warnings
+    assert read(flagged).returns == [-4.5] * 3
+    assert not read(flagged).warnings
 
 
 def test_machines_that_log_at_the_same_times_are_followed_apart():
@@ -185,10 +188,9 @@ def test_a_sensors_outage_is_a_gap(cell):
     assert pairs(saved(table[::-1])) == [
         (tick, tick + 1) for tick in range(11) if tick not in (4, 5)
     ]
-    assert (
-        "Left out 1 row" in read("log.csv").warnings[-1]
-        and "line 8" in read("log.csv").warnings[-1]
-    )
+    warning = read("log.csv").warnings[-1]
+    assert "Left out 1 row" in warning
+    assert "line 8" in warning
     for wrong in (table.drop(columns="time"), table[4:7], table.replace(cell, "5.0.0")):
         with pytest.raises(UserError, match=r"line \d: 'obs' is"):
             read(saved(wrong))
@@ -204,7 +206,8 @@ def test_a_row_of_units_is_no_step():
 def test_uneven_times_do_not_cut_rows_that_say_where_they_led():
     table = frame(list(range(8)), time=moments([0, 1, 1.2, 5, 5.1, 9, 9.4, 30]))
     log = read(table.assign(next_obs=table["obs"] + 1, terminated=[0] * 7 + [1]))
-    assert log.returns == [-12] and not log.warnings
+    assert log.returns == [-12]
+    assert not log.warnings
 
 
 @pytest.mark.parametrize(

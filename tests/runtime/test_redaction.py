@@ -17,8 +17,10 @@ KEY = "q7Zr2mWx91LbT4vc"
 
 
 @pytest.fixture(autouse=True)
-def _in_a_new_process(monkeypatch):
-    monkeypatch.setattr(redaction, "_variable_of", {})
+def _in_a_new_process():
+    redaction.forget()
+    yield
+    redaction.forget()
 
 
 @pytest.mark.parametrize(

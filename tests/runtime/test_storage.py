@@ -8,7 +8,8 @@ import torch
 from treadle import UserError
 from treadle.runtime.checkpoints import Checkpoints
 from treadle.runtime.episodes import EpisodeLog, EpisodeRecord
-from treadle.runtime.folder import RunFolder, StepLog
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.storage.step_log import StepLog
 from treadle.runtime.weights import Weights
 
 
@@ -49,7 +50,8 @@ def test_a_complete_checkpoint_exists_whichever_write_fails(tmp_path, monkeypatc
 
     survivors = set()
     for failing_call in range(100):
-        if (checkpoints := attempt(failing_call)) is None:
+        checkpoints = attempt(failing_call)
+        if checkpoints is None:
             break
         for checkpoint in checkpoints.all():
             step = checkpoints.state(checkpoint)["step"]
@@ -83,21 +85,8 @@ def test_only_the_newest_episodes_are_kept_and_their_text_stays_text(tmp_path):
             keep=3,
         )
     assert [len(log.evaluated(step)) for step in range(5)] == [0, 0, 0, 1, 2]
-    assert log.evaluated(4)[1] == (
-        4,
-        "eval",
-        1,
-        0,
-        1.0,
-        "finished",
-        text,
-        {"a": 1},
-        "",
-        None,
-        0,
-        "",
-        [],
-    )
+    expected = EpisodeRecord(4, "eval", 1, 0, 1.0, "finished", text, {"a": 1}, roles=[])
+    assert log.evaluated(4)[1] == expected
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 from treadle.runtime.transfer import deltas, publisher
 from treadle.runtime.transfer.cache import BlobCache
-from treadle.runtime.transfer.manifest import Unavailable, bits_of, digest_of
+from treadle.runtime.transfer.manifest import Unavailable, bits_of, blobs_of, digest_of
 from treadle.runtime.transfer.publisher import Publisher
 from treadle.runtime.transfer.receiver import Receiver
 
@@ -73,19 +73,20 @@ def test_nans_infinities_and_signed_zeros_arrive_as_they_are(dtype):
 @both_dtypes
 @pytest.mark.parametrize("seed", range(4))
 def test_workers_that_skip_versions_or_join_late_get_each_one_exactly(dtype, seed):
-    rng, source, weights, receivers = (
-        random.Random(seed),
-        Publisher(dtype, 1),
-        tensors(),
-        [Receiver() for _ in "abc"],
-    )
+    rng = random.Random(seed)
+    source = Publisher(dtype, 1)
+    weights = tensors()
+    receivers = [Receiver() for _ in "abc"]
+    ever_published = set()
     for step in range(90):
         nudge(weights, rng.choices([0, 0.003, 0.1, 1], [3, 40, 3, seed])[0])
         manifest = source.publish(step, weights)
         for receiver, chance in zip([*receivers, Receiver()], [1, 0.4, 0.02, 0.2], strict=True):
             if rng.random() < chance:
                 assert_exact(receiver.receive([manifest], Wire(source))[0], weights, dtype)
-        assert sum(len(bytes(blob)) for blob in source._blobs.values()) <= 2 * 6334 * dtype.itemsize
+        ever_published.update(blobs_of([manifest]))
+        kept = [blob for blob in map(source.read, ever_published) if blob is not None]
+        assert sum(len(bytes(blob)) for blob in kept) <= 2 * 6334 * dtype.itemsize
 
 
 def test_the_reported_size_is_what_travels_and_old_versions_stay_as_they_were():
@@ -97,7 +98,29 @@ def test_the_reported_size_is_what_travels_and_old_versions_stay_as_they_were():
     second, wire = source.publish(1, weights), Wire(source)
     old, new = receiver.receive([first, second], wire)
     assert 0 < sum(wire.sizes) == second.update_bytes < first.update_bytes / 20
-    assert_exact(old, before, torch.bfloat16), assert_exact(new, weights, torch.bfloat16)
+    assert_exact(old, before, torch.bfloat16)
+    assert_exact(new, weights, torch.bfloat16)
+
+
+def test_a_receiver_says_which_blobs_it_will_fetch_and_needs_none_that_it_started_with():
+    source = Publisher(torch.float32, 2)
+    weights = tensors()
+    start = {name: tensor.clone() for name, tensor in weights.items()}
+    manifests = [source.publish(0, weights)]
+    assert Receiver(start).needed(manifests) == []
+
+    nudge(weights, 0.01)
+    manifests.append(source.publish(1, weights))
+    for receiver in (Receiver(), Receiver(start)):
+        fetched = []
+
+        def fetch(origin, digest, fetched=fetched):
+            fetched.append(digest)
+            return bytes(source.read(digest))
+
+        needed = receiver.needed(manifests)
+        assert_exact(receiver.receive(manifests, fetch)[1], weights, torch.float32)
+        assert fetched == needed
 
 
 def test_a_version_number_that_is_used_again_after_a_restart_is_not_mistaken_for_the_old_one():

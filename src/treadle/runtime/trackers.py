@@ -66,7 +66,7 @@ class WeightsAndBiases:
                 self._run = wandb.init(
                     project=os.environ.get("WANDB_PROJECT", "treadle"),
                     name=run.name,
-                    id=_identity(run),
+                    id=tracker_id(run),
                     resume="allow",
                     reinit="create_new",  # beside any run that the caller has open
                     dir=run,
@@ -123,7 +123,7 @@ class Trackio:
         self._run = self._context.run(
             self._trackio.init,
             project=os.environ.get("TRACKIO_PROJECT", "treadle"),
-            name=f"{run.name}-{_identity(run)}",
+            name=f"{run.name}-{tracker_id(run)}",
             resume="allow",
             config=redact(masked(config)),
         )
@@ -137,7 +137,7 @@ class Trackio:
         self._context.run(self._trackio.finish)
 
 
-def _identity(run: Path) -> str:
+def tracker_id(run: Path) -> str:
     """Return an id that a run keeps when it is resumed. A new run at the same path gets another."""
     path = run / "tracker-id.txt"
     if not path.exists():
@@ -151,3 +151,4 @@ TRACKERS: dict[str, Callable[[Path, dict[str, Any], int], Tracker]] = {
     "wandb": WeightsAndBiases,
     "trackio": Trackio,
 }
+_identity = tracker_id
