@@ -175,8 +175,24 @@ def data_files_of_code(values: Mapping[str, Any]) -> dict[str, DataFile]:
             # A string need not be a valid path.
             with suppress(OSError, ValueError):
                 if path.is_file() and not _is_in_a_run(path.resolve()):
-                    data_files[path.name] = DataFile(path.resolve(), is_read)
+                    _add_by_name(data_files, path.name, DataFile(path.resolve(), is_read))
     return data_files
+
+
+def _add_by_name(data_files: dict[str, DataFile], name: str, file: DataFile) -> None:
+    """Add a file under its bare name, which stays the same if the user's project is moved.
+
+    Another file that had this name stays too, under a name with as many of its folders as it takes.
+    """
+    namesake = data_files.get(name)
+    data_files[name] = file
+    if namesake is None or namesake.path == file.path:
+        return
+    for folder in namesake.path.parents:
+        name = f"{folder.name}/{name}"
+        if name not in data_files or data_files[name].path == namesake.path:
+            data_files[name] = namesake
+            return
 
 
 def _may_be_input(name: str, *, is_read: bool) -> bool:
