@@ -78,7 +78,7 @@ def spaces_of(dataset: Any, privileged: Sequence[str]) -> Team:
     return Team.of(dataset.observation_space, dataset.action_space, privileged, masked=masked)
 
 
-def read_transitions(dataset: Any, name: str, team: Team) -> LoggedTransitions:
+def read_dataset(dataset: Any, name: str, team: Team) -> LoggedTransitions:
     """Read all the episodes of a dataset, with the parts of the observation that `team` has."""
     with _explaining_damage(name):
         episodes = [episode for episode in dataset.iterate_episodes() if len(episode) > 0]

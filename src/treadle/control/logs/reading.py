@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow
 
-from treadle.control.logs import minari_sets
 from treadle.control.logs.columns import HEADER_WORDS, TIME, Columns, find_columns, unused_columns
 from treadle.control.logs.log import Log
+from treadle.control.logs.minari_sets import find_dataset, open_dataset, read_dataset, spaces_of
 from treadle.control.logs.ordered_steps import TimedSteps, put_in_order, with_times
 from treadle.control.logs.steps import read_steps
 from treadle.control.logs.tables import LogTable, table_from_object, tables_from_file
@@ -52,7 +52,7 @@ def read_log(
     """
     sources = _open_sources(settings)
     if team is None and sources.datasets:
-        team = minari_sets.spaces_of(sources.datasets[0].dataset, privileged)
+        team = spaces_of(sources.datasets[0].dataset, privileged)
     if team is not None and settings.action_range:
         _refuse_other_range(settings.action_range, team.actions)
     if settings.columns and not sources.tables:
@@ -75,7 +75,7 @@ def read_log(
     if team is None:
         team = infer_spaces(transitions, settings.action_range, may_be_discrete=imitates)
     for name, dataset in sources.datasets:
-        transitions.append(minari_sets.read_transitions(dataset, name, team))
+        transitions.append(read_dataset(dataset, name, team))
 
     log = Log.from_sources(transitions, team, columns)
     return replace(log, warnings=notices + log.warnings)
@@ -96,9 +96,9 @@ def _open_sources(settings: LogSettings) -> _Sources:
 
     sources = _Sources()
     for name in names:
-        folder = minari_sets.find_dataset(name)
+        folder = find_dataset(name)
         if folder:
-            sources.datasets.append(_NamedDataset(name, minari_sets.open_dataset(folder)))
+            sources.datasets.append(_NamedDataset(name, open_dataset(folder)))
             continue
         if re.search(r"-v\d+$", name) and not user_path(name).exists():
             raise UserError(
