@@ -166,7 +166,7 @@ def data_files_of_code(values: Mapping[str, Any]) -> dict[str, DataFile]:
         read |= uses.only_read
         written |= uses.only_written
 
-    data_files = {}
+    data_files: dict[str, DataFile] = {}
     for name, folder in mentions:
         is_read = name in read
         if name in written or not _may_be_input(name, is_read=is_read):

@@ -210,7 +210,7 @@ def _order_by_best_reading(
         )
     table_lengths = [len(table.steps) for table in tables]
     table_numbers = np.repeat(np.arange(len(tables)), table_lengths)
-    if len(readings) == 1 or np.array_equal(*readings):
+    if len(readings) == 1 or np.array_equal(readings[0], readings[1]):
         return find_order(steps, readings[0], table_numbers, is_dated=is_dated)
 
     day_first_times, month_first_times = readings
