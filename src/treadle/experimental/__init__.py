@@ -18,6 +18,16 @@ ENTRIES: dict[str, dict[str, str]] = {
     # A language model's worker. These are named after the strategy that needs them.
     "sampler": {"cross_policy": "older_weights:OlderWeightsSampler"},
     "engine": {"spec_rl": "drafts:DraftingEngine"},
+    # Settings that belong in one of the core's lists of settings. Only their names are read.
+    "not_for_sft": {"high_entropy_share": "settings:ExperimentalLearnerSettings"},
+    "fixed_setting": {"critic_attention": "settings:ExperimentalLearnerSettings"},
+    "network_setting": {
+        "share_at": "settings:SwarmSettings",
+        "peers": "settings:SwarmSettings",
+        "foreign_share": "settings:SwarmSettings",
+    },
+    # These add a strategy to a run. Each is named after a setting that turns it on.
+    "added_strategy": {"share_at": "swarm:join_swarm", "peers": "swarm:join_swarm"},
     # Control.
     "control_algorithm": {"mrq": "mrq:MRQ"},
     "control_add_on": {"curiosity": "curiosity:with_curiosity"},

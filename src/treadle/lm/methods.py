@@ -93,13 +93,18 @@ def enabled_extensions(seam: str, settings: LearnerSettings) -> list[Any]:
 
     Each is named after a setting, and is built from that setting's value unless it is the default.
     """
-    defaults = LearnerSettings()
+    defaults = type(settings)()
     entries = extensions(seam)
     enabled = []
     for name in entries:
         read = attrgetter(name)
-        if read(settings) != read(defaults):
-            enabled.append(entries[name](read(settings)))
+        try:
+            value = read(settings)
+        except AttributeError:
+            # The core's own class has no experimental fields. A recipe gives a subclass that does.
+            continue
+        if value != read(defaults):
+            enabled.append(entries[name](value))
     return enabled
 
 

@@ -6,7 +6,7 @@ The settings' defaults are GRPO's, so each preset lists where it differs from GR
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.runtime.extensions import with_extensions
+from treadle.runtime.extensions import extensions, with_extensions
 
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -43,6 +43,6 @@ NOT_FOR_SFT = (
     "kl_coef",
     "teacher",
     "entropy_coef",
-    "high_entropy_share",
+    *extensions("not_for_sft"),
     *SEAMS,
 )

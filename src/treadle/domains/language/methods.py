@@ -1,6 +1,9 @@
 """Chooses a recipe's methods, and refuses those that cannot work before any weight is loaded."""
 
+from contextlib import ExitStack
+
 from treadle.config.recipe import LanguageRecipe
+from treadle.domains.base import Warn
 from treadle.domains.language.inputs import Examples, imitates
 from treadle.domains.language.policies import policies_of
 from treadle.errors import RunFailed, UserError, did_you_mean
@@ -10,6 +13,7 @@ from treadle.lm.settings import StrategySettings
 from treadle.lm.strategies.base import RunContext, Strategy
 from treadle.lm.strategies.history import Candidates
 from treadle.lm.strategies.tables import choose_strategies
+from treadle.runtime.extensions import extensions
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import as_list
 from treadle.tasks.functions import name_of
@@ -75,6 +79,13 @@ def checked_methods(
     except RunFailed as failure:
         raise UserError(f"{failure}\nThis was in a small trial, before the run.") from None
     return strategies, run_context
+
+
+def open_added_strategies(recipe: LanguageRecipe, warn: Warn, stack: ExitStack) -> list[Strategy]:
+    """Start the experimental strategies that settings of their own turn on. `stack` closes them."""
+    entries = extensions("added_strategy")
+    openers = dict.fromkeys(entries[key] for key in entries if getattr(recipe, key))
+    return [open_strategy(recipe, warn, stack) for open_strategy in openers]
 
 
 def describe_method(recipe: LanguageRecipe) -> str:
