@@ -1,9 +1,8 @@
-"""A reward that is a model."""
+"""Scores conversations with a trained classifier."""
 
 import asyncio
 import os
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.tasks.messages import Message
 from treadle.tasks.rewards.thoughts import (
@@ -13,11 +12,22 @@ from treadle.tasks.rewards.thoughts import (
     without_thoughts,
 )
 
+UNLIMITED_POSITIONS = 2**20
+ROBERTA_FIRST_POSITION = 2
+
+
+class _PendingScore(NamedTuple):
+    """A conversation that waits for the next batch."""
+
+    messages: list[Message]
+    score: asyncio.Future[float]
+
 
 class RewardModel:
-    """A sequence classifier from transformers as a reward: its one logit, or the probability of `label`.
+    """A transformers sequence classifier as a reward: its one logit, or the probability of `label`.
 
-    One process loads it, and scores together all the conversations that are waiting. It sees no thoughts.
+    One process loads it, and scores together all the conversations that are waiting. It sees no
+    thoughts.
     """
 
     is_resident = True
@@ -30,106 +40,132 @@ class RewardModel:
         batch_size: int = 16,
         device: str = "auto",
     ) -> None:
-        self._name = os.path.abspath(model) if os.path.isdir(model) else str(model)  # noqa: PTH100, PTH112 (or a Hub id)
-        self._label, self._batch_size, self._device = label, batch_size, device
-        self._waiting: list[tuple[list[Message], asyncio.Future[float]]] = []
+        self._name = str(model)  # a Hub id or a folder
+        if os.path.isdir(model):  # noqa: PTH112
+            self._name = os.path.abspath(model)  # noqa: PTH100
+        self._label = label
+        self._batch_size = batch_size
+        self._device = device
+        self._classifier: _Classifier | None = None
+        self._waiting: list[_PendingScore] = []
         self._scoring: asyncio.Task[None] | None = None
 
     async def __call__(
         self, messages: list[Message], thought_format: ThoughtFormat = USUAL_FORMAT
     ) -> float:
+        """Return the score of a conversation."""
         *earlier, reply = messages
         never_answers = (
             reply["role"] == "assistant"
             and after_thoughts(reply["content"], thought_format) is None
         )
-        if (
-            never_answers and self._label
-        ):  # a logit has no lowest value, so there the empty reply is scored
+        # A probability has a lowest value to give. A logit has none, so the empty reply is scored.
+        if never_answers and self._label:
             return 0.0
+
         visible = [*map(without_thoughts, earlier), without_thoughts(reply, thought_format)]
-        future = asyncio.get_running_loop().create_future()
-        self._waiting.append((visible, future))
-        if not self._scoring or self._scoring.done():
+        score = asyncio.get_running_loop().create_future()
+        self._waiting.append(_PendingScore(visible, score))
+        if self._scoring is None or self._scoring.done():
             self._scoring = asyncio.create_task(self._score_waiting())
-        return await future
+        return await score
 
     async def _score_waiting(self) -> None:
         while self._waiting:
-            batch, self._waiting = (
-                self._waiting[: self._batch_size],
-                self._waiting[self._batch_size :],
-            )
+            batch = self._waiting[: self._batch_size]
+            self._waiting = self._waiting[self._batch_size :]
+            conversations = [pending.messages for pending in batch]
             try:
-                results: list[Any] = await asyncio.to_thread(
-                    self._score, [messages for messages, _ in batch]
-                )
+                scores = await asyncio.to_thread(self._score, conversations)
             except Exception as error:
-                results = [error] * len(batch)
-            for (_, future), result in zip(batch, results, strict=True):
-                if not future.done():
-                    future.set_exception(result) if isinstance(
-                        result, Exception
-                    ) else future.set_result(result)
+                for pending in batch:
+                    if not pending.score.done():
+                        pending.score.set_exception(error)
+                continue
+            for pending, score in zip(batch, scores, strict=True):
+                # A caller may have been cancelled meanwhile.
+                if not pending.score.done():
+                    pending.score.set_result(score)
 
-    @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
+    def _score(self, conversations: list[list[Message]]) -> list[float]:
+        if self._classifier is None:
+            self._classifier = _Classifier(self._name, self._label, self._device)
+        return self._classifier.score(conversations)
+
+
+class _Classifier:
+    """A loaded classifier. Only the process that scores pays for importing torch."""
+
+    def __init__(self, name: str, label: str | None, device: str) -> None:
         import transformers
 
-        from treadle.lm.model.loading import TOKENIZER_OPTIONS
+        from treadle.lm.model.pretrained import TOKENIZER_OPTIONS
         from treadle.runtime.machine import find_device
 
         transformers.utils.logging.disable_progress_bar()
-        kind, dtype = (
-            transformers.AutoModelForSequenceClassification,
-            "float32" if self._device == "cpu" else "auto",
+        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
+            name,
+            dtype="float32" if device == "cpu" else "auto",
+            trust_remote_code=False,
+            output_loading_info=True,
         )
-        model, report = kind.from_pretrained(
-            self._name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-        labels, text_config = list(model.config.id2label.values()), model.config.get_text_config()
         if report["missing_keys"]:
-            raise ValueError(
-                f"{self._name} is not a trained classifier: it lacks {min(report['missing_keys'])}"
-            )
-        if self._label not in labels and (self._label or len(labels) > 1):
+            missing = min(report["missing_keys"])
+            raise ValueError(f"{name} is not a trained classifier: it lacks {missing}")
+        labels = list(model.config.id2label.values())
+        needs_label = bool(label) or len(labels) > 1
+        if needs_label and label not in labels:
             raise ValueError(f"give RewardModel the label that is good, one of {labels}")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self._name, **TOKENIZER_OPTIONS)
-        tokenizer.truncation_side, tokenizer.padding_side = "left", "right"
-        if text_config.pad_token_id is not None:  # by which it finds a text's end
-            tokenizer.pad_token_id = text_config.pad_token_id
-        return model.to(find_device(self._device)).eval(), tokenizer
+        self._label = label
+        self._config = model.config.get_text_config()
 
-    def _score(self, conversations: list[list[Message]]) -> list[float]:
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, **TOKENIZER_OPTIONS)
+        self._tokenizer.truncation_side = "left"
+        self._tokenizer.padding_side = "right"
+        self._can_pad = self._config.pad_token_id is not None
+        if self._can_pad:
+            # The model finds the end of a text by the padding token in its own config.
+            self._tokenizer.pad_token_id = self._config.pad_token_id
+        self._model = model.to(find_device(device)).eval()
+
+    def score(self, conversations: list[list[Message]]) -> list[float]:
+        """Return one score for each conversation."""
+        if self._can_pad:
+            return self._score_batch(conversations)
+        return [self._score_batch([messages])[0] for messages in conversations]
+
+    def _score_batch(self, conversations: list[list[Message]]) -> list[float]:
         import torch
 
-        model, tokenizer = self._loaded
-        config = model.config.get_text_config()
-        can_pad, is_chat = config.pad_token_id is not None, bool(tokenizer.chat_template)
-        if len(conversations) > 1 and not can_pad:
-            return [score for messages in conversations for score in self._score([messages])]
-        if is_chat:
-            texts = [tokenizer.apply_chat_template(conversations, tokenize=False)]
-        else:  # a pair: the question and the answer
-            texts = [["\n".join(m["content"] for m in own[:-1]) for own in conversations]]
-            texts += [[own[-1]["content"] for own in conversations]]
-        positions = getattr(config, "max_position_embeddings", 2**20) - 2 * (
-            "roberta" in config.model_type
-        )  # from 2
-        limit = min(tokenizer.model_max_length, positions)
-        options = {
-            "padding": can_pad,
-            "truncation": True,
-            "max_length": limit,
-            "add_special_tokens": not is_chat,
-        }
+        inputs = self._tokenize(conversations).to(self._model.device)
         with torch.inference_mode():
-            logits = model(
-                **tokenizer(*texts, return_tensors="pt", **options).to(model.device)
-            ).logits.float()
-        if logits.shape[1] == 1:
-            return (logits.sigmoid() if self._label else logits)[:, 0].tolist()
-        place = next(
-            place for place, label in model.config.id2label.items() if label == self._label
-        )
-        return logits.softmax(1)[:, place].tolist()
+            logits = self._model(**inputs).logits.float()  # [conversations, labels]
+        if logits.shape[1] > 1:
+            columns = self._model.config.id2label.items()
+            column = next(column for column, label in columns if label == self._label)
+            return logits.softmax(1)[:, column].tolist()
+        if self._label:
+            return logits.sigmoid()[:, 0].tolist()
+        return logits[:, 0].tolist()
+
+    def _tokenize(self, conversations: list[list[Message]]) -> Any:
+        positions = getattr(self._config, "max_position_embeddings", UNLIMITED_POSITIONS)
+        if "roberta" in self._config.model_type:
+            positions -= ROBERTA_FIRST_POSITION
+        options = {
+            "padding": self._can_pad,
+            "truncation": True,
+            "max_length": min(self._tokenizer.model_max_length, positions),
+            "return_tensors": "pt",
+        }
+        if self._tokenizer.chat_template:
+            texts = self._tokenizer.apply_chat_template(conversations, tokenize=False)
+            return self._tokenizer(texts, add_special_tokens=False, **options)
+
+        # A model without a chat template reads a pair of texts.
+        questions = []
+        answers = []
+        for *earlier, reply in conversations:
+            questions.append("\n".join(message["content"] for message in earlier))
+            answers.append(reply["content"])
+        return self._tokenizer(questions, answers, add_special_tokens=True, **options)

@@ -1,1 +1,1 @@
-"""Loading, checking, running and saving a transformers model."""
+"""Loads, checks, runs and saves a transformers model."""

@@ -1,4 +1,4 @@
-"""The output head, run only where it is needed: its logits are by far a model's largest tensor."""
+"""Runs the output head only where it is needed: its logits are by far a model's largest tensor."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.lm.model.loading import Model
@@ -17,83 +18,45 @@ CPU_BLOCK_LOGITS = 2**19  # in float32 at once, so that they stay in the process
 LEAST_LOGPROB = -1e4  # some heads rule tokens out with minus infinity
 
 
-def _forward(
-    model: Model, inputs: dict[str, Any], select: Callable[[torch.Tensor], torch.Tensor]
-) -> Any:
-    with model.get_output_embeddings().register_forward_pre_hook(
-        lambda _, args: (select(args[0]),)
-    ):
-        return model(**inputs)
-
-
 def logits_at(model: Model, inputs: dict[str, Any], rows: torch.Tensor) -> torch.Tensor:
-    """The model's own logits [rows, vocabulary] at some positions of its single row."""
-    return _forward(model, inputs, lambda hidden: hidden.index_select(1, rows)).logits[0]
+    """Return the model's own logits [rows, vocabulary] at some tokens of its single sequence."""
+
+    def select_rows(head: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        return args[0].index_select(1, rows)
+
+    with model.get_output_embeddings().register_forward_pre_hook(select_rows):
+        return model(**inputs).logits[0]
 
 
 def hidden_states(model: Model, inputs: dict[str, Any]) -> torch.Tensor:
-    """What the model hands to its head: [tokens, width]."""
-    seen = []
+    """Return what the model gives to its head: [tokens, width]. The head runs on no token."""
+    captured = []
 
-    def keep(hidden: torch.Tensor) -> torch.Tensor:
-        seen.append(hidden.squeeze(0))
+    def capture(head: nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        hidden = args[0]
+        captured.append(hidden.squeeze(0))
         return hidden[:, :0]
 
-    _forward(model, inputs, keep)
-    return seen[0]
+    with model.get_output_embeddings().register_forward_pre_hook(capture):
+        model(**inputs)
+    return captured[0]
 
 
 def head_logits(model: Model, hidden: torch.Tensor) -> torch.Tensor:
-    """The head, and what models are known to do after it. The parity check catches any that do something else."""
-    logits, config = model.get_output_embeddings()(hidden), model.config.get_text_config()
-    if scale := getattr(config, "logit_scale", None):
-        logits = logits * scale
-    if divisor := getattr(config, "logits_scaling", None):
-        logits = logits / divisor
-    if cap := getattr(config, "final_logit_softcapping", None):
+    """Apply the head, and what models are known to do after it.
+
+    The parity check catches any model that does something else.
+    """
+    config = model.config.get_text_config()
+    logits = model.get_output_embeddings()(hidden)
+    if getattr(config, "logit_scale", None):
+        logits = logits * config.logit_scale
+    if getattr(config, "logits_scaling", None):
+        logits = logits / config.logits_scaling
+    cap = getattr(config, "final_logit_softcapping", None)
+    if cap:
         logits = torch.tanh(logits / cap) * cap
     return logits
-
-
-class _Logprobs(torch.autograd.Function):
-    """`log_softmax(logits / temperature)[at, tokens]` in float32.
-
-    The logits' memory comes to hold the probabilities, and then the gradient.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, logits: torch.Tensor, at: torch.Tensor, tokens: torch.Tensor, temperature: float
-    ) -> torch.Tensor:
-        size = max(1, CPU_BLOCK_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-        chosen, probabilities, log_sums = logits[at, tokens].float() / temperature, logits.data, []
-        for block in probabilities.split(size):
-            scaled = block.float() if temperature == 1 else block.float() / temperature
-            exact = scaled.softmax(-1)
-            log_sums.append(scaled.amax(-1) - exact.amax(-1).log())
-            block.copy_(exact)
-        logprobs = chosen - torch.cat(log_sums)[at]
-        ctx.save_for_backward(probabilities, logprobs, at, tokens)
-        ctx.temperature = temperature
-        return logprobs
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        probabilities, logprobs, at, tokens = ctx.saved_tensors
-        upstream = upstream / ctx.temperature
-        by_row = upstream.new_zeros(len(probabilities)).index_add_(0, at, upstream)
-        gradient = probabilities.mul_(-by_row.to(probabilities.dtype)[:, None])
-        # In float32: for a likely token this is a small difference of large numbers.
-        gradient[at, tokens] = (upstream - by_row[at] * logprobs.exp()).to(gradient.dtype)
-        return gradient, None, None, None
-
-
-def _with_entropies(
-    logits: torch.Tensor, at: torch.Tensor, tokens: torch.Tensor, temperature: float
-) -> torch.Tensor:
-    logprobs = (logits.float() / temperature).log_softmax(-1)
-    entropies = -(logprobs.exp() * logprobs.clamp(min=LEAST_LOGPROB)).sum(-1)
-    return torch.stack([logprobs[at, tokens], entropies[at]], 1)
 
 
 def chunked_logprobs(
@@ -105,25 +68,89 @@ def chunked_logprobs(
     vocabulary: int,
     entropies: bool = False,
 ) -> torch.Tensor:
-    """[targets, 1], or with `entropies` beside them. The memory for logits is bounded, in the backward pass too."""
+    """Return the targets' log-probabilities [targets, 1], or [targets, 2] with `entropies`.
+
+    The logits are computed a chunk at a time, so their memory is bounded in both directions.
+    """
 
     def score(chunk: torch.Tensor, pairs: torch.Tensor) -> torch.Tensor:
-        arguments = to_logits(chunk), pairs[0], pairs[1], temperature
-        return _with_entropies(*arguments) if entropies else _Logprobs.apply(*arguments)[:, None]
+        chunk_rows, tokens = pairs
+        logits = to_logits(chunk)
+        if entropies:
+            return _logprobs_and_entropies(logits, chunk_rows, tokens, temperature)
+        return _Logprobs.apply(logits, chunk_rows, tokens, temperature)[:, None]
 
-    # A branching token predicts several targets, and equal answers repeat a target.
-    distinct, places = np.unique(rows, return_inverse=True)
-    pairs, order = np.unique(np.stack([places, targets]), axis=1, return_inverse=True)
-    count = math.ceil(len(distinct) / max(1, CHUNK_LOGITS // vocabulary))
-    size, parts = math.ceil(len(distinct) / count), []
-    for index, chunk in enumerate(
-        states.index_select(0, to_device(distinct, states.device)).split(size)
-    ):
-        own = to_device(pairs[:, pairs[0] // size == index] - [[index * size], [0]], states.device)
-        is_kept = (
-            not entropies and index >= count - KEPT_CHUNKS
-        )  # the last, whose backward passes come first
-        parts.append(
-            score(chunk, own) if is_kept else checkpoint(score, chunk, own, use_reentrant=False)
-        )
-    return torch.cat(parts).index_select(0, to_device(order.ravel(), states.device))
+    # A branching token predicts several targets, and equal answers repeat a target. So each
+    # distinct row gets logits once, and each distinct pair of a row and a target is scored once.
+    distinct_rows, row_numbers = np.unique(rows, return_inverse=True)
+    pairs, pair_of_target = np.unique(np.stack([row_numbers, targets]), axis=1, return_inverse=True)
+    distinct_states = states.index_select(0, to_device(distinct_rows, states.device))
+
+    max_chunk_rows = max(1, CHUNK_LOGITS // vocabulary)
+    chunk_count = math.ceil(len(distinct_rows) / max_chunk_rows)
+    chunk_size = math.ceil(len(distinct_rows) / chunk_count)
+    scores = []
+    for index, chunk in enumerate(distinct_states.split(chunk_size)):
+        is_in_chunk = pairs[0] // chunk_size == index
+        offset = [[index * chunk_size], [0]]
+        chunk_pairs = to_device(pairs[:, is_in_chunk] - offset, states.device)
+        # The last chunks keep their logits, since their backward passes come first.
+        if index >= chunk_count - KEPT_CHUNKS and not entropies:
+            scores.append(score(chunk, chunk_pairs))
+        else:
+            scores.append(checkpoint(score, chunk, chunk_pairs, use_reentrant=False))
+    return torch.cat(scores).index_select(0, to_device(pair_of_target.ravel(), states.device))
+
+
+def _logprobs_and_entropies(
+    logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, temperature: float
+) -> torch.Tensor:
+    logprobs = (logits.float() / temperature).log_softmax(-1)
+    entropies = -(logprobs.exp() * logprobs.clamp(min=LEAST_LOGPROB)).sum(-1)
+    return torch.stack([logprobs[rows, tokens], entropies[rows]], dim=1)
+
+
+class _Logprobs(torch.autograd.Function):
+    """Computes `log_softmax(logits / temperature)[rows, tokens]` in float32.
+
+    It needs no second tensor of the logits' size: their memory comes to hold the probabilities,
+    and then the gradient.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor, temperature: float
+    ) -> torch.Tensor:
+        """Return the log-probabilities, and overwrite the logits."""
+        token_logits = logits[rows, tokens].float() / temperature
+        block_rows = len(logits)
+        if logits.is_cpu:
+            block_rows = max(1, CPU_BLOCK_LOGITS // logits.shape[1])
+
+        probabilities = logits.data
+        log_sums = []
+        for block in probabilities.split(block_rows):
+            scaled = block.float()
+            if temperature != 1:
+                scaled = scaled / temperature
+            exact = scaled.softmax(-1)
+            # The likeliest token gives the logarithm of the softmax's denominator.
+            log_sums.append(scaled.amax(-1) - exact.amax(-1).log())
+            block.copy_(exact)
+
+        logprobs = token_logits - torch.cat(log_sums)[rows]
+        ctx.save_for_backward(probabilities, logprobs, rows, tokens)
+        ctx.temperature = temperature
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        """Return the gradient of the logits."""
+        probabilities, logprobs, rows, tokens = ctx.saved_tensors
+        grad_output = grad_output / ctx.temperature
+        row_sums = grad_output.new_zeros(len(probabilities)).index_add_(0, rows, grad_output)
+        gradient = probabilities.mul_(-row_sums.to(probabilities.dtype)[:, None])
+        # For a likely token this is a small difference of large numbers, so it is in float32.
+        token_gradient = grad_output - row_sums[rows] * logprobs.exp()
+        gradient[rows, tokens] = token_gradient.to(gradient.dtype)
+        return gradient, None, None, None

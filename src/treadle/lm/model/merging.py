@@ -1,10 +1,11 @@
-"""Merges models on disk a few rows of a tensor at a time, so that memory holds about one shard of the result."""
+"""Merges models on disk, a few rows of a tensor at a time. Memory holds about one shard."""
 
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import EllipsisType
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,30 +17,30 @@ from treadle.lm.model.rounding import StochasticRounding
 
 SHARD_BYTES = 2**30
 ELEMENTS_AT_ONCE = 2**21
-FARTHEST = 0.3  # of the base's norm. Training moves a model far less, and unrelated weights are over 1 apart
-INDEX = "model.safetensors.index.json"
+# As a share of the base's norm. Training moves a model far less, and unrelated weights are more
+# than 1 apart.
+MAX_DISTANCE = 0.3
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+Rows = slice | EllipsisType  # a scalar has no rows, and is read whole
+# It is given the models' changes [models, ...] and their `active_counts`, and returns one change.
+Join = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Stored:
-    """A model folder's tensors."""
+    """The tensors in a model's folder, which are read only in parts."""
 
     def __init__(self, folder: Path, name: str = "") -> None:
-        """`name` is what the user calls it."""
-        self.folder, self.name, index = folder, name or str(folder), folder / INDEX
-        names = (
-            set(json.loads(index.read_bytes())["weight_map"].values())
-            if index.exists()
-            else ["model.safetensors"]
-        )
-        self.files = [folder / name for name in sorted(names)]
-        self._homes: dict[str, Path] = {}
+        """Read the names and shapes of the tensors. `name` is what the user calls the model."""
+        self.folder = folder
+        self.name = name or str(folder)
+        self.files = _weight_files(folder)
         self.shapes: dict[str, list[int]] = {}
+        self._file_of: dict[str, Path] = {}
         try:
             for path in self.files:
-                with safe_open(path, "pt") as file:
-                    shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (not a dict)
-                self.shapes |= shapes
-                self._homes |= dict.fromkeys(shapes, path)
+                self._read_header(path)
         except (OSError, SafetensorError) as error:
             raise UserError(
                 f"{self.name} has no readable weights in safetensors ({error})."
@@ -47,104 +48,162 @@ class Stored:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its largest tensor."""
-        return self.read(
-            max(self.shapes, key=lambda name: math.prod(self.shapes[name])), slice(0, 1)
-        ).dtype
+        """Return the dtype of the largest tensor."""
+        largest = max(self.shapes, key=lambda name: math.prod(self.shapes[name]))
+        return self.dtype_of(largest)
 
-    def own_name(self, name: str) -> str:
-        """Old checkpoints leave out the first part."""
-        return name if name in self.shapes else name.partition(".")[2]
+    def dtype_of(self, name: str) -> torch.dtype:
+        """Return the dtype of one tensor."""
+        return self.read(name, slice(0, 1)).dtype
 
-    def read(self, name: str, rows: Any) -> torch.Tensor:
-        """The file is opened anew each time, since what was read of it counts as memory while it is open."""
-        with safe_open(self._homes[own := self.own_name(name)], "pt") as file:
-            return (file.get_slice(own)[rows] if self.shapes[own] else file.get_tensor(own)).clone()
+    def stored_name(self, name: str) -> str:
+        """Return a tensor's name in this folder. Old checkpoints leave out the first part."""
+        if name in self.shapes:
+            return name
+        return name.partition(".")[2]
+
+    def read(self, name: str, rows: Rows) -> torch.Tensor:
+        """Return some rows of a tensor."""
+        name = self.stored_name(name)
+        # The file is opened each time, since what was read counts as memory while it is open.
+        with safe_open(self._file_of[name], "pt") as file:
+            if not self.shapes[name]:
+                return file.get_tensor(name).clone()
+            return file.get_slice(name)[rows].clone()
+
+    def _read_header(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            for name in names:
+                self.shapes[name] = file.get_slice(name).get_shape()
+                self._file_of[name] = path
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / INDEX_FILE
+    if not index.exists():
+        return [folder / SINGLE_FILE]
+    names = set(json.loads(index.read_bytes())["weight_map"].values())
+    return [folder / name for name in sorted(names)]
+
+
+class _TensorPart(NamedTuple):
+    """Some rows of one tensor."""
+
+    rows: Rows
+    base: torch.Tensor
+    changes: torch.Tensor  # float32 [models, ...]: each model's difference from the base
 
 
 class Merger:
+    """Checks that models were trained from one base, and writes their merge."""
+
     def __init__(self, base: Stored, models: Sequence[Stored]) -> None:
-        self._base, self._models, self._shapes = base, models, models[0].shapes
+        self._base = base
+        self._models = models
+        self._shapes = models[0].shapes
         for model in models:
-            for name in sorted(self._shapes.keys() | model.shapes.keys()):
-                if (
-                    not model.shapes.get(name)
-                    == self._shapes.get(name)
-                    == base.shapes.get(base.own_name(name))
-                ):
-                    raise UserError(
-                        f"{model.name} does not have the base {base.name}: their shapes differ in {name}."
-                    )
-        self.counts = self._survey()
+            self._refuse_other_shapes(model)
+        self.counts = self._measure_changes()
 
-    def _parts(self, name: str) -> Iterator[tuple[Any, torch.Tensor, torch.Tensor]]:
-        """Some rows, the base there, and each model's change to it."""
-        shape = self._shapes[name] or [1]
-        step = max(1, ELEMENTS_AT_ONCE // max(1, math.prod(shape[1:])))
-        for start in range(0, shape[0], step):
-            rows = slice(start, min(start + step, shape[0])) if self._shapes[name] else ...
-            base, models = (
-                self._base.read(name, rows),
-                [model.read(name, rows) for model in self._models],
-            )
-            # A model that was saved in a coarser dtype than its base has not changed by that rounding.
-            yield (
-                rows,
-                base,
-                torch.stack([own.float() - base.to(own.dtype).float() for own in models]),
-            )
+    def write(self, folder: Path, join: Join) -> None:
+        """Write the merge in the first model's dtypes.
 
-    def _survey(self) -> torch.Tensor:
-        counts, size = torch.zeros(len(self._models), 2, dtype=torch.long), 0.0
-        distances = torch.zeros(len(self._models), dtype=torch.float64)
-        for name in self._shapes:
-            for _, base, changes in self._parts(name):
-                changes = changes.view(len(changes), -1)
-                counts += active_counts(changes)
-                distances += changes.square().sum(1)
-                size += float(base.float().square().sum()) * (
-                    base.ndim > 1
-                )  # norms' vectors are alike in any model
-        for model, distance in zip(self._models, (distances / size).sqrt().tolist(), strict=True):
-            if not distance <= FARTHEST:
+        It is rounded stochastically, so that changes too small for those dtypes still count.
+        """
+        rounding = StochasticRounding()
+        dtypes = {name: self._models[0].dtype_of(name) for name in self._shapes}
+        sizes = {name: math.prod(self._shapes[name]) * dtypes[name].itemsize for name in dtypes}
+        shards = _split_into_shards(sizes)
+
+        file_of: dict[str, str] = {}
+        for number, names in enumerate(shards, 1):
+            file = SINGLE_FILE
+            if len(shards) > 1:
+                file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+            tensors = {}
+            for name in names:
+                tensors[name] = self._merge_tensor(name, dtypes[name], join, rounding)
+                file_of[name] = file
+            save_file(tensors, folder / file, {"format": "pt"})
+        if len(shards) > 1:
+            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}
+            (folder / INDEX_FILE).write_text(json.dumps(index))
+
+    def _merge_tensor(
+        self, name: str, dtype: torch.dtype, join: Join, rounding: StochasticRounding
+    ) -> torch.Tensor:
+        merged = torch.empty(self._shapes[name], dtype=dtype)
+        for rows, base, changes in self._parts(name):
+            if base.is_floating_point():
+                merged[rows] = rounding(base.float() + join(changes, self.counts), dtype)
+            else:
+                merged[rows] = base
+        return merged
+
+    def _refuse_other_shapes(self, model: Stored) -> None:
+        for name in sorted(self._shapes.keys() | model.shapes.keys()):
+            shape = model.shapes.get(name)
+            base_shape = self._base.shapes.get(self._base.stored_name(name))
+            if shape != self._shapes.get(name) or shape != base_shape:
                 raise UserError(
-                    f"{model.name} was not trained from {self._base.name}, or is damaged: its weights are "
-                    f"{distance:.0%} of their size away. Only models with one base can be merged."
+                    f"{model.name} does not have the base {self._base.name}: "
+                    f"their shapes differ in {name}."
+                )
+
+    def _measure_changes(self) -> torch.Tensor:
+        """Return the models' `active_counts` [models, 2], and refuse any far from the base."""
+        counts = torch.zeros(len(self._models), 2, dtype=torch.long)
+        squared_distances = torch.zeros(len(self._models), dtype=torch.float64)
+        squared_base_norm = 0.0
+        for name in self._shapes:
+            for part in self._parts(name):
+                changes = part.changes.view(len(self._models), -1)
+                counts += active_counts(changes)
+                squared_distances += changes.square().sum(1)
+                # The vectors of norms are alike in any model, so only matrices count.
+                if part.base.ndim > 1:
+                    squared_base_norm += float(part.base.float().square().sum())
+
+        distances = (squared_distances / squared_base_norm).sqrt().tolist()
+        for model, distance in zip(self._models, distances, strict=True):
+            if math.isnan(distance) or distance > MAX_DISTANCE:
+                raise UserError(
+                    f"{model.name} was not trained from {self._base.name}, or is damaged: its "
+                    f"weights are {distance:.0%} of their size away. Only models with one base "
+                    "can be merged."
                 )
         return counts
 
-    def write(
-        self, folder: Path, join: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-    ) -> None:
-        """Write the merge in the first model's dtypes, rounded so that changes too small for them still count."""
-        rounding = StochasticRounding()
-        shards, room, total = list[dict[str, torch.dtype]](), 0, 0
-        for name, shape in self._shapes.items():
-            dtype = self._models[0].read(name, slice(0, 1)).dtype
-            if (size := math.prod(shape) * dtype.itemsize) > room:
-                shards, room = [*shards, {}], SHARD_BYTES
-            shards[-1][name], room, total = dtype, room - size, total + size
-        homes: dict[str, str] = {}
-        for number, shard in enumerate(shards, 1):
-            file = (
-                f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-                if len(shards) > 1
-                else "model.safetensors"
-            )
-            tensors = {
-                name: torch.empty(self._shapes[name], dtype=dtype) for name, dtype in shard.items()
-            }
-            for name, tensor in tensors.items():
-                for rows, base, changes in self._parts(name):
-                    if base.is_floating_point():
-                        tensor[rows] = rounding(
-                            base.float() + join(changes, self.counts), tensor.dtype
-                        )
-                    else:
-                        tensor[rows] = base
-            save_file(tensors, folder / file, {"format": "pt"})
-            homes |= dict.fromkeys(tensors, file)
-        if len(shards) > 1:
-            (folder / INDEX).write_text(
-                json.dumps({"metadata": {"total_size": total}, "weight_map": homes})
-            )
+    def _parts(self, name: str) -> Iterator[_TensorPart]:
+        for rows in _split_rows(self._shapes[name]):
+            base = self._base.read(name, rows)
+            changes = []
+            for model in self._models:
+                weights = model.read(name, rows)
+                # A model that was saved in a coarser dtype has not changed by that rounding.
+                changes.append(weights.float() - base.to(weights.dtype).float())
+            yield _TensorPart(rows, base, torch.stack(changes))
+
+
+def _split_rows(shape: list[int]) -> Iterator[Rows]:
+    if not shape:
+        yield ...
+        return
+    row_elements = max(1, math.prod(shape[1:]))
+    step = max(1, ELEMENTS_AT_ONCE // row_elements)
+    for start in range(0, shape[0], step):
+        yield slice(start, min(start + step, shape[0]))
+
+
+def _split_into_shards(sizes: dict[str, int]) -> list[list[str]]:
+    """Group tensors' names, given their bytes, into shards of about `SHARD_BYTES`."""
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(name)
+        room -= size
+    return shards

@@ -1,7 +1,7 @@
 """Holds a run's models to the versions that it began with.
 
-A worker or a learner that is restarted loads its model again, and a resumed run does so days later. By then the Hub's
-main branch may have moved, or a folder may have been overwritten.
+A worker or a learner that is restarted loads its model again, and a resumed run does so days later.
+By then the Hub's main branch may have moved, or a folder may have been overwritten.
 """
 
 import re
@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from treadle.errors import UserError
 
@@ -26,14 +27,20 @@ TOKENIZER_FILES = (
 )
 
 
+class FileStamp(NamedTuple):
+    """What shows that a file has been written to."""
+
+    name: str
+    size: int  # bytes
+    modified: int  # nanoseconds
+
+
 @dataclass(frozen=True)
 class ModelPins:
     """What is known of the models that a run has met, by their names."""
 
     revisions: dict[str, str] = field(default_factory=dict)  # the commit of each Hub id
-    stamps: dict[str, list[tuple[str, int, int]]] = field(
-        default_factory=dict
-    )  # each folder's files, sizes and times
+    stamps: dict[str, list[FileStamp]] = field(default_factory=dict)  # each folder's weights
 
 
 _pins = ContextVar[ModelPins | None]("the pins of the run on this thread", default=None)
@@ -42,7 +49,12 @@ _adopted: list[ModelPins] = []  # in a worker's or a learner's process, for all 
 
 def current_pins() -> ModelPins:
     """Return the run's pins. Outside a run nothing is pinned."""
-    return _pins.get() or next(iter(_adopted), ModelPins())
+    pins = _pins.get()
+    if pins is not None:
+        return pins
+    if _adopted:
+        return _adopted[0]
+    return ModelPins()
 
 
 def adopt_pins(pins: ModelPins) -> None:
@@ -52,7 +64,7 @@ def adopt_pins(pins: ModelPins) -> None:
 
 @contextmanager
 def pinning_models(revisions: Mapping[str, str]) -> Iterator[None]:
-    """Pin each model as it is first met in this block, unless one of the `revisions` of an earlier start is for it."""
+    """Pin each model when this block first meets it. The `revisions` of an earlier start hold."""
     token = _pins.set(ModelPins(dict(revisions)))
     try:
         yield
@@ -61,47 +73,66 @@ def pinning_models(revisions: Mapping[str, str]) -> Iterator[None]:
 
 
 def revision_of(name: str, wanted: str | None = None) -> str | None:
-    """Return the commit to load a Hub id from, or None for a folder. An adapter says which one is `wanted`."""
+    """Return the commit to load a Hub id from, or None for a folder.
+
+    An adapter says which revision of its base is `wanted`. A pin overrules that.
+    """
     if Path(name).is_dir():
         return None
     revisions = current_pins().revisions
-    commit = revisions.get(name) or _commit(name, wanted)
+    if revisions.get(name):
+        return revisions[name]
+    commit = _commit(name, wanted)
     if commit is not None:
         revisions[name] = commit
     return commit
 
 
 def _commit(name: str, revision: str | None) -> str | None:
-    """Ask the Hub, or its cache when offline. Why a model cannot be had is for the attempt to load it to explain."""
+    """Ask the Hub for a revision's commit, or ask its cache when offline.
+
+    This never fails. If the model cannot be had, the attempt to load it explains why.
+    """
     if revision and re.fullmatch("[0-9a-f]{40}", revision):
         return revision
     from transformers.utils import cached_file  # slow
 
     for file in ("config.json", "adapter_config.json"):
         with suppress(OSError, ValueError):
-            return Path(
-                cached_file(name, file, revision=revision)
-            ).parent.name  # .../snapshots/COMMIT/FILE
+            # The path ends in snapshots/COMMIT/FILE.
+            path = Path(cached_file(name, file, revision=revision))
+            return path.parent.name
     return revision
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern))
+    """Return the files in a model's folder that hold its weights."""
+    return _matching_files(folder, WEIGHT_FILES)
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return sorted(
-        {path for pattern in TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}
-    )
+    """Return the files in a model's folder that decide what it reads and when it stops."""
+    return [path for path in _matching_files(folder, TOKENIZER_FILES) if path.is_file()]
+
+
+def _matching_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    paths: set[Path] = set()
+    for pattern in patterns:
+        paths.update(folder.glob(pattern))
+    return sorted(paths)
 
 
 def refuse_changed_folder(name: str) -> None:
     """Refuse to load a folder whose weights have been written since the run first met it."""
-    stamp = [
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns)
-        for path in weight_files(Path(name))
-    ]
-    if stamp and current_pins().stamps.setdefault(name, stamp) != stamp:
+    stamps = []
+    for path in weight_files(Path(name)):
+        status = path.stat()
+        stamps.append(FileStamp(path.name, status.st_size, status.st_mtime_ns))
+    if not stamps:
+        return
+    first_stamps = current_pins().stamps.setdefault(name, stamps)
+    if stamps != first_stamps:
         raise UserError(
-            f"model: {name} has been overwritten since the run began. Put it back, and resume the run."
+            f"model: {name} has been overwritten since the run began. "
+            "Put it back, and resume the run."
         )

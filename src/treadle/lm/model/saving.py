@@ -1,4 +1,4 @@
-"""Writes a model as a folder that transformers loads, or its adapter as one that peft does."""
+"""Writes a model as a folder that transformers loads, or its adapter as one that peft loads."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,20 +8,23 @@ import torch
 import transformers
 from torch import nn
 
-from treadle.lm.model.loading import Model, clone, has_adapter, without_progress_bars
+from treadle.lm.model.loading import Model, clone, has_adapter
+from treadle.lm.model.pretrained import without_progress_bars
 
 Rounding = Callable[[torch.Tensor, torch.dtype], torch.Tensor]
 
 
 def to_nearest(weights: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Round as the sampler does, so that a run's model has the weights that were sampled and scored."""
+    """Round as the sampler does, so that a run's model has the weights that were scored."""
     return weights.to(dtype)
 
 
 def untied(model: Model) -> Model:
-    """A frozen copy whose head has a tensor of its own. The others are shared."""
+    """Return a frozen copy whose head has a tensor of its own. Its other tensors are shared."""
     model = clone(model)
-    head = getattr(model.get_output_embeddings(), "base_layer", model.get_output_embeddings())
+    head = model.get_output_embeddings()
+    # An adapter on the head wraps the layer that holds the weight.
+    head = getattr(head, "base_layer", head)
     head.weight = nn.Parameter(head.weight.clone(), requires_grad=False)
     model.config.tie_word_embeddings = False
     return model
@@ -30,31 +33,42 @@ def untied(model: Model) -> Model:
 def save_merged(
     model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype, rounding: Rounding = to_nearest
 ) -> None:
-    """The model itself is left as it is."""
+    """Save a whole model, with any adapter merged into it. The model itself is left as it is."""
     if has_adapter(model):
-        model = clone(model, lambda p: p.detach().to("cpu", torch.float32, copy=True)).cpu()
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        if hasattr(head, "base_layer") or hasattr(
-            embedding, "base_layer"
-        ):  # merging into one must spare the other
-            model = untied(model)
-        model = model.merge_and_unload()
-    model = clone(model, lambda p: rounding(p.detach(), dtype))
-    # Some versions of transformers refuse to save generation settings that they loaded without complaint.
-    settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
+        model = _merged_copy(model)
+    model = clone(model, lambda parameter: rounding(parameter.detach(), dtype))
+    # Some versions of transformers refuse to save generation settings that they loaded without
+    # complaint, so those are written separately.
+    generation_config = model.generation_config
+    model.generation_config = transformers.GenerationConfig()
     _save(model, tokenizer, folder)
-    settings.to_json_file(folder / "generation_config.json")
+    generation_config.to_json_file(folder / "generation_config.json")
 
 
 def save_adapter(
     model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype, rounding: Rounding = to_nearest
 ) -> None:
-    _save(
-        clone(model, lambda p: rounding(p.detach(), dtype) if p.requires_grad else p),
-        tokenizer,
-        folder,
-    )
-    (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+    """Save only a model's adapter. The model itself is left as it is."""
+
+    def round_if_trained(parameter: nn.Parameter) -> torch.Tensor:
+        if parameter.requires_grad:
+            return rounding(parameter.detach(), dtype)
+        return parameter
+
+    _save(clone(model, round_if_trained), tokenizer, folder)
+    # peft writes a blank form of a model card.
+    (folder / "README.md").unlink(missing_ok=True)
+
+
+def _merged_copy(model: Model) -> Model:
+    """Return a float32 copy on the CPU, with the adapter added into its weights."""
+    model = clone(model, lambda parameter: parameter.detach().to("cpu", torch.float32, copy=True))
+    model = model.cpu()
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    if any(hasattr(table, "base_layer") for table in tables):
+        # Merging an adapter into one of two tied tables must spare the other.
+        model = untied(model)
+    return model.merge_and_unload()
 
 
 def _save(model: Model, tokenizer: Any, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""How a model was prompted and sampled when it was scored. A trained model's folder keeps this beside its weights."""
+"""How a model was prompted and sampled when it was scored, which its folder keeps for later use."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -15,9 +15,10 @@ SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 
 
 class Usage(Settings):
-    """The fields have the names and meanings of the settings that they come from.
+    """The settings that a model was scored with, under their usual names.
 
-    A model may come from anywhere, so nothing here may grant access to anything: `image_hosts` is left out.
+    A model may come from anywhere, so nothing here may grant access to anything. That is why
+    `image_hosts` is left out.
     """
 
     model_config = ConfigDict(extra="ignore")  # a later version may add fields
@@ -31,7 +32,7 @@ class Usage(Settings):
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=0)
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
-    """The coarsest dtype that the model can compute in without rounding away a part of what it learned."""
+    """The coarsest dtype that the model can compute in without losing a part of what it learned."""
 
     @classmethod
     def of_run(cls, prompts: PromptSettings, evaluation: EvalSettings) -> "Usage":
@@ -46,6 +47,7 @@ class Usage(Settings):
 
     @classmethod
     def read(cls, path: Path) -> "Usage":
+        """Read a usage file, and say what is wrong with a damaged one."""
         try:
             return cls.model_validate_json(path.read_text("utf-8-sig"))
         except UnicodeError:
@@ -56,9 +58,13 @@ class Usage(Settings):
             raise UserError(f"{place}: {problem['msg']}. Mend the file.") from None
 
     def write(self, folder: Path) -> None:
+        """Write the usage file into a model's folder."""
         (folder / USAGE_FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
     def needing(self, dtype: object) -> "Usage":
-        """Return this usage for weights that a torch dtype holds exactly. bfloat16 cannot hold float16's."""
+        """Return this usage for weights that are exact in a torch dtype.
+
+        Weights in float16 need float32, since bfloat16 cannot hold them.
+        """
         is_bfloat16 = str(dtype).removeprefix("torch.") == "bfloat16"
         return self.model_copy(update={"dtype": "bfloat16" if is_bfloat16 else "float32"})

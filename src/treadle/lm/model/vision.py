@@ -1,7 +1,8 @@
-"""Images in a model's context.
+"""Puts images into the context of a vision-language model.
 
-Each place that an image fills has a negative token id, made of that image's hash and the place's number. So trees
-share equal images and tell others apart like any tokens, and only the embedding has to know what they are.
+Each position that an image fills has a negative token id, made of the image's hash and the
+position's number. So trees share equal images and tell others apart like any tokens, and only the
+embedding has to know what they are.
 """
 
 import hashlib
@@ -18,102 +19,124 @@ from treadle.lm.model.loading import Model
 from treadle.runtime.machine import to_device
 from treadle.tasks.images import opened
 
-PLACES, HASHES = 2**14, 2**38  # so that an id is exact in any reader of JSON
-KEPT_BYTES, KEPT_SPELLINGS = 2**29, 4096
+# Their product is small enough for an id to be exact in any reader of JSON.
+MAX_IMAGE_TOKENS = 2**14
+HASH_VALUES = 2**38
 
-Features = dict[int, torch.Tensor]  # by an image's hash: [its places, width]
+MAX_CACHED_FEATURE_BYTES = 2**29
+MAX_CACHED_PLACEHOLDERS = 4096  # images
 
-
-def _hash(url: str) -> int:
-    return int.from_bytes(hashlib.sha256(url.encode()).digest()[:8]) % HASHES
-
-
-def inject_image_features(
-    image_encoder: "ImageEncoder | None",
-    model: Model,
-    tokens: Sequence[int],
-    images: Iterable[str],
-    known: Features,
-) -> AbstractContextManager[None]:
-    """For one forward pass over those tokens. `known` has what a trained tower has made of images as it is now."""
-    return (
-        image_encoder.inject_image_features(model, tokens, images, known)
-        if image_encoder and min(tokens) < 0
-        else nullcontext()
-    )
+Features = dict[int, torch.Tensor]  # by an image's hash: [its tokens, width]
 
 
 class ImageEncoder:
-    """Images are data URLs here."""
+    """Turns images, given as data URLs, into token ids and into the vectors that they stand for."""
 
     def __init__(self, processor: Any, *, is_frozen: bool) -> None:
-        self.processor, self.placeholder = processor, str(processor.image_token)
+        self.processor = processor
+        self.placeholder = str(processor.image_token)
         self.token: int = processor.tokenizer.convert_tokens_to_ids(self.placeholder)
-        self._spellings: dict[int, list[int]] = {}
-        self._frozen: Features | None = (
-            {} if is_frozen else None
-        )  # which a process's sampler and learner share
-
-    def _process(self, url: str) -> Any:
-        inputs = {"text": [self.placeholder], "images": [[opened(url)]]}
-        try:
-            return self.processor(**inputs, add_special_tokens=False, return_tensors="pt")
-        except (ValueError, ArithmeticError) as error:
-            raise ValueError(f"the model's processor refused ({error})") from None
+        self._placeholder_ids: dict[int, list[int]] = {}  # by an image's hash
+        # The features of frozen vision modules never change, so sampler and learner share them.
+        self._is_frozen = is_frozen
+        self._frozen_features: Features = {}
 
     def placeholder_ids(self, url: str) -> list[int]:
-        """What stands for the image in a context, with any text that the processor puts around it."""
-        if (key := _hash(url)) not in self._spellings:
-            tokens = self._process(url)["input_ids"][0].numpy()
-            if (count := np.count_nonzero(tokens == self.token)) > PLACES:
-                raise ValueError(f"takes {count} tokens, over the limit of {PLACES}")
-            tokens[tokens == self.token] = ~(key * PLACES + np.arange(count))
-            if len(self._spellings) == KEPT_SPELLINGS:
-                self._spellings.clear()
-            self._spellings[key] = tokens.tolist()
-        return self._spellings[key]
+        """Return the ids that stand for an image, with any text that the processor adds."""
+        image_hash = _hash(url)
+        if image_hash in self._placeholder_ids:
+            return self._placeholder_ids[image_hash]
+
+        tokens = self._process(url)["input_ids"][0].numpy()
+        is_image = tokens == self.token
+        count = np.count_nonzero(is_image)
+        if count > MAX_IMAGE_TOKENS:
+            raise ValueError(f"takes {count} tokens, over the limit of {MAX_IMAGE_TOKENS}")
+        tokens[is_image] = ~(image_hash * MAX_IMAGE_TOKENS + np.arange(count))
+
+        if len(self._placeholder_ids) == MAX_CACHED_PLACEHOLDERS:
+            self._placeholder_ids.clear()
+        self._placeholder_ids[image_hash] = tokens.tolist()
+        return self._placeholder_ids[image_hash]
 
     @contextmanager
     def inject_image_features(
-        self, model: Model, tokens: Sequence[int], images: Iterable[str], known: Features
+        self, model: Model, tokens: Sequence[int], images: Iterable[str], cache: Features
     ) -> Iterator[None]:
-        ids, known = np.array(tokens), known if self._frozen is None else self._frozen
-        places = np.flatnonzero(ids < 0)
-        keys, rows = np.divmod(~ids[places], PLACES)
-        distinct, which = np.unique(keys, return_inverse=True)
+        """Make the model embed the negative ones of these tokens as their images' features."""
+        if self._is_frozen:
+            cache = self._frozen_features
+        ids = np.array(tokens)
+        positions = np.flatnonzero(ids < 0)
+        hashes, rows_in_image = np.divmod(~ids[positions], MAX_IMAGE_TOKENS)
+        distinct_hashes, image_numbers = np.unique(hashes, return_inverse=True)
         urls = {_hash(url): url for url in set(images)}
 
-        def as_the_model_expects(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-            return args, kwargs | {
-                "input_ids": kwargs["input_ids"].masked_fill(kwargs["input_ids"] < 0, self.token)
-            }
+        def restore_placeholders(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+            input_ids = kwargs["input_ids"]
+            return args, kwargs | {"input_ids": input_ids.masked_fill(input_ids < 0, self.token)}
 
-        def fill(_: nn.Module, args: Any, vectors: torch.Tensor) -> torch.Tensor:
-            features = [
-                self._features(model, key, urls[key], known, vectors) for key in distinct.tolist()
-            ]
-            starts = np.cumsum([0, *map(len, features)])
-            into, out_of = to_device(np.stack([places, starts[which] + rows]), vectors.device)
-            seen = torch.cat(features).index_select(0, out_of)
-            return vectors.flatten(0, 1).index_copy(0, into, seen).view_as(vectors)
+        def insert_features(_: nn.Module, args: Any, embeddings: torch.Tensor) -> torch.Tensor:
+            features = []
+            for image_hash in distinct_hashes.tolist():
+                if image_hash not in cache:
+                    _make_room(cache)
+                    cache[image_hash] = self._encode(model, urls[image_hash], like=embeddings)
+                features.append(cache[image_hash])
+            first_rows = np.cumsum([0, *map(len, features)])
+            rows = first_rows[image_numbers] + rows_in_image
+            targets, sources = to_device(np.stack([positions, rows]), embeddings.device)
+            vectors = torch.cat(features).index_select(0, sources)
+            return embeddings.flatten(0, 1).index_copy(0, targets, vectors).view_as(embeddings)
 
         with (
-            model.register_forward_pre_hook(as_the_model_expects, with_kwargs=True),
-            model.get_input_embeddings().register_forward_hook(fill),
+            model.register_forward_pre_hook(restore_placeholders, with_kwargs=True),
+            model.get_input_embeddings().register_forward_hook(insert_features),
         ):
             yield
 
-    def _features(
-        self, model: Model, key: int, url: str, known: Features, like: torch.Tensor
-    ) -> torch.Tensor:
-        if key not in known:
-            takes = inspect.signature(model.get_image_features).parameters
-            processed = self._process(url).to(like.device).to(like.dtype)
-            inputs = {name: own for name, own in processed.items() if name in takes}
-            parts = model.get_image_features(**inputs, return_dict=True).pooler_output
-            while sum(own.nbytes for own in known.values()) > KEPT_BYTES:
-                del known[next(iter(known))]
-            known[key] = torch.cat([part.reshape(-1, like.shape[-1]) for part in parts]).to(
-                like.dtype
+    def _process(self, url: str) -> Any:
+        image = opened(url)
+        try:
+            return self.processor(
+                text=[self.placeholder],
+                images=[[image]],
+                add_special_tokens=False,
+                return_tensors="pt",
             )
-        return known[key]
+        except (ValueError, ArithmeticError) as error:
+            raise ValueError(f"the model's processor refused ({error})") from None
+
+    def _encode(self, model: Model, url: str, like: torch.Tensor) -> torch.Tensor:
+        """Return an image's features [its tokens, width], to go among embeddings `like` these."""
+        accepted = inspect.signature(model.get_image_features).parameters
+        processed = self._process(url).to(like.device).to(like.dtype)
+        inputs = {name: value for name, value in processed.items() if name in accepted}
+        parts = model.get_image_features(**inputs, return_dict=True).pooler_output
+        return torch.cat([part.reshape(-1, like.shape[-1]) for part in parts]).to(like.dtype)
+
+
+def inject_image_features(
+    image_encoder: ImageEncoder | None,
+    model: Model,
+    tokens: Sequence[int],
+    images: Iterable[str],
+    cache: Features,
+) -> AbstractContextManager[None]:
+    """Return the context for one forward pass over these tokens, which may stand for images.
+
+    If the vision modules are trained, `cache` keeps their features. It is valid for one version.
+    """
+    if image_encoder is None or min(tokens) >= 0:
+        return nullcontext()
+    return image_encoder.inject_image_features(model, tokens, images, cache)
+
+
+def _hash(url: str) -> int:
+    return int.from_bytes(hashlib.sha256(url.encode()).digest()[:8]) % HASH_VALUES
+
+
+def _make_room(cache: Features) -> None:
+    while sum(features.nbytes for features in cache.values()) > MAX_CACHED_FEATURE_BYTES:
+        oldest = next(iter(cache))
+        del cache[oldest]

@@ -1,1 +1,1 @@
-"""Sampling in an inference server that Treadle starts, feeds with weights and restarts."""
+"""Samples in an inference server that Treadle starts, feeds with weights and restarts."""

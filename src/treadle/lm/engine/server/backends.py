@@ -13,6 +13,8 @@ Post = Callable[[str, Json], None]  # raises unless the server says that it succ
 
 @dataclass(frozen=True)
 class ServerLaunch:
+    """What a server is started with."""
+
     model: str
     on_cpu: bool
     dtype: str
@@ -20,10 +22,13 @@ class ServerLaunch:
     lora_rank: int
     tensor_parallel: int
     memory_share: float  # of each device
-    unties_head: bool = False  # the server takes the head as a tensor of its own, which comes with the first version
+    # The server takes the head as a tensor of its own, which comes with the first version.
+    unties_head: bool = False
 
 
-class Ask(NamedTuple):
+class ServerRequest(NamedTuple):
+    """A request for tokens, before it is put into one server's words."""
+
     context: list[int]
     max_tokens: int
     seed: int
@@ -34,55 +39,75 @@ class Ask(NamedTuple):
 
 
 class ServerBackend(Protocol):
+    """Speaks to one kind of server."""
+
     name: str
     environment: dict[str, str]
     takes_unix_socket: bool
     route: str  # that samples
 
     def arguments(self, launch: ServerLaunch, address: Path | int) -> list[str]:
-        """The address is a Unix socket or a port on loopback."""
+        """Return the arguments that serve on a Unix socket, or on a port of loopback."""
 
     def key_arguments(self, key: str, folder: Path) -> list[str]:
-        """Return the arguments that make the server ask for this key. It may be written into the private `folder`."""
+        """Return the arguments that make the server ask for a key. `folder` is a private one."""
 
-    def body(self, ask: Ask) -> Json:
-        """It states every sampling field, since a missing one is taken from the model's generation config."""
+    def body(self, request: ServerRequest) -> Json:
+        """Return the JSON of a request.
+
+        It states every sampling field, since a missing one is taken from the model's generation
+        config.
+        """
 
     def tokens(self, event: Json) -> Iterable[tuple[int, float]]:
-        """The new ids in a streamed event, with their log-probabilities after temperature."""
+        """Return the new ids in an event, with their log-probabilities after temperature."""
 
-    def load_weights(self, post: Post, folder: Path) -> None: ...
+    def load_weights(self, post: Post, folder: Path) -> None:
+        """Have the server replace its weights by those in a folder."""
 
     def load_adapter(self, post: Post, folder: Path, instead_of: str | None) -> None:
-        """Under the folder's name."""
+        """Have the server load an adapter under its folder's name, and drop the old one."""
 
 
-UNBIASED = {
+NEUTRAL_SAMPLING = {
     "n": 1,
     "min_p": 0.0,
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
+NO_TOP_K = -1
 
 
-def _sampling(ask: Ask) -> Json:
-    """The fields that both servers name alike."""
-    return UNBIASED | {
-        "temperature": ask.sampling.temperature,
-        "top_p": ask.sampling.top_p,
-        "top_k": ask.sampling.top_k or -1,
-        "stop_token_ids": sorted(ask.end_tokens),
+def _sampling_fields(request: ServerRequest) -> Json:
+    """Return the fields that both servers name alike."""
+    top_k = request.sampling.top_k
+    if top_k == 0:
+        top_k = NO_TOP_K
+    return NEUTRAL_SAMPLING | {
+        "temperature": request.sampling.temperature,
+        "top_p": request.sampling.top_p,
+        "top_k": top_k,
+        "stop_token_ids": sorted(request.end_tokens),
     }
 
 
 def _flags(values: Json) -> list[str]:
-    given = {name: value for name, value in values.items() if value is not None}
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in given.items()]
+    """Return command-line flags. True gives a bare flag, and None gives none."""
+    flags = []
+    for name, value in values.items():
+        if value is True:
+            flags.append(f"--{name}")
+        elif value is not None:
+            flags.append(f"--{name}={value}")
+    return flags
 
 
 class Vllm:
-    name, route = "vLLM", "/v1/completions"
+    """The `ServerBackend` for vLLM."""
+
+    name = "vLLM"
+    route = "/v1/completions"
     takes_unix_socket = True  # its control routes take no key, so other users must not reach them
     LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that it accepts as a maximum
 
@@ -95,6 +120,7 @@ class Vllm:
         }
 
     def arguments(self, launch: ServerLaunch, address: Path | int) -> list[str]:
+        """Return the arguments that serve on a Unix socket."""
         flags: Json = {
             "uds": address,
             "served-model-name": "policy",
@@ -103,33 +129,34 @@ class Vllm:
             "tensor-parallel-size": launch.tensor_parallel,
             "gpu-memory-utilization": launch.memory_share,
             "generation-config": "vllm",
-            "logprobs-mode": "processed_logprobs",  # by default they are from before the temperature
+            # By default they are from before the temperature.
+            "logprobs-mode": "processed_logprobs",
         }
-        if (
-            launch.on_cpu
-        ):  # there, a seeded request whose prompt is split between two passes kills it
+        if launch.on_cpu:
+            # There, a seeded request whose prompt is split between two passes kills the server.
             flags["no-enable-chunked-prefill"] = True
         if launch.unties_head:
             flags["hf-overrides"] = '{"tie_word_embeddings": false}'
             flags["model-loader-extra-config"] = '{"enable_weights_track": false}'
-        if rank := launch.lora_rank:
-            flags |= {
-                "enable-lora": True,
-                "max-lora-rank": next((r for r in self.LORA_RANKS if r >= rank), rank),
-            }
+        if launch.lora_rank:
+            large_enough = [rank for rank in self.LORA_RANKS if rank >= launch.lora_rank]
+            flags["enable-lora"] = True
+            flags["max-lora-rank"] = min(large_enough, default=launch.lora_rank)
         return ["serve", launch.model, *_flags(flags)]
 
     def key_arguments(self, key: str, folder: Path) -> list[str]:
-        return []  # only the owner can open its socket
+        """Return no arguments, since only its owner can open the socket."""
+        return []
 
-    def body(self, ask: Ask) -> Json:
-        return _sampling(ask) | {
-            "model": ask.adapter or "policy",
-            "prompt": ask.context,
-            "max_tokens": ask.max_tokens,
+    def body(self, request: ServerRequest) -> Json:
+        """Return the JSON of a streamed completion, with ids for text."""
+        return _sampling_fields(request) | {
+            "model": request.adapter or "policy",
+            "prompt": request.context,
+            "max_tokens": request.max_tokens,
             "min_tokens": 0,
-            "seed": ask.seed,
-            "cache_salt": ask.salt,
+            "seed": request.seed,
+            "cache_salt": request.salt,
             "logprobs": 0,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
@@ -137,6 +164,7 @@ class Vllm:
         }
 
     def tokens(self, event: Json) -> Iterable[tuple[int, float]]:
+        """Yield the new ids in an event, with their log-probabilities."""
         for choice in event["choices"]:
             if choice["token_ids"]:
                 yield from zip(
@@ -144,20 +172,24 @@ class Vllm:
                 )
 
     def load_weights(self, post: Post, folder: Path) -> None:
+        """Pause the server, reload its weights from a folder, and resume."""
         post("/pause?mode=abort&clear_cache=true", {})
-        post(
-            "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        )
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        post("/collective_rpc", reload)
         post("/resume", {})
 
     def load_adapter(self, post: Post, folder: Path, instead_of: str | None) -> None:
+        """Load an adapter under its folder's name, and drop the old one."""
         post("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
         if instead_of:
             post("/v1/unload_lora_adapter", {"lora_name": instead_of})
 
 
 class Sglang:
-    name, route = "SGLang", "/generate"
+    """The `ServerBackend` for SGLang."""
+
+    name = "SGLang"
+    route = "/generate"
     takes_unix_socket = False
     SPARE_CONTEXT = 8  # tokens; it keeps the last few of its context from requests
 
@@ -168,11 +200,15 @@ class Sglang:
         }
 
     def arguments(self, launch: ServerLaunch, address: Path | int) -> list[str]:
+        """Return the arguments that serve on a port of loopback."""
+        context = launch.context
+        if context:
+            context += self.SPARE_CONTEXT
         flags: Json = {
             "host": "127.0.0.1",
             "port": address,
             "dtype": launch.dtype,
-            "context-length": launch.context and launch.context + self.SPARE_CONTEXT,
+            "context-length": context,
             "tp-size": launch.tensor_parallel,
             "mem-fraction-static": launch.memory_share,
             "sampling-defaults": "openai",
@@ -187,44 +223,47 @@ class Sglang:
         return ["serve", "--model-path", launch.model, *_flags(flags)]
 
     def key_arguments(self, key: str, folder: Path) -> list[str]:
-        # Every user of the machine can reach a port on loopback, and can read a command line too.
+        """Pass the key in a file. Any user can reach the port, and can read a command line."""
         config = folder / "key.yaml"
         config.write_text(f"api-key: {key}\n")
         return ["--config", str(config)]
 
-    def body(self, ask: Ask) -> Json:
-        sampling = _sampling(ask) | {
-            "max_new_tokens": ask.max_tokens,
+    def body(self, request: ServerRequest) -> Json:
+        """Return the JSON of a streamed request to the native route."""
+        sampling = _sampling_fields(request) | {
+            "max_new_tokens": request.max_tokens,
             "min_new_tokens": 0,
-            "sampling_seed": ask.seed,
+            "sampling_seed": request.seed,
         }
         return {
-            "input_ids": ask.context,
+            "input_ids": request.context,
             "sampling_params": sampling,
-            "lora_path": ask.adapter,
-            "cache_salt": ask.salt,
+            "lora_path": request.adapter,
+            "cache_salt": request.salt,
             "return_logprob": True,
             "logprob_start_len": -1,
             "stream": True,
         }
 
     def tokens(self, event: Json) -> Iterable[tuple[int, float]]:
-        return [
-            (token, logprob)
-            for logprob, token, *_ in event["meta_info"].get("output_token_logprobs", ())
-        ]
+        """Return the new ids in an event, with their log-probabilities."""
+        entries = event["meta_info"].get("output_token_logprobs", ())
+        return [(token, logprob) for logprob, token, *_ in entries]
 
     def load_weights(self, post: Post, folder: Path) -> None:
-        # A flush would be refused while a request is still being aborted. The new salt makes the old cache unreachable.
+        """Abort all requests, and reload the weights from a folder."""
+        # A flush would be refused while a request is still being aborted. The new salt makes the
+        # old cache unreachable.
         post(
             "/update_weights_from_disk",
             {"model_path": str(folder), "abort_all_requests": True, "flush_cache": False},
         )
 
     def load_adapter(self, post: Post, folder: Path, instead_of: str | None) -> None:
+        """Load an adapter under its folder's name, and drop the old one."""
         post("/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
         if instead_of:
             post("/unload_lora_adapter", {"lora_name": instead_of})
 
 
-DIALECTS: dict[str, Callable[[], ServerBackend]] = {"vllm": Vllm, "sglang": Sglang}
+BACKENDS: dict[str, Callable[[], ServerBackend]] = {"vllm": Vllm, "sglang": Sglang}

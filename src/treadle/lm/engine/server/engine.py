@@ -1,14 +1,14 @@
 """The engine contract over an inference server.
 
-Every generation is streamed, and its tokens are kept here. So whatever interrupts it, new weights or the server's
-death, it is asked for again from where it stands, and the version of each token is known exactly.
+Every generation is streamed, and its tokens are kept here. Whatever interrupts it, be that new
+weights or the server's death, it is requested again from where it stands. So the version of each
+token is known exactly.
 """
 
 import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,13 @@ import torch
 
 from treadle.errors import RunFailed, UserError
 from treadle.lm.engine.requests import Generation, Request, StopChecker, is_saturating
-from treadle.lm.engine.server.backends import DIALECTS, Ask, ServerLaunch
-from treadle.lm.engine.server.process import Refused, ServerFault, ServerProcess, find_program
+from treadle.lm.engine.server.backends import BACKENDS, Json, ServerLaunch, ServerRequest
+from treadle.lm.engine.server.process import (
+    RequestRefused,
+    ServerFault,
+    ServerProcess,
+    find_program,
+)
 from treadle.lm.engine.server.streams import Stream, Streams
 from treadle.lm.engine.versioned import VersionedModel
 from treadle.lm.model.loading import Model, has_adapter
@@ -32,6 +37,8 @@ POLL_SECONDS = 0.05
 
 
 class ServerEngine:
+    """The `Engine` that samples in vLLM or SGLang. It starts the server, and restarts it."""
+
     takes_constraints = False
 
     def __init__(
@@ -42,32 +49,101 @@ class ServerEngine:
         launch: ServerLaunch,
         stop_checker: StopChecker,
     ) -> None:
-        """Waits until the server is ready."""
-        self._dialect, self._dtype = DIALECTS[settings.engine](), getattr(torch, launch.dtype)
-        self._weights, self._tokenizer, self._stop_checker = (
-            VersionedModel(model, self._dtype),
-            tokenizer,
-            stop_checker,
-        )
-        self._start = partial(
-            ServerProcess, find_program(settings), self._dialect, launch, settings.server
-        )
-        self._timeout, self._heard, self._restarts = settings.server.timeout, time.monotonic(), 0
-        self._unties_head = launch.unties_head
+        """Start the server, and wait until it is ready."""
+        self._backend = BACKENDS[settings.engine]()
+        self._program = find_program(settings)
+        self._server_settings = settings.server
+        self._launch = launch
+        self._tokenizer = tokenizer
+        self._stop_checker = stop_checker
+        self._dtype = getattr(torch, launch.dtype)
+        self._weights = VersionedModel(model, self._dtype)
+
+        self.version: Version | None = None
+        self._served_version: Version | None = None
+        # The files of what is served, unless that is the model as it was launched.
+        self._served_folder: Path | None = None
+        self._serial_numbers = count()
+        self._cache_salt = ""
+
         self._waiting: deque[Generation] = deque()
         self._running: dict[Generation, Stream] = {}
-        self._names, self._salt = count(), ""
-        self._served: Version | None = None
-        self._files: Path | None = (
-            None  # of what is served, unless that is the model as it was launched
-        )
-        self.version: Version | None = None
-        self._server, self._streams = self._start(), Streams()
+        self.timeout = settings.server.timeout  # the most seconds without a token
+        self._last_token_at = time.monotonic()
+        self._restarts = 0
+
+        self._server = self._start_server()
+        self._streams = Streams()
         try:
             self._wait_until_up()
         except BaseException:
             self.close()
             raise
+
+    @property
+    def busy(self) -> bool:
+        """Return whether any generation is unfinished."""
+        return bool(self._waiting or self._running)
+
+    @property
+    def saturated(self) -> bool:
+        """Return whether there is more to do than a few long stragglers."""
+        return bool(self._waiting) or is_saturating(self._running)
+
+    def generate(self, request: Request) -> Generation:
+        """Queue a request. Its result fills as the engine steps."""
+        generation = Generation(request)
+        self._waiting.append(generation)
+        return generation
+
+    def step(self) -> list[Generation]:
+        """Receive tokens, send any new weights, then send requests. Return what has finished."""
+        if not self.busy:
+            return []
+        finished = []
+        try:
+            if not self._server.is_up():
+                time.sleep(POLL_SECONDS)
+                return []
+            # Tokens come first, so that what was sampled under the old weights is not wasted.
+            # They are collected one by one, so that a fault loses none that finished before it.
+            for generation in self._receive():
+                finished.append(generation)
+            if self._served_version is not self.version:
+                self._interrupt_all()
+                self._send_weights()
+            while self._waiting and len(self._running) < MAX_STREAMS:
+                self._send_request(self._waiting.popleft())
+        except ServerFault as fault:
+            self._restart(fault)
+        return finished
+
+    def abort(self, generation: Generation) -> None:
+        """Stop working on a generation."""
+        if generation in self._running:
+            self._running.pop(generation).reader.cancel()
+        elif generation in self._waiting:
+            self._waiting.remove(generation)
+
+    def load(self, version: Version) -> None:
+        """Switch to new weights. They reach the server in the next step."""
+        self._weights.load(version)
+        self.version = version
+
+    def flush(self) -> None:
+        """Make the server's cached prefixes unreachable, by a new salt."""
+        self._cache_salt = str(next(self._serial_numbers))
+
+    def sleep(self) -> None:
+        """Do nothing, since the server keeps its fixed share of the memory."""
+
+    def close(self) -> None:
+        """End the server."""
+        self._streams.close()
+        self._server.close()
+
+    def _start_server(self) -> ServerProcess:
+        return ServerProcess(self._program, self._backend, self._launch, self._server_settings)
 
     def _wait_until_up(self) -> None:
         try:
@@ -75,148 +151,107 @@ class ServerEngine:
                 time.sleep(POLL_SECONDS)
         except ServerFault as fault:
             raise UserError(
-                f"{self._dialect.name} did not start: {fault}.{self._server.last_words()}"
+                f"{self._backend.name} did not start: {fault}.{self._server.log_excerpt()}"
             ) from None
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting or self._running)
-
-    @property
-    def saturated(self) -> bool:
-        return bool(self._waiting) or is_saturating(self._running)
-
-    def generate(self, request: Request) -> Generation:
-        self._waiting.append(generation := Generation(request))
-        return generation
-
-    def abort(self, generation: Generation) -> None:
-        if stream := self._running.pop(generation, None):
-            stream.reader.cancel()
-        elif generation in self._waiting:
-            self._waiting.remove(generation)
-
-    def load(self, version: Version) -> None:
-        """It reaches the server at the next step."""
-        self._weights.load(version)
-        self.version = version
-
-    def flush(self) -> None:
-        self._salt = str(next(self._names))
-
-    def sleep(self) -> None:
-        """The server keeps its fixed share of the memory."""
-
-    def close(self) -> None:
-        self._streams.close()
-        self._server.close()
-
-    def step(self) -> list[Generation]:
-        finished = []
-        try:
-            if not (self.busy and self._server.is_up()):
-                time.sleep(POLL_SECONDS * self.busy)
-                return []
-            if self._running:  # first, so that what was sampled under the old weights is not wasted
-                for (
-                    generation
-                ) in self._receive():  # a fault must not lose those that finished before it
-                    finished.append(generation)
-            if self._served is not self.version:
-                self._interrupt()
-                self._send_weights()
-            while self._waiting and len(self._running) < MAX_STREAMS:
-                self._ask(self._waiting.popleft())
-        except ServerFault as fault:
-            self._restart(fault)
-        return finished
-
     def _send_weights(self) -> None:
+        """Write the version to a folder, and have the server load it from there."""
         assert self.version
-        model, folder, old = (
-            self._weights.model,
-            self._server.folder / f"version-{next(self._names)}",
-            self._files,
-        )
+        model = self._weights.model
+        folder = self._server.folder / f"version-{next(self._serial_numbers)}"
         if has_adapter(model):
             save_adapter(model, self._tokenizer, folder, self._dtype)
-            self._dialect.load_adapter(self._server.post, folder, old.name if old else None)
+            self._backend.load_adapter(self._server.post, folder, self._served_adapter())
         elif self.version.tensors:
-            save_merged(
-                untied(model) if self._unties_head else model, self._tokenizer, folder, self._dtype
-            )
-            self._dialect.load_weights(self._server.post, folder)
-        if old:
-            shutil.rmtree(old)
-        self._served, self._files = self.version, folder if folder.exists() else None
+            if self._launch.unties_head:
+                model = untied(model)
+            save_merged(model, self._tokenizer, folder, self._dtype)
+            self._backend.load_weights(self._server.post, folder)
+
+        if self._served_folder:
+            shutil.rmtree(self._served_folder)
+        self._served_version = self.version
+        self._served_folder = folder if folder.exists() else None
         self.flush()
 
-    def _ask(self, generation: Generation) -> None:
-        request, seed = generation.request, generation.random.getrandbits(31)
-        adapter = self._files.name if self._files and has_adapter(self._weights.model) else None
-        context = request.context + generation.tokens
-        ask = Ask(
-            context,
-            generation.tokens_left,
-            seed,
-            request.sampling,
-            self._stop_checker.end_tokens,
-            adapter,
-            self._salt,
+    def _served_adapter(self) -> str | None:
+        """Return the name under which the server has the current adapter, if it has one."""
+        if self._served_folder and has_adapter(self._weights.model):
+            return self._served_folder.name
+        return None
+
+    def _send_request(self, generation: Generation) -> None:
+        """Request the rest of a generation."""
+        request = ServerRequest(
+            context=generation.request.context + generation.tokens,
+            max_tokens=generation.tokens_left,
+            seed=generation.random.getrandbits(31),
+            sampling=generation.request.sampling,
+            end_tokens=self._stop_checker.end_tokens,
+            adapter=self._served_adapter(),
+            salt=self._cache_salt,
         )
         if not self._running:
-            self._heard = time.monotonic()
-        stream = self._streams.open(
-            generation, self._server, self._dialect.route, self._dialect.body(ask)
+            self._last_token_at = time.monotonic()
+        self._running[generation] = self._streams.open(
+            generation, self._server, self._backend.route, self._backend.body(request)
         )
-        self._running[generation] = stream
 
     def _receive(self) -> Iterator[Generation]:
-        assert self._served
+        """Append the tokens that have arrived, and yield the generations that they finish."""
+        if not self._running:
+            return
         for stream, event in self._streams.events(POLL_SECONDS):
-            if self._running.get(generation := stream.generation) is not stream:
+            generation = stream.generation
+            was_aborted = self._running.get(generation) is not stream
+            if was_aborted:
                 continue
             if isinstance(event, ServerFault):
                 raise event
-            if event is None:  # the server saw an end where there is none
+            if event is None:
+                # The server saw an end where there is none, so the rest is requested again.
                 if len(generation.tokens) == stream.start:
                     raise ServerFault("it ended a reply without a token")
-                self.abort(generation)
-                self._waiting.appendleft(generation)
+                self._interrupt(generation)
                 continue
-            self._heard = time.monotonic()
-            for token, logprob in self._tokens(event):
-                self._stop_checker.append(generation, token, logprob, self._served.step)
-                if generation.end_reason:
-                    self.abort(generation)
-                    self._restarts = 0
-                    yield generation
-                    break
-        if self._running and time.monotonic() - self._heard > self._timeout:
-            raise ServerFault(f"it sent no token within server.timeout, {self._timeout:g} s")
+            self._append_tokens(generation, event)
+            if generation.end_reason:
+                self.abort(generation)
+                self._restarts = 0
+                yield generation
+        if self._running and time.monotonic() - self._last_token_at > self.timeout:
+            raise ServerFault(f"it sent no token within server.timeout, {self.timeout:g} s")
 
-    def _tokens(self, event: dict[str, Any]) -> list[tuple[int, float]]:
+    def _append_tokens(self, generation: Generation, event: Json) -> None:
+        assert self._served_version
+        self._last_token_at = time.monotonic()
         try:
-            return [(int(token), float(logprob)) for token, logprob in self._dialect.tokens(event)]
+            pairs = [(int(token), float(logprob)) for token, logprob in self._backend.tokens(event)]
         except (KeyError, TypeError, ValueError):
             raise ServerFault(f"it sent {str(event)[:500]} in place of tokens") from None
+        for token, logprob in pairs:
+            self._stop_checker.append(generation, token, logprob, self._served_version.step)
+            if generation.end_reason:
+                return
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, generation: Generation) -> None:
+        """Hang up on a generation, and put it first in line to be requested again."""
+        self.abort(generation)
+        self._waiting.appendleft(generation)
+
+    def _interrupt_all(self) -> None:
         for generation in reversed(list(self._running)):
-            self.abort(generation)
-            self._waiting.appendleft(generation)
+            self._interrupt(generation)
 
     def _restart(self, fault: ServerFault) -> None:
-        report = f"{self._dialect.name} failed: {fault}."
-        if isinstance(fault, Refused) or self._restarts == MAX_RESTARTS:
-            raise RunFailed(f"{report}{self._server.last_words()}")
-        self._interrupt()
+        report = f"{self._backend.name} failed: {fault}."
+        if isinstance(fault, RequestRefused) or self._restarts == MAX_RESTARTS:
+            raise RunFailed(f"{report}{self._server.log_excerpt()}")
+        self._interrupt_all()
         if self._waiting:
             self._waiting[0].notices.append(f"{report} It was restarted, and no sample was lost.")
         self._server.close()
-        self._server, self._served, self._files, self._restarts = (
-            self._start(),
-            None,
-            None,
-            self._restarts + 1,
-        )
+        self._server = self._start_server()
+        self._served_version = None
+        self._served_folder = None
+        self._restarts += 1
