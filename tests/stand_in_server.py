@@ -117,7 +117,8 @@ class Handler(BaseHTTPRequestHandler):
             elif route == "/load_lora_adapter":
                 import peft
 
-                assert "enable-lora" in FLAGS and len(MODELS) < 3
+                assert "enable-lora" in FLAGS
+                assert len(MODELS) < 3
                 base = copy.deepcopy(MODELS["policy"])
                 MODELS[body["lora_name"]] = peft.PeftModel.from_pretrained(base, body["lora_path"])
             elif route == "/unload_lora_adapter":

@@ -23,6 +23,8 @@ from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.parity import Parity
 from treadle.lm.settings import LearnerSettings
 
+pytestmark = pytest.mark.slow
+
 DEVICE = torch.device("lazy")
 
 

@@ -97,6 +97,7 @@ def test_an_output_row_is_untrained_if_it_is_zero_or_the_mean_or_anothers(untrai
     ("declared_end", "lora_rank", "reply"),
     [(tiny.END, 0, "red<end>"), (tiny.END, 8, "red</s>"), (TURN_END, 8, "red<end>")],
 )
+@pytest.mark.slow
 def test_a_base_model_that_was_never_trained_on_the_turn_end_learns_to_stop(
     declared_end, lora_rank, reply
 ):
@@ -129,6 +130,7 @@ def test_a_base_model_that_was_never_trained_on_the_turn_end_learns_to_stop(
         assert tokenizer.decode(output[0]) == f"<s>u:hue?<end><s>a:{reply}"
 
 
+@pytest.mark.slow
 def test_a_run_of_release_1_0_resumes_without_an_adapter_on_its_head(monkeypatch):
     model = tiny.model("qwen3", eos_token_id=TURN_END)
     model.lm_head.weight.data[TURN_END] = 0

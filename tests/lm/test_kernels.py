@@ -86,6 +86,7 @@ def test_the_gradient_in_bfloat16_is_near_the_exact_one_over_several_packs(archi
         assert (got - want).norm() < 0.04 * want.norm()
 
 
+@pytest.mark.slow
 def test_sums_over_thousands_of_tokens_stay_right_in_bfloat16():
     model, rng = tiny.model("qwen3", initializer_range=0.05), random.Random(0)
     calls = [
@@ -135,6 +136,7 @@ def test_attention_that_is_computed_again_gives_the_same_gradient(
     assert_same(applied_gradient(learner, groups)[0], expected)
 
 
+@pytest.mark.slow
 def test_what_the_backward_pass_keeps_grows_in_step_with_the_length():
     def kept(length):
         sizes, learner = {}, tiny.learner(tiny.model(max_position_embeddings=8192))

@@ -119,4 +119,5 @@ def test_a_roberta_classifier_with_only_id2label_scores_a_text_beyond_its_length
         asyncio.run(treadle.RewardModel("scorer", label=label)(messages))
         for label in ("good", "bad")
     )
-    assert good + bad == pytest.approx(1) and good != bad
+    assert good + bad == pytest.approx(1)
+    assert good != bad

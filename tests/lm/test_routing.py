@@ -146,6 +146,7 @@ def test_other_routers_are_found_and_obey(architecture, sizes, expected):
     assert torch.equal(handed[0], routing.replayed[:, -1])
 
 
+@pytest.mark.slow
 def test_a_run_replays_routes_unless_told_not_to(settings, monkeypatch):
     seen, routes_of = [], Experts.routes_of
     monkeypatch.setattr(
@@ -155,5 +156,6 @@ def test_a_run_replays_routes_unless_told_not_to(settings, monkeypatch):
     treadle.train(**settings | {"out": "free"}, replay_routes=False)
     assert not seen
     assert all(line["logprob_gap"] < 0.05 for line in treadle.train(**settings).metrics)
-    assert seen and all(seen)
+    assert seen
+    assert all(seen)
     assert not any("routes" in call for episode in episodes("run") for call in episode["calls"])

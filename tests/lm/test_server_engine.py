@@ -16,7 +16,10 @@ import treadle
 from treadle.lm.engine.requests import Request, Sampling, StopChecker
 from treadle.lm.engine.server import engine as server_engine
 from treadle.lm.engine.server.backends import ServerLaunch
+from treadle.lm.engine.server.streams import Streams
 from treadle.lm.settings import EngineSettings
+
+pytestmark = pytest.mark.slow
 
 PROMPT = [0, 5, 6, 7, 8]
 
@@ -59,11 +62,13 @@ def test_a_generation_goes_on_through_new_weights_and_the_servers_death(
         )
         assert (stopped.tokens, stopped.end_reason) == (free.tokens[:7], "stop")
 
+        streams, open_stream = [], Streams.open
+        monkeypatch.setattr(
+            Streams, "open", lambda *args: streams.append(open_stream(*args)) or streams[-1]
+        )
         ahead = engine.generate(Request(PROMPT, 3, 0))
         engine.step()
-        wait_until(
-            lambda: engine._streams._events.qsize() >= 3 and engine._running[ahead].reader.done()
-        )
+        wait_until(streams[0].reader.done)
         engine.load(tiny.publish(model))
         assert engine.step() == [ahead]
 
@@ -81,7 +86,8 @@ def test_a_generation_goes_on_through_new_weights_and_the_servers_death(
         Path("die").touch()
         tiny.finish(engine, [])
 
-        assert launched()["pid"] != first_life and "restarted" in long.notices[0]
+        assert launched()["pid"] != first_life
+        assert "restarted" in long.notices[0]
         assert (long.versions, len(long.tokens), dropped.end_reason) == (
             [(0, 0), (before, 1)],
             400,
@@ -97,7 +103,7 @@ def test_a_generation_goes_on_through_new_weights_and_the_servers_death(
             tiny.finish(engine, [Request(PROMPT, 5, 0)])
         Path("refuse").rename("hang")
         monkeypatch.setattr(server_engine, "MAX_RESTARTS", 0)
-        monkeypatch.setattr(engine, "_timeout", 0.5)
+        engine.timeout = 0.5
         with pytest.raises(treadle.RunFailed, match="no token within"):
             tiny.finish(engine, [Request(PROMPT, 5, 0)])
     assert not psutil.pid_exists(launched()["pid"])
@@ -117,7 +123,8 @@ def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(
     run = treadle.train(
         **settings, engine=engine, server=server, lora_rank=lora_rank, temperature=0.8
     )
-    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in run.metrics)
+    assert all(line["grad_norm"] > 0 for line in run.metrics)
+    assert all(line["logprob_gap"] < 1e-4 for line in run.metrics)
     flags = launched()["flags"]
     assert (flags["dtype"], flags["note"], launched()["mark"]) == ("auto", "a b", "1")
     assert flags["tensor-parallel-size" if engine == "vllm" else "tp-size"] == "2"

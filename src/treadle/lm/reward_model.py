@@ -76,7 +76,7 @@ class RewardModel:
             self._waiting = self._waiting[self._batch_size :]
             conversations = [pending.messages for pending in batch]
             try:
-                scores = await asyncio.to_thread(self._score, conversations)
+                scores = await asyncio.to_thread(self.score_conversations, conversations)
             except Exception as error:
                 for pending in batch:
                     if not pending.score.done():
@@ -87,7 +87,8 @@ class RewardModel:
                 if not pending.score.done():
                     pending.score.set_result(score)
 
-    def _score(self, conversations: list[list[Message]]) -> list[float]:
+    def score_conversations(self, conversations: list[list[Message]]) -> list[float]:
+        """Return one score for each conversation. The first call loads the model."""
         if self._classifier is None:
             self._classifier = _Classifier(self._name, self._label, self._device)
         return self._classifier.score(conversations)

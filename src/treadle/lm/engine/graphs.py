@@ -1,4 +1,4 @@
-"""CUDA graphs: a decoding pass whose shape comes again is replayed in one launch, without Python."""
+"""CUDA graphs: a decoding pass whose shape recurs is replayed in one launch, without Python."""
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence

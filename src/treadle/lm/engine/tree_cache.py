@@ -163,6 +163,7 @@ class _DecodeBufferTracker:
         self._last_rows: dict[Generation, int] = {}
 
     def forget(self, generation: Generation) -> None:
+        """Note that a generation has left. The buffer goes with the last one."""
         self._last_rows.pop(generation, None)
         if not self._last_rows:
             self._buffer = None

@@ -41,7 +41,7 @@ class AttentionPlan:
         spans: Sequence[TokenSpan],
         device: torch.device,
         *,
-        use_flash: bool = False,
+        use_flash: bool,
         pad_keys: bool = False,
     ) -> None:
         """Lay out a pass. `pad_keys` makes flash attention's shapes repeat, for sampling only."""

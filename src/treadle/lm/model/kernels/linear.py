@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from treadle.lm.model.kernels.onednn import pack, product, works  # noqa: F401 transitional
+from treadle.lm.model.kernels.onednn import product, works
 
 MIN_WIDTH = 32  # an adapter's thin matrices gain nothing
 
