@@ -68,6 +68,7 @@ def test_the_gradient_through_flash_attention(device, architecture, is_large, mo
 
 
 @pytest.mark.parametrize("architecture", MODELS)
+@pytest.mark.slow
 def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(
     device, architecture, monkeypatch
 ):

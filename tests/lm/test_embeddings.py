@@ -63,6 +63,7 @@ def test_an_adapter_with_resized_embeddings_loads_and_saves_as_it_was_trained(
     ("row", "algorithm"),
     [({"prompt": "a <plan>", "answer": "b"}, "grpo"), ({"prompt": "a", "answer": "<plan>"}, "sft")],
 )
+@pytest.mark.slow
 def test_a_token_without_an_embedding_is_named(row, algorithm):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<plan>"])

@@ -59,6 +59,7 @@ def test_greedy_sampling_is_transformers_generate(architecture):
 @pytest.mark.parametrize(
     ("architecture", "seed"), [("llama", 0), ("llama", 1), ("gemma", 2), ("hybrid", 3)]
 )
+@pytest.mark.slow
 def test_requests_that_join_and_leave_at_random_under_a_small_cache(
     architecture, seed, monkeypatch
 ):
@@ -86,6 +87,7 @@ def test_requests_that_join_and_leave_at_random_under_a_small_cache(
 
 
 @both_caches
+@pytest.mark.slow
 def test_a_full_cache_preempts_the_youngest_which_go_on_unchanged(tree, monkeypatch):
     model, requests = (
         tiny.model(),

@@ -74,6 +74,7 @@ def test_a_norm_is_found_by_what_it_does_and_keeps_its_gate():
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.slow
 def test_the_gradient_in_bfloat16_is_near_the_exact_one_over_several_packs(architecture):
     model, groups = tiny.model(architecture, initializer_range=0.05), varied_groups()
     expected = naive_gradient(copy.deepcopy(model), groups)
