@@ -61,8 +61,6 @@ def test_a_reward_model_sees_no_thoughts():
                 for messages in conversations
             ]
 
-        _score = score_conversations
-
     def scored(text):
         messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": text}]
         return asyncio.run(
