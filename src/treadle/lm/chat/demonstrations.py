@@ -1,4 +1,4 @@
-"""A transcript as an episode that the model might have sampled, for supervised learning."""
+"""Turns a transcript into an episode that the model might have sampled, for supervised learning."""
 
 from dataclasses import replace
 
@@ -14,36 +14,17 @@ REASONING_NOTICE = (
     "The transcripts have reasoning, which is not learned because thinking is turned off."
 )
 THINKING_NOTICE = (
-    "The transcripts have thoughts, but this model's chat template asks for none by default. They are learned for "
-    "prompts with thinking on. To score and export the model that way, set chat_template_kwargs.enable_thinking=true "
-    "(for DeepSeek, chat_template_kwargs.thinking=true)."
+    "The transcripts have thoughts, but this model's chat template asks for none by default. They "
+    "are learned for prompts with thinking on. To score and export the model that way, set "
+    "chat_template_kwargs.enable_thinking=true (for DeepSeek, chat_template_kwargs.thinking=true)."
 )
 
 
-def supervised_turns(renderer: Renderer, example: Example) -> list[tuple[ChatRequest, Message]]:
-    """Return each reply that a transcript teaches, after the request that a task would make for it."""
-    if isinstance(example.prompt, str):  # it is rendered already
-        exchanges = renderer.exchanges(example.prompt)
-        return [(ChatRequest(before, continues=False), reply) for before, reply in exchanges]
-    found = []
-    lead = example.lead
-    for place in example.learned_places():
-        chat = example.chat(_before_reply(example.prompt, place))
-        found.append((replace(chat, continues=False, lead=lead), example.prompt[place]))
-        lead = ""
-    return found
-
-
-def _before_reply(messages: list[Message], place: int) -> Prompt:
-    """A single question is text, as a row's prompt would be, so that `plain_text` applies alike."""
-    is_question = (
-        len(messages) == 2 and messages[0]["role"] == "user" and "images" not in messages[0]
-    )
-    return messages[0]["content"] if is_question else messages[:place]
-
-
 def demonstrate(renderer: Renderer, example: Example, version: int) -> Trajectory:
-    """Make a call of each reply that is learned. The other replies are only part of the later calls' context."""
+    """Return an episode with one model call for each reply that is learned.
+
+    The transcript's other replies are only part of the later calls' context.
+    """
     episode = Trajectory(
         messages=as_messages(example.prompt), given_advantage=1.0, origin=Origin.SUPERVISED
     )
@@ -55,28 +36,71 @@ def demonstrate(renderer: Renderer, example: Example, version: int) -> Trajector
             if length > renderer.context:
                 raise ContextFull(f"has {length} tokens, and the context holds {renderer.context}")
             earlier += renderer.continuations(chat, prompt, tokens, reply)
-            logprobs = [0.0] * len(tokens)
-            call = Call(
-                prompt.tokens, tokens, logprobs, [(0, version)], DEMONSTRATED, images=prompt.images
-            )
-            episode.calls.append(call)
-            if (
-                _lacks_reasoning(renderer, reply, tokens)
-                and REASONING_NOTICE not in episode.notices
-            ):
-                episode.notices.append(REASONING_NOTICE)
-            if (
-                renderer.writer.needs_thinking_on(chat, reply)
-                and THINKING_NOTICE not in episode.notices
-            ):
-                episode.notices.append(THINKING_NOTICE)
-    except (BadRequest, ContextFull) as error:
-        reason = "bad_prompt" if isinstance(error, BadRequest) else "prompt_too_long"
-        episode.failure = Failure(reason, f"the transcript {error}")
+            episode.calls.append(_demonstrated_call(prompt, tokens, version))
+            for notice in _notices(renderer, chat, reply, tokens):
+                if notice not in episode.notices:
+                    episode.notices.append(notice)
+    except BadRequest as error:
+        episode.failure = Failure("bad_prompt", f"the transcript {error}")
+    except ContextFull as error:
+        episode.failure = Failure("prompt_too_long", f"the transcript {error}")
     return episode
 
 
+def supervised_turns(renderer: Renderer, example: Example) -> list[tuple[ChatRequest, Message]]:
+    """Return each reply that is learned, after the request that a task would make for it."""
+    if isinstance(example.prompt, str):
+        # The transcript is rendered already.
+        exchanges = renderer.exchanges(example.prompt)
+        return [(ChatRequest(prompt, continues=False), reply) for prompt, reply in exchanges]
+    turns = []
+    lead = example.lead
+    for index in example.learned_places():
+        chat = example.chat(_prompt_before(example.prompt, index))
+        chat = replace(chat, continues=False, lead=lead)
+        turns.append((chat, example.prompt[index]))
+        # Only the first reply has a lead.
+        lead = ""
+    return turns
+
+
+def _prompt_before(messages: list[Message], index: int) -> Prompt:
+    """Return the prompt of the reply at `index`.
+
+    A single question is returned as text, as a row's prompt is, so that `plain_text` applies alike.
+    """
+    first = messages[0]
+    if len(messages) == 2 and first["role"] == "user" and "images" not in first:
+        return first["content"]
+    return messages[:index]
+
+
+def _demonstrated_call(prompt: Rendered, tokens: list[int], version: int) -> Call:
+    return Call(
+        context=prompt.tokens,
+        tokens=tokens,
+        logprobs=[0.0] * len(tokens),
+        versions=[(0, version)],
+        end_reason=DEMONSTRATED,
+        images=prompt.images,
+    )
+
+
+def _notices(renderer: Renderer, chat: ChatRequest, reply: Message, tokens: list[int]) -> list[str]:
+    """Return what the user is to be told about this reply's thoughts."""
+    notices = []
+    if _lacks_reasoning(renderer, reply, tokens):
+        notices.append(REASONING_NOTICE)
+    if renderer.supervised_writer.needs_thinking_on(chat, reply):
+        notices.append(THINKING_NOTICE)
+    return notices
+
+
 def _lacks_reasoning(renderer: Renderer, reply: Message, tokens: list[int]) -> bool:
-    """Its first words are enough to tell, and a tokenizer may change the spacing between them."""
-    words = reply.get("reasoning_content", "").split()[:8]
-    return bool(words) and "".join(words) not in "".join(renderer.decode(tokens).split())
+    """Return whether the reply has reasoning that its tokens leave out."""
+    # Its first words are enough to tell, and a tokenizer may change the spacing between them.
+    first_words = reply.get("reasoning_content", "").split()[:8]
+    if not first_words:
+        return False
+    decoded_words = renderer.decode(tokens).split()
+    return "".join(first_words) not in "".join(decoded_words)

@@ -1,4 +1,7 @@
-"""Holds a reply to a tool call or a JSON schema, when a client demands one."""
+"""Constrained decoding: holds a reply to a tool call or a JSON schema, when a client demands one.
+
+The llguidance package does the matching. This module writes its grammars, in Lark's syntax.
+"""
 
 import json
 import re
@@ -9,94 +12,108 @@ import torch
 
 from treadle.errors import BadRequest
 from treadle.lm.chat.rendering import Renderer
+from treadle.lm.chat.templates.template import any_of
+from treadle.lm.chat.tool_formats import JsonCalls
 from treadle.tasks.chat import ChatRequest, Schema
 
-SPACING = {"x-guidance": {"whitespace_pattern": r"[ \n]{1,12}"}}  # or it may never get past a space
+# Without a limit on white space, a model may never get past it.
+SPACING = {"x-guidance": {"whitespace_pattern": r"[ \n]{1,12}"}}
 
 
-class Constraint:
-    """One generation's place in its grammar."""
+class GrammarConstraint:
+    """Tracks how far one generation has come in its grammar."""
 
-    def __init__(self, matcher: Any, tokens: int) -> None:
-        """A model may have more logits than its tokenizer has `tokens`."""
-        self._matcher, self._tokens = matcher, tokens
+    def __init__(self, matcher: Any, vocab_size: int) -> None:
+        """`vocab_size` is the tokenizer's. A model may have more logits than that."""
+        self._matcher = matcher
+        self._vocab_size = vocab_size
 
     def take(self, token: int) -> bool:
-        return token < self._tokens and self._matcher.try_consume_tokens([token]) == 1
+        """Move past the token if the grammar allows it, and return whether it does."""
+        if token >= self._vocab_size:
+            return False
+        return self._matcher.try_consume_tokens([token]) == 1
 
     def narrowed(self, logits: torch.Tensor) -> torch.Tensor:
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
-        allowed = torch.nn.functional.pad(allowed, (0, len(logits) - len(allowed))).to(
-            logits.device
-        )
-        return logits.masked_fill(allowed == 0, -torch.inf)
+        """Return the logits, [vocabulary], with minus infinity for each forbidden token."""
+        # The matcher gives one byte for each token, which is 0 if the token is forbidden.
+        bias = bytearray(self._matcher.compute_logit_bias())
+        allowed = torch.frombuffer(bias, dtype=torch.uint8)
+        allowed = torch.nn.functional.pad(allowed, (0, len(logits) - len(allowed)))
+        return logits.masked_fill(allowed.to(logits.device) == 0, -torch.inf)
 
 
 class Grammars:
+    """Builds the constraints for one model's requests."""
+
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
+
+    def constraint(self, chat: ChatRequest) -> GrammarConstraint | None:
+        """Return the constraint that a request asks for, or None if its reply is free."""
+        if chat.must_call:
+            return self._compile(self._tool_choice_rule(chat), "tool_choice")
+        if chat.json_schema is not None:
+            return self._compile(_json_rule(chat.json_schema), "response_format")
+        return None
 
     @cached_property
     def _vocabulary(self) -> Any:
         import llguidance.hf
 
-        return llguidance.hf.from_tokenizer(
-            self._renderer.tokenizer, eos_token=sorted(self._renderer.end_tokens)
-        )
+        end_tokens = sorted(self._renderer.end_tokens)
+        return llguidance.hf.from_tokenizer(self._renderer.tokenizer, eos_token=end_tokens)
 
-    def constraint(self, chat: ChatRequest) -> Constraint | None:
-        if not chat.must_call and chat.json_schema is None:
-            return None
+    def _compile(self, rule: str, request_field: str) -> GrammarConstraint:
         from llguidance import LLMatcher
 
-        field = "tool_choice" if chat.must_call else "response_format"
-        rule = self._call(chat) if chat.must_call else _json(chat.json_schema or {})
         try:
-            matcher = LLMatcher(
-                self._vocabulary, LLMatcher.grammar_from_lark(f"start: {rule}"), log_level=0
-            )
+            grammar = LLMatcher.grammar_from_lark(f"start: {rule}")
+            matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
         except ValueError as error:
             raise BadRequest(
-                f"{field} cannot be enforced with this model's tokenizer: {error}"
+                f"{request_field} cannot be enforced with this model's tokenizer: {error}"
             ) from None
-        matcher.compute_bitmask()  # some faults show only now
+        # Some faults show only when the first mask is computed.
+        matcher.compute_bitmask()
         if matcher.is_error() or matcher.is_stopped():
+            reason = matcher.get_error()[:300] or "nothing fits the schema"
+            raise BadRequest(f"{request_field} cannot be enforced: {reason}")
+        return GrammarConstraint(matcher, self._vocabulary.vocab_size)
+
+    def _tool_choice_rule(self, chat: ChatRequest) -> str:
+        """Return the rule for one call to any of the tools in `chat.must_call`."""
+        json_calls = self._renderer.tool_format.json_calls
+        if json_calls is None:
             raise BadRequest(
-                f"{field} cannot be enforced: {matcher.get_error()[:300] or 'nothing fits the schema'}"
+                "tool_choice cannot be enforced, because this model does not write its calls "
+                "in JSON"
             )
-        return Constraint(matcher, self._vocabulary.vocab_size)
+        rules = []
+        for tool in chat.tools:
+            if tool["function"]["name"] in chat.must_call:
+                rules.append(self._call_rule(tool["function"], json_calls))
+        return " | ".join(rules)
 
-    def _call(self, chat: ChatRequest) -> str:
-        if not (form := self._renderer.tool_format.json_calls):
-            raise BadRequest(
-                "tool_choice cannot be enforced, because this model does not write its calls in JSON"
-            )
-        options = []
-        for function in (
-            tool["function"] for tool in chat.tools if tool["function"]["name"] in chat.must_call
-        ):
-            start = (
-                f'{form.opening}{{"name": {json.dumps(function["name"])}, "{form.arguments_key}": '
-            )
-            arguments = {"type": "object", "additionalProperties": False} | function["parameters"]
-            options.append(
-                f'{self._literal(start)} " "? {_json(arguments)} {self._literal("}" + form.closing)}'
-            )
-        return " | ".join(options)
+    def _call_rule(self, function: Schema, json_calls: JsonCalls) -> str:
+        name = json.dumps(function["name"])
+        start = f'{json_calls.opening}{{"name": {name}, "{json_calls.arguments_key}": '
+        arguments = {"type": "object", "additionalProperties": False} | function["parameters"]
+        end = "}" + json_calls.closing
+        return f'{self._literal_rule(start)} " "? {_json_rule(arguments)} {self._literal_rule(end)}'
 
-    def _literal(self, text: str) -> str:
-        """A grammar knows the tokenizer's added tokens by number only."""
-        added = {
-            name: token
-            for name, token in self._renderer.tokenizer.get_added_vocab().items()
-            if name in text
-        }
-        pattern = "|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)"
-        pieces = filter(None, re.split(f"({pattern})", text.rstrip(" ")))
-        return " ".join(
-            f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in pieces
-        )
+    def _literal_rule(self, text: str) -> str:
+        """Return the rule for a fixed text. A grammar knows added tokens by their number only."""
+        added_vocab = self._renderer.tokenizer.get_added_vocab()
+        added = {name: token for name, token in added_vocab.items() if name in text}
+        terms = []
+        for piece in re.split(f"({any_of(added).pattern})", text.rstrip(" ")):
+            if piece in added:
+                terms.append(f"<[{added[piece]}]>")
+            elif piece:
+                terms.append(json.dumps(piece))
+        return " ".join(terms)
 
 
-def _json(schema: Schema) -> str:
+def _json_rule(schema: Schema) -> str:
     return f"%json {json.dumps(schema | SPACING)}"

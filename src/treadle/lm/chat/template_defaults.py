@@ -1,7 +1,8 @@
 """Writes a run's prompt settings into a chat template as its defaults, and takes them out again.
 
-With these defaults, any program that applies the template gives the model the prompt that it was scored with.
-Treadle itself works with the template as it was, so that a setting can be changed and defaults never pile up.
+With these defaults, any program that applies the template gives the model the prompt that it was
+scored with. Treadle itself works with the template as it was, so that a setting can be changed and
+defaults never pile up.
 """
 
 import json
@@ -9,8 +10,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-# Jinja drops the line break after a comment or a statement, so the added lines put nothing into a prompt.
-HEAD_START = "{# Defaults that this model was trained with. Treadle writes them from treadle_config.json. #}\n"
+# Jinja drops the line break after a comment or a statement, so these lines add nothing to a prompt.
+HEAD_START = (
+    "{# Defaults that this model was trained with. "
+    "Treadle writes them from treadle_config.json. #}\n"
+)
 HEAD_END = "{# End of the defaults. #}\n"
 TAIL = "{# End of the model's own template. #}{% endif %}"
 PLAIN_BRANCH_END = "{% else %}"
@@ -19,68 +23,79 @@ NO_TEMPLATE = (
 )
 LINE_BREAK_AT_END = re.compile(r"\r?\n\Z")
 
-Template = str | dict[str, str] | None  # a model may have several, by name
+# A tokenizer's `chat_template`. A model may have several, by name.
+TemplateSource = str | dict[str, str] | None
 
 
 def with_defaults(
-    template: Template,
+    template: TemplateSource,
     *,
     system: str | None,
     variables: Mapping[str, Any],
     plain_start: str | None,
     in_parts: bool,
-) -> Template:
-    """Return the template with a system message and variables that hold where the caller gives none.
+) -> TemplateSource:
+    """Return the template with a system message and variables that hold unless others are given.
 
-    With `plain_start`, a lone user message is written as plain text, after that start. `in_parts` is for a template
-    that reads a message's content as a list of parts.
+    With `plain_start`, a lone user message is written as plain text, after that start. `in_parts`
+    is for a template that reads a message's content as a list of parts.
     """
-    head = _variable_lines(variables)
+    lines = _variable_lines(variables)
     if system:
-        head += _system_lines(system, in_parts)
+        lines += _system_lines(system, in_parts)
     if plain_start is not None:
-        head += _plain_text_lines(plain_start)
-    if not head:
+        lines += _plain_text_lines(plain_start)
+    if not lines:
         return template
-
-    def wrap(text: str) -> str:
-        if plain_start is not None:
-            # Jinja ignores a line break that ends a template, but would print one that stands before the tail.
-            ending = LINE_BREAK_AT_END.search(text)
-            end = ending.start() if ending else len(text)
-            text = text[:end] + TAIL + text[end:]
-        return HEAD_START + "".join(f"{line}\n" for line in head) + HEAD_END + text
-
-    return _each(template or NO_TEMPLATE, wrap)
+    head = HEAD_START + "".join(f"{line}\n" for line in lines) + HEAD_END
+    template = template or NO_TEMPLATE
+    if plain_start is not None:
+        template = _map_templates(_with_tail, template)
+    return _map_templates(lambda text: head + text, template)
 
 
-def without_defaults(template: Template) -> Template:
+def without_defaults(template: TemplateSource) -> TemplateSource:
     """Return the template as it was before `with_defaults`."""
-
-    def unwrap(text: str) -> str:
-        if not text.startswith(HEAD_START):
-            return text
-        # No quoted text can pass for the end of the head, since its line breaks are escaped.
-        head, _, body = text.partition(f"\n{HEAD_END}")
-        if not head.endswith(PLAIN_BRANCH_END):
-            return body
-        before_tail, _, after_tail = body.rpartition(TAIL)
-        return before_tail + after_tail
-
-    original = _each(template, unwrap) if template else template
-    return None if original == NO_TEMPLATE else original
+    if not template:
+        return template
+    original = _map_templates(_remove_defaults, template)
+    if original == NO_TEMPLATE:
+        return None
+    return original
 
 
-def _each(template: str | dict[str, str], change: Callable[[str], str]) -> Template:
+def _map_templates(
+    change: Callable[[str], str], template: str | dict[str, str]
+) -> str | dict[str, str]:
     if isinstance(template, dict):
         return {name: change(text) for name, text in template.items()}
     return change(template)
 
 
+def _with_tail(text: str) -> str:
+    # Jinja ignores a line break that ends a template, but would print one before the tail.
+    line_break = LINE_BREAK_AT_END.search(text)
+    if line_break is None:
+        return text + TAIL
+    return text[: line_break.start()] + TAIL + line_break[0]
+
+
+def _remove_defaults(text: str) -> str:
+    if not text.startswith(HEAD_START):
+        return text
+    # No quoted text can pass for the end of the head, since its line breaks are escaped.
+    head, _, body = text.partition(f"\n{HEAD_END}")
+    if not head.endswith(PLAIN_BRANCH_END):
+        return body
+    before_tail, _, after_tail = body.rpartition(TAIL)
+    return before_tail + after_tail
+
+
 def _variable_lines(variables: Mapping[str, Any]) -> list[str]:
     lines = []
     for name, value in variables.items():
-        if name.isidentifier():  # a template could not read any other
+        # A template could not read a variable with any other name.
+        if name.isidentifier():
             lines.append(f"{{% if {name} is not defined or {name} is none %}}")
             lines.append(f"{{% set {name} = {_literal(value)} %}}")
             lines.append("{% endif %}")
@@ -88,27 +103,35 @@ def _variable_lines(variables: Mapping[str, Any]) -> list[str]:
 
 
 def _system_lines(system: str, in_parts: bool) -> list[str]:
-    content = [{"type": "text", "text": system}] if in_parts else system
-    message = _literal({"role": "system", "content": content})
+    message: dict[str, Any] = {"role": "system", "content": system}
+    if in_parts:
+        message["content"] = [{"type": "text", "text": system}]
     return [
         '{% if messages and messages[0]["role"] not in ["system", "developer"] %}',
-        f"{{% set messages = [{message}] + messages | list %}}",
+        f"{{% set messages = [{_literal(message)}] + messages | list %}}",
         "{% endif %}",
     ]
 
 
 def _plain_text_lines(start: str) -> list[str]:
-    """They open a branch that holds the model's own template, and that `TAIL` closes."""
+    """Return an `if` that writes plain text, up to an `else` for the model's own template.
+
+    `TAIL` closes it.
+    """
+    is_lone_question = (
+        'plain_roles in [["user"], ["system", "user"]] '
+        'and messages[-1]["content"] is string and not tools'
+    )
+    contents = 'messages | map(attribute="content") | select | join("\\n\\n")'
     return [
         '{% set plain_roles = messages | map(attribute="role") | list %}',
-        '{% if plain_roles in [["user"], ["system", "user"]] and messages[-1]["content"] is string and not tools %}',
-        f'{{{{ {_literal(start)} + messages | map(attribute="content") | select | join("\\n\\n") }}}}'
-        + PLAIN_BRANCH_END,
+        f"{{% if {is_lone_question} %}}",
+        f"{{{{ {_literal(start)} + {contents} }}}}{PLAIN_BRANCH_END}",
     ]
 
 
 def _literal(value: Any) -> str:
-    """Spell a value in Jinja, on one line. Jinja reads JSON's strings, and runs nothing that stands inside one."""
+    """Write a value in Jinja, on one line. Jinja reads JSON's strings, and runs nothing in them."""
     if value is None:
         return "none"
     if isinstance(value, Mapping):

@@ -2,43 +2,38 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from os.path import commonprefix
 from typing import Any
 
 from treadle.errors import BadRequest
 from treadle.tasks.messages import Message, content_parts
 
-# The texts of sample conversations. No template writes them of itself, or changes them by trimming or capitalising.
+# The texts of sample conversations. No template writes them by itself, and trimming or capitalising
+# does not change them.
 SYSTEM = "Probesystem"
 QUESTION = "Probequestion"
 THOUGHT = "Probethought"
 ANSWER = "Probeanswer"
 FOLLOW_UP = "Probefollowup"
 
+# For example, <think> or [INST].
 BRACKETED = re.compile(r"<.+>|\[.+\]")
-
-
-def said(role: str, content: str, **more: Any) -> Message:
-    return {"role": role, "content": content, **more}
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for the longest of these texts that stands at a place. With no texts, it never matches."""
-    longest_first = sorted(filter(None, texts), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-
-def between(text: str, start: str, end: str | None = None) -> str:
-    """What follows the last `start`, up to `end`. It is empty if either is missing."""
-    _, has_start, rest = text.rpartition(start)
-    if not has_start:
-        return ""
-    if end is None:
-        return rest
-    inner, has_end, _ = rest.partition(end)
-    return inner if has_end else ""
+NEVER_MATCHES = re.compile("(?!)")
 
 
 class Template:
+    """A tokenizer's chat template, with the run's variables.
+
+    A marker is an added token such as <|im_end|>, whether or not it is flagged as special.
+
+    Attributes:
+        source: The template's Jinja text. It is empty if the model has no template.
+        special: The texts of the tokens that are flagged as special.
+        marker_ids: The token id of each marker.
+        markers: A pattern that finds any marker.
+        takes_parts: The template reads a message's content as a list of parts, not as text.
+    """
+
     def __init__(
         self, tokenizer: Any, variables: Mapping[str, Any] = {}, *, sees: bool = False
     ) -> None:
@@ -46,66 +41,111 @@ class Template:
         self.variables = dict(variables)
         self.source = str(tokenizer.chat_template or "")
 
-        # A marker is an added token such as <|im_end|>. Some tokenizers do not flag theirs as special.
-        added = tokenizer.added_tokens_decoder
-        self.special = {token.content for token in added.values() if token.special}
-        self.marker_ids: dict[str, int] = {
-            token.content: number
-            for number, token in added.items()
-            if token.content.strip() and (token.special or BRACKETED.fullmatch(token.content))
-        }
+        self.special: set[str] = set()
+        self.marker_ids: dict[str, int] = {}
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token.special:
+                self.special.add(token.content)
+            if token.content.strip() and (token.special or BRACKETED.fullmatch(token.content)):
+                self.marker_ids[token.content] = token_id
         self.markers = any_of(self.marker_ids)
 
-        # The templates of models that see read a list of parts, and some of them drop content that is plain text.
-        # A few others refuse a reply that has no field for its thoughts. The first way that works is kept.
-        for takes_parts, reply_defaults in [
-            (sees, {}),
-            (True, {}),
-            (sees, {"reasoning_content": ""}),
-            (sees, {}),
-        ]:
-            self.takes_parts = takes_parts
-            self._reply_defaults = reply_defaults
-            if self._shows_content():
-                break
+        # The templates of vision-language models read parts.
+        self.takes_parts = sees
+        self._reply_defaults: Message = {}
+        if not self._shows_content():
+            self._find_another_message_format()
+
+    @property
+    def has_parser(self) -> bool:
+        """True if the tokenizer can split a reply into text, thoughts and tool calls."""
+        return bool(getattr(self.tokenizer, "response_template", None))
 
     def apply(
         self, messages: list[Message], variables: Mapping[str, Any] = {}, **options: Any
     ) -> str:
-        """`variables` are a row's own, over the run's. The messages of its errors continue "the prompt ..."."""
+        """Return the text of a conversation. `variables` are a row's, and override the run's.
+
+        The texts of its errors continue a sentence that begins with "the prompt".
+        """
         if not self.source:
             raise BadRequest(
                 "is a list of messages, but the model has no chat template. "
                 "Use plain-text prompts, or the model's instruction-tuned version"
             )
-        messages = [
-            self._reply_defaults | own if own["role"] == "assistant" else own for own in messages
-        ]
-        if self.takes_parts:
-            messages = [_in_parts(message) for message in messages]
-        options |= {**self.variables, **variables, "tokenize": False}
+        messages = [self._in_message_format(message) for message in messages]
+        options = {**options, **self.variables, **variables, "tokenize": False}
         try:
             text = self.tokenizer.apply_chat_template(messages, **options)
-            text.encode()  # half of a Unicode character would fail later, in the tokenizer
-        except (
-            Exception
-        ) as error:  # a template is a program, which a client's messages can fail in any way
+            # Half of a Unicode character would otherwise fail later, in the tokenizer.
+            text.encode()
+        except Exception as error:
+            # A template is a program, which a client's messages can make fail in any way.
             raise BadRequest(
                 f"was refused by the model's chat template ({error}). Mend its messages"
             ) from None
         return text
 
-    def sample(self, *messages: Message, **options: Any) -> str:
-        """What the template writes for a sample conversation, or nothing if it refuses that."""
+    def probe(self, *messages: Message, **options: Any) -> str:
+        """Return the text of a sample conversation, or "" if the template refuses it."""
         try:
             return self.apply(list(messages), **options)
         except BadRequest:
             return ""
 
+    def _in_message_format(self, message: Message) -> Message:
+        if message["role"] == "assistant":
+            message = self._reply_defaults | message
+        if self.takes_parts:
+            parts = content_parts(message, lambda _: {"type": "image"})
+            message = message | {"content": parts}
+        return message
+
     def _shows_content(self) -> bool:
-        text = self.sample(said("user", QUESTION), said("assistant", ANSWER))
+        text = self.probe(chat_message("user", QUESTION), chat_message("assistant", ANSWER))
         return QUESTION in text and ANSWER in text
 
+    def _find_another_message_format(self) -> None:
+        """Keep the first format that the template shows, or else go back to the usual one."""
+        usually_takes_parts = self.takes_parts
+        # Some templates drop content that is plain text.
+        self.takes_parts = True
+        if self._shows_content():
+            return
+        self.takes_parts = usually_takes_parts
 
-def _in_parts(message: Message) -> Message:
-    return message | {"content": content_parts(message, lambda _: {"type": "image"})}
+        # A few refuse a reply that has no field for its thoughts.
+        self._reply_defaults = {"reasoning_content": ""}
+        if not self._shows_content():
+            self._reply_defaults = {}
+
+
+def chat_message(role: str, content: str, **fields: Any) -> Message:
+    """Return a message in the form that templates take."""
+    return {"role": role, "content": content, **fields}
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of the texts. Where several fit, it takes the longest."""
+    longest_first = sorted(filter(None, texts), key=len, reverse=True)
+    if not longest_first:
+        return NEVER_MATCHES
+    return re.compile("|".join(map(re.escape, longest_first)))
+
+
+def between(text: str, start: str, end: str | None = None) -> str:
+    """Return what follows the last `start`, up to `end`. It is empty if either is missing."""
+    _, has_start, rest = text.rpartition(start)
+    if not has_start:
+        return ""
+    if end is None:
+        return rest
+    inner, has_end, _ = rest.partition(end)
+    if not has_end:
+        return ""
+    return inner
+
+
+def common_prefix(first: str, second: str) -> str:
+    """Return the longest text that both begin with."""
+    return commonprefix([first, second])  # noqa: RUF071 (they are not paths)

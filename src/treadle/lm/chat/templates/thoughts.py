@@ -1,20 +1,28 @@
-"""How a chat template writes a model's thoughts."""
+"""Finds out how a chat template writes a model's thoughts, and moves thoughts into that form.
+
+A preamble is the tags of thoughts with which a prompt ends: `<think>` opens the thoughts for the
+model, and `<think></think>` leaves them empty.
+"""
 
 import re
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import NamedTuple
 
-from treadle.lm.chat.templates.template import ANSWER, QUESTION, THOUGHT, Template, between, said
+from treadle.lm.chat.templates.template import (
+    ANSWER,
+    QUESTION,
+    THOUGHT,
+    Template,
+    between,
+    chat_message,
+    common_prefix,
+)
 from treadle.tasks.chat import THINK_TAGS
 from treadle.tasks.messages import Message
 
-FIELDS = (
-    "reasoning_content",
-    "thinking",
-    "reasoning",
-)  # the keys under which a message can hold its thoughts
-XML_TAG = re.compile(r"</?((?:\w+[:|])?\w*(?:think|thought|reason)[\w:]*)>")
+THINK_OPENING, THINK_CLOSING = THINK_TAGS
+# The keys under which a message can hold its thoughts.
+FIELDS = ("reasoning_content", "thinking", "reasoning")
 OTHER_TAGS = [
     ("[THINK]", "[/THINK]"),  # Mistral
     ("◁think▷", "◁/think▷"),  # Kimi-VL
@@ -24,146 +32,195 @@ OTHER_TAGS = [
     ("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),  # Apriel
 ]
+# For example, <thought>, </reasoning> or <seed:think>.
+XML_TAG = re.compile(
+    r"""</?(?P<name>
+        (?:\w+[:|])?                    # a namespace
+        \w*(?:think|thought|reason)[\w:]*
+    )>""",
+    re.VERBOSE,
+)
 LONGEST_PREAMBLE = 100  # characters
 
 
-class Thinking(NamedTuple):
-    """A reply, taken apart."""
+class SplitReply(NamedTuple):
+    """A reply's thoughts and its answer.
+
+    `tagged_thoughts` is all that stands before the answer, in the template's tags.
+    """
 
     thoughts: str
     answer: str
-    written: str  # all that stands before the answer, in the template's tags
+    tagged_thoughts: str
 
 
 @dataclass(frozen=True)
 class ThoughtFormat:
-    """Thoughts stand between two tags or, as in gpt-oss, in a channel: a message of their own before the answer's."""
+    """How one template writes thoughts.
+
+    They stand between two tags or, as in gpt-oss, in a channel: a message of their own before the
+    answer's.
+
+    Attributes:
+        opening: What stands before the thoughts.
+        closing: What the answer follows. With channels, it also begins a reply without thoughts.
+        separator: All that stands between the thoughts and the answer.
+        has_channels: The thoughts are a message of their own.
+        field: The key from which the template takes a message's thoughts, if it has one.
+        is_named: The template names these tags, so its prompts may open the thoughts.
+    """
 
     opening: str
-    closing: (
-        str  # the answer follows it. With channels, it also begins a reply that has no thoughts
-    )
-    separator: str  # all that stands between the thoughts and the answer
-    has_channels: bool
-    field: str | None  # the key from which the template takes a message's thoughts
-    is_named: bool  # the template names these tags, so that its prompts may open the thoughts
+    closing: str
+    separator: str
+    has_channels: bool = False
+    field: str | None = None
+    is_named: bool = False
 
     @classmethod
     def find(cls, template: Template) -> "ThoughtFormat":
-        question = said("user", QUESTION)
-        prompt = template.sample(question, add_generation_prompt=True)
-        source = prompt + template.source  # some templates put their tags together from pieces
+        """Find a template's format by letting it write a reply with thoughts in each field."""
+        question = chat_message("user", QUESTION)
+        prompt = template.probe(question, add_generation_prompt=True)
+        # Some templates put their tags together from pieces, so only a prompt shows them whole.
+        source = prompt + template.source
         opening, closing = _tags_in(source)
         is_named = opening in source or closing in source
-        for field in FIELDS:
-            whole = template.sample(question, said("assistant", ANSWER, **{field: THOUGHT}))
-            separator = between(whole, THOUGHT, ANSWER)
-            if closing in separator:
-                return cls(opening, closing, closing, False, field, is_named)
-            if separator.strip():
-                channel = between(whole, prompt, THOUGHT).strip()
-                without_thoughts = template.sample(question, said("assistant", ANSWER))
-                answer_channel = between(without_thoughts, prompt, ANSWER).strip()
-                if channel and answer_channel and separator.strip().endswith(answer_channel):
-                    return cls(channel, answer_channel, separator.strip(), True, field, False)
-                if channel:
-                    return cls(channel, separator.strip(), separator.strip(), False, field, False)
-        return cls(opening, closing, closing, False, None, is_named)
 
-    def split(self, reply: Message) -> Thinking | None:
-        """Finds a reply's thoughts, in a field or at the start of its content. It gives None if there are none."""
+        for field in FIELDS:
+            whole = template.probe(question, chat_message("assistant", ANSWER, **{field: THOUGHT}))
+            separator = between(whole, THOUGHT, ANSWER).strip()
+            if closing in separator:
+                return cls(opening, closing, separator=closing, field=field, is_named=is_named)
+            if not separator:
+                continue
+            # The template reads this field, but does not write any of the known tags.
+            before_thoughts = between(whole, prompt, THOUGHT).strip()
+            if not before_thoughts:
+                continue
+            answer_only = template.probe(question, chat_message("assistant", ANSWER))
+            before_answer = between(answer_only, prompt, ANSWER).strip()
+            if before_answer and separator.endswith(before_answer):
+                return cls(
+                    before_thoughts, before_answer, separator, has_channels=True, field=field
+                )
+            return cls(before_thoughts, closing=separator, separator=separator, field=field)
+        return cls(opening, closing, separator=closing, is_named=is_named)
+
+    def markers(self, template: Template) -> list[str]:
+        """Return the template's markers that stand around thoughts."""
+        return template.markers.findall(self.opening + self.separator)
+
+    def split(self, reply: Message) -> SplitReply | None:
+        """Find a reply's thoughts in a field or at the start of its content, or return None."""
         content = reply["content"]
         for field in FIELDS:
-            if isinstance(reply.get(field), str) and reply[field].strip():
-                return Thinking(reply[field], content, self.write(reply[field]))
+            thoughts = reply.get(field)
+            if isinstance(thoughts, str) and thoughts.strip():
+                return SplitReply(thoughts, content, self.write(thoughts))
 
-        is_unopened = not content.lstrip().startswith((self.opening, THINK_TAGS[0]))
-        if self.is_named and is_unopened:
-            content = (
-                f"{self.opening}\n{content}"  # a sampled reply lacks the tag if its prompt had it
-            )
+        # A sampled reply lacks the opening tag if its prompt had it.
+        if self.is_named and not content.lstrip().startswith((self.opening, THINK_OPENING)):
+            content = f"{self.opening}\n{content}"
         for opening, separator in [(self.opening, self.separator), THINK_TAGS]:
-            pattern = rf"\s*{re.escape(opening)}(.*?){re.escape(separator)}\s*"
-            found = re.match(pattern, content, re.DOTALL)
-            if found:
-                thoughts = found[1].strip()
-                written = found[0] if opening == self.opening else self.write(thoughts)
-                return Thinking(thoughts, content[found.end() :], written)
+            pattern = rf"\s*{re.escape(opening)}(?P<thoughts>.*?){re.escape(separator)}\s*"
+            match = re.match(pattern, content, re.DOTALL)
+            if match is None:
+                continue
+            thoughts = match["thoughts"].strip()
+            answer = content[match.end() :]
+            if opening == self.opening:
+                return SplitReply(thoughts, answer, match[0])
+            return SplitReply(thoughts, answer, self.write(thoughts))
         return None
 
     def leading(self, text: str, *, is_open: bool) -> str:
-        """The finished thoughts that a sampled text begins with, tags included. `is_open` if the prompt opened them."""
+        """Return the finished thoughts that a sampled text begins with, tags included.
+
+        `is_open` says that the prompt has opened them.
+        """
         thoughts, closing, _ = text.partition(self.closing)
         if closing and (is_open or thoughts.lstrip().startswith(self.opening)):
             return thoughts + closing
         return ""
 
     def write(self, thoughts: str) -> str:
+        """Put thoughts in the template's tags."""
         if self.has_channels:
             return f"{self.opening}{thoughts}{self.separator}"
-        gap = "\n\n" if self.closing == THINK_TAGS[1] else ""
-        return f"{self.opening}\n{thoughts.strip()}\n{self.closing}{gap}"
+        text = f"{self.opening}\n{thoughts.strip()}\n{self.closing}"
+        if self.closing == THINK_CLOSING:
+            text += "\n\n"
+        return text
 
     def for_template(self, reply: Message) -> Message:
-        """The reply with its thoughts where the template expects them."""
-        thinking = self.split(reply)
-        if thinking is None:
+        """Return the reply with its thoughts where the template expects them."""
+        split = self.split(reply)
+        if split is None:
             if self.has_channels:
                 return reply | {"content": reply["content"].lstrip().removeprefix(self.closing)}
             return reply
+        answer = without_thoughts(reply, split)
         if self.field:
-            return without_thoughts(reply, thinking) | {self.field: thinking.thoughts}
-        return without_thoughts(reply, thinking) | {"content": thinking.written + thinking.answer}
+            return answer | {self.field: split.thoughts}
+        return answer | {"content": split.tagged_thoughts + split.answer}
 
     def preamble(self, prompt: str) -> str:
-        """The tags at the end of a prompt: those that open the thoughts, or those that leave them empty."""
+        """Return the preamble that the prompt ends with, or ""."""
         if self.has_channels:
             return ""
         pattern = rf"({re.escape(self.opening)}\s*)?({re.escape(self.closing)}\s*)?\Z"
-        found = re.search(pattern, prompt[-LONGEST_PREAMBLE:])
-        return found[0] if found else ""
+        match = re.search(pattern, prompt[-LONGEST_PREAMBLE:])
+        if match is None:
+            return ""
+        return match[0]
 
     def without_empty_thoughts(self, text: str) -> str:
-        """Many templates begin a reply that has no thoughts with both tags, or with the closing one alone."""
-        return re.sub(
-            rf"\A\s*({re.escape(self.opening)}\s*)?{re.escape(self.closing)}\s*", "", text
-        )
+        """Remove both tags, or the closing one alone, from the start of a reply's text.
+
+        Many templates begin a reply that has no thoughts in that way.
+        """
+        pattern = rf"\A\s*({re.escape(self.opening)}\s*)?{re.escape(self.closing)}\s*"
+        return re.sub(pattern, "", text)
 
     def after_preamble(self, preamble: str, text: str) -> str:
-        """What is left of a reply's text when the prompt ends with `preamble`, which may be empty."""
-        rest = text.removeprefix(preamble)
+        """Return what is left to write of a reply's text when its prompt ends with `preamble`."""
         if not preamble:
             return text
+        rest = text.removeprefix(preamble)
         if self.closing in preamble:
-            return rest if rest != text else self.without_empty_thoughts(text)
+            if text.startswith(preamble):
+                return rest
+            return self.without_empty_thoughts(text)
         if self.closing in rest and not rest.lstrip().startswith(self.opening):
             return rest
         return self.after_opening(preamble, rest)
 
     def after_opening(self, preamble: str, text: str) -> str:
-        """What is left of a reply's text when the prompt has already opened the thoughts with `preamble`."""
-        stripped = text.lstrip()
-        if stripped.startswith(self.opening):
-            return stripped[len(commonprefix([preamble, stripped])) :]  # noqa: RUF071 (they are not paths)
-        if stripped.startswith(self.closing):
-            return stripped
+        """Return what is left to write of a reply's text when `preamble` opened the thoughts."""
+        text = text.lstrip()
+        if text.startswith(self.opening):
+            return text.removeprefix(common_prefix(preamble, text))
+        if text.startswith(self.closing):
+            return text
+        # The reply has no thoughts, so the model has to close them at once.
         if preamble.endswith("\n"):
-            return f"\n{self.closing}\n\n{stripped}"
-        return self.closing + stripped
+            return f"\n{self.closing}\n\n{text}"
+        return self.closing + text
 
 
-def without_thoughts(reply: Message, thinking: Thinking) -> Message:
-    return {key: value for key, value in reply.items() if key not in FIELDS} | {
-        "content": thinking.answer
-    }
+def without_thoughts(reply: Message, split: SplitReply) -> Message:
+    """Return the reply with only its answer."""
+    other_fields = {key: value for key, value in reply.items() if key not in FIELDS}
+    return other_fields | {"content": split.answer}
 
 
 def _tags_in(source: str) -> tuple[str, str]:
-    """The tags that a template's source names. A model whose template names none is taken to write <think>."""
+    """Return the opening and closing tags that a template names, or else those of <think>."""
     for opening, closing in [THINK_TAGS, *OTHER_TAGS]:
         if opening in source or closing in source:
             return opening, closing
-    found = XML_TAG.search(source)
-    if found:
-        return f"<{found[1]}>", f"</{found[1]}>"
+    tag = XML_TAG.search(source)
+    if tag:
+        return f"<{tag['name']}>", f"</{tag['name']}>"
     return THINK_TAGS
