@@ -1,4 +1,4 @@
-"""Tables of text cells, as CSV files and spreadsheets hold them: the header, and compact storage for what follows."""
+"""Finds the header among the text cells of a CSV file or a sheet, and stores the rest compactly."""
 
 import itertools
 from array import array
@@ -16,52 +16,72 @@ from treadle.errors import UserError
 from treadle.tasks.data import limits
 from treadle.tasks.data.rows import PlacedRow, Row, column_key, refuse_repeats
 
-SAMPLE_RECORDS = 50  # the header must be among these
-BATCH_CHARACTERS = 2**18  # of the cells that are held as Python objects at once
+# The header must be among this many records at the top.
+SAMPLE_RECORDS = 50
+# At most about this many characters of cells are held as Python objects at once.
+BATCH_CHARACTERS = 2**18
+# Any white space, a no-break space included, in the syntax of Arrow's regular expressions.
+SPACES = r"[\s\p{Zs}]*"
 
 
 class Record(NamedTuple):
-    number: int  # of the line on which it starts, or of the sheet's row
+    """One row's cells, with the number of the line on which it starts, or of the sheet's row."""
+
+    number: int
     cells: list[str]
 
     @property
     def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+        """The number of cells that are not blank."""
+        return sum(1 for cell in self.cells if cell.strip())
 
 
 @dataclass(frozen=True)
 class CellTable:
-    """The cells under a header, by column. It is a `RowStore`."""
+    """The cells under a header, by column. It is a `RowStore`.
+
+    Attributes:
+        path: The file.
+        name: What messages call the table: "train.csv" or "train.xlsx, sheet May".
+        unit: What `numbers` count: "line" or "row".
+        cells: Columns of strings, named by `column_key`.
+        numbers: Where each row stands in the file, [rows].
+        delimiter: That of a CSV file. It is empty for a spreadsheet.
+        faults: What is wrong with cells, by their column and then their row's number.
+    """
 
     path: Path
-    name: str  # "train.csv" or "train.xlsx, sheet May"
-    unit: str  # what `numbers` count: "line" or "row"
-    cells: pyarrow.Table  # of strings, named by `column_key`
-    numbers: np.ndarray  # [rows], where each stands in the file
-    delimiter: str = ""  # none in a spreadsheet
-    faults: dict[str, dict[int, str]] = field(
-        default_factory=dict
-    )  # what is wrong with cells, by column and number
+    name: str
+    unit: str
+    cells: pyarrow.Table
+    numbers: np.ndarray
+    delimiter: str = ""
+    faults: dict[str, dict[int, str]] = field(default_factory=dict)
 
     @property
     def column_names(self) -> list[str]:
+        """The names of the columns, in the file's order."""
         return self.cells.column_names
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def place(self, row: int) -> str:
+        """Return where the row at this index stands, for messages: "train.csv, line 3"."""
         return f"{self.name}, {self.unit} {self.numbers[row]}"
 
     def read(self, start: int, stop: int) -> list[PlacedRow]:
+        """Build the rows from `start` up to `stop`."""
+        records = self.cells.slice(start, stop - start).to_pylist()
         rows = []
-        for index, values in enumerate(self.cells.slice(start, stop - start).to_pylist(), start):
+        for index, values in enumerate(records, start):
             row = Row(values)
             row.folder = self.path.parent
             rows.append(PlacedRow(self.place(index), row))
         return rows
 
     def without(self, rows: Sequence[int]) -> "CellTable":
+        """Return the table without the rows at these indices."""
         if not rows:
             return self
         is_kept = np.ones(len(self), bool)
@@ -69,51 +89,69 @@ class CellTable:
         return replace(self, cells=self.cells.filter(is_kept), numbers=self.numbers[is_kept])
 
     def first_fault(self, column: str) -> str | None:
-        """The message for the column's first faulty cell, among the rows that are still there."""
+        """Return the message for the column's first faulty cell, among the rows that are left."""
         problems = self.faults.get(column, {})
-        rows = np.flatnonzero(np.isin(self.numbers, list(problems)))
-        if not len(rows):
+        faulty_rows = np.flatnonzero(np.isin(self.numbers, list(problems)))
+        if len(faulty_rows) == 0:
             return None
-        row = int(rows[0])
+        row = int(faulty_rows[0])
         cell = self.cells[column][row].as_py()
-        return f"{self.place(row)}: '{column}' is {cell[:60]!r}, {problems[self.numbers[row]]}"
+        problem = problems[self.numbers[row]]
+        return f"{self.place(row)}: '{column}' is {cell[:60]!r}, {problem}"
+
+    def refuse_faults(self) -> None:
+        """Refuse the table if any of its columns has a faulty cell."""
+        for column in self.column_names:
+            fault = self.first_fault(column)
+            if fault:
+                raise UserError(fault)
 
 
 def expected_in(names: Iterable[str], expected: Collection[str]) -> set[str]:
-    return {column_key(name) for name in names}.intersection(expected)
+    """Return the expected column names that are among these."""
+    return set(map(column_key, names)).intersection(expected)
 
 
 def find_header(sample: Sequence[Record], expected: Collection[str]) -> Record | None:
-    """Pass over titles, which are narrower than the table. One expected word alone may be a cell of data."""
+    """Return the header among a table's first records, or None if there are no records.
+
+    Titles may stand above it. They are told apart by being narrower than the table.
+    """
     if not sample:
         return None
     for index, record in enumerate(sample):
-        hits = len(expected_in(record.cells, expected))
-        if hits > 1 or (
-            hits and all(above.filled < max(2, record.filled) for above in sample[:index])
-        ):
+        expected_count = len(expected_in(record.cells, expected))
+        if expected_count > 1:
             return record
-    usual = min(2, mode(record.filled for record in reversed(sample)))
-    return next(record for record in sample if record.filled >= usual)
+        if expected_count == 1:
+            # One expected word alone may be a cell of data, unless only titles stand above it.
+            width = max(2, record.filled)
+            if all(above.filled < width for above in sample[:index]):
+                return record
+    # No name is familiar, so the first record that is no title is taken. Among widths that are
+    # equally common, those further down count.
+    usual_width = mode(record.filled for record in reversed(sample))
+    return next(record for record in sample if record.filled >= min(2, usual_width))
 
 
 def column_names(header: Record, width: int) -> list[str]:
-    """A column without a name is called by its position."""
+    """Return the names of at least `width` columns. An unnamed one is called by its position."""
     cells = header.cells + [""] * (width - len(header.cells))
-    return [column_key(cell) or f"column_{index + 1}" for index, cell in enumerate(cells)]
+    return [column_key(cell) or f"column_{number}" for number, cell in enumerate(cells, 1)]
 
 
 def gather_cells(
     path: Path, name: str, unit: str, header: Record, records: Iterable[Record]
 ) -> CellTable:
-    """Store the records under the header, a batch at a time. Short records are filled up with empty cells."""
+    """Store the records under the header, a batch at a time. Short ones get empty cells."""
     refuse_repeats(column_names(header, len(header.cells)), f"{name}, {unit} {header.number}")
     numbers = array("q")
     batches = []
     batch: list[list[str]] = []
-    size = 0
+    total_size = 0
     stored_size = 0
     for record in records:
+        # A header may be repeated further down, as where files were joined.
         if record.number <= header.number or record.cells == header.cells:
             continue
         record_size = len(record.cells) + sum(map(len, record.cells))
@@ -121,45 +159,46 @@ def gather_cells(
             raise limits.row_too_large(f"{name}, {unit} {record.number}")
         numbers.append(record.number)
         batch.append(record.cells)
-        size += record_size
-        if size > stored_size + BATCH_CHARACTERS:
-            limits.refuse_unless_fitting(
-                path, size
-            )  # a workbook may repeat one long text in any number of cells
+        total_size += record_size
+        if total_size > stored_size + BATCH_CHARACTERS:
+            # A small workbook may repeat one long text in any number of cells.
+            limits.refuse_unless_fitting(path, total_size)
             batches.append(_as_columns(header, batch))
             batch = []
-            stored_size = size
+            stored_size = total_size
     batches.append(_as_columns(header, batch))
+    return CellTable(path, name, unit, _join_batches(header, batches), np.array(numbers))
 
+
+def _as_columns(header: Record, rows: list[list[str]]) -> pyarrow.Table:
+    # The header takes part so that each of its columns exists, even if no row reaches it.
+    columns = []
+    for cells in itertools.zip_longest(header.cells, *rows, fillvalue=""):
+        columns.append(pyarrow.array(cells[1:], pyarrow.string()))
+    names = column_names(header, len(columns))
+    return pyarrow.table(dict(zip(names, columns, strict=True)))
+
+
+def _join_batches(header: Record, batches: list[pyarrow.Table]) -> pyarrow.Table:
+    """Join batches of any width, and drop the columns that have neither a name nor any text."""
     table = pyarrow.concat_tables(batches, promote_options="default")
-    named = {column_key(cell) for cell in header.cells}
+    named = set(map(column_key, header.cells))
     columns = {}
-    for column_name, column in zip(table.column_names, table.columns, strict=True):
-        if column_name in named or not is_blank(column).all():
-            columns[column_name] = column.fill_null("") if column.null_count else column
-    return CellTable(path, name, unit, pyarrow.table(columns), np.array(numbers))
-
-
-def _as_columns(header: Record, records: list[list[str]]) -> pyarrow.Table:
-    columns = [column[1:] for column in itertools.zip_longest(header.cells, *records, fillvalue="")]
-    arrays = [pyarrow.array(column, pyarrow.string()) for column in columns]
-    return pyarrow.table(dict(zip(column_names(header, len(columns)), arrays, strict=True)))
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name not in named and is_blank(column).all():
+            continue
+        if column.null_count:
+            column = column.fill_null("")
+        columns[name] = column
+    return pyarrow.table(columns)
 
 
 def matches(column: pyarrow.ChunkedArray, pattern: str) -> np.ndarray:
-    """Which cells are `pattern` as a whole, whatever their letter case and the spaces around them."""
-    found = pyarrow.compute.match_substring_regex(
-        column, rf"(?i)^[\s\p{{Zs}}]*(?:{pattern})[\s\p{{Zs}}]*$"
-    )
-    return found.fill_null(False).to_numpy()
+    """Return which cells are `pattern` as a whole, [rows]. Case and outer spaces do not matter."""
+    whole_cell = f"(?i)^{SPACES}(?:{pattern}){SPACES}$"
+    return pyarrow.compute.match_substring_regex(column, whole_cell).fill_null(False).to_numpy()
 
 
 def is_blank(column: pyarrow.ChunkedArray) -> np.ndarray:
+    """Return which cells are null or hold only white space, [rows]."""
     return matches(column.fill_null(""), "")
-
-
-def refuse_faults(table: CellTable) -> None:
-    for column in table.column_names:
-        fault = table.first_fault(column)
-        if fault:
-            raise UserError(fault)

@@ -1,7 +1,5 @@
-"""A row as a run uses it, and sequences of them that are built on demand."""
+"""Defines an example, which is a row as a run uses it, and a sequence of examples."""
 
-import bisect
-import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,84 +8,107 @@ from typing import Any, NamedTuple
 from treadle.errors import UserError, did_you_mean
 from treadle.tasks.chat import ChatRequest, Schema
 from treadle.tasks.data.answers import answer_text
-from treadle.tasks.data.calls import Call, calls_in, calls_text
+from treadle.tasks.data.calls import FunctionCall, calls_in, calls_text
 from treadle.tasks.data.rows import PlacedRow, Row
+from treadle.tasks.data.sequences import ChainedSequence
 from treadle.tasks.messages import Message, Prompt, as_messages, images_in
 
 
 @dataclass(frozen=True)
 class Example:
+    """One row, with the prompt, the answer and all else that was found in it.
+
+    Attributes:
+        place: Where the row stands, for messages: "train.jsonl, line 3".
+        row: All of its columns.
+        prompt: Text or messages. It is empty for a task, which writes its own prompts, and a whole
+            transcript for supervised learning.
+        answer: The answer as the row has it, which is how the user's rewards get it.
+        task: The name of the row's task in a mix.
+        system: A system message from a column. It takes the place of the recipe's.
+        tools: The schemas of the tools that the model is shown.
+        template_kwargs: The row's variables for the chat template.
+        parsed_answer: What the answer means, where the row wraps it in messages or holds it in
+            Python's spelling.
+        accepts_any_item: The rewards read an answer that is a list as a choice of right answers.
+        unlearned: The indices of a transcript's replies that are only context.
+        lead: The beginning of a transcript's first learned reply, which belongs to its prompt.
+        remarks: Notes for the user on what the row holds and the model does not see.
+        column_images: The contents of the row's column of images, which a task shows by itself.
+    """
+
     place: str
     row: Row
-    prompt: Prompt = ""  # empty for a task, which writes its own prompts; for supervised learning a whole transcript
-    answer: Any = None  # as the row has it, which is how the user's rewards get it
-    task: str = ""  # its name in a mix
-    system: str = ""  # from a column. It takes the place of the recipe's
+    prompt: Prompt = ""
+    answer: Any = None
+    task: str = ""
+    system: str = ""
     tools: tuple[Schema, ...] = ()
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    meaning: Any = None  # of an answer that the row wraps in messages or holds in Python's spelling
-    accepts_any_item: bool = (
-        False  # the rewards read an answer that is a list as a choice of right answers
-    )
-    unlearned: frozenset[int] = (
-        frozenset()
-    )  # the places of a transcript's replies that are only context
-    lead: str = (
-        ""  # the beginning of a transcript's first learned reply, which belongs to its prompt
-    )
-    remarks: tuple[str, ...] = ()  # on what the row holds and the model does not see
-    column_images: Sequence[
-        Any
-    ] = ()  # what the row's column of images holds, which a task shows by itself
+    parsed_answer: Any = None
+    accepts_any_item: bool = False
+    unlearned: frozenset[int] = frozenset()
+    lead: str = ""
+    remarks: tuple[str, ...] = ()
+    column_images: Sequence[Any] = ()
 
     def chat(self, prompt: Prompt | None = None) -> ChatRequest:
-        """Ask the row's prompt, or another in its place, with the row's system message, tools and variables."""
-        prompt = self.prompt if prompt is None else prompt
+        """Return the request for the row's prompt, or for another one in its place.
+
+        Either way, the request has the row's system message, tools and template variables.
+        """
+        if prompt is None:
+            prompt = self.prompt
         return ChatRequest(
             prompt, tools=self.tools, system=self.system, template_kwargs=self.template_kwargs
         )
 
     def learned_places(self) -> list[int]:
-        """Return the places, among a transcript's messages, of the replies that are learned."""
-        replies = [
-            place
-            for place, message in enumerate(as_messages(self.prompt))
-            if message["role"] == "assistant"
-        ]
-        return [place for place in replies if place > 0 and place not in self.unlearned]
+        """Return the indices, among a transcript's messages, of the replies that are learned."""
+        indices = []
+        for index, message in enumerate(as_messages(self.prompt)):
+            # A reply that opens the transcript has no prompt to be learned after.
+            is_reply = message["role"] == "assistant" and index > 0
+            if is_reply and index not in self.unlearned:
+                indices.append(index)
+        return indices
 
     @property
     def image_files(self) -> list[str]:
-        """The paths of the row's images, but for those that are in the row itself or on the web."""
+        """The paths of the row's images, without those that are in the row itself or on the web."""
         images = (*images_in(self.prompt), *self.column_images)
-        return list(
-            dict.fromkeys(
-                image for image in images if isinstance(image, str) and image.startswith("/")
-            )
-        )
+        paths = [image for image in images if isinstance(image, str) and image.startswith("/")]
+        return list(dict.fromkeys(paths))
 
     def with_answer(self, answer: Any) -> "Example":
-        return replace(self, answer=answer, meaning=None)
+        """Return a copy with another answer."""
+        return replace(self, answer=answer, parsed_answer=None)
 
     def with_remark(self, remark: str) -> "Example":
+        """Return a copy with one more remark."""
         return replace(self, remarks=(*self.remarks, remark))
-
-    @property
-    def _meant(self) -> Any:
-        return self.answer if self.meaning is None else self.meaning
-
-    @property
-    def reference_calls(self) -> list[Call]:
-        """The calls to the row's tools that its answer consists of, if it does."""
-        if not self.tools:
-            return []
-        return calls_in(self._meant, [tool["function"]["name"] for tool in self.tools])
 
     @property
     def reference(self) -> Any:
         """The answer, as the built-in rewards compare a reply with it."""
         calls = self.reference_calls
-        return calls_text(calls) if calls else self._meant
+        if calls:
+            return calls_text(calls)
+        return self._answer_value
+
+    @property
+    def reference_calls(self) -> list[FunctionCall]:
+        """The calls to the row's tools that its answer consists of, if it does."""
+        if not self.tools:
+            return []
+        tool_names = [tool["function"]["name"] for tool in self.tools]
+        return calls_in(self._answer_value, tool_names)
+
+    @property
+    def _answer_value(self) -> Any:
+        if self.parsed_answer is None:
+            return self.answer
+        return self.parsed_answer
 
     def right_reply(self) -> Message:
         """Return the message of a model that gives the row's answer."""
@@ -98,7 +119,7 @@ class Example:
         return {"role": "assistant", "content": self.right_text()}
 
     def right_text(self) -> str:
-        """Spell the answer as a model is to write it. Of a choice of answers, that is the first."""
+        """Return the answer as a model is to write it. From a choice of answers, take the first."""
         answer = self.reference
         if self.accepts_any_item and _is_choice(answer):
             answer = answer[0]
@@ -106,79 +127,74 @@ class Example:
 
 
 def _is_choice(answer: Any) -> bool:
-    return (
-        isinstance(answer, list)
-        and bool(answer)
-        and not any(isinstance(item, dict | list) for item in answer)
-    )
+    if not isinstance(answer, list) or not answer:
+        return False
+    return not any(isinstance(item, dict | list) for item in answer)
 
 
 def no_column(place: str, row: Row, name: str, remedy: str) -> UserError:
+    """Return the error for a row that has no value in a column which it needs."""
     if name in row:
         return UserError(f"{place}: '{name}' is empty. Fill it in, or remove the row.")
     columns = ", ".join(repr(column[:40]) for column in row)
-    return UserError(
-        f"{place} has no column '{name}'; its columns are {columns}.{did_you_mean(name, row)} {remedy}"
-    )
+    hint = did_you_mean(name, row)
+    return UserError(f"{place} has no column '{name}'; its columns are {columns}.{hint} {remedy}")
 
 
-class _Part(NamedTuple):
+# It takes a row's place and the row.
+MakeExample = Callable[[str, Row], Example]
+
+
+class _ExamplePart(NamedTuple):
+    """Some rows, how to make examples of them, and the ascending indices of those that are used."""
+
     rows: Sequence[PlacedRow]
-    read: Callable[[str, Row], Example]
-    kept: Sequence[int]  # positions among the rows, in order
+    make_example: MakeExample
+    kept: Sequence[int]
 
 
-class ExampleSequence(Sequence[Example]):
-    """Examples that are built from their rows each time that they are asked for, so that they take no memory."""
+class ExampleSequence(ChainedSequence[Example]):
+    """Examples that take no memory, since each is built from its row whenever it is asked for."""
 
-    def __init__(self, parts: Iterable[_Part]) -> None:
+    def __init__(self, parts: Iterable[_ExamplePart]) -> None:
         self._parts = list(parts)
-        self._starts = [0, *itertools.accumulate(len(part.kept) for part in self._parts)]
+        super().__init__(len(part.kept) for part in self._parts)
 
     @classmethod
-    def over(
-        cls, rows: Sequence[PlacedRow], read: Callable[[str, Row], Example]
-    ) -> "ExampleSequence":
-        return cls([_Part(rows, read, range(len(rows)))])
+    def over(cls, rows: Sequence[PlacedRow], make_example: MakeExample) -> "ExampleSequence":
+        """Return a sequence with one example for each row."""
+        return cls([_ExamplePart(rows, make_example, kept=range(len(rows)))])
 
     @classmethod
     def joined(cls, sequences: Iterable["ExampleSequence"]) -> "ExampleSequence":
-        return cls(part for sequence in sequences for part in sequence._parts)
+        """Chain several sequences."""
+        parts: list[_ExamplePart] = []
+        for sequence in sequences:
+            parts += sequence._parts
+        return cls(parts)
 
     def without(self, is_left_out: Sequence[bool]) -> "ExampleSequence":
         """Take a truth value for each example, and leave out those for which it is true."""
         parts = []
         for part, start in zip(self._parts, self._starts, strict=False):
-            kept = array(
-                "q",
-                (
-                    position
-                    for index, position in enumerate(part.kept, start)
-                    if not is_left_out[index]
-                ),
-            )
+            kept = array("q")
+            for index, row_index in enumerate(part.kept, start):
+                if not is_left_out[index]:
+                    kept.append(row_index)
             parts.append(part._replace(kept=kept))
         return ExampleSequence(parts)
 
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[position] for position in range(len(self))[index]]
-        position = range(len(self))[
-            index
-        ]  # counts a negative index from the end, and raises IndexError
-        number = bisect.bisect_right(self._starts, position) - 1
-        part = self._parts[number]
-        return part.read(*part.rows[part.kept[position - self._starts[number]]])
+    def _build(self, part_index: int, offset: int) -> Example:
+        part = self._parts[part_index]
+        place, row = part.rows[part.kept[offset]]
+        return part.make_example(place, row)
 
     def __iter__(self) -> Iterator[Example]:
-        """Rows are built faster in turn than one by one, so those that are left out are passed over."""
+        # Rows are built faster in turn than by index, even if some are then passed over.
         for part in self._parts:
             kept = iter(part.kept)
-            wanted = next(kept, None)
-            for position, (place, row) in enumerate(part.rows):
-                if position == wanted:
-                    yield part.read(place, row)
-                    wanted = next(kept, None)
+            next_kept = next(kept, None)
+            for row_index, (place, row) in enumerate(part.rows):
+                if row_index == next_kept:
+                    yield part.make_example(place, row)
+                    next_kept = next(kept, None)

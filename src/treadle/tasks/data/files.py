@@ -1,4 +1,4 @@
-"""Which files a name stands for, and how they are opened."""
+"""Finds the files that a name stands for, and opens text files."""
 
 import bz2
 import codecs
@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -22,7 +23,10 @@ DELIMITED = (".csv", ".tsv")
 WORKBOOKS = (".xlsx", ".xlsm")
 PARQUET = ".parquet"
 SUFFIXES = (*JSON, *DELIMITED, PARQUET, *WORKBOOKS)
-PLAIN_SUFFIXES = (*JSON, *DELIMITED, PARQUET)  # neither a workbook nor compressed
+# A plain file is neither a workbook nor compressed.
+PLAIN_SUFFIXES = (*JSON, *DELIMITED, PARQUET)
+# These can only be data, so a run that passed over them would learn from less than it was given.
+UNSUPPORTED_TABLES = (".xls", ".xlsb", ".ods", ".numbers", ".feather", ".arrow", ".orc", ".avro")
 DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -30,23 +34,66 @@ DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".zst": zstandard.open,
 }
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
-# These can only be data, so a run that passed over them would learn from less than it was given.
-UNREAD_TABLES = (".xls", ".xlsb", ".ods", ".numbers", ".feather", ".arrow", ".orc", ".avro")
+
+# It is found in test.jsonl and sums-val2.csv, but not in latest.jsonl.
 HELD_OUT_NAME = re.compile(
     r"(^|[\W_])(test|val|valid|validation|eval|dev)([\W_\d]|$)", re.IGNORECASE
 )
-# What operating systems, open spreadsheets and Spark leave in a folder.
-LITTER = re.compile(
-    r"\._.*|~\$.*|\.~lock\..*|\..*\.crc|_SUCCESS|Thumbs\.db|desktop\.ini|__MACOSX|__pycache__"
+# The names of what other programs leave in a folder.
+SYSTEM_FILE = re.compile(
+    r"""
+      \._.* | __MACOSX              # macOS
+    | Thumbs\.db | desktop\.ini     # Windows
+    | ~\$.* | \.~lock\..*           # an open spreadsheet: ~$rows.xlsx
+    | \..*\.crc | _SUCCESS          # Spark
+    | __pycache__
+    """,
+    re.VERBOSE,
 )
+# The encodings that a message suggests, and how it words each.
 USUAL_ENCODINGS = {"utf-8": "utf-8", "cp1252": "cp1252 (Excel on Windows)", "utf-16": "utf-16"}
+SINGLE_BYTE_ENCODINGS = ("cp125", "iso8859", "mac")  # how their names begin
+BYTE_ORDER_MARK = "\ufeff"
 NAMES_SHOWN = 8
 BLOCK_BYTES = 2**20
 
 
-class Listing(NamedTuple):
+class DataFiles(NamedTuple):
+    """The files to read, and notices that name those which are passed over."""
+
     files: list[Path]
-    notices: list[str]  # name what was not read
+    notices: list[str]
+
+
+def format_of(path: Path) -> str:
+    """Return the suffix that says how to read the file: `.csv` for `Rows.CSV.gz`."""
+    inner = _last_suffix(_without_compression(path))
+    # Only text may be compressed.
+    if inner in (*JSON, *DELIMITED):
+        return inner
+    return _last_suffix(path)
+
+
+def is_data_file(path: Path) -> bool:
+    """Return whether the file's suffix is that of a data format, supported or not."""
+    return format_of(path) in (*SUFFIXES, *UNSUPPORTED_TABLES)
+
+
+def unread_format(path: Path) -> UserError:
+    """Return the error for a file in a format that is not supported."""
+    return UserError(
+        f"{path}: Treadle reads {', '.join(SUFFIXES)}, and text compressed as "
+        f"{', '.join(DECOMPRESSORS)}. Unpack the file if it is an archive, or save it as one of "
+        "these, such as .xlsx or CSV."
+    )
+
+
+def abridged(names: Sequence[object]) -> str:
+    """List the first few names for a message, and say how many more there are."""
+    shown = ", ".join(map(str, names[:NAMES_SHOWN]))
+    if len(names) <= NAMES_SHOWN:
+        return shown
+    return f"{shown} and {len(names) - NAMES_SHOWN:,} more"
 
 
 def _last_suffix(path: Path) -> str:
@@ -54,70 +101,47 @@ def _last_suffix(path: Path) -> str:
 
 
 def _without_compression(path: Path) -> Path:
-    return Path(path.stem) if _last_suffix(path) in DECOMPRESSORS else path
+    if _last_suffix(path) in DECOMPRESSORS:
+        return Path(path.stem)
+    return path
 
 
-def format_of(path: Path) -> str:
-    """The suffix that says how to read the file: `.csv` for `Rows.CSV.gz`. Only text may be compressed."""
-    inner = _last_suffix(_without_compression(path))
-    return inner if inner in (*JSON, *DELIMITED) else _last_suffix(path)
+def _is_plain(path: Path) -> bool:
+    return _last_suffix(path) in PLAIN_SUFFIXES
 
 
-def unread_format(path: Path) -> UserError:
-    return UserError(
-        f"{path}: Treadle reads {', '.join(SUFFIXES)}, and text compressed as {', '.join(DECOMPRESSORS)}. "
-        "Unpack the file if it is an archive, or save it as one of these, such as .xlsx or CSV."
-    )
-
-
-def some_of(names: Sequence[object]) -> str:
-    """The first few names, and how many more there are."""
-    shown = ", ".join(map(str, names[:NAMES_SHOWN]))
-    return shown if len(names) <= NAMES_SHOWN else f"{shown} and {len(names) - NAMES_SHOWN:,} more"
-
-
-def data_files(name: str, key: str, *, as_in_1_0: bool = False) -> Listing:
-    """The file, or the data files of the folder. `key` is the setting that named it."""
+def data_files(name: str, key: str, *, as_in_1_0: bool = False) -> DataFiles:
+    """Return the file, or the data files of the folder. `key` is the setting that named it."""
     path = user_path(name)
     if not path.exists():
-        neighbours = (other.name for other in path.parent.glob("*") if format_of(other) in SUFFIXES)
+        neighbours = [file.name for file in path.parent.glob("*") if format_of(file) in SUFFIXES]
         hint = did_you_mean(path.name, neighbours)
         raise UserError(f"{key}: there is no file or folder {name}. Check the path.{hint}")
     if not path.is_dir():
-        return Listing([path], [])
+        return DataFiles([path], [])
 
-    everything = list(_files_under(path, frozenset()))
-    visible = [file for file in everything if not file.name.startswith(".")]
+    all_files = list(_files_under(path, ancestors=frozenset()))
+    visible = [file for file in all_files if not file.name.startswith(".")]
     if as_in_1_0:
-        files = [
-            file for file in visible if file.parent == path and _last_suffix(file) in PLAIN_SUFFIXES
-        ]
-    else:
-        files = _files_to_read(path, visible)
-    if not files:
-        holds = (
-            f" It holds {some_of([file.relative_to(path) for file in everything])}."
-            if everything
-            else ""
-        )
-        raise UserError(
-            f"The folder {path} has no data files ({', '.join(SUFFIXES)}). Name a file.{holds}"
-        )
-    held_out = [file for file in files if HELD_OUT_NAME.search(str(file.relative_to(path)))]
-    if 0 < len(held_out) < len(files):
-        example = held_out[0].relative_to(path)
-        raise UserError(
-            f"The folder {path} mixes held-out data ({example}) with other files. Name a file."
-        )
-    reason = "They are hidden, lie in a subfolder or have the name of one that is read. To use one, name it too."
-    if as_in_1_0:
+        chosen = [file for file in visible if file.parent == path and _is_plain(file)]
         reason = "The run began without them."
-    return Listing(files, _notices(path, sorted(set(everything) - set(files)), reason))
+    else:
+        chosen = _files_to_read(path, visible)
+        reason = (
+            "They are hidden, lie in a subfolder or have the name of one that is read. "
+            "To use one, name it too."
+        )
+    if not chosen:
+        raise _no_data_files(path, all_files)
+    _refuse_mixed_splits(path, chosen)
+    unread = sorted(set(all_files) - set(chosen))
+    return DataFiles(chosen, _unread_notices(path, unread, reason))
 
 
-def _files_under(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
-    """All files in name order, without those of the system and of tools such as Git."""
-    if folder.resolve() in parents:  # a link that leads back up
+def _files_under(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    """Yield all files in name order, without those of the system and of tools such as Git."""
+    if folder.resolve() in ancestors:
+        # It is a link that leads back up.
         return
     try:
         entries = sorted(folder.iterdir())
@@ -126,114 +150,140 @@ def _files_under(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
             f"Cannot list the folder {folder}: {error}. Name its files one by one."
         ) from None
     for entry in entries:
-        is_hidden = entry.name.startswith(".")
-        if LITTER.fullmatch(entry.name):
+        if SYSTEM_FILE.fullmatch(entry.name):
             continue
+        is_hidden = entry.name.startswith(".")
         if entry.is_dir():
             if not is_hidden:
-                yield from _files_under(entry, parents | {folder.resolve()})
+                yield from _files_under(entry, ancestors | {folder.resolve()})
         elif not is_hidden or format_of(entry) in SUFFIXES:
             yield entry
 
 
 def _files_to_read(folder: Path, files: list[Path]) -> list[Path]:
-    """Subfolders beside data files often hold old versions, so they count only in a folder that has none itself."""
-    tables = [file for file in files if format_of(file) in (*SUFFIXES, *UNREAD_TABLES)]
-    tables = [file for file in tables if file.parent == folder] or tables
-    # `rows.xlsx` or `rows.csv.gz` beside `rows.csv` is what that was made from, and would count its rows twice.
-    plain = {(file.parent, file.stem) for file in tables if _last_suffix(file) in PLAIN_SUFFIXES}
-    readable = {(file.parent, file.stem) for file in tables if format_of(file) in SUFFIXES}
+    """Choose a folder's data files, so that no row is read twice."""
+    tables = [file for file in files if is_data_file(file)]
+    # Subfolders beside data files often hold old versions, so they count only where there are none.
+    top_level = [file for file in tables if file.parent == folder]
+    if top_level:
+        tables = top_level
+
+    # A `rows.xlsx` or `rows.csv.gz` beside `rows.csv` is taken to be what that was made from.
+    plain_stems = {(file.parent, file.stem) for file in tables if _is_plain(file)}
+    readable_stems = {(file.parent, file.stem) for file in tables if format_of(file) in SUFFIXES}
     chosen = []
     for file in tables:
         stem = (file.parent, _without_compression(file).stem)
-        if format_of(file) in UNREAD_TABLES:
-            if stem not in readable:
+        if format_of(file) in UNSUPPORTED_TABLES:
+            if stem not in readable_stems:
                 raise unread_format(file)
-        elif _last_suffix(file) in PLAIN_SUFFIXES or stem not in plain:
+        elif _is_plain(file) or stem not in plain_stems:
             chosen.append(file)
     return chosen
 
 
-def _notices(folder: Path, unread: list[Path], reason: str) -> list[str]:
-    data = [
-        file.relative_to(folder)
-        for file in unread
-        if format_of(file) in (*SUFFIXES, *UNREAD_TABLES)
-    ]
-    others = [
-        file.relative_to(folder)
-        for file in unread
-        if format_of(file) not in (*SUFFIXES, *UNREAD_TABLES)
-    ]
+def _no_data_files(folder: Path, all_files: list[Path]) -> UserError:
+    message = f"The folder {folder} has no data files ({', '.join(SUFFIXES)}). Name a file."
+    if all_files:
+        names = [file.relative_to(folder) for file in all_files]
+        message += f" It holds {abridged(names)}."
+    return UserError(message)
+
+
+def _refuse_mixed_splits(folder: Path, files: list[Path]) -> None:
+    names = [str(file.relative_to(folder)) for file in files]
+    held_out = [name for name in names if HELD_OUT_NAME.search(name)]
+    if 0 < len(held_out) < len(names):
+        raise UserError(
+            f"The folder {folder} mixes held-out data ({held_out[0]}) with other files. "
+            "Name a file."
+        )
+
+
+def _unread_notices(folder: Path, unread: list[Path], reason: str) -> list[str]:
+    """Name the files that are passed over. `reason` says why, for those that are data files."""
+    names = [file.relative_to(folder) for file in unread]
+    data = [name for name in names if is_data_file(name)]
+    others = [name for name in names if not is_data_file(name)]
     notices = []
     if data:
         notices.append(
-            f"In the folder {folder}, these data files are not read: {some_of(data)}. {reason}"
+            f"In the folder {folder}, these data files are not read: {abridged(data)}. {reason}"
         )
     if others:
         # One of each suffix comes first, so that a thousand pictures cannot hide an archive.
-        examples = list({_last_suffix(file): file for file in reversed(others)}.values())
-        ordered = list(dict.fromkeys([*sorted(examples), *others]))
+        first_by_suffix: dict[str, Path] = {}
+        for name in others:
+            first_by_suffix.setdefault(_last_suffix(name), name)
+        ordered = list(dict.fromkeys([*sorted(first_by_suffix.values()), *others]))
         notices.append(
-            f"In the folder {folder}, these files are in no data format and not read: {some_of(ordered)}."
+            f"In the folder {folder}, these files are in no data format and not read: "
+            f"{abridged(ordered)}."
         )
     return notices
 
 
-def _open(path: Path, mode: str, encoding: str | None = None) -> Any:
-    opener = DECOMPRESSORS.get(_last_suffix(path), open)
-    return opener(path, mode, encoding=encoding)
-
-
-@contextmanager
-def _reading(path: Path, encoding: str) -> Iterator[None]:
-    try:
-        yield
-    except READ_ERRORS as error:
-        raise UserError(f"Cannot read {path}: {error}. Check the file, or copy it again.") from None
-    except UnicodeError as error:
-        others = " or ".join(
-            f"--encoding {label}" for name, label in USUAL_ENCODINGS.items() if name != encoding
-        )
-        raise UserError(
-            f"{path} is not {encoding} text ({error}). Save all the data as UTF-8, or name its encoding: {others}."
-        ) from None
-
-
 class TextFile:
-    """A file of text, perhaps compressed, that can be read several times without being held in memory."""
+    """A text file, perhaps compressed, that can be read several times and is not held in memory."""
 
     def __init__(self, path: Path, encoding: str, *, is_log: bool = False) -> None:
+        """Refuse a file that is too large or plainly in another encoding.
+
+        `is_log` selects the lower size limit of a control log.
+        """
         self.path = path
-        self._is_log = is_log
         self._encoding = encoding
-        with _reading(path, encoding):
+        self._is_log = is_log
+        with self._explaining_errors():
             self._refuse_if_too_large()
             self._refuse_misnamed_utf_8()
 
-    @contextmanager
-    def _opened(self) -> Iterator[TextIO]:
-        with _reading(self.path, self._encoding), _open(self.path, "rt", self._encoding) as file:
-            yield file
-
     def text(self) -> str:
-        with self._opened() as file:
-            return file.read().removeprefix("\ufeff")
+        """Return the whole text, without a byte-order mark."""
+        with self._open_text() as file:
+            return file.read().removeprefix(BYTE_ORDER_MARK)
 
     def lines(self) -> Iterator[str]:
-        with self._opened() as file:
+        """Yield each line. Files that were joined may have a byte-order mark on any line."""
+        with self._open_text() as file:
             for line in file:
-                yield line.removeprefix("\ufeff")  # joined files keep their byte-order marks
+                yield line.removeprefix(BYTE_ORDER_MARK)
+
+    def _open(self, mode: str, encoding: str | None = None) -> Any:
+        opener = DECOMPRESSORS.get(_last_suffix(self.path), open)
+        return opener(self.path, mode, encoding=encoding)
+
+    @contextmanager
+    def _open_text(self) -> Iterator[TextIO]:
+        with self._explaining_errors(), self._open("rt", self._encoding) as file:
+            yield file
 
     def _blocks(self) -> Iterator[bytes]:
-        with _open(self.path, "rb") as file:
-            yield from iter(lambda: file.read(BLOCK_BYTES), b"")
+        with self._open("rb") as file:
+            yield from iter(partial(file.read, BLOCK_BYTES), b"")
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except READ_ERRORS as error:
+            raise UserError(
+                f"Cannot read {self.path}: {error}. Check the file, or copy it again."
+            ) from None
+        except UnicodeError as error:
+            others = [label for name, label in USUAL_ENCODINGS.items() if name != self._encoding]
+            flags = " or ".join(f"--encoding {label}" for label in others)
+            raise UserError(
+                f"{self.path} is not {self._encoding} text ({error}). Save all the data as UTF-8, "
+                f"or name its encoding: {flags}."
+            ) from None
 
     def _refuse_if_too_large(self) -> None:
         refuse_unless_fitting(self.path, self.path.stat().st_size, is_log=self._is_log)
         if _last_suffix(self.path) not in DECOMPRESSORS:
             return
-        size = 0  # counted, since the size that a compressed file states may be absent or false
+        # The bytes are counted, since the size that a compressed file states may be false.
+        size = 0
         for block in self._blocks():
             size += len(block)
             refuse_unless_fitting(self.path, size, is_log=self._is_log)
@@ -241,7 +291,7 @@ class TextFile:
             self._refuse_cut_off_zstandard()
 
     def _refuse_cut_off_zstandard(self) -> None:
-        """The `zstandard` package reads a file that ends early as if it were whole. Arrow's reader does not."""
+        """Read the file with Arrow, since `zstandard` takes one that ends early for a whole one."""
         import pyarrow
 
         with pyarrow.input_stream(str(self.path), compression="zstd") as stream:
@@ -249,15 +299,19 @@ class TextFile:
                 pass
 
     def _refuse_misnamed_utf_8(self) -> None:
-        """An encoding such as cp1252 accepts nearly any bytes, and would turn each `é` of UTF-8 into `Ã©`."""
-        if not re.match(r"cp125|iso8859|mac", codecs.lookup(self._encoding).name):
+        """Refuse UTF-8 text that is to be read in a single-byte encoding.
+
+        An encoding such as cp1252 accepts nearly any bytes, and would turn each `é` into `Ã©`.
+        """
+        if not codecs.lookup(self._encoding).name.startswith(SINGLE_BYTE_ENCODINGS):
             return
         try:
+            # A list makes it decode the whole file, which may turn out not to be UTF-8 after all.
             is_ascii = [text.isascii() for text in codecs.iterdecode(self._blocks(), "utf-8")]
         except UnicodeError:
             return
         if not all(is_ascii):
             raise UserError(
-                f"{self.path} is UTF-8 text, which --encoding {self._encoding} would garble. Remove that setting, and "
-                "save any other data files as UTF-8 too."
+                f"{self.path} is UTF-8 text, which --encoding {self._encoding} would garble. "
+                "Remove that setting, and save any other data files as UTF-8 too."
             )

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. Either may have either extension, so one reader takes both."""
+"""Reads JSON and JSON Lines. Either may have either extension, so one reader takes both."""
 
 import itertools
 import json
@@ -12,80 +12,128 @@ from treadle.tasks.data.files import format_of
 from treadle.tasks.data.limits import refuse_if_huge
 from treadle.tasks.data.rows import PlacedRow, as_row, column_key
 
-VALUE_START = re.compile(r"[^\s\ufeff]")  # joined files keep their byte-order marks
+# Files that were joined keep their byte-order marks, which are passed over like white space.
+VALUE_START = re.compile(r"[^\s\ufeff]")
+# A message quotes this many characters on each side of a syntax error.
+QUOTED_CHARACTERS = 15
 
 
 def read_json(text: str, name: str, expected: Collection[str]) -> Iterator[PlacedRow]:
-    """`expected` are column names that mark an object as a row, and not a wrapper around the rows."""
-    values = _values(text, name)
-    first_two = list(itertools.islice(values, 2))
-    items = _unwrap(first_two[0][1], name, expected) if len(first_two) == 1 else None
-    if items is None:
-        placed = (
-            (f"{name}, line {line}", value) for line, value in itertools.chain(first_two, values)
-        )
-    else:
-        placed = ((f"{name}, item {index}", item) for index, item in enumerate(items, 1))
-    for place, value in placed:
-        refuse_if_huge(value if isinstance(value, dict) else [value], place)
+    """Yield the rows in the text of the file `name`.
+
+    `expected` are column names that mark an object as a row, and not as a wrapper around the rows.
+    """
+    for place, value in _row_values(text, name, expected):
+        if isinstance(value, dict):
+            refuse_if_huge(value, place)
+        else:
+            refuse_if_huge([value], place)
         yield as_row(value, place)
 
 
-def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    line, start, end = 1, 0, 0
-    while found := VALUE_START.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+def _row_values(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each row's place and value. A file has one list, or one value after another."""
+    values = _top_level_values(text, name)
+    first_two = list(itertools.islice(values, 2))
+    if len(first_two) == 1:
+        _, only_value = first_two[0]
+        items = _unwrap(only_value, name, expected)
+        if items is not None:
+            for number, item in enumerate(items, 1):
+                yield f"{name}, item {number}", item
+            return
+    yield from first_two
+    yield from values
+
+
+def _top_level_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield the place and the value of each JSON value in the text."""
+    decoder = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
+    line = 1
+    start = 0
+    end = 0
+    while True:
+        next_value = VALUE_START.search(text, end)
+        if next_value is None:
+            return
+        line += text.count("\n", start, next_value.start())
+        start = next_value.start()
+        place = f"{name}, line {line}"
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise UserError(
-                f"{name}, line {line}: not valid JSON ({error.msg.removesuffix(' at')} at line {error.lineno}, "
-                f"column {error.colno}, near {text[max(start, error.pos - 15) : error.pos + 15]!r}). Mend or remove "
-                "it. JSON has no comments, code fences, single quotes or commas before a closing bracket."
-            ) from None
+            raise _syntax_error(place, error, start) from None
         except RecursionError:
-            raise UserError(
-                f"{name}, line {line} is nested too deeply. Flatten or remove it."
-            ) from None
+            raise UserError(f"{place} is nested too deeply. Flatten or remove it.") from None
         except ValueError as error:
-            raise UserError(f"{name}, line {line}: {error}. Mend or remove it.") from None
-        yield line, value
+            raise UserError(f"{place}: {error}. Mend or remove it.") from None
+        yield place, value
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _syntax_error(place: str, error: json.JSONDecodeError, value_start: int) -> UserError:
+    quote_start = max(value_start, error.pos - QUOTED_CHARACTERS)
+    quote = error.doc[quote_start : error.pos + QUOTED_CHARACTERS]
+    problem = error.msg.removesuffix(" at")
+    return UserError(
+        f"{place}: not valid JSON ({problem} at line {error.lineno}, column {error.colno}, near "
+        f"{quote!r}). Mend or remove it. JSON has no comments, code fences, single quotes or "
+        "commas before a closing bracket."
+    )
+
+
+def _object_without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
-        repeated = next(key for key, item in pairs if value.pop(key, value) is value)
-        raise ValueError(f"the key '{repeated}' stands twice in one object")
+        seen = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key '{key}' stands twice in one object")
+            seen.add(key)
     return value
 
 
 def _unwrap(value: Any, name: str, expected: Collection[str]) -> list[Any] | None:
-    """The rows in a file's only value, or None if that value is itself a row."""
-    if not isinstance(value, dict):
-        return value if isinstance(value, list) else None
-    if any(column_key(key) in expected for key in value):
+    """Return the rows within a file's only value, or None if that value is itself a row."""
+    if isinstance(value, list):
+        return value
+    if not isinstance(value, dict) or _has_expected_key(value, expected):
         return None
-    lists = {key: item for key, item in value.items() if isinstance(item, list) and item}
-    tables = {key: item for key, item in lists.items() if isinstance(item[0], dict)}
-    if format_of(Path(name)) != ".json":  # JSON Lines with a single row is likelier than a wrapper
-        tables = {
-            key: item
-            for key, item in tables.items()
-            if any(column_key(own) in expected for own in item[0])
-        }
-    elif len(value) == 1:
-        tables = lists  # bare prompts, perhaps
+
+    tables = _lists_of_rows(value, name, expected)
     if len(tables) > 1:
         raise UserError(
             f"{name} holds several lists ({', '.join(tables)}). Save one in a file of its own."
         )
     if tables:
-        return next(iter(tables.values()))
-    inner = [
-        rows
-        for item in value.values()
-        if isinstance(item, dict) and (rows := _unwrap(item, name, expected))
-    ]
-    return inner[0] if len(inner) == 1 else None
+        (rows,) = tables.values()
+        return rows
+
+    # The rows may be wrapped more than once.
+    nested_tables = []
+    for item in value.values():
+        if isinstance(item, dict):
+            nested_rows = _unwrap(item, name, expected)
+            if nested_rows:
+                nested_tables.append(nested_rows)
+    if len(nested_tables) == 1:
+        return nested_tables[0]
+    return None
+
+
+def _lists_of_rows(
+    wrapper: dict[str, Any], name: str, expected: Collection[str]
+) -> dict[str, list[Any]]:
+    """Return those of an object's lists that may be the file's rows, by their keys."""
+    lists = {key: item for key, item in wrapper.items() if isinstance(item, list) and item}
+    tables = {key: rows for key, rows in lists.items() if isinstance(rows[0], dict)}
+    if format_of(Path(name)) != ".json":
+        # JSON Lines with a single row is likelier than a wrapper, unless the columns are familiar.
+        return {key: rows for key, rows in tables.items() if _has_expected_key(rows[0], expected)}
+    if len(wrapper) == 1:
+        # The only list may also hold bare prompts.
+        return lists
+    return tables
+
+
+def _has_expected_key(value: dict[str, Any], expected: Collection[str]) -> bool:
+    return any(column_key(key) in expected for key in value)

@@ -1,4 +1,4 @@
-"""How large input may be. All limits are far above real data, and are there so that a wrong file fails at once."""
+"""Limits the size of input. All limits are far above real data, and make a wrong file fail fast."""
 
 from pathlib import Path
 from typing import Any
@@ -7,32 +7,45 @@ import psutil
 
 from treadle.errors import UserError
 
-LARGEST_ROW = 2**27  # characters and bytes, which leaves room for several images
-DEEPEST_ROW = 64  # lists and objects within each other
-MEMORY_SHARE = 0.25  # that a file may have, since rows take several times its size
-LOG_MEMORY_SHARE = (
-    0.125  # that a CSV log may have, whose short cells are held both as text and as numbers
-)
-_NESTED = (dict, list, tuple)
-_SIZED = (str, bytes)
+# In characters and bytes. It leaves room for several images.
+LARGEST_ROW = 2**27
+# In levels of lists and objects within each other.
+DEEPEST_ROW = 64
+# The share of the machine's memory that a file may have, since rows take several times its size.
+MEMORY_SHARE = 0.25
+# A CSV log may have less, since its short cells are held both as text and as numbers.
+LOG_MEMORY_SHARE = 0.125
+
+_CONTAINERS = (dict, list, tuple)
+_STRINGS = (str, bytes)
 
 
 def row_too_large(place: str) -> UserError:
+    """Return the error for a row that is larger than `LARGEST_ROW`."""
     return UserError(
         f"{place} is over the limit of {LARGEST_ROW // 2**20} MB. Shorten or remove it."
     )
 
 
 def refuse_if_huge(row: Any, place: str) -> None:
-    size, level = 0, [row]
+    """Refuse a row that is too large or too deeply nested. It is walked one level at a time."""
+    size = 0
+    containers = [row]
     for _ in range(DEEPEST_ROW):
-        items = [item for own in level for item in (own.values() if isinstance(own, dict) else own)]
-        size += len(items) + sum(len(item) for item in items if isinstance(item, _SIZED))
+        items: list[Any] = []
+        for container in containers:
+            if isinstance(container, dict):
+                items += container.values()
+            else:
+                items += container
+        size += len(items)
+        size += sum(len(item) for item in items if isinstance(item, _STRINGS))
         if size > LARGEST_ROW:
             raise row_too_large(place)
-        if not (
-            level := list({id(item): item for item in items if isinstance(item, _NESTED)}.values())
-        ):
+        # Each container is visited once a level, or one that holds itself twice would double.
+        by_identity = {id(item): item for item in items if isinstance(item, _CONTAINERS)}
+        containers = list(by_identity.values())
+        if not containers:
             return
     raise UserError(
         f"{place} is nested deeper than the limit of {DEEPEST_ROW} levels. Flatten or remove it."
@@ -40,10 +53,11 @@ def refuse_if_huge(row: Any, place: str) -> None:
 
 
 def refuse_unless_fitting(path: Path, size: int, *, is_log: bool = False) -> None:
-    """`size` is in bytes, without compression."""
-    most = (LOG_MEMORY_SHARE if is_log else MEMORY_SHARE) * psutil.virtual_memory().total
-    if size > most:
+    """Refuse a file whose rows would not fit in memory. `size` is in bytes, without compression."""
+    share = LOG_MEMORY_SHARE if is_log else MEMORY_SHARE
+    limit = share * psutil.virtual_memory().total
+    if size > limit:
         raise UserError(
-            f"{path} holds at least {size / 1e9:.1f} GB. Rows are kept in memory, so the limit on this machine is "
-            f"{most / 1e9:.1f} GB. Use a part of it."
+            f"{path} holds at least {size / 1e9:.1f} GB. Rows are kept in memory, so the limit on "
+            f"this machine is {limit / 1e9:.1f} GB. Use a part of it."
         )

@@ -1,81 +1,118 @@
-"""Rows' images: where they are, where in the prompt they go, and whether they can be read."""
+"""Finds a row's images, puts them into its prompt, and checks that they can be read."""
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError
-from treadle.tasks.data.rows import Row, unpacked
+from treadle.tasks.data.rows import Row, is_empty, unpacked
 from treadle.tasks.images import WEB, image_source, opened
-from treadle.tasks.messages import IMAGE_PARTS, image_of
+from treadle.tasks.messages import IMAGE_PARTS, Message, image_of
 
 IMAGE_COLUMNS = ("images", "image")
-MARKER = "<image>"  # verl's and LLaVA's
+# This is how verl and LLaVA mark an image's place in a text.
+PLACEHOLDER = "<image>"
 
 
 def row_images(row: Row, column: str | None) -> list[Any]:
-    value = unpacked(row.lookup(column) if column else None)
-    images = value if isinstance(value, list | tuple) else [value]
-    return [
-        image
-        for image in images
-        if image is not None and not (isinstance(image, str) and not image)
-    ]
+    """Return the images in a column, which may hold one or a list of them."""
+    if not column:
+        return []
+    images = unpacked(row.lookup(column))
+    if not isinstance(images, list | tuple):
+        images = [images]
+    return [image for image in images if not is_empty(image)]
 
 
 def locate_images(row: Row, column: str) -> None:
-    """Paths are relative to the data file, which a task or a reward does not know."""
+    """Make the column's paths absolute, in place.
 
-    def located(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(located, value))
-        is_file = isinstance(value, str) and os.path.isfile(row.folder / value)  # noqa: PTH113 (data URLs are too long)
-        return str((row.folder / value).absolute()) if is_file else value
+    They are relative to the data file, whose folder a task or a reward does not know.
+    """
+    name = row.find(column)
+    if name:
+        row[name] = _with_absolute_paths(unpacked(row[name]), row.folder)
 
-    if own := row.find(column):
-        row[own] = located(unpacked(row[own]))
+
+def _with_absolute_paths(value: Any, folder: Path) -> Any:
+    if isinstance(value, list):
+        return [_with_absolute_paths(item, folder) for item in value]
+    # `Path.is_file` raises an error for a text as long as a data URL.
+    if isinstance(value, str) and os.path.isfile(folder / value):  # noqa: PTH113
+        return str((folder / value).absolute())
+    return value
 
 
 def with_images(prompt: Any, images: list[Any]) -> Any:
-    """In the places that an unchecked prompt leaves for them, or else before the user's first words."""
-    prompt = [{"role": "user", "content": prompt}] if images and isinstance(prompt, str) else prompt
-    if not (
-        images
-        and isinstance(prompt, list | tuple)
-        and all(isinstance(message, dict) for message in prompt)
-    ):
+    """Put images into the places that an unchecked prompt leaves for them.
+
+    If it leaves none, they go before the user's first words.
+    """
+    if not images:
         return prompt
-    messages = [message | {"content": _parts(message.get("content"))} for message in prompt]
-    parts = [
-        part for own in messages if isinstance(own["content"], list) for part in own["content"]
-    ]
-    shown = [part for part in parts if isinstance(part, dict) and part.get("type") in IMAGE_PARTS]
-    if not shown:
-        first = next((own for own in messages if own.get("role") == "user"), messages[0])
-        shown = [{"type": "image"} for _ in images]
-        first["content"] = [*shown, *(first["content"] or ())]
-    if places := [part for part in shown if image_of(part) is None]:
-        if len(places) != len(images):
-            raise ValueError(f"has places for {len(places)} images, and the row has {len(images)}")
-        for place, image in zip(places, images, strict=True):
-            place["image"] = image
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list | tuple) or not all(isinstance(item, dict) for item in prompt):
+        return prompt
+
+    messages = [message | {"content": _copy_as_parts(message.get("content"))} for message in prompt]
+    image_parts = _image_parts(messages)
+    if not image_parts:
+        image_parts = [{"type": "image"} for _ in images]
+        question = _first_question(messages)
+        other_parts = question["content"] or []
+        question["content"] = [*image_parts, *other_parts]
+
+    empty_parts = [part for part in image_parts if image_of(part) is None]
+    if not empty_parts:
+        return messages
+    if len(empty_parts) != len(images):
+        raise ValueError(f"has places for {len(empty_parts)} images, and the row has {len(images)}")
+    for part, image in zip(empty_parts, images, strict=True):
+        part["image"] = image
     return messages
 
 
-def _parts(content: Any) -> Any:
-    if isinstance(content, str):
-        first, *later = ({"type": "text", "text": text} for text in content.split(MARKER))
-        return [first, *(part for text in later for part in ({"type": "image"}, text))]
+def _copy_as_parts(content: Any) -> Any:
+    """Return a message's content as parts that may be changed. A placeholder becomes a part."""
+    if not isinstance(content, str | list):
+        return content
+    parts: list[Any] = []
     if isinstance(content, list):
-        return [dict(part) if isinstance(part, dict) else part for part in content]
-    return content
+        for part in content:
+            if isinstance(part, dict):
+                part = dict(part)
+            parts.append(part)
+        return parts
+    for text in content.split(PLACEHOLDER):
+        if parts:
+            parts.append({"type": "image"})
+        parts.append({"type": "text", "text": text})
+    return parts
+
+
+def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
+    parts = []
+    for message in messages:
+        if isinstance(message["content"], list):
+            parts += message["content"]
+    return [part for part in parts if isinstance(part, dict) and part.get("type") in IMAGE_PARTS]
+
+
+def _first_question(messages: list[Message]) -> Message:
+    for message in messages:
+        if message.get("role") == "user":
+            return message
+    return messages[0]
 
 
 def check_images(place: str, row: Row, images: Iterable[Any]) -> None:
-    """Each is decoded, so that a bad one shows before the run. Those on the web wait until they are needed."""
+    """Decode each image, so that a bad one shows before the run. Those on the web are left out."""
     for image in images:
         try:
-            if not (source := image_source(image, row.folder)).lower().startswith(WEB):
+            source = image_source(image, row.folder)
+            if not source.lower().startswith(WEB):
                 opened(source)
         except ValueError as error:
             raise UserError(f"{place}: the image {error}. Mend or remove the row.") from None

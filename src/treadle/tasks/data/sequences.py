@@ -1,91 +1,134 @@
-"""Rows that are stored compactly, and become Python objects only when they are asked for."""
+"""Stores rows compactly, and makes Python objects of them only when they are asked for."""
 
 import bisect
 import copy
 import itertools
 import pickle
+from abc import abstractmethod
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from treadle.tasks.data.rows import PlacedRow, Row
+from treadle.tasks.data.rows import PlacedRow, Row, column_key
+
+Item = TypeVar("Item")
+
+# Iteration builds this many rows at once. They are few, since a row may hold images.
+BATCH_ROWS = 64
 
 
 class RowStore(Protocol):
     """The rows of one file, one sheet or one Python object."""
 
     @property
-    def column_names(self) -> Sequence[str]: ...
+    def column_names(self) -> Sequence[str]:
+        """Every column that any of the rows has."""
 
     def __len__(self) -> int: ...
 
     def read(self, start: int, stop: int) -> list[PlacedRow]:
-        """Build these rows afresh."""
+        """Build the rows from `start` up to `stop` afresh."""
 
 
-class RowSequence(Sequence[PlacedRow]):
-    """The rows of several stores in turn. Each row is built on demand, so a change to one is not kept."""
+class ChainedSequence(Sequence[Item]):
+    """A sequence that consists of several parts, and builds each item when it is asked for."""
 
-    BATCH_ROWS = 64  # built at once while iterating: few, since a row may hold images
+    def __init__(self, part_lengths: Iterable[int]) -> None:
+        # The index of each part's first item, and last the length of the whole.
+        self._starts = [0, *itertools.accumulate(part_lengths)]
 
-    def __init__(
-        self, stores: Iterable[RowStore], notices: Iterable[str] = (), files: Iterable[Path] = ()
-    ) -> None:
-        self._stores = list(stores)
-        self._starts = [0, *itertools.accumulate(map(len, self._stores))]
-        self.notices = tuple(notices)  # sentences for the user, on what was left out or converted
-        self.files = tuple(files)  # that the rows came from
-
-    @classmethod
-    def joined(
-        cls, sequences: Sequence["RowSequence"], notices: Iterable[str] = ()
-    ) -> "RowSequence":
-        stores = [store for sequence in sequences for store in sequence._stores]
-        inherited = [notice for sequence in sequences for notice in sequence.notices]
-        files = [file for sequence in sequences for file in sequence.files]
-        return cls(stores, [*notices, *inherited], files)
-
-    @property
-    def column_names(self) -> tuple[str, ...]:
-        """Every column that any row has."""
-        return tuple(dict.fromkeys(name for store in self._stores for name in store.column_names))
+    @abstractmethod
+    def _build(self, part_index: int, offset: int) -> Item:
+        """Build the item at an offset within one part."""
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: Any) -> Any:
+        # A range resolves slices and negative indices, and raises IndexError.
+        positions = range(len(self))
         if isinstance(index, slice):
-            return [self[position] for position in range(len(self))[index]]
-        position = range(len(self))[
-            index
-        ]  # counts a negative index from the end, and raises IndexError
-        number = bisect.bisect_right(self._starts, position) - 1
-        offset = position - self._starts[number]
-        return self._stores[number].read(offset, offset + 1)[0]
+            return [self[position] for position in positions[index]]
+        position = positions[index]
+        part_index = bisect.bisect_right(self._starts, position) - 1
+        return self._build(part_index, position - self._starts[part_index])
+
+
+class RowSequence(ChainedSequence[PlacedRow]):
+    """The rows of several stores in turn. Each is built on demand, so a change to one is not kept.
+
+    Attributes:
+        notices: Sentences for the user, on what was left out or converted.
+        files: The files that the rows came from.
+    """
+
+    def __init__(
+        self, stores: Iterable[RowStore], notices: Iterable[str] = (), files: Iterable[Path] = ()
+    ) -> None:
+        self._stores = list(stores)
+        super().__init__(map(len, self._stores))
+        self.notices = tuple(notices)
+        self.files = tuple(files)
+
+    @classmethod
+    def joined(
+        cls, sequences: Sequence["RowSequence"], notices: Iterable[str] = ()
+    ) -> "RowSequence":
+        """Chain several sequences. `notices` come before those that they have."""
+        stores: list[RowStore] = []
+        all_notices = list(notices)
+        files: list[Path] = []
+        for sequence in sequences:
+            stores += sequence._stores
+            all_notices += sequence.notices
+            files += sequence.files
+        return cls(stores, all_notices, files)
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        """Every column that any row has."""
+        names = itertools.chain.from_iterable(store.column_names for store in self._stores)
+        return tuple(dict.fromkeys(names))
+
+    def columns_among(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Return the names that some row has a column for. For `column.key`, `column` is enough."""
+        keys = set(map(column_key, self.column_names))
+        present = []
+        for name in names:
+            outer_name = name.partition(".")[0]
+            if column_key(name) in keys or column_key(outer_name) in keys:
+                present.append(name)
+        return tuple(present)
+
+    def _build(self, part_index: int, offset: int) -> PlacedRow:
+        return self._stores[part_index].read(offset, offset + 1)[0]
 
     def __iter__(self) -> Iterator[PlacedRow]:
         for store in self._stores:
-            for start in range(0, len(store), self.BATCH_ROWS):
-                yield from store.read(start, min(start + self.BATCH_ROWS, len(store)))
+            for start in range(0, len(store), BATCH_ROWS):
+                stop = min(start + BATCH_ROWS, len(store))
+                yield from store.read(start, stop)
 
 
 class ObjectRows:
-    """Rows that were given in Python. They may hold any object, so they stay as they are."""
+    """A store of rows that were given in Python. They may hold any object, so none is converted."""
 
     def __init__(self, rows: Iterable[PlacedRow]) -> None:
         self._rows = list(rows)
-        self.column_names = list(dict.fromkeys(name for _, row in self._rows for name in row))
+        names = itertools.chain.from_iterable(row.keys() for _, row in self._rows)
+        self.column_names = list(dict.fromkeys(names))
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def read(self, start: int, stop: int) -> list[PlacedRow]:
+        """Return shallow copies of the rows from `start` up to `stop`."""
         return [PlacedRow(place, copy.copy(row)) for place, row in self._rows[start:stop]]
 
 
 class PackedRows:
-    """Rows of plain values whose columns and types may differ, as those of JSON do, in one block of bytes.
+    """A store of rows whose columns and types may differ, as in JSON, in one block of bytes.
 
     The bytes are pickles that this class wrote. They never come from a file.
     """
@@ -95,24 +138,26 @@ class PackedRows:
         self._name = name
         self._folder = folder
         self._bytes = bytearray()
+        # Where each row begins in the bytes, and last where they end.
         self._offsets = array("q", [0])
-        names: dict[str, Any] = {}
+        columns: dict[str, Any] = {}
         for place, row in rows:
             self._bytes += pickle.dumps((place.removeprefix(name), dict(row)))
             self._offsets.append(len(self._bytes))
-            names.update(row)
-        self.column_names = list(names)
+            columns.update(row)
+        self.column_names = list(columns)
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
     def read(self, start: int, stop: int) -> list[PlacedRow]:
+        """Unpack the rows from `start` up to `stop`."""
         rows = []
-        for first, last in itertools.pairwise(self._offsets[start : stop + 1]):
-            position, values = pickle.loads(self._bytes[first:last])
+        for begin, end in itertools.pairwise(self._offsets[start : stop + 1]):
+            place_in_file, values = pickle.loads(self._bytes[begin:end])
             row = Row(values)
             row.folder = self._folder
-            rows.append(PlacedRow(self._name + position, row))
+            rows.append(PlacedRow(self._name + place_in_file, row))
         return rows
 
 
@@ -129,4 +174,5 @@ class SelectedRows:
         return len(self._kept)
 
     def read(self, start: int, stop: int) -> list[PlacedRow]:
+        """Build the rows from `start` up to `stop`, counting only those that are kept."""
         return [self._store.read(index, index + 1)[0] for index in self._kept[start:stop]]

@@ -1,4 +1,4 @@
-"""From a CSV file or a workbook to its tables, without what is no data."""
+"""Reads a CSV file or a workbook as tables of text cells."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -12,17 +12,25 @@ from treadle.tasks.data.totals import find_totals
 def read_tables(
     path: Path, encoding: str, expected: Collection[str], *, is_log: bool
 ) -> tuple[list[CellTable], list[str]]:
-    """The tables and any notices. `expected` are column names that mark a line as the header."""
+    """Return the file's tables, and notices for the user.
+
+    `expected` are column names that mark a line as the header. `is_log` says that the cells are a
+    control log's numbers, and not text for a language model.
+    """
     if format_of(path) in WORKBOOKS:
-        from treadle.tasks.data.workbooks import read_workbook  # openpyxl is slow to import
+        # openpyxl is slow to import.
+        from treadle.tasks.data.workbooks import read_workbook
 
         return read_workbook(path, expected, as_shown=not is_log)
     table = read_delimited(TextFile(path, encoding, is_log=is_log), expected)
-    return [] if table is None else [table], []
+    if table is None:
+        return [], []
+    return [table], []
 
 
 def without_totals(
     table: CellTable, prompts: Collection[str] = (), answers: Collection[str] = ()
 ) -> tuple[CellTable, list[str]]:
+    """Return the table without its rows of totals, and notices that name them."""
     totals = find_totals(table.cells, table.place, prompts, answers)
     return table.without(totals.rows), totals.notices
