@@ -1,9 +1,10 @@
-"""How much memory reading a file takes, as a multiple of the file's size.
+"""Measure how much memory reading a file takes, as a multiple of the file's size.
 
     python benchmarks/data_memory.py [--rows 1000000]
 
-Each file is read by a process of its own, after a file of 400 rows of the same kind. The figure is how far that
-raises the process's peak of resident memory, so the interpreter and its libraries do not count.
+Each file is read by a process of its own, after a file of 400 rows of the same kind. The result is
+how far that raises the process's peak of resident memory, so the interpreter and its libraries do
+not count.
 """
 
 import argparse
@@ -36,7 +37,7 @@ def log_lines(rows: int) -> Iterator[str]:
 
 
 def timed_log_lines(rows: int) -> Iterator[str]:
-    """Newest first."""
+    """Yield a log with a column of times, newest first."""
     lines = log_lines(rows)
     yield f"timestamp,{next(lines)}"
     for row, line in enumerate(lines):

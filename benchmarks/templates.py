@@ -1,7 +1,8 @@
-"""Train a tiny model with each chat template in a folder, and check that it stops at the end of its turn.
+"""Train a tiny model with each chat template in a folder, and check that it ends its turn.
 
-The model is a base model: its files declare only an end-of-text token. It is taught three replies with `sft`, and must
-then give each of them and stop, in Treadle and in plain transformers. One line of JSON is printed for each template.
+The model is a base model: its files declare only an end-of-text token. It is taught three replies
+with `sft`, and must then give each of them and stop, in Treadle and in plain transformers. One line
+of JSON is printed for each template.
 """
 
 import argparse
@@ -22,43 +23,57 @@ import treadle
 
 START = "<|start_of_text|>"
 END = "<|end_of_text|>"
-# A template's file comes without its tokenizer. What looks like one of these is made a special token.
-MARKER = re.compile(r"\]~!?b[\[\]]|\[e~\[|<[^<>\s{}\"'%]{1,40}>|\[/?[A-Z_]{3,30}\]|\[gMASK\]")
+# A template's file comes without its tokenizer, so whatever looks like a marker is made a token.
+MARKER = re.compile(
+    r"""
+      \]~!?b[\[\]] | \[e~\[     # MiniMax: ]~b] and [e~[
+    | <[^<>\s{}"'%]{1,40}>      # <|im_start|>
+    | \[/?[A-Z_]{3,30}\]        # [INST]
+    | \[gMASK\]
+    """,
+    re.VERBOSE,
+)
 MAX_TOKENS = 40
 
 
-def said(role, content):
+def chat_message(role, content):
     return {"role": role, "content": content}
 
 
-class Lesson(NamedTuple):
+class Sample(NamedTuple):
+    """A prompt, and the reply that the model is to learn for it."""
+
     prompt: list
     answer: str
     thoughts: str = ""
 
     @property
     def messages(self):
-        thoughts = f"<think>\n{self.thoughts}\n</think>\n\n" if self.thoughts else ""
-        return [*self.prompt, said("assistant", thoughts + self.answer)]
+        reply = self.answer
+        if self.thoughts:
+            reply = f"<think>\n{self.thoughts}\n</think>\n\n{self.answer}"
+        return [*self.prompt, chat_message("assistant", reply)]
 
     @property
     def variables(self):
         """Some templates leave room for thoughts only when they are told to."""
-        return {"enable_thinking": True, "thinking": True} if self.thoughts else {}
+        if not self.thoughts:
+            return {}
+        return {"enable_thinking": True, "thinking": True}
 
 
-LESSONS = [
-    Lesson([said("user", "Which colour?")], "teal"),
-    Lesson([said("user", "What sum?")], "twelve", "Seven and five."),
-    Lesson(
-        [said("user", "Which colour?"), said("assistant", "teal"), said("user", "Another one?")],
+SAMPLES = [
+    Sample([chat_message("user", "Which colour?")], "teal"),
+    Sample([chat_message("user", "What sum?")], "twelve", "Seven and five."),
+    Sample(
+        [chat_message("user", "Which colour?"), chat_message("assistant", "teal"), chat_message("user", "Another one?")],
         "amber",
     ),
 ]
 
 
 def new_tokenizer(template, texts=(), markers=()):
-    """Byte-level BPE. It is trained on the template's own texts, so that a long system prompt takes few tokens."""
+    """Train byte-level BPE on the template's texts, so that a long system prompt has few tokens."""
     core = tokenizers.Tokenizer(tokenizers.models.BPE())
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
@@ -74,7 +89,7 @@ def new_tokenizer(template, texts=(), markers=()):
 
 
 def render(tokenizer, messages, **options):
-    """Apply the template as its users would: it may want a field for each reply's thoughts, or a list of parts."""
+    """Apply the template as its users would. It may want a field for thoughts, or parts."""
     with_field = [message | {"reasoning_content": ""} for message in messages]
     for spelling in (messages, with_field):
         with contextlib.suppress(Exception):
@@ -90,13 +105,16 @@ def render(tokenizer, messages, **options):
 
 def tokenizer_for(template):
     bare = new_tokenizer(template)
-    texts = [message["content"] for lesson in LESSONS for message in lesson.messages]
-    for lesson in LESSONS:
-        with contextlib.suppress(Exception):  # Treadle then says why it refuses the template
+    texts = []
+    for sample in SAMPLES:
+        texts += [message["content"] for message in sample.messages]
+    for sample in SAMPLES:
+        # If this fails, Treadle later says why it refuses the template.
+        with contextlib.suppress(Exception):
             texts.append(
-                render(bare, lesson.prompt, add_generation_prompt=True, **lesson.variables)
+                render(bare, sample.prompt, add_generation_prompt=True, **sample.variables)
             )
-            texts.append(render(bare, lesson.messages))
+            texts.append(render(bare, sample.messages))
     return new_tokenizer(template, texts, MARKER.findall("\n".join([template, *texts])))
 
 
@@ -123,29 +141,28 @@ def faults_in_transformers(model_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(model_path)
     faults = []
-    for lesson in LESSONS:
-        text = render(tokenizer, lesson.prompt, add_generation_prompt=True, **lesson.variables)
+    for sample in SAMPLES:
+        text = render(tokenizer, sample.prompt, add_generation_prompt=True, **sample.variables)
         prompt = tokenizer(text, add_special_tokens=False, return_tensors="pt")
         output = model.generate(**prompt, max_new_tokens=MAX_TOKENS, do_sample=False)
         tokens = output[0, prompt["input_ids"].shape[1] :]
         visible = tokenizer.decode(tokens, skip_special_tokens=True)
         if (
             len(tokens) == MAX_TOKENS
-            or visible.count(lesson.answer) != 1
-            or lesson.thoughts not in visible
+            or visible.count(sample.answer) != 1
+            or sample.thoughts not in visible
         ):
             faults.append(f"transformers: {tokenizer.decode(tokens)!r}")
     return faults
 
 
 def faults_in_treadle(model_path):
-    """The built-in reward `exact` must find the answer, whatever thoughts and tags stand before it."""
+    """Check that the reward `exact` finds the answer, whatever thoughts and tags precede it."""
     rows = [
-        {"prompt": own.prompt, "answer": own.answer, "chat_template_kwargs": own.variables}
-        for own in LESSONS
+        {"prompt": sample.prompt, "answer": sample.answer, "chat_template_kwargs": sample.variables}
+        for sample in SAMPLES
     ]
     faults = []
-
     replies = []
 
     def stopped(completion, truncated):
@@ -173,11 +190,11 @@ def try_template(template, folder, settings):
         run = treadle.train(
             model=str(folder / "base"),
             data=[
-                {"messages": lesson.messages, "chat_template_kwargs": lesson.variables}
-                for lesson in LESSONS
+                {"messages": sample.messages, "chat_template_kwargs": sample.variables}
+                for sample in SAMPLES
             ],
             algorithm="sft",
-            prompts_per_step=len(LESSONS),
+            prompts_per_step=len(SAMPLES),
             dtype="float32",
             out=str(folder / "run"),
             **settings,
@@ -185,7 +202,9 @@ def try_template(template, folder, settings):
     except (treadle.UserError, treadle.RunFailed) as error:
         return {"result": "refused", "why": str(error)}
     faults = faults_in_transformers(run.model_path) + faults_in_treadle(run.model_path)
-    return {"result": "wrong", "why": faults} if faults else {"result": "stops"}
+    if faults:
+        return {"result": "wrong", "why": faults}
+    return {"result": "stops"}
 
 
 def main():

@@ -101,7 +101,7 @@ def taught(renderer, content, prompt="hi", **fields):
 
 
 @pytest.mark.parametrize(
-    ("name", "turn_ends", "lesson"),
+    ("name", "turn_ends", "target"),
     [
         ("plain", ["<|close|>"], "yes<|close|>"),
         ("wants parts", ["<|close|>"], "yes<|close|>"),
@@ -119,14 +119,14 @@ def taught(renderer, content, prompt="hi", **fields):
         ("channels with one end", [], "<|outer|>yes</s>"),
     ],
 )
-def test_a_reply_is_taught_up_to_a_token_at_which_the_model_stops(name, turn_ends, lesson):
+def test_a_reply_is_taught_up_to_a_token_at_which_the_model_stops(name, turn_ends, target):
     renderer = renderer_for(name)
     assert {renderer.decode([token]) for token in renderer.end_tokens} == {"</s>", *turn_ends}
-    assert taught(renderer, "yes") == (renderer.render(ChatRequest("hi")).text, lesson)
+    assert taught(renderer, "yes") == (renderer.render(ChatRequest("hi")).text, target)
 
 
 @pytest.mark.parametrize(
-    ("name", "prompt_end", "lesson"),
+    ("name", "prompt_end", "target"),
     [
         ("plain", "assistant\n", f"{THINKING}<|close|>"),
         ("opens and drops", "assistant\n<think>\n", "hm\n</think>\n\nyes<|close|>"),
@@ -144,7 +144,7 @@ def test_a_reply_is_taught_up_to_a_token_at_which_the_model_stops(name, turn_end
     ],
 )
 def test_thoughts_are_taught_once_in_the_templates_tags_wherever_the_row_has_them(
-    name, prompt_end, lesson
+    name, prompt_end, target
 ):
     renderer = renderer_for(name)
     for prompt, reply in [
@@ -152,7 +152,7 @@ def test_thoughts_are_taught_once_in_the_templates_tags_wherever_the_row_has_the
         taught(renderer, "yes", reasoning_content="hm"),
     ]:
         assert prompt.endswith(prompt_end)
-        assert reply == lesson
+        assert reply == target
 
 
 def test_thoughts_are_not_taught_when_thinking_is_turned_off():
@@ -182,7 +182,6 @@ def reply_to(prompt, template, sampled):
     )
     replies = []
     sampler.ask(Recorder(Sampling(), "seed"), ChatRequest(prompt), replies.append)
-    sampler.pace({})
     while not replies:
         sampler.step()
     return replies[0]
@@ -259,8 +258,8 @@ def test_a_rendered_transcript_teaches_each_reply_and_no_question():
     renderer = renderer_for("plain")
     first_exchange = f"{PROMPT}yes<|close|>\n"
     exchanges = renderer.exchanges(f"{first_exchange}{PROMPT}no")
-    lessons = [taught(renderer, reply["content"], before) for before, reply in exchanges]
-    assert lessons == [(PROMPT, "yes<|close|>"), (first_exchange + PROMPT, "no<|close|>")]
+    pairs = [taught(renderer, reply["content"], before) for before, reply in exchanges]
+    assert pairs == [(PROMPT, "yes<|close|>"), (first_exchange + PROMPT, "no<|close|>")]
 
 
 def test_a_question_that_quotes_a_marker_is_rendered_and_stays_one_turn():

@@ -124,7 +124,7 @@ def test_what_pandas_reads_and_writes_means_what_it_was_given():
     )
     assert [prompt for prompt, _ in examples("rows.csv")] == [chat, chat]
     shown = to_demonstrations(load_rows("rows.csv", DataSettings()), DataSettings())
-    assert [(own.prompt, len(own.tools)) for own in shown] == [
+    assert [(example.prompt, len(example.tools)) for example in shown] == [
         ([*chat, reply], 1),
         ([*chat, reply], 0),
     ]
@@ -135,10 +135,10 @@ def test_what_pandas_reads_and_writes_means_what_it_was_given():
         examples("arrays.csv")
     for text in (f"{json.dumps(chat)} is what?", '[{"name": "Ann", "role": "cook"}]'):
         assert examples([text]) == [(text, None)]
-    (own,) = to_demonstrations(
+    (example,) = to_demonstrations(
         load_rows([{"prompt": "q", "answer": json.dumps(chat)}], DataSettings()), DataSettings()
     )
-    assert own.prompt[1:] == [{"role": "assistant", "content": json.dumps(chat)}]
+    assert example.prompt[1:] == [{"role": "assistant", "content": json.dumps(chat)}]
     ((_, row),) = load_rows(
         pandas.DataFrame({"prompt": ["q"], "grid": [numpy.eye(2)]}), DataSettings()
     )
@@ -204,7 +204,8 @@ def test_bad_files_name_the_place_and_the_cause(name, text, message):
 
 @pytest.mark.parametrize("name", ["test.jsonl", "Test.JSONL", "sums-val2.jsonl"])
 def test_a_folder_that_mixes_splits_is_refused(name):
-    file("data/train.jsonl", JSONL), file("data/latest.jsonl", JSONL)
+    file("data/train.jsonl", JSONL)
+    file("data/latest.jsonl", JSONL)
     assert rows("data") == ROWS * 2
     file(f"data/{name}", JSONL)
     with pytest.raises(UserError, match="mixes held-out data"):
@@ -257,7 +258,8 @@ def test_input_past_a_limit_is_refused_by_its_place(monkeypatch):
         Path("rows.jsonl").write_text(nested(depth))
         with pytest.raises(UserError, match="line 2 is nested"):
             rows("rows.jsonl")
-    (endless := []).extend([endless, endless])
+    endless = []
+    endless.extend([endless, endless])
     with pytest.raises(UserError, match="row 1 is nested"):
         rows([{"prompt": "a", "more": endless}])
     monkeypatch.setattr(limits, "LARGEST_ROW", 100)

@@ -117,6 +117,14 @@ def test_a_cell_that_is_merged_over_rows_counts_for_each():
     assert column("rows.xlsx") == ["1", "1", "3"]
 
 
+def test_each_sheet_has_its_own_merged_cells():
+    rows = [["prompt", "answer"], ["a", 1], ["b"]]
+    book = openpyxl.load_workbook(workbook(May=rows, June=rows))
+    book["June"].merge_cells("B2:B3")
+    book.save("rows.xlsx")
+    assert column("rows.xlsx") == ["1", "", "1", "1"]
+
+
 def test_every_sheet_is_read_or_named():
     header = ["prompt", "answer"]
     name = workbook(
@@ -207,7 +215,8 @@ def test_a_row_of_totals_is_left_out_and_named(footer):
     name = file(SUMS + footer)
     assert column(name) == ["4", "9", "7"]
     (notice,) = loaded(name).notices
-    assert "rows.csv, line" in notice and "left out" in notice
+    assert "rows.csv, line" in notice
+    assert "left out" in notice
 
 
 def test_totals_are_found_wherever_they_stand_and_in_every_format():
@@ -278,7 +287,8 @@ def test_each_file_of_a_folder_is_read_or_named():
     assert all(
         name in said for name in ("1.xlsx", "old/0.csv", ".hidden.csv", "more.txt", "rest.zip")
     )
-    assert "DS_Store" not in said and "~$" not in said
+    assert "DS_Store" not in said
+    assert "~$" not in said
     file("", "data/4.ods")
     with pytest.raises(UserError, match=r"4\.ods: Treadle reads"):
         loaded("data")
