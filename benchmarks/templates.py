@@ -66,7 +66,11 @@ SAMPLES = [
     Sample([chat_message("user", "Which colour?")], "teal"),
     Sample([chat_message("user", "What sum?")], "twelve", "Seven and five."),
     Sample(
-        [chat_message("user", "Which colour?"), chat_message("assistant", "teal"), chat_message("user", "Another one?")],
+        [
+            chat_message("user", "Which colour?"),
+            chat_message("assistant", "teal"),
+            chat_message("user", "Another one?"),
+        ],
         "amber",
     ),
 ]
