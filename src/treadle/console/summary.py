@@ -29,7 +29,7 @@ def summary(folder: RunFolder) -> str:
     steps = [line for line in lines if line["step"]]
     change = folder.last_change()
     changed_at = change.get("step", 0)
-    rows_changed_at = folder.facts().get(ROWS_CHANGED_AT, 0)
+    rows_changed_at = folder.metadata().get(ROWS_CHANGED_AT, 0)
 
     paragraphs = []
     last_step = 0
@@ -149,7 +149,7 @@ def _evaluations(folder: RunFolder) -> list[str]:
     first = evaluations[0]
     last = evaluations[-1]
     kept = last
-    exported = folder.exported()
+    exported = folder.model_metrics()
     if "eval_reward" in exported and folder.is_scored_as_now(exported):
         kept = exported
     by_step = {evaluation["step"]: evaluation for evaluation in (first, last, kept)}
@@ -256,7 +256,7 @@ def _stage_line(stage: RunFolder) -> str:
     if not evaluations:
         return line
     start = evaluations[0]["eval_reward"]
-    end = stage.exported().get("eval_reward")
+    end = stage.model_metrics().get("eval_reward")
     if end is None:
         end = evaluations[-1]["eval_reward"]
     return f"{line}, {rows_scored(evaluations[-1])} {format_number(start)} to {format_number(end)}"
@@ -270,7 +270,7 @@ def _model(folder: RunFolder, last_step: int) -> str:
     else:
         location = f"Model: {folder.model}"
 
-    step = folder.exported().get("step", last_step)
+    step = folder.model_metrics().get("step", last_step)
     if step == last_step:
         return location
     if step == 0:
