@@ -10,7 +10,7 @@ import click
 from pydantic.fields import FieldInfo
 
 from treadle.cli.subcommand import COMMON_TOPIC, GENERAL_TOPIC, TopicOption
-from treadle.cli.topics import choices, topics
+from treadle.cli.topics import choices, description, topics
 from treadle.errors import UserError
 from treadle.runtime.settings import CommaSeparated, Settings, toml_or_text
 
@@ -151,7 +151,7 @@ def _is_repeatable(name: str, field: FieldInfo) -> bool:
 
 
 def _help(name: str, field: FieldInfo) -> str:
-    text = str(field.description).replace("`", "")
+    text = description(field).replace("`", "")
     if _is_switch(field) or _is_switch_or_file(field):
         return text
     if field.default not in (None, []):

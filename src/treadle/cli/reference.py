@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pydantic.fields import FieldInfo
 
 from treadle.cli.subcommand import COMMON_TOPIC
-from treadle.cli.topics import COMMON_SETTINGS, choices, topics
+from treadle.cli.topics import COMMON_SETTINGS, choices, description, topics
 from treadle.config.recipe import ControlRecipe, LanguageRecipe
 from treadle.control.defaults import DEFAULTS
 
@@ -27,9 +27,11 @@ GUIDE_TO_TOPICS = """\
 ## All settings
 
 The sections from "The environment" to "Updating the policy" are for [control runs](control.md),
-those before them for language models, and those after them for both. A control setting applies only
-to the algorithms that have a default for it. [Continuous actions, images](control.md#algorithms)
-and [head starts](head-starts.md) change some defaults.
+those before them for language models, and those after them for both. Any that are headed
+"Experimental" are for language models, and have shown no measured gain. A control setting applies
+only to the algorithms that have a default for it.
+[Continuous actions, images](control.md#algorithms) and [head starts](head-starts.md) change some
+defaults.
 
 `treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, those of `[eval]`
 without their prefix, as in `--samples 8`, and [`--pass-threshold`](getting-started.md#evaluate).
@@ -81,8 +83,7 @@ def _row(name: str, default: str, meaning: str) -> str:
 
 
 def _meaning(field: FieldInfo) -> str:
-    # A description may be wrapped in the source, and a table's row must be one line.
-    text = " ".join(str(field.description).split())
+    text = description(field)
     if choices(field):
         listing = ", ".join(f"`{choice}`" for choice in choices(field))
         text += f" Choices: {listing}."

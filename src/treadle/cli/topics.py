@@ -1,5 +1,6 @@
 """The settings as the help and the reference present them: the common ones, then all by topic."""
 
+import inspect
 from typing import Literal, NamedTuple, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -49,12 +50,18 @@ class Topic(NamedTuple):
 
 
 def topics(*recipe_classes: type[Settings]) -> list[Topic]:
-    """Return the topics of these recipes, with those that several of them share last."""
+    """Return each recipe's topics, then those that they share, then experimental ones."""
     bases: list[type[Settings]] = []
     for recipe_class in recipe_classes:
         bases.extend(base for base in recipe_class.__bases__ if issubclass(base, Settings))
     distinct_bases = dict.fromkeys(bases)
-    return [_topic(base) for base in sorted(distinct_bases, key=bases.count)]
+    all_topics = [_topic(base) for base in sorted(distinct_bases, key=bases.count)]
+    return sorted(all_topics, key=lambda topic: topic.title.startswith("Experimental"))
+
+
+def description(field: FieldInfo) -> str:
+    """Return a field's docstring as one line."""
+    return " ".join(str(field.description).split())
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
@@ -72,7 +79,10 @@ def _topic(settings_class: type[Settings]) -> Topic:
         if name not in section_classes:
             fields[name] = field
     for section, section_class in section_classes.items():
+        # A section that extends another lists only the fields that it adds.
+        declared = inspect.get_annotations(section_class)
         for name, field in section_class.model_fields.items():
-            fields[f"{section}.{name}"] = field
+            if name in declared:
+                fields[f"{section}.{name}"] = field
     title = str(settings_class.__doc__).splitlines()[0]
     return Topic(title, fields)
