@@ -36,10 +36,10 @@ def grade(completion, api_key):
 
 
 @pytest.fixture
-def forget(monkeypatch):
+def forget():
     """Call it to go on as a new process would."""
-    monkeypatch.setattr(redaction, "_variable_of", {})
-    return redaction._variable_of.clear
+    redaction.forget()
+    return redaction.forget
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def test_tensorboard_forgets_the_steps_that_a_run_went_back_on():
 
 def test_a_new_run_at_an_old_path_is_a_new_entry():
     (run := Path("run")).mkdir()
-    first = trackers._identity(run)
-    assert trackers._identity(run.rename("moved")) == first
+    first = trackers.tracker_id(run)
+    assert trackers.tracker_id(run.rename("moved")) == first
     run.mkdir()
-    assert trackers._identity(run) != first
+    assert trackers.tracker_id(run) != first

@@ -241,7 +241,7 @@ def test_keep_best_exports_the_best_step_also_across_a_resume(settings, key, bes
 def test_each_new_best_has_a_checkpoint_so_that_a_kill_cannot_orphan_it(settings):
     def saved_with_best(line):
         assert (
-            RunFolder(Path("run")).exported()["step"]
+            RunFolder(Path("run")).model_metrics()["step"]
             == RunFolder(Path("run")).steps_saved()
             == line["step"]
         )

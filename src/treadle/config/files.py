@@ -29,6 +29,7 @@ from treadle.errors import UserError
 from treadle.lm.presets import NOT_FOR_SFT
 from treadle.remote.settings import RemoteRunSettings
 from treadle.runtime import atomic
+from treadle.runtime.extensions import extensions
 from treadle.runtime.folder import FACTS, FORMAT, STAGES, refuse_newer_format
 from treadle.runtime.redaction import remember, without_secrets
 from treadle.runtime.settings import Settings, user_path
@@ -37,7 +38,14 @@ from treadle.tasks.data.load import data_names, is_file_name, listed
 from treadle.tasks.functions import name_of
 
 FROM_PYTHON = "<given in Python>:"
-IDLE_IN_SFT = (*NOT_FOR_SFT, "method_options", "roles", "policies", *RemoteRunSettings.model_fields)
+IDLE_IN_SFT = (
+    *NOT_FOR_SFT,
+    "method_options",
+    "roles",
+    "policies",
+    *RemoteRunSettings.model_fields,
+    *extensions("network_setting"),
+)
 LARGEST_RECIPE = 16 * 2**20  # bytes
 PACKAGES = ("treadle", "torch", "transformers", "peft", "gymnasium")
 # Older runs stored `verify = false` as the default. This fact says that it is the user's own choice.

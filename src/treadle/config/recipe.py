@@ -17,6 +17,7 @@ from treadle.control.settings import (
     TrialSettings,
     UpdateSettings,
 )
+from treadle.experimental.settings import ExperimentalLearnerSettings, SwarmSettings
 from treadle.lm.settings import (
     EngineSettings,
     EvalSettings,
@@ -59,6 +60,10 @@ class MixSettings(Settings):
     """Runs in turn, each from the last one's model. A stage has a `name`, and settings that override the recipe's."""
 
 
+class AllLearnerSettings(ExperimentalLearnerSettings, LearnerSettings):
+    """All that one policy's learner is given: the core's settings and the experimental ones."""
+
+
 class LanguageRecipe(
     ModelSettings,
     DataSettings,
@@ -68,10 +73,12 @@ class LanguageRecipe(
     MultiPolicySettings,
     PromptSettings,
     GroupSettings,
+    ExperimentalLearnerSettings,
     LearnerSettings,
     StrategySettings,
     EngineSettings,
     RemoteRunSettings,
+    SwarmSettings,
     RunSettings,
     ScaleSettings,
     OutputSettings,

@@ -20,7 +20,7 @@ class Run:
     @property
     def _folder(self) -> RunFolder:
         folder = RunFolder(user_path(self.path))
-        refuse_newer_format(folder.facts(), folder.path)
+        refuse_newer_format(folder.metadata(), folder.path)
         return folder
 
     @property

@@ -26,7 +26,7 @@ def each_stage(
         raise UserError(
             f"{folder.path} already holds a run. Add --resume to continue it, or choose another --out."
         )
-    refuse_newer_format(RunFolder(folder.plan.parent).facts(), folder.path)
+    refuse_newer_format(RunFolder(folder.plan.parent).metadata(), folder.path)
     tables = [{"name": name} | _as_planned(recipe) for name, recipe in stages.items()]
     own = [
         {key: value for key, value in table.items() if key not in ("model", "stages")}

@@ -108,7 +108,7 @@ def _say_how_to_go_on(folder: RunFolder, run: Path, terminal: Terminal) -> None:
         return
     saved = folder.steps_saved()
     logged = max((line["step"] for line in folder.metrics.read()), default=0)
-    exported = folder.exported().get("step", saved)
+    exported = folder.model_metrics().get("step", saved)
     message = f"The checkpoint of step {saved} is saved"
     if logged > saved:
         message += f", and the run goes back to it from step {logged}"

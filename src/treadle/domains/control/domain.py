@@ -32,10 +32,11 @@ from treadle.domains.control.inputs import Inputs, normalisers_of
 from treadle.provenance.run_folder import store_recipe
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Work
-from treadle.runtime.machine import ProcessRole, find_device, tune_allocator, usable_cores
+from treadle.runtime.machine import ProcessRole, find_device, usable_cores
 from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import Source
+from treadle.runtime.system.allocator import tune_allocator
 from treadle.runtime.weights import Weights
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from treadle.config.recipe import EvalRecipe, LanguageRecipe, ServeRecipe
+from treadle.config.recipe import AllLearnerSettings, EvalRecipe, LanguageRecipe, ServeRecipe
 from treadle.domains.base import Warn
 from treadle.domains.language.inputs import (
     Examples,
@@ -64,7 +64,8 @@ from treadle.lm.settings import (
 )
 from treadle.runtime.extensions import extensions
 from treadle.runtime.groups import TRAIN
-from treadle.runtime.machine import ProcessRole, bound_kernel_caches, tune_allocator
+from treadle.runtime.machine import ProcessRole, bound_kernel_caches
+from treadle.runtime.system.allocator import tune_allocator
 from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
@@ -113,7 +114,7 @@ class ModelPlan:
         if isinstance(recipe, LanguageRecipe):
             self.strategies = [name_of(strategy) for strategy in (*recipe.sampling, *recipe.reuse)]
         self.learning = (
-            self._resolved(recipe.part(LearnerSettings))
+            self._resolved(recipe.part(AllLearnerSettings))
             if isinstance(recipe, LanguageRecipe)
             else None
         )

@@ -33,10 +33,11 @@ from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.learner.multi_policy import MultiPolicyLearner
 from treadle.lm.metrics import reporting
 from treadle.lm.metrics.diagnoses import Diagnoses
+from treadle.lm.strategies.base import Strategy
 from treadle.lm.strategies.planner import Planner
-from treadle.lm.strategies.swarm import Exchange, Swarm
 from treadle.lm.strategies.worker import StrategyWorker
 from treadle.lm.trajectory import codec
+from treadle.runtime.extensions import extensions
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import PROBE, TRAIN, Group, Metrics, Work
 from treadle.runtime.machine import ProcessRole
@@ -94,7 +95,7 @@ FIXED_SETTINGS = (
     "seed",
     "lora_rank",
     "lora",
-    "critic_attention",
+    *extensions("fixed_setting"),
     "train_vision",
     "frozen",
     "past_of",
@@ -167,16 +168,9 @@ class LanguageDomain:
         split = TRAIN if work.split == PROBE else work.split
         return self.examples[split][work.row]
 
-    def join_swarm(self, exchange: Exchange) -> None:
-        tokenizer = model_files(model_name(self.recipe.model)).tokenizer
-        swarm = Swarm(
-            exchange,
-            tokenizer,
-            self.recipe.foreign_share,
-            uses_logprobs=self.recipe.correction == "f_tis",
-        )
-        swarm.run_context = self._run_context
-        self._strategies.append(swarm)
+    def add_strategy(self, strategy: Strategy) -> None:
+        strategy.run_context = self._run_context
+        self._strategies.append(strategy)
 
     def build_source(self, worker: Worker, warn: Warn) -> tuple[Source, Worker]:
         if not self._strategies:

@@ -13,9 +13,9 @@ from treadle.domains.language.inputs import Examples, model_files, model_name
 from treadle.domains.language.policies import policies_of
 from treadle.errors import UserError
 from treadle.lm.model.pins import current_pins, tokenizer_files, weight_files
+from treadle.provenance.changes import changed_weights
 from treadle.provenance.fingerprints import digest
 from treadle.provenance.named_files import file_digest
-from treadle.provenance.resuming import changed_weights
 from treadle.runtime.folder import INPUTS, RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.tasks.data.examples import Example
@@ -49,7 +49,7 @@ def refuse_another_base(
     """Refuse to go on from a checkpoint that only makes sense on weights which have since been replaced."""
     if not folder.steps_saved():
         return
-    for key in changed_weights(folder.facts(), facts):
+    for key in changed_weights(folder.metadata(), facts):
         if "teacher" not in key and _needs_its_starting_weights(recipe):
             raise UserError(
                 f"The weights of the {key} are not the ones that {folder.path} was started with, and its checkpoint "

@@ -1,7 +1,7 @@
 """Opens a language run: its inputs are checked before the slow imports that training needs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from treadle.config.recipe import LanguageRecipe
@@ -36,8 +36,8 @@ def open_language(
         from treadle.domains.language.domain import LanguageDomain
 
         domain = LanguageDomain(recipe, examples, code)
-        if recipe.peers or recipe.share_at:
-            from treadle.remote.swarm import Exchange
+        from treadle.domains.language.methods import open_added_strategies
 
-            domain.join_swarm(stack.enter_context(closing(Exchange(recipe, warn))))
+        for strategy in open_added_strategies(recipe, warn, stack):
+            domain.add_strategy(strategy)
         yield domain

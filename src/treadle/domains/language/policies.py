@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from treadle.config.layers import overlay, without_preset
-from treadle.config.recipe import EvalRecipe, LanguageRecipe
+from treadle.config.recipe import AllLearnerSettings, EvalRecipe, LanguageRecipe
 from treadle.config.validation import validate
 from treadle.domains.language.inputs import model_name
 from treadle.errors import UserError, did_you_mean
 from treadle.lm.presets import PRESETS
 from treadle.lm.settings import (
     DEFAULT_POLICY,
-    LearnerSettings,
     ModelSettings,
     PolicySettings,
     PromptSettings,
@@ -26,7 +25,7 @@ OF_THE_RUN = ("device", "dtype", "max_calls")
 OF_A_MODEL = tuple(
     key for key in ModelSettings.model_fields | PromptSettings.model_fields if key not in OF_THE_RUN
 )
-OF_A_LEARNER = (*LearnerSettings.model_fields, "staleness", "prompts_per_step")
+OF_A_LEARNER = (*AllLearnerSettings.model_fields, "staleness", "prompts_per_step")
 OF_A_PROVIDER = ("model", "system", "max_tokens", "stop", "base_url", "api_key_variable")
 OF_THE_PAST = ("past_of", "past_every", "past_versions")
 
@@ -125,7 +124,7 @@ def _recipe(
         dict.fromkeys(table, f"policies.{name}"),
         own.is_trained and isinstance(recipe, LanguageRecipe),
     )
-    keys = (*OF_A_MODEL, *LearnerSettings.model_fields, "temperature") if learns else OF_A_MODEL
+    keys = (*OF_A_MODEL, *AllLearnerSettings.model_fields, "temperature") if learns else OF_A_MODEL
     shared = {
         key: v.model_dump() if isinstance(v := getattr(recipe, key), Settings) else v
         for key in keys

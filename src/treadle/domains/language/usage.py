@@ -77,7 +77,7 @@ def _from_its_recipe(folder: Path) -> Usage | None:
     usage = Usage.of_run(prompts, validate(EvalSettings, stored.get("eval", {})))
 
     is_merged = folder.is_relative_to(run.model) and (run.adapter / policy).is_dir()
-    ran_in_bfloat16 = str(run.facts().get("hardware")).endswith("bfloat16")
+    ran_in_bfloat16 = str(run.metadata().get("hardware")).endswith("bfloat16")
     return usage.needing("bfloat16" if ran_in_bfloat16 and not is_merged else "float32")
 
 

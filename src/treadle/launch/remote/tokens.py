@@ -6,8 +6,9 @@ from treadle.config.files import StrPath
 from treadle.errors import UserError
 from treadle.remote.settings import NAME
 from treadle.remote.tokens import name_in, read_token, revoke, token_for
-from treadle.runtime.folder import RunFolder, StepLog
+from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.step_log import StepLog
 
 
 def issue_token(name: str) -> str:

@@ -32,6 +32,7 @@ from treadle.lm.rollout.worker import LanguageWorker, Split
 from treadle.lm.settings import MIN_TEMPERATURE, StrategySettings
 from treadle.provenance.run_folder import choose_folder
 from treadle.remote.settings import RemoteRunSettings
+from treadle.runtime.extensions import extensions
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN, Work
 from treadle.runtime.held_out import counting_excluded, lowest_reward
@@ -68,6 +69,7 @@ IDLE |= {
     "policies",
     *StrategySettings.model_fields,
     *RemoteRunSettings.model_fields,
+    *extensions("network_setting"),
 }
 IDLE |= {"workers", "max_workers", "learners", "ray", "cluster"}
 HELD_OUT_SECONDS = 3600
