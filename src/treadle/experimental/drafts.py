@@ -37,10 +37,11 @@ class DraftingEngine(LocalEngine[Batch]):
 
         samples = sample_next_tokens(due, logits)
         for generation, sampled in zip(due, samples, strict=True):
-            parent = parents.get(generation)
-            if parent is None:
+            if generation not in parents:
                 self.append(generation, sampled)
-            elif generation.tokens == parent.tokens and not parent.end_reason:
+                continue
+            parent = parents[generation]
+            if generation.tokens == parent.tokens and not parent.end_reason:
                 # Every token of this guess has come true, so the token after it counts.
                 parent.extras["drafted"] = parent.extras.get("drafted", 0) + 1
                 self.append(parent, sampled)

@@ -113,33 +113,13 @@ class LocalEngine(Generic[Batch]):
 
     takes_constraints = True
 
-    # BEGIN transitional
-    def __new__(cls, *args, dtype=None, tree=True, prepacks=True, **options):  # type: ignore
-        if dtype is None:
-            return super().__new__(cls)
-        from pkgutil import resolve_name as get
-
-        parity = get("treadle.lm.model.parity:Parity")(True, None if tree else "it cannot")
-        hardware = get("treadle.lm.model.hardware:Hardware")(args[0].device, dtype)
-        choose = get("treadle.lm.model.compute_paths:choose_paths")
-        paths = choose(args[0], parity, hardware, prepacks=prepacks)
-        kind = get("treadle.experimental.drafts:DraftingEngine")
-        build = get("treadle.lm.engine.build:build_local_engine")
-        return build(args[0], paths, engine_class=kind, **options)
-
-    # END transitional
     def __init__(
         self,
         runner: ModelRunner[Batch],
-        cache: KVCache[Batch] = None,  # type: ignore  # transitional
-        stop_checker: StopChecker = None,  # type: ignore  # transitional
-        max_running: int = 0,  # transitional
-        **old: object,  # transitional
+        cache: KVCache[Batch],
+        stop_checker: StopChecker,
+        max_running: int,
     ) -> None:
-        # BEGIN transitional
-        if old:
-            return
-        # END transitional
         self.runner = runner
         self.cache = cache
         self.scheduler = Scheduler(cache, max_running)

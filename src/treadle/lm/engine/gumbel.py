@@ -20,7 +20,6 @@ import torch.nn.functional as F
 from treadle.runtime.machine import to_device
 
 CHECKS_PER_TOKEN = 4
-WITNESSES = CHECKS_PER_TOKEN  # transitional
 MIN_CHECK_LOGPROB = -100.0
 
 
@@ -88,8 +87,6 @@ class GumbelMaxSampler:
         They tell one model from another even where both are certain of the token.
         """
         return self._block_logprobs.gather(1, self._checked_blocks).clamp(min=MIN_CHECK_LOGPROB)
-
-    witnesses = check_logprobs  # transitional
 
     def _token_scores(self, blocks: torch.Tensor) -> torch.Tensor:
         return self._blocks[self._rows, blocks] + self._token_noise

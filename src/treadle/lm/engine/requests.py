@@ -51,14 +51,6 @@ class Request:
     # Inputs of optional methods, by name. An engine ignores those that it does not know.
     extras: dict[str, Any] = field(default_factory=dict)
 
-    # BEGIN transitional
-    draft: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        if self.draft:
-            self.extras["draft"] = self.draft
-
-    # END transitional
     @cached_property
     def context_hash(self) -> int:
         """Return a number that requests with the same prompt share."""
@@ -88,11 +80,6 @@ class Generation:
         self.random = random.Random(self.request.seed)
         self._draws: list[float] = []
 
-    # BEGIN transitional
-    witnesses = property(lambda self: self.extras.get("check_logprobs", []))
-    drafted = property(lambda self: self.extras.get("drafted", 0))
-
-    # END transitional
     @property
     def tokens_left(self) -> int:
         """Return how many more tokens the request allows."""

@@ -61,7 +61,7 @@ class _Tile:
 class _KeyLayout(NamedTuple):
     """Where a batch's keys come from, and which query may see which."""
 
-    index: torch.Tensor  # into [slots * key heads, dim]
+    key_rows: torch.Tensor  # an index into [slots * key heads, dim]
     mask: torch.Tensor  # additive: [tiles, 1, queries, keys]
 
 
@@ -101,10 +101,10 @@ class TiledAttention:
         flat_values = values.flatten(0, 1)
 
         def attend_batch(batch: _TileBatch, batch_queries: torch.Tensor) -> torch.Tensor:
-            index, mask = self._key_layout(batch, keys, heads, window)
+            key_rows, mask = self._key_layout(batch, keys, heads, window)
             tiles = len(mask)
-            k = flat_keys.index_select(0, index).view(tiles, key_heads, batch.keys, -1)
-            v = flat_values.index_select(0, index).view(tiles, key_heads, batch.keys, -1)
+            k = flat_keys.index_select(0, key_rows).view(tiles, key_heads, batch.keys, -1)
+            v = flat_values.index_select(0, key_rows).view(tiles, key_heads, batch.keys, -1)
             q = batch_queries.view(tiles, key_heads, -1, dim)
             output = _masked_attention(q, k, v, mask, scale, softcap)
             return output.reshape(len(batch_queries), -1)
