@@ -10,7 +10,6 @@ from treadle.config.paths import tables_in
 from treadle.config.recipe import Recipe
 from treadle.errors import UserError
 from treadle.provenance.changes import (
-    changed_weights,  # noqa: F401
     is_missing_folder,
     read_stored_recipe,
 )

@@ -89,8 +89,6 @@ class RunFolder:
             return {}
         return recipe.get(FACTS, {})
 
-    facts = metadata
-
     def is_run(self) -> bool:
         """Say whether the folder holds a run.
 
@@ -143,8 +141,6 @@ class RunFolder:
     def model_metrics(self) -> Metrics:
         """Return the metrics of the step that `model/` holds, or nothing if there is no model."""
         return read_record(self.model)
-
-    exported = model_metrics
 
     def last_change(self) -> Metrics:
         """Return the last line of `changes.jsonl`, or nothing if scoring has never changed."""

@@ -151,4 +151,3 @@ TRACKERS: dict[str, Callable[[Path, dict[str, Any], int], Tracker]] = {
     "wandb": WeightsAndBiases,
     "trackio": Trackio,
 }
-_identity = tracker_id
