@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import sys
-from collections import defaultdict
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -103,16 +102,19 @@ class Subcommand(click.Command):
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """List the common settings, then the general flags, then the others by topic."""
-        records = defaultdict(list, {COMMON_TOPIC: [], GENERAL_TOPIC: []})
+        rows: dict[str, list[tuple[str, str]]] = {COMMON_TOPIC: [], GENERAL_TOPIC: []}
         for parameter in self.get_params(ctx):
+            row = parameter.get_help_record(ctx)
+            if row is None or not isinstance(parameter, click.Option):
+                continue
+            topic = GENERAL_TOPIC
             if isinstance(parameter, TopicOption):
-                records[parameter.topic].append(parameter.get_help_record(ctx))
-            elif isinstance(parameter, click.Option):
-                records[GENERAL_TOPIC].append(parameter.get_help_record(ctx))
-        for topic, topic_records in records.items():
-            if topic_records:
+                topic = parameter.topic
+            rows.setdefault(topic, []).append(row)
+        for topic, topic_rows in rows.items():
+            if topic_rows:
                 with formatter.section(topic):
-                    formatter.write_dl([record for record in topic_records if record])
+                    formatter.write_dl(topic_rows)
 
     def _check_flags(self, words: list[str]) -> None:
         """Refuse an unknown flag, and a flag that stands where another's value should.

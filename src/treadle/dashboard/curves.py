@@ -131,8 +131,8 @@ def extrapolation(curve: Curve) -> dict[str, Any] | None:
 
 def _best_on_grid(curve: Curve, log_bounds: np.ndarray) -> Sigmoid:
     """Return the sigmoid with the least squared error on a grid of middles and steepnesses."""
-    middle_axis = np.exp(np.linspace(*log_bounds[0], num=FIT_GRID_SIZE))
-    steepness_axis = np.exp(np.linspace(*log_bounds[1], num=FIT_GRID_SIZE))
+    log_axes = np.linspace(log_bounds[:, 0], log_bounds[:, 1], FIT_GRID_SIZE)  # [grid size, 2]
+    middle_axis, steepness_axis = np.exp(log_axes).T
     middle_grid, steepness_grid = np.meshgrid(middle_axis, steepness_axis)
     middles = middle_grid.reshape(-1, 1)  # [candidates, 1]
     steepnesses = steepness_grid.reshape(-1, 1)  # [candidates, 1]
