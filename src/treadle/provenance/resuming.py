@@ -9,10 +9,7 @@ from treadle.config.files import stored_values
 from treadle.config.paths import tables_in
 from treadle.config.recipe import Recipe
 from treadle.errors import UserError
-from treadle.provenance.changes import (
-    is_missing_folder,
-    read_stored_recipe,
-)
+from treadle.provenance.changes import is_missing_folder, read_stored_recipe
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.redaction import masked
 
