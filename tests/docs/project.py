@@ -84,9 +84,9 @@ def make():
     Path("pictures").mkdir()
     Image.new("RGB", (20, 20), "red").save("pictures/1.png")
     Path("recipe.toml").write_text(tomli_w.dumps(RECIPE | {"eval_data": "test.jsonl"}))
-    Path("pool.csv").write_text(dict(blocks(ROOT / "docs/remote.md"))["csv"])
+    Path("pool.csv").write_text(dict(blocks(ROOT / "docs/remote-workers.md"))["csv"])
     header, chance = (
-        dict(blocks(ROOT / "docs/logs.md"))["csv"].split()[0].split(","),
+        dict(blocks(ROOT / "docs/offline-data.md"))["csv"].split()[0].split(","),
         random.Random(0),
     )
     write_table(
