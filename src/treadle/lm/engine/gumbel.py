@@ -56,18 +56,22 @@ class GumbelMaxSampler:
         checked_blocks = integers[:, :CHECKS_PER_TOKEN].astype(np.int64) % whole_blocks
         self._checked_blocks = to_device(checked_blocks, device)
 
+        # `block_scores` [draws, blocks] decide the block, and the token noise the token in it.
         if is_greedy:
-            self._block_scores = self._blocks.amax(-1)[self._rows]
-            self._token_noise = torch.zeros_like(self._block_scores)
+            self.block_scores = self._blocks.amax(-1)[self._rows]
+            self._token_noise = torch.zeros_like(self.block_scores)
         else:
             uniform = (integers[:, CHECKS_PER_TOKEN:] + 0.5) / 2**32
             noise = to_device((-np.log(-np.log(uniform))).astype(np.float32), device)
             block_noise, self._token_noise = noise.split(side, dim=1)
-            self._block_scores = self._block_logprobs + block_noise
+            self.block_scores = self._block_logprobs + block_noise
 
     def sample(self) -> torch.Tensor:
         """Return the token that each draw gives: [draws]."""
-        blocks = self._block_scores.argmax(-1)
+        return self.sample_within(self.block_scores.argmax(-1))
+
+    def sample_within(self, blocks: torch.Tensor) -> torch.Tensor:
+        """Return the token that each draw gives within a given block: [draws]."""
         return blocks * self._side + self._token_scores(blocks).argmax(-1)
 
     def logprobs(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -77,7 +81,7 @@ class GumbelMaxSampler:
     def deficits(self, tokens: torch.Tensor) -> torch.Tensor:
         """Return how far each token, or its block, falls short of the largest score: [draws]."""
         blocks = tokens // self._side
-        block_deficits = _shortfall(self._block_scores, blocks)
+        block_deficits = _shortfall(self.block_scores, blocks)
         token_deficits = _shortfall(self._token_scores(blocks), tokens % self._side)
         return torch.maximum(block_deficits, token_deficits)
 

@@ -1,7 +1,7 @@
 """The cache and the runner for models that fail the parity check.
 
 Such a model runs with its own attention and its own cache. Generations of equal length run
-together as a cohort. Nothing is padded, since not every model ignores padding.
+together as a decode group. Nothing is padded, since not every model ignores padding.
 """
 
 import inspect
@@ -24,7 +24,7 @@ from treadle.lm.model.vision import ImageEncoder, inject_image_features
 
 
 @dataclass
-class Cohort:
+class DecodeGroup:
     """Generations of equal length, and the model's own cache for them."""
 
     # Each member's row of the cache. Members with the same tokens share a row for one pass.
@@ -39,15 +39,15 @@ class Cohort:
             generation.add_routes(routes[row, -unrecorded:])
 
 
-class CohortBatch(NamedTuple):
-    """One forward pass for one cohort."""
+class DecodeBatch(NamedTuple):
+    """One forward pass for one group."""
 
     tokens: list[list[int]]  # [rows, new tokens]
     logit_rows: list[int]  # for each member
-    cache_rows: list[int]  # the row of the cohort's caches that each row continues, if it has any
-    recorded_routes: list[np.ndarray]  # for each row, if the cohort has no caches yet
+    cache_rows: list[int]  # the row of the group's caches that each row continues, if it has any
+    recorded_routes: list[np.ndarray]  # for each row, if the group has no caches yet
     images: list[str]
-    cohort: Cohort  # where the pass leaves its keys and routes
+    group: DecodeGroup  # where the pass leaves its keys and routes
 
 
 class StockCache:
@@ -55,7 +55,7 @@ class StockCache:
 
     def __init__(self, budget: int) -> None:
         self._budget = budget  # tokens
-        self._cohorts: list[Cohort] = []
+        self._groups: list[DecodeGroup] = []
 
     def can_allocate(self, generations: Sequence[Generation], ahead: int) -> bool:
         """Return whether these fit with `ahead` more tokens each. Each holds its whole prompt."""
@@ -66,79 +66,79 @@ class StockCache:
 
     def extend(
         self, generations: Sequence[Generation]
-    ) -> tuple[list[Generation], list[CohortBatch]]:
-        """Return all generations, cohort by cohort, and one batch for each cohort."""
+    ) -> tuple[list[Generation], list[DecodeBatch]]:
+        """Return all generations, group by group, and one batch for each group."""
         # A model that returns no cache has to read all tokens again in every pass.
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.caches]
+        self._groups = [group for group in self._groups if group.caches]
         cached = set(self._members())
         newcomers_by_length = defaultdict(list)
         for generation in generations:
             if generation not in cached:
                 newcomers_by_length[_length(generation)].append(generation)
 
-        batches = [self._continue_cohort(cohort) for cohort in self._cohorts]
+        batches = [self._continue_group(group) for group in self._groups]
         for newcomers in newcomers_by_length.values():
-            batches.append(self._start_cohort(newcomers))
+            batches.append(self._start_group(newcomers))
         return self._members(), batches
 
     def fork(self, parent: Generation, child: Generation) -> None:
-        """Put the child on its parent's row. A longer child has to start a cohort of its own."""
+        """Put the child on its parent's row. A longer child has to start a group of its own."""
         if _length(child) != _length(parent):
             return
-        for cohort in self._cohorts:
-            if parent in cohort.rows:
-                cohort.rows[child] = cohort.rows[parent]
+        for group in self._groups:
+            if parent in group.rows:
+                group.rows[child] = group.rows[parent]
 
     def free(self, generation: Generation) -> None:
-        """Take a generation out of its cohort. The next pass drops its row."""
-        for cohort in self._cohorts:
-            cohort.rows.pop(generation, None)
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.rows]
+        """Take a generation out of its group. The next pass drops its row."""
+        for group in self._groups:
+            group.rows.pop(generation, None)
+        self._groups = [group for group in self._groups if group.rows]
 
     def clear(self) -> None:
         """Forget every token, and give the memory back."""
-        self._cohorts = []
+        self._groups = []
 
     def _members(self) -> list[Generation]:
-        return list(chain.from_iterable(cohort.rows for cohort in self._cohorts))
+        return list(chain.from_iterable(group.rows for group in self._groups))
 
-    def _start_cohort(self, generations: list[Generation]) -> CohortBatch:
+    def _start_group(self, generations: list[Generation]) -> DecodeBatch:
         """Read all tokens of these generations. Equal ones are read once."""
-        cohort = Cohort()
-        self._cohorts.append(cohort)
+        group = DecodeGroup()
+        self._groups.append(group)
         parents: dict[tuple[int, ...], Generation] = {}
         for generation in generations:
             key = tuple(identities(_all_tokens(generation), generation.routes))
             if key in parents:
                 self.fork(parents[key], generation)
             else:
-                cohort.rows[generation] = len(parents)
+                group.rows[generation] = len(parents)
                 parents[key] = generation
-        return CohortBatch(
+        return DecodeBatch(
             tokens=[_all_tokens(parent) for parent in parents.values()],
-            logit_rows=list(cohort.rows.values()),
+            logit_rows=list(group.rows.values()),
             cache_rows=[],
             recorded_routes=[parent.routes for parent in parents.values()],
             images=list(chain.from_iterable(parent.request.images for parent in parents.values())),
-            cohort=cohort,
+            group=group,
         )
 
-    def _continue_cohort(self, cohort: Cohort) -> CohortBatch:
+    def _continue_group(self, group: DecodeGroup) -> DecodeBatch:
         """Read each member's last token, in a row of its own."""
-        cache_rows = list(cohort.rows.values())
-        cohort.rows = {generation: row for row, generation in enumerate(cohort.rows)}
-        return CohortBatch(
-            tokens=[generation.tokens[-1:] for generation in cohort.rows],
-            logit_rows=list(cohort.rows.values()),
+        cache_rows = list(group.rows.values())
+        group.rows = {generation: row for row, generation in enumerate(group.rows)}
+        return DecodeBatch(
+            tokens=[generation.tokens[-1:] for generation in group.rows],
+            logit_rows=list(group.rows.values()),
             cache_rows=cache_rows,
             recorded_routes=[],
             images=[],
-            cohort=cohort,
+            group=group,
         )
 
 
 class StockRunner(BaseRunner):
-    """The `ModelRunner` for a `StockCache`. It runs the model once for each cohort."""
+    """The `ModelRunner` for a `StockCache`. It runs the model once for each group."""
 
     def __init__(
         self,
@@ -152,14 +152,14 @@ class StockRunner(BaseRunner):
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             self._options["logits_to_keep"] = 1
 
-    def run(self, batch: list[CohortBatch]) -> torch.Tensor:
-        """Return the logits [generations, vocabulary] of all cohorts' members."""
+    def run(self, batch: list[DecodeBatch]) -> torch.Tensor:
+        """Return the logits [generations, vocabulary] of all groups' members."""
         self.wake()
-        return torch.cat([self._run_cohort(cohort_batch) for cohort_batch in batch])
+        return torch.cat([self._run_group(group_batch) for group_batch in batch])
 
-    def _run_cohort(self, batch: CohortBatch) -> torch.Tensor:
-        cohort = batch.cohort
-        for cache in cohort.caches.values():
+    def _run_group(self, batch: DecodeBatch) -> torch.Tensor:
+        group = batch.group
+        for cache in group.caches.values():
             cache.reorder_cache(torch.tensor(batch.cache_rows, device=self.device))
         if self.routing:
             length = len(batch.tokens[0])
@@ -168,14 +168,14 @@ class StockRunner(BaseRunner):
         input_ids = torch.tensor(batch.tokens, device=self.device)
         tokens = list(chain.from_iterable(batch.tokens))
         with inject_image_features(self.image_encoder, self.model, tokens, batch.images, {}):
-            output = self.model(input_ids=input_ids, **cohort.caches, **self._options)
+            output = self.model(input_ids=input_ids, **group.caches, **self._options)
 
-        cohort.caches = {
+        group.caches = {
             name: value for name, value in output.items() if isinstance(value, transformers.Cache)
         }
         if self.routing:
             routes = self.routing.taken().unflatten(0, (len(batch.tokens), -1))
-            cohort.record_routes(routes.cpu().numpy())
+            group.record_routes(routes.cpu().numpy())
         return output.logits[batch.logit_rows, -1]
 
 

@@ -27,7 +27,7 @@ TOKENIZER_FILES = (
 )
 
 
-class FileStamp(NamedTuple):
+class WeightFileStamp(NamedTuple):
     """What shows that a file has been written to."""
 
     name: str
@@ -40,7 +40,7 @@ class ModelPins:
     """What is known of the models that a run has met, by their names."""
 
     revisions: dict[str, str] = field(default_factory=dict)  # the commit of each Hub id
-    stamps: dict[str, list[FileStamp]] = field(default_factory=dict)  # each folder's weights
+    stamps: dict[str, list[WeightFileStamp]] = field(default_factory=dict)  # each folder's weights
 
 
 _pins = ContextVar[ModelPins | None]("the pins of the run on this thread", default=None)
@@ -127,7 +127,7 @@ def refuse_changed_folder(name: str) -> None:
     stamps = []
     for path in weight_files(Path(name)):
         status = path.stat()
-        stamps.append(FileStamp(path.name, status.st_size, status.st_mtime_ns))
+        stamps.append(WeightFileStamp(path.name, status.st_size, status.st_mtime_ns))
     if not stamps:
         return
     first_stamps = current_pins().stamps.setdefault(name, stamps)

@@ -41,7 +41,7 @@ MAX_UNFUSED_KEYS = 4096
 PADDING = -1  # in place of a row
 
 
-class _Piece(NamedTuple):
+class _TilePiece(NamedTuple):
     """A span, or a part of a long one, within a tile."""
 
     first_row: int
@@ -53,7 +53,7 @@ class _Piece(NamedTuple):
 class _Tile:
     """Pieces that attend to one gathered set of keys."""
 
-    pieces: list[_Piece] = field(default_factory=list)
+    pieces: list[_TilePiece] = field(default_factory=list)
     queries: int = 0
     keys: int = 0
 
@@ -243,11 +243,11 @@ def _make_tiles(spans: Sequence[TokenSpan]) -> list[_Tile]:
             cost_joined = _cost(tile.queries + span.new, tile.keys + added_keys)
             cost_apart = _cost(tile.queries, tile.keys) + _cost(span.new, len(span.path))
             if cost_joined <= cost_apart:
-                tile.pieces.append(_Piece(row, span, shared))
+                tile.pieces.append(_TilePiece(row, span, shared))
                 tile.queries += span.new
                 tile.keys += added_keys
                 continue
-        tiles.append(_Tile([_Piece(row, span, 0)], queries=span.new, keys=len(span.path)))
+        tiles.append(_Tile([_TilePiece(row, span, 0)], queries=span.new, keys=len(span.path)))
     return tiles
 
 
