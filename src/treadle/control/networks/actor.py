@@ -1,7 +1,6 @@
 """The network that acts. It is all that workers get, and all that a run exports."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
@@ -104,10 +103,3 @@ def _unroll(
         memories.append(memory)
         memory = memory * keeps_memory
     return torch.cat(memories)
-
-
-def build_actors(*description: Any) -> dict[str, Actor]:
-    """Forward to `learners.registry`, until the control domain imports it from there."""
-    import pkgutil
-
-    return pkgutil.resolve_name("treadle.control.learners.registry:build_actors")(*description)
