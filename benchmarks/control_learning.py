@@ -1,4 +1,7 @@
-"""Train each control task with default settings on three seeds. Results gather in a file, from which --plot draws."""
+"""Train each control task with default settings on three seeds.
+
+Results gather in a file, from which --plot draws.
+"""
 
 import argparse
 import json
@@ -12,15 +15,11 @@ from control_speed import peer
 import treadle
 
 TOYS = Path(__file__).parents[1] / "tests/toys.py"
-SPREAD, RECALL = (
-    "mpe2.simple_spread_v4:parallel_env",
-    {"env": f"{TOYS}:Recall", "env_args": {"delay": 10}},
-)
-TASKS = {  # by chart and line
-    "CartPole-v1/ppo": {
-        "env": "CartPole-v1",
-        "env_steps": 299_008,
-    },  # the most whole steps within 300,000
+SPREAD = "mpe2.simple_spread_v4:parallel_env"
+RECALL = {"env": f"{TOYS}:Recall", "env_args": {"delay": 10}}
+# Each is named CHART/LINE. Odd numbers of steps are the most whole rollouts within a round number.
+TASKS = {
+    "CartPole-v1/ppo": {"env": "CartPole-v1", "env_steps": 299_008},
     "CartPole-v1/impala": {"env": "CartPole-v1", "algorithm": "impala", "env_steps": 299_008},
     "CartPole-v1/dqn": {"env": "CartPole-v1", "algorithm": "dqn"},
     "Pendulum-v1/sac": {"env": "Pendulum-v1", "algorithm": "sac"},
@@ -41,29 +40,22 @@ SB3_HOPPER = {
     "normalise": True,
 }
 SB3_SETTINGS = {"n_steps": 128, "batch_size": 128, "n_epochs": 10, "learning_rate": 5e-4}
-EPISODES, POINTS = 100, 40
+EPISODES = 100
+LONG_EPISODES = 20  # of CartPole and Hopper
+POINTS = 40  # of each curve
 
 
 def measure(task, seed, peer_python):
+    """Train once, and return the final score and the curve of training's returns."""
     if not TASKS[task]:
-        job = SB3_HOPPER | {
-            "settings": SB3_SETTINGS,
-            "env_steps": 999_424,
-            "seed": seed,
-            "episodes": 20,
-        }
-        return peer(peer_python, job)
+        job = {"settings": SB3_SETTINGS, "env_steps": 999_424, "episodes": LONG_EPISODES}
+        return peer(peer_python, SB3_HOPPER | job | {"seed": seed})
+    episodes = LONG_EPISODES if task.startswith(("Hopper", "CartPole")) else EPISODES
     with tempfile.TemporaryDirectory() as folder:
-        steps = treadle.train(
-            **TASKS[task], seed=seed, eval_episodes=0, threads=1, out=folder
-        ).metrics
-        reward = treadle.evaluate(
-            folder, episodes=20 if "Hopper" in task or "Pole" in task else EPISODES
-        )["reward"]
-    return {
-        "reward": reward,
-        "curve": [(s["env_steps"], s["reward"]) for s in steps if s["reward"] is not None],
-    }
+        run = treadle.train(**TASKS[task], seed=seed, eval_episodes=0, threads=1, out=folder)
+        lines = [line for line in run.metrics if line["reward"] is not None]
+        reward = treadle.evaluate(folder, episodes=episodes)["reward"]
+    return {"reward": reward, "curve": [(line["env_steps"], line["reward"]) for line in lines]}
 
 
 def plot(results, path):

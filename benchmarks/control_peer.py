@@ -1,8 +1,10 @@
-"""Train with Stable-Baselines3 or SBX, in their own environment. The last line printed is JSON."""
+"""Train with Stable-Baselines3 or SBX, in their own environment. The last output line is JSON."""
 
 import argparse
+import importlib
 import json
 import time
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +12,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
+
+
+class Mark(NamedTuple):
+    """Where a run stood as a rollout started."""
+
+    env_steps: int
+    seconds: float
+    reward: float | None  # the mean of the last ten returns
 
 
 class Clock(BaseCallback):
@@ -24,9 +34,8 @@ class Clock(BaseCallback):
 
     def _on_rollout_start(self):
         returns = [episode["r"] for episode in list(self.model.ep_info_buffer)[-10:]]
-        self.marks.append(
-            (self.model.num_timesteps, time.perf_counter(), np.mean(returns) if returns else None)
-        )
+        reward = np.mean(returns) if returns else None
+        self.marks.append(Mark(self.model.num_timesteps, time.perf_counter(), reward))
 
 
 def main():
@@ -34,15 +43,17 @@ def main():
     parser.add_argument("job", type=json.loads)
     job = parser.parse_args().job
     torch.set_num_threads(job.get("threads", 1))
-    seed, normalise = job.get("seed", 0), job.get("normalise", False)
+    seed = job.get("seed", 0)
+    normalise = job.get("normalise", False)
     env = make_vec_env(job["env"], job["num_envs"], seed=seed)
-    env = VecNormalize(env) if normalise else env
-    model = getattr(__import__(job["package"]), job["algorithm"])(
-        "MlpPolicy", env, seed=seed, **job["settings"]
-    )
-    model.learn(job["env_steps"], clock := Clock())
-    first, *_, last = [mark for mark in clock.marks if mark[0] >= job.get("untimed", 0)]
-    result = {"steps_a_second": (last[0] - first[0]) / (last[1] - first[1])}
+    if normalise:
+        env = VecNormalize(env)
+    algorithm = getattr(importlib.import_module(job["package"]), job["algorithm"])
+    model = algorithm("MlpPolicy", env, seed=seed, **job["settings"])
+    clock = Clock()
+    model.learn(job["env_steps"], clock)
+    first, *_, last = [mark for mark in clock.marks if mark.env_steps >= job.get("untimed", 0)]
+    result = {"steps_a_second": (last.env_steps - first.env_steps) / (last.seconds - first.seconds)}
     if job.get("episodes"):
         trial = make_vec_env(job["env"], 1, seed=seed + 1000)
         if normalise:

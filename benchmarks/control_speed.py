@@ -1,4 +1,7 @@
-"""Environment steps a second against Stable-Baselines3 and SBX, back to back, with equal networks and batches."""
+"""Measure environment steps a second against Stable-Baselines3 and SBX.
+
+They run back to back, with equal networks and batches.
+"""
 
 import argparse
 import json
@@ -11,19 +14,11 @@ from statistics import median
 import treadle
 
 PEER = Path(__file__).with_name("control_peer.py")
-PPO = {
-    "n_steps": 128,
-    "batch_size": 512,
-    "n_epochs": 4,
-    "learning_rate": 1e-3,
-}  # Treadle's defaults
+# These are Treadle's defaults.
+PPO = {"n_steps": 128, "batch_size": 512, "n_epochs": 4, "learning_rate": 1e-3}
+# The untimed environment steps cover warming up and compiling.
 CARTPOLE = {"env": "CartPole-v1", "num_envs": 16, "env_steps": 200_000, "untimed": 10_000}
-PENDULUM = {
-    "env": "Pendulum-v1",
-    "num_envs": 1,
-    "env_steps": 4000,
-    "untimed": 1500,
-}  # past warm-up and compiling
+PENDULUM = {"env": "Pendulum-v1", "num_envs": 1, "env_steps": 4000, "untimed": 1500}
 
 
 def sac(steps_between_updates):
@@ -62,7 +57,7 @@ def peer(python, job):
 
 
 def ours(algorithm, job, threads):
-    """Logging included. Steps on which a vector environment only resets do not count."""
+    """Return Treadle's rate, with logging. Steps on which a vector only resets do not count."""
     with tempfile.TemporaryDirectory() as folder:
         flags = {
             "env": job["env"],
@@ -102,15 +97,16 @@ def main():
     arguments = parser.parse_args()
     for algorithm in arguments.algorithms:
         job, peers = CONTESTS[algorithm]
-        own_threads = {f"Treadle, threads={threads}": threads for threads in THREADS[algorithm]}
-        rates = {name: [] for name in (*own_threads, *peers)}
+        treadle_threads = {f"Treadle, threads={threads}": threads for threads in THREADS[algorithm]}
+        rates = {name: [] for name in (*treadle_threads, *peers)}
         for _ in range(arguments.rounds):
-            for name, threads in own_threads.items():
+            for name, threads in treadle_threads.items():
                 rates[name].append(round(ours(algorithm, job, threads)))
-            for name, own in peers.items():
-                rates[name].append(round(peer(arguments.peer_python, own)["steps_a_second"]))
-        best, theirs = (max(median(rates[name]) for name in side) for side in (own_threads, peers))
-        ratio = best / theirs
+            for name, peer_job in peers.items():
+                rates[name].append(round(peer(arguments.peer_python, peer_job)["steps_a_second"]))
+        treadle_best = max(median(rates[name]) for name in treadle_threads)
+        peer_best = max(median(rates[name]) for name in peers)
+        ratio = treadle_best / peer_best
         print(
             json.dumps({"algorithm": algorithm, **rates, "ratio_of_medians": round(ratio, 2)}),
             flush=True,
