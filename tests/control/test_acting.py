@@ -43,6 +43,7 @@ def test_a_policy_refuses_what_is_not_finite_and_keeps_its_memory(policy, broken
     assert [first, policy.act(SEEN)] == expected
 
 
+@pytest.mark.slow
 def test_an_onnx_file_takes_parts_of_any_name_and_reads_what_is_not_finite_as_the_mean(
     policy, tmp_path
 ):

@@ -217,6 +217,7 @@ def test_the_latest_of_stacked_masks_counts_and_an_empty_last_one_forbids_nothin
     )
 
 
+@pytest.mark.slow
 def test_atari_is_preprocessed():
     frames = (
         collect(env="ALE/Pong-v5", atari=True, size=1, steps=2)[0]

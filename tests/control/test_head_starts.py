@@ -1,5 +1,6 @@
 """Models, demonstrations, guides, teachers and stages."""
 
+import contextlib
 import shutil
 import subprocess
 import sys
@@ -34,18 +35,22 @@ ONLINE = {
 SWING = {"env": "Pendulum-v1", "max_episode_steps": 10}
 
 
+@pytest.fixture(scope="module")
+def offline_project(tmp_path_factory):
+    """A log and a run that learned from it, moved so that the run's recipe no longer finds it."""
+    folder = tmp_path_factory.mktemp("offline")
+    with contextlib.chdir(folder):
+        treadle.evaluate(lambda seen: -seen[2], **SWING, episodes=5, noise=0.3, record="log")
+        settings = {"algorithm": "rebrac", "steps": 2, "lr": 0.01, "keep_best": "last"}
+        treadle.train(**SWING | QUICK | settings, data="log", out="offline")
+    return folder.rename(folder.with_name(f"{folder.name}-moved"))
+
+
 @pytest.fixture
-def offline():
-    treadle.evaluate(lambda seen: -seen[2], **SWING, episodes=5, noise=0.3, record="log")
-    return treadle.train(
-        **SWING | QUICK,
-        data="log",
-        algorithm="rebrac",
-        steps=2,
-        lr=0.01,
-        keep_best="last",
-        out="offline",
-    )
+def offline(offline_project):
+    """The test's own copies of `log` and of the run `offline`."""
+    shutil.copytree(offline_project, Path.cwd(), dirs_exist_ok=True)
+    return treadle.Run(Path("offline").resolve())
 
 
 def checkpoint(run):
@@ -67,6 +72,7 @@ def batches(monkeypatch):
     return rewards
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "td3"])
 def test_a_warm_start_keeps_actor_and_critic_and_drops_the_data(offline, algorithm):
     shutil.rmtree("log")
@@ -89,6 +95,7 @@ def test_a_warm_start_keeps_actor_and_critic_and_drops_the_data(offline, algorit
     assert "demonstrations" not in treadle.resume(run, steps=3).metrics[-1]
 
 
+@pytest.mark.slow
 def test_an_actor_that_comes_without_a_critic_waits_for_the_new_one(offline):
     cloned = treadle.train(**SWING | QUICK, data="log", algorithm="bc", steps=1)
     for model, waits in [(cloned, True), (offline, False)]:
@@ -108,6 +115,7 @@ def test_half_of_each_batch_is_demonstrations(batches):
     assert treadle.load(run).settings.normalise_critics
 
 
+@pytest.mark.slow
 def test_what_a_person_did_is_kept_as_demonstrations_when_the_replay_has_moved_on(batches):
     settings = QUICK | ONLINE | {"algorithm": "sac", "rollout_steps": 12, "replay_size": 400}
     run = treadle.train(env=toys.Overridden, steps=3, **settings)
@@ -151,6 +159,7 @@ class Counter:
         return self.steps % 2
 
 
+@pytest.mark.slow
 def test_a_guide_hands_over_ever_earlier_until_the_policy_finds_the_way_alone():
     settings = {"algorithm": "dqn", "hidden": [32], "lr": 0.01, "gamma": 0.8, "tau": 0.2}
     settings |= {"n_step": 1, "exploration_steps": 500}
@@ -173,6 +182,7 @@ def test_a_guide_hands_over_ever_earlier_until_the_policy_finds_the_way_alone():
     assert Counter.calls == calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 4])
 def test_a_guide_stays_while_the_policy_falls_short(staleness):
     settings = QUICK | ONLINE | {"algorithm": "dqn", "rollout_steps": 60, "update_ratio": 0.01}
@@ -181,6 +191,7 @@ def test_a_guide_stays_while_the_policy_falls_short(staleness):
     assert {line["guided_steps"] for line in run.metrics} == {54}
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_a_teacher_who_saw_more_and_ppo_goes_on_from_it():
     stages = [
         {"name": "teacher", "steps": 25},
@@ -219,6 +230,7 @@ def test_a_run_in_stages_can_be_moved():
     assert same_checkpoints(treadle.resume("here", steps=3), "gone")
 
 
+@pytest.mark.slow
 def test_finding_a_state_again_asks_a_guide_only_where_it_played():
     """`Counter` raises off its own way."""
     settings = (
@@ -233,6 +245,7 @@ def test_finding_a_state_again_asks_a_guide_only_where_it_played():
     assert same_checkpoints(treadle.resume("run", env=toys.Corridor, guide=Counter, steps=8), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [0, 1])
 @pytest.mark.parametrize("role", ["teacher", "guide"])
 def test_a_controller_is_not_asked_about_an_episode_that_is_over(role, processes):
@@ -253,6 +266,7 @@ def test_a_controller_is_not_asked_about_an_episode_that_is_over(role, processes
     assert last.get("imitation_loss", 0) < np.log(4)
 
 
+@pytest.mark.slow
 def test_a_controller_teaches_choices():
     run = treadle.train(
         env=toys.Corridor, algorithm="distill", teacher=f"{TOYS}:way_out", steps=12, lr=0.01
@@ -261,6 +275,7 @@ def test_a_controller_teaches_choices():
     assert run.metrics[-1]["eval_reward"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
@@ -300,6 +315,7 @@ def test_a_start_that_does_not_fit_is_refused_before_anything_is_written(
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_in_every_stage_ends_as_an_uninterrupted_one(offline):
     Path("guide.py").write_text("def damp(seen):\n    return -seen[2]")
     online = ONLINE | {"algorithm": "sac", "update_ratio": 1, "steps": 25}
@@ -332,6 +348,7 @@ def test_a_run_that_is_killed_in_every_stage_ends_as_an_uninterrupted_one(offlin
     assert same_checkpoints("run/stages/jsrl", "whole/stages/jsrl")
 
 
+@pytest.mark.slow
 def test_the_example(capsys):
     assert main(["init", "dock"]) == 0
     command = next(
@@ -380,6 +397,7 @@ def test_actions_keep_their_pace_without_drifting_or_hurrying(monkeypatch):
     assert envs.take_gaps() == pytest.approx([0.1, 0.1, 0.12, 0.08, 0.5, 0.1, 0.1])
 
 
+@pytest.mark.slow
 def test_under_a_control_rate_the_actor_goes_on_while_the_learner_is_stuck(monkeypatch):
     steps, learn = [], OffPolicy.learn
 
@@ -396,12 +414,14 @@ def test_under_a_control_rate_the_actor_goes_on_while_the_learner_is_stuck(monke
     assert last["control_rate"] < 210
 
 
+@pytest.mark.slow
 def test_a_rate_that_the_environment_cannot_keep_is_warned_of():
     slow = {"env": toys.Faulty, "env_args": {"fault": "slow"}}
     run = treadle.train(**slow, control_rate=2000, num_envs=1, rollout_steps=8, steps=2)
     assert warned(run, "misses its control_rate") == 1
 
 
+@pytest.mark.slow
 def test_no_stage_moves_a_paced_machine_unasked(offline):
     steps = []
     counted = lambda: toys.Changed(gym.make("Pendulum-v1"), lambda *step: steps.append(1) or step)  # noqa: E731

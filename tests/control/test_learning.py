@@ -13,6 +13,8 @@ import treadle
 from treadle.control.networks.mlp import MLP
 from treadle.experimental import mrq
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"hidden": [16], "lr": 1e-2, "num_envs": 4, "rollout_steps": 16, "eval_episodes": 0}
 REPLAY = {"learning_starts": 64, "minibatch_size": 32, "update_ratio": 0.25, "tau": 0.2}
 
@@ -46,7 +48,10 @@ def value_of_a_state(algorithm, **env_args):
         {key: saved[prefix + key].view_as(own) for key, own in network.state_dict().items()}
     )
     action = treadle.load(run).act(np.ones(1)).tolist() if twins else []
-    return network.plain_forward(torch.tensor([[1.0, *action]])).max().item()
+    inputs = torch.tensor([[1.0, *action]])
+    if twins:
+        inputs = inputs.expand(2, -1, -1)
+    return network.plain_forward(inputs).max().item()
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "td3", "dqn"])

@@ -39,6 +39,7 @@ def test_cloning_takes_the_mean_of_quantities_and_the_most_common_choice():
     assert action_of(data=data, algorithm="bc", action_range=[], steps=4) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("imitation_coef", "rewards"), [(1, 3 + ACTIONS), (2, 1e-6 * (ACTIONS - 500))]
 )
@@ -54,6 +55,7 @@ def test_rebrac_weighs_the_value_against_the_distance_from_the_log_each_in_its_s
     assert found == pytest.approx(best, abs=0.04)
 
 
+@pytest.mark.slow
 def test_rebracs_critic_pays_for_straying_from_the_next_logged_action():
     """The first state leads to a second, where the log's actions are -1 and 1. The actor is held between them."""
     data = {
@@ -84,6 +86,7 @@ def learned_actions(algorithm, actions, rewards, states=STATES, **settings):
     return policy.act(states[:, None])[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["rebrac", "iql"])
 def test_a_log_teaches_the_same_in_any_units(algorithm):
     actions = STATES / 2 + np.random.default_rng(0).uniform(-0.3, 0.3, 200)
@@ -94,6 +97,7 @@ def test_a_log_teaches_the_same_in_any_units(algorithm):
     assert (scaled - 2e4) / 1e4 == pytest.approx(plain, abs=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["bc", "rebrac", "iql"])
 def test_a_controller_that_never_explored_and_used_little_of_its_range_is_kept(algorithm):
     """Rewards rise with the state and so with the action, which a critic can take for the action's doing."""
@@ -102,6 +106,7 @@ def test_a_controller_that_never_explored_and_used_little_of_its_range_is_kept(a
     assert abs(found - actions).mean() < 0.5
 
 
+@pytest.mark.slow
 def test_iql_values_a_state_by_its_expectile_and_imitates_by_advantage():
     """A first step leads to the shot, so half of the targets are that state's value."""
     data = {
@@ -129,6 +134,7 @@ def test_the_bounds_on_values_count_a_terminal_reward_once():
     assert value_bounds(rewards, terminated, 0.9) == pytest.approx((-10, 50))
 
 
+@pytest.mark.slow
 def test_rebrac_learns_no_value_beyond_what_the_rewards_allow():
     """The log only has actions near 0, and a plain critic would extrapolate their slope."""
     data = {
@@ -149,6 +155,7 @@ def test_rebrac_learns_no_value_beyond_what_the_rewards_allow():
     assert 1 < run.metrics[-1]["value"] < 1 / 0.3
 
 
+@pytest.mark.slow
 def test_values_that_diverge_end_the_run_on_the_last_sound_policy(capsys):
     data = {"obs": STATES, "action": STATES, "reward": STATES, "terminated": np.zeros(200)}
     settings = {
@@ -223,6 +230,7 @@ def test_evaluations_of_another_length_show_no_return_of_the_data():
     assert treadle.evaluate(run, episodes=1, max_episode_steps=5)["data_reward"] == 22.5
 
 
+@pytest.mark.slow
 def test_the_length_has_a_default_and_an_environment_adds_evaluations():
     treadle.evaluate(toys.way_out, env=toys.Corridor, episodes=2, record="log")
     assert treadle.check(data="log", algorithm="bc")["steps"] == 400

@@ -43,6 +43,7 @@ def train(env, **settings):
     return treadle.train(env=env, **QUICK | settings)
 
 
+@pytest.mark.slow
 def test_the_example_from_init_to_onnx(capsys):
     def result(*words):
         assert main([*words, "--json"]) == 0
@@ -101,6 +102,7 @@ def test_evaluation_is_what_a_users_own_loop_gets():
         treadle.evaluate("run", env="MountainCarContinuous-v0")
 
 
+@pytest.mark.slow
 def test_an_environment_that_is_named_again_keeps_its_arguments():
     """An episode of `Constant` returns 4, or with its trap -2, or 1 if it terminates."""
     Path("mine.py").write_text("from toys import Constant")
@@ -129,6 +131,7 @@ def test_an_environment_that_is_named_again_keeps_its_arguments():
     assert treadle.evaluate("file", env="other/mine.py:Constant", episodes=1)["reward"] == -2
 
 
+@pytest.mark.slow
 def test_a_moved_project_brings_its_encoder_to_a_run_that_starts_from_its_policy():
     Path("old").mkdir()
     Path("old/own.py").write_text("from control.test_runs import Sums")
@@ -166,6 +169,7 @@ class Sums(torch.nn.Module):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings", "inputs"),
     [
@@ -199,6 +203,7 @@ def test_onnx_runtime_acts_as_the_policy_does(env, settings, inputs):
         treadle.export("run", "policy.onnx")
 
 
+@pytest.mark.slow
 def test_an_encoder_from_python_is_trained_and_asked_for_again():
     runs = [
         train(toys.Spaces, env_args={"sees": "nested"}, encoder=Sums, lr=lr, out=f"{lr}")
@@ -270,6 +275,7 @@ def test_a_file_that_trains_when_imported_is_refused():
         train("script.py:make")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "processes", "words"),
     [
@@ -321,6 +327,7 @@ def test_an_environment_is_not_used_twice():
         train(lambda: gym.Wrapper(env))
 
 
+@pytest.mark.slow
 def test_a_rollout_that_cannot_end_in_time_stops_the_run():
     with pytest.raises(treadle.RunFailed, match="outlasted group_timeout"):
         train(
@@ -341,6 +348,7 @@ def test_a_vector_environment_that_hides_its_mode_is_warned_of():
     assert "autoreset_mode" in treadle.check(env=make)["warnings"][0]
 
 
+@pytest.mark.slow
 def test_slow_environments_get_subprocesses():
     train(toys.Faulty, env_args={"fault": "slow"}, rollout_steps=40)
     assert len({episode["logged"]["log/process"] for episode in episodes("run")}) == 2
@@ -366,6 +374,7 @@ def test_a_gradient_that_is_not_finite_is_not_applied():
     assert warned(treadle.Run(Path("run")), "was skipped") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
@@ -404,6 +413,7 @@ def test_a_resume_keeps_what_shapes_the_networks():
     assert len(train("CartPole-v1", resume=True, steps=3, staleness=1, cohorts=2).metrics) == 3
 
 
+@pytest.mark.slow
 def test_a_control_run_imports_no_language_model():
     code = "import sys, treadle; treadle.load(treadle.train(env='CartPole-v1', steps=1)); print(*sys.modules)"
     modules = subprocess.run(

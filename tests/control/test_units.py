@@ -45,6 +45,7 @@ class Gauge(gym.Env):
         return self.shown(self.reading), reward, self.np_random.random() < 0.5, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "dqn", "mrq"])
 def test_replay_learns_the_same_in_any_units(algorithm, monkeypatch):
     monkeypatch.setattr(mrq, "PERIOD", 8)
