@@ -419,9 +419,6 @@ def test_a_control_run_imports_no_language_model():
     modules = subprocess.run(
         [sys.executable, "-c", code], check=True, capture_output=True, text=True
     ).stdout.split()
-    only_settings = {
-        f"treadle.lm.{name}" for name in ("model_pins", "presets", "settings", "usage")
-    }
-    assert {
-        name for name in modules if name.startswith(("transformers", "treadle.lm."))
-    } <= only_settings
+    light_modules = {"presets", "settings", "model", "model.usage"}
+    imported = {name for name in modules if name.startswith(("transformers", "treadle.lm."))}
+    assert imported <= {f"treadle.lm.{name}" for name in light_modules}
