@@ -30,13 +30,13 @@ The sections from "The environment" to "Updating the policy" are for [control ru
 those before them for language models, and those after them for both. Any that are headed
 "Experimental" are for language models, and have shown no measured gain. A control setting applies
 only to the algorithms that have a default for it.
-[Continuous actions, images](control.md#algorithms) and [head starts](head-starts.md) change some
+[Continuous actions, images](control.md#algorithms) and [head starts](warm-starts.md) change some
 defaults.
 
 `treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, those of `[eval]`
 without their prefix, as in `--samples 8`, and [`--pass-threshold`](getting-started.md#evaluate).
 For a control run it takes those of the environment, `seed`, `control_rate`, `--episodes`,
-`--video`, and [`--record` and `--noise`](offline.md#recording).
+`--video`, and [`--record` and `--noise`](offline-rl.md#recording).
 `treadle serve --help` lists [a server's](serving.md)."""
 
 TABLE_HEADER = "| Setting | Default | Meaning |\n|---|---|---|"
