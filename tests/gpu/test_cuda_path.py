@@ -6,7 +6,7 @@ import torch
 from gradients import applied_gradient, naive_gradient, varied_groups
 
 import treadle
-from treadle.lm.engine import trie
+from treadle.lm.engine import tree_cache
 from treadle.lm.engine.graphs import Capturer
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.model.attention import flash
@@ -74,7 +74,7 @@ def test_decoding_replays_few_graphs_while_the_cache_grows_and_weights_change(
 ):
     captures, capture = [], Capturer.capture
     monkeypatch.setattr(Capturer, "capture", lambda *args: captures.append(1) or capture(*args))
-    monkeypatch.setattr(trie, "FIRST_CAPACITY", 128)
+    monkeypatch.setattr(tree_cache, "FIRST_CAPACITY", 128)
     (dtype, tolerance), stock = precision(device), tiny.model(architecture, **MODELS[architecture])
     engine = tiny.engine(copy.deepcopy(stock).to(device), dtype=dtype, end_tokens=())
     for step in (1, 2):

@@ -8,7 +8,7 @@ import torch
 
 from treadle import RunFailed
 from treadle.experimental.drafts import DraftingEngine
-from treadle.lm.engine import build, trie
+from treadle.lm.engine import build, tree_cache
 from treadle.lm.engine.requests import Generation, Request, Sampling, StopChecker
 from treadle.lm.engine.sampling import sample
 from treadle.lm.engine.versioned import VersionedModel
@@ -63,7 +63,7 @@ def test_greedy_sampling_is_transformers_generate(architecture):
 def test_requests_that_join_and_leave_at_random_under_a_small_cache(
     architecture, seed, monkeypatch
 ):
-    monkeypatch.setattr(trie, "FIRST_CAPACITY", 16)
+    monkeypatch.setattr(tree_cache, "FIRST_CAPACITY", 16)
     monkeypatch.setitem(build.PREFILL_TOKENS, "cpu", 9)
     rng, model = random.Random(seed), tiny.model(architecture)
     engine, generations = tiny.engine(model, cache_tokens=120), []

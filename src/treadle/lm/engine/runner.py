@@ -49,8 +49,8 @@ class BaseRunner:
         self._weights = VersionedModel(model, paths.dtype)
         self.model = unwrapped(self._weights.model)
         self.device = self.model.device
-        self.paths = paths
         paths.install(self.model)
+        self._prepacks = paths.prepacking.is_on
         self.routing = Routing(self.model, experts) if experts else None
         self.image_encoder = image_encoder
         self._awake: ExitStack | None = None
@@ -68,7 +68,7 @@ class BaseRunner:
             # CUDA graphs keep a memory pool of their own, which the learner cannot draw on.
             torch.cuda.empty_cache()
             self._awake.callback(torch.cuda.empty_cache)
-        if self.paths.prepacking.is_on:
+        if self._prepacks:
             self._awake.enter_context(prepacked(self.model))
 
     def sleep(self) -> None:
@@ -95,7 +95,8 @@ class TreeRunner(BaseRunner):
     ) -> None:
         super().__init__(model, paths, experts, image_encoder)
         self._store = store
-        self._graphs = GraphCache(self.device)
+        self._use_flash = paths.flash.is_on
+        self._graphs = GraphCache(self.device) if paths.cuda_graphs.is_on else None
         self._image_features: Features = {}
 
     def run(self, batch: TreeBatch) -> torch.Tensor:
@@ -105,8 +106,8 @@ class TreeRunner(BaseRunner):
             lengths = [span.new for span in batch.spans]
             self.routing.replay(list(zip(batch.recorded_routes, lengths, strict=True)), self.device)
 
-        if batch.only_decodes and self.paths.cuda_graphs.is_on and self._graphs.are_possible:
-            logits = self._replay_graph(batch)
+        if self._graphs and self._graphs.are_possible and batch.only_decodes:
+            logits = self._replay_graph(self._graphs, batch)
             rows = batch.logit_rows
         else:
             # Generations that agree so far share a row, whose logits are computed once.
@@ -119,24 +120,30 @@ class TreeRunner(BaseRunner):
 
     def sleep(self) -> None:
         """Free whatever the next pass can rebuild."""
-        self._graphs.clear()
+        if self._graphs:
+            self._graphs.clear()
         self._image_features = {}
         super().sleep()
 
     def take_notices(self) -> list[str]:
         """Return what the user should be told, once."""
-        return self._graphs.take_notices()
+        if self._graphs:
+            return self._graphs.take_notices()
+        return []
 
     def _run_eagerly(self, batch: TreeBatch, rows: np.ndarray) -> torch.Tensor:
         """Return the logits at these rows of the batch."""
         plan = self._plan(batch.tokens, batch.spans)
         slots = self._new_slots(batch.spans)
+        device_rows = to_device(rows, self.device)
+        if not batch.images:
+            return self._forward(plan, slots, device_rows, batch.decode_buffer)
         with inject_image_features(
             self.image_encoder, self.model, batch.tokens, batch.images, self._image_features
         ):
-            return self._forward(plan, slots, to_device(rows, self.device), batch.decode_buffer)
+            return self._forward(plan, slots, device_rows, batch.decode_buffer)
 
-    def _replay_graph(self, batch: TreeBatch) -> torch.Tensor:
+    def _replay_graph(self, graphs: GraphCache, batch: TreeBatch) -> torch.Tensor:
         """Return the logits of every token of the batch, followed by those of padding."""
         # The last token is repeated up to a power of two, so that few shapes need a graph.
         size = round_up(max(MIN_GRAPH_TOKENS, len(batch.tokens)), steps=1)
@@ -145,7 +152,7 @@ class TreeRunner(BaseRunner):
         plan = self._plan(batch.tokens + batch.tokens[-1:] * padding, spans)
         slots = self._new_slots(spans)
         rows = torch.arange(size, device=self.device)
-        return self._graphs.run(
+        return graphs.run(
             lambda: self._forward(plan, slots, rows, decode_buffer=None),
             inputs=[plan.tokens_and_depths, slots, rows, *plan.flash.index_tensors],
             constants=plan.flash.key_limits,
@@ -153,8 +160,7 @@ class TreeRunner(BaseRunner):
         )
 
     def _plan(self, tokens: list[int], spans: list[TokenSpan]) -> AttentionPlan:
-        use_flash = self.paths.flash.is_on
-        return AttentionPlan(tokens, spans, self.device, use_flash=use_flash, pad_keys=True)
+        return AttentionPlan(tokens, spans, self.device, use_flash=self._use_flash, pad_keys=True)
 
     def _new_slots(self, spans: list[TokenSpan]) -> torch.Tensor:
         """Return the cache slot of each new token: [tokens]."""

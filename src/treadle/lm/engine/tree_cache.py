@@ -1,4 +1,8 @@
-"""The KV cache as a tree, in which any prefix that generations share is computed once."""
+"""The KV cache as a tree, in which any prefix that generations share is computed once.
+
+A trie gives each distinct token one slot, so a sequence of tokens is a path of slots from the root.
+The trie holds only these numbers. The keys and values themselves are in a `KVStore`, by slot.
+"""
 
 from collections.abc import Sequence
 
@@ -7,13 +11,14 @@ import torch
 
 from treadle.lm.engine.requests import Generation
 from treadle.lm.engine.runner import TreeBatch
-from treadle.lm.engine.trie import SlotTrie
 from treadle.lm.model.attention.cached import KVStore
 from treadle.lm.model.attention.cpu_decode import DecodeKVBuffer
 from treadle.lm.model.attention.spans import TokenSpan
 from treadle.lm.model.routing import identities
 from treadle.runtime.machine import to_device
 
+ROOT = -1  # in place of a slot
+FIRST_CAPACITY = 4096  # slots
 EMPTY_PATH = np.empty(0, np.int64)
 NO_ROW = -1
 
@@ -114,6 +119,89 @@ class TreeCache:
             generation.add_routes(routes[to_device(slots, routes.device)].cpu().numpy())
 
 
+class SlotTrie:
+    """Hands out slots. It grows up to `budget` slots, and past that only when all are in use."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._children: dict[tuple[int, int], int] = {}  # from (parent's slot, token) to a slot
+        # By slot, the number of paths through it. A slot with none can be found until evicted.
+        self._references = np.zeros(0, np.int32)
+        # By slot, when a path last left it.
+        self._released_at = np.zeros(0, np.int64)
+        self._clock = 0
+        self._free: list[int] = []
+
+    @property
+    def capacity(self) -> int:
+        """Return the number of slots, whether in use or not."""
+        return len(self._references)
+
+    def extend(self, path: np.ndarray, tokens: list[int], limit: int) -> tuple[np.ndarray, int]:
+        """Follow tokens from the end of a path, adding at most `limit` slots to the trie.
+
+        Return the longer path, and how many slots at its end are new.
+        """
+        slot = int(path[-1]) if len(path) else ROOT
+        slots = []
+        added = 0
+        for token in tokens:
+            child = self._children.get((slot, token))
+            if child is None:
+                if added == limit:
+                    break
+                child = self._allocate()
+                self._children[slot, token] = child
+                added += 1
+            self._references[child] += 1
+            slots.append(child)
+            slot = child
+        return np.concatenate([path, np.array(slots, np.int64)]), added
+
+    def retain(self, path: np.ndarray) -> None:
+        """Count one more user of a path."""
+        self._references[path] += 1
+
+    def release(self, path: np.ndarray) -> None:
+        """Count one user of a path less."""
+        self._clock += 1
+        self._references[path] -= 1
+        self._released_at[path] = self._clock
+
+    def _allocate(self) -> int:
+        if not self._free:
+            unused = np.flatnonzero(self._references == 0)
+            is_mostly_unused = len(unused) > self.capacity // 2
+            is_at_budget = self.capacity >= self._budget
+            if is_mostly_unused or (is_at_budget and len(unused) > 0):
+                self._evict(unused)
+            else:
+                self._grow()
+        return self._free.pop()
+
+    def _evict(self, unused: np.ndarray) -> None:
+        """Free the half of the unused slots that was used longest ago.
+
+        A slot's descendants are unused too, and were left no later, so whole subtrees go.
+        """
+        times = self._released_at[unused]
+        older_half = unused[times <= np.median(times)]
+        self._free = older_half[::-1].tolist()
+        evicted = set(self._free)
+        self._children = {key: slot for key, slot in self._children.items() if slot not in evicted}
+
+    def _grow(self) -> None:
+        old_capacity = self.capacity
+        if old_capacity < self._budget:
+            wanted = max(FIRST_CAPACITY, old_capacity // 2)
+            growth = min(wanted, self._budget - old_capacity)
+        else:
+            growth = FIRST_CAPACITY
+        self._references = np.pad(self._references, (0, growth))
+        self._released_at = np.pad(self._released_at, (0, growth))
+        self._free = list(reversed(range(old_capacity, old_capacity + growth)))
+
+
 class _BatchBuilder:
     """Collects the tokens of one forward pass, up to a limit."""
 
@@ -131,7 +219,9 @@ class _BatchBuilder:
         context = generation.request.context
         replied = max(0, len(path) - len(context))
         unread = context[len(path) :] + generation.tokens[replied:]
-        keys = identities(unread, generation.routes[len(path) :])
+        keys = unread
+        if len(generation.routes):
+            keys = identities(unread, generation.routes[len(path) :])
 
         first_row = len(self.tokens)
         longer_path, new = self._trie.extend(path, keys, self.limit - first_row)
