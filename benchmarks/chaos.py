@@ -199,9 +199,8 @@ def main():
             undisturbed = treadle.train(
                 folder / "recipe.toml", steps=steps, out=folder / "undisturbed"
             )
-            assert runs.same_checkpoints(chaos.run, undisturbed) and runs.same_weights(
-                chaos.run, undisturbed
-            )
+            assert runs.same_checkpoints(chaos.run, undisturbed)
+            assert runs.same_weights(chaos.run, undisturbed)
             assert sum(bool(line["grad_norm"]) for line in undisturbed.metrics) > steps / 2
         result = {"faults": Counter(faults), "steps": steps}
         result["dropped_as_stale"] = sum(line.get("dropped/stale", 0) for line in chaos.run.metrics)

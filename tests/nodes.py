@@ -1,6 +1,7 @@
 """A real Ray cluster of several nodes on this machine's loopback, and a view of the processes on it. Linux only."""
 
 import ctypes
+import ipaddress
 import os
 import tempfile
 import time
@@ -11,6 +12,7 @@ from unittest.mock import patch
 import psutil
 from ray.cluster_utils import Cluster
 
+from treadle.cluster.scratch import CLEANUP_NAME
 from treadle.cluster.session import private_ray
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -42,7 +44,19 @@ def descendants(*marks):
 
 
 def processes_of_runs():
-    return descendants("ray::Treadle", "treadle.tasks.processes", "janitor", "kill -KILL")
+    return descendants("ray::Treadle", "treadle.tasks.processes", CLEANUP_NAME, "kill -KILL")
+
+
+def assert_only_on_loopback(processes):
+    """Check both ends of every socket that the processes have, the listening ones too."""
+    addresses = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections():
+                addresses |= {end.ip for end in (connection.laddr, connection.raddr) if end}
+    assert addresses
+    for address in addresses:
+        assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
 
 
 def kill(*processes):

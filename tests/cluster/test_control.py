@@ -14,9 +14,10 @@ from safetensors.torch import load_file
 
 import treadle
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux", reason="finds orphans with Linux's subreaper"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="finds orphans with Linux's subreaper"),
+]
 
 RUN = treadle.Run(Path("run"))
 QUICK = {
@@ -62,9 +63,8 @@ def test_the_weights_are_the_same_with_any_workers_and_across_kills():
         assert eventually(lambda: set(descendants()) <= before, 60), set(descendants()) - before
         steps = len(RUN.metrics) + 3
         assert start(**settings, workers=1, steps=steps).wait(300) == 0
-    assert RUN.metrics[-1]["weight_bytes"] and same_checkpoints(
-        "run", treadle.train(**settings, steps=steps)
-    )
+    assert RUN.metrics[-1]["weight_bytes"]
+    assert same_checkpoints("run", treadle.train(**settings, steps=steps))
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,34 @@
 """Whole runs on real Ray clusters on loopback. Each process imports torch, so each test checks much."""
 
-import ipaddress
 import json
 import shutil
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import tomli_w
 import torch
-from nodes import adopting_orphans, descendants, eventually, kill, local_cluster, processes_of_runs
+from nodes import (
+    adopting_orphans,
+    assert_only_on_loopback,
+    descendants,
+    eventually,
+    kill,
+    local_cluster,
+    processes_of_runs,
+)
 from runs import assert_nothing_lost_or_repeated, episodes, same_checkpoints, warned
 
 import treadle
 from treadle.cluster.rank_process import RankProcess, Rendezvous
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux", reason="finds orphans with Linux's subreaper"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="finds orphans with Linux's subreaper"),
+]
 
 RUN = treadle.Run(Path("run"))
 
@@ -52,18 +58,7 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
         before = set(descendants())
         driver = subprocess.Popen(command(settings | {"workers": 2, "steps": 10**6}))
         wait_for_line(driver, lambda line: line["step"] >= 5)
-        addresses = set()
-        for process in set(descendants()) - before:
-            with suppress(psutil.NoSuchProcess):
-                addresses |= {
-                    end.ip
-                    for link in process.net_connections()
-                    for end in (link.laddr, link.raddr)
-                    if end
-                }
-        assert addresses and all(
-            ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in addresses
-        )
+        assert_only_on_loopback(set(descendants()) - before)
         driver.kill()
         assert eventually(lambda: set(descendants()) <= before, 60), set(descendants()) - before
     assert all(
@@ -74,11 +69,9 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
     treadle.resume("run", workers=0, steps=steps)
     assert same_checkpoints("run", treadle.train(**settings | {"steps": steps, "out": "whole"}))
     last = treadle.resume("run", learners=2, steps=steps + 2).metrics[-1]
-    assert (
-        last["step"] == steps + 2
-        and last["weight_bytes"]
-        and warned(RUN, "You changed learners") == 1
-    )
+    assert last["step"] == steps + 2
+    assert last["weight_bytes"]
+    assert warned(RUN, "You changed learners") == 1
     assert_nothing_lost_or_repeated("run", rows=8)
 
 
@@ -142,7 +135,8 @@ def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(
             descendants("ray::TreadleReward")
         )  # their successors may start before they have gone
         kill(*descendants("ray::TreadleWorker"))
-        assert rewards and eventually(lambda: not rewards & set(descendants()))
+        assert rewards
+        assert eventually(lambda: not rewards & set(descendants()))
         hold.unlink()
         wait_for_line(driver)
         driver.terminate()
@@ -167,7 +161,8 @@ def test_an_unreachable_cluster_is_named(settings, listens):
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         settings |= {"ray": address, "cluster": {"start_timeout": 3}}
         done = subprocess.run(command(settings), capture_output=True, text=True, timeout=120)
-    assert done.returncode == 2 and f"Cannot join the Ray cluster at {address}" in done.stderr
+    assert done.returncode == 2
+    assert f"Cannot join the Ray cluster at {address}" in done.stderr
     assert treadle.train("recipe.toml", ray="local").metrics  # the folder is still free
 
 
@@ -297,7 +292,8 @@ def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_rank
             line[f"policy/{name}/groups"] + line[f"policy/{name}/dropped/stale"] == 2
             for line in lines
         )
-        assert len(updates) > 4 and (RUN.model_path / name / "config.json").exists()
+        assert len(updates) > 4
+        assert (RUN.model_path / name / "config.json").exists()
         assert max(line.get(f"policy/{name}/logprob_gap") or 0 for line in lines) < 1e-4
         learned = [
             episode
@@ -336,14 +332,13 @@ def test_a_remote_worker_samples_beside_one_on_ray_and_is_verified(settings, mon
             return len(verified) == 5 or worker.poll() is not None
 
         run = treadle.train(**settings, on_step=has_had_enough)
-        assert worker.wait(60) == 0 and max(verified) < 1
+        assert worker.wait(60) == 0
+        assert max(verified) < 1
     rows = {
         line["name"]: line["rows"]
         for line in map(json.loads, Path("run/workers.jsonl").read_text().splitlines())
     }
-    assert (
-        len(rows) == 2
-        and min(rows.values()) > 0
-        and max(line["staleness_max"] for line in run.metrics) <= 2
-    )
+    assert len(rows) == 2
+    assert min(rows.values()) > 0
+    assert max(line["staleness_max"] for line in run.metrics) <= 2
     assert_nothing_lost_or_repeated(run, 8)

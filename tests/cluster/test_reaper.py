@@ -6,14 +6,15 @@ import sys
 import pytest
 from nodes import adopting_orphans, descendants, eventually
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux", reason="finds orphans with Linux's subreaper"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="finds orphans with Linux's subreaper"),
+]
 
 DRIVER = """
 import sys
-from treadle.cluster.reaper import janitor
-with janitor() as start:
+from treadle.cluster.reaper import reaped_popen
+with reaped_popen() as start:
     start([sys.executable, "-c", "import subprocess; subprocess.Popen(['sleep', '617'], process_group=0)"]).wait()
     print("started", flush=True)
     input()

@@ -27,7 +27,8 @@ def test_cores_are_divided_so_that_every_process_fits(settings, nodes, threads):
 def test_more_processes_than_cores_get_one_thread_each_and_a_warning():
     warnings = []
     placement = lay_out(ScaleSettings(workers=3, learners=2), [2], 0, warnings.append)
-    assert placement.worker.threads == 1 and 5 * placement.worker.cpus <= 2
+    assert placement.worker.threads == 1
+    assert 5 * placement.worker.cpus <= 2
     assert "5 processes share 2 cores" in warnings[0]
 
 
@@ -65,6 +66,7 @@ def test_what_a_private_cluster_can_never_have_is_refused_without_waiting(asked,
         lay_out(ScaleSettings(workers=2, cluster=asked), [8], 0, print)
 
 
+@pytest.mark.slow
 def test_a_recipe_for_a_cluster_runs_in_one_process_and_says_so(settings):
     run = treadle.train(**settings, cluster={"worker_gpus": 1, "reward_cpus": 8})
     assert "[cluster] has no effect" in run.warnings[0]

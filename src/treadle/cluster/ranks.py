@@ -10,8 +10,8 @@ from typing import Any
 
 import ray
 
-from treadle.cluster.actor import Actor, no_room, wait_for_any
-from treadle.cluster.rank_process import BuildLearner, RankProcess, Rendezvous
+from treadle.cluster.actor import RayActor, describe_shortage, wait_for_any
+from treadle.cluster.rank_process import BuildLearner, RankInfo, RankProcess, Rendezvous
 from treadle.cluster.resources import ResourceSpec
 from treadle.cluster.settings import ScaleSettings
 from treadle.errors import LearnerLost, Lost, RunFailed, UserError
@@ -56,7 +56,7 @@ class RankGroup:
         self._limits = settings.cluster
         self._rendezvous_folder = rendezvous.resolve()
         self._make_room = make_room
-        self.actors: list[Actor] = []
+        self.actors: list[RayActor] = []
         # What the first rank reported when it had loaded the policy.
         self.info: Any = None
         self.export_names: list[str] = []
@@ -88,7 +88,7 @@ class RankGroup:
         """Call a method of `RankProcess` on every rank, and return the results by rank."""
         self.check()
         for actor in self.actors:
-            actor.send(method, *arguments, limit=self._limits.learner_timeout)
+            actor.send(method, *arguments, timeout=self._limits.learner_timeout)
         return self._wait_for_results(meanwhile)
 
     def check(self) -> None:
@@ -97,7 +97,7 @@ class RankGroup:
             raise LearnerLost("The learners have been stopped.")
         with self._failing_together():
             for actor in self.actors:
-                actor.keep_in_touch()
+                actor.check_alive()
 
     def close(self) -> None:
         """End all ranks."""
@@ -108,33 +108,35 @@ class RankGroup:
 
     def _start(self, check_stop: Meanwhile) -> None:
         self.close()
-        self.actors = [Actor(self._resources, self._limits.timeout) for _ in range(self._size)]
+        self.actors = [RayActor(self._resources, self._limits.timeout) for _ in range(self._size)]
         with self._failing_together():
             self._wait_for_room(check_stop)
             self._rendezvous_folder.mkdir()
             rendezvous = Rendezvous(
                 # The file is a new one each time, because earlier ranks may linger.
                 file=Path(tempfile.mkdtemp(dir=self._rendezvous_folder), "store"),
-                size=self._size,
+                world_size=self._size,
                 backend="nccl" if self._resources.gpus else "gloo",
                 timeout=self._limits.learner_timeout,
             )
             served_versions = self.versions + SPARE_VERSIONS
             for rank, actor in enumerate(self.actors):
                 arguments = (self._build, rank, rendezvous, served_versions)
-                actor.send("build", RankProcess, *arguments, limit=self._limits.learner_timeout)
+                actor.build(RankProcess, *arguments, timeout=self._limits.learner_timeout)
 
     def _wait_for_room(self, check_stop: Meanwhile) -> None:
         timeout = self._limits.start_timeout
         started_at = time.monotonic()
         asked_at = started_at
         while True:
-            placed = len([actor for actor in self.actors if actor.place])
+            placed = len([actor for actor in self.actors if actor.is_placed])
             if placed == self._size:
                 return
             check_stop()
             if time.monotonic() - started_at > timeout:
-                message = no_room(self._resources, placed, self._size, timeout)
+                message = describe_shortage(
+                    self._resources, placed=placed, needed=self._size, seconds=timeout
+                )
                 if self.info is None:
                     # There never was room, so the settings ask for too much.
                     raise UserError(message)
@@ -148,11 +150,13 @@ class RankGroup:
     def _finish_starting(self, check_stop: Meanwhile) -> None:
         if not self.actors:
             self._start(check_stop)
-        self.info, self.export_names = self._wait_for_results(check_stop)[0]
+        first_rank: RankInfo = self._wait_for_results(check_stop)[0]
+        self.info = first_rank.from_builder
+        self.export_names = first_rank.export_names
         self._is_fresh = True
 
     def _wait_for_results(self, meanwhile: Meanwhile) -> list[Any]:
-        results: dict[Actor, Any] = {}
+        results: dict[RayActor, Any] = {}
         with self._failing_together():
             while len(results) < len(self.actors):
                 meanwhile()
@@ -164,6 +168,7 @@ class RankGroup:
 
     @contextmanager
     def _failing_together(self) -> Iterator[None]:
+        """End all ranks if one of them is lost, or if they are interrupted during a call."""
         try:
             yield
         except LearnerLost:
@@ -174,7 +179,7 @@ class RankGroup:
             raise LearnerLost(f"A learner was lost: {loss}.", loss.traceback) from None
         except BaseException:
             # Ranks that are all idle can still save a checkpoint.
-            if any(actor.call or not actor.place for actor in self.actors):
+            if any(actor.is_busy or not actor.is_placed for actor in self.actors):
                 self.close()
             raise
 

@@ -1,7 +1,10 @@
-"""Ends all that a private Ray cluster has started, however its driver ends.
+"""Ends every process that a private Ray cluster has started, however its driver ends.
 
-Left alone, Ray's agents and its half-started workers would spend minutes trying to reach the dead cluster. Workers have
-process groups of their own, so they are found by session.
+Left alone, Ray's agents and its half-started workers would spend minutes trying to reach the dead
+cluster. A driver that is killed cannot clean up, so this file also runs as a script, in a process
+of its own. That process reads process ids from the driver, and acts when the pipe closes.
+
+Ray's workers have process groups of their own, so they are found by their Unix session.
 """
 
 import os
@@ -10,48 +13,60 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from typing import Any
 
 import psutil
 
 
 @contextmanager
-def janitor() -> Iterator[Callable[..., Any]]:
-    """Gives a Popen whose processes and their offspring end with this block, or with this process."""
+def reaped_popen() -> Iterator[Callable[..., Any]]:
+    """Yield a `Popen` whose processes end with this block or this process, and so do theirs."""
     command = [sys.executable, "-P", __file__]
-    sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
-    def start(*arguments: Any, **options: Any) -> Any:
+    def popen(*arguments: Any, **options: Any) -> Any:
         process = subprocess.Popen(*arguments, **options, start_new_session=True)
-        assert sweeper.stdin
-        sweeper.stdin.write(b"%d\n" % process.pid)
+        assert reaper.stdin
+        reaper.stdin.write(b"%d\n" % process.pid)
         return process
 
     try:
-        yield start
+        yield popen
     finally:
-        sweeper.communicate(
-            b"\n"
-        )  # closing is not enough where a fork of this process holds the pipe
+        # An empty line ends the list. Closing the pipe would not, if a fork of this process has it.
+        reaper.communicate(b"\n")
 
 
-def _sweep(sessions: set[int]) -> None:
-    for _ in range(2):  # one may have forked just before it was killed
-        for pid in psutil.pids():
-            with suppress(OSError):
-                if os.getsid(pid) in sessions:
-                    os.kill(pid, signal.SIGKILL)
+def _reap() -> None:
+    """Read the ids of session leaders until the list ends, and then kill their sessions."""
+    start_times: dict[int, float | None] = {}
+    for line in sys.stdin:
+        if not line.strip():
+            break
+        pid = int(line)
+        start_times[pid] = _start_time(pid)
+
+    # A leader may have ended long ago, and an unrelated process may have been given its id.
+    sessions = {pid for pid, started in start_times.items() if _start_time(pid) in (started, None)}
+    _kill_sessions(sessions)
+    # A process may have forked just before it was killed.
+    _kill_sessions(sessions)
 
 
-def _born(pid: int) -> float | None:
-    with suppress(psutil.Error):
+def _kill_sessions(sessions: set[int]) -> None:
+    for pid in psutil.pids():
+        with suppress(OSError):
+            if os.getsid(pid) in sessions:
+                os.kill(pid, signal.SIGKILL)
+
+
+def _start_time(pid: int) -> float | None:
+    """Return when the process with that id was started, or None if there is none."""
+    try:
         return psutil.Process(pid).create_time()
-    return None
+    except psutil.Error:
+        return None
 
 
 if __name__ == "__main__":
-    leaders = {int(line): _born(int(line)) for line in takewhile(str.strip, sys.stdin)}
-    _sweep(
-        {pid for pid, born in leaders.items() if _born(pid) in (born, None)}
-    )  # unless a stranger has its number now
+    _reap()
