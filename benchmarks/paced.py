@@ -39,7 +39,10 @@ class Sampler:
     """One row at a time."""
 
     def __init__(self, speed, weights):
-        self._seconds, self._weights, self._queue, self._free_at = 1 / speed, weights, deque(), 0.0
+        self._seconds = 1 / speed
+        self._weights = weights
+        self._queue = deque()
+        self._free_at = 0.0
 
     def start(self, lease):
         self._free_at = max(self._free_at, time.monotonic()) + self._seconds
@@ -47,6 +50,9 @@ class Sampler:
 
     def abort(self, lease, reason):
         """It finishes the row all the same."""
+
+    def refresh_weights(self):
+        """Each row takes the newest weights when it starts."""
 
     def poll(self):
         time.sleep(0.01)
@@ -57,19 +63,22 @@ class Sampler:
 
 
 def worker(folder, address, name, speed=1.0, **more):
-    sampler = Sampler(speed, weights := Weights(torch.float32))
-    hand = WorkerParts(sampler, sampler.start, weights, lambda payload: payload)
+    weights = Weights(torch.float32)
+    sampler = Sampler(speed, weights)
+    parts = WorkerParts(sampler, sampler.start, weights, lambda payload: payload)
     with closing(Link(f"http://{address}:{PORT}", name, os.environ["TREADLE_TOKEN"])) as link:
         work_shifts(
             link,
             WorkerSettings(**more),
             folder,
-            lambda *_: hand,
+            lambda *_: parts,
             lambda text: "relay" in text and say(text),
         )
 
 
-class Examiner:
+class AcceptingValidator:
+    """It takes every result, whose payload is the version that it was sampled with."""
+
     busy = False
 
     def __init__(self):
@@ -94,7 +103,9 @@ def _run(folder, address, demand, workers):
     coordinator = Coordinator(settings, dispatcher, folder.revoked, demand.staleness + 2)
     coordinator.open({}, {})
     display = SimpleNamespace(say=lambda _: None, warn=say)
-    pool = RemoteWorkerPool(coordinator, Examiner(), Ledger(folder.workers, 1), display, None)
+    pool = RemoteWorkerPool(
+        coordinator, AcceptingValidator(), Ledger(folder.workers, 1), display, None
+    )
     publisher = Publisher(torch.float32, 2)
 
     def publish(step):
@@ -114,7 +125,7 @@ def broadcaster(folder, address, megabytes, workers, versions):
     for step in range(versions):
         publish(step)
         started = time.monotonic()
-        while any(member.version != step for member in coordinator.dispatcher.present):
+        while any(worker.version != step for worker in coordinator.dispatcher.present):
             time.sleep(0.01)
         seconds.append(round(time.monotonic() - started, 2))
     coordinator.close(has_ended=True)

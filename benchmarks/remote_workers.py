@@ -136,7 +136,7 @@ def thousand(_):
     ):
         run = Simulation(demand, pool, pause=5, spread=0.5).run(24)
         seconds, spent = run.metrics(12)
-        active = sum(member.is_active for member in run.dispatcher.present)
+        active = sum(worker.is_active for worker in run.dispatcher.present)
         metrics = {
             "step_seconds": seconds,
             "cost_a_step": spent or price_of(machines) * seconds / 3600,

@@ -37,7 +37,8 @@ def test_the_pace_is_a_timetable_s_and_the_speed_needed_is_the_least_that_keeps_
         enough, less = (
             pace_by_timetable(demand, k * needed, delay) / demand.learner_seconds for k in (1, 0.8)
         )
-        assert less > 1.00001 and (needed == 1e9 or enough == pytest.approx(1))
+        assert less > 1.00001
+        assert needed == 1e9 or enough == pytest.approx(1)
 
 
 def test_the_cheapest_set_is_as_quick_as_any_and_nearly_as_cheap():
@@ -54,7 +55,8 @@ def test_the_cheapest_set_is_as_quick_as_any_and_nearly_as_cheap():
         excess.append(
             price_of(chosen) / min(price_of(own) for own in sets if demand.pace(own) <= goal)
         )
-    assert max(excess) < 1.3 and sum(excess) / len(excess) < 1.03
+    assert max(excess) < 1.3
+    assert sum(excess) / len(excess) < 1.03
 
 
 def test_headroom_is_kept_also_where_the_quickest_to_update_would_just_do():
@@ -66,6 +68,7 @@ def test_headroom_is_kept_also_where_the_quickest_to_update_would_just_do():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("speed", "delay", "staleness", "period"),
     [(0.1, 2, 2, 1), (1, 25, 3, 3), (1, 2, 2, 1), (0.5, 4, 0, 1), (1, 12, 4, 2)],
@@ -76,10 +79,8 @@ def test_the_dispatcher_keeps_the_planned_pace_within_the_bound(speed, delay, st
         [Machine(str(n), speed, 0, delay) for n in range(4)],
     )
     run = Simulation(demand, machines, pause=0.2).run(40)
-    assert (
-        run.metrics(24)[0] == pytest.approx(demand.pace(machines), rel=0.06)
-        and run.dropped.total() <= 2
-    )
+    assert run.metrics(24)[0] == pytest.approx(demand.pace(machines), rel=0.06)
+    assert run.dropped.total() <= 2
     assert max(version - group.oldest_version for version, group in run.trained) <= staleness
 
 
@@ -97,9 +98,9 @@ def test_dear_workers_are_parked_until_cheap_ones_go_and_no_row_is_repeated():
     run.mute = set()
     assert run.run(12).metrics(5) == pytest.approx([10, 13 * 10 / 3600], rel=0.06)
     rows = [group.lease.work.row for _, group in run.trained]
-    assert (
-        len(set(rows)) == len(rows) == 54 * 32 and run.dropped.total() <= 16
-    )  # the two held no more
+    assert len(set(rows)) == len(rows) == 54 * 32
+    # The two held no more than that.
+    assert run.dropped.total() <= 16
 
 
 TABLE = "Name,Speed,Price,Count,Notes\nspot,16,0.30,6,\nbig,64,4,2,in another region\n"
@@ -119,15 +120,14 @@ def test_a_plan_from_typed_figures(capsys):
     Path("pool.csv").write_text(TABLE, "utf-8-sig")
     assert main(["plan", "--pool", "pool.csv", *FIGURES, "--staleness", "2", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
-    assert plan["workers"] == {"spot": 3} and plan["rollouts_needed"] == pytest.approx(40.96)
+    assert plan["workers"] == {"spot": 3}
+    assert plan["rollouts_needed"] == pytest.approx(40.96)
     assert plan["ignored_columns"] == ["notes"]
     assert (plan["delay"], plan["utilisation"], plan["cost_a_step"]) == pytest.approx(
         (36 / 0.85, 1, 0.9 / 36)
     )
-    assert (
-        main(["plan", *FIGURES]) == 0
-        and "no number of workers keeps it busy" in capsys.readouterr().out
-    )
+    assert main(["plan", *FIGURES]) == 0
+    assert "no number of workers keeps it busy" in capsys.readouterr().out
     slow = {"learner_seconds": 10, "update_mb": 300, "uplink_mbit": 100, "staleness": 5}
     assert treadle.plan(**slow)["publish_every"] == 3  # a download takes 2.8 steps
 

@@ -1,6 +1,7 @@
 """Whole runs with remote workers. Most workers are threads, which spares each the start of a process."""
 
 import ipaddress
+import itertools
 import json
 import os
 import random
@@ -9,6 +10,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,6 +26,7 @@ from safetensors.torch import load_file
 import treadle
 from treadle.cli.main import main
 from treadle.config.recipe import LanguageRecipe
+from treadle.console.terminal import Terminal
 from treadle.domains.language.build import ModelPlan
 from treadle.launch.remote import build_worker, setup
 from treadle.lm.chat.detokenize import Detokenizer
@@ -31,9 +35,15 @@ from treadle.lm.model.loading import ModelFiles
 from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.settings import PolicySettings
 from treadle.lm.trajectory import codec, group_of
-from treadle.remote import link, payloads
-from treadle.remote.client import WorkerClient
+from treadle.remote import payloads, retry
+from treadle.remote.blocks import own_folder
+from treadle.remote.client import work_shifts
+from treadle.remote.link import Link
+from treadle.remote.protocol import NAME_HEADER, VERSION_HEADERS
 from treadle.remote.relay import self_signed
+from treadle.remote.settings import WorkerSettings
+
+pytestmark = pytest.mark.slow
 
 TASK = """
 def play(episode, row):
@@ -59,9 +69,9 @@ def free_address():
 
 
 @pytest.fixture
-def wide(settings, monkeypatch):
+def remote_settings(settings, monkeypatch):
     monkeypatch.setenv("TREADLE_TOKEN", "secret")
-    monkeypatch.setattr(link, "LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr(retry, "MAX_PAUSE_SECONDS", 0.2)
     lock = threading.RLock()  # transformers changes global state while it builds a model
 
     def alone(function):
@@ -87,19 +97,65 @@ def wide(settings, monkeypatch):
 
 
 @pytest.fixture
-def hire(wide, tmp_path):
-    own = {"cache": tmp_path / "cache", "patience": 20, "dtype": "float32", "device": "cpu"}
+def add_worker(remote_settings, tmp_path):
+    defaults = {
+        "cache": str(tmp_path / "cache"),
+        "patience": 20,
+        "dtype": "float32",
+        "device": "cpu",
+    }
     with ThreadPoolExecutor(8) as threads:
-        yield lambda name, scheme="http", **more: threads.submit(
-            treadle.worker, f"{scheme}://{wide['listen']}", name=name, **own | more
-        )
+
+        def start_worker(name, scheme="http", connection_type=None, **changes):
+            url = f"{scheme}://{remote_settings['listen']}"
+            if connection_type is None:
+                return threads.submit(treadle.worker, url, name=name, **defaults | changes)
+            connection = connection_type(url, name, "secret")
+            return threads.submit(work_through, connection, WorkerSettings(**defaults | changes))
+
+        yield start_worker
 
 
-def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(wide, hire):
-    wide |= {"eval_data": "held-out.jsonl", "group_size": 8}
-    local = treadle.train(**wide | {"listen": None, "out": "local", "steps": 1})
-    workers = [hire("a", relay="127.0.0.1:0", price=3600), hire("b", relay="127.0.0.1:0")]
-    run = treadle.train(**wide | {"steps": 16, "staleness": 2, "publish_every": 2, "eval_every": 7})
+def work_through(connection, settings):
+    """Be a real worker, but one whose requests pass through a connection that the test has made."""
+    with closing(connection), Terminal() as terminal, own_folder(Path(settings.cache)) as folder:
+        build = partial(build_worker.build_worker, settings, terminal)
+        return work_shifts(connection, settings, folder, build, terminal.say)
+
+
+class Tampering(Link):
+    """A connection that lets `tamper` change each result once, on its way to the run."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.unsent_rows = {}
+
+    def tamper(self, row, payload):
+        raise NotImplementedError
+
+    def call(self, route, request, reply_type):
+        if route != "heartbeat":
+            return super().call(route, request, reply_type)
+        for attempt_id, payload in request.results.items():
+            if attempt_id in self.unsent_rows:
+                self.tamper(self.unsent_rows.pop(attempt_id), payload)
+        reply = super().call(route, request, reply_type)
+        self.unsent_rows |= {attempt.id: attempt.work.row for attempt in reply.new_attempts}
+        return reply
+
+
+def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(
+    remote_settings, add_worker
+):
+    remote_settings |= {"eval_data": "held-out.jsonl", "group_size": 8}
+    local = treadle.train(**remote_settings | {"listen": None, "out": "local", "steps": 1})
+    workers = [
+        add_worker("a", relay="127.0.0.1:0", price=3600),
+        add_worker("b", relay="127.0.0.1:0"),
+    ]
+    run = treadle.train(
+        **remote_settings | {"steps": 16, "staleness": 2, "publish_every": 2, "eval_every": 7}
+    )
     first = [
         {
             (e["row"], e["member"]): (e["completion"], e["reward"])
@@ -108,14 +164,10 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(wide, hi
         }
         for own in (local, run)
     ]
-    assert (
-        first[0].items() <= first[1].items()
-        and run.metrics[0]["eval_reward"] == local.metrics[0]["eval_reward"]
-    )
-    assert (
-        run.metrics[-1]["reward"] > run.metrics[1]["reward"] + 0.3
-        and max(map(staleness, episodes(run))) == 2
-    )
+    assert first[0].items() <= first[1].items()
+    assert run.metrics[0]["eval_reward"] == local.metrics[0]["eval_reward"]
+    assert run.metrics[-1]["reward"] > run.metrics[1]["reward"] + 0.3
+    assert max(map(staleness, episodes(run))) == 2
     assert max(line.get("logprob_gap") or 0 for line in run.metrics) < 1e-4
     assert [line["step"] for line in run.metrics[2:7] if line["weight_bytes"]] == [
         3,
@@ -136,11 +188,14 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(wide, hi
     assert treadle.plan(run)["workers"]
 
 
-def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(wide, hire):
-    local = treadle.train(**wide | {"listen": None, "out": "local", "steps": 6})
+def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(
+    remote_settings, add_worker
+):
+    local = treadle.train(**remote_settings | {"listen": None, "out": "local", "steps": 6})
     for name in "ab":
-        hire(name, relay="127.0.0.1:0")
-    remote = treadle.train(**wide | {"steps": 6})
+        add_worker(name, relay="127.0.0.1:0")
+    remote = treadle.train(**remote_settings | {"steps": 6})
+    # A learner that is kept waiting starts on part of a batch, and so sums in another order.
     for key in ("reward", "grad_norm"):
         assert [line[key] for line in remote.metrics] == pytest.approx(
             [line[key] for line in local.metrics], rel=1e-3
@@ -148,16 +203,23 @@ def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(wide
 
 
 def test_a_worker_outlives_a_restart_over_tls_and_one_with_a_wrong_token_exits_with_2(
-    wide, hire, monkeypatch
+    remote_settings, add_worker, monkeypatch
 ):
     Path("tls.pem").write_text(
         "".join(self_signed(x509.IPAddress(ipaddress.ip_address("127.0.0.1"))))
     )
     monkeypatch.setenv("SSL_CERT_FILE", str(Path("tls.pem").resolve()))
-    worker, refusals = hire("a", "https"), []
+    worker, refusals = add_worker("a", "https"), []
 
     def stop(line):
-        command = [sys.executable, "-m", "treadle", "worker", "--join", f"https://{wide['listen']}"]
+        command = [
+            sys.executable,
+            "-m",
+            "treadle",
+            "worker",
+            "--join",
+            f"https://{remote_settings['listen']}",
+        ]
         if line["step"] == 3:
             wrong = os.environ | {"TREADLE_TOKEN": "hunter2"}
             refusals.append(subprocess.run(command, env=wrong, capture_output=True, text=True))
@@ -165,56 +227,58 @@ def test_a_worker_outlives_a_restart_over_tls_and_one_with_a_wrong_token_exits_w
 
     with pytest.raises(KeyboardInterrupt):
         treadle.train(
-            **wide | {"tls_cert": "tls.pem", "steps": 5, "checkpoint_every": 2, "lora_rank": 2},
+            **remote_settings
+            | {"tls_cert": "tls.pem", "steps": 5, "checkpoint_every": 2, "lora_rank": 2},
             on_step=stop,
         )
-    assert (
-        refusals[0].returncode == 2
-        and "is wrong" in refusals[0].stderr
-        and "hunter2" not in refusals[0].stderr
-    )
+    assert refusals[0].returncode == 2
+    assert "is wrong" in refusals[0].stderr
+    assert "hunter2" not in refusals[0].stderr
     run = treadle.resume("run", reward=digits, seed=0, max_tokens=5)
-    assert worker.result() >= 12 and max(line["logprob_gap"] for line in run.metrics) < 1e-4
+    assert worker.result() >= 12
+    assert max(line["logprob_gap"] for line in run.metrics) < 1e-4
     assert (
         max(len(call["tokens"]) for e in episodes(run) if e["step"] > 2 for call in e["calls"]) == 5
     )
     assert_nothing_lost_or_repeated(run, 8)
 
 
-def test_a_partition_and_a_worker_that_vanishes_in_mid_upload_lose_nothing(wide, hire, monkeypatch):
-    turn, struck, healed = WorkerClient._turn, set(), threading.Event()
+def send_half_an_upload(address, name):
+    host, port = address.split(":")
+    headers = {"host": "x", "authorization": "Bearer secret", NAME_HEADER: name, **VERSION_HEADERS}
+    head = "".join(f"{key}: {value}\r\n" for key, value in headers.items())
+    with socket.create_connection((host, int(port))) as raw:
+        raw.sendall(f"POST /heartbeat HTTP/1.1\r\n{head}content-length: 999\r\n\r\nhalf".encode())
 
-    def unreliable(shift):
-        name = shift._link.name
-        if shift._results and name not in struck:
-            struck.add(name)
-            if name == "vanishing":
-                with socket.create_connection(
-                    ("127.0.0.1", int(wide["listen"].split(":")[1]))
-                ) as raw:
-                    head = "\r\n".join(
-                        f"{key}: {value}" for key, value in shift._link._client.headers.items()
-                    )
-                    raw.sendall(
-                        f"POST /turn HTTP/1.1\r\nhost: x\r\n{head}\r\ncontent-length: 999\r\n\r\nhalf".encode()
-                    )
-                hire("cut-off")
+
+def test_a_partition_and_a_worker_that_vanishes_in_mid_upload_lose_nothing(
+    remote_settings, add_worker
+):
+    healed = threading.Event()
+
+    class Vanishing(Link):
+        def call(self, route, request, reply_type):
+            if route == "heartbeat" and request.results:
+                send_half_an_upload(remote_settings["listen"], self.name)
+                add_worker("cut-off", connection_type=CutOff)
                 raise OSError("preempted")
-            eventually(lambda: "cut-off fell silent" in Path("run/warnings.jsonl").read_text(), 20)
-            healed.set()
-        return turn(shift)
+            return super().call(route, request, reply_type)
 
-    monkeypatch.setattr(WorkerClient, "_turn", unreliable)
-    hire("vanishing")
-    run = treadle.train(**wide | {"remote": {"timeout": 1}, "staleness": 1})
-    assert (
-        healed.is_set()
-        and warned(run, "vanishing fell silent")
-        and warned(run, "cut-off fell silent")
-    )
-    assert run.metrics[0]["repeated"] >= 2 and not any(
-        "dropped" in key for line in run.metrics for key in line
-    )
+    class CutOff(Link):
+        def call(self, route, request, reply_type):
+            if route == "heartbeat" and request.results and not healed.is_set():
+                warnings = Path("run/warnings.jsonl")
+                eventually(lambda: "cut-off fell silent" in warnings.read_text(), 20)
+                healed.set()
+            return super().call(route, request, reply_type)
+
+    add_worker("vanishing", connection_type=Vanishing)
+    run = treadle.train(**remote_settings | {"remote": {"timeout": 1}, "staleness": 1})
+    assert healed.is_set()
+    assert warned(run, "vanishing fell silent")
+    assert warned(run, "cut-off fell silent")
+    assert run.metrics[0]["repeated"] >= 2
+    assert not any("dropped" in key for line in run.metrics for key in line)
     assert_nothing_lost_or_repeated(run, 8)
 
 
@@ -238,66 +302,73 @@ CHEATS = {
 }
 
 
-def test_cheats_are_barred_and_what_they_had_sent_before_is_not_trained_on(wide, hire, monkeypatch):
-    deliver, honest, workers = WorkerClient._deliver, [], {}
+def test_cheats_are_barred_and_what_they_had_sent_before_is_not_trained_on(
+    remote_settings, add_worker
+):
+    honest = []
+    successors = dict(itertools.pairwise([*CHEATS, "honest"]))
 
-    def cheating(shift, lease, payload):
-        if (name := shift._link.name) in CHEATS:
-            if name == "token" and not honest:  # it passes, and is marked so that it can be found
-                honest.append(lease.work.row)
+    class Cheating(Tampering):
+        def tamper(self, row, payload):
+            if self.name not in CHEATS:
+                return
+            if self.name == "token" and not honest:
+                # This one passes, and is marked so that it can be found.
+                honest.append(row)
                 payload[0]["calls"][0]["logprobs"][0] = -3.25
-            else:
-                CHEATS[name][0](payload)
-                if name not in workers:
-                    following = [*CHEATS, "honest"][list(CHEATS).index(name) + 1]
-                    workers[name] = hire(following)
-        deliver(shift, lease, payload)
+                return
+            cheat, _ = CHEATS[self.name]
+            cheat(payload)
+            if self.name in successors:
+                add_worker(successors.pop(self.name), connection_type=Cheating)
 
-    monkeypatch.setattr(WorkerClient, "_deliver", cheating)
-    first = hire("token")
+    first = add_worker("token", connection_type=Cheating)
     run = treadle.train(
-        **wide | {"verify": True, "steps": 2, "eval": {"samples": 2}, "dtype": "bfloat16"}
+        **remote_settings
+        | {"verify": True, "steps": 2, "eval": {"samples": 2}, "dtype": "bfloat16"}
     )
     for name, (_, why) in CHEATS.items():
         assert any(f"worker {name} is barred" in own and why in own for own in run.warnings), name
     with pytest.raises(treadle.UserError, match="token is barred"):
         first.result()
-    assert (
-        Path("run/revoked.txt").read_text().split() == list(CHEATS)
-        and run.metrics[-1]["verify_distance"] < 0.5
-    )
+    assert Path("run/revoked.txt").read_text().split() == list(CHEATS)
+    assert run.metrics[-1]["verify_distance"] < 0.5
     assert not any(-3.25 in e["calls"][0]["logprobs"] for e in episodes(run))
     assert f"row {honest[0] + 1} " not in run.warnings[0]
     assert_nothing_lost_or_repeated(run, 8)
 
 
-def test_a_verified_run_in_float32_refuses_a_worker_that_would_round_its_weights(wide, hire):
-    coarse = hire("coarse", dtype="bfloat16")
-    coarse.add_done_callback(lambda _: hire("a", dtype="auto"))
-    run = treadle.train(**wide | {"verify": True, "steps": 1})
-    assert (
-        "verifies in float32" in str(coarse.exception())
-        and run.metrics[-1]["verify_distance"] < 0.01
-    )
+def test_a_verified_run_in_float32_refuses_a_worker_that_would_round_its_weights(
+    remote_settings, add_worker
+):
+    coarse = add_worker("coarse", dtype="bfloat16")
+    coarse.add_done_callback(lambda _: add_worker("a", dtype="auto"))
+    run = treadle.train(**remote_settings | {"verify": True, "steps": 1})
+    assert "verifies in float32" in str(coarse.exception())
+    assert run.metrics[-1]["verify_distance"] < 0.01
 
 
-def test_a_finer_worker_rounds_frozen_weights_as_the_verifier_has_them(wide, hire, monkeypatch):
+def test_a_finer_worker_rounds_frozen_weights_as_the_verifier_has_them(
+    remote_settings, add_worker, monkeypatch
+):
     models, trainable = [], build_worker.trainable
     monkeypatch.setattr(
         build_worker, "trainable", lambda model: models.append(model) or trainable(model)
     )
-    hire("a")
-    treadle.train(**wide | {"verify": True, "steps": 1, "lora_rank": 2, "dtype": "bfloat16"})
-    stored = load_file(Path(wide["model"], "model.safetensors"))["model.embed_tokens.weight"]
-    used = models[0].get_input_embeddings().weight
-    assert (
-        used.dtype == torch.float32
-        and used.equal(stored.bfloat16().float())
-        and not used.equal(stored)
+    add_worker("a")
+    treadle.train(
+        **remote_settings | {"verify": True, "steps": 1, "lora_rank": 2, "dtype": "bfloat16"}
     )
+    stored = load_file(Path(remote_settings["model"], "model.safetensors"))[
+        "model.embed_tokens.weight"
+    ]
+    used = models[0].get_input_embeddings().weight
+    assert used.dtype == torch.float32
+    assert used.equal(stored.bfloat16().float())
+    assert not used.equal(stored)
 
 
-def test_a_team_s_task_runs_only_from_the_owner_s_copy(wide, hire):
+def test_a_team_s_task_runs_only_from_the_owner_s_copy(remote_settings, add_worker):
     copies = {
         "task.py": TASK,
         "mine.py": TASK.replace("\n", "\r\n"),
@@ -305,50 +376,51 @@ def test_a_team_s_task_runs_only_from_the_owner_s_copy(wide, hire):
     }
     for name, text in copies.items():
         Path(name).write_bytes(text.encode())
-    unnamed, outdated = hire("unnamed"), hire("outdated", task="old.py")
+    unnamed, outdated = add_worker("unnamed"), add_worker("outdated", task="old.py")
     unnamed.add_done_callback(
-        lambda _: outdated.add_done_callback(lambda _: hire("a", task="mine.py:play"))
+        lambda _: outdated.add_done_callback(lambda _: add_worker("a", task="mine.py:play"))
     )
-    del wide["reward"]
+    del remote_settings["reward"]
     policies = {"first": {"lora_rank": 2}, "second": {"past_of": "first", "past_versions": 1}}
-    run = treadle.train(**wide | {"task": "task.py:play", "policies": policies, "steps": 2})
-    assert "task.py (SHA-256" in str(unnamed.exception()) and "differs from old.py" in str(
-        outdated.exception()
+    run = treadle.train(
+        **remote_settings | {"task": "task.py:play", "policies": policies, "steps": 2}
     )
+    assert "task.py (SHA-256" in str(unnamed.exception())
+    assert "differs from old.py" in str(outdated.exception())
     assert ledger("state") == {"unnamed": "gone", "outdated": "gone", "a": "active"}
-    assert (
-        not Path("ran").exists()
-        and run.metrics[-1]["grad_norm"]
-        and run.metrics[-1]["logprob_gap"] < 1e-4
-    )
+    assert not Path("ran").exists()
+    assert run.metrics[-1]["grad_norm"]
+    assert run.metrics[-1]["logprob_gap"] < 1e-4
 
 
-def test_a_worker_on_which_a_task_fails_is_barred_and_costs_no_row(wide, hire, monkeypatch):
-    deliver = WorkerClient._deliver
+def test_a_worker_on_which_a_task_fails_is_barred_and_costs_no_row(remote_settings, add_worker):
+    healthy_has_joined = threading.Event()
 
-    def failing(shift, lease, payload):
-        if shift._link.name == "broken":
-            eventually(lambda: "healthy" in joined, 20)
+    class Healthy(Link):
+        def call(self, route, request, reply_type):
+            reply = super().call(route, request, reply_type)
+            if route == "join":
+                healthy_has_joined.set()
+            return reply
+
+    class Broken(Tampering):
+        def tamper(self, row, payload):
+            healthy_has_joined.wait(20)
             for episode in payload:
                 episode["failure"] = {"reason": "error", "detail": "there is no file facts.db"}
-        deliver(shift, lease, payload)
 
-    joined, join = set(), WorkerClient._join
-    monkeypatch.setattr(WorkerClient, "_deliver", failing)
-    monkeypatch.setattr(
-        WorkerClient, "_join", lambda shift: (join(shift), joined.add(shift._link.name))[0]
-    )
     Path("task.py").write_text(TASK)
-    for name in ("broken", "healthy"):
-        hire(name, task="task.py")
+    add_worker("broken", task="task.py", connection_type=Broken)
+    add_worker("healthy", task="task.py", connection_type=Healthy)
     run = treadle.train(
-        **wide | {"reward": [], "task": "task.py:play", "steps": 12, "prompts_per_step": 4}
+        **remote_settings
+        | {"reward": [], "task": "task.py:play", "steps": 12, "prompts_per_step": 4}
     )
     assert any("broken is barred" in own and "facts.db" in own for own in run.warnings)
     assert not any(line["excluded"] for line in run.metrics)
 
 
-def test_images_travel_and_a_template_s_clock_stands_still(wide, hire, tmp_path):
+def test_images_travel_and_a_template_s_clock_stands_still(remote_settings, add_worker, tmp_path):
     Path("data").mkdir()
     Image.new("RGB", (20, 20), "red").save("data/red.png")
     Path("data/rows.jsonl").write_text('{"prompt": "what", "image": "red.png"}')
@@ -361,15 +433,16 @@ def test_images_travel_and_a_template_s_clock_stands_still(wide, hire, tmp_path)
         "a": {"data": "data/rows.jsonl"},
         "b": {"data": "data/rows.jsonl", "task": "task.py:play"},
     }
-    hire("a", task="task.py")
-    run = treadle.train(**wide | {"model": model, "data": None, "tasks": tasks, "steps": 2})
+    add_worker("a", task="task.py")
+    run = treadle.train(
+        **remote_settings | {"model": model, "data": None, "tasks": tasks, "steps": 2}
+    )
     assert {(e["task"], bool(e["calls"][0]["images"])) for e in episodes(run)} == {
         ("a", True),
         ("b", False),
     }
-    assert all(e["reward"] == 1 for e in episodes(run) if e["task"] == "b") and not warned(
-        run, "barred"
-    )
+    assert all(e["reward"] == 1 for e in episodes(run) if e["task"] == "b")
+    assert not warned(run, "barred")
 
 
 def test_a_payload_that_passes_its_checks_can_be_trained_on_and_logged():
@@ -410,10 +483,10 @@ def test_a_payload_that_passes_its_checks_can_be_trained_on_and_logged():
 
 @pytest.mark.parametrize("has_same_vocabulary", [False, True])
 def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(
-    wide, byte_model, has_same_vocabulary
+    remote_settings, byte_model, has_same_vocabulary
 ):
-    address = wide.pop("listen")
-    peer = wide | {"share_at": address, "out": "peer", "prompts_per_step": 8, "steps": 2}
+    address = remote_settings.pop("listen")
+    peer = remote_settings | {"share_at": address, "out": "peer", "prompts_per_step": 8, "steps": 2}
     peer["reward"] = lambda completion: len(set(completion))
     runs = []
 
@@ -427,7 +500,9 @@ def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(
                 "steps": 4,
             }
             runs.append(
-                treadle.train(**wide | own | ({} if has_same_vocabulary else {"model": byte_model}))
+                treadle.train(
+                    **remote_settings | own | ({} if has_same_vocabulary else {"model": byte_model})
+                )
             )
 
     theirs = episodes(treadle.train(**peer, on_step=learn))
@@ -439,7 +514,8 @@ def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(
     assert any(e["trained"] and e["advantage"] for e in foreign)
     assert {bool(e["calls"][0]["logprobs"]) for e in foreign} == {has_same_vocabulary}
     for line in runs[0].metrics:
-        assert line["logprob_gap"] < 1e-4 and line["rollouts"] + line.get("foreign", 0) >= 16
+        assert line["logprob_gap"] < 1e-4
+        assert line["rollouts"] + line.get("foreign", 0) >= 16
 
 
 @pytest.mark.parametrize(
@@ -457,9 +533,9 @@ def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(
         ({"group_timeout": 0.2}, "no worker was there"),
     ],
 )
-def test_what_cannot_work_says_why(wide, changes, message):
+def test_what_cannot_work_says_why(remote_settings, changes, message):
     with pytest.raises((treadle.UserError, treadle.RunFailed), match=message):
-        treadle.train(**wide | changes)
+        treadle.train(**remote_settings | changes)
 
 
 def test_all_that_is_sent_to_workers_is_a_setting():
@@ -468,9 +544,10 @@ def test_all_that_is_sent_to_workers_is_a_setting():
     assert not (setup.OF_THE_RUN | setup.OF_A_TASK) - known.keys()
 
 
-def test_both_sides_need_a_token(wide, monkeypatch, capsys):
-    assert main(["token", "ann"]) == 0 and capsys.readouterr().out.startswith("ann.")
+def test_both_sides_need_a_token(remote_settings, monkeypatch, capsys):
+    assert main(["token", "ann"]) == 0
+    assert capsys.readouterr().out.startswith("ann.")
     monkeypatch.delenv("TREADLE_TOKEN")
-    assert main(["worker", "--join", f"http://{wide['listen']}"]) == 2
+    assert main(["worker", "--join", f"http://{remote_settings['listen']}"]) == 2
     with pytest.raises(treadle.UserError, match="TREADLE_TOKEN is not set"):
-        treadle.train(**wide)
+        treadle.train(**remote_settings)

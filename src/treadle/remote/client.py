@@ -1,4 +1,9 @@
-"""A remote worker's time with a run. It samples on this thread, keeps in touch on another and downloads on a third."""
+"""A remote worker's side of a run. It does three things at once, each on a thread of its own:
+
+- the main thread samples;
+- one sends heartbeats, which carry results to the run and bring new leases back;
+- one downloads new weights, while sampling goes on with the old ones.
+"""
 
 import json
 import math
@@ -14,19 +19,20 @@ import torch
 
 from treadle.errors import RunFailed, UserError
 from treadle.remote.blocks import BlockStore
-from treadle.remote.broadcast import Downloader
-from treadle.remote.link import Forgotten, Link, Over, Unreachable, persistently
+from treadle.remote.downloader import Downloader
+from treadle.remote.link import Forgotten, Link, Unreachable
 from treadle.remote.protocol import (
-    Farewell,
+    AttemptSpec,
     Heartbeat,
     HeartbeatReply,
-    Hello,
-    Offer,
+    JoinReply,
+    JoinRequest,
+    LeaveRequest,
+    ManifestOffer,
     Setup,
-    Ticket,
-    Welcome,
 )
 from treadle.remote.relay import RelayServer
+from treadle.remote.retry import WorkerStopping, retry_while_unreachable
 from treadle.remote.settings import WorkerSettings
 from treadle.runtime.groups import STALE, Lease
 from treadle.runtime.rollouts import Worker
@@ -34,239 +40,335 @@ from treadle.runtime.transfer.manifest import Manifest, Unavailable, blobs_of
 from treadle.runtime.transfer.receiver import Receiver
 from treadle.runtime.weights import Weights
 
-WAIT_SECONDS, FAREWELL_SECONDS = 0.1, 2
+# How long an idle thread waits for work before it looks whether the worker is stopping.
+SAMPLER_WAIT_SECONDS = 0.1
+DOWNLOADER_WAIT_SECONDS = 1.0
+# How long a worker that stops waits for each of its threads, and for the run to note that it left.
+THREAD_EXIT_SECONDS = 1.0
+LEAVE_SECONDS = 2
+# One result may take this share of a request. The rest is for the heartbeat around it.
+MAX_RESULT_SHARE = 0.9
+
 T = TypeVar("T")
 
 
 class WorkerParts(NamedTuple):
-    """The domain's part."""
+    """What the domain builds for a remote worker."""
 
     worker: Worker
-    start: Callable[
-        [Lease], None
-    ]  # in place of the worker's, since a lease's note is what the examiner described
+    # It stands in for `worker.start`, because a lease arrives with its example as JSON in its note.
+    start: Callable[[Lease], None]
     weights: Weights
-    encode: Callable[[Any], Any]  # a payload
-    tensors: Mapping[str, torch.Tensor] = {}  # the trainable ones, as the model's files have them
+    # Turns a group's payload into JSON values.
+    encode: Callable[[Any], Any]
+    # The trainable tensors, as the model's files have them. What equals them is not downloaded.
+    tensors: Mapping[str, torch.Tensor] = {}
 
 
-# Given the setup, a function that downloads its files into a folder, and a stack that stays open for the shift.
-Build = Callable[[Setup, Callable[[], Path], ExitStack], WorkerParts]
+# Builds the parts. It is given the run's setup, a function that downloads the setup's files and
+# returns their folder, and a stack that stays open for as long as the parts are used.
+BuildParts = Callable[[Setup, Callable[[], Path], ExitStack], WorkerParts]
 
 
-class Changed(Exception):
-    """The run has come back with another model or other settings."""
+class RunChanged(Exception):
+    """The run has been resumed with another model or other settings."""
+
+
+class _Result(NamedTuple):
+    """A finished attempt's payload, which waits for a heartbeat to deliver it."""
+
+    payload: Any
+    size: int  # bytes of JSON
 
 
 def work_shifts(
-    link: Link, settings: WorkerSettings, folder: Path, build: Build, say: Callable[[str], None]
+    connection: Link,
+    settings: WorkerSettings,
+    folder: Path,
+    build: BuildParts,
+    say: Callable[[str], None],
 ) -> int:
-    """Until the run ends. Returns the number of rows that it sent."""
-    store, rows = BlockStore(folder / "blocks"), 0
+    """Sample for the run behind the connection until it ends. Return the number of rows sent."""
+    store = BlockStore(folder / "blocks")
+    rows_sent = 0
     with ExitStack() as stack:
-        relay = (
-            stack.enter_context(closing(RelayServer(store, settings.relay)))
-            if settings.relay
-            else None
-        )
+        relay = None
+        if settings.relay:
+            relay = stack.enter_context(closing(RelayServer(store, settings.relay)))
         while True:
-            shift = WorkerClient(link, settings, store, relay, say)
+            client = WorkerClient(connection, settings, store, relay, say)
             try:
-                shift.run(build, folder / "files")
-            except Changed:
+                client.run(build, folder / "files")
+                return rows_sent + client.rows_sent
+            except RunChanged:
                 say("The run has changed, so this worker starts afresh.")
-                rows += shift.rows
-            except Over:
-                return rows + shift.rows
+                rows_sent += client.rows_sent
             except (UserError, RunFailed, KeyboardInterrupt):
-                shift.leave()
+                client.leave()
                 raise
 
 
 class WorkerClient:
+    """Works for a run with one model and one set of settings.
+
+    The threads need no lock, because what one of them writes the others only read. The exception
+    is `_results`, to which sampling adds, and from which the heartbeats remove.
+    """
+
     def __init__(
         self,
-        link: Link,
+        connection: Link,
         settings: WorkerSettings,
         store: BlockStore,
         relay: RelayServer | None,
         say: Callable[[str], None],
     ) -> None:
-        self._link, self._settings, self._relay, self._say = link, settings, relay, say
-        self._over, self._has_orders, self._has_offer, self._has_news = (
-            threading.Event() for _ in range(4)
-        )
-        self._downloader = Downloader(link, store, self._over, say)
-        self._why_over: Exception = Over()
-        self._session = ""
-        self._offer: Offer | None = None
-        self._held: int | None = None
-        self._tickets: dict[int, Ticket] = {}
-        self._results: dict[
-            int, tuple[Any, int]
-        ] = {}  # by ticket, with their sizes, until they are delivered
-        self.rows = 0
+        self._connection = connection
+        self._settings = settings
+        self._relay = relay
+        self._say = say
 
-    def run(self, build: Build, folder: Path) -> None:
-        """Raises Over when the run has ended."""
-        with ExitStack() as stack, suppress(Over):
+        # When any thread ends, they all do. If that was for an error, `run` raises it.
+        self._stopping = threading.Event()
+        self._thread_error: Exception | None = None
+        self._wake_sampler = threading.Event()
+        self._wake_heartbeat = threading.Event()
+        self._wake_downloader = threading.Event()
+        self._downloader = Downloader(connection, store, self._stopping, say)
+
+        # The heartbeats write these.
+        self._session = ""
+        self._offer: ManifestOffer | None = None
+        self._attempts: dict[int, AttemptSpec] = {}
+        self.rows_sent = 0
+        # The downloads write this.
+        self._loaded_offer_id: int | None = None
+        # Sampling adds to these, by attempt.
+        self._results: dict[int, _Result] = {}
+
+    def run(self, build: BuildParts, folder: Path) -> None:
+        """Join the run, build the worker from the files that it sends, and sample until it ends."""
+        with ExitStack() as stack, suppress(WorkerStopping):
             stack.callback(self._downloader.close)
-            self._welcome = self._join()
-            self._beside(self._keep_in_touch, stack)
-            hand = build(
-                self._welcome.setup,
-                partial(self._persistently, partial(self._get_files, folder)),
-                stack,
-            )
-            self._beside(partial(self._follow_offers, hand), stack)
-            self._sample(hand)
-        raise self._why_over
+            self._joined = self._join()
+            # Heartbeats begin at once, or the run would give up on a worker that loads for long.
+            self._start_thread(self._heartbeat_loop, stack)
+            parts = build(self._joined.setup, partial(self._download_files, folder), stack)
+            self._start_thread(partial(self._download_loop, parts), stack)
+            self._sampling_loop(parts)
+        if self._thread_error is not None:
+            raise self._thread_error
 
     def leave(self) -> None:
-        """So that its rows need not wait for the timeout."""
-        if self._session:
-            farewell = self._link.stream("leave", Farewell(session=self._session), FAREWELL_SECONDS)
-            with suppress(Unreachable, Forgotten, UserError), farewell:
-                pass
+        """Try once to tell the run that this worker stops, so that others get its rows at once."""
+        if not self._session:
+            return
+        request = LeaveRequest(session=self._session)
+        with (
+            suppress(Unreachable, Forgotten, UserError),
+            self._connection.stream("leave", request, LEAVE_SECONDS),
+        ):
+            pass
 
-    def _beside(self, job: Callable[[], None], stack: ExitStack) -> None:
-        def run() -> None:
-            try:
-                job()
-            except Over:
-                pass
-            except Exception as error:
-                self._why_over = error
-            self._over.set()
+    # Sampling
 
-        (thread := threading.Thread(target=run, daemon=True)).start()
-        stack.callback(thread.join, 10 * WAIT_SECONDS)
-        stack.callback(self._over.set)
+    def _sampling_loop(self, parts: WorkerParts) -> None:
+        """Keep the worker at just those attempts that the run wants, and queue their results."""
+        running: dict[int, Lease] = {}
+        # A finished attempt is still listed until its result is delivered, and must not restart.
+        started_ids: set[int] = set()
+        while not self._stopping.is_set():
+            self._wake_sampler.clear()
+            attempts = self._attempts
+            for attempt_id in running.keys() - attempts.keys():
+                parts.worker.abort(running.pop(attempt_id), STALE)
+            for attempt in attempts.values():
+                if attempt.id not in started_ids:
+                    running[attempt.id] = _lease_for(attempt)
+                    parts.start(running[attempt.id])
+            started_ids = set(attempts)
 
-    def _persistently(self, attempt: Callable[[], T]) -> T:
-        patience, downloader = self._settings.patience, self._downloader
-        return persistently(
-            attempt, patience, self._over, self._say, lambda: downloader.blocks_received
-        )
+            if self._loaded_offer_id is not None:
+                # Another thread downloads the weights, and this one loads them into the engine.
+                parts.worker.refresh_weights()
+            for group in parts.worker.poll():
+                if group.lease.id in running:
+                    del running[group.lease.id]
+                    self._queue_result(group.lease, parts.encode(group.payload))
+            if not running:
+                self._wake_sampler.wait(SAMPLER_WAIT_SECONDS)
 
-    def _join(self) -> Welcome:
-        hello = Hello(price=self._settings.price, relay=self._relay.card if self._relay else None)
-        welcome = self._persistently(partial(self._link.call, "join", hello, Welcome))
-        self._session, self._downloader.relay_token = welcome.session, welcome.relay_token
-        if self._relay:
-            self._relay.open_to(welcome.relay_token)
-        self._say(f"Joined {self._link.url} as {self._link.name}.")
-        return welcome
+    def _queue_result(self, lease: Lease, payload: Any) -> None:
+        size = len(json.dumps(payload))
+        if size > MAX_RESULT_SHARE * self._joined.max_upload_bytes:
+            raise RunFailed(
+                f"The episodes of {lease.work} take {size / 1e6:.3g} MB. "
+                "Raise the run's remote.upload_mb."
+            )
+        self._results[lease.id] = _Result(payload, size)
+        self._wake_heartbeat.set()
 
-    def _keep_in_touch(self) -> None:
-        is_parked = False
+    # Heartbeats
+
+    def _join(self) -> JoinReply:
+        registration = self._relay.registration if self._relay else None
+        request = JoinRequest(price=self._settings.price, relay=registration)
+        reply = self._retry(partial(self._connection.call, "join", request, JoinReply))
+        self._session = reply.session
+        self._downloader.relay_token = reply.relay_token
+        if self._relay is not None:
+            self._relay.accept_token(reply.relay_token)
+        self._say(f"Joined {self._connection.url} as {self._connection.name}.")
+        return reply
+
+    def _join_again(self) -> None:
+        """Join a run that has restarted, or that had taken this worker for gone."""
+        setup = self._joined.setup
+        self._joined = self._join()
+        if self._joined.setup != setup:
+            raise RunChanged
+
+    def _heartbeat_loop(self) -> None:
+        """Send heartbeats until the run has ended. One goes at once if there is news."""
+        was_parked = False
         while True:
-            self._has_news.clear()
+            self._wake_heartbeat.clear()
             try:
-                orders = self._persistently(self._turn)
+                reply = self._retry(self._send_heartbeat)
             except Forgotten:
-                before, self._welcome = self._welcome, self._join()
-                if self._welcome.setup != before.setup:
-                    raise Changed from None
+                self._join_again()
                 continue
-            if orders.has_ended:
+            if reply.has_ended:
                 return
-            if orders.is_parked != is_parked:
-                self._say(
-                    "Parked, since the others suffice."
-                    if (is_parked := orders.is_parked)
-                    else "Needed again."
-                )
-            self._has_news.wait(0 if self._results else orders.pause)
 
-    def _turn(self) -> HeartbeatReply:
-        results, room = dict[int, Any](), self._welcome.upload_bytes // 2
-        for ticket, (payload, size) in list(self._results.items()):
-            if (room := room - size) > 0 or not results:
-                results[ticket] = payload
-        seen = self._offer.id if self._offer else None
-        turn = Heartbeat(
+            if reply.is_parked and not was_parked:
+                self._say("Parked, since the others suffice.")
+            elif was_parked and not reply.is_parked:
+                self._say("Needed again.")
+            was_parked = reply.is_parked
+            if not self._results:
+                self._wake_heartbeat.wait(reply.pause)
+
+    def _send_heartbeat(self) -> HeartbeatReply:
+        results = self._results_that_fit()
+        heartbeat = Heartbeat(
             session=self._session,
-            seen=seen,
-            held=self._held,
-            tickets=list(self._tickets),
+            seen_offer=self._offer.id if self._offer else None,
+            loaded_offer=self._loaded_offer_id,
+            attempt_ids=list(self._attempts),
             results=results,
         )
-        orders = self._link.call("turn", turn, HeartbeatReply)
-        known = self._tickets | {ticket.id: ticket for ticket in orders.tickets}
-        self._tickets = {ticket: known[ticket] for ticket in orders.keep if ticket in known}
-        for ticket in results:
-            del self._results[ticket]
-        self.rows += len(results)
-        if orders.offer:
-            self._offer = orders.offer
-            self._has_offer.set()
-        self._has_orders.set()
-        return orders
+        reply = self._connection.call("heartbeat", heartbeat, HeartbeatReply)
 
-    def _get_files(self, folder: Path) -> Path:
-        files = self._welcome.setup.files
-        try:
-            self._downloader.download(list(dict.fromkeys(files.values())))
-        except Unavailable:
-            raise Changed from None
-        shutil.rmtree(folder, ignore_errors=True)
-        for name, blob in files.items():
-            (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                file.writelines(self._downloader.read(blob))
+        known = self._attempts | {attempt.id: attempt for attempt in reply.new_attempts}
+        # The dictionary is replaced whole, so that the sampler never sees it half changed.
+        self._attempts = {
+            attempt_id: known[attempt_id] for attempt_id in reply.attempt_ids if attempt_id in known
+        }
+        # Only a reply shows that results have arrived. Without one, they are sent again.
+        for attempt_id in results:
+            del self._results[attempt_id]
+        self.rows_sent += len(results)
+
+        if reply.offer is not None:
+            self._offer = reply.offer
+            self._wake_downloader.set()
+        self._wake_sampler.set()
+        return reply
+
+    def _results_that_fit(self) -> dict[int, Any]:
+        """Return the oldest result's payload, and as many more as fit into half of a request."""
+        payloads: dict[int, Any] = {}
+        free_bytes = self._joined.max_upload_bytes // 2
+        for attempt_id, result in list(self._results.items()):
+            free_bytes -= result.size
+            if payloads and free_bytes <= 0:
+                break
+            payloads[attempt_id] = result.payload
+        return payloads
+
+    # Downloads
+
+    def _download_files(self, folder: Path) -> Path:
+        """Download the setup's files into the folder, and return it."""
+        self._retry(partial(self._write_files, folder))
         return folder
 
-    def _follow_offers(self, hand: WorkerParts) -> None:
-        """Sampling goes on meanwhile. After a download it turns to the newest offer, and skips any between."""
-        receiver, downloader, kept = Receiver(hand.tensors), self._downloader, set[str]()
+    def _write_files(self, folder: Path) -> None:
+        files = self._joined.setup.files
+        distinct_blobs = list(dict.fromkeys(files.values()))
+        try:
+            self._downloader.download(distinct_blobs)
+        except Unavailable:
+            # A run serves its files for as long as it lasts, so this must be another run.
+            raise RunChanged from None
+        shutil.rmtree(folder, ignore_errors=True)
+        for name, blob in files.items():
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("wb") as file:
+                file.writelines(self._downloader.read(blob))
 
-        def accept(manifests: list[Manifest]) -> None:
-            downloader.download(receiver.needed(manifests))
-            hand.weights.hold(
-                receiver.receive(manifests, lambda _, blob: b"".join(downloader.read(blob)))
-            )
+    def _download_loop(self, parts: WorkerParts) -> None:
+        """Download the newest offer, again and again. Any that come in between are skipped."""
+        receiver = Receiver(parts.tensors)
+        previous_blobs: set[str] = set()
+        while not self._stopping.is_set():
+            self._wake_downloader.clear()
+            offer = self._offer
+            if offer is not None and offer.id != self._loaded_offer_id:
+                manifests = [Manifest.from_json(manifest) for manifest in offer.manifests]
+                # If the run has moved on from these versions, a newer offer is on its way.
+                with suppress(Unavailable):
+                    self._retry(partial(self._download_weights, manifests, receiver, parts.weights))
+                    self._loaded_offer_id = offer.id
+                    self._wake_heartbeat.set()
 
-        while not self._over.is_set():
-            self._has_offer.clear()
-            if (offer := self._offer) and offer.id != self._held:
-                manifests = list(map(Manifest.from_json, offer.manifests))
-                with suppress(Unavailable):  # a newer offer is on its way
-                    self._persistently(partial(accept, manifests))
-                    self._held = offer.id
-                    self._has_news.set()
-                    blobs = set(
-                        blobs_of(manifests)
-                    )  # the last version's stay too, for those that are behind
-                    downloader.keep_only({*self._welcome.setup.files.values(), *kept, *blobs})
-                    kept = blobs
-            self._has_offer.wait(10 * WAIT_SECONDS)
+                    # The previous offer's blobs stay too, to be relayed to workers that are behind.
+                    blobs = set(blobs_of(manifests))
+                    file_blobs = set(self._joined.setup.files.values())
+                    self._downloader.keep_only(file_blobs | previous_blobs | blobs)
+                    previous_blobs = blobs
+            self._wake_downloader.wait(DOWNLOADER_WAIT_SECONDS)
 
-    def _sample(self, hand: WorkerParts) -> None:
-        running: dict[int, Lease] = {}
-        started: set[int] = set()
-        while not self._over.is_set():
-            self._has_orders.clear()
-            tickets = self._tickets
-            for ticket in running.keys() - tickets.keys():
-                hand.worker.abort(running.pop(ticket), STALE)
-            for own in (own for own in tickets.values() if own.id not in started):
-                running[own.id] = Lease(own.id, own.work, own.version, math.inf, note=own.note)
-                hand.start(running[own.id])
-            started = set(tickets)
-            if self._held is not None:
-                # Another thread downloads the weights, and this one loads them into the engine.
-                hand.worker.refresh_weights()
-            for group in hand.worker.poll():
-                if running.pop(group.lease.id, None):
-                    self._deliver(group.lease, hand.encode(group.payload))
-            if not running:
-                self._has_orders.wait(WAIT_SECONDS)
+    def _download_weights(
+        self, manifests: list[Manifest], receiver: Receiver, weights: Weights
+    ) -> None:
+        self._downloader.download(receiver.needed(manifests))
+        weights.hold(receiver.receive(manifests, self._read_blob))
 
-    def _deliver(self, lease: Lease, payload: Any) -> None:
-        if (size := len(json.dumps(payload))) > 0.9 * self._welcome.upload_bytes:
-            raise RunFailed(
-                f"The episodes of {lease.work} take {size / 1e6:.3g} MB. Raise the run's remote.upload_mb."
-            )
-        self._results[lease.id] = payload, size
-        self._has_news.set()
+    def _read_blob(self, rank: int, blob: str) -> bytes:
+        """Return a blob's bytes. Which rank made it does not matter here."""
+        return b"".join(self._downloader.read(blob))
+
+    # What the threads have in common
+
+    def _start_thread(self, loop: Callable[[], None], stack: ExitStack) -> None:
+        thread = threading.Thread(target=self._run_thread, args=(loop,), daemon=True)
+        thread.start()
+        # The stack closes in reverse: it first tells the thread to stop, and then waits for it.
+        stack.callback(thread.join, THREAD_EXIT_SECONDS)
+        stack.callback(self._stopping.set)
+
+    def _run_thread(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except WorkerStopping:
+            pass
+        except Exception as error:
+            self._thread_error = error
+        self._stopping.set()
+
+    def _retry(self, action: Callable[[], T]) -> T:
+        return retry_while_unreachable(
+            action,
+            patience=self._settings.patience,
+            progress=lambda: self._downloader.blocks_received,
+            stopping=self._stopping,
+            say=self._say,
+        )
+
+
+def _lease_for(attempt: AttemptSpec) -> Lease:
+    """Return an attempt as a lease without a deadline. The run says when to give it up."""
+    return Lease(attempt.id, attempt.work, attempt.version, math.inf, note=attempt.note)

@@ -1,10 +1,15 @@
-"""The run's server. It answers on threads of its own, so workers are served while the learner is busy."""
+"""The run's server, which remote workers join.
+
+It answers on threads of its own, so workers are served while the learner is busy. The loop's
+thread shares the dispatcher with those threads, under a lock, and takes results from a queue.
+"""
 
 import secrets
 import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -13,208 +18,286 @@ from treadle.remote.blocks import BlobStore
 from treadle.remote.broadcast import ancestors
 from treadle.remote.dispatch import Dispatcher, WorkerState
 from treadle.remote.protocol import (
-    GREETING,
+    MAX_HEARTBEAT_PAUSE,
     STRIPES,
-    Farewell,
+    VERSION_HEADERS,
+    AttemptSpec,
+    BlockListing,
+    DigestList,
     Heartbeat,
     HeartbeatReply,
-    Hello,
-    Listing,
+    JoinReply,
+    JoinRequest,
+    LeaveRequest,
+    ManifestOffer,
     Message,
-    Offer,
+    RelayAddress,
     Setup,
-    Source,
-    Ticket,
-    Wanted,
-    Welcome,
 )
 from treadle.remote.service import Caller, Route, Service
 from treadle.remote.settings import RemoteRunSettings
-from treadle.remote.tokens import Refusal, TokenAuth, read_token
+from treadle.remote.tokens import RequestRefused, TokenAuth, read_token
 from treadle.runtime.groups import Lease
 from treadle.runtime.http import url_of
 from treadle.runtime.transfer.manifest import Manifest, blobs_of
 from treadle.runtime.transfer.receiver import Fetch
 
-MOST_WORKERS = 10_000
-TURNS_A_SECOND, LEAST_PAUSE = 200, 0.05  # of all workers together, and between one's own
-FAREWELL_SECONDS = 5
+MAX_WORKERS = 10_000
+# All workers together are asked to send about this many, so each pauses longer as more join.
+HEARTBEATS_A_SECOND = 200
+MIN_HEARTBEAT_PAUSE = 0.05  # seconds
+# A worker sends at least this many heartbeats in the time that it may be silent.
+HEARTBEATS_PER_TIMEOUT = 4
+# How long a run that has ended waits for its workers to hear of that, beyond their pause.
+SHUTDOWN_SECONDS = 5
 REMEMBERED_OFFERS = 1000
 
 
-class Arrival(NamedTuple):
+class UploadedResult(NamedTuple):
+    """What a worker has sent for a lease. Nothing in the payload has been checked yet."""
+
     lease: Lease
     worker: str
     payload: Any
 
 
-class _WorkerService(Service):
-    shared = GREETING  # another version may render or sample otherwise, and would then be barred as a cheat
-
-
 class Coordinator:
+    """Answers the requests in `protocol`. The dispatcher decides who samples what."""
+
     def __init__(
         self, settings: RemoteRunSettings, dispatcher: Dispatcher, revoked: Path, offers: int
     ) -> None:
-        """The latest `offers` can be downloaded. Hold `lock` to use the dispatcher."""
-        self.dispatcher, self.auth, self.lock = (
-            dispatcher,
-            TokenAuth(read_token(), revoked),
-            threading.Lock(),
-        )
-        self.arrivals, self.news, self.sent_bytes = SimpleQueue[Arrival](), SimpleQueue[str](), 0
-        self._limits, self._shelf, self._relay_token = (
-            settings.remote,
-            BlobStore(offers),
-            secrets.token_hex(),
-        )
-        self._upload_bytes = int(settings.remote.upload_mb * 1e6)
+        """Start to listen. Workers can join once `open` has been called.
+
+        The file `revoked` names the barred workers. The latest `offers` offers can be downloaded.
+        """
+        self.dispatcher = dispatcher
+        # Whoever uses the dispatcher holds this.
+        self.lock = threading.Lock()
+        self.auth = TokenAuth(read_token(), revoked)
         self.revoked_file = revoked
+        # The server's threads fill these, and the loop's thread empties them.
+        self.uploads: SimpleQueue[UploadedResult] = SimpleQueue()
+        self.notices: SimpleQueue[str] = SimpleQueue()
+        self.sent_bytes = 0
+
+        self._settings = settings.remote
+        self._max_upload_bytes = int(settings.remote.upload_mb * 1e6)
+        self._blobs = BlobStore(offers)
+        self._relay_token = secrets.token_hex()
         self._setup: Setup | None = None
-        self._offer: Offer | None = None
-        self._versions: dict[int | None, int] = {}  # by offer
-        self._sessions: dict[str, str] = {}
-        self._relays: dict[str, Source] = {}
+        self._offer: ManifestOffer | None = None
+        self._version_by_offer: dict[int | None, int] = {}
+        self._session_by_worker: dict[str, str] = {}
+        self._relay_by_worker: dict[str, RelayAddress] = {}
         self._has_ended = False
+
         routes = {
-            "knock": Route(Message, lambda _, message: message),
-            "join": Route(Hello, self._join),
-            "leave": Route(Farewell, self._leave),
-            "turn": Route(Heartbeat, self._turn, self._upload_bytes),
-            "listing": Route(Wanted, self._listing),
-            "blocks": Route(Wanted, self._blocks),
+            "knock": Route(Message, self._knock),
+            "join": Route(JoinRequest, self._join),
+            "heartbeat": Route(Heartbeat, self._heartbeat, self._max_upload_bytes),
+            "listing": Route(DigestList, self._list_blocks),
+            "blocks": Route(DigestList, self._stream_blocks),
+            "leave": Route(LeaveRequest, self._leave),
         }
-        self._service = _WorkerService(
-            routes, self.auth, str(settings.listen), settings.tls_cert, settings.tls_key
+        self._service = Service(
+            routes,
+            self.auth,
+            str(settings.listen),
+            settings.tls_cert,
+            settings.tls_key,
+            # Another release may render or sample otherwise, and would then be barred as a cheat.
+            matching_headers=tuple(VERSION_HEADERS),
         )
         self.url = self._service.url
 
     def open(self, settings: dict[str, Any], files: Mapping[str, Path]) -> None:
-        self._setup = Setup(
-            settings=settings,
-            files={name: self._shelf.add_file(path) for name, path in files.items()},
-        )
+        """Let workers join, and build themselves from these settings and files."""
+        digests = {name: self._blobs.add_file(path) for name, path in files.items()}
+        self._setup = Setup(settings=settings, files=digests)
 
     def offer(self, manifests: Sequence[Manifest], fetch: Fetch) -> None:
-        self._shelf.offer(
-            {blob: partial(fetch, origin, blob) for blob, origin in blobs_of(manifests).items()}
+        """Offer new versions, whose blobs `fetch` reads. A worker's next heartbeat finds them."""
+        readers = {blob: partial(fetch, rank, blob) for blob, rank in blobs_of(manifests).items()}
+        self._blobs.add_offer(readers)
+        offer = ManifestOffer(
+            id=secrets.randbits(48), manifests=[manifest.to_json() for manifest in manifests]
         )
-        offer, step = (
-            Offer(id=secrets.randbits(48), manifests=[own.to_json() for own in manifests]),
-            manifests[-1].step,
-        )
+        version = manifests[-1].step
         with self.lock:
-            has_gone_back = step <= max(self._versions.values(), default=-1)
-            kept = [] if has_gone_back else list(self._versions.items())[-REMEMBERED_OFFERS:]
-            self._offer, self._versions = offer, dict(kept) | {offer.id: step}
-            self.dispatcher.publish(step)
+            self._remember_offer(offer.id, version)
+            self._offer = offer
+            self.dispatcher.publish(version)
 
     def present_names(self) -> set[str]:
+        """Return the names of the workers that have joined and have not gone."""
         with self.lock:
-            return {member.name for member in self.dispatcher.present}
+            return {worker.name for worker in self.dispatcher.present}
 
-    def _join(self, caller: Caller, hello: Hello) -> Welcome:
-        with self.lock:
-            if not (setup := self._setup):
-                raise Refusal(503, "it is still loading")
-            if len(self._sessions) >= MOST_WORKERS and caller.name not in self._sessions:
-                raise Refusal(
-                    403, f"it has had {MOST_WORKERS:,} workers. Use a --name that it knows"
-                )
-            price = self.dispatcher.join(
-                caller.name, self._limits.prices.get(caller.name, hello.price)
-            ).price
-            self._sessions[caller.name] = session = secrets.token_hex(8)
-            about = f", at {price:g} an hour" if price else ""
-            self._relays.pop(caller.name, None)
-            if relay := hello.relay:
-                url = url_of(caller.host, relay.port, is_secure=True)
-                self._relays[caller.name] = Source(url=url, certificate=relay.certificate)
-                about += f", and relays at {url}"
-        self.news.put(f"The worker {caller.name} has joined{about}.")
-        return Welcome(
-            session=session,
-            setup=setup,
-            relay_token=self._relay_token,
-            upload_bytes=self._upload_bytes,
-        )
+    def close(self, *, has_ended: bool) -> None:
+        """Stop the server. If the run has ended, first give the workers time to hear of that.
 
-    def _leave(self, caller: Caller, farewell: Farewell) -> Message:
-        with self.lock:
-            self.dispatcher.leave(self._member(caller.name, farewell.session))
-        self.news.put(f"The worker {caller.name} has left. Its own output says why.")
+        Otherwise they keep trying, and find the run again when it is resumed.
+        """
+        self._has_ended = has_ended
+        if has_ended:
+            deadline = time.monotonic() + self._heartbeat_pause() + SHUTDOWN_SECONDS
+            while self._has_uninformed_workers() and time.monotonic() < deadline:
+                time.sleep(MIN_HEARTBEAT_PAUSE)
+        self._service.close()
+
+    def _has_uninformed_workers(self) -> bool:
+        """Say whether a worker still has its session, which ends when it hears of the run's end."""
+        return any(name in self._session_by_worker for name in self.present_names())
+
+    def _remember_offer(self, offer_id: int, version: int) -> None:
+        if version <= max(self._version_by_offer.values(), default=-1):
+            # The learner has gone back to a checkpoint, so all earlier offers' weights are void.
+            self._version_by_offer = {}
+        recent = list(self._version_by_offer.items())[-REMEMBERED_OFFERS:]
+        self._version_by_offer = dict(recent)
+        self._version_by_offer[offer_id] = version
+
+    # The routes, which run on the server's threads.
+
+    def _knock(self, caller: Caller, request: Message) -> Message:
+        """Answer with nothing. A caller that gets this far has the right token and release."""
         return Message()
 
-    def _member(self, name: str, session: str) -> WorkerState:
-        if not ((member := self.dispatcher.members.get(name)) and member.is_present):
-            raise Refusal(410, "join again")
-        if session != self._sessions[name]:
-            raise Refusal(
-                409, f"another process has joined as {name}. Give each its own name or token"
-            )
-        return member
+    def _join(self, caller: Caller, request: JoinRequest) -> JoinReply:
+        name = caller.name
+        price = self._settings.prices.get(name, request.price)
+        session = secrets.token_hex(8)
+        relay = None
+        if request.relay is not None:
+            url = url_of(caller.host, request.relay.port, is_secure=True)
+            relay = RelayAddress(url=url, certificate=request.relay.certificate)
 
-    def _turn(self, caller: Caller, turn: Heartbeat) -> HeartbeatReply:
+        with self.lock:
+            if self._setup is None:
+                raise RequestRefused(HTTPStatus.SERVICE_UNAVAILABLE, "it is still loading")
+            if name not in self._session_by_worker and len(self._session_by_worker) >= MAX_WORKERS:
+                raise RequestRefused(
+                    HTTPStatus.FORBIDDEN,
+                    f"it has had {MAX_WORKERS:,} workers. Use a --name that it knows",
+                )
+            self.dispatcher.join(name, price)
+            self._session_by_worker[name] = session
+            self._relay_by_worker.pop(name, None)
+            if relay is not None:
+                self._relay_by_worker[name] = relay
+
+        self.notices.put(_describe_join(name, price, relay))
+        return JoinReply(
+            session=session,
+            setup=self._setup,
+            relay_token=self._relay_token,
+            max_upload_bytes=self._max_upload_bytes,
+        )
+
+    def _heartbeat(self, caller: Caller, heartbeat: Heartbeat) -> HeartbeatReply:
+        """Take a worker's results, and give it as much new work as it has room for."""
         with self.lock:
             if self._has_ended:
-                self._sessions.pop(caller.name, None)
+                self._session_by_worker.pop(caller.name, None)
                 return HeartbeatReply(has_ended=True)
-            member, dispatcher = self._member(caller.name, turn.session), self.dispatcher
-            dispatcher.observe(member, self._versions.get(turn.held))
-            for ticket, payload in turn.results.items():
-                if lease := dispatcher.take_back(member, ticket):
-                    self.arrivals.put(Arrival(lease, member.name, payload))
-            dispatcher.deal(member)
-            known, offer = set(turn.tickets), self._offer
+
+            worker = self._present_worker(caller.name, heartbeat.session)
+            version = self._version_by_offer.get(heartbeat.loaded_offer)
+            self.dispatcher.record_heartbeat(worker, version)
+            for attempt_id, payload in heartbeat.results.items():
+                lease = self.dispatcher.complete(worker, attempt_id)
+                if lease is not None:
+                    self.uploads.put(UploadedResult(lease, worker.name, payload))
+            self.dispatcher.assign(worker)
+
             return HeartbeatReply(
-                offer=offer if offer and member.is_active and offer.id != turn.seen else None,
-                tickets=[
-                    Ticket(id=ticket, work=lease.work, version=lease.version, note=lease.note)
-                    for ticket, (lease, _) in member.tickets.items()
-                    if ticket not in known
-                ],
-                keep=list(member.tickets),
-                pause=self._pause,
-                is_parked=not member.is_active,
+                offer=self._unseen_offer(worker, heartbeat),
+                new_attempts=_unseen_attempts(worker, heartbeat),
+                attempt_ids=list(worker.attempts),
+                pause=self._heartbeat_pause(),
+                is_parked=not worker.is_active,
             )
 
-    @property
-    def _pause(self) -> float:
-        return min(
-            max(LEAST_PAUSE, len(self.dispatcher.present) / TURNS_A_SECOND),
-            self._limits.timeout / 4,
-            60,
-        )
+    def _unseen_offer(self, worker: WorkerState, heartbeat: Heartbeat) -> ManifestOffer | None:
+        if not worker.is_active:
+            # A parked worker downloads nothing.
+            return None
+        if self._offer is None or self._offer.id == heartbeat.seen_offer:
+            return None
+        return self._offer
 
-    def _listing(self, caller: Caller, wanted: Wanted) -> Listing:
+    def _heartbeat_pause(self) -> float:
+        """Return the seconds that a worker with nothing to report should wait."""
+        pause = max(MIN_HEARTBEAT_PAUSE, len(self.dispatcher.present) / HEARTBEATS_A_SECOND)
+        return min(pause, self._settings.timeout / HEARTBEATS_PER_TIMEOUT, MAX_HEARTBEAT_PAUSE)
+
+    def _list_blocks(self, caller: Caller, request: DigestList) -> BlockListing:
+        blobs = {}
+        for blob in request.digests:
+            blocks = self._blobs.blocks_of(blob)
+            if blocks is not None:
+                blobs[blob] = blocks
+        return BlockListing(blobs=blobs, relays=self._relays_above(caller.name))
+
+    def _relays_above(self, name: str) -> list[list[RelayAddress]]:
+        """Return a worker's relays for each stripe, in the trees of those who are active now."""
         with self.lock:
-            active = [member.name for member in self.dispatcher.present if member.is_active]
-            relays = {name: self._relays[name] for name in active if name in self._relays}
-        leaves = [name for name in active if name not in relays]
-        lines = [ancestors(caller.name, list(relays), leaves, stripe) for stripe in range(STRIPES)]
-        return Listing(
-            blobs={
-                blob: blocks
-                for blob in wanted.digests
-                if (blocks := self._shelf.blocks_of(blob)) is not None
-            },
-            sources=[[relays[name] for name in line] for line in lines],
-        )
+            active = [worker.name for worker in self.dispatcher.present if worker.is_active]
+            addresses = dict(self._relay_by_worker)
+        relays = [worker for worker in active if worker in addresses]
+        leaves = [worker for worker in active if worker not in addresses]
+        by_stripe = []
+        for stripe in range(STRIPES):
+            relays_above = ancestors(name, relays, leaves, stripe)
+            by_stripe.append([addresses[relay] for relay in relays_above])
+        return by_stripe
 
-    async def _blocks(self, _: Caller, wanted: Wanted) -> AsyncIterator[bytes]:
-        for digest in wanted.digests:
-            if (block := self._shelf.block(digest)) is None:
+    async def _stream_blocks(self, caller: Caller, request: DigestList) -> AsyncIterator[bytes]:
+        """Yield the blocks in the order asked for, and stop at the first that is gone."""
+        for digest in request.digests:
+            block = self._blobs.block(digest)
+            if block is None:
                 return
             self.sent_bytes += len(block)
             yield bytes(block)
 
-    def close(self, *, has_ended: bool) -> None:
-        """Unless the run has ended, workers keep trying, and find it again when it is resumed."""
-        self._has_ended, deadline = has_ended, time.monotonic() + self._pause + FAREWELL_SECONDS
-        while (
-            has_ended
-            and time.monotonic() < deadline
-            and self._sessions.keys() & self.present_names()
-        ):
-            time.sleep(LEAST_PAUSE)
-        self._service.close()
+    def _leave(self, caller: Caller, request: LeaveRequest) -> Message:
+        with self.lock:
+            self.dispatcher.leave(self._present_worker(caller.name, request.session))
+        self.notices.put(f"The worker {caller.name} has left. Its own output says why.")
+        return Message()
+
+    def _present_worker(self, name: str, session: str) -> WorkerState:
+        """Return the caller's state, or refuse a caller whose session is not the current one."""
+        worker = self.dispatcher.workers.get(name)
+        if worker is None or not worker.is_present:
+            raise RequestRefused(HTTPStatus.GONE, "join again")
+        if session != self._session_by_worker[name]:
+            raise RequestRefused(
+                HTTPStatus.CONFLICT,
+                f"another process has joined as {name}. Give each its own name or token",
+            )
+        return worker
+
+
+def _unseen_attempts(worker: WorkerState, heartbeat: Heartbeat) -> list[AttemptSpec]:
+    """Return the attempts that the worker has not listed, which makes up for any lost reply."""
+    known_ids = set(heartbeat.attempt_ids)
+    specs = []
+    for attempt_id, attempt in worker.attempts.items():
+        if attempt_id not in known_ids:
+            lease = attempt.lease
+            specs.append(
+                AttemptSpec(id=attempt_id, work=lease.work, version=lease.version, note=lease.note)
+            )
+    return specs
+
+
+def _describe_join(name: str, price: float, relay: RelayAddress | None) -> str:
+    text = f"The worker {name} has joined"
+    if price:
+        text += f", at {price:g} an hour"
+    if relay is not None:
+        text += f", and relays at {relay.url}"
+    return f"{text}."

@@ -1,46 +1,56 @@
-"""The run's own workers on Ray, as one more member of the pool."""
+"""Lets the run's own workers on Ray sample beside the remote ones."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from treadle.remote.coordinator import Coordinator
 from treadle.runtime.groups import LOST, Group, Lease
 from treadle.runtime.rollouts import Worker
 
-NAME = "(local)"  # which no remote worker can have
+# No remote worker can have this name, because of its brackets.
+LOCAL_NAME = "(local)"
 
 
-class LocalMember:
-    """They are trusted, score for themselves, and fetch a version before they start on its leases."""
+class LocalWorkers:
+    """Presents all workers on Ray to the dispatcher as one more worker, which costs nothing.
+
+    They are trusted and compute their own rewards, so their groups are not validated.
+    """
 
     def __init__(self, worker: Worker, coordinator: Coordinator) -> None:
-        self._worker, self._dispatcher, self._lock = (
-            worker,
-            coordinator.dispatcher,
-            coordinator.lock,
-        )
-        self._member, self._started = (
-            self._dispatcher.join(NAME, 0.0),
-            dict[int, Lease](),
-        )  # by ticket
-        self._member.can_fall_silent = False
+        self._worker = worker
+        self._dispatcher = coordinator.dispatcher
+        self._lock = coordinator.lock
+        self._state = self._dispatcher.join(LOCAL_NAME, price=0.0)
+        self._state.can_fall_silent = False
+        # The leases that the workers have been given. Each has its attempt's id as its own.
+        self._started: dict[int, Lease] = {}
 
-    def turn(self, version: int, leases: dict[int, Lease]) -> list[Group]:
-        """`leases` has the open ones, as the buffer gave them."""
-        groups, ended, member = self._worker.poll(), [], self._member
+    def poll(self, version: int, open_leases: Mapping[int, Lease]) -> list[Group]:
+        """Do what a heartbeat does for a remote worker, and return the groups that have ended.
+
+        `version` is the newest. Workers on Ray fetch it before they sample, so they count as
+        having it. `open_leases` has the leases by id, as the buffer granted them.
+        """
+        groups = self._worker.poll()
+        ended = []
         with self._lock:
-            self._dispatcher.observe(member, version)
+            self._dispatcher.record_heartbeat(self._state, version)
             for group in groups:
-                self._started.pop(ticket := group.lease.id, None)
-                if lease := self._dispatcher.take_back(member, ticket):
-                    ended.append(replace(group, lease=leases[lease.id]))
-            self._dispatcher.deal(member)
-            due = {
-                ticket: replace(leases[own.lease.id], id=ticket)
-                for ticket, own in member.tickets.items()
+                attempt_id = group.lease.id
+                self._started.pop(attempt_id, None)
+                lease = self._dispatcher.complete(self._state, attempt_id)
+                if lease is not None:
+                    ended.append(replace(group, lease=open_leases[lease.id]))
+            self._dispatcher.assign(self._state)
+            assigned = {
+                attempt_id: replace(open_leases[attempt.lease.id], id=attempt_id)
+                for attempt_id, attempt in self._state.attempts.items()
             }
-        for ticket in self._started.keys() - due.keys():
-            self._worker.abort(self._started[ticket], LOST)
-        for ticket in due.keys() - self._started.keys():
-            self._worker.start(due[ticket])
-        self._started = due
+
+        for attempt_id in self._started.keys() - assigned.keys():
+            self._worker.abort(self._started[attempt_id], LOST)
+        for attempt_id in assigned.keys() - self._started.keys():
+            self._worker.start(assigned[attempt_id])
+        self._started = assigned
         return ended
