@@ -18,7 +18,7 @@ from treadle.lm.learner.packing import pack_calls
 from treadle.lm.model.kernels import onednn
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.trajectory import scored
-from treadle.runtime.machine import tune_allocator
+from treadle.runtime.system.allocator import tune_allocator
 
 PRODUCTS = "Products with the weights"
 ELEMENTWISE = "Norms, activations, casts"

@@ -23,7 +23,7 @@ from treadle.launch.remote.build_validator import build_validator, build_verifie
 from treadle.lm.engine.gumbel import GumbelMaxSampler
 from treadle.lm.model.loading import trainable
 from treadle.lm.trajectory import codec
-from treadle.remote.verification import LIMITS, Distances, Records
+from treadle.remote.verification import LIMITS, Distances, RunningDistances
 from treadle.runtime.groups import TRAIN, Lease, Rejection, Work
 from treadle.runtime.machine import ProcessRole, computing
 from treadle.runtime.transfer.publisher import Publisher
@@ -173,7 +173,7 @@ class Judge:
                 for own in self._found
             )
         }
-        records = Records()  # had one worker sent them all
+        records = RunningDistances()  # had one worker sent them all
         verdicts = [records.judge("", own)[0] for own in self._found]
         line["barred_at"] = next((place + 1 for place, own in enumerate(verdicts) if own > 1), None)
         line["largest_distance"] = round(max(verdicts, default=0), 2)

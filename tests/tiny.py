@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from treadle.config.recipe import AllLearnerSettings
 from treadle.lm.engine.build import build_local_engine
 from treadle.lm.engine.requests import Request, Sampling, StopChecker
 from treadle.lm.learner.build import build_learner
@@ -13,7 +14,6 @@ from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import trainable
 from treadle.lm.model.parity import Parity, check_parity
-from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.groups import Group, Lease, Work
 from treadle.runtime.weights import Weights
@@ -187,7 +187,7 @@ def learner(
     return build_learner(
         source,
         tokenizer(),
-        LearnerSettings(**{"lr": 1e-3} | settings),
+        AllLearnerSettings(**{"lr": 1e-3} | settings),
         parity=check_parity(source),
         hardware=Hardware(source.device, dtype),
         total_steps=1000,

@@ -6,8 +6,8 @@ import tiny
 import torch
 
 from treadle.algorithms.advantages import running_advantage
+from treadle.config.recipe import AllLearnerSettings
 from treadle.lm.learner.advantages import AdvantageEstimator
-from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Origin, Trajectory
 from treadle.tasks.rewards.scores import Turn
 
@@ -30,7 +30,7 @@ def group(outcomes, turns, task="", tokens=1, seconds=(1, 1, 1)):
 
 
 def credits(*groups, **settings):
-    advantages = AdvantageEstimator(LearnerSettings(credit=settings), 1).advantages(groups)
+    advantages = AdvantageEstimator(AllLearnerSettings(credit=settings), 1).advantages(groups)
     return pytest.approx([values[0] for values in advantages.by_token.values()], abs=1e-4)
 
 

@@ -178,15 +178,16 @@ def test_one_batch_can_mix_temperatures_supervision_shaping_and_masks():
 
 @pytest.mark.parametrize("update_epochs", [1, 2])
 def test_a_call_without_sampler_log_probabilities_counts_as_the_learners_own(update_epochs):
-    def gradient_with(changes):
+    def gradient_with(changes, origin=Origin.SAMPLED):
         group = varied_groups()[0]
         for episode in group.payload:
+            episode.origin = origin
             episode.calls = [replace(call, **changes(call)) for call in episode.calls]
         return learned([group], update_epochs=update_epochs)
 
     stock = tiny.model()
     expected, _ = gradient_with(lambda call: {"logprobs": logprobs_of(stock, call).tolist()})
-    gradient, metrics = gradient_with(lambda call: {"logprobs": [], "is_foreign": True})
+    gradient, metrics = gradient_with(lambda call: {"logprobs": []}, origin="foreign")
     assert_same(gradient, expected)
     assert metrics["logprob_gap"] is None
 

@@ -24,12 +24,12 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 
 
-def episode(reward, tokens=1, surprise=1.0, text="", **more):
-    call = tiny.call([0], [5] * tokens, [-surprise] * tokens)
+def episode(reward, tokens=1, neg_logprob=1.0, text="", **more):
+    call = tiny.call([0], [5] * tokens, [-neg_logprob] * tokens)
     return Trajectory([call], [{"role": "assistant", "content": text}], float(reward), **more)
 
 
-def by_rate(row, member, brief):
+def by_rate(row, member, spec):
     """Of every ten members, as many pass as the row's rate says."""
     return episode(member.number % 10 < 10 * row["rate"], text=str(member.number))
 
@@ -47,17 +47,17 @@ class Run:
         strategies = choose_strategies(StrategySettings(**settings), dict(options))
         for strategy in strategies:
             strategy.run_context = self.run_context
-            strategy.begin()
+            strategy.prepare()
         self.planner = Planner(
             RowSource(len(rows), seed=0), strategies, self.run_context, self.warnings.append
         )
         self.buffer, self.version = Buffer(self.planner, per_step, timeout=math.inf), 0
         self.rollouts = RolloutManager(StrategyWorker(self, self.planner))
-        self.started, self.briefs = [], []
+        self.started, self.specs = [], []
 
     def start(self, lease):
         self.started.append(lease)
-        self.briefs.append(lease.note)
+        self.specs.append(lease.note)
 
     def abort(self, lease, reason):
         pass
@@ -69,11 +69,11 @@ class Run:
     def episodes_of(self, lease):
         return [
             self.play(self.rows[lease.work.row], member, lease.note)
-            for member in lease.note.members
+            for member in lease.note.episodes
         ]
 
     def step(self):
-        self.briefs, batch = [], None
+        self.specs, batch = [], None
         while not batch:
             self.rollouts.hand_out(self.buffer, self.version)
             self.rollouts.poll()
@@ -197,9 +197,11 @@ def test_e3_gives_harder_rows_more():
 
 def test_e3_raises_the_temperature_as_the_entropy_falls():
     run = Run(
-        [{}] * 4, lambda *_: episode(0, surprise=1 / (1 + run.version)), sampling="e3_temperature"
+        [{}] * 4,
+        lambda *_: episode(0, neg_logprob=1 / (1 + run.version)),
+        sampling="e3_temperature",
     )
-    temperatures = [run.step() and run.briefs[0].temperature for _ in range(4)]
+    temperatures = [run.step() and run.specs[0].extras.get("temperature") for _ in range(4)]
     third = 1 + math.log(2) / 14
     assert temperatures == [
         None,
@@ -219,7 +221,7 @@ def test_e3_keeps_near_the_runs_temperature_and_within_what_every_engine_takes(s
         options={"e3_temperature": {"entropy": target}},
     )
     run.run_context.temperature = start
-    assert [run.step() and run.briefs[0].temperature for _ in range(3)][-1] == last
+    assert [run.step() and run.specs[0].extras.get("temperature") for _ in range(3)][-1] == last
 
 
 def test_stages_end_with_the_first_success():
@@ -241,10 +243,11 @@ def test_stages_end_with_the_first_success():
 
 def test_a_recalled_lease_gets_no_further_stage():
     run = Run([{"rate": 0}], sampling="ar3po", per_step=1)
-    (lease,), steward = run.buffer.lease(0), run.rollouts.worker
-    steward.start(lease)
-    steward.abort(lease, STALE)  # too late for its first stage
-    assert len(steward.poll()) == 1 and not run.started
+    (lease,) = run.buffer.lease(0)
+    worker = run.rollouts.worker
+    worker.start(lease)
+    worker.abort(lease, STALE)  # too late for its first stage
+    assert len(worker.poll()) == 1 and not run.started
 
 
 @pytest.mark.parametrize(
@@ -253,7 +256,8 @@ def test_a_recalled_lease_gets_no_further_stage():
 def test_a_rubric_fades_within_a_group_and_over_the_run(rubric):
     run = Run([{"rubric": rubric, "rate": 0}] * 4, size=5, steps=10, sampling="ruscarl")
     shown = [
-        run.step() and [member.hint.split("\n- ")[1:] for member in run.briefs[0].members]
+        run.step()
+        and [member.extras.get("hint", "").split("\n- ")[1:] for member in run.specs[0].episodes]
         for _ in range(4)
     ]
     assert shown[0][0] == list("abcd")
@@ -272,7 +276,10 @@ def test_the_given_beginning_grows_without_success_and_shrinks_with_it():
         lambda _, member, __: episode(member.number < 10 * rates[run.version]),
         sampling="g2rpo_a",
     )
-    leads = [run.step() and [member.lead for member in run.briefs[0].members] for _ in range(4)]
+    leads = [
+        run.step() and [member.extras.get("lead", "") for member in run.specs[0].episodes]
+        for _ in range(4)
+    ]
     assert [len(own[0].split()) for own in leads] == [50, 90, 45, 22]
     assert leads[0] == [solution[:99]] * 3 + [""] * 7
 
@@ -284,8 +291,8 @@ def test_only_rows_that_mostly_fail_are_asked_as_a_chain():
     run = Run(rows, sampling="scope_rl", per_step=2)
     run.step()
     chains = {
-        group.lease.work.row: brief.chain
-        for group, brief in zip(run.step().groups, run.briefs, strict=True)
+        group.lease.work.row: spec.chain
+        for group, spec in zip(run.step().groups, run.specs, strict=True)
     }
     assert chains == {0: [("x?", 1)], 1: []}
 
@@ -305,7 +312,7 @@ def test_dynamic_sampling_refills_and_gives_up_in_time():
     ("successes", "kept_of_them"), [(0, 0), (1, 1), (3, 2), (8, 4), (15, 7), (16, 8)]
 )
 def test_roc_keeps_the_proportion_and_the_cleanest_successes(successes, kept_of_them):
-    def play(row, member, brief):
+    def play(row, member, spec):
         return episode(
             member.number < successes,
             logged={"tool_calls": 20.0, "tool_errors": 20.0 - member.number},
@@ -317,7 +324,7 @@ def test_roc_keeps_the_proportion_and_the_cleanest_successes(successes, kept_of_
 
 
 def test_overlong_shaping_and_masking():
-    def play(row, member, brief):
+    def play(row, member, spec):
         made = episode(1, tokens=7 + member.number)
         object.__setattr__(
             made.calls[0], "end_reason", "truncated" if member.number == 3 else "finished"
@@ -333,7 +340,7 @@ def test_half_of_a_batch_repeats_informative_groups():
     run = Run([{"rate": 0.5 * (n % 4 > 0)} for n in range(40)], reuse="replay")
     first = {group.lease.work.row for group in run.step().groups if group.lease.work.row % 4}
     again = [group for group in run.step().groups if group.payload[0].origin == Origin.REPLAYED]
-    assert len(again) == len(run.briefs) == 2 and {group.lease.work.row for group in again} <= first
+    assert len(again) == len(run.specs) == 2 and {group.lease.work.row for group in again} <= first
     assert all(
         own.calls[0].logprobs == [-1] and group.oldest_version == 1
         for group in again
@@ -360,25 +367,30 @@ def test_a_stored_success_gives_a_failed_group_a_signal_before_it_would_be_filte
 def test_every_second_visit_repeats_its_draws_with_drafts():
     run = Run([{}], lambda *_: episode(0, tokens=run.version + 1), per_step=1, reuse="spec_rl")
     seen = [
-        run.step() and (run.briefs[0].seed_epoch, run.briefs[0].members[3].draft) for _ in range(4)
+        run.step()
+        and (
+            run.specs[0].extras.get("seed_epoch"),
+            run.specs[0].episodes[3].extras.get("draft", []),
+        )
+        for _ in range(4)
     ]
     assert seen == [(None, []), (0, [5]), (None, []), (2, [5] * 3)]
 
 
 def test_rows_that_only_failed_fill_a_supervised_step():
-    def play(row, member, brief):
-        return (
-            episode(0, origin=Origin.SUPERVISED) if brief.solution else by_rate(row, member, brief)
-        )
+    def play(row, member, spec):
+        return episode(0, origin=Origin.SUPERVISED) if spec.solution else by_rate(row, member, spec)
 
     run = Run([{"rate": n % 2 / 10, "answer": n} for n in range(8)], play, supervise="relift")
-    solutions = [run.step() and {brief.solution for brief in run.briefs} for _ in range(4)]
+    solutions = [run.step() and {spec.solution for spec in run.specs} for _ in range(4)]
     assert solutions == [{None}, {None}, {"0", "2", "4", "6"}, {None}]
 
 
 def test_collapsed_entropy_brings_a_pulse_of_distinct_successes_and_then_a_rest():
-    def play(row, member, brief):
-        return episode(member.number < 6, surprise=0.6**run.version, text=str(member.number // 2))
+    def play(row, member, spec):
+        return episode(
+            member.number < 6, neg_logprob=0.6**run.version, text=str(member.number // 2)
+        )
 
     run = Run([{}] * 4, play, supervise="entropulse")
     batches = [run.step() for _ in range(11)]
@@ -411,15 +423,15 @@ def test_collapsed_entropy_brings_a_pulse_of_distinct_successes_and_then_a_rest(
     ],
 )
 def test_a_restored_run_plans_what_the_original_would(settings):
-    def play(row, member, brief):
+    def play(row, member, spec):
         return episode(
             member.number % 10 < 10 * row["rate"],
-            surprise=0.7**run.version,
+            neg_logprob=0.7**run.version,
             text=str(member.number),
         )
 
     def trace():
-        return [([group.lease.work for group in run.step().ended], run.briefs) for _ in range(6)]
+        return [([group.lease.work for group in run.step().ended], run.specs) for _ in range(6)]
 
     more = {
         "solution": "a b c d",
@@ -431,21 +443,18 @@ def test_a_restored_run_plans_what_the_original_would(settings):
     ]
     run = Run(rows, play, steps=40, **settings)
     trace()
-    run.buffer.lease(run.version)  # and never started
+    run.rollouts.hand_out(run.buffer, run.version)  # so that some plans are open
     saved = json.dumps(run.buffer.state(run.version, codec()))
-    for lease in run.buffer._leased.values():
-        run.rollouts._open[lease.id] = lease, run.buffer
-        run.rollouts.worker.start(lease)
     expected = trace()
     run = Run(rows, play, steps=40, **settings)
     run.buffer.restore(json.loads(saved), 6, codec())
     run.version = 6
     assert [works for works, _ in trace()] == [works for works, _ in expected]
-    assert run.briefs == expected[-1][1]
+    assert run.specs == expected[-1][1]
 
 
 def test_replay_keeps_its_share_beside_a_filter_and_lets_old_groups_go():
-    def play(row, member, brief):
+    def play(row, member, spec):
         return episode(run.version == 0 and member.number == 0)
 
     run = Run([{}] * 99, play, reuse="replay", keep="dynamic")

@@ -14,11 +14,11 @@ from treadle.lm.engine.sampling import sample
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.parity import check_parity
 from treadle.lm.trajectory import Call
-from treadle.remote.verification import Distances, Records, Verifier
+from treadle.remote.verification import Distances, RunningDistances, Verifier
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5, 0.0])
-def test_races_sample_the_softmax(temperature):
+def test_checkable_sampling_follows_the_softmax(temperature):
     logits, rng = (
         torch.tensor([1.0, -0.5, 0.3, -torch.inf, 1.1, 0.9, -2.0, 0.0, 0.7, 0.8, 1.0]),
         random.Random(0),
@@ -56,7 +56,7 @@ def calls_of(model, *, later=None, temperature=1.0, dtype=torch.float32):
         for g in running
     ]
     return [
-        replace(call, seed=g.request.seed, witnesses=g.extras["check_logprobs"])
+        replace(call, seed=g.request.seed, extras=g.extras)
         for call, g in zip(calls, running, strict=True)
     ]
 
@@ -73,9 +73,12 @@ def distances(calls, architecture="llama"):
     model = tiny.model(architecture)
     versions = {0: tiny.publish(model), 1: tiny.publish(other(tiny.model(architecture)), 1)}
     verifier = Verifier(
-        model, check_parity(model), Hardware(torch.device("cpu"), torch.float32), 40
+        model,
+        check_parity(model),
+        Hardware(torch.device("cpu"), torch.float32),
+        40,
+        chunk_logits=7 * tiny.VOCABULARY,
     )
-    verifier._rows_at_once = 7
     return verifier.distances([calls], versions)[0]
 
 
@@ -92,7 +95,7 @@ def test_honest_calls_are_exact_also_across_versions(architecture, temperature):
     )
 
 
-def test_each_cheat_shows_in_its_own_figure():
+def test_each_cheat_shows_in_its_own_distance():
     honest = calls_of(tiny.model())
     shifted = distances(
         [replace(call, logprobs=[own - 0.5 for own in call.logprobs]) for call in honest]
@@ -103,26 +106,26 @@ def test_each_cheat_shows_in_its_own_figure():
         for call in honest
     ]
     assert distances(mixed).worst() == pytest.approx(shifted.worst(), abs=1e-3)
-    assert distances(calls_of(other(tiny.model()))).witnesses > 0.1
+    assert distances(calls_of(other(tiny.model()))).check_logprobs > 0.1
     # The right model's samples, with true log-probabilities, but picked from among other seeds.
     picked = distances([replace(call, seed=f"{call.seed}0") for call in honest])
     assert picked.logprob < 1e-4 and picked.deficit > 2
 
 
 def test_a_cheat_cannot_take_the_allowance_for_rounding_at_every_token(monkeypatch):
-    def runner_up(races):
-        best = races._between.topk(2)
-        blocks = best.indices.gather(1, (best.values[:, :1] - best.values[:, 1:] < 0.5).long())[
-            :, 0
-        ]
-        return blocks * races._side + (races._blocks[races._at, blocks] + races._within).argmax(-1)
+    def runner_up(sampler):
+        best = sampler.block_scores.topk(2)
+        is_close = best.values[:, 0] - best.values[:, 1] < 0.5
+        return sampler.sample_within(torch.where(is_close, best.indices[:, 1], best.indices[:, 0]))
 
-    monkeypatch.setattr(GumbelMaxSampler, "winners", runner_up)
-    steered, records = distances(calls_of(tiny.model())), Records()
+    monkeypatch.setattr(GumbelMaxSampler, "sample", runner_up)
+    steered = distances(calls_of(tiny.model()))
+    records = RunningDistances()
     assert steered.deficit < 0.5 and any(records.judge("a", steered)[0] > 1 for _ in range(10))
 
 
 def test_what_passes_once_bars_a_worker_that_keeps_at_it():
-    records, near = Records(), Distances(0, 0, 0, 0, 0.45)
+    records = RunningDistances()
+    near = Distances(0, 0, 0, 0, 0.45)
     assert [records.judge("a", near)[0] > 1 for _ in range(8)] == [False] * 6 + [True] * 2
     assert records.judge("b", near)[0] < 1

@@ -77,13 +77,13 @@ class CohortSource:
                 snapshots.append([order, None])
             else:
                 snapshots.append([order, vars(snapshot.map(to_text))])
-        return {"handed_out": self._handed_out, "bookmarks": snapshots}
+        return {"handed_out": self._handed_out, "snapshots": snapshots}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Go on from what `state` returned."""
         self._handed_out = state["handed_out"]
         self.snapshots = {}
-        for order, fields in state["bookmarks"]:
+        for order, fields in state["snapshots"]:
             if fields is None:
                 self.snapshots[order] = None
             else:

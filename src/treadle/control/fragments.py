@@ -138,7 +138,7 @@ def _encode(experience: Experience | None) -> dict[str, Any] | None:
         "episodes": experience.episodes,
         "env_steps": experience.env_steps,
         "digest": experience.digest,
-        "strayed": experience.replay_mismatch,
+        "replay_mismatch": experience.replay_mismatch,
         "gaps": experience.gaps,
     }
 
@@ -151,7 +151,6 @@ def _decode(saved: Mapping[str, Any] | None) -> Experience | None:
         name: Fragment(**arrays).map(from_text) for name, arrays in saved["fragments"].items()
     }
     fields["episodes"] = [Episode(*values) for values in saved["episodes"]]
-    fields["replay_mismatch"] = fields.pop("strayed", False)
     return Experience(**fields)
 
 

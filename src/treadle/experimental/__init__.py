@@ -15,12 +15,38 @@ ENTRIES: dict[str, dict[str, str]] = {
     "advantage_transform": {"credit.duration_cap": "duration_weighting:DurationWeighting"},
     "call_filter": {"high_entropy_share": "entropy_filter:EntropyFilter"},
     "critic_freezer": {"critic_attention": "sao:AttentionFreezer"},
+    # Strategies, by the setting that lists them.
+    "select": {"dots": "selection:dots", "hard_focus": "selection:hard_focus"},
+    "sampling": {
+        "coba": "budgets:Coba",
+        "e3": "budgets:E3",
+        "e3_temperature": "entropy_control:E3Temperature",
+        "ar3po": "ar3po:Ar3po",
+        "ruscarl": "hints:Ruscarl",
+        "g2rpo_a": "hints:G2rpoA",
+        "cross_policy": "older_weights:CrossPolicy",
+    },
+    "supervise": {"entropulse": "entropy_control:Entropulse"},
+    "reuse": {"successes": "ar3po:Successes", "spec_rl": "spec_rl:SpecRl"},
+    "keep": {"roc": "roc:Roc"},
+    # What these strategies put into specs, calls and trajectories. See `lm/rollout/extras.py`.
+    "spec_extra": {
+        "temperature": "entropy_control:TEMPERATURE",
+        "hint": "hints:HINT",
+        "lead": "hints:LEAD",
+        "older_share": "older_weights:OLDER_SHARE",
+        "seed_epoch": "spec_rl:SEED_EPOCH",
+        "draft": "spec_rl:DRAFT",
+    },
+    "call_extra": {"drafted": "spec_rl:DRAFTED"},
+    "origin": {"older": "origins:OLDER_TRAITS", "foreign": "origins:FOREIGN_TRAITS"},
     # A language model's worker. These are named after the strategy that needs them.
     "sampler": {"cross_policy": "older_weights:OlderWeightsSampler"},
     "engine": {"spec_rl": "drafts:DraftingEngine"},
     # Settings that belong in one of the core's lists of settings. Only their names are read.
     "not_for_sft": {"high_entropy_share": "settings:ExperimentalLearnerSettings"},
     "fixed_setting": {"critic_attention": "settings:ExperimentalLearnerSettings"},
+    "secret_setting": {"peers": "settings:SwarmSettings"},
     "network_setting": {
         "share_at": "settings:SwarmSettings",
         "peers": "settings:SwarmSettings",

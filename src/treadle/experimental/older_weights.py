@@ -1,11 +1,50 @@
-"""The sampler of `cross_policy`, which answers a share of the calls with older weights."""
+"""`cross_policy`: older weights answer a share of the model calls."""
 
 import random
+from dataclasses import dataclass
 from typing import Any
 
+from pydantic import PositiveInt
+
+from treadle.experimental.origins import OLDER
+from treadle.lm.engine.requests import Request
+from treadle.lm.rollout.extras import SpecExtra
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.sampler import EngineSampler, ModelCall
-from treadle.lm.trajectory import Origin
+from treadle.lm.rollout.specs import EpisodeSetup
+from treadle.lm.strategies.base import Assignment, Strategy
+from treadle.runtime.settings import Share
+
+
+@dataclass
+class CrossPolicy(Strategy):
+    """Asks the workers to answer some calls with the oldest weights that they hold."""
+
+    needs_rewards = False
+
+    lag: PositiveInt = 2  # steps; workers hold as many more versions
+    share: Share = 0.25  # of the model calls
+
+    def prepare(self) -> None:
+        """Ask for the older versions to be kept."""
+        self.older_versions = self.lag
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        """Put the share into each group's spec."""
+        if self.share == 0:
+            return
+        for assignment in assignments:
+            assignment.spec.extras["older_share"] = self.share
+
+
+def _choose_calls(setup: EpisodeSetup, share: float) -> None:
+    def mark_if_chosen(request: Request, number: int) -> None:
+        request.extras["wants_older"] = random.Random(f"{request.seed}/older").random() < share
+
+    setup.request_hooks.append(mark_if_chosen)
+
+
+OLDER_SHARE = SpecExtra(float, _choose_calls)
 
 
 class OlderWeightsSampler(EngineSampler):
@@ -51,7 +90,7 @@ class OlderWeightsSampler(EngineSampler):
         calls = self._held[recorder]
         while calls and _wants_older(calls[0]) == self._is_olders_turn:
             if self._is_olders_turn and self.engine.version is not self.weights.load():
-                recorder.trajectory.origin = Origin.OLDER
+                recorder.trajectory.origin = OLDER
             super().submit(calls.pop(0))
         if not calls:
             del self._held[recorder]
@@ -63,4 +102,4 @@ class OlderWeightsSampler(EngineSampler):
 
 
 def _wants_older(call: ModelCall) -> bool:
-    return random.Random(f"{call.request.seed}/older").random() < call.recorder.older_share
+    return call.request.extras.get("wants_older", False)

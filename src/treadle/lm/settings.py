@@ -6,31 +6,67 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from treadle.lm.presets import PRESETS
+from treadle.runtime.extensions import extensions
 from treadle.runtime.settings import CommaSeparated, Device, Settings, as_list
 from treadle.tasks.settings import Function, PathOrValue
 
-QUALITY_FIGURES = (
-    "reward",
-    "log",
-    "completion_tokens",
-    "truncated",
-    "entropy",
-)  # what a model can be best at
+# The metrics that a model can be best at.
+QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")
 
-DEFAULT_POLICY = "default"  # the recipe's own, among several
+# What the recipe's own policy is called, among several.
+DEFAULT_POLICY = "default"
 
-# Every engine samples within these as it is told. vLLM raises a lower one, unless it is 0, and refuses a higher one.
-MIN_TEMPERATURE, MAX_TEMPERATURE = 0.01, 2.0
+# Every engine samples within these as it is told. vLLM raises a lower temperature, unless it is 0,
+# and refuses a higher one.
+MIN_TEMPERATURE = 0.01
+MAX_TEMPERATURE = 2.0
+
+
+def _as_stop_strings(given: Any) -> Any:
+    """Take a single string as a list of one. A comma in it is no separator."""
+    if isinstance(given, str):
+        return [given]
+    return given
+
+
+def _as_variable_value(given: Any) -> Any:
+    """Take a whole number as text, as in `CUDA_VISIBLE_DEVICES=1`."""
+    if type(given) is int:
+        return str(given)
+    return given
+
+
+def _as_arguments(given: Any) -> Any:
+    """Split a line as a shell would."""
+    if isinstance(given, str):
+        return shlex.split(given)
+    return given
+
+
+def _as_layer_names(given: Any) -> Any:
+    """Take layers' names as a list or a line, or as peft's `LoraConfig` holds them."""
+    if isinstance(given, set):
+        given = sorted(given)
+    names = as_list(given)
+    if names == ["all-linear"]:
+        return []
+    return names
+
+
+def _strategies_field(key: str, description: str) -> Any:
+    """Return a field that lists strategies. Its help ends with the experimental ones."""
+    names = ", ".join(f"`{name}`" for name in extensions(key))
+    if names:
+        description += f" Experimental: {names}."
+    return Field([], description=description)
+
 
 StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1)]],
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+    list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_stop_strings)
 ]
 Methods = Annotated[list[Function], CommaSeparated]
 VariableName = Annotated[str, Field(pattern=r"^\w+$")]
-VariableValue = Annotated[
-    str, BeforeValidator(lambda value: str(value) if type(value) is int else value)
-]
+VariableValue = Annotated[str, BeforeValidator(_as_variable_value)]
 
 
 class ModelSettings(Settings):
@@ -39,11 +75,13 @@ class ModelSettings(Settings):
     model: Annotated[str | None, PathOrValue] = None
     """A Hub id, a model folder, an adapter folder or a run folder."""
     processor_kwargs: dict[str, Any] = {}
-    """For the processor of a model that sees, such as `--set processor_kwargs.do_image_splitting=false`."""
+    """For the processor of a model that sees, such as `--set
+    processor_kwargs.do_image_splitting=false`."""
     device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a CUDA device if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the model computes in. `auto` is bfloat16 where the hardware has it, but not for a trained float32 model."""
+    """What the model computes in. `auto` is bfloat16 where the hardware has it, but not for a
+    trained float32 model."""
 
 
 class ServerSettings(Settings):
@@ -53,11 +91,9 @@ class ServerSettings(Settings):
     """The server's program, such as `vllm-env/bin/vllm`; by default the engine's name on `PATH`."""
     tensor_parallel: int = Field(1, ge=1)
     """GPUs that each server splits the model over."""
-    args: Annotated[
-        list[str],
-        BeforeValidator(lambda line: shlex.split(line) if isinstance(line, str) else line),
-    ] = []
-    """More arguments for the server, as a list or one line. They come last, so they override Treadle's."""
+    args: Annotated[list[str], BeforeValidator(_as_arguments)] = []
+    """More arguments for the server, as a list or one line. They come last, so they override
+    Treadle's."""
     env: dict[VariableName, VariableValue] = {}
     """Variables for the server alone, such as `--set server.env.CUDA_VISIBLE_DEVICES=1`."""
     timeout: float = Field(900.0, gt=0)
@@ -65,6 +101,7 @@ class ServerSettings(Settings):
 
     @property
     def has_own_gpus(self) -> bool:
+        """Say whether the server is told which GPUs to use."""
         return "CUDA_VISIBLE_DEVICES" in self.env
 
 
@@ -74,11 +111,13 @@ class EngineSettings(Settings):
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
     """What samples. Treadle starts `vllm` or `sglang` itself, one server for each worker."""
     cache_tokens: int | None = Field(None, ge=1)
-    """The most tokens in the built-in engine's KV cache; by default what fits a third of the spare memory."""
+    """The most tokens in the built-in engine's KV cache; by default what fits a third of the spare
+    memory."""
     server: ServerSettings = Field(default_factory=ServerSettings)
 
     @property
     def has_server(self) -> bool:
+        """Say whether a server samples, in place of the built-in engine."""
         return self.engine != "builtin"
 
 
@@ -86,9 +125,11 @@ class PromptSettings(Settings):
     """Prompts and completions"""
 
     system: str | None = None
-    """A system message for each prompt that has none; by default the one that the model was trained with."""
+    """A system message for each prompt that has none; by default the one that the model was trained
+    with."""
     chat_template_kwargs: dict[str, Any] = {}
-    """Variables for the chat template, such as `--set chat_template_kwargs.enable_thinking=false`."""
+    """Variables for the chat template, such as `--set
+    chat_template_kwargs.enable_thinking=false`."""
     plain_text: bool = False
     """Give text prompts to the model as they are, although it has a chat template."""
     max_tokens: int = Field(256, ge=1)
@@ -96,15 +137,19 @@ class PromptSettings(Settings):
     max_context: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its completion together; by default the model's own limit."""
     stop: StopStrings = []
-    """Strings that end a completion. They are trained on, and left out of the text that rewards see."""
+    """Strings that end a completion. They are trained on, and left out of the text that rewards
+    see."""
     image_hosts: Annotated[list[str], CommaSeparated] = []
-    """Hosts that images in messages may be fetched from, such as `example.com`. By default no URL is fetched."""
+    """Hosts that images in messages may be fetched from, such as `example.com`. By default no URL
+    is fetched."""
     max_calls: int = Field(32, ge=1)
     """The most model calls in one episode of a task."""
 
     def with_system(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        is_lacking = self.system and messages[0]["role"] != "system"
-        return [{"role": "system", "content": self.system}, *messages] if is_lacking else messages
+        """Return the messages with the `system` message first, unless they have one."""
+        if self.system and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.system}, *messages]
+        return messages
 
 
 class EvalSettings(Settings):
@@ -121,7 +166,10 @@ class EvalSettings(Settings):
 
     @property
     def temperature_in_effect(self) -> float:
-        return float(self.samples > 1) if self.temperature is None else self.temperature
+        """Return the temperature that was given, or else the default for the number of samples."""
+        if self.temperature is not None:
+            return self.temperature
+        return 1.0 if self.samples > 1 else 0.0
 
 
 class GroupSettings(Settings):
@@ -137,18 +185,12 @@ class GroupSettings(Settings):
     """The sampling temperature, from 0.01 to 2."""
 
 
-def _layer_names(given: Any) -> Any:
-    """Also as peft's `LoraConfig` holds them."""
-    names = sorted(given) if isinstance(given, set) else as_list(given)
-    return [] if names == ["all-linear"] else names
-
-
 class LoraSettings(Settings):
     """LoRA"""
 
     alpha: float | None = Field(None, gt=0)
     """The adapter's output is scaled by alpha over the rank. By default twice the rank."""
-    target_modules: Annotated[list[str], BeforeValidator(_layer_names)] = []
+    target_modules: Annotated[list[str], BeforeValidator(_as_layer_names)] = []
     """The names of the layers to adapt; by default every linear layer but the output head."""
 
 
@@ -156,37 +198,46 @@ class CreditSettings(Settings):
     """Credit for turns"""
 
     turns: Literal["advantage", "sum"] = "advantage"
-    """Whether a reply's own reward gives it and earlier turns an advantage, or is added to the episode's reward."""
+    """Whether a reply's own reward gives it and earlier turns an advantage, or is added to the
+    episode's reward."""
     turn_weight: float = Field(1.0, ge=0)
     """What replies' rewards count for, beside the episode's."""
     turn_discount: float = Field(0.9, ge=0, le=1)
     """The share of a turn's advantage that passes to the turn before it."""
     gate: float | None = None
     """An episode whose reward is below this loses its replies' positive rewards."""
-    duration_cap: float | None = Field(None, ge=1)
-    """Weight each turn by how long its action took, over the step's mean, up to this. It favours slow actions."""
 
 
 class MultiPolicySettings(Settings):
     """Roles and policies"""
 
     roles: dict[str, str] = {}
-    """The policy that plays each role. Any other role has the policy of its own name, or else the recipe's."""
+    """The policy that plays each role. Any other role has the policy of its own name, or else the
+    recipe's."""
     policies: dict[str, dict[str, Any]] = {}
-    """Several policies by name, each with settings that override the recipe's. It may be `frozen`, or elsewhere."""
+    """Several policies by name, each with settings that override the recipe's. It may be `frozen`,
+    or elsewhere."""
 
     def policy_of(self, role: str) -> str:
-        return self.roles.get(role, role if role in self.policies else DEFAULT_POLICY)
+        """Return the name of the policy that plays a role."""
+        if role in self.roles:
+            return self.roles[role]
+        if role in self.policies:
+            return role
+        return DEFAULT_POLICY
 
 
 class PolicySettings(Settings):
-    """What one of several policies has, beside the settings of a model, its prompts and its learner."""
+    """What one of several policies has, beside the settings of its model, prompts and learner."""
 
     frozen: bool = False
+    # A Chat Completions endpoint that answers for it, and the variable that holds the key.
     base_url: str | None = Field(None, pattern="^https?://")
     api_key_variable: VariableName = "OPENAI_API_KEY"
-    past_of: str | None = None  # the policy whose earlier versions it plays
-    past_every: int = Field(5, ge=1)  # of that one's versions
+    # The policy whose earlier versions it plays. One in every `past_every` of those is kept, and
+    # `past_versions` in all.
+    past_of: str | None = None
+    past_every: int = Field(5, ge=1)
     past_versions: int = Field(4, ge=1)
     temperature: float | None = Field(None, ge=0, le=MAX_TEMPERATURE)
     staleness: int = Field(0, ge=0)  # in its own versions
@@ -194,43 +245,50 @@ class PolicySettings(Settings):
 
     @property
     def is_trained(self) -> bool:
+        """Say whether it has a learner."""
         return not (self.frozen or self.base_url or self.past_of)
 
 
 class StrategySettings(Settings):
     """Spending rollouts"""
 
-    select: Methods = []
-    """Which rows: `dots`, `hard_focus`, `drop_solved`, `rlve`, `scaler` or `FILE.py:FUNCTION`."""
-    sampling: Methods = []
-    """How to sample: `coba`, `e3`, `e3_temperature`, `ar3po`, `ruscarl`, `g2rpo_a`, `scope_rl` or `cross_policy`."""
-    keep: Methods = []
-    """What to keep: `roc`, `dynamic`, `drop_flat`, `overlong`, `mask_truncated` or `FILE.py:FUNCTION`."""
-    reuse: Methods = []
-    """What to reuse: `replay`, `successes` or `spec_rl`."""
-    supervise: Methods = []
-    """Supervised steps to mix in: `relift` or `entropulse`."""
+    select: Methods = _strategies_field(
+        "select", "Which rows: `drop_solved`, `rlve`, `scaler` or `FILE.py:FUNCTION`."
+    )
+    sampling: Methods = _strategies_field("sampling", "How to sample: `scope_rl`.")
+    keep: Methods = _strategies_field(
+        "keep",
+        "What to keep: `dynamic`, `drop_flat`, `overlong`, `mask_truncated` or `FILE.py:FUNCTION`.",
+    )
+    reuse: Methods = _strategies_field("reuse", "What to reuse: `replay`.")
+    supervise: Methods = _strategies_field("supervise", "Supervised steps to mix in: `relift`.")
     pass_threshold: float | None = None
-    """The least reward that these count as a success; by default the sum of the positive `reward_weights`, or 1."""
+    """The least reward that these count as a success; by default the sum of the positive
+    `reward_weights`, or 1."""
 
 
 class LearnerSettings(Settings):
     """Learning"""
 
     algorithm: Literal[*PRESETS] = "grpo"  # type: ignore[valid-type]
-    """A preset of other settings, which each override it. `sft` imitates the transcripts in `data`."""
+    """A preset of other settings, which each override it. `sft` imitates the transcripts in
+    `data`."""
     advantage: Function = "group_std"
-    """What an episode's reward is compared with, such as `group_mean`, `whiten`, `gae` or `FILE.py:FUNCTION`."""
+    """What an episode's reward is compared with, such as `group_mean`, `whiten`, `gae` or
+    `FILE.py:FUNCTION`."""
     loss: Function = "clip"
     """Each token's loss, such as `two_sided`, `sequence_clip`, `cispo` or `FILE.py:FUNCTION`."""
     aggregation: Function = "token_mean"
-    """How losses are averaged, such as `episode_mean`, `prompt_mean`, `constant` or `FILE.py:FUNCTION`."""
+    """How losses are averaged, such as `episode_mean`, `prompt_mean`, `constant` or
+    `FILE.py:FUNCTION`."""
     correction: Function = "truncate"
-    """The weight for a lagging sampler, such as `mask`, `sequence_mask`, `f_tis`, `none` or `FILE.py:FUNCTION`."""
+    """The weight for a lagging sampler, such as `mask`, `sequence_mask`, `f_tis`, `none` or
+    `FILE.py:FUNCTION`."""
     kl_estimator: Function = "k3"
     """`k1`, `k2`, `k3` or `FILE.py:FUNCTION`."""
     method_options: dict[str, dict[str, Any]] = {}
-    """Fixed arguments by the name of one of these or of a strategy, such as `--set method_options.clip.high=0.3`."""
+    """Fixed arguments by the name of one of these or of a strategy, such as `--set
+    method_options.clip.high=0.3`."""
     lr: float | None = Field(None, ge=0, le=1)
     """AdamW's peak learning rate; by default 1e-5, or 1e-4 for an adapter."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -247,8 +305,6 @@ class LearnerSettings(Settings):
     """A model with the same vocabulary, given like `model`, that the KL term pulls towards."""
     entropy_coef: float = Field(0.0, ge=0)
     """The weight of a bonus for each token's entropy."""
-    high_entropy_share: float = Field(1.0, gt=0, le=1)
-    """Train only on this share of a group's model calls, those with the highest mean entropy (DART)."""
     minibatches: int = Field(1, ge=1)
     """Parts that a step's groups are dealt into, with an optimiser step for each."""
     update_epochs: int = Field(1, ge=1)
@@ -257,21 +313,24 @@ class LearnerSettings(Settings):
     """For an advantage that needs values; by default five times `lr`."""
     critic_updates: int = Field(1, ge=1)
     """The critic's optimiser steps on each batch."""
-    critic_attention: bool = True
-    """Whether the critic's attention layers are trained."""
     pack_tokens: int | None = Field(None, ge=1)
-    """Tokens in one backward pass; by default what suits the device and its memory. The gradient is the same."""
+    """Tokens in one backward pass; by default what suits the device and its memory. The gradient is
+    the same."""
     replay_routes: bool = True
-    """In a mixture of experts, learn through the experts that the built-in engine chose for each token (R3)."""
+    """In a mixture of experts, learn through the experts that the built-in engine chose for each
+    token (R3)."""
     train_vision: bool = False
     """Train the vision tower and its projection too, or with `lora_rank` give them adapters."""
     lora_rank: int = Field(0, ge=0)
-    """Train a LoRA adapter of this rank; 0 trains all weights. An adapter given as `model` is trained further."""
+    """Train a LoRA adapter of this rank; 0 trains all weights. An adapter given as `model` is
+    trained further."""
     lora: LoraSettings = Field(default_factory=LoraSettings)
     credit: CreditSettings = Field(default_factory=CreditSettings)
 
     @model_validator(mode="before")
     @classmethod
     def _with_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Fill in what the algorithm's preset sets, as far as this class has those fields."""
         preset = PRESETS.get(str(values.get("algorithm")), {})
-        return {key: value for key, value in preset.items() if key in cls.model_fields} | values
+        defaults = {key: value for key, value in preset.items() if key in cls.model_fields}
+        return defaults | values

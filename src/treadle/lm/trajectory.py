@@ -1,13 +1,14 @@
-"""A language group's payload: its episodes, each a list of model calls exactly as they were sampled."""
+"""The payload of a language group: its episodes, each with its model calls exactly as sampled."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
 from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from treadle.runtime.extensions import with_extensions
 from treadle.runtime.groups import Codec, Group, Lease
 from treadle.tasks.messages import Message
 from treadle.tasks.rewards.scores import Failure, Turn
@@ -18,121 +19,166 @@ FILTERED = "filtered"  # why a group is dropped when `keep` leaves nothing of it
 
 
 class Origin(StrEnum):
+    """Where an episode comes from. The staleness bound applies only to sampled ones."""
+
     SAMPLED = "sampled"
-    OLDER = "older"  # sampled for this group, in part by older weights on purpose
     REPLAYED = "replayed"  # from an earlier group
-    SUPERVISED = "supervised"  # imitated
-    FOREIGN = "foreign"  # from another run of a swarm
+    SUPERVISED = "supervised"  # a transcript to imitate
+
+
+class OriginTraits(NamedTuple):
+    """What follows from an episode's origin. An optional method may add an origin with its own."""
+
+    # The metric that counts such episodes, if any does.
+    metric: str = ""
+    # True if this run sampled it for this very group, so that its reward measures the policy.
+    is_rollout: bool = False
+    # False if its calls' log-probabilities are not the trained policy's, or are missing.
+    has_own_logprobs: bool = True
+    # The extra that a group's spec must have for a remote worker to report this origin.
+    allowed_by: str = ""
+
+
+ORIGINS = with_extensions(
+    "origin",
+    {
+        Origin.SAMPLED: OriginTraits(is_rollout=True),
+        Origin.REPLAYED: OriginTraits(metric="replayed"),
+        Origin.SUPERVISED: OriginTraits(metric="supervised", has_own_logprobs=False),
+    },
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """One model call. Its `tokens` are what the learner trains, after the very `context` that they followed."""
+    """One model call. The learner trains its `tokens`, after the very `context` they followed."""
 
     context: list[int]
     tokens: list[int]
+    # The sampler's log-probability of each token.
     logprobs: list[float]
-    versions: list[tuple[int, int]]  # (first token, version) of each stretch
+    # Weights can change within a reply: (first token, version) for each stretch.
+    versions: list[tuple[int, int]]
     end_reason: str
-    forced: list[int] = field(
-        default_factory=list
-    )  # the places of tokens that a constraint chose, which carry no loss
-    routes: str = ""  # the experts that each token was sent to; see `routing.encode_routes`
-    temperature: float = 1.0  # that it was sampled at
+    # The positions of the tokens that a constraint chose. They carry no loss.
+    forced: list[int] = field(default_factory=list)
+    # The experts that each token was sent to. See `routing.encode_routes`.
+    routes: str = ""
+    temperature: float = 1.0
     role: str = ""
-    caller: int | None = None  # the place of the call that set this role to work
-    policy: str = ""  # that played the role, where a run has several
-    is_frozen: bool = False  # that policy
-    images: list[str] = field(default_factory=list)  # data URLs, for the context's negative ids
-    seed: str = ""  # of its random draws
-    witnesses: list[list[float]] = field(
-        default_factory=list
-    )  # for each token, if its sampling was checkable
-    is_foreign: bool = False  # its log-probabilities are another model's, or it has none
-
-    @property
-    def sampled_here(self) -> bool:
-        """Say whether this run sampled it. If not, `logprobs` are another model's, or empty."""
-        return not self.is_foreign
+    # The index of the call that set this role to work.
+    caller: int | None = None
+    # The policy that played the role, where a run has several, and whether it is frozen.
+    policy: str = ""
+    is_frozen: bool = False
+    # The data URLs of the images that the context's negative ids stand for.
+    images: list[str] = field(default_factory=list)
+    seed: str = ""
+    # What the engine returned for optional methods, as JSON by name. See `rollout.extras`.
+    extras: dict[str, Any] = field(default_factory=dict)
 
     @property
     def chosen(self) -> list[bool]:
+        """Say for each token whether the model chose it, and no constraint."""
         forced = set(self.forced)
-        return [place not in forced for place in range(len(self.tokens))]
+        return [position not in forced for position in range(len(self.tokens))]
 
     @property
     def neg_logprobs(self) -> list[float]:
-        """Of the chosen tokens. Their mean is an unbiased estimate of the entropy that training changes."""
-        pairs = () if self.is_frozen else zip(self.logprobs, self.chosen, strict=False)
-        return [-logprob for logprob, chosen in pairs if chosen]
+        """Return minus each chosen token's log-probability, unless the policy is frozen.
+
+        Their mean is an unbiased estimate of the entropy that training changes.
+        """
+        if self.is_frozen:
+            return []
+        pairs = zip(self.logprobs, self.chosen, strict=False)
+        return [-logprob for logprob, is_chosen in pairs if is_chosen]
 
     @property
     def token_versions(self) -> list[int]:
-        ends = [*(first for first, _ in self.versions[1:]), len(self.tokens)]
-        return [
-            version
-            for (first, version), end in zip(self.versions, ends, strict=True)
-            for _ in range(first, end)
-        ]
+        """Return the version of the weights that sampled each token."""
+        ends = [first for first, _ in self.versions[1:]]
+        ends.append(len(self.tokens))
+        versions: list[int] = []
+        for (first, version), end in zip(self.versions, ends, strict=True):
+            versions += [version] * (end - first)
+        return versions
 
 
 @dataclass
 class Trajectory:
-    """What is kept of one episode."""
+    """All that is kept of one episode."""
 
     calls: list[Call] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)  # of the last call, with its reply
-    reward: float | None = None  # None, with a `failure`, if the episode is excluded
+    # The last call's conversation, with its reply.
+    messages: list[Message] = field(default_factory=list)
+    # An excluded episode has a failure and no reward.
+    reward: float | None = None
     failure: Failure | None = None
+    # Each reward function's value, and what the user's code logged.
     parts: dict[str, float] = field(default_factory=dict)
     logged: dict[str, Any] = field(default_factory=dict)
-    advantage: float | None = None  # set by the learner
-    given_advantage: float | None = None  # where there is no group to compare it with
-    turns: dict[int, Turn] = field(default_factory=dict)  # by call
-    role_rewards: dict[str, float] = field(
-        default_factory=dict
-    )  # of those that do not get `reward`
-    role_advantages: dict[str, float | None] = field(
-        default_factory=dict
-    )  # with roles, `advantage` stays None
-    had_loss: dict[str, list[bool]] = field(
-        default_factory=dict
-    )  # by role, for each of its calls; set by the learner
-    conversations: dict[int, list[Message]] = field(
-        default_factory=dict
-    )  # of roles' calls that no later one continues
-    task: str = ""  # its name in a mix
-    notices: list[str] = field(default_factory=list)  # for the user, who is told each once
-    origin: Origin = Origin.SAMPLED
-    hinted: bool = False  # it had help
-    drafted: int = 0  # tokens that a draft foretold
-    # What strategies make of it. Its `reward` is logged as it was.
-    shaping: float = 0.0  # added to the reward that its advantage comes from
-    masked: bool = False  # it counts for the others' advantages, and has no loss
-    left_out: bool = False  # it does not count either
+    # The rewards of single calls, by index, and of the roles that do not get `reward`.
+    turns: dict[int, Turn] = field(default_factory=dict)
+    role_rewards: dict[str, float] = field(default_factory=dict)
+    # With roles: the conversation of each call that no later one continues, by index.
+    conversations: dict[int, list[Message]] = field(default_factory=dict)
+    # Its task's name in a mix.
+    task: str = ""
+    # Messages for the user, who is told each once.
+    notices: list[str] = field(default_factory=list)
+    origin: str = Origin.SAMPLED
+    # True if it had help, so that its reward does not measure the policy.
+    hinted: bool = False
+    # An advantage to use as it is, where there is no group to compare the episode with.
+    given_advantage: float | None = None
+
+    # Strategies set these three. `shaping` is added to the reward for the advantage only. A masked
+    # episode has no loss, but counts for the others' advantages. One that is left out does neither.
+    shaping: float = 0.0
+    masked: bool = False
+    left_out: bool = False
+
+    # The learner's annotation sets these three. With roles, `advantage` stays None.
+    advantage: float | None = None
+    role_advantages: dict[str, float | None] = field(default_factory=dict)
+    had_loss: dict[str, list[bool]] = field(default_factory=dict)  # for each call of each role
 
     @property
-    def is_rollout(self) -> bool:
-        return self.origin in (Origin.SAMPLED, Origin.OLDER)
+    def traits(self) -> OriginTraits:
+        """Return what follows from its origin."""
+        return _traits_of(self.origin)
 
     @property
-    def counts(self) -> bool:
-        return not self.failure and (self.reward is not None or self.given_advantage is not None)
+    def is_scored(self) -> bool:
+        """Say whether it has a reward or an advantage to learn from."""
+        if self.failure:
+            return False
+        return self.reward is not None or self.given_advantage is not None
 
     @property
     def roles(self) -> list[str]:
+        """Return the roles that made its calls, in the order of their first."""
         return list(dict.fromkeys(call.role for call in self.calls))
 
     def reward_of(self, role: str) -> float | None:
+        """Return a role's own reward, or else the episode's."""
         return self.role_rewards.get(role, self.reward)
 
     @property
     def tokens(self) -> int:
+        """Count the tokens of all its replies."""
         return sum(len(call.tokens) for call in self.calls)
 
 
 @cache
+def _traits_of(origin: str) -> OriginTraits:
+    return ORIGINS[origin]
+
+
+@cache
 def codec() -> Codec:
+    """Return what turns a group's payload into JSON values and back."""
     adapter: TypeAdapter[list[Trajectory] | None] = TypeAdapter(list[Trajectory] | None)
     return Codec(adapter.dump_python, adapter.validate_python)
 
@@ -140,28 +186,36 @@ def codec() -> Codec:
 def group_of(
     lease: Lease, episodes: list[Trajectory], dropped: str | None = None, unfinished: int = 0
 ) -> Group:
-    """`unfinished` counts the tokens of calls that were cut short."""
-    bounded = [episode for episode in episodes if episode.origin != Origin.OLDER]
-    versions = [
-        version for episode in bounded for call in episode.calls for _, version in call.versions
-    ]
-    reasons = [episode.failure.reason for episode in episodes if episode.failure]
-    dropped = dropped or (mode(reasons) if len(reasons) == len(episodes) else None)
-    length = (sum(episode.tokens for episode in episodes) + unfinished) / len(episodes)
-    return Group(lease, min(versions, default=lease.version), episodes, dropped, length)
+    """Return a lease's episodes as a group. `unfinished` counts the tokens of aborted calls."""
+    versions: list[int] = []
+    for episode in episodes:
+        if episode.origin == Origin.SAMPLED:
+            versions += [version for call in episode.calls for _, version in call.versions]
+    oldest_version = min(versions, default=lease.version)
+
+    failures = [episode.failure.reason for episode in episodes if episode.failure]
+    if not dropped and len(failures) == len(episodes):
+        dropped = mode(failures)
+
+    tokens = sum(episode.tokens for episode in episodes) + unfinished
+    return Group(lease, oldest_version, episodes, dropped, length=tokens / len(episodes))
 
 
 def trajectories(group: Group) -> list[Trajectory]:
-    """Empty for a group that was dropped before it had any."""
+    """Return all of a group's episodes. One that was dropped early may have none."""
     return group.payload or []
 
 
 def scored(group: Group) -> list[Trajectory]:
-    """Empty for a group that was cut short: those of its episodes that ended in time would be a biased few."""
-    is_whole = group.dropped in (None, FILTERED)
-    return [episode for episode in trajectories(group) if is_whole and episode.counts]
+    """Return the episodes that have a score.
+
+    A group that was cut short has none, since those that ended in time would be a biased few.
+    """
+    if group.dropped not in (None, FILTERED):
+        return []
+    return [episode for episode in trajectories(group) if episode.is_scored]
 
 
 def kept(group: Group) -> list[Trajectory]:
-    """What the learner sees."""
+    """Return the episodes that the learner sees."""
     return [episode for episode in scored(group) if not episode.left_out]

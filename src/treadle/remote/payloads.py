@@ -1,9 +1,13 @@
-"""What a remote worker is told about a lease, and the checks that its answer must pass before anything reads it."""
+"""What a remote worker is told about a lease, and the checks on its answer.
+
+An answer must pass these before anything else reads it.
+"""
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,9 +15,10 @@ from pydantic import TypeAdapter
 
 from treadle.lm.model.head import LEAST_LOGPROB
 from treadle.lm.model.vision import ImageEncoder
+from treadle.lm.rollout.extras import CALL_EXTRAS, SPEC_EXTRAS, CallExtra, SpecExtra
 from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.settings import MIN_TEMPERATURE
-from treadle.lm.trajectory import FILTERED, Call, Origin, Trajectory, codec
+from treadle.lm.trajectory import FILTERED, ORIGINS, Call, Origin, Trajectory, codec
 from treadle.runtime.groups import LOST, PROBE, STALE, TIMED_OUT, TRAIN, Lease
 from treadle.tasks.chat import Schema
 from treadle.tasks.data.chat_columns import read_template_kwargs
@@ -22,8 +27,10 @@ from treadle.tasks.data.rows import Row
 from treadle.tasks.messages import Message, images_in
 
 LARGEST_NUMBER = 1e30  # so that no sum or square overflows
-OF_THE_RUN = (LOST, STALE, TIMED_OUT, FILTERED)  # reasons for a drop
-MARKS = (
+LARGEST_LOGPROB = 1e-3  # rounding can take one just above 0
+# The reasons for a drop, and the fields of an episode, that only the run may set.
+RESERVED_REASONS = (LOST, STALE, TIMED_OUT, FILTERED)
+RESERVED_FIELDS = (
     "task",
     "advantage",
     "given_advantage",
@@ -37,9 +44,12 @@ MARKS = (
 
 @dataclass
 class Note:
-    """Only a task gets its row. Rewards run beside the learner, so answers never leave it."""
+    """All that a remote worker is told about one lease.
 
-    brief: GroupSpec
+    Only a task gets its row. Rewards run beside the learner, so their answers never leave it.
+    """
+
+    spec: GroupSpec
     task: str
     prompt: str | list[Message]
     row: dict[str, Any]
@@ -47,10 +57,13 @@ class Note:
     tools: tuple[Schema, ...] = ()
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
+    brief = property(lambda self: self.spec)  # transitional
+
     @classmethod
-    def of(cls, brief: GroupSpec, example: Example, row: dict[str, Any]) -> "Note":
+    def of(cls, spec: GroupSpec, example: Example, row: dict[str, Any]) -> "Note":
+        """Return the note for an example, with `row` in place of its own columns."""
         return cls(
-            brief,
+            spec,
             example.task,
             example.prompt,
             row,
@@ -60,22 +73,26 @@ class Note:
         )
 
     def to_json(self) -> Any:
-        return _NOTE.dump_python(self, mode="json")
+        """Return it as JSON values."""
+        return _adapter(Note).dump_python(self, mode="json")
 
     @staticmethod
     def from_json(value: Any) -> "Note":
-        note = _NOTE.validate_python(value)
+        """Read a note on a worker. It raises ValueError for one that the worker must not follow."""
+        note: Note = _adapter(Note).validate_python(value)
+        for spec in (note.spec, *note.spec.episodes):
+            _check_extras(spec.extras, SPEC_EXTRAS)
         if not all(image.startswith("data:") for image in images_in(note.prompt)):
             raise ValueError(
                 "the run asks this worker to read an image from its disk or from the web"
             )
-        read_template_kwargs(
-            note.template_kwargs
-        )  # refuses what is more than a template's variables
+        # This refuses anything that is more than a template's variables.
+        read_template_kwargs(note.template_kwargs)
         return note
 
     @property
     def example(self) -> Example:
+        """Return the example that the worker rolls out."""
         return Example(
             "a remote row",
             Row(self.row),
@@ -87,130 +104,171 @@ class Note:
         )
 
 
-_NOTE = TypeAdapter(Note)
-
-
 class Bounds(NamedTuple):
-    """Of one policy's calls."""
+    """The limits that one policy's calls keep to."""
 
-    vocabulary: int
-    context: int
+    vocabulary: int  # token ids
+    context: int  # tokens
     image_encoder: ImageEncoder | None
     is_trained: bool = True
 
 
+# Given a policy's name, returns its bounds, or None if the run has no such policy.
+BoundsOf = Callable[[str], Bounds | None]
+
+
 def checked_episodes(
-    payload: Any,
-    note: Note,
-    bounds: Callable[[str], Bounds | None],
-    versions: Collection[int],
-    lease: Lease,
+    payload: Any, note: Note, bounds_of: BoundsOf, versions: Collection[int], lease: Lease
 ) -> list[Trajectory]:
-    """Raises a ValueError whose text continues "its answer ..."."""
-    try:
-        episodes: list[Trajectory] = codec().decode(payload) or []
-        json.dumps(codec().encode(episodes), allow_nan=False)
-    except (ValueError, TypeError, OverflowError):
-        raise ValueError("is malformed") from None
-    if len(episodes) != len(note.brief.members):
-        raise ValueError(f"has {len(episodes)} episodes in place of {len(note.brief.members)}")
+    """Return a worker's answer as episodes. `versions` are those that workers may still hold.
+
+    It raises a ValueError whose text continues "its answer ...".
+    """
+    episodes = _decoded(payload)
+    expected = len(note.spec.episodes)
+    if len(episodes) != expected:
+        raise ValueError(f"has {len(episodes)} episodes in place of {expected}")
     for episode in episodes:
-        allowed = [
-            own for own in versions if own >= lease.version or episode.origin == Origin.OLDER
-        ]
-        faults = [*_episode_faults(episode, note)]
-        faults += [
-            fault
-            for call in episode.calls
-            for fault in _call_faults(call, bounds(call.policy), allowed)
-        ]
-        trained = [
-            call for call in episode.calls if (own := bounds(call.policy)) and own.is_trained
-        ]
-        if lease.work.split in (TRAIN, PROBE) and any(
-            call.temperature < MIN_TEMPERATURE for call in trained
-        ):
-            faults.append("a temperature that cannot be trained at")
-        if faults:
-            raise ValueError(f"has {faults[0]}")
+        _check_episode(episode, note)
+        _check_scores(episode)
+        _check_calls(episode, bounds_of, versions, lease)
     return episodes
 
 
-def _episode_faults(episode: Trajectory, note: Note) -> Iterator[str]:
+def _decoded(payload: Any) -> list[Trajectory]:
+    try:
+        episodes: list[Trajectory] = codec().decode(payload) or []
+        json.dumps(codec().encode(episodes), allow_nan=False)
+        for episode in episodes:
+            for call in episode.calls:
+                _check_extras(call.extras, CALL_EXTRAS)
+    except (ValueError, TypeError, OverflowError):
+        raise ValueError("is malformed") from None
+    if not all(episode.origin in ORIGINS for episode in episodes):
+        raise ValueError("is malformed")
+    return episodes
+
+
+@cache
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+def _check_extras(extras: dict[str, Any], table: Mapping[str, SpecExtra | CallExtra]) -> None:
+    """Raise ValueError unless the table knows each name, and each value is of its type."""
+    for name, value in extras.items():
+        if name not in table:
+            raise ValueError(f"this version does not know the extra {name!r:.40}")
+        _adapter(table[name].annotation).validate_python(value, strict=True)
+
+
+def _check_episode(episode: Trajectory, note: Note) -> None:
     blank = Trajectory(task=note.task)
-    if any(getattr(episode, mark) != getattr(blank, mark) for mark in MARKS):
-        yield "an episode with marks that only the run may set"
-    if episode.origin not in (
-        (Origin.SAMPLED, Origin.OLDER) if note.brief.older_share else (Origin.SAMPLED,)
-    ):
-        yield "an episode of another origin"
-    if (failure := episode.failure) and (
-        failure.reason in OF_THE_RUN or not re.fullmatch(r"\w{1,40}", failure.reason)
-    ):
-        yield "a failure that a task cannot have"
-    if not 0 <= episode.drafted <= episode.tokens:
-        yield "more drafted tokens than tokens"
+    if any(getattr(episode, name) != getattr(blank, name) for name in RESERVED_FIELDS):
+        raise ValueError("has an episode with marks that only the run may set")
+    if episode.origin != Origin.SAMPLED and episode.traits.allowed_by not in note.spec.extras:
+        raise ValueError("has an episode of another origin")
+    if episode.failure and not _is_tasks_reason(episode.failure.reason):
+        raise ValueError("has a failure that a task cannot have")
+    _check_meaning_of_extras(episode)
     if not episode.failure and (episode.reward is None or not episode.calls):
-        yield "an episode that neither failed nor has a reward and a call"
-    if not all(
-        0 <= place < len(episode.calls) for place in (*episode.turns, *episode.conversations)
-    ):
-        yield "a turn that has no call"
-    if (episode.calls and not episode.messages) or not all(map(_is_message, episode.messages)):
-        yield "messages that are not text"
-    rewards = [episode.reward, *episode.role_rewards.values(), *episode.parts.values()]
-    numbers = [
-        *rewards,
-        *(own for turn in episode.turns.values() for own in turn),
-        *episode.logged.values(),
-    ]
-    if any(abs(number) > LARGEST_NUMBER for number in numbers if isinstance(number, float)):
-        yield "a number that is far too large"
+        raise ValueError("has an episode that neither failed nor has a reward and a call")
+    call_indices = [*episode.turns, *episode.conversations]
+    if not all(0 <= index < len(episode.calls) for index in call_indices):
+        raise ValueError("has a turn that has no call")
+    lacks_messages = episode.calls and not episode.messages
+    if lacks_messages or not all(_is_text(message) for message in episode.messages):
+        raise ValueError("has messages that are not text")
 
 
-def _is_message(message: Message) -> bool:
-    is_text = all(isinstance(message.get(key), str) for key in ("role", "content"))
-    return is_text and isinstance(message.get("images", []), list)
+def _is_tasks_reason(reason: str) -> bool:
+    return reason not in RESERVED_REASONS and re.fullmatch(r"\w{1,40}", reason) is not None
 
 
-def _call_faults(call: Call, bounds: Bounds | None, versions: Collection[int]) -> Iterator[str]:
-    if not bounds or call.routes or call.is_foreign or not 0 <= call.temperature < LARGEST_NUMBER:
-        yield "a call that this run cannot have made"
-    elif not (
-        call.context and call.tokens and len(call.context) + len(call.tokens) <= bounds.context
-    ):
-        yield "a call that is empty or too long"
-    elif len(call.logprobs) != len(call.tokens) or not all(
-        LEAST_LOGPROB <= own <= 1e-3 for own in call.logprobs
-    ):
-        yield "log-probabilities that do not fit its tokens"
-    elif not all(0 <= place < len(call.tokens) for place in (*call.forced, *dict(call.versions))):
-        yield "marks beyond its tokens"
-    elif not _are_in_order(call.versions) or not all(
-        version in versions for _, version in call.versions
-    ):
-        yield "tokens from a version that it should not have used"
-    elif min(call.tokens) < 0 or max(call.context + call.tokens) >= bounds.vocabulary:
-        yield "tokens that the model does not have"
-    elif not {token for token in call.context if token < 0} <= _image_tokens(
-        call, bounds.image_encoder
-    ):
-        yield "images that do not fit its tokens"
+def _check_meaning_of_extras(episode: Trajectory) -> None:
+    for name in sorted({name for call in episode.calls for name in call.extras}):
+        find_fault = CALL_EXTRAS[name].find_fault
+        if find_fault is None:
+            continue
+        fault = find_fault(episode)
+        if fault is not None:
+            raise ValueError(f"has {fault}")
+
+
+def _is_text(message: Message) -> bool:
+    has_text = all(isinstance(message.get(key), str) for key in ("role", "content"))
+    return has_text and isinstance(message.get("images", []), list)
+
+
+def _check_scores(episode: Trajectory) -> None:
+    values = [episode.reward, *episode.role_rewards.values(), *episode.parts.values()]
+    values += episode.logged.values()
+    for turn in episode.turns.values():
+        values += [turn.reward, turn.seconds]
+    if any(abs(value) > LARGEST_NUMBER for value in values if isinstance(value, float)):
+        raise ValueError("has a number that is far too large")
+
+
+def _check_calls(
+    episode: Trajectory, bounds_of: BoundsOf, versions: Collection[int], lease: Lease
+) -> None:
+    if episode.origin == Origin.SAMPLED:
+        versions = [version for version in versions if version >= lease.version]
+    trained_calls = []
+    for call in episode.calls:
+        bounds = bounds_of(call.policy)
+        if bounds is None or call.routes or not 0 <= call.temperature < LARGEST_NUMBER:
+            raise ValueError("has a call that this run cannot have made")
+        _check_tokens(call, bounds, versions)
+        if bounds.is_trained:
+            trained_calls.append(call)
+
+    is_training = lease.work.split in (TRAIN, PROBE)
+    if is_training and any(call.temperature < MIN_TEMPERATURE for call in trained_calls):
+        raise ValueError("has a temperature that cannot be trained at")
+
+
+def _check_tokens(call: Call, bounds: Bounds, versions: Collection[int]) -> None:
+    length = len(call.tokens)
+    if not call.context or length == 0 or len(call.context) + length > bounds.context:
+        raise ValueError("has a call that is empty or too long")
+
+    are_logprobs = all(LEAST_LOGPROB <= logprob <= LARGEST_LOGPROB for logprob in call.logprobs)
+    if len(call.logprobs) != length or not are_logprobs:
+        raise ValueError("has log-probabilities that do not fit its tokens")
+
+    positions = [*call.forced, *(first for first, _ in call.versions)]
+    if not all(0 <= position < length for position in positions):
+        raise ValueError("has marks beyond its tokens")
+    are_allowed = all(version in versions for _, version in call.versions)
+    if not (are_allowed and _are_in_order(call.versions)):
+        raise ValueError("has tokens from a version that it should not have used")
+
+    if min(call.tokens) < 0 or max(call.context + call.tokens) >= bounds.vocabulary:
+        raise ValueError("has tokens that the model does not have")
+    placeholders = {token for token in call.context if token < 0}
+    if not placeholders <= _image_placeholders(call, bounds.image_encoder):
+        raise ValueError("has images that do not fit its tokens")
 
 
 def _are_in_order(stretches: list[tuple[int, int]]) -> bool:
-    return (
-        bool(stretches)
-        and stretches[0][0] == 0
-        and all(a[0] < b[0] and a[1] < b[1] for a, b in pairwise(stretches))
-    )
+    """Say whether the stretches begin at the first token, and each has a later start and version."""
+    firsts = [first for first, _ in stretches]
+    versions = [version for _, version in stretches]
+    return firsts[:1] == [0] and _rises(firsts) and _rises(versions)
 
 
-def _image_tokens(call: Call, image_encoder: ImageEncoder | None) -> set[int]:
-    """Only data URLs, since any other would be read from this machine."""
-    return {
-        token
-        for url in call.images
-        if image_encoder and url.startswith("data:")
-        for token in image_encoder.placeholder_ids(url)
-    }
+def _rises(numbers: list[int]) -> bool:
+    return all(earlier < later for earlier, later in pairwise(numbers))
+
+
+def _image_placeholders(call: Call, image_encoder: ImageEncoder | None) -> set[int]:
+    """Return the ids that stand for a call's images."""
+    placeholders: set[int] = set()
+    if image_encoder is None:
+        return placeholders
+    for url in call.images:
+        # Any other kind of URL would be read from this machine.
+        if url.startswith("data:"):
+            placeholders.update(image_encoder.placeholder_ids(url))
+    return placeholders

@@ -1,235 +1,333 @@
-"""The run's side of a remote worker's lease.
+"""The run's side of a remote worker's lease: what the worker is told, and what is taken from it.
 
-Of a row that rewards score, only the sampled tokens are taken. They are given to a worker of the run's own, which has
-no engine, so that the prompt, the seeds, the ending and the rewards are all the run's.
-A task's episodes are taken whole.
+Of a row that rewards score, only the sampled tokens are taken. They go through a worker of the
+run's own, which has no engine. So the prompt, the seeds, the ending and the rewards are all the
+run's. A task's episodes are taken whole.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple
 
+from treadle.errors import BadRequest
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.gumbel import CHECKS_PER_TOKEN
-from treadle.lm.engine.requests import Engine, Generation
-from treadle.lm.rollout.presampled import CUT_SHORT
-from treadle.lm.rollout.sampler import EngineSampler
+from treadle.lm.rollout.extras import CHECK_LOGPROBS
+from treadle.lm.rollout.recorder import Recorder
+from treadle.lm.rollout.sampler import CallTranslator, OnReply
 from treadle.lm.rollout.specs import PresampledReply
 from treadle.lm.rollout.worker import LanguageWorker
 from treadle.lm.settings import PromptSettings
 from treadle.lm.trajectory import Call, Trajectory, group_of, trajectories
-from treadle.remote.payloads import Bounds, Note, checked_episodes
-from treadle.remote.verification import Records, Verifier
+from treadle.remote.payloads import BoundsOf, Note, checked_episodes
+from treadle.remote.verification import RunningDistances, Verifier
 from treadle.runtime.groups import STALE, Group, Lease, Metrics, Rejection
 from treadle.runtime.transfer.manifest import Manifest
 from treadle.runtime.transfer.receiver import Fetch, Receiver
-from treadle.runtime.weights import Version, Weights
+from treadle.runtime.weights import Version
+from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 from treadle.tasks.images import image_source
 from treadle.tasks.messages import images_in
 
+# The end reason of a worker's reply that stops where the model would have gone on.
+CUT_SHORT = "cut_short"
 
-class _NoEngine:
+Verdict = Group | Rejection
+
+
+class PresampledSampler:
+    """A sampler with no engine and no weights. It answers each call at once, with given tokens."""
+
     busy = False
+    saturated = False
 
-    def step(self) -> list[Generation]:
-        return []
+    def __init__(self, renderer: Renderer, settings: PromptSettings) -> None:
+        self._translator = CallTranslator(renderer, settings, constrains=False)
+
+    def ask(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> None:
+        """Render the chat, and answer with the episode's presampled reply."""
+        unanswered = self._translator.prepare(recorder, chat, on_reply)
+        if unanswered is not None:
+            # Only a row whose image could not be read comes here without a reply.
+            raise BadRequest("the prompt has an image that could not be read")
+
+    def step(self) -> None:
+        """Let the next chat read its image files anew."""
+        self._translator.forget_images()
+
+    def refresh_weights(self) -> None:
+        """Do nothing, because it has no weights."""
+
+    def stop(self, recorder: Recorder) -> int:
+        """Return 0 tokens, because no call is ever unfinished."""
+        return 0
+
+    def sleep(self) -> None:
+        """Do nothing, because it holds no memory to give back."""
 
 
-def given_only(renderer: Renderer, settings: PromptSettings) -> EngineSampler:
-    unused = cast(Engine, _NoEngine()), cast(Weights, None)
-    return EngineSampler(*unused, renderer, settings)
+given_only = PresampledSampler  # transitional
+
+
+class _Sent(NamedTuple):
+    """What a worker was told about a lease."""
+
+    note: Note
+    example: Example  # with its images inlined
 
 
 class LanguageValidator:
+    """Describes leases to remote workers, and turns their answers into groups or rejections."""
+
     def __init__(
         self,
         worker: LanguageWorker,
         renderer: Renderer,
-        bounds: Callable[[str], Bounds | None],
+        bounds: BoundsOf,
         *,
         window: int,
         image_columns: Sequence[str] = (),
         verifier: Verifier | None = None,
         tolerance: float = 1.0,
     ) -> None:
-        """Tokens can be from the versions of the last `window` steps."""
-        self._worker, self._renderer, self._bounds, self._window = worker, renderer, bounds, window
-        self._verifier, self._tolerance, self._receiver = verifier, tolerance, Receiver()
+        """`worker` scores presampled replies. Tokens may be from the last `window` steps' weights."""
+        self._worker = worker
+        self._renderer = renderer
+        self._bounds_of = bounds
+        self._window = window
         self._image_columns = image_columns
+        self._verifier = verifier
+        self._tolerance = tolerance
+
+        # The versions within the window, by step. Only a verifier needs their tensors.
         self._manifests: dict[int, Manifest] = {}
         self._versions: dict[int, Version] = {}
-        self._notes: dict[int, tuple[Note, Example]] = {}  # by lease
-        self._claims: dict[int, list[Trajectory]] = {}  # of those that are being scored
-        self._authors, self._records = dict[int, str](), Records()
-        self._verdicts: list[Group | Rejection] = []
-        self._seconds = self._distance = 0.0
+        self._receiver = Receiver()
+
+        # These three are by lease id. The claims are the workers' episodes that are being scored.
+        self._sent: dict[int, _Sent] = {}
+        self._authors: dict[int, str] = {}
+        self._claims: dict[int, list[Trajectory]] = {}
+        self._verdicts: list[Verdict] = []
+
+        self._running_distances = RunningDistances()
+        self._verify_seconds = 0.0
+        self._largest_distance = 0.0
 
     @property
     def busy(self) -> bool:
+        """Say whether any answer has yet to come out of `poll`."""
         return bool(self._claims or self._verdicts)
 
     def offer(self, manifests: Sequence[Manifest], fetch: Fetch) -> None:
+        """Take the versions that workers are offered, and forget those that left the window."""
         newest = manifests[-1].step
-        kept = {
-            step: own
-            for step, own in self._manifests.items()
+        self._manifests = {
+            step: manifest
+            for step, manifest in self._manifests.items()
             if newest - self._window <= step < newest
         }
-        self._manifests = kept | {manifest.step: manifest for manifest in manifests}
+        for manifest in manifests:
+            self._manifests[manifest.step] = manifest
         if self._verifier:
-            self._versions = {
-                own.step: own
-                for own in self._receiver.receive(list(self._manifests.values()), fetch)
-            }
+            versions = self._receiver.receive(list(self._manifests.values()), fetch)
+            self._versions = {version.step: version for version in versions}
 
     def describe(self, lease: Lease) -> Any:
-        brief = self._worker.spec_of(lease)
-        example = lease.example
-        if not brief.needs_sampling or (shown := self._with_inlined_images(example)) is None:
+        """Return a lease's note as JSON, or None if the run itself will end the lease."""
+        spec = self._worker.spec_of(lease)
+        example = None
+        if spec.needs_sampling:
+            example = self._with_inlined_images(lease.example)
+        if example is None:
             self._claims[lease.id] = []
             self._worker.start(lease)
             return None
-        note = Note.of(
-            brief, shown, self._travelling(example.row) if self._is_task(example) else {}
-        )
-        self._notes[lease.id] = note, shown
+
+        row = {}
+        if self._is_task(example):
+            row = self._row_with_inlined_images(example.row)
+        note = Note.of(spec, example, row)
+        self._sent[lease.id] = _Sent(note, example)
         return note.to_json()
-
-    def _travelling(self, row: Row) -> dict[str, Any]:
-        """With its images as data URLs. One that cannot be read is left for the task to fail on."""
-
-        def inlined(image: Any) -> Any:
-            try:
-                return self._renderer.inlined(image_source(image, row.folder))
-            except ValueError:
-                return image if isinstance(image, str) else None
-
-        images = {own: row[own] for own in map(row.find, self._image_columns) if own}
-        return dict(row) | {
-            key: list(map(inlined, own)) if isinstance(own, list) else inlined(own)
-            for key, own in images.items()
-        }
 
     def _is_task(self, example: Example) -> bool:
         return self._worker.code.scorers[example.task].task is not None
 
     def _with_inlined_images(self, example: Example) -> Example | None:
-        """None if one cannot be read, which the run's own worker then finds too."""
+        """Return the example with data URLs in its prompt, or None if an image cannot be read.
+
+        The run's own worker then finds the same, and excludes the episodes with the reason.
+        """
         if isinstance(example.prompt, str) or not images_in(example.prompt):
             return example
-        inlined = self._renderer.inlined
+        prompt = [dict(message) for message in example.prompt]
         try:
-            prompt = [
-                m | {"images": list(map(inlined, m["images"]))} if "images" in m else m
-                for m in example.prompt
-            ]
+            for message in prompt:
+                if "images" in message:
+                    images = message["images"]
+                    message["images"] = [self._renderer.inlined(image) for image in images]
         except ValueError:
             return None
         return replace(example, prompt=prompt)
 
-    def examine(self, lease: Lease, worker: str, payload: Any) -> None:
-        (note, example), self._authors[lease.id] = self._notes[lease.id], worker
+    def _row_with_inlined_images(self, row: Row) -> dict[str, Any]:
+        columns = dict(row)
+        for name in self._image_columns:
+            column = row.find(name)
+            if not column:
+                continue
+            if isinstance(row[column], list):
+                columns[column] = [self._inlined(image, row) for image in row[column]]
+            else:
+                columns[column] = self._inlined(row[column], row)
+        return columns
+
+    def _inlined(self, image: Any, row: Row) -> str | None:
+        """Return an image as a data URL. One that cannot be read is left for the task to fail on."""
         try:
-            episodes = checked_episodes(payload, note, self._bounds, self._manifests, lease)
+            return self._renderer.inlined(image_source(image, row.folder))
+        except ValueError:
+            return image if isinstance(image, str) else None
+
+    def examine(self, lease: Lease, worker: str, payload: Any) -> None:
+        """Start to check a worker's answer. A later `poll` returns the verdict."""
+        note, example = self._sent[lease.id]
+        self._authors[lease.id] = worker
+        try:
+            episodes = checked_episodes(payload, note, self._bounds_of, self._manifests, lease)
         except ValueError as error:
             self._verdicts.append(Rejection(lease, str(error)))
             return
+
         if self._is_task(example):
-            group, failure = group_of(lease, episodes), episodes[0].failure
-            verdict = (
-                Rejection(lease, f"failed:\n{failure.detail}", group)
-                if failure and group.dropped
-                else group
-            )
-            self._verdicts.append(verdict)
+            self._verdicts.append(_verdict_on_task(lease, episodes))
         elif any(episode.reward or episode.turns or episode.role_rewards for episode in episodes):
             self._verdicts.append(Rejection(lease, "has rewards, which only the run gives"))
         else:
-            members = [
-                replace(m, given=_given(claim))
-                for m, claim in zip(note.brief.members, episodes, strict=True)
+            episode_specs = [
+                replace(episode_spec, presampled=_presampled_reply(claim))
+                for episode_spec, claim in zip(note.spec.episodes, episodes, strict=True)
             ]
+            spec = replace(note.spec, episodes=episode_specs)
             self._claims[lease.id] = episodes
-            spec = replace(note.brief, members=members)
             self._worker.start(replace(lease, example=example, note=spec))
 
-    def poll(self) -> list[Group | Rejection]:
-        verdicts, self._verdicts, unverified = self._verdicts, [], list[tuple[Group, list[Call]]]()
+    def poll(self) -> list[Verdict]:
+        """Let the rewards work for a moment, and return the verdicts that are ready."""
+        verdicts = self._verdicts
+        self._verdicts = []
+        accepted: dict[Lease, Verdict] = {}
+        to_verify: dict[Lease, list[Call]] = {}
         for group in self._worker.poll():
-            if (claims := self._claims.pop(group.lease.id, None)) is None:
+            lease = group.lease
+            claims = self._claims.pop(lease.id, None)
+            if claims is None:
+                continue  # it was forgotten
+            mismatch = self._find_mismatch(group, claims)
+            if mismatch is not None:
+                verdicts.append(Rejection(lease, mismatch))
                 continue
-            try:
-                calls = (
-                    _matched(group, claims, has_witnesses=bool(self._verifier)) if claims else []
-                )
-            except ValueError as error:
-                verdicts.append(Rejection(group.lease, str(error)))
-            else:
-                unverified.append((group, calls))
-        return verdicts + self._verified(unverified)
 
-    def _verified(self, groups: list[tuple[Group, list[Call]]]) -> list[Group | Rejection]:
-        verdicts: dict[Lease, Group | Rejection] = {group.lease: group for group, _ in groups}
-        due = {group.lease: calls for group, calls in groups if calls}
-        for lease, calls in list(due.items()):  # a slow reward can outlast an older version
-            if not all(
-                version in self._manifests for call in calls for _, version in call.versions
-            ):
-                verdicts[lease] = Group(lease, lease.version, dropped=STALE)
-                del due[lease]
-        if self._verifier and due:
-            started = time.perf_counter()
-            for lease, distances in zip(
-                due, self._verifier.distances(list(due.values()), self._versions), strict=True
-            ):
-                distance, why = self._records.judge(self._authors[lease.id], distances)
-                self._distance = max(self._distance, distance)
-                if distance > self._tolerance:
-                    self._records.forget(self._authors[lease.id])  # in case it is let back in
-                    metrics = (
-                        f"distance {distance:.3g}; remote.verify_tolerance is {self._tolerance:g}"
-                    )
-                    verdicts[lease] = Rejection(lease, f"{why} ({metrics})")
-            self._seconds += time.perf_counter() - started
-        return list(verdicts.values())
+            calls = [call for claim in claims for call in claim.calls]
+            if not self._has_versions_of(calls):
+                # A slow reward can outlast an older version.
+                accepted[lease] = Group(lease, lease.version, dropped=STALE)
+                continue
+            accepted[lease] = group
+            if calls:
+                to_verify[lease] = calls
+
+        for rejection in self._verify(to_verify):
+            accepted[rejection.lease] = rejection
+        return [*verdicts, *accepted.values()]
+
+    def _find_mismatch(self, group: Group, claims: list[Trajectory]) -> str | None:
+        """Say how a worker's calls fail to be the answers to the run's own requests, if they do."""
+        if not claims:
+            return None  # no worker had a part in it
+        for episode, claim in zip(trajectories(group), claims, strict=True):
+            if _requests_of(episode) != _requests_of(claim):
+                return "is to another prompt or seed"
+            for call, claimed in zip(episode.calls, claim.calls, strict=True):
+                if call.tokens != claimed.tokens or call.end_reason == CUT_SHORT:
+                    return "does not end where the model ended it"
+                if self._verifier and not _is_checkable(claimed):
+                    return "lacks what verification needs"
+        return None
+
+    def _has_versions_of(self, calls: list[Call]) -> bool:
+        return all(version in self._manifests for call in calls for _, version in call.versions)
+
+    def _verify(self, calls_by_lease: dict[Lease, list[Call]]) -> list[Rejection]:
+        """Return a rejection for each group that is too far from the verifier's computation."""
+        if self._verifier is None or not calls_by_lease:
+            return []
+        started = time.perf_counter()
+        all_distances = self._verifier.distances(list(calls_by_lease.values()), self._versions)
+        rejections = []
+        for lease, distances in zip(calls_by_lease, all_distances, strict=True):
+            author = self._authors[lease.id]
+            distance, why = self._running_distances.judge(author, distances)
+            self._largest_distance = max(self._largest_distance, distance)
+            if distance > self._tolerance:
+                # The worker is barred, but may be let back in.
+                self._running_distances.forget(author)
+                numbers = f"distance {distance:.3g}; remote.verify_tolerance is {self._tolerance:g}"
+                rejections.append(Rejection(lease, f"{why} ({numbers})"))
+        self._verify_seconds += time.perf_counter() - started
+        return rejections
 
     def forget(self, lease: Lease) -> None:
-        self._notes.pop(lease.id, None)
+        """Drop all that it holds about a lease, and stop any scoring of it."""
+        self._sent.pop(lease.id, None)
         self._authors.pop(lease.id, None)
         self._verdicts = [verdict for verdict in self._verdicts if verdict.lease != lease]
-        if self._claims.pop(lease.id, None) is not None:
+        if lease.id in self._claims:
+            del self._claims[lease.id]
             self._worker.abort(lease, STALE)
 
     def metrics(self) -> Metrics:
-        metrics = {"verify_seconds": self._seconds, "verify_distance": self._distance}
-        self._seconds = self._distance = 0.0
-        return metrics if self._verifier else {}
+        """Return what verification has taken and found since the last call."""
+        if self._verifier is None:
+            return {}
+        metrics = {
+            "verify_seconds": self._verify_seconds,
+            "verify_distance": self._largest_distance,
+        }
+        self._verify_seconds = 0.0
+        self._largest_distance = 0.0
+        return metrics
 
 
-def _given(claim: Trajectory) -> PresampledReply:
-    """Without a call it is any token, since the prompt should then be refused here too."""
+def _verdict_on_task(lease: Lease, episodes: list[Trajectory]) -> Verdict:
+    """Accept a task's episodes, unless all failed. That may be the worker's fault, or the row's."""
+    group = group_of(lease, episodes)
+    failure = episodes[0].failure
+    if failure and group.dropped:
+        return Rejection(lease, f"failed:\n{failure.detail}", group)
+    return group
+
+
+def _presampled_reply(claim: Trajectory) -> PresampledReply:
     if not claim.calls:
-        return PresampledReply([0], [0.0])
+        # The worker says that the prompt was refused. Then it is here too, so any token will do.
+        return PresampledReply([0], [0.0], early_end_reason=CUT_SHORT)
     call = claim.calls[0]
-    return PresampledReply(call.tokens, call.logprobs, call.versions, claim.origin)
+    return PresampledReply(
+        call.tokens, call.logprobs, call.versions, claim.origin, early_end_reason=CUT_SHORT
+    )
 
 
-def _matched(group: Group, claims: list[Trajectory], *, has_witnesses: bool) -> list[Call]:
-    """The worker's calls, once they are known to be the answers to the run's own requests."""
-    for episode, claim in zip(trajectories(group), claims, strict=True):
-        ours, theirs = (
-            [(c.context, c.seed, c.temperature) for c in own.calls] for own in (episode, claim)
-        )
-        if ours != theirs:
-            raise ValueError("is to another prompt or seed")
-        for call, claimed in zip(episode.calls, claim.calls, strict=True):
-            if call.tokens != claimed.tokens or call.end_reason == CUT_SHORT:
-                raise ValueError("does not end where the model ended it")
-            if has_witnesses and list(map(len, claimed.witnesses)) != [CHECKS_PER_TOKEN] * len(
-                call.tokens
-            ):
-                raise ValueError("lacks what verification needs")
-    return [call for claim in claims for call in claim.calls]
+def _requests_of(episode: Trajectory) -> list[tuple[list[int], str, float]]:
+    return [(call.context, call.seed, call.temperature) for call in episode.calls]
+
+
+def _is_checkable(call: Call) -> bool:
+    checks = call.extras.get(CHECK_LOGPROBS, [])
+    if len(checks) != len(call.tokens):
+        return False
+    return all(len(token_checks) == CHECKS_PER_TOKEN for token_checks in checks)

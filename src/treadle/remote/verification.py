@@ -1,4 +1,8 @@
-"""Checks that tokens were honestly sampled from the version that they name, in one forward pass at that version."""
+"""Checks that tokens were honestly sampled from the version of the weights that they name.
+
+One forward pass at that version recomputes the scores that decided each token, as
+`lm/engine/gumbel.py` describes. An honest worker differs from those only by rounding.
+"""
 
 import math
 import random
@@ -16,39 +20,59 @@ from treadle.lm.learner.packing import Pack, by_call, pack_calls
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model
 from treadle.lm.model.parity import Parity
+from treadle.lm.rollout.extras import CHECK_LOGPROBS
 from treadle.lm.trajectory import Call
 from treadle.runtime.machine import to_device
 from treadle.runtime.weights import Version
 
+# The most logits that are held at once.
 CHUNK_LOGITS = 2**22
+# What a difference that is not finite counts as.
+HUGE = 1e9
+
+
+class Finding(NamedTuple):
+    """The strongest evidence against a group."""
+
+    distance: float  # as a share of its limit
+    why: str  # continues "its answer ..."
 
 
 class Distances(NamedTuple):
-    """Between a group and the verifier's own computation, in logits."""
+    """How far a group is from the verifier's own computation, in logits."""
 
-    deficit: float  # the most by which a token lost its race
-    mean_deficit: float  # or a cheat could take what rounding is allowed at every token
-    logprob: float  # the largest difference
+    # The most by which a token's score fell short of the best one.
+    deficit: float
+    # Without a limit on the mean, a cheat could use the allowance for rounding at every token.
+    mean_deficit: float
+    # The largest and the mean difference of the tokens' log-probabilities.
+    logprob: float
     mean_logprob: float
-    witnesses: float  # their mean difference
+    # The mean difference of the further values that a worker reports for each token.
+    check_logprobs: float
 
-    def worst(self, limits: "Distances | None" = None) -> tuple[float, str]:
-        """As a share of its limit, and what it would mean."""
-        return max(
-            (own / limit, why)
-            for own, limit, why in zip(self, limits or LIMITS, FINDINGS, strict=True)
-        )
+    def worst(self, limits: "Distances | None" = None) -> Finding:
+        """Return the distance that is largest for its limit. By default the limits are a group's."""
+        if limits is None:
+            limits = LIMITS
+        rows = zip(self, limits, MEANINGS, strict=True)
+        return max(Finding(distance / limit, why) for distance, limit, why in rows)
 
 
+# These lie above bfloat16's rounding. See benchmarks/verification.py.
 LIMITS = Distances(
-    1.5, 0.04, 1.5, 0.2, 0.55
-)  # above bfloat16's rounding; see benchmarks/verification.py
-FEW = Distances(
-    0, 40, 0, 4, 4
-)  # a mean over few tokens is rough, so it is taken as if over so many more
-# Rounding varies between groups, and a cheat does not. So a worker's running means are held to tighter limits.
-USUAL_LIMITS, RECENT_GROUPS = Distances(math.inf, 0.012, math.inf, 0.08, 0.22), 10
-FINDINGS = (
+    deficit=1.5, mean_deficit=0.04, logprob=1.5, mean_logprob=0.2, check_logprobs=0.55
+)
+# Rounding varies between groups, and a cheat does not. So a worker's running means, over about
+# RECENT_GROUPS, are held to tighter limits.
+RUNNING_LIMITS = Distances(
+    deficit=math.inf, mean_deficit=0.012, logprob=math.inf, mean_logprob=0.08, check_logprobs=0.22
+)
+RECENT_GROUPS = 10
+# A mean over few tokens is rough, so it is taken as if there were this many more perfect ones.
+PRIOR_TOKENS = Distances(deficit=0, mean_deficit=40, logprob=0, mean_logprob=4, check_logprobs=4)
+# What each of the distances means when it is too large.
+MEANINGS = (
     "has a token that the model would not have drawn",
     "has many tokens that the model would not have drawn",
     "has a log-probability that is not the model's",
@@ -57,80 +81,138 @@ FINDINGS = (
 )
 
 
-class Records:
-    """Of each worker."""
+class RunningDistances:
+    """Keeps a running mean of each worker's distances, to catch a small but steady cheat."""
 
     def __init__(self) -> None:
-        self._usual = defaultdict[str, np.ndarray](lambda: np.zeros(len(Distances._fields)))
+        self._means: dict[str, np.ndarray] = {}
 
-    def judge(self, worker: str, group: Distances) -> tuple[float, str]:
-        """The worse of this group and the worker's recent ones together."""
-        self._usual[worker] += (group - self._usual[worker]) / RECENT_GROUPS
-        usual, why = Distances(*self._usual[worker].tolist()).worst(USUAL_LIMITS)
-        return max(group.worst(), (usual, f"{why}, as did its earlier ones"))
+    def judge(self, worker: str, group: Distances) -> Finding:
+        """Add a group, and return the worse of its own finding and that of the worker's means."""
+        means = self._means.setdefault(worker, np.zeros(len(group)))
+        means += (group - means) / RECENT_GROUPS
+        distance, why = Distances(*means.tolist()).worst(RUNNING_LIMITS)
+        return max(group.worst(), Finding(distance, f"{why}, as did its earlier ones"))
 
     def forget(self, worker: str) -> None:
-        del self._usual[worker]
+        """Let a worker start again with a clean record."""
+        del self._means[worker]
 
 
 class Verifier:
-    def __init__(self, model: Model, parity: Parity, hardware: Hardware, pack_tokens: int) -> None:
-        self._weights, self._pack_tokens = VersionedModel(model, hardware.dtype), pack_tokens
-        self._scorer = LogprobModel(self._weights.model, parity, hardware)
-        self._rows_at_once = max(1, CHUNK_LOGITS // model.config.get_text_config().vocab_size)
+    """Measures how far groups are from what its own copy of the model gives."""
+
+    def __init__(
+        self,
+        model: Model,
+        parity: Parity,
+        hardware: Hardware,
+        pack_tokens: int,
+        *,
+        chunk_logits: int = CHUNK_LOGITS,
+    ) -> None:
+        self._weights = VersionedModel(model, hardware.dtype)
+        self._model = LogprobModel(self._weights.model, parity, hardware)
+        self._pack_tokens = pack_tokens
+        self._chunk_tokens = max(1, chunk_logits // model.config.get_text_config().vocab_size)
 
     @torch.no_grad()
     def distances(
         self, groups: Sequence[Sequence[Call]], versions: Mapping[int, Version]
     ) -> list[Distances]:
-        """An engine computes a running reply afresh under new weights, so each stretch needs only its own version."""
-        by_version, found = (
-            defaultdict[int, list[Call]](list),
-            defaultdict[Call, list[np.ndarray]](list),
-        )
-        for call in (call for calls in groups for call in calls):
-            for version in dict(call.versions).values():
-                by_version[version].append(call)
-        for version, calls in by_version.items():
+        """Return each group's distances.
+
+        An engine computes a running reply afresh under new weights. So each stretch of a reply
+        depends only on its own version.
+        """
+        differences: dict[Call, list[np.ndarray]] = defaultdict(list)
+        for version, calls in _calls_by_version(groups).items():
             self._weights.load(versions[version])
-            for pack in pack_calls(calls, self._pack_tokens, branching=self._scorer.parity.tree):
-                for call, own in by_call(self._differences(pack), pack.calls).items():
-                    found[call].append(own[np.array(call.token_versions) == version])
-        return [
-            _summary(np.concatenate([part for call in calls for part in found[call]]))
-            for calls in groups
-        ]
+            for pack in pack_calls(calls, self._pack_tokens, branching=self._model.parity.tree):
+                for call, by_token in by_call(self._differences(pack), pack.calls).items():
+                    is_of_version = np.array(call.token_versions) == version
+                    differences[call].append(by_token[is_of_version])
+
+        distances = []
+        for group in groups:
+            stretches = [stretch for call in group for stretch in differences[call]]
+            distances.append(_summarise(np.concatenate(stretches)))
+        return distances
 
     def _differences(self, pack: Pack) -> np.ndarray:
-        """[targets, 2 + witnesses]: each token's deficit, and what the worker's figures exceed ours by."""
-        streams = {call: random.Random(call.seed) for call in pack.calls}
-        draws = np.array([streams[call].random() for call in pack.calls for _ in call.tokens])
-        claims = [
-            [0, own, *more]
-            for c in pack.calls
-            for own, more in zip(c.logprobs, c.witnesses, strict=True)
-        ]
-        rows, targets, order = np.array(pack.rows), np.array(pack.targets), np.argsort(pack.rows)
-        chunks = np.split(order, range(self._rows_at_once, len(order), self._rows_at_once))
-        distinct, ours = (
-            [np.unique(rows[chunk], return_inverse=True) for chunk in chunks],
-            np.zeros_like(claims),
-        )
-        each_logits = self._scorer.logits(pack, (own for own, _ in distinct))
-        for chunk, (_, at), logits in zip(chunks, distinct, each_logits, strict=True):
-            races = GumbelMaxSampler(logits, pack.temperature, draws[chunk].tolist(), at)
+        """Return [tokens, 2 + checks]: what the worker's values exceed the verifier's by, in logits.
+
+        The columns are a token's deficit, its log-probability, and its `check_logprobs`.
+        """
+        claimed = _claimed_values(pack.calls)
+        differences = claimed - self._true_values(pack, claimed.shape)
+        if pack.temperature:
+            differences *= pack.temperature
+        return np.nan_to_num(differences, nan=HUGE, posinf=HUGE, neginf=-HUGE)
+
+    def _true_values(self, pack: Pack, shape: tuple[int, ...]) -> np.ndarray:
+        """Return what an honest worker would report for the pack's tokens, with minus the deficit."""
+        draws = _draws(pack.calls)
+        rows = np.array(pack.rows)
+        targets = np.array(pack.targets)
+
+        # Tokens that follow the same prefix share a row of logits, so they go into the same chunk.
+        order = np.argsort(rows)
+        chunks = np.split(order, range(self._chunk_tokens, len(order), self._chunk_tokens))
+        rows_of_chunks = [np.unique(rows[chunk]) for chunk in chunks]
+        logits_of_chunks = self._model.logits(pack, rows_of_chunks)
+
+        values = np.zeros(shape)
+        for chunk, chunk_rows, logits in zip(chunks, rows_of_chunks, logits_of_chunks, strict=True):
+            row_in_chunk = np.searchsorted(chunk_rows, rows[chunk])
+            sampler = GumbelMaxSampler(
+                logits, pack.temperature, draws[chunk].tolist(), row_in_chunk
+            )
             tokens = to_device(targets[chunk], logits.device)
-            ours[chunk] = torch.column_stack(
-                [-races.deficits(tokens), races.logprobs(tokens), races.check_logprobs()]
-            ).cpu()
-        return np.nan_to_num(
-            (claims - ours) * (pack.temperature or 1), nan=1e9, posinf=1e9, neginf=-1e9
-        )
+            columns = [
+                -sampler.deficits(tokens),
+                sampler.logprobs(tokens),
+                sampler.check_logprobs(),
+            ]
+            values[chunk] = torch.column_stack(columns).cpu()
+        return values
 
 
-def _summary(differences: np.ndarray) -> Distances:
-    deficits, logprobs, witnesses = np.split(abs(differences), [1, 2], axis=1)
-    plain = deficits.max(), deficits.mean(), logprobs.max(), logprobs.mean(), witnesses.mean()
-    return Distances(
-        *(float(own / (1 + few / len(differences))) for own, few in zip(plain, FEW, strict=True))
+def _calls_by_version(groups: Sequence[Sequence[Call]]) -> dict[int, list[Call]]:
+    calls_by_version = defaultdict(list)
+    for group in groups:
+        for call in group:
+            for _, version in call.versions:
+                calls_by_version[version].append(call)
+    return calls_by_version
+
+
+def _claimed_values(calls: Sequence[Call]) -> np.ndarray:
+    """Return [tokens, 2 + checks]. By sending a token, a worker claims that its deficit is 0."""
+    values = []
+    for call in calls:
+        for logprob, checks in zip(call.logprobs, call.extras[CHECK_LOGPROBS], strict=True):
+            values.append([0.0, logprob, *checks])
+    return np.array(values, dtype=np.float64)
+
+
+def _draws(calls: Sequence[Call]) -> np.ndarray:
+    """Return the uniform number that decided each token, which follows from its call's seed."""
+    draws = []
+    for call in calls:
+        rng = random.Random(call.seed)
+        draws += [rng.random() for _ in call.tokens]
+    return np.array(draws)
+
+
+def _summarise(differences: np.ndarray) -> Distances:
+    deficits, logprobs, checks = np.split(abs(differences), [1, 2], axis=1)
+    measured = Distances(
+        deficit=deficits.max(),
+        mean_deficit=deficits.mean(),
+        logprob=logprobs.max(),
+        mean_logprob=logprobs.mean(),
+        check_logprobs=checks.mean(),
     )
+    shrunk = np.array(measured) / (1 + np.array(PRIOR_TOKENS) / len(differences))
+    return Distances(*shrunk.tolist())

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from treadle.runtime import atomic
+from treadle.runtime.migration import marked, upgraded_checkpoint
 
 STATE = "state.json"
 # The key in the state that holds each file's CRC-32, by its path in the checkpoint.
@@ -77,13 +78,14 @@ class Checkpoints:
 
     def save(self, state: dict[str, Any], save_tensors: Callable[[Path], None], keep: int) -> None:
         """Write the checkpoint of `state["step"]`, and then remove all but the newest `keep`."""
+        state = marked(state)
         checkpoint = self.path / f"step-{state['step']:06d}"
         if checkpoint.exists() and self._damage(checkpoint):
             self.set_aside(checkpoint)
 
         if checkpoint.exists():
             # The same step has the same tensors. Only the position in the data may have moved.
-            checksums = self.state(checkpoint).get(CHECKSUMS)
+            checksums = _stored_state(checkpoint).get(CHECKSUMS)
             if not checksums:
                 checksums = _file_checksums(checkpoint)
             atomic.write_text(checkpoint / STATE, _state_text(state, checksums))
@@ -99,8 +101,8 @@ class Checkpoints:
 
     @staticmethod
     def state(checkpoint: Path) -> dict[str, Any]:
-        """Return the state that a checkpoint was saved with, and its checksums."""
-        return json.loads((checkpoint / STATE).read_text())
+        """Return the state that a checkpoint was saved with, in the present format."""
+        return upgraded_checkpoint(_stored_state(checkpoint), checkpoint)
 
     def _damage(self, checkpoint: Path) -> str | None:
         stamps = _stamps(checkpoint)
@@ -109,6 +111,11 @@ class Checkpoints:
             verdict = _Verdict(stamps, _find_damage(checkpoint))
             self._verdicts[checkpoint] = verdict
         return verdict.damage
+
+
+def _stored_state(checkpoint: Path) -> dict[str, Any]:
+    """Return `state.json` as it was written, with its checksums."""
+    return json.loads((checkpoint / STATE).read_text())
 
 
 def _step_of(checkpoint: Path) -> int:
@@ -158,7 +165,7 @@ def _state_text(state: dict[str, Any], file_checksums: dict[str, int]) -> str:
 def _find_damage(checkpoint: Path) -> str | None:
     """Say what is wrong with a checkpoint, or return None if it is whole."""
     try:
-        state = Checkpoints.state(checkpoint)
+        state = _stored_state(checkpoint)
     except (FileNotFoundError, ValueError):
         return f"{STATE} is missing or unreadable"
     if not isinstance(state, dict) or "step" not in state:

@@ -19,10 +19,9 @@ from treadle.runtime import atomic
 from treadle.runtime.checkpoints import Checkpoints
 from treadle.runtime.episodes import EpisodeLog
 from treadle.runtime.groups import Metrics
+from treadle.runtime.migration import FORMAT, refuse_unknown_format
 from treadle.runtime.redaction import redact
 from treadle.runtime.storage.step_log import StepLog
-
-FORMAT = 1
 
 # The table of `recipe.toml` that holds metadata about the run, and no settings.
 FACTS = "treadle"
@@ -332,17 +331,13 @@ def read_record(model: Path) -> Metrics:
 
 
 def refuse_newer_format(metadata: Any, place: Path) -> None:
-    """Raise a `UserError` unless a recipe's metadata is of the format that this version reads."""
+    """Raise a `UserError` unless a recipe's metadata is of a format that this version reads."""
     if isinstance(metadata, dict):
         stated_format = metadata.get("format", FORMAT)
     else:
         # A later format need not have a table here.
         stated_format = metadata
-    if stated_format != FORMAT:
-        raise UserError(
-            f"{place} is in format {stated_format!r:.20}, and this version reads format {FORMAT}. "
-            "Upgrade Treadle."
-        )
+    refuse_unknown_format(stated_format, place)
 
 
 def is_disk_error(error: Exception) -> bool:

@@ -18,6 +18,7 @@ from urllib.parse import quote, quote_plus, unquote
 
 from treadle.errors import RunFailed, UserError
 from treadle.runtime import credentials
+from treadle.runtime.extensions import extensions
 
 MASK = "<secret>"
 REFERENCE = re.compile(r"<secret:(\w+)>")
@@ -38,7 +39,7 @@ OPTION_SETTINGS = frozenset(
         "command",
         "command_env",
         "base_url",
-        "peers",
+        *extensions("secret_setting"),
     }
 )
 # These settings hold further tables of settings.

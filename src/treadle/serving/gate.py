@@ -1,4 +1,4 @@
-"""Lets an update stand only if the weights still pass the held-out rows."""
+"""Lets an update stand only if the new weights still pass the held-out rows."""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -11,7 +11,11 @@ from treadle.runtime.groups import Group, Update
 
 
 class GatedLearner:
-    """A refused update is undone, so that its version has the weights that are served, and traffic stays fresh."""
+    """A learner that undoes an update if it lowers the held-out score.
+
+    The new version then has the weights that are being served, so the traffic stays fresh. The bar
+    is the best score so far, so that small losses cannot add up.
+    """
 
     def __init__(
         self,
@@ -22,42 +26,76 @@ class GatedLearner:
         tolerance: float,
         scratch: Path,
     ) -> None:
-        """The bar is the best score so far, so that small losses cannot add up. A resumed run has an earlier one."""
-        self._learner, self._score, self._scratch = learner, score, scratch
-        self._earlier_best, self._tolerance = earlier_best, tolerance
+        """`score` returns None for weights that cannot be scored.
+
+        `earlier_best` gives a resumed run's bar. `scratch` is a folder for the state to go back to.
+        """
+        self._learner = learner
+        self._score = score
+        self._earlier_best = earlier_best
+        self._tolerance = tolerance
+        self._scratch = scratch
         self._best: float | None = None
-        self.tensors, self.save, self.restore = learner.tensors, learner.save, learner.restore
-        self.exports = learner.exports
-        self._early: list[Group] = []
+        self._early_groups: list[Group] = []
 
     def accumulate(self, groups: list[Group], step: int) -> None:
-        self._early += groups
+        """Keep the groups for `update`, which saves the learner before it changes."""
+        self._early_groups += groups
 
     def update(self, groups: list[Group], step: int) -> Update:
-        groups, self._early = [*self._early, *groups], []
+        """Take a step, score the new weights, and go back to the old ones unless they pass."""
+        groups = [*self._early_groups, *groups]
+        self._early_groups = []
         if self._best is None:
             self._best = self._earlier_best()
         if self._best is None:
             self._best = self._score(self.tensors())
+
         self._scratch.mkdir(exist_ok=True)
         try:
             self.save(self._scratch)
-            update, score = self._learner.update(groups, step), None
-            try:
-                score = self._score(self.tensors())
-            finally:
-                passes = score is not None and (
-                    self._best is None or score >= self._best - self._tolerance
-                )
-                if not passes:
-                    self.restore(self._scratch)
+            update = self._learner.update(groups, step)
+            score = self._score_or_undo()
         finally:
             shutil.rmtree(self._scratch)
-        if passes and score is not None:
-            self._best = score if self._best is None else max(self._best, score)
+
+        is_promoted = self._passes(score)
+        if score is not None and (self._best is None or score > self._best):
+            self._best = score
         verdict = {
-            "promoted": int(passes),
+            "promoted": int(is_promoted),
             "candidate_reward": score,
             "best_reward": self._best,
         }
         return Update(update.metrics | verdict, update.annotations)
+
+    def _score_or_undo(self) -> float | None:
+        """Return the new weights' score. They are undone if it is too low, or if scoring raises."""
+        score = None
+        try:
+            score = self._score(self.tensors())
+        finally:
+            if not self._passes(score):
+                self.restore(self._scratch)
+        return score
+
+    def _passes(self, score: float | None) -> bool:
+        if score is None:
+            return False
+        return self._best is None or score >= self._best - self._tolerance
+
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        """Return the trainable tensors by name."""
+        return self._learner.tensors()
+
+    def save(self, checkpoint: Path) -> None:
+        """Write the weights and the optimiser's state into a folder."""
+        self._learner.save(checkpoint)
+
+    def restore(self, checkpoint: Path | None) -> None:
+        """Go back to a checkpoint, or to the start if there is none."""
+        self._learner.restore(checkpoint)
+
+    def exports(self) -> Mapping[str, Callable[[Path], None]]:
+        """Return what writes each of the run's result folders."""
+        return self._learner.exports()

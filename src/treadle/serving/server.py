@@ -1,4 +1,4 @@
-"""Answers clients' calls from a thread of its own, so that learning and evaluating never hold them up."""
+"""Answers clients' calls from a thread of its own, so that learning never holds them up."""
 
 import contextlib
 import queue
@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.errors import BadRequest, LimitReached
@@ -16,15 +17,17 @@ from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.settings import PromptSettings
 from treadle.lm.trajectory import Trajectory
 from treadle.tasks.chat import ChatRequest, Reply
-from treadle.tasks.messages import as_messages, images_in
+from treadle.tasks.messages import Message, as_messages, images_in
 from treadle.tasks.processes.protocol import Outcome
 
 IDLE_SECONDS = 0.1
-GREEDY_BELOW = 1e-3  # of temperature or top_p
+# A temperature or a top_p below this asks for greedy sampling.
+GREEDY_BELOW = 1e-3
 
 
-class _Call(NamedTuple):
+class _ClientCall(NamedTuple):
     chat: ChatRequest
+    # For a client that streams, this is given the reply so far after each token.
     progress: Callable[[Reply], None] | None
     future: Future[Reply]
 
@@ -38,6 +41,8 @@ class Defaults(NamedTuple):
 
 
 class Server:
+    """Runs a sampler for clients. Any thread may ask, and only the server's touches the engine."""
+
     def __init__(
         self,
         sampler: EngineSampler,
@@ -45,91 +50,87 @@ class Server:
         *,
         defaults: Defaults | None = None,
         sampling: Sampling | None = None,
-        keep: Callable[[str, Trajectory], None] = lambda *_: None,
+        keep: Callable[[str, Trajectory], None] | None = None,
     ) -> None:
-        """`sampling` overrides the clients'. `keep` gets each reply before its client does."""
-        self._sampler, self._warn, self._sampling, self._keep = sampler, warn, sampling, keep
+        """`sampling` overrides the clients'. `keep` gets each reply, by id, before its client."""
+        self._sampler = sampler
+        self._warn = warn
         self._defaults = defaults or Defaults()
-        self._inbox: queue.SimpleQueue[_Call] = queue.SimpleQueue()
-        self._open: dict[Recorder, _Call] = {}
-        self._said: set[str] = set()
-        self._closing = False
+        self._fixed_sampling = sampling
+        self._keep = keep
+        self._inbox: queue.SimpleQueue[_ClientCall] = queue.SimpleQueue()
+        self._open: dict[Recorder, _ClientCall] = {}
+        self._notices_shown: set[str] = set()
+        self._is_closing = False
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._serve, name="server", daemon=True)
 
     def start(self) -> None:
-        """Once there are weights. Calls that come earlier wait."""
+        """Start to answer, once there are weights. Calls that come earlier wait."""
         self._thread.start()
 
     def ask(self, chat: ChatRequest, progress: Callable[[Reply], None] | None) -> Future[Reply]:
-        self._inbox.put(call := _Call(chat, progress, Future()))
+        """Queue a call, and return the future of its reply. Cancelling that stops the call."""
+        call = _ClientCall(chat, progress, Future())
+        self._inbox.put(call)
         return call.future
 
     def check(self) -> None:
+        """Raise the exception that has ended the server's thread, if one has."""
         if self._failure:
             raise self._failure
 
     def close(self) -> None:
-        self._closing = True
+        """End the server's thread, and wait for that."""
+        self._is_closing = True
         if self._thread.is_alive():
             self._thread.join()
 
     def _serve(self) -> None:
         try:
-            while not self._closing:
-                self._turn()
+            while not self._is_closing:
+                self._admit_new_calls()
+                self._stop_cancelled_calls()
+                self._sampler.refresh_weights()
+                self._sampler.step()
+                self._report_progress()
         except BaseException as error:
             self._failure = error
 
-    def _turn(self) -> None:
-        with contextlib.suppress(queue.Empty):
-            while True:
-                self._admit(self._inbox.get(timeout=0 if self._open else IDLE_SECONDS))
-        for recorder in [
-            recorder for recorder, call in self._open.items() if call.future.cancelled()
-        ]:
-            self._sampler.stop(recorder)
-            del self._open[recorder]
-        self._sampler.refresh_weights()
-        self._sampler.step()
-        for recorder, generation in self._sampler.unfinished():
-            if (
-                (call := self._open[recorder]).progress
-                and generation.tokens
-                and not call.chat.tools
-            ):
-                call.progress(
-                    self._so_far(generation)
-                )  # with tools, only the end shows what is text
+    def _admit_new_calls(self) -> None:
+        """Start all calls in the inbox. With nothing else to do, wait a moment for one."""
+        while True:
+            try:
+                call = self._inbox.get(timeout=0 if self._open else IDLE_SECONDS)
+            except queue.Empty:
+                return
+            self._admit(call)
 
-    def _admit(self, call: _Call) -> None:
-        recorder = Recorder(self._sampling or self._sampling_for(call.chat), uuid.uuid4().hex)
+    def _admit(self, call: _ClientCall) -> None:
+        recorder = Recorder(self._sampling_for(call.chat), seed=uuid.uuid4().hex)
         self._open[recorder] = call
+        on_reply = partial(self._answer, recorder)
         try:
-            self._sampler.ask(
-                recorder,
-                self._completed(call.chat),
-                lambda outcome: self._answer(recorder, outcome),
-            )
+            self._sampler.ask(recorder, self._with_defaults(call.chat), on_reply)
         except (BadRequest, LimitReached) as refusal:
-            self._answer(recorder, refusal)
-        for notice in set(recorder.trajectory.notices) - self._said:
-            self._said.add(notice)
+            on_reply(refusal)
+        for notice in set(recorder.trajectory.notices) - self._notices_shown:
+            self._notices_shown.add(notice)
             self._warn(notice)
 
     def _sampling_for(self, chat: ChatRequest) -> Sampling:
+        if self._fixed_sampling is not None:
+            return self._fixed_sampling
         wishes = {"temperature": chat.temperature, "top_p": chat.top_p, "top_k": chat.top_k}
         given: dict[str, Any] = {name: wish for name, wish in wishes.items() if wish is not None}
         sampling = replace(self._defaults.sampling, **given)
-        is_greedy = min(sampling.temperature, sampling.top_p) < GREEDY_BELOW
-        if is_greedy:
-            return Sampling(0)
-        return replace(
-            sampling, top_k=max(sampling.top_k, 0)
-        )  # vLLM's clients send -1 for all tokens
+        if min(sampling.temperature, sampling.top_p) < GREEDY_BELOW:
+            return Sampling(temperature=0)
+        # vLLM's clients send -1 for all tokens.
+        return replace(sampling, top_k=max(sampling.top_k, 0))
 
-    def _completed(self, chat: ChatRequest) -> ChatRequest:
-        """Add the defaults that the request lacks, and make plain text for a model that was trained on that."""
+    def _with_defaults(self, chat: ChatRequest) -> ChatRequest:
+        """Add the defaults that a request lacks. For a model trained on plain text, make it that."""
         settings = self._defaults.prompts
         messages = settings.with_system(as_messages(chat.prompt))
         chat = replace(chat, prompt=messages, stop=chat.stop or tuple(settings.stop))
@@ -138,29 +139,46 @@ class Server:
 
         # The APIs have only messages, so a lone question stands for a text prompt.
         wants_plain = settings.plain_text or not self._sampler.renderer.tokenizer.chat_template
-        is_lone_question = [message["role"] for message in messages] in (
-            ["user"],
-            ["system", "user"],
-        )
-        if wants_plain and is_lone_question and not (chat.tools or images_in(messages)):
+        if wants_plain and _is_lone_question(messages) and not chat.tools:
             texts = [message["content"] for message in messages if message["content"]]
             return replace(chat, prompt="\n\n".join(texts))
         return chat
 
     def _answer(self, recorder: Recorder, outcome: Outcome) -> None:
-        chat, _, future = self._open.pop(recorder)
-        if recorder.trajectory.calls:
-            self._keep(chat.id, recorder.trajectory)
-        with contextlib.suppress(InvalidStateError):  # its client has left
-            future.set_result(outcome) if isinstance(outcome, Reply) else future.set_exception(
-                outcome
-            )
+        call = self._open.pop(recorder)
+        if self._keep is not None and recorder.trajectory.calls:
+            self._keep(call.chat.id, recorder.trajectory)
+        # The client may have left, which cancels the future.
+        with contextlib.suppress(InvalidStateError):
+            if isinstance(outcome, Reply):
+                call.future.set_result(outcome)
+            else:
+                call.future.set_exception(outcome)
 
-    def _so_far(self, generation: Generation) -> Reply:
-        """Without what may yet turn out to be a stop string, or half of a character."""
+    def _stop_cancelled_calls(self) -> None:
+        for recorder, call in list(self._open.items()):
+            if call.future.cancelled():
+                self._sampler.stop(recorder)
+                del self._open[recorder]
+
+    def _report_progress(self) -> None:
+        for recorder, generation in self._sampler.unfinished():
+            call = self._open[recorder]
+            # With tools, only the end of a reply shows which part of it is text.
+            if call.progress and generation.tokens and not call.chat.tools:
+                call.progress(self._reply_so_far(generation))
+
+    def _reply_so_far(self, generation: Generation) -> Reply:
+        """Return the text without what may turn out to be a stop string, or half a character."""
         request = generation.request
-        text = self._sampler.renderer.reply_text(
-            request.context, generation.tokens, request.stop
-        ).rstrip("\ufffd")
-        unsure = max(map(len, request.stop), default=1) - 1
-        return Reply(text[: max(0, len(text) - unsure)], [], "", prompt_tokens=len(request.context))
+        text = self._sampler.renderer.reply_text(request.context, generation.tokens, request.stop)
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        longest_stop = max((len(stop) for stop in request.stop), default=1)
+        certain_length = max(0, len(text) - (longest_stop - 1))
+        return Reply(text[:certain_length], [], "", prompt_tokens=len(request.context))
+
+
+def _is_lone_question(messages: list[Message]) -> bool:
+    """Say whether there is only a user's text, perhaps after a system message."""
+    roles = [message["role"] for message in messages]
+    return roles in (["user"], ["system", "user"]) and not images_in(messages)

@@ -20,7 +20,6 @@ from treadle.tasks.functions import name_of
 from treadle.tasks.rewards.calling import ANSWER_NAMES
 from treadle.tasks.scoring import UserCode
 
-WITHOUT_REWARDS = ("e3_temperature", "ruscarl", "cross_policy", "mask_truncated", "spec_rl")
 OF_A_CRITIC = ("critic_lr", "critic_updates", "critic_attention")
 COMPARING = (
     "group_std",
@@ -55,7 +54,7 @@ def checked_methods(
     for strategy in (
         strategies if all(scorer.names == ["none"] for scorer in code.scorers.values()) else ()
     ):
-        if strategy.name not in WITHOUT_REWARDS:
+        if strategy.needs_rewards:
             raise UserError(
                 f"{strategy.name} goes by rewards, and this run has none. Set --reward, or remove it."
             )
@@ -70,7 +69,7 @@ def checked_methods(
     )
     for strategy in strategies:
         strategy.run_context = run_context
-        strategy.begin()
+        strategy.prepare()
     try:
         try_methods(recipe, recipe.max_tokens)
         some = [row for row, own in enumerate(rows[:100]) if own.task == rows[0].task]

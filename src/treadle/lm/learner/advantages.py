@@ -210,8 +210,9 @@ def _episodes_of(groups: Sequence[Group]) -> list[Trajectory]:
 
 
 def _check_logprobs(episodes: Sequence[Trajectory]) -> None:
-    calls = [call for episode in episodes for call in episode.calls]
-    if any(call.sampled_here and len(call.logprobs) != len(call.tokens) for call in calls):
+    sampled_here = [episode for episode in episodes if episode.traits.has_own_logprobs]
+    calls = [call for episode in sampled_here for call in episode.calls]
+    if any(len(call.logprobs) != len(call.tokens) for call in calls):
         raise RunFailed(
             "The engine returned tokens without their log-probabilities, which training needs."
         )

@@ -123,7 +123,7 @@ class LanguageLearner:
     def _receive(self, groups: list[Group], step: int) -> None:
         """Add groups to the step. A probe is only scored, to see whether the sampler agrees."""
         probes = [group for group in groups if group.lease.work.split == PROBE]
-        self._compare_with_sampler(_sampled_calls(self._by_role(probes)), step)
+        self._compare_with_sampler(_comparable_calls(self._by_role(probes)), step)
         training_groups = [group for group in groups if group.lease.work.split != PROBE]
         self._state.groups += training_groups
         self._state.waiting += training_groups
@@ -143,7 +143,8 @@ class LanguageLearner:
         """Return the scores of the calls that will be trained, before any optimiser step."""
         calls = [call for call in advantages if self._has_gradient(advantages[call])]
         scores = self._backend.forward(calls, entropies=bool(self._call_filters))
-        self._state.metrics.compare(_sampled_calls(self._by_role(groups)), scores, version=step - 1)
+        comparable = _comparable_calls(self._by_role(groups))
+        self._state.metrics.compare(comparable, scores, version=step - 1)
         return scores
 
     def _filter_calls(self, groups: list[Group], advantages: ByToken, scores: ByToken) -> ByToken:
@@ -162,8 +163,7 @@ class LanguageLearner:
     ) -> None:
         """Add the groups' loss to the gradient, and their share to its denominator."""
         groups = self._by_role(groups)
-        sampled_calls = _sampled_calls(groups)
-        sampled = set(sampled_calls)
+        sampled = set(_sampled_calls(groups))
         inputs: dict[Call, LossInputs] = {}
         for group in groups:
             weights, denominator_share = self._estimator.weights(group, advantages)
@@ -189,7 +189,7 @@ class LanguageLearner:
         self._state.trained_calls.update(inputs)
         self._state.metrics.observe_losses(inputs, stats)
         if old_scores is None:
-            self._state.metrics.compare(sampled_calls, stats, version=step - 1)
+            self._state.metrics.compare(_comparable_calls(groups), stats, version=step - 1)
 
     def _optim_step(self, lr: float) -> None:
         """Step the optimiser, unless nothing had a gradient: momentum alone must move nothing."""
@@ -225,7 +225,7 @@ class LanguageLearner:
         else:
             # Nothing went through the model, so one call is scored to keep watch on the sampler.
             groups = self._by_role(_in_order(self._state.groups))
-            self._compare_with_sampler(_sampled_calls(groups)[:1], step)
+            self._compare_with_sampler(_comparable_calls(groups)[:1], step)
         packed_tokens = self._backend.take_packed_tokens()
         if self._critic:
             packed_tokens += self._critic.take_packed_tokens()
@@ -279,5 +279,15 @@ def _sampled_calls(groups: Sequence[Group]) -> list[Call]:
     for group in groups:
         for episode in kept(group):
             if episode.origin != Origin.SUPERVISED:
+                calls += episode.calls
+    return calls
+
+
+def _comparable_calls(groups: Sequence[Group]) -> list[Call]:
+    """Return the calls that have this policy's log-probabilities, for the learner to check."""
+    calls: list[Call] = []
+    for group in groups:
+        for episode in kept(group):
+            if episode.traits.has_own_logprobs:
                 calls += episode.calls
     return calls

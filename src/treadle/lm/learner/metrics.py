@@ -61,7 +61,7 @@ class MetricsAccumulator:
         For older ones it is `logprob_drift`. Calls that have no scores are skipped.
         """
         for call in calls:
-            if call not in scores or not call.sampled_here:
+            if call not in scores:
                 continue
             distances = abs(scores[call][:, LOGPROB] - call.logprobs)
             is_fresh = np.array(call.token_versions) == version

@@ -20,6 +20,7 @@ from treadle.lm.rollout.multi_policy import OnDemand, past_names
 from treadle.lm.settings import PolicySettings
 from treadle.lm.trajectory import Origin, codec, kept
 from treadle.runtime.groups import DROPPED_AS_STALE, PROBE, Group, Lease, Metrics, Update, Work
+from treadle.runtime.migration import marked, upgraded_policy_state
 from treadle.runtime.ranks import Ranks
 from treadle.runtime.shards import load_shards, save_shards
 
@@ -94,12 +95,12 @@ class PolicyLearner:
             for group in self._waiting_after_last_step
         ]
         state = {"version": self.version, "changed_at": self._changed_at, "waiting": waiting}
-        (folder / "state.json").write_text(json.dumps(state))
+        (folder / "state.json").write_text(json.dumps(marked(state)))
 
     def restore(self, folder: Path) -> None:
         """Load what `save` wrote."""
         self.learner.restore(folder)
-        state = json.loads((folder / "state.json").read_text())
+        state = upgraded_policy_state(json.loads((folder / "state.json").read_text()), folder)
         self.version = state["version"]
         self._changed_at = state["changed_at"]
         self._waiting = []

@@ -3,30 +3,39 @@
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 
 import torch
 
 from treadle.errors import RunFailed
-from treadle.lm.trajectory import FILTERED, trajectories
+from treadle.lm.trajectory import FILTERED, Trajectory, trajectories
 from treadle.runtime.diagnoses import Watch
 from treadle.runtime.groups import DROPPED_AS_STALE, STALE, TRAIN, Group, Metrics
 from treadle.tasks.data.examples import Example
 from treadle.tasks.rewards.scores import Failure
 
-GAP_TOLERANCE = {
-    torch.float32: 1e-3,
-    torch.bfloat16: 0.1,
-}  # mean absolute difference of log-probabilities
-GAP_STEPS = 5  # averaged, since a late step may score only a few tokens
-FLAT_STEPS, IDLE_STEPS = 3, 5
-FILTERED_STEPS = 20  # worth of groups in a row
+# The mean absolute difference between the sampler's and the learner's log-probabilities.
+GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+# The gap is averaged over this many steps, since a late step may score only a few tokens.
+GAP_STEPS = 5
+# How many steps in a row may have no informative group, or no call for a policy.
+FLAT_STEPS = 3
+IDLE_STEPS = 5
+# How many steps' worth of groups in a row the filters may drop.
+FILTERED_STEPS = 20
 STOP_AT_FAILING_SHARE = 0.75
-SHARE_STEPS, WARN_AT_GRADIENT_SHARE = 5, 0.9
-STALE_STEPS, WARN_AT_STALE_SHARE = 10, 0.1
+# One role's share of the gradient, as a mean over this many steps.
+WARN_AT_GRADIENT_SHARE = 0.9
+SHARE_STEPS = 5
+# The share of groups that were dropped as stale, over this many steps.
+WARN_AT_STALE_SHARE = 0.1
+STALE_STEPS = 10
 
 
 class Diagnoses(Watch):
+    """Watches a language run's groups and metrics. It warns, or stops a run that is hopeless."""
+
     def __init__(
         self,
         say: Callable[[str], None],
@@ -39,184 +48,233 @@ class Diagnoses(Watch):
         already_said: Collection[str] = (),
         filters: Sequence[str] = (),
     ) -> None:
+        """Take the rows by split. `filters` has the names of the run's `keep` strategies."""
         super().__init__(say, already_said)
-        self._examples, self._dtype, self._is_task = examples, dtype, is_task
-        self._flat_limit, self._total_steps = min(FLAT_STEPS, total_steps), total_steps
-        self._roles, self._used, self._skipped = (
-            set[str](),
-            Counter[str](),
-            Counter[str](),
-        )  # rows by policy
+        self._examples = examples
+        self._rows_per_step = rows_per_step
+        self._is_task = is_task
+        self._gap_tolerance = GAP_TOLERANCE[dtype]
+        self._total_steps = total_steps
+        self._filter_names = ", ".join(filters)
+
         # For each recent group, each episode's failure or None.
-        self._recent: deque[list[Failure | None]] = deque(maxlen=max(32, 4 * rows_per_step))
+        self._recent_window = max(32, 4 * rows_per_step)
+        self._recent_groups: deque[list[Failure | None]] = deque(maxlen=self._recent_window)
+        self._filtered_in_a_row = 0
         self._flat_steps = 0
-        self._filters, self._filtered, self._filtered_limit = (
-            filters,
-            0,
-            FILTERED_STEPS * rows_per_step,
-        )
         self._gaps: deque[float] = deque(maxlen=GAP_STEPS)
-        self._shares = defaultdict[str, deque[float]](
-            lambda: deque(maxlen=SHARE_STEPS)
-        )  # of a gradient, by role
-        self._stale: deque[int] = deque(maxlen=STALE_STEPS)  # groups dropped in each recent step
-        self._stale_limit = (
-            WARN_AT_STALE_SHARE / (1 - WARN_AT_STALE_SHARE) * STALE_STEPS * rows_per_step
+        # How many groups each recent step dropped as stale, and how many are too many in all.
+        self._stale_counts: deque[int] = deque(maxlen=STALE_STEPS)
+        stale_for_each_used = WARN_AT_STALE_SHARE / (1 - WARN_AT_STALE_SHARE)
+        self._stale_limit = stale_for_each_used * STALE_STEPS * rows_per_step
+
+        self._roles_seen: set[str] = set()
+        self._gradient_shares: dict[str, deque[float]] = defaultdict(
+            partial(deque, maxlen=SHARE_STEPS)
         )
+        # How many rows each policy has learned from, and how many it has skipped as too old.
+        self._rows_used: Counter[str] = Counter()
+        self._rows_skipped: Counter[str] = Counter()
 
     def observe_group(self, group: Group) -> None:
-        if (
-            group.dropped == STALE or group.lease.work.split not in self._examples
-        ):  # live traffic has no rows
+        """Pass on what a group's episodes have to say, and stop the run if most episodes fail."""
+        work = group.lease.work
+        # Live traffic has no rows.
+        if group.dropped == STALE or work.split not in self._examples:
             return
-        if group.lease.work.split == TRAIN:
-            self._filtered = self._filtered + 1 if group.dropped == FILTERED else 0
-        if self._filtered >= self._filtered_limit:
-            raise RunFailed(
-                f"Stopped, because keep ({', '.join(self._filters)}) left nothing to train on in the last "
-                f"{self._filtered} groups. Loosen it, or use rows that the model sometimes gets right."
-            )
-        failures = [episode.failure for episode in trajectories(group)]
-        place = self._examples[group.lease.work.split][group.lease.work.row].place
-        for episode in trajectories(group):
-            for notice in episode.notices:
-                self._warn(notice, notice)
-            if raised := episode.logged.get("raised"):
-                self._warn(
-                    "raised",
-                    f"A task raised after the policy's mistake ({episode.logged.get('limit')}), so its episode gets "
-                    "failure_reward; later ones are only marked as log/limit_reached. If this is a fault in your code, "
-                    f"stop and mend it. It was on {place}:\n{raised}",
-                )
-        for failure in filter(None, failures):
-            self._warn(
-                failure.reason,
-                f"An episode was excluded ({failure.reason}); more of its kind are only counted. "
-                f"It was on {place}:\n{failure.detail}",
-            )
+        self._check_filters(group)
+        self._report_episodes(trajectories(group), self._examples[work.split][work.row].place)
+
         if group.dropped == "prompt_too_long" and not self._is_task:
-            return  # costs nothing, and start-up made sure that other rows fit
-        self._recent.append(failures)
+            # This costs nothing, and the start-up checks made sure that other rows fit.
+            return
+        failures = [episode.failure for episode in trajectories(group)]
+        self._recent_groups.append(failures)
         if any(failures):
-            self._judge_failures()
+            self._check_failures()
 
     def observe_end(self) -> None:
-        """The data has run out. If failures used up its end, the run has not really finished."""
-        last = list(self._recent)[-(self._recent.maxlen or 0) // 4 :]
-        if last and all(map(all, last)):
-            self._judge_failures(final=True)
-
-    def _judge_failures(self, *, final: bool = False) -> None:
-        """Failures tend to arrive before successes, so a verdict needs several steps' worth of groups."""
-        outcomes = [failure for group in self._recent for failure in group]
-        failures = [failure for failure in outcomes if failure]
-        share, filled = (
-            len(failures) / len(outcomes),
-            len(self._recent) / (self._recent.maxlen or 1),
-        )
-        reasons = Counter(failure.reason for failure in failures)
-        kinds = ", ".join(f"{number} {reason}" for reason, number in reasons.most_common())
-        count = f"{len(failures)} of the last {len(outcomes)}: {kinds}"
-        if (
-            final
-            or (filled == 1 and share > STOP_AT_FAILING_SHARE)
-            or (filled >= 0.5 and share == 1)
-        ):
-            usual = next(f for f in reversed(failures) if f.reason == reasons.most_common(1)[0][0])
-            raise RunFailed(
-                f"Stopped, because most episodes fail ({count}). The latest:\n{usual.detail}"
-            )
-        if filled >= 0.25 and share > 0.5:
-            self._warn(
-                "failing",
-                f"Most episodes are failing ({count}), and failed episodes teach nothing. "
-                "Try the reward with `treadle check`; return 0 for a wrong answer instead of raising.",
-            )
+        """Stop a run whose data has run out in failures, since it has not really finished."""
+        last_groups = list(self._recent_groups)[-self._recent_window // 4 :]
+        if last_groups and all(all(failures) for failures in last_groups):
+            self._check_failures(is_final=True)
 
     def observe_step(self, line: Metrics) -> None:
+        """Check a step's metrics."""
         self._hear_gradient(line["grad_norm"], "Lower lr, or try --dtype float32.")
-        if "loss" not in line:  # which only imitation has
-            self._watch_the_samples(line)
-            self._watch_the_roles(line)
-            self._watch_the_policies(line)
+        # Only a run that imitates reports a loss, and it samples nothing.
+        if "loss" in line:
+            return
+        self._check_flat_rewards(line)
+        self._check_truncation(line)
+        self._check_staleness(line)
+        self._check_gap(line)
+        for role in _names_in(line, "role/(.+)/gradient_share"):
+            self._check_gradient_share(role, line)
+        self._roles_seen.update(_names_in(line, "role/(.+)/calls"))
+        for policy in _names_in(line, "policy/(.+)/version"):
+            self._check_policy(policy, line)
 
-    def _watch_the_policies(self, line: Metrics) -> None:
-        self._roles |= {found[1] for key in line if (found := re.fullmatch("role/(.+)/calls", key))}
-        for name in [
-            found[1] for key in line if (found := re.fullmatch("policy/(.+)/version", key))
-        ]:
-            version, waiting, stale = (
-                line[f"policy/{name}/{key}"] for key in ("version", "waiting", DROPPED_AS_STALE)
+    def _check_filters(self, group: Group) -> None:
+        if group.lease.work.split == TRAIN:
+            if group.dropped == FILTERED:
+                self._filtered_in_a_row += 1
+            else:
+                self._filtered_in_a_row = 0
+        if self._filtered_in_a_row >= FILTERED_STEPS * self._rows_per_step:
+            raise RunFailed(
+                f"Stopped, because keep ({self._filter_names}) left nothing to train on in the "
+                f"last {self._filtered_in_a_row} groups. Loosen it, or use rows that the model "
+                "sometimes gets right."
             )
-            self._used[name] += line[f"policy/{name}/groups"]
-            self._skipped[name] += stale
-            if not (version or waiting or stale) and line["step"] >= min(
-                IDLE_STEPS, self._total_steps
-            ):
+
+    def _report_episodes(self, episodes: list[Trajectory], place: str) -> None:
+        """Show each kind of notice and of failure once. `place` says where the row is."""
+        for episode in episodes:
+            for notice in episode.notices:
+                self._warn(notice, notice)
+            if episode.logged.get("raised"):
                 self._warn(
-                    f"idle/{name}",
-                    f"No role has called the policy {name}, so it has learned nothing. The roles so far: "
-                    f"{', '.join(sorted(self._roles)) or 'none'}. Give it one of their names, or map one in [roles].",
+                    "raised",
+                    f"A task raised after the policy's mistake ({episode.logged.get('limit')}), "
+                    "so its episode gets failure_reward; later ones are only marked as "
+                    "log/limit_reached. If this is a fault in your code, stop and mend it. "
+                    f"It was on {place}:\n{episode.logged['raised']}",
                 )
-            if waiting and line["step"] == self._total_steps:
+        for episode in episodes:
+            if episode.failure:
                 self._warn(
-                    f"waiting/{name}",
-                    f"The run ends with {waiting} rows that the policy {name} has not learned from, since they are "
-                    "fewer than its prompts_per_step. The checkpoint keeps them for a longer run.",
-                )
-            if self._skipped[name] > max(self._stale_limit, self._used[name] / 4):
-                self._warn(
-                    f"stale/{name}",
-                    f"The policy {name} has skipped {self._skipped[name]} rows as too old, and learned from "
-                    f"{self._used[name]}. Sampling runs as far ahead as any policy allows, so raise its staleness.",
+                    episode.failure.reason,
+                    f"An episode was excluded ({episode.failure.reason}); more of its kind are "
+                    f"only counted. It was on {place}:\n{episode.failure.detail}",
                 )
 
-    def _watch_the_roles(self, line: Metrics) -> None:
-        for key in line:
-            if found := re.fullmatch("role/(.+)/gradient_share", key):
-                (shares := self._shares[role := found[1]]).append(line[key])
-                if len(shares) == SHARE_STEPS and fmean(shares) > WARN_AT_GRADIENT_SHARE:
-                    self._warn(
-                        key,
-                        f"The role {role} makes {fmean(shares):.0%} of its policy's gradient, so the roles that share "
-                        "that policy hardly learn. Unless they have nothing left to learn, give it a policy of its "
-                        "own under [policies], or use --aggregation episode_mean if its replies are far longer.",
-                    )
+    def _check_failures(self, *, is_final: bool = False) -> None:
+        """Judge the recent groups. Failures tend to arrive first, so that takes several steps."""
+        outcomes = [outcome for group in self._recent_groups for outcome in group]
+        failures = [outcome for outcome in outcomes if outcome]
+        failing_share = len(failures) / len(outcomes)
+        filled_share = len(self._recent_groups) / self._recent_window
+        reasons = Counter(failure.reason for failure in failures).most_common()
+        kinds = ", ".join(f"{count} {reason}" for reason, count in reasons)
+        summary = f"{len(failures)} of the last {len(outcomes)}: {kinds}"
 
-    def _watch_the_samples(self, line: Metrics) -> None:
-        if line["informative_groups"] is not None:  # some policy was updated
-            self._flat_steps = 0 if line["informative_groups"] else self._flat_steps + 1
-        if self._flat_steps >= self._flat_limit:
-            filtered = (
-                f", or keep ({', '.join(self._filters)}) leaves no others" if self._filters else ""
+        most_fail = filled_share == 1 and failing_share > STOP_AT_FAILING_SHARE
+        all_fail = filled_share >= 0.5 and failing_share == 1
+        if is_final or most_fail or all_fail:
+            usual_reason, _ = reasons[0]
+            usual = [failure for failure in failures if failure.reason == usual_reason]
+            raise RunFailed(
+                f"Stopped, because most episodes fail ({summary}). The latest:\n{usual[-1].detail}"
             )
+        if filled_share >= 0.25 and failing_share > 0.5:
             self._warn(
-                "flat",
-                f"All rewards within each group are equal (mean {line['reward'] or 0:.3g}){filtered}, so there is "
-                "nothing to learn from. If the task is solved, stop or use harder rows. If not, give partial credit "
-                "(such as f1), use easier rows or raise group_size; `treadle check` tries the reward.",
+                "failing",
+                f"Most episodes are failing ({summary}), and failed episodes teach nothing. Try "
+                "the reward with `treadle check`; return 0 for a wrong answer instead of raising.",
             )
-        if (line["truncated"] or 0) > 0.5:
+
+    def _check_flat_rewards(self, line: Metrics) -> None:
+        # The metric is None in a step that updated no policy.
+        if line["informative_groups"] == 0:
+            self._flat_steps += 1
+        elif line["informative_groups"] is not None:
+            self._flat_steps = 0
+        if self._flat_steps < min(FLAT_STEPS, self._total_steps):
+            return
+        problem = f"All rewards within each group are equal (mean {line['reward'] or 0:.3g})"
+        if self._filter_names:
+            problem += f", or keep ({self._filter_names}) leaves no others"
+        self._warn(
+            "flat",
+            f"{problem}, so there is nothing to learn from. If the task is solved, stop or use "
+            "harder rows. If not, give partial credit (such as f1), use easier rows or raise "
+            "group_size; `treadle check` tries the reward.",
+        )
+
+    def _check_truncation(self, line: Metrics) -> None:
+        share = line["truncated"]
+        if share is not None and share > 0.5:
             self._warn(
                 "truncated",
-                f"Most completions ({line['truncated']:.0%}) were cut off at the token limit, so the reward sees "
-                "unfinished answers. Raise max_tokens or set stop, unless learning to be brief is the point.",
+                f"Most completions ({share:.0%}) were cut off at the token limit, so the reward "
+                "sees unfinished answers. Raise max_tokens or set stop, unless learning to be "
+                "brief is the point.",
             )
-        self._stale.append(line.get(DROPPED_AS_STALE, 0))
-        if sum(self._stale) > self._stale_limit:
+
+    def _check_staleness(self, line: Metrics) -> None:
+        self._stale_counts.append(line.get(DROPPED_AS_STALE, 0))
+        count = sum(self._stale_counts)
+        if count > self._stale_limit:
             self._warn(
                 STALE,
-                f"{sum(self._stale)} groups in {len(self._stale)} steps were dropped for ending too late, so the model "
-                "learns less from slow rows; dropped_length/stale shows how long they were. Raise staleness, or set "
-                "it to 0, which waits for every group.",
+                f"{count} groups in {len(self._stale_counts)} steps were dropped for ending too "
+                "late, so the model learns less from slow rows; dropped_length/stale shows how "
+                "long they were. Raise staleness, or set it to 0, which waits for every group.",
             )
+
+    def _check_gap(self, line: Metrics) -> None:
         if line["logprob_gap"] is not None:
             self._gaps.append(line["logprob_gap"])
-        if self._gaps and (gap := fmean(self._gaps)) > GAP_TOLERANCE[self._dtype]:
+        if not self._gaps:
+            return
+        gap = fmean(self._gaps)
+        if gap > self._gap_tolerance:
             self._warn(
                 "gap",
                 f"Sampler and learner disagree: their log-probabilities differ by {gap:.2g} on "
-                f"average, above the tolerance of {GAP_TOLERANCE[self._dtype]:g}. Importance weights correct only "
-                "part of that. Try --dtype float32, also on any remote workers; if it stays, this model is not "
-                "supported.",
+                f"average, above the tolerance of {self._gap_tolerance:g}. Importance weights "
+                "correct only part of that. Try --dtype float32, also on any remote workers; if "
+                "it stays, this model is not supported.",
             )
+
+    def _check_gradient_share(self, role: str, line: Metrics) -> None:
+        key = f"role/{role}/gradient_share"
+        shares = self._gradient_shares[role]
+        shares.append(line[key])
+        if len(shares) == SHARE_STEPS and fmean(shares) > WARN_AT_GRADIENT_SHARE:
+            self._warn(
+                key,
+                f"The role {role} makes {fmean(shares):.0%} of its policy's gradient, so the roles "
+                "that share that policy hardly learn. Unless they have nothing left to learn, "
+                "give it a policy of its own under [policies], or use --aggregation episode_mean "
+                "if its replies are far longer.",
+            )
+
+    def _check_policy(self, name: str, line: Metrics) -> None:
+        """Warn of a policy that is never called, that ends with rows unused, or that skips many."""
+        version = line[f"policy/{name}/version"]
+        waiting = line[f"policy/{name}/waiting"]
+        stale = line[f"policy/{name}/{DROPPED_AS_STALE}"]
+        self._rows_used[name] += line[f"policy/{name}/groups"]
+        self._rows_skipped[name] += stale
+
+        was_called = any((version, waiting, stale))
+        if not was_called and line["step"] >= min(IDLE_STEPS, self._total_steps):
+            roles = ", ".join(sorted(self._roles_seen)) or "none"
+            self._warn(
+                f"idle/{name}",
+                f"No role has called the policy {name}, so it has learned nothing. The roles so "
+                f"far: {roles}. Give it one of their names, or map one in [roles].",
+            )
+        if waiting and line["step"] == self._total_steps:
+            self._warn(
+                f"waiting/{name}",
+                f"The run ends with {waiting} rows that the policy {name} has not learned from, "
+                "since they are fewer than its prompts_per_step. The checkpoint keeps them for a "
+                "longer run.",
+            )
+        used = self._rows_used[name]
+        skipped = self._rows_skipped[name]
+        if skipped > max(self._stale_limit, used / 4):
+            self._warn(
+                f"stale/{name}",
+                f"The policy {name} has skipped {skipped} rows as too old, and learned from "
+                f"{used}. Sampling runs as far ahead as any policy allows, so raise its staleness.",
+            )
+
+
+def _names_in(line: Metrics, pattern: str) -> list[str]:
+    """Return what the pattern's group matches, for each metric's key that fits the pattern."""
+    matches = [re.fullmatch(pattern, key) for key in line]
+    return [match.group(1) for match in matches if match]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from treadle.lm.rollout.episodes import GroupRewards, reward_episode
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.router import RequestRouter
-from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec
+from treadle.lm.rollout.specs import GroupSpec
 from treadle.tasks.messages import followed_by
 from treadle.tasks.rewards.calling import RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score
@@ -33,7 +33,7 @@ async def chain_episode(
             prompt = [*recorder.trajectory.messages, {"role": "user", "content": question}]
         turn_request = replace(request, example=replace(example, prompt=prompt))
         rewards = GroupRewards(router, turn_request, [recorder])
-        result = await reward_episode(router, recorder, EpisodeSpec(number=0), rewards)
+        result = await reward_episode(router, recorder, turn_request.example.chat(), rewards)
 
         if isinstance(result, Failure) and passed > 0 and recorder.hit_a_limit:
             break  # it has run out of room, and keeps what it got right

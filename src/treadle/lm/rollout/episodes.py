@@ -10,11 +10,9 @@ from treadle.lm.rollout.coroutines import Pending, run
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.replies import assistant_message, conversation
 from treadle.lm.rollout.router import Job, RequestRouter
-from treadle.lm.rollout.specs import EpisodeSpec
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.calls import with_calls
 from treadle.tasks.data.examples import Example
-from treadle.tasks.messages import followed_by
 from treadle.tasks.processes.protocol import Answer, Chat, Done, Restarted, TaskRequest
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score, combine
@@ -23,19 +21,16 @@ PROBE_CHAT = ChatRequest("hello", max_tokens=4)
 
 
 async def reward_episode(
-    router: RequestRouter, recorder: Recorder, spec: EpisodeSpec, rewards: "GroupRewards"
+    router: RequestRouter, recorder: Recorder, chat: ChatRequest, rewards: "GroupRewards"
 ) -> Score | Failure:
-    """Generate one reply to the row's prompt, and score it with the run's rewards."""
-    example = rewards.request.example
-    chat = replace(example.chat(followed_by(example.prompt, spec.hint)), lead=spec.lead)
-
+    """Generate one reply, and score it with the run's rewards."""
     reply = await router.generate(recorder, chat)
     if not isinstance(reply, Reply):
         rewards.leave_out(recorder)
         return Failure("error", str(reply))
 
     tokens = recorder.trajectory.calls[-1].tokens
-    completion = Completion(_reply_to_score(reply, example, spec), tokens)
+    completion = Completion(_reply_to_score(reply, chat, rewards.request.example), tokens)
     return await rewards.score(recorder, completion)
 
 
@@ -144,15 +139,17 @@ def _result_of(done: Done, index: int) -> Score | Failure:
     return done.results[index]
 
 
-def _reply_to_score(reply: Reply, example: Example, spec: EpisodeSpec) -> Reply:
+def _reply_to_score(reply: Reply, chat: ChatRequest, example: Example) -> Reply:
     """Return the reply as rewards see it: as the whole answer to the row's own prompt."""
-    if spec.hint or spec.lead:
-        text = spec.lead + reply.text
-        messages = conversation(example.chat(), assistant_message(text, reply.tool_calls))
+    row_chat = example.chat()
+    if chat != row_chat:
+        # The model had help: a longer prompt, or a beginning for its reply.
+        text = chat.lead + reply.text
+        messages = conversation(row_chat, assistant_message(text, reply.tool_calls))
         reply = replace(reply, text=text, messages=messages)
     if not reply.tool_calls:
         return reply
     # Nothing runs the tool calls here, so they are part of the text that is scored.
     if reply.text_with_calls:
-        return replace(reply, text=spec.lead + reply.text_with_calls)
+        return replace(reply, text=chat.lead + reply.text_with_calls)
     return replace(reply, text=with_calls(reply.text, reply.tool_calls))

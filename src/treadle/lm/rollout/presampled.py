@@ -2,26 +2,21 @@
 
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.requests import Generation, Request, StopChecker
-from treadle.lm.rollout.recorder import Recorder
-from treadle.lm.trajectory import Origin
-
-# The end reason of a presampled reply that stops where the model would have gone on.
-CUT_SHORT = "cut_short"
+from treadle.lm.rollout.specs import PresampledReply
 
 
-def presampled_generation(recorder: Recorder, request: Request, renderer: Renderer) -> Generation:
-    """Return the episode's presampled tokens, up to where the reply would have ended here."""
-    reply = recorder.given
-    assert reply is not None
-    recorder.trajectory.origin = reply.origin
+def presampled_generation(
+    reply: PresampledReply, request: Request, renderer: Renderer
+) -> Generation:
+    """Return a reply's tokens as an engine would have, up to where the reply would end here."""
     generation = Generation(request)
     stop_checker = StopChecker(renderer.end_tokens, renderer.decode)
     for token in reply.tokens:
-        stop_checker.append(generation, token, 0.0, 0)
+        stop_checker.append(generation, token, logprob=0.0, version=0)
         if generation.end_reason:
             break
     generation.logprobs = reply.logprobs[: len(generation.tokens)]
     generation.versions = reply.versions
     if not generation.end_reason:
-        generation.end_reason = "truncated" if reply.origin == Origin.FOREIGN else CUT_SHORT
+        generation.end_reason = reply.early_end_reason
     return generation

@@ -1,4 +1,4 @@
-"""Keeps what happens in one episode."""
+"""Builds an episode's trajectory while the episode runs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,14 +6,26 @@ from dataclasses import replace
 
 from treadle.errors import BadRequest, ContextFull, LimitReached, ProviderFailed
 from treadle.lm.chat.rendering import Rendered
-from treadle.lm.engine.requests import Sampling
-from treadle.lm.rollout.specs import PresampledReply
+from treadle.lm.engine.requests import Request, Sampling
+from treadle.lm.rollout.specs import PresampledReply, RequestHook
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.tasks.chat import ChatRequest, Reply
+from treadle.tasks.messages import Message
 from treadle.tasks.rewards.scores import Failure, Score
+
+NO_CALLS = Failure(
+    "no_calls",
+    "the task made no model call. Call episode.chat and await it in async code, or give your "
+    "client episode.base_url",
+)
+UNSCORABLE = Failure(
+    "unscorable", "the reward was None. Return a number wherever an answer can be judged"
+)
 
 
 class Recorder:
+    """Seeds and counts one episode's model calls, and records them with the episode's score."""
+
     def __init__(
         self,
         sampling: Sampling,
@@ -22,101 +34,119 @@ class Recorder:
         max_calls: int = 1,
         task: str = "",
         hinted: bool = False,
-        draft: Sequence[int] = (),
-        older_share: float = 0.0,
         group_seed: str | None = None,
-        given: PresampledReply | None = None,
+        presampled: PresampledReply | None = None,
+        request_hooks: Sequence[RequestHook] = (),
     ) -> None:
-        """Only training has a `group_seed`, for what a row's episodes must have in common."""
-        self.group_seed, self.given = group_seed, given
-        self.sampling, self._seed, self._max_calls, self._task = sampling, seed, max_calls, task
-        self._hinted, self._draft, self.older_share = hinted, draft, older_share
+        """Only training has a `group_seed`, for the choices that a row's episodes must share."""
+        self.sampling = sampling
+        self.group_seed = group_seed
+        self.presampled = presampled
+        self._seed = seed
+        self._max_calls = max_calls
+        self._task = task
+        self._hinted = hinted
+        self._request_hooks = request_hooks
         self._attempts = 0
         self.restart()
 
     def restart(self) -> None:
+        """Forget all that has happened, because the episode starts again."""
         self._attempts += 1
-        self.trajectory, self.done = Trajectory(task=self._task, hinted=self._hinted), False
-        self.earlier = defaultdict[str, list[Rendered]](
-            list
-        )  # by policy: what a later prompt may continue
-        self._requests = 0
-        self._refusal: Failure | None = None
+        self.trajectory = Trajectory(task=self._task, hinted=self._hinted)
+        self.done = False
         self.hit_a_limit = False
+        # For each policy, the token sequences that a later prompt may continue.
+        self.earlier: dict[str, list[Rendered]] = defaultdict(list)
+        self._calls_admitted = 0
+        # Why the latest call was refused, if that is no fault of the policy.
+        self._refusal: Failure | None = None
 
     @property
     def has_crashed(self) -> bool:
-        """The process that ran its task or reward died, and it was started again or excluded."""
+        """Say whether the process of its task or reward died, so that it restarted or failed."""
         failure = self.trajectory.failure
-        return self._attempts > 1 or bool(failure and failure.reason == "crash")
+        return self._attempts > 1 or (failure is not None and failure.reason == "crash")
 
     def admit(self) -> str:
-        """Count a call, and give it a seed of its own."""
-        if self._requests >= self._max_calls:
-            raise LimitReached(f"the episode has made its {self._requests} model calls (max_calls)")
-        self._requests += 1
-        return f"{self._seed}/{self._requests}"
+        """Count a call, and return a seed of its own."""
+        if self._calls_admitted >= self._max_calls:
+            raise LimitReached(
+                f"the episode has made its {self._calls_admitted} model calls (max_calls)"
+            )
+        self._calls_admitted += 1
+        return f"{self._seed}/{self._calls_admitted}"
 
-    @property
-    def draft(self) -> Sequence[int]:
-        """For the call that was last admitted."""
-        return self._draft if self._requests == 1 else ()
+    def add_extras(self, request: Request) -> None:
+        """Let optional methods add to the request of the call that was admitted last."""
+        for hook in self._request_hooks:
+            hook(request, self._calls_admitted)
 
     def sampling_for(self, chat: ChatRequest) -> Sampling:
-        """In training, a policy may have a temperature of its own."""
+        """Return how a call is sampled. In training, each of several policies has a temperature."""
         if chat.policy and self.group_seed and chat.temperature is not None:
             return Sampling(chat.temperature)
         return self.sampling
 
     def record(self, chat: ChatRequest, call: Call, reply: Reply) -> Reply:
-        episode, self._refusal = self.trajectory, None
-        reply.index, reply.role, episode.messages = len(episode.calls), chat.role, reply.messages
-        if chat.role or episode.conversations:
-            going_on = {
-                place: own
-                for place, own in episode.conversations.items()
-                if own != reply.messages[: len(own)]
-            }
-            episode.conversations = going_on | {reply.index: reply.messages}
+        """Add a call to the trajectory, and return its reply with the call's index and role."""
+        self._refusal = None
+        trajectory = self.trajectory
+        reply.index = len(trajectory.calls)
+        reply.role = chat.role
+        trajectory.messages = reply.messages
+        if chat.role or trajectory.conversations:
+            self._add_conversation(reply.index, reply.messages)
         call = replace(
             call, role=chat.role, caller=chat.caller, policy=chat.policy, is_frozen=chat.is_frozen
         )
-        episode.calls.append(call)
+        trajectory.calls.append(call)
         return reply
 
+    def _add_conversation(self, index: int, messages: list[Message]) -> None:
+        """Keep a call's conversation, in place of any that it continues."""
+        conversations = self.trajectory.conversations
+        for earlier_index, earlier in list(conversations.items()):
+            if earlier == messages[: len(earlier)]:
+                del conversations[earlier_index]
+        conversations[index] = messages
+
     def record_refusal(self, error: BadRequest | LimitReached) -> None:
-        """It is why the episode fails, if it does before another call. A first prompt is no fault of the policy."""
+        """Note why a call was refused. If the episode fails before its next call, that is why."""
         self.hit_a_limit = isinstance(error, LimitReached)
-        if isinstance(error, BadRequest):
-            self._refusal = Failure(
-                "provider" if isinstance(error, ProviderFailed) else "bad_prompt", str(error)
-            )
+        if isinstance(error, ProviderFailed):
+            self._refusal = Failure("provider", str(error))
+        elif isinstance(error, BadRequest):
+            self._refusal = Failure("bad_prompt", str(error))
         elif isinstance(error, ContextFull) and not self.trajectory.calls:
+            # The policy has written no part of a first prompt.
             remedy = "Shorten it, raise max_context or choose another model"
             self._refusal = Failure("prompt_too_long", f"{error}. {remedy}")
 
     def finish(self, result: Score | Failure) -> None:
-        episode, self.done = self.trajectory, True
+        """End the episode with a reward, or with the failure that excludes it."""
+        self.done = True
+        trajectory = self.trajectory
+        trajectory.failure = self._failure_of(result)
         if isinstance(result, Failure):
-            episode.failure = (
-                self._refusal if self._refusal and result.reason == "error" else result
-            )
             return
-        episode.parts, episode.logged = result.parts, result.logged
-        episode.turns, episode.role_rewards = result.turns, result.roles
-        if (
-            self._refusal and self._refusal.reason == "provider"
-        ):  # also if the agent gave up quietly
-            episode.failure = self._refusal
-        elif not episode.calls:
-            remedy = (
-                "Call episode.chat and await it in async code, or give your client episode.base_url"
-            )
-            episode.failure = self._refusal or Failure(
-                "no_calls", f"the task made no model call. {remedy}"
-            )
-        elif result.value is None:
-            remedy = "Return a number wherever an answer can be judged"
-            episode.failure = Failure("unscorable", f"the reward was None. {remedy}")
-        else:
-            episode.reward = result.value
+        trajectory.parts = result.parts
+        trajectory.logged = result.logged
+        trajectory.turns = result.turns
+        trajectory.role_rewards = result.roles
+        if trajectory.failure is None:
+            trajectory.reward = result.value
+
+    def _failure_of(self, result: Score | Failure) -> Failure | None:
+        if isinstance(result, Failure):
+            if self._refusal and result.reason == "error":
+                return self._refusal
+            return result
+        # An agent may give up quietly when its provider fails. That is no score either.
+        if self._refusal and self._refusal.reason == "provider":
+            return self._refusal
+        if not self.trajectory.calls:
+            return self._refusal or NO_CALLS
+        if result.value is None:
+            return UNSCORABLE
+        return None

@@ -16,7 +16,7 @@ from treadle.lm.rollout.presampled import presampled_generation
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.replies import read_reply
 from treadle.lm.settings import PromptSettings
-from treadle.lm.trajectory import Call, Origin
+from treadle.lm.trajectory import Call
 from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.processes.protocol import Outcome
@@ -31,7 +31,7 @@ OnReply = Callable[[Outcome], None]
 
 
 class Sampler(Protocol):
-    """Answers model calls, with an engine, with several policies' engines, or through a provider."""
+    """Answers model calls: with an engine, with several policies' engines, or by a provider."""
 
     def ask(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> None:
         """Start a call. It raises BadRequest or LimitReached, unless only the answer shows that."""
@@ -77,25 +77,13 @@ class EngineSampler:
         self.weights = weights
         self.renderer = renderer
         self.settings = settings
-        self._grammars = Grammars(renderer)
+        self._translator = CallTranslator(renderer, settings, constrains=engine.takes_constraints)
         self._running: dict[Generation, ModelCall] = {}
-        # Calls whose tokens were sampled elsewhere. The next step ends them.
-        self._presampled: list[ModelCall] = []
-        # A group's episodes all begin with the same chat, so the latest such is rendered only once.
-        self._first_chat: ChatRequest | None = None
-        self._first_prompt: Rendered | None = None
 
     def ask(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> None:
         """Render the chat, and submit a request for the reply."""
-        prompt = self._render(recorder, chat)
-        if chat.max_tokens == 0:
-            # The caller only wants the prompt's tokens counted.
-            on_reply(Reply("", [], "finished", prompt_tokens=len(prompt.tokens)))
-            return
-        call = ModelCall(recorder, chat, prompt, self._request(recorder, chat, prompt), on_reply)
-        if recorder.given:
-            self._presampled.append(call)
-        else:
+        call = self._translator.prepare(recorder, chat, on_reply)
+        if call is not None:
             self.submit(call)
 
     def submit(self, call: ModelCall) -> None:
@@ -105,16 +93,11 @@ class EngineSampler:
 
     def step(self) -> None:
         """Let the engine generate a token for each call, and answer the calls that have ended."""
-        if self._first_prompt and self._first_prompt.sources != self._first_prompt.images:
-            # A file or an address may show another picture next time.
-            self._first_chat = None
-        while self._presampled:
-            call = self._presampled.pop(0)
-            self._answer(call, presampled_generation(call.recorder, call.request, self.renderer))
+        self._translator.forget_images()
         for generation in self.engine.step():
             # An earlier answer in this step may have stopped the call.
             if generation in self._running:
-                self._answer(self._running.pop(generation), generation)
+                self._translator.answer(self._running.pop(generation), generation)
 
     def refresh_weights(self) -> None:
         """Load the newest weights. Replies that are under way go on with them."""
@@ -129,7 +112,7 @@ class EngineSampler:
     @property
     def busy(self) -> bool:
         """Say whether any call waits for its answer."""
-        return self.engine.busy or bool(self._presampled)
+        return self.engine.busy
 
     @property
     def saturated(self) -> bool:
@@ -142,7 +125,6 @@ class EngineSampler:
 
     def stop(self, recorder: Recorder) -> int:
         """End an episode's calls without an answer, and return how many tokens they had."""
-        self._presampled = [call for call in self._presampled if call.recorder is not recorder]
         tokens = 0
         for owner, generation in self.unfinished():
             if owner is recorder:
@@ -155,18 +137,52 @@ class EngineSampler:
         """Free the engine's cache."""
         self.engine.sleep()
 
+
+class CallTranslator:
+    """Translates between episodes and an engine: chats to requests, generations to replies."""
+
+    def __init__(self, renderer: Renderer, settings: PromptSettings, *, constrains: bool) -> None:
+        """`constrains` says whether the engine can hold a reply to a grammar."""
+        self._renderer = renderer
+        self._settings = settings
+        self._constrains = constrains
+        self._grammars = Grammars(renderer)
+        # A group's episodes all begin with the same chat, so the latest such is rendered only once.
+        self._first_chat: ChatRequest | None = None
+        self._first_prompt: Rendered | None = None
+
+    def prepare(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> ModelCall | None:
+        """Return the call for an engine. One that needs no engine is answered at once instead."""
+        prompt = self._render(recorder, chat)
+        if chat.max_tokens == 0:
+            # The caller only wants the prompt's tokens counted.
+            on_reply(Reply("", [], "finished", prompt_tokens=len(prompt.tokens)))
+            return None
+        call = ModelCall(recorder, chat, prompt, self._request(recorder, chat, prompt), on_reply)
+        reply = recorder.presampled
+        if reply is None:
+            return call
+        recorder.trajectory.origin = reply.origin
+        self.answer(call, presampled_generation(reply, call.request, self._renderer))
+        return None
+
+    def forget_images(self) -> None:
+        """Render the next chat anew if it names a file or an address, whose picture may change."""
+        if self._first_prompt and self._first_prompt.sources != self._first_prompt.images:
+            self._first_chat = None
+
     def _render(self, recorder: Recorder, chat: ChatRequest) -> Rendered:
-        """Return the chat's token ids. They go on from the episode's earlier calls where they can."""
+        """Return the chat's token ids, which go on from the episode's earlier calls if they can."""
         notices = recorder.trajectory.notices
-        uses_text_format = chat.tools and not self.renderer.tool_format.is_native
+        uses_text_format = chat.tools and not self._renderer.tool_format.is_native
         if uses_text_format and TEXT_FORMAT_NOTICE not in notices:
             notices.append(TEXT_FORMAT_NOTICE)
         earlier = recorder.earlier[chat.policy]
         try:
             if earlier:
-                return self.renderer.render(chat, earlier)
+                return self._renderer.render(chat, earlier)
             if self._first_prompt is None or chat != self._first_chat:
-                self._first_prompt = self.renderer.render(chat)
+                self._first_prompt = self._renderer.render(chat)
                 self._first_chat = chat
             return self._first_prompt
         except (BadRequest, ContextFull) as error:
@@ -174,37 +190,37 @@ class EngineSampler:
 
     def _request(self, recorder: Recorder, chat: ChatRequest, prompt: Rendered) -> Request:
         """Return the engine's request for a call, which now counts towards the episode's limit."""
-        context = self.renderer.context
+        context = self._renderer.context
         room = context - len(prompt.tokens)
         if room < 1:
             raise ContextFull(
                 f"the prompt has {len(prompt.tokens)} tokens, and the context holds {context}"
             )
-        max_tokens = min(self.settings.max_tokens, room)
+        max_tokens = min(self._settings.max_tokens, room)
         if chat.max_tokens is not None:
             max_tokens = min(max_tokens, chat.max_tokens)
         constraint = self._grammars.constraint(chat)
-        if constraint and not self.engine.takes_constraints:
+        if constraint and not self._constrains:
             raise BadRequest(
                 "tool_choice and response_format are enforced only with --engine builtin"
             )
         seed = recorder.admit()
-        return Request(
+        request = Request(
             prompt.tokens,
             max_tokens,
             seed,
             sampling=recorder.sampling_for(chat),
-            stop=(*self.settings.stop, *chat.stop),
+            stop=(*self._settings.stop, *chat.stop),
             constraint=constraint,
-            extras={"draft": recorder.draft},
             images=prompt.images,
         )
+        recorder.add_extras(request)
+        return request
 
-    def _answer(self, call: ModelCall, generation: Generation) -> None:
+    def answer(self, call: ModelCall, generation: Generation) -> None:
         """Record a finished generation for the learner, and give the episode its reply."""
         assert generation.end_reason
         recorder = call.recorder
-        trajectory = recorder.trajectory
         recorded = Call(
             context=call.prompt.tokens,
             tokens=generation.tokens,
@@ -216,11 +232,9 @@ class EngineSampler:
             temperature=call.request.sampling.temperature,
             images=call.prompt.images,
             seed=str(call.request.seed),
-            witnesses=generation.extras.get("check_logprobs", []),
-            is_foreign=trajectory.origin == Origin.FOREIGN,
+            extras=generation.extras,
         )
-        trajectory.drafted += generation.extras.get("drafted", 0)
-        trajectory.notices += generation.notices
-        reply, continuations = read_reply(self.renderer, call.chat, call.prompt, generation)
+        recorder.trajectory.notices += generation.notices
+        reply, continuations = read_reply(self._renderer, call.chat, call.prompt, generation)
         recorder.earlier[call.chat.policy] += continuations
         call.on_reply(recorder.record(call.chat, recorded, reply))

@@ -1,9 +1,16 @@
-"""What a worker is told about a group, besides its row."""
+"""What a worker is told about a group, besides its row. Strategies plan by changing this."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.trajectory import Origin
+from treadle.tasks.chat import ChatRequest
+from treadle.tasks.data.examples import Example
+
+# Given an engine's request and its number within the episode, from 1, adds to its `extras`.
+RequestHook = Callable[[Request, int], None]
 
 
 @dataclass
@@ -12,39 +19,57 @@ class PresampledReply:
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    versions: list[tuple[int, int]] = field(default_factory=list)  # by default the lease's
-    origin: Origin = Origin.SAMPLED
+    # As in `Call`. If it is empty, all tokens count as being of the lease's version.
+    versions: list[tuple[int, int]] = field(default_factory=list)
+    origin: str = Origin.SAMPLED
+    # Its end reason if the tokens run out where the model would have gone on.
+    early_end_reason: str = "truncated"
 
 
 @dataclass
 class EpisodeSpec:
-    """One episode."""
+    """The plan for one episode."""
 
     number: int  # within the group; it seeds the episode
-    hint: str = ""  # follows the prompt. A task finds it in row["hint"]
-    lead: str = ""  # the reply's given beginning
-    draft: list[int] = field(
-        default_factory=list
-    )  # a guess at the first reply, which can only save time
-    given: PresampledReply | None = None  # in place of sampling
+    presampled: PresampledReply | None = None  # in place of sampling
+    # What optional methods ask of this episode, as JSON by name. See `extras`.
+    extras: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class GroupSpec:
-    members: list[EpisodeSpec]
-    temperature: float | None = None  # in place of the run's
-    seed_epoch: int | None = None  # whose random draws are used again
-    older_share: float = 0.0  # of the model calls, which the oldest weights at hand answer
-    chain: list[tuple[str, Any]] = field(
-        default_factory=list
-    )  # questions and answers that lead up to the row's own
-    pass_threshold: float = 1.0  # the reward that counts as a success
-    solution: str | None = None  # imitated in place of sampling
+    """The plan for one row's episodes."""
+
+    episodes: list[EpisodeSpec]
+    # Questions, with their answers, that lead up to the row's own.
+    chain: list[tuple[str, Any]] = field(default_factory=list)
+    # The least reward that counts as a success.
+    pass_threshold: float = 1.0
+    # A reply to imitate, in place of sampling.
+    solution: str | None = None
+    # What optional methods ask of each of the episodes.
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, size: int, *, pass_threshold: float = 1.0) -> "GroupSpec":
+        """Return the usual plan for a group of that size."""
+        return cls([EpisodeSpec(number) for number in range(size)], pass_threshold=pass_threshold)
 
     @property
     def needs_sampling(self) -> bool:
-        return self.solution is None and not all(member.given for member in self.members)
+        """Say whether an engine has anything to do for the group."""
+        if self.solution is not None:
+            return False
+        return not all(episode.presampled for episode in self.episodes)
 
-    @classmethod
-    def of(cls, episodes: int, **more: Any) -> "GroupSpec":
-        return cls([EpisodeSpec(number) for number in range(episodes)], **more)
+
+@dataclass
+class EpisodeSetup:
+    """How one episode starts. The worker fills it in, and the spec's extras may then change it."""
+
+    example: Example  # what a task is given
+    chat: ChatRequest  # what the model is asked, where there is no task
+    epoch: int  # part of the seed
+    sampling: Sampling
+    hinted: bool
+    request_hooks: list[RequestHook] = field(default_factory=list)

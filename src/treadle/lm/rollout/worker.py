@@ -8,16 +8,16 @@ from treadle.lm.engine.requests import Sampling
 from treadle.lm.rollout.chains import chain_episode
 from treadle.lm.rollout.coroutines import run
 from treadle.lm.rollout.episodes import GroupRewards, probe_episode, reward_episode, task_episode
+from treadle.lm.rollout.extras import SPEC_EXTRAS
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.router import RequestRouter
 from treadle.lm.rollout.sampler import Sampler
-from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec
+from treadle.lm.rollout.specs import EpisodeSetup, EpisodeSpec, GroupSpec
 from treadle.lm.settings import EvalSettings
 from treadle.lm.trajectory import Trajectory, group_of
 from treadle.runtime.groups import LOST, PROBE, STALE, TIMED_OUT, TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.tasks.data.examples import Example
-from treadle.tasks.data.rows import Row
 from treadle.tasks.messages import as_messages
 from treadle.tasks.rewards.calling import RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score
@@ -45,10 +45,8 @@ class Split:
     @classmethod
     def for_evaluation(cls, settings: EvalSettings) -> "Split":
         """Return how held-out rows are sampled. A single sample is greedy by default."""
-        temperature = settings.temperature
-        if temperature is None:
-            temperature = 1.0 if settings.samples > 1 else 0.0
-        return cls(settings.samples, Sampling(temperature, settings.top_p, settings.top_k))
+        sampling = Sampling(settings.temperature_in_effect, settings.top_p, settings.top_k)
+        return cls(settings.samples, sampling)
 
 
 class LanguageWorker:
@@ -90,14 +88,18 @@ class LanguageWorker:
             trajectory = split.demonstrate(_transcript(lease.example, spec.solution), lease.version)
             self._ended.append(group_of(lease, [trajectory]))
             return
-        recorders = [self._recorder(lease, spec, episode) for episode in spec.members]
+        setups: dict[Recorder, EpisodeSetup] = {}
+        for episode_spec in spec.episodes:
+            setup = self._setup(lease, spec, episode_spec)
+            setups[self._recorder(lease, episode_spec, setup)] = setup
+        recorders = list(setups)
         self._open[lease] = recorders
-        episodes = self._episodes(lease, spec, recorders)
+        episodes = self._episodes(lease, spec, setups)
         for recorder, episode in zip(recorders, episodes, strict=True):
             run(_record_score(recorder, episode))
 
     def poll(self) -> list[Group]:
-        """Generate a token for each episode, and return the groups whose episodes have all ended."""
+        """Generate a token for each episode, and return the groups whose episodes all ended."""
         self._advance()
         for lease, recorders in list(self._open.items()):
             if all(recorder.done for recorder in recorders):
@@ -160,10 +162,11 @@ class LanguageWorker:
         return self._splits[lease.work.split]
 
     def _episodes(
-        self, lease: Lease, spec: GroupSpec, recorders: list[Recorder]
+        self, lease: Lease, spec: GroupSpec, setups: Mapping[Recorder, EpisodeSetup]
     ) -> list[Awaitable[Score | Failure]]:
         """Return a coroutine for each of the lease's episodes. None of them has started."""
         router = self._router
+        recorders = list(setups)
         if lease.work.split == PROBE:
             roles = itertools.cycle(self._probed_roles)
             return [probe_episode(router, recorder, next(roles)) for recorder in recorders]
@@ -179,37 +182,43 @@ class LanguageWorker:
         episodes: list[Awaitable[Score | Failure]] = []
         if self.code.scorers[example.task].task is None:
             rewards = GroupRewards(router, request, recorders)
-            for recorder, episode in zip(recorders, spec.members, strict=True):
-                episodes.append(reward_episode(router, recorder, episode, rewards))
+            for recorder, setup in setups.items():
+                episodes.append(reward_episode(router, recorder, setup.chat, rewards))
         else:
-            for recorder, episode in zip(recorders, spec.members, strict=True):
-                hinted = _with_hint(example, episode.hint)
-                task = self.code.task_request(hinted, is_training, step, self._total_steps)
+            for recorder, setup in setups.items():
+                task = self.code.task_request(setup.example, is_training, step, self._total_steps)
                 episodes.append(task_episode(router, recorder, task))
         return episodes
 
-    def _recorder(self, lease: Lease, spec: GroupSpec, episode: EpisodeSpec) -> Recorder:
+    def _setup(self, lease: Lease, spec: GroupSpec, episode: EpisodeSpec) -> EpisodeSetup:
+        """Return how an episode starts: as its row and split say, unless an extra changes it."""
+        setup = EpisodeSetup(
+            example=lease.example,
+            chat=lease.example.chat(),
+            epoch=lease.work.epoch,
+            sampling=self._split_of(lease).sampling,
+            hinted=bool(spec.chain),
+        )
+        for name, value in (spec.extras | episode.extras).items():
+            SPEC_EXTRAS[name].apply(setup, value)
+        return setup
+
+    def _recorder(self, lease: Lease, episode: EpisodeSpec, setup: EpisodeSetup) -> Recorder:
         """Return an episode's recorder. Its seed follows from its place in the run alone."""
-        split, row, epoch = lease.work
-        if spec.seed_epoch is not None:
-            epoch = spec.seed_epoch
-        group_seed = f"{self._seed}/{split}/{epoch}/{row}"
-        sampling = self._split_of(lease).sampling
-        if spec.temperature:
-            sampling = replace(sampling, temperature=spec.temperature)
-        given = episode.given
-        if given and not given.versions:
-            given = replace(given, versions=[(0, lease.version)])
+        split = lease.work.split
+        group_seed = f"{self._seed}/{split}/{setup.epoch}/{lease.work.row}"
+        presampled = episode.presampled
+        if presampled and not presampled.versions:
+            presampled = replace(presampled, versions=[(0, lease.version)])
         return Recorder(
-            sampling,
+            setup.sampling,
             f"{group_seed}/{episode.number}",
             max_calls=self._max_calls,
             task=lease.example.task,
-            hinted=bool(episode.hint or episode.lead or spec.chain),
-            draft=episode.draft,
-            older_share=spec.older_share,
+            hinted=setup.hinted,
             group_seed=group_seed if split in (TRAIN, PROBE) else None,
-            given=given,
+            presampled=presampled,
+            request_hooks=setup.request_hooks,
         )
 
 
@@ -217,14 +226,8 @@ async def _record_score(recorder: Recorder, episode: Awaitable[Score | Failure])
     recorder.finish(await episode)
 
 
-def _with_hint(example: Example, hint: str) -> Example:
-    if not hint:
-        return example
-    return replace(example, row=Row(example.row | {"hint": hint}))
-
-
 def _transcript(example: Example, solution: str | None) -> Example:
-    """Return the example as a transcript to imitate, which ends with the solution if one is given."""
+    """Return the example as a transcript to imitate, which ends with any solution given."""
     if solution is None:
         return example
     # The reply is a tool call if the solution is written as one.

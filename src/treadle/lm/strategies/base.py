@@ -1,7 +1,7 @@
-"""What a strategy is told, and where it can step in."""
+"""What a strategy is told about the run, and where it can step in."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
@@ -12,6 +12,8 @@ from treadle.errors import UserError
 from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.strategies.history import Candidates, History
 from treadle.lm.trajectory import Trajectory
+from treadle.runtime.groups import Work
+from treadle.runtime.rollouts import Worker
 from treadle.tasks.data.examples import Example, no_column
 
 
@@ -20,25 +22,41 @@ class Assignment:
     """The plan for one group."""
 
     row: int
-    brief: GroupSpec
-    epoch: int = 0  # the row's earlier visits
-    stages: int = 1  # its members are sampled in so many parts, until one has a success
-    episodes: list[Trajectory] | None = None  # at hand, so that nothing is sampled
-    notes: dict[str, Any] = field(default_factory=dict)  # from a strategy's `plan` to its `keep`
+    spec: GroupSpec
+    # How often the row has come up before.
+    epoch: int = 0
+    # Episodes that exist already, so that nothing is sampled.
+    episodes: list[Trajectory] | None = None
+    # JSON that a strategy's `plan` leaves for its other hooks. It stays in the driver.
+    notes: dict[str, Any] = field(default_factory=dict)
 
     def passes(self, episode: Trajectory) -> bool:
-        return episode.reward is not None and episode.reward >= self.brief.pass_threshold
+        """Say whether an episode of this group is a success."""
+        return episode.reward is not None and episode.reward >= self.spec.pass_threshold
 
 
 class GroupOutcome(NamedTuple):
+    """How a plan went."""
+
     assignment: Assignment
     episodes: list[Trajectory]  # those that were sampled for it and scored
 
+    def passes(self) -> list[bool]:
+        """Say for each episode whether it is a success."""
+        return [self.assignment.passes(episode) for episode in self.episodes]
 
-def entropy_of(outcomes: list[GroupOutcome]) -> float:
-    """Estimated by the mean surprise of the chosen tokens, and kept above zero."""
-    calls = [call for _, episodes in outcomes for episode in episodes for call in episode.calls]
-    return max(1e-6, fmean([own for call in calls for own in call.neg_logprobs] or [0]))
+    def pass_rate(self) -> float:
+        """Return the share of successes."""
+        return fmean(self.passes())
+
+    def unhinted(self) -> "GroupOutcome":
+        """Return the outcome without the episodes that had help."""
+        episodes = [episode for episode in self.episodes if not episode.hinted]
+        return GroupOutcome(self.assignment, episodes)
+
+    def successes(self) -> list[Trajectory]:
+        """Return the episodes that passed."""
+        return [episode for episode in self.episodes if self.assignment.passes(episode)]
 
 
 @dataclass
@@ -59,69 +77,89 @@ class RunContext:
         self.history = History(self.examples)
 
     def assign(self, row: int, episodes: list[Trajectory] | None = None) -> Assignment:
-        brief = GroupSpec.of(
-            self.group_size, pass_threshold=self.pass_thresholds[self.examples[row].task]
-        )
-        return Assignment(row, brief, episodes=episodes)
+        """Return the usual plan for a row, or one that reuses these episodes."""
+        pass_threshold = self.pass_thresholds[self.examples[row].task]
+        spec = GroupSpec.of(self.group_size, pass_threshold=pass_threshold)
+        return Assignment(row, spec, episodes=episodes)
 
     def max_tokens_of(self, policy: str) -> int:
+        """Return the most tokens that one call of that policy may sample."""
         return self.policies_max_tokens.get(policy, self.max_tokens)
 
     def random(self, purpose: str) -> random.Random:
-        """A stream that follows from the seed and the place in the run."""
+        """Return a generator that follows from the seed and the place in the run."""
         return random.Random(f"{self.seed}/{purpose}/{self.history.rounds}")
 
 
 class Strategy:
-    """A dataclass whose fields are its options. All that it learns is JSON in `memory`, which checkpoints keep.
+    """The base of all strategies. Each is a dataclass whose fields are its options.
 
-    `keep` must not touch it, so that no result depends on the order in which groups end.
+    All that it learns is JSON in `memory`, which checkpoints keep. `keep` must not touch that, so
+    that no result depends on the order in which groups end.
     """
 
-    duty: ClassVar[str] = ""  # two with the same duty exclude each other
-    older_versions = 0  # of the weights, that workers must hold for it
+    # What it does, to continue "Each of A and B ...". Two with the same job exclude each other.
+    exclusive_job: ClassVar[str] = ""
+    # False if it makes sense in a run without rewards, such as a distillation.
+    needs_rewards: ClassVar[bool] = True
+    # True if it changes how many episodes a group has. The others then plan after it.
+    resizes_groups: ClassVar[bool] = False
+    # How many older versions of the weights the workers must hold for it.
+    older_versions = 0
+
     key: str  # the setting that chose it
     name: str
     run_context: RunContext
     memory: dict[str, Any]
 
-    def begin(self) -> None:
-        """Refuse rows that it cannot work with."""
+    def prepare(self) -> None:
+        """Read what it needs of the rows, and refuse a run that it cannot work with."""
 
     def supply(self, places: int) -> list[Assignment]:
-        """Groups of its own choice, for some of a round's places."""
+        """Return groups of its own choice, for some of a round's free places."""
         return []
 
     def weigh(self, candidates: Candidates) -> np.ndarray:
-        """How likely each is to be drawn. Only what `select` names is asked."""
+        """Return how likely each candidate is to be drawn. Only a `select` strategy is asked."""
         raise NotImplementedError
 
     def plan(self, assignments: list[Assignment]) -> None:
         """Change how a round's rows are sampled."""
+
+    def wrap_worker(self, worker: Worker, assignment_of: Callable[[Work], Assignment]) -> Worker:
+        """Return the worker, or one around it, for plans that a spec alone cannot express."""
+        return worker
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """Mark the scored episodes that are still in, and return any to add."""
         return []
 
     def drops(self, assignment: Assignment) -> bool:
-        """Whether a group that it leaves nothing of gives its place in the batch to another."""
+        """Say whether a group that it leaves nothing of gives its place in the batch to another."""
         return True
 
     def observe(self, outcomes: list[GroupOutcome]) -> None:
-        """A step has been taken."""
+        """Learn from the groups of a step that has been taken."""
 
-    def read(self, column: str, what: str, *, needs_prompt: bool = True) -> list[Any]:
-        """By row. Some rows may lack a value, but not all."""
+    def read_column(self, column: str, what: str, *, needs_prompt: bool = True) -> list[Any]:
+        """Return each row's value in a column. Some rows may lack one, but not all.
+
+        `what` describes the values, for the error. With `needs_prompt`, a task's rows get None.
+        """
         examples = self.run_context.examples
-        values = [
-            example.row.lookup(column) if example.prompt or not needs_prompt else None
-            for example in examples
-        ]
+        values = []
+        for example in examples:
+            if needs_prompt and not example.prompt:
+                values.append(None)
+            else:
+                values.append(example.row.lookup(column))
         if needs_prompt and not any(example.prompt for example in examples):
             raise UserError(
-                f"{self.name} works on a row's prompt, and a task writes its own. Remove one of the two."
+                f"{self.name} works on a row's prompt, and a task writes its own. Remove one of "
+                "the two."
             )
         if all(value in (None, "", []) for value in values):
-            remedy = f"{self.name} needs {what}; name another with --set method_options.{self.name}.column=NAME."
+            setting = f"method_options.{self.name}.column"
+            remedy = f"{self.name} needs {what}; name another with --set {setting}=NAME."
             raise no_column(examples[0].place, examples[0].row, column, remedy)
         return values

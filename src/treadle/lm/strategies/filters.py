@@ -8,148 +8,131 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from treadle.lm.methods import Method
-from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.strategies.base import Assignment, GroupOutcome, Strategy
 from treadle.lm.trajectory import Trajectory
 
 
-def _is_truncated(episode: Trajectory) -> bool:
+def is_truncated(episode: Trajectory) -> bool:
+    """Say whether any reply of a trained policy was cut off at the token limit."""
     return any(call.end_reason == "truncated" and not call.is_frozen for call in episode.calls)
 
 
 @dataclass
 class DropFlat(Strategy):
-    """A group of equal rewards only leaves the denominator."""
+    """Leaves a group of equal rewards out of the loss, and so out of its denominator."""
 
-    duty = "judges equal rewards"
+    exclusive_job = "judges equal rewards"
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        """By the rewards as they were given, since shaping alone would teach nothing but brevity."""
-        reward, finer = episodes[0].reward or 0, _finer(episodes[0])
-        if all(
-            math.isclose(own.reward or 0, reward, rel_tol=1e-12) and _finer(own) == finer
-            for own in episodes
-        ):
+        """Compare the rewards as they were given. Shaping alone would teach nothing but brevity."""
+        if all(_have_same_rewards(episode, episodes[0]) for episode in episodes):
             for episode in episodes:
                 episode.left_out = True
         return []
 
     def drops(self, assignment: Assignment) -> bool:
+        """Let the group keep its place in the batch."""
         return False
 
 
-def _finer(episode: Trajectory) -> object:
-    """Its other rewards."""
-    return episode.role_rewards, [
-        turn.reward for turn in episode.turns.values() if turn.reward is not None
-    ]
+def _have_same_rewards(first: Trajectory, second: Trajectory) -> bool:
+    return (
+        math.isclose(first.reward or 0, second.reward or 0, rel_tol=1e-12)
+        and first.role_rewards == second.role_rewards
+        and _turn_rewards(first) == _turn_rewards(second)
+    )
+
+
+def _turn_rewards(episode: Trajectory) -> list[float]:
+    return [turn.reward for turn in episode.turns.values() if turn.reward is not None]
 
 
 @dataclass
 class Dynamic(DropFlat):
-    """Such a group makes way for another row, until a step has tried `rounds` batches of them."""
+    """Replaces a group of equal rewards by another row, for up to `rounds` batches in a step."""
 
     rounds: PositiveInt = 4
 
     def plan(self, assignments: list[Assignment]) -> None:
+        """Count the round, and mark its groups if it is the step's last."""
         self.memory["rounds"] = self.memory.get("rounds", 0) + 1
         for assignment in assignments:
             assignment.notes["is_last_try"] = self.memory["rounds"] >= self.rounds
 
     def observe(self, outcomes: list[GroupOutcome]) -> None:
+        """Start the count of rounds again, for the next step."""
         self.memory["rounds"] = 0
 
     def drops(self, assignment: Assignment) -> bool:
+        """Give the group's place to another, unless the step has tried often enough."""
         return not assignment.notes.get("is_last_try")
 
 
 @dataclass
-class Roc(Strategy):
-    """Samples twice as many and keeps half: any failures, but the cleanest successes."""
-
-    def plan(self, assignments: list[Assignment]) -> None:
-        for assignment in assignments:
-            assignment.brief.members = GroupSpec.of(2 * len(assignment.brief.members)).members
-
-    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        good = sorted(filter(assignment.passes, episodes), key=_untidiness)
-        bad, size = (
-            [own for own in episodes if not assignment.passes(own)],
-            max(2, math.ceil(len(episodes) / 2)),
-        )
-        least = min(2, size // 2)  # of each kind
-        kept = min(
-            max(round(size * len(good) / len(episodes)), min(least, len(good))),
-            size - min(least, len(bad)),
-        )
-        for episode in (*good[kept:], *bad[size - kept :]):
-            episode.left_out = True
-        return []
-
-
-def _untidiness(episode: Trajectory) -> float:
-    logged = {key: value for key, value in episode.logged.items() if isinstance(value, float)}
-    errors = (
-        logged.get("tool_errors", 0) / logged["tool_calls"] if logged.get("tool_calls") else 0.5
-    )
-    return errors + _is_truncated(episode) + logged.get("penalty", 0)
-
-
-@dataclass
 class Overlong(Strategy):
-    """A penalty that grows over the last `buffer` of `max_tokens`."""
+    """Gives a penalty that grows over the last share, `buffer`, of `max_tokens`."""
 
     buffer: Annotated[float, Field(gt=0, le=1)] = 0.2
     penalty: NonNegativeFloat = 1.0
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
+        """Shape each episode's reward by its longest reply."""
         for episode in episodes:
-            trained = [call for call in episode.calls if not call.is_frozen]
-            used = max(
-                (
-                    len(call.tokens) / self.run_context.max_tokens_of(call.policy)
-                    for call in trained
-                ),
-                default=0,
-            )
-            episode.shaping -= self.penalty * max(0, 1 - (1 - used) / self.buffer)
+            unused_share = 1 - self._share_of_limit(episode)
+            episode.shaping -= self.penalty * max(0, 1 - unused_share / self.buffer)
         return []
+
+    def _share_of_limit(self, episode: Trajectory) -> float:
+        shares = [
+            len(call.tokens) / self.run_context.max_tokens_of(call.policy)
+            for call in episode.calls
+            if not call.is_frozen
+        ]
+        return max(shares, default=0)
 
 
 @dataclass
 class MaskTruncated(Strategy):
+    """Gives no loss to an episode that was cut off at the token limit."""
+
+    needs_rewards = False
+
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        for episode in filter(_is_truncated, episodes):
-            episode.masked = True
+        """Mask those episodes. They still count for the others' advantages."""
+        for episode in episodes:
+            if is_truncated(episode):
+                episode.masked = True
         return []
 
 
 @dataclass
 class Filter(Strategy):
-    """The user's function, which says of each episode whether it stays."""
+    """Asks the user's function which of a group's episodes stay."""
 
     INPUTS = ("rewards", "lengths", "truncated", "completions", "logged", "row")
 
     method: Method
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        result = self.method(
-            {
-                "rewards": np.array([episode.reward for episode in episodes]),
-                "lengths": np.array([episode.tokens for episode in episodes]),
-                "truncated": np.array(list(map(_is_truncated, episodes))),
-                "completions": [episode.messages[-1]["content"] for episode in episodes],
-                "logged": [episode.logged for episode in episodes],
-                "row": self.run_context.examples[assignment.row].row,
-            }
-        )
-        stays = np.array(result, object)
-        if stays.shape not in ((), (len(episodes),)) or not all(
-            own in (True, False) for own in stays.flat
-        ):
+        """Leave out the episodes for which the function returns false."""
+        inputs = {
+            "rewards": np.array([episode.reward for episode in episodes]),
+            "lengths": np.array([episode.tokens for episode in episodes]),
+            "truncated": np.array([is_truncated(episode) for episode in episodes]),
+            "completions": [episode.messages[-1]["content"] for episode in episodes],
+            "logged": [episode.logged for episode in episodes],
+            "row": self.run_context.examples[assignment.row].row,
+        }
+        result = self.method(inputs)
+
+        count = len(episodes)
+        verdicts = np.array(result, object)
+        has_right_shape = verdicts.shape in ((), (count,))
+        if not (has_right_shape and all(verdict in (True, False) for verdict in verdicts.flat)):
             raise self.method.fault(
-                f"must return True or False, once or for each of {len(episodes)} episodes, and returned {result!r:.80}."
+                f"must return True or False, once or for each of {count} episodes, and returned "
+                f"{result!r:.80}."
             )
-        for episode, own in zip(episodes, np.broadcast_to(stays, len(episodes)), strict=True):
-            episode.left_out = not own
+        for episode, stays in zip(episodes, np.broadcast_to(verdicts, count), strict=True):
+            episode.left_out = not stays
         return []

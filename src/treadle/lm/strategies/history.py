@@ -1,4 +1,4 @@
-"""How each row has fared, and a guess for the rows that have not been tried."""
+"""How each row has fared, and a prediction for the rows that have not been tried."""
 
 import itertools
 import re
@@ -14,96 +14,124 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
 from treadle.tasks.messages import as_messages
 
-REFERENCE_ROWS = 256  # the latest measured, from which the others are predicted
+# The others' pass rates are predicted from this many of the rows that were measured last.
+REFERENCE_ROWS = 256
+# A row's words are hashed into this many features.
 FEATURES = 2048
-RIDGE = 0.5  # the noise of a measured rate, beside the variance that the words can explain
+# The noise of a measured rate, relative to the variance that the words can explain.
+RIDGE = 0.5
+CACHED_ROWS = 8192
 
 
 class History:
+    """The rows' visits and pass rates so far, which all strategies share."""
+
     def __init__(self, examples: Sequence[Example]) -> None:
-        self.examples, self._words = examples, lru_cache(8192)(self._hashed_words)
+        self.examples = examples
+        self._cached_word_features = lru_cache(CACHED_ROWS)(self._word_features)
         self.restore({})
 
     def state(self) -> dict[str, Any]:
-        by_row = {"rates": list(self.rates.items()), "visits": list(self.visits.items())}
-        return {"step": self.step, "rounds": self.rounds, **by_row}
+        """Return it as JSON."""
+        return {
+            "step": self.step,
+            "rounds": self.rounds,
+            "rates": list(self.rates.items()),
+            "visits": list(self.visits.items()),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.step: int = state.get("step", 0)  # taken so far
-        self.rounds: int = state.get(
-            "rounds", 0
-        )  # planned so far, each of a step's worth of groups
-        self.rates: dict[int, float] = dict(
-            state.get("rates", ())
-        )  # each row's latest pass rate, the newest last
+        """Go back to what `state` returned. An empty state is the start of a run."""
+        # The steps taken so far, and the rounds planned, each of a step's worth of groups.
+        self.step: int = state.get("step", 0)
+        self.rounds: int = state.get("rounds", 0)
+        # Each row's latest pass rate, with the most recently measured row last.
+        self.rates: dict[int, float] = dict(state.get("rates", ()))
         self.visits: Counter[int] = Counter(dict(state.get("visits", ())))
 
     def measure(self, row: int, rate: float) -> None:
+        """Record a row's pass rate, as the newest measurement."""
         self.rates.pop(row, None)
         self.rates[row] = rate
 
     def latest(self, count: int) -> list[int]:
+        """Return the rows that were measured last, with the newest first."""
         return list(itertools.islice(reversed(self.rates), count))
 
     def expected(self, rows: Sequence[int]) -> np.ndarray:
-        """Pass rates, by ridge regression on the words of the prompts that were measured last."""
-        if not (known := self.latest(REFERENCE_ROWS)):
+        """Predict pass rates [rows], by ridge regression on the words of the latest rows."""
+        known_rows = self.latest(REFERENCE_ROWS)
+        if not known_rows:
             return np.full(len(rows), 0.5)
-        rates, seen = np.array([self.rates[row] for row in known]), self._features(known)
-        seen -= (centre := seen.mean(0))
-        similarity = (seen @ seen.T).astype(np.float64)
-        noise = RIDGE * (similarity.diagonal().mean() or 1) * np.eye(len(known))
-        effects = (
-            np.linalg.solve(similarity + noise, rates - rates.mean()).astype(np.float32) @ seen
-        )
-        return (rates.mean() + (self._features(rows) - centre) @ effects).clip(0, 1)
+        rates = np.array([self.rates[row] for row in known_rows])
+        features = self._features(known_rows)  # [known rows, FEATURES]
+        centre = features.mean(0)
+        features -= centre
+
+        # There are fewer rows than features, so the system is solved in its dual form.
+        similarity = (features @ features.T).astype(np.float64)  # [known rows, known rows]
+        variance = similarity.diagonal().mean()
+        if variance == 0:
+            variance = 1
+        noise = RIDGE * variance * np.eye(len(known_rows))
+        row_weights = np.linalg.solve(similarity + noise, rates - rates.mean())
+        word_effects = row_weights.astype(np.float32) @ features  # [FEATURES]
+
+        predicted = rates.mean() + (self._features(rows) - centre) @ word_effects
+        return predicted.clip(0, 1)
 
     def likely(self, rows: Sequence[int]) -> np.ndarray:
-        """Each row's latest pass rate, or else the expected one."""
-        return np.array(
-            [self.rates.get(row, own) for row, own in zip(rows, self.expected(rows), strict=True)]
-        )
+        """Return each row's latest pass rate, or else the expected one."""
+        pairs = zip(rows, self.expected(rows), strict=True)
+        return np.array([self.rates.get(row, expected) for row, expected in pairs])
 
     def _features(self, rows: Sequence[int]) -> np.ndarray:
+        """Return [rows, FEATURES], with a 1 for each word that a row has."""
         features = np.zeros((len(rows), FEATURES), np.float32)
-        for own, row in zip(features, rows, strict=True):
-            own[self._words(row)] = 1
+        for index, row in enumerate(rows):
+            features[index, self._cached_word_features(row)] = 1
         return features
 
-    def _hashed_words(self, row: int) -> np.ndarray:
-        """Of a number, only its length tells."""
+    def _word_features(self, row: int) -> np.ndarray:
+        """Return the feature of each of a row's words. A number is hashed by its count of digits."""
         example = self.examples[row]
-        parts = (
-            [m["content"] for m in as_messages(example.prompt)]
-            if example.prompt
-            else example.row.values()
-        )
+        if example.prompt:
+            parts = [message["content"] for message in as_messages(example.prompt)]
+        else:
+            parts = list(example.row.values())
         text = " ".join(str(part) for part in parts if isinstance(part, str | int | float))
-        words = {example.task, *re.findall(r"\w+|[^\w\s]", re.sub(r"\d", "0", text.lower()))}
+        text = re.sub(r"\d", "0", text.lower())
+        words = {example.task, *re.findall(r"\w+|[^\w\s]", text)}
         return np.array([zlib.crc32(word.encode(errors="replace")) % FEATURES for word in words])
 
 
 class Candidates:
-    """Rows of one task to choose among. Its properties are what a selector can ask for."""
+    """Rows of one task to choose among. Its attributes are what a selector can ask for."""
 
     INPUTS = ("pass_rates", "expected", "visits", "rows", "step")
 
     def __init__(self, history: History, numbers: list[int]) -> None:
-        self._history, self.numbers, self.step = history, numbers, history.step
+        self._history = history
+        self.numbers = numbers
+        self.step = history.step
         self.task = history.examples[numbers[0]].task
 
     @property
     def pass_rates(self) -> np.ndarray:
+        """Return each row's latest pass rate, or NaN if it has not been tried."""
         return np.array([self._history.rates.get(row, np.nan) for row in self.numbers])
 
     @property
     def expected(self) -> np.ndarray:
+        """Return each row's predicted pass rate."""
         return self._history.expected(self.numbers)
 
     @property
     def visits(self) -> np.ndarray:
+        """Return how often each row has come up."""
         return np.array([self._history.visits[row] for row in self.numbers])
 
     @property
     def rows(self) -> list[Row]:
+        """Return each row's columns."""
         return [self._history.examples[row].row for row in self.numbers]

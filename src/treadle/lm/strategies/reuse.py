@@ -1,4 +1,4 @@
-"""What to reuse of earlier groups."""
+"""Training again on earlier groups, and keeping episodes in a strategy's memory for that."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -11,100 +11,68 @@ from treadle.lm.trajectory import Origin, Trajectory
 _EPISODE = TypeAdapter(Trajectory)
 
 
-def stored(episode: Trajectory) -> Any:
-    return _EPISODE.dump_python(replace(episode, notices=[], drafted=0), mode="json")
+def dump_episode(episode: Trajectory) -> Any:
+    """Return an episode as JSON, without the notices that the user has been given already."""
+    return _EPISODE.dump_python(replace(episode, notices=[]), mode="json")
 
 
-def recalled(episodes: list[Any], origin: Origin) -> list[Trajectory]:
-    return [replace(_EPISODE.validate_python(episode), origin=origin) for episode in episodes]
+def load_episodes(dumped: list[Any], origin: Origin) -> list[Trajectory]:
+    """Return episodes that `dump_episode` wrote, with a new origin."""
+    return [replace(_EPISODE.validate_python(episode), origin=origin) for episode in dumped]
 
 
-def remember(memory: dict[str, Any], row: int, value: Any, rows: int) -> None:
-    """Of the latest `rows` rows, oldest first."""
+def remember(memory: dict[str, Any], row: int, value: Any, *, max_rows: int) -> None:
+    """Store a row's value as the newest, and forget the oldest rows beyond `max_rows`."""
     memory.pop(str(row), None)
     memory[str(row)] = value
-    for old in list(memory)[:-rows]:
-        del memory[old]
+    for old_row in list(memory)[:-max_rows]:
+        del memory[old_row]
+
+
+def shared_places(share: float, places: int) -> int:
+    """Return a share of a round's places: at least one, but never all."""
+    return min(max(1, int(share * places)), places - 1)
 
 
 @dataclass
 class Replay(Strategy):
-    """Part of each batch repeats recent groups that had something to teach, with the sampler's log-probabilities."""
+    """Fills part of each batch with recent groups that had something to teach.
+
+    They keep the sampler's log-probabilities, so the importance weights correct for their age.
+    """
 
     share: Annotated[float, Field(gt=0, lt=1)] = 0.5
     steps: PositiveInt = 2  # for which a group can be repeated
 
     def supply(self, places: int) -> list[Assignment]:
-        """Once a step, also if a filter asks for more rounds."""
+        """Repeat some groups once a step, also if a filter asks for more rounds."""
         if not self.memory.pop("is_due", False):
             return []
-        step = self.run_context.history.step
-        recent = {
-            row: own for row, (at, own) in self.memory["groups"].items() if step - at < self.steps
-        }
-        count = min(max(1, int(self.share * places)), places - 1, len(recent))
-        rows = self.run_context.random(self.name).sample(list(recent), count)
-        return [
-            self.run_context.assign(int(row), recalled(recent[row], Origin.REPLAYED))
-            for row in rows
-        ]
+        recent = {}
+        for row, (stored_at, episodes) in self.memory["groups"].items():
+            if self.run_context.history.step - stored_at < self.steps:
+                recent[row] = episodes
+        count = min(shared_places(self.share, places), len(recent))
+        assignments = []
+        for row in self.run_context.random(self.name).sample(list(recent), count):
+            episodes = load_episodes(recent[row], Origin.REPLAYED)
+            assignments.append(self.run_context.assign(int(row), episodes))
+        return assignments
 
     def observe(self, outcomes: list[GroupOutcome]) -> None:
-        groups, self.memory["is_due"] = self.memory.setdefault("groups", {}), True
+        """Store the groups whose advantages differ, and those of a single episode."""
+        groups = self.memory.setdefault("groups", {})
+        self.memory["is_due"] = True
+        step = self.run_context.history.step
+        max_rows = self.steps * self.run_context.rows_per_step
         for assignment, episodes in outcomes:
             kept = [episode for episode in episodes if not episode.left_out]
-            if (
-                len(kept) == len(episodes) == 1
-                or len({(e.advantage, *e.role_advantages.values()) for e in kept}) > 1
-            ):
-                group = [self.run_context.history.step, list(map(stored, kept))]
-                remember(groups, assignment.row, group, self.steps * self.run_context.rows_per_step)
+            is_single = len(kept) == len(episodes) == 1
+            if is_single or _advantages_differ(kept):
+                dumped = [dump_episode(episode) for episode in kept]
+                remember(groups, assignment.row, [step, dumped], max_rows=max_rows)
 
 
-@dataclass
-class Successes(Strategy):
-    """In a group that only failed, one episode gives way to the row's latest success (AR3PO)."""
-
-    train: bool = False  # otherwise it only makes the failures worse than the mean
-    rows: PositiveInt = 4096
-
-    def plan(self, assignments: list[Assignment]) -> None:
-        for assignment in assignments:
-            if not assignment.brief.chain:  # whose rewards mean something else
-                assignment.notes["success"] = self.memory.get(str(assignment.row))
-
-    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        if not (success := assignment.notes.get("success")) or any(
-            map(assignment.passes, episodes)
-        ):
-            return []
-        episodes[-1].left_out = len(episodes) > 1
-        (episode,) = recalled([success], Origin.REPLAYED)
-        return [replace(episode, masked=not self.train, left_out=False, shaping=0.0)]
-
-    def observe(self, outcomes: list[GroupOutcome]) -> None:
-        for assignment, episodes in outcomes:
-            for episode in [own for own in episodes if assignment.passes(own) and not own.hinted][
-                :1
-            ]:
-                remember(self.memory, assignment.row, stored(episode), self.rows)
-
-
-@dataclass
-class SpecRl(Strategy):
-    """A row's next visit repeats its random draws, so the last answers are good guesses. The visit after is new."""
-
-    rows: PositiveInt = 4096
-
-    def plan(self, assignments: list[Assignment]) -> None:
-        for assignment in assignments:
-            if last := self.memory.pop(str(assignment.row), None):
-                assignment.brief.seed_epoch, drafts = last
-                for member, draft in zip(assignment.brief.members, drafts, strict=False):
-                    member.draft = draft
-
-    def observe(self, outcomes: list[GroupOutcome]) -> None:
-        for assignment, episodes in outcomes:
-            if assignment.brief.seed_epoch is None:
-                drafts = [episode.calls[0].tokens for episode in episodes]
-                remember(self.memory, assignment.row, [assignment.epoch, drafts], self.rows)
+def _advantages_differ(episodes: list[Trajectory]) -> bool:
+    advantages = {(episode.advantage, *episode.role_advantages.values()) for episode in episodes}
+    return len(advantages) > 1

@@ -1,10 +1,8 @@
-"""Which rows: each gets a weight, and a round is drawn in proportion to the weights."""
+"""Which rows to sample: each gets a weight, and a round is drawn in proportion to the weights."""
 
 from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
-from pydantic import Field
 
 from treadle.lm.methods import Method
 from treadle.lm.strategies.base import Strategy
@@ -12,44 +10,33 @@ from treadle.lm.strategies.history import Candidates
 from treadle.runtime.settings import Share
 
 
-def dots(
-    expected: np.ndarray,
-    *,
-    target: Share = 0.5,
-    temperature: Annotated[float, Field(ge=1e-3)] = 0.05,
-) -> np.ndarray:
-    distances = abs(expected - target)
-    return np.exp((distances.min() - distances) / temperature)
-
-
-def hard_focus(pass_rates: np.ndarray, *, share: Share = 0.25) -> np.ndarray:
-    """Half of the draws go to the hardest `share` of the rows that were tried, and half to new ones."""
-    is_new = np.isnan(pass_rates)
-    is_hard = pass_rates <= (0 if is_new.all() else np.nanquantile(pass_rates, share))
-    return is_hard / max(1, is_hard.sum()) + is_new / max(1, is_new.sum())
-
-
 def drop_solved(pass_rates: np.ndarray, visits: np.ndarray, *, solved: Share = 0.9) -> np.ndarray:
-    """The others still come about once an epoch."""
-    is_open = ~(pass_rates >= solved)
-    return is_open * 1e-6 ** (visits - visits[is_open].min(initial=visits.max())).clip(0, 2)
+    """Give solved rows no weight, and let the others come up about once an epoch."""
+    # An untried row's rate is NaN, and compares as false.
+    is_unsolved = ~(pass_rates >= solved)
+    fewest_visits = visits[is_unsolved].min(initial=visits.max())
+    visits_ahead = (visits - fewest_visits).clip(0, 2)
+    return np.where(is_unsolved, 1e-6**visits_ahead, 0.0)
 
 
 @dataclass
 class Selector(Strategy):
-    """Any such function."""
+    """Weighs rows with a function, which is a table's entry or the user's own."""
 
     method: Method
 
     def weigh(self, candidates: Candidates) -> np.ndarray:
+        """Call the function, and check that it returns a weight for each candidate."""
         result = self.method({name: getattr(candidates, name) for name in self.method.inputs})
         try:
             weights = np.asarray(result, float)
         except (TypeError, ValueError):
             raise self.method.fault(f"must return numbers, and returned {result!r:.80}.") from None
-        if (shape := list(weights.shape)) != [count := len(candidates.numbers)]:
+        count = len(candidates.numbers)
+        if weights.shape != (count,):
             raise self.method.fault(
-                f"must return a weight for each of {count} rows, and returned the shape {shape}."
+                f"must return a weight for each of {count} rows, and returned the shape "
+                f"{list(weights.shape)}."
             )
         if not (np.isfinite(weights) & (weights >= 0)).all():
             raise self.method.fault(

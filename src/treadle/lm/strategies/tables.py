@@ -1,78 +1,102 @@
-"""The strategies by setting and name. They plan in the order of these tables, whatever order they are given in."""
+"""The strategies, by setting and name.
 
-from collections.abc import Callable
-from typing import Any
+They plan in the order of these tables, whatever order they are given in. A user's own functions
+come last.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from treadle.errors import UserError
 from treadle.lm.methods import Method, Options
 from treadle.lm.settings import StrategySettings
 from treadle.lm.strategies.base import Strategy
-from treadle.lm.strategies.budgets import E3, Ar3po, Coba, CrossPolicy, E3Temperature
-from treadle.lm.strategies.filters import DropFlat, Dynamic, Filter, MaskTruncated, Overlong, Roc
-from treadle.lm.strategies.guidance import G2rpoA, Ruscarl, ScopeRl
+from treadle.lm.strategies.filters import DropFlat, Dynamic, Filter, MaskTruncated, Overlong
+from treadle.lm.strategies.guidance import ScopeRl
 from treadle.lm.strategies.history import Candidates
 from treadle.lm.strategies.levels import Rlve, Scaler
-from treadle.lm.strategies.reuse import Replay, SpecRl, Successes
-from treadle.lm.strategies.selection import Selector, dots, drop_solved, hard_focus
-from treadle.lm.strategies.supervision import Entropulse, Relift
+from treadle.lm.strategies.reuse import Replay
+from treadle.lm.strategies.selection import Selector, drop_solved
+from treadle.lm.strategies.supervision import Relift
+from treadle.runtime.extensions import with_extensions
+from treadle.tasks.settings import Function
 
-TABLES: dict[str, dict[str, Callable[..., Any]]] = {
-    "select": {
-        "dots": dots,
-        "hard_focus": hard_focus,
-        "drop_solved": drop_solved,
-        "rlve": Rlve,
-        "scaler": Scaler,
-    },
-    "sampling": {
-        "coba": Coba,
-        "e3": E3,
-        "e3_temperature": E3Temperature,
-        "ar3po": Ar3po,
-        "ruscarl": Ruscarl,
-        "g2rpo_a": G2rpoA,
-        "scope_rl": ScopeRl,
-        "cross_policy": CrossPolicy,
-    },
-    "supervise": {"relift": Relift, "entropulse": Entropulse},
-    "reuse": {"replay": Replay, "successes": Successes, "spec_rl": SpecRl},
+_BUILT_IN: dict[str, dict[str, Callable[..., Any]]] = {
+    "select": {"drop_solved": drop_solved, "rlve": Rlve, "scaler": Scaler},
+    "sampling": {"scope_rl": ScopeRl},
+    "supervise": {"relift": Relift},
+    "reuse": {"replay": Replay},
     "keep": {
-        "roc": Roc,
         "dynamic": Dynamic,
         "drop_flat": DropFlat,
         "overlong": Overlong,
         "mask_truncated": MaskTruncated,
     },
 }
-FIRST = (Coba, E3, Roc)  # they decide how many members there are
-# Where a plain function can stand: what makes a strategy of it, and what it can ask for.
-FUNCTIONS: dict[str, tuple[Callable[[Method], Strategy], tuple[str, ...]]] = {
-    "select": (Selector, Candidates.INPUTS),
-    "keep": (Filter, Filter.INPUTS),
+TABLES: dict[str, Mapping[str, Callable[..., Any]]] = {
+    key: with_extensions(key, table) for key, table in _BUILT_IN.items()
+}
+
+
+class FunctionAdapter(NamedTuple):
+    """Lets a plain function stand in a setting that lists strategies."""
+
+    make_strategy: Callable[[Method], Strategy]
+    inputs: tuple[str, ...]  # what the function can ask for
+
+
+FUNCTIONS = {
+    "select": FunctionAdapter(Selector, Candidates.INPUTS),
+    "keep": FunctionAdapter(Filter, Filter.INPUTS),
 }
 
 
 def choose_strategies(settings: StrategySettings, options: Options) -> list[Strategy]:
-    strategies, by_duty = list[Strategy](), dict[str, str]()
-    for key, table in TABLES.items():
-        wrap, offered = FUNCTIONS.get(key, (None, ()))
-        given = getattr(settings, key)
-        for chosen in [
-            *(name for name in table if name in given),
-            *(own for own in given if own not in list(table)),
-        ]:
-            for home in (home for home in TABLES if home != key and chosen in list(TABLES[home])):
-                raise UserError(f"{chosen} is not an entry of {key}. Write: --{home} {chosen}")
-            method = Method.choose(key, chosen, table, offered, options)
-            is_class = method.is_built_in and isinstance(table[method.name], type)
-            strategy = wrap(method) if wrap and not is_class else method({})
-            strategy.name, strategy.key, strategy.memory = method.name, key, {}
-            if (
-                strategy.duty
-                and (other := by_duty.setdefault(strategy.duty, method.name)) != method.name
-            ):
-                raise UserError(
-                    f"Each of {other} and {method.name} {strategy.duty} in its own way. Keep one of them."
-                )
+    """Build the strategies that the settings name, in the order in which they plan."""
+    strategies: list[Strategy] = []
+    for key in TABLES:
+        for chosen in _in_table_order(key, getattr(settings, key)):
+            _refuse_if_misplaced(key, chosen)
+            strategy = _build(key, chosen, options)
+            _refuse_same_job(strategy, strategies)
             strategies.append(strategy)
-    return sorted(strategies, key=lambda strategy: not isinstance(strategy, FIRST))
+    return sorted(strategies, key=lambda strategy: not strategy.resizes_groups)
+
+
+def _in_table_order(key: str, given: Sequence[Function]) -> list[Function]:
+    names = list(TABLES[key])
+    entries = [name for name in names if name in given]
+    others = [function for function in given if function not in names]
+    return [*entries, *others]
+
+
+def _refuse_if_misplaced(key: str, chosen: Function) -> None:
+    for other_key, table in TABLES.items():
+        if other_key != key and chosen in list(table):
+            raise UserError(f"{chosen} is not an entry of {key}. Write: --{other_key} {chosen}")
+
+
+def _build(key: str, chosen: Function, options: Options) -> Strategy:
+    table = TABLES[key]
+    adapter = FUNCTIONS.get(key)
+    inputs = adapter.inputs if adapter else ()
+    method = Method.choose(key, chosen, table, inputs, options)
+
+    is_class = method.is_built_in and isinstance(table[method.name], type)
+    if adapter and not is_class:
+        strategy = adapter.make_strategy(method)
+    else:
+        strategy = method({})
+    strategy.name = method.name
+    strategy.key = key
+    strategy.memory = {}
+    return strategy
+
+
+def _refuse_same_job(strategy: Strategy, earlier: list[Strategy]) -> None:
+    job = strategy.exclusive_job
+    for other in earlier:
+        if job and other.exclusive_job == job:
+            raise UserError(
+                f"Each of {other.name} and {strategy.name} {job} in its own way. Keep one of them."
+            )

@@ -1,9 +1,7 @@
-"""The worker of a run with strategies. It briefs the real one, and lets the strategies judge what comes back."""
+"""The worker of a run with strategies, which stands in front of the real one."""
 
 import copy
-import math
-from dataclasses import dataclass, field, replace
-from statistics import fmean
+from dataclasses import dataclass, replace
 
 from treadle.lm.strategies.base import Assignment
 from treadle.lm.strategies.planner import Planner
@@ -13,90 +11,90 @@ from treadle.runtime.rollouts import Activity, Worker
 
 
 @dataclass
-class _Open:
-    lease: Lease
-    assignment: Assignment
-    stages: list[Group] = field(default_factory=list)  # that have ended
-    is_aborted: bool = False
+class _ReusedGroup:
+    """A group that needs no sampling.
+
+    It waits for the lease before it, or such groups would crowd the sampled ones out of a step.
+    """
+
+    group: Group
+    waits_for: int | None  # a lease's id
 
 
 class StrategyWorker:
+    """Adds each lease's plan to it, and lets the strategies filter the group that comes back."""
+
     def __init__(self, worker: Worker, planner: Planner) -> None:
-        self._worker, self._planner = worker, planner
-        self._open: dict[int, _Open] = {}
-        # Groups at hand wait for the lease before them, or they would crowd the sampled ones out of a step.
-        self._at_hand: list[tuple[int | None, Group]] = []
+        for strategy in planner.strategies:
+            worker = strategy.wrap_worker(worker, planner.assignment)
+        self._worker = worker
+        self._planner = planner
+        # The plans that are being sampled, by lease id.
+        self._open: dict[int, Assignment] = {}
+        self._reused: list[_ReusedGroup] = []
 
     def start(self, lease: Lease) -> None:
+        """Start a lease as it was planned. Held-out rows have no plan."""
         if lease.work.split != TRAIN:
             self._worker.start(lease)
-        elif (assignment := self._planner.assignment(lease.work)).episodes:
+            return
+        assignment = self._planner.assignment(lease.work)
+        if assignment.episodes:
             group = Group(lease, lease.version, copy.deepcopy(assignment.episodes))
-            self._at_hand.append((next(reversed(self._open), None), group))
-        else:
-            self._open[lease.id] = own = _Open(lease, assignment)
-            self._start_stage(own)
-
-    def _start_stage(self, own: _Open) -> None:
-        brief, stages, done = own.assignment.brief, own.assignment.stages, len(own.stages)
-        first, last = (math.ceil(len(brief.members) * stage / stages) for stage in (done, done + 1))
-        self._worker.start(
-            replace(own.lease, note=replace(brief, members=brief.members[first:last]))
-        )
-
-    def refresh_weights(self) -> None:
-        self._worker.refresh_weights()
-
-    def abort(self, lease: Lease, reason: str) -> None:
-        if own := self._open.get(lease.id):
-            own.is_aborted = True
-        self._at_hand = [
-            (None if group.lease == lease else before, group) for before, group in self._at_hand
-        ]
-        self._worker.abort(lease, reason)
+            latest_lease = next(reversed(self._open), None)
+            self._reused.append(_ReusedGroup(group, waits_for=latest_lease))
+            return
+        self._open[lease.id] = assignment
+        self._worker.start(replace(lease, note=assignment.spec))
 
     def poll(self) -> list[Group]:
-        ended = [whole for group in self._worker.poll() if (whole := self._hear(group))]
-        ended += [group for before, group in self._at_hand if before not in self._open]
-        self._at_hand = [(before, group) for before, group in self._at_hand if before in self._open]
+        """Return the sampled groups that have ended, and the reused ones whose turn has come."""
+        ended = list(self._worker.poll())
+        for group in ended:
+            assignment = self._open.pop(group.lease.id, None)
+            if assignment is not None and assignment.spec.solution is None:
+                self._filter(group, assignment)
+
+        still_waiting = []
+        for reused in self._reused:
+            if reused.waits_for in self._open:
+                still_waiting.append(reused)
+            else:
+                ended.append(reused.group)
+        self._reused = still_waiting
         return ended
 
-    def _hear(self, stage: Group) -> Group | None:
-        if (own := self._open.get(stage.lease.id)) is None:
-            return stage
-        own.stages.append(stage)
-        episodes = [episode for each in own.stages for episode in trajectories(each)]
-        goes_on = len(own.stages) < own.assignment.stages and not any(
-            map(own.assignment.passes, episodes)
-        )
-        if goes_on and not (stage.dropped or own.is_aborted):
-            self._start_stage(own)
-            return None
-        del self._open[stage.lease.id]
-        oldest, length = (
-            min(each.oldest_version for each in own.stages),
-            fmean(each.length for each in own.stages),
-        )
-        workers = [name for each in own.stages for name in each.workers]
-        group = Group(own.lease, oldest, episodes, stage.dropped, length, workers)
-        if own.assignment.brief.solution is None:
-            self._judge(group, own.assignment)
-        return group
-
-    def _judge(self, group: Group, assignment: Assignment) -> None:
+    def _filter(self, group: Group, assignment: Assignment) -> None:
         for strategy in self._planner.strategies:
-            if episodes := kept(group):
-                group.payload += strategy.keep(assignment, episodes)
-                if not kept(group) and strategy.drops(assignment):
-                    group.dropped = FILTERED
+            episodes = kept(group)
+            if not episodes:
+                return
+            added = strategy.keep(assignment, episodes)
+            group.payload = [*trajectories(group), *added]
+            if not kept(group) and strategy.drops(assignment):
+                group.dropped = FILTERED
+
+    def abort(self, lease: Lease, reason: str) -> None:
+        """End a lease soon. A reused group is complete already, so it only stops waiting."""
+        for reused in self._reused:
+            if reused.group.lease == lease:
+                reused.waits_for = None
+        self._worker.abort(lease, reason)
+
+    def refresh_weights(self) -> None:
+        """Let the real worker load the newest weights."""
+        self._worker.refresh_weights()
 
     @property
     def activity(self) -> Activity:
+        """Say what the real worker's next poll will spend its time on."""
         return self._worker.activity
 
     @property
     def saturated(self) -> bool:
+        """Say whether the real worker has much to sample."""
         return self._worker.saturated
 
     def sleep(self) -> None:
+        """Let the real worker give back its memory."""
         self._worker.sleep()
