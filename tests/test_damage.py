@@ -85,7 +85,7 @@ def test_a_delta_cannot_unpack_to_more_than_its_chunk():
 
 def test_damaged_messages_between_a_run_and_its_workers():
     turn = protocol.Heartbeat(
-        session="s", seen=1, tickets=[1, 2], results={1: {"episodes": [[1.5, "text"]]}}
+        session="s", seen_offer=1, attempt_ids=[1, 2], results={1: {"episodes": [[1.5, "text"]]}}
     )
     texts = map(protocol.zstandard.compress, damaged_bytes(turn.model_dump_json().encode(), 500))
     for inputs in (damaged_bytes(protocol.encode(turn), 500), texts):

@@ -4,6 +4,8 @@ The engine is given a KV cache and a model runner that belong together. The cach
 forward pass as a batch, and the runner computes it. The engine never looks inside a batch.
 """
 
+import bisect
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
@@ -101,10 +103,18 @@ class Scheduler:
             self.waiting.appendleft(youngest)
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.max_running:
-            with_next = [*self.running, self.waiting[0]]
-            if self.running and not self._cache.can_allocate(with_next, ahead=HEADROOM):
-                return
+        """Start as many waiting generations as the cache has room for."""
+        places = min(len(self.waiting), self.max_running - len(self.running))
+        candidates = list(itertools.islice(self.waiting, places))
+
+        def is_too_many(count: int) -> bool:
+            return not self._cache.can_allocate(self.running + candidates[:count], ahead=HEADROOM)
+
+        # Each question to the cache costs a pass over all that run, so a binary search asks few.
+        fitting = bisect.bisect_left(range(1, places + 1), True, key=is_too_many)
+        if candidates and not self.running:
+            fitting = max(1, fitting)
+        for _ in range(fitting):
             self.running.append(self.waiting.popleft())
 
 

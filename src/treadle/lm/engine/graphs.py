@@ -42,19 +42,20 @@ class GraphCache:
         self._warmed_up: set[Hashable] = set()
         self._capturer = Capturer(self._device)
 
-    def run(
-        self, forward: Forward, inputs: Sequence[torch.Tensor], constants: Hashable, allocation: int
-    ) -> torch.Tensor:
-        """Return the result of `forward`, which is valid until the next call.
-
-        `forward` must depend on nothing that varies but `inputs` and `constants`. A new value of
-        `allocation` says that the KV cache has moved. A shape runs eagerly the first time, which
-        warms its kernels up, and is captured the second time.
-        """
+    def follow(self, allocation: int) -> None:
+        """Drop all graphs if the KV cache has moved, which a new value of `allocation` says."""
         if allocation != self._allocation:
             self._allocation = allocation
             self.clear()
 
+    def run(
+        self, forward: Forward, inputs: Sequence[torch.Tensor], constants: Hashable
+    ) -> torch.Tensor:
+        """Return the result of `forward`, which is valid until the next call.
+
+        `forward` must depend on nothing that varies but `inputs` and `constants`. A shape runs
+        eagerly the first time, which warms its kernels up, and is captured the second time.
+        """
         key = (constants, *(tensor.shape for tensor in inputs))
         if key not in self._warmed_up:
             self._warmed_up.add(key)

@@ -102,6 +102,8 @@ class TreeRunner(BaseRunner):
     def run(self, batch: TreeBatch) -> torch.Tensor:
         """Write the batch's keys and values to the cache, and return logits [due, vocabulary]."""
         self.wake()
+        if self._graphs:
+            self._graphs.follow(self._store.allocation)
         if self.routing:
             lengths = [span.new for span in batch.spans]
             self.routing.replay(list(zip(batch.recorded_routes, lengths, strict=True)), self.device)
@@ -156,7 +158,6 @@ class TreeRunner(BaseRunner):
             lambda: self._forward(plan, slots, rows, decode_buffer=None),
             inputs=[plan.tokens_and_depths, slots, rows, *plan.flash.index_tensors],
             constants=plan.flash.key_limits,
-            allocation=self._store.allocation,
         )
 
     def _plan(self, tokens: list[int], spans: list[TokenSpan]) -> AttentionPlan:

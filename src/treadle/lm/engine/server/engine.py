@@ -6,6 +6,7 @@ token is known exactly.
 """
 
 import shutil
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -229,6 +230,8 @@ class ServerEngine:
             pairs = [(int(token), float(logprob)) for token, logprob in self._backend.tokens(event)]
         except (KeyError, TypeError, ValueError):
             raise ServerFault(f"it sent {str(event)[:500]} in place of tokens") from None
+        if any(math.isnan(logprob) for _, logprob in pairs):
+            raise ServerFault("it sent a log-probability that is not a number")
         for token, logprob in pairs:
             self._stop_checker.append(generation, token, logprob, self._served_version.step)
             if generation.end_reason:
