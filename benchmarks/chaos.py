@@ -1,4 +1,4 @@
-"""Train a tiny model on a real Ray cluster on this machine, break it again and again, and check what comes out."""
+"""Train a tiny model on a local Ray cluster, break that again and again, and check the result."""
 
 import argparse
 import hashlib
@@ -22,7 +22,10 @@ import runs
 import tiny
 from nodes import descendants, eventually, kill, local_cluster, processes_of_runs
 
-NODES, CPUS, ROWS, STALENESS = 3, 2, 11, 2
+NODES = 3
+CPUS = 2  # on each node
+ROWS = 11
+STALENESS = 2
 FAULTS = [
     "kill_worker",
     "pause_worker",
@@ -58,7 +61,10 @@ async def reward(completion):
 
 class Chaos:
     def __init__(self, folder, nodes, rng, deterministic):
-        self.folder, self.nodes, self.rng, self.deterministic = folder, nodes, rng, deterministic
+        self.folder = folder
+        self.nodes = nodes
+        self.rng = rng
+        self.deterministic = deterministic
         self.run = treadle.Run(folder / "run")
         self.start_driver()
 
@@ -99,9 +105,10 @@ class Chaos:
         kill(self.one("Learner"))
 
     def pause_worker(self):
-        """For a moment or for good."""
+        """Freeze a worker, for a moment or for good."""
         with suppress(psutil.NoSuchProcess):
-            (worker := self.one("Worker")).suspend()
+            worker = self.one("Worker")
+            worker.suspend()
             if self.rng.random() < 0.5:
                 time.sleep(self.rng.uniform(1, 5))
                 worker.resume()
@@ -117,17 +124,15 @@ class Chaos:
         self.start_driver()
 
     def corrupt_chunks(self):
-        """Each blob that any node has is planted on every node with a flipped bit, until a worker replaces one."""
+        """Plant each blob on every node with a flipped bit, until a worker replaces one."""
         planted = set()
 
         def plant():
             blobs = list(self.nodes.scratch.glob("treadle-*/*.blob"))
             for blob in blobs:
                 with suppress(FileNotFoundError):
-                    if (
-                        hashlib.sha256(data := bytearray(blob.read_bytes())).hexdigest()
-                        != blob.stem
-                    ):
+                    data = bytearray(blob.read_bytes())
+                    if hashlib.sha256(data).hexdigest() != blob.stem:
                         continue
                     if blob in planted:
                         return True
@@ -148,7 +153,8 @@ class Chaos:
         self.wait_for_a_new_step()
         self.driver.terminate()
         assert self.driver.wait(300) == 143
-        self.start_driver(steps := len(self.run.metrics) + 3)
+        steps = len(self.run.metrics) + 3
+        self.start_driver(steps)
         assert self.driver.wait(300) == 0
         self.assert_nothing_is_left()
         return steps
@@ -169,11 +175,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--deterministic", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
-    rng, started = random.Random(arguments.seed), time.monotonic()
+    rng = random.Random(arguments.seed)
+    started = time.monotonic()
     faults = (FAULTS * arguments.faults)[: arguments.faults]
     rng.shuffle(faults)
     with tempfile.TemporaryDirectory() as name:
-        write_inputs(folder := Path(name), arguments.deterministic)
+        folder = Path(name)
+        write_inputs(folder, arguments.deterministic)
         with local_cluster() as nodes:
             for _ in range(NODES):
                 nodes.add(CPUS)

@@ -1,4 +1,4 @@
-"""Remote workers on an emulated network with round trips of 100 ms, and a large pool by simulation."""
+"""Remote workers on an emulated network with round trips of 100 ms, and a simulated large pool."""
 
 import argparse
 import json
@@ -15,61 +15,65 @@ from networks import network
 
 import treadle
 from treadle.remote.broadcast import ancestors
-from treadle.remote.capacity import Demand, Machine, cheapest, price_of
+from treadle.remote.capacity import Demand, Machine, cheapest, price_of, total_speed
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from simulated_pool import Simulation
 
-PACED, MBIT = Path(__file__).with_name("paced.py"), 20
+PACED = Path(__file__).with_name("paced.py")
+MBIT = 20  # a second, on each host's link
 
 
-def paced(folder, role, workers, *, relays=True, **given):
-    """One coordinator and its workers, each on a host of its own."""
+def paced(folder, role, workers, *, relays=True, **arguments):
+    """Run a coordinator and its workers, each on a host of its own, and return what it measured."""
     with network() as net, tempfile.TemporaryDirectory(dir=folder) as homes:
 
-        def start(host, role, home, **given):
-            command = sys.executable, PACED, role, f"{homes}/{home}", json.dumps(given)
+        def start(host, role, home, **arguments):
+            command = sys.executable, PACED, role, f"{homes}/{home}", json.dumps(arguments)
             return net.start(host, *command, stdout=subprocess.PIPE)
 
         host, address = net.host(MBIT)
-        coordinator = start(host, role, "run", address=address, workers=len(workers), **given)
-        for number, own in enumerate(workers):
-            host, own_address = net.host(MBIT)
-            relay = f"{own_address}:7001" if relays else None
-            start(host, "worker", number, address=address, name=f"w{number}", relay=relay, **own)
-        return json.loads(coordinator.communicate(timeout=600)[0])
+        coordinator = start(host, role, "run", address=address, workers=len(workers), **arguments)
+        for number, settings in enumerate(workers):
+            host, worker_address = net.host(MBIT)
+            relay = f"{worker_address}:7001" if relays else None
+            name = f"w{number}"
+            start(host, "worker", number, address=address, name=name, relay=relay, **settings)
+        output, _ = coordinator.communicate(timeout=600)
+        return json.loads(output)
 
 
 def broadcast(folder):
-    """Of 16 MB, twice, since connections start cold."""
+    """Send 16 MB to all workers. That is done twice, since connections start cold."""
     for name, count, relays in (
         ("one receiver", 1, False),
         ("eight that relay", 8, True),
         ("eight from the origin", 8, False),
     ):
-        yield {
-            name: paced(
-                folder, "broadcaster", [{}] * count, relays=relays, megabytes=16, versions=2
-            )
-        }
+        workers = [{}] * count
+        measured = paced(folder, "broadcaster", workers, relays=relays, megabytes=16, versions=2)
+        yield {name: measured}
 
 
 def planned(demand, workers):
-    pool = [{"name": "w", "price": 0, "mbit": MBIT, "relay": True} | own for own in workers]
-    metrics = dict(
-        zip(
-            ("learner_seconds", "prompts_per_step", "staleness", "publish_every"),
-            demand,
-            strict=False,
-        )
-    )
+    """Return the plan for the nominal numbers alone."""
+    learner_seconds, rows, staleness, publish_every, megabits = demand
+    defaults = {"name": "w", "price": 0, "mbit": MBIT, "relay": True}
     return treadle.plan(
-        pool=pool, group_size=1, update_mb=demand[4] / 8, uplink_mbit=MBIT, **metrics
+        pool=[defaults | settings for settings in workers],
+        learner_seconds=learner_seconds,
+        prompts_per_step=rows,
+        group_size=1,
+        staleness=staleness,
+        publish_every=publish_every,
+        update_mb=megabits / 8,
+        uplink_mbit=MBIT,
     )
 
 
 def regimes(folder):
-    """The plan has only the nominal figures: seconds and rows a step, staleness, period, megabits; and speeds."""
+    """Set the learner's planned utilisation beside the measured one."""
+    # A demand is the learner's seconds, the rows, the staleness, the period and the megabits.
     for name, demand, speeds in (
         ("short of workers", (2, 16, 2, 1, 4), [0.5, 1, 1, 1.5]),
         ("short of bandwidth", (2, 16, 1, 1, 80), [3, 3, 4, 4]),
@@ -77,113 +81,95 @@ def regimes(folder):
     ):
         workers = [{"speed": speed} for speed in speeds]
         measured = paced(folder, "trainer", workers, demand=demand, steps=10, warm_up=4)
-        yield {
-            name: {
-                "planned": planned(demand, workers)["utilisation"],
-                "measured": measured["utilisation"],
-            }
-        }
+        plan = planned(demand, workers)
+        yield {name: {"planned": plan["utilisation"], "measured": measured["utilisation"]}}
 
 
 def cost(folder):
-    """12 rows a second where 8 are needed. Speeds are alike, and prices run from spot to on demand."""
-    prices, given = (
-        (0.4, 0.4, 0.5, 0.6, 0.9, 1.2, 2.0, 2.5),
-        {"demand": (4, 32, 2, 1, 4), "steps": 10, "warm_up": 4},
-    )
-    every = paced(
-        folder, "trainer", [{"speed": 1.5}] * len(prices), **given
-    )  # without a price, none is parked
-    yield {"every worker": every | {"cost_a_step": sum(prices) * every["step_seconds"] / 3600}}
-    yield {
-        "by cost": paced(
-            folder, "trainer", [{"speed": 1.5, "price": price} for price in prices], **given
-        )
-    }
+    """Offer 12 rows a second where 8 are needed, at prices that run from spot to on demand."""
+    prices = (0.4, 0.4, 0.5, 0.6, 0.9, 1.2, 2.0, 2.5)
+    arguments = {"demand": (4, 32, 2, 1, 4), "steps": 10, "warm_up": 4}
+
+    # Without a price, no worker is parked.
+    unpriced = [{"speed": 1.5}] * len(prices)
+    measured = paced(folder, "trainer", unpriced, **arguments)
+    measured["cost_a_step"] = sum(prices) * measured["step_seconds"] / 3600
+    yield {"every worker": measured}
+
+    priced = [{"speed": 1.5, "price": price} for price in prices]
+    yield {"by cost": paced(folder, "trainer", priced, **arguments)}
+
+
+def thousand_machines():
+    """Return workers for an 8B model, whose 16 GB change by 1% a step."""
+    rng = random.Random(0)
+    names = [str(number) for number in range(1000)]
+    # Each kind has its rows a second, its price and its Mbit/s.
+    kinds = [(0.02, 0.25, 100), (0.04, 0.4, 300), (0.08, 1.1, 500), (0.2, 3.0, 1000)]
+    machines = []
+    for name in names:
+        speed, price, mbit = rng.choice(kinds)
+        speed *= rng.uniform(0.8, 1.2)
+        price *= rng.uniform(0.6, 1.6)
+        # A download takes its size over the link, and a second for each relay on the way.
+        hops = max(len(ancestors(name, names, [], stripe)) for stripe in (0, 1))
+        machines.append(Machine(name, speed, price, delay=8 * 160 / mbit + hops))
+    return machines
 
 
 def thousand(_):
-    """An 8B model, whose 16 GB change by 1% a step. A download is its size over the link, plus a second a relay."""
-    rng, names = random.Random(0), list(map(str, range(1000)))
-    kinds = [
-        (0.02, 0.25, 100),
-        (0.04, 0.4, 300),
-        (0.08, 1.1, 500),
-        (0.2, 3.0, 1000),
-    ]  # rows a second, price, Mbit/s
-    machines = []
-    for name in names:
-        (speed, price, mbit), hops = (
-            rng.choice(kinds),
-            max(len(ancestors(name, names, [], own)) for own in (0, 1)),
-        )
-        delay = 8 * 160 / mbit + hops
-        machines.append(
-            Machine(name, speed * rng.uniform(0.8, 1.2), price * rng.uniform(0.6, 1.6), delay)
-        )
-    demand = Demand(60, 3500, 3)
+    """Simulate a thousand workers: all of them active, and only the cheapest that suffice."""
+    machines = thousand_machines()
+    demand = Demand(learner_seconds=60, rows=3500, staleness=3)
     chosen = cheapest(demand, machines, 0.1)
-    supply = sum(own.speed for own in machines) * demand.learner_seconds / demand.rows
     plan = {
         "workers": len(chosen),
         "step_seconds": demand.pace(chosen),
         "cost_a_step": price_of(chosen) / 60,
     }
-    yield {"supply": supply, "planned": plan}
-    for name, pool in (
-        ("every worker", [own._replace(price=0) for own in machines]),
-        ("by cost", machines),
-    ):
+    yield {"supply": total_speed(machines) * demand.learner_seconds / demand.rows, "planned": plan}
+
+    unpriced = [machine._replace(price=0) for machine in machines]
+    for name, pool in (("every worker", unpriced), ("by cost", machines)):
         run = Simulation(demand, pool, pause=5, spread=0.5).run(24)
         seconds, spent = run.metrics(12)
-        active = sum(worker.is_active for worker in run.dispatcher.present)
-        metrics = {
-            "step_seconds": seconds,
-            "cost_a_step": spent or price_of(machines) * seconds / 3600,
-        }
-        yield {name: metrics | {"workers": active, "dropped": run.dropped}}
+        if pool is unpriced:
+            spent = price_of(machines) * seconds / 3600
+        active = [worker for worker in run.dispatcher.present if worker.is_active]
+        metrics = {"step_seconds": seconds, "cost_a_step": spent}
+        yield {name: metrics | {"workers": len(active), "dropped": run.dropped}}
 
 
-def quickstart(folder, *given):
-    """The real model and commands, with two workers that relay, on links of 50 Mbit/s."""
+def quickstart(folder, *extra_flags):
+    """Train the real model with the real commands, on two workers that relay at 50 Mbit/s."""
     recipe = treadle.init("orders", f"{folder}/orders")
-    worker = (sys.executable, "-m", "treadle", "worker")
     started = time.monotonic()
     with network() as net:
         host, address = net.host(50)
-        flags = ("--listen", f"{address}:7000", "--plain-http", "--out", f"{folder}/run", *given)
-        train = (
-            sys.executable,
-            Path(__file__).with_name("bfloat16.py"),
-            "train",
-            recipe,
-            "--dtype",
-            "bfloat16",
-        )
-        coordinator, workers = net.start(host, *train, *flags, stdout=sys.stderr), []
-        for host, own in (net.host(50) for _ in range(2)):
-            flags = (
-                "--plain-http",
-                "--relay",
-                f"{own}:7001",
-                "--threads",
-                1,
-                "--cache",
-                f"{folder}/cache",
-            )
-            workers.append(
-                net.start(
-                    host, *worker, "--join", f"http://{address}:7000", *flags, stdout=sys.stderr
-                )
-            )
-        codes = [coordinator.wait(1800), *(own.wait(30) for own in workers)]
+        command = [sys.executable, Path(__file__).with_name("bfloat16.py"), "train", recipe]
+        command += ["--dtype", "bfloat16", "--listen", f"{address}:7000", "--plain-http"]
+        command += ["--out", f"{folder}/run", *extra_flags]
+        coordinator = net.start(host, *command, stdout=sys.stderr)
+
+        workers = []
+        for _ in range(2):
+            host, worker_address = net.host(50)
+            command = [sys.executable, "-m", "treadle", "worker"]
+            command += ["--join", f"http://{address}:7000", "--plain-http"]
+            command += ["--relay", f"{worker_address}:7001", "--threads", 1]
+            command += ["--cache", f"{folder}/cache"]
+            workers.append(net.start(host, *command, stdout=sys.stderr))
+        exit_codes = [coordinator.wait(1800), *(worker.wait(30) for worker in workers)]
+
     first, *lines = treadle.Run(Path(folder, "run")).metrics
-    summed = ("step_seconds", "learn_seconds", "verify_seconds", "sent_bytes")
-    yield {key: sum(line.get(key, 0) for line in lines) for key in summed} | {
+    totals = {}
+    for key in ("step_seconds", "learn_seconds", "verify_seconds", "sent_bytes"):
+        totals[key] = sum(line.get(key, 0) for line in lines)
+    yield totals | {
         "exact": [first["eval_reward/exact"], lines[-1]["eval_reward/exact"]],
         "verify_distance": max(line.get("verify_distance", 0) for line in lines),
         "seconds": round(time.monotonic() - started),
-        "exit_codes": codes,
+        "exit_codes": exit_codes,
     }
 
 
@@ -195,13 +181,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=MEASURES)
     parser.add_argument("--folder", help="keeps the quickstart's run")
-    os.environ |= {
-        "TREADLE_TOKEN": secrets.token_hex(),
-        "HF_HUB_OFFLINE": "1",
-    }  # the model must be cached
-    arguments, flags = (
-        parser.parse_known_args()
-    )  # the others are for the quickstart's run, such as --verify
+    # Any other flags are for the quickstart's run, such as --verify.
+    arguments, flags = parser.parse_known_args()
+    os.environ["TREADLE_TOKEN"] = secrets.token_hex()
+    # The model must be cached.
+    os.environ["HF_HUB_OFFLINE"] = "1"
     for measure in arguments.measures:
         with tempfile.TemporaryDirectory() as scratch:
             for line in MEASURES[measure](arguments.folder or scratch, *flags):
