@@ -31,6 +31,7 @@ from treadle.domains.language.build import ModelPlan
 from treadle.launch.remote import build_worker, setup
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.metrics import reporting
+from treadle.lm.metrics.records import records
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.settings import PolicySettings
@@ -476,8 +477,8 @@ def test_a_payload_that_passes_its_checks_can_be_trained_on_and_logged():
         json.dumps(
             [learner.update([checked], 1).metrics, reporting.metrics([checked])], allow_nan=False
         )
-        records = reporting.records(lambda _: Detokenizer(str, 0), [checked], 1)
-        json.dumps([record.detail for record in records], allow_nan=False)
+        logged = records(lambda _: Detokenizer(str, 0), [checked], 1)
+        json.dumps([record.detail for record in logged], allow_nan=False)
     assert 50 < passed < 500
 
 

@@ -17,7 +17,9 @@ import torch
 import zstandard
 
 import treadle
+from treadle.config.recipe import LanguageRecipe
 from treadle.errors import RunFailed, UserError
+from treadle.experimental.swarm_exchange import Exchange, News, Since
 from treadle.launch.placement.remote_workers import join_command
 from treadle.remote import downloader, tokens
 from treadle.remote.blocks import MAX_BLOCK_BYTES, BlockStore
@@ -35,14 +37,11 @@ from treadle.remote.protocol import (
     JoinRequest,
     LeaveRequest,
     Message,
-    News,
-    Since,
     encode,
 )
 from treadle.remote.relay import RelayServer
 from treadle.remote.retry import retry_while_unreachable
 from treadle.remote.settings import RemoteRunSettings
-from treadle.remote.swarm import Exchange
 from treadle.runtime.groups import TRAIN, Lease, Work
 from treadle.runtime.transfer.publisher import Publisher
 
@@ -126,8 +125,8 @@ def test_a_worker_of_another_version_is_told_both_and_a_peer_needs_only_the_prot
     outcome = nullcontext()
     if key == "protocol":
         outcome = pytest.raises(UserError, match=f"protocol {PROTOCOL}")
-    with closing(Exchange(RemoteRunSettings(share_at="127.0.0.1:0"), pytest.fail)) as exchange:
-        peer = Link(exchange._service.url, "peer", tokens.token_for("", "secret"))
+    with closing(Exchange(LanguageRecipe(share_at="127.0.0.1:0"), pytest.fail)) as exchange:
+        peer = Link(exchange.service.url, "peer", tokens.token_for("", "secret"))
         with closing(peer), outcome:
             assert peer.call("groups", Since(), News).groups == []
 

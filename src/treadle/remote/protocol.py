@@ -16,7 +16,7 @@ from importlib.metadata import version
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import zstandard
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from treadle.remote.settings import MAX_PORT, Price
 from treadle.runtime.groups import Work
@@ -142,11 +142,11 @@ class Heartbeat(Message):
 
     session: str
     # The id of the newest offer that the worker has heard of.
-    seen_offer: int | None = Field(None, validation_alias=AliasChoices("seen_offer", "seen"))
+    seen_offer: int | None = None
     # The id of the offer whose weights it samples with.
     loaded_offer: int | None = None
     # The attempts that it knows of.
-    attempt_ids: list[int] = Field([], validation_alias=AliasChoices("attempt_ids", "tickets"))
+    attempt_ids: list[int] = []
     # The payloads of finished attempts, by id.
     results: dict[int, Any] = {}
 
@@ -195,27 +195,3 @@ class BlockListing(Message):
     blobs: dict[Digest, list[BlockInfo]]
     # For each stripe, the relays to ask in turn. The coordinator comes after them.
     relays: list[list[RelayAddress]]
-
-
-class Reply(Message):
-    text: str
-    is_finished: bool
-    tokens: list[Annotated[int, Field(ge=0)]]
-    logprobs: list[Annotated[float, Field(ge=-1e4, le=0)]]
-
-
-class Shared(Message):
-    """A group, as the other runs of a swarm get it."""
-
-    prompt: Digest
-    vocabulary: Digest
-    replies: list[Reply] = Field(min_length=2, max_length=1024)
-
-
-class Since(Message):
-    serial: int = 0
-
-
-class News(Message):
-    serial: int
-    groups: list[Shared]

@@ -67,12 +67,6 @@ class RemoteRunSettings(Settings):
     publish_every: int = Field(1, ge=1)
     """Steps between the versions that workers get; at most `staleness` + 1."""
     remote: RemoteSettings = Field(default_factory=RemoteSettings)
-    share_at: Address | None = None
-    """HOST:PORT at which other runs of a swarm can fetch this one's replies."""
-    peers: Annotated[list[str], CommaSeparated] = []
-    """The URLs of other runs, whose replies to the same prompts are scored here and trained on."""
-    foreign_share: float = Field(0.5, gt=0, lt=1)
-    """The most of a step's rows that come from `peers`."""
     tls_cert: Annotated[str | None, PathOrValue] = None
     """The certificate for `listen` and `share_at`, as a PEM file."""
     tls_key: Annotated[str | None, PathOrValue] = None
