@@ -148,7 +148,7 @@ class AdvantageEstimator:
     def _turn_advantages(self, episodes: list[Trajectory]) -> list[list[float]]:
         """Return [episodes, turns]: what replies' own rewards add to one group's advantages."""
         rewards = self._turn_rewards(episodes)
-        if self._credit.turns == "sum":
+        if self._credit.turns == "sum" or rewards.isnan().all():
             return torch.zeros_like(rewards).tolist()
         advantages = turn_advantages(rewards, self._credit.turn_discount)
         return (self._credit.turn_weight * advantages).tolist()

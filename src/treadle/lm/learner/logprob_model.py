@@ -1,7 +1,7 @@
 """Wraps a transformers model, so that it takes a pack and gives its tokens' log-probabilities."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, nullcontext, contextmanager
 from functools import partial
 from typing import Any
 
@@ -121,5 +121,7 @@ class LogprobModel(nn.Module):
         return {"input_ids": to_device(np.array([pack.tokens]), self.device), "use_cache": False}
 
     def _image_features(self, pack: Pack) -> AbstractContextManager[None]:
+        if self.parity.image_encoder is None:
+            return nullcontext()
         images = (image for call in pack.calls for image in call.images)
         return inject_image_features(self.parity.image_encoder, self.model, pack.tokens, images, {})

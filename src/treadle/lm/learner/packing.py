@@ -88,8 +88,7 @@ def pack_calls(calls: Iterable[Call], budget: int, *, branching: bool) -> list[P
 
     Without `branching` each pack is a plain row, which calls share only if one continues the other.
     """
-    # What the model reads for each call. Equal tokens differ here if they went to other experts.
-    calls_with_inputs = [(call, routed_inputs(call)) for call in calls]
+    calls_with_inputs = [(call, _inputs_of(call)) for call in calls]
     packs: list[Pack] = []
     previous_inputs = np.empty(0, np.int64)
     # The index in the pack of each token that the latest call read.
@@ -110,6 +109,13 @@ def pack_calls(calls: Iterable[Call], budget: int, *, branching: bool) -> list[P
         path = _append_call(packs[-1], call, shared_path=path[:shared])
         previous_inputs = inputs
     return packs
+
+
+def _inputs_of(call: Call) -> list[int]:
+    """Return what the model reads in a call. Equal tokens differ if they went to other experts."""
+    if call.routes:
+        return routed_inputs(call)
+    return call.context + call.tokens[:-1]
 
 
 def _sort_key(call_with_inputs: tuple[Call, list[int]]) -> tuple[float, list[int]]:

@@ -47,11 +47,9 @@ def identities(tokens: list[int], routes: np.ndarray) -> list[int]:
 
 
 def routed_inputs(call: Call) -> list[int]:
-    """Return the `identities` of the tokens that the model read in a call."""
+    """Return the `identities` of the tokens that the model read in a call with routes."""
     tokens = call.context + call.tokens[:-1]
     data = np.frombuffer(base64.b64decode(call.routes), np.uint8)
-    if not len(data):
-        return tokens
     bytes_per_token = len(data) // len(tokens)
     return identities(tokens, np.resize(data, (len(tokens), bytes_per_token)))
 

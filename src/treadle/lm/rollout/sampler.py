@@ -199,11 +199,13 @@ class CallTranslator:
         max_tokens = min(self._settings.max_tokens, room)
         if chat.max_tokens is not None:
             max_tokens = min(max_tokens, chat.max_tokens)
-        constraint = self._grammars.constraint(chat)
-        if constraint and not self._constrains:
-            raise BadRequest(
-                "tool_choice and response_format are enforced only with --engine builtin"
-            )
+        constraint = None
+        if chat.must_call or chat.json_schema is not None:
+            constraint = self._grammars.constraint(chat)
+            if not self._constrains:
+                raise BadRequest(
+                    "tool_choice and response_format are enforced only with --engine builtin"
+                )
         seed = recorder.admit()
         request = Request(
             prompt.tokens,
@@ -221,6 +223,9 @@ class CallTranslator:
         """Record a finished generation for the learner, and give the episode its reply."""
         assert generation.end_reason
         recorder = call.recorder
+        routes = ""
+        if len(generation.routes):
+            routes = encode_routes(generation.routes)
         recorded = Call(
             context=call.prompt.tokens,
             tokens=generation.tokens,
@@ -228,7 +233,7 @@ class CallTranslator:
             versions=generation.versions,
             end_reason=generation.end_reason,
             forced=generation.forced,
-            routes=encode_routes(generation.routes),
+            routes=routes,
             temperature=call.request.sampling.temperature,
             images=call.prompt.images,
             seed=str(call.request.seed),
