@@ -5,7 +5,7 @@ A version of the run holds the tensors of all its policies, each named `POLICY/T
 
 import random
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -83,6 +83,8 @@ class MultiPolicySampler:
     samplers: OnDemand[Sampler]
     settings: Mapping[str, PolicySettings]
     policy_of: Callable[[str], str]  # given a role
+    # The policies whose samplers have weights. Others were made on demand since the last refresh.
+    _refreshed: set[str] = field(default_factory=set, init=False)
 
     @property
     def busy(self) -> bool:
@@ -111,20 +113,22 @@ class MultiPolicySampler:
             # Episodes that are compared with each other meet the same opponent.
             rng = random.Random(f"{recorder.group_seed}/{name}")
             name = rng.choice(past_names(name, settings))
-        if name not in self.samplers:
-            self.samplers.load(name).refresh_weights()
         self.samplers[name].ask(recorder, chat, on_reply)
 
     def refresh_weights(self) -> None:
         """Load each policy's newest weights."""
         for sampler in self.samplers.values():
             sampler.refresh_weights()
+        self._refreshed.update(self.samplers)
 
     def step(self) -> None:
         """Let each policy that has calls take one step."""
         # A reply may lead to a call for another policy. That one waits for the next step.
-        busy_samplers = [sampler for sampler in self.samplers.values() if sampler.busy]
-        for sampler in busy_samplers:
+        busy_samplers = {name: sampler for name, sampler in self.samplers.items() if sampler.busy}
+        for name, sampler in busy_samplers.items():
+            if name not in self._refreshed:
+                sampler.refresh_weights()
+                self._refreshed.add(name)
             sampler.step()
 
     def stop(self, recorder: Recorder) -> int:
