@@ -1,7 +1,7 @@
 """Wraps a transformers model, so that it takes a pack and gives its tokens' log-probabilities."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 

@@ -4,12 +4,12 @@ An `await` gives way to the other episodes, so the engine generates all their re
 """
 
 from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from treadle.lm.rollout.coroutines import Pending, run
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.replies import assistant_message, conversation
-from treadle.lm.rollout.router import Job, RequestRouter
+from treadle.lm.rollout.router import Job, Pending, RequestRouter, run
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.calls import with_calls
 from treadle.tasks.data.examples import Example
@@ -40,19 +40,21 @@ async def task_episode(
     """Run the user's task, and answer its calls to the model until it returns a reward."""
     assert request.scorer.task is not None
     job = router.start_job(recorder, request.scorer.task, request)
-    while True:
-        event = await job.next_event
-        match event:
-            case Chat():
-                # A task may make several calls at once, so each gets a coroutine of its own.
-                run(_answer_call(router, recorder, event))
-            case Restarted():
-                router.sampler.stop(recorder)
-                recorder.restart()
-            case Done():
-                # The task no longer waits for any call that is still being generated.
-                router.sampler.stop(recorder)
-                return _result_of(event, index=0)
+    with ExitStack() as open_calls:
+        while True:
+            event = await job.next_event
+            match event:
+                case Chat():
+                    # A task may make several calls at once, so each gets a coroutine of its own.
+                    answer = _answer_call(router, recorder, event)
+                    run(open_calls.enter_context(closing(answer)))
+                case Restarted():
+                    router.sampler.stop(recorder)
+                    recorder.restart()
+                case Done():
+                    # The task no longer waits for any call that is still being generated.
+                    router.sampler.stop(recorder)
+                    return _result_of(event, index=0)
 
 
 async def probe_episode(router: RequestRouter, recorder: Recorder, role: str) -> Score:

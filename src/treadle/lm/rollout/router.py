@@ -1,15 +1,61 @@
-"""Connects episodes with the two things that they wait for: the sampler, and the user's code."""
+"""Connects episodes with the two things that they wait for: the sampler, and the user's code.
+
+Episodes are coroutines, and run without an event loop. One runs until it awaits a `Pending` that
+has no value, and goes on inside the call that gives it one. So nothing depends on threads or
+timing, and a worker can run in a program that has an asyncio loop of its own, such as a notebook.
+"""
 
 import itertools
+from collections.abc import Coroutine, Generator
+from typing import Any, Generic, TypeVar
 
 from treadle.errors import BadRequest, LimitReached
-from treadle.lm.rollout.coroutines import Pending
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.sampler import Sampler
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.processes.protocol import Cancel, Done, Event, Outcome, Start, TaskRequest
 from treadle.tasks.rewards.calling import RewardRequest
 from treadle.tasks.scoring import UserCode
+
+T = TypeVar("T")
+
+
+class Pending(Generic[T]):
+    """A value that will arrive later. Any number of coroutines can await it."""
+
+    def __init__(self) -> None:
+        self._has_value = False
+        self._value: T
+        self._waiting: list[Coroutine[Any, None, None]] = []
+
+    def resolve(self, value: T) -> None:
+        """Set the value, and run each coroutine that awaits it until that has to wait again."""
+        self._value = value
+        self._has_value = True
+        while self._waiting:
+            run(self._waiting.pop(0))
+
+    def __await__(self) -> Generator["Pending[T]", None, T]:
+        if not self._has_value:
+            yield self
+        return self._value
+
+    def add_waiter(self, coroutine: Coroutine[Any, None, None]) -> None:
+        """Remember a coroutine that has stopped at this value."""
+        self._waiting.append(coroutine)
+
+
+def run(coroutine: Coroutine[Any, None, None]) -> None:
+    """Run a coroutine until it ends or has to wait.
+
+    To cancel it, see that its `Pending` is never resolved, and close it. The two refer to each
+    other, so they would otherwise stay in memory until the garbage collector runs.
+    """
+    try:
+        awaited = coroutine.send(None)
+    except StopIteration:
+        return
+    awaited.add_waiter(coroutine)
 
 
 class Job:

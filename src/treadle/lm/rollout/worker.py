@@ -1,16 +1,16 @@
 """The language-model worker: it starts an episode for each sample of a row, and returns groups."""
 
 import itertools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.rollout.chains import chain_episode
-from treadle.lm.rollout.coroutines import run
 from treadle.lm.rollout.episodes import GroupRewards, probe_episode, reward_episode, task_episode
 from treadle.lm.rollout.extras import SPEC_EXTRAS
 from treadle.lm.rollout.recorder import Recorder
-from treadle.lm.rollout.router import RequestRouter
+from treadle.lm.rollout.router import RequestRouter, run
 from treadle.lm.rollout.sampler import Sampler
 from treadle.lm.rollout.specs import EpisodeSetup, EpisodeSpec, GroupSpec
 from treadle.lm.settings import EvalSettings
@@ -77,6 +77,7 @@ class LanguageWorker:
         self._router = RequestRouter(sampler, code)
         # Each lease that is being rolled out, with a recorder for each of its episodes.
         self._open: dict[Lease, list[Recorder]] = {}
+        self._coroutines: dict[Lease, list[Coroutine[Any, None, None]]] = {}
         self._ended: list[Group] = []
 
     def start(self, lease: Lease) -> None:
@@ -95,8 +96,12 @@ class LanguageWorker:
         recorders = list(setups)
         self._open[lease] = recorders
         episodes = self._episodes(lease, spec, setups)
-        for recorder, episode in zip(recorders, episodes, strict=True):
-            run(_record_score(recorder, episode))
+        self._coroutines[lease] = [
+            _record_score(recorder, episode)
+            for recorder, episode in zip(recorders, episodes, strict=True)
+        ]
+        for coroutine in self._coroutines[lease]:
+            run(coroutine)
 
     def poll(self) -> list[Group]:
         """Generate a token for each episode, and return the groups whose episodes all ended."""
@@ -104,6 +109,7 @@ class LanguageWorker:
         for lease, recorders in list(self._open.items()):
             if all(recorder.done for recorder in recorders):
                 del self._open[lease]
+                del self._coroutines[lease]
                 trajectories = [recorder.trajectory for recorder in recorders]
                 self._ended.append(group_of(lease, trajectories))
         ended = self._ended
@@ -123,6 +129,8 @@ class LanguageWorker:
         if recorders is None:
             return
         unfinished_tokens = sum(self._router.cancel(recorder) for recorder in recorders)
+        for coroutine in self._coroutines.pop(lease):
+            coroutine.close()
         for recorder in recorders:
             if not recorder.done:
                 recorder.finish(Failure(reason, WHY_ABORTED[reason]))
