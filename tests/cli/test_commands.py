@@ -112,7 +112,7 @@ def test_bad_input_exits_with_2_before_the_weights_load(
         ),
         ("[lora]\nlr = 0.1", "There is no setting 'lora.lr'. Did you mean 'lr'?"),
         ("steps = 1\nmodel = x", "line 2"),
-        ("[treadle]\nformat = 2", "Upgrade Treadle"),
+        ("[treadle]\nformat = 3", "Upgrade Treadle"),
     ],
 )
 def test_bad_recipes(text, message, capsys):

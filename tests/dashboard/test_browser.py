@@ -88,7 +88,7 @@ def runs(tmp_path_factory, byte_model):
     log = {"obs": [[0.0], [1.0], [2.0]], "action": [3, 5, 3]}
     treadle.train(data=log, algorithm="bc", steps=2, updates_per_step=7, out=root / "offline")
     shutil.copytree(root / "offline", root / "newer")
-    (root / "newer/recipe.toml").write_text("[treadle]\nformat = 2")
+    (root / "newer/recipe.toml").write_text("[treadle]\nformat = 3")
     RunFolder(root / "language0").warnings.append({"step": 6, "message": HOSTILE})
     return root
 

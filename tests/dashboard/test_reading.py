@@ -111,7 +111,7 @@ def test_a_damaged_line_is_left_out_and_counted(client, damage):
 
 def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
     write_run("a"), write_run("empty", 0)
-    write_run("newer").recipe.write_text("[treadle]\nformat = 2")
+    write_run("newer").recipe.write_text("[treadle]\nformat = 3")
     write_run("no-recipe").recipe.write_bytes(b"\xff=")
     write_run("no-database").episodes.path.write_bytes(b"rubbish" * 1000)
     listed = {run["name"]: run for run in client.ask("runs")}

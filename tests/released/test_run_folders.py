@@ -110,12 +110,12 @@ def test_it_resumes_from_all_that_it_had_learned(name):
 def test_a_newer_format_is_refused_and_left_alone(name, command, capsys):
     """It need have none of the files that this one has."""
     recipe = Path("runs", name, "recipe.toml")
-    recipe.write_text(recipe.read_text().replace("format = 1", "format = 2"))
+    recipe.write_text(recipe.read_text().replace("format = 1", "format = 3"))
     recipe.with_name("checkpoints").rename(recipe.with_name("saves"))
     before = contents(".")
     assert main(command.replace("RUN", str(recipe.parent)).split()) == 2
     assert (
-        "in format 2, and this version reads format 1. Upgrade Treadle." in capsys.readouterr().err
+        "in format 3, and this version reads format 2. Upgrade Treadle." in capsys.readouterr().err
     )
     assert {
         path: data for path, data in contents(".").items() if "__pycache__" not in path.parts
