@@ -1,4 +1,4 @@
-"""Follows each page as its reader would, in order, with tiny models and runs that are cut to a few steps."""
+"""Follows each page as its reader would, with tiny models and runs of a few steps."""
 
 import json
 import os
@@ -29,6 +29,8 @@ from treadle.config.recipe import ControlRecipe
 from treadle.control.settings import OFFLINE
 from treadle.launch import training
 from treadle.launch.conflicts import check_run_settings
+
+pytestmark = pytest.mark.slow
 
 INSTALLING = ("pip", "make", "source", "openssl")
 # These need other machines or programs, so only their settings are checked.
@@ -62,7 +64,11 @@ def shortened(recipe):
     small = {"steps": steps if steps < 5 else 2 + steps // 40}  # a longer run stays longer
     if isinstance(recipe, ControlRecipe):
         small |= {"env_steps": None, "eval_episodes": 1, "hidden": [8]}
-        small |= {"rollout_steps": 8} if recipe.env and recipe.algorithm not in OFFLINE else {}
+        if recipe.algorithm in OFFLINE:
+            # This also shortens the cloning that comes before step 1.
+            small["updates_per_step"] = 2
+        else:
+            small["rollout_steps"] = 8
     else:
         small |= {
             "epochs": None,
@@ -72,7 +78,8 @@ def shortened(recipe):
             "dtype": "float32",
         }
         small |= {"processes": 1, "processor_kwargs": {}}
-        small |= {"eval_data": "seeds:4"} if recipe.eval_data == "seeds:100" else {}
+        if recipe.eval_data == "seeds:100":
+            small["eval_data"] = "seeds:4"
     return recipe.model_copy(update=small)
 
 
@@ -98,11 +105,8 @@ class Reader(ExitStack):
         text = re.sub(
             rf"(?<=127.0.0.1:)({'|'.join(self.ports)})", lambda port: self.ports[port[0]], text
         )
-        if language not in (
-            "",
-            "csv",
-            "yaml",
-        ):  # output, files of the project, and a manifest for Kubernetes
+        # The others are output, files of the project, and a manifest for Kubernetes.
+        if language not in ("", "csv", "yaml"):
             getattr(self, language)(text)
 
     def sh(self, text):
@@ -201,7 +205,7 @@ def files(tmp_path_factory):
     ids=lambda page: page.name,
 )
 def test_what_a_page_shows_works(page, files, monkeypatch):
-    """And no episode of any of its runs fails."""
+    """No episode of any of the page's runs may fail either."""
     shutil.copytree(files, ".", dirs_exist_ok=True)
     home = Path.cwd()
     monkeypatch.setattr(
@@ -214,6 +218,6 @@ def test_what_a_page_shows_works(page, files, monkeypatch):
         for language, text in blocks(page):
             reader.follow(language, text)
     for run in (treadle.Run(path.parent) for path in home.rglob("metrics.jsonl")):
-        assert not any(line.get("excluded") or line.get("eval_excluded") for line in run.metrics), (
-            run.warnings
-        )
+        for line in run.metrics:
+            assert not line.get("excluded"), run.warnings
+            assert not line.get("eval_excluded"), run.warnings

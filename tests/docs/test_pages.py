@@ -3,14 +3,13 @@
 import re
 
 import pytest
-from docs.manual import PAGES, ROOT
+from docs.manual import PAGES, ROOT, prose
 
 
 def anchors(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
     return {
         re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
-        for title in re.findall(r"^#+ (.*)", prose, re.M)
+        for title in re.findall(r"^#+ (.*)", prose(page), re.M)
     }
 
 
@@ -18,7 +17,9 @@ def anchors(page):
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / name if name else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
+        assert target.exists(), name
+        if anchor:
+            assert anchor in anchors(target), (name, anchor)
 
 
 def test_the_readme_lists_every_page():
