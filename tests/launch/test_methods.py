@@ -15,6 +15,8 @@ from treadle.config.files import load_recipes
 from treadle.lm.presets import PRESETS
 from treadle.lm.strategies.tables import TABLES
 
+pytestmark = pytest.mark.slow
+
 REINFORCING = [name for name in PRESETS if name not in ("sft", "distill")]
 ROWS = [
     {
@@ -56,7 +58,8 @@ def test_a_student_comes_to_answer_like_its_teacher_without_any_reward(settings)
     )
     last = "".join(episode["completion"] for episode in episodes("run")[-32:])
     assert fmean(map(str.isdigit, last)) > 0.7 < teacher.metrics[-1]["reward"]
-    assert run.metrics[-1]["kl"] < run.metrics[0]["kl"] / 3 and not warned(run, "nothing to learn")
+    assert run.metrics[-1]["kl"] < run.metrics[0]["kl"] / 3
+    assert not warned(run, "nothing to learn")
 
 
 def random_recipe(seed):
@@ -141,12 +144,15 @@ def test_help_is_part_of_the_trained_context_and_rewards_see_the_rows_own_prompt
     settings |= {"model": byte_model, "reward": reward, "sampling": strategy, "steps": 1}
     (line,) = treadle.train(**settings).metrics
     hinted, *_, plain = episodes("run")[:4]
-    assert text_of(settings, hinted["calls"][0]["context"]).endswith(ending) and hinted["hinted"]
+    assert text_of(settings, hinted["calls"][0]["context"]).endswith(ending)
+    assert hinted["hinted"]
     assert "1" not in text_of(settings, plain["calls"][0]["context"])
     assert line["reward"] == pytest.approx(
         fmean(own["reward"] for own in episodes("run") if not own["hinted"])
     )
-    assert line["logprob_gap"] < 1e-5 and line["hinted"] and not line["excluded"]
+    assert line["logprob_gap"] < 1e-5
+    assert line["hinted"]
+    assert not line["excluded"]
 
 
 def test_a_task_finds_the_faded_rubric_in_its_row(settings):
@@ -176,10 +182,8 @@ def test_a_chain_gives_credit_for_the_answers_before_the_first_wrong_one(setting
     chained = [own for own in episodes("run") if own["step"] == 2]
     for own in chained:
         questions, answers = ([m["content"] for m in own["messages"][first::2]] for first in (0, 1))
-        assert (
-            questions[0].endswith("a digit?")
-            and len(own["calls"]) == len(answers) == 2 - len(answers[0]) % 2
-        )
+        assert questions[0].endswith("a digit?")
+        assert len(own["calls"]) == len(answers) == 2 - len(answers[0]) % 2
         assert own["reward"] == (0 if len(answers) == 1 else 0.5 + 0.5 * (len(answers[1]) % 2))
     assert {own["reward"] for own in chained} == {0, 0.5, 1}
 
@@ -193,11 +197,9 @@ def test_calls_from_older_weights_have_those_weights_log_probabilities_and_count
         run.metrics[2],
     )
     older = [own for own in episodes("run") if own["origin"] == "older" and own["step"] == 3]
-    assert (
-        0 < len(older) == third["replayed"] < 10
-        and third["logprob_drift"] > 0.01
-        and not third["staleness_max"]
-    )
+    assert 0 < len(older) == third["replayed"] < 10
+    assert third["logprob_drift"] > 0.01
+    assert not third["staleness_max"]
     for call in (own["calls"][0] for own in older):
         expected = tiny.stock_logprobs(stock, call["context"], call["tokens"])
         assert expected.tolist() == pytest.approx(call["logprobs"], abs=1e-4)

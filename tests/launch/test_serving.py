@@ -17,6 +17,8 @@ from runs import same_weights
 import treadle
 from treadle.runtime.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 RUN = treadle.Run(Path("run"))
 
 
@@ -131,13 +133,13 @@ def test_it_learns_from_rewards_also_for_replies_from_before_a_kill(model_folder
         assert [client.reward(old[0][0], reward) for reward in (1, 1, 0)] == [200, 200, 409]
         assert client.reward("x", 1) == 404
         assert eventually(lambda: RunFolder(RUN.path).steps_saved() == 12)
-    assert sum(shares[-3:]) > sum(shares[:3]) + 0.5 and RUN.metrics[0]["logprob_gap"] < 1e-4
+    assert sum(shares[-3:]) > sum(shares[:3]) + 0.5
+    assert RUN.metrics[0]["logprob_gap"] < 1e-4
     with server(*flags, "--steps", "13") as client:
         assert {client.reward(identity, 0) for identity, _ in old[1:]} == {200}
         assert client.process.wait(60) == 0
-    assert [line["step"] for line in RUN.metrics] == list(range(1, 14)) and RUN.metrics[-1][
-        "reward"
-    ] == 1 / 16
+    assert [line["step"] for line in RUN.metrics] == list(range(1, 14))
+    assert RUN.metrics[-1]["reward"] == 1 / 16
     assert RUN.metrics[-1]["logprob_gap"] < 1e-4
     with pytest.raises(treadle.UserError, match="treadle serve command again"):
         treadle.resume("run")
@@ -173,12 +175,12 @@ def test_a_version_that_fails_the_held_out_rows_is_undone_and_no_traffic_is_kept
         client.reward(client.ask()[0], 1)
         client.process.terminate()
         assert client.process.wait(60) == 143
-    assert [line["promoted"] for line in RUN.metrics] == [1, 0, 0] and all(
-        line["grad_norm"] for line in RUN.metrics
-    )
+    assert [line["promoted"] for line in RUN.metrics] == [1, 0, 0]
+    assert all(line["grad_norm"] for line in RUN.metrics)
     assert same_weights("first", "run")
     stored = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
-    assert b"private words" not in stored and not Path("run/traffic.db").exists()
+    assert b"private words" not in stored
+    assert not Path("run/traffic.db").exists()
 
 
 @pytest.mark.parametrize(

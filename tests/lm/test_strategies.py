@@ -108,14 +108,16 @@ def test_dots_finds_the_middling_kind_among_rows_that_it_has_never_tried():
     ]
     run = Run(rows, select="dots", per_step=8)
     before, later = run.chosen(6, "n"), run.chosen(5, "n")
-    assert fmean(kind == "find" for kind, _ in later) > 0.8 and len(set(later) - set(before)) > 30
+    assert fmean(kind == "find" for kind, _ in later) > 0.8
+    assert len(set(later) - set(before)) > 30
 
 
 def test_hard_focus_returns_to_the_hardest_and_still_tries_new_rows():
     run = Run([{"rate": n % 5 / 4, "n": n} for n in range(200)], select="hard_focus")
     visits = Counter(run.chosen(40, "n"))
     repeats = [n % 5 for n, count in visits.items() for _ in range(count - 1)]
-    assert len(repeats) > 60 and fmean(rate < 2 for rate in repeats) > 0.8
+    assert len(repeats) > 60
+    assert fmean(rate < 2 for rate in repeats) > 0.8
     assert 60 < len(visits) < 110
 
 
@@ -126,8 +128,10 @@ def test_solved_rows_never_return_and_the_others_take_turns():
 
 def test_a_selector_that_leaves_no_row_ends_the_run_or_is_refused():
     run = Run([{"rate": 1}] * 4, select="drop_solved")
-    assert run.step().groups and not run.step().groups
-    assert len(run.warnings) == 1 and "drop_solved" in run.warnings[0]
+    assert run.step().groups
+    assert not run.step().groups
+    assert len(run.warnings) == 1
+    assert "drop_solved" in run.warnings[0]
     with pytest.raises(RunFailed, match=r"select \(lambda\) gives every row a weight of 0"):
         Run([{}] * 4, select=[lambda visits: visits]).step()
 
@@ -153,7 +157,8 @@ LEVELS = [
 
 def test_rlve_rises_while_the_top_level_is_mastered_and_keeps_a_window_below_it():
     run = Run(LEVELS, select="rlve")
-    assert run.chosen(2, "level") == [0] * 8 and set(run.chosen(1, "level")) <= {0, 1}
+    assert run.chosen(2, "level") == [0] * 8
+    assert set(run.chosen(1, "level")) <= {0, 1}
     run.chosen(40, "level")
     assert set(run.chosen(20, "level")) == {1, 2, 3, 4}
 
@@ -161,7 +166,9 @@ def test_rlve_rises_while_the_top_level_is_mastered_and_keeps_a_window_below_it(
 def test_scaler_settles_where_half_pass():
     run = Run(LEVELS, select="scaler")
     first, second, third = (run.chosen(1, "level") for _ in range(3))
-    assert first == [0] * 4 and set(second) <= {0, 1} and third == [1] * 4
+    assert first == [0] * 4
+    assert set(second) <= {0, 1}
+    assert third == [1] * 4
     run.chosen(30, "level")
     assert Counter(run.chosen(10, "level"))[4] > 34
 
@@ -247,7 +254,8 @@ def test_a_recalled_lease_gets_no_further_stage():
     worker = run.rollouts.worker
     worker.start(lease)
     worker.abort(lease, STALE)  # too late for its first stage
-    assert len(worker.poll()) == 1 and not run.started
+    assert len(worker.poll()) == 1
+    assert not run.started
 
 
 @pytest.mark.parametrize(
@@ -300,12 +308,13 @@ def test_only_rows_that_mostly_fail_are_asked_as_a_chain():
 def test_dynamic_sampling_refills_and_gives_up_in_time():
     batch = Run([{"rate": rate} for rate in (0, 0.5, 1)] * 8, keep="dynamic,overlong").step()
     assert [group.lease.work.row % 3 for group in batch.groups] == [1] * 4
-    assert batch.dropped and {group.dropped for group in batch.dropped} == {FILTERED}
+    assert batch.dropped
+    assert {group.dropped for group in batch.dropped} == {FILTERED}
     run = Run([{"rate": 0}] * 99, keep="dynamic")
     for batch in (run.step(), run.step()):
-        assert (
-            len(batch.dropped) == 12 and len(batch.groups) == 4 and not any(map(kept, batch.groups))
-        )
+        assert len(batch.dropped) == 12
+        assert len(batch.groups) == 4
+        assert not any(map(kept, batch.groups))
 
 
 @pytest.mark.parametrize(
@@ -340,7 +349,8 @@ def test_half_of_a_batch_repeats_informative_groups():
     run = Run([{"rate": 0.5 * (n % 4 > 0)} for n in range(40)], reuse="replay")
     first = {group.lease.work.row for group in run.step().groups if group.lease.work.row % 4}
     again = [group for group in run.step().groups if group.payload[0].origin == Origin.REPLAYED]
-    assert len(again) == len(run.specs) == 2 and {group.lease.work.row for group in again} <= first
+    assert len(again) == len(run.specs) == 2
+    assert {group.lease.work.row for group in again} <= first
     assert all(
         own.calls[0].logprobs == [-1] and group.oldest_version == 1
         for group in again

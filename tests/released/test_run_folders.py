@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 import treadle
 from treadle.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).with_name("format-1")
 ANSWERS = json.loads((FORMAT_1 / "answers.json").read_text())
 METRICS = {
@@ -44,7 +46,8 @@ def test_it_opens(name):
         1,
         2,
         3,
-    ] and "Trained 3 steps" in run.summary()
+    ]
+    assert "Trained 3 steps" in run.summary()
     assert treadle.report(run, "report.html").exists()
     if name != "team":  # whose models are exported one by one
         assert treadle.export(run, "exported", adapter=name in ("adapter", "stages")).exists()
@@ -66,7 +69,8 @@ def test_it_resumes_from_all_that_it_had_learned(name):
     before = treadle.Run(FORMAT_1 / "runs" / name)
     shutil.rmtree(f"runs/{name}/model")
     run = treadle.resume(f"runs/{name}", steps=5, lr=1e-9)
-    assert run.metrics[:4] == before.metrics and [line["step"] for line in run.metrics[4:]] == [
+    assert run.metrics[:4] == before.metrics
+    assert [line["step"] for line in run.metrics[4:]] == [
         4,
         5,
     ]
@@ -86,7 +90,8 @@ def test_it_resumes_from_all_that_it_had_learned(name):
         for folder in (before.model_path, run.model_path)
     )
     learned = [key for key in old if "weight" in key[1]]
-    assert learned and all(torch.allclose(old[key], new[key], atol=1e-6) for key in learned)
+    assert learned
+    assert all(torch.allclose(old[key], new[key], atol=1e-6) for key in learned)
     if name == "language":
         runs.assert_nothing_lost_or_repeated(run, 8)
 

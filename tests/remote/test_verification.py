@@ -30,10 +30,8 @@ def test_checkable_sampling_follows_the_softmax(temperature):
         draws,
     )
     shares = np.bincount([own.token for own in drawn], minlength=len(logits)) / len(draws)
-    assert (
-        shares == pytest.approx((logits / (temperature or 1e-4)).softmax(0).numpy(), abs=0.008)
-        and not shares[3]
-    )
+    assert shares == pytest.approx((logits / (temperature or 1e-4)).softmax(0).numpy(), abs=0.008)
+    assert not shares[3]
     logprobs = (logits / (temperature or 1)).log_softmax(0)
     assert drawn[0].logprob == pytest.approx(logprobs[drawn[0].token].item(), abs=1e-5)
 
@@ -89,10 +87,8 @@ def test_honest_calls_are_exact_also_across_versions(architecture, temperature):
     calls = calls_of(
         tiny.model(architecture), later=other(tiny.model(architecture)), temperature=temperature
     )
-    assert (
-        calls[0].versions == [(0, 0), (5, 1)]
-        and max(map(abs, distances(calls, architecture))) < 1e-4
-    )
+    assert calls[0].versions == [(0, 0), (5, 1)]
+    assert max(map(abs, distances(calls, architecture))) < 1e-4
 
 
 def test_each_cheat_shows_in_its_own_distance():
@@ -100,7 +96,8 @@ def test_each_cheat_shows_in_its_own_distance():
     shifted = distances(
         [replace(call, logprobs=[own - 0.5 for own in call.logprobs]) for call in honest]
     )
-    assert shifted.logprob == pytest.approx(0.5, abs=1e-4) and shifted.worst()[0] > 1
+    assert shifted.logprob == pytest.approx(0.5, abs=1e-4)
+    assert shifted.worst()[0] > 1
     mixed = [
         replace(call, logprobs=[own + 0.5 * (-1) ** n for n, own in enumerate(call.logprobs)])
         for call in honest
@@ -109,7 +106,8 @@ def test_each_cheat_shows_in_its_own_distance():
     assert distances(calls_of(other(tiny.model()))).check_logprobs > 0.1
     # The right model's samples, with true log-probabilities, but picked from among other seeds.
     picked = distances([replace(call, seed=f"{call.seed}0") for call in honest])
-    assert picked.logprob < 1e-4 and picked.deficit > 2
+    assert picked.logprob < 1e-4
+    assert picked.deficit > 2
 
 
 def test_a_cheat_cannot_take_the_allowance_for_rounding_at_every_token(monkeypatch):
@@ -121,7 +119,8 @@ def test_a_cheat_cannot_take_the_allowance_for_rounding_at_every_token(monkeypat
     monkeypatch.setattr(GumbelMaxSampler, "sample", runner_up)
     steered = distances(calls_of(tiny.model()))
     records = RunningDistances()
-    assert steered.deficit < 0.5 and any(records.judge("a", steered)[0] > 1 for _ in range(10))
+    assert steered.deficit < 0.5
+    assert any(records.judge("a", steered)[0] > 1 for _ in range(10))
 
 
 def test_what_passes_once_bars_a_worker_that_keeps_at_it():

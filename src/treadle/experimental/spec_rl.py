@@ -16,7 +16,7 @@ from treadle.runtime.groups import Metrics
 
 @dataclass
 class SpecRl(Strategy):
-    """Repeats a row's random draws on every second visit, so that its last replies are good drafts."""
+    """Repeats a row's random draws on every second visit, so its last replies are good drafts."""
 
     needs_rewards = False
 

@@ -33,6 +33,8 @@ def join_swarm(recipe: LanguageRecipe, warn: Warn, stack: ExitStack) -> "Swarm":
 
 
 class _PeerGroup(NamedTuple):
+    """A peer's group that waits for a place in a step."""
+
     row: int  # the row of this run that has the same prompt
     group: SharedGroup
 

@@ -252,7 +252,7 @@ def _check_tokens(call: Call, bounds: Bounds, versions: Collection[int]) -> None
 
 
 def _are_in_order(stretches: list[tuple[int, int]]) -> bool:
-    """Say whether the stretches begin at the first token, and each has a later start and version."""
+    """Say whether stretches begin at the first token, and their starts and versions rise."""
     firsts = [first for first, _ in stretches]
     versions = [version for _, version in stretches]
     return firsts[:1] == [0] and _rises(firsts) and _rises(versions)

@@ -93,7 +93,7 @@ class LanguageValidator:
         verifier: Verifier | None = None,
         tolerance: float = 1.0,
     ) -> None:
-        """`worker` scores presampled replies. Tokens may be from the last `window` steps' weights."""
+        """`worker` scores presampled replies. Tokens may be up to `window` versions old."""
         self._worker = worker
         self._renderer = renderer
         self._bounds_of = bounds
@@ -187,7 +187,7 @@ class LanguageValidator:
         return columns
 
     def _inlined(self, image: Any, row: Row) -> str | None:
-        """Return an image as a data URL. One that cannot be read is left for the task to fail on."""
+        """Return an image as a data URL. An unreadable one is left for the task to fail on."""
         try:
             return self._renderer.inlined(image_source(image, row.folder))
         except ValueError:

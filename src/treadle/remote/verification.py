@@ -52,7 +52,7 @@ class Distances(NamedTuple):
     check_logprobs: float
 
     def worst(self, limits: "Distances | None" = None) -> Finding:
-        """Return the distance that is largest for its limit. By default the limits are a group's."""
+        """Return the distance that is largest for its limit, by default a single group's."""
         if limits is None:
             limits = LIMITS
         rows = zip(self, limits, MEANINGS, strict=True)
@@ -140,7 +140,7 @@ class Verifier:
         return distances
 
     def _differences(self, pack: Pack) -> np.ndarray:
-        """Return [tokens, 2 + checks]: what the worker's values exceed the verifier's by, in logits.
+        """Return [tokens, 2 + checks]: the worker's values minus the verifier's, in logits.
 
         The columns are a token's deficit, its log-probability, and its `check_logprobs`.
         """
@@ -151,7 +151,7 @@ class Verifier:
         return np.nan_to_num(differences, nan=HUGE, posinf=HUGE, neginf=-HUGE)
 
     def _true_values(self, pack: Pack, shape: tuple[int, ...]) -> np.ndarray:
-        """Return what an honest worker would report for the pack's tokens, with minus the deficit."""
+        """Return the verifier's own values for the pack's tokens, with the deficit negated."""
         draws = _draws(pack.calls)
         rows = np.array(pack.rows)
         targets = np.array(pack.targets)

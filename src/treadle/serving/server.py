@@ -26,6 +26,8 @@ GREEDY_BELOW = 1e-3
 
 
 class _ClientCall(NamedTuple):
+    """A call whose client waits for the reply."""
+
     chat: ChatRequest
     # For a client that streams, this is given the reply so far after each token.
     progress: Callable[[Reply], None] | None
@@ -130,7 +132,7 @@ class Server:
         return replace(sampling, top_k=max(sampling.top_k, 0))
 
     def _with_defaults(self, chat: ChatRequest) -> ChatRequest:
-        """Add the defaults that a request lacks. For a model trained on plain text, make it that."""
+        """Add the defaults that a request lacks, and use plain text if the model learned that."""
         settings = self._defaults.prompts
         messages = settings.with_system(as_messages(chat.prompt))
         chat = replace(chat, prompt=messages, stop=chat.stop or tuple(settings.stop))

@@ -74,7 +74,7 @@ class Traffic:
         self._query(DELETE_OLD, KEPT_REPLIES)
 
     def reward(self, reply_id: str, reward: float) -> float | None:
-        """Reward a reply, and return the reward that stands: its first. An unknown id gives None."""
+        """Reward a reply, and return its first reward, which stands. An unknown id gives None."""
         results = self._query(SET_REWARD, reward, reply_id)
         if not results:
             return None

@@ -29,7 +29,7 @@ class LockstepSampler(EngineSampler):
         """Do nothing, because each turn loads the version that its lease names."""
 
     def release_next_turn(self, leases: Mapping[Lease, list[Recorder]]) -> None:
-        """If the engine is idle, give it one call of each episode of the first lease that is ready."""
+        """If the engine is idle, give it a call from each episode of the first ready lease."""
         if self.busy:
             return
         held_out_first = sorted(leases, key=lambda lease: (lease.work.split == TRAIN, lease.order))

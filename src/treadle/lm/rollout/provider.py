@@ -1,4 +1,4 @@
-"""Another provider's model in the engine's place. Its token ids are unknown, so it is not trained."""
+"""Another provider's model in the engine's place. It gives no token ids, so it is not trained."""
 
 import json
 import re
@@ -27,6 +27,8 @@ Json = dict[str, Any]
 
 
 class _ProviderCall(NamedTuple):
+    """A call that waits for the provider's answer."""
+
     recorder: Recorder
     chat: ChatRequest
     on_reply: OnReply
@@ -173,7 +175,7 @@ def _read_reply(chat: ChatRequest, completion: Json) -> Reply:
 
 
 def _answer_text(content: Any) -> str:
-    """Return the answer alone. Thoughts come in a field of their own, or as parts of the content."""
+    """Return the answer alone. Thoughts come in their own field, or as parts of the content."""
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part["type"] == "text")
     return content or ""

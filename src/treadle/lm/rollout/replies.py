@@ -78,7 +78,7 @@ def assistant_message(text: str, calls: list[ToolCall], reasoning: str | None = 
 
 
 def conversation(chat: ChatRequest, reply: Message) -> list[Message]:
-    """Return the chat's messages and the reply. A reply that was begun for the model is joined up."""
+    """Return the chat's messages and the reply. One that was begun for the model is joined up."""
     *earlier, last = as_messages(chat.prompt)
     if is_prefilled(chat):
         joined = last | reply | {"content": last["content"] + reply["content"]}

@@ -93,7 +93,7 @@ class History:
         return features
 
     def _word_features(self, row: int) -> np.ndarray:
-        """Return the feature of each of a row's words. A number is hashed by its count of digits."""
+        """Return the feature of each of a row's words. Numbers count only by their length."""
         example = self.examples[row]
         if example.prompt:
             parts = [message["content"] for message in as_messages(example.prompt)]

@@ -16,6 +16,8 @@ from treadle.tasks.data.examples import Example
 
 
 class _Attempt(NamedTuple):
+    """How one episode without help went."""
+
     level: int
     passed: bool
 

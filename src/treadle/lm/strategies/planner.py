@@ -140,7 +140,7 @@ class Planner:
         self._warn(f"The run ends early, {reason} Are all solved?")
 
     def _draw(self, task: str, count: int, rng: random.Random) -> list[int]:
-        """Draw a task's rows by the selectors' weights, without replacement while enough are left."""
+        """Draw a task's rows by the selectors' weights. A row repeats only if too few are left."""
         candidates = self._candidates(task, rng)
         weights = np.prod([selector.weigh(candidates) for selector in self._selectors], axis=0)
         is_possible = weights > 0

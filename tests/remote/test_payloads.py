@@ -1,0 +1,64 @@
+"""What optional methods add to notes and episodes is checked when it arrives over HTTP."""
+
+import pytest
+import tiny
+
+from treadle.lm.rollout.specs import GroupSpec
+from treadle.lm.trajectory import codec
+from treadle.remote.payloads import Bounds, Note, checked_episodes
+from treadle.runtime.groups import TRAIN, Lease, Work
+
+LEASE = Lease(0, Work(TRAIN, 0, 0), version=1, deadline=0)
+
+
+def note_with(extras):
+    spec = GroupSpec.of(1)
+    spec.extras = extras
+    return Note(spec, "", "go", {})
+
+
+def check(*, asked=(), extras=(), origin="sampled", version=1):
+    (episode,) = codec().encode(tiny.group([(0.0, [tiny.call([5], [6, 7], [-1.0, -1.0])])]).payload)
+    episode |= {"messages": [{"role": "assistant", "content": "x"}], "origin": origin}
+    episode["calls"][0] |= {"extras": dict(extras), "versions": [[0, version]]}
+    bounds = {"": Bounds(tiny.VOCABULARY, 64, None)}
+    return checked_episodes([episode], note_with(dict(asked)), bounds.get, [0, 1], LEASE)[0]
+
+
+def test_sound_extras_and_an_origin_that_was_asked_for_pass():
+    extras = {"drafted": 2, "check_logprobs": [[-1.0], [0]]}
+    episode = check(asked={"older_share": 0.5}, extras=extras, origin="older", version=0)
+    assert episode.calls[0].extras == extras
+    assert episode.traits.is_rollout
+
+
+@pytest.mark.parametrize(
+    ("answer", "fault"),
+    [
+        ({"extras": {"unheard_of": 1}}, "is malformed"),
+        ({"extras": {"drafted": "1"}}, "is malformed"),
+        ({"extras": {"check_logprobs": [["1"]]}}, "is malformed"),
+        ({"extras": {"check_logprobs": [[10**400]]}}, "is malformed"),
+        ({"extras": {"check_logprobs": [1.0]}}, "is malformed"),
+        ({"extras": {"drafted": 3}}, "more drafted tokens than tokens"),
+        ({"origin": "unheard_of"}, "is malformed"),
+        ({"origin": "older"}, "another origin"),
+        ({"origin": "foreign", "asked": {"older_share": 0.5}}, "another origin"),
+        ({"origin": "replayed", "asked": {"older_share": 0.5}}, "another origin"),
+        ({"version": 0, "asked": {"older_share": 0.5}}, "a version that it should not have used"),
+    ],
+)
+def test_an_answer_with_other_extras_or_origins_is_rejected(answer, fault):
+    with pytest.raises(ValueError, match=fault):
+        check(**answer)
+
+
+def test_a_worker_reads_the_extras_of_its_note():
+    extras = {"temperature": 1.5, "seed_epoch": 0, "hint": "so", "draft": [1, 2]}
+    assert Note.from_json(note_with(extras).to_json()).spec.extras == extras
+
+
+@pytest.mark.parametrize("extras", [{"unheard_of": 1}, {"draft": "1 2"}, {"hint": ["so"]}])
+def test_a_worker_refuses_extras_that_it_cannot_follow(extras):
+    with pytest.raises(ValueError, match=r"does not know|validation error"):
+        Note.from_json(note_with(extras).to_json())
