@@ -19,7 +19,7 @@ test: .venv/.installed
 
 # With the project and pytest installed already, since it may have no network.
 gpu:
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q tests/gpu
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q tests/gpu/test_cuda_path.py
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu.py
 
 install: .venv/.installed

@@ -45,7 +45,9 @@ def relay(folder, policies):
     recipe, started = treadle.init("relay", f"{folder}/relay"), time.perf_counter()
     run = treadle.train(recipe, policies=policies, out=f"{folder}/run")
     seconds, task = time.perf_counter() - started, recipe.with_name("task.py")
-    task.write_text(task.read_text().replace("the {wanted}?", "the {draw(people, 1)[0][1]}?"))
+    source = task.read_text()
+    assert "the {goods[0]}?" in source, "the example has changed, and the control would not differ"
+    task.write_text(source.replace("the {goods[0]}?", "the {rng.choice(goods)}?"))
     scores = [
         (line["eval_reward"], line["eval_reward/delivered"])
         for line in run.metrics

@@ -13,7 +13,7 @@ from treadle.lm.model.attention import flash
 
 
 def plain_varlen(
-    q, k, v, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa
+    q, k, v, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa=True
 ):
     assert len(k) == key_starts[-1] or not k.requires_grad, (
         "the kernel would leave their gradients uninitialised"

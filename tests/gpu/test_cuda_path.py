@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+import runs
 import tiny
 import torch
 from gradients import applied_gradient, naive_gradient, varied_groups
@@ -45,7 +46,11 @@ def test_a_flash_kernel_that_aligns_otherwise_is_not_used(stand_ins, monkeypatch
 def test_flash_attention_and_graphs_are_chosen_unless_scores_are_capped(device):
     plain, capped = (paths_of(tiny.model(name).to(device)) for name in ("llama", "gemma"))
     assert (plain.flash.why_not, plain.cuda_graphs.why_not) == (None, None)
-    assert "caps its attention scores" in capped.flash.why_not
+    # With transformers 5.17, Gemma 2 fails the parity check first.
+    has_tree = check_parity(tiny.model("gemma")).tree
+    assert (
+        "caps its attention scores" if has_tree else "its own attention"
+    ) in capped.flash.why_not
     assert not capped.cuda_graphs.is_on
 
 
@@ -132,3 +137,60 @@ def test_a_whole_run_on_the_gpu(settings, architecture, lora_rank):
     lines = treadle.train(**settings | own).metrics
     assert max(line["logprob_gap"] for line in lines) < 0.1
     assert max(line["grad_norm"] for line in lines) > 0
+
+
+FEATURES = {
+    "staleness": {"staleness": 2, "steps": 6},
+    "float32": {"dtype": "float32"},
+    "a KL term and minibatches": {"kl_coef": 0.1, "entropy_coef": 0.01, "minibatches": 2},
+    "a critic": {"algorithm": "ppo"},
+    "drafts": {"reuse": "spec_rl", "steps": 10},
+    "a small cache": {"cache_tokens": 40, "max_tokens": 24},
+}
+
+
+@needs_gpu
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.slow
+def test_a_feature_on_the_gpu(settings, feature):
+    run = treadle.train(**settings | {"device": "cuda", "dtype": "auto"} | FEATURES[feature])
+    gaps = [line["logprob_gap"] for line in run.metrics if line["logprob_gap"] is not None]
+    assert max(gaps) < 0.1
+    assert max(line["grad_norm"] for line in run.metrics) > 0
+
+
+@needs_gpu
+@pytest.mark.slow
+def test_a_deterministic_run_on_the_gpu_resumes_to_the_same_weights(settings):
+    settings |= {"device": "cuda", "dtype": "auto", "deterministic": True, "steps": 4}
+    whole = treadle.train(**settings | {"out": "whole"})
+    treadle.train(**settings | {"steps": 2})
+    resumed = treadle.resume("run", steps=4)
+    assert runs.same_weights(whole, resumed)
+
+
+@needs_gpu
+@pytest.mark.slow
+def test_a_run_from_the_gpu_scores_as_it_did_when_it_is_loaded_again(settings):
+    settings |= {"device": "cuda", "dtype": "auto", "eval_data": "held-out.jsonl"}
+    run = treadle.train(**settings, keep_best="last")
+    assert treadle.evaluate(run)["reward"] == pytest.approx(run.metrics[-1]["eval_reward"])
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [
+        ("ppo", "CartPole-v1"),
+        ("dqn", "CartPole-v1"),
+        ("sac", "Pendulum-v1"),
+        ("td3", "Pendulum-v1"),
+    ],
+)
+@pytest.mark.slow
+def test_a_control_policy_trains_on_the_gpu_and_acts_on_the_cpu(algorithm, env):
+    replay = {} if algorithm == "ppo" else {"learning_starts": 64, "replay_size": 1000}
+    sizes = {"num_envs": 2, "rollout_steps": 32, "steps": 5, "eval_episodes": 2}
+    run = treadle.train(env=env, algorithm=algorithm, device="cuda", out="run", **sizes, **replay)
+    assert run.metrics[-1]["grad_norm"] > 0
+    assert treadle.evaluate(run, episodes=2)["episodes"] == 2

@@ -3,9 +3,10 @@
 To the kernel, each span is a sequence of its own, whose keys are a copy of those on its path.
 """
 
+import inspect
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,12 @@ MAX_CALL_KEYS = 2**19  # the most that are gathered at once
 KEPT_KEYS_PER_TOKEN = 4
 PROBE_TOLERANCE = 0.03  # as a share of the right result's norm
 UNLIMITED = -1  # as the size of a window
+
+# The kernel lets several query heads share a key head. torch 2.13 has to be asked for that, and
+# 2.11 has no such argument.
+GROUPED_QUERIES: dict[str, Any] = {}
+if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+    GROUPED_QUERIES["enable_gqa"] = True
 
 
 class _KernelCall(NamedTuple):
@@ -87,7 +94,7 @@ class FlashAttention:
                 call.max_keys,
                 scale=scale,
                 window_size=(keys_back, 0),
-                enable_gqa=True,
+                **GROUPED_QUERIES,
             )
             assert isinstance(output, torch.Tensor)
             return output
@@ -167,7 +174,7 @@ def agrees_with_tiles(device: torch.device, dim: int) -> bool:
         decoding = FlashAttention(last_tokens, device, padded=True)
         try:
             results = _probe(training, decoding, device, dim)
-        except (RuntimeError, TypeError):
+        except RuntimeError:
             return False
         references = _probe(
             TiledAttention(spans, device), TiledAttention(last_tokens, device), device, dim
