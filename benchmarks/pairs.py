@@ -1,4 +1,4 @@
-"""Train a tiny model with each pair of features, and write what happened as a page: `> docs/combinations.md`."""
+"""Train a tiny model with each pair of features, and print what happened, as `docs/pairs.md`."""
 
 import base64
 import contextlib
@@ -11,7 +11,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -31,29 +33,52 @@ BASE = {
     "lr": 1e-3,
     "dtype": "float32",
 }
-FEATURES = {  # each one's settings, and what shows that it was at work
-    "LoRA": ({"lora_rank": 4}, lambda run: any(run.path.glob("adapter/**/adapter_config.json"))),
-    "Ranks": ({"learners": 2}, lambda run: any(run.path.glob("checkpoints/*/**/rank-00001*"))),
-    "Remote workers": ({"staleness": 1}, lambda run: (run.path / "workers.jsonl").stat().st_size),
-    "Roles": (
+
+
+class Feature(NamedTuple):
+    """A feature's settings, and a function that says whether it was at work in a run."""
+
+    settings: dict
+    left_a_trace: Callable
+
+
+def has_images(run):
+    return any(message.get("images") for message in runs.episodes(run)[0]["messages"])
+
+
+FEATURES = {
+    "LoRA": Feature(
+        {"lora_rank": 4}, lambda run: any(run.path.glob("adapter/**/adapter_config.json"))
+    ),
+    "Ranks": Feature(
+        {"learners": 2}, lambda run: any(run.path.glob("checkpoints/*/**/rank-00001*"))
+    ),
+    "Remote workers": Feature(
+        {"staleness": 1}, lambda run: (run.path / "workers.jsonl").stat().st_size
+    ),
+    "Roles": Feature(
         {"policies": {"first": {}, "second": {}}},
         lambda run: "policy/second/grad_norm" in run.metrics[-1],
     ),
-    "Tools": ({"max_tokens": 120}, lambda run: run.metrics[-1]["log/tool_calls"]),
-    "Images": (
-        {"data": "pictures.jsonl"},
-        lambda run: any(own.get("images") for own in runs.episodes(run)[0]["messages"]),
+    "Tools": Feature({"max_tokens": 120}, lambda run: run.metrics[-1]["log/tool_calls"]),
+    "Images": Feature({"data": "pictures.jsonl"}, has_images),
+    "Replay": Feature(
+        {"reuse": "replay"}, lambda run: any(line.get("replayed") for line in run.metrics)
     ),
-    "Replay": ({"reuse": "replay"}, lambda run: any(line.get("replayed") for line in run.metrics)),
-    "Determinism": ({"deterministic": True}, lambda run: True),  # by a second run
-    "Resuming": ({}, lambda run: len(run.metrics) == STEPS),
+    # A second run shows this one.
+    "Determinism": Feature({"deterministic": True}, lambda run: True),
+    "Resuming": Feature({}, lambda run: len(run.metrics) == STEPS),
 }
 CODE = """
 import zlib
 
 import httpx
 
-PARAMETERS = {"type": "object", "properties": {"on": {"type": "boolean"}}, "additionalProperties": False}
+PARAMETERS = {
+    "type": "object",
+    "properties": {"on": {"type": "boolean"}},
+    "additionalProperties": False,
+}
 SWITCH = {"type": "function", "function": {"name": "switch", "parameters": PARAMETERS}}
 
 
@@ -61,72 +86,78 @@ def reward(completion):
     return zlib.crc32(completion.encode()) % 100
 
 
+def call_tools(player, messages):
+    # A model of random weights calls a tool only when it must.
+    body = {
+        "messages": messages,
+        "tools": [SWITCH],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
+    headers = {"authorization": f"Bearer {player.api_key}"}
+    url = f"{player.base_url}/chat/completions"
+    answer = httpx.post(url, json=body, headers=headers, timeout=60)
+    reply = answer.raise_for_status().json()["choices"][0]["message"]
+    results = [{"role": "tool", "content": "done"} for _ in reply.get("tool_calls") or ()]
+    return [*messages, reply, *results]
+
+
 def play(episode, row, has_roles, has_tools):
-    first, second = (episode.role("first"), episode.role("second")) if has_roles else (episode, episode)
-    images = [{"type": "image", "image": own} for own in row.get("images", ())]
+    first = episode.role("first") if has_roles else episode
+    second = episode.role("second") if has_roles else episode
     messages = [{"role": "user", "content": row["prompt"]}]
-    if has_tools:  # a model of random weights calls a tool only when it must
-        body = {"messages": messages, "tools": [SWITCH], "tool_choice": "required", "parallel_tool_calls": False}
-        headers = {"authorization": f"Bearer {first.api_key}"}
-        answer = httpx.post(f"{first.base_url}/chat/completions", json=body, headers=headers, timeout=60)
-        messages += [said := answer.raise_for_status().json()["choices"][0]["message"]]
-        messages += [{"role": "tool", "content": "done"} for _ in said.get("tool_calls") or ()]
+    if has_tools:
+        messages = call_tools(first, messages)
         episode.log(tool_calls=len(messages) - 2)
     else:
         messages = first.chat(messages).messages
+    images = [{"type": "image", "image": image} for image in row.get("images", ())]
     question = {"role": "user", "content": [*images, {"type": "text", "text": "So?"}]}
     return reward(second.chat([*messages, question], max_tokens=8).text)
 """
 INTRODUCTION = f"""\
-# Combinations
+# Features in pairs
 
-<!-- Generated by `python benchmarks/pairs.py > docs/combinations.md`. -->
+<!-- Generated by `python benchmarks/pairs.py > docs/pairs.md`. -->
 
-Each pair of these features either works in a language model's run, or is refused before the run starts. Each was tried
-for {STEPS} steps on a tiny model. "Yes" means that there was a gradient, that sampler and learner agreed, and that both
-features left their traces. With determinism, a second run, never interrupted, ended with the same weights. Ranks are
-two `learners`, roles are two `policies`, a tool is called through the gateway, and replay is `--reuse replay`.
+Each pair of these features either works in a language model's run, or is
+[refused](combinations.md) before the run starts. Each was tried for {STEPS} steps on a tiny model.
+"Yes" means that there was a gradient, that sampler and learner agreed, and that both features left
+their traces. With determinism, a second run, never interrupted, ended with the same weights. Ranks
+are two `learners`, roles are two `policies`, a tool is called through the gateway, and replay is
+`--reuse replay`.
 """
 
 
 def prepare():
+    """Write the task, the models and the rows into the working folder."""
     Path("playing.py").write_text(CODE)
     tiny.model(vocab_size=264, max_position_embeddings=2048).save_pretrained("reading")
     tiny.byte_tokenizer().save_pretrained("reading")
     tiny.save_seeing("seeing")
-    pictures = [
-        Image.fromarray(own)
-        for own in np.random.default_rng(0).integers(256, size=(8, 16, 16, 3), dtype="uint8")
-    ]
+
     rows = [{"prompt": f"say {number}"} for number in range(8)]
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    seen = [row | {"images": [data_url(own)]} for row, own in zip(rows, pictures, strict=True)]
-    Path("pictures.jsonl").write_text("\n".join(map(json.dumps, seen)))
+    pictures = np.random.default_rng(0).integers(256, size=(8, 16, 16, 3), dtype="uint8")
+    for row, pixels in zip(rows, pictures, strict=True):
+        row["images"] = [data_url(pixels)]
+    Path("pictures.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
 
-def data_url(picture):
-    picture.save(file := io.BytesIO(), "PNG")
+def data_url(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
     return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 @contextlib.contextmanager
 def remote_worker(settings):
-    url, task = f"http://{settings['listen']}", ["--task", "playing.py"] * ("task" in settings)
-    words = [
-        "-m",
-        "treadle",
-        "worker",
-        "--join",
-        url,
-        "--cache",
-        "cache",
-        "--dtype",
-        "float32",
-        "--threads",
-        "1",
-        *task,
-    ]
-    process = subprocess.Popen([sys.executable, *words], stdout=sys.stderr)
+    """Keep one worker running for the run with these settings."""
+    command = [sys.executable, "-m", "treadle", "worker", "--join", f"http://{settings['listen']}"]
+    command += ["--cache", "cache", "--dtype", "float32", "--threads", "1"]
+    if "task" in settings:
+        command += ["--task", "playing.py"]
+    process = subprocess.Popen(command, stdout=sys.stderr)
     try:
         yield
     finally:
@@ -135,62 +166,70 @@ def remote_worker(settings):
 
 
 def train(settings, steps, out):
-    with remote_worker(settings) if "listen" in settings else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if "listen" in settings:
+            stack.enter_context(remote_worker(settings))
         return treadle.train(**settings, steps=steps, out=out, resume=True, group_timeout=120)
 
 
-def refusal(pair):
-    """None if it works. Anything else than a refusal at the start raises."""
+def settings_of(pair):
     settings = BASE | {"model": "seeing" if "Images" in pair else "reading"}
     for name in pair:
-        settings |= FEATURES[name][0]
-    options = {"has_roles": "Roles" in pair, "has_tools": "Tools" in pair}
-    settings |= (
-        {"task": "playing.py:play", "task_options": options}
-        if any(options.values())
-        else {"reward": "playing.py:reward"}
-    )
+        settings |= FEATURES[name].settings
+    if "Roles" in pair or "Tools" in pair:
+        settings["task"] = "playing.py:play"
+        settings["task_options"] = {"has_roles": "Roles" in pair, "has_tools": "Tools" in pair}
+    else:
+        settings["reward"] = "playing.py:reward"
     if "Remote workers" in pair:
         with socket.create_server(("127.0.0.1", 0)) as free:
-            settings["listen"] = f"127.0.0.1:{free.getsockname()[1]}"
+            _, port = free.getsockname()
+        settings["listen"] = f"127.0.0.1:{port}"
+    return settings
+
+
+def is_refused(pair):
+    """Train with a pair of features. Anything but success or a refusal at the start raises."""
+    settings = settings_of(pair)
     out = Path("-".join(pair))
     try:
-        for steps in (STEPS // 2, STEPS) if "Resuming" in pair else (STEPS,):
-            run = train(settings, steps, out)
+        if "Resuming" in pair:
+            train(settings, STEPS // 2, out)
+        run = train(settings, STEPS, out)
     except treadle.UserError as error:
         assert not (out / "metrics.jsonl").exists(), error
-        return str(error)
+        return True
+
     gaps = [line["logprob_gap"] for line in run.metrics if line.get("logprob_gap") is not None]
-    assert any(line["grad_norm"] for line in run.metrics) and max(gaps) < 1e-3, run.metrics
-    assert all(FEATURES[name][1](run) for name in pair), run.metrics
-    assert "Determinism" not in pair or runs.same_checkpoints(
-        run, train(settings, STEPS, f"{out}-again")
-    )
-    return None
+    assert max(gaps) < 1e-3, run.metrics
+    assert any(line["grad_norm"] for line in run.metrics), run.metrics
+    assert all(FEATURES[name].left_a_trace(run) for name in pair), run.metrics
+    if "Determinism" in pair:
+        assert runs.same_checkpoints(run, train(settings, STEPS, f"{out}-again"))
+    return False
 
 
-def page(refusals):
+def page(refused):
+    """Yield the page's lines. Each feature has a row, with a cell for each feature before it."""
     names = list(FEATURES)
-    yield f"{INTRODUCTION}\n| | {' | '.join(names[:-1])} |\n|{'---|' * len(names)}"
-    for place, name in enumerate(names[1:], 1):
-        cells = ["Refused" if refusals[other, name] else "Yes" for other in names[:place]]
-        yield f"| {name} | {' | '.join(cells)} |{' |' * (len(names) - 1 - place)}"
-    yield "\n| Refused | With the message |\n|---|---|"
-    yield from (
-        f"| {first} and {second.lower()} | {why} |"
-        for (first, second), why in refusals.items()
-        if why
-    )
+    yield INTRODUCTION
+    yield f"| | {' | '.join(names[:-1])} |"
+    yield "|" + "---|" * len(names)
+    for place, name in enumerate(names[1:], start=1):
+        cells = ["Refused" if refused[other, name] else "Yes" for other in names[:place]]
+        empty_cells = " |" * (len(names) - 1 - place)
+        yield f"| {name} | {' | '.join(cells)} |{empty_cells}"
 
 
 def main():
-    os.environ["TREADLE_TOKEN"], refusals = secrets.token_hex(), {}
+    os.environ["TREADLE_TOKEN"] = secrets.token_hex()
+    refused = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         prepare()
         for pair in itertools.combinations(FEATURES, 2):
             print(f"== {' and '.join(pair)}", file=sys.stderr)
-            refusals[pair] = refusal(pair)
-    print("\n".join(page(refusals)))
+            refused[pair] = is_refused(pair)
+    print("\n".join(page(refused)))
 
 
 if __name__ == "__main__":

@@ -13,10 +13,11 @@ import psutil
 
 import treadle
 from treadle.config.recipe import LanguageRecipe
-from treadle.domains.language.build import LoadedModel, ModelPlan
+from treadle.domains.language.build import ModelPlan, RunSetup
 from treadle.lm.engine.requests import Request
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.settings import ModelSettings
+from treadle.runtime.machine import ProcessRole
 from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest
 
@@ -26,9 +27,8 @@ WORKLOADS = {
 }
 # Spares a peer the page faults of glibc's default. Treadle sets the same for itself.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
-DTYPE = str(Hardware.choose(ModelSettings()).dtype).removeprefix(
-    "torch."
-)  # what is fast here, for every side
+# Every side computes in the dtype that is fast on this machine.
+DTYPE = str(Hardware.choose(ModelSettings()).dtype).removeprefix("torch.")
 
 
 def add_workloads(parser):
@@ -40,43 +40,46 @@ def add_workloads(parser):
 
 
 def chosen_workloads(arguments):
-    """Names and settings. The tiny learning rate keeps the lengths put."""
+    """Return each workload's settings. The tiny learning rate keeps the replies' lengths steady."""
     common = {"model": arguments.model, "group_size": 8, "lr": 1e-6, "dtype": DTYPE}
     given = {name: getattr(arguments, name) for name in WORKLOADS}
     return {name: common | WORKLOADS[name] | {"data": data} for name, data in given.items() if data}
 
 
 def run(command, environment):
-    """A command's output, and its peak memory in GB: its own high-water mark plus its children's."""
+    """Return a command's output, and its peak memory in GB, with that of its children."""
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(command, stdout=output, env=os.environ | environment)
-        children = 0
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        children_bytes = 0
+        while True:
+            ended_pid, status, usage = os.wait4(process.pid, os.WNOHANG)
+            if ended_pid:
+                break
             with suppress(psutil.NoSuchProcess):
-                family = psutil.Process(process.pid).children(recursive=True)
-                children = max(children, sum(child.memory_info().rss for child in family))
+                children = psutil.Process(process.pid).children(recursive=True)
+                resident = sum(child.memory_info().rss for child in children)
+                children_bytes = max(children_bytes, resident)
             time.sleep(1)
-        process.returncode = os.waitstatus_to_exitcode(ended[1])
+        process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             sys.exit(f"{command[0]} failed with status {process.returncode}")
+
+        # macOS counts the peak in bytes, and Linux in kilobytes.
+        unit = 1 if sys.platform == "darwin" else 1024
         output.seek(0)
-        return output.read(), (
-            ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024) + children
-        ) / 1e9
+        return output.read(), (usage.ru_maxrss * unit + children_bytes) / 1e9
 
 
 def run_peer(python, script, settings):
-    """A script beside this one, in the peer's own environment. Its result is its last line of JSON."""
-    output, peak = run(
-        [python, Path(__file__).with_name(script), json.dumps(settings)], TUNED_ALLOCATOR
-    )
-    return json.loads([line for line in output.splitlines() if line.startswith('{"')][-1]) | {
-        "peak_gb": peak
-    }
+    """Run a script from this folder in a peer's environment, and return its last line of JSON."""
+    command = [python, Path(__file__).with_name(script), json.dumps(settings)]
+    output, peak = run(command, TUNED_ALLOCATOR)
+    json_lines = [line for line in output.splitlines() if line.startswith('{"')]
+    return json.loads(json_lines[-1]) | {"peak_gb": peak}
 
 
 def train(settings):
-    """Through the command line. Its metrics, and its peak memory in GB."""
+    """Train through the command line, and return the metrics and the peak memory in GB."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     with tempfile.TemporaryDirectory() as out:
         _, peak = run([sys.executable, "-m", "treadle", "train", f"--out={out}", *flags], {})
@@ -88,29 +91,25 @@ class Engine:
 
     def __init__(self, settings):
         self._recipe = LanguageRecipe(**settings)
-        self._policy = ModelPlan(self._recipe, {}, print)
-        loaded, weights = (
-            LoadedModel(self._policy, 0, print, ExitStack()),
-            Weights(self._policy.hardware.dtype),
-        )
-        sampler = loaded.sampler(weights)
+        self._plan = ModelPlan(self._recipe, {}, print)
+        loaded = self._plan.load(ProcessRole(), RunSetup(), print, ExitStack())
+        weights = Weights(loaded.dtype)
+        sampler = loaded.build_sampler(weights)
         weights.publish(0, dict(loaded.model.named_parameters()))
         sampler.refresh_weights()
         self._engine = sampler.engine
-        self._prompts = [
-            json.loads(line)["prompt"] for line in Path(settings["data"]).read_text().splitlines()
-        ]
+        lines = Path(settings["data"]).read_text().splitlines()
+        self._prompts = [json.loads(line)["prompt"] for line in lines]
 
     def sample(self, step):
-        """That step's completions. Returns their number of tokens."""
-        recipe, generations = self._recipe, []
+        """Sample that step's completions, and return their number of tokens."""
+        recipe = self._recipe
+        generations = []
         for row in range(step * recipe.prompts_per_step, (step + 1) * recipe.prompts_per_step):
-            context = self._policy.renderer.render(ChatRequest(self._prompts[row])).tokens
-            requests = [
-                Request(context, recipe.max_tokens, f"{row}/{member}")
-                for member in range(recipe.group_size)
-            ]
-            generations += map(self._engine.generate, requests)
+            context = self._plan.renderer.render(ChatRequest(self._prompts[row])).tokens
+            for episode in range(recipe.group_size):
+                request = Request(context, recipe.max_tokens, f"{row}/{episode}")
+                generations.append(self._engine.generate(request))
         while self._engine.busy:
             self._engine.step()
         return sum(len(generation.tokens) for generation in generations)

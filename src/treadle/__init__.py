@@ -53,8 +53,9 @@ __all__ = [
     "worker",
 ]
 
-# Imported on first use, so that `import treadle` costs a reward's process and `treadle --help` nothing.
-_HOMES = {
+# Each name's module is imported on first use, so that `import treadle` is quick in a reward's
+# process and for `treadle --help`.
+_MODULES = {
     "Episode": "tasks.episode",
     "MCP": "tasks.tools.mcp",
     "Reply": "tasks.chat",
@@ -81,6 +82,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'treadle' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"treadle.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"treadle.{_MODULES[name]}"), name)

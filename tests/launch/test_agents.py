@@ -266,9 +266,9 @@ def test_a_reward_model_is_loaded_once_and_scores_batches_as_transformers_scores
     Path("scorer.py").write_text(
         "import os, treadle\n"
         "class Counting(treadle.RewardModel):\n"
-        "    def _score(self, conversations):\n"
+        "    def score_conversations(self, conversations):\n"
         "        print(len(conversations), file=open(f'{os.getpid()}.batches', 'a'))\n"
-        "        return super()._score(conversations)\n"
+        "        return super().score_conversations(conversations)\n"
         "model = Counting('scorer')\n"
         "def slow(completion): return __import__('time').sleep(0.3) or 0\n"
     )

@@ -15,7 +15,7 @@ from runs import episodes, same_weights, warned
 from safetensors.torch import load_file
 
 import treadle
-from treadle.config.files import load_recipes
+from treadle.launch.recipes import load_recipes
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.model.hardware import Hardware
 from treadle.runtime.folder import RunFolder
@@ -215,7 +215,7 @@ def test_the_run_folder_is_complete_and_bounded(settings):
     recipe = tomllib.loads(Path("run/recipe.toml").read_text())
     assert (recipe["temperature"], recipe["data"]) == (1.0, str(Path("rows.jsonl").resolve()))
     assert (recipe["treadle"]["format"], recipe["treadle"]["versions"]["torch"]) == (
-        1,
+        2,
         version("torch"),
     )
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from treadle.config.recipe import sections
+from treadle.config.recipe import Recipe, sections
 from treadle.runtime.settings import Settings
 
 # Most runs need no others.
@@ -53,7 +53,12 @@ def topics(*recipe_classes: type[Settings]) -> list[Topic]:
     """Return each recipe's topics, then those that they share, then experimental ones."""
     bases: list[type[Settings]] = []
     for recipe_class in recipe_classes:
-        bases.extend(base for base in recipe_class.__bases__ if issubclass(base, Settings))
+        for base in recipe_class.__bases__:
+            if base is Recipe:
+                # It only joins the topics that all runs share.
+                bases.extend(Recipe.__bases__)
+            elif issubclass(base, Settings):
+                bases.append(base)
     distinct_bases = dict.fromkeys(bases)
     all_topics = [_topic(base) for base in sorted(distinct_bases, key=bases.count)]
     return sorted(all_topics, key=lambda topic: topic.title.startswith("Experimental"))

@@ -3,14 +3,14 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from treadle.config.layers import overlay, without_preset
+from treadle.config.layers import without_preset
 from treadle.config.paths import (
     MANY_FUNCTIONS,
     NAMED_TABLES,
@@ -21,46 +21,64 @@ from treadle.config.paths import (
     with_functions,
     with_paths,
 )
-from treadle.config.recipe import ControlRecipe, LanguageRecipe, OutputSettings, Recipe, is_control
-from treadle.config.validation import validate
-from treadle.control.defaults import idle_settings, implied_by
-from treadle.control.settings import OFFLINE
+from treadle.config.recipe import OutputSettings, Recipe
 from treadle.errors import UserError
-from treadle.lm.presets import NOT_FOR_SFT
-from treadle.remote.settings import RemoteRunSettings
 from treadle.runtime import atomic
-from treadle.runtime.extensions import extensions
 from treadle.runtime.folder import FACTS, FORMAT, STAGES, refuse_newer_format
 from treadle.runtime.redaction import remember, without_secrets
-from treadle.runtime.settings import Settings, user_path
+from treadle.runtime.settings import Settings, omit, user_path
 from treadle.tasks.data.limits import refuse_if_huge
-from treadle.tasks.data.load import data_names, is_file_name, listed
+from treadle.tasks.data.load import data_names, is_file_name
 from treadle.tasks.functions import name_of
 
+# A stored recipe has this, and a name, in the place of a function or of rows that no file holds.
 FROM_PYTHON = "<given in Python>:"
-IDLE_IN_SFT = (
-    *NOT_FOR_SFT,
-    "method_options",
-    "roles",
-    "policies",
-    *RemoteRunSettings.model_fields,
-    *extensions("network_setting"),
-)
-LARGEST_RECIPE = 16 * 2**20  # bytes
+MAX_RECIPE_BYTES = 16 * 2**20
+# A stored recipe records the versions of these.
 PACKAGES = ("treadle", "torch", "transformers", "peft", "gymnasium")
-# Older runs stored `verify = false` as the default. This fact says that it is the user's own choice.
+# Older runs stored `verify = false` as the default. This key says that the user chose it.
 TRUSTS_WORKERS = "trusts_workers"
 
 StrPath = str | os.PathLike[str]
 
 
 def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
-    """Paths in a recipe are relative to its folder. `algorithm` is about to replace its own."""
-    path = Path(path) / "recipe.toml" if Path(path).is_dir() else Path(path)
+    """Return the values in a recipe's file, with their paths taken from the file's folder.
+
+    If `algorithm` is about to replace a stored run's own, the old one's preset is left out.
+    """
+    path = Path(path)
+    if path.is_dir():
+        path = path / "recipe.toml"
+    values = _read_toml(path)
+    refuse_if_huge(values, str(path))
+
+    metadata = values.pop(FACTS, {})
+    refuse_newer_format(metadata, path)
+    if not isinstance(metadata, dict):
+        raise UserError(f"{path}: '{FACTS}' is a table that runs write, and no setting. Remove it.")
+    if metadata and algorithm not in (None, values.get("algorithm")):
+        values = without_preset(values)
+    if metadata and not metadata.get(TRUSTS_WORKERS):
+        for table in _tables_that_trust_workers(values):
+            del table["verify"]
+    # Older runs stored their secrets.
+    remember(values)
+
+    folder = path.parent.resolve()
+    original_folder = Path(str(metadata.get("folder", folder)))
+
+    def locate(name: str) -> Path:
+        return _after_a_move(path.parent / user_path(name), original_folder, folder)
+
+    return with_paths(values, locate)
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > LARGEST_RECIPE:
-            raise ValueError(f"it is over {LARGEST_RECIPE // 2**20} MB")
-        values = tomllib.loads(path.read_text("utf-8-sig"))
+        if path.stat().st_size > MAX_RECIPE_BYTES:
+            raise ValueError(f"it is over {MAX_RECIPE_BYTES // 2**20} MB")
+        return tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
         if re.search(r"-v\d+$", path.name):
             raise UserError(
@@ -71,189 +89,127 @@ def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
             "If this was a second value for a flag, repeat the flag."
         ) from None
     except (ValueError, RecursionError) as error:
-        remedy = (
-            "If it is data, pass it with --data." if is_file_name(path.name) else "Mend it there."
-        )
+        remedy = "Mend it there."
+        if is_file_name(path.name):
+            remedy = "If it is data, pass it with --data."
         raise UserError(f"{path} is not a TOML recipe in UTF-8: {error}. {remedy}") from None
-    refuse_if_huge(values, str(path))
-    refuse_newer_format(facts := values.pop(FACTS, {}), path)
-    if not isinstance(facts, dict):
-        raise UserError(f"{path}: '{FACTS}' is a table that runs write, and no setting. Remove it.")
-    if facts and algorithm not in (None, values.get("algorithm")):
-        values = without_preset(values)
-    if facts and not facts.get(TRUSTS_WORKERS):
-        for table in _with_stages(values):
-            if table.get("verify") is False:
-                del table["verify"]
-    remember(values)  # older runs stored their secrets
-    now = path.parent.resolve()
-    was = Path(str(facts.get("folder", now)))
-    return with_paths(values, lambda name: _after_a_move(path.parent / user_path(name), was, now))
 
 
-def _with_stages(values: Any) -> list[dict[str, Any]]:
-    return [values, *tables_in(values, "stages").values()]
+def _tables_that_trust_workers(values: Any) -> list[dict[str, Any]]:
+    """Return those of a recipe and its stages that have `verify = false`."""
+    tables = [values, *tables_in(values, "stages").values()]
+    return [table for table in tables if table.get("verify") is False]
 
 
-def _after_a_move(path: Path, was: Path, now: Path) -> Path:
-    """A run's own files went with it. Any other did if it is gone from its place, and lies beside the run as before."""
-    if was == now or not path.is_absolute():
-        return path
-    carried = Path(os.path.normpath(now / os.path.relpath(path, was)))
-    is_own = path.is_relative_to(was.parent.parent if was.parent.name == STAGES else was)
-    return carried if carried.exists() and (is_own or not path.exists()) else path
+def _after_a_move(path: Path, old_folder: Path, new_folder: Path) -> Path:
+    """Return where a file is, now that its run's folder may have moved.
 
-
-def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str, Recipe]:
-    """Each stage's, by name. A recipe without stages is one.
-
-    Overrides replace the shared settings and the last stage's. An earlier stage keeps what it sets itself.
+    The run's own files went with it. Any other did if it is gone from its place, and lies beside
+    the run as it did before.
     """
-    written = read_recipe(path, overrides.get("algorithm")) if path else {}
-    shared, origin = (
-        overlay(written, overrides),
-        dict.fromkeys(written.keys() - overrides.keys(), str(path)),
-    )
-    if not shared.get("stages"):
-        return {"": _recipe(shared, origin, is_control(shared))}
-    shared = overlay(written, overrides := _with_lists(overrides))
-    if not (stages := tables_in(shared, "stages")):
-        raise UserError("stages must be a list of tables, each written as [[stages]].")
-    controls = any(map(is_control, (shared, *stages.values())))
-    recipes, unused = dict[str, Recipe](), set(shared)
-    for place, stage in stages.items():
-        name = str(stage.get("name", place + 1))
-        if name in recipes or not re.fullmatch(r"\w[\w-]{0,60}", name):
-            raise UserError(
-                f"A stage cannot be called '{name}'. Give each its own name, of letters, digits and dashes."
-            )
-        for key in stage.keys() & {"model", "out", "resume", "stages"}:
-            raise UserError(
-                f"The stage {name} sets {key}, which belongs at the top of the recipe. Move it."
-            )
-        is_last = place == len(stages) - 1 and "stages" not in overrides
-        algorithm = {**shared, **stage, **(overrides if is_last else {})}.get("algorithm")
-        idle = (
-            _idle_in_control(str(algorithm or "ppo").lower())
-            if controls
-            else IDLE_IN_SFT * (algorithm == "sft")
-        )
-        unused &= set(idle)
-        if controls and {**shared, **stage}.get("data") is None:
-            idle = {*idle, "columns", "action_range"}
-        values = overlay(
-            {key: value for key, value in shared.items() if key not in idle},
-            {key: value for key, value in _with_lists(stage).items() if key != "name"},
-        )
-        values = overlay(values, overrides) if is_last else values
-        if values.get("policies") and not controls and place < len(stages) - 1:
-            raise UserError(
-                "A stage starts from one model, so only the last can have policies. Move them into it."
-            )
-        if values.get("listen") and place < len(stages) - 1:
-            raise UserError(
-                "Remote workers leave when a stage ends, so only the last can listen. Move listen into it."
-            )
-        recipes[name] = _recipe(
-            values | {"stages": []}, origin | dict.fromkeys(stage, f"The stage {name}"), controls
-        )
-    for key in sorted(unused) if controls else ():
-        raise UserError(f"{key} applies to none of the stages' algorithms. Remove it.")
-    return recipes
-
-
-def _idle_in_control(algorithm: str) -> set[str]:
-    """The shared settings that such a stage passes over."""
-    idle = idle_settings(algorithm) - {"control_rate"}  # a machine must never go unpaced
-    return idle | ({"workers", "max_workers", "staleness"} if algorithm in OFFLINE else set())
-
-
-def _with_lists(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Stages read their rows more than once."""
-    once = [key for key in ("data", "eval_data") if isinstance(values.get(key), Iterator)]
-    return {**values, **{key: listed(values[key], key) for key in once}}
-
-
-def _recipe(values: Mapping[str, Any], origin: Mapping[str, str], controls: bool) -> Recipe:
-    refuse_placeholders(values)
-    if not controls:
-        return validate(LanguageRecipe, values, origin)
-    recipe = validate(ControlRecipe, values, origin)
-    return recipe.model_copy(
-        update={k: v for k, v in implied_by(dict(recipe)).items() if values.get(k) is None}
-    )
+    if old_folder == new_folder or not path.is_absolute():
+        return path
+    moved = Path(os.path.normpath(new_folder / os.path.relpath(path, old_folder)))
+    old_run = old_folder
+    if old_folder.parent.name == STAGES:
+        old_run = old_folder.parent.parent
+    if moved.exists() and (path.is_relative_to(old_run) or not path.exists()):
+        return moved
+    return path
 
 
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
-    for own in (own for key in NAMED_TABLES for own in tables_in(values, key).values()):
-        refuse_placeholders(own)
+    """Refuse stored values that still lack something which their run was given in Python."""
+    for key in NAMED_TABLES:
+        for table in tables_in(values, key).values():
+            refuse_placeholders(table)
     for key in (*ONE_FUNCTION, *MANY_FUNCTIONS, "task_options", "data", "eval_data"):
-        value = values.get(key)
-        items = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list)
-            else [value]
-        )
-        for item in functions_in({key: value}) or items:
+        for item in _items_of(key, values.get(key)):
             if isinstance(item, str) and item.startswith(FROM_PYTHON):
+                flag = key.replace("_", "-")
                 raise UserError(
-                    f"This run's {key} ({name_of(item)}) was given in Python, so its folder does not hold it. "
-                    f"Pass it again: {key}=... in Python, or --{key.replace('_', '-')} on the command line."
+                    f"This run's {key} ({name_of(item)}) was given in Python, so its folder does "
+                    f"not hold it. Pass it again: {key}=... in Python, "
+                    f"or --{flag} on the command line."
                 )
 
 
-def stored_values(recipe: Recipe) -> dict[str, Any]:
-    """Every setting that has a value, with paths made absolute so that the run resumes from any working folder.
+def _items_of(key: str, value: Any) -> Iterable[Any]:
+    """Return the parts of a setting's value that may be placeholders."""
+    functions = functions_in({key: value})
+    if functions:
+        return functions
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list):
+        return value
+    return [value]
 
-    Secrets are replaced by references. To compare two recipes, apply `redaction.masked` to both.
+
+def stored_values(recipe: Recipe) -> dict[str, Any]:
+    """Return every setting that has a value, as a run's folder keeps it.
+
+    Paths are absolute, so that the run resumes from any working folder. Secrets are replaced by
+    references. To compare two recipes, apply `redaction.masked` to both.
     """
-    values = {key: value for key, value in recipe if key not in OutputSettings.model_fields}
-    values |= {
-        key: value.model_dump(exclude_none=True)
-        for key, value in values.items()
-        if isinstance(value, Settings)
-    }
+    values = omit(dict(recipe), OutputSettings.model_fields)
+    for key, value in values.items():
+        if isinstance(value, Settings):
+            values[key] = value.model_dump(exclude_none=True)
     return without_secrets(storable(with_absolute_paths(values)))
 
 
 def storable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What was given in Python becomes a note that it was."""
-    values = with_functions(
-        values, lambda code: FROM_PYTHON + name_of(code) if callable(code) else code
-    )
-    if isinstance(turns := values.get("max_turns"), dict):
-        values["max_turns"] = {str(step): limit for step, limit in turns.items()}
+    """Return the values in a form that TOML can hold. Functions become placeholders."""
+    values = with_functions(values, _placeholder_if_callable)
+    max_turns = values.get("max_turns")
+    if isinstance(max_turns, dict):
+        values["max_turns"] = {str(step): limit for step, limit in max_turns.items()}
     for key in NAMED_TABLES:
-        if tables := tables_in(values, key):
-            values[key] = {name: storable(without_rows(own)) for name, own in tables.items()}
+        tables = tables_in(values, key)
+        if tables:
+            values[key] = {name: storable(without_rows(table)) for name, table in tables.items()}
     return {key: value for key, value in values.items() if value is not None}
 
 
+def _placeholder_if_callable(function: Any) -> Any:
+    if callable(function):
+        return FROM_PYTHON + name_of(function)
+    return function
+
+
 def without_rows(values: Mapping[str, Any]) -> dict[str, Any]:
-    given = [
-        key
-        for key in ("data", "eval_data")
-        if values.get(key) is not None and not data_names(values[key])
-    ]
-    return {**values, **dict.fromkeys(given, FROM_PYTHON + "rows")}
+    """Return the values, with a placeholder for any rows that were given in Python."""
+    values = dict(values)
+    for key in ("data", "eval_data"):
+        if values.get(key) is not None and not data_names(values[key]):
+            values[key] = FROM_PYTHON + "rows"
+    return values
 
 
-def write_recipe(path: Path, values: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-    atomic.write_text(path, recipe_text(values, {"folder": str(path.parent.resolve()), **facts}))
+def write_recipe(path: Path, values: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+    """Write a run's recipe, with the folder that it is in, so that a later move can be noticed."""
+    metadata = {"folder": str(path.parent.resolve()), **metadata}
+    atomic.write_text(path, recipe_text(values, metadata))
 
 
-def recipe_text(values: Mapping[str, Any], facts: Mapping[str, Any]) -> str:
-    versions = {package: version(package) for package in PACKAGES}
-    if any(table.get("verify") is False for table in _with_stages(values)):
-        facts = {**facts, TRUSTS_WORKERS: True}
+def recipe_text(values: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
+    """Return a run's recipe as TOML, or raise UserError if a value cannot be stored."""
+    metadata = {"format": FORMAT, **metadata}
+    if _tables_that_trust_workers(values):
+        metadata[TRUSTS_WORKERS] = True
+    metadata["versions"] = {package: version(package) for package in PACKAGES}
     try:
-        return tomli_w.dumps(
-            {**without_secrets(values), FACTS: {"format": FORMAT, **facts, "versions": versions}}
-        )
+        return tomli_w.dumps({**without_secrets(values), FACTS: metadata})
     except TypeError as error:
         raise UserError(
-            f"Options and arguments are stored with the run, so they hold text, numbers, lists and tables only: "
-            f"{error}. Keep anything else inside your function."
+            "Options and arguments are stored with the run, so they hold text, numbers, lists and "
+            f"tables only: {error}. Keep anything else inside your function."
         ) from None
+
+
+def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> Any:
+    """Call `treadle.launch.recipes.load_recipes`, for tests that still import it from here."""
+    import pkgutil
+
+    return pkgutil.resolve_name("treadle.launch.recipes:load_recipes")(path, overrides)

@@ -1,4 +1,4 @@
-"""The files of a run that the model must not read through a command: they hold the answers, or tell the scores."""
+"""The files that a model must not read through a command, since they give answers or scores."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from treadle.tasks.data.load import data_names
 
 
 def private_paths(recipe: LanguageRecipe | EvalRecipe) -> list[Path]:
-    """Return the data, the rewards' files, the TLS key and the run folder, of all the tasks of a mix."""
+    """Return the data, the rewards' files, the TLS key and the run folder, for all tasks."""
     names: list[str | None] = []
     for settings in (dict(recipe), *tables_in(dict(recipe)).values()):
         names += data_files(settings.get("data")) + data_files(settings.get("eval_data"))
@@ -21,7 +21,10 @@ def private_paths(recipe: LanguageRecipe | EvalRecipe) -> list[Path]:
 
 
 def data_files(data: Any) -> list[str]:
-    """Return the names that `data` or `eval_data` consists of, also where it is a table of several sets."""
-    if type(data) is dict:
-        return [name for rows in data.values() for name in data_names(rows)]
-    return data_names(data)
+    """Return the names that `data` or `eval_data` consists of, also in a table of several sets."""
+    if type(data) is not dict:
+        return data_names(data)
+    names = []
+    for rows in data.values():
+        names += data_names(rows)
+    return names

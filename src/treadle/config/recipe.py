@@ -1,7 +1,8 @@
 """A recipe is all the packages' settings together, from a file, flags or keyword arguments."""
 
+import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -38,7 +39,8 @@ class OutputSettings(Settings):
     """Output"""
 
     out: Annotated[str | None, PathOrValue] = None
-    """The run folder; by default a new one under `runs/`. One that is in use is never overwritten."""
+    """The run folder; by default a new one under `runs/`. One that is in use is never
+    overwritten."""
     resume: bool = False
     """Go on from the checkpoint in `out` if there is one, and start otherwise."""
 
@@ -47,7 +49,8 @@ class HeldOutSettings(Settings):
     """Held-out data"""
 
     eval_data: Data = None
-    """Rows to evaluate on, given like `data`. A list of files or a table of names makes several sets."""
+    """Rows to evaluate on, given like `data`. A list of files or a table of names makes several
+    sets."""
     eval: EvalSettings = Field(default_factory=EvalSettings)
 
 
@@ -55,13 +58,27 @@ class MixSettings(Settings):
     """Mixes and stages"""
 
     tasks: dict[str, dict[str, Any]] = Field({})
-    """Several tasks by name, each with its own `data`, `eval_data`, `weight`, and reward, task or command."""
+    """Several tasks by name, each with its own `data`, `eval_data`, `weight`, and reward, task or
+    command."""
     stages: list[dict[str, Any]] = Field([])
-    """Runs in turn, each from the last one's model. A stage has a `name`, and settings that override the recipe's."""
+    """Runs in turn, each from the last one's model. A stage has a `name`, and settings that
+    override the recipe's."""
+
+
+class RunLength(NamedTuple):
+    """How long a language run is."""
+
+    steps: int
+    # After so many epochs the data runs out. With None it never does.
+    epochs: int | None
 
 
 class AllLearnerSettings(ExperimentalLearnerSettings, LearnerSettings):
     """All that one policy's learner is given: the core's settings and the experimental ones."""
+
+
+class Recipe(RunSettings, ScaleSettings, OutputSettings):
+    """The settings that every training run has. Each domain's recipe adds its own."""
 
 
 class LanguageRecipe(
@@ -79,24 +96,23 @@ class LanguageRecipe(
     EngineSettings,
     RemoteRunSettings,
     SwarmSettings,
-    RunSettings,
-    ScaleSettings,
-    OutputSettings,
+    Recipe,
 ):
+    """The settings of a run that trains a language model, or several."""
+
     @property
     def worker_range(self) -> tuple[int, int]:
-        return (
-            (0, 0)
-            if self.listen and not (self.workers or self.max_workers)
-            else super().worker_range
-        )
+        """Return the least and the most workers on Ray. A run that listens needs none."""
+        if self.listen and not (self.workers or self.max_workers):
+            return 0, 0
+        return super().worker_range
 
-    def length(self, rows: int) -> tuple[int, int | None]:
-        """The planned steps, and the epochs after which the data runs out (None: never)."""
+    def length(self, rows: int) -> RunLength:
+        """Return how long the run is with that many training rows."""
         if self.steps is not None:
-            return self.steps, None
+            return RunLength(self.steps, epochs=None)
         epochs = self.epochs or 1
-        return -(-rows * epochs // self.prompts_per_step), epochs
+        return RunLength(math.ceil(rows * epochs / self.prompts_per_step), epochs)
 
 
 class ControlRecipe(
@@ -107,29 +123,28 @@ class ControlRecipe(
     TrialSettings,
     NetworkSettings,
     UpdateSettings,
-    RunSettings,
-    ScaleSettings,
-    OutputSettings,
+    Recipe,
 ):
+    """The settings of a run that trains a control policy."""
+
     def following(self, model: str) -> dict[str, str | None]:
-        """What makes it the stage after the one that leaves this model."""
-        is_student = self.algorithm == "distill" and not self.teacher
-        return {"teacher": model, "model": None} if is_student else {"model": model}
-
-
-Recipe = LanguageRecipe | ControlRecipe
+        """Return the settings that make this the stage after the one that leaves that model."""
+        if self.algorithm == "distill" and not self.teacher:
+            return {"teacher": model, "model": None}
+        return {"model": model}
 
 
 def is_control(values: Mapping[str, Any]) -> bool:
-    """Of settings as they were given, or as a run stored them."""
-    has_episodes = any(
-        (user_path(name) / MINARI_METADATA).is_file() for name in data_names(values.get("data"))
-    )
-    return (
-        values.get("env") is not None
-        or str(values.get("algorithm")).lower() in OFFLINE
-        or has_episodes
-    )
+    """Return whether settings, as they were given or stored, are those of a control run."""
+    if values.get("env") is not None or str(values.get("algorithm")).lower() in OFFLINE:
+        return True
+    folders = [user_path(name) for name in data_names(values.get("data"))]
+    return any((folder / MINARI_METADATA).is_file() for folder in folders)
+
+
+def imitates(recipe: Settings) -> bool:
+    """Return whether a recipe trains a language model on transcripts, and so samples nothing."""
+    return isinstance(recipe, LanguageRecipe) and recipe.algorithm == "sft"
 
 
 class ScoreSettings(Settings):
@@ -138,14 +153,16 @@ class ScoreSettings(Settings):
     seed: int = Field(0, ge=0)
     """Seeds the sampling."""
     pass_threshold: float | None = None
-    """The least reward that counts as a pass; by default the sum of the positive `reward_weights`, or 1."""
+    """The least reward that counts as a pass; by default the sum of the positive `reward_weights`,
+    or 1."""
 
 
 class ProviderSettings(Settings):
     """Another provider's model"""
 
     base_url: str | None = None
-    """A Chat Completions endpoint, usually ending in `/v1`, that serves the model. Its key is `OPENAI_API_KEY`."""
+    """A Chat Completions endpoint, usually ending in `/v1`, that serves the model. Its key is
+    `OPENAI_API_KEY`."""
     provider_model: str | None = None
     """The provider's name for its model, when a run is named to supply the task and the rows."""
 
@@ -161,7 +178,7 @@ class EvalRecipe(
     EngineSettings,
     ProviderSettings,
 ):
-    pass
+    """The settings for evaluating a language model."""
 
 
 class ServeSettings(Settings):
@@ -174,13 +191,15 @@ class ServeSettings(Settings):
     learn: bool = False
     """Learn from the rewards that clients post. It needs `out`, and goes on from what is there."""
     log_traffic: bool = True
-    """Keep replies and their prompts in `out`, so that they can be rewarded and learned from after a restart."""
+    """Keep replies and their prompts in `out`, so that they can be rewarded and learned from after
+    a restart."""
     tolerance: float = Field(0.02, ge=0)
-    """How far a version's reward on `eval_data` may be below the best so far, for it to be served."""
+    """How far a version's reward on `eval_data` may be below the best so far, for it to be
+    served."""
 
 
 class ServeRecipe(ServeSettings, ModelSettings, PromptSettings, EngineSettings):
-    pass
+    """The settings for serving a language model without learning."""
 
 
 class PlaySettings(Settings):
@@ -191,11 +210,13 @@ class PlaySettings(Settings):
     seed: int = Field(0, ge=0)
     """Seeds the environments."""
     video: bool | Annotated[str, PathOrValue] = False
-    """Write a clip of the first episode: a GIF or MP4 file of this name, or else `clip.gif` in the run folder."""
+    """Write a clip of the first episode: a GIF or MP4 file of this name, or else `clip.gif` in the
+    run folder."""
     record: Annotated[str | None, PathOrValue] = None
     """Write the episodes into this new folder, as a Minari dataset."""
     noise: float = Field(0.0, ge=0)
-    """The deviation of noise on actions from -1 to 1, or the share of random choices. It makes for a varied log."""
+    """The deviation of noise on actions from -1 to 1, or the share of random choices. It makes for
+    a varied log."""
     control_rate: float | None = Field(None, gt=0)
     """Actions a second, for a real machine; by default the run's."""
     encoder: Function | None = None
@@ -203,10 +224,11 @@ class PlaySettings(Settings):
 
 
 class PlayRecipe(PlaySettings, EnvSettings):
-    pass
+    """The settings for evaluating a control policy."""
 
 
 def sections(kind: type[Settings]) -> Iterator[tuple[str, type[Settings]]]:
+    """Yield the name and the class of each field that is a section, such as `[lora]`."""
     for name, field in kind.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
             yield name, field.annotation

@@ -47,10 +47,14 @@ NAMES_IN_TRL = {
     "lora.r": "lora_rank",
     "lora.lora_alpha": "lora.alpha",
 }
-UNLIKE_TRL = {  # by a part of the name
+# Advice for TRL's settings that have no counterpart, by a part of their names.
+UNLIKE_TRL = {
     "dropout": "Dropout is always off, since it would make sampler and learner disagree.",
     "batch_size": "A step has prompts_per_step rows, each with group_size completions.",
-    "epsilon": "The clip's bounds are the loss's options low and high, as in --set method_options.clip.high=0.28.",
+    "epsilon": (
+        "The clip's bounds are the loss's options low and high, "
+        "as in --set method_options.clip.high=0.28."
+    ),
 }
 NAMES_IN_SB3 = {
     "total_timesteps": "env_steps",
@@ -71,86 +75,128 @@ NAMES_IN_SB3 = {
 
 
 def validate(kind: type[R], values: Mapping[str, Any], origin: Mapping[str, str] = {}) -> R:
-    """`origin` names the file that a key came from. None stands for an empty list or table too.
+    """Return the values as settings of that kind. `origin` names the place that a key came from.
 
-    All settings pass through here before they are used, so this is where references to secrets are filled in.
+    All settings pass through here before they are used, so this is where references to secrets
+    are filled in.
     """
-    values = with_secrets(values)
+    values = dict(with_secrets(values))
     remember(values)
-    empty = {
-        name: field.get_default()
-        for name, field in kind.model_fields.items()
-        if field.default in ([], {})
-    }
+    # None stands for an empty list or table too.
+    for key, field in kind.model_fields.items():
+        if key in values and values[key] is None and field.default in ([], {}):
+            values[key] = field.get_default()
     try:
-        return kind.model_validate(
-            {key: empty.get(key) if own is None else own for key, own in values.items()}
-        )
+        return kind.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
+
     path = [part for part in problem["loc"] if isinstance(part, str)]
-    where = f"{origin[path[0]]}: " if path[0] in origin else ""
-    key = ".".join(path if path[0] in dict(sections(kind)) else path[:1])
+    key = path[0]
+    prefix = f"{origin[key]}: " if key in origin else ""
+    if key in dict(sections(kind)):
+        key = ".".join(path)
     if problem["type"] == "extra_forbidden":
-        raise UserError(where + unknown_key(kind, key))
-    if (
-        key == "algorithm"
-        and kind is LanguageRecipe
-        and problem["input"] in get_args(AlgorithmName)
-    ):
-        raise UserError(
-            f"{where}{problem['input']} trains control policies. Name an environment with --env."
-        )
-    if (
-        key == "algorithm"
-        and kind is LanguageRecipe
-        and (hint := did_you_mean(str(problem["input"]), PRESETS))
-    ):
-        raise UserError(f"{where}There is no algorithm '{problem['input']}'.{hint}")
-    reason = problem["msg"].removeprefix("Value error, ")
-    is_plain = isinstance(value := problem["input"], str | int | float | list | dict | None)
-    shown = repr(redact(value))[:80] if is_plain else f"a {type(value).__name__}"
-    raise UserError(f"{where}{key} cannot be {shown}: {reason[0].lower()}{reason[1:]}.")
+        raise UserError(prefix + unknown_key(kind, key))
+    raise UserError(prefix + _wrong_value(kind, key, problem["input"], problem["msg"]))
+
+
+def _wrong_value(kind: type[Settings], key: str, value: Any, reason: str) -> str:
+    """Return the message for a value that pydantic has refused for that reason."""
+    if key == "algorithm" and kind is LanguageRecipe:
+        if value in get_args(AlgorithmName):
+            return f"{value} trains control policies. Name an environment with --env."
+        hint = did_you_mean(str(value), PRESETS)
+        if hint:
+            return f"There is no algorithm '{value}'.{hint}"
+
+    if isinstance(value, str | int | float | list | dict | None):
+        shown = repr(redact(value))[:80]
+    else:
+        shown = f"a {type(value).__name__}"
+    reason = reason.removeprefix("Value error, ")
+    return f"{key} cannot be {shown}: {reason[0].lower()}{reason[1:]}."
 
 
 def unknown_key(kind: type[Settings], key: str) -> str:
+    """Return the message for a key that settings of that kind do not have."""
+    if issubclass(kind, EnvSettings):
+        advice = _advice_for_control(key)
+    else:
+        advice = _advice_for_language(kind, key)
+    if advice:
+        return advice
+    return f"There is no setting '{key}'.{_nearest_key(kind, key)}"
+
+
+def _advice_for_control(key: str) -> str | None:
+    """Return what to say of a key that belongs to another library, command or domain."""
+    if key in NAMES_IN_SB3:
+        return _is_called(key, NAMES_IN_SB3[key])
+    if key == "task":
+        return (
+            "--env trains a control policy. "
+            "For a language model, write --set task_options.env=... in its place."
+        )
+    if key == "policy":
+        return (
+            "There is no setting 'policy'. "
+            "The network follows from the observations; see recurrent and encoder."
+        )
+    if key in ControlRecipe.model_fields:
+        return f"'{key}' applies to training only. Remove it."
+    if key in LanguageRecipe.model_fields | EvalRecipe.model_fields:
+        return f"'{key}' applies to language models, and this is a control run. Remove it."
+    return None
+
+
+def _advice_for_language(kind: type[Settings], key: str) -> str | None:
+    """Return what to say of a key that belongs to another library, command or domain."""
     if kind is LanguageRecipe and key in TRUNCATED_SAMPLING:
         return (
             f"{key} is refused for training, because a truncated distribution biases the gradient. "
             "Lower temperature instead; evaluation has eval.top_p and eval.top_k."
         )
-    is_control = issubclass(kind, EnvSettings)
-    renamed = (
-        NAMES_IN_SB3
-        if is_control
-        else NAMES_IN_TRL | ({"eval_data": "data"} if kind is EvalRecipe else {})
-    )
-    if name := renamed.get(key):
-        path = "env_args.NAME" if name == "env_args" else name
-        flag = f"--set {path}=VALUE" if "." in path else f"--{name.replace('_', '-')}"
-        return f"There is no setting '{key}' here. It is called '{name}' ({flag})."
-    for part, advice in () if is_control else UNLIKE_TRL.items():
+    if kind is EvalRecipe and key == "eval_data":
+        return _is_called(key, "data")
+    if key in NAMES_IN_TRL:
+        return _is_called(key, NAMES_IN_TRL[key])
+    for part, advice in UNLIKE_TRL.items():
         if part in key:
             return f"There is no setting '{key}'. {advice}"
-    if is_control and key == "task":
-        return "--env trains a control policy. For a language model, write --set task_options.env=... in its place."
-    if is_control and key == "policy":
-        return "There is no setting 'policy'. The network follows from the observations; see recurrent and encoder."
-    if kind is ServeRecipe and key in LanguageRecipe.model_fields:
-        return f"'{key}' applies only with --learn. Remove it."
-    if kind is MixedTask and key in LanguageRecipe.model_fields:
-        return f"'{key}' is shared by all tasks. Move it to the top of the recipe."
-    if key in (ControlRecipe if is_control else LanguageRecipe).model_fields:
+
+    if key in LanguageRecipe.model_fields:
+        if kind is ServeRecipe:
+            return f"'{key}' applies only with --learn. Remove it."
+        if kind is MixedTask:
+            return f"'{key}' is shared by all tasks. Move it to the top of the recipe."
         return f"'{key}' applies to training only. Remove it."
-    if is_control and key in LanguageRecipe.model_fields | EvalRecipe.model_fields:
-        return f"'{key}' applies to language models, and this is a control run. Remove it."
-    if not is_control and key in ControlRecipe.model_fields | PlayRecipe.model_fields:
+    if key in ControlRecipe.model_fields | PlayRecipe.model_fields:
         return f"'{key}' applies to control runs, which have an --env. Remove it, or set one."
-    known = [
-        *kind.model_fields,
-        *(f"{name}.{own}" for name, section in sections(kind) for own in section.model_fields),
-    ]
-    leaf = key.rpartition(".")[2]
-    misplaced = [f" Did you mean '{name}'?" for name in known if name.rpartition(".")[2] == leaf]
-    hint = misplaced[0] if misplaced else did_you_mean(key, known)
-    return f"There is no setting '{key}'.{hint or ' `treadle train --help` lists them.'}"
+    return None
+
+
+def _is_called(key: str, name: str) -> str:
+    if name == "env_args":
+        flag = "--set env_args.NAME=VALUE"
+    elif "." in name:
+        flag = f"--set {name}=VALUE"
+    else:
+        flag = f"--{name.replace('_', '-')}"
+    return f"There is no setting '{key}' here. It is called '{name}' ({flag})."
+
+
+def _nearest_key(kind: type[Settings], key: str) -> str:
+    """Return a sentence that names the same key in another section, or a key of like spelling."""
+    known = list(kind.model_fields)
+    for section, section_class in sections(kind):
+        known += [f"{section}.{name}" for name in section_class.model_fields]
+
+    last_part = key.split(".")[-1]
+    for name in known:
+        if name.split(".")[-1] == last_part:
+            return f" Did you mean '{name}'?"
+    hint = did_you_mean(key, known)
+    if hint:
+        return hint
+    return " `treadle train --help` lists them."

@@ -10,6 +10,7 @@ import torch
 
 from treadle.cluster.resources import ClusterLayout
 from treadle.config.recipe import Recipe
+from treadle.errors import UserError
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Work
 from treadle.runtime.loop import LocalLearner
@@ -38,6 +39,8 @@ class RunPlan:
     fixed_settings: Collection[str]
     # True if a process gains from more than one thread.
     wants_threads: bool
+    # The `device` setting, with which a cluster decides whether to deal out GPUs.
+    device: str = "cpu"
     # True if the worker takes PROBE leases.
     probes: bool = False
     # True if a worker keeps something of a row for that row's next lease, such as an environment.
@@ -79,26 +82,19 @@ class LoadOnNode(Protocol):
 class Domain(Protocol):
     """One run of one kind of policy, whose inputs have been checked.
 
-    It lives in the command's own process. To add a kind, implement this, and name the function
-    that opens it in `treadle.domains.registry`.
+    It lives in the command's own process, and `DomainType.open` makes it.
     """
 
-    @property
-    def recipe(self) -> Recipe:
-        """Return the run's settings, with the domain's defaults filled in."""
+    # The run's settings, with the domain's defaults filled in.
+    recipe: Recipe
+    plan: RunPlan
 
-    @property
-    def plan(self) -> RunPlan:
-        """Return the shape of the run."""
-
-    def check(self, process_role: ProcessRole, warn: Warn) -> None:
-        """Check that this process can play its role, before anything slow happens."""
-
-    def load(self, warn: Warn, stack: ExitStack) -> LoadedPolicy:
-        """Load the policy in this process, for the role that was checked."""
+    def load(self, process_role: ProcessRole, warn: Warn, stack: ExitStack) -> LoadedPolicy:
+        """Load the policy in this process, for that role. The `stack` lasts as long as the run."""
 
     def for_nodes(self, layout: ClusterLayout) -> LoadOnNode:
         """Return what loads the policy in each process on a Ray cluster."""
+        raise UserError("This kind of run stays in one process. Remove workers, learners and ray.")
 
     def build_source(self, worker: Worker, warn: Warn) -> tuple[Source, Worker]:
         """Return where work comes from, and the worker to give it to.
@@ -107,13 +103,18 @@ class Domain(Protocol):
         """
 
     def example_of(self, work: Work) -> Any:
-        """Return the example that a lease for this work carries to its worker."""
+        """Return the example that a lease for this work carries to its worker, if any."""
+        return None
 
     def reporter(self, info: Any, warn: Warn) -> Reporter:
         """Return what turns the domain's groups into metrics, records and warnings."""
 
     def describe(self, info: Any) -> str:
         """Return a line that says what is trained, how and on what."""
+
+    def describe_compute_paths(self, info: Any) -> str:
+        """Return a line that says which fast paths were chosen, if the domain has a choice."""
+        return ""
 
     def store(self, folder: RunFolder, info: Any, warn: Warn) -> dict[str, Any]:
         """Write `recipe.toml` into the run folder, and return its settings."""

@@ -1,26 +1,40 @@
-"""The domains, by the class of their recipes."""
+"""The table of domains, and the ways to find the one that something belongs to."""
 
 import pkgutil
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from treadle.config.recipe import ControlRecipe, LanguageRecipe, Recipe
-from treadle.runtime.folder import RunFolder
+from treadle.config.files import StrPath
+from treadle.config.recipe import Recipe
+from treadle.domains.domain_type import DomainType
+from treadle.tasks.settings import Function
 
-if TYPE_CHECKING:  # it imports torch, which is slow
-    from treadle.domains.base import Domain
-
-# A domain is imported only when it is used, because each takes seconds.
-OPENERS = {
-    LanguageRecipe: "treadle.domains.language.opening:open_language",
-    ControlRecipe: "treadle.domains.control.opening:open_control",
+# Each domain's `DomainType`, as "module:class". They are asked from the last to the first, since
+# the first takes whatever no other recognises.
+DOMAINS = {
+    "language": "treadle.domains.language.entry:LanguageType",
+    "control": "treadle.domains.control.entry:ControlType",
 }
 
 
-def open_domain(
-    recipe: Recipe, folder: RunFolder, warn: Callable[[str], None], later_stages: Sequence[Recipe]
-) -> AbstractContextManager["Domain"]:
-    """Read and check a run's inputs, and return its domain for as long as the run lasts."""
-    opener = pkgutil.resolve_name(OPENERS[type(recipe)])
-    return opener(recipe, folder, warn, later_stages)
+def domain_of_settings(tables: Sequence[Mapping[str, Any]]) -> DomainType[Any]:
+    """Return the domain of a recipe that is not validated yet, given its top and its stages."""
+    for domain_type in _domain_types():
+        if any(domain_type.recognises(values) for values in tables):
+            return domain_type
+    raise LookupError("no domain recognises these settings")
+
+
+def domain_of_recipe(recipe: Recipe) -> DomainType[Any]:
+    """Return the domain that has made a recipe."""
+    return next(domain for domain in _domain_types() if domain.recipe_class is type(recipe))
+
+
+def domain_of_model(model: StrPath | Function) -> DomainType[Any]:
+    """Return the domain of a run, of a trained model, or of a function that stands in for one."""
+    return next(domain for domain in _domain_types() if domain.recognises_model(model))
+
+
+def _domain_types() -> Iterator[DomainType[Any]]:
+    for path in reversed(DOMAINS.values()):
+        yield pkgutil.resolve_name(path)()

@@ -54,6 +54,9 @@ ENTRIES: dict[str, dict[str, str]] = {
     },
     # These add a strategy to a run. Each is named after a setting that turns it on.
     "added_strategy": {"share_at": "swarm:join_swarm", "peers": "swarm:join_swarm"},
+    # Rows for the table in `config/compatibility.py`, and checks of a run that others connect to.
+    "conflicts": {"experimental": "compatibility:CONFLICTS"},
+    "network_check": {"swarm": "compatibility:check_swarm"},
     # Control.
     "control_algorithm": {"mrq": "mrq:MRQ"},
     "control_add_on": {"curiosity": "curiosity:with_curiosity"},

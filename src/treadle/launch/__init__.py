@@ -1,1 +1,1 @@
-"""The public functions: a recipe becomes wired parts. The only package that knows them all."""
+"""The public functions. They find a recipe's domain, place its parts, and start the loop."""

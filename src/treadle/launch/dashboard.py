@@ -1,4 +1,4 @@
-"""`ui` and `report`."""
+"""The public functions `ui` and `report`."""
 
 import os
 from pathlib import Path
@@ -14,22 +14,28 @@ StrPath = str | os.PathLike[str]
 
 
 def ui(path: StrPath = "runs", *, host: str = "127.0.0.1", port: int = 8100) -> Dashboard:
-    """Show a run, or a folder of runs, in the background. The result has the page's `url`, and `close()`."""
-    is_awaited = Path(path) == Path("runs") and not Path(path).exists()  # the first run makes it
-    return Dashboard(Path(path) if is_awaited else _folder(path), host, port, server_token(host))
+    """Show a run, or a folder of runs, in the background. The result has `url` and `close()`."""
+    # The default folder need not exist yet, since the first run makes it.
+    if Path(path) == Path("runs") and not Path(path).exists():
+        folder = Path(path)
+    else:
+        folder = _existing_folder(path)
+    return Dashboard(folder, host, port, server_token(host))
 
 
 def report(run: StrPath, out: StrPath) -> Path:
     """Write a run as one HTML file that needs nothing else."""
-    runs, out = find_runs(path := _folder(run)), user_path(out)
-    if not (own := [found for found in runs.values() if found.folder.path == path.resolve()]):
-        raise UserError(
-            f"{run} is not a run folder. A report is of one run{f', such as {min(runs)}' if runs else ''}."
-        )
+    path = _existing_folder(run)
+    out = user_path(out)
+    runs = find_runs(path)
+    matching = [candidate for candidate in runs.values() if candidate.folder.path == path.resolve()]
+    if not matching:
+        example = f", such as {min(runs)}" if runs else ""
+        raise UserError(f"{run} is not a run folder. A report is of one run{example}.")
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report's name must end in .html, and is {out}.")
     try:
-        text = reports.report(own[0])
+        text = reports.report(matching[0])
     except DAMAGE as error:
         raise UserError(f"{run} cannot be read. {explained(error)}") from None
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +43,8 @@ def report(run: StrPath, out: StrPath) -> Path:
     return out
 
 
-def _folder(path: StrPath) -> Path:
-    if not (folder := user_path(path)).is_dir():
+def _existing_folder(path: StrPath) -> Path:
+    folder = user_path(path)
+    if not folder.is_dir():
         raise UserError(f"There is no folder {path}. Name a run, or a folder of runs.")
     return folder

@@ -11,10 +11,11 @@ from treadle.runtime.settings import user_path
 
 @dataclass(frozen=True)
 class Run:
+    """A run's folder, which `train` returns. It can be given wherever a path can."""
+
     path: Path
 
     def __fspath__(self) -> str:
-        """A run stands in for its path."""
         return str(self.path)
 
     @property
@@ -25,18 +26,19 @@ class Run:
 
     @property
     def model_path(self) -> Path:
-        """For plain transformers, or for a control run `treadle.load`. Several policies each have a folder in it."""
+        """Return the trained model's folder. Several policies each have a folder in it."""
         return self._folder.model
 
     @property
     def metrics(self) -> list[Metrics]:
-        """The lines of `metrics.jsonl`: one for each step, after one for step 0 if there is held-out data."""
+        """Return the lines of `metrics.jsonl`: one a step, from step 0 if the run evaluates."""
         return self._folder.metrics.read()
 
     @property
     def warnings(self) -> list[str]:
+        """Return the warnings that the run has given."""
         return [line["message"] for line in self._folder.warnings.read()]
 
     def summary(self) -> str:
-        """What `treadle train` prints at the end."""
+        """Return what `treadle train` prints at the end."""
         return summary(self._folder)

@@ -8,7 +8,7 @@ from treadle.config.recipe import Recipe
 from treadle.console.terminal import ENDLESS, Terminal
 from treadle.console.text import count
 from treadle.domains.base import Domain
-from treadle.launch.conflicts import scale_warnings
+from treadle.domains.run_settings import setting_warnings
 from treadle.launch.placement.base import StartedPlacement
 from treadle.launch.placement.in_process import InProcess
 from treadle.provenance.named_files import FileWatch
@@ -36,7 +36,7 @@ def run_domain(
     terminal: Terminal,
     on_step: Callable[[Metrics], object] | None,
 ) -> bool:
-    """Train from the folder's last checkpoint, or from the start. Return False if `on_step` ends it."""
+    """Train from the last checkpoint, or from the start. Return False if `on_step` ends the run."""
     recipe = domain.recipe
     plan = domain.plan
     if is_complete_without_checkpoints(folder, plan.total_steps):
@@ -81,6 +81,9 @@ def run_domain(
         terminal.copy_warnings(
             lambda message: folder.warnings.append({"step": loop.version, "message": message})
         )
+        compute_paths = domain.describe_compute_paths(placement.info)
+        if compute_paths:
+            terminal.say(compute_paths)
         what = f"{domain.describe(placement.info)}{_describe_ray(domain)}; into {folder.path}"
         length_flag = "--env-steps" if "env_steps" in settings else "--steps"
         terminal.start(what, loop.version, plan.total_steps, length_flag)
@@ -129,7 +132,7 @@ def _place(
 ) -> StartedPlacement:
     """Start the workers and the learner where the recipe wants them, and claim the run folder."""
     recipe = domain.recipe
-    for warning in scale_warnings(recipe, domain.plan.groups_per_step):
+    for warning in setting_warnings(recipe, domain.plan.groups_per_step, sticky=domain.plan.sticky):
         terminal.warn(warning)
     if recipe.on_ray:
         verb = "Joining" if recipe.joins else "Starting"

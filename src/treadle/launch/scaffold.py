@@ -1,4 +1,4 @@
-"""`init`."""
+"""The public function `init`."""
 
 import shutil
 from pathlib import Path
@@ -11,11 +11,12 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def init(example: str = "orders", folder: StrPath | None = None) -> Path:
-    """Copy a working recipe, its data and its reward into a folder, and return the recipe's path."""
+    """Copy a working recipe, with its data and code, into a folder. Return the recipe's path."""
     names = sorted(recipe.parent.name for recipe in EXAMPLES.glob("*/recipe.toml"))
     if example not in names:
         raise UserError(
-            f"There is no example '{example}'.{did_you_mean(example, names)} Choose from {', '.join(names)}; "
+            f"There is no example '{example}'.{did_you_mean(example, names)} "
+            f"Choose from {', '.join(names)}; "
             f"a folder comes second, as in: treadle init orders {example}"
         )
     target = user_path(example if folder is None else folder)

@@ -5,15 +5,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from treadle.config.files import StrPath, load_recipes, read_recipe
+from treadle.config.files import StrPath, read_recipe
 from treadle.config.paths import functions_in
 from treadle.config.recipe import Recipe
 from treadle.console.terminal import Terminal
-from treadle.domains.registry import open_domain
+from treadle.domains.domain_type import stages_after
+from treadle.domains.registry import domain_of_recipe
 from treadle.errors import RunFailed, UserError
 from treadle.launch.conflicts import check_run_settings
+from treadle.launch.recipes import load_recipes
 from treadle.launch.run import Run
-from treadle.launch.stages import each_stage, stages_after
+from treadle.launch.stages import each_stage
 from treadle.provenance.run_folder import choose_folder
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
@@ -45,13 +47,15 @@ def train(recipe: StrPath | None = None, *, on_step: OnStep | None = None, **set
 
 
 def resume(path: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> Run:
-    """Go on from a run's last checkpoint. Functions that were given in Python have to be given again."""
+    """Go on from a run's last checkpoint. Functions from Python have to be given again."""
     folder = RunFolder(user_path(path))
     recipe = _stored_recipe(folder, path)
     if "out" in settings:
         raise UserError("A resumed run stays in its folder. Remove out, or copy the folder first.")
+    # Only a language model that learned from live traffic has none of these.
     stored = read_recipe(recipe)
-    if not any(stored.get(key) for key in ("data", "env", "stages", "tasks")):
+    has_inputs = any(stored.get(key) for key in ("data", "env", "stages", "tasks"))
+    if "group_size" in stored and not has_inputs:
         raise UserError(f"{path} learned from live traffic. Give its treadle serve command again.")
     settings |= {"out": folder.path, "resume": True}
     return train(recipe, on_step=on_step, **settings)
@@ -75,15 +79,16 @@ def _stored_recipe(folder: RunFolder, given_path: StrPath) -> Path:
 
 def _train_stages(stages: Mapping[str, Recipe], folder: RunFolder, on_step: OnStep | None) -> Run:
     for name, recipe, stage_folder in each_stage(stages, folder):
+        domain_type = domain_of_recipe(recipe)
         later_stages = stages_after(name, stages)
         with (
             Terminal() as terminal,
-            open_domain(recipe, stage_folder, terminal.warn, later_stages) as domain,
+            domain_type.open(recipe, stage_folder, terminal.warn, later_stages) as domain,
         ):
             # This imports torch, which is slow. A mistake in the inputs is reported before that.
             from treadle.launch.running import run_domain
 
-            if name:
+            if len(stages) > 1:
                 terminal.say(_stage_heading(name, stages), "bold")
             try:
                 is_complete = run_domain(domain, stage_folder, terminal, on_step)

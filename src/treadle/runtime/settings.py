@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,7 +15,7 @@ TOKEN_VARIABLE = "TREADLE_TOKEN"
 
 
 class Settings(BaseModel):
-    """A field's docstring is its help text and its entry in the reference."""
+    """Typed settings. A field's docstring is its help text, and its entry in the reference."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -26,17 +27,31 @@ class Settings(BaseModel):
     )
 
     def part(self, kind: type[S]) -> S:
-        """The fields that one package owns, so that it sees no others."""
+        """Return the fields that one package owns, so that it sees no others."""
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
 
 
+def pick(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Return those of the values whose key is among `keys`."""
+    return {key: value for key, value in values.items() if key in keys}
+
+
+def omit(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Return those of the values whose key is not among `keys`."""
+    return {key: value for key, value in values.items() if key not in keys}
+
+
 def as_list(value: Any) -> Any:
+    """Return a setting that takes a list as one. Text is split at its commas."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
-    return value if isinstance(value, list | tuple) else [value]
+    if isinstance(value, list | tuple):
+        return value
+    return [value]
 
 
 def toml_or_text(text: str) -> Any:
+    """Return the value that the text spells in TOML, or else the text itself."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
@@ -49,8 +64,9 @@ Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
-    """With `~` expanded as a shell does it."""
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for a name such as `~$rows.csv`)
+    """Return a path that a user gave, with `~` expanded as a shell does it."""
+    # pathlib's own method raises for a name such as `~$rows.csv`.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 class RunSettings(Settings):
@@ -63,23 +79,30 @@ class RunSettings(Settings):
     eval_every: int = Field(0, ge=0)
     """Steps between evaluations. A run that evaluates always does so at step 0 and at the end."""
     checkpoint_every: int | None = Field(None, ge=1)
-    """Steps between checkpoints; by default one every ten minutes. The last step always gets one."""
+    """Steps between checkpoints; by default one every ten minutes. The last step always gets
+    one."""
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the newest checkpoints stay on disk."""
     keep_episodes: int = Field(20_000, ge=0)
     """How many of the newest episodes stay in `episodes.db`."""
     keep_best: str | None = None
-    """The held-out metric whose best step `model/` holds: by default `eval_reward`; `KEY:min`; or `last` for none."""
+    """The held-out metric whose best step `model/` holds: by default `eval_reward`; `KEY:min`; or
+    `last` for none."""
     log_to: Annotated[list[Literal["tensorboard", "wandb", "trackio"]], CommaSeparated] = []
     """Trackers that get the metrics too."""
     group_timeout: float = Field(3600.0, gt=0)
-    """Seconds after which a row's unfinished episodes are dropped and counted, whatever they wait for."""
+    """Seconds after which a row's unfinished episodes are dropped and counted, whatever they wait
+    for."""
     staleness: int = Field(0, ge=0)
-    """How many steps old the weights behind trained experience may be. Above 0, sampling runs ahead of learning."""
+    """How many steps old the weights behind trained experience may be. Above 0, sampling runs ahead
+    of learning."""
     deterministic: bool = False
-    """Give bit-identical weights whatever the number of workers, their speed and any crashes. It is slower."""
+    """Give bit-identical weights whatever the number of workers, their speed and any crashes. It is
+    slower."""
 
     @property
     def versions_in_use(self) -> int:
-        """Only a deterministic run samples with any but the newest weights."""
-        return self.staleness + 1 if self.deterministic else 1
+        """Return how many versions are sampled with. Only a deterministic run uses older ones."""
+        if self.deterministic:
+            return self.staleness + 1
+        return 1

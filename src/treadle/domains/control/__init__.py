@@ -1,1 +1,1 @@
-"""The public functions for control policies."""
+"""Fits control policies to the loop and to the commands. `entry.py` is the way in."""

@@ -1,4 +1,4 @@
-"""All that can be known about a control run by reading its data, and playing its environment at random."""
+"""What `treadle check` finds out about a control run, from its data and from random play."""
 
 from collections.abc import Mapping
 from statistics import fmean
@@ -11,92 +11,110 @@ from treadle.control.defaults import is_set
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.trying import try_out
 from treadle.control.logs.columns import NEXT
+from treadle.control.spaces import Team
 from treadle.domains.control.domain import ControlDomain
-from treadle.domains.control.inputs import Inputs, checked_control, checked_stages
+from treadle.domains.control.inputs import ControlInputs, checked_inputs, checked_stages
+from treadle.domains.domain_type import Report
+from treadle.domains.run_settings import setting_warnings
 from treadle.errors import UserError
-from treadle.launch.conflicts import check_run_settings, scale_warnings
 from treadle.runtime.machine import find_device
 
-STEPS, SECONDS, REPEATED_STEPS = 2000, 5.0, 200
+# Random play ends after this many steps, or after this long.
+RANDOM_STEPS = 2000
+RANDOM_SECONDS = 5.0
+# So many of its steps are played again, to see whether they repeat.
+REPEATED_STEPS = 200
 
 
-def check_control(stages: Mapping[str, ControlRecipe]) -> dict[str, dict[str, Any]]:
-    return {name: _report(inputs) for name, inputs in checked_stages(stages)}
+def check_control(stages: Mapping[str, ControlRecipe]) -> dict[str, Report]:
+    """Return a report on each stage."""
+    return {name: _report(inputs) for name, inputs in checked_stages(stages).items()}
 
 
-def _report(inputs: Inputs) -> dict[str, Any]:
-    warnings, log = list[str](), inputs.log
+def _report(inputs: ControlInputs) -> Report:
+    warnings: list[str] = []
     domain = ControlDomain(inputs, {}, warnings.append)
-    warnings += scale_warnings(inputs.recipe, domain.plan.groups_per_step)
-    policies = {
-        name: {
-            "agents": list(team.agents),
-            "observations": {key: part.text for key, part in team.observations.items()},
-            "privileged": {key: part.text for key, part in team.privileged.items()},
-            "actions": team.actions.text,
-            "masked": team.masked,
-        }
-        for name, team in inputs.teams.items()
-    }
+    warnings += setting_warnings(inputs.recipe, domain.plan.groups_per_step, sticky=True)
     report = {
         "plan": domain.describe(str(find_device(domain.recipe.device))),
         "steps": domain.plan.total_steps,
-        "policies": policies,
+        "policies": {name: _describe_policy(team) for name, team in inputs.teams.items()},
     }
+    log = inputs.log
     if log:
-        episodes = {"episodes": len(log.returns), "reward": log.mean_return}
-        report["data"] = {"transitions": len(log), **episodes, "columns": log.columns}
-    if inputs.world and inputs.trial:
-        has_help = any(
-            is_set(getattr(inputs.recipe, key)) for key in ("data", "model", "guide", "teacher")
-        )
-        report["random"] = _at_random(inputs.world, warnings, has_help=has_help)
-    return report | {"warnings": warnings}
+        report["data"] = {
+            "transitions": len(log),
+            "episodes": len(log.returns),
+            "reward": log.mean_return,
+            "columns": log.columns,
+        }
+    if inputs.env_factory and inputs.trial:
+        head_starts = ("data", "model", "guide", "teacher")
+        has_head_start = any(is_set(getattr(inputs.recipe, key)) for key in head_starts)
+        report["random"] = _play_at_random(inputs.env_factory, warnings, has_head_start)
+    report["warnings"] = warnings
+    return report
 
 
-def _at_random(world: EnvFactory, warnings: list[str], *, has_help: bool) -> dict[str, Any]:
-    trial, again = try_out(world, STEPS, SECONDS), try_out(world, REPEATED_STEPS, SECONDS)
-    if any(first != second for first, second in zip(trial.digests, again.digests, strict=False)):
+def _describe_policy(team: Team) -> dict[str, Any]:
+    return {
+        "agents": list(team.agents),
+        "observations": {key: part.text for key, part in team.observations.items()},
+        "privileged": {key: part.text for key, part in team.privileged.items()},
+        "actions": team.actions.text,
+        "masked": team.masked,
+    }
+
+
+def _play_at_random(
+    env_factory: EnvFactory, warnings: list[str], has_head_start: bool
+) -> dict[str, Any]:
+    """Return what random actions achieve, and add to `warnings` what they show to be wrong."""
+    trial = try_out(env_factory, RANDOM_STEPS, RANDOM_SECONDS)
+    repeat = try_out(env_factory, REPEATED_STEPS, RANDOM_SECONDS)
+    digests = zip(trial.digests, repeat.digests, strict=False)
+    if any(first != second for first, second in digests):
         warnings.append(
-            "The same seed and actions gave other observations the second time, so runs will not repeat and "
-            "--deterministic cannot work. Call super().reset(seed=seed), and draw all chance from self.np_random."
+            "The same seed and actions gave other observations the second time, so runs will not "
+            "repeat and --deterministic cannot work. Call super().reset(seed=seed), and draw all "
+            "chance from self.np_random."
         )
-    steps, returns = len(trial.digests) - 1, [episode.reward for episode in trial.episodes]
+
+    # The first digest is that of the reset.
+    steps = len(trial.digests) - 1
+    returns = [episode.reward for episode in trial.episodes]
+    result = {"env_steps": steps, "step_seconds": trial.seconds, "episodes": len(returns)}
     if not returns:
         warnings.append(
-            f"No episode ended in {steps:,} steps. If there is no time limit, set max_episode_steps."
+            f"No episode ended in {steps:,} steps. "
+            "If there is no time limit, set max_episode_steps."
         )
-    elif len(returns) > 1 and len(set(returns)) == 1 and not has_help:
+        return {**result, "reward": None, "episode_length": None}
+
+    if len(returns) > 1 and len(set(returns)) == 1 and not has_head_start:
         warnings.append(
             f"Every random episode returned {returns[0]:g}, so learning may not find a start. "
             "Give some reward for progress, a head start, or curiosity."
         )
-    return {
-        "env_steps": steps,
-        "step_seconds": trial.seconds,
-        "episodes": len(returns),
-        "reward": fmean(returns) if returns else None,
-        "episode_length": fmean(episode.length for episode in trial.episodes) if returns else None,
-    }
+    mean_length = fmean(episode.length for episode in trial.episodes)
+    return {**result, "reward": fmean(returns), "episode_length": mean_length}
 
 
 def read_transitions(recipe: ControlRecipe) -> list[dict[str, Any]]:
-    """The data as it is learned from, with actions in the environment's units."""
-    check_run_settings(recipe)
-    if not (log := checked_control(recipe, {}).log):
+    """Return the data as it is learned from, with actions in the environment's units."""
+    log = checked_inputs(recipe, {}).log
+    if not log:
         raise UserError("--rows shows the data's rows, and this run has no data. Leave it out.")
-    own = log.fragment.map(torch.as_tensor)
-    columns = {key: values[:-1, 0] for key, values in own.observations.items()}
-    columns |= {
-        "action": log.team.actions.for_env(log.fragment.actions[:, 0]),
-        "reward": own.rewards[:, 0],
-    }
-    columns |= {
-        "terminated": own.terminated[:, 0],
-        "truncated": (~own.goes_on & ~own.terminated)[:, 0],
-    }
-    columns |= {NEXT + key: values[:, 0] for key, values in own.reached().items()}
-    return [
-        dict(zip(columns, row, strict=True))
-        for row in zip(*(x.tolist() for x in columns.values()), strict=True)
-    ]
+
+    # A log is one fragment, whose tensors are [transitions, 1, ...].
+    fragment = log.fragment.map(torch.as_tensor)
+    columns = {key: values[:-1, 0] for key, values in fragment.observations.items()}
+    columns["action"] = log.team.actions.for_env(log.fragment.actions[:, 0])
+    columns["reward"] = fragment.rewards[:, 0]
+    columns["terminated"] = fragment.terminated[:, 0]
+    columns["truncated"] = (~fragment.goes_on & ~fragment.terminated)[:, 0]
+    for key, values in fragment.reached().items():
+        columns[NEXT + key] = values[:, 0]
+
+    lists = [column.tolist() for column in columns.values()]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]

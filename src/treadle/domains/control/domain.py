@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import torch
+from typing import Any
 
 from treadle.cluster.resources import ClusterLayout
 from treadle.config.files import FROM_PYTHON, stored_values, without_rows
@@ -18,35 +16,31 @@ from treadle.control import reporting
 from treadle.control.description import Description
 from treadle.control.env_replay import CohortSource, EnvReplayWorker
 from treadle.control.fragments import CODEC
-from treadle.control.learners.learner import ControlLearner, Course
+from treadle.control.learners.learner import Course
 from treadle.control.learners.registry import build_actors
 from treadle.control.logged_episodes import LoggedEpisodes
 from treadle.control.logs.log import Log
 from treadle.control.networks.actor import Actor
-from treadle.control.settings import EnvSettings, NetworkSettings, TrialSettings, UpdateSettings
+from treadle.control.reporting import Diagnoses, Figures
+from treadle.control.settings import NetworkSettings, UpdateSettings
 from treadle.control.trained import Trained
-from treadle.control.worker import ControlWorker, Plan
-from treadle.domains.base import LoadOnNode, RunPlan, Warn
+from treadle.control.worker import Plan
+from treadle.domains.base import Domain, LoadOnNode, RunPlan, Warn
+from treadle.domains.control.build import LoadedControlPolicy
 from treadle.domains.control.finding import SavedPolicy, find_policy
-from treadle.domains.control.inputs import Inputs, normalisers_of
+from treadle.domains.control.inputs import ControlInputs, normaliser_settings
 from treadle.provenance.run_folder import store_recipe
 from treadle.runtime.folder import RunFolder
-from treadle.runtime.groups import Work
-from treadle.runtime.machine import ProcessRole, find_device, usable_cores
+from treadle.runtime.machine import ProcessRole, usable_cores
 from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import Source
-from treadle.runtime.system.allocator import tune_allocator
-from treadle.runtime.weights import Weights
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
-if TYPE_CHECKING:  # Ray is optional
-    from treadle.domains.bundle import JobBundle
-
-# Settings that a resume cannot change.
-SHAPE_THE_ACTORS = ("algorithm", "hidden", "recurrent", "policies", "frame_stack", "atari")
-SHAPE_THE_LEARNER = (
+# A resume cannot change these settings, because the checkpoint's shape follows from them.
+ACTOR_SETTINGS = ("algorithm", "hidden", "recurrent", "policies", "frame_stack", "atari")
+LEARNER_SETTINGS = (
     "privileged",
     "central_critic",
     "normalise_critics",
@@ -54,285 +48,281 @@ SHAPE_THE_LEARNER = (
     "replay_size",
     "curiosity",
 )
-SHAPE_THE_COHORTS = ("cohorts", "num_envs")  # which a deterministic run's bookmarks describe
+# A deterministic run's checkpoint also holds a snapshot of each cohort of environments.
+COHORT_SETTINGS = ("cohorts", "num_envs")
 
-LEARNERS_SHARE = 0.8  # of a paced rollout's time, so that the learner catches up after a stall
-EXPECTED_BYTES = 2**28  # of tensors that come and go
-THREADS_PAY_FROM = 2**23  # multiplications in a minibatch's pass through the actor
-
-
-class _Loaded:
-    dtype = torch.float32
-
-    def __init__(
-        self,
-        recipe: ControlRecipe,
-        plan: Plan,
-        run_context: Course,
-        stack: ExitStack,
-        process_role: ProcessRole,
-    ) -> None:
-        if process_role.learns:
-            tune_allocator(EXPECTED_BYTES)
-        # Beside a learner, a second team of threads would make both sleep between operations.
-        self._collecting_threads = (
-            1 if process_role.learns or process_role.deterministic else torch.get_num_threads()
-        )
-        self._recipe, self._plan, self._run_context, self._stack = recipe, plan, run_context, stack
-        self.info = str(find_device(recipe.device))
-        self._description = Description(plan.teams, recipe.part(NetworkSettings)).with_network(
-            device=self.info
-        )
-
-    def build_worker(self, weights: Weights) -> Worker:
-        actors = build_actors(*self._description)
-        return self._stack.enter_context(
-            closing(ControlWorker(self._plan, actors, weights, self._collecting_threads))
-        )
-
-    def build_learner(self) -> ControlLearner:
-        return ControlLearner(
-            self._description, self._recipe.part(UpdateSettings), self._run_context
-        )
+# The share of a paced rollout's time that an update may take. The rest lets it catch up.
+UPDATE_TIME_SHARE = 0.8
+# Threads pay from this many multiplications in a minibatch's pass through the actor.
+THREADS_PAY_FROM = 2**23
 
 
-class ControlDomain:
+class ControlDomain(Domain):
     """A run that trains a control policy."""
 
-    def __init__(self, inputs: Inputs, progress: Mapping[str, Any], warn: Warn) -> None:
-        """`progress` is the metrics line of the checkpoint that the run goes on from, or empty."""
-        recipe, sizes = inputs.recipe, inputs.cohort_sizes
-        self._inputs, self._given_device = inputs, recipe.device
-        is_large = recipe.encoder or any(team.has_images for team in inputs.teams.values())
-        device = "cpu" if recipe.device == "auto" and not is_large else recipe.device
-        self.recipe = recipe.model_copy(update={"device": device})
-        actors = build_actors(
-            *Description(inputs.teams, recipe.part(NetworkSettings)).with_network(device="cpu")
-        )
-        self._start = _start(inputs.model, recipe, actors) if inputs.model else None
-        self.parameters = sum(
-            parameter.numel() for actor in actors.values() for parameter in actor.parameters()
-        )
-        is_heavy = (
-            self.parameters * (recipe.minibatch_size or inputs.env_steps_per_step)
-            > THREADS_PAY_FROM
-        )
-        cohorts = SHAPE_THE_COHORTS if recipe.deterministic else ()
-        shapes = (*SHAPE_THE_ACTORS, *SHAPE_THE_LEARNER, *normalisers_of(recipe))
-        self.plan = RunPlan(
-            groups_per_step=len(sizes),
+    recipe: ControlRecipe
+
+    def __init__(self, inputs: ControlInputs, progress: Mapping[str, Any], warn: Warn) -> None:
+        """Plan the run. `progress` is the metrics of any checkpoint that it goes on from."""
+        self._inputs = inputs
+        self.recipe = _with_device(inputs)
+
+        # These actors are built only to be measured, and compared with those of a warm start.
+        description = Description(inputs.teams, inputs.recipe.part(NetworkSettings))
+        actors = build_actors(*description.with_network(device="cpu"))
+        self._parameter_count = sum(map(_count_parameters, actors.values()))
+        self._warm_start = None
+        if inputs.model:
+            self._warm_start = _read_warm_start(inputs.model, self.recipe, actors)
+
+        self.plan = self._plan_run(progress)
+        self._env_processes = _env_processes(inputs)
+        for warning in _input_warnings(inputs, self.plan.total_steps):
+            warn(warning)
+
+    def _plan_run(self, progress: Mapping[str, Any]) -> RunPlan:
+        recipe = self.recipe
+        inputs = self._inputs
+        fixed_settings = ["seed", "deterministic", *ACTOR_SETTINGS, *LEARNER_SETTINGS]
+        fixed_settings += normaliser_settings(recipe)
+        if recipe.deterministic:
+            fixed_settings += COHORT_SETTINGS
+        eval_sets = {}
+        if inputs.eval_env_factory:
+            eval_sets["eval"] = recipe.eval_episodes
+
+        minibatch_size = recipe.minibatch_size or inputs.env_steps_per_step
+        is_heavy = self._parameter_count * minibatch_size > THREADS_PAY_FROM
+        return RunPlan(
+            groups_per_step=len(inputs.cohort_sizes),
             total_steps=inputs.total_steps(progress.get("step", 0), progress.get("env_steps", 0)),
             staleness=recipe.staleness,
             versions=recipe.versions_in_use,
-            eval_sets={"eval": recipe.eval_episodes} if inputs.eval_world else {},
-            fixed_settings=("seed", "deterministic", *shapes, *cohorts),
+            eval_sets=eval_sets,
+            fixed_settings=fixed_settings,
             # An actor that has to keep a control rate needs a core to itself.
             wants_threads=is_heavy and not recipe.control_rate,
+            device=recipe.device,
             sticky=True,
         )
-        self.processes = recipe.env_processes or 0
-        if inputs.trial and inputs.world:
-            cores = usable_cores() // max(1, recipe.worker_range[1])
-            self.processes = inputs.trial.processes(inputs.world, sizes[0], cores)
-        for warning in _doubts(inputs, self.plan.total_steps):
-            warn(warning)
+
+    # The next two are made when they are first needed. `treadle check` never reads the weights of
+    # a guide or a teacher, which an earlier stage may not have written yet.
 
     @cached_property
-    def _plan(self) -> Plan:
-        recipe, inputs = self.recipe, self._inputs
+    def _collection(self) -> Plan:
+        recipe = self.recipe
+        inputs = self._inputs
         return Plan(
             teams=inputs.teams,
             env_timeout=recipe.env_timeout,
-            world=inputs.world,
-            eval_world=inputs.eval_world,
+            world=inputs.env_factory,
+            eval_world=inputs.eval_env_factory,
             cohort_sizes=list(inputs.cohort_sizes),
-            processes=self.processes,
+            processes=self._env_processes,
             rollout_steps=recipe.rollout_steps or 0,
             seed=recipe.seed,
             deterministic=recipe.deterministic,
             films=recipe.video,
             control_rate=recipe.control_rate,
-            guide=_adviser(recipe.guide, recipe.encoder),
-            teacher=_adviser(recipe.teacher, recipe.encoder),
+            guide=_read_expert(recipe.guide, recipe.encoder),
+            teacher=_read_expert(recipe.teacher, recipe.encoder),
         )
 
     @cached_property
     def _run_context(self) -> Course:
-        recipe, log = self.recipe, self._inputs.log
-        rate, length = recipe.control_rate, recipe.rollout_steps
+        recipe = self.recipe
+        log = self._inputs.log
+        fragment = None
+        logged_episodes = None
+        if log:
+            fragment = log.fragment
+            logged_episodes = LoggedEpisodes.of(log.episode_rewards, log.episode_terminated)
+        update_seconds = math.inf
+        if recipe.control_rate and recipe.rollout_steps:
+            update_seconds = UPDATE_TIME_SHARE * recipe.rollout_steps / recipe.control_rate
         return Course(
-            recipe.seed,
-            self.plan.total_steps,
+            seed=recipe.seed,
+            total_steps=self.plan.total_steps,
             clip_rewards=recipe.atari,
             encoder_name=stored_values(recipe).get("encoder"),
-            log=log.fragment if log else None,
-            logged_episodes=LoggedEpisodes.of(log.episode_rewards, log.episode_terminated)
-            if log
-            else None,
-            start=self._start,
+            log=fragment,
+            logged_episodes=logged_episodes,
+            start=self._warm_start,
             is_guided=bool(recipe.guide),
-            seconds_a_step=LEARNERS_SHARE * length / rate if rate and length else math.inf,
+            seconds_a_step=update_seconds,
         )
 
-    def check(self, process_role: ProcessRole, warn: Warn) -> None:
-        self._seat = process_role  # its networks are small beside any machine
-
-    def load(self, warn: Warn, stack: ExitStack) -> _Loaded:
-        return _Loaded(self.recipe, self._plan, self._run_context, stack, self._seat)
+    def load(self, process_role: ProcessRole, warn: Warn, stack: ExitStack) -> LoadedControlPolicy:
+        """Return the policy for this process."""
+        return LoadedControlPolicy(
+            network=self.recipe.part(NetworkSettings),
+            update=self.recipe.part(UpdateSettings),
+            collection=self._collection,
+            run_context=self._run_context,
+            process_role=process_role,
+            stack=stack,
+        )
 
     def for_nodes(self, layout: ClusterLayout) -> LoadOnNode:
-        from treadle.domains.bundle import JobBundle  # Ray is optional
+        """Return what loads the policy on a node."""
+        # Ray is optional.
+        from treadle.domains.control.nodes import node_loader
 
-        return _OnNode(
-            JobBundle.pack(
-                self.recipe.model_copy(update={"data": None}), (self._plan, self._run_context)
-            )
-        ).load
-
-    def example_of(self, work: Work) -> None:
-        """Return nothing, because an environment needs no row."""
+        return node_loader(self.recipe, self._collection, self._run_context)
 
     def build_source(self, worker: Worker, warn: Warn) -> tuple[Source, Worker]:
+        """Hand out the cohorts in turn. A deterministic run can replay their environments."""
         source = CohortSource(self.plan.groups_per_step)
-        return source, EnvReplayWorker(
-            worker, source
-        ) if self.recipe.deterministic and self._inputs.world else worker
+        if self.recipe.deterministic and self._inputs.env_factory:
+            return source, EnvReplayWorker(worker, source)
+        return source, worker
 
     def reporter(self, info: str, warn: Warn) -> Reporter:
+        """Return what turns fragments of experience into metrics, records and warnings."""
         recipe = self.recipe
-        plays_episodes = bool(self._plan.world or self._plan.eval_world)
-        may_skip_steps = (
-            recipe.atari or recipe.wrappers
-        )  # which the limit counts, and an episode's length does not
-        time_limit = None if may_skip_steps else recipe.max_episode_steps
-        diagnoses = reporting.Diagnoses(warn, self._plan.rollout_steps, time_limit)
+        inputs = self._inputs
+        time_limit = recipe.max_episode_steps
+        # These may skip steps, which the limit counts and an episode's length does not.
+        if recipe.atari or recipe.wrappers:
+            time_limit = None
+        diagnoses = Diagnoses(warn, self._collection.rollout_steps, time_limit)
+        metrics = Figures(
+            self._run_context.logged_episodes,
+            recipe.control_rate,
+            plays_episodes=bool(inputs.env_factory or inputs.eval_env_factory),
+        )
         return Reporter(
-            reporting.Figures(
-                self._run_context.logged_episodes,
-                recipe.control_rate,
-                plays_episodes=plays_episodes,
-            ),
-            reporting.records,
-            CODEC,
-            diagnoses.observe_step,
-            diagnoses.observe_group,
+            metrics=metrics,
+            records=reporting.records,
+            codec=CODEC,
+            diagnose=diagnoses.observe_step,
+            diagnose_group=diagnoses.observe_group,
             clip=reporting.clip,
             is_over=reporting.is_over,
         )
 
     def describe(self, info: str) -> str:
-        recipe, inputs = self.recipe, self._inputs
-        teams, log = inputs.teams, inputs.log
-        policies = f" in {len(teams)} policies ({', '.join(teams)})" if len(teams) > 1 else ""
-        parts = [f"{recipe.algorithm} on {info}, {self.parameters:,} acting parameters{policies}"]
-        parts += [count(len(log), "logged transition") + _from_columns(log)] if log else []
-        if not (inputs.world and recipe.env):
-            return f"{'; '.join(parts)}, {count(recipe.updates_per_step or 0, 'update')} a step"
-        here = ", vectorised" if inputs.world.kind == "native" else ""
-        how = f" in {count(self.processes, 'subprocess')}" if self.processes else here
-        how += f" at {recipe.control_rate:g} Hz" if recipe.control_rate else ""
-        return (
-            f"{'; '.join(parts)}; {sum(inputs.cohort_sizes)} of {name_of(recipe.env)}{how}, "
-            f"{inputs.env_steps_per_step:,} environment steps a step"
-        )
+        """Return a line that names the algorithm, the data and the environments."""
+        recipe = self.recipe
+        inputs = self._inputs
+        line = f"{recipe.algorithm} on {info}, {self._parameter_count:,} acting parameters"
+        if len(inputs.teams) > 1:
+            line += f" in {len(inputs.teams)} policies ({', '.join(inputs.teams)})"
+        if inputs.log:
+            line += f"; {_describe_log(inputs.log)}"
+        if not (inputs.env_factory and recipe.env):
+            return f"{line}, {count(recipe.updates_per_step or 0, 'update')} a step"
+
+        line += f"; {sum(inputs.cohort_sizes)} of {name_of(recipe.env)}"
+        if self._env_processes:
+            line += f" in {count(self._env_processes, 'subprocess')}"
+        elif inputs.env_factory.kind == "native":
+            line += ", vectorised"
+        if recipe.control_rate:
+            line += f" at {recipe.control_rate:g} Hz"
+        return f"{line}, {inputs.env_steps_per_step:,} environment steps a step"
 
     def store(self, folder: RunFolder, info: str, warn: Warn) -> dict[str, Any]:
-        values, log = (
-            without_rows(stored_values(self.recipe)) | {"device": self._given_device},
-            self._inputs.log,
-        )
-        about_data = {"data_sha256": log.sha256} if log else {}
-        store_recipe(
-            folder,
-            self.recipe,
-            values | _within(folder, values),
-            {"hardware": info, **about_data},
-            warn,
-        )
+        """Write `recipe.toml`, with the device as it was given, and return its settings."""
+        values = without_rows(stored_values(self.recipe))
+        values["device"] = self._inputs.recipe.device
+        metadata = {"hardware": info}
+        if self._inputs.log:
+            metadata["data_sha256"] = self._inputs.log.sha256
+        store_recipe(folder, self.recipe, _with_relative_models(values, folder), metadata, warn)
         return values
 
 
-def _within(folder: RunFolder, values: Mapping[str, Any]) -> dict[str, str]:
-    """An earlier stage's model is named from the run folder, so that the run can be moved."""
-    home, paths = (
-        folder.path.resolve(),
-        {key: Path(values.get(key, "")) for key in ("model", "teacher")},
-    )
-    return {key: str(path.relative_to(home)) for key, path in paths.items() if home in path.parents}
+def _with_device(inputs: ControlInputs) -> ControlRecipe:
+    """Make `auto` mean the CPU for small networks, which would only wait for a GPU's transfers."""
+    recipe = inputs.recipe
+    is_large = recipe.encoder or any(team.has_images for team in inputs.teams.values())
+    if recipe.device == "auto" and not is_large:
+        return recipe.model_copy(update={"device": "cpu"})
+    return recipe
 
 
-def _from_columns(log: Log) -> str:
-    """What was guessed of a table."""
+def _count_parameters(actor: Actor) -> int:
+    return sum(parameter.numel() for parameter in actor.parameters())
+
+
+def _env_processes(inputs: ControlInputs) -> int:
+    """Return how many subprocesses step each cohort's environments."""
+    recipe = inputs.recipe
+    if not (inputs.trial and inputs.env_factory):
+        return recipe.env_processes or 0
+    _, most_workers = recipe.worker_range
+    cores = usable_cores() // max(1, most_workers)
+    return inputs.trial.processes(inputs.env_factory, inputs.cohort_sizes[0], cores)
+
+
+def _with_relative_models(values: Mapping[str, Any], folder: RunFolder) -> dict[str, Any]:
+    """Name an earlier stage's model from the run folder, so that the run can be moved."""
+    run_path = folder.path.resolve()
+    values = dict(values)
+    for key in ("model", "teacher"):
+        path = Path(values.get(key, ""))
+        if run_path in path.parents:
+            values[key] = str(path.relative_to(run_path))
+    return values
+
+
+def _describe_log(log: Log) -> str:
+    """Return the log's size, and for a table what its columns were taken to be."""
+    size = count(len(log), "logged transition")
     if not log.columns:
-        return ""
-    seen = excerpt(", ".join(column for part in log.team.parts for column in log.columns[part]), 80)
-    return f" (sees {seen}; acts {excerpt(', '.join(log.columns['action']), 40)} in {log.team.actions.text})"
+        return size
+    observed = []
+    for part in log.team.parts:
+        observed += log.columns[part]
+    sees = excerpt(", ".join(observed), 80)
+    acts = excerpt(", ".join(log.columns["action"]), 40)
+    return f"{size} (sees {sees}; acts {acts} in {log.team.actions.text})"
 
 
-def _start(model: SavedPolicy, recipe: ControlRecipe, actors: Mapping[str, Actor]) -> Trained:
+def _read_warm_start(
+    model: SavedPolicy, recipe: ControlRecipe, actors: Mapping[str, Actor]
+) -> Trained:
     start = model.read(recipe.encoder)
     start.refuse_another_encoder(actors)
-    is_alike = start.description.network.normalise_critics == recipe.normalise_critics
-    return (
-        start if is_alike else replace(start, critics={})
-    )  # which have the same shapes, and other values
+    # Critics that were normalised otherwise have the same shapes, but their values are of no use.
+    if start.description.network.normalise_critics != recipe.normalise_critics:
+        return replace(start, critics={})
+    return start
 
 
-def _adviser(given: Function | None, encoder: Function | None) -> Trained | Function | None:
-    """An encoder that its run got in Python can only be this run's."""
-    if not (saved := find_policy(given)):
+def _read_expert(given: Function | None, encoder: Function | None) -> Trained | Function | None:
+    """Return a guide or a teacher: the trained policy that it names, or else as it was given."""
+    saved = find_policy(given)
+    if saved is None:
         return given
-    return saved.read(encoder if str(saved.recipe.get("encoder")).startswith(FROM_PYTHON) else None)
+    # An encoder that its run was given in Python can only be this run's.
+    if str(saved.recipe.get("encoder")).startswith(FROM_PYTHON):
+        return saved.read(encoder)
+    return saved.read(None)
 
 
-def _doubts(inputs: Inputs, total_steps: int) -> Iterator[str]:
-    recipe, world = inputs.recipe, inputs.world
-    yield from inputs.log.warnings if inputs.log else ()
-    if not world:
+def _input_warnings(inputs: ControlInputs, total_steps: int) -> Iterator[str]:
+    recipe = inputs.recipe
+    factory = inputs.env_factory
+    if inputs.log:
+        yield from inputs.log.warnings
+    if factory is None:
         return
-    if (recipe.env_steps or total_steps * inputs.env_steps_per_step) <= (
-        recipe.learning_starts or 0
-    ):
-        yield f"The run ends before learning_starts ({recipe.learning_starts:,} steps), so it learns nothing."
-    if world.hides_autoreset:
+
+    env_steps = recipe.env_steps or total_steps * inputs.env_steps_per_step
+    if env_steps <= (recipe.learning_starts or 0):
         yield (
-            "The vector environment has no metadata['autoreset_mode'], so Gymnasium's default is assumed: the step "
-            "after an episode only resets. If it resets in the same step, declare that, or it is learned wrongly."
+            f"The run ends before learning_starts ({recipe.learning_starts:,} steps), "
+            "so it learns nothing."
         )
-    if (
-        not recipe.atari
-        and world.spec
-        and "AtariEnv" in str(world.spec.entry_point)
-        and not recipe.wrappers
-    ):
+    if factory.hides_autoreset:
+        yield (
+            "The vector environment has no metadata['autoreset_mode'], so Gymnasium's default is "
+            "assumed: the step after an episode only resets. If it resets in the same step, "
+            "declare that, or it is learned wrongly."
+        )
+    is_atari = factory.spec and "AtariEnv" in str(factory.spec.entry_point)
+    if is_atari and not (recipe.atari or recipe.wrappers):
         yield "This Atari game is played without the usual preprocessing, which --atari turns on."
-
-
-@dataclass(frozen=True)
-class _OnNode:
-    portable: "JobBundle"
-
-    def load(
-        self, folder: Path, process_role: ProcessRole, device: str, warn: Warn, stack: ExitStack
-    ) -> _Loaded:
-        """The settings' files may have moved."""
-        recipe, (plan, run_context) = self.portable.open(folder), self.portable.cargo()
-        training = recipe.part(EnvSettings)
-        worlds = {"world": training, "eval_world": recipe.part(TrialSettings).environment(training)}
-        moved = {
-            key: replace(world, settings=own)
-            for key, own in worlds.items()
-            if (world := getattr(plan, key))
-        }
-        moved |= {
-            key: getattr(recipe, key)
-            for key in ("guide", "teacher")
-            if isinstance(getattr(plan, key), str)
-        }
-        return _Loaded(
-            recipe.model_copy(update={"device": device}),
-            replace(plan, **moved),
-            run_context,
-            stack,
-            process_role,
-        )

@@ -33,131 +33,164 @@ from treadle.control.settings import EnvSettings
 from treadle.control.spaces import SOLO
 from treadle.control.worker import pilot_of
 from treadle.domains.control.finding import SavedPolicy
-from treadle.domains.control.inputs import fitting_world
+from treadle.domains.control.inputs import env_factory_for_actors
 from treadle.errors import RunFailed, UserError
 from treadle.runtime.groups import Metrics
 from treadle.runtime.machine import computing
-from treadle.runtime.settings import user_path
+from treadle.runtime.settings import pick, user_path
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
+# With the seed, this number picks the stream that the noise on actions is drawn from.
+NOISE_STREAM = 4
+
 
 def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
+    """Score a trained policy. Its run supplies the environment, unless the settings name one."""
     values = overlay(_settings_of_run(saved.recipe, settings.get("env")), settings)
     refuse_placeholders(values)
     recipe = validate(PlayRecipe, values)
+    if recipe.env is None and saved.recipe:
+        raise UserError(f"{saved.path} was trained without an environment. Pass --env.")
     if recipe.env is None:
-        why = (
-            "was trained without an environment"
-            if saved.recipe
-            else "is not in a run folder, so it has no recipe"
-        )
-        raise UserError(f"{saved.named} {why}. Pass --env.")
+        raise UserError(f"{saved.path} is not in a run folder, so it has no recipe. Pass --env.")
+
     policy = saved.read(recipe.encoder).policy()
-    world = fitting_world(recipe.part(EnvSettings), policy.teams)
-    players = {name: partial(Player, actor) for name, actor in policy.actors.items()}
-    result = _play(recipe, world, players, saved.named, LoggedEpisodes.read(saved.folder))
-    trained = (
-        json.loads(record.read_text()) if (record := saved.folder / "metrics.json").exists() else {}
-    )
-    return result | ({"warnings": [divergence(trained)]} if trained.get("diverged") else {})
+    env_factory = env_factory_for_actors(recipe.part(EnvSettings), policy.teams)
+    policies = {name: partial(Player, actor) for name, actor in policy.actors.items()}
+    logged = LoggedEpisodes.read(saved.model_folder)
+    result = _evaluate(recipe, env_factory, policies, saved.path, logged)
+
+    metrics_file = saved.model_folder / "metrics.json"
+    if metrics_file.exists():
+        training_metrics = json.loads(metrics_file.read_text())
+        if training_metrics.get("diverged"):
+            result["warnings"] = [divergence(training_metrics)]
+    return result
 
 
 def evaluate_controller(controller: Function, settings: Mapping[str, Any]) -> Metrics:
+    """Score a user's function that maps observations to actions."""
     recipe = validate(PlayRecipe, settings)
     if recipe.env is None:
         raise UserError("A controller brings no environment. Pass --env.")
-    world = survey(recipe.part(EnvSettings))
-    if world.kind == "parallel":
+    env_factory = survey(recipe.part(EnvSettings))
+    if env_factory.kind == "parallel":
         raise UserError(
             "A controller plays one agent, and this environment is one of PettingZoo's."
         )
-    return _play(
-        recipe, world, {SOLO: pilot_of(controller, world.teams[SOLO], "controller")}, Path()
-    )
+    policies = {SOLO: pilot_of(controller, env_factory.teams[SOLO], "controller")}
+    return _evaluate(recipe, env_factory, policies, clip_folder=Path())
 
 
-def _play(
+def _evaluate(
     recipe: PlayRecipe,
-    world: EnvFactory,
-    pilots: Mapping[str, MakePilot],
-    home: Path,
+    env_factory: EnvFactory,
+    policies: Mapping[str, MakePilot],
+    clip_folder: Path,
     logged: LoggedEpisodes | None = None,
 ) -> Metrics:
-    path = home / "clip.gif" if recipe.video is True else recipe.video and user_path(recipe.video)
-    if path:
-        check_format(path.suffix)
-    if recipe.record and world.kind not in ("single", "native"):
+    """Play the episodes, write any clip or dataset of them, and return their metrics."""
+    clip = None
+    clip_path = _clip_path(recipe.video, clip_folder)
+    if clip_path:
+        check_format(clip_path.suffix)
+        clip = Clip(env_factory.frames_per_second)
+    if recipe.record and env_factory.kind not in ("single", "native"):
         raise UserError(
-            f"record takes a single Gymnasium environment, and this is a {world.kind} one."
+            f"record takes a single Gymnasium environment, and this is a {env_factory.kind} one."
         )
     if recipe.noise:
-        generator = np.random.default_rng([recipe.seed, 4])
-        pilots = {
-            name: partial(Noisy, own, world.teams[name], recipe.noise, generator)
-            for name, own in pilots.items()
+        generator = np.random.default_rng([recipe.seed, NOISE_STREAM])
+        policies = {
+            name: partial(Noisy, make_policy, env_factory.teams[name], recipe.noise, generator)
+            for name, make_policy in policies.items()
         }
-    clip = Clip(world.frames_per_second) if path else None
+
     if recipe.record:
-        episodes = _recorded_episodes(recipe, world, pilots, clip, user_path(recipe.record))
+        episodes = _record_episodes(recipe, env_factory, policies, clip, user_path(recipe.record))
     else:
-        episodes = list(_episodes(recipe, world, pilots, clip))
-    if path and clip:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(clip.encode(path.suffix))
+        episodes = list(_play_episodes(recipe, env_factory, policies, clip))
+
     returns = [episode.reward for episode in episodes]
-    more = {"video": path, "record": recipe.record, "noise": recipe.noise}
     result = summarise(episodes) | {"returns": returns, "intervals": {"reward": interval(returns)}}
     if logged and logged.is_comparable_with(episodes):
         result["data_reward"] = logged.mean_return
-    return result | {key: value for key, value in more.items() if value}
+    if clip and clip_path:
+        clip_path.parent.mkdir(parents=True, exist_ok=True)
+        clip_path.write_bytes(clip.encode(clip_path.suffix))
+        result["video"] = clip_path
+    if recipe.record:
+        result["record"] = recipe.record
+    if recipe.noise:
+        result["noise"] = recipe.noise
+    return result
 
 
-def _episodes(
+def _clip_path(video: bool | str, folder: Path) -> Path | None:
+    if video is True:
+        return folder / "clip.gif"
+    if video:
+        return user_path(video)
+    return None
+
+
+def _play_episodes(
     recipe: PlayRecipe,
-    world: EnvFactory,
-    pilots: Mapping[str, MakePilot],
+    env_factory: EnvFactory,
+    policies: Mapping[str, MakePilot],
     clip: Clip | None,
     **options: Any,
 ) -> Iterator[Episode]:
     """Play the recipe's episodes in one environment, which is made with `options`."""
-    options |= world.filming if clip else {}
+    if clip:
+        options |= env_factory.filming
     watchdog = Watchdog(recipe.env_timeout)
     with closing(watchdog), Terminal() as terminal, computing(1, deterministic=False):
-        make = partial(world.make, world.fixed_size or 1, native=False, **options)
-        envs: Envs = watchdog.run(partial(watchdog.open, make, world.teams))
-        envs = Paced(envs, recipe.control_rate) if recipe.control_rate else envs
+        make_envs = partial(env_factory.make, env_factory.fixed_size or 1, native=False, **options)
+        envs: Envs = watchdog.run(partial(watchdog.open, make_envs, env_factory.teams))
+        if recipe.control_rate:
+            envs = Paced(envs, recipe.control_rate)
+
         for number in range(recipe.episodes):
             terminal.show_activity(f"evaluating {number}/{recipe.episodes}")
-            camera = [partial(clip.film, envs)] if clip and not number else []
-            yield watchdog.run(partial(play, envs, pilots, eval_seed(recipe.seed, number), *camera))
+            play_episode = partial(play, envs, policies, eval_seed(recipe.seed, number))
+            if clip and number == 0:
+                play_episode = partial(play_episode, partial(clip.film, envs))
+            yield watchdog.run(play_episode)
+
+        # Closing writes a recording. It is done here, so that a failure is not passed over.
         if recipe.record:
-            watchdog.run(envs.close)  # here, so that a failure to write is not passed over
+            watchdog.run(envs.close)
 
 
-def _recorded_episodes(
+def _record_episodes(
     recipe: PlayRecipe,
-    world: EnvFactory,
-    pilots: Mapping[str, MakePilot],
+    env_factory: EnvFactory,
+    policies: Mapping[str, MakePilot],
     clip: Clip | None,
     folder: Path,
 ) -> list[Episode]:
-    """Demonstrations are dear, so those that have ended are kept when a later one fails or is interrupted."""
-    episodes: list[Episode] = []
-    with recording(folder) as recorder_of:
-        recorders: list[Recorder] = []
+    """Play the episodes, and write them as a Minari dataset.
 
-        def around(env: Any) -> Recorder:
-            recorders.append(recorder_of(env))
-            recorders[-1].keeps_unfinished = False  # an episode that failed may hold NaN
-            return recorders[-1]
+    Demonstrations are dear, so those that have ended are kept if a later one fails or is stopped.
+    """
+    episodes: list[Episode] = []
+    recorders: list[Recorder] = []
+    with recording(folder) as recorder_of:
+
+        def wrap_env(env: Any) -> Recorder:
+            recorder = recorder_of(env)
+            # An episode that failed may hold NaN.
+            recorder.keeps_unfinished = False
+            recorders.append(recorder)
+            return recorder
 
         try:
-            for episode in _episodes(recipe, world, pilots, clip, around=around):
+            for episode in _play_episodes(recipe, env_factory, policies, clip, around=wrap_env):
                 episodes.append(episode)
-                if (
-                    len(episodes) == recipe.episodes
-                ):  # if we cut the last one off, only closing writes it
+                # If the last episode was cut off by a limit of ours, only closing writes it.
+                if len(episodes) == recipe.episodes:
                     recorders[-1].keeps_unfinished = True
             return episodes
         except (KeyboardInterrupt, RunFailed) as error:
@@ -170,29 +203,29 @@ def _recorded_episodes(
 
 
 def _settings_of_run(stored: Mapping[str, Any], env: Function | None) -> dict[str, Any]:
-    """Those of its evaluations. An `env` that is not one of its own gets none of their arguments."""
-    values = {
-        key: stored[key]
-        for key in stored.keys() & {*EnvSettings.model_fields, "seed", "control_rate"}
-    }
-    in_training = {"env": stored.get("env"), "env_args": stored.get("env_args", {})}
-    arguments = ({} if "eval_env" in stored else in_training["env_args"]) | stored.get(
-        "eval_env_args", {}
-    )
-    in_evaluation = {"env": stored.get("eval_env", in_training["env"]), "env_args": arguments}
-    fitting = (
-        own
-        for own in (in_evaluation, in_training)
-        if not isinstance(env, str) or _is_same(env, own["env"])
-    )
-    return values | next(fitting, {"env_args": {}})
+    """Return the settings of a run's evaluations. An `env` that is new to it gets no arguments."""
+    values = pick(stored, {*EnvSettings.model_fields, "seed", "control_rate"})
+    training_env = stored.get("env")
+    training_args = stored.get("env_args", {})
+    eval_env = stored.get("eval_env", training_env)
+    eval_args = stored.get("eval_env_args", {})
+    if "eval_env" not in stored:
+        eval_args = training_args | eval_args
+
+    if not isinstance(env, str) or _is_same_env(env, eval_env):
+        return values | {"env": eval_env, "env_args": eval_args}
+    if _is_same_env(env, training_env):
+        return values | {"env": training_env, "env_args": training_args}
+    return values | {"env_args": {}}
 
 
-def _is_same(env: str, stored: str | None) -> bool:
-    """A function from Python may come again as a file's, and a file that is gone from another place."""
+def _is_same_env(env: str, stored: str | None) -> bool:
+    # A function that was given in Python may come again as a file's.
     if not stored or stored.startswith(FROM_PYTHON):
         return name_of(env) == name_of(stored or "")
-    file = Path(stored.rpartition(":")[0])
+    # A file that is gone may come again from another place.
+    file_name, _, _ = stored.rpartition(":")
+    file = Path(file_name)
     if file.suffix == ".py" and not file.exists():
         return Path(env).name == Path(stored).name
     return with_absolute_paths({"env": env}) == with_absolute_paths({"env": stored})

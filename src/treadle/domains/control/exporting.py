@@ -13,40 +13,53 @@ from treadle.tasks.settings import Function
 
 
 def onnx_signature(path: Path) -> str:
-    """What a program that loads the file gives and gets."""
+    """Return the inputs and outputs of an ONNX file, one a line."""
+    # This package is optional.
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    ends = {"input ": session.get_inputs(), "output": session.get_outputs()}
-    return "\n".join(
-        f"  {kind} {end.name}: {end.type} [{', '.join(map(str, end.shape))}]"
-        for kind in ends
-        for end in ends[kind]
-    )
+    lines = []
+    for kind, tensors in (("input", session.get_inputs()), ("output", session.get_outputs())):
+        for tensor in tensors:
+            shape = ", ".join(map(str, tensor.shape))
+            lines.append(f"  {kind:6} {tensor.name}: {tensor.type} [{shape}]")
+    return "\n".join(lines)
 
 
 def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | None) -> Path:
-    """The file, or the folder that has one for each policy. Only those in the model's own folder are replaced."""
+    """Write each policy as an ONNX file. Return the file, or the folder if there are several."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "Exporting a control policy")
+    # This imports those optional packages.
     from treadle.control.onnx_export import write_onnx
 
-    policy, target = saved.read(encoder).policy(), user_path(out) if out else saved.folder
-    paths = {name: target / (re.sub(r"[^\w-]", "_", name) + ".onnx") for name in policy.teams}
-    if target.suffix == ".onnx":
-        if len(paths) > 1:
-            raise UserError(
-                f"There are {len(paths)} policies, and each gets a file. Give --out a folder."
-            )
-        paths = dict.fromkeys(paths, target)
-    for path in paths.values() if out else ():
-        if path.exists():
-            raise UserError(f"{path} exists already. Choose another --out.")
+    policy = saved.read(encoder).policy()
+    target = user_path(out) if out else saved.model_folder
+    paths = _file_paths(list(policy.teams), target)
+    # Only files in the model's own folder are replaced.
+    if out:
+        for path in paths.values():
+            if path.exists():
+                raise UserError(f"{path} exists already. Choose another --out.")
+
     for name, path in paths.items():
         with tempfile.TemporaryDirectory() as scratch:
-            write_onnx(
-                policy.actors[name], policy.teams[name], draft := Path(scratch, "draft.onnx")
-            )
+            draft = Path(scratch, "draft.onnx")
+            write_onnx(policy.actors[name], policy.teams[name], draft)
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(draft, path)
-    return path if len(paths) == 1 else target
+    if len(paths) > 1:
+        return target
+    (path,) = paths.values()
+    return path
+
+
+def _file_paths(names: list[str], target: Path) -> dict[str, Path]:
+    """Return each policy's file. `target` is their folder, or the file of an only policy."""
+    if target.suffix != ".onnx":
+        return {name: target / (re.sub(r"[^\w-]", "_", name) + ".onnx") for name in names}
+    if len(names) > 1:
+        raise UserError(
+            f"There are {len(names)} policies, and each gets a file. Give --out a folder."
+        )
+    return dict.fromkeys(names, target)

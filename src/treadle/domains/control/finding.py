@@ -14,6 +14,7 @@ from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
 
+# These are slow to import, and most commands only ask whether something is a policy.
 if TYPE_CHECKING:
     from treadle.control.description import Description
     from treadle.control.trained import Trained
@@ -21,37 +22,50 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SavedPolicy:
-    named: Path  # the run, or the model folder if it stands alone
-    folder: Path
-    recipe: dict[str, Any]  # empty without a run
+    """A control policy on disk, whose weights have not been read yet."""
+
+    # Its run's folder, or the model folder if that stands alone.
+    path: Path
+    model_folder: Path
+    # Its run's settings. They are empty without a run.
+    recipe: dict[str, Any]
 
     @cached_property
     def description(self) -> "Description":
-        from treadle.control.description import Description  # slow
+        """Return what the policy sees and does, and the shape of its networks."""
+        from treadle.control.description import Description
 
-        return Description.read(self.folder)
+        return Description.read(self.model_folder)
 
     def read(self, encoder: Function | None) -> "Trained":
-        from treadle.control.trained import Trained  # slow
+        """Read the weights onto the CPU. An `encoder` takes the place of the stored one's name."""
+        from treadle.control.trained import Trained
 
         encoder = encoder or self.recipe.get("encoder") or self.description.network.encoder
         refuse_placeholders({"encoder": encoder})
-        return Trained.read(
-            self.folder, self.description.with_network(encoder=encoder, device="cpu")
-        )
+        description = self.description.with_network(encoder=encoder, device="cpu")
+        return Trained.read(self.model_folder, description)
 
 
 def find_policy(name: object) -> SavedPolicy | None:
+    """Return the policy of a control run or of its model folder, and None for anything else."""
     if not isinstance(name, str | os.PathLike):
         return None
     path = user_path(name)
-    is_model = (path / POLICY_FILE).is_file()
-    run = RunFolder(path.parent if is_model else path)
-    recipe = read_recipe(run.recipe) if run.is_run() else {}
-    if is_model:
-        return SavedPolicy(run.path if recipe else path, path, recipe)
-    if is_control(recipe) and not run.model.exists():
+    if (path / POLICY_FILE).is_file():
+        run = RunFolder(path.parent)
+        if run.is_run():
+            return SavedPolicy(run.path, path, read_recipe(run.recipe))
+        return SavedPolicy(path, path, {})
+
+    run = RunFolder(path)
+    if not run.is_run():
+        return None
+    recipe = read_recipe(run.recipe)
+    if not is_control(recipe):
+        return None
+    if not run.model.exists():
         raise UserError(
             f"The run {name} has not written its model yet. If it was killed: treadle resume {name}"
         )
-    return SavedPolicy(path, run.model, recipe) if is_control(recipe) else None
+    return SavedPolicy(path, run.model, recipe)

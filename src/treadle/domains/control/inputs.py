@@ -1,6 +1,7 @@
 """Makes and tries a run's environments, reads its logs, and fills in the defaults that follow."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,186 +25,250 @@ from treadle.control.settings import (
 from treadle.control.spaces import SOLO, Team
 from treadle.domains.control import starts
 from treadle.domains.control.finding import SavedPolicy
+from treadle.domains.control.starts import PlannedModels, StartingPolicy
 from treadle.errors import UserError
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
 
-TRIAL_STEPS, TRIAL_SECONDS = 10, 1.0
+# An environment is played at random for this long, to see how fast it is.
+TRIAL_STEPS = 10
+TRIAL_SECONDS = 1.0
 DETERMINISTIC_COHORTS = 4
 
 
 @dataclass(frozen=True)
-class Inputs:
-    recipe: ControlRecipe  # with nothing left open that applies
+class ControlInputs:
+    """All that a control run is given, read and checked."""
+
+    # Every setting that applies has a value in it.
+    recipe: ControlRecipe
     teams: Mapping[str, Team]
     log: Log | None
+    # The policy of a warm start.
     model: SavedPolicy | None
-    eval_world: EnvFactory | None
-    world: EnvFactory | None = None  # to collect in
+    eval_env_factory: EnvFactory | None
+    # The rest is for runs that collect experience.
+    env_factory: EnvFactory | None = None
     trial: Trial | None = None
+    # The number of environments in each cohort.
     cohort_sizes: tuple[int, ...] = (0,)
 
     @property
     def env_steps_per_step(self) -> int:
+        """Return how many environment steps are collected for each training step."""
         return sum(self.cohort_sizes) * (self.recipe.rollout_steps or 0)
 
     def total_steps(self, steps_done: int = 0, env_steps_done: int = 0) -> int:
-        remaining = max(0, (self.recipe.env_steps or 0) - env_steps_done)
-        return self.recipe.steps or steps_done - (-remaining // self.env_steps_per_step)
+        """Return the run's length in training steps, given how far it has come."""
+        if self.recipe.steps:
+            return self.recipe.steps
+        env_steps_left = max(0, (self.recipe.env_steps or 0) - env_steps_done)
+        return steps_done + math.ceil(env_steps_left / self.env_steps_per_step)
 
 
-def checked_stages(stages: Mapping[str, ControlRecipe]) -> Iterator[tuple[str, Inputs]]:
-    """Before any has run, so each stage's model is only planned."""
-    planned: dict[str, starts.Start] = {}
+def checked_stages(stages: Mapping[str, ControlRecipe]) -> dict[str, ControlInputs]:
+    """Check each stage before any has run, against the model that the one before will leave."""
+    planned: dict[str, StartingPolicy] = {}
+    checked = {}
     for name, recipe in stages.items():
-        recipe = (
-            recipe.model_copy(update=recipe.following(next(reversed(planned))))
-            if planned
-            else recipe
-        )
+        if planned:
+            previous_model = list(planned)[-1]
+            recipe = recipe.model_copy(update=recipe.following(previous_model))
         try:
-            yield name, (inputs := checked_control(recipe, planned))
+            inputs = checked_inputs(recipe, planned)
         except UserError as error:
-            raise UserError(f"The stage {name}: {error}" if name else str(error)) from None
+            if not name:
+                raise
+            raise UserError(f"The stage {name}: {error}") from None
+        checked[name] = inputs
         description = Description(inputs.teams, inputs.recipe.part(NetworkSettings))
-        planned[f"the stage {name}"] = starts.Start(description, inputs.recipe.columns)
+        planned[f"the stage {name}"] = StartingPolicy(description, inputs.recipe.columns)
+    return checked
 
 
-def checked_control(
-    recipe: ControlRecipe, planned: starts.Planned, *, has_weights: bool = False
-) -> Inputs:
-    """A run that `has_weights` of its own can do without its `model`."""
+def checked_inputs(
+    recipe: ControlRecipe, planned: PlannedModels, *, has_weights: bool = False
+) -> ControlInputs:
+    """Read and check a run's inputs. One that `has_weights` of its own can do without `model`."""
     if recipe.video:
         check_format(".gif")
-    start = (
-        starts.find_start(recipe.model, "model", planned, may_be_gone=has_weights)
-        if recipe.model
-        else None
-    )
+    start = None
+    if recipe.model:
+        start = starts.find_start(recipe.model, "model", planned, may_be_gone=has_weights)
+    # This default comes first, since it decides what the environment is asked for.
     recipe = _filled(recipe, {"central_critic": DEFAULTS[recipe.algorithm].get("central_critic")})
-    world = survey(recipe.part(EnvSettings)) if recipe.env else None
-    teams, log = world.teams if world else start.description.teams if start else {}, None
-    if any(team.agents for team in teams.values()):
-        for key in filter(lambda key: is_set(getattr(recipe, key)), ("data", "guide", "teacher")):
-            raise UserError(
-                f"{key} is for environments with one agent, and this is one of PettingZoo's. Remove it."
-            )
+
+    # What the policies see and do follows from the data, the environment or the model.
+    env_factory = None
+    teams: Mapping[str, Team] = {}
+    if recipe.env:
+        env_factory = survey(recipe.part(EnvSettings))
+        teams = env_factory.teams
+    elif start:
+        teams = start.description.teams
+    _refuse_single_agent_settings(recipe, teams)
+    log = None
     if recipe.data is not None:
-        log = read_log(
-            recipe.part(LogSettings),
-            teams.get(SOLO),
-            recipe.privileged,
-            imitates=recipe.algorithm == "bc",
-        )
-        teams, recipe = {SOLO: log.team}, _as_read(recipe, log)
+        imitates = recipe.algorithm == "bc"
+        log_settings = recipe.part(LogSettings)
+        log = read_log(log_settings, teams.get(SOLO), recipe.privileged, imitates=imitates)
+        teams = {SOLO: log.team}
+        recipe = _with_columns_as_read(recipe, log)
+
+    defaults = _defaults(recipe, teams, start, env_factory, has_weights=has_weights)
+    recipe = _filled(recipe, defaults)
+    starts.check_experts(recipe, teams, planned)
+
+    eval_env_factory = None
+    if env_factory and recipe.eval_episodes:
+        eval_env_factory = _eval_env_factory(recipe, env_factory)
+    model = start.saved if start else None
+    inputs = ControlInputs(recipe, teams, log, model, eval_env_factory)
+    if recipe.algorithm in OFFLINE:
+        return inputs
+    assert env_factory
+    return _with_collection(inputs, env_factory)
+
+
+def _refuse_single_agent_settings(recipe: ControlRecipe, teams: Mapping[str, Team]) -> None:
+    if not any(team.agents for team in teams.values()):
+        return
+    for key in ("data", "guide", "teacher"):
+        if is_set(getattr(recipe, key)):
+            raise UserError(
+                f"{key} is for environments with one agent, and this is one of PettingZoo's. "
+                "Remove it."
+            )
+
+
+def _defaults(
+    recipe: ControlRecipe,
+    teams: Mapping[str, Team],
+    start: StartingPolicy | None,
+    env_factory: EnvFactory | None,
+    *,
+    has_weights: bool,
+) -> dict[str, Any]:
+    """Return the algorithm's defaults, as far as the model and the environment leave them."""
     defaults = defaults_for(dict(recipe), teams)
     if start:
         starts.refuse_another_order(start, recipe.columns)
         defaults |= starts.inherited_settings(recipe, start, teams)
     if has_weights:
-        defaults |= _normalisers_so_far(recipe, defaults)
+        # A run that goes on keeps the normalisers that it began with, whatever their defaults are.
+        assert recipe.out
+        stored = read_recipe(RunFolder(user_path(recipe.out)).recipe)
+        for key in normaliser_settings(recipe):
+            if key in defaults:
+                defaults[key] = stored.get(key, False)
     if recipe.steps:
         defaults["env_steps"] = None
-    if world and world.fixed_size:
+    if env_factory and env_factory.fixed_size:
         defaults["num_envs"] = None
-    recipe = _filled(recipe, defaults)
-    starts.check_advisers(recipe, teams, planned)
-    eval_world = _eval_world(recipe, world) if world and recipe.eval_episodes else None
-    inputs = Inputs(recipe, teams, log, start.saved if start else None, eval_world)
-    if recipe.algorithm in OFFLINE:
-        return inputs
-    assert world
-    if recipe.env_processes and recipe.env_processes > 1 and not world.can_split:
+    return defaults
+
+
+def _with_collection(inputs: ControlInputs, env_factory: EnvFactory) -> ControlInputs:
+    """Add what a run needs that collects experience of its own."""
+    recipe = inputs.recipe
+    if recipe.env_processes and recipe.env_processes > 1 and not env_factory.can_split:
         raise UserError(
-            "A vector environment cannot be split over processes. Set env_processes to 1, or use workers."
+            "A vector environment cannot be split over processes. "
+            "Set env_processes to 1, or use workers."
         )
-    trial = (
-        None if recipe.control_rate else try_out(world, TRIAL_STEPS, TRIAL_SECONDS)
-    )  # not at random on a machine
-    cohort_sizes = tuple(_cohort_sizes(recipe, world))
+    # A real machine is never driven at random.
+    trial = None
+    if not recipe.control_rate:
+        trial = try_out(env_factory, TRIAL_STEPS, TRIAL_SECONDS)
+    cohort_sizes = tuple(_cohort_sizes(recipe, env_factory))
     if recipe.replay_size and not recipe.joins:
-        _refuse_a_huge_replay(recipe.ranks * recipe.replay_size, teams)
-    return replace(inputs, world=world, trial=trial, cohort_sizes=cohort_sizes)
+        _refuse_a_huge_replay(recipe.ranks * recipe.replay_size, inputs.teams)
+    return replace(inputs, env_factory=env_factory, trial=trial, cohort_sizes=cohort_sizes)
 
 
-def normalisers_of(recipe: ControlRecipe) -> list[str]:
-    """Name the settings that decide which running statistics a run's checkpoints hold."""
-    has_replay = "replay_size" in DEFAULTS[recipe.algorithm]
-    return ["normalise_observations", "normalise_images", *["normalise_rewards"] * has_replay]
-
-
-def _normalisers_so_far(recipe: ControlRecipe, defaults: Mapping[str, Any]) -> dict[str, bool]:
-    """A run that goes on keeps those that it began with, whatever their defaults are now."""
-    assert recipe.out
-    stored = read_recipe(RunFolder(user_path(recipe.out)).recipe)
-    return {key: stored.get(key, False) for key in normalisers_of(recipe) if key in defaults}
+def normaliser_settings(recipe: ControlRecipe) -> list[str]:
+    """Return the settings that decide which running statistics a run's checkpoints hold."""
+    keys = ["normalise_observations", "normalise_images"]
+    if "replay_size" in DEFAULTS[recipe.algorithm]:
+        keys.append("normalise_rewards")
+    return keys
 
 
 def _refuse_a_huge_replay(transitions: int, teams: Mapping[str, Team]) -> None:
-    """The only check that needs torch, so it comes last."""
+    # These import torch, which is slow, so this check comes last.
     from treadle.control.learners.replay import bytes_of_a_transition
     from treadle.runtime.machine import main_memory
 
-    if (needed := transitions * sum(map(bytes_of_a_transition, teams.values()))) > (
-        total := main_memory()[1]
-    ):
+    needed = transitions * sum(map(bytes_of_a_transition, teams.values()))
+    total = main_memory().total
+    if needed > total:
         raise UserError(
-            f"The replay buffer can grow to {needed / 1e9:.1f} GB, and this machine has {total / 1e9:.1f} GB. "
-            "Lower replay_size."
+            f"The replay buffer can grow to {needed / 1e9:.1f} GB, "
+            f"and this machine has {total / 1e9:.1f} GB. Lower replay_size."
         )
 
 
-def _as_read(recipe: ControlRecipe, log: Log) -> ControlRecipe:
-    """With what a table decided, so that the policy's inputs and actions mean the same when the run goes on."""
+def _with_columns_as_read(recipe: ControlRecipe, log: Log) -> ControlRecipe:
+    """Record what a table decided, so that inputs and actions mean the same after a resume."""
     if not log.columns:
         return recipe
-    columns, space = (
-        {role: log.columns[role] for role in (*log.team.parts, "action")},
-        log.team.actions,
-    )
-    pairs = [] if recipe.env or space.kind == "choice" else zip(space.low, space.high, strict=True)
-    action_range = recipe.action_range or [bound for pair in pairs for bound in pair]
-    return recipe.model_copy(
-        update={"columns": recipe.columns | columns, "action_range": action_range}
-    )
+    columns = {role: log.columns[role] for role in (*log.team.parts, "action")}
+    actions = log.team.actions
+    action_range = list(recipe.action_range)
+    if not (action_range or recipe.env or actions.kind == "choice"):
+        for low, high in zip(actions.low, actions.high, strict=True):
+            action_range += [low, high]
+    changes = {"columns": recipe.columns | columns, "action_range": action_range}
+    return recipe.model_copy(update=changes)
 
 
 def _filled(recipe: ControlRecipe, defaults: Mapping[str, Any]) -> ControlRecipe:
-    return recipe.model_copy(
-        update={key: value for key, value in defaults.items() if getattr(recipe, key) is None}
-    )
+    missing = {key: value for key, value in defaults.items() if getattr(recipe, key) is None}
+    return recipe.model_copy(update=missing)
 
 
-def _cohort_sizes(recipe: ControlRecipe, world: EnvFactory) -> list[int]:
-    """A deterministic run's must not follow the number of workers."""
-    if size := world.fixed_size:
-        by_workers = 1 if recipe.deterministic else max(1, recipe.worker_range[1])
-        cohorts = recipe.cohorts or (recipe.num_envs or 0) // size or by_workers
-        if recipe.num_envs not in (None, cohorts * size):
-            raise UserError(
-                f"num_envs cannot be {recipe.num_envs}: each cohort is one vector environment of {size}. Remove it, or "
-                "let the function take a num_envs argument."
-            )
-        return [size] * cohorts
-    cohorts = recipe.cohorts or (
-        DETERMINISTIC_COHORTS if recipe.deterministic else max(1, recipe.worker_range[1])
-    )
-    return even_shares(recipe.num_envs or 1, cohorts)
+def _cohort_sizes(recipe: ControlRecipe, env_factory: EnvFactory) -> list[int]:
+    """Return the number of environments in each cohort."""
+    vector_size = env_factory.fixed_size
+    # A deterministic run's cohorts must not follow the number of workers.
+    if not recipe.deterministic:
+        _, most_workers = recipe.worker_range
+        default_cohorts = max(1, most_workers)
+    elif vector_size:
+        default_cohorts = 1
+    else:
+        default_cohorts = DETERMINISTIC_COHORTS
+    if not vector_size:
+        return even_shares(recipe.num_envs or 1, recipe.cohorts or default_cohorts)
+
+    if recipe.num_envs and recipe.num_envs >= vector_size:
+        default_cohorts = recipe.num_envs // vector_size
+    cohorts = recipe.cohorts or default_cohorts
+    if recipe.num_envs not in (None, cohorts * vector_size):
+        raise UserError(
+            f"num_envs cannot be {recipe.num_envs}: each cohort is one vector environment of "
+            f"{vector_size}. Remove it, or let the function take a num_envs argument."
+        )
+    return [vector_size] * cohorts
 
 
-def _eval_world(recipe: ControlRecipe, world: EnvFactory) -> EnvFactory:
+def _eval_env_factory(recipe: ControlRecipe, env_factory: EnvFactory) -> EnvFactory:
     if not (recipe.eval_env or recipe.eval_env_args):
-        return world
-    return fitting_world(recipe.part(TrialSettings).environment(world.settings), world.teams)
+        return env_factory
+    settings = recipe.part(TrialSettings).environment(env_factory.settings)
+    return env_factory_for_actors(settings, env_factory.teams)
 
 
-def fitting_world(settings: EnvSettings, teams: Mapping[str, Team]) -> EnvFactory:
-    """One in which these teams' actors can act. They need none of the privileged parts."""
+def env_factory_for_actors(settings: EnvSettings, teams: Mapping[str, Team]) -> EnvFactory:
+    """Return a factory of environments in which these teams' actors can act.
+
+    They need none of the parts that only a critic sees.
+    """
     unprivileged = settings.model_copy(update={"privileged": [], "central_critic": False})
-    world = survey(unprivileged)
-    refuse_misfit(teams, world.teams, "The policy", "in the evaluation's environment")
-    own = {
+    factory = survey(unprivileged)
+    refuse_misfit(teams, factory.teams, "The policy", "in the evaluation's environment")
+    seeing_as_trained = {
         name: replace(team, observations=teams[name].observations)
-        for name, team in world.teams.items()
+        for name, team in factory.teams.items()
     }
-    return replace(world, teams=own)
+    return replace(factory, teams=seeing_as_trained)

@@ -12,111 +12,144 @@ from treadle.control.settings import ON_POLICY
 from treadle.control.spaces import Team
 from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.errors import UserError
+from treadle.runtime.extensions import extensions
 from treadle.runtime.settings import user_path
 
-SHAPE_THE_ACTOR = ("hidden", "recurrent", "normalise_observations", "encoder")
+# A warm start takes these settings from its model, as far as its algorithm has them.
+NETWORK_SETTINGS = ("hidden", "recurrent", "normalise_observations")
 
 
-class Start(NamedTuple):
+class StartingPolicy(NamedTuple):
     """A policy that a run starts from."""
 
     description: Description
-    columns: Mapping[str, list[str]]  # of the table that it learned from
-    saved: SavedPolicy | None = None  # None while its stage has not run
+    # The columns of the table that it learned from, by their role.
+    columns: Mapping[str, list[str]]
+    # This is None while the stage that trains it has not run.
+    saved: SavedPolicy | None = None
 
 
-Planned = Mapping[str, Start]  # the models of stages that have not run yet, by name
+# The models of stages that have not run yet, by name.
+PlannedModels = Mapping[str, StartingPolicy]
 
 
-def find_start(name: str, key: str, planned: Planned, *, may_be_gone: bool = False) -> Start | None:
+def find_start(
+    name: str, key: str, planned: PlannedModels, *, may_be_gone: bool = False
+) -> StartingPolicy | None:
+    """Return the policy that the setting `key` names, or None if it is gone and may be."""
     if name in planned:
         return planned[name]
-    if saved := find_policy(name):
-        return Start(saved.description, saved.recipe.get("columns", {}), saved)
+    saved = find_policy(name)
+    if saved:
+        return StartingPolicy(saved.description, saved.recipe.get("columns", {}), saved)
     if may_be_gone:
         return None
-    problem = (
-        "is not a control run or its model folder" if user_path(name).exists() else "does not exist"
-    )
-    remedy = "Check the path." if key == "model" else "Check the path, or write FILE.py:FUNCTION."
+
+    problem = "does not exist"
+    if user_path(name).exists():
+        problem = "is not a control run or its model folder"
+    remedy = "Check the path."
+    if key != "model":
+        remedy = "Check the path, or write FILE.py:FUNCTION."
     raise UserError(f"{key}: {name} {problem}. {remedy}")
 
 
-def _family(algorithm: str) -> str:
-    """Its actors have the same layers."""
-    return "ppo" if algorithm in ON_POLICY else "mrq" if algorithm == "mrq" else "sac"
-
-
 def inherited_settings(
-    recipe: ControlRecipe, start: Start, teams: Mapping[str, Team]
+    recipe: ControlRecipe, start: StartingPolicy, teams: Mapping[str, Team]
 ) -> dict[str, Any]:
-    """Those that the model decides."""
-    whose, (own_teams, network), applies = (
-        f"The model ({recipe.model})",
-        start.description,
-        DEFAULTS[recipe.algorithm],
-    )
-    if _family(network.algorithm) != _family(recipe.algorithm):
-        way = (
-            "a stage of distill between them"
-            if recipe.algorithm in ON_POLICY
-            else "it as guide, not as model"
-        )
-        raise UserError(
-            f"{whose} is {network.algorithm}'s, and {recipe.algorithm} has other networks. Use {way}."
-        )
-    refuse_misfit(own_teams, teams, whose, "here")
-    for name, team in teams.items():
-        old = own_teams[name]
-        if list(old.observations) != list(team.observations):
-            raise UserError(
-                f"{whose} sees {', '.join(old.observations)}. Make all else privileged, or use distill."
-            )
-        if not old.actions.has_bounds_of(team.actions):
-            raise UserError(
-                f"{whose} acts in {old.actions.text}, and here it is {team.actions.text}. Train it again with "
-                "this --env, or with --action-range LOW,HIGH."
-            )
-    inherited = {
-        key: getattr(network, key) for key in SHAPE_THE_ACTOR if key in applies or key == "encoder"
-    }
+    """Check that the model fits the run, and return the settings that it decides."""
+    subject = f"The model ({recipe.model})"
+    network = start.description.network
+    _refuse_other_networks(subject, network.algorithm, recipe.algorithm)
+    _refuse_other_spaces(subject, start.description.teams, teams)
+
+    applicable = DEFAULTS[recipe.algorithm]
+    inherited = {key: getattr(network, key) for key in NETWORK_SETTINGS if key in applicable}
+    inherited["encoder"] = network.encoder
+    # The model's run knows where the encoder's file is after a move.
+    if start.saved and start.saved.recipe.get("encoder"):
+        inherited["encoder"] = start.saved.recipe["encoder"]
     if any(team.has_unscaled_images for team in teams.values()):
         inherited["normalise_images"] = bool(network.normalise_images)
-    if start.saved:  # its run knows where the file is after a move
-        inherited["encoder"] = start.saved.recipe.get("encoder") or network.encoder
+
     for key, value in inherited.items():
         given = getattr(recipe, key)
-        if given is not None and (not value if key == "encoder" else given != value):
-            raise UserError(f"{whose} has {key} = {value}, which cannot become {given}. Remove it.")
+        # An encoder can be named anew, as long as the model has one.
+        is_renamed_encoder = key == "encoder" and value
+        if given is not None and given != value and not is_renamed_encoder:
+            raise UserError(
+                f"{subject} has {key} = {value}, which cannot become {given}. Remove it."
+            )
     refuse_placeholders({"encoder": recipe.encoder or inherited["encoder"]})
-    if "normalise_critics" in applies and network.normalise_critics is not None:
+
+    # This one may be changed, and the critics then start anew.
+    if "normalise_critics" in applicable and network.normalise_critics is not None:
         inherited["normalise_critics"] = network.normalise_critics
     return inherited
 
 
-def refuse_another_order(start: Start, columns: Mapping[str, list[str]]) -> None:
-    """Of the same columns as the model learned from."""
-    for role, old in start.columns.items():
-        if role in columns and old != columns[role] and sorted(old) == sorted(columns[role]):
+def _family(algorithm: str) -> str:
+    """Return a name that the algorithms whose actors have the same layers share."""
+    if algorithm in ON_POLICY:
+        return "ppo"
+    if algorithm in extensions("control_algorithm"):
+        return algorithm
+    return "sac"
+
+
+def _refuse_other_networks(subject: str, old_algorithm: str, algorithm: str) -> None:
+    if _family(old_algorithm) == _family(algorithm):
+        return
+    remedy = "Use it as guide, not as model."
+    if algorithm in ON_POLICY:
+        remedy = "Use a stage of distill between them."
+    raise UserError(f"{subject} is {old_algorithm}'s, and {algorithm} has other networks. {remedy}")
+
+
+def _refuse_other_spaces(
+    subject: str, old_teams: Mapping[str, Team], teams: Mapping[str, Team]
+) -> None:
+    refuse_misfit(old_teams, teams, subject, "here")
+    for name, team in teams.items():
+        old = old_teams[name]
+        if list(old.observations) != list(team.observations):
             raise UserError(
-                f"The model has its columns in another order. Pass --set columns.{role}={','.join(old)}"
+                f"{subject} sees {', '.join(old.observations)}. "
+                "Make all else privileged, or use distill."
+            )
+        if not old.actions.has_bounds_of(team.actions):
+            raise UserError(
+                f"{subject} acts in {old.actions.text}, and here it is {team.actions.text}. "
+                "Train it again with this --env, or with --action-range LOW,HIGH."
             )
 
 
-def _is_folder(adviser: object) -> bool:
-    """As opposed to a function."""
-    return isinstance(adviser, str) and (":" not in adviser or user_path(adviser).is_dir())
+def refuse_another_order(start: StartingPolicy, columns: Mapping[str, list[str]]) -> None:
+    """Refuse the very columns that the model learned from, if they come in another order."""
+    for role, old in start.columns.items():
+        if role in columns and old != columns[role] and sorted(old) == sorted(columns[role]):
+            raise UserError(
+                "The model has its columns in another order. "
+                f"Pass --set columns.{role}={','.join(old)}"
+            )
 
 
-def check_advisers(recipe: ControlRecipe, teams: Mapping[str, Team], planned: Planned) -> None:
+def check_experts(recipe: ControlRecipe, teams: Mapping[str, Team], planned: PlannedModels) -> None:
+    """Check the guide and the teacher. Each is a trained policy or a function."""
+    # This is no row of the table of conflicts, since an earlier stage may supply the teacher.
     if recipe.algorithm == "distill" and not recipe.teacher:
         raise UserError(
             "distill needs a teacher. Pass --teacher with a run, or with FILE.py:FUNCTION."
         )
     for key in ("guide", "teacher"):
-        if _is_folder(adviser := getattr(recipe, key)) and (
-            found := find_start(adviser, key, planned)
-        ):
-            refuse_misfit(found.description.teams, teams, f"The {key}", "here")
-        elif adviser:
-            find_function(adviser, key)
+        expert = getattr(recipe, key)
+        if _names_a_folder(expert):
+            policy = find_start(expert, key, planned)
+            assert policy is not None
+            refuse_misfit(policy.description.teams, teams, f"The {key}", "here")
+        elif expert:
+            find_function(expert, key)
+
+
+def _names_a_folder(expert: object) -> bool:
+    return isinstance(expert, str) and (":" not in expert or user_path(expert).is_dir())

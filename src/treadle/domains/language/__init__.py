@@ -1,1 +1,1 @@
-"""The public functions for language models."""
+"""Fits language models to the loop and to the commands. `entry.py` is the way in."""

@@ -1,29 +1,38 @@
-"""Builds a language run's parts from a recipe. Importing this module imports torch and transformers."""
+"""Builds a language run's worker and learner, in three steps.
 
-import itertools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+    ModelPlan      the model's files, checked against the settings and the rows
+    ProcessPlan    its device, its memory and any inference server, in one process
+    LoadedModel    its weights in that process, from which the worker and the learner are built
+
+Importing this module imports torch and transformers.
+"""
+
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from treadle.config.recipe import AllLearnerSettings, EvalRecipe, LanguageRecipe, ServeRecipe
-from treadle.domains.base import Warn
-from treadle.domains.language.inputs import (
-    Examples,
+from treadle.config.compatibility import Scope, refuse_conflicts
+from treadle.config.recipe import (
+    AllLearnerSettings,
+    EvalRecipe,
+    LanguageRecipe,
+    ServeRecipe,
     imitates,
-    model_files,
-    model_name,
-    resumes_release_1_0,
 )
-from treadle.domains.language.servers import beside, plan_launch
-from treadle.domains.language.usage import usage_of
-from treadle.errors import BadRequest, ContextFull, UserError
-from treadle.lm.chat.demonstrations import demonstrate, supervised_turns
+from treadle.domains.base import Warn
+from treadle.domains.language.inputs import Examples, resumes_release_1_0
+from treadle.domains.language.learner_inputs import settings_for_model, teacher_files
+from treadle.domains.language.model_names import model_files, model_name
+from treadle.domains.language.prompt_lengths import measure_prompts
+from treadle.domains.language.servers import beside_server, plan_server, warn_of_unused_settings
+from treadle.domains.language.usage import needs_float32
+from treadle.errors import UserError
+from treadle.lm.chat.demonstrations import demonstrate
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.build import build_local_engine
@@ -36,18 +45,10 @@ from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.embeddings import has_untrained_output
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.loading import (
-    Model,
-    ModelFiles,
-    refuse_unknown_layers,
-    round_tables,
-    trainable,
-    vision_modules,
-    with_new_adapter,
-)
+from treadle.lm.model.loading import Model, ModelFiles, round_tables, trainable, with_new_adapter
 from treadle.lm.model.memory import MemoryPlan
 from treadle.lm.model.parity import check_parity
-from treadle.lm.model.rounding import StochasticRounding
+from treadle.lm.model.preparing import freeze_vision, load_teacher, load_weights
 from treadle.lm.model.routing import has_experts
 from treadle.lm.model.usage import Usage
 from treadle.lm.model.usage_files import save_usage
@@ -55,337 +56,313 @@ from treadle.lm.model.vision import ImageEncoder
 from treadle.lm.rollout.lockstep import LockstepSampler, LockstepWorker
 from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.rollout.worker import LanguageWorker, Split
-from treadle.lm.settings import (
-    EngineSettings,
-    LearnerSettings,
-    LoraSettings,
-    ModelSettings,
-    PromptSettings,
-)
+from treadle.lm.settings import EngineSettings, LearnerSettings, ModelSettings, PromptSettings
 from treadle.runtime.extensions import extensions
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.machine import ProcessRole, bound_kernel_caches
 from treadle.runtime.system.allocator import tune_allocator
 from treadle.runtime.weights import Weights
-from treadle.tasks.chat import ChatRequest
-from treadle.tasks.data.examples import Example
 from treadle.tasks.functions import name_of
 from treadle.tasks.scoring import UserCode
 
-RENDERED_UP_FRONT = 2000  # rows of each split; a later row's problem is counted when its turn comes
-RENDERED_WITH_IMAGES = 32
-DEFAULT_LR, DEFAULT_ADAPTER_LR = 1e-5, 1e-4
-ALONE = ProcessRole()
+
+@dataclass(frozen=True)
+class RunSetup:
+    """What a worker and a learner need of their run, besides the model."""
+
+    seed: int = 0
+    total_steps: int = 0
+    # How each split is sampled.
+    splits: Mapping[str, Split] = field(default_factory=dict)
+    # The user's rewards or task, which only a process that samples has started.
+    code: UserCode | None = None
 
 
-class ModelPlan:
-    """A model that has been checked against the data and the machine, and is not loaded yet."""
+class ProcessPlan(NamedTuple):
+    """How one process holds a model."""
 
-    def __init__(
-        self,
-        recipe: LanguageRecipe | EvalRecipe | ServeRecipe,
-        examples: Examples,
-        warn: Warn,
-        process_role: ProcessRole = ALONE,
-        moved_bases: Mapping[str, str] = {},
-    ) -> None:
-        name, self.process_role = model_name(recipe.model), process_role
-        self.files = model_files(name, moved_bases.get(name), recipe.processor_kwargs)
-        trains_vision = isinstance(recipe, LanguageRecipe) and recipe.train_vision
-        self.image_encoder = (
-            ImageEncoder(self.files.processor, is_frozen=not trains_vision)
-            if self.files.processor
-            else None
-        )
-        if self.image_encoder and recipe.has_server:
-            raise UserError("A model that sees needs --engine builtin.")
-        if trains_vision and not self.image_encoder:
-            raise UserError(
-                f"train_vision applies to models that see, and {recipe.model} is used for text only."
-            )
-        self.hardware, self.engine = (
-            Hardware.choose(recipe.part(ModelSettings)),
-            recipe.part(EngineSettings),
-        )
-        self.prompts = recipe.part(PromptSettings)
-        self.renderer = Renderer(self.files, self.prompts, self.image_encoder)
-        # The names of the strategies that may need a part of their own in the worker.
-        self.strategies: list[str] = []
-        if isinstance(recipe, LanguageRecipe):
-            self.strategies = [name_of(strategy) for strategy in (*recipe.sampling, *recipe.reuse)]
-        self.learning = (
-            self._resolved(recipe.part(AllLearnerSettings))
-            if isinstance(recipe, LanguageRecipe)
-            else None
-        )
-        self._usage = (
-            Usage.of_run(self.prompts, recipe.eval) if isinstance(recipe, LanguageRecipe) else None
-        )
-        self.imitates = bool(self.learning and self.learning.algorithm == "sft")
-        # A checkpoint of release 1.0 has no tensors for an adapter on the output head.
-        self.may_adapt_head = (
-            self.imitates and isinstance(recipe, LanguageRecipe) and not resumes_release_1_0(recipe)
-        )
-        if self.learning and (self.learning.lora_rank or self.files.adapter):
-            self.renderer.teach_an_adapter(self.files)
-        self.teacher = (
-            self._teacher(self.learning.teacher)
-            if self.learning and self.learning.teacher
-            else None
-        )
-        self.prompt_lengths = {
-            name: own for name in examples if (own := self._measure(name, examples[name], warn))
-        }
-        self.learns = bool(self.learning and process_role.learns)
-        self.launch, taken = self._launch(warn) if process_role.samples else None, None
-        if self.launch:
-            self.hardware, taken = beside(
-                self.launch, self.engine.server, self.hardware, learns=self.learns
-            )
-        self.memory = MemoryPlan.estimate(
-            self.files, self.hardware, self.learning, process_role, taken, self.teacher
-        )
-        if (process_role.samples or process_role.learns) and (shortage := self.memory.shortage()):
-            warn(shortage)
-
-    def load(self, seed: int, warn: Warn, stack: ExitStack) -> "LoadedModel":
-        return LoadedModel(self, seed, warn, stack)
-
-    def save_usage(self, folder: Path, dtype: torch.dtype) -> None:
-        assert self._usage
-        save_usage(folder, self._usage.needing(dtype), self.files)
-
-    def describe(self, info: "ModelInfo") -> str:
-        engine = f", sampled by {self.engine.engine}" if self.engine.has_server else ""
-        return f"{self.files.adapter or self.files.base} {info}{engine}"
-
-    @property
-    def warned_of(self) -> list[str]:
-        is_long = any(
-            max(lengths) >= self.renderer.context for lengths in self.prompt_lengths.values()
-        )
-        return ["prompt_too_long"] if is_long else []
-
-    def detokenizer(self, name: str = "") -> Detokenizer:
-        return Detokenizer(
-            self.renderer.decode, self.files.tokenizer.encode("a", add_special_tokens=False)[-1]
-        )
-
-    def _teacher(self, name: str) -> ModelFiles:
-        teacher, own = model_files(model_name(name, "teacher")), self.files
-        sizes = [files.config.get_text_config().vocab_size for files in (own, teacher)]
-        if own.processor or teacher.processor:
-            raise UserError("teacher: distillation works only between models that read text alone.")
-        if teacher.tokenizer.get_vocab() != own.tokenizer.get_vocab():
-            raise UserError(
-                f"teacher: {name} has another vocabulary than the model. Choose one of the same family."
-            )
-        if sizes[0] > sizes[1]:
-            raise UserError(
-                f"teacher: {name} scores {sizes[1]} token ids, and the model can sample {sizes[0]}."
-            )
-        if (teacher.context or math.inf) < self.renderer.context:
-            raise UserError(
-                f"teacher: {name} reads at most {teacher.context} tokens. Set --max-context to that."
-            )
-        return teacher
-
-    def _launch(self, warn: Warn) -> ServerLaunch | None:
-        return plan_launch(
-            self.engine,
-            self.files,
-            self.hardware,
-            warn,
-            context=self.renderer.context
-            if self.files.context or self.prompts.max_context
-            else None,
-            lora_rank=self.files.adapter_rank or (self.learning.lora_rank if self.learning else 0),
-            is_trained=bool(self.learning),
-            learns=self.learns,
-            neighbours=self.process_role.neighbours,
-        )
-
-    def _resolved(self, settings: LearnerSettings) -> LearnerSettings:
-        if self.files.adapter and (settings.lora_rank or settings.lora != LoraSettings()):
-            raise UserError(
-                "The model is an adapter, which is trained further as it is. Remove lora_rank and [lora]."
-            )
-        if not settings.lora_rank and settings.lora != LoraSettings():
-            raise UserError(
-                "[lora] applies only with lora_rank. Set --lora-rank 16, or remove the section."
-            )
-        if settings.lora.target_modules:
-            refuse_unknown_layers(self.files.skeleton(), settings.lora.target_modules)
-        default = DEFAULT_ADAPTER_LR if settings.lora_rank or self.files.adapter else DEFAULT_LR
-        return settings.model_copy(update={"lr": default if settings.lr is None else settings.lr})
-
-    def chat_of(self, split: str, example: Example) -> ChatRequest:
-        if not (self.imitates and split == TRAIN):
-            return example.chat()
-        last_chat, _ = supervised_turns(self.renderer, example)[-1]
-        return last_chat
-
-    def _measure(self, split: str, examples: Sequence[Example], warn: Warn) -> list[int]:
-        lengths, context = [], self.renderer.context
-        most = RENDERED_WITH_IMAGES if self.image_encoder else RENDERED_UP_FRONT
-        examples = list(itertools.islice((example for example in examples if example.prompt), most))
-        is_taught = self.imitates and split == TRAIN
-        for example in examples:
-            try:
-                if is_taught:  # a reply can be at fault too
-                    self.renderer.taught(*supervised_turns(self.renderer, example)[-1])
-                lengths.append(len(self.renderer.render(self.chat_of(split, example)).tokens))
-            except ContextFull:
-                lengths.append(context)
-            except BadRequest as error:
-                subject = "transcript" if is_taught else "prompt"
-                raise UserError(f"{example.place}: the {subject} {error}.") from None
-        if long := [index for index, length in enumerate(lengths) if length >= context]:
-            problem = (
-                f"{len(long)} of {len(lengths)} prompts are too long for the context of {context} tokens; the first is "
-                f"{examples[long[0]].place}, with at least {lengths[long[0]]}. Shorten them, raise max_context if you "
-                "set it, or choose a model with a longer context."
-            )
-            if len(long) == len(lengths):
-                raise UserError(problem)
-            warn(f"{problem} Until then they are skipped and counted.")
-        return lengths
+    role: ProcessRole
+    hardware: Hardware
+    memory: MemoryPlan
+    # This is None unless an inference server samples.
+    server: ServerLaunch | None
 
 
 class ModelInfo(NamedTuple):
     """What only a process that has loaded the model knows."""
 
     hardware: Hardware
-    tree: bool
-    trained: int  # parameters
-    compute_paths: str = ""  # which fast paths were chosen, and why others were not
+    has_tree_attention: bool
+    trained_parameters: int
+    # Which fast paths were chosen, and why others were not.
+    compute_paths: str
 
     def __str__(self) -> str:
-        return f"on {self.hardware}" + (
-            f", {self.trained:,} trained parameters" if self.trained else ""
-        )
+        if not self.trained_parameters:
+            return f"on {self.hardware}"
+        return f"on {self.hardware}, {self.trained_parameters:,} trained parameters"
+
+    def describe_compute_paths(self) -> str:
+        """Return the line that tells the user of the compute paths, at start-up."""
+        return f"Compute paths: {self.compute_paths}"
 
 
-class LoadedModel:
-    """A policy in memory."""
+class ModelPlan:
+    """A model that has been checked against the settings and the rows, and is not loaded yet.
+
+    It divides the recipe into the settings of each part. No part sees the whole.
+    """
 
     def __init__(
         self,
-        policy: ModelPlan,
-        seed: int,
+        recipe: LanguageRecipe | EvalRecipe | ServeRecipe,
+        examples: Examples,
+        warn: Warn,
+        moved_bases: Mapping[str, str] = {},
+    ) -> None:
+        """Read the model's files. `moved_bases` says where adapters' bases are on this machine."""
+        name = model_name(recipe.model)
+        self.files = model_files(name, moved_bases.get(name), recipe.processor_kwargs)
+        self.model_settings = recipe.part(ModelSettings)
+        self.engine_settings = recipe.part(EngineSettings)
+        self.prompt_settings = recipe.part(PromptSettings)
+        if self.files.processor and recipe.has_server:
+            raise UserError("A model that sees needs --engine builtin.")
+
+        # These are for a model that is trained.
+        self.learner_settings: LearnerSettings | None = None
+        self.usage: Usage | None = None
+        # The names of the strategies that may need a part of their own in the worker.
+        self.strategies: list[str] = []
+        self.imitates = imitates(recipe)
+        self.may_adapt_head = False
+        if isinstance(recipe, LanguageRecipe):
+            self.learner_settings = settings_for_model(recipe.part(AllLearnerSettings), self.files)
+            self.usage = Usage.of_run(self.prompt_settings, recipe.eval)
+            self.strategies = [name_of(strategy) for strategy in (*recipe.sampling, *recipe.reuse)]
+            # A checkpoint of release 1.0 has no tensors for an adapter on the output head.
+            self.may_adapt_head = self.imitates and not resumes_release_1_0(recipe)
+        refuse_conflicts(recipe, Scope.MODEL)
+
+        learner = self.learner_settings
+        self.trains_vision = learner is not None and learner.train_vision
+        self.image_encoder = None
+        if self.files.processor:
+            self.image_encoder = ImageEncoder(
+                self.files.processor, is_frozen=not self.trains_vision
+            )
+        self.renderer = Renderer(self.files, self.prompt_settings, self.image_encoder)
+        if learner and (learner.lora_rank or self.files.adapter):
+            self.renderer.teach_an_adapter(self.files)
+        self.teacher: ModelFiles | None = None
+        if learner and learner.teacher:
+            self.teacher = teacher_files(learner.teacher, self.files, self.renderer.context)
+
+        # In tokens, for the first rows of each split.
+        self.prompt_lengths: dict[str, list[int]] = {}
+        for split, rows in examples.items():
+            self.prompt_lengths[split] = measure_prompts(
+                self.renderer,
+                rows,
+                warn,
+                are_transcripts=self.imitates and split == TRAIN,
+                has_images=self.image_encoder is not None,
+            )
+
+    @property
+    def warnings_given(self) -> list[str]:
+        """Return the kinds of warning that the run need not give again."""
+        for lengths in self.prompt_lengths.values():
+            if max(lengths, default=0) >= self.renderer.context:
+                return ["prompt_too_long"]
+        return []
+
+    def plan_process(self, role: ProcessRole, warn: Warn) -> ProcessPlan:
+        """Choose the device and divide its memory, or refuse a role that cannot fit."""
+        hardware = Hardware.choose(self.model_settings)
+        server = None
+        server_share = None
+        if role.samples:
+            warn_of_unused_settings(self.engine_settings, warn)
+        if role.samples and self.engine_settings.has_server:
+            if self.learner_settings is None:
+                role = replace(role, learns=False)
+            # Without a known limit, the server chooses its own.
+            has_limit = self.files.context or self.prompt_settings.max_context
+            context = self.renderer.context if has_limit else None
+            server = plan_server(
+                self.engine_settings, self.files, hardware, self.learner_settings, role, context
+            )
+            hardware, server_share = beside_server(server, self.engine_settings, hardware, role)
+
+        memory = MemoryPlan.estimate(
+            self.files, hardware, self.learner_settings, role, server_share, self.teacher
+        )
+        if role.samples or role.learns:
+            shortage = memory.shortage()
+            if shortage:
+                warn(shortage)
+        return ProcessPlan(role, hardware, memory, server)
+
+    def load(self, role: ProcessRole, run: RunSetup, warn: Warn, stack: ExitStack) -> "LoadedModel":
+        """Load the weights for a process in that role. The `stack` closes what is built on them."""
+        return LoadedModel(self, self.plan_process(role, warn), run, warn, stack)
+
+    def save_usage(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write beside a trained model how it is to be prompted and sampled."""
+        assert self.usage
+        save_usage(folder, self.usage.needing(dtype), self.files)
+
+    def describe(self, info: ModelInfo) -> str:
+        """Return the part of the opening line that names the model and where it runs."""
+        description = f"{self.files.adapter or self.files.base} {info}"
+        if self.engine_settings.has_server:
+            description += f", sampled by {self.engine_settings.engine}"
+        return description
+
+    def detokenizer(self, policy_name: str = "") -> Detokenizer:
+        """Return what turns the model's tokens into text for the episode log."""
+        plain_token = self.files.tokenizer.encode("a", add_special_tokens=False)[-1]
+        return Detokenizer(self.renderer.decode, plain_token)
+
+
+class LoadedModel:
+    """A model's weights in one process. It builds that process's worker, its learner or both."""
+
+    def __init__(
+        self,
+        plan: ModelPlan,
+        process: ProcessPlan,
+        run: RunSetup,
         warn: Warn,
         stack: ExitStack,
-        bases: dict[str, Model] | None = None,
+        shared_bases: dict[str, Model] | None = None,
     ) -> None:
-        """Its frozen weights are shared with the others that are given the same `bases`."""
-        self.policy, self.renderer, self._seed, self._stack = policy, policy.renderer, seed, stack
-        files, hardware, learning, process_role = (
-            policy.files,
-            policy.hardware,
-            policy.learning,
-            policy.process_role,
-        )
+        """Load it. Its frozen weights are shared with others that get the same `shared_bases`."""
+        self.plan = plan
+        self._process = process
+        self._run = run
+        self._stack = stack
+        hardware = process.hardware
+        learner = plan.learner_settings
         if hardware.device.type == "cpu":
-            tune_allocator(min(policy.memory.free, 3 * policy.memory.least))
+            tune_allocator(min(process.memory.free, 3 * process.memory.least))
             bound_kernel_caches()
-        changes_all = learning is not None and not (learning.lora_rank or files.adapter)
-        device = (
-            torch.device("cpu") if process_role.ranks > 1 else hardware.device
-        )  # only a rank's shard goes to its GPU
-        dtype = torch.float32 if changes_all and process_role.learns else hardware.dtype
-        self.model = files.load(device, dtype, None if changes_all else bases)
-        if learning is None:
-            if (
-                files.adapter
-            ):  # peft loads it as float32, but in its run it was scored in the sampler's dtype
-                for parameter in trainable(self.model).values():
-                    parameter.data = parameter.data.to(hardware.dtype)
-            self.model.requires_grad_(False)
-        elif learning.lora_rank:
-            adapts_head = policy.may_adapt_head and has_untrained_output(
-                self.model, self.renderer.framing_tokens()
-            )
-            self.model = with_new_adapter(
-                self.model, learning, seed, files.revision, adapts_head=adapts_head
-            )
-        self.parity = check_parity(self.model, policy.image_encoder)
-        for module in (
-            () if learning and learning.train_vision else vision_modules(self.model).values()
-        ):
-            module.requires_grad_(False).to(
-                hardware.dtype if process_role.ranks == 1 else None
-            )  # FSDP2 wants one dtype
+
+        self.model = load_weights(plan.files, hardware, learner, process.role, shared_bases)
+        if learner and learner.lora_rank:
+            self.model = self._with_adapter(learner)
+        self.parity = check_parity(self.model, plan.image_encoder)
+        if not plan.trains_vision:
+            freeze_vision(self.model, hardware, process.role)
         round_tables(self.model, hardware.dtype)
         self.paths = choose_paths(
-            self.model, self.parity, hardware, prepacks=policy.memory.prepacks
+            self.model, self.parity, hardware, prepacks=process.memory.prepacks
         )
+        self._replays_routes = bool(learner and learner.replay_routes and has_experts(self.model))
+        self._warn_of_missing_paths(warn)
+
+        trained_parameters = sum(weight.numel() for weight in trainable(self.model).values())
+        self.info = ModelInfo(hardware, self.parity.tree, trained_parameters, self.paths.describe())
+        # Workers get the weights in the dtype that sampling computes in.
+        self.dtype = hardware.dtype
+
+    def _with_adapter(self, learner: LearnerSettings) -> Model:
+        plan = self.plan
+        adapts_head = False
+        if plan.may_adapt_head:
+            adapts_head = has_untrained_output(self.model, plan.renderer.framing_tokens())
+        return with_new_adapter(
+            self.model, learner, self._run.seed, plan.files.revision, adapts_head=adapts_head
+        )
+
+    def _warn_of_missing_paths(self, warn: Warn) -> None:
         if not self.parity.tree:
             warn(
-                f"This model runs on its stock cache and unpacked rows, because {self.parity.why_not_tree}. "
-                "The results are the same, but slower."
+                "This model runs on its stock cache and unpacked rows, because "
+                f"{self.parity.why_not_tree}. The results are the same, but slower."
             )
-        self._replays = bool(learning and learning.replay_routes and has_experts(self.model))
-        if (
-            self._replays
-            and not policy.imitates
-            and (policy.engine.has_server or not self.parity.experts)
-        ):
-            why = (
-                "that needs the built-in engine"
-                if self.parity.experts
-                else "its routers choose in an unknown way"
-            )
-            warn(f"This model's expert routes are not replayed, because {why}. Watch logprob_gap.")
-        self.info = ModelInfo(
-            hardware,
-            self.parity.tree,
-            sum(p.numel() for p in trainable(self.model).values()),
-            self.paths.describe(),
-        )
+        if not self._replays_routes or self.plan.imitates:
+            return
+        if not self.parity.experts:
+            why = "its routers choose in an unknown way"
+        elif self.plan.engine_settings.has_server:
+            why = "that needs the built-in engine"
+        else:
+            return
+        warn(f"This model's expert routes are not replayed, because {why}. Watch logprob_gap.")
 
-    def worker(
-        self, weights: Weights, splits: Mapping[str, Split], code: UserCode, total_steps: int
-    ) -> LanguageWorker:
-        sampler = self.sampler(weights)
-        worker_class = LockstepWorker if isinstance(sampler, LockstepSampler) else LanguageWorker
-        max_calls = sampler.settings.max_calls
+    def build_worker(self, weights: Weights) -> LanguageWorker:
+        """Return a worker that samples with the versions in `weights`."""
+        run = self._run
+        assert run.code is not None, "only a process that samples has a worker"
+        worker_class = LockstepWorker if self._process.role.deterministic else LanguageWorker
         return worker_class(
-            sampler, code, splits, seed=self._seed, total_steps=total_steps, max_calls=max_calls
+            self.build_sampler(weights),
+            run.code,
+            run.splits,
+            seed=run.seed,
+            total_steps=run.total_steps,
+            max_calls=self.plan.prompt_settings.max_calls,
         )
 
-    def sampler(self, weights: Weights, prompted_as: ModelPlan | None = None) -> EngineSampler:
+    def build_learner(self, policy_name: str = "") -> LanguageLearner:
+        """Return a learner that takes the model over. Any sampler has to be built before it."""
+        plan = self.plan
+        memory = self._process.memory
+        hardware = self._process.hardware
+        assert plan.learner_settings
+        return build_learner(
+            self.model,
+            plan.files.companion,
+            plan.learner_settings,
+            parity=self.parity,
+            hardware=hardware,
+            total_steps=self._run.total_steps,
+            max_tokens=plan.prompt_settings.max_tokens,
+            pack_tokens=plan.learner_settings.pack_tokens or memory.pack_tokens(hardware),
+            activation_tokens=memory.activation_tokens,
+            policy=policy_name,
+            teacher=self._load_teacher(),
+            save_usage=plan.save_usage,
+        )
+
+    def _load_teacher(self) -> Model | None:
+        files = self.plan.teacher
+        if files is None:
+            return None
+        is_rounded = self.dtype != torch.float32 and needs_float32(files.adapter or files.base)
+        return load_teacher(files, self.model.device, self.dtype, rounds_at_random=is_rounded)
+
+    def build_sampler(
+        self, weights: Weights, prompted_as: ModelPlan | None = None
+    ) -> EngineSampler:
         """Return a sampler for this model, with its own prompt settings or another policy's."""
-        prompting = prompted_as or self.policy
-        return self._sampler_class()(self._engine(), weights, prompting.renderer, prompting.prompts)
+        if prompted_as is None:
+            prompted_as = self.plan
+        sampler_class: type[EngineSampler] = self._class_for("sampler", EngineSampler)
+        if self._process.role.deterministic:
+            sampler_class = LockstepSampler
+        engine = self._build_engine()
+        return sampler_class(engine, weights, prompted_as.renderer, prompted_as.prompt_settings)
 
-    def _sampler_class(self) -> type[EngineSampler]:
-        if self.policy.process_role.deterministic:
-            return LockstepSampler
-        return self._class_for("sampler", EngineSampler)
-
-    def _class_for(self, seam: str, usual: type) -> type:
-        """Return the class that one of the run's strategies puts in place of the usual one."""
-        for name in self.policy.strategies:
-            if name in extensions(seam):
-                return extensions(seam)[name]
-        return usual
-
-    def sampler_for_clients(self, weights: Weights) -> EngineSampler:
+    def build_sampler_for_clients(self, weights: Weights) -> EngineSampler:
         """Return a sampler that adds no system prompt and no stop strings.
 
         A server adds those itself, where a client has sent none.
         """
-        policy = self.policy
-        prompts = policy.prompts.model_copy(update={"system": None, "stop": []})
-        renderer = Renderer(policy.files, prompts, policy.image_encoder)
-        return EngineSampler(self._engine(), weights, renderer, prompts)
+        plan = self.plan
+        settings = plan.prompt_settings.model_copy(update={"system": None, "stop": []})
+        renderer = Renderer(plan.files, settings, plan.image_encoder)
+        return EngineSampler(self._build_engine(), weights, renderer, settings)
 
-    def _engine(self) -> Engine:
-        policy = self.policy
-        stop_checker = StopChecker(policy.files.end_tokens, policy.renderer.decode)
-        if policy.launch:
+    def _build_engine(self) -> Engine:
+        plan = self.plan
+        server = self._process.server
+        stop_checker = StopChecker(plan.files.end_tokens, plan.renderer.decode)
+        if server:
             engine = ServerEngine(
-                self.model, policy.files.tokenizer, policy.engine, policy.launch, stop_checker
+                self.model, plan.files.tokenizer, plan.engine_settings, server, stop_checker
             )
             return self._stack.enter_context(closing(engine))
         return build_local_engine(
@@ -393,49 +370,26 @@ class LoadedModel:
             self.paths,
             engine_class=self._class_for("engine", LocalEngine),
             stop_checker=stop_checker,
-            cache_tokens=policy.engine.cache_tokens or policy.memory.cache_tokens,
-            experts=self.parity.experts if self._replays else None,
-            image_encoder=policy.image_encoder,
+            cache_tokens=plan.engine_settings.cache_tokens or self._process.memory.cache_tokens,
+            experts=self.parity.experts if self._replays_routes else None,
+            image_encoder=plan.image_encoder,
         )
 
-    def learner(self, total_steps: int, name: str = "") -> LanguageLearner:
-        policy = self.policy
-        assert policy.learning
-        teacher = policy.teacher and _load_teacher(
-            policy.teacher, self.model.device, policy.hardware.dtype
-        )
-        return build_learner(
-            self.model,
-            policy.files.companion,
-            policy.learning,
-            parity=self.parity,
-            hardware=policy.hardware,
-            total_steps=total_steps,
-            max_tokens=policy.prompts.max_tokens,
-            pack_tokens=policy.learning.pack_tokens or policy.memory.pack_tokens(policy.hardware),
-            activation_tokens=policy.memory.activation_tokens,
-            policy=name,
-            teacher=teacher,
-            save_usage=policy.save_usage,
-        )
-
-
-def _load_teacher(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Model:
-    """A trained float32 teacher is rounded as an export would be, or it would lose a part of what it has to teach."""
-    teacher = files.load(device, dtype).requires_grad_(False)
-    usage = usage_of(files.adapter or files.base) if dtype != torch.float32 else None
-    if usage and usage.dtype == "float32":
-        exact = files.load(torch.device("cpu"), torch.float32)
-        rounding = StochasticRounding()
-        for name, parameter in teacher.named_parameters():
-            parameter.copy_(rounding(exact.get_parameter(name).detach(), parameter.dtype))
-    return teacher
+    def _class_for(self, seam: str, usual: type) -> type:
+        """Return the class that one of the run's strategies puts in place of the usual one."""
+        for name in self.plan.strategies:
+            if name in extensions(seam):
+                return extensions(seam)[name]
+        return usual
 
 
 def training_splits(
     recipe: LanguageRecipe, names: Iterable[str], renderer: Renderer | None
 ) -> dict[str, Split]:
-    """Return how the training rows and the named held-out sets are sampled."""
+    """Return how the training rows and the named held-out sets are sampled.
+
+    Only a worker that is given a `renderer` can turn transcripts into episodes.
+    """
     held_out = Split.for_evaluation(recipe.eval)
     held_out = replace(held_out, sampling=replace(held_out.sampling, is_checkable=recipe.verifies))
     splits = dict.fromkeys(names, held_out)

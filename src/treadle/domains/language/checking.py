@@ -1,15 +1,15 @@
-"""All that can be known about a language run without loading its weights."""
+"""What `treadle check` finds out about a language run: its rows, its rewards and its model."""
 
 from collections.abc import Sequence
-from statistics import median
-from typing import TYPE_CHECKING, Any
 
-from treadle.config.recipe import LanguageRecipe, Recipe
-from treadle.domains.language.inputs import Examples, checked_inputs, imitates, tasks_of
-from treadle.domains.language.trials import Trial, described, faults
-from treadle.errors import BadRequest, ContextFull, UserError, did_you_mean
-from treadle.launch.conflicts import scale_warnings
-from treadle.launch.remote.conflicts import describe_verification
+from treadle.config.recipe import LanguageRecipe, imitates
+from treadle.config.tasks import tasks_of
+from treadle.domains.domain_type import Report
+from treadle.domains.language.inputs import Examples, checked_inputs
+from treadle.domains.language.network import describe_verification
+from treadle.domains.language.trials import CodeTrial, describe_result, result_warnings
+from treadle.domains.run_settings import setting_warnings
+from treadle.errors import UserError
 from treadle.runtime.groups import TRAIN
 from treadle.tasks.data.calls import calls_text
 from treadle.tasks.data.examples import Example
@@ -19,157 +19,94 @@ from treadle.tasks.data.rows import Row
 from treadle.tasks.messages import as_messages
 from treadle.tasks.settings import DataSettings
 
-if TYPE_CHECKING:
-    from treadle.lm.chat.rendering import Renderer
 
-
-def check_language(resolved: LanguageRecipe, later_stages: Sequence[Recipe] = ()) -> dict[str, Any]:
-    """Read the data and try each task's reward. If a model is named, also render a prompt and estimate the memory."""
-    warnings = list(scale_warnings(resolved, resolved.prompts_per_step))
-    rewards: dict[str, Any] = {}
-    has_model = bool(resolved.model or resolved.policies)
-    with checked_inputs(resolved, later_stages=later_stages) as (examples, code):
+def check_language(recipe: LanguageRecipe, later_stages: Sequence[LanguageRecipe] = ()) -> Report:
+    """Read the data and try each task's reward. If a model is named, plan it too."""
+    warnings = list(setting_warnings(recipe, recipe.prompts_per_step, sticky=False))
+    has_model = bool(recipe.model or recipe.policies)
+    with checked_inputs(recipe, later_stages=later_stages) as (examples, code):
         warnings += examples.notices
-        if has_model:  # only then is torch imported
+        if has_model:
+            # This imports torch, which is slow.
             from treadle.domains.language.methods import checked_methods
 
-            checked_methods(resolved, examples, code)
-        trial = Trial(code, resolved.max_calls)
-        tried = _first_judged(resolved, examples)
-        for task, example in tried.items():
-            results = trial.results(example)
-            prefix = f"{task}: " if task else ""
-            rewards |= {prefix + name: described(result) for name, result in results.items()}
-            warnings += [prefix + text for text in faults(results, example.place)]
-            warnings += [prefix + text for text in trial.unused_columns(example)]
+            checked_methods(recipe, examples, code)
+        trial = CodeTrial(code, recipe.max_calls)
+        tried_rows = _first_scored_rows(recipe, examples)
+        rewards = _try_rewards(trial, tried_rows, warnings)
+
     first = examples[TRAIN][0]
-    only = next(iter(tried.values())) if len(tried) == 1 else None
-    report: dict[str, Any] = {
+    report: Report = {
         "rows": {split: len(rows) for split, rows in examples.items()},
         "columns": list(first.row),
-        "answer": only.answer if only else None,
-        "steps": resolved.length(len(examples[TRAIN]))[0],
+        "answer": None,
+        "steps": recipe.length(len(examples[TRAIN])).steps,
         "rewards": rewards,
         "warnings": warnings,
     }
-    if only and only.answer is not None:
-        report["answer_text"] = only.right_text()
-    if imitates(resolved):
+    if len(tried_rows) == 1 and tried_rows[0].answer is not None:
+        report["answer"] = tried_rows[0].answer
+        report["answer_text"] = tried_rows[0].right_text()
+    if imitates(recipe):
         report["taught"] = _replies_as_written(first)
-    if resolved.listen:
-        report["remote_workers"] = describe_verification(resolved)
+    if recipe.listen:
+        report["remote_workers"] = describe_verification(recipe)
     if has_model:
-        report |= _model_report(resolved, examples, trial, warnings)
+        from treadle.domains.language.model_report import model_report
+
+        report |= model_report(recipe, examples, trial, warnings)
     return report
 
 
-def _first_judged(recipe: LanguageRecipe, examples: Examples) -> dict[str, Example]:
+def _first_scored_rows(recipe: LanguageRecipe, examples: Examples) -> list[Example]:
     """Return each task's first row. In supervised learning, rewards see only held-out rows."""
-    splits = [split for split in examples if split != TRAIN] if imitates(recipe) else [TRAIN]
-    tasks = len(tasks_of(recipe))
-    firsts: dict[str, Example] = {}
+    splits = [TRAIN]
+    if imitates(recipe):
+        splits = [split for split in examples if split != TRAIN]
+    task_count = len(tasks_of(recipe))
+    first_rows: dict[str, Example] = {}
     for split in splits:
         for example in examples[split]:
-            firsts.setdefault(example.task, example)
-            if len(firsts) == tasks:
-                return firsts
-    return firsts
+            first_rows.setdefault(example.task, example)
+            if len(first_rows) == task_count:
+                return list(first_rows.values())
+    return list(first_rows.values())
+
+
+def _try_rewards(trial: CodeTrial, rows: Sequence[Example], warnings: list[str]) -> Report:
+    """Return what each fixed reply scores on each row, and add to `warnings` what looks wrong."""
+    rewards = {}
+    for example in rows:
+        prefix = f"{example.task}: " if example.task else ""
+        results = trial.results(example)
+        for reply_name, result in results.items():
+            rewards[prefix + reply_name] = describe_result(result)
+        warnings += [prefix + text for text in result_warnings(results, example.place)]
+        warnings += [prefix + text for text in trial.unused_columns(example)]
+    return rewards
 
 
 def _replies_as_written(example: Example) -> list[str]:
-    """Return the replies that a transcript teaches, as far as they are known without a chat template."""
+    """Return the replies that a transcript teaches, as far as they are known without a model."""
     texts = []
     for place in example.learned_places():
         reply = as_messages(example.prompt)[place]
         calls = calls_text(call["function"] for call in reply.get("tool_calls", ()))
-        texts.append(
-            "\n".join(filter(None, [reply.get("reasoning_content"), reply["content"], calls]))
-        )
+        parts = [reply.get("reasoning_content"), reply["content"], calls]
+        texts.append("\n".join(part for part in parts if part))
     return texts
 
 
-def _lesson_report(renderer: "Renderer", example: Example, warnings: list[str]) -> dict[str, Any]:
-    """Spell the very tokens that training would use: those of each reply that is learned."""
-    from treadle.lm.chat.demonstrations import demonstrate
-
-    episode = demonstrate(renderer, example, 0)
-    if episode.failure and episode.failure.reason == "bad_prompt":
-        raise UserError(f"{example.place}: {episode.failure.detail}.")
-    if episode.failure:
-        warnings.append(f"{example.place} would be skipped: {episode.failure.detail}.")
-        return {}
-    warnings += episode.notices
-    return {"taught": [renderer.decode(call.tokens) for call in episode.calls]}
-
-
-def _model_report(
-    recipe: LanguageRecipe, examples: Examples, trial: Trial, warnings: list[str]
-) -> dict[str, Any]:
-    from treadle.domains.language.methods import describe_method
-    from treadle.domains.language.multi_policy import MultiPolicyPlan, plan_models  # slow
-    from treadle.lm.engine.server.process import find_program
-    from treadle.lm.rollout.sampler import TEXT_FORMAT_NOTICE
-
-    policy, first, chat = (
-        plan_models(recipe, examples, warnings.append),
-        examples[TRAIN][0],
-        trial.first_chat,
-    )
-    report: dict[str, Any] = {"method": describe_method(recipe)}
-    if any(roles := {role: recipe.policy_of(role) for role in trial.roles}) or recipe.policies:
-        report["roles"] = roles
-    for role in sorted(recipe.roles.keys() - roles.keys()) if roles else ():
-        warnings.append(
-            f"[roles] names {role}, which this trial did not meet.{did_you_mean(role, roles)}"
-        )
-    if isinstance(team := policy, MultiPolicyPlan):
-        report["team"] = list(map(team.describe_member, team.members))
-        for role in (role for role, name in roles.items() if name not in team.members):
-            raise UserError(
-                f"No policy plays the role '{role}'. Name one under [roles], or set model."
-            )
-        for name in team.certain if roles else ():
-            if name not in roles.values() and team.settings[name].is_trained:
-                warnings.append(
-                    f"No role had the policy {name} in this trial. The roles were: {', '.join(roles)}."
-                )
-        asked = recipe.policy_of(chat.role) if chat else ""
-        is_local = asked in team.members and not team.settings[asked].base_url
-        policy, chat = (
-            (team.policies[asked], chat) if is_local else (next(iter(team.policies.values())), None)
-        )
-    assert not isinstance(policy, MultiPolicyPlan)
-    try:
-        if chat := policy.chat_of(TRAIN, first) if first.prompt else chat:
-            report["prompt"] = policy.renderer.render(chat).text
-            warnings += (
-                [TEXT_FORMAT_NOTICE]
-                if chat.tools and not policy.renderer.tool_format.is_native
-                else []
-            )
-    except (BadRequest, ContextFull) as error:
-        raise UserError(f"{first.place}: the prompt {error}.") from None
-    if imitates(recipe):
-        report |= _lesson_report(policy.renderer, first, warnings)
-    if lengths := policy.prompt_lengths.get(TRAIN):
-        report["prompt_tokens"] = {"median": median(lengths), "max": max(lengths)}
-    if policy.launch:
-        report["server"] = {
-            "program": find_program(policy.engine),
-            "memory_share": policy.launch.memory_share,
-        }
-    memory = {"least_bytes": policy.memory.least, "free_bytes": policy.memory.free}
-    return report | {"hardware": str(policy.hardware), "memory": memory}
-
-
-def read_rows(resolved: LanguageRecipe) -> tuple[list[Row], list[str]]:
+def read_rows(recipe: LanguageRecipe) -> tuple[list[Row], list[str]]:
     """Return the training rows as they were read, and warnings about them."""
-    rows = load_rows(resolved.data, resolved.part(DataSettings))
+    settings = recipe.part(DataSettings)
+    rows = load_rows(recipe.data, settings)
     warnings = list(rows.notices)
-    if not (resolved.task or resolved.command or imitates(resolved)):
+    if not (recipe.task or recipe.command or imitates(recipe)):
         try:
-            for _ in to_examples(rows, resolved.part(DataSettings)):
-                pass  # each row is checked as it is read
+            # Each row is checked as it is read.
+            for _ in to_examples(rows, settings):
+                pass
         except UserError as error:
             warnings.append(f"only a task could train on these rows. {error}")
     return [row for _, row in rows], warnings

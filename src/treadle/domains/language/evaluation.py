@@ -1,13 +1,18 @@
-"""Scores a language model on rows."""
+"""Scores a language model on rows.
+
+The modules that sample import torch, which is slow. They are imported after the checks of the
+settings, the rows and the rewards.
+"""
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.algorithms.statistics import interval, pass_at
+from treadle.config.compatibility import Scope, refuse_conflicts
 from treadle.config.files import StrPath, read_recipe, refuse_placeholders
 from treadle.config.layers import overlay
 from treadle.config.recipe import EvalRecipe
@@ -15,8 +20,8 @@ from treadle.config.validation import validate
 from treadle.console.terminal import Terminal
 from treadle.console.text import count
 from treadle.domains.language.inputs import EVAL, Examples, checked_inputs
-from treadle.domains.language.policies import as_trained, local_models
-from treadle.domains.language.usage import as_scored, for_evaluation, usage_of, with_dtype
+from treadle.domains.language.policies import local_models, policies_as_trained
+from treadle.domains.language.usage import as_scored, for_evaluation, needs_float32, with_dtype
 from treadle.errors import RunFailed, UserError
 from treadle.lm.metrics.reporting import metrics
 from treadle.lm.settings import EngineSettings, PromptSettings
@@ -24,28 +29,41 @@ from treadle.lm.trajectory import scored
 from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.held_out import counting_excluded, filled, lowest_reward
-from treadle.runtime.settings import user_path
+from treadle.runtime.settings import omit, pick, user_path
+from treadle.tasks.scoring import UserCode
 
 if TYPE_CHECKING:
     from treadle.lm.rollout.sampler import Sampler
 
-ROWS_PER_VERDICT = 8  # stands in for a step's rows when failures are judged
+# Whether too many episodes fail is judged over so many rows, as it is over a step's in training.
+ROWS_PER_VERDICT = 8
+
+
+class _ScoredModel(NamedTuple):
+    """The model of an evaluation, ready to sample."""
+
+    sampler: "Sampler"
+    description: str
+    # The kinds of warning that need not be given again.
+    warnings_given: Collection[str] = ()
 
 
 def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
-    stored, settings = _settings_of_run(model, settings)
-    values = overlay(stored, settings) | ({} if stored.get("policies") else {"model": model})
+    """Score a model, an adapter or a run. A run supplies the settings that are not given."""
+    folder = RunFolder(user_path(model))
+    is_run = folder.is_run()
+    values = _with_settings_of_run(model, settings) if is_run else dict(settings)
+    # A run of several policies has a model for each, which its settings now name.
+    if not (is_run and read_recipe(folder.recipe).get("policies")):
+        values["model"] = model
     refuse_placeholders(values)
     recipe = validate(EvalRecipe, values)
-    _check_model(recipe, is_run=bool(stored))
-    if recipe.data is None:
-        raise UserError(
-            f"{model} is not a run folder, so it brings no rows. Check the path, or pass --data FILE."
-        )
+    _check_settings(recipe, is_run=is_run)
+
     if recipe.base_url:
-        return _evaluate(recipe, RunFolder(user_path(model)) if stored else None)
+        return _evaluate(recipe, origin=folder if is_run else None)
     warn = Terminal().warn
-    if not stored:
+    if not is_run:
         return _evaluate(for_evaluation(recipe, warn))
     if not recipe.policies:
         recipe = _with_model(recipe, os.fspath(as_scored(model)), keeps_dtype="dtype" in settings)
@@ -53,42 +71,99 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
 
 
 def held_out_sets(run: RunFolder) -> dict[str, dict[str, Any]]:
-    """Return, by name, the settings that make an evaluation of the run score each of its held-out sets."""
+    """Return, for each of a run's held-out sets, the settings that make an evaluation score it."""
     stored = read_recipe(run.recipe)
-    if tasks := stored.get("tasks"):
+    tasks = stored.get("tasks")
+    if tasks:
         return {name: {"task": name} for name, task in tasks.items() if task.get("eval_data")}
     held_out = stored.get("eval_data")
     if isinstance(held_out, dict):
         return {name: {"data": data} for name, data in held_out.items()}
-    return {EVAL: {}} if held_out else {}
+    if held_out:
+        return {EVAL: {}}
+    return {}
 
 
 def score_in_its_run(
     model: str, run: RunFolder, policy: str, settings: Mapping[str, Any]
 ) -> Metrics:
     """Score a model in the place of a run's own, or of one of its policies."""
-    stored, settings = _settings_of_run(run.path, settings)
-    values = overlay(stored, settings)
+    values = _with_settings_of_run(run.path, settings)
     refuse_placeholders(values)
     if policy:
         values = overlay(values, {"policies": {policy: {"model": model}}})
         recipe = validate(EvalRecipe, values)
     else:
         recipe = _with_model(validate(EvalRecipe, values), model, keeps_dtype=False)
-    return _evaluate(with_dtype(recipe, Terminal().warn), run)
+    return _evaluate(with_dtype(recipe, Terminal().warn), origin=run)
+
+
+def _with_settings_of_run(run: StrPath, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay the given settings over those with which a run evaluates."""
+    folder = RunFolder(user_path(run))
+    stored = read_recipe(folder.recipe)
+    if stored.get("policies"):
+        stored["policies"] = policies_as_trained(stored, folder)
+
+    tasks = stored.get("tasks", {})
+    if tasks and given.get("task") in tasks:
+        # Here `task` only picks one of the mix.
+        stored = overlay(stored, tasks[given["task"]])
+        given = omit(given, ["task"])
+    elif tasks and "data" not in given:
+        raise UserError(
+            f"The run {run} has several tasks. Pick one with --task: {', '.join(tasks)}."
+        )
+
+    held_out = stored.get("eval_data")
+    if "data" not in given and (held_out is None or isinstance(held_out, dict)):
+        subject = "That task of the run" if tasks else "The run"
+        problem = "no eval_data"
+        if held_out:
+            problem = f"several held-out sets ({', '.join(map(str, held_out.values()))})"
+        raise UserError(f"{subject} {run} has {problem}. Name the rows to score with --data.")
+
+    # Evaluation has its own temperature, and may run where the run's engine is not installed.
+    training_only = {"temperature", *EngineSettings.model_fields}
+    values = pick(stored, EvalRecipe.model_fields.keys() - training_only)
+    values |= stored.get("eval", {})
+    values["data"] = held_out
+    return overlay(values, given)
+
+
+def _check_settings(recipe: EvalRecipe, *, is_run: bool) -> None:
+    refuse_conflicts(recipe, Scope.EVALUATION)
+    refuse_conflicts(recipe, Scope.SCORING)
+    if not recipe.base_url:
+        # This refuses a model whose folder does not exist.
+        local_models(recipe)
+    elif not recipe.base_url.startswith(("http://", "https://")):
+        raise UserError(f"base_url must start with http:// or https://, and is {recipe.base_url}.")
+    elif is_run and not recipe.provider_model:
+        raise UserError(
+            f"{recipe.model} supplies the task and rows. "
+            "Name the provider's model with --provider-model."
+        )
+    if recipe.data is None:
+        raise UserError(
+            f"{recipe.model} is not a run folder, so it brings no rows. "
+            "Check the path, or pass --data FILE."
+        )
 
 
 def _with_model(recipe: EvalRecipe, model: str, *, keeps_dtype: bool) -> EvalRecipe:
-    """A model that needs float32 gets it, even if its run computed in bfloat16: its adapter was not merged then."""
-    usage = usage_of(model)
-    needs_float32 = usage is not None and usage.dtype == "float32" and not keeps_dtype
-    return recipe.model_copy(
-        update={"model": model, "dtype": "float32" if needs_float32 else recipe.dtype}
-    )
+    """Put another model into a run's settings.
+
+    One that needs float32 gets it, even if its run computed in bfloat16 with the adapter unmerged.
+    """
+    changes = {"model": model}
+    if needs_float32(model) and not keeps_dtype:
+        changes["dtype"] = "float32"
+    return recipe.model_copy(update=changes)
 
 
 def _evaluate(recipe: EvalRecipe, origin: RunFolder | None = None) -> Metrics:
-    """`origin` is the run whose training rows are left out, for a model that is not in its folder."""
+    """Score the recipe's model. `origin` is the run whose training rows are left out."""
     with (
         checked_inputs(recipe, origin=origin) as (examples, code),
         Terminal() as terminal,
@@ -97,151 +172,107 @@ def _evaluate(recipe: EvalRecipe, origin: RunFolder | None = None) -> Metrics:
         for notice in examples.notices:
             terminal.warn(notice)
         terminal.show_activity("loading the model")
-        from treadle.lm.metrics.diagnoses import (
-            Diagnoses,  # slow, so these come after the checks that need no model
-        )
-        from treadle.lm.rollout.worker import LanguageWorker, Split
-        from treadle.runtime.rollouts import RolloutManager
+        if recipe.base_url:
+            model = _connect_to_provider(recipe, stack)
+        else:
+            model = _load_model(recipe, examples, terminal, stack)
+        terminal.say(f"Evaluating {model.description}: {count(len(examples[EVAL]), 'row')}")
+        groups = _roll_out(recipe, model, examples, code, terminal)
 
-        sampler, name, said = (
-            _remote(recipe, stack) if recipe.base_url else _local(recipe, examples, terminal, stack)
-        )
-        split = Split.for_evaluation(recipe)
-        rows = examples[EVAL]
-        terminal.say(f"Evaluating {name}: {count(len(rows), 'row')}")
-        worker = LanguageWorker(
-            sampler,
-            code,
-            {EVAL: split},
-            seed=recipe.seed,
-            total_steps=0,
-            max_calls=recipe.max_calls,
-        )
-        worker.refresh_weights()
-        diagnoses = Diagnoses(
-            terminal.warn,
-            examples,
-            rows_per_step=ROWS_PER_VERDICT,
-            is_task=code.is_task,
-            already_said=said,
-        )
-        rollouts = RolloutManager(
-            worker,
-            example_of=lambda work: rows[work.row],
-            on_progress=terminal.show_activity,
-            on_group=diagnoses.observe_group,
-        )
-        groups = rollouts.evaluate(EVAL, len(rows), 0, math.inf)
     threshold = code.scorers[""].pass_threshold(recipe.pass_threshold)
     method = {
         "samples": recipe.samples,
-        "temperature": split.sampling.temperature,
+        "temperature": recipe.temperature_in_effect,
         "pass_threshold": threshold,
     }
-    return method | examples.overlap | _result(groups, recipe.samples, threshold)
+    return method | examples.overlap | _summarise(groups, recipe.samples, threshold)
 
 
-def _check_model(recipe: EvalRecipe, *, is_run: bool) -> None:
-    if not recipe.base_url:
-        if recipe.provider_model:
-            raise UserError(
-                "provider_model applies only with base_url. Remove it, or pass --base-url."
-            )
-        local_models(recipe)
-    elif not recipe.base_url.startswith(("http://", "https://")):
-        raise UserError(f"base_url must start with http:// or https://, and is {recipe.base_url}.")
-    elif is_run and not recipe.provider_model:
-        raise UserError(
-            f"{recipe.model} supplies the task and rows. Name the provider's model with --provider-model."
-        )
-    elif recipe.has_server:
-        raise UserError("With base_url the provider samples, so engine does not apply. Remove it.")
-    elif recipe.top_k:
-        raise UserError("top_k cannot be sent to another provider. Remove it.")
-
-
-def _local(
+def _load_model(
     recipe: EvalRecipe, examples: Examples, terminal: Terminal, stack: ExitStack
-) -> tuple["Sampler", str, list[str]]:
-    """And its name, and the kinds of warning that were given already."""
+) -> _ScoredModel:
+    from treadle.domains.language.build import RunSetup
     from treadle.domains.language.multi_policy import plan_models
+    from treadle.runtime.machine import ProcessRole
     from treadle.runtime.weights import Weights
 
-    policy = plan_models(recipe, examples, terminal.warn)
-    loaded = policy.load(recipe.seed, terminal.warn, stack)
-    (weights := Weights(loaded.info.hardware.dtype)).publish(0, {})
-    return loaded.sampler(weights), policy.describe(loaded.info), policy.warned_of
+    plan = plan_models(recipe, examples, terminal.warn)
+    loaded = plan.load(ProcessRole(), RunSetup(recipe.seed), terminal.warn, stack)
+    terminal.say(loaded.info.describe_compute_paths())
+    # The only version has no trained tensors, so the model is sampled as it was loaded.
+    weights = Weights(loaded.dtype)
+    weights.publish(0, {})
+    sampler = loaded.build_sampler(weights)
+    return _ScoredModel(sampler, plan.describe(loaded.info), plan.warnings_given)
 
 
-def _remote(recipe: EvalRecipe, stack: ExitStack) -> tuple["Sampler", str, list[str]]:
+def _connect_to_provider(recipe: EvalRecipe, stack: ExitStack) -> _ScoredModel:
     from treadle.lm.rollout.provider import RemoteSampler
     from treadle.tasks.provider import Provider
 
     name = str(recipe.provider_model or recipe.model)
     provider = Provider(str(recipe.base_url), os.getenv("OPENAI_API_KEY"))
-    sampler = stack.enter_context(
-        closing(RemoteSampler(provider, name, recipe.part(PromptSettings)))
+    sampler = RemoteSampler(provider, name, recipe.part(PromptSettings))
+    stack.enter_context(closing(sampler))
+    return _ScoredModel(sampler, f"{name} at {recipe.base_url}")
+
+
+def _roll_out(
+    recipe: EvalRecipe, model: _ScoredModel, examples: Examples, code: UserCode, terminal: Terminal
+) -> list[Group]:
+    """Sample and score every row, with the same worker as in training."""
+    from treadle.lm.metrics.diagnoses import Diagnoses
+    from treadle.lm.rollout.worker import LanguageWorker, Split
+    from treadle.runtime.rollouts import RolloutManager
+
+    splits = {EVAL: Split.for_evaluation(recipe)}
+    worker = LanguageWorker(
+        model.sampler, code, splits, seed=recipe.seed, total_steps=0, max_calls=recipe.max_calls
     )
-    return sampler, f"{name} at {recipe.base_url}", []
+    worker.refresh_weights()
+    diagnoses = Diagnoses(
+        terminal.warn,
+        examples,
+        rows_per_step=ROWS_PER_VERDICT,
+        is_task=code.is_task,
+        already_said=model.warnings_given,
+    )
+    rows = examples[EVAL]
+    rollouts = RolloutManager(
+        worker,
+        example_of=lambda work: rows[work.row],
+        on_progress=terminal.show_activity,
+        on_group=diagnoses.observe_group,
+    )
+    return rollouts.evaluate(EVAL, len(rows), 0, math.inf)
 
 
-def _settings_of_run(
-    model: StrPath, given: Mapping[str, Any]
-) -> tuple[dict[str, Any], Mapping[str, Any]]:
-    """And the given ones, without a `task` that only picks one of a mix."""
-    if (
-        not isinstance(model, str | os.PathLike)
-        or not (folder := RunFolder(user_path(model))).is_run()
-    ):
-        return {}, given
-    stored = read_recipe(folder.recipe)
-    if stored.get("policies"):
-        stored["policies"] = as_trained(stored, folder)
-    if tasks := stored.get("tasks"):
-        if given.get("task") in tasks:
-            stored, given = (
-                overlay(stored, tasks[given["task"]]),
-                {key: given[key] for key in given.keys() - {"task"}},
-            )
-        elif "data" not in given:
-            raise UserError(
-                f"The run {model} has several tasks. Pick one with --task: {', '.join(tasks)}."
-            )
-    held_out = stored.get("eval_data")
-    if "data" not in given and (held_out is None or isinstance(held_out, dict)):
-        problem = (
-            f"several held-out sets ({', '.join(map(str, held_out.values()))})"
-            if held_out
-            else "no eval_data"
-        )
-        raise UserError(
-            f"{'That task of the' if tasks else 'The'} run {model} has {problem}. Name the rows to score with --data."
-        )
-    own = {
-        "temperature",
-        *EngineSettings.model_fields,
-    }  # a run may be scored where its engine is not installed
-    shared = {key: stored[key] for key in stored.keys() & EvalRecipe.model_fields.keys() - own}
-    return shared | stored.get("eval", {}) | {"data": held_out}, given
+def _summarise(groups: list[Group], samples: int, threshold: float) -> Metrics:
+    """Return the mean reward and pass@k, each with its interval over the rows.
 
-
-def _result(groups: list[Group], samples: int, threshold: float) -> Metrics:
-    """An excluded episode counts as the lowest reward and as no pass, so that losing hard rows raises no score."""
-    scores = [
-        [episode.reward for episode in scored(group) if episode.reward is not None]
-        for group in groups
-    ]
-    if not any(scores):
+    An excluded episode counts as the lowest reward and as no pass, so that losing the hard rows
+    raises no score.
+    """
+    # For each row: its rewards with None for an excluded episode, and how many of them pass.
+    rewards: list[list[float | None]] = []
+    passes = []
+    scored_rows = 0
+    for group in groups:
+        row = [episode.reward for episode in scored(group) if episode.reward is not None]
+        rewards.append([*row, *[None] * (samples - len(row))])
+        passes.append(len([reward for reward in row if reward >= threshold]))
+        if row:
+            scored_rows += 1
+    if not scored_rows:
         raise RunFailed("No episode could be scored. See the warnings above.")
-    rewards = [[*row, *[None] * (samples - len(row))] for row in scores]
+
     by_row = {"reward": [fmean(row) for row in filled(rewards, lowest_reward(rewards))]}
-    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        by_row[f"pass@{k}"] = [
-            pass_at(k, samples, sum(score >= threshold for score in row)) for row in scores
-        ]
+    powers_of_two = [2**power for power in range(samples.bit_length())]
+    for k in sorted({samples, *powers_of_two}):
+        by_row[f"pass@{k}"] = [pass_at(k, samples, passed) for passed in passes]
     return {
         "rows": len(groups),
-        "scored_rows": sum(map(bool, scores)),
+        "scored_rows": scored_rows,
         **counting_excluded(metrics(groups), rewards),
         **{key: fmean(values) for key, values in by_row.items()},
         "intervals": {key: interval(values) for key, values in by_row.items()},

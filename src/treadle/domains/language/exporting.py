@@ -6,7 +6,7 @@ from pathlib import Path
 from treadle.config.files import StrPath
 from treadle.console.terminal import Terminal
 from treadle.domains.language.evaluation import held_out_sets, score_in_its_run
-from treadle.domains.language.inputs import model_files, model_name
+from treadle.domains.language.model_names import model_files, model_name
 from treadle.domains.language.usage import usage_of
 from treadle.errors import RunFailed, UserError
 from treadle.runtime import atomic
@@ -18,13 +18,17 @@ DTYPES = ("float32", "bfloat16", "float16")
 
 
 def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str, score: bool) -> Path:
+    """Write a model into a new folder. With `score`, say what any rounding has cost it."""
     out = user_path(out)
     if dtype not in DTYPES:
         raise UserError(f"dtype cannot be {dtype!r}. Choose from {', '.join(DTYPES)}.")
     if not RunFolder(out).is_empty():
         raise UserError(f"{out} is in use. Choose a new or empty folder.")
     run = RunFolder(user_path(model))
-    name = model_name(os.fspath(run.adapter if adapter and run.adapter.is_dir() else model))
+    source = model
+    if adapter and run.adapter.is_dir():
+        source = run.adapter
+    name = model_name(os.fspath(source))
     if adapter and not model_files(name).adapter:
         raise UserError(
             f"{model} has no adapter: all its weights were trained. Export it without --adapter."
@@ -37,8 +41,9 @@ def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str, sco
 
 
 def _write(name: str, out: Path, *, adapter: bool, dtype: str) -> bool:
-    """Return whether any weight had to be rounded."""
-    import torch  # slow
+    """Write the model, and return whether any weight had to be rounded."""
+    # These are slow to import.
+    import torch
 
     from treadle.lm.model.rounding import StochasticRounding
     from treadle.lm.model.saving import save_adapter, save_merged
@@ -52,15 +57,15 @@ def _write(name: str, out: Path, *, adapter: bool, dtype: str) -> bool:
     with atomic.new_folder(out, f".{out.name}.draft") as draft:
         save(loaded, files.companion, draft, getattr(torch, dtype), rounding)
         if usage:
-            has_new_weights = not adapter and (
-                files.adapter or rounding.has_changed_a_weight or dtype == "bfloat16"
-            )
-            save_usage(draft, usage.needing(dtype) if has_new_weights else usage, files)
+            has_new_weights = files.adapter or rounding.has_changed_a_weight or dtype == "bfloat16"
+            if has_new_weights and not adapter:
+                usage = usage.needing(dtype)
+            save_usage(draft, usage, files)
     return rounding.has_changed_a_weight
 
 
 def _compare_scores(name: str, out: Path, dtype: str) -> None:
-    """Both models are scored now, since the rows or the reward may have changed since the run.
+    """Score both the model and its export, since the rows or the reward may have changed.
 
     The export is whole by now, so a score that cannot be had is no failure of the command.
     """
@@ -78,20 +83,27 @@ def _compare_scores(name: str, out: Path, dtype: str) -> None:
     if not sets:
         terminal.warn(f"{not_scored}: the run has no held-out rows. {advice}")
     for title, settings in sets.items():
-        rows = f"held-out rows ({title})" if len(sets) > 1 else "held-out rows"
+        rows = "held-out rows"
+        if len(sets) > 1:
+            rows += f" ({title})"
         try:
             before = score_in_its_run(name, run, policy, settings)
-            # The export computes in the dtype that it will get when it is served, which may not be the run's.
+            # The export computes in the dtype that it will be served in, whatever the run's was.
             after = score_in_its_run(str(out.resolve()), run, policy, settings | {"dtype": "auto"})
         except (UserError, RunFailed) as error:
             terminal.warn(f"{not_scored} on the run's {rows}. {error}\n{advice}")
         else:
             if before.get("trained_rows"):
                 rows = rows.replace("held-out", "training")
-            scores = f"{_score(before)} before, {_score(after)} with {dtype} weights"
+            scores = (
+                f"{_describe_reward(before)} before, {_describe_reward(after)} with {dtype} weights"
+            )
             terminal.say(f"Reward on {before['rows']:,} {rows}: {scores}.")
 
 
-def _score(result: Metrics) -> str:
+def _describe_reward(result: Metrics) -> str:
+    text = f"{result['reward']:.3f}"
     excluded = result["rows"] - result["scored_rows"]
-    return f"{result['reward']:.3f}" + (f" ({excluded:,} excluded)" if excluded else "")
+    if excluded:
+        text += f" ({excluded:,} excluded)"
+    return text

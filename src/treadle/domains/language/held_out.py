@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.console.text import count
-from treadle.domains.language.trained_rows import TrainedRows, united
+from treadle.domains.language.trained_rows import TrainedRows, union
 from treadle.tasks.data.examples import Example, ExampleSequence
 
 
@@ -15,47 +15,53 @@ class Splits(dict[str, Sequence[Example]]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.notices: list[str] = []  # for the user
-        self.record = TrainedRows()  # for the run's folder
-        self.not_held_out: set[str] = (
-            set()
-        )  # the sets that are scored although they have only training rows
-        self.left_out = 0  # training rows that were taken out of the other sets
-        self.changes_old_scores = (
-            False  # a run of release 1.0 has scored other rows so far, or other prompts
-        )
+        self.notices: list[str] = []
+        # What the run's folder keeps of the rows.
+        self.record = TrainedRows()
+        # The sets that are scored although they have only training rows.
+        self.not_held_out: set[str] = set()
+        # The number of training rows that were taken out of the other sets.
+        self.left_out = 0
+        # True if a run of release 1.0 has scored other rows so far, or other prompts.
+        self.changes_old_scores = False
 
     def trained_rows(self, split: str) -> dict[str, int]:
-        """Return the figure that marks a set's score as one on training rows, if it is one."""
-        return {"trained_rows": len(self[split])} if split in self.not_held_out else {}
+        """Return the metric that marks a set's score as one on training rows, if it is one."""
+        if split not in self.not_held_out:
+            return {}
+        return {"trained_rows": len(self[split])}
 
     @property
     def overlap(self) -> dict[str, int]:
-        """The figures on training rows among those of an evaluation, which has one set."""
+        """Return the metrics on the training rows in an evaluation, which has one set."""
+        if self.left_out:
+            return {"trained_rows_left_out": self.left_out}
         (split,) = self
-        return (
-            {"trained_rows_left_out": self.left_out} if self.left_out else self.trained_rows(split)
-        )
+        return self.trained_rows(split)
 
 
 @dataclass
 class IdentifiedRows:
-    """A set of rows. Each has several identities: that of the whole row, and some for each prompt in it."""
+    """A set of rows with their identities: one for each whole row, and some for each prompt."""
 
-    name: str  # for messages, such as "eval_data"
+    # What messages call the set, such as "eval_data".
+    name: str
     examples: ExampleSequence
     identities: np.ndarray  # [identities]
-    owners: np.ndarray  # [identities]: the index of the example that has each
+    # The index of the example that has each identity.
+    owners: np.ndarray  # [identities]
 
     def among(self, identities: np.ndarray) -> np.ndarray:
         """Return for each example whether it has one of the identities."""
-        found = np.zeros(len(self.examples), bool)
-        found[self.owners[np.isin(self.identities, identities)]] = True
-        return found
+        has_one = np.zeros(len(self.examples), bool)
+        has_one[self.owners[np.isin(self.identities, identities)]] = True
+        return has_one
 
     def describe(self, chosen: np.ndarray) -> str:
+        """Return words that count the `chosen` examples, and name the first."""
         first = self.examples[int(chosen.argmax())]
-        return f"{chosen.sum():,} of the {count(len(chosen), 'row')} of {self.name} (the first is {first.place})"
+        all_rows = count(len(chosen), "row")
+        return f"{chosen.sum():,} of the {all_rows} of {self.name} (the first is {first.place})"
 
     def leave_out(self, chosen: np.ndarray) -> None:
         """Remove the examples for which `chosen` is true."""
@@ -71,8 +77,8 @@ def to_withhold(
     held_out: Sequence[IdentifiedRows],
     trained_before: np.ndarray,
 ) -> np.ndarray:
-    """Return the identities of the training rows that a new run gives up, so that its held-out sets stay whole."""
-    all_training = united([rows.identities for rows in training])
+    """Return the identities of the training rows that a new run gives up to its held-out sets."""
+    all_training = union([rows.identities for rows in training])
     training_rows = sum(len(rows.examples) for rows in training)
     wanted = []
     for rows in held_out:
@@ -84,9 +90,10 @@ def to_withhold(
         is_too_costly = cost == training_rows or (cost > training_rows / 2 and has_rows_of_its_own)
         if not is_too_costly:
             wanted.append(unseen)
-    withheld = np.intersect1d(united(wanted), all_training)
+    withheld = np.intersect1d(union(wanted), all_training)
     for rows in training:
-        if rows.among(withheld).all():  # no task of a mix is left without rows
+        # No task of a mix is left without rows.
+        if rows.among(withheld).all():
             withheld = np.setdiff1d(withheld, rows.identities)
     return withheld
 
@@ -111,8 +118,9 @@ def keep_unseen(split: str, rows: IdentifiedRows, trained: np.ndarray, splits: S
     if overlap.all():
         splits.not_held_out.add(split)
         splits.notices.append(
-            f"Every row of {rows.name} is among the model's training rows, so their score is not a held-out one. "
-            "To see how the model does on new rows, keep some out of the training data."
+            f"Every row of {rows.name} is among the model's training rows, so their score is not "
+            "a held-out one. To see how the model does on new rows, keep some out of the training "
+            "data."
         )
     elif overlap.any():
         splits.left_out += int(overlap.sum())

@@ -7,14 +7,16 @@ from pathlib import Path
 from treadle.provenance.named_files import DIGITS, changed_under_the_run
 from treadle.tasks.data.examples import Example
 
-END_BYTES = 2**16  # of each end of a file. Reading all of a large set would hold up every start
+# So much of each end of a file is read. Reading all of a large set would hold up every start.
+END_BYTES = 2**16
 
 
 class ImageFiles:
     """The fingerprint that each image file had when the run began."""
 
     def __init__(self) -> None:
-        self.fingerprints: dict[str, str] = {}  # by path
+        # The keys are the files' paths.
+        self.fingerprints: dict[str, str] = {}
 
     def record(self, file: str) -> str:
         """Return a file's fingerprint, which is taken at the first call."""
@@ -30,11 +32,12 @@ class ImageFiles:
 
 
 def _fingerprint(file: str) -> str:
-    """A file that cannot be read is known by its name."""
+    """Return a hash of a file's two ends, or its name if it cannot be read."""
     try:
         with Path(file).open("rb") as stream:
             start = stream.read(END_BYTES)
-            stream.seek(max(0, stream.seek(0, os.SEEK_END) - END_BYTES))
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(max(0, size - END_BYTES))
             return hashlib.sha256(start + stream.read()).hexdigest()[:DIGITS]
     except (OSError, ValueError):
         return file

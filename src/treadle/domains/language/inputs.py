@@ -1,19 +1,17 @@
-"""Reads and checks all that a run is given, before anything slow happens."""
+"""Reads and checks a run's rows and starts the user's code, before anything slow happens."""
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.config.files import read_recipe
-from treadle.config.layers import overlay
-from treadle.config.paths import tables_in, with_absolute_paths
 from treadle.config.private_paths import private_paths
-from treadle.config.recipe import EvalRecipe, LanguageRecipe, Recipe, is_control
+from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates, is_control
+from treadle.config.tasks import tasks_of
 from treadle.config.validation import validate
 from treadle.console.text import count
 from treadle.domains.language.held_out import (
@@ -23,7 +21,13 @@ from treadle.domains.language.held_out import (
     to_withhold,
     withhold,
 )
-from treadle.domains.language.trained_rows import TrainedRows, own_models, trained_into, united
+from treadle.domains.language.model_names import model_files, model_name
+from treadle.domains.language.trained_rows import (
+    TrainedRows,
+    models_without_provider,
+    trained_into,
+    union,
+)
 from treadle.errors import UserError
 from treadle.gateway.episodes import listen
 from treadle.runtime.folder import RunFolder
@@ -44,85 +48,27 @@ from treadle.tasks.data.sequences import RowSequence
 from treadle.tasks.messages import images_in
 from treadle.tasks.processes.protocol import Pool
 from treadle.tasks.scoring import UserCode, local_pool
-from treadle.tasks.settings import DataSettings, MixedTask, RewardSettings, ScoringSettings
+from treadle.tasks.settings import DataSettings, RewardSettings
 
-if TYPE_CHECKING:
-    from treadle.lm.model.loading import ModelFiles
+# The name of a held-out set that is the only one.
+EVAL = "eval"
+# To these rewards, an answer that is a list means any of its items.
+ANY_ITEM_REWARDS = ("exact", "f1", "math")
+# So many rows are Python objects at once, while the user's code is checked against them.
+CHECKED_AT_ONCE = 2000
 
-EVAL = "eval"  # the name of an only evaluation set
-
-ANY_ITEM_REWARDS = (
-    "exact",
-    "f1",
-    "math",
-)  # to which an answer that is a list means any of its items
-CHECKED_AT_ONCE = 2000  # rows, which are Python objects meanwhile
-
-Examples = Mapping[str, Sequence[Example]]  # by split
+# The examples of each split: TRAIN, and each held-out set by its name.
+Examples = Mapping[str, Sequence[Example]]
 
 
 class RowSet(NamedTuple):
+    """Rows that a recipe names, before they are read."""
+
     split: str
+    # A value of the setting `data` or `eval_data`.
     data: Any
+    # The name of their task in a mix.
     task: str = ""
-
-
-def imitates(recipe: LanguageRecipe | EvalRecipe) -> bool:
-    return isinstance(recipe, LanguageRecipe) and recipe.algorithm == "sft"
-
-
-def tasks_of(recipe: LanguageRecipe | EvalRecipe) -> dict[str, MixedTask]:
-    """A mix's tasks start from the recipe's settings. Without a mix there is one, which has no name."""
-    keys = {*ScoringSettings.model_fields, *DataSettings.model_fields} - {"data"}
-    shared, tasks = {key: getattr(recipe, key) for key in keys}, {}
-    tables, distils = (
-        (recipe.tasks, recipe.advantage == "none")
-        if isinstance(recipe, LanguageRecipe)
-        else ({}, False)
-    )
-    for name, table in (tables or {"": {}}).items():
-        values = overlay(shared, table)
-        if distils and not (values["reward"] or values["task"]):
-            values["reward"] = ["none"]
-        values |= with_absolute_paths(
-            {"command": values.get("command")}
-        )  # it runs in another folder
-        tasks[name] = validate(MixedTask, values, dict.fromkeys(table, f"tasks.{name}"))
-    return tasks
-
-
-def row_sets(recipe: LanguageRecipe | EvalRecipe) -> list[RowSet]:
-    if isinstance(recipe, EvalRecipe):
-        return [RowSet(EVAL, recipe.data)]
-    if not recipe.tasks:
-        return [
-            RowSet(TRAIN, recipe.data),
-            *(RowSet(*named) for named in _held_out(recipe.eval_data).items()),
-        ]
-    if recipe.eval_data is not None or (recipe.data is not None and not imitates(recipe)):
-        raise UserError(
-            "Each of several tasks has its own data and eval_data. Move them into its [tasks.NAME]."
-        )
-    tasks = tasks_of(recipe)
-    for name in tasks:
-        if name in ("", TRAIN) or tasks[name].data is None:
-            raise UserError(f"tasks.{name}: a task needs data, and a name other than '{TRAIN}'.")
-    training = [RowSet(TRAIN, task.data, name) for name, task in tasks.items()]
-    held_out = [
-        RowSet(name, task.eval_data, name)
-        for name, task in tasks.items()
-        if task.eval_data is not None
-    ]
-    return [*([RowSet(TRAIN, recipe.data)] if imitates(recipe) else training), *held_out]
-
-
-def _held_out(data: Any) -> dict[str, Any]:
-    if len(names := data_names(data)) > 1:
-        stems = [Path(name).stem for name in names]
-        data = {s if stems.count(s) == 1 else f"{s}_{i + 1}": names[i] for i, s in enumerate(stems)}
-    elif not isinstance(data, Mapping):
-        data = {} if data is None else {EVAL: data}
-    return {f"{EVAL}_{TRAIN}" if name == TRAIN else str(name): own for name, own in data.items()}
 
 
 @contextmanager
@@ -130,34 +76,96 @@ def checked_inputs(
     recipe: LanguageRecipe | EvalRecipe,
     sets: list[RowSet] | None = None,
     *,
-    later_stages: Sequence[Recipe] = (),
+    later_stages: Sequence[LanguageRecipe] = (),
     origin: RunFolder | None = None,
 ) -> Iterator[tuple[Splits, UserCode]]:
     """Yield the examples of each split, and the user's code, running.
 
-    No row is both trained on and held out, nor trained on if one of `later_stages` holds it out. `origin` is the run
-    that trained the model, for a model that lies elsewhere.
+    No row is both trained on and held out, nor trained on if one of `later_stages` holds it out.
+    `origin` is the run that trained the model, for a model that lies elsewhere.
     """
-    _refuse_idle_settings(recipe, tasks_of(recipe))
-    sets = row_sets(recipe) if sets is None else sets
+    if sets is None:
+        sets = row_sets(recipe)
     splits = _read_splits(recipe, sets, later_stages, origin)
 
-    judged_splits = [name for name in splits if name != TRAIN or not imitates(recipe)]
-    judged = itertools.chain.from_iterable(splits[name] for name in judged_splits)
-    with closing(user_code(recipe, needed=bool(judged_splits))) as code:
-        for first in judged:
-            code.check([first, *itertools.islice(judged, CHECKED_AT_ONCE)])
+    # Supervised learning needs the user's code only for held-out rows.
+    scored_splits = [name for name in splits if name != TRAIN or not imitates(recipe)]
+    scored = itertools.chain.from_iterable(splits[name] for name in scored_splits)
+    with closing(user_code(recipe, needed=bool(scored_splits))) as code:
+        for first in scored:
+            code.check([first, *itertools.islice(scored, CHECKED_AT_ONCE)])
         yield splits, code
+
+
+def user_code(
+    recipe: LanguageRecipe | EvalRecipe, start: Callable[..., Pool] = local_pool, *, needed: bool
+) -> UserCode:
+    """Start the recipe's rewards or tasks. If they are not `needed`, the result has none."""
+    mix = tasks_of(recipe) if needed else {}
+    return UserCode(
+        recipe.part(RewardSettings), start, mix=mix, listen=listen, private=private_paths(recipe)
+    )
+
+
+def row_sets(recipe: LanguageRecipe | EvalRecipe) -> list[RowSet]:
+    """Return all the rows that a recipe names, the training rows first."""
+    if isinstance(recipe, EvalRecipe):
+        return [RowSet(EVAL, recipe.data)]
+    if not recipe.tasks:
+        return [RowSet(TRAIN, recipe.data), *_held_out_sets(recipe.eval_data)]
+
+    training = []
+    held_out = []
+    for name, task in tasks_of(recipe).items():
+        if name in ("", TRAIN) or task.data is None:
+            raise UserError(f"tasks.{name}: a task needs data, and a name other than '{TRAIN}'.")
+        training.append(RowSet(TRAIN, task.data, name))
+        if task.eval_data is not None:
+            held_out.append(RowSet(name, task.eval_data, name))
+    # Supervised learning has its transcripts at the top of the recipe, and only scores the tasks.
+    if imitates(recipe):
+        training = [RowSet(TRAIN, recipe.data)]
+    return training + held_out
+
+
+def _held_out_sets(eval_data: Any) -> list[RowSet]:
+    if eval_data is None:
+        return []
+    files = data_names(eval_data)
+    if len(files) > 1:
+        named = _by_stem(files)
+    elif isinstance(eval_data, Mapping):
+        named = {str(name): data for name, data in eval_data.items()}
+    else:
+        named = {EVAL: eval_data}
+
+    sets = []
+    for name, data in named.items():
+        split = f"{EVAL}_{TRAIN}" if name == TRAIN else name
+        sets.append(RowSet(split, data))
+    return sets
+
+
+def _by_stem(files: Sequence[str]) -> dict[str, Any]:
+    """Name each file by its stem, with its place added if another has the same."""
+    stems = Counter(Path(file).stem for file in files)
+    named = {}
+    for place, file in enumerate(files, start=1):
+        name = Path(file).stem
+        if stems[name] > 1:
+            name = f"{name}_{place}"
+        named[name] = file
+    return named
 
 
 def _read_splits(
     recipe: LanguageRecipe | EvalRecipe,
     sets: list[RowSet],
-    later_stages: Sequence[Recipe],
+    later_stages: Sequence[LanguageRecipe],
     origin: RunFolder | None,
 ) -> Splits:
+    """Read the sets, and keep the training rows and the held-out rows apart."""
     splits = Splits()
-    resumed = _resumed_run(recipe)
     as_in_1_0 = resumes_release_1_0(recipe)
     training = []
     held_out = {}
@@ -168,18 +176,21 @@ def _read_splits(
         else:
             held_out[row_set.split] = rows
 
-    models = [*own_models(dict(recipe)), *([str(origin.path)] if origin else [])]
+    models = models_without_provider(dict(recipe))
+    if origin:
+        models.append(str(origin.path))
     trained_before = trained_into(models, _training_identities, splits.notices)
-    if resumed:  # a checkpoint counts positions among the training rows, so these stay as they were
+    resumed = _resumed_run(recipe)
+    if resumed:
+        # A checkpoint counts positions among the training rows, so these stay as they were.
         record = TrainedRows.read(resumed) or TrainedRows()
-        trained_before = united([trained_before, record.trained])
+        trained_before = union([trained_before, record.trained])
         withheld = record.withheld
     else:
-        withheld = to_withhold(
-            training, [*held_out.values(), *_held_out_by(later_stages)], trained_before
-        )
+        all_held_out = [*held_out.values(), *_held_out_by(later_stages)]
+        withheld = to_withhold(training, all_held_out, trained_before)
     withhold(training, withheld, splits)
-    trained = united([trained_before, *(rows.identities for rows in training)])
+    trained = union([trained_before, *(rows.identities for rows in training)])
     splits.record = TrainedRows(trained, withheld)
 
     if training:
@@ -187,14 +198,16 @@ def _read_splits(
     for name, rows in held_out.items():
         keep_unseen(name, rows, trained, splits)
         splits[name] = rows.examples
-    if as_in_1_0:  # which scored training rows too, and showed the model none of these columns
-        scored = itertools.chain.from_iterable(rows.examples for rows in held_out.values())
-        has_chat_columns = any(
-            example.system or example.tools or example.template_kwargs for example in scored
-        )
-        splits.changes_old_scores = splits.left_out > 0 or has_chat_columns
+    # Release 1.0 scored training rows too, and showed the model none of a row's chat columns.
+    if as_in_1_0:
+        splits.changes_old_scores = splits.left_out > 0 or _has_chat_columns(held_out.values())
     splits.notices = list(dict.fromkeys(splits.notices))
     return splits
+
+
+def _has_chat_columns(sets: Iterable[IdentifiedRows]) -> bool:
+    examples = itertools.chain.from_iterable(rows.examples for rows in sets)
+    return any(example.system or example.tools or example.template_kwargs for example in examples)
 
 
 def _resumed_run(recipe: LanguageRecipe | EvalRecipe) -> RunFolder | None:
@@ -202,10 +215,13 @@ def _resumed_run(recipe: LanguageRecipe | EvalRecipe) -> RunFolder | None:
     if isinstance(recipe, EvalRecipe) or not (recipe.resume and recipe.out):
         return None
     folder = RunFolder(user_path(recipe.out))
-    return folder if folder.checkpoints.latest() else None
+    if not folder.checkpoints.latest():
+        return None
+    return folder
 
 
 def resumes_release_1_0(recipe: LanguageRecipe | EvalRecipe) -> bool:
+    """Return whether the recipe goes on with a run that release 1.0 began."""
     resumed = _resumed_run(recipe)
     return resumed is not None and resumed.was_begun_in_release_1_0
 
@@ -217,21 +233,24 @@ def _read_set(
     *,
     as_in_1_0: bool = False,
 ) -> IdentifiedRows:
-    """Read every row once, so that a bad one shows before the run."""
+    """Read every row of a set once, so that a bad one shows before the run."""
     task = tasks_of(recipe).get(row_set.task, recipe)
     settings = task.part(DataSettings)
     is_held_out = row_set.split != TRAIN
-    key = "eval_data" if is_held_out and isinstance(recipe, LanguageRecipe) else "data"
+    key = "data"
+    if is_held_out and isinstance(recipe, LanguageRecipe):
+        key = "eval_data"
     rows = load_rows(row_set.data, settings, key=key, held_out=is_held_out, as_in_1_0=as_in_1_0)
     notices += rows.notices
 
     image_column = _image_column(rows, settings.image_column)
-    if image_column and (settings.image_column or _has_eyes(recipe)):
+    # To a model that reads only text, a column called `image` is like any other.
+    if image_column and (settings.image_column or _has_a_vision_model(recipe)):
         settings = settings.model_copy(update={"image_column": image_column})
-    accepts_any_item = "json" not in task.reward and any(
-        name in task.reward for name in ANY_ITEM_REWARDS
-    )
+    has_any_item_reward = any(name in task.reward for name in ANY_ITEM_REWARDS)
+    accepts_any_item = has_any_item_reward and "json" not in task.reward
     reading = Reading(row_set.task, accepts_any_item, image_column)
+
     are_transcripts = imitates(recipe) and not is_held_out
     if are_transcripts:
         examples = to_demonstrations(rows, settings, reading)
@@ -243,30 +262,48 @@ def _read_set(
     collector = IdentityCollector(
         image_column, is_held_out=is_held_out, are_transcripts=are_transcripts
     )
-    remarks = Counter[str]()
-    first_places: dict[str, str] = {}
+    remarks = _Remarks(recipe.system)
     for example in examples:
         images = images_in(example.prompt) or row_images(example.row, settings.image_column)
         check_images(example.place, example.row, images)
         collector.add(example)
-        for remark in _remarks_on(example, recipe.system):
-            remarks[remark] += 1
-            first_places.setdefault(remark, example.place)
-    for remark, number in remarks.items():
-        notices.append(f"In {count(number, 'row')} (the first is {first_places[remark]}) {remark}.")
+        remarks.add(example)
+    notices += remarks.notices()
     return IdentifiedRows(_setting_of(row_set, key), examples, *collector.arrays())
 
 
-def _remarks_on(example: Example, recipes_system: str | None) -> Iterator[str]:
-    yield from example.remarks
-    if example.system and recipes_system and example.system != recipes_system:
-        yield "a column's system message takes the place of the setting `system`"
+class _Remarks:
+    """Counts what there is to say about single rows, so that each thing is said once."""
+
+    def __init__(self, recipe_system: str | None) -> None:
+        self._recipe_system = recipe_system
+        self._rows = Counter[str]()
+        self._first_places: dict[str, str] = {}
+
+    def add(self, example: Example) -> None:
+        """Count the remarks on one row."""
+        remarks = list(example.remarks)
+        if example.system and self._recipe_system and example.system != self._recipe_system:
+            remarks.append("a column's system message takes the place of the setting `system`")
+        for remark in remarks:
+            self._rows[remark] += 1
+            self._first_places.setdefault(remark, example.place)
+
+    def notices(self) -> list[str]:
+        """Return a sentence for each remark."""
+        return [
+            f"In {count(rows, 'row')} (the first is {self._first_places[remark]}) {remark}."
+            for remark, rows in self._rows.items()
+        ]
 
 
 def _setting_of(row_set: RowSet, key: str) -> str:
+    """Return what messages call a set."""
     if row_set.task:
         return f"tasks.{row_set.task}.{key}"
-    return key if row_set.split in (TRAIN, EVAL) else f"{key} ({row_set.split})"
+    if row_set.split in (TRAIN, EVAL):
+        return key
+    return f"{key} ({row_set.split})"
 
 
 def _image_column(rows: RowSequence, chosen: str | None) -> str | None:
@@ -277,113 +314,22 @@ def _image_column(rows: RowSequence, chosen: str | None) -> str | None:
     return column
 
 
-def _has_eyes(recipe: LanguageRecipe | EvalRecipe) -> bool:
-    """To a model that reads only text, a column called `image` is like any other."""
-    return any(model_files(model_name(name)).processor for name in own_models(dict(recipe)))
+def _has_a_vision_model(recipe: LanguageRecipe | EvalRecipe) -> bool:
+    names = models_without_provider(dict(recipe))
+    return any(model_files(model_name(name)).processor for name in names)
 
 
-def _held_out_by(stages: Sequence[Recipe]) -> list[IdentifiedRows]:
-    found = []
+def _held_out_by(stages: Sequence[LanguageRecipe]) -> Iterator[IdentifiedRows]:
     for stage in stages:
-        if isinstance(stage, LanguageRecipe):
-            found += [
-                _read_set(stage, row_set, [])
-                for row_set in row_sets(stage)
-                if row_set.split != TRAIN
-            ]
-    return found
+        for row_set in row_sets(stage):
+            if row_set.split != TRAIN:
+                yield _read_set(stage, row_set, notices=[])
 
 
 def _training_identities(stored: Mapping[str, Any]) -> np.ndarray:
-    """Read the training rows that the stored recipe of a run without a record names."""
+    """Read the training rows that a stored recipe names, for a run that keeps no record of them."""
     if is_control(stored) or not (stored.get("data") or stored.get("tasks")):
-        return united([])
+        return union([])
     recipe = validate(LanguageRecipe, stored)
     sets = [row_set for row_set in row_sets(recipe) if row_set.split == TRAIN]
-    return united([_read_set(recipe, row_set, [], as_in_1_0=True).identities for row_set in sets])
-
-
-def user_code(
-    recipe: LanguageRecipe | EvalRecipe, start: Callable[..., Pool] = local_pool, *, needed: bool
-) -> UserCode:
-    mix = tasks_of(recipe) if needed else {}
-    return UserCode(
-        recipe.part(RewardSettings), start, mix=mix, listen=listen, private=private_paths(recipe)
-    )
-
-
-def _refuse_idle_settings(
-    recipe: LanguageRecipe | EvalRecipe, tasks: Mapping[str, MixedTask]
-) -> None:
-    """A mix's shared settings may be idle for some of its tasks."""
-    for_rewards = ("prompt_column", "answer_column", "reward_weights", "reward_options")
-    for_players = ("failure_reward", "max_calls", "max_turns", "credit")
-    if len(tasks) > 1 or imitates(recipe):
-        return
-    (task,) = tasks.values()
-    idle = (
-        for_rewards
-        if task.task
-        else ("task_options", *(("max_turns",) if task.command else for_players))
-    )
-    for key in idle:
-        field = type(recipe).model_fields.get(key)
-        if field and getattr(recipe, key) != field.get_default(call_default_factory=True):
-            raise UserError(
-                f"{key} does not apply to a run with {'a task' if task.task else 'no task'}. Remove it."
-            )
-
-
-def model_files(
-    name: str, moved_base: str | None = None, processor_kwargs: Mapping[str, Any] = {}
-) -> "ModelFiles":
-    """Of what `model_name` gave."""
-    from treadle.lm.model.loading import ModelFiles  # slow
-
-    return ModelFiles.find(name, moved_base or _base_in_its_run(Path(name)), processor_kwargs)
-
-
-def _base_in_its_run(adapter: Path) -> str | None:
-    """An adapter names its base by the path that it had in training. The run's recipe knows where it is now."""
-    for run in map(RunFolder, adapter.parents[:2]):
-        if adapter.is_relative_to(run.adapter) and run.is_run():
-            stored = read_recipe(run.recipe)
-            own = (
-                {}
-                if adapter == run.adapter
-                else tables_in(stored, "policies").get(adapter.name, {})
-            )
-            if (start := own.get("model", stored.get("model"))) and Path(start).is_dir():
-                start = Path(model_name(start))
-                return (
-                    _base_in_its_run(start)
-                    if (start / "adapter_config.json").exists()
-                    else str(start)
-                )
-    return None
-
-
-def model_name(name: str | None, key: str = "model", *, several: bool = False) -> str:
-    """What transformers is asked for: a Hub id, or a folder's absolute path. It may hold `several` policies."""
-    if not name:
-        raise UserError("No model is set. Pass --model with a Hub id or a folder.")
-    path = user_path(name)
-    if (run := RunFolder(path)).is_run():
-        if not run.model.exists():
-            raise UserError(
-                f"The run {name} has not written its model yet. If it was killed: treadle resume {name}"
-            )
-        path = run.model
-    holds_several = (path / "metrics.json").exists() and not any(path.glob("*config.json"))
-    if holds_several and not several:
-        models = sorted(str(file.parent) for file in path.glob("*/tokenizer_config.json"))
-        if len(models) > 1:
-            raise UserError(
-                f"{key}: {name} has a model for each policy. Name one: {', '.join(models)}."
-            )
-        path = Path(models[0]) if models else path
-    if path.is_dir():
-        return str(path.resolve())
-    if path.exists() or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:
-        raise UserError(f"{key}: there is no folder {name}. Give a model's folder or a Hub id.")
-    return name
+    return union([_read_set(recipe, row_set, [], as_in_1_0=True).identities for row_set in sets])

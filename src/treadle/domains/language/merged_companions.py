@@ -1,4 +1,4 @@
-"""What a merge has beside its weights: one tokenizer, one processor and one usage, out of those of several models."""
+"""Chooses what a merged model has beside its weights: one tokenizer, processor and usage."""
 
 import json
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from treadle.domains.language.inputs import model_files
+from treadle.domains.language.model_names import model_files
 from treadle.domains.language.usage import Warn, usage_of
 from treadle.errors import UserError
 from treadle.lm.model.loading import ModelFiles
@@ -16,52 +16,51 @@ from treadle.lm.model.usage_files import save_usage
 
 
 class MergedCompanions:
-    """Making one says where the models conflict, before any weights are written."""
+    """The files that go with a merge. Making it reports conflicts, before any weight is written."""
 
     def __init__(self, models: Sequence[Stored], warn: Warn) -> None:
         usages = {model.name: usage_of(model.folder) for model in models}
         self._usages = {name: usage for name, usage in usages.items() if usage}
-        self._usage = merged_usage(self._usages, warn) if self._usages else None
+        self._usage = None
+        if self._usages:
+            self._usage = merged_usage(self._usages, warn)
 
-        has_tokenizer = [model for model in models if any(model.folder.glob("tokenizer*"))]
-        self._files = {model.name: model_files(str(model.folder)) for model in has_tokenizer}
-        self._compare_files(warn)
-
-    def _compare_files(self, warn: Warn) -> None:
+        with_tokenizer = [model for model in models if any(model.folder.glob("tokenizer*"))]
+        self._files = {model.name: model_files(str(model.folder)) for model in with_tokenizer}
         names = list(self._files)
         for name in names[1:]:
-            first, other = self._files[names[0]], self._files[name]
-            if first.tokenizer.get_vocab() != other.tokenizer.get_vocab():
-                raise UserError(
-                    f"{names[0]} and {name} have different vocabularies, so they cannot be merged."
-                )
-            if first.tokenizer.chat_template != other.tokenizer.chat_template:
-                warn(
-                    f"{names[0]} and {name} have different chat templates. The merge has that of {names[0]}."
-                )
-            if _processor_settings(first) != _processor_settings(other):
-                warn(
-                    f"{names[0]} and {name} have different processor settings. The merge has those of {names[0]}."
-                )
+            self._compare(names[0], name, warn)
 
-    def complete(self, folder: Path, finest: Stored) -> None:
-        """Add to a folder that has the merged weights, in the dtype of `finest`."""
+    def _compare(self, first_name: str, other_name: str, warn: Warn) -> None:
+        first = self._files[first_name]
+        other = self._files[other_name]
+        both = f"{first_name} and {other_name}"
+        if first.tokenizer.get_vocab() != other.tokenizer.get_vocab():
+            raise UserError(f"{both} have different vocabularies, so they cannot be merged.")
+        if first.tokenizer.chat_template != other.tokenizer.chat_template:
+            warn(f"{both} have different chat templates. The merge has that of {first_name}.")
+        if _processor_settings(first) != _processor_settings(other):
+            warn(f"{both} have different processor settings. The merge has those of {first_name}.")
+
+    def write(self, folder: Path, finest: Stored) -> None:
+        """Add the files to a folder that has the merged weights, in the dtype of `finest`."""
         if not self._files:
             return
         first = next(iter(self._files.values()))
         first.companion.save_pretrained(folder)
         if self._usage:
-            end_tokens = frozenset[int]().union(
-                *(files.end_tokens for files in self._files.values())
-            )
-            save_usage(
-                folder, self._usage.needing(finest.dtype), replace(first, end_tokens=end_tokens)
-            )
+            end_tokens: frozenset[int] = frozenset()
+            for files in self._files.values():
+                end_tokens |= files.end_tokens
+            usage = self._usage.needing(finest.dtype)
+            save_usage(folder, usage, replace(first, end_tokens=end_tokens))
 
     def usages_as_json(self) -> dict[str, Any]:
-        """Each model's own, so that a setting which lost in a conflict can still be looked up."""
+        """Return each model's usage, so that a setting which lost a conflict can be looked up."""
         return {name: usage.model_dump(mode="json") for name, usage in self._usages.items()}
 
 
 def _processor_settings(files: ModelFiles) -> Any:
-    return json.loads(files.processor.to_json_string()) if files.processor else None
+    if not files.processor:
+        return None
+    return json.loads(files.processor.to_json_string())

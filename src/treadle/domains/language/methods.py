@@ -2,10 +2,10 @@
 
 from contextlib import ExitStack
 
+from treadle.config.policies import policies_of
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.base import Warn
-from treadle.domains.language.inputs import Examples, imitates
-from treadle.domains.language.policies import policies_of
+from treadle.domains.language.inputs import Examples
 from treadle.errors import RunFailed, UserError, did_you_mean
 from treadle.lm.learner.trial import chosen_methods, try_methods
 from treadle.lm.presets import NOT_FOR_SFT, PARTS, PRESETS, SEAMS
@@ -19,17 +19,6 @@ from treadle.runtime.settings import as_list
 from treadle.tasks.functions import name_of
 from treadle.tasks.rewards.calling import ANSWER_NAMES
 from treadle.tasks.scoring import UserCode
-
-OF_A_CRITIC = ("critic_lr", "critic_updates", "critic_attention")
-COMPARING = (
-    "group_std",
-    "group_mean",
-    "leave_one_out",
-    "batch_std",
-    "batch_advantage_std",
-    "dynamic",
-    "drop_flat",
-)
 
 
 def checked_methods(
@@ -48,7 +37,6 @@ def checked_methods(
         raise UserError(
             f"method_options: this run has no method '{name}'.{did_you_mean(name, names)} It has: {', '.join(names)}."
         )
-    _refuse_conflicts(recipe, names, has_critic=chosen.needs_critic)
     if "scope_rl" in names:
         _check_chain_rewards(recipe, code)
     for strategy in (
@@ -106,48 +94,6 @@ def describe_method(recipe: LanguageRecipe) -> str:
         for key, value in own.items()
     ]
     return f"{recipe.algorithm} with {', '.join(changes)}" if changes else recipe.algorithm
-
-
-def _is_set(recipe: LanguageRecipe, key: str) -> bool:
-    return getattr(recipe, key) != LanguageRecipe.model_fields[key].default
-
-
-def _refuse_conflicts(recipe: LanguageRecipe, names: list[str], *, has_critic: bool) -> None:
-    for key in NOT_FOR_SFT if imitates(recipe) else ():
-        if _is_set(recipe, key):
-            raise UserError(f"{key} does not apply to sft, which only imitates. Remove it.")
-    for key in () if has_critic or recipe.algorithm == "sao" else OF_A_CRITIC:
-        if _is_set(recipe, key):
-            raise UserError(f"{key} applies only with a critic. Remove it, or use --advantage gae.")
-    for name in names if recipe.group_size == 1 and not imitates(recipe) else ():
-        if name in COMPARING:
-            raise UserError(
-                f"{name} compares a row's episodes, so group_size must be 2 or more. For 1, use --algorithm sao."
-            )
-    if recipe.minibatches > recipe.prompts_per_step:
-        raise UserError(
-            "minibatches cannot be more than prompts_per_step, since groups are not split."
-        )
-    if recipe.teacher and not recipe.kl_coef:
-        raise UserError(
-            "teacher acts through the KL term. Set --kl-coef, or use --algorithm distill."
-        )
-    if recipe.advantage == "none" and not recipe.teacher:
-        raise UserError(
-            "With no advantage there is only a teacher to learn from. Name it with --teacher."
-        )
-    if "replay" in names and recipe.prompts_per_step < 2:
-        raise UserError("replay fills part of a step, so prompts_per_step must be 2 or more.")
-    if "cross_policy" in names and recipe.deterministic:
-        raise UserError(
-            "cross_policy needs older weights, which no checkpoint keeps, so it cannot be deterministic."
-        )
-    if "spec_rl" in names and recipe.select:
-        raise UserError(
-            "spec_rl repeats a row's random draws, and select returns to rows by how they went, which would bias them."
-        )
-    if "spec_rl" in names and recipe.has_server:
-        raise UserError("spec_rl needs --engine builtin, which alone checks drafts.")
 
 
 def _check_chain_rewards(recipe: LanguageRecipe, code: UserCode) -> None:

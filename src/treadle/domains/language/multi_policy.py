@@ -1,16 +1,20 @@
-"""Builds the parts of a run that has several policies, from those that each would have alone."""
+"""Builds the parts of a run that has several policies, from those that each would have alone.
+
+The recipe's own model may turn out to have no role, so it is planned and loaded only on demand.
+"""
 
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
+from treadle.config.policies import policies_of
 from treadle.config.recipe import EvalRecipe, LanguageRecipe
 from treadle.domains.base import Warn
-from treadle.domains.language.build import ALONE, LoadedModel, ModelInfo, ModelPlan
+from treadle.domains.language.build import LoadedModel, ModelInfo, ModelPlan, ProcessPlan, RunSetup
 from treadle.domains.language.inputs import Examples
-from treadle.domains.language.policies import policies_of
-from treadle.errors import UserError
+from treadle.domains.language.policies import errors_of_policy
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.learner.multi_policy import MultiPolicyLearner
@@ -20,169 +24,214 @@ from treadle.lm.model.memory import MemoryPlan
 from treadle.lm.rollout.multi_policy import MultiPolicySampler, OnDemand, WeightsOf, past_names
 from treadle.lm.rollout.provider import RemoteSampler
 from treadle.lm.rollout.sampler import Sampler
-from treadle.lm.rollout.worker import LanguageWorker, Split
-from treadle.lm.settings import ModelSettings, PromptSettings
+from treadle.lm.rollout.worker import LanguageWorker
+from treadle.lm.settings import ModelSettings, MultiPolicySettings, PromptSettings
 from treadle.runtime.machine import ProcessRole
 from treadle.runtime.weights import Weights
 from treadle.tasks.provider import Provider
-from treadle.tasks.scoring import UserCode
 
 
 def plan_models(
     recipe: LanguageRecipe | EvalRecipe,
     examples: Examples,
     warn: Warn,
-    process_role: ProcessRole = ALONE,
     moved_bases: Mapping[str, str] = {},
 ) -> "ModelPlan | MultiPolicyPlan":
-    return (MultiPolicyPlan if recipe.policies else ModelPlan)(
-        recipe, examples, warn, process_role, moved_bases
-    )
+    """Return the plan of a recipe's model, or of its several policies."""
+    if recipe.policies:
+        return MultiPolicyPlan(recipe, warn, moved_bases)
+    return ModelPlan(recipe, examples, warn, moved_bases)
 
 
 class MultiPolicyPlan:
-    """Checked against the machine, and not loaded yet."""
+    """Several policies whose models have been checked, and are not loaded yet."""
+
+    # Their task writes the prompts, so the rows have none to render or to warn of.
+    renderer = None
+    warnings_given: tuple[str, ...] = ()
 
     def __init__(
-        self,
-        recipe: LanguageRecipe | EvalRecipe,
-        examples: Examples,
-        warn: Warn,
-        process_role: ProcessRole,
-        moved_bases: Mapping[str, str],
+        self, recipe: LanguageRecipe | EvalRecipe, warn: Warn, moved_bases: Mapping[str, str]
     ) -> None:
-        self.recipe, self.process_role, self.members = recipe, process_role, policies_of(recipe)
-        self.settings = {name: member.settings for name, member in self.members.items()}
-        self.certain = [name for name, member in self.members.items() if member.is_certain]
+        self.is_training = isinstance(recipe, LanguageRecipe)
+        self.model_settings = recipe.part(ModelSettings)
+        self.role_settings = recipe.part(MultiPolicySettings)
+        self.max_calls = recipe.max_calls
+        self.policies = policies_of(recipe)
+        self.settings = {name: policy.settings for name, policy in self.policies.items()}
+        self.needed = [name for name, policy in self.policies.items() if policy.is_needed]
+        self._needed_here = [name for name in self.needed if not self.settings[name].base_url]
 
-        def policy(name: str) -> ModelPlan:
-            past = sum(own.past_versions for own in self.settings.values() if own.past_of == name)
-            own = replace(
-                process_role,
-                learns=process_role.learns and self.settings[name].is_trained,
-                versions=process_role.versions + past,
-            )
-            try:
-                return ModelPlan(self.members[name].recipe, {}, warn, own, moved_bases)
-            except UserError as error:
-                raise UserError(f"policies.{name}: {error}") from None
+        def plan_model(name: str) -> ModelPlan:
+            with errors_of_policy(name):
+                return ModelPlan(self.policies[name].recipe, {}, warn, moved_bases)
 
-        self.policies = OnDemand(
-            policy, [name for name in self.certain if not self.settings[name].base_url]
+        self.model_plans = OnDemand(plan_model, self._needed_here)
+
+    def plan_processes(self, role: ProcessRole, warn: Warn) -> OnDemand[ProcessPlan]:
+        """Return how a process holds each policy. Those that it needs share its memory."""
+        processes = OnDemand(partial(self._plan_process, role=role, warn=warn), self._needed_here)
+        held = _held_policies(processes)
+        if not held:
+            return processes
+
+        separate_plans = [processes[name].memory for name in held]
+        bases = [self.model_plans[name].files.base for name in held]
+        memory_plans = MemoryPlan.together(separate_plans, bases)
+        for name, memory in zip(held, memory_plans, strict=True):
+            processes[name] = processes[name]._replace(memory=memory)
+        shortage = memory_plans[0].shortage()
+        if shortage:
+            warn(shortage)
+        return processes
+
+    def _plan_process(self, name: str, role: ProcessRole, warn: Warn) -> ProcessPlan:
+        past_versions = sum(
+            other.past_versions for other in self.settings.values() if other.past_of == name
         )
-        if here := [
-            own
-            for own in self.policies.values()
-            if own.process_role.samples or own.process_role.learns
-        ]:
-            plans = MemoryPlan.together(
-                [own.memory for own in here], [own.files.base for own in here]
-            )
-            for own, plan in zip(here, plans, strict=True):
-                own.memory = plan
-            if shortage := plans[0].shortage():
-                warn(shortage)
-        self.warned_of: list[str] = []
+        policy_role = replace(
+            role,
+            learns=role.learns and self.settings[name].is_trained,
+            versions=role.versions + past_versions,
+        )
+        model_plan = self.model_plans[name]
+        with errors_of_policy(name):
+            return model_plan.plan_process(policy_role, warn)
 
-    def load(self, seed: int, warn: Warn, stack: ExitStack) -> "LoadedMultiPolicy":
-        return LoadedMultiPolicy(self, seed, warn, stack)
+    def load(
+        self, role: ProcessRole, run: RunSetup, warn: Warn, stack: ExitStack
+    ) -> "LoadedMultiPolicy":
+        """Load the needed policies for a process in that role."""
+        return LoadedMultiPolicy(self, role, run, warn, stack)
+
+    def detokenizer(self, policy_name: str) -> Detokenizer:
+        """Return what turns a policy's tokens into text for the episode log."""
+        return self.model_plans[policy_name].detokenizer()
 
     def describe(self, info: ModelInfo) -> str:
-        return f"{'; '.join(map(self.describe_member, self.certain))}; {info}"
+        """Return the part of the opening line that names the policies and where they run."""
+        policies = "; ".join(map(self.describe_policy, self.needed))
+        return f"{policies}; {info}"
 
-    def detokenizer(self, name: str) -> Detokenizer:
-        return self.policies[name].detokenizer()
+    def describe_policy(self, name: str) -> str:
+        """Return a clause that says what one policy is."""
+        recipe, settings, is_needed = self.policies[name]
+        if settings.past_of:
+            return f"{name} is the past of {settings.past_of}"
+        if settings.base_url:
+            return f"{name} is {recipe.model} at {settings.base_url}"
 
-    def describe_member(self, name: str) -> str:
-        recipe, own, is_certain = self.members[name]
-        if own.base_url or own.past_of:
-            return f"{name} is {f'the past of {own.past_of}' if own.past_of else f'{recipe.model} at {own.base_url}'}"
-        rank = recipe.lora_rank if isinstance(recipe, LanguageRecipe) else 0
-        what = f"a rank {rank} adapter on {recipe.model}" if rank else recipe.model
-        return f"{name} is {what}{', frozen' * own.frozen}{'' if is_certain else ', if a role has no other'}"
+        if isinstance(recipe, LanguageRecipe) and recipe.lora_rank:
+            clause = f"{name} is a rank {recipe.lora_rank} adapter on {recipe.model}"
+        else:
+            clause = f"{name} is {recipe.model}"
+        if settings.frozen:
+            clause += ", frozen"
+        if not is_needed:
+            clause += ", if a role has no other"
+        return clause
 
 
 class LoadedMultiPolicy:
-    def __init__(self, team: MultiPolicyPlan, seed: int, warn: Warn, stack: ExitStack) -> None:
-        self._team, self._seed, self._stack, self.renderer = team, seed, stack, None
-        bases: dict[str, Model] | None = (
-            {} if team.process_role.ranks == 1 else None
-        )  # sharding gives each its own
-        self._models = OnDemand(
-            lambda name: LoadedModel(team.policies[name], seed, warn, stack, bases),
-            [
-                name
-                for name, own in team.policies.items()
-                if own.process_role.samples or own.process_role.learns
-            ],
-        )
+    """Several policies' weights in one process, from which one worker and one learner are built."""
+
+    def __init__(
+        self, plan: MultiPolicyPlan, role: ProcessRole, run: RunSetup, warn: Warn, stack: ExitStack
+    ) -> None:
+        self._plan = plan
+        self._run = run
+        self._stack = stack
+        processes = plan.plan_processes(role, warn)
+        # Policies on the same frozen weights share them, unless sharding gives each its own.
+        shared_bases: dict[str, Model] | None = {} if role.ranks == 1 else None
+
+        def load_model(name: str) -> LoadedModel:
+            model_plan = plan.model_plans[name]
+            return LoadedModel(model_plan, processes[name], run, warn, stack, shared_bases)
+
+        self._models = OnDemand(load_model, _held_policies(processes))
         self._samplers: OnDemand[Sampler] | None = None
-        info = [model.info for model in self._models.values()]
-        hardware = Hardware.choose(team.recipe.part(ModelSettings))
+
+        infos = [model.info for model in self._models.values()]
+        distinct_paths = dict.fromkeys(info.compute_paths for info in infos)
         self.info = ModelInfo(
-            hardware, all(own.tree for own in info), sum(own.trained for own in info)
+            hardware=Hardware.choose(plan.model_settings),
+            has_tree_attention=all(info.has_tree_attention for info in infos),
+            trained_parameters=sum(info.trained_parameters for info in infos),
+            compute_paths=" For another policy: ".join(distinct_paths),
         )
+        self.dtype = self.info.hardware.dtype
 
-    def worker(
-        self, weights: Weights, splits: Mapping[str, Split], code: UserCode, total_steps: int
-    ) -> LanguageWorker:
-        team = self._team
-        role_of = {
-            team.recipe.policy_of(role): role for role in (*team.recipe.roles, *team.members, "")
-        }
-        probed = [
-            role_of[name]
-            for name in team.certain
-            if team.settings[name].is_trained and name in role_of
-        ]
-        sampler = self.sampler(weights)
+    def build_worker(self, weights: Weights) -> LanguageWorker:
+        """Return a worker whose sampler passes each call to the policy of its role."""
+        run = self._run
+        assert run.code is not None, "only a process that samples has a worker"
         return LanguageWorker(
-            sampler,
-            code,
-            splits,
-            seed=self._seed,
-            total_steps=total_steps,
-            max_calls=team.recipe.max_calls,
-            probed_roles=probed,
+            self.build_sampler(weights),
+            run.code,
+            run.splits,
+            seed=run.seed,
+            total_steps=run.total_steps,
+            max_calls=self._plan.max_calls,
+            probed_roles=self._roles_to_probe(),
         )
 
-    def sampler(self, weights: Weights) -> Sampler:
-        team = self._team
+    def _roles_to_probe(self) -> list[str]:
+        """Return one role for each policy that is trained."""
+        plan = self._plan
+        # A role may be named under [roles], be called like its policy, or have no name.
+        roles = (*plan.role_settings.roles, *plan.policies, "")
+        role_of = {plan.role_settings.policy_of(role): role for role in roles}
+        trained = [name for name in plan.needed if plan.settings[name].is_trained]
+        return [role_of[name] for name in trained if name in role_of]
 
-        def make(name: str) -> Sampler:
-            member, is_past, _ = name.partition("#")
-            recipe, own, _ = team.members[member]
-            if own.base_url:
-                provider = Provider(own.base_url, os.getenv(own.api_key_variable))
-                remote = RemoteSampler(provider, str(recipe.model), recipe.part(PromptSettings))
-                return self._stack.enter_context(closing(remote))
-            source = self._models[str(own.past_of) if is_past else member]
-            own_weights = WeightsOf(weights, name, trainable(source.model))
-            return source.sampler(own_weights, prompted_as=team.policies[member])
+    def build_sampler(self, weights: Weights) -> Sampler:
+        """Return a sampler that has one sampler for each policy, and for each past version."""
+        plan = self._plan
+        names = list(plan.needed)
+        if plan.is_training:
+            for name, settings in plan.settings.items():
+                names += past_names(name, settings)
+        self._samplers = OnDemand(partial(self._build_one_sampler, weights=weights), names)
+        return MultiPolicySampler(self._samplers, plan.settings, plan.role_settings.policy_of)
 
-        is_training = isinstance(team.recipe, LanguageRecipe)
-        past = [
-            past
-            for name, own in team.settings.items()
-            for past in past_names(name, own)
-            if is_training
-        ]
-        self._samplers = OnDemand(make, [*team.certain, *past])
-        return MultiPolicySampler(self._samplers, team.settings, team.recipe.policy_of)
+    def _build_one_sampler(self, name: str, weights: Weights) -> Sampler:
+        """Return the sampler of a policy, or of one of its past versions, which is NAME#NUMBER."""
+        policy_name, _, past_number = name.partition("#")
+        recipe, settings, _ = self._plan.policies[policy_name]
+        if settings.base_url:
+            provider = Provider(settings.base_url, os.getenv(settings.api_key_variable))
+            sampler = RemoteSampler(provider, str(recipe.model), recipe.part(PromptSettings))
+            return self._stack.enter_context(closing(sampler))
 
-    def learner(self, total_steps: int) -> MultiPolicyLearner:
-        def make(name: str) -> LanguageLearner:
-            if self._samplers is not None:
-                self._samplers.load(
-                    name
-                )  # first, since it copies a model that the learner then takes over
-            return self._models[name].learner(total_steps, name)
+        source_name = str(settings.past_of) if past_number else policy_name
+        source = self._models[source_name]
+        policy_weights = WeightsOf(weights, name, trainable(source.model))
+        return source.build_sampler(policy_weights, prompted_as=self._plan.model_plans[policy_name])
 
-        adapts = any(
-            own.recipe.lora_rank or (name in self._models and has_adapter(self._models[name].model))
-            for name, own in self._team.members.items()
-            if isinstance(own.recipe, LanguageRecipe)
-        )
+    def build_learner(self) -> MultiPolicyLearner:
+        """Return a learner that has one learner for each trained policy."""
+        plan = self._plan
+        has_adapters = any(self._trains_an_adapter(name) for name in plan.policies)
         return MultiPolicyLearner(
-            make, self._team.settings, self._team.certain, has_adapters=adapts
+            self._build_one_learner, plan.settings, plan.needed, has_adapters=has_adapters
         )
+
+    def _build_one_learner(self, name: str) -> LanguageLearner:
+        # The sampler comes first, since it copies a model that the learner then takes over.
+        if self._samplers is not None:
+            self._samplers.load(name)
+        return self._models[name].build_learner(name)
+
+    def _trains_an_adapter(self, name: str) -> bool:
+        recipe = self._plan.policies[name].recipe
+        if not isinstance(recipe, LanguageRecipe):
+            return False
+        if recipe.lora_rank:
+            return True
+        return name in self._models and has_adapter(self._models[name].model)
+
+
+def _held_policies(processes: Mapping[str, ProcessPlan]) -> list[str]:
+    """Return the policies that a process has any use for. A learner has none for a frozen one."""
+    return [name for name, plan in processes.items() if plan.role.samples or plan.role.learns]

@@ -1,7 +1,7 @@
-"""Makes a system message or a template variable that all rows have a setting of the run, so that its model carries it.
+"""Makes a system message or a template variable that all rows share a setting of the run.
 
-Data for fine-tuning often repeats one system message in every row. The rows' own values win over the settings, so no
-row's prompt changes.
+Data for fine-tuning often repeats one system message in every row. As a setting, it is saved with
+the model. The rows' own values win over the settings, so no row's prompt changes.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from treadle.tasks.messages import as_messages
 def with_shared_prompting(
     recipe: LanguageRecipe, examples: Examples, folder: RunFolder
 ) -> LanguageRecipe:
-    """Return the recipe with what all the examples share. `folder` is its run's."""
+    """Return the recipe with what all the examples share, for its run in `folder`."""
     rows = itertools.chain.from_iterable(examples.values())
     first = next(rows)
     system = _system_of(first)
@@ -48,8 +48,10 @@ def with_shared_prompting(
 
 
 def _system_of(example: Example) -> str:
-    """Return the row's own system message. A task's row has none, since the task writes the prompts."""
+    """Return the row's own system message. A task's row has none, since it has no prompt."""
     if not example.prompt:
         return ""
     opening = example.chat().with_system(as_messages(example.prompt))[0]
-    return opening["content"] if opening["role"] == "system" else ""
+    if opening["role"] != "system":
+        return ""
+    return opening["content"]

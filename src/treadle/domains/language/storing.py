@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.config.files import FROM_PYTHON, stored_values
 from treadle.config.recipe import LanguageRecipe
@@ -22,37 +22,58 @@ def store_with_rows(
     recipe: LanguageRecipe,
     examples: Examples,
     images: ImageFiles,
-    facts: Mapping[str, Any],
+    metadata: Mapping[str, Any],
     warn: Warn,
 ) -> dict[str, Any]:
-    """Write `recipe.toml`, and beside it any rows that were given in Python. Return the stored settings."""
-    sources, files = (
-        {own.split: own.data for own in row_sets(recipe) if not own.task and own.split in examples},
-        {},
-    )
-    for index, split in enumerate(sources):
-        if not data_names(sources[split]):
-            try:
-                text = "".join(json.dumps(example.row) + "\n" for example in examples[split])
-            except (TypeError, ValueError):  # rows may hold any object
-                sources[split] = FROM_PYTHON + "rows"
-            else:
-                files[split] = (f"data/{index}-{TRAIN if split == TRAIN else EVAL}.jsonl", text)
-                sources[split] = None
+    """Write `recipe.toml`, and beside it any rows from Python. Return the stored settings."""
+    sources, files = _sources_and_files(recipe, examples)
     data = sources.pop(TRAIN, None)
     values = stored_values(recipe.model_copy(update={"data": data, "eval_data": sources or None}))
-    for split, (name, _) in files.items():  # relative, so that the folder can be moved
+    # The files' names are put in afterwards, so that they stay relative and the folder can move.
+    for split, file in files.items():
         if split == TRAIN:
-            values["data"] = name
+            values["data"] = file.name
         else:
-            values["eval_data"][split] = name
+            values["eval_data"][split] = file.name
     if sources.keys() == {EVAL}:
         values["eval_data"] = values["eval_data"][EVAL]
 
-    facts = {**facts, **fingerprints(recipe, examples, images)}
-    refuse_another_base(folder, recipe, facts)
-    store_recipe(folder, recipe, values, facts, warn)
-    for name, rows in files.values():
-        (folder.path / name).parent.mkdir(exist_ok=True)
-        atomic.write_text(folder.path / name, rows)
+    metadata = {**metadata, **fingerprints(recipe, examples, images)}
+    refuse_another_base(folder, recipe, metadata)
+    store_recipe(folder, recipe, values, metadata, warn)
+    for file in files.values():
+        path = folder.path / file.name
+        path.parent.mkdir(exist_ok=True)
+        atomic.write_text(path, file.text)
     return values
+
+
+class _RowsFile(NamedTuple):
+    """A file for rows that were given in Python. Its name starts from the run's folder."""
+
+    name: str
+    text: str
+
+
+def _sources_and_files(
+    recipe: LanguageRecipe, examples: Examples
+) -> tuple[dict[str, Any], dict[str, _RowsFile]]:
+    """Return, by split, what names its rows, and the file to write for rows that have no name."""
+    # A mix's tasks store their rows in their own tables.
+    sets = [rows for rows in row_sets(recipe) if not rows.task and rows.split in examples]
+    sources: dict[str, Any] = {}
+    files = {}
+    for index, (split, data, _) in enumerate(sets):
+        if data_names(data):
+            sources[split] = data
+            continue
+        try:
+            text = "".join(json.dumps(example.row) + "\n" for example in examples[split])
+        except (TypeError, ValueError):
+            # Rows may hold objects that JSON cannot.
+            sources[split] = FROM_PYTHON + "rows"
+            continue
+        kind = TRAIN if split == TRAIN else EVAL
+        sources[split] = None
+        files[split] = _RowsFile(f"data/{index}-{kind}.jsonl", text)
+    return sources, files

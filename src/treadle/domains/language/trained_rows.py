@@ -1,4 +1,4 @@
-"""Which rows a model has been trained on. A row is known by its identities, which are 64-bit numbers."""
+"""Which rows a model has been trained on. A row is known by its identities, of 64 bits each."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -16,10 +16,12 @@ from treadle.runtime.folder import RunFolder, run_of
 from treadle.runtime.settings import user_path
 
 RECORD_FILE = "trained-rows.json"
-STORED_TYPE = ">u8"  # so that the file has 16 hexadecimal digits for each identity, on any machine
+# With this type the file has 16 hexadecimal digits for each identity, on any machine.
+STORED_TYPE = ">u8"
 
 
-def united(identities: Sequence[np.ndarray] = ()) -> np.ndarray:
+def union(identities: Sequence[np.ndarray] = ()) -> np.ndarray:
+    """Return the identities that are in any of the arrays, sorted."""
     return np.unique(np.concatenate([np.empty(0, np.uint64), *identities]))
 
 
@@ -27,23 +29,19 @@ def united(identities: Sequence[np.ndarray] = ()) -> np.ndarray:
 class TrainedRows:
     """What a run keeps of its rows, so that it knows them when their files have changed or gone."""
 
-    trained: np.ndarray = field(
-        default_factory=united
-    )  # by this run, or by those that its model came from
-    withheld: np.ndarray = field(
-        default_factory=united
-    )  # in its data, and left out since they are held out
+    # The rows that were trained on, by this run or by those that its model came from.
+    trained: np.ndarray = field(default_factory=union)
+    # The rows in its data that it leaves out, since they are held out.
+    withheld: np.ndarray = field(default_factory=union)
 
     def write(self, folder: RunFolder) -> None:
-        texts = {
-            name: identities.astype(STORED_TYPE).tobytes().hex()
-            for name, identities in vars(self).items()
-        }
+        """Write the record into a run's folder."""
+        texts = {"trained": _to_text(self.trained), "withheld": _to_text(self.withheld)}
         atomic.write_text(folder.path / RECORD_FILE, json.dumps(texts))
 
     @classmethod
     def read(cls, folder: RunFolder) -> "TrainedRows | None":
-        """Return None for a run that keeps no such record."""
+        """Return a run's record, or None if it keeps none."""
         path = folder.path / RECORD_FILE
         if not path.exists():
             return None
@@ -53,6 +51,10 @@ class TrainedRows:
         except (OSError, ValueError, LookupError, TypeError) as error:
             remedy = "Remove it, and the run's data files are read in its place."
             raise UserError(f"{path} is damaged ({error}). {remedy}") from None
+
+
+def _to_text(identities: np.ndarray) -> str:
+    return identities.astype(STORED_TYPE).tobytes().hex()
 
 
 def _from_text(text: str) -> np.ndarray:
@@ -69,28 +71,33 @@ def trained_into(
 
     For a run that keeps no record, `read_training_rows` is given its stored recipe.
     """
-    runs = filter(None, (_run_holding(user_path(name).resolve()) for name in models))
-    found = []
-    for path in sorted({run.path for run in runs}.difference(seen)):
+    run_paths = set()
+    for name in models:
+        run = _run_holding(user_path(name).resolve())
+        if run is not None and run.path not in seen:
+            run_paths.add(run.path)
+
+    identities = []
+    for path in sorted(run_paths):
         record = TrainedRows.read(RunFolder(path))
         if record:
-            found.append(record.trained)
+            identities.append(record.trained)
             continue
         try:
             stored = read_recipe(RunFolder(path).recipe)
-            found.append(
-                trained_into(own_models(stored), read_training_rows, notices, [*seen, path])
-            )
-            found.append(read_training_rows(stored))
+            starts = models_without_provider(stored)
+            identities.append(trained_into(starts, read_training_rows, notices, [*seen, path]))
+            identities.append(read_training_rows(stored))
         except UserError as error:
             notices.append(
-                f"The training rows of {path} cannot be read, so scored rows may be among them. {error}"
+                f"The training rows of {path} cannot be read, "
+                f"so scored rows may be among them. {error}"
             )
-    return united(found)
+    return union(identities)
 
 
-def own_models(settings: Mapping[str, Any]) -> list[str]:
-    """Return the names of the models that no provider runs."""
+def models_without_provider(settings: Mapping[str, Any]) -> list[str]:
+    """Return the models that the settings and their policies name, unless a provider runs them."""
     tables = (settings, *tables_in(settings, "policies").values())
     return [
         str(table["model"]) for table in tables if table.get("model") and not table.get("base_url")
@@ -98,8 +105,11 @@ def own_models(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _run_holding(model: Path) -> RunFolder | None:
-    """Return the run that this is the folder of, or a model of: `model`, `adapter`, or a policy's within them."""
+    """Return the run whose folder this is, or whose model or adapter, or that of a policy."""
     if RunFolder(model).is_run():
         return RunFolder(model)
     origin = run_of(model)
-    return origin[0] if origin else None
+    if origin is None:
+        return None
+    run, _ = origin
+    return run

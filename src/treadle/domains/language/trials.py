@@ -1,7 +1,7 @@
 """Tries the user's rewards or task on one row, with fixed replies in the model's place."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from treadle.errors import LimitReached, UserError
@@ -18,124 +18,167 @@ from treadle.tasks.scoring import UserCode
 GARBAGE = "}{ \\boxed{ <answer> 1/0 ```  ¯\\_(ツ)_/¯ ####"
 THE_ANSWER = "the answer"
 
+# What each fixed reply has scored, by the reply's name.
+Results = Mapping[str, Score | Failure]
 
-class Trial:
+
+class CodeTrial:
     """Runs the user's code as training would."""
 
     def __init__(self, code: UserCode, max_calls: int) -> None:
         self._code = code
         self._max_calls = max_calls
-        self._jobs = itertools.count()
-        self._chats: list[ChatRequest] = []  # that a task made for the latest row
+        self._job_ids = itertools.count()
+        # The model calls that a task made for the latest row.
+        self._chats: list[ChatRequest] = []
         self.first_chat: ChatRequest | None = None
-        self.roles: dict[str, None] = {}
+        # The roles that tasks have called, in the order of their first calls.
+        self.roles: list[str] = []
 
-    def results(self, example: Example) -> dict[str, Score | Failure]:
-        """Score the row's own answer, spelled as it would be taught, and two replies that are wrong."""
+    def results(self, example: Example) -> Results:
+        """Score the row's own answer, written as it would be taught, and two wrong replies."""
         self._chats = []
-        replies = {} if example.answer is None else {THE_ANSWER: example.right_reply()}
+        replies = {}
+        if example.answer is not None:
+            replies[THE_ANSWER] = example.right_reply()
         replies["empty text"] = {"role": "assistant", "content": ""}
         replies["garbage"] = {"role": "assistant", "content": GARBAGE}
         return {name: self._score(example, message) for name, message in replies.items()}
 
     def unused_columns(self, example: Example) -> Iterator[str]:
-        """Point out what a task left out of its calls, of the row that was just tried."""
+        """Yield a warning for each chat column of the row just tried that its task left out."""
         if not self._chats:
             return
-        texts = [message["content"] for chat in self._chats for message in as_messages(chat.prompt)]
+        texts = []
+        for chat in self._chats:
+            texts += [message["content"] for message in as_messages(chat.prompt)]
         for column in SYSTEM_COLUMNS:
             system = example.row.lookup(column)
             if isinstance(system, str) and not any(system.strip() in text for text in texts):
-                yield f"A task writes its own prompts, and this one did not show the model the row's '{column}'."
+                yield (
+                    "A task writes its own prompts, "
+                    f"and this one did not show the model the row's '{column}'."
+                )
+
+        if any(chat.tools for chat in self._chats):
+            return
         for column in TOOL_COLUMNS:
-            if may_be_schemas(example.row.lookup(column), column) and not any(
-                chat.tools for chat in self._chats
-            ):
-                yield f"A task offers its own tools, and this one offered none, though the row has '{column}'."
+            if may_be_schemas(example.row.lookup(column), column):
+                yield (
+                    "A task offers its own tools, "
+                    f"and this one offered none, though the row has '{column}'."
+                )
 
     def _score(self, example: Example, message: Message) -> Score | Failure:
-        scorer = self._code.scorers[example.task]
-        if scorer.task is not None:
-            return self._run(scorer.task, self._code.task_request(example, True, 1, 1), message)
+        spec = self._code.scorers[example.task]
+        if spec.task is not None:
+            task_request = self._code.task_request(example, training=True, step=1, total_steps=1)
+            return self._run(spec.task, task_request, message)
+
         reply = _reply(example.prompt, message)
         completion = Completion(reply, [0] * reply.completion_tokens)
         results = []
-        for function in scorer.rewards:
-            # Two, because a reward that takes a batch may compare its members.
-            size = 2 if self._code.pool.signatures[function].takes_batch else 1
-            results.append(
-                self._run(function, RewardRequest(example, [completion] * size, 1, 1), message)
-            )
-        return combine(scorer.names, scorer.weights, results)
+        for function in spec.rewards:
+            completions = [completion]
+            # A reward that takes a batch may compare its completions, so it gets two.
+            if self._code.pool.signatures[function].takes_batch:
+                completions.append(completion)
+            results.append(self._run(function, RewardRequest(example, completions, 1, 1), message))
+        return combine(spec.names, spec.weights, results)
 
     def _run(
         self, function: int, request: RewardRequest | TaskRequest, message: Message
     ) -> Score | Failure:
+        """Run one function to its end, and answer each of its model calls with `message`."""
         pool = self._code.pool
         calls = 0
-        pool.send(Start(next(self._jobs), function, request))
-        while True:  # the pool keeps the deadline
+        pool.send(Start(next(self._job_ids), function, request))
+        # The pool keeps the deadline.
+        while True:
             for event in pool.poll(0.1):
                 if isinstance(event, Done):
-                    return event.results if isinstance(event.results, Failure) else event.results[0]
+                    if isinstance(event.results, Failure):
+                        return event.results
+                    return event.results[0]
                 if isinstance(event, Chat):
                     calls += 1
-                    self._chats.append(event.request)
-                    self.first_chat = self.first_chat or event.request
-                    self.roles[event.request.role] = None
-                    is_allowed = calls <= self._max_calls
-                    reply = (
-                        _reply(event.request.prompt, message)
-                        if is_allowed
-                        else LimitReached("max_calls")
-                    )
+                    self._record(event.request)
+                    reply: Reply | LimitReached = LimitReached("max_calls")
+                    if calls <= self._max_calls:
+                        reply = _reply(event.request.prompt, message)
                     pool.send(Answer(event.job, event.call, reply))
+
+    def _record(self, chat: ChatRequest) -> None:
+        self._chats.append(chat)
+        if self.first_chat is None:
+            self.first_chat = chat
+        if chat.role not in self.roles:
+            self.roles.append(chat.role)
 
 
 def _reply(prompt: Prompt, message: Message) -> Reply:
     calls = []
     for number, call in enumerate(message.get("tool_calls", ())):
-        calls.append(
-            ToolCall(f"call_{number}", call["function"]["name"], call["function"]["arguments"])
-        )
+        function = call["function"]
+        calls.append(ToolCall(f"call_{number}", function["name"], function["arguments"]))
     text = with_calls(message["content"], calls)
-    # Roughly, without a tokenizer: its words and the end. No sampled reply has none, and rewards divide by it.
+    # Without a tokenizer, its words and its end stand in for its tokens. Rewards may divide by
+    # their number, which is never 0 for a sampled reply.
     tokens = len(text.split()) + 1
     return Reply(text, [*as_messages(prompt), message], "finished", calls, completion_tokens=tokens)
 
 
-def described(result: Score | Failure) -> dict[str, Any]:
+def describe_result(result: Score | Failure) -> dict[str, Any]:
+    """Return a result as the report has it."""
     if isinstance(result, Failure):
         return {"reward": None, "failure": result.reason}
     return {"reward": result.value, "parts": result.parts}
 
 
-def faults(results: dict[str, Score | Failure], place: str) -> Iterator[str]:
-    """Yield a warning for each thing that is wrong with a trial's results. Code that never worked is refused."""
+def result_warnings(results: Results, place: str) -> Iterator[str]:
+    """Yield a warning for each thing that is wrong with the results. Refuse code that never ran."""
     failures = {name: result for name, result in results.items() if isinstance(result, Failure)}
-    # A task that raises at one of the policy's limits is given failure_reward, which must not pass for its score.
-    logs = [result.logged for result in results.values() if isinstance(result, Score)]
-    if logs and all(log.get("limit_reached") for log in logs):
-        detail = logs[0].get("raised") or logs[0].get("limit")
-        yield f"The task raised on every reply that was tried, so it never gave a reward of its own.\n{detail}"
-    if failures:
+    scores = {name: result for name, result in results.items() if isinstance(result, Score)}
+    if not scores:
         name, failure = next(iter(failures.items()))
-        if len(failures) == len(results):
-            raise UserError(
-                f"Your code failed on {place}, whatever stood in for the model's reply. With {name}:\n{failure.detail}"
-            )
-        texts = " and ".join(failures)
-        yield f"On {texts} the episode is excluded, not scored low. Return 0 for bad answers.\n{failure.detail}"
-    values = {name: result.value for name, result in results.items() if isinstance(result, Score)}
-    if values and all(value is None for value in values.values()):
-        yield "The reward was None on every text, and such episodes are excluded. Does the function return its score?"
-    right = values.pop(THE_ANSWER, None)
-    if right is not None and any(value is not None and value >= right for value in values.values()):
+        raise UserError(
+            f"Your code failed on {place}, whatever stood in for the model's reply. "
+            f"With {name}:\n{failure.detail}"
+        )
+
+    # A task that raises at one of the policy's limits gets failure_reward, which is not its score.
+    logs = [score.logged for score in scores.values()]
+    if all(log.get("limit_reached") for log in logs):
+        detail = logs[0].get("raised") or logs[0].get("limit")
+        yield (
+            "The task raised on every reply that was tried, "
+            f"so it never gave a reward of its own.\n{detail}"
+        )
+    if failures:
+        failure = next(iter(failures.values()))
+        yield (
+            f"On {' and '.join(failures)} the episode is excluded, not scored low. "
+            f"Return 0 for bad answers.\n{failure.detail}"
+        )
+    yield from _value_warnings({name: score.value for name, score in scores.items()})
+
+    errors = []
+    for log in logs:
+        errors += [value for key, value in log.items() if key.endswith("_error")]
+    if errors:
+        yield f"A reward with weight 0 failed: {errors[0]}"
+
+
+def _value_warnings(values: Mapping[str, float | None]) -> Iterator[str]:
+    numbers = {name: value for name, value in values.items() if value is not None}
+    if not numbers:
+        yield (
+            "The reward was None on every text, and such episodes are excluded. "
+            "Does the function return its score?"
+        )
+    right = numbers.pop(THE_ANSWER, None)
+    if right is not None and any(value >= right for value in numbers.values()):
         yield (
             "The row's own answer scores no better than empty text or garbage. "
             "Unless it lacks a format that you ask for, mend the reward."
         )
-    for result in results.values():
-        if errors := [v for k, v in getattr(result, "logged", {}).items() if k.endswith("_error")]:
-            yield f"A reward with weight 0 failed: {errors[0]}"
-            break

@@ -1,4 +1,7 @@
-"""Finds the usage that a trained model carries, and makes it the default of whatever uses the model next."""
+"""Finds a trained model's usage, and makes that the default of whatever uses the model next.
+
+A model's usage is how it was prompted and sampled in its run, and the dtype that it needs.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -9,44 +12,54 @@ from typing import Any, TypeVar
 from treadle.config.files import StrPath, read_recipe
 from treadle.config.layers import overlay
 from treadle.config.paths import tables_in
+from treadle.config.policies import PROVIDER_KEYS
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, ServeRecipe, is_control
 from treadle.config.validation import validate
-from treadle.domains.language.inputs import model_files, model_name
-from treadle.domains.language.policies import OF_A_PROVIDER
+from treadle.domains.language.model_names import model_files, model_name
 from treadle.errors import UserError
 from treadle.lm.model.pins import current_pins
 from treadle.lm.model.usage import PROMPT_KEYS, SAMPLING_KEYS, USAGE_FILE, Usage
 from treadle.lm.settings import EvalSettings, PromptSettings
 from treadle.runtime.folder import RunFolder, run_of
-from treadle.runtime.settings import Settings, user_path
+from treadle.runtime.settings import Settings, pick, user_path
 
 R = TypeVar("R", LanguageRecipe, EvalRecipe, ServeRecipe)
 Warn = Callable[[str], None]
 
 
 def usage_of(model: StrPath | None) -> Usage | None:
-    """Return the usage of a run, a model folder or a Hub id. A model that Treadle did not train has none."""
+    """Return the usage of a run, a model folder or a Hub id, if Treadle has trained that model."""
+    if not model:
+        return None
     try:
-        name = model_name(os.fspath(model) if model else None)
-    except UserError:  # whoever loads the model will say this, in its place
+        name = model_name(os.fspath(model))
+    except UserError:
+        # Whoever loads the model will say what is wrong with its name.
         return None
     folder = Path(name)
     if not folder.is_dir():
-        return _on_the_hub(name)
+        return _usage_on_the_hub(name)
     if (folder / USAGE_FILE).exists():
         return Usage.read(folder / USAGE_FILE)
-    return _from_its_recipe(folder)
+    return _usage_from_recipe(folder)
 
 
-def _on_the_hub(name: str) -> Usage | None:
+def needs_float32(model: StrPath | None) -> bool:
+    """Return whether rounding the model to bfloat16 could undo a part of what it has learned."""
+    usage = usage_of(model)
+    return usage is not None and usage.dtype == "float32"
+
+
+def _usage_on_the_hub(name: str) -> Usage | None:
+    # This is slow to import.
     import huggingface_hub
 
-    revision = current_pins().revisions.get(
-        name
-    )  # to look one up would import transformers, which is slow
+    # Looking a new revision up would import transformers, which is slower still.
+    revision = current_pins().revisions.get(name)
     # Most models have no such file. Without a network, a download would try for it again and again.
     is_listed = False
-    with suppress(Exception):  # the Hub's client has no common base class
+    # The errors of the Hub's client have no common base class.
+    with suppress(Exception):
         is_listed = huggingface_hub.file_exists(name, USAGE_FILE, revision=revision)
     try:
         path = huggingface_hub.hf_hub_download(
@@ -57,12 +70,13 @@ def _on_the_hub(name: str) -> Usage | None:
             raise UserError(
                 f"model: the Hub did not serve the {USAGE_FILE} of {name}: {error}"
             ) from None
-        return None  # any other trouble shows when the model is loaded
+        # Any other trouble shows when the model is loaded.
+        return None
     return Usage.read(Path(path))
 
 
-def _from_its_recipe(folder: Path) -> Usage | None:
-    """The models in run folders of format 1 may have no usage file."""
+def _usage_from_recipe(folder: Path) -> Usage | None:
+    """Work out the usage of a model in a run folder of format 1, which may have no usage file."""
     origin = run_of(folder)
     if origin is None:
         return None
@@ -71,63 +85,73 @@ def _from_its_recipe(folder: Path) -> Usage | None:
     if is_control(stored):
         return None
     values = overlay(stored, tables_in(stored, "policies").get(policy, {}))
-    prompts = validate(
-        PromptSettings, {key: values[key] for key in values.keys() & PromptSettings.model_fields}
-    )
+    prompts = validate(PromptSettings, pick(values, PromptSettings.model_fields))
     usage = Usage.of_run(prompts, validate(EvalSettings, stored.get("eval", {})))
 
     is_merged = folder.is_relative_to(run.model) and (run.adapter / policy).is_dir()
     ran_in_bfloat16 = str(run.metadata().get("hardware")).endswith("bfloat16")
-    return usage.needing("bfloat16" if ran_in_bfloat16 and not is_merged else "float32")
+    if ran_in_bfloat16 and not is_merged:
+        return usage.needing("bfloat16")
+    return usage.needing("float32")
 
 
 def as_scored(model: StrPath) -> StrPath:
-    """Return a bfloat16 LoRA run's adapter, if its base is still as it was. Any other model is returned as it is.
+    """Return a bfloat16 LoRA run's adapter, if its base is as it was. Otherwise return the model.
 
-    The adapter on its base is the very model that was scored. The merged one needs float32, and twice the memory.
+    The adapter on its base is the very model that was scored. The merged one needs float32, and
+    twice the memory.
     """
     run = RunFolder(user_path(model))
-    if not (run.is_run() and (run.adapter / "adapter_config.json").exists()):
+    adapter_config = run.adapter / "adapter_config.json"
+    if not (run.is_run() and adapter_config.exists()):
         return model
     usage = usage_of(run.adapter)
     if usage is None or usage.dtype == "float32":
         return model
     try:
         base = Path(model_files(model_name(str(run.adapter))).base)
-    except UserError:  # the base is gone
+    except UserError:
+        # The base is gone.
         return model
-    written = (run.adapter / "adapter_config.json").stat().st_mtime
-    has_changed = any(file.stat().st_mtime > written for file in base.glob("*.safetensors"))
-    return model if has_changed else run.adapter
+    written_at = adapter_config.stat().st_mtime
+    if any(file.stat().st_mtime > written_at for file in base.glob("*.safetensors")):
+        return model
+    return run.adapter
 
 
 def for_training(recipe: LanguageRecipe, folder: RunFolder | None, warn: Warn) -> LanguageRecipe:
-    """Fill in what a recipe leaves unset from the models that it starts from. `folder` is its run's."""
+    """Fill in what a recipe leaves unset from the models that it starts from.
+
+    A run that goes on in `folder` keeps the settings that it has had, whatever those models carry.
+    """
     usage = usage_of(recipe.model)
     inherited = prompt_defaults(usage, _given(recipe)) | _dtype_default(recipe, warn)
     if usage and not _given(recipe.eval):
         inherited["eval"] = recipe.eval.model_copy(update=_sampling_defaults(usage, {}))
-
-    # A run that goes on keeps the settings that it has had, whatever its starting model carries by now.
-    stored = read_recipe(folder.recipe) if folder and folder.is_run() else None
-    resolved = recipe.model_copy(update=_unless_new(inherited, stored))
+    stored = None
+    if folder and folder.is_run():
+        stored = read_recipe(folder.recipe)
+        inherited = _also_stored(inherited, stored)
+    resolved = recipe.model_copy(update=inherited)
+    if not recipe.policies:
+        return resolved
 
     policies = {}
     for name, table in recipe.policies.items():
-        stored_table = None if stored is None else tables_in(stored, "policies").get(name, {})
-        policies[name] = table | _unless_new(
-            _policy_defaults(table, recipe, resolved), stored_table
-        )
-    return resolved.model_copy(update={"policies": policies}) if policies else resolved
+        defaults = _policy_defaults(table, recipe, resolved)
+        if stored is not None:
+            defaults = _also_stored(defaults, tables_in(stored, "policies").get(name, {}))
+        policies[name] = table | defaults
+    return resolved.model_copy(update={"policies": policies})
 
 
 def for_checking(stages: Mapping[str, LanguageRecipe]) -> dict[str, LanguageRecipe]:
-    """Give each stage the prompt settings that it will have, although the model that it starts from is yet to come."""
+    """Give each stage the prompt settings that it will get from a model which is yet to come."""
     resolved: dict[str, LanguageRecipe] = {}
     usage = None
     for name, recipe in stages.items():
         stage = recipe.model_copy(update=prompt_defaults(usage, _given(recipe)))
-        resolved[name] = for_training(stage, None, lambda _: None)
+        resolved[name] = for_training(stage, folder=None, warn=lambda _: None)
         usage = Usage.of_run(resolved[name].part(PromptSettings), stage.eval)
     return resolved
 
@@ -164,70 +188,86 @@ def prompt_defaults(usage: Usage | None, given: Mapping[str, Any]) -> dict[str, 
     """Return the prompt settings that the usage adds to the given ones."""
     if usage is None:
         return {}
-    defaults = {
-        key: getattr(usage, key) for key in PROMPT_KEYS if key not in given and getattr(usage, key)
-    }
-    if given.get(
-        "chat_template_kwargs"
-    ):  # setting one variable leaves the others, and an empty table clears them
-        defaults["chat_template_kwargs"] = (
-            usage.chat_template_kwargs | given["chat_template_kwargs"]
-        )
+    defaults = {}
+    for key in PROMPT_KEYS:
+        if key not in given and getattr(usage, key):
+            defaults[key] = getattr(usage, key)
+    # Setting one of the template's variables leaves the others, and an empty table clears them.
+    given_variables = given.get("chat_template_kwargs")
+    if given_variables:
+        defaults["chat_template_kwargs"] = usage.chat_template_kwargs | given_variables
     return defaults
 
 
 def _given(settings: Settings) -> dict[str, Any]:
-    """None counts as unset, since a stored recipe cannot tell the two apart."""
+    """Return the settings that the user has set. None counts as unset, as in a stored recipe."""
     values = {key: getattr(settings, key) for key in settings.model_fields_set}
     return {key: value for key, value in values.items() if value is not None}
 
 
 def _sampling_defaults(usage: Usage, given: Mapping[str, Any]) -> dict[str, Any]:
-    if usage.temperature == 0:  # which is the default for one sample, and of no use for several
+    # Greedy sampling is the default for one sample already, and is of no use for several.
+    if usage.temperature == 0:
         return {}
     return {key: getattr(usage, key) for key in SAMPLING_KEYS if key not in given}
 
 
 def _policy_defaults(table: Mapping[str, Any], as_given: R, resolved: R) -> dict[str, Any]:
-    """A policy with a model of its own gets that model's usage, and none of what the recipe's model brought."""
+    """Return the prompt settings that a policy with a model of its own has to add to its table.
+
+    It gets that model's usage, and none of what the recipe's model has brought into `resolved`.
+    """
     if "model" not in table:
         return {}
+    if table.get("base_url"):
+        usage = None
+        keys = [key for key in PROMPT_KEYS if key in PROVIDER_KEYS]
+    else:
+        usage = usage_of(table["model"])
+        keys = list(PROMPT_KEYS)
+
     given = overlay(_given(as_given), table)
-    usage = None if table.get("base_url") else usage_of(table["model"])
     wanted = {"system": "", "chat_template_kwargs": {}, "plain_text": False, "stop": []}
-    wanted |= {key: given[key] for key in PROMPT_KEYS if key in given} | prompt_defaults(
-        usage, given
-    )
+    wanted |= pick(given, PROMPT_KEYS)
+    wanted |= prompt_defaults(usage, given)
 
     in_effect = overlay(dict(resolved), table)
-    keys = [key for key in PROMPT_KEYS if key in OF_A_PROVIDER or not table.get("base_url")]
-    return {key: wanted[key] for key in keys if (wanted[key] or None) != (in_effect[key] or None)}
+    defaults = {}
+    for key in keys:
+        are_both_empty = not wanted[key] and not in_effect[key]
+        if wanted[key] != in_effect[key] and not are_both_empty:
+            defaults[key] = wanted[key]
+    return defaults
 
 
 def _dtype_default(recipe: R, warn: Warn) -> dict[str, Any]:
-    """Loading float32 weights as bfloat16 rounds them to nearest, which undoes small updates."""
+    """Return float32 as the dtype if a model needs it, or warn if the user has chosen otherwise.
+
+    Loading float32 weights as bfloat16 rounds them to nearest, which undoes small updates.
+    """
     if recipe.dtype == "float32":
         return {}
     tables = [{"model": recipe.model}, *getattr(recipe, "policies", {}).values()]
     for table in tables:
-        usage = None if table.get("base_url") else usage_of(table.get("model"))
-        if usage is None or usage.dtype != "float32":
+        model = table.get("model")
+        if table.get("base_url") or not needs_float32(model):
             continue
         if recipe.dtype == "auto":
             return {"dtype": "float32"}
         warn(
-            f"Loading {table['model']} as bfloat16 can undo a part of what it learned. Leave dtype unset, or use a "
-            f"copy that keeps it: treadle export {table['model']} --dtype bfloat16 --out DIR"
+            f"Loading {model} as bfloat16 can undo a part of what it learned. Leave dtype unset, "
+            f"or use a copy that keeps it: treadle export {model} --dtype bfloat16 --out DIR"
         )
     return {}
 
 
-def _unless_new(inherited: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return those of the inherited settings that the stored recipe has as well, or all if there is none."""
-    if stored is None:
-        return dict(inherited)
-
-    def as_stored(value: Any) -> Any:
-        return value.model_dump(exclude_none=True) if isinstance(value, Settings) else value
-
-    return {key: value for key, value in inherited.items() if stored.get(key) == as_stored(value)}
+def _also_stored(inherited: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the inherited settings that a stored recipe has as well."""
+    kept = {}
+    for key, value in inherited.items():
+        as_stored = value
+        if isinstance(value, Settings):
+            as_stored = value.model_dump(exclude_none=True)
+        if stored.get(key) == as_stored:
+            kept[key] = value
+    return kept

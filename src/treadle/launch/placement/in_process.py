@@ -20,8 +20,8 @@ class InProcess(StartedPlacement):
         deterministic = domain.recipe.deterministic
         versions = domain.plan.versions
         stack.enter_context(computing(threads_of(domain, None), deterministic=deterministic))
-        domain.check(ProcessRole(versions=versions, deterministic=deterministic), warn)
-        policy = domain.load(warn, stack)
+        process_role = ProcessRole(versions=versions, deterministic=deterministic)
+        policy = domain.load(process_role, warn, stack)
 
         self.info = policy.info
         self._weights = Weights(policy.dtype, keep=versions)

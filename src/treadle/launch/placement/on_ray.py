@@ -14,7 +14,6 @@ from treadle.cluster.resources import ClusterLayout, ResourceSpec, lay_out
 from treadle.cluster.session import connected
 from treadle.cluster.weights import Inbox, Offer, node_folder
 from treadle.cluster.workers import WorkerPool
-from treadle.config.recipe import Recipe
 from treadle.domains.base import Domain, LoadedPolicy, LoadOnNode, Warn
 from treadle.errors import LearnerLost
 from treadle.launch.placement.base import StartedPlacement, threads_of
@@ -46,7 +45,7 @@ class ActorSpec:
     def build_learner(
         self, stack: ExitStack
     ) -> tuple[LocalLearner, torch.dtype, tuple[Any, list[str]]]:
-        """Return one rank's learner, the workers' dtype, and the policy's info with any warnings."""
+        """Return one rank's learner, the workers' dtype, and the policy's info and warnings."""
         policy, warnings = self._load(stack.enter_context(node_folder()), stack)
         return policy.build_learner(), policy.dtype, (policy.info, warnings)
 
@@ -81,8 +80,7 @@ class OnRay(StartedPlacement):
         _, most_workers = recipe.worker_range
         samples_here = may_sample_here and most_workers == 0
         worker_role, learner_role = _process_roles(domain)
-        domain.check(replace(worker_role, samples=samples_here), warn)
-        layout = _connect(recipe, warn, stack)
+        layout = _connect(domain, warn, stack)
         load = domain.for_nodes(layout)
 
         self._pool: WorkerPool | None = None
@@ -104,7 +102,7 @@ class OnRay(StartedPlacement):
         self._ranks.begin()
 
         if samples_here:
-            worker_warnings = self._start_worker_here(domain, layout, stack)
+            worker_warnings = self._start_worker_here(domain, worker_role, layout, stack)
         else:
             worker_spec = _actor_spec(domain, load, layout.worker, worker_role)
             pool = WorkerPool(
@@ -122,7 +120,7 @@ class OnRay(StartedPlacement):
             warn(warning)
 
     def _start_worker_here(
-        self, domain: Domain, layout: ClusterLayout, stack: ExitStack
+        self, domain: Domain, process_role: ProcessRole, layout: ClusterLayout, stack: ExitStack
     ) -> list[str]:
         """Build the worker in this process, and return its warnings."""
         recipe = domain.recipe
@@ -131,7 +129,7 @@ class OnRay(StartedPlacement):
         threads = threads_of(domain, share)
         stack.enter_context(computing(threads, deterministic=recipe.deterministic))
         warnings: list[str] = []
-        policy = domain.load(warnings.append, stack)
+        policy = domain.load(process_role, warnings.append, stack)
         weights = Weights(policy.dtype)
         self.worker = policy.build_worker(weights)
         self._inbox = Inbox(weights, stack.enter_context(node_folder()), recipe.cluster.timeout)
@@ -142,7 +140,7 @@ class OnRay(StartedPlacement):
             self._pool.make_room()
 
     def learner(self, rollouts: RolloutManager) -> RayLearner:
-        """Return the ranks as one learner, which keeps the workers going while it waits for them."""
+        """Return the ranks as one learner, which keeps the workers going while it waits."""
         return RayLearner(
             self._ranks, meanwhile=rollouts.poll_in_background, check_stop=rollouts.check_stop
         )
@@ -207,14 +205,15 @@ def _actor_spec(
     return ActorSpec(load, process_role, device, threads_of(domain, resources.threads))
 
 
-def _connect(recipe: Recipe, warn: Warn, stack: ExitStack) -> ClusterLayout:
+def _connect(domain: Domain, warn: Warn, stack: ExitStack) -> ClusterLayout:
     """Join or start the cluster, and divide its cores and GPUs between the roles."""
+    recipe = domain.recipe
     stack.enter_context(connected(recipe, usable_cores()))
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = sum(node.get("GPU", 0) for node in nodes)
-    if recipe.device == "cpu":
+    if domain.plan.device == "cpu":
         gpus = 0
-    elif recipe.device == "cuda" and gpus == 0:
+    elif domain.plan.device == "cuda" and gpus == 0:
         # The cluster may add a node with one when it is asked for.
         gpus = 1
     return lay_out(recipe, [node.get("CPU", 0) for node in nodes], gpus, warn)

@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 from treadle.console.terminal import Terminal
 from treadle.domains.base import Domain, Warn
 from treadle.domains.language.domain import LanguageDomain
-from treadle.domains.language.inputs import model_files
+from treadle.domains.language.model_names import model_files
+from treadle.domains.language.network import describe_verification
 from treadle.domains.language.policies import local_models
 from treadle.errors import LearnerLost
 from treadle.launch.placement.base import StartedPlacement, threads_of
 from treadle.launch.remote.build_validator import build_validator, build_verifier, with_a_fixed_date
-from treadle.launch.remote.conflicts import describe_verification
 from treadle.launch.remote.setup import describe
 from treadle.remote.capacity import Demand
 from treadle.remote.coordinator import Coordinator
@@ -165,10 +165,10 @@ class _LearnerHere:
         verifies = domain.recipe.verifies
         # The verifier holds a copy of its own of each version.
         copies = 2 if verifies else 1
-        domain.check(ProcessRole(samples=False, versions=versions_kept * copies), warn)
-        policy = domain.load(warn, stack)
+        process_role = ProcessRole(samples=False, versions=versions_kept * copies)
+        policy = domain.load(process_role, warn, stack)
         self.info = policy.info
-        self.verifier = build_verifier(policy.model) if verifies else None
+        self.verifier = build_verifier(policy) if verifies else None
         self._learner = policy.build_learner()
         self._versions = domain.plan.versions
         self._publisher = Publisher(policy.dtype, self._versions + 1)
@@ -222,8 +222,8 @@ class _LearnerOnRay:
         self.local_workers = self._on_ray.worker if most_workers else None
         self.verifier: Verifier | None = None
         if recipe.verifies:
-            domain.check(ProcessRole(samples=False, learns=False, versions=versions_kept), warn)
-            self.verifier = build_verifier(domain.load(warn, stack).model)
+            process_role = ProcessRole(samples=False, learns=False, versions=versions_kept)
+            self.verifier = build_verifier(domain.load(process_role, warn, stack))
 
     def learner(self, rollouts: RolloutManager) -> Learner:
         return self._on_ray.learner(rollouts)

@@ -1,1 +1,1 @@
-"""Runs with remote workers or peers, those workers themselves, and planning for them."""
+"""The commands around remote workers: joining a run, its side of them, and planning for them."""

@@ -1,14 +1,15 @@
-"""Builds what examines remote workers' answers."""
+"""Builds what checks and scores the groups that remote workers send."""
 
 import json
 import re
 from datetime import date
+from functools import partial
 from typing import Any
 
-from treadle.domains.base import Warn
+from treadle.config.tasks import tasks_of
+from treadle.domains.base import LoadedPolicy, Warn
 from treadle.domains.language.build import LoadedModel, ModelPlan, training_splits
 from treadle.domains.language.domain import LanguageDomain
-from treadle.domains.language.inputs import tasks_of
 from treadle.domains.language.multi_policy import MultiPolicyPlan
 from treadle.errors import UserError
 from treadle.lm.chat.rendering import Renderer
@@ -16,100 +17,110 @@ from treadle.lm.model.memory import PACK_TOKENS
 from treadle.lm.model.routing import has_experts
 from treadle.lm.rollout.worker import LanguageWorker
 from treadle.remote.payloads import Bounds
-from treadle.remote.validator import LanguageValidator, given_only
+from treadle.remote.validator import LanguageValidator, PresampledSampler
 from treadle.remote.verification import Verifier
 from treadle.tasks.data.pictures import IMAGE_COLUMNS
 
-CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+# A chat template's call for today's date. The second group is the date's format.
+DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
-def build_verifier(loaded: Any) -> Verifier:
-    """Before a learner takes the model over, since it copies that."""
-    assert isinstance(loaded, LoadedModel)  # a team has a task, which cannot be verified
-    hardware = loaded.policy.hardware
-    return Verifier(loaded.model, loaded.parity, hardware, PACK_TOKENS[hardware.device.type])
+def build_verifier(policy: LoadedPolicy) -> Verifier:
+    """Return a verifier with a copy of the model. Build it before the learner."""
+    assert isinstance(policy, LoadedModel), "several policies have a task, which is never verified"
+    hardware = policy.info.hardware
+    return Verifier(policy.model, policy.parity, hardware, PACK_TOKENS[hardware.device.type])
 
 
 def with_a_fixed_date(domain: LanguageDomain) -> dict[str, Any]:
-    """The chat template's arguments. Both sides must render the same prompt, in any time zone and at midnight."""
-    template = (
-        domain.policy.files.tokenizer.chat_template
-        if isinstance(domain.policy, ModelPlan)
-        else None
-    )
-    if not (isinstance(template, str) and CLOCK.search(template)):
-        return domain.recipe.chat_template_kwargs
-    fixed = CLOCK.sub(lambda call: json.dumps(date.today().strftime(call[2])), template)
-    return {"chat_template": fixed} | domain.recipe.chat_template_kwargs
+    """Return the chat template's arguments, with a template whose date is fixed, if it has one.
+
+    The run and its workers must render the same prompt, in any time zone and at midnight.
+    """
+    arguments = domain.recipe.chat_template_kwargs
+    if not isinstance(domain.model_plan, ModelPlan):
+        return arguments
+    template = domain.model_plan.files.tokenizer.chat_template
+    if not (isinstance(template, str) and DATE_CALL.search(template)):
+        return arguments
+    fixed = DATE_CALL.sub(lambda call: json.dumps(date.today().strftime(call[2])), template)
+    return {"chat_template": fixed} | arguments
 
 
 def build_validator(
-    domain: LanguageDomain, variables: dict[str, Any], verifier: Verifier | None, warn: Warn
+    domain: LanguageDomain, template_kwargs: dict[str, Any], verifier: Verifier | None, warn: Warn
 ) -> LanguageValidator:
-    """`variables` are the chat template's, as workers get them."""
-    recipe, team = (
-        domain.recipe,
-        domain.policy if isinstance(domain.policy, MultiPolicyPlan) else None,
-    )
-    policies: dict[str, ModelPlan] = (
-        domain.policy.policies
-        if isinstance(domain.policy, MultiPolicyPlan)
-        else {"": domain.policy}
-    )
-    learning = [own for own in policies.values() if own.learning and own.learning.replay_routes]
-    if any(has_experts(own.files.skeleton()) for own in learning):
+    """Return the run's validator. `template_kwargs` are those that workers render with."""
+    recipe = domain.recipe
+    if isinstance(domain.model_plan, MultiPolicyPlan):
+        model_plans = list(domain.model_plan.model_plans.values())
+    else:
+        model_plans = [domain.model_plan]
+    if any(map(_replays_routes, model_plans)):
         warn(
-            "Remote workers do not record this model's expert routes, so they are not replayed. Watch logprob_gap."
+            "Remote workers do not record this model's expert routes, so they are not replayed. "
+            "Watch logprob_gap."
         )
 
-    def bounds(name: str) -> Bounds | None:
-        if name not in (team.members if team else policies):
-            return None
-        own, is_trained = policies[name], not team or team.settings[name].is_trained
-        return Bounds(
-            own.files.config.get_text_config().vocab_size,
-            own.renderer.context,
-            own.image_encoder,
-            is_trained,
-        )
+    image_columns = []
+    if any(plan.image_encoder for plan in model_plans):
+        chosen = [task.image_column for task in tasks_of(recipe).values() if task.image_column]
+        image_columns = [*chosen, *IMAGE_COLUMNS]
+    _refuse_rows_that_cannot_travel(domain, image_columns)
 
-    first = next(iter(policies.values()))
-    prompts = first.prompts.model_copy(update={"chat_template_kwargs": variables})
-    renderer = Renderer(first.files, prompts, first.image_encoder)
-    splits, sampler = (
+    # The workers' replies are scored here by an ordinary worker, whose sampler only repeats them.
+    first = model_plans[0]
+    settings = first.prompt_settings.model_copy(update={"chat_template_kwargs": template_kwargs})
+    renderer = Renderer(first.files, settings, first.image_encoder)
+    scoring_worker = LanguageWorker(
+        PresampledSampler(renderer, settings),
+        domain.code,
         training_splits(recipe, domain.examples, renderer),
-        given_only(renderer, prompts),
+        seed=recipe.seed,
+        total_steps=domain.plan.total_steps,
+        max_calls=recipe.max_calls,
     )
-    chosen = [task.image_column for task in tasks_of(recipe).values() if task.image_column]
-    pictured = (
-        [*chosen, *IMAGE_COLUMNS] if any(own.image_encoder for own in policies.values()) else []
-    )
-    _refuse_rows_that_cannot_travel(domain, pictured)
     return LanguageValidator(
-        LanguageWorker(
-            sampler,
-            domain.code,
-            splits,
-            seed=recipe.seed,
-            total_steps=domain.plan.total_steps,
-            max_calls=recipe.max_calls,
-        ),
+        scoring_worker,
         renderer,
-        bounds,
+        partial(_bounds, domain.model_plan),
         window=domain.plan.staleness + domain.plan.versions * recipe.publish_every,
-        image_columns=pictured,
+        image_columns=image_columns,
         verifier=verifier,
         tolerance=recipe.remote.verify_tolerance,
     )
 
 
+def _replays_routes(plan: ModelPlan) -> bool:
+    learner = plan.learner_settings
+    return bool(learner and learner.replay_routes and has_experts(plan.files.skeleton()))
+
+
+def _bounds(plan: ModelPlan | MultiPolicyPlan, policy_name: str) -> Bounds | None:
+    """Return the limits of a policy's calls, or None if the run has no policy of that name."""
+    is_trained = True
+    if isinstance(plan, MultiPolicyPlan):
+        if policy_name not in plan.policies:
+            return None
+        is_trained = plan.settings[policy_name].is_trained
+        plan = plan.model_plans[policy_name]
+    elif policy_name:
+        return None
+    vocabulary_size = plan.files.config.get_text_config().vocab_size
+    return Bounds(vocabulary_size, plan.renderer.context, plan.image_encoder, is_trained)
+
+
 def _refuse_rows_that_cannot_travel(domain: LanguageDomain, image_columns: list[str]) -> None:
-    for example in (example for examples in domain.examples.values() for example in examples):
-        images = set(map(example.row.find, image_columns))
-        row = {key: value for key, value in example.row.items() if key not in images}
-        try:
-            json.dumps(example.prompt if domain.code.scorers[example.task].task is None else row)
-        except (TypeError, ValueError) as error:
-            raise UserError(
-                f"{example.place}: remote workers get a task's rows as JSON, and {error}."
-            ) from None
+    """Refuse what JSON cannot hold. A worker gets a row's prompt, or for a task the whole row."""
+    for examples in domain.examples.values():
+        for example in examples:
+            sent: Any = example.prompt
+            if domain.code.scorers[example.task].task is not None:
+                image_keys = {example.row.find(column) for column in image_columns}
+                sent = {key: value for key, value in example.row.items() if key not in image_keys}
+            try:
+                json.dumps(sent)
+            except (TypeError, ValueError) as error:
+                raise UserError(
+                    f"{example.place}: remote workers get a task's rows as JSON, and {error}."
+                ) from None

@@ -1,4 +1,4 @@
-"""`work`: a remote worker."""
+"""The public function `worker`, which joins a run over HTTP and samples for it."""
 
 import re
 import secrets
@@ -20,26 +20,43 @@ from treadle.runtime.tokens import server_token
 
 
 def worker(join: str, **settings: Any) -> int:
-    """Sample for the run at that URL until it ends, and return the number of rows. The token is `TREADLE_TOKEN`."""
+    """Sample for the run at that URL until it ends, and return the number of rows.
+
+    The token is `TREADLE_TOKEN`.
+    """
     refuse_a_run_within_a_run()
-    own, token = validate(WorkerSettings, settings), read_token()
-    if own.relay:
-        server_token(host_and_port(own.relay)[0])
-    if own.name and name_in(token) not in (None, own.name):
-        raise UserError(
-            f"This token is {name_in(token)}'s, so the worker has that name. Remove --name."
-        )
-    machine = re.sub("[^A-Za-z0-9]+", "-", socket.gethostname())[:40].strip("-") or "worker"
-    name = own.name or name_in(token) or f"{machine}-{secrets.token_hex(2)}"
-    url = checked_url(str(join), "join", plain_http=own.plain_http)
+    worker_settings = validate(WorkerSettings, settings)
+    token = read_token()
+    if worker_settings.relay:
+        # A relay is a server, so this refuses a token that is too weak for its address.
+        host, _ = host_and_port(worker_settings.relay)
+        server_token(host)
+    name = _choose_name(worker_settings.name, token)
+    url = checked_url(str(join), "join", plain_http=worker_settings.plain_http)
+
     with closing(Link(url, name, token)) as link, Terminal() as terminal:
-        with suppress(Unreachable):  # a refusal need not wait for torch to be imported
+        # If the run refuses this worker, that is known before the slow imports.
+        with suppress(Unreachable):
             link.call("knock", Message(), Message)
         from treadle.launch.remote.build_worker import build_worker
         from treadle.remote.blocks import own_folder
         from treadle.remote.client import work_shifts
 
-        with own_folder(user_path(own.cache)) as folder:
-            return work_shifts(
-                link, own, folder, partial(build_worker, own, terminal), terminal.say
+        build = partial(build_worker, worker_settings, terminal)
+        with own_folder(user_path(worker_settings.cache)) as folder:
+            return work_shifts(link, worker_settings, folder, build, terminal.say)
+
+
+def _choose_name(given: str | None, token: str) -> str:
+    """Return the name in the token, or else the given one, or else one after this machine."""
+    token_name = name_in(token)
+    if token_name:
+        if given and given != token_name:
+            raise UserError(
+                f"This token is {token_name}'s, so the worker has that name. Remove --name."
             )
+        return token_name
+    if given:
+        return given
+    machine = re.sub("[^A-Za-z0-9]+", "-", socket.gethostname())[:40].strip("-")
+    return f"{machine or 'worker'}-{secrets.token_hex(2)}"

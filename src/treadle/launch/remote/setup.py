@@ -1,6 +1,7 @@
-"""What a remote worker gets of a recipe: the settings of sampling, the model's files, and checksums in place of code.
+"""What a remote worker gets of its run: the settings of sampling, and the models' files.
 
-The worker's side trusts none of it with its machine.
+It gets no code, only checksums of the task's files, and runs its own copy of those. The run's side
+is `describe`. The worker's side is `recipe_from`, which trusts the run with nothing on its machine.
 """
 
 import hashlib
@@ -12,8 +13,9 @@ from typing import Any
 
 from treadle.config.paths import with_functions
 from treadle.config.recipe import LanguageRecipe
+from treadle.config.tasks import tasks_of
 from treadle.config.validation import validate
-from treadle.domains.language.inputs import model_name, tasks_of
+from treadle.domains.language.model_names import model_name
 from treadle.domains.language.policies import with_models
 from treadle.errors import UserError
 from treadle.lm.model.pins import revision_of
@@ -21,94 +23,115 @@ from treadle.lm.settings import PolicySettings, PromptSettings
 from treadle.remote.protocol import Setup
 from treadle.remote.settings import WorkerSettings
 from treadle.runtime.redaction import masked, references_in
-from treadle.runtime.settings import user_path
+from treadle.runtime.settings import pick, user_path
 from treadle.tasks.pinning import sources_of
 
-OF_A_POLICY = {"model", "processor_kwargs", "temperature", "lora_rank", "lora", "train_vision"}
-OF_A_POLICY |= {*PromptSettings.model_fields, *PolicySettings.model_fields}
-OF_A_POLICY -= {"image_hosts", "base_url", "api_key_variable", "staleness", "prompts_per_step"}
-OF_THE_RUN = {*OF_A_POLICY, "seed", "eval", "verify", "timeout", "roles", "policies", "tasks"}
+# Only these settings are sent, and only these are accepted.
+POLICY_KEYS = {"model", "processor_kwargs", "temperature", "lora_rank", "lora", "train_vision"}
+POLICY_KEYS |= {*PromptSettings.model_fields, *PolicySettings.model_fields}
+POLICY_KEYS -= {"image_hosts", "base_url", "api_key_variable", "staleness", "prompts_per_step"}
+OF_THE_RUN = {*POLICY_KEYS, "seed", "eval", "verify", "timeout", "roles", "policies", "tasks"}
 # A strategy may need a sampler or an engine of its own on the worker.
 OF_THE_RUN |= {"sampling", "reuse"}
 OF_A_TASK = {"task", "task_options", "failure_reward", "max_turns"}
-SUFFIXES = ("json", "safetensors", "txt", "model", "jinja", "tiktoken")  # none is code or a pickle
+
+# No file with one of these endings is code or a pickle.
+SUFFIXES = ("json", "safetensors", "txt", "model", "jinja", "tiktoken")
+# A file's name on a worker: the number of its model, and its name in that model's folder.
 FILE_NAME = rf"\d+/\w[\w.-]*\.({'|'.join(SUFFIXES)})"
+# These built-in tasks run what their options name, so a worker's owner has to allow them.
+TASKS_THAT_LOAD_CODE = ("gymnasium", "openenv")
 
 
 def _checksum(file: str) -> str:
-    """Hash a task's file with the user's modules that it imports, whatever line endings a checkout gave them."""
+    """Hash a task's file with the user's modules that it imports, whatever their line endings."""
     sources = sources_of([f"{file}:task"])
-    own = sources.pop(user_path(file).resolve())
-    texts = [own, *(source for _, source in sorted(sources.items()))]
+    task_source = sources.pop(user_path(file).resolve())
+    texts = [task_source, *(sources[path] for path in sorted(sources))]
     return hashlib.sha256(b"\0".join(texts).replace(b"\r\n", b"\n")).hexdigest()
 
 
 def _allowed(values: Mapping[str, Any]) -> dict[str, Any]:
-    def only(table: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
-        return {key: value for key, value in table.items() if key in keys}
+    """Return those of a recipe's values that may pass between a run and a worker."""
+    allowed = _without_tokens(pick(values, OF_THE_RUN))
+    allowed["policies"] = {
+        name: _without_tokens(pick(table, POLICY_KEYS))
+        for name, table in values["policies"].items()
+    }
+    allowed["tasks"] = {name: pick(table, OF_A_TASK) for name, table in values["tasks"].items()}
+    return allowed
 
-    def only_public(table: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
-        """A worker loads the processor from files, so it has no use for a Hub token among its arguments."""
-        kept = only(table, keys)
-        arguments = kept.get("processor_kwargs")
-        if arguments:
-            shown = masked(kept)["processor_kwargs"]
-            kept["processor_kwargs"] = {
-                key: value for key, value in arguments.items() if value == shown[key]
-            }
-        return kept
 
-    policies = {name: only_public(own, OF_A_POLICY) for name, own in values["policies"].items()}
-    tasks = {name: only(own, OF_A_TASK) for name, own in values["tasks"].items()}
-    return only_public(values, OF_THE_RUN) | {"policies": policies, "tasks": tasks}
+def _without_tokens(values: dict[str, Any]) -> dict[str, Any]:
+    """Leave out any Hub token among the processor's arguments. A worker loads it from files."""
+    arguments = values.get("processor_kwargs")
+    if not arguments:
+        return values
+    shown = masked(values)["processor_kwargs"]
+    public = {key: value for key, value in arguments.items() if value == shown[key]}
+    return values | {"processor_kwargs": public}
+
+
+# The run's side.
 
 
 def describe(
-    recipe: LanguageRecipe, bases: Mapping[str, str], facts: Mapping[str, Any]
+    recipe: LanguageRecipe, bases: Mapping[str, str], about_run: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Path]]:
-    """The settings, and the files by their names on a worker. `bases` has each model's, which may be itself."""
-    places = {
-        name: str(place) for place, name in enumerate(dict.fromkeys([*bases, *bases.values()]))
-    }
-    files = {
-        f"{place}/{path.name}": path
-        for name, place in places.items()
-        for path in _model_files(name)
-    }
-    checksums: dict[str, str] = {}
+    """Return the settings for workers, and the models' files by the names that they have there.
 
-    def unplaced(function: Any) -> Any:
+    `bases` has each model's base, which is the model itself unless it is an adapter.
+    """
+    # A worker knows each model by a number, and not by its path here.
+    models = dict.fromkeys([*bases, *bases.values()])
+    numbers = {name: str(number) for number, name in enumerate(models)}
+    files = {}
+    for name, number in numbers.items():
+        for path in _model_files(name):
+            files[f"{number}/{path.name}"] = path
+
+    def as_number(name: str, setting: str) -> str | None:
+        # A worker needs no teacher.
+        return numbers[model_name(name)] if setting == "model" else None
+
+    recipe = with_models(recipe, as_number)
+    values = recipe.model_dump(include=OF_THE_RUN - {"tasks"})
+    values["tasks"] = {}
+    for name, task in tasks_of(recipe).items():
+        # Rewards are computed here, so a worker is told nothing of them.
+        values["tasks"][name] = task.model_dump(include=OF_A_TASK) if task.task else {}
+
+    # It knows each Python file by its checksum. The file's name is sent only for messages.
+    file_names: dict[str, str] = {}
+
+    def as_checksum(function: Any) -> Any:
         file, _, name = str(function).rpartition(":")
         if not file.endswith(".py"):
             return function
-        checksums[checksum := _checksum(file)] = Path(file).name
+        checksum = _checksum(file)
+        file_names[checksum] = Path(file).name
         return f"{checksum}.py:{name}"
 
-    recipe = with_models(
-        recipe, lambda name, key: places[model_name(name)] if key == "model" else None
-    )
-    tasks = {
-        name: own.model_dump(include=OF_A_TASK) if own.task else {}
-        for name, own in tasks_of(recipe).items()
+    settings = {
+        "recipe": with_functions(_allowed(values), as_checksum),
+        "code": file_names,
+        "bases": {numbers[model]: numbers[base] for model, base in bases.items()},
+        **about_run,
     }
-    values = with_functions(
-        _allowed(recipe.model_dump(include=OF_THE_RUN - {"tasks"}) | {"tasks": tasks}), unplaced
-    )
-    placed_bases = {places[own]: places[base] for own, base in bases.items()}
-    return {"recipe": values, "code": checksums, "bases": placed_bases, **facts}, files
+    return settings, files
 
 
 def _model_files(name: str) -> list[Path]:
-    from huggingface_hub import snapshot_download
+    folder = Path(name)
+    if not folder.is_dir():
+        # This is slow to import.
+        from huggingface_hub import snapshot_download
 
-    if not (folder := Path(name)).is_dir():
         patterns = [f"*.{suffix}" for suffix in SUFFIXES]
-        revision = revision_of(name)
-        folder = Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-            )
+        snapshot = snapshot_download(
+            name, revision=revision_of(name), allow_patterns=patterns, ignore_patterns="*/*"
         )
+        folder = Path(snapshot)
     files = sorted(
         path
         for path in folder.iterdir()
@@ -116,58 +139,80 @@ def _model_files(name: str) -> list[Path]:
     )
     if not any(path.suffix == ".safetensors" for path in files):
         raise UserError(
-            f"model: remote workers load only safetensors, and {name} has none. Run: treadle export {name}"
+            f"model: remote workers load only safetensors, and {name} has none. "
+            f"Run: treadle export {name}"
         )
     return files
 
 
-def recipe_from(setup: Setup, own: WorkerSettings) -> LanguageRecipe:
-    """Its models are still the names of folders among the files."""
-    own_copy = partial(_own_copy, names=setup.settings["code"], allowed=own.task)
-    values = with_functions(_allowed(setup.settings["recipe"]), own_copy)
+# The worker's side.
+
+
+def recipe_from(setup: Setup, settings: WorkerSettings) -> LanguageRecipe:
+    """Return the recipe that a worker samples with. Its models are still named by their numbers."""
+    local_copy = partial(_local_copy, file_names=setup.settings["code"], allowed=settings.task)
+    values = with_functions(_allowed(setup.settings["recipe"]), local_copy)
     if references_in(values):
         raise UserError(
-            "The run's settings refer to this machine's environment variables, which it may not read."
+            "The run's settings refer to this machine's environment variables, "
+            "which it may not read."
         )
     if any(not re.fullmatch(FILE_NAME, name) for name in setup.files):
         raise UserError("The run offers files that are not a model's.")
-    is_task = any(table.get("task") for table in values["tasks"].values())
-    values["tasks"] |= {
-        name: {"reward": ["none"]}
-        for name, table in values["tasks"].items()
-        if not table.get("task")
-    }
-    here = own.model_dump(include={"device", "dtype", "processes"})
-    return validate(LanguageRecipe, values | here | {"inline": not is_task, "replay_routes": False})
+
+    tasks = values["tasks"]
+    has_a_task = any(table.get("task") for table in tasks.values())
+    for name, table in tasks.items():
+        if not table.get("task"):
+            tasks[name] = {"reward": ["none"]}
+    values |= settings.model_dump(include={"device", "dtype", "processes"})
+    values |= {"inline": not has_a_task, "replay_routes": False}
+    return validate(LanguageRecipe, values)
 
 
-def _own_copy(function: str, names: Mapping[str, str], allowed: Sequence[str]) -> str:
-    """Also of a Gymnasium id, which can name a module to import."""
-    checksum, is_file, name = function.partition(".py:")
-    if not is_file:
-        if ":" not in function and function not in ("gymnasium", "openenv"):
-            return function
-        if function not in allowed:
-            raise UserError(
-                f"The run's task needs {function}. If that may run here, add: --task {function}"
-            )
-        return function
-    named = [
-        found.groups() for own in allowed if (found := re.fullmatch(r"(.+\.py)(?::(\w+))?", own))
-    ]
-    files = [file for file, _ in named]
-    for file, only in named:
+def _local_copy(function: str, file_names: Mapping[str, str], allowed: Sequence[str]) -> str:
+    """Return this machine's own name for code that the run names, if its owner has allowed it."""
+    if ".py:" in function:
+        checksum, _, name = function.partition(".py:")
+        return _function_in_local_file(checksum, name, file_names, allowed)
+    # A Gymnasium id with a colon names a module to import.
+    loads_code = ":" in function or function in TASKS_THAT_LOAD_CODE
+    if loads_code and function not in allowed:
+        raise UserError(
+            f"The run's task needs {function}. If that may run here, add: --task {function}"
+        )
+    return function
+
+
+def _function_in_local_file(
+    checksum: str, name: str, file_names: Mapping[str, str], allowed: Sequence[str]
+) -> str:
+    files = []
+    # An entry is FILE.py, which allows all of its functions, or FILE.py:FUNCTION.
+    for entry in allowed:
+        match = re.fullmatch(r"(.+\.py)(?::(\w+))?", entry)
+        if match is None:
+            continue
+        file, only_function = match.groups()
+        files.append(file)
         if not user_path(file).is_file():
             raise UserError(f"task: there is no file {file}. Check the path.")
-        if _checksum(file) == checksum:
-            if only not in (None, name) and (file, name) not in named:
-                raise UserError(
-                    f"The run's task is {name}, not {only}. If it may run here, add: --task {file}:{name}"
-                )
-            return f"{user_path(file).resolve()}:{name}"
+        if _checksum(file) != checksum:
+            continue
+        if only_function is not None and f"{file}:{name}" not in allowed:
+            raise UserError(
+                f"The run's task is {name}, not {only_function}. "
+                f"If it may run here, add: --task {file}:{name}"
+            )
+        return f"{user_path(file).resolve()}:{name}"
+
     problem = "runs here only from your copy. Add --task FILE.py"
     if files:
-        problem = f"differs from {', '.join(files)}, or imports a module that differs. Copy the run's files again"
+        problem = (
+            f"differs from {', '.join(files)}, or imports a module that differs. "
+            "Copy the run's files again"
+        )
     raise UserError(
-        f"The run's task is in {names.get(checksum)} (SHA-256 {checksum[:12]}), which {problem}."
+        f"The run's task is in {file_names.get(checksum)} (SHA-256 {checksum[:12]}), "
+        f"which {problem}."
     )

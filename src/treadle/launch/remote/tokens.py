@@ -1,4 +1,4 @@
-"""A worker's own token."""
+"""Issues and revokes the tokens that let one worker join under its own name."""
 
 import re
 
@@ -12,14 +12,17 @@ from treadle.runtime.storage.step_log import StepLog
 
 
 def issue_token(name: str) -> str:
-    if name_in(secret := read_token()):
+    """Return a token for the worker of that name, made from the run's `TREADLE_TOKEN`."""
+    secret = read_token()
+    if name_in(secret):
         raise UserError("TREADLE_TOKEN holds a worker's own token. Only the run's can make others.")
     return token_for(_checked(name), secret)
 
 
 def revoke_token(name: str, run: StrPath) -> bool:
-    """And say whether the run has heard of that name since it was last started."""
-    if not (folder := RunFolder(user_path(run))).is_run():
+    """Bar a worker from a run. Return whether it has joined since the run was last started."""
+    folder = RunFolder(user_path(run))
+    if not folder.is_run():
         raise UserError(f"{run} is not a run folder. Check the path.")
     revoke(_checked(name), folder.revoked)
     return any(worker["name"] == name for worker in StepLog(folder.workers).read())
@@ -28,6 +31,7 @@ def revoke_token(name: str, run: StrPath) -> bool:
 def _checked(name: str) -> str:
     if not re.fullmatch(NAME, name):
         raise UserError(
-            f"A worker cannot be called '{name}'. Use up to 64 letters, digits, dashes and underscores."
+            f"A worker cannot be called '{name}'. "
+            "Use up to 64 letters, digits, dashes and underscores."
         )
     return name

@@ -1,0 +1,167 @@
+"""The control domain, as the commands see it.
+
+Each command imports its own module when it is called, because those import torch, which is slow.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.config.compatibility import Scope, refuse_conflicts
+from treadle.config.files import StrPath
+from treadle.config.recipe import ControlRecipe, is_control
+from treadle.control.defaults import idle_settings, implied_by
+from treadle.control.settings import OFFLINE, QUALITY_FIGURES
+from treadle.domains.control.finding import SavedPolicy, find_policy
+from treadle.domains.domain_type import DomainType, ExportOptions, Report
+from treadle.domains.run_settings import check_keep_best
+from treadle.errors import UserError
+from treadle.runtime.folder import RunFolder
+from treadle.runtime.groups import Metrics
+from treadle.tasks.settings import Function
+
+if TYPE_CHECKING:
+    from treadle.control.policy import Policy
+    from treadle.domains.base import Domain
+
+
+class ControlType(DomainType[ControlRecipe]):
+    """Policies that act in a Gymnasium or PettingZoo environment, or learn from its logs."""
+
+    recipe_class = ControlRecipe
+
+    def recognises(self, values: Mapping[str, Any]) -> bool:
+        """Return whether the settings have an environment, or learn from logged transitions."""
+        return is_control(values)
+
+    @contextmanager
+    def open(
+        self,
+        recipe: ControlRecipe,
+        folder: RunFolder,
+        warn: Callable[[str], None],
+        later_stages: Sequence[ControlRecipe],
+    ) -> Iterator["Domain"]:
+        """Try the environments, read the logs, and yield the run's domain."""
+        from treadle.domains.control.inputs import checked_inputs
+
+        inputs = checked_inputs(recipe, {}, has_weights=bool(folder.checkpoints.latest()))
+
+        # A mistake in the inputs is reported before torch is imported.
+        from treadle.domains.control.domain import ControlDomain
+
+        saved_step = folder.steps_saved()
+        progress = next((line for line in folder.metrics.read() if line["step"] == saved_step), {})
+        yield ControlDomain(inputs, progress, warn)
+
+    def make_recipe(self, values: Mapping[str, Any], origin: Mapping[str, str]) -> ControlRecipe:
+        """Return the recipe, with the defaults that a log or a control rate implies."""
+        recipe = super().make_recipe(values, origin)
+        implied = implied_by(dict(recipe))
+        not_given = {key: value for key, value in implied.items() if values.get(key) is None}
+        return recipe.model_copy(update=not_given)
+
+    def check_settings(self, recipe: ControlRecipe) -> None:
+        """Refuse conflicts, and a `keep_best` that no control run measures."""
+        refuse_conflicts(recipe, Scope.CONTROL)
+        check_keep_best(recipe.keep_best, QUALITY_FIGURES)
+
+    def shared_settings_to_skip(self, values: Mapping[str, Any]) -> Collection[str]:
+        """Return the settings that only other stages' algorithms or data have a use for."""
+        algorithm = str(values.get("algorithm") or "ppo").lower()
+        skipped = _unused_by_stage(algorithm)
+        if values.get("data") is None:
+            skipped |= {"columns", "action_range"}
+        return skipped
+
+    def check_stage_settings(
+        self, shared_keys: Collection[str], stages: Sequence[ControlRecipe]
+    ) -> None:
+        """Refuse a shared setting that every stage has skipped."""
+        for key in sorted(shared_keys):
+            if all(key in _unused_by_stage(stage.algorithm) for stage in stages):
+                raise UserError(f"{key} applies to none of the stages' algorithms. Remove it.")
+
+    def check_stage_inputs(self, stages: Mapping[str, ControlRecipe]) -> None:
+        """Try each stage's environment, and check that the model of the one before will fit it."""
+        from treadle.domains.control.inputs import checked_stages
+
+        checked_stages(stages)
+
+    def start_after(
+        self, recipe: ControlRecipe, previous: ControlRecipe, previous_folder: RunFolder
+    ) -> Mapping[str, Any]:
+        """Make the previous stage's policy this one's model, or its teacher."""
+        return recipe.following(str(previous_folder.model.resolve()))
+
+    def check(self, stages: Mapping[str, ControlRecipe]) -> dict[str, Report]:
+        """Read each stage's data, and play its environment at random."""
+        from treadle.domains.control.checking import check_control
+
+        return check_control(stages)
+
+    def read_rows(self, recipe: ControlRecipe) -> tuple[Sequence[Any], list[str]]:
+        """Return the logged transitions."""
+        self.check_settings(recipe)
+        from treadle.domains.control.checking import read_transitions
+
+        return read_transitions(recipe), []
+
+    def recognises_model(self, model: StrPath | Function) -> bool:
+        """Return whether this is a controller, an ONNX file, a control run or its model folder."""
+        return _is_controller(model) or _is_onnx(model) or find_policy(model) is not None
+
+    def evaluate(self, model: StrPath | Function, settings: Mapping[str, Any]) -> Metrics:
+        """Score a policy or a controller by playing episodes."""
+        if _is_onnx(model):
+            raise UserError(
+                "Name the ONNX file's run, which acts alike, "
+                "or a controller that calls it: FILE.py:FUNCTION."
+            )
+        from treadle.domains.control.evaluation import evaluate_controller, evaluate_policy
+
+        if callable(model):
+            return evaluate_controller(model, settings)
+        if _is_controller(model):
+            return evaluate_controller(str(model), settings)
+        return evaluate_policy(_saved_policy(model), settings)
+
+    def export(self, model: StrPath, out: StrPath | None, options: ExportOptions) -> Path:
+        """Write a policy as ONNX."""
+        if options.adapter or options.dtype != "float32":
+            raise UserError(
+                "adapter and dtype apply to language models, and this is a control policy. "
+                "Remove them."
+            )
+        from treadle.domains.control.exporting import export_policy
+
+        return export_policy(_saved_policy(model), out, options.encoder)
+
+    def load(self, model: StrPath, encoder: Function | None) -> "Policy":
+        """Return a run's policy, on the CPU."""
+        return _saved_policy(model).read(encoder).policy()
+
+
+def _unused_by_stage(algorithm: str) -> set[str]:
+    # A control rate is never skipped, because a machine must not go unpaced.
+    unused = idle_settings(algorithm) - {"control_rate"}
+    if algorithm in OFFLINE:
+        unused |= {"workers", "max_workers", "staleness"}
+    return unused
+
+
+def _is_controller(model: StrPath | Function) -> bool:
+    return callable(model) or re.search(r"\.py:\w+$", str(model)) is not None
+
+
+def _is_onnx(model: StrPath | Function) -> bool:
+    return str(model).endswith(".onnx")
+
+
+def _saved_policy(model: StrPath) -> SavedPolicy:
+    saved = find_policy(model)
+    if saved is None:
+        raise UserError(f"{model} is not a control run or its model folder.")
+    return saved
