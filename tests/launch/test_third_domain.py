@@ -109,7 +109,8 @@ class LoadedBandit:
 
 def mean_reward(groups):
     rewards = torch.tensor([group.payload["rewards"] for group in groups])
-    return {"reward": rewards.mean().item()}
+    # The terminal's line for a step needs the last two.
+    return {"reward": rewards.mean().item(), "completion_tokens": 1, "excluded": 0}
 
 
 class BanditDomain(Domain):
