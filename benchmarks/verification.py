@@ -69,9 +69,8 @@ def load(stack, model, data, dtype):
         model=model, data=data, reward="none", max_tokens=12, verify=True, inline=True, dtype=dtype
     )
     examples, code = stack.enter_context(checked_inputs(recipe))
-    domain = LanguageDomain(recipe, examples, code)
-    domain.check(ProcessRole(learns=False), print)
-    return domain, domain.load(print, stack)
+    domain = LanguageDomain(recipe, examples, code, print, stack)
+    return domain, domain.load(ProcessRole(learns=False), print, stack)
 
 
 def batches_of_leases(domain, rows):
@@ -98,7 +97,7 @@ def sample(model, data, rows, dtype="bfloat16", threads=None, bits=None):
         weights = Weights(policy.dtype)
         worker = policy.build_worker(weights)
         tensors = {}
-        for name, tensor in trainable(policy.model.model).items():
+        for name, tensor in trainable(policy.model).items():
             # A run sends its weights in bfloat16.
             tensors[name] = tensor.bfloat16()
             if bits and "proj" in name:
@@ -192,10 +191,10 @@ class Judge:
 
     def __init__(self, stack, model, data):
         self._domain, policy = load(stack, model, data, "bfloat16")
-        self._verifier = RecordingVerifier(build_verifier(policy.model))
+        self._verifier = RecordingVerifier(build_verifier(policy))
         self._validator = build_validator(self._domain, {}, self._verifier, print)
         publisher = Publisher(policy.dtype, 1)
-        manifest = publisher.publish(0, trainable(policy.model.model))
+        manifest = publisher.publish(0, trainable(policy.model))
         self._validator.offer([manifest], lambda origin, digest: publisher.read(digest))
 
     def report(self, case, payloads):

@@ -11,7 +11,7 @@ import transformers
 from runs import episodes, same_checkpoints, staleness, warned
 
 import treadle
-from treadle.config.files import load_recipes
+from treadle.launch.recipes import load_recipes
 from treadle.lm.presets import PRESETS
 from treadle.lm.strategies.tables import TABLES
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.base import Warn
-from treadle.domains.language.inputs import model_files, model_name
+from treadle.domains.language.model_names import model_files, model_name
 from treadle.experimental.origins import FOREIGN
 from treadle.experimental.swarm_exchange import Exchange, SharedGroup, SharedReply
 from treadle.lm.chat.rendering import LONGEST_TOKEN

@@ -57,8 +57,6 @@ class Note:
     tools: tuple[Schema, ...] = ()
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    brief = property(lambda self: self.spec)  # transitional
-
     @classmethod
     def of(cls, spec: GroupSpec, example: Example, row: dict[str, Any]) -> "Note":
         """Return the note for an example, with `row` in place of its own columns."""

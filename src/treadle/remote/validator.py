@@ -69,9 +69,6 @@ class PresampledSampler:
         """Do nothing, because it holds no memory to give back."""
 
 
-given_only = PresampledSampler  # transitional
-
-
 class _Sent(NamedTuple):
     """What a worker was told about a lease."""
 

@@ -2,10 +2,10 @@
 
 from contextlib import ExitStack
 
+from treadle.config.policies import policies_of
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.base import Warn
 from treadle.domains.language.inputs import Examples
-from treadle.config.policies import policies_of
 from treadle.domains.language.policies import errors_of_policy
 from treadle.errors import RunFailed, UserError, did_you_mean
 from treadle.lm.learner.trial import chosen_methods, try_methods

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from treadle.lm.metrics.records import records  # noqa: F401 transitional
 from treadle.lm.rollout.extras import CALL_EXTRAS
 from treadle.lm.trajectory import UNNAMED, Call, Trajectory, scored, trajectories
 from treadle.runtime.groups import STALE, TRAIN, Group, Metrics
