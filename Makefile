@@ -2,11 +2,18 @@ PYTHON ?= python3.11
 BIN := .venv/bin
 GPU_PYTHON ?= $(BIN)/python
 
-.PHONY: demo test install docs gpu
+.PHONY: demo quick test install docs gpu
 
 demo: .venv/.installed
 	test -f quickstart/recipe.toml || $(BIN)/treadle init orders quickstart
 	$(BIN)/treadle train quickstart/recipe.toml
+
+# Leaves out the tests that start a run, a command or a process.
+quick: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/pytest -q --numprocesses 2 -m "not slow and not alone"
 
 test: .venv/.installed
 	$(BIN)/ruff check .
@@ -26,6 +33,7 @@ install: .venv/.installed
 
 docs: .venv/.installed
 	$(BIN)/python -m treadle.cli.reference > docs/settings.md
+	$(BIN)/python -m treadle.config.combinations_page > docs/combinations.md
 
 .venv/.installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

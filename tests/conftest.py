@@ -1,13 +1,10 @@
 import json
-import math
 import os
 import shutil
 
 import pytest
 import tiny
 import torch
-
-from treadle.runtime import loop
 
 torch.set_num_threads(
     1
@@ -22,9 +19,6 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setattr(
-        loop, "PATIENCE_SECONDS", math.inf
-    )  # or a busy machine splits a batch, which rounds otherwise
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,9 @@ from fuzzing import damaged_bytes, damaged_json
 from scripted import call, sampler, serving
 
 from treadle import UserError
-from treadle.config.files import load_recipes
 from treadle.control.logs.reading import read_log
 from treadle.control.settings import LogSettings
+from treadle.launch.recipes import load_recipes
 from treadle.remote import protocol
 from treadle.runtime.transfer import deltas
 from treadle.tasks.chat import ChatRequest, tool_schema

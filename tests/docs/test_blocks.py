@@ -24,11 +24,11 @@ from docs.manual import PAGES, blocks
 import treadle
 from docs import project
 from treadle.cli.main import load_command, main
-from treadle.config.files import load_recipes
 from treadle.config.recipe import ControlRecipe
 from treadle.control.settings import OFFLINE
 from treadle.launch import training
 from treadle.launch.conflicts import check_run_settings
+from treadle.launch.recipes import load_recipes
 
 pytestmark = pytest.mark.slow
 

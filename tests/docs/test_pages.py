@@ -1,5 +1,6 @@
 """The manual hangs together."""
 
+import ast
 import re
 
 import pytest
@@ -35,3 +36,18 @@ def test_the_projects_files_that_are_named_exist(page):
     )
     for name in re.findall(rf"[` ]((?:{homes})/[\w/]*\.py)", page.read_text()):
         assert (ROOT / name).exists() or (ROOT / "src/treadle" / name).exists(), name
+
+
+@pytest.mark.parametrize("page", ["reading-guide.md", "architecture.md", "contributing.md"])
+def test_the_classes_and_methods_that_a_guide_names_exist(page):
+    defined = set()
+    for file in (ROOT / "src/treadle").rglob("*.py"):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                methods = [child.name for child in node.body if hasattr(child, "name")]
+                defined |= {node.name, *(f"{node.name}.{method}" for method in methods)}
+            elif isinstance(node, ast.Assign):
+                defined |= {target.id for target in node.targets if isinstance(target, ast.Name)}
+    named = re.findall(r"`([A-Z][a-z]\w*(?:\.\w+)?)`", (ROOT / "docs" / page).read_text())
+    assert named
+    assert set(named) - defined == set()

@@ -110,7 +110,7 @@ class LoadedBandit:
 def mean_reward(groups):
     rewards = torch.tensor([group.payload["rewards"] for group in groups])
     # The terminal's line for a step needs the last two.
-    return {"reward": rewards.mean().item(), "completion_tokens": 1, "excluded": 0}
+    return {"reward": rewards.mean().item()}
 
 
 class BanditDomain(Domain):

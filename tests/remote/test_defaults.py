@@ -11,8 +11,9 @@ import transformers
 
 import treadle
 from treadle.cli.main import main
-from treadle.config.files import load_recipes, stored_values, write_recipe
+from treadle.config.files import stored_values, write_recipe
 from treadle.config.recipe import LanguageRecipe
+from treadle.launch.recipes import load_recipes
 from treadle.launch.remote import setup
 from treadle.remote.settings import WorkerSettings
 

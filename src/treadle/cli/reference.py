@@ -30,7 +30,7 @@ The sections from "The environment" to "Updating the policy" are for [control ru
 those before them for language models, and those after them for both. Any that are headed
 "Experimental" are for language models, and have shown no measured gain. A control setting applies
 only to the algorithms that have a default for it.
-[Continuous actions, images](control.md#algorithms) and [head starts](warm-starts.md) change some
+[Continuous actions, images](control.md#algorithms) and [warm starts](warm-starts.md) change some
 defaults.
 
 `treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, those of `[eval]`

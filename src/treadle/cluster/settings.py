@@ -115,10 +115,6 @@ class ScaleSettings(Settings):
             )
         if not self.on_ray:
             return
-        if self.cluster.places_rewards and most == 0:
-            raise UserError(
-                "Rewards get resources of their own only beside workers. Add --workers 1."
-            )
         require("ray", "A run with workers, learners or a cluster")
 
 

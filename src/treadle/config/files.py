@@ -206,10 +206,3 @@ def recipe_text(values: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
             "Options and arguments are stored with the run, so they hold text, numbers, lists and "
             f"tables only: {error}. Keep anything else inside your function."
         ) from None
-
-
-def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> Any:
-    """Call `treadle.launch.recipes.load_recipes`, for tests that still import it from here."""
-    import pkgutil
-
-    return pkgutil.resolve_name("treadle.launch.recipes:load_recipes")(path, overrides)

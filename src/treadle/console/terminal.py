@@ -245,7 +245,8 @@ class Terminal:
 
 
 def _language_details(line: Metrics) -> Iterator[str]:
-    yield f"gradient {line['grad_norm']:.2f}"
+    if "grad_norm" in line:
+        yield f"gradient {line['grad_norm']:.2f}"
     if line.get("informative_groups") is not None:
         yield f"informative {line['informative_groups']:.0%}"
     if "calls" in line:
@@ -254,7 +255,8 @@ def _language_details(line: Metrics) -> Iterator[str]:
         yield f"held out {format_number(line['candidate_reward'])}"
     if line.get("promoted") == 0:
         yield "not promoted"
-    yield f"tokens {line['completion_tokens']:.1f}"
+    if "completion_tokens" in line:
+        yield f"tokens {line['completion_tokens']:.1f}"
     if "supervised_loss" in line:
         yield f"supervised, loss {line['supervised_loss']:.2f}"
     if "value_loss" in line:
@@ -266,7 +268,7 @@ def _language_details(line: Metrics) -> Iterator[str]:
             yield f"{key} {line[key]}"
     if "dropped/filtered" in line:
         yield f"groups filtered {line['dropped/filtered']}"
-    if line["excluded"]:
+    if line.get("excluded"):
         yield f"excluded {line['excluded']}"
     yield from _staleness_details(line)
     yield f"{line['step_seconds']:.1f} s"

@@ -158,8 +158,6 @@ _ACTION_KINDS = {
 }
 # These need several agents or a teacher, so they are not suggested in another's place.
 _SPECIAL_PURPOSE = ("mappo", "distill")
-# These have no critic that could see more than the actor.
-_WITHOUT_PRIVILEGED = ("dqn", "mrq")
 
 
 def is_set(value: Any) -> bool:
@@ -175,21 +173,6 @@ def idle_settings(algorithm: str) -> set[str]:
         return set()
     used_by_any = set[str]().union(*DEFAULTS.values())
     return used_by_any - DEFAULTS[algorithm].keys()
-
-
-def refuse_idle_settings(algorithm: str, given: Mapping[str, Any]) -> None:
-    """Raise `UserError` if a setting was given that does not apply to the algorithm."""
-    for key in sorted(idle_settings(algorithm)):
-        if is_set(given[key]):
-            fitting = ", ".join(name for name, defaults in DEFAULTS.items() if key in defaults)
-            raise UserError(
-                f"{key} does not apply to {algorithm}. Remove it, or choose from {fitting}."
-            )
-    if algorithm in _WITHOUT_PRIVILEGED and given["privileged"]:
-        raise UserError(
-            f"privileged does not apply to {algorithm}, whose actor sees all. "
-            "Remove it, or use ppo."
-        )
 
 
 def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:

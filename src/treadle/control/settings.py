@@ -108,7 +108,7 @@ class LogSettings(Settings):
 
 
 class StartSettings(Settings):
-    """A head start"""
+    """Warm starts"""
 
     model: Annotated[str | None, PathOrValue] = None
     """A control run or its model folder, whose actor and critic are trained further."""

@@ -75,7 +75,7 @@ class ModelSettings(Settings):
     model: Annotated[str | None, PathOrValue] = None
     """A Hub id, a model folder, an adapter folder or a run folder."""
     processor_kwargs: dict[str, Any] = {}
-    """For the processor of a model that sees, such as `--set
+    """For the processor of a vision-language model, such as `--set
     processor_kwargs.do_image_splitting=false`."""
     device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`. `auto` takes a CUDA device if there is one."""
@@ -250,7 +250,7 @@ class PolicySettings(Settings):
 
 
 class StrategySettings(Settings):
-    """Spending rollouts"""
+    """Sample efficiency"""
 
     select: Methods = _strategies_field(
         "select", "Which rows: `drop_solved`, `rlve`, `scaler` or `FILE.py:FUNCTION`."
