@@ -30,4 +30,4 @@ def hard_focus(pass_rates: np.ndarray, *, share: Share = 0.25) -> np.ndarray:
 
 def _spread_over(mask: np.ndarray) -> np.ndarray:
     """Return equal weights that sum to 1 for the rows in a mask, and 0 for the others."""
-    return np.where(mask, 1 / max(1, np.count_nonzero(mask)), 0.0)
+    return np.where(mask, 1 / max(1, int(mask.sum())), 0.0)

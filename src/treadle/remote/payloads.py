@@ -78,8 +78,9 @@ class Note:
     def from_json(value: Any) -> "Note":
         """Read a note on a worker. It raises ValueError for one that the worker must not follow."""
         note: Note = _adapter(Note).validate_python(value)
-        for spec in (note.spec, *note.spec.episodes):
-            _check_extras(spec.extras, SPEC_EXTRAS)
+        _check_extras(note.spec.extras, SPEC_EXTRAS)
+        for episode in note.spec.episodes:
+            _check_extras(episode.extras, SPEC_EXTRAS)
         if not all(image.startswith("data:") for image in images_in(note.prompt)):
             raise ValueError(
                 "the run asks this worker to read an image from its disk or from the web"

@@ -147,7 +147,7 @@ class Strategy:
         `what` describes the values, for the error. With `needs_prompt`, a task's rows get None.
         """
         examples = self.run_context.examples
-        values = []
+        values: list[Any] = []
         for example in examples:
             if needs_prompt and not example.prompt:
                 values.append(None)
