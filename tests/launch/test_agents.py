@@ -21,6 +21,8 @@ from treadle.tasks.data.load import load_rows
 from treadle.tasks.rewards.generated import reasoning_gym
 from treadle.tasks.settings import DataSettings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def agent(settings, byte_model):
@@ -29,11 +31,11 @@ def agent(settings, byte_model):
 
 
 def assert_learned_in_agreement(run):
-    steps = [line for line in run.metrics if line["step"]]
-    assert all(
-        line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 and not line["excluded"]
-        for line in steps
-    ), steps
+    for line in run.metrics:
+        if line["step"]:
+            assert line["grad_norm"] > 0, line
+            assert line["logprob_gap"] < 1e-4, line
+            assert not line["excluded"], line
 
 
 def test_the_official_sdks_drive_training_steps(agent):
@@ -51,10 +53,8 @@ def test_the_official_sdks_drive_training_steps(agent):
     run = treadle.train(**agent | sizes | {"task": task, "data": rows})
     assert_learned_in_agreement(run)
     assert {episode["logged"]["client"] for episode in episodes(run)} == {0, 1, 2}
-    assert (
-        all(line["log/called"] > 0.5 for line in run.metrics)
-        and warned(run, "template ignores tools") == 1
-    )
+    assert all(line["log/called"] > 0.5 for line in run.metrics)
+    assert warned(run, "template ignores tools") == 1
 
 
 AGENT = """
@@ -109,7 +109,8 @@ def test_a_text_environment_gives_its_return_and_its_turns_rewards():
     episode = play(model, row={"seed": 1, "prompt": "Walk."}, **options)
     seen = [message["content"] for message in episode.messages[::2]]
     assert seen == ["Walk.\n\n36", "Error: reply with a number from 0 to 3", "24", "25"]
-    assert episode.reward == -4 and [turn.reward for turn in episode.turns.values()] == [-1] * 4
+    assert episode.reward == -4
+    assert [turn.reward for turn in episode.turns.values()] == [-1] * 4
 
 
 def test_a_mix_keeps_its_weights_across_a_resume_and_reports_each_task(settings):
@@ -144,7 +145,8 @@ def test_reasoning_gym_counts_only_full_marks_and_runs_its_scorers_in_the_sandbo
     for name in ("chain_sum?size=3&max_terms=3", "spiral_matrix?size=3"):
         (_, row), *rest = load_rows(f"reasoning-gym:{name}", DataSettings())
         held_out = load_rows(f"reasoning-gym:{name}", DataSettings(), held_out=True)
-        assert len(rest) == 2 and row["prompt"] not in [own["prompt"] for _, own in held_out]
+        assert len(rest) == 2
+        assert row["prompt"] not in [own["prompt"] for _, own in held_out]
         escape = f"open('{tmp_path}/escaped', 'w')"
         texts = [
             f"<answer>{row['answer']}</answer>",
@@ -152,10 +154,8 @@ def test_reasoning_gym_counts_only_full_marks_and_runs_its_scorers_in_the_sandbo
             escape,
             "__import__('os')._exit(0)",
         ]
-        assert (
-            reasoning_gym(texts, [row["generator"]], [0]) == [1, 0, 0, 0]
-            and not Path("escaped").exists()
-        )
+        assert reasoning_gym(texts, [row["generator"]], [0]) == [1, 0, 0, 0]
+        assert not Path("escaped").exists()
 
 
 TRANSCRIPT = [
@@ -181,18 +181,19 @@ def test_stages_go_on_from_each_other_also_after_a_stop(settings, lora_rank, cap
         "lora_rank": lora_rank,
         "deterministic": True,
         "lr": 0.02,
+        "inline": True,
     }
     Path("recipe.toml").write_text(tomli_w.dumps(settings))
-    assert main(["check", "recipe.toml"]) == 0 and "Stage warm" in capsys.readouterr().out
+    assert main(["check", "recipe.toml"]) == 0
+    assert "Stage warm" in capsys.readouterr().out
     whole = treadle.train("recipe.toml", out="whole")
     warm = treadle.Run(Path("whole/stages/warm")).metrics
-    assert warm[-1]["loss"] < 0.8 * warm[1]["loss"] and warm[1]["reward"] is None
+    assert warm[-1]["loss"] < 0.8 * warm[1]["loss"]
+    assert warm[1]["reward"] is None
     assert whole.metrics[0]["eval_reward"] == warm[-1]["eval_reward"] > warm[0]["eval_reward"]
-    assert (
-        whole.metrics[-1]["step"] == 3
-        and whole.metrics[-1]["lr"] == 1e-3
-        and "stages/warm" in whole.summary()
-    )
+    assert whole.metrics[-1]["step"] == 3
+    assert whole.metrics[-1]["lr"] == 1e-3
+    assert "stages/warm" in whole.summary()
 
     def stop(line):
         if line["step"] == 5:
@@ -242,11 +243,9 @@ def test_stages_take_rows_that_can_be_read_once_and_on_step_ends_them_all(settin
     run = treadle.train(
         **settings | {"data": rows}, stages=[{"algorithm": "sft"}, {}], on_step=lambda line: True
     )
-    assert (
-        run.path == Path("run/stages/1")
-        and len(run.metrics) == 1
-        and not Path("run/model").exists()
-    )
+    assert run.path == Path("run/stages/1")
+    assert len(run.metrics) == 1
+    assert not Path("run/model").exists()
 
 
 def test_a_mix_follows_new_weights_at_once():

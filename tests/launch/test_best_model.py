@@ -12,6 +12,8 @@ from runs import same_weights
 import treadle
 from treadle.runtime.best import Ranking
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def settings(settings):
@@ -37,7 +39,7 @@ def exported_step(run="run"):
     ],
 )
 def test_the_best_step_is_kept_by_default(settings, scores, keep_best, kept):
-    settings |= {"reward": by_step(*scores)}
+    settings |= {"reward": by_step(*scores), "deterministic": True}
     run = treadle.train(**settings, keep_best=keep_best)
     assert exported_step() == kept
     assert ("No trained step scored as well" in run.summary()) == (kept == 0)

@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 import treadle
 
+pytestmark = pytest.mark.slow
+
 
 def logits(model):
     return model(torch.tensor([[0, 5, 6, 7]])).logits.float()

@@ -10,6 +10,8 @@ from PIL import Image
 import treadle
 from treadle.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 
 def questions(letters):
     return [{"prompt": f"say {letter}", "answer": letter} for letter in letters]

@@ -11,6 +11,8 @@ import treadle
 from treadle.cli.main import main
 from treadle.lm.model import merging
 
+pytestmark = pytest.mark.slow
+
 
 def weights(folder):
     return dict(transformers.AutoModelForCausalLM.from_pretrained(folder).named_parameters())
@@ -62,9 +64,8 @@ def test_each_weight_follows_the_formula(model_folder, monkeypatch, method):
         for start, place, moved in zip(base, changes, movers, strict=True)
     ]
     torch.testing.assert_close(torch.tensor(merged), torch.tensor(wanted), atol=3e-7, rtol=0)
-    assert len(
-        list(Path("merged").glob("*.safetensors"))
-    ) > 2 and transformers.AutoTokenizer.from_pretrained("merged")
+    assert len(list(Path("merged").glob("*.safetensors"))) > 2
+    assert transformers.AutoTokenizer.from_pretrained("merged")
 
 
 def test_runs_know_their_base_and_other_bases_are_refused(settings, model_folder):

@@ -21,6 +21,8 @@ from safetensors.torch import load_file
 import treadle
 from treadle.runtime import atomic
 
+pytestmark = pytest.mark.slow
+
 RELEASED = Path(__file__).parents[1] / "released/format-1"
 
 
@@ -95,6 +97,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(settings, damage):
+    settings |= {"deterministic": True}
     treadle.train(**settings, checkpoint_every=1)
     DAMAGE[damage](Path("run/checkpoints/step-000003"))
     run = treadle.resume("run", steps=4)
@@ -157,7 +160,8 @@ def test_closing_the_terminal_saves_the_run(settings):
     try:
         deadline = time.monotonic() + 120
         while len(treadle.Run(Path("run")).metrics) < 3:
-            assert time.monotonic() < deadline and process.poll() is None
+            assert time.monotonic() < deadline
+            assert process.poll() is None
             try:
                 os.read(terminal, 2**16)
             except BlockingIOError:
@@ -341,7 +345,7 @@ def test_an_adapter_is_not_resumed_on_another_base(settings):
 
 
 def test_overwriting_the_base_changes_no_running_job(settings):
-    settings |= {"lora_rank": 2}
+    settings |= {"lora_rank": 2, "deterministic": True}
     treadle.train(**settings | {"model": tiny.save("left alone"), "out": "undisturbed"})
     treadle.train(
         **settings | {"model": tiny.save("base")}, on_step=lambda line: overwrite_weights("base")
@@ -360,7 +364,7 @@ def test_a_run_stays_with_the_hub_revision_that_it_began_with(settings, monkeypa
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache.parent))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
-    settings |= {"model": "someone/model", "lora_rank": 2}
+    settings |= {"model": "someone/model", "lora_rank": 2, "deterministic": True}
     treadle.train(**settings | {"out": "whole"})
     treadle.train(**settings | {"steps": 1})
     (cache / "refs/main").write_text(second)

@@ -11,8 +11,10 @@ import transformers
 import treadle
 from treadle.domains.language import build
 from treadle.lm.learner.build import build_learner
-from treadle.lm.model import hardware
+from treadle.lm.model.kernels import onednn
 from treadle.lm.model.rounding import StochasticRounding
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -100,7 +102,8 @@ def test_an_export_that_rounds_is_scored_on_each_held_out_set(settings, capsys):
 
 
 def test_a_float32_model_is_not_rounded_as_it_is_loaded(settings, monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(onednn, "has_bfloat16_kernels", lambda: True)
     scoring = {"data": "rows.jsonl", "reward": settings["reward"], "inline": True}
     treadle.train(**settings)
     capsys.readouterr()

@@ -23,6 +23,8 @@ from treadle.tasks.data.load import load_rows
 from treadle.tasks.scoring import UserCode
 from treadle.tasks.settings import DataSettings, RewardSettings
 
+pytestmark = pytest.mark.slow
+
 TOOLS = [{"name": "rain", "parameters": {"type": "object", "properties": {"town": {}, "days": {}}}}]
 CALL = {"name": "rain", "arguments": {"town": "Oslo", "days": 2}}
 
@@ -134,7 +136,8 @@ def test_only_learned_replies_carry_loss_and_check_shows_those_tokens(byte_model
         '{"ok": true}' + end,
         " late" + end,
     ]
-    assert "Hush." in decode(first["context"]) and "bad" in decode(first["context"])
+    assert "Hush." in decode(first["context"])
+    assert "bad" in decode(first["context"])
     assert decode(second["context"]).endswith("It is")
     report = treadle.check(**settings)
     assert (report["prompt"], report["taught"]) == (

@@ -21,6 +21,8 @@ from treadle.launch.remote import setup
 from treadle.runtime import redaction
 from treadle.tasks.provider import Provider
 
+pytestmark = pytest.mark.slow
+
 KEY = "q7Zr2mWx91LbT4vc"
 OTHER_KEY = "Hn5c0Vd83kPw6yAe"
 # It quotes its key in what it logs and in what it raises, as careless clients do.

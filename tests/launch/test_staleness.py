@@ -30,6 +30,8 @@ from treadle.runtime.machine import ProcessRole
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.weights import Weights
 
+pytestmark = pytest.mark.slow
+
 
 def erratic_reward():
     async def reward(completion):
@@ -60,7 +62,8 @@ def test_it_learns_within_the_bound_also_across_a_resume(settings):
     assert_nothing_lost_or_repeated("run", rows=8)
     assert steps[-1]["eval_reward"] > 0.9
     gaps = [line["logprob_gap"] for line in steps if line["logprob_gap"] is not None]
-    assert len(gaps) >= 4 and max(gaps) < 1e-4 < max(line.get("logprob_drift", 0) for line in steps)
+    assert len(gaps) >= 4
+    assert max(gaps) < 1e-4 < max(line.get("logprob_drift", 0) for line in steps)
 
 
 @pytest.mark.parametrize(("released_at", "dropped"), [(2, 0), (99, 1)])
@@ -82,7 +85,8 @@ def test_a_slow_group_is_carried_on_while_others_train_until_it_is_too_old(
             for e in episodes("run")
             if (e["reward"], e["end_reason"]) == (None, "stale")
         ]
-        assert line["step"] > 5 and line["dropped_length/stale"] == sum(lengths) / 4
+        assert line["step"] > 5
+        assert line["dropped_length/stale"] == sum(lengths) / 4
     assert_nothing_lost_or_repeated("run", rows=8)
 
 
@@ -99,7 +103,6 @@ def test_at_staleness_zero_the_learner_starts_on_finished_groups(settings, monke
     }
     sizes, original = [], LanguageLearner.accumulate
     monkeypatch.setattr(LanguageLearner, "accumulate", accumulate)
-    monkeypatch.setattr("treadle.runtime.loop.PATIENCE_SECONDS", 0.5)
     in_parts = treadle.train(**settings | {"prompts_per_step": 3, "timeout": 30})
     at_once = treadle.train(**settings | {"prompts_per_step": 3, "out": "at once", "inline": True})
     assert sizes == [2]

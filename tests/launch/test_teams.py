@@ -16,6 +16,8 @@ import treadle
 from treadle.cli.main import main
 from treadle.lm.engine.engine import LocalEngine
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def team(settings):
@@ -55,15 +57,11 @@ def test_two_adapters_on_one_base_learn_opposite_things_and_resume_and_evaluate(
     treadle.train(
         **team | {"steps": 10, "group_size": 8, "eval_data": "held-out.jsonl", "staleness": 1}
     )
-    assert (
-        len(bases) == 2
-        and len({model.get_input_embeddings().weight.data_ptr() for model in bases}) == 1
-    )
+    assert len(bases) == 2
+    assert len({model.get_input_embeddings().weight.data_ptr() for model in bases}) == 1
     run = treadle.resume("run", task=relay, steps=20)
-    assert (
-        mean(run.metrics[-3:], "role/first/reward") > 0.6
-        and mean(run.metrics[-3:], "role/second/reward") > 0.9
-    )
+    assert mean(run.metrics[-3:], "role/first/reward") > 0.6
+    assert mean(run.metrics[-3:], "role/second/reward") > 0.9
     assert max(line.get("logprob_gap") or 0 for line in run.metrics) < 1e-4
     assert run.metrics[2]["policy/a/logprob_gap"] is not None
     assert [(c["role"], c["policy"], c["temperature"]) for c in episodes(run)[0]["calls"]] == [
@@ -76,10 +74,8 @@ def test_two_adapters_on_one_base_learn_opposite_things_and_resume_and_evaluate(
     assert scores["role/first/reward"] == pytest.approx(run.metrics[-1]["eval_role/first/reward"])
     with pytest.raises(treadle.UserError, match=r"policies\.a\.lora_rank = 8"):
         treadle.resume(run, task=relay, policies={"a": {"lora_rank": 4}})
-    assert (
-        main(["export", "run", "--out", "one"]) == 2
-        and "Name one: run/model/a" in capsys.readouterr().err
-    )
+    assert main(["export", "run", "--out", "one"]) == 2
+    assert "Name one: run/model/a" in capsys.readouterr().err
 
 
 def test_a_mix_of_models_a_provider_sub_agents_and_the_gateway(team, byte_model):
@@ -114,7 +110,8 @@ def test_a_mix_of_models_a_provider_sub_agents_and_the_gateway(team, byte_model)
         run = treadle.train(
             **team | {"task": task, "inline": False, "policies": policies, "steps": 2}
         )
-    assert not run.metrics[-1]["excluded"] and run.metrics[-1]["logprob_gap"] < 1e-4
+    assert not run.metrics[-1]["excluded"]
+    assert run.metrics[-1]["logprob_gap"] < 1e-4
     assert {path.name for path in run.model_path.iterdir()} == {"default", "worker", "metrics.json"}
     assert all(run.metrics[-1][f"policy/{name}/grad_norm"] for name in ("default", "worker"))
     episode = episodes(run)[-1]
@@ -122,7 +119,8 @@ def test_a_mix_of_models_a_provider_sub_agents_and_the_gateway(team, byte_model)
         "planner": ("default", None),
         **{name: (name, 0) for name in policies},
     }
-    assert len(episode["conversations"]) == 4 and episode["roles"]["frozen"]["advantage"] is None
+    assert len(episode["conversations"]) == 4
+    assert episode["roles"]["frozen"]["advantage"] is None
 
 
 def test_self_play_meets_earlier_weights_and_is_scored_against_the_start(team):
@@ -191,10 +189,8 @@ def test_the_examples_run(example, byte_model):
     recipe = treadle.init(example)
     assert treadle.check(recipe, **small)["prompt"]
     line = treadle.train(recipe, **small).metrics[-1]
-    assert (
-        line["episodes"] == 4
-        and len([key for key in line if key.startswith("role/") and "calls" in key]) >= 2
-    )
+    assert line["episodes"] == 4
+    assert len([key for key in line if key.startswith("role/") and "calls" in key]) >= 2
 
 
 def test_policies_that_learn_nothing_or_little_are_named(team):
@@ -202,14 +198,13 @@ def test_policies_that_learn_nothing_or_little_are_named(team):
     run = treadle.train(**team | {"lora_rank": 2, "policies": policies})
     idle = "No role has called the policy frist, so it has learned nothing. The roles so far: first, second"
     assert warned(run, idle)
-    assert (
-        warned(run, "ends with 6 rows that the policy second")
-        and Path("run/adapter/default").is_dir()
-    )
+    assert warned(run, "ends with 6 rows that the policy second")
+    assert Path("run/adapter/default").is_dir()
     run = treadle.train(
         **team | {"policies": {"first": {"staleness": 3}, "second": {}}, "out": "late", "steps": 6}
     )
-    assert warned(run, "The policy second has skipped") and not warned(run, "The policy first")
+    assert warned(run, "The policy second has skipped")
+    assert not warned(run, "The policy first")
 
 
 def test_policies_after_a_stage_keep_their_adapters(team):
@@ -230,4 +225,5 @@ def test_a_frozen_role_s_length_costs_the_others_nothing(team):
         **team
         | {"task": task, "policies": policies, "keep": "overlong", "max_tokens": 1, "steps": 1}
     )
-    assert run.metrics[-1]["role/second/tokens"] > 2 and run.metrics[-1]["grad_norm"] == 0
+    assert run.metrics[-1]["role/second/tokens"] > 2
+    assert run.metrics[-1]["grad_norm"] == 0

@@ -3,7 +3,6 @@
 This one learns which arm of a bandit pays, by REINFORCE.
 """
 
-import json
 from contextlib import contextmanager
 
 import pytest

@@ -13,6 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import treadle
 from treadle.runtime import trackers
 
+pytestmark = pytest.mark.slow
+
 KEY = "q7Zr2mWx91LbT4vc"
 # It has runs of its own open, and a secret on its command line.
 CALLER = """
@@ -66,7 +68,8 @@ def test_trackers_get_each_step_of_a_run_and_its_resumption_and_leave_the_caller
     assert b"logprob_gap" in written
 
     (callers,) = Path("wandb").glob("offline-run-*/run-callers.wandb")
-    assert b"afterwards" in callers.read_bytes() and b"logprob_gap" not in callers.read_bytes()
+    assert b"afterwards" in callers.read_bytes()
+    assert b"logprob_gap" not in callers.read_bytes()
     assert not list(Path("run/wandb").glob("*callers"))
     with closing(sqlite3.connect("trackers/callers.db")) as database:
         assert [

@@ -22,6 +22,8 @@ from treadle.runtime.folder import RunFolder
 from treadle.runtime.source import RowSource
 from treadle.runtime.weights import Weights
 
+pytestmark = pytest.mark.slow
+
 REQUIRED = {"step", "reward", "step_seconds", "grad_norm", "staleness_max"}
 REQUIRED |= {"completion_tokens", "informative_groups", "logprob_gap"}
 
@@ -41,7 +43,8 @@ def test_it_learns_and_plain_transformers_gives_the_same_answers(settings, archi
         line.keys() >= REQUIRED and line["logprob_gap"] < 1e-4 and not line["staleness_max"]
         for line in steps
     )
-    assert before["eval_reward"] < 0.6 and steps[-1]["eval_reward"] > 0.9
+    assert before["eval_reward"] < 0.6
+    assert steps[-1]["eval_reward"] > 0.9
     assert warned(run, "stock cache") == (architecture == "hybrid")
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(run.model_path)
@@ -66,14 +69,15 @@ def test_a_bfloat16_run_exports_the_weights_that_it_sampled_with(settings, monke
     for name, tensor in transformers.AutoModelForCausalLM.from_pretrained(
         run.model_path
     ).named_parameters():
-        assert tensor.dtype == torch.bfloat16 and torch.equal(tensor, loaded[-1].tensors[name])
+        assert tensor.dtype == torch.bfloat16
+        assert torch.equal(tensor, loaded[-1].tensors[name])
 
 
 @pytest.mark.parametrize(
     "extra", [{}, {"lora_rank": 4, "kl_coef": 0.1}, {"lr_schedule": "cosine", "warmup_steps": 2}]
 )
 def test_five_and_five_steps_equal_ten(settings, extra):
-    settings |= {"steps": 10, **extra}
+    settings |= {"steps": 10, "deterministic": True, "inline": True, **extra}
     whole = treadle.train(**settings | {"out": "whole"})
     treadle.train(**settings, on_step=lambda line: line["step"] == 5)
     assert not same_weights("whole", "run")
@@ -139,10 +143,13 @@ def test_a_new_export_keeps_the_users_files_and_no_old_weights(settings):
     for name in ("README.md", "policy.onnx", "backup/model.safetensors"):
         (model / name).write_text("mine")
     treadle.resume("run")
-    assert (model / "policy.onnx").exists() and (model / "model.safetensors").exists()
+    assert (model / "policy.onnx").exists()
+    assert (model / "model.safetensors").exists()
     treadle.resume("run", steps=4)
-    assert (model / "README.md").read_text() == "mine" and not (model / "policy.onnx").exists()
-    assert (model / "backup/model.safetensors").exists() and (model / "link").is_symlink()
+    assert (model / "README.md").read_text() == "mine"
+    assert not (model / "policy.onnx").exists()
+    assert (model / "backup/model.safetensors").exists()
+    assert (model / "link").is_symlink()
 
 
 def test_the_summary_points_out_a_model_that_gives_every_row_one_answer(settings):
@@ -155,7 +162,8 @@ def test_the_summary_points_out_a_model_that_gives_every_row_one_answer(settings
     solved = treadle.train(
         **settings | {"reward": lambda completion: completion == "1", "out": "solved"}
     )
-    assert solved.metrics[-1]["eval_reward"] == 1 and "only guessing" not in solved.summary()
+    assert solved.metrics[-1]["eval_reward"] == 1
+    assert "only guessing" not in solved.summary()
 
 
 def test_what_a_script_for_trl_brings_along_is_checked_as_it_will_be_trained(settings):
@@ -222,6 +230,7 @@ def test_the_run_folder_is_complete_and_bounded(settings):
 
 @pytest.mark.parametrize(("key", "best"), [("eval_reward", 4), ("eval_reward:min", 0)])
 def test_keep_best_exports_the_best_step_also_across_a_resume(settings, key, best):
+    settings |= {"deterministic": True, "inline": True}
     Path("reward.py").write_text(
         "def digits(completion, step): return len(set(completion)) / 100 - abs(step - 4)"
     )
@@ -265,6 +274,9 @@ def test_failed_rewards_are_counted_and_train_as_if_the_episodes_were_absent(set
 
     faults = {"unscorable": lambda: None, "error": lambda: 1 / 0, "not_finite": lambda: math.nan}
     faults["crash"] = lambda: os._exit(1)
+    # A deterministic run would repeat a crash. A batch of one group is never learned in parts, so
+    # its rounding does not depend on timing either.
+    settings |= {"prompts_per_step": 1, "group_size": 8}
     for reason, fault in faults.items():
         run = treadle.train(
             **settings | {"reward": reward_with(fault), "out": reason, "steps": 2, "max_tokens": 4}
@@ -451,6 +463,8 @@ def test_rows_dropped_after_the_last_step_are_counted(settings):
 
 
 def test_running_out_of_memory_in_an_update_saves_the_run_with_its_batch(settings, monkeypatch):
+    settings |= {"deterministic": True, "inline": True}
+
     def fail_from_now_on(line):
         def forward(*_, **__):
             raise torch.OutOfMemoryError

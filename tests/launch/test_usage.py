@@ -15,6 +15,8 @@ from treadle.errors import Interrupted
 from treadle.launch.serving import serve as serving
 from treadle.lm.chat.template_defaults import with_defaults, without_defaults
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = tiny.TEMPLATE + "{% if mood is defined %}{{ mood }}{% endif %}\n"
 QUESTION = [{"role": "user", "content": "say a"}]
 PROMPTING = {"system": "be 1", "chat_template_kwargs": {"mood": "?"}, "stop": ["zz"]}
@@ -141,7 +143,8 @@ def test_a_model_behaves_alike_in_its_run_its_exports_transformers_and_the_serve
         assert prompt_of(folder) == PROMPT
         assert generated(folder) == evaluated(folder) == scored
         config = json.loads(Path(folder, "generation_config.json").read_text())
-        assert config["eos_token_id"] == [1, 2] and not config.keys() & {
+        assert config["eos_token_id"] == [1, 2]
+        assert not config.keys() & {
             "top_k",
             "top_p",
             "repetition_penalty",
@@ -313,7 +316,8 @@ def test_a_merge_keeps_the_usages_and_says_where_they_conflict(settings, capsys)
 
     said = capsys.readouterr().err
     assert "system: a has none; b has 'be 1'; c has 'be 2'. The merge has that of b." in said
-    assert "their sampling" in said and "stop" not in said
+    assert "their sampling" in said
+    assert "stop" not in said
     assert prompt_of("merged") == PROMPT
     assert generated("merged") == evaluated("merged")
     assert "be 2" in Path("merged/merge.json").read_text()

@@ -31,6 +31,8 @@ from treadle.tasks.chat import ChatRequest
 from treadle.tasks.images import image_source, opened
 from treadle.tasks.rewards.drawing import svg
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
@@ -131,9 +133,8 @@ def test_samples_and_gradient_are_transformers_own_and_images_are_encoded_once(
         if train_vision or "text_model" in name or "lm_head" in name
     ]
     expected = torch.cat([p.grad.flatten() for p in trained if p.ndim > 1])
-    assert (torch.cat(applied) - expected).norm() < 1e-4 * expected.norm() and run.metrics[0][
-        "logprob_gap"
-    ] < 1e-4
+    assert (torch.cat(applied) - expected).norm() < 1e-4 * expected.norm()
+    assert run.metrics[0]["logprob_gap"] < 1e-4
     after, processor = stock(run.model_path)
     assert processor.image_processor.do_image_splitting
     towers = zip(
@@ -142,10 +143,8 @@ def test_samples_and_gradient_are_transformers_own_and_images_are_encoded_once(
     assert all(torch.equal(*pair) for pair in towers) != train_vision
     with sqlite3.connect("run/episodes.db") as database:
         stored = dict(database.execute("SELECT digest, url FROM images"))
-    assert (
-        len(stored) == 3
-        and opened(stored[done[0]["calls"][0]["images"][0]]).tobytes() == noise(0).tobytes()
-    )
+    assert len(stored) == 3
+    assert opened(stored[done[0]["calls"][0]["images"][0]]).tobytes() == noise(0).tobytes()
 
 
 @pytest.mark.parametrize(
@@ -206,11 +205,9 @@ def test_images_come_through_each_api_and_a_later_turn_shares_their_tokens(sight
     run = treadle.train(
         **sight | {"reward": [], "task": task, "inline": False, "group_size": 2, "processes": 1}
     )
-    assert (
-        run.metrics[0]["logprob_gap"] < 1e-4
-        and run.metrics[0]["grad_norm"]
-        and not run.metrics[0]["excluded"]
-    )
+    assert run.metrics[0]["logprob_gap"] < 1e-4
+    assert run.metrics[0]["grad_norm"]
+    assert not run.metrics[0]["excluded"]
     *apis, later = (call["context"] for call in episodes(run)[0]["calls"])
     assert apis[0] == apis[1] == apis[2] == later[: len(apis[0])]
     assert [len({token for token in own if token < 0}) for own in (apis[0], later)] == [4, 8]
@@ -232,9 +229,8 @@ def test_a_tool_s_image_is_seen_or_else_named(seeing, byte_model):
             encode=renderer.tokenizer.encode, decode=renderer.decode
         )
         episode = play(scripted, task=task, inline=True)
-        assert (
-            episode.reward == 2 and sum(token < 0 for token in episode.calls[1].context) == places
-        )
+        assert episode.reward == 2
+        assert sum(token < 0 for token in episode.calls[1].context) == places
         assert ("[image]" in scripted.engine.contexts[1]) == (not places)
 
 
@@ -340,9 +336,8 @@ def test_the_svg_reward_is_the_overlap_of_ink():
     target.save("target.png")
     huge = 'xmlns="http://www.w3.org/2000/svg" viewBox="0 0 100 100" width="9e9" height="1"'
     assert svg(f"Here:\n```svg\n{boxes(0, head=huge)}\n```", image="target.png") == pytest.approx(1)
-    assert svg(boxes(25), boxes(0)) == pytest.approx(1 / 3) and svg(
-        boxes(0, 100), boxes(0)
-    ) == pytest.approx(1 / 2)
+    assert svg(boxes(25), boxes(0)) == pytest.approx(1 / 3)
+    assert svg(boxes(0, 100), boxes(0)) == pytest.approx(1 / 2)
     linked = '<svg viewBox="0 0 100 100"><defs><rect id="a" width="50" height="100"/></defs><use xlink:href="#a"/></svg>'
     for same in (
         f"Use an <svg> tag: {boxes(0)}",
