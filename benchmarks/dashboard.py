@@ -14,9 +14,9 @@ from statistics import fmean
 import httpx
 
 import treadle
-from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.folder import RunFolder
-from treadle.runtime.timeline import Span
+from treadle.runtime.metrics.timeline import Span
+from treadle.runtime.storage.episodes import EpisodeRecord
+from treadle.runtime.storage.folder import RunFolder
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import chromium

@@ -11,15 +11,20 @@ from unittest.mock import patch
 import torch
 
 import treadle
-from treadle.runtime.transfer.publisher import Publisher
-from treadle.runtime.transfer.receiver import Receiver
+from treadle.runtime.transfer.publisher import WeightPublisher
+from treadle.runtime.transfer.receiver import WeightReceiver
 from treadle.runtime.weights import Weights
 
 FIRST, LAST = 20, 30
 
 
 def measure(lr):
-    publisher, receiver, sizes, seconds = Publisher(torch.bfloat16, keep=1), Receiver(), {}, {}
+    publisher, receiver, sizes, seconds = (
+        WeightPublisher(torch.bfloat16, keep=1),
+        WeightReceiver(),
+        {},
+        {},
+    )
     publish = Weights.publish
 
     def over_the_wire(weights, step, tensors):

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import treadle
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.storage.folder import RunFolder
 
 
 def same_answers(run, step, max_tokens):

@@ -17,20 +17,20 @@ from typing import NamedTuple
 import torch
 
 from treadle.remote.capacity import Demand
-from treadle.remote.client import WorkerParts, work_shifts
+from treadle.remote.client import WorkerParts, run_worker
+from treadle.remote.connection import Connection
 from treadle.remote.coordinator import Coordinator
 from treadle.remote.dispatch import Dispatcher
 from treadle.remote.ledger import Ledger
-from treadle.remote.link import Link
 from treadle.remote.pool import RemoteWorkerPool
 from treadle.remote.settings import RemoteRunSettings, WorkerSettings
 from treadle.runtime.buffer import Buffer
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group, Lease, Update
 from treadle.runtime.loop import Loop, Placement
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.source import RowSource
-from treadle.runtime.transfer.publisher import Publisher
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.transfer.publisher import WeightPublisher
 from treadle.runtime.weights import Weights
 
 PORT = 7000
@@ -82,8 +82,8 @@ def worker(folder, address, name, speed=1.0, **settings):
     sampler = Sampler(speed, weights)
     parts = WorkerParts(sampler, sampler.start, weights, encode=lambda payload: payload)
     url = f"http://{address}:{PORT}"
-    with closing(Link(url, name, os.environ["TREADLE_TOKEN"])) as connection:
-        work_shifts(connection, WorkerSettings(**settings), folder, lambda *_: parts, say_of_relays)
+    with closing(Connection(url, name, os.environ["TREADLE_TOKEN"])) as connection:
+        run_worker(connection, WorkerSettings(**settings), folder, lambda *_: parts, say_of_relays)
 
 
 class AcceptingValidator:
@@ -97,7 +97,7 @@ class AcceptingValidator:
     def describe(self, lease):
         return {}
 
-    def examine(self, lease, worker, version):
+    def submit(self, lease, worker, version):
         self._groups.append(Group(lease, version))
 
     def poll(self):
@@ -145,7 +145,7 @@ class RandomWeights(Placement):
         display = SimpleNamespace(say=lambda _: None, warn=say)
         ledger = Ledger(folder.workers, 1)
         self.pool = RemoteWorkerPool(self.coordinator, AcceptingValidator(), ledger, display, None)
-        self._publisher = Publisher(torch.float32, 2)
+        self._publisher = WeightPublisher(torch.float32, 2)
         self._parameters = int(demand.megabits * 1e6 / 32)
         while len(dispatcher.present) < workers:
             time.sleep(0.1)

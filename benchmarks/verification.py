@@ -30,8 +30,8 @@ from treadle.lm.model.loading import trainable
 from treadle.lm.trajectory import codec
 from treadle.remote.verification import LIMITS, Distances, RunningDistances
 from treadle.runtime.groups import TRAIN, Lease, Rejection, Work
-from treadle.runtime.machine import ProcessRole, computing
-from treadle.runtime.transfer.publisher import Publisher
+from treadle.runtime.system.machine import ProcessRole, torch_settings
+from treadle.runtime.transfer.publisher import WeightPublisher
 from treadle.runtime.weights import Weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,7 +92,7 @@ def quantised(weight, bits):
 
 def sample(model, data, rows, dtype="bfloat16", threads=None, bits=None):
     """Return a worker's answer for each row. With `bits`, its projections are quantised."""
-    with ExitStack() as stack, computing(threads, deterministic=False):
+    with ExitStack() as stack, torch_settings(threads, deterministic=False):
         domain, policy = load(stack, model, data, dtype)
         weights = Weights(policy.dtype)
         worker = policy.build_worker(weights)
@@ -193,7 +193,7 @@ class Judge:
         self._domain, policy = load(stack, model, data, "bfloat16")
         self._verifier = RecordingVerifier(build_verifier(policy))
         self._validator = build_validator(self._domain, {}, self._verifier, print)
-        publisher = Publisher(policy.dtype, 1)
+        publisher = WeightPublisher(policy.dtype, 1)
         manifest = publisher.publish(0, trainable(policy.model))
         self._validator.offer([manifest], lambda origin, digest: publisher.read(digest))
 
@@ -205,7 +205,7 @@ class Judge:
         for batch in batches_of_leases(self._domain, payloads):
             for lease in batch:
                 self._validator.describe(lease)
-                self._validator.examine(lease, f"{case}/{lease.id}", payloads[lease.id])
+                self._validator.submit(lease, f"{case}/{lease.id}", payloads[lease.id])
             while self._validator.busy:
                 verdicts += self._validator.poll()
         seconds = time.perf_counter() - started

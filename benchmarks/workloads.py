@@ -17,7 +17,7 @@ from treadle.domains.language.build import ModelPlan, RunSetup
 from treadle.lm.engine.requests import Request
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.settings import ModelSettings
-from treadle.runtime.machine import ProcessRole
+from treadle.runtime.system.machine import ProcessRole
 from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest
 

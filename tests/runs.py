@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.source import RowSource
+from treadle.runtime.storage.folder import RunFolder
 
 
 def episodes(run, split="train"):

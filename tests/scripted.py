@@ -108,7 +108,7 @@ def serving(sampler, key="secret", **options):
         closing(Gateway("127.0.0.1", 0)) as gateway,
     ):
         server.start()
-        gateway.desks[""] = Endpoint(key, server.ask)
+        gateway.endpoints[""] = Endpoint(key, server.ask)
         yield gateway.url
         server.check()
 

@@ -26,7 +26,7 @@ class EnvFailed(RunFailed):
         return f"The environment failed. {self.problem}"
 
 
-class Lost(Exception):
+class ProcessLost(Exception):
     """A process died, fell silent or hit a fault of its own. A replacement may do better."""
 
     def __init__(self, message: str, traceback: str = "") -> None:
@@ -35,7 +35,7 @@ class Lost(Exception):
         self.traceback = traceback
 
 
-class LearnerLost(Lost, RunFailed):
+class LearnerLost(ProcessLost, RunFailed):
     """A learner's process was lost, and with it all that was learned since the last checkpoint."""
 
 

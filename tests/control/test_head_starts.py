@@ -203,8 +203,8 @@ def test_a_student_learns_from_a_teacher_who_saw_more_and_ppo_goes_on_from_it():
     )
     teacher, student = (treadle.load(f"run/stages/{name}") for name in ("teacher", "student"))
     places = np.linspace(-0.8, 0.8, 9)[:, None]
-    taught = teacher.act({"blurred": places, "secret": places})
-    assert student.act({"blurred": places}) == pytest.approx(taught, abs=0.1)
+    supervised_tokens = teacher.act({"blurred": places, "secret": places})
+    assert student.act({"blurred": places}) == pytest.approx(supervised_tokens, abs=0.1)
     assert (
         run.metrics[0]["eval_reward"]
         == treadle.Run(Path("run/stages/student")).metrics[-1]["eval_reward"]
@@ -391,7 +391,7 @@ def test_actions_keep_their_pace_without_drifting_or_hurrying(monkeypatch):
             clock.sleep(own := next(seconds))
             return {}, ["an episode, and its reset"] * (own == 3)
 
-    envs = paced.Paced(Machine(), 10)
+    envs = paced.PacedEnvs(Machine(), 10)
     for _ in range(9):
         envs.step({})
     assert envs.take_gaps() == pytest.approx([0.1, 0.1, 0.12, 0.08, 0.5, 0.1, 0.1])

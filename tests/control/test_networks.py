@@ -14,7 +14,7 @@ from treadle.control.networks.inputs import Normaliser
 from treadle.control.networks.mlp import MLP, NormalisedMLP
 from treadle.control.spaces import Team
 from treadle.experimental.mrq_networks import REWARD_BINS, GumbelSoftmax, WorldModel, shifted
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 
 @pytest.fixture(autouse=True)

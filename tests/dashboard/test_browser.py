@@ -16,7 +16,7 @@ from runs import episodes
 
 import treadle
 from treadle.cli.main import main
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.storage.folder import RunFolder
 
 pytestmark = [
     pytest.mark.slow,

@@ -23,9 +23,9 @@ from treadle.dashboard.curves import Curve, fit_sigmoid, over_seeds, thinned
 from treadle.dashboard.database import open_database
 from treadle.dashboard.runs import find_runs
 from treadle.lm.chat.detokenize import Detokenizer
-from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.folder import RunFolder
-from treadle.runtime.timeline import Span, Timeline
+from treadle.runtime.metrics.timeline import Span, Timeline
+from treadle.runtime.storage.episodes import EpisodeRecord
+from treadle.runtime.storage.folder import RunFolder
 
 WORDS = ["Apple", "pear", "100%", "a_b", 'say "hi"', "é", "back\\slash", "user"]
 
@@ -135,10 +135,10 @@ def test_a_damaged_or_newer_run_has_a_message_and_the_others_still_show(client):
 
 
 def test_a_killed_run_is_told_from_a_slow_one_by_its_pulse(client, monkeypatch):
-    monkeypatch.setattr("treadle.runtime.folder.PULSE_SECONDS", 0.01)
+    monkeypatch.setattr("treadle.runtime.storage.folder.HEARTBEAT_SECONDS", 0.01)
     folder, minute_ago = write_run("a"), (time.time() - 60,) * 2
     with folder.claim():
-        with folder.telling_its_status(9):
+        with folder.reporting_status(9):
             running = folder.status.read_text()
             for path in (folder.status, folder.metrics.path, folder.lock):
                 os.utime(path, minute_ago)
@@ -156,7 +156,7 @@ def test_a_killed_run_is_told_from_a_slow_one_by_its_pulse(client, monkeypatch):
 
 def test_a_run_that_says_it_is_running_is_doubted_after_a_long_silence(client):
     folder = write_run("a")
-    with pytest.raises(treadle.RunFailed), folder.telling_its_status(9):
+    with pytest.raises(treadle.RunFailed), folder.reporting_status(9):
         assert client.ask("runs")[0]["state"] == "running"
         for path in (folder.status, folder.metrics.path):
             os.utime(path, (0, 0))

@@ -27,7 +27,7 @@ from treadle.cli.main import load_command, main
 from treadle.config.recipe import ControlRecipe
 from treadle.control.settings import OFFLINE
 from treadle.launch import training
-from treadle.launch.conflicts import check_run_settings
+from treadle.launch.first_checks import check_run_settings
 from treadle.launch.recipes import load_recipes
 
 pytestmark = pytest.mark.slow

@@ -308,7 +308,7 @@ def test_requests_beyond_the_room_for_them_are_told_to_come_again(limit, value, 
     monkeypatch.setattr(server, limit, value)
     body, asked = {"messages": [{"role": "user", "content": "x" * 1000}]}, queue.Queue()
     with closing(server.Gateway("127.0.0.1", 0)) as gateway, ThreadPoolExecutor() as pool:
-        gateway.desks[""] = server.Endpoint(
+        gateway.endpoints[""] = server.Endpoint(
             "secret", lambda *_: asked.put(future := Future()) or future
         )
         for _ in range(2):  # the room comes back

@@ -10,7 +10,7 @@ import tiny
 from runs import same_weights
 
 import treadle
-from treadle.runtime.best import Ranking
+from treadle.runtime.metrics.ranking import Ranking
 
 pytestmark = pytest.mark.slow
 

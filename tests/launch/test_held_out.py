@@ -163,10 +163,10 @@ def test_an_earlier_stage_leaves_out_what_a_later_one_holds_out(settings):
     ]
     assert treadle.check(**settings, stages=stages)["stages"]["1"]["rows"] == {"train": 2}
     run = treadle.train(**settings | {"steps": 2, "inline": True}, stages=stages)
-    taught = {
+    supervised_tokens = {
         episode["messages"][-1]["content"] for episode in runs.episodes(run.path / "stages/1")
     }
-    assert taught == {"w", "y"}
+    assert supervised_tokens == {"w", "y"}
     assert run.metrics[-1]["eval_episodes"] == 2
     assert treadle.evaluate(run, data=questions("wax"))["trained_rows_left_out"] == 2
 

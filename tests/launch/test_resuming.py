@@ -19,7 +19,7 @@ from runs import same_weights, warned
 from safetensors.torch import load_file
 
 import treadle
-from treadle.runtime import atomic
+from treadle.runtime.storage import atomic
 
 pytestmark = pytest.mark.slow
 

@@ -18,7 +18,7 @@ from treadle.cli.main import main
 from treadle.config.recipe import LanguageRecipe
 from treadle.errors import ProviderFailed
 from treadle.launch.remote import setup
-from treadle.runtime import redaction
+from treadle.runtime.security import redaction
 from treadle.tasks.provider import Provider
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,7 @@ from nodes import eventually
 from runs import same_weights
 
 import treadle
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.storage.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

@@ -25,9 +25,9 @@ from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.model.memory import MemoryPlan
 from treadle.lm.settings import LearnerSettings
-from treadle.runtime import shards
-from treadle.runtime.machine import ProcessRole
 from treadle.runtime.rollouts import RolloutManager
+from treadle.runtime.storage import shards
+from treadle.runtime.system.machine import ProcessRole
 from treadle.runtime.weights import Weights
 
 pytestmark = pytest.mark.slow

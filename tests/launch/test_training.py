@@ -18,8 +18,8 @@ import treadle
 from treadle.launch.recipes import load_recipes
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.model.hardware import Hardware
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.source import RowSource
+from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.weights import Weights
 
 pytestmark = pytest.mark.slow

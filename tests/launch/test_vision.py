@@ -28,7 +28,7 @@ import treadle
 from treadle.config.recipe import EvalRecipe
 from treadle.domains.language.build import ModelPlan
 from treadle.tasks.chat import ChatRequest
-from treadle.tasks.images import image_source, opened
+from treadle.tasks.images import image_source, open_image
 from treadle.tasks.rewards.drawing import svg
 
 pytestmark = pytest.mark.slow
@@ -144,7 +144,7 @@ def test_samples_and_gradient_are_transformers_own_and_images_are_encoded_once(
     with sqlite3.connect("run/episodes.db") as database:
         stored = dict(database.execute("SELECT digest, url FROM images"))
     assert len(stored) == 3
-    assert opened(stored[done[0]["calls"][0]["images"][0]]).tobytes() == noise(0).tobytes()
+    assert open_image(stored[done[0]["calls"][0]["images"][0]]).tobytes() == noise(0).tobytes()
 
 
 @pytest.mark.parametrize(
@@ -298,12 +298,12 @@ def test_an_image_is_read_as_a_viewer_shows_it():
     exif[0x0112] = 6  # a phone held upright
     noise(0).save(turned, "PNG", exif=exif)
     assert (
-        opened(image_source(turned.getvalue())).tobytes()
+        open_image(image_source(turned.getvalue())).tobytes()
         == noise(0).rotate(-90, expand=True).tobytes()
     )
-    assert opened(image_source(Image.new("RGBA", (1, 1)))).getpixel((0, 0)) == (255, 255, 255)
+    assert open_image(image_source(Image.new("RGBA", (1, 1)))).getpixel((0, 0)) == (255, 255, 255)
     Image.new("I;16", (1, 1), 257 * 100).save(deep, "PNG")
-    assert opened(image_source({"bytes": deep.getvalue(), "path": None})).getpixel((0, 0)) == (
+    assert open_image(image_source({"bytes": deep.getvalue(), "path": None})).getpixel((0, 0)) == (
         100,
         100,
         100,

@@ -147,6 +147,6 @@ def test_a_run_of_release_1_0_resumes_without_an_adapter_on_its_head(monkeypatch
     with monkeypatch.context() as as_in_1_0:
         as_in_1_0.setattr("treadle.domains.language.build.has_untrained_output", lambda *_: False)
         treadle.train(steps=1, **settings)
-    monkeypatch.setattr("treadle.runtime.folder.RunFolder.was_begun_in_release_1_0", True)
+    monkeypatch.setattr("treadle.runtime.storage.folder.RunFolder.was_begun_in_release_1_0", True)
     treadle.train(steps=2, resume=True, **settings)
     assert not [name for name in peft.utils.load_peft_weights("run/adapter") if "lm_head" in name]

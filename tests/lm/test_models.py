@@ -93,7 +93,7 @@ def test_mistrals_own_tokenizer_which_has_no_chat_template_is_passed_over(sees, 
         transformers.AutoTokenizer.from_pretrained(folder)
     files = ModelFiles.find(folder)
     assert files.tokenizer.chat_template == (tiny.SEEING_TEMPLATE if sees else tiny.TEMPLATE)
-    files.companion.save_pretrained("saved")
+    files.processor_or_tokenizer.save_pretrained("saved")
     assert not any("mistral_format" in path.read_text() for path in Path("saved").iterdir())
 
 

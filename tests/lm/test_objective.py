@@ -146,10 +146,10 @@ def test_distillation_follows_the_teachers_log_ratio_and_no_reward(architecture)
         varied_groups(),
     )
     calls = [call for group in groups for episode in kept(group) for call in episode.calls]
-    own, taught = (
+    own, supervised_tokens = (
         torch.cat([logprobs_of(model, call) for call in calls]) for model in (stock, teacher)
     )
-    loss = (own - taught).detach() * own
+    loss = (own - supervised_tokens).detach() * own
     assert_same(
         learned(groups, algorithm="distill", teacher=teacher)[0], gradient_of(stock, loss.mean())
     )

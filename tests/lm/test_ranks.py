@@ -20,8 +20,8 @@ from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import with_new_adapter
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.transfer.manifest import Manifest, blobs_of
-from treadle.runtime.transfer.publisher import Publisher
-from treadle.runtime.transfer.receiver import Receiver
+from treadle.runtime.transfer.publisher import WeightPublisher
+from treadle.runtime.transfer.receiver import WeightReceiver
 
 # With 999 tokens a pack the batch is one pack, or is cut anew; with 1, it is many, and not a multiple of the ranks.
 CASES = {
@@ -88,7 +88,7 @@ def one_rank(rank, size, folder):
     learner.update(varied_groups(), 2)
     learner.save(folder / "second")
     learner.exports()["model"](folder / "model")
-    publisher = Publisher(torch.float32, 1, rank)
+    publisher = WeightPublisher(torch.float32, 1, rank)
     manifest = publisher.publish(2, learner.tensors())
     results["published"] = (
         manifest,
@@ -166,7 +166,7 @@ def test_a_checkpoint_passes_from_one_rank_to_several_and_back(ranks):
 def test_the_export_and_the_published_shards_are_the_whole_model(ranks):
     folder, results = ranks
     manifests, blobs = zip(*(result["published"] for result in results), strict=True)
-    (version,) = Receiver().receive(
+    (version,) = WeightReceiver().receive(
         [Manifest.joined(manifests)], lambda origin, digest: blobs[origin][digest]
     )
     exported = dict(

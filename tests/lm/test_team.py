@@ -12,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from treadle.lm.learner.multi_policy import MultiPolicyLearner
 from treadle.lm.metrics.diagnoses import Diagnoses
 from treadle.lm.settings import PolicySettings
-from treadle.runtime.transfer.publisher import Publisher
-from treadle.runtime.transfer.receiver import Receiver
+from treadle.runtime.transfer.publisher import WeightPublisher
+from treadle.runtime.transfer.receiver import WeightReceiver
 
 POLICY_OF = {"solver": "a", "critic": "b", "helper": "b", "oracle": "frozen"}
 
@@ -180,7 +180,11 @@ def test_past_versions_are_the_latest_snapshots_and_are_restored(tmp_path):
 
 
 def test_a_policy_that_joins_late_reaches_workers():
-    publisher, receiver, tensors = Publisher(torch.float32, 2), Receiver(), {"a/w": torch.rand(5)}
+    publisher, receiver, tensors = (
+        WeightPublisher(torch.float32, 2),
+        WeightReceiver(),
+        {"a/w": torch.rand(5)},
+    )
     for step, more in enumerate([{}, {"default/w": torch.rand(3)}, {"default/w": torch.rand(3)}]):
         (version,) = receiver.receive(
             [publisher.publish(step, tensors | more)], lambda _, key: publisher.read(key)

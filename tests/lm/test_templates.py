@@ -93,8 +93,8 @@ def renderer_for(name, **settings):
     return Renderer(ModelFiles.find("model"), PromptSettings(**settings))
 
 
-def taught(renderer, content, prompt="hi", **fields):
-    context, tokens = renderer.taught(
+def supervised_tokens(renderer, content, prompt="hi", **fields):
+    context, tokens = renderer.supervised_tokens(
         ChatRequest(prompt), {"role": "assistant", "content": content, **fields}
     )
     return renderer.decode(context.tokens), renderer.decode(tokens)
@@ -122,7 +122,7 @@ def taught(renderer, content, prompt="hi", **fields):
 def test_a_reply_is_taught_up_to_a_token_at_which_the_model_stops(name, turn_ends, target):
     renderer = renderer_for(name)
     assert {renderer.decode([token]) for token in renderer.end_tokens} == {"</s>", *turn_ends}
-    assert taught(renderer, "yes") == (renderer.render(ChatRequest("hi")).text, target)
+    assert supervised_tokens(renderer, "yes") == (renderer.render(ChatRequest("hi")).text, target)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +148,8 @@ def test_thoughts_are_taught_once_in_the_templates_tags_wherever_the_row_has_the
 ):
     renderer = renderer_for(name)
     for prompt, reply in [
-        taught(renderer, THINKING),
-        taught(renderer, "yes", reasoning_content="hm"),
+        supervised_tokens(renderer, THINKING),
+        supervised_tokens(renderer, "yes", reasoning_content="hm"),
     ]:
         assert prompt.endswith(prompt_end)
         assert reply == target
@@ -157,7 +157,7 @@ def test_thoughts_are_taught_once_in_the_templates_tags_wherever_the_row_has_the
 
 def test_thoughts_are_not_taught_when_thinking_is_turned_off():
     renderer = renderer_for("off by default", chat_template_kwargs={"enable_thinking": False})
-    assert taught(renderer, THINKING) == (f"{PROMPT}<think></think>", "yes<|close|>")
+    assert supervised_tokens(renderer, THINKING) == (f"{PROMPT}<think></think>", "yes<|close|>")
 
 
 def test_a_later_reply_is_taught_after_the_history_that_the_template_writes():
@@ -166,14 +166,14 @@ def test_a_later_reply_is_taught_after_the_history_that_the_template_writes():
         {"role": "assistant", "content": THINKING},
         {"role": "user", "content": "hi"},
     ]
-    prompt, reply = taught(renderer_for("opens and drops"), THINKING, history)
+    prompt, reply = supervised_tokens(renderer_for("opens and drops"), THINKING, history)
     assert prompt == f"{PROMPT}yes<|close|>\n{PROMPT}<think>\n"
     assert reply == "hm\n</think>\n\nyes<|close|>"
 
 
 @pytest.mark.parametrize("answer", ["yes<|close|>", "yes<|close|>\n</s>", "yes</s>"])
 def test_an_end_token_in_the_data_is_not_taught_twice(answer):
-    assert taught(renderer_for("plain"), answer) == (PROMPT, "yes<|close|>")
+    assert supervised_tokens(renderer_for("plain"), answer) == (PROMPT, "yes<|close|>")
 
 
 def reply_to(prompt, template, sampled):
@@ -251,14 +251,14 @@ def test_a_conversation_goes_on_from_a_rendered_prompt():
 
 @pytest.mark.parametrize("answer", ["yes", "yes<|close|>\n"])
 def test_a_rendered_prompt_is_taught_with_its_answer(answer):
-    assert taught(renderer_for("plain"), answer, PROMPT) == (PROMPT, "yes<|close|>")
+    assert supervised_tokens(renderer_for("plain"), answer, PROMPT) == (PROMPT, "yes<|close|>")
 
 
 def test_a_rendered_transcript_teaches_each_reply_and_no_question():
     renderer = renderer_for("plain")
     first_exchange = f"{PROMPT}yes<|close|>\n"
     exchanges = renderer.exchanges(f"{first_exchange}{PROMPT}no")
-    pairs = [taught(renderer, reply["content"], before) for before, reply in exchanges]
+    pairs = [supervised_tokens(renderer, reply["content"], before) for before, reply in exchanges]
     assert pairs == [(PROMPT, "yes<|close|>"), (first_exchange + PROMPT, "no<|close|>")]
 
 

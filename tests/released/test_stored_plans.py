@@ -14,9 +14,9 @@ from pydantic import TypeAdapter
 import treadle
 from treadle.lm.strategies.base import Assignment
 from treadle.lm.trajectory import Trajectory
-from treadle.runtime.checkpoints import Checkpoints
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.migration import FORMAT, marked, upgraded_episode, upgraded_policy_state
+from treadle.runtime.storage.checkpoints import Checkpoints
+from treadle.runtime.storage.folder import RunFolder
 from treadle.serving.traffic import Traffic
 
 FORMAT_1 = Path(__file__).with_name("format-1")

@@ -37,9 +37,9 @@ from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.settings import PolicySettings
 from treadle.lm.trajectory import codec, group_of
 from treadle.remote import payloads, retry
-from treadle.remote.blocks import own_folder
-from treadle.remote.client import work_shifts
-from treadle.remote.link import Link
+from treadle.remote.blocks import claim_worker_folder
+from treadle.remote.client import run_worker
+from treadle.remote.connection import Connection
 from treadle.remote.protocol import NAME_HEADER, VERSION_HEADERS
 from treadle.remote.relay import self_signed
 from treadle.remote.settings import WorkerSettings
@@ -119,12 +119,16 @@ def add_worker(remote_settings, tmp_path):
 
 def work_through(connection, settings):
     """Be a real worker, but one whose requests pass through a connection that the test has made."""
-    with closing(connection), Terminal() as terminal, own_folder(Path(settings.cache)) as folder:
+    with (
+        closing(connection),
+        Terminal() as terminal,
+        claim_worker_folder(Path(settings.cache)) as folder,
+    ):
         build = partial(build_worker.build_worker, settings, terminal)
-        return work_shifts(connection, settings, folder, build, terminal.say)
+        return run_worker(connection, settings, folder, build, terminal.say)
 
 
-class Tampering(Link):
+class Tampering(Connection):
     """A connection that lets `tamper` change each result once, on its way to the run."""
 
     def __init__(self, *arguments):
@@ -257,7 +261,7 @@ def test_a_partition_and_a_worker_that_vanishes_in_mid_upload_lose_nothing(
 ):
     healed = threading.Event()
 
-    class Vanishing(Link):
+    class Vanishing(Connection):
         def call(self, route, request, reply_type):
             if route == "heartbeat" and request.results:
                 send_half_an_upload(remote_settings["listen"], self.name)
@@ -265,7 +269,7 @@ def test_a_partition_and_a_worker_that_vanishes_in_mid_upload_lose_nothing(
                 raise OSError("preempted")
             return super().call(route, request, reply_type)
 
-    class CutOff(Link):
+    class CutOff(Connection):
         def call(self, route, request, reply_type):
             if route == "heartbeat" and request.results and not healed.is_set():
                 warnings = Path("run/warnings.jsonl")
@@ -397,7 +401,7 @@ def test_a_team_s_task_runs_only_from_the_owner_s_copy(remote_settings, add_work
 def test_a_worker_on_which_a_task_fails_is_barred_and_costs_no_row(remote_settings, add_worker):
     healthy_has_joined = threading.Event()
 
-    class Healthy(Link):
+    class Healthy(Connection):
         def call(self, route, request, reply_type):
             reply = super().call(route, request, reply_type)
             if route == "join":
@@ -542,7 +546,7 @@ def test_what_cannot_work_says_why(remote_settings, changes, message):
 def test_all_that_is_sent_to_workers_is_a_setting():
     """One that was renamed would silently stay behind, and workers would sample with its default."""
     known = LanguageRecipe.model_fields | PolicySettings.model_fields
-    assert not (setup.OF_THE_RUN | setup.OF_A_TASK) - known.keys()
+    assert not (setup.RUN_KEYS | setup.TASK_KEYS) - known.keys()
 
 
 def test_both_sides_need_a_token(remote_settings, monkeypatch, capsys):

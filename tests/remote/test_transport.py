@@ -25,9 +25,9 @@ from treadle.remote import downloader, tokens
 from treadle.remote.blocks import MAX_BLOCK_BYTES, BlockStore
 from treadle.remote.broadcast import ancestors
 from treadle.remote.capacity import Demand
+from treadle.remote.connection import Connection, Unreachable
 from treadle.remote.coordinator import Coordinator
 from treadle.remote.dispatch import Dispatcher
-from treadle.remote.link import Link, Unreachable
 from treadle.remote.protocol import (
     PROTOCOL,
     VERSION_HEADERS,
@@ -43,7 +43,7 @@ from treadle.remote.relay import RelayServer
 from treadle.remote.retry import retry_while_unreachable
 from treadle.remote.settings import RemoteRunSettings
 from treadle.runtime.groups import TRAIN, Lease, Work
-from treadle.runtime.transfer.publisher import Publisher
+from treadle.runtime.transfer.publisher import WeightPublisher
 
 DATA = random.Random(0).randbytes(16 * MAX_BLOCK_BYTES - 5)
 
@@ -61,7 +61,7 @@ def run(monkeypatch):
     coordinator.close(has_ended=False)
 
 
-def connect(run, name, token="secret", *, connection_type=Link):
+def connect(run, name, token="secret", *, connection_type=Connection):
     return run.stack.enter_context(closing(connection_type(run.url, name, token)))
 
 
@@ -69,7 +69,9 @@ def join(connection):
     return connection.call("join", JoinRequest(), JoinReply)
 
 
-def receiver(run, name, relay_type=RelayServer, *, store_type=BlockStore, connection_type=Link):
+def receiver(
+    run, name, relay_type=RelayServer, *, store_type=BlockStore, connection_type=Connection
+):
     """Join the run. Return a function that downloads its file, and a list of what that says."""
     store = store_type(Path(name))
     connection = connect(run, name, connection_type=connection_type)
@@ -101,13 +103,13 @@ def test_workers_that_cannot_relay_turn_to_the_coordinator_last():
 def test_a_mistake_about_tls_is_named(run, monkeypatch):
     url = run.url.replace("http:", "https:")
     with (
-        closing(Link(url, "a", "secret")) as connection,
+        closing(Connection(url, "a", "secret")) as connection,
         pytest.raises(UserError, match="does not answer in TLS"),
     ):
         join(connection)
     monkeypatch.setenv("SSL_CERT_FILE", "missing.pem")
     with pytest.raises(UserError, match="SSL_CERT_FILE"):
-        Link(url, "a", "secret")
+        Connection(url, "a", "secret")
 
 
 @pytest.mark.parametrize(("key", "ours"), [("version", version("treadle")), ("protocol", PROTOCOL)])
@@ -115,7 +117,7 @@ def test_a_worker_of_another_version_is_told_both_and_a_peer_needs_only_the_prot
     run, monkeypatch, key, ours
 ):
     theirs = VERSION_HEADERS | {f"treadle-{key}": "99"}
-    monkeypatch.setattr("treadle.remote.link.VERSION_HEADERS", theirs)
+    monkeypatch.setattr("treadle.remote.connection.VERSION_HEADERS", theirs)
     with pytest.raises(
         UserError, match=f"{key} {ours}, and the caller 99. Install the same version"
     ):
@@ -126,7 +128,7 @@ def test_a_worker_of_another_version_is_told_both_and_a_peer_needs_only_the_prot
     if key == "protocol":
         outcome = pytest.raises(UserError, match=f"protocol {PROTOCOL}")
     with closing(Exchange(LanguageRecipe(share_at="127.0.0.1:0"), pytest.fail)) as exchange:
-        peer = Link(exchange.service.url, "peer", tokens.token_for("", "secret"))
+        peer = Connection(exchange.service.url, "peer", tokens.token_for("", "secret"))
         with closing(peer), outcome:
             assert peer.call("groups", Since(), News).groups == []
 
@@ -200,7 +202,7 @@ def test_a_download_resumes_in_another_process_and_mends_what_is_damaged(run):
                 raise Unreachable
             super().put(digest, data)
 
-    class RecordingConnection(Link):
+    class RecordingConnection(Connection):
         def stream(self, route, request, timeout):
             if route == "blocks":
                 asked.extend(request.digests)
@@ -283,7 +285,7 @@ def test_a_result_counts_once_and_only_from_its_holder_and_a_lost_answer_is_repe
     ann = connect(run, "ann")
     bob = connect(run, "bob")
     sessions = {connection: join(connection).session for connection in (ann, bob)}
-    manifest = Publisher(torch.float32, 1).publish(0, {"weight": torch.zeros(1)})
+    manifest = WeightPublisher(torch.float32, 1).publish(0, {"weight": torch.zeros(1)})
     run.offer([manifest], pytest.fail)
     offer = ann.call("heartbeat", Heartbeat(session=sessions[ann]), HeartbeatReply).offer
     run.dispatcher.add(Lease(1, Work(TRAIN, 5, 0), 0, 1e9))

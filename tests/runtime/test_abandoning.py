@@ -1,6 +1,6 @@
 import threading
 
-from treadle.runtime.abandoning import Abandoned, abandon
+from treadle.runtime.system.threads import Abandoned, abandon
 
 
 def test_an_abandoned_thread_stops_although_it_catches_every_exception():

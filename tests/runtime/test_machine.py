@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from treadle.lm.model.kernels.linear import suits
-from treadle.runtime.machine import KEPT_KERNELS
+from treadle.runtime.system.machine import KEPT_KERNELS
 
 PRODUCTS = """
 import json, os, sys, psutil, torch, treadle

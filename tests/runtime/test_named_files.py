@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from treadle import RunFailed
-from treadle.provenance.named_files import FileWatch, data_files_of_code
+from treadle.provenance.named_files import FileWatcher, data_files_of_code
 
 FILES = ("a/dev/key.json", "b/dev/key.json", "test/key.json")
 SETTINGS = {"reward": ["scoring.py:score"]}
@@ -18,7 +18,7 @@ def test_files_of_the_same_name_in_several_folders_all_count(changed):
     Path("scoring.py").write_text(f"def score(): return {reads}")
     assert list(data_files_of_code(SETTINGS)) == ["key.json", "dev/key.json", "b/dev/key.json"]
 
-    watch = FileWatch(SETTINGS, pytest.fail)
+    watch = FileWatcher(SETTINGS, pytest.fail)
     Path(changed).write_text("[1, 2]")
     with pytest.raises(RunFailed, match=changed):
         watch.check()

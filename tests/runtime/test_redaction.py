@@ -9,9 +9,15 @@ import shlex
 import pytest
 
 from treadle.errors import UserError
-from treadle.runtime import redaction
-from treadle.runtime.redaction import masked, redact, remember, with_secrets, without_secrets
-from treadle.runtime.tokens import server_token, weakness_of
+from treadle.runtime.security import redaction
+from treadle.runtime.security.redaction import (
+    masked,
+    redact,
+    remember,
+    with_secrets,
+    without_secrets,
+)
+from treadle.runtime.security.tokens import server_token, weakness_of
 
 KEY = "q7Zr2mWx91LbT4vc"
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from treadle import UserError
-from treadle.runtime.checkpoints import Checkpoints
-from treadle.runtime.episodes import EpisodeLog, EpisodeRecord
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.storage.checkpoints import Checkpoints
+from treadle.runtime.storage.episodes import EpisodeLog, EpisodeRecord
+from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.storage.step_log import StepLog
 from treadle.runtime.weights import Weights
 

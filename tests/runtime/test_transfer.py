@@ -7,9 +7,9 @@ import torch
 
 from treadle.runtime.transfer import deltas, publisher
 from treadle.runtime.transfer.cache import BlobCache
-from treadle.runtime.transfer.manifest import Unavailable, bits_of, blobs_of, digest_of
-from treadle.runtime.transfer.publisher import Publisher
-from treadle.runtime.transfer.receiver import Receiver
+from treadle.runtime.transfer.manifest import VersionUnavailable, bits_of, blobs_of, digest_of
+from treadle.runtime.transfer.publisher import WeightPublisher
+from treadle.runtime.transfer.receiver import WeightReceiver
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 
@@ -60,7 +60,7 @@ def test_a_delta_restores_any_bit_pattern(kind, seed):
 
 @both_dtypes
 def test_nans_infinities_and_signed_zeros_arrive_as_they_are(dtype):
-    source, receiver, weights = Publisher(dtype, 1), Receiver(), tensors()
+    source, receiver, weights = WeightPublisher(dtype, 1), WeightReceiver(), tensors()
     for step, value in enumerate([0.0, -0.0, torch.nan, torch.inf, 1e-40]):
         weights["thin"][3] = value
         manifest = source.publish(step, weights)
@@ -74,14 +74,16 @@ def test_nans_infinities_and_signed_zeros_arrive_as_they_are(dtype):
 @pytest.mark.parametrize("seed", range(4))
 def test_workers_that_skip_versions_or_join_late_get_each_one_exactly(dtype, seed):
     rng = random.Random(seed)
-    source = Publisher(dtype, 1)
+    source = WeightPublisher(dtype, 1)
     weights = tensors()
-    receivers = [Receiver() for _ in "abc"]
+    receivers = [WeightReceiver() for _ in "abc"]
     ever_published = set()
     for step in range(90):
         nudge(weights, rng.choices([0, 0.003, 0.1, 1], [3, 40, 3, seed])[0])
         manifest = source.publish(step, weights)
-        for receiver, chance in zip([*receivers, Receiver()], [1, 0.4, 0.02, 0.2], strict=True):
+        for receiver, chance in zip(
+            [*receivers, WeightReceiver()], [1, 0.4, 0.02, 0.2], strict=True
+        ):
             if rng.random() < chance:
                 assert_exact(receiver.receive([manifest], Wire(source))[0], weights, dtype)
         ever_published.update(blobs_of([manifest]))
@@ -90,7 +92,7 @@ def test_workers_that_skip_versions_or_join_late_get_each_one_exactly(dtype, see
 
 
 def test_the_reported_size_is_what_travels_and_old_versions_stay_as_they_were():
-    source, receiver, weights = Publisher(torch.bfloat16, 2), Receiver(), tensors()
+    source, receiver, weights = WeightPublisher(torch.bfloat16, 2), WeightReceiver(), tensors()
     first = source.publish(0, weights)
     receiver.receive([first], Wire(source))
     before = {name: tensor.clone() for name, tensor in weights.items()}
@@ -103,15 +105,15 @@ def test_the_reported_size_is_what_travels_and_old_versions_stay_as_they_were():
 
 
 def test_a_receiver_says_which_blobs_it_will_fetch_and_needs_none_that_it_started_with():
-    source = Publisher(torch.float32, 2)
+    source = WeightPublisher(torch.float32, 2)
     weights = tensors()
     start = {name: tensor.clone() for name, tensor in weights.items()}
     manifests = [source.publish(0, weights)]
-    assert Receiver(start).needed(manifests) == []
+    assert WeightReceiver(start).needed(manifests) == []
 
     nudge(weights, 0.01)
     manifests.append(source.publish(1, weights))
-    for receiver in (Receiver(), Receiver(start)):
+    for receiver in (WeightReceiver(), WeightReceiver(start)):
         fetched = []
 
         def fetch(origin, digest, fetched=fetched):
@@ -124,34 +126,34 @@ def test_a_receiver_says_which_blobs_it_will_fetch_and_needs_none_that_it_starte
 
 
 def test_a_version_number_that_is_used_again_after_a_restart_is_not_mistaken_for_the_old_one():
-    receiver = Receiver()
-    for weights, source in ((tensors(), Publisher(torch.float32, 1)) for _ in range(2)):
+    receiver = WeightReceiver()
+    for weights, source in ((tensors(), WeightPublisher(torch.float32, 1)) for _ in range(2)):
         assert_exact(
             receiver.receive([source.publish(7, weights)], Wire(source))[0], weights, torch.float32
         )
 
 
 def test_a_transfer_that_breaks_anywhere_gives_no_version_and_can_be_repeated():
-    source, weights = Publisher(torch.float32, 2), tensors()
+    source, weights = WeightPublisher(torch.float32, 2), tensors()
     first = source.publish(0, weights)
     nudge(weights, 0.01)
     second = source.publish(1, weights)
     for breaks_at in range(len(second.chunks) - 1):
-        receiver, wire = Receiver(), Wire(source)
+        receiver, wire = WeightReceiver(), Wire(source)
 
         def breaking(origin, digest, wire=wire, breaks_at=breaks_at):
             if len(wire.sizes) == breaks_at:
-                raise Unavailable
+                raise VersionUnavailable
             return wire(origin, digest)
 
         receiver.receive([first], Wire(source))
-        with pytest.raises(Unavailable):
+        with pytest.raises(VersionUnavailable):
             receiver.receive([second], breaking)
         assert_exact(receiver.receive([second], Wire(source))[0], weights, torch.float32)
 
 
 def test_weights_that_were_damaged_in_memory_are_fetched_whole():
-    source, receiver, weights = Publisher(torch.float32, 1), Receiver(), tensors()
+    source, receiver, weights = WeightPublisher(torch.float32, 1), WeightReceiver(), tensors()
     receiver.receive([source.publish(0, weights)], Wire(source))[0].tensors["wide"][5, 5] = 9
     nudge(weights, 0.01)
     assert_exact(
@@ -178,5 +180,5 @@ def test_a_blob_that_arrives_damaged_is_asked_for_again_and_never_served(tmp_pat
     arrivals = iter([b"wrong", b"right", b"wrong", b"wrong", b"wrong"])
     cache = BlobCache(tmp_path, lambda *_: next(arrivals), timeout=30)
     assert cache.fetch(0, digest_of(b"right")) == b"right"
-    with pytest.raises(Unavailable, match="rank 1 failed its checksum"):
+    with pytest.raises(VersionUnavailable, match="rank 1 failed its checksum"):
         cache.fetch(1, digest_of(b"other"))

@@ -11,7 +11,7 @@ import pytest
 
 from treadle import UserError
 from treadle.tasks.data.answers import answer_text
-from treadle.tasks.data.layouts import Reading, to_demonstrations, to_examples
+from treadle.tasks.data.layouts import ReadOptions, to_demonstrations, to_examples
 from treadle.tasks.data.load import load_rows
 from treadle.tasks.settings import DataSettings
 
@@ -31,12 +31,12 @@ def shared(speaker, value, **more):
 
 
 def read(make, data, **reading):
-    return list(make(load_rows(data, DataSettings()), DataSettings(), Reading(**reading)))
+    return list(make(load_rows(data, DataSettings()), DataSettings(), ReadOptions(**reading)))
 
 
 def learned(row, **reading):
     (example,) = read(to_demonstrations, row if isinstance(row, str) else [row], **reading)
-    return [example.prompt[place]["content"] for place in example.learned_places()]
+    return [example.prompt[place]["content"] for place in example.learned_indices()]
 
 
 CONVERSATION = [
@@ -99,7 +99,7 @@ def test_each_layout_gives_the_same_conversation(layout, saved_by_pandas):
     whole = [say("system", "Be brief."), *CONVERSATION]
     (shown,) = read(to_demonstrations, data)
     assert shown.chat().with_system(shown.prompt) == whole
-    assert len(shown.learned_places()) == 2
+    assert len(shown.learned_indices()) == 2
     (asked,) = read(to_examples, data)
     assert asked.chat().with_system(asked.prompt) == whole[:-1]
     assert asked.answer == "Yes."

@@ -15,7 +15,7 @@ from treadle import UserError
 from treadle.tasks.chat import Reply
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
-from treadle.tasks.processes.host import Host
+from treadle.tasks.processes.host import JobHost
 from treadle.tasks.processes.protocol import (
     Answer,
     Cancel,
@@ -144,7 +144,7 @@ def test_a_job_that_is_cancelled_before_it_begins_ends_and_frees_its_host():
     """Or the supervisor would take the process for stuck, and kill the job's neighbours with it."""
     news = []
     with closing(
-        Host(Program([FunctionSpec("task", lambda episode, row: 1, {})]), news.append)
+        JobHost(Program([FunctionSpec("task", lambda episode, row: 1, {})]), news.append)
     ) as host:
         host.submit(Start(0, 0, TaskRequest(Row(), True)))
         host.submit(Cancel(0))

@@ -10,7 +10,7 @@ from scripted import play, sampler
 
 import treadle
 from treadle.provenance.fingerprints import code_fingerprints
-from treadle.provenance.named_files import FileWatch, data_files_of_code
+from treadle.provenance.named_files import FileWatcher, data_files_of_code
 from treadle.tasks.functions import load_function
 from treadle.tasks.mistakes import Mistake
 
@@ -76,7 +76,7 @@ def test_a_process_that_starts_late_runs_the_code_that_the_run_began_with(settin
 
 def test_an_edit_of_an_agents_script_stops_the_run():
     write({"agent.py": "import agents_prompts", "agents_prompts.py": "TEXT = 'a'"})
-    watch = FileWatch({"command": "python agent.py {question}"}, pytest.fail)
+    watch = FileWatcher({"command": "python agent.py {question}"}, pytest.fail)
     Path("agents_prompts.py").touch()
     watch.check()
     write({"agents_prompts.py": "TEXT = 'other'"})
@@ -103,7 +103,7 @@ def test_a_change_to_a_file_that_the_reward_only_reads_stops_the_run(code):
     write({"scoring.py": code, "t.json": "[1]"})
     options = {"f": {"table": "t.json"}} if "table" in code else {}
     warnings = []
-    watch = FileWatch({"reward": ["scoring.py:f"], "reward_options": options}, warnings.append)
+    watch = FileWatcher({"reward": ["scoring.py:f"], "reward_options": options}, warnings.append)
     write({"t.json": "[1, 2]"})
     if DATA_USES[code] == "stops":
         with pytest.raises(treadle.RunFailed, match=r"t\.json has changed"):

@@ -9,8 +9,8 @@ import click
 import treadle
 from treadle.cli.subcommand import CommandResult, Subcommand
 from treadle.console.text import sanitise
+from treadle.runtime.security.tokens import server_token
 from treadle.runtime.settings import TOKEN_VARIABLE
-from treadle.runtime.tokens import server_token
 
 
 @click.command(cls=Subcommand)

@@ -11,7 +11,7 @@ import click
 
 from treadle.console.text import sanitise
 from treadle.errors import UserError, did_you_mean
-from treadle.runtime.redaction import redact
+from treadle.runtime.security.redaction import redact
 
 HELP_FLAGS = ("-h", "--help")
 END_OF_FLAGS = "--"

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import ray
 
 from treadle.cluster.resources import ResourceSpec
-from treadle.errors import Lost, RunFailed, UserError
+from treadle.errors import ProcessLost, RunFailed, UserError
 
 PING_SECONDS = 1.0
 # How long a result that is ready may take to reach the caller's node.
@@ -144,7 +144,7 @@ class RayActor:
         if _is_ready(call.reference):
             return True
         if time.monotonic() - call.sent_at > call.timeout:
-            raise Lost(f"its {call.method} took over {call.timeout:g} s")
+            raise ProcessLost(f"its {call.method} took over {call.timeout:g} s")
         return False
 
     def result(self) -> Any:
@@ -172,7 +172,7 @@ class RayActor:
                 self._ping = self.handle.ping.remote()
                 self._pinged_at = time.monotonic()
         elif self.is_placed and seconds_since_ping > self._silence_timeout:
-            raise Lost(f"it was silent for {self._silence_timeout:g} s")
+            raise ProcessLost(f"it was silent for {self._silence_timeout:g} s")
 
     def kill(self) -> None:
         """End the process, or withdraw the request for one."""
@@ -216,6 +216,6 @@ def _get(reference: Any) -> Any:
     try:
         return ray.get(reference, timeout=TRANSFER_SECONDS)
     except ray.exceptions.RayTaskError as error:
-        raise Lost(f"it raised {error.cause!r}", str(error)) from error
+        raise ProcessLost(f"it raised {error.cause!r}", str(error)) from error
     except ray.exceptions.RayError as error:
-        raise Lost("its process or its node died") from error
+        raise ProcessLost("its process or its node died") from error

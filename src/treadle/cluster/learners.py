@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from treadle.cluster.ranks import Meanwhile, RankGroup
-from treadle.cluster.weights import Offer
+from treadle.cluster.weights import WeightOffer
 from treadle.runtime.groups import Group, Update
 from treadle.runtime.transfer.manifest import Manifest
 
@@ -31,11 +31,11 @@ class RayLearner:
         """Let the ranks take their step, and return the first rank's result."""
         return self._call("update", ray.put(groups), step)[0]
 
-    def publish(self, step: int) -> Offer:
+    def publish(self, step: int) -> WeightOffer:
         """Have each rank keep its shard as a version, and return where workers can fetch that."""
         manifest = Manifest.joined(self._call("publish", step))
         self._manifests = [*self._manifests, manifest][-self._ranks.versions :]
-        return Offer(tuple(self._manifests), [actor.handle for actor in self._ranks.actors])
+        return WeightOffer(tuple(self._manifests), [actor.handle for actor in self._ranks.actors])
 
     def save(self, checkpoint: Path) -> None:
         """Have each rank write its shard into the checkpoint."""

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from treadle.errors import RunFailed, UserError
-from treadle.runtime.folder import is_disk_error
 from treadle.runtime.groups import Group, Update
 from treadle.runtime.loop import LocalLearner
+from treadle.runtime.storage.folder import is_disk_error
 from treadle.runtime.transfer.manifest import Manifest
-from treadle.runtime.transfer.publisher import Publisher
+from treadle.runtime.transfer.publisher import WeightPublisher
 
 # Builds a rank's learner, given a stack that stays open as long as the process. It returns the
 # learner, the dtype that workers sample in, and whatever it has to tell the driver.
@@ -60,7 +60,7 @@ class RankProcess:
         if rendezvous.world_size > 1:
             _join_process_group(rank, rendezvous)
         self._learner, dtype, info = build(self._stack)
-        self._publisher = Publisher(dtype, versions_kept, rank)
+        self._publisher = WeightPublisher(dtype, versions_kept, rank)
         self.info = RankInfo(info, export_names=list(self._learner.exports()))
 
     def accumulate(self, groups: list[Group], step: int) -> None:

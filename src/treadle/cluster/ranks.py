@@ -14,7 +14,7 @@ from treadle.cluster.actor import RayActor, describe_shortage, wait_for_any
 from treadle.cluster.rank_process import BuildLearner, RankInfo, RankProcess, Rendezvous
 from treadle.cluster.resources import ResourceSpec
 from treadle.cluster.settings import ScaleSettings
-from treadle.errors import LearnerLost, Lost, RunFailed, UserError
+from treadle.errors import LearnerLost, ProcessLost, RunFailed, UserError
 
 POLL_SECONDS = 0.005
 # Workers are asked to make room after this share of the time that placing may take.
@@ -174,7 +174,7 @@ class RankGroup:
         except LearnerLost:
             self.close()
             raise
-        except Lost as loss:
+        except ProcessLost as loss:
             self.close()
             raise LearnerLost(f"A learner was lost: {loss}.", loss.traceback) from None
         except BaseException:

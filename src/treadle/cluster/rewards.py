@@ -37,7 +37,7 @@ class RewardProcess:
         return self._pool.poll(POLL_SECONDS)
 
 
-class RemotePool:
+class RewardActorPool:
     """The worker's side, which it uses like a `Pool` on its own node.
 
     If the actor is lost then so is the worker, whose leases go out again.

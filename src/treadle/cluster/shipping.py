@@ -11,7 +11,7 @@ import filelock
 import ray
 
 from treadle.errors import UserError
-from treadle.runtime import atomic
+from treadle.runtime.storage import atomic
 
 # A file is stored in parts of this size, so that a large one is never in memory as a whole.
 PART_BYTES = 32 * 2**20

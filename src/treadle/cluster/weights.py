@@ -17,16 +17,16 @@ import ray
 
 from treadle.cluster.scratch import scratch_folder
 from treadle.runtime.transfer.cache import BlobCache
-from treadle.runtime.transfer.manifest import Manifest, Unavailable, blobs_of
-from treadle.runtime.transfer.receiver import Receiver
+from treadle.runtime.transfer.manifest import Manifest, VersionUnavailable, blobs_of
+from treadle.runtime.transfer.receiver import WeightReceiver
 from treadle.runtime.weights import Weights
 
 
-class RankDied(Unavailable):
+class RankDied(VersionUnavailable):
     """The rank that had a blob is dead. That is no fault of the worker that asked for it."""
 
 
-class Offer(NamedTuple):
+class WeightOffer(NamedTuple):
     """The versions that may be sampled with, and the ranks that serve them."""
 
     manifests: tuple[Manifest, ...]  # the newest is the last
@@ -42,17 +42,17 @@ def node_folder() -> Iterator[Path]:
         yield folder
 
 
-class Inbox:
+class WeightFetcher:
     """Fetches the versions on offer into the `Weights` from which one process's worker loads."""
 
     def __init__(self, weights: Weights, folder: Path, timeout: float) -> None:
         self._weights = weights
         self._cache_folder = folder
         self._timeout = timeout
-        self._receiver = Receiver()
+        self._receiver = WeightReceiver()
         self._last_accepted_at = 0.0
 
-    def accept(self, offer: Offer) -> None:
+    def accept(self, offer: WeightOffer) -> None:
         """Fetch the versions on offer. If that fails, raise and leave the weights as they were."""
         download_blob = partial(download, offer.origins, self._timeout)
         cache = BlobCache(self._cache_folder, download_blob, self._timeout)
@@ -71,7 +71,9 @@ def download(origins: Sequence[Any], timeout: float, rank: int, digest: str) -> 
     except ray.exceptions.ActorDiedError:
         raise RankDied(f"learner rank {rank} has died") from None
     except ray.exceptions.RayError as error:
-        raise Unavailable(f"learner rank {rank} does not answer ({type(error).__name__})") from None
+        raise VersionUnavailable(
+            f"learner rank {rank} does not answer ({type(error).__name__})"
+        ) from None
     if blob is None:
-        raise Unavailable("the learner has moved on from that version")
+        raise VersionUnavailable("the learner has moved on from that version")
     return bytes(blob)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.cluster.weights import Inbox, Offer, RankDied, node_folder
+from treadle.cluster.weights import RankDied, WeightFetcher, WeightOffer, node_folder
 from treadle.runtime.groups import Group, Lease
 from treadle.runtime.rollouts import Activity, Worker
-from treadle.runtime.transfer.manifest import Unavailable
+from treadle.runtime.transfer.manifest import VersionUnavailable
 from treadle.runtime.weights import Weights
 
 # How long one poll samples, unless a group ends sooner.
@@ -25,7 +25,7 @@ BuildWorker = Callable[[Path, ExitStack], tuple[Worker, Weights, Any]]
 class PollRequest:
     """All that the driver has had for one worker since its last poll."""
 
-    offer: Offer | None = None  # if there are new weights
+    offer: WeightOffer | None = None  # if there are new weights
     starts: list[Lease] = field(default_factory=list)
     aborts: list[tuple[Lease, str]] = field(default_factory=list)  # each with its reason
 
@@ -44,10 +44,10 @@ class WorkerProcess:
         self._stack = ExitStack()
         folder = self._stack.enter_context(node_folder())
         self._worker, weights, self.info = build(folder, self._stack)
-        self._fetcher = Inbox(weights, folder, timeout)
+        self._fetcher = WeightFetcher(weights, folder, timeout)
         self._timeout = timeout
         # An offer whose weights have not been loaded yet. Nothing is sampled until they are.
-        self._pending_offer: Offer | None = None
+        self._pending_offer: WeightOffer | None = None
         self._failing_since: float | None = None
         self._sampled_in_last_poll = True
 
@@ -75,7 +75,7 @@ class WorkerProcess:
         groups = self._sample()
         return PollResult(groups, self._worker.activity)
 
-    def _try_to_load(self, offer: Offer) -> bool:
+    def _try_to_load(self, offer: WeightOffer) -> bool:
         """Fetch the weights on offer and give them to the worker. Say whether that succeeded.
 
         It fails if the learner has died or has moved on, and then a new offer will come. If it
@@ -84,7 +84,7 @@ class WorkerProcess:
         try:
             self._fetcher.accept(offer)
             self._worker.refresh_weights()
-        except Unavailable as error:
+        except VersionUnavailable as error:
             # New ranks may take any time to start, so a dead rank sets the clock back.
             if self._failing_since is None or isinstance(error, RankDied):
                 self._failing_since = time.monotonic()

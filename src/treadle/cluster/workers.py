@@ -10,12 +10,12 @@ import ray
 from treadle.cluster.actor import RayActor, describe_shortage, wait_for_any
 from treadle.cluster.resources import ResourceSpec
 from treadle.cluster.settings import ScaleSettings
-from treadle.cluster.weights import Offer
+from treadle.cluster.weights import WeightOffer
 from treadle.cluster.worker_process import BuildWorker, PollRequest, PollResult, WorkerProcess
-from treadle.errors import Lost, RunFailed, UserError
+from treadle.errors import ProcessLost, RunFailed, UserError
 from treadle.runtime.groups import LOST, Group, Lease
+from treadle.runtime.metrics.timeline import Timeline
 from treadle.runtime.rollouts import Activity
-from treadle.runtime.timeline import Timeline
 
 # How long the pool's `poll` waits for a result.
 WAIT_SECONDS = 0.02
@@ -40,7 +40,7 @@ class _WorkerHandle:
     leases: dict[int, Lease] = field(default_factory=dict)
     # What it will be told in its next poll.
     next_request: PollRequest = field(default_factory=PollRequest)
-    last_offer: Offer | None = None
+    last_offer: WeightOffer | None = None
     activity: Activity = Activity.WAIT
 
 
@@ -79,7 +79,7 @@ class WorkerPool:
         # The leases that wait until some worker is ready, by id.
         self._queued: dict[int, Lease] = {}
         self._ended: list[Group] = []
-        self._offer: Offer | None = None
+        self._offer: WeightOffer | None = None
 
         self._is_open = False
         self._failed_starts = 0
@@ -115,7 +115,7 @@ class WorkerPool:
             if lease.id in worker.leases:
                 worker.next_request.aborts.append((lease, reason))
 
-    def set_offer(self, offer: Offer) -> None:
+    def set_offer(self, offer: WeightOffer) -> None:
         """Name the newest versions. Each worker fetches them before it samples any further."""
         self._offer = offer
 
@@ -137,7 +137,7 @@ class WorkerPool:
                     self._collect_groups(worker)
                 else:
                     self._continue_starting(worker)
-            except Lost as loss:
+            except ProcessLost as loss:
                 self._handle_loss(worker, loss)
 
         # Those that have just answered should not be idle until the loop polls again.
@@ -285,11 +285,11 @@ class WorkerPool:
             if not self._is_open:
                 raise
             # Other workers did start with the same settings, so the fault is this node's.
-            raise Lost(str(error)) from None
+            raise ProcessLost(str(error)) from None
         worker.is_ready = True
         self._failed_starts = 0
 
-    def _handle_loss(self, worker: _WorkerHandle, loss: Lost) -> None:
+    def _handle_loss(self, worker: _WorkerHandle, loss: ProcessLost) -> None:
         """Remove a worker that has died. A later `poll` asks the cluster for another."""
         self._remove(worker)
         warning = f"A {worker.actor} was lost: {str(loss).rstrip('.')}."
@@ -299,7 +299,7 @@ class WorkerPool:
         if not worker.is_ready:
             self._back_off(loss)
 
-    def _back_off(self, loss: Lost) -> None:
+    def _back_off(self, loss: ProcessLost) -> None:
         """Wait longer after each failed start, and give up if no worker ever starts."""
         self._failed_starts += 1
         pause = min(self._failed_starts**2, self._limits.start_timeout / 2)

@@ -8,12 +8,12 @@ from typing import Any
 from treadle.config.policies import policies_of
 from treadle.config.recipe import AllLearnerSettings, ControlRecipe, LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
-from treadle.control.defaults import DEFAULTS, idle_settings, is_set
+from treadle.control.defaults import DEFAULTS, is_set, unused_settings
 from treadle.control.settings import OFFLINE
 from treadle.lm.presets import PARTS, PRESETS, SEAMS
 from treadle.lm.settings import StrategySettings
 from treadle.remote.settings import RemoteRunSettings, host_and_port
-from treadle.runtime.best import LAST
+from treadle.runtime.metrics.ranking import LAST
 from treadle.runtime.settings import LOOPBACK, as_list
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import MixedTask
@@ -298,7 +298,9 @@ TLS_OR_TRUST = Feature(
 
 
 def _settings_of_other_algorithms(recipe: ControlRecipe) -> list[str]:
-    return [key for key in sorted(idle_settings(recipe.algorithm)) if is_set(getattr(recipe, key))]
+    return [
+        key for key in sorted(unused_settings(recipe.algorithm)) if is_set(getattr(recipe, key))
+    ]
 
 
 def _setting_and_its_algorithms(recipe: ControlRecipe) -> dict[str, str]:

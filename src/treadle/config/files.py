@@ -23,10 +23,10 @@ from treadle.config.paths import (
 )
 from treadle.config.recipe import OutputSettings, Recipe
 from treadle.errors import UserError
-from treadle.runtime import atomic
-from treadle.runtime.folder import FACTS, FORMAT, STAGES, refuse_newer_format
-from treadle.runtime.redaction import remember, without_secrets
+from treadle.runtime.security.redaction import remember, without_secrets
 from treadle.runtime.settings import Settings, omit, user_path
+from treadle.runtime.storage import atomic
+from treadle.runtime.storage.folder import FORMAT, METADATA, STAGES, refuse_newer_format
 from treadle.tasks.data.limits import refuse_if_huge
 from treadle.tasks.data.load import data_names, is_file_name
 from treadle.tasks.functions import name_of
@@ -53,10 +53,12 @@ def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
     values = _read_toml(path)
     refuse_if_huge(values, str(path))
 
-    metadata = values.pop(FACTS, {})
+    metadata = values.pop(METADATA, {})
     refuse_newer_format(metadata, path)
     if not isinstance(metadata, dict):
-        raise UserError(f"{path}: '{FACTS}' is a table that runs write, and no setting. Remove it.")
+        raise UserError(
+            f"{path}: '{METADATA}' is a table that runs write, and no setting. Remove it."
+        )
     if metadata and algorithm not in (None, values.get("algorithm")):
         values = without_preset(values)
     if metadata and not metadata.get(TRUSTS_WORKERS):
@@ -200,7 +202,7 @@ def recipe_text(values: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
         metadata[TRUSTS_WORKERS] = True
     metadata["versions"] = {package: version(package) for package in PACKAGES}
     try:
-        return tomli_w.dumps({**without_secrets(values), FACTS: metadata})
+        return tomli_w.dumps({**without_secrets(values), METADATA: metadata})
     except TypeError as error:
         raise UserError(
             "Options and arguments are stored with the run, so they hold text, numbers, lists and "

@@ -11,7 +11,7 @@ from treadle.errors import UserError, did_you_mean
 from treadle.lm.presets import PRESETS
 from treadle.lm.settings import DEFAULT_POLICY, ModelSettings, PolicySettings, PromptSettings
 from treadle.runtime.settings import Settings, pick
-from treadle.tasks.role import NAME
+from treadle.tasks.role import ROLE_NAME_PATTERN
 
 # The keys that a policy's table may have depend on what kind of policy it is.
 RUN_KEYS = ("device", "dtype", "max_calls")
@@ -92,7 +92,7 @@ def _policy_settings(
     recipe: LanguageRecipe | EvalRecipe, name: str, table: Table
 ) -> PolicySettings:
     """Check a policy's table, and return the settings that say what kind of policy it is."""
-    if not re.fullmatch(NAME, name):
+    if not re.fullmatch(ROLE_NAME_PATTERN, name):
         raise UserError(
             f"A policy cannot be called '{name}'. Use letters, digits, dashes and underscores."
         )

@@ -16,7 +16,7 @@ from treadle.config.recipe import (
 from treadle.control.settings import AlgorithmName, EnvSettings
 from treadle.errors import UserError, did_you_mean
 from treadle.lm.presets import PRESETS
-from treadle.runtime.redaction import redact, remember, with_secrets
+from treadle.runtime.security.redaction import redact, remember, with_secrets
 from treadle.runtime.settings import Settings
 from treadle.tasks.settings import MixedTask
 

@@ -6,10 +6,10 @@ from statistics import fmean
 from treadle.config.files import read_recipe
 from treadle.console.bottleneck import time_report
 from treadle.console.text import count, excerpt, format_duration, format_number, sparkline
-from treadle.runtime.best import unscored_episodes
-from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.folder import ROWS_CHANGED_AT, RunFolder
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
+from treadle.runtime.metrics.ranking import unscored_episodes
+from treadle.runtime.storage.episodes import EpisodeRecord
+from treadle.runtime.storage.folder import ROWS_CHANGED_AT, RunFolder
 
 SAMPLE_ANSWERS = 3
 PROMPT_WIDTH = 110  # characters
@@ -150,7 +150,7 @@ def _evaluations(folder: RunFolder) -> list[str]:
     last = evaluations[-1]
     kept = last
     exported = folder.model_metrics()
-    if "eval_reward" in exported and folder.is_scored_as_now(exported):
+    if "eval_reward" in exported and folder.has_current_scoring(exported):
         kept = exported
     by_step = {evaluation["step"]: evaluation for evaluation in (first, last, kept)}
     table = _evaluation_table([by_step[step] for step in sorted(by_step)])

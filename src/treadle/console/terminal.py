@@ -25,10 +25,10 @@ from treadle.console.text import (
     sanitise,
     sparkline,
 )
-from treadle.runtime.best import unscored_episodes
-from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
-from treadle.runtime.redaction import redact
+from treadle.runtime.metrics.ranking import unscored_episodes
+from treadle.runtime.security.redaction import redact
+from treadle.runtime.storage.episodes import EpisodeRecord
 
 # The number of steps of a run that goes on until it is stopped.
 ENDLESS = 10**9

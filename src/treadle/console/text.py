@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from statistics import fmean
 
-from treadle.runtime.redaction import redact
+from treadle.runtime.security.redaction import redact
 
 BARS = "▁▂▃▄▅▆▇█"
 # Terminal escapes, the marks that turn text around, and lone surrogates.

@@ -30,10 +30,10 @@ class ActingPolicy(Protocol):
 
 
 # A function that makes an acting policy from its slots' first observations.
-MakePilot = Callable[[Arrays], ActingPolicy]
+ActingPolicyFactory = Callable[[Arrays], ActingPolicy]
 
 
-class Player:
+class ActorRunner:
     """Runs an actor on its slots' latest observations, and holds their memory."""
 
     def __init__(self, actor: Actor, observations: Arrays) -> None:
@@ -153,7 +153,7 @@ def _nest(values_by_path: Mapping[PartPath, Any]) -> Any:
     return nested
 
 
-class Noisy:
+class NoisyPolicy:
     """Adds noise to another policy's actions.
 
     `noise` is a standard deviation on actions from -1 to 1, or the share of random choices.
@@ -161,7 +161,7 @@ class Noisy:
 
     def __init__(
         self,
-        make_policy: MakePilot,
+        make_policy: ActingPolicyFactory,
         team: Team,
         noise: float,
         generator: np.random.Generator,

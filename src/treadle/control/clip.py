@@ -34,7 +34,7 @@ class Clip:
         self._steps = 0
         self._frames: list[Any] = []
 
-    def film(self, envs: Envs) -> None:
+    def record_frame(self, envs: Envs) -> None:
         """Take the first environment's picture if one is due. Call this before each step."""
         has_room = len(self._frames) < MAX_SECONDS * self._frames_per_second
         if has_room and self._steps % self._steps_per_frame == 0:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from treadle.control.acting import MakePilot, Player
-from treadle.control.envs.steps import Envs, Episode, Step
+from treadle.control.acting import ActingPolicyFactory, ActorRunner
+from treadle.control.envs.steps import Envs, EpisodeOutcome, Step
 from treadle.control.fragments import Experience, Fragment, flatten_steps
 from treadle.control.networks.actor import Actor
 from treadle.control.spaces import MASK, Arrays, count_slots, digest, join, select, stack
@@ -22,8 +22,8 @@ MAX_EVALUATION_STEPS = 30_000  # after which an episode that nothing else ends i
 class ExpertPolicies:
     """The policies that help the actor of a run with one team."""
 
-    guide: MakePilot | None = None  # plays the start of each episode
-    teacher: MakePilot | None = None  # says at each step what it would have done
+    guide: ActingPolicyFactory | None = None  # plays the start of each episode
+    teacher: ActingPolicyFactory | None = None  # says at each step what it would have done
 
 
 class Cohort:
@@ -55,7 +55,7 @@ class Cohort:
         builders = {
             name: _FragmentBuilder(team, length, generator) for name, team in self._teams.items()
         }
-        episodes: list[Episode] = []
+        episodes: list[EpisodeOutcome] = []
         for _ in range(length):
             actions = {name: builder.act() for name, builder in builders.items()}
             steps, ended = self.envs.step(actions)
@@ -87,7 +87,7 @@ class _TeamActor:
     """One team's actor in a cohort, with its guide and its teacher if it has any."""
 
     def __init__(self, actor: Actor, experts: ExpertPolicies, observations: Arrays) -> None:
-        self.runner = Player(actor, observations)
+        self.runner = ActorRunner(actor, observations)
         self.space = actor.head.space
         self.guide = None
         if experts.guide:
@@ -211,10 +211,10 @@ class _FragmentBuilder:
 @torch.inference_mode()
 def play(
     envs: Envs,
-    make_policies: Mapping[str, MakePilot],
+    make_policies: Mapping[str, ActingPolicyFactory],
     seed: int,
     on_step: Callable[[], None] | None = None,
-) -> Episode:
+) -> EpisodeOutcome:
     """Play one episode of the first environment, and call `on_step` before each of its steps."""
     policies = {
         name: make_policies[name](observations) for name, observations in envs.reset(seed).items()

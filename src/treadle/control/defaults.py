@@ -167,7 +167,7 @@ def is_set(value: Any) -> bool:
     return value is not None
 
 
-def idle_settings(algorithm: str) -> set[str]:
+def unused_settings(algorithm: str) -> set[str]:
     """Return the settings that other control algorithms use, and this one does not."""
     if algorithm not in DEFAULTS:
         return set()

@@ -15,7 +15,7 @@ from treadle.errors import UserError
 FORMAT = 1
 
 
-class Description(NamedTuple):
+class PolicyDescription(NamedTuple):
     """All that is needed to build a policy's actors."""
 
     teams: Mapping[str, Team]
@@ -30,7 +30,7 @@ class Description(NamedTuple):
         (folder / POLICY_FILE).write_text(json.dumps(saved))
 
     @classmethod
-    def read(cls, folder: Path) -> "Description":
+    def read(cls, folder: Path) -> "PolicyDescription":
         """Read it from a model folder, or raise `UserError` if it is damaged or too new."""
         try:
             saved = json.loads((folder / POLICY_FILE).read_text())
@@ -44,7 +44,7 @@ class Description(NamedTuple):
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise damaged_model_error(folder, error) from None
 
-    def with_network(self, **changes: Any) -> "Description":
+    def with_network(self, **changes: Any) -> "PolicyDescription":
         """Return a copy in which these network settings are changed."""
         return self._replace(network=self.network.model_copy(update=changes))
 
@@ -57,7 +57,7 @@ def damaged_model_error(folder: Path, error: Exception) -> UserError:
     )
 
 
-def refuse_misfit(
+def check_spaces_match(
     teams: Mapping[str, Team], others: Mapping[str, Team], whose: str, where: str
 ) -> None:
     """Raise `UserError` unless actors for `teams` find their inputs and actions in `others`.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from treadle.control.envs.steps import Episode
+from treadle.control.envs.steps import EpisodeOutcome
 from treadle.control.spaces import Arrays, join, select
 from treadle.runtime.groups import Codec
 
@@ -101,7 +101,7 @@ class Experience:
 
     # By team. There are none in an evaluation, or where only a log is learned from.
     fragments: dict[str, Fragment]
-    episodes: list[Episode]  # that ended
+    episodes: list[EpisodeOutcome]  # that ended
     env_steps: int = 0
     digest: str = ""  # of the last observations
     # It is true if replaying the cohort's seed and actions led elsewhere than they had before.
@@ -150,7 +150,7 @@ def _decode(saved: Mapping[str, Any] | None) -> Experience | None:
     fields["fragments"] = {
         name: Fragment(**arrays).map(from_text) for name, arrays in saved["fragments"].items()
     }
-    fields["episodes"] = [Episode(*values) for values in saved["episodes"]]
+    fields["episodes"] = [EpisodeOutcome(*values) for values in saved["episodes"]]
     return Experience(**fields)
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from treadle.control.envs.steps import Episode
+from treadle.control.envs.steps import EpisodeOutcome
 
 FILE = "data.json"  # in a model's folder
 
@@ -50,11 +50,11 @@ class LoggedEpisodes:
             has_one_length=len(lengths) > 2 and min(lengths) == longest,
         )
 
-    def is_comparable_with(self, episodes: Sequence[Episode]) -> bool:
+    def is_comparable_with(self, episodes: Sequence[EpisodeOutcome]) -> bool:
         """Return whether these episodes could have been played under the log's time limit."""
         return all(self._could_hold(episode) for episode in episodes)
 
-    def _could_hold(self, episode: Episode) -> bool:
+    def _could_hold(self, episode: EpisodeOutcome) -> bool:
         if self.has_time_limit:
             if episode.truncated:
                 return episode.length == self.longest

@@ -6,25 +6,25 @@ from collections.abc import Callable
 from statistics import fmean
 
 from treadle.control.envs.paced import LATE_PERIODS
-from treadle.control.envs.steps import Episode
+from treadle.control.envs.steps import EpisodeOutcome
 from treadle.control.logged_episodes import LoggedEpisodes
 from treadle.errors import RunFailed
-from treadle.runtime.diagnoses import Watch
-from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import TIMED_OUT, TRAIN, Group, Metrics
+from treadle.runtime.metrics.health import HealthMonitor
+from treadle.runtime.storage.episodes import EpisodeRecord
 
 GAP_TOLERANCE = 1e-3  # between the worker's and the learner's log-probabilities
 ENDLESS_STEPS = 5000  # of each environment, without an episode's end
 LATE_SHARE = 0.1  # of a rollout's actions
 
 
-def _episodes(group: Group) -> list[Episode]:
+def _episodes(group: Group) -> list[EpisodeOutcome]:
     if not group.payload:
         return []
     return group.payload.episodes
 
 
-class Figures:
+class ControlMetrics:
     """Sums up the groups of a training step or an evaluation as metrics."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Figures:
         return metrics
 
 
-def summarise(episodes: list[Episode]) -> Metrics:
+def summarise(episodes: list[EpisodeOutcome]) -> Metrics:
     """Return the means of the episodes' metrics. Values that are not finite are left out."""
     values_by_key = defaultdict[str, list[float]](list)
     for episode in episodes:
@@ -82,7 +82,7 @@ def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
     return result
 
 
-def _record(episode: Episode, group: Group, step: int) -> EpisodeRecord:
+def _record(episode: EpisodeOutcome, group: Group, step: int) -> EpisodeRecord:
     return EpisodeRecord(
         step=step,
         split=group.lease.work.split,
@@ -124,7 +124,7 @@ def divergence(metrics: Metrics) -> str:
     )
 
 
-class Diagnoses(Watch):
+class ControlDiagnoses(HealthMonitor):
     """Warns of the ways in which a run goes wrong without crashing, each once and with its remedy.
 
     `time_limit` is the length at which the run has asked for episodes to be cut off.
@@ -190,4 +190,4 @@ class Diagnoses(Watch):
                 f"differ by {logprob_gap:.2g} on average. An encoder must give the same features "
                 "for the same observation, whatever else is in the batch.",
             )
-        self._hear_gradient(metrics["grad_norm"], "Lower lr, and leave the normalise settings on.")
+        self._check_gradient(metrics["grad_norm"], "Lower lr, and leave the normalise settings on.")

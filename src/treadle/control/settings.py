@@ -13,7 +13,7 @@ MINARI_METADATA = "data/metadata.json"  # marks a folder as a dataset of Minari'
 ON_POLICY = ("ppo", "mappo", "impala", "distill")
 OFFLINE = ("bc", "rebrac", "iql")  # the algorithms that learn from `data` alone
 # The metrics by which the best policy can be chosen.
-QUALITY_FIGURES = ("reward", "log", "log_mean", "episode_length", "truncated")
+QUALITY_METRICS = ("reward", "log", "log_mean", "episode_length", "truncated")
 
 
 def _check_env(value: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from treadle.control.description import Description, damaged_model_error
+from treadle.control.description import PolicyDescription, damaged_model_error
 from treadle.control.learners.registry import build_actors
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
@@ -54,16 +54,16 @@ def _write_copies(tensors: Tensors, path: Path) -> None:
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedPolicy:
     """What a model folder holds, in a form that can go to another process."""
 
     folder: Path
-    description: Description
+    description: PolicyDescription
     actors: Tensors
     critics: Tensors
 
     @classmethod
-    def read(cls, folder: Path, description: Description) -> "Trained":
+    def read(cls, folder: Path, description: PolicyDescription) -> "TrainedPolicy":
         """Read a model folder's weights, or raise `UserError` if they are damaged."""
         try:
             critics = {}

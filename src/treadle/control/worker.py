@@ -7,21 +7,21 @@ from functools import partial
 
 import torch
 
-from treadle.control.acting import Controller, MakePilot, Player
+from treadle.control.acting import ActingPolicyFactory, ActorRunner, Controller
 from treadle.control.clip import Clip
 from treadle.control.collector import Cohort, ExpertPolicies, play
 from treadle.control.env_replay import EnvSnapshot
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.guard import Watchdog
 from treadle.control.envs.making import find_function
-from treadle.control.envs.paced import Paced
+from treadle.control.envs.paced import PacedEnvs
 from treadle.control.envs.steps import Envs
 from treadle.control.envs.subprocesses import open_envs
 from treadle.control.fragments import Experience
 from treadle.control.networks.actor import Actor
 from treadle.control.seeds import eval_seed, exploration_generator, reset_seed
 from treadle.control.spaces import SOLO, Team
-from treadle.control.trained import Trained, actor_tensors
+from treadle.control.trained import TrainedPolicy, actor_tensors
 from treadle.runtime.groups import TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.runtime.weights import Version, Weights
@@ -31,38 +31,40 @@ POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Plan:
+class CollectionConfig:
     """How a run collects experience, in a form that can go to another process."""
 
     teams: Mapping[str, Team]
     env_timeout: float  # seconds
-    world: EnvFactory | None  # None where only a log is learned from
-    eval_world: EnvFactory | None
+    env_factory: EnvFactory | None  # None where only a log is learned from
+    eval_env_factory: EnvFactory | None
     cohort_sizes: list[int]  # environments
     processes: int  # for each cohort
     rollout_steps: int
     seed: int
     deterministic: bool
-    films: bool = False  # whether each evaluation's first episode is recorded
+    record_video: bool = False  # whether each evaluation's first episode is recorded
     control_rate: float | None = None  # actions a second
-    guide: Trained | Function | None = None
-    teacher: Trained | Function | None = None
+    guide: TrainedPolicy | Function | None = None
+    teacher: TrainedPolicy | Function | None = None
 
 
-def pilot_of(source: Trained | Function, team: Team, setting: str) -> MakePilot:
+def acting_policy_factory(
+    source: TrainedPolicy | Function, team: Team, setting: str
+) -> ActingPolicyFactory:
     """Return what makes an acting policy from the model or the controller that a setting gave."""
-    if isinstance(source, Trained):
-        return partial(Player, source.policy().actors[SOLO])
+    if isinstance(source, TrainedPolicy):
+        return partial(ActorRunner, source.policy().actors[SOLO])
     return partial(Controller, find_function(source, setting), team)
 
 
-def _expert_policies(config: Plan) -> ExpertPolicies:
+def _expert_policies(config: CollectionConfig) -> ExpertPolicies:
     guide = None
     if config.guide:
-        guide = pilot_of(config.guide, config.teams[SOLO], "guide")
+        guide = acting_policy_factory(config.guide, config.teams[SOLO], "guide")
     teacher = None
     if config.teacher:
-        teacher = pilot_of(config.teacher, config.teams[SOLO], "teacher")
+        teacher = acting_policy_factory(config.teacher, config.teams[SOLO], "teacher")
     return ExpertPolicies(guide, teacher)
 
 
@@ -83,7 +85,7 @@ class ControlWorker:
     saturated = False
 
     def __init__(
-        self, config: Plan, actors: Mapping[str, Actor], weights: Weights, threads: int
+        self, config: CollectionConfig, actors: Mapping[str, Actor], weights: Weights, threads: int
     ) -> None:
         self._config = config
         self._actors = actors
@@ -156,7 +158,7 @@ class ControlWorker:
         version = self._load_weights(lease)
         if lease.work.split != TRAIN:
             return Group(lease, version, self._evaluate(episode_number=lease.work.row))
-        if not self._config.world:
+        if not self._config.env_factory:
             # A run that learns from a log still needs a group to set each update off.
             return Group(lease, version, Experience(fragments={}, episodes=[]))
         return Group(lease, version, self._collect(lease), length=self._config.rollout_steps)
@@ -181,7 +183,7 @@ class ControlWorker:
         generator = exploration_generator(self._config.seed, lease.order)
         experience = cohort.collect(self._config.rollout_steps, generator)
         gaps = []
-        if isinstance(cohort.envs, Paced):
+        if isinstance(cohort.envs, PacedEnvs):
             gaps = cohort.envs.take_gaps()
         return replace(experience, replay_mismatch=replay_mismatch, gaps=gaps)
 
@@ -202,7 +204,7 @@ class ControlWorker:
     def _new_cohort(self, size: int, order: int, snapshot: EnvSnapshot | None) -> Cohort:
         """Return a cohort that starts new episodes, unless a snapshot says where it stood."""
         config = self._config
-        factory = config.world
+        factory = config.env_factory
         assert factory
         envs = self._open_envs(partial(open_envs, factory, size, config.processes), factory)
         reset_order = snapshot.began if snapshot else order
@@ -214,28 +216,28 @@ class ControlWorker:
 
     def _evaluate(self, episode_number: int) -> Experience:
         """Play one episode of an evaluation, without exploration."""
-        factory = self._config.eval_world
+        factory = self._config.eval_env_factory
         assert factory
         if self._eval_envs is None:
             self._eval_envs = self._open_eval_envs(factory)
         envs = self._eval_envs
-        policies = {name: partial(Player, actor) for name, actor in self._actors.items()}
+        policies = {name: partial(ActorRunner, actor) for name, actor in self._actors.items()}
         seed = eval_seed(self._config.seed, episode_number)
-        if episode_number > 0 or not self._config.films:
+        if episode_number > 0 or not self._config.record_video:
             return Experience(fragments={}, episodes=[play(envs, policies, seed)])
         clip = Clip(factory.frames_per_second)
-        episode = play(envs, policies, seed, on_step=partial(clip.film, envs))
+        episode = play(envs, policies, seed, on_step=partial(clip.record_frame, envs))
         return Experience(fragments={}, episodes=[episode], clip=clip.encode(".gif"))
 
     def _open_eval_envs(self, factory: EnvFactory) -> Envs:
         size = factory.fixed_size or 1
         processes = 1 if factory.settings.env_processes else 0
-        arguments = factory.filming if self._config.films else {}
+        arguments = factory.render_arguments if self._config.record_video else {}
         make = partial(open_envs, factory, size, processes, native=False, **arguments)
         return self._open_envs(make, factory)
 
     def _open_envs(self, make: Callable[[], Envs], factory: EnvFactory) -> Envs:
         envs = self._watchdog.open(make, factory.teams)
         if self._config.control_rate:
-            return Paced(envs, self._config.control_rate)
+            return PacedEnvs(envs, self._config.control_rate)
         return envs

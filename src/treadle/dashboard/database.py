@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from treadle.dashboard.runs import StoredRun, Unreadable
-from treadle.runtime.redaction import redact
+from treadle.runtime.security.redaction import redact
 
 
 @contextmanager

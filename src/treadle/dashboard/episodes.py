@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from treadle.dashboard.conversations import searchable_texts, threads
 from treadle.dashboard.database import open_database
 from treadle.dashboard.runs import StoredRun, Unreadable, parse_json
-from treadle.runtime.redaction import redact
+from treadle.runtime.security.redaction import redact
 
 PAGE_SIZE = 40
 # After this long, a search that finds little answers with what it has, and where to go on.

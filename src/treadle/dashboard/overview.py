@@ -16,8 +16,8 @@ from treadle.dashboard.metrics import (
 )
 from treadle.dashboard.panels import Panel, charts, overview_panels, scores_training_rows
 from treadle.dashboard.runs import StoredRun, Unreadable
-from treadle.runtime.best import EXCLUDED
-from treadle.runtime.folder import FACTS, ROWS_CHANGED_AT
+from treadle.runtime.metrics.ranking import EXCLUDED
+from treadle.runtime.storage.folder import METADATA, ROWS_CHANGED_AT
 
 MAX_WARNINGS = 200
 
@@ -121,7 +121,7 @@ def _scores(run: StoredRun, columns: Columns) -> dict[str, Any]:
 
 
 def _rows_changed_at(run: StoredRun) -> int:
-    step = run.settings().get(f"{FACTS}.{ROWS_CHANGED_AT}", "")
+    step = run.settings().get(f"{METADATA}.{ROWS_CHANGED_AT}", "")
     if not step.isdecimal():
         return 0
     return int(step)

@@ -11,8 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError
-from treadle.runtime.folder import FACTS, PULSE_SECONDS, RunFolder, refuse_newer_format
-from treadle.runtime.redaction import masked, redact
+from treadle.runtime.security.redaction import masked, redact
+from treadle.runtime.storage.folder import (
+    HEARTBEAT_SECONDS,
+    METADATA,
+    RunFolder,
+    refuse_newer_format,
+)
 
 # Runs are looked for this many folders below the one that was named.
 MAX_DEPTH = 4
@@ -21,9 +26,9 @@ TAIL_BYTES = 2**16
 SILENT_SECONDS = 300
 SILENT_STEPS = 5
 # It is doubted sooner if it has stopped touching its lock.
-MISSED_PULSE_SECONDS = 5 * PULSE_SECONDS
+MISSED_PULSE_SECONDS = 5 * HEARTBEAT_SECONDS
 # This setting says where a run was written, so it differs for every run.
-FOLDER_SETTING = f"{FACTS}.folder"
+FOLDER_SETTING = f"{METADATA}.folder"
 CLIP_TYPES = {".gif": "image/gif", ".mp4": "video/mp4"}
 
 
@@ -98,7 +103,7 @@ class StoredRun:
             reason = getattr(error, "strerror", error)
             raise Unreadable(f"recipe.toml is damaged or missing: {reason}.") from None
         try:
-            refuse_newer_format(values.get(FACTS, {}), Path(self.name))
+            refuse_newer_format(values.get(METADATA, {}), Path(self.name))
         except UserError as error:
             raise Unreadable(str(error)) from None
         # Masking also remembers an older run's secrets, so that its logs are shown without them.

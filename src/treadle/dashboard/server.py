@@ -24,8 +24,8 @@ from treadle.dashboard.page import ASSET_TYPES, assets, page
 from treadle.dashboard.report import report
 from treadle.dashboard.runs import CLIP_TYPES, DAMAGE, StoredRun, Unreadable, explained, find_runs
 from treadle.dashboard.timing import timing
-from treadle.runtime.http import HttpServer
 from treadle.runtime.settings import LOOPBACK
+from treadle.runtime.system.http import HttpServer
 
 HEADERS = {
     "x-content-type-options": "nosniff",

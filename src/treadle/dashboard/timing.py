@@ -12,8 +12,8 @@ from treadle.dashboard.database import open_database
 from treadle.dashboard.metrics import Columns, between, column_or_zeros, read_metrics
 from treadle.dashboard.panels import Panel, charts
 from treadle.dashboard.runs import StoredRun, Unreadable
+from treadle.runtime.metrics.timeline import EVALUATE, LEARNER, OTHER
 from treadle.runtime.rollouts import Activity
-from treadle.runtime.timeline import EVALUATE, LEARNER, OTHER
 
 MAX_BARS = 100
 MAX_SPANS = 4000

@@ -11,13 +11,13 @@ import torch
 from treadle.cluster.resources import ClusterLayout
 from treadle.config.recipe import Recipe
 from treadle.errors import UserError
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Work
 from treadle.runtime.loop import LocalLearner
-from treadle.runtime.machine import ProcessRole
 from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import Source
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.system.machine import ProcessRole
 from treadle.runtime.weights import Weights
 
 Warn = Callable[[str], None]

@@ -10,8 +10,8 @@ from treadle.config.files import StrPath
 from treadle.config.recipe import Recipe
 from treadle.config.validation import validate
 from treadle.errors import UserError
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
 
 # It imports torch, which is slow.

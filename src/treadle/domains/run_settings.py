@@ -8,8 +8,8 @@ from treadle.cluster.settings import ClusterSettings
 from treadle.config.recipe import Recipe
 from treadle.console.text import count
 from treadle.errors import UserError, did_you_mean
-from treadle.runtime.best import LAST
-from treadle.runtime.redaction import OPTION_SETTINGS, references_in, without_secrets
+from treadle.runtime.metrics.ranking import LAST
+from treadle.runtime.security.redaction import OPTION_SETTINGS, references_in, without_secrets
 from treadle.runtime.settings import Settings, pick
 
 

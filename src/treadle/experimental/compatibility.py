@@ -7,7 +7,7 @@ from treadle.config.recipe import LanguageRecipe
 from treadle.experimental.settings import SwarmSettings
 from treadle.remote.settings import host_and_port
 from treadle.remote.tokens import read_token
-from treadle.runtime.tokens import server_token
+from treadle.runtime.security.tokens import server_token
 
 
 def _lacks_room_for_foreign_replies(recipe: LanguageRecipe) -> bool:
@@ -91,7 +91,7 @@ def check_swarm(recipe: LanguageRecipe) -> None:
     if not SWARM.is_in(recipe):
         return
     # This imports an HTTP client, which is slow.
-    from treadle.remote.link import checked_url
+    from treadle.remote.connection import checked_url
 
     for url in recipe.peers:
         checked_url(url, "peers", plain_http=recipe.plain_http)

@@ -19,7 +19,7 @@ from treadle.control.networks.mlp import MLP
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team, select
 from treadle.runtime.groups import Metrics
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 WIDTHS = (64, 64, 32)
 MINIBATCH_SIZE = 128

@@ -23,7 +23,7 @@ from treadle.experimental.mrq_networks import (
     StateEncoder,
     gumbel_softmax,
 )
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 # The gradient steps with the same targets and features. Between periods the model takes as many.
 PERIOD = 250
@@ -231,7 +231,7 @@ class MRQ(OffPolicy):
         """Set the priorities of the whole minibatch, so that every rank's buffer stays the same."""
         pairs = errors.new_zeros(self.settings.minibatch_size, 2, dtype=torch.float64)
         self.rank_share(pairs).copy_(torch.stack([rows.to(pairs), errors.to(pairs)], 1))
-        all_rows, all_errors = self.ranks.add_up(pairs).cpu().T
+        all_rows, all_errors = self.ranks.all_reduce_sum(pairs).cpu().T
         all_errors = all_errors.nan_to_num(nan=1, posinf=1)
         priorities = all_errors.clamp(min=1).pow(PRIORITY_EXPONENT).float()
         self.replay.priorities[all_rows.long()] = priorities

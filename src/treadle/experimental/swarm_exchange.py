@@ -12,7 +12,7 @@ from pydantic import Field
 
 from treadle.config.recipe import LanguageRecipe
 from treadle.errors import UserError
-from treadle.remote.link import Forgotten, Link, Unreachable
+from treadle.remote.connection import Connection, SessionExpired, Unreachable
 from treadle.remote.protocol import Digest, Message
 from treadle.remote.service import Caller, Route, Service
 from treadle.remote.tokens import TokenAuth, read_token, token_for
@@ -78,7 +78,7 @@ class Exchange:
                 routes, TokenAuth(token), recipe.share_at, recipe.tls_cert, recipe.tls_key
             )
         for url in self._received:
-            link = Link(url, f"peer-{secrets.token_hex(4)}", token)
+            link = Connection(url, f"peer-{secrets.token_hex(4)}", token)
             threading.Thread(target=self._follow, args=(link,), daemon=True).start()
 
     def share(self, group: SharedGroup) -> None:
@@ -111,12 +111,12 @@ class Exchange:
         new = {serial: group for serial, group in list(self._shown) if serial > since.serial}
         return News(serial=max(new, default=since.serial), groups=list(new.values()))
 
-    def _follow(self, link: Link) -> None:
+    def _follow(self, link: Connection) -> None:
         serial = 0
         while not self._closed.is_set():
             try:
                 news = link.call("groups", Since(serial=serial), News, MAX_NEWS_BYTES)
-            except (Unreachable, Forgotten, UserError) as error:
+            except (Unreachable, SessionExpired, UserError) as error:
                 self._problems[link.url] = str(error)
             else:
                 self._received[link.url] += news.groups

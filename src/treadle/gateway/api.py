@@ -12,17 +12,17 @@ from pydantic import BaseModel, ConfigDict, Field
 from treadle.errors import BadRequest
 from treadle.tasks.chat import ChatRequest, Reply, Schema
 from treadle.tasks.messages import Message, checked_prompt
-from treadle.tasks.role import NAME, Role
+from treadle.tasks.role import ROLE_NAME_PATTERN, Role
 
 Json = dict[str, Any]
 StopString = Annotated[str, Field(min_length=1, max_length=200)]
 StopStrings = Annotated[list[StopString], Field(max_length=16)]
 
 # A client plays a role by asking for the model `treadle/ROLE`.
-MODEL_OF_A_ROLE = re.compile(f"{Role.model}/({NAME})")
+MODEL_OF_A_ROLE = re.compile(f"{Role.model}/({ROLE_NAME_PATTERN})")
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """An HTTP error, which each API words in its own form. `code` is OpenAI's name for it."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
@@ -95,7 +95,7 @@ class ApiCall(ABC):
         """Yield the events that follow the text: tool calls, the reason for ending, and usage."""
 
     @classmethod
-    def error_body(cls, error: Refusal) -> Json:
+    def error_body(cls, error: ApiError) -> Json:
         """Return the body of an error response, by default in OpenAI's form."""
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code}}

@@ -37,8 +37,8 @@ def listen(ask: Ask) -> Iterator[Address]:
         gateway = _process_gateway()
     name = secrets.token_hex(6)
     key = f"sk-{secrets.token_hex(16)}"
-    gateway.desks[name] = Endpoint(key, ask_without_progress)
+    gateway.endpoints[name] = Endpoint(key, ask_without_progress)
     try:
         yield Address(f"{gateway.url}/{name}/v1", key)
     finally:
-        del gateway.desks[name]
+        del gateway.endpoints[name]

@@ -10,8 +10,8 @@ from pydantic import Field, PositiveInt
 from treadle.gateway import parsing
 from treadle.gateway.api import (
     ApiCall,
+    ApiError,
     Json,
-    Refusal,
     RequestBody,
     RequestPart,
     StopStrings,
@@ -141,7 +141,7 @@ class MessagesCall(ApiCall):
         yield _event("message_stop")
 
     @classmethod
-    def error_body(cls, error: Refusal) -> Json:
+    def error_body(cls, error: ApiError) -> Json:
         """Return the body of an error response in Anthropic's form."""
         message = str(error)
         if error.code == "context_length_exceeded":

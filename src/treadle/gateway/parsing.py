@@ -5,7 +5,7 @@ from typing import Any
 from treadle.errors import BadRequest
 from treadle.gateway.api import Json, ToolChoice
 from treadle.tasks.chat import Schema
-from treadle.tasks.images import WEB
+from treadle.tasks.images import WEB_PREFIXES
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -30,7 +30,7 @@ def content_of(content: Any) -> str | list[Json]:
         url = _image_url(part)
         if url is None:
             parts.append({"type": "text", "text": _text_of_part(part)})
-        elif url.startswith(("data:", *WEB)):
+        elif url.startswith(("data:", *WEB_PREFIXES)):
             parts.append({"type": "image", "image": url})
         else:
             # A client must not be able to name one of this machine's files.

@@ -13,12 +13,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from treadle.errors import BadRequest, ContextFull, LimitReached
-from treadle.gateway.api import ApiCall, Refusal, RequestPart, StreamEvent
+from treadle.gateway.api import ApiCall, ApiError, RequestPart, StreamEvent
 from treadle.gateway.chat_completions import ChatCompletionsCall
 from treadle.gateway.messages import CountTokensCall, MessagesCall
 from treadle.gateway.responses import ResponsesCall
-from treadle.runtime.http import HttpServer, TooLarge, read_body
 from treadle.runtime.settings import LOOPBACK
+from treadle.runtime.system.http import BodyTooLarge, HttpServer, read_body
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.role import Role
 
@@ -43,7 +43,7 @@ class Endpoint(NamedTuple):
 
     key: str | None
     ask: Callable[[ChatRequest, OnProgress | None], Future[Reply]]
-    # Takes a response's id and a reward for it, and may raise a `Refusal`.
+    # Takes a response's id and a reward for it, and may raise a `ApiError`.
     reward: Callable[[str, float], None] | None = None
     model: str = Role.model
 
@@ -60,7 +60,7 @@ class Gateway(HttpServer):
     """Serves each endpoint at /NAME/v1, or at /v1 if its name is empty, on a background thread."""
 
     def __init__(self, host: str, port: int) -> None:
-        self.desks: dict[str, Endpoint] = {}  # by name
+        self.endpoints: dict[str, Endpoint] = {}  # by name
         self._open_requests = 0
         self._open_bytes = 0
         super().__init__(self._app, host, port)
@@ -79,22 +79,22 @@ class Gateway(HttpServer):
                 response = await _respond(request, endpoint, route)
             except ClientDisconnect:
                 return
-            except (Refusal, TooLarge, ValidationError, BadRequest, LimitReached) as error:
+            except (ApiError, BodyTooLarge, ValidationError, BadRequest, LimitReached) as error:
                 response = _error_response(_as_http_error(error), route)
             await response(scope, receive, send)
 
     def _authorize(self, request: Request, name: str) -> Endpoint:
         """Return the endpoint of that name, if the request may use it."""
-        if not name and not self.desks:
-            raise Refusal(503, "The model is still loading.")
-        endpoint = self.desks.get(name)
+        if not name and not self.endpoints:
+            raise ApiError(503, "The model is still loading.")
+        endpoint = self.endpoints.get(name)
         if endpoint is not None:
             if endpoint.key is None:
                 _refuse_browsers(request)
                 return endpoint
             if _has_key(request, endpoint.key):
                 return endpoint
-        raise Refusal(
+        raise ApiError(
             401,
             "The API key or the address is wrong, or its episode has ended. "
             "In a task, use episode.api_key.",
@@ -107,7 +107,7 @@ class Gateway(HttpServer):
         stated_size = int(request.headers.get("content-length", MAX_REQUEST_BYTES))
         size = min(stated_size, MAX_REQUEST_BYTES)
         if self._open_requests >= MAX_OPEN_REQUESTS or self._open_bytes + size > MAX_OPEN_BYTES:
-            raise Refusal(
+            raise ApiError(
                 429, "Too many requests are waiting. Try again shortly.", "rate_limit_exceeded"
             )
         self._open_requests += 1
@@ -122,7 +122,7 @@ class Gateway(HttpServer):
 def _refuse_browsers(request: Request) -> None:
     """Keep web pages from an endpoint that has no key, since any of them can post to loopback."""
     if "origin" in request.headers or request.url.hostname not in LOOPBACK:
-        raise Refusal(403, "A browser needs a key. Start the server with TREADLE_TOKEN set.")
+        raise ApiError(403, "A browser needs a key. Start the server with TREADLE_TOKEN set.")
 
 
 def _has_key(request: Request, key: str) -> bool:
@@ -150,9 +150,9 @@ async def _respond(request: Request, endpoint: Endpoint, route: str) -> Response
         return JSONResponse(dict(body))
 
     if route == "rewards":
-        raise Refusal(404, "There is no such route. Only a server with --learn takes rewards.")
+        raise ApiError(404, "There is no such route. Only a server with --learn takes rewards.")
     api_routes = ", ".join(f"/v1/{api_route}" for api_route in APIS)
-    raise Refusal(404, f"There is no such route. POST to {api_routes}.")
+    raise ApiError(404, f"There is no such route. POST to {api_routes}.")
 
 
 def _models_response(endpoint: Endpoint, route: str) -> Response:
@@ -248,23 +248,25 @@ def _encode_events(events: Iterable[StreamEvent]) -> str:
 # Errors
 
 
-def _as_http_error(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def _as_http_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
         return error
-    if isinstance(error, TooLarge):
-        return Refusal(413, f"A request can have {MAX_REQUEST_BYTES:,} bytes.", "request_too_large")
+    if isinstance(error, BodyTooLarge):
+        return ApiError(
+            413, f"A request can have {MAX_REQUEST_BYTES:,} bytes.", "request_too_large"
+        )
     if isinstance(error, ValidationError):
         # A field with two forms gives a problem for each. The deeper one is about the form meant.
         problem = max(error.errors()[:2], key=lambda problem: len(problem["loc"]))
         place = ".".join(map(str, problem["loc"]))
-        return Refusal(400, f"{place or 'The request'}: {problem['msg']}")
+        return ApiError(400, f"{place or 'The request'}: {problem['msg']}")
     if isinstance(error, ContextFull):
         message = f"This model's maximum context length is exceeded: {error}."
-        return Refusal(400, message, "context_length_exceeded")
-    return Refusal(400, str(error))
+        return ApiError(400, message, "context_length_exceeded")
+    return ApiError(400, str(error))
 
 
-def _error_response(error: Refusal, route: str) -> Response:
+def _error_response(error: ApiError, route: str) -> Response:
     """Word an error as the API would that the client seems to use."""
     if "messages" in route:
         body = MessagesCall.error_body(error)

@@ -7,8 +7,8 @@ from treadle.dashboard import report as reports
 from treadle.dashboard.runs import DAMAGE, explained, find_runs
 from treadle.dashboard.server import Dashboard
 from treadle.errors import UserError
+from treadle.runtime.security.tokens import server_token
 from treadle.runtime.settings import user_path
-from treadle.runtime.tokens import server_token
 
 StrPath = str | os.PathLike[str]
 

@@ -11,7 +11,7 @@ from treadle.config.recipe import Recipe
 from treadle.domains.registry import domain_of_settings
 from treadle.errors import UserError
 from treadle.runtime.settings import omit
-from treadle.tasks.data.load import listed
+from treadle.tasks.data.load import collect_rows
 
 # No stage can have these settings of its own.
 WHOLE_RUN_SETTINGS = ("model", "out", "resume", "stages")
@@ -90,5 +90,5 @@ def _with_rows_as_lists(values: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(values)
     for key in ("data", "eval_data"):
         if isinstance(values.get(key), Iterator):
-            values[key] = listed(values[key], key)
+            values[key] = collect_rows(values[key], key)
     return values

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.console.summary import summary
-from treadle.runtime.folder import RunFolder, refuse_newer_format
 from treadle.runtime.groups import Metrics
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.folder import RunFolder, refuse_newer_format
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from treadle.domains.base import Domain
 from treadle.domains.run_settings import setting_warnings
 from treadle.launch.placement.base import StartedPlacement
 from treadle.launch.placement.in_process import InProcess
-from treadle.provenance.named_files import FileWatch
+from treadle.provenance.named_files import FileWatcher
 from treadle.provenance.resuming import (
     is_complete_without_checkpoints,
     refuse_changes,
@@ -19,14 +19,14 @@ from treadle.provenance.resuming import (
 )
 from treadle.provenance.run_folder import refuse_if_used
 from treadle.runtime.buffer import Buffer
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Loop, Probe
+from treadle.runtime.metrics.trackers import TRACKERS, Tracker
 from treadle.runtime.ordered_buffer import OrderedBuffer
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.settings import RunSettings
-from treadle.runtime.signals import StopRequest
-from treadle.runtime.trackers import TRACKERS, Tracker
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.system.signals import StopRequest
 from treadle.runtime.training import Training
 
 
@@ -49,11 +49,11 @@ def run_domain(
     terminal.show_activity("loading the model")
     refuse_changes(folder, recipe, plan.fixed_settings)
 
-    with folder.explaining_a_full_disk(), ExitStack() as stack:
+    with folder.explaining_disk_errors(), ExitStack() as stack:
         placement = _place(domain, folder, terminal, stack)
         stop_request = stack.enter_context(StopRequest(terminal.show_stopping))
         reporter = domain.reporter(placement.info, terminal.warn)
-        file_watch = FileWatch(dict(recipe), terminal.warn, are_copied=recipe.joins)
+        file_watch = FileWatcher(dict(recipe), terminal.warn, are_copied=recipe.joins)
 
         def on_group(group: Group) -> None:
             file_watch.check()
@@ -88,7 +88,7 @@ def run_domain(
         length_flag = "--env-steps" if "env_steps" in settings else "--steps"
         terminal.start(what, loop.version, plan.total_steps, length_flag)
         trackers = _open_trackers(recipe, folder, settings, loop.version, stack)
-        with folder.telling_its_status(None if plan.total_steps == ENDLESS else plan.total_steps):
+        with folder.reporting_status(None if plan.total_steps == ENDLESS else plan.total_steps):
             training.run(trackers)
     return not training.was_ended
 

@@ -11,8 +11,8 @@ from treadle.config.files import stored_values, without_rows, write_recipe
 from treadle.config.recipe import Recipe
 from treadle.domains.registry import domain_of_recipe
 from treadle.errors import UserError
-from treadle.runtime.folder import RunFolder, refuse_newer_format
 from treadle.runtime.settings import omit, pick
+from treadle.runtime.storage.folder import RunFolder, refuse_newer_format
 
 # A stage that has run to its end has a file of this name in its folder.
 FINISHED = ".finished"

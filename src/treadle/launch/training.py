@@ -12,15 +12,15 @@ from treadle.console.terminal import Terminal
 from treadle.domains.domain_type import stages_after
 from treadle.domains.registry import domain_of_recipe
 from treadle.errors import RunFailed, UserError
-from treadle.launch.conflicts import check_run_settings
+from treadle.launch.first_checks import check_run_settings
 from treadle.launch.recipes import load_recipes
 from treadle.launch.run import Run
 from treadle.launch.stages import each_stage
 from treadle.provenance.run_folder import choose_folder
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
-from treadle.runtime.redaction import redacting_errors
+from treadle.runtime.security.redaction import redacting_errors
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.pinning import pinned, sources_of
 
 OnStep = Callable[[Metrics], object]

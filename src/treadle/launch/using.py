@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from treadle.config.files import StrPath
 from treadle.domains.domain_type import ExportOptions
 from treadle.domains.registry import domain_of_model, domain_of_recipe
-from treadle.launch.conflicts import check_run_settings, refuse_a_run_within_a_run
+from treadle.launch.first_checks import check_run_settings, refuse_a_run_within_a_run
 from treadle.launch.recipes import load_recipes
 from treadle.runtime.groups import Metrics
-from treadle.runtime.redaction import redact, redacting_errors
+from treadle.runtime.security.redaction import redact, redacting_errors
 from treadle.tasks.settings import Function
 
 # It imports torch, which is slow.

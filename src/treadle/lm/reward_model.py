@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from treadle.tasks.messages import Message
 from treadle.tasks.rewards.thoughts import (
-    USUAL_FORMAT,
+    DEFAULT_THOUGHT_FORMAT,
     ThoughtFormat,
     after_thoughts,
     without_thoughts,
@@ -51,7 +51,7 @@ class RewardModel:
         self._scoring: asyncio.Task[None] | None = None
 
     async def __call__(
-        self, messages: list[Message], thought_format: ThoughtFormat = USUAL_FORMAT
+        self, messages: list[Message], thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT
     ) -> float:
         """Return the score of a conversation."""
         *earlier, reply = messages
@@ -101,7 +101,7 @@ class _Classifier:
         import transformers
 
         from treadle.lm.model.pretrained import TOKENIZER_OPTIONS
-        from treadle.runtime.machine import find_device
+        from treadle.runtime.system.machine import find_device
 
         transformers.utils.logging.disable_progress_bar()
         model, report = transformers.AutoModelForSequenceClassification.from_pretrained(

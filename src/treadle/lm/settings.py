@@ -11,7 +11,7 @@ from treadle.runtime.settings import CommaSeparated, Device, Settings, as_list
 from treadle.tasks.settings import Function, PathOrValue
 
 # The metrics that a model can be best at.
-QUALITY_FIGURES = ("reward", "log", "completion_tokens", "truncated", "entropy")
+QUALITY_METRICS = ("reward", "log", "completion_tokens", "truncated", "entropy")
 
 # What the recipe's own policy is called, among several.
 DEFAULT_POLICY = "default"

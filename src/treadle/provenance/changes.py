@@ -14,8 +14,8 @@ from treadle.config.paths import functions_in, tables_in, with_absolute_paths
 from treadle.config.recipe import is_control
 from treadle.lm.settings import PromptSettings
 from treadle.provenance.fingerprints import uses_a_built_in_reward
-from treadle.runtime.folder import INPUTS, RunFolder
-from treadle.runtime.redaction import masked
+from treadle.runtime.security.redaction import masked
+from treadle.runtime.storage.folder import INPUTS, RunFolder
 
 # A deterministic run gives other weights if one of these changes.
 ROUNDING_SETTINGS = ("deterministic", "learners", "threads", "staleness")

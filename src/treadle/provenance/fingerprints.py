@@ -20,11 +20,11 @@ from typing import Any
 import numpy as np
 
 from treadle.config.paths import functions_in
-from treadle.provenance.named_files import DIGITS, command_files, file_digest
+from treadle.provenance.named_files import FINGERPRINT_DIGITS, command_files, file_digest
 from treadle.tasks.functions import BUILT_IN, BUILT_IN_REVISION, name_of
 from treadle.tasks.pinning import read_source, sources_of
 from treadle.tasks.settings import Function
-from treadle.tasks.source_code import Sources, file_of, parsed, read_with_imports
+from treadle.tasks.source_code import Sources, file_of, parse_source, read_with_imports
 
 PLAIN_TYPES = (str, bytes, int, float, type(None))  # their `repr` says all about them
 
@@ -34,7 +34,7 @@ def digest(parts: Iterable[str]) -> str:
     sha256 = hashlib.sha256()
     for part in parts:
         sha256.update(part.encode(errors="surrogatepass") + b"\0")
-    return sha256.hexdigest()[:DIGITS]
+    return sha256.hexdigest()[:FINGERPRINT_DIGITS]
 
 
 def code_fingerprints(values: Mapping[str, Any]) -> dict[str, str]:
@@ -89,7 +89,7 @@ def _function_parts(function: Function) -> Iterator[str]:
 
 def _source_parts(sources: Sources) -> list[str]:
     """Return each module's code in a standard form, without its comments and its path."""
-    return sorted(ast.unparse(parsed(source)) for source in sources.values())
+    return sorted(ast.unparse(parse_source(source)) for source in sources.values())
 
 
 def _object_parts(value: Any, seen: set[int]) -> Iterator[str]:

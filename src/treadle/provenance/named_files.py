@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 from treadle.config.paths import functions_in, tables_in, with_absolute_paths
 from treadle.errors import RunFailed
 from treadle.provenance.file_uses import file_uses
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.functions import name_of
 from treadle.tasks.pinning import sources_of
 from treadle.tasks.settings import Function
-from treadle.tasks.source_code import parsed, read_with_imports
+from treadle.tasks.source_code import parse_source, read_with_imports
 
 # A fingerprint has this many digits of a SHA-256. It guards against accidents, not forgery.
-DIGITS = 16
+FINGERPRINT_DIGITS = 16
 # The user's code gets these settings as arguments.
 OPTION_SETTINGS = ("reward_options", "task_options", "env_args", "eval_env_args")
 # A file with one of these suffixes counts as soon as the code names it. Any other counts only if
@@ -57,7 +57,7 @@ class _Mention(NamedTuple):
     folder: Path  # where a relative name may start, besides the working directory
 
 
-class FileWatch:
+class FileWatcher:
     """Notices when a file that a run depends on is changed during the run.
 
     If the files `are_copied` to a cluster's nodes, the originals may be removed.
@@ -97,10 +97,10 @@ class FileWatch:
             return
         if self._are_copied and not file.exists():
             return
-        raise changed_under_the_run(file)
+        raise changed_input_error(file)
 
 
-def changed_under_the_run(file: Path | str) -> RunFailed:
+def changed_input_error(file: Path | str) -> RunFailed:
     """Return the error that stops a run because one of its inputs has changed."""
     return RunFailed(
         f"Stopped, because {file} has changed, and the run depends on it. "
@@ -111,7 +111,7 @@ def changed_under_the_run(file: Path | str) -> RunFailed:
 def file_digest(path: Path) -> str:
     """Return the fingerprint of a file's bytes."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:DIGITS]
+        return hashlib.file_digest(file, "sha256").hexdigest()[:FINGERPRINT_DIGITS]
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:
@@ -156,7 +156,7 @@ def data_files_of_code(values: Mapping[str, Any]) -> dict[str, DataFile]:
     written: set[str] = set()
     functions = list(functions_in(values))
     for file, source in sources_of(functions).items():
-        module = parsed(source)
+        module = parse_source(source)
         code = module
         if _is_main_script(file):
             # The rest of the script that started the run names the run's own data and output.

@@ -10,8 +10,8 @@ from treadle.config.paths import tables_in
 from treadle.config.recipe import Recipe
 from treadle.errors import UserError
 from treadle.provenance.changes import is_missing_folder, read_stored_recipe
-from treadle.runtime.folder import RunFolder
-from treadle.runtime.redaction import masked
+from treadle.runtime.security.redaction import masked
+from treadle.runtime.storage.folder import RunFolder
 
 
 def is_complete_without_checkpoints(folder: RunFolder, total_steps: int) -> bool:

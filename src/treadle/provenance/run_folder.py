@@ -18,10 +18,10 @@ from treadle.provenance.changes import (
 )
 from treadle.provenance.fingerprints import code_fingerprints
 from treadle.provenance.named_files import data_files_of_code, file_digest
-from treadle.runtime import atomic
-from treadle.runtime.folder import INPUTS, ROWS_CHANGED_AT, RunFolder
-from treadle.runtime.redaction import holds_secrets, masked
+from treadle.runtime.security.redaction import holds_secrets, masked
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage import atomic
+from treadle.runtime.storage.folder import INPUTS, ROWS_CHANGED_AT, RunFolder
 
 
 def choose_folder(recipe: Recipe) -> RunFolder:

@@ -17,7 +17,7 @@ from typing import Any
 import filelock
 
 from treadle.remote.protocol import STRIPES, BlockInfo
-from treadle.runtime.transfer.manifest import Unavailable, digest_of
+from treadle.runtime.transfer.manifest import VersionUnavailable, digest_of
 
 MAX_BLOCK_BYTES = 2**17
 
@@ -84,7 +84,7 @@ class BlobStore:
             if blob in readers:
                 try:
                     return memoryview(readers[blob]())
-                except Unavailable:
+                except VersionUnavailable:
                     return None
         return None
 
@@ -141,7 +141,7 @@ class BlockStore:
 
 
 @contextmanager
-def own_folder(cache: Path) -> Iterator[Path]:
+def claim_worker_folder(cache: Path) -> Iterator[Path]:
     """Yield the first folder in the cache that no other worker on this machine is using."""
     for number in itertools.count(1):
         folder = cache / f"worker-{number}"

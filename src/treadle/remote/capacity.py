@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 # A step that is longer than the shortest by this factor counts as just as good.
-NEARLY = 1.02
+PACE_TOLERANCE = 1.02
 # The search for the cheapest workers tries at most this many limits on their delay, this many
 # numbers of workers for each limit, and then this many bisections of their total speed.
 DELAYS_TRIED = 8
@@ -132,7 +132,7 @@ def cheapest(demand: Demand, machines: Sequence[Machine], headroom: float) -> li
         prompt_enough = [machine for machine in usable if machine.delay <= max_delay]
         candidates.append(_smallest_sufficient(demand, prompt_enough, headroom))
 
-    goal = NEARLY * min(demand.pace(candidate, headroom) for candidate in candidates)
+    goal = PACE_TOLERANCE * min(demand.pace(candidate, headroom) for candidate in candidates)
     quick = [candidate for candidate in candidates if demand.pace(candidate, headroom) <= goal]
     return min(quick, key=price_of)
 
@@ -147,7 +147,7 @@ def _smallest_sufficient(demand: Demand, machines: list[Machine], headroom: floa
     sizes = {math.ceil(len(machines) * part / SIZES_TRIED) for part in range(1, SIZES_TRIED + 1)}
     prefixes = [machines[:size] for size in sorted(sizes)]
     best = min(prefixes, key=lambda prefix: demand.pace(prefix, headroom))
-    goal = NEARLY * demand.pace(best)
+    goal = PACE_TOLERANCE * demand.pace(best)
 
     too_slow = 0.0
     fast_enough = total_speed(best)

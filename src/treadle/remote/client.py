@@ -19,8 +19,8 @@ import torch
 
 from treadle.errors import RunFailed, UserError
 from treadle.remote.blocks import BlockStore
+from treadle.remote.connection import Connection, SessionExpired, Unreachable
 from treadle.remote.downloader import Downloader
-from treadle.remote.link import Forgotten, Link, Unreachable
 from treadle.remote.protocol import (
     AttemptSpec,
     Heartbeat,
@@ -29,15 +29,15 @@ from treadle.remote.protocol import (
     JoinRequest,
     LeaveRequest,
     ManifestOffer,
-    Setup,
+    WorkerSetup,
 )
 from treadle.remote.relay import RelayServer
 from treadle.remote.retry import WorkerStopping, retry_while_unreachable
 from treadle.remote.settings import WorkerSettings
 from treadle.runtime.groups import STALE, Lease
 from treadle.runtime.rollouts import Worker
-from treadle.runtime.transfer.manifest import Manifest, Unavailable, blobs_of
-from treadle.runtime.transfer.receiver import Receiver
+from treadle.runtime.transfer.manifest import Manifest, VersionUnavailable, blobs_of
+from treadle.runtime.transfer.receiver import WeightReceiver
 from treadle.runtime.weights import Weights
 
 # How long an idle thread waits for work before it looks whether the worker is stopping.
@@ -67,7 +67,7 @@ class WorkerParts(NamedTuple):
 
 # Builds the parts. It is given the run's setup, a function that downloads the setup's files and
 # returns their folder, and a stack that stays open for as long as the parts are used.
-BuildParts = Callable[[Setup, Callable[[], Path], ExitStack], WorkerParts]
+BuildParts = Callable[[WorkerSetup, Callable[[], Path], ExitStack], WorkerParts]
 
 
 class RunChanged(Exception):
@@ -81,8 +81,8 @@ class _Result(NamedTuple):
     size: int  # bytes of JSON
 
 
-def work_shifts(
-    connection: Link,
+def run_worker(
+    connection: Connection,
     settings: WorkerSettings,
     folder: Path,
     build: BuildParts,
@@ -117,7 +117,7 @@ class WorkerClient:
 
     def __init__(
         self,
-        connection: Link,
+        connection: Connection,
         settings: WorkerSettings,
         store: BlockStore,
         relay: RelayServer | None,
@@ -165,7 +165,7 @@ class WorkerClient:
             return
         request = LeaveRequest(session=self._session)
         with (
-            suppress(Unreachable, Forgotten, UserError),
+            suppress(Unreachable, SessionExpired, UserError),
             self._connection.stream("leave", request, LEAVE_SECONDS),
         ):
             pass
@@ -235,7 +235,7 @@ class WorkerClient:
             self._wake_heartbeat.clear()
             try:
                 reply = self._retry(self._send_heartbeat)
-            except Forgotten:
+            except SessionExpired:
                 self._join_again()
                 continue
             if reply.has_ended:
@@ -299,7 +299,7 @@ class WorkerClient:
         distinct_blobs = list(dict.fromkeys(files.values()))
         try:
             self._downloader.download(distinct_blobs)
-        except Unavailable:
+        except VersionUnavailable:
             # A run serves its files for as long as it lasts, so this must be another run.
             raise RunChanged from None
         shutil.rmtree(folder, ignore_errors=True)
@@ -311,7 +311,7 @@ class WorkerClient:
 
     def _download_loop(self, parts: WorkerParts) -> None:
         """Download the newest offer, again and again. Any that come in between are skipped."""
-        receiver = Receiver(parts.tensors)
+        receiver = WeightReceiver(parts.tensors)
         previous_blobs: set[str] = set()
         while not self._stopping.is_set():
             self._wake_downloader.clear()
@@ -319,7 +319,7 @@ class WorkerClient:
             if offer is not None and offer.id != self._loaded_offer_id:
                 manifests = [Manifest.from_json(manifest) for manifest in offer.manifests]
                 # If the run has moved on from these versions, a newer offer is on its way.
-                with suppress(Unavailable):
+                with suppress(VersionUnavailable):
                     self._retry(partial(self._download_weights, manifests, receiver, parts.weights))
                     self._loaded_offer_id = offer.id
                     self._wake_heartbeat.set()
@@ -332,7 +332,7 @@ class WorkerClient:
             self._wake_downloader.wait(DOWNLOADER_WAIT_SECONDS)
 
     def _download_weights(
-        self, manifests: list[Manifest], receiver: Receiver, weights: Weights
+        self, manifests: list[Manifest], receiver: WeightReceiver, weights: Weights
     ) -> None:
         self._downloader.download(receiver.needed(manifests))
         weights.hold(receiver.receive(manifests, self._read_blob))

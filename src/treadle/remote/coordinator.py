@@ -32,13 +32,13 @@ from treadle.remote.protocol import (
     ManifestOffer,
     Message,
     RelayAddress,
-    Setup,
+    WorkerSetup,
 )
 from treadle.remote.service import Caller, Route, Service
 from treadle.remote.settings import RemoteRunSettings
 from treadle.remote.tokens import RequestRefused, TokenAuth, read_token
 from treadle.runtime.groups import Lease
-from treadle.runtime.http import url_of
+from treadle.runtime.system.http import url_of
 from treadle.runtime.transfer.manifest import Manifest, blobs_of
 from treadle.runtime.transfer.receiver import Fetch
 
@@ -85,7 +85,7 @@ class Coordinator:
         self._max_upload_bytes = int(settings.remote.upload_mb * 1e6)
         self._blobs = BlobStore(offers)
         self._relay_token = secrets.token_hex()
-        self._setup: Setup | None = None
+        self._setup: WorkerSetup | None = None
         self._offer: ManifestOffer | None = None
         self._version_by_offer: dict[int | None, int] = {}
         self._session_by_worker: dict[str, str] = {}
@@ -114,7 +114,7 @@ class Coordinator:
     def open(self, settings: dict[str, Any], files: Mapping[str, Path]) -> None:
         """Let workers join, and build themselves from these settings and files."""
         digests = {name: self._blobs.add_file(path) for name, path in files.items()}
-        self._setup = Setup(settings=settings, files=digests)
+        self._setup = WorkerSetup(settings=settings, files=digests)
 
     def offer(self, manifests: Sequence[Manifest], fetch: Fetch) -> None:
         """Offer new versions, whose blobs `fetch` reads. A worker's next heartbeat finds them."""

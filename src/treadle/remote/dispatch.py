@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from treadle.remote.capacity import Demand, Machine, cheapest
 from treadle.runtime.groups import TRAIN, Lease
+from treadle.runtime.metrics.timeline import Timeline
 from treadle.runtime.rollouts import EVAL_ROWS_AT_ONCE, Activity
-from treadle.runtime.timeline import Timeline
 
 # A new worker is on trial until it has sampled this many rows, or had weights for this many steps.
 TRIAL_ROWS = 4

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from treadle.errors import UserError
 from treadle.remote.blocks import MAX_BLOCK_BYTES, BlockStore
-from treadle.remote.link import TIMEOUT_SECONDS, Forgotten, Link, Unreachable
+from treadle.remote.connection import TIMEOUT_SECONDS, Connection, SessionExpired, Unreachable
 from treadle.remote.protocol import (
     MAX_DIGESTS,
     STRIPES,
@@ -20,7 +20,7 @@ from treadle.remote.protocol import (
     RelayAddress,
 )
 from treadle.remote.retry import WorkerStopping
-from treadle.runtime.transfer.manifest import Unavailable, digest_of
+from treadle.runtime.transfer.manifest import VersionUnavailable, digest_of
 
 # A worker waits this long for each relay above it. So when one fails, the worker just below gives
 # up on it first, and those further down need not give up on anyone.
@@ -51,7 +51,7 @@ class Downloader:
 
     def __init__(
         self,
-        coordinator: Link,
+        coordinator: Connection,
         store: BlockStore,
         stopping: threading.Event,
         say: Callable[[str], None],
@@ -61,7 +61,7 @@ class Downloader:
         self._stopping = stopping
         self._say = say
         self._blocks_by_blob: dict[str, list[BlockInfo]] = {}
-        self._connections: dict[RelayAddress, Link] = {}
+        self._connections: dict[RelayAddress, Connection] = {}
         self._avoided_until: dict[RelayAddress, float] = {}
         # Bytes a second in one stripe. It is 0 until a download has been measured.
         self._best_rate = 0.0
@@ -85,7 +85,7 @@ class Downloader:
         for block in self._blocks_by_blob[blob]:
             data = self._store.get(block.digest)
             if data is None:
-                raise Unavailable("a block has gone from the disk")
+                raise VersionUnavailable("a block has gone from the disk")
             yield data
 
     def keep_only(self, blobs: set[str]) -> None:
@@ -104,7 +104,7 @@ class Downloader:
     def _download_batch(self, blobs: list[str]) -> None:
         listing = self._coordinator.call("listing", DigestList(digests=blobs), BlockListing)
         if listing.blobs.keys() != set(blobs):
-            raise Unavailable("the coordinator has moved on from that version")
+            raise VersionUnavailable("the coordinator has moved on from that version")
         self._blocks_by_blob |= listing.blobs
         self._disconnect_except(itertools.chain.from_iterable(listing.relays))
 
@@ -140,7 +140,7 @@ class Downloader:
         except WrongBlock:
             raise Unreachable("a block was damaged on the way") from None
         if missing:
-            raise Unavailable("the coordinator has moved on from that version")
+            raise VersionUnavailable("the coordinator has moved on from that version")
 
     def _try_relay(self, relay: RelayAddress, missing: MissingBlocks, depth: int) -> None:
         """Take what a relay has, which is `depth` hops below the coordinator. Avoid a bad one."""
@@ -152,17 +152,19 @@ class Downloader:
         except WrongBlock:
             self._avoided_until[relay] = math.inf
             self._say(f"The relay {relay.url} sent a wrong block, and is not asked again.")
-        except (Unreachable, Forgotten, UserError, *CERTIFICATE_ERRORS):
+        except (Unreachable, SessionExpired, UserError, *CERTIFICATE_ERRORS):
             self._avoided_until[relay] = time.monotonic() + AVOID_SECONDS
             self._say(f"The relay {relay.url} is slow or out of reach, and is avoided for a while.")
 
-    def _connect(self, relay: RelayAddress) -> Link:
+    def _connect(self, relay: RelayAddress) -> Connection:
         if relay not in self._connections:
             name = self._coordinator.name
-            self._connections[relay] = Link(relay.url, name, self.relay_token, relay.certificate)
+            self._connections[relay] = Connection(
+                relay.url, name, self.relay_token, relay.certificate
+            )
         return self._connections[relay]
 
-    def _receive(self, sender: Link, missing: MissingBlocks, patience: float | None) -> None:
+    def _receive(self, sender: Connection, missing: MissingBlocks, patience: float | None) -> None:
         """Store as many of the blocks as the sender has, and take those out of `missing`.
 
         A relay may be `patience` seconds late, at a tolerable rate. The coordinator is the last

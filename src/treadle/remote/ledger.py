@@ -8,8 +8,8 @@ from typing import Any
 
 from treadle.remote.coordinator import Coordinator
 from treadle.remote.dispatch import WorkerState
-from treadle.runtime import atomic
 from treadle.runtime.groups import Metrics
+from treadle.runtime.storage import atomic
 
 
 class Ledger:

@@ -21,9 +21,9 @@ from treadle.remote.ledger import Ledger
 from treadle.remote.local import LocalWorkers
 from treadle.remote.tokens import revoke
 from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Group, Lease, Metrics, Rejection
+from treadle.runtime.metrics.timeline import Span
 from treadle.runtime.reporting import Display
 from treadle.runtime.rollouts import Activity, Worker
-from treadle.runtime.timeline import Span
 from treadle.runtime.transfer.manifest import Manifest
 from treadle.runtime.transfer.receiver import Fetch
 
@@ -51,7 +51,7 @@ class RolloutValidator(Protocol):
         It returns None if nothing has to be sampled, and then `poll` will return the group.
         """
 
-    def examine(self, lease: Lease, worker: str, payload: Any) -> None:
+    def submit(self, lease: Lease, worker: str, payload: Any) -> None:
         """Begin to check and score a worker's result. `poll` will return the verdict."""
 
     def poll(self) -> list[Group | Rejection]:
@@ -132,7 +132,7 @@ class RemoteWorkerPool:
             lease_id = upload.lease.id
             if lease_id in self._open:
                 self._authors[lease_id] = upload.worker
-                self._validator.examine(self._open[lease_id], upload.worker, upload.payload)
+                self._validator.submit(self._open[lease_id], upload.worker, upload.payload)
         for verdict in self._validator.poll():
             self._handle_verdict(verdict)
 

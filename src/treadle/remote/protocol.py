@@ -20,7 +20,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from treadle.remote.settings import MAX_PORT, Price
 from treadle.runtime.groups import Work
-from treadle.runtime.http import TooLarge
+from treadle.runtime.system.http import BodyTooLarge
 
 PROTOCOL = "2"
 
@@ -65,7 +65,7 @@ def decode(message_type: type[MessageT], body: bytes, limit: int) -> MessageT:
     except zstandard.ZstdError as error:
         raise ValueError(str(error)) from None
     if len(text) > limit:
-        raise TooLarge
+        raise BodyTooLarge
     return message_type.model_validate_json(text)
 
 
@@ -89,7 +89,7 @@ class JoinRequest(Message):
     relay: RelayRegistration | None = None
 
 
-class Setup(Message):
+class WorkerSetup(Message):
     """What a worker builds itself from."""
 
     # Only the domain reads these.
@@ -103,7 +103,7 @@ class JoinReply(Message):
 
     # It tells this process from any other that joins under the same name.
     session: str
-    setup: Setup
+    setup: WorkerSetup
     # Workers show this to each other's relays, so that no relay sees a worker's own token.
     relay_token: str
     max_upload_bytes: int

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from treadle.errors import RunFailed
-from treadle.remote.link import Unreachable
+from treadle.remote.connection import Unreachable
 
 # The pause between tries grows from the first of these to the second, by that factor each time.
 MIN_PAUSE_SECONDS = 0.2

@@ -19,7 +19,7 @@ from treadle.remote.protocol import (
 )
 from treadle.remote.settings import host_and_port
 from treadle.remote.tokens import RequestRefused, TokenAuth
-from treadle.runtime.http import HttpServer, TooLarge, read_body
+from treadle.runtime.system.http import BodyTooLarge, HttpServer, read_body
 
 UPLOAD_TIMEOUT_SECONDS = 600
 SMALL_REQUEST_BYTES = 2**20
@@ -108,7 +108,7 @@ async def _read_message(request: Request, route: Route) -> Message:
     try:
         body = await asyncio.wait_for(read_body(request, route.limit), UPLOAD_TIMEOUT_SECONDS)
         return await run_in_threadpool(decode, route.request_type, body, route.limit)
-    except TooLarge:
+    except BodyTooLarge:
         raise RequestRefused(
             HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"a request can have {route.limit:,} bytes"
         ) from None

@@ -9,7 +9,7 @@ from treadle.runtime.settings import LOOPBACK, CommaSeparated, Device, Settings
 from treadle.tasks.settings import PathOrValue
 
 # What a worker may be called.
-NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
+WORKER_NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 # HOST:PORT, where a host in IPv6 stands in brackets.
 ADDRESS_PATTERN = r"(?:\[(?P<ipv6>.+)\]|(?P<host>[^:/]+)):(?P<port>\d{1,5})"
 MAX_PORT = 65535
@@ -34,7 +34,7 @@ def _checked_address(address: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_checked_address)]
-Name = Annotated[str, Field(pattern=NAME)]
+Name = Annotated[str, Field(pattern=WORKER_NAME_PATTERN)]
 Price = Annotated[float, Field(ge=0, le=1e6)]
 
 

@@ -14,7 +14,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from treadle.errors import UserError
-from treadle.remote.settings import NAME
+from treadle.remote.settings import WORKER_NAME_PATTERN
 from treadle.runtime.settings import TOKEN_VARIABLE
 
 # Each name may call at this rate, and make this many calls at once after a rest.
@@ -54,7 +54,7 @@ def token_for(name: str, secret: str) -> str:
 def name_in(token: str) -> str | None:
     """Return the name in a personal token, or None for any other. The signature is not checked."""
     name, _, signature = token.partition(".")
-    if re.fullmatch(NAME, name) and re.fullmatch("[0-9a-f]{64}", signature):
+    if re.fullmatch(WORKER_NAME_PATTERN, name) and re.fullmatch("[0-9a-f]{64}", signature):
         return name
     return None
 
@@ -104,7 +104,7 @@ class TokenAuth:
         return self._revoked_names
 
     def _is_valid(self, name: str, token: str) -> bool:
-        if not re.fullmatch(NAME, name):
+        if not re.fullmatch(WORKER_NAME_PATTERN, name):
             return False
         valid_tokens = (self._secret, token_for(name, self._secret))
         # The time that this comparison takes gives nothing away about the secret.

@@ -24,7 +24,7 @@ from treadle.remote.payloads import BoundsOf, Note, checked_episodes
 from treadle.remote.verification import RunningDistances, Verifier
 from treadle.runtime.groups import STALE, Group, Lease, Metrics, Rejection
 from treadle.runtime.transfer.manifest import Manifest
-from treadle.runtime.transfer.receiver import Fetch, Receiver
+from treadle.runtime.transfer.receiver import Fetch, WeightReceiver
 from treadle.runtime.weights import Version
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
@@ -102,7 +102,7 @@ class LanguageValidator:
         # The versions within the window, by step. Only a verifier needs their tensors.
         self._manifests: dict[int, Manifest] = {}
         self._versions: dict[int, Version] = {}
-        self._receiver = Receiver()
+        self._receiver = WeightReceiver()
 
         # These three are by lease id. The claims are the workers' episodes that are being scored.
         self._sent: dict[int, _Sent] = {}
@@ -152,7 +152,7 @@ class LanguageValidator:
         return note.to_json()
 
     def _is_task(self, example: Example) -> bool:
-        return self._worker.code.scorers[example.task].task is not None
+        return self._worker.code.reward_specs[example.task].task is not None
 
     def _with_inlined_images(self, example: Example) -> Example | None:
         """Return the example with data URLs in its prompt, or None if an image cannot be read.
@@ -190,7 +190,7 @@ class LanguageValidator:
         except ValueError:
             return image if isinstance(image, str) else None
 
-    def examine(self, lease: Lease, worker: str, payload: Any) -> None:
+    def submit(self, lease: Lease, worker: str, payload: Any) -> None:
         """Start to check a worker's answer. A later `poll` returns the verdict."""
         note, example = self._sent[lease.id]
         self._authors[lease.id] = worker

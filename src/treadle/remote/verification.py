@@ -22,7 +22,7 @@ from treadle.lm.model.loading import Model
 from treadle.lm.model.parity import Parity
 from treadle.lm.rollout.extras import CHECK_LOGPROBS
 from treadle.lm.trajectory import Call
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 from treadle.runtime.weights import Version
 
 # The most logits that are held at once.

@@ -178,7 +178,7 @@ class Buffer:
         )
 
     def take(self, version: int) -> Batch | None:
-        """Move ready groups into `batch`, and return it once it is full or the source has run out."""
+        """Move ready groups into `batch`. Return it once it is full or the source has run out."""
         # Groups of this version are trained on in this step or never. So places are kept for those
         # that are still being sampled, except for the few that the step may leave to go stale.
         last_chance = version - self.staleness

@@ -4,13 +4,13 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 
-from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group
-from treadle.runtime.held_out import Rewards, evaluation_metrics
 from treadle.runtime.loop import Loop
+from treadle.runtime.metrics.held_out import Rewards, evaluation_metrics
+from treadle.runtime.metrics.timeline import EVALUATE, LEARNER, OTHER
 from treadle.runtime.reporting import Display, Reporter, RunLog
-from treadle.runtime.timeline import EVALUATE, LEARNER, OTHER
+from treadle.runtime.storage.episodes import EpisodeRecord
+from treadle.runtime.storage.folder import RunFolder
 
 
 class HeldOutEvaluator:

@@ -20,8 +20,8 @@ import torch
 from treadle.errors import RunFailed
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import PROBE, Batch, Codec, Group, Metrics, Update
+from treadle.runtime.metrics.timeline import LEARNER, Span, Timeline
 from treadle.runtime.rollouts import Activity, RolloutManager
-from treadle.runtime.timeline import LEARNER, Span, Timeline
 
 # How long the learner's device may be idle before the learner starts on part of a batch. A part
 # shares fewer prefixes than the whole would, so starting early is not free.

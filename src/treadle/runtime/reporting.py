@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from treadle.runtime.episodes import EpisodeRecord
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Codec, Group, Metrics
 from treadle.runtime.loop import Loop
-from treadle.runtime.trackers import Tracker
+from treadle.runtime.metrics.trackers import Tracker
+from treadle.runtime.storage.episodes import EpisodeRecord
+from treadle.runtime.storage.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ from statistics import fmean
 from typing import Any
 
 from treadle.errors import Interrupted, LearnerLost, RunFailed
-from treadle.runtime.best import LAST, Ranking
 from treadle.runtime.evaluation import HeldOutEvaluator
-from treadle.runtime.export import Exporter
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Loop
+from treadle.runtime.metrics.ranking import LAST, Ranking
+from treadle.runtime.metrics.timeline import LEARNER, OTHER
+from treadle.runtime.metrics.trackers import Tracker
 from treadle.runtime.reporting import Display, Reporter, RunLog
 from treadle.runtime.settings import RunSettings
-from treadle.runtime.timeline import LEARNER, OTHER
-from treadle.runtime.trackers import Tracker
+from treadle.runtime.storage.export import Exporter
+from treadle.runtime.storage.folder import RunFolder
 
 CHECKPOINT_SECONDS = 600
 # The run gives up when the learner has been restarted this often without getting further.
@@ -169,7 +169,7 @@ class Training:
         return self._settings.eval_every > 0 and step % self._settings.eval_every == 0
 
     def _evaluate(self) -> None:
-        """Score the current version, unless that is done already, and export it if it is the best."""
+        """Score the current version, unless that is done, and export it if it is the best."""
         if not self._evaluator.eval_sets:
             return
         started_at = time.perf_counter()
@@ -203,7 +203,7 @@ class Training:
         return {"step": version, "buffer": self._loop.buffer.state(version, self._reporter.codec)}
 
     def _save_after(self, error: BaseException) -> None:
-        """Keep what was learned before an error. Where that is unsafe, the last checkpoint stands."""
+        """Keep what was learned before an error. If that is unsafe, the last checkpoint stands."""
         if self._loop.is_updating:
             return  # the weights may be half changed
         # A checkpoint may have to wait for more rollouts, and those may be what has failed.

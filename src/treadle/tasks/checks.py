@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.errors import UserError, did_you_mean
 from treadle.tasks.commands.task import COLUMN_PLACEHOLDER
-from treadle.tasks.data.examples import Example, no_column
+from treadle.tasks.data.examples import Example, missing_column_error
 from treadle.tasks.processes.protocol import FunctionSpec
 from treadle.tasks.rewards.calling import ANSWER_NAMES, Signature
 from treadle.tasks.rewards.row_checks import check_math_answers
@@ -50,7 +50,7 @@ def check_reward(
                 f"Pass --set reward_options.{name}.{option}=VALUE."
             )
     for example in examples:
-        for parameter in signature.lacking(example):
+        for parameter in signature.missing_parameters(example):
             if parameter not in spec.options:
                 raise _unfilled_parameter(name, parameter, example)
 
@@ -82,7 +82,7 @@ def check_command_line(line: str, examples: Sequence[Example]) -> None:
         for example in examples:
             if column not in example.row:
                 remedy = f"The command has {{{column}}} in it."
-                raise no_column(example.place, example.row, column, remedy)
+                raise missing_column_error(example.place, example.row, column, remedy)
 
 
 def _check_script(argument: str) -> None:
@@ -107,7 +107,7 @@ def _unfilled_parameter(reward: str, parameter: str, example: Example) -> UserEr
                 "Mend the row."
             )
         remedy = f"The function {reward} needs an answer; name its column with --answer-column."
-        return no_column(example.place, example.row, "answer", remedy)
+        return missing_column_error(example.place, example.row, "answer", remedy)
     if parameter == "row":
         return UserError(
             f"The function {reward} takes a row, as a task does. Name it with --task, not --reward."
@@ -117,7 +117,7 @@ def _unfilled_parameter(reward: str, parameter: str, example: Example) -> UserEr
         "The model's text is `completion` and the row's answer is `answer`; "
         f"for a fixed value, --set reward_options.{reward}.{parameter}=VALUE."
     )
-    return no_column(example.place, example.row, parameter, remedy)
+    return missing_column_error(example.place, example.row, parameter, remedy)
 
 
 def _check_patterns(options: dict[str, Any], examples: Sequence[Example]) -> None:

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from treadle.errors import UserError, did_you_mean, require
-from treadle.runtime.redaction import redact
+from treadle.runtime.security.redaction import redact
 from treadle.tasks.pinning import PinnedLoader, read_source
 from treadle.tasks.settings import Function
 from treadle.tasks.source_code import has_relative_imports, package_of

@@ -23,7 +23,7 @@ MAX_BYTES = 20 * 2**20
 MAX_PIXELS = 50_000_000
 # Pillow hands some other formats to outside programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-WEB = ("http://", "https://")
+WEB_PREFIXES = ("http://", "https://")
 FETCH_SECONDS = 10
 
 
@@ -51,21 +51,21 @@ def image_source(value: Any, folder: Path | None = None) -> str:
         name = os.fspath(value).strip()
     if not name:
         raise ValueError(f"must be a path, a URL, bytes or a Pillow image, and is {value!r:.60}")
-    if name.lower().startswith(("data:", *WEB)):
+    if name.lower().startswith(("data:", *WEB_PREFIXES)):
         return name
     if folder is None:
-        return inlined(str(user_path(name)))
+        return as_data_url(str(user_path(name)))
     return str((folder / user_path(name)).absolute())
 
 
-def inlined(source: str, hosts: Collection[str] = ()) -> str:
+def as_data_url(source: str, hosts: Collection[str] = ()) -> str:
     """Return an image as a data URL. A web address is fetched only from one of `hosts`."""
     if source.startswith("data:"):
         return source
     return _data_url(_read_bytes(source, hosts))
 
 
-def opened(source: str) -> "Image":
+def open_image(source: str) -> "Image":
     """Decode an image into RGB, as a viewer would show it on white."""
     image = _read_header(_read_bytes(source, hosts=()))
     try:
@@ -90,7 +90,7 @@ def _upright_rgb(image: "Image") -> "Image":
 
 def _read_bytes(source: str, hosts: Collection[str]) -> bytes:
     """Return an image's file. Of one that is too large, only enough is read to show that."""
-    if source.lower().startswith(WEB):
+    if source.lower().startswith(WEB_PREFIXES):
         return _fetch(source, hosts)
     if source.lower().startswith("data:"):
         _, _, encoded = source.partition(",")

@@ -24,7 +24,7 @@ BAD_CALL_MESSAGE = (
     "Error: the tool call could not be read. Write it exactly in the format that was described."
 )
 # The name of a role or a policy must match this, because metrics and folders are called after it.
-NAME = r"\w[\w-]{0,60}"
+ROLE_NAME_PATTERN = r"\w[\w-]{0,60}"
 
 # Within a tool, this is the index of the reply that called the tool.
 _calling_reply: ContextVar[int | None] = ContextVar("calling_reply", default=None)
@@ -48,7 +48,7 @@ class Role:
 
     def role(self, name: str) -> "Role":
         """Return the role with this name. A role of a role is recorded as its sub-agent."""
-        if not (isinstance(name, str) and re.fullmatch(NAME, name)):
+        if not (isinstance(name, str) and re.fullmatch(ROLE_NAME_PATTERN, name)):
             raise ValueError(
                 f"a role cannot be called {name!r:.80}. Use letters, digits, dashes and underscores"
             )

@@ -50,20 +50,20 @@ class UserCode:
         self._private_paths = tuple(private)
         self._functions: list[FunctionSpec] = []
 
-        self.scorers: dict[str, RewardSpec] = {}  # by task name
+        self.reward_specs: dict[str, RewardSpec] = {}  # by task name
         for name, task_settings in mix.items():
             if task_settings.task is None:
-                self.scorers[name] = self._add_rewards(task_settings)
+                self.reward_specs[name] = self._add_rewards(task_settings)
             else:
-                self.scorers[name] = self._add_task(task_settings.task, task_settings)
-        self.is_task = any(spec.task is not None for spec in self.scorers.values())
+                self.reward_specs[name] = self._add_task(task_settings.task, task_settings)
+        self.is_task = any(spec.task is not None for spec in self.reward_specs.values())
         self.pool = start(Program(self._functions, listen), settings)
 
     def task_request(
         self, example: Example, training: bool, step: int, total_steps: int
     ) -> TaskRequest:
         """Return the request that starts an episode of a task on this example."""
-        spec = self.scorers[example.task]
+        spec = self.reward_specs[example.task]
         # Every evaluation gets the schedule's last turn limit, so that their scores compare.
         schedule_step = step if training else math.inf
         turn_limit = self._task_settings[example.task].turn_limit(schedule_step)
@@ -74,7 +74,7 @@ class UserCode:
 
     def check(self, examples: Sequence[Example]) -> None:
         """Refuse now what would make every call on some row fail."""
-        for name, spec in self.scorers.items():
+        for name, spec in self.reward_specs.items():
             task_examples = [example for example in examples if example.task == name]
             self._check_spec(spec, self._task_settings[name], task_examples)
 

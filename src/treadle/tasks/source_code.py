@@ -40,7 +40,7 @@ def _installed_folders() -> list[Path]:
     return [treadle_folder, *(Path(folder).resolve() for folder in folders)]
 
 
-def parsed(source: bytes) -> ast.Module:
+def parse_source(source: bytes) -> ast.Module:
     """Parse a file. One with a mistake counts as empty, since importing it explains the mistake."""
     try:
         return ast.parse(source)
@@ -52,7 +52,9 @@ def parsed(source: bytes) -> ast.Module:
 @lru_cache(maxsize=16)
 def _relative_depth(source: bytes) -> int:
     """Return the most dots that any of a file's imports begins with."""
-    levels = [node.level for node in ast.walk(parsed(source)) if isinstance(node, ast.ImportFrom)]
+    levels = [
+        node.level for node in ast.walk(parse_source(source)) if isinstance(node, ast.ImportFrom)
+    ]
     return max(levels, default=0)
 
 
@@ -124,7 +126,7 @@ def read_with_imports(files: Iterable[Path], read: Callable[[Path], bytes]) -> S
 
 
 def _imported_files(file: Path, source: bytes, search_path: list[str]) -> Iterator[Path]:
-    for node in ast.walk(parsed(source)):
+    for node in ast.walk(parse_source(source)):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from _module_files(alias.name.split("."), search_path)

@@ -75,7 +75,7 @@ class EnvFactory:
         return self.kind in ("single", "parallel")
 
     @property
-    def filming(self) -> dict[str, Any]:
+    def render_arguments(self) -> dict[str, Any]:
         """Return the arguments that make it render pictures."""
         if self.spec or _takes_render_mode(self.settings):
             return {"render_mode": "rgb_array"}

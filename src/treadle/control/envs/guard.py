@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from treadle.control.envs.steps import Envs, Episode, Step
+from treadle.control.envs.steps import Envs, EpisodeOutcome, Step
 from treadle.control.spaces import MASK, OVERRIDE, Arrays, Space, Team
 from treadle.errors import EnvFailed, UserError
-from treadle.runtime.abandoning import Abandoned, abandon
+from treadle.runtime.system.threads import Abandoned, abandon
 from treadle.tasks.functions import user_frames, user_traceback
 
 T = TypeVar("T")
@@ -158,7 +158,9 @@ class GuardedEnvs:
             self._accept_observations(name, observations)
         return observations_by_team
 
-    def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
+    def step(
+        self, actions: Mapping[str, np.ndarray]
+    ) -> tuple[dict[str, Step], list[EpisodeOutcome]]:
         """Step the environments, and check their masks, rewards and observations."""
         steps, episodes = self._watchdog.call(self._envs.step, actions)
         for name, step in steps.items():
@@ -175,7 +177,7 @@ class GuardedEnvs:
         if MASK in observations:
             self._masks[team] = observations[MASK]
 
-    def unfinished(self) -> Episode:
+    def unfinished(self) -> EpisodeOutcome:
         """Return the first environment's episode so far."""
         return self._watchdog.call(self._envs.unfinished)
 

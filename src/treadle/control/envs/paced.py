@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from treadle.control.envs.steps import Envs, Episode, Step
+from treadle.control.envs.steps import Envs, EpisodeOutcome, Step
 from treadle.control.spaces import Arrays
 
 LATE_PERIODS = 1.5  # between two actions, from which on the second counts as late
 
 
-class Paced:
+class PacedEnvs:
     """Holds each step back until it is due, at `rate` steps a second.
 
     It waits only as far as the environment does not. After a late action the schedule starts anew,
@@ -31,7 +31,9 @@ class Paced:
         self._last_action_at = None
         return self._envs.reset(seed)
 
-    def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
+    def step(
+        self, actions: Mapping[str, np.ndarray]
+    ) -> tuple[dict[str, Step], list[EpisodeOutcome]]:
         """Wait until the actions are due, and take them."""
         time.sleep(max(0, self._due_at - time.monotonic()))
         now = time.monotonic()
@@ -53,7 +55,7 @@ class Paced:
         self._gaps = []
         return gaps
 
-    def unfinished(self) -> Episode:
+    def unfinished(self) -> EpisodeOutcome:
         """Return the first environment's episode so far."""
         return self._envs.unfinished()
 

@@ -17,7 +17,7 @@ from treadle.control.envs.outputs import (
     read_override,
     refuse_late_mask,
 )
-from treadle.control.envs.steps import Episode, InfoMetrics, Step
+from treadle.control.envs.steps import EpisodeOutcome, InfoMetrics, Step
 from treadle.control.settings import EnvSettings
 from treadle.control.spaces import MASK, OVERRIDE, SOLO, Arrays, Space, Team, find_mask, stack
 
@@ -150,7 +150,7 @@ class _Game:
             for arrays in self.observations.values():
                 arrays[STATE] = state
 
-    def step(self, actions: ByAgent) -> tuple[dict[Any, _AgentStep], Episode | None]:
+    def step(self, actions: ByAgent) -> tuple[dict[Any, _AgentStep], EpisodeOutcome | None]:
         """Return the step of each agent that was in play, and the episode if it has ended."""
         acting = list(self.env.agents)
         result = self.env.step({agent: actions[agent] for agent in acting})
@@ -189,7 +189,7 @@ class _Game:
         for key, values in numbers.items():
             self._info_metrics.add(key, fmean(values))
 
-    def episode(self, *, truncated: bool) -> Episode:
+    def episode(self, *, truncated: bool) -> EpisodeOutcome:
         """Return the episode so far. If there are several teams, it has each one's return too."""
         metrics = self._info_metrics.metrics()
         if len(self._teams) > 1:
@@ -197,7 +197,7 @@ class _Game:
                 returns = [self._returns[agent] for agent in team.agents if agent in self._returns]
                 if returns:
                     metrics[f"reward/{name}"] = fmean(returns)
-        return Episode(fmean(self._returns.values()), self._length, truncated, metrics)
+        return EpisodeOutcome(fmean(self._returns.values()), self._length, truncated, metrics)
 
 
 class ParallelEnvs:
@@ -221,7 +221,9 @@ class ParallelEnvs:
     def _observations(self, team: str) -> Arrays:
         return stack([self._games[game].observations[agent] for game, agent in self._slots[team]])
 
-    def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
+    def step(
+        self, actions: Mapping[str, np.ndarray]
+    ) -> tuple[dict[str, Step], list[EpisodeOutcome]]:
         """Give each environment its agents' actions, and gather the results by team."""
         actions_by_game: list[dict[Any, Any]] = [{} for _ in self._games]
         for name, slots in self._slots.items():
@@ -254,7 +256,7 @@ class ParallelEnvs:
             overrides=overrides,
         )
 
-    def unfinished(self) -> Episode:
+    def unfinished(self) -> EpisodeOutcome:
         """Return the first environment's episode so far."""
         return self._games[0].episode(truncated=True)
 

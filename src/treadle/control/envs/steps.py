@@ -28,7 +28,7 @@ class Step(NamedTuple):
         return self.valid & ~self.ended
 
 
-class Episode(NamedTuple):
+class EpisodeOutcome(NamedTuple):
     """The outcome of one episode."""
 
     reward: float  # the return. With several agents it is the mean of theirs
@@ -44,10 +44,12 @@ class Envs(Protocol):
     def reset(self, seed: int) -> dict[str, Arrays]:
         """Start new episodes, and return their observations. Environment i gets `seed + i`."""
 
-    def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
+    def step(
+        self, actions: Mapping[str, np.ndarray]
+    ) -> tuple[dict[str, Step], list[EpisodeOutcome]]:
         """Take actions, [slots, ...], and return what they led to and the episodes that ended."""
 
-    def unfinished(self) -> Episode:
+    def unfinished(self) -> EpisodeOutcome:
         """Return the first environment's episode so far. A reset must follow."""
 
     def render(self) -> Any:

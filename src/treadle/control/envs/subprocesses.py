@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 
 from treadle.control.envs.factory import EnvFactory
-from treadle.control.envs.steps import Envs, Episode, Step
+from treadle.control.envs.steps import Envs, EpisodeOutcome, Step
 from treadle.control.spaces import Arrays, join
 from treadle.errors import EnvFailed
 from treadle.tasks.processes.child import Child
@@ -76,7 +76,9 @@ class SubprocessEnvs:
         results = self._call("reset", [(seed + first,) for first in self._first_envs])
         return {name: join([result[name] for result in results]) for name in self._teams}
 
-    def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
+    def step(
+        self, actions: Mapping[str, np.ndarray]
+    ) -> tuple[dict[str, Step], list[EpisodeOutcome]]:
         """Give each child its slots' actions, and join what they return."""
         results = self._call("step", [(share,) for share in self._split(actions)])
         steps_by_child = []
@@ -98,7 +100,7 @@ class SubprocessEnvs:
                 share[name] = part
         return shares
 
-    def unfinished(self) -> Episode:
+    def unfinished(self) -> EpisodeOutcome:
         """Return the first environment's episode so far."""
         (episode,) = self._call("unfinished", [()])
         return episode

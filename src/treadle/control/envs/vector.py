@@ -20,7 +20,7 @@ from treadle.control.envs.outputs import (
     read_override,
     refuse_late_mask,
 )
-from treadle.control.envs.steps import Episode, InfoMetrics, Step
+from treadle.control.envs.steps import EpisodeOutcome, InfoMetrics, Step
 from treadle.control.spaces import MASK, OVERRIDE, SOLO, Arrays, Team, find_mask, select, stack
 from treadle.errors import EnvFailed
 
@@ -62,7 +62,9 @@ class VectorEnvs:
         observation, info = self._env.reset(seed=seed)
         return {SOLO: self._read(observation, info)}
 
-    def step(self, actions: Mapping[str, np.ndarray]) -> tuple[dict[str, Step], list[Episode]]:
+    def step(
+        self, actions: Mapping[str, np.ndarray]
+    ) -> tuple[dict[str, Step], list[EpisodeOutcome]]:
         """Take an action in every slot, and start new episodes where they end."""
         observation, reward, terminated, truncated, info = self._env.step(actions[SOLO])
         valid = self._next_valid
@@ -184,9 +186,9 @@ class VectorEnvs:
             and values.dtype.kind in NUMBER_KINDS
         )
 
-    def _end_episode(self, slot: int, terminated: bool) -> Episode:
+    def _end_episode(self, slot: int, terminated: bool) -> EpisodeOutcome:
         """Return a slot's episode, and start counting its next one."""
-        episode = Episode(
+        episode = EpisodeOutcome(
             reward=float(self._returns[slot]),
             length=self._step_count - int(self._first_steps[slot]),
             truncated=not terminated,
@@ -200,7 +202,7 @@ class VectorEnvs:
             self._first_steps[slot] += 1
         return episode
 
-    def unfinished(self) -> Episode:
+    def unfinished(self) -> EpisodeOutcome:
         """Return the first environment's episode so far."""
         return self._end_episode(0, terminated=False)
 

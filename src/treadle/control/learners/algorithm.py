@@ -13,7 +13,7 @@ from treadle.control.networks.inputs import Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.groups import Metrics
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from treadle.control.networks.critics import TwinQ, ValueNetwork
 from treadle.control.networks.inputs import Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 MAX_IMITATION_WEIGHT = 100.0
 

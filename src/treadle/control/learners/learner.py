@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from treadle.algorithms.schedules import lr_factor
-from treadle.control.description import Description
+from treadle.control.description import PolicyDescription
 from treadle.control.fragments import Fragment
 from treadle.control.learners.algorithm import Algorithm, UpdateContext
 from treadle.control.learners.off_policy import OffPolicy
@@ -22,14 +22,20 @@ from treadle.control.networks.heads import WHOLE_EPISODE
 from treadle.control.networks.inputs import Tensors, normalisers_in
 from treadle.control.seeds import update_seed
 from treadle.control.settings import UpdateSettings
-from treadle.control.trained import Trained, actor_tensors, merge_teams, team_tensors, write_weights
+from treadle.control.trained import (
+    TrainedPolicy,
+    actor_tensors,
+    merge_teams,
+    team_tensors,
+    write_weights,
+)
 from treadle.runtime.groups import Group, Metrics, Update
-from treadle.runtime.ranks import Ranks
-from treadle.runtime.shards import load_shards, read_facts, save_shards
+from treadle.runtime.storage.shards import load_shards, read_shard_metadata, save_shards
+from treadle.runtime.system.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Course:
+class ControlRunContext:
     """What a learner needs to know of its run."""
 
     seed: int
@@ -38,9 +44,9 @@ class Course:
     encoder_name: str | None = None  # how an exported policy finds the user's encoder again
     log: Fragment | None = None
     logged_episodes: LoggedEpisodes | None = None
-    start: Trained | None = None  # the model of a warm start
+    start: TrainedPolicy | None = None  # the model of a warm start
     is_guided: bool = False
-    seconds_a_step: float = math.inf  # that one update may take
+    max_update_seconds: float = math.inf  # that one update may take
 
 
 class ControlLearner:
@@ -50,7 +56,10 @@ class ControlLearner:
     """
 
     def __init__(
-        self, description: Description, settings: UpdateSettings, run_context: Course
+        self,
+        description: PolicyDescription,
+        settings: UpdateSettings,
+        run_context: ControlRunContext,
     ) -> None:
         self._description = description
         self._settings = settings
@@ -129,7 +138,7 @@ class ControlLearner:
             env_steps_before=env_steps_before,
             env_steps=self._env_steps,
             generator=torch.Generator(self._device).manual_seed(update_seed(run.seed, step)),
-            deadline=time.monotonic() + run.seconds_a_step,
+            deadline=time.monotonic() + run.max_update_seconds,
         )
 
     def _joined_fragment(self, groups: list[Group], team: str, step: int) -> Fragment:
@@ -181,7 +190,7 @@ class ControlLearner:
         """Go on from a checkpoint, if there is one."""
         if not checkpoint:
             return
-        metadata = read_facts(checkpoint)
+        metadata = read_shard_metadata(checkpoint)
         self._env_steps = metadata["env_steps"]
         for name, algorithm in self.algorithms.items():
             if name in metadata["extents"]:

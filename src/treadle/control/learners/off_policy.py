@@ -28,7 +28,7 @@ from treadle.control.networks.inputs import Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.groups import Metrics
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -209,7 +209,7 @@ class OffPolicy(Algorithm):
 
     def global_mean(self, values: torch.Tensor) -> torch.Tensor:
         """Return the minibatch's mean over all ranks, without a gradient."""
-        return self.ranks.add_up(self.batch_mean(values.detach()))
+        return self.ranks.all_reduce_sum(self.batch_mean(values.detach()))
 
     def twin_q_loss(self, values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         """Return the mean squared error of values, [2, batch], against targets, [batch]."""

@@ -22,7 +22,7 @@ from treadle.control.networks.inputs import Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.groups import Metrics
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 BOUNDS_SLACK = 0.25  # of the width between the value bounds, for a critic that has just started
 MIN_BOUNDS_WIDTH = 0.01  # of the upper bound, for rewards that hardly vary
@@ -140,7 +140,7 @@ class OfflineActorCritic(Offline):
             sound_state = copy.deepcopy(self.state_dict())
         metrics = super().learn_from_log(context)
 
-        value_sum = self.ranks.add_up(torch.tensor(metrics["value"], device=self.device))
+        value_sum = self.ranks.all_reduce_sum(torch.tensor(metrics["value"], device=self.device))
         value = value_sum.item() / self.ranks.size
         is_possible = self.min_value <= value <= self.max_value
         self._last_sound_state = None if is_possible else sound_state

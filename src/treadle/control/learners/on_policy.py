@@ -25,7 +25,7 @@ from treadle.control.networks.mlp import MLP
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team, select
 from treadle.runtime.groups import Metrics
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 MAX_NUMBERS_PER_PASS = 2**24  # of observations, when a whole rollout is evaluated
 

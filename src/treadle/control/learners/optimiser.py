@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim.adam import adam
 
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 
 class FlatAdam(nn.Module):
@@ -46,7 +46,7 @@ class FlatAdam(nn.Module):
         """Step along the sum of the ranks' gradients, if it is finite, and return its norm."""
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         gradient = torch.cat([part.reshape(-1) for part in gradients])
-        gradient = self._ranks.add_up(gradient)
+        gradient = self._ranks.all_reduce_sum(gradient)
         norm = math.sqrt(gradient.dot(gradient).item())
         if not math.isfinite(norm):
             return norm

@@ -14,7 +14,7 @@ from treadle.control.networks.encoders import Encoder
 from treadle.control.networks.heads import SquashedGaussian
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 
 class SAC(OffPolicy):

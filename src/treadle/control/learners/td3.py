@@ -10,7 +10,7 @@ from treadle.control.learners.off_policy import OffPolicy, StepMetrics
 from treadle.control.networks.critics import TwinQ
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 TARGET_NOISE_STD = 0.2
 MAX_TARGET_NOISE = 0.5

@@ -113,7 +113,7 @@ class Log:
 
 
 def _to_fragment(source: LoggedTransitions, team: Team) -> Fragment:
-    """Pack the usable rows as a rollout of one environment, whose arrays are [steps, 1 slot, ...]."""
+    """Pack the usable rows as one environment's rollout, with arrays [steps, 1 slot, ...]."""
     observations = _checked_observations(source, source.observations, team)
     next_observations = _checked_observations(source, source.next_observations, team)
     actions = team.actions.from_env(source.actions)

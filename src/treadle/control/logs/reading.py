@@ -10,7 +10,7 @@ import pyarrow
 
 from treadle.control.logs.columns import HEADER_WORDS, TIME, Columns, find_columns, unused_columns
 from treadle.control.logs.log import Log
-from treadle.control.logs.minari_sets import find_dataset, open_dataset, read_dataset, spaces_of
+from treadle.control.logs.minari_datasets import find_dataset, open_dataset, read_dataset, spaces_of
 from treadle.control.logs.ordered_steps import TimedSteps, put_in_order, with_times
 from treadle.control.logs.steps import read_steps
 from treadle.control.logs.tables import LogTable, table_from_object, tables_from_file

@@ -15,14 +15,21 @@ from treadle.errors import UserError
 from treadle.tasks.data.arrow_rows import read_parquet
 from treadle.tasks.data.cells import CellTable
 from treadle.tasks.data.decimals import with_plain_numbers
-from treadle.tasks.data.files import JSON, PARQUET, SUFFIXES, TextFile, format_of, unread_format
+from treadle.tasks.data.files import (
+    JSON,
+    PARQUET,
+    SUFFIXES,
+    TextFile,
+    format_of,
+    unsupported_format_error,
+)
 from treadle.tasks.data.json_files import read_json
-from treadle.tasks.data.labels import may_be_totals
 from treadle.tasks.data.load import rows_of_object
 from treadle.tasks.data.rows import column_key, refuse_repeats
 from treadle.tasks.data.sequences import PackedRows, RowSequence
 from treadle.tasks.data.tables import read_tables, without_totals
-from treadle.tasks.data.totals import find_totals, outline
+from treadle.tasks.data.total_labels import may_be_totals
+from treadle.tasks.data.totals import as_text_table, find_totals
 
 # This matches a cell that begins with a number, but not the unit `1/min`.
 NUMBER_START = re.compile(r"[\s\[(]*[-+\u2212]?[.,]?\d(?!/[a-z])")
@@ -80,7 +87,7 @@ def tables_from_file(
     name = str(path)
     file_format = format_of(path)
     if file_format not in SUFFIXES:
-        raise unread_format(path)
+        raise unsupported_format_error(path)
     if file_format == PARQUET:
         return [_from_columns(_parquet_columns(path), name)], []
     if file_format in JSON:
@@ -221,7 +228,7 @@ def _without_rows_of_totals(table: LogTable) -> LogTable:
     if len(sum_columns) <= 1 and not may_be_totals(_row_at(table, row_count - 1)):
         return table
     rows = (_row_at(table, row) for row in range(row_count))
-    totals = find_totals(outline(rows, table.columns), table.place)
+    totals = find_totals(as_text_table(rows, table.columns), table.place)
     if not totals.rows:
         return table
 

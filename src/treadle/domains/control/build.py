@@ -4,14 +4,14 @@ from contextlib import ExitStack, closing
 
 import torch
 
-from treadle.control.description import Description
-from treadle.control.learners.learner import ControlLearner, Course
+from treadle.control.description import PolicyDescription
+from treadle.control.learners.learner import ControlLearner, ControlRunContext
 from treadle.control.learners.registry import build_actors
 from treadle.control.settings import NetworkSettings, UpdateSettings
-from treadle.control.worker import ControlWorker, Plan
-from treadle.runtime.machine import ProcessRole, find_device
+from treadle.control.worker import CollectionConfig, ControlWorker
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.system.allocator import tune_allocator
+from treadle.runtime.system.machine import ProcessRole, find_device
 from treadle.runtime.weights import Weights
 
 # About how much a learner holds in tensors that come and go.
@@ -28,8 +28,8 @@ class LoadedControlPolicy:
         *,
         network: NetworkSettings,
         update: UpdateSettings,
-        collection: Plan,
-        run_context: Course,
+        collection: CollectionConfig,
+        run_context: ControlRunContext,
         process_role: ProcessRole,
         stack: ExitStack,
     ) -> None:
@@ -43,7 +43,9 @@ class LoadedControlPolicy:
 
         # The device's name is all that the run has to know of it.
         self.info = str(find_device(network.device))
-        self._description = Description(collection.teams, network).with_network(device=self.info)
+        self._description = PolicyDescription(collection.teams, network).with_network(
+            device=self.info
+        )
         self._update = update
         self._collection = collection
         self._run_context = run_context

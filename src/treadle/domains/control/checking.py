@@ -9,7 +9,7 @@ import torch
 from treadle.config.recipe import ControlRecipe
 from treadle.control.defaults import is_set
 from treadle.control.envs.factory import EnvFactory
-from treadle.control.envs.trying import try_out
+from treadle.control.envs.trial import run_random_trial
 from treadle.control.logs.columns import NEXT
 from treadle.control.spaces import Team
 from treadle.domains.control.domain import ControlDomain
@@ -17,7 +17,7 @@ from treadle.domains.control.inputs import ControlInputs, checked_inputs, checke
 from treadle.domains.domain_type import Report
 from treadle.domains.run_settings import setting_warnings
 from treadle.errors import UserError
-from treadle.runtime.machine import find_device
+from treadle.runtime.system.machine import find_device
 
 # Random play ends after this many steps, or after this long.
 RANDOM_STEPS = 2000
@@ -70,8 +70,8 @@ def _play_at_random(
     env_factory: EnvFactory, warnings: list[str], has_head_start: bool
 ) -> dict[str, Any]:
     """Return what random actions achieve, and add to `warnings` what they show to be wrong."""
-    trial = try_out(env_factory, RANDOM_STEPS, RANDOM_SECONDS)
-    repeat = try_out(env_factory, REPEATED_STEPS, RANDOM_SECONDS)
+    trial = run_random_trial(env_factory, RANDOM_STEPS, RANDOM_SECONDS)
+    repeat = run_random_trial(env_factory, REPEATED_STEPS, RANDOM_SECONDS)
     digests = zip(trial.digests, repeat.digests, strict=False)
     if any(first != second for first, second in digests):
         warnings.append(

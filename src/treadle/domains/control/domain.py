@@ -13,28 +13,28 @@ from treadle.config.files import FROM_PYTHON, stored_values, without_rows
 from treadle.config.recipe import ControlRecipe
 from treadle.console.text import count, excerpt
 from treadle.control import reporting
-from treadle.control.description import Description
+from treadle.control.description import PolicyDescription
 from treadle.control.env_replay import CohortSource, EnvReplayWorker
 from treadle.control.fragments import CODEC
-from treadle.control.learners.learner import Course
+from treadle.control.learners.learner import ControlRunContext
 from treadle.control.learners.registry import build_actors
 from treadle.control.logged_episodes import LoggedEpisodes
 from treadle.control.logs.log import Log
 from treadle.control.networks.actor import Actor
-from treadle.control.reporting import Diagnoses, Figures
+from treadle.control.reporting import ControlDiagnoses, ControlMetrics
 from treadle.control.settings import NetworkSettings, UpdateSettings
-from treadle.control.trained import Trained
-from treadle.control.worker import Plan
+from treadle.control.trained import TrainedPolicy
+from treadle.control.worker import CollectionConfig
 from treadle.domains.base import Domain, LoadOnNode, RunPlan, Warn
 from treadle.domains.control.build import LoadedControlPolicy
 from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.domains.control.inputs import ControlInputs, normaliser_settings
 from treadle.provenance.run_folder import store_recipe
-from treadle.runtime.folder import RunFolder
-from treadle.runtime.machine import ProcessRole, usable_cores
 from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import Source
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.system.machine import ProcessRole, usable_cores
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
@@ -68,7 +68,7 @@ class ControlDomain(Domain):
         self.recipe = _with_device(inputs)
 
         # These actors are built only to be measured, and compared with those of a warm start.
-        description = Description(inputs.teams, inputs.recipe.part(NetworkSettings))
+        description = PolicyDescription(inputs.teams, inputs.recipe.part(NetworkSettings))
         actors = build_actors(*description.with_network(device="cpu"))
         self._parameter_count = sum(map(_count_parameters, actors.values()))
         self._warm_start = None
@@ -110,27 +110,27 @@ class ControlDomain(Domain):
     # a guide or a teacher, which an earlier stage may not have written yet.
 
     @cached_property
-    def _collection(self) -> Plan:
+    def _collection(self) -> CollectionConfig:
         recipe = self.recipe
         inputs = self._inputs
-        return Plan(
+        return CollectionConfig(
             teams=inputs.teams,
             env_timeout=recipe.env_timeout,
-            world=inputs.env_factory,
-            eval_world=inputs.eval_env_factory,
+            env_factory=inputs.env_factory,
+            eval_env_factory=inputs.eval_env_factory,
             cohort_sizes=list(inputs.cohort_sizes),
             processes=self._env_processes,
             rollout_steps=recipe.rollout_steps or 0,
             seed=recipe.seed,
             deterministic=recipe.deterministic,
-            films=recipe.video,
+            record_video=recipe.video,
             control_rate=recipe.control_rate,
             guide=_read_expert(recipe.guide, recipe.encoder),
             teacher=_read_expert(recipe.teacher, recipe.encoder),
         )
 
     @cached_property
-    def _run_context(self) -> Course:
+    def _run_context(self) -> ControlRunContext:
         recipe = self.recipe
         log = self._inputs.log
         fragment = None
@@ -141,7 +141,7 @@ class ControlDomain(Domain):
         update_seconds = math.inf
         if recipe.control_rate and recipe.rollout_steps:
             update_seconds = UPDATE_TIME_SHARE * recipe.rollout_steps / recipe.control_rate
-        return Course(
+        return ControlRunContext(
             seed=recipe.seed,
             total_steps=self.plan.total_steps,
             clip_rewards=recipe.atari,
@@ -150,7 +150,7 @@ class ControlDomain(Domain):
             logged_episodes=logged_episodes,
             start=self._warm_start,
             is_guided=bool(recipe.guide),
-            seconds_a_step=update_seconds,
+            max_update_seconds=update_seconds,
         )
 
     def load(self, process_role: ProcessRole, warn: Warn, stack: ExitStack) -> LoadedControlPolicy:
@@ -186,8 +186,8 @@ class ControlDomain(Domain):
         # These may skip steps, which the limit counts and an episode's length does not.
         if recipe.atari or recipe.wrappers:
             time_limit = None
-        diagnoses = Diagnoses(warn, self._collection.rollout_steps, time_limit)
-        metrics = Figures(
+        diagnoses = ControlDiagnoses(warn, self._collection.rollout_steps, time_limit)
+        metrics = ControlMetrics(
             self._run_context.logged_episodes,
             recipe.control_rate,
             plays_episodes=bool(inputs.env_factory or inputs.eval_env_factory),
@@ -283,7 +283,7 @@ def _describe_log(log: Log) -> str:
 
 def _read_warm_start(
     model: SavedPolicy, recipe: ControlRecipe, actors: Mapping[str, Actor]
-) -> Trained:
+) -> TrainedPolicy:
     start = model.read(recipe.encoder)
     start.refuse_another_encoder(actors)
     # Critics that were normalised otherwise have the same shapes, but their values are of no use.
@@ -292,7 +292,9 @@ def _read_warm_start(
     return start
 
 
-def _read_expert(given: Function | None, encoder: Function | None) -> Trained | Function | None:
+def _read_expert(
+    given: Function | None, encoder: Function | None
+) -> TrainedPolicy | Function | None:
     """Return a guide or a teacher: the trained policy that it names, or else as it was given."""
     saved = find_policy(given)
     if saved is None:

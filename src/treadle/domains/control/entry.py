@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from treadle.config.compatibility import Scope, refuse_conflicts
 from treadle.config.files import StrPath
 from treadle.config.recipe import ControlRecipe, is_control
-from treadle.control.defaults import idle_settings, implied_by
-from treadle.control.settings import OFFLINE, QUALITY_FIGURES
+from treadle.control.defaults import implied_by, unused_settings
+from treadle.control.settings import OFFLINE, QUALITY_METRICS
 from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.domains.domain_type import DomainType, ExportOptions, Report
 from treadle.domains.run_settings import check_keep_best
 from treadle.errors import UserError
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class ControlType(DomainType[ControlRecipe]):
     def check_settings(self, recipe: ControlRecipe) -> None:
         """Refuse conflicts, and a `keep_best` that no control run measures."""
         refuse_conflicts(recipe, Scope.CONTROL)
-        check_keep_best(recipe.keep_best, QUALITY_FIGURES)
+        check_keep_best(recipe.keep_best, QUALITY_METRICS)
 
     def shared_settings_to_skip(self, values: Mapping[str, Any]) -> Collection[str]:
         """Return the settings that only other stages' algorithms or data have a use for."""
@@ -146,7 +146,7 @@ class ControlType(DomainType[ControlRecipe]):
 
 def _unused_by_stage(algorithm: str) -> set[str]:
     # A control rate is never skipped, because a machine must not go unpaced.
-    unused = idle_settings(algorithm) - {"control_rate"}
+    unused = unused_settings(algorithm) - {"control_rate"}
     if algorithm in OFFLINE:
         unused |= {"workers", "max_workers", "staleness"}
     return unused

@@ -17,27 +17,27 @@ from treadle.config.recipe import PlayRecipe
 from treadle.config.validation import validate
 from treadle.console.terminal import Terminal
 from treadle.console.text import count
-from treadle.control.acting import MakePilot, Noisy, Player
+from treadle.control.acting import ActingPolicyFactory, ActorRunner, NoisyPolicy
 from treadle.control.clip import Clip, check_format
 from treadle.control.collector import play
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.guard import Watchdog
-from treadle.control.envs.paced import Paced
-from treadle.control.envs.steps import Envs, Episode
-from treadle.control.envs.trying import survey
+from treadle.control.envs.paced import PacedEnvs
+from treadle.control.envs.steps import Envs, EpisodeOutcome
+from treadle.control.envs.trial import inspect_env
 from treadle.control.logged_episodes import LoggedEpisodes
-from treadle.control.logs.minari_sets import Recorder, recording
+from treadle.control.logs.minari_datasets import MinariRecorder, recording
 from treadle.control.reporting import divergence, summarise
 from treadle.control.seeds import eval_seed
 from treadle.control.settings import EnvSettings
 from treadle.control.spaces import SOLO
-from treadle.control.worker import pilot_of
+from treadle.control.worker import acting_policy_factory
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.control.inputs import env_factory_for_actors
 from treadle.errors import RunFailed, UserError
 from treadle.runtime.groups import Metrics
-from treadle.runtime.machine import computing
 from treadle.runtime.settings import pick, user_path
+from treadle.runtime.system.machine import torch_settings
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
@@ -57,7 +57,7 @@ def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
 
     policy = saved.read(recipe.encoder).policy()
     env_factory = env_factory_for_actors(recipe.part(EnvSettings), policy.teams)
-    policies = {name: partial(Player, actor) for name, actor in policy.actors.items()}
+    policies = {name: partial(ActorRunner, actor) for name, actor in policy.actors.items()}
     logged = LoggedEpisodes.read(saved.model_folder)
     result = _evaluate(recipe, env_factory, policies, saved.path, logged)
 
@@ -74,19 +74,19 @@ def evaluate_controller(controller: Function, settings: Mapping[str, Any]) -> Me
     recipe = validate(PlayRecipe, settings)
     if recipe.env is None:
         raise UserError("A controller brings no environment. Pass --env.")
-    env_factory = survey(recipe.part(EnvSettings))
+    env_factory = inspect_env(recipe.part(EnvSettings))
     if env_factory.kind == "parallel":
         raise UserError(
             "A controller plays one agent, and this environment is one of PettingZoo's."
         )
-    policies = {SOLO: pilot_of(controller, env_factory.teams[SOLO], "controller")}
+    policies = {SOLO: acting_policy_factory(controller, env_factory.teams[SOLO], "controller")}
     return _evaluate(recipe, env_factory, policies, clip_folder=Path())
 
 
 def _evaluate(
     recipe: PlayRecipe,
     env_factory: EnvFactory,
-    policies: Mapping[str, MakePilot],
+    policies: Mapping[str, ActingPolicyFactory],
     clip_folder: Path,
     logged: LoggedEpisodes | None = None,
 ) -> Metrics:
@@ -103,7 +103,9 @@ def _evaluate(
     if recipe.noise:
         generator = np.random.default_rng([recipe.seed, NOISE_STREAM])
         policies = {
-            name: partial(Noisy, make_policy, env_factory.teams[name], recipe.noise, generator)
+            name: partial(
+                NoisyPolicy, make_policy, env_factory.teams[name], recipe.noise, generator
+            )
             for name, make_policy in policies.items()
         }
 
@@ -138,25 +140,25 @@ def _clip_path(video: bool | str, folder: Path) -> Path | None:
 def _play_episodes(
     recipe: PlayRecipe,
     env_factory: EnvFactory,
-    policies: Mapping[str, MakePilot],
+    policies: Mapping[str, ActingPolicyFactory],
     clip: Clip | None,
     **options: Any,
-) -> Iterator[Episode]:
+) -> Iterator[EpisodeOutcome]:
     """Play the recipe's episodes in one environment, which is made with `options`."""
     if clip:
-        options |= env_factory.filming
+        options |= env_factory.render_arguments
     watchdog = Watchdog(recipe.env_timeout)
-    with closing(watchdog), Terminal() as terminal, computing(1, deterministic=False):
+    with closing(watchdog), Terminal() as terminal, torch_settings(1, deterministic=False):
         make_envs = partial(env_factory.make, env_factory.fixed_size or 1, native=False, **options)
         envs: Envs = watchdog.run(partial(watchdog.open, make_envs, env_factory.teams))
         if recipe.control_rate:
-            envs = Paced(envs, recipe.control_rate)
+            envs = PacedEnvs(envs, recipe.control_rate)
 
         for number in range(recipe.episodes):
             terminal.show_activity(f"evaluating {number}/{recipe.episodes}")
             play_episode = partial(play, envs, policies, eval_seed(recipe.seed, number))
             if clip and number == 0:
-                play_episode = partial(play_episode, partial(clip.film, envs))
+                play_episode = partial(play_episode, partial(clip.record_frame, envs))
             yield watchdog.run(play_episode)
 
         # Closing writes a recording. It is done here, so that a failure is not passed over.
@@ -167,19 +169,19 @@ def _play_episodes(
 def _record_episodes(
     recipe: PlayRecipe,
     env_factory: EnvFactory,
-    policies: Mapping[str, MakePilot],
+    policies: Mapping[str, ActingPolicyFactory],
     clip: Clip | None,
     folder: Path,
-) -> list[Episode]:
+) -> list[EpisodeOutcome]:
     """Play the episodes, and write them as a Minari dataset.
 
     Demonstrations are dear, so those that have ended are kept if a later one fails or is stopped.
     """
-    episodes: list[Episode] = []
-    recorders: list[Recorder] = []
+    episodes: list[EpisodeOutcome] = []
+    recorders: list[MinariRecorder] = []
     with recording(folder) as recorder_of:
 
-        def wrap_env(env: Any) -> Recorder:
+        def wrap_env(env: Any) -> MinariRecorder:
             recorder = recorder_of(env)
             # An episode that failed may hold NaN.
             recorder.keeps_unfinished = False

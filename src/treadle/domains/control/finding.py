@@ -10,14 +10,14 @@ from treadle.config.files import read_recipe, refuse_placeholders
 from treadle.config.recipe import is_control
 from treadle.control.settings import POLICY_FILE
 from treadle.errors import UserError
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
 
 # These are slow to import, and most commands only ask whether something is a policy.
 if TYPE_CHECKING:
-    from treadle.control.description import Description
-    from treadle.control.trained import Trained
+    from treadle.control.description import PolicyDescription
+    from treadle.control.trained import TrainedPolicy
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,20 @@ class SavedPolicy:
     recipe: dict[str, Any]
 
     @cached_property
-    def description(self) -> "Description":
+    def description(self) -> "PolicyDescription":
         """Return what the policy sees and does, and the shape of its networks."""
-        from treadle.control.description import Description
+        from treadle.control.description import PolicyDescription
 
-        return Description.read(self.model_folder)
+        return PolicyDescription.read(self.model_folder)
 
-    def read(self, encoder: Function | None) -> "Trained":
+    def read(self, encoder: Function | None) -> "TrainedPolicy":
         """Read the weights onto the CPU. An `encoder` takes the place of the stored one's name."""
-        from treadle.control.trained import Trained
+        from treadle.control.trained import TrainedPolicy
 
         encoder = encoder or self.recipe.get("encoder") or self.description.network.encoder
         refuse_placeholders({"encoder": encoder})
         description = self.description.with_network(encoder=encoder, device="cpu")
-        return Trained.read(self.model_folder, description)
+        return TrainedPolicy.read(self.model_folder, description)
 
 
 def find_policy(name: object) -> SavedPolicy | None:

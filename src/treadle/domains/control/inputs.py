@@ -9,10 +9,10 @@ from treadle.config.files import read_recipe
 from treadle.config.recipe import ControlRecipe
 from treadle.control.clip import check_format
 from treadle.control.defaults import DEFAULTS, defaults_for, is_set
-from treadle.control.description import Description, refuse_misfit
+from treadle.control.description import PolicyDescription, check_spaces_match
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.subprocesses import even_shares
-from treadle.control.envs.trying import Trial, survey, try_out
+from treadle.control.envs.trial import EnvTrial, inspect_env, run_random_trial
 from treadle.control.logs.log import Log
 from treadle.control.logs.reading import read_log
 from treadle.control.settings import (
@@ -27,8 +27,8 @@ from treadle.domains.control import starts
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.control.starts import PlannedModels, StartingPolicy
 from treadle.errors import UserError
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.folder import RunFolder
 
 # An environment is played at random for this long, to see how fast it is.
 TRIAL_STEPS = 10
@@ -49,7 +49,7 @@ class ControlInputs:
     eval_env_factory: EnvFactory | None
     # The rest is for runs that collect experience.
     env_factory: EnvFactory | None = None
-    trial: Trial | None = None
+    trial: EnvTrial | None = None
     # The number of environments in each cohort.
     cohort_sizes: tuple[int, ...] = (0,)
 
@@ -81,7 +81,7 @@ def checked_stages(stages: Mapping[str, ControlRecipe]) -> dict[str, ControlInpu
                 raise
             raise UserError(f"The stage {name}: {error}") from None
         checked[name] = inputs
-        description = Description(inputs.teams, inputs.recipe.part(NetworkSettings))
+        description = PolicyDescription(inputs.teams, inputs.recipe.part(NetworkSettings))
         planned[f"the stage {name}"] = StartingPolicy(description, inputs.recipe.columns)
     return checked
 
@@ -102,7 +102,7 @@ def checked_inputs(
     env_factory = None
     teams: Mapping[str, Team] = {}
     if recipe.env:
-        env_factory = survey(recipe.part(EnvSettings))
+        env_factory = inspect_env(recipe.part(EnvSettings))
         teams = env_factory.teams
     elif start:
         teams = start.description.teams
@@ -179,7 +179,7 @@ def _with_collection(inputs: ControlInputs, env_factory: EnvFactory) -> ControlI
     # A real machine is never driven at random.
     trial = None
     if not recipe.control_rate:
-        trial = try_out(env_factory, TRIAL_STEPS, TRIAL_SECONDS)
+        trial = run_random_trial(env_factory, TRIAL_STEPS, TRIAL_SECONDS)
     cohort_sizes = tuple(_cohort_sizes(recipe, env_factory))
     if recipe.replay_size and not recipe.joins:
         _refuse_a_huge_replay(recipe.ranks * recipe.replay_size, inputs.teams)
@@ -197,7 +197,7 @@ def normaliser_settings(recipe: ControlRecipe) -> list[str]:
 def _refuse_a_huge_replay(transitions: int, teams: Mapping[str, Team]) -> None:
     # These import torch, which is slow, so this check comes last.
     from treadle.control.learners.replay import bytes_of_a_transition
-    from treadle.runtime.machine import main_memory
+    from treadle.runtime.system.machine import main_memory
 
     needed = transitions * sum(map(bytes_of_a_transition, teams.values()))
     total = main_memory().total
@@ -265,8 +265,8 @@ def env_factory_for_actors(settings: EnvSettings, teams: Mapping[str, Team]) -> 
     They need none of the parts that only a critic sees.
     """
     unprivileged = settings.model_copy(update={"privileged": [], "central_critic": False})
-    factory = survey(unprivileged)
-    refuse_misfit(teams, factory.teams, "The policy", "in the evaluation's environment")
+    factory = inspect_env(unprivileged)
+    check_spaces_match(teams, factory.teams, "The policy", "in the evaluation's environment")
     seeing_as_trained = {
         name: replace(team, observations=teams[name].observations)
         for name, team in factory.teams.items()

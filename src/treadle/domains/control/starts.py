@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from treadle.config.files import refuse_placeholders
 from treadle.config.recipe import ControlRecipe
 from treadle.control.defaults import DEFAULTS
-from treadle.control.description import Description, refuse_misfit
+from treadle.control.description import PolicyDescription, check_spaces_match
 from treadle.control.envs.making import find_function
 from treadle.control.settings import ON_POLICY
 from treadle.control.spaces import Team
@@ -22,7 +22,7 @@ NETWORK_SETTINGS = ("hidden", "recurrent", "normalise_observations")
 class StartingPolicy(NamedTuple):
     """A policy that a run starts from."""
 
-    description: Description
+    description: PolicyDescription
     # The columns of the table that it learned from, by their role.
     columns: Mapping[str, list[str]]
     # This is None while the stage that trains it has not run.
@@ -109,7 +109,7 @@ def _refuse_other_networks(subject: str, old_algorithm: str, algorithm: str) -> 
 def _refuse_other_spaces(
     subject: str, old_teams: Mapping[str, Team], teams: Mapping[str, Team]
 ) -> None:
-    refuse_misfit(old_teams, teams, subject, "here")
+    check_spaces_match(old_teams, teams, subject, "here")
     for name, team in teams.items():
         old = old_teams[name]
         if list(old.observations) != list(team.observations):
@@ -146,7 +146,7 @@ def check_experts(recipe: ControlRecipe, teams: Mapping[str, Team], planned: Pla
         if _names_a_folder(expert):
             policy = find_start(expert, key, planned)
             assert policy is not None
-            refuse_misfit(policy.description.teams, teams, f"The {key}", "here")
+            check_spaces_match(policy.description.teams, teams, f"The {key}", "here")
         elif expert:
             find_function(expert, key)
 

@@ -59,8 +59,8 @@ from treadle.lm.rollout.worker import LanguageWorker, Split
 from treadle.lm.settings import EngineSettings, LearnerSettings, ModelSettings, PromptSettings
 from treadle.runtime.extensions import extensions
 from treadle.runtime.groups import TRAIN
-from treadle.runtime.machine import ProcessRole, bound_kernel_caches
 from treadle.runtime.system.allocator import tune_allocator
+from treadle.runtime.system.machine import ProcessRole, bound_kernel_caches
 from treadle.runtime.weights import Weights
 from treadle.tasks.functions import name_of
 from treadle.tasks.scoring import UserCode
@@ -153,7 +153,7 @@ class ModelPlan:
             )
         self.renderer = Renderer(self.files, self.prompt_settings, self.image_encoder)
         if learner and (learner.lora_rank or self.files.adapter):
-            self.renderer.teach_an_adapter(self.files)
+            self.renderer.use_adapter_end_tokens(self.files)
         self.teacher: ModelFiles | None = None
         if learner and learner.teacher:
             self.teacher = teacher_files(learner.teacher, self.files, self.renderer.context)
@@ -314,7 +314,7 @@ class LoadedModel:
         assert plan.learner_settings
         return build_learner(
             self.model,
-            plan.files.companion,
+            plan.files.processor_or_tokenizer,
             plan.learner_settings,
             parity=self.parity,
             hardware=hardware,

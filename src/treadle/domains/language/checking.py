@@ -46,7 +46,7 @@ def check_language(recipe: LanguageRecipe, later_stages: Sequence[LanguageRecipe
     }
     if len(tried_rows) == 1 and tried_rows[0].answer is not None:
         report["answer"] = tried_rows[0].answer
-        report["answer_text"] = tried_rows[0].right_text()
+        report["answer_text"] = tried_rows[0].reference_text()
     if imitates(recipe):
         report["taught"] = _replies_as_written(first)
     if recipe.listen:
@@ -89,7 +89,7 @@ def _try_rewards(trial: CodeTrial, rows: Sequence[Example], warnings: list[str])
 def _replies_as_written(example: Example) -> list[str]:
     """Return the replies that a transcript teaches, as far as they are known without a model."""
     texts = []
-    for place in example.learned_places():
+    for place in example.learned_indices():
         reply = as_messages(example.prompt)[place]
         calls = calls_text(call["function"] for call in reply.get("tool_calls", ()))
         parts = [reply.get("reasoning_content"), reply["content"], calls]

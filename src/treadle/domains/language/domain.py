@@ -28,12 +28,12 @@ from treadle.lm.strategies.planner import Planner
 from treadle.lm.strategies.worker import StrategyWorker
 from treadle.lm.trajectory import codec
 from treadle.runtime.extensions import extensions
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import PROBE, TRAIN, Group, Metrics, Work
-from treadle.runtime.machine import ProcessRole, find_device
 from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import MixSource, RowSource, Source
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.system.machine import ProcessRole, find_device
 from treadle.tasks.data.examples import Example
 from treadle.tasks.scoring import UserCode
 
@@ -113,7 +113,7 @@ class LanguageDomain(Domain):
             self.recipe,
             self.examples,
             total_steps=self.plan.total_steps,
-            has_code=bool(self.code.scorers),
+            has_code=bool(self.code.reward_specs),
             reward_resources=layout.reward,
         )
 

@@ -26,11 +26,11 @@ from treadle.errors import UserError
 from treadle.lm.model.pins import pinning_models
 from treadle.lm.model.usage import PROMPT_KEYS
 from treadle.lm.presets import NOT_FOR_SFT
-from treadle.lm.settings import QUALITY_FIGURES, LoraSettings
+from treadle.lm.settings import QUALITY_METRICS, LoraSettings
 from treadle.remote.settings import RemoteRunSettings
 from treadle.runtime.extensions import extensions
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class LanguageType(DomainType[LanguageRecipe]):
                 with errors_of_policy(name):
                     refuse_conflicts(policy.recipe, Scope.LEARNER)
         refuse_conflicts(recipe, Scope.LEARNER)
-        check_keep_best(recipe.keep_best, QUALITY_FIGURES)
+        check_keep_best(recipe.keep_best, QUALITY_METRICS)
         check_network(recipe)
 
     def shared_settings_to_skip(self, values: Mapping[str, Any]) -> Collection[str]:

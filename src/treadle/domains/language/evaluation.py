@@ -26,10 +26,14 @@ from treadle.errors import RunFailed, UserError
 from treadle.lm.metrics.reporting import metrics
 from treadle.lm.settings import EngineSettings, PromptSettings
 from treadle.lm.trajectory import scored
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Group, Metrics
-from treadle.runtime.held_out import counting_excluded, filled, lowest_reward
+from treadle.runtime.metrics.held_out import (
+    fill_missing_rewards,
+    include_excluded_episodes,
+    lowest_reward,
+)
 from treadle.runtime.settings import omit, pick, user_path
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.scoring import UserCode
 
 if TYPE_CHECKING:
@@ -179,7 +183,7 @@ def _evaluate(recipe: EvalRecipe, origin: RunFolder | None = None) -> Metrics:
         terminal.say(f"Evaluating {model.description}: {count(len(examples[EVAL]), 'row')}")
         groups = _roll_out(recipe, model, examples, code, terminal)
 
-    threshold = code.scorers[""].pass_threshold(recipe.pass_threshold)
+    threshold = code.reward_specs[""].pass_threshold(recipe.pass_threshold)
     method = {
         "samples": recipe.samples,
         "temperature": recipe.temperature_in_effect,
@@ -193,7 +197,7 @@ def _load_model(
 ) -> _ScoredModel:
     from treadle.domains.language.build import RunSetup
     from treadle.domains.language.multi_policy import plan_models
-    from treadle.runtime.machine import ProcessRole
+    from treadle.runtime.system.machine import ProcessRole
     from treadle.runtime.weights import Weights
 
     plan = plan_models(recipe, examples, terminal.warn)
@@ -266,14 +270,16 @@ def _summarise(groups: list[Group], samples: int, threshold: float) -> Metrics:
     if not scored_rows:
         raise RunFailed("No episode could be scored. See the warnings above.")
 
-    by_row = {"reward": [fmean(row) for row in filled(rewards, lowest_reward(rewards))]}
+    by_row = {
+        "reward": [fmean(row) for row in fill_missing_rewards(rewards, lowest_reward(rewards))]
+    }
     powers_of_two = [2**power for power in range(samples.bit_length())]
     for k in sorted({samples, *powers_of_two}):
         by_row[f"pass@{k}"] = [pass_at(k, samples, passed) for passed in passes]
     return {
         "rows": len(groups),
         "scored_rows": scored_rows,
-        **counting_excluded(metrics(groups), rewards),
+        **include_excluded_episodes(metrics(groups), rewards),
         **{key: fmean(values) for key, values in by_row.items()},
         "intervals": {key: interval(values) for key, values in by_row.items()},
     }

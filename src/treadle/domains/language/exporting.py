@@ -9,10 +9,10 @@ from treadle.domains.language.evaluation import held_out_sets, score_in_its_run
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.domains.language.usage import usage_of
 from treadle.errors import RunFailed, UserError
-from treadle.runtime import atomic
-from treadle.runtime.folder import RunFolder, run_of
 from treadle.runtime.groups import Metrics
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage import atomic
+from treadle.runtime.storage.folder import RunFolder, run_of
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -55,7 +55,7 @@ def _write(name: str, out: Path, *, adapter: bool, dtype: str) -> bool:
     rounding = StochasticRounding()
     save = save_adapter if adapter else save_merged
     with atomic.new_folder(out, f".{out.name}.draft") as draft:
-        save(loaded, files.companion, draft, getattr(torch, dtype), rounding)
+        save(loaded, files.processor_or_tokenizer, draft, getattr(torch, dtype), rounding)
         if usage:
             has_new_weights = files.adapter or rounding.has_changed_a_weight or dtype == "bfloat16"
             if has_new_weights and not adapter:

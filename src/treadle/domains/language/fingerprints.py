@@ -17,8 +17,8 @@ from treadle.lm.model.pins import current_pins, tokenizer_files, weight_files
 from treadle.provenance.changes import changed_weights
 from treadle.provenance.fingerprints import digest
 from treadle.provenance.named_files import file_digest
-from treadle.runtime.folder import INPUTS, RunFolder
 from treadle.runtime.groups import TRAIN
+from treadle.runtime.storage.folder import INPUTS, RunFolder
 from treadle.tasks.data.examples import Example
 
 

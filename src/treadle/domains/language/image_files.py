@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from treadle.provenance.named_files import DIGITS, changed_under_the_run
+from treadle.provenance.named_files import FINGERPRINT_DIGITS, changed_input_error
 from treadle.tasks.data.examples import Example
 
 # So much of each end of a file is read. Reading all of a large set would hold up every start.
@@ -28,7 +28,7 @@ class ImageFiles:
         """Stop the run if one of a row's images is no longer the one that was recorded."""
         for file in example.image_files:
             if _fingerprint(file) != self.record(file):
-                raise changed_under_the_run(file)
+                raise changed_input_error(file)
 
 
 def _fingerprint(file: str) -> str:
@@ -38,6 +38,6 @@ def _fingerprint(file: str) -> str:
             start = stream.read(END_BYTES)
             size = stream.seek(0, os.SEEK_END)
             stream.seek(max(0, size - END_BYTES))
-            return hashlib.sha256(start + stream.read()).hexdigest()[:DIGITS]
+            return hashlib.sha256(start + stream.read()).hexdigest()[:FINGERPRINT_DIGITS]
     except (OSError, ValueError):
         return file

@@ -30,20 +30,20 @@ from treadle.domains.language.trained_rows import (
 )
 from treadle.errors import UserError
 from treadle.gateway.episodes import listen
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import user_path
-from treadle.tasks.data.examples import Example, ExampleSequence, no_column
+from treadle.runtime.storage.folder import RunFolder
+from treadle.tasks.data.examples import Example, ExampleSequence, missing_column_error
 from treadle.tasks.data.identities import IdentityCollector
+from treadle.tasks.data.images import IMAGE_COLUMNS, check_images, row_images
 from treadle.tasks.data.layouts import (
-    Reading,
+    ReadOptions,
     find_column,
     to_demonstrations,
     to_examples,
     to_task_examples,
 )
 from treadle.tasks.data.load import data_names, load_rows
-from treadle.tasks.data.pictures import IMAGE_COLUMNS, check_images, row_images
 from treadle.tasks.data.sequences import RowSequence
 from treadle.tasks.messages import images_in
 from treadle.tasks.processes.protocol import Pool
@@ -249,7 +249,7 @@ def _read_set(
         settings = settings.model_copy(update={"image_column": image_column})
     has_any_item_reward = any(name in task.reward for name in ANY_ITEM_REWARDS)
     accepts_any_item = has_any_item_reward and "json" not in task.reward
-    reading = Reading(row_set.task, accepts_any_item, image_column)
+    reading = ReadOptions(row_set.task, accepts_any_item, image_column)
 
     are_transcripts = imitates(recipe) and not is_held_out
     if are_transcripts:
@@ -310,7 +310,9 @@ def _image_column(rows: RowSequence, chosen: str | None) -> str | None:
     column = find_column(rows, chosen, IMAGE_COLUMNS)
     if chosen and column is None:
         place, row = rows[0]
-        raise no_column(place, row, chosen, "Name the one with the images with --image-column.")
+        raise missing_column_error(
+            place, row, chosen, "Name the one with the images with --image-column."
+        )
     return column
 
 

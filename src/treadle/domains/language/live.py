@@ -15,20 +15,20 @@ from treadle.domains.language.build import LoadedModel, ModelInfo, ModelPlan, Ru
 from treadle.domains.language.domain import LanguageDomain
 from treadle.domains.language.held_out import Splits
 from treadle.errors import RunFailed
-from treadle.gateway.api import Refusal
+from treadle.gateway.api import ApiError
 from treadle.gateway.server import Endpoint
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.metrics.reporting import held_out_rewards, metrics
 from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.rollout.worker import Split
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN, Work
-from treadle.runtime.held_out import counting_excluded, lowest_reward
 from treadle.runtime.loop import LocalLearner
-from treadle.runtime.machine import ProcessRole
+from treadle.runtime.metrics.held_out import include_excluded_episodes, lowest_reward
 from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import RolloutManager, Worker
 from treadle.runtime.source import Source
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.system.machine import ProcessRole
 from treadle.runtime.weights import Weights
 from treadle.serving.gate import GatedLearner
 from treadle.serving.server import Defaults, Server
@@ -174,7 +174,9 @@ class LivePolicy:
             for name, rows in domain.examples.items():
                 groups = rollouts.evaluate(name, len(rows), 0, HELD_OUT_SECONDS)
                 rewards = held_out_rewards(groups)
-                set_metrics = counting_excluded(metrics(groups), rewards, self._lowest_reward)
+                set_metrics = include_excluded_episodes(
+                    metrics(groups), rewards, self._lowest_reward
+                )
                 set_rewards.append(set_metrics["reward"])
                 self._lowest_reward = min(self._lowest_reward, lowest_reward(rewards))
         except RunFailed as failure:
@@ -193,6 +195,6 @@ def _accept_reward(traffic: Traffic, response_id: str, reward: float) -> None:
     recorded = traffic.reward(response_id, reward)
     if recorded is None:
         message = f"No response has the id {response_id!r:.80}, or it is no longer kept."
-        raise Refusal(404, message, "not_found")
+        raise ApiError(404, message, "not_found")
     if recorded != reward:
-        raise Refusal(409, f"That response has the reward {recorded:g} already.", "conflict")
+        raise ApiError(409, f"That response has the reward {recorded:g} already.", "conflict")

@@ -11,14 +11,14 @@ from treadle.domains.language.usage import Warn, usage_of
 from treadle.errors import UserError
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.model.merged_usage import merged_usage
-from treadle.lm.model.merging import Stored
+from treadle.lm.model.merging import StoredModel
 from treadle.lm.model.usage_files import save_usage
 
 
 class MergedCompanions:
     """The files that go with a merge. Making it reports conflicts, before any weight is written."""
 
-    def __init__(self, models: Sequence[Stored], warn: Warn) -> None:
+    def __init__(self, models: Sequence[StoredModel], warn: Warn) -> None:
         usages = {model.name: usage_of(model.folder) for model in models}
         self._usages = {name: usage for name, usage in usages.items() if usage}
         self._usage = None
@@ -42,12 +42,12 @@ class MergedCompanions:
         if _processor_settings(first) != _processor_settings(other):
             warn(f"{both} have different processor settings. The merge has those of {first_name}.")
 
-    def write(self, folder: Path, finest: Stored) -> None:
+    def write(self, folder: Path, finest: StoredModel) -> None:
         """Add the files to a folder that has the merged weights, in the dtype of `finest`."""
         if not self._files:
             return
         first = next(iter(self._files.values()))
-        first.companion.save_pretrained(folder)
+        first.processor_or_tokenizer.save_pretrained(folder)
         if self._usage:
             end_tokens: frozenset[int] = frozenset()
             for files in self._files.values():

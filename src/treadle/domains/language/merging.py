@@ -13,9 +13,9 @@ from treadle.console.terminal import Terminal
 from treadle.domains.language.model_names import model_name
 from treadle.errors import UserError, did_you_mean
 from treadle.lm.model.pins import TOKENIZER_FILES, pinning_models, revision_of, tokenizer_files
-from treadle.runtime import atomic
-from treadle.runtime.folder import RunFolder, run_of
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage import atomic
+from treadle.runtime.storage.folder import RunFolder, run_of
 
 
 def merge(
@@ -37,7 +37,7 @@ def merge(
 
     from treadle.algorithms.merging import MERGES
     from treadle.domains.language.merged_companions import MergedCompanions
-    from treadle.lm.model.merging import Merger, Stored
+    from treadle.lm.model.merging import Merger, StoredModel
 
     if method not in MERGES:
         hint = did_you_mean(method, MERGES)
@@ -52,12 +52,12 @@ def merge(
     _refuse_other_revisions(revisions, base_name, base_folder)
 
     stored = [
-        Stored(folder, os.fspath(model)) for folder, model in zip(folders, models, strict=True)
+        StoredModel(folder, os.fspath(model)) for folder, model in zip(folders, models, strict=True)
     ]
     # The merge gets the first one's dtype, so that the least is lost to rounding.
     finest_first = sorted(stored, key=lambda model: torch.finfo(model.dtype).eps)
     finest = finest_first[0]
-    merger = Merger(Stored(base_folder, base_name), finest_first)
+    merger = Merger(StoredModel(base_folder, base_name), finest_first)
     companions = MergedCompanions(stored, Terminal().warn)
     record = {
         "method": method,

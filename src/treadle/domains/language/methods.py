@@ -104,19 +104,19 @@ def _check_chain_rewards(recipe: LanguageRecipe, code: UserCode) -> None:
     """Refuse rewards that cannot score the sub-questions of `scope_rl`."""
     if recipe.pass_threshold is not None and recipe.pass_threshold <= 0:
         raise UserError("scope_rl pays shares of pass_threshold, which must therefore be above 0.")
-    for scorer in code.scorers.values():
+    for reward_spec in code.reward_specs.values():
         parameters: set[str] = set()
-        for reward in scorer.rewards:
+        for reward in reward_spec.rewards:
             parameters.update(code.pool.signatures[reward].names)
-        if scorer.rewards and parameters.isdisjoint(ANSWER_NAMES):
+        if reward_spec.rewards and parameters.isdisjoint(ANSWER_NAMES):
             raise UserError(
-                f"{scorer.names[0]} does not take `answer`, so it cannot judge scope_rl's "
+                f"{reward_spec.names[0]} does not take `answer`, so it cannot judge scope_rl's "
                 "sub-questions."
             )
 
 
 def _refuse_without_rewards(strategies: list[Strategy], code: UserCode) -> None:
-    has_rewards = any(scorer.names != ["none"] for scorer in code.scorers.values())
+    has_rewards = any(reward_spec.names != ["none"] for reward_spec in code.reward_specs.values())
     for strategy in strategies:
         if strategy.needs_rewards and not has_rewards:
             raise UserError(
@@ -128,7 +128,8 @@ def _refuse_without_rewards(strategies: list[Strategy], code: UserCode) -> None:
 def _run_context(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> RunContext:
     rows = examples.get(TRAIN, [])
     pass_thresholds = {
-        task: scorer.pass_threshold(recipe.pass_threshold) for task, scorer in code.scorers.items()
+        task: reward_spec.pass_threshold(recipe.pass_threshold)
+        for task, reward_spec in code.reward_specs.items()
     }
     limits = {name: policy.recipe.max_tokens for name, policy in policies_of(recipe).items()}
     return RunContext(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from treadle.config.files import read_recipe
 from treadle.config.paths import tables_in
 from treadle.errors import UserError
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.folder import RunFolder
 
 if TYPE_CHECKING:
     from treadle.lm.model.loading import ModelFiles

@@ -17,7 +17,7 @@ from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.server.process import find_program
 from treadle.lm.rollout.sampler import TEXT_FORMAT_NOTICE
 from treadle.runtime.groups import TRAIN
-from treadle.runtime.machine import ProcessRole
+from treadle.runtime.system.machine import ProcessRole
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
 

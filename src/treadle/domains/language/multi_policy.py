@@ -26,7 +26,7 @@ from treadle.lm.rollout.provider import RemoteSampler
 from treadle.lm.rollout.sampler import Sampler
 from treadle.lm.rollout.worker import LanguageWorker
 from treadle.lm.settings import ModelSettings, MultiPolicySettings, PromptSettings
-from treadle.runtime.machine import ProcessRole
+from treadle.runtime.system.machine import ProcessRole
 from treadle.runtime.weights import Weights
 from treadle.tasks.provider import Provider
 

@@ -7,8 +7,8 @@ from treadle.errors import UserError
 from treadle.remote.settings import host_and_port
 from treadle.remote.tokens import read_token
 from treadle.runtime.extensions import extensions
+from treadle.runtime.security.tokens import server_token
 from treadle.runtime.settings import user_path
-from treadle.runtime.tokens import server_token
 
 
 def check_network(recipe: LanguageRecipe) -> None:

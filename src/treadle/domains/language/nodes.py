@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.cluster.resources import ResourceSpec
-from treadle.cluster.rewards import RemotePool
+from treadle.cluster.rewards import RewardActorPool
 from treadle.config.private_paths import data_files
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.base import LoadedPolicy, Warn
@@ -18,7 +18,7 @@ from treadle.domains.language.inputs import Examples, user_code
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.domains.language.multi_policy import plan_models
 from treadle.domains.language.policies import local_models, with_models
-from treadle.runtime.machine import ProcessRole
+from treadle.runtime.system.machine import ProcessRole
 from treadle.tasks.processes.protocol import Pool
 from treadle.tasks.scoring import UserCode
 
@@ -86,7 +86,7 @@ class NodeLoader:
             return user_code(recipe, needed=self.has_code)
 
         def start_actor(*_: object) -> Pool:
-            return RemotePool(self._start_pool_in_actor, resources, recipe.cluster)
+            return RewardActorPool(self._start_pool_in_actor, resources, recipe.cluster)
 
         return user_code(recipe, start_actor, needed=self.has_code)
 

@@ -10,7 +10,7 @@ from treadle.config.recipe import EvalRecipe, LanguageRecipe
 from treadle.domains.language.model_names import model_name
 from treadle.errors import UserError
 from treadle.lm.settings import DEFAULT_POLICY
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.storage.folder import RunFolder
 
 
 @contextmanager

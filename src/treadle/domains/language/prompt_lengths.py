@@ -56,7 +56,7 @@ def _length(renderer: Renderer, example: Example, *, is_transcript: bool) -> int
     try:
         # A transcript's reply can be at fault too.
         if is_transcript:
-            renderer.taught(*supervised_turns(renderer, example)[-1])
+            renderer.supervised_tokens(*supervised_turns(renderer, example)[-1])
         chat = longest_chat(renderer, example, is_transcript=is_transcript)
         return len(renderer.render(chat).tokens)
     except ContextFull:

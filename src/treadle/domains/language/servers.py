@@ -11,7 +11,7 @@ from treadle.lm.engine.server.process import find_program
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.settings import EngineSettings, LearnerSettings, ServerSettings
-from treadle.runtime.machine import ProcessRole
+from treadle.runtime.system.machine import ProcessRole
 
 # The share of the memory that a server takes alone on its GPUs, and beside a learner or on a CPU.
 SHARE_ALONE = 0.85

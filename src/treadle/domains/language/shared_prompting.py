@@ -10,7 +10,7 @@ from typing import Any
 from treadle.config.files import read_recipe
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.language.inputs import Examples
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import as_messages
 

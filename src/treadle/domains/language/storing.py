@@ -11,9 +11,9 @@ from treadle.domains.language.fingerprints import fingerprints, refuse_another_b
 from treadle.domains.language.image_files import ImageFiles
 from treadle.domains.language.inputs import EVAL, Examples, row_sets
 from treadle.provenance.run_folder import store_recipe
-from treadle.runtime import atomic
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import TRAIN
+from treadle.runtime.storage import atomic
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.load import data_names
 
 

@@ -11,9 +11,9 @@ import numpy as np
 from treadle.config.files import read_recipe
 from treadle.config.paths import tables_in
 from treadle.errors import UserError
-from treadle.runtime import atomic
-from treadle.runtime.folder import RunFolder, run_of
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage import atomic
+from treadle.runtime.storage.folder import RunFolder, run_of
 
 RECORD_FILE = "trained-rows.json"
 # With this type the file has 16 hexadecimal digits for each identity, on any machine.

@@ -40,7 +40,7 @@ class CodeTrial:
         self._chats = []
         replies = {}
         if example.answer is not None:
-            replies[THE_ANSWER] = example.right_reply()
+            replies[THE_ANSWER] = example.reference_message()
         replies["empty text"] = {"role": "assistant", "content": ""}
         replies["garbage"] = {"role": "assistant", "content": GARBAGE}
         return {name: self._score(example, message) for name, message in replies.items()}
@@ -70,7 +70,7 @@ class CodeTrial:
                 )
 
     def _score(self, example: Example, message: Message) -> Score | Failure:
-        spec = self._code.scorers[example.task]
+        spec = self._code.reward_specs[example.task]
         if spec.task is not None:
             task_request = self._code.task_request(example, training=True, step=1, total_steps=1)
             return self._run(spec.task, task_request, message)

@@ -20,8 +20,8 @@ from treadle.errors import UserError
 from treadle.lm.model.pins import current_pins
 from treadle.lm.model.usage import PROMPT_KEYS, SAMPLING_KEYS, USAGE_FILE, Usage
 from treadle.lm.settings import EvalSettings, PromptSettings
-from treadle.runtime.folder import RunFolder, run_of
 from treadle.runtime.settings import Settings, pick, user_path
+from treadle.runtime.storage.folder import RunFolder, run_of
 
 R = TypeVar("R", LanguageRecipe, EvalRecipe, ServeRecipe)
 Warn = Callable[[str], None]

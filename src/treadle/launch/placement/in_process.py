@@ -6,8 +6,8 @@ from treadle.domains.base import Domain, Warn
 from treadle.launch.placement.base import StartedPlacement, threads_of
 from treadle.runtime.groups import Metrics
 from treadle.runtime.loop import LocalLearner
-from treadle.runtime.machine import ProcessRole, computing
 from treadle.runtime.rollouts import RolloutManager
+from treadle.runtime.system.machine import ProcessRole, torch_settings
 from treadle.runtime.weights import Weights
 
 
@@ -19,7 +19,7 @@ class InProcess(StartedPlacement):
     def __init__(self, domain: Domain, warn: Warn, stack: ExitStack) -> None:
         deterministic = domain.recipe.deterministic
         versions = domain.plan.versions
-        stack.enter_context(computing(threads_of(domain, None), deterministic=deterministic))
+        stack.enter_context(torch_settings(threads_of(domain, None), deterministic=deterministic))
         process_role = ProcessRole(versions=versions, deterministic=deterministic)
         policy = domain.load(process_role, warn, stack)
 

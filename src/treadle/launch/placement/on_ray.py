@@ -12,18 +12,18 @@ from treadle.cluster.learners import RayLearner
 from treadle.cluster.ranks import SPARE_VERSIONS, RankGroup
 from treadle.cluster.resources import ClusterLayout, ResourceSpec, lay_out
 from treadle.cluster.session import connected
-from treadle.cluster.weights import Inbox, Offer, node_folder
+from treadle.cluster.weights import WeightFetcher, WeightOffer, node_folder
 from treadle.cluster.workers import WorkerPool
 from treadle.domains.base import Domain, LoadedPolicy, LoadOnNode, Warn
 from treadle.errors import LearnerLost
 from treadle.launch.placement.base import StartedPlacement, threads_of
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
 from treadle.runtime.loop import LocalLearner
-from treadle.runtime.machine import ProcessRole, computing, usable_cores
+from treadle.runtime.metrics.timeline import Span
 from treadle.runtime.rollouts import RolloutManager, Worker
-from treadle.runtime.timeline import Span
-from treadle.runtime.transfer.manifest import Unavailable
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.system.machine import ProcessRole, torch_settings, usable_cores
+from treadle.runtime.transfer.manifest import VersionUnavailable
 from treadle.runtime.weights import Weights
 
 
@@ -50,7 +50,9 @@ class ActorSpec:
         return policy.build_learner(), policy.dtype, (policy.info, warnings)
 
     def _load(self, folder: Path, stack: ExitStack) -> tuple[LoadedPolicy, list[str]]:
-        stack.enter_context(computing(self.threads, deterministic=self.process_role.deterministic))
+        stack.enter_context(
+            torch_settings(self.threads, deterministic=self.process_role.deterministic)
+        )
         warnings: list[str] = []
         policy = self.load(folder, self.process_role, self.device, warnings.append, stack)
         return policy, warnings
@@ -84,9 +86,9 @@ class OnRay(StartedPlacement):
         load = domain.for_nodes(layout)
 
         self._pool: WorkerPool | None = None
-        self._inbox: Inbox | None = None
+        self._inbox: WeightFetcher | None = None
         # The latest versions that were published, and the ranks that serve them.
-        self.offer: Offer | None = None
+        self.offer: WeightOffer | None = None
 
         # The ranks ask for room first, and load while the workers start.
         learner_spec = _actor_spec(domain, load, layout.learner, learner_role)
@@ -127,12 +129,14 @@ class OnRay(StartedPlacement):
         # A cluster that was joined leaves this machine's cores to this process.
         share = None if recipe.joins else layout.worker.threads
         threads = threads_of(domain, share)
-        stack.enter_context(computing(threads, deterministic=recipe.deterministic))
+        stack.enter_context(torch_settings(threads, deterministic=recipe.deterministic))
         warnings: list[str] = []
         policy = domain.load(process_role, warnings.append, stack)
         weights = Weights(policy.dtype)
         self.worker = policy.build_worker(weights)
-        self._inbox = Inbox(weights, stack.enter_context(node_folder()), recipe.cluster.timeout)
+        self._inbox = WeightFetcher(
+            weights, stack.enter_context(node_folder()), recipe.cluster.timeout
+        )
         return warnings
 
     def _make_room(self) -> None:
@@ -159,7 +163,7 @@ class OnRay(StartedPlacement):
         if self._inbox is not None:
             try:
                 self._inbox.accept(self.offer)
-            except Unavailable as error:
+            except VersionUnavailable as error:
                 raise LearnerLost(f"The learner's weights did not arrive: {error}.") from None
         metrics["weight_bytes"] = self.offer.manifests[-1].update_bytes
         return metrics

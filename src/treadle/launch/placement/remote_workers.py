@@ -24,15 +24,15 @@ from treadle.remote.dispatch import Dispatcher
 from treadle.remote.ledger import Ledger
 from treadle.remote.pool import RemoteWorkerPool
 from treadle.remote.verification import Verifier
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.groups import Metrics
 from treadle.runtime.loop import Learner, LocalLearner
-from treadle.runtime.machine import ProcessRole, computing
+from treadle.runtime.metrics.timeline import Span
 from treadle.runtime.rollouts import RolloutManager, Worker
 from treadle.runtime.settings import LOOPBACK
-from treadle.runtime.timeline import Span
-from treadle.runtime.transfer.manifest import Manifest, Unavailable
-from treadle.runtime.transfer.publisher import Publisher
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.system.machine import ProcessRole, torch_settings
+from treadle.runtime.transfer.manifest import Manifest, VersionUnavailable
+from treadle.runtime.transfer.publisher import WeightPublisher
 from treadle.runtime.transfer.receiver import Fetch
 
 
@@ -83,7 +83,7 @@ class RemoteWorkers(StartedPlacement):
         coordinator = Coordinator(recipe, dispatcher, folder.revoked, versions_kept)
         stack.push(lambda error, *_: coordinator.close(has_ended=error is None))
 
-        stack.enter_context(computing(threads_of(domain, None), deterministic=False))
+        stack.enter_context(torch_settings(threads_of(domain, None), deterministic=False))
         self._learner_side: LearnerSide
         if recipe.on_ray:
             self._learner_side = _LearnerOnRay(domain, folder, terminal.warn, stack, versions_kept)
@@ -127,7 +127,7 @@ class RemoteWorkers(StartedPlacement):
         metrics = self._learner_side.publish(learner, version)
         try:
             self._pool.offer(*self._learner_side.published())
-        except Unavailable as error:
+        except VersionUnavailable as error:
             raise LearnerLost(f"The learner's weights did not arrive: {error}.") from None
         return metrics
 
@@ -171,7 +171,7 @@ class _LearnerHere:
         self.verifier = build_verifier(policy) if verifies else None
         self._learner = policy.build_learner()
         self._versions = domain.plan.versions
-        self._publisher = Publisher(policy.dtype, self._versions + 1)
+        self._publisher = WeightPublisher(policy.dtype, self._versions + 1)
         self._manifests: list[Manifest] = []
 
     def learner(self, rollouts: RolloutManager) -> LocalLearner:
@@ -191,7 +191,7 @@ class _LearnerHere:
     def _fetch(self, rank: int, digest: str) -> Any:
         blob = self._publisher.read(digest)
         if blob is None:
-            raise Unavailable("the learner has moved on from that version")
+            raise VersionUnavailable("the learner has moved on from that version")
         if isinstance(blob, bytes):
             return blob
         return blob.data.cast("B")

@@ -19,7 +19,7 @@ from treadle.lm.rollout.worker import LanguageWorker
 from treadle.remote.payloads import Bounds
 from treadle.remote.validator import LanguageValidator, PresampledSampler
 from treadle.remote.verification import Verifier
-from treadle.tasks.data.pictures import IMAGE_COLUMNS
+from treadle.tasks.data.images import IMAGE_COLUMNS
 
 # A chat template's call for today's date. The second group is the date's format.
 DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -115,7 +115,7 @@ def _refuse_rows_that_cannot_travel(domain: LanguageDomain, image_columns: list[
     for examples in domain.examples.values():
         for example in examples:
             sent: Any = example.prompt
-            if domain.code.scorers[example.task].task is not None:
+            if domain.code.reward_specs[example.task].task is not None:
                 image_keys = {example.row.find(column) for column in image_columns}
                 sent = {key: value for key, value in example.row.items() if key not in image_keys}
             try:

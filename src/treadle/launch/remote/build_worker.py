@@ -21,11 +21,11 @@ from treadle.lm.model.preparing import round_frozen_weights
 from treadle.lm.trajectory import codec
 from treadle.remote.client import WorkerParts
 from treadle.remote.payloads import Note
-from treadle.remote.protocol import Setup
+from treadle.remote.protocol import WorkerSetup
 from treadle.remote.settings import WorkerSettings
 from treadle.runtime.groups import Lease
-from treadle.runtime.machine import ProcessRole, computing
 from treadle.runtime.rollouts import Worker
+from treadle.runtime.system.machine import ProcessRole, torch_settings
 from treadle.runtime.weights import Weights
 
 # Beside those in use, a worker holds the version that is arriving, and the model as it was loaded.
@@ -35,7 +35,7 @@ SPARE_VERSIONS = 2
 def build_worker(
     settings: WorkerSettings,
     terminal: Terminal,
-    setup: Setup,
+    setup: WorkerSetup,
     download: Callable[[], Path],
     stack: ExitStack,
 ) -> WorkerParts:
@@ -53,7 +53,7 @@ def build_worker(
     bases = {locate(name): locate(base) for name, base in setup.settings["bases"].items()}
 
     terminal.show_activity("loading the model")
-    stack.enter_context(computing(settings.threads, deterministic=False))
+    stack.enter_context(torch_settings(settings.threads, deterministic=False))
     plan = plan_models(recipe, {}, terminal.warn, bases)
     process_role = ProcessRole(learns=False, versions=setup.settings["versions"] + SPARE_VERSIONS)
     splits = training_splits(recipe, setup.settings["splits"], renderer=None)

@@ -10,13 +10,13 @@ from typing import Any
 from treadle.config.validation import validate
 from treadle.console.terminal import Terminal
 from treadle.errors import UserError
-from treadle.launch.conflicts import refuse_a_run_within_a_run
-from treadle.remote.link import Link, Unreachable, checked_url
+from treadle.launch.first_checks import refuse_a_run_within_a_run
+from treadle.remote.connection import Connection, Unreachable, checked_url
 from treadle.remote.protocol import Message
 from treadle.remote.settings import WorkerSettings, host_and_port
 from treadle.remote.tokens import name_in, read_token
+from treadle.runtime.security.tokens import server_token
 from treadle.runtime.settings import user_path
-from treadle.runtime.tokens import server_token
 
 
 def worker(join: str, **settings: Any) -> int:
@@ -34,17 +34,17 @@ def worker(join: str, **settings: Any) -> int:
     name = _choose_name(worker_settings.name, token)
     url = checked_url(str(join), "join", plain_http=worker_settings.plain_http)
 
-    with closing(Link(url, name, token)) as link, Terminal() as terminal:
+    with closing(Connection(url, name, token)) as link, Terminal() as terminal:
         # If the run refuses this worker, that is known before the slow imports.
         with suppress(Unreachable):
             link.call("knock", Message(), Message)
         from treadle.launch.remote.build_worker import build_worker
-        from treadle.remote.blocks import own_folder
-        from treadle.remote.client import work_shifts
+        from treadle.remote.blocks import claim_worker_folder
+        from treadle.remote.client import run_worker
 
         build = partial(build_worker, worker_settings, terminal)
-        with own_folder(user_path(worker_settings.cache)) as folder:
-            return work_shifts(link, worker_settings, folder, build, terminal.say)
+        with claim_worker_folder(user_path(worker_settings.cache)) as folder:
+            return run_worker(link, worker_settings, folder, build, terminal.say)
 
 
 def _choose_name(given: str | None, token: str) -> str:

@@ -11,10 +11,10 @@ from treadle.config.files import StrPath, read_recipe
 from treadle.config.recipe import is_control
 from treadle.config.validation import validate
 from treadle.errors import UserError
-from treadle.remote.capacity import NEARLY, Demand, Machine, cheapest, price_of
+from treadle.remote.capacity import PACE_TOLERANCE, Demand, Machine, cheapest, price_of
 from treadle.remote.settings import Price
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import Settings, pick, user_path
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.load import load_rows
 from treadle.tasks.data.rows import column_key
 from treadle.tasks.settings import Data, DataSettings
@@ -87,7 +87,9 @@ def plan(run: StrPath | None = None, **settings: Any) -> dict[str, Any]:
     offers, ignored_columns = _read_offers(plan_settings.pool)
     plans = [_plan(plan_settings, learner_seconds, period, offers) for period in periods]
     shortest = min(candidate["step_seconds"] for candidate in plans)
-    fast = [candidate for candidate in plans if candidate["step_seconds"] <= NEARLY * shortest]
+    fast = [
+        candidate for candidate in plans if candidate["step_seconds"] <= PACE_TOLERANCE * shortest
+    ]
     best = min(fast, key=lambda candidate: candidate["price"])
     return best | {"ignored_columns": ignored_columns}
 

@@ -20,9 +20,9 @@ from treadle.domains.language.policies import with_models
 from treadle.errors import UserError
 from treadle.lm.model.pins import revision_of
 from treadle.lm.settings import PolicySettings, PromptSettings
-from treadle.remote.protocol import Setup
+from treadle.remote.protocol import WorkerSetup
 from treadle.remote.settings import WorkerSettings
-from treadle.runtime.redaction import masked, references_in
+from treadle.runtime.security.redaction import masked, references_in
 from treadle.runtime.settings import pick, user_path
 from treadle.tasks.pinning import sources_of
 
@@ -30,10 +30,10 @@ from treadle.tasks.pinning import sources_of
 POLICY_KEYS = {"model", "processor_kwargs", "temperature", "lora_rank", "lora", "train_vision"}
 POLICY_KEYS |= {*PromptSettings.model_fields, *PolicySettings.model_fields}
 POLICY_KEYS -= {"image_hosts", "base_url", "api_key_variable", "staleness", "prompts_per_step"}
-OF_THE_RUN = {*POLICY_KEYS, "seed", "eval", "verify", "timeout", "roles", "policies", "tasks"}
+RUN_KEYS = {*POLICY_KEYS, "seed", "eval", "verify", "timeout", "roles", "policies", "tasks"}
 # A strategy may need a sampler or an engine of its own on the worker.
-OF_THE_RUN |= {"sampling", "reuse"}
-OF_A_TASK = {"task", "task_options", "failure_reward", "max_turns"}
+RUN_KEYS |= {"sampling", "reuse"}
+TASK_KEYS = {"task", "task_options", "failure_reward", "max_turns"}
 
 # No file with one of these endings is code or a pickle.
 SUFFIXES = ("json", "safetensors", "txt", "model", "jinja", "tiktoken")
@@ -53,12 +53,12 @@ def _checksum(file: str) -> str:
 
 def _allowed(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return those of a recipe's values that may pass between a run and a worker."""
-    allowed = _without_tokens(pick(values, OF_THE_RUN))
+    allowed = _without_tokens(pick(values, RUN_KEYS))
     allowed["policies"] = {
         name: _without_tokens(pick(table, POLICY_KEYS))
         for name, table in values["policies"].items()
     }
-    allowed["tasks"] = {name: pick(table, OF_A_TASK) for name, table in values["tasks"].items()}
+    allowed["tasks"] = {name: pick(table, TASK_KEYS) for name, table in values["tasks"].items()}
     return allowed
 
 
@@ -95,11 +95,11 @@ def describe(
         return numbers[model_name(name)] if setting == "model" else None
 
     recipe = with_models(recipe, as_number)
-    values = recipe.model_dump(include=OF_THE_RUN - {"tasks"})
+    values = recipe.model_dump(include=RUN_KEYS - {"tasks"})
     values["tasks"] = {}
     for name, task in tasks_of(recipe).items():
         # Rewards are computed here, so a worker is told nothing of them.
-        values["tasks"][name] = task.model_dump(include=OF_A_TASK) if task.task else {}
+        values["tasks"][name] = task.model_dump(include=TASK_KEYS) if task.task else {}
 
     # It knows each Python file by its checksum. The file's name is sent only for messages.
     file_names: dict[str, str] = {}
@@ -148,7 +148,7 @@ def _model_files(name: str) -> list[Path]:
 # The worker's side.
 
 
-def recipe_from(setup: Setup, settings: WorkerSettings) -> LanguageRecipe:
+def recipe_from(setup: WorkerSetup, settings: WorkerSettings) -> LanguageRecipe:
     """Return the recipe that a worker samples with. Its models are still named by their numbers."""
     local_copy = partial(_local_copy, file_names=setup.settings["code"], allowed=settings.task)
     values = with_functions(_allowed(setup.settings["recipe"]), local_copy)

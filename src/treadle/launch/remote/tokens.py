@@ -4,10 +4,10 @@ import re
 
 from treadle.config.files import StrPath
 from treadle.errors import UserError
-from treadle.remote.settings import NAME
+from treadle.remote.settings import WORKER_NAME_PATTERN
 from treadle.remote.tokens import name_in, read_token, revoke, token_for
-from treadle.runtime.folder import RunFolder
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.storage.step_log import StepLog
 
 
@@ -29,7 +29,7 @@ def revoke_token(name: str, run: StrPath) -> bool:
 
 
 def _checked(name: str) -> str:
-    if not re.fullmatch(NAME, name):
+    if not re.fullmatch(WORKER_NAME_PATTERN, name):
         raise UserError(
             f"A worker cannot be called '{name}'. "
             "Use up to 64 letters, digits, dashes and underscores."

@@ -12,7 +12,7 @@ from treadle.domains.language.live import LiveDomain
 from treadle.domains.language.usage import for_training
 from treadle.errors import Interrupted
 from treadle.gateway.server import Endpoint
-from treadle.launch.conflicts import check_run_settings
+from treadle.launch.first_checks import check_run_settings
 from treadle.launch.running import run_domain
 from treadle.launch.training import OnStep
 from treadle.lm.model.pins import pinning_models

@@ -19,14 +19,14 @@ from treadle.domains.language.model_names import model_name
 from treadle.domains.language.usage import for_serving, usage_of
 from treadle.errors import UserError
 from treadle.gateway.server import Endpoint, Gateway
-from treadle.launch.conflicts import refuse_a_run_within_a_run
+from treadle.launch.first_checks import refuse_a_run_within_a_run
 from treadle.launch.training import OnStep
 from treadle.lm.model.usage import PROMPT_KEYS, Usage
 from treadle.lm.settings import PromptSettings
-from treadle.runtime.folder import RunFolder
+from treadle.runtime.security.tokens import server_token
 from treadle.runtime.settings import TOKEN_VARIABLE, omit, pick, user_path
-from treadle.runtime.signals import StopRequest
-from treadle.runtime.tokens import server_token
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.system.signals import StopRequest
 
 # The most tokens that a client may ask for, unless the model was trained with more.
 MAX_TOKENS = 2048
@@ -56,7 +56,7 @@ def serve(model: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> 
     ):
 
         def open_endpoint(endpoint: Endpoint) -> None:
-            gateway.desks[""] = endpoint._replace(key=token, model=os.fspath(model))
+            gateway.endpoints[""] = endpoint._replace(key=token, model=os.fspath(model))
             key = f"the key in {TOKEN_VARIABLE}" if token else "any key"
             terminal.say(
                 f"Serving {model} at {gateway.url}/v1, for {key}. "
@@ -99,7 +99,7 @@ def _serve(
     terminal.show_activity("loading the model")
     from treadle.domains.language.build import ModelPlan, RunSetup
     from treadle.lm.engine.requests import Sampling
-    from treadle.runtime.machine import ProcessRole
+    from treadle.runtime.system.machine import ProcessRole
     from treadle.runtime.weights import Weights
     from treadle.serving.server import Defaults, Server
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from treadle.errors import BadRequest, ContextFull
-from treadle.lm.chat.rendering import Rendered, Renderer
+from treadle.lm.chat.rendering import RenderedPrompt, Renderer
 from treadle.lm.trajectory import DEMONSTRATED, Call, Origin, Trajectory
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
@@ -28,10 +28,10 @@ def demonstrate(renderer: Renderer, example: Example, version: int) -> Trajector
     episode = Trajectory(
         messages=as_messages(example.prompt), given_advantage=1.0, origin=Origin.SUPERVISED
     )
-    earlier: list[Rendered] = []
+    earlier: list[RenderedPrompt] = []
     try:
         for chat, reply in supervised_turns(renderer, example):
-            prompt, tokens = renderer.taught(chat, reply, earlier)
+            prompt, tokens = renderer.supervised_tokens(chat, reply, earlier)
             length = len(prompt.tokens) + len(tokens)
             if length > renderer.context:
                 raise ContextFull(f"has {length} tokens, and the context holds {renderer.context}")
@@ -55,7 +55,7 @@ def supervised_turns(renderer: Renderer, example: Example) -> list[tuple[ChatReq
         return [(ChatRequest(prompt, continues=False), reply) for prompt, reply in exchanges]
     turns = []
     lead = example.lead
-    for index in example.learned_places():
+    for index in example.learned_indices():
         chat = example.chat(_prompt_before(example.prompt, index))
         chat = replace(chat, continues=False, lead=lead)
         turns.append((chat, example.prompt[index]))
@@ -75,7 +75,7 @@ def _prompt_before(messages: list[Message], index: int) -> Prompt:
     return messages[:index]
 
 
-def _demonstrated_call(prompt: Rendered, tokens: list[int], version: int) -> Call:
+def _demonstrated_call(prompt: RenderedPrompt, tokens: list[int], version: int) -> Call:
     return Call(
         context=prompt.tokens,
         tokens=tokens,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from treadle.lm.model.vision import ImageEncoder
-from treadle.tasks.images import inlined
+from treadle.tasks.images import as_data_url
 from treadle.tasks.messages import Prompt, images_in
 
 RETRY_IMAGE_SECONDS = 60
@@ -52,7 +52,7 @@ class PromptImages:
         if source in self._failures:
             raise ValueError(self._failures[source].reason)
         try:
-            return inlined(source, self._hosts)
+            return as_data_url(source, self._hosts)
         except ValueError as error:
             retry_at = time.monotonic() + RETRY_IMAGE_SECONDS
             self._failures[source] = _FetchFailure(str(error), retry_at)

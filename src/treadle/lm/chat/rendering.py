@@ -12,8 +12,8 @@ from treadle.errors import BadRequest, ContextFull
 from treadle.lm.chat.images import PromptImages, without_images
 from treadle.lm.chat.templates.supervised import SupervisedWriter
 from treadle.lm.chat.templates.template import any_of, chat_message
-from treadle.lm.chat.templates.writing import Writer
-from treadle.lm.chat.tool_formats import PARSE_ERRORS, Parsed, ToolFormat, parse_with_tokenizer
+from treadle.lm.chat.templates.writing import PromptWriter
+from treadle.lm.chat.tool_formats import PARSE_ERRORS, ParsedReply, ToolFormat, parse_with_tokenizer
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.model.vision import ImageEncoder
 from treadle.lm.settings import PromptSettings
@@ -28,7 +28,7 @@ UNLIMITED_CONTEXT = 2**31
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedPrompt:
     """A prompt that is ready for the engine.
 
     Attributes:
@@ -45,7 +45,7 @@ class Rendered:
     sources: list[str] = field(default_factory=list)
 
 
-NO_PREFIX = Rendered(text="", tokens=[])
+NO_PREFIX = RenderedPrompt(text="", tokens=[])
 
 
 class Renderer:
@@ -72,7 +72,9 @@ class Renderer:
         self._end_texts = tuple(self._end_token_by_text)
         self._supervised_end_tokens = self.end_tokens
 
-        self.writer = Writer(self.tokenizer, settings, self._end_texts, self._images.placeholder)
+        self.writer = PromptWriter(
+            self.tokenizer, settings, self._end_texts, self._images.placeholder
+        )
         self.supervised_writer = SupervisedWriter(self.writer)
 
         hidden_markers = self.writer.hidden_markers()
@@ -81,7 +83,7 @@ class Renderer:
 
     # From a request to prompt tokens.
 
-    def render(self, chat: ChatRequest, earlier: Sequence[Rendered] = ()) -> Rendered:
+    def render(self, chat: ChatRequest, earlier: Sequence[RenderedPrompt] = ()) -> RenderedPrompt:
         """Return the prompt for a request.
 
         `earlier` are the episode's earlier calls, from `continuations`. A prompt that continues one
@@ -90,7 +92,9 @@ class Renderer:
         text = self.writer.prompt(chat) + chat.lead
         return self._tokenize(chat, text, earlier)
 
-    def _tokenize(self, chat: ChatRequest, text: str, earlier: Sequence[Rendered]) -> Rendered:
+    def _tokenize(
+        self, chat: ChatRequest, text: str, earlier: Sequence[RenderedPrompt]
+    ) -> RenderedPrompt:
         if len(text) > LONGEST_TOKEN * self.context:
             raise ContextFull(
                 f"has {len(text):,} characters, and the context holds {self.context} tokens"
@@ -126,15 +130,15 @@ class Renderer:
         return is_plain or self._images.are_supported
 
     def _extend(
-        self, prefix: Rendered, text: str, new_tokens: list[int], sources: list[str]
-    ) -> Rendered:
+        self, prefix: RenderedPrompt, text: str, new_tokens: list[int], sources: list[str]
+    ) -> RenderedPrompt:
         """Add tokens and their images to a prefix. `text` and `sources` are the whole prompt's."""
         try:
             new_images = [self.inlined(source) for source in sources[len(prefix.sources) :]]
             new_tokens = self._images.insert(new_images, new_tokens)
         except ValueError as error:
             raise BadRequest(f"has an image that {error}") from None
-        return Rendered(text, prefix.tokens + new_tokens, prefix.images + new_images, sources)
+        return RenderedPrompt(text, prefix.tokens + new_tokens, prefix.images + new_images, sources)
 
     def inlined(self, source: str) -> str:
         """Return the image at a path or an address as a data URL, or raise ValueError."""
@@ -189,7 +193,7 @@ class Renderer:
         text = self._decode_reply(context, sampled)
         return next((string for string in stop if string in text), None)
 
-    def starts_in_thoughts(self, chat: ChatRequest, prompt: Rendered) -> bool:
+    def starts_in_thoughts(self, chat: ChatRequest, prompt: RenderedPrompt) -> bool:
         """Return whether the prompt has opened the thoughts, so that a reply lacks that tag."""
         return self.writer.opens_thoughts(chat, prompt.text.removesuffix(chat.lead))
 
@@ -220,8 +224,8 @@ class Renderer:
     # Later turns.
 
     def continuations(
-        self, chat: ChatRequest, prompt: Rendered, sampled: list[int], reply: Message
-    ) -> list[Rendered]:
+        self, chat: ChatRequest, prompt: RenderedPrompt, sampled: list[int], reply: Message
+    ) -> list[RenderedPrompt]:
         """Return a finished call's tokens, once for each text that may stand for them later.
 
         A later prompt holds the reply as the template writes it. That can differ from what was
@@ -235,7 +239,7 @@ class Renderer:
         return [replace(prompt, text=prompt.text + text, tokens=tokens) for text in texts]
 
     def _rewritten_reply(
-        self, chat: ChatRequest, prompt: Rendered, sampled: list[int], reply: Message
+        self, chat: ChatRequest, prompt: RenderedPrompt, sampled: list[int], reply: Message
     ) -> str | None:
         """Return the template's text for a reply, if the sampled tokens may stand in for it."""
         may_differ = (
@@ -267,7 +271,7 @@ class Renderer:
 
     def read_calls(
         self, chat: ChatRequest, context: list[int], sampled: list[int], stop: Sequence[str]
-    ) -> Parsed | None:
+    ) -> ParsedReply | None:
         """Split a reply into text and tool calls. Return None if a call cannot be read."""
         uses_parser = self.uses_parser
         try:
@@ -283,7 +287,7 @@ class Renderer:
 
     def _parse_json_calls(
         self, chat: ChatRequest, context: list[int], sampled: list[int], stop: Sequence[str]
-    ) -> Parsed:
+    ) -> ParsedReply:
         json_calls = self.tool_format.json_calls
         assert json_calls
         text = _before_stop(self._decode_reply(context, sampled), stop)
@@ -296,9 +300,9 @@ class Renderer:
 
     # Supervised learning.
 
-    def taught(
-        self, chat: ChatRequest, reply: Message, earlier: Sequence[Rendered] = ()
-    ) -> tuple[Rendered, list[int]]:
+    def supervised_tokens(
+        self, chat: ChatRequest, reply: Message, earlier: Sequence[RenderedPrompt] = ()
+    ) -> tuple[RenderedPrompt, list[int]]:
         """Return the prompt, and the tokens that a model would have to sample to give the reply."""
         pair = self.supervised_writer.write(chat, reply).with_lead_in_prompt(chat.lead)
         prompt = self._tokenize(chat, pair.prompt, earlier)
@@ -322,7 +326,7 @@ class Renderer:
             exchanges.append((prompt, chat_message("assistant", reply)))
         return exchanges
 
-    def teach_an_adapter(self, files: ModelFiles) -> None:
+    def use_adapter_end_tokens(self, files: ModelFiles) -> None:
         """End supervised replies with a token at which the base model stops.
 
         That token replaces a turn end which only the template has. Other programs stop an adapter

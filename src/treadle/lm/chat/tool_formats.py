@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.errors import BadRequest
-from treadle.lm.chat.templates.template import Template, chat_message, common_prefix
+from treadle.lm.chat.templates.template import ChatTemplate, chat_message, common_prefix
 from treadle.tasks.chat import Schema, tool_schema
 from treadle.tasks.messages import Message, images_in
 
@@ -49,7 +49,7 @@ class ParsedCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-class Parsed(NamedTuple):
+class ParsedReply(NamedTuple):
     """A reply, split into its text, its tool calls and any reasoning that stands apart."""
 
     text: str
@@ -77,7 +77,7 @@ class JsonCalls:
         body = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
         return f"{self.opening}{body}{self.closing}"
 
-    def parse(self, text: str) -> Parsed:
+    def parse(self, text: str) -> ParsedReply:
         """Take the calls out of a reply. An unreadable one raises one of `PARSE_ERRORS`."""
         call_start = UNMARKED_CALL_START
         if self.opening:
@@ -94,8 +94,8 @@ class JsonCalls:
             prose += rest[: mark.start()]
             rest = self._after_closing(rest[end:])
         if not calls:
-            return Parsed(text, [])
-        return Parsed((prose + rest).strip(), calls)
+            return ParsedReply(text, [])
+        return ParsedReply((prose + rest).strip(), calls)
 
     def _after_closing(self, text: str) -> str:
         text = text.lstrip()
@@ -119,7 +119,7 @@ class ToolFormat:
     json_calls: JsonCalls | None
 
     @classmethod
-    def find(cls, template: Template, end_texts: Collection[str]) -> "ToolFormat":
+    def find(cls, template: ChatTemplate, end_texts: Collection[str]) -> "ToolFormat":
         """Find a template's format by letting it write a sample call."""
         question = chat_message("user", "Hi")
         call = chat_message("assistant", "", tool_calls=[PROBE_CALL])
@@ -163,7 +163,7 @@ def _json_calls_in(reply: str, end_texts: Collection[str]) -> JsonCalls | None:
 
 def parse_with_tokenizer(
     tokenizer: Any, context: list[int], sampled: list[int], tools: Sequence[Schema]
-) -> Parsed:
+) -> ParsedReply:
     """Read a reply with the parser that comes with the model's tokenizer."""
     message = tokenizer.parse_response(sampled, prefix=context, tools=list(tools))
     calls = []
@@ -174,7 +174,7 @@ def parse_with_tokenizer(
         if message.get(key):
             reasoning = message[key]
             break
-    return Parsed(message.get("content") or "", calls, reasoning)
+    return ParsedReply(message.get("content") or "", calls, reasoning)
 
 
 def as_plain_text(

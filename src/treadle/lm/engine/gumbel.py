@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 CHECKS_PER_TOKEN = 4
 MIN_CHECK_LOGPROB = -100.0

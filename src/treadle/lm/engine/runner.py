@@ -18,7 +18,7 @@ from treadle.lm.model.kernels.prepack import prepacked
 from treadle.lm.model.loading import Model, unwrapped
 from treadle.lm.model.routing import Experts, Routing
 from treadle.lm.model.vision import Features, ImageEncoder, inject_image_features
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 from treadle.runtime.weights import Version
 
 MIN_GRAPH_TOKENS = 8

@@ -10,7 +10,7 @@ import torch
 from treadle.errors import RunFailed
 from treadle.lm.engine.gumbel import CHECKS_PER_TOKEN, draw_checkably
 from treadle.lm.engine.requests import Generation, Sampling
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 
 class SampledToken(NamedTuple):

@@ -15,7 +15,7 @@ from treadle.lm.model.attention.cached import KVStore
 from treadle.lm.model.attention.cpu_decode import DecodeKVBuffer
 from treadle.lm.model.attention.spans import TokenSpan
 from treadle.lm.model.routing import identities
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 ROOT = -1  # in place of a slot
 FIRST_CAPACITY = 4096  # slots

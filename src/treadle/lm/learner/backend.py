@@ -22,7 +22,12 @@ from treadle.lm.learner.precision import WorkingCopy
 from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.model.loading import Model, trainable
 from treadle.lm.trajectory import Call
-from treadle.runtime.shards import load_shards, local_shard, read_facts, save_shards
+from treadle.runtime.storage.shards import (
+    load_shards,
+    local_shard,
+    read_shard_metadata,
+    save_shards,
+)
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -138,7 +143,7 @@ class TrainingBackend:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(local_shard(parameter.grad).values)
         local_norm = nn.utils.get_total_norm(gradients).double()
-        norm = scale * math.sqrt(self._ranks.add_up(local_norm.square()))
+        norm = scale * math.sqrt(self._ranks.all_reduce_sum(local_norm.square()))
 
         if math.isfinite(norm):
             clip_factor = min(1, self._options.max_grad_norm / (norm + 1e-6))
@@ -167,7 +172,7 @@ class TrainingBackend:
 
     def restore(self, folder: Path) -> dict[str, Any]:
         """Load what any number of ranks saved, and return their `extra_state`."""
-        metadata = read_facts(folder)
+        metadata = read_shard_metadata(folder)
         adam_steps = metadata.pop("adam_steps")
         self._optimiser.state.clear()
         if adam_steps:
@@ -234,6 +239,6 @@ class TrainingBackend:
                 parts.append(local_results[index])
             else:
                 parts.append(example.new_zeros(len(pack.rows), example.shape[1]))
-        rows = self._ranks.add_up(torch.cat(parts)).tolist()
+        rows = self._ranks.all_reduce_sum(torch.cat(parts)).tolist()
         packed_calls = [call for pack in packs for call in pack.calls]
         return by_call(np.array(rows, np.float32), packed_calls)

@@ -18,7 +18,7 @@ from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.parity import Parity
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.groups import Metrics
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 FOLDER = "critic"  # within a checkpoint
 

@@ -21,7 +21,7 @@ from treadle.lm.model.loading import Model, unwrapped
 from treadle.lm.model.parity import Parity
 from treadle.lm.model.routing import Routing
 from treadle.lm.model.vision import inject_image_features
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 # The columns of a pack's scores. The second is there only if it was asked for.
 LOGPROB = 0

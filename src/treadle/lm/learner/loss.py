@@ -19,7 +19,7 @@ from treadle.lm.learner.logprob_model import ENTROPY, LOGPROB
 from treadle.lm.methods import Method
 from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 # What a loss or a correction can ask for, and what a KL estimator can.
 INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", "sequences")

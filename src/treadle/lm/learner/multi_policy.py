@@ -21,8 +21,8 @@ from treadle.lm.settings import PolicySettings
 from treadle.lm.trajectory import Origin, codec, kept
 from treadle.runtime.groups import DROPPED_AS_STALE, PROBE, Group, Lease, Metrics, Update, Work
 from treadle.runtime.migration import marked, upgraded_policy_state
-from treadle.runtime.ranks import Ranks
-from treadle.runtime.shards import load_shards, save_shards
+from treadle.runtime.storage.shards import load_shards, save_shards
+from treadle.runtime.system.ranks import Ranks
 
 # Folders within a checkpoint.
 POLICIES = "policies"

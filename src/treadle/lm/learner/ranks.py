@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from treadle.errors import UserError
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, clone, vision_modules
-from treadle.runtime.ranks import Ranks
+from treadle.runtime.system.ranks import Ranks
 
 ModuleType = TypeVar("ModuleType", bound=nn.Module)
 

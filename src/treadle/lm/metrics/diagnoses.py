@@ -10,8 +10,8 @@ import torch
 
 from treadle.errors import RunFailed
 from treadle.lm.trajectory import FILTERED, Trajectory, trajectories
-from treadle.runtime.diagnoses import Watch
 from treadle.runtime.groups import DROPPED_AS_STALE, STALE, TRAIN, Group, Metrics
+from treadle.runtime.metrics.health import HealthMonitor
 from treadle.tasks.data.examples import Example
 from treadle.tasks.rewards.scores import Failure
 
@@ -33,7 +33,7 @@ WARN_AT_STALE_SHARE = 0.1
 STALE_STEPS = 10
 
 
-class Diagnoses(Watch):
+class Diagnoses(HealthMonitor):
     """Watches a language run's groups and metrics. It warns, or stops a run that is hopeless."""
 
     def __init__(
@@ -101,7 +101,7 @@ class Diagnoses(Watch):
 
     def observe_step(self, line: Metrics) -> None:
         """Check a step's metrics."""
-        self._hear_gradient(line["grad_norm"], "Lower lr, or try --dtype float32.")
+        self._check_gradient(line["grad_norm"], "Lower lr, or try --dtype float32.")
         # Only a run that imitates reports a loss, and it samples nothing.
         if "loss" in line:
             return

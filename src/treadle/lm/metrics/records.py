@@ -6,8 +6,8 @@ from typing import Any
 
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.trajectory import FILTERED, Origin, Trajectory, trajectories
-from treadle.runtime.episodes import EpisodeRecord
 from treadle.runtime.groups import Group
+from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.tasks.messages import IMAGE_MARK, images_in
 
 # Only the learner and optional methods read these fields of a call, and they can be large.

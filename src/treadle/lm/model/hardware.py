@@ -6,7 +6,7 @@ import torch
 
 from treadle.lm.model.kernels import onednn
 from treadle.lm.settings import ModelSettings
-from treadle.runtime.machine import find_device, main_memory
+from treadle.runtime.system.machine import find_device, main_memory
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Hardware:
         device = find_device(settings.device)
         if settings.dtype != "auto":
             return cls(device, getattr(torch, settings.dtype))
-        if _has_bfloat16(device):
+        if has_bfloat16(device):
             return cls(device, torch.bfloat16)
         return cls(device, torch.float32)
 
@@ -33,7 +33,7 @@ class Hardware:
         """Return why the dtype is not bfloat16, or None if it is."""
         if self.dtype == torch.bfloat16:
             return None
-        if _has_bfloat16(self.device):
+        if has_bfloat16(self.device):
             return "the settings or the model ask for float32"
         return "the hardware lacks it"
 
@@ -47,7 +47,7 @@ class Hardware:
         return free + unused, total
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     """Return whether the hardware has bfloat16. Emulated, it is many times slower than float32."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)

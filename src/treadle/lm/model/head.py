@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from treadle.lm.model.loading import Model
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 CHUNK_LOGITS = 2**25  # 64 MB in bfloat16
 KEPT_CHUNKS = 8  # for the backward pass; any more are computed again there

@@ -12,8 +12,8 @@ from torch import nn
 
 from treadle.errors import UserError, did_you_mean
 from treadle.lm.chat.template_defaults import without_defaults
-from treadle.lm.chat.templates.template import Template
-from treadle.lm.chat.templates.thoughts import ThoughtFormat
+from treadle.lm.chat.templates.template import ChatTemplate
+from treadle.lm.chat.templates.thoughts import ThoughtSyntax
 from treadle.lm.chat.templates.turns import TurnFormat
 from treadle.lm.model import pretrained
 from treadle.lm.model.embeddings import resize, saved_vocabulary_size
@@ -135,8 +135,8 @@ class ModelFiles:
         generation_ends = pretrained.generation_end_tokens(self.base)
         tokenizer_ends = pretrained.as_token_ids(self.tokenizer.eos_token_id)
         # A base model's files do not declare the tokens with which its chat template ends a reply.
-        template = Template(self.tokenizer, sees=bool(self.processor))
-        turns = TurnFormat.find(template, ThoughtFormat.find(template))
+        template = ChatTemplate(self.tokenizer, has_vision=bool(self.processor))
+        turns = TurnFormat.find(template, ThoughtSyntax.find(template))
         template_ends = {template.marker_ids[end] for end in turns.ends}
 
         all_ends = config_ends | generation_ends | tokenizer_ends | template_ends
@@ -146,7 +146,7 @@ class ModelFiles:
         return replace(self, end_tokens=end_tokens, base_end_tokens=base_ends & end_tokens)
 
     @property
-    def companion(self) -> Any:
+    def processor_or_tokenizer(self) -> Any:
         """Return the processor or else the tokenizer, which is saved beside the weights."""
         return self.processor or self.tokenizer
 

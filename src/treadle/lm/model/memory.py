@@ -12,7 +12,7 @@ from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, ModelFiles
 from treadle.lm.settings import LearnerSettings
-from treadle.runtime.machine import ProcessRole
+from treadle.runtime.system.machine import ProcessRole
 
 PACK_TOKENS = {"cpu": 5120, "cuda": 16384}  # beyond these, larger passes gain nothing
 MIN_PACK_TOKENS = 256

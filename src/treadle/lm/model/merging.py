@@ -28,7 +28,7 @@ Rows = slice | EllipsisType  # a scalar has no rows, and is read whole
 Join = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-class Stored:
+class StoredModel:
     """The tensors in a model's folder, which are read only in parts."""
 
     def __init__(self, folder: Path, name: str = "") -> None:
@@ -98,7 +98,7 @@ class _TensorPart(NamedTuple):
 class Merger:
     """Checks that models were trained from one base, and writes their merge."""
 
-    def __init__(self, base: Stored, models: Sequence[Stored]) -> None:
+    def __init__(self, base: StoredModel, models: Sequence[StoredModel]) -> None:
         self._base = base
         self._models = models
         self._shapes = models[0].shapes
@@ -141,7 +141,7 @@ class Merger:
                 merged[rows] = base
         return merged
 
-    def _refuse_other_shapes(self, model: Stored) -> None:
+    def _refuse_other_shapes(self, model: StoredModel) -> None:
         for name in sorted(self._shapes.keys() | model.shapes.keys()):
             shape = model.shapes.get(name)
             base_shape = self._base.shapes.get(self._base.stored_name(name))

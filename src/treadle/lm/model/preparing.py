@@ -13,7 +13,7 @@ from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, ModelFiles, trainable, vision_modules
 from treadle.lm.model.rounding import StochasticRounding
 from treadle.lm.settings import LearnerSettings
-from treadle.runtime.machine import ProcessRole
+from treadle.runtime.system.machine import ProcessRole
 
 
 def load_weights(

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from treadle.errors import RunFailed
 from treadle.lm.trajectory import Call
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 FREE = -1  # in place of an expert: the router decides
 EXPERT_ID = np.dtype("<i2")

@@ -8,7 +8,7 @@ from typing import Any
 from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE, GENERATION_CONFIG_NAME
 
 from treadle.lm.chat.template_defaults import with_defaults
-from treadle.lm.chat.templates.template import Template
+from treadle.lm.chat.templates.template import ChatTemplate
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.model.usage import Usage
 
@@ -40,7 +40,7 @@ def _save_template(folder: Path, usage: Usage, files: ModelFiles) -> None:
         system=usage.system,
         variables=variables,
         plain_start=plain_start,
-        in_parts=Template(tokenizer, sees=files.processor is not None).takes_parts,
+        in_parts=ChatTemplate(tokenizer, has_vision=files.processor is not None).takes_parts,
     )
     if not isinstance(template, dict):
         template = {"default": template}

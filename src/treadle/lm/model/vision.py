@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from treadle.lm.model.loading import Model
-from treadle.runtime.machine import to_device
-from treadle.tasks.images import opened
+from treadle.runtime.system.machine import to_device
+from treadle.tasks.images import open_image
 
 # Their product is small enough for an id to be exact in any reader of JSON.
 MAX_IMAGE_TOKENS = 2**14
@@ -96,7 +96,7 @@ class ImageEncoder:
             yield
 
     def _process(self, url: str) -> Any:
-        image = opened(url)
+        image = open_image(url)
         try:
             return self.processor(
                 text=[self.placeholder],

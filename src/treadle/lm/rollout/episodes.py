@@ -38,8 +38,8 @@ async def task_episode(
     router: RequestRouter, recorder: Recorder, request: TaskRequest
 ) -> Score | Failure:
     """Run the user's task, and answer its calls to the model until it returns a reward."""
-    assert request.scorer.task is not None
-    job = router.start_job(recorder, request.scorer.task, request)
+    assert request.reward_spec.task is not None
+    job = router.start_job(recorder, request.reward_spec.task, request)
     with ExitStack() as open_calls:
         while True:
             event = await job.next_event
@@ -76,7 +76,7 @@ class GroupRewards:
         """Take the group's episodes, and a request that lacks only the completions."""
         self.request = request
         self._router = router
-        self._reward_spec = router.code.scorers[request.example.task]
+        self._reward_spec = router.code.reward_specs[request.example.task]
         # The episodes that have or may yet have a reply, in the group's order.
         self._recorders = list(recorders)
         self._completions: dict[Recorder, Completion] = {}

@@ -12,7 +12,7 @@ from treadle.lm.rollout.sampler import OnReply
 from treadle.lm.settings import PromptSettings
 from treadle.lm.trajectory import Call
 from treadle.tasks.chat import ChatRequest, Reply, ToolCall
-from treadle.tasks.images import WEB, inlined
+from treadle.tasks.images import WEB_PREFIXES, as_data_url
 from treadle.tasks.messages import Message, as_messages, wire_message
 from treadle.tasks.processes.protocol import Outcome
 from treadle.tasks.provider import Provider
@@ -125,11 +125,11 @@ def _with_image_files_read(message: Message) -> Message:
         return message
     images = []
     for image in message["images"]:
-        if image.lower().startswith(WEB):
+        if image.lower().startswith(WEB_PREFIXES):
             images.append(image)
             continue
         try:
-            images.append(inlined(image))
+            images.append(as_data_url(image))
         except ValueError as error:
             raise BadRequest(f"the prompt has an image that {error}") from None
     return message | {"images": images}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.errors import BadRequest, ContextFull, LimitReached, ProviderFailed
-from treadle.lm.chat.rendering import Rendered
+from treadle.lm.chat.rendering import RenderedPrompt
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.rollout.specs import PresampledReply, RequestHook
 from treadle.lm.trajectory import Call, Trajectory
@@ -57,7 +57,7 @@ class Recorder:
         self.done = False
         self.hit_a_limit = False
         # For each policy, the token sequences that a later prompt may continue.
-        self.earlier: dict[str, list[Rendered]] = defaultdict(list)
+        self.earlier: dict[str, list[RenderedPrompt]] = defaultdict(list)
         self._calls_admitted = 0
         # Why the latest call was refused, if that is no fault of the policy.
         self._refusal: Failure | None = None

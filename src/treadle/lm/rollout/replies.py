@@ -2,9 +2,9 @@
 
 import hashlib
 
-from treadle.lm.chat.rendering import Rendered, Renderer
+from treadle.lm.chat.rendering import RenderedPrompt, Renderer
 from treadle.lm.chat.templates.writing import is_prefilled
-from treadle.lm.chat.tool_formats import Parsed
+from treadle.lm.chat.tool_formats import ParsedReply
 from treadle.lm.engine.requests import Generation
 from treadle.tasks.chat import ChatRequest, Reply, ToolCall
 from treadle.tasks.messages import Message, as_messages
@@ -14,15 +14,15 @@ CALL_ID_LENGTH = 9
 
 
 def read_reply(
-    renderer: Renderer, chat: ChatRequest, prompt: Rendered, generation: Generation
-) -> tuple[Reply, list[Rendered]]:
+    renderer: Renderer, chat: ChatRequest, prompt: RenderedPrompt, generation: Generation
+) -> tuple[Reply, list[RenderedPrompt]]:
     """Return the reply, and the token sequences that a later call of the episode may go on from."""
     assert generation.end_reason
     end_reason = generation.end_reason
     tokens = generation.tokens
     stop = generation.request.stop
 
-    plain = Parsed(renderer.reply_text(prompt.tokens, tokens, stop), [])
+    plain = ParsedReply(renderer.reply_text(prompt.tokens, tokens, stop), [])
     parsed = plain
     if chat.tools:
         with_calls = renderer.read_calls(chat, prompt.tokens, tokens, stop)
@@ -58,7 +58,7 @@ def read_reply(
     return reply, renderer.continuations(chat, prompt, tokens, message)
 
 
-def _tool_calls(parsed: Parsed, seed: int | str) -> list[ToolCall]:
+def _tool_calls(parsed: ParsedReply, seed: int | str) -> list[ToolCall]:
     """Give each call an id that follows from the seed, because some templates show it."""
     calls = []
     for number, (name, arguments) in enumerate(parsed.calls):

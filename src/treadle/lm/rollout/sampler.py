@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from treadle.errors import BadRequest, ContextFull
 from treadle.lm.chat.grammars import Grammars
-from treadle.lm.chat.rendering import Rendered, Renderer
+from treadle.lm.chat.rendering import RenderedPrompt, Renderer
 from treadle.lm.engine.requests import Engine, Generation, Request
 from treadle.lm.model.routing import encode_routes
 from treadle.lm.rollout.presampled import presampled_generation
@@ -62,7 +62,7 @@ class ModelCall(NamedTuple):
 
     recorder: Recorder
     chat: ChatRequest
-    prompt: Rendered
+    prompt: RenderedPrompt
     request: Request
     on_reply: OnReply
 
@@ -149,7 +149,7 @@ class CallTranslator:
         self._grammars = Grammars(renderer)
         # A group's episodes all begin with the same chat, so the latest such is rendered only once.
         self._first_chat: ChatRequest | None = None
-        self._first_prompt: Rendered | None = None
+        self._first_prompt: RenderedPrompt | None = None
 
     def prepare(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> ModelCall | None:
         """Return the call for an engine. One that needs no engine is answered at once instead."""
@@ -171,7 +171,7 @@ class CallTranslator:
         if self._first_prompt and self._first_prompt.sources != self._first_prompt.images:
             self._first_chat = None
 
-    def _render(self, recorder: Recorder, chat: ChatRequest) -> Rendered:
+    def _render(self, recorder: Recorder, chat: ChatRequest) -> RenderedPrompt:
         """Return the chat's token ids, which go on from the episode's earlier calls if they can."""
         notices = recorder.trajectory.notices
         uses_text_format = chat.tools and not self._renderer.tool_format.is_native
@@ -188,7 +188,7 @@ class CallTranslator:
         except (BadRequest, ContextFull) as error:
             raise type(error)(f"the prompt {error}") from None
 
-    def _request(self, recorder: Recorder, chat: ChatRequest, prompt: Rendered) -> Request:
+    def _request(self, recorder: Recorder, chat: ChatRequest, prompt: RenderedPrompt) -> Request:
         """Return the engine's request for a call, which now counts towards the episode's limit."""
         context = self._renderer.context
         room = context - len(prompt.tokens)

@@ -188,7 +188,7 @@ class LanguageWorker:
             return [chain_episode(router, recorder, request, spec) for recorder in recorders]
 
         episodes: list[Awaitable[Score | Failure]] = []
-        if self.code.scorers[example.task].task is None:
+        if self.code.reward_specs[example.task].task is None:
             rewards = GroupRewards(router, request, recorders)
             for recorder, setup in setups.items():
                 episodes.append(reward_episode(router, recorder, setup.chat, rewards))
@@ -239,7 +239,7 @@ def _transcript(example: Example, solution: str | None) -> Example:
     if solution is None:
         return example
     # The reply is a tool call if the solution is written as one.
-    reply = example.with_answer(solution).right_reply()
+    reply = example.with_answer(solution).reference_message()
     context = as_messages(example.prompt)
     lead = ""
     # A prompt may end with the beginning of the reply, which the model goes on from.

@@ -14,7 +14,7 @@ from treadle.lm.strategies.history import Candidates, History
 from treadle.lm.trajectory import Trajectory
 from treadle.runtime.groups import Work
 from treadle.runtime.rollouts import Worker
-from treadle.tasks.data.examples import Example, no_column
+from treadle.tasks.data.examples import Example, missing_column_error
 
 
 @dataclass
@@ -161,5 +161,5 @@ class Strategy:
         if all(value in (None, "", []) for value in values):
             setting = f"method_options.{self.name}.column"
             remedy = f"{self.name} needs {what}; name another with --set {setting}=NAME."
-            raise no_column(examples[0].place, examples[0].row, column, remedy)
+            raise missing_column_error(examples[0].place, examples[0].row, column, remedy)
         return values

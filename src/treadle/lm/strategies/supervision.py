@@ -20,7 +20,7 @@ class Relift(Strategy):
             for example in examples
         )
         if has_only_answers and not self.column:
-            self._solutions = [example.right_text() for example in examples]
+            self._solutions = [example.reference_text() for example in examples]
             return
         values = self.read_column(self.column or "solution", "a solution to imitate")
         self._solutions = ["" if value is None else answer_text(value) for value in values]

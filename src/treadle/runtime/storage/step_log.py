@@ -5,8 +5,8 @@ import math
 import os
 from pathlib import Path
 
-from treadle.runtime import atomic
 from treadle.runtime.groups import Metrics
+from treadle.runtime.storage import atomic
 
 
 class StepLog:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from treadle.runtime.transfer.manifest import Unavailable, digest_of
+from treadle.runtime.transfer.manifest import VersionUnavailable, digest_of
 
 ATTEMPTS = 3
 
@@ -60,4 +60,6 @@ class BlobCache:
             blob = self.download(origin, digest)
             if digest_of(blob) == digest:
                 return blob
-        raise Unavailable(f"a blob from learner rank {origin} failed its checksum {ATTEMPTS} times")
+        raise VersionUnavailable(
+            f"a blob from learner rank {origin} failed its checksum {ATTEMPTS} times"
+        )

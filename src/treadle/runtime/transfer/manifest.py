@@ -17,7 +17,7 @@ DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float32)}
 INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32}  # by the bytes of an element
 
 
-class Unavailable(Exception):
+class VersionUnavailable(Exception):
     """A version cannot be put together at the moment. A later attempt may succeed."""
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from treadle.runtime.shards import Shard, local_shard
+from treadle.runtime.storage.shards import Shard, local_shard
 from treadle.runtime.transfer import deltas
 from treadle.runtime.transfer.manifest import (
     Chunk,
@@ -31,7 +31,7 @@ class _PublishedChunk(NamedTuple):
     update_bytes: int  # what a worker that holds the previous contents has to fetch
 
 
-class Publisher:
+class WeightPublisher:
     """Publishes one learner rank's part of each version, and keeps the blobs of the newest `keep`.
 
     `dtype` is the sampler's, which is the precision that the weights travel in.

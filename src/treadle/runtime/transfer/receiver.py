@@ -15,7 +15,7 @@ from treadle.runtime.transfer.manifest import (
     Delta,
     Manifest,
     Piece,
-    Unavailable,
+    VersionUnavailable,
     bits_of,
     digest_of,
 )
@@ -39,7 +39,7 @@ class _Route(NamedTuple):
     deltas: Sequence[Delta]
 
 
-class Receiver:
+class WeightReceiver:
     """Builds each new version from the newest one that it holds.
 
     `start` is the weights that the worker loaded by itself. Chunks of the first version that still
@@ -102,7 +102,9 @@ class Receiver:
 
         for name, count in unfilled.items():
             if count != 0:
-                raise Unavailable(f"the manifest of version {manifest.step} does not cover {name}")
+                raise VersionUnavailable(
+                    f"the manifest of version {manifest.step} does not cover {name}"
+                )
         return Version(manifest.step, MappingProxyType(tensors))
 
     def _build_chunk(
@@ -131,7 +133,9 @@ class Receiver:
         if held_digest:
             # What this process held may be what is wrong, so try again without it.
             return self._build_chunk(chunk, None, dtype, fetch)
-        raise Unavailable(f"the chunk that begins with {chunk.pieces[0].name} fails its checksum")
+        raise VersionUnavailable(
+            f"the chunk that begins with {chunk.pieces[0].name} fails its checksum"
+        )
 
     def _hold_start(self, first: Manifest) -> None:
         """Hold `start` as a version before the first, cut into the same chunks as that one."""

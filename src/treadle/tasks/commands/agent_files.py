@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from treadle.runtime import credentials
+from treadle.runtime.security import credentials
 
 CODE_SUFFIX = re.compile(
     r"\.(py|so|js|mjs|cjs|jsx|ts|mts|cts|tsx|node|wasm|sh|bash"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from treadle.errors import UserError
-from treadle.runtime.redaction import redact
+from treadle.runtime.security.redaction import redact
 from treadle.runtime.settings import user_path
 from treadle.tasks.chat import Reply
 from treadle.tasks.commands.environment import named_variables

@@ -22,7 +22,7 @@ from treadle.tasks.data.cells import (
     gather_cells,
 )
 from treadle.tasks.data.files import TextFile
-from treadle.tasks.data.labels import is_bare_label
+from treadle.tasks.data.total_labels import is_bare_label
 
 DELIMITERS = ",;\t|"
 # Excel can declare the delimiter on the first line, as in `sep=;`.

@@ -63,7 +63,7 @@ class Example:
             prompt, tools=self.tools, system=self.system, template_kwargs=self.template_kwargs
         )
 
-    def learned_places(self) -> list[int]:
+    def learned_indices(self) -> list[int]:
         """Return the indices, among a transcript's messages, of the replies that are learned."""
         indices = []
         for index, message in enumerate(as_messages(self.prompt)):
@@ -110,15 +110,15 @@ class Example:
             return self.answer
         return self.parsed_answer
 
-    def right_reply(self) -> Message:
+    def reference_message(self) -> Message:
         """Return the message of a model that gives the row's answer."""
         calls = self.reference_calls
         if calls:
             tool_calls = [{"type": "function", "function": call} for call in calls]
             return {"role": "assistant", "content": "", "tool_calls": tool_calls}
-        return {"role": "assistant", "content": self.right_text()}
+        return {"role": "assistant", "content": self.reference_text()}
 
-    def right_text(self) -> str:
+    def reference_text(self) -> str:
         """Return the answer as a model is to write it. From a choice of answers, take the first."""
         answer = self.reference
         if self.accepts_any_item and _is_choice(answer):
@@ -132,7 +132,7 @@ def _is_choice(answer: Any) -> bool:
     return not any(isinstance(item, dict | list) for item in answer)
 
 
-def no_column(place: str, row: Row, name: str, remedy: str) -> UserError:
+def missing_column_error(place: str, row: Row, name: str, remedy: str) -> UserError:
     """Return the error for a row that has no value in a column which it needs."""
     if name in row:
         return UserError(f"{place}: '{name}' is empty. Fill it in, or remove the row.")

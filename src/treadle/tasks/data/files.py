@@ -79,7 +79,7 @@ def is_data_file(path: Path) -> bool:
     return format_of(path) in (*SUFFIXES, *UNSUPPORTED_TABLES)
 
 
-def unread_format(path: Path) -> UserError:
+def unsupported_format_error(path: Path) -> UserError:
     """Return the error for a file in a format that is not supported."""
     return UserError(
         f"{path}: Treadle reads {', '.join(SUFFIXES)}, and text compressed as "
@@ -176,7 +176,7 @@ def _files_to_read(folder: Path, files: list[Path]) -> list[Path]:
         stem = (file.parent, _without_compression(file).stem)
         if format_of(file) in UNSUPPORTED_TABLES:
             if stem not in readable_stems:
-                raise unread_format(file)
+                raise unsupported_format_error(file)
         elif _is_plain(file) or stem not in plain_stems:
             chosen.append(file)
     return chosen

@@ -20,7 +20,7 @@ from treadle.tasks.data.calls import calls_text
 from treadle.tasks.data.chat_columns import system_of
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import PROMPT_COLUMNS, column_key
-from treadle.tasks.images import image_source, inlined, is_image
+from treadle.tasks.images import as_data_url, image_source, is_image
 from treadle.tasks.messages import Message, as_messages, images_in
 
 # What divides the turns of a rendered transcript. \uff5c is DeepSeek's full-width bar.
@@ -101,7 +101,7 @@ def _trained_prompts(example: Example, is_transcript: bool) -> list[list[Message
     if isinstance(example.prompt, str):
         # Only its template knows which turns of a rendered transcript are questions. Each may be.
         return [as_messages(turn) for turn in TURN_MARK.split(example.prompt) if turn.strip()]
-    return [example.prompt[:index] for index in example.learned_places()]
+    return [example.prompt[:index] for index in example.learned_indices()]
 
 
 def _held_out_identities(example: Example) -> list[int]:
@@ -182,7 +182,7 @@ def _cell_text(value: Any) -> str:
 def _image_text(image: Any) -> str:
     """Return an image's bytes as a data URL, whatever its name. One on the web has its address."""
     try:
-        return inlined(image_source(image))
+        return as_data_url(image_source(image))
     except ValueError:
         # `str` would shorten an array.
         return answer_text(image)

@@ -12,9 +12,9 @@ from typing import Any
 from treadle.errors import UserError
 from treadle.tasks.data.answers import answer_text, from_python_spelling, structure_in
 from treadle.tasks.data.chat_columns import TOOL_COLUMNS, TRANSCRIPT_COLUMNS, ChatColumns, is_blank
-from treadle.tasks.data.examples import Example, ExampleSequence, no_column
+from treadle.tasks.data.examples import Example, ExampleSequence, missing_column_error
 from treadle.tasks.data.files import DELIMITED, WORKBOOKS
-from treadle.tasks.data.pictures import locate_images, row_images, with_images
+from treadle.tasks.data.images import locate_images, row_images, with_images
 from treadle.tasks.data.rows import (
     ANSWER_COLUMNS,
     PROMPT_COLUMNS,
@@ -43,7 +43,7 @@ REPLY_COLUMNS = ("completion", "output", "response")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What the run, beyond its data settings, says about how rows are read.
 
     Attributes:
@@ -57,11 +57,11 @@ class Reading:
     image_column: str | None = None
 
 
-DEFAULT_OPTIONS = Reading()
+DEFAULT_OPTIONS = ReadOptions()
 
 
 def to_examples(
-    rows: RowSequence, settings: DataSettings, options: Reading = DEFAULT_OPTIONS
+    rows: RowSequence, settings: DataSettings, options: ReadOptions = DEFAULT_OPTIONS
 ) -> ExampleSequence:
     """Read rows for rewards: each has a prompt, and may have an answer."""
     usual_prompts = (*PROMPT_COLUMNS, *TRANSCRIPT_COLUMNS, INSTRUCTION_COLUMN)
@@ -75,17 +75,17 @@ def to_examples(
         if any("action" in name for name in rows.column_names):
             remedy += " A machine's log needs --algorithm bc, rebrac or iql."
         place, row = rows[0]
-        raise no_column(place, row, settings.prompt_column or "prompt", remedy)
+        raise missing_column_error(place, row, settings.prompt_column or "prompt", remedy)
     if settings.answer_column and answer_column is None:
         remedy = "Set --answer-column, which a recipe or a run may have set for you."
         place, row = rows[0]
-        raise no_column(place, row, settings.answer_column, remedy)
+        raise missing_column_error(place, row, settings.answer_column, remedy)
     builder = _ExampleBuilder(rows, settings, options, [prompt_column], _as_list(answer_column))
     return ExampleSequence.over(rows, builder.prompt_example)
 
 
 def to_task_examples(
-    rows: RowSequence, settings: DataSettings, options: Reading = DEFAULT_OPTIONS
+    rows: RowSequence, settings: DataSettings, options: ReadOptions = DEFAULT_OPTIONS
 ) -> ExampleSequence:
     """Read rows for a task, which writes its own prompts. Its rewards may still want the answer."""
     answer_column = find_column(rows, settings.answer_column, ANSWER_COLUMNS)
@@ -94,7 +94,7 @@ def to_task_examples(
 
 
 def to_demonstrations(
-    rows: RowSequence, settings: DataSettings, options: Reading = DEFAULT_OPTIONS
+    rows: RowSequence, settings: DataSettings, options: ReadOptions = DEFAULT_OPTIONS
 ) -> ExampleSequence:
     """Read rows for supervised learning: each prompt is a whole transcript.
 
@@ -143,7 +143,7 @@ class _ExampleBuilder:
         self,
         rows: RowSequence,
         settings: DataSettings,
-        options: Reading,
+        options: ReadOptions,
         prompt_columns: Sequence[str],
         answer_columns: Sequence[str],
     ) -> None:
@@ -183,7 +183,7 @@ class _ExampleBuilder:
         """Return an example with a prompt for the model to answer."""
         (column,) = self._prompt_columns
         if row.lookup(column) is None:
-            raise no_column(place, row, column, "Add it, or remove the row.")
+            raise missing_column_error(place, row, column, "Add it, or remove the row.")
         example = self.task_example(place, row)
         try:
             example = self._with_prompt(example, column)
@@ -199,7 +199,9 @@ class _ExampleBuilder:
                 "A demonstration is a list of messages, or a --prompt-column with an "
                 "--answer-column."
             )
-            raise no_column(place, row, self._settings.prompt_column or "messages", remedy)
+            raise missing_column_error(
+                place, row, self._settings.prompt_column or "messages", remedy
+            )
         example = self.task_example(place, row)
         self._refuse_undesirable(example)
         try:

@@ -22,14 +22,14 @@ from treadle.tasks.data.files import (
     data_files,
     format_of,
     is_data_file,
-    unread_format,
+    unsupported_format_error,
 )
 from treadle.tasks.data.frames import records_of_frame, remove_added_nulls
 from treadle.tasks.data.generators import generate_rows, is_generated
 from treadle.tasks.data.json_files import read_json
-from treadle.tasks.data.labels import may_be_totals
 from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, column_key, number_rows
 from treadle.tasks.data.sequences import ObjectRows, PackedRows, RowSequence, RowStore, SelectedRows
+from treadle.tasks.data.total_labels import may_be_totals
 from treadle.tasks.settings import DataSettings
 
 # Rows are held in memory, so an endless iterator has to be refused.
@@ -207,7 +207,7 @@ def _hub_dataset(hub_id: re.Match[str], held_out: bool) -> Any:
 def _load_file(path: Path, options: _LoadOptions) -> RowSequence:
     file_format = format_of(path)
     if file_format not in SUFFIXES:
-        raise unread_format(path)
+        raise unsupported_format_error(path)
     if file_format in JSON:
         text = TextFile(path, options.encoding).text()
         rows = read_json(text, str(path), options.header_words)
@@ -251,11 +251,11 @@ def _without_totals(
         return rows
     if not may_be_totals(rows[-1].row, options.prompt_columns):
         return rows
-    from treadle.tasks.data.totals import find_totals, outline
+    from treadle.tasks.data.totals import as_text_table, find_totals
 
     prompts = [name for name in rows.column_names if column_key(name) in options.prompt_columns]
     answers = [name for name in rows.column_names if column_key(name) in options.answer_columns]
-    table = outline((row for _, row in rows), rows.column_names)
+    table = as_text_table((row for _, row in rows), rows.column_names)
     totals = find_totals(table, lambda index: rows[index].place, prompts, answers)
     if totals.rows:
         store = SelectedRows(store, left_out=totals.rows)
@@ -274,7 +274,7 @@ def rows_of_object(data: Any, name: str) -> RowStore:
     _refuse_unless_rows(data, name)
     is_dataset = hasattr(data, "with_format")
     if not hasattr(data, "__len__"):
-        data = listed(data, name)
+        data = collect_rows(data, name)
     rows = list(number_rows(data, name))
     for place, row in rows:
         limits.refuse_if_huge(row, place)
@@ -284,7 +284,7 @@ def rows_of_object(data: Any, name: str) -> RowStore:
     return ObjectRows(rows)
 
 
-def listed(rows: Iterable[Any], name: str) -> list[Any]:
+def collect_rows(rows: Iterable[Any], name: str) -> list[Any]:
     """Collect an iterator's rows, and refuse one that does not seem to end."""
     collected = list(itertools.islice(rows, MAX_ITERATOR_ROWS + 1))
     if len(collected) > MAX_ITERATOR_ROWS:

@@ -154,7 +154,7 @@ def first_filled(row: Row, columns: Sequence[str]) -> Cell:
     return fallback
 
 
-def unpacked(cell: Any) -> Any:
+def parse_list_cell(cell: Any) -> Any:
     """Return the list of texts or objects that a cell spells in JSON or Python, or else the cell.
 
     A spreadsheet can hold a list only as text.

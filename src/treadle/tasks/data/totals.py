@@ -23,7 +23,7 @@ import pyarrow.compute
 from treadle.tasks.data.cells import matches
 from treadle.tasks.data.decimals import PLAIN_NUMBER, as_floats
 from treadle.tasks.data.files import abridged
-from treadle.tasks.data.labels import (
+from treadle.tasks.data.total_labels import (
     LABEL,
     LABEL_LENGTH_LIMIT,
     MEAN_WORDS,
@@ -390,7 +390,7 @@ def _left_out_notices(rows: list[int], place: Callable[[int], str]) -> list[str]
     return [f"These rows of totals are left out: {first_place}, {abridged(other_numbers)}."]
 
 
-def outline(rows: Iterable[dict[str, Any]], names: Collection[str]) -> pyarrow.Table:
+def as_text_table(rows: Iterable[dict[str, Any]], names: Collection[str]) -> pyarrow.Table:
     """Convert rows of any values to the table of text that `find_totals` takes."""
     columns: dict[str, list[str]] = {name: [] for name in names}
     for row in rows:

@@ -44,7 +44,7 @@ def as_demonstration(example: Example, *, is_only_prompt: bool, is_completion: b
         raise ValueError("has no reply to learn from, and the row has no answer")
     unlearned = frozenset(index for index, message in enumerate(messages) if LEARNED in message)
     example = replace(example, prompt=without_loss_marks(messages), unlearned=unlearned, lead=lead)
-    if not example.learned_places():
+    if not example.learned_indices():
         raise ValueError("has no reply to learn from: each is marked as not to be learned")
     return example
 
@@ -53,7 +53,7 @@ def _answer_as_replies(example: Example, prompt: Prompt) -> list[Message]:
     replies = replies_in(example.answer, prompt)
     if replies:
         return replies
-    return as_messages(checked_prompt([example.right_reply()]))
+    return as_messages(checked_prompt([example.reference_message()]))
 
 
 def replies_in(answer: Any, prompt: Prompt) -> list[Message]:

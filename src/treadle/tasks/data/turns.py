@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle.tasks.data.answers import answer_text, structure_in
 from treadle.tasks.data.calls import read_call
-from treadle.tasks.data.rows import unpacked
+from treadle.tasks.data.rows import parse_list_cell
 from treadle.tasks.messages import Message
 
 # Text such as [{"role": "user", "content": "Hi"}], whether or not it can be parsed.
@@ -81,7 +81,7 @@ def messages_in(cell: Any) -> Any:
     """Return the turns that a spreadsheet's cell spells out, or else the cell."""
     if not (isinstance(cell, str) and LIKE_MESSAGES.fullmatch(cell)):
         return cell
-    turns = unpacked(cell)
+    turns = parse_list_cell(cell)
     if isinstance(turns, str):
         raise ValueError(
             "holds a list of messages that is not valid JSON "

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from treadle.errors import UserError
 from treadle.tasks.functions import user_traceback
 from treadle.tasks.processes.child import connect_to_parent
-from treadle.tasks.processes.host import Host
+from treadle.tasks.processes.host import JobHost
 from treadle.tasks.processes.protocol import Loaded
 
 IDLE_TURN_SECONDS = 60
@@ -19,7 +19,7 @@ def main() -> None:
     connection = connect_to_parent()
     try:
         program = connection.recv()
-        host = Host(program, connection.send)
+        host = JobHost(program, connection.send)
     except UserError as error:
         connection.send(Loaded([], error=str(error)))
         return
@@ -33,7 +33,7 @@ def main() -> None:
         host.turn(IDLE_TURN_SECONDS)
 
 
-def _receive_commands(connection: Connection, host: Host) -> None:
+def _receive_commands(connection: Connection, host: JobHost) -> None:
     try:
         while True:
             host.submit(connection.recv())

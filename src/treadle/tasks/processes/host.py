@@ -53,7 +53,7 @@ class _BlockingCall(NamedTuple):
     result: asyncio.Future[Any]
 
 
-class Host:
+class JobHost:
     """Loads a program, and runs each job as a task of one event loop.
 
     The loop runs only within `turn`. Code that is not `async` runs while the loop is paused, so

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from treadle.tasks.processes.host import Host
+from treadle.tasks.processes.host import JobHost
 from treadle.tasks.processes.protocol import Command, Event, Free, HostMessage, Program, Retire
 from treadle.tasks.processes.task_runner import is_in_event_loop
 
@@ -15,7 +15,7 @@ class InlinePool:
 
     def __init__(self, program: Program) -> None:
         self._messages: list[HostMessage] = []
-        self._host = Host(replace(program, listen=None), self._messages.append)
+        self._host = JobHost(replace(program, listen=None), self._messages.append)
         self.signatures = self._host.signatures
         # A notebook has an event loop running, and the host's loop cannot run on the same thread.
         self._host_thread: ThreadPoolExecutor | None = None

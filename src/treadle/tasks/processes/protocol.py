@@ -80,7 +80,7 @@ class TaskRequest:
     row: Row
     training: bool
     turn_limit: int | None = None
-    scorer: RewardSpec = field(default_factory=RewardSpec)
+    reward_spec: RewardSpec = field(default_factory=RewardSpec)
     # For the rewards that score a command's result. It has no completion yet.
     reward_request: RewardRequest | None = None
 

@@ -18,7 +18,14 @@ from treadle.tasks.functions import user_traceback
 from treadle.tasks.mistakes import Mistake, is_caused_by_policy
 from treadle.tasks.processes.protocol import TaskRequest
 from treadle.tasks.rewards.calling import RewardRequest, Signature
-from treadle.tasks.rewards.scores import Failure, Score, combine, plain, to_score, with_credit
+from treadle.tasks.rewards.scores import (
+    Failure,
+    Score,
+    add_turn_and_role_rewards,
+    combine,
+    to_loggable,
+    to_score,
+)
 from treadle.tasks.state import EpisodeState
 
 
@@ -57,7 +64,7 @@ class TaskRunner:
                 if not is_caused_by_policy(error, state.mistake):
                     raise
                 _log_policy_error(episode, error, state.mistake)
-                returned = request.scorer.failure_reward
+                returned = request.reward_spec.failure_reward
 
             # The last turn ends here, so that it does not include the time that rewards take.
             turns = state.turns()
@@ -67,8 +74,8 @@ class TaskRunner:
                 score = to_score(returned, {})
 
         if isinstance(score, Score):
-            score = replace(score, logged=score.logged | plain(state.logged))
-        return with_credit(score, turns, state.role_rewards)
+            score = replace(score, logged=score.logged | to_loggable(state.logged))
+        return add_turn_and_role_rewards(score, turns, state.role_rewards)
 
     async def _call(self, task: Callable[[], Any], is_async: bool) -> Any:
         if is_async:
@@ -98,7 +105,7 @@ class TaskRunner:
     ) -> Score | Failure:
         """Give the result of an agent's command line to the rewards, unless the agent crashed."""
         assert request.reward_request is not None
-        spec = request.scorer
+        spec = request.reward_spec
         if result.exit_code != 0:
             is_scored = any("exit_code" in self._signatures[index].names for index in spec.rewards)
             if not (is_scored or (mistake and mistake.explains_exit(result.stderr))):

@@ -18,7 +18,7 @@ from treadle.tasks.rewards.json_values import (
 )
 from treadle.tasks.rewards.references import accepted_texts, as_text
 from treadle.tasks.rewards.thoughts import (
-    USUAL_FORMAT,
+    DEFAULT_THOUGHT_FORMAT,
     ThoughtFormat,
     after_thoughts,
     mentions_thought_tags,
@@ -32,7 +32,9 @@ def none(completion: str) -> float:
     return 0.0
 
 
-def exact(completion: str, answer: Any, thought_format: ThoughtFormat = USUAL_FORMAT) -> float:
+def exact(
+    completion: str, answer: Any, thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT
+) -> float:
     """Return 1 if the reply is the answer.
 
     Case, spacing, final punctuation and the way numbers are written make no difference.
@@ -44,7 +46,9 @@ def exact(completion: str, answer: Any, thought_format: ThoughtFormat = USUAL_FO
     return float(any(_is_exact_match(reply, reference) for reference in references))
 
 
-def f1(completion: str, answer: Any, thought_format: ThoughtFormat = USUAL_FORMAT) -> float:
+def f1(
+    completion: str, answer: Any, thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT
+) -> float:
     """Return the harmonic mean of the precision and the recall of the reply's words."""
     reply = _graded_text(completion, answer, thought_format)
     if reply is None:
@@ -56,7 +60,7 @@ def f1(completion: str, answer: Any, thought_format: ThoughtFormat = USUAL_FORMA
 def math(
     completion: str,
     answer: Any,
-    thought_format: ThoughtFormat = USUAL_FORMAT,
+    thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT,
     *,
     skip_unreadable: bool = False,
 ) -> float | None:
@@ -76,7 +80,9 @@ def math(
     return float(is_correct(reply, references))
 
 
-def regex(completion: str, pattern: str, thought_format: ThoughtFormat = USUAL_FORMAT) -> float:
+def regex(
+    completion: str, pattern: str, thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT
+) -> float:
     """Return 1 if the pattern is found in the reply.
 
     A pattern that names the tags of thoughts is sought in the whole text, thoughts included.
@@ -91,7 +97,7 @@ def regex(completion: str, pattern: str, thought_format: ThoughtFormat = USUAL_F
 
 
 def json_reward(
-    completion: str, answer: Any = None, thought_format: ThoughtFormat = USUAL_FORMAT
+    completion: str, answer: Any = None, thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT
 ) -> float:
     """Return 1 for a JSON object or array, bare or in a code fence.
 

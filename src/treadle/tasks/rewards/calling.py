@@ -16,7 +16,7 @@ from treadle.tasks.data.calls import calls_text, made_calls
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import column_key
 from treadle.tasks.rewards.scores import Failure, Score, to_score
-from treadle.tasks.rewards.thoughts import USUAL_FORMAT, ThoughtFormat
+from treadle.tasks.rewards.thoughts import DEFAULT_THOUGHT_FORMAT, ThoughtFormat
 
 # A function's **kwargs gets these besides the columns. The other names must be asked for.
 NATIVE_KEYWORDS = (
@@ -136,7 +136,7 @@ class Signature:
             arguments[self.names[0]] = available["completion"]
         return arguments
 
-    def lacking(self, example: Example) -> list[str]:
+    def missing_parameters(self, example: Example) -> list[str]:
         """Return the required parameters for which this example has nothing."""
         empty_completion = Completion(Reply("", [], "finished"), tokens=[])
         request = RewardRequest(example, [empty_completion], step=0, total_steps=0)
@@ -149,9 +149,9 @@ class Signature:
         self, request: RewardRequest, logs: list[dict[str, Any]]
     ) -> dict[str, Any]:
         if self.takes_batch:
-            return _batch_arguments(request, logs)
+            return batch_arguments(request, logs)
         completion = request.completions[0]
-        available = _single_arguments(request, completion)
+        available = single_arguments(request, completion)
         if self.is_built_in and "answer" in self.names:
             available |= _built_in_arguments(request.example, completion.reply)
         return available
@@ -188,7 +188,7 @@ async def call_reward(
     return [to_score(value, log) for value, log in zip(returned, logs, strict=True)]
 
 
-def _single_arguments(request: RewardRequest, completion: Completion) -> dict[str, Any]:
+def single_arguments(request: RewardRequest, completion: Completion) -> dict[str, Any]:
     """Return all that a reward of one completion can ask for, besides the columns."""
     example = request.example
     reply = completion.reply
@@ -228,13 +228,13 @@ def _built_in_arguments(example: Example, reply: Reply) -> dict[str, Any]:
     if example.reference_calls:
         arguments["completion"] = calls_text(made_calls(reply.tool_calls))
         # The calls hold no thoughts, even if the template opened some.
-        arguments["thought_format"] = USUAL_FORMAT
+        arguments["thought_format"] = DEFAULT_THOUGHT_FORMAT
     return arguments
 
 
-def _batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict[str, Any]:
+def batch_arguments(request: RewardRequest, logs: list[dict[str, Any]]) -> dict[str, Any]:
     """Return all that a reward of a batch can ask for, besides the columns."""
-    singles = [_single_arguments(request, completion) for completion in request.completions]
+    singles = [single_arguments(request, completion) for completion in request.completions]
 
     def _values_of(name: str) -> list[Any]:
         return [single[name] for single in singles]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from treadle.tasks.rewards.suites import join_source, read_suite
 from treadle.tasks.rewards.test_runner.protocol import READY, RunRequest, Verdict
 from treadle.tasks.rewards.thoughts import (
-    USUAL_FORMAT,
+    DEFAULT_THOUGHT_FORMAT,
     ThoughtFormat,
     after_thoughts,
     without_answer_tags,
@@ -78,7 +78,7 @@ def tests(
     entry_point: str | None = None,
     test_imports: list[str] | None = None,
     test_setup_code: str | None = None,
-    thought_format: ThoughtFormat = USUAL_FORMAT,
+    thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT,
     *,
     seconds: float = 10,
     memory_mb: int = 1024,

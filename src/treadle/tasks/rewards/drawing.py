@@ -6,8 +6,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from treadle.tasks.images import image_source, opened
-from treadle.tasks.rewards.thoughts import USUAL_FORMAT, ThoughtFormat, after_thoughts
+from treadle.tasks.images import image_source, open_image
+from treadle.tasks.rewards.thoughts import DEFAULT_THOUGHT_FORMAT, ThoughtFormat, after_thoughts
 
 SVG_TAG = re.compile(r"<svg\b|(?P<closing></svg\s*>)")
 # These elements would read a file, perhaps the target's.
@@ -21,7 +21,7 @@ def svg(
     answer: Any = None,
     image: Any = None,
     images: Any = None,
-    thought_format: ThoughtFormat = USUAL_FORMAT,
+    thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT,
     *,
     size: int = 128,
 ) -> float:
@@ -102,5 +102,5 @@ def _render(drawing: str, size: int) -> bytes:
 
 def _ink(image: Any, size: int) -> np.ndarray:
     """Return how far each colour of each pixel is from white: [size, size, colours], 0 to 255."""
-    picture = opened(image_source(image)).resize((size, size))
+    picture = open_image(image_source(image)).resize((size, size))
     return 255 - np.asarray(picture, dtype=float)

@@ -5,7 +5,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from treadle.tasks.rewards.thoughts import USUAL_FORMAT, ThoughtFormat, after_thoughts
+from treadle.tasks.rewards.thoughts import DEFAULT_THOUGHT_FORMAT, ThoughtFormat, after_thoughts
 from treadle.tasks.sandbox.sandbox import Isolation, Sandbox
 
 STARTUP_SECONDS = 30
@@ -51,7 +51,7 @@ def reasoning_gym(
     Its partial credit, for a text that merely contains the answer, is not used.
     """
     if not thought_format:
-        thought_format = [USUAL_FORMAT] * len(completions)
+        thought_format = [DEFAULT_THOUGHT_FORMAT] * len(completions)
     texts = [_text_of(completion) for completion in completions]
     replies = list(map(after_thoughts, texts, thought_format))
     answers = [_answer_in(reply) for reply in replies]

@@ -9,13 +9,13 @@ from statistics import fmean
 from typing import Any
 
 from treadle.errors import ProviderFailed
-from treadle.tasks.data.rows import unpacked
+from treadle.tasks.data.rows import parse_list_cell
 from treadle.tasks.messages import Message
 from treadle.tasks.provider import Provider
 from treadle.tasks.rewards.json_values import parse_container
 from treadle.tasks.rewards.references import as_text
 from treadle.tasks.rewards.thoughts import (
-    USUAL_FORMAT,
+    DEFAULT_THOUGHT_FORMAT,
     ThoughtFormat,
     after_thoughts,
     without_thoughts,
@@ -62,7 +62,7 @@ async def judge(
     messages: list[Message],
     rubric: str | list[str],
     answer: Any = None,
-    thought_format: ThoughtFormat = USUAL_FORMAT,
+    thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT,
     *,
     base_url: str,
     model: str,
@@ -74,7 +74,7 @@ async def judge(
     if reply is None:
         return 0.0
     conversation = _transcript(messages[:-1], reply, thought_format)
-    criteria = unpacked(rubric)
+    criteria = parse_list_cell(rubric)
     if isinstance(criteria, str):
         criteria = [criteria]
 

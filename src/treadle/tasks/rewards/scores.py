@@ -65,16 +65,16 @@ def to_score(returned: Any, logged: Mapping[str, Any]) -> Score | Failure:
 
     parts = {}
     diagnostics = {}
-    for key, entry in plain(entries).items():
+    for key, entry in to_loggable(entries).items():
         if isinstance(entry, float):
             parts[key] = entry
         else:
             diagnostics[key] = entry
     value = sum(terms) if terms else None
-    return Score(value, parts, logged=diagnostics | plain(logged))
+    return Score(value, parts, logged=diagnostics | to_loggable(logged))
 
 
-def with_credit(
+def add_turn_and_role_rewards(
     score: Score | Failure, turns: Mapping[int, Turn], roles: Mapping[str, Any]
 ) -> Score | Failure:
     """Add to a score the rewards that the task gave to single replies and to roles."""
@@ -93,7 +93,7 @@ def with_credit(
             return Failure("not_finite", f"{recipient}'s reward is {reward!r:.200}")
 
     turns = {index: Turn(_as_float(turn.reward), turn.seconds) for index, turn in turns.items()}
-    return replace(score, turns=turns, roles=plain(roles))
+    return replace(score, turns=turns, roles=to_loggable(roles))
 
 
 def combine(
@@ -131,7 +131,7 @@ def combine(
     return Score(total, parts, logged)
 
 
-def plain(values: Mapping[Any, Any]) -> dict[str, Any]:
+def to_loggable(values: Mapping[Any, Any]) -> dict[str, Any]:
     """Return the values as finite floats and strings, which any process and JSON can take."""
     converted: dict[str, Any] = {}
     for key, value in values.items():

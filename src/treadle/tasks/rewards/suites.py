@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from treadle.tasks.data.rows import unpacked
+from treadle.tasks.data.rows import parse_list_cell
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -54,7 +54,7 @@ class Suite(NamedTuple):
 def join_source(*cells: Any) -> str:
     """Join cells that each hold code, a list of lines, or nothing."""
     lines = []
-    for cell in map(unpacked, cells):
+    for cell in map(parse_list_cell, cells):
         if isinstance(cell, list):
             lines += cell
         elif isinstance(cell, str) and cell.strip() != "[]":

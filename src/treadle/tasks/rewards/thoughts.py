@@ -56,10 +56,10 @@ class ThoughtFormat(NamedTuple):
         return THOUGHT_TAGS | {opening: closing}
 
 
-USUAL_FORMAT = ThoughtFormat()
+DEFAULT_THOUGHT_FORMAT = ThoughtFormat()
 
 
-def after_thoughts(text: str, thought_format: ThoughtFormat = USUAL_FORMAT) -> str | None:
+def after_thoughts(text: str, thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT) -> str | None:
     """Return what follows the last thoughts, or None if they never end.
 
     A text without thoughts is returned whole.
@@ -84,7 +84,9 @@ def without_answer_tags(reply: str) -> str:
     return reply
 
 
-def without_thoughts(message: Message, thought_format: ThoughtFormat = USUAL_FORMAT) -> Message:
+def without_thoughts(
+    message: Message, thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT
+) -> Message:
     """Return a message as its reader would see it. Only the assistant has thoughts."""
     if message["role"] != "assistant":
         return message

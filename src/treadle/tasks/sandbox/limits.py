@@ -32,7 +32,7 @@ class SandboxLimits:
 
 
 @dataclass(frozen=True)
-class Result:
+class SandboxResult:
     """How a program in the sandbox ended."""
 
     # Standard output and standard error, together.
@@ -64,7 +64,7 @@ def kill_group(process: subprocess.Popen[bytes]) -> None:
 
 def run_within_limits(
     process: subprocess.Popen[bytes], stdin: bytes, limits: SandboxLimits
-) -> Result:
+) -> SandboxResult:
     """Give a started process its input, and wait until it ends or has to be killed."""
     output = bytearray()
     reader = threading.Thread(
@@ -83,7 +83,7 @@ def run_within_limits(
     if len(output) > limits.output_bytes:
         limit = "output"
     text = output[: limits.output_bytes].decode(errors="replace")
-    return Result(text, process.returncode, limit)
+    return SandboxResult(text, process.returncode, limit)
 
 
 def _read_output(process: subprocess.Popen[bytes], output: bytearray, max_bytes: int) -> None:

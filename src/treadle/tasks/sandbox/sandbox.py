@@ -10,7 +10,7 @@ from typing import Literal
 
 from treadle.errors import ToolError, UserError
 from treadle.tasks.sandbox import bwrap
-from treadle.tasks.sandbox.limits import Result, SandboxLimits, kill_group, run_within_limits
+from treadle.tasks.sandbox.limits import SandboxLimits, SandboxResult, kill_group, run_within_limits
 from treadle.tasks.scratch import work_folder
 
 Isolation = Literal["bubblewrap", "none"]
@@ -77,7 +77,7 @@ class Sandbox:
             kill_group(process)
         self._stack.close()
 
-    def run(self, command: str | Sequence[str], stdin: str = "") -> Result:
+    def run(self, command: str | Sequence[str], stdin: str = "") -> SandboxResult:
         """Run a shell command, or a program with its arguments.
 
         This blocks, so an `async` task calls it through `asyncio.to_thread`.
@@ -148,7 +148,7 @@ class Sandbox:
         return path
 
 
-def _as_tool_output(result: Result) -> str:
+def _as_tool_output(result: SandboxResult) -> str:
     if result.ok:
         return result.output or "[no output]"
     if result.limit:

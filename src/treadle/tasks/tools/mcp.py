@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from treadle.errors import ToolError, require
-from treadle.runtime.redaction import remember
+from treadle.runtime.security.redaction import remember
 from treadle.tasks.chat import tool_schema
-from treadle.tasks.images import opened
+from treadle.tasks.images import open_image
 from treadle.tasks.tools.functions import Tool
 
 # JSON-RPC's error codes for wrong arguments, and for a tool that failed in a healthy server.
@@ -158,7 +158,7 @@ def _text_or_image(part: Any) -> Any:
     if part.type == "image":
         # An image that cannot be opened, such as SVG, is only mentioned.
         with suppress(ValueError):
-            return opened(f"data:,{part.data}")
+            return open_image(f"data:,{part.data}")
     content = getattr(part, "resource", part)
     if hasattr(content, "text"):
         return content.text

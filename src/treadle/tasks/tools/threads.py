@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
-from treadle.runtime.abandoning import Abandoned, abandon
+from treadle.runtime.system.threads import Abandoned, abandon
 
 # A thread that still lives this long after it was told to stop is stuck.
 GRACE_SECONDS = 1.0

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from treadle.errors import BadRequest
-from treadle.lm.chat.templates.template import Template, any_of
+from treadle.lm.chat.templates.template import ChatTemplate, any_of
 from treadle.lm.chat.templates.turns import TurnFormat
 
 # How the well-known families of templates begin a conversation. \uff5c is a full-width bar.
@@ -48,7 +48,9 @@ class RenderedExchange(NamedTuple):
 class PrerenderedText:
     """Recognises, completes and splits text that a model's own chat template wrote."""
 
-    def __init__(self, template: Template, turns: TurnFormat, end_texts: Collection[str]) -> None:
+    def __init__(
+        self, template: ChatTemplate, turns: TurnFormat, end_texts: Collection[str]
+    ) -> None:
         self._turns = turns
         self._end_texts = tuple(end_texts)
         self._bos = template.tokenizer.bos_token or ""
@@ -134,7 +136,7 @@ class PrerenderedText:
             raise BadRequest("ends where a reply should begin, and the row has no answer")
         return exchanges
 
-    def _start_of(self, head: str, template: Template) -> str:
+    def _start_of(self, head: str, template: ChatTemplate) -> str:
         """Return what a text that has this head begins with, apart from the BOS token."""
         without_bos = re.sub(rf"\A\s*({re.escape(self._bos)})*\s*", "", head)
         first_line = without_bos.partition("\n")[0].rstrip()

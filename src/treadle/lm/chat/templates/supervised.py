@@ -16,7 +16,7 @@ from treadle.lm.chat.templates.template import (
     common_prefix,
 )
 from treadle.lm.chat.templates.thoughts import without_thoughts
-from treadle.lm.chat.templates.writing import Writer
+from treadle.lm.chat.templates.writing import PromptWriter
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.messages import Message, as_messages
 
@@ -45,9 +45,9 @@ class SupervisedPair(NamedTuple):
 
 
 class SupervisedWriter:
-    """Writes the prompts and replies of transcripts, in the template of a `Writer`."""
+    """Writes the prompts and replies of transcripts, in the template of a `PromptWriter`."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: PromptWriter) -> None:
         self._writer = writer
         self._template = writer.template
         self._thoughts = writer.thoughts

@@ -21,7 +21,7 @@ BRACKETED = re.compile(r"<.+>|\[.+\]")
 NEVER_MATCHES = re.compile("(?!)")
 
 
-class Template:
+class ChatTemplate:
     """A tokenizer's chat template, with the run's variables.
 
     A marker is an added token such as <|im_end|>, whether or not it is flagged as special.
@@ -35,7 +35,7 @@ class Template:
     """
 
     def __init__(
-        self, tokenizer: Any, variables: Mapping[str, Any] = {}, *, sees: bool = False
+        self, tokenizer: Any, variables: Mapping[str, Any] = {}, *, has_vision: bool = False
     ) -> None:
         self.tokenizer = tokenizer
         self.variables = dict(variables)
@@ -51,7 +51,7 @@ class Template:
         self.markers = any_of(self.marker_ids)
 
         # The templates of vision-language models read parts.
-        self.takes_parts = sees
+        self.takes_parts = has_vision
         self._reply_defaults: Message = {}
         if not self._shows_content():
             self._find_another_message_format()

@@ -12,7 +12,7 @@ from treadle.lm.chat.templates.template import (
     ANSWER,
     QUESTION,
     THOUGHT,
-    Template,
+    ChatTemplate,
     between,
     chat_message,
     common_prefix,
@@ -55,7 +55,7 @@ class SplitReply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ThoughtFormat:
+class ThoughtSyntax:
     """How one template writes thoughts.
 
     They stand between two tags or, as in gpt-oss, in a channel: a message of their own before the
@@ -78,7 +78,7 @@ class ThoughtFormat:
     is_named: bool = False
 
     @classmethod
-    def find(cls, template: Template) -> "ThoughtFormat":
+    def find(cls, template: ChatTemplate) -> "ThoughtSyntax":
         """Find a template's format by letting it write a reply with thoughts in each field."""
         question = chat_message("user", QUESTION)
         prompt = template.probe(question, add_generation_prompt=True)
@@ -107,7 +107,7 @@ class ThoughtFormat:
             return cls(before_thoughts, closing=separator, separator=separator, field=field)
         return cls(opening, closing, separator=closing, is_named=is_named)
 
-    def markers(self, template: Template) -> list[str]:
+    def markers(self, template: ChatTemplate) -> list[str]:
         """Return the template's markers that stand around thoughts."""
         return template.markers.findall(self.opening + self.separator)
 

@@ -8,12 +8,12 @@ from treadle.lm.chat.templates.template import (
     FOLLOW_UP,
     QUESTION,
     SYSTEM,
-    Template,
+    ChatTemplate,
     between,
     chat_message,
     common_prefix,
 )
-from treadle.lm.chat.templates.thoughts import ThoughtFormat
+from treadle.lm.chat.templates.thoughts import ThoughtSyntax
 from treadle.lm.chat.tool_formats import PROBE_CALL, PROBE_NAME, PROBE_TOOL, PROBE_VALUE
 
 
@@ -50,7 +50,7 @@ class TurnFormat:
     markers: frozenset[str]
 
     @classmethod
-    def find(cls, template: Template, thoughts: ThoughtFormat) -> "TurnFormat":
+    def find(cls, template: ChatTemplate, thoughts: ThoughtSyntax) -> "TurnFormat":
         """Find a template's format by letting it write sample conversations."""
         question = chat_message("user", QUESTION)
         answer = chat_message("assistant", ANSWER)
@@ -130,7 +130,7 @@ def _before(text: str, word: str) -> str:
     return text.partition(word)[0]
 
 
-def _reply_closing(template: Template, reply_opening: str) -> str:
+def _reply_closing(template: ChatTemplate, reply_opening: str) -> str:
     whole = template.probe(chat_message("user", QUESTION), chat_message("assistant", ANSWER))
     closing = between(whole, ANSWER)
     if not reply_opening.strip() or reply_opening not in closing:
@@ -159,7 +159,7 @@ def _reply_ends(after_last: list[str], after_earlier: list[str]) -> list[str]:
     return after_last[-1:] + after_earlier[:1]
 
 
-def _call_markers(template: Template, answer_ends: tuple[str, ...]) -> _CallMarkers:
+def _call_markers(template: ChatTemplate, answer_ends: tuple[str, ...]) -> _CallMarkers:
     question = chat_message("user", QUESTION)
     one_call = chat_message("assistant", "", tool_calls=[PROBE_CALL])
     two_calls = chat_message("assistant", "", tool_calls=[PROBE_CALL, PROBE_CALL])

@@ -8,8 +8,8 @@ from typing import Any
 
 from treadle.errors import BadRequest
 from treadle.lm.chat.templates.prerendered import PrerenderedText
-from treadle.lm.chat.templates.template import QUESTION, Template, any_of, between, chat_message
-from treadle.lm.chat.templates.thoughts import ThoughtFormat
+from treadle.lm.chat.templates.template import QUESTION, ChatTemplate, any_of, between, chat_message
+from treadle.lm.chat.templates.thoughts import ThoughtSyntax
 from treadle.lm.chat.templates.turns import TurnFormat
 from treadle.lm.chat.tool_formats import ToolFormat, as_plain_text
 from treadle.lm.settings import PromptSettings
@@ -19,7 +19,7 @@ from treadle.tasks.messages import IMAGE_MARK, Message, as_messages, images_in
 ZERO_WIDTH_SPACE = "\u200b"
 
 
-class Writer:
+class PromptWriter:
     """Turns a chat request into the text of its prompt.
 
     For an ordinary request, `prompt` adds the system message, escapes the markers in each message,
@@ -39,8 +39,10 @@ class Writer:
         self._has_vision = image_token is not None
         self.end_texts = tuple(end_texts)
         self.end_pattern = any_of(end_texts)
-        self.template = Template(tokenizer, settings.chat_template_kwargs, sees=self._has_vision)
-        self.thoughts = ThoughtFormat.find(self.template)
+        self.template = ChatTemplate(
+            tokenizer, settings.chat_template_kwargs, has_vision=self._has_vision
+        )
+        self.thoughts = ThoughtSyntax.find(self.template)
         self.turns = TurnFormat.find(self.template, self.thoughts)
         self.prerendered = PrerenderedText(self.template, self.turns, end_texts)
 

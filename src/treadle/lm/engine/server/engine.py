@@ -5,8 +5,8 @@ weights or the server's death, it is requested again from where it stands. So th
 token is known exactly.
 """
 
-import shutil
 import math
+import shutil
 import time
 from collections import deque
 from collections.abc import Iterator

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from treadle.lm.model.attention.spans import AttentionKind, TokenSpan, round_up
 from treadle.lm.model.attention.tiles import TiledAttention
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 MAX_CALL_KEYS = 2**19  # the most that are gathered at once
 # Up to this many gathered keys are kept for the backward pass. More are gathered again there.

@@ -12,7 +12,7 @@ from treadle.lm.model.attention.flash import FlashAttention
 from treadle.lm.model.attention.spans import TokenSpan
 from treadle.lm.model.attention.tiles import TiledAttention
 from treadle.lm.model.loading import Model, unwrapped, vision_modules
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 IMPLEMENTATION_NAME = "treadle_tree"
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from treadle.lm.model.attention.spans import TokenSpan, round_up, shared_length
-from treadle.runtime.machine import to_device
+from treadle.runtime.system.machine import to_device
 
 # The queries of a tile near the root. Deep tiles have twice as many, so that their long path is
 # gathered less often.

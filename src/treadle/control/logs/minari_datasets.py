@@ -21,8 +21,8 @@ from treadle.control.logs.log import LoggedTransitions
 from treadle.control.settings import MINARI_METADATA
 from treadle.control.spaces import MASK, OVERRIDE, Arrays, Team, find_mask, join, pick, select
 from treadle.errors import EnvFailed, UserError, require
-from treadle.runtime import atomic
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage import atomic
 
 # Minari raises any of these for a damaged dataset.
 DAMAGE_ERRORS = (OSError, LookupError, ValueError, TypeError, AssertionError, ImportError)
@@ -197,7 +197,7 @@ class _RecordedStep(NamedTuple):
     truncated: bool
 
 
-class Recorder(gymnasium.Wrapper):
+class MinariRecorder(gymnasium.Wrapper):
     """Writes each episode of an environment to a dataset, as soon as it ends."""
 
     def __init__(self, env: gymnasium.Env, folder: Path, name: str) -> None:
@@ -319,7 +319,7 @@ def _storable_spec(env: gymnasium.Env) -> EnvSpec | None:
 
 
 @contextlib.contextmanager
-def recording(folder: Path) -> Iterator[Callable[[gymnasium.Env], Recorder]]:
+def recording(folder: Path) -> Iterator[Callable[[gymnasium.Env], MinariRecorder]]:
     """Yield a function that wraps one environment, which has to be closed within the block.
 
     The dataset appears in `folder` when the block ends, and not at all if the block fails.
@@ -330,7 +330,7 @@ def recording(folder: Path) -> Iterator[Callable[[gymnasium.Env], Recorder]]:
     folder = folder.resolve()
     name = _dataset_id(folder)
     with atomic.new_folder(folder, f".{folder.name}.draft") as draft:
-        yield partial(Recorder, folder=draft, name=name)
+        yield partial(MinariRecorder, folder=draft, name=name)
 
 
 def _dataset_id(folder: Path) -> str:

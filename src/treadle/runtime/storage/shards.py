@@ -65,7 +65,7 @@ def save_shards(
     save_file(values, _rank_file(folder, rank), header)
 
 
-def read_facts(folder: Path) -> dict[str, Any]:
+def read_shard_metadata(folder: Path) -> dict[str, Any]:
     """Return the metadata that rank 0 saved."""
     with safe_open(_rank_file(folder, 0), "pt") as file:
         return json.loads(file.metadata()[METADATA_KEY])

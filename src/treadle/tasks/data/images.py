@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError
-from treadle.tasks.data.rows import Row, is_empty, unpacked
-from treadle.tasks.images import WEB, image_source, opened
+from treadle.tasks.data.rows import Row, is_empty, parse_list_cell
+from treadle.tasks.images import WEB_PREFIXES, image_source, open_image
 from treadle.tasks.messages import IMAGE_PARTS, Message, image_of
 
 IMAGE_COLUMNS = ("images", "image")
@@ -19,7 +19,7 @@ def row_images(row: Row, column: str | None) -> list[Any]:
     """Return the images in a column, which may hold one or a list of them."""
     if not column:
         return []
-    images = unpacked(row.lookup(column))
+    images = parse_list_cell(row.lookup(column))
     if not isinstance(images, list | tuple):
         images = [images]
     return [image for image in images if not is_empty(image)]
@@ -32,7 +32,7 @@ def locate_images(row: Row, column: str) -> None:
     """
     name = row.find(column)
     if name:
-        row[name] = _with_absolute_paths(unpacked(row[name]), row.folder)
+        row[name] = _with_absolute_paths(parse_list_cell(row[name]), row.folder)
 
 
 def _with_absolute_paths(value: Any, folder: Path) -> Any:
@@ -112,7 +112,7 @@ def check_images(place: str, row: Row, images: Iterable[Any]) -> None:
     for image in images:
         try:
             source = image_source(image, row.folder)
-            if not source.lower().startswith(WEB):
-                opened(source)
+            if not source.lower().startswith(WEB_PREFIXES):
+                open_image(source)
         except ValueError as error:
             raise UserError(f"{place}: the image {error}. Mend or remove the row.") from None

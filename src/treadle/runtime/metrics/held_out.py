@@ -26,7 +26,7 @@ def lowest_reward(rewards: Rewards) -> float:
     return lowest
 
 
-def filled(rewards: Rewards, lowest: float) -> list[list[float]]:
+def fill_missing_rewards(rewards: Rewards, lowest: float) -> list[list[float]]:
     """Give every row its full number of rewards, with `lowest` for each that is missing."""
     episodes_per_row = max(1, *map(len, rewards))
     full_rows = []
@@ -37,7 +37,9 @@ def filled(rewards: Rewards, lowest: float) -> list[list[float]]:
     return full_rows
 
 
-def counting_excluded(metrics: Metrics, rewards: Rewards, lowest_before: float = 0.0) -> Metrics:
+def include_excluded_episodes(
+    metrics: Metrics, rewards: Rewards, lowest_before: float = 0.0
+) -> Metrics:
     """Turn one set's means over its scored episodes into means over all of its episodes.
 
     `lowest_before` is the lowest reward of the run's earlier evaluations, which may have scored the
@@ -49,7 +51,7 @@ def counting_excluded(metrics: Metrics, rewards: Rewards, lowest_before: float =
         counted[LOWEST_REWARD] = lowest
 
     all_rewards = []
-    for row in filled(rewards, lowest):
+    for row in fill_missing_rewards(rewards, lowest):
         all_rewards.extend(row)
     scored_count = sum(len(_scored(row)) for row in rewards)
     if scored_count == len(all_rewards):
@@ -85,7 +87,7 @@ def evaluation_metrics(sets: Mapping[str, tuple[Metrics, Rewards]], previous: Me
     for name, (metrics, rewards) in sets.items():
         prefix = "eval_" if len(sets) == 1 else f"eval/{name}/"
         lowest_before = previous.get(prefix + LOWEST_REWARD, 0.0)
-        counted = counting_excluded(metrics, rewards, lowest_before)
+        counted = include_excluded_episodes(metrics, rewards, lowest_before)
         for key, value in counted.items():
             evaluation[prefix + key] = value
         if has_only_trained_rows or not trained_rows[name]:

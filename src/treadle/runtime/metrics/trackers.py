@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from treadle.errors import UserError
-from treadle.runtime import atomic
-from treadle.runtime.redaction import masked, redact
+from treadle.runtime.security.redaction import masked, redact
+from treadle.runtime.storage import atomic
 
 
 class Tracker(Protocol):

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from treadle.runtime import atomic
 from treadle.runtime.migration import marked, upgraded_checkpoint
+from treadle.runtime.storage import atomic
 
 STATE = "state.json"
 # The key in the state that holds each file's CRC-32, by its path in the checkpoint.

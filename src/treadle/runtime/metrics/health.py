@@ -8,7 +8,7 @@ from treadle.errors import RunFailed
 STOP_AFTER_NON_FINITE = 3  # steps in a row
 
 
-class Watch:
+class HealthMonitor:
     """Gives each kind of warning once, and stops a run whose gradients stay non-finite.
 
     `say` shows a warning. `already_said` holds the kinds that were given before the run began.
@@ -25,7 +25,7 @@ class Watch:
             self._warned_kinds.add(kind)
             self._show_warning(message)
 
-    def _hear_gradient(self, norm: float, remedy: str) -> None:
+    def _check_gradient(self, norm: float, remedy: str) -> None:
         """Warn of a step whose gradient norm is not finite, and stop after several in a row."""
         if math.isfinite(norm):
             self._non_finite_steps = 0

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.runtime.groups import TRAIN
-from treadle.runtime.redaction import redact
-from treadle.runtime.timeline import Span
+from treadle.runtime.metrics.timeline import Span
+from treadle.runtime.security.redaction import redact
 
 KEPT_SPANS = 100_000
 LOCK_TIMEOUT_SECONDS = 60

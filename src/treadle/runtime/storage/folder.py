@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 import filelock
 
 from treadle.errors import RunFailed, UserError
-from treadle.runtime import atomic
-from treadle.runtime.checkpoints import Checkpoints
-from treadle.runtime.episodes import EpisodeLog
 from treadle.runtime.groups import Metrics
 from treadle.runtime.migration import FORMAT, refuse_unknown_format
-from treadle.runtime.redaction import redact
+from treadle.runtime.security.redaction import redact
+from treadle.runtime.storage import atomic
+from treadle.runtime.storage.checkpoints import Checkpoints
+from treadle.runtime.storage.episodes import EpisodeLog
 from treadle.runtime.storage.step_log import StepLog
 
 # The table of `recipe.toml` that holds metadata about the run, and no settings.
-FACTS = "treadle"
+METADATA = "treadle"
 # The table in the metadata that holds fingerprints of all that the run depends on.
 INPUTS = "inputs"
 # The key in the metadata for the step after which the training rows were other ones.
@@ -37,7 +37,7 @@ CHANGES = "changes"
 
 STAGES = "stages"  # the folder of a run's earlier stages
 OTHERS_ACCESS = 0o077  # the permission bits of the group and of everybody else
-PULSE_SECONDS = 3  # a live run touches its lock this often
+HEARTBEAT_SECONDS = 3  # a live run touches its lock this often
 
 # The system, safetensors and SQLite each report a full disk with an exception of their own.
 DISK_ERROR = re.compile("No space left|quota exceeded|disk is full|disk I/O error", re.IGNORECASE)
@@ -86,7 +86,7 @@ class RunFolder:
             recipe = tomllib.loads(self.recipe.read_text("utf-8-sig"))
         except (OSError, ValueError, RecursionError):
             return {}
-        return recipe.get(FACTS, {})
+        return recipe.get(METADATA, {})
 
     def is_run(self) -> bool:
         """Say whether the folder holds a run.
@@ -148,7 +148,7 @@ class RunFolder:
             return {}
         return changes[-1]
 
-    def is_scored_as_now(self, record: Metrics) -> bool:
+    def has_current_scoring(self, record: Metrics) -> bool:
         """Say whether a model's record was written since scoring last changed."""
         return record.get(CHANGES, 0) == len(self.changes.read())
 
@@ -189,7 +189,7 @@ class RunFolder:
             lock.release()
 
     @contextmanager
-    def telling_its_status(self, steps: int | None) -> Iterator[None]:
+    def reporting_status(self, steps: int | None) -> Iterator[None]:
         """Keep `status.json` up to date with how the block, which is the run, is doing.
 
         A run that is killed stays `running` there. A reader can tell, because its heartbeat stops.
@@ -214,12 +214,12 @@ class RunFolder:
             atomic.write_text(self.status, json.dumps(status))
 
     def _send_heartbeats(self, has_ended: threading.Event) -> None:
-        while not has_ended.wait(PULSE_SECONDS):
+        while not has_ended.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
                 os.utime(self.lock)
 
     @contextmanager
-    def explaining_a_full_disk(self) -> Iterator[None]:
+    def explaining_disk_errors(self) -> Iterator[None]:
         """Turn any library's error about a full disk into one message with the remedy."""
         try:
             yield

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from treadle.runtime import atomic
-from treadle.runtime.best import Ranking
-from treadle.runtime.folder import CHANGES, MODEL_RECORD, RunFolder, read_record
 from treadle.runtime.groups import Metrics
 from treadle.runtime.loop import Learner
+from treadle.runtime.metrics.ranking import Ranking
+from treadle.runtime.storage import atomic
+from treadle.runtime.storage.folder import CHANGES, MODEL_RECORD, RunFolder, read_record
 
 
 class Exporter:
@@ -83,7 +83,7 @@ class Exporter:
             record = read_record(self._folder.start / "model")
         else:
             record = read_record(self._folder.model)
-        if not self._ranking.can_rank(record) or not self._folder.is_scored_as_now(record):
+        if not self._ranking.can_rank(record) or not self._folder.has_current_scoring(record):
             return None
         if record["step"] == 0 and not self._may_keep_start:
             return None
@@ -132,7 +132,7 @@ class Exporter:
         old = self._folder.model_metrics()
         if not old or old["step"] == step:
             return
-        won_under_other_scoring = "eval_reward" in old and not self._folder.is_scored_as_now(old)
+        won_under_other_scoring = "eval_reward" in old and not self._folder.has_current_scoring(old)
         is_ahead = old["step"] > step
         if not (won_under_other_scoring or is_ahead):
             return

@@ -12,7 +12,6 @@ import psutil
 import torch
 
 from treadle.errors import UserError
-from treadle.runtime.system.allocator import tune_allocator  # noqa: F401
 
 KEPT_KERNELS = 128  # room for the shapes of one layer, which the next layer uses again
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -78,7 +77,7 @@ def main_memory() -> MainMemory:
 
 
 @contextmanager
-def computing(threads: int | None, *, deterministic: bool) -> Iterator[None]:
+def torch_settings(threads: int | None, *, deterministic: bool) -> Iterator[None]:
     """Set PyTorch's global threads and determinism for a block, and put them back after it."""
     old_threads = torch.get_num_threads()
     was_deterministic = torch.are_deterministic_algorithms_enabled()

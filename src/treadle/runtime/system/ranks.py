@@ -14,7 +14,7 @@ class Ranks:
             self.rank = dist.get_rank()
             self.size = dist.get_world_size()
 
-    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over all ranks in place, and return it. Every rank must call this."""
         if self.size > 1:
             dist.all_reduce(tensor)

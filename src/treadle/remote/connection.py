@@ -10,8 +10,8 @@ import httpx
 from treadle.errors import UserError
 from treadle.remote.protocol import NAME_HEADER, VERSION_HEADERS, Message, MessageT, decode, encode
 from treadle.remote.settings import MAX_PORT
-from treadle.runtime.http import TooLarge
 from treadle.runtime.settings import LOOPBACK
+from treadle.runtime.system.http import BodyTooLarge
 
 TIMEOUT_SECONDS = 30
 KEEP_ALIVE_SECONDS = 60
@@ -24,7 +24,7 @@ class Unreachable(Exception):
     """The server gave no usable answer. That may pass, so the caller should try again."""
 
 
-class Forgotten(Exception):
+class SessionExpired(Exception):
     """The coordinator has restarted, or took this worker for gone. The worker has to join again."""
 
 
@@ -51,11 +51,11 @@ def checked_url(url: str, key: str, *, plain_http: bool) -> str:
     return url.rstrip("/")
 
 
-class Link:
+class Connection:
     """Makes requests to one server, in one worker's name. Several threads may use it at once.
 
-    A request fails with `Unreachable` if trying again may help, with `Forgotten` if joining again
-    will, and with `UserError` if the server refuses this worker.
+    A request fails with `Unreachable` if trying again may help, with `SessionExpired` if joining
+    again will, and with `UserError` if the server refuses this worker.
     """
 
     def __init__(self, url: str, name: str, token: str, certificate: str | None = None) -> None:
@@ -80,9 +80,9 @@ class Link:
                 for chunk in chunks:
                     body += chunk
                     if len(body) > limit:
-                        raise TooLarge
+                        raise BodyTooLarge
             return decode(reply_type, bytes(body), limit)
-        except (TooLarge, ValueError):
+        except (BodyTooLarge, ValueError):
             raise Unreachable("its answer is malformed or too large") from None
 
     @contextmanager
@@ -108,7 +108,7 @@ class Link:
         first_chunk = next(reply.iter_raw(), b"")
         reason = first_chunk[:MAX_REASON_BYTES].decode(errors="replace")
         if status == HTTPStatus.GONE:
-            return Forgotten()
+            return SessionExpired()
         is_busy = status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
         if is_busy or status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return Unreachable(reason)

@@ -16,7 +16,7 @@ SHUTDOWN_SECONDS = 2
 BACKLOG = 2048  # connections that may wait to be accepted
 
 
-class TooLarge(Exception):
+class BodyTooLarge(Exception):
     """A body is over its limit."""
 
 
@@ -97,12 +97,12 @@ def url_of(host: str, port: int, *, is_secure: bool) -> str:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    """Return a request's body, or raise `TooLarge` as soon as it is known to pass `limit` bytes."""
+    """Return a request's body, or raise `BodyTooLarge` once it is known to pass `limit` bytes."""
     if int(request.headers.get("content-length", 0)) > limit:
-        raise TooLarge
+        raise BodyTooLarge
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:
-            raise TooLarge
+            raise BodyTooLarge
     return bytes(body)

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.guard import Watchdog
-from treadle.control.envs.steps import Episode
+from treadle.control.envs.steps import EpisodeOutcome
 from treadle.control.settings import EnvSettings
 from treadle.control.spaces import digest, random_actions
 from treadle.errors import EnvFailed, UserError
@@ -19,11 +19,11 @@ SLOW_SECONDS = 1e-3  # a step, above which a subprocess is worth its messages
 MAX_PROCESSES = 16  # for environments that wait, and so need no core
 
 
-class Trial(NamedTuple):
+class EnvTrial(NamedTuple):
     """What playing one environment at random showed."""
 
     digests: list[str]  # of the observations after the reset, and after each step
-    episodes: list[Episode]
+    episodes: list[EpisodeOutcome]
     seconds: float  # of the median step
     waits: bool  # true if it spends most of its time off the processor
 
@@ -50,13 +50,13 @@ def _watchdog_before_a_run(settings: EnvSettings) -> Iterator[Watchdog]:
             raise UserError(str(error)) from None
 
 
-def survey(settings: EnvSettings) -> EnvFactory:
+def inspect_env(settings: EnvSettings) -> EnvFactory:
     """Return the settings' `EnvFactory`, or raise `UserError` if the environment fails or hangs."""
     with _watchdog_before_a_run(settings) as watchdog:
         return watchdog.run(partial(watchdog.call, EnvFactory.from_settings, settings))
 
 
-def try_out(factory: EnvFactory, max_steps: int, max_seconds: float) -> Trial:
+def run_random_trial(factory: EnvFactory, max_steps: int, max_seconds: float) -> EnvTrial:
     """Play one environment at random, always with the same seed, until either limit is reached."""
     with _watchdog_before_a_run(factory.settings) as watchdog:
         return watchdog.run(partial(_play_at_random, factory, watchdog, max_steps, max_seconds))
@@ -64,13 +64,13 @@ def try_out(factory: EnvFactory, max_steps: int, max_seconds: float) -> Trial:
 
 def _play_at_random(
     factory: EnvFactory, watchdog: Watchdog, max_steps: int, max_seconds: float
-) -> Trial:
+) -> EnvTrial:
     make_envs = partial(factory.make, factory.fixed_size or 1, native=False)
     envs = watchdog.open(make_envs, factory.teams)
     observations = envs.reset(0)
     generator = np.random.default_rng(0)
     digests = [digest(observations)]
-    episodes: list[Episode] = []
+    episodes: list[EpisodeOutcome] = []
     step_seconds: list[float] = []
     processor_start = time.thread_time()
 
@@ -89,4 +89,4 @@ def _play_at_random(
     median_seconds = float(np.median(step_seconds))
     processor_seconds = time.thread_time() - processor_start
     waits = processor_seconds < sum(step_seconds) / 4
-    return Trial(digests, episodes, median_seconds, waits)
+    return EnvTrial(digests, episodes, median_seconds, waits)

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
 from treadle.errors import RunFailed, UserError
-from treadle.runtime import credentials
 from treadle.runtime.extensions import extensions
+from treadle.runtime.security import credentials
 
 MASK = "<secret>"
 REFERENCE = re.compile(r"<secret:(\w+)>")
