@@ -20,13 +20,16 @@ import torch
 import transformers
 from PIL import Image
 from runs import episodes
-from scripted import play, sampler
+from scripted import Engine, play
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Model, Idefics3VisionTransformer
 
 import treadle
 from treadle.config.recipe import EvalRecipe
 from treadle.domains.language.build import ModelPlan
+from treadle.lm.rollout.sampler import EngineSampler
+from treadle.lm.settings import PromptSettings
+from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.images import image_source, open_image
 from treadle.tasks.rewards.drawing import svg
@@ -223,11 +226,12 @@ def test_a_tool_s_image_is_seen_or_else_named(seeing, byte_model):
 
     for model, places in ((seeing, 4), (byte_model, 0)):
         renderer = ModelPlan(EvalRecipe(model=model), {}, print).renderer
-        scripted = sampler(['<tool_call>{"name": "look", "arguments": {}}</tool_call>', "ok"])
-        scripted.renderer = renderer
-        scripted.engine.tokenizer = SimpleNamespace(
-            encode=renderer.tokenizer.encode, decode=renderer.decode
-        )
+        tokenizer = SimpleNamespace(encode=renderer.tokenizer.encode, decode=renderer.decode)
+        replies = ['<tool_call>{"name": "look", "arguments": {}}</tool_call>', "ok"]
+        weights = Weights(torch.float32)
+        weights.publish(0, {})
+        scripted = EngineSampler(Engine(tokenizer, replies), weights, renderer, PromptSettings())
+        scripted.refresh_weights()
         episode = play(scripted, task=task, inline=True)
         assert episode.reward == 2
         assert sum(token < 0 for token in episode.calls[1].context) == places
