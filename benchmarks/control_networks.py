@@ -1,4 +1,4 @@
-"""Measure control runs with and without each module of `treadle.control.networks.fast`.
+"""Measure control runs with and without `fused_mlp` and `numpy_forward`.
 
     python benchmarks/control_networks.py
 
@@ -14,7 +14,7 @@ from statistics import median
 from typing import NamedTuple
 
 import treadle
-from treadle.control.networks.fast import fused_mlp, numpy_forward
+from treadle.control.networks import fused_mlp, numpy_forward
 
 
 class Workload(NamedTuple):

@@ -21,9 +21,9 @@ from runs import (
 
 import treadle
 from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.memory import MemoryPlan
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import ModelFiles
-from treadle.lm.model.memory import MemoryPlan
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.storage import shards

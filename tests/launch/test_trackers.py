@@ -11,7 +11,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import treadle
-from treadle.runtime.metrics import trackers
+from treadle.runtime import trackers
 
 pytestmark = pytest.mark.slow
 

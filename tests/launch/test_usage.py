@@ -13,7 +13,7 @@ import transformers
 import treadle
 from treadle.errors import Interrupted
 from treadle.launch.serving import serve as serving
-from treadle.lm.chat.template_defaults import with_defaults, without_defaults
+from treadle.lm.templates.defaults import with_defaults, without_defaults
 
 pytestmark = pytest.mark.slow
 

@@ -6,11 +6,11 @@ from scripted import as_sampled, is_one_row, trained
 
 from treadle.errors import ContextFull, LimitReached
 from treadle.lm.chat.demonstrations import demonstrate
-from treadle.lm.chat.tool_formats import JsonCalls
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.rollout.recorder import Recorder
+from treadle.lm.templates.tool_formats import JsonCalls
 from treadle.tasks.chat import ChatRequest, tool_schema
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row

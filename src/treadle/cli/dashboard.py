@@ -7,7 +7,7 @@ from contextlib import closing
 import click
 
 import treadle
-from treadle.cli.subcommand import CommandResult, Subcommand
+from treadle.cli.subcommand import CommandOutput, Subcommand
 from treadle.console.text import sanitise
 from treadle.runtime.security.tokens import server_token
 from treadle.runtime.settings import TOKEN_VARIABLE
@@ -27,14 +27,14 @@ from treadle.runtime.settings import TOKEN_VARIABLE
 @click.option(
     "--report", metavar="FILE.html", help="Only write the run as one file, to send to somebody."
 )
-def ui(folder: str, host: str, port: int, report: str | None) -> CommandResult:
+def ui(folder: str, host: str, port: int, report: str | None) -> CommandOutput:
     """Show a run, or a folder of runs, in a browser; or write a report.
 
     FOLDER is a run, or a folder of runs; by default runs.
     """
     if report:
         path = treadle.report(folder, report)
-        return CommandResult(f"Wrote {path}", {"path": path})
+        return CommandOutput(f"Wrote {path}", {"path": path})
 
     with closing(treadle.ui(folder, host=host, port=port)) as dashboard:
         message = f"Showing {folder} at {dashboard.url} until Ctrl-C."

@@ -9,7 +9,7 @@ import click
 import treadle
 from treadle.cli.flags import field_option, recipe_options, recipe_settings
 from treadle.cli.reports import evaluation_lines, finished_run, show_warnings
-from treadle.cli.subcommand import CommandResult, Subcommand
+from treadle.cli.subcommand import CommandOutput, Subcommand
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
 from treadle.domains.control.exporting import onnx_signature
 
@@ -35,7 +35,7 @@ LEARNING_SETTINGS = (
     "eval", cls=Subcommand, params=recipe_options(EVALUATION_RECIPES, without=("model",))
 )
 @click.argument("model_or_run")
-def evaluate(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> CommandResult:
+def evaluate(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> CommandOutput:
     """Score a model or a run, with confidence intervals.
 
     MODEL_OR_RUN is a run folder, a model or adapter folder, a Hub id, or a controller as
@@ -44,7 +44,7 @@ def evaluate(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> C
     settings = {"model": model_or_run} | recipe_settings(EVALUATION_RECIPES, flags, assignments)
     result = treadle.evaluate(**settings)
     show_warnings(result.get("warnings", ()))
-    return CommandResult("\n".join(evaluation_lines(result)), result)
+    return CommandOutput("\n".join(evaluation_lines(result)), result)
 
 
 def _serve_options() -> list[click.Parameter]:
@@ -64,7 +64,7 @@ def _serve_options() -> list[click.Parameter]:
 
 @click.command(cls=Subcommand, params=_serve_options())
 @click.argument("model_or_run")
-def serve(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> CommandResult:
+def serve(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> CommandOutput:
     """Serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked.
 
     MODEL_OR_RUN is a run folder, a model or adapter folder, or a Hub id.
@@ -103,7 +103,7 @@ def export(
     dtype: str,
     no_score: bool,
     encoder: str | None,
-) -> CommandResult:
+) -> CommandOutput:
     """Write merged or adapter weights, or a control policy as ONNX.
 
     MODEL_OR_RUN is a run folder, or a model or adapter folder.
@@ -120,9 +120,9 @@ def export(
     else:
         graphs = sorted(set(path.glob("*.onnx")) - earlier_graphs)
     if not graphs:
-        return CommandResult(f"Wrote {path}", {"path": path})
+        return CommandOutput(f"Wrote {path}", {"path": path})
     text = "\n".join(f"Wrote {graph}\n{onnx_signature(graph)}" for graph in graphs)
-    return CommandResult(text, {"path": path})
+    return CommandOutput(text, {"path": path})
 
 
 @click.command(cls=Subcommand)
@@ -132,7 +132,7 @@ def export(
 @click.option(
     "--base", metavar="MODEL", help="What they were trained from; by default what their runs say."
 )
-def merge(models: tuple[str, ...], out: Path, method: str, base: str | None) -> CommandResult:
+def merge(models: tuple[str, ...], out: Path, method: str, base: str | None) -> CommandOutput:
     """Join models that were trained from one base.
 
     MODELS are two or more runs, model folders or Hub ids.
@@ -140,4 +140,4 @@ def merge(models: tuple[str, ...], out: Path, method: str, base: str | None) -> 
     path = treadle.merge(list(models), out, method=method, base=base)
     record = json.loads((path / "merge.json").read_text())
     text = f"Wrote {path}, by {record['method']} on the base {record['base']}"
-    return CommandResult(text, {"path": path} | record)
+    return CommandOutput(text, {"path": path} | record)

@@ -7,7 +7,7 @@ import click
 
 import treadle
 from treadle.cli.flags import field_options, given_values
-from treadle.cli.subcommand import CommandResult, Subcommand
+from treadle.cli.subcommand import CommandOutput, Subcommand
 from treadle.console.text import count
 from treadle.launch.remote.planning import PlanSettings
 from treadle.launch.remote.tokens import issue_token, revoke_token
@@ -19,11 +19,11 @@ JOIN_OPTION = click.Option(
 
 
 @click.command(cls=Subcommand, params=[JOIN_OPTION, *field_options(WorkerSettings)])
-def worker(join: str, **flags: Any) -> CommandResult:
+def worker(join: str, **flags: Any) -> CommandOutput:
     """Sample for a run elsewhere, which was started with --listen."""
     rows = treadle.worker(join, **given_values(flags))
     text = f"The run has ended. This worker sent {count(rows, 'row')}."
-    return CommandResult(text, {"rows": rows})
+    return CommandOutput(text, {"rows": rows})
 
 
 @click.command(cls=Subcommand)
@@ -31,32 +31,32 @@ def worker(join: str, **flags: Any) -> CommandResult:
 @click.option(
     "--revoke", "run", metavar="RUN", help="Bar it from the run in this folder, even a running one."
 )
-def token(name: str, run: str | None) -> CommandResult:
+def token(name: str, run: str | None) -> CommandOutput:
     """Make or revoke a worker's own token.
 
     NAME is the worker's; its token is made from this and the run's TREADLE_TOKEN.
     """
     if not run:
         new_token = issue_token(name)
-        return CommandResult(new_token, {"token": new_token})
+        return CommandOutput(new_token, {"token": new_token})
 
     was_listed = revoke_token(name, run)
     text = f"{name} is barred from {run}."
     if not was_listed:
         text += " No worker of that name is on its list."
-    return CommandResult(text, {"revoked": name})
+    return CommandOutput(text, {"revoked": name})
 
 
 @click.command(cls=Subcommand, params=field_options(PlanSettings))
 @click.argument("run", required=False)
-def plan(run: str | None, **flags: Any) -> CommandResult:
+def plan(run: str | None, **flags: Any) -> CommandOutput:
     """Work out the workers that a learner needs, and what a step will cost.
 
     RUN is a run folder, whose measured figures the flags override.
     """
     result = treadle.plan(run, **given_values(flags))
     lines = [*_demand_lines(result), *_pool_lines(result)]
-    return CommandResult("\n".join(lines), result)
+    return CommandOutput("\n".join(lines), result)
 
 
 def _demand_lines(plan: dict[str, Any]) -> Iterator[str]:

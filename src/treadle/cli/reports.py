@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import treadle
-from treadle.cli.subcommand import CommandResult
+from treadle.cli.subcommand import CommandOutput
 from treadle.console.text import count, excerpt, format_number, sanitise
 from treadle.lm.trajectory import UNNAMED
 
@@ -20,7 +20,7 @@ def show_warnings(warnings: Iterable[str]) -> None:
         print(sanitise(f"Warning: {warning}"), file=sys.stderr)
 
 
-def finished_run(run: "treadle.Run") -> CommandResult:
+def finished_run(run: "treadle.Run") -> CommandOutput:
     """Return the result of a command that trained."""
     value = {
         "path": run.path,
@@ -28,7 +28,7 @@ def finished_run(run: "treadle.Run") -> CommandResult:
         "metrics": run.metrics[-1],
         "warnings": run.warnings,
     }
-    return CommandResult(run.summary(), value)
+    return CommandOutput(run.summary(), value)
 
 
 def check_lines(report: Report) -> Iterator[str]:

@@ -21,7 +21,7 @@ COMMON_TOPIC = "Common settings"
 FLAG_SHAPE = re.compile(r"--?[A-Za-z]\S*")
 
 
-class CommandResult(NamedTuple):
+class CommandOutput(NamedTuple):
     """What a command returns: `text` for a person, and `value` for `--json`."""
 
     text: str
@@ -37,7 +37,7 @@ class TopicOption(click.Option):
 
 
 class Subcommand(click.Command):
-    """A command such as `treadle train`. Its callback returns a `CommandResult`."""
+    """A command such as `treadle train`. Its callback returns a `CommandOutput`."""
 
     def __init__(self, name: str, **attributes: Any) -> None:
         super().__init__(
@@ -62,7 +62,7 @@ class Subcommand(click.Command):
             as_json = context.params.pop("as_json")
             # Trackers and inline rewards print, and only the result belongs on standard output.
             with contextlib.redirect_stdout(sys.stderr):
-                result: CommandResult = self.invoke(context)
+                result: CommandOutput = self.invoke(context)
         if as_json:
             return json.dumps(redact(result.value), default=str)
         return sanitise(result.text)

@@ -8,7 +8,7 @@ import click
 import treadle
 from treadle.cli.flags import recipe_options, recipe_settings
 from treadle.cli.reports import check_lines, finished_run, show_warnings
-from treadle.cli.subcommand import CommandResult, Subcommand, setting_name
+from treadle.cli.subcommand import CommandOutput, Subcommand, setting_name
 from treadle.cli.topics import COMMON_SETTINGS
 from treadle.config.recipe import ControlRecipe, LanguageRecipe
 from treadle.config.validation import NAMES_IN_SB3, NAMES_IN_TRL, TRUNCATED_SAMPLING, unknown_key
@@ -33,7 +33,7 @@ class TrainingCommand(Subcommand):
 @click.command(cls=Subcommand)
 @click.argument("example", default="orders")
 @click.argument("folder", required=False)
-def init(example: str, folder: str | None) -> CommandResult:
+def init(example: str, folder: str | None) -> CommandOutput:
     """Write a working recipe to start from, with its data or environment.
 
     EXAMPLE is orders (a reward; the default), followup (a task), lookup (a tool), relay, checker,
@@ -45,7 +45,7 @@ def init(example: str, folder: str | None) -> CommandResult:
     recipe = treadle.init(example, folder)
     quoted = shlex.quote(str(recipe))
     text = f"Wrote {recipe}. Next:\n  treadle check {quoted}\n  treadle train {quoted}"
-    return CommandResult(text, {"recipe": recipe})
+    return CommandOutput(text, {"recipe": recipe})
 
 
 @click.command(cls=TrainingCommand, params=recipe_options(TRAINING_RECIPES, common=COMMON_SETTINGS))
@@ -55,7 +55,7 @@ def init(example: str, folder: str | None) -> CommandResult:
 )
 def check(
     recipe: str | None, only_rows: bool, assignments: tuple[str, ...], **flags: Any
-) -> CommandResult:
+) -> CommandOutput:
     """Try the data, the reward and the prompt, or the environment.
 
     RECIPE is a TOML file of settings, which flags override.
@@ -64,21 +64,21 @@ def check(
     if only_rows:
         return _rows(recipe, settings)
     report = treadle.check(recipe, **settings)
-    return CommandResult("\n".join(check_lines(report)), report)
+    return CommandOutput("\n".join(check_lines(report)), report)
 
 
-def _rows(recipe: str | None, settings: dict[str, Any]) -> CommandResult:
+def _rows(recipe: str | None, settings: dict[str, Any]) -> CommandOutput:
     # This import is slow, and the help should not wait for it.
     from treadle.launch.using import rows_as_read
 
     rows, warnings = rows_as_read(recipe, settings)
     show_warnings(warnings)
-    return CommandResult("\n".join(readable_json(row) for row in rows), rows)
+    return CommandOutput("\n".join(readable_json(row) for row in rows), rows)
 
 
 @click.command(cls=TrainingCommand, params=recipe_options(TRAINING_RECIPES, common=COMMON_SETTINGS))
 @click.argument("recipe", required=False)
-def train(recipe: str | None, assignments: tuple[str, ...], **flags: Any) -> CommandResult:
+def train(recipe: str | None, assignments: tuple[str, ...], **flags: Any) -> CommandOutput:
     """Train a language model or a control policy.
 
     RECIPE is a TOML file of settings, which flags override.
@@ -92,7 +92,7 @@ def train(recipe: str | None, assignments: tuple[str, ...], **flags: Any) -> Com
     params=recipe_options(TRAINING_RECIPES, common=COMMON_SETTINGS, without=("out", "resume")),
 )
 @click.argument("folder")
-def resume(folder: str, assignments: tuple[str, ...], **flags: Any) -> CommandResult:
+def resume(folder: str, assignments: tuple[str, ...], **flags: Any) -> CommandOutput:
     """Go on from a run's last checkpoint.
 
     FOLDER is the run folder; flags override its settings.

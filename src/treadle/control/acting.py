@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from treadle.control.envs.steps import Step
+from treadle.control.networks import numpy_forward
 from treadle.control.networks.actor import Actor
-from treadle.control.networks.fast import numpy_forward
 from treadle.control.spaces import MASK, Arrays, PartPath, Team, count_slots, random_actions
 from treadle.errors import RunFailed
 from treadle.tasks.functions import name_of, user_traceback

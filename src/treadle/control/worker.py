@@ -18,10 +18,10 @@ from treadle.control.envs.paced import PacedEnvs
 from treadle.control.envs.steps import Envs
 from treadle.control.envs.subprocesses import open_envs
 from treadle.control.fragments import Experience
+from treadle.control.learners.trained import TrainedPolicy, actor_tensors
 from treadle.control.networks.actor import Actor
 from treadle.control.seeds import eval_seed, exploration_generator, reset_seed
 from treadle.control.spaces import SOLO, Team
-from treadle.control.trained import TrainedPolicy, actor_tensors
 from treadle.runtime.groups import TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.runtime.weights import Version, Weights

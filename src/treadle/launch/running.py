@@ -21,12 +21,12 @@ from treadle.provenance.run_folder import refuse_if_used
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Loop, Probe
-from treadle.runtime.metrics.trackers import TRACKERS, Tracker
 from treadle.runtime.ordered_buffer import OrderedBuffer
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.settings import RunSettings
 from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.system.signals import StopRequest
+from treadle.runtime.trackers import TRACKERS, Tracker
 from treadle.runtime.training import Training
 
 

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from treadle.runtime.groups import Codec, Group, Metrics
 from treadle.runtime.loop import Loop
-from treadle.runtime.metrics.trackers import Tracker
 from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.trackers import Tracker
 
 
 @dataclass(frozen=True)

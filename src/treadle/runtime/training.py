@@ -13,11 +13,11 @@ from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Loop
 from treadle.runtime.metrics.ranking import LAST, Ranking
 from treadle.runtime.metrics.timeline import LEARNER, OTHER
-from treadle.runtime.metrics.trackers import Tracker
 from treadle.runtime.reporting import Display, Reporter, RunLog
 from treadle.runtime.settings import RunSettings
 from treadle.runtime.storage.export import Exporter
 from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.trackers import Tracker
 
 CHECKPOINT_SECONDS = 600
 # The run gives up when the learner has been restarted this often without getting further.

@@ -17,6 +17,10 @@ from typing import NamedTuple
 from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
 
+# In a child process this variable keeps the user's PYTHONPATH, for programs that bring their own
+# Python.
+USER_PYTHONPATH = "TREADLE_USERS_PYTHONPATH"
+
 # The text of some files, by their resolved paths.
 Sources = dict[Path, bytes]
 

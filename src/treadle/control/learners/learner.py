@@ -17,18 +17,18 @@ from treadle.control.learners.algorithm import Algorithm, UpdateContext
 from treadle.control.learners.off_policy import OffPolicy
 from treadle.control.learners.offline import Offline
 from treadle.control.learners.registry import find_algorithm, with_add_ons
-from treadle.control.logged_episodes import LoggedEpisodes
-from treadle.control.networks.heads import WHOLE_EPISODE
-from treadle.control.networks.inputs import Tensors, normalisers_in
-from treadle.control.seeds import update_seed
-from treadle.control.settings import UpdateSettings
-from treadle.control.trained import (
+from treadle.control.learners.trained import (
     TrainedPolicy,
     actor_tensors,
     merge_teams,
     team_tensors,
     write_weights,
 )
+from treadle.control.logged_episodes import LoggedEpisodes
+from treadle.control.networks.heads import WHOLE_EPISODE
+from treadle.control.networks.inputs import Tensors, normalisers_in
+from treadle.control.seeds import update_seed
+from treadle.control.settings import UpdateSettings
 from treadle.runtime.groups import Group, Metrics, Update
 from treadle.runtime.storage.shards import load_shards, read_shard_metadata, save_shards
 from treadle.runtime.system.ranks import Ranks

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import layer_norm, linear
 
-from treadle.control.networks.fast import fused_mlp
+from treadle.control.networks import fused_mlp
 
 
 def init_orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> None:

@@ -18,12 +18,12 @@ from treadle.control.env_replay import CohortSource, EnvReplayWorker
 from treadle.control.fragments import CODEC
 from treadle.control.learners.learner import ControlRunContext
 from treadle.control.learners.registry import build_actors
+from treadle.control.learners.trained import TrainedPolicy
 from treadle.control.logged_episodes import LoggedEpisodes
 from treadle.control.logs.log import Log
 from treadle.control.networks.actor import Actor
 from treadle.control.reporting import ControlDiagnoses, ControlMetrics
 from treadle.control.settings import NetworkSettings, UpdateSettings
-from treadle.control.trained import TrainedPolicy
 from treadle.control.worker import CollectionConfig
 from treadle.domains.base import Domain, LoadOnNode, RunPlan, Warn
 from treadle.domains.control.build import LoadedControlPolicy

@@ -17,7 +17,7 @@ from treadle.tasks.settings import Function
 # These are slow to import, and most commands only ask whether something is a policy.
 if TYPE_CHECKING:
     from treadle.control.description import PolicyDescription
-    from treadle.control.trained import TrainedPolicy
+    from treadle.control.learners.trained import TrainedPolicy
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class SavedPolicy:
 
     def read(self, encoder: Function | None) -> "TrainedPolicy":
         """Read the weights onto the CPU. An `encoder` takes the place of the stored one's name."""
-        from treadle.control.trained import TrainedPolicy
+        from treadle.control.learners.trained import TrainedPolicy
 
         encoder = encoder or self.recipe.get("encoder") or self.description.network.encoder
         refuse_placeholders({"encoder": encoder})

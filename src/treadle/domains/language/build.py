@@ -42,11 +42,11 @@ from treadle.lm.engine.server.backends import ServerLaunch
 from treadle.lm.engine.server.engine import ServerEngine
 from treadle.lm.learner.build import build_learner
 from treadle.lm.learner.learner import LanguageLearner
+from treadle.lm.memory import MemoryPlan
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.embeddings import has_untrained_output
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, ModelFiles, round_tables, trainable, with_new_adapter
-from treadle.lm.model.memory import MemoryPlan
 from treadle.lm.model.parity import check_parity
 from treadle.lm.model.preparing import freeze_vision, load_teacher, load_weights
 from treadle.lm.model.routing import has_experts

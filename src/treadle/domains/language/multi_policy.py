@@ -18,9 +18,9 @@ from treadle.domains.language.policies import errors_of_policy
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.learner.multi_policy import MultiPolicyLearner
+from treadle.lm.memory import MemoryPlan
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, has_adapter, trainable
-from treadle.lm.model.memory import MemoryPlan
 from treadle.lm.rollout.multi_policy import MultiPolicySampler, OnDemand, WeightsOf, past_names
 from treadle.lm.rollout.provider import RemoteSampler
 from treadle.lm.rollout.sampler import Sampler

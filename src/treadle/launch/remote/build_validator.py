@@ -13,7 +13,7 @@ from treadle.domains.language.domain import LanguageDomain
 from treadle.domains.language.multi_policy import MultiPolicyPlan
 from treadle.errors import UserError
 from treadle.lm.chat.rendering import Renderer
-from treadle.lm.model.memory import PACK_TOKENS
+from treadle.lm.memory import PACK_TOKENS
 from treadle.lm.model.routing import has_experts
 from treadle.lm.rollout.worker import LanguageWorker
 from treadle.remote.payloads import Bounds

@@ -12,8 +12,8 @@ import torch
 
 from treadle.errors import BadRequest
 from treadle.lm.chat.rendering import Renderer
-from treadle.lm.chat.templates.template import any_of
-from treadle.lm.chat.tool_formats import JsonCalls
+from treadle.lm.templates.template import any_of
+from treadle.lm.templates.tool_formats import JsonCalls
 from treadle.tasks.chat import ChatRequest, Schema
 
 # Without a limit on white space, a model may never get past it.

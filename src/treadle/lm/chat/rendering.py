@@ -10,13 +10,18 @@ from dataclasses import dataclass, field, replace
 
 from treadle.errors import BadRequest, ContextFull
 from treadle.lm.chat.images import PromptImages, without_images
-from treadle.lm.chat.templates.supervised import SupervisedWriter
-from treadle.lm.chat.templates.template import any_of, chat_message
-from treadle.lm.chat.templates.writing import PromptWriter
-from treadle.lm.chat.tool_formats import PARSE_ERRORS, ParsedReply, ToolFormat, parse_with_tokenizer
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.model.vision import ImageEncoder
 from treadle.lm.settings import PromptSettings
+from treadle.lm.templates.supervised import SupervisedWriter
+from treadle.lm.templates.template import any_of, chat_message
+from treadle.lm.templates.tool_formats import (
+    PARSE_ERRORS,
+    ParsedReply,
+    ToolFormat,
+    parse_with_tokenizer,
+)
+from treadle.lm.templates.writing import PromptWriter
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.messages import Message
 

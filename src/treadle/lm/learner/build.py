@@ -10,7 +10,7 @@ from treadle.algorithms.schedules import ScheduledStepSize, StepSizeController
 from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.backend import BackendOptions, TrainingBackend
 from treadle.lm.learner.critic import Critic, ValueModel, copy_for_critic
-from treadle.lm.learner.exporting import Exporter, SaveUsage
+from treadle.lm.learner.exporting import ModelExporter, SaveUsage
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.learner.loss import Objective
@@ -54,7 +54,7 @@ def build_learner(
         step_size = schedule(settings.lr)
 
     # The exporter, the reference and the critic copy the model, so they come before it is sharded.
-    exporter = Exporter(model, tokenizer, ranks, hardware.dtype, save_usage)
+    exporter = ModelExporter(model, tokenizer, ranks, hardware.dtype, save_usage)
     reference = None
     if teacher is not None:
         reference = ranks.shard(LogprobModel(teacher, check_parity(teacher), hardware))

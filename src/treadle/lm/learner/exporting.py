@@ -14,7 +14,7 @@ from treadle.lm.model.saving import save_adapter, save_merged
 SaveUsage = Callable[[Path, torch.dtype], None]
 
 
-class Exporter:
+class ModelExporter:
     """Exports a model as it is at the time. Every rank takes part, and the first one writes."""
 
     def __init__(

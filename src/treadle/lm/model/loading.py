@@ -11,15 +11,15 @@ import transformers
 from torch import nn
 
 from treadle.errors import UserError, did_you_mean
-from treadle.lm.chat.template_defaults import without_defaults
-from treadle.lm.chat.templates.template import ChatTemplate
-from treadle.lm.chat.templates.thoughts import ThoughtSyntax
-from treadle.lm.chat.templates.turns import TurnFormat
 from treadle.lm.model import pretrained
 from treadle.lm.model.embeddings import resize, saved_vocabulary_size
 from treadle.lm.model.pins import refuse_changed_folder, revision_of
 from treadle.lm.model.usage import USAGE_FILE
 from treadle.lm.settings import LearnerSettings
+from treadle.lm.templates.defaults import without_defaults
+from treadle.lm.templates.template import ChatTemplate
+from treadle.lm.templates.thoughts import ThoughtSyntax
+from treadle.lm.templates.turns import TurnFormat
 
 # A transformers language or vision-language model, or peft's wrapper around one.
 Model = Any

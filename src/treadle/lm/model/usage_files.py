@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE, GENERATION_CONFIG_NAME
 
-from treadle.lm.chat.template_defaults import with_defaults
-from treadle.lm.chat.templates.template import ChatTemplate
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.model.usage import Usage
+from treadle.lm.templates.defaults import with_defaults
+from treadle.lm.templates.template import ChatTemplate
 
 # These describe the vocabulary. The rest of a base model's generation config was not in force when
 # it was scored.

@@ -3,9 +3,9 @@
 import hashlib
 
 from treadle.lm.chat.rendering import RenderedPrompt, Renderer
-from treadle.lm.chat.templates.writing import is_prefilled
-from treadle.lm.chat.tool_formats import ParsedReply
 from treadle.lm.engine.requests import Generation
+from treadle.lm.templates.tool_formats import ParsedReply
+from treadle.lm.templates.writing import is_prefilled
 from treadle.tasks.chat import ChatRequest, Reply, ToolCall
 from treadle.tasks.messages import Message, as_messages
 

@@ -1,1 +1,1 @@
-"""What both domains do with metrics: held-out scores, rankings, warnings, timing and trackers."""
+"""What both domains do with metrics: held-out scores, rankings, warnings and timing."""

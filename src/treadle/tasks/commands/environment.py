@@ -8,7 +8,7 @@ import tomli_w
 
 from treadle.errors import UserError
 from treadle.tasks.episode import Episode
-from treadle.tasks.processes.child import USER_PYTHONPATH
+from treadle.tasks.source_code import USER_PYTHONPATH
 
 HARMLESS_VARIABLES = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "OMP_NUM_THREADS")
 # Without the sandbox, these let programs find the user's folders and version managers.

@@ -17,11 +17,10 @@ from pathlib import Path
 
 from treadle.tasks.pinning import pin, pinned_sources
 from treadle.tasks.scratch import REMOVE_SCRATCH_SCRIPT, SCRATCH_VARIABLE, remove_folder
+from treadle.tasks.source_code import USER_PYTHONPATH
 
-# Environment variables of a child. The second keeps the user's PYTHONPATH, for programs that bring
-# their own Python.
+# The environment variable that marks a process as a child.
 CHILD_MARKER = "TREADLE_CHILD"
-USER_PYTHONPATH = "TREADLE_USERS_PYTHONPATH"
 
 STDERR_DESCRIPTOR = 2
 

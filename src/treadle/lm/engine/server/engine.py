@@ -20,9 +20,9 @@ from treadle.errors import RunFailed, UserError
 from treadle.lm.engine.requests import Generation, Request, StopChecker, is_saturating
 from treadle.lm.engine.server.backends import BACKENDS, Json, ServerLaunch, ServerRequest
 from treadle.lm.engine.server.process import (
-    RequestRefused,
     ServerFault,
     ServerProcess,
+    ServerRefusal,
     find_program,
 )
 from treadle.lm.engine.server.streams import Stream, Streams
@@ -248,7 +248,7 @@ class ServerEngine:
 
     def _restart(self, fault: ServerFault) -> None:
         report = f"{self._backend.name} failed: {fault}."
-        if isinstance(fault, RequestRefused) or self._restarts == MAX_RESTARTS:
+        if isinstance(fault, ServerRefusal) or self._restarts == MAX_RESTARTS:
             raise RunFailed(f"{report}{self._server.log_excerpt()}")
         self._interrupt_all()
         if self._waiting:

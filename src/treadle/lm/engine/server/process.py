@@ -34,7 +34,7 @@ class ServerFault(Exception):
     """The server failed in a way that a restart may mend."""
 
 
-class RequestRefused(ServerFault):
+class ServerRefusal(ServerFault):
     """The server refused a request, and would do so again after a restart."""
 
 
@@ -61,7 +61,7 @@ def check_status(response: httpx.Response) -> None:
     route = response.url.path
     message = f"it answered {route} with status {response.status_code}: {response.text[:500]}"
     if response.is_client_error:
-        raise RequestRefused(message)
+        raise ServerRefusal(message)
     raise ServerFault(message)
 
 

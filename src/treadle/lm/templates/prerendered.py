@@ -8,8 +8,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from treadle.errors import BadRequest
-from treadle.lm.chat.templates.template import ChatTemplate, any_of
-from treadle.lm.chat.templates.turns import TurnFormat
+from treadle.lm.templates.template import ChatTemplate, any_of
+from treadle.lm.templates.turns import TurnFormat
 
 # How the well-known families of templates begin a conversation. \uff5c is a full-width bar.
 KNOWN_START = re.compile(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.lm.chat.templates.template import (
+from treadle.lm.templates.template import (
     ANSWER,
     FOLLOW_UP,
     QUESTION,
@@ -13,8 +13,8 @@ from treadle.lm.chat.templates.template import (
     chat_message,
     common_prefix,
 )
-from treadle.lm.chat.templates.thoughts import ThoughtSyntax
-from treadle.lm.chat.tool_formats import PROBE_CALL, PROBE_NAME, PROBE_TOOL, PROBE_VALUE
+from treadle.lm.templates.thoughts import ThoughtSyntax
+from treadle.lm.templates.tool_formats import PROBE_CALL, PROBE_NAME, PROBE_TOOL, PROBE_VALUE
 
 
 @dataclass(frozen=True)

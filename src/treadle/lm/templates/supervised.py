@@ -8,15 +8,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.errors import BadRequest
-from treadle.lm.chat.templates.template import (
+from treadle.lm.templates.template import (
     QUESTION,
     THOUGHT,
     between,
     chat_message,
     common_prefix,
 )
-from treadle.lm.chat.templates.thoughts import without_thoughts
-from treadle.lm.chat.templates.writing import PromptWriter
+from treadle.lm.templates.thoughts import without_thoughts
+from treadle.lm.templates.writing import PromptWriter
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.messages import Message, as_messages
 

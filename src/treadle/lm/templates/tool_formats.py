@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.errors import BadRequest
-from treadle.lm.chat.templates.template import ChatTemplate, chat_message, common_prefix
+from treadle.lm.templates.template import ChatTemplate, chat_message, common_prefix
 from treadle.tasks.chat import Schema, tool_schema
 from treadle.tasks.messages import Message, images_in
 

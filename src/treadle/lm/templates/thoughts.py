@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.lm.chat.templates.template import (
+from treadle.lm.templates.template import (
     ANSWER,
     QUESTION,
     THOUGHT,

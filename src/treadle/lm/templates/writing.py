@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from treadle.errors import BadRequest
-from treadle.lm.chat.templates.prerendered import PrerenderedText
-from treadle.lm.chat.templates.template import QUESTION, ChatTemplate, any_of, between, chat_message
-from treadle.lm.chat.templates.thoughts import ThoughtSyntax
-from treadle.lm.chat.templates.turns import TurnFormat
-from treadle.lm.chat.tool_formats import ToolFormat, as_plain_text
 from treadle.lm.settings import PromptSettings
+from treadle.lm.templates.prerendered import PrerenderedText
+from treadle.lm.templates.template import QUESTION, ChatTemplate, any_of, between, chat_message
+from treadle.lm.templates.thoughts import ThoughtSyntax
+from treadle.lm.templates.tool_formats import ToolFormat, as_plain_text
+from treadle.lm.templates.turns import TurnFormat
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.messages import IMAGE_MARK, Message, as_messages, images_in
 
