@@ -51,9 +51,11 @@ def main():
         "--steps", type=int, default=12, help="timed at staleness 0; twice as many at staleness 4"
     )
     steps = parser.parse_args().steps
-    in_turn, overlapped = measure(0, steps), measure(4, 2 * steps)
-    print(json.dumps(in_turn), json.dumps(overlapped), sep="\n")
-    print(f"{overlapped['steps_an_hour'] / in_turn['steps_an_hour']:.2f} times the steps an hour")
+    concat_steps, overlapped = measure(0, steps), measure(4, 2 * steps)
+    print(json.dumps(concat_steps), json.dumps(overlapped), sep="\n")
+    print(
+        f"{overlapped['steps_an_hour'] / concat_steps['steps_an_hour']:.2f} times the steps an hour"
+    )
 
 
 if __name__ == "__main__":

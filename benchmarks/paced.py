@@ -57,7 +57,7 @@ class Sampler:
 
     def start(self, lease):
         self._free_at = max(self._free_at, time.monotonic()) + self._seconds
-        self._queue.append(Rollout(lease, self._weights.load().step, self._free_at))
+        self._queue.append(Rollout(lease, self._weights.get().step, self._free_at))
 
     def abort(self, lease, reason):
         """It finishes the row all the same."""

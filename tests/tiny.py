@@ -138,7 +138,7 @@ def stock_logprobs(stock, context, tokens, temperature=1.0):
 def publish(source, step=0, dtype=torch.float32):
     weights = Weights(dtype)
     weights.publish(step, trainable(source))
-    return weights.load()
+    return weights.get()
 
 
 def engine(

@@ -86,7 +86,7 @@ def test_fragments_side_by_side_and_from_a_checkpoint_keep_their_transitions():
     parts = [collect(env=toys.Counting, size=size)[0] for size in (1, 3)]
     restored = [CODEC.decode(CODEC.encode(part)) for part in parts]
     whole = type(parts[0])(
-        {"policy": Fragment.side_by_side([part.fragments["policy"] for part in restored])}, []
+        {"policy": Fragment.concat_slots([part.fragments["policy"] for part in restored])}, []
     )
     assert sorted(table([whole])) == sorted(table(parts))
     assert restored[1].episodes == parts[1].episodes

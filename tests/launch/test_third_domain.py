@@ -40,7 +40,7 @@ class BanditWorker:
         self.leases = []
 
     def refresh_weights(self):
-        self.version = self.weights.load()
+        self.version = self.weights.get()
 
     def start(self, lease):
         self.leases.append(lease)
@@ -58,6 +58,9 @@ class BanditWorker:
         payload = {"arms": arms.tolist(), "rewards": rewards.tolist()}
         return Group(lease, self.version.step, payload)
 
+    def abort(self, lease, reason):
+        """Nothing is left to abort, since each poll ends every lease."""
+
     def sleep(self):
         pass
 
@@ -67,12 +70,15 @@ class BanditLearner:
         self.logits = torch.zeros(arms, requires_grad=True)
         self.optimiser = torch.optim.SGD([self.logits], lr=1.0)
 
-    def update(self, groups, step):
+    def accumulate(self, groups, step):
         for group in groups:
             rewards = torch.tensor(group.payload["rewards"])
             logprobs = self.logits.log_softmax(0)[group.payload["arms"]]
             loss = -((rewards - rewards.mean()) * logprobs).mean()
             loss.backward()
+
+    def update(self, groups, step):
+        self.accumulate(groups, step)
         grad_norm = self.logits.grad.norm().item()
         self.optimiser.step()
         self.optimiser.zero_grad()
@@ -108,7 +114,6 @@ class LoadedBandit:
 
 def mean_reward(groups):
     rewards = torch.tensor([group.payload["rewards"] for group in groups])
-    # The terminal's line for a step needs the last two.
     return {"reward": rewards.mean().item()}
 
 

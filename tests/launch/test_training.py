@@ -63,8 +63,8 @@ def test_it_learns_and_plain_transformers_gives_the_same_answers(settings, archi
 
 
 def test_a_bfloat16_run_exports_the_weights_that_it_sampled_with(settings, monkeypatch):
-    loaded, load = [], Weights.load
-    monkeypatch.setattr(Weights, "load", lambda *asked: loaded.append(load(*asked)) or loaded[-1])
+    loaded, load = [], Weights.get
+    monkeypatch.setattr(Weights, "get", lambda *asked: loaded.append(load(*asked)) or loaded[-1])
     run = treadle.train(**settings | {"dtype": "bfloat16", "lr": 1e-4, "eval_data": ["a"]})
     for name, tensor in transformers.AutoModelForCausalLM.from_pretrained(
         run.model_path

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from treadle import RunFailed, UserError
-from treadle.runtime.buffer import MAX_LOSSES, Buffer
+from treadle.runtime.buffer import MAX_TIMES_LOST, Buffer
 from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Codec, Group
 from treadle.runtime.ordered_buffer import OrderedBuffer
 from treadle.runtime.source import RowSource
@@ -228,7 +228,7 @@ def test_of_a_late_original_and_its_retry_exactly_one_trains():
 def test_work_that_kills_every_worker_stops_the_run_by_name_and_is_kept():
     buffer = Buffer(RowSource(10), 1, timeout=60)
     with pytest.raises(RunFailed, match="train row 1"):
-        for _ in range(MAX_LOSSES):
+        for _ in range(MAX_TIMES_LOST):
             buffer.commit(Group(*buffer.lease(0), 0, dropped=LOST))
     assert buffer.state(0, AS_IS)["again"] == [[0, ("train", 0, 0)]]
 

@@ -102,4 +102,4 @@ def test_a_published_version_does_not_follow_the_learner():
     weights, tensor = Weights(torch.float32), torch.zeros(2)
     weights.publish(0, {"w": tensor})
     tensor += 1
-    assert weights.load().tensors["w"].tolist() == [0, 0]
+    assert weights.get().tensors["w"].tolist() == [0, 0]

@@ -9,8 +9,8 @@ all worker processes are one `Worker`, and all of the learner's ranks are one `L
             |       groups                          metrics      ^
             +------------------ fetches weights -----------------+
 
-Weights never pass through the driver. Each rank keeps its shard of the newest versions, the driver
-passes on a list of their checksums, and a worker fetches what its node lacks from the ranks.
+A worker's weights do not pass through the driver. Each rank keeps its shard of the newest versions,
+the driver passes on their checksums, and a worker fetches what its node lacks from the ranks.
 
 Read in this order:
 

@@ -26,7 +26,7 @@ class Fragment:
     observations: dict[str, Any]  # [steps + 1, slots, ...]
     finals: dict[str, Any]  # [ends, ...]: the last observation of each episode that ended
     ends: Any  # [ends, 2]: the step and the slot at which each ended
-    actions: Any  # that were taken, on the head's scale
+    actions: Any  # the actions that were taken, on the head's scale
     advice: Any  # the teacher's actions. Without a teacher it is [steps, slots, 0]
     overridden: Any  # true where a person chose the action
     logprobs: Any  # of the actions, under the worker's weights
@@ -38,14 +38,14 @@ class Fragment:
     memory: Any  # [2, slots, memory_size]: before the first step, and after the last
 
     @classmethod
-    def side_by_side(cls, parts: Sequence["Fragment"]) -> "Fragment":
+    def concat_slots(cls, parts: Sequence["Fragment"]) -> "Fragment":
         """Join fragments of the same length into one that has all their slots."""
         observations = join([part.observations for part in parts], SLOT_AXIS)
         memory = np.concatenate([part.memory for part in parts], SLOT_AXIS)
         return cls._joined(parts, SLOT_AXIS, observations, memory)
 
     @classmethod
-    def in_turn(cls, parts: Sequence["Fragment"]) -> "Fragment":
+    def concat_steps(cls, parts: Sequence["Fragment"]) -> "Fragment":
         """Join fragments one after another in time.
 
         Each must end its episodes, since the next one's first observation replaces its last.
@@ -75,7 +75,7 @@ class Fragment:
             fields[name] = np.concatenate([getattr(part, name) for part in parts], axis)
         return cls(**fields)
 
-    def reached(self) -> dict[str, Any]:
+    def next_observations(self) -> dict[str, Any]:
         """Return the observation that each step led to, [steps, slots, ...]. It needs tensors."""
         end_steps, end_slots = self.ends.T
         next_observations = {}
@@ -101,9 +101,9 @@ class Experience:
 
     # By team. There are none in an evaluation, or where only a log is learned from.
     fragments: dict[str, Fragment]
-    episodes: list[EpisodeOutcome]  # that ended
+    episodes: list[EpisodeOutcome]  # the episodes that ended
     env_steps: int = 0
-    digest: str = ""  # of the last observations
+    digest: str = ""  # a hash of the last observations
     # It is true if replaying the cohort's seed and actions led elsewhere than they had before.
     replay_mismatch: bool = False
     # Under a control rate, these are the seconds from each action to the next.

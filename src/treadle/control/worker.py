@@ -168,7 +168,7 @@ class ControlWorker:
 
         A deterministic run takes the lease's version instead, which does not depend on timing.
         """
-        version = self._weights.load(lease.version if self._config.deterministic else None)
+        version = self._weights.get(lease.version if self._config.deterministic else None)
         if version is not self._loaded_version:
             for name, tensor in self._tensors.items():
                 tensor.copy_(version.tensors[name])

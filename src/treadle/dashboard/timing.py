@@ -27,7 +27,7 @@ PANELS = (
     Panel(
         "Bytes sent",
         "(weight|sent)_bytes",
-        "weight: to one worker, for a version. sent: by the run, in all.",
+        "weight_bytes is one version for one worker. sent_bytes is all that the run sent.",
     ),
     Panel("Workers", "(workers|parked)"),
     Panel("Cost a step", "(cost)"),

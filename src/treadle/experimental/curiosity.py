@@ -69,7 +69,7 @@ class Novelty(nn.Module):
 
     def score_and_learn(self, fragment: Fragment, context: UpdateContext) -> torch.Tensor:
         """Return how new each step's outcome was, [steps, slots], where the run's mean is 1."""
-        next_observations = flatten_steps(fragment.reached())
+        next_observations = flatten_steps(fragment.next_observations())
         rows = fragment.valid.flatten().nonzero()[:, 0]
         if self.rollouts == 0:
             # Without statistics, the first errors would set a false scale.

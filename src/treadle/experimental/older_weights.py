@@ -89,7 +89,7 @@ class OlderWeightsSampler(EngineSampler):
     def _release_calls(self, recorder: Recorder) -> None:
         calls = self._held[recorder]
         while calls and _wants_older(calls[0]) == self._is_olders_turn:
-            if self._is_olders_turn and self.engine.version is not self.weights.load():
+            if self._is_olders_turn and self.engine.version is not self.weights.get():
                 recorder.trajectory.origin = OLDER
             super().submit(calls.pop(0))
         if not calls:

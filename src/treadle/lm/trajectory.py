@@ -66,7 +66,7 @@ class Call:
     routes: str = ""
     temperature: float = 1.0
     role: str = ""
-    # The index of the call that set this role to work.
+    # The index of the call that delegated to this role.
     caller: int | None = None
     # The policy that played the role, where a run has several, and whether it is frozen.
     policy: str = ""

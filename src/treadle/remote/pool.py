@@ -153,7 +153,7 @@ class RemoteWorkerPool:
             self._dispatcher.cancel(lease)
         if lease.id not in self._open:
             return
-        if reason == STALE and not lease.losses:
+        if reason == STALE and not lease.times_lost:
             # Its worker may just have vanished, so the row gets one more chance.
             reason = LOST
         self._end(Group(self._open[lease.id], lease.version, dropped=reason))

@@ -56,7 +56,7 @@ class PresampledSampler:
 
     def step(self) -> None:
         """Let the next chat read its image files anew."""
-        self._translator.forget_images()
+        self._translator.expire_cached_prompt()
 
     def refresh_weights(self) -> None:
         """Do nothing, because it has no weights."""

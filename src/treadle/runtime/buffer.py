@@ -22,7 +22,7 @@ from treadle.runtime.groups import LOST, STALE, TIMED_OUT, Batch, Codec, Group, 
 from treadle.runtime.source import Source
 
 # Work that is lost this many times is taken to be what kills its workers.
-MAX_LOSSES = 10
+MAX_TIMES_LOST = 10
 # The share of groups that steps may leave to go stale. More would be a bias against slow rows.
 STALE_SHARE = 0.05
 
@@ -118,6 +118,7 @@ class Buffer:
         return lease
 
     def _version_to_repeat_at(self, earlier: Lease, newest_version: int) -> int:
+        """Repeat work at the newest version. `OrderedBuffer` keeps the earlier one."""
         return newest_version
 
     def recall(self, version: int) -> Iterator[tuple[Lease, str]]:
@@ -166,26 +167,28 @@ class Buffer:
         heapq.heappush(self._to_repeat, (lease.order, lease))
 
     def _repeat_lost(self, lease: Lease) -> None:
-        if lease.losses + 1 < MAX_LOSSES:
-            self._repeat(replace(lease, losses=lease.losses + 1))
+        if lease.times_lost + 1 < MAX_TIMES_LOST:
+            self._repeat(replace(lease, times_lost=lease.times_lost + 1))
             return
-        self._repeat(replace(lease, losses=0))
-        lost_as_often = [other for other in self._leased.values() if other.losses == lease.losses]
+        self._repeat(replace(lease, times_lost=0))
+        lost_as_often = [
+            other for other in self._leased.values() if other.times_lost == lease.times_lost
+        ]
         suspects = ", ".join(str(suspect.work) for suspect in [lease, *lost_as_often])
         raise RunFailed(
-            f"Stopped, because this work was lost {MAX_LOSSES} times, with its worker or the "
+            f"Stopped, because this work was lost {MAX_TIMES_LOST} times, with its worker or the "
             f"process of its reward or task: {suspects}. One of these may be the cause."
         )
 
     def take(self, version: int) -> Batch | None:
         """Move ready groups into `batch`. Return it once it is full or the source has run out."""
-        # Groups of this version are trained on in this step or never. So places are kept for those
-        # that are still being sampled, except for the few that the step may leave to go stale.
-        last_chance = version - self.staleness
-        reserved = self._leases_by_version[last_chance] - max(0, int(self._stale_allowance))
+        # Groups of the oldest allowed version will be too stale after this step. So the batch keeps
+        # a place for each one that is still being sampled, less the few that may go stale.
+        oldest_allowed = version - self.staleness
+        reserved = self._leases_by_version[oldest_allowed] - max(0, int(self._stale_allowance))
         while self._ready and len(self.batch.groups) < self.batch_size:
             free_places = self.batch_size - len(self.batch.groups)
-            can_wait = self._ready[0].group.oldest_version > last_chance
+            can_wait = self._ready[0].group.oldest_version > oldest_allowed
             if can_wait and free_places <= reserved:
                 break
             self._add_to_batch(heapq.heappop(self._ready).group, version)
@@ -247,7 +250,7 @@ class Buffer:
         return [*self._leased.values(), *(lease for _, lease in self._to_repeat)]
 
     def can_save(self, version: int) -> bool:
-        """Say whether `state` can be called now. Work can be repeated at any version, so it can."""
+        """Return True. Only `OrderedBuffer` has moments at which it cannot be saved."""
         return True
 
     def state(self, version: int, codec: Codec) -> dict[str, Any]:

@@ -44,10 +44,11 @@ class Lease:
     # The work's place in the run, which it keeps when it is leased again.
     order: int = 0
     # How many earlier leases for the same work were lost with their workers.
-    losses: int = 0
+    times_lost: int = 0
     # The row itself, so that a worker needs no copy of the data.
     example: Any = field(default=None, compare=False)
-    # How to roll the work out, where that is not the usual way. Only the domain reads it.
+    # How to roll the work out, where that is not the usual way. Only the domain reads it: for
+    # a language model it is a `GroupSpec`.
     note: Any = field(default=None, compare=False)
 
 

@@ -89,7 +89,7 @@ class Placement(Protocol):
 class Probe(NamedTuple):
     """When to check that sampler and learner agree, with a few tokens from the newest weights.
 
-    Ordinary groups show that only at staleness 0. Under lag, they differ for a good reason too.
+    With staleness, ordinary groups come from older weights, so they cannot show that.
     """
 
     every: int  # steps
@@ -131,7 +131,8 @@ class Loop:
     def step(self) -> tuple[Batch, Metrics]:
         """Sample a batch, learn from it, and give the workers the new weights.
 
-        A batch without groups means that the source has run out. The caller has to settle it.
+        A batch without groups means that the source has run out. The caller must then call
+        `buffer.settle`.
         """
         self._seconds = dict.fromkeys(Activity, 0.0)
         self._probe_if_due()
@@ -260,6 +261,7 @@ class Loop:
         """Sample a few tokens with the newest weights, for the learner to compare with its own."""
         if self._probe is None or self.buffer.staleness == 0:
             return
+        # The first probe follows the first update, so that a fault in publishing shows early.
         if self.version % self._probe.every != 1:
             return
         with self._timed(Activity.SAMPLE):

@@ -22,8 +22,8 @@ class OrderedBuffer(Buffer):
     def _empty_places(self) -> int:
         """Count the places that dropped groups have left in a batch that has been taken.
 
-        That room belongs to the next version. It stays closed until the batch is settled, also if
-        the update fails and lost work has to be leased before a checkpoint.
+        They are not leased again until the batch is settled, even if the update fails. That room
+        belongs to the next version.
         """
         if not self.batch.groups:
             return 0

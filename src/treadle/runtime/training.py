@@ -74,15 +74,15 @@ class Training:
         self._log.copy_to(trackers)
         furthest_step = -1
         restarts = 0
-        loss: LearnerLost | None = None
+        failure: LearnerLost | None = None
         while True:
             try:
-                if loss is not None:
-                    self._restart_after(loss)
+                if failure is not None:
+                    self._restart_after(failure)
                 self._train()
                 return
             except LearnerLost as error:
-                loss = error
+                failure = error
                 if self._loop.version > furthest_step:
                     furthest_step = self._loop.version
                     restarts = 0
@@ -90,7 +90,7 @@ class Training:
                 if restarts > MAX_RESTARTS:
                     raise RunFailed(
                         f"Stopped after {MAX_RESTARTS} restarts that got no further. "
-                        f"{loss}\n{loss.traceback}"
+                        f"{failure}\n{failure.traceback}"
                     ) from None
 
     def _train(self) -> None:
@@ -232,10 +232,10 @@ class Training:
             )
         self._log.rewind()
 
-    def _restart_after(self, loss: LearnerLost) -> None:
+    def _restart_after(self, failure: LearnerLost) -> None:
         self.restore()
         self.rewind()
-        self._display.warn(f"{loss} The learners were restarted from step {self._loop.version}.")
+        self._display.warn(f"{failure} The learners were restarted from step {self._loop.version}.")
 
 
 def _drop_metrics(dropped: list[Group]) -> Metrics:

@@ -40,7 +40,7 @@ class Weights:
         """Return the step of the oldest version that is held."""
         return min(self._versions)
 
-    def load(self, step: int | None = None) -> Version:
+    def get(self, step: int | None = None) -> Version:
         """Return the version of that step, or the newest."""
         # Another thread may call `hold` meanwhile, so the attribute is read only once.
         versions = self._versions

@@ -13,8 +13,8 @@ from treadle.runtime.groups import Group, Update
 class GatedLearner:
     """A learner that undoes an update if it lowers the held-out score.
 
-    The new version then has the weights that are being served, so the traffic stays fresh. The bar
-    is the best score so far, so that small losses cannot add up.
+    The version's number still advances, with the weights that are being served. An update is
+    compared with the best score so far, so that small losses cannot add up.
     """
 
     def __init__(

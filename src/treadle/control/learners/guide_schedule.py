@@ -8,9 +8,12 @@ from torch import nn
 from treadle.control.networks.heads import WHOLE_EPISODE
 from treadle.runtime.groups import Group
 
-LEVELS = 10  # from the guide's whole episode down to none of it
-EPISODES = 3  # that a level is judged by
-TOLERANCE = 0.1  # of the guide's mean return, or its standard deviation if that is more
+# The guide's part shrinks in this many levels, from its whole episode down to nothing.
+LEVELS = 10
+# A level is judged by this many episodes.
+EPISODES = 3
+# Returns may fall short by this share of the guide's mean, or by its deviation if that is more.
+TOLERANCE = 0.1
 
 
 class GuideSchedule(nn.Module):

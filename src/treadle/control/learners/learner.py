@@ -148,7 +148,7 @@ class ControlLearner:
             fragment = group.payload.fragments[team]
             is_fresh = group.oldest_version == step - 1
             fragments.append(replace(fragment, is_fresh=fragment.valid & is_fresh))
-        return self._as_tensors(Fragment.side_by_side(fragments), self._device)
+        return self._as_tensors(Fragment.concat_slots(fragments), self._device)
 
     def _as_tensors(self, fragment: Fragment, device: torch.device | str) -> Fragment:
         if self._run_context.clip_rewards:

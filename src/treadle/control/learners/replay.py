@@ -33,7 +33,7 @@ class Transitions(NamedTuple):
         last_steps = steps + counts - 1
         discounts = gamma ** counts.float()
 
-        next_observations = fragment.reached()
+        next_observations = fragment.next_observations()
         if MASK in next_observations:
             # An episode's last mask may allow nothing, but after a time limit its value counts.
             allows_nothing = ~next_observations[MASK].any(-1, keepdim=True)

@@ -73,7 +73,7 @@ class Log:
             warnings.append(bounds_warning)
         return cls(
             team=team,
-            fragment=Fragment.in_turn(fragments),
+            fragment=Fragment.concat_steps(fragments),
             episode_rewards=episode_rewards,
             episode_terminated=episode_terminated,
             warnings=warnings,

@@ -113,7 +113,7 @@ def read_transitions(recipe: ControlRecipe) -> list[dict[str, Any]]:
     columns["reward"] = fragment.rewards[:, 0]
     columns["terminated"] = fragment.terminated[:, 0]
     columns["truncated"] = (~fragment.goes_on & ~fragment.terminated)[:, 0]
-    for key, values in fragment.reached().items():
+    for key, values in fragment.next_observations().items():
         columns[NEXT + key] = values[:, 0]
 
     lists = [column.tolist() for column in columns.values()]

@@ -116,7 +116,7 @@ class LivePolicy:
             server.check()
             return traffic.claim(row)
 
-        return TrafficWorker(claim, lambda: weights.load().step)
+        return TrafficWorker(claim, lambda: weights.get().step)
 
     def _start_server(self, sampler: EngineSampler) -> tuple[Traffic, Server]:
         domain = self._domain

@@ -86,7 +86,7 @@ class OnRay(StartedPlacement):
         load = domain.for_nodes(layout)
 
         self._pool: WorkerPool | None = None
-        self._inbox: WeightFetcher | None = None
+        self._local_fetcher: WeightFetcher | None = None
         # The latest versions that were published, and the ranks that serve them.
         self.offer: WeightOffer | None = None
 
@@ -134,7 +134,7 @@ class OnRay(StartedPlacement):
         policy = domain.load(process_role, warnings.append, stack)
         weights = Weights(policy.dtype)
         self.worker = policy.build_worker(weights)
-        self._inbox = WeightFetcher(
+        self._local_fetcher = WeightFetcher(
             weights, stack.enter_context(node_folder()), recipe.cluster.timeout
         )
         return warnings
@@ -160,9 +160,9 @@ class OnRay(StartedPlacement):
         if self._pool is not None:
             self._pool.set_offer(self.offer)
             metrics["workers"] = self._pool.size
-        if self._inbox is not None:
+        if self._local_fetcher is not None:
             try:
-                self._inbox.accept(self.offer)
+                self._local_fetcher.accept(self.offer)
             except VersionUnavailable as error:
                 raise LearnerLost(f"The learner's weights did not arrive: {error}.") from None
         metrics["weight_bytes"] = self.offer.manifests[-1].update_bytes

@@ -43,7 +43,10 @@ class KVCache(Protocol[BatchOut]):
         """
 
     def fork(self, parent: Generation, child: Generation) -> None:
-        """Let a child that begins with its parent's tokens share what is cached for them."""
+        """Let a child that begins with its parent's tokens share what is cached for them.
+
+        Ordinary sampling does not need this. Speculative decoding does.
+        """
 
     def free(self, generation: Generation) -> None:
         """Give up a generation's room. If it runs again, its tokens are read again."""

@@ -35,7 +35,8 @@ ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 class ForwardOutput(NamedTuple):
     """The forward pass over one pack. It has a row for each sampled token of each call, in turn."""
 
-    # They may include a filler that nobody asked for, which must get no loss.
+    # They may include a filler: a dummy call that gives every rank equally many packs. It must get
+    # no loss.
     calls: list[Call]
     # float32 [tokens, columns], with a gradient. The columns are those of `LogprobModel`.
     scores: torch.Tensor

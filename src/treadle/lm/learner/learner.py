@@ -78,7 +78,7 @@ class LanguageLearner:
         # Several optimiser steps need the log-probabilities from before the first of them, and a
         # filter needs scores to go by. Either takes one more forward pass.
         optimiser_steps = settings.minibatches * settings.update_epochs
-        self._scores_first = optimiser_steps > 1 or bool(self._call_filters)
+        self._needs_old_logprobs = optimiser_steps > 1 or bool(self._call_filters)
         self._state = self._new_state()
 
     def update(self, groups: list[Group], step: int) -> Update:
@@ -88,7 +88,7 @@ class LanguageLearner:
         advantages = self._estimate_advantages(batch)
 
         old_scores = None
-        if self._scores_first:
+        if self._needs_old_logprobs:
             old_scores = self._score_with_old_policy(batch, advantages, step)
             advantages = self._filter_calls(batch, advantages, old_scores)
 
@@ -114,7 +114,7 @@ class LanguageLearner:
         """
         self._receive(groups, step)
         groups = self._state.waiting
-        if self._scores_first or self._estimator.needs_whole_batch(groups):
+        if self._needs_old_logprobs or self._estimator.needs_whole_batch(groups):
             return
         self._state.waiting = []
         advantages = self._estimate_advantages(groups)
@@ -185,7 +185,8 @@ class LanguageLearner:
             inputs, loss_fn, entropies=self._objective.needs_entropies
         )
 
-        self._objective.check(TokenStats(*np.concatenate(list(stats.values())).T))
+        all_stats = np.concatenate(list(stats.values()))  # [tokens, columns]
+        self._objective.check(TokenStats(*all_stats.T))
         self._state.trained_calls.update(inputs)
         self._state.metrics.observe_losses(inputs, stats)
         if old_scores is None:
@@ -207,7 +208,10 @@ class LanguageLearner:
 
     @contextmanager
     def _fatal_once_weights_change(self) -> Iterator[None]:
-        """A run saves itself after RunFailed, which it must not do between two versions."""
+        """Turn RunFailed into UserError once the optimiser has stepped.
+
+        A run saves itself after RunFailed, and half-updated weights must not be saved.
+        """
         try:
             yield
         except RunFailed as failure:

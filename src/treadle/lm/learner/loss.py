@@ -1,7 +1,8 @@
-"""The loss of a language model: `Objective.compute_loss` holds the whole formula.
+"""The loss of a language model: `Objective.compute_loss` adds up its terms.
 
 Its terms are chosen by the settings `loss`, `correction` and `kl_estimator`, from the tables in
-`treadle.algorithms.losses` and `treadle.algorithms.corrections`. That is where to add one.
+`treadle.algorithms.losses` and `treadle.algorithms.corrections`. That is where to add one. By
+default they are `losses.clip` and `corrections.truncate`, with no KL term.
 """
 
 import math
@@ -26,6 +27,7 @@ INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", "sequenc
 KL_INPUTS = (*INPUTS, "reference_logprobs")
 
 # A token counts as capped where the learner finds it over twice as likely as the sampler did.
+# This is only for a metric, and does not follow the correction's own `cap`.
 CAPPED_LOG_RATIO = math.log(2)
 
 
@@ -62,6 +64,18 @@ class _Tokens(NamedTuple):
     sequences: torch.Tensor
     weights: torch.Tensor
     is_supervised: torch.Tensor
+
+
+class _Columns(NamedTuple):
+    """The rows of the table that takes the loss's inputs to the device in one copy."""
+
+    advantages: Any
+    weights: Any
+    is_supervised: Any
+    has_old: Any
+    old_logprobs: Any
+    has_sampler: Any
+    sampler_logprobs: Any
 
 
 class _Term(NamedTuple):
@@ -195,34 +209,39 @@ def _trained_tokens(inputs: Mapping[Call, LossInputs], output: ForwardOutput) ->
     sequence_numbers = np.repeat(range(len(rows)), [len(call_rows) for call_rows in rows])
     trained_rows, sequences = to_device(np.stack([np.concatenate(rows), sequence_numbers]), device)
     table = to_device(np.concatenate(columns, axis=1, dtype=np.float32), device)
-    advantages, weights, is_supervised, has_old, old, has_sampler, sampler = table
+    column = _Columns(*table)
 
     logprobs = output.scores.detach().index_select(0, trained_rows)[:, LOGPROB]
     # Until the optimiser has stepped, the old policy is the present one.
-    old_logprobs = torch.where(has_old.bool(), old, logprobs)
+    old_logprobs = torch.where(column.has_old.bool(), column.old_logprobs, logprobs)
     # A call without a sampler's log-probabilities counts as the learner's own.
-    sampler_logprobs = torch.where(has_sampler.bool(), sampler, old_logprobs)
+    sampler_logprobs = torch.where(column.has_sampler.bool(), column.sampler_logprobs, old_logprobs)
     return _Tokens(
         rows=trained_rows,
         logprobs=logprobs,
         old_logprobs=old_logprobs,
         sampler_logprobs=sampler_logprobs,
-        advantages=advantages,
+        advantages=column.advantages,
         sequences=sequences,
-        weights=weights,
-        is_supervised=is_supervised.bool(),
+        weights=column.weights,
+        is_supervised=column.is_supervised.bool(),
     )
 
 
 def _columns_of(call: Call, inputs: LossInputs) -> np.ndarray:
-    """Return [7, the call's tokens], in the order in which `_trained_tokens` unpacks them."""
+    """Return a call's part of the table: [columns, its tokens]."""
     has_old = inputs.old_logprobs is not None
     has_sampler = bool(call.logprobs) and not inputs.is_supervised
-    old = inputs.old_logprobs if has_old else 0.0
-    sampler = call.logprobs if has_sampler else 0.0
-    values: list[Any] = [inputs.advantages, inputs.weight, inputs.is_supervised]
-    values += [has_old, old, has_sampler, sampler]
-    return np.stack(np.broadcast_arrays(*values))
+    columns = _Columns(
+        advantages=inputs.advantages,
+        weights=inputs.weight,
+        is_supervised=inputs.is_supervised,
+        has_old=has_old,
+        old_logprobs=inputs.old_logprobs if has_old else 0.0,
+        has_sampler=has_sampler,
+        sampler_logprobs=call.logprobs if has_sampler else 0.0,
+    )
+    return np.stack(np.broadcast_arrays(*columns))
 
 
 @torch.no_grad()

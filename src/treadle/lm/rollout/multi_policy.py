@@ -64,9 +64,9 @@ class WeightsOf(Weights):
         """Return the step of the oldest version that is held."""
         return self._run_weights.oldest
 
-    def load(self, step: int | None = None) -> Version:
+    def get(self, step: int | None = None) -> Version:
         """Return the policy's part of that step's version, or of the newest."""
-        whole = self._run_weights.load(step)
+        whole = self._run_weights.get(step)
         if whole not in self._parts:
             tensors = {}
             for key, tensor in whole.tensors.items():

@@ -34,7 +34,7 @@ class Sampler(Protocol):
     """Answers model calls: with an engine, with several policies' engines, or by a provider."""
 
     def ask(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> None:
-        """Start a call. It raises BadRequest or LimitReached, unless only the answer shows that."""
+        """Start a call. A bad request raises here, or goes to `on_reply` if it is found later."""
 
     def step(self) -> None:
         """Do a little work, and call `on_reply` for each call that has ended."""
@@ -93,7 +93,7 @@ class EngineSampler:
 
     def step(self) -> None:
         """Let the engine generate a token for each call, and answer the calls that have ended."""
-        self._translator.forget_images()
+        self._translator.expire_cached_prompt()
         for generation in self.engine.step():
             # An earlier answer in this step may have stopped the call.
             if generation in self._running:
@@ -105,7 +105,7 @@ class EngineSampler:
 
     def load_version(self, step: int | None) -> None:
         """Load the weights of that step into the engine, or the newest, unless it has them."""
-        version = self.weights.load(step)
+        version = self.weights.get(step)
         if self.engine.version is not version:
             self.engine.load(version)
 
@@ -166,7 +166,7 @@ class CallTranslator:
         self.answer(call, presampled_generation(reply, call.request, self._renderer))
         return None
 
-    def forget_images(self) -> None:
+    def expire_cached_prompt(self) -> None:
         """Render the next chat anew if it names a file or an address, whose picture may change."""
         if self._first_prompt and self._first_prompt.sources != self._first_prompt.images:
             self._first_chat = None

@@ -117,6 +117,7 @@ class LanguageWorker:
         return ended
 
     def _advance(self) -> None:
+        """Step the router once. `LockstepWorker` overrides this."""
         self._router.step(wait_seconds=0 if self._ended else POLL_SECONDS)
 
     def refresh_weights(self) -> None:
