@@ -50,7 +50,7 @@ def main():
             print(
                 f"{name}: {step:.2f} s a step, {learning:.2f} s learning, "
                 f"{sizes['prompts_per_step'] * 8 * length / sampling:.0f} tokens a second sampling, "
-                f"logprob_gap at most {max(line['logprob_gap'] for line in lines):.4f}"
+                f"logprob_gap at most {max(line['logprob_gap'] for line in lines):.2g}"
             )
             if is_gpu:
                 print(f"  peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
