@@ -8,6 +8,8 @@ import treadle
 from treadle.config import combinations_page
 from treadle.config.compatibility import Scope, conflicts_in
 from treadle.config.recipe import EvalRecipe
+from treadle.config.tasks import tasks_of
+from treadle.launch.first_checks import check_run_settings
 from treadle.launch.recipes import load_recipes
 
 ROWS = [{"prompt": "say a", "answer": "a"}]
@@ -179,6 +181,26 @@ def test_a_policys_own_conflict_is_refused_under_its_name():
     policies = {"rival": {"minibatches": 9}}
     with pytest.raises(treadle.UserError, match=r"^policies\.rival: minibatches cannot"):
         treadle.check(**ON_ROWS | POLICIES | {"policies": policies})
+
+
+def test_an_empty_text_counts_as_not_set():
+    with pytest.raises(treadle.UserError, match="only a teacher to learn from"):
+        treadle.check(data=ROWS, algorithm="distill", teacher="")
+    (recipe,) = load_recipes(None, ON_ROWS | {"teacher": "", "tls_key": ""}).values()
+    check_run_settings(recipe)
+
+
+def test_a_task_in_a_mix_needs_no_reward_to_be_distilled():
+    tasks = {"a": {"data": ROWS, "task": play}}
+    (recipe,) = load_recipes(
+        None, {"algorithm": "distill", "teacher": "org/model", "tasks": tasks}
+    ).values()
+    assert tasks_of(recipe)["a"].task is play
+
+
+def test_evaluating_what_is_no_path_is_refused_by_name():
+    with pytest.raises(treadle.UserError, match="model cannot be"):
+        treadle.evaluate(object(), **ON_ROWS)
 
 
 def test_the_manuals_page_is_current():

@@ -93,6 +93,9 @@ def _is_changed(recipe: Any, key: str) -> bool:
         return False
     value = getattr(recipe, key)
     default = field.get_default(call_default_factory=True)
+    if default is None and isinstance(value, str):
+        # An empty text clears a setting, as in `--teacher "$UNSET"`.
+        return value != ""
     # Data may be an array, which cannot be compared.
     if default is None:
         return value is not None
@@ -128,7 +131,9 @@ SEVERAL_LEARNERS = Feature("several `learners`", lambda recipe: recipe.ranks > 1
 NUMBERED_GPU = Feature(
     "`device` with a number", lambda recipe: ":" in getattr(recipe, "device", "")
 )
-REWARD_RESOURCES = Feature("`cluster.reward_` settings", attrgetter("cluster.places_rewards"))
+REWARD_RESOURCES = Feature(
+    "resources for rewards in `cluster`", attrgetter("cluster.places_rewards")
+)
 KEEP_BEST = Feature("`keep_best` with a metric", _ranks_by_a_metric)
 
 

@@ -22,7 +22,7 @@ def tasks_of(recipe: LanguageRecipe | EvalRecipe) -> dict[str, MixedTask]:
     tasks = {}
     for name, table in tables.items():
         values = overlay(shared, table)
-        if needs_no_reward and not (values["reward"] or values["task"]):
+        if needs_no_reward and not (values.get("reward") or values.get("task")):
             values["reward"] = ["none"]
         # A command runs in another folder.
         values |= with_absolute_paths({"command": values.get("command")})

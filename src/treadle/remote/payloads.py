@@ -81,6 +81,8 @@ class Note:
         _check_extras(note.spec.extras, SPEC_EXTRAS)
         for episode in note.spec.episodes:
             _check_extras(episode.extras, SPEC_EXTRAS)
+            if episode.presampled and episode.presampled.origin not in ORIGINS:
+                raise ValueError("it holds a reply of an unknown origin")
         if not all(image.startswith("data:") for image in images_in(note.prompt)):
             raise ValueError(
                 "the run asks this worker to read an image from its disk or from the web"

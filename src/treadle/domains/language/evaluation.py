@@ -54,18 +54,21 @@ class _ScoredModel(NamedTuple):
 
 def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
     """Score a model, an adapter or a run. A run supplies the settings that are not given."""
-    folder = RunFolder(user_path(model))
-    is_run = folder.is_run()
+    # With a provider there may be no model at all. Anything else is refused by the recipe below.
+    run = None
+    if isinstance(model, str | os.PathLike) and RunFolder(user_path(model)).is_run():
+        run = RunFolder(user_path(model))
+    is_run = run is not None
     values = _with_settings_of_run(model, settings) if is_run else dict(settings)
     # A run of several policies has a model for each, which its settings now name.
-    if not (is_run and read_recipe(folder.recipe).get("policies")):
+    if not (run and read_recipe(run.recipe).get("policies")):
         values["model"] = model
     refuse_placeholders(values)
     recipe = validate(EvalRecipe, values)
     _check_settings(recipe, is_run=is_run)
 
     if recipe.base_url:
-        return _evaluate(recipe, origin=folder if is_run else None)
+        return _evaluate(recipe, origin=run)
     warn = Terminal().warn
     if not is_run:
         return _evaluate(for_evaluation(recipe, warn))
