@@ -131,9 +131,7 @@ SEVERAL_LEARNERS = Feature("several `learners`", lambda recipe: recipe.ranks > 1
 NUMBERED_GPU = Feature(
     "`device` with a number", lambda recipe: ":" in getattr(recipe, "device", "")
 )
-REWARD_RESOURCES = Feature(
-    "resources for rewards in `cluster`", attrgetter("cluster.places_rewards")
-)
+REWARD_RESOURCES = Feature("`cluster` resources for rewards", attrgetter("cluster.places_rewards"))
 KEEP_BEST = Feature("`keep_best` with a metric", _ranks_by_a_metric)
 
 

@@ -25,6 +25,7 @@ from treadle.console.text import (
     sanitise,
     sparkline,
 )
+from treadle.runtime.extensions import extensions
 from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
 from treadle.runtime.metrics.ranking import unscored_episodes
 from treadle.runtime.security.redaction import redact
@@ -263,7 +264,7 @@ def _language_details(line: Metrics) -> Iterator[str]:
         yield f"value loss {line['value_loss']:.3f}"
     if "kl" in line:
         yield f"KL {line['kl']:.3f}"
-    for key in ("hinted", "replayed", "foreign"):
+    for key in ("hinted", "replayed", *extensions("origin")):
         if key in line:
             yield f"{key} {line[key]}"
     if "dropped/filtered" in line:
