@@ -13,7 +13,7 @@ quick: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pytest -q --numprocesses 2 -m "not slow and not alone"
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal -m "not slow and not alone"
 
 test: .venv/.installed
 	$(BIN)/ruff check .
@@ -21,7 +21,7 @@ test: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python -m compileall -q src # or, where Python writes no bytecode, each process that a test starts compiles it
-	$(BIN)/pytest -q --numprocesses 2 -m "not alone"
+	$(BIN)/pytest -q --numprocesses 2 --dist worksteal -m "not alone"
 	$(BIN)/pytest -q tests/cluster -m alone
 
 # With the project and pytest installed already, since it may have no network.

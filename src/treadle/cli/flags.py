@@ -31,14 +31,16 @@ def recipe_options(
             if not _has_flag(name, field):
                 flagless.append(name)
             elif name in options:
-                options[name].help = f"{options[name].help} {_control_help(name, field)}"
+                help_text = options[name].help or ""
+                if description(field).replace("`", "") not in help_text:
+                    options[name].help = f"{help_text} {_control_help(name, field)}"
             elif name not in without:
                 options[name] = field_option(name, field, topic=topic.title)
 
     common_options = [options.pop(name) for name in common if name in options]
     for option in common_options:
         option.topic = COMMON_TOPIC
-    return [*common_options, *options.values(), _set_option(flagless)]
+    return [*common_options, *options.values(), _set_option(list(dict.fromkeys(flagless)))]
 
 
 def field_options(settings_class: type[Settings]) -> list[click.Parameter]:

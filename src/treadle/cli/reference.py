@@ -26,10 +26,10 @@ Most runs need only the common settings, which come first. All settings then fol
 GUIDE_TO_TOPICS = """\
 ## All settings
 
-The sections from "The environment" to "Updating the policy" are for [control runs](control.md),
-those before them for language models, and those after them for both. Any that are headed
-"Experimental" are for language models, and have shown no measured gain. A control setting applies
-only to the algorithms that have a default for it.
+The sections from "Control: the environment" to "Control: updating the policy" are for
+[control runs](control.md), those before them for language models, and those after them for both.
+Any that are headed "Experimental" are for language models, and have shown no gain or have not been
+measured. A control setting applies only to the algorithms that have a default for it.
 [Continuous actions, images](control.md#algorithms) and [warm starts](warm-starts.md) change some
 defaults.
 

@@ -235,7 +235,7 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
             features.ONE_EPISODE_A_ROW,
             features.COMPARING_METHOD,
             "{name} compares a row's episodes, so group_size must be 2 or more. "
-            "For 1, use --algorithm sao.",
+            "For 1, use --algorithm reinforce_pp.",
         ),
         Conflict(
             setting("minibatches"),

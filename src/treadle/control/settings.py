@@ -44,7 +44,7 @@ EnvName = Annotated[Function | None, BeforeValidator(_check_env)]
 
 
 class EnvSettings(Settings):
-    """The environment"""
+    """Control: the environment"""
 
     env: EnvName = None
     """A Gymnasium id, or `FILE.py:FUNCTION` or `MODULE:FUNCTION` that makes a single, vector or
@@ -75,7 +75,7 @@ class EnvSettings(Settings):
 
 
 class CollectingSettings(Settings):
-    """Collecting"""
+    """Control: collecting"""
 
     env_steps: LargeCount = Field(None, ge=1)
     """Environment steps in all, in place of `steps`. It is rounded up to whole training steps."""
@@ -147,10 +147,10 @@ class TrialSettings(Settings):
 
 
 class NetworkSettings(Settings):
-    """The policy"""
+    """Control: the policy"""
 
     algorithm: Annotated[AlgorithmName, BeforeValidator(_lower_case)] = "ppo"
-    """How experience becomes a policy."""
+    """How experience becomes a policy. `mrq` is experimental."""
     hidden: LayerWidths | None = None
     """The widths of the actor's and the critic's hidden layers, such as `256,256`."""
     recurrent: bool | None = None
@@ -171,7 +171,7 @@ class NetworkSettings(Settings):
 
 
 class UpdateSettings(Settings):
-    """Updating the policy"""
+    """Control: updating the policy"""
 
     lr: float | None = Field(None, ge=0, le=1)
     """Adam's peak learning rate."""
@@ -200,7 +200,7 @@ class UpdateSettings(Settings):
     returns are not."""
     curiosity: float | None = Field(None, ge=0)
     """The weight of a bonus for unfamiliar observations, which is about this large a step at
-    first."""
+    first. It is experimental."""
     replay_size: LargeCount = Field(None, ge=1)
     """Transitions that the replay buffer holds."""
     learning_starts: int | None = Field(None, ge=0)

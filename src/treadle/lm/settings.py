@@ -272,7 +272,7 @@ class LearnerSettings(Settings):
 
     algorithm: Literal[*PRESETS] = "grpo"  # type: ignore[valid-type]
     """A preset of other settings, which each override it. `sft` imitates the transcripts in
-    `data`."""
+    `data`. `sao` is experimental."""
     advantage: Function = "group_std"
     """What an episode's reward is compared with, such as `group_mean`, `whiten`, `gae` or
     `FILE.py:FUNCTION`."""

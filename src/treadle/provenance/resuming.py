@@ -71,7 +71,7 @@ def refuse_changes(folder: RunFolder, recipe: Recipe, fixed: Iterable[str]) -> N
         names = ", ".join(old_policies) or "none"
         raise UserError(
             f"{folder.path} was started with these policies: {names}. "
-            "Put them back, or choose another --out."
+            "Put them back, or start a new run with treadle train and another --out."
         )
 
     keys = tuple(fixed)
@@ -98,7 +98,8 @@ def _refuse_other_values(
         if old_value != new_value and not are_both_empty:
             raise UserError(
                 f"{folder.path} was started with {prefix}{key} = {old_value!r}, "
-                f"which cannot become {new_value!r}. Put it back, or choose another --out."
+                f"which cannot become {new_value!r}. "
+                "Put it back, or start a new run with treadle train and another --out."
             )
 
 

@@ -61,7 +61,8 @@ def refuse_another_base(
         if "teacher" not in label and _needs_its_starting_weights(recipe):
             raise UserError(
                 f"The weights of the {label} are not the ones that {folder.path} was started with, "
-                "and its checkpoint builds on those. Put them back, or choose another --out."
+                "and its checkpoint builds on those. "
+                "Put them back, or start a new run with treadle train and another --out."
             )
 
 
