@@ -81,8 +81,8 @@ def _rows(recipe: str | None, settings: dict[str, Any]) -> CommandOutput:
 def train(recipe: str | None, assignments: tuple[str, ...], **flags: Any) -> CommandOutput:
     """Train a language model or a control policy.
 
-    RECIPE is a TOML file of settings, which flags override. Most runs need only the common settings,
-    which come first. docs/settings.md in Treadle's repository has every default.
+    RECIPE is a TOML file of settings, which flags override. Most runs need only the common
+    settings, which come first. docs/settings.md in Treadle's repository has every default.
 
     \b
     treadle train --model NAME --data train.csv --reward f1
