@@ -27,10 +27,8 @@ def main():
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--prompts-per-step", type=int, default=32)
     parser.add_argument("--max-tokens", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=4)
     sizes = vars(parser.parse_args())
     config = transformers.LlamaConfig(**SHAPE, **HEADS, num_hidden_layers=sizes.pop("layers"))
-    steps = sizes.pop("steps")
     is_gpu = sizes["device"].startswith("cuda")
     print(torch.cuda.get_device_name() if is_gpu else "CPU")
 
@@ -39,7 +37,7 @@ def main():
         settings = (
             sizes
             | save_task(folder, 1000, 256)
-            | {"model": save_model(folder / "model", config), "steps": steps}
+            | {"model": save_model(folder / "model", config), "steps": 4}
         )
         for name, own in {"all weights": {}, "LoRA": {"lora_rank": 16}}.items():
             lines = treadle.train(**settings, **own, out=folder / name).metrics

@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle.control.fragments import Experience, from_text, to_text
 from treadle.runtime.groups import TRAIN, Group, Lease, Work
-from treadle.runtime.rollouts import Activity, Worker
+from treadle.runtime.rollouts import Activity, Worker, WorkerWrapper
 
 MAX_REPLAYED_STEPS = 10_000  # after which a cohort is reset, so that reaching its state stays quick
 
@@ -90,11 +90,11 @@ class CohortSource:
                 self.snapshots[order] = EnvSnapshot(**fields).map(from_text)
 
 
-class EnvReplayWorker:
+class EnvReplayWorker(WorkerWrapper):
     """Holds each rollout back until its cohort's last one has ended, and then adds the snapshot."""
 
     def __init__(self, worker: Worker, source: CohortSource) -> None:
-        self._worker = worker
+        super().__init__(worker)
         self._source = source
         self._held: list[Lease] = []
         self._aborted: list[Group] = []
@@ -102,10 +102,6 @@ class EnvReplayWorker:
     def start(self, lease: Lease) -> None:
         """Hold a lease until a `poll` finds that it can begin."""
         self._held.append(lease)
-
-    def refresh_weights(self) -> None:
-        """Let the inner worker load new weights."""
-        self._worker.refresh_weights()
 
     def poll(self) -> list[Group]:
         """Pass on the leases that can begin, and keep a snapshot of each rollout that has ended."""
@@ -150,12 +146,3 @@ class EnvReplayWorker:
         if self._held and activity == Activity.WAIT:
             return Activity.SAMPLE
         return activity
-
-    @property
-    def saturated(self) -> bool:
-        """Return whether the inner worker is saturated."""
-        return self._worker.saturated
-
-    def sleep(self) -> None:
-        """Let the inner worker free its memory."""
-        self._worker.sleep()

@@ -13,7 +13,7 @@ from treadle.lm.strategies.base import Assignment, GroupOutcome, Strategy
 from treadle.lm.strategies.reuse import dump_episode, load_episodes, remember
 from treadle.lm.trajectory import Origin, Trajectory, trajectories
 from treadle.runtime.groups import TRAIN, Group, Lease, Work
-from treadle.runtime.rollouts import Activity, Worker
+from treadle.runtime.rollouts import Worker, WorkerWrapper
 
 
 @dataclass
@@ -78,11 +78,11 @@ class _StagedLease:
         )
 
 
-class StagedWorker:
+class StagedWorker(WorkerWrapper):
     """Gives the real worker a lease once for each stage, and returns the stages as one group."""
 
     def __init__(self, worker: Worker, assignment_of: Callable[[Work], Assignment]) -> None:
-        self._worker = worker
+        super().__init__(worker)
         self._assignment_of = assignment_of
         self._open: dict[int, _StagedLease] = {}
 
@@ -117,24 +117,6 @@ class StagedWorker:
         if lease.id in self._open:
             self._open[lease.id].is_aborted = True
         self._worker.abort(lease, reason)
-
-    def refresh_weights(self) -> None:
-        """Let the real worker load the newest weights."""
-        self._worker.refresh_weights()
-
-    @property
-    def activity(self) -> Activity:
-        """Say what the real worker's next poll will spend its time on."""
-        return self._worker.activity
-
-    @property
-    def saturated(self) -> bool:
-        """Say whether the real worker has much to sample."""
-        return self._worker.saturated
-
-    def sleep(self) -> None:
-        """Let the real worker give back its memory."""
-        self._worker.sleep()
 
 
 @dataclass

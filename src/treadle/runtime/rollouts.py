@@ -54,6 +54,34 @@ class Worker(Protocol):
         """Give back the memory that the next poll can rebuild."""
 
 
+class WorkerWrapper:
+    """The base of a worker that stands around another, and changes its leases or its groups.
+
+    A subclass supplies `start`, `poll` and `abort`. All else is passed on to the inner worker.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def refresh_weights(self) -> None:
+        """Let the inner worker load the newest weights."""
+        self._worker.refresh_weights()
+
+    @property
+    def activity(self) -> Activity:
+        """Say what the inner worker's next poll will spend its time on."""
+        return self._worker.activity
+
+    @property
+    def saturated(self) -> bool:
+        """Say whether the inner worker has much to sample."""
+        return self._worker.saturated
+
+    def sleep(self) -> None:
+        """Let the inner worker give back its memory."""
+        self._worker.sleep()
+
+
 def _do_nothing(*arguments: object) -> None:
     return None
 

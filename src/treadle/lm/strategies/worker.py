@@ -7,7 +7,7 @@ from treadle.lm.strategies.base import Assignment
 from treadle.lm.strategies.planner import Planner
 from treadle.lm.trajectory import FILTERED, kept, trajectories
 from treadle.runtime.groups import TRAIN, Group, Lease
-from treadle.runtime.rollouts import Activity, Worker
+from treadle.runtime.rollouts import Worker, WorkerWrapper
 
 
 @dataclass
@@ -21,13 +21,13 @@ class _ReusedGroup:
     waits_for: int | None  # a lease's id
 
 
-class StrategyWorker:
+class StrategyWorker(WorkerWrapper):
     """Adds each lease's plan to it, and lets the strategies filter the group that comes back."""
 
     def __init__(self, worker: Worker, planner: Planner) -> None:
         for strategy in planner.strategies:
             worker = strategy.wrap_worker(worker, planner.assignment)
-        self._worker = worker
+        super().__init__(worker)
         self._planner = planner
         # The plans that are being sampled, by lease id.
         self._open: dict[int, Assignment] = {}
@@ -80,21 +80,3 @@ class StrategyWorker:
             if reused.group.lease == lease:
                 reused.waits_for = None
         self._worker.abort(lease, reason)
-
-    def refresh_weights(self) -> None:
-        """Let the real worker load the newest weights."""
-        self._worker.refresh_weights()
-
-    @property
-    def activity(self) -> Activity:
-        """Say what the real worker's next poll will spend its time on."""
-        return self._worker.activity
-
-    @property
-    def saturated(self) -> bool:
-        """Say whether the real worker has much to sample."""
-        return self._worker.saturated
-
-    def sleep(self) -> None:
-        """Let the real worker give back its memory."""
-        self._worker.sleep()
