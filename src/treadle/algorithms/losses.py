@@ -9,6 +9,8 @@ Every input is flat [tokens], and holds trained tokens only, so there are no mas
 - `logprobs` are the learner's, and alone carry a gradient.
 - `old_logprobs` are the learner's before the batch's first optimiser step.
 - `sampler_logprobs` are those that the tokens were drawn with.
+- `sampler_ratios` are the learner's probabilities over the sampler's. A loss that asks for them
+  makes up for the sampler's lag itself, so no correction is applied on top of it.
 - `reference_logprobs`, for a KL estimator, are the starting model's or the teacher's.
 - `advantages` say how much better each token was than its alternatives.
 - `sequences` numbers each token's model call.

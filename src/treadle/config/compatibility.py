@@ -232,6 +232,12 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
         ),
         Conflict(setting(*features.CRITIC_SETTINGS), without(features.CRITIC), NEEDS_A_CRITIC),
         Conflict(
+            features.CHOSEN_CORRECTION,
+            features.LOSS_CORRECTS_LAG,
+            "The loss {name} makes up for the sampler's lag itself, and a correction would count "
+            "it twice. Remove correction, or use --loss clip.",
+        ),
+        Conflict(
             features.ONE_EPISODE_A_ROW,
             features.COMPARING_METHOD,
             "{name} compares a row's episodes, so group_size must be 2 or more. "

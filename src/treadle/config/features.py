@@ -252,6 +252,22 @@ def _has_a_critic(recipe: LanguageRecipe) -> bool:
     return chosen_methods(recipe.part(AllLearnerSettings), recipe.max_tokens).needs_critic
 
 
+def _has_a_loss_that_corrects_lag(recipe: LanguageRecipe) -> bool:
+    # This imports torch, which is slow. Only a recipe that chooses a correction comes here.
+    from treadle.lm.learner.loss import Objective
+
+    return Objective(recipe.part(AllLearnerSettings)).loss_corrects_lag
+
+
+CHOSEN_CORRECTION = Feature(
+    "`correction` other than the default or `none`",
+    lambda recipe: _is_changed(recipe, "correction") and recipe.correction != "none",
+)
+LOSS_CORRECTS_LAG = Feature(
+    "a `loss` that asks for `sampler_ratios`, such as `dppo`",
+    _has_a_loss_that_corrects_lag,
+    lambda recipe: {"name": name_of(recipe.loss)},
+)
 SFT = Feature("`algorithm` `sft`", imitates)
 CRITIC = Feature("critic", _has_a_critic)
 NO_ADVANTAGE = Feature("`advantage` `none`", lambda recipe: recipe.advantage == "none")

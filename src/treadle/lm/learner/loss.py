@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from treadle.algorithms.corrections import CORRECTIONS
-from treadle.algorithms.losses import KL_ESTIMATORS, LOSSES
+from treadle.algorithms.losses import KL_ESTIMATORS, LOSSES, ratio
 from treadle.lm.learner.backend import ForwardOutput, LossOutput
 from treadle.lm.learner.logprob_model import ENTROPY, LOGPROB
 from treadle.lm.methods import Method
@@ -22,8 +22,9 @@ from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call
 from treadle.runtime.system.machine import to_device
 
-# What a loss or a correction can ask for, and what a KL estimator can.
+# What a correction can ask for, what a loss can, and what a KL estimator can.
 INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", "sequences")
+LOSS_INPUTS = (*INPUTS, "sampler_ratios")
 KL_INPUTS = (*INPUTS, "reference_logprobs")
 
 # A token counts as capped where the learner finds it over twice as likely as the sampler did.
@@ -100,8 +101,11 @@ class Objective:
 
     def __init__(self, settings: LearnerSettings) -> None:
         choose = partial(Method.choose, options=settings.method_options)
-        self.loss = choose("loss", settings.loss, LOSSES, INPUTS)
-        self.correction = choose("correction", settings.correction, CORRECTIONS, INPUTS)
+        self.loss = choose("loss", settings.loss, LOSSES, LOSS_INPUTS)
+        # A correction on top of such a loss would count the sampler's lag twice.
+        self.loss_corrects_lag = "sampler_ratios" in self.loss.inputs
+        correction = "none" if self.loss_corrects_lag else settings.correction
+        self.correction = choose("correction", correction, CORRECTIONS, INPUTS)
         self.kl = choose("kl_estimator", settings.kl_estimator, KL_ESTIMATORS, KL_INPUTS)
         self._kl_coef = settings.kl_coef
         self._entropy_coef = settings.entropy_coef
@@ -118,6 +122,8 @@ class Objective:
         scores = output.scores.index_select(0, tokens.rows)
         logprobs = scores[:, LOGPROB]
         offered = {name: getattr(tokens, name) for name in INPUTS}
+        if self.loss_corrects_lag:
+            offered["sampler_ratios"] = ratio(tokens.logprobs - tokens.sampler_logprobs)
 
         # The importance weight makes up for a sampler whose probabilities are not the learner's.
         importance_weights = _call_by_token(self.correction, offered).detach()
