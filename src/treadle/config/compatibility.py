@@ -70,6 +70,9 @@ _TRUNCATION_CANNOT_BE_VERIFIED = (
     "Verification cannot check eval.top_k and eval.top_p, whose edge rounding moves. "
     f"Remove them, {OR_TRUST}"
 )
+_LIMIT_CANNOT_BE_VERIFIED = (
+    f"Verification cannot check {{name}}, whose edge rounding moves. Remove it, {OR_TRUST}"
+)
 
 # These reasons are also those of some experimental rows.
 TIMING_DECIDES = (
@@ -222,6 +225,25 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
             features.SHARED_ROWS,
             "Each of several tasks has its own data and eval_data. "
             "Move them into its [tasks.NAME].",
+        ),
+        # Top-k and top-p.
+        Conflict(
+            features.LIMITED_TOKENS,
+            setting("candidates"),
+            "With top_k or top_p, the candidates are the tokens that the sampler kept. "
+            "Remove candidates; top_k sets their number.",
+        ),
+        Conflict(
+            features.LIMITED_TOKENS,
+            features.SERVER,
+            "{recipe.engine} does not report exactly which tokens {name} kept, and the learner has "
+            "to know. Remove it, or use --engine builtin.",
+        ),
+        Conflict(features.VERIFY, features.LIMITED_TOKENS, _LIMIT_CANNOT_BE_VERIFIED),
+        Conflict(
+            features.VERIFY_BY_DEFAULT,
+            features.LIMITED_TOKENS,
+            VERIFIED_BECAUSE + _LIMIT_CANNOT_BE_VERIFIED,
         ),
     ],
     Scope.LEARNER: [

@@ -270,6 +270,7 @@ LOSS_CORRECTS_LAG = Feature(
 )
 SFT = Feature("`algorithm` `sft`", imitates)
 CRITIC = Feature("critic", _has_a_critic)
+LIMITED_TOKENS = setting("top_k", "top_p")
 NO_ADVANTAGE = Feature("`advantage` `none`", lambda recipe: recipe.advantage == "none")
 ONE_ROW_A_STEP = Feature("`prompts_per_step` 1", lambda recipe: recipe.prompts_per_step == 1)
 ONE_EPISODE_A_ROW = Feature(

@@ -111,5 +111,6 @@ class Entropulse(Strategy):
 
 
 def _as_demonstration(episode: Trajectory) -> Trajectory:
-    calls = [replace(call, temperature=1.0) for call in episode.calls]
+    # It is imitated under the model's whole distribution, however it was sampled.
+    calls = [replace(call, temperature=1.0, extras={}) for call in episode.calls]
     return Trajectory(calls, episode.messages, given_advantage=1.0, task=episode.task)

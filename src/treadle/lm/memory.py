@@ -9,6 +9,7 @@ from torch import nn
 
 from treadle.errors import UserError
 from treadle.lm.learner.advantages import AdvantageEstimator
+from treadle.lm.learner.loss import Objective
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, ModelFiles
 from treadle.lm.settings import LearnerSettings
@@ -209,7 +210,7 @@ class _WeightMemory:
         reference_bytes = 0
         if self._teacher_parameters:
             reference_bytes = self._itemsize * self._teacher_parameters
-        elif learner.kl_coef:
+        elif Objective(learner).needs_reference:
             reference_bytes = FLOAT32_BYTES * self._trained
         total = (TRAINING_BYTES * trained + reference_bytes) // ranks
 

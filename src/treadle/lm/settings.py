@@ -21,6 +21,9 @@ DEFAULT_POLICY = "default"
 MIN_TEMPERATURE = 0.01
 MAX_TEMPERATURE = 2.0
 
+# The most tokens that can be recorded at one position of a reply.
+MAX_CANDIDATES = 1024
+
 
 def _as_stop_strings(given: Any) -> Any:
     """Take a single string as a list of one. A comma in it is no separator."""
@@ -183,6 +186,20 @@ class GroupSettings(Settings):
     """Episodes for each row. Their rewards are compared with each other."""
     temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
     """The sampling temperature, from 0.01 to 2."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the most likely of the `top_k` tokens that together have this probability. The
+    learner renormalises over them."""
+    top_k: int = Field(0, ge=0, le=MAX_CANDIDATES)
+    """Sample from this many of the most likely tokens, up to 1,024. 0 means all, or with `top_p`
+    64."""
+    candidates: int | None = Field(None, ge=0, le=MAX_CANDIDATES)
+    """How many of the sampler's most likely tokens are recorded at each position; by default 8 for
+    a loss that asks for them."""
+
+    @property
+    def limits_tokens(self) -> bool:
+        """Say whether training samples from only the most likely tokens."""
+        return self.top_k > 0 or self.top_p < 1
 
 
 class LoraSettings(Settings):

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
+from treadle.lm.engine.requests import Sampling
 from treadle.lm.model.head import LEAST_LOGPROB
 from treadle.lm.model.vision import ImageEncoder
 from treadle.lm.rollout.extras import CALL_EXTRAS, SPEC_EXTRAS, CallExtra, SpecExtra
 from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.settings import MIN_TEMPERATURE
 from treadle.lm.trajectory import FILTERED, ORIGINS, Call, Origin, Trajectory, codec
+from treadle.remote.candidates import check_candidates
 from treadle.runtime.groups import LOST, PROBE, STALE, TIMED_OUT, TRAIN, Lease
 from treadle.tasks.chat import Schema
 from treadle.tasks.data.chat_columns import read_template_kwargs
@@ -112,6 +114,7 @@ class Bounds(NamedTuple):
     context: int  # tokens
     image_encoder: ImageEncoder | None
     is_trained: bool = True
+    training_sampling: Sampling = Sampling()  # says which candidates are recorded
 
 
 # Given a policy's name, returns its bounds, or None if the run has no such policy.
@@ -215,6 +218,7 @@ def _check_calls(
 ) -> None:
     if episode.origin == Origin.SAMPLED:
         versions = [version for version in versions if version >= lease.version]
+    is_training = lease.work.split in (TRAIN, PROBE)
     trained_calls = []
     for call in episode.calls:
         bounds = bounds_of(call.policy)
@@ -223,8 +227,11 @@ def _check_calls(
         _check_tokens(call, bounds, versions)
         if bounds.is_trained:
             trained_calls.append(call)
+        sampling = Sampling()
+        if is_training and bounds.is_trained:
+            sampling = bounds.training_sampling
+        check_candidates(call, sampling, bounds.vocabulary)
 
-    is_training = lease.work.split in (TRAIN, PROBE)
     if is_training and any(call.temperature < MIN_TEMPERATURE for call in trained_calls):
         raise ValueError("has a temperature that cannot be trained at")
 

@@ -1,8 +1,8 @@
 """The run's side of a remote worker's lease: what the worker is told, and what is taken from it.
 
-Of a row that rewards score, only the sampled tokens are taken. They go through a worker of the
-run's own, which has no engine. So the prompt, the seeds, the ending and the rewards are all the
-run's. A task's episodes are taken whole.
+Of a row that rewards score, only the sampled tokens and their candidates are taken. They go through
+a worker of the run's own, which has no engine. So the prompt, the seeds, the ending and the rewards
+are all the run's. A task's episodes are taken whole.
 """
 
 import time
@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from treadle.errors import BadRequest
+from treadle.lm.candidates import CANDIDATE_EXTRAS
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.gumbel import CHECKS_PER_TOKEN
 from treadle.lm.rollout.extras import CHECK_LOGPROBS
@@ -23,6 +24,7 @@ from treadle.lm.trajectory import Call, Trajectory, group_of, trajectories
 from treadle.remote.payloads import BoundsOf, Note, checked_episodes
 from treadle.remote.verification import RunningDistances, Verifier
 from treadle.runtime.groups import STALE, Group, Lease, Metrics, Rejection
+from treadle.runtime.settings import pick
 from treadle.runtime.transfer.manifest import Manifest
 from treadle.runtime.transfer.receiver import Fetch, WeightReceiver
 from treadle.runtime.weights import Version
@@ -236,6 +238,7 @@ class LanguageValidator:
                 continue
             accepted[lease] = group
             if calls:
+                _take_candidates(group, calls)
                 to_verify[lease] = calls
 
         for rejection in self._verify(to_verify):
@@ -317,6 +320,13 @@ def _presampled_reply(claim: Trajectory) -> PresampledReply:
     return PresampledReply(
         call.tokens, call.logprobs, call.versions, claim.origin, early_end_reason=CUT_SHORT
     )
+
+
+def _take_candidates(group: Group, claimed_calls: list[Call]) -> None:
+    """Give the run's own calls the candidates that the worker recorded for the same tokens."""
+    calls = [call for episode in trajectories(group) for call in episode.calls]
+    for call, claimed in zip(calls, claimed_calls, strict=True):
+        call.extras.update(pick(claimed.extras, CANDIDATE_EXTRAS))
 
 
 def _requests_of(episode: Trajectory) -> list[tuple[list[int], str, float]]:

@@ -13,11 +13,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from treadle.lm.candidates import CANDIDATE_TOKENS
 from treadle.lm.engine.gumbel import GumbelMaxSampler
 from treadle.lm.engine.versioned import VersionedModel
+from treadle.lm.learner.candidates import candidate_tables
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.learner.packing import Pack, by_call, pack_calls
 from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.head import LEAST_LOGPROB, NO_TOKEN
 from treadle.lm.model.loading import Model
 from treadle.lm.model.parity import Parity
 from treadle.lm.rollout.extras import CHECK_LOGPROBS
@@ -48,7 +51,8 @@ class Distances(NamedTuple):
     # The largest and the mean difference of the tokens' log-probabilities.
     logprob: float
     mean_logprob: float
-    # The mean difference of the further values that a worker reports for each token.
+    # The mean difference of the further values that a worker reports for each token: those that
+    # are there to be checked or, if they differ more, its candidates' log-probabilities.
     check_logprobs: float
 
     def worst(self, limits: "Distances | None" = None) -> Finding:
@@ -140,9 +144,10 @@ class Verifier:
         return distances
 
     def _differences(self, pack: Pack) -> np.ndarray:
-        """Return [tokens, 2 + checks]: the worker's values minus the verifier's, in logits.
+        """Return [tokens, 3 + checks]: the worker's values minus the verifier's, in logits.
 
-        The columns are a token's deficit, its log-probability, and its `check_logprobs`.
+        The columns are a token's deficit, its log-probability, its candidates' mean difference, and
+        its `check_logprobs`.
         """
         claimed = _claimed_values(pack.calls)
         differences = claimed - self._true_values(pack, claimed.shape)
@@ -162,6 +167,9 @@ class Verifier:
         rows_of_chunks = [np.unique(rows[chunk]) for chunk in chunks]
         logits_of_chunks = self._model.logits(pack, rows_of_chunks)
 
+        has_candidates = any(CANDIDATE_TOKENS in call.extras for call in pack.calls)
+        candidates = candidate_tables(pack.calls) if has_candidates else None
+
         values = np.zeros(shape)
         for chunk, chunk_rows, logits in zip(chunks, rows_of_chunks, logits_of_chunks, strict=True):
             row_in_chunk = np.searchsorted(chunk_rows, rows[chunk])
@@ -169,13 +177,32 @@ class Verifier:
                 logits, pack.temperature, draws[chunk].tolist(), row_in_chunk
             )
             tokens = to_device(targets[chunk], logits.device)
+            candidate_errors = torch.zeros(len(chunk), device=logits.device)
+            if candidates is not None:
+                candidate_errors = _candidate_errors(
+                    sampler, candidates.tokens[chunk], candidates.logprobs[chunk]
+                )
             columns = [
                 -sampler.deficits(tokens),
                 sampler.logprobs(tokens),
+                candidate_errors,
                 sampler.check_logprobs(),
             ]
             values[chunk] = torch.column_stack(columns).cpu()
         return values
+
+
+def _candidate_errors(
+    sampler: GumbelMaxSampler, tokens: np.ndarray, claimed: np.ndarray
+) -> torch.Tensor:
+    """Return [draws]: the mean error of the log-probabilities `claimed` [draws, candidates]."""
+    device = sampler.block_scores.device
+    ids = to_device(tokens, device)
+    is_present = ids != NO_TOKEN
+    # With the candidates first, each of their rows has one token for each draw.
+    true = sampler.logprobs(ids.clamp(min=0).T).T.clamp(min=LEAST_LOGPROB)
+    errors = (true - to_device(claimed, device)).abs() * is_present
+    return errors.sum(1) / is_present.sum(1).clamp(min=1)
 
 
 def _calls_by_version(groups: Sequence[Sequence[Call]]) -> dict[int, list[Call]]:
@@ -188,11 +215,14 @@ def _calls_by_version(groups: Sequence[Sequence[Call]]) -> dict[int, list[Call]]
 
 
 def _claimed_values(calls: Sequence[Call]) -> np.ndarray:
-    """Return [tokens, 2 + checks]. By sending a token, a worker claims that its deficit is 0."""
+    """Return [tokens, 3 + checks]. By sending a token, a worker claims that its deficit is 0.
+
+    It claims the same of its candidates' mean difference.
+    """
     values = []
     for call in calls:
         for logprob, checks in zip(call.logprobs, call.extras[CHECK_LOGPROBS], strict=True):
-            values.append([0.0, logprob, *checks])
+            values.append([0.0, logprob, 0.0, *checks])
     return np.array(values, dtype=np.float64)
 
 
@@ -206,13 +236,13 @@ def _draws(calls: Sequence[Call]) -> np.ndarray:
 
 
 def _summarise(differences: np.ndarray) -> Distances:
-    deficits, logprobs, checks = np.split(abs(differences), [1, 2], axis=1)
+    deficits, logprobs, candidates, checks = np.split(abs(differences), [1, 2, 3], axis=1)
     measured = Distances(
         deficit=deficits.max(),
         mean_deficit=deficits.mean(),
         logprob=logprobs.max(),
         mean_logprob=logprobs.mean(),
-        check_logprobs=checks.mean(),
+        check_logprobs=max(checks.mean(), candidates.mean()),
     )
     shrunk = np.array(measured) / (1 + np.array(PRIOR_TOKENS) / len(differences))
     return Distances(*shrunk.tolist())

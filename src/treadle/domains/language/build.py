@@ -29,6 +29,7 @@ from treadle.domains.language.inputs import Examples, resumes_release_1_0
 from treadle.domains.language.learner_inputs import settings_for_model, teacher_files
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.domains.language.prompt_lengths import measure_prompts
+from treadle.domains.language.sampling import training_sampling
 from treadle.domains.language.servers import beside_server, plan_server, warn_of_unused_settings
 from treadle.domains.language.usage import needs_float32
 from treadle.errors import UserError
@@ -37,7 +38,7 @@ from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.build import build_local_engine
 from treadle.lm.engine.engine import LocalEngine
-from treadle.lm.engine.requests import Engine, Sampling, StopChecker
+from treadle.lm.engine.requests import Engine, StopChecker
 from treadle.lm.engine.server.backends import ServerLaunch
 from treadle.lm.engine.server.engine import ServerEngine
 from treadle.lm.learner.build import build_learner
@@ -395,7 +396,7 @@ def training_splits(
     splits = dict.fromkeys(names, held_out)
     splits[TRAIN] = Split(
         recipe.group_size,
-        Sampling(recipe.temperature, is_checkable=recipe.verifies),
+        training_sampling(recipe),
         demonstrate=partial(demonstrate, renderer) if renderer else None,
         imitates=imitates(recipe),
     )

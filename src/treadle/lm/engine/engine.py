@@ -12,6 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
+from treadle.lm.candidates import record_candidates
 from treadle.lm.engine.requests import Generation, Request, StopChecker, is_saturating
 from treadle.lm.engine.sampling import SampledToken, sample_next_tokens
 from treadle.runtime.weights import Version
@@ -174,6 +175,9 @@ class LocalEngine(Generic[Batch]):
         self.stop_checker.append(generation, sampled.token, sampled.logprob, self.version.step)
         if sampled.check_logprobs:
             generation.extras.setdefault("check_logprobs", []).append(sampled.check_logprobs)
+        if sampled.candidates is not None:
+            renormalised = generation.request.sampling.draws_from_candidates
+            record_candidates(generation.extras, sampled.candidates, renormalised=renormalised)
         if generation.end_reason:
             generation.notices += self.runner.take_notices()
             self.scheduler.remove(generation)

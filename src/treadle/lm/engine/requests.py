@@ -25,6 +25,13 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     is_checkable: bool = False  # another machine can verify the draws; see `gumbel`
+    # How many of the likeliest tokens are recorded at each position; see `treadle.lm.candidates`.
+    candidates: int = 0
+
+    @property
+    def draws_from_candidates(self) -> bool:
+        """Say whether top-k or top-p leave only tokens that are recorded."""
+        return self.candidates > 0 and (self.top_k > 0 or self.top_p < 1)
 
 
 class Constraint(Protocol):

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from treadle.errors import RunFailed
+from treadle.lm.candidates import Candidates
 from treadle.lm.engine.gumbel import CHECKS_PER_TOKEN, draw_checkably
 from treadle.lm.engine.requests import Generation, Sampling
+from treadle.lm.model.head import LEAST_LOGPROB
 from treadle.runtime.system.machine import to_device
 
 
@@ -19,6 +21,7 @@ class SampledToken(NamedTuple):
     token: int
     logprob: float
     check_logprobs: list[float]  # empty unless the sampling is checkable; see `gumbel`
+    candidates: Candidates | None = None  # if the sampling asks for them
 
 
 def sample_next_tokens(
@@ -43,22 +46,29 @@ def sample(
     # All results come back as one tensor, so that a step waits for the device only once.
     results = _draw(logits, samplings, np.array(draws)).T.tolist()
     samples = []
-    for (token, probability, *check_logprobs), sampling in zip(results, samplings, strict=True):
+    for (token, probability, *others), sampling in zip(results, samplings, strict=True):
         if not probability > 0:
             raise RunFailed("The model's logits are not finite. Lower lr, or try --dtype float32.")
-        if not sampling.is_checkable:
-            check_logprobs = []
-        samples.append(SampledToken(int(token), math.log(probability), check_logprobs))
+        checks = CHECKS_PER_TOKEN if sampling.is_checkable else 0
+        candidates = None
+        if sampling.candidates:
+            candidates = _read_candidates(others[checks:], _candidate_count(logits, sampling))
+        samples.append(SampledToken(int(token), math.log(probability), others[:checks], candidates))
     return samples
 
 
 def _draw(logits: torch.Tensor, samplings: Sequence[Sampling], draws: np.ndarray) -> torch.Tensor:
-    """Return float32 [2 or more, rows]: tokens, their probabilities and any values to check."""
+    """Return float32 [2 or more, rows]: tokens and their probabilities.
+
+    After those come any values to check, and then any candidates' ids and log-probabilities.
+    """
     distinct_samplings = dict.fromkeys(samplings)
     if len(distinct_samplings) == 1:
         return _draw_alike(logits, samplings[0], draws)
 
-    results = logits.new_zeros(2 + CHECKS_PER_TOKEN, len(logits), dtype=torch.float32)
+    most_candidates = max(sampling.candidates for sampling in distinct_samplings)
+    height = 2 + CHECKS_PER_TOKEN + 2 * most_candidates
+    results = logits.new_zeros(height, len(logits), dtype=torch.float32)
     for sampling in distinct_samplings:
         rows = np.flatnonzero([other == sampling for other in samplings])
         device_rows = to_device(rows, logits.device)
@@ -69,6 +79,40 @@ def _draw(logits: torch.Tensor, samplings: Sequence[Sampling], draws: np.ndarray
 
 def _draw_alike(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) -> torch.Tensor:
     """Do as `_draw` does, for rows that share their sampling settings."""
+    if not sampling.candidates:
+        return _draw_tokens(logits, sampling, draws)
+
+    assert sampling.temperature > 0, "candidates are for training, which is never greedy"
+    scaled = logits.float() / sampling.temperature
+    top_logits, candidates = scaled.topk(_candidate_count(logits, sampling))  # [rows, candidates]
+    if sampling.draws_from_candidates:
+        # The token is drawn from the recorded ones, so that a tie at the edge lets in no other.
+        logprobs = _truncate(top_logits, sampling).log_softmax(-1)
+        results = _draw_tokens(logprobs, Sampling(), draws)
+        places = results[0].long()
+        results[0] = candidates.gather(1, places[:, None])[:, 0]
+    else:
+        logprobs = top_logits - scaled.logsumexp(-1, keepdim=True)
+        results = _draw_tokens(logits, sampling, draws)
+    return torch.cat([results, candidates.T.float(), logprobs.T])
+
+
+def _candidate_count(logits: torch.Tensor, sampling: Sampling) -> int:
+    return min(sampling.candidates, logits.shape[1])
+
+
+def _read_candidates(values: list[float], count: int) -> Candidates:
+    """Take `count` ids and as many log-probabilities, without the tokens that were ruled out."""
+    candidates = Candidates([], [])
+    for token, logprob in zip(values[:count], values[count : 2 * count], strict=True):
+        if logprob > LEAST_LOGPROB:
+            candidates.tokens.append(int(token))
+            candidates.logprobs.append(logprob)
+    return candidates
+
+
+def _draw_tokens(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) -> torch.Tensor:
+    """Return float32 [2 or more, rows]: tokens, their probabilities and any values to check."""
     if sampling.is_checkable:
         return draw_checkably(logits, sampling.temperature, draws.tolist())
 
@@ -117,4 +161,4 @@ def _obey_constraint(
     (forced,) = sample(allowed_logits, [generation.request.sampling], [generation.random.random()])
     constraint.take(forced.token)
     generation.forced.append(len(generation.tokens))
-    return SampledToken(forced.token, 0.0, sampled.check_logprobs)
+    return sampled._replace(token=forced.token, logprob=0.0)

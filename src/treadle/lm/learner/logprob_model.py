@@ -11,12 +11,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from treadle.lm.learner.candidates import ScorePairs, kept_tokens, log_masses, score_with_table
 from treadle.lm.learner.packing import Pack
 from treadle.lm.learner.precision import sum_lookups_in_float32
 from treadle.lm.model.attention.plan import AttentionPlan
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.head import chunked_logprobs, head_logits, hidden_states
+from treadle.lm.model.head import (
+    NO_TOKEN,
+    chunked_logprobs,
+    head_logits,
+    hidden_states,
+    likeliest_tokens,
+)
 from treadle.lm.model.loading import Model, unwrapped
 from treadle.lm.model.parity import Parity
 from treadle.lm.model.routing import Routing
@@ -38,6 +45,7 @@ class LogprobModel(nn.Module):
         super().__init__()
         self.model = unwrapped(model)
         self.parity = parity
+        self.vocabulary: int = self.model.config.get_text_config().vocab_size
         # With several ranks, a model for a GPU is still on the CPU here, so it cannot be asked.
         self.device = hardware.device
         self.paths = choose_paths(self.model, parity, hardware)
@@ -48,20 +56,50 @@ class LogprobModel(nn.Module):
         if replays and parity.experts:
             self._routing = Routing(self.model, parity.experts)
 
-    def forward(self, pack: Pack, entropies: bool = False) -> torch.Tensor:
+    def forward(
+        self, pack: Pack, entropies: bool = False, others: np.ndarray | int | None = None
+    ) -> torch.Tensor:
         """Return the sampled tokens' scores at the temperature that they were sampled at.
 
-        They are float32 [tokens, 1], or [tokens, 2] with `entropies`.
+        They are float32 [tokens, 1], or [tokens, 2] with `entropies`. Where the sampler kept only
+        some tokens, the log-probability is renormalised over those.
+
+        `others` adds columns for other tokens at each position, which are not renormalised. For a
+        table of ids, these are their log-probabilities. For a number, they are the ids of that many
+        likeliest tokens, followed by the log-probabilities of those.
         """
-        return chunked_logprobs(
+        states = self._states(pack)
+        rows = np.array(pack.rows)
+        targets = np.array(pack.targets)
+        score_pairs: ScorePairs = partial(
+            chunked_logprobs,
             self._to_logits,
-            self._states(pack),
-            np.array(pack.rows),
-            np.array(pack.targets),
-            pack.temperature,
-            self.model.config.get_text_config().vocab_size,
-            entropies,
+            states,
+            temperature=pack.temperature,
+            vocabulary=self.vocabulary,
+            entropies=entropies,
         )
+        kept = kept_tokens(pack.calls)
+        if kept is None and others is None:
+            return score_pairs(rows, targets)
+
+        no_table = np.empty((len(rows), 0), np.int64)
+        shown_ids = no_table
+        if isinstance(others, int):
+            others = likeliest_tokens(self._to_logits, states, rows, others, self.vocabulary)
+            shown_ids = others
+        if others is None:
+            others = no_table
+        if kept is None:
+            kept = no_table
+
+        scores, table = score_with_table(score_pairs, rows, targets, np.hstack([kept, others]))
+        kept_logprobs, other_logprobs = table.split([kept.shape[1], others.shape[1]], dim=1)
+        logprobs = scores[:, :ENTROPY]
+        if kept.size:
+            logprobs = logprobs - log_masses(kept_logprobs, kept[:, 0] != NO_TOKEN)
+        ids = to_device(shown_ids, scores.device).float()
+        return torch.cat([logprobs, scores[:, ENTROPY:], ids, other_logprobs], dim=1)
 
     def logits(self, pack: Pack, rows: Iterable[np.ndarray]) -> Iterator[torch.Tensor]:
         """Run the pack once, and yield the logits [rows, vocabulary] of each array of `rows`."""

@@ -17,6 +17,7 @@ from treadle.algorithms.corrections import CORRECTIONS
 from treadle.algorithms.losses import KL_ESTIMATORS, LOSSES, ratio
 from treadle.lm.learner.backend import ForwardOutput, LossOutput
 from treadle.lm.learner.logprob_model import ENTROPY, LOGPROB
+from treadle.lm.learner.scoring import ANCHOR_INPUTS, CANDIDATE_INPUTS
 from treadle.lm.methods import Method
 from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call
@@ -24,7 +25,7 @@ from treadle.runtime.system.machine import to_device
 
 # What a correction can ask for, what a loss can, and what a KL estimator can.
 INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", "sequences")
-LOSS_INPUTS = (*INPUTS, "sampler_ratios")
+LOSS_INPUTS = (*INPUTS, "sampler_ratios", *CANDIDATE_INPUTS, *ANCHOR_INPUTS)
 KL_INPUTS = (*INPUTS, "reference_logprobs")
 
 # A token counts as capped where the learner finds it over twice as likely as the sampler did.
@@ -107,6 +108,9 @@ class Objective:
         correction = "none" if self.loss_corrects_lag else settings.correction
         self.correction = choose("correction", correction, CORRECTIONS, INPUTS)
         self.kl = choose("kl_estimator", settings.kl_estimator, KL_ESTIMATORS, KL_INPUTS)
+        self.needs_candidates = not self.loss.inputs.isdisjoint(CANDIDATE_INPUTS)
+        needs_anchors = not self.loss.inputs.isdisjoint(ANCHOR_INPUTS)
+        self.needs_reference = settings.kl_coef > 0 or needs_anchors
         self._kl_coef = settings.kl_coef
         self._entropy_coef = settings.entropy_coef
         self.needs_entropies = settings.entropy_coef > 0

@@ -16,6 +16,7 @@ CHUNK_LOGITS = 2**25  # 64 MB in bfloat16
 KEPT_CHUNKS = 8  # for the backward pass; any more are computed again there
 CPU_BLOCK_LOGITS = 2**19  # in float32 at once, so that they stay in the processor's cache
 LEAST_LOGPROB = -1e4  # some heads rule tokens out with minus infinity
+NO_TOKEN = -1  # pads a table of token ids
 
 
 def logits_at(model: Model, inputs: dict[str, Any], rows: torch.Tensor) -> torch.Tensor:
@@ -83,7 +84,10 @@ def chunked_logprobs(
     # A branching token predicts several targets, and equal answers repeat a target. So each
     # distinct row gets logits once, and each distinct pair of a row and a target is scored once.
     distinct_rows, row_numbers = np.unique(rows, return_inverse=True)
-    pairs, pair_of_target = np.unique(np.stack([row_numbers, targets]), axis=1, return_inverse=True)
+    # A pair is sorted much faster as one number.
+    stride = np.max(targets) + 1
+    pair_numbers, pair_of_target = np.unique(row_numbers * stride + targets, return_inverse=True)
+    pairs = np.stack(np.divmod(pair_numbers, stride))  # [2, distinct pairs]
     distinct_states = states.index_select(0, to_device(distinct_rows, states.device))
 
     max_chunk_rows = max(1, CHUNK_LOGITS // vocabulary)
@@ -99,7 +103,23 @@ def chunked_logprobs(
             scores.append(score(chunk, chunk_pairs))
         else:
             scores.append(checkpoint(score, chunk, chunk_pairs, use_reentrant=False))
-    return torch.cat(scores).index_select(0, to_device(pair_of_target.ravel(), states.device))
+    return torch.cat(scores).index_select(0, to_device(pair_of_target, states.device))
+
+
+@torch.no_grad()
+def likeliest_tokens(
+    to_logits: Callable[[torch.Tensor], torch.Tensor],
+    states: torch.Tensor,  # [tokens, width]
+    rows: np.ndarray,
+    count: int,
+    vocabulary: int,
+) -> np.ndarray:
+    """Return the ids of the `count` likeliest tokens after each of the rows: [rows, count]."""
+    distinct_rows, row_numbers = np.unique(rows, return_inverse=True)
+    distinct_states = states.index_select(0, to_device(distinct_rows, states.device))
+    chunks = distinct_states.split(max(1, CHUNK_LOGITS // vocabulary))
+    ids = [to_logits(chunk).topk(min(count, vocabulary)).indices for chunk in chunks]
+    return torch.cat(ids).cpu().numpy()[row_numbers]
 
 
 def _logprobs_and_entropies(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import FiniteFloat
 
+from treadle.lm.candidates import CANDIDATE_LOGPROBS, CANDIDATE_TOKENS, RENORMALISED
 from treadle.lm.rollout.specs import EpisodeSetup
 from treadle.lm.trajectory import Trajectory
 from treadle.runtime.extensions import extensions, with_extensions
@@ -41,5 +42,11 @@ class CallExtra(NamedTuple):
 
 SPEC_EXTRAS: Mapping[str, SpecExtra] = extensions("spec_extra")
 CALL_EXTRAS: Mapping[str, CallExtra] = with_extensions(
-    "call_extra", {CHECK_LOGPROBS: CallExtra(list[list[FiniteFloat]])}
+    "call_extra",
+    {
+        CHECK_LOGPROBS: CallExtra(list[list[FiniteFloat]]),
+        CANDIDATE_TOKENS: CallExtra(list[list[int]]),
+        CANDIDATE_LOGPROBS: CallExtra(list[list[FiniteFloat]]),
+        RENORMALISED: CallExtra(bool),
+    },
 )

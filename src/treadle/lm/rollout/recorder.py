@@ -84,9 +84,12 @@ class Recorder:
 
     def sampling_for(self, chat: ChatRequest) -> Sampling:
         """Return how a call is sampled. In training, each of several policies has a temperature."""
+        sampling = self.sampling
+        if chat.is_frozen:
+            sampling = replace(sampling, candidates=0)
         if chat.policy and self.group_seed and chat.temperature is not None:
-            return Sampling(chat.temperature)
-        return self.sampling
+            sampling = replace(sampling, temperature=chat.temperature)
+        return sampling
 
     def record(self, chat: ChatRequest, call: Call, reply: Reply) -> Reply:
         """Add a call to the trajectory, and return its reply with the call's index and role."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from treadle.lm.engine.requests import Sampling
+from treadle.lm.settings import MAX_CANDIDATES
 
 Json = dict[str, Any]
 Post = Callable[[str, Json], None]  # raises unless the server says that it succeeded
@@ -61,6 +62,9 @@ class ServerBackend(Protocol):
 
     def tokens(self, event: Json) -> Iterable[tuple[int, float]]:
         """Return the new ids in an event, with their log-probabilities after temperature."""
+
+    def candidates(self, event: Json) -> Iterable[dict[int, float]]:
+        """Return for each new id the log-probabilities of the likeliest tokens, by their ids."""
 
     def load_weights(self, post: Post, folder: Path) -> None:
         """Have the server replace its weights by those in a folder."""
@@ -131,6 +135,7 @@ class Vllm:
             "generation-config": "vllm",
             # By default they are from before the temperature.
             "logprobs-mode": "processed_logprobs",
+            "max-logprobs": MAX_CANDIDATES,
         }
         if launch.on_cpu:
             # There, a seeded request whose prompt is split between two passes kills the server.
@@ -157,7 +162,7 @@ class Vllm:
             "min_tokens": 0,
             "seed": request.seed,
             "cache_salt": request.salt,
-            "logprobs": 0,
+            "logprobs": request.sampling.candidates,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             "stream": True,
@@ -170,6 +175,17 @@ class Vllm:
                 yield from zip(
                     choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True
                 )
+
+    def candidates(self, event: Json) -> Iterable[dict[int, float]]:
+        """Yield the likeliest tokens for each new id. The sampled one is always among them."""
+        for choice in event["choices"]:
+            if not choice["token_ids"]:
+                continue
+            for by_name in choice["logprobs"]["top_logprobs"]:
+                yield {
+                    int(name.removeprefix("token_id:")): float(logprob)
+                    for name, logprob in by_name.items()
+                }
 
     def load_weights(self, post: Post, folder: Path) -> None:
         """Pause the server, reload its weights from a folder, and resume."""
@@ -242,6 +258,7 @@ class Sglang:
             "cache_salt": request.salt,
             "return_logprob": True,
             "logprob_start_len": -1,
+            "top_logprobs_num": request.sampling.candidates,
             "stream": True,
         }
 
@@ -249,6 +266,11 @@ class Sglang:
         """Return the new ids in an event, with their log-probabilities."""
         entries = event["meta_info"].get("output_token_logprobs", ())
         return [(token, logprob) for logprob, token, *_ in entries]
+
+    def candidates(self, event: Json) -> Iterable[dict[int, float]]:
+        """Yield the likeliest tokens for each new id."""
+        for entries in event["meta_info"].get("output_top_logprobs", ()):
+            yield {int(token): float(logprob) for logprob, token, *_ in entries}
 
     def load_weights(self, post: Post, folder: Path) -> None:
         """Abort all requests, and reload the weights from a folder."""

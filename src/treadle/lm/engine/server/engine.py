@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from treadle.errors import RunFailed, UserError
+from treadle.lm.candidates import Candidates, is_distribution, record_candidates
 from treadle.lm.engine.requests import Generation, Request, StopChecker, is_saturating
 from treadle.lm.engine.server.backends import BACKENDS, Json, ServerLaunch, ServerRequest
 from treadle.lm.engine.server.process import (
@@ -232,10 +233,35 @@ class ServerEngine:
             raise ServerFault(f"it sent {str(event)[:500]} in place of tokens") from None
         if any(math.isnan(logprob) for _, logprob in pairs):
             raise ServerFault("it sent a log-probability that is not a number")
-        for token, logprob in pairs:
+        wanted = generation.request.sampling.candidates
+        candidates = []
+        if wanted:
+            candidates = self._candidates_in(event, wanted, tokens=len(pairs))
+        for index, (token, logprob) in enumerate(pairs):
             self._stop_checker.append(generation, token, logprob, self._served_version.step)
+            if wanted:
+                record_candidates(generation.extras, candidates[index], renormalised=False)
             if generation.end_reason:
                 return
+
+    def _candidates_in(self, event: Json, wanted: int, tokens: int) -> list[Candidates]:
+        """Return the `wanted` likeliest candidates for each of an event's `tokens` new tokens."""
+        fault = ServerFault(f"it sent {str(event)[:500]} in place of the likeliest tokens")
+        try:
+            tables = list(self._backend.candidates(event))
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise fault from None
+        if len(tables) != tokens:
+            raise fault
+        all_candidates = []
+        for logprobs in tables:
+            # vLLM adds the sampled token, however unlikely. Candidates must not depend on the draw.
+            likeliest = sorted(logprobs, key=logprobs.__getitem__, reverse=True)[:wanted]
+            candidates = Candidates(likeliest, [logprobs[token] for token in likeliest])
+            if not is_distribution(candidates, is_whole=False):
+                raise fault
+            all_candidates.append(candidates)
+        return all_candidates
 
     def _interrupt(self, generation: Generation) -> None:
         """Hang up on a generation, and put it first in line to be requested again."""
