@@ -106,9 +106,17 @@ def recipe_settings(
         # A flag that was given once is plain text, and `--reward a,b --reward c` is `a,b,c`.
         if len(value) == 1 or CommaSeparated in fields[name].metadata:
             settings[name] = ",".join(value)
+    if "prompt_template" in settings:
+        settings["prompt_template"] = _with_line_breaks(settings["prompt_template"])
     for assignment in assignments:
         _assign(settings, assignment)
     return settings
+
+
+def _with_line_breaks(text: str) -> str:
+    r"""Read `\n` as a line break, which a shell does not do. `\\n` is a backslash and an n."""
+    pieces = [piece.replace(r"\n", "\n") for piece in text.split(r"\\n")]
+    return r"\n".join(pieces)
 
 
 def _assign(settings: dict[str, Any], assignment: str) -> None:

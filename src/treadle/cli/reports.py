@@ -1,11 +1,13 @@
 """Puts the results of `train`, `check` and `eval` into words."""
 
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import treadle
 from treadle.cli.subcommand import CommandOutput
+from treadle.console.picks import pick_lines
 from treadle.console.text import count, excerpt, format_number, sanitise
 from treadle.lm.trajectory import UNNAMED
 
@@ -52,10 +54,13 @@ def _language_check_lines(report: Report) -> Iterator[str]:
     splits = ", ".join(f"{rows:,} {split}" for split, rows in report["rows"].items())
     yield f"Rows: {splits}; {count(report['steps'], 'step')}"
     yield f"Columns: {', '.join(report['columns'])}"
+    yield from pick_lines(report["picked"], report["unused_columns"])
     yield from _reward_lines(report)
     yield from _prompt_lines(report)
     yield from _method_lines(report)
     yield from _hardware_lines(report)
+    if "time" in report:
+        yield from _time_lines(report["time"])
 
 
 def _reward_lines(report: Report) -> Iterator[str]:
@@ -133,6 +138,34 @@ def _hardware_lines(report: Report) -> Iterator[str]:
     yield (
         f"Memory ({report['hardware']}): at least {least_gb:.1f} GB, and {free_gb:.1f} GB are free"
     )
+
+
+def _time_lines(estimate: Report) -> Iterator[str]:
+    step = _duration_range(*estimate["step_seconds"])
+    yield f"Time, as a rough estimate for this machine: {step} a step"
+    fewest, most = estimate["steps"]
+    run = _duration_range(*estimate["run_seconds"])
+    if fewest == most:
+        yield f"  {run} for {count(most, 'step')}"
+    else:
+        yield f"  {run} for the run, which stops by itself after {fewest:,} to {most:,} steps"
+    for remark in estimate["remarks"]:
+        yield f"  {remark}"
+
+
+def _duration_range(least: float, most: float) -> str:
+    """Return two durations, each in one unit, or one if they read the same."""
+    texts = []
+    for seconds in (least, most):
+        if seconds < 1:
+            texts.append(f"{seconds:.1g} s")
+        elif seconds < 100:
+            texts.append(f"{seconds:.0f} s")
+        elif seconds < 3600:
+            texts.append(f"{seconds / 60:.0f} min")
+        else:
+            texts.append(f"{seconds / 3600:,.1f} h")
+    return " to ".join(dict.fromkeys(texts))
 
 
 def _control_check_lines(report: Report) -> Iterator[str]:
@@ -220,6 +253,9 @@ def _control_heading(result: Report) -> str:
 def _metric_labels(result: Report) -> dict[str, str]:
     """Return the label of each metric to show, by its key and in order."""
     keys = list(result["intervals"])
+    # With a reward that is either full or nothing, the two say the same.
+    if "pass@1" in keys and math.isclose(result["pass@1"], result["reward"]):
+        keys.remove("pass@1")
     if "data_reward" in result:
         keys.append("data_reward")
     keys.extend(key for key in result if key.startswith(("reward/", "role/", "log/", "log_mean/")))
@@ -245,8 +281,17 @@ def _metric_text(result: Report, key: str) -> str:
     if result["intervals"].get(key):
         low, high = result["intervals"][key]
         text += f"  (95%: {format_number(low)} to {format_number(high)})"
+    if key.startswith("pass@"):
+        text += f"  {_meaning_of_pass(key, result['pass_threshold'])}"
     if key == "reward" and "scored_reward" in result:
         excluded = count(result["excluded"], "excluded episode")
         without = format_number(result["scored_reward"])
         text += f"  with {excluded} counted as the lowest score; {without} without"
     return text
+
+
+def _meaning_of_pass(key: str, threshold: float) -> str:
+    samples = key.removeprefix("pass@")
+    if samples == "1":
+        return f"the share of replies with a reward of at least {threshold:g}"
+    return f"the chance that at least one of {samples} replies has such a reward"

@@ -14,6 +14,7 @@ COMMON_SETTINGS = (
     "model",
     "data",
     "prompt_column",
+    "prompt_template",
     "answer_column",
     "eval_data",
     "reward",

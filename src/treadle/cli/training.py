@@ -85,7 +85,7 @@ def train(recipe: str | None, assignments: tuple[str, ...], **flags: Any) -> Com
     settings, which come first. docs/settings.md in Treadle's repository has every default.
 
     \b
-    treadle train --model NAME --data train.csv --reward f1
+    treadle train --model NAME --data tickets.csv
     treadle train --env CartPole-v1
     """
     settings = recipe_settings(TRAINING_RECIPES, flags, assignments)

@@ -14,6 +14,7 @@ ALTERNATIVES = (
     {"steps", "env_steps"},
     {"reward", "task"},
     {"command", "task"},
+    {"prompt_column", "prompt_template"},
 )
 # These are tables, but each is one value: a later layer replaces it whole.
 NOT_MERGED = ("eval_data", "max_turns")

@@ -16,6 +16,7 @@ from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.settings import PromptSettings
 from treadle.lm.trajectory import Trajectory
+from treadle.serving.templates import with_template
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.messages import Message, as_messages, images_in
 from treadle.tasks.processes.protocol import Outcome
@@ -40,6 +41,7 @@ class Defaults(NamedTuple):
     prompts: PromptSettings = PromptSettings()
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # a client may ask for more, up to the limit in `prompts`
+    prompt_template: str | None = None
 
 
 class Server:
@@ -133,6 +135,8 @@ class Server:
 
     def _with_defaults(self, chat: ChatRequest) -> ChatRequest:
         """Add the defaults that a request lacks, and use plain text if the model learned that."""
+        if self._defaults.prompt_template:
+            chat = with_template(chat, self._defaults.prompt_template)
         settings = self._defaults.prompts
         messages = settings.with_system(as_messages(chat.prompt))
         chat = replace(chat, prompt=messages, stop=chat.stop or tuple(settings.stop))

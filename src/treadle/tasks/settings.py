@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from treadle.runtime.settings import CommaSeparated, Settings
+from treadle.tasks.prompt_templates import checked_template
 
 # A built-in name, FILE.py:FUNCTION, or the function itself.
 Function = str | Callable[..., Any]
@@ -42,6 +43,7 @@ def _variable_name(name: str) -> str:
 PathOrValue = BeforeValidator(_path_as_text)
 Data = Annotated[Any, PathOrValue]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
+Template = Annotated[str, AfterValidator(checked_template)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 # A limit on turns, by the step from which it holds.
 TurnSchedule = Annotated[dict[NonNegativeInt, PositiveInt] | None, BeforeValidator(_as_schedule)]
@@ -55,9 +57,19 @@ class DataSettings(Settings):
     also any iterable."""
     prompt_column: str | None = None
     """The column with the prompt, as text or messages. By default `prompt`, `messages`, `question`
-    or the like."""
+    or the like, or else the one with the texts."""
+    prompt_template: Template | None = None
+    """Builds each prompt from columns, such as `'Subject: {subject}\\n{body}'`. It takes the place
+    of `prompt_column`."""
     answer_column: str | None = None
-    """The column that rewards get as `answer`. By default `answer`, `ground_truth` or the like."""
+    """The column that rewards get as `answer`. By default `answer`, `label` or the like, or else
+    the only one that can be."""
+    labels: Annotated[list[str], CommaSeparated] = []
+    """How the labels are spelt. An answer that differs from one only in case or spacing is read as
+    that label."""
+    skip_incomplete: bool | None = None
+    """Leave out rows whose prompt or answer is empty, and do not refuse them. It is on for a plain
+    table."""
     image_column: str | None = None
     """The column with the prompt's images. By default `images` or `image`, for a model that
     sees."""
@@ -70,7 +82,7 @@ class ScoringSettings(Settings):
 
     reward: Annotated[list[Function], CommaSeparated] = []
     """Any of `exact`, `f1`, `math`, `regex`, `json`, `tests`, `judge`, `svg`, `reasoning_gym` or
-    `FILE.py:FUNCTION`."""
+    `FILE.py:FUNCTION`. By default one that suits the answers."""
     reward_weights: Annotated[list[float], CommaSeparated] = []
     """A weight for each reward; 1 each by default. A reward with weight 0 is only logged."""
     reward_options: dict[str, dict[str, Any]] = {}

@@ -1,13 +1,15 @@
 """What `treadle check` finds out about a language run: its rows, its rewards and its model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from treadle.config.recipe import LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
-from treadle.domains.domain_type import Report
+from treadle.domains.domain_type import Report, stages_after
 from treadle.domains.language.inputs import Examples, checked_inputs
 from treadle.domains.language.network import describe_verification
+from treadle.domains.language.picking import PickedRecipe, with_picks, with_rows_as_list
 from treadle.domains.language.trials import CodeTrial, describe_result, result_warnings
+from treadle.domains.language.usage import following, usage_of, usage_of_run
 from treadle.domains.run_settings import setting_warnings
 from treadle.errors import UserError
 from treadle.runtime.groups import TRAIN
@@ -20,12 +22,30 @@ from treadle.tasks.messages import as_messages
 from treadle.tasks.settings import DataSettings
 
 
-def check_language(recipe: LanguageRecipe, later_stages: Sequence[LanguageRecipe] = ()) -> Report:
+def check_stages(stages: Mapping[str, LanguageRecipe]) -> dict[str, Report]:
+    """Check each stage with the settings that it will pick, or get from the stage before."""
+    picked = {}
+    earlier = None
+    for name, recipe in stages.items():
+        stage = with_picks(recipe, earlier or usage_of(recipe.model))
+        stage.recipe = following(stage.recipe, earlier)
+        earlier = usage_of_run(stage.recipe)
+        picked[name] = stage
+    recipes = {name: stage.recipe for name, stage in picked.items()}
+    return {name: _check_stage(picked[name], stages_after(name, recipes)) for name in stages}
+
+
+def _check_stage(
+    picked: PickedRecipe[LanguageRecipe], later_stages: Sequence[LanguageRecipe]
+) -> Report:
     """Read the data and try each task's reward. If a model is named, plan it too."""
-    warnings = list(setting_warnings(recipe, recipe.prompts_per_step, sticky=False))
+    recipe = picked.recipe
+    warnings = [*picked.warnings, *setting_warnings(recipe, recipe.prompts_per_step, sticky=False)]
     has_model = bool(recipe.model or recipe.policies)
     with checked_inputs(recipe, later_stages=later_stages) as (examples, code):
         warnings += examples.notices
+        picked.add_length_limit(examples)
+        recipe = picked.recipe
         if has_model:
             # This imports torch, which is slow.
             from treadle.domains.language.methods import checked_methods
@@ -39,6 +59,8 @@ def check_language(recipe: LanguageRecipe, later_stages: Sequence[LanguageRecipe
     report: Report = {
         "rows": {split: len(rows) for split, rows in examples.items()},
         "columns": list(first.row),
+        "picked": picked.values,
+        "unused_columns": picked.unused_columns,
         "answer": None,
         "steps": recipe.length(len(examples[TRAIN])).steps,
         "rewards": rewards,
@@ -99,14 +121,16 @@ def _replies_as_written(example: Example) -> list[str]:
 
 def read_rows(recipe: LanguageRecipe) -> tuple[list[Row], list[str]]:
     """Return the training rows as they were read, and warnings about them."""
+    recipe = with_rows_as_list(recipe)
     settings = recipe.part(DataSettings)
     rows = load_rows(recipe.data, settings)
     warnings = list(rows.notices)
     if not (recipe.task or recipe.command or imitates(recipe)):
         try:
+            settings = with_picks(recipe).recipe.part(DataSettings)
             # Each row is checked as it is read.
-            for _ in to_examples(rows, settings):
+            for _ in to_examples(load_rows(recipe.data, settings), settings):
                 pass
         except UserError as error:
-            warnings.append(f"only a task could train on these rows. {error}")
+            warnings.append(f"as they are, only a task could train on these rows. {error}")
     return [row for _, row in rows], warnings

@@ -13,14 +13,21 @@ from treadle.config.compatibility import Scope, refuse_conflicts
 from treadle.config.files import StrPath
 from treadle.config.policies import policies_of
 from treadle.config.recipe import LanguageRecipe
+from treadle.console.picks import pick_lines
+from treadle.console.terminal import Terminal
 from treadle.domains.domain_type import DomainType, ExportOptions, Report, stages_after
-from treadle.domains.language.checking import check_language, read_rows
+from treadle.domains.language.checking import check_stages, read_rows
 from treadle.domains.language.inputs import checked_inputs
 from treadle.domains.language.model_names import model_name
 from treadle.domains.language.network import check_network
+from treadle.domains.language.picking import (
+    PickedRecipe,
+    with_picks,
+    with_stored_picks,
+)
 from treadle.domains.language.policies import errors_of_policy, local_models
 from treadle.domains.language.shared_prompting import with_shared_prompting
-from treadle.domains.language.usage import for_checking, for_training
+from treadle.domains.language.usage import for_training, usage_of
 from treadle.domains.run_settings import check_keep_best
 from treadle.errors import UserError
 from treadle.lm.model.pins import pinning_models
@@ -31,6 +38,7 @@ from treadle.remote.settings import RemoteRunSettings
 from treadle.runtime.extensions import extensions
 from treadle.runtime.groups import Metrics
 from treadle.runtime.storage.folder import RunFolder
+from treadle.tasks.picking.picks import PICKED_SETTINGS
 from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:
@@ -51,7 +59,7 @@ class LanguageType(DomainType[LanguageRecipe]):
     """Language models, which answer prompts or play a part in a user's task."""
 
     recipe_class = LanguageRecipe
-    inherited_settings = (*PROMPT_KEYS, "eval")
+    inherited_settings = (*PROMPT_KEYS, *PICKED_SETTINGS, "eval")
 
     def recognises(self, values: Mapping[str, Any]) -> bool:
         """Take any settings, since this is the default domain."""
@@ -68,13 +76,23 @@ class LanguageType(DomainType[LanguageRecipe]):
         """Read the rows, start the user's code, and yield the run's domain."""
         with ExitStack() as stack:
             stack.enter_context(pinning_models(folder.model_revisions()))
-            recipe = for_training(recipe, folder, warn)
-            examples, code = stack.enter_context(checked_inputs(recipe, later_stages=later_stages))
-            for notice in examples.notices:
+            if folder.is_run():
+                picked = PickedRecipe(with_stored_picks(recipe, folder))
+            else:
+                picked = with_picks(recipe, usage_of(recipe.model))
+            picked.recipe = for_training(picked.recipe, folder, warn)
+            later_stages = [with_picks(stage).recipe for stage in later_stages]
+            examples, code = stack.enter_context(
+                checked_inputs(picked.recipe, later_stages=later_stages)
+            )
+            for notice in [*picked.warnings, *examples.notices]:
                 warn(notice)
             # This refuses a model whose folder does not exist.
-            local_models(recipe)
-            recipe = with_shared_prompting(recipe, examples, folder)
+            local_models(picked.recipe)
+            picked.add_length_limit(examples)
+            for line in pick_lines(picked.values, picked.unused_columns):
+                Terminal().say(line)
+            recipe = with_shared_prompting(picked.recipe, examples, folder)
 
             from treadle.domains.language.domain import LanguageDomain
 
@@ -107,6 +125,7 @@ class LanguageType(DomainType[LanguageRecipe]):
 
     def check_stage_inputs(self, stages: Mapping[str, LanguageRecipe]) -> None:
         """Read each stage's rows, start its code and try its methods."""
+        stages = {name: with_picks(recipe).recipe for name, recipe in stages.items()}
         for name, recipe in stages.items():
             later_stages = stages_after(name, stages)
             with checked_inputs(recipe, later_stages=later_stages) as (examples, code):
@@ -131,8 +150,7 @@ class LanguageType(DomainType[LanguageRecipe]):
 
     def check(self, stages: Mapping[str, LanguageRecipe]) -> dict[str, Report]:
         """Read each stage's data, try its rewards, and plan its model."""
-        stages = for_checking(stages)
-        return {name: check_language(stages[name], stages_after(name, stages)) for name in stages}
+        return check_stages(stages)
 
     def read_rows(self, recipe: LanguageRecipe) -> tuple[Sequence[Any], list[str]]:
         """Return the training rows as they were read, and warnings about them."""

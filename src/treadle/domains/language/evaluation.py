@@ -17,11 +17,20 @@ from treadle.config.files import StrPath, read_recipe, refuse_placeholders
 from treadle.config.layers import overlay
 from treadle.config.recipe import EvalRecipe
 from treadle.config.validation import validate
+from treadle.console.picks import pick_lines
 from treadle.console.terminal import Terminal
 from treadle.console.text import count
 from treadle.domains.language.inputs import EVAL, Examples, checked_inputs
+from treadle.domains.language.picking import PickedRecipe, with_picks
 from treadle.domains.language.policies import local_models, policies_as_trained
-from treadle.domains.language.usage import as_scored, for_evaluation, needs_float32, with_dtype
+from treadle.domains.language.usage import (
+    Warn,
+    as_scored,
+    for_evaluation,
+    needs_float32,
+    usage_of,
+    with_dtype,
+)
 from treadle.errors import RunFailed, UserError
 from treadle.lm.metrics.reporting import metrics
 from treadle.lm.settings import EngineSettings, PromptSettings
@@ -67,14 +76,27 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
     recipe = validate(EvalRecipe, values)
     _check_settings(recipe, is_run=is_run)
 
-    if recipe.base_url:
-        return _evaluate(recipe, origin=run)
     warn = Terminal().warn
     if not is_run:
-        return _evaluate(for_evaluation(recipe, warn))
+        return _evaluate(_with_picks_and_usage(recipe, warn))
+    if recipe.base_url:
+        return _evaluate(PickedRecipe(recipe), origin=run)
     if not recipe.policies:
         recipe = _with_model(recipe, os.fspath(as_scored(model)), keeps_dtype="dtype" in settings)
-    return _evaluate(with_dtype(recipe, warn))
+    recipe = with_dtype(recipe, warn)
+    # A run that only imitated may have no reward.
+    if not (recipe.reward or recipe.task):
+        return _evaluate(with_picks(recipe, usage_of(recipe.model)))
+    return _evaluate(PickedRecipe(recipe))
+
+
+def _with_picks_and_usage(recipe: EvalRecipe, warn: Warn) -> PickedRecipe[EvalRecipe]:
+    """Fill in what the settings leave unset: from the model, or else from the rows."""
+    if recipe.base_url:
+        return with_picks(recipe)
+    picked = with_picks(recipe, usage_of(recipe.model))
+    picked.recipe = for_evaluation(picked.recipe, warn)
+    return picked
 
 
 def held_out_sets(run: RunFolder) -> dict[str, dict[str, Any]]:
@@ -102,7 +124,7 @@ def score_in_its_run(
         recipe = validate(EvalRecipe, values)
     else:
         recipe = _with_model(validate(EvalRecipe, values), model, keeps_dtype=False)
-    return _evaluate(with_dtype(recipe, Terminal().warn), origin=run)
+    return _evaluate(PickedRecipe(with_dtype(recipe, Terminal().warn)), origin=run)
 
 
 def _with_settings_of_run(run: StrPath, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,15 +191,19 @@ def _with_model(recipe: EvalRecipe, model: str, *, keeps_dtype: bool) -> EvalRec
     return recipe.model_copy(update=changes)
 
 
-def _evaluate(recipe: EvalRecipe, origin: RunFolder | None = None) -> Metrics:
+def _evaluate(picked: PickedRecipe[EvalRecipe], origin: RunFolder | None = None) -> Metrics:
     """Score the recipe's model. `origin` is the run whose training rows are left out."""
     with (
-        checked_inputs(recipe, origin=origin) as (examples, code),
+        checked_inputs(picked.recipe, origin=origin) as (examples, code),
         Terminal() as terminal,
         ExitStack() as stack,
     ):
-        for notice in examples.notices:
+        for notice in [*picked.warnings, *examples.notices]:
             terminal.warn(notice)
+        picked.add_length_limit(examples)
+        for line in pick_lines(picked.values, picked.unused_columns):
+            terminal.say(line)
+        recipe = picked.recipe
         terminal.show_activity("loading the model")
         if recipe.base_url:
             model = _connect_to_provider(recipe, stack)

@@ -10,6 +10,7 @@ from treadle.domains.language.inputs import Examples
 from treadle.domains.language.methods import describe_method
 from treadle.domains.language.multi_policy import MultiPolicyPlan, plan_models
 from treadle.domains.language.prompt_lengths import longest_chat
+from treadle.domains.language.time_estimate import time_report
 from treadle.domains.language.trials import CodeTrial
 from treadle.errors import BadRequest, ContextFull, UserError, did_you_mean
 from treadle.lm.chat.demonstrations import demonstrate
@@ -53,7 +54,11 @@ def model_report(
         process = plan.plan_process(ProcessRole(), warnings.append)
 
     report |= _prompt_report(plan, examples[TRAIN][0], chat, warnings)
-    return report | _machine_report(plan, process)
+    report |= _machine_report(plan, process)
+    # How several policies share the work is known only once the task runs.
+    if not recipe.policies:
+        report |= time_report(recipe, plan, process.hardware, examples, chat)
+    return report
 
 
 def _check_roles(plan: MultiPolicyPlan, roles: Mapping[str, str], warnings: list[str]) -> None:

@@ -28,7 +28,7 @@ class CodeTrial:
     def __init__(self, code: UserCode, max_calls: int) -> None:
         self._code = code
         self._max_calls = max_calls
-        self._job_ids = itertools.count()
+        self._job_ids = itertools.count(-1, -1)  # A worker that shares the pool counts upwards.
         # The model calls that a task made for the latest row.
         self._chats: list[ChatRequest] = []
         self.first_chat: ChatRequest | None = None
@@ -43,7 +43,7 @@ class CodeTrial:
             replies[THE_ANSWER] = example.reference_message()
         replies["empty text"] = {"role": "assistant", "content": ""}
         replies["garbage"] = {"role": "assistant", "content": GARBAGE}
-        return {name: self._score(example, message) for name, message in replies.items()}
+        return {name: self.score(example, message) for name, message in replies.items()}
 
     def unused_columns(self, example: Example) -> Iterator[str]:
         """Yield a warning for each chat column of the row just tried that its task left out."""
@@ -69,10 +69,15 @@ class CodeTrial:
                     f"and this one offered none, though the row has '{column}'."
                 )
 
-    def _score(self, example: Example, message: Message) -> Score | Failure:
+    def score(
+        self, example: Example, message: Message, *, training: bool = True
+    ) -> Score | Failure:
+        """Return what a row's rewards or its task give a model that always sends `message`."""
         spec = self._code.reward_specs[example.task]
         if spec.task is not None:
-            task_request = self._code.task_request(example, training=True, step=1, total_steps=1)
+            task_request = self._code.task_request(
+                example, training=training, step=1, total_steps=1
+            )
             return self._run(spec.task, task_request, message)
 
         reply = _reply(example.prompt, message)
@@ -92,10 +97,13 @@ class CodeTrial:
         """Run one function to its end, and answer each of its model calls with `message`."""
         pool = self._code.pool
         calls = 0
-        pool.send(Start(next(self._job_ids), function, request))
+        job = next(self._job_ids)
+        pool.send(Start(job, function, request))
         # The pool keeps the deadline.
         while True:
             for event in pool.poll(0.1):
+                if isinstance(event, Done | Chat) and event.job != job:
+                    continue
                 if isinstance(event, Done):
                     if isinstance(event.results, Failure):
                         return event.results

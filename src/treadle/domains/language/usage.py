@@ -18,10 +18,11 @@ from treadle.config.validation import validate
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.errors import UserError
 from treadle.lm.model.pins import current_pins
-from treadle.lm.model.usage import PROMPT_KEYS, SAMPLING_KEYS, USAGE_FILE, Usage
+from treadle.lm.model.usage import COLUMN_KEYS, PROMPT_KEYS, SAMPLING_KEYS, USAGE_FILE, Usage
 from treadle.lm.settings import EvalSettings, PromptSettings
 from treadle.runtime.settings import Settings, pick, user_path
 from treadle.runtime.storage.folder import RunFolder, run_of
+from treadle.tasks.picking.answers import ANSWER_REWARDS, has_only, weighted_rewards
 
 R = TypeVar("R", LanguageRecipe, EvalRecipe, ServeRecipe)
 Warn = Callable[[str], None]
@@ -145,15 +146,23 @@ def for_training(recipe: LanguageRecipe, folder: RunFolder | None, warn: Warn) -
     return resolved.model_copy(update={"policies": policies})
 
 
-def for_checking(stages: Mapping[str, LanguageRecipe]) -> dict[str, LanguageRecipe]:
-    """Give each stage the prompt settings that it will get from a model which is yet to come."""
-    resolved: dict[str, LanguageRecipe] = {}
-    usage = None
-    for name, recipe in stages.items():
-        stage = recipe.model_copy(update=prompt_defaults(usage, _given(recipe)))
-        resolved[name] = for_training(stage, folder=None, warn=lambda _: None)
-        usage = Usage.of_run(resolved[name].part(PromptSettings), stage.eval)
-    return resolved
+def usage_of_run(recipe: LanguageRecipe) -> Usage:
+    """Return what a run saves with its model."""
+    usage = Usage.of_run(recipe.part(PromptSettings), recipe.eval)
+    # Each task of a mix has its own columns and reward, and the model cannot tell them apart.
+    if recipe.tasks:
+        return usage
+    table = pick(dict(recipe), COLUMN_KEYS)
+    if has_only(recipe, ANSWER_REWARDS) and not recipe.reward_options:
+        table["reward"] = weighted_rewards(recipe)
+        table["reward_weights"] = [weight for weight in recipe.reward_weights if weight]
+    return usage.model_copy(update=table)
+
+
+def following(recipe: LanguageRecipe, usage: Usage | None) -> LanguageRecipe:
+    """Give a stage the prompt settings that it will get from a model which is yet to come."""
+    stage = recipe.model_copy(update=prompt_defaults(usage, _given(recipe)))
+    return for_training(stage, folder=None, warn=lambda _: None)
 
 
 def for_evaluation(recipe: EvalRecipe, warn: Warn) -> EvalRecipe:

@@ -25,7 +25,10 @@ def merged_usage(usages: Mapping[str, Usage], warn: Warn) -> Usage:
         name: usage.model_dump(include=set(SAMPLING_KEYS)) for name, usage in usages.items()
     }
     sampling = _choose("their sampling", samplings, warn)
+    templates = {name: usage.prompt_template for name, usage in usages.items()}
+    prompt_template = _choose("prompt_template", templates, warn)
     return Usage(
+        prompt_template=prompt_template,
         system=system,
         stop=stop,
         plain_text=plain_text,

@@ -8,9 +8,11 @@ from pydantic import ConfigDict, Field, ValidationError
 from treadle.errors import UserError
 from treadle.lm.settings import MAX_TEMPERATURE, EvalSettings, PromptSettings, StopStrings
 from treadle.runtime.settings import Settings
+from treadle.tasks.settings import Template
 
 USAGE_FILE = "treadle_config.json"
 PROMPT_KEYS = ("system", "chat_template_kwargs", "plain_text", "stop")
+COLUMN_KEYS = ("prompt_column", "prompt_template", "answer_column")
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 
 
@@ -18,7 +20,7 @@ class Usage(Settings):
     """The settings that a model was scored with, under their usual names.
 
     A model may come from anywhere, so nothing here may grant access to anything. That is why
-    `image_hosts` is left out.
+    `image_hosts` is left out, and every reward that runs code or calls a server.
     """
 
     model_config = ConfigDict(extra="ignore")  # a later version may add fields
@@ -33,6 +35,11 @@ class Usage(Settings):
     top_k: int = Field(0, ge=0)
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """The coarsest dtype that the model can compute in without losing a part of what it learned."""
+    prompt_column: str | None = None
+    prompt_template: Template | None = None
+    answer_column: str | None = None
+    reward: list[Literal["exact", "f1", "json", "math"]] = Field([])
+    reward_weights: list[float] = Field([])
 
     @classmethod
     def of_run(cls, prompts: PromptSettings, evaluation: EvalSettings) -> "Usage":
@@ -44,6 +51,13 @@ class Usage(Settings):
             top_p=evaluation.top_p,
             top_k=evaluation.top_k,
         )
+
+    def table_settings(self, *, with_reward: bool) -> dict[str, Any]:
+        """Return the settings with which the model's rows were read, and perhaps scored."""
+        keys = set(COLUMN_KEYS)
+        if with_reward:
+            keys.update(["reward", "reward_weights"])
+        return self.model_dump(include=keys)
 
     @classmethod
     def read(cls, path: Path) -> "Usage":

@@ -39,6 +39,7 @@ def _save_template(folder: Path, usage: Usage, files: ModelFiles) -> None:
         template,
         system=usage.system,
         variables=variables,
+        prompt_template=usage.prompt_template,
         plain_start=plain_start,
         in_parts=ChatTemplate(tokenizer, has_vision=files.processor is not None).takes_parts,
     )

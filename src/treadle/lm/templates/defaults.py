@@ -10,6 +10,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from treadle.tasks.prompt_templates import PromptTemplate, parse_template
+
 # Jinja drops the line break after a comment or a statement, so these lines add nothing to a prompt.
 HEAD_START = (
     "{# Defaults that this model was trained with. "
@@ -34,13 +36,17 @@ def with_defaults(
     variables: Mapping[str, Any],
     plain_start: str | None,
     in_parts: bool,
+    prompt_template: str | None = None,
 ) -> TemplateSource:
     """Return the template with a system message and variables that hold unless others are given.
 
     With `plain_start`, a lone user message is written as plain text, after that start. `in_parts`
-    is for a template that reads a message's content as a list of parts.
+    is for a template that reads a message's content as a list of parts. A `prompt_template` of one
+    column is filled in with a lone user message.
     """
     lines = _variable_lines(variables)
+    if prompt_template:
+        lines += _prompt_template_lines(parse_template(prompt_template))
     if system:
         lines += _system_lines(system, in_parts)
     if plain_start is not None:
@@ -100,6 +106,30 @@ def _variable_lines(variables: Mapping[str, Any]) -> list[str]:
             lines.append(f"{{% set {name} = {_literal(value)} %}}")
             lines.append("{% endif %}")
     return lines
+
+
+def _prompt_template_lines(template: PromptTemplate) -> list[str]:
+    """Return lines that do what `treadle serve` does with a client's bare text."""
+    if not template.has_one_column:
+        return []
+    is_lone_question = (
+        'messages | map(attribute="role") | list in [["user"], ["system", "user"]] '
+        'and messages[-1]["content"] is string'
+    )
+    tests = [
+        f"bare_text.startswith({_literal(template.texts[0])})",
+        f"bare_text.endswith({_literal(template.texts[-1])})",
+        *(f"{_literal(text)} in bare_text" for text in template.texts),
+    ]
+    message = f'{{"role": "user", "content": {_literal(template.texts)} | join(bare_text)}}'
+    return [
+        f"{{% if {is_lone_question} %}}",
+        '{% set bare_text = messages[-1]["content"] %}',
+        f"{{% if not ({' and '.join(tests)}) %}}",
+        f"{{% set messages = messages[:-1] | list + [{message}] %}}",
+        "{% endif %}",
+        "{% endif %}",
+    ]
 
 
 def _system_lines(system: str, in_parts: bool) -> list[str]:

@@ -15,6 +15,7 @@ from treadle.tasks.data.chat_columns import TOOL_COLUMNS, TRANSCRIPT_COLUMNS, Ch
 from treadle.tasks.data.examples import Example, ExampleSequence, missing_column_error
 from treadle.tasks.data.files import DELIMITED, WORKBOOKS
 from treadle.tasks.data.images import locate_images, row_images, with_images
+from treadle.tasks.data.plain_tables import filled_template, label_key, refuse_missing_columns
 from treadle.tasks.data.rows import (
     ANSWER_COLUMNS,
     PROMPT_COLUMNS,
@@ -33,6 +34,7 @@ from treadle.tasks.data.transcripts import (
 )
 from treadle.tasks.data.turns import messages_in, standard_messages
 from treadle.tasks.messages import Message, Prompt, checked_prompt
+from treadle.tasks.prompt_templates import parse_template
 from treadle.tasks.settings import DataSettings
 
 # Alpaca's and Dolly's column, which goes with `input` or `context`, and with `history`.
@@ -40,6 +42,7 @@ INSTRUCTION_COLUMN = "instruction"
 # It holds a transcript that a chat template has written out.
 RENDERED_COLUMN = "text"
 REPLY_COLUMNS = ("completion", "output", "response")
+USUAL_PROMPTS = (*PROMPT_COLUMNS, *TRANSCRIPT_COLUMNS, INSTRUCTION_COLUMN)
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,11 @@ def to_examples(
     rows: RowSequence, settings: DataSettings, options: ReadOptions = DEFAULT_OPTIONS
 ) -> ExampleSequence:
     """Read rows for rewards: each has a prompt, and may have an answer."""
-    usual_prompts = (*PROMPT_COLUMNS, *TRANSCRIPT_COLUMNS, INSTRUCTION_COLUMN)
-    usual_answers = _with_call_column(rows, (*ANSWER_COLUMNS, *REPLY_COLUMNS))
-    prompt_column = find_column(rows, settings.prompt_column, usual_prompts)
-    answer_column = find_column(rows, settings.answer_column, usual_answers)
-    if prompt_column is None:
+    prompt_column = find_column(rows, settings.prompt_column, USUAL_PROMPTS)
+    answer_column = find_column(rows, settings.answer_column, usual_answers(rows))
+    if settings.prompt_template:
+        _check_template(rows, settings)
+    elif prompt_column is None:
         remedy = (
             "Name the one with the prompt with --prompt-column; a CSV file needs a header line."
         )
@@ -80,7 +83,11 @@ def to_examples(
         remedy = "Set --answer-column, which a recipe or a run may have set for you."
         place, row = rows[0]
         raise missing_column_error(place, row, settings.answer_column, remedy)
-    builder = _ExampleBuilder(rows, settings, options, [prompt_column], _as_list(answer_column))
+    builder = _ExampleBuilder(
+        rows, settings, options, _as_list(prompt_column), _as_list(answer_column)
+    )
+    if settings.prompt_template:
+        return ExampleSequence.over(rows, builder.template_example)
     return ExampleSequence.over(rows, builder.prompt_example)
 
 
@@ -103,12 +110,26 @@ def to_demonstrations(
     prompt_columns = [*TRANSCRIPT_COLUMNS, *PROMPT_COLUMNS, INSTRUCTION_COLUMN, RENDERED_COLUMN]
     if settings.prompt_column:
         prompt_columns = [settings.prompt_column]
-    usual_answers = ("completion", *ANSWER_COLUMNS, *REPLY_COLUMNS, "chosen")
-    answer_columns = _with_call_column(rows, usual_answers)
+    usual_columns = ("completion", *ANSWER_COLUMNS, *REPLY_COLUMNS, "chosen")
+    answer_columns = _with_call_column(rows, usual_columns)
     if settings.answer_column:
         answer_columns = [settings.answer_column]
     builder = _ExampleBuilder(rows, settings, options, prompt_columns, answer_columns)
+    if settings.prompt_template:
+        _check_template(rows, settings)
+        return ExampleSequence.over(rows, builder.template_demonstration)
     return ExampleSequence.over(rows, builder.demonstration)
+
+
+def usual_answers(rows: RowSequence) -> Sequence[str]:
+    """Return the names under which rewards look for an answer, in order of preference."""
+    return _with_call_column(rows, (*ANSWER_COLUMNS, *REPLY_COLUMNS))
+
+
+def _check_template(rows: RowSequence, settings: DataSettings) -> None:
+    if settings.prompt_column:
+        raise UserError("Both prompt_column and prompt_template are set. Keep one of them.")
+    refuse_missing_columns(parse_template(str(settings.prompt_template)), rows)
 
 
 def find_column(rows: RowSequence, chosen: str | None, usual: Sequence[str]) -> str | None:
@@ -152,7 +173,10 @@ class _ExampleBuilder:
         self._prompt_columns = rows.columns_among(prompt_columns)
         self._answer_columns = rows.columns_among(answer_columns)
         self._mask_columns = rows.columns_among(["loss_mask"])
-        chosen = filter(None, (settings.prompt_column, settings.answer_column))
+        self._labels = {label_key(label): label for label in settings.labels}
+        chosen = list(filter(None, (settings.prompt_column, settings.answer_column)))
+        if settings.prompt_template:
+            chosen += parse_template(settings.prompt_template).columns
         self._chat_columns = ChatColumns(rows, taken=set(map(column_key, chosen)))
         table_suffixes = (*DELIMITED, *WORKBOOKS)
         self._table_files = tuple(
@@ -169,6 +193,8 @@ class _ExampleBuilder:
         # Only a table has lost its values' types. In other files, text is meant as text.
         if place.startswith(self._table_files):
             parsed_answer = from_python_spelling(answer)
+        if self._labels and answer is not None:
+            parsed_answer = self._labels.get(label_key(answer_text(answer)), parsed_answer)
         return Example(
             place,
             row,
@@ -210,6 +236,28 @@ class _ExampleBuilder:
             return self._with_transcript(example, column)
         except ValueError as error:
             raise _bad_row(place, column, error) from None
+
+    def template_example(self, place: str, row: Row) -> Example:
+        """Return an example whose prompt the template builds."""
+        template = parse_template(str(self._settings.prompt_template))
+        example = self.task_example(place, row)
+        try:
+            prompt: Prompt = checked_prompt(filled_template(template, row))
+            if self._settings.image_column:
+                prompt = with_images(prompt, row_images(row, self._settings.image_column))
+            example = replace(example, prompt=checked_prompt(prompt, row.folder))
+            return self._chat_columns.add_to(example, tools_must_be_schemas=False)
+        except ValueError as error:
+            raise _bad_row(place, "prompt_template", error) from None
+
+    def template_demonstration(self, place: str, row: Row) -> Example:
+        """Return a transcript of the prompt that the template builds, and the row's answer."""
+        example = self.template_example(place, row)
+        self._refuse_undesirable(example)
+        try:
+            return as_demonstration(example, is_only_prompt=True, is_completion=False)
+        except ValueError as error:
+            raise _bad_row(place, "prompt_template", error) from None
 
     def _read_prompt(self, row: Row, column: str) -> Prompt:
         """Return the checked prompt. Its messages still have their loss marks."""

@@ -27,9 +27,11 @@ from treadle.tasks.data.files import (
 from treadle.tasks.data.frames import records_of_frame, remove_added_nulls
 from treadle.tasks.data.generators import generate_rows, is_generated
 from treadle.tasks.data.json_files import read_json
+from treadle.tasks.data.plain_tables import without_incomplete_rows
 from treadle.tasks.data.rows import ANSWER_COLUMNS, PROMPT_COLUMNS, column_key, number_rows
 from treadle.tasks.data.sequences import ObjectRows, PackedRows, RowSequence, RowStore, SelectedRows
 from treadle.tasks.data.total_labels import may_be_totals
+from treadle.tasks.prompt_templates import parse_template
 from treadle.tasks.settings import DataSettings
 
 # Rows are held in memory, so an endless iterator has to be refused.
@@ -99,7 +101,7 @@ def load_rows(
         held_out=held_out,
         as_in_1_0=as_in_1_0,
         encoding=settings.encoding,
-        prompt_columns=_chosen_or(settings.prompt_column, (*PROMPT_COLUMNS, "instruction")),
+        prompt_columns=_prompt_columns(settings),
         answer_columns=_chosen_or(settings.answer_column, (*ANSWER_COLUMNS, "completion")),
     )
     names = data_names(data)
@@ -111,7 +113,15 @@ def load_rows(
         subject = ", ".join(names) or key
         sentences = [f"{subject} has no rows.", *rows.notices]
         raise UserError(" ".join(dict.fromkeys(sentences)))
+    if settings.skip_incomplete:
+        return without_incomplete_rows(rows, options.prompt_columns, options.answer_columns)
     return rows
+
+
+def _prompt_columns(settings: DataSettings) -> Collection[str]:
+    if settings.prompt_template:
+        return [column_key(name) for name in parse_template(settings.prompt_template).columns]
+    return _chosen_or(settings.prompt_column, (*PROMPT_COLUMNS, "instruction"))
 
 
 def _chosen_or(chosen: str | None, usual: Collection[str]) -> Collection[str]:

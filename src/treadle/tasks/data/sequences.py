@@ -101,6 +101,13 @@ class RowSequence(ChainedSequence[PlacedRow]):
                 present.append(name)
         return tuple(present)
 
+    def without(self, indices: Sequence[int], notice: str) -> "RowSequence":
+        """Return the sequence without the rows at these indices, and with one more notice."""
+        stores = []
+        for store, start in zip(self._stores, self._starts, strict=False):
+            stores.append(SelectedRows(store, left_out=(index - start for index in indices)))
+        return RowSequence(stores, [*self.notices, notice], self.files)
+
     def _build(self, part_index: int, offset: int) -> PlacedRow:
         return self._stores[part_index].read(offset, offset + 1)[0]
 
@@ -175,4 +182,9 @@ class SelectedRows:
 
     def read(self, start: int, stop: int) -> list[PlacedRow]:
         """Build the rows from `start` up to `stop`, counting only those that are kept."""
-        return [self._store.read(index, index + 1)[0] for index in self._kept[start:stop]]
+        indices = self._kept[start:stop]
+        if not indices:
+            return []
+        first = indices[0]
+        rows = self._store.read(first, indices[-1] + 1)
+        return [rows[index - first] for index in indices]

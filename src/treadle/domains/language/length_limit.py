@@ -1,0 +1,128 @@
+"""Picks `max_tokens` from the rows' answers, where a reply is to be the answer and nothing else.
+
+An untrained model tends to talk on. A limit that fits the answers saves sampling that text.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates
+from treadle.config.tasks import tasks_of
+from treadle.domains.language.inputs import Examples
+from treadle.domains.language.model_names import model_files, model_name
+from treadle.errors import BadRequest
+from treadle.lm.settings import PromptSettings
+from treadle.lm.templates.thoughts import FIELDS, THINK_CLOSING
+from treadle.runtime.groups import TRAIN
+from treadle.tasks.chat import ChatRequest
+from treadle.tasks.data.examples import Example
+from treadle.tasks.messages import Message, as_messages
+from treadle.tasks.picking.answers import (
+    ASKS_FOR_WORKING,
+    BARE_ANSWER_REWARDS,
+    asks_for_working,
+    has_only,
+)
+from treadle.tasks.rewards.json_values import parse_container
+
+# It imports torch, which is slow.
+if TYPE_CHECKING:
+    from treadle.lm.chat.rendering import Renderer
+
+# The limit is the longest answer times this, for a new answer that is longer or spelt otherwise.
+MARGIN = 1.5
+# These are added for the end token, a full stop and the like.
+EXTRA_TOKENS = 4
+# Only so many of the answers with the most bytes are tokenised.
+MEASURED_ANSWERS = 500
+
+
+def renderer_for(recipe: LanguageRecipe | EvalRecipe) -> "Renderer | None":
+    """Return the renderer of the recipe's model, if it has a single one that runs here."""
+    if not recipe.model or recipe.policies or getattr(recipe, "base_url", None):
+        return None
+    from treadle.lm.chat.rendering import Renderer
+
+    files = model_files(model_name(recipe.model), processor_kwargs=recipe.processor_kwargs)
+    return Renderer(files, recipe.part(PromptSettings))
+
+
+def length_limit(recipe: LanguageRecipe | EvalRecipe, examples: Examples) -> int | None:
+    """Return room for the longest answer, or None if the limit is given or a reply needs more."""
+    if "max_tokens" in recipe.model_fields_set or ASKS_FOR_WORKING.search(recipe.system or ""):
+        return None
+    tasks = tasks_of(recipe)
+    if not all(has_only(task, BARE_ANSWER_REWARDS) for task in tasks.values()):
+        return None
+
+    answers = set()
+    # The template's variables of each row, by their text. Most data has only the empty ones.
+    variables = {}
+    for example, reply in _replies(recipe, examples):
+        if reply is None or _has_more_than_an_answer(reply) or asks_for_working(example):
+            return None
+        answers.add(reply["content"])
+        variables[str(example.template_kwargs)] = example.template_kwargs
+    # Unless the answer is JSON, the reward `json` takes any object, of any length.
+    only_json = any(has_only(task, ["json"]) for task in tasks.values())
+    if only_json and any(parse_container(answer) is None for answer in answers):
+        return None
+
+    renderer = renderer_for(recipe)
+    if renderer is None or not answers:
+        return None
+    if any(_thinks_first(renderer, row_variables) for row_variables in variables.values()):
+        return None
+    longest = heapq.nlargest(MEASURED_ANSWERS, sorted(answers), key=_byte_count)
+    tokens = max(token_count(renderer, answer) for answer in longest)
+    return math.ceil(MARGIN * tokens) + EXTRA_TOKENS
+
+
+def token_count(renderer: "Renderer", text: str) -> int:
+    """Return the number of the model's tokens in a text."""
+    return len(renderer.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _byte_count(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def _replies(
+    recipe: LanguageRecipe | EvalRecipe, examples: Examples
+) -> Iterator[tuple[Example, Message | None]]:
+    """Yield each reply that is wanted, after its example. It is None where it is not known."""
+    splits = dict(examples)
+    transcripts = splits.pop(TRAIN) if imitates(recipe) else ()
+    for example in transcripts:
+        if isinstance(example.prompt, str):
+            yield example, None
+        for index in example.learned_indices():
+            yield example, as_messages(example.prompt)[index]
+    for example in itertools.chain.from_iterable(splits.values()):
+        if example.answer is None:
+            yield example, None
+        else:
+            yield example, example.reference_message()
+
+
+def _has_more_than_an_answer(reply: Message) -> bool:
+    """Return whether a reply has thoughts or tool calls, which the chat template writes out."""
+    has_field = any(reply.get(field) for field in (*FIELDS, "tool_calls"))
+    return has_field or THINK_CLOSING in reply["content"]
+
+
+def _thinks_first(renderer: "Renderer", variables: dict[str, object]) -> bool:
+    """Return whether the model has a way to write thoughts, and its prompt leaves that open."""
+    writer = renderer.writer
+    thoughts = writer.thoughts
+    has_tags = thoughts.is_named or thoughts.closing in writer.template.marker_ids
+    if not (has_tags or thoughts.field):
+        return False
+    try:
+        prompt = writer.prompt(ChatRequest("Hello", template_kwargs=variables))
+    except BadRequest:
+        return True
+    return thoughts.closing not in thoughts.preamble(prompt)

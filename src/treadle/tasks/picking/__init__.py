@@ -1,0 +1,10 @@
+"""Picks the settings that a table needs and that the user has left out.
+
+    columns       Which columns hold the prompt and the answer.
+    answers       What kind of answers the rows have, and the reward that suits them.
+    instructions  Whether the rows are bare inputs, and what to tell the model then.
+    picks         The entry: from rows and the given settings to the other settings.
+
+Each is a function of the rows alone. Where the rows leave a real choice, a `UserError` names the
+candidates and the flag that decides.
+"""

@@ -1,0 +1,219 @@
+"""Tells what kind of answers some rows have, and which reward suits them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from statistics import fmean
+from typing import Any
+
+from treadle.errors import UserError, require
+from treadle.tasks.data.examples import Example
+from treadle.tasks.data.plain_tables import cell_text, label_key
+from treadle.tasks.data.rows import column_key
+from treadle.tasks.messages import as_messages
+from treadle.tasks.picking import names
+from treadle.tasks.picking.columns import NUMBER, holds_for_nearly_all
+from treadle.tasks.rewards import builtin
+from treadle.tasks.rewards.json_values import parse_container
+from treadle.tasks.rewards.mathematics import markers
+from treadle.tasks.rewards.references import as_text
+from treadle.tasks.settings import ScoringSettings
+
+# These rewards want the answer and nothing else. `math` also allows working before it.
+BARE_ANSWER_REWARDS = ("exact", "f1", "json")
+ANSWER_REWARDS = (*BARE_ANSWER_REWARDS, "math")
+
+LONGEST_LABEL = 80  # characters
+# The `math` reward is tried on so many answers. It is slow, and the run checks all of them anyway.
+MATH_TRIALS = 20
+PROBLEM_COLUMNS = ("question", "problem")
+# Beside a final answer, these columns hold the steps that lead to it.
+WORKING_COLUMNS = ("solution", "rationale", "reasoning", "steps", "cot")
+ASKS_FOR_WORKING = re.compile(
+    r"step[- ]by[- ]step|show (your|the) (work|steps|reasoning)|\bthink (first|aloud)"
+    r"|explain your reasoning|\\boxed|<think>|<reasoning>",
+    re.IGNORECASE,
+)
+# It matches 3/4, x^2 and LaTeX's commands.
+FORMULA = re.compile(r"^-?\d+/\d+$|\w\^|\\(d?frac|sqrt|pi|left|infty|begin)")
+# It matches a step such as 16 - 3 = 13.
+CALCULATION = re.compile(r"\d ?[-+*/x] ?\$?[\d.,]+ ?=")
+
+
+class Kind(Enum):
+    """A kind of answers."""
+
+    # One of a fixed set.
+    LABELS = auto()
+    JSON = auto()
+    # A list of texts, which may mean any of them or all of them.
+    LISTS = auto()
+    # The result of some working, with or without that working.
+    WORKED = auto()
+    TEXT = auto()
+
+
+def weighted_rewards(settings: ScoringSettings) -> list[Any]:
+    """Return the rewards that count, without those that are only logged."""
+    if len(settings.reward_weights) != len(settings.reward):
+        return list(settings.reward)
+    pairs = zip(settings.reward, settings.reward_weights, strict=True)
+    return [reward for reward, weight in pairs if weight]
+
+
+def has_only(settings: ScoringSettings, rewards: Sequence[str]) -> bool:
+    """Return whether replies are scored by some of these built-in rewards, and by nothing else."""
+    if settings.task or settings.command or not settings.reward:
+        return False
+    return all(reward in rewards for reward in weighted_rewards(settings))
+
+
+def question_of(example: Example) -> str:
+    """Return the text of the last message in an example's prompt."""
+    return as_messages(example.prompt)[-1]["content"]
+
+
+def asks_for_working(example: Example) -> bool:
+    """Return whether the prompt tells the model to reason before it answers."""
+    texts = [example.system, *(message["content"] for message in as_messages(example.prompt))]
+    return any(map(ASKS_FOR_WORKING.search, texts))
+
+
+def kind_of(examples: Sequence[Example], prompt_columns: Sequence[str], answer_column: str) -> Kind:
+    """Return the kind of the examples' answers. Each of the examples has one."""
+    answers = [as_text(example.reference).strip() for example in examples]
+    containers = [parse_container(answer) for answer in answers]
+    if None not in containers:
+        return _kind_of_json(containers, answer_column)
+    if _need_working(examples, answers, answer_column):
+        return Kind.WORKED
+
+    prompt_counts = prompts_by_answer(examples)
+    if names.names_labels(answer_column) and _may_be_labels(prompt_counts):
+        return Kind.LABELS
+    if holds_for_nearly_all(map(_is_quoted, answers, examples)):
+        return Kind.TEXT
+
+    are_numbers = _holds_for_most(
+        NUMBER.fullmatch(text) or FORMULA.search(text) for text in answers
+    )
+    if are_numbers and _are_problems(examples, prompt_columns):
+        return Kind.WORKED
+    if _may_be_labels(prompt_counts) and _repeat_often(prompt_counts):
+        return Kind.LABELS
+    if holds_for_nearly_all(map(NUMBER.fullmatch, answers)):
+        return Kind.WORKED
+    return Kind.TEXT
+
+
+def _holds_for_most(results: Iterable[object]) -> bool:
+    return fmean(map(bool, results)) > 0.5
+
+
+def _kind_of_json(containers: Sequence[Any], answer_column: str) -> Kind:
+    if "".join(names.words_of(answer_column)).endswith(names.COLLECTION_WORDS):
+        return Kind.JSON
+    for container in containers:
+        is_flat_list = isinstance(container, list) and len(container) > 0
+        if not is_flat_list or any(isinstance(item, dict | list) for item in container):
+            return Kind.JSON
+    return Kind.LISTS
+
+
+def _need_working(examples: Sequence[Example], answers: Sequence[str], answer_column: str) -> bool:
+    """Return whether the answers show their working, or the rows say that they need some."""
+    if _holds_for_most(map(_shows_working, answers)):
+        return True
+    if _holds_for_most(map(asks_for_working, examples)):
+        return True
+    if names.names_labels(answer_column):
+        return False
+    for column in WORKING_COLUMNS:
+        if column != column_key(answer_column) and column in examples[0].row:
+            return _holds_for_most(cell_text(example.row, column) for example in examples)
+    return False
+
+
+def _shows_working(answer: str) -> bool:
+    is_marked = markers.marked_answer(answer) or markers.announced_answers(answer)
+    return bool(is_marked or CALCULATION.search(answer))
+
+
+def _is_quoted(answer: str, example: Example) -> bool:
+    """Return whether the answer stands in the prompt, as whole words."""
+    words = " ".join(re.findall(r"\w+", answer.casefold()))
+    prompt_words = " ".join(re.findall(r"\w+", question_of(example).casefold()))
+    return f" {words} " in f" {prompt_words} "
+
+
+def _are_problems(examples: Sequence[Example], prompt_columns: Sequence[str]) -> bool:
+    if any(column_key(column) in PROBLEM_COLUMNS for column in prompt_columns):
+        return True
+    return _holds_for_most(re.search(r"\d", question_of(example)) for example in examples)
+
+
+def prompts_by_answer(examples: Iterable[Example]) -> Counter[str]:
+    """Count the different prompts that have each answer. Copies of a row make no label."""
+    pairs = set()
+    for example in examples:
+        pairs.add((label_key(example.reference_text()), label_key(str(example.prompt))))
+    return Counter(answer for answer, _ in pairs)
+
+
+def _may_be_labels(prompt_counts: Counter[str]) -> bool:
+    are_short = all(len(answer) <= LONGEST_LABEL for answer in prompt_counts)
+    return are_short and len(prompt_counts) <= 0.75 * prompt_counts.total()
+
+
+def _repeat_often(prompt_counts: Counter[str]) -> bool:
+    """Return whether a new row is unlikely to bring a new answer, by Good and Turing's estimate."""
+    seen_once = sum(count == 1 for count in prompt_counts.values())
+    return seen_once <= 0.1 * prompt_counts.total()
+
+
+def usual_spellings(answers: Iterable[str]) -> list[str]:
+    """Return each label once, in its commonest spelling. They are sorted, numbers by value."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for answer in answers:
+        spellings[label_key(answer)][" ".join(answer.split())] += 1
+    spellings.pop("", None)
+    labels = [max(sorted(counts), key=counts.__getitem__) for counts in spellings.values()]
+    if all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in labels):
+        return sorted(labels, key=float)
+    return sorted(labels, key=str.casefold)
+
+
+def reward_for(kind: Kind, examples: Sequence[Example]) -> dict[str, Any]:
+    """Return the settings of a reward that gives each example's own answer full marks."""
+    if kind is Kind.LABELS:
+        return {"reward": ["exact"]}
+    if kind is Kind.TEXT:
+        return {"reward": ["f1"]}
+    if kind is Kind.JSON:
+        # `json` is all or nothing, and `f1` gives credit for each field that is right.
+        return {"reward": ["json", "f1"], "reward_weights": [0.5, 0.5]}
+    if kind is Kind.LISTS:
+        raise UserError(
+            f"{examples[0].place}: it is not clear what a list means as an answer. "
+            "Add one of these:\n"
+            "  --reward f1  (any one of its items is right)\n"
+            "  --reward json  (the model is to write the whole list)"
+        )
+    _refuse_unless_math_reads(examples)
+    return {"reward": ["math"]}
+
+
+def _refuse_unless_math_reads(examples: Sequence[Example]) -> None:
+    require("math-verify", "These rows need working, and the reward 'math' for them")
+    unsure = [example for example in examples if not example.reference_text().isdecimal()]
+    for example in unsure[:MATH_TRIALS]:
+        if builtin.math(example.reference_text(), example.reference, skip_unreadable=True) != 1:
+            raise UserError(
+                "These rows seem to need working before the answer, but the reward math finds no "
+                f"final answer in {example.place}. Add one of these:\n"
+                "  --reward math --set reward_options.math.skip_unreadable=true  "
+                "(such rows are not scored)\n"
+                "  --reward f1  (the whole reply is compared with the answer, word by word)\n"
+                "  --reward FILE.py:FUNCTION  (your own)"
+            )

@@ -1,0 +1,243 @@
+"""From the rows of a table to settings, without a model."""
+
+import csv
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from treadle.errors import UserError
+from treadle.tasks.data.layouts import to_demonstrations, to_examples
+from treadle.tasks.data.load import load_rows
+from treadle.tasks.functions import load_function
+from treadle.tasks.picking.picks import pick_settings
+from treadle.tasks.settings import MixedTask
+
+NUMBERS = range(30)
+THINGS = [f"{first}{second}ware" for first in "bcdfg" for second in "aeiouy"]
+TEXTS = [f"{thing} that I bought came without its lid" for thing in THINGS]
+TEXTS = [f"{text} and {thing}" for text, thing in zip(TEXTS, THINGS[::-1], strict=True)]
+NOTES = [f"{thing} was sent again by the night shift, {thing}" for thing in THINGS]
+LABELS = ["billing", "delivery", "refund"] * 10
+IDS = [1000 + 7 * number for number in NUMBERS]
+DATES = [f"2031-05-{number % 3 + 1:02}" for number in NUMBERS]
+PROBLEMS = [
+    f"{thing} has {n + 40} pens, loses {n + 37 - n % 3}: {thing}?" for n, thing in enumerate(THINGS)
+]
+RESULTS = [3 + number % 3 for number in NUMBERS]
+
+
+def rows_of(**columns):
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def csv_of(**columns):
+    with Path("table.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns)
+        writer.writeheader()
+        writer.writerows(rows_of(**columns))
+    return "table.csv"
+
+
+def picks_for(data, imitates=False, **given):
+    return pick_settings(MixedTask(data=data, **given), imitates=imitates)
+
+
+def examples_of(data, read=to_examples, **given):
+    settings = MixedTask(data=data, **given)
+    return list(read(load_rows(data, settings), settings))
+
+
+@pytest.mark.parametrize("write", [csv_of, rows_of])
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [
+        ("text", "label"),
+        ("review", "sentiment"),
+        ("utterance", "intent"),
+        ("body", "category"),
+        ("input", "output"),
+        ("query", "intent"),
+        ("anliegen", "abteilung"),
+    ],
+)
+def test_the_columns_are_found_beside_ids_and_dates(write, prompt, answer):
+    others = {"id": NUMBERS, "ref": IDS, "day": DATES, "user_id": RESULTS}
+    picks = picks_for(write(**{answer: LABELS}, **others, **{prompt: TEXTS}))
+    assert picks.values["prompt_column"] == prompt
+    assert picks.values["answer_column"] == answer
+    assert picks.values["reward"] == ["exact"]
+    assert picks.instruction.endswith(": billing, delivery, refund")
+    assert picks.unused_columns == list(others)
+
+
+@pytest.mark.parametrize(
+    ("columns", "flags"),
+    [
+        (
+            {"body": TEXTS, "category": LABELS, "priority": RESULTS},
+            ["--answer-column category", "--answer-column priority"],
+        ),
+        ({"text": TEXTS, "id": NUMBERS}, ["--answer-column id"]),
+        ({"text": TEXTS, "ref": IDS}, ["--answer-column ref"]),
+        (
+            {"english": TEXTS, "french": NOTES},
+            ["--answer-column english", "--answer-column french"],
+        ),
+        (
+            {"body": TEXTS, "notes": NOTES, "label": LABELS},
+            [
+                "--prompt-column body",
+                "--prompt-column notes",
+                r"--prompt-template 'Body: {body}\nNotes: {notes}'",
+            ],
+        ),
+        (
+            {"context": TEXTS, "question": NOTES, "answer": THINGS},
+            [
+                "--prompt-column context",
+                "--prompt-column question",
+                r"--prompt-template 'Context: {context}\nQuestion: {question}'",
+            ],
+        ),
+        (
+            {"question": TEXTS, "answer": [[thing, "it"] for thing in THINGS]},
+            ["--reward f1", "--reward json"],
+        ),
+    ],
+)
+def test_a_real_choice_is_asked_and_each_offered_flag_settles_it(columns, flags):
+    data = csv_of(**columns)
+    with pytest.raises(UserError, match="not clear") as error:
+        picks_for(data)
+    assert re.findall(r"^  (--.*?)  \(", str(error.value), re.MULTILINE) == flags
+    for flag in flags:
+        name, value = shlex.split(flag)
+        given = {name[2:].replace("-", "_"): value}
+        picks = picks_for(data, **given)
+        assert not given.keys() & picks.values.keys()
+        assert len(examples_of(data, **given, **picks.values)) == 30
+
+
+@pytest.mark.parametrize(
+    ("columns", "reward"),
+    [
+        ({"text": TEXTS, "label": RESULTS}, ["exact"]),
+        ({"text": PROBLEMS, "stars": [float(result) for result in RESULTS]}, ["exact"]),
+        ({"text": TEXTS, "is_spam": [True, False] * 15}, ["exact"]),
+        ({"text": TEXTS, "product": THINGS}, ["f1"]),
+        ({"article": TEXTS, "summary": NOTES}, ["f1"]),
+        ({"text": TEXTS, "slots": [{"item": thing} for thing in THINGS]}, ["json", "f1"]),
+        ({"text": TEXTS, "tags": [[label, "new"] for label in LABELS]}, ["json", "f1"]),
+        ({"question": PROBLEMS, "answer": RESULTS}, ["math"]),
+        ({"input": PROBLEMS, "output": RESULTS}, ["math"]),
+        ({"question": TEXTS, "answer": [f"So 1 + 1 = 2.\n#### {n}" for n in NUMBERS]}, ["math"]),
+    ],
+)
+@pytest.mark.parametrize("write", [csv_of, rows_of])
+def test_the_reward_suits_the_answers_and_gives_them_full_marks(write, columns, reward):
+    data = write(**columns)
+    values = picks_for(data).values
+    assert values["reward"] == reward
+    functions = [load_function(name, "reward") for name in reward]
+    for example in examples_of(data, **values)[:3]:
+        assert {score(example.reference_text(), example.reference) for score in functions} == {1}
+        assert {score("no idea", example.reference) for score in functions} == {0}
+
+
+def test_untidy_labels_are_taught_in_one_spelling_and_empty_rows_are_left_out():
+    labels = [" Billing ", "DELIVERY", "", "  ", *LABELS[4:]]
+    data = csv_of(text=[*TEXTS[:-1], " "], label=labels)
+    values = picks_for(data).values
+    assert values["labels"] == ["billing", "delivery", "refund"]
+    taught = [
+        example.prompt[-1]["content"] for example in examples_of(data, to_demonstrations, **values)
+    ]
+    assert taught == ["billing", "delivery", *LABELS[4:-1]]
+    (notice,) = load_rows(data, MixedTask(**values)).notices
+    assert notice.startswith("3 of 30 rows are left out")
+    assert "line 4" in notice
+
+
+def test_many_labels_and_free_answers_stay_out_of_the_instruction():
+    texts = [f"{thing} {other}" for thing in THINGS for other in THINGS]
+    many = picks_for(rows_of(text=texts, label=[f"class{n % 300}" for n in range(900)]))
+    assert many.values["reward"] == ["exact"]
+    assert len(many.values["labels"]) == 300
+    assert "class" not in many.instruction
+    # Copies of a row do not make its answer a label.
+    for column in ("label", "output"):
+        free = picks_for(rows_of(text=NOTES, **{column: THINGS[::-1]}) * 5)
+        assert free.values["reward"] == ["f1"]
+        assert "ware" not in free.instruction
+
+
+@pytest.mark.parametrize(
+    ("columns", "given"),
+    [
+        ({"prompt": TEXTS}, {}),
+        ({"instruction": TEXTS}, {}),
+        ({"messages": [[{"role": "user", "content": text}] for text in TEXTS]}, {}),
+        ({"input": [f"Say which team gets this. {text}" for text in TEXTS]}, {}),
+        ({"text": TEXTS, "system": ["Name the team."] * 30}, {}),
+        ({"text": TEXTS}, {"prompt_template": "Which team gets this? {text}"}),
+        ({"text": TEXTS}, {"reward": ["mine.py:score"]}),
+    ],
+)
+def test_prompts_and_chats_get_no_instruction(columns, given):
+    data = rows_of(**columns, label=LABELS)
+    picks = picks_for(data, **given)
+    assert picks.instruction == ""
+    assert examples_of(data, **given, **picks.values)[0].answer == "billing"
+
+
+def test_several_inputs_are_joined_and_their_braces_stay_text():
+    data = csv_of(Subject=["{body}", "", *THINGS[2:]], **{"Ticket Body": TEXTS}, category=LABELS)
+    examples = examples_of(data, **picks_for(data).values)
+    assert examples[0].prompt == f"Subject: {{body}}\nTicket body: {TEXTS[0]}"
+    assert examples[1].prompt == f"Subject: \nTicket body: {TEXTS[1]}"
+    (first, *_) = examples_of(
+        data, to_demonstrations, prompt_template="{{{Ticket Body}}}", answer_column="category"
+    )
+    assert [message["content"] for message in first.prompt] == [f"{{{TEXTS[0]}}}", "billing"]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{txet}", "no column 'txet'.*Did you mean 'text'"),
+        ("{text.__class__}", "no column 'text.__class__'"),
+        ("{text!r}", "no column 'text!r'"),
+        ("{text[0]}", r"no column 'text\[0\]'"),
+        ("a { {text}", "stray { at character 3"),
+        ("{text} }", "stray } at character 8"),
+        ("{}", "stray {}"),
+        ("text", "names no column"),
+    ],
+)
+def test_a_template_takes_only_names_of_columns(template, message):
+    with pytest.raises((UserError, ValueError), match=message):
+        examples_of(rows_of(text=TEXTS, label=LABELS), prompt_template=template)
+
+
+def test_a_template_that_shows_the_answer_and_a_file_without_a_header_are_refused():
+    with pytest.raises(UserError, match="holds the answer"):
+        picks_for(rows_of(text=TEXTS, label=LABELS), prompt_template="{text} {label}")
+    Path("bare.csv").write_text(
+        "".join(f"{row}\n" for row in map(",".join, zip(TEXTS, LABELS, strict=True)))
+    )
+    with pytest.raises(UserError, match="begin with a row of data"):
+        picks_for("bare.csv")
+
+
+def test_supervised_learning_keeps_its_own_layouts():
+    rendered = [f"<|im_start|>user\n{text}<|im_end|>" for text in TEXTS]
+    chats = [
+        json.dumps([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+    ] * 30
+    assert picks_for(rows_of(text=rendered, topic=LABELS), imitates=True).values == {}
+    assert picks_for(csv_of(messages=chats, topic=LABELS), imitates=True).values == {}
+    with_notes = picks_for(rows_of(text=TEXTS, notes=NOTES, label=LABELS), imitates=True)
+    assert with_notes.values["prompt_column"] == "text"
