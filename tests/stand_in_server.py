@@ -55,33 +55,46 @@ def decode(model, context, most, seed, options):
             )
         )
         is_raw = IS_VLLM and FLAGS.get("logprobs-mode") != "processed_logprobs"
-        yield tokens[-1], (raw if is_raw else logits).log_softmax(0)[tokens[-1]].item()
+        yield tokens[-1], (raw if is_raw else logits).log_softmax(0).tolist()
+
+
+def likeliest(logprobs, count):
+    return sorted(range(len(logprobs)), key=logprobs.__getitem__, reverse=True)[:count]
 
 
 def events(body):
     name = body["model"] if IS_VLLM else body["lora_path"] or "policy"
     model = BY_SALT.setdefault((name, body.get("cache_salt")), MODELS[name])
     if IS_VLLM:
-        for token, logprob in decode(model, body["prompt"], body["max_tokens"], body["seed"], body):
+        assert body["logprobs"] <= int(FLAGS.get("max-logprobs", 20))
+        for token, logprobs in decode(
+            model, body["prompt"], body["max_tokens"], body["seed"], body
+        ):
+            shown = [token, *likeliest(logprobs, body["logprobs"])]
+            top = {f"token_id:{other}": logprobs[other] for other in shown}
             yield {
                 "choices": [
                     {
                         "text": "\u2028",
                         "token_ids": [token],
-                        "logprobs": {"token_logprobs": [logprob]},
+                        "logprobs": {"token_logprobs": [logprobs[token]], "top_logprobs": [top]},
                     }
                 ]
             }
         return
     own, pairs = body["sampling_params"], []
-    for token, logprob in decode(
+    for token, logprobs in decode(
         model, body["input_ids"], own["max_new_tokens"], own["sampling_seed"], own
     ):
         pairs = [
             *([] if "incremental-streaming-output" in FLAGS else pairs),
-            [logprob, token, None],
+            [logprobs[token], token, None],
         ]
-        yield {"meta_info": {"output_token_logprobs": pairs}}
+        top = [
+            [logprobs[other], other, None]
+            for other in likeliest(logprobs, body["top_logprobs_num"])
+        ]
+        yield {"meta_info": {"output_token_logprobs": pairs, "output_top_logprobs": [top]}}
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -314,7 +314,7 @@ def test_sampling_works_where_onednn_does_not_and_the_choice_says_why(monkeypatc
 def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, expected):
     draws = [index / 1000 for index in range(1000)] + [1 - 2**-53]
     logits = torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(draws), -1)
-    tokens, logprobs, _ = zip(*sample(logits, [sampling] * len(draws), draws), strict=True)
+    tokens, logprobs, *_ = zip(*sample(logits, [sampling] * len(draws), draws), strict=True)
     assert [Counter(tokens)[token] / 1000 for token in range(5)] == pytest.approx(
         expected, abs=0.003
     )

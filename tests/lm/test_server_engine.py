@@ -120,9 +120,20 @@ def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(
         "args": "--dtype=auto '--note=a b'",
         "env": {"MARK": 1},
     }
+    gaps = []
+
+    def loss(logprobs, advantages, candidate_logprobs, sampler_candidate_logprobs):
+        gaps.append((candidate_logprobs - sampler_candidate_logprobs).detach().abs())
+        return -advantages * logprobs
+
+    if not lora_rank:
+        settings["loss"] = loss
     run = treadle.train(
         **settings, engine=engine, server=server, lora_rank=lora_rank, temperature=0.8
     )
+    if not lora_rank:
+        assert gaps[-1].shape[1] == 8
+        assert gaps[-1].max() < 1e-4
     assert all(line["grad_norm"] > 0 for line in run.metrics)
     assert all(line["logprob_gap"] < 1e-4 for line in run.metrics)
     flags = launched()["flags"]

@@ -556,3 +556,19 @@ def test_both_sides_need_a_token(remote_settings, monkeypatch, capsys):
     assert main(["worker", "--join", f"http://{remote_settings['listen']}"]) == 2
     with pytest.raises(treadle.UserError, match="TREADLE_TOKEN is not set"):
         treadle.train(**remote_settings)
+
+
+@pytest.mark.parametrize("changes", [{"top_k": 8}, {"verify": True}])
+def test_a_remote_workers_candidates_reach_the_learner(remote_settings, add_worker, changes):
+    widths = []
+
+    def loss(logprobs, advantages, sampler_candidate_logprobs):
+        widths.append((sampler_candidate_logprobs.exp() > 0).sum(1).unique().tolist())
+        return -advantages * logprobs
+
+    worker = add_worker("a")
+    settings = {"algorithm": "grpo", "loss": loss, "steps": 1, "staleness": 0}
+    run = treadle.train(**remote_settings | settings | changes)
+    worker.result(30)
+    assert widths[-1] == [8]
+    assert run.metrics[-1]["logprob_gap"] < 1e-4

@@ -34,6 +34,7 @@ SCORING_SETTINGS = (
     "roles",
     "eval",
     "prompt_column",
+    "prompt_template",
     "answer_column",
     "image_column",
     "processor_kwargs",

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.learner.packing import ByToken, Pack, by_call, pack_for_ranks
 from treadle.lm.learner.precision import WorkingCopy
 from treadle.lm.learner.ranks import ShardingRanks
+from treadle.lm.learner.scoring import score_pack
 from treadle.lm.model.loading import Model, trainable
 from treadle.lm.trajectory import Call
 from treadle.runtime.storage.shards import (
@@ -42,6 +44,8 @@ class ForwardOutput(NamedTuple):
     scores: torch.Tensor
     # The same from the reference model, if there is one, without a gradient.
     reference_scores: torch.Tensor | None = None
+    # The loss's inputs about tokens that were not sampled, by name. See `scoring`.
+    other_tokens: Mapping[str, torch.Tensor] = MappingProxyType({})
 
 
 class LossOutput(NamedTuple):
@@ -111,7 +115,12 @@ class TrainingBackend:
         return self._run_in_packs(calls, run_pack)
 
     def forward_backward(
-        self, calls: Collection[Call], loss_fn: LossFn, *, entropies: bool = False
+        self,
+        calls: Collection[Call],
+        loss_fn: LossFn,
+        *,
+        entropies: bool = False,
+        loss_inputs: Collection[str] = (),
     ) -> ByToken:
         """Add the loss's gradient to the one so far, and return each call's token statistics.
 
@@ -120,12 +129,10 @@ class TrainingBackend:
 
         @torch.enable_grad()
         def run_pack(pack: Pack) -> torch.Tensor:
-            reference_scores = None
-            if self._reference is not None:
-                with torch.no_grad():
-                    reference_scores = self._reference(pack)
-            scores = self._module(pack, entropies=entropies)
-            output = loss_fn(ForwardOutput(pack.calls, scores, reference_scores))
+            scores = score_pack(
+                pack, self._module, self._reference, entropies=entropies, loss_inputs=loss_inputs
+            )
+            output = loss_fn(ForwardOutput(pack.calls, *scores))
             output.loss.backward()
             self.has_gradient = True
             return output.token_stats()

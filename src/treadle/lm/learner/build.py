@@ -58,7 +58,7 @@ def build_learner(
     reference = None
     if teacher is not None:
         reference = ranks.shard(LogprobModel(teacher, check_parity(teacher), hardware))
-    elif settings.kl_coef:
+    elif objective.needs_reference:
         # It is the model as it is now, adapter included, before any checkpoint is restored.
         reference = ranks.shard(LogprobModel(_frozen_copy(model, hardware.dtype), parity, hardware))
 

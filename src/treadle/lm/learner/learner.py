@@ -182,7 +182,10 @@ class LanguageLearner:
 
         loss_fn = partial(self._objective.compute_loss, inputs)
         stats = self._backend.forward_backward(
-            inputs, loss_fn, entropies=self._objective.needs_entropies
+            inputs,
+            loss_fn,
+            entropies=self._objective.needs_entropies,
+            loss_inputs=self._objective.loss.inputs,
         )
 
         all_stats = np.concatenate(list(stats.values()))  # [tokens, columns]
