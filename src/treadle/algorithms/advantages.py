@@ -32,6 +32,19 @@ def group_std(rewards: torch.Tensor) -> torch.Tensor:
     return group_mean(rewards) / _nonzero_std(rewards)
 
 
+def rare_success(rewards: torch.Tensor) -> torch.Tensor:
+    """Subtract the group's mean, and divide by the mean's height above the lowest reward.
+
+    With rewards of 0 and 1 this is MaxRL's advantage, which follows the gradient of the logarithm
+    of a row's pass rate. So a row that is rarely solved counts as much as it would if its success
+    were imitated, and a row that is nearly always solved counts little.
+    """
+    centred = group_mean(rewards)
+    if not centred.any():
+        return centred
+    return centred / -centred.min()
+
+
 def leave_one_out(rewards: torch.Tensor) -> torch.Tensor:
     """Subtract from each reward the mean of the others (RLOO)."""
     return group_mean(rewards) * len(rewards) / max(1, len(rewards) - 1)
@@ -82,6 +95,7 @@ ADVANTAGES: Mapping[str, Callable[..., torch.Tensor]] = with_extensions(
     {
         "group_std": group_std,
         "group_mean": group_mean,
+        "rare_success": rare_success,
         "leave_one_out": leave_one_out,
         "batch_std": batch_std,
         "batch_advantage_std": batch_advantage_std,

@@ -38,6 +38,11 @@ def prompt_mean(lengths: torch.Tensor) -> GroupWeights:
     return GroupWeights(torch.ones_like(lengths) / lengths.sum(), 1)
 
 
+def prompt_sum(lengths: torch.Tensor) -> GroupWeights:
+    """Sum within each episode, average within each group, and then average over the groups."""
+    return GroupWeights(torch.ones_like(lengths) / len(lengths), 1)
+
+
 def constant(lengths: torch.Tensor, max_tokens: int) -> GroupWeights:
     """Divide the sum by `max_tokens` for each episode, whatever its length (Dr. GRPO)."""
     return GroupWeights(torch.ones_like(lengths), len(lengths) * max_tokens)
@@ -48,5 +53,6 @@ AGGREGATIONS: dict[str, Callable[..., GroupWeights]] = {
     "episode_mean": episode_mean,
     "episode_sum": episode_sum,
     "prompt_mean": prompt_mean,
+    "prompt_sum": prompt_sum,
     "constant": constant,
 }

@@ -1,6 +1,6 @@
 """What each `--algorithm` means. An algorithm's name only sets other settings.
 
-The settings' defaults are GRPO's, so each preset lists where it differs from GRPO.
+The settings' own defaults are GRPO's, so each preset lists where it differs from GRPO.
 """
 
 from collections.abc import Mapping
@@ -8,7 +8,16 @@ from typing import Any
 
 from treadle.runtime.extensions import extensions, with_extensions
 
+AUTO = "auto"
+
 _BUILT_IN: dict[str, dict[str, Any]] = {
+    AUTO: {
+        "lr": "auto",
+        "advantage": "rare_success",
+        "aggregation": "prompt_sum",
+        "sampling": ["widen"],
+        "supervise": ["answers"],
+    },
     "grpo": {},
     "dr_grpo": {"advantage": "group_mean", "aggregation": "constant"},
     "rloo": {"advantage": "leave_one_out", "aggregation": "episode_sum", "kl_estimator": "k1"},
@@ -46,3 +55,16 @@ NOT_FOR_SFT = (
     *extensions("not_for_sft"),
     *SEAMS,
 )
+
+
+def algorithm_of(values: Mapping[str, Any]) -> Any:
+    """Return the algorithm that some settings name, or else the one that they imply.
+
+    Whoever chooses a loss, an advantage or a strategy is putting a method together. That starts
+    from plain GRPO, where nothing else would act beside the chosen part.
+    """
+    if "algorithm" in values:
+        return values["algorithm"]
+    if any(key in values for key in (*PARTS, *SEAMS, "method_options", "teacher")):
+        return "grpo"
+    return AUTO

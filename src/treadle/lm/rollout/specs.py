@@ -15,15 +15,22 @@ RequestHook = Callable[[Request, int], None]
 
 @dataclass
 class PresampledReply:
-    """A reply that was sampled elsewhere. It is scored like any other."""
+    """A reply that was sampled elsewhere, or the beginning of one. It is scored like any other."""
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     # As in `Call`. If it is empty, all tokens count as being of the lease's version.
     versions: list[tuple[int, int]] = field(default_factory=list)
     origin: str = Origin.SAMPLED
-    # Its end reason if the tokens run out where the model would have gone on.
-    early_end_reason: str = "truncated"
+    # Its end reason if the tokens run out where the model would have gone on. With None, the
+    # engine samples the rest.
+    early_end_reason: str | None = "truncated"
+    extras: dict[str, Any] = field(default_factory=dict)  # as in `Call`
+
+    @property
+    def is_whole(self) -> bool:
+        """Say whether it is sure to need no further tokens."""
+        return self.early_end_reason is not None
 
 
 @dataclass
@@ -47,6 +54,8 @@ class GroupSpec:
     pass_threshold: float = 1.0
     # A reply to imitate, in place of sampling.
     solution: str | None = None
+    # True if the solution is also given a reward, as a sampled reply would be.
+    scores_solution: bool = False
     # What optional methods ask of each of the episodes.
     extras: dict[str, Any] = field(default_factory=dict)
 
@@ -60,7 +69,8 @@ class GroupSpec:
         """Say whether an engine has anything to do for the group."""
         if self.solution is not None:
             return False
-        return not all(episode.presampled for episode in self.episodes)
+        replies = [episode.presampled for episode in self.episodes]
+        return not all(reply and reply.is_whole for reply in replies)
 
 
 @dataclass
