@@ -307,7 +307,13 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
         ),
         Conflict(
             features.ONLY_A_TASK,
-            setting("prompt_column", "answer_column", "reward_weights", "reward_options"),
+            setting(
+                "prompt_column",
+                "prompt_template",
+                "answer_column",
+                "reward_weights",
+                "reward_options",
+            ),
             "{name} does not apply to a run with a task. Remove it.",
         ),
         Conflict(

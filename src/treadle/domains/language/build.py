@@ -31,7 +31,7 @@ from treadle.domains.language.model_names import model_files, model_name
 from treadle.domains.language.prompt_lengths import measure_prompts
 from treadle.domains.language.sampling import training_sampling
 from treadle.domains.language.servers import beside_server, plan_server, warn_of_unused_settings
-from treadle.domains.language.usage import needs_float32
+from treadle.domains.language.usage import needs_float32, usage_of_run
 from treadle.errors import UserError
 from treadle.lm.chat.demonstrations import demonstrate
 from treadle.lm.chat.detokenize import Detokenizer
@@ -139,7 +139,7 @@ class ModelPlan:
         self.may_adapt_head = False
         if isinstance(recipe, LanguageRecipe):
             self.learner_settings = settings_for_model(recipe.part(AllLearnerSettings), self.files)
-            self.usage = Usage.of_run(self.prompt_settings, recipe.eval)
+            self.usage = usage_of_run(recipe)
             self.strategies = [name_of(strategy) for strategy in (*recipe.sampling, *recipe.reuse)]
             # A checkpoint of release 1.0 has no tensors for an adapter on the output head.
             self.may_adapt_head = self.imitates and not resumes_release_1_0(recipe)
