@@ -11,7 +11,7 @@ from pytest import approx
 from treadle.algorithms.advantages import ADVANTAGES
 from treadle.algorithms.aggregations import AGGREGATIONS
 from treadle.algorithms.corrections import CORRECTIONS
-from treadle.algorithms.losses import KL_ESTIMATORS, LOSSES
+from treadle.algorithms.losses import KL_ESTIMATORS, LOSSES, ratio
 from treadle.lm.methods import Method
 
 
@@ -182,6 +182,11 @@ def test_huge_log_ratios_leave_values_and_gradients_finite(table, name):
     )
     inputs = dict.fromkeys(("old_logprobs", "sampler_logprobs", "reference_logprobs"), other)
     inputs |= {"old_logprobs": logprobs.detach()} if table is CORRECTIONS else {}
+    inputs["sampler_ratios"] = ratio(logprobs.detach() - other)
+    inputs |= dict.fromkeys(("candidate_logprobs", "anchor_logprobs"), logprobs[:, None])
+    inputs |= dict.fromkeys(
+        ("sampler_candidate_logprobs", "reference_anchor_logprobs"), other[:, None]
+    )
     values = call(
         table, name, logprobs=logprobs, advantages=[1, -1, 1], sequences=[0, 1, 2], **inputs
     )

@@ -4,9 +4,9 @@ To add a loss, write a function here and enter it in `LOSSES`. It returns a loss
 asks for its inputs by the names of its parameters. Any other parameter is an option, which users
 set as `method_options.NAME.OPTION`, and which is checked against its annotation.
 
-Every input is flat [tokens], and holds trained tokens only, so there are no masks:
+These inputs are flat [tokens], and hold trained tokens only, so there are no masks:
 
-- `logprobs` are the learner's, and alone carry a gradient.
+- `logprobs` are the learner's, and alone among these carry a gradient.
 - `old_logprobs` are the learner's before the batch's first optimiser step.
 - `sampler_logprobs` are those that the tokens were drawn with.
 - `sampler_ratios` are the learner's probabilities over the sampler's. A loss that asks for them
@@ -14,6 +14,8 @@ Every input is flat [tokens], and holds trained tokens only, so there are no mas
 - `reference_logprobs`, for a KL estimator, are the starting model's or the teacher's.
 - `advantages` say how much better each token was than its alternatives.
 - `sequences` numbers each token's model call.
+
+A loss can also ask about tokens that were not sampled: see `treadle.lm.learner.scoring`.
 """
 
 from collections.abc import Callable, Mapping

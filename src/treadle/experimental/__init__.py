@@ -10,7 +10,13 @@ ENTRIES: dict[str, dict[str, str]] = {
     # A language model's learner.
     "preset": {"sao": "presets:SAO"},
     "advantage": {"adaptive_gae": "sao:adaptive_gae"},
-    "loss": {"window": "sao:window", "dppo": "lag_losses:dppo"},
+    "loss": {
+        "window": "sao:window",
+        "dppo": "lag_losses:dppo",
+        "score_centering": "lag_losses:score_centering",
+        "maspo": "variety_losses:maspo",
+        "apo": "variety_losses:apo",
+    },
     # These are named after the setting that turns them on, and are given its value.
     "advantage_transform": {"credit.duration_cap": "duration_weighting:DurationWeighting"},
     "call_filter": {"high_entropy_share": "entropy_filter:EntropyFilter"},

@@ -81,20 +81,24 @@ class _Columns(NamedTuple):
 
 
 class _Term(NamedTuple):
-    """One term of the loss. Both fields are [tokens]."""
+    """One term of the loss. Its values and its `logprobs` are [tokens]."""
 
     values: torch.Tensor
     # The term's own copy. After the backward pass, its `grad` is the term's part of the gradient.
     logprobs: torch.Tensor
+    # The same for any other tokens' log-probabilities. Each is [tokens, width].
+    other_logprobs: list[torch.Tensor]
 
     def gradient(self) -> torch.Tensor:
         """Return the whole loss's gradient at the log-probabilities, through this term alone."""
-        assert self.logprobs.grad is not None
-        return self.logprobs.grad
+        return _gradient_at(self.logprobs)
 
     def is_finite(self) -> torch.Tensor:
         """Return for each token whether both its value and its gradient are finite."""
-        return (self.values.detach().float() + self.gradient()).isfinite()
+        total = self.values.detach().float() + self.gradient()
+        for logprobs in self.other_logprobs:
+            total = total + _gradient_at(logprobs).sum(1)
+        return total.isfinite()
 
 
 class Objective:
@@ -128,6 +132,8 @@ class Objective:
         offered = {name: getattr(tokens, name) for name in INPUTS}
         if self.loss_corrects_lag:
             offered["sampler_ratios"] = ratio(tokens.logprobs - tokens.sampler_logprobs)
+        for name, table in output.other_tokens.items():
+            offered[name] = table.index_select(0, tokens.rows)
 
         # The importance weight makes up for a sampler whose probabilities are not the learner's.
         importance_weights = _call_by_token(self.correction, offered).detach()
@@ -188,10 +194,20 @@ def _evaluate(method: Method, logprobs: torch.Tensor, offered: dict[str, torch.T
     """Call a term's function on a copy of `logprobs`, which will keep the term's gradient."""
     logprobs = logprobs.clone()
     logprobs.retain_grad()
+    other_logprobs = [offered[name] for name in method.inputs if offered[name].requires_grad]
+    for table in other_logprobs:
+        table.retain_grad()
     values = _call_by_token(method, offered | {"logprobs": logprobs})
     if not values.requires_grad:
         raise method.fault("has no gradient. It must depend on logprobs, without detach().")
-    return _Term(values, logprobs)
+    return _Term(values, logprobs, other_logprobs)
+
+
+def _gradient_at(values: torch.Tensor) -> torch.Tensor:
+    """Return the gradient that a tensor has kept, or zeros if the loss does not depend on it."""
+    if values.grad is None:
+        return torch.zeros_like(values)
+    return values.grad
 
 
 def _no_loss(scores: torch.Tensor) -> LossOutput:

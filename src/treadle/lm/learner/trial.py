@@ -9,6 +9,8 @@ from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.backend import ForwardOutput
 from treadle.lm.learner.loss import LossInputs, Objective, TokenStats
 from treadle.lm.learner.packing import ByToken
+from treadle.lm.learner.scoring import ANCHOR_INPUTS, ANCHORS, CANDIDATE_INPUTS
+from treadle.lm.model.head import LEAST_LOGPROB
 from treadle.lm.settings import LearnerSettings
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.groups import TRAIN, Group, Lease, Work
@@ -57,10 +59,24 @@ def try_methods(settings: LearnerSettings, max_tokens: int) -> None:
     entropies = np.ones_like(logprobs)
     columns = np.stack([logprobs, entropies], 1)
     scores = torch.tensor(columns, dtype=torch.float32, requires_grad=True)
-    forward_output = ForwardOutput(list(inputs), scores, reference_scores=scores.detach() - 0.1)
+    reference_scores = scores.detach() - 0.1
+    other_tokens = _made_up_other_tokens(len(scores), rng)
+    forward_output = ForwardOutput(list(inputs), scores, reference_scores, other_tokens)
     output = objective.compute_loss(inputs, forward_output)
     output.loss.backward()
     objective.check(TokenStats(*output.token_stats().numpy().T))
+
+
+def _made_up_other_tokens(tokens: int, rng: np.random.Generator) -> dict[str, torch.Tensor]:
+    """Return the inputs about tokens that were not sampled. Each row ends with padding."""
+    tables = {}
+    for learners_name, others_name in (CANDIDATE_INPUTS, ANCHOR_INPUTS):
+        probabilities = rng.dirichlet(np.ones(ANCHORS), size=tokens)
+        logprobs = torch.tensor(np.log(probabilities), dtype=torch.float32)
+        logprobs[:, -1] = LEAST_LOGPROB
+        tables[others_name] = logprobs
+        tables[learners_name] = logprobs.clone().requires_grad_()
+    return tables
 
 
 def _made_up_group(rewards: tuple[float, ...], rng: np.random.Generator) -> Group:
