@@ -70,7 +70,7 @@ def result(capsys, *argv):
         ("--group-size 1", "group_size must be 2 or more"),
         ("--lr nan", "lr cannot be 'nan'"),
         ("--temperature 0", "temperature cannot be '0'"),
-        ("--top-p 0.9", "top_p is refused for training"),
+        ("--top-k 5000", "top_k cannot be"),
         ("--set min_p=0.1", "min_p is refused for training"),
         ("--steps 2 --epochs 2", "Keep one of them"),
         ("--keep-best eval_reward", "Set --eval-data"),

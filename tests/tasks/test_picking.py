@@ -133,6 +133,9 @@ def test_a_real_choice_is_asked_and_each_offered_flag_settles_it(columns, flags)
         ({"text": TEXTS, "tags": [[label, "new"] for label in LABELS]}, ["json", "f1"]),
         ({"question": PROBLEMS, "answer": RESULTS}, ["math"]),
         ({"input": PROBLEMS, "output": RESULTS}, ["math"]),
+        ({"prompt": PROBLEMS, "label": RESULTS}, ["math"]),
+        ({"question": TEXTS, "label": RESULTS}, ["exact"]),
+        ({"text": [f"{text} on day 90" for text in TEXTS], "target": RESULTS}, ["exact"]),
         ({"question": TEXTS, "answer": [f"So 1 + 1 = 2.\n#### {n}" for n in NUMBERS]}, ["math"]),
     ],
 )
@@ -230,6 +233,16 @@ def test_a_template_that_shows_the_answer_and_a_file_without_a_header_are_refuse
     )
     with pytest.raises(UserError, match="begin with a row of data"):
         picks_for("bare.csv")
+
+
+@pytest.mark.parametrize("given", [{}, {"prompt_column": "text"}])
+def test_a_saved_template_is_used_for_a_column_of_another_name(given):
+    saved = {"prompt_template": "Review: {review}", "answer_column": "stars", "reward": ["f1"]}
+    data = rows_of(text=TEXTS, label=LABELS)
+    values = pick_settings(MixedTask(data=data, **given), is_held_out=True, saved=saved).values
+    first = examples_of(data, **given | values)[0]
+    assert (first.prompt, first.answer) == (f"Review: {TEXTS[0]}", "billing")
+    assert values["reward"] == ["f1"]
 
 
 def test_supervised_learning_keeps_its_own_layouts():

@@ -11,7 +11,7 @@ from treadle.cli.reports import check_lines, finished_run, show_warnings
 from treadle.cli.subcommand import CommandOutput, Subcommand, setting_name
 from treadle.cli.topics import COMMON_SETTINGS
 from treadle.config.recipe import ControlRecipe, LanguageRecipe
-from treadle.config.validation import NAMES_IN_SB3, NAMES_IN_TRL, TRUNCATED_SAMPLING, unknown_key
+from treadle.config.validation import NAMES_IN_SB3, NAMES_IN_TRL, unknown_key
 from treadle.console.text import readable_json
 
 TRAINING_RECIPES = (LanguageRecipe, ControlRecipe)
@@ -25,7 +25,7 @@ class TrainingCommand(Subcommand):
         name = setting_name(word)
         if name in NAMES_IN_SB3:
             return unknown_key(ControlRecipe, name)
-        if name in NAMES_IN_TRL or name in TRUNCATED_SAMPLING:
+        if name in NAMES_IN_TRL or name == "min_p":
             return unknown_key(LanguageRecipe, name)
         return super().explain_unknown(word)
 

@@ -22,7 +22,6 @@ from treadle.tasks.settings import MixedTask
 
 R = TypeVar("R", bound=Settings)
 
-TRUNCATED_SAMPLING = ("top_p", "top_k", "min_p")
 NAMES_IN_TRL = {
     "learning_rate": "lr",
     "num_generations": "group_size",
@@ -152,11 +151,8 @@ def _advice_for_control(key: str) -> str | None:
 
 def _advice_for_language(kind: type[Settings], key: str) -> str | None:
     """Return what to say of a key that belongs to another library, command or domain."""
-    if kind is LanguageRecipe and key in TRUNCATED_SAMPLING:
-        return (
-            f"{key} is refused for training, because a truncated distribution biases the gradient. "
-            "Lower temperature instead; evaluation has eval.top_p and eval.top_k."
-        )
+    if kind is LanguageRecipe and key == "min_p":
+        return "min_p is refused for training. Use top_p or top_k."
     if kind is EvalRecipe and key == "eval_data":
         return _is_called(key, "data")
     if key in NAMES_IN_TRL:

@@ -85,17 +85,14 @@ def _bytes_per_second(device: torch.device) -> float:
 
 
 def _seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    """Return the mean time of some work, without its first time, which sets things up."""
-
-    def work_and_wait() -> None:
+    """Return the shortest time that some work takes, which other programs disturb the least."""
+    times: list[float] = []
+    deadline = time.perf_counter() + SECONDS_PER_TIMING
+    # The first time sets things up, and can be far longer.
+    while len(times) < 3 or time.perf_counter() < deadline:
+        start = time.perf_counter()
         work()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-
-    work_and_wait()
-    repeats = 0
-    start = time.perf_counter()
-    while time.perf_counter() - start < SECONDS_PER_TIMING or repeats == 0:
-        work_and_wait()
-        repeats += 1
-    return (time.perf_counter() - start) / repeats
+        times.append(time.perf_counter() - start)
+    return min(times)

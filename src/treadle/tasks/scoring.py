@@ -104,7 +104,7 @@ class UserCode:
     def _add_rewards(self, settings: ScoringSettings) -> RewardSpec:
         if not settings.reward:
             raise UserError(
-                "No reward is set, and these rows have no answers that one could be picked for. "
+                "No reward is set, and none could be picked for these rows. "
                 "Pass --reward NAME (such as exact) or FILE.py:FUNCTION, or --task."
             )
         names = _unique_names(settings.reward)

@@ -152,8 +152,8 @@ def _with_settings_of_run(run: StrPath, given: Mapping[str, Any]) -> dict[str, A
             problem = f"several held-out sets ({', '.join(map(str, held_out.values()))})"
         raise UserError(f"{subject} {run} has {problem}. Name the rows to score with --data.")
 
-    # Evaluation has its own temperature, and may run where the run's engine is not installed.
-    training_only = {"temperature", *EngineSettings.model_fields}
+    # Evaluation has its own sampling, and may run where the run's engine is not installed.
+    training_only = {"temperature", "top_p", "top_k", *EngineSettings.model_fields}
     values = pick(stored, EvalRecipe.model_fields.keys() - training_only)
     values |= stored.get("eval", {})
     values["data"] = held_out

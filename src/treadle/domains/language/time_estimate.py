@@ -1,7 +1,7 @@
 """The time that `treadle check` expects a step and a run to take, each as a range.
 
 The two ends are two ways a run can go. In the quick one, replies are as short as the rows' answers
-and half of the groups teach nothing. In the slow one, every reply runs to the limit.
+and most groups teach nothing. In the slow one, every reply runs to the limit.
 """
 
 from collections.abc import Sequence
@@ -122,7 +122,7 @@ def _courses(recipe: LanguageRecipe, counts: TokenCounts) -> list[Course]:
     # With `math`, the answer is only the end of a reply.
     if counts.answer and "math" not in recipe.reward:
         short = min(counts.answer, recipe.max_tokens)
-    return [Course(short, learned_share=0.5), Course(recipe.max_tokens, learned_share=1)]
+    return [Course(short, learned_share=0.25), Course(recipe.max_tokens, learned_share=1)]
 
 
 def step_seconds(

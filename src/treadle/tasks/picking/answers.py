@@ -27,7 +27,12 @@ ANSWER_REWARDS = (*BARE_ANSWER_REWARDS, "math")
 LONGEST_LABEL = 80  # characters
 # The `math` reward is tried on so many answers. It is slow, and the run checks all of them anyway.
 MATH_TRIALS = 20
-PROBLEM_COLUMNS = ("question", "problem")
+FEW_CLASSES = 10
+QUESTION_COLUMNS = ("question", "problem", "prompt")
+ASKS_FOR_A_RESULT = re.compile(
+    r"[?\uff1f]|\d ?[+*^=]|\d [-/x] \d|\b(how m(any|uch)|calculate|compute|solve|find|simplify)\b",
+    re.IGNORECASE,
+)
 # Beside a final answer, these columns hold the steps that lead to it.
 WORKING_COLUMNS = ("solution", "rationale", "reasoning", "steps", "cot")
 ASKS_FOR_WORKING = re.compile(
@@ -90,15 +95,20 @@ def kind_of(examples: Sequence[Example], prompt_columns: Sequence[str], answer_c
         return Kind.WORKED
 
     prompt_counts = prompts_by_answer(examples)
-    if names.names_labels(answer_column) and _may_be_labels(prompt_counts):
-        return Kind.LABELS
-    if holds_for_nearly_all(map(_is_quoted, answers, examples)):
-        return Kind.TEXT
+    are_quoted = holds_for_nearly_all(map(_is_quoted, answers, examples))
+    are_numbers = _holds_for_most(map(_is_number_or_formula, answers))
+    are_results = are_numbers and not are_quoted and _holds_for_most(map(_is_problem, examples))
+    are_questions = any(column_key(column) in QUESTION_COLUMNS for column in prompt_columns)
 
-    are_numbers = _holds_for_most(
-        NUMBER.fullmatch(text) or FORMULA.search(text) for text in answers
-    )
-    if are_numbers and _are_problems(examples, prompt_columns):
+    if names.names_labels(answer_column) and _may_be_labels(prompt_counts):
+        # Some data sets of word problems call their results `label`.
+        is_plain_name = column_key(answer_column) == "label"
+        if are_results and is_plain_name and (are_questions or len(prompt_counts) > FEW_CLASSES):
+            return Kind.WORKED
+        return Kind.LABELS
+    if are_quoted:
+        return Kind.TEXT
+    if are_results or (are_numbers and are_questions):
         return Kind.WORKED
     if _may_be_labels(prompt_counts) and _repeat_often(prompt_counts):
         return Kind.LABELS
@@ -147,10 +157,14 @@ def _is_quoted(answer: str, example: Example) -> bool:
     return f" {words} " in f" {prompt_words} "
 
 
-def _are_problems(examples: Sequence[Example], prompt_columns: Sequence[str]) -> bool:
-    if any(column_key(column) in PROBLEM_COLUMNS for column in prompt_columns):
-        return True
-    return _holds_for_most(re.search(r"\d", question_of(example)) for example in examples)
+def _is_number_or_formula(answer: str) -> bool:
+    return bool(NUMBER.fullmatch(answer) or FORMULA.search(answer))
+
+
+def _is_problem(example: Example) -> bool:
+    """Return whether the prompt has a number in it, and asks for something."""
+    question = question_of(example)
+    return bool(re.search(r"\d", question) and ASKS_FOR_A_RESULT.search(question))
 
 
 def prompts_by_answer(examples: Iterable[Example]) -> Counter[str]:

@@ -129,6 +129,10 @@ class _Picker:
         given = self._given
         if not (given.prompt_column or given.prompt_template):
             self._take_saved_prompt(saved)
+        elif given.prompt_column and self._is_held_out and saved.get("prompt_template"):
+            # The column says where the text is. The model is still scored as it was prompted.
+            self._template_to_rename = parse_template(saved["prompt_template"])
+            self._use_saved_template_for(given.prompt_column)
         answer_column = saved.get("answer_column")
         if answer_column and find_column(self._rows, answer_column, ()):
             self._set(answer_column=answer_column)
@@ -147,6 +151,16 @@ class _Picker:
             self._template_to_rename = template
         else:
             self._set(prompt_template=source)
+
+    def _use_saved_template_for(self, column: str) -> bool:
+        """Put a column into the saved template, if that takes only one. Return whether it did."""
+        saved = self._template_to_rename
+        if saved is None or not saved.has_one_column:
+            return False
+        renamed = saved._replace(columns=(column,) * len(saved.columns))
+        self.picks.values |= {"prompt_column": None, "prompt_template": str(renamed)}
+        self._template_to_rename = None
+        return True
 
     # The columns.
 
@@ -175,7 +189,7 @@ class _Picker:
             names = ", ".join(dict.fromkeys(self._template_to_rename.columns))
             self.picks.warnings.append(
                 f"The model was trained on prompts that a template built from the columns {names}, "
-                "which these rows lack. Rename the columns, or give --prompt-template."
+                "and these prompts are not. Rename the columns, or give --prompt-template."
             )
         return bool(self._prompt_columns)
 
@@ -263,15 +277,10 @@ class _Picker:
             columns = Table(self._rows).prompt_columns(self._answer_column)
         self._prompt_columns = columns
 
-        saved = self._template_to_rename
-        if len(columns) == 1 and saved and saved.has_one_column:
-            renamed = saved._replace(columns=(columns[0],) * len(saved.columns))
-            self._set(prompt_template=str(renamed))
-            self._template_to_rename = None
-        elif len(columns) == 1:
-            self._set(prompt_column=columns[0])
-        elif columns:
+        if len(columns) > 1:
             self._set(prompt_template=joining_template(columns))
+        elif columns and not self._use_saved_template_for(columns[0]):
+            self._set(prompt_column=columns[0])
 
     # The reward, the labels and the instruction.
 
