@@ -85,6 +85,9 @@ class ModelSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What the model computes in. `auto` is bfloat16 where the hardware has it, but not for a
     trained float32 model."""
+    float32_head: bool = True
+    """In bfloat16, keep the logits in float32, which brings sampler and learner closer. On a CPU it
+    costs some speed."""
 
 
 class ServerSettings(Settings):
@@ -333,6 +336,9 @@ class LearnerSettings(Settings):
     pack_tokens: int | None = Field(None, ge=1)
     """Tokens in one backward pass; by default what suits the device and its memory. The gradient is
     the same."""
+    dither: bool = False
+    """In bfloat16, let small updates act from the first step, so that a rate means what it does in
+    float32. It acts when a run starts."""
     replay_routes: bool = True
     """In a mixture of experts, learn through the experts that the built-in engine chose for each
     token (R3)."""

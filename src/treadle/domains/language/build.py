@@ -47,9 +47,17 @@ from treadle.lm.memory import MemoryPlan
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.embeddings import has_untrained_output
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.loading import Model, ModelFiles, round_tables, trainable, with_new_adapter
+from treadle.lm.model.loading import (
+    Model,
+    ModelFiles,
+    has_adapter,
+    round_tables,
+    trainable,
+    with_new_adapter,
+)
 from treadle.lm.model.parity import check_parity
 from treadle.lm.model.preparing import freeze_vision, load_teacher, load_weights
+from treadle.lm.model.rounding import dither
 from treadle.lm.model.routing import has_experts
 from treadle.lm.model.usage import Usage
 from treadle.lm.model.usage_files import save_usage
@@ -313,6 +321,10 @@ class LoadedModel:
         memory = self._process.memory
         hardware = self._process.hardware
         assert plan.learner_settings
+        # An adapter does not start on bfloat16's grid, so its updates act at once anyway.
+        is_rounded = hardware.dtype == torch.bfloat16 and not has_adapter(self.model)
+        if plan.learner_settings.dither and is_rounded:
+            dither(trainable(self.model).values())
         return build_learner(
             self.model,
             plan.files.processor_or_tokenizer,

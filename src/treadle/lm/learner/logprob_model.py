@@ -18,6 +18,7 @@ from treadle.lm.model.attention.plan import AttentionPlan
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.head import (
+    KEPT_CHUNKS,
     NO_TOKEN,
     chunked_logprobs,
     head_logits,
@@ -50,6 +51,10 @@ class LogprobModel(nn.Module):
         self.device = hardware.device
         self.paths = choose_paths(self.model, parity, hardware)
         self.paths.install(self.model)
+        self._kept_chunks = KEPT_CHUNKS
+        if self.paths.float32_head.is_on:
+            # Each chunk of logits takes twice the memory.
+            self._kept_chunks //= 2
         if self.device.type == "cpu" and hardware.dtype != torch.float32:
             sum_lookups_in_float32(self.model)
         self._routing = None
@@ -78,6 +83,7 @@ class LogprobModel(nn.Module):
             temperature=pack.temperature,
             vocabulary=self.vocabulary,
             entropies=entropies,
+            kept_chunks=self._kept_chunks,
         )
         kept = kept_tokens(pack.calls)
         if kept is None and others is None:

@@ -12,7 +12,7 @@ import torch
 from treadle.lm.model.attention import flash
 from treadle.lm.model.attention.plan import use_tree_attention
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.kernels import onednn
+from treadle.lm.model.kernels import float32_head, onednn
 from treadle.lm.model.kernels.linear import use_onednn
 from treadle.lm.model.kernels.norm import has_plain_norms, use_fused_norms
 from treadle.lm.model.loading import Model
@@ -44,6 +44,7 @@ class ComputePaths:
     flash: PathChoice  # or tiles
     onednn: PathChoice  # or PyTorch's default matrix products
     fused_norms: PathChoice  # or the model's own norms
+    float32_head: PathChoice  # or logits in the dtype of the other layers
     # These three are the sampler's alone.
     cuda_graphs: PathChoice
     prepacking: PathChoice
@@ -57,6 +58,8 @@ class ComputePaths:
             use_onednn(model)
         if self.fused_norms.is_on:
             use_fused_norms(model)
+        if self.float32_head.is_on:
+            float32_head.use_float32_head(model)
 
     def describe(self) -> str:
         """Return one line that names this device's paths, with the reason for each that is off."""
@@ -65,6 +68,8 @@ class ComputePaths:
         else:
             for_device = [self.flash, self.cuda_graphs]
         choices = [self.bfloat16, self.tree, self.fused_norms, *for_device]
+        if self.bfloat16.is_on:
+            choices.append(self.float32_head)
         taken = [choice.name for choice in choices if choice.is_on]
         missing = [f"{choice.name} ({choice.why_not})" for choice in choices if not choice.is_on]
         sentences = []
@@ -89,6 +94,7 @@ def choose_paths(
         flash=PathChoice("flash attention", why_not_flash),
         onednn=PathChoice("oneDNN", why_not_onednn),
         fused_norms=PathChoice("fused norms", _why_not_fused_norms(model)),
+        float32_head=PathChoice("a float32 head", _why_not_float32_head(model, hardware)),
         cuda_graphs=PathChoice("CUDA graphs", _why_not_graphs(why_not_flash)),
         prepacking=PathChoice("prepacked weights", _why_not_prepacking(why_not_onednn, prepacks)),
         decode_buffer=PathChoice("a decode buffer", _why_not_buffer(why_not_flash, hardware)),
@@ -112,6 +118,18 @@ def _why_not_onednn(hardware: Hardware) -> str | None:
 def _why_not_fused_norms(model: Model) -> str | None:
     if not has_plain_norms(model):
         return "the model has no plain RMSNorm"
+    return None
+
+
+def _why_not_float32_head(model: Model, hardware: Hardware) -> str | None:
+    if hardware.dtype != torch.bfloat16:
+        return "it is for bfloat16"
+    if not hardware.float32_head:
+        return "the settings turn it off"
+    if not float32_head.vocabulary_layers(model):
+        return "the head is no plain linear layer"
+    if not float32_head.works(hardware.device):
+        return "it failed a probe"
     return None
 
 

@@ -15,16 +15,19 @@ class Hardware:
 
     device: torch.device
     dtype: torch.dtype
+    float32_head: bool = True  # in bfloat16, the logits are not rounded to it
 
     @classmethod
     def choose(cls, settings: ModelSettings) -> "Hardware":
         """Follow the settings. A dtype of "auto" means bfloat16 where the hardware has it."""
         device = find_device(settings.device)
         if settings.dtype != "auto":
-            return cls(device, getattr(torch, settings.dtype))
-        if has_bfloat16(device):
-            return cls(device, torch.bfloat16)
-        return cls(device, torch.float32)
+            dtype = getattr(torch, settings.dtype)
+        elif has_bfloat16(device):
+            dtype = torch.bfloat16
+        else:
+            dtype = torch.float32
+        return cls(device, dtype, settings.float32_head)
 
     def __str__(self) -> str:
         return f"{self.device}, {str(self.dtype).removeprefix('torch.')}"

@@ -68,6 +68,7 @@ def chunked_logprobs(
     temperature: float,
     vocabulary: int,
     entropies: bool = False,
+    kept_chunks: int = KEPT_CHUNKS,
 ) -> torch.Tensor:
     """Return the targets' log-probabilities [targets, 1], or [targets, 2] with `entropies`.
 
@@ -99,7 +100,7 @@ def chunked_logprobs(
         offset = [[index * chunk_size], [0]]
         chunk_pairs = to_device(pairs[:, is_in_chunk] - offset, states.device)
         # The last chunks keep their logits, since their backward passes come first.
-        if index >= chunk_count - KEPT_CHUNKS and not entropies:
+        if index >= chunk_count - kept_chunks and not entropies:
             scores.append(score(chunk, chunk_pairs))
         else:
             scores.append(checkpoint(score, chunk, chunk_pairs, use_reentrant=False))

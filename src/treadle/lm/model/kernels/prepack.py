@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from treadle.lm.model.kernels.float32_head import gives_float32
 from treadle.lm.model.kernels.linear import suits
 from treadle.lm.model.kernels.onednn import pack, product
 
@@ -29,7 +30,7 @@ def prepacked(model: nn.Module) -> ExitStack:
                 fused = _FusedLinear(layers)
                 for index, layer in enumerate(layers):
                     forwards[layer] = partial(fused.forward, index)
-        if module not in forwards and suits(module):
+        if module not in forwards and suits(module) and not gives_float32(module):
             forwards[module] = partial(product, weight=pack(module.weight), bias=module.bias)
 
     undo = ExitStack()
