@@ -151,7 +151,7 @@ def test_the_reward_suits_the_answers_and_gives_them_full_marks(write, columns, 
 
 
 def test_untidy_labels_are_taught_in_one_spelling_and_empty_rows_are_left_out():
-    labels = [" Billing ", "DELIVERY", "", "  ", *LABELS[4:]]
+    labels = [" Billing ", "\uff24ELIVERY.", "", "  ", *LABELS[4:]]
     data = csv_of(text=[*TEXTS[:-1], " "], label=labels)
     values = picks_for(data).values
     assert values["labels"] == ["billing", "delivery", "refund"]
@@ -162,6 +162,12 @@ def test_untidy_labels_are_taught_in_one_spelling_and_empty_rows_are_left_out():
     (notice,) = load_rows(data, MixedTask(**values)).notices
     assert notice.startswith("3 of 30 rows are left out")
     assert "line 4" in notice
+
+
+def test_a_word_among_numeric_labels_gets_a_warning():
+    assert picks_for(csv_of(text=TEXTS, stars=RESULTS)).warnings == []
+    (warning,) = picks_for(csv_of(text=TEXTS, stars=["n/a", *RESULTS[1:]])).warnings
+    assert "'n/a'" in warning
 
 
 def test_many_labels_and_free_answers_stay_out_of_the_instruction():

@@ -142,7 +142,7 @@ def _hardware_lines(report: Report) -> Iterator[str]:
 
 def _time_lines(estimate: Report) -> Iterator[str]:
     step = _duration_range(*estimate["step_seconds"])
-    yield f"Time, as a rough estimate for this machine when it is idle: {step} a step"
+    yield f"Time, as a rough estimate for this machine: {step} a step"
     fewest, most = estimate["steps"]
     run = _duration_range(*estimate["run_seconds"])
     if fewest == most:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from treadle.lm.model.hardware import Hardware
+from treadle.lm.model.kernels import onednn
 from treadle.lm.model.loading import ModelFiles
 
 # The rows of the product that is timed, as many as a short pass has tokens.
@@ -73,7 +74,10 @@ def _operations_per_second(width: int, hardware: Hardware) -> float:
     tokens = TIMED_TOKENS[hardware.device.type]
     inputs = torch.ones(tokens, width, device=hardware.device, dtype=hardware.dtype)
     weight = torch.ones(2 * width, width, device=hardware.device, dtype=hardware.dtype)
-    seconds = _seconds_of(lambda: torch.nn.functional.linear(inputs, weight), hardware.device)
+    product: Callable[..., torch.Tensor] = torch.nn.functional.linear
+    if hardware.device.type == "cpu" and onednn.works(hardware.dtype):
+        product = onednn.product
+    seconds = _seconds_of(lambda: product(inputs, weight), hardware.device)
     return 2 * tokens * weight.numel() / seconds
 
 

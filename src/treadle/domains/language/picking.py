@@ -88,6 +88,7 @@ def _pick_for_mix(picked: PickedRecipe[Any], usage: Usage | None) -> None:
             table["data"] = collect_rows(task.data, f"tasks.{name}.data")
             task = task.model_copy(update={"data": table["data"]})
         picks = pick_settings(task)
+        picked.warnings += picks.warnings
         values = picks.values
         if picks.instruction and _takes_instruction(recipe, usage):
             # The tasks share one system message, so each has its instruction in its template.

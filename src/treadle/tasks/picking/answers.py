@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from treadle.errors import UserError, require
@@ -28,6 +28,8 @@ LONGEST_LABEL = 80  # characters
 # The `math` reward is tried on so many answers. It is slow, and the run checks all of them anyway.
 MATH_TRIALS = 20
 FEW_CLASSES = 10
+# Where a label usually has so many rows, one that has a single row may be a slip.
+COMMON_LABEL_ROWS = 20
 QUESTION_COLUMNS = ("question", "problem", "prompt")
 ASKS_FOR_A_RESULT = re.compile(
     r"[?\uff1f]|\d ?[+*^=]|\d [-/x] \d|\b(how m(any|uch)|calculate|compute|solve|find|simplify)\b",
@@ -196,6 +198,18 @@ def usual_spellings(answers: Iterable[str]) -> list[str]:
     if all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in labels):
         return sorted(labels, key=float)
     return sorted(labels, key=str.casefold)
+
+
+def odd_labels(answers: Iterable[str]) -> list[str]:
+    """Return the labels that may be slips: words among numbers, or lone ones among common ones."""
+    counts = Counter(map(label_key, answers))
+    counts.pop("", None)
+    words = [label for label in counts if not NUMBER.fullmatch(label)]
+    if 0 < len(words) < len(counts) / 2:
+        return words
+    if median(counts.values()) < COMMON_LABEL_ROWS:
+        return []
+    return [label for label, count in counts.items() if count == 1]
 
 
 def reward_for(kind: Kind, examples: Sequence[Example]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from treadle.tasks.picking.answers import (
     Kind,
     has_only,
     kind_of,
+    odd_labels,
     reward_for,
     usual_spellings,
 )
@@ -56,6 +57,7 @@ PICKED_KEYS = (
 PICKED_SETTINGS = (*PICKED_KEYS, "system", "max_tokens")
 # Rows with one of these columns are scored by running code, which only the user may ask for.
 TEST_COLUMNS = ("test", "tests", "test_list", "test_cases")
+MAX_ODD_LABELS_SHOWN = 5
 
 
 @dataclass
@@ -352,8 +354,7 @@ class _Picker:
             self._set(prompt_column=template.columns[0])
         self._set(answer_column=answer_column, skip_incomplete=True)
         if kind is Kind.LABELS:
-            answers = (cell_text(row, answer_column) for _, row in self._rows)
-            self._set(labels=usual_spellings(answers))
+            self._pick_labels(answer_column)
         if is_bare:
             self._pick_instruction(kind, examples, answer_column)
 
@@ -362,6 +363,17 @@ class _Picker:
             used += ["input", "context", "history"]
         unused = Table(self._rows).columns_besides(used)
         self.picks.unused_columns = [column.name for column in unused]
+
+    def _pick_labels(self, column: str) -> None:
+        answers = [cell_text(row, column) for _, row in self._rows]
+        self._set(labels=usual_spellings(answers))
+        odd = odd_labels(answers)
+        if odd:
+            shown = ", ".join(map(repr, odd[:MAX_ODD_LABELS_SHOWN]))
+            self.picks.warnings.append(
+                f"Some values of '{column}' are unlike its other labels, such as {shown}. Each "
+                "counts as a label of its own. If it is a slip, mend or empty its cells."
+            )
 
     def _pick_instruction(self, kind: Kind, examples: Sequence[Example], column: str) -> None:
         """Ask for what the reward wants, also where the user has chosen that."""
