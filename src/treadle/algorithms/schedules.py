@@ -21,11 +21,28 @@ def lr_factor(schedule: str, step: int, total_steps: int, warmup_steps: int) -> 
     return SCHEDULES[schedule](progress)
 
 
+class TakenUpdate(Protocol):
+    """An optimiser step that has just changed the weights."""
+
+    @property
+    def had_room(self) -> bool:
+        """Say whether the policy was unsure enough of the trained replies to show a movement."""
+
+    def measure(self) -> float:
+        """Return how far it moved the policy, where 1 is as far as an update should."""
+
+    def shorten(self, share: float) -> None:
+        """Take back all but that share of it."""
+
+
 class StepSizeController(Protocol):
     """Chooses the learning rate. What it remembers is kept in checkpoints."""
 
     def lr(self, step: int) -> float:
         """Return the rate for a step, counted from 1."""
+
+    def review(self, update: TakenUpdate, step: int) -> None:
+        """Look at the update that was just taken at this rate. Measuring it costs a forward pass."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs to choose the same rates, as JSON values."""
@@ -46,6 +63,9 @@ class ScheduledStepSize:
     def lr(self, step: int) -> float:
         """Return the rate for a step, counted from 1."""
         return self.peak_lr * lr_factor(self.schedule, step, self.total_steps, self.warmup_steps)
+
+    def review(self, update: TakenUpdate, step: int) -> None:
+        """Leave the update as it is."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return an empty state."""

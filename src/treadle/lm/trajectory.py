@@ -130,6 +130,10 @@ class Trajectory:
     origin: str = Origin.SAMPLED
     # True if it had help, so that its reward does not measure the policy.
     hinted: bool = False
+    # True if it was only sampled because the group's earlier episodes had failed.
+    is_retry: bool = False
+    # True if its first tokens were chosen to differ from those episodes'.
+    is_branch: bool = False
     # An advantage to use as it is, where there is no group to compare the episode with.
     given_advantage: float | None = None
 
@@ -148,6 +152,11 @@ class Trajectory:
     def traits(self) -> OriginTraits:
         """Return what follows from its origin."""
         return _traits_of(self.origin)
+
+    @property
+    def measures_policy(self) -> bool:
+        """Say whether its reward is an unbiased sample of what the policy gets on its row."""
+        return self.traits.is_rollout and not (self.hinted or self.is_retry)
 
     @property
     def is_scored(self) -> bool:

@@ -32,6 +32,7 @@ from treadle.runtime.storage.shards import (
 )
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+SECOND_BETA = 0.999
 
 
 class ForwardOutput(NamedTuple):
@@ -70,6 +71,7 @@ class BackendOptions:
     dtype: torch.dtype  # of the computation; trained weights and their gradients are float32
     weight_decay: float
     max_grad_norm: float
+    momentum: float = 0.9  # AdamW's first beta
 
 
 class TrainingBackend:
@@ -101,7 +103,8 @@ class TrainingBackend:
             {"params": matrices, "weight_decay": options.weight_decay},
             {"params": vectors, "weight_decay": 0.0},
         ]
-        self._optimiser = torch.optim.AdamW(parameter_groups, fused=True)
+        betas = (options.momentum, SECOND_BETA)
+        self._optimiser = torch.optim.AdamW(parameter_groups, betas=betas, fused=True)
         self.has_gradient = False
         self._packed_tokens = 0
 
@@ -163,6 +166,25 @@ class TrainingBackend:
         self._optimiser.zero_grad()
         self.has_gradient = False
         return norm
+
+    @torch.no_grad()
+    def redo_step(self, taken_lr: float, lr: float) -> None:
+        """Make the weights what they would be if the last step had had `lr` and not `taken_lr`.
+
+        AdamW's direction follows from its moments, which it still has. So no copy of the old
+        weights is needed.
+        """
+        for group in self._optimiser.param_groups:
+            first_beta, second_beta = group["betas"]
+            decay = (1 - lr * group["weight_decay"]) / (1 - taken_lr * group["weight_decay"])
+            for parameter in group["params"]:
+                state = self._optimiser.state[parameter]
+                steps = int(state["step"])
+                mean, mean_square = (local_shard(state[name]).values for name in ADAM_MOMENTS)
+                denominator = (mean_square / (1 - second_beta**steps)).sqrt_().add_(group["eps"])
+                taken_back = (decay * taken_lr - lr) / (1 - first_beta**steps)
+                weights = local_shard(parameter).values
+                weights.mul_(decay).addcdiv_(mean, denominator, value=taken_back)
 
     def take_packed_tokens(self) -> int:
         """Return the number of tokens that all ranks have run since this was last called."""

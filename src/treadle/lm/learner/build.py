@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from treadle.algorithms.schedules import ScheduledStepSize, StepSizeController
+from treadle.algorithms.step_size import AdaptiveStepSize
 from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.backend import BackendOptions, TrainingBackend
 from treadle.lm.learner.critic import Critic, ValueModel, copy_for_critic
@@ -16,11 +17,18 @@ from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.learner.loss import Objective
 from treadle.lm.learner.ranks import ShardingRanks
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.loading import Model, clone
+from treadle.lm.model.loading import Model, clone, has_adapter
 from treadle.lm.model.parity import Parity, check_parity
 from treadle.lm.settings import LearnerSettings
 
 CRITIC_LR_FACTOR = 5  # the critic's default rate, as a multiple of the policy's
+# Where a rate that sets itself starts, for all weights and for an adapter.
+FIRST_LR = 2e-5
+FIRST_ADAPTER_LR = 2e-4
+# With much momentum, an update mostly repeats earlier batches. It then overshoots while the policy
+# changes quickly, and what it does to its own batch says little about its size.
+FIXED_RATE_MOMENTUM = 0.9
+ADAPTIVE_RATE_MOMENTUM = 0.3
 
 
 def build_learner(
@@ -50,8 +58,16 @@ def build_learner(
         total_steps=total_steps,
         warmup_steps=settings.warmup_steps,
     )
-    if step_size is None:
-        step_size = schedule(settings.lr)
+    momentum = FIXED_RATE_MOMENTUM
+    if settings.lr == "auto":
+        lr = FIRST_ADAPTER_LR if has_adapter(model) else FIRST_LR
+        momentum = ADAPTIVE_RATE_MOMENTUM
+        chosen: StepSizeController = AdaptiveStepSize(
+            lr, settings.lr_schedule, total_steps, settings.warmup_steps
+        )
+    else:
+        lr = settings.lr
+        chosen = schedule(lr)
 
     # The exporter, the reference and the critic copy the model, so they come before it is sharded.
     exporter = ModelExporter(model, tokenizer, ranks, hardware.dtype, save_usage)
@@ -69,13 +85,14 @@ def build_learner(
         dtype=hardware.dtype,
         weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,
+        momentum=momentum,
     )
 
     critic = None
     if estimator.needs_values:
         critic_lr = settings.critic_lr
         if critic_lr is None:
-            critic_lr = CRITIC_LR_FACTOR * settings.lr
+            critic_lr = CRITIC_LR_FACTOR * lr
         critic_model = copy_for_critic(model, settings, hardware.dtype)
         value_model = partial(ValueModel, parity=parity, hardware=hardware)
         critic_backend = TrainingBackend(critic_model, value_model, ranks, options)
@@ -89,7 +106,7 @@ def build_learner(
         backend=TrainingBackend(model, logprob_model, ranks, options, reference),
         estimator=estimator,
         objective=objective,
-        step_size=step_size,
+        step_size=step_size or chosen,
         critic=critic,
         exports=exporter.exports(),
         policy=policy,

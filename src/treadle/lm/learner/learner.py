@@ -1,5 +1,6 @@
 """The policy-gradient algorithm of language models: a new version for each batch of groups."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.annotations import GroupAnnotation, annotate
 from treadle.lm.learner.backend import TrainingBackend
 from treadle.lm.learner.critic import Critic
+from treadle.lm.learner.last_update import LastUpdate
 from treadle.lm.learner.logprob_model import LOGPROB
 from treadle.lm.learner.loss import LossInputs, Objective, TokenStats
 from treadle.lm.learner.metrics import MetricsAccumulator
@@ -29,6 +31,9 @@ from treadle.runtime.groups import PROBE, Group, Metrics, Update
 # Given one group's sampled calls and their scores, with entropies, returns those not to train on.
 CallFilter = Callable[[Sequence[Call], ByToken], Sequence[Call]]
 
+# An update is measured on this many of its groups, which costs a forward pass over them.
+MEASURED_GROUPS = 2
+
 
 @dataclass
 class _StepState:
@@ -40,8 +45,12 @@ class _StepState:
     waiting: list[Group] = field(default_factory=list)
     # The loss is a sum, and its gradient is divided by this in the next optimiser step.
     denominator: float = 0.0
-    # One for each optimiser step so far.
+    # For each group with a gradient since the last optimiser step, by its place in the run: its
+    # trained calls' log-probabilities.
+    trained_logprobs: dict[int, ByToken] = field(default_factory=dict)
+    # One for each optimiser step so far, and for each of those that changed the weights.
     grad_norms: list[float] = field(default_factory=list)
+    updates: list[LastUpdate] = field(default_factory=list)
     # These two make the annotations.
     episode_advantages: dict[Call, float] = field(default_factory=dict)
     trained_calls: set[Call] = field(default_factory=set)
@@ -92,17 +101,16 @@ class LanguageLearner:
             old_scores = self._score_with_old_policy(batch, advantages, step)
             advantages = self._filter_calls(batch, advantages, old_scores)
 
-        lr = self._step_size.lr(step)
         minibatches = self._settings.minibatches
         with self._fatal_once_weights_change():
             for _ in range(self._settings.update_epochs):
                 for index in range(minibatches):
                     minibatch = batch[index::minibatches]
                     self._forward_backward(minibatch, advantages, old_scores, step)
-                    self._optim_step(lr)
+                    self._optim_step(step)
             critic_metrics = self._critic.update(step) if self._critic else {}
 
-        update = Update(self._metrics(lr, step) | critic_metrics, self._annotations())
+        update = Update(self._metrics(step) | critic_metrics, self._annotations())
         self._state = self._new_state()
         return update
 
@@ -179,6 +187,8 @@ class LanguageLearner:
                 )
         if not inputs:
             return
+        trained = list(inputs)
+        inputs |= _call_to_compare(groups, trained)
 
         loss_fn = partial(self._objective.compute_loss, inputs)
         stats = self._backend.forward_backward(
@@ -190,17 +200,40 @@ class LanguageLearner:
 
         all_stats = np.concatenate(list(stats.values()))  # [tokens, columns]
         self._objective.check(TokenStats(*all_stats.T))
-        self._state.trained_calls.update(inputs)
-        self._state.metrics.observe_losses(inputs, stats)
+        self._state.trained_calls.update(trained)
+        self._state.metrics.observe_losses({call: inputs[call] for call in trained}, stats)
+        self._note_logprobs(groups, {call: stats[call][:, LOGPROB] for call in trained})
         if old_scores is None:
             self._state.metrics.compare(_comparable_calls(groups), stats, version=step - 1)
 
-    def _optim_step(self, lr: float) -> None:
+    def _note_logprobs(self, groups: list[Group], logprobs: ByToken) -> None:
+        """Keep the trained calls' log-probabilities, so that the update can be measured."""
+        for group in groups:
+            calls = [call for episode in kept(group) for call in episode.calls]
+            noted = {call: logprobs[call] for call in calls if call in logprobs}
+            if noted:
+                self._state.trained_logprobs.setdefault(group.lease.order, {}).update(noted)
+
+    def _optim_step(self, step: int) -> None:
         """Step the optimiser, unless nothing had a gradient: momentum alone must move nothing."""
+        state = self._state
         if self._backend.has_gradient:
-            grad_norm = self._backend.optim_step(lr, scale=1 / self._state.denominator)
-            self._state.grad_norms.append(grad_norm)
-        self._state.denominator = 0.0
+            lr = self._step_size.lr(step)
+            grad_norm = self._backend.optim_step(lr, scale=1 / state.denominator)
+            state.grad_norms.append(grad_norm)
+            if math.isfinite(grad_norm):
+                self._review_update(lr, step)
+        state.denominator = 0.0
+        state.trained_logprobs = {}
+
+    def _review_update(self, lr: float, step: int) -> None:
+        """Show the step-size controller what the optimiser has just done."""
+        logprobs_before: ByToken = {}
+        for order in sorted(self._state.trained_logprobs)[:MEASURED_GROUPS]:
+            logprobs_before |= self._state.trained_logprobs[order]
+        update = LastUpdate(self._backend, lr, logprobs_before)
+        self._step_size.review(update, step)
+        self._state.updates.append(update)
 
     def _has_gradient(self, advantages: np.ndarray) -> bool:
         """Return whether a call with these advantages is worth a pass through the model."""
@@ -225,7 +258,7 @@ class LanguageLearner:
     def _compare_with_sampler(self, calls: list[Call], step: int) -> None:
         self._state.metrics.compare(calls, self._backend.forward(calls), version=step - 1)
 
-    def _metrics(self, lr: float, step: int) -> Metrics:
+    def _metrics(self, step: int) -> Metrics:
         grad_norm = 0.0
         if self._state.grad_norms:
             grad_norm = fmean(self._state.grad_norms)
@@ -236,8 +269,18 @@ class LanguageLearner:
         packed_tokens = self._backend.take_packed_tokens()
         if self._critic:
             packed_tokens += self._critic.take_packed_tokens()
-        metrics = {"grad_norm": grad_norm, "lr": lr, "packed_tokens": packed_tokens}
-        return metrics | self._state.metrics.summary()
+        metrics = {"grad_norm": grad_norm, "packed_tokens": packed_tokens}
+        return metrics | self._step_size_metrics(step) | self._state.metrics.summary()
+
+    def _step_size_metrics(self, step: int) -> Metrics:
+        updates = self._state.updates
+        if not updates:
+            return {"lr": self._step_size.lr(step)}
+        metrics: Metrics = {"lr": updates[-1].lr}
+        if updates[-1].moved is not None:
+            metrics["movement"] = updates[-1].moved
+            metrics["shortened"] = len([update for update in updates if update.was_shortened])
+        return metrics
 
     def _annotations(self) -> dict[int, GroupAnnotation]:
         state = self._state
@@ -278,6 +321,20 @@ class LanguageLearner:
 def _in_order(groups: Sequence[Group]) -> list[Group]:
     """Sort groups by their place in the run, so that the order of arrival does not matter."""
     return sorted(groups, key=lambda group: group.lease.order)
+
+
+def _call_to_compare(groups: Sequence[Group], trained: Sequence[Call]) -> dict[Call, LossInputs]:
+    """Return a sampled call with no weight, if only demonstrations are trained.
+
+    The sampler is then still checked, and the call costs little, since it shares its prompt.
+    """
+    comparable = _comparable_calls(groups)
+    if not set(comparable).isdisjoint(trained):
+        return {}
+    for call in comparable:
+        if call.context == trained[0].context:
+            return {call: LossInputs(np.zeros(len(call.tokens)), weight=0.0)}
+    return {}
 
 
 def _sampled_calls(groups: Sequence[Group]) -> list[Call]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from treadle.lm.rollout.recorder import Recorder
-from treadle.lm.rollout.replies import assistant_message, conversation
+from treadle.lm.rollout.replies import assistant_message, conversation, written_reply
 from treadle.lm.rollout.router import Job, Pending, RequestRouter, run
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.calls import with_calls
@@ -55,6 +55,14 @@ async def task_episode(
                     # The task no longer waits for any call that is still being generated.
                     router.sampler.stop(recorder)
                     return _result_of(event, index=0)
+
+
+async def demonstrated_episode(recorder: Recorder, rewards: "GroupRewards") -> Score | Failure:
+    """Score the demonstration that the recorder holds, as if the model had sampled its reply."""
+    call = recorder.trajectory.calls[-1]
+    reply = written_reply(recorder.trajectory.messages, completion_tokens=len(call.tokens))
+    reply.prompt_tokens = len(call.context)
+    return await rewards.score(recorder, Completion(reply, call.tokens))
 
 
 async def probe_episode(router: RequestRouter, recorder: Recorder, role: str) -> Score:

@@ -7,7 +7,13 @@ from typing import Any
 
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.rollout.chains import chain_episode
-from treadle.lm.rollout.episodes import GroupRewards, probe_episode, reward_episode, task_episode
+from treadle.lm.rollout.episodes import (
+    GroupRewards,
+    demonstrated_episode,
+    probe_episode,
+    reward_episode,
+    task_episode,
+)
 from treadle.lm.rollout.extras import SPEC_EXTRAS
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.router import RequestRouter, run
@@ -85,17 +91,31 @@ class LanguageWorker:
         split = self._split_of(lease)
         spec = self.spec_of(lease)
         if split.imitates or spec.solution is not None:
-            assert split.demonstrate
-            trajectory = split.demonstrate(_transcript(lease.example, spec.solution), lease.version)
-            self._ended.append(group_of(lease, [trajectory]))
+            self._start_demonstration(lease, spec)
             return
         setups: dict[Recorder, EpisodeSetup] = {}
         for episode_spec in spec.episodes:
             setup = self._setup(lease, spec, episode_spec)
             setups[self._recorder(lease, episode_spec, setup)] = setup
-        recorders = list(setups)
+        self._run(lease, list(setups), self._episodes(lease, spec, setups))
+
+    def _start_demonstration(self, lease: Lease, spec: GroupSpec) -> None:
+        """Make an episode of a transcript or a solution, which needs no sampling."""
+        split = self._split_of(lease)
+        assert split.demonstrate
+        trajectory = split.demonstrate(_transcript(lease.example, spec.solution), lease.version)
+        if trajectory.failure or not spec.scores_solution:
+            self._ended.append(group_of(lease, [trajectory]))
+            return
+        recorder = Recorder(split.sampling, seed="")
+        recorder.trajectory = replace(trajectory, task=lease.example.task)
+        rewards = GroupRewards(self._router, self._reward_request(lease), [recorder])
+        self._run(lease, [recorder], [demonstrated_episode(recorder, rewards)])
+
+    def _run(
+        self, lease: Lease, recorders: list[Recorder], episodes: list[Awaitable[Score | Failure]]
+    ) -> None:
         self._open[lease] = recorders
-        episodes = self._episodes(lease, spec, setups)
         self._coroutines[lease] = [
             _record_score(recorder, episode)
             for recorder, episode in zip(recorders, episodes, strict=True)
@@ -182,9 +202,8 @@ class LanguageWorker:
 
         example: Example = lease.example
         is_training = lease.work.split == TRAIN
-        # Rewards and tasks can ask for the step. A training group is meant for the next one.
-        step = lease.version + 1 if is_training else lease.version
-        request = RewardRequest(example, [], step, self._total_steps)
+        request = self._reward_request(lease)
+        step = request.step
         if spec.chain:
             return [chain_episode(router, recorder, request, spec) for recorder in recorders]
 
@@ -198,6 +217,11 @@ class LanguageWorker:
                 task = self.code.task_request(setup.example, is_training, step, self._total_steps)
                 episodes.append(task_episode(router, recorder, task))
         return episodes
+
+    def _reward_request(self, lease: Lease) -> RewardRequest:
+        # Rewards and tasks can ask for the step. A training group is meant for the next one.
+        step = lease.version + 1 if lease.work.split == TRAIN else lease.version
+        return RewardRequest(lease.example, [], step, self._total_steps)
 
     def _setup(self, lease: Lease, spec: GroupSpec, episode: EpisodeSpec) -> EpisodeSetup:
         """Return how an episode starts: as its row and split say, unless an extra changes it."""

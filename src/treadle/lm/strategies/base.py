@@ -1,8 +1,9 @@
 """What a strategy is told about the run, and where it can step in."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,9 +13,22 @@ from treadle.errors import UserError
 from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.strategies.history import Candidates, History
 from treadle.lm.trajectory import Trajectory
-from treadle.runtime.groups import Work
-from treadle.runtime.rollouts import Worker
 from treadle.tasks.data.examples import Example, missing_column_error
+
+SAMPLES_IN_ROUNDS = "samples a group in rounds"
+# A reward counts as full marks if it is within this share of the range of rewards from the highest.
+# That leaves room for a small penalty, such as one on length.
+FULL_MARKS_TOLERANCE = 0.05
+
+
+class AnswerUse(Enum):
+    """What may be imitated of a task's rows."""
+
+    NONE = auto()
+    # A reply should be the answer and nothing else.
+    BARE = auto()
+    # A reply may need working, so only a solution that shows some is imitated.
+    WORKED = auto()
 
 
 @dataclass
@@ -29,10 +43,16 @@ class Assignment:
     episodes: list[Trajectory] | None = None
     # JSON that a strategy's `plan` leaves for its other hooks. It stays in the driver.
     notes: dict[str, Any] = field(default_factory=dict)
+    # The least reward that leaves nothing to gain, as far as the run knew when this was planned.
+    full_marks: float = 1.0
 
     def passes(self, episode: Trajectory) -> bool:
         """Say whether an episode of this group is a success."""
         return episode.reward is not None and episode.reward >= self.spec.pass_threshold
+
+    def has_full_marks(self, episode: Trajectory) -> bool:
+        """Say whether an episode of this group is as good as any can be expected to be."""
+        return episode.reward is not None and episode.reward >= self.full_marks
 
 
 class GroupOutcome(NamedTuple):
@@ -72,15 +92,31 @@ class RunContext:
     total_steps: int
     seed: int
     policies_max_tokens: Mapping[str, int] = field(default_factory=dict)
+    # True if the user has said what a success is. Otherwise the thresholds are only a guess.
+    is_threshold_given: bool = False
+    # The tasks with a reward that takes all of a group's replies at once.
+    batch_scored_tasks: Collection[str] = ()
+    # True if a reply may be begun with tokens that were chosen, and not drawn.
+    may_branch: bool = False
+    answer_uses: Mapping[str, AnswerUse] = field(default_factory=dict)  # by task
 
     def __post_init__(self) -> None:
         self.history = History(self.examples)
 
     def assign(self, row: int, episodes: list[Trajectory] | None = None) -> Assignment:
         """Return the usual plan for a row, or one that reuses these episodes."""
-        pass_threshold = self.pass_thresholds[self.examples[row].task]
-        spec = GroupSpec.of(self.group_size, pass_threshold=pass_threshold)
-        return Assignment(row, spec, episodes=episodes)
+        task = self.examples[row].task
+        spec = GroupSpec.of(self.group_size, pass_threshold=self.pass_thresholds[task])
+        return Assignment(row, spec, episodes=episodes, full_marks=self._full_marks(task))
+
+    def _full_marks(self, task: str) -> float:
+        """Rewards can have any scale, so the highest so far counts if it is above the threshold."""
+        threshold = self.pass_thresholds[task]
+        if self.is_threshold_given:
+            return threshold
+        lowest, highest = self.history.reward_ranges.get(task, (0.0, threshold))
+        highest = max(highest, threshold)
+        return highest - FULL_MARKS_TOLERANCE * (highest - lowest)
 
     def max_tokens_of(self, policy: str) -> int:
         """Return the most tokens that one call of that policy may sample."""
@@ -126,9 +162,13 @@ class Strategy:
     def plan(self, assignments: list[Assignment]) -> None:
         """Change how a round's rows are sampled."""
 
-    def wrap_worker(self, worker: Worker, assignment_of: Callable[[Work], Assignment]) -> Worker:
-        """Return the worker, or one around it, for plans that a spec alone cannot express."""
-        return worker
+    def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
+        """Return what to roll out next for a group that has these episodes so far, if anything.
+
+        With no episodes it is asked for the first round, which is otherwise the whole plan. Like
+        `keep`, it must not use `memory`.
+        """
+        return None
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """Mark the scored episodes that are still in, and return any to add."""

@@ -38,6 +38,7 @@ class History:
             "rounds": self.rounds,
             "rates": list(self.rates.items()),
             "visits": list(self.visits.items()),
+            "reward_ranges": dict(self.reward_ranges),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -48,6 +49,14 @@ class History:
         # Each row's latest pass rate, with the most recently measured row last.
         self.rates: dict[int, float] = dict(state.get("rates", ()))
         self.visits: Counter[int] = Counter(dict(state.get("visits", ())))
+        # The lowest and the highest reward of each task so far.
+        self.reward_ranges: dict[str, Sequence[float]] = dict(state.get("reward_ranges", {}))
+
+    def note_rewards(self, row: int, rewards: Sequence[float]) -> None:
+        """Widen the range of the rewards that a row's task has given."""
+        task = self.examples[row].task
+        seen = [*self.reward_ranges.get(task, ()), *rewards]
+        self.reward_ranges[task] = [min(seen), max(seen)]
 
     def measure(self, row: int, rate: float) -> None:
         """Record a row's pass rate, as the newest measurement."""

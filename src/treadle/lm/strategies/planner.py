@@ -180,6 +180,8 @@ class Planner:
             if rollouts:
                 outcome = GroupOutcome(assignment, rollouts)
                 self._measure_pass_rate(outcome)
+                rewards = [episode.reward or 0.0 for episode in rollouts]
+                self._history.note_rewards(assignment.row, rewards)
                 outcomes.append(outcome)
 
         newest_version = max(group.lease.version for group in self._ended)

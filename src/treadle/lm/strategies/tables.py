@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from treadle.errors import UserError
 from treadle.lm.methods import Method, Options
 from treadle.lm.settings import StrategySettings
+from treadle.lm.strategies.answers import Answers
 from treadle.lm.strategies.base import Strategy
 from treadle.lm.strategies.filters import DropFlat, Dynamic, Filter, MaskTruncated, Overlong
 from treadle.lm.strategies.guidance import ScopeRl
@@ -18,13 +19,14 @@ from treadle.lm.strategies.levels import Rlve, Scaler
 from treadle.lm.strategies.reuse import Replay
 from treadle.lm.strategies.selection import Selector, drop_solved
 from treadle.lm.strategies.supervision import Relift
+from treadle.lm.strategies.widening import Widen
 from treadle.runtime.extensions import with_extensions
 from treadle.tasks.settings import Function
 
 _BUILT_IN: dict[str, dict[str, Callable[..., Any]]] = {
     "select": {"drop_solved": drop_solved, "rlve": Rlve, "scaler": Scaler},
-    "sampling": {"scope_rl": ScopeRl},
-    "supervise": {"relift": Relift},
+    "sampling": {"scope_rl": ScopeRl, "widen": Widen},
+    "supervise": {"relift": Relift, "answers": Answers},
     "reuse": {"replay": Replay},
     "keep": {
         "dynamic": Dynamic,

@@ -1,0 +1,136 @@
+"""A learning rate that sets itself, from how far each update really moved the policy.
+
+A good rate differs tenfold between models, adapters and tasks, and changes within a run. How far an
+update should move the policy differs much less. So after each update the learner scores some of the
+trained replies again, and the rate is steered to keep their *movement* near 1.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from treadle.algorithms.schedules import TakenUpdate, lr_factor
+
+# A reply's surprisal is minus its log-probability. An update should change its logarithm by this.
+SURPRISAL_CHANGE = 0.8
+# This is added to a surprisal, in nats, so that rounding does not count in a near-certain reply.
+LEAST_SURPRISAL = 0.02
+# Replies below this surprisal stay where they are at any rate, so they are no reason to raise it.
+ROOMY_SURPRISAL = 0.2
+# The squared Hellinger distances of a reply's tokens should add up to no more than this, with a
+# little more for each token. For a small change, such a distance is a quarter of the KL divergence.
+REPLY_DISTANCE = 0.15
+TOKEN_DISTANCE = 0.0005
+
+# An update that moved the policy this many times too far is shortened, and then measured again.
+TOO_FAR = 3.0
+MOST_SHORTENINGS = 3
+# The most that the rate rises in one step: until an update first moves far enough, and afterwards.
+FIRST_RISE = 2.0
+LATER_RISE = 1.15
+LARGEST_FALL = 0.5
+# The rate stays within these multiples of the one that it starts from.
+LOWEST_MULTIPLE = 1e-3
+HIGHEST_MULTIPLE = 100.0
+
+
+def movement(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> float:
+    """Return how far an update moved some replies, where 1 is as far as it should.
+
+    Each array holds one reply's log-probabilities [tokens]. Of two measures the larger counts, and
+    each is about proportional to the learning rate:
+
+    - The change of the surprisal, as a ratio, limits short replies. It still sees a change when the
+      policy is nearly certain, where probabilities hardly move however large the update is.
+    - The Hellinger distance limits long replies, whose tokens can each move far while the changes
+      cancel in their sum.
+    """
+    surprisal_changes = []
+    distance_shares = []
+    for old, new in zip(before, after, strict=True):
+        surprisal_changes.append(abs(math.log(_surprisal(new) / _surprisal(old))))
+        allowed = REPLY_DISTANCE + TOKEN_DISTANCE * len(old)
+        distance_shares.append(_squared_hellinger(old, new).sum() / allowed)
+    # numpy's maximum passes on a NaN, which is what broken weights give.
+    measures = [fmean(surprisal_changes) / SURPRISAL_CHANGE, np.sqrt(fmean(distance_shares))]
+    return float(np.max(measures))
+
+
+def has_room(replies: Sequence[np.ndarray]) -> bool:
+    """Say whether replies with these log-probabilities can move as far as an update should."""
+    return fmean(_surprisal(logprobs) for logprobs in replies) > ROOMY_SURPRISAL
+
+
+def _surprisal(logprobs: np.ndarray) -> float:
+    return LEAST_SURPRISAL + abs(float(logprobs.sum(dtype=np.float64)))
+
+
+def _squared_hellinger(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Return [tokens]: the distance between two choices of "this token or any other"."""
+    p = np.exp(np.minimum(old, 0), dtype=np.float64)
+    q = np.exp(np.minimum(new, 0), dtype=np.float64)
+    return ((np.sqrt(p) - np.sqrt(q)) ** 2 + (np.sqrt(1 - p) - np.sqrt(1 - q)) ** 2) / 2
+
+
+@dataclass
+class AdaptiveStepSize:
+    """The `StepSizeController` of `lr = "auto"`. A warm-up or a schedule scales its rate."""
+
+    first_lr: float
+    schedule: str
+    total_steps: int
+    warmup_steps: int
+
+    def __post_init__(self) -> None:
+        self.load_state_dict({})
+
+    def lr(self, step: int) -> float:
+        """Return the rate for a step, counted from 1."""
+        return self._peak_lr * self._schedule_factor(step)
+
+    def review(self, update: TakenUpdate, step: int) -> None:
+        """Take back part of an update that went too far, and choose the next rate."""
+        # The movement is judged as if the update had been at the peak rate.
+        factor = self._schedule_factor(step)
+        moved = update.measure() / factor
+        shortenings = 0
+        while not moved <= TOO_FAR:
+            self._has_arrived = True
+            if shortenings == MOST_SHORTENINGS or not math.isfinite(moved):
+                update.shorten(0.0)
+                self._scale_lr(1 / TOO_FAR)
+                return
+            update.shorten(1 / moved)
+            self._scale_lr(1 / moved)
+            shortenings += 1
+            moved = update.measure() / factor
+
+        self._has_arrived = self._has_arrived or moved >= 1
+        largest_rise = LATER_RISE if self._has_arrived else FIRST_RISE
+        if not update.had_room:
+            largest_rise = 1.0
+        # One batch is a noisy measure, so the rate goes only half of the way, in its logarithm.
+        change = 1 / math.sqrt(max(moved, 1e-12))
+        self._scale_lr(min(max(change, LARGEST_FALL), largest_rise))
+
+    def _scale_lr(self, factor: float) -> None:
+        lowest = LOWEST_MULTIPLE * self.first_lr
+        highest = HIGHEST_MULTIPLE * self.first_lr
+        self._peak_lr = min(max(self._peak_lr * factor, lowest), highest)
+
+    def _schedule_factor(self, step: int) -> float:
+        return lr_factor(self.schedule, step, self.total_steps, self.warmup_steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs to choose the same rates."""
+        return {"peak_lr": self._peak_lr, "lr_has_arrived": self._has_arrived}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint. One of a run with a fixed rate has no state."""
+        self._peak_lr: float = state.get("peak_lr", self.first_lr)
+        # True once an update has moved the policy as far as it should.
+        self._has_arrived: bool = state.get("lr_has_arrived", False)

@@ -1,0 +1,181 @@
+"""`widen` spends rollouts on the rows that the model fails, and makes those rollouts differ.
+
+A group teaches nothing if all its rewards are equal. That happens on a solved row, where more
+samples are wasted. It also happens where the model is sure of a wrong reply, and there more samples
+only repeat that reply. Such a row would stay wrong for ever, because it never has a gradient.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, NonNegativeInt
+
+from treadle.lm.candidates import (
+    CANDIDATE_EXTRAS,
+    CANDIDATE_LOGPROBS,
+    CANDIDATE_TOKENS,
+    recorded_candidates,
+)
+from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec, PresampledReply
+from treadle.lm.strategies.base import SAMPLES_IN_ROUNDS, Assignment, GroupOutcome, Strategy
+from treadle.lm.trajectory import Call, Trajectory
+from treadle.runtime.settings import pick
+
+# The model counts as sure if the replies so far have this much of its probability.
+SURE_PROBABILITY = 0.25
+# Each further alternative at one position counts as this much less likely, in nats. Otherwise all
+# branches would leave at the one position where the model hesitates.
+SAME_POSITION_PENALTY = 1.5
+# If this share of recent groups needed all their samples, groups are sampled whole from the start.
+MOSTLY_WIDENED = 0.75
+# The weight of the latest step in that share.
+SMOOTHING = 0.3
+
+
+@dataclass
+class Widen(Strategy):
+    """Samples a few replies first, and more only if none of them has full marks.
+
+    The further replies are ordinary samples, up to `group_size`. Where the model is sure, they are
+    *branches* instead: each follows a failed reply up to some token, takes the likeliest token
+    that has not been tried there, and is sampled from there on.
+    """
+
+    exclusive_job = SAMPLES_IN_ROUNDS
+
+    first: Annotated[int, Field(ge=2)] = 2
+    branches: NonNegativeInt = 4
+
+    def plan(self, assignments: list[Assignment]) -> None:
+        """Note the size of each group's first round. Each round waits for the one before."""
+        is_mostly_widened = self.memory.get("widened", 0.0) > MOSTLY_WIDENED
+        for assignment in assignments:
+            task = self.run_context.examples[assignment.row].task
+            # A reward that takes a batch may compare the replies with each other.
+            is_whole = is_mostly_widened or task in self.run_context.batch_scored_tasks
+            if not is_whole:
+                assignment.notes["first_round"] = self.first
+
+    def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
+        """Return the first few of the planned episodes, then the rest or some branches."""
+        spec = assignment.spec
+        if not episodes:
+            return replace(spec, episodes=spec.episodes[: assignment.notes.get("first_round")])
+        if any(assignment.has_full_marks(episode) for episode in episodes):
+            return None
+        if any(episode.is_branch for episode in episodes):
+            return None
+
+        samples = [episode for episode in episodes if episode.traits.is_rollout]
+        branches = self._branches(assignment, samples)
+        if branches:
+            return replace(spec, episodes=branches)
+        remaining = spec.episodes[len(samples) :]
+        if remaining:
+            return replace(spec, episodes=remaining)
+        return None
+
+    def _branches(self, assignment: Assignment, samples: list[Trajectory]) -> list[EpisodeSpec]:
+        """Return the plans of the likeliest branches, or none unless the model is sure."""
+        is_task = not self.run_context.examples[assignment.row].prompt
+        has_help = any(episode.hinted for episode in samples)
+        if is_task or has_help or not self.run_context.may_branch:
+            return []
+        calls = [episode.calls[0] for episode in samples if episode.is_scored]
+        probabilities = {tuple(call.tokens): math.exp(sum(call.logprobs)) for call in calls}
+        if sum(probabilities.values()) < SURE_PROBABILITY:
+            return []
+        first_number = len(assignment.spec.episodes)
+        beginnings = likeliest_branches(calls, self.branches)
+        return [
+            EpisodeSpec(number, presampled=beginning)
+            for number, beginning in enumerate(beginnings, first_number)
+        ]
+
+    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
+        """Leave out the branches that are no better than the best sample.
+
+        The model would hardly have drawn them, so there is no use in making them less likely.
+        """
+        rollouts = [episode for episode in episodes if episode.traits.is_rollout]
+        samples = [episode for episode in rollouts if not episode.is_branch]
+        best = max((episode.reward or 0 for episode in samples), default=math.inf)
+        for episode in episodes:
+            if episode.is_branch and (episode.reward or 0) <= best:
+                episode.left_out = True
+        return []
+
+    def observe(self, outcomes: list[GroupOutcome]) -> None:
+        """Follow the share of groups for which a small first round only adds a wait."""
+        share = fmean(self._needed_all_samples(outcome) for outcome in outcomes)
+        earlier = self.memory.get("widened", 0.0)
+        self.memory["widened"] = earlier + SMOOTHING * (share - earlier)
+
+    def _needed_all_samples(self, outcome: GroupOutcome) -> bool:
+        assignment = outcome.assignment
+        samples = [episode for episode in outcome.episodes if not episode.is_branch]
+        first_round = samples[: self.first]
+        if any(assignment.has_full_marks(episode) for episode in first_round):
+            return False
+        return len(samples) > self.first and not self._branches(assignment, first_round)
+
+
+class _Branch(NamedTuple):
+    """A place at which a new reply can leave a sampled one."""
+
+    priority: float  # its log-probability from the reply's start, less any penalty
+    call: Call
+    position: int
+    token: int
+    logprob: float
+
+
+def likeliest_branches(calls: Sequence[Call], count: int) -> list[PresampledReply]:
+    """Return the likeliest beginnings of a reply that differ from all the calls' own."""
+    branches = {}
+    for call in calls:
+        for branch in _branches_of(call, calls):
+            # Calls that begin alike offer the same branches.
+            branches[(*call.tokens[: branch.position], branch.token)] = branch
+    best_first = sorted(branches.values(), key=lambda branch: -branch.priority)
+    return [_beginning(branch) for branch in best_first[:count]]
+
+
+def _branches_of(call: Call, all_calls: Sequence[Call]) -> Iterator[_Branch]:
+    logprob_so_far = 0.0
+    # These calls have the same tokens as `call` before the position.
+    alike = list(all_calls)
+    for position, candidates in enumerate(recorded_candidates(call.extras)):
+        tried = {other.tokens[position] for other in alike}
+        penalty = 0.0
+        for token, logprob in zip(*candidates, strict=True):
+            if token not in tried:
+                yield _Branch(logprob_so_far + logprob - penalty, call, position, token, logprob)
+                penalty += SAME_POSITION_PENALTY
+
+        logprob_so_far += call.logprobs[position]
+        alike = [other for other in alike if _goes_on_alike(other, call, position)]
+
+
+def _goes_on_alike(other: Call, call: Call, position: int) -> bool:
+    has_more = len(other.tokens) > position + 1
+    return has_more and other.tokens[position] == call.tokens[position]
+
+
+def _beginning(branch: _Branch) -> PresampledReply:
+    """Return a branch's tokens, with all that the sampler would have recorded of them."""
+    call = branch.call
+    length = branch.position + 1
+    extras = pick(call.extras, CANDIDATE_EXTRAS)
+    for name in (CANDIDATE_TOKENS, CANDIDATE_LOGPROBS):
+        extras[name] = extras[name][:length]
+    return PresampledReply(
+        tokens=[*call.tokens[: branch.position], branch.token],
+        logprobs=[*call.logprobs[: branch.position], branch.logprob],
+        versions=[(first, version) for first, version in call.versions if first < length],
+        early_end_reason=None,
+        extras=extras,
+    )
