@@ -64,6 +64,10 @@ EXAMPLES = {
         {"eval_every": 2},
         {"keep_best": "eval_reward"},
         {"tasks": {"first": {"data": ROWS}}},
+        {"top_k": 5, "candidates": 8},
+        {"top_p": 0.9, "engine": "vllm"},
+        {**LISTEN, "verify": True, "top_k": 5},
+        {**PUBLIC, "plain_http": True, "top_p": 0.9},
         {**TASK, "credit": {"duration_cap": 2}, "deterministic": True},
         {**POLICIES, "reuse": "spec_rl"},
         {**PEERS, "deterministic": True},
@@ -75,6 +79,7 @@ EXAMPLES = {
     Scope.LEARNER: [
         {"algorithm": "sft", "kl_coef": 0.1},
         {"critic_lr": 1e-3},
+        {"loss": "dppo", "correction": "mask"},
         {"group_size": 1},
         {"minibatches": 9},
         {"teacher": "org/teacher"},

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from treadle.cluster.settings import ScaleSettings
 from treadle.control.settings import (
@@ -34,6 +34,26 @@ from treadle.runtime.settings import RunSettings, Settings, user_path
 from treadle.tasks.data.load import data_names
 from treadle.tasks.settings import Data, DataSettings, Function, PathOrValue, RewardSettings
 
+AUTO = "auto"
+
+
+def _share_or_count(value: Any) -> Any:
+    """Read `holdout`, which a flag gives as text."""
+    if value is None or value == AUTO:
+        return AUTO
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if value is not True and number.is_integer() and number >= 0:
+        return int(number)
+    if 0 < number < 1:
+        return number
+    raise ValueError("give a share below 1, a whole number of rows, 0 for none, or auto")
+
+
+Holdout = Annotated[Literal["auto"] | int | float, BeforeValidator(_share_or_count)]
+
 
 class OutputSettings(Settings):
     """Output"""
@@ -51,6 +71,9 @@ class HeldOutSettings(Settings):
     eval_data: Data = None
     """Rows to evaluate on, given like `data`. A list of files or a table of names makes several
     sets."""
+    holdout: Holdout = "auto"
+    """How much of `data` is set aside to choose and test the model: a share, a number of rows, or 0
+    for none. By default 150 rows of 1,000."""
     eval: EvalSettings = Field(default_factory=EvalSettings)
 
 
@@ -108,7 +131,7 @@ class LanguageRecipe(
         return super().worker_range
 
     def length(self, rows: int) -> RunLength:
-        """Return how long the run is with that many training rows."""
+        """Return how long the run is with that many training rows, unless it stops by itself."""
         if self.steps is not None:
             return RunLength(self.steps, epochs=None)
         epochs = self.epochs or 1
@@ -152,6 +175,9 @@ class ScoreSettings(Settings):
 
     seed: int = Field(0, ge=0)
     """Seeds the sampling."""
+    test_rows_of: Annotated[str | None, PathOrValue] = None
+    """A run that set test rows aside from `data`. Only those are scored, so that another model can
+    be compared with the run's."""
     pass_threshold: float | None = None
     """The least reward that counts as a pass; by default the sum of the positive `reward_weights`,
     or 1."""

@@ -6,7 +6,8 @@ from statistics import fmean
 from treadle.config.files import read_recipe
 from treadle.console.bottleneck import time_report
 from treadle.console.text import count, excerpt, format_duration, format_number, sparkline
-from treadle.runtime.groups import DROPPED_AS_STALE, Metrics
+from treadle.console.verdict import Verdict, before_and_after, problem, why_stopped
+from treadle.runtime.groups import DROPPED_AS_STALE, VALIDATION, Metrics
 from treadle.runtime.metrics.ranking import unscored_episodes
 from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import ROWS_CHANGED_AT, RunFolder
@@ -18,6 +19,7 @@ ONE_ANSWER = (
     "Every scored row got this same answer, so the model is only guessing. Train for longer; "
     "if the rows have answers, --algorithm sft is far quicker."
 )
+EVALUATION_SECONDS = ("eval_seconds", "validation_seconds")
 # This matches `eval_reward`, a part such as `eval_reward/f1`, and a set's `eval/hard/reward`.
 EVAL_REWARD_KEY = re.compile(r"eval[_/]((?:.+/)?reward(?:/.+)?)")
 
@@ -31,13 +33,14 @@ def summary(folder: RunFolder) -> str:
     changed_at = change.get("step", 0)
     rows_changed_at = folder.metadata().get(ROWS_CHANGED_AT, 0)
 
-    paragraphs = []
+    verdict = folder.verdict()
+    paragraphs = [problem(verdict)]
     last_step = 0
     if steps:
         last_step = steps[-1]["step"]
-        evaluations = [line for line in (*lines, *folder.changes.read()) if "eval_reward" in line]
         curve = _curve(steps, after_step=max(changed_at, rows_changed_at))
-        paragraphs.append(f"{_totals(steps, evaluations)}\n{curve}")
+        totals = _totals(steps, [*lines, *folder.changes.read()])
+        paragraphs.append("\n".join(filter(None, [totals, why_stopped(verdict), curve])))
         paragraphs.append(time_report(steps, read_recipe(folder.recipe)))
     if change:
         paragraphs.append(
@@ -48,7 +51,7 @@ def summary(folder: RunFolder) -> str:
         paragraphs.append(
             f"The training rows changed at step {rows_changed_at}, so the curve begins there."
         )
-    paragraphs.extend(_evaluations(folder))
+    paragraphs.extend(_evaluations(folder, verdict))
     paragraphs.append(_earlier_stages(folder))
     paragraphs.append(_model(folder, last_step))
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
@@ -88,7 +91,7 @@ def main_metric(step: Metrics) -> str:
     return "reward"
 
 
-def _totals(steps: list[Metrics], evaluations: list[Metrics]) -> str:
+def _totals(steps: list[Metrics], lines: list[Metrics]) -> str:
     """Say how long the run trained, and what it lost or spent on the way."""
 
     def total(key: str) -> float:
@@ -103,8 +106,8 @@ def _totals(steps: list[Metrics], evaluations: list[Metrics]) -> str:
         trained += f" ({env_steps:,} environment steps, {env_steps / seconds:,.0f} a second)"
     elif env_steps == 0:
         trained += f" ({last['updates']:,} updates)"
-    if evaluations:
-        eval_seconds = sum(evaluation["eval_seconds"] for evaluation in evaluations)
+    eval_seconds = sum(line.get(key, 0) for line in lines for key in EVALUATION_SECONDS)
+    if eval_seconds:
         trained += f", and evaluated for {format_duration(eval_seconds)}"
 
     sentences = [trained]
@@ -138,13 +141,13 @@ def _curve(steps: list[Metrics], after_step: int) -> str:
     return text
 
 
-def _evaluations(folder: RunFolder) -> list[str]:
+def _evaluations(folder: RunFolder, verdict: Verdict) -> list[str]:
     """Compare the first evaluation with the last and the kept model's, if they were made alike."""
     evaluations = folder.evaluations()
     if not evaluations:
         return []
     if len(evaluations) == 1 and not folder.last_change():
-        return []
+        return [before_and_after(verdict)]
 
     first = evaluations[0]
     last = evaluations[-1]
@@ -155,8 +158,9 @@ def _evaluations(folder: RunFolder) -> list[str]:
     by_step = {evaluation["step"]: evaluation for evaluation in (first, last, kept)}
     table = _evaluation_table([by_step[step] for step in sorted(by_step)])
     if kept["step"] == first["step"]:
-        return [table]
-    return [table, _sample_answers(folder, first["step"], kept["step"])]
+        return [table, before_and_after(verdict)]
+    samples = _sample_answers(folder, first["step"], kept["step"], has_verdict=bool(verdict))
+    return [table, before_and_after(verdict), samples]
 
 
 def _evaluation_table(evaluations: list[Metrics]) -> str:
@@ -195,7 +199,9 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     return lines
 
 
-def _sample_answers(folder: RunFolder, first_step: int, last_step: int) -> str:
+def _sample_answers(
+    folder: RunFolder, first_step: int, last_step: int, *, has_verdict: bool
+) -> str:
     """Show a few held-out rows as they were answered at these two steps."""
     before = _first_episodes(folder, first_step)
     after = _first_episodes(folder, last_step)
@@ -206,7 +212,8 @@ def _sample_answers(folder: RunFolder, first_step: int, last_step: int) -> str:
         lines.append(excerpt(after[row].prompt, PROMPT_WIDTH, from_end=True))
         lines.append(f"  before  {format_number(before[row].reward)}  {_last_reply(before[row])}")
         lines.append(f"  after   {format_number(after[row].reward)}  {_last_reply(after[row])}")
-    if _is_guessing(list(after.values())):
+    # A verdict has said this already, in the first line.
+    if not has_verdict and _is_guessing(list(after.values())):
         lines.append(ONE_ANSWER)
     return "\n".join(lines)
 
@@ -215,7 +222,8 @@ def _first_episodes(folder: RunFolder, step: int) -> dict[tuple[str, int], Episo
     """Return each row's first conversation in an evaluation, by its split and row."""
     episodes = {}
     for episode in folder.episodes.evaluated(step):
-        if not episode.member and episode.detail.get("messages"):
+        is_first_test = not episode.member and episode.split != VALIDATION
+        if is_first_test and episode.detail.get("messages"):
             episodes[episode.split, episode.row] = episode
     return episodes
 

@@ -74,6 +74,7 @@ class Terminal:
         self._is_stopping = False
         self._step = 0
         self._total_steps = 0
+        self._may_stop_sooner = False
         # The reward or loss, by step.
         self._curve: dict[int, float] = {}
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
@@ -109,8 +110,14 @@ class Terminal:
             to(message)
         self._copy_warning = to
 
-    def start(self, what: str, step: int, total: int, length: str) -> None:
-        """Announce the steps to come. `length` is the flag that set the run's length."""
+    def start(
+        self, what: str, step: int, total: int, length: str, *, is_limit: bool = False
+    ) -> None:
+        """Announce the steps to come. `length` is the flag that set the run's length.
+
+        With `is_limit`, the run may stop by itself before it has taken `total` steps.
+        """
+        self._may_stop_sooner = is_limit
         self._step = step
         self._total_steps = total
         if step >= total:
@@ -119,6 +126,9 @@ class Terminal:
             )
         elif total == ENDLESS:
             self.say(f"Learning from step {step + 1} on: {what}")
+        elif is_limit:
+            until = f"until the score no longer rises, at most to step {total}"
+            self.say(f"Training from step {step + 1} {until}: {what}")
         else:
             self.say(f"Training steps {step + 1} to {total}: {what}")
 
@@ -217,13 +227,18 @@ class Terminal:
     def _position(self) -> str:
         if self._total_steps == ENDLESS:
             return str(self._step)
+        if self._may_stop_sooner:
+            return f"{self._step} of at most {self._total_steps}"
         return f"{self._step}/{self._total_steps}"
 
     def _time_left(self) -> str:
         steps_left = self._total_steps - self._step
         if not self._recent_seconds or steps_left <= 0 or self._total_steps == ENDLESS:
             return ""
-        return f"{format_duration(fmean(self._recent_seconds) * steps_left)} left"
+        time_left = f"{format_duration(fmean(self._recent_seconds) * steps_left)} left"
+        if self._may_stop_sooner:
+            return f"at most {time_left}"
+        return time_left
 
     def _panel(self) -> RenderableType:
         """Draw the live panel. rich calls this from a thread of its own."""

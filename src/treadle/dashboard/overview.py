@@ -29,10 +29,16 @@ def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, A
     held_out = _curve(columns, "eval_reward")
     score_by_step = dict(zip(held_out.x, held_out.y, strict=True))
     clips = [clip | {"score": score_by_step.get(clip["step"])} for clip in run.clips()]
+    verdict = run.verdict()
+    headline = _totals(columns) | _scores(run, columns)
+    if verdict and "scores" in verdict:
+        # These are the delivered model's, which need not be the last one that was scored.
+        headline["held_out"] = verdict["scores"]
     return {
+        "verdict": verdict,
         "problems": [*problems, *_database_problems(run)],
         "warnings": run.warnings()[:MAX_WARNINGS],
-        "headline": _totals(columns) | _scores(run, columns),
+        "headline": headline,
         "charts": charts(panels, between(columns, first, last)),
         "clips": clips,
         "settings": run.settings(),
@@ -50,12 +56,12 @@ def other_metrics(run: StoredRun, first: int | None, last: int | None) -> list[d
 
     names = set()
     for key in keys:
-        training_key = key.removeprefix("eval_")
+        training_key = re.sub("^(eval|validation)_", "", key)
         if training_key in keys:
             names.add(training_key)
         else:
             names.add(key)
-    panels = [Panel(name, f"(?:eval_)?{re.escape(name)}") for name in sorted(names)]
+    panels = [Panel(name, f"(?:eval_|(validation)_)?{re.escape(name)}") for name in sorted(names)]
     return charts(panels, columns)
 
 

@@ -21,7 +21,7 @@ LEADING_PANELS = {
     "language": (
         Panel(
             "Reward",
-            "reward|eval_reward",
+            "reward|eval_reward|(validation)_reward",
             "If training rises and held-out does not, read the episodes.",
         ),
         Panel(

@@ -12,6 +12,7 @@ from treadle.dashboard.overview import other_metrics, overview
 from treadle.dashboard.page import ASSET_TYPES, page
 from treadle.dashboard.runs import CLIP_TYPES, StoredRun, Unreadable
 from treadle.dashboard.timing import timing
+from treadle.runtime.groups import TRAIN, VALIDATION
 
 T = TypeVar("T")
 
@@ -103,7 +104,9 @@ def _selections(facets: dict[str, Any]) -> Iterator[Selection]:
     for step in reversed(steps):
         yield Selection(split="train", first=step, order="oldest")
 
-    held_out_splits = [split for split in facets["labels"]["split"] if split != "train"]
+    held_out_splits = [
+        split for split in facets["labels"]["split"] if split not in (TRAIN, VALIDATION)
+    ]
     if not held_out_splits:
         return
     for row in range(HELD_OUT_ROWS):

@@ -150,6 +150,7 @@ class StoredRun:
             "why": redact(str(status.get("why", ""))),
             "step": _number(last_steps[-1], "step") or 0,
             "steps": _number(status, "steps"),
+            "may_stop_sooner": status.get("may_stop_sooner") is True,
             "reward": _number(last_steps[-1], "reward"),
             "age": age,
             # The page asks for news when this changes.
@@ -169,6 +170,18 @@ class StoredRun:
                 "times": earlier["times"] + 1,
             }
         return list(reversed(by_message.values()))
+
+    def verdict(self) -> dict[str, Any] | None:
+        """Return what a finished run has achieved, if that is stored and can be read."""
+        path = self.folder.verdict_file
+        try:
+            stored = parse_json(self.checked_path(path).read_bytes())
+            verdict: dict[str, Any] = {key: str(stored[key]) for key in ("message", "remedy")}
+            if "after" in stored:
+                verdict["scores"] = [float(stored[key]["mean"]) for key in ("before", "after")]
+        except DAMAGE:
+            return None
+        return redact(verdict)
 
     def clips(self) -> list[dict[str, Any]]:
         """Return the evaluations' clips in order, then any that `treadle eval --video` left."""
@@ -285,7 +298,8 @@ def _modified_ns(*paths: Path) -> list[int]:
 def _total_seconds(step: Mapping[str, Any]) -> float:
     training = _number(step, "step_seconds") or 0
     evaluating = _number(step, "eval_seconds") or 0
-    return training + evaluating
+    validating = _number(step, "validation_seconds") or 0
+    return training + evaluating + validating
 
 
 def _number(line: Mapping[str, Any], key: str) -> float | None:

@@ -76,12 +76,17 @@ def timing(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any
         "problems": problems,
         "timeline": timeline,
         "seconds": _stacked_bars(columns["step"], seconds),
-        "evaluating": column_or_zeros(chosen_columns, "eval_seconds").sum(),
+        "evaluating": _evaluation_seconds(chosen_columns),
         "drops": _stacked_bars(columns["step"], drops),
         "charts": charts(PANELS, columns),
         "totals": totals,
         "workers": run.json_lines(run.folder.workers),
     }
+
+
+def _evaluation_seconds(columns: Columns) -> float:
+    testing = column_or_zeros(columns, "eval_seconds").sum()
+    return testing + column_or_zeros(columns, "validation_seconds").sum()
 
 
 def _stacked_bars(steps: np.ndarray, parts: Columns) -> list[dict[str, Any]]:

@@ -18,6 +18,7 @@ from treadle.runtime.rollouts import Worker
 from treadle.runtime.source import Source
 from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.system.machine import ProcessRole
+from treadle.runtime.validated_training import ValidationPlan
 from treadle.runtime.weights import Weights
 
 Warn = Callable[[str], None]
@@ -48,8 +49,17 @@ class RunPlan:
     has_remote_workers: bool = False
     # The steps from one publication of the weights to the next.
     publish_every: int = 1
-    # What to tell the user before a start that is unusually slow.
+    # What to tell the user before the model is loaded.
     startup_notice: str = ""
+    # What the run does with its validation rows, which are not among `eval_sets`.
+    validation: ValidationPlan | None = None
+    # True if the run ends with `Domain.conclude`.
+    has_verdict: bool = False
+
+    @property
+    def may_stop_sooner(self) -> bool:
+        """Say whether the run stops by itself, so that `total_steps` is only its limit."""
+        return self.validation is not None and self.validation.may_stop
 
 
 class LoadedPolicy(Protocol):
@@ -118,3 +128,6 @@ class Domain(Protocol):
 
     def store(self, folder: RunFolder, info: Any, warn: Warn) -> dict[str, Any]:
         """Write `recipe.toml` into the run folder, and return its settings."""
+
+    def conclude(self, folder: RunFolder, stopped: str | None) -> None:
+        """Write the verdict of a finished run. `stopped` says why it ended, if it chose when."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from treadle.console.summary import summary
 from treadle.runtime.groups import Metrics
@@ -38,6 +39,11 @@ class Run:
     def warnings(self) -> list[str]:
         """Return the warnings that the run has given."""
         return [line["message"] for line in self._folder.warnings.read()]
+
+    @property
+    def verdict(self) -> dict[str, Any] | None:
+        """Return what a finished language run has achieved, as `verdict.json` has it, if known."""
+        return self._folder.verdict() or None
 
     def summary(self) -> str:
         """Return what `treadle train` prints at the end."""

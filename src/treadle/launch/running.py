@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 from treadle.config.recipe import Recipe
@@ -21,6 +22,7 @@ from treadle.provenance.run_folder import refuse_if_used
 from treadle.runtime.buffer import Buffer
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Loop, Probe
+from treadle.runtime.metrics.stopping import AT_LIMIT
 from treadle.runtime.ordered_buffer import OrderedBuffer
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.settings import RunSettings
@@ -28,6 +30,7 @@ from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.system.signals import StopRequest
 from treadle.runtime.trackers import TRACKERS, Tracker
 from treadle.runtime.training import Training
+from treadle.runtime.validated_training import ValidatedTraining
 
 
 def run_domain(
@@ -39,7 +42,8 @@ def run_domain(
     """Train from the last checkpoint, or from the start. Return False if `on_step` ends the run."""
     recipe = domain.recipe
     plan = domain.plan
-    if is_complete_without_checkpoints(folder, plan.total_steps):
+    least_steps = 1 if plan.may_stop_sooner else plan.total_steps
+    if is_complete_without_checkpoints(folder, least_steps):
         terminal.say(
             f"{folder.path} has finished, and is left as it is. Without a checkpoint it cannot "
             "train further."
@@ -60,7 +64,10 @@ def run_domain(
             reporter.diagnose_group(group)
 
         loop = _build_loop(domain, placement, terminal, on_group, stop_request.check)
-        training = Training(
+        make_training: Callable[..., Training] = Training
+        if plan.validation:
+            make_training = partial(ValidatedTraining, validation=plan.validation)
+        training = make_training(
             recipe.part(RunSettings),
             loop,
             folder,
@@ -69,6 +76,7 @@ def run_domain(
             reporter=reporter,
             display=terminal,
             on_step=on_step,
+            logs_row_scores=plan.has_verdict,
         )
         # Nothing in the folder is changed until its checkpoint has proved to fit.
         training.restore()
@@ -86,11 +94,33 @@ def run_domain(
             terminal.say(compute_paths)
         what = f"{domain.describe(placement.info)}{_describe_ray(domain)}; into {folder.path}"
         length_flag = "--env-steps" if "env_steps" in settings else "--steps"
-        terminal.start(what, loop.version, plan.total_steps, length_flag)
+        is_limit = plan.may_stop_sooner
+        if training.stop_reason:
+            terminal.say(
+                f"The run has stopped by itself, after {count(loop.version, 'step')}. "
+                "Give a higher --steps to train further."
+            )
+        else:
+            terminal.start(what, loop.version, plan.total_steps, length_flag, is_limit=is_limit)
         trackers = _open_trackers(recipe, folder, settings, loop.version, stack)
-        with folder.reporting_status(None if plan.total_steps == ENDLESS else plan.total_steps):
+        steps = None if plan.total_steps == ENDLESS else plan.total_steps
+        with folder.reporting_status(steps, is_limit=is_limit):
             training.run(trackers)
+            if plan.has_verdict:
+                _conclude(domain, folder, loop, training, terminal)
     return not training.was_ended
+
+
+def _conclude(
+    domain: Domain, folder: RunFolder, loop: Loop, training: Training, terminal: Terminal
+) -> None:
+    terminal.show_activity("summing up")
+    # Episodes that were sampled ahead would hold the processes that run the rewards.
+    loop.rollouts.abandon()
+    stopped: str | None = training.stop_reason
+    if domain.plan.may_stop_sooner and not stopped and not training.was_ended:
+        stopped = AT_LIMIT
+    domain.conclude(folder, stopped)
 
 
 def _build_loop(

@@ -2,15 +2,26 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 
-from treadle.runtime.groups import Group
+from treadle.runtime.groups import VALIDATION, Group
 from treadle.runtime.loop import Loop
-from treadle.runtime.metrics.held_out import Rewards, evaluation_metrics
+from treadle.runtime.metrics.held_out import (
+    LOWEST_REWARD,
+    Rewards,
+    evaluation_metrics,
+    fill_missing_rewards,
+    include_excluded_episodes,
+    key_prefix,
+)
+from treadle.runtime.metrics.stopping import RowScores
 from treadle.runtime.metrics.timeline import EVALUATE, LEARNER, OTHER
 from treadle.runtime.reporting import Display, Reporter, RunLog
 from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import RunFolder
+
+VALIDATION_PREFIX = "validation_"  # of the keys of the validation rows' metrics
 
 
 class HeldOutEvaluator:
@@ -26,8 +37,12 @@ class HeldOutEvaluator:
         display: Display,
         *,
         timeout: float,
+        logs_rows: bool,
     ) -> None:
-        """Take the number of rows in each set. A row may take `timeout` seconds."""
+        """Take the number of rows in each set. A row may take `timeout` seconds.
+
+        With `logs_rows`, each row's score is kept, so that two steps can be compared row by row.
+        """
         self.eval_sets = eval_sets
         self._loop = loop
         self._folder = folder
@@ -35,14 +50,18 @@ class HeldOutEvaluator:
         self._reporter = reporter
         self._display = display
         self._timeout = timeout
+        self._logs_rows = logs_rows
 
     def evaluate(self) -> None:
         """Score the loop's present version."""
+        self.evaluate_step(self._loop.version, self._loop.version)
+
+    def evaluate_step(self, step: int, version: int) -> None:
+        """Score the weights of a step, which the workers have been given as that version."""
         started_at = time.perf_counter()
-        step = self._loop.version
-        groups_by_set = self._roll_out()
+        groups_by_set = self._roll_out(self.eval_sets, version)
         all_groups = [group for groups in groups_by_set.values() for group in groups]
-        records = self._log.add_episodes(all_groups)
+        records = self._log.add_episodes(all_groups, step)
 
         results = {
             name: (self._reporter.metrics(groups), _rewards_by_row(groups, records))
@@ -50,25 +69,50 @@ class HeldOutEvaluator:
         }
         metrics = evaluation_metrics(results, self._log.last_evaluation)
         metrics["eval_seconds"] = time.perf_counter() - started_at
-        self._log.add_evaluation(metrics)
+        if self._logs_rows and metrics["eval_reward"] is not None:
+            for name, (_, rewards) in results.items():
+                lowest = metrics.get(key_prefix(name, len(results)) + LOWEST_REWARD, 0.0)
+                self._folder.add_scores_by_row(step, name, _row_means(rewards, lowest))
+        self._log.add_evaluation(metrics, step)
         for group in all_groups:
             clip = self._reporter.clip(group)
             if clip:
                 self._folder.keep_clip(step, clip)
         self._display.show_evaluation(step, metrics)
 
-    def _roll_out(self) -> dict[str, list[Group]]:
+    def validate(self, rows: int, earlier: Sequence[RowScores]) -> list[float]:
+        """Score the loop's present version on the validation rows, and return each row's reward."""
+        started_at = time.perf_counter()
+        step = self._loop.version
+        groups = self._roll_out({VALIDATION: rows}, step)[VALIDATION]
+        rewards = _rewards_by_row(groups, self._log.add_episodes(groups))
+
+        lowest_before = min([0.0, *(min(scores.rewards) for scores in earlier)])
+        counted = include_excluded_episodes(self._reporter.metrics(groups), rewards, lowest_before)
+        counted["seconds"] = time.perf_counter() - started_at
+        metrics = {VALIDATION_PREFIX + key: value for key, value in counted.items()}
+        self._log.add_evaluation(metrics, step)
+        row_rewards = _row_means(rewards, counted.get(LOWEST_REWARD, 0.0))
+        self._display.say(f"validation, step {step}: reward {fmean(row_rewards):.3f}")
+        return row_rewards
+
+    def _roll_out(self, sets: Mapping[str, int], version: int) -> dict[str, list[Group]]:
         loop = self._loop
         loop.timeline.mark(LEARNER, EVALUATE)
         loop.publish_pending()
         groups_by_set = {
-            name: loop.rollouts.evaluate(name, rows, loop.version, self._timeout)
-            for name, rows in self.eval_sets.items()
+            name: loop.rollouts.evaluate(name, rows, version, self._timeout)
+            for name, rows in sets.items()
         }
         # A warm cache would change the rounding of the next training step.
         loop.rollouts.worker.sleep()
         loop.timeline.mark(LEARNER, OTHER)
         return groups_by_set
+
+
+def _row_means(rewards: Rewards, lowest: float) -> list[float]:
+    """Return each row's mean reward, in which an excluded episode counts as `lowest`."""
+    return [fmean(row) for row in fill_missing_rewards(rewards, lowest)]
 
 
 def _rewards_by_row(groups: list[Group], records: list[EpisodeRecord]) -> Rewards:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 Metrics = dict[str, Any]
 
 TRAIN = "train"
+# The split of the rows that choose the model, and decide when a run stops.
+VALIDATION = "validation_rows"
 # The split of a short rollout that only shows whether sampler and learner agree.
 PROBE = "<probe>"
 

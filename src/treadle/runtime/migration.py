@@ -50,6 +50,22 @@ def upgraded_episode(episode: Json, place: object) -> Json:
     return _upgraded(episode, place, _upgrade_episode)
 
 
+def upgrade_recipe(values: Json) -> None:
+    """Give a stored recipe, or a plan of stages, the defaults that it was written under.
+
+    A language run stores both of these settings, so one that lacks them is from a time when no
+    rows were set aside, and GRPO was the default.
+    """
+    stages = values.get("stages")
+    if not isinstance(stages, list):
+        stages = []
+    for table in [values, *stages]:
+        # Only a language run has groups.
+        if isinstance(table, dict) and "group_size" in table:
+            table.setdefault("holdout", 0)
+            table.setdefault("algorithm", "grpo")
+
+
 def _upgraded(stored: Json, place: object, upgrade: Callable[[Json], None]) -> Json:
     """Take the mark off JSON that has just been read, and upgrade it in place if it is old."""
     stated_format = stored.pop("format", 1)

@@ -10,6 +10,9 @@ from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.trackers import Tracker
 
+# The keys of scores on held-out rows begin with one of these.
+HELD_OUT_PREFIXES = ("eval", "validation_")
+
 
 @dataclass(frozen=True)
 class Reporter:
@@ -84,6 +87,9 @@ class RunLog:
     def add_metrics(self, metrics: Metrics) -> None:
         """Write a step's metrics, and send them to the trackers."""
         self.write_metrics(metrics)
+        self._send_to_trackers(metrics)
+
+    def _send_to_trackers(self, metrics: Metrics) -> None:
         values = {key: value for key, value in metrics.items() if value is not None}
         step = values.pop("step")
         for tracker in self._trackers:
@@ -98,32 +104,52 @@ class RunLog:
             self._folder.metrics.append(metrics)
             self.last_line = metrics
 
-    def add_evaluation(self, metrics: Metrics) -> None:
-        """Write the held-out scores of the loop's present version."""
-        step = self._loop.version
-        self.last_evaluation = metrics
+    def add_evaluation(self, metrics: Metrics, step: int) -> None:
+        """Write the scores of a step's weights on held-out rows."""
+        if "eval_reward" in metrics:
+            self.last_evaluation = metrics
         if self.last_change.get("step") == step:
             # The step's own line may hold an evaluation from before the change, which stays.
             self._folder.changes.extend_last(self.last_change, metrics)
             self.last_change = self.last_change | metrics
-        else:
+        elif step == self._loop.version:
             self.add_metrics({"step": step, **metrics})
+        else:
+            lines = self._folder.metrics.read()
+            for line in lines:
+                if line["step"] == step:
+                    line.update(metrics)
+            self._folder.metrics.replace(lines)
+            # Trackers cannot go back, so they get the delivered model's scores at the last step.
+            self._send_to_trackers({"step": self._loop.version, **metrics})
 
-    def add_episodes(self, groups: list[Group]) -> list[EpisodeRecord]:
-        """Write the groups' episodes, and the timeline so far. Return the episodes' records."""
-        step = self._loop.version
+    def add_episodes(self, groups: list[Group], step: int | None = None) -> list[EpisodeRecord]:
+        """Write the groups' episodes, and the timeline so far. Return the episodes' records.
+
+        They belong to the loop's present step, unless `step` names an earlier one.
+        """
+        if step is None:
+            step = self._loop.version
         records = self._reporter.records(groups, step)
         self._folder.episodes.add(records, self._keep_episodes)
         spans = [*self._loop.timeline.drain(), *self._loop.placement.worker_spans()]
-        self._folder.episodes.add_spans(step, spans)
+        self._folder.episodes.add_spans(self._loop.version, spans)
         return records
 
     def current_line(self) -> Metrics:
         """Return the last step's metrics, with its evaluation under the present scoring."""
-        if self.last_change.get("step") != self._loop.version:
-            return self.last_line or {"step": 0}
-        line = {key: value for key, value in self.last_line.items() if not key.startswith("eval")}
+        return self._with_present_scoring(self.last_line or {"step": 0}, self._loop.version)
+
+    def line_at(self, step: int) -> Metrics:
+        """Return any step's metrics, with its evaluation under the present scoring."""
+        lines = [line for line in self._folder.metrics.read() if line["step"] == step]
+        return self._with_present_scoring(next(iter(lines), {"step": step}), step)
+
+    def _with_present_scoring(self, logged: Metrics, step: int) -> Metrics:
+        if self.last_change.get("step") != step:
+            return logged
+        line = {key: logged[key] for key in logged if not key.startswith(HELD_OUT_PREFIXES)}
         for key, value in self.last_change.items():
-            if key.startswith("eval"):
+            if key.startswith(HELD_OUT_PREFIXES):
                 line[key] = value
         return line

@@ -73,11 +73,13 @@ class RunSettings(Settings):
     """The run"""
 
     steps: int | None = Field(None, ge=1)
-    """Training steps in all. Without it the run lasts `epochs`, or `env_steps`."""
+    """Training steps in all. Without it or `epochs`, a language run stops when its score no longer
+    rises. A control run lasts `env_steps`."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the order of rows, environments, sampling and new weights."""
     eval_every: int = Field(0, ge=0)
-    """Steps between evaluations. A run that evaluates always does so at step 0 and at the end."""
+    """Steps between evaluations, of `eval_data` or else of the validation rows. A run that
+    evaluates always does so at step 0 and at the end."""
     checkpoint_every: int | None = Field(None, ge=1)
     """Steps between checkpoints; by default one every ten minutes. The last step always gets
     one."""

@@ -12,6 +12,7 @@ from treadle.runtime.evaluation import HeldOutEvaluator
 from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Loop
 from treadle.runtime.metrics.ranking import LAST, Ranking
+from treadle.runtime.metrics.stopping import StopReason
 from treadle.runtime.metrics.timeline import LEARNER, OTHER
 from treadle.runtime.reporting import Display, Reporter, RunLog
 from treadle.runtime.settings import RunSettings
@@ -38,6 +39,7 @@ class Training:
         reporter: Reporter,
         display: Display,
         on_step: Callable[[Metrics], object] | None,
+        logs_row_scores: bool = False,
     ) -> None:
         """Take the run's parts. `eval_sets` has the number of rows in each held-out set."""
         self._settings = settings
@@ -49,25 +51,38 @@ class Training:
         self._on_step = on_step
         self._log = RunLog(folder, loop, reporter, keep_episodes=settings.keep_episodes)
         self._evaluator = HeldOutEvaluator(
-            eval_sets, loop, folder, self._log, reporter, display, timeout=settings.group_timeout
-        )
-        ranking = None
-        if eval_sets and settings.keep_best != LAST:
-            ranking = Ranking.parse(settings.keep_best)
-        self._exporter = Exporter(
+            eval_sets,
+            loop,
             folder,
-            loop.learner,
-            ranking,
-            # A warm-up serves the stage after it, and need not raise the score by itself.
-            may_keep_start=bool(settings.keep_best) or not folder.is_earlier_stage,
-            save_checkpoint=self._save_checkpoint,
-            warn=display.warn,
+            self._log,
+            reporter,
+            display,
+            timeout=settings.group_timeout,
+            logs_rows=logs_row_scores,
         )
+        # A warm-up serves the stage after it, and need not raise the score by itself.
+        self._may_keep_start = bool(settings.keep_best) or not folder.is_earlier_stage
+        self._exporter = self._make_exporter()
+        # Only `ValidatedTraining` stops by itself.
+        self.stop_reason: StopReason | None = None
         # True once `on_step` has asked for the run to end.
         self.was_ended = False
         self._step_started_at = time.perf_counter()
         self._saved_at = time.perf_counter()
         self._initial_state = self._state()
+
+    def _make_exporter(self) -> Exporter:
+        ranking = None
+        if self._evaluator.eval_sets and self._settings.keep_best != LAST:
+            ranking = Ranking.parse(self._settings.keep_best)
+        return Exporter(
+            self._folder,
+            self._loop.learner,
+            ranking,
+            may_keep_start=self._may_keep_start,
+            save_checkpoint=self._save_checkpoint,
+            warn=self._display.warn,
+        )
 
     def run(self, trackers: Sequence[Tracker] = ()) -> None:
         """Train to the end. When the learner is lost, go back to the last checkpoint."""
@@ -97,20 +112,23 @@ class Training:
         self._loop.begin()
         try:
             # A checkpoint is saved before its step's evaluation, which may therefore be missing.
-            if self._is_evaluation_due():
-                self._evaluate()
+            self._evaluate_if_due()
             self._step_started_at = time.perf_counter()
-            while self._loop.version < self._total_steps:
+            while self._loop.version < self._total_steps and not self.stop_reason:
                 goes_on = self._step()
                 if not goes_on:
                     # This also holds for a learner that has to start again from a checkpoint.
                     self._total_steps = self._loop.version
-            self._evaluate()
+            self._evaluate_at_end()
         except LearnerLost:
             raise
         except (Exception, Interrupted) as error:
             self._save_after(error)
             raise
+        self._deliver()
+
+    def _deliver(self) -> None:
+        """Save the finished run, and leave its model in the folder."""
         self._exporter.finish(self._log.current_line())
 
     def _step(self) -> bool:
@@ -135,8 +153,7 @@ class Training:
 
         if self._is_checkpoint_due():
             self._save_checkpoint()
-        if self._is_evaluation_due():
-            self._evaluate()
+        self._evaluate_if_due()
         if self._on_step is not None:
             self.was_ended = bool(self._on_step(dict(self._log.last_line)))
         return not (self.was_ended or self._reporter.is_over(line))
@@ -160,6 +177,13 @@ class Training:
         self._log.write_metrics({"step": step, **metrics})
         self._log.add_episodes(dropped)
         self._loop.buffer.settle()
+
+    def _evaluate_if_due(self) -> None:
+        if self._is_evaluation_due():
+            self._evaluate()
+
+    def _evaluate_at_end(self) -> None:
+        self._evaluate()
 
     def _is_evaluation_due(self) -> bool:
         step = self._loop.version
@@ -189,10 +213,17 @@ class Training:
         self._loop.prepare_to_save()
         self._folder.flush()
         self._folder.checkpoints.save(
-            self._state(), self._loop.learner.save, self._settings.keep_checkpoints
+            self._state(),
+            self._loop.learner.save,
+            self._settings.keep_checkpoints,
+            self._best_step(),
         )
         self._folder.keep_private()
         self._saved_at = time.perf_counter()
+
+    def _best_step(self) -> int | None:
+        """Return a step whose checkpoint has to stay, since the run may go back to it."""
+        return None
 
     def _state(self) -> dict[str, Any]:
         """Return what a checkpoint holds besides the learner's tensors.
@@ -211,7 +242,10 @@ class Training:
         if needs_rollouts and not isinstance(error, Interrupted):
             return
         with contextlib.suppress(LearnerLost):
-            self._exporter.finish(self._log.current_line())
+            self._save_unfinished()
+
+    def _save_unfinished(self) -> None:
+        self._exporter.finish(self._log.current_line())
 
     def restore(self) -> None:
         """Go to the folder's last checkpoint, if it has one. Nothing is written."""

@@ -13,6 +13,7 @@ const MAX_CLIPS = 8;
 export function overviewView(route, run) {
   const parameters = { run: run.name, first: route.first, last: route.last };
   const problems = problemList();
+  const verdict = region("div.stack", verdictNotice);
   const warnings = region("div.stack", warningList);
   const tiles = region("div.tiles", headlineTiles);
   const toolbar = stepToolbar(route, h("span.hint", "Drag across a chart to zoom."));
@@ -29,25 +30,33 @@ export function overviewView(route, run) {
   const settings = region("div", (values) => table(["Setting", "Value"], Object.entries(values)));
   const settingsFold = h("details.fold", h("summary", "Settings"), h("div.card", settings));
 
-  async function update({ kind, step, steps, state }) {
+  async function update({ kind, step, steps, may_stop_sooner, state }) {
     const answer = await request("overview", parameters);
     const messages = [...answer.problems];
     if (!answer.charts.length) messages.push(noStepsMessage(step));
     problems.show(messages);
+    verdict.show(answer.verdict);
     warnings.show(answer.warnings);
-    tiles.show({ ...answer.headline, kind, step, steps, state });
+    tiles.show({ ...answer.headline, kind, step, steps, may_stop_sooner, state });
     charts.show(answer.charts);
     if (run.kind === "control") gallery.show(answer.clips);
     settings.show(answer.settings);
     await updateOtherCharts();
   }
-  const element = [problems, warnings, tiles, toolbar, charts, gallery, otherFold, settingsFold];
+  const notices = [problems, verdict, warnings];
+  const element = [...notices, tiles, toolbar, charts, gallery, otherFold, settingsFold];
   return { element, update };
 }
 
 function noStepsMessage(lastStep) {
   if (lastStep) return "There are no steps in that range.";
   return "There are no steps to show yet.";
+}
+
+function verdictNotice(verdict) {
+  // A run that went well has no remedy, and its scores speak for it.
+  if (!verdict?.remedy) return [];
+  return notice("warning", h("b", "Result"), h("div", `${verdict.message} ${verdict.remedy}`));
 }
 
 function warningList(warnings) {
@@ -91,11 +100,13 @@ function heldOutTile({ held_out, held_out_excluded, scores_training_rows }) {
   return tile(label, formatNumber(latest), notes.join(", "));
 }
 
-function stepTile({ state, step, steps, step_seconds }) {
-  if (!steps) return tile("Step", formatNumber(step), "");
-  let note = `of ${formatNumber(steps)}`;
+function stepTile({ state, step, steps, may_stop_sooner, step_seconds }) {
+  const hasEndedSooner = may_stop_sooner && state === "finished" && step < steps;
+  if (!steps || hasEndedSooner) return tile("Step", formatNumber(step), "");
+  const bound = may_stop_sooner ? "at most " : "";
+  let note = `of ${bound}${formatNumber(steps)}`;
   const secondsLeft = (steps - step) * step_seconds;
-  if (state === "running" && secondsLeft) note += `, ${formatDuration(secondsLeft)} left`;
+  if (state === "running" && secondsLeft) note += `, ${bound}${formatDuration(secondsLeft)} left`;
   return tile("Step", formatNumber(step), note);
 }
 

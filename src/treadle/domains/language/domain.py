@@ -12,25 +12,30 @@ from treadle.config.tasks import tasks_of
 from treadle.console.text import count
 from treadle.domains.base import Domain, LoadedPolicy, LoadOnNode, RunPlan, Warn
 from treadle.domains.language.build import ModelInfo, ModelPlan, RunSetup, training_splits
+from treadle.domains.language.concluding import Conclusion, has_fixed_rate
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.image_files import ImageFiles
+from treadle.domains.language.inputs import with_stored_holdout
 from treadle.domains.language.methods import (
     checked_methods,
     describe_method,
     open_added_strategies,
 )
 from treadle.domains.language.multi_policy import plan_models
+from treadle.domains.language.run_length import run_length
+from treadle.domains.language.self_check import plan_validation
 from treadle.domains.language.storing import store_with_rows
 from treadle.lm.metrics.diagnoses import Diagnoses
 from treadle.lm.metrics.records import records
-from treadle.lm.metrics.reporting import metrics
+from treadle.lm.metrics.reporting import metrics, same_reply_share
 from treadle.lm.strategies.planner import Planner
 from treadle.lm.strategies.worker import StrategyWorker
 from treadle.lm.trajectory import codec
 from treadle.runtime.extensions import extensions
-from treadle.runtime.groups import PROBE, TRAIN, Group, Metrics, Work
+from treadle.runtime.groups import PROBE, TRAIN, VALIDATION, Group, Metrics, Work
 from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
+from treadle.runtime.settings import omit
 from treadle.runtime.source import MixSource, RowSource, Source
 from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.system.machine import ProcessRole, find_device
@@ -41,6 +46,7 @@ from treadle.tasks.scoring import UserCode
 FIXED_SETTINGS = (
     "model",
     "seed",
+    "holdout",
     "lora_rank",
     "lora",
     *extensions("fixed_setting"),
@@ -60,11 +66,12 @@ class LanguageDomain(Domain):
         self, recipe: LanguageRecipe, examples: Splits, code: UserCode, warn: Warn, stack: ExitStack
     ) -> None:
         """Check the methods and the models' files against the rows. No weights are read yet."""
+        recipe = with_stored_holdout(recipe)
         self.recipe = recipe
         self.examples = examples
         self.code = code
         self._row_count = len(examples.get(TRAIN, ()))
-        self._length = recipe.length(self._row_count)
+        self._length = run_length(recipe, examples)
         self._image_files = ImageFiles()
 
         self._strategies, self._run_context = checked_methods(recipe, examples, code)
@@ -80,22 +87,25 @@ class LanguageDomain(Domain):
         older_versions = sum(strategy.older_versions for strategy in self._strategies)
         policies_staleness = [policy.settings.staleness for policy in policies_of(recipe).values()]
         _, most_workers = recipe.worker_range
-        startup_notice = ""
+        notices = [self.examples.about_holdout]
         if recipe.has_server and (most_workers or not recipe.listen):
-            startup_notice = f"Starting {recipe.engine}, which can take minutes."
+            notices.append(f"Starting {recipe.engine}, which can take minutes.")
+        eval_sets = omit(self.examples, (TRAIN, VALIDATION))
         return RunPlan(
             groups_per_step=recipe.prompts_per_step,
             total_steps=self._length.steps,
             staleness=max([recipe.staleness, *policies_staleness]),
             versions=recipe.versions_in_use + older_versions,
-            eval_sets={name: len(rows) for name, rows in self.examples.items() if name != TRAIN},
+            eval_sets={name: len(rows) for name, rows in eval_sets.items()},
             fixed_settings=FIXED_SETTINGS,
             wants_threads=True,
             device=recipe.device,
             probes=not imitates(recipe),
             has_remote_workers=bool(recipe.listen),
             publish_every=recipe.publish_every,
-            startup_notice=startup_notice,
+            startup_notice="\n".join(filter(None, notices)),
+            validation=plan_validation(recipe, self.examples, self.code),
+            has_verdict=True,
         )
 
     def load(self, process_role: ProcessRole, warn: Warn, stack: ExitStack) -> LoadedPolicy:
@@ -149,6 +159,8 @@ class LanguageDomain(Domain):
             rows_per_step=self.plan.groups_per_step,
             total_steps=self.plan.total_steps,
             is_task=self.code.is_task,
+            has_fixed_rate=has_fixed_rate(self.recipe),
+            explores=self.recipe.algorithm == "auto",
             already_said=self.model_plan.warnings_given,
             filters=[strategy.name for strategy in self._strategies if strategy.key == "keep"],
         )
@@ -171,7 +183,10 @@ class LanguageDomain(Domain):
 
     def _metrics(self, groups: list[Group]) -> Metrics:
         split = groups[0].lease.work.split if groups else TRAIN
-        return metrics(groups) | self.examples.trained_rows(split)
+        result = metrics(groups) | self.examples.trained_rows(split)
+        if split != TRAIN:
+            result["same_reply"] = same_reply_share(groups)
+        return result
 
     def describe(self, info: ModelInfo) -> str:
         """Return a line that names the model, the method and the data."""
@@ -188,7 +203,8 @@ class LanguageDomain(Domain):
     def store(self, folder: RunFolder, info: ModelInfo, warn: Warn) -> dict[str, Any]:
         """Write `recipe.toml` and the record of the trained rows, and return the settings."""
         recipe = self.recipe
-        # The default rate depends on the model, so the one that was chosen is stored.
+        # The default rate depends on the model, so the one that was chosen is stored. A rate that
+        # sets itself is None, which is not stored.
         if isinstance(self.model_plan, ModelPlan) and self.model_plan.learner_settings:
             recipe = recipe.model_copy(update={"lr": self.model_plan.learner_settings.lr})
         metadata = {"hardware": str(info.hardware), "tree_attention": info.has_tree_attention}
@@ -197,6 +213,15 @@ class LanguageDomain(Domain):
         values = store_with_rows(folder, recipe, self.examples, self._image_files, metadata, warn)
         self.examples.record.write(folder)
         return values
+
+    def conclude(self, folder: RunFolder, stopped: str | None) -> None:
+        """Write `verdict.json`, which says whether the delivered model is a better one."""
+        validation = self.plan.validation
+        validation_chose = validation is not None and validation.chooses_model
+        conclusion = Conclusion(self.recipe, self.examples, self.code, folder)
+        verdict = conclusion.verdict(stopped, validation_chose=validation_chose)
+        if verdict:
+            folder.write_verdict(verdict)
 
 
 def _for_this_machine(recipe: LanguageRecipe) -> LanguageRecipe:

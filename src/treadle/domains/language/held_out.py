@@ -1,6 +1,6 @@
 """Keeps the rows that a model is trained on apart from the rows that it is scored on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,9 @@ import numpy as np
 from treadle.console.text import count
 from treadle.domains.language.trained_rows import TrainedRows, union
 from treadle.tasks.data.examples import Example, ExampleSequence
+
+# The name of a held-out set that is the only one.
+EVAL = "eval"
 
 
 class Splits(dict[str, Sequence[Example]]):
@@ -24,6 +27,12 @@ class Splits(dict[str, Sequence[Example]]):
         self.left_out = 0
         # True if a run of release 1.0 has scored other rows so far, or other prompts.
         self.changes_old_scores = False
+        # True if the user has named held-out sets.
+        self.has_eval_data = False
+        # What to tell the user of the rows that were set aside, or of why none were.
+        self.about_holdout = ""
+        # The training rows before any were set aside, if some were.
+        self.before_setting_aside: Sequence[Example] | None = None
 
     def trained_rows(self, split: str) -> dict[str, int]:
         """Return the metric that marks a set's score as one on training rows, if it is one."""
@@ -50,6 +59,10 @@ class IdentifiedRows:
     identities: np.ndarray  # [identities]
     # The index of the example that has each identity.
     owners: np.ndarray  # [identities]
+    # Returns all the rows that were read, as an evaluation reads them. Transcripts differ in that.
+    read_for_scoring: Callable[[], ExampleSequence]
+    task: str = ""
+    image_column: str | None = None
 
     def among(self, identities: np.ndarray) -> np.ndarray:
         """Return for each example whether it has one of the identities."""

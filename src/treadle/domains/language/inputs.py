@@ -4,25 +4,37 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.config.files import read_recipe
 from treadle.config.private_paths import private_paths
-from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates, is_control
+from treadle.config.recipe import AUTO, EvalRecipe, LanguageRecipe, imitates, is_control
 from treadle.config.tasks import tasks_of
 from treadle.config.validation import validate
 from treadle.console.text import count
 from treadle.domains.language.held_out import (
+    EVAL,
     IdentifiedRows,
     Splits,
     keep_unseen,
     to_withhold,
     withhold,
 )
+from treadle.domains.language.holdout import (
+    keep_only_test_rows,
+    plan_set_aside,
+    refuse_settings_without_rows,
+    take_set_aside,
+    wants_rows_set_aside,
+)
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.domains.language.trained_rows import (
+    SetAside,
     TrainedRows,
     models_without_provider,
     trained_into,
@@ -30,7 +42,7 @@ from treadle.domains.language.trained_rows import (
 )
 from treadle.errors import UserError
 from treadle.gateway.episodes import listen
-from treadle.runtime.groups import TRAIN
+from treadle.runtime.groups import TRAIN, VALIDATION
 from treadle.runtime.settings import user_path
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.examples import Example, ExampleSequence, missing_column_error
@@ -50,8 +62,6 @@ from treadle.tasks.processes.protocol import Pool
 from treadle.tasks.scoring import UserCode, local_pool
 from treadle.tasks.settings import DataSettings, RewardSettings
 
-# The name of a held-out set that is the only one.
-EVAL = "eval"
 # To these rewards, an answer that is a list means any of its items.
 ANY_ITEM_REWARDS = ("exact", "f1", "math")
 # So many rows are Python objects at once, while the user's code is checked against them.
@@ -117,8 +127,11 @@ def row_sets(recipe: LanguageRecipe | EvalRecipe) -> list[RowSet]:
     training = []
     held_out = []
     for name, task in tasks_of(recipe).items():
-        if name in ("", TRAIN) or task.data is None:
-            raise UserError(f"tasks.{name}: a task needs data, and a name other than '{TRAIN}'.")
+        if name in ("", TRAIN, VALIDATION) or task.data is None:
+            raise UserError(
+                f"tasks.{name}: a task needs data, and a name other than '{TRAIN}' "
+                f"and '{VALIDATION}'."
+            )
         training.append(RowSet(TRAIN, task.data, name))
         if task.eval_data is not None:
             held_out.append(RowSet(name, task.eval_data, name))
@@ -141,7 +154,7 @@ def _held_out_sets(eval_data: Any) -> list[RowSet]:
 
     sets = []
     for name, data in named.items():
-        split = f"{EVAL}_{TRAIN}" if name == TRAIN else name
+        split = f"{EVAL}_{name}" if name in (TRAIN, VALIDATION) else name
         sets.append(RowSet(split, data))
     return sets
 
@@ -183,26 +196,65 @@ def _read_splits(
     resumed = _resumed_run(recipe)
     if resumed:
         # A checkpoint counts positions among the training rows, so these stay as they were.
-        record = TrainedRows.read(resumed) or TrainedRows()
+        record = TrainedRows.read(resumed)
+        if record is None:
+            # The same data gives the same choice again.
+            assert isinstance(recipe, LanguageRecipe)
+            as_begun = with_stored_holdout(recipe)
+            chosen = _choose_set_aside(as_begun, training, (), trained_before, Splits())
+            record = TrainedRows(set_aside=chosen)
         trained_before = union([trained_before, record.trained])
         withheld = record.withheld
+        set_aside = record.set_aside
     else:
         all_held_out = [*held_out.values(), *_held_out_by(later_stages)]
         withheld = to_withhold(training, all_held_out, trained_before)
+        unavailable = union([trained_before, withheld])
+        set_aside = _choose_set_aside(recipe, training, later_stages, unavailable, splits)
+    splits.has_eval_data = bool(held_out)
+    set_aside_splits = take_set_aside(training, set_aside, splits)
     withhold(training, withheld, splits)
     trained = union([trained_before, *(rows.identities for rows in training)])
-    splits.record = TrainedRows(trained, withheld)
+    splits.record = TrainedRows(trained, withheld, set_aside)
 
     if training:
         splits[TRAIN] = ExampleSequence.joined(rows.examples for rows in training)
     for name, rows in held_out.items():
         keep_unseen(name, rows, trained, splits)
         splits[name] = rows.examples
+    splits.update(set_aside_splits)
+    if isinstance(recipe, LanguageRecipe):
+        refuse_settings_without_rows(recipe, splits)
     # Release 1.0 scored training rows too, and showed the model none of a row's chat columns.
     if as_in_1_0:
         splits.changes_old_scores = splits.left_out > 0 or _has_chat_columns(held_out.values())
     splits.notices = list(dict.fromkeys(splits.notices))
     return splits
+
+
+def _choose_set_aside(
+    recipe: LanguageRecipe | EvalRecipe,
+    training: Sequence[IdentifiedRows],
+    later_stages: Sequence[LanguageRecipe],
+    unavailable: np.ndarray,
+    splits: Splits,
+) -> SetAside:
+    """Choose the rows that a new run sets aside: for itself, and for the stages after it."""
+    if isinstance(recipe, EvalRecipe):
+        return SetAside()
+    own, splits.about_holdout = plan_set_aside(recipe, training, unavailable, _check_scoring)
+    reserved = []
+    for stage in filter(wants_rows_set_aside, later_stages):
+        sets = [row_set for row_set in row_sets(stage) if row_set.split == TRAIN]
+        stage_rows = [_read_set(stage, row_set, notices=[]) for row_set in sets]
+        of_stage, _ = plan_set_aside(stage, stage_rows, unavailable, _check_scoring)
+        reserved.append(of_stage.identities)
+    return replace(own, reserved=union(reserved))
+
+
+def _check_scoring(recipe: LanguageRecipe, examples: Sequence[Example]) -> None:
+    with closing(user_code(recipe, needed=True)) as code:
+        code.check(list(examples))
 
 
 def _has_chat_columns(sets: Iterable[IdentifiedRows]) -> bool:
@@ -218,6 +270,14 @@ def _resumed_run(recipe: LanguageRecipe | EvalRecipe) -> RunFolder | None:
     if not folder.checkpoints.latest():
         return None
     return folder
+
+
+def with_stored_holdout(recipe: LanguageRecipe) -> LanguageRecipe:
+    """Give a recipe that leaves `holdout` at its default the value of the run that it resumes."""
+    resumed = _resumed_run(recipe)
+    if resumed is None or recipe.holdout != AUTO:
+        return recipe
+    return recipe.model_copy(update={"holdout": read_recipe(resumed.recipe).get("holdout", 0)})
 
 
 def resumes_release_1_0(recipe: LanguageRecipe | EvalRecipe) -> bool:
@@ -240,7 +300,10 @@ def _read_set(
     key = "data"
     if is_held_out and isinstance(recipe, LanguageRecipe):
         key = "eval_data"
-    rows = load_rows(row_set.data, settings, key=key, held_out=is_held_out, as_in_1_0=as_in_1_0)
+    test_rows_of = recipe.test_rows_of if isinstance(recipe, EvalRecipe) else None
+    # Generated rows are other ones when they are held out, and a run's test rows are not those.
+    are_new = is_held_out and not test_rows_of
+    rows = load_rows(row_set.data, settings, key=key, held_out=are_new, as_in_1_0=as_in_1_0)
     notices += rows.notices
 
     image_column = _image_column(rows, settings.image_column)
@@ -252,12 +315,10 @@ def _read_set(
     reading = ReadOptions(row_set.task, accepts_any_item, image_column)
 
     are_transcripts = imitates(recipe) and not is_held_out
-    if are_transcripts:
-        examples = to_demonstrations(rows, settings, reading)
-    elif task.task or task.command:
-        examples = to_task_examples(rows, settings, reading)
-    else:
-        examples = to_examples(rows, settings, reading)
+    read_for_scoring = partial(to_examples, rows, settings, reading)
+    if task.task or task.command:
+        read_for_scoring = partial(to_task_examples, rows, settings, reading)
+    examples = to_demonstrations(rows, settings, reading) if are_transcripts else read_for_scoring()
 
     collector = IdentityCollector(
         image_column, is_held_out=is_held_out, are_transcripts=are_transcripts
@@ -269,7 +330,13 @@ def _read_set(
         collector.add(example)
         remarks.add(example)
     notices += remarks.notices()
-    return IdentifiedRows(_setting_of(row_set, key), examples, *collector.arrays())
+    name = _setting_of(row_set, key)
+    identified = IdentifiedRows(
+        name, examples, *collector.arrays(), read_for_scoring, row_set.task, image_column
+    )
+    if test_rows_of:
+        keep_only_test_rows(identified, test_rows_of)
+    return identified
 
 
 class _Remarks:

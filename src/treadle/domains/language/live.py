@@ -14,10 +14,10 @@ from treadle.domains.base import LoadedPolicy, Warn
 from treadle.domains.language.build import LoadedModel, ModelInfo, ModelPlan, RunSetup
 from treadle.domains.language.domain import LanguageDomain
 from treadle.domains.language.held_out import Splits
+from treadle.domains.language.sampling import training_sampling
 from treadle.errors import RunFailed
 from treadle.gateway.api import ApiError
 from treadle.gateway.server import Endpoint
-from treadle.lm.engine.requests import Sampling
 from treadle.lm.metrics.reporting import held_out_rewards, metrics
 from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.rollout.worker import Split
@@ -58,7 +58,7 @@ class LiveDomain(LanguageDomain):
         """Plan the run. `open_endpoint` puts an endpoint behind the server's address."""
         super().__init__(recipe, examples, code, warn, stack)
         # The loop evaluates nothing, because the gate does so before each version is published.
-        self.plan = replace(self.plan, probes=False, eval_sets={})
+        self.plan = replace(self.plan, probes=False, eval_sets={}, has_verdict=False)
         self.serve_settings = serve_settings
         self.folder = folder
         self.open_endpoint = open_endpoint
@@ -125,8 +125,10 @@ class LivePolicy:
         server = Server(
             sampler,
             self._warn,
-            defaults=Defaults(self._model.plan.prompt_settings),
-            sampling=Sampling(domain.recipe.temperature),
+            defaults=Defaults(
+                self._model.plan.prompt_settings, prompt_template=domain.recipe.prompt_template
+            ),
+            sampling=training_sampling(domain.recipe),
             keep=traffic.add,
         )
         self._stack.enter_context(closing(server))

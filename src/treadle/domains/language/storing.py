@@ -8,8 +8,9 @@ from treadle.config.files import FROM_PYTHON, stored_values
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.base import Warn
 from treadle.domains.language.fingerprints import fingerprints, refuse_another_base
+from treadle.domains.language.held_out import EVAL, Splits
 from treadle.domains.language.image_files import ImageFiles
-from treadle.domains.language.inputs import EVAL, Examples, row_sets
+from treadle.domains.language.inputs import row_sets
 from treadle.provenance.run_folder import store_recipe
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.storage import atomic
@@ -20,7 +21,7 @@ from treadle.tasks.data.load import data_names
 def store_with_rows(
     folder: RunFolder,
     recipe: LanguageRecipe,
-    examples: Examples,
+    examples: Splits,
     images: ImageFiles,
     metadata: Mapping[str, Any],
     warn: Warn,
@@ -56,7 +57,7 @@ class _RowsFile(NamedTuple):
 
 
 def _sources_and_files(
-    recipe: LanguageRecipe, examples: Examples
+    recipe: LanguageRecipe, examples: Splits
 ) -> tuple[dict[str, Any], dict[str, _RowsFile]]:
     """Return, by split, what names its rows, and the file to write for rows that have no name."""
     # A mix's tasks store their rows in their own tables.
@@ -67,8 +68,12 @@ def _sources_and_files(
         if data_names(data):
             sources[split] = data
             continue
+        rows = examples[split]
+        if split == TRAIN and examples.before_setting_aside:
+            # A resume and an evaluation find the rows that were set aside among these.
+            rows = examples.before_setting_aside
         try:
-            text = "".join(json.dumps(example.row) + "\n" for example in examples[split])
+            text = "".join(json.dumps(example.row) + "\n" for example in rows)
         except (TypeError, ValueError):
             # Rows may hold objects that JSON cannot.
             sources[split] = FROM_PYTHON + "rows"

@@ -26,6 +26,41 @@ def union(identities: Sequence[np.ndarray] = ()) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class SetAside:
+    """The identities of the rows that a run has taken out of its own data, for `holdout`."""
+
+    # These two are by the name of the rows' task, which is empty outside a mix.
+    test: Mapping[str, np.ndarray] = field(default_factory=dict)
+    validation: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # The rows that later stages will set aside.
+    reserved: np.ndarray = field(default_factory=union)
+
+    @property
+    def identities(self) -> np.ndarray:
+        """Return those of all the rows that are not trained on."""
+        return union([*self.test.values(), *self.validation.values(), self.reserved])
+
+    def to_json(self) -> dict[str, Any]:
+        """Return it as the record's file holds it."""
+        return {
+            "test": {task: _to_text(rows) for task, rows in self.test.items()},
+            "validation": {task: _to_text(rows) for task, rows in self.validation.items()},
+            "reserved": _to_text(self.reserved),
+        }
+
+    @classmethod
+    def from_json(cls, texts: Mapping[str, Any] | None) -> "SetAside":
+        """Read what `to_json` returned. A run that stored nothing has set nothing aside."""
+        if texts is None:
+            return cls()
+        return cls(
+            test={task: _from_text(text) for task, text in texts["test"].items()},
+            validation={task: _from_text(text) for task, text in texts["validation"].items()},
+            reserved=_from_text(texts["reserved"]),
+        )
+
+
+@dataclass(frozen=True)
 class TrainedRows:
     """What a run keeps of its rows, so that it knows them when their files have changed or gone."""
 
@@ -33,10 +68,15 @@ class TrainedRows:
     trained: np.ndarray = field(default_factory=union)
     # The rows in its data that it leaves out, since they are held out.
     withheld: np.ndarray = field(default_factory=union)
+    set_aside: SetAside = field(default_factory=SetAside)
 
     def write(self, folder: RunFolder) -> None:
         """Write the record into a run's folder."""
-        texts = {"trained": _to_text(self.trained), "withheld": _to_text(self.withheld)}
+        texts = {
+            "trained": _to_text(self.trained),
+            "withheld": _to_text(self.withheld),
+            "set_aside": self.set_aside.to_json(),
+        }
         atomic.write_text(folder.path / RECORD_FILE, json.dumps(texts))
 
     @classmethod
@@ -47,8 +87,9 @@ class TrainedRows:
             return None
         try:
             texts = json.loads(path.read_bytes())
-            return cls(_from_text(texts["trained"]), _from_text(texts["withheld"]))
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            set_aside = SetAside.from_json(texts.get("set_aside"))
+            return cls(_from_text(texts["trained"]), _from_text(texts["withheld"]), set_aside)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             remedy = "Remove it, and the run's data files are read in its place."
             raise UserError(f"{path} is damaged ({error}). {remedy}") from None
 

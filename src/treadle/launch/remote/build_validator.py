@@ -11,8 +11,10 @@ from treadle.domains.base import LoadedPolicy, Warn
 from treadle.domains.language.build import LoadedModel, ModelPlan, training_splits
 from treadle.domains.language.domain import LanguageDomain
 from treadle.domains.language.multi_policy import MultiPolicyPlan
+from treadle.domains.language.sampling import training_sampling
 from treadle.errors import UserError
 from treadle.lm.chat.rendering import Renderer
+from treadle.lm.engine.requests import Sampling
 from treadle.lm.memory import PACK_TOKENS
 from treadle.lm.model.routing import has_experts
 from treadle.lm.rollout.worker import LanguageWorker
@@ -83,7 +85,7 @@ def build_validator(
     return LanguageValidator(
         scoring_worker,
         renderer,
-        partial(_bounds, domain.model_plan),
+        partial(_bounds, domain.model_plan, training_sampling(recipe)),
         window=domain.plan.staleness + domain.plan.versions * recipe.publish_every,
         image_columns=image_columns,
         verifier=verifier,
@@ -96,7 +98,9 @@ def _replays_routes(plan: ModelPlan) -> bool:
     return bool(learner and learner.replay_routes and has_experts(plan.files.skeleton()))
 
 
-def _bounds(plan: ModelPlan | MultiPolicyPlan, policy_name: str) -> Bounds | None:
+def _bounds(
+    plan: ModelPlan | MultiPolicyPlan, sampling: Sampling, policy_name: str
+) -> Bounds | None:
     """Return the limits of a policy's calls, or None if the run has no policy of that name."""
     is_trained = True
     if isinstance(plan, MultiPolicyPlan):
@@ -107,7 +111,7 @@ def _bounds(plan: ModelPlan | MultiPolicyPlan, policy_name: str) -> Bounds | Non
     elif policy_name:
         return None
     vocabulary_size = plan.files.config.get_text_config().vocab_size
-    return Bounds(vocabulary_size, plan.renderer.context, plan.image_encoder, is_trained)
+    return Bounds(vocabulary_size, plan.renderer.context, plan.image_encoder, is_trained, sampling)
 
 
 def _refuse_rows_that_cannot_travel(domain: LanguageDomain, image_columns: list[str]) -> None:

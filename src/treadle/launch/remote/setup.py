@@ -17,6 +17,7 @@ from treadle.config.tasks import tasks_of
 from treadle.config.validation import validate
 from treadle.domains.language.model_names import model_name
 from treadle.domains.language.policies import with_models
+from treadle.domains.language.sampling import training_sampling
 from treadle.errors import UserError
 from treadle.lm.model.pins import revision_of
 from treadle.lm.settings import PolicySettings, PromptSettings
@@ -33,6 +34,7 @@ POLICY_KEYS -= {"image_hosts", "base_url", "api_key_variable", "staleness", "pro
 RUN_KEYS = {*POLICY_KEYS, "seed", "eval", "verify", "timeout", "roles", "policies", "tasks"}
 # A strategy may need a sampler or an engine of its own on the worker.
 RUN_KEYS |= {"sampling", "reuse"}
+RUN_KEYS |= {"top_p", "top_k", "candidates"}
 TASK_KEYS = {"task", "task_options", "failure_reward", "max_turns"}
 
 # No file with one of these endings is code or a pickle.
@@ -96,6 +98,8 @@ def describe(
 
     recipe = with_models(recipe, as_number)
     values = recipe.model_dump(include=RUN_KEYS - {"tasks"})
+    # A worker is not told of the loss, which this number may follow from.
+    values["candidates"] = training_sampling(recipe).candidates
     values["tasks"] = {}
     for name, task in tasks_of(recipe).items():
         # Rewards are computed here, so a worker is told nothing of them.

@@ -82,6 +82,8 @@ def _live_recipe(
     # A greedy model's temperature is not taken over, since nothing is learned from greedy replies.
     if usage and usage.temperature >= MIN_TEMPERATURE:
         values["temperature"] = usage.temperature
+    if usage and usage.prompt_template and not (given.get("prompt_column") or given.get("task")):
+        values["prompt_template"] = usage.prompt_template
     values |= given
     if not serve_settings.log_traffic:
         values["keep_episodes"] = 0

@@ -107,7 +107,7 @@ def _serve(
     defaults = Defaults(plan.prompt_settings)
     if usage:
         sampling = Sampling(usage.temperature, usage.top_p, usage.top_k)
-        defaults = Defaults(plan.prompt_settings, sampling, usage.max_tokens)
+        defaults = Defaults(plan.prompt_settings, sampling, usage.max_tokens, usage.prompt_template)
 
     with ExitStack() as stack:
         loaded = plan.load(ProcessRole(), RunSetup(), terminal.warn, stack)

@@ -1,5 +1,6 @@
 """The ways in which a run goes wrong without crashing. Each is said once, with its remedy."""
 
+import math
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,6 +23,12 @@ GAP_STEPS = 5
 # How many steps in a row may have no informative group, or no call for a policy.
 FLAT_STEPS = 3
 IDLE_STEPS = 5
+# A run that explores expects to search for a while, where rewards are sparse.
+FLAT_STEPS_OF_EXPLORING = 30
+# Groups are flat because their rows are solved, if the reward is this far up the range of rewards.
+SOLVED_SHARE = 0.75
+# Most replies may be cut off for this many steps in a row, while the model learns to end them.
+TRUNCATED_STEPS = 10
 # How many steps' worth of groups in a row the filters may drop.
 FILTERED_STEPS = 20
 STOP_AT_FAILING_SHARE = 0.75
@@ -45,10 +52,15 @@ class Diagnoses(HealthMonitor):
         is_task: bool,
         dtype: torch.dtype = torch.float32,
         total_steps: int = 0,
+        has_fixed_rate: bool = True,
+        explores: bool = False,
         already_said: Collection[str] = (),
         filters: Sequence[str] = (),
     ) -> None:
-        """Take the rows by split. `filters` has the names of the run's `keep` strategies."""
+        """Take the rows by split. `filters` has the names of the run's `keep` strategies.
+
+        A run that `explores` samples more where it finds no reward.
+        """
         super().__init__(say, already_said)
         self._examples = examples
         self._rows_per_step = rows_per_step
@@ -56,12 +68,20 @@ class Diagnoses(HealthMonitor):
         self._gap_tolerance = GAP_TOLERANCE[dtype]
         self._total_steps = total_steps
         self._filter_names = ", ".join(filters)
+        self._flat_limit = FLAT_STEPS_OF_EXPLORING if explores else FLAT_STEPS
+        self._non_finite_remedy = "Lower lr, or try --dtype float32."
+        if not has_fixed_rate:
+            self._non_finite_remedy = "Try --dtype float32, or set a small fixed --lr."
 
         # For each recent group, each episode's failure or None.
         self._recent_window = max(32, 4 * rows_per_step)
         self._recent_groups: deque[list[Failure | None]] = deque(maxlen=self._recent_window)
         self._filtered_in_a_row = 0
-        self._flat_steps = 0
+        # The reward of each of the latest steps in a row that had no informative group.
+        self._flat_rewards: list[float] = []
+        self._lowest_reward = math.inf
+        self._highest_reward = -math.inf
+        self._truncated_steps = 0
         self._gaps: deque[float] = deque(maxlen=GAP_STEPS)
         # How many groups each recent step dropped as stale, and how many are too many in all.
         self._stale_counts: deque[int] = deque(maxlen=STALE_STEPS)
@@ -83,6 +103,7 @@ class Diagnoses(HealthMonitor):
         if group.dropped == STALE or work.split not in self._examples:
             return
         self._check_filters(group)
+        self._note_rewards(trajectories(group))
         self._report_episodes(trajectories(group), self._examples[work.split][work.row].place)
 
         if group.dropped == "prompt_too_long" and not self._is_task:
@@ -101,7 +122,7 @@ class Diagnoses(HealthMonitor):
 
     def observe_step(self, line: Metrics) -> None:
         """Check a step's metrics."""
-        self._check_gradient(line["grad_norm"], "Lower lr, or try --dtype float32.")
+        self._check_gradient(line["grad_norm"], self._non_finite_remedy)
         # Only a run that imitates reports a loss, and it samples nothing.
         if "loss" in line:
             return
@@ -174,13 +195,26 @@ class Diagnoses(HealthMonitor):
                 "the reward with `treadle check`; return 0 for a wrong answer instead of raising.",
             )
 
+    def _note_rewards(self, episodes: list[Trajectory]) -> None:
+        for episode in episodes:
+            if episode.reward is not None:
+                self._lowest_reward = min(self._lowest_reward, episode.reward)
+                self._highest_reward = max(self._highest_reward, episode.reward)
+
+    def _is_solved(self, reward: float) -> bool:
+        """Say whether a reward is near the best, in a run that has also seen worse ones."""
+        spread = self._highest_reward - self._lowest_reward
+        return spread > 0 and reward >= self._lowest_reward + SOLVED_SHARE * spread
+
     def _check_flat_rewards(self, line: Metrics) -> None:
         # The metric is None in a step that updated no policy.
         if line["informative_groups"] == 0:
-            self._flat_steps += 1
+            self._flat_rewards.append(line["reward"] or 0)
         elif line["informative_groups"] is not None:
-            self._flat_steps = 0
-        if self._flat_steps < min(FLAT_STEPS, self._total_steps):
+            self._flat_rewards = []
+        if len(self._flat_rewards) < max(1, min(self._flat_limit, self._total_steps)):
+            return
+        if self._is_solved(fmean(self._flat_rewards[-self._flat_limit :])):
             return
         problem = f"All rewards within each group are equal (mean {line['reward'] or 0:.3g})"
         if self._filter_names:
@@ -194,7 +228,13 @@ class Diagnoses(HealthMonitor):
 
     def _check_truncation(self, line: Metrics) -> None:
         share = line["truncated"]
-        if share is not None and share > 0.5:
+        if share is None:
+            return
+        if share <= 0.5:
+            self._truncated_steps = 0
+            return
+        self._truncated_steps += 1
+        if self._truncated_steps >= TRUNCATED_STEPS or line["step"] == self._total_steps:
             self._warn(
                 "truncated",
                 f"Most completions ({share:.0%}) were cut off at the token limit, so the reward "

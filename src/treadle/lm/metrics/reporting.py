@@ -31,7 +31,34 @@ def metrics(groups: list[Group]) -> Metrics:
     if any(group.lease.work.split == TRAIN for group in groups):
         result |= _strategy_metrics(episodes, rollouts)
         result["rollouts"] = _count_rollouts(groups)
+        result |= _row_reward(groups)
     return result | _exclusion_metrics(groups)
+
+
+def same_reply_share(groups: list[Group]) -> float:
+    """Return the share of the rows whose first episode has the commonest replies."""
+    replies: Counter[tuple[tuple[int, ...], ...]] = Counter()
+    for group in groups:
+        for episode in scored(group)[:1]:
+            calls = [call for call in episode.calls if not call.is_frozen]
+            replies[tuple(tuple(call.tokens) for call in calls)] += 1
+    return max(replies.values(), default=0) / len(groups)
+
+
+def _row_reward(groups: list[Group]) -> Metrics:
+    """Return the mean of the rows' mean rewards, unless all rows have equally many episodes.
+
+    A strategy may give hard rows more episodes, and then `reward` is lower than the policy's score.
+    """
+    by_row = []
+    for group in groups:
+        measured = [each for each in scored(group) if each.traits.is_rollout and not each.hinted]
+        rewards = [episode.reward for episode in measured if episode.reward is not None]
+        if rewards:
+            by_row.append(rewards)
+    if len({len(rewards) for rewards in by_row}) < 2:
+        return {}
+    return {"row_reward": fmean(map(fmean, by_row))}
 
 
 def held_out_rewards(groups: list[Group]) -> list[list[float | None]]:

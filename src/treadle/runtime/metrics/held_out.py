@@ -85,7 +85,7 @@ def evaluation_metrics(sets: Mapping[str, tuple[Metrics, Rewards]], previous: Me
 
     set_means = []
     for name, (metrics, rewards) in sets.items():
-        prefix = "eval_" if len(sets) == 1 else f"eval/{name}/"
+        prefix = key_prefix(name, len(sets))
         lowest_before = previous.get(prefix + LOWEST_REWARD, 0.0)
         counted = include_excluded_episodes(metrics, rewards, lowest_before)
         for key, value in counted.items():
@@ -95,6 +95,13 @@ def evaluation_metrics(sets: Mapping[str, tuple[Metrics, Rewards]], previous: Me
 
     mean = None if None in set_means else fmean(set_means)
     return {"eval_reward": mean, **evaluation}
+
+
+def key_prefix(name: str, set_count: int) -> str:
+    """Return what the keys of a set's metrics begin with, in a run with that many sets."""
+    if set_count == 1:
+        return "eval_"
+    return f"eval/{name}/"
 
 
 def _scored(row: Sequence[float | None]) -> list[float]:

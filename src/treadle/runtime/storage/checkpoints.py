@@ -59,6 +59,13 @@ class Checkpoints:
                 return checkpoint
         return None
 
+    def of_step(self, step: int) -> Path | None:
+        """Return a step's checkpoint, if it is there and whole."""
+        for checkpoint in self.all():
+            if _step_of(checkpoint) == step and self._damage(checkpoint) is None:
+                return checkpoint
+        return None
+
     def damaged(self) -> dict[Path, str]:
         """Return what is wrong with each checkpoint that is newer than the latest whole one."""
         damages = {}
@@ -76,8 +83,14 @@ class Checkpoints:
         """
         return checkpoint.rename(atomic.unused_path(self.path / f"damaged-{checkpoint.name}"))
 
-    def save(self, state: dict[str, Any], save_tensors: Callable[[Path], None], keep: int) -> None:
-        """Write the checkpoint of `state["step"]`, and then remove all but the newest `keep`."""
+    def save(
+        self,
+        state: dict[str, Any],
+        save_tensors: Callable[[Path], None],
+        keep: int,
+        best_step: int | None = None,
+    ) -> None:
+        """Write the checkpoint of `state["step"]`. Keep the newest `keep`, and the best step's."""
         state = marked(state)
         checkpoint = self.path / f"step-{state['step']:06d}"
         if checkpoint.exists() and self._damage(checkpoint):
@@ -96,8 +109,9 @@ class Checkpoints:
         self._verdicts[checkpoint] = _Verdict(_stamps(checkpoint), damage=None)
 
         for old in self.all()[:-keep]:
-            atomic.remove_folder(old)
-            self._verdicts.pop(old, None)
+            if _step_of(old) != best_step:
+                atomic.remove_folder(old)
+                self._verdicts.pop(old, None)
 
     @staticmethod
     def state(checkpoint: Path) -> dict[str, Any]:

@@ -24,6 +24,9 @@ class Exporter:
     been compared with them. So a run that is stopped before then leaves what it has learned, and
     one that only got worse leaves the model that it began with.
 
+    With `holds_start`, the caller chooses the model, and removes those weights when it has no
+    more use for them.
+
     `save_checkpoint` is called before each export, so that a resume never has to discard one.
     """
 
@@ -36,6 +39,7 @@ class Exporter:
         may_keep_start: bool,
         save_checkpoint: Callable[[], None],
         warn: Callable[[str], None],
+        holds_start: bool = False,
     ) -> None:
         self._folder = folder
         self._learner = learner
@@ -43,6 +47,7 @@ class Exporter:
         self._may_keep_start = may_keep_start
         self._save_checkpoint = save_checkpoint
         self._warn = warn
+        self._holds_start = holds_start
         self._last_written: Metrics | None = None
 
     def consider(self, line: Metrics) -> None:
@@ -55,7 +60,7 @@ class Exporter:
 
         if line["step"] == 0:
             if self._may_keep_start and best != self._record_of(line):
-                self._set_start_aside(line)
+                self.set_start_aside(line)
         elif best is None or self._ranking.beats(line, best):
             self._save_checkpoint()
             self._export_current(line)
@@ -96,7 +101,8 @@ class Exporter:
             return line
         return {**line, CHANGES: change_count}
 
-    def _set_start_aside(self, line: Metrics) -> None:
+    def set_start_aside(self, line: Metrics) -> None:
+        """Keep the weights of step 0, whose metrics are `line`, in a hidden folder."""
         record = self._record_of(line)
         with atomic.new_folder(self._folder.start) as draft:
             for name, write in self._learner.exports().items():
@@ -105,26 +111,36 @@ class Exporter:
                 (draft / name / MODEL_RECORD).write_text(json.dumps(record))
         self._folder.keep_private()
 
+    def export_start(self, last_step: int) -> None:
+        """Deliver the weights that were set aside, from a run that has reached `last_step`."""
+        self._keep_incomparable_model(last_step)
+        self._export_start()
+
+    def export(self, line: Metrics, last_step: int) -> None:
+        """Deliver the learner's weights as those of `line`, from a run that reached `last_step`."""
+        self._keep_incomparable_model(last_step)
+        record = self._record_of(line)
+        for name, write in self._learner.exports().items():
+            self._replace_result(name, write, record)
+        self._last_written = record
+
     def _export_start(self) -> None:
         record = read_record(self._folder.start / "model")
         for name in self._learner.exports():
             copy = partial(shutil.copytree, self._folder.start / name, dirs_exist_ok=True)
             self._replace_result(name, copy, record)
-        atomic.remove_folder(self._folder.start)
+        if not self._holds_start:
+            atomic.remove_folder(self._folder.start)
 
     def _export_current(self, line: Metrics) -> None:
-        self._keep_incomparable_model(line["step"])
-        record = self._record_of(line)
-        for name, write in self._learner.exports().items():
-            self._replace_result(name, write, record)
-        self._last_written = record
+        self.export(line, line["step"])
         if self._folder.start.exists() and self._supersedes_start(line):
             atomic.remove_folder(self._folder.start)
 
     def _supersedes_start(self, line: Metrics) -> bool:
         """Say whether exporting this step means that the weights of step 0 can no longer win."""
         if self._ranking is None:
-            return True
+            return not self._holds_start
         return self._ranking.can_rank(line) and line["step"] > 0
 
     def _keep_incomparable_model(self, step: int) -> None:

@@ -7,7 +7,7 @@ import re
 import shutil
 import threading
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,6 +64,9 @@ class RunFolder:
         self.warnings = StepLog(path / "warnings.jsonl")
         # It has a line for each resume that changed how the run is scored.
         self.changes = StepLog(path / "changes.jsonl")
+        # It has a line with each row's reward, for each held-out set that a language run scores.
+        self.row_scores = StepLog(path / "row-scores.jsonl")
+        self.verdict_file = path / "verdict.json"
         self.episodes = EpisodeLog(path / "episodes.db")
         self.clips = path / "clips"
         self.traffic = path / "traffic.db"
@@ -160,7 +163,34 @@ class RunFolder:
         # The evaluation that was made right after a change is in the change's own line.
         return [line for line in (change, *later) if "eval_reward" in line]
 
+    def scores_by_row(self, split: str) -> list[Metrics]:
+        """Return a set's lines of `row-scores.jsonl` since scoring last changed, in step order."""
+        change_count = len(self.changes.read())
+        by_step = {}
+        for line in self.row_scores.read():
+            if line["split"] == split and line[CHANGES] == change_count:
+                by_step[line["step"]] = line
+        return [by_step[step] for step in sorted(by_step)]
+
+    def verdict(self) -> dict[str, Any]:
+        """Return what a finished language run has achieved, or nothing if that is not known."""
+        try:
+            return json.loads(self.verdict_file.read_text())
+        except (OSError, ValueError):
+            return {}
+
     # While a run is writing
+
+    def add_scores_by_row(
+        self, step: int, split: str, rewards: Sequence[float], notes: Mapping[str, Any] = {}
+    ) -> None:
+        """Log how a step's weights scored on each row of a held-out set."""
+        line = {"step": step, "split": split, CHANGES: len(self.changes.read()), **notes}
+        self.row_scores.append(line | {"rewards": rewards})
+
+    def write_verdict(self, verdict: Mapping[str, Any]) -> None:
+        """Store what the run has achieved."""
+        atomic.write_text(self.verdict_file, json.dumps(redact(dict(verdict)), indent=2))
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -189,26 +219,30 @@ class RunFolder:
             lock.release()
 
     @contextmanager
-    def reporting_status(self, steps: int | None) -> Iterator[None]:
+    def reporting_status(self, steps: int | None, *, is_limit: bool = False) -> Iterator[None]:
         """Keep `status.json` up to date with how the block, which is the run, is doing.
 
         A run that is killed stays `running` there. A reader can tell, because its heartbeat stops.
+        With `is_limit`, the run may stop by itself before it has taken its `steps`.
         """
+        length: dict[str, Any] = {"steps": steps}
+        if is_limit:
+            length["may_stop_sooner"] = True
         has_ended = threading.Event()
         threading.Thread(target=self._send_heartbeats, args=(has_ended,), daemon=True).start()
-        self._write_status("running", steps)
+        self._write_status("running", length)
         try:
             yield
         except BaseException as error:
             state = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
-            self._write_status(state, steps, why=str(error) or type(error).__name__)
+            self._write_status(state, length, why=str(error) or type(error).__name__)
             raise
         finally:
             has_ended.set()
-        self._write_status("finished", steps)
+        self._write_status("finished", length)
 
-    def _write_status(self, state: str, steps: int | None, why: str = "") -> None:
-        status = {"state": state, "steps": steps, "why": redact(why)}
+    def _write_status(self, state: str, length: Mapping[str, Any], why: str = "") -> None:
+        status = {"state": state, **length, "why": redact(why)}
         # A full disk has a message of its own, which an error here would hide.
         with suppress(OSError):
             atomic.write_text(self.status, json.dumps(status))
@@ -260,6 +294,8 @@ class RunFolder:
         It is called before each checkpoint. Doing it at each step would be too slow.
         """
         atomic.flush(self.metrics.path)
+        if self.row_scores.path.exists():
+            atomic.flush(self.row_scores.path)
         self.episodes.close()
 
     # When a run is resumed
@@ -267,6 +303,10 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Forget what was logged after a step, so that each step stands in the logs once."""
         self.metrics.rewind(step)
+        if self.row_scores.path.exists():
+            self.row_scores.rewind(step)
+        # The verdict was of the run as it last ended.
+        self.verdict_file.unlink(missing_ok=True)
         self.episodes.rewind(step)
         self._rewind_clips(step)
         self._rewind_changes(step)

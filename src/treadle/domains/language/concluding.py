@@ -1,0 +1,229 @@
+"""Gathers what a finished language run has measured, and makes its verdict from that."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from treadle.config.recipe import LanguageRecipe, imitates
+from treadle.config.tasks import tasks_of
+from treadle.domains.language.held_out import Splits
+from treadle.domains.language.self_check import full_marks
+from treadle.domains.language.trials import CodeTrial
+from treadle.lm.metrics.verdict import (
+    Circumstances,
+    Estimate,
+    Evidence,
+    Kind,
+    RewardsBySet,
+    differences,
+    estimate,
+    judge,
+    paired_estimate,
+    remedy,
+)
+from treadle.runtime.groups import TRAIN, VALIDATION, Metrics
+from treadle.runtime.metrics.held_out import key_prefix
+from treadle.runtime.metrics.ranking import LAST
+from treadle.runtime.metrics.stopping import StopReason
+from treadle.runtime.storage.folder import RunFolder
+from treadle.tasks.data.examples import Example
+from treadle.tasks.messages import as_messages
+from treadle.tasks.rewards.scores import Score
+from treadle.tasks.scoring import UserCode
+
+# The commonest answer is looked for among so many training rows, and tried on so many of a set.
+COUNTED_ROWS = 20_000
+BASELINE_ROWS = 500
+
+# The rows' rewards in each evaluation, by its step.
+RewardsByStep = dict[int, dict[str, Sequence[float]]]
+
+
+class _Baseline(NamedTuple):
+    """How always giving the commonest training answer scores. It has the sets that it fits."""
+
+    answers: list[str]
+    rewards: RewardsBySet
+    # What the delivered model gains over it on each of those rows.
+    model_gains: RewardsBySet
+
+
+class Conclusion:
+    """Makes the verdict of a run whose last step is done, and whose model is delivered."""
+
+    def __init__(
+        self, recipe: LanguageRecipe, examples: Splits, code: UserCode, folder: RunFolder
+    ) -> None:
+        self._recipe = recipe
+        self._examples = examples
+        self._code = code
+        self._folder = folder
+        self._steps = [line for line in folder.metrics.read() if line["step"]]
+        self._record = folder.model_metrics()
+
+        # As in `eval_reward`, a set of training rows counts only if there is no other.
+        all_sets = [name for name in examples if name not in (TRAIN, VALIDATION)]
+        self._set_count = len(all_sets)
+        self._sets = [name for name in all_sets if name not in examples.not_held_out] or all_sets
+
+    def verdict(self, stopped: str | None, *, validation_chose: bool) -> dict[str, Any] | None:
+        """Return the verdict as JSON, or None if nothing can be said.
+
+        `stopped` says why a run that was to stop by itself has ended.
+        """
+        if not self._steps:
+            return None
+        tests = self._rewards_by_step(self._sets)
+        first_step = self._folder.last_change().get("step", 0)
+        step = self._record.get("step")
+        if first_step not in tests or step not in tests or first_step == self._steps[-1]["step"]:
+            return self._verdict_without_test()
+
+        baseline = self._baseline(tests[step])
+        choosing = self._rewards_by_step([VALIDATION]) if validation_chose else tests
+        last_gain = None
+        if step == first_step and first_step in choosing:
+            last_gain = paired_estimate(differences(choosing[step], choosing[max(choosing)]))
+        evidence = Evidence(
+            before=tests[first_step],
+            after=tests[step],
+            over_baseline=baseline.model_gains,
+            same_reply={name: self._same_reply(name) for name in self._sets},
+            full_marks=full_marks(self._code),
+            last_gain=last_gain,
+        )
+        kind, message = judge(evidence)
+
+        # Keeping the only trained step that was scored is no choice among several.
+        had_a_choice = len(tests) > 2 or step == first_step
+        tests_chose = not validation_chose and self._recipe.keep_best != LAST and had_a_choice
+        verdict = {
+            "kind": kind,
+            "message": message,
+            "remedy": remedy(kind, self._circumstances(stopped)),
+            "stopped": stopped,
+            "step": step,
+            "rows": sum(map(len, evidence.after.values())),
+            "are_training_rows": self._sets[0] in self._examples.not_held_out,
+            "rows_chose_model": tests_chose,
+            "before": _as_json(estimate(evidence.before)),
+            "after": _as_json(estimate(evidence.after)),
+            "gain": _as_json(paired_estimate(differences(evidence.before, evidence.after))),
+            "baseline": None,
+        }
+        if len(baseline.rewards) == len(self._sets):
+            answers = list(dict.fromkeys(baseline.answers))
+            verdict["baseline"] = _as_json(estimate(baseline.rewards)) | {"answers": answers}
+        return verdict
+
+    def _verdict_without_test(self) -> dict[str, Any] | None:
+        """Without scores to compare, only a run that never had a gradient can be judged."""
+        circumstances = self._circumstances(stopped=None)
+        if circumstances.had_signal:
+            return None
+        return {
+            "kind": Kind.NO_GAIN,
+            "message": "The run learned nothing: no step changed the model.",
+            "remedy": remedy(Kind.NO_GAIN, circumstances),
+            "stopped": None,
+            "step": self._record.get("step"),
+        }
+
+    def _rewards_by_step(self, sets: Sequence[str]) -> RewardsByStep:
+        by_step: RewardsByStep = {}
+        for name in sets:
+            for line in self._folder.scores_by_row(name):
+                by_step.setdefault(line["step"], {})[name] = line["rewards"]
+        return {step: rewards for step, rewards in by_step.items() if len(rewards) == len(sets)}
+
+    def _same_reply(self, name: str) -> float:
+        return self._record.get(key_prefix(name, self._set_count) + "same_reply") or 0.0
+
+    def _circumstances(self, stopped: str | None) -> Circumstances:
+        recipe = self._recipe
+        return Circumstances(
+            algorithm=recipe.algorithm,
+            has_answers=self._examples[TRAIN][0].answer is not None and not self._code.is_task,
+            has_fixed_rate=has_fixed_rate(recipe),
+            stopped_by_itself=stopped in list(StopReason),
+            had_signal=any(_had_signal(line) for line in self._steps),
+            is_cut_off=(self._steps[-1].get("truncated") or 0) > 0.5,
+        )
+
+    def _baseline(self, after: RewardsBySet) -> _Baseline:
+        """Score the commonest training answer of each set's task, with the run's own reward."""
+        commonest = self._commonest_answers()
+        tasks = tasks_of(self._recipe)
+        trial = CodeTrial(self._code, self._recipe.max_calls)
+        answers = []
+        rewards = {}
+        model_rewards = {}
+        for name in self._sets:
+            rows = self._examples[name]
+            task = rows[0].task
+            # An agent's command line needs the gateway, and is too slow for a side figure.
+            if task not in commonest or tasks[task].command:
+                continue
+            indices = _evenly_spaced(len(rows), BASELINE_ROWS)
+            scores = _rewards_of_reply(trial, (rows[index] for index in indices), commonest[task])
+            if scores is not None:
+                answers.append(commonest[task].reference_text())
+                rewards[name] = scores
+                model_rewards[name] = [after[name][index] for index in indices]
+        return _Baseline(answers, rewards, differences(rewards, model_rewards))
+
+    def _commonest_answers(self) -> dict[str, Example]:
+        """Return for each task whose rows have answers a training row with the commonest."""
+        rows = self._examples[TRAIN]
+        counts: Counter[tuple[str, str]] = Counter()
+        first_rows = {}
+        for index in _evenly_spaced(len(rows), COUNTED_ROWS):
+            example = rows[index]
+            if example.answer is None and imitates(self._recipe):
+                example = _with_last_reply_as_answer(example)
+            if example.answer is not None:
+                key = (example.task, example.reference_text())
+                counts[key] += 1
+                first_rows.setdefault(key, example)
+        commonest: dict[str, Example] = {}
+        for key, _ in counts.most_common():
+            commonest.setdefault(first_rows[key].task, first_rows[key])
+        return commonest
+
+
+def has_fixed_rate(recipe: LanguageRecipe) -> bool:
+    """Say whether `lr` decides the size of the run's steps, so that lowering it is a remedy."""
+    return recipe.lr is not None or recipe.algorithm != "auto"
+
+
+def _had_signal(line: Metrics) -> bool:
+    return line.get("grad_norm") != 0
+
+
+def _with_last_reply_as_answer(transcript: Example) -> Example:
+    last = as_messages(transcript.prompt)[-1]
+    if last["role"] != "assistant" or not last["content"]:
+        return transcript
+    return transcript.with_answer(last["content"])
+
+
+def _evenly_spaced(rows: int, most: int) -> range:
+    return range(0, rows, math.ceil(rows / most))
+
+
+def _rewards_of_reply(
+    trial: CodeTrial, rows: Iterable[Example], answered: Example
+) -> list[float] | None:
+    """Score one row's answer as the reply to each of the rows, or return None if that fails."""
+    rewards = []
+    for example in rows:
+        result = trial.score(example, answered.reference_message(), training=False)
+        if not isinstance(result, Score) or result.value is None:
+            return None
+        rewards.append(result.value)
+    return rewards
+
+
+def _as_json(figure: Estimate) -> dict[str, Any]:
+    return {"mean": figure.mean, "interval": figure.interval}

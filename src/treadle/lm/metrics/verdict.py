@@ -1,0 +1,218 @@
+"""Says whether a run has made its model better, and if it has not, what to do about it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from statistics import fmean, variance
+from typing import NamedTuple
+
+from treadle.algorithms.statistics import interval, student_t
+
+# A model has collapsed if this share of the rows get one reply, and that does not serve them.
+COLLAPSED_SHARE = 0.95
+# Rewards that differ by less than this are taken to be equal.
+TOLERANCE = 1e-9
+
+# Each row's reward, by the name of its set.
+RewardsBySet = Mapping[str, Sequence[float]]
+
+
+class Kind(StrEnum):
+    """What a run has achieved."""
+
+    IMPROVED = "improved"
+    ALREADY_SOLVED = "already_solved"
+    NO_GAIN = "no_gain"
+    WORSE = "worse"
+    COLLAPSED = "collapsed"
+    NO_BETTER_THAN_GUESSING = "no_better_than_guessing"
+
+
+class Estimate(NamedTuple):
+    """A mean over rows, with its 95% interval. A single row gives no interval."""
+
+    mean: float
+    interval: tuple[float, float] | None
+
+    @property
+    def is_clearly_positive(self) -> bool:
+        """Say whether all of the interval is above 0."""
+        return self.interval is not None and self.interval[0] > TOLERANCE
+
+    @property
+    def is_clearly_negative(self) -> bool:
+        """Say whether all of the interval is below 0."""
+        return self.interval is not None and self.interval[1] < -TOLERANCE
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of a finished run that has test rows."""
+
+    # The test rows' rewards at the start, and under the model that is delivered.
+    before: RewardsBySet
+    after: RewardsBySet
+    # What the delivered model gains on each row over any commonest training answer.
+    over_baseline: RewardsBySet
+    # For each set, the share of its rows that got the delivered model's commonest reply.
+    same_reply: Mapping[str, float]
+    full_marks: float
+    # If the start is delivered: what the last step gained over it, on the rows that chose.
+    last_gain: Estimate | None = None
+
+
+class Circumstances(NamedTuple):
+    """What decides which remedy makes sense."""
+
+    algorithm: str
+    has_answers: bool
+    has_fixed_rate: bool
+    stopped_by_itself: bool
+    # False if no step had anything to learn from.
+    had_signal: bool
+    # True if most replies of the last step were cut off.
+    is_cut_off: bool
+
+
+def estimate(values: RewardsBySet) -> Estimate:
+    """Return the mean of the sets' means, in which each set counts the same."""
+    sets = list(values.values())
+    mean = fmean(fmean(rows) for rows in sets)
+    if len(sets) == 1:
+        return Estimate(mean, interval(sets[0]))
+    fewest_rows = min(map(len, sets))
+    if fewest_rows < 2:
+        return Estimate(mean, None)
+    standard_error = math.sqrt(sum(variance(rows) / len(rows) for rows in sets)) / len(sets)
+    reach = student_t(fewest_rows - 1) * standard_error
+    low = mean - reach
+    high = mean + reach
+    if all(0 <= value <= 1 for rows in sets for value in rows):
+        return Estimate(mean, (max(0.0, low), min(1.0, high)))
+    return Estimate(mean, (low, high))
+
+
+def differences(before: RewardsBySet, after: RewardsBySet) -> RewardsBySet:
+    """Return what each row has gained."""
+    return {
+        name: [new - old for old, new in zip(before[name], after[name], strict=True)]
+        for name in after
+    }
+
+
+def paired_estimate(gains: RewardsBySet) -> Estimate:
+    """Return the mean of the rows' gains, with Student's interval.
+
+    Wilson's, which `estimate` takes for zeros and ones, would put even no gain at all above 0.
+    """
+    # A shift changes no spread, and makes the values other than zeros and ones.
+    shift = 2 + max(abs(gain) for rows in gains.values() for gain in rows)
+    shifted = estimate({name: [gain + shift for gain in rows] for name, rows in gains.items()})
+    mean = fmean(fmean(rows) for rows in gains.values())
+    if shifted.interval is None:
+        return Estimate(mean, None)
+    reach = shifted.interval[1] - shifted.mean
+    return Estimate(mean, (mean - reach, mean + reach))
+
+
+def judge(evidence: Evidence) -> tuple[Kind, str]:
+    """Return what the run has achieved, and a sentence that says so."""
+    before = estimate(evidence.before).mean
+    after = estimate(evidence.after).mean
+    gain = paired_estimate(differences(evidence.before, evidence.after))
+    scores = f"{before:.3f} before and {after:.3f} after"
+
+    last_gain = evidence.last_gain
+    if last_gain is not None and last_gain.is_clearly_negative:
+        return Kind.WORSE, (
+            f"Training made the model worse, by {-last_gain.mean:.3f}, so the run delivers the "
+            "model that it started with."
+        )
+    if all(_has_full_marks(evidence, rows) for rows in evidence.before.values()) and not gain.mean:
+        return Kind.ALREADY_SOLVED, (
+            "The run had nothing to learn: the model got full marks on every scored row before it."
+        )
+    collapsed_set = _collapsed_set(evidence)
+    if collapsed_set is not None and last_gain is None:
+        rows = "the scored rows"
+        if len(evidence.after) > 1:
+            rows = f"the rows of {collapsed_set}"
+        share = evidence.same_reply[collapsed_set]
+        return Kind.COLLAPSED, (
+            f"The model has collapsed to one answer: {share:.0%} of {rows} get the same reply. "
+            f"Its score ({scores}) does not show that it has learned the task."
+        )
+    if gain.is_clearly_negative:
+        return Kind.WORSE, f"Training made the model worse: it scored {scores}."
+    if not gain.is_clearly_positive:
+        return Kind.NO_GAIN, (
+            f"The run learned nothing that shows: the model scored {scores}, which is within noise."
+        )
+    if evidence.over_baseline and not _beats_baseline(evidence, evidence.over_baseline):
+        return Kind.NO_BETTER_THAN_GUESSING, (
+            "The model is not clearly better than always giving the commonest answer, although it "
+            f"scored {scores}."
+        )
+    return Kind.IMPROVED, f"The model has improved: it scored {scores}."
+
+
+def _has_full_marks(evidence: Evidence, rewards: Sequence[float]) -> bool:
+    """Say whether all rows have just the full marks. Rewards beyond those have no known best."""
+    return all(abs(reward - evidence.full_marks) <= TOLERANCE for reward in rewards)
+
+
+def _beats_baseline(evidence: Evidence, gains: RewardsBySet) -> bool:
+    # A perfect model cannot do better, however common the answer is.
+    if all(_has_full_marks(evidence, evidence.after[name]) for name in gains):
+        return True
+    return paired_estimate(gains).is_clearly_positive
+
+
+def _collapsed_set(evidence: Evidence) -> str | None:
+    """Return the name of a set whose rows get one reply, although that is not right for all."""
+    for name, rewards in evidence.after.items():
+        share = evidence.same_reply.get(name, 0.0)
+        if share < COLLAPSED_SHARE or len(rewards) < 2 or _has_full_marks(evidence, rewards):
+            continue
+        # Where one answer is very common, a good model gives it nearly always too.
+        if share < 1 and fmean(evidence.over_baseline.get(name, [0.0])) > TOLERANCE:
+            continue
+        # On another scale, a reply that has raised every row to one reward may be right for all.
+        is_uniform = max(rewards) - min(rewards) <= TOLERANCE
+        has_risen = fmean(rewards) > fmean(evidence.before[name]) + TOLERANCE
+        if not (is_uniform and has_risen and name not in evidence.over_baseline):
+            return name
+    return None
+
+
+def remedy(kind: Kind, run: Circumstances) -> str:
+    """Return what to try next, which is nothing after a run that went well."""
+    if kind == Kind.IMPROVED:
+        return ""
+    if kind == Kind.ALREADY_SOLVED:
+        return "Use harder rows, or see with `treadle check` that the reward refuses wrong replies."
+
+    advice = []
+    if run.is_cut_off:
+        advice.append("Most replies were cut off: raise --max-tokens.")
+    if not run.had_signal:
+        advice.append(
+            "No reply scored better than another on its row, so there was nothing to learn from: "
+            "try the reward with `treadle check`, give partial credit (such as f1), or say in "
+            "--system what a reply should look like."
+        )
+    elif kind in (Kind.WORSE, Kind.COLLAPSED) and run.has_fixed_rate:
+        advice.append("Lower --lr.")
+    elif kind != Kind.WORSE and not run.stopped_by_itself:
+        advice.append("Train for longer: `treadle resume` with a higher --steps.")
+    else:
+        advice.append(
+            "Read the replies with `treadle ui`: see that the prompt holds all that an answer "
+            "needs, and that the reward pays for what you want. If so, try a larger model."
+        )
+    if run.algorithm not in ("auto", "sft"):
+        advice.append("--algorithm auto sets its own rate, and keeps exploring.")
+    if run.has_answers and run.algorithm != "sft":
+        advice.append("--algorithm sft learns straight from the rows' answers.")
+    return " ".join(advice)
