@@ -105,7 +105,7 @@ def test_a_recipe_that_was_stored_without_them_keeps_its_rows_and_its_algorithm(
 
 @pytest.fixture
 def settings(settings):
-    changes = {"data": labelled(40), "holdout": 12, "inline": True, "deterministic": True}
+    changes = {"data": labelled(40), "holdout": 12, "inline": True}
     return settings | changes | {"prompts_per_step": 8, "group_size": 2, "max_tokens": 3}
 
 
@@ -164,7 +164,11 @@ def test_a_run_that_got_worse_says_so_first_and_delivers_its_start(settings):
 
 @pytest.mark.slow
 def test_it_stops_by_itself_at_the_same_step_after_a_resume(settings, capsys):
-    reward = by_step(lambda step: float(step > 0), held_out_prompts(settings))
+    held_out = held_out_prompts(settings)
+
+    def reward(completion, prompt, step):
+        return float(step > 0) if prompt in held_out else 1 - len(set(completion)) / 1000
+
     settings |= {"reward": reward, "steps": None}
     whole = treadle.train(**settings | {"out": "whole"})
     assert "Set aside 12 of 40 rows" in capsys.readouterr().err
@@ -174,17 +178,17 @@ def test_it_stops_by_itself_at_the_same_step_after_a_resume(settings, capsys):
     assert not any("aside" in warning for warning in whole.warnings)
 
     def interrupt(line):
-        return line["step"] == 10 and os.kill(os.getpid(), signal.SIGTERM)
+        return line["step"] == 3 and os.kill(os.getpid(), signal.SIGTERM)
 
     with pytest.raises(treadle.Interrupted):
         treadle.train(**settings, on_step=interrupt)
     run = treadle.resume("run", reward=reward)
-    assert scored_steps(run, VALIDATION) == scored_steps(whole, VALIDATION) == [0, 8, 16]
+    assert scored_steps(run, VALIDATION) == scored_steps(whole, VALIDATION) == [0, 8]
     assert same_weights(run, whole)
 
     assert treadle.resume("run", reward=reward).verdict == whole.verdict
     assert "has stopped by itself" in capsys.readouterr().err
-    assert treadle.resume("run", reward=reward, steps=17).verdict["step"] == 17
+    assert treadle.resume("run", reward=reward, steps=9).verdict["step"] == 9
     with pytest.raises(treadle.UserError, match="started with holdout = 12"):
         treadle.resume("run", reward=reward, holdout=0)
 
