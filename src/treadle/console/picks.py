@@ -32,7 +32,9 @@ def _flags(values: Mapping[str, Any]) -> Iterator[str]:
         if value is True:
             yield flag
             continue
-        items = value if isinstance(value, list) else [value]
+        items = [value]
+        if isinstance(value, list):
+            items = value
         text = ",".join(map(str, items[:MAX_LABELS_SHOWN])).replace("\n", "\\n")
         line = f"{flag} {shlex.quote(text)}"
         if len(items) > MAX_LABELS_SHOWN:

@@ -6,7 +6,7 @@ An untrained model tends to talk on. A limit that fits the answers saves samplin
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates
@@ -95,7 +95,9 @@ def _replies(
 ) -> Iterator[tuple[Example, Message | None]]:
     """Yield each reply that is wanted, after its example. It is None where it is not known."""
     splits = dict(examples)
-    transcripts = splits.pop(TRAIN) if imitates(recipe) else ()
+    transcripts: Sequence[Example] = ()
+    if imitates(recipe):
+        transcripts = splits.pop(TRAIN)
     for example in transcripts:
         if isinstance(example.prompt, str):
             yield example, None

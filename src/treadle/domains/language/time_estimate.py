@@ -59,7 +59,9 @@ def time_report(
     counts = count_tokens(plan, examples[TRAIN], task_chat)
     if counts is None:
         return {}
-    threads = recipe.threads or (1 if recipe.deterministic else None)
+    threads = recipe.threads
+    if recipe.deterministic and not threads:
+        threads = 1
     with torch_settings(threads, deterministic=False):
         speed = ModelSpeed.measure(plan.files, hardware)
 
