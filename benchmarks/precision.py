@@ -14,6 +14,7 @@ import treadle
 from treadle.lm.engine import engine as engine_module
 from treadle.lm.engine.build import build_local_engine
 from treadle.lm.engine.requests import Request, StopChecker
+from treadle.lm.engine.runner import TreeRunner
 from treadle.lm.engine.sampling import sample_next_tokens
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.learner.packing import pack_calls
@@ -50,6 +51,7 @@ def sample_in_bfloat16(model, tokenizer, parity, head, max_tokens):
     weights.publish(0, trainable(model))
     engine.load(weights.get())
     # The runner then returns hidden states in place of logits.
+    assert isinstance(engine.runner, TreeRunner), "this needs a model that runs as a tree"
     engine.runner.model.get_output_embeddings().forward = torch.clone
     states = {}
 

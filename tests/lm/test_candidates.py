@@ -283,3 +283,17 @@ def test_a_run_with_top_p_resumes_with_its_stored_groups(settings):
     assert steps[-1]["replayed"] > 0
     assert all(line["logprob_gap"] < 1e-4 for line in steps)
     assert all(line["grad_norm"] > 0 for line in steps)
+
+
+@pytest.mark.slow
+def test_policies_share_top_k_at_their_own_temperatures_and_one_may_be_greedy(settings):
+    async def play(episode, row):
+        replies = [await episode.role(name).chat(row["prompt"]) for name in ("hot", "fixed")]
+        return sum(map(ord, replies[0].text)) % 7
+
+    policies = {"hot": {"temperature": 1.5}, "fixed": {"frozen": True, "temperature": 0}}
+    settings |= {"algorithm": "grpo", "reward": [], "task": play, "steps": 1, "inline": True}
+    line = treadle.train(**settings, policies=policies, top_k=1).metrics[-1]
+    # With one token kept, each has a probability of 1 for sampler and learner alike.
+    assert line["policy/hot/logprob_gap"] < 1e-6
+    assert line["entropy"] == 0
