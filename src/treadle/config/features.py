@@ -281,6 +281,7 @@ FEWER_ROWS_THAN_MINIBATCHES = Feature(
 )
 COMPARING_METHOD = method(
     "group_std",
+    "rare_success",
     "group_mean",
     "leave_one_out",
     "batch_std",

@@ -3,11 +3,18 @@
 import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-from treadle.lm.presets import PRESETS
+from treadle.lm.presets import AUTO, PRESETS, algorithm_of
 from treadle.runtime.extensions import extensions
-from treadle.runtime.settings import CommaSeparated, Device, Settings, as_list
+from treadle.runtime.settings import CommaSeparated, Device, Settings, Share, as_list
 from treadle.tasks.settings import Function, PathOrValue
 
 # The metrics that a model can be best at.
@@ -64,6 +71,15 @@ def _strategies_field(key: str, description: str) -> Any:
     return Field([], description=description)
 
 
+def _as_learning_rate(given: Any, as_union: ValidatorFunctionWrapHandler) -> Any:
+    """Report a wrong rate once, and not for each of the types that it might have had."""
+    try:
+        return as_union(given)
+    except ValidationError:
+        raise ValueError("give a number from 0 to 1, or auto") from None
+
+
+LearningRate = Annotated[Share | Literal["auto"] | None, WrapValidator(_as_learning_rate)]
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_stop_strings)
 ]
@@ -186,7 +202,7 @@ class GroupSettings(Settings):
     prompts_per_step: int = Field(8, ge=1)
     """Rows in each step."""
     group_size: int = Field(8, ge=1)
-    """Episodes for each row. Their rewards are compared with each other."""
+    """Episodes for each row, whose rewards are compared. `auto` samples fewer where they suffice."""
     temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
     """The sampling temperature, from 0.01 to 2."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -275,13 +291,15 @@ class StrategySettings(Settings):
     select: Methods = _strategies_field(
         "select", "Which rows: `drop_solved`, `rlve`, `scaler` or `FILE.py:FUNCTION`."
     )
-    sampling: Methods = _strategies_field("sampling", "How to sample: `scope_rl`.")
+    sampling: Methods = _strategies_field("sampling", "How to sample: `widen` or `scope_rl`.")
     keep: Methods = _strategies_field(
         "keep",
         "What to keep: `dynamic`, `drop_flat`, `overlong`, `mask_truncated` or `FILE.py:FUNCTION`.",
     )
     reuse: Methods = _strategies_field("reuse", "What to reuse: `replay`.")
-    supervise: Methods = _strategies_field("supervise", "Supervised steps to mix in: `relift`.")
+    supervise: Methods = _strategies_field(
+        "supervise", "What to imitate as well: `answers` or `relift`."
+    )
     pass_threshold: float | None = None
     """The least reward that these count as a success; by default the sum of the positive
     `reward_weights`, or 1."""
@@ -290,9 +308,10 @@ class StrategySettings(Settings):
 class LearnerSettings(Settings):
     """Learning"""
 
-    algorithm: Literal[*PRESETS] = "grpo"  # type: ignore[valid-type]
-    """A preset of other settings, which each override it. `sft` imitates the transcripts in
-    `data`. `sao` is experimental."""
+    algorithm: Literal[*PRESETS] = AUTO  # type: ignore[valid-type]
+    """A preset of other settings, which each override it. A recipe that names a loss, an advantage
+    or a strategy and no algorithm gets `grpo`. `sft` imitates the transcripts in `data`. `sao` is
+    experimental."""
     advantage: Function = "group_std"
     """What an episode's reward is compared with, such as `group_mean`, `whiten`, `gae` or
     `FILE.py:FUNCTION`."""
@@ -309,8 +328,9 @@ class LearnerSettings(Settings):
     method_options: dict[str, dict[str, Any]] = {}
     """Fixed arguments by the name of one of these or of a strategy, such as `--set
     method_options.clip.high=0.3`."""
-    lr: float | None = Field(None, ge=0, le=1)
-    """AdamW's peak learning rate; by default 1e-5, or 1e-4 for an adapter."""
+    lr: LearningRate = None
+    """AdamW's peak learning rate, or `auto` for one that sets itself, as in the algorithm `auto`.
+    The others have 1e-5, or 1e-4 for an adapter."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up."""
     warmup_steps: int = Field(0, ge=0)
@@ -354,6 +374,7 @@ class LearnerSettings(Settings):
     @classmethod
     def _with_preset(cls, values: dict[str, Any]) -> dict[str, Any]:
         """Fill in what the algorithm's preset sets, as far as this class has those fields."""
-        preset = PRESETS.get(str(values.get("algorithm")), {})
+        values = {"algorithm": algorithm_of(values)} | values
+        preset = PRESETS.get(str(values["algorithm"]), {})
         defaults = {key: value for key, value in preset.items() if key in cls.model_fields}
         return defaults | values

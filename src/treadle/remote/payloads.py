@@ -38,6 +38,8 @@ RESERVED_FIELDS = (
     "given_advantage",
     "role_advantages",
     "had_loss",
+    "is_retry",
+    "is_branch",
     "shaping",
     "masked",
     "left_out",

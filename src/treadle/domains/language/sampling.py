@@ -2,6 +2,7 @@
 
 from treadle.config.policies import policies_of
 from treadle.config.recipe import LanguageRecipe
+from treadle.config.tasks import tasks_of
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.learner.loss import Objective
 
@@ -19,8 +20,18 @@ def training_sampling(recipe: LanguageRecipe) -> Sampling:
         return Sampling(recipe.temperature, recipe.top_p, top_k=kept, candidates=kept)
     candidates = recipe.candidates
     if candidates is None:
-        candidates = LOSS_CANDIDATES if _a_loss_needs_candidates(recipe) else 0
+        are_needed = _a_loss_needs_candidates(recipe) or may_branch(recipe)
+        candidates = LOSS_CANDIDATES if are_needed else 0
     return Sampling(recipe.temperature, is_checkable=recipe.verifies, candidates=candidates)
+
+
+def may_branch(recipe: LanguageRecipe) -> bool:
+    """Say whether `widen` may begin a reply with another one's tokens and a candidate.
+
+    A task writes its own prompts, and verification accepts only tokens that were drawn.
+    """
+    has_prompts = any(not (task.task or task.command) for task in tasks_of(recipe).values())
+    return "widen" in recipe.sampling and has_prompts and not recipe.verifies
 
 
 def _a_loss_needs_candidates(recipe: LanguageRecipe) -> bool:

@@ -1,5 +1,6 @@
 """The contract of an engine: what it is asked, what it returns, and when a reply ends."""
 
+import copy
 import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -55,6 +56,8 @@ class Request:
     stop: tuple[str, ...] = ()
     constraint: Constraint | None = None
     images: Sequence[str] = ()  # the data URLs that the context's negative ids stand for
+    # The reply's first tokens, if it has some already. The engine goes on from them.
+    beginning: "Generation | None" = None
     # Inputs of optional methods, by name. An engine ignores those that it does not know.
     extras: dict[str, Any] = field(default_factory=dict)
 
@@ -86,6 +89,12 @@ class Generation:
         # Each generation has a generator of its own, so that its neighbours do not change it.
         self.random = random.Random(self.request.seed)
         self._draws: list[float] = []
+        beginning = self.request.beginning
+        if beginning is not None:
+            self.tokens = list(beginning.tokens)
+            self.logprobs = list(beginning.logprobs)
+            self.versions = list(beginning.versions)
+            self.extras = copy.deepcopy(beginning.extras)
 
     @property
     def tokens_left(self) -> int:

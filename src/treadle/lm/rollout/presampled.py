@@ -8,7 +8,10 @@ from treadle.lm.rollout.specs import PresampledReply
 def presampled_generation(
     reply: PresampledReply, request: Request, renderer: Renderer
 ) -> Generation:
-    """Return a reply's tokens as an engine would have, up to where the reply would end here."""
+    """Return a reply's tokens as an engine would have, up to where the reply would end here.
+
+    The result has no end reason if the reply is only a beginning, for an engine to go on from.
+    """
     generation = Generation(request)
     stop_checker = StopChecker(renderer.end_tokens, renderer.decode)
     for token in reply.tokens:
@@ -17,6 +20,7 @@ def presampled_generation(
             break
     generation.logprobs = reply.logprobs[: len(generation.tokens)]
     generation.versions = reply.versions
+    generation.extras = dict(reply.extras)
     if not generation.end_reason:
         generation.end_reason = reply.early_end_reason
     return generation

@@ -5,6 +5,7 @@ learner trains on these very ids, and text is never tokenised a second time.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from treadle.errors import BadRequest, ContextFull
@@ -163,7 +164,10 @@ class CallTranslator:
         if reply is None:
             return call
         recorder.trajectory.origin = reply.origin
-        self.answer(call, presampled_generation(reply, call.request, self._renderer))
+        generation = presampled_generation(reply, call.request, self._renderer)
+        if not generation.end_reason:
+            return call._replace(request=replace(call.request, beginning=generation))
+        self.answer(call, generation)
         return None
 
     def expire_cached_prompt(self) -> None:
