@@ -139,8 +139,9 @@ KEEP_BEST = Feature("`keep_best` with a metric", _ranks_by_a_metric)
 
 
 def _has_held_out_rows(recipe: LanguageRecipe) -> bool:
+    """Whether there are enough rows to set some aside shows only when they are read."""
     tables = [dict(recipe), *recipe.tasks.values()]
-    return any(table.get("eval_data") is not None for table in tables)
+    return recipe.holdout != 0 or any(table.get("eval_data") is not None for table in tables)
 
 
 def _has_shared_rows(recipe: LanguageRecipe) -> bool:
@@ -178,7 +179,7 @@ def _is_given_in_python(task: MixedTask) -> bool:
     return callable(task.task) or callable(task.task_options.get("env"))
 
 
-HELD_OUT_ROWS = Feature("`eval_data`", _has_held_out_rows)
+HELD_OUT_ROWS = Feature("`eval_data` or `holdout`", _has_held_out_rows)
 SHARED_ROWS = Feature("`data` or `eval_data` at the top of the recipe", _has_shared_rows)
 TASK = Feature("`task`", _any_task(attrgetter("task")))
 COMMAND = Feature("`command`, also in a mix", _any_task(attrgetter("command")))
@@ -377,6 +378,7 @@ GIVEN_SERVER = Feature(SERVER.name, lambda values: values.get("engine") in ("vll
 SETTING_FOR_ROWS = given(
     "data",
     "epochs",
+    "holdout",
     "tasks",
     "stages",
     "group_size",

@@ -202,7 +202,8 @@ class GroupSettings(Settings):
     prompts_per_step: int = Field(8, ge=1)
     """Rows in each step."""
     group_size: int = Field(8, ge=1)
-    """Episodes for each row, whose rewards are compared. `auto` samples fewer where they suffice."""
+    """Episodes for each row, whose rewards are compared. `auto` samples fewer where they
+    suffice."""
     temperature: float = Field(1.0, ge=MIN_TEMPERATURE, le=MAX_TEMPERATURE)
     """The sampling temperature, from 0.01 to 2."""
     top_p: float = Field(1.0, gt=0, le=1)
@@ -212,8 +213,8 @@ class GroupSettings(Settings):
     """Sample from this many of the most likely tokens, up to 1,024. 0 means all, or with `top_p`
     64."""
     candidates: int | None = Field(None, ge=0, le=MAX_CANDIDATES)
-    """How many of the sampler's most likely tokens are recorded at each position; by default 8 for
-    a loss that asks for them."""
+    """How many of the sampler's most likely tokens are recorded at each position; by default 8 if
+    the loss or `widen` needs them."""
 
     @property
     def limits_tokens(self) -> bool:
