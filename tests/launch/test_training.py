@@ -158,12 +158,12 @@ def test_the_summary_points_out_a_model_that_gives_every_row_one_answer(settings
         **settings | {"reward": lambda completion, answer: (completion == "1") + (answer == "a")}
     )
     assert {episode["messages"][-1]["content"] for episode in episodes("run", "eval")[-8:]} == {"1"}
-    assert "only guessing" in run.summary()
+    assert run.summary().startswith("The model has collapsed to one answer")
     solved = treadle.train(
         **settings | {"reward": lambda completion: completion == "1", "out": "solved"}
     )
     assert solved.metrics[-1]["eval_reward"] == 1
-    assert "only guessing" not in solved.summary()
+    assert solved.verdict["kind"] == "improved"
 
 
 def test_what_a_script_for_trl_brings_along_is_checked_as_it_will_be_trained(settings):

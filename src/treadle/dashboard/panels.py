@@ -70,6 +70,7 @@ SHARED_PANELS = (
         "grad_norm(?:/(.+))?|policy/(.+)/grad_norm",
         "Before clipping; 0 without a signal.",
     ),
+    Panel("Movement", "movement", "How far an update moved the trained replies. The aim is 1."),
     Panel(
         "Informative groups",
         "informative_groups",

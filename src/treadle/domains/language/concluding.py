@@ -194,7 +194,7 @@ class Conclusion:
 
 def has_fixed_rate(recipe: LanguageRecipe) -> bool:
     """Say whether `lr` decides the size of the run's steps, so that lowering it is a remedy."""
-    return recipe.lr is not None or recipe.algorithm != "auto"
+    return str(recipe.lr) != "auto"
 
 
 def _had_signal(line: Metrics) -> bool:

@@ -203,8 +203,7 @@ class LanguageDomain(Domain):
     def store(self, folder: RunFolder, info: ModelInfo, warn: Warn) -> dict[str, Any]:
         """Write `recipe.toml` and the record of the trained rows, and return the settings."""
         recipe = self.recipe
-        # The default rate depends on the model, so the one that was chosen is stored. A rate that
-        # sets itself is None, which is not stored.
+        # The default rate depends on the model, so the one that was chosen is stored.
         if isinstance(self.model_plan, ModelPlan) and self.model_plan.learner_settings:
             recipe = recipe.model_copy(update={"lr": self.model_plan.learner_settings.lr})
         metadata = {"hardware": str(info.hardware), "tree_attention": info.has_tree_attention}

@@ -29,7 +29,7 @@ from treadle.tasks.pinning import sources_of
 
 # Only these settings are sent, and only these are accepted.
 POLICY_KEYS = {"model", "processor_kwargs", "temperature", "lora_rank", "lora", "train_vision"}
-POLICY_KEYS |= {*PromptSettings.model_fields, *PolicySettings.model_fields}
+POLICY_KEYS |= {"float32_head", *PromptSettings.model_fields, *PolicySettings.model_fields}
 POLICY_KEYS -= {"image_hosts", "base_url", "api_key_variable", "staleness", "prompts_per_step"}
 RUN_KEYS = {*POLICY_KEYS, "seed", "eval", "verify", "timeout", "roles", "policies", "tasks"}
 # A strategy may need a sampler or an engine of its own on the worker.

@@ -24,6 +24,8 @@ from treadle.runtime.groups import TRAIN
 # Rewards come when clients send them, so the run has no end, and waits for as long as it takes.
 DEFAULTS = {
     "steps": ENDLESS,
+    # Live traffic has no groups to widen, and no answers to imitate.
+    "algorithm": "grpo",
     "prompts_per_step": 16,
     "staleness": 8,
     "checkpoint_every": 1,

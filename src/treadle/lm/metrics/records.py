@@ -66,6 +66,8 @@ def _detail(group: Group, episode: Trajectory, detokenizer_of: DetokenizerOf) ->
         "advantage": episode.advantage,
         "origin": episode.origin,
         "hinted": episode.hinted,
+        "is_retry": episode.is_retry,
+        "is_branch": episode.is_branch,
         "trained": is_trained,
         "parts": episode.parts,
         "logged": episode.logged,

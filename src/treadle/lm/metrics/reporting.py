@@ -12,22 +12,25 @@ from treadle.runtime.groups import STALE, TRAIN, Group, Metrics
 def metrics(groups: list[Group]) -> Metrics:
     """Return the metrics of a step's groups, or of an evaluation's.
 
-    Rewards are those of the episodes that were sampled without help, whether or not they were kept.
+    Rewards are those of the episodes that were sampled without help and not as a retry, whether or
+    not they were kept.
     """
     episodes = [episode for group in groups for episode in scored(group)]
     rollouts = [episode for episode in episodes if episode.traits.is_rollout]
-    unhinted = [episode for episode in rollouts if not episode.hinted]
+    unbiased = [episode for episode in rollouts if episode.measures_policy]
+    # A branch's first tokens were chosen for it, so it says nothing of how the policy samples.
+    samples = [episode for episode in rollouts if not episode.is_branch]
     # A supervised step has no rollouts, so it reports the lengths of its transcripts.
-    measured = rollouts or episodes
+    measured = samples or episodes
     calls = _calls_of(measured)
 
-    result = _reward_metrics(unhinted) | _role_metrics(unhinted)
+    result = _reward_metrics(unbiased) | _role_metrics(unbiased)
     result["completion_tokens"] = _mean(episode.tokens for episode in measured)
     result["truncated"] = _truncated_share(calls)
-    result["entropy"] = _mean(value for call in _calls_of(rollouts) for value in call.neg_logprobs)
-    if any(episode.turns for episode in rollouts):
-        result["calls"] = len(calls) / len(rollouts)
-    result["episodes"] = len(measured)
+    result["entropy"] = _mean(value for call in _calls_of(samples) for value in call.neg_logprobs)
+    if any(episode.turns for episode in samples):
+        result["calls"] = len(calls) / len(samples)
+    result["episodes"] = len(rollouts or episodes)
     if any(group.lease.work.split == TRAIN for group in groups):
         result |= _strategy_metrics(episodes, rollouts)
         result["rollouts"] = _count_rollouts(groups)
@@ -52,7 +55,7 @@ def _row_reward(groups: list[Group]) -> Metrics:
     """
     by_row = []
     for group in groups:
-        measured = [each for each in scored(group) if each.traits.is_rollout and not each.hinted]
+        measured = [episode for episode in scored(group) if episode.measures_policy]
         rewards = [episode.reward for episode in measured if episode.reward is not None]
         if rewards:
             by_row.append(rewards)
@@ -115,7 +118,9 @@ def _strategy_metrics(episodes: list[Trajectory], rollouts: list[Trajectory]) ->
     untrained = [episode for episode in rollouts if episode.left_out or episode.masked]
     occasional["left_out"] = len(untrained)
     occasional |= _metrics_of_extras(rollouts)
-    occasional["temperature"] = _mean(episode.calls[0].temperature for episode in rollouts)
+    samples = [episode for episode in rollouts if not episode.is_branch]
+    occasional["branches"] = len(rollouts) - len(samples)
+    occasional["temperature"] = _mean(episode.calls[0].temperature for episode in samples)
     result = {key: value for key, value in occasional.items() if value}
 
     hinted_rewards = [episode.reward or 0 for episode in rollouts if episode.hinted]

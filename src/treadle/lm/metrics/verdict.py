@@ -213,6 +213,6 @@ def remedy(kind: Kind, run: Circumstances) -> str:
         )
     if run.algorithm not in ("auto", "sft"):
         advice.append("--algorithm auto sets its own rate, and keeps exploring.")
-    if run.has_answers and run.algorithm != "sft":
-        advice.append("--algorithm sft learns straight from the rows' answers.")
+        if run.has_answers:
+            advice.append("It also learns from the rows' answers, as --algorithm sft does.")
     return " ".join(advice)
