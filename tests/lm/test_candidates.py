@@ -16,11 +16,14 @@ from gradients import applied_gradient, assert_same
 import treadle
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.language.sampling import training_sampling
-from treadle.lm.engine.requests import Request, Sampling
+from treadle.lm.engine.requests import Generation, Request, Sampling
 from treadle.lm.engine.sampling import sample
 from treadle.lm.engine.server.backends import BACKENDS, ServerRequest
 from treadle.lm.model import head
 from treadle.lm.model.loading import trainable
+from treadle.lm.model.parity import check_parity
+from treadle.lm.model.routing import encode_routes
+from treadle.lm.strategies.widening import likeliest_branches
 from treadle.lm.trajectory import codec
 
 TEMPERATURE = 0.8
@@ -113,6 +116,40 @@ def test_sampler_and_learner_agree_under_top_p(settings):
     metrics = learner.update(sampled(NUCLEUS), 1).metrics
     assert metrics["logprob_gap"] < 1e-5
     assert metrics["kl"] < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tree", "sampling"),
+    [("llama", False, NUCLEUS), ("experts", True, WHOLE), ("experts", False, WHOLE)],
+)
+def test_the_learner_agrees_with_a_reply_that_was_begun_with_a_candidate(
+    architecture, tree, sampling
+):
+    model, context = tiny.model(architecture), [0, 5, 6]
+    engine = tiny.engine(model, tree=tree, end_tokens=(), experts=check_parity(model).experts)
+
+    def calls_for(requests):
+        return [
+            replace(
+                tiny.call(context, own.tokens, own.logprobs, 0, TEMPERATURE),
+                extras=own.extras,
+                routes=encode_routes(own.routes),
+            )
+            for own in tiny.finish(engine, requests)
+        ]
+
+    request = Request(context, 8, 0, sampling)
+    calls = calls_for([request])
+    beginnings = [
+        Generation(request, own.tokens, own.logprobs, own.versions, extras=own.extras)
+        for own in likeliest_branches(calls, 6)
+    ]
+    branches = calls_for([replace(request, beginning=own) for own in beginnings])
+    for branch, beginning in zip(branches, beginnings, strict=True):
+        assert branch.tokens[: len(beginning.tokens)] == beginning.tokens
+        assert len(branch.tokens) == len(branch.extras["candidate_tokens"]) == 8
+    group = tiny.group((float(index), [call]) for index, call in enumerate(calls + branches))
+    assert tiny.learner(model).update([group], 1).metrics["logprob_gap"] < 1e-5
 
 
 def test_a_forced_token_outside_the_kept_set_has_no_loss():

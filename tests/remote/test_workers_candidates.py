@@ -9,7 +9,7 @@ import torch
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.parity import check_parity
-from treadle.lm.rollout.specs import GroupSpec
+from treadle.lm.rollout.specs import GroupSpec, PresampledReply
 from treadle.lm.trajectory import codec
 from treadle.remote.payloads import Bounds, Note, checked_episodes
 from treadle.remote.verification import Verifier
@@ -68,6 +68,24 @@ def test_sound_candidates_pass():
 def test_other_candidates_are_rejected(sampling, tokens, logprobs, more, fault):
     with pytest.raises(ValueError, match=fault):
         check(sampling, tokens, logprobs, **more)
+
+
+def test_a_worker_may_go_on_from_a_beginning_with_older_weights_but_not_change_it():
+    def check_reply(tokens, versions):
+        call = replace(tiny.call([5], tokens, [HALF] * 3), versions=versions)
+        (episode,) = codec().encode(tiny.group([(0.0, [call])]).payload)
+        episode["messages"] = [{"role": "assistant", "content": "x"}]
+        spec = GroupSpec.of(1)
+        spec.episodes[0].presampled = PresampledReply([6], [HALF], [(0, 1)], early_end_reason=None)
+        bounds = {"": Bounds(tiny.VOCABULARY, 64, None)}
+        lease = Lease(0, Work(TRAIN, 0, 0), version=0, deadline=0)
+        return checked_episodes([episode], Note(spec, "", "go", {}), bounds.get, [0, 1], lease)
+
+    assert check_reply([6, 7, 8], [(0, 1), (1, 0)])
+    with pytest.raises(ValueError, match="does not go on from"):
+        check_reply([9, 7, 8], [(0, 1)])
+    with pytest.raises(ValueError, match="a version that it should not have used"):
+        check_reply([6, 7, 8], [(0, 0), (1, 1), (2, 0)])
 
 
 def test_the_verifier_recomputes_the_candidates():

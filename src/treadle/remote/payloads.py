@@ -17,7 +17,7 @@ from treadle.lm.engine.requests import Sampling
 from treadle.lm.model.head import LEAST_LOGPROB
 from treadle.lm.model.vision import ImageEncoder
 from treadle.lm.rollout.extras import CALL_EXTRAS, SPEC_EXTRAS, CallExtra, SpecExtra
-from treadle.lm.rollout.specs import GroupSpec
+from treadle.lm.rollout.specs import GroupSpec, PresampledReply
 from treadle.lm.settings import MIN_TEMPERATURE
 from treadle.lm.trajectory import FILTERED, ORIGINS, Call, Origin, Trajectory, codec
 from treadle.remote.candidates import check_candidates
@@ -134,10 +134,11 @@ def checked_episodes(
     expected = len(note.spec.episodes)
     if len(episodes) != expected:
         raise ValueError(f"has {len(episodes)} episodes in place of {expected}")
-    for episode in episodes:
+    for episode, spec in zip(episodes, note.spec.episodes, strict=True):
         _check_episode(episode, note)
         _check_scores(episode)
         _check_calls(episode, bounds_of, versions, lease)
+        _check_stretches(episode, spec.presampled)
     return episodes
 
 
@@ -250,8 +251,7 @@ def _check_tokens(call: Call, bounds: Bounds, versions: Collection[int]) -> None
     positions = [*call.forced, *(first for first, _ in call.versions)]
     if not all(0 <= position < length for position in positions):
         raise ValueError("has marks beyond its tokens")
-    are_allowed = all(version in versions for _, version in call.versions)
-    if not (are_allowed and _are_in_order(call.versions)):
+    if not all(version in versions for _, version in call.versions):
         raise ValueError("has tokens from a version that it should not have used")
 
     if min(call.tokens) < 0 or max(call.context + call.tokens) >= bounds.vocabulary:
@@ -261,11 +261,17 @@ def _check_tokens(call: Call, bounds: Bounds, versions: Collection[int]) -> None
         raise ValueError("has images that do not fit its tokens")
 
 
-def _are_in_order(stretches: list[tuple[int, int]]) -> bool:
-    """Say whether stretches begin at the first token, and their starts and versions rise."""
-    firsts = [first for first, _ in stretches]
-    versions = [version for _, version in stretches]
-    return firsts[:1] == [0] and _rises(firsts) and _rises(versions)
+def _check_stretches(episode: Trajectory, beginning: PresampledReply | None) -> None:
+    """Check that each reply goes on from any given beginning, with ever newer versions."""
+    given = beginning.tokens if beginning else []
+    for call in episode.calls:
+        if call.tokens[: len(given)] != given:
+            raise ValueError("does not go on from the tokens that it was given")
+        firsts = [first for first, _ in call.versions]
+        # The beginning may come from another worker, which had newer weights than this one.
+        own_versions = [version for first, version in call.versions if first >= len(given)]
+        if not (firsts[:1] == [0] and _rises(firsts) and _rises(own_versions)):
+            raise ValueError("has tokens from a version that it should not have used")
 
 
 def _rises(numbers: list[int]) -> bool:

@@ -83,8 +83,8 @@ def _draw_alike(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) -> 
         return _draw_tokens(logits, sampling, draws)
 
     assert sampling.temperature > 0, "candidates are for training, which is never greedy"
-    scaled = logits.float() / sampling.temperature
-    top_logits, candidates = scaled.topk(_candidate_count(logits, sampling))  # [rows, candidates]
+    top_logits, candidates = logits.topk(_candidate_count(logits, sampling))  # [rows, candidates]
+    top_logits = top_logits.float() / sampling.temperature
     if sampling.draws_from_candidates:
         # The token is drawn from the recorded ones, so that a tie at the edge lets in no other.
         logprobs = _truncate(top_logits, sampling).log_softmax(-1)
@@ -92,8 +92,10 @@ def _draw_alike(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) -> 
         places = results[0].long()
         results[0] = candidates.gather(1, places[:, None])[:, 0]
     else:
-        logprobs = top_logits - scaled.logsumexp(-1, keepdim=True)
         results = _draw_tokens(logits, sampling, draws)
+        # The drawn token gives the softmax's denominator, which saves a pass over the vocabulary.
+        drawn_logits = logits.gather(1, results[0, :, None].long()).float() / sampling.temperature
+        logprobs = top_logits - drawn_logits + results[1, :, None].log()
     return torch.cat([results, candidates.T.float(), logprobs.T])
 
 
