@@ -10,7 +10,7 @@ import transformers
 
 import treadle
 from treadle.cli.main import main
-from treadle.cli.reports import evaluation_lines
+from treadle.cli.reports import check_lines, evaluation_lines
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.language.time_estimate import Course, TokenCounts, step_seconds
 from treadle.errors import BadRequest
@@ -115,6 +115,15 @@ def test_the_picks_are_stored_and_go_with_the_model(byte_model):
         assert prompt == trained_on
 
 
+def test_check_gives_a_range_for_a_run_that_stops_by_itself(byte_model):
+    rows = ({"text": f"{n} parcels {n}", "label": LABELS[n % 3]} for n in range(400))
+    report = treadle.check(model=byte_model, data=rows, inline=True)
+    assert sum(report["rows"].values()) == 400
+    fewest, most = report["time"]["steps"]
+    assert fewest < most == report["steps"]
+    assert f"stops by itself after {fewest} to {most} steps" in "".join(check_lines(report))
+
+
 def test_a_client_sends_the_bare_text_or_an_object_of_the_columns():
     def served(text, template):
         return with_template(ChatRequest(text), template).prompt[-1]["content"]
@@ -130,9 +139,9 @@ def test_a_client_sends_the_bare_text_or_an_object_of_the_columns():
 
 def test_a_step_costs_its_tokens_with_each_prefix_counted_once():
     speed = ModelSpeed(token_seconds=1, pass_seconds=10, update_seconds=100)
-    recipe = LanguageRecipe(algorithm="grpo", prompts_per_step=2, group_size=4)
+    recipe = LanguageRecipe(algorithm="grpo", prompts_per_step=2)
     counts = TokenCounts(shared=20, own=5, answer=3)
-    seconds = step_seconds(recipe, speed, counts, Course(3, learned_share=1), has_adapter=False)
+    seconds = step_seconds(recipe, speed, counts, Course(4, 3, learned_share=1), has_adapter=False)
     # There are 20 + 2 * 5 + 8 * 3 = 54 tokens. Sampling takes three passes.
     assert seconds == (54 + 3 * 10) + (3 * (54 + 10) + 100)
 

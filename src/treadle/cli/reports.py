@@ -10,6 +10,7 @@ from treadle.cli.subcommand import CommandOutput
 from treadle.console.picks import pick_lines
 from treadle.console.text import count, excerpt, format_number, sanitise
 from treadle.lm.trajectory import UNNAMED
+from treadle.runtime.groups import VALIDATION
 
 MIN_LABEL_WIDTH = 11  # columns
 
@@ -28,6 +29,7 @@ def finished_run(run: "treadle.Run") -> CommandOutput:
         "path": run.path,
         "model_path": run.model_path,
         "metrics": run.metrics[-1],
+        "verdict": run.verdict,
         "warnings": run.warnings,
     }
     return CommandOutput(run.summary(), value)
@@ -51,8 +53,14 @@ def check_lines(report: Report) -> Iterator[str]:
 
 
 def _language_check_lines(report: Report) -> Iterator[str]:
-    splits = ", ".join(f"{rows:,} {split}" for split, rows in report["rows"].items())
-    yield f"Rows: {splits}; {count(report['steps'], 'step')}"
+    names = {VALIDATION: "validation"}
+    splits = ", ".join(f"{rows:,} {names.get(name, name)}" for name, rows in report["rows"].items())
+    length = count(report["steps"], "step")
+    if report["may_stop_sooner"]:
+        length = f"at most {length}, and fewer once the score no longer rises"
+    yield f"Rows: {splits}; {length}"
+    if report["holdout"]:
+        yield report["holdout"]
     yield f"Columns: {', '.join(report['columns'])}"
     yield from pick_lines(report["picked"], report["unused_columns"])
     yield from _reward_lines(report)

@@ -17,6 +17,7 @@ COMMON_SETTINGS = (
     "prompt_template",
     "answer_column",
     "eval_data",
+    "holdout",
     "reward",
     "task",
     "system",

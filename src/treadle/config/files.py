@@ -23,6 +23,7 @@ from treadle.config.paths import (
 )
 from treadle.config.recipe import OutputSettings, Recipe
 from treadle.errors import UserError
+from treadle.runtime.migration import upgrade_recipe
 from treadle.runtime.security.redaction import remember, without_secrets
 from treadle.runtime.settings import Settings, omit, user_path
 from treadle.runtime.storage import atomic
@@ -59,6 +60,8 @@ def read_recipe(path: StrPath, algorithm: str | None = None) -> dict[str, Any]:
         raise UserError(
             f"{path}: '{METADATA}' is a table that runs write, and no setting. Remove it."
         )
+    if metadata:
+        upgrade_recipe(values)
     if metadata and algorithm not in (None, values.get("algorithm")):
         values = without_preset(values)
     if metadata and not metadata.get(TRUSTS_WORKERS):

@@ -8,6 +8,7 @@ from treadle.domains.domain_type import Report, stages_after
 from treadle.domains.language.inputs import Examples, checked_inputs
 from treadle.domains.language.network import describe_verification
 from treadle.domains.language.picking import PickedRecipe, with_picks, with_rows_as_list
+from treadle.domains.language.run_length import run_length, stops_by_itself
 from treadle.domains.language.trials import CodeTrial, describe_result, result_warnings
 from treadle.domains.language.usage import following, usage_of, usage_of_run
 from treadle.domains.run_settings import setting_warnings
@@ -62,7 +63,9 @@ def _check_stage(
         "picked": picked.values,
         "unused_columns": picked.unused_columns,
         "answer": None,
-        "steps": recipe.length(len(examples[TRAIN])).steps,
+        "steps": run_length(recipe, examples).steps,
+        "may_stop_sooner": stops_by_itself(recipe, examples),
+        "holdout": examples.about_holdout,
         "rewards": rewards,
         "warnings": warnings,
     }

@@ -20,7 +20,9 @@ from treadle.config.validation import validate
 from treadle.console.picks import pick_lines
 from treadle.console.terminal import Terminal
 from treadle.console.text import count
-from treadle.domains.language.inputs import EVAL, Examples, checked_inputs
+from treadle.domains.language.held_out import EVAL
+from treadle.domains.language.holdout import tasks_with_test_rows
+from treadle.domains.language.inputs import Examples, checked_inputs
 from treadle.domains.language.picking import PickedRecipe, with_picks
 from treadle.domains.language.policies import local_models, policies_as_trained
 from treadle.domains.language.usage import (
@@ -103,12 +105,14 @@ def held_out_sets(run: RunFolder) -> dict[str, dict[str, Any]]:
     """Return, for each of a run's held-out sets, the settings that make an evaluation score it."""
     stored = read_recipe(run.recipe)
     tasks = stored.get("tasks")
+    set_aside = tasks_with_test_rows(run)
     if tasks:
-        return {name: {"task": name} for name, task in tasks.items() if task.get("eval_data")}
+        names = [name for name, task in tasks.items() if task.get("eval_data") or name in set_aside]
+        return {name: {"task": name} for name in names}
     held_out = stored.get("eval_data")
     if isinstance(held_out, dict):
         return {name: {"data": data} for name, data in held_out.items()}
-    if held_out:
+    if held_out or set_aside:
         return {EVAL: {}}
     return {}
 
@@ -135,7 +139,9 @@ def _with_settings_of_run(run: StrPath, given: Mapping[str, Any]) -> dict[str, A
         stored["policies"] = policies_as_trained(stored, folder)
 
     tasks = stored.get("tasks", {})
+    task_name = ""
     if tasks and given.get("task") in tasks:
+        task_name = given["task"]
         # Here `task` only picks one of the mix.
         stored = overlay(stored, tasks[given["task"]])
         given = omit(given, ["task"])
@@ -145,6 +151,9 @@ def _with_settings_of_run(run: StrPath, given: Mapping[str, Any]) -> dict[str, A
         )
 
     held_out = stored.get("eval_data")
+    if "data" not in given and held_out is None and task_name in tasks_with_test_rows(folder):
+        held_out = stored.get("data")
+        stored["test_rows_of"] = str(folder.path)
     if "data" not in given and (held_out is None or isinstance(held_out, dict)):
         subject = "That task of the run" if tasks else "The run"
         problem = "no eval_data"

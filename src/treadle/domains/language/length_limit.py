@@ -74,7 +74,7 @@ def length_limit(recipe: LanguageRecipe | EvalRecipe, examples: Examples) -> int
     renderer = renderer_for(recipe)
     if renderer is None or not answers:
         return None
-    if any(_thinks_first(renderer, row_variables) for row_variables in variables.values()):
+    if any(thinks_first(renderer, row_variables) for row_variables in variables.values()):
         return None
     longest = heapq.nlargest(MEASURED_ANSWERS, sorted(answers), key=_byte_count)
     tokens = max(token_count(renderer, answer) for answer in longest)
@@ -116,7 +116,7 @@ def _has_more_than_an_answer(reply: Message) -> bool:
     return has_field or THINK_CLOSING in reply["content"]
 
 
-def _thinks_first(renderer: "Renderer", variables: dict[str, object]) -> bool:
+def thinks_first(renderer: "Renderer", variables: dict[str, object]) -> bool:
     """Return whether the model has a way to write thoughts, and its prompt leaves that open."""
     writer = renderer.writer
     thoughts = writer.thoughts

@@ -15,6 +15,7 @@ from treadle.domains.language.build import ModelPlan
 from treadle.domains.language.inputs import Examples
 from treadle.domains.language.length_limit import token_count
 from treadle.domains.language.prompt_lengths import longest_chat
+from treadle.domains.language.run_length import scored_rows, step_range
 from treadle.errors import BadRequest, ContextFull
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.speed import ModelSpeed
@@ -27,6 +28,10 @@ from treadle.tasks.messages import as_messages
 MEASURED_ROWS = 32
 # Without answers to go by, short replies are taken to use this share of `max_tokens`.
 SHORT_SHARE = 0.25
+# Late in a run, about this share of the groups still has something to teach.
+LATE_LEARNED_SHARE = 0.2
+# A run that learns from the rows' answers samples so many replies to a row.
+REPLIES_BESIDE_AN_ANSWER = 2
 
 
 class TokenCounts(NamedTuple):
@@ -43,6 +48,7 @@ class TokenCounts(NamedTuple):
 class Course(NamedTuple):
     """One way that a run can go."""
 
+    replies_per_row: int
     reply_tokens: float
     # The share of the groups that are learned from.
     learned_share: float
@@ -66,18 +72,15 @@ def time_report(
         speed = ModelSpeed.measure(plan.files, hardware)
 
     has_adapter = bool(recipe.lora_rank or plan.files.adapter)
-    held_out_rows = sum(len(rows) for split, rows in examples.items() if split != TRAIN)
-    step_counts = _step_counts(recipe, examples)
+    step_counts = step_range(recipe, examples)
     step_times = []
     run_times = []
     for course, steps in zip(_courses(recipe, counts), step_counts, strict=True):
         step_time = step_seconds(recipe, speed, counts, course, has_adapter=has_adapter)
-        evaluation_time = _evaluation_seconds(recipe, speed, counts, course, held_out_rows)
-        evaluations = 2
-        if recipe.eval_every:
-            evaluations = max(2, 1 + steps // recipe.eval_every)
+        rows = scored_rows(recipe, examples, steps)
+        evaluation_time = _evaluation_seconds(recipe, speed, counts, course, rows)
         step_times.append(step_time)
-        run_times.append(steps * step_time + evaluations * evaluation_time)
+        run_times.append(steps * step_time + evaluation_time)
 
     estimate = {"step_seconds": step_times, "steps": step_counts, "run_seconds": run_times}
     return {"time": estimate | {"remarks": _remarks(recipe, is_task=task_chat is not None)}}
@@ -119,12 +122,17 @@ def count_tokens(
 def _courses(recipe: LanguageRecipe, counts: TokenCounts) -> list[Course]:
     """Return the quick course and the slow one."""
     if recipe.algorithm == "sft":
-        return [Course(counts.answer or 1, learned_share=1)] * 2
+        return [Course(1, counts.answer or 1, learned_share=1)] * 2
+    replies = recipe.group_size
     short = SHORT_SHARE * recipe.max_tokens
     # With `math`, the answer is only the end of a reply.
     if counts.answer and "math" not in recipe.reward:
         short = min(counts.answer, recipe.max_tokens)
-    return [Course(short, learned_share=0.25), Course(recipe.max_tokens, learned_share=1)]
+        if "answers" in recipe.supervise:
+            replies = min(replies, REPLIES_BESIDE_AN_ANSWER)
+    quick = Course(replies, short, LATE_LEARNED_SHARE)
+    slow = Course(replies, recipe.max_tokens, learned_share=1)
+    return [quick, slow]
 
 
 def step_seconds(
@@ -142,7 +150,7 @@ def step_seconds(
         tokens = prompt_tokens + rows * course.reply_tokens
         return recipe.update_epochs * speed.learning_seconds(tokens, has_adapter=has_adapter)
 
-    replies = rows * recipe.group_size
+    replies = rows * course.replies_per_row
     sampling = speed.sampling_seconds(prompt_tokens, replies, course.reply_tokens)
     tokens = course.learned_share * (prompt_tokens + replies * course.reply_tokens)
     learning = recipe.update_epochs * speed.learning_seconds(tokens, has_adapter=has_adapter)
@@ -159,12 +167,6 @@ def _evaluation_seconds(
         return 0.0
     prompt_tokens = counts.shared + rows * counts.own
     return speed.sampling_seconds(prompt_tokens, rows * recipe.eval.samples, course.reply_tokens)
-
-
-def _step_counts(recipe: LanguageRecipe, examples: Examples) -> list[int]:
-    """Return the fewest and the most steps that the run can take."""
-    steps = recipe.length(len(examples[TRAIN])).steps
-    return [steps, steps]
 
 
 def _remarks(recipe: LanguageRecipe, *, is_task: bool) -> list[str]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from treadle.errors import LimitReached, UserError
-from treadle.tasks.chat import ChatRequest, Reply, ToolCall
-from treadle.tasks.data.calls import with_calls
+from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.chat_columns import SYSTEM_COLUMNS, TOOL_COLUMNS, may_be_schemas
 from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import Message, Prompt, as_messages
 from treadle.tasks.processes.protocol import Answer, Chat, Done, Start, TaskRequest
+from treadle.tasks.replies import written_reply
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score, combine
 from treadle.tasks.scoring import UserCode
@@ -125,15 +125,11 @@ class CodeTrial:
 
 
 def _reply(prompt: Prompt, message: Message) -> Reply:
-    calls = []
-    for number, call in enumerate(message.get("tool_calls", ())):
-        function = call["function"]
-        calls.append(ToolCall(f"call_{number}", function["name"], function["arguments"]))
-    text = with_calls(message["content"], calls)
+    reply = written_reply([*as_messages(prompt), message], completion_tokens=0)
     # Without a tokenizer, its words and its end stand in for its tokens. Rewards may divide by
     # their number, which is never 0 for a sampled reply.
-    tokens = len(text.split()) + 1
-    return Reply(text, [*as_messages(prompt), message], "finished", calls, completion_tokens=tokens)
+    reply.completion_tokens = len(reply.text.split()) + 1
+    return reply
 
 
 def describe_result(result: Score | Failure) -> dict[str, Any]:
