@@ -50,7 +50,7 @@ def test_check_prints_the_picks_and_the_time_or_asks(byte_model, capsys):
         ({}, 18),
         ({"reward": ["f1", "math"], "reward_weights": [1, 0], "labels": ["1"]}, 6),
         ({"max_tokens": 256}, None),
-        ({"reward": "none"}, None),
+        ({"reward": lambda completion: len(completion)}, None),
         ({"system": "Think step by step."}, None),
         ({"reward": "math", "labels": ["1"]}, None),
     ],
