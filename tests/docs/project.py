@@ -85,6 +85,7 @@ def make():
     Image.new("RGB", (20, 20), "red").save("pictures/1.png")
     Path("recipe.toml").write_text(tomli_w.dumps(RECIPE | {"eval_data": "test.jsonl"}))
     Path("pool.csv").write_text(dict(blocks(ROOT / "docs/remote-workers.md"))["csv"])
+    Path("tickets.csv").write_text(dict(blocks(ROOT / "docs/tables.md"))["csv"])
     header, chance = (
         dict(blocks(ROOT / "docs/offline-data.md"))["csv"].split()[0].split(","),
         random.Random(0),

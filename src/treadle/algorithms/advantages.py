@@ -33,16 +33,19 @@ def group_std(rewards: torch.Tensor) -> torch.Tensor:
 
 
 def rare_success(rewards: torch.Tensor) -> torch.Tensor:
-    """Subtract the group's mean, and divide by the mean's height above the lowest reward.
+    """Subtract the group's mean, and scale a group up by how rare its high rewards are.
 
-    With rewards of 0 and 1 this is MaxRL's advantage, which follows the gradient of the logarithm
-    of a row's pass rate. So a row that is rarely solved counts as much as it would if its success
-    were imitated, and a row that is nearly always solved counts little.
+    With rewards of 0 and 1 it divides by the pass rate, as MaxRL does, and so follows the gradient
+    of that rate's logarithm. A rare success then counts as much as if it were imitated, and a row
+    that is nearly always solved counts little. Unlike `group_std`, it leaves a small difference
+    between rewards small.
     """
     centred = group_mean(rewards)
     if not centred.any():
         return centred
-    return centred / -centred.min()
+    # Where the mean lies between the lowest reward, at 0, and the highest, at 1.
+    pass_rate = -centred.min() / (centred.max() - centred.min())
+    return centred / pass_rate
 
 
 def leave_one_out(rewards: torch.Tensor) -> torch.Tensor:

@@ -42,7 +42,7 @@ class StepSizeController(Protocol):
         """Return the rate for a step, counted from 1."""
 
     def review(self, update: TakenUpdate, step: int) -> None:
-        """Look at the update that was just taken at this rate. Measuring it costs a forward pass."""
+        """Look at the update that was just taken. Measuring it costs a forward pass."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs to choose the same rates, as JSON values."""

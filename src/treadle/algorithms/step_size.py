@@ -16,14 +16,14 @@ import numpy as np
 from treadle.algorithms.schedules import TakenUpdate, lr_factor
 
 # A reply's surprisal is minus its log-probability. An update should change its logarithm by this.
-SURPRISAL_CHANGE = 0.8
+SURPRISAL_CHANGE = 1.3
 # This is added to a surprisal, in nats, so that rounding does not count in a near-certain reply.
 LEAST_SURPRISAL = 0.02
 # Replies below this surprisal stay where they are at any rate, so they are no reason to raise it.
 ROOMY_SURPRISAL = 0.2
 # The squared Hellinger distances of a reply's tokens should add up to no more than this, with a
 # little more for each token. For a small change, such a distance is a quarter of the KL divergence.
-REPLY_DISTANCE = 0.15
+REPLY_DISTANCE = 0.3
 TOKEN_DISTANCE = 0.0005
 
 # An update that moved the policy this many times too far is shortened, and then measured again.

@@ -5,8 +5,11 @@ from contextlib import ExitStack
 from treadle.config.policies import policies_of
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.base import Warn
+from treadle.domains.language.answer_uses import answer_uses
 from treadle.domains.language.inputs import Examples
 from treadle.domains.language.policies import errors_of_policy
+from treadle.domains.language.run_length import run_length
+from treadle.domains.language.sampling import may_branch
 from treadle.errors import RunFailed, UserError, did_you_mean
 from treadle.lm.learner.trial import chosen_methods, try_methods
 from treadle.lm.presets import NOT_FOR_SFT, PARTS, PRESETS, SEAMS
@@ -139,10 +142,22 @@ def _run_context(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> 
         group_size=recipe.group_size,
         temperature=recipe.temperature,
         max_tokens=recipe.max_tokens,
-        total_steps=recipe.length(len(rows)).steps,
+        total_steps=run_length(recipe, examples).steps,
         seed=recipe.seed,
         policies_max_tokens=limits,
+        is_threshold_given=recipe.pass_threshold is not None,
+        batch_scored_tasks=_batch_scored_tasks(code),
+        may_branch=may_branch(recipe),
+        answer_uses=answer_uses(recipe, rows, code) if "answers" in recipe.supervise else {},
     )
+
+
+def _batch_scored_tasks(code: UserCode) -> list[str]:
+    tasks = []
+    for task, reward_spec in code.reward_specs.items():
+        if any(code.pool.signatures[reward].takes_batch for reward in reward_spec.rewards):
+            tasks.append(task)
+    return tasks
 
 
 def _try_selectors(strategies: list[Strategy], run_context: RunContext) -> None:

@@ -23,12 +23,12 @@ from treadle.lm.settings import LearnerSettings
 
 CRITIC_LR_FACTOR = 5  # the critic's default rate, as a multiple of the policy's
 # Where a rate that sets itself starts, for all weights and for an adapter.
-FIRST_LR = 2e-5
-FIRST_ADAPTER_LR = 2e-4
+FIRST_LR = 4e-5
+FIRST_ADAPTER_LR = 4e-4
 # With much momentum, an update mostly repeats earlier batches. It then overshoots while the policy
 # changes quickly, and what it does to its own batch says little about its size.
 FIXED_RATE_MOMENTUM = 0.9
-ADAPTIVE_RATE_MOMENTUM = 0.3
+ADAPTIVE_RATE_MOMENTUM = 0.7
 
 
 def build_learner(
