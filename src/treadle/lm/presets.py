@@ -13,6 +13,7 @@ AUTO = "auto"
 _BUILT_IN: dict[str, dict[str, Any]] = {
     AUTO: {
         "lr": "auto",
+        "dither": True,
         "advantage": "rare_success",
         "aggregation": "prompt_sum",
         "sampling": ["widen"],
