@@ -32,7 +32,7 @@ def _prompt_from(text: str, template: PromptTemplate) -> str:
     if len(missing) == len(template.columns):
         return text
     if missing:
-        raise BadRequest(f"is a JSON object without '{missing[0]}', which the model's prompt needs")
+        raise BadRequest(f"The message is JSON without '{missing[0]}', which the prompt needs.")
     return template.fill([cell_text(row, column) for column in template.columns])
 
 
