@@ -9,7 +9,7 @@ from pathlib import Path
 import treadle
 from benchmarks.suite.arms import CONDITIONS, arms_named
 from benchmarks.suite.report import plot, report
-from benchmarks.suite.results import read_results
+from benchmarks.suite.results import CURVES, read_results
 from benchmarks.suite.runner import Runner, is_stand_in
 from benchmarks.suite.tasks import (
     FIRST_REPORTING_SEED,
@@ -106,7 +106,7 @@ def make_parser():
     shared.add_argument("results", type=Path, help="a JSONL file, with a line for each run")
     shared.add_argument("--tasks", nargs="+", choices=[*TASK_SETS, *TASKS], default=["all"])
     shared.add_argument("--goal", type=float, default=GOAL, help="the score whose cost is shown")
-    shared.add_argument("--curve", choices=["train", "held_out"], default="train")
+    shared.add_argument("--curve", choices=CURVES, default="train")
     shared.add_argument("--plot", type=Path, help="an SVG file for the curves")
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)

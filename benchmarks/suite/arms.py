@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import treadle
 from treadle.config.layers import overlay
-from treadle.lm.presets import PRESETS
+from treadle.lm.presets import AUTO, PRESETS
 
-AUTO = "auto"
 # A preset that is named without a rate is run at each of these.
 RATES = (2e-5, 5e-5, 1e-4)
 STAND_IN_RATES = (1e-4, 3e-4, 1e-3)
@@ -50,9 +49,8 @@ def arms_named(text, is_stand_in):
     """Return the arms that `ALGORITHM[@RATE][+CONDITION...]` stands for."""
     method, *conditions = text.split("+")
     algorithm, _, given_rate = method.partition("@")
-    algorithms = list(dict.fromkeys([AUTO, *PRESETS]))
-    if algorithm not in algorithms:
-        raise treadle.UserError(f"The arm {text} must begin with one of {', '.join(algorithms)}.")
+    if algorithm not in PRESETS:
+        raise treadle.UserError(f"The arm {text} must begin with one of {', '.join(PRESETS)}.")
     if not set(conditions) <= CONDITIONS.keys():
         raise treadle.UserError(f"In {text}, + must be followed by one of {', '.join(CONDITIONS)}.")
 
@@ -85,8 +83,8 @@ def _usual_rates(is_stand_in, is_lora):
 
 
 def _at_rate(algorithm, rate):
-    """Return an arm with a fixed rate. A preset also has fixed steps, and keeps its last model."""
+    """Return an arm with a fixed rate. A preset also has fixed steps, and trains on all rows."""
     settings = {"algorithm": algorithm, "lr": rate}
     if algorithm != AUTO:
-        settings |= {"steps": PRESET_STEPS, "keep_best": "last"}
+        settings |= {"steps": PRESET_STEPS, "holdout": 0}
     return Arm(f"{algorithm}@{rate:g}", settings)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean, median, variance
 
-from benchmarks.suite.arms import AUTO
 from benchmarks.suite.results import cost_to_goal, scores_along
 from benchmarks.suite.tasks import FIRST_REPORTING_SEED, TASKS, TUNING_TASKS
+from treadle.lm.presets import AUTO
 
 AXES = ("rollouts", "seconds")
 

@@ -6,7 +6,17 @@ from itertools import pairwise
 from statistics import fmean
 
 # What a curve keeps of each step's metrics, beside the scores.
-KEPT_METRICS = ("reward", "completion_tokens", "entropy", "informative_groups", "grad_norm", "lr")
+KEPT_METRICS = (
+    "reward",
+    "completion_tokens",
+    "entropy",
+    "informative_groups",
+    "grad_norm",
+    "lr",
+    "movement",
+)
+TIME_METRICS = ("step_seconds", "eval_seconds", "validation_seconds")
+CURVES = ("train", "validation", "held_out")
 # One step's training score rests on a few rows, so it is averaged over so many steps.
 SMOOTHING_STEPS = 5
 
@@ -36,17 +46,18 @@ def append_result(path, result):
 def curve_of(lines, metric):
     """Return a point for each line of a run's metrics, with the rollouts and seconds so far.
 
-    `train` is the task's score on the step's sampled episodes. `held_out` is its score in the run's
-    own evaluation, whose time counts too.
+    `train` is the task's score on the step's sampled episodes. `validation` and `held_out` are its
+    scores in the run's own evaluations, whose time counts too.
     """
     curve = []
     rollouts = 0
     seconds = 0.0
     for line in lines:
         rollouts += line.get("rollouts", 0)
-        seconds += line.get("step_seconds", 0) + line.get("eval_seconds", 0)
+        seconds += sum(line.get(key, 0) for key in TIME_METRICS)
         point = {"step": line["step"], "rollouts": rollouts, "seconds": round(seconds, 2)}
         point["train"] = line.get(metric)
+        point["validation"] = line.get(f"validation_{metric}")
         point["held_out"] = line.get(f"eval_{metric}")
         point |= {key: line.get(key) for key in KEPT_METRICS}
         curve.append({key: value for key, value in point.items() if value is not None})
@@ -56,7 +67,7 @@ def curve_of(lines, metric):
 def scores_along(curve, kind, axis):
     """Return pairs of a cost and a score. `axis` is `rollouts` or `seconds`.
 
-    `kind` is `held_out`, or `train` for the mean training score of the last few steps.
+    `kind` is one of `CURVES`. A training score is the mean of the last few steps.
     """
     points = [point for point in curve if kind in point]
     pairs = []

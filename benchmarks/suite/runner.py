@@ -97,7 +97,7 @@ class Runner:
                 "rollouts": curve[-1]["rollouts"],
                 "seconds": round(seconds, 1),
                 "warnings": run.warnings,
-                "summary": run.summary(),
+                "verdict": run.verdict,
                 "curve": curve,
             }
 
@@ -115,6 +115,7 @@ class Runner:
             curve_rows = min(CURVE_ROWS, len(task.data) // 4)
             settings["eval_data"] = task.data[:curve_rows]
             settings["data"] = task.data[curve_rows:]
+            settings.setdefault("keep_best", "last")
         with ExitStack() as stack:
             if settings.get("listen") == ANY_ADDRESS:
                 settings["listen"] = stack.enter_context(one_remote_worker(settings.get("task")))

@@ -31,7 +31,7 @@ class Task:
     Attributes:
         data: The training rows.
         test: The rows that score a model. No run sees them.
-        scoring: The settings that name the reward or the task function.
+        scoring: The settings that name the reward or the task function, unless Treadle picks them.
         metric: The metric that is the task's score.
         token_limit: A limit that fits any good reply. It is given to the fixed presets and to the
             starting model's test, but never to `auto`.
@@ -130,8 +130,14 @@ def with_system(system, text, answer):
     return {"prompt": prompt, "answer": answer}
 
 
-def labels_task(data, test):
-    """Return the task of naming the label of each text in a table."""
+def labels_task(data, test, sources):
+    """Return the task of naming the label of each text in a table.
+
+    A real model gets the plain table, so Treadle picks the columns, the instruction and the reward.
+    The stand-in understands only the instruction that it was pretrained on.
+    """
+    if not sources.is_small:
+        return Task(data, test, scoring={}, has_answers=True)
     system = LABELS_SYSTEM.format(", ".join(by_label(data)))
     data = [with_system(system, row["text"], row["label"]) for row in data]
     test = [with_system(system, row["text"], row["label"]) for row in test]
@@ -140,7 +146,7 @@ def labels_task(data, test):
 
 def labels(sources):
     """Name one of seven labels. The model begins with next to no reward."""
-    return labels_task(*label_tables(sources))
+    return labels_task(*label_tables(sources), sources)
 
 
 def skewed_labels(sources):
@@ -153,7 +159,7 @@ def skewed_labels(sources):
     for rows in minorities:
         data += rows[:rows_of_each]
     random.Random(0).shuffle(data)
-    return labels_task(data, test)
+    return labels_task(data, test, sources)
 
 
 def slots(sources):
