@@ -187,7 +187,7 @@ def learner(
     return build_learner(
         source,
         tokenizer(),
-        AllLearnerSettings(**{"lr": 1e-3} | settings),
+        AllLearnerSettings(**{"algorithm": "grpo", "lr": 1e-3} | settings),
         parity=check_parity(source),
         hardware=Hardware(source.device, dtype),
         total_steps=1000,

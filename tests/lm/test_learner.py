@@ -195,6 +195,9 @@ class Halving:
         self.rate /= 2
         return self.rate
 
+    def review(self, update, step):
+        pass
+
     def state_dict(self):
         return {"rate": self.rate}
 

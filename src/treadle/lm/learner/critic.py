@@ -118,7 +118,9 @@ class ValueModel(LogprobModel):
         for parameter in self.value_head.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, pack: Pack, entropies: bool = False) -> torch.Tensor:
+    def forward(
+        self, pack: Pack, entropies: bool = False, others: np.ndarray | int | None = None
+    ) -> torch.Tensor:
         """Return the value before each sampled token, as float32 [tokens, 1]."""
         rows = to_device(np.array(pack.rows), self.device)
         states = self.hidden_states(pack).index_select(0, rows)

@@ -8,12 +8,13 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from treadle.lm.rollout.recorder import Recorder
-from treadle.lm.rollout.replies import assistant_message, conversation, written_reply
+from treadle.lm.rollout.replies import assistant_message, conversation
 from treadle.lm.rollout.router import Job, Pending, RequestRouter, run
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.calls import with_calls
 from treadle.tasks.data.examples import Example
 from treadle.tasks.processes.protocol import Answer, Chat, Done, Restarted, TaskRequest
+from treadle.tasks.replies import written_reply
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score, combine
 

@@ -7,7 +7,6 @@ from treadle.lm.engine.requests import Generation
 from treadle.lm.templates.tool_formats import ParsedReply
 from treadle.lm.templates.writing import is_prefilled
 from treadle.tasks.chat import ChatRequest, Reply, ToolCall
-from treadle.tasks.data.calls import with_calls
 from treadle.tasks.messages import Message, as_messages
 
 # Mistral's templates insist on this many characters.
@@ -57,17 +56,6 @@ def read_reply(
         text_with_calls=plain.text if tool_calls else "",
     )
     return reply, renderer.continuations(chat, prompt, tokens, message)
-
-
-def written_reply(messages: list[Message], *, completion_tokens: int) -> Reply:
-    """Return the last of the messages as rewards would get it from a model that had sampled it."""
-    message = messages[-1]
-    calls = []
-    for number, call in enumerate(message.get("tool_calls", ())):
-        function = call["function"]
-        calls.append(ToolCall(f"call_{number}", function["name"], function["arguments"]))
-    text = with_calls(message["content"], calls)
-    return Reply(text, messages, "finished", calls, completion_tokens=completion_tokens)
 
 
 def _tool_calls(parsed: ParsedReply, seed: int | str) -> list[ToolCall]:

@@ -1,0 +1,107 @@
+"""The rate that sets itself, against updates whose movement is a known function of the rate."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+from treadle.algorithms import step_size
+from treadle.algorithms.advantages import rare_success
+from treadle.algorithms.step_size import AdaptiveStepSize, has_room, movement
+
+FIRST_LR = 1e-5
+
+
+class Update:
+    def __init__(self, lr, moves, had_room=True):
+        self.lr, self.moves, self.had_room = lr, moves, had_room
+
+    def measure(self):
+        return self.moves(self.lr)
+
+    def shorten(self, share):
+        self.lr *= share
+
+
+def controller(schedule="constant", warmup_steps=0):
+    return AdaptiveStepSize(FIRST_LR, schedule, total_steps=40, warmup_steps=warmup_steps)
+
+
+def taken_rates(made, moves, steps, had_room=True):
+    rates = []
+    for step in steps:
+        update = Update(made.lr(step), moves, had_room)
+        made.review(update, step)
+        rates.append(update.lr)
+    return rates
+
+
+@pytest.mark.parametrize("right_lr", [1e-7, 1e-6, 1e-5, 1e-4, 5e-4])
+def test_it_finds_the_right_rate_and_keeps_no_update_that_went_too_far(right_lr):
+    rates = taken_rates(controller(), lambda lr: lr / right_lr, range(1, 16))
+    assert rates[-1] == approx(right_lr, rel=0.05)
+    assert max(rates) <= step_size.TOO_FAR * right_lr
+
+
+@pytest.mark.parametrize("moved", [50.0, math.inf, math.nan])
+def test_an_update_that_no_shortening_mends_is_taken_back_whole(moved):
+    made = controller()
+    assert taken_rates(made, lambda lr: moved, [1]) == [0.0]
+    assert 0 < made.lr(2) < FIRST_LR
+
+
+def test_replies_that_cannot_move_do_not_raise_the_rate():
+    assert taken_rates(controller(), lambda lr: 0.0, range(1, 9), had_room=False)[-1] == FIRST_LR
+    assert not has_room([np.log([0.999, 0.99])])
+    assert has_room([np.log([0.999, 0.5])])
+
+
+def test_a_schedule_scales_the_rate_and_is_not_made_up_for():
+    rates = taken_rates(controller("linear"), lambda lr: lr / FIRST_LR, range(1, 41))
+    assert rates == approx([FIRST_LR * (1 - done / 40) for done in range(40)])
+
+
+def test_its_state_gives_the_same_rates_after_json():
+    noise = np.random.default_rng(0).lognormal(size=100)
+
+    def moves(lr):
+        return lr / 1e-4 * noise[int(lr * 1e9) % 100]
+
+    whole, first, resumed = controller(), controller(), controller()
+    taken_rates(first, moves, range(1, 11))
+    resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert (
+        taken_rates(resumed, moves, range(11, 21)) == taken_rates(whole, moves, range(1, 21))[10:]
+    )
+
+
+def test_a_nearly_certain_reply_still_shows_a_movement():
+    before, after = np.log([0.99]), np.log([0.9])
+    floor = step_size.LEAST_SURPRISAL
+    ratio = (floor - math.log(0.9)) / (floor - math.log(0.99))
+    assert movement([before], [after]) == approx(math.log(ratio) / step_size.SURPRISAL_CHANGE)
+
+
+def test_changes_that_cancel_in_a_long_reply_count_by_their_kl_divergence():
+    before = np.full(400, 0.5)
+    after = before * np.tile([1.05, 1 / 1.05], 200)
+    old, new = (torch.distributions.Bernoulli(torch.tensor(p)) for p in (before, after))
+    divergence = torch.distributions.kl_divergence(old, new).sum().item()
+    allowed = step_size.REPLY_DISTANCE + 400 * step_size.TOKEN_DISTANCE
+    expected = math.sqrt(divergence / 4 / allowed)
+    assert movement([np.log(before)], [np.log(after)]) == approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("successes", range(1, 8))
+def test_rare_success_is_maxrls_advantage_on_rewards_of_0_and_1(successes):
+    rewards = (torch.arange(8) < successes).double()
+    assert rare_success(rewards) == approx((rewards - rewards.mean()) / rewards.mean())
+
+
+def test_rare_success_ignores_a_shift_and_keeps_small_differences_small():
+    rewards = torch.tensor([0.0, 0.0, 0.3, 1.0], dtype=torch.float64)
+    assert rare_success(0.01 * rewards - 7) == approx(0.01 * rare_success(rewards))
+    assert not rare_success(torch.full((4,), 0.1)).any()

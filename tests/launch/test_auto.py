@@ -1,0 +1,190 @@
+"""The default algorithm, in whole runs of a tiny model."""
+
+import itertools
+from collections import defaultdict
+
+import pytest
+import runs
+import tiny
+import torch
+import transformers
+
+import treadle
+from treadle.config.recipe import LanguageRecipe
+
+pytestmark = pytest.mark.slow
+
+ROWS = [{"prompt": f"say {letter}", "answer": letter * 3} for letter in "cdef"]
+
+
+def only_the_answer(completion, answer):
+    return float(completion == answer)
+
+
+def ends_with_the_answer(completion, answer):
+    return float(completion.endswith(answer[-3:]))
+
+
+def needs_a_format(completion, answer):
+    return 0.5 * (answer in completion) + 0.5 * completion.startswith("so:")
+
+
+def is_not_allowed(completion, answer):
+    return float(completion == answer and answer != "ccc")
+
+
+def train(model, **settings):
+    common = {"data": ROWS, "prompts_per_step": 4, "max_tokens": 6, "steps": 1, "inline": True}
+    return treadle.train(model=model, dtype="float32", **common | settings)
+
+
+def groups_of(run):
+    groups = defaultdict(list)
+    for episode in runs.episodes(run.path):
+        groups[episode["step"], episode["row"]].append(episode)
+    return groups
+
+
+def imitated(run):
+    episodes = runs.episodes(run.path)
+    return sorted(e["completion"] for e in episodes if e["origin"] == "supervised" and e["trained"])
+
+
+@pytest.mark.parametrize(
+    ("given", "algorithm", "lr"),
+    [
+        ({}, "auto", "auto"),
+        ({"lr": 1e-4, "kl_coef": 0.1, "group_size": 4}, "auto", 1e-4),
+        ({"loss": "cispo"}, "grpo", None),
+        ({"supervise": "relift"}, "grpo", None),
+        ({"algorithm": "auto", "loss": "cispo"}, "auto", "auto"),
+    ],
+)
+def test_auto_is_the_default_unless_a_method_is_put_together(given, algorithm, lr):
+    recipe = LanguageRecipe(**given)
+    assert (recipe.algorithm, recipe.lr) == (algorithm, lr)
+
+
+def test_a_run_that_would_start_dead_learns_from_the_answers(model_folder):
+    run = train(model_folder, reward=only_the_answer, steps=30)
+    lines = run.metrics
+    assert (lines[0]["reward"], lines[0]["rollouts"], lines[0]["supervised"]) == (0, 8, 4)
+    assert max(line["logprob_gap"] for line in lines) < 1e-4
+    model = transformers.AutoModelForCausalLM.from_pretrained(run.model_path)
+    tokenizer = tiny.tokenizer()
+    for row in ROWS:
+        prompt = torch.tensor([tokenizer.encode(f"<s>u:{row['prompt']}</s><s>a:")])
+        reply = model.generate(prompt, max_new_tokens=6, do_sample=False)[0, prompt.shape[1] :]
+        assert tokenizer.decode(reply) == row["answer"] + "</s>"
+
+
+def test_only_an_answer_with_full_marks_is_imitated(model_folder):
+    run = train(model_folder, data=ROWS[::-1], reward=is_not_allowed)
+    assert imitated(run) == ["ddd", "eee", "fff"]
+    assert sorted(line for line in map(len, groups_of(run).values())) == [3, 3, 3, 9]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"reward": ends_with_the_answer},
+        {"reward": needs_a_format},
+        {"reward": "math", "data": [{"prompt": f"{n}+{n}", "answer": 4321 * n} for n in (1, 2)]},
+        {"reward": "exact", "system": "think step by step"},
+        {"reward": only_the_answer, "max_tokens": 3},
+    ],
+    ids=["allows working", "format", "math", "asks for working", "too long"],
+)
+def test_a_bare_answer_is_not_imitated_where_that_would_harm(model_folder, settings):
+    assert imitated(train(model_folder, **settings)) == []
+
+
+def test_a_model_that_thinks_first_is_not_taught_to_answer_at_once(tmp_path):
+    template = tiny.TEMPLATE.replace("<s>a:{% endif %}", "<s>a:<think>{% endif %}")
+    tiny.model(vocab_size=264).save_pretrained(tmp_path / "model")
+    tiny.byte_tokenizer(template, ["<think>", "</think>"]).save_pretrained(tmp_path / "model")
+    assert imitated(train(tmp_path / "model", reward="exact")) == []
+
+
+def test_a_worked_solution_is_imitated_once_the_whole_group_has_failed(model_folder):
+    rows = [
+        row | {"solution": f"first one thing and then the other so {row['answer']}"} for row in ROWS
+    ]
+    run = train(model_folder, data=rows, reward=ends_with_the_answer, max_tokens=48)
+    assert imitated(run) == [row["solution"] for row in rows]
+    assert run.metrics[0]["rollouts"] == 32
+
+
+@pytest.fixture(scope="module")
+def sure_model(tmp_path_factory):
+    """It answers "1", and only once in some thousand times goes on to "18"."""
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    context = tokenizer.encode("<s>u:count</s><s>a:")
+    optimiser = torch.optim.Adam(model.parameters(), 3e-2)
+    short, long = (tokenizer.encode(text) for text in ("1</s>", "18</s>"))
+    for _ in range(150):
+        optimiser.zero_grad()
+        rare = tiny.stock_logprobs(model, context, long)
+        loss = -tiny.stock_logprobs(model, context, short).sum() - rare[2] + (rare[1] + 7) ** 2 / 20
+        loss.backward()
+        optimiser.step()
+    assert tiny.stock_logprobs(model, context, long).sum() < -6
+    folder = tmp_path_factory.mktemp("sure")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def is_18(completion):
+    return float(completion == "18")
+
+
+def test_branches_find_what_a_sure_model_would_never_sample(sure_model):
+    settings = {"data": [{"prompt": "count"}], "prompts_per_step": 1, "reward": is_18}
+    stuck = train(sure_model, **settings, algorithm="grpo", steps=3, lr=1e-3)
+    assert [line["grad_norm"] for line in stuck.metrics] == [0, 0, 0]
+
+    run = train(sure_model, **settings, steps=30)
+    samples, branches = groups_of(run)[1, 0][:2], groups_of(run)[1, 0][2:]
+    assert [episode["completion"] for episode in samples] == ["1", "1"]
+    assert len({episode["completion"] for episode in branches} - {"1"}) == 4
+    assert [episode["completion"] for episode in branches if episode["trained"]] == ["18"]
+    # A branch has the policy's own log-probabilities, and does not count towards the reward.
+    assert run.metrics[0]["logprob_gap"] < 1e-4
+    assert run.metrics[0]["reward"] == 0
+    assert (run.metrics[-1]["reward"], run.metrics[-1]["rollouts"]) == (1, 2)
+
+
+def test_a_reward_on_another_scale_does_not_count_as_solved(model_folder):
+    def length(completion):
+        return 10.0 + len(completion) + sum(map(ord, completion)) / 100
+
+    run = train(model_folder, data=[{"prompt": "a"}, {"prompt": "b"}], reward=length, steps=4)
+    assert run.metrics[-1]["rollouts"] > 16
+
+
+def test_a_reward_that_takes_a_batch_sees_whole_groups(model_folder):
+    sizes = []
+
+    def rank(completions):
+        sizes.append(len(completions))
+        return [index / 8 for index in range(len(completions))]
+
+    train(model_folder, data=[{"prompt": "a"}], prompts_per_step=1, reward=rank)
+    assert sizes == [8]
+
+
+def test_a_deterministic_run_resumes_to_the_same_weights(sure_model):
+    def digits(completion):
+        return sum(map(str.isdigit, completion)) / 6
+
+    rows = [{"prompt": "count"}, {"prompt": "count?"}, {"prompt": "a"}]
+    settings = {"data": rows, "prompts_per_step": 2, "reward": digits, "staleness": 1}
+    settings |= {"deterministic": True, "inline": False}
+    whole = train(sure_model, **settings, steps=6, out="whole")
+    for steps in (3, 6):
+        resumed = train(sure_model, **settings, steps=steps, out="resumed", resume=True)
+    rates = [line["lr"] for line in whole.metrics]
+    assert [line["lr"] for line in resumed.metrics] == rates
+    assert any(first != second for first, second in itertools.pairwise(rates))
+    assert runs.same_checkpoints(whole.path, resumed.path)
