@@ -35,11 +35,13 @@ def test_the_verdict(before, after, commonest, same_reply, kind):
     assert judge(evidence)[0] == kind
 
 
-def test_the_gain_has_students_interval_also_for_zeros_and_ones():
-    # The mean is 0.5, the deviation the root of 1/3, and t at 3 degrees of freedom 3.182.
-    gain = paired_estimate({"eval": [0, 0, 1, 1]})
-    assert gain.interval == pytest.approx((0.5 - 0.9186, 0.5 + 0.9186), abs=1e-3)
-    assert paired_estimate({"eval": [0.0] * 50}).interval == (0, 0)
+def test_the_gains_interval():
+    # The mean is 0.25, the deviation the root of 1/12, and t at 3 degrees of freedom 3.182.
+    gain = paired_estimate({"eval": [0, 0, 0.5, 0.5]})
+    assert gain.interval == pytest.approx((0.25 - 0.4593, 0.25 + 0.4593), abs=1e-3)
+    # With half a win and half a loss among 50 rows, the standard error is 1/50.
+    assert paired_estimate({"eval": [0.0] * 48}).interval == pytest.approx((-0.0392, 0.0392), 1e-3)
+    assert not paired_estimate({"eval": [1.0, 1.0]}).is_clearly_positive
 
 
 def group(*rewards, supervised=0):

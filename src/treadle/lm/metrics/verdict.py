@@ -7,7 +7,7 @@ from enum import StrEnum
 from statistics import fmean, variance
 from typing import NamedTuple
 
-from treadle.algorithms.statistics import interval, student_t
+from treadle.algorithms.statistics import Z, interval, student_t
 
 # A model has collapsed if this share of the rows get one reply, and that does not serve them.
 COLLAPSED_SHARE = 0.95
@@ -84,8 +84,7 @@ def estimate(values: RewardsBySet) -> Estimate:
     fewest_rows = min(map(len, sets))
     if fewest_rows < 2:
         return Estimate(mean, None)
-    standard_error = math.sqrt(sum(variance(rows) / len(rows) for rows in sets)) / len(sets)
-    reach = student_t(fewest_rows - 1) * standard_error
+    reach = student_t(fewest_rows - 1) * _standard_error(sets)
     low = mean - reach
     high = mean + reach
     if all(0 <= value <= 1 for rows in sets for value in rows):
@@ -102,18 +101,38 @@ def differences(before: RewardsBySet, after: RewardsBySet) -> RewardsBySet:
 
 
 def paired_estimate(gains: RewardsBySet) -> Estimate:
-    """Return the mean of the rows' gains, with Student's interval.
-
-    Wilson's, which `estimate` takes for zeros and ones, would put even no gain at all above 0.
-    """
-    # A shift changes no spread, and makes the values other than zeros and ones.
-    shift = 2 + max(abs(gain) for rows in gains.values() for gain in rows)
-    shifted = estimate({name: [gain + shift for gain in rows] for name, rows in gains.items()})
-    mean = fmean(fmean(rows) for rows in gains.values())
-    if shifted.interval is None:
+    """Return the mean of the rows' gains, in which each set counts the same."""
+    sets = list(gains.values())
+    mean = fmean(fmean(rows) for rows in sets)
+    fewest_rows = min(map(len, sets))
+    if fewest_rows < 2:
         return Estimate(mean, None)
-    reach = shifted.interval[1] - shifted.mean
+    if all(set(rows) <= {-1, 0, 1} for rows in sets):
+        return Estimate(mean, _interval_of_wins_and_losses(sets))
+    reach = student_t(fewest_rows - 1) * _standard_error(sets)
     return Estimate(mean, (mean - reach, mean + reach))
+
+
+def _standard_error(sets: Sequence[Sequence[float]]) -> float:
+    return math.sqrt(sum(variance(rows) / len(rows) for rows in sets)) / len(sets)
+
+
+def _interval_of_wins_and_losses(sets: Sequence[Sequence[float]]) -> tuple[float, float]:
+    """Return the interval of Agresti and Min (2005), for rows that are each right or wrong.
+
+    It adds half a row of each of the four outcomes, so rows that all agree still leave some doubt.
+    """
+    centres = []
+    variances = []
+    for gains in sets:
+        rows = len(gains) + 2
+        wins = gains.count(1) + 0.5
+        losses = gains.count(-1) + 0.5
+        centres.append((wins - losses) / rows)
+        variances.append((wins + losses - (wins - losses) ** 2 / rows) / rows**2)
+    centre = fmean(centres)
+    reach = Z * math.sqrt(sum(variances)) / len(sets)
+    return max(-1.0, centre - reach), min(1.0, centre + reach)
 
 
 def judge(evidence: Evidence) -> tuple[Kind, str]:
@@ -133,8 +152,13 @@ def judge(evidence: Evidence) -> tuple[Kind, str]:
         return Kind.ALREADY_SOLVED, (
             "The run had nothing to learn: the model got full marks on every scored row before it."
         )
+    if last_gain is not None:
+        return Kind.NO_GAIN, (
+            "The run learned nothing: no trained step scored as well as the start, so the run "
+            "delivers the model that it started with."
+        )
     collapsed_set = _collapsed_set(evidence)
-    if collapsed_set is not None and last_gain is None:
+    if collapsed_set is not None:
         rows = "the scored rows"
         if len(evidence.after) > 1:
             rows = f"the rows of {collapsed_set}"

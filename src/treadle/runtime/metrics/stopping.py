@@ -108,7 +108,8 @@ class StoppingRule:
         interval = max(self.interval, INTERVAL_SHARE * (step - progress.validations[0].step))
         if waited < interval:
             return False
-        if waited >= MOST_INTERVALS * interval:
+        # A loss goes on falling clearly long after the replies are right.
+        if waited >= MOST_INTERVALS * interval or not self.trains_on_rewards:
             return True
         if self._training_shortfall(progress, step) <= NEARLY_SOLVED:
             return True
