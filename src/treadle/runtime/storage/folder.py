@@ -175,8 +175,8 @@ class RunFolder:
     def verdict(self) -> dict[str, Any]:
         """Return what a finished language run has achieved, or nothing if that is not known."""
         try:
-            return json.loads(self.verdict_file.read_text())
-        except (OSError, ValueError):
+            return dict(json.loads(self.verdict_file.read_text()))
+        except (OSError, ValueError, TypeError):
             return {}
 
     # While a run is writing
