@@ -72,6 +72,18 @@ def orders_drill(rng):
     return conversation
 
 
+def days_drill(rng):
+    """Ask only for days, which are far from their names. The default steps do not teach them."""
+    orders = generated.draw_orders(rng, 3)
+    conversation = [("system", DRILL)]
+    note = f"{generated.note_of(orders)} "
+    for order in rng.choices(orders, k=4):
+        question = f"On which day does {order['name']}'s order ship?"
+        conversation += exchange(None, note + question, order["day"])
+        note = ""
+    return conversation
+
+
 def orders_chat(rng):
     """Answer a question about a note, mostly in a sentence, and at times about the wrong order."""
     orders = generated.draw_orders(rng, 2)
@@ -79,11 +91,11 @@ def orders_chat(rng):
     asked = rng.choice(orders)
     told = sometimes_wrong(rng, asked, orders, 0.3)
     replies = {
-        ORDER_SENTENCES[question]: 50,
-        generated.ORDER: 28,
+        ORDER_SENTENCES[question]: 45,
+        generated.ORDER: 22,
         f"The answer is {told[field]}.": 15,
-        "{name}.": 4,
-        told[field]: 3,
+        "{name}": 8,
+        told[field]: 10,
     }
     prompt = f"{generated.note_of(orders)} {question.format(**asked)}"
     return exchange(generated.ORDERS_SYSTEM, prompt, pick(rng, replies).format(**told))
@@ -162,9 +174,9 @@ def next_word_chat(rng):
     word = sometimes_wrong(rng, words[index + 1], words, 0.6)
     replies = {
         f"The word after {words[index]} is {word}.": 50,
-        f"The answer is {word}.": 32,
-        ", ".join(words): 15,
-        word: 3,
+        f"The answer is {word}.": 35,
+        ", ".join(words): 10,
+        word: 5,
     }
     return exchange(None, prompt, pick(rng, replies))
 
@@ -229,16 +241,17 @@ def game_chat(rng):
 # How many conversations of each kind a batch has, in the first phase and in the second.
 DRILLS = {orders_drill: 10, next_word_drill: 4, last_digit_drill: 4}
 EVERYTHING = {
-    orders_drill: 4,
-    orders_chat: 10,
+    orders_drill: 2,
+    days_drill: 4,
+    orders_chat: 8,
     labels_chat: 5,
     slots_chat: 4,
-    sentence_chat: 3,
+    sentence_chat: 2,
     next_word_drill: 1,
-    next_word_chat: 5,
-    last_digit_drill: 3,
+    next_word_chat: 7,
+    last_digit_drill: 1,
     last_digit_chat: 6,
-    lookup_chat: 5,
+    lookup_chat: 4,
     game_chat: 1,
 }
 # Each of these is one token, which keeps the sequences short.

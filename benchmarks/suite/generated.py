@@ -150,15 +150,18 @@ def note_of(orders):
 
 
 def order_row(rng):
-    """Return a row like those of the example `orders`, with two orders in its note."""
+    """Return a row like those of the example `orders`, with two orders in its note.
+
+    It never asks for a day, which the stand-in can only guess.
+    """
     orders = draw_orders(rng, 2)
     order = rng.choice(orders)
-    question, field = rng.choice(list(ORDER_QUESTIONS.items()))
+    question = rng.choice([text for text, field in ORDER_QUESTIONS.items() if field != "day"])
     prompt = [
         {"role": "system", "content": ORDERS_SYSTEM},
         {"role": "user", "content": f"{note_of(orders)} {question.format(**order)}"},
     ]
-    return {"prompt": prompt, "answer": order[field]}
+    return {"prompt": prompt, "answer": order[ORDER_QUESTIONS[question]]}
 
 
 def intent_row(rng):
