@@ -85,7 +85,7 @@ def test_real_labels_ask_for_their_folder():
     ],
 )
 def test_only_a_sentence_that_meets_the_constraint_gets_full_marks(reply, score):
-    expected = {"score": score, "satisfied": score == 1}
+    expected = {"score": score, "satisfied": float(score == 1)}
     assert rewards.short_sentence(reply, "red", "dog") == pytest.approx(expected)
 
 
