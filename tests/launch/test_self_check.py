@@ -198,3 +198,12 @@ def test_the_summary_says_when_the_reported_rows_chose_the_model(settings):
     settings |= {"eval_data": "held-out.jsonl", "eval_every": 1, "steps": 2, "holdout": None}
     run = treadle.train(**settings)
     assert "These rows also chose the model" in run.summary()
+
+
+@pytest.mark.slow
+def test_a_limit_that_fits_the_answers_is_not_blamed(settings):
+    del settings["max_tokens"]
+    run = treadle.train(**settings | {"reward": "exact", "steps": 1})
+    assert run.metrics[-1]["truncated"] > 0.5
+    assert run.verdict["kind"] == "no_gain"
+    assert "cut off" not in " ".join([run.verdict["remedy"], *run.warnings])

@@ -205,6 +205,7 @@ def test_an_epoch_uses_each_row_once_with_a_smaller_last_step(settings):
 
 
 def test_the_run_folder_is_complete_and_bounded(settings):
+    settings["algorithm"] = "grpo"  # whose groups all have one size
     treadle.train(
         **settings | {"steps": 6, "checkpoint_every": 1, "keep_checkpoints": 2, "keep_episodes": 10}
     )
@@ -451,6 +452,7 @@ def test_an_outage_that_uses_up_the_rows_fails_the_run_and_loses_none_of_them(se
 
 
 def test_rows_dropped_after_the_last_step_are_counted(settings):
+    settings["algorithm"] = "grpo"  # whose groups all have one size
     del settings["steps"]
     source = RowSource(3, seed=0)
     order = [source.next().row for _ in range(3)]

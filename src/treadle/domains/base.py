@@ -131,3 +131,4 @@ class Domain(Protocol):
 
     def conclude(self, folder: RunFolder, stopped: str | None) -> None:
         """Write the verdict of a finished run. `stopped` says why it ended, if it chose when."""
+        return

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from treadle.config.recipe import LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
 from treadle.domains.language.held_out import Splits
+from treadle.domains.language.length_limit import length_limit
 from treadle.domains.language.self_check import full_marks
 from treadle.domains.language.trials import CodeTrial
 from treadle.lm.metrics.verdict import (
@@ -142,13 +143,14 @@ class Conclusion:
 
     def _circumstances(self, stopped: str | None) -> Circumstances:
         recipe = self._recipe
+        most_are_cut_off = (self._steps[-1].get("truncated") or 0) > 0.5
         return Circumstances(
             algorithm=recipe.algorithm,
             has_answers=self._examples[TRAIN][0].answer is not None and not self._code.is_task,
             has_fixed_rate=has_fixed_rate(recipe),
             stopped_by_itself=stopped in list(StopReason),
             had_signal=any(_had_signal(line) for line in self._steps),
-            is_cut_off=(self._steps[-1].get("truncated") or 0) > 0.5,
+            is_cut_off=most_are_cut_off and not limit_fits_answers(recipe, self._examples),
         )
 
     def _baseline(self, after: RewardsBySet) -> _Baseline:
@@ -177,7 +179,7 @@ class Conclusion:
         """Return for each task whose rows have answers a training row with the commonest."""
         rows = self._examples[TRAIN]
         counts: Counter[tuple[str, str]] = Counter()
-        first_rows = {}
+        first_rows: dict[tuple[str, str], Example] = {}
         for index in _evenly_spaced(len(rows), COUNTED_ROWS):
             example = rows[index]
             if example.answer is None and imitates(self._recipe):
@@ -195,6 +197,14 @@ class Conclusion:
 def has_fixed_rate(recipe: LanguageRecipe) -> bool:
     """Say whether `lr` decides the size of the run's steps, so that lowering it is a remedy."""
     return str(recipe.lr) != "auto"
+
+
+def limit_fits_answers(recipe: LanguageRecipe, examples: Splits) -> bool:
+    """Say whether every right reply fits `max_tokens`, so that raising it is no remedy."""
+    without_limit = recipe.model_copy()
+    without_limit.model_fields_set.discard("max_tokens")
+    needed = length_limit(without_limit, examples)
+    return needed is not None and needed <= recipe.max_tokens
 
 
 def _had_signal(line: Metrics) -> bool:

@@ -12,7 +12,7 @@ from treadle.config.tasks import tasks_of
 from treadle.console.text import count
 from treadle.domains.base import Domain, LoadedPolicy, LoadOnNode, RunPlan, Warn
 from treadle.domains.language.build import ModelInfo, ModelPlan, RunSetup, training_splits
-from treadle.domains.language.concluding import Conclusion, has_fixed_rate
+from treadle.domains.language.concluding import Conclusion, has_fixed_rate, limit_fits_answers
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.image_files import ImageFiles
 from treadle.domains.language.inputs import with_stored_holdout
@@ -160,6 +160,7 @@ class LanguageDomain(Domain):
             total_steps=self.plan.total_steps,
             is_task=self.code.is_task,
             has_fixed_rate=has_fixed_rate(self.recipe),
+            limit_fits_answers=cache(partial(limit_fits_answers, self.recipe, self.examples)),
             explores=self.recipe.algorithm == "auto",
             already_said=self.model_plan.warnings_given,
             filters=[strategy.name for strategy in self._strategies if strategy.key == "keep"],

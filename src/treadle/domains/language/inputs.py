@@ -318,7 +318,10 @@ def _read_set(
     read_for_scoring = partial(to_examples, rows, settings, reading)
     if task.task or task.command:
         read_for_scoring = partial(to_task_examples, rows, settings, reading)
-    examples = to_demonstrations(rows, settings, reading) if are_transcripts else read_for_scoring()
+    if are_transcripts:
+        examples = to_demonstrations(rows, settings, reading)
+    else:
+        examples = read_for_scoring()
 
     collector = IdentityCollector(
         image_column, is_held_out=is_held_out, are_transcripts=are_transcripts

@@ -90,10 +90,16 @@ def _sizes(holdout: Holdout, rows: int, *, wants_test: bool) -> Sizes:
         grown = USUAL_TEST_ROWS + TEST_ROWS_FOR_EACH_TENFOLD * tenfolds
         test = round(min(grown, MAX_TEST_SHARE * rows))
         validation = max(test // 2, min(test, MIN_VALIDATION_ROWS))
-        return Sizes(test if wants_test else 0, validation)
+        if not wants_test:
+            test = 0
+        return Sizes(test, validation)
 
-    total = round(holdout * rows if holdout < 1 else holdout)
-    validation = round(total / 3) if wants_test else total
+    total = round(holdout)
+    if holdout < 1:
+        total = round(holdout * rows)
+    validation = total
+    if wants_test:
+        validation = round(total / 3)
     if validation < MIN_ROWS_OF_A_PART:
         raise UserError(
             f"holdout = {holdout:g} sets aside {count(total, 'row')}, which is too few to score a "

@@ -54,12 +54,14 @@ class Diagnoses(HealthMonitor):
         total_steps: int = 0,
         has_fixed_rate: bool = True,
         explores: bool = False,
+        limit_fits_answers: Callable[[], bool] = lambda: False,
         already_said: Collection[str] = (),
         filters: Sequence[str] = (),
     ) -> None:
         """Take the rows by split. `filters` has the names of the run's `keep` strategies.
 
-        A run that `explores` samples more where it finds no reward.
+        A run that `explores` samples more where it finds no reward. `limit_fits_answers` is slow,
+        and says whether every right reply fits the token limit.
         """
         super().__init__(say, already_said)
         self._examples = examples
@@ -68,6 +70,7 @@ class Diagnoses(HealthMonitor):
         self._gap_tolerance = GAP_TOLERANCE[dtype]
         self._total_steps = total_steps
         self._filter_names = ", ".join(filters)
+        self._limit_fits_answers = limit_fits_answers
         self._flat_limit = FLAT_STEPS_OF_EXPLORING if explores else FLAT_STEPS
         self._non_finite_remedy = "Lower lr, or try --dtype float32."
         if not has_fixed_rate:
@@ -234,7 +237,8 @@ class Diagnoses(HealthMonitor):
             self._truncated_steps = 0
             return
         self._truncated_steps += 1
-        if self._truncated_steps >= TRUNCATED_STEPS or line["step"] == self._total_steps:
+        has_lasted = self._truncated_steps >= TRUNCATED_STEPS or line["step"] == self._total_steps
+        if has_lasted and not self._limit_fits_answers():
             self._warn(
                 "truncated",
                 f"Most completions ({share:.0%}) were cut off at the token limit, so the reward "

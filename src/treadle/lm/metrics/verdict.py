@@ -71,7 +71,7 @@ class Circumstances(NamedTuple):
     stopped_by_itself: bool
     # False if no step had anything to learn from.
     had_signal: bool
-    # True if most replies of the last step were cut off.
+    # True if most replies of the last step were cut off, and a right one may need more room.
     is_cut_off: bool
 
 
