@@ -8,7 +8,7 @@ from treadle.lm.presets import AUTO, PRESETS
 
 # A preset that is named without a rate is run at each of these.
 RATES = (2e-5, 5e-5, 1e-4)
-STAND_IN_RATES = (1e-4, 3e-4, 1e-3)
+STAND_IN_RATES = (3e-4, 1e-3, 3e-3)
 # An adapter needs higher rates than all weights do.
 LORA_RATE_FACTOR = 10
 PRESET_STEPS = 45
