@@ -23,7 +23,7 @@ LEAST_SURPRISAL = 0.02
 ROOMY_SURPRISAL = 0.2
 # The squared Hellinger distances of a reply's tokens should add up to no more than this, with a
 # little more for each token. For a small change, such a distance is a quarter of the KL divergence.
-REPLY_DISTANCE = 0.3
+REPLY_DISTANCE = 0.2
 TOKEN_DISTANCE = 0.0005
 
 # An update that moved the policy this many times too far is shortened, and then measured again.

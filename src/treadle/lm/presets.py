@@ -17,7 +17,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
         "advantage": "rare_success",
         "aggregation": "prompt_sum",
         "sampling": ["widen"],
-        "supervise": ["answers"],
+        "supervise": ["answers", "trim"],
     },
     "grpo": {},
     "dr_grpo": {"advantage": "group_mean", "aggregation": "constant"},

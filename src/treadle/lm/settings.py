@@ -299,7 +299,7 @@ class StrategySettings(Settings):
     )
     reuse: Methods = _strategies_field("reuse", "What to reuse: `replay`.")
     supervise: Methods = _strategies_field(
-        "supervise", "What to imitate as well: `answers` or `relift`."
+        "supervise", "What to imitate as well: `answers`, `trim` or `relift`."
     )
     pass_threshold: float | None = None
     """The least reward that these count as a success; by default the sum of the positive

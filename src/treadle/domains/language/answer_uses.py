@@ -32,7 +32,7 @@ NEARLY = 0.8
 def answer_uses(
     recipe: LanguageRecipe, examples: Sequence[Example], code: UserCode
 ) -> dict[str, AnswerUse]:
-    """Return for each task what the strategy `answers` may imitate."""
+    """Return for each task what the strategies `answers` and `trim` may imitate."""
     # With several policies, a transcript would not say whose reply it is.
     if recipe.policies:
         return {}
@@ -43,7 +43,7 @@ def answer_uses(
             continue
         of_task = (example for example in examples if example.task == task)
         rows = list(itertools.islice(of_task, TRIAL_ROWS))
-        if any(solution_of(example, is_worked=True) for example in rows):
+        if rows:
             uses[task] = _use_of(rows, recipe, code)
     return uses
 
@@ -54,6 +54,8 @@ def _use_of(rows: list[Example], recipe: LanguageRecipe, code: UserCode) -> Answ
     # Nothing in a row is written in the form of the model's own thoughts.
     if any(thinks_first(renderer, example.template_kwargs) for example in rows):
         return AnswerUse.NONE
+    if not any(solution_of(example, is_worked=True) for example in rows):
+        return AnswerUse.MISSING
 
     is_asked = ASKS_FOR_WORKING.search(recipe.system or "") or any(map(asks_for_working, rows))
     if is_asked or _reward_allows_working(rows, recipe, code):

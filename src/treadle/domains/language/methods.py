@@ -135,6 +135,7 @@ def _run_context(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> 
         for task, reward_spec in code.reward_specs.items()
     }
     limits = {name: policy.recipe.max_tokens for name, policy in policies_of(recipe).items()}
+    imitates_replies = "answers" in recipe.supervise or "trim" in recipe.supervise
     return RunContext(
         examples=rows,
         pass_thresholds=pass_thresholds,
@@ -148,7 +149,7 @@ def _run_context(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> 
         is_threshold_given=recipe.pass_threshold is not None,
         batch_scored_tasks=_batch_scored_tasks(code),
         may_branch=may_branch(recipe),
-        answer_uses=answer_uses(recipe, rows, code) if "answers" in recipe.supervise else {},
+        answer_uses=answer_uses(recipe, rows, code) if imitates_replies else {},
     )
 
 

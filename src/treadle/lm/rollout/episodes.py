@@ -58,8 +58,11 @@ async def task_episode(
                     return _result_of(event, index=0)
 
 
-async def demonstrated_episode(recorder: Recorder, rewards: "GroupRewards") -> Score | Failure:
+async def written_episode(recorder: Recorder, rewards: "GroupRewards") -> Score | Failure:
     """Score the demonstration that the recorder holds, as if the model had sampled its reply."""
+    if recorder.trajectory.failure:
+        rewards.leave_out(recorder)
+        return recorder.trajectory.failure
     call = recorder.trajectory.calls[-1]
     reply = written_reply(recorder.trajectory.messages, completion_tokens=len(call.tokens))
     reply.prompt_tokens = len(call.context)

@@ -54,8 +54,8 @@ class GroupSpec:
     pass_threshold: float = 1.0
     # A reply to imitate, in place of sampling.
     solution: str | None = None
-    # True if the solution is also given a reward, as a sampled reply would be.
-    scores_solution: bool = False
+    # Replies to imitate that are also given a reward, as sampled ones would be.
+    written: list[str] = field(default_factory=list)
     # What optional methods ask of each of the episodes.
     extras: dict[str, Any] = field(default_factory=dict)
 
@@ -67,7 +67,7 @@ class GroupSpec:
     @property
     def needs_sampling(self) -> bool:
         """Say whether an engine has anything to do for the group."""
-        if self.solution is not None:
+        if self.solution is not None or self.written:
             return False
         replies = [episode.presampled for episode in self.episodes]
         return not all(reply and reply.is_whole for reply in replies)

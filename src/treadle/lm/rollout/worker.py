@@ -9,10 +9,10 @@ from treadle.lm.engine.requests import Sampling
 from treadle.lm.rollout.chains import chain_episode
 from treadle.lm.rollout.episodes import (
     GroupRewards,
-    demonstrated_episode,
     probe_episode,
     reward_episode,
     task_episode,
+    written_episode,
 )
 from treadle.lm.rollout.extras import SPEC_EXTRAS
 from treadle.lm.rollout.recorder import Recorder
@@ -91,7 +91,12 @@ class LanguageWorker:
         split = self._split_of(lease)
         spec = self.spec_of(lease)
         if split.imitates or spec.solution is not None:
-            self._start_demonstration(lease, spec)
+            assert split.demonstrate
+            trajectory = split.demonstrate(_transcript(lease.example, spec.solution), lease.version)
+            self._ended.append(group_of(lease, [trajectory]))
+            return
+        if spec.written:
+            self._start_written(lease, spec.written)
             return
         setups: dict[Recorder, EpisodeSetup] = {}
         for episode_spec in spec.episodes:
@@ -99,18 +104,18 @@ class LanguageWorker:
             setups[self._recorder(lease, episode_spec, setup)] = setup
         self._run(lease, list(setups), self._episodes(lease, spec, setups))
 
-    def _start_demonstration(self, lease: Lease, spec: GroupSpec) -> None:
-        """Make an episode of a transcript or a solution, which needs no sampling."""
+    def _start_written(self, lease: Lease, replies: Sequence[str]) -> None:
+        """Make an episode of each reply, as if it were a transcript, and have it scored."""
         split = self._split_of(lease)
         assert split.demonstrate
-        trajectory = split.demonstrate(_transcript(lease.example, spec.solution), lease.version)
-        if trajectory.failure or not spec.scores_solution:
-            self._ended.append(group_of(lease, [trajectory]))
-            return
-        recorder = Recorder(split.sampling, seed="")
-        recorder.trajectory = replace(trajectory, task=lease.example.task)
-        rewards = GroupRewards(self._router, self._reward_request(lease), [recorder])
-        self._run(lease, [recorder], [demonstrated_episode(recorder, rewards)])
+        recorders = []
+        for reply in replies:
+            recorder = Recorder(split.sampling, seed="")
+            trajectory = split.demonstrate(_transcript(lease.example, reply), lease.version)
+            recorder.trajectory = replace(trajectory, task=lease.example.task)
+            recorders.append(recorder)
+        rewards = GroupRewards(self._router, self._reward_request(lease), recorders)
+        self._run(lease, recorders, [written_episode(recorder, rewards) for recorder in recorders])
 
     def _run(
         self, lease: Lease, recorders: list[Recorder], episodes: list[Awaitable[Score | Failure]]

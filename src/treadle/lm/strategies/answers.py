@@ -47,12 +47,13 @@ class Answers(Strategy):
             return None
         if not solution:
             return None
-        return GroupSpec([], solution=solution, scores_solution=True)
+        return GroupSpec([], written=[solution])
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """Train on the answer alone if it is worth imitating, and otherwise on the samples."""
         answer = _answer_among(episodes)
-        if answer is None:
+        use = self._use_for(self.run_context.examples[assignment.row])
+        if answer is None or use == AnswerUse.MISSING:
             return []
         samples = [episode for episode in episodes if episode is not answer]
         if not self._is_worth_imitating(assignment, answer, samples):
@@ -65,7 +66,7 @@ class Answers(Strategy):
 
     def _use_for(self, example: Example) -> AnswerUse:
         use = self.run_context.answer_uses.get(example.task, AnswerUse.NONE)
-        if self.bare is None or use == AnswerUse.NONE:
+        if self.bare is None or use in (AnswerUse.NONE, AnswerUse.MISSING):
             return use
         return AnswerUse.BARE if self.bare else AnswerUse.WORKED
 

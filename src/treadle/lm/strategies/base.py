@@ -24,7 +24,10 @@ FULL_MARKS_TOLERANCE = 0.05
 class AnswerUse(Enum):
     """What may be imitated of a task's rows."""
 
+    # No reply that was written for it, as for a task or for a model that thinks first.
     NONE = auto()
+    # A written reply would do, but the rows have no answers.
+    MISSING = auto()
     # A reply should be the answer and nothing else.
     BARE = auto()
     # A reply may need working, so only a solution that shows some is imitated.

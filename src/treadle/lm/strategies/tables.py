@@ -19,6 +19,7 @@ from treadle.lm.strategies.levels import Rlve, Scaler
 from treadle.lm.strategies.reuse import Replay
 from treadle.lm.strategies.selection import Selector, drop_solved
 from treadle.lm.strategies.supervision import Relift
+from treadle.lm.strategies.trimming import Trim
 from treadle.lm.strategies.widening import Widen
 from treadle.runtime.extensions import with_extensions
 from treadle.tasks.settings import Function
@@ -26,7 +27,7 @@ from treadle.tasks.settings import Function
 _BUILT_IN: dict[str, dict[str, Callable[..., Any]]] = {
     "select": {"drop_solved": drop_solved, "rlve": Rlve, "scaler": Scaler},
     "sampling": {"scope_rl": ScopeRl, "widen": Widen},
-    "supervise": {"relift": Relift, "answers": Answers},
+    "supervise": {"relift": Relift, "answers": Answers, "trim": Trim},
     "reuse": {"replay": Replay},
     "keep": {
         "dynamic": Dynamic,
