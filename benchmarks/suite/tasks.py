@@ -14,7 +14,7 @@ EXAMPLES = Path(treadle.__file__).with_name("examples")
 REWARDS = Path(__file__).with_name("rewards.py")
 
 # Defaults may be chosen by looking at these tasks and seeds. Figures come from the others.
-TUNING_TASKS = ("orders_hidden", "skewed_labels", "rare_reward")
+TUNING_TASKS = ("orders_hidden", "skewed_labels", "rare_reward", "reasoning")
 TUNING_SEEDS = range(10)
 FIRST_REPORTING_SEED = 100
 

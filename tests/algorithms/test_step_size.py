@@ -10,7 +10,7 @@ from pytest import approx
 
 from treadle.algorithms import step_size
 from treadle.algorithms.advantages import rare_success
-from treadle.algorithms.step_size import AdaptiveStepSize, has_room, movement
+from treadle.algorithms.step_size import AdaptiveStepSize, MovedReply, has_room, movement
 
 FIRST_LR = 1e-5
 
@@ -82,7 +82,9 @@ def test_a_nearly_certain_reply_still_shows_a_movement():
     before, after = np.log([0.99]), np.log([0.9])
     floor = step_size.LEAST_SURPRISAL
     ratio = (floor - math.log(0.9)) / (floor - math.log(0.99))
-    assert movement([before], [after]) == approx(math.log(ratio) / step_size.SURPRISAL_CHANGE)
+    assert movement([MovedReply(before, after)]) == approx(
+        math.log(ratio) / step_size.SURPRISAL_CHANGE
+    )
 
 
 def test_changes_that_cancel_in_a_long_reply_count_by_their_kl_divergence():
@@ -92,7 +94,16 @@ def test_changes_that_cancel_in_a_long_reply_count_by_their_kl_divergence():
     divergence = torch.distributions.kl_divergence(old, new).sum().item()
     allowed = step_size.REPLY_DISTANCE + 400 * step_size.TOKEN_DISTANCE
     expected = math.sqrt(divergence / 4 / allowed)
-    assert movement([np.log(before)], [np.log(after)]) == approx(expected, rel=0.01)
+    assert movement([MovedReply(np.log(before), np.log(after))]) == approx(expected, rel=0.01)
+
+
+def test_a_good_reply_may_gain_far_more_than_it_may_lose():
+    unsure, sure = np.log([1.0, 0.5]), np.log([1.0, 0.999])
+    trained = MovedReply(unsure, unsure)
+    gain = MovedReply(unsure, sure, is_trained=False, is_good=True)
+    loss = MovedReply(sure, np.log([1.0, 0.1]), is_trained=False, is_good=True)
+    assert movement([trained, gain]) == 0
+    assert movement([trained, loss]) > step_size.TOO_FAR
 
 
 @pytest.mark.parametrize("successes", range(1, 8))

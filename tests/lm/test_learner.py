@@ -188,6 +188,8 @@ def test_the_learner_leaves_payloads_alone_and_annotates_every_part_of_the_batch
 class Halving:
     """A step size that halves whenever it is asked for."""
 
+    reviews = False
+
     def __init__(self):
         self.rate = 1e-3
 

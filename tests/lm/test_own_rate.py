@@ -10,6 +10,8 @@ from treadle.lm.learner.build import FIRST_LR
 class Shortening:
     """Steps at a fixed rate, and then keeps only a share of the update."""
 
+    reviews = False
+
     def __init__(self, lr, share):
         self.rate, self.share = lr, share
 

@@ -38,6 +38,9 @@ class TakenUpdate(Protocol):
 class StepSizeController(Protocol):
     """Chooses the learning rate. What it remembers is kept in checkpoints."""
 
+    # False if `review` does nothing, so that the learner need not prepare for it.
+    reviews: bool
+
     def lr(self, step: int) -> float:
         """Return the rate for a step, counted from 1."""
 
@@ -59,6 +62,8 @@ class ScheduledStepSize:
     schedule: str
     total_steps: int
     warmup_steps: int
+
+    reviews = False
 
     def lr(self, step: int) -> float:
         """Return the rate for a step, counted from 1."""

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,8 @@ ROOMY_SURPRISAL = 0.2
 # little more for each token. For a small change, such a distance is a quarter of the KL divergence.
 REPLY_DISTANCE = 0.2
 TOKEN_DISTANCE = 0.0005
+# This takes the place of REPLY_DISTANCE for what a good reply loses.
+LOST_DISTANCE = 0.02
 
 # An update that moved the policy this many times too far is shortened, and then measured again.
 TOO_FAR = 3.0
@@ -38,25 +40,46 @@ LOWEST_MULTIPLE = 1e-3
 HIGHEST_MULTIPLE = 100.0
 
 
-def movement(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> float:
+class MovedReply(NamedTuple):
+    """A reply's log-probabilities [tokens] before an update and after it."""
+
+    before: np.ndarray
+    after: np.ndarray
+    is_trained: bool = True
+    # True if the policy should go on giving it, because it was among the best.
+    is_good: bool = False
+
+
+def movement(replies: Sequence[MovedReply]) -> float:
     """Return how far an update moved some replies, where 1 is as far as it should.
 
-    Each array holds one reply's log-probabilities [tokens]. Of two measures the larger counts, and
-    each is about proportional to the learning rate:
+    Of three measures the largest counts. Each is about proportional to the learning rate:
 
-    - The change of the surprisal, as a ratio, limits short replies. It still sees a change when the
-      policy is nearly certain, where probabilities hardly move however large the update is.
+    - The change of a trained reply's surprisal, as a ratio, limits short replies. It still sees a
+      change when the policy is nearly certain, where probabilities hardly move.
     - The Hellinger distance limits long replies, whose tokens can each move far while the changes
       cancel in their sum.
+    - The same distance, over only the tokens of good replies that became less likely, limits what
+      is unlearned. It brings the rate down once there is much to lose.
     """
     surprisal_changes = []
-    distance_shares = []
-    for old, new in zip(before, after, strict=True):
-        surprisal_changes.append(abs(math.log(_surprisal(new) / _surprisal(old))))
-        allowed = REPLY_DISTANCE + TOKEN_DISTANCE * len(old)
-        distance_shares.append(_squared_hellinger(old, new).sum() / allowed)
+    distances = []
+    losses = []
+    for reply in replies:
+        by_token = _squared_hellinger(reply.before, reply.after)
+        for_length = TOKEN_DISTANCE * len(by_token)
+        if reply.is_trained:
+            ratio = _surprisal(reply.after) / _surprisal(reply.before)
+            surprisal_changes.append(abs(math.log(ratio)) / SURPRISAL_CHANGE)
+            distances.append(by_token.sum() / (REPLY_DISTANCE + for_length))
+        if reply.is_good:
+            lost = by_token[reply.after < reply.before].sum()
+            losses.append(lost / (LOST_DISTANCE + for_length))
+
+    measures = [fmean(surprisal_changes), np.sqrt(fmean(distances))]
+    if losses:
+        measures.append(np.sqrt(fmean(losses)))
     # numpy's maximum passes on a NaN, which is what broken weights give.
-    measures = [fmean(surprisal_changes) / SURPRISAL_CHANGE, np.sqrt(fmean(distance_shares))]
     return float(np.max(measures))
 
 
@@ -85,8 +108,12 @@ class AdaptiveStepSize:
     total_steps: int
     warmup_steps: int
 
+    reviews = True
+
     def __post_init__(self) -> None:
-        self.load_state_dict({})
+        self._peak_lr = self.first_lr
+        # True once an update has moved the policy as far as it should.
+        self._has_arrived = False
 
     def lr(self, step: int) -> float:
         """Return the rate for a step, counted from 1."""
@@ -131,6 +158,5 @@ class AdaptiveStepSize:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. One of a run with a fixed rate has no state."""
-        self._peak_lr: float = state.get("peak_lr", self.first_lr)
-        # True once an update has moved the policy as far as it should.
-        self._has_arrived: bool = state.get("lr_has_arrived", False)
+        self._peak_lr = state.get("peak_lr", self.first_lr)
+        self._has_arrived = state.get("lr_has_arrived", False)

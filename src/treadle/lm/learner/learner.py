@@ -17,7 +17,7 @@ from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.annotations import GroupAnnotation, annotate
 from treadle.lm.learner.backend import TrainingBackend
 from treadle.lm.learner.critic import Critic
-from treadle.lm.learner.last_update import LastUpdate
+from treadle.lm.learner.last_update import LastUpdate, WatchedCall, calls_to_watch
 from treadle.lm.learner.logprob_model import LOGPROB
 from treadle.lm.learner.loss import LossInputs, Objective, TokenStats
 from treadle.lm.learner.metrics import MetricsAccumulator
@@ -31,9 +31,6 @@ from treadle.runtime.groups import PROBE, Group, Metrics, Update
 # Given one group's sampled calls and their scores, with entropies, returns those not to train on.
 CallFilter = Callable[[Sequence[Call], ByToken], Sequence[Call]]
 
-# An update is measured on this many of its groups, which costs a forward pass over them.
-MEASURED_GROUPS = 2
-
 
 @dataclass
 class _StepState:
@@ -45,9 +42,8 @@ class _StepState:
     waiting: list[Group] = field(default_factory=list)
     # The loss is a sum, and its gradient is divided by this in the next optimiser step.
     denominator: float = 0.0
-    # For each group with a gradient since the last optimiser step, by its place in the run: its
-    # trained calls' log-probabilities.
-    trained_logprobs: dict[int, ByToken] = field(default_factory=dict)
+    # The calls that have added to the gradient since the last optimiser step.
+    before_update: dict[Call, WatchedCall] = field(default_factory=dict)
     # One for each optimiser step so far, and for each of those that changed the weights.
     grad_norms: list[float] = field(default_factory=list)
     updates: list[LastUpdate] = field(default_factory=list)
@@ -202,38 +198,34 @@ class LanguageLearner:
         self._objective.check(TokenStats(*all_stats.T))
         self._state.trained_calls.update(trained)
         self._state.metrics.observe_losses({call: inputs[call] for call in trained}, stats)
-        self._note_logprobs(groups, {call: stats[call][:, LOGPROB] for call in trained})
+        for call in trained:
+            is_good = bool(advantages[call].sum() > 0)
+            self._state.before_update[call] = WatchedCall(
+                stats[call][:, LOGPROB], is_trained=True, is_good=is_good
+            )
         if old_scores is None:
             self._state.metrics.compare(_comparable_calls(groups), stats, version=step - 1)
-
-    def _note_logprobs(self, groups: list[Group], logprobs: ByToken) -> None:
-        """Keep the trained calls' log-probabilities, so that the update can be measured."""
-        for group in groups:
-            calls = [call for episode in kept(group) for call in episode.calls]
-            noted = {call: logprobs[call] for call in calls if call in logprobs}
-            if noted:
-                self._state.trained_logprobs.setdefault(group.lease.order, {}).update(noted)
 
     def _optim_step(self, step: int) -> None:
         """Step the optimiser, unless nothing had a gradient: momentum alone must move nothing."""
         state = self._state
         if self._backend.has_gradient:
-            lr = self._step_size.lr(step)
-            grad_norm = self._backend.optim_step(lr, scale=1 / state.denominator)
+            update = LastUpdate(self._backend, self._step_size.lr(step), self._calls_to_watch(step))
+            grad_norm = self._backend.optim_step(update.lr, scale=1 / state.denominator)
             state.grad_norms.append(grad_norm)
             if math.isfinite(grad_norm):
-                self._review_update(lr, step)
+                self._step_size.review(update, step)
+                state.updates.append(update)
         state.denominator = 0.0
-        state.trained_logprobs = {}
+        state.before_update = {}
 
-    def _review_update(self, lr: float, step: int) -> None:
-        """Show the step-size controller what the optimiser has just done."""
-        logprobs_before: ByToken = {}
-        for order in sorted(self._state.trained_logprobs)[:MEASURED_GROUPS]:
-            logprobs_before |= self._state.trained_logprobs[order]
-        update = LastUpdate(self._backend, lr, logprobs_before)
-        self._step_size.review(update, step)
-        self._state.updates.append(update)
+    def _calls_to_watch(self, step: int) -> dict[Call, WatchedCall]:
+        if not self._step_size.reviews:
+            return {}
+        groups = self._by_role(_in_order(self._state.groups))
+        # After a first optimiser step, the weights are no version that a sampler has had.
+        version = -1 if self._state.updates else step - 1
+        return calls_to_watch(groups, self._state.before_update, self._backend, version)
 
     def _has_gradient(self, advantages: np.ndarray) -> bool:
         """Return whether a call with these advantages is worth a pass through the model."""

@@ -41,8 +41,11 @@ class Answers(Strategy):
         if use == AnswerUse.BARE and not all(have_full_marks):
             solution = solution_of(example, is_worked=False)
         elif use == AnswerUse.WORKED and not any(have_full_marks):
+            solution = solution_of(example, is_worked=True)
             is_whole = len(samples) >= len(assignment.spec.episodes)
-            solution = solution_of(example, is_worked=True) if is_whole else ""
+            # A token has at least one byte, so a shorter text is not worth scoring.
+            if not is_whole or len(solution.encode(errors="replace")) < LEAST_WORKING_TOKENS:
+                return None
         else:
             return None
         if not solution:
