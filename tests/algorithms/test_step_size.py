@@ -16,6 +16,9 @@ FIRST_LR = 1e-5
 
 
 class Update:
+    imitates = True
+    solved_share = 0.0
+
     def __init__(self, lr, moves, had_room=True):
         self.lr, self.moves, self.had_room = lr, moves, had_room
 
@@ -51,6 +54,13 @@ def test_an_update_that_no_shortening_mends_is_taken_back_whole(moved):
     made = controller()
     assert taken_rates(made, lambda lr: moved, [1]) == [0.0]
     assert 0 < made.lr(2) < FIRST_LR
+
+
+def test_the_rate_is_lower_for_sampled_replies_and_falls_as_rows_are_solved(monkeypatch):
+    monkeypatch.setattr(Update, "imitates", False)
+    monkeypatch.setattr(Update, "solved_share", 0.75)
+    rates = taken_rates(controller(), lambda lr: lr / FIRST_LR, range(1, 31))
+    assert rates[-1] == approx(FIRST_LR * step_size.SAMPLED_AIM / 2, rel=0.01)
 
 
 def test_replies_that_cannot_move_do_not_raise_the_rate():

@@ -24,12 +24,19 @@ def lr_factor(schedule: str, step: int, total_steps: int, warmup_steps: int) -> 
 class TakenUpdate(Protocol):
     """An optimiser step that has just changed the weights."""
 
+    # The share of its batch's groups that were solved, and so had no gradient.
+    solved_share: float
+
+    @property
+    def imitates(self) -> bool:
+        """Say whether it has imitated a reply."""
+
     @property
     def had_room(self) -> bool:
         """Say whether the policy was unsure enough of the trained replies to show a movement."""
 
     def measure(self) -> float:
-        """Return how far it moved the policy, where 1 is as far as an update should."""
+        """Return how far it moved the policy, where 1 is the most that is aimed at."""
 
     def shorten(self, share: float) -> None:
         """Take back all but that share of it."""

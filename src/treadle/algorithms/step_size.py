@@ -2,7 +2,8 @@
 
 A good rate differs tenfold between models, adapters and tasks, and changes within a run. How far an
 update should move the policy differs much less. So after each update the learner scores some of the
-trained replies again, and the rate is steered to keep their *movement* near 1.
+trained replies again, and the rate is steered to keep their *movement* near an aim. The aim is 1 at
+most, and falls as more rows are solved.
 """
 
 import math
@@ -28,6 +29,12 @@ TOKEN_DISTANCE = 0.0005
 # This takes the place of REPLY_DISTANCE for what a good reply loses.
 LOST_DISTANCE = 0.02
 
+# The aim for an update from sampled replies alone. Their tokens all share one reward, the good with
+# the bad, so the gradient is noisier than that of a reply which is known to be right.
+SAMPLED_AIM = 0.6
+# The weight of the latest update in the share of solved groups.
+SMOOTHING = 0.3
+
 # An update that moved the policy this many times too far is shortened, and then measured again.
 TOO_FAR = 3.0
 MOST_SHORTENINGS = 3
@@ -51,7 +58,7 @@ class MovedReply(NamedTuple):
 
 
 def movement(replies: Sequence[MovedReply]) -> float:
-    """Return how far an update moved some replies, where 1 is as far as it should.
+    """Return how far an update moved some replies, where 1 is the most that is aimed at.
 
     Of three measures the largest counts. Each is about proportional to the learning rate:
 
@@ -114,6 +121,8 @@ class AdaptiveStepSize:
         self._peak_lr = self.first_lr
         # True once an update has moved the policy as far as it should.
         self._has_arrived = False
+        # The share of solved groups, as a running mean over the updates.
+        self._solved_share = 0.0
 
     def lr(self, step: int) -> float:
         """Return the rate for a step, counted from 1."""
@@ -121,9 +130,9 @@ class AdaptiveStepSize:
 
     def review(self, update: TakenUpdate, step: int) -> None:
         """Take back part of an update that went too far, and choose the next rate."""
-        # The movement is judged as if the update had been at the peak rate.
-        factor = self._schedule_factor(step)
-        moved = update.measure() / factor
+        self._solved_share += SMOOTHING * (update.solved_share - self._solved_share)
+        aim = self._aim(update, step)
+        moved = update.measure() / aim
         shortenings = 0
         while not moved <= TOO_FAR:
             self._has_arrived = True
@@ -134,7 +143,7 @@ class AdaptiveStepSize:
             update.shorten(1 / moved)
             self._scale_lr(1 / moved)
             shortenings += 1
-            moved = update.measure() / factor
+            moved = update.measure() / aim
 
         self._has_arrived = self._has_arrived or moved >= 1
         largest_rise = LATER_RISE if self._has_arrived else FIRST_RISE
@@ -143,6 +152,14 @@ class AdaptiveStepSize:
         # One batch is a noisy measure, so the rate goes only half of the way, in its logarithm.
         change = 1 / math.sqrt(max(moved, 1e-12))
         self._scale_lr(min(max(change, LARGEST_FALL), largest_rise))
+
+    def _aim(self, update: TakenUpdate, step: int) -> float:
+        """Return how far this update should move the policy."""
+        # A few failed rows are a noisy guide, and the solved ones have more to lose.
+        aim = math.sqrt(1 - self._solved_share) * self._schedule_factor(step)
+        if update.imitates:
+            return aim
+        return SAMPLED_AIM * aim
 
     def _scale_lr(self, factor: float) -> None:
         lowest = LOWEST_MULTIPLE * self.first_lr
@@ -154,9 +171,14 @@ class AdaptiveStepSize:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs to choose the same rates."""
-        return {"peak_lr": self._peak_lr, "lr_has_arrived": self._has_arrived}
+        return {
+            "peak_lr": self._peak_lr,
+            "lr_has_arrived": self._has_arrived,
+            "solved_share": self._solved_share,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint. One of a run with a fixed rate has no state."""
         self._peak_lr = state.get("peak_lr", self.first_lr)
         self._has_arrived = state.get("lr_has_arrived", False)
+        self._solved_share = state.get("solved_share", 0.0)

@@ -198,7 +198,7 @@ class GroupSettings(Settings):
     """Sampling in training"""
 
     epochs: int | None = Field(None, ge=1)
-    """Passes over the data: 1 unless `steps` is set."""
+    """Passes over the data. Without this or `steps`, a run stops when its score no longer rises."""
     prompts_per_step: int = Field(8, ge=1)
     """Rows in each step."""
     group_size: int = Field(8, ge=1)

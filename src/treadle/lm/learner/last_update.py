@@ -1,7 +1,7 @@
 """The optimiser's latest step, as a step-size controller sees it, and the calls that measure it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from treadle.algorithms.step_size import MovedReply, has_room, movement
 from treadle.lm.learner.backend import TrainingBackend
 from treadle.lm.learner.logprob_model import LOGPROB
-from treadle.lm.trajectory import Call, kept
+from treadle.lm.trajectory import DEMONSTRATED, Call, kept
 from treadle.runtime.groups import Group
 
 # An update is measured on this many of its trained groups, and on one episode each of this many
@@ -27,15 +27,16 @@ class WatchedCall(NamedTuple):
     is_good: bool
 
 
-def calls_to_watch(
+def watch_update(
+    lr: float,
     groups: Sequence[Group],
     trained: Mapping[Call, WatchedCall],
     backend: TrainingBackend,
     version: int,
-) -> dict[Call, WatchedCall]:
-    """Choose the calls on which to measure the update that is about to leave that version.
+) -> "LastUpdate":
+    """Prepare to measure the update that is about to leave that version of the weights.
 
-    The trained ones show how much is learned. Those of solved groups, which have no gradient, show
+    Trained calls show how much is learned. Those of solved groups, which have no gradient, show
     how much is unlearned.
     """
     trained_groups = [group for group in groups if _has_any(group, trained)]
@@ -52,7 +53,7 @@ def calls_to_watch(
     for call in solved:
         logprobs = scores[call][:, LOGPROB] if call in scores else np.array(call.logprobs)
         watched[call] = WatchedCall(logprobs, is_trained=False, is_good=True)
-    return watched
+    return LastUpdate(backend, lr, watched, solved_share=len(solved_groups) / len(groups))
 
 
 def _calls_of(group: Group) -> list[Call]:
@@ -83,10 +84,16 @@ class LastUpdate:
 
     backend: TrainingBackend
     lr: float
-    watched: Mapping[Call, WatchedCall]
+    watched: Mapping[Call, WatchedCall] = field(default_factory=dict)
+    solved_share: float = 0.0
     # The latest measurement, if there was one, and whether any of the step was taken back.
     moved: float | None = None
     was_shortened: bool = False
+
+    @property
+    def imitates(self) -> bool:
+        """Say whether any of the measured calls is a demonstration."""
+        return any(call.end_reason == DEMONSTRATED for call in self.watched)
 
     @property
     def had_room(self) -> bool:
@@ -95,7 +102,7 @@ class LastUpdate:
         return has_room([before.logprobs[call.chosen] for call, before in trained.items()])
 
     def measure(self) -> float:
-        """Return how far the calls have moved, where 1 is as far as they should."""
+        """Return how far the calls have moved, where 1 is the most that is aimed at."""
         scores = self.backend.forward(self.watched)
         replies = [
             MovedReply(

@@ -17,7 +17,7 @@ from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.annotations import GroupAnnotation, annotate
 from treadle.lm.learner.backend import TrainingBackend
 from treadle.lm.learner.critic import Critic
-from treadle.lm.learner.last_update import LastUpdate, WatchedCall, calls_to_watch
+from treadle.lm.learner.last_update import LastUpdate, WatchedCall, watch_update
 from treadle.lm.learner.logprob_model import LOGPROB
 from treadle.lm.learner.loss import LossInputs, Objective, TokenStats
 from treadle.lm.learner.metrics import MetricsAccumulator
@@ -210,7 +210,7 @@ class LanguageLearner:
         """Step the optimiser, unless nothing had a gradient: momentum alone must move nothing."""
         state = self._state
         if self._backend.has_gradient:
-            update = LastUpdate(self._backend, self._step_size.lr(step), self._calls_to_watch(step))
+            update = self._prepare_update(step)
             grad_norm = self._backend.optim_step(update.lr, scale=1 / state.denominator)
             state.grad_norms.append(grad_norm)
             if math.isfinite(grad_norm):
@@ -219,13 +219,14 @@ class LanguageLearner:
         state.denominator = 0.0
         state.before_update = {}
 
-    def _calls_to_watch(self, step: int) -> dict[Call, WatchedCall]:
+    def _prepare_update(self, step: int) -> LastUpdate:
+        lr = self._step_size.lr(step)
         if not self._step_size.reviews:
-            return {}
+            return LastUpdate(self._backend, lr)
         groups = self._by_role(_in_order(self._state.groups))
         # After a first optimiser step, the weights are no version that a sampler has had.
         version = -1 if self._state.updates else step - 1
-        return calls_to_watch(groups, self._state.before_update, self._backend, version)
+        return watch_update(lr, groups, self._state.before_update, self._backend, version)
 
     def _has_gradient(self, advantages: np.ndarray) -> bool:
         """Return whether a call with these advantages is worth a pass through the model."""
