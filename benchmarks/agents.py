@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+from fixed_settings import GRPO
+
 import treadle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -79,7 +81,7 @@ def sharing(_):
         return sum(len(message.content) for message in messages[1::2])
 
     with tempfile.TemporaryDirectory() as folder:
-        sizes = {
+        sizes = GRPO | {
             "steps": 1,
             "prompts_per_step": 1,
             "group_size": 4,

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import tomli_w
+from fixed_settings import GRPO
 
 import treadle
 
@@ -35,7 +36,7 @@ FAULTS = [
     "corrupt_chunks",
 ]
 OVERLAPPING = 0.25  # the share of faults that strike before the run has recovered from the last
-RECIPE = {
+RECIPE = GRPO | {
     "model": "model",
     "data": "rows.jsonl",
     "reward": "reward.py:reward",

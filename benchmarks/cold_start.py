@@ -8,6 +8,7 @@ import time
 import tomllib
 from pathlib import Path
 
+from fixed_settings import ORDERS
 from workloads import DTYPE, run_peer
 
 import treadle
@@ -15,7 +16,7 @@ import treadle
 GOAL, EVAL_EVERY, MOST_STEPS = 0.85, 5, 80
 
 
-def train(recipe, seed, scores):
+def train(recipe, settings, scores):
     def note(metrics):
         if (score := metrics.get("eval_reward/exact")) is not None:
             scores.put([metrics["step"], score, time.time()])
@@ -23,17 +24,17 @@ def train(recipe, seed, scores):
 
     treadle.train(
         recipe,
-        seed=seed,
-        steps=MOST_STEPS,
+        **settings | {"steps": MOST_STEPS},
         eval_every=EVAL_EVERY,
         on_step=note,
         out=recipe.parent / "run",
     )
 
 
-def treadle_scores(recipe, seed):
+def treadle_scores(recipe, settings):
     fresh = multiprocessing.get_context("spawn")  # which imports everything anew
-    process = fresh.Process(target=train, args=(recipe, seed, scores := fresh.SimpleQueue()))
+    scores = fresh.SimpleQueue()
+    process = fresh.Process(target=train, args=(recipe, settings, scores))
     process.start()
     process.join()
     while not scores.empty():
@@ -41,7 +42,8 @@ def treadle_scores(recipe, seed):
 
 
 def trl_scores(recipe, seed, python, minutes):
-    settings = tomllib.loads(recipe.read_text()) | {
+    settings = tomllib.loads(recipe.read_text()) | ORDERS
+    settings |= {
         "seed": seed,
         "dtype": DTYPE,
         "steps": MOST_STEPS,
@@ -58,7 +60,9 @@ def main():
         "--minutes", type=float, default=90, help="after which TRL is scored once more and stopped"
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--grpo", action="store_true", help="with TRL's settings, not the defaults")
     arguments = parser.parse_args()
+    settings = ORDERS if arguments.grpo else {}
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
             recipe, started = Path(treadle.init("orders", folder)), time.time()
@@ -66,7 +70,7 @@ def main():
             scores = (
                 trl_scores(recipe, seed, peer, arguments.minutes)
                 if peer
-                else list(treadle_scores(recipe, seed))
+                else list(treadle_scores(recipe, settings | {"seed": seed}))
             )
         step, score, ended = scores[-1]
         result = {

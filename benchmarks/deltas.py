@@ -9,6 +9,7 @@ from statistics import fmean
 from unittest.mock import patch
 
 import torch
+from fixed_settings import ORDERS
 
 import treadle
 from treadle.runtime.transfer.publisher import WeightPublisher
@@ -44,7 +45,8 @@ def measure(lr):
 
     with tempfile.TemporaryDirectory() as folder, patch.object(Weights, "publish", over_the_wire):
         recipe = treadle.init("orders", folder)
-        treadle.train(recipe, eval_data=None, lr=lr, steps=LAST, out=Path(folder, "run"))
+        settings = ORDERS | {"eval_data": None, "lr": lr, "steps": LAST}
+        treadle.train(recipe, **settings, out=Path(folder, "run"))
     changed = [
         step for step in range(FIRST, LAST + 1) if sizes[step]
     ]  # a step without signal sends nothing

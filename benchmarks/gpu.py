@@ -7,6 +7,7 @@ from statistics import median
 
 import torch
 import transformers
+from fixed_settings import GRPO
 from synthetic import save_model, save_task
 
 import treadle
@@ -35,7 +36,8 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         settings = (
-            sizes
+            GRPO
+            | sizes
             | save_task(folder, 1000, 256)
             | {"model": save_model(folder / "model", config), "steps": 4}
         )

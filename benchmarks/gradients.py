@@ -105,6 +105,7 @@ def differences(folder, settings, saved):
             trl_weights, _ = saved["steps"][-1][name]
             parameter.data.copy_(trl_weights)
 
+    settings = {"algorithm": "grpo"} | settings
     learner = build_learner(
         model,
         None,

@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import median
 
 import transformers
+from fixed_settings import GRPO
 from flops import forward_flops
 from synthetic import save_model, save_task
 from workloads import train
@@ -59,7 +60,7 @@ def main():
         for name, changes in CASES.items():
             flops, settings = work(skeleton, BASE | changes), BASE | changes
             task = save_task(folder, settings.pop("rows"), settings.pop("prompt_tokens"))
-            lines, peak = train(settings | task | {"model": model})
+            lines, peak = train(GRPO | settings | task | {"model": model})
             assert all(line["grad_norm"] > 0 for line in lines)
             metrics = (flops, median(line["step_seconds"] for line in lines[1:]), peak)
             base = base or metrics

@@ -15,6 +15,7 @@ import tiny  # noqa: E402
 
 FIRST_RUN = "treadle init && treadle train orders/recipe.toml --steps 2 && rm -r orders"  # with the real model
 TINY = "treadle train --model ../tiny --steps 2 --prompts-per-step 2 --group-size 2 --max-tokens 4"
+TINY += " --algorithm grpo --holdout 0"
 POLE = "treadle train --env CartPole-v1 --steps 2"
 CLONE = "treadle train --data log --algorithm bc --steps 2"
 EXAMPLES = {

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import spread
+from fixed_settings import GRPO, ORDERS
 
 import treadle
 from treadle.lm.presets import PRESETS
@@ -18,7 +19,9 @@ from treadle.lm.strategies.tables import TABLES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT_ROWS = 100
-ALGORITHMS = {name: {"algorithm": name} for name in PRESETS if name not in ("sft", "distill")}
+# The learning suite compares `auto`, whose rate must not be fixed.
+LEFT_OUT = ("auto", "sft", "distill")
+ALGORITHMS = {name: {"algorithm": name} for name in PRESETS if name not in LEFT_OUT}
 ALGORITHMS["sao"] |= {"group_size": 1, "prompts_per_step": 64}  # as many rollouts as the others
 STRATEGIES = {"grpo": {}} | {name: {key: name} for key, table in TABLES.items() for name in table}
 
@@ -32,11 +35,11 @@ class Point(NamedTuple):
 
 
 def orders(folder):
-    """Return the settings of the quickstart."""
+    """Return the settings of the quickstart, with a fixed rate and length."""
     recipe = Path(treadle.init("orders", folder))
     lines = (recipe.parent / "test.jsonl").read_text().splitlines()
     held_out = [json.loads(line) for line in lines[:HELD_OUT_ROWS]]
-    return {"recipe": recipe, "eval_data": held_out, "eval_every": 5}
+    return ORDERS | {"recipe": recipe, "eval_data": held_out, "eval_every": 5}
 
 
 def with_a_spread(folder):
@@ -44,10 +47,9 @@ def with_a_spread(folder):
 
     Its model has learned on the easiest level to answer in one word.
     """
-    common = {"lr": 5e-5, "max_tokens": 8}
-    start = treadle.train(
-        model=MODEL, data=spread.rows(16, 0, [0]), algorithm="sft", out=f"{folder}/start", **common
-    )
+    common = GRPO | {"lr": 5e-5, "max_tokens": 8}
+    warm_up = common | {"algorithm": "sft", "data": spread.rows(16, 0, [0])}
+    start = treadle.train(model=MODEL, out=f"{folder}/start", **warm_up)
     return common | {
         "model": start.model_path,
         "data": spread.rows(2000, 1),

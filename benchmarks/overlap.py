@@ -8,6 +8,8 @@ import random
 import tempfile
 from pathlib import Path
 
+from fixed_settings import ORDERS
+
 import treadle
 
 MEDIAN_SECONDS, SIGMA, MOST_SECONDS = 1.5, 1.0, 30.0
@@ -25,7 +27,7 @@ def measure(staleness, steps):
         run = treadle.train(
             treadle.init("orders", folder),
             on_step=lambda line: line["step"] == skipped + steps,
-            **{"reward": ["f1", wait], "eval_data": None, "lr": 1e-6, "steps": 10**6},
+            **ORDERS | {"reward": ["f1", wait], "eval_data": None, "lr": 1e-6, "steps": 10**6},
             staleness=staleness,
             out=Path(folder, "run"),
         )

@@ -17,6 +17,7 @@ import sys
 from pathlib import Path
 
 import torch
+from fixed_settings import GRPO
 from safetensors.torch import load_file
 
 import treadle
@@ -55,7 +56,7 @@ async def take_turns(episode, row):
     return reward(first.text + second.text)
 '''
 
-LANGUAGE = {
+LANGUAGE = GRPO | {
     "model": "dense",
     "data": "rows.jsonl",
     "prompts_per_step": 2,
@@ -80,6 +81,7 @@ CONTROL = {
 REPLAYING = CONTROL | {"learning_starts": 64, "replay_size": 1000, "minibatch_size": 16}
 RUNS = {
     "plain": REWARDED | {"eval_data": "held-out.jsonl", "eval_every": 2},
+    "auto": REWARDED | {"algorithm": "auto", "lr": "auto", "reward": "exact", "steps": 6},
     "continuous": REWARDED
     | {"deterministic": False},  # the default batching, which one thread makes repeatable
     "stale": REWARDED | {"staleness": 2, "steps": 6},

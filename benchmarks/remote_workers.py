@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from fixed_settings import ORDERS, as_flags
 from networks import network
 
 import treadle
@@ -148,7 +149,7 @@ def quickstart(folder, *extra_flags):
         host, address = net.host(50)
         command = [sys.executable, Path(__file__).with_name("bfloat16.py"), "train", recipe]
         command += ["--dtype", "bfloat16", "--listen", f"{address}:7000", "--plain-http"]
-        command += ["--out", f"{folder}/run", *extra_flags]
+        command += ["--out", f"{folder}/run", *as_flags(ORDERS), *extra_flags]
         coordinator = net.start(host, *command, stdout=sys.stderr)
 
         workers = []

@@ -17,7 +17,8 @@ from browsing import chromium
 REWARD = "import zlib\n\ndef reward(completion):\n    return zlib.crc32(completion.encode()) % 100  # never learned\n"
 FLAGS = (
     "--model model --data rows.jsonl --reward reward.py:reward --out run --prompts-per-step 2 --group-size 4 "
-    "--max-tokens 6 --workers 2 --staleness 2 --processes 1 --checkpoint-every 100 --keep-episodes 4000"
+    "--max-tokens 6 --workers 2 --staleness 2 --processes 1 --checkpoint-every 100 --keep-episodes 4000 "
+    "--algorithm grpo --holdout 0"
 )
 MARKS = 10
 HEADER = (

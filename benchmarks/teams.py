@@ -14,6 +14,8 @@ from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 
+from fixed_settings import GRPO, ORDERS, RELAY, SHAPES
+
 import treadle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,7 +45,7 @@ WISHES = [
 def relay(folder, policies):
     """And the trained team's score when the clerk is asked about any of the orders."""
     recipe, started = treadle.init("relay", f"{folder}/relay"), time.perf_counter()
-    run = treadle.train(recipe, policies=policies, out=f"{folder}/run")
+    run = treadle.train(recipe, **RELAY, policies=policies, out=f"{folder}/run")
     seconds, task = time.perf_counter() - started, recipe.with_name("task.py")
     source = task.read_text()
     assert "the {goods[0]}?" in source, "the example has changed, and the control would not differ"
@@ -75,6 +77,7 @@ def _peak(settings, result):
         steps=2,
         prompts_per_step=4,
         max_tokens=12,
+        **GRPO,
         **settings,
     )
     result.value = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -116,7 +119,8 @@ def merge(folder):
         "orders": {"data": questions, "reward": "exact"},
         "lists": {"data": prompts[50:], "reward": listed},
     }
-    lists = {
+    orders = ORDERS | {"eval_data": None, "steps": 30}
+    lists = GRPO | {
         "model": MODEL,
         "data": prompts[:50],
         "reward": listed,
@@ -125,7 +129,7 @@ def merge(folder):
         "lr": 5e-5,
     }
     runs = {
-        "orders": treadle.train(recipe, eval_data=None, steps=30, out=f"{folder}/a").model_path,
+        "orders": treadle.train(recipe, **orders, out=f"{folder}/a").model_path,
         "lists": treadle.train(**lists, out=f"{folder}/b").model_path,
     }
     merged = {
@@ -144,7 +148,7 @@ def merge(folder):
 def shapes(folder):
     """And which answers were right, since one constant answer would gain a little too."""
     recipe, started = treadle.init("shapes", f"{folder}/shapes"), time.perf_counter()
-    run = treadle.train(recipe, out=f"{folder}/run")
+    run = treadle.train(recipe, **SHAPES, out=f"{folder}/run")
     seconds, gaps = time.perf_counter() - started, [line["logprob_gap"] for line in run.metrics[1:]]
     with closing(sqlite3.connect(run.path / "episodes.db")) as database:
         last = database.execute(

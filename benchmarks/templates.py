@@ -198,6 +198,7 @@ def try_template(template, folder, settings):
                 for sample in SAMPLES
             ],
             algorithm="sft",
+            holdout=0,
             prompts_per_step=len(SAMPLES),
             dtype="float32",
             out=str(folder / "run"),

@@ -1,8 +1,8 @@
-"""Trace one default training step, and count the source that it runs.
+"""Trace one training step, and count the source that it runs.
 
-    python benchmarks/trace_step.py [--model NAME] [--functions]
+    python benchmarks/trace_step.py [--model NAME] [--algorithm auto] [--functions]
 
-It trains the `orders` example with nothing set but a length, and records each function of Treadle
+It trains on the `orders` example's rows, by default with GRPO, and records each function of Treadle
 that the second step enters in the command's process. Rewards run in other processes.
 """
 
@@ -53,6 +53,7 @@ def function_lengths(node: ast.AST, prefix: str = "") -> dict[str, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--algorithm", default="grpo")
     parser.add_argument("--functions", action="store_true", help="list them for each file")
     arguments = parser.parse_args()
 
@@ -63,6 +64,8 @@ def main() -> None:
             model=arguments.model,
             data="orders/train.jsonl",
             reward="f1",
+            algorithm=arguments.algorithm,
+            holdout=0,
             max_tokens=12,
             on_step=tracer,
         )

@@ -19,6 +19,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from bfloat16 import quick_bfloat16
+from fixed_settings import GRPO, ORDERS
 
 import treadle
 from treadle.config.recipe import LanguageRecipe
@@ -55,7 +56,8 @@ def make_checkpoints(folder):
     """Train the two models, unless the folder has them from an earlier run."""
     if not (folder / "second").exists():
         recipe = treadle.init("orders", folder / "orders")
-        run = treadle.train(recipe, eval_data=None, steps=TRAINING_STEPS, out=folder / "run")
+        settings = ORDERS | {"eval_data": None, "steps": TRAINING_STEPS}
+        run = treadle.train(recipe, **settings, out=folder / "run")
         treadle.export(run, folder / "first")
         run = treadle.resume(run.path, steps=TRAINING_STEPS + 1)
         treadle.export(run, folder / "second")
@@ -66,7 +68,14 @@ def make_checkpoints(folder):
 def load(stack, model, data, dtype):
     """Return a verified run's domain, and its model in memory."""
     recipe = LanguageRecipe(
-        model=model, data=data, reward="none", max_tokens=12, verify=True, inline=True, dtype=dtype
+        model=model,
+        data=data,
+        reward="none",
+        max_tokens=12,
+        verify=True,
+        inline=True,
+        dtype=dtype,
+        **GRPO,
     )
     examples, code = stack.enter_context(checked_inputs(recipe))
     domain = LanguageDomain(recipe, examples, code, print, stack)

@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+from fixed_settings import GRPO, as_flags
 
 import treadle
 from treadle.config.recipe import LanguageRecipe
@@ -41,7 +42,7 @@ def add_workloads(parser):
 
 def chosen_workloads(arguments):
     """Return each workload's settings. The tiny learning rate keeps the replies' lengths steady."""
-    common = {"model": arguments.model, "group_size": 8, "lr": 1e-6, "dtype": DTYPE}
+    common = GRPO | {"model": arguments.model, "group_size": 8, "lr": 1e-6, "dtype": DTYPE}
     given = {name: getattr(arguments, name) for name in WORKLOADS}
     return {name: common | WORKLOADS[name] | {"data": data} for name, data in given.items() if data}
 
@@ -80,7 +81,7 @@ def run_peer(python, script, settings):
 
 def train(settings):
     """Train through the command line, and return the metrics and the peak memory in GB."""
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    flags = as_flags(settings)
     with tempfile.TemporaryDirectory() as out:
         _, peak = run([sys.executable, "-m", "treadle", "train", f"--out={out}", *flags], {})
         return treadle.Run(Path(out)).metrics, peak
