@@ -66,6 +66,6 @@ def algorithm_of(values: Mapping[str, Any]) -> Any:
     """
     if "algorithm" in values:
         return values["algorithm"]
-    if any(key in values for key in (*PARTS, *SEAMS, "method_options", "teacher")):
+    if any(key in values for key in (*PARTS, *SEAMS, "teacher")):
         return "grpo"
     return AUTO
