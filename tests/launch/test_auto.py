@@ -15,6 +15,7 @@ from treadle.config.recipe import LanguageRecipe
 pytestmark = pytest.mark.slow
 
 ROWS = [{"prompt": f"say {letter}", "answer": letter * 3} for letter in "cdef"]
+LONG_ROWS = [row | {"answer": row["answer"] * 10} for row in ROWS]
 
 
 def only_the_answer(completion, answer):
@@ -31,6 +32,18 @@ def needs_a_format(completion, answer):
 
 def is_not_allowed(completion, answer):
     return float(completion == answer and answer != "ccc")
+
+
+def after_a_marker(completion, answer):
+    return float(completion.split("result:")[-1].strip() == answer)
+
+
+def outside_tags(completion, answer):
+    return float(completion.split("</pad>")[-1].strip() == answer)
+
+
+def shortest(completions):
+    return [float(len(text) == min(map(len, completions))) for text in completions]
 
 
 def train(model, **settings):
@@ -78,6 +91,56 @@ def test_a_run_that_would_start_dead_learns_from_the_answers(model_folder):
         assert tokenizer.decode(reply) == row["answer"] + "</s>"
 
 
+@pytest.mark.parametrize(("wrong", "right"), [(1, 2), (-1, 0), (0, 100)])
+def test_answers_are_imitated_on_any_scale_of_reward(model_folder, wrong, right):
+    def reward(completions, answer):
+        return [right if text == answer[0] else wrong for text in completions]
+
+    run = train(model_folder, reward=reward, steps=2)
+    assert [line["supervised"] for line in run.metrics] == [4, 4]
+    answers = [e for e in runs.episodes(run.path) if e["origin"] == "supervised"]
+    assert {episode["advantage"] for episode in answers} == {right - wrong}
+
+
+def test_a_rare_penalty_does_not_make_wrong_replies_count_as_right(model_folder):
+    def reward(completion, answer, step, prompt):
+        return -20 if (step, prompt) == (2, "say c") else float(completion == answer)
+
+    assert train(model_folder, reward=reward, steps=3).metrics[-1]["supervised"] == 4
+
+
+def test_a_reward_that_is_always_1_may_not_be_full_marks(model_folder):
+    run = train(model_folder, data=[{"prompt": "a"}], reward=lambda completion: 1.0, steps=2)
+    assert [line["rollouts"] for line in run.metrics] == [8, 32]
+
+
+def test_the_rate_does_not_rise_on_a_kl_term_alone(model_folder):
+    run = train(model_folder, reward=lambda completion: 0.0, steps=3, kl_coef=0.02)
+    assert max(line["lr"] for line in run.metrics) == run.metrics[0]["lr"]
+
+
+def test_a_requeued_run_keeps_its_algorithm(model_folder):
+    train(model_folder, reward="exact", algorithm="grpo", out="run")
+    run = train(model_folder, reward="exact", steps=2, out="run", resume=True)
+    assert [line["rollouts"] for line in run.metrics] == [32, 32]
+    assert not runs.warned(run, "goes on with")
+
+
+def test_a_reply_is_cut_where_its_beginning_alone_has_full_marks(model_folder):
+    def reward(completion):
+        words = completion.split()
+        return 0.5 if len(words) > 1 else float(completion in right_replies)
+
+    rows = [{"prompt": row["prompt"]} for row in ROWS]
+    settings = {"data": rows, "max_tokens": 60, "reward": reward}
+    right_replies = set()
+    first = train(model_folder, **settings)
+    assert imitated(first) == []
+    cuts = [e["completion"] for e in runs.episodes(first.path) if e["origin"] == "supervised"]
+    right_replies.add(min(cuts, key=lambda text: (len(text.split()), -len(text))))
+    assert imitated(train(model_folder, **settings)) == list(right_replies)
+
+
 def test_only_an_answer_with_full_marks_is_imitated(model_folder):
     run = train(model_folder, data=ROWS[::-1], reward=is_not_allowed)
     assert imitated(run) == ["ddd", "eee", "fff"]
@@ -91,9 +154,13 @@ def test_only_an_answer_with_full_marks_is_imitated(model_folder):
         {"reward": needs_a_format},
         {"reward": "math", "data": [{"prompt": f"{n}+{n}", "answer": 4321 * n} for n in (1, 2)]},
         {"reward": "exact", "system": "think step by step"},
+        {"reward": after_a_marker, "system": "work then write result: and it"},
+        {"reward": outside_tags, "system": "use <pad> tags"},
         {"reward": only_the_answer, "max_tokens": 3},
+        {"reward": "f1", "system": "think step by step", "max_tokens": 40, "data": LONG_ROWS},
+        {"reward": shortest},
     ],
-    ids=["allows working", "format", "math", "asks for working", "too long"],
+    ids=["working", "format", "math", "asked", "marker", "tags", "too long", "long", "compares"],
 )
 def test_a_bare_answer_is_not_imitated_where_that_would_harm(model_folder, settings):
     assert imitated(train(model_folder, **settings)) == []

@@ -41,11 +41,11 @@ def test_a_shortened_update_equals_adamws_own_at_the_lower_rate(share):
 def test_a_model_that_the_first_rate_would_wreck_moves_only_as_far_as_it_should():
     def sensitive():
         # A norm undoes the small scale of the embeddings, so any change to them is a large one.
-        model = tiny.model("qwen3", rms_norm_eps=1e-20)
+        model = tiny.model("qwen3", rms_norm_eps=1e-20, initializer_range=0.6)
         with torch.no_grad():
             for name, weight in model.named_parameters():
                 if name.endswith(("embed_tokens.weight", "o_proj.weight", "down_proj.weight")):
-                    weight *= 1e-4
+                    weight *= 3e-5
         return model
 
     def largest_change(lr):

@@ -73,3 +73,10 @@ def test_a_run_that_goes_well_gets_no_warning_and_one_that_is_stuck_does():
     flat, cut_off = warnings_of([(0, 1)] * 4 + [(0, 0)] * 8, [0.9] * 12)
     assert "nothing to learn" in flat
     assert "cut off" in cut_off
+
+
+@pytest.mark.parametrize(("after", "kind"), [(0.7, Kind.UNCLEAR), (0.9, Kind.IMPROVED)])
+def test_rows_that_got_no_reward_at_first_make_no_gain(after, kind):
+    before = {"eval": [0.0] * 40 + [0.7] * 60}
+    evidence = Evidence(before, {"eval": [after] * 100}, {}, {}, 1.0, excluded={"eval": range(40)})
+    assert judge(evidence)[0] == kind

@@ -86,3 +86,17 @@ def test_the_later_model_wins_unless_it_is_clearly_worse(lost_rows, step):
         return RowScores(step, [1.0] * right + [0.0] * (50 - right))
 
     assert step_to_deliver([scores(0, 5), scores(10, 45), scores(20, 45 - lost_rows)]) == step
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "training"),
+    [
+        ([-100.0] + [0.0] * 49, [1.0] + [0.0] * 49, [0.02] * 20),
+        ([10.0] * 50, [10.0] * 50, [12 + 0.7 * step for step in range(20)]),
+    ],
+    ids=["one large penalty", "training is above validation"],
+)
+def test_an_odd_scale_of_reward_does_not_look_solved(first, later, training):
+    validations = [RowScores(0, first), RowScores(10, later), RowScores(20, later)]
+    progress = Progress(validations, dict(enumerate(training, start=1)))
+    assert StoppingRule(interval=10).reason_to_stop(progress) is None

@@ -134,6 +134,7 @@ class AdaptiveStepSize:
         aim = self._aim(update, step)
         moved = update.measure() / aim
         shortenings = 0
+        # This is also true of NaN.
         while not moved <= TOO_FAR:
             self._has_arrived = True
             if shortenings == MOST_SHORTENINGS or not math.isfinite(moved):

@@ -1,5 +1,6 @@
 """Turns a recipe's file and the settings that override it into one recipe for each stage."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +11,9 @@ from treadle.config.paths import tables_in
 from treadle.config.recipe import Recipe
 from treadle.domains.registry import domain_of_settings
 from treadle.errors import UserError
-from treadle.runtime.settings import omit
+from treadle.lm.presets import AUTO, algorithm_of
+from treadle.runtime.settings import omit, user_path
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.load import collect_rows
 
 # No stage can have these settings of its own.
@@ -32,6 +35,7 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
     values = overlay(written, overrides)
     if values.get("stages"):
         return _load_stages(written, _with_rows_as_lists(overrides), origin)
+    values = _with_stored_algorithm(values, stage=None)
     domain_type = domain_of_settings([values])
     refuse_placeholders(values)
     return {"": domain_type.make_recipe(values, origin)}
@@ -55,12 +59,31 @@ def _load_stages(
         values = overlay(omit(shared, skipped), _with_rows_as_lists(table))
         values = overlay(values, stage_overrides)
         values["stages"] = []
+        values = _with_stored_algorithm(values, stage=name)
         refuse_placeholders(values)
         stage_origin = origin | dict.fromkeys(table, f"The stage {name}")
         recipes[name] = domain_type.make_recipe(values, stage_origin)
 
     domain_type.check_stage_settings(shared.keys(), list(recipes.values()))
     return recipes
+
+
+def _with_stored_algorithm(values: dict[str, Any], stage: str | None) -> dict[str, Any]:
+    """Let a language run that is resumed go on with its own algorithm, unless one is named."""
+    out = values.get("out")
+    if "algorithm" in values or not (values.get("resume") and isinstance(out, str | os.PathLike)):
+        return values
+    folder = RunFolder(user_path(out))
+    stored: Mapping[str, Any] = {}
+    if stage is None and folder.is_run():
+        stored = read_recipe(folder.recipe)
+    elif stage is not None and folder.plan.exists():
+        tables = tables_in(read_recipe(folder.plan), "stages").values()
+        stored = next((table for table in tables if table.get("name") == stage), {})
+    # Of the algorithms that can be a default, only these two are a language model's.
+    if stored.get("algorithm") not in ("grpo", AUTO) or algorithm_of(values) != AUTO:
+        return values
+    return values | {"algorithm": stored["algorithm"]}
 
 
 def _stage_tables(shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -23,6 +23,9 @@ from treadle.runtime.storage.folder import RunFolder
 
 VALIDATION_PREFIX = "validation_"  # of the keys of the validation rows' metrics
 
+# In a line of row scores, this key lists the rows for which the lowest reward stands in.
+EXCLUDED_ROWS = "excluded"
+
 
 class HeldOutEvaluator:
     """Rolls out each held-out row with the loop's workers, and reports the scores."""
@@ -72,7 +75,11 @@ class HeldOutEvaluator:
         if self._logs_rows and metrics["eval_reward"] is not None:
             for name, (_, rewards) in results.items():
                 lowest = metrics.get(key_prefix(name, len(results)) + LOWEST_REWARD, 0.0)
-                self._folder.add_scores_by_row(step, name, _row_means(rewards, lowest))
+                excluded = [
+                    row for row, values in enumerate(rewards) if None in values or not values
+                ]
+                notes = {EXCLUDED_ROWS: excluded} if excluded else {}
+                self._folder.add_scores_by_row(step, name, _row_means(rewards, lowest), notes)
         self._log.add_evaluation(metrics, step)
         for group in all_groups:
             clip = self._reporter.clip(group)

@@ -9,7 +9,7 @@ from treadle.config.recipe import LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.length_limit import length_limit
-from treadle.domains.language.self_check import full_marks
+from treadle.domains.language.reward_traits import TRIAL_ROWS, RewardTrial, full_marks
 from treadle.domains.language.trials import CodeTrial
 from treadle.lm.metrics.verdict import (
     Circumstances,
@@ -23,6 +23,8 @@ from treadle.lm.metrics.verdict import (
     paired_estimate,
     remedy,
 )
+from treadle.lm.strategies.base import FULL_MARKS_TOLERANCE
+from treadle.runtime.evaluation import EXCLUDED_ROWS
 from treadle.runtime.groups import TRAIN, VALIDATION, Metrics
 from treadle.runtime.metrics.held_out import key_prefix
 from treadle.runtime.metrics.ranking import LAST
@@ -91,8 +93,9 @@ class Conclusion:
             after=tests[step],
             over_baseline=baseline.model_gains,
             same_reply={name: self._same_reply(name) for name in self._sets},
-            full_marks=full_marks(self._code),
+            full_marks=full_marks(self._recipe, self._test_rows(), self._code),
             last_gain=last_gain,
+            excluded=self._excluded_rows([first_step, step]),
         )
         kind, message = judge(evidence)
 
@@ -138,6 +141,19 @@ class Conclusion:
                 by_step.setdefault(line["step"], {})[name] = line["rewards"]
         return {step: rewards for step, rewards in by_step.items() if len(rewards) == len(sets)}
 
+    def _test_rows(self) -> list[Example]:
+        """Return the first rows of each set."""
+        return [row for name in self._sets for row in self._examples[name][:TRIAL_ROWS]]
+
+    def _excluded_rows(self, steps: Sequence[int]) -> dict[str, set[int]]:
+        """Return for each set the rows that had an episode without a reward at one of the steps."""
+        excluded: dict[str, set[int]] = {name: set() for name in self._sets}
+        for name, rows in excluded.items():
+            for line in self._folder.scores_by_row(name):
+                if line["step"] in steps:
+                    rows.update(line.get(EXCLUDED_ROWS, []))
+        return excluded
+
     def _same_reply(self, name: str) -> float:
         return self._record.get(key_prefix(name, self._set_count) + "same_reply") or 0.0
 
@@ -167,6 +183,8 @@ class Conclusion:
             # An agent's command line needs the gateway, and is too slow for a side figure.
             if task not in commonest or tasks[task].command:
                 continue
+            if not self._is_a_whole_reply(commonest[task], rows):
+                continue
             indices = _evenly_spaced(len(rows), BASELINE_ROWS)
             scores = _rewards_of_reply(trial, (rows[index] for index in indices), commonest[task])
             if scores is not None:
@@ -174,6 +192,15 @@ class Conclusion:
                 rewards[name] = scores
                 model_rewards[name] = [after[name][index] for index in indices]
         return _Baseline(answers, rewards, differences(rewards, model_rewards))
+
+    def _is_a_whole_reply(self, answered: Example, rows: Sequence[Example]) -> bool:
+        """Say whether a bare answer can get full marks, and so is a fair guess to compare with."""
+        trial = RewardTrial(self._recipe, rows, self._code, answered.task)
+        # A row of supervised learning may lack the columns that the reward needs.
+        example = next(iter(trial.answered), answered)
+        reward = trial.reward(example, example.reference_message())
+        best = trial.full_marks().reward
+        return reward is not None and reward >= best - FULL_MARKS_TOLERANCE * abs(best)
 
     def _commonest_answers(self) -> dict[str, Example]:
         """Return for each task whose rows have answers a training row with the commonest."""

@@ -5,16 +5,17 @@ from contextlib import ExitStack
 from treadle.config.policies import policies_of
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.base import Warn
-from treadle.domains.language.answer_uses import answer_uses
+from treadle.domains.language.answer_uses import answer_use
 from treadle.domains.language.inputs import Examples
 from treadle.domains.language.policies import errors_of_policy
+from treadle.domains.language.reward_traits import RewardTrial
 from treadle.domains.language.run_length import run_length
 from treadle.domains.language.sampling import may_branch
 from treadle.errors import RunFailed, UserError, did_you_mean
 from treadle.lm.learner.trial import chosen_methods, try_methods
 from treadle.lm.presets import NOT_FOR_SFT, PARTS, PRESETS, SEAMS
 from treadle.lm.settings import StrategySettings
-from treadle.lm.strategies.base import RunContext, Strategy
+from treadle.lm.strategies.base import FullMarks, RunContext, Strategy
 from treadle.lm.strategies.history import Candidates
 from treadle.lm.strategies.tables import choose_strategies
 from treadle.runtime.extensions import extensions
@@ -48,6 +49,7 @@ def checked_methods(
     _refuse_without_rewards(strategies, code)
 
     run_context = _run_context(recipe, examples, code)
+    _try_rewards(recipe, run_context, code)
     for strategy in strategies:
         strategy.run_context = run_context
         strategy.prepare()
@@ -135,7 +137,6 @@ def _run_context(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> 
         for task, reward_spec in code.reward_specs.items()
     }
     limits = {name: policy.recipe.max_tokens for name, policy in policies_of(recipe).items()}
-    imitates_replies = "answers" in recipe.supervise or "trim" in recipe.supervise
     return RunContext(
         examples=rows,
         pass_thresholds=pass_thresholds,
@@ -146,19 +147,25 @@ def _run_context(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> 
         total_steps=run_length(recipe, examples).steps,
         seed=recipe.seed,
         policies_max_tokens=limits,
-        is_threshold_given=recipe.pass_threshold is not None,
-        batch_scored_tasks=_batch_scored_tasks(code),
         may_branch=may_branch(recipe),
-        answer_uses=answer_uses(recipe, rows, code) if imitates_replies else {},
     )
 
 
-def _batch_scored_tasks(code: UserCode) -> list[str]:
-    tasks = []
-    for task, reward_spec in code.reward_specs.items():
-        if any(code.pool.signatures[reward].takes_batch for reward in reward_spec.rewards):
-            tasks.append(task)
-    return tasks
+def _try_rewards(recipe: LanguageRecipe, run_context: RunContext, code: UserCode) -> None:
+    """Tell the strategies of `auto` what each task's rewards are like."""
+    imitates_replies = "answers" in recipe.supervise or "trim" in recipe.supervise
+    if not (imitates_replies or "widen" in recipe.sampling):
+        return
+    for task in code.reward_specs:
+        trial = RewardTrial(recipe, run_context.examples, code, task)
+        if recipe.pass_threshold is None:
+            run_context.full_marks[task] = trial.full_marks()
+        else:
+            run_context.full_marks[task] = FullMarks(recipe.pass_threshold, is_given=True)
+        if trial.may_compare_replies():
+            run_context.comparing_tasks.add(task)
+        elif imitates_replies:
+            run_context.answer_uses[task] = answer_use(recipe, trial)
 
 
 def _try_selectors(strategies: list[Strategy], run_context: RunContext) -> None:

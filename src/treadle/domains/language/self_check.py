@@ -4,17 +4,13 @@ import math
 
 from treadle.config.recipe import LanguageRecipe, imitates
 from treadle.domains.language.held_out import Splits
+from treadle.domains.language.reward_traits import full_marks
 from treadle.domains.language.run_length import stops_by_itself, validation_interval
 from treadle.runtime.groups import TRAIN, VALIDATION
 from treadle.runtime.metrics.ranking import LAST
 from treadle.runtime.metrics.stopping import StoppingRule
 from treadle.runtime.validated_training import ValidationPlan
 from treadle.tasks.scoring import UserCode
-
-
-def full_marks(code: UserCode) -> float:
-    """Return the reward of a perfect episode, as far as the settings tell."""
-    return min((spec.pass_threshold(None) for spec in code.reward_specs.values()), default=1.0)
 
 
 def plan_validation(
@@ -31,7 +27,7 @@ def plan_validation(
     rule = StoppingRule(
         interval=validation_interval(recipe, examples),
         rows_per_step=recipe.prompts_per_step,
-        full_marks=full_marks(code),
+        full_marks=full_marks(recipe, examples[VALIDATION], code),
         trains_on_rewards=not imitates(recipe),
     )
 

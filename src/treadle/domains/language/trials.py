@@ -1,7 +1,7 @@
 """Tries the user's rewards or task on one row, with fixed replies in the model's place."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from treadle.errors import LimitReached, UserError
@@ -70,9 +70,17 @@ class CodeTrial:
                 )
 
     def score(
-        self, example: Example, message: Message, *, training: bool = True
+        self,
+        example: Example,
+        message: Message,
+        *,
+        training: bool = True,
+        others: Sequence[Message] | None = None,
     ) -> Score | Failure:
-        """Return what a row's rewards or its task give a model that always sends `message`."""
+        """Return what a row's rewards or its task give a model that always sends `message`.
+
+        A reward that takes a batch also gets the `others`, or by default the message twice.
+        """
         spec = self._code.reward_specs[example.task]
         if spec.task is not None:
             task_request = self._code.task_request(
@@ -80,14 +88,13 @@ class CodeTrial:
             )
             return self._run(spec.task, task_request, message)
 
-        reply = _reply(example.prompt, message)
-        completion = Completion(reply, [0] * reply.completion_tokens)
+        if others is None:
+            others = [message]
+        replies = [_reply(example.prompt, written) for written in (message, *others)]
+        batch = [Completion(reply, [0] * reply.completion_tokens) for reply in replies]
         results = []
         for function in spec.rewards:
-            completions = [completion]
-            # A reward that takes a batch may compare its completions, so it gets two.
-            if self._code.pool.signatures[function].takes_batch:
-                completions.append(completion)
+            completions = batch if self._code.pool.signatures[function].takes_batch else batch[:1]
             results.append(self._run(function, RewardRequest(example, completions, 1, 1), message))
         return combine(spec.names, spec.weights, results)
 

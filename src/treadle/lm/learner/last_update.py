@@ -18,6 +18,13 @@ TRAINED_GROUPS = 2
 SOLVED_GROUPS = 2
 
 
+class TrainedCall(NamedTuple):
+    """A call that has added to the gradient. Both fields are [its tokens]."""
+
+    logprobs: np.ndarray
+    advantages: np.ndarray
+
+
 class WatchedCall(NamedTuple):
     """What is known of a call before the update."""
 
@@ -30,7 +37,7 @@ class WatchedCall(NamedTuple):
 def watch_update(
     lr: float,
     groups: Sequence[Group],
-    trained: Mapping[Call, WatchedCall],
+    trained: Mapping[Call, TrainedCall],
     backend: TrainingBackend,
     version: int,
 ) -> "LastUpdate":
@@ -39,10 +46,17 @@ def watch_update(
     Trained calls show how much is learned. Those of solved groups, which have no gradient, show
     how much is unlearned.
     """
+    # With a KL term or an entropy bonus, every call goes through the loss.
+    rewarded = {call: values for call, values in trained.items() if values.advantages.any()}
+    if rewarded:
+        trained = rewarded
     trained_groups = [group for group in groups if _has_any(group, trained)]
     watched = {}
     for group in trained_groups[:TRAINED_GROUPS]:
-        watched |= {call: trained[call] for call in _calls_of(group) if call in trained}
+        for call in filter(trained.__contains__, _calls_of(group)):
+            logprobs, advantages = trained[call]
+            is_good = bool(advantages.sum() > 0)
+            watched[call] = WatchedCall(logprobs, is_trained=True, is_good=is_good)
 
     solved_groups = [group for group in _best_groups(groups) if not _has_any(group, trained)]
     solved = [call for group in solved_groups[:SOLVED_GROUPS] for call in kept(group)[0].calls]
@@ -53,7 +67,8 @@ def watch_update(
     for call in solved:
         logprobs = scores[call][:, LOGPROB] if call in scores else np.array(call.logprobs)
         watched[call] = WatchedCall(logprobs, is_trained=False, is_good=True)
-    return LastUpdate(backend, lr, watched, solved_share=len(solved_groups) / len(groups))
+    solved_share = len(solved_groups) / len(groups)
+    return LastUpdate(backend, lr, watched, solved_share, has_advantages=bool(rewarded))
 
 
 def _calls_of(group: Group) -> list[Call]:
@@ -86,6 +101,7 @@ class LastUpdate:
     lr: float
     watched: Mapping[Call, WatchedCall] = field(default_factory=dict)
     solved_share: float = 0.0
+    has_advantages: bool = False
     # The latest measurement, if there was one, and whether any of the step was taken back.
     moved: float | None = None
     was_shortened: bool = False
@@ -98,6 +114,9 @@ class LastUpdate:
     @property
     def had_room(self) -> bool:
         """Say whether the policy was unsure enough of the trained calls to show a movement."""
+        # A KL term alone has next to no gradient near its reference, whatever the rate.
+        if not self.has_advantages:
+            return False
         trained = {call: before for call, before in self.watched.items() if before.is_trained}
         return has_room([before.logprobs[call.chosen] for call, before in trained.items()])
 

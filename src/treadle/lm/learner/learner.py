@@ -17,7 +17,7 @@ from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.annotations import GroupAnnotation, annotate
 from treadle.lm.learner.backend import TrainingBackend
 from treadle.lm.learner.critic import Critic
-from treadle.lm.learner.last_update import LastUpdate, WatchedCall, watch_update
+from treadle.lm.learner.last_update import LastUpdate, TrainedCall, watch_update
 from treadle.lm.learner.logprob_model import LOGPROB
 from treadle.lm.learner.loss import LossInputs, Objective, TokenStats
 from treadle.lm.learner.metrics import MetricsAccumulator
@@ -43,7 +43,7 @@ class _StepState:
     # The loss is a sum, and its gradient is divided by this in the next optimiser step.
     denominator: float = 0.0
     # The calls that have added to the gradient since the last optimiser step.
-    before_update: dict[Call, WatchedCall] = field(default_factory=dict)
+    trained: dict[Call, TrainedCall] = field(default_factory=dict)
     # One for each optimiser step so far, and for each of those that changed the weights.
     grad_norms: list[float] = field(default_factory=list)
     updates: list[LastUpdate] = field(default_factory=list)
@@ -199,10 +199,7 @@ class LanguageLearner:
         self._state.trained_calls.update(trained)
         self._state.metrics.observe_losses({call: inputs[call] for call in trained}, stats)
         for call in trained:
-            is_good = bool(advantages[call].sum() > 0)
-            self._state.before_update[call] = WatchedCall(
-                stats[call][:, LOGPROB], is_trained=True, is_good=is_good
-            )
+            self._state.trained[call] = TrainedCall(stats[call][:, LOGPROB], advantages[call])
         if old_scores is None:
             self._state.metrics.compare(_comparable_calls(groups), stats, version=step - 1)
 
@@ -217,7 +214,7 @@ class LanguageLearner:
                 self._step_size.review(update, step)
                 state.updates.append(update)
         state.denominator = 0.0
-        state.before_update = {}
+        state.trained = {}
 
     def _prepare_update(self, step: int) -> LastUpdate:
         lr = self._step_size.lr(step)
@@ -226,7 +223,7 @@ class LanguageLearner:
         groups = self._by_role(_in_order(self._state.groups))
         # After a first optimiser step, the weights are no version that a sampler has had.
         version = -1 if self._state.updates else step - 1
-        return watch_update(lr, groups, self._state.before_update, self._backend, version)
+        return watch_update(lr, groups, self._state.trained, self._backend, version)
 
     def _has_gradient(self, advantages: np.ndarray) -> bool:
         """Return whether a call with these advantages is worth a pass through the model."""

@@ -150,8 +150,10 @@ class Objective:
         if self.needs_entropies:
             token_losses = token_losses - self._entropy_coef * scores[:, ENTROPY]
 
-        # A demonstration is imitated instead: its loss is the cross-entropy.
-        token_losses = torch.where(tokens.is_supervised, -logprobs, token_losses)
+        # A demonstration is imitated instead: its loss is the cross-entropy, times its advantage.
+        token_losses = torch.where(
+            tokens.is_supervised, -tokens.advantages * logprobs, token_losses
+        )
         loss = (tokens.weights * token_losses).sum()
 
         token_stats = partial(_token_stats, output, tokens, importance_weights, policy_loss, kl)

@@ -281,8 +281,8 @@ class Diagnoses(HealthMonitor):
                 key,
                 f"The role {role} makes {fmean(shares):.0%} of its policy's gradient, so the roles "
                 "that share that policy hardly learn. Unless they have nothing left to learn, "
-                "give it a policy of its own under [policies], or use --aggregation episode_mean "
-                "if its replies are far longer.",
+                "give it a policy of its own under [policies], or use --algorithm grpo "
+                "--aggregation episode_mean if its replies are far longer.",
             )
 
     def _check_policy(self, name: str, line: Metrics) -> None:

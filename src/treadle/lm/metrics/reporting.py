@@ -113,7 +113,9 @@ def _role_metrics(episodes: list[Trajectory]) -> Metrics:
 
 def _strategy_metrics(episodes: list[Trajectory], rollouts: list[Trajectory]) -> Metrics:
     """Return what strategies have made of a step. A metric that would be zero is left out."""
-    origins = [episode.traits.metric for episode in episodes]
+    # A written reply that was scored and rejected has had no part in the step.
+    used = [episode for episode in episodes if episode.traits.is_rollout or not episode.left_out]
+    origins = [episode.traits.metric for episode in used]
     occasional: Metrics = dict(Counter(metric for metric in origins if metric))
     untrained = [episode for episode in rollouts if episode.left_out or episode.masked]
     occasional["left_out"] = len(untrained)

@@ -1,8 +1,8 @@
 """Says whether a run has made its model better, and if it has not, what to do about it."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import fmean, variance
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class Kind(StrEnum):
     WORSE = "worse"
     COLLAPSED = "collapsed"
     NO_BETTER_THAN_GUESSING = "no_better_than_guessing"
+    UNCLEAR = "unclear"
 
 
 class Estimate(NamedTuple):
@@ -60,6 +61,8 @@ class Evidence:
     full_marks: float
     # If the start is delivered: what the last step gained over it, on the rows that chose.
     last_gain: Estimate | None = None
+    # For each set, the rows that got no reward before or after. They count as the lowest reward.
+    excluded: Mapping[str, Collection[int]] = field(default_factory=dict)
 
 
 class Circumstances(NamedTuple):
@@ -173,6 +176,11 @@ def judge(evidence: Evidence) -> tuple[Kind, str]:
         return Kind.NO_GAIN, (
             f"The run learned nothing that shows: the model scored {scores}, which is within noise."
         )
+    if not _gains_where_scored(evidence):
+        return Kind.UNCLEAR, (
+            f"The model scored {scores}, but no gain shows on the rows that got a reward both "
+            "times. The others count as the lowest reward."
+        )
     if evidence.over_baseline and not _beats_baseline(evidence, evidence.over_baseline):
         return Kind.NO_BETTER_THAN_GUESSING, (
             "The model is not clearly better than always giving the commonest answer, although it "
@@ -184,6 +192,15 @@ def judge(evidence: Evidence) -> tuple[Kind, str]:
 def _has_full_marks(evidence: Evidence, rewards: Sequence[float]) -> bool:
     """Say whether all rows have just the full marks. Rewards beyond those have no known best."""
     return all(abs(reward - evidence.full_marks) <= TOLERANCE for reward in rewards)
+
+
+def _gains_where_scored(evidence: Evidence) -> bool:
+    """Say whether a gain remains without the rows whose reward is missing."""
+    gains = {}
+    for name, changes in differences(evidence.before, evidence.after).items():
+        excluded = evidence.excluded.get(name, ())
+        gains[name] = [change for row, change in enumerate(changes) if row not in excluded]
+    return all(gains.values()) and paired_estimate(gains).is_clearly_positive
 
 
 def _beats_baseline(evidence: Evidence, gains: RewardsBySet) -> bool:
@@ -216,6 +233,8 @@ def remedy(kind: Kind, run: Circumstances) -> str:
         return ""
     if kind == Kind.ALREADY_SOLVED:
         return "Use harder rows, or see with `treadle check` that the reward refuses wrong replies."
+    if kind == Kind.UNCLEAR:
+        return "Make the reward return a number for every reply, and compare with `treadle eval`."
 
     advice = []
     if run.is_cut_off:

@@ -4,17 +4,21 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from treadle.lm.rollout.specs import GroupSpec
-from treadle.lm.strategies.base import AnswerUse, Assignment, Strategy
-from treadle.lm.trajectory import Origin, Trajectory
+from treadle.lm.strategies.base import AnswerUse, Assignment, GroupOutcome, Strategy
+from treadle.lm.strategies.written import imitate_alone, samples_of, written_of
+from treadle.lm.trajectory import Trajectory
 from treadle.tasks.data.answers import answer_text
 from treadle.tasks.data.examples import Example
+from treadle.tasks.picking.answers import shows_working
 
 # The column with a worked solution.
 SOLUTION = "solution"
-# A solution counts as showing its working if it has so many tokens, and at least this share of the
-# length of the model's own replies.
+# A reply or a solution holds working only if it has so many tokens.
 LEAST_WORKING_TOKENS = 24
+# A worked solution must also have this share of the length of the model's own replies.
 LEAST_WORKING_SHARE = 0.5
+# A right reply shows that the model reasons if its text is this many times as long as the answer.
+REASONED_LENGTH = 4
 
 
 @dataclass
@@ -26,74 +30,98 @@ class Answers(Strategy):
     working, only a worked solution is imitated, and only after the whole group has failed.
     """
 
-    # Whether a bare answer may be imitated. By default the run finds that out before it starts.
+    # Whether a bare answer may be imitated. By default the run finds that out.
     bare: bool | None = None
 
+    def plan(self, assignments: list[Assignment]) -> None:
+        """Note for each group whether its row's bare answer or its worked solution may be used."""
+        for assignment in assignments:
+            task = self._example(assignment).task
+            use = self.run_context.answer_uses.get(task)
+            if use not in (AnswerUse.BARE, AnswerUse.WORKED) or assignment.spec.chain:
+                continue
+            is_bare = use == AnswerUse.BARE and task not in self.memory.get("reasons_on", [])
+            assignment.notes["bare_answer"] = is_bare if self.bare is None else self.bare
+
     def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
-        """Return the plan for the answer's episode, once sampling has had its chance."""
-        example = self.run_context.examples[assignment.row]
-        samples = [episode for episode in episodes if episode.is_scored]
-        if not samples or _answer_among(episodes) or assignment.spec.chain:
+        """Have the answer scored, once sampling has had its chance. Then judge whether it stays."""
+        if "bare_answer" not in assignment.notes:
             return None
-        have_full_marks = [assignment.has_full_marks(episode) for episode in samples]
+        samples = samples_of(episodes)
+        for answer in written_of(episodes):
+            answer.left_out = not self._is_worth_imitating(assignment, answer, samples)
+            return None
 
-        use = self._use_for(example)
-        if use == AnswerUse.BARE and not all(have_full_marks):
-            solution = solution_of(example, is_worked=False)
-        elif use == AnswerUse.WORKED and not any(have_full_marks):
-            solution = solution_of(example, is_worked=True)
-            is_whole = len(samples) >= len(assignment.spec.episodes)
-            # A token has at least one byte, so a shorter text is not worth scoring.
-            if not is_whole or len(solution.encode(errors="replace")) < LEAST_WORKING_TOKENS:
-                return None
+        if assignment.notes["bare_answer"]:
+            text = self._bare_answer(assignment, samples)
         else:
+            text = self._worked_solution(assignment, episodes)
+        if not text:
             return None
-        if not solution:
-            return None
-        return GroupSpec([], written=[solution])
+        return GroupSpec([], written=[text])
 
-    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        """Train on the answer alone if it is worth imitating, and otherwise on the samples."""
-        answer = _answer_among(episodes)
-        use = self._use_for(self.run_context.examples[assignment.row])
-        if answer is None or use == AnswerUse.MISSING:
-            return []
-        samples = [episode for episode in episodes if episode is not answer]
-        if not self._is_worth_imitating(assignment, answer, samples):
-            answer.left_out = True
-            return []
-        # Imitation takes probability from every other reply, so the samples have nothing to add.
-        for episode in samples:
-            episode.masked = True
-        return []
+    def _bare_answer(self, assignment: Assignment, samples: list[Trajectory]) -> str:
+        example = self._example(assignment)
+        if example.answer is None or all(map(assignment.has_full_marks, samples)):
+            return ""
+        if self.bare is None and self._has_reasoned(assignment, samples):
+            return ""
+        return example.reference_text()
 
-    def _use_for(self, example: Example) -> AnswerUse:
-        use = self.run_context.answer_uses.get(example.task, AnswerUse.NONE)
-        if self.bare is None or use in (AnswerUse.NONE, AnswerUse.MISSING):
-            return use
-        return AnswerUse.BARE if self.bare else AnswerUse.WORKED
+    def _worked_solution(self, assignment: Assignment, episodes: list[Trajectory]) -> str:
+        rollouts = [episode for episode in episodes if episode.traits.is_rollout]
+        has_branches = any(episode.is_branch for episode in rollouts)
+        is_whole = has_branches or len(rollouts) >= len(assignment.spec.episodes)
+        if (
+            not is_whole
+            or not samples_of(episodes)
+            or any(map(assignment.has_full_marks, rollouts))
+        ):
+            return ""
+        example = self._example(assignment)
+        answer = "" if example.answer is None else example.reference_text()
+        solution = example.row.lookup(SOLUTION)
+        if solution is not None and answer_text(solution) != answer:
+            return answer_text(solution)
+        # A token has at least one byte, so a shorter text is not worth scoring.
+        if len(answer.encode(errors="replace")) >= LEAST_WORKING_TOKENS and shows_working(answer):
+            return answer
+        return ""
 
     def _is_worth_imitating(
         self, assignment: Assignment, answer: Trajectory, samples: list[Trajectory]
     ) -> bool:
         if not assignment.has_full_marks(answer) or answer.tokens > self.run_context.max_tokens:
             return False
-        if self._use_for(self.run_context.examples[assignment.row]) == AnswerUse.BARE:
+        if assignment.notes["bare_answer"]:
             return True
         usual_tokens = fmean(episode.tokens for episode in samples)
         return answer.tokens >= max(LEAST_WORKING_TOKENS, LEAST_WORKING_SHARE * usual_tokens)
 
+    def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
+        """Train on the answer alone, if it has stayed."""
+        if "bare_answer" in assignment.notes:
+            imitate_alone(episodes)
+        return []
 
-def solution_of(example: Example, *, is_worked: bool) -> str:
-    """Return the reply that a row offers for imitation, or "" if it has none."""
-    worked = example.row.lookup(SOLUTION)
-    if is_worked and worked is not None:
-        return answer_text(worked)
-    if example.answer is None:
-        return ""
-    return example.reference_text()
+    def observe(self, outcomes: list[GroupOutcome]) -> None:
+        """Give up bare answers for a task on which a reply with working has had full marks."""
+        for assignment, episodes in outcomes:
+            task = self._example(assignment).task
+            if assignment.notes.get("bare_answer") and self._has_reasoned(assignment, episodes):
+                self.memory["reasons_on"] = sorted({task, *self.memory.get("reasons_on", [])})
 
+    def _has_reasoned(self, assignment: Assignment, samples: list[Trajectory]) -> bool:
+        """Say whether a reply that is far longer than the answer has full marks."""
+        example = self._example(assignment)
+        if example.answer is None:
+            return False
+        least_length = REASONED_LENGTH * len(example.reference_text())
+        for episode in filter(assignment.has_full_marks, samples):
+            text = episode.messages[-1]["content"].strip()
+            if episode.tokens >= LEAST_WORKING_TOKENS and len(text) >= least_length:
+                return True
+        return False
 
-def _answer_among(episodes: list[Trajectory]) -> Trajectory | None:
-    answers = [episode for episode in episodes if episode.origin == Origin.SUPERVISED]
-    return answers[0] if answers else None
+    def _example(self, assignment: Assignment) -> Example:
+        return self.run_context.examples[assignment.row]

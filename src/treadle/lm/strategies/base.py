@@ -1,7 +1,8 @@
 """What a strategy is told about the run, and where it can step in."""
 
+import math
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from statistics import fmean
@@ -16,9 +17,19 @@ from treadle.lm.trajectory import Trajectory
 from treadle.tasks.data.examples import Example, missing_column_error
 
 SAMPLES_IN_ROUNDS = "samples a group in rounds"
-# A reward counts as full marks if it is within this share of the range of rewards from the highest.
-# That leaves room for a small penalty, such as one on length.
+# A reward counts as full marks if it is within this share of the highest, or of the range of
+# rewards if that is less. That leaves room for a small penalty, such as one on length.
 FULL_MARKS_TOLERANCE = 0.05
+
+
+class FullMarks(NamedTuple):
+    """The reward of a perfect episode, as far as can be told before a run."""
+
+    reward: float
+    # False if it is only a guess, which higher rewards may prove wrong.
+    is_known: bool = False
+    # True if the user has said what a success is, with `pass_threshold`.
+    is_given: bool = False
 
 
 class AnswerUse(Enum):
@@ -95,13 +106,12 @@ class RunContext:
     total_steps: int
     seed: int
     policies_max_tokens: Mapping[str, int] = field(default_factory=dict)
-    # True if the user has said what a success is. Otherwise the thresholds are only a guess.
-    is_threshold_given: bool = False
-    # The tasks with a reward that takes all of a group's replies at once.
-    batch_scored_tasks: Collection[str] = ()
+    full_marks: dict[str, FullMarks] = field(default_factory=dict)  # by task
+    # The tasks whose rewards may compare a group's replies, which must then be scored together.
+    comparing_tasks: set[str] = field(default_factory=set)
     # True if a reply may be begun with tokens that were chosen, and not drawn.
     may_branch: bool = False
-    answer_uses: Mapping[str, AnswerUse] = field(default_factory=dict)  # by task
+    answer_uses: dict[str, AnswerUse] = field(default_factory=dict)  # by task
 
     def __post_init__(self) -> None:
         self.history = History(self.examples)
@@ -113,13 +123,16 @@ class RunContext:
         return Assignment(row, spec, episodes=episodes, full_marks=self._full_marks(task))
 
     def _full_marks(self, task: str) -> float:
-        """Rewards can have any scale, so the highest so far counts if it is above the threshold."""
-        threshold = self.pass_thresholds[task]
-        if self.is_threshold_given:
-            return threshold
-        lowest, highest = self.history.reward_ranges.get(task, (0.0, threshold))
-        highest = max(highest, threshold)
-        return highest - FULL_MARKS_TOLERANCE * (highest - lowest)
+        """Return the least reward that counts as full marks, from all that the run knows so far."""
+        expected = self.full_marks.get(task, FullMarks(self.pass_thresholds[task]))
+        if expected.is_given:
+            return expected.reward
+        lowest, highest = self.history.reward_ranges.get(task, (-math.inf, expected.reward))
+        highest = max(highest, expected.reward)
+        # If every reply has had the same reward, that may only be what a reply gets for its form.
+        if lowest == highest and not expected.is_known:
+            return math.nextafter(highest, math.inf)
+        return highest - FULL_MARKS_TOLERANCE * min(abs(highest), highest - lowest)
 
     def max_tokens_of(self, policy: str) -> int:
         """Return the most tokens that one call of that policy may sample."""

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.strategies.base import AnswerUse, Assignment, Strategy
-from treadle.lm.trajectory import Origin, Trajectory
+from treadle.lm.strategies.written import imitate_alone, written_of
+from treadle.lm.trajectory import Trajectory
+from treadle.tasks.messages import as_messages
 
 # A reply is cut after its first word, its first sentence and its first line.
 BEGINNINGS = (re.compile(r"\S+"), re.compile(r".*?[.!?](?=\s)"), re.compile(r".+"))
@@ -37,19 +39,28 @@ class Trim(Strategy):
             return
         for assignment in assignments:
             example = context.examples[assignment.row]
-            if context.answer_uses.get(example.task) == AnswerUse.MISSING:
-                assignment.notes["trims"] = not assignment.spec.chain
+            if context.answer_uses.get(example.task) != AnswerUse.MISSING or assignment.spec.chain:
+                continue
+            # A reply that its prompt has begun cannot be cut just anywhere.
+            assignment.notes["trims"] = as_messages(example.prompt)[-1]["role"] != "assistant"
 
     def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
-        """Return the beginnings of the best replies, the first time that any has partial credit."""
-        if not assignment.notes.get("trims") or _written(episodes):
+        """Have the best replies' beginnings scored, once any has partial credit. Then keep one."""
+        if not assignment.notes.get("trims"):
             return None
-        if any(assignment.has_full_marks(episode) for episode in episodes):
+        written = written_of(episodes)
+        if written:
+            right = filter(assignment.has_full_marks, written)
+            best = max(right, key=lambda episode: (episode.reward, -episode.tokens), default=None)
+            for episode in written:
+                episode.left_out = episode is not best
             return None
+        if any(map(assignment.has_full_marks, episodes)):
+            return None
+
         least = PARTIAL_CREDIT * assignment.full_marks
         partial = [episode for episode in episodes if (episode.reward or 0) > least > 0]
         partial.sort(key=lambda episode: -(episode.reward or 0))
-
         replies = [episode.messages[-1]["content"].strip() for episode in partial]
         texts: list[str] = []
         for reply in list(dict.fromkeys(replies))[:TRIMMED_REPLIES]:
@@ -59,19 +70,9 @@ class Trim(Strategy):
         return GroupSpec([], written=list(dict.fromkeys(texts)))
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
-        """Train on the best beginning alone if it has full marks, or else on none of them."""
-        if not assignment.notes.get("trims"):
-            return []
-        written = _written(episodes)
-        right = [episode for episode in written if assignment.has_full_marks(episode)]
-        best = max(right, key=lambda episode: (episode.reward, -episode.tokens), default=None)
-        for episode in episodes:
-            if episode is best:
-                continue
-            if episode.origin == Origin.SUPERVISED:
-                episode.left_out = True
-            elif best is not None:
-                episode.masked = True
+        """Train on the beginning alone, if one has stayed."""
+        if assignment.notes.get("trims"):
+            imitate_alone(episodes)
         return []
 
 
@@ -79,7 +80,3 @@ def beginnings_of(reply: str) -> list[str]:
     """Return the places at which a reply could have ended sooner."""
     matches = [pattern.match(reply) for pattern in BEGINNINGS]
     return [match[0] for match in matches if match and match[0] != reply]
-
-
-def _written(episodes: list[Trajectory]) -> list[Trajectory]:
-    return [episode for episode in episodes if episode.origin == Origin.SUPERVISED]

@@ -54,9 +54,7 @@ class Widen(Strategy):
         is_mostly_widened = self.memory.get("widened", 0.0) > MOSTLY_WIDENED
         for assignment in assignments:
             task = self.run_context.examples[assignment.row].task
-            # A reward that takes a batch may compare the replies with each other.
-            is_whole = is_mostly_widened or task in self.run_context.batch_scored_tasks
-            if not is_whole:
+            if not (is_mostly_widened or task in self.run_context.comparing_tasks):
                 assignment.notes["first_round"] = self.first
 
     def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
@@ -64,7 +62,8 @@ class Widen(Strategy):
         spec = assignment.spec
         if not episodes:
             return replace(spec, episodes=spec.episodes[: assignment.notes.get("first_round")])
-        if any(assignment.has_full_marks(episode) for episode in episodes):
+        staying = [episode for episode in episodes if not episode.left_out]
+        if any(map(assignment.has_full_marks, staying)):
             return None
         if any(episode.is_branch for episode in episodes):
             return None
@@ -80,7 +79,10 @@ class Widen(Strategy):
 
     def _branches(self, assignment: Assignment, samples: list[Trajectory]) -> list[EpisodeSpec]:
         """Return the plans of the likeliest branches, or none unless the model is sure."""
-        is_task = not self.run_context.examples[assignment.row].prompt
+        example = self.run_context.examples[assignment.row]
+        if example.task in self.run_context.comparing_tasks:
+            return []
+        is_task = not example.prompt
         has_help = any(episode.hinted for episode in samples)
         if is_task or has_help or not self.run_context.may_branch:
             return []

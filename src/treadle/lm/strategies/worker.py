@@ -130,7 +130,8 @@ class StrategyWorker(WorkerWrapper):
     def _next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
         if assignment.spec.solution is not None:
             return None
-        # In this order imitation is asked before further sampling, which it can make needless.
+        # `supervise` comes after `sampling` in the tables. In reverse, a reply to imitate is looked
+        # for before any further sampling, which it can make needless.
         for strategy in reversed(self._planner.strategies):
             spec = strategy.next_round(assignment, episodes)
             if spec is not None:

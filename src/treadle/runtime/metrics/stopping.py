@@ -35,7 +35,8 @@ CLEAR_CHANGE = 2.0
 # After this many validations in a row that are clearly below the best, the run has overfitted.
 WORSE_VALIDATIONS = 3
 
-# These are shortfalls: the distance to the best reward, as a share of the range of rewards.
+# These are shortfalls: the distance to the best reward, as a share of that reward or of the range
+# of rewards, whichever is less.
 NEARLY_SOLVED = 0.05
 SOLVED = 0.0201
 # The training score is averaged over this many steps for its shortfall.
@@ -160,13 +161,18 @@ class StoppingRule:
         return self._shortfall(progress, fmean(recent))
 
     def _shortfall(self, progress: Progress, score: float) -> float:
-        """Return how far a score is below the best reward, from 0 there to 1 at the worst."""
+        """Return how far a score is below the best reward, as a share of the rewards' scale."""
         seen = [reward for scores in progress.validations for reward in scores.rewards]
+        if self.trains_on_rewards:
+            seen += progress.training.values()
         highest = max(self.full_marks, *seen)
-        lowest = min(0.0, *seen)
-        if highest == lowest:
-            return 1.0
-        return (highest - score) / (highest - lowest)
+        # One large penalty must not make every other reward look high.
+        scale = highest - min(seen)
+        if highest != 0:
+            scale = min(scale, abs(highest))
+        if scale == 0:
+            return 0.0
+        return (highest - score) / scale
 
     def _steps(self, usual_steps: int) -> float:
         return usual_steps * max(1, USUAL_ROWS_PER_STEP / self.rows_per_step)

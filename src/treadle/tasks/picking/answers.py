@@ -39,7 +39,8 @@ ASKS_FOR_A_RESULT = re.compile(
 WORKING_COLUMNS = ("solution", "rationale", "reasoning", "steps", "cot")
 ASKS_FOR_WORKING = re.compile(
     r"step[- ]by[- ]step|show (your|the) (work|steps|reasoning)|\bthink (first|aloud)"
-    r"|explain your reasoning|\\boxed|<think>|<reasoning>",
+    r"|\b(think|reason|work) (it|this) (through|out)\b|explain your reasoning"
+    r"|\\boxed|<think>|<thinking>|<reasoning>|<scratchpad>",
     re.IGNORECASE,
 )
 # It matches 3/4, x^2 and LaTeX's commands.
@@ -135,7 +136,7 @@ def _kind_of_json(containers: Sequence[Any], answer_column: str) -> Kind:
 
 def _need_working(examples: Sequence[Example], answers: Sequence[str], answer_column: str) -> bool:
     """Return whether the answers show their working, or the rows say that they need some."""
-    if _holds_for_most(map(_shows_working, answers)):
+    if _holds_for_most(map(shows_working, answers)):
         return True
     if _holds_for_most(map(asks_for_working, examples)):
         return True
@@ -147,7 +148,8 @@ def _need_working(examples: Sequence[Example], answers: Sequence[str], answer_co
     return False
 
 
-def _shows_working(answer: str) -> bool:
+def shows_working(answer: str) -> bool:
+    """Return whether an answer holds a calculation, or marks a final answer within it."""
     is_marked = markers.marked_answer(answer) or markers.announced_answers(answer)
     return bool(is_marked or CALCULATION.search(answer))
 
