@@ -36,6 +36,26 @@ def byte_model(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def sure_model(tmp_path_factory):
+    """It answers "1", and only once in some thousand times goes on to "18"."""
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    context = tokenizer.encode("<s>u:count</s><s>a:")
+    optimiser = torch.optim.Adam(model.parameters(), 3e-2)
+    short, long = (tokenizer.encode(text) for text in ("1</s>", "18</s>"))
+    for _ in range(150):
+        optimiser.zero_grad()
+        rare = tiny.stock_logprobs(model, context, long)
+        loss = -tiny.stock_logprobs(model, context, short).sum() - rare[2] + (rare[1] + 7) ** 2 / 20
+        loss.backward()
+        optimiser.step()
+    assert tiny.stock_logprobs(model, context, long).sum() < -6
+    folder = tmp_path_factory.mktemp("sure")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture
 def bubblewrap():
     if not (shutil.which("bwrap") or os.environ.get("CI")):

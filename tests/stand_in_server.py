@@ -26,8 +26,10 @@ KEY = (
 )
 if "wrong" in FLAGS:
     sys.exit("serve: error: unrecognized arguments: --wrong")
+# This is the process that Treadle has started, and has to end. See tests/warm.py.
+PID = int(os.environ["LAUNCHED_PID"])
 Path("launched").write_text(
-    json.dumps({"pid": os.getpid(), "flags": FLAGS, "mark": os.environ.get("MARK")})
+    json.dumps({"pid": PID, "flags": FLAGS, "mark": os.environ.get("MARK")})
 )
 
 import torch  # noqa: E402

@@ -14,13 +14,14 @@ from pathlib import Path
 import pytest
 import tiny
 import tomli_w
+import warm
 
 import treadle
 from treadle.cli import reference
 from treadle.cli.main import main
 from treadle.lm.model.loading import ModelFiles
 
-COMMAND = [sys.executable, "-m", "treadle"]
+COMMAND = ["-m", "treadle"]
 
 
 @pytest.fixture
@@ -175,7 +176,7 @@ def test_check_tries_the_reward_and_prints_rows_without_a_model(settings, capsys
 def test_help_and_reading_rows_import_nothing_heavy(settings):
     for argv in (["--help"], ["train", "--help"], ["check", "--data", "rows.jsonl", "--rows"]):
         done = subprocess.run(
-            [sys.executable, "-X", "importtime", *COMMAND[1:], *argv],
+            [sys.executable, "-X", "importtime", *COMMAND, *argv],
             capture_output=True,
             text=True,
         )
@@ -194,7 +195,7 @@ def test_the_settings_reference_is_up_to_date():
 
 def started(argv, steps, **options):
     """A training process, once its run has logged some steps."""
-    process = subprocess.Popen([*COMMAND, *argv], **options)
+    process = warm.Popen([*COMMAND, *argv], **options)
     deadline = time.monotonic() + 120
     while len(treadle.Run(Path("run")).metrics) < steps and process.poll() is None:
         assert time.monotonic() < deadline
@@ -251,9 +252,7 @@ def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(recipe, monkeypat
     )
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()
-    process = subprocess.Popen(
-        [*COMMAND, "train", recipe, "--reward", "slow.py:reward"], stderr=theirs
-    )
+    process = warm.Popen([*COMMAND, "train", recipe, "--reward", "slow.py:reward"], stderr=theirs)
     os.close(theirs)
     screen = b""
     with suppress(OSError):  # how Linux reports that the other end has closed

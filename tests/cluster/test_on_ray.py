@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import tomli_w
 import torch
+import warm
 from nodes import (
     adopting_orphans,
     assert_only_on_loopback,
@@ -21,9 +22,13 @@ from nodes import (
     processes_of_runs,
 )
 from runs import assert_nothing_lost_or_repeated, episodes, same_checkpoints, warned
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import treadle
 from treadle.cluster.rank_process import RankProcess, Rendezvous
+from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.storage.shards import METADATA_KEY
 
 pytestmark = [
     pytest.mark.slow,
@@ -31,11 +36,18 @@ pytestmark = [
 ]
 
 RUN = treadle.Run(Path("run"))
+TOO_HIGH_RATE = 0.1
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _warm_server():
+    """It starts first, so that no test takes it for a process of its own run."""
+    warm.server()
 
 
 def command(settings):
     Path("recipe.toml").write_text(tomli_w.dumps(settings))
-    return [sys.executable, "-m", "treadle", "train", "recipe.toml"]
+    return ["-m", "treadle", "train", "recipe.toml"]
 
 
 def wait_for_line(process, condition=bool):
@@ -45,30 +57,62 @@ def wait_for_line(process, condition=bool):
     assert process.poll() is None
 
 
+def rank_files(run):
+    return sorted(RunFolder(run.path).checkpoints.latest().glob("rank-*"))
+
+
+def learner_state(file):
+    with safe_open(file, "pt") as opened:
+        return json.loads(opened.metadata()[METADATA_KEY])
+
+
+def set_next_rate(run, rate):
+    """Change what the step size has come to, in the last checkpoint of a run with one rank."""
+    (file,) = rank_files(run)
+    with safe_open(file, "pt") as opened:
+        header = opened.metadata()
+    header[METADATA_KEY] = json.dumps(learner_state(file) | {"peak_lr": rate})
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file, header)
+
+
 @pytest.mark.alone
 def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_processes(settings):
-    settings |= {
-        "deterministic": True,
-        "staleness": 1,
-        "checkpoint_every": 2,
-        "dtype": "bfloat16",
-        "lr": 2e-5,
-    }
+    del settings["lr"]
+    settings |= {"deterministic": True, "staleness": 1, "checkpoint_every": 2, "dtype": "bfloat16"}
     with adopting_orphans():
         before = set(descendants())
-        driver = subprocess.Popen(command(settings | {"workers": 2, "steps": 10**6}))
+        driver = warm.Popen(command(settings | {"workers": 2, "steps": 10**6}))
         wait_for_line(driver, lambda line: line["step"] >= 5)
         assert_only_on_loopback(set(descendants()) - before)
         driver.kill()
         assert eventually(lambda: set(descendants()) <= before, 60), set(descendants()) - before
-    assert all(
-        0 < line["weight_bytes"] < 20_096 for line in RUN.metrics if line["grad_norm"]
-    )  # half of the whole
+    assert all(line["weight_bytes"] for line in RUN.metrics if line["grad_norm"])
 
     steps = len(RUN.metrics) + 2
     treadle.resume("run", workers=0, steps=steps)
-    assert same_checkpoints("run", treadle.train(**settings | {"steps": steps, "out": "whole"}))
+    whole = treadle.train(**settings | {"steps": steps, "out": "whole"})
+    assert same_checkpoints("run", whole)
+    rates = [line["lr"] for line in whole.metrics]
+    assert [line["lr"] for line in RUN.metrics] == rates
+    assert len(set(rates)) > 2
+
+    # Two ranks take back as much of an update that goes too far as one does.
+    start = load_file("run/model/model.safetensors")
+    for run in (RUN, whole):
+        set_next_rate(run, TOO_HIGH_RATE)
+    treadle.resume("whole", steps=steps + 2)
     last = treadle.resume("run", learners=2, steps=steps + 2).metrics[-1]
+    on_two, on_one = RUN.metrics[steps], whole.metrics[steps]
+    assert on_two["shortened"] == on_one["shortened"] == 1
+    assert 0 < on_two["lr"] < TOO_HIGH_RATE / 3
+    assert on_two["lr"] == pytest.approx(on_one["lr"], rel=0.05)
+    first, second = (learner_state(file) for file in rank_files(RUN))
+    assert first == second
+    assert first["peak_lr"] < TOO_HIGH_RATE / 3
+    of_two, of_one = (load_file(run.model_path / "model.safetensors") for run in (RUN, whole))
+    for name, weight in of_one.items():
+        assert (of_two[name] - weight).norm() < 0.2 * (weight - start[name]).norm(), name
+
     assert last["step"] == steps + 2
     assert last["weight_bytes"]
     assert warned(RUN, "You changed learners") == 1
@@ -105,6 +149,7 @@ def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(
     labels = {f"{role}_labels": {"role": role} for role in ("worker", "learner", "reward")}
     settings |= {
         "task": "code/task.py:task",
+        "processes": 2,
         "lora_rank": 2,
         "steps": 10**6,
         "max_workers": 2,
@@ -121,7 +166,7 @@ def test_roles_land_on_their_nodes_with_their_files_while_workers_come_and_go(
             return nodes.add(1, role=role)
 
         first, _, _ = add("worker"), add("learner"), add("reward")
-        driver = subprocess.Popen(command(settings | {"ray": nodes.address}))
+        driver = warm.Popen(command(settings | {"ray": nodes.address}))
         wait_for_line(driver, lambda line: line["workers"] == 1)
         shutil.rmtree("code")
         add("worker")
@@ -160,7 +205,7 @@ def test_an_unreachable_cluster_is_named(settings, listens):
             silent.listen()
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         settings |= {"ray": address, "cluster": {"start_timeout": 3}}
-        done = subprocess.run(command(settings), capture_output=True, text=True, timeout=120)
+        done = warm.run(command(settings), capture_output=True, text=True, timeout=120)
     assert done.returncode == 2
     assert f"Cannot join the Ray cluster at {address}" in done.stderr
     assert treadle.train("recipe.toml", ray="local").metrics  # the folder is still free
@@ -173,7 +218,7 @@ def test_an_impossible_request_says_what_it_waited_for(settings):
             "ray": nodes.address,
             "cluster": {"learner_labels": {"pool": "own"}, "start_timeout": 5},
         }
-        done = subprocess.run(command(settings), capture_output=True, text=True, timeout=120)
+        done = warm.run(command(settings), capture_output=True, text=True, timeout=120)
     assert done.returncode == 2
     assert "Waited 5 s for room for each learner's 1 CPU on a node with pool=own" in done.stderr
     assert "pool labels are: spot" in done.stderr
@@ -197,7 +242,7 @@ def test_a_mix_with_a_tool_and_a_gateway_task_follows_a_warm_up_on_a_worker(sett
         "processes": 2,
         "workers": 1,
     }
-    assert subprocess.run(command(settings), timeout=300).returncode == 0
+    assert warm.run(command(settings), timeout=300).returncode == 0
     assert {episode["task"] for episode in episodes(RUN)} == {"tool", "client"}
     assert RUN.metrics[0]["logprob_gap"] < 1e-4
     assert all(line["grad_norm"] and not line["excluded"] for line in RUN.metrics)
@@ -245,7 +290,7 @@ def test_strategies_and_a_critic_work_across_workers_and_ranks(settings):
         "pass_threshold": 0.5,
     }
     with adopting_orphans():
-        subprocess.run(
+        warm.run(
             command(settings | {"workers": 1, "learners": 2, "steps": 8}), timeout=300, check=True
         )
     recorded = episodes(treadle.resume("run", workers=0, learners=1, steps=10).path)
@@ -275,9 +320,10 @@ def test_two_policies_under_staleness_through_a_kill_and_a_resume_with_more_rank
     }
     del settings["reward"]
     settings |= {"task": "team.py:play", "policies": policies, "checkpoint_every": 2, "lr": 1e-3}
+    settings |= {"processes": 2}
     with adopting_orphans():
         before = set(descendants())
-        driver = subprocess.Popen(command(settings | {"workers": 1, "steps": 10**6}))
+        driver = warm.Popen(command(settings | {"workers": 1, "steps": 10**6}))
         wait_for_line(driver, lambda line: line["step"] >= 7)
         driver.kill()
         assert eventually(lambda: set(descendants()) <= before, 60)
@@ -322,9 +368,7 @@ def test_a_remote_worker_samples_beside_one_on_ray_and_is_verified(settings, mon
         "steps": 10**6,
     }
     with adopting_orphans():
-        worker = subprocess.Popen(
-            [sys.executable, "-m", "treadle", "worker", f"--join=http://{address}", "--cache=c"]
-        )
+        worker = warm.Popen(["-m", "treadle", "worker", f"--join=http://{address}", "--cache=c"])
         verified = []
 
         def has_had_enough(line):

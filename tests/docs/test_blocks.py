@@ -8,8 +8,6 @@ import shlex
 import shutil
 import socket
 import sqlite3
-import subprocess
-import sys
 import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +17,7 @@ from pathlib import Path
 import httpx
 import pytest
 import tomli_w
+import warm
 from docs.manual import PAGES, blocks
 
 import treadle
@@ -148,7 +147,7 @@ class Reader(ExitStack):
         elif "--listen" in words:
             self.listening = self.background.submit(main, words)
         elif words[0] == "worker":
-            subprocess.run([sys.executable, "-m", "treadle", *words], check=True, timeout=300)
+            warm.run(["-m", "treadle", *words], check=True, timeout=300)
             assert self.listening.result(300) == 0
         else:
             assert main([*words, *["--max-tokens", "4"] * ("--base-url" in words)]) == 0, words
@@ -157,8 +156,8 @@ class Reader(ExitStack):
 
     def start(self, *words, page):
         self.server.close()
-        command = [sys.executable, "-m", "treadle", *words, "--port", self.ports["8000"]]
-        self.server.callback((process := self.server.enter_context(subprocess.Popen(command))).kill)
+        command = ["-m", "treadle", *words, "--port", self.ports["8000"]]
+        self.server.callback((process := self.server.enter_context(warm.Popen(command))).kill)
         deadline = time.monotonic() + 300
         while process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.HTTPError):

@@ -131,7 +131,8 @@ def test_a_mix_keeps_its_weights_across_a_resume_and_reports_each_task(settings)
     assert len(treadle.check(**settings, tasks=tasks)["rewards"]) == 5
     treadle.train(**settings | {"prompts_per_step": 4, "steps": 1}, tasks=tasks)
     assert_learned_in_agreement(run := treadle.resume("run", steps=3))
-    assert Counter(episode["task"] for episode in episodes(run)) == {"digits": 9 * 4, "echo": 3 * 4}
+    groups = Counter(episode["task"] for episode in episodes(run) if episode["member"] == 0)
+    assert groups == {"digits": 9, "echo": 3}
     last = run.metrics[-1]
     assert last["task/digits/reward"] <= 1 < 100 < last["task/echo/reward"]
     best = max(line["eval_reward"] for line in run.metrics if "eval_reward" in line)

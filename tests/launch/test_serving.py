@@ -2,8 +2,6 @@
 
 import re
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 import scripted
+import warm
 from nodes import eventually
 from runs import same_weights
 
@@ -57,9 +56,7 @@ def digits(text):
 @contextmanager
 def server(*flags):
     with Path("log").open("w") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "treadle", "serve", *flags, "--port", "0"], stderr=log
-        )
+        process = warm.Popen(["-m", "treadle", "serve", *flags, "--port", "0"], stderr=log)
     try:
         found = eventually(
             lambda: re.search(r"http://\S+/v1", Path("log").read_text()) or process.poll()
@@ -186,7 +183,7 @@ def test_a_version_that_fails_the_held_out_rows_is_undone_and_no_traffic_is_kept
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"host": "192.0.2.1"}, "TREADLE_TOKEN"),
+        ({"host": "127.0.0.2"}, "TREADLE_TOKEN"),
         ({"lr": 0.1}, "only with --learn"),
         ({"learn": True}, "--out"),
         ({"learn": True, "out": "run", "workers": 2}, "does not apply"),

@@ -152,6 +152,9 @@ def test_a_deterministic_run_depends_on_neither_timing_nor_resuming(settings, ki
     code = {"reward": erratic_reward()} if kind == "reward" else {"task": task}
     del settings["reward"]
     settings |= code | {"deterministic": True, "staleness": bound, "dtype": "bfloat16"}
+    settings |= {"processes": 3}
+    if bound:
+        del settings["lr"]
     treadle.train(**settings | {"steps": 10, "out": "whole"})
     treadle.train(
         **settings | {"steps": 5, "eval_data": "held-out.jsonl", "eval_every": 2, "processes": 1}
@@ -180,9 +183,10 @@ def test_a_task_whose_process_crashes_leaves_a_deterministic_run_as_it_was(setti
         "steps": 4,
         "processes": processes,
     }
+    del settings["lr"]
     crashed = treadle.train(**settings, group_timeout=60)
     assert len(list(Path().glob("say *"))) == 4
-    assert same_weights(crashed, treadle.train(**settings | {"out": "calm"}))
+    assert same_weights(crashed, treadle.train(**settings | {"out": "calm", "processes": 1}))
 
 
 def test_the_batch_sizes_of_a_deterministic_run_do_not_depend_on_where_its_parts_are(monkeypatch):

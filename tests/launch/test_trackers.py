@@ -2,12 +2,11 @@
 
 import json
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+import warm
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import treadle
@@ -43,7 +42,7 @@ def test_trackers_get_each_step_of_a_run_and_its_resumption_and_leave_the_caller
         Path("reward.py").read_text().replace("(completion):", "(completion, api_key):")
     )
     Path("script.py").write_text(CALLER.format(settings=settings))
-    subprocess.run([sys.executable, "script.py", "--api-key", KEY], check=True, timeout=300)
+    warm.run(["script.py", "--api-key", KEY], check=True, timeout=300)
     rewards = {line["step"]: line["reward"] for line in treadle.Run(Path("run")).metrics[1:]}
 
     board = EventAccumulator("run/tensorboard").Reload()

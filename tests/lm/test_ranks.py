@@ -1,7 +1,6 @@
 """Real FSDP2 ranks over gloo. Run as a script, this file is one of them."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import tiny
 import torch
 import torch.distributed as dist
 import transformers
+import warm
 from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
 from torch.distributed.fsdp import FSDPModule
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -127,8 +127,8 @@ def ranks(request, tmp_path_factory):
         "GLOO_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": "1",
     }
-    commands = [[sys.executable, __file__, str(rank), str(size), folder] for rank in range(size)]
-    processes = [subprocess.Popen(command, env=os.environ | environment) for command in commands]
+    commands = [[__file__, str(rank), str(size), folder] for rank in range(size)]
+    processes = [warm.Popen(command, env=os.environ | environment) for command in commands]
     try:
         assert [process.wait(240) for process in processes] == [0] * size
     finally:

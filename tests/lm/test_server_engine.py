@@ -2,7 +2,6 @@ import copy
 import json
 import shlex
 import subprocess
-import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +10,7 @@ import psutil
 import pytest
 import tiny
 import torch
+import warm
 
 import treadle
 from treadle.lm.engine.requests import Request, Sampling, StopChecker
@@ -28,7 +28,7 @@ PROMPT = [0, 5, 6, 7, 8]
 def program(tmp_path):
     script = Path(tiny.__file__).with_name("stand_in_server.py")
     (path := tmp_path / "a program").write_text(
-        f'#!/bin/sh\nexec {shlex.join([sys.executable, str(script)])} "$@"\n'
+        f'#!/bin/sh\nLAUNCHED_PID=$$ exec {shlex.join([*warm.python(), str(script)])} "$@"\n'
     )
     path.chmod(0o755)
     return str(path)
@@ -145,8 +145,8 @@ def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(
 
 
 def test_a_server_ends_when_its_run_is_killed(program, model_folder):
-    command = [sys.executable, "-m", "treadle", "serve", model_folder, "--port=0", "--engine=vllm"]
-    with subprocess.Popen(
+    command = ["-m", "treadle", "serve", model_folder, "--port=0", "--engine=vllm"]
+    with warm.Popen(
         [*command, f"--set=server.program={program}"], stderr=subprocess.DEVNULL
     ) as run:
         try:

@@ -194,17 +194,33 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(
 
 
 def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(
-    remote_settings, add_worker
+    remote_settings, add_worker, sure_model
 ):
+    def is_wanted(completion, answer):
+        return float(completion == answer.replace("many", "18"))
+
+    # The first answer can be imitated. The second has no marks, so its row needs branches.
+    rows = [{"prompt": "say c", "answer": "ccc"}, {"prompt": "count", "answer": "many"}]
+    remote_settings |= {"model": sure_model, "data": rows, "reward": is_wanted}
+    del remote_settings["lr"]
     local = treadle.train(**remote_settings | {"listen": None, "out": "local", "steps": 6})
     for name in "ab":
         add_worker(name, relay="127.0.0.1:0")
     remote = treadle.train(**remote_settings | {"steps": 6})
     # A learner that is kept waiting starts on part of a batch, and so sums in another order.
-    for key in ("reward", "grad_norm"):
+    for key in ("reward", "grad_norm", "lr"):
         assert [line[key] for line in remote.metrics] == pytest.approx(
             [line[key] for line in local.metrics], rel=1e-3
         )
+    here, there = (
+        [(e["step"], e["origin"], e["completion"], e["trained"]) for e in episodes(run)]
+        for run in (local, remote)
+    )
+    assert sorted(there) == sorted(here)
+    assert {(1, "supervised", "ccc", True), (1, "sampled", "18", True)} <= set(there)
+    assert [e["completion"] for e in episodes(remote) if e["row"] == 1][:2] == ["1", "1"]
+    assert max(line["logprob_gap"] for line in remote.metrics) < 1e-4
+    assert not warned(remote, "barred")
 
 
 def test_a_worker_outlives_a_restart_over_tls_and_one_with_a_wrong_token_exits_with_2(
@@ -534,7 +550,7 @@ def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(
         ({"verify": True, "listen": None}, "Add --listen"),
         ({"verify": True, "reward": [], "task": "task.py:play"}, "a task's cannot be"),
         ({"reward": [], "task": digits}, "its own copy of a file"),
-        ({"peers": "http://example.com"}, "in the clear"),
+        ({"peers": "http://127.0.0.2:7000"}, "in the clear"),
         ({"group_timeout": 0.2}, "no worker was there"),
     ],
 )
