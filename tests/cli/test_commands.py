@@ -3,18 +3,18 @@ import os
 import pty
 import random
 import signal
-import sqlite3
 import subprocess
 import sys
 import time
-from collections import Counter
-from contextlib import closing, suppress
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import tiny
 import tomli_w
 import warm
+from runs import episodes
 
 import treadle
 from treadle.cli import reference
@@ -206,7 +206,8 @@ def started(argv, steps, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_a_checkpoint_and_says_how_to_go_on(recipe, number):
-    process = started(["train", recipe, "--steps", "9999"], 3, stderr=subprocess.PIPE, text=True)
+    argv = ["train", recipe, "--steps", "9999", "--deterministic"]
+    process = started(argv, 3, stderr=subprocess.PIPE, text=True)
     process.send_signal(number)
     message = process.communicate(timeout=60)[1]
     step = treadle.Run(Path("run")).metrics[-1]["step"]
@@ -216,7 +217,7 @@ def test_a_signal_leaves_a_checkpoint_and_says_how_to_go_on(recipe, number):
     )
     resumed, whole = (
         treadle.resume("run", steps=step + 2),
-        treadle.train(recipe, steps=step + 2, out="whole"),
+        treadle.train(recipe, steps=step + 2, out="whole", deterministic=True),
     )
     assert [line["grad_norm"] for line in resumed.metrics] == [
         line["grad_norm"] for line in whole.metrics
@@ -234,11 +235,13 @@ def test_after_kills_at_random_moments_each_row_is_trained_once_an_epoch(recipe)
         process.wait()
     assert main(argv) == 0
     assert [line["step"] for line in treadle.Run(Path("run")).metrics] == list(range(1, 49))
-    with closing(sqlite3.connect("run/episodes.db")) as database:
-        rows = Counter(
-            database.execute("SELECT json_extract(detail, '$.epoch'), row FROM episodes")
-        )
-    assert rows == {(epoch, row): 4 for epoch in range(12) for row in range(8)}
+    members = defaultdict(list)
+    for episode in episodes("run"):
+        members[episode["epoch"], episode["row"]].append(episode["member"])
+    assert sorted(members) == [(epoch, row) for epoch in range(12) for row in range(8)]
+    assert all(own == list(range(len(own))) and len(own) >= 2 for own in members.values())
+    rollouts = sum(line["rollouts"] for line in treadle.Run(Path("run")).metrics)
+    assert len([own for own in episodes("run") if own["origin"] == "sampled"]) == rollouts
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The pages about the source name internals, which are promised to no user.
-ABOUT_THE_SOURCE = {"architecture", "contributing", "glossary", "reading-guide"}
+ABOUT_THE_SOURCE = {"architecture", "contributing", "glossary", "learning-suite", "reading-guide"}
 USER_PAGES = [page for page in PAGES if page.stem not in ABOUT_THE_SOURCE]
 
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)

@@ -18,7 +18,7 @@ from treadle.cli.topics import choices, topics
 from treadle.config import recipe
 from treadle.control.policy import Policy
 from treadle.lm.learner.advantages import BY_EPISODE, BY_GROUP, BY_TOKEN
-from treadle.lm.learner.loss import INPUTS, KL_INPUTS
+from treadle.lm.learner.loss import INPUTS, KL_INPUTS, LOSS_INPUTS
 from treadle.lm.strategies.tables import FUNCTIONS, TABLES
 from treadle.tasks.functions import BUILT_IN, load_function
 
@@ -43,7 +43,7 @@ METHODS = {
 METHOD_INPUTS = {
     "advantage": BY_EPISODE + BY_TOKEN,
     "aggregation": BY_GROUP,
-    "loss": INPUTS,
+    "loss": LOSS_INPUTS,
     "correction": INPUTS,
     "kl_estimator": KL_INPUTS,
     **{setting: adapter.inputs for setting, adapter in FUNCTIONS.items()},

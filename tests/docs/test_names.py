@@ -208,7 +208,7 @@ def test_a_users_method_can_ask_for_just_what_is_shown():
     for settings, inputs, *_ in table.rows:
         for setting in inline_code(settings):
             shown[setting].update(inline_code(inputs))
-    shown["kl_estimator"] |= shown["loss"]
+    shown["kl_estimator"] |= shown["correction"]
     assert shown == {setting: set(inputs) for setting, inputs in product.METHOD_INPUTS.items()}
 
 

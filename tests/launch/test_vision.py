@@ -106,6 +106,7 @@ def test_samples_and_gradient_are_transformers_own_and_images_are_encoded_once(
     def note(optimiser, *_):
         applied.extend(p.grad.flatten().clone() for p in optimiser.param_groups[0]["params"])
 
+    sight["algorithm"] = "grpo"  # whose formulas the expected gradient follows
     with register_optimizer_step_pre_hook(note):
         run = treadle.train(
             **sight, train_vision=train_vision, max_grad_norm=1e9, processor_kwargs=options
@@ -164,10 +165,10 @@ def test_it_learns_what_only_the_image_tells(sight, more):
         for c in ("red", "blue")
     ]
     sight |= {
-        "data": datasets.Dataset.from_list(rows),
+        "data": datasets.Dataset.from_list(rows * 4),
         "reward": reward,
         "steps": 25,
-        "group_size": 16,
+        "prompts_per_step": 8,
         "max_tokens": 1,
     }
     run = treadle.train(**sight | {"lr": 3e-3} | more)

@@ -46,8 +46,14 @@ def as_loaded(kind, value):
 # These go back from format 2 to format 1. If that gives the stored JSON, nothing was lost.
 
 
+def remove_newer(loaded, **defaults):
+    """Remove fields that format 1 lacks. They must have the values that change nothing."""
+    assert {name: loaded.pop(name) for name in defaults} == defaults
+
+
 def old_episode(episode):
     old = as_loaded(Trajectory, episode) | {"drafted": 0}
+    remove_newer(old, is_retry=False, is_branch=False)
     for call in old["calls"]:
         extras = call.pop("extras")
         call["witnesses"] = extras.pop("check_logprobs", [])
@@ -64,6 +70,11 @@ def old_episodes(episodes):
 def old_assignment(assignment):
     old = as_loaded(Assignment, assignment)
     spec = old.pop("spec")
+    remove_newer(old, full_marks=1.0)
+    remove_newer(spec, written=[])
+    for episode in spec["episodes"]:
+        if episode["presampled"]:
+            remove_newer(episode["presampled"], extras={})
     members = [
         {"number": episode["number"], "given": episode["presampled"]}
         | {"hint": "", "lead": "", "draft": []}

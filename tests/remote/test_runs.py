@@ -319,7 +319,7 @@ CHEATS = {
     ),
     "reward": (lambda es: es[0].update(reward=1.0), "has rewards"),
     "prompt": (lambda es: es[1]["calls"][0]["context"].pop(0), "is to another prompt"),
-    "fewer": (lambda es: es.pop(), "has 3 episodes"),
+    "fewer": (lambda es: es.pop(), "has 1 episodes in place of 2"),
 }
 
 
@@ -517,6 +517,7 @@ def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(
             own = {
                 "peers": f"http://{address}",
                 "prompts_per_step": 4,
+                "algorithm": "auto",
                 "correction": "f_tis",
                 "steps": 4,
             }
@@ -536,7 +537,10 @@ def test_a_swarm_trains_on_a_peer_s_replies_by_its_own_reward(
     assert {bool(e["calls"][0]["logprobs"]) for e in foreign} == {has_same_vocabulary}
     for line in runs[0].metrics:
         assert line["logprob_gap"] < 1e-4
-        assert line["rollouts"] + line.get("foreign", 0) >= 16
+        groups = [e for e in episodes(runs[0]) if (e["step"], e["member"]) == (line["step"], 0)]
+        assert len(groups) == 4 + line.get("dropped/filtered", 0)
+    # A peer's group is scored once, and is not widened.
+    assert max(e["member"] for e in foreign) <= max(e["member"] for e in theirs)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,10 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
+
+from treadle.tasks.source_code import CACHED_FILES
 
 # These match the last name of a function, as in `np.load`, `pandas.read_csv` and `frame.to_json`.
 READING = re.compile(r"open|load\w*|read_\w+")
@@ -34,7 +37,10 @@ class FileUses(NamedTuple):
     only_written: set[str]
 
 
-def file_uses(code: ast.AST, module: ast.Module, arguments: Iterable[tuple[str, str]]) -> FileUses:
+@lru_cache(maxsize=CACHED_FILES)
+def file_uses(
+    code: ast.AST, module: ast.Module, arguments: tuple[tuple[str, str], ...]
+) -> FileUses:
     """Sort the strings in `code` by what its calls do with them.
 
     `code` is `module` or a part of it. `arguments` are further variables, each with its string.

@@ -161,7 +161,7 @@ def data_files_of_code(values: Mapping[str, Any]) -> dict[str, DataFile]:
         if _is_main_script(file):
             # The rest of the script that started the run names the run's own data and output.
             code = _definitions(module, functions)
-        uses = file_uses(code, module, options)
+        uses = file_uses(code, module, tuple(options))
         mentions += [_Mention(name, file.parent) for name in sorted(uses.named)]
         read |= uses.only_read
         written |= uses.only_written

@@ -21,6 +21,9 @@ from treadle.tasks.settings import Function
 # Python.
 USER_PYTHONPATH = "TREADLE_USERS_PYTHONPATH"
 
+# What has been read from the source of this many files is remembered.
+CACHED_FILES = 16
+
 # The text of some files, by their resolved paths.
 Sources = dict[Path, bytes]
 
@@ -44,6 +47,8 @@ def _installed_folders() -> list[Path]:
     return [treadle_folder, *(Path(folder).resolve() for folder in folders)]
 
 
+# A run goes through its code several times: to pin it, to find its data and to store it.
+@lru_cache(maxsize=CACHED_FILES)
 def parse_source(source: bytes) -> ast.Module:
     """Parse a file. One with a mistake counts as empty, since importing it explains the mistake."""
     try:
@@ -53,7 +58,7 @@ def parse_source(source: bytes) -> ast.Module:
 
 
 # This is cached because it is asked again for each of a file's relative imports.
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=CACHED_FILES)
 def _relative_depth(source: bytes) -> int:
     """Return the most dots that any of a file's imports begins with."""
     levels = [
@@ -130,12 +135,18 @@ def read_with_imports(files: Iterable[Path], read: Callable[[Path], bytes]) -> S
 
 
 def _imported_files(file: Path, source: bytes, search_path: list[str]) -> Iterator[Path]:
-    for node in ast.walk(parse_source(source)):
+    for node in _import_statements(source):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from _module_files(alias.name.split("."), search_path)
-        elif isinstance(node, ast.ImportFrom):
+        else:
             yield from _files_of_from_import(node, file, source, search_path)
+
+
+@lru_cache(maxsize=CACHED_FILES)
+def _import_statements(source: bytes) -> list[ast.Import | ast.ImportFrom]:
+    nodes = ast.walk(parse_source(source))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
 def _files_of_from_import(
