@@ -182,26 +182,6 @@ def test_a_worked_solution_is_imitated_once_the_whole_group_has_failed(model_fol
     assert run.metrics[0]["rollouts"] == 32
 
 
-@pytest.fixture(scope="module")
-def sure_model(tmp_path_factory):
-    """It answers "1", and only once in some thousand times goes on to "18"."""
-    model, tokenizer = tiny.model(), tiny.tokenizer()
-    context = tokenizer.encode("<s>u:count</s><s>a:")
-    optimiser = torch.optim.Adam(model.parameters(), 3e-2)
-    short, long = (tokenizer.encode(text) for text in ("1</s>", "18</s>"))
-    for _ in range(150):
-        optimiser.zero_grad()
-        rare = tiny.stock_logprobs(model, context, long)
-        loss = -tiny.stock_logprobs(model, context, short).sum() - rare[2] + (rare[1] + 7) ** 2 / 20
-        loss.backward()
-        optimiser.step()
-    assert tiny.stock_logprobs(model, context, long).sum() < -6
-    folder = tmp_path_factory.mktemp("sure")
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
 def is_18(completion):
     return float(completion == "18")
 

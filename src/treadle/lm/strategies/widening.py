@@ -69,6 +69,9 @@ class Widen(Strategy):
             return None
 
         samples = [episode for episode in episodes if episode.traits.is_rollout]
+        # Another run has sampled this group, so there are no more of its replies to be had.
+        if not samples:
+            return None
         branches = self._branches(assignment, samples)
         if branches:
             return replace(spec, episodes=branches)
