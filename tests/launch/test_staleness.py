@@ -44,7 +44,8 @@ def erratic_reward():
 def reward_that_holds_the_first_row_until_a_file_exists():
     async def reward(completion, step):
         claim = Path("claimed")
-        if not claim.exists():
+        # Before the run has a folder, the reward is only tried.
+        if Path("run").exists() and not claim.exists():
             claim.touch()
             while not Path("go").exists():
                 await asyncio.sleep(0.01)
@@ -86,7 +87,7 @@ def test_a_slow_group_is_carried_on_while_others_train_until_it_is_too_old(
             if (e["reward"], e["end_reason"]) == (None, "stale")
         ]
         assert line["step"] > 5
-        assert line["dropped_length/stale"] == sum(lengths) / 4
+        assert line["dropped_length/stale"] == sum(lengths) / len(lengths)
     assert_nothing_lost_or_repeated("run", rows=8)
 
 

@@ -16,6 +16,8 @@ from treadle.lm.model.loading import ModelFiles
 
 # The rows of the product that is timed, as many as a short pass has tokens.
 TIMED_TOKENS = {"cpu": 256, "cuda": 4096}
+# Beyond this width a product gains little speed, and a slow processor would take seconds for it.
+MOST_TIMED_WIDTH = {"cpu": 1024, "cuda": 8192}
 # A copy must be larger than the processor's caches to show the speed of its memory.
 COPIED_BYTES = 64 * 2**20
 SECONDS_PER_TIMING = 0.15
@@ -72,6 +74,7 @@ class ModelSpeed:
 
 def _operations_per_second(width: int, hardware: Hardware) -> float:
     tokens = TIMED_TOKENS[hardware.device.type]
+    width = min(width, MOST_TIMED_WIDTH[hardware.device.type])
     inputs = torch.ones(tokens, width, device=hardware.device, dtype=hardware.dtype)
     weight = torch.ones(2 * width, width, device=hardware.device, dtype=hardware.dtype)
     product: Callable[..., torch.Tensor] = torch.nn.functional.linear
