@@ -70,5 +70,8 @@ def assert_nothing_lost_or_repeated(run, rows, seed=0):
     waiting = [work for _, work in buffer["again"]] + [
         group["lease"][1] for group in buffer["ended"]
     ]
+    # Strategies draw a step's rows at once, and hand them out one by one.
+    planned = buffer["source"].get("strategies", {}).get("planned", [])
+    waiting += [("train", plan["row"], plan["epoch"]) for plan in planned]
     handed_out = [source.next() for _ in range(buffer["source"]["handed_out"])]
     assert sorted([*ended, *map(tuple, waiting)]) == sorted(handed_out)

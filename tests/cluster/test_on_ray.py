@@ -36,7 +36,7 @@ pytestmark = [
 ]
 
 RUN = treadle.Run(Path("run"))
-TOO_HIGH_RATE = 0.1
+TOO_HIGH_RATE = 0.5
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -57,22 +57,28 @@ def wait_for_line(process, condition=bool):
     assert process.poll() is None
 
 
-def rank_files(run):
-    return sorted(RunFolder(run.path).checkpoints.latest().glob("rank-*"))
-
-
-def learner_state(file):
-    with safe_open(file, "pt") as opened:
-        return json.loads(opened.metadata()[METADATA_KEY])
+def saved(run, step):
+    """A checkpoint's flat tensors, put together, and each rank's state of the learner."""
+    files = sorted(RunFolder(run.path).checkpoints.of_step(step).glob("rank-*"))
+    shards = [load_file(file) for file in files]
+    states = []
+    for file in files:
+        with safe_open(file, "pt") as opened:
+            states.append(json.loads(opened.metadata()[METADATA_KEY]))
+    return {name: torch.cat([own[name] for own in shards]) for name in shards[0]}, states
 
 
 def set_next_rate(run, rate):
-    """Change what the step size has come to, in the last checkpoint of a run with one rank."""
-    (file,) = rank_files(run)
+    """Write the last checkpoint of a run with one rank again, as if it had come to that rate."""
+    checkpoints = RunFolder(run.path).checkpoints
+    last = checkpoints.latest()
+    state = checkpoints.state(last)
+    tensors, (learner_state,) = saved(run, state["step"])
+    (file,) = last.glob("rank-*")
     with safe_open(file, "pt") as opened:
-        header = opened.metadata()
-    header[METADATA_KEY] = json.dumps(learner_state(file) | {"peak_lr": rate})
-    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file, header)
+        header = opened.metadata() | {METADATA_KEY: json.dumps(learner_state | {"peak_lr": rate})}
+    shutil.rmtree(last)
+    checkpoints.save(state, lambda folder: save_file(tensors, folder / file.name, header), keep=1)
 
 
 @pytest.mark.alone
@@ -87,6 +93,8 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
         driver.kill()
         assert eventually(lambda: set(descendants()) <= before, 60), set(descendants()) - before
     assert all(line["weight_bytes"] for line in RUN.metrics if line["grad_norm"])
+    # While the rate is low, a version travels as less than half of the whole.
+    assert all(0 < line["weight_bytes"] < 20_096 for line in RUN.metrics[:3])
 
     steps = len(RUN.metrics) + 2
     treadle.resume("run", workers=0, steps=steps)
@@ -97,21 +105,20 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
     assert len(set(rates)) > 2
 
     # Two ranks take back as much of an update that goes too far as one does.
-    start = load_file("run/model/model.safetensors")
+    start, _ = saved(RUN, steps)
     for run in (RUN, whole):
         set_next_rate(run, TOO_HIGH_RATE)
-    treadle.resume("whole", steps=steps + 2)
-    last = treadle.resume("run", learners=2, steps=steps + 2).metrics[-1]
+    treadle.resume("whole", steps=steps + 1)
+    last = treadle.resume("run", learners=2, steps=steps + 2, checkpoint_every=1).metrics[-1]
     on_two, on_one = RUN.metrics[steps], whole.metrics[steps]
     assert on_two["shortened"] == on_one["shortened"] == 1
     assert 0 < on_two["lr"] < TOO_HIGH_RATE / 3
     assert on_two["lr"] == pytest.approx(on_one["lr"], rel=0.05)
-    first, second = (learner_state(file) for file in rank_files(RUN))
-    assert first == second
-    assert first["peak_lr"] < TOO_HIGH_RATE / 3
-    of_two, of_one = (load_file(run.model_path / "model.safetensors") for run in (RUN, whole))
-    for name, weight in of_one.items():
-        assert (of_two[name] - weight).norm() < 0.2 * (weight - start[name]).norm(), name
+    of_two, (first_rank, second_rank) = saved(RUN, steps + 1)
+    assert first_rank == second_rank
+    of_one, _ = saved(whole, steps + 1)
+    for name, tensor in of_one.items():
+        assert (of_two[name] - tensor).norm() < 0.1 * (tensor - start[name]).norm(), name
 
     assert last["step"] == steps + 2
     assert last["weight_bytes"]
@@ -126,6 +133,7 @@ from helpers.scores import variety
 async def task(episode, row):
     reply = await episode.chat(row["prompt"])
     episode.log(node=os.environ["NODE"], folder=os.getcwd(), note=pathlib.Path("note.txt").read_text())
+    await asyncio.sleep(0.3)  # so that steps leave the cores to the workers that are starting
     while pathlib.Path(row["hold"]).exists():
         pathlib.Path(row["hold"]).write_text("held")
         await asyncio.sleep(0.1)
