@@ -23,7 +23,7 @@ class Update:
         self.lr, self.moves, self.had_room = lr, moves, had_room
 
     def measure(self):
-        return self.moves(self.lr)
+        return step_size.IMITATION_AIM * self.moves(self.lr)
 
     def shorten(self, share):
         self.lr *= share
@@ -60,7 +60,8 @@ def test_the_rate_is_lower_for_sampled_replies_and_falls_as_rows_are_solved(monk
     monkeypatch.setattr(Update, "imitates", False)
     monkeypatch.setattr(Update, "solved_share", 0.75)
     rates = taken_rates(controller(), lambda lr: lr / FIRST_LR, range(1, 31))
-    assert rates[-1] == approx(FIRST_LR * step_size.SAMPLED_AIM / 2, rel=0.01)
+    share = step_size.SAMPLED_AIM / step_size.IMITATION_AIM
+    assert rates[-1] == approx(FIRST_LR * share / 2, rel=0.01)
 
 
 def test_replies_that_cannot_move_do_not_raise_the_rate():

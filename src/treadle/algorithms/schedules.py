@@ -36,7 +36,7 @@ class TakenUpdate(Protocol):
         """Say whether the policy was unsure enough of the trained replies to show a movement."""
 
     def measure(self) -> float:
-        """Return how far it moved the policy, where 1 is the most that is aimed at."""
+        """Return how far it moved the policy, where about 1 is usual."""
 
     def shorten(self, share: float) -> None:
         """Take back all but that share of it."""

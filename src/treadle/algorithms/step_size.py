@@ -2,8 +2,8 @@
 
 A good rate differs tenfold between models, adapters and tasks, and changes within a run. How far an
 update should move the policy differs much less. So after each update the learner scores some of the
-trained replies again, and the rate is steered to keep their *movement* near an aim. The aim is 1 at
-most, and falls as more rows are solved.
+trained replies again, and the rate is steered to keep their *movement* near an aim. The aim falls
+as more rows are solved.
 """
 
 import math
@@ -29,8 +29,10 @@ TOKEN_DISTANCE = 0.0005
 # This takes the place of REPLY_DISTANCE for what a good reply loses.
 LOST_DISTANCE = 0.02
 
-# The aim for an update from sampled replies alone. Their tokens all share one reward, the good with
-# the bad, so the gradient is noisier than that of a reply which is known to be right.
+# The movement to aim at, for an update that imitates a reply and for one from sampled replies
+# alone. A sample's tokens all share one reward, the good with the bad, so its gradient is far
+# noisier than that of a reply which is known to be right.
+IMITATION_AIM = 2.0
 SAMPLED_AIM = 0.6
 # The weight of the latest update in the share of solved groups.
 SMOOTHING = 0.3
@@ -58,7 +60,7 @@ class MovedReply(NamedTuple):
 
 
 def movement(replies: Sequence[MovedReply]) -> float:
-    """Return how far an update moved some replies, where 1 is the most that is aimed at.
+    """Return how far an update moved some replies, where about 1 is a usual update's movement.
 
     Of three measures the largest counts. Each is about proportional to the learning rate:
 
@@ -159,7 +161,7 @@ class AdaptiveStepSize:
         # A few failed rows are a noisy guide, and the solved ones have more to lose.
         aim = math.sqrt(1 - self._solved_share) * self._schedule_factor(step)
         if update.imitates:
-            return aim
+            return IMITATION_AIM * aim
         return SAMPLED_AIM * aim
 
     def _scale_lr(self, factor: float) -> None:

@@ -121,7 +121,7 @@ class LastUpdate:
         return has_room([before.logprobs[call.chosen] for call, before in trained.items()])
 
     def measure(self) -> float:
-        """Return how far the calls have moved, where 1 is the most that is aimed at."""
+        """Return how far the calls have moved, where about 1 is usual."""
         scores = self.backend.forward(self.watched)
         replies = [
             MovedReply(
