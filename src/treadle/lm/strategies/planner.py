@@ -110,7 +110,8 @@ class Planner:
         """Give each plan an epoch that its row has not had, so that its seeds are new."""
         visits = self._history.visits
         # The history lacks the visits from before the run had strategies. The source knows those.
-        source_epochs = {work.row: work.epoch for work in works}
+        # A round that spans two epochs can hold a row twice, and then the earlier epoch counts.
+        source_epochs = {work.row: work.epoch for work in reversed(works)}
         for assignment in assignments:
             assignment.epoch = max(visits[assignment.row], source_epochs.get(assignment.row, 0))
             visits[assignment.row] = assignment.epoch + 1
