@@ -30,7 +30,9 @@ def group(outcomes, turns, task="", tokens=1, seconds=(1, 1, 1)):
 
 
 def credits(*groups, **settings):
-    advantages = AdvantageEstimator(AllLearnerSettings(credit=settings), 1).advantages(groups)
+    """The expected values follow GRPO's formula."""
+    estimator = AdvantageEstimator(AllLearnerSettings(algorithm="grpo", credit=settings), 1)
+    advantages = estimator.advantages(groups)
     return pytest.approx([values[0] for values in advantages.by_token.values()], abs=1e-4)
 
 

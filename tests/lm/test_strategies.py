@@ -95,6 +95,12 @@ class Run:
         ]
 
 
+def test_a_row_keeps_its_epochs_when_a_round_holds_it_twice():
+    run, source = Run([{"rate": 0.5}] * 3, per_step=4, keep="drop_flat"), RowSource(3, seed=0)
+    works = [group.lease.work for _ in range(3) for group in run.step().groups]
+    assert works == [source.next() for _ in range(12)]
+
+
 def test_dots_finds_the_middling_kind_among_rows_that_it_has_never_tried():
     kinds = {"copy": 1.0, "find": 0.5, "multiply": 0.0, "prove": 0.0}
     rows = [
