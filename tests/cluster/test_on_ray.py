@@ -27,6 +27,7 @@ from safetensors.torch import load_file, save_file
 
 import treadle
 from treadle.cluster.rank_process import RankProcess, Rendezvous
+from treadle.runtime.storage.checkpoints import CHECKSUMS
 from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.storage.shards import METADATA_KEY
 
@@ -73,6 +74,7 @@ def set_next_rate(run, rate):
     checkpoints = RunFolder(run.path).checkpoints
     last = checkpoints.latest()
     state = checkpoints.state(last)
+    del state[CHECKSUMS]
     tensors, (learner_state,) = saved(run, state["step"])
     (file,) = last.glob("rank-*")
     with safe_open(file, "pt") as opened:

@@ -232,7 +232,8 @@ def test_an_evaluation_that_was_cut_short_is_made_up_for(settings, monkeypatch):
 
 def test_each_step_says_where_its_time_went_and_the_summary_names_the_remedy(settings):
     async def slow(completion):
-        await asyncio.sleep(1)
+        # Before the run has a folder, the reward is only tried.
+        await asyncio.sleep(1 if Path("run").exists() else 0)
         return len(completion)
 
     run = treadle.train(**settings | {"reward": slow})
