@@ -67,6 +67,7 @@ def runs(tmp_path_factory, byte_model):
     held_out = [row | {"prompt": row["prompt"] + "?"} for row in rows]
     for seed in range(2):
         given = {
+            "algorithm": "grpo",  # with whole groups, the episodes fill more than a page
             "steps": 6,
             "seed": seed,
             "staleness": 1,
@@ -139,7 +140,7 @@ def test_the_overview_draws_the_metrics_and_zooms_by_dragging(page, runs):
         [line["reward"] for line in metrics[1:]]
     )
     assert drawn(card(page, "Staleness"))["max"] == [line["staleness_max"] for line in metrics[1:]]
-    expect(page.locator(".notice").first).to_contain_text(SPELT)
+    expect(page.locator(".notice")).to_contain_text([SPELT])
     drawn(parts := card(page, "Reward parts"))
     parts.locator(".plot").hover()
     expect(parts.locator(".hoverlayer")).to_contain_text(PART)
@@ -255,7 +256,7 @@ def test_a_report_needs_no_server_and_its_text_stays_text(page, runs):
     page.context.set_offline(True)
     page.goto(Path("report.html").resolve().as_uri())
     assert len(drawn(card(page, "Reward"))["held out"]) == 2
-    expect(page.locator(".notice").first).to_contain_text(SPELT)
+    expect(page.locator(".notice")).to_contain_text([SPELT])
     page.get_by_role("link", name="Time").click()
     assert drawn(card(page, "Timeline"))
 
