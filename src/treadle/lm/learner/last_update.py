@@ -1,7 +1,7 @@
 """The optimiser's latest step, as a step-size controller sees it, and the calls that measure it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from treadle.algorithms.step_size import MovedReply, has_room, movement
 from treadle.lm.learner.backend import TrainingBackend
 from treadle.lm.learner.logprob_model import LOGPROB
+from treadle.lm.learner.packing import ByToken
 from treadle.lm.trajectory import DEMONSTRATED, Call, kept
 from treadle.runtime.groups import Group
 
@@ -25,12 +26,13 @@ class TrainedCall(NamedTuple):
     advantages: np.ndarray
 
 
-class WatchedCall(NamedTuple):
-    """What is known of a call before the update."""
+class WatchedEpisode(NamedTuple):
+    """What is known of an episode before the update. Its calls count as one long reply."""
 
-    logprobs: np.ndarray  # [its tokens]
+    # Of each call: [its tokens].
+    logprobs: ByToken
     is_trained: bool
-    # True if it is a reply that the policy should go on giving.
+    # True if the policy should go on giving these replies.
     is_good: bool
 
 
@@ -51,32 +53,39 @@ def watch_update(
     if rewarded:
         trained = rewarded
     trained_groups = [group for group in groups if _has_any(group, trained)]
-    watched = {}
+    watched = []
     for group in trained_groups[:TRAINED_GROUPS]:
-        for call in filter(trained.__contains__, _calls_of(group)):
-            logprobs, advantages = trained[call]
-            is_good = bool(advantages.sum() > 0)
-            watched[call] = WatchedCall(logprobs, is_trained=True, is_good=is_good)
+        for episode in kept(group):
+            calls = [call for call in episode.calls if call in trained]
+            logprobs = {call: trained[call].logprobs for call in calls}
+            is_good = sum(trained[call].advantages.sum() for call in calls) > 0
+            if calls:
+                watched.append(WatchedEpisode(logprobs, is_trained=True, is_good=bool(is_good)))
 
     solved_groups = [group for group in _best_groups(groups) if not _has_any(group, trained)]
-    solved = [call for group in solved_groups[:SOLVED_GROUPS] for call in kept(group)[0].calls]
-    solved = [call for call in solved if any(call.chosen)]
-    # The sampler's log-probabilities will do, unless it had older weights.
-    stale = [call for call in solved if set(call.token_versions) != {version}]
-    scores = backend.forward(stale)
-    for call in solved:
-        logprobs = scores[call][:, LOGPROB] if call in scores else np.array(call.logprobs)
-        watched[call] = WatchedCall(logprobs, is_trained=False, is_good=True)
+    for group in solved_groups[:SOLVED_GROUPS]:
+        logprobs = _present_logprobs(kept(group)[0].calls, backend, version)
+        watched.append(WatchedEpisode(logprobs, is_trained=False, is_good=True))
     solved_share = len(solved_groups) / len(groups)
     return LastUpdate(backend, lr, watched, solved_share, has_advantages=bool(rewarded))
 
 
-def _calls_of(group: Group) -> list[Call]:
-    return [call for episode in kept(group) for call in episode.calls]
+def _present_logprobs(calls: Sequence[Call], backend: TrainingBackend, version: int) -> ByToken:
+    """Return the sampler's log-probabilities, or the learner's if the sampler had older weights."""
+    logprobs = {call: np.array(call.logprobs) for call in calls}
+    stale = [call for call in calls if set(call.token_versions) != {version}]
+    for call, scores in backend.forward(stale).items():
+        logprobs[call] = scores[:, LOGPROB]
+    return logprobs
 
 
 def _has_any(group: Group, calls: Collection[Call]) -> bool:
-    return any(call in calls for call in _calls_of(group))
+    return any(call in calls for episode in kept(group) for call in episode.calls)
+
+
+def _joined(logprobs: ByToken) -> np.ndarray:
+    """Return the log-probabilities of the tokens that the model chose, end to end."""
+    return np.concatenate([values[call.chosen] for call, values in logprobs.items()])
 
 
 def _best_groups(groups: Sequence[Group]) -> list[Group]:
@@ -99,7 +108,7 @@ class LastUpdate:
 
     backend: TrainingBackend
     lr: float
-    watched: Mapping[Call, WatchedCall] = field(default_factory=dict)
+    watched: Sequence[WatchedEpisode] = ()
     solved_share: float = 0.0
     has_advantages: bool = False
     # The latest measurement, if there was one, and whether any of the step was taken back.
@@ -109,7 +118,7 @@ class LastUpdate:
     @property
     def imitates(self) -> bool:
         """Say whether any of the measured calls is a demonstration."""
-        return any(call.end_reason == DEMONSTRATED for call in self.watched)
+        return any(call.end_reason == DEMONSTRATED for call in self._calls())
 
     @property
     def had_room(self) -> bool:
@@ -117,23 +126,22 @@ class LastUpdate:
         # A KL term alone has next to no gradient near its reference, whatever the rate.
         if not self.has_advantages:
             return False
-        trained = {call: before for call, before in self.watched.items() if before.is_trained}
-        return has_room([before.logprobs[call.chosen] for call, before in trained.items()])
+        trained = [episode for episode in self.watched if episode.is_trained]
+        return has_room([_joined(episode.logprobs) for episode in trained])
 
     def measure(self) -> float:
-        """Return how far the calls have moved, where about 1 is usual."""
-        scores = self.backend.forward(self.watched)
-        replies = [
-            MovedReply(
-                before.logprobs[call.chosen],
-                after=scores[call][call.chosen, LOGPROB],
-                is_trained=before.is_trained,
-                is_good=before.is_good,
-            )
-            for call, before in self.watched.items()
-        ]
+        """Return how far the episodes have moved, where about 1 is usual."""
+        scores = self.backend.forward(self._calls())
+        replies = []
+        for episode in self.watched:
+            after = {call: scores[call][:, LOGPROB] for call in episode.logprobs}
+            before = _joined(episode.logprobs)
+            replies.append(MovedReply(before, _joined(after), episode.is_trained, episode.is_good))
         self.moved = movement(replies)
         return self.moved
+
+    def _calls(self) -> list[Call]:
+        return [call for episode in self.watched for call in episode.logprobs]
 
     def shorten(self, share: float) -> None:
         """Make the weights what they would be after a step with that share of the rate."""
