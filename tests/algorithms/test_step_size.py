@@ -44,7 +44,7 @@ def taken_rates(made, moves, steps, had_room=True):
 
 @pytest.mark.parametrize("right_lr", [1e-7, 1e-6, 1e-5, 1e-4, 5e-4])
 def test_it_finds_the_right_rate_and_keeps_no_update_that_went_too_far(right_lr):
-    rates = taken_rates(controller(), lambda lr: lr / right_lr, range(1, 16))
+    rates = taken_rates(controller(), lambda lr: lr / right_lr, range(1, 21))
     assert rates[-1] == approx(right_lr, rel=0.05)
     assert max(rates) <= step_size.TOO_FAR * right_lr
 

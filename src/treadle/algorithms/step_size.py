@@ -32,7 +32,7 @@ LOST_DISTANCE = 0.02
 # The movement to aim at, for an update that imitates a reply and for one from sampled replies
 # alone. A sample's tokens all share one reward, the good with the bad, so its gradient is far
 # noisier than that of a reply which is known to be right.
-IMITATION_AIM = 2.0
+IMITATION_AIM = 1.3
 SAMPLED_AIM = 0.6
 # The weight of the latest update in the share of solved groups.
 SMOOTHING = 0.3
@@ -43,6 +43,8 @@ MOST_SHORTENINGS = 3
 # The most that the rate rises in one step: until an update first moves far enough, and afterwards.
 FIRST_RISE = 2.0
 LATER_RISE = 1.15
+# This share of the aim counts as far enough. Momentum lags, so a quick rise would overshoot.
+NEAR_ENOUGH = 0.5
 LARGEST_FALL = 0.5
 # The rate stays within these multiples of the one that it starts from.
 LOWEST_MULTIPLE = 1e-3
@@ -121,7 +123,7 @@ class AdaptiveStepSize:
 
     def __post_init__(self) -> None:
         self._peak_lr = self.first_lr
-        # True once an update has moved the policy as far as it should.
+        # True once an update has moved the policy nearly as far as it should.
         self._has_arrived = False
         # The share of solved groups, as a running mean over the updates.
         self._solved_share = 0.0
@@ -148,7 +150,7 @@ class AdaptiveStepSize:
             shortenings += 1
             moved = update.measure() / aim
 
-        self._has_arrived = self._has_arrived or moved >= 1
+        self._has_arrived = self._has_arrived or moved >= NEAR_ENOUGH
         largest_rise = LATER_RISE if self._has_arrived else FIRST_RISE
         if not update.had_room:
             largest_rise = 1.0
