@@ -264,13 +264,14 @@ def test_a_reward_model_is_loaded_once_and_scores_batches_as_transformers_scores
     stock.save_pretrained("scorer")
     (tokenizer := tiny.tokenizer()).save_pretrained("scorer")
     Path("scorer.py").write_text(
-        "import os, treadle\n"
+        "import os, time, treadle\n"
         "class Counting(treadle.RewardModel):\n"
         "    def score_conversations(self, conversations):\n"
         "        print(len(conversations), file=open(f'{os.getpid()}.batches', 'a'))\n"
+        "        time.sleep(0.2)  # A tiny model is done before the next reply comes.\n"
         "        return super().score_conversations(conversations)\n"
         "model = Counting('scorer')\n"
-        "def slow(completion): return __import__('time').sleep(0.3) or 0\n"
+        "def slow(completion): return time.sleep(0.3) or 0\n"
     )
     run = treadle.train(**settings | {"reward": "scorer.py:model,scorer.py:slow", "steps": 2})
     (batches,) = Path().glob("*.batches")
