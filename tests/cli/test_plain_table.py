@@ -62,6 +62,20 @@ def test_the_limit_is_picked_only_for_bare_answers(byte_model, given, limit):
     assert not report["picked"].keys() & given.keys()
 
 
+@pytest.mark.parametrize(
+    ("asking_rows", "answer_length", "limit"),
+    [(1, 4, 10), (3, 4, None), (1, 200, 304), (12, 200, 304)],
+)
+def test_working_takes_a_share_of_the_rows_and_never_cuts_an_answer_short(
+    byte_model, asking_rows, answer_length, limit
+):
+    rows = [{"prompt": f"parcel {n}", "answer": "x" * answer_length} for n in range(12)]
+    for row in rows[:asking_rows]:
+        row["prompt"] += ", step by step"
+    report = treadle.check(model=byte_model, data=rows, reward="f1", inline=True)
+    assert report["picked"].get("max_tokens") == limit
+
+
 def test_a_model_that_thinks_keeps_its_room_unless_thinking_is_off():
     switch = "{% if enable_thinking is false %}<think></think>{% endif %}"
     tiny.model(vocab_size=264, max_position_embeddings=2048).save_pretrained("thinker")
@@ -70,6 +84,8 @@ def test_a_model_that_thinks_keeps_its_room_unless_thinking_is_off():
     assert "max_tokens" not in treadle.check(**settings)["picked"]
     off = treadle.check(**settings, chat_template_kwargs={"enable_thinking": False})
     assert off["picked"]["max_tokens"] == 18
+    write_table("a.csv", labels=["a", "b", "c" * 200])
+    assert treadle.check(**settings)["picked"]["max_tokens"] == 304
 
 
 def test_each_task_of_a_mix_has_its_own_picks_and_overlap_goes_by_the_built_prompt():

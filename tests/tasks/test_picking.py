@@ -12,6 +12,7 @@ from treadle.errors import UserError
 from treadle.tasks.data.layouts import to_demonstrations, to_examples
 from treadle.tasks.data.load import load_rows
 from treadle.tasks.functions import load_function
+from treadle.tasks.picking.columns import sample_of
 from treadle.tasks.picking.picks import pick_settings
 from treadle.tasks.settings import MixedTask
 
@@ -27,6 +28,14 @@ PROBLEMS = [
     f"{thing} has {n + 40} pens, loses {n + 37 - n % 3}: {thing}?" for n, thing in enumerate(THINGS)
 ]
 RESULTS = [3 + number % 3 for number in NUMBERS]
+
+MEANINGS = ["Trouble with a bill", "Trouble with a parcel", "Wants the money back"] * 10
+SIDES = ["north", "south"] * 15
+BITS = [0, 1] * 15
+LETTERS = list("ABCD" * 8)[:30]
+TAGS = ["late", "late, broken", "broken, late", "lost, late", "broken, lost"] * 6
+# These share no word with the texts.
+WORDS = [thing.replace("ware", "ling") for thing in THINGS]
 
 
 def rows_of(**columns):
@@ -103,6 +112,18 @@ def test_the_columns_are_found_beside_ids_and_dates(write, prompt, answer):
             ],
         ),
         (
+            {"text": TEXTS, "code": [f"A{number % 25}" for number in NUMBERS], "hospital": SIDES},
+            ["--answer-column hospital", "--answer-column code"],
+        ),
+        (
+            {"text": TEXTS, "due_date": DATES, "office": SIDES},
+            ["--answer-column office", "--answer-column due_date"],
+        ),
+        (
+            {"tweet": TEXTS, "target": SIDES, "stance": LABELS},
+            ["--answer-column target", "--answer-column stance"],
+        ),
+        (
             {"question": TEXTS, "answer": [[thing, "it"] for thing in THINGS]},
             ["--reward f1", "--reward json"],
         ),
@@ -135,6 +156,12 @@ def test_a_real_choice_is_asked_and_each_offered_flag_settles_it(columns, flags)
         ({"input": PROBLEMS, "output": RESULTS}, ["math"]),
         ({"prompt": PROBLEMS, "label": RESULTS}, ["math"]),
         ({"question": TEXTS, "label": RESULTS}, ["exact"]),
+        ({"question": TEXTS, "target": BITS}, ["exact"]),
+        ({"question": TEXTS, "answer": RESULTS}, ["exact"]),
+        ({"prompt": PROBLEMS, "toxic": BITS}, ["exact"]),
+        ({"question": [f"{text}: A, B, C or D?" for text in TEXTS], "answer": LETTERS}, ["exact"]),
+        ({"question": PROBLEMS, "answer": ["yes", "no"] * 15, "reasoning": NOTES}, ["exact"]),
+        ({"question": PROBLEMS, "answer": RESULTS, "rationale": NOTES}, ["math"]),
         ({"text": [f"{text} on day 90" for text in TEXTS], "target": RESULTS}, ["exact"]),
         ({"question": TEXTS, "answer": [f"So 1 + 1 = 2.\n#### {n}" for n in NUMBERS]}, ["math"]),
     ],
@@ -148,6 +175,90 @@ def test_the_reward_suits_the_answers_and_gives_them_full_marks(write, columns, 
     for example in examples_of(data, **values)[:3]:
         assert {score(example.reference_text(), example.reference) for score in functions} == {1}
         assert {score("no idea", example.reference) for score in functions} == {0}
+
+
+@pytest.mark.parametrize(
+    ("columns", "answer"),
+    [
+        ({"label": LABELS, "label_description": MEANINGS}, "label"),
+        ({"label": LABELS, "label_description": NOTES}, "label"),
+        ({"label": LABELS, "description": MEANINGS}, "label"),
+        ({"category": LABELS, "category_title": MEANINGS}, "category"),
+        ({"answer": LABELS, "answer_text": MEANINGS}, "answer"),
+        ({"answer": LABELS, "rationale": NOTES}, "answer"),
+        ({"label": RESULTS, "label_text": LABELS}, "label_text"),
+        ({"intent_id": RESULTS, "intent": LABELS}, "intent"),
+        ({"label_id": RESULTS, "source": SIDES}, "label_id"),
+        ({"category_id": RESULTS, "lang": SIDES}, "category_id"),
+        ({"ResponseId": NUMBERS, "sentiment": LABELS}, "sentiment"),
+    ],
+)
+def test_the_labels_are_found_and_nothing_that_gives_them_away_is_shown(columns, answer):
+    data = csv_of(text=TEXTS, **columns)
+    picks = picks_for(data)
+    assert picks.values["answer_column"] == answer
+    assert picks.values["reward"] == ["exact"]
+    assert "one of these" in picks.instruction
+    assert examples_of(data, **picks.values)[0].prompt == TEXTS[0]
+
+
+@pytest.mark.parametrize("prompt", ["source_text", "input_text"])
+def test_a_target_text_is_the_answer(prompt):
+    values = picks_for(csv_of(**{prompt: TEXTS}, target_text=NOTES, language=SIDES)).values
+    assert (values["prompt_column"], values["answer_column"]) == (prompt, "target_text")
+
+
+@pytest.mark.parametrize(
+    ("columns", "flag"),
+    [
+        (
+            {"text": TEXTS, "subject": [f"form {n % 6}" for n in NUMBERS], "label": LABELS},
+            "--prompt-column subject",
+        ),
+        ({"sentence": TEXTS, "aspect": THINGS, "polarity": SIDES}, "{aspect}"),
+        ({"question": TEXTS, "A": WORDS, "B": WORDS[::-1], "answer": LETTERS}, "B: {b}"),
+        ({"question": TEXTS, "choices": [["1", "2"]] * 30, "answer": BITS}, "{choices}"),
+        ({"prompt": TEXTS, "response": NOTES, "label": SIDES}, "{response}"),
+        ({"question": TEXTS, "sql": NOTES, "topic": LABELS}, "--answer-column sql"),
+        ({"article": TEXTS, "headline": NOTES, "source": SIDES}, "--answer-column headline"),
+    ],
+)
+def test_a_column_in_doubt_is_neither_used_nor_dropped_without_asking(columns, flag):
+    with pytest.raises(UserError, match=re.escape(flag)):
+        picks_for(csv_of(**columns))
+
+
+def test_the_answers_of_squad_are_their_texts():
+    answers = [{"text": [thing], "answer_start": [0]} for thing in THINGS]
+    data = rows_of(title=LABELS, context=TEXTS, question=NOTES, answers=answers)
+    values = picks_for(data, prompt_template="{context} {question}", reward=["f1"]).values
+    assert values["answer_column"] == "answers.text"
+
+
+def test_the_instruction_lists_every_label_of_a_table_that_is_sampled(monkeypatch):
+    monkeypatch.setattr("treadle.tasks.picking.columns.SAMPLE_ROWS", 100)
+    assert {number % 2 for number in sample_of(range(200))} == {0, 1}
+    assert sample_of(range(200)) == sample_of(range(200))
+    texts = [f"{thing} {other}" for thing in THINGS for other in THINGS][:200]
+    targets = ["yes", "no"] * 99 + ["yes", "maybe"]
+    assert picks_for(rows_of(text=texts, target=targets)).instruction.endswith(": maybe, no, yes")
+
+
+@pytest.mark.parametrize(("column", "mark"), [("tags", ", "), ("labels", "|"), ("label", "; ")])
+def test_several_labels_in_a_cell_may_come_in_any_order(column, mark):
+    cells = [tags.replace(", ", mark) for tags in TAGS]
+    picks = picks_for(csv_of(text=TEXTS, **{column: cells}))
+    assert picks.values["reward"] == ["f1"]
+    assert picks.instruction.endswith(f'separated by "{mark}", from these: broken, late, lost')
+    assert picks.warnings == []
+    assert load_function("f1", "reward")(cells[1], cells[2]) == 1
+
+
+def test_a_comma_within_a_label_makes_no_tags_and_unspaced_numbers_get_a_warning():
+    labels = ["food, drink", "home, garden", "toys"] * 10
+    assert picks_for(csv_of(text=TEXTS, category=labels)).values["reward"] == ["exact"]
+    (warning,) = picks_for(rows_of(text=TEXTS, labels=["3,7", "7", "3"] * 10)).warnings
+    assert "order counts" in warning
 
 
 def test_untidy_labels_are_taught_in_one_spelling_and_empty_rows_are_left_out():

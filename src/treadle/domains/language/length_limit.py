@@ -1,12 +1,13 @@
 """Picks `max_tokens` from the rows' answers, where a reply is to be the answer and nothing else.
 
 An untrained model tends to talk on. A limit that fits the answers saves sampling that text.
+Where a reply has more than the answer, the default is only ever raised.
 """
 
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates
@@ -21,10 +22,10 @@ from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import Message, as_messages
 from treadle.tasks.picking.answers import (
-    ASKS_FOR_WORKING,
+    ANSWER_REWARDS,
     BARE_ANSWER_REWARDS,
-    asks_for_working,
     has_only,
+    task_asks_for_working,
 )
 from treadle.tasks.rewards.json_values import parse_container
 
@@ -52,20 +53,26 @@ def renderer_for(recipe: LanguageRecipe | EvalRecipe) -> "Renderer | None":
 
 def length_limit(recipe: LanguageRecipe | EvalRecipe, examples: Examples) -> int | None:
     """Return room for the longest answer, or None if the limit is given or a reply needs more."""
-    if "max_tokens" in recipe.model_fields_set or ASKS_FOR_WORKING.search(recipe.system or ""):
+    if "max_tokens" in recipe.model_fields_set:
         return None
     tasks = tasks_of(recipe)
     if not all(has_only(task, BARE_ANSWER_REWARDS) for task in tasks.values()):
         return None
 
     answers = set()
+    task_names = set()
     # The template's variables of each row, by their text. Most data has only the empty ones.
     variables = {}
     for example, reply in _replies(recipe, examples):
-        if reply is None or _has_more_than_an_answer(reply) or asks_for_working(example):
+        if reply is None or _has_more_than_an_answer(reply):
             return None
         answers.add(reply["content"])
+        task_names.add(example.task)
         variables[str(example.template_kwargs)] = example.template_kwargs
+    for name in task_names:
+        rows = itertools.chain.from_iterable(examples.values())
+        if task_asks_for_working((row for row in rows if row.task == name), recipe.system):
+            return None
     # Unless the answer is JSON, the reward `json` takes any object, of any length.
     only_json = any(has_only(task, ["json"]) for task in tasks.values())
     if only_json and any(parse_container(answer) is None for answer in answers):
@@ -76,6 +83,24 @@ def length_limit(recipe: LanguageRecipe | EvalRecipe, examples: Examples) -> int
         return None
     if any(thinks_first(renderer, row_variables) for row_variables in variables.values()):
         return None
+    return _room_for(answers, renderer)
+
+
+def raised_limit(recipe: LanguageRecipe | EvalRecipe, examples: Examples) -> int | None:
+    """Return room for the longest answer, if the default is too short even for that alone."""
+    if "max_tokens" in recipe.model_fields_set:
+        return None
+    if not all(has_only(task, ANSWER_REWARDS) for task in tasks_of(recipe).values()):
+        return None
+    answers = {reply["content"] for _, reply in _replies(recipe, examples) if reply}
+    renderer = renderer_for(recipe)
+    if renderer is None or not answers:
+        return None
+    room = _room_for(answers, renderer)
+    return room if room > recipe.max_tokens else None
+
+
+def _room_for(answers: Collection[str], renderer: "Renderer") -> int:
     longest = heapq.nlargest(MEASURED_ANSWERS, sorted(answers), key=_byte_count)
     tokens = max(token_count(renderer, answer) for answer in longest)
     return math.ceil(MARGIN * tokens) + EXTRA_TOKENS

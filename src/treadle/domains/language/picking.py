@@ -13,7 +13,7 @@ from treadle.config.paths import tables_in
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
 from treadle.domains.language.inputs import Examples
-from treadle.domains.language.length_limit import length_limit, renderer_for
+from treadle.domains.language.length_limit import length_limit, raised_limit, renderer_for
 from treadle.lm.model.usage import Usage
 from treadle.runtime.settings import omit, pick
 from treadle.runtime.storage.folder import RunFolder
@@ -43,7 +43,7 @@ class PickedRecipe(Generic[R]):
 
     def add_length_limit(self, examples: Examples) -> None:
         """Pick `max_tokens` if it is not set, and the examples' answers say what it should be."""
-        limit = length_limit(self.recipe, examples)
+        limit = length_limit(self.recipe, examples) or raised_limit(self.recipe, examples)
         if limit is not None:
             self.add({"max_tokens": limit})
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from enum import Enum, auto
 from statistics import fmean, median
 from typing import Any
@@ -13,7 +13,7 @@ from treadle.tasks.data.plain_tables import cell_text, label_key
 from treadle.tasks.data.rows import column_key
 from treadle.tasks.messages import as_messages
 from treadle.tasks.picking import names
-from treadle.tasks.picking.columns import NUMBER, holds_for_nearly_all
+from treadle.tasks.picking.columns import FEW_CLASSES, NUMBER, holds_for_nearly_all
 from treadle.tasks.rewards import builtin
 from treadle.tasks.rewards.json_values import parse_container
 from treadle.tasks.rewards.mathematics import markers
@@ -27,7 +27,10 @@ ANSWER_REWARDS = (*BARE_ANSWER_REWARDS, "math")
 LONGEST_LABEL = 80  # characters
 # The `math` reward is tried on so many answers. It is slow, and the run checks all of them anyway.
 MATH_TRIALS = 20
-FEW_CLASSES = 10
+# Answers that count up from 0 or 1, and have no more values than this, are classes or choices.
+MOST_NUMBERED_CLASSES = 5
+# These may stand between the items in a cell such as `late, broken`.
+SEPARATOR = re.compile(r"\s*[,;|\uff0c\u3001]\s*")
 # Where a label usually has so many rows, one that has a single row may be a slip.
 COMMON_LABEL_ROWS = 20
 QUESTION_COLUMNS = ("question", "problem", "prompt")
@@ -35,8 +38,8 @@ ASKS_FOR_A_RESULT = re.compile(
     r"[?\uff1f]|\d ?[+*^=]|\d [-/x] \d|\b(how m(any|uch)|calculate|compute|solve|find|simplify)\b",
     re.IGNORECASE,
 )
-# Beside a final answer, these columns hold the steps that lead to it.
-WORKING_COLUMNS = ("solution", "rationale", "reasoning", "steps", "cot")
+# A task asks for working if this share of its rows do. A single ticket may use the words by chance.
+ASKING_SHARE = 0.25
 ASKS_FOR_WORKING = re.compile(
     r"step[- ]by[- ]step|show (your|the) (work|steps|reasoning)|\bthink (first|aloud)"
     r"|\b(think|reason|work) (it|this) (through|out)\b|explain your reasoning"
@@ -54,6 +57,8 @@ class Kind(Enum):
 
     # One of a fixed set.
     LABELS = auto()
+    # Several labels in one cell, in any order.
+    TAGS = auto()
     JSON = auto()
     # A list of texts, which may mean any of them or all of them.
     LISTS = auto()
@@ -88,32 +93,53 @@ def asks_for_working(example: Example) -> bool:
     return any(map(ASKS_FOR_WORKING.search, texts))
 
 
+def task_asks_for_working(examples: Iterable[Example], system: str | None) -> bool:
+    """Return whether the system message asks for working, or enough of a task's prompts do."""
+    if ASKS_FOR_WORKING.search(system or ""):
+        return True
+    return fmean(map(asks_for_working, examples)) >= ASKING_SHARE
+
+
 def kind_of(examples: Sequence[Example], prompt_columns: Sequence[str], answer_column: str) -> Kind:
     """Return the kind of the examples' answers. Each of the examples has one."""
     answers = [as_text(example.reference).strip() for example in examples]
     containers = [parse_container(answer) for answer in answers]
     if None not in containers:
         return _kind_of_json(containers, answer_column)
-    if _need_working(examples, answers, answer_column):
+    if _holds_for_most(map(shows_working, answers)):
         return Kind.WORKED
+    if _holds_for_most(map(asks_for_working, examples)):
+        return Kind.WORKED
+    if _are_tags(answers, answer_column):
+        return Kind.TAGS
 
-    prompt_counts = prompts_by_answer(examples)
+    prompt_counts = _prompts_by_answer(examples)
     are_quoted = holds_for_nearly_all(map(_is_quoted, answers, examples))
     are_numbers = _holds_for_most(map(_is_number_or_formula, answers))
     are_results = are_numbers and not are_quoted and _holds_for_most(map(_is_problem, examples))
     are_questions = any(column_key(column) in QUESTION_COLUMNS for column in prompt_columns)
+    come_again = _may_be_labels(prompt_counts) and _repeat_often(prompt_counts)
+    are_few = len(prompt_counts) <= FEW_CLASSES
 
+    if come_again and _count_classes(prompt_counts):
+        return Kind.LABELS
     if names.names_labels(answer_column) and _may_be_labels(prompt_counts):
         # Some data sets of word problems call their results `label`.
         is_plain_name = column_key(answer_column) == "label"
-        if are_results and is_plain_name and (are_questions or len(prompt_counts) > FEW_CLASSES):
+        if are_results and is_plain_name and (are_questions or not are_few):
             return Kind.WORKED
         return Kind.LABELS
+    if are_results:
+        return Kind.WORKED
+    if come_again and (are_few or not (are_numbers or are_quoted)):
+        return Kind.LABELS
+    if _have_working_column(examples, answer_column):
+        return Kind.WORKED
     if are_quoted:
         return Kind.TEXT
-    if are_results or (are_numbers and are_questions):
+    if are_numbers and are_questions:
         return Kind.WORKED
-    if _may_be_labels(prompt_counts) and _repeat_often(prompt_counts):
+    if come_again:
         return Kind.LABELS
     if holds_for_nearly_all(map(NUMBER.fullmatch, answers)):
         return Kind.WORKED
@@ -125,7 +151,7 @@ def _holds_for_most(results: Iterable[object]) -> bool:
 
 
 def _kind_of_json(containers: Sequence[Any], answer_column: str) -> Kind:
-    if "".join(names.words_of(answer_column)).endswith(names.COLLECTION_WORDS):
+    if names.names_collections(answer_column):
         return Kind.JSON
     for container in containers:
         is_flat_list = isinstance(container, list) and len(container) > 0
@@ -134,15 +160,52 @@ def _kind_of_json(containers: Sequence[Any], answer_column: str) -> Kind:
     return Kind.LISTS
 
 
-def _need_working(examples: Sequence[Example], answers: Sequence[str], answer_column: str) -> bool:
-    """Return whether the answers show their working, or the rows say that they need some."""
-    if _holds_for_most(map(shows_working, answers)):
+def _are_tags(answers: Sequence[str], answer_column: str) -> bool:
+    """Return whether cells hold several labels, by their column's name or by how they combine."""
+    items = set(map(label_key, items_of(answers)))
+    if not separator_in(answers) or any(len(item) > LONGEST_LABEL for item in items):
+        return False
+    # A comma within a label, as in `Food, drink`, makes more items than there are labels.
+    are_combined = len(items) < len(set(map(label_key, answers)))
+    are_numbers = holds_for_nearly_all(map(NUMBER.fullmatch, answers))
+    if names.names_labels(answer_column) and are_combined and not are_numbers:
         return True
-    if _holds_for_most(map(asks_for_working, examples)):
-        return True
+    return names.names_collections(answer_column)
+
+
+def items_of(answers: Iterable[str]) -> list[str]:
+    """Return the single items of cells such as `late, broken`."""
+    return [item for answer in answers for item in SEPARATOR.split(answer) if item]
+
+
+def separator_in(answers: Iterable[str]) -> str:
+    """Return what most often stands between the cells' items, or "" if each has only one."""
+    counts = Counter(mark for answer in answers for mark in SEPARATOR.findall(answer))
+    return max(counts, key=counts.__getitem__, default="")
+
+
+def order_counts(answers: Iterable[str]) -> bool:
+    """Return whether `f1` minds the order of some cell's items. It reads `3,7` as one number."""
+    for answer in set(answers):
+        turned = separator_in([answer]).join(reversed(items_of([answer])))
+        if turned and builtin.f1(turned, answer) < 1:
+            return True
+    return False
+
+
+def _count_classes(answers: Collection[str]) -> bool:
+    """Return whether the answers are 0 and 1, 1 to 5 or the like."""
+    if not 1 < len(answers) <= MOST_NUMBERED_CLASSES:
+        return False
+    first = 0 if "0" in answers else 1
+    return set(answers) == {str(first + offset) for offset in range(len(answers))}
+
+
+def _have_working_column(examples: Sequence[Example], answer_column: str) -> bool:
+    """Return whether another column holds the steps that lead to the answers."""
     if names.names_labels(answer_column):
         return False
-    for column in WORKING_COLUMNS:
+    for column in names.WORKING_WORDS:
         if column != column_key(answer_column) and column in examples[0].row:
             return _holds_for_most(cell_text(example.row, column) for example in examples)
     return False
@@ -171,7 +234,7 @@ def _is_problem(example: Example) -> bool:
     return bool(re.search(r"\d", question) and ASKS_FOR_A_RESULT.search(question))
 
 
-def prompts_by_answer(examples: Iterable[Example]) -> Counter[str]:
+def _prompts_by_answer(examples: Iterable[Example]) -> Counter[str]:
     """Count the different prompts that have each answer. Copies of a row make no label."""
     pairs = set()
     for example in examples:
@@ -218,7 +281,7 @@ def reward_for(kind: Kind, examples: Sequence[Example]) -> dict[str, Any]:
     """Return the settings of a reward that gives each example's own answer full marks."""
     if kind is Kind.LABELS:
         return {"reward": ["exact"]}
-    if kind is Kind.TEXT:
+    if kind in (Kind.TEXT, Kind.TAGS):
         return {"reward": ["f1"]}
     if kind is Kind.JSON:
         # `json` is all or nothing, and `f1` gives credit for each field that is right.

@@ -1,46 +1,50 @@
 """Finds the columns with the prompt and the answer, by their names and by what they hold."""
 
-import itertools
-import math
+import random
 import re
 import shlex
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import TypeVar
 
 from treadle.errors import UserError
 from treadle.tasks.data.chat_columns import SYSTEM_COLUMNS, TEMPLATE_COLUMN, TOOL_COLUMNS
 from treadle.tasks.data.images import IMAGE_COLUMNS
-from treadle.tasks.data.layouts import REPLY_COLUMNS
 from treadle.tasks.data.plain_tables import cell_text, label_key
-from treadle.tasks.data.rows import column_key
+from treadle.tasks.data.rows import PROMPT_COLUMNS, column_key
 from treadle.tasks.data.sequences import RowSequence
 from treadle.tasks.picking import names
 from treadle.tasks.prompt_templates import PromptTemplate
 
 Item = TypeVar("Item")
 
-# At most so many rows are looked at, spread evenly over the data.
+# At most so many rows are looked at.
 SAMPLE_ROWS = 5000
 # Cells of this mean length, in characters, are more than a name or a label.
 LONG_TEXT = 25
 # What holds for this share of the cells holds for their column.
 NEARLY_ALL = 0.9
+# A column with no more values than this sorts the rows into classes.
+FEW_CLASSES = 10
 # These columns have a meaning of their own.
 RESERVED_COLUMNS = (*SYSTEM_COLUMNS, *TOOL_COLUMNS, TEMPLATE_COLUMN, *IMAGE_COLUMNS)
 
 NUMBER = re.compile(r"[-+]?[$€£]?(\d[\d,]*\.?\d*|\.\d+)(e[-+]?\d+)?%?", re.IGNORECASE)
 # It matches 2031-05-06 and 6/5/31, with any time after them.
-DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T,].{0,30})?")
+DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}(?P<time>[ T,].{0,30})?")
 # It matches one word with a digit, an at sign or a slash in it: 17, T-1042, an address or a path.
 CODE = re.compile(r"(?=.*[\d@/])[\w@/:.#-]+", re.ASCII)
 
 
 def sample_of(items: Sequence[Item]) -> list[Item]:
-    """Return items from all over the sequence, since a table may be sorted by its labels."""
-    stride = math.ceil(len(items) / SAMPLE_ROWS)
-    return list(itertools.islice(items, 0, None, stride))
+    """Return the same random items each time. A table may be sorted, or its labels take turns."""
+    count = min(len(items), SAMPLE_ROWS)
+    chosen = set(random.Random(0).sample(range(len(items)), count))
+    # Rows are built faster in turn than by index.
+    return [item for index, item in enumerate(items) if index in chosen]
 
 
 def holds_for_nearly_all(results: Iterable[object]) -> bool:
@@ -50,15 +54,25 @@ def holds_for_nearly_all(results: Iterable[object]) -> bool:
 
 @dataclass(frozen=True)
 class Column:
-    """A column's name, and those of its sampled cells that are not blank."""
+    """A column's name, and its cell in each of the sampled rows."""
 
     name: str
-    cells: list[str]
+    all_cells: list[str]
 
-    @property
+    @cached_property
+    def cells(self) -> list[str]:
+        """The cells that are not blank."""
+        return list(filter(None, self.all_cells))
+
+    @cached_property
+    def values(self) -> list[str]:
+        """Each row's cell, in the form in which labels are compared."""
+        return list(map(label_key, self.all_cells))
+
+    @cached_property
     def distinct(self) -> int:
         """The number of different values."""
-        return len(set(map(label_key, self.cells)))
+        return len(set(self.values) - {""})
 
     @property
     def is_long(self) -> bool:
@@ -71,22 +85,69 @@ class Column:
         return self.distinct <= len(self.cells) / 2
 
     @property
+    def is_varied(self) -> bool:
+        """True if it does more than sort the rows into a few classes."""
+        return self.distinct > FEW_CLASSES or not self.repeats
+
+    @property
     def is_numeric(self) -> bool:
         """True if it holds numbers."""
         return holds_for_nearly_all(map(NUMBER.fullmatch, self.cells))
 
     @property
+    def is_constant(self) -> bool:
+        """True if it says the same in every row."""
+        return self.distinct == 1 and len(self.cells) > 1
+
+    @property
     def is_bookkeeping(self) -> bool:
         """True for an id, an index, a date or an address."""
-        if names.names_bookkeeping(self.name):
+        if names.names_ids(self.name):
+            # A `label_id` numbers the labels, and a `response_id` numbers the rows.
+            return not (names.names_answers(self.name) and self.repeats)
+        if names.ends_in(self.name, names.STAMP_WORDS):
             return True
-        if names.names_answers(self.name):
+        if names.names_answers(self.name) or names.names_choices(self.name):
             return False
         if names.names_inputs(self.name) and not self.is_numeric:
             return all("@" in cell and CODE.fullmatch(cell) for cell in self.cells)
         if holds_for_nearly_all(map(DATE.fullmatch, self.cells)):
             return True
         return not self.repeats and holds_for_nearly_all(map(CODE.fullmatch, self.cells))
+
+    @property
+    def only_marks_rows(self) -> bool:
+        """True for bookkeeping that no model is to write, unlike a due date or a code."""
+        words = names.words_of(self.name)
+        if names.names_ids(self.name) or set(words) <= set(names.STAMP_WORDS):
+            return True
+        dates = list(map(DATE.fullmatch, self.cells))
+        if any(dates):
+            return holds_for_nearly_all(date and date["time"] for date in dates)
+        are_amounts = self.is_numeric and not all(map(str.isdecimal, self.cells))
+        return self.distinct == len(self.cells) and not are_amounts
+
+    def determines(self, other: "Column") -> bool:
+        """Return whether its values repeat, and each all but settles that of another column."""
+        pairs = Counter(zip(self.values, other.values, strict=True))
+        hits: dict[str, int] = {}
+        for (value, _), count in pairs.most_common():
+            hits.setdefault(value, count)
+        misses = pairs.total() - sum(hits.values())
+        # Where one label is on nearly every row, any column would seem to settle it.
+        blind_misses = pairs.total() - max(Counter(other.values).values())
+        return self.repeats and misses < (1 - NEARLY_ALL) * blind_misses
+
+    def mirrors(self, other: "Column") -> bool:
+        """Return whether the two columns' values go together one to one."""
+        return self.determines(other) and other.determines(self)
+
+    def quotes(self, other: "Column") -> bool:
+        """Return whether it holds varied words that stand in another column's texts."""
+        if not self.is_varied or self.is_numeric:
+            return False
+        pairs = zip(self.values, other.values, strict=True)
+        return holds_for_nearly_all(words in text for words, text in pairs if words)
 
     def describe(self) -> str:
         """Return words by which the user can tell what the column holds."""
@@ -105,12 +166,19 @@ class Table:
                 continue
             cells = [cell_text(row, name).strip() for _, row in sample]
             if any(cells):
-                self.columns.append(Column(name, list(filter(None, cells))))
+                self.columns.append(Column(name, cells))
 
     def columns_besides(self, taken: Collection[str]) -> list[Column]:
-        """Return the columns that do not have one of these names."""
-        keys = set(map(column_key, taken))
+        """Return the columns that do not have one of these names, nor hold a `column.key`."""
+        outer_names = [name.partition(".")[0] for name in taken]
+        keys = set(map(column_key, [*taken, *outer_names]))
         return [column for column in self.columns if column_key(column.name) not in keys]
+
+    def _column(self, name: str | None) -> Column | None:
+        for column in self.columns:
+            if column_key(column.name) == column_key(name or ""):
+                return column
+        return None
 
     def answer_column(self, prompt_columns: Collection[str]) -> str | None:
         """Return the column with the answers, or None if the table has only a prompt.
@@ -124,16 +192,20 @@ class Table:
             inputs = _likely_inputs(useful)
             if not inputs:
                 return None
-        candidates = [column for column in useful if column not in inputs]
+        others = [column for column in useful if column not in inputs]
+        candidates = [column for column in others if _best_form(column, others) is column]
 
         named = [column for column in candidates if names.names_answers(column.name)]
-        if len(named) == 1:
-            is_reply = column_key(named[0].name) in REPLY_COLUMNS
-            rivals = [column for column in candidates if column.repeats and column not in named]
-            if is_reply or not rivals:
-                return named[0].name
-        elif len(candidates) == 1:
-            return candidates[0].name
+        if len(named) == 1 and not _has_rivals(named[0], candidates, prompt_columns):
+            return named[0].name
+        if candidates and not named:
+            # No name points to the answer, so it may be among the columns that were set aside.
+            candidates += [column for column in remaining if _is_doubtful_bookkeeping(column)]
+            has_several_inputs = len(inputs) + len(prompt_columns) > 1
+            if has_several_inputs and all(map(_is_origin, candidates)):
+                candidates += inputs
+            if len(candidates) == 1:
+                return candidates[0].name
 
         if not candidates:
             candidates = remaining
@@ -144,18 +216,34 @@ class Table:
         choices = {_flag("answer-column", column.name): column.describe() for column in candidates}
         raise self.question("which column holds the answer", choices)
 
+    def in_words(self, answer_column: str) -> str:
+        """Return `label_text` for a `label` that numbers the same classes, or else the column."""
+        answer = self._column(answer_column)
+        if answer is None or not answer.is_numeric:
+            return answer_column
+        best = _best_form(answer, self.columns)
+        return answer_column if best.is_numeric else best.name
+
     def prompt_columns(self, answer_column: str | None) -> list[str]:
         """Return the columns that make up the prompt. There are none if nothing could."""
         useful = _useful(self.columns_besides([answer_column or ""]))
-        inputs = _likely_inputs(useful)
+        harmless = self._without_restatements(useful, answer_column)
+        inputs = _likely_inputs(harmless)
+        if not inputs and len(useful) == 1 and _is_named_input(useful[0]):
+            # The table has a few texts many times over.
+            return [useful[0].name]
         if not inputs:
             if not (answer_column and useful):
                 return []
             raise self.prompt_question(useful)
 
         # Another text may be a part of the input, or a note that gives the answer away.
-        texts = [column for column in useful if column in inputs or _is_long_text(column)]
-        if len(texts) > 1 and not all(map(_is_named_input, texts)):
+        parts = [*inputs, *filter(_is_long_text, harmless), *self._series(answer_column)]
+        # Words from the text may say what the label is about, as an `aspect` does.
+        parts += [column for column in harmless if column.quotes(inputs[0])]
+        texts = [column for column in self.columns if column in parts]
+        are_all_named = all(map(_is_named_input, texts))
+        if len(texts) > 1 and (not are_all_named or self._one_tells(texts, answer_column)):
             raise self.prompt_question(texts)
         if answer_column:
             self._refuse_missing_header(inputs[0], answer_column)
@@ -163,15 +251,45 @@ class Table:
 
     def refuse_to_drop_inputs(self, prompt_column: str, answer_column: str) -> None:
         """Ask what the prompt is, if a question has a passage or choices beside it."""
-        useful = _useful(self.columns_besides([answer_column]))
-        prompt_key = column_key(prompt_column)
-        inputs = []
-        for column in useful:
-            is_long_input = _is_named_input(column) and column.is_long
-            if is_long_input or column_key(column.name) == prompt_key:
-                inputs.append(column)
+        answer = self._column(answer_column)
+        others = _useful(self.columns_besides([prompt_column, answer_column]))
+        parts = self._series(answer_column)
+        for column in self._without_restatements(others, answer_column):
+            is_passage = _is_named_input(column) and column.is_long
+            # A label may be a verdict on a second text, such as a response.
+            may_be_judged = answer is not None and answer.repeats and _is_long_text(column)
+            if is_passage or may_be_judged or names.names_choices(column.name):
+                parts.append(column)
+        prompt = self._column(prompt_column)
+        inputs = [column for column in self.columns if column is prompt or column in parts]
         if len(inputs) > 1:
             raise self.prompt_question(inputs)
+
+    def _without_restatements(
+        self, columns: Sequence[Column], answer_column: str | None
+    ) -> list[Column]:
+        """Leave out the columns that explain the answer, or that say it in another way."""
+        answer = self._column(answer_column)
+        if answer is None:
+            return list(columns)
+        return [column for column in columns if not _restates(column, answer)]
+
+    def _one_tells(self, texts: Sequence[Column], answer_column: str | None) -> bool:
+        """Return whether a text with far fewer values than another is enough to tell the answer."""
+        answer = self._column(answer_column)
+        most = max(column.distinct for column in texts)
+        coarse = [column for column in texts if column.distinct <= most / 2]
+        return answer is not None and any(column.determines(answer) for column in coarse)
+
+    def _series(self, answer_column: str | None) -> list[Column]:
+        """Return the columns that are lettered or numbered in turn, as a question's choices are."""
+        members = []
+        for column in self.columns_besides([answer_column or ""]):
+            is_id = column.is_bookkeeping and column.only_marks_rows
+            if names.series_of(column.name) is not None and column.is_varied and not is_id:
+                members.append(column)
+        sizes = Counter(names.series_of(column.name) for column in members)
+        return [column for column in members if sizes[names.series_of(column.name)] > 1]
 
     def prompt_question(self, candidates: Sequence[Column]) -> UserError:
         """Return the error that asks which of these columns the model is to read."""
@@ -216,17 +334,64 @@ def _useful(columns: Sequence[Column]) -> list[Column]:
     """Leave out the bookkeeping, and any column that says the same in every row for no reason."""
     useful = []
     for column in columns:
-        is_constant = column.distinct == 1 and len(column.cells) > 1
         is_named = names.names_answers(column.name) or names.names_inputs(column.name)
-        if not column.is_bookkeeping and (is_named or not is_constant):
+        if not column.is_bookkeeping and (is_named or not column.is_constant):
             useful.append(column)
     return useful
 
 
+def _is_doubtful_bookkeeping(column: Column) -> bool:
+    return column.is_bookkeeping and not (column.only_marks_rows or column.is_constant)
+
+
+def _is_origin(column: Column) -> bool:
+    return names.ends_in(column.name, names.ORIGIN_WORDS) and column.repeats and not column.is_long
+
+
+def _has_rivals(
+    named: Column, candidates: Sequence[Column], prompt_columns: Collection[str]
+) -> bool:
+    """Return whether other columns could as well be the answer as the one that is named so."""
+    if names.names_the_answer(named.name):
+        return False
+    others = [column for column in candidates if column is not named]
+    # Beside a question, a text may be its answer, and the labels may only sort the questions.
+    is_question = any(column_key(column) in PROMPT_COLUMNS for column in prompt_columns)
+    if is_question and named.repeats and any(map(_is_long_text, others)):
+        return True
+    return any(column.repeats and not _is_origin(column) for column in others)
+
+
+def _best_form(column: Column, columns: Sequence[Column]) -> Column:
+    """Of columns such as `label` and `label_text` that say the same, return the one to teach."""
+    words = names.words_of(column.name)
+    forms = [column]
+    for other in columns:
+        if other is not column and names.has_word(other.name, words) and other.mirrors(column):
+            forms.append(other)
+    return min(forms, key=_rank_as_answer)
+
+
+def _rank_as_answer(column: Column) -> tuple[bool, bool, int, str]:
+    # Words come before numbers, since a model knows what they mean.
+    return (not names.names_answers(column.name), column.is_numeric, len(column.name), column.name)
+
+
+def _restates(column: Column, answer: Column) -> bool:
+    """Return whether a column is like `rationale`, or like `label_description` beside `label`."""
+    if column.mirrors(answer) or names.has_word(column.name, names.EXPLANATION_WORDS):
+        return True
+    is_named_after_it = set(names.words_of(answer.name)) < set(names.words_of(column.name))
+    is_about_it = is_named_after_it and names.names_answers(answer.name)
+    return is_about_it and not names.names_choices(column.name)
+
+
 def _is_named_input(column: Column) -> bool:
-    # A column such as `source` may also say, in a word, where the row came from.
+    if names.names_choices(column.name):
+        return True
     is_category = column.repeats and not column.is_long and " " not in "".join(column.cells)
-    return names.names_inputs(column.name) and not (column.is_numeric or is_category)
+    is_text = not (column.is_numeric or is_category or _is_origin(column))
+    return is_text and names.names_inputs(column.name)
 
 
 def _is_long_text(column: Column) -> bool:
@@ -236,11 +401,15 @@ def _is_long_text(column: Column) -> bool:
 def _likely_inputs(columns: Sequence[Column]) -> list[Column]:
     """Return the columns that are named like inputs, or else those that hold texts."""
     named = [column for column in columns if _is_named_input(column)]
-    if named:
+    # Choices are nothing without the text that they belong to.
+    if not all(names.names_choices(column.name) for column in named):
         return named
     texts = []
     for column in columns:
         is_text = column.is_long or not column.repeats
-        if is_text and not (column.is_numeric or names.names_answers(column.name)):
+        is_other = column in named or column.is_numeric or names.names_answers(column.name)
+        if is_text and not is_other:
             texts.append(column)
-    return [column for column in texts if column.is_long] or texts
+    long_texts = [column for column in texts if column.is_long]
+    # Where there is no other text, a `response` or a `summary` is what the model reads.
+    return [*(long_texts or texts or filter(_is_long_text, columns)), *named]

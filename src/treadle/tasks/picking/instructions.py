@@ -7,10 +7,9 @@ from os.path import commonprefix
 
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.identities import TURN_MARK
-from treadle.tasks.data.plain_tables import label_key
 from treadle.tasks.data.rows import column_key
 from treadle.tasks.picking import names
-from treadle.tasks.picking.answers import Kind, prompts_by_answer
+from treadle.tasks.picking.answers import Kind, separator_in
 from treadle.tasks.prompt_templates import PromptTemplate
 from treadle.tasks.rewards.json_values import parse_container
 from treadle.tasks.rewards.references import as_text
@@ -53,10 +52,11 @@ def are_bare_inputs(
             return False
     if not _has_only_captions(template):
         return False
+    asks_for_classes = names.names_labels(answer_column) or names.names_collections(answer_column)
     for column in template.columns:
         if column_key(column) in PROMPT_NAMES:
             return False
-        if column_key(column) in QUESTION_NAMES and not names.names_labels(answer_column):
+        if column_key(column) in QUESTION_NAMES and not asks_for_classes:
             return False
         if have_instruction([str(example.row.lookup(column) or "") for example in examples]):
             return False
@@ -76,7 +76,7 @@ def instruction_for(
     kind: Kind, examples: Sequence[Example], answer_column: str, labels: Sequence[str]
 ) -> str:
     """Return the instruction. Of the rows, it shows at most the labels, or the keys of JSON."""
-    name = re.sub(r"[\s_]+", " ", answer_column).strip()
+    name = re.sub(r"[\s_]+", " ", answer_column).strip(" ?:.")
     if name.lower().startswith(("is ", "has ")):
         name = f'"{name}" label'
     request = f"{OPENING}{name}."
@@ -88,21 +88,14 @@ def instruction_for(
         if keys:
             return f"{request} Reply with only JSON, with keys from these:{keys}"
         return f"{request} Reply with only JSON."
-    if kind is Kind.LABELS:
-        choices = _listing(_labels_to_show(labels, examples, answer_column))
-        if choices:
-            return f"{request} Reply with only one of these:{choices}"
+    choices = _listing(labels)
+    if kind is Kind.LABELS and choices:
+        return f"{request} Reply with only one of these:{choices}"
+    if kind is Kind.TAGS:
+        separator = separator_in(example.reference_text() for example in examples)
+        form = f'{request} Reply with only those that apply, separated by "{separator}"'
+        return f"{form}, from these:{choices}" if choices else f"{form}."
     return f"{request} Reply with nothing else."
-
-
-def _labels_to_show(
-    labels: Sequence[str], examples: Sequence[Example], answer_column: str
-) -> Sequence[str]:
-    """Unless its column is named like labels, an answer that only one row has is kept back."""
-    if names.names_labels(answer_column) or len(labels) > MAX_LISTED:
-        return labels
-    prompt_counts = prompts_by_answer(examples)
-    return [label for label in labels if prompt_counts[label_key(label)] > 1]
 
 
 def _common_keys(examples: Sequence[Example]) -> list[str]:

@@ -28,8 +28,10 @@ from treadle.tasks.picking.answers import (
     ANSWER_REWARDS,
     Kind,
     has_only,
+    items_of,
     kind_of,
     odd_labels,
+    order_counts,
     reward_for,
     usual_spellings,
 )
@@ -57,6 +59,8 @@ PICKED_KEYS = (
 PICKED_SETTINGS = (*PICKED_KEYS, "system", "max_tokens")
 # Rows with one of these columns are scored by running code, which only the user may ask for.
 TEST_COLUMNS = ("test", "tests", "test_list", "test_cases")
+# Beside a bare input, these usual names have no better claim to be the answer than `intent` has.
+LOOSE_ANSWER_COLUMNS = ("solution", "target", *REPLY_COLUMNS)
 MAX_ODD_LABELS_SHOWN = 5
 
 
@@ -173,9 +177,7 @@ class _Picker:
         is_prompt_given = settings.prompt_column or settings.prompt_template
         if is_prompt_given and not self._prompt_columns:
             return False
-        self._answer_column = find_column(
-            self._rows, settings.answer_column, self._usual_answer_columns()
-        )
+        self._answer_column = self._known_answer_column()
         if settings.answer_column and not self._answer_column:
             return False
         if self._imitates and self._are_transcripts():
@@ -183,6 +185,8 @@ class _Picker:
 
         if not self._answer_column:
             self._pick_answer_column()
+        if self._answer_column and not settings.answer_column:
+            self._refine_answer_column(self._answer_column)
         if self._prompt_columns:
             self._check_known_prompt()
         else:
@@ -208,11 +212,13 @@ class _Picker:
             return ()
         return (column,)
 
-    def _usual_answer_columns(self) -> Sequence[str]:
-        if self._prompt_columns or self._imitates:
-            return usual_answers(self._rows)
-        # Beside a bare input, a `response` has no better claim than an `intent`.
-        return ANSWER_COLUMNS
+    def _known_answer_column(self) -> str | None:
+        """Return the answer's column, if the settings name it or it has a usual name."""
+        chosen = self._settings.answer_column
+        if chosen or self._prompt_columns or self._imitates:
+            return find_column(self._rows, chosen, usual_answers(self._rows))
+        column = find_column(self._rows, None, ANSWER_COLUMNS)
+        return None if column in LOOSE_ANSWER_COLUMNS else column
 
     def _are_transcripts(self) -> bool:
         """Return whether supervised learning has its own way to read these rows."""
@@ -251,6 +257,21 @@ class _Picker:
             if needs_answers:
                 raise
         self._set(answer_column=self._answer_column)
+
+    def _refine_answer_column(self, column: str) -> None:
+        """Take the answers' words, where the column has numbers for them or SQuAD's layout."""
+        given = self._given
+        # A user's own reward is written for the column as it stands.
+        if self._has_chats() or (given.reward and not has_only(given, ANSWER_REWARDS)):
+            return
+        better = column
+        if not given.reward:
+            better = Table(self._rows).in_words(column)
+        if column_key(column) == "answers":
+            better = find_column(self._rows, f"{column}.text", ()) or better
+        if better != column:
+            self._answer_column = better
+            self.picks.values["answer_column"] = better
 
     def _check_known_prompt(self) -> None:
         answer_column = self._answer_column
@@ -353,10 +374,13 @@ class _Picker:
         if not settings.prompt_template:
             self._set(prompt_column=template.columns[0])
         self._set(answer_column=answer_column, skip_incomplete=True)
+        labels: Sequence[str] = ()
         if kind is Kind.LABELS:
-            self._pick_labels(answer_column)
+            labels = self._pick_labels(answer_column)
+        elif kind is Kind.TAGS:
+            labels = self._single_tags(answer_column)
         if is_bare:
-            self._pick_instruction(kind, examples, answer_column)
+            self._pick_instruction(kind, examples, answer_column, labels)
 
         used = [*template.columns, answer_column]
         if INSTRUCTION_COLUMN in template.columns:
@@ -364,7 +388,8 @@ class _Picker:
         unused = Table(self._rows).columns_besides(used)
         self.picks.unused_columns = [column.name for column in unused]
 
-    def _pick_labels(self, column: str) -> None:
+    def _pick_labels(self, column: str) -> list[str]:
+        """Return the labels of all rows, since a sample may miss a rare one."""
         answers = [cell_text(row, column) for _, row in self._rows]
         self._set(labels=usual_spellings(answers))
         odd = odd_labels(answers)
@@ -374,12 +399,25 @@ class _Picker:
                 f"Some values of '{column}' are unlike its other labels, such as {shown}. Each "
                 "counts as a label of its own. If it is a slip, mend or empty its cells."
             )
+        return self._settings.labels
 
-    def _pick_instruction(self, kind: Kind, examples: Sequence[Example], column: str) -> None:
+    def _single_tags(self, column: str) -> list[str]:
+        """Return the items that the cells of all rows are made of."""
+        answers = [cell_text(row, column) for _, row in self._rows]
+        if "f1" in self._settings.reward and order_counts(sample_of(answers)):
+            self.picks.warnings.append(
+                f"The reward f1 cannot tell all items of '{column}' apart, so their order counts. "
+                "A space after each comma helps, if they are numbers."
+            )
+        return usual_spellings(items_of(answers))
+
+    def _pick_instruction(
+        self, kind: Kind, examples: Sequence[Example], column: str, labels: Sequence[str]
+    ) -> None:
         """Ask for what the reward wants, also where the user has chosen that."""
         settings = self._settings
         if kind is Kind.LISTS and "json" in settings.reward:
             kind = Kind.JSON
         if kind is Kind.WORKED and "math" not in settings.reward:
             kind = Kind.TEXT
-        self.picks.instruction = instruction_for(kind, examples, column, settings.labels)
+        self.picks.instruction = instruction_for(kind, examples, column, labels)
