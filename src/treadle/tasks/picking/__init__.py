@@ -1,7 +1,8 @@
 """Picks the settings that a table needs and that the user has left out.
 
     names         What the name of a column says about it.
-    columns       Which columns hold the prompt and the answer.
+    columns       What a column's cells say about it.
+    table         Which columns hold the prompt and the answer.
     answers       What kind of answers the rows have, and the reward that suits them.
     instructions  Whether the rows are bare inputs, and what to tell the model then.
     picks         The entry: from rows and the given settings to the other settings.

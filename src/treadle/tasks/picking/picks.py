@@ -35,13 +35,14 @@ from treadle.tasks.picking.answers import (
     reward_for,
     usual_spellings,
 )
-from treadle.tasks.picking.columns import Table, joining_template, sample_of
+from treadle.tasks.picking.columns import sample_of
 from treadle.tasks.picking.instructions import (
     PROMPT_NAMES,
     are_bare_inputs,
     have_instruction,
     instruction_for,
 )
+from treadle.tasks.picking.table import Table, joining_template
 from treadle.tasks.prompt_templates import PromptTemplate, parse_template
 from treadle.tasks.settings import MixedTask
 
