@@ -9,7 +9,6 @@ import torch
 from pytest import approx
 
 from treadle.algorithms import step_size
-from treadle.algorithms.advantages import rare_success
 from treadle.algorithms.step_size import AdaptiveStepSize, MovedReply, has_room, movement
 
 FIRST_LR = 1e-5
@@ -42,11 +41,22 @@ def taken_rates(made, moves, steps, had_room=True):
     return rates
 
 
-@pytest.mark.parametrize("right_lr", [1e-7, 1e-6, 1e-5, 1e-4, 5e-4])
+@pytest.mark.parametrize("right_lr", [1e-7, 1e-6, 1e-5, 2.5e-5])
 def test_it_finds_the_right_rate_and_keeps_no_update_that_went_too_far(right_lr):
     rates = taken_rates(controller(), lambda lr: lr / right_lr, range(1, 21))
     assert rates[-1] == approx(right_lr, rel=0.05)
     assert max(rates) <= step_size.TOO_FAR * right_lr
+
+
+def test_the_rate_does_not_run_away_where_a_higher_one_moves_no_further():
+    assert max(taken_rates(controller(), lambda lr: 0.3, range(1, 41))) == approx(3 * FIRST_LR)
+
+
+def test_a_first_update_that_goes_too_far_does_not_slow_the_later_rise():
+    made = controller()
+    (first,) = taken_rates(made, lambda lr: 8 * lr / FIRST_LR, [1])
+    assert first == approx(FIRST_LR / 8)
+    assert taken_rates(made, lambda lr: lr / FIRST_LR, range(2, 6))[-1] > FIRST_LR / 2
 
 
 @pytest.mark.parametrize("moved", [50.0, math.inf, math.nan])
@@ -115,15 +125,3 @@ def test_a_good_reply_may_gain_far_more_than_it_may_lose():
     loss = MovedReply(sure, np.log([1.0, 0.1]), is_trained=False, is_good=True)
     assert movement([trained, gain]) == 0
     assert movement([trained, loss]) > step_size.TOO_FAR
-
-
-@pytest.mark.parametrize("successes", range(1, 8))
-def test_rare_success_is_maxrls_advantage_on_rewards_of_0_and_1(successes):
-    rewards = (torch.arange(8) < successes).double()
-    assert rare_success(rewards) == approx((rewards - rewards.mean()) / rewards.mean())
-
-
-def test_rare_success_ignores_a_shift_and_keeps_small_differences_small():
-    rewards = torch.tensor([0.0, 0.0, 0.3, 1.0], dtype=torch.float64)
-    assert rare_success(0.01 * rewards - 7) == approx(0.01 * rare_success(rewards))
-    assert not rare_success(torch.full((4,), 0.1)).any()

@@ -268,7 +268,7 @@ def short(rows): return [row["prompt"] < "say c" for row in rows]
         ({"method_options": {"clip": {"hgih": 1}}}, "no option 'hgih'. Did you mean 'high'"),
         ({"method_options": {"clip": {"low": 2}}}, "method_options.clip.low cannot be 2"),
         ({"method_options": {"cispo": {"cap": 2}}}, "no method 'cispo'"),
-        ({"group_size": 1}, "rare_success compares a row's episodes"),
+        ({"group_size": 1}, "group_mean compares a row's episodes"),
         ({"algorithm": "distill"}, "Name it with --teacher"),
         ({"algorithm": "sft", "keep": "dynamic"}, "keep does not apply to sft"),
         ({"sampling": "scope_rl"}, "digits does not take `answer`"),

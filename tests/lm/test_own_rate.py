@@ -4,7 +4,9 @@ import pytest
 import tiny
 import torch
 
-from treadle.lm.learner.build import FIRST_LR
+from treadle.lm.learner.build import FIRST_LR_TIMES_WIDTH
+
+FIRST_LR = FIRST_LR_TIMES_WIDTH / tiny.SIZES["hidden_size"]
 
 
 class Shortening:

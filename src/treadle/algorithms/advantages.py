@@ -32,22 +32,6 @@ def group_std(rewards: torch.Tensor) -> torch.Tensor:
     return group_mean(rewards) / _nonzero_std(rewards)
 
 
-def rare_success(rewards: torch.Tensor) -> torch.Tensor:
-    """Subtract the group's mean, and scale a group up by how rare its high rewards are.
-
-    With rewards of 0 and 1 it divides by the pass rate, as MaxRL does, and so follows the gradient
-    of that rate's logarithm. A rare success then counts as much as if it were imitated, and a row
-    that is nearly always solved counts little. Unlike `group_std`, it leaves a small difference
-    between rewards small.
-    """
-    centred = group_mean(rewards)
-    if not centred.any():
-        return centred
-    # Where the mean lies between the lowest reward, at 0, and the highest, at 1.
-    pass_rate = -centred.min() / (centred.max() - centred.min())
-    return centred / pass_rate
-
-
 def leave_one_out(rewards: torch.Tensor) -> torch.Tensor:
     """Subtract from each reward the mean of the others (RLOO)."""
     return group_mean(rewards) * len(rewards) / max(1, len(rewards) - 1)
@@ -98,7 +82,6 @@ ADVANTAGES: Mapping[str, Callable[..., torch.Tensor]] = with_extensions(
     {
         "group_std": group_std,
         "group_mean": group_mean,
-        "rare_success": rare_success,
         "leave_one_out": leave_one_out,
         "batch_std": batch_std,
         "batch_advantage_std": batch_advantage_std,

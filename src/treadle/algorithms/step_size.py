@@ -32,7 +32,7 @@ LOST_DISTANCE = 0.02
 # The movement to aim at, for an update that imitates a reply and for one from sampled replies
 # alone. A sample's tokens all share one reward, the good with the bad, so its gradient is far
 # noisier than that of a reply which is known to be right.
-IMITATION_AIM = 1.3
+IMITATION_AIM = 2.0
 SAMPLED_AIM = 0.6
 # The weight of the latest update in the share of solved groups.
 SMOOTHING = 0.3
@@ -46,9 +46,10 @@ LATER_RISE = 1.15
 # This share of the aim counts as far enough. Momentum lags, so a quick rise would overshoot.
 NEAR_ENOUGH = 0.5
 LARGEST_FALL = 0.5
-# The rate stays within these multiples of the one that it starts from.
+# The rate stays within these multiples of the one that it starts from. A model that is trained at
+# too high a rate becomes less sensitive, so its movement alone would let the rate go on rising.
 LOWEST_MULTIPLE = 1e-3
-HIGHEST_MULTIPLE = 100.0
+HIGHEST_MULTIPLE = 3.0
 
 
 class MovedReply(NamedTuple):
@@ -150,7 +151,11 @@ class AdaptiveStepSize:
             shortenings += 1
             moved = update.measure() / aim
 
-        self._has_arrived = self._has_arrived or moved >= NEAR_ENOUGH
+        if moved >= NEAR_ENOUGH:
+            self._has_arrived = True
+        # AdamW's first update changes every weight by the full rate, and so moves unusually far.
+        if step == 1:
+            self._has_arrived = False
         largest_rise = LATER_RISE if self._has_arrived else FIRST_RISE
         if not update.had_room:
             largest_rise = 1.0

@@ -282,7 +282,6 @@ FEWER_ROWS_THAN_MINIBATCHES = Feature(
 )
 COMPARING_METHOD = method(
     "group_std",
-    "rare_success",
     "group_mean",
     "leave_one_out",
     "batch_std",

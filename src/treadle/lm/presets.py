@@ -14,7 +14,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     AUTO: {
         "lr": "auto",
         "dither": True,
-        "advantage": "rare_success",
+        "advantage": "group_mean",
         "aggregation": "prompt_sum",
         "sampling": ["widen"],
         "supervise": ["answers", "trim"],

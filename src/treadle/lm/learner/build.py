@@ -22,9 +22,11 @@ from treadle.lm.model.parity import Parity, check_parity
 from treadle.lm.settings import LearnerSettings
 
 CRITIC_LR_FACTOR = 5  # the critic's default rate, as a multiple of the policy's
-# Where a rate that sets itself starts, for all weights and for an adapter.
-FIRST_LR = 4e-5
-FIRST_ADAPTER_LR = 4e-4
+# Where a rate that sets itself starts, times the model's width. AdamW moves each weight about
+# equally far, so a wider layer's output changes more at the same rate.
+FIRST_LR_TIMES_WIDTH = 0.023
+# An adapter needs so many times the rate of all weights.
+ADAPTER_LR_FACTOR = 10
 # With much momentum, an update mostly repeats earlier batches. It then overshoots while the policy
 # changes quickly, and what it does to its own batch says little about its size.
 FIXED_RATE_MOMENTUM = 0.9
@@ -47,27 +49,12 @@ def build_learner(
     save_usage: SaveUsage = lambda folder, dtype: None,
     step_size: StepSizeController | None = None,
 ) -> LanguageLearner:
-    """Return a learner that trains `model` in place. By default its rate follows the schedule."""
-    assert settings.lr is not None, "the recipe resolves the default"
+    """Return a learner that trains `model` in place. By default, `lr` decides its step size."""
     ranks = ShardingRanks(hardware)
     estimator = AdvantageEstimator(settings, max_tokens)
     objective = Objective(settings)
-    schedule = partial(
-        ScheduledStepSize,
-        schedule=settings.lr_schedule,
-        total_steps=total_steps,
-        warmup_steps=settings.warmup_steps,
-    )
-    momentum = FIXED_RATE_MOMENTUM
-    if settings.lr == "auto":
-        lr = FIRST_ADAPTER_LR if has_adapter(model) else FIRST_LR
-        momentum = ADAPTIVE_RATE_MOMENTUM
-        chosen: StepSizeController = AdaptiveStepSize(
-            lr, settings.lr_schedule, total_steps, settings.warmup_steps
-        )
-    else:
-        lr = settings.lr
-        chosen = schedule(lr)
+    lr = _first_lr(model, settings)
+    momentum = ADAPTIVE_RATE_MOMENTUM if settings.lr == "auto" else FIXED_RATE_MOMENTUM
 
     # The exporter, the reference and the critic copy the model, so they come before it is sharded.
     exporter = ModelExporter(model, tokenizer, ranks, hardware.dtype, save_usage)
@@ -96,7 +83,8 @@ def build_learner(
         critic_model = copy_for_critic(model, settings, hardware.dtype)
         value_model = partial(ValueModel, parity=parity, hardware=hardware)
         critic_backend = TrainingBackend(critic_model, value_model, ranks, options)
-        critic = Critic(critic_backend, schedule(critic_lr), settings.critic_updates)
+        critic_step_size = _fixed_rate(critic_lr, settings, total_steps)
+        critic = Critic(critic_backend, critic_step_size, settings.critic_updates)
 
     logprob_model = partial(
         LogprobModel, parity=parity, hardware=hardware, replays=settings.replay_routes
@@ -106,11 +94,31 @@ def build_learner(
         backend=TrainingBackend(model, logprob_model, ranks, options, reference),
         estimator=estimator,
         objective=objective,
-        step_size=step_size or chosen,
+        step_size=step_size or _step_size(lr, settings, total_steps),
         critic=critic,
         exports=exporter.exports(),
         policy=policy,
     )
+
+
+def _first_lr(model: Model, settings: LearnerSettings) -> float:
+    assert settings.lr is not None, "the recipe resolves the default"
+    if settings.lr != "auto":
+        return settings.lr
+    lr = FIRST_LR_TIMES_WIDTH / model.get_input_embeddings().weight.shape[1]
+    if has_adapter(model):
+        return ADAPTER_LR_FACTOR * lr
+    return lr
+
+
+def _step_size(lr: float, settings: LearnerSettings, total_steps: int) -> StepSizeController:
+    if settings.lr == "auto":
+        return AdaptiveStepSize(lr, settings.lr_schedule, total_steps, settings.warmup_steps)
+    return _fixed_rate(lr, settings, total_steps)
+
+
+def _fixed_rate(lr: float, settings: LearnerSettings, total_steps: int) -> ScheduledStepSize:
+    return ScheduledStepSize(lr, settings.lr_schedule, total_steps, settings.warmup_steps)
 
 
 def _frozen_copy(model: Model, dtype: torch.dtype) -> Model:

@@ -43,7 +43,7 @@ class _StepState:
     # The loss is a sum, and its gradient is divided by this in the next optimiser step.
     denominator: float = 0.0
     # The calls that have added to the gradient since the last optimiser step.
-    trained: dict[Call, TrainedCall] = field(default_factory=dict)
+    in_gradient: dict[Call, TrainedCall] = field(default_factory=dict)
     # One for each optimiser step so far, and for each of those that changed the weights.
     grad_norms: list[float] = field(default_factory=list)
     updates: list[LastUpdate] = field(default_factory=list)
@@ -199,7 +199,7 @@ class LanguageLearner:
         self._state.trained_calls.update(trained)
         self._state.metrics.observe_losses({call: inputs[call] for call in trained}, stats)
         for call in trained:
-            self._state.trained[call] = TrainedCall(stats[call][:, LOGPROB], advantages[call])
+            self._state.in_gradient[call] = TrainedCall(stats[call][:, LOGPROB], advantages[call])
         if old_scores is None:
             self._state.metrics.compare(_comparable_calls(groups), stats, version=step - 1)
 
@@ -214,7 +214,7 @@ class LanguageLearner:
                 self._step_size.review(update, step)
                 state.updates.append(update)
         state.denominator = 0.0
-        state.trained = {}
+        state.in_gradient = {}
 
     def _prepare_update(self, step: int) -> LastUpdate:
         lr = self._step_size.lr(step)
@@ -223,7 +223,7 @@ class LanguageLearner:
         groups = self._by_role(_in_order(self._state.groups))
         # After a first optimiser step, the weights are no version that a sampler has had.
         version = -1 if self._state.updates else step - 1
-        return watch_update(lr, groups, self._state.trained, self._backend, version)
+        return watch_update(lr, groups, self._state.in_gradient, self._backend, version)
 
     def _has_gradient(self, advantages: np.ndarray) -> bool:
         """Return whether a call with these advantages is worth a pass through the model."""
