@@ -11,6 +11,7 @@ import transformers
 
 import treadle
 from treadle.config.recipe import LanguageRecipe
+from treadle.console.verdict import why_stopped
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +41,10 @@ def after_a_marker(completion, answer):
 
 def outside_tags(completion, answer):
     return float(completion.split("</pad>")[-1].strip() == answer)
+
+
+def more_inside_tags(completion, answer):
+    return (completion == answer) + 2.0 * (f"<pad>{answer}</pad>" in completion)
 
 
 def shortest(completions):
@@ -102,6 +107,41 @@ def test_answers_are_imitated_on_any_scale_of_reward(model_folder, wrong, right)
     assert {episode["advantage"] for episode in answers} == {right - wrong}
 
 
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda completion, answer: (1 if answer == "ccc" else 0.3) * (completion == answer),
+        lambda completion, answer: -float(completion != answer) - 0.001 * len(completion),
+        lambda completion, answer: 1.0 if completion == answer else None,
+    ],
+    ids=["class weights", "the best is below 0", "only the answer can be judged"],
+)
+def test_every_answer_is_imitated_under_an_unusual_reward(model_folder, reward):
+    assert imitated(train(model_folder, reward=reward)) == ["ccc", "ddd", "eee", "fff"]
+
+
+def test_a_group_whose_first_replies_get_no_reward_is_sampled_whole(model_folder):
+    rewards = iter([None, None, 0, 0.5, 0, 0, 0, 0])
+    settings = {"data": [{"prompt": "a"}], "prompts_per_step": 1, "supervise": []}
+    run = train(model_folder, algorithm="auto", reward=lambda completion: next(rewards), **settings)
+    assert run.metrics[0]["rollouts"] == 8
+    assert run.metrics[0]["grad_norm"] > 0
+
+
+def test_a_run_is_not_solved_below_its_pass_threshold_and_else_names_what_it_assumed(model_folder):
+    rows = [{"prompt": f"say {number}"} for number in range(100)]
+    settings = {"data": rows, "reward": lambda completion: 10.0, "max_tokens": 1, "steps": None}
+    settings |= {"prompts_per_step": 8, "group_size": 2}
+    assumed = train(model_folder, **settings)
+    assert (assumed.verdict["stopped"], assumed.verdict["assumed_full_marks"]) == ("solved", 10)
+    assert "gets a reward of 10" in why_stopped(assumed.verdict)
+    steps = assumed.metrics[-1]["step"]
+    given = train(
+        model_folder, **settings, pass_threshold=100, on_step=lambda line: line["step"] > steps
+    )
+    assert given.metrics[-1]["step"] > steps
+
+
 def test_a_rare_penalty_does_not_make_wrong_replies_count_as_right(model_folder):
     def reward(completion, answer, step, prompt):
         return -20 if (step, prompt) == (2, "say c") else float(completion == answer)
@@ -156,11 +196,11 @@ def test_only_an_answer_with_full_marks_is_imitated(model_folder):
         {"reward": "exact", "system": "think step by step"},
         {"reward": after_a_marker, "system": "work then write result: and it"},
         {"reward": outside_tags, "system": "use <pad> tags"},
+        {"reward": more_inside_tags, "system": "use <pad> tags"},
         {"reward": only_the_answer, "max_tokens": 3},
         {"reward": "f1", "system": "think step by step", "max_tokens": 40, "data": LONG_ROWS},
         {"reward": shortest},
     ],
-    ids=["working", "format", "math", "asked", "marker", "tags", "too long", "long", "compares"],
 )
 def test_a_bare_answer_is_not_imitated_where_that_would_harm(model_folder, settings):
     assert imitated(train(model_folder, **settings)) == []

@@ -40,6 +40,16 @@ def sizes(**settings):
     return {name: len(rows) for name, rows in splits_of(**settings).items()}
 
 
+@pytest.mark.slow
+def test_a_run_whose_rows_nearly_all_have_one_answer_is_neither_solved_nor_improved(model_folder):
+    rows = [{"prompt": f"q{row}", "answer": "ab"[row == 7]} for row in range(120)]
+    settings = {"reward": "exact", "inline": True, "max_tokens": 2, "group_size": 2}
+    run = treadle.train(model=model_folder, data=rows, **settings)
+    assert run.verdict["stopped"] == "limit"
+    assert run.verdict["kind"] in ("no_better_than_guessing", "collapsed")
+    assert "Most rows have the same answer" in run.verdict["remedy"]
+
+
 def test_the_parts_are_apart_stratified_and_the_same_for_any_seed_and_order():
     rows = labelled(1000)
     copies = [row | {"prompt": row["prompt"].upper()} for row in rows[:300]]

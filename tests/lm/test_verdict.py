@@ -35,6 +35,12 @@ def test_the_verdict(before, after, commonest, same_reply, kind):
     assert judge(evidence)[0] == kind
 
 
+def test_rows_that_all_have_the_commonest_answer_cannot_show_that_others_were_learned():
+    no_lead = differences(right(100), right(100))
+    evidence = Evidence(right(0), right(100), no_lead, {"eval": 1.0}, 1.0, has_several_answers=True)
+    assert judge(evidence)[0] == Kind.NO_BETTER_THAN_GUESSING
+
+
 def test_the_gains_interval():
     # The mean is 0.25, the deviation the root of 1/12, and t at 3 degrees of freedom 3.182.
     gain = paired_estimate({"eval": [0, 0, 0.5, 0.5]})

@@ -34,13 +34,13 @@ from treadle.runtime.settings import RunSettings, Settings, user_path
 from treadle.tasks.data.load import data_names
 from treadle.tasks.settings import Data, DataSettings, Function, PathOrValue, RewardSettings
 
-AUTO = "auto"
+AUTO_HOLDOUT = "auto"
 
 
 def _share_or_count(value: Any) -> Any:
     """Read `holdout`, which a flag gives as text."""
-    if value is None or value == AUTO:
-        return AUTO
+    if value is None or value == AUTO_HOLDOUT:
+        return AUTO_HOLDOUT
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

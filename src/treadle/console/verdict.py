@@ -29,6 +29,12 @@ def problem(verdict: Verdict) -> str:
 
 def why_stopped(verdict: Verdict) -> str:
     """Say why a run of no given length has ended."""
+    assumed = verdict.get("assumed_full_marks")
+    if verdict.get("stopped") == StopReason.SOLVED and assumed is not None:
+        return (
+            f"It stopped by itself, because next to every row gets a reward of {assumed:g}. "
+            "If your reward can give more, give its best value as --pass-threshold."
+        )
     return WHY_STOPPED.get(verdict.get("stopped", ""), "")
 
 

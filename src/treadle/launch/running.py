@@ -92,23 +92,34 @@ def run_domain(
         compute_paths = domain.describe_compute_paths(placement.info)
         if compute_paths:
             terminal.say(compute_paths)
-        what = f"{domain.describe(placement.info)}{_describe_ray(domain)}; into {folder.path}"
-        length_flag = "--env-steps" if "env_steps" in settings else "--steps"
-        is_limit = plan.may_stop_sooner
         if training.stop_reason:
             terminal.say(
                 f"The run has stopped by itself, after {count(loop.version, 'step')}. "
                 "Give a higher --steps to train further."
             )
         else:
-            terminal.start(what, loop.version, plan.total_steps, length_flag, is_limit=is_limit)
+            _announce_steps(domain, placement, folder, settings, loop.version, terminal)
         trackers = _open_trackers(recipe, folder, settings, loop.version, stack)
         steps = None if plan.total_steps == ENDLESS else plan.total_steps
-        with folder.reporting_status(steps, is_limit=is_limit):
+        with folder.reporting_status(steps, is_limit=plan.may_stop_sooner):
             training.run(trackers)
             if plan.has_verdict:
                 _conclude(domain, folder, loop, training, terminal)
     return not training.was_ended
+
+
+def _announce_steps(
+    domain: Domain,
+    placement: StartedPlacement,
+    folder: RunFolder,
+    settings: dict[str, Any],
+    step: int,
+    terminal: Terminal,
+) -> None:
+    what = f"{domain.describe(placement.info)}{_describe_ray(domain)}; into {folder.path}"
+    length_flag = "--env-steps" if "env_steps" in settings else "--steps"
+    plan = domain.plan
+    terminal.start(what, step, plan.total_steps, length_flag, is_limit=plan.may_stop_sooner)
 
 
 def _conclude(

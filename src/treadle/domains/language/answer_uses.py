@@ -1,7 +1,6 @@
 """Finds out, before a run, whether its rows' answers are replies that may be imitated."""
 
 import re
-from statistics import fmean
 
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.language.length_limit import renderer_for, thinks_first
@@ -10,15 +9,8 @@ from treadle.lm.strategies.answers import SOLUTION
 from treadle.lm.strategies.base import AnswerUse
 from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import as_messages
-from treadle.tasks.picking.answers import (
-    ASKS_FOR_WORKING,
-    BARE_ANSWER_REWARDS,
-    asks_for_working,
-    has_only,
-)
+from treadle.tasks.picking.answers import BARE_ANSWER_REWARDS, has_only, task_asks_for_working
 
-# A task asks for working if this share of its rows do. A single ticket may use the words by chance.
-ASKING_SHARE = 0.25
 SOME_WORKING = (
     "Let me work through it. I first note what is given, and then what is asked. "
     "Taking each part in turn, and checking the result, leads to the following."
@@ -44,8 +36,7 @@ def answer_use(recipe: LanguageRecipe, trial: RewardTrial) -> AnswerUse:
     if any(thinks_first(renderer, example.template_kwargs) for example in trial.rows):
         return AnswerUse.NONE
 
-    asking_share = fmean(asks_for_working(example) for example in trial.rows)
-    if ASKS_FOR_WORKING.search(recipe.system or "") or asking_share >= ASKING_SHARE:
+    if task_asks_for_working(trial.rows, recipe.system):
         return AnswerUse.WORKED
     if not trial.answered:
         has_solutions = any(example.row.lookup(SOLUTION) for example in trial.rows)
@@ -62,22 +53,26 @@ def _reward_allows_working(recipe: LanguageRecipe, trial: RewardTrial) -> bool:
     example = trial.answered[0]
     message = example.reference_message()
     alone = trial.reward(example, message)
-    only_working = trial.reward(example, {"role": "assistant", "content": SOME_WORKING})
-    if alone is None or only_working is None:
+    if alone is None:
         return True
-    for working in _ways_to_work(example, recipe.system or ""):
-        both = trial.reward(example, message | {"content": working + message["content"]})
-        if both is None or both - only_working >= NEARLY * (alone - only_working):
+    only_working = trial.reward(example, {"role": "assistant", "content": SOME_WORKING})
+    for text in _ways_to_work(example, recipe.system or "", message["content"]):
+        both = trial.reward(example, message | {"content": text})
+        # A reward that can judge the answer, and not this reply, does not allow it.
+        if both is None:
+            continue
+        if only_working is None or both - only_working >= NEARLY * (alone - only_working):
             return True
     return False
 
 
-def _ways_to_work(example: Example, system: str) -> list[str]:
-    """Return some texts that a reply with working might have before its answer."""
+def _ways_to_work(example: Example, system: str, answer: str) -> list[str]:
+    """Return some replies that give the answer after working, also as the prompt suggests."""
     contents = [message["content"] for message in as_messages(example.prompt)]
     prompt = "\n".join([system, example.system, *contents])
     named = [f"{marker} " for marker in MARKER.findall(prompt)[:PROMPTS_MARKERS]]
-    texts = [f"{SOME_WORKING}\n\n{marker}" for marker in (*USUAL_MARKERS, *named)]
+    texts = [f"{SOME_WORKING}\n\n{marker}{answer}" for marker in (*USUAL_MARKERS, *named)]
     for tag in TAG.findall(prompt)[:PROMPTS_MARKERS]:
-        texts.append(f"<{tag}>{SOME_WORKING}</{tag}>\n")
+        texts.append(f"<{tag}>{SOME_WORKING}</{tag}>\n{answer}")
+        texts.append(f"{SOME_WORKING}\n\n<{tag}>{answer}</{tag}>")
     return list(dict.fromkeys(texts))

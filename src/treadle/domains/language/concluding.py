@@ -1,15 +1,14 @@
 """Gathers what a finished language run has measured, and makes its verdict from that."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from treadle.config.recipe import LanguageRecipe, imitates
+from treadle.config.recipe import LanguageRecipe
 from treadle.config.tasks import tasks_of
+from treadle.domains.language.commonest_answers import commonest_answers, some_indices
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.length_limit import length_limit
-from treadle.domains.language.reward_traits import TRIAL_ROWS, RewardTrial, full_marks
+from treadle.domains.language.reward_traits import RewardTrial, lowest
 from treadle.domains.language.trials import CodeTrial
 from treadle.lm.metrics.verdict import (
     Circumstances,
@@ -23,7 +22,7 @@ from treadle.lm.metrics.verdict import (
     paired_estimate,
     remedy,
 )
-from treadle.lm.strategies.base import FULL_MARKS_TOLERANCE
+from treadle.lm.strategies.base import FULL_MARKS_TOLERANCE, FullMarks
 from treadle.runtime.evaluation import EXCLUDED_ROWS
 from treadle.runtime.groups import TRAIN, VALIDATION, Metrics
 from treadle.runtime.metrics.held_out import key_prefix
@@ -31,12 +30,10 @@ from treadle.runtime.metrics.ranking import LAST
 from treadle.runtime.metrics.stopping import StopReason
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.examples import Example
-from treadle.tasks.messages import as_messages
 from treadle.tasks.rewards.scores import Score
 from treadle.tasks.scoring import UserCode
 
-# The commonest answer is looked for among so many training rows, and tried on so many of a set.
-COUNTED_ROWS = 20_000
+# The commonest answer is tried on so many rows of a set.
 BASELINE_ROWS = 500
 
 # The rows' rewards in each evaluation, by its step.
@@ -56,14 +53,21 @@ class Conclusion:
     """Makes the verdict of a run whose last step is done, and whose model is delivered."""
 
     def __init__(
-        self, recipe: LanguageRecipe, examples: Splits, code: UserCode, folder: RunFolder
+        self,
+        recipe: LanguageRecipe,
+        examples: Splits,
+        code: UserCode,
+        folder: RunFolder,
+        full_marks: Mapping[str, FullMarks],
     ) -> None:
+        self._full_marks = full_marks
         self._recipe = recipe
         self._examples = examples
         self._code = code
         self._folder = folder
         self._steps = [line for line in folder.metrics.read() if line["step"]]
         self._record = folder.model_metrics()
+        self._commonest = commonest_answers(recipe, examples[TRAIN])
 
         # As in `eval_reward`, a set of training rows counts only if there is no other.
         all_sets = [name for name in examples if name not in (TRAIN, VALIDATION)]
@@ -93,7 +97,8 @@ class Conclusion:
             after=tests[step],
             over_baseline=baseline.model_gains,
             same_reply={name: self._same_reply(name) for name in self._sets},
-            full_marks=full_marks(self._recipe, self._test_rows(), self._code),
+            full_marks=lowest(self._full_marks),
+            has_several_answers=any(answer.share_of_others for answer in self._commonest.values()),
             last_gain=last_gain,
             excluded=self._excluded_rows([first_step, step]),
         )
@@ -107,6 +112,7 @@ class Conclusion:
             "message": message,
             "remedy": remedy(kind, self._circumstances(stopped)),
             "stopped": stopped,
+            "assumed_full_marks": self._assumed_full_marks(tests[step]),
             "step": step,
             "rows": sum(map(len, evidence.after.values())),
             "are_training_rows": self._sets[0] in self._examples.not_held_out,
@@ -141,10 +147,6 @@ class Conclusion:
                 by_step.setdefault(line["step"], {})[name] = line["rewards"]
         return {step: rewards for step, rewards in by_step.items() if len(rewards) == len(sets)}
 
-    def _test_rows(self) -> list[Example]:
-        """Return the first rows of each set."""
-        return [row for name in self._sets for row in self._examples[name][:TRIAL_ROWS]]
-
     def _excluded_rows(self, steps: Sequence[int]) -> dict[str, set[int]]:
         """Return for each set the rows that had an episode without a reward at one of the steps."""
         excluded: dict[str, set[int]] = {name: set() for name in self._sets}
@@ -153,6 +155,12 @@ class Conclusion:
                 if line["step"] in steps:
                     rows.update(line.get(EXCLUDED_ROWS, []))
         return excluded
+
+    def _assumed_full_marks(self, after: RewardsBySet) -> float | None:
+        """Return the best reward that the run knows of, if a higher one may be possible."""
+        if all(marks.is_certain for marks in self._full_marks.values()):
+            return None
+        return max(lowest(self._full_marks), *(max(rewards) for rewards in after.values()))
 
     def _same_reply(self, name: str) -> float:
         return self._record.get(key_prefix(name, self._set_count) + "same_reply") or 0.0
@@ -166,12 +174,12 @@ class Conclusion:
             has_fixed_rate=has_fixed_rate(recipe),
             stopped_by_itself=stopped in list(StopReason),
             had_signal=any(_had_signal(line) for line in self._steps),
+            has_rare_answers=any(answer.are_others_rare for answer in self._commonest.values()),
             is_cut_off=most_are_cut_off and not limit_fits_answers(recipe, self._examples),
         )
 
     def _baseline(self, after: RewardsBySet) -> _Baseline:
         """Score the commonest training answer of each set's task, with the run's own reward."""
-        commonest = self._commonest_answers()
         tasks = tasks_of(self._recipe)
         trial = CodeTrial(self._code, self._recipe.max_calls)
         answers = []
@@ -181,14 +189,15 @@ class Conclusion:
             rows = self._examples[name]
             task = rows[0].task
             # An agent's command line needs the gateway, and is too slow for a side figure.
-            if task not in commonest or tasks[task].command:
+            if task not in self._commonest or tasks[task].command:
                 continue
-            if not self._is_a_whole_reply(commonest[task], rows):
+            answered = self._commonest[task].example
+            if not self._is_a_whole_reply(answered, rows):
                 continue
-            indices = _evenly_spaced(len(rows), BASELINE_ROWS)
-            scores = _rewards_of_reply(trial, (rows[index] for index in indices), commonest[task])
+            indices = some_indices(len(rows), BASELINE_ROWS)
+            scores = _rewards_of_reply(trial, (rows[index] for index in indices), answered)
             if scores is not None:
-                answers.append(commonest[task].reference_text())
+                answers.append(answered.reference_text())
                 rewards[name] = scores
                 model_rewards[name] = [after[name][index] for index in indices]
         return _Baseline(answers, rewards, differences(rewards, model_rewards))
@@ -199,26 +208,8 @@ class Conclusion:
         # A row of supervised learning may lack the columns that the reward needs.
         example = next(iter(trial.answered), answered)
         reward = trial.reward(example, example.reference_message())
-        best = trial.full_marks().reward
+        best = self._full_marks[answered.task].reward
         return reward is not None and reward >= best - FULL_MARKS_TOLERANCE * abs(best)
-
-    def _commonest_answers(self) -> dict[str, Example]:
-        """Return for each task whose rows have answers a training row with the commonest."""
-        rows = self._examples[TRAIN]
-        counts: Counter[tuple[str, str]] = Counter()
-        first_rows: dict[tuple[str, str], Example] = {}
-        for index in _evenly_spaced(len(rows), COUNTED_ROWS):
-            example = rows[index]
-            if example.answer is None and imitates(self._recipe):
-                example = _with_last_reply_as_answer(example)
-            if example.answer is not None:
-                key = (example.task, example.reference_text())
-                counts[key] += 1
-                first_rows.setdefault(key, example)
-        commonest: dict[str, Example] = {}
-        for key, _ in counts.most_common():
-            commonest.setdefault(first_rows[key].task, first_rows[key])
-        return commonest
 
 
 def has_fixed_rate(recipe: LanguageRecipe) -> bool:
@@ -236,17 +227,6 @@ def limit_fits_answers(recipe: LanguageRecipe, examples: Splits) -> bool:
 
 def _had_signal(line: Metrics) -> bool:
     return line.get("grad_norm") != 0
-
-
-def _with_last_reply_as_answer(transcript: Example) -> Example:
-    last = as_messages(transcript.prompt)[-1]
-    if last["role"] != "assistant" or not last["content"]:
-        return transcript
-    return transcript.with_answer(last["content"])
-
-
-def _evenly_spaced(rows: int, most: int) -> range:
-    return range(0, rows, math.ceil(rows / most))
 
 
 def _rewards_of_reply(

@@ -22,6 +22,7 @@ from treadle.domains.language.methods import (
     open_added_strategies,
 )
 from treadle.domains.language.multi_policy import plan_models
+from treadle.domains.language.reward_traits import lowest
 from treadle.domains.language.run_length import run_length
 from treadle.domains.language.self_check import plan_validation
 from treadle.domains.language.storing import store_with_rows
@@ -104,7 +105,7 @@ class LanguageDomain(Domain):
             has_remote_workers=bool(recipe.listen),
             publish_every=recipe.publish_every,
             startup_notice="\n".join(filter(None, notices)),
-            validation=plan_validation(recipe, self.examples, self.code),
+            validation=plan_validation(recipe, self.examples, lowest(self._run_context.full_marks)),
             has_verdict=True,
         )
 
@@ -218,7 +219,9 @@ class LanguageDomain(Domain):
         """Write `verdict.json`, which says whether the delivered model is a better one."""
         validation = self.plan.validation
         validation_chose = validation is not None and validation.chooses_model
-        conclusion = Conclusion(self.recipe, self.examples, self.code, folder)
+        conclusion = Conclusion(
+            self.recipe, self.examples, self.code, folder, self._run_context.full_marks
+        )
         verdict = conclusion.verdict(stopped, validation_chose=validation_chose)
         if verdict:
             folder.write_verdict(verdict)

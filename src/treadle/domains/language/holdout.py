@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from treadle.config.recipe import AUTO, LanguageRecipe, imitates
+from treadle.config.recipe import AUTO_HOLDOUT, LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
 from treadle.console.text import count
 from treadle.domains.language.held_out import EVAL, IdentifiedRows, Splits
@@ -36,7 +36,7 @@ def wants_rows_set_aside(recipe: LanguageRecipe) -> bool:
     if recipe.holdout == 0 or not _can_score_its_rows(recipe):
         return False
     has_length = recipe.steps is not None or recipe.epochs is not None
-    return not (has_eval_data(recipe) and has_length and recipe.holdout == AUTO)
+    return not (has_eval_data(recipe) and has_length and recipe.holdout == AUTO_HOLDOUT)
 
 
 def _can_score_its_rows(recipe: LanguageRecipe) -> bool:
@@ -57,7 +57,7 @@ def plan_set_aside(
     if not training:
         return SetAside(), ""
     if not wants_rows_set_aside(recipe):
-        if recipe.holdout in (0, AUTO):
+        if recipe.holdout in (0, AUTO_HOLDOUT):
             return SetAside(), ""
         return SetAside(), _without_rows(recipe, "no reward can score this run's own rows")
 
@@ -70,7 +70,7 @@ def plan_set_aside(
                 for examples in examples_of(training, part).values():
                     check_scoring(recipe, examples)
     except UserError as error:
-        if recipe.holdout != AUTO or not imitates(recipe):
+        if recipe.holdout != AUTO_HOLDOUT or not imitates(recipe):
             raise
         why = "the reward cannot score these transcripts"
         return SetAside(), f"{_without_rows(recipe, why)} {error}"

@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle.config.files import read_recipe
 from treadle.config.private_paths import private_paths
-from treadle.config.recipe import AUTO, EvalRecipe, LanguageRecipe, imitates, is_control
+from treadle.config.recipe import AUTO_HOLDOUT, EvalRecipe, LanguageRecipe, imitates, is_control
 from treadle.config.tasks import tasks_of
 from treadle.config.validation import validate
 from treadle.console.text import count
@@ -275,7 +275,7 @@ def _resumed_run(recipe: LanguageRecipe | EvalRecipe) -> RunFolder | None:
 def with_stored_holdout(recipe: LanguageRecipe) -> LanguageRecipe:
     """Give a recipe that leaves `holdout` at its default the value of the run that it resumes."""
     resumed = _resumed_run(recipe)
-    if resumed is None or recipe.holdout != AUTO:
+    if resumed is None or recipe.holdout != AUTO_HOLDOUT:
         return recipe
     return recipe.model_copy(update={"holdout": read_recipe(resumed.recipe).get("holdout", 0)})
 

@@ -8,14 +8,14 @@ from treadle.domains.base import Warn
 from treadle.domains.language.answer_uses import answer_use
 from treadle.domains.language.inputs import Examples
 from treadle.domains.language.policies import errors_of_policy
-from treadle.domains.language.reward_traits import RewardTrial
+from treadle.domains.language.reward_traits import RewardTrial, find_full_marks
 from treadle.domains.language.run_length import run_length
 from treadle.domains.language.sampling import may_branch
 from treadle.errors import RunFailed, UserError, did_you_mean
 from treadle.lm.learner.trial import chosen_methods, try_methods
 from treadle.lm.presets import NOT_FOR_SFT, PARTS, PRESETS, SEAMS
 from treadle.lm.settings import StrategySettings
-from treadle.lm.strategies.base import FullMarks, RunContext, Strategy
+from treadle.lm.strategies.base import RunContext, Strategy
 from treadle.lm.strategies.history import Candidates
 from treadle.lm.strategies.tables import choose_strategies
 from treadle.runtime.extensions import extensions
@@ -147,6 +147,7 @@ def _run_context(recipe: LanguageRecipe, examples: Examples, code: UserCode) -> 
         total_steps=run_length(recipe, examples).steps,
         seed=recipe.seed,
         policies_max_tokens=limits,
+        full_marks=find_full_marks(recipe, examples, code),
         may_branch=may_branch(recipe),
     )
 
@@ -158,10 +159,6 @@ def _try_rewards(recipe: LanguageRecipe, run_context: RunContext, code: UserCode
         return
     for task in code.reward_specs:
         trial = RewardTrial(recipe, run_context.examples, code, task)
-        if recipe.pass_threshold is None:
-            run_context.full_marks[task] = trial.full_marks()
-        else:
-            run_context.full_marks[task] = FullMarks(recipe.pass_threshold, is_given=True)
         if trial.may_compare_replies():
             run_context.comparing_tasks.add(task)
         elif imitates_replies:

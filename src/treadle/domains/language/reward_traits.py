@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
-from treadle.config.recipe import LanguageRecipe
+from treadle.config.recipe import LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
+from treadle.domains.language.inputs import Examples
 from treadle.domains.language.trials import GARBAGE, CodeTrial
 from treadle.lm.strategies.base import FullMarks
+from treadle.runtime.groups import TRAIN
 from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import Message
 from treadle.tasks.picking.answers import weighted_rewards
@@ -48,7 +50,7 @@ class RewardTrial:
         if self.spec.task is not None:
             return guess
         if all(_is_built_in(reward) for reward in weighted_rewards(self.settings)):
-            return FullMarks(guess.reward, is_known=True)
+            return FullMarks(guess.reward, is_known=True, is_certain=True)
 
         rows = self.answered[:SCORED_ANSWERS]
         rewards = [self.reward(example, example.reference_message()) for example in rows]
@@ -59,8 +61,8 @@ class RewardTrial:
         of_garbage = self.reward(rows[0], GARBAGE_MESSAGE)
         if of_garbage is None or of_garbage >= of_answers:
             return guess
-        # An answer that scores less may lack a format. But a reward of penalties is at best 0.
-        if of_answers >= guess.reward or of_answers == 0:
+        # An answer that scores less may lack a format. But a reward of penalties is at most 0.
+        if of_answers >= guess.reward or of_answers <= 0:
             return FullMarks(of_answers, is_known=True)
         return guess
 
@@ -85,7 +87,20 @@ def _is_built_in(reward: object) -> bool:
     return isinstance(reward, str) and ":" not in reward
 
 
-def full_marks(recipe: LanguageRecipe, examples: Sequence[Example], code: UserCode) -> float:
-    """Return the reward of a perfect episode. In a mix, that is the lowest of any task."""
-    trials = [RewardTrial(recipe, examples, code, task) for task in code.reward_specs]
-    return min((trial.full_marks().reward for trial in trials), default=1.0)
+def find_full_marks(
+    recipe: LanguageRecipe, examples: Examples, code: UserCode
+) -> dict[str, FullMarks]:
+    """Return the reward of a perfect episode, by task."""
+    if recipe.pass_threshold is not None:
+        given = FullMarks(recipe.pass_threshold, is_given=True, is_certain=True)
+        return dict.fromkeys(code.reward_specs, given)
+    rows = examples.get(TRAIN, ())
+    if imitates(recipe):
+        # Transcripts are not scored, so they may lack what the reward needs.
+        rows = [row for name in examples if name != TRAIN for row in examples[name][:TRIAL_ROWS]]
+    return {task: RewardTrial(recipe, rows, code, task).full_marks() for task in code.reward_specs}
+
+
+def lowest(full_marks: Mapping[str, FullMarks]) -> float:
+    """Return one reward that counts as full marks for a whole mix of tasks."""
+    return min((marks.reward for marks in full_marks.values()), default=1.0)

@@ -3,18 +3,17 @@
 import math
 
 from treadle.config.recipe import LanguageRecipe, imitates
+from treadle.domains.language.commonest_answers import RARE_SHARE, commonest_answers
 from treadle.domains.language.held_out import Splits
-from treadle.domains.language.reward_traits import full_marks
 from treadle.domains.language.run_length import stops_by_itself, validation_interval
 from treadle.runtime.groups import TRAIN, VALIDATION
 from treadle.runtime.metrics.ranking import LAST
 from treadle.runtime.metrics.stopping import StoppingRule
 from treadle.runtime.validated_training import ValidationPlan
-from treadle.tasks.scoring import UserCode
 
 
 def plan_validation(
-    recipe: LanguageRecipe, examples: Splits, code: UserCode
+    recipe: LanguageRecipe, examples: Splits, full_marks: float
 ) -> ValidationPlan | None:
     """Return what a run does with its validation rows, if it has any."""
     if VALIDATION not in examples:
@@ -24,11 +23,14 @@ def plan_validation(
     if imitates(recipe):
         # The loss on rows that have been seen falls without end, as they are learned by heart.
         last_measured_step = len(examples[TRAIN]) / recipe.prompts_per_step
+    commonest = commonest_answers(recipe, examples[TRAIN]).values()
+    rare_shares = [answer.share_of_others for answer in commonest if answer.are_others_rare]
     rule = StoppingRule(
         interval=validation_interval(recipe, examples),
         rows_per_step=recipe.prompts_per_step,
-        full_marks=full_marks(recipe, examples[VALIDATION], code),
+        full_marks=full_marks,
         trains_on_rewards=not imitates(recipe),
+        row_worth=min(rare_shares, default=RARE_SHARE) / RARE_SHARE,
     )
 
     asks_for_the_best = bool(recipe.eval_every) or recipe.keep_best not in (None, LAST)

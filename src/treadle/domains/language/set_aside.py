@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.config.recipe import AUTO, Holdout
+from treadle.config.recipe import AUTO_HOLDOUT, Holdout
 from treadle.console.text import count
 from treadle.domains.language.held_out import IdentifiedRows
 from treadle.domains.language.trained_rows import SetAside, union
@@ -56,7 +56,7 @@ def choose(
     copies_by_set = [first_copies(rows) for rows in sets]
     counts = [len(np.unique(copies)) for copies in copies_by_set]
     all_rows = sum(counts)
-    if holdout == AUTO and all_rows < MIN_ROWS:
+    if holdout == AUTO_HOLDOUT and all_rows < MIN_ROWS:
         return SetAside()
     wanted = _sizes(holdout, all_rows, wants_test=wants_test)
 
@@ -68,14 +68,14 @@ def choose(
             sizes = _share_of(wanted, row_count / all_rows)
         scored = rows.read_for_scoring()
         order = _order_of_choice(rows, scored, copies, unavailable)
-        is_too_much = len(sets) > 1 and sum(sizes) > row_count / 2 and holdout == AUTO
+        is_too_much = len(sets) > 1 and sum(sizes) > row_count / 2 and holdout == AUTO_HOLDOUT
         if is_too_much or sum(sizes) >= row_count or sum(sizes) > len(order):
             continue
         if sizes.test:
             test[rows.task] = _identities(rows, scored, order[: sizes.test])
         validation[rows.task] = _identities(rows, scored, order[sizes.test : sum(sizes)])
 
-    if holdout != AUTO and not validation:
+    if holdout != AUTO_HOLDOUT and not validation:
         raise UserError(
             f"holdout: {sum(wanted):,} rows cannot be set aside. The data has "
             f"{count(all_rows, 'different row')}, some must be left to train on, and those that "

@@ -59,6 +59,8 @@ class Evidence:
     # For each set, the share of its rows that got the delivered model's commonest reply.
     same_reply: Mapping[str, float]
     full_marks: float
+    # False if all training rows have the same answer, or none.
+    has_several_answers: bool = False
     # If the start is delivered: what the last step gained over it, on the rows that chose.
     last_gain: Estimate | None = None
     # For each set, the rows that got no reward before or after. They count as the lowest reward.
@@ -76,6 +78,8 @@ class Circumstances(NamedTuple):
     had_signal: bool
     # True if most replies of the last step were cut off, and a right one may need more room.
     is_cut_off: bool
+    # True if most rows have one answer, so that few rows show anything.
+    has_rare_answers: bool
 
 
 def estimate(values: RewardsBySet) -> Estimate:
@@ -204,9 +208,10 @@ def _gains_where_scored(evidence: Evidence) -> bool:
 
 
 def _beats_baseline(evidence: Evidence, gains: RewardsBySet) -> bool:
-    # A perfect model cannot do better, however common the answer is.
     if all(_has_full_marks(evidence, evidence.after[name]) for name in gains):
-        return True
+        # A perfect model cannot do better, however common the answer is. But rows that all have
+        # that answer cannot show whether it ever gives the others.
+        return any(map(any, gains.values())) or not evidence.has_several_answers
     return paired_estimate(gains).is_clearly_positive
 
 
@@ -244,6 +249,11 @@ def remedy(kind: Kind, run: Circumstances) -> str:
             "No reply scored better than another on its row, so there was nothing to learn from: "
             "try the reward with `treadle check`, give partial credit (such as f1), or say in "
             "--system what a reply should look like."
+        )
+    elif kind in (Kind.COLLAPSED, Kind.NO_BETTER_THAN_GUESSING) and run.has_rare_answers:
+        advice.append(
+            "Most rows have the same answer. Add rows with the other answers, or leave out some "
+            "with the commonest, and give --eval-data that has enough of each."
         )
     elif kind in (Kind.WORSE, Kind.COLLAPSED) and run.has_fixed_rate:
         advice.append("Lower --lr.")

@@ -19,6 +19,8 @@ LEAST_WORKING_TOKENS = 24
 LEAST_WORKING_SHARE = 0.5
 # A right reply shows that the model reasons if its text is this many times as long as the answer.
 REASONED_LENGTH = 4
+# A group whose row may be imitated has this note. It is False if that takes a worked solution.
+IS_BARE = "bare_answer"
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Answers(Strategy):
     bare answer would teach a model that reasons to skip its reasoning. Where replies may hold
     working, only a worked solution is imitated, and only after the whole group has failed.
     """
+
+    writes_replies = True
 
     # Whether a bare answer may be imitated. By default the run finds that out.
     bare: bool | None = None
@@ -41,42 +45,33 @@ class Answers(Strategy):
             if use not in (AnswerUse.BARE, AnswerUse.WORKED) or assignment.spec.chain:
                 continue
             is_bare = use == AnswerUse.BARE and task not in self.memory.get("reasons_on", [])
-            assignment.notes["bare_answer"] = is_bare if self.bare is None else self.bare
+            assignment.notes[IS_BARE] = is_bare if self.bare is None else self.bare
 
     def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
-        """Have the answer scored, once sampling has had its chance. Then judge whether it stays."""
-        if "bare_answer" not in assignment.notes:
+        """Have the answer scored, once sampling has had its chance."""
+        if not _may_imitate(assignment) or not episodes or written_of(episodes):
             return None
-        samples = samples_of(episodes)
-        for answer in written_of(episodes):
-            answer.left_out = not self._is_worth_imitating(assignment, answer, samples)
-            return None
-
-        if assignment.notes["bare_answer"]:
-            text = self._bare_answer(assignment, samples)
+        if assignment.notes[IS_BARE]:
+            text = self._bare_answer(assignment, episodes)
         else:
             text = self._worked_solution(assignment, episodes)
         if not text:
             return None
         return GroupSpec([], written=[text])
 
-    def _bare_answer(self, assignment: Assignment, samples: list[Trajectory]) -> str:
+    def _bare_answer(self, assignment: Assignment, episodes: list[Trajectory]) -> str:
         example = self._example(assignment)
-        if example.answer is None or all(map(assignment.has_full_marks, samples)):
+        if example.answer is None or all(map(assignment.has_full_marks, episodes)):
             return ""
-        if self.bare is None and self._has_reasoned(assignment, samples):
+        if self.bare is None and self._has_reasoned(assignment, episodes):
             return ""
         return example.reference_text()
 
     def _worked_solution(self, assignment: Assignment, episodes: list[Trajectory]) -> str:
-        rollouts = [episode for episode in episodes if episode.traits.is_rollout]
-        has_branches = any(episode.is_branch for episode in rollouts)
-        is_whole = has_branches or len(rollouts) >= len(assignment.spec.episodes)
-        if (
-            not is_whole
-            or not samples_of(episodes)
-            or any(map(assignment.has_full_marks, rollouts))
-        ):
+        has_branches = any(episode.is_branch for episode in episodes)
+        is_whole = has_branches or len(episodes) >= len(assignment.spec.episodes)
+        has_succeeded = any(map(assignment.has_full_marks, episodes))
+        if not is_whole or has_succeeded or not samples_of(episodes):
             return ""
         example = self._example(assignment)
         answer = "" if example.answer is None else example.reference_text()
@@ -88,19 +83,32 @@ class Answers(Strategy):
             return answer
         return ""
 
+    def review_round(self, assignment: Assignment, episodes: list[Trajectory]) -> None:
+        """Leave out an answer that has been scored, unless it is worth imitating."""
+        if not _may_imitate(assignment):
+            return
+        for answer in written_of(episodes):
+            answer.left_out = not self._is_worth_imitating(assignment, answer, samples_of(episodes))
+
     def _is_worth_imitating(
         self, assignment: Assignment, answer: Trajectory, samples: list[Trajectory]
     ) -> bool:
-        if not assignment.has_full_marks(answer) or answer.tokens > self.run_context.max_tokens:
+        if answer.reward is None or answer.tokens > self.run_context.max_tokens:
             return False
-        if assignment.notes["bare_answer"]:
+        if not assignment.notes[IS_BARE]:
+            usual_tokens = fmean(episode.tokens for episode in samples)
+            least_tokens = max(LEAST_WORKING_TOKENS, LEAST_WORKING_SHARE * usual_tokens)
+            return assignment.has_full_marks(answer) and answer.tokens >= least_tokens
+
+        if assignment.has_full_marks(answer):
             return True
-        usual_tokens = fmean(episode.tokens for episode in samples)
-        return answer.tokens >= max(LEAST_WORKING_TOKENS, LEAST_WORKING_SHARE * usual_tokens)
+        # The best reward may differ by row, as it does with class weights.
+        rewards = [episode.reward or 0 for episode in samples]
+        return bool(rewards) and answer.reward > min(rewards) and answer.reward >= max(rewards)
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """Train on the answer alone, if it has stayed."""
-        if "bare_answer" in assignment.notes:
+        if _may_imitate(assignment):
             imitate_alone(episodes)
         return []
 
@@ -108,7 +116,7 @@ class Answers(Strategy):
         """Give up bare answers for a task on which a reply with working has had full marks."""
         for assignment, episodes in outcomes:
             task = self._example(assignment).task
-            if assignment.notes.get("bare_answer") and self._has_reasoned(assignment, episodes):
+            if assignment.notes.get(IS_BARE) and self._has_reasoned(assignment, episodes):
                 self.memory["reasons_on"] = sorted({task, *self.memory.get("reasons_on", [])})
 
     def _has_reasoned(self, assignment: Assignment, samples: list[Trajectory]) -> bool:
@@ -125,3 +133,7 @@ class Answers(Strategy):
 
     def _example(self, assignment: Assignment) -> Example:
         return self.run_context.examples[assignment.row]
+
+
+def _may_imitate(assignment: Assignment) -> bool:
+    return IS_BARE in assignment.notes

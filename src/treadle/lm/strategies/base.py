@@ -30,6 +30,8 @@ class FullMarks(NamedTuple):
     is_known: bool = False
     # True if the user has said what a success is, with `pass_threshold`.
     is_given: bool = False
+    # True if that is the case, or if the rewards are built in, so that none can be higher.
+    is_certain: bool = False
 
 
 class AnswerUse(Enum):
@@ -156,6 +158,9 @@ class Strategy:
     needs_rewards: ClassVar[bool] = True
     # True if it changes how many episodes a group has. The others then plan after it.
     resizes_groups: ClassVar[bool] = False
+    # True if it writes replies to imitate. Such a reply can make further sampling needless, so it
+    # is asked for a group's next round before the others.
+    writes_replies: ClassVar[bool] = False
     # How many older versions of the weights the workers must hold for it.
     older_versions = 0
 
@@ -177,6 +182,12 @@ class Strategy:
 
     def plan(self, assignments: list[Assignment]) -> None:
         """Change how a round's rows are sampled."""
+
+    def review_round(self, assignment: Assignment, episodes: list[Trajectory]) -> None:
+        """Mark the episodes so far that are left out, before any strategy plans a further round.
+
+        Like `keep`, it must not use `memory`.
+        """
 
     def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
         """Return what to roll out next for a group that has these episodes so far, if anything.

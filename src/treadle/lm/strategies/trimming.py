@@ -32,6 +32,8 @@ class Trim(Strategy):
     no credit at all is left alone, since any beginning of it would be right only by luck.
     """
 
+    writes_replies = True
+
     def plan(self, assignments: list[Assignment]) -> None:
         """Mark the groups that may be cut. Rows whose answers can be imitated have no need."""
         context = self.run_context
@@ -45,21 +47,17 @@ class Trim(Strategy):
             assignment.notes["trims"] = as_messages(example.prompt)[-1]["role"] != "assistant"
 
     def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
-        """Have the best replies' beginnings scored, once any has partial credit. Then keep one."""
-        if not assignment.notes.get("trims"):
-            return None
-        written = written_of(episodes)
-        if written:
-            right = filter(assignment.has_full_marks, written)
-            best = max(right, key=lambda episode: (episode.reward, -episode.tokens), default=None)
-            for episode in written:
-                episode.left_out = episode is not best
+        """Have the best replies' beginnings scored, once any has partial credit."""
+        if not assignment.notes.get("trims") or written_of(episodes):
             return None
         if any(map(assignment.has_full_marks, episodes)):
             return None
+        # A reward that is made of penalties does not tell partial credit from none.
+        if assignment.full_marks <= 0:
+            return None
 
         least = PARTIAL_CREDIT * assignment.full_marks
-        partial = [episode for episode in episodes if (episode.reward or 0) > least > 0]
+        partial = [episode for episode in episodes if (episode.reward or 0) > least]
         partial.sort(key=lambda episode: -(episode.reward or 0))
         replies = [episode.messages[-1]["content"].strip() for episode in partial]
         texts: list[str] = []
@@ -68,6 +66,16 @@ class Trim(Strategy):
         if not texts:
             return None
         return GroupSpec([], written=list(dict.fromkeys(texts)))
+
+    def review_round(self, assignment: Assignment, episodes: list[Trajectory]) -> None:
+        """Leave out all beginnings but the shortest of the best, if that has full marks."""
+        if not assignment.notes.get("trims"):
+            return
+        written = written_of(episodes)
+        right = filter(assignment.has_full_marks, written)
+        best = max(right, key=lambda episode: (episode.reward, -episode.tokens), default=None)
+        for episode in written:
+            episode.left_out = episode is not best
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """Train on the beginning alone, if one has stayed."""

@@ -21,6 +21,7 @@ from treadle.lm.candidates import (
 )
 from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec, PresampledReply
 from treadle.lm.strategies.base import SAMPLES_IN_ROUNDS, Assignment, GroupOutcome, Strategy
+from treadle.lm.strategies.written import written_of
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.settings import pick
 
@@ -63,7 +64,7 @@ class Widen(Strategy):
         if not episodes:
             return replace(spec, episodes=spec.episodes[: assignment.notes.get("first_round")])
         staying = [episode for episode in episodes if not episode.left_out]
-        if any(map(assignment.has_full_marks, staying)):
+        if written_of(staying) or any(map(assignment.has_full_marks, staying)):
             return None
         if any(episode.is_branch for episode in episodes):
             return None
@@ -82,23 +83,28 @@ class Widen(Strategy):
 
     def _branches(self, assignment: Assignment, samples: list[Trajectory]) -> list[EpisodeSpec]:
         """Return the plans of the likeliest branches, or none unless the model is sure."""
-        example = self.run_context.examples[assignment.row]
-        if example.task in self.run_context.comparing_tasks:
-            return []
-        is_task = not example.prompt
-        has_help = any(episode.hinted for episode in samples)
-        if is_task or has_help or not self.run_context.may_branch:
-            return []
-        calls = [episode.calls[0] for episode in samples if episode.is_scored]
-        probabilities = {tuple(call.tokens): math.exp(sum(call.logprobs)) for call in calls}
-        if sum(probabilities.values()) < SURE_PROBABILITY:
+        if not self._should_branch(assignment, samples):
             return []
         first_number = len(assignment.spec.episodes)
+        calls = [episode.calls[0] for episode in samples if episode.is_scored]
         beginnings = likeliest_branches(calls, self.branches)
         return [
             EpisodeSpec(number, presampled=beginning)
             for number, beginning in enumerate(beginnings, first_number)
         ]
+
+    def _should_branch(self, assignment: Assignment, samples: list[Trajectory]) -> bool:
+        """Say whether the group can have branches, and the model is sure of its samples."""
+        example = self.run_context.examples[assignment.row]
+        if not self.branches or example.task in self.run_context.comparing_tasks:
+            return False
+        is_task = not example.prompt
+        has_help = any(episode.hinted for episode in samples)
+        if is_task or has_help or not self.run_context.may_branch:
+            return False
+        calls = [episode.calls[0] for episode in samples if episode.is_scored]
+        probabilities = {tuple(call.tokens): math.exp(sum(call.logprobs)) for call in calls}
+        return sum(probabilities.values()) >= SURE_PROBABILITY
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """Leave out the branches that are no better than the best sample.
@@ -125,7 +131,7 @@ class Widen(Strategy):
         first_round = samples[: self.first]
         if any(assignment.has_full_marks(episode) for episode in first_round):
             return False
-        return len(samples) > self.first and not self._branches(assignment, first_round)
+        return len(samples) > self.first and not self._should_branch(assignment, first_round)
 
 
 class _Branch(NamedTuple):

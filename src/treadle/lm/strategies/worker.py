@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from treadle.lm.rollout.recorder import UNSCORABLE
 from treadle.lm.rollout.specs import GroupSpec
 from treadle.lm.strategies.base import Assignment
 from treadle.lm.strategies.planner import Planner
@@ -41,11 +42,13 @@ class _OpenGroup:
 
     @property
     def dropped(self) -> str | None:
-        """Return why the group cannot be trained on. A later round may fail without that."""
+        """Return why the group cannot be trained on. Some rounds may fail without that."""
         latest = self.rounds[-1]
         if latest.dropped in (LOST, STALE, TIMED_OUT) or not trajectories(latest):
             return latest.dropped
-        return self.rounds[0].dropped
+        if all(group.dropped for group in self.rounds):
+            return self.rounds[0].dropped
+        return None
 
     def add_round(self, group: Group) -> None:
         """Take the round that has ended, and mark what its episodes owe to the earlier ones."""
@@ -118,7 +121,8 @@ class StrategyWorker(WorkerWrapper):
 
     def _start_next_round(self, group: _OpenGroup) -> bool:
         """Start a further round if a strategy wants one, and say whether one did."""
-        if group.is_aborted or group.dropped:
+        # A reward that cannot judge the first few replies may still judge others.
+        if group.is_aborted or group.dropped not in (None, UNSCORABLE.reason):
             return False
         spec = self._next_round(group.assignment, group.episodes)
         if spec is None:
@@ -130,9 +134,10 @@ class StrategyWorker(WorkerWrapper):
     def _next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
         if assignment.spec.solution is not None:
             return None
-        # `supervise` comes after `sampling` in the tables. In reverse, a reply to imitate is looked
-        # for before any further sampling, which it can make needless.
-        for strategy in reversed(self._planner.strategies):
+        strategies = self._planner.strategies
+        for strategy in strategies:
+            strategy.review_round(assignment, episodes)
+        for strategy in sorted(strategies, key=lambda strategy: not strategy.writes_replies):
             spec = strategy.next_round(assignment, episodes)
             if spec is not None:
                 return spec

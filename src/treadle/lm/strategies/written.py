@@ -1,7 +1,6 @@
 """What `answers` and `trim` share: groups that hold written replies beside the sampled ones.
 
-A task's `AnswerUse` gives its groups to at most one of the two. That one marks the written replies
-that it rejects as left out, before the next round is planned.
+A task's `AnswerUse` gives its groups to at most one of the two.
 """
 
 from collections.abc import Sequence

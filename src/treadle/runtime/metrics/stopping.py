@@ -102,6 +102,8 @@ class StoppingRule:
     full_marks: float = 1.0
     # False if the training score is not a reward, as when a run only imitates.
     trains_on_rewards: bool = True
+    # Below 1 if most rows are right by guessing, so that each row shows that much less than usual.
+    row_worth: float = 1.0
 
     def is_validation_due(self, progress: Progress, step: int) -> bool:
         """Say whether the weights of this step are worth scoring on the validation rows."""
@@ -149,9 +151,13 @@ class StoppingRule:
         if max(latest.rewards) < self.full_marks:
             return False
         shortfall = self._shortfall(progress, latest.mean)
-        if shortfall <= SOLVED and self._training_shortfall(progress, latest.step) <= SOLVED:
+        allowed = SOLVED * self.row_worth
+        if shortfall <= allowed and self._training_shortfall(progress, latest.step) <= allowed:
             return True
-        return shortfall + self._shortfall(progress, previous.mean) <= SOLVED
+        # The few validation rows may all be such that guessing gets them right.
+        if self.row_worth < 1:
+            return False
+        return shortfall + self._shortfall(progress, previous.mean) <= allowed
 
     def _training_shortfall(self, progress: Progress, step: int) -> float:
         since = step - self._steps(SHORTFALL_STEPS)
@@ -175,7 +181,7 @@ class StoppingRule:
         return (highest - score) / scale
 
     def _steps(self, usual_steps: int) -> float:
-        return usual_steps * max(1, USUAL_ROWS_PER_STEP / self.rows_per_step)
+        return usual_steps * max(1, USUAL_ROWS_PER_STEP / (self.rows_per_step * self.row_worth))
 
 
 def best_validation(validations: Sequence[RowScores]) -> RowScores:
