@@ -52,22 +52,34 @@ def watch_update(
     rewarded = {call: values for call, values in trained.items() if values.advantages.any()}
     if rewarded:
         trained = rewarded
-    trained_groups = [group for group in groups if _has_any(group, trained)]
+    best_reward = _best_reward(groups)
     watched = []
-    for group in trained_groups[:TRAINED_GROUPS]:
+    for group in _groups_to_watch(groups, trained):
         for episode in kept(group):
             calls = [call for call in episode.calls if call in trained]
             logprobs = {call: trained[call].logprobs for call in calls}
-            is_good = sum(trained[call].advantages.sum() for call in calls) > 0
+            # A reply that only beats the rest of a failed group is not worth protecting.
+            is_good = best_reward is not None and episode.reward == best_reward
             if calls:
-                watched.append(WatchedEpisode(logprobs, is_trained=True, is_good=bool(is_good)))
+                watched.append(WatchedEpisode(logprobs, is_trained=True, is_good=is_good))
 
-    solved_groups = [group for group in _best_groups(groups) if not _has_any(group, trained)]
+    untrained_groups = [group for group in groups if not _has_any(group, trained)]
+    solved_groups = [group for group in untrained_groups if _begins_with(group, best_reward)]
     for group in solved_groups[:SOLVED_GROUPS]:
         logprobs = _present_logprobs(kept(group)[0].calls, backend, version)
         watched.append(WatchedEpisode(logprobs, is_trained=False, is_good=True))
     solved_share = len(solved_groups) / len(groups)
     return LastUpdate(backend, lr, watched, solved_share, has_advantages=bool(rewarded))
+
+
+def _groups_to_watch(groups: Sequence[Group], trained: Collection[Call]) -> list[Group]:
+    """Return a few of the trained groups: those that are imitated, if there are any.
+
+    Imitating a right reply may change the model's wrong ones a great deal, and that is no harm.
+    """
+    demonstrations = {call for call in trained if call.end_reason == DEMONSTRATED}
+    calls = demonstrations or trained
+    return [group for group in groups if _has_any(group, calls)][:TRAINED_GROUPS]
 
 
 def _present_logprobs(calls: Sequence[Call], backend: TrainingBackend, version: int) -> ByToken:
@@ -88,18 +100,21 @@ def _joined(logprobs: ByToken) -> np.ndarray:
     return np.concatenate([values[call.chosen] for call, values in logprobs.items()])
 
 
-def _best_groups(groups: Sequence[Group]) -> list[Group]:
-    """Return the groups whose first episode was sampled and has the batch's highest reward."""
+def _best_reward(groups: Sequence[Group]) -> float | None:
+    """Return the batch's highest reward, or None if no reward is higher than another."""
     episodes = [episode for group in groups for episode in kept(group)]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     if not rewards or min(rewards) == max(rewards):
-        return []
-    best = []
-    for group in groups:
-        for first in kept(group)[:1]:
-            if first.traits.has_own_logprobs and first.reward == max(rewards):
-                best.append(group)
-    return best
+        return None
+    return max(rewards)
+
+
+def _begins_with(group: Group, reward: float | None) -> bool:
+    """Say whether a group's first episode was sampled, and has that reward."""
+    episodes = kept(group)
+    if reward is None or not episodes:
+        return False
+    return episodes[0].traits.has_own_logprobs and episodes[0].reward == reward
 
 
 @dataclass
