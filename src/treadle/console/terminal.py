@@ -235,10 +235,10 @@ class Terminal:
         steps_left = self._total_steps - self._step
         if not self._recent_seconds or steps_left <= 0 or self._total_steps == ENDLESS:
             return ""
-        time_left = f"{format_duration(fmean(self._recent_seconds) * steps_left)} left"
+        # Such a run seldom comes near its limit, so the time until then would only mislead.
         if self._may_stop_sooner:
-            return f"at most {time_left}"
-        return time_left
+            return ""
+        return f"{format_duration(fmean(self._recent_seconds) * steps_left)} left"
 
     def _panel(self) -> RenderableType:
         """Draw the live panel. rich calls this from a thread of its own."""
