@@ -131,6 +131,14 @@ def test_the_picks_are_stored_and_go_with_the_model(byte_model):
         assert prompt == trained_on
 
 
+@pytest.mark.slow
+def test_another_model_is_scored_on_a_runs_test_rows_with_its_answer_column(byte_model):
+    table = write_table("a.csv", header="rating,review,sentiment")
+    given = {"answer_column": "sentiment", "holdout": 6, "out": "run"}
+    treadle.train(model=byte_model, data=table, **given, **SHORT)
+    assert treadle.evaluate(byte_model, data=table, test_rows_of="run", inline=True)["rows"] == 4
+
+
 def test_check_gives_a_range_for_a_run_that_stops_by_itself(byte_model):
     rows = ({"text": f"{n} parcels {n}", "label": LABELS[n % 3]} for n in range(400))
     report = treadle.check(model=byte_model, data=rows, inline=True)

@@ -371,3 +371,22 @@ def test_supervised_learning_keeps_its_own_layouts():
     assert picks_for(csv_of(messages=chats, topic=LABELS), imitates=True).values == {}
     with_notes = picks_for(rows_of(text=TEXTS, notes=NOTES, label=LABELS), imitates=True)
     assert with_notes.values["prompt_column"] == "text"
+
+
+def test_slips_are_named_even_if_there_are_as_many_of_them_as_real_labels():
+    labels = ["billing", "delivery"] * 30 + ["biling", "n/a", "?"]
+    texts = [f"{TEXTS[index % 30]}, {index}" for index in range(len(labels))]
+    (warning,) = picks_for(csv_of(text=texts, label=labels)).warnings
+    assert "'biling'" in warning
+
+
+def test_a_job_number_and_a_day_of_reporting_are_not_offered_as_the_answer():
+    numbers = [f"WO-{number}" for number in [*IDS[:-1], IDS[0]]]
+    table = csv_of(job_no=numbers, reported_on=DATES[::-1], complaint=TEXTS, trade=SIDES)
+    assert picks_for(table).values["answer_column"] == "trade"
+
+
+def test_a_table_loses_its_empty_rows_also_with_the_users_own_reward():
+    table = csv_of(complaint=["", *TEXTS[1:]], label=LABELS)
+    values = picks_for(table, reward=[lambda completion, answer: 0]).values
+    assert len(examples_of(table, **values)) == 29

@@ -6,7 +6,7 @@ from statistics import fmean
 from treadle.config.files import read_recipe
 from treadle.console.bottleneck import time_report
 from treadle.console.text import count, excerpt, format_duration, format_number, sparkline
-from treadle.console.verdict import Verdict, before_and_after, problem, why_stopped
+from treadle.console.verdict import Verdict, before_and_after, outcome, why_stopped
 from treadle.runtime.groups import DROPPED_AS_STALE, VALIDATION, Metrics
 from treadle.runtime.metrics.ranking import unscored_episodes
 from treadle.runtime.storage.episodes import EpisodeRecord
@@ -34,7 +34,7 @@ def summary(folder: RunFolder) -> str:
     rows_changed_at = folder.metadata().get(ROWS_CHANGED_AT, 0)
 
     verdict = folder.verdict()
-    paragraphs = [problem(verdict)]
+    paragraphs = [outcome(verdict)]
     last_step = 0
     if steps:
         last_step = steps[-1]["step"]

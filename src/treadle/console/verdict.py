@@ -20,11 +20,9 @@ WHY_STOPPED = {
 Verdict = Mapping[str, Any]
 
 
-def problem(verdict: Verdict) -> str:
-    """Say what went wrong and what to do about it, if anything did."""
-    if not verdict.get("remedy"):
-        return ""
-    return f"{verdict['message']}\n{verdict['remedy']}"
+def outcome(verdict: Verdict) -> str:
+    """Say what the run has achieved, and what to do about it if that is too little."""
+    return "\n".join(filter(None, [verdict.get("message"), verdict.get("remedy")]))
 
 
 def why_stopped(verdict: Verdict) -> str:

@@ -71,6 +71,8 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
         run = RunFolder(user_path(model))
     is_run = run is not None
     values = _with_settings_of_run(model, settings) if is_run else dict(settings)
+    if not is_run and settings.get("test_rows_of"):
+        values = overlay(_columns_of_run(settings["test_rows_of"]), values)
     # A run of several policies has a model for each, which its settings now name.
     if not (run and read_recipe(run.recipe).get("policies")):
         values["model"] = model
@@ -90,6 +92,14 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
     if not (recipe.reward or recipe.task):
         return _evaluate(with_picks(recipe, usage_of(recipe.model)))
     return _evaluate(PickedRecipe(recipe))
+
+
+def _columns_of_run(run: StrPath) -> dict[str, Any]:
+    """Return the setting that says where a run's rows have their answers, if it has one."""
+    folder = RunFolder(user_path(run))
+    if not folder.is_run():
+        return {}
+    return pick(read_recipe(folder.recipe), ["answer_column"])
 
 
 def _with_picks_and_usage(recipe: EvalRecipe, warn: Warn) -> PickedRecipe[EvalRecipe]:

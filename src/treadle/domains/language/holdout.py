@@ -128,7 +128,7 @@ def _describe(given: int, left_out: int, test: int, validation: int) -> str:
         uses.append(f"{validation:,} to validate it as it trains")
     others = left_out - test - validation
     if others > 0:
-        uses.append(f"{others:,} that are copies of such rows, or that a later stage holds out")
+        uses.append(f"{others:,} as copies of such rows or for a later stage")
     rows = count(given, "row")
     return f"Set aside {left_out:,} of {rows}: {', '.join(uses)}. --holdout 0 trains on all."
 

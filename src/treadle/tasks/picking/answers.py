@@ -272,7 +272,8 @@ def odd_labels(answers: Iterable[str]) -> list[str]:
     words = [label for label in counts if not NUMBER.fullmatch(label)]
     if 0 < len(words) < len(counts) / 2:
         return words
-    if median(counts.values()) < COMMON_LABEL_ROWS:
+    # The usual label is that of the median row, so that slips themselves do not lower its count.
+    if median(counts[label] for label in counts.elements()) < COMMON_LABEL_ROWS:
         return []
     return [label for label, count in counts.items() if count == 1]
 

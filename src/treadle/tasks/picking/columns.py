@@ -114,9 +114,11 @@ class Column:
             return True
         dates = list(map(DATE.fullmatch, self.cells))
         if any(dates):
-            return holds_for_nearly_all(date and date["time"] for date in dates)
+            says_when = names.ends_in(self.name, ("on", "at"))
+            return says_when or holds_for_nearly_all(date and date["time"] for date in dates)
         are_amounts = self.is_numeric and not all(map(str.isdecimal, self.cells))
-        return self.distinct == len(self.cells) and not are_amounts
+        # A few rows may be there twice.
+        return self.distinct >= NEARLY_ALL * len(self.cells) and not are_amounts
 
     def determines(self, other: "Column") -> bool:
         """Return whether its values repeat, and each all but settles that of another column."""

@@ -312,6 +312,9 @@ class _Picker:
         """Look at the answers, unless the user's own reward decides what a good reply is."""
         settings = self._settings
         if settings.reward and not has_only(settings, ANSWER_REWARDS):
+            is_plain_table = bool({"prompt_column", "prompt_template"} & self.picks.values.keys())
+            if is_plain_table and self._answer_column:
+                self._set(skip_incomplete=True)
             return
         has_whole_prompts = any(column in PROMPT_NAMES for column in self._prompt_columns)
         if settings.reward and has_whole_prompts and not self.picks.values:
