@@ -200,6 +200,7 @@ def test_only_an_answer_with_full_marks_is_imitated(model_folder):
         {"reward": only_the_answer, "max_tokens": 3},
         {"reward": "f1", "system": "think step by step", "max_tokens": 40, "data": LONG_ROWS},
         {"reward": shortest},
+        {"reward": lambda completion: -0.01 * len(completion)},
     ],
 )
 def test_a_bare_answer_is_not_imitated_where_that_would_harm(model_folder, settings):

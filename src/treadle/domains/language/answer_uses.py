@@ -53,7 +53,8 @@ def _reward_allows_working(recipe: LanguageRecipe, trial: RewardTrial) -> bool:
     example = trial.answered[0]
     message = example.reference_message()
     alone = trial.reward(example, message)
-    if alone is None:
+    # The answer may be no reply at all, such as the number that an equation must come to.
+    if alone is None or not trial.beats_a_short_reply(example, alone):
         return True
     only_working = trial.reward(example, {"role": "assistant", "content": SOME_WORKING})
     for text in _ways_to_work(example, recipe.system or "", message["content"]):

@@ -21,6 +21,7 @@ from treadle.tasks.scoring import UserCode
 TRIAL_ROWS = 50
 SCORED_ANSWERS = 3
 GARBAGE_MESSAGE = {"role": "assistant", "content": GARBAGE}
+SHORTEST_MESSAGE = {"role": "assistant", "content": "?"}
 
 
 class RewardTrial:
@@ -44,6 +45,11 @@ class RewardTrial:
         result = self._trial.score(example, message, others=others)
         return result.value if isinstance(result, Score) else None
 
+    def beats_a_short_reply(self, example: Example, reward: float) -> bool:
+        """Say whether a reward on that row is for more than being brief, under a length penalty."""
+        of_shortest = self.reward(example, SHORTEST_MESSAGE)
+        return of_shortest is None or of_shortest < reward
+
     def full_marks(self) -> FullMarks:
         """Return the reward of a perfect reply. Without evidence, each reward's best is 1."""
         guess = FullMarks(self.spec.pass_threshold(None), is_known=False)
@@ -60,6 +66,8 @@ class RewardTrial:
         of_answers = median(numbers)
         of_garbage = self.reward(rows[0], GARBAGE_MESSAGE)
         if of_garbage is None or of_garbage >= of_answers:
+            return guess
+        if not self.beats_a_short_reply(rows[0], of_answers):
             return guess
         # An answer that scores less may lack a format. But a reward of penalties is at most 0.
         if of_answers >= guess.reward or of_answers <= 0:
