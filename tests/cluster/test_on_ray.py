@@ -87,6 +87,8 @@ def set_next_rate(run, rate):
 def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_processes(settings):
     del settings["lr"]
     settings |= {"deterministic": True, "staleness": 1, "checkpoint_every": 2, "dtype": "bfloat16"}
+    # So narrow a model starts at a high rate, which a warm-up keeps low at first.
+    settings["warmup_steps"] = 60
     with adopting_orphans():
         before = set(descendants())
         driver = warm.Popen(command(settings | {"workers": 2, "steps": 10**6}))
@@ -114,7 +116,7 @@ def test_a_killed_private_cluster_leaves_nothing_and_the_run_goes_on_with_other_
     last = treadle.resume("run", learners=2, steps=steps + 2, checkpoint_every=1).metrics[-1]
     on_two, on_one = RUN.metrics[steps], whole.metrics[steps]
     assert on_two["shortened"] == on_one["shortened"] == 1
-    assert 0 < on_two["lr"] < TOO_HIGH_RATE / 3
+    assert 0 < on_two["lr"] < TOO_HIGH_RATE * (steps + 1) / settings["warmup_steps"] / 3
     assert on_two["lr"] == pytest.approx(on_one["lr"], rel=0.05)
     of_two, (first_rank, second_rank) = saved(RUN, steps + 1)
     assert first_rank == second_rank

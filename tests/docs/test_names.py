@@ -22,7 +22,10 @@ from treadle.tasks.commands.task import RESULT_COLUMNS
 # The manual also shows a few names that belong to other programs, or to a reader's own data.
 SGLANG_FLAGS = {"--config", "--enable-deterministic-inference"}
 FOREIGN_NAMES = {"compute_score", "node_modules", "save_to_disk", "simple_spread", "stop_strings"}
-READERS_COLUMNS = {"max_score", "obs_angle"}
+READERS_COLUMNS = {
+    *("max_score", "obs_angle", "due_date", "reported_on"),
+    *("label_description", "label_id", "label_text", "target_text"),
+}
 FOREIGN_TITLES = ("In TRL", "In verl", "In Stable-Baselines3")
 # In a metric's key, a word in capitals stands for any name.
 PLACEHOLDER = re.compile(r"[A-Z]+")

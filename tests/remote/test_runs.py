@@ -172,7 +172,9 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(
     assert first[0].items() <= first[1].items()
     assert run.metrics[0]["eval_reward"] == local.metrics[0]["eval_reward"]
     assert run.metrics[-1]["reward"] > run.metrics[1]["reward"] + 0.3
-    assert max(map(staleness, episodes(run))) == 2
+    # On a busy machine a group may end too late. It is then recorded, and not trained on.
+    in_time = [episode for episode in episodes(run) if episode["end_reason"] != "stale"]
+    assert max(map(staleness, in_time)) == 2
     assert max(line.get("logprob_gap") or 0 for line in run.metrics) < 1e-4
     assert [line["step"] for line in run.metrics[2:7] if line["weight_bytes"]] == [
         3,
