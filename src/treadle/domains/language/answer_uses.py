@@ -3,7 +3,7 @@
 import re
 
 from treadle.config.recipe import LanguageRecipe
-from treadle.domains.language.length_limit import renderer_for, thinks_first
+from treadle.domains.language.chat_format import renderer_for, thinks_first
 from treadle.domains.language.reward_traits import RewardTrial
 from treadle.lm.strategies.answers import SOLUTION
 from treadle.lm.strategies.base import AnswerUse

@@ -1,6 +1,5 @@
 """Finds the answer that a model would give, if it had learned only how common each answer is."""
 
-import random
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from treadle.config.recipe import LanguageRecipe, imitates
 from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import as_messages
+from treadle.tasks.picking.columns import sample_indices
 
 # The answers of at most so many rows are counted.
 COUNTED_ROWS = 20_000
@@ -33,7 +33,7 @@ def commonest_answers(
     """Return the commonest answer of each task whose rows have answers."""
     counts: dict[str, Counter[str]] = {}
     first_rows: dict[tuple[str, str], Example] = {}
-    for index in some_indices(len(rows), COUNTED_ROWS):
+    for index in sample_indices(len(rows), COUNTED_ROWS):
         example = rows[index]
         if example.answer is None and imitates(recipe):
             example = _with_last_reply_as_answer(example)
@@ -48,11 +48,6 @@ def commonest_answers(
         share_of_others = 1 - answers[text] / answers.total()
         commonest[task] = CommonestAnswer(first_rows[task, text], share_of_others)
     return commonest
-
-
-def some_indices(rows: int, most: int) -> list[int]:
-    """Return the same random indices each time. A stride could hit one answer again and again."""
-    return sorted(random.Random(0).sample(range(rows), min(rows, most)))
 
 
 def _with_last_reply_as_answer(transcript: Example) -> Example:

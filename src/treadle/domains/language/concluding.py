@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from treadle.config.recipe import LanguageRecipe
 from treadle.config.tasks import tasks_of
-from treadle.domains.language.commonest_answers import commonest_answers, some_indices
+from treadle.domains.language.commonest_answers import CommonestAnswer
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.length_limit import length_limit
 from treadle.domains.language.reward_traits import RewardTrial, lowest
@@ -30,6 +30,7 @@ from treadle.runtime.metrics.ranking import LAST
 from treadle.runtime.metrics.stopping import StopReason
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.examples import Example
+from treadle.tasks.picking.columns import sample_indices
 from treadle.tasks.rewards.scores import Score
 from treadle.tasks.scoring import UserCode
 
@@ -59,15 +60,16 @@ class Conclusion:
         code: UserCode,
         folder: RunFolder,
         full_marks: Mapping[str, FullMarks],
+        commonest: Mapping[str, CommonestAnswer],
     ) -> None:
         self._full_marks = full_marks
+        self._commonest = commonest
         self._recipe = recipe
         self._examples = examples
         self._code = code
         self._folder = folder
         self._steps = [line for line in folder.metrics.read() if line["step"]]
         self._record = folder.model_metrics()
-        self._commonest = commonest_answers(recipe, examples[TRAIN])
 
         # As in `eval_reward`, a set of training rows counts only if there is no other.
         all_sets = [name for name in examples if name not in (TRAIN, VALIDATION)]
@@ -194,7 +196,7 @@ class Conclusion:
             answered = self._commonest[task].example
             if not self._is_a_whole_reply(answered, rows):
                 continue
-            indices = some_indices(len(rows), BASELINE_ROWS)
+            indices = sample_indices(len(rows), BASELINE_ROWS)
             scores = _rewards_of_reply(trial, (rows[index] for index in indices), answered)
             if scores is not None:
                 answers.append(answered.reference_text())

@@ -12,6 +12,7 @@ from treadle.config.tasks import tasks_of
 from treadle.console.text import count
 from treadle.domains.base import Domain, LoadedPolicy, LoadOnNode, RunPlan, Warn
 from treadle.domains.language.build import ModelInfo, ModelPlan, RunSetup, training_splits
+from treadle.domains.language.commonest_answers import commonest_answers
 from treadle.domains.language.concluding import Conclusion, has_fixed_rate, limit_fits_answers
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.image_files import ImageFiles
@@ -73,6 +74,7 @@ class LanguageDomain(Domain):
         self.code = code
         self._row_count = len(examples.get(TRAIN, ()))
         self._length = run_length(recipe, examples)
+        self._commonest = commonest_answers(recipe, examples.get(TRAIN, ()))
         self._image_files = ImageFiles()
 
         self._strategies, self._run_context = checked_methods(recipe, examples, code)
@@ -92,6 +94,7 @@ class LanguageDomain(Domain):
         if recipe.has_server and (most_workers or not recipe.listen):
             notices.append(f"Starting {recipe.engine}, which can take minutes.")
         eval_sets = omit(self.examples, (TRAIN, VALIDATION))
+        full_marks = lowest(self._run_context.full_marks)
         return RunPlan(
             groups_per_step=recipe.prompts_per_step,
             total_steps=self._length.steps,
@@ -105,7 +108,7 @@ class LanguageDomain(Domain):
             has_remote_workers=bool(recipe.listen),
             publish_every=recipe.publish_every,
             startup_notice="\n".join(filter(None, notices)),
-            validation=plan_validation(recipe, self.examples, lowest(self._run_context.full_marks)),
+            validation=plan_validation(recipe, self.examples, full_marks, self._commonest.values()),
             has_verdict=True,
         )
 
@@ -219,8 +222,9 @@ class LanguageDomain(Domain):
         """Write `verdict.json`, which says whether the delivered model is a better one."""
         validation = self.plan.validation
         validation_chose = validation is not None and validation.chooses_model
+        full_marks = self._run_context.full_marks
         conclusion = Conclusion(
-            self.recipe, self.examples, self.code, folder, self._run_context.full_marks
+            self.recipe, self.examples, self.code, folder, full_marks, self._commonest
         )
         verdict = conclusion.verdict(stopped, validation_chose=validation_chose)
         if verdict:

@@ -12,13 +12,10 @@ from typing import TYPE_CHECKING
 
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
+from treadle.domains.language.chat_format import renderer_for, thinks_first, token_count
 from treadle.domains.language.inputs import Examples
-from treadle.domains.language.model_names import model_files, model_name
-from treadle.errors import BadRequest
-from treadle.lm.settings import PromptSettings
 from treadle.lm.templates.thoughts import FIELDS, THINK_CLOSING
 from treadle.runtime.groups import TRAIN
-from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import Message, as_messages
 from treadle.tasks.picking.answers import (
@@ -39,16 +36,6 @@ MARGIN = 1.5
 EXTRA_TOKENS = 4
 # Only so many of the answers with the most bytes are tokenised.
 MEASURED_ANSWERS = 500
-
-
-def renderer_for(recipe: LanguageRecipe | EvalRecipe) -> "Renderer | None":
-    """Return the renderer of the recipe's model, if it has a single one that runs here."""
-    if not recipe.model or recipe.policies or getattr(recipe, "base_url", None):
-        return None
-    from treadle.lm.chat.rendering import Renderer
-
-    files = model_files(model_name(recipe.model), processor_kwargs=recipe.processor_kwargs)
-    return Renderer(files, recipe.part(PromptSettings))
 
 
 def length_limit(recipe: LanguageRecipe | EvalRecipe, examples: Examples) -> int | None:
@@ -106,11 +93,6 @@ def _room_for(answers: Collection[str], renderer: "Renderer") -> int:
     return math.ceil(MARGIN * tokens) + EXTRA_TOKENS
 
 
-def token_count(renderer: "Renderer", text: str) -> int:
-    """Return the number of the model's tokens in a text."""
-    return len(renderer.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
 def _byte_count(text: str) -> int:
     return len(text.encode(errors="replace"))
 
@@ -139,17 +121,3 @@ def _has_more_than_an_answer(reply: Message) -> bool:
     """Return whether a reply has thoughts or tool calls, which the chat template writes out."""
     has_field = any(reply.get(field) for field in (*FIELDS, "tool_calls"))
     return has_field or THINK_CLOSING in reply["content"]
-
-
-def thinks_first(renderer: "Renderer", variables: dict[str, object]) -> bool:
-    """Return whether the model has a way to write thoughts, and its prompt leaves that open."""
-    writer = renderer.writer
-    thoughts = writer.thoughts
-    has_tags = thoughts.is_named or thoughts.closing in writer.template.marker_ids
-    if not (has_tags or thoughts.field):
-        return False
-    try:
-        prompt = writer.prompt(ChatRequest("Hello", template_kwargs=variables))
-    except BadRequest:
-        return True
-    return thoughts.closing not in thoughts.preamble(prompt)

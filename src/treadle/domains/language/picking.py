@@ -12,14 +12,16 @@ from treadle.config.layers import overlay
 from treadle.config.paths import tables_in
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
+from treadle.domains.language.chat_format import renderer_for
 from treadle.domains.language.inputs import Examples
-from treadle.domains.language.length_limit import length_limit, raised_limit, renderer_for
+from treadle.domains.language.length_limit import length_limit, raised_limit
 from treadle.lm.model.usage import Usage
 from treadle.runtime.settings import omit, pick
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.load import collect_rows
+from treadle.tasks.picking.draft import Picks
 from treadle.tasks.picking.instructions import OPENING
-from treadle.tasks.picking.picks import PICKED_KEYS, PICKED_SETTINGS, Picks, pick_settings
+from treadle.tasks.picking.picks import PICKED_KEYS, PICKED_SETTINGS, pick_settings
 from treadle.tasks.prompt_templates import PromptTemplate, parse_template
 from treadle.tasks.settings import MixedTask
 

@@ -9,7 +9,7 @@ from treadle.config.recipe import LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
 from treadle.domains.language.inputs import Examples
 from treadle.domains.language.trials import GARBAGE, CodeTrial
-from treadle.lm.strategies.base import FullMarks
+from treadle.lm.strategies.base import FullMarks, MarksFrom
 from treadle.runtime.groups import TRAIN
 from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import Message
@@ -52,11 +52,11 @@ class RewardTrial:
 
     def full_marks(self) -> FullMarks:
         """Return the reward of a perfect reply. Without evidence, each reward's best is 1."""
-        guess = FullMarks(self.spec.pass_threshold(None), is_known=False)
+        guess = FullMarks(self.spec.pass_threshold(None), MarksFrom.GUESS)
         if self.spec.task is not None:
             return guess
         if all(_is_built_in(reward) for reward in weighted_rewards(self.settings)):
-            return FullMarks(guess.reward, is_known=True, is_certain=True)
+            return FullMarks(guess.reward, MarksFrom.BUILT_IN)
 
         rows = self.answered[:SCORED_ANSWERS]
         rewards = [self.reward(example, example.reference_message()) for example in rows]
@@ -71,7 +71,7 @@ class RewardTrial:
             return guess
         # An answer that scores less may lack a format. But a reward of penalties is at most 0.
         if of_answers >= guess.reward or of_answers <= 0:
-            return FullMarks(of_answers, is_known=True)
+            return FullMarks(of_answers, MarksFrom.ANSWERS)
         return guess
 
     def may_compare_replies(self) -> bool:
@@ -100,7 +100,7 @@ def find_full_marks(
 ) -> dict[str, FullMarks]:
     """Return the reward of a perfect episode, by task."""
     if recipe.pass_threshold is not None:
-        given = FullMarks(recipe.pass_threshold, is_given=True, is_certain=True)
+        given = FullMarks(recipe.pass_threshold, MarksFrom.USER)
         return dict.fromkeys(code.reward_specs, given)
     rows = examples.get(TRAIN, ())
     if imitates(recipe):

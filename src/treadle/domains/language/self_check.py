@@ -1,9 +1,10 @@
 """Works out from a run's settings and rows how it uses its validation rows."""
 
 import math
+from collections.abc import Iterable
 
 from treadle.config.recipe import LanguageRecipe, imitates
-from treadle.domains.language.commonest_answers import RARE_SHARE, commonest_answers
+from treadle.domains.language.commonest_answers import RARE_SHARE, CommonestAnswer
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.run_length import stops_by_itself, validation_interval
 from treadle.runtime.groups import TRAIN, VALIDATION
@@ -13,7 +14,10 @@ from treadle.runtime.validated_training import ValidationPlan
 
 
 def plan_validation(
-    recipe: LanguageRecipe, examples: Splits, full_marks: float
+    recipe: LanguageRecipe,
+    examples: Splits,
+    full_marks: float,
+    commonest: Iterable[CommonestAnswer],
 ) -> ValidationPlan | None:
     """Return what a run does with its validation rows, if it has any."""
     if VALIDATION not in examples:
@@ -23,7 +27,6 @@ def plan_validation(
     if imitates(recipe):
         # The loss on rows that have been seen falls without end, as they are learned by heart.
         last_measured_step = len(examples[TRAIN]) / recipe.prompts_per_step
-    commonest = commonest_answers(recipe, examples[TRAIN]).values()
     rare_shares = [answer.share_of_others for answer in commonest if answer.are_others_rare]
     rule = StoppingRule(
         interval=validation_interval(recipe, examples),

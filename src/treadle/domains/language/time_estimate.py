@@ -12,8 +12,8 @@ from typing import NamedTuple
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.domain_type import Report
 from treadle.domains.language.build import ModelPlan
+from treadle.domains.language.chat_format import token_count
 from treadle.domains.language.inputs import Examples
-from treadle.domains.language.length_limit import token_count
 from treadle.domains.language.prompt_lengths import longest_chat
 from treadle.domains.language.run_length import scored_rows, step_range
 from treadle.errors import BadRequest, ContextFull

@@ -22,16 +22,29 @@ SAMPLES_IN_ROUNDS = "samples a group in rounds"
 FULL_MARKS_TOLERANCE = 0.05
 
 
+class MarksFrom(Enum):
+    """How a run knows the reward of a perfect episode."""
+
+    # It is only a guess, which higher rewards may prove wrong.
+    GUESS = auto()
+    # The rows' own answers get it, but a reply might still get more.
+    ANSWERS = auto()
+    # The rewards are built in, so that none can be higher.
+    BUILT_IN = auto()
+    # The user has said what a success is, with `pass_threshold`.
+    USER = auto()
+
+
 class FullMarks(NamedTuple):
     """The reward of a perfect episode, as far as can be told before a run."""
 
     reward: float
-    # False if it is only a guess, which higher rewards may prove wrong.
-    is_known: bool = False
-    # True if the user has said what a success is, with `pass_threshold`.
-    is_given: bool = False
-    # True if that is the case, or if the rewards are built in, so that none can be higher.
-    is_certain: bool = False
+    source: MarksFrom = MarksFrom.GUESS
+
+    @property
+    def is_certain(self) -> bool:
+        """Say whether there is nothing to gain above that reward."""
+        return self.source in (MarksFrom.BUILT_IN, MarksFrom.USER)
 
 
 class AnswerUse(Enum):
@@ -127,12 +140,12 @@ class RunContext:
     def _full_marks(self, task: str) -> float:
         """Return the least reward that counts as full marks, from all that the run knows so far."""
         expected = self.full_marks.get(task, FullMarks(self.pass_thresholds[task]))
-        if expected.is_given:
+        if expected.source is MarksFrom.USER:
             return expected.reward
         lowest, highest = self.history.reward_ranges.get(task, (-math.inf, expected.reward))
         highest = max(highest, expected.reward)
         # If every reply has had the same reward, that may only be what a reply gets for its form.
-        if lowest == highest and not expected.is_known:
+        if lowest == highest and expected.source is MarksFrom.GUESS:
             return math.nextafter(highest, math.inf)
         return highest - FULL_MARKS_TOLERANCE * min(abs(highest), highest - lowest)
 

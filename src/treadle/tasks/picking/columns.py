@@ -30,10 +30,14 @@ DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}(?P<time>[ T,].{0,30})?")
 CODE = re.compile(r"(?=.*[\d@/])[\w@/:.#-]+", re.ASCII)
 
 
+def sample_indices(length: int, most: int) -> list[int]:
+    """Return the same random indices each time. A table may be sorted, or its labels take turns."""
+    return sorted(random.Random(0).sample(range(length), min(length, most)))
+
+
 def sample_of(items: Sequence[Item]) -> list[Item]:
-    """Return the same random items each time. A table may be sorted, or its labels take turns."""
-    count = min(len(items), SAMPLE_ROWS)
-    chosen = set(random.Random(0).sample(range(len(items)), count))
+    """Return the items that stand for all of them, in their order."""
+    chosen = set(sample_indices(len(items), SAMPLE_ROWS))
     # Rows are built faster in turn than by index.
     return [item for index, item in enumerate(items) if index in chosen]
 
