@@ -120,6 +120,17 @@ def test_every_answer_is_imitated_under_an_unusual_reward(model_folder, reward):
     assert imitated(train(model_folder, reward=reward)) == ["ccc", "ddd", "eee", "fff"]
 
 
+def test_an_answer_with_half_marks_is_given_up_once_a_sample_beats_it(sure_model):
+    def reward(completion, answer, step):
+        is_sample = completion.startswith("1")
+        # In step 1 a sample only ties with the answer, and in step 3 it beats it.
+        return 0.5 * (completion == answer) + is_sample * {1: 0.5, 3: 0.75}.get(step, 0)
+
+    settings = {"data": [{"prompt": "count", "answer": "ccc"}], "prompts_per_step": 1}
+    run = train(sure_model, **settings, reward=reward, steps=4, lr=1e-9)
+    assert [line.get("supervised", 0) for line in run.metrics] == [0, 1, 0, 0]
+
+
 def test_a_group_whose_first_replies_get_no_reward_is_sampled_whole(model_folder):
     rewards = iter([None, None, 0, 0.5, 0, 0, 0, 0])
     settings = {"data": [{"prompt": "a"}], "prompts_per_step": 1, "supervise": []}

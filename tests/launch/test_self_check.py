@@ -50,6 +50,22 @@ def test_a_run_whose_rows_nearly_all_have_one_answer_is_neither_solved_nor_impro
     assert "Most rows have the same answer" in run.verdict["remedy"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("reward", "expected"),
+    [
+        (lambda completion, answer: 0.8 * (completion == answer), 0.72),
+        (lambda completion, answer: (completion == answer) - 0.1 * len(completion), 0.8),
+        (lambda completion, answer: float(completion == f"<{answer}>"), None),
+    ],
+    ids=["scaled", "length penalty", "needs a format"],
+)
+def test_guessing_is_scored_wherever_a_bare_answer_pays(model_folder, reward, expected):
+    settings = {"inline": True, "max_tokens": 2, "steps": 1, "holdout": 30}
+    run = treadle.train(model=model_folder, data=labelled(100), reward=reward, **settings)
+    assert (run.verdict["baseline"] or {}).get("mean") == pytest.approx(expected)
+
+
 def test_the_parts_are_apart_stratified_and_the_same_for_any_seed_and_order():
     rows = labelled(1000)
     copies = [row | {"prompt": row["prompt"].upper()} for row in rows[:300]]

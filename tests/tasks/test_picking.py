@@ -32,6 +32,7 @@ RESULTS = [3 + number % 3 for number in NUMBERS]
 MEANINGS = ["Trouble with a bill", "Trouble with a parcel", "Wants the money back"] * 10
 SIDES = ["north", "south"] * 15
 BITS = [0, 1] * 15
+MEASURES = [0.5 + number / 8 for number in NUMBERS]
 LETTERS = list("ABCD" * 8)[:30]
 TAGS = ["late", "late, broken", "broken, late", "lost, late", "broken, lost"] * 6
 # These share no word with the texts.
@@ -159,6 +160,11 @@ def test_a_real_choice_is_asked_and_each_offered_flag_settles_it(columns, flags)
         ({"question": TEXTS, "target": BITS}, ["exact"]),
         ({"question": TEXTS, "answer": RESULTS}, ["exact"]),
         ({"prompt": PROBLEMS, "toxic": BITS}, ["exact"]),
+        ({"question": PROBLEMS, "answer": [float(bit) for bit in BITS]}, ["exact"]),
+        ({"question": PROBLEMS, "answer": [-1, 1] * 15}, ["exact"]),
+        ({"question": PROBLEMS, "answer": MEASURES}, ["math"]),
+        ({"text": TEXTS, "label": [*LABELS[1:], "unsure, " * 12]}, ["exact"]),
+        ({"text": TEXTS, "label": LABELS, "test": BITS}, ["exact"]),
         ({"question": [f"{text}: A, B, C or D?" for text in TEXTS], "answer": LETTERS}, ["exact"]),
         ({"question": PROBLEMS, "answer": ["yes", "no"] * 15, "reasoning": NOTES}, ["exact"]),
         ({"question": PROBLEMS, "answer": RESULTS, "rationale": NOTES}, ["math"]),
@@ -221,6 +227,14 @@ def test_a_target_text_is_the_answer(prompt):
         ({"prompt": TEXTS, "response": NOTES, "label": SIDES}, "{response}"),
         ({"question": TEXTS, "sql": NOTES, "topic": LABELS}, "--answer-column sql"),
         ({"article": TEXTS, "headline": NOTES, "source": SIDES}, "--answer-column headline"),
+        ({"question": TEXTS, "capital": WORDS, "category": LABELS}, "--answer-column capital"),
+        ({"input": TEXTS, "expected": IDS, "category": LABELS}, "--answer-column expected"),
+        ({"text": TEXTS, "selected_text": THINGS, "sentiment": SIDES}, "{selected_text}"),
+        ({"text": TEXTS, "annotator_comment": NOTES, "label": SIDES}, "{annotator_comment}"),
+        ({"query": TEXTS, "title": WORDS, "label": SIDES}, "{title}"),
+        ({"title": TEXTS, "steps_to_reproduce": NOTES, "severity": SIDES}, "{steps_to_reproduce}"),
+        ({"question": TEXTS, "A": SIDES, "B": LABELS, "answer": LETTERS}, "B: {b}"),
+        ({"sentence1": TEXTS, "sentence2": NOTES, "score": MEASURES}, "--reward exact"),
     ],
 )
 def test_a_column_in_doubt_is_neither_used_nor_dropped_without_asking(columns, flag):
@@ -244,7 +258,9 @@ def test_the_instruction_lists_every_label_of_a_table_that_is_sampled(monkeypatc
     assert picks_for(rows_of(text=texts, target=targets)).instruction.endswith(": maybe, no, yes")
 
 
-@pytest.mark.parametrize(("column", "mark"), [("tags", ", "), ("labels", "|"), ("label", "; ")])
+@pytest.mark.parametrize(
+    ("column", "mark"), [("tags", ", "), ("labels", "|"), ("label", "; "), ("genres", ", ")]
+)
 def test_several_labels_in_a_cell_may_come_in_any_order(column, mark):
     cells = [tags.replace(", ", mark) for tags in TAGS]
     picks = picks_for(csv_of(text=TEXTS, **{column: cells}))

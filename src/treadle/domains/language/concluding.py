@@ -8,7 +8,7 @@ from treadle.config.tasks import tasks_of
 from treadle.domains.language.commonest_answers import CommonestAnswer
 from treadle.domains.language.held_out import Splits
 from treadle.domains.language.length_limit import length_limit
-from treadle.domains.language.reward_traits import RewardTrial, lowest
+from treadle.domains.language.reward_traits import GARBAGE_MESSAGE, RewardTrial, lowest
 from treadle.domains.language.trials import CodeTrial
 from treadle.lm.metrics.verdict import (
     Circumstances,
@@ -22,7 +22,7 @@ from treadle.lm.metrics.verdict import (
     paired_estimate,
     remedy,
 )
-from treadle.lm.strategies.base import FULL_MARKS_TOLERANCE, FullMarks
+from treadle.lm.strategies.base import FullMarks
 from treadle.runtime.evaluation import EXCLUDED_ROWS
 from treadle.runtime.groups import TRAIN, VALIDATION, Metrics
 from treadle.runtime.metrics.held_out import key_prefix
@@ -194,7 +194,7 @@ class Conclusion:
             if task not in self._commonest or tasks[task].command:
                 continue
             answered = self._commonest[task].example
-            if not self._is_a_whole_reply(answered, rows):
+            if not self._pays_for_a_bare_answer(answered, rows):
                 continue
             indices = sample_indices(len(rows), BASELINE_ROWS)
             scores = _rewards_of_reply(trial, (rows[index] for index in indices), answered)
@@ -204,14 +204,17 @@ class Conclusion:
                 model_rewards[name] = [after[name][index] for index in indices]
         return _Baseline(answers, rewards, differences(rewards, model_rewards))
 
-    def _is_a_whole_reply(self, answered: Example, rows: Sequence[Example]) -> bool:
-        """Say whether a bare answer can get full marks, and so is a fair guess to compare with."""
+    def _pays_for_a_bare_answer(self, answered: Example, rows: Sequence[Example]) -> bool:
+        """Say whether a right answer alone earns anything, so that guessing one could pay."""
         trial = RewardTrial(self._recipe, rows, self._code, answered.task)
         # A row of supervised learning may lack the columns that the reward needs.
         example = next(iter(trial.answered), answered)
-        reward = trial.reward(example, example.reference_message())
-        best = self._full_marks[answered.task].reward
-        return reward is not None and reward >= best - FULL_MARKS_TOLERANCE * abs(best)
+        of_answer = trial.reward(example, example.reference_message())
+        of_garbage = trial.reward(example, GARBAGE_MESSAGE)
+        if of_answer is None:
+            return False
+        has_full_marks = of_answer >= self._full_marks[answered.task].reward
+        return has_full_marks or of_garbage is None or of_answer > of_garbage
 
 
 def has_fixed_rate(recipe: LanguageRecipe) -> bool:

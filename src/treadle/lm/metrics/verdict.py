@@ -227,7 +227,8 @@ def _collapsed_set(evidence: Evidence) -> str | None:
         # On another scale, a reply that has raised every row to one reward may be right for all.
         is_uniform = max(rewards) - min(rewards) <= TOLERANCE
         has_risen = fmean(rewards) > fmean(evidence.before[name]) + TOLERANCE
-        if not (is_uniform and has_risen and name not in evidence.over_baseline):
+        needs_several_replies = evidence.has_several_answers and name in evidence.over_baseline
+        if needs_several_replies or not (is_uniform and has_risen):
             return name
     return None
 

@@ -1,5 +1,6 @@
 """`answers` imitates a row's own answer where the model's replies fall short of it."""
 
+import math
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -21,6 +22,10 @@ LEAST_WORKING_SHARE = 0.5
 REASONED_LENGTH = 4
 # A group whose row may be imitated has this note. It is False if that takes a worked solution.
 IS_BARE = "bare_answer"
+# A group has this note if a sample has scored more than its answer, which lacked full marks.
+IS_BEATEN = "answer_is_beaten"
+# The memory has this key for the tasks whose best replies hold more than the bare answer.
+NEEDS_MORE = "needs_more"
 
 
 @dataclass
@@ -44,7 +49,7 @@ class Answers(Strategy):
             use = self.run_context.answer_uses.get(task)
             if use not in (AnswerUse.BARE, AnswerUse.WORKED) or assignment.spec.chain:
                 continue
-            is_bare = use == AnswerUse.BARE and task not in self.memory.get("reasons_on", [])
+            is_bare = use == AnswerUse.BARE and task not in self.memory.get(NEEDS_MORE, [])
             assignment.notes[IS_BARE] = is_bare if self.bare is None else self.bare
 
     def next_round(self, assignment: Assignment, episodes: list[Trajectory]) -> GroupSpec | None:
@@ -87,8 +92,11 @@ class Answers(Strategy):
         """Leave out an answer that has been scored, unless it is worth imitating."""
         if not _may_imitate(assignment):
             return
+        samples = samples_of(episodes)
         for answer in written_of(episodes):
-            answer.left_out = not self._is_worth_imitating(assignment, answer, samples_of(episodes))
+            answer.left_out = not self._is_worth_imitating(assignment, answer, samples)
+            if answer.reward is not None and not assignment.has_full_marks(answer):
+                assignment.notes[IS_BEATEN] = answer.reward < _best_reward(samples)
 
     def _is_worth_imitating(
         self, assignment: Assignment, answer: Trajectory, samples: list[Trajectory]
@@ -103,8 +111,8 @@ class Answers(Strategy):
         if assignment.has_full_marks(answer):
             return True
         # The best reward may differ by row, as it does with class weights.
-        rewards = [episode.reward or 0 for episode in samples]
-        return bool(rewards) and answer.reward > min(rewards) and answer.reward >= max(rewards)
+        # But a sample that does as well may have what the answer lacks, such as a format.
+        return bool(samples) and answer.reward > _best_reward(samples)
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """Train on the answer alone, if it has stayed."""
@@ -113,11 +121,13 @@ class Answers(Strategy):
         return []
 
     def observe(self, outcomes: list[GroupOutcome]) -> None:
-        """Give up bare answers for a task on which a reply with working has had full marks."""
+        """Give up bare answers for a task on which working or another reply has done better."""
         for assignment, episodes in outcomes:
-            task = self._example(assignment).task
-            if assignment.notes.get(IS_BARE) and self._has_reasoned(assignment, episodes):
-                self.memory["reasons_on"] = sorted({task, *self.memory.get("reasons_on", [])})
+            if not assignment.notes.get(IS_BARE):
+                continue
+            if assignment.notes.get(IS_BEATEN) or self._has_reasoned(assignment, episodes):
+                task = self._example(assignment).task
+                self.memory[NEEDS_MORE] = sorted({task, *self.memory.get(NEEDS_MORE, [])})
 
     def _has_reasoned(self, assignment: Assignment, samples: list[Trajectory]) -> bool:
         """Say whether a reply that is far longer than the answer has full marks."""
@@ -133,6 +143,10 @@ class Answers(Strategy):
 
     def _example(self, assignment: Assignment) -> Example:
         return self.run_context.examples[assignment.row]
+
+
+def _best_reward(samples: list[Trajectory]) -> float:
+    return max((episode.reward or 0 for episode in samples), default=-math.inf)
 
 
 def _may_imitate(assignment: Assignment) -> bool:

@@ -70,7 +70,7 @@ class Assignment:
     epoch: int = 0
     # Episodes that exist already, so that nothing is sampled.
     episodes: list[Trajectory] | None = None
-    # JSON that a strategy's `plan` leaves for its other hooks. It stays in the driver.
+    # JSON that one of a strategy's hooks leaves for the later ones. It stays in the driver.
     notes: dict[str, Any] = field(default_factory=dict)
     # The least reward that leaves nothing to gain, as far as the run knew when this was planned.
     full_marks: float = 1.0

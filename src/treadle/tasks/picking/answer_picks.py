@@ -148,6 +148,6 @@ def _pick_instruction(
     settings = draft.settings
     if kind is Kind.LISTS and "json" in settings.reward:
         kind = Kind.JSON
-    if kind is Kind.WORKED and "math" not in settings.reward:
+    if kind is Kind.MEASURES or (kind is Kind.WORKED and "math" not in settings.reward):
         kind = Kind.TEXT
     draft.picks.instruction = instruction_for(kind, examples, column, labels)

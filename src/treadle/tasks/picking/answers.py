@@ -27,7 +27,7 @@ ANSWER_REWARDS = (*BARE_ANSWER_REWARDS, "math")
 LONGEST_LABEL = 80  # characters
 # The `math` reward is tried on so many answers. It is slow, and the run checks all of them anyway.
 MATH_TRIALS = 20
-# Answers that count up from 0 or 1, and have no more values than this, are classes or choices.
+# Answers that count up from -1, 0 or 1, with no more values than this, are classes or choices.
 MOST_NUMBERED_CLASSES = 5
 # These may stand between the items in a cell such as `late, broken`.
 SEPARATOR = re.compile(r"\s*[,;|\uff0c\u3001]\s*")
@@ -46,6 +46,10 @@ ASKS_FOR_WORKING = re.compile(
     r"|\\boxed|<think>|<thinking>|<reasoning>|<scratchpad>",
     re.IGNORECASE,
 )
+# It matches 3, and 3.0 as pandas writes it.
+WHOLE_NUMBER = re.compile(r"[-+]?\d{1,9}(\.0+)?")
+# It matches 0.73 and 4.5.
+FRACTION = re.compile(r"[-+]?\d*\.\d*[1-9]\d*")
 # It matches 3/4, x^2 and LaTeX's commands.
 FORMULA = re.compile(r"^-?\d+/\d+$|\w\^|\\(d?frac|sqrt|pi|left|infty|begin)")
 # It matches a step such as 16 - 3 = 13.
@@ -64,6 +68,8 @@ class Kind(Enum):
     LISTS = auto()
     # The result of some working, with or without that working.
     WORKED = auto()
+    # Numbers on a continuous scale, such as a similarity of 0.73.
+    MEASURES = auto()
     TEXT = auto()
 
 
@@ -112,7 +118,16 @@ def kind_of(examples: Sequence[Example], prompt_columns: Sequence[str], answer_c
         return Kind.WORKED
     if _are_tags(answers, answer_column):
         return Kind.TAGS
+    return _kind_of_single_answers(examples, answers, prompt_columns, answer_column)
 
+
+def _kind_of_single_answers(
+    examples: Sequence[Example],
+    answers: Sequence[str],
+    prompt_columns: Sequence[str],
+    answer_column: str,
+) -> Kind:
+    """Return the kind of answers that are one value or text each. The surest signs come first."""
     prompt_counts = _prompts_by_answer(examples)
     are_quoted = holds_for_nearly_all(map(_is_quoted, answers, examples))
     are_numbers = _holds_for_most(map(_is_number_or_formula, answers))
@@ -121,16 +136,25 @@ def kind_of(examples: Sequence[Example], prompt_columns: Sequence[str], answer_c
     come_again = _may_be_labels(prompt_counts) and _repeat_often(prompt_counts)
     are_few = len(prompt_counts) <= FEW_CLASSES
 
+    # The values alone tell.
     if come_again and _count_classes(prompt_counts):
         return Kind.LABELS
+    are_fractions = _holds_for_most(map(FRACTION.fullmatch, answers))
+    if are_fractions and not (are_few or are_quoted or are_results or are_questions):
+        return Kind.MEASURES
+
+    # The column's name tells.
     if names.names_labels(answer_column) and _may_be_labels(prompt_counts):
         # Some data sets of word problems call their results `label`.
         is_plain_name = column_key(answer_column) == "label"
         if are_results and is_plain_name and (are_questions or not are_few):
             return Kind.WORKED
         return Kind.LABELS
+
+    # The answers' relation to their prompts tells.
     if are_results:
         return Kind.WORKED
+    # Many numbers, or many words out of the prompts, can come again without being classes.
     if come_again and (are_few or not (are_numbers or are_quoted)):
         return Kind.LABELS
     if _have_working_column(examples, answer_column):
@@ -139,6 +163,8 @@ def kind_of(examples: Sequence[Example], prompt_columns: Sequence[str], answer_c
         return Kind.TEXT
     if are_numbers and are_questions:
         return Kind.WORKED
+
+    # What is left are numbers that no question asks for, and free text.
     if come_again:
         return Kind.LABELS
     if holds_for_nearly_all(map(NUMBER.fullmatch, answers)):
@@ -194,11 +220,15 @@ def order_counts(answers: Iterable[str]) -> bool:
 
 
 def _count_classes(answers: Collection[str]) -> bool:
-    """Return whether the answers are 0 and 1, 1 to 5 or the like."""
+    """Return whether the answers are 0 and 1, -1 and 1, 1 to 5 or the like."""
     if not 1 < len(answers) <= MOST_NUMBERED_CLASSES:
         return False
-    first = 0 if "0" in answers else 1
-    return set(answers) == {str(first + offset) for offset in range(len(answers))}
+    if not all(map(WHOLE_NUMBER.fullmatch, answers)):
+        return False
+    numbers = sorted(int(float(answer)) for answer in answers)
+    first = numbers[0]
+    counts_up = numbers == list(range(first, first + len(numbers)))
+    return (counts_up and first in (-1, 0, 1)) or numbers == [-1, 1]
 
 
 def _have_working_column(examples: Sequence[Example], answer_column: str) -> bool:
@@ -243,7 +273,9 @@ def _prompts_by_answer(examples: Iterable[Example]) -> Counter[str]:
 
 
 def _may_be_labels(prompt_counts: Counter[str]) -> bool:
-    are_short = all(len(answer) <= LONGEST_LABEL for answer in prompt_counts)
+    are_short = holds_for_nearly_all(
+        len(text) <= LONGEST_LABEL for text in prompt_counts.elements()
+    )
     return are_short and len(prompt_counts) <= 0.75 * prompt_counts.total()
 
 
@@ -293,6 +325,13 @@ def reward_for(kind: Kind, examples: Sequence[Example]) -> dict[str, Any]:
             "Add one of these:\n"
             "  --reward f1  (any one of its items is right)\n"
             "  --reward json  (the model is to write the whole list)"
+        )
+    if kind is Kind.MEASURES:
+        raise UserError(
+            f"{examples[0].place}: the answers are numbers on a fine scale, and it is not clear "
+            "how near a reply must be. Round them to a few classes, or add one of these:\n"
+            "  --reward FILE.py:FUNCTION  (your own, which can pay for being near)\n"
+            "  --reward exact  (only the very same number is right)"
         )
     _refuse_unless_math_reads(examples)
     return {"reward": ["math"]}

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.tasks.data.load import load_rows
+from treadle.tasks.data.plain_tables import cell_text
 from treadle.tasks.data.sequences import RowSequence
 from treadle.tasks.data.turns import messages_in
 from treadle.tasks.settings import MixedTask
 
 # Rows with one of these columns are scored by running code, which only the user may ask for.
 TEST_COLUMNS = ("test", "tests", "test_list", "test_cases")
+FLAGS = ("0", "1", "0.0", "1.0", "true", "false", "yes", "no")
 
 
 @dataclass
@@ -63,4 +65,7 @@ class Draft:
 
     def has_tests(self) -> bool:
         """Return whether the rows bring tests for a reply's code."""
-        return bool(self.rows.columns_among(TEST_COLUMNS))
+        first = self.rows[0].row
+        cells = [cell_text(first, column) for column in self.rows.columns_among(TEST_COLUMNS)]
+        # A `test` of 0 or 1 only says which rows someone has held out.
+        return any(cell.casefold() not in FLAGS for cell in cells)

@@ -1,4 +1,4 @@
-"""What the name of a column says about it. The last word counts, as in `ticket_body`."""
+"""What the name of a column says about it. Its end counts, as in `ticket_body`."""
 
 import re
 from collections.abc import Collection
@@ -20,10 +20,14 @@ LABEL_WORDS = (
     *("priority", "severity", "urgency", "department", "queue", "team"),
 )
 # A cell of these columns holds several values, all of which are wanted.
-COLLECTION_WORDS = ("labels", "tags", "categories", "topics", "keywords", "entities", "slots")
+COLLECTION_WORDS = (
+    *("labels", "tags", "classes", "categories", "topics"),
+    *("keywords", "entities", "slots"),
+)
 OUTPUT_WORDS = (
     *("answer", "answers", "output", "response", "reply", "completion", "target", "tgt"),
     *("solution", "result", "summary", "translation", "fields", "json"),
+    *("expected", "gold", "correct"),
     *COLLECTION_WORDS,
 )
 # These say that a column is the answer, where others only say that it could be one.
@@ -63,11 +67,12 @@ def ends_in(name: str, words: Collection[str]) -> bool:
 
 
 def names_labels(name: str) -> bool:
-    """Return whether a name is like `intent`, `label_text` or `is_spam`."""
+    """Return whether a name is like `intent`, `genres`, `label_text` or `is_spam`."""
     words = words_of(name)
     if len(words) > 1 and words[0] in ("is", "has"):
         return True
-    return _stem(name).endswith(LABEL_WORDS)
+    stem = _stem(name)
+    return stem.endswith(LABEL_WORDS) or stem.removesuffix("s").endswith(LABEL_WORDS)
 
 
 def names_collections(name: str) -> bool:
@@ -101,6 +106,12 @@ def names_inputs(name: str) -> bool:
     if names_answers(name) or has_word(name, (*LABEL_WORDS, *OUTPUT_WORDS, *EXPLANATION_WORDS)):
         return False
     return "".join(words_of(name)).endswith(INPUT_WORDS)
+
+
+def qualifiers_of(name: str) -> frozenset[str]:
+    """Return the words that say whose or which input it is, such as that of `selected_text`."""
+    words = [word for word in words_of(name) if len(word) > 1]
+    return frozenset(words).difference(INPUT_WORDS, CHOICE_WORDS)
 
 
 def names_ids(name: str) -> bool:

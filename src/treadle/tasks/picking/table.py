@@ -51,34 +51,40 @@ class Table:
         """
         remaining = self.columns_besides(prompt_columns)
         useful = _useful(remaining)
-        inputs = [column for column in useful if _is_named_input(column)]
-        if not prompt_columns:
+        if prompt_columns:
+            inputs = [column for column in useful if _is_named_input(column)]
+        else:
             inputs = _likely_inputs(useful)
             if not inputs:
                 return None
-        others = [column for column in useful if column not in inputs]
-        candidates = [column for column in others if _best_form(column, others) is column]
+        candidates = _best_forms([column for column in useful if column not in inputs])
 
         named = [column for column in candidates if names.names_answers(column.name)]
         if len(named) == 1 and not _has_rivals(named[0], candidates, prompt_columns):
             return named[0].name
-        if candidates and not named:
-            # No name points to the answer, so it may be among the columns that were set aside.
-            candidates += [column for column in remaining if _is_doubtful_bookkeeping(column)]
-            has_several_inputs = len(inputs) + len(prompt_columns) > 1
-            if has_several_inputs and all(map(_is_origin, candidates)):
-                candidates += inputs
-            if len(candidates) == 1:
-                return candidates[0].name
+        if named:
+            raise self._answer_question(candidates)
 
         if not candidates:
-            candidates = remaining
+            # Only inputs and bookkeeping are left, so the user must say if one is the answer.
             if not prompt_columns and len(inputs) == 1:
-                candidates = self.columns_besides([inputs[0].name])
-        if not candidates:
-            return None
+                remaining = self.columns_besides([inputs[0].name])
+            if not remaining:
+                return None
+            raise self._answer_question(remaining)
+
+        # No name points to the answer, so it may be among the columns that were set aside.
+        candidates += [column for column in remaining if _is_doubtful_bookkeeping(column)]
+        has_several_inputs = len(inputs) + len(prompt_columns) > 1
+        if has_several_inputs and all(map(_is_origin, candidates)):
+            candidates += inputs
+        if len(candidates) > 1:
+            raise self._answer_question(candidates)
+        return candidates[0].name
+
+    def _answer_question(self, candidates: Sequence[Column]) -> UserError:
         choices = {_flag("answer-column", column.name): column.describe() for column in candidates}
-        raise self.question("which column holds the answer", choices)
+        return self.question("which column holds the answer", choices)
 
     def in_words(self, answer_column: str) -> str:
         """Return `label_text` for a `label` that numbers the same classes, or else the column."""
@@ -106,8 +112,9 @@ class Table:
         # Words from the text may say what the label is about, as an `aspect` does.
         parts += [column for column in harmless if column.quotes(inputs[0])]
         texts = [column for column in self.columns if column in parts]
-        are_all_named = all(map(_is_named_input, texts))
-        if len(texts) > 1 and (not are_all_named or self._one_tells(texts, answer_column)):
+        if len(texts) > 1 and (
+            not _belong_together(texts) or self._one_tells(texts, answer_column)
+        ):
             raise self.prompt_question(texts)
         if answer_column:
             self._refuse_missing_header(inputs[0], answer_column)
@@ -119,10 +126,10 @@ class Table:
         others = _useful(self.columns_besides([prompt_column, answer_column]))
         parts = self._series(answer_column)
         for column in self._without_restatements(others, answer_column):
-            is_passage = _is_named_input(column) and column.is_long
+            is_second_input = _is_named_input(column) and (column.is_long or not column.repeats)
             # A label may be a verdict on a second text, such as a response.
             may_be_judged = answer is not None and answer.repeats and _is_long_text(column)
-            if is_passage or may_be_judged or names.names_choices(column.name):
+            if is_second_input or may_be_judged or names.names_choices(column.name):
                 parts.append(column)
         prompt = self._column(prompt_column)
         inputs = [column for column in self.columns if column is prompt or column in parts]
@@ -147,10 +154,14 @@ class Table:
 
     def _series(self, answer_column: str | None) -> list[Column]:
         """Return the columns that are lettered or numbered in turn, as a question's choices are."""
+        answer = self._column(answer_column)
+        answered_letters = set(filter(str.isalpha, answer.values)) if answer else set()
         members = []
         for column in self.columns_besides([answer_column or ""]):
             is_id = column.is_bookkeeping and column.only_marks_rows
-            if names.series_of(column.name) is not None and column.is_varied and not is_id:
+            is_choice = column_key(column.name)[-1:] in answered_letters
+            may_be_input = is_choice or (column.is_varied and not is_id)
+            if names.series_of(column.name) is not None and may_be_input:
                 members.append(column)
         sizes = Counter(names.series_of(column.name) for column in members)
         return [column for column in members if sizes[names.series_of(column.name)] > 1]
@@ -219,11 +230,16 @@ def _has_rivals(
     if names.names_the_answer(named.name):
         return False
     others = [column for column in candidates if column is not named]
-    # Beside a question, a text may be its answer, and the labels may only sort the questions.
+    # Beside a question, any column may be its answer, and the labels may only sort the questions.
     is_question = any(column_key(column) in PROMPT_COLUMNS for column in prompt_columns)
-    if is_question and named.repeats and any(map(_is_long_text, others)):
+    if is_question and named.repeats and not all(map(_is_origin, others)):
         return True
     return any(column.repeats and not _is_origin(column) for column in others)
+
+
+def _best_forms(columns: Sequence[Column]) -> list[Column]:
+    """Leave out each column for which another says the same in a better form."""
+    return [column for column in columns if _best_form(column, columns) is column]
 
 
 def _best_form(column: Column, columns: Sequence[Column]) -> Column:
@@ -243,7 +259,7 @@ def _rank_as_answer(column: Column) -> tuple[bool, bool, int, str]:
 
 def _restates(column: Column, answer: Column) -> bool:
     """Return whether a column is like `rationale`, or like `label_description` beside `label`."""
-    if column.mirrors(answer) or names.has_word(column.name, names.EXPLANATION_WORDS):
+    if column.mirrors(answer) or names.ends_in(column.name, names.EXPLANATION_WORDS):
         return True
     is_named_after_it = set(names.words_of(answer.name)) < set(names.words_of(column.name))
     is_about_it = is_named_after_it and names.names_answers(answer.name)
@@ -256,6 +272,15 @@ def _is_named_input(column: Column) -> bool:
     is_category = column.repeats and not column.is_long and " " not in "".join(column.cells)
     is_text = not (column.is_numeric or is_category or _is_origin(column))
     return is_text and names.names_inputs(column.name)
+
+
+def _belong_together(texts: Sequence[Column]) -> bool:
+    """Return whether texts are named like `subject` and `body`, as the parts of one input.
+
+    A `selected_text` or an `annotator_comment` beside a `text` may have been added with the label.
+    """
+    qualifiers = {names.qualifiers_of(column.name) for column in texts}
+    return len(qualifiers) == 1 and all(map(_is_named_input, texts))
 
 
 def _is_long_text(column: Column) -> bool:
