@@ -100,3 +100,20 @@ def test_an_odd_scale_of_reward_does_not_look_solved(first, later, training):
     validations = [RowScores(0, first), RowScores(10, later), RowScores(20, later)]
     progress = Progress(validations, dict(enumerate(training, start=1)))
     assert StoppingRule(interval=10).reason_to_stop(progress) is None
+
+
+@pytest.mark.parametrize(
+    ("rewards", "training", "reason"),
+    [
+        ([1.0] * 50, 0.9, StopReason.SOLVED),
+        ([1.0] * 20, 0.99, StopReason.SOLVED),
+        ([1.0] * 20, 0.9, None),
+        ([1.0] * 45 + [0.9] * 5, 0.99, None),
+    ],
+    ids=["two validations", "training agrees", "too few rows", "partial credit hides faults"],
+)
+def test_a_task_is_solved_only_if_next_to_every_row_is(rewards, training, reason):
+    start = RowScores(0, [0.0] * len(rewards))
+    validations = [start, RowScores(6, rewards), RowScores(12, rewards)]
+    progress = Progress(validations, dict.fromkeys(range(1, 13), training))
+    assert StoppingRule(interval=6).reason_to_stop(progress) == reason

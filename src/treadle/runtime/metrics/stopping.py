@@ -150,14 +150,26 @@ class StoppingRule:
         *_, previous, latest = progress.validations
         if max(latest.rewards) < self.full_marks:
             return False
-        shortfall = self._shortfall(progress, latest.mean)
+        shortfall = self._unsolved(progress, latest)
         allowed = SOLVED * self.row_worth
         if shortfall <= allowed and self._training_shortfall(progress, latest.step) <= allowed:
             return True
         # The few validation rows may all be such that guessing gets them right.
         if self.row_worth < 1:
             return False
-        return shortfall + self._shortfall(progress, previous.mean) <= allowed
+        # Scoring the same rows again proves little, if they are too few to hold a rare failure.
+        if self.trains_on_rewards and len(latest.rewards) * allowed < 1:
+            return False
+        return shortfall + self._unsolved(progress, previous) <= allowed
+
+    def _unsolved(self, progress: Progress, scores: RowScores) -> float:
+        """Return a validation's shortfall, or its share of rows that fall short if that is more.
+
+        Under partial credit, the mean can be near the best although many replies have a fault.
+        """
+        best, scale = self._best_and_scale(progress)
+        falls_short = [best - reward > NEARLY_SOLVED * scale for reward in scores.rewards]
+        return max(self._shortfall(progress, scores.mean), fmean(falls_short))
 
     def _training_shortfall(self, progress: Progress, step: int) -> float:
         since = step - self._steps(SHORTFALL_STEPS)
@@ -168,6 +180,13 @@ class StoppingRule:
 
     def _shortfall(self, progress: Progress, score: float) -> float:
         """Return how far a score is below the best reward, as a share of the rewards' scale."""
+        best, scale = self._best_and_scale(progress)
+        if scale == 0:
+            return 0.0
+        return (best - score) / scale
+
+    def _best_and_scale(self, progress: Progress) -> tuple[float, float]:
+        """Return the best reward, and the size of a difference between a bad reply and that."""
         seen = [reward for scores in progress.validations for reward in scores.rewards]
         if self.trains_on_rewards:
             seen += progress.training.values()
@@ -176,9 +195,7 @@ class StoppingRule:
         scale = highest - min(seen)
         if highest != 0:
             scale = min(scale, abs(highest))
-        if scale == 0:
-            return 0.0
-        return (highest - score) / scale
+        return highest, scale
 
     def _steps(self, usual_steps: int) -> float:
         return usual_steps * max(1, USUAL_ROWS_PER_STEP / (self.rows_per_step * self.row_worth))
