@@ -24,7 +24,7 @@ SGLANG_FLAGS = {"--config", "--enable-deterministic-inference"}
 FOREIGN_NAMES = {"compute_score", "node_modules", "save_to_disk", "simple_spread", "stop_strings"}
 READERS_COLUMNS = {
     *("max_score", "obs_angle", "due_date", "reported_on"),
-    *("label_description", "label_id", "label_text", "target_text"),
+    *("label_description", "label_id", "label_text", "target_text", "selected_text"),
 }
 FOREIGN_TITLES = ("In TRL", "In verl", "In Stable-Baselines3")
 # In a metric's key, a word in capitals stands for any name.
