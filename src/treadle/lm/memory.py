@@ -10,6 +10,7 @@ from torch import nn
 from treadle.errors import UserError
 from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.loss import Objective
+from treadle.lm.model.compiled.library import why_unusable
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, ModelFiles
 from treadle.lm.settings import LearnerSettings
@@ -53,7 +54,9 @@ class MemoryPlan:
         # A frozen base that a learner shares stands only once. A deterministic run's rounding must
         # not depend on placement, so its samplers do without the copy wherever they are.
         keeps_one_base = weights.has_adapter and (process_role.learns or process_role.deterministic)
-        prepacks = hardware.device.type == "cpu" and server is None and not keeps_one_base
+        is_compiled = why_unusable(hardware.device, hardware.dtype) is None
+        gains_by_copy = hardware.device.type == "cpu" and server is None and not is_compiled
+        prepacks = gains_by_copy and not keeps_one_base
         fixed = weights.bytes_for(process_role, prepacks) + WORKSPACE_BYTES
 
         free, total = hardware.memory()

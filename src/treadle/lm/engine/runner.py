@@ -13,6 +13,7 @@ from treadle.lm.model.attention.cpu_decode import DecodeKVBuffer
 from treadle.lm.model.attention.plan import AttentionPlan
 from treadle.lm.model.attention.spans import TokenSpan, round_up
 from treadle.lm.model.compute_paths import ComputePaths
+from treadle.lm.model.dense.step import DenseStep
 from treadle.lm.model.head import logits_at
 from treadle.lm.model.kernels.prepack import prepacked
 from treadle.lm.model.loading import Model, unwrapped
@@ -83,7 +84,10 @@ class BaseRunner:
 
 
 class TreeRunner(BaseRunner):
-    """The `ModelRunner` for a `TreeCache`. It runs transformers' forward with tree attention."""
+    """The `ModelRunner` for a `TreeCache`.
+
+    It runs transformers' forward with tree attention, or a compiled step that does the same.
+    """
 
     def __init__(
         self,
@@ -95,7 +99,8 @@ class TreeRunner(BaseRunner):
     ) -> None:
         super().__init__(model, paths, experts, image_encoder)
         self._store = store
-        self._use_flash = paths.flash.is_on
+        self._paths = paths
+        self._dense_step: DenseStep | None = None
         self._graphs = GraphCache(self.device) if paths.cuda_graphs.is_on else None
         self._image_features: Features = {}
 
@@ -114,7 +119,10 @@ class TreeRunner(BaseRunner):
         else:
             # Generations that agree so far share a row, whose logits are computed once.
             distinct_rows, rows = np.unique(batch.logit_rows, return_inverse=True)
-            logits = self._run_eagerly(batch, distinct_rows)
+            if self._paths.dense_step.is_on and not batch.images:
+                logits = self._run_compiled(batch, distinct_rows)
+            else:
+                logits = self._run_eagerly(batch, distinct_rows)
 
         if np.array_equal(rows, np.arange(len(logits))):
             return logits
@@ -124,6 +132,7 @@ class TreeRunner(BaseRunner):
         """Free whatever the next pass can rebuild."""
         if self._graphs:
             self._graphs.clear()
+        self._dense_step = None
         self._image_features = {}
         super().sleep()
 
@@ -132,6 +141,12 @@ class TreeRunner(BaseRunner):
         if self._graphs:
             return self._graphs.take_notices()
         return []
+
+    def _run_compiled(self, batch: TreeBatch, rows: np.ndarray) -> torch.Tensor:
+        """Return the logits at these rows of the batch, without transformers' layers."""
+        if self._dense_step is None:
+            self._dense_step = DenseStep(self.model, self._paths.attention_kinds, self._store)
+        return self._dense_step.logits(batch.tokens, batch.spans, torch.from_numpy(rows))
 
     def _run_eagerly(self, batch: TreeBatch, rows: np.ndarray) -> torch.Tensor:
         """Return the logits at these rows of the batch."""
@@ -161,7 +176,14 @@ class TreeRunner(BaseRunner):
         )
 
     def _plan(self, tokens: list[int], spans: list[TokenSpan]) -> AttentionPlan:
-        return AttentionPlan(tokens, spans, self.device, use_flash=self._use_flash, pad_keys=True)
+        return AttentionPlan(
+            tokens,
+            spans,
+            self.device,
+            use_flash=self._paths.flash.is_on,
+            use_compiled=self._paths.compiled.is_on,
+            pad_keys=True,
+        )
 
     def _new_slots(self, spans: list[TokenSpan]) -> torch.Tensor:
         """Return the cache slot of each new token: [tokens]."""

@@ -11,7 +11,9 @@ from treadle.errors import RunFailed
 from treadle.lm.candidates import Candidates
 from treadle.lm.engine.gumbel import CHECKS_PER_TOKEN, draw_checkably
 from treadle.lm.engine.requests import Generation, Sampling
+from treadle.lm.model.compiled.library import kernels_for, why_unusable
 from treadle.lm.model.head import LEAST_LOGPROB
+from treadle.native.program import as_rows
 from treadle.runtime.system.machine import to_device
 
 
@@ -44,7 +46,7 @@ def sample(
 ) -> list[SampledToken]:
     """Draw a token from each row of logits [rows, vocabulary], by a uniform number in [0, 1)."""
     # All results come back as one tensor, so that a step waits for the device only once.
-    results = _draw(logits, samplings, np.array(draws)).T.tolist()
+    results = _draw(logits, samplings, np.array(draws, np.float64)).T.tolist()
     samples = []
     for (token, probability, *others), sampling in zip(results, samplings, strict=True):
         if not probability > 0:
@@ -121,8 +123,14 @@ def _draw_tokens(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) ->
     logits = logits.float()
     if sampling.temperature not in (0, 1):
         logits = logits / sampling.temperature
-    probabilities = _truncate(logits, sampling).softmax(-1)
+    logits = _truncate(logits, sampling)
+    if why_unusable(logits.device, logits.dtype) is None:
+        results = torch.empty(2, len(logits))
+        uniform = None if sampling.temperature == 0 else torch.from_numpy(draws)
+        kernels_for(logits.dtype).call("draw", as_rows(logits), uniform, results)
+        return results
 
+    probabilities = logits.softmax(-1)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:

@@ -15,12 +15,14 @@ from treadle.lm.learner.candidates import ScorePairs, kept_tokens, log_masses, s
 from treadle.lm.learner.packing import Pack
 from treadle.lm.learner.precision import sum_lookups_in_float32
 from treadle.lm.model.attention.plan import AttentionPlan
+from treadle.lm.model.compiled.head import fused_logprobs
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.head import (
     KEPT_CHUNKS,
     NO_TOKEN,
     chunked_logprobs,
+    has_plain_head,
     head_logits,
     hidden_states,
     likeliest_tokens,
@@ -51,6 +53,9 @@ class LogprobModel(nn.Module):
         self.device = hardware.device
         self.paths = choose_paths(self.model, parity, hardware)
         self.paths.install(self.model)
+        has_exact_logits = hardware.dtype == torch.float32 or self.paths.float32_head.is_on
+        is_one_product = parity.chunked_head and has_plain_head(self.model)
+        self._fuses_head = self.paths.compiled.is_on and has_exact_logits and is_one_product
         self._kept_chunks = KEPT_CHUNKS
         if self.paths.float32_head.is_on:
             # Each chunk of logits takes twice the memory.
@@ -76,15 +81,7 @@ class LogprobModel(nn.Module):
         states = self._states(pack)
         rows = np.array(pack.rows)
         targets = np.array(pack.targets)
-        score_pairs: ScorePairs = partial(
-            chunked_logprobs,
-            self._to_logits,
-            states,
-            temperature=pack.temperature,
-            vocabulary=self.vocabulary,
-            entropies=entropies,
-            kept_chunks=self._kept_chunks,
-        )
+        score_pairs = self._scorer(states, pack.temperature, entropies)
         kept = kept_tokens(pack.calls)
         if kept is None and others is None:
             return score_pairs(rows, targets)
@@ -141,6 +138,21 @@ class LogprobModel(nn.Module):
             for layer, forward in plain_forwards.items():
                 layer.forward = forward
 
+    def _scorer(self, states: torch.Tensor, temperature: float, entropies: bool) -> ScorePairs:
+        """Return the function that scores pairs of a row of `states` and a token."""
+        if self._fuses_head and not entropies:
+            head = self.model.get_output_embeddings()
+            return partial(fused_logprobs, head, states, temperature=temperature)
+        return partial(
+            chunked_logprobs,
+            self._to_logits,
+            states,
+            temperature=temperature,
+            vocabulary=self.vocabulary,
+            entropies=entropies,
+            kept_chunks=self._kept_chunks,
+        )
+
     def _states(self, pack: Pack) -> torch.Tensor:
         """Return hidden states if the head can run apart from the model, and otherwise logits."""
         if self.parity.chunked_head:
@@ -160,8 +172,14 @@ class LogprobModel(nn.Module):
         if self._routing:
             self._routing.replay(pack.routes(self._routing.experts), self.device)
         if self.parity.tree:
-            use_flash = self.paths.flash.is_on
-            return AttentionPlan(pack.tokens, pack.spans, self.device, use_flash=use_flash).inputs()
+            plan = AttentionPlan(
+                pack.tokens,
+                pack.spans,
+                self.device,
+                use_flash=self.paths.flash.is_on,
+                use_compiled=self.paths.compiled.is_on,
+            )
+            return plan.inputs()
         return {"input_ids": to_device(np.array([pack.tokens]), self.device), "use_cache": False}
 
     def _image_features(self, pack: Pack) -> AbstractContextManager[None]:

@@ -11,6 +11,9 @@ import torch
 
 from treadle.lm.model.attention import flash
 from treadle.lm.model.attention.plan import use_tree_attention
+from treadle.lm.model.attention.spans import AttentionKind
+from treadle.lm.model.compiled.layers import use_compiled_layers
+from treadle.lm.model.compiled.library import why_unusable
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.kernels import float32_head, onednn
 from treadle.lm.model.kernels.linear import use_onednn
@@ -19,6 +22,7 @@ from treadle.lm.model.loading import Model
 from treadle.lm.model.parity import Parity
 
 NEEDS_CPU = "it is for the CPU"
+REPLACED = "compiled kernels do its work"
 
 
 class PathChoice(NamedTuple):
@@ -42,18 +46,25 @@ class ComputePaths:
     bfloat16: PathChoice  # or float32
     tree: PathChoice  # or the model's own attention and cache
     flash: PathChoice  # or tiles
+    compiled: PathChoice  # or tiles, and the next three
     onednn: PathChoice  # or PyTorch's default matrix products
     fused_norms: PathChoice  # or the model's own norms
     float32_head: PathChoice  # or logits in the dtype of the other layers
-    # These three are the sampler's alone.
+    # These four are the sampler's alone.
+    dense_step: PathChoice  # or transformers' forward
     cuda_graphs: PathChoice
     prepacking: PathChoice
     decode_buffer: PathChoice
+    attention_kinds: tuple[AttentionKind, ...]  # of the layers, in order
 
     def install(self, model: Model) -> None:
         """Replace the forwards of a transformers model's layers by the chosen ones."""
         if self.tree.is_on:
             use_tree_attention(model)
+        if self.compiled.is_on:
+            head = float32_head.vocabulary_layers(model) if self.float32_head.is_on else []
+            use_compiled_layers(model, float32_layers=head)
+            return
         if self.onednn.is_on:
             use_onednn(model)
         if self.fused_norms.is_on:
@@ -63,11 +74,13 @@ class ComputePaths:
 
     def describe(self) -> str:
         """Return one line that names this device's paths, with the reason for each that is off."""
-        if self.device.type == "cpu":
-            for_device = [self.onednn, self.prepacking]
+        if self.compiled.is_on:
+            for_device = [self.compiled, self.dense_step]
+        elif self.device.type == "cpu":
+            for_device = [self.compiled, self.fused_norms, self.onednn, self.prepacking]
         else:
-            for_device = [self.flash, self.cuda_graphs]
-        choices = [self.bfloat16, self.tree, self.fused_norms, *for_device]
+            for_device = [self.fused_norms, self.flash, self.cuda_graphs]
+        choices = [self.bfloat16, self.tree, *for_device]
         if self.bfloat16.is_on:
             choices.append(self.float32_head)
         taken = [choice.name for choice in choices if choice.is_on]
@@ -85,26 +98,31 @@ def choose_paths(
 ) -> ComputePaths:
     """Choose the paths for a model. `prepacks` allows the sampler a second copy of the weights."""
     why_not_flash = _why_not_flash(parity, hardware)
-    why_not_onednn = _why_not_onednn(hardware)
+    why_not_compiled = why_unusable(hardware.device, hardware.dtype)
+    why_not_onednn = _why_not_onednn(hardware) if why_not_compiled else REPLACED
+    why_not_buffer = _why_not_buffer(why_not_flash, hardware) if why_not_compiled else REPLACED
     return ComputePaths(
         device=hardware.device,
         dtype=hardware.dtype,
         bfloat16=PathChoice("bfloat16", hardware.why_not_bfloat16()),
         tree=PathChoice("shared prefixes", parity.why_not_tree),
         flash=PathChoice("flash attention", why_not_flash),
+        compiled=PathChoice("compiled kernels", why_not_compiled),
         onednn=PathChoice("oneDNN", why_not_onednn),
         fused_norms=PathChoice("fused norms", _why_not_fused_norms(model)),
         float32_head=PathChoice("a float32 head", _why_not_float32_head(model, hardware)),
+        dense_step=PathChoice("a compiled sampler", why_not_compiled or parity.why_not_dense_step),
         cuda_graphs=PathChoice("CUDA graphs", _why_not_graphs(why_not_flash)),
         prepacking=PathChoice("prepacked weights", _why_not_prepacking(why_not_onednn, prepacks)),
-        decode_buffer=PathChoice("a decode buffer", _why_not_buffer(why_not_flash, hardware)),
+        decode_buffer=PathChoice("a decode buffer", why_not_buffer),
+        attention_kinds=parity.attention_kinds,
     )
 
 
 def _why_not_flash(parity: Parity, hardware: Hardware) -> str | None:
     if not parity.tree:
         return "the model keeps its own attention"
-    return flash.why_unusable(parity.attention_kinds, hardware.device, hardware.dtype)
+    return flash.why_unusable(frozenset(parity.attention_kinds), hardware.device, hardware.dtype)
 
 
 def _why_not_onednn(hardware: Hardware) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ KEPT_CHUNKS = 8  # for the backward pass; any more are computed again there
 CPU_BLOCK_LOGITS = 2**19  # in float32 at once, so that they stay in the processor's cache
 LEAST_LOGPROB = -1e4  # some heads rule tokens out with minus infinity
 NO_TOKEN = -1  # pads a table of token ids
+# The entries of a config that `head_logits` follows.
+AFTER_THE_HEAD = ("logit_scale", "logits_scaling", "final_logit_softcapping")
 
 
 def logits_at(model: Model, inputs: dict[str, Any], rows: torch.Tensor) -> torch.Tensor:
@@ -60,6 +62,34 @@ def head_logits(model: Model, hidden: torch.Tensor) -> torch.Tensor:
     return logits
 
 
+def has_plain_head(model: Model) -> bool:
+    """Return whether `head_logits` is one matrix product and nothing else."""
+    config = model.config.get_text_config()
+    head = model.get_output_embeddings()
+    is_changed = any(getattr(config, name, None) for name in AFTER_THE_HEAD)
+    return type(head) is nn.Linear and head.bias is None and not is_changed
+
+
+class DistinctPairs(NamedTuple):
+    """Pairs of a row and a target, without repetitions."""
+
+    rows: np.ndarray  # the distinct rows, in order
+    pairs: np.ndarray  # [2, distinct pairs]: an index into `rows`, and a target
+    pair_of_target: np.ndarray  # [targets]
+
+
+def distinct_pairs(rows: np.ndarray, targets: np.ndarray) -> DistinctPairs:
+    """Find what has to be scored only once.
+
+    A branching token predicts several targets, and equal answers repeat a target.
+    """
+    distinct_rows, row_numbers = np.unique(rows, return_inverse=True)
+    # A pair is sorted much faster as one number.
+    stride = np.max(targets) + 1
+    pair_numbers, pair_of_target = np.unique(row_numbers * stride + targets, return_inverse=True)
+    return DistinctPairs(distinct_rows, np.stack(np.divmod(pair_numbers, stride)), pair_of_target)
+
+
 def chunked_logprobs(
     to_logits: Callable[[torch.Tensor], torch.Tensor],  # gives a new tensor, which is overwritten
     states: torch.Tensor,  # [tokens, width]
@@ -82,13 +112,7 @@ def chunked_logprobs(
             return _logprobs_and_entropies(logits, chunk_rows, tokens, temperature)
         return _Logprobs.apply(logits, chunk_rows, tokens, temperature)[:, None]
 
-    # A branching token predicts several targets, and equal answers repeat a target. So each
-    # distinct row gets logits once, and each distinct pair of a row and a target is scored once.
-    distinct_rows, row_numbers = np.unique(rows, return_inverse=True)
-    # A pair is sorted much faster as one number.
-    stride = np.max(targets) + 1
-    pair_numbers, pair_of_target = np.unique(row_numbers * stride + targets, return_inverse=True)
-    pairs = np.stack(np.divmod(pair_numbers, stride))  # [2, distinct pairs]
+    distinct_rows, pairs, pair_of_target = distinct_pairs(rows, targets)
     distinct_states = states.index_select(0, to_device(distinct_rows, states.device))
 
     max_chunk_rows = max(1, CHUNK_LOGITS // vocabulary)

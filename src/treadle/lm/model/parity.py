@@ -9,8 +9,12 @@ from PIL import Image
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from treadle.errors import UserError
+from treadle.lm.model.attention.cached import KVStore
 from treadle.lm.model.attention.plan import AttentionPlan, use_tree_attention
 from treadle.lm.model.attention.spans import AttentionKind, TokenSpan
+from treadle.lm.model.compiled.library import why_unusable
+from treadle.lm.model.dense.families import why_not_dense
+from treadle.lm.model.dense.step import DenseStep
 from treadle.lm.model.head import head_logits, hidden_states, logits_at
 from treadle.lm.model.loading import Model, clone, unwrapped
 from treadle.lm.model.routing import Experts, find_experts, has_experts
@@ -32,7 +36,8 @@ class Parity:
     why_not_tree: str | None
     experts: Experts | None = None  # if it has routes that can be replayed
     image_encoder: ImageEncoder | None = None  # if it is a vision-language model
-    attention_kinds: frozenset[AttentionKind] = frozenset()  # of its layers, if it runs as a tree
+    attention_kinds: tuple[AttentionKind, ...] = ()  # of its layers in order, if it runs as a tree
+    why_not_dense_step: str | None = "the model keeps its own attention"
 
     @property
     def tree(self) -> bool:
@@ -61,7 +66,7 @@ class _AttentionRecorder:
 
     def __init__(self, plan: AttentionPlan) -> None:
         self._plan = plan
-        self.kinds: set[AttentionKind] = set()
+        self.kinds: list[AttentionKind] = []
 
     def attend(
         self,
@@ -73,7 +78,7 @@ class _AttentionRecorder:
         softcap: float | None,
     ) -> torch.Tensor:
         """Note the kind of layer, and compute it."""
-        self.kinds.add(AttentionKind(keys.shape[2], values.shape[2], window, softcap))
+        self.kinds.append(AttentionKind(keys.shape[2], values.shape[2], window, softcap))
         return self._plan.attend(queries, keys, values, scale, window, softcap)
 
 
@@ -117,7 +122,41 @@ def _check_tree(model: Model) -> Parity:
     stock_logits = torch.cat([first_logits, second_logits[PREFIX_TOKENS:]])
     if not _matches(tree_logits, stock_logits, model.dtype):
         return _not_a_tree("its logits change when its tokens are laid out as a tree")
-    return Parity(chunked_head=True, why_not_tree=None, attention_kinds=frozenset(recorder.kinds))
+    kinds = tuple(recorder.kinds)
+    why_not_dense_step = _why_not_dense_step(model, kinds, tokens.tolist(), spans, stock_logits)
+    return Parity(
+        chunked_head=True,
+        why_not_tree=None,
+        attention_kinds=kinds,
+        why_not_dense_step=why_not_dense_step,
+    )
+
+
+def _why_not_dense_step(
+    model: Model,
+    kinds: tuple[AttentionKind, ...],
+    tokens: list[int],
+    spans: list[TokenSpan],
+    stock_logits: torch.Tensor,
+) -> str | None:
+    """Run the same tree through the compiled layers, if the model's family has them."""
+    why_not = why_not_dense(model)
+    if why_not:
+        return why_not
+    if why_unusable(model.device, model.dtype):
+        return "it needs compiled kernels"
+    # peft keeps an adapter in float32, and the sampler gets it in the dtype of the base.
+    if any(parameter.dtype != model.dtype for parameter in model.parameters()):
+        model = clone(model, lambda parameter: parameter.to(model.dtype))
+    store = KVStore()
+    store.reserve(len(tokens))
+    try:
+        logits = DenseStep(model, kinds, store).logits(tokens, spans, torch.arange(len(tokens)))
+    except Exception as error:  # another release of transformers may lay the family out differently
+        return f"it failed in this model ({error!r})"
+    if not _matches(logits, stock_logits, model.dtype):
+        return "its logits differ from the model's own"
+    return None
 
 
 def _not_a_tree(why: str) -> Parity:

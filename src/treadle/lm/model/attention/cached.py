@@ -25,14 +25,18 @@ class KVStore:
 
     def write(self, name: Hashable, slots: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         """Put rows [tokens, ...] into their slots, and return the whole tensor [capacity, ...]."""
+        return self.provide(name, like=rows).index_copy_(0, slots, rows)
+
+    def provide(self, name: Hashable, like: torch.Tensor) -> torch.Tensor:
+        """Return the tensor [capacity, ...] of that name, whose rows are `like` these."""
         tensor = self._tensors.get(name)
         if tensor is None or len(tensor) < self.capacity:
-            larger = rows.new_empty(self.capacity, *rows.shape[1:])
+            larger = like.new_empty(self.capacity, *like.shape[1:])
             if tensor is not None:
                 larger[: len(tensor)] = tensor
             tensor = larger
             self._tensors[name] = tensor
-        return tensor.index_copy_(0, slots, rows)
+        return tensor
 
     def read(self, name: Hashable) -> torch.Tensor:
         """Return the tensor [capacity, ...] of that name."""

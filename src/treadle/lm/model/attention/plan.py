@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import transformers
 
+from treadle.lm.model.attention.compiled import CompiledAttention
 from treadle.lm.model.attention.flash import FlashAttention
 from treadle.lm.model.attention.spans import TokenSpan
 from treadle.lm.model.attention.tiles import TiledAttention
@@ -42,12 +43,14 @@ class AttentionPlan:
         device: torch.device,
         *,
         use_flash: bool,
+        use_compiled: bool = False,
         pad_keys: bool = False,
     ) -> None:
         """Lay out a pass. `pad_keys` makes flash attention's shapes repeat, for sampling only."""
         self._spans = spans
         self._device = device
         self._use_flash = use_flash
+        self._use_compiled = use_compiled
         self._pad_keys = pad_keys
         depths = np.concatenate([np.arange(len(path) - new, len(path)) for path, new in spans])
         # They are one tensor [2, tokens], so that they reach the device in one copy.
@@ -62,6 +65,11 @@ class AttentionPlan:
     def flash(self) -> FlashAttention:
         """Return the layout for the flash kernel."""
         return FlashAttention(self._spans, self._device, padded=self._pad_keys)
+
+    @cached_property
+    def compiled(self) -> CompiledAttention:
+        """Return the layout for the compiled kernels."""
+        return CompiledAttention(self._spans)
 
     def inputs(self, attention: TreeAttention | None = None) -> dict[str, Any]:
         """Return the keyword arguments for the model's forward.
@@ -91,6 +99,8 @@ class AttentionPlan:
         """Return one layer's output: [tokens, heads, dim]."""
         if self._use_flash:
             return self.flash.attend(queries, keys, values, scale, window)
+        if self._use_compiled and CompiledAttention.takes(queries, keys, values):
+            return self.compiled.attend(queries, keys, values, scale, window, softcap)
         return self.tiles.attend(queries, keys, values, scale, window, softcap)
 
 

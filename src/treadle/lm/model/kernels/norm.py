@@ -13,17 +13,17 @@ from torch import nn
 
 def has_plain_norms(model: nn.Module) -> bool:
     """Return whether `use_fused_norms` would replace any of the model's layers."""
-    return any(_is_plain_norm(module) for module in model.modules())
+    return any(is_plain_norm(module) for module in model.modules())
 
 
 def use_fused_norms(model: nn.Module) -> None:
     """Replace the forward of every layer that behaves as a plain RMSNorm."""
     for module in model.modules():
-        if _is_plain_norm(module):
+        if is_plain_norm(module):
             module.forward = partial(_forward, module)
 
 
-def _is_plain_norm(module: Any) -> bool:
+def is_plain_norm(module: Any) -> bool:
     """Probe a layer. Some norms add one to the weight, work in groups or need a gate."""
     eps = getattr(module, "variance_epsilon", None)
     if not isinstance(eps, float):

@@ -1,0 +1,1 @@
+"""The sampler's compiled step for the common families of dense transformers."""
