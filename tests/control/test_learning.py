@@ -51,7 +51,7 @@ def value_of_a_state(algorithm, **env_args):
     inputs = torch.tensor([[1.0, *action]])
     if twins:
         inputs = inputs.expand(2, -1, -1)
-    return network.plain_forward(inputs).max().item()
+    return network(inputs).max().item()
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala", "td3", "dqn"])

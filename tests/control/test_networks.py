@@ -84,26 +84,6 @@ def test_squashed_gaussian():
     assert torch.allclose(logprobs, squashed.log_prob(actions).sum(1))
 
 
-@pytest.mark.parametrize("tanh", [False, True])
-@pytest.mark.parametrize("widths", [[3, 20, 40, 1], [30, 5, 17]])
-@pytest.mark.parametrize("batch", [(9,), (1,), (2, 9)])
-def test_the_written_out_gradient_is_autograds(tanh, widths, batch):
-    ours, inputs = (
-        MLP(widths, tanh=tanh, twins=len(batch) == 2),
-        torch.randn(*batch, widths[0], requires_grad=True),
-    )
-
-    def results(network, *wanted):
-        outputs = network(inputs)
-        return outputs, *torch.autograd.grad(outputs.sin().sum(), [inputs, *wanted])
-
-    expected = results(ours.plain_forward, *ours.parameters())
-    torch.testing.assert_close(results(ours, *ours.parameters()), expected)
-    torch.testing.assert_close(
-        results(lambda inputs: ours(inputs, input_grad_only=True)), expected[:2]
-    )
-
-
 def test_the_normaliser_has_the_statistics_of_all_that_it_saw():
     normaliser, batches = (
         Normaliser("x", (3,)),
@@ -126,7 +106,7 @@ def test_the_optimiser_is_clipped_adam_and_skips_what_is_not_finite():
     )
     for scale in (0.01, 5, 1):
         inputs = torch.randn(6, 3)
-        assert np.isnan(optimiser.minimise(ours(inputs).sum() * np.nan, 0.1))
+        assert optimiser.minimise(ours(inputs).sum() * np.nan, 0.1).isnan()
         norm = optimiser.minimise(scale * ours(inputs).square().sum(), 0.1)
         adam.zero_grad()
         (scale * theirs(inputs).square().sum()).backward()

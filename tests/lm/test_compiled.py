@@ -183,7 +183,9 @@ def test_a_draw_is_the_token_at_its_place_in_the_cumulative_distribution(dtype):
     for row, drawn in enumerate(sample(logits, [Sampling()] * 200, draws)):
         before, after = cumulative[row, drawn.token : drawn.token + 2]
         assert before - 1e-6 <= 1 - draws[row] <= after + 1e-6
-        assert drawn.logprob == pytest.approx(probabilities[row, drawn.token].log().item(), abs=1e-5)
+        assert drawn.logprob == pytest.approx(
+            probabilities[row, drawn.token].log().item(), abs=1e-5
+        )
     greedy = sample(logits, [Sampling(0)] * 200, draws)
     assert [drawn.token for drawn in greedy] == logits.argmax(-1).tolist()
 

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from treadle.control.envs.steps import Step
-from treadle.control.networks import numpy_forward
 from treadle.control.networks.actor import Actor
+from treadle.control.networks.inputs import Tensors
 from treadle.control.spaces import MASK, Arrays, PartPath, Team, count_slots, random_actions
 from treadle.errors import RunFailed
+from treadle.native.operators import operator_kernels
+from treadle.native.recording import Recording
 from treadle.tasks.functions import name_of, user_traceback
 
 
@@ -33,6 +35,32 @@ class ActingPolicy(Protocol):
 ActingPolicyFactory = Callable[[Arrays], ActingPolicy]
 
 
+class _RecordedForward:
+    """A standard actor's forward pass, replayed from arrays to an array with no call of torch.
+
+    It reads the actor's own memory, so it follows each new version of the weights.
+    """
+
+    def __init__(self, actor: Actor, observations: Arrays) -> None:
+        @torch.no_grad()
+        def forward(tensors: Tensors) -> torch.Tensor:
+            return actor.body.forward(actor.encoder.forward(tensors))
+
+        kernels = operator_kernels()
+        assert kernels is not None
+        examples = {part.key: torch.tensor(observations[part.key]) for part in actor.encoder.parts}
+        self._recording = Recording(kernels, forward, [examples])
+        (inputs,) = self._recording.arguments
+        self._inputs = {key: tensor.numpy() for key, tensor in inputs.items()}
+        self._outputs = self._recording.result.numpy()
+
+    def __call__(self, observations: Arrays) -> np.ndarray:
+        for key, array in self._inputs.items():
+            array[...] = observations[key]
+        self._recording.replay()
+        return self._outputs.copy()
+
+
 class ActorRunner:
     """Runs an actor on its slots' latest observations, and holds their memory."""
 
@@ -43,14 +71,14 @@ class ActorRunner:
         self.device = actor.head.randomness.device
         self.observations = observations
         self.memory = torch.zeros(slots, actor.memory_size, device=self.device)
-        self._numpy_forward = None
-        if numpy_forward.applies_to(actor, slots):
-            self._numpy_forward = numpy_forward.NumpyForward(actor)
+        self._recorded_forward = None
+        if actor.is_standard and operator_kernels():
+            self._recorded_forward = _RecordedForward(actor, observations)
 
     def forward(self) -> np.ndarray:
         """Return the outputs of the actor's body, [slots, head.size], and advance the memory."""
-        if self._numpy_forward:
-            return self._numpy_forward(self.observations)
+        if self._recorded_forward:
+            return self._recorded_forward(self.observations)
         tensors = {key: self._as_tensor(array) for key, array in self.observations.items()}
         features, self.memory = self._actor.features(tensors, self.memory)
         return self._actor.body.forward(features).numpy(force=True)

@@ -1,14 +1,14 @@
 """MR.Q (Fujimoto et al., 2025): TD3 on features that are trained to predict what follows."""
 
-import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import one_hot, smooth_l1_loss
 
 from treadle.control.fragments import Fragment
-from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import OffPolicy, StepMetrics
+from treadle.control.learners.algorithm import StepMetrics
+from treadle.control.learners.off_policy import OffPolicy, Turn
 from treadle.control.learners.replay import Transitions
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.heads import MASKED_LOGIT, Deterministic
@@ -50,6 +50,8 @@ class _Sequences(NamedTuple):
 class MRQ(OffPolicy):
     """Alternates between training a world model, and an actor and a critic on its features."""
 
+    period = PERIOD
+
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
         assert network.hidden
@@ -71,47 +73,53 @@ class MRQ(OffPolicy):
         head_class = GumbelSoftmax if team.actions.kind == "choice" else Deterministic
         return Actor(encoder, head_class(team.actions), network, build_body=NormalisedMLP)
 
-    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+    def recorded(self, step: Callable[..., StepMetrics]) -> Callable[..., StepMetrics]:
+        """Leave the step as it is, because priorities make it depend on its tensors' values."""
+        return step
+
+    def gradient_step(
+        self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
+    ) -> StepMetrics:
         """Train the critic and the actor, and before that the model if a period begins."""
         metrics: StepMetrics = {}
-        if number % PERIOD == 0:
-            metrics["model_loss"] = self._begin_period(context)
+        if turn.is_first:
+            metrics["model_loss"] = torch.tensor(self._begin_period(lr, generator))
         batch = self.load_batch(rows)
         critic = self.critic
 
         # Both critics move towards the n-step target, on features that stay as they are.
         with torch.no_grad():
-            targets = self._targets(rows, context) / critic.scale
-            states = self._encode(self.actor, batch.observations, context)
+            targets = self._targets(rows, generator) / critic.scale
+            states = self._encode(self.actor, batch.observations, generator)
             features = critic.model(states, self._model_inputs(batch.actions))
         q = critic(features)
         critic_losses = smooth_l1_loss(q, targets.expand(2, -1), reduction="none")
         critic_loss = self.batch_mean(critic_losses) / 2
-        critic_norm = self.critic_optimiser.minimise(critic_loss, context.lr)
+        critic_norm = self.critic_optimiser.minimise(critic_loss, lr)
         self._update_priorities(rows, errors=(q.detach() - targets).abs().amax(0))
 
         # The actor climbs the mean of the two values, and pays a little for large outputs.
         outputs = self.actor.body.forward(states)
         params = self.actor.head.forward(outputs, batch.observations.get(MASK))
-        actions = self._differentiable_actions(params, context)
+        actions = self._differentiable_actions(params, generator)
         penalties = OUTPUT_PENALTY * outputs.square().mean(1)
         actor_q = critic(critic.model(states, actions)).mean(0)
-        actor_norm = self.actor_optimiser.minimise(self.batch_mean(penalties - actor_q), context.lr)
+        actor_norm = self.actor_optimiser.minimise(self.batch_mean(penalties - actor_q), lr)
         return {
-            "grad_norm": math.hypot(critic_norm, actor_norm),
+            "grad_norm": torch.hypot(critic_norm, actor_norm),
             **metrics,
             **self.critic_metrics(targets * critic.scale, critic_loss),
         }
 
-    def _targets(self, rows: torch.Tensor, context: UpdateContext) -> torch.Tensor:
+    def _targets(self, rows: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         """Return n-step targets in the rewards' units, [batch]."""
         sequences = self._sequences(rows, self.settings.n_step)
         observations = self._gather(self.replay.table.next_observations, sequences.rows[-1])
-        states = self._encode(self.target_actor, observations, context)
+        states = self._encode(self.target_actor, observations, generator)
         params = self.target_actor.params_from_features(states, observations)
 
-        actions = self._differentiable_actions(params, context)
-        noise = TARGET_NOISE_STD * self.normal_noise(actions, context)
+        actions = self._differentiable_actions(params, generator)
+        noise = TARGET_NOISE_STD * self.normal_noise(actions, generator)
         actions = actions + self._noise_scale * noise.clamp(-MAX_TARGET_NOISE, MAX_TARGET_NOISE)
         if self._is_discrete:
             is_masked = params[:, 0] <= MASKED_LOGIT
@@ -125,7 +133,7 @@ class MRQ(OffPolicy):
             returns = torch.where(sequences.valid[step], earlier_returns, returns)
         return returns
 
-    def _begin_period(self, context: UpdateContext) -> float:
+    def _begin_period(self, lr: torch.Tensor, generator: torch.Generator) -> float:
         """Renew the targets and the values' unit, train the model, and return its mean loss."""
         self.target_networks.hard_update()
         rings = (self.replay.logged, self.replay.latest)
@@ -134,22 +142,24 @@ class MRQ(OffPolicy):
         self.critic.scale.fill_(1 if reward_size == 0 else reward_size)
 
         total_loss = 0.0
-        for rows in self.sample_rows(PERIOD, context):
-            total_loss += self._model_step(self.rank_share(rows), context)
+        for rows in self.sample_rows(PERIOD, generator):
+            total_loss += self._model_step(self.rank_share(rows), lr, generator)
         return total_loss / PERIOD
 
-    def _model_step(self, rows: torch.Tensor, context: UpdateContext) -> float:
+    def _model_step(
+        self, rows: torch.Tensor, lr: torch.Tensor, generator: torch.Generator
+    ) -> float:
         """Train the encoder and the model to predict the next few steps, and return the loss."""
         table = self.replay.table
         model = self.critic.model
         sequences = self._sequences(rows, MODEL_HORIZON)
         with torch.no_grad():
             observations = self._gather(table.next_observations, sequences.rows.flatten())
-            target_states = self._encode(self.target_actor, observations, context, MODEL_HORIZON)
+            target_states = self._encode(self.target_actor, observations, generator, MODEL_HORIZON)
             target_states = target_states.unflatten(0, sequences.rows.shape)
 
         # The model is unrolled from the first state, along the actions that were taken.
-        states = self._encode(self.actor, self._gather(table.observations, rows), context)
+        states = self._encode(self.actor, self._gather(table.observations, rows), generator)
         steps = []
         for actions in table.actions[sequences.rows].to(self.device):
             prediction = model.predict(states, self._model_inputs(actions))
@@ -167,7 +177,7 @@ class MRQ(OffPolicy):
         losses = losses + TERMINATION_WEIGHT * termination_losses
 
         loss = self.batch_mean(losses * sequences.valid)
-        self.model_optimiser.minimise(loss, MODEL_LR_SHARE * context.lr)
+        self.model_optimiser.minimise(loss, MODEL_LR_SHARE * lr)
         return loss.item() * self.ranks.size
 
     def to_transitions(self, fragment: Fragment) -> Transitions:
@@ -192,14 +202,14 @@ class MRQ(OffPolicy):
         return {key: values[rows].to(self.device) for key, values in observations.items()}
 
     def _encode(
-        self, actor: Actor, observations: Tensors, context: UpdateContext, length: int = 1
+        self, actor: Actor, observations: Tensors, generator: torch.Generator, length: int = 1
     ) -> torch.Tensor:
         """Return states, [length * batch, width], with large images shifted at random."""
         assert isinstance(actor.encoder, StateEncoder)
         if not actor.encoder.large_images:
             return actor.encoder.forward(observations)
         shape = (self.settings.minibatch_size, length, 2)
-        shifts = self.random_integers(2 * MAX_SHIFT + 1, shape, context) - MAX_SHIFT
+        shifts = self.random_integers(2 * MAX_SHIFT + 1, shape, generator) - MAX_SHIFT
         shifts = self.rank_share(shifts).transpose(0, 1).flatten(0, 1)
         return actor.encoder.forward(observations, shifts.to(self.device))
 
@@ -208,23 +218,25 @@ class MRQ(OffPolicy):
             return one_hot(actions[:, 0], self.actor.head.size).float()
         return actions
 
-    def _differentiable_actions(self, params: torch.Tensor, context: UpdateContext) -> torch.Tensor:
+    def _differentiable_actions(
+        self, params: torch.Tensor, generator: torch.Generator
+    ) -> torch.Tensor:
         """Return the actor's actions, as inputs of the model that have a gradient."""
         if not self._is_discrete:
             return params.tanh()
         logits = params[:, 0]
         # Gumbel noise is -log(-log(u)) for a uniform u, which is the normal noise's quantile.
-        log_uniform = torch.special.log_ndtr(self.normal_noise(logits, context))
+        log_uniform = torch.special.log_ndtr(self.normal_noise(logits, generator))
         gumbel_noise = -(-log_uniform).clamp(min=1e-20).log()
         return gumbel_softmax(logits, gumbel_noise)
 
-    def sample_latest_rows(self, shape: tuple[int, int], context: UpdateContext) -> torch.Tensor:
+    def sample_latest_rows(
+        self, shape: tuple[int, int], generator: torch.Generator
+    ) -> torch.Tensor:
         """Draw rows by their priority (Fujimoto et al., 2020) at the start of the training step."""
         ring = self.replay.latest
         cumulative = self.replay.priorities[ring.filled].cumsum(0, dtype=torch.float64)
-        uniform = torch.rand(
-            shape, generator=context.generator, device=self.device, dtype=torch.float64
-        )
+        uniform = torch.rand(shape, generator=generator, device=self.device, dtype=torch.float64)
         return ring.start + torch.searchsorted(cumulative, uniform.cpu() * cumulative[-1])
 
     def _update_priorities(self, rows: torch.Tensor, errors: torch.Tensor) -> None:

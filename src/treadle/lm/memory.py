@@ -37,6 +37,7 @@ class MemoryPlan:
     activations_per_token: int  # 0 without a learner
     remedy: str
     prepacks: bool  # the sampler may hold a second copy of the weights, which is faster
+    coarse_weights: bool = False  # the learner keeps exact copies; see `learner.coarse_weights`
     base: int = 0  # the part of `fixed` that policies on the same frozen weights need only once
 
     @classmethod
@@ -91,6 +92,7 @@ class MemoryPlan:
             activations_per_token=activations_per_token,
             remedy=remedy,
             prepacks=prepacks,
+            coarse_weights=weights.are_coarse(process_role),
             base=base,
         )
 
@@ -202,7 +204,17 @@ class _WeightMemory:
             total = self._itemsize * count // role.ranks
         if self._learner and role.learns:
             total += self._learner_bytes(self._learner, role.ranks)
+        if self.are_coarse(role):
+            total += FLOAT32_BYTES * self._trained // role.ranks
         return total
+
+    def are_coarse(self, role: ProcessRole) -> bool:
+        """Return whether this is a learner that would send whole float32 models to its workers.
+
+        A deterministic run must learn the same in one process, where nothing is sent.
+        """
+        sends_weights = role.learns and not role.samples and not role.deterministic
+        return sends_weights and self._itemsize == FLOAT32_BYTES and not self.has_adapter
 
     def _learner_bytes(self, learner: LearnerSettings, ranks: int) -> int:
         trained = self._trained

@@ -2,5 +2,6 @@
 
 `compiler` builds a source file for this processor. `program` calls its kernels, one at a time or as
 a recorded list. `products` are the matrix products, which language models and control both use.
-Each domain keeps its other kernels beside its own code.
+`recording` turns a function of small tensors into a program, by the rules in `operators`. The
+kernels of language models are beside their own code.
 """

@@ -77,6 +77,7 @@ class Program:
         self._library = library
         self._encoded = bytearray()
         self._arguments: list[Sequence[Argument]] = []
+        self._operands: list[torch.Tensor] = []
         self._most_elements = 0
 
     def __len__(self) -> int:
@@ -87,6 +88,11 @@ class Program:
         self._encoded += self._library.encode(kernel, arguments)
         self._arguments.append(arguments)
         self._most_elements = max(self._most_elements, _count_elements(arguments))
+
+    def works_on(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Take note of tensors that a call knows only by their addresses."""
+        self._operands += tensors
+        self._most_elements = max(self._most_elements, _count_elements(tensors))
 
     def row_counts_of(self, buffers: Sequence[torch.Tensor]) -> "RowCounts":
         """Return a handle on the rows of every argument that is a view of one of these tensors.

@@ -1,6 +1,7 @@
 """What every control algorithm offers the learner."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,12 @@ from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
+from treadle.native.recording import Recorded
 from treadle.runtime.groups import Metrics
 from treadle.runtime.system.ranks import Ranks
+
+# The metrics of one gradient step. They are averaged over the training step.
+StepMetrics = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,15 @@ class Algorithm(nn.Module):
     def learn(self, fragment: Fragment, context: UpdateContext) -> Metrics:
         """Learn from a training step's experience, and return metrics that include `grad_norm`."""
         raise NotImplementedError
+
+    def recorded(self, step: Callable[..., StepMetrics]) -> Callable[..., StepMetrics]:
+        """Return a quicker form of a gradient step, if the networks are small and standard ones.
+
+        `treadle.native.recording` has the rules that the step must keep to.
+        """
+        if self.ranks.size == 1 and self.actor.is_standard and not self.team.has_images:
+            return Recorded(step)
+        return step
 
     def rank_share(self, rows: torch.Tensor) -> torch.Tensor:
         """Return this rank's share of a minibatch, as a view."""

@@ -3,9 +3,7 @@
 import torch
 
 from treadle.control.fragments import Fragment
-from treadle.control.learners.algorithm import UpdateContext
 from treadle.control.learners.ppo import PPO
-from treadle.runtime.groups import Metrics
 
 
 class Distill(PPO):
@@ -14,7 +12,7 @@ class Distill(PPO):
     Its critic learns as PPO's does, so that PPO can go on from it.
     """
 
-    _logprobs: list[torch.Tensor]  # of this update's minibatches
+    policy_loss_metric = "imitation_loss"
 
     def trained_actions(self, fragment: Fragment) -> torch.Tensor:
         """Return the teacher's actions, except where the one that was taken must stand."""
@@ -26,12 +24,4 @@ class Distill(PPO):
         self, logprobs: torch.Tensor, old_logprobs: torch.Tensor, advantages: torch.Tensor
     ) -> torch.Tensor:
         """Return the negative log-likelihood of the teacher's actions, [batch]."""
-        self._logprobs.append(logprobs.detach())
         return -logprobs
-
-    def learn(self, fragment: Fragment, context: UpdateContext) -> Metrics:
-        """Update as PPO does, and add the mean of the actor's losses to the metrics."""
-        self._logprobs = []
-        metrics = super().learn(fragment, context)
-        metrics["imitation_loss"] = -torch.cat(self._logprobs).mean().item()
-        return metrics

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.nn.functional import huber_loss
 
-from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import OffPolicy, StepMetrics
+from treadle.control.learners.algorithm import StepMetrics
+from treadle.control.learners.off_policy import OffPolicy, Turn
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.encoders import Encoder
 from treadle.control.networks.heads import EpsilonGreedy
@@ -29,7 +29,9 @@ class DQN(OffPolicy):
         encoder = Encoder(team.observations, network, network.encoder)
         return Actor(encoder, EpsilonGreedy(team.actions), network)
 
-    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+    def gradient_step(
+        self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
+    ) -> StepMetrics:
         """Move Q(s, a) towards r + discount * Q_target(s', argmax Q(s', ·))."""
         batch = self.load_batch(rows)
         unit = self.value_unit
@@ -42,7 +44,7 @@ class DQN(OffPolicy):
 
         q = _q_of(self.actor.action_params(batch.observations), batch.actions)
         loss = self.batch_mean(huber_loss(q, targets, reduction="none"))
-        grad_norm = self.optimiser.minimise(loss, context.lr)
+        grad_norm = self.optimiser.minimise(loss, lr)
         self.target_networks.soft_update()
         return {"grad_norm": grad_norm, **self.critic_metrics(unit * targets, loss)}
 

@@ -1,12 +1,11 @@
 """Implicit Q-learning (Kostrikov et al., 2022), which learns from a log alone."""
 
-import math
 from typing import Any
 
 import torch
 
-from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import StepMetrics
+from treadle.control.learners.algorithm import StepMetrics
+from treadle.control.learners.off_policy import Turn
 from treadle.control.learners.offline import OfflineActorCritic
 from treadle.control.networks.critics import TwinQ, ValueNetwork
 from treadle.control.networks.inputs import Tensors
@@ -33,7 +32,9 @@ class IQL(OfflineActorCritic):
         """Take only the actor. The baseline starts anew, and would drag an old critic along."""
         return super().inherit(actor, critic={})
 
-    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+    def gradient_step(
+        self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
+    ) -> StepMetrics:
         """Train V, Q and the actor on one minibatch."""
         batch = self.load_batch(rows)
         settings = self.settings
@@ -48,7 +49,7 @@ class IQL(OfflineActorCritic):
 
         # Q(s, a) moves towards r + discount * V(s').
         critic_loss = self.twin_q_loss(self.critic(batch.observations, batch.actions), targets)
-        critic_norm = self.critic_optimiser.minimise(critic_loss + baseline_loss, context.lr)
+        critic_norm = self.critic_optimiser.minimise(critic_loss + baseline_loss, lr)
         self.target_networks.soft_update()
 
         # The actor imitates each logged action with the weight exp(advantage_coef * advantage).
@@ -58,9 +59,9 @@ class IQL(OfflineActorCritic):
         weights = weights.clamp(max=MAX_IMITATION_WEIGHT)
         imitation_losses = self.imitation_losses(self.actor, batch)
         actor_loss = self.batch_mean(weights * imitation_losses)
-        actor_norm = self.actor_optimiser.minimise(actor_loss, context.lr)
+        actor_norm = self.actor_optimiser.minimise(actor_loss, lr)
         return {
-            "grad_norm": math.hypot(critic_norm, actor_norm),
+            "grad_norm": torch.hypot(critic_norm, actor_norm),
             "loss": self.global_mean(imitation_losses),
             **self.critic_metrics(targets, critic_loss),
         }

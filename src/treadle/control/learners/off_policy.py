@@ -8,14 +8,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from treadle.control.fragments import Fragment
-from treadle.control.learners.algorithm import Algorithm, UpdateContext
+from treadle.control.learners.algorithm import Algorithm, StepMetrics, UpdateContext
 from treadle.control.learners.guide_schedule import GuideSchedule
 from treadle.control.learners.optimiser import FlatAdam
 from treadle.control.learners.replay import ReplayBuffer, Transitions, successors
@@ -32,10 +32,15 @@ from treadle.runtime.system.ranks import Ranks
 
 Network = TypeVar("Network", bound=nn.Module)
 
-# The metrics of one gradient step. They are averaged over the training step.
-StepMetrics = dict[str, float | torch.Tensor]
-
 CRITIC_WARMUP_UPDATES = 1000  # of a new critic, before an inherited actor follows it
+
+
+class Turn(NamedTuple):
+    """Where a gradient step stands in its algorithm's `period`."""
+
+    is_first: bool
+    is_last: bool
+    trains_actor: bool  # it is the last, and any new critic has warmed up
 
 
 class TargetNetworks:
@@ -71,6 +76,8 @@ class OffPolicy(Algorithm):
 
     updates: torch.Tensor  # the run's gradient steps so far
     actor_starts: torch.Tensor  # the first gradient step that may train the actor
+    value_unit: torch.Tensor  # the amount of reward that counts as 1 in the losses
+    period = 1  # in gradient steps. What is not done in every step is done once in a period
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
@@ -80,6 +87,8 @@ class OffPolicy(Algorithm):
         self.reward_size = RewardScale() if settings.normalise_rewards else None
         self.register_buffer("updates", torch.tensor(0))
         self.register_buffer("actor_starts", torch.tensor(0))
+        self.register_buffer("value_unit", torch.ones((), device=self.device), persistent=False)
+        self._gradient_step = self.recorded(self.gradient_step)
 
     @classmethod
     def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
@@ -88,8 +97,10 @@ class OffPolicy(Algorithm):
         head_class = Categorical if team.actions.kind == "choice" else Deterministic
         return Actor(encoder, head_class(team.actions), network)
 
-    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
-        """Take the run's gradient step of that number, on this rank's rows of the replay buffer."""
+    def gradient_step(
+        self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
+    ) -> StepMetrics:
+        """Take a gradient step on this rank's rows of the replay buffer. It may be `recorded`."""
         raise NotImplementedError
 
     def set_exploration(self, env_steps: int) -> None:
@@ -114,16 +125,26 @@ class OffPolicy(Algorithm):
 
     def take_gradient_steps(self, count: int, context: UpdateContext) -> Metrics:
         """Take that many gradient steps, or as many as there is time for, and return the means."""
+        self.value_unit.fill_(self.measure_value_unit())
+        lr = torch.tensor(context.lr, device=self.device)
         history = defaultdict(list)
-        for number, rows in enumerate(self.sample_rows(count, context), start=int(self.updates)):
-            step_metrics = self.gradient_step(self.rank_share(rows), number, context)
+        for rows in self.sample_rows(count, context.generator):
+            metrics = self._gradient_step(
+                self.rank_share(rows), self._turn(), lr, context.generator
+            )
             self.updates += 1
-            for name, value in step_metrics.items():
-                history[name].append(value)
+            for name, value in metrics.items():
+                history[name].append(value.item())
             if time.monotonic() > context.deadline:
                 break
-        means = {name: fmean(map(float, values)) for name, values in history.items()}
+        means = {name: fmean(values) for name, values in history.items()}
         return {"grad_norm": 0.0, **means, "updates": int(self.updates)}
+
+    def _turn(self) -> Turn:
+        number = int(self.updates)
+        is_last = (number + 1) % self.period == 0
+        trains_actor = is_last and number >= int(self.actor_starts)
+        return Turn(is_first=number % self.period == 0, is_last=is_last, trains_actor=trains_actor)
 
     # Filling the replay buffer, and sampling from it.
 
@@ -154,9 +175,9 @@ class OffPolicy(Algorithm):
             return
         for module in self.modules():
             if isinstance(module, TwinQ):
-                module.scale.fill_(self.value_unit)
+                module.scale.fill_(self.measure_value_unit())
 
-    def sample_rows(self, batches: int, context: UpdateContext) -> torch.Tensor:
+    def sample_rows(self, batches: int, generator: torch.Generator) -> torch.Tensor:
         """Draw rows of the replay buffer, [batches, minibatch_size].
 
         Half of each minibatch is demonstrations, if there are any (Ball et al., 2023).
@@ -164,18 +185,20 @@ class OffPolicy(Algorithm):
         size = self.settings.minibatch_size
         demonstrations = self.replay.demonstrations
         if not len(self.replay.latest):
-            return self.random_integers(demonstrations, (batches, size), context)
+            return self.random_integers(demonstrations, (batches, size), generator)
         if not demonstrations:
-            return self.sample_latest_rows((batches, size), context)
+            return self.sample_latest_rows((batches, size), generator)
         half = size // 2
-        demonstration_rows = self.random_integers(demonstrations, (batches, half), context)
-        latest_rows = self.sample_latest_rows((batches, size - half), context)
+        demonstration_rows = self.random_integers(demonstrations, (batches, half), generator)
+        latest_rows = self.sample_latest_rows((batches, size - half), generator)
         return torch.cat([demonstration_rows, latest_rows], 1)
 
-    def sample_latest_rows(self, shape: tuple[int, int], context: UpdateContext) -> torch.Tensor:
+    def sample_latest_rows(
+        self, shape: tuple[int, int], generator: torch.Generator
+    ) -> torch.Tensor:
         """Draw rows of the run's own transitions, uniformly."""
         ring = self.replay.latest
-        return ring.start + self.random_integers(len(ring), shape, context)
+        return ring.start + self.random_integers(len(ring), shape, generator)
 
     def load_batch(self, rows: torch.Tensor) -> Transitions:
         """Return these rows of the replay buffer, on the learner's device."""
@@ -183,8 +206,7 @@ class OffPolicy(Algorithm):
 
     # Helpers for `gradient_step`. They make its result the same for any number of ranks.
 
-    @property
-    def value_unit(self) -> float:
+    def measure_value_unit(self) -> float:
         """Return the amount of reward that counts as 1 in the losses."""
         return self.reward_size.mean if self.reward_size else 1.0
 
@@ -193,15 +215,15 @@ class OffPolicy(Algorithm):
         return FlatAdam(parameters, self.settings.max_grad_norm, self.ranks)
 
     def random_integers(
-        self, limit: int, shape: tuple[int, ...], context: UpdateContext
+        self, limit: int, shape: tuple[int, ...], generator: torch.Generator
     ) -> torch.Tensor:
         """Draw integers below `limit`, on the CPU, where the replay buffer is."""
-        return torch.randint(limit, shape, generator=context.generator, device=self.device).cpu()
+        return torch.randint(limit, shape, generator=generator, device=self.device).cpu()
 
-    def normal_noise(self, like: torch.Tensor, context: UpdateContext) -> torch.Tensor:
+    def normal_noise(self, like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         """Draw standard normal noise for the whole minibatch, and return this rank's share."""
         shape = (self.settings.minibatch_size, *like.shape[1:])
-        return self.rank_share(torch.randn(shape, generator=context.generator, device=self.device))
+        return self.rank_share(torch.randn(shape, generator=generator, device=self.device))
 
     def batch_mean(self, losses: torch.Tensor) -> torch.Tensor:
         """Return this rank's part of the minibatch's mean. The ranks' parts add up to it."""
@@ -219,10 +241,6 @@ class OffPolicy(Algorithm):
     def critic_metrics(self, targets: torch.Tensor, loss: torch.Tensor) -> StepMetrics:
         """Return the critic's metrics. This rank's share of the minibatch stands for the whole."""
         return {"value": targets.mean(), "value_loss": loss.detach() * self.ranks.size}
-
-    def is_actor_step(self, number: int, *, every: int) -> bool:
-        """Return whether the gradient step of that number trains the actor too."""
-        return (number + 1) % every == 0 and number >= int(self.actor_starts)
 
     # Warm starts and checkpoints.
 

@@ -12,8 +12,8 @@ import torch
 from treadle.algorithms.returns import discounted_sums, value_bounds
 from treadle.control.fragments import Fragment
 from treadle.control.learners.action_span import ActionSpan
-from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import OffPolicy, StepMetrics
+from treadle.control.learners.algorithm import StepMetrics, UpdateContext
+from treadle.control.learners.off_policy import OffPolicy, Turn
 from treadle.control.learners.optimiser import FlatAdam
 from treadle.control.learners.replay import Transitions
 from treadle.control.networks.actor import Actor
@@ -68,10 +68,12 @@ class BehaviourCloning(Offline):
         super().load_log(log)
         self.action_span.narrow_steps(self.actor, self.optimiser)
 
-    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+    def gradient_step(
+        self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
+    ) -> StepMetrics:
         """Move the actor towards the logged actions."""
         losses = self.imitation_losses(self.actor, self.load_batch(rows))
-        grad_norm = self.optimiser.minimise(self.batch_mean(losses), context.lr)
+        grad_norm = self.optimiser.minimise(self.batch_mean(losses), lr)
         return {"grad_norm": grad_norm, "loss": self.global_mean(losses)}
 
 
@@ -87,8 +89,7 @@ class OfflineActorCritic(Offline):
     # While the values are out of bounds, this is the whole state from before they were.
     _last_sound_state: Tensors | None = None
 
-    @property
-    def value_unit(self) -> float:
+    def measure_value_unit(self) -> float:
         """Return the standard deviation of the log's returns."""
         return self._return_std
 

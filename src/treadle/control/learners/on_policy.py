@@ -4,6 +4,7 @@ A subclass supplies two formulas, `estimate_advantages` and `policy_losses`.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from statistics import fmean
@@ -14,7 +15,7 @@ import torch
 from treadle.algorithms.losses import ratio
 from treadle.algorithms.returns import discounted_sums
 from treadle.control.fragments import Fragment, flatten_steps
-from treadle.control.learners.algorithm import Algorithm, UpdateContext
+from treadle.control.learners.algorithm import Algorithm, StepMetrics, UpdateContext
 from treadle.control.learners.optimiser import FlatAdam
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.critics import ValueHead
@@ -24,10 +25,13 @@ from treadle.control.networks.inputs import Tensors
 from treadle.control.networks.mlp import MLP
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team, select
+from treadle.native.recording import Recorded
 from treadle.runtime.groups import Metrics
 from treadle.runtime.system.ranks import Ranks
 
 MAX_NUMBERS_PER_PASS = 2**24  # of observations, when a whole rollout is evaluated
+# A minibatch is padded to a multiple of this, so that few sizes occur and have to be recorded.
+ROW_MULTIPLE = 64
 
 
 class RolloutStats(NamedTuple):
@@ -42,12 +46,19 @@ class RolloutStats(NamedTuple):
     importance_ratios: torch.Tensor
 
 
+class _Past(NamedTuple):
+    """What a recurrent actor needs in order to go through some slots' rollouts again."""
+
+    memory: torch.Tensor  # [slots, memory_size]: the worker's at the start
+    goes_on: torch.Tensor  # [steps * slots]
+
+
 class _Minibatch(NamedTuple):
     """This rank's share of a minibatch."""
 
     rows: torch.Tensor  # of the flattened fragment
+    weights: torch.Tensor  # of the rows' losses. They add up to 1 over all ranks
     slots: torch.Tensor | None  # whose whole rollouts those rows are, if the actor is recurrent
-    valid_count: int  # in all ranks' shares
 
 
 class _Outputs(NamedTuple):
@@ -65,6 +76,7 @@ class OnPolicy(Algorithm):
     # The running statistics by which rewards are normalised.
     mean_square_return: torch.Tensor
     returns_seen: torch.Tensor
+    policy_loss_metric: str | None = None  # the name under which that loss is reported, if it is
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
@@ -73,6 +85,7 @@ class OnPolicy(Algorithm):
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
         self.register_buffer("mean_square_return", torch.ones_like(zero))
         self.register_buffer("returns_seen", zero)
+        self._gradient_step = self.recorded(self.gradient_step)
 
     @classmethod
     def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
@@ -100,43 +113,66 @@ class OnPolicy(Algorithm):
 
     def learn(self, fragment: Fragment, context: UpdateContext) -> Metrics:
         """Estimate the rollout's advantages, and take a gradient step on each minibatch."""
-        settings = self.settings
-        head = self.actor.head
         with torch.no_grad():
             old = self._evaluate_rollout(fragment)
             advantages, returns = self.estimate_advantages(fragment, old)
             # What followed a person's action says nothing about the policy's own choice.
             advantages = advantages.masked_fill(fragment.overridden, 0)
 
-        # Flatten [steps, slots] to rows. The columns are stacked so that one gather takes them all.
+        # Flatten [steps, slots] to rows. The targets are stacked so that one gather takes them all.
         all_observations = flatten_steps(fragment.observations)
         all_actions = self.trained_actions(fragment).flatten(0, 1)
-        columns = torch.stack([old.logprobs, advantages, returns, fragment.valid]).flatten(1)
+        all_targets = torch.stack([old.logprobs, advantages, returns], dim=2).flatten(0, 1)
+        lr = torch.tensor(context.lr, device=self.device)
 
-        grad_norms = []
-        for rows, slots, valid_count in self._minibatches(fragment.valid, context.generator):
-            observations = {key: x.index_select(0, rows) for key, x in all_observations.items()}
-            actions = all_actions.index_select(0, rows)
-            old_logprobs, batch_advantages, batch_returns, valid = columns.index_select(1, rows)
+        history = defaultdict(list)
+        for rows, weights, slots in self._minibatches(fragment.valid, context.generator):
+            metrics = self._gradient_step(
+                {key: values.index_select(0, rows) for key, values in all_observations.items()},
+                self._past(fragment, slots),
+                all_actions.index_select(0, rows),
+                all_targets.index_select(0, rows),
+                weights,
+                lr,
+            )
+            for name, value in metrics.items():
+                history[name].append(value.item())
+        means = {name: fmean(values) for name, values in history.items()}
+        return means | _rollout_metrics(fragment, old, returns)
 
-            # The actor's loss, [batch].
-            features, _ = self._features(observations, fragment, slots)
-            params = self.actor.params_from_features(features, observations)
-            logprobs = head.log_prob(params, actions)
-            policy_losses = self.policy_losses(logprobs, old_logprobs, batch_advantages)
+    def gradient_step(
+        self,
+        observations: Tensors,
+        past: _Past | None,
+        actions: torch.Tensor,
+        targets: torch.Tensor,  # [batch, 3]
+        weights: torch.Tensor,  # [batch]
+        lr: torch.Tensor,
+    ) -> StepMetrics:
+        """Take a gradient step on this rank's share of a minibatch. It may be `recorded`."""
+        settings = self.settings
+        head = self.actor.head
+        old_logprobs, advantages, returns = targets.unbind(1)
 
-            # The critic's loss, [batch].
-            values = self.critic(features, observations)
-            value_losses = (values - batch_returns).square()
+        # The actor's loss, [batch].
+        features, _ = self._features(observations, past)
+        params = self.actor.params_from_features(features, observations)
+        logprobs = head.log_prob(params, actions)
+        policy_losses = self.policy_losses(logprobs, old_logprobs, advantages)
 
-            # loss = policy loss + value_coef * value loss - entropy_coef * entropy
-            losses = policy_losses.add(value_losses, alpha=settings.value_coef)
-            if settings.entropy_coef:
-                losses = losses.sub(head.entropy(params), alpha=settings.entropy_coef)
-            mean_loss = losses.dot(valid / valid_count)
-            grad_norms.append(self.optimiser.minimise(mean_loss, context.lr))
+        # The critic's loss, [batch].
+        values = self.critic(features, observations)
+        value_losses = (values - returns).square()
 
-        return {"grad_norm": fmean(grad_norms), **_rollout_metrics(fragment, old, returns)}
+        # loss = policy loss + value_coef * value loss - entropy_coef * entropy
+        losses = policy_losses.add(value_losses, alpha=settings.value_coef)
+        if settings.entropy_coef:
+            losses = losses.sub(head.entropy(params), alpha=settings.entropy_coef)
+        metrics = {"grad_norm": self.optimiser.minimise((losses * weights).sum(), lr)}
+        if self.policy_loss_metric:
+            mean_loss = (policy_losses.detach() * weights).sum()
+            metrics[self.policy_loss_metric] = self.ranks.all_reduce_sum(mean_loss)
+        return metrics
 
     def _minibatches(self, valid: torch.Tensor, generator: torch.Generator) -> Iterator[_Minibatch]:
         """Yield shuffled minibatches for every epoch. A recurrent actor's hold whole rollouts."""
@@ -156,18 +192,33 @@ class OnPolicy(Algorithm):
                 share = self.rank_share(part)
                 if self.actor.memory_size:
                     rows = row_numbers[:, share].flatten()
-                    yield _Minibatch(rows, slots=share, valid_count=int(valid[:, part].sum()))
+                    weights = valid[:, share].flatten() / valid[:, part].sum()
+                    yield _Minibatch(rows, weights, slots=share)
                 else:
-                    yield _Minibatch(share, slots=None, valid_count=len(part))
+                    yield self._padded(share, weight=1 / len(part))
+
+    def _padded(self, rows: torch.Tensor, weight: float) -> _Minibatch:
+        """Return a minibatch of these rows, and of padding that has no weight."""
+        weights = torch.full(rows.shape, weight, device=self.device)
+        padding = -len(rows) % ROW_MULTIPLE
+        if padding and isinstance(self._gradient_step, Recorded):
+            rows = torch.cat([rows, rows[:1].expand(padding)])
+            weights = torch.cat([weights, weights.new_zeros(padding)])
+        return _Minibatch(rows, weights, slots=None)
+
+    def _past(self, fragment: Fragment, slots: torch.Tensor | slice | None) -> _Past | None:
+        if not self.actor.memory_size:
+            return None
+        return _Past(fragment.memory[0, slots], fragment.goes_on[:, slots].flatten())
 
     def _features(
-        self, observations: Tensors, fragment: Fragment, slots: torch.Tensor | slice | None
+        self, observations: Tensors, past: _Past | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return features and memories. A recurrent actor starts from the worker's first memory."""
-        if not self.actor.memory_size:
-            return self.actor.features(observations, fragment.memory)
-        first_memory = fragment.memory[0, slots]
-        return self.actor.features(observations, first_memory, fragment.goes_on[:, slots].flatten())
+        """Return features, and the memory after each observation."""
+        if past is None:
+            features = self.actor.encoder.forward(observations)
+            return features, features.new_zeros(len(features), 0)
+        return self.actor.features(observations, past.memory, past.goes_on)
 
     def _evaluate_rollout(self, fragment: Fragment) -> RolloutStats:
         """Pass the whole rollout through the networks, a few slots at a time to bound memory."""
@@ -192,9 +243,7 @@ class OnPolicy(Algorithm):
         steps = len(fragment.valid)
         observations = flatten_steps(select(fragment.observations, (slice(steps), slots)))
         actions = fragment.actions[:, slots].flatten(0, 1)
-        features, memories = self._features(observations, fragment, slots)
-        if not self.actor.memory_size:
-            memories = features.new_zeros(len(features), 0)
+        features, memories = self._features(observations, self._past(fragment, slots))
         params = self.actor.params_from_features(features, observations)
         outputs = _Outputs(
             values=self.critic(features, observations),

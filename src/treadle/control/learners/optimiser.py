@@ -42,21 +42,21 @@ class FlatAdam(nn.Module):
         """Multiply each step of this parameter by `scales`, which broadcast to its shape."""
         self._step_scales.append((parameter, scales))
 
-    def minimise(self, loss: torch.Tensor, lr: float) -> float:
-        """Step along the sum of the ranks' gradients, if it is finite, and return its norm."""
+    def minimise(self, loss: torch.Tensor, lr: torch.Tensor | float) -> torch.Tensor:
+        """Step along the sum of the ranks' gradients, if it is finite, and return its norm.
+
+        No value is read into Python, so a step can be recorded, and does not wait for a GPU.
+        """
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         gradient = torch.cat([part.reshape(-1) for part in gradients])
         gradient = self._ranks.all_reduce_sum(gradient)
-        norm = math.sqrt(gradient.dot(gradient).item())
-        if not math.isfinite(norm):
-            return norm
-        if norm > self._max_norm:
-            gradient *= self._max_norm / norm
-        self._step(gradient, lr)
+        norm = gradient.dot(gradient).sqrt()
+        self._step(gradient, norm, lr)
         return norm
 
-    def _step(self, gradient: torch.Tensor, lr: float) -> None:
+    def _step(self, gradient: torch.Tensor, norm: torch.Tensor, lr: torch.Tensor | float) -> None:
         old_values = [parameter.detach().clone() for parameter, _ in self._step_scales]
+        is_finite = (norm < math.inf).float()
         adam(
             params=[self._flat],
             grads=[gradient],
@@ -72,6 +72,9 @@ class FlatAdam(nn.Module):
             amsgrad=False,
             maximize=False,
             fused=True,
+            # Adam divides the gradient by the first of these, and does nothing if the second is 1.
+            grad_scale=(norm / self._max_norm).clamp(min=1),
+            found_inf=1 - is_finite,
         )
         for (parameter, scales), old in zip(self._step_scales, old_values, strict=True):
             new = parameter.detach()

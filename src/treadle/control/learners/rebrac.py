@@ -5,11 +5,11 @@ import math
 import torch
 
 from treadle.control.fragments import Fragment
-from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import StepMetrics
+from treadle.control.learners.algorithm import StepMetrics
+from treadle.control.learners.off_policy import Turn
 from treadle.control.learners.offline import OfflineActorCritic, positive_std
 from treadle.control.learners.replay import Transitions
-from treadle.control.learners.td3 import POLICY_DELAY, TD3
+from treadle.control.learners.td3 import TD3
 
 SPREAD_BATCHES = 32  # over which the spread of the logged actions is measured
 MIN_SPREAD = 1e-3  # of the span's radius. An action that the log never varies would divide by 0
@@ -52,31 +52,35 @@ class ReBRAC(OfflineActorCritic, TD3):
             errors.append(self.actor.action_params(batch.observations).tanh() - batch.actions)
         return torch.cat(errors)
 
-    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+    def gradient_step(
+        self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
+    ) -> StepMetrics:
         """Take TD3's step, with a penalty in the critic's targets and one in the actor's loss."""
         batch = self.load_batch(rows)
-        targets = self._targets(rows, batch, context)
+        targets = self._targets(rows, batch, generator)
         # An impossible target would feed on itself in states that the log hardly has.
         possible_targets = targets.clamp(self.min_value, self.max_value)
         q = self.critic(batch.observations, batch.actions)
         critic_loss = self.twin_q_loss(q, possible_targets)
-        grad_norm = self.critic_optimiser.minimise(critic_loss, context.lr)
+        grad_norm = self.critic_optimiser.minimise(critic_loss, lr)
 
         metrics: StepMetrics = {}
-        if self.is_actor_step(number, every=POLICY_DELAY):
-            actor_norm, metrics["loss"] = self._actor_step(batch, context)
-            grad_norm = math.hypot(grad_norm, actor_norm)
+        if turn.trains_actor:
+            actor_norm, metrics["loss"] = self._actor_step(batch, lr)
+            grad_norm = torch.hypot(grad_norm, actor_norm)
 
-        if (number + 1) % POLICY_DELAY == 0:
+        if turn.is_last:
             self.target_networks.soft_update()
         return {"grad_norm": grad_norm, **metrics, **self.critic_metrics(targets, critic_loss)}
 
     @torch.no_grad()
     def _targets(
-        self, rows: torch.Tensor, batch: Transitions, context: UpdateContext
+        self, rows: torch.Tensor, batch: Transitions, generator: torch.Generator
     ) -> torch.Tensor:
         """Return r + discount * (min Q_target(s', a') - the penalty for a'), [batch]."""
-        noise = self.target_noise(batch.actions, context) * TARGET_NOISE_UNIT * self._action_spread
+        noise = (
+            self.target_noise(batch.actions, generator) * TARGET_NOISE_UNIT * self._action_spread
+        )
         next_actions = self.target_actor.action_params(batch.next_observations).tanh()
         next_actions = (next_actions + noise).clamp(-1, 1)
         next_q = self.target(batch.next_observations, next_actions).amin(0)
@@ -87,21 +91,22 @@ class ReBRAC(OfflineActorCritic, TD3):
         penalties = self._critic_penalties(next_actions - logged_next_actions) * has_next_action
         return batch.rewards + batch.discounts * (next_q - penalties)
 
-    def _actor_step(self, batch: Transitions, context: UpdateContext) -> tuple[float, torch.Tensor]:
+    def _actor_step(
+        self, batch: Transitions, lr: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Train the actor, and return its gradient's norm and its distance from the log."""
         actions = self.actor.action_params(batch.observations).tanh()
         q = self.critic(batch.observations, actions).amin(0)
         errors = actions - batch.actions
 
         value_gap = (self.global_mean(q) - self.mean_return).abs()
-        gap_share = 0.0
+        unit = self.value_unit
         if self.settings.lr:
-            gap_share = VALUE_GAP_SHARE * context.lr / self.settings.lr
-        unit = self.value_unit + gap_share * value_gap
+            unit = unit + VALUE_GAP_SHARE * lr / self.settings.lr * value_gap
 
         losses = self.settings.imitation_coef * self._squared_distances(errors) - q / unit
         imitation_loss = self.global_mean((errors / self.action_span.radius).square().sum(1))
-        return self.actor_optimiser.minimise(self.batch_mean(losses), context.lr), imitation_loss
+        return self.actor_optimiser.minimise(self.batch_mean(losses), lr), imitation_loss
 
     def _squared_distances(self, errors: torch.Tensor) -> torch.Tensor:
         return (errors / self._action_spread).square().sum(1)

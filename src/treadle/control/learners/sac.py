@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from treadle.control.learners.algorithm import UpdateContext
-from treadle.control.learners.off_policy import OffPolicy, StepMetrics
+from treadle.control.learners.algorithm import StepMetrics
+from treadle.control.learners.off_policy import OffPolicy, Turn
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.critics import TwinQ
 from treadle.control.networks.encoders import Encoder
@@ -30,7 +30,7 @@ class SAC(OffPolicy):
         self.actor_optimiser = self.new_optimiser([*self.actor.parameters(), self.log_temperature])
         self._target_entropy = -team.actions.size
         # However often the critic learns, the actor learns about once for each environment step.
-        self._actor_delay = max(1, round(settings.update_ratio))
+        self.period = max(1, round(settings.update_ratio))
 
     @classmethod
     def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
@@ -38,7 +38,9 @@ class SAC(OffPolicy):
         encoder = Encoder(team.observations, network, network.encoder)
         return Actor(encoder, SquashedGaussian(team.actions), network)
 
-    def gradient_step(self, rows: torch.Tensor, number: int, context: UpdateContext) -> StepMetrics:
+    def gradient_step(
+        self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
+    ) -> StepMetrics:
         """Train the critic, and then the actor and the temperature if it is their step."""
         batch = self.load_batch(rows)
         unit = self.value_unit
@@ -49,22 +51,22 @@ class SAC(OffPolicy):
         with torch.no_grad():
             temperature = unit * self.log_temperature.exp()
             next_params = self.actor.action_params(batch.next_observations)
-            noise = self.normal_noise(batch.actions, context)
+            noise = self.normal_noise(batch.actions, generator)
             next_actions, next_logprobs = head.rsample(next_params, noise)
             next_q = self.target(batch.next_observations, next_actions).amin(0)
             targets = batch.rewards + batch.discounts * (next_q - temperature * next_logprobs)
 
         # Both critics move towards that target.
         critic_loss = self.twin_q_loss(self.critic(batch.observations, batch.actions), targets)
-        critic_norm = self.critic_optimiser.minimise(critic_loss, context.lr)
+        critic_norm = self.critic_optimiser.minimise(critic_loss, lr)
         self.target_networks.soft_update()
         critic_metrics = self.critic_metrics(targets, critic_loss)
-        if not self.is_actor_step(number, every=self._actor_delay):
+        if not turn.trains_actor:
             return {"grad_norm": critic_norm, **critic_metrics}
 
         # actor loss = temperature * log pi(a | s) - min Q(s, a)
         params = self.actor.action_params(batch.observations)
-        noise = self.normal_noise(batch.actions, context)
+        noise = self.normal_noise(batch.actions, generator)
         actions, logprobs = head.rsample(params, noise)
         q = self.critic(batch.observations, actions).amin(0)
         actor_losses = (temperature * logprobs - q) / unit
@@ -74,9 +76,9 @@ class SAC(OffPolicy):
         temperature_losses = self.log_temperature * (entropies - self._target_entropy)
 
         actor_loss = self.batch_mean(actor_losses + temperature_losses)
-        actor_norm = self.actor_optimiser.minimise(actor_loss, context.lr)
+        actor_norm = self.actor_optimiser.minimise(actor_loss, lr)
         return {
-            "grad_norm": math.hypot(critic_norm, actor_norm),
+            "grad_norm": torch.hypot(critic_norm, actor_norm),
             **critic_metrics,
             "entropy": entropies.mean(),
             "temperature": temperature,

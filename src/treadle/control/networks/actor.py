@@ -7,7 +7,7 @@ from torch import nn
 
 from treadle.control.networks.encoders import Encoder
 from treadle.control.networks.heads import Head
-from treadle.control.networks.inputs import Tensors
+from treadle.control.networks.inputs import Image, Tensors
 from treadle.control.networks.mlp import MLP
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import MASK
@@ -39,6 +39,13 @@ class Actor(nn.Module):
         self.feature_width = encoder.width + self.memory_size
         self.head = head
         self.body = build_body([self.feature_width, *settings.hidden, head.size])
+
+    @property
+    def is_standard(self) -> bool:
+        """Return whether it is on the CPU, and has no memory, convolution or code of the user's."""
+        has_images = any(isinstance(part, Image) for part in self.encoder.parts)
+        is_dense = not (self.memory_size or self.encoder.is_custom or has_images)
+        return is_dense and self.head.randomness.is_cpu
 
     def forward(
         self, observations: Tensors, memory: torch.Tensor

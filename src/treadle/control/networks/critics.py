@@ -82,8 +82,7 @@ class TwinQ(_OffPolicyCritic):
         features = self._features(observations)
         scaled_actions = (actions - self.action_centre) / self.action_radius
         inputs = torch.cat([features, scaled_actions], 1).expand(2, -1, -1)
-        # Actions that need a gradient are the actor's, whose loss does not train the critic.
-        outputs = self.body.forward(inputs, input_grad_only=actions.requires_grad)
+        outputs = self.body.forward(inputs)
         return self.offset.addcmul(outputs.squeeze(2), self.scale)
 
 

@@ -8,8 +8,6 @@ import torch
 from torch import nn
 from torch.nn.functional import layer_norm, linear
 
-from treadle.control.networks import fused_mlp
-
 
 def init_orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> None:
     """Give a layer orthogonal weights and no bias, from which policy gradients learn best."""
@@ -31,8 +29,7 @@ class MLP(nn.Module):
     """Dense layers with tanh or ReLU between them, from [batch, width] to [batch, width].
 
     With `last_gain` the weights start orthogonal, and the last layer's have that gain. With `twins`
-    it is two networks, from [2, batch, width] to [2, batch, width], whose products go to a core
-    each.
+    it is two networks, from [2, batch, width] to [2, batch, width].
     """
 
     def __init__(
@@ -59,14 +56,8 @@ class MLP(nn.Module):
         # The same parameters in a plain list, which is much quicker to go through.
         self.layers = list(zip(self.weights, self.biases, strict=True))
 
-    def forward(self, inputs: torch.Tensor, input_grad_only: bool = False) -> torch.Tensor:
-        """Return the outputs. `input_grad_only` promises that no weight's gradient is wanted."""
-        if fused_mlp.applies_to(inputs):
-            return fused_mlp.forward(inputs, self.layers, self.tanh, input_grad_only)
-        return self.plain_forward(inputs)
-
-    def plain_forward(self, values: torch.Tensor) -> torch.Tensor:
-        """Return the outputs, computed one torch operation at a time."""
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        """Return the outputs."""
         for index, (weight, bias) in enumerate(self.layers):
             if index > 0:
                 values = self.activate(values)
@@ -96,10 +87,6 @@ class NormalisedMLP(MLP):
     ) -> None:
         super().__init__(widths, twins=twins)
         self._activation = activation
-
-    def forward(self, inputs: torch.Tensor, input_grad_only: bool = False) -> torch.Tensor:
-        """Return the outputs. The fused pass cannot normalise, so this takes the plain one."""
-        return self.plain_forward(inputs)
 
     def activate(self, values: torch.Tensor) -> torch.Tensor:
         """Normalise each row, and apply the activation function."""

@@ -338,6 +338,7 @@ class LoadedModel:
             policy=policy_name,
             teacher=self._load_teacher(),
             save_usage=plan.save_usage,
+            coarse_weights=memory.coarse_weights,
         )
 
     def _load_teacher(self) -> Model | None:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from treadle.errors import RunFailed
+from treadle.lm.learner.coarse_weights import CoarseWeights
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.learner.packing import ByToken, Pack, by_call, pack_for_ranks
 from treadle.lm.learner.precision import WorkingCopy
@@ -72,6 +73,7 @@ class BackendOptions:
     weight_decay: float
     max_grad_norm: float
     momentum: float = 0.9  # AdamW's first beta
+    coarse_weights: bool = False  # see `coarse_weights`
 
 
 class TrainingBackend:
@@ -97,8 +99,11 @@ class TrainingBackend:
 
         # By name. With several ranks, each holds a shard of every parameter.
         self.parameters = trainable(model) | self._module.added_parameters()
-        matrices = [parameter for parameter in self.parameters.values() if parameter.ndim > 1]
-        vectors = [parameter for parameter in self.parameters.values() if parameter.ndim <= 1]
+        self._coarse = CoarseWeights(self.parameters) if options.coarse_weights else None
+        # These are what the optimiser steps, and what a checkpoint holds.
+        self._stepped = self._coarse.exact if self._coarse else self.parameters
+        matrices = [parameter for parameter in self._stepped.values() if parameter.ndim > 1]
+        vectors = [parameter for parameter in self._stepped.values() if parameter.ndim <= 1]
         parameter_groups = [
             {"params": matrices, "weight_decay": options.weight_decay},
             {"params": vectors, "weight_decay": 0.0},
@@ -147,8 +152,10 @@ class TrainingBackend:
 
         A gradient that is not finite is cleared without being applied.
         """
+        if self._coarse:
+            self._coarse.take_gradients()
         gradients = []
-        for parameter in self.parameters.values():
+        for parameter in self._stepped.values():
             if parameter.grad is None:
                 # No pack used it. Another packing would have given it zeros, and must step alike.
                 parameter.grad = torch.zeros_like(parameter)
@@ -163,6 +170,7 @@ class TrainingBackend:
             for group in self._optimiser.param_groups:
                 group["lr"] = lr
             self._optimiser.step()
+            self._after_weights_change()
         self._optimiser.zero_grad()
         self.has_gradient = False
         return norm
@@ -185,6 +193,11 @@ class TrainingBackend:
                 taken_back = (decay * taken_lr - lr) / (1 - first_beta**steps)
                 weights = local_shard(parameter).values
                 weights.mul_(decay).addcdiv_(mean, denominator, value=taken_back)
+        self._after_weights_change()
+
+    def _after_weights_change(self) -> None:
+        if self._coarse:
+            self._coarse.follow()
 
     def take_packed_tokens(self) -> int:
         """Return the number of tokens that all ranks have run since this was last called."""
@@ -207,18 +220,19 @@ class TrainingBackend:
         self._optimiser.state.clear()
         if adam_steps:
             # AdamW makes its state in its first step, so there is nothing yet to load into.
-            for parameter in self.parameters.values():
+            for parameter in self._stepped.values():
                 state = {moment: torch.zeros_like(parameter) for moment in ADAM_MOMENTS}
                 state["step"] = torch.tensor(float(adam_steps), device=parameter.device)
                 self._optimiser.state[parameter] = state
         load_shards(folder, self._saved_tensors())
+        self._after_weights_change()
         return metadata
 
     def _saved_tensors(self) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
-        for name, parameter in self.parameters.items():
+        for name, parameter in self._stepped.items():
             tensors[f"weight/{name}"] = parameter
-        for name, parameter in self.parameters.items():
+        for name, parameter in self._stepped.items():
             state = self._optimiser.state.get(parameter)
             if state:
                 tensors |= {f"{moment}/{name}": state[moment] for moment in ADAM_MOMENTS}

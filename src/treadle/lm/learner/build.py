@@ -1,5 +1,6 @@
 """Puts a language model's learner together from its parts."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,7 @@ def build_learner(
     policy: str = "",
     save_usage: SaveUsage = lambda folder, dtype: None,
     step_size: StepSizeController | None = None,
+    coarse_weights: bool = False,
 ) -> LanguageLearner:
     """Return a learner that trains `model` in place. By default, `lr` decides its step size."""
     ranks = ShardingRanks(hardware)
@@ -89,9 +91,10 @@ def build_learner(
     logprob_model = partial(
         LogprobModel, parity=parity, hardware=hardware, replays=settings.replay_routes
     )
+    policy_options = replace(options, coarse_weights=coarse_weights)
     return LanguageLearner(
         settings,
-        backend=TrainingBackend(model, logprob_model, ranks, options, reference),
+        backend=TrainingBackend(model, logprob_model, ranks, policy_options, reference),
         estimator=estimator,
         objective=objective,
         step_size=step_size or _step_size(lr, settings, total_steps),

@@ -53,26 +53,36 @@ struct Upcoming {
   const char* end = nullptr;
 };
 
-// Returns for LANES columns the word that begins at `row`. In bfloat16 that spans two rows.
-template <class T>
-INLINE Words load_column_words(const Matrix<T>& matrix, long row, long column) {
-  long bytes = (matrix.columns - column) * sizeof(T);
-  if (row >= matrix.rows) return 0;
-  if constexpr (sizeof(T) == 4) return load_bytes<Words>(matrix[row] + column, bytes);
-  Words words = widen(load_bytes<Halves>(matrix[row] + column, bytes));
-  if (row + 1 == matrix.rows) return words;
-  return words | widen(load_bytes<Halves>(matrix[row + 1] + column, bytes)) << 16;
+// Returns a word for each of LANES columns. In bfloat16 a word spans two rows.
+INLINE Words load_column_words(const Scalar* row, const Scalar* next_row, long columns) {
+  long bytes = columns * sizeof(Scalar);
+  if constexpr (SCALARS_PER_WORD == 1) return load_bytes<Words>(row, bytes);
+  return widen(load_bytes<Halves>(row, bytes)) | widen(load_bytes<Halves>(next_row, bytes)) << 16;
+}
+
+// Returns where a row's `column` is, or zeros for a row past the last.
+INLINE const Scalar* place_or_zeros(const Matrix<Scalar>& matrix, long row, long column) {
+  static const Scalar ZEROS[PANEL_COLUMNS] = {};
+  return row < matrix.rows ? matrix[row] + column : ZEROS;
 }
 
 static void pack_plain(Matrix<Scalar> part, long vectors, Panel& panel) {
   constexpr long ROWS_AHEAD = 16;
   for (long row = 0; row < part.rows; row += SCALARS_PER_WORD) {
-    for (long vector = 0; vector < vectors; vector++) {
-      if (row + ROWS_AHEAD + SCALARS_PER_WORD <= part.rows) {
-        long ahead = row + ROWS_AHEAD + vector % SCALARS_PER_WORD;
-        __builtin_prefetch(part[ahead] + vector * LANES);
+    const Scalar* first = part[row];
+    const Scalar* second = place_or_zeros(part, row + 1, 0);
+    Words* words = panel[row / SCALARS_PER_WORD];
+    if (part.columns < PANEL_COLUMNS) {
+      for (long at = 0; at < vectors * LANES; at += LANES) {
+        words[at / LANES] = load_column_words(first + at, second + at, part.columns - at);
       }
-      panel[row / SCALARS_PER_WORD][vector] = load_column_words(part, row, vector * LANES);
+      continue;
+    }
+#pragma unroll
+    for (long at = 0; at < PANEL_COLUMNS; at += LANES) {
+      // Rows are far apart, so the processor would not fetch them ahead by itself.
+      if (!part.index) __builtin_prefetch(part[row + ROWS_AHEAD + at / LANES % SCALARS_PER_WORD] + at);
+      words[at / LANES] = load_column_words(first + at, second + at, LANES);
     }
   }
 }
@@ -279,7 +289,9 @@ static void transpose_into(Matrix<Scalar> source, Matrix<Scalar> result) {
         Words square[LANES];
 #pragma unroll
         for (long lane = 0; lane < LANES; lane++) {
-          square[lane] = load_column_words(source, row + lane * SCALARS_PER_WORD, column);
+          long first = row + lane * SCALARS_PER_WORD;
+          square[lane] = load_column_words(place_or_zeros(source, first, column),
+                                           place_or_zeros(source, first + 1, column), columns);
         }
         transpose_words(square);
         long bytes = (result.columns - row) * sizeof(Scalar);

@@ -143,37 +143,78 @@ INLINE Floats add_products(Floats sums, Words a, Words b) {
 #endif
 }
 
-// Treats LANES vectors as a square of words, and transposes it. Each round swaps the two blocks
-// off the diagonal of every square of twice their size.
+// Makes the compiler keep a shuffle as it is. It would merge cheap ones into slower general ones.
+INLINE Words as_written(Words words) {
+  asm("" : "+v"(words));
+  return words;
+}
+
+// Within each group of four lanes, takes SIZE lanes from `a` and from `b` in turn, out of the lower
+// or the upper two. The processor has one quick instruction for that.
+template <int SIZE>
+INLINE Words interleave(Words a, Words b, int upper) {
+  Words result;
+#pragma unroll
+  for (int lane = 0; lane < LANES; lane++) {
+    int source = lane / 4 * 4 + 2 * upper + (SIZE == 1 ? lane % 4 / 2 : lane % 2);
+    result[lane] = lane & SIZE ? b[source] : a[source];
+  }
+  return as_written(result);
+}
+
+// Takes the even or the odd groups of four lanes, first those of `a` and then those of `b`.
+INLINE Words alternate_groups(Words a, Words b, int odd) {
+  Words result;
+#pragma unroll
+  for (int lane = 0; lane < LANES; lane++) {
+    int source = lane / 4 * 8 + 4 * odd + lane % 4;
+    result[lane] = source < LANES ? a[source % LANES] : b[source % LANES];
+  }
+  return as_written(result);
+}
+
+// Treats LANES vectors as a square of words, and transposes it: first each block of four by four,
+// and then the arrangement of the blocks.
 INLINE void transpose_words(Words* square) {
 #pragma unroll
-  for (int size = 1; size < LANES; size *= 2) {
+  for (int row = 0; row < LANES; row += 4) {
+    Words* rows = square + row;
+    Words low_first = interleave<1>(rows[0], rows[1], 0);
+    Words high_first = interleave<1>(rows[0], rows[1], 1);
+    Words low_second = interleave<1>(rows[2], rows[3], 0);
+    Words high_second = interleave<1>(rows[2], rows[3], 1);
+    rows[0] = interleave<2>(low_first, low_second, 0);
+    rows[1] = interleave<2>(low_first, low_second, 1);
+    rows[2] = interleave<2>(high_first, high_second, 0);
+    rows[3] = interleave<2>(high_first, high_second, 1);
+  }
+#pragma unroll
+  for (int distance = 4; distance < LANES; distance *= 2) {
 #pragma unroll
     for (int row = 0; row < LANES; row++) {
-      if (row & size) continue;
-      Words upper = square[row];
-      Words lower = square[row + size];
-      Words new_upper, new_lower;
-#pragma unroll
-      for (int lane = 0; lane < LANES; lane++) {
-        new_upper[lane] = lane & size ? lower[lane ^ size] : upper[lane];
-        new_lower[lane] = lane & size ? lower[lane] : upper[lane ^ size];
-      }
-      square[row] = new_upper;
-      square[row + size] = new_lower;
+      if (row & distance) continue;
+      Words even = alternate_groups(square[row], square[row + distance], 0);
+      square[row + distance] = alternate_groups(square[row], square[row + distance], 1);
+      square[row] = even;
     }
   }
 }
 
-INLINE float sum_of(Floats values) {
+// Combines all lanes into one number, in a fixed order.
+template <class Combine>
+INLINE float fold(Floats values, Combine combine) {
 #pragma unroll
   for (int half = LANES / 2; half > 0; half /= 2) {
     Floats swapped;
 #pragma unroll
     for (int lane = 0; lane < LANES; lane++) swapped[lane] = values[lane ^ half];
-    values += swapped;
+    values = combine(values, swapped);
   }
   return values[0];
+}
+
+INLINE float sum_of(Floats values) {
+  return fold(values, [](Floats a, Floats b) { return a + b; });
 }
 
 INLINE float largest_of(Floats values) { return __builtin_reduce_max(values); }
