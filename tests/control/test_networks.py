@@ -11,7 +11,7 @@ from torch import distributions
 from treadle.control.learners.optimiser import FlatAdam
 from treadle.control.networks.heads import Categorical, EpsilonGreedy, Gaussian, SquashedGaussian
 from treadle.control.networks.inputs import Normaliser
-from treadle.control.networks.mlp import MLP, NormalisedMLP
+from treadle.control.networks.mlp import NormalisedMLP
 from treadle.control.spaces import Team
 from treadle.experimental.mrq_networks import REWARD_BINS, GumbelSoftmax, WorldModel, shifted
 from treadle.runtime.system.ranks import Ranks

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import one_hot, smooth_l1_loss
 
 from treadle.control.fragments import Fragment
-from treadle.control.learners.algorithm import StepMetrics
+from treadle.control.learners.algorithm import Result, StepMetrics
 from treadle.control.learners.off_policy import OffPolicy, Turn
 from treadle.control.learners.replay import Transitions
 from treadle.control.networks.actor import Actor
@@ -73,9 +73,9 @@ class MRQ(OffPolicy):
         head_class = GumbelSoftmax if team.actions.kind == "choice" else Deterministic
         return Actor(encoder, head_class(team.actions), network, build_body=NormalisedMLP)
 
-    def recorded(self, step: Callable[..., StepMetrics]) -> Callable[..., StepMetrics]:
+    def recorded(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """Leave the step as it is, because priorities make it depend on its tensors' values."""
-        return step
+        return function
 
     def gradient_step(
         self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator

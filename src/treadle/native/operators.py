@@ -14,7 +14,6 @@ import torch
 
 from treadle.native.compiler import SHARED_HEADERS, CannotCompile
 from treadle.native.layouts import layout_of
-from treadle.native.products import multiply
 from treadle.native.program import Argument, Library, library_of
 
 SOURCE: Path = SHARED_HEADERS / "operators.cpp"
@@ -23,6 +22,7 @@ INPUT_DTYPES = {
     torch.float32: (torch.float32, torch.bool, torch.int64),
     torch.bool: (torch.float32, torch.bool),
 }
+THIN_COLUMNS = 8
 
 Operand = torch.Tensor | float
 Rule = Callable[..., object]
@@ -180,30 +180,40 @@ def _product(
     """Add `left @ right + bias`, for matrices or for batches of them."""
     if result.dtype != torch.float32 or not result.is_contiguous():
         raise Declined
-    if result.ndim == 3:
-        for number in range(len(result)):
-            own_bias = None if bias is None else bias.expand(result.shape)[number]
-            _product(emit, result[number], left[number], right[number], own_bias)
+    if result.ndim == 2:
+        _product(emit, result[None], left[None], right[None], bias)
         return
 
+    matrices, rows, columns = result.shape
+    if columns <= THIN_COLUMNS < rows:
+        # Most of a tile's columns would be wasted, and none of the transposed product's are.
+        transposed = emit.new_tensor((matrices, columns, rows))
+        _product(emit, transposed, right.mT, left.mT)
+        emit.map("add_product", result, transposed.mT, 0 if bias is None else bias, 1)
+        return
+
+    bias_arguments: tuple[Argument, int] = (None, 0)
     if bias is not None:
         bias = bias.expand(result.shape)
-        if (len(bias) > 1 and bias.stride(0) != 0) or not bias[0].is_contiguous():
+        if (rows > 1 and bias.stride(1) != 0) or not bias[0, 0].is_contiguous():
             raise Declined
-        bias = bias[0]
-    if left.stride(1) != 1 and left.shape[1] > 1:
-        left = _with_contiguous_rows(emit, left)
-    if 1 not in right.stride():
-        right = _with_contiguous_rows(emit, right)
-    multiply(emit, left, right, result, bias=bias)
+        bias_arguments = (bias[0, 0], bias.stride(0))
+    left = _with_contiguous_rows(emit, left)
+    is_transposed = right.stride(2) != 1 and right.stride(1) == 1
+    stored = right.mT if is_transposed else _with_contiguous_rows(emit, right)
+    operands = (left[0], left.stride(0), stored[0], stored.stride(0), is_transposed)
+    emit.call("batched_product", matrices, *operands, *bias_arguments, result[0])
 
 
-def _with_contiguous_rows(emit: Emitter, matrix: torch.Tensor) -> torch.Tensor:
-    copy = emit.new_tensor(matrix.shape)
-    if matrix.stride(0) == 1 and len(matrix) > 1:
-        emit.call("transpose", matrix.T, copy)
+def _with_contiguous_rows(emit: Emitter, batch: torch.Tensor) -> torch.Tensor:
+    """Return a batch of matrices as the kernels read them, copied if need be."""
+    if batch.stride(2) == 1 or batch.shape[2] == 1:
+        return batch
+    copy = emit.new_tensor(batch.shape)
+    if batch.stride(1) == 1 and batch.shape[1] > THIN_COLUMNS:
+        emit.call("batched_transpose", len(batch), batch[0].T, batch.stride(0), copy[0])
         return copy
-    return emit.map("copy", copy, matrix)
+    return emit.map("copy", copy, batch)
 
 
 def _product_with_bias(

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,6 +12,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from treadle.control.envs import pools
 from treadle.control.settings import EnvSettings
 from treadle.errors import UserError, did_you_mean, require
 from treadle.tasks.functions import load_function
@@ -32,7 +34,7 @@ def find_spec(env: Function | None) -> EnvSpec | None:
 
     A spec works in other processes too, where nobody has registered its id.
     """
-    if not isinstance(env, str):
+    if not isinstance(env, str) or env.startswith(pools.PREFIX):
         return None
     module_name, _, name = env.rpartition(":")
     if module_name.endswith(".py") or name.endswith(".py"):
@@ -81,8 +83,14 @@ def find_function(function: Function, setting: str) -> Callable[..., Any]:
 
 def parameters_of(settings: EnvSettings) -> Mapping[str, inspect.Parameter]:
     """Return the parameters of the function that makes the environment."""
+    return inspect.signature(_env_function(settings)).parameters
+
+
+def _env_function(settings: EnvSettings) -> Callable[..., Any]:
     assert settings.env
-    return inspect.signature(find_function(settings.env, "env")).parameters
+    if isinstance(settings.env, str) and settings.env.startswith(pools.PREFIX):
+        return partial(pools.PoolEnv, settings.env.removeprefix(pools.PREFIX))
+    return find_function(settings.env, "env")
 
 
 def is_parallel(env: Any) -> bool:
@@ -114,8 +122,7 @@ def make_env(settings: EnvSettings, spec: EnvSpec | None, **arguments: Any) -> A
 
 def _make_unwrapped(settings: EnvSettings, spec: EnvSpec | None, arguments: dict[str, Any]) -> Any:
     if spec is None:
-        assert settings.env
-        return find_function(settings.env, "env")(**arguments)
+        return _env_function(settings)(**arguments)
     if settings.atari:
         # The preprocessing skips frames itself.
         arguments = {"frameskip": 1} | arguments

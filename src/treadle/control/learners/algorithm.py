@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,6 +16,8 @@ from treadle.control.spaces import Team
 from treadle.native.recording import Recorded
 from treadle.runtime.groups import Metrics
 from treadle.runtime.system.ranks import Ranks
+
+Result = TypeVar("Result")
 
 # The metrics of one gradient step. They are averaged over the training step.
 StepMetrics = dict[str, torch.Tensor]
@@ -57,14 +59,14 @@ class Algorithm(nn.Module):
         """Learn from a training step's experience, and return metrics that include `grad_norm`."""
         raise NotImplementedError
 
-    def recorded(self, step: Callable[..., StepMetrics]) -> Callable[..., StepMetrics]:
-        """Return a quicker form of a gradient step, if the networks are small and standard ones.
+    def recorded(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """Return a quicker form of a function, if the networks are small and standard ones.
 
-        `treadle.native.recording` has the rules that the step must keep to.
+        `treadle.native.recording` has the rules that the function must keep to.
         """
         if self.ranks.size == 1 and self.actor.is_standard and not self.team.has_images:
-            return Recorded(step)
-        return step
+            return Recorded(function)
+        return function
 
     def rank_share(self, rows: torch.Tensor) -> torch.Tensor:
         """Return this rank's share of a minibatch, as a view."""

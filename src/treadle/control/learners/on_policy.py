@@ -86,6 +86,7 @@ class OnPolicy(Algorithm):
         self.register_buffer("mean_square_return", torch.ones_like(zero))
         self.register_buffer("returns_seen", zero)
         self._gradient_step = self.recorded(self.gradient_step)
+        self._network_outputs = self.recorded(self._outputs)
 
     @classmethod
     def build_actor(cls, team: Team, network: NetworkSettings) -> Actor:
@@ -243,16 +244,22 @@ class OnPolicy(Algorithm):
         steps = len(fragment.valid)
         observations = flatten_steps(select(fragment.observations, (slice(steps), slots)))
         actions = fragment.actions[:, slots].flatten(0, 1)
-        features, memories = self._features(observations, self._past(fragment, slots))
+        outputs = self._network_outputs(observations, self._past(fragment, slots), actions)
+        shape = fragment.valid[:, slots].shape
+        # The next call of a recorded function overwrites its results.
+        return _Outputs(*(tensor.unflatten(0, shape).clone() for tensor in outputs))
+
+    def _outputs(
+        self, observations: Tensors, past: _Past | None, actions: torch.Tensor
+    ) -> _Outputs:
+        features, memories = self._features(observations, past)
         params = self.actor.params_from_features(features, observations)
-        outputs = _Outputs(
+        return _Outputs(
             values=self.critic(features, observations),
             logprobs=self.actor.head.log_prob(params, actions),
             entropies=self.actor.head.entropy(params),
             memories=memories,
         )
-        shape = fragment.valid[:, slots].shape
-        return _Outputs(*(tensor.unflatten(0, shape) for tensor in outputs))
 
     def _next_values(self, fragment: Fragment, outputs: _Outputs) -> torch.Tensor:
         """Return the value of the observation that each step led to, [steps, slots]."""

@@ -1,6 +1,55 @@
 // PyTorch's common operators on float32 tensors of any layout, for `operators.py`.
 #include "products.h"
 
+// Matrices of one shape, each a fixed number of elements after the one before.
+struct Batch {
+  Matrix<float> first;
+  long stride;
+
+  Matrix<float> operator[](long number) const {
+    return {first.data + number * stride, first.rows, first.columns, first.row_stride};
+  }
+};
+
+// Calls `visit` with this thread's rows of each matrix of a batch. Element-wise operators divide
+// their work in the same way, so a thread mostly reads what it has written itself.
+template <class Visit>
+INLINE void for_own_rows(Thread thread, long matrices, long rows, Visit visit) {
+  Range share = thread.share(matrices * rows);
+  for (long at = share.begin; at < share.end;) {
+    long count = smaller(BLOCK_ROWS, smaller(share.end - at, rows - at % rows));
+    visit(at / rows, at % rows, count);
+    at += count;
+  }
+}
+
+// results = lefts x rights + biases. The results are contiguous.
+void batched_product(Thread thread, long matrices, Matrix<float> left, long left_stride,
+                     Matrix<float> right, long right_stride, bool is_transposed, const float* bias,
+                     long bias_stride, Matrix<float> result) {
+  Batch lefts = {left, left_stride};
+  Batch rights = {right, right_stride};
+  Batch results = {result, result.rows * result.columns};
+  for_own_rows(thread, matrices, result.rows, [&](long number, long first, long count) {
+    Finish finish = {.bias = bias ? bias + number * bias_stride : nullptr};
+    multiply(lefts[number].slice_rows(first, count), {rights[number], is_transposed},
+             results[number].slice_rows(first, count), finish);
+  });
+}
+EXPORT(batched_product)
+
+// The results are contiguous.
+void batched_transpose(Thread thread, long matrices, Matrix<float> source, long source_stride,
+                       Matrix<float> result) {
+  Batch sources = {source, source_stride};
+  Batch results = {result, result.rows * result.columns};
+  for_own_rows(thread, matrices, result.rows, [&](long number, long first, long count) {
+    transpose_into(sources[number].slice_columns(first, count),
+                   results[number].slice_rows(first, count));
+  });
+}
+EXPORT(batched_transpose)
+
 // A tensor as three nested loops see it. Its elements are float32, or bool with one byte, or int64
 // with eight.
 struct Operand {
