@@ -1,9 +1,8 @@
-"""The size of the quickstart's weight updates. Every version is sent in bfloat16, as to a worker on a cluster."""
+"""The size of the quickstart's weight updates, as a run sends them to a worker in another process."""
 
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
@@ -12,60 +11,64 @@ import torch
 from fixed_settings import ORDERS
 
 import treadle
+from treadle.lm.memory import _WeightMemory
 from treadle.runtime.transfer.publisher import WeightPublisher
 from treadle.runtime.transfer.receiver import WeightReceiver
 from treadle.runtime.weights import Weights
 
-FIRST, LAST = 20, 30
+FIRST = 10
+LAST = 20
 
 
-def measure(lr):
-    publisher, receiver, sizes, seconds = (
-        WeightPublisher(torch.bfloat16, keep=1),
-        WeightReceiver(),
-        {},
-        {},
-    )
+def measure(lr, dtype_name, dither):
+    """Train in one process, send each version through a transfer too, and return the sizes."""
+    dtype = getattr(torch, dtype_name)
+    publisher = WeightPublisher(dtype, keep=1)
+    receiver = WeightReceiver()
+    sizes = {}  # in bytes, by step
     publish = Weights.publish
 
     def over_the_wire(weights, step, tensors):
-        sizes[step], started = 0, time.perf_counter()
+        sizes[step] = 0
 
         def fetch(_, digest):
-            sizes[step] += len(blob := bytes(publisher.read(digest)))
+            blob = bytes(publisher.read(digest))
+            sizes[step] += len(blob)
             return blob
 
         (version,) = receiver.receive([publisher.publish(step, tensors)], fetch)
-        seconds[step] = time.perf_counter() - started
         for name, arrived in version.tensors.items():
-            assert torch.equal(
-                arrived.view(torch.int16), tensors[name].detach().bfloat16().view(torch.int16)
-            )
+            assert torch.equal(arrived, tensors[name].detach().to(dtype))
         publish(weights, step, tensors)
 
-    with tempfile.TemporaryDirectory() as folder, patch.object(Weights, "publish", over_the_wire):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(Weights, "publish", over_the_wire),
+        # The learner does as it would if its workers were elsewhere.
+        patch.object(_WeightMemory, "are_coarse", return_value=dtype == torch.float32),
+    ):
         recipe = treadle.init("orders", folder)
         settings = ORDERS | {"eval_data": None, "lr": lr, "steps": LAST}
-        treadle.train(recipe, **settings, out=Path(folder, "run"))
-    changed = [
-        step for step in range(FIRST, LAST + 1) if sizes[step]
-    ]  # a step without signal sends nothing
+        treadle.train(recipe, **settings, dtype=dtype_name, dither=dither, out=Path(folder, "run"))
+    # A step without a learning signal sends nothing.
+    updates = [sizes[step] for step in range(FIRST, LAST + 1) if sizes[step]]
     return {
         "lr": lr,
         "whole_mb": sizes[0] / 1e6,
-        "mean_mb": fmean(sizes[step] for step in changed) / 1e6,
-        "times_smaller": sizes[0] / fmean(sizes[step] for step in changed),
-        "times_smaller_at_worst": sizes[0] / max(sizes[step] for step in changed),
-        "seconds_to_make_and_apply": fmean(seconds[step] for step in changed),
-        "steps_with_signal": len(changed),
+        "mean_mb": fmean(updates) / 1e6,
+        "times_smaller": sizes[0] / fmean(updates),
+        "times_smaller_at_worst": sizes[0] / max(size for step, size in sizes.items() if step),
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lr", type=float, nargs="+", default=[1e-6, 1e-5, 5e-5])
-    for lr in parser.parse_args().lr:
-        print(json.dumps(measure(lr)), flush=True)
+    parser.add_argument("--lr", type=float, nargs="+", default=[1e-6, 5e-5])
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--dither", action="store_true", help="as the default algorithm does")
+    arguments = parser.parse_args()
+    for lr in arguments.lr:
+        print(json.dumps(measure(lr, arguments.dtype, arguments.dither)), flush=True)
 
 
 if __name__ == "__main__":

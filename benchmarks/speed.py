@@ -3,7 +3,7 @@
 import argparse
 from statistics import fmean, median
 
-from workloads import DTYPE, add_workloads, chosen_workloads, run_peer, train
+from workloads import add_workloads, chosen_workloads, run_peer, train
 
 
 def time_treadle(settings):
@@ -28,7 +28,7 @@ def main():
             "Treadle": time_treadle(settings),
         }
         step = {side: median(result["seconds"][1:]) for side, result in results.items()}
-        print(f"{name} ({DTYPE}): {step['TRL'] / step['Treadle']:.1f} times as fast")
+        print(f"{name} ({arguments.dtype}): {step['TRL'] / step['Treadle']:.1f} times as fast")
         for side, result in results.items():
             each = ", ".join(f"{seconds:.1f}" for seconds in result["seconds"])
             print(

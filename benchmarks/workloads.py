@@ -28,7 +28,7 @@ WORKLOADS = {
 }
 # Spares a peer the page faults of glibc's default. Treadle sets the same for itself.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
-# Every side computes in the dtype that is fast on this machine.
+# By default, every side computes in the dtype that is fast on this machine.
 DTYPE = str(Hardware.choose(ModelSettings()).dtype).removeprefix("torch.")
 
 
@@ -38,11 +38,13 @@ def add_workloads(parser):
             f"--{name}", metavar="JSONL", help="rows with `prompt` (messages) and `answer`"
         )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default=DTYPE)
 
 
 def chosen_workloads(arguments):
     """Return each workload's settings. The tiny learning rate keeps the replies' lengths steady."""
-    common = GRPO | {"model": arguments.model, "group_size": 8, "lr": 1e-6, "dtype": DTYPE}
+    common = GRPO | {"model": arguments.model, "group_size": 8, "lr": 1e-6}
+    common["dtype"] = arguments.dtype
     given = {name: getattr(arguments, name) for name in WORKLOADS}
     return {name: common | WORKLOADS[name] | {"data": data} for name, data in given.items() if data}
 
@@ -102,12 +104,16 @@ class Engine:
         lines = Path(settings["data"]).read_text().splitlines()
         self._prompts = [json.loads(line)["prompt"] for line in lines]
 
+    def context(self, row):
+        """Return the tokens of a row's prompt."""
+        return self._plan.renderer.render(ChatRequest(self._prompts[row])).tokens
+
     def sample(self, step):
         """Sample that step's completions, and return their number of tokens."""
         recipe = self._recipe
         generations = []
         for row in range(step * recipe.prompts_per_step, (step + 1) * recipe.prompts_per_step):
-            context = self._plan.renderer.render(ChatRequest(self._prompts[row])).tokens
+            context = self.context(row)
             for episode in range(recipe.group_size):
                 request = Request(context, recipe.max_tokens, f"{row}/{episode}")
                 generations.append(self._engine.generate(request))

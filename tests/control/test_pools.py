@@ -26,7 +26,7 @@ def test_a_pool_follows_the_seed_of_a_reset_and_has_gymnasiums_physics():
 
 def test_a_misspelt_pool_is_named():
     with pytest.raises(
-        treadle.UserError, match="EnvPool has no environment 'CartPol-v1'.*CartPole"
+        treadle.UserError, match=r"EnvPool has no environment 'CartPol-v1'.*CartPole"
     ):
         EnvFactory.from_settings(EnvSettings(env="envpool:CartPol-v1"))
 
