@@ -6,6 +6,8 @@ import pytest
 import tiny
 import torch
 
+from treadle.lm.model.compiled import library
+
 torch.set_num_threads(
     1
 )  # tiny models gain nothing from more, and tests that start processes need the cores
@@ -19,6 +21,19 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Compute as on a machine that the compiled kernels are not for."""
+    monkeypatch.setattr(library, "_why_not_working", lambda dtype: "they are turned off")
+
+
+@pytest.fixture(params=["compiled", "portable"])
+def either_kernels(request):
+    """Run a test with the compiled kernels, and with PyTorch's."""
+    if request.param == "portable":
+        request.getfixturevalue("without_kernels")
 
 
 @pytest.fixture(scope="session")

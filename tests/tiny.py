@@ -182,6 +182,7 @@ def learner(
     teacher=None,
     policy="",
     step_size=None,
+    coarse_weights=False,
     **settings,
 ):
     return build_learner(
@@ -195,6 +196,7 @@ def learner(
         teacher=teacher,
         policy=policy,
         step_size=step_size,
+        coarse_weights=coarse_weights,
         pack_tokens=pack_tokens,
         activation_tokens=activation_tokens,
     )

@@ -69,6 +69,8 @@ def batches(monkeypatch):
         return batch
 
     monkeypatch.setattr(OffPolicy, "load_batch", load_and_record)
+    # A replay would not call it.
+    monkeypatch.setattr(OffPolicy, "recorded", lambda _, function: function)
     return rewards
 
 

@@ -171,7 +171,7 @@ MRQ = {"algorithm": "mrq", "learning_starts": 64, "minibatch_size": 32, "update_
     ("env_args", "value"), [({}, 5), ({"continuous": True}, 5), ({"terminates": True}, 1)]
 )
 def test_mrq_learns_the_value_in_the_rewards_own_units(env_args, value, monkeypatch):
-    monkeypatch.setattr(mrq, "PERIOD", 15)
+    monkeypatch.setattr(mrq.MRQ, "period", 15)
     sevenfold = {"name": lambda env: gym.wrappers.TransformReward(env, lambda reward: 7 * reward)}
     last = train(
         toys.Constant, env_args=env_args, wrappers=[sevenfold], gamma=0.8, steps=12, **MRQ
@@ -201,7 +201,7 @@ class Lamp(gym.Env):
     ("env", "least"), [(Lamp, 1), (toys.Masked, 6), (partial(toys.Spaces, does="box"), 19.5)]
 )
 def test_mrq_finds_the_best_actions_of_every_kind(env, least, monkeypatch):
-    monkeypatch.setattr(mrq, "PERIOD", 50)
+    monkeypatch.setattr(mrq.MRQ, "period", 50)
     run = train(env, steps=11, lr=1e-3, hidden=[32, 32], eval_episodes=30, **MRQ)
     assert run.metrics[-1]["eval_reward"] >= least
 

@@ -31,6 +31,11 @@ def test_a_misspelt_pool_is_named():
         EnvFactory.from_settings(EnvSettings(env="envpool:CartPol-v1"))
 
 
+def test_an_argument_that_a_pool_lacks_is_named():
+    with pytest.raises(treadle.UserError, match=r"env_args do not fit.*'gravity'"):
+        EnvFactory.from_settings(EnvSettings(env="envpool:CartPole-v1", env_args={"gravity": 1}))
+
+
 @pytest.mark.slow
 def test_ppo_learns_in_a_pool():
     run = treadle.train(env="envpool:CartPole-v1", env_steps=40_000, eval_episodes=3, out="run")

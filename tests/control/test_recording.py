@@ -89,9 +89,19 @@ def test_state_changes_once_in_each_call_and_noise_follows_the_given_generator()
     )
 
 
-def test_a_function_that_reads_a_value_is_refused():
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x * x.tolist()[0],
+        lambda x: x * float(x.numpy()[0]),
+        lambda x: x[x > 0].sum(),
+        lambda x: x.unique().sum(),
+    ],
+)
+def test_a_function_that_reads_a_value_is_refused(function):
     with pytest.raises(RuntimeError, match="must not depend on values"):
-        Recorded(lambda x: x * x.sum().item())(torch.ones(3))
+        Recorded(function)(torch.ones(3))
 
 
 def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):

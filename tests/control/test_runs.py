@@ -392,7 +392,7 @@ def test_a_gradient_that_is_not_finite_is_not_applied():
 def test_a_resumed_deterministic_run_ends_as_an_uninterrupted_one(env, settings, monkeypatch):
     """The checkpoint holds the optimisers, the normalisers and the replay buffer too."""
     monkeypatch.setattr(env_replay, "MAX_REPLAYED_STEPS", 32)
-    monkeypatch.setattr(mrq, "PERIOD", 20)
+    monkeypatch.setattr(mrq.MRQ, "period", 20)
     settings = settings | {"deterministic": True}
     whole = train(env, steps=10, out="whole", **settings)
     train(env, steps=3, **settings)

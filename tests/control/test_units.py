@@ -48,7 +48,7 @@ class Gauge(gym.Env):
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sac", "td3", "dqn", "mrq"])
 def test_replay_learns_the_same_in_any_units(algorithm, monkeypatch):
-    monkeypatch.setattr(mrq, "PERIOD", 8)
+    monkeypatch.setattr(mrq.MRQ, "period", 8)
     results = []
     for units in ({}, {"level": 5000, "unit": 1000, "reward_unit": 1e6}):
         arguments = {"chooses": algorithm == "dqn", **units}

@@ -36,7 +36,7 @@ def plain_varlen(
 
 
 @pytest.fixture
-def stand_ins(monkeypatch):
+def stand_ins(monkeypatch, without_kernels):
     def capture(_, forward):
         """Like a graph, it knows only the operations and the tensors of the pass that it saw."""
         graph = []

@@ -325,6 +325,7 @@ def test_prompts_that_are_too_long_are_skipped_and_counted(settings):
     assert warned(run, "2 of 5 prompts are too long")
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_a_run_that_cannot_fit_is_refused_before_loading(settings, monkeypatch):
     config = transformers.LlamaConfig(
         num_hidden_layers=32

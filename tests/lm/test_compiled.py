@@ -1,7 +1,11 @@
 """The compiled kernels, against PyTorch in float64 and against transformers' own forward."""
 
 import copy
+import os
 import random
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import peft
@@ -9,7 +13,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from gradients import applied_gradient, assert_same, naive_gradient
+from gradients import applied_gradient, assert_same, naive_gradient, varied_groups
 
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.engine.sampling import sample
@@ -19,7 +23,7 @@ from treadle.lm.model.compiled import head, layers, library
 from treadle.lm.model.dense import families
 from treadle.lm.model.parity import check_parity
 from treadle.native import program
-from treadle.native.compiler import CannotCompile, instruction_set
+from treadle.native.compiler import CannotCompile, compile_and_load, instruction_set
 from treadle.native.products import as_left, multiply, transposed
 
 try:
@@ -279,3 +283,30 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
         return logprobs, {name: tensor.tolist() for name, tensor in gradient.items()}
 
     assert results(1) == results(2) == results(5)
+
+
+def test_a_cached_library_that_was_cut_short_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "first"))
+    source = tmp_path / "answer.cpp"
+    source.write_text('extern "C" __attribute__((visibility("default"))) int answer() {return 7;}')
+    compile_and_load(source, torch.float32, instruction_set())
+    # The loaded file is in use, so the damage is done to a copy.
+    shutil.copytree(tmp_path / "first", tmp_path / "second")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "second"))
+    (cached,) = (tmp_path / "second").rglob("*.so")
+    whole_size = cached.stat().st_size
+    os.truncate(cached, whole_size // 2)
+    assert compile_and_load(source, torch.float32, instruction_set()).answer() == 7
+    assert cached.stat().st_size == whole_size
+
+
+def test_the_kernels_fit_a_small_stack():
+    groups = varied_groups()
+    usual_size = threading.stack_size(256 * 1024)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            learner = tiny.learner(tiny.model(), max_grad_norm=1e9)
+            gradient, _ = pool.submit(applied_gradient, learner, groups).result()
+    finally:
+        threading.stack_size(usual_size)
+    assert_same(gradient, naive_gradient(tiny.model(), groups))

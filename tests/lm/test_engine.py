@@ -44,6 +44,7 @@ def count_tokens(model):
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.usefixtures("either_kernels")
 def test_greedy_sampling_is_transformers_generate(architecture):
     model, prompts = tiny.model(architecture), [PROMPT, [*PROMPT[:4], 30], [20, 21, 22, 23, 24]]
     done = tiny.finish(
@@ -60,6 +61,7 @@ def test_greedy_sampling_is_transformers_generate(architecture):
     ("architecture", "seed"), [("llama", 0), ("llama", 1), ("gemma", 2), ("hybrid", 3)]
 )
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_kernels")
 def test_requests_that_join_and_leave_at_random_under_a_small_cache(
     architecture, seed, monkeypatch
 ):
@@ -119,6 +121,7 @@ def test_a_full_cache_preempts_the_youngest_which_go_on_unchanged(tree, monkeypa
 @pytest.mark.parametrize(
     ("architecture", "sizes"), [("llama", {}), ("mistral", {"sliding_window": 50})]
 )
+@pytest.mark.usefixtures("without_kernels")
 def test_long_answers_to_uneven_groups_decode_from_keys_that_are_gathered_once(
     architecture, sizes, monkeypatch
 ):
@@ -149,6 +152,7 @@ def test_the_prefix_that_was_used_longest_ago_is_evicted_first():
 
 
 @both_caches
+@pytest.mark.usefixtures("either_kernels")
 def test_a_seed_decides_a_sample_whatever_else_is_running(tree):
     engine, request = (
         tiny.engine(tiny.model(), tree=tree, end_tokens=()),
@@ -194,6 +198,7 @@ def test_a_stop_string_of_several_tokens_ends_the_sample_where_it_first_stands()
 
 @both_caches
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"], ids=["tied", "untied"])
+@pytest.mark.usefixtures("either_kernels")
 def test_new_weights_reach_warm_prefixes_and_running_generations(architecture, tree):
     model = tiny.model(architecture)
     engine = tiny.engine(model, tree=tree, end_tokens=())
@@ -222,6 +227,7 @@ def test_a_version_with_missing_or_unknown_tensors_is_refused_whole():
 
 
 @both_caches
+@pytest.mark.usefixtures("either_kernels")
 def test_an_adapter_reaches_the_sampler(tree):
     model = with_new_adapter(tiny.model(), LearnerSettings(lora_rank=4), seed=0)
     engine, request = (
@@ -284,6 +290,7 @@ def test_a_cache_counts_a_prompt_once_only_if_it_shares_it(tree, needed):
         assert cache.can_allocate(generations, ahead=64) == (budget == needed)
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_sampling_works_where_onednn_does_not_and_the_choice_says_why(monkeypatch):
     def missing(_):
         raise AttributeError("no mkldnn in this build")
@@ -311,6 +318,7 @@ def test_sampling_works_where_onednn_does_not_and_the_choice_says_why(monkeypatc
         (Sampling(1.0, top_p=0.7), [0, 0, 2 / 3, 1 / 3, 0]),
     ],
 )
+@pytest.mark.usefixtures("either_kernels")
 def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, expected):
     draws = [index / 1000 for index in range(1000)] + [1 - 2**-53]
     logits = torch.tensor([0, 0.1, 0.6, 0.3, 0]).log().expand(len(draws), -1)
@@ -324,6 +332,7 @@ def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, exp
     assert all(expected[token] for token in tokens)
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_logits_that_are_not_finite_stop_the_run():
     with pytest.raises(RunFailed, match="not finite"):
         sample(torch.tensor([[0.0, torch.nan]]), [Sampling()], [0.5])

@@ -28,6 +28,7 @@ WIDE = {
 }  # so that keys and values are fused too
 
 
+@pytest.mark.usefixtures("without_kernels")
 def test_fused_and_packed_products_sample_what_the_stock_model_does():
     model = tiny.model(**WIDE)
     for name, parameter in model.named_parameters():
@@ -75,6 +76,7 @@ def test_a_norm_is_found_by_what_it_does_and_keeps_its_gate():
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_kernels")
 def test_the_gradient_in_bfloat16_is_near_the_exact_one_over_several_packs(architecture):
     model, groups = tiny.model(architecture, initializer_range=0.05), varied_groups()
     expected = naive_gradient(copy.deepcopy(model), groups)
@@ -88,6 +90,7 @@ def test_the_gradient_in_bfloat16_is_near_the_exact_one_over_several_packs(archi
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_kernels")
 def test_sums_over_thousands_of_tokens_stay_right_in_bfloat16():
     model, rng = tiny.model("qwen3", initializer_range=0.05), random.Random(0)
     calls = [
@@ -103,6 +106,7 @@ def test_sums_over_thousands_of_tokens_stay_right_in_bfloat16():
 
 
 @pytest.mark.parametrize("bias", [0, 10])
+@pytest.mark.usefixtures("either_kernels")
 def test_attention_in_bfloat16_stays_right_when_scores_are_large(bias):
     q, k, v = torch.randn(3, 40, 2, 64, generator=torch.Generator().manual_seed(0))
     q, k, v = (q + bias / 4).bfloat16(), (k + bias).bfloat16(), v.bfloat16()
@@ -116,6 +120,7 @@ def test_attention_in_bfloat16_stays_right_when_scores_are_large(bias):
     assert (got - expected).norm() < 0.01 * expected.norm()
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_a_nearly_certain_token_keeps_its_small_gradient_in_bfloat16():
     logits = torch.tensor([[8.0, 0.0, 0.0]], dtype=torch.bfloat16, requires_grad=True)
     exact = logits.detach().double().requires_grad_()
@@ -126,6 +131,7 @@ def test_a_nearly_certain_token_keeps_its_small_gradient_in_bfloat16():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma"])
 @pytest.mark.parametrize("activation_tokens", [0, 999])
+@pytest.mark.usefixtures("either_kernels")
 def test_attention_that_is_computed_again_gives_the_same_gradient(
     architecture, activation_tokens, monkeypatch
 ):
@@ -138,6 +144,7 @@ def test_attention_that_is_computed_again_gives_the_same_gradient(
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_kernels")
 def test_what_the_backward_pass_keeps_grows_in_step_with_the_length():
     def kept(length):
         sizes, learner = {}, tiny.learner(tiny.model(max_position_embeddings=8192))
@@ -155,6 +162,7 @@ def test_what_the_backward_pass_keeps_grows_in_step_with_the_length():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("either_kernels")
 def test_a_lora_run_keeps_one_copy_of_its_base(settings, monkeypatch):
     addresses = []
     for kind, method in ((LogprobModel, "forward"), (TreeRunner, "run")):

@@ -18,6 +18,7 @@ from treadle.lm.settings import LearnerSettings
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 @pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.usefixtures("either_kernels")
 def test_the_packed_gradient_is_the_naive_one(architecture, recompute):
     model, groups = tiny.model(architecture), varied_groups()
     expected = naive_gradient(copy.deepcopy(model), groups)
@@ -26,6 +27,7 @@ def test_the_packed_gradient_is_the_naive_one(architecture, recompute):
 
 
 @pytest.mark.parametrize("pack_tokens", [1, 60, 400])
+@pytest.mark.usefixtures("either_kernels")
 def test_the_gradient_does_not_depend_on_pack_or_chunk_size(pack_tokens, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 7 * tiny.VOCABULARY)
     model, groups = tiny.model(), varied_groups(longest=300)
@@ -62,6 +64,7 @@ def test_the_kl_term_pulls_towards_the_starting_model(lora_rank):
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 @pytest.mark.parametrize("temperature", [0.5, 1.5])
+@pytest.mark.usefixtures("either_kernels")
 def test_sampler_and_learner_agree_after_real_updates(architecture, temperature):
     model = tiny.model(architecture)
     start, stock, engine = copy.deepcopy(model), copy.deepcopy(model), tiny.engine(model)
@@ -87,6 +90,7 @@ def test_sampler_and_learner_agree_after_real_updates(architecture, temperature)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.usefixtures("either_kernels")
 def test_bfloat16_compute_keeps_float32_weights_and_a_small_gap(lora_rank):
     model = tiny.model()
     if lora_rank:
@@ -246,6 +250,7 @@ def test_a_prompt_beyond_the_budget_is_not_repeated_for_each_short_answer():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_kernels")
 def test_no_tensor_of_logits_outgrows_a_chunk_and_few_are_kept_for_the_backward_pass(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 2**23)
     vocabulary, length = 150_000, 480

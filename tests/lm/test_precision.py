@@ -47,6 +47,7 @@ def test_the_head_gives_exact_logits_and_the_usual_gradients(adapted, monkeypatc
 
 
 @pytest.mark.parametrize("tree", [True, False])
+@pytest.mark.usefixtures("either_kernels")
 def test_sampler_and_learner_tell_apart_logits_that_bfloat16_would_not(tree, monkeypatch):
     """The head's bias lifts all logits to 2,048, where bfloat16 has steps of 8 and more."""
     # Packed weights are tried also on a processor whose oneDNN has no bfloat16.

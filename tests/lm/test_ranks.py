@@ -41,6 +41,7 @@ METHODS = {
         "entropy_coef": 0.1,
     },
     "teacher": {"algorithm": "distill"},
+    "coarse weights": {"coarse_weights": True},
 }
 
 

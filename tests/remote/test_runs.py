@@ -29,6 +29,7 @@ from treadle.config.recipe import LanguageRecipe
 from treadle.console.terminal import Terminal
 from treadle.domains.language.build import ModelPlan
 from treadle.launch.remote import build_worker, setup
+from treadle.lm import memory
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.metrics import reporting
 from treadle.lm.metrics.records import records
@@ -196,8 +197,11 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(
 
 
 def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(
-    remote_settings, add_worker, sure_model
+    remote_settings, add_worker, sure_model, monkeypatch
 ):
+    # The local run rounds its weights as one that sends them does.
+    monkeypatch.setattr(memory._WeightMemory, "are_coarse", lambda *_: True)
+
     def is_wanted(completion, answer):
         return float(completion == answer.replace("many", "18"))
 

@@ -25,8 +25,6 @@ from treadle.experimental.mrq_networks import (
 )
 from treadle.runtime.system.ranks import Ranks
 
-# The gradient steps with the same targets and features. Between periods the model takes as many.
-PERIOD = 250
 MODEL_HORIZON = 5  # steps
 MODEL_LR_SHARE = 1 / 3
 REWARD_WEIGHT = 0.1
@@ -50,7 +48,8 @@ class _Sequences(NamedTuple):
 class MRQ(OffPolicy):
     """Alternates between training a world model, and an actor and a critic on its features."""
 
-    period = PERIOD
+    # The gradient steps with the same targets and features. In between, the model takes as many.
+    period = 250
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
@@ -142,9 +141,9 @@ class MRQ(OffPolicy):
         self.critic.scale.fill_(1 if reward_size == 0 else reward_size)
 
         total_loss = 0.0
-        for rows in self.sample_rows(PERIOD, generator):
+        for rows in self.sample_rows(self.period, generator):
             total_loss += self._model_step(self.rank_share(rows), lr, generator)
-        return total_loss / PERIOD
+        return total_loss / self.period
 
     def _model_step(
         self, rows: torch.Tensor, lr: torch.Tensor, generator: torch.Generator

@@ -7,7 +7,6 @@ import ctypes
 import hashlib
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import torch
 from treadle.runtime.storage.atomic import flush
 
 SHARED_HEADERS = Path(__file__).with_name("cpp")
+CHECKSUM_BYTES = 32
 FLAGS = (
     *("-x", "c++", "-std=c++20", "-O2", "-g0", "-shared", "-fPIC", "-fvisibility=hidden"),
     *("-mprefer-vector-width=512", "-fno-strict-aliasing", "-fno-math-errno"),
@@ -56,7 +56,8 @@ def compile_and_load(source: Path, dtype: torch.dtype, instructions: str) -> cty
     cached = platformdirs.user_cache_path("treadle") / "kernels" / _file_name(source, flags)
     # A library that is missing or damaged is compiled again.
     with suppress(OSError):
-        return ctypes.CDLL(str(cached))
+        if _is_whole(cached):
+            return ctypes.CDLL(str(cached))
 
     try:
         with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
@@ -75,9 +76,18 @@ def _keep(built: Path, cached: Path) -> None:
     """Put a library into the cache whole, even if other processes do the same at once."""
     cached.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-        draft = Path(shutil.copy(built, folder))
+        draft = Path(folder) / cached.name
+        # The loader ignores what follows a library, so its checksum can stand there.
+        library = built.read_bytes()
+        draft.write_bytes(library + hashlib.sha256(library).digest())
         flush(draft)
         draft.replace(cached)
+
+
+def _is_whole(cached: Path) -> bool:
+    """Check a cached library. Loading one that was cut short would crash the process."""
+    data = cached.read_bytes()
+    return hashlib.sha256(data[:-CHECKSUM_BYTES]).digest() == data[-CHECKSUM_BYTES:]
 
 
 def _file_name(source: Path, flags: list[str]) -> str:

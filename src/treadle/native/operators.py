@@ -33,12 +33,20 @@ class Declined(Exception):
 
 
 @cache
+def why_no_kernels() -> str | None:
+    """Return why the kernels cannot be used on this machine, or None if they can."""
+    try:
+        library_of(SOURCE, torch.float32)
+    except CannotCompile as error:
+        return str(error)
+    return None
+
+
 def operator_kernels() -> Library | None:
     """Return the kernels, or None on a machine that they are not for."""
-    try:
-        return library_of(SOURCE, torch.float32)
-    except CannotCompile:
+    if why_no_kernels():
         return None
+    return library_of(SOURCE, torch.float32)
 
 
 class Emitter:
@@ -80,10 +88,11 @@ class Emitter:
         kept_shape = [1 if dim in reduced else size for dim, size in enumerate(x.shape)]
         kept = result.view(kept_shape)
         self.map("copy", kept, {"sum": 0.0, "amin": math.inf, "amax": -math.inf}[kernel])
+        # Each element of `x` is folded into its place in `kept`, which is input and result.
         self.map(kernel, kept.expand(x.shape), x, kept)
         return kept
 
-    def reduced(self, kernel: str, x: torch.Tensor, dim: int) -> torch.Tensor:
+    def temporary_reduction(self, kernel: str, x: torch.Tensor, dim: int) -> torch.Tensor:
         """Add a reduction over one dimension into a new tensor, which keeps that dimension."""
         return self.reduce(kernel, self.new_tensor(x.narrow(dim, 0, 1).shape), x, [dim])
 
@@ -160,13 +169,13 @@ def _lerp_each(emit: Emitter, _: None, starts: Any, ends: Any, weight: float) ->
 
 
 def _log_softmax(emit: Emitter, result: Any, x: torch.Tensor, dim: int, _: bool) -> None:
-    shifted = emit.temporary("add_product", x, emit.reduced("amax", x, dim), -1)
-    sums = emit.reduced("sum", emit.temporary("exp", shifted), dim)
+    shifted = emit.temporary("add_product", x, emit.temporary_reduction("amax", x, dim), -1)
+    sums = emit.temporary_reduction("sum", emit.temporary("exp", shifted), dim)
     emit.map("add_product", result, shifted, emit.temporary("log", sums), -1)
 
 
 def _log_softmax_backward(emit: Emitter, result: Any, grad: Any, y: Any, dim: int, _: Any) -> None:
-    minus_sums = emit.temporary("mul", emit.reduced("sum", grad, dim), -1)
+    minus_sums = emit.temporary("mul", emit.temporary_reduction("sum", grad, dim), -1)
     emit.map("add_product", result, grad, emit.temporary("exp", y), minus_sums)
 
 

@@ -4,7 +4,7 @@ It does for the CPU what a CUDA graph does for a GPU. The function stays the onl
 may take gradients and step an optimiser. It must keep to three rules:
 
 - All that changes between calls is an argument, or a tensor that is changed in place.
-- It does not read a tensor's value into Python.
+- It does not read a tensor's value into Python, nor select by a mask.
 - It has no effect but on tensors.
 """
 
@@ -16,6 +16,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -32,8 +33,8 @@ class Recorded(Generic[Result]):
     """A function that is recorded once for each shape of its arguments.
 
     An argument is a tensor, a dictionary of tensors, a generator, or a hashable value that may
-    steer the function. The tensors in the result are valid until the next call. On a machine
-    without the kernels, the function is called as it is.
+    steer the function. The tensors in the result are valid until the next call, so only one thread
+    may use it. On a machine without the kernels, the function is called as it is.
     """
 
     def __init__(self, function: Callable[..., Result]) -> None:
@@ -93,7 +94,7 @@ class Recording(Generic[Result]):
         has_gradients = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
             self.arguments = tree_map_only(torch.Tensor, torch.clone, list(arguments))
-            with _Interceptor(self._record):
+            with _ReadGuard(), _Interceptor(self._record):
                 result = function(*self.arguments)
             self.result: Result = tree_map_only(torch.Tensor, torch.detach, result)
 
@@ -110,11 +111,11 @@ class Recording(Generic[Result]):
             return self._record(torch.ops.aten.clone.default, args, {})
         if operator.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in operator.tags:
             return operator(*args, **kwargs)
-        if torch.Tag.data_dependent_output in operator.tags or name in ("nonzero", "masked_select"):
-            raise RuntimeError(f"A recorded function must not depend on values, as {name} does.")
+        if _depends_on_values(operator, args):
+            raise _value_error(name)
 
         is_in_place = name.endswith("_")
-        assert is_in_place or not operator._schema.is_mutable
+        assert is_in_place or not operator._schema.is_mutable, f"{name} has an `out` argument"
         if is_in_place:
             result = args[0] if operator._schema.returns else None
         else:
@@ -169,10 +170,31 @@ class Recording(Generic[Result]):
                 target.copy_(result)
 
 
+def _depends_on_values(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Return whether an operator gives Python a value, or a shape that follows from values."""
+    if operator is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return not tags.isdisjoint(operator.tags)
+
+
+def _value_error(name: str) -> RuntimeError:
+    return RuntimeError(f"A recorded function must not depend on values, as {name} does.")
+
+
 def _with_generator(kwargs: dict[str, Any], generator: torch.Generator | None) -> dict[str, Any]:
     if kwargs.get("generator") is None:
         return kwargs
     return kwargs | {"generator": generator}
+
+
+class _ReadGuard(TorchFunctionMode):
+    """Refuses the ways of reading a tensor that are no operators, and so are not intercepted."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__):
+            raise _value_error(func.__name__)
+        return func(*args, **(kwargs or {}))
 
 
 class _Interceptor(TorchDispatchMode):

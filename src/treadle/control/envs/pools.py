@@ -40,7 +40,10 @@ class PoolEnv(VectorEnv):
         # Gymnasium warns that EnvPool's bounds are rounded to float32, which no user can change.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")
-            pool = envpool.make_gymnasium(self._task, **arguments)
+            try:
+                pool = envpool.make_gymnasium(self._task, **arguments)
+            except TypeError as error:
+                raise UserError(f"env_args do not fit EnvPool's {self._task}: {error}") from None
             _ = pool.single_observation_space, pool.single_action_space
         if pool.is_async:
             raise UserError(

@@ -60,7 +60,7 @@ class Algorithm(nn.Module):
         raise NotImplementedError
 
     def recorded(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        """Return a quicker form of a function, if the networks are small and standard ones.
+        """Return a quicker form of a function, if the networks are standard ones on a CPU.
 
         `treadle.native.recording` has the rules that the function must keep to.
         """

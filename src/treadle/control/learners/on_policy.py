@@ -30,8 +30,6 @@ from treadle.runtime.groups import Metrics
 from treadle.runtime.system.ranks import Ranks
 
 MAX_NUMBERS_PER_PASS = 2**24  # of observations, when a whole rollout is evaluated
-# A minibatch is padded to a multiple of this, so that few sizes occur and have to be recorded.
-ROW_MULTIPLE = 64
 
 
 class RolloutStats(NamedTuple):
@@ -185,7 +183,9 @@ class OnPolicy(Algorithm):
         # An algorithm without these two settings takes one step on the whole rollout.
         size = self.settings.minibatch_size or valid.numel()
         epochs = self.settings.update_epochs or 1
-        count = min(len(units), math.ceil(valid.numel() / size))
+        full_count = math.ceil(valid.numel() / size)
+        full_size = math.ceil(valid.numel() / full_count)  # if every row were valid
+        count = min(len(units), full_count)
 
         for _ in range(epochs):
             order = torch.randperm(len(units), generator=generator, device=self.device)
@@ -196,12 +196,12 @@ class OnPolicy(Algorithm):
                     weights = valid[:, share].flatten() / valid[:, part].sum()
                     yield _Minibatch(rows, weights, slots=share)
                 else:
-                    yield self._padded(share, weight=1 / len(part))
+                    yield self._padded(share, full_size, weight=1 / len(part))
 
-    def _padded(self, rows: torch.Tensor, weight: float) -> _Minibatch:
-        """Return a minibatch of these rows, and of padding that has no weight."""
+    def _padded(self, rows: torch.Tensor, size: int, weight: float) -> _Minibatch:
+        """Return a minibatch of these rows. A recorded step gets one size, by rows of no weight."""
         weights = torch.full(rows.shape, weight, device=self.device)
-        padding = -len(rows) % ROW_MULTIPLE
+        padding = size - len(rows)
         if padding and isinstance(self._gradient_step, Recorded):
             rows = torch.cat([rows, rows[:1].expand(padding)])
             weights = torch.cat([weights, weights.new_zeros(padding)])

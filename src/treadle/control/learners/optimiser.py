@@ -45,7 +45,7 @@ class FlatAdam(nn.Module):
     def minimise(self, loss: torch.Tensor, lr: torch.Tensor | float) -> torch.Tensor:
         """Step along the sum of the ranks' gradients, if it is finite, and return its norm.
 
-        No value is read into Python, so a step can be recorded, and does not wait for a GPU.
+        No value is read into Python, so a step can be recorded.
         """
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         gradient = torch.cat([part.reshape(-1) for part in gradients])

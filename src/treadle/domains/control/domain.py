@@ -29,6 +29,7 @@ from treadle.domains.base import Domain, LoadOnNode, RunPlan, Warn
 from treadle.domains.control.build import LoadedControlPolicy
 from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.domains.control.inputs import ControlInputs, normaliser_settings
+from treadle.native.operators import why_no_kernels
 from treadle.provenance.run_folder import store_recipe
 from treadle.runtime.reporting import Reporter
 from treadle.runtime.rollouts import Worker
@@ -209,6 +210,8 @@ class ControlDomain(Domain):
         line = f"{recipe.algorithm} on {info}, {self._parameter_count:,} acting parameters"
         if len(inputs.teams) > 1:
             line += f" in {len(inputs.teams)} policies ({', '.join(inputs.teams)})"
+        if recipe.device == "cpu" and why_no_kernels():
+            line += f", without compiled kernels ({why_no_kernels()})"
         if inputs.log:
             line += f"; {_describe_log(inputs.log)}"
         if not (inputs.env_factory and recipe.env):

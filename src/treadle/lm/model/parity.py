@@ -140,23 +140,29 @@ def _why_not_dense_step(
     stock_logits: torch.Tensor,
 ) -> str | None:
     """Run the same tree through the compiled layers, if the model's family has them."""
-    why_not = why_not_dense(model)
-    if why_not:
-        return why_not
     if why_unusable(model.device, model.dtype):
         return "it needs compiled kernels"
-    # peft keeps an adapter in float32, and the sampler gets it in the dtype of the base.
-    if any(parameter.dtype != model.dtype for parameter in model.parameters()):
-        model = clone(model, lambda parameter: parameter.to(model.dtype))
-    store = KVStore()
-    store.reserve(len(tokens))
     try:
-        logits = DenseStep(model, kinds, store).logits(tokens, spans, torch.arange(len(tokens)))
+        why_not = why_not_dense(model)
+        if why_not:
+            return why_not
+        logits = _dense_step_logits(model, kinds, tokens, spans)
     except Exception as error:  # another release of transformers may lay the family out differently
         return f"it failed in this model ({error!r})"
     if not _matches(logits, stock_logits, model.dtype):
         return "its logits differ from the model's own"
     return None
+
+
+def _dense_step_logits(
+    model: Model, kinds: tuple[AttentionKind, ...], tokens: list[int], spans: list[TokenSpan]
+) -> torch.Tensor:
+    # peft keeps an adapter in float32, and the sampler gets it in the dtype of the base.
+    if any(parameter.dtype != model.dtype for parameter in model.parameters()):
+        model = clone(model, lambda parameter: parameter.to(model.dtype))
+    store = KVStore()
+    store.reserve(len(tokens))
+    return DenseStep(model, kinds, store).logits(tokens, spans, torch.arange(len(tokens)))
 
 
 def _not_a_tree(why: str) -> Parity:

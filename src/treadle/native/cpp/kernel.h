@@ -89,6 +89,9 @@ void invoke(void (*kernel)(Thread, Parameters...), Thread thread, const Argument
   kernel(thread, read_next<Parameters>(next)...);
 }
 
+// Marks a kernel's large buffers. Each thread has its own, off its stack, which may be small.
+#define SCRATCH alignas(64) static thread_local
+
 #define VISIBLE extern "C" __attribute__((visibility("default")))
 
 #define EXPORT(kernel)                                                   \

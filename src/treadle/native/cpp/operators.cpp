@@ -97,11 +97,15 @@ class Strip {
     const char* source = reinterpret_cast<const char*>(values);
     long stride = operand.strides[2];
     if (operand.element_bytes == 4) {
-      for (long n = 0; n < count; n++) copy[n] = *reinterpret_cast<const float*>(source + n * stride);
+      for (long n = 0; n < count; n++) {
+        copy[n] = *reinterpret_cast<const float*>(source + n * stride);
+      }
     } else if (operand.element_bytes == 1) {
       for (long n = 0; n < count; n++) copy[n] = source[n * stride];
     } else {
-      for (long n = 0; n < count; n++) copy[n] = *reinterpret_cast<const long*>(source + n * stride);
+      for (long n = 0; n < count; n++) {
+        copy[n] = *reinterpret_cast<const long*>(source + n * stride);
+      }
     }
   }
 
@@ -188,7 +192,9 @@ INLINE Floats log(Floats x) {
 }
 
 // The kernels' own `exp` stops growing, and an overflow has to show here.
-INLINE Floats unbounded_exp(Floats x) { return x > 88.0f ? exp(x - 44.0f) * 1.28516001e19f : exp(x); }
+INLINE Floats unbounded_exp(Floats x) {
+  return x > 88.0f ? exp(x - 44.0f) * 1.28516001e19f : exp(x);
+}
 
 #define POINTWISE(name, inputs, formula)                                                   \
   void name##_op(Thread thread, const Layout* layout) {                                    \

@@ -81,7 +81,9 @@ static void pack_plain(Matrix<Scalar> part, long vectors, Panel& panel) {
 #pragma unroll
     for (long at = 0; at < PANEL_COLUMNS; at += LANES) {
       // Rows are far apart, so the processor would not fetch them ahead by itself.
-      if (!part.index) __builtin_prefetch(part[row + ROWS_AHEAD + at / LANES % SCALARS_PER_WORD] + at);
+      if (!part.index) {
+        __builtin_prefetch(part[row + ROWS_AHEAD + at / LANES % SCALARS_PER_WORD] + at);
+      }
       words[at / LANES] = load_column_words(first + at, second + at, LANES);
     }
   }
@@ -189,8 +191,8 @@ INLINE void store_tile(const TileRow* tile, const Matrix<T>& result, const Finis
 template <class T>
 static void multiply_panel(Matrix<Scalar> left, RightOperand right, Matrix<T> result, Finish finish,
                            Upcoming upcoming) {
-  Panel panel;
-  TileRow partial_sums[BLOCK_ROWS];
+  SCRATCH Panel panel;
+  SCRATCH TileRow partial_sums[BLOCK_ROWS];
   bool is_narrow = 2 * result.columns <= PANEL_COLUMNS;
   long vectors = is_narrow ? PANEL_VECTORS / 2 : PANEL_VECTORS;
   auto functions = is_narrow ? TILE_FUNCTIONS<PANEL_VECTORS / 2> : TILE_FUNCTIONS<PANEL_VECTORS>;
@@ -225,7 +227,8 @@ static void multiply_panel(Matrix<Scalar> left, RightOperand right, Matrix<T> re
 //
 // In bfloat16, a row of `left` is read in whole words. So an odd depth needs a zero after each row.
 template <class T>
-static void multiply(Matrix<Scalar> left, RightOperand right, Matrix<T> result, Finish finish = {}) {
+static void multiply(Matrix<Scalar> left, RightOperand right, Matrix<T> result,
+                     Finish finish = {}) {
   long depth = right.depth();
   for (long column = 0; column < result.columns; column += PANEL_COLUMNS) {
     long count = smaller(PANEL_COLUMNS, result.columns - column);

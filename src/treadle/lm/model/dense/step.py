@@ -40,16 +40,17 @@ class DenseStep:
     ) -> torch.Tensor:
         """Write the tokens' keys and values to the cache, and return the logits at these rows."""
         slots, paths = token_paths(spans)
-        layers = self._layers
-        if layers is None or not layers.serve(len(tokens), len(slots)):
+        if self._layers and not self._layers.serve(len(tokens), len(slots)):
+            # They hold on to the cache's old tensors, which must go before new ones are made.
+            self._layers = None
+        if self._layers is None:
             most_tokens = round_up(max(MIN_TOKENS, len(tokens)), steps=2)
             most_slots = max(MIN_PATH_SLOTS, 2 * len(slots))
-            layers = _RecordedLayers(
+            self._layers = _RecordedLayers(
                 self._decoder, self._layer_kinds, self._store, most_tokens, most_slots
             )
-            self._layers = layers
         embeddings = self._decoder.embed_tokens(torch.tensor(tokens))
-        hidden = layers.run(embeddings, slots, paths).index_select(0, rows)
+        hidden = self._layers.run(embeddings, slots, paths).index_select(0, rows)
         return head_logits(self._model, self._decoder.norm(hidden))
 
 

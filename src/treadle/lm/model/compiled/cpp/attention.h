@@ -141,16 +141,17 @@ struct RunningSoftmax {
 
 static void attend_chunk(const Attention& layer, Range chunk, long key_head, Matrix<Scalar> result,
                          Matrix<float> log_sums) {
-  alignas(64) Scalar query_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
-  alignas(64) float output_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
-  alignas(64) float score_buffer[CHUNK_QUERIES * KEY_BLOCK];
-  alignas(64) Scalar weight_buffer[CHUNK_QUERIES * KEY_BLOCK];
+  SCRATCH Scalar query_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
+  SCRATCH float output_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
+  SCRATCH float score_buffer[CHUNK_QUERIES * KEY_BLOCK];
+  SCRATCH Scalar weight_buffer[CHUNK_QUERIES * KEY_BLOCK];
   RunningSoftmax softmaxes[CHUNK_QUERIES];
 
   long heads = layer.heads_per_key();
   long key_dim = layer.key_dim();
   long dim = layer.value_dim();
-  Matrix<Scalar> queries = gather_queries(layer.queries, chunk, key_head, heads, key_dim, query_buffer);
+  Matrix<Scalar> queries =
+      gather_queries(layer.queries, chunk, key_head, heads, key_dim, query_buffer);
   Matrix<float> outputs = {output_buffer, queries.rows, dim, dim};
   __builtin_memset(output_buffer, 0, queries.rows * dim * sizeof(float));
 
@@ -169,8 +170,8 @@ static void attend_chunk(const Attention& layer, Range chunk, long key_head, Mat
       long token = run.first_token + query / heads;
       Range seen = {layer.first_seen(token) - run.first_key,
                     smaller(run.keys, layer.length(token) - run.first_key)};
-      float shrinkage =
-          softmaxes[first + query].add(scores[query], run.keys, seen, layer.softcap, weights[query]);
+      float shrinkage = softmaxes[first + query].add(scores[query], run.keys, seen, layer.softcap,
+                                                     weights[query]);
       float* output = outputs[first + query];
       for (long i = 0; i < dim; i += LANES) {
         store(output + i, load(output + i, dim - i) * shrinkage, dim - i);

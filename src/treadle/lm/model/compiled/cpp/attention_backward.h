@@ -52,11 +52,11 @@ INLINE void softmax_backward(const Attention& layer, const Run& run, const Query
 
 static void attend_chunk_backward(const Attention& layer, const AttentionGradients& gradients,
                                   Range chunk, long key_head) {
-  alignas(64) Scalar query_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
-  alignas(64) Scalar grad_output_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
-  alignas(64) float grad_query_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
-  alignas(64) float float_buffers[2][KEY_BLOCK * CHUNK_QUERIES];
-  alignas(64) Scalar scalar_buffers[3][KEY_BLOCK * CHUNK_QUERIES];
+  SCRATCH Scalar query_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
+  SCRATCH Scalar grad_output_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
+  SCRATCH float grad_query_buffer[CHUNK_QUERIES * MAX_HEAD_DIM];
+  SCRATCH float float_buffers[2][KEY_BLOCK * CHUNK_QUERIES];
+  SCRATCH Scalar scalar_buffers[3][KEY_BLOCK * CHUNK_QUERIES];
 
   long heads = layer.heads_per_key();
   long key_dim = layer.key_dim();
@@ -73,7 +73,8 @@ static void attend_chunk_backward(const Attention& layer, const AttentionGradien
     long token = chunk.begin + query / heads;
     long head = key_head * heads + query % heads;
     facts.log_sum[query] = gradients.log_sums[token][head];
-    facts.mean_grad[query] = dot(all_grad_outputs[query], gradients.result[token] + head * dim, dim);
+    facts.mean_grad[query] =
+        dot(all_grad_outputs[query], gradients.result[token] + head * dim, dim);
     facts.first_seen[query] = layer.first_seen(token);
     facts.length[query] = layer.length(token);
   }
@@ -96,11 +97,12 @@ static void attend_chunk_backward(const Attention& layer, const AttentionGradien
 
     Finish add = {.adds = true};
     multiply(weights, plain(grad_outputs), rows_of(run, gradients.grad_values, key_head, dim), add);
-    multiply(grad_scores, plain(queries), rows_of(run, gradients.grad_keys, key_head, key_dim), add);
+    multiply(grad_scores, plain(queries), rows_of(run, gradients.grad_keys, key_head, key_dim),
+             add);
     Matrix<Scalar> by_query = {scalar_buffers[2], count, KEY_BLOCK, KEY_BLOCK};
     transpose_into(grad_scores, by_query);
-    multiply(by_query.slice_columns(0, run.keys), plain(keys), grad_queries.slice_rows(first, count),
-             add);
+    multiply(by_query.slice_columns(0, run.keys), plain(keys),
+             grad_queries.slice_rows(first, count), add);
   });
 
   for (long query = 0; query < all_queries.rows; query++) {
@@ -114,9 +116,9 @@ static void attend_chunk_backward(const Attention& layer, const AttentionGradien
 // [slots, keys and then values], which start at zero, and which the caller adds up. One thread at a
 // time has a copy's key head, so the sums do not depend on the threads.
 void attention_backward(Thread thread, Matrix<Scalar> queries, Matrix<Scalar> keys,
-                        Matrix<Scalar> values, const long* slots, Matrix<long> paths, long key_heads,
-                        float scale, long window, float softcap, Matrix<Scalar> result,
-                        Matrix<float> log_sums, Matrix<Scalar> grad_result,
+                        Matrix<Scalar> values, const long* slots, Matrix<long> paths,
+                        long key_heads, float scale, long window, float softcap,
+                        Matrix<Scalar> result, Matrix<float> log_sums, Matrix<Scalar> grad_result,
                         Matrix<Scalar> grad_queries, Matrix<float> grad_cache) {
   Attention layer = {queries, keys, values, slots, paths, key_heads, scale, window, softcap};
   long copies = grad_cache.rows / keys.rows;

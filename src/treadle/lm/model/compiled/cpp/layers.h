@@ -98,8 +98,9 @@ void gated_activation_backward(Thread thread, Matrix<Scalar> gate, Matrix<Scalar
 EXPORT(gated_activation_backward)
 
 // Rotary position embedding, in place. It turns as many numbers of each head as `cos` has columns,
-// and rounds where transformers does, so that the learner has the same keys.
-void rotate(Thread thread, Matrix<Scalar> x, long head_dim, Matrix<Scalar> cos, Matrix<Scalar> sin) {
+// and rounds where transformers' Llama does, which keeps the keys close to the learner's.
+void rotate(Thread thread, Matrix<Scalar> x, long head_dim, Matrix<Scalar> cos,
+            Matrix<Scalar> sin) {
   long half = cos.columns / 2;
   Range share = thread.share(x.rows);
   for (long row = share.begin; row < share.end; row++) {

@@ -40,7 +40,8 @@ void scaled_probabilities(Thread thread, Matrix<float> logits, const float* log_
   for (long row = share.begin; row < share.end; row++) {
     for (long i = 0; i < logits.columns; i += LANES) {
       long count = logits.columns - i;
-      store(result[row] + i, exp(load(logits[row] + i, count) - log_sums[row]) * factors[row], count);
+      store(result[row] + i, exp(load(logits[row] + i, count) - log_sums[row]) * factors[row],
+            count);
     }
   }
 }
@@ -89,7 +90,8 @@ void draw(Thread thread, Matrix<float> logits, const double* draws, Matrix<float
       double point = (1 - draws[row]) * total;
       long block = find_point(blocks, point, [&](long block) { return block_sums[block]; });
       long first = block * block_size;
-      token = first + find_point(size_of(block), point, [&](long i) { return weight_of(first + i); });
+      token =
+          first + find_point(size_of(block), point, [&](long i) { return weight_of(first + i); });
     } else {
       while (token < vocabulary - 1 && own[token] != largest) token++;
     }
