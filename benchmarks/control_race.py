@@ -34,11 +34,11 @@ def seconds_to_goal(command):
     with tempfile.TemporaryDirectory() as folder:
         options = {"cwd": folder, "env": os.environ | {"XDG_CACHE_HOME": folder}, "text": True}
         started = time.perf_counter()
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, **options
-        ) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
             is_reached = any(float(line) >= GOAL for line in process.stdout)
             seconds = time.perf_counter() - started
+            if not is_reached and process.wait():
+                raise subprocess.CalledProcessError(process.returncode, command)
             process.kill()
     return seconds if is_reached else float("inf")
 
