@@ -26,7 +26,7 @@ test: .venv/.installed
 
 # With the project and pytest installed already, since it may have no network.
 gpu:
-	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q tests/gpu/test_cuda_path.py
+	HF_HUB_OFFLINE=1 $(GPU_PYTHON) -m pytest -q tests/gpu/test_cuda_path.py tests/gpu/test_triton_kernels.py -k "not stand-ins and not compile"
 	HF_HUB_OFFLINE=1 $(GPU_PYTHON) benchmarks/gpu.py
 
 install: .venv/.installed

@@ -11,7 +11,7 @@ import torch
 from fixed_settings import ORDERS
 
 import treadle
-from treadle.lm.memory import _WeightMemory
+from treadle.lm.memory.needs import Needs
 from treadle.runtime.transfer.publisher import WeightPublisher
 from treadle.runtime.transfer.receiver import WeightReceiver
 from treadle.runtime.weights import Weights
@@ -26,7 +26,7 @@ def measure(lr, dtype_name, dither):
     publisher = WeightPublisher(dtype, keep=1)
     receiver = WeightReceiver()
     sizes = {}  # in bytes, by step
-    publish = Weights.publish
+    publish = Weights.share
 
     def over_the_wire(weights, step, tensors):
         sizes[step] = 0
@@ -43,9 +43,9 @@ def measure(lr, dtype_name, dither):
 
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.object(Weights, "publish", over_the_wire),
+        patch.object(Weights, "share", over_the_wire),
         # The learner does as it would if its workers were elsewhere.
-        patch.object(_WeightMemory, "are_coarse", return_value=dtype == torch.float32),
+        patch.object(Needs, "has_coarse_weights", dtype == torch.float32),
     ):
         recipe = treadle.init("orders", folder)
         settings = ORDERS | {"eval_data": None, "lr": lr, "steps": LAST}

@@ -12,7 +12,7 @@ from bfloat16 import quick_bfloat16
 
 import treadle
 from treadle.lm.engine import engine as engine_module
-from treadle.lm.engine.build import build_local_engine
+from treadle.lm.engine.build import EngineLimits, build_local_engine
 from treadle.lm.engine.requests import Request, StopChecker
 from treadle.lm.engine.runner import TreeRunner
 from treadle.lm.engine.sampling import sample_next_tokens
@@ -46,7 +46,9 @@ def sample_in_bfloat16(model, tokenizer, parity, head, max_tokens):
     """Return calls, and for each the hidden states that the sampler gave to the head."""
     paths = choose_paths(model, parity, Hardware(CPU, torch.bfloat16, float32_head=False))
     stop_checker = StopChecker([tokenizer.eos_token_id], tokenizer.decode)
-    engine = build_local_engine(model, paths, stop_checker=stop_checker, cache_tokens=10**5)
+    engine = build_local_engine(
+        model, paths, stop_checker=stop_checker, limits=EngineLimits(10**5, 128, 1024)
+    )
     weights = Weights(torch.bfloat16)
     weights.publish(0, trainable(model))
     engine.load(weights.get())

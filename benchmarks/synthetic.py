@@ -20,7 +20,9 @@ def save_model(folder, config):
         models.WordLevel({f"w{index}": index for index in range(config.vocab_size)}, "w0")
     )
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0").save_pretrained(
+        folder
+    )
     return str(folder)
 
 

@@ -1,6 +1,7 @@
 """Train with TRL's GRPOTrainer and print its times. Other benchmarks run this in TRL's own environment."""
 
 import json
+import random
 import re
 import sys
 import tempfile
@@ -25,6 +26,10 @@ def f1(completions, answer, **_):
         for messages, text in zip(completions, answer, strict=True)
     ]
     return [2 * (got & want).total() / max(1, got.total() + want.total()) for got, want in pairs]
+
+
+def noise(completions, **_):
+    return [random.random() for _ in completions]
 
 
 class Stopwatch(TrainerCallback):
@@ -80,17 +85,20 @@ class Examiner(TrainerCallback):
 
 def main(settings):
     stopwatch, validator = Stopwatch(), Examiner(settings)
+    # Long answers fit no GPU otherwise.
+    is_long = settings["max_tokens"] > 1024
+    micro_batch = 1 if is_long else MICRO_BATCH
     with tempfile.TemporaryDirectory() as out:
         config = GRPOConfig(
             out,
             use_cpu=not torch.cuda.is_available(),
             bf16=settings["dtype"] == "bfloat16",
             model_init_kwargs={"dtype": torch.float32},
-            gradient_checkpointing=False,
-            per_device_train_batch_size=MICRO_BATCH,
+            gradient_checkpointing=is_long,
+            per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=settings["prompts_per_step"]
             * settings["group_size"]
-            // MICRO_BATCH,
+            // micro_batch,
             num_generations=settings["group_size"],
             max_completion_length=settings["max_tokens"],
             learning_rate=settings["lr"],
@@ -104,7 +112,8 @@ def main(settings):
         )
         rows = load_dataset("json", data_files=settings["data"], split="train")
         callbacks = [stopwatch, validator] if "until" in settings else [stopwatch]
-        trainer = GRPOTrainer(settings["model"], f1, config, rows, callbacks=callbacks)
+        reward = f1 if "answer" in rows.column_names else noise
+        trainer = GRPOTrainer(settings["model"], reward, config, rows, callbacks=callbacks)
         trainer.train()
     lengths = [
         line["completions/mean_length"] for line in trainer.state.log_history if "reward" in line

@@ -9,7 +9,7 @@ from pathlib import Path
 def main(job):
     from vllm import LLM, SamplingParams
 
-    llm, rates = LLM(job["model"], dtype=job["dtype"], max_model_len=512), {}
+    llm, rates = LLM(job["model"], dtype=job["dtype"], max_model_len=job.get("context", 512)), {}
     for name, settings in job["workloads"].items():
         prompts = [
             json.loads(line)["prompt"] for line in Path(settings["data"]).read_text().splitlines()
@@ -23,7 +23,8 @@ def main(job):
         size, rates[name] = settings["prompts_per_step"], []
         for step in range(job["steps"]):
             started = time.perf_counter()
-            replies = llm.chat(prompts[step * size : (step + 1) * size], sampling, use_tqdm=False)
+            generate = llm.generate if isinstance(prompts[0], str) else llm.chat
+            replies = generate(prompts[step * size : (step + 1) * size], sampling, use_tqdm=False)
             tokens = sum(
                 len(completion.token_ids) for reply in replies for completion in reply.outputs
             )

@@ -10,14 +10,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+import torch
 from fixed_settings import GRPO, as_flags
 
 import treadle
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.language.build import ModelPlan, RunSetup
 from treadle.lm.engine.requests import Request
-from treadle.lm.model.hardware import Hardware
-from treadle.lm.settings import ModelSettings
+from treadle.lm.model.hardware import has_bfloat16
 from treadle.runtime.system.machine import ProcessRole
 from treadle.runtime.weights import Weights
 from treadle.tasks.chat import ChatRequest
@@ -29,7 +29,7 @@ WORKLOADS = {
 # Spares a peer the page faults of glibc's default. Treadle sets the same for itself.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
 # By default, every side computes in the dtype that is fast on this machine.
-DTYPE = str(Hardware.choose(ModelSettings()).dtype).removeprefix("torch.")
+DTYPE = "bfloat16" if has_bfloat16(torch.device("cpu")) else "float32"
 
 
 def add_workloads(parser):

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+import interpreted_triton  # noqa: F401
 import pytest
 import tiny
 import torch

@@ -114,11 +114,19 @@ class Handler(BaseHTTPRequestHandler):
         )
         if KEY and self.headers["authorization"] != f"Bearer {KEY}":
             return self.do_GET(401)
+        if route in ("/sleep?level=1", "/release_memory_occupation"):
+            assert "enable-sleep-mode" in FLAGS or "enable-memory-saver" in FLAGS
+            Path("asleep").touch()
+        elif route in ("/wake_up", "/resume_memory_occupation"):
+            Path("asleep").unlink()
+        elif Path("asleep").exists():
+            return self.do_GET(400)
         if route in ("/completions", "/generate"):
             return self.do_GET(400) if Path("refuse").exists() else self.stream(body)
         with LOCK:
             if route in ("/collective_rpc", "/update_weights_from_disk"):
                 folder = body["kwargs"]["weights_path"] if IS_VLLM else body["model_path"]
+                Path("weights came from").write_text(folder)
                 old, MODELS["policy"] = (
                     MODELS["policy"],
                     transformers.AutoModelForCausalLM.from_pretrained(folder),

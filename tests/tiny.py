@@ -7,13 +7,14 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from treadle.config.recipe import AllLearnerSettings
-from treadle.lm.engine.build import build_local_engine
+from treadle.lm.engine.build import EngineLimits, build_local_engine
 from treadle.lm.engine.requests import Request, Sampling, StopChecker
 from treadle.lm.learner.build import build_learner
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import trainable
 from treadle.lm.model.parity import Parity, check_parity
+from treadle.lm.model.quantised.layers import quantisable, quantised_parameter
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.groups import Group, Lease, Work
 from treadle.runtime.weights import Weights
@@ -23,6 +24,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<s>a:{% endif %}"
 )
 END = 1
+PREFILL_TOKENS = 1024
 LEASE_IDS = itertools.count()
 LETTERS = [
     *"abcdefghijklmnopqrstuvwxyz0123456789:?.+",
@@ -78,6 +80,7 @@ ARCHITECTURES = {
             "linear_num_value_heads": 4,
         },
     ),
+    "stock": ("bloom", SIZES),  # its attention cannot be replaced
 }
 
 
@@ -127,6 +130,13 @@ def save(folder, architecture="llama", template=TEMPLATE, **changes):
     return str(folder)
 
 
+def quantise_model(model, bits):
+    """In memory, as loading would."""
+    for module, name in quantisable(model):
+        weights = getattr(module, name).bfloat16()
+        setattr(module, name, quantised_parameter(module, name, weights, bits))
+
+
 def stock_logprobs(stock, context, tokens, temperature=1.0):
     """The reference: one row through transformers, with nothing of Treadle's."""
     logits = stock(torch.tensor([context + tokens]), use_cache=False).logits[
@@ -147,7 +157,7 @@ def engine(
     dtype=torch.float32,
     tree=None,
     end_tokens=(END,),
-    cache_tokens=10**6,
+    cache_tokens=10**5,
     prepacks=True,
     **options,
 ):
@@ -159,7 +169,7 @@ def engine(
         source,
         choose_paths(source, parity, Hardware(source.device, dtype), prepacks=prepacks),
         stop_checker=StopChecker(end_tokens, tokenizer().decode),
-        cache_tokens=cache_tokens,
+        limits=EngineLimits(cache_tokens, max_running=128, prefill_tokens=PREFILL_TOKENS),
         **options,
     )
     made.load(publish(source, dtype=dtype))
@@ -183,6 +193,8 @@ def learner(
     policy="",
     step_size=None,
     coarse_weights=False,
+    moments_on_host=False,
+    tensor_parallel=1,
     **settings,
 ):
     return build_learner(
@@ -197,6 +209,8 @@ def learner(
         policy=policy,
         step_size=step_size,
         coarse_weights=coarse_weights,
+        moments_on_host=moments_on_host,
+        tensor_parallel=tensor_parallel,
         pack_tokens=pack_tokens,
         activation_tokens=activation_tokens,
     )

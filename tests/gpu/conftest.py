@@ -3,21 +3,29 @@
 The stand-ins check Treadle's layouts and bookkeeping. They say nothing about CUDA.
 """
 
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise, repeat
+from weakref import WeakValueDictionary
 
 import pytest
 import torch
+from references import attention_by_rows
+from torch.utils._python_dispatch import _disable_current_modes
 
 from treadle.lm.engine.graphs import Capturer
-from treadle.lm.model.attention import flash
+from treadle.lm.model.attention import flash, paged
+from treadle.lm.model.attention import triton_kernels as attention
+from treadle.lm.model.attention.cached import KVStore
+from treadle.lm.model.experts import why_no_kernel
+from treadle.lm.model.kernels import triton_experts as experts
+
+CACHED = WeakValueDictionary()
 
 
 def plain_varlen(
     q, k, v, query_starts, key_starts, max_queries, max_keys, *, scale, window_size, enable_gqa=True
 ):
-    assert len(k) == key_starts[-1] or not k.requires_grad, (
-        "the kernel would leave their gradients uninitialised"
-    )
+    assert len(k) == key_starts[-1]
     outputs = []
     for queries, keys in zip(
         pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True
@@ -27,7 +35,8 @@ def plain_varlen(
         assert new <= max_queries
         assert length <= max_keys
         back = torch.arange(length - new, length)[:, None] - torch.arange(length)
-        visible = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
+        visible = (back >= -window_size[1]) | (window_size[1] < 0)
+        visible &= (back <= window_size[0]) | (window_size[0] < 0)
         out = torch.nn.functional.scaled_dot_product_attention(
             *own, visible, scale=scale, enable_gqa=enable_gqa
         )
@@ -35,31 +44,82 @@ def plain_varlen(
     return torch.cat(outputs)
 
 
+def cached_tensor(address):
+    return next(tensor for tensor in CACHED.values() if tensor.data_ptr() == address)
+
+
+def plain_store(keys, values, addresses, slots):
+    for rows, address in zip((keys, values), addresses.tolist(), strict=True):
+        cached_tensor(address)[slots[slots >= 0]] = rows[slots >= 0]
+
+
+def plain_attend(queries, addresses, rows, kind, scale, sinks):
+    keys, values = map(cached_tensor, addresses.tolist())
+    paths = [rows.table[row, :length] for row, length in zip(*rows[1:], strict=True)]
+    return attention_by_rows(queries, keys, values, paths, kind, scale, sinks)
+
+
+def plain_grouped_product(x, weights, starts):
+    if not isinstance(weights, torch.Tensor):
+        weights = weights.dequantised(x.dtype)
+    parts = x.split(starts.diff().tolist())
+    return torch.cat([rows @ matrix.T for rows, matrix in zip(parts, weights, strict=True)])
+
+
 @pytest.fixture
-def stand_ins(monkeypatch, without_kernels):
+def interpreted(monkeypatch, without_kernels):
+    """Triton's kernels run in its interpreter, which takes milliseconds for each program."""
+
     def capture(_, forward):
         """Like a graph, it knows only the operations and the tensors of the pass that it saw."""
         graph = []
         with Tape(graph):
             output = forward()
-        return lambda: replay(graph), output
+        # A real capture computes nothing, so here the first replay has been done already.
+        replays = iter(chain([lambda: None], repeat(lambda: replay(graph))))
+        return lambda: next(replays)(), output
 
-    monkeypatch.setattr(
-        flash, "varlen_attn", lambda *args, **options: opaque(plain_varlen, *args, **options)
-    )
+    monkeypatch.setattr(flash, "varlen_attn", partial(opaque, plain_varlen))
     monkeypatch.setattr(flash, "has_kernel", lambda *_: True)
-    monkeypatch.setattr(Capturer, "run_without_syncing", lambda _, forward: forward())
+    monkeypatch.setattr(paged, "runs_triton", lambda _: True)
     monkeypatch.setattr(Capturer, "capture", capture)
-    flash.agrees_with_tiles.cache_clear()
+    monkeypatch.setattr(attention, "WANTED_PROGRAMS", 8)
+    for module, name in ((attention, "store"), (attention, "attend"), (experts, "grouped_product")):
+        monkeypatch.setattr(module, name, partial(opaque, getattr(module, name)))
+    probes = (flash.agrees_with_tiles, paged.why_unusable, why_no_kernel)
+    for probe in probes:
+        probe.cache_clear()
     yield
-    flash.agrees_with_tiles.cache_clear()
+    for probe in probes:
+        probe.cache_clear()
+
+
+@pytest.fixture
+def stand_ins(monkeypatch, interpreted):
+    """Plain PyTorch stands in for Triton's kernels too, which is quick enough for long replies."""
+    provide = KVStore.provide
+
+    def provide_and_note(*args, **kwargs):
+        tensor = provide(*args, **kwargs)
+        CACHED[tensor.data_ptr()] = tensor
+        return tensor
+
+    monkeypatch.setattr(KVStore, "provide", provide_and_note)
+    monkeypatch.setattr(attention, "store", partial(opaque, plain_store))
+    monkeypatch.setattr(attention, "attend", partial(opaque, plain_attend))
+    monkeypatch.setattr(experts, "grouped_product", partial(opaque, plain_grouped_product))
 
 
 def opaque(function, *args, **options):
-    """One operation, to a Tape."""
+    """One operation, to a Tape. Like a kernel, it does not wait for the device."""
+
+    def kernel(*args, **options):
+        with _disable_current_modes():
+            return function(*args, **options)
+
     if torch.overrides.has_torch_function(args[:1]):
-        return torch.overrides.handle_torch_function(function, args[:1], *args, **options)
-    return function(*args, **options)
+        return torch.overrides.handle_torch_function(kernel, args[:1], *args, **options)
+    return kernel(*args, **options)
 
 
 class Tape(torch.overrides.TorchFunctionMode):

@@ -35,8 +35,10 @@ EXAMPLES = {
     Scope.TRAINING: [
         {"learners": 1, "cluster": {"reward_cpus": 1}},
         {"workers": 1, "device": "cuda:0"},
+        {"workers": 1, "device": "mps"},
     ],
     Scope.LANGUAGE: [
+        {"optimiser_state": "host", "learners": 2},
         {"inline": True, "workers": 1},
         {"steps": 1, "epochs": 1},
         {"inline": True, "command": "agent"},
@@ -90,8 +92,9 @@ EXAMPLES = {
         {"reuse": "spec_rl", "select": "drop_solved"},
         {"reuse": "spec_rl", "engine": "vllm"},
     ],
-    Scope.EARLIER_STAGE: [POLICIES, LISTEN],
+    Scope.EARLIER_STAGE: [POLICIES, LISTEN, {"quantize": "4bit"}],
     Scope.SCORING: [
+        {**POLICIES, "quantize": "4bit"},
         {**POLICIES, "engine": "sglang"},
         {**TASK, "prompt_column": "text"},
         {"max_turns": 2},
@@ -112,6 +115,8 @@ EXAMPLES = {
         {**LEARN, **PEERS},
     ],
     Scope.CONTROL: [
+        {**PLAYING, "device": "mps"},
+        {**PLAYING, "learners": 2, "tensor_parallel": 2},
         {**PLAYING, "steps": 1, "env_steps": 100},
         {**PLAYING, "cluster": {"worker_gpus": 2}},
         {**PLAYING, "cluster": {"reward_cpus": 1}},

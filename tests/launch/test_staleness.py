@@ -21,7 +21,8 @@ from runs import (
 
 import treadle
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.memory import MemoryPlan
+from treadle.lm.memory.needs import Needs
+from treadle.lm.memory.plan import MemoryPlan
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.settings import LearnerSettings
@@ -120,8 +121,8 @@ def test_each_token_keeps_the_version_and_log_probability_that_it_was_sampled_wi
         models[step].load_state_dict(tensors, strict=False)
         original(weights, step, tensors)
 
-    models, original = {}, Weights.publish
-    monkeypatch.setattr(Weights, "publish", publish)
+    models, original = {}, Weights.share
+    monkeypatch.setattr(Weights, "share", publish)
     settings |= {"reward": lambda completion: len(completion), "inline": True, "max_tokens": 300}
     treadle.train(**settings | {"staleness": 2, "steps": 6, "lr": 1e-3})
     mixed = [
@@ -199,17 +200,11 @@ def test_the_batch_sizes_of_a_deterministic_run_do_not_depend_on_where_its_parts
 
     def plan(free, **process_role):
         monkeypatch.setattr(Hardware, "memory", lambda _: (free, 8 * 10**9))
-        return MemoryPlan.estimate(
-            files, hardware, LearnerSettings(), ProcessRole(**process_role, deterministic=True)
-        )
+        role = ProcessRole(**process_role, deterministic=True)
+        return MemoryPlan.of(Needs(files, hardware, role, LearnerSettings(), longest=300))
 
     alone = plan(7 * 10**9)
-    assert (
-        256
-        < alone.pack_tokens(hardware)
-        == plan(10**9, samples=False, versions=5).pack_tokens(hardware)
-        < 1536
-    )
+    assert 256 < alone.pack_tokens == plan(10**9, samples=False, versions=5).pack_tokens < 1536
     assert alone.cache_tokens == plan(10**9, learns=False, neighbours=3).cache_tokens
 
 

@@ -30,7 +30,7 @@ REQUIRED |= {"completion_tokens", "informative_groups", "logprob_gap"}
 
 @pytest.mark.parametrize(
     ("architecture", "extra"),
-    [("llama", {}), ("gpt2", {"lora_rank": 8}), ("hybrid", {"kl_coef": 0.01})],
+    [("llama", {}), ("gpt2", {"lora_rank": 8}), ("hybrid", {"kl_coef": 0.01}), ("stock", {})],
 )
 def test_it_learns_and_plain_transformers_gives_the_same_answers(settings, architecture, extra):
     model = tiny.save("model", architecture)
@@ -45,7 +45,7 @@ def test_it_learns_and_plain_transformers_gives_the_same_answers(settings, archi
     )
     assert before["eval_reward"] < 0.6
     assert steps[-1]["eval_reward"] > 0.9
-    assert warned(run, "stock cache") == (architecture == "hybrid")
+    assert warned(run, "stock cache") == (architecture == "stock")
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(run.model_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(run.model_path)
@@ -308,8 +308,8 @@ def test_equal_rewards_and_truncation_are_each_said_once(settings):
 
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_a_sampler_that_disagrees_is_reported(settings, monkeypatch, staleness):
-    publish, frozen = Weights.publish, dict(tiny.model().named_parameters())
-    monkeypatch.setattr(Weights, "publish", lambda weights, step, _: publish(weights, step, frozen))
+    publish, frozen = Weights.share, dict(tiny.model().named_parameters())
+    monkeypatch.setattr(Weights, "share", lambda weights, step, _: publish(weights, step, frozen))
     assert (
         warned(treadle.train(**settings, staleness=staleness), "Sampler and learner disagree") == 1
     )
@@ -332,7 +332,7 @@ def test_a_run_that_cannot_fit_is_refused_before_loading(settings, monkeypatch):
     )  # 6.7 billion parameters, and no weights
     config.save_pretrained("large"), tiny.tokenizer().save_pretrained("large")
     monkeypatch.setattr(Hardware, "memory", lambda _: (60 * 10**9, 64 * 10**9))
-    with pytest.raises(treadle.UserError, match=r"at least 16\d\.\d GB.*--lora-rank"):
+    with pytest.raises(treadle.UserError, match=r"at least 13\d\.\d GB.*--lora-rank"):
         treadle.train(**settings | {"model": "large"})
     memory = treadle.check(**settings | {"model": "large", "lora_rank": 8, "dtype": "bfloat16"})[
         "memory"

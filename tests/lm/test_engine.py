@@ -8,16 +8,17 @@ import torch
 
 from treadle import RunFailed
 from treadle.experimental.drafts import DraftingEngine
-from treadle.lm.engine import build, tree_cache
+from treadle.lm.engine import build, trie
 from treadle.lm.engine.requests import Generation, Request, Sampling, StopChecker
 from treadle.lm.engine.sampling import sample
 from treadle.lm.engine.versioned import VersionedModel
+from treadle.lm.model.adapters import with_new_adapter
 from treadle.lm.model.attention.cached import KVStore
 from treadle.lm.model.attention.cpu_decode import DecodeKVBuffer
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.kernels import onednn
-from treadle.lm.model.loading import trainable, with_new_adapter
+from treadle.lm.model.loading import trainable
 from treadle.lm.model.parity import check_parity
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.weights import Version
@@ -58,15 +59,16 @@ def test_greedy_sampling_is_transformers_generate(architecture):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "seed"), [("llama", 0), ("llama", 1), ("gemma", 2), ("hybrid", 3)]
+    ("architecture", "seed"),
+    [("llama", 0), ("llama", 1), ("gemma", 2), ("hybrid", 3), ("stock", 4)],
 )
 @pytest.mark.slow
 @pytest.mark.usefixtures("either_kernels")
 def test_requests_that_join_and_leave_at_random_under_a_small_cache(
     architecture, seed, monkeypatch
 ):
-    monkeypatch.setattr(tree_cache, "FIRST_CAPACITY", 16)
-    monkeypatch.setitem(build.PREFILL_TOKENS, "cpu", 9)
+    monkeypatch.setattr(trie, "FIRST_CAPACITY", 16)
+    monkeypatch.setattr(tiny, "PREFILL_TOKENS", 9)
     rng, model = random.Random(seed), tiny.model(architecture)
     engine, generations = tiny.engine(model, cache_tokens=120), []
     for index in range(80):
@@ -338,14 +340,14 @@ def test_logits_that_are_not_finite_stop_the_run():
         sample(torch.tensor([[0.0, torch.nan]]), [Sampling()], [0.5])
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma", "hybrid"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma", "hybrid", "stock"])
 def test_drafts_save_passes_and_change_no_token(architecture):
     model = tiny.model(architecture)
     engine = build.build_local_engine(
         model,
         choose_paths(model, check_parity(model), Hardware(model.device, torch.float32)),
         stop_checker=StopChecker((), tiny.tokenizer().decode),
-        cache_tokens=10**6,
+        limits=build.EngineLimits(10**6, 128, 1024),
         engine_class=DraftingEngine,
     )
     engine.load(tiny.publish(model))
@@ -361,7 +363,7 @@ def test_drafts_save_passes_and_change_no_token(architecture):
         assert done.tokens == expected.tokens
         assert done.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
     passes = [30 - done.extras.get("drafted", 0) for done in drafted]
-    if architecture == "hybrid":
+    if architecture in ("hybrid", "stock"):
         assert passes == [30] * 4
     else:
         assert passes[0] == passes[3] == 4 < passes[1] < 21 < passes[2]

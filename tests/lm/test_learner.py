@@ -12,7 +12,8 @@ from treadle import RunFailed
 from treadle.lm.learner.advantages import AdvantageEstimator
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.model import head
-from treadle.lm.model.loading import trainable, with_new_adapter
+from treadle.lm.model.adapters import with_new_adapter
+from treadle.lm.model.loading import trainable
 from treadle.lm.settings import LearnerSettings
 
 

@@ -138,7 +138,7 @@ def test_only_the_calls_with_the_highest_entropy_are_trained():
     assert_same(learned([group], high_entropy_share=0.5)[0], gradient_of(stock, loss))
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "hybrid"])
+@pytest.mark.parametrize("architecture", ["gpt2", "hybrid", "stock"])
 def test_distillation_follows_the_teachers_log_ratio_and_no_reward(architecture):
     stock, teacher, groups = (
         tiny.model(),

@@ -10,13 +10,13 @@ from treadle.lm.model.parity import check_parity
 
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "mistral", "cohere", "granite"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_model_but_the_hybrid_is_admitted(architecture, dtype):
+def test_every_model_but_the_stock_one_is_admitted(architecture, dtype):
     changes = {"granite": {"logits_scaling": 4.0}, "mistral": {"sliding_window": 100}}.get(
         architecture, {}
     )
     parity = check_parity(tiny.model(architecture, **changes).to(dtype))
     assert parity.chunked_head
-    assert parity.tree == (architecture != "hybrid"), parity.why_not_tree
+    assert parity.tree == (architecture != "stock"), parity.why_not_tree
 
 
 class IgnoresPositions(transformers.LlamaForCausalLM):
@@ -50,7 +50,6 @@ def hides_its_window():
         (lambda: with_class(IgnoresPositions), "laid out as a tree"),
         (lambda: with_class(BendsLogits), "after the output head"),
         (hides_its_window, "sliding window"),
-        (lambda: tiny.model("gpt_oss", num_local_experts=4), "sinks"),
         (lambda: tiny.model("bloom"), "cannot be replaced"),
         (lambda: tiny.model("mamba"), "state"),
     ],

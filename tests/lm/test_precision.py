@@ -12,10 +12,11 @@ import treadle
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.learner.logprob_model import LogprobModel
 from treadle.lm.learner.packing import pack_calls
+from treadle.lm.model.adapters import with_new_adapter
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.kernels import float32_head, linear, prepack
-from treadle.lm.model.loading import unwrapped, with_new_adapter
+from treadle.lm.model.loading import unwrapped
 from treadle.lm.model.parity import check_parity
 from treadle.lm.model.rounding import dither
 from treadle.lm.settings import LearnerSettings, ModelSettings
@@ -63,7 +64,9 @@ def test_sampler_and_learner_tell_apart_logits_that_bfloat16_would_not(tree, mon
     assert (torch.tensor(done.logprobs) - true).abs().mean() < 0.05
 
     def learners_error(**settings):
-        hardware = Hardware.choose(ModelSettings(device="cpu", dtype="bfloat16", **settings))
+        hardware = Hardware.choose(
+            ModelSettings(device="cpu", dtype="bfloat16", **settings), model.config
+        )
         scorer = LogprobModel(copy.deepcopy(model), check_parity(stock), hardware)
         (pack,) = pack_calls([tiny.call([0, 5, 6], done.tokens, [])], 99, branching=True)
         return (scorer(pack)[:, 0] - true).abs().mean()

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,8 +18,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import treadle
 from treadle.lm.learner.ranks import ShardingRanks
+from treadle.lm.learner.tensor_parallel import split_styles
+from treadle.lm.model.adapters import with_new_adapter
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.loading import with_new_adapter
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.transfer.manifest import Manifest, blobs_of
 from treadle.runtime.transfer.publisher import WeightPublisher
@@ -43,6 +46,7 @@ METHODS = {
     "teacher": {"algorithm": "distill"},
     "coarse weights": {"coarse_weights": True},
 }
+CANNOT_BE_SPLIT = {"gpt2", "stock", "coarse weights"}
 
 
 def after_methods(name):
@@ -66,10 +70,13 @@ def model_and_groups(architecture="llama", lora_rank=0, one_pack=False, **_):
     return model, groups
 
 
-def one_rank(rank, size, folder):
+def one_rank(rank, size, tensor_parallel, folder):
+    tiny.learner = partial(tiny.learner, tensor_parallel=tensor_parallel)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     results = {}
     for name, case in CASES.items():
+        if tensor_parallel > 1 and name in CANNOT_BE_SPLIT:
+            continue
         model, groups = model_and_groups(**case)
         sizes = {key: value for key, value in case.items() if key.endswith("tokens")}
         gradient, metrics = applied_gradient(
@@ -81,8 +88,14 @@ def one_rank(rank, size, folder):
         )
 
     for name in METHODS:
+        if tensor_parallel > 1 and name in CANNOT_BE_SPLIT:
+            continue
         learner = after_methods(name)
         results[name] = {name: shard.full_tensor() for name, shard in learner.tensors().items()}
+
+    # Ranks widen a model that is stored in 16 bits as they shard it.
+    learner = tiny.learner(tiny.model().bfloat16(), dtype=torch.bfloat16, dither=True)
+    results["widened"] = {name: shard.full_tensor() for name, shard in learner.tensors().items()}
 
     learner = tiny.learner(tiny.model(), kl_coef=0.1)
     learner.restore(folder / "first")
@@ -114,10 +127,10 @@ def assert_close(tensors, learner):
         )  # a step moves most weights by 1e-3
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[(2, 1), (3, 1), (4, 2)], ids=str)
 def ranks(request, tmp_path_factory):
-    """Their folder, and each one's results. Three divide no tensor evenly."""
-    folder, size = tmp_path_factory.mktemp("ranks"), request.param
+    """Their folder, and each one's results. Three divide no tensor evenly, and four have two axes."""
+    folder, (size, tensor_parallel) = tmp_path_factory.mktemp("ranks"), request.param
     (folder / "first").mkdir(), (folder / "second").mkdir()
     after_steps([1]).save(folder / "first")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -128,7 +141,9 @@ def ranks(request, tmp_path_factory):
         "GLOO_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": "1",
     }
-    commands = [[__file__, str(rank), str(size), folder] for rank in range(size)]
+    commands = [
+        [__file__, str(rank), str(size), str(tensor_parallel), folder] for rank in range(size)
+    ]
     processes = [warm.Popen(command, env=os.environ | environment) for command in commands]
     try:
         assert [process.wait(240) for process in processes] == [0] * size
@@ -145,6 +160,10 @@ def ranks(request, tmp_path_factory):
 def test_the_sharded_gradient_is_the_naive_one(ranks, case):
     expected = naive_gradient(*model_and_groups(**CASES[case]))
     for results in ranks[1]:
+        if case in CANNOT_BE_SPLIT and len(ranks[1]) == 4:
+            with pytest.raises(treadle.UserError, match="can be split"):
+                split_styles(tiny.model(case), 2)
+            continue
         gradient, norm = results[case]
         assert_same(gradient, expected)
         assert norm == pytest.approx(
@@ -155,7 +174,15 @@ def test_the_sharded_gradient_is_the_naive_one(ranks, case):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_other_methods_learn_what_they_do_on_one_rank(ranks, name):
+    if name in CANNOT_BE_SPLIT and len(ranks[1]) == 4:
+        name = "critic"
     assert_close(ranks[1][0][name], after_methods(name))
+
+
+@pytest.mark.slow
+def test_ranks_start_from_the_weights_that_one_rank_would(ranks):
+    alone = tiny.learner(tiny.model().bfloat16().float(), dtype=torch.bfloat16, dither=True)
+    torch.testing.assert_close(ranks[1][0]["widened"], alone.tensors(), atol=0, rtol=0)
 
 
 @pytest.mark.slow
@@ -182,9 +209,8 @@ def test_a_torch_that_would_hang_on_a_trained_vision_tower_is_refused(monkeypatc
         model = transformers.AutoModelForImageTextToText.from_pretrained(folder).requires_grad_(
             is_trained
         )
-        ShardingRanks(Hardware(torch.device("cpu"), torch.float32)).shard(
-            torch.nn.Sequential(model)
-        )
+        root = torch.nn.Sequential(OrderedDict(model=model))
+        ShardingRanks(Hardware(torch.device("cpu"), torch.float32)).shard(root)
 
     folder = tiny.save_seeing("seeing")
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
@@ -200,4 +226,4 @@ def test_a_torch_that_would_hang_on_a_trained_vision_tower_is_refused(monkeypatc
 
 
 if __name__ == "__main__":
-    one_rank(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    one_rank(*map(int, sys.argv[1:4]), Path(sys.argv[4]))

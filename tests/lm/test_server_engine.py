@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -11,8 +12,10 @@ import pytest
 import tiny
 import torch
 import warm
+from popular_models import needs_of, plan_for
 
 import treadle
+from treadle.domains.language.servers import plan_server
 from treadle.lm.engine.requests import Request, Sampling, StopChecker
 from treadle.lm.engine.server import engine as server_engine
 from treadle.lm.engine.server.backends import ServerLaunch
@@ -142,6 +145,51 @@ def test_a_run_samples_in_a_server_and_agrees_with_it_after_updates(
     assert not psutil.pid_exists(launched()["pid"])
     Path(program).unlink()
     assert treadle.evaluate(run.path, data="rows.jsonl")["rows"] == 8
+
+
+@pytest.mark.parametrize("name", ["vllm", "sglang"])
+def test_a_server_that_shares_a_gpu_sleeps_and_takes_weights_from_memory(program, name):
+    model, settings = tiny.model("qwen3"), EngineSettings(engine=name, server={"program": program})
+    launch = ServerLaunch(tiny.save("base", "qwen3"), True, "float32", 512, 0, 1, 0.3)
+    launch = replace(launch, sleeps=True, unties_head=True)
+    stop_checker = StopChecker((), tiny.tokenizer().decode)
+    with closing(
+        server_engine.ServerEngine(model, tiny.tokenizer(), settings, launch, stop_checker)
+    ) as engine:
+        engine.load(tiny.publish(model))
+        generation = engine.generate(Request(PROMPT, 20, 0))
+        engine.step()
+        engine.sleep()
+        assert Path("asleep").exists()
+        engine.load(tiny.publish(model, 1))
+        tiny.finish(engine, [])
+    expected = tiny.stock_logprobs(model, PROMPT, generation.tokens)
+    assert generation.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert len(generation.tokens) == 20
+    folder = Path(Path("weights came from").read_text()).parent
+    assert folder.is_relative_to("/dev/shm") == Path("/dev/shm").is_dir()
+    assert not folder.exists()
+
+
+def test_a_servers_share_and_context_follow_from_the_model(program):
+    def plan(name, way, card, context):
+        warnings, needs = [], plan_for(needs_of(name), way, card).needs
+        settings = EngineSettings(engine="vllm", server={"program": program})
+        launch, memory = plan_server(
+            settings, replace(needs, has_server=True), context, warnings.append
+        )
+        room = launch.memory_share * card * 1e9
+        assert launch.sleeps
+        assert room > needs.model_bytes + launch.context * needs.cache_per_token
+        assert room + memory.fixed - memory.server_bytes < card * 1e9
+        return launch.context, warnings
+
+    assert plan("Llama-3.1-8B", "LoRA", 80, 131_072) == (131_072, [])
+    assert plan("Qwen3-4B", "all weights", 80, 40_960) == (40_960, [])
+    context, (warning,) = plan("Qwen3-4B", "LoRA", 24, 262_144)
+    assert f"a context of {context:,} tokens" in warning
+    with pytest.raises(treadle.UserError, match="Use --engine builtin"):
+        plan("Llama-3.1-8B", "LoRA", 24, 8192)
 
 
 def test_a_server_ends_when_its_run_is_killed(program, model_folder):

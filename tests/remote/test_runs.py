@@ -29,8 +29,8 @@ from treadle.config.recipe import LanguageRecipe
 from treadle.console.terminal import Terminal
 from treadle.domains.language.build import ModelPlan
 from treadle.launch.remote import build_worker, setup
-from treadle.lm import memory
 from treadle.lm.chat.detokenize import Detokenizer
+from treadle.lm.memory.needs import Needs
 from treadle.lm.metrics import reporting
 from treadle.lm.metrics.records import records
 from treadle.lm.model.loading import ModelFiles
@@ -200,7 +200,7 @@ def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(
     remote_settings, add_worker, sure_model, monkeypatch
 ):
     # The local run rounds its weights as one that sends them does.
-    monkeypatch.setattr(memory._WeightMemory, "are_coarse", lambda *_: True)
+    monkeypatch.setattr(Needs, "has_coarse_weights", True)
 
     def is_wanted(completion, answer):
         return float(completion == answer.replace("many", "18"))
@@ -227,6 +227,13 @@ def test_without_staleness_a_remote_run_learns_as_a_local_one_step_for_step(
     assert [e["completion"] for e in episodes(remote) if e["row"] == 1][:2] == ["1", "1"]
     assert max(line["logprob_gap"] for line in remote.metrics) < 1e-4
     assert not warned(remote, "barred")
+
+
+def test_a_worker_quantises_its_base_as_the_run_does(remote_settings, add_worker):
+    model = tiny.save("wide", hidden_size=64, intermediate_size=128)
+    add_worker("a")
+    run = treadle.train(**remote_settings | {"model": model, "lora_rank": 4, "quantize": "4bit"})
+    assert max(line["logprob_gap"] for line in run.metrics) < 1e-4
 
 
 def test_a_worker_outlives_a_restart_over_tls_and_one_with_a_wrong_token_exits_with_2(

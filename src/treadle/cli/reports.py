@@ -146,6 +146,24 @@ def _hardware_lines(report: Report) -> Iterator[str]:
     yield (
         f"Memory ({report['hardware']}): at least {least_gb:.1f} GB, and {free_gb:.1f} GB are free"
     )
+    if "gpu" in memory:
+        yield from _gpu_lines(memory["gpu"])
+    yield (
+        f"Disk: {memory['checkpoint_bytes'] / 1e9:.1f} GB for each checkpoint, "
+        f"and {memory['model_bytes'] / 1e9:.1f} GB for the model"
+    )
+
+
+def _gpu_lines(plan: Report) -> Iterator[str]:
+    choices = [f"packs of {plan['pack_tokens']:,} tokens"]
+    if plan["cache_tokens"]:
+        choices.insert(0, f"a cache of {plan['cache_tokens']:,} tokens")
+    if plan["recomputes"]:
+        choices.append("activations recomputed")
+    if plan["optimiser_state"] == "host":
+        choices.append("the optimiser's state in main memory")
+    yield f"For episodes of up to {plan['longest_episode']:,} tokens: {', '.join(choices)}"
+    yield f"Main memory: {plan['host_bytes'] / 1e9:.1f} GB"
 
 
 def _time_lines(estimate: Report) -> Iterator[str]:

@@ -64,6 +64,9 @@ class ScaleSettings(Settings):
     learners: int = Field(0, ge=0)
     """Ranks that the learner is sharded over. 0 learns in this process, or in one rank if there
     are workers."""
+    tensor_parallel: int = Field(1, ge=1)
+    """So many of a language model's `learners` split each layer between them, and run the same
+    tokens."""
     ray: str = LOCAL
     """A Ray cluster to join, as HOST:PORT or `auto`. `local` starts a private one if workers or
     learners need it."""
@@ -107,6 +110,10 @@ class ScaleSettings(Settings):
             raise UserError(
                 f"workers is {least}, and must be from 1 to max_workers ({most}). "
                 "Change one of them."
+            )
+        if self.ranks % self.tensor_parallel:
+            raise UserError(
+                f"tensor_parallel is {self.tensor_parallel}, so learners must be a multiple of it."
             )
         if self.ray not in (LOCAL, "auto") and not _is_host_and_port(self.ray):
             raise UserError(

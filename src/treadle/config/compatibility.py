@@ -101,8 +101,18 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
             "Ray deals the GPUs out. "
             "Use --device auto, and choose among them with CUDA_VISIBLE_DEVICES.",
         ),
+        Conflict(
+            features.ON_RAY,
+            features.APPLE_GPU,
+            "Ray does not deal out Apple's GPU. Remove workers and learners, or use --device cpu.",
+        ),
     ],
     Scope.LANGUAGE: [
+        Conflict(
+            features.MOMENTS_ON_HOST,
+            features.SEVERAL_RANKS,
+            "Several learners shard the optimiser's state instead. Remove optimiser_state.",
+        ),
         Conflict(
             setting("inline"),
             features.WORKERS,
@@ -298,8 +308,19 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
             "Remote workers leave when a stage ends, so only the last can listen. "
             "Move listen into it.",
         ),
+        Conflict(
+            features.EARLIER_STAGE,
+            features.QUANTISED,
+            "The next stage would round away what this one has learned, so only the last can "
+            "quantise. Move quantize into it.",
+        ),
     ],
     Scope.SCORING: [
+        Conflict(
+            features.POLICIES,
+            features.QUANTISED,
+            "quantize is for a run with one policy. Remove it, or the policies.",
+        ),
         Conflict(
             features.POLICIES,
             features.SERVER,
@@ -377,6 +398,16 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
         ),
     ],
     Scope.CONTROL: [
+        Conflict(
+            features.CONTROL_RUN,
+            features.APPLE_GPU,
+            "A control run keeps statistics in float64, which Apple's GPU lacks. Use --device cpu.",
+        ),
+        Conflict(
+            features.CONTROL_RUN,
+            setting("tensor_parallel"),
+            "tensor_parallel is for language models. Remove it.",
+        ),
         Conflict(
             setting("steps"),
             setting("env_steps"),

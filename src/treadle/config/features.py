@@ -235,6 +235,14 @@ LATER_GPU = Feature("`device` `cuda:1` or above", _has_a_later_gpu)
 MISMATCHED_GPUS = Feature(
     "`cluster.worker_gpus` unlike `server.tensor_parallel`", _has_mismatched_gpus, _gpus_of_a_worker
 )
+QUANTISED = Feature(
+    "`quantize` `4bit` or `8bit`", lambda recipe: recipe.quantize in ("4bit", "8bit")
+)
+MOMENTS_ON_HOST = Feature(
+    "`optimiser_state` `host`", lambda recipe: recipe.optimiser_state == "host"
+)
+SEVERAL_RANKS = Feature("`learners` above 1", lambda recipe: recipe.ranks > 1)
+APPLE_GPU = Feature("`device` `mps`", lambda recipe: recipe.device == "mps")
 EARLIER_STAGE = Feature("a stage before the last", lambda recipe: True)
 
 

@@ -14,7 +14,7 @@ from treadle.runtime.settings import Settings, pick
 from treadle.tasks.role import ROLE_NAME_PATTERN
 
 # The keys that a policy's table may have depend on what kind of policy it is.
-RUN_KEYS = ("device", "dtype", "max_calls")
+RUN_KEYS = ("device", "device_memory", "dtype", "quantize", "max_calls")
 MODEL_KEYS = tuple(
     key for key in ModelSettings.model_fields | PromptSettings.model_fields if key not in RUN_KEYS
 )

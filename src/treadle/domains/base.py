@@ -46,6 +46,10 @@ class RunPlan:
     probes: bool = False
     # True if a worker keeps something of a row for that row's next lease, such as an environment.
     sticky: bool = False
+    # True if a process samples while it learns, in another thread.
+    is_concurrent: bool = False
+    # True if the learner is a `SharingLearner`, and in one process a worker needs no other version.
+    shares_weights: bool = False
     has_remote_workers: bool = False
     # The steps from one publication of the weights to the next.
     publish_every: int = 1

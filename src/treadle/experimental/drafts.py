@@ -52,8 +52,9 @@ class DraftingEngine(LocalEngine[Batch]):
 
         Each maps to the generation that it is a copy of.
         """
-        # Only a tree makes a guess cost one token. Recorded routes would be lost with the guess.
-        if not isinstance(self.cache, TreeCache) or self.cache.records_routes:
+        # Only a tree without recurrent states makes a guess cost one token. Recorded routes would
+        # be lost with the guess.
+        if type(self.cache) is not TreeCache or self.cache.records_routes:
             return {}
         on_draft = [generation for generation in running if _keeps_to_draft(generation)]
         if not on_draft:

@@ -1,11 +1,14 @@
 """Settings of models, sampling, evaluation and learning."""
 
 import shlex
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
+    ByteSize,
     Field,
+    TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -30,6 +33,19 @@ MAX_TEMPERATURE = 2.0
 
 # The most tokens that can be recorded at one position of a reply.
 MAX_CANDIDATES = 1024
+
+MEMORY_SIZE = TypeAdapter(ByteSize)
+LEAST_DEVICE_BYTES = 10**8
+
+
+def _as_memory_size(given: Any) -> Any:
+    """Refuse a size without a unit, which would be so many bytes."""
+    if given is None:
+        return None
+    with suppress(ValidationError):
+        if MEMORY_SIZE.validate_python(given) >= LEAST_DEVICE_BYTES:
+            return str(given)
+    raise ValueError("give a size with its unit, such as 24GB")
 
 
 def _as_stop_strings(given: Any) -> Any:
@@ -97,13 +113,25 @@ class ModelSettings(Settings):
     """For the processor of a vision-language model, such as `--set
     processor_kwargs.do_image_splitting=false`."""
     device: Device = "auto"
-    """`cpu`, `cuda` or `cuda:N`. `auto` takes a CUDA device if there is one."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """What the model computes in. `auto` is bfloat16 where the hardware has it, but not for a
-    trained float32 model."""
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a CUDA device if there is one."""
+    device_memory: Annotated[str | None, BeforeValidator(_as_memory_size)] = None
+    """Plan for a device of this size, such as `24GB`. With it, `treadle check` needs no GPU."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """What the model computes in. `auto` is bfloat16 where the hardware has it, and float16 on
+    older GPUs, but not for a trained float32 model."""
+    quantize: Literal["4bit", "8bit", "none"] | None = None
+    """Keep the frozen base under an adapter in fewer bits (QLoRA); by default as in the adapter's
+    training, or as in a checkpoint of bitsandbytes."""
     float32_head: bool = True
-    """In bfloat16, keep the logits in float32, which brings sampler and learner closer. On a CPU it
+    """In 16 bits, keep the logits in float32, which brings sampler and learner closer. On a CPU it
     costs some speed."""
+
+    @property
+    def device_memory_bytes(self) -> int | None:
+        """Return `device_memory` as a number."""
+        if self.device_memory is None:
+            return None
+        return MEMORY_SIZE.validate_python(self.device_memory)
 
 
 class ServerSettings(Settings):
@@ -133,8 +161,8 @@ class EngineSettings(Settings):
     engine: Literal["builtin", "vllm", "sglang"] = "builtin"
     """What samples. Treadle starts `vllm` or `sglang` itself, one server for each worker."""
     cache_tokens: int | None = Field(None, ge=1)
-    """The most tokens in the built-in engine's KV cache; by default what fits a third of the spare
-    memory."""
+    """The most tokens in the built-in engine's KV cache; by default what fits the spare memory,
+    or on a CPU a third of it."""
     server: ServerSettings = Field(default_factory=ServerSettings)
 
     @property
@@ -228,7 +256,8 @@ class LoraSettings(Settings):
     alpha: float | None = Field(None, gt=0)
     """The adapter's output is scaled by alpha over the rank. By default twice the rank."""
     target_modules: Annotated[list[str], BeforeValidator(_as_layer_names)] = []
-    """The names of the layers to adapt; by default every linear layer but the output head."""
+    """The names of the layers to adapt; by default every linear layer but the output head, or
+    in a mixture of experts those of attention."""
 
 
 class CreditSettings(Settings):
@@ -357,6 +386,9 @@ class LearnerSettings(Settings):
     pack_tokens: int | None = Field(None, ge=1)
     """Tokens in one backward pass; by default what suits the device and its memory. The gradient is
     the same."""
+    optimiser_state: Literal["auto", "device", "host"] = "auto"
+    """Where AdamW's moments rest between steps. `auto` takes main memory if a GPU is short of
+    room. The weights come out the same."""
     dither: bool = False
     """In bfloat16, let small updates act from the first step, so that a rate means what it does in
     float32. It acts when a run starts."""

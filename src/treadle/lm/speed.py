@@ -13,11 +13,12 @@ import torch
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.kernels import onednn
 from treadle.lm.model.loading import ModelFiles
+from treadle.runtime.system.machine import device_kind
 
 # The rows of the product that is timed, as many as a short pass has tokens.
-TIMED_TOKENS = {"cpu": 256, "cuda": 4096}
+TIMED_TOKENS = {"cpu": 256, "gpu": 4096}
 # Beyond this width a product gains little speed, and a slow processor would take seconds for it.
-MOST_TIMED_WIDTH = {"cpu": 1024, "cuda": 8192}
+MOST_TIMED_WIDTH = {"cpu": 1024, "gpu": 8192}
 # A copy must be larger than the processor's caches to show the speed of its memory.
 COPIED_BYTES = 64 * 2**20
 SECONDS_PER_TIMING = 0.15
@@ -73,8 +74,8 @@ class ModelSpeed:
 
 
 def _operations_per_second(width: int, hardware: Hardware) -> float:
-    tokens = TIMED_TOKENS[hardware.device.type]
-    width = min(width, MOST_TIMED_WIDTH[hardware.device.type])
+    tokens = TIMED_TOKENS[device_kind(hardware.device)]
+    width = min(width, MOST_TIMED_WIDTH[device_kind(hardware.device)])
     inputs = torch.ones(tokens, width, device=hardware.device, dtype=hardware.dtype)
     weight = torch.ones(2 * width, width, device=hardware.device, dtype=hardware.dtype)
     product: Callable[..., torch.Tensor] = torch.nn.functional.linear
@@ -99,7 +100,7 @@ def _seconds_of(work: Callable[[], object], device: torch.device) -> float:
     while len(times) < 3 or time.perf_counter() < deadline:
         start = time.perf_counter()
         work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
         times.append(time.perf_counter() - start)
     return min(times)

@@ -107,7 +107,7 @@ class WorkerSettings(Settings):
     """Allow an `http://` URL beyond loopback."""
     device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """What it computes in, whatever the run's learner does."""
     threads: int | None = Field(None, ge=1)
     """Threads that it computes with; by default one for each core."""

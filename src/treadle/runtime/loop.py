@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -58,6 +58,14 @@ class LocalLearner(Learner, Protocol):
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """Return the trainable tensors by name. With several ranks, each is this rank's shard."""
+
+
+@runtime_checkable
+class SharingLearner(Protocol):
+    """A learner whose own tensors a worker in the same process can sample with."""
+
+    def sampling_weights(self) -> Mapping[str, torch.Tensor]:
+        """Return the trainable tensors in the sampler's dtype. The next update changes them."""
 
 
 class Placement(Protocol):

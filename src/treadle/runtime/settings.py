@@ -60,7 +60,7 @@ def toml_or_text(text: str) -> Any:
 
 CommaSeparated = BeforeValidator(as_list)
 Share = Annotated[float, Field(ge=0, le=1)]
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:

@@ -1,4 +1,4 @@
-"""Weights pass from the learner to the workers as immutable, numbered versions."""
+"""Weights pass from the learner to the workers as numbered versions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class Version:
-    """The trainable tensors by name, as they were after one step. Nobody writes to them."""
+    """The trainable tensors by name, as they were after one step. Nobody writes to one in use."""
 
     step: int
     tensors: Mapping[str, torch.Tensor]
@@ -30,6 +30,13 @@ class Weights:
         }
         versions = [*self._versions.values(), Version(step, MappingProxyType(copies))]
         self.hold(versions[-self._keep :])
+
+    def share(self, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Make a learner's own tensors the only version, without a copy.
+
+        Its next update changes them. So nothing may sample from then until they are shared again.
+        """
+        self.hold([Version(step, MappingProxyType(dict(tensors)))])
 
     def hold(self, versions: Iterable[Version]) -> None:
         """Keep these versions and no others. They are given with the oldest first."""

@@ -29,8 +29,9 @@ from treadle.domains.language.inputs import Examples, resumes_release_1_0
 from treadle.domains.language.learner_inputs import settings_for_model, teacher_files
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.domains.language.prompt_lengths import measure_prompts
+from treadle.domains.language.quantising import refuse_what_cannot_be_quantised, with_chosen_bits
 from treadle.domains.language.sampling import training_sampling
-from treadle.domains.language.servers import beside_server, plan_server, warn_of_unused_settings
+from treadle.domains.language.servers import plan_server, warn_of_unused_settings
 from treadle.domains.language.usage import needs_float32, usage_of_run
 from treadle.errors import UserError
 from treadle.lm.chat.demonstrations import demonstrate
@@ -43,21 +44,16 @@ from treadle.lm.engine.server.backends import ServerLaunch
 from treadle.lm.engine.server.engine import ServerEngine
 from treadle.lm.learner.build import build_learner
 from treadle.lm.learner.learner import LanguageLearner
-from treadle.lm.memory import MemoryPlan
+from treadle.lm.memory.needs import Needs
+from treadle.lm.memory.plan import MemoryPlan
+from treadle.lm.memory.shortage import check_memory
+from treadle.lm.model.adapters import with_new_adapter
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.embeddings import has_untrained_output
 from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.loading import (
-    Model,
-    ModelFiles,
-    has_adapter,
-    round_tables,
-    trainable,
-    with_new_adapter,
-)
+from treadle.lm.model.loading import Model, ModelFiles, round_tables, trainable
 from treadle.lm.model.parity import check_parity
 from treadle.lm.model.preparing import freeze_vision, load_teacher, load_weights
-from treadle.lm.model.rounding import dither
 from treadle.lm.model.routing import has_experts
 from treadle.lm.model.usage import Usage
 from treadle.lm.model.usage_files import save_usage
@@ -73,6 +69,9 @@ from treadle.runtime.system.machine import ProcessRole, bound_kernel_caches
 from treadle.runtime.weights import Weights
 from treadle.tasks.functions import name_of
 from treadle.tasks.scoring import UserCode
+
+# What a prompt is taken to have where none was measured, as for a task or on a cluster's node.
+UNMEASURED_PROMPT_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -145,20 +144,27 @@ class ModelPlan:
         self.strategies: list[str] = []
         self.imitates = imitates(recipe)
         self.may_adapt_head = False
+        # Release 1.0 also trained experts' adapters and unused vision towers, so its checkpoints
+        # have tensors for those.
+        self.trains_every_part = False
         if isinstance(recipe, LanguageRecipe):
             self.learner_settings = settings_for_model(recipe.part(AllLearnerSettings), self.files)
             self.usage = usage_of_run(recipe)
             self.strategies = [name_of(strategy) for strategy in (*recipe.sampling, *recipe.reuse)]
-            # A checkpoint of release 1.0 has no tensors for an adapter on the output head.
-            self.may_adapt_head = self.imitates and not resumes_release_1_0(recipe)
+            self.trains_every_part = resumes_release_1_0(recipe)
+            # A checkpoint of that release has no tensors for an adapter on the output head.
+            self.may_adapt_head = self.imitates and not self.trains_every_part
         refuse_conflicts(recipe, Scope.MODEL)
 
         learner = self.learner_settings
+        self.files = with_chosen_bits(self.files, self.model_settings, learner, warn)
         self.trains_vision = learner is not None and learner.train_vision
         self.image_encoder = None
         if self.files.processor:
             self.image_encoder = ImageEncoder(
-                self.files.processor, is_frozen=not self.trains_vision
+                self.files.processor,
+                is_frozen=not self.trains_vision,
+                has_plane_positions=self.files.has_plane_positions,
             )
         self.renderer = Renderer(self.files, self.prompt_settings, self.image_encoder)
         if learner and (learner.lora_rank or self.files.adapter):
@@ -186,32 +192,49 @@ class ModelPlan:
                 return ["prompt_too_long"]
         return []
 
-    def plan_process(self, role: ProcessRole, warn: Warn) -> ProcessPlan:
-        """Choose the device and divide its memory, or refuse a role that cannot fit."""
-        hardware = Hardware.choose(self.model_settings)
-        server = None
-        server_share = None
+    @property
+    def longest_episode(self) -> int:
+        """Return the tokens of the longest prompt that was measured, with the longest reply."""
+        prompts = [length for lengths in self.prompt_lengths.values() for length in lengths]
+        reply = 0 if self.imitates else self.prompt_settings.max_tokens
+        return min(self.renderer.context, max(prompts, default=UNMEASURED_PROMPT_TOKENS) + reply)
+
+    def plan_process(
+        self, role: ProcessRole, warn: Warn, hardware: Hardware | None = None
+    ) -> ProcessPlan:
+        """Divide the device's memory, or refuse a role that cannot fit."""
+        if hardware is None:
+            hardware = Hardware.choose(self.model_settings, self.files.config)
+        refuse_what_cannot_be_quantised(self.files, self.teacher, role, self.engine_settings)
+        has_server = role.samples and self.engine_settings.has_server
+        if self.learner_settings is None:
+            role = replace(role, learns=False)
+        needs = Needs(
+            self.files,
+            hardware,
+            role,
+            self.learner_settings,
+            self.longest_episode,
+            self.teacher,
+            has_server,
+        )
         if role.samples:
             warn_of_unused_settings(self.engine_settings, warn)
-        if role.samples and self.engine_settings.has_server:
-            if self.learner_settings is None:
-                role = replace(role, learns=False)
+
+        server = None
+        if has_server:
             # Without a known limit, the server chooses its own.
             has_limit = self.files.context or self.prompt_settings.max_context
             context = self.renderer.context if has_limit else None
-            server = plan_server(
-                self.engine_settings, self.files, hardware, self.learner_settings, role, context
-            )
-            hardware, server_share = beside_server(server, self.engine_settings, hardware, role)
-
-        memory = MemoryPlan.estimate(
-            self.files, hardware, self.learner_settings, role, server_share, self.teacher
-        )
+            server, memory = plan_server(self.engine_settings, needs, context, warn)
+            self.renderer.context = server.context or self.renderer.context
+        else:
+            memory = MemoryPlan.of(needs)
         if role.samples or role.learns:
-            shortage = memory.shortage()
+            shortage = check_memory(memory)
             if shortage:
                 warn(shortage)
-        return ProcessPlan(role, hardware, memory, server)
+        return ProcessPlan(role, memory.needs.hardware, memory, server)
 
     def load(self, role: ProcessRole, run: RunSetup, warn: Warn, stack: ExitStack) -> "LoadedModel":
         """Load the weights for a process in that role. The `stack` closes what is built on them."""
@@ -225,6 +248,8 @@ class ModelPlan:
     def describe(self, info: ModelInfo) -> str:
         """Return the part of the opening line that names the model and where it runs."""
         description = f"{self.files.adapter or self.files.base} {info}"
+        if self.files.bits:
+            description += f", a {self.files.bits}-bit base"
         if self.engine_settings.has_server:
             description += f", sampled by {self.engine_settings.engine}"
         return description
@@ -262,7 +287,8 @@ class LoadedModel:
         if learner and learner.lora_rank:
             self.model = self._with_adapter(learner)
         self.parity = check_parity(self.model, plan.image_encoder)
-        if not plan.trains_vision:
+        trains_unused_tower = plan.trains_every_part and not plan.image_encoder
+        if not (plan.trains_vision or trains_unused_tower):
             freeze_vision(self.model, hardware, process.role)
         round_tables(self.model, hardware.dtype)
         self.paths = choose_paths(
@@ -282,7 +308,12 @@ class LoadedModel:
         if plan.may_adapt_head:
             adapts_head = has_untrained_output(self.model, plan.renderer.framing_tokens())
         return with_new_adapter(
-            self.model, learner, self._run.seed, plan.files.revision, adapts_head=adapts_head
+            self.model,
+            learner,
+            self._run.seed,
+            plan.files.revision,
+            adapts_head=adapts_head,
+            adapts_every_part=plan.trains_every_part,
         )
 
     def _warn_of_missing_paths(self, warn: Warn) -> None:
@@ -321,10 +352,6 @@ class LoadedModel:
         memory = self._process.memory
         hardware = self._process.hardware
         assert plan.learner_settings
-        # An adapter does not start on bfloat16's grid, so its updates act at once anyway.
-        is_rounded = hardware.dtype == torch.bfloat16 and not has_adapter(self.model)
-        if plan.learner_settings.dither and is_rounded:
-            dither(trainable(self.model).values())
         return build_learner(
             self.model,
             plan.files.processor_or_tokenizer,
@@ -333,12 +360,14 @@ class LoadedModel:
             hardware=hardware,
             total_steps=self._run.total_steps,
             max_tokens=plan.prompt_settings.max_tokens,
-            pack_tokens=plan.learner_settings.pack_tokens or memory.pack_tokens(hardware),
+            pack_tokens=plan.learner_settings.pack_tokens or memory.pack_tokens,
             activation_tokens=memory.activation_tokens,
             policy=policy_name,
             teacher=self._load_teacher(),
             save_usage=plan.save_usage,
-            coarse_weights=memory.coarse_weights,
+            coarse_weights=memory.needs.has_coarse_weights,
+            moments_on_host=memory.moments_on_host,
+            tensor_parallel=self._process.role.tensor_parallel,
         )
 
     def _load_teacher(self) -> Model | None:
@@ -384,7 +413,7 @@ class LoadedModel:
             self.paths,
             engine_class=self._class_for("engine", LocalEngine),
             stop_checker=stop_checker,
-            cache_tokens=plan.engine_settings.cache_tokens or self._process.memory.cache_tokens,
+            limits=self._process.memory.engine_limits(plan.engine_settings.cache_tokens),
             experts=self.parity.experts if self._replays_routes else None,
             image_encoder=plan.image_encoder,
         )

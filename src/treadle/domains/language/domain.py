@@ -51,6 +51,7 @@ FIXED_SETTINGS = (
     "holdout",
     "lora_rank",
     "lora",
+    "quantize",
     *extensions("fixed_setting"),
     "train_vision",
     "frozen",
@@ -95,11 +96,13 @@ class LanguageDomain(Domain):
             notices.append(f"Starting {recipe.engine}, which can take minutes.")
         eval_sets = omit(self.examples, (TRAIN, VALIDATION))
         full_marks = lowest(self._run_context.full_marks)
+        versions = recipe.versions_in_use + older_versions
         return RunPlan(
             groups_per_step=recipe.prompts_per_step,
             total_steps=self._length.steps,
             staleness=max([recipe.staleness, *policies_staleness]),
-            versions=recipe.versions_in_use + older_versions,
+            versions=versions,
+            shares_weights=versions == 1 and not recipe.policies,
             eval_sets={name: len(rows) for name, rows in eval_sets.items()},
             fixed_settings=FIXED_SETTINGS,
             wants_threads=True,

@@ -172,7 +172,9 @@ def _with_settings_of_run(run: StrPath, given: Mapping[str, Any]) -> dict[str, A
         raise UserError(f"{subject} {run} has {problem}. Name the rows to score with --data.")
 
     # Evaluation has its own sampling, and may run where the run's engine is not installed.
-    training_only = {"temperature", "top_p", "top_k", *EngineSettings.model_fields}
+    training_only = {"temperature", "top_p", "top_k", "device_memory", *EngineSettings.model_fields}
+    # An adapter says itself how its base is quantised, and a merged model is not quantised again.
+    training_only.add("quantize")
     values = pick(stored, EvalRecipe.model_fields.keys() - training_only)
     values |= stored.get("eval", {})
     values["data"] = held_out

@@ -45,13 +45,18 @@ def _write(name: str, out: Path, *, adapter: bool, dtype: str) -> bool:
     # These are slow to import.
     import torch
 
+    from treadle.lm.model.pretrained import rewrites_its_base
     from treadle.lm.model.rounding import StochasticRounding
     from treadle.lm.model.saving import save_adapter, save_merged
     from treadle.lm.model.usage_files import save_usage
 
     files = model_files(name)
     usage = usage_of(name)
-    loaded = files.load(torch.device("cpu"), torch.float32)
+    # The weights are only read, and are made float32 a part at a time.
+    exact_dtype = files.stored_dtype
+    if files.adapter and rewrites_its_base(files.adapter):
+        exact_dtype = torch.float32
+    loaded = files.load(torch.device("cpu"), exact_dtype, may_map=True)
     rounding = StochasticRounding()
     save = save_adapter if adapter else save_merged
     with atomic.new_folder(out, f".{out.name}.draft") as draft:

@@ -2,7 +2,8 @@
 
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.errors import UserError
-from treadle.lm.model.loading import ModelFiles, refuse_unknown_layers
+from treadle.lm.model.adapters import refuse_unknown_layers
+from treadle.lm.model.loading import ModelFiles
 from treadle.lm.settings import LearnerSettings, LoraSettings
 
 DEFAULT_LR = 1e-5

@@ -59,6 +59,7 @@ class LiveDomain(LanguageDomain):
         super().__init__(recipe, examples, code, warn, stack)
         # The loop evaluates nothing, because the gate does so before each version is published.
         self.plan = replace(self.plan, probes=False, eval_sets={}, has_verdict=False)
+        self.plan = replace(self.plan, is_concurrent=True, shares_weights=False)
         self.serve_settings = serve_settings
         self.folder = folder
         self.open_endpoint = open_endpoint

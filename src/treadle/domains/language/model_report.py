@@ -16,6 +16,8 @@ from treadle.errors import BadRequest, ContextFull, UserError, did_you_mean
 from treadle.lm.chat.demonstrations import demonstrate
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.server.process import find_program
+from treadle.lm.memory.plan import MemoryPlan
+from treadle.lm.model.hardware import Hardware
 from treadle.lm.rollout.sampler import TEXT_FORMAT_NOTICE
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.system.machine import ProcessRole
@@ -26,7 +28,7 @@ from treadle.tasks.data.examples import Example
 def model_report(
     recipe: LanguageRecipe, examples: Examples, trial: CodeTrial, warnings: list[str]
 ) -> Report:
-    """Plan the run as one process would hold it, without reading any weights."""
+    """Plan the run as one process or one rank would hold it, without reading any weights."""
     plan = plan_models(recipe, examples, warnings.append)
     report: Report = {"method": describe_method(recipe)}
     # The policy of each role that the task used in the trial. A task without roles uses "".
@@ -42,7 +44,7 @@ def model_report(
     if isinstance(plan, MultiPolicyPlan):
         report["team"] = [plan.describe_policy(name) for name in plan.policies]
         _check_roles(plan, roles, warnings)
-        processes = plan.plan_processes(ProcessRole(), warnings.append)
+        processes = plan.plan_processes(_role_of(recipe), warnings.append, may_imagine=True)
         # The report shows the policy that the task called first, unless a provider runs that.
         name = recipe.policy_of(chat.role) if chat else ""
         if name not in plan.policies or plan.settings[name].base_url:
@@ -51,14 +53,24 @@ def model_report(
         process = processes[name]
         plan = plan.model_plans[name]
     else:
-        process = plan.plan_process(ProcessRole(), warnings.append)
+        hardware = Hardware.choose(plan.model_settings, plan.files.config, may_imagine=True)
+        process = plan.plan_process(_role_of(recipe), warnings.append, hardware)
 
     report |= _prompt_report(plan, examples[TRAIN][0], chat, warnings)
     report |= _machine_report(plan, process)
     # How several policies share the work is known only once the task runs.
-    if not recipe.policies:
+    if not (recipe.policies or process.hardware.is_imagined):
         report |= time_report(recipe, plan, process.hardware, examples, chat)
     return report
+
+
+def _role_of(recipe: LanguageRecipe) -> ProcessRole:
+    if recipe.ranks > 1:
+        return ProcessRole(
+            samples=False, ranks=recipe.ranks, tensor_parallel=recipe.tensor_parallel
+        )
+    versions = recipe.versions_in_use
+    return ProcessRole(shares_weights=versions == 1 and not recipe.policies, versions=versions)
 
 
 def _check_roles(plan: MultiPolicyPlan, roles: Mapping[str, str], warnings: list[str]) -> None:
@@ -121,5 +133,30 @@ def _machine_report(plan: ModelPlan, process: ProcessPlan) -> Report:
             "memory_share": process.server.memory_share,
         }
     report["hardware"] = str(process.hardware)
-    report["memory"] = {"least_bytes": process.memory.least, "free_bytes": process.memory.free}
+    memory = process.memory
+    report["memory"] = {
+        "least_bytes": memory.least,
+        "free_bytes": memory.free,
+        "checkpoint_bytes": memory.needs.checkpoint_bytes,
+        "model_bytes": memory.needs.export_bytes,
+    }
+    if process.hardware.device.type != "cpu":
+        report["memory"]["gpu"] = _gpu_report(plan, memory)
     return report
+
+
+def _gpu_report(plan: ModelPlan, memory: MemoryPlan) -> Report:
+    """Return what the run picks to fit its GPU."""
+    learner = plan.learner_settings
+    pack_tokens = (learner.pack_tokens if learner else None) or memory.pack_tokens
+    cache_tokens = None
+    if memory.needs.role.samples and not memory.needs.has_server:
+        cache_tokens = memory.engine_limits(plan.engine_settings.cache_tokens).cache_tokens
+    return {
+        "longest_episode": memory.needs.longest,
+        "cache_tokens": cache_tokens,
+        "pack_tokens": pack_tokens,
+        "recomputes": max(pack_tokens, memory.needs.longest) > memory.activation_tokens,
+        "optimiser_state": "host" if memory.moments_on_host else "device",
+        "host_bytes": memory.host_bytes,
+    }

@@ -18,7 +18,8 @@ from treadle.domains.language.policies import errors_of_policy
 from treadle.lm.chat.detokenize import Detokenizer
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.learner.multi_policy import MultiPolicyLearner
-from treadle.lm.memory import MemoryPlan
+from treadle.lm.memory.plan import MemoryPlan
+from treadle.lm.memory.shortage import check_memory
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, has_adapter, trainable
 from treadle.lm.rollout.multi_policy import MultiPolicySampler, OnDemand, WeightsOf, past_names
@@ -68,24 +69,28 @@ class MultiPolicyPlan:
 
         self.model_plans = OnDemand(plan_model, self._needed_here)
 
-    def plan_processes(self, role: ProcessRole, warn: Warn) -> OnDemand[ProcessPlan]:
+    def plan_processes(
+        self, role: ProcessRole, warn: Warn, *, may_imagine: bool = False
+    ) -> OnDemand[ProcessPlan]:
         """Return how a process holds each policy. Those that it needs share its memory."""
-        processes = OnDemand(partial(self._plan_process, role=role, warn=warn), self._needed_here)
+        plan_process = partial(self._plan_process, role=role, warn=warn, may_imagine=may_imagine)
+        processes = OnDemand(plan_process, self._needed_here)
         held = _held_policies(processes)
         if not held:
             return processes
 
         separate_plans = [processes[name].memory for name in held]
-        bases = [self.model_plans[name].files.base for name in held]
-        memory_plans = MemoryPlan.together(separate_plans, bases)
+        memory_plans = MemoryPlan.together(separate_plans)
         for name, memory in zip(held, memory_plans, strict=True):
             processes[name] = processes[name]._replace(memory=memory)
-        shortage = memory_plans[0].shortage()
+        shortage = check_memory(memory_plans[0])
         if shortage:
             warn(shortage)
         return processes
 
-    def _plan_process(self, name: str, role: ProcessRole, warn: Warn) -> ProcessPlan:
+    def _plan_process(
+        self, name: str, role: ProcessRole, warn: Warn, may_imagine: bool
+    ) -> ProcessPlan:
         past_versions = sum(
             other.past_versions for other in self.settings.values() if other.past_of == name
         )
@@ -96,7 +101,9 @@ class MultiPolicyPlan:
         )
         model_plan = self.model_plans[name]
         with errors_of_policy(name):
-            return model_plan.plan_process(policy_role, warn)
+            # All policies have one dtype, so it cannot depend on any one's config.
+            hardware = Hardware.choose(model_plan.model_settings, may_imagine=may_imagine)
+            return model_plan.plan_process(policy_role, warn, hardware)
 
     def load(
         self, role: ProcessRole, run: RunSetup, warn: Warn, stack: ExitStack

@@ -8,14 +8,17 @@ from treadle.domains.base import Warn
 from treadle.errors import UserError
 from treadle.lm.engine.server.backends import ServerLaunch
 from treadle.lm.engine.server.process import find_program
-from treadle.lm.model.hardware import Hardware
-from treadle.lm.model.loading import ModelFiles
-from treadle.lm.settings import EngineSettings, LearnerSettings, ServerSettings
-from treadle.runtime.system.machine import ProcessRole
+from treadle.lm.memory.needs import Needs
+from treadle.lm.memory.plan import WANTED_EPISODES, MemoryPlan
+from treadle.lm.memory.shortage import gigabytes
+from treadle.lm.settings import EngineSettings, ServerSettings
 
-# The share of the memory that a server takes alone on its GPUs, and beside a learner or on a CPU.
+# The share of the memory that a server takes alone on its GPUs, and on a CPU.
 SHARE_ALONE = 0.85
-SHARE_BESIDE_OTHERS = 0.3
+SHARE_OF_MAIN_MEMORY = 0.3
+# What a server keeps of a GPU while it sleeps, and what it needs there beside weights and cache.
+SLEEPING_SERVER_BYTES = 1_500_000_000
+SERVER_WORKSPACE_BYTES = 2_500_000_000
 
 
 def warn_of_unused_settings(settings: EngineSettings, warn: Warn) -> None:
@@ -27,54 +30,83 @@ def warn_of_unused_settings(settings: EngineSettings, warn: Warn) -> None:
 
 
 def plan_server(
-    settings: EngineSettings,
-    files: ModelFiles,
-    hardware: Hardware,
-    learner: LearnerSettings | None,
-    process_role: ProcessRole,
-    context: int | None,
-) -> ServerLaunch:
-    """Return how to start the server, or refuse a model that it would sample wrongly."""
+    settings: EngineSettings, needs: Needs, context: int | None, warn: Warn
+) -> tuple[ServerLaunch, MemoryPlan]:
+    """Return how to start the server, and the plan of this process beside it."""
     # This refuses a server that is not installed.
     find_program(settings)
+    files = needs.files
+    hardware = needs.hardware
     lora_rank = files.adapter_rank
-    if learner and not lora_rank:
-        lora_rank = learner.lora_rank
-    if lora_rank and files.config.get_text_config() is not files.config:
-        raise UserError(
-            f"{settings.engine} would ignore this adapter, because {files.base} has more parts "
-            "than its language model, and names its layers otherwise. "
-            "Train all weights, or use --engine builtin."
-        )
+    if needs.learner and not lora_rank:
+        lora_rank = needs.learner.lora_rank
 
     on_cpu = hardware.device.type == "cpu"
-    is_alone = not on_cpu and (settings.server.has_own_gpus or not process_role.learns)
-    memory_share = SHARE_ALONE if is_alone else SHARE_BESIDE_OTHERS
+    sleeps = not on_cpu and needs.learns and not settings.server.has_own_gpus
+    _, total = hardware.memory()
+    if on_cpu:
+        share = SHARE_OF_MAIN_MEMORY / needs.role.neighbours
+        memory = MemoryPlan.of(needs, server_bytes=int(share * total))
+    elif sleeps:
+        # It takes turns with the learner, so it gets all but what that holds between its passes.
+        memory = _plan_beside_sleeping_server(needs)
+        share = (memory.spare + SLEEPING_SERVER_BYTES) / total
+    else:
+        share = SHARE_ALONE / needs.role.neighbours
+        if not needs.learns:
+            # A process that does not learn has the model only to pass it on.
+            on_host = replace(hardware, device=torch.device("cpu"), memory_limit=None)
+            needs = replace(needs, hardware=replace(on_host, is_imagined=False))
+        memory = MemoryPlan.of(needs)
+    if not (on_cpu or settings.server.has_own_gpus):
+        room = int(share * total) * settings.server.tensor_parallel
+        context = _fitting_context(needs, room, context, settings.engine, warn)
 
     # On a CPU, vLLM computes with a packed copy of a tied head. Reloading the embedding would leave
     # that copy as it was.
     is_tied = getattr(files.config, "tie_word_embeddings", False)
-    trains_embedding = learner is not None and not lora_rank
+    trains_embedding = needs.learner is not None and not lora_rank
     unties_head = is_tied and trains_embedding and settings.engine == "vllm" and on_cpu
-    return ServerLaunch(
+    launch = ServerLaunch(
         model=files.base,
         on_cpu=on_cpu,
         dtype=str(hardware.dtype).removeprefix("torch."),
         context=context,
         lora_rank=lora_rank,
         tensor_parallel=settings.server.tensor_parallel,
-        memory_share=round(memory_share / process_role.neighbours, 3),
+        memory_share=round(share * total / hardware.whole_memory(), 3),
         unties_head=unties_head,
+        sleeps=sleeps,
+        has_several_parts=files.config.get_text_config() is not files.config,
     )
+    return launch, memory
 
 
-def beside_server(
-    server: ServerLaunch, settings: EngineSettings, hardware: Hardware, process_role: ProcessRole
-) -> tuple[Hardware, float]:
-    """Return where this process keeps its model, and the server's share of that device."""
-    # A process that does not learn has the model only to pass it on.
-    if hardware.device.type == "cuda" and not process_role.learns:
-        return replace(hardware, device=torch.device("cpu")), 0.0
-    if settings.server.has_own_gpus:
-        return hardware, 0.0
-    return hardware, server.memory_share
+def _plan_beside_sleeping_server(needs: Needs) -> MemoryPlan:
+    """Move the optimiser's state to main memory if the server would otherwise be short of room."""
+    memory = MemoryPlan.of(needs, SLEEPING_SERVER_BYTES)
+    wanted = needs.model_bytes + SERVER_WORKSPACE_BYTES + WANTED_EPISODES * needs.least_cache_bytes
+    assert needs.learner
+    if memory.spare >= wanted or needs.has_adapter or needs.learner.optimiser_state != "auto":
+        return memory
+    learner = needs.learner.model_copy(update={"optimiser_state": "host"})
+    return MemoryPlan.of(replace(needs, learner=learner), SLEEPING_SERVER_BYTES)
+
+
+def _fitting_context(
+    needs: Needs, room: int, context: int | None, engine: str, warn: Warn
+) -> int | None:
+    """Return the context to start a server with. It refuses to start unless one such fits."""
+    least = needs.model_bytes + SERVER_WORKSPACE_BYTES + needs.least_cache_bytes
+    if least > room:
+        raise UserError(
+            f"Not enough memory: {engine} needs {gigabytes(least)} for its own copy of the model, "
+            f"and {gigabytes(room)} are left for it. Use --engine builtin, which needs no copy."
+        )
+    fitting = needs.longest + (room - least) // needs.cache_per_token
+    if context is None or context <= fitting:
+        return context
+    warn(
+        f"{engine} has room for a context of {fitting:,} tokens, so that is the limit in this run."
+    )
+    return fitting

@@ -97,17 +97,17 @@ def _usage_from_recipe(folder: Path) -> Usage | None:
 
 
 def as_scored(model: StrPath) -> StrPath:
-    """Return a bfloat16 LoRA run's adapter, if its base is as it was. Otherwise return the model.
+    """Return a LoRA run's adapter, if its base is small and is as it was. Otherwise the model.
 
-    The adapter on its base is the very model that was scored. The merged one needs float32, and
-    twice the memory.
+    The adapter on its base is the very model that was scored. The merged one needs float32, and so
+    more memory than a base in 16 bits or fewer.
     """
     run = RunFolder(user_path(model))
     adapter_config = run.adapter / "adapter_config.json"
     if not (run.is_run() and adapter_config.exists()):
         return model
     usage = usage_of(run.adapter)
-    if usage is None or usage.dtype == "float32":
+    if usage is None or (usage.dtype == "float32" and not usage.quantize):
         return model
     try:
         base = Path(model_files(model_name(str(run.adapter))).base)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from treadle.domains.base import Domain, Warn
 from treadle.launch.placement.base import StartedPlacement, threads_of
 from treadle.runtime.groups import Metrics
-from treadle.runtime.loop import LocalLearner
+from treadle.runtime.loop import LocalLearner, SharingLearner
 from treadle.runtime.rollouts import RolloutManager
 from treadle.runtime.system.machine import ProcessRole, torch_settings
 from treadle.runtime.weights import Weights
@@ -20,7 +20,13 @@ class InProcess(StartedPlacement):
         deterministic = domain.recipe.deterministic
         versions = domain.plan.versions
         stack.enter_context(torch_settings(threads_of(domain, None), deterministic=deterministic))
-        process_role = ProcessRole(versions=versions, deterministic=deterministic)
+        process_role = ProcessRole(
+            is_concurrent=domain.plan.is_concurrent,
+            shares_weights=domain.plan.shares_weights,
+            versions=versions,
+            deterministic=deterministic,
+        )
+        self._shares_weights = process_role.shares_weights
         policy = domain.load(process_role, warn, stack)
 
         self.info = policy.info
@@ -33,6 +39,10 @@ class InProcess(StartedPlacement):
         return self._learner
 
     def publish(self, learner: LocalLearner, version: int) -> Metrics:
-        """Copy the learner's trainable tensors to where the worker finds them."""
-        self._weights.publish(version, learner.tensors())
+        """Put the learner's trainable tensors, or a copy, where the worker finds them."""
+        if self._shares_weights:
+            assert isinstance(learner, SharingLearner)
+            self._weights.share(version, learner.sampling_weights())
+        else:
+            self._weights.publish(version, learner.tensors())
         return {}

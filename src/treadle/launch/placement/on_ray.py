@@ -92,6 +92,12 @@ class OnRay(StartedPlacement):
 
         # The ranks ask for room first, and load while the workers start.
         learner_spec = _actor_spec(domain, load, layout.learner, learner_role)
+        if samples_here and layout.learner.gpus:
+            # This process samples on a GPU that Ray gives to a rank.
+            neighbours = learner_spec.process_role.neighbours + 1
+            worker_role = replace(worker_role, neighbours=neighbours)
+            learner_role = replace(learner_role, neighbours=neighbours)
+            learner_spec = replace(learner_spec, process_role=learner_role)
         self._ranks = RankGroup(
             learner_spec.build_learner,
             layout.learner,
@@ -191,6 +197,7 @@ def _process_roles(domain: Domain) -> tuple[ProcessRole, ProcessRole]:
     learner_role = ProcessRole(
         samples=False,
         ranks=recipe.ranks,
+        tensor_parallel=recipe.tensor_parallel,
         neighbours=neighbours,
         versions=domain.plan.versions + SPARE_VERSIONS,
         deterministic=recipe.deterministic,

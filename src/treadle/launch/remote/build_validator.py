@@ -15,12 +15,13 @@ from treadle.domains.language.sampling import training_sampling
 from treadle.errors import UserError
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.requests import Sampling
-from treadle.lm.memory import PACK_TOKENS
+from treadle.lm.memory.plan import PACK_TOKENS
 from treadle.lm.model.routing import has_experts
 from treadle.lm.rollout.worker import LanguageWorker
 from treadle.remote.payloads import Bounds
 from treadle.remote.validator import LanguageValidator, PresampledSampler
 from treadle.remote.verification import Verifier
+from treadle.runtime.system.machine import device_kind
 from treadle.tasks.data.images import IMAGE_COLUMNS
 
 # A chat template's call for today's date. The second group is the date's format.
@@ -31,7 +32,9 @@ def build_verifier(policy: LoadedPolicy) -> Verifier:
     """Return a verifier with a copy of the model. Build it before the learner."""
     assert isinstance(policy, LoadedModel), "several policies have a task, which is never verified"
     hardware = policy.info.hardware
-    return Verifier(policy.model, policy.parity, hardware, PACK_TOKENS[hardware.device.type])
+    return Verifier(
+        policy.model, policy.parity, hardware, PACK_TOKENS[device_kind(hardware.device)]
+    )
 
 
 def with_a_fixed_date(domain: LanguageDomain) -> dict[str, Any]:

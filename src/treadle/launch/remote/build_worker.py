@@ -43,8 +43,8 @@ def build_worker(
     recipe = recipe_from(setup, settings)
     # To a verifier, weights that are rounded otherwise than its own are other weights.
     verified_dtype = setup.settings["dtype"] if recipe.verify else None
-    if verified_dtype == str(torch.float32):
-        recipe = _in_float32(recipe)
+    if verified_dtype in (str(torch.float32), str(torch.float16)):
+        recipe = _in_dtype(recipe, verified_dtype.removeprefix("torch."))
     code = stack.enter_context(closing(user_code(recipe, needed=True)))
 
     terminal.show_activity("downloading the model")
@@ -77,13 +77,13 @@ def build_worker(
     return WorkerParts(worker, start, weights, codec().encode, loaded_tensors)
 
 
-def _in_float32(recipe: LanguageRecipe) -> LanguageRecipe:
-    if recipe.dtype == "bfloat16":
+def _in_dtype(recipe: LanguageRecipe, dtype: str) -> LanguageRecipe:
+    if recipe.dtype not in ("auto", dtype):
         raise UserError(
-            "The run verifies in float32, and weights in bfloat16 would not pass. "
-            "Remove --dtype here, or give the run --dtype bfloat16."
+            f"The run verifies in {dtype}, and weights in {recipe.dtype} would not pass. "
+            f"Remove --dtype here, or give the run --dtype {recipe.dtype}."
         )
-    return recipe.model_copy(update={"dtype": "float32"})
+    return recipe.model_copy(update={"dtype": dtype})
 
 
 def _model_folder(downloads: Path, name: str) -> str:

@@ -34,7 +34,7 @@ POLICY_KEYS -= {"image_hosts", "base_url", "api_key_variable", "staleness", "pro
 RUN_KEYS = {*POLICY_KEYS, "seed", "eval", "verify", "timeout", "roles", "policies", "tasks"}
 # A strategy may need a sampler or an engine of its own on the worker.
 RUN_KEYS |= {"sampling", "reuse"}
-RUN_KEYS |= {"top_p", "top_k", "candidates"}
+RUN_KEYS |= {"top_p", "top_k", "candidates", "quantize"}
 TASK_KEYS = {"task", "task_options", "failure_reward", "max_turns"}
 
 # No file with one of these endings is code or a pickle.
@@ -170,7 +170,7 @@ def recipe_from(setup: WorkerSetup, settings: WorkerSettings) -> LanguageRecipe:
         if not table.get("task"):
             tasks[name] = {"reward": ["none"]}
     values |= settings.model_dump(include={"device", "dtype", "processes"})
-    values |= {"inline": not has_a_task, "replay_routes": False}
+    values |= {"device_memory": None, "inline": not has_a_task, "replay_routes": False}
     return validate(LanguageRecipe, values)
 
 

@@ -12,6 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
+from treadle.errors import RunFailed
 from treadle.lm.candidates import record_candidates
 from treadle.lm.engine.requests import Generation, Request, StopChecker, is_saturating
 from treadle.lm.engine.sampling import SampledToken, sample_next_tokens
@@ -24,6 +25,10 @@ PREEMPTED = (
     "The KV cache is full, so some replies wait and are then computed again. They come out the "
     "same, but slower. Raise cache_tokens if there is memory for it."
 )
+# When the device's memory runs out, the cache keeps this share of its budget, down to some tokens.
+SHRINKING = 0.75
+LEAST_BUDGET = 256
+SHRUNK = "The device ran out of memory while sampling, so the KV cache is now smaller."
 
 Batch = TypeVar("Batch")
 BatchOut = TypeVar("BatchOut", covariant=True)
@@ -54,6 +59,9 @@ class KVCache(Protocol[BatchOut]):
 
     def clear(self) -> None:
         """Forget every token, and give the memory back."""
+
+    def shrink(self) -> bool:
+        """Forget every token after a pass has failed, and do with less memory if that can be."""
 
 
 class ModelRunner(Protocol[BatchIn]):
@@ -163,11 +171,31 @@ class LocalEngine(Generic[Batch]):
         if not running:
             return []
         due, batch = self.cache.extend(running)
-        logits = self.runner.run(batch)  # [due, vocabulary]
-        samples = sample_next_tokens(due, logits)
+        try:
+            samples = self._next_tokens(due, batch)
+        except torch.OutOfMemoryError:
+            samples = None
+        if samples is None:
+            # This waits until the exception is gone, since that holds on to the pass's tensors.
+            self._use_less_memory(running)
+            return []
         for generation, sampled in zip(due, samples, strict=True):
             self.append(generation, sampled)
         return [generation for generation in running if generation.end_reason]
+
+    def _next_tokens(self, due: list[Generation], batch: Batch) -> list[SampledToken]:
+        logits = self.runner.run(batch)  # [due, vocabulary]
+        return sample_next_tokens(due, logits)
+
+    def _use_less_memory(self, running: list[Generation]) -> None:
+        """Make the next pass smaller. No token is lost, and no draw changes."""
+        if not self.cache.shrink():
+            raise RunFailed(
+                "Out of memory while sampling, however small the cache. "
+                "To see what fits, run treadle check with the same settings."
+            )
+        self.runner.sleep()
+        running[0].notices.append(SHRUNK)
 
     def append(self, generation: Generation, sampled: SampledToken) -> None:
         """Add a token to a generation, and retire the generation if that was its last."""
@@ -188,7 +216,7 @@ class LocalEngine(Generic[Batch]):
 
     def load(self, version: Version) -> None:
         """Switch to new weights. Running generations are read again under them, and go on."""
-        # Cached keys, CUDA graphs and prepacked weights all belong to the old version.
+        # Cached keys and prepacked weights belong to the old version.
         self.sleep()
         self.runner.load(version)
         self.version = version

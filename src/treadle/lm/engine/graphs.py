@@ -1,74 +1,68 @@
 """CUDA graphs: a decoding pass whose shape recurs is replayed in one launch, without Python."""
 
-import warnings
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-NO_GRAPHS = (
-    "This model waits for the GPU within its forward pass, so it decodes without CUDA graphs, "
-    "more slowly."
-)
+from treadle.runtime.system.machine import WHOLE_DEVICE_LOCK
 
-Forward = Callable[[], torch.Tensor]
+NO_GRAPHS = "This model decodes without CUDA graphs, more slowly, because {why}."
+# Operators that give Python a value, or whose result's shape follows from values.
+READING_OPERATORS = {"_local_scalar_dense", "item", "is_nonzero", "equal", "nonzero", "unique_dim"}
+READING_OPERATORS |= {"_unique2", "masked_select", "bincount"}
+
+Outputs = tuple[torch.Tensor, ...]
 
 
 class _Graph(NamedTuple):
-    """A captured pass, with the tensors that it reads and the one that it writes."""
+    """A captured pass, with the tensor that it reads and those that it writes."""
 
     replay: Callable[[], None]
-    inputs: Sequence[torch.Tensor]
-    output: torch.Tensor
+    inputs: torch.Tensor
+    outputs: Outputs
 
 
 class GraphCache:
-    """Keeps one graph for each shape of pass.
-
-    A graph holds the addresses of the weights and of the KV cache, so it is dropped when they move.
-    """
+    """Keeps one graph for each shape of a pass's inputs."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.are_possible = True
+        self._capturer = Capturer(device)
+        self._are_possible = True
         self._notices: list[str] = []
-        self._allocation = 0
         self.clear()
 
     def clear(self) -> None:
-        """Drop all graphs."""
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._warmed_up: set[Hashable] = set()
-        self._capturer = Capturer(self._device)
+        """Drop all graphs. A graph holds addresses, so call this when one of its tensors moves."""
+        self._graphs: dict[torch.Size, _Graph] = {}
+        self._warmed_up: set[torch.Size] = set()
+        self._capturer.first_graph = None
 
-    def follow(self, allocation: int) -> None:
-        """Drop all graphs if the KV cache has moved, which a new value of `allocation` says."""
-        if allocation != self._allocation:
-            self._allocation = allocation
-            self.clear()
+    def run(self, forward: Callable[[torch.Tensor], Outputs], inputs: torch.Tensor) -> Outputs:
+        """Return `forward(inputs)`, which is valid until the next call.
 
-    def run(
-        self, forward: Forward, inputs: Sequence[torch.Tensor], constants: Hashable
-    ) -> torch.Tensor:
-        """Return the result of `forward`, which is valid until the next call.
-
-        `forward` must depend on nothing that varies but `inputs` and `constants`. A shape runs
-        eagerly the first time, which warms its kernels up, and is captured the second time.
+        A shape runs eagerly the first time, which compiles its kernels, and is captured the second.
         """
-        key = (constants, *(tensor.shape for tensor in inputs))
-        if key not in self._warmed_up:
-            self._warmed_up.add(key)
-            return self._warm_up(forward)
-        if key not in self._graphs:
-            replay, output = self._capturer.capture(forward)
-            self._graphs[key] = _Graph(replay, inputs, output)
+        shape = inputs.shape
+        if self._are_possible and shape not in self._warmed_up:
+            self._warmed_up.add(shape)
+            with WaitCounter() as counter:
+                outputs = forward(inputs)
+            if counter.waits:
+                self._give_up(f"its forward pass waits for the GPU, in {counter.waits[0]}")
+            return outputs
 
-        graph = self._graphs[key]
-        for captured, current in zip(graph.inputs, inputs, strict=True):
-            captured.copy_(current)
+        if self._are_possible and shape not in self._graphs:
+            self._capture(forward, inputs.clone())
+        if not self._are_possible:
+            return forward(inputs)
+        graph = self._graphs[shape]
+        graph.inputs.copy_(inputs)
         graph.replay()
-        return graph.output
+        return graph.outputs
 
     def take_notices(self) -> list[str]:
         """Return what the user should be told, once."""
@@ -76,13 +70,50 @@ class GraphCache:
         self._notices = []
         return notices
 
-    def _warm_up(self, forward: Forward) -> torch.Tensor:
-        output = self._capturer.run_without_syncing(forward)
-        if output is not None:
-            return output
-        self.are_possible = False
-        self._notices.append(NO_GRAPHS)
-        return forward()
+    def _capture(self, forward: Callable[[torch.Tensor], Outputs], inputs: torch.Tensor) -> None:
+        try:
+            replay, outputs = self._capturer.capture(lambda: forward(inputs))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self._give_up(f"a pass could not be captured ({error!s:.200})")
+        else:
+            self._graphs[inputs.shape] = _Graph(replay, inputs, outputs)
+
+    def _give_up(self, why: str) -> None:
+        self.clear()
+        self._are_possible = False
+        self._notices.append(NO_GRAPHS.format(why=why))
+
+
+class WaitCounter(TorchDispatchMode):
+    """Notes the operators of this thread for which the host waits for the device.
+
+    Some routers and position encodings have them, and no graph can hold those.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.waits: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        tensors = [leaf for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor)]
+        # A single number on the host is passed to a kernel as an argument.
+        is_transfer = len({tensor.device for tensor in tensors if tensor.ndim}) > 1
+        if name in READING_OPERATORS or is_transfer or _has_data_dependent_shape(name, args):
+            self.waits.append(name)
+        return result
+
+
+def _has_data_dependent_shape(name: str, args: tuple[Any, ...]) -> bool:
+    """Return whether an operator is used in the one of its forms that has to count elements."""
+    if name in ("index", "index_put_"):
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if name == "repeat_interleave":
+        return len(args) == 1 or isinstance(args[1], torch.Tensor)
+    return name == "where" and len(args) == 1
 
 
 class Capturer:
@@ -90,44 +121,30 @@ class Capturer:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._first_graph: torch.cuda.CUDAGraph | None = None
+        self.first_graph: torch.cuda.CUDAGraph | None = None  # whose memory the others share
 
-    def run_without_syncing(self, forward: Forward) -> torch.Tensor | None:
-        """Return the result of `forward`, or None if it waits for the device.
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """cuBLAS has a workspace for each stream, which goes with any graph of that stream.
 
-        Some routers and position encodings do, and no graph can hold that.
+        So the graphs that are dropped together have a stream of their own.
         """
-        previous_mode = torch.cuda.get_sync_debug_mode()
-        try:
-            # PyTorch warns that this mode is a prototype.
-            with warnings.catch_warnings(action="ignore"):
-                torch.cuda.set_sync_debug_mode("error")
-            return forward()
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
-            return None
-        finally:
-            torch.cuda.set_sync_debug_mode(previous_mode)
+        return torch.cuda.Stream(self._device)
 
-    def capture(self, forward: Forward) -> tuple[Callable[[], None], torch.Tensor]:
-        """Return a function that replays `forward`, and the tensor that it writes its result to."""
+    def capture(self, forward: Callable[[], Outputs]) -> tuple[Callable[[], None], Outputs]:
+        """Return a function that replays `forward`, and the tensors that it writes."""
         graph = torch.cuda.CUDAGraph()
         pool = None
-        if self._first_graph is not None:
-            pool = self._first_graph.pool()
-        stream = _capture_stream(self._device)
+        if self.first_graph is not None:
+            pool = self.first_graph.pool()
         with (
+            WHOLE_DEVICE_LOCK,
             torch.cuda.device(self._device),
-            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
+            # A capture that fails does not put the thread's stream back by itself.
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
         ):
-            output = forward()
-        if self._first_graph is None:
-            self._first_graph = graph
-        return graph.replay, output
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the same stream every time, since cuBLAS gives each stream a workspace of its own."""
-    return torch.cuda.Stream(device)
+            outputs = forward()
+        if self.first_graph is None:
+            self.first_graph = graph
+        return graph.replay, outputs

@@ -33,28 +33,43 @@ def sample_next_tokens(
     if not generations:
         return []
     samplings = [generation.request.sampling for generation in generations]
-    draws = [generation.next_draw() for generation in generations]
-    samples = sample(logits, samplings, draws)
+    samples = read_samples(draw_next_tokens(generations, logits), samplings, logits.shape[1])
     for row, generation in enumerate(generations):
         if generation.request.constraint:
             samples[row] = _obey_constraint(generation, samples[row], logits[row])
     return samples
 
 
+def draw_next_tokens(generations: Sequence[Generation], logits: torch.Tensor) -> torch.Tensor:
+    """Draw without waiting for the device, and without constraints. The first row has the tokens.
+
+    All results are one tensor, so that `read_samples` waits for the device only once.
+    """
+    samplings = [generation.request.sampling for generation in generations]
+    draws = [generation.next_draw() for generation in generations]
+    return _draw(logits, samplings, np.array(draws, np.float64))
+
+
 def sample(
     logits: torch.Tensor, samplings: Sequence[Sampling], draws: Sequence[float]
 ) -> list[SampledToken]:
     """Draw a token from each row of logits [rows, vocabulary], by a uniform number in [0, 1)."""
-    # All results come back as one tensor, so that a step waits for the device only once.
-    results = _draw(logits, samplings, np.array(draws, np.float64)).T.tolist()
+    drawn = _draw(logits, samplings, np.array(draws, np.float64))
+    return read_samples(drawn, samplings, logits.shape[1])
+
+
+def read_samples(
+    drawn: torch.Tensor, samplings: Sequence[Sampling], vocabulary: int
+) -> list[SampledToken]:
+    """Turn the columns of what was drawn into Python's values."""
     samples = []
-    for (token, probability, *others), sampling in zip(results, samplings, strict=True):
+    for (token, probability, *others), sampling in zip(drawn.T.tolist(), samplings, strict=True):
         if not probability > 0:
             raise RunFailed("The model's logits are not finite. Lower lr, or try --dtype float32.")
         checks = CHECKS_PER_TOKEN if sampling.is_checkable else 0
         candidates = None
         if sampling.candidates:
-            candidates = _read_candidates(others[checks:], _candidate_count(logits, sampling))
+            candidates = _read_candidates(others[checks:], min(sampling.candidates, vocabulary))
         samples.append(SampledToken(int(token), math.log(probability), others[:checks], candidates))
     return samples
 
@@ -85,7 +100,8 @@ def _draw_alike(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) -> 
         return _draw_tokens(logits, sampling, draws)
 
     assert sampling.temperature > 0, "candidates are for training, which is never greedy"
-    top_logits, candidates = logits.topk(_candidate_count(logits, sampling))  # [rows, candidates]
+    count = min(sampling.candidates, logits.shape[1])
+    top_logits, candidates = logits.topk(count)  # [rows, candidates]
     top_logits = top_logits.float() / sampling.temperature
     if sampling.draws_from_candidates:
         # The token is drawn from the recorded ones, so that a tie at the edge lets in no other.
@@ -99,10 +115,6 @@ def _draw_alike(logits: torch.Tensor, sampling: Sampling, draws: np.ndarray) -> 
         drawn_logits = logits.gather(1, results[0, :, None].long()).float() / sampling.temperature
         logprobs = top_logits - drawn_logits + results[1, :, None].log()
     return torch.cat([results, candidates.T.float(), logprobs.T])
-
-
-def _candidate_count(logits: torch.Tensor, sampling: Sampling) -> int:
-    return min(sampling.candidates, logits.shape[1])
 
 
 def _read_candidates(values: list[float], count: int) -> Candidates:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import transformers
 
+from treadle.lm.engine.engine import LEAST_BUDGET, SHRINKING
 from treadle.lm.engine.requests import Generation
 from treadle.lm.engine.runner import BaseRunner
 from treadle.lm.model.compute_paths import ComputePaths
@@ -94,6 +95,12 @@ class StockCache:
         for group in self._groups:
             group.rows.pop(generation, None)
         self._groups = [group for group in self._groups if group.rows]
+
+    def shrink(self) -> bool:
+        """Forget every token after a pass has failed, and do with less memory if that can be."""
+        self._budget = int(SHRINKING * self._budget)
+        self.clear()
+        return self._budget >= LEAST_BUDGET
 
     def clear(self) -> None:
         """Forget every token, and give the memory back."""

@@ -1,7 +1,7 @@
 """The KV cache as a tree, in which any prefix that generations share is computed once.
 
-A trie gives each distinct token one slot, so a sequence of tokens is a path of slots from the root.
-The trie holds only these numbers. The keys and values themselves are in a `KVStore`, by slot.
+A `SlotTrie` gives each distinct token one slot, and holds only these numbers. The keys and values
+themselves are in a `KVStore`, by slot.
 """
 
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from treadle.lm.engine.requests import Generation
+from treadle.lm.engine.engine import LEAST_BUDGET, SHRINKING
+from treadle.lm.engine.requests import Generation, Request
 from treadle.lm.engine.runner import TreeBatch
+from treadle.lm.engine.trie import SlotTrie
 from treadle.lm.model.attention.cached import KVStore
 from treadle.lm.model.attention.cpu_decode import DecodeKVBuffer
 from treadle.lm.model.attention.spans import TokenSpan
 from treadle.lm.model.routing import identities
 from treadle.runtime.system.machine import to_device
 
-ROOT = -1  # in place of a slot
-FIRST_CAPACITY = 4096  # slots
 EMPTY_PATH = np.empty(0, np.int64)
 NO_ROW = -1
 
@@ -32,16 +32,19 @@ class TreeCache:
         *,
         budget: int,
         prefill_tokens: int,
+        allocates_once: bool,
         records_routes: bool,
         decode_buffer_dtype: torch.dtype | None,
     ) -> None:
         """Hold up to `budget` tokens, and put up to `prefill_tokens` of prompts into one pass.
 
+        With `allocates_once`, the first pass takes the memory of the whole budget.
         Without a `decode_buffer_dtype`, batches come with no `DecodeKVBuffer`.
         """
         self._store = store
         self._budget = budget
         self._prefill_tokens = prefill_tokens
+        self._allocates_once = allocates_once
         self.records_routes = records_routes
         self._trie = SlotTrie(budget)
         # For each generation, the slots of the tokens that the model has read.
@@ -63,13 +66,21 @@ class TreeCache:
 
     def extend(self, generations: Sequence[Generation]) -> tuple[list[Generation], TreeBatch]:
         """Add the unread tokens to the trie. Return who is due a token, and the batch to run."""
-        builder = _BatchBuilder(self._trie, limit=self._prefill_tokens + len(generations))
+        builder = BatchBuilder(self._trie, self._pass_limit(generations))
+        return self._extend_with(builder, generations)
+
+    def _pass_limit(self, generations: Sequence[Generation]) -> int:
+        return self._prefill_tokens + len(generations)
+
+    def _extend_with(
+        self, builder: "BatchBuilder", generations: Sequence[Generation]
+    ) -> tuple[list[Generation], TreeBatch]:
         for generation in generations:
             if len(builder.tokens) >= builder.limit:
                 break
             path = self._paths.get(generation, EMPTY_PATH)
             self._paths[generation] = builder.add(generation, path)
-        self._store.reserve(self._trie.capacity)
+        self._reserve_store()
 
         has_images = min(builder.tokens) < 0
         images: list[str] = []
@@ -82,6 +93,7 @@ class TreeCache:
         batch = TreeBatch(
             tokens=builder.tokens,
             spans=builder.spans,
+            requests=builder.requests,
             logit_rows=np.array(list(builder.due.values()), np.int64),
             only_decodes=only_decodes,
             recorded_routes=builder.recorded_routes,
@@ -89,6 +101,13 @@ class TreeCache:
             decode_buffer=self._decode_buffers.advance(builder.spans, builder.due, only_decodes),
         )
         return list(builder.due), batch
+
+    def set_next_slots_aside(self, generations: Sequence[Generation]) -> list[np.ndarray]:
+        """Return the paths that generations with distinct ends will have after one more token."""
+        paths = [self._paths[generation] for generation in generations]
+        slots = self._trie.set_aside([int(path[-1]) for path in paths])
+        self._reserve_store()
+        return [np.append(path, slot) for path, slot in zip(paths, slots, strict=True)]
 
     def fork(self, parent: Generation, child: Generation) -> None:
         """Start the child on its parent's path. No key is copied."""
@@ -111,6 +130,19 @@ class TreeCache:
         self._trie = SlotTrie(self._budget)
         self._store.clear()
 
+    def shrink(self) -> bool:
+        """Forget every token after a pass has failed, and do with less memory if that can be."""
+        self._budget = int(SHRINKING * self._budget)
+        self._prefill_tokens = int(SHRINKING**2 * self._prefill_tokens) + 1
+        # The failed pass has left no routes that could be recorded.
+        self._paths = dict.fromkeys(self._paths, EMPTY_PATH)
+        self.clear()
+        return self._budget >= LEAST_BUDGET
+
+    def _reserve_store(self) -> None:
+        least = self._budget if self._allocates_once else 0
+        self._store.reserve(max(least, self._trie.capacity))
+
     def _record_routes(self, generation: Generation, path: np.ndarray) -> None:
         """Copy routes out of the store. Doing that only at the end saves a wait in every pass."""
         slots = path[len(generation.routes) :]
@@ -119,90 +151,7 @@ class TreeCache:
             generation.add_routes(routes[to_device(slots, routes.device)].cpu().numpy())
 
 
-class SlotTrie:
-    """Hands out slots. It grows up to `budget` slots, and past that only when all are in use."""
-
-    def __init__(self, budget: int) -> None:
-        self._budget = budget
-        self._children: dict[tuple[int, int], int] = {}  # from (parent's slot, token) to a slot
-        # By slot, the number of paths through it. A slot with none can be found until evicted.
-        self._references = np.zeros(0, np.int32)
-        # By slot, when a path last left it.
-        self._released_at = np.zeros(0, np.int64)
-        self._clock = 0
-        self._free: list[int] = []
-
-    @property
-    def capacity(self) -> int:
-        """Return the number of slots, whether in use or not."""
-        return len(self._references)
-
-    def extend(self, path: np.ndarray, tokens: list[int], limit: int) -> tuple[np.ndarray, int]:
-        """Follow tokens from the end of a path, adding at most `limit` slots to the trie.
-
-        Return the longer path, and how many slots at its end are new.
-        """
-        slot = int(path[-1]) if len(path) else ROOT
-        slots = []
-        added = 0
-        for token in tokens:
-            child = self._children.get((slot, token))
-            if child is None:
-                if added == limit:
-                    break
-                child = self._allocate()
-                self._children[slot, token] = child
-                added += 1
-            self._references[child] += 1
-            slots.append(child)
-            slot = child
-        return np.concatenate([path, np.array(slots, np.int64)]), added
-
-    def retain(self, path: np.ndarray) -> None:
-        """Count one more user of a path."""
-        self._references[path] += 1
-
-    def release(self, path: np.ndarray) -> None:
-        """Count one user of a path less."""
-        self._clock += 1
-        self._references[path] -= 1
-        self._released_at[path] = self._clock
-
-    def _allocate(self) -> int:
-        if not self._free:
-            unused = np.flatnonzero(self._references == 0)
-            is_mostly_unused = len(unused) > self.capacity // 2
-            is_at_budget = self.capacity >= self._budget
-            if is_mostly_unused or (is_at_budget and len(unused) > 0):
-                self._evict(unused)
-            else:
-                self._grow()
-        return self._free.pop()
-
-    def _evict(self, unused: np.ndarray) -> None:
-        """Free the half of the unused slots that was used longest ago.
-
-        A slot's descendants are unused too, and were left no later, so whole subtrees go.
-        """
-        times = self._released_at[unused]
-        older_half = unused[times <= np.median(times)]
-        self._free = older_half[::-1].tolist()
-        evicted = set(self._free)
-        self._children = {key: slot for key, slot in self._children.items() if slot not in evicted}
-
-    def _grow(self) -> None:
-        old_capacity = self.capacity
-        if old_capacity < self._budget:
-            wanted = max(FIRST_CAPACITY, old_capacity // 2)
-            growth = min(wanted, self._budget - old_capacity)
-        else:
-            growth = FIRST_CAPACITY
-        self._references = np.pad(self._references, (0, growth))
-        self._released_at = np.pad(self._released_at, (0, growth))
-        self._free = list(reversed(range(old_capacity, old_capacity + growth)))
-
-
-class _BatchBuilder:
+class BatchBuilder:
     """Collects the tokens of one forward pass, up to a limit."""
 
     def __init__(self, trie: SlotTrie, limit: int) -> None:
@@ -210,9 +159,10 @@ class _BatchBuilder:
         self.limit = limit
         self.tokens: list[int] = []
         self.spans: list[TokenSpan] = []
+        self.requests: list[Request] = []  # for each span
         self.recorded_routes: list[np.ndarray] = []  # for each span
         self.due: dict[Generation, int] = {}  # with the row whose logits give the next token
-        self._row_of_slot: dict[int, int] = {}
+        self.row_of_slot: dict[int, int] = {}
 
     def add(self, generation: Generation, path: np.ndarray) -> np.ndarray:
         """Add those of a generation's unread tokens that the trie lacks. Return its longer path."""
@@ -223,24 +173,29 @@ class _BatchBuilder:
         if len(generation.routes):
             keys = identities(unread, generation.routes[len(path) :])
 
-        first_row = len(self.tokens)
-        longer_path, new = self._trie.extend(path, keys, self.limit - first_row)
+        longer_path, new = self._trie.extend(path, keys, self.limit - len(self.tokens))
         followed = len(longer_path) - len(path)
         is_due = followed == len(unread)
-        if is_due and longer_path[-1] not in self._row_of_slot:
+        if is_due and longer_path[-1] not in self.row_of_slot:
             # The cache may have the last token's keys, but it never has its logits.
             new = max(new, 1)
 
         if new:
-            for row, slot in enumerate(longer_path[-new:].tolist(), first_row):
-                self._row_of_slot[slot] = row
-            self.tokens += unread[followed - new : followed]
-            self.spans.append(TokenSpan(longer_path, new))
-            self.recorded_routes.append(generation.routes[len(longer_path) - new :])
+            self._add_span(generation, longer_path, unread[followed - new : followed])
         if is_due:
             # Generations that agree so far end in the same slot, and so share a row.
-            self.due[generation] = self._row_of_slot[longer_path[-1]]
+            self.due[generation] = self.row_of_slot[longer_path[-1]]
         return longer_path
+
+    def _add_span(self, generation: Generation, path: np.ndarray, tokens: list[int]) -> None:
+        """Put the tokens at the end of a path into the pass."""
+        new = len(tokens)
+        for row, slot in enumerate(path[-new:].tolist(), len(self.tokens)):
+            self.row_of_slot[slot] = row
+        self.tokens += tokens
+        self.spans.append(TokenSpan(path, new))
+        self.requests.append(generation.request)
+        self.recorded_routes.append(generation.routes[len(path) - new :])
 
 
 class _DecodeBufferTracker:

@@ -20,6 +20,8 @@ class VersionedModel:
         self._parameters = {name: self.model.get_parameter(name) for name in trainable(model)}
         # The parameters that hold a copy of their own. Only these may be written to.
         self._copied: set[str] = set()
+        # This number changes whenever a tensor moves, which makes CUDA graphs invalid.
+        self.allocation = 0
 
     def load(self, version: Version) -> None:
         """Take a version's tensors, all of them or none."""
@@ -31,7 +33,9 @@ class VersionedModel:
         for name, parameter in self._parameters.items():
             tensor = version.tensors[name]
             if tensor.device == parameter.device and tensor.dtype == parameter.dtype:
-                # Versions are immutable, so sharing one is safe, and saves a copy of the weights.
+                # Nobody writes to a version in use, so sharing it is safe, and saves a copy.
+                if not parameter.is_set_to(tensor):
+                    self.allocation += 1
                 parameter.data = tensor
                 self._copied.discard(name)
             elif name in self._copied:
@@ -40,3 +44,4 @@ class VersionedModel:
             else:
                 parameter.data = tensor.to(parameter)
                 self._copied.add(name)
+                self.allocation += 1

@@ -50,9 +50,11 @@ def build_learner(
     save_usage: SaveUsage = lambda folder, dtype: None,
     step_size: StepSizeController | None = None,
     coarse_weights: bool = False,
+    moments_on_host: bool = False,
+    tensor_parallel: int = 1,
 ) -> LanguageLearner:
     """Return a learner that trains `model` in place. By default, `lr` decides its step size."""
-    ranks = ShardingRanks(hardware)
+    ranks = ShardingRanks(hardware, tensor_parallel)
     estimator = AdvantageEstimator(settings, max_tokens)
     objective = Objective(settings)
     lr = _first_lr(model, settings)
@@ -75,6 +77,9 @@ def build_learner(
         weight_decay=settings.weight_decay,
         max_grad_norm=settings.max_grad_norm,
         momentum=momentum,
+        moments_on_host=moments_on_host,
+        # An adapter does not start on bfloat16's grid, so its updates act at once anyway.
+        dithers=settings.dither and hardware.dtype == torch.bfloat16 and not has_adapter(model),
     )
 
     critic = None
@@ -129,7 +134,8 @@ def _frozen_copy(model: Model, dtype: torch.dtype) -> Model:
 
     def copy_if_trained(parameter: nn.Parameter) -> torch.Tensor:
         if parameter.requires_grad:
-            return parameter.to(dtype, copy=True)
+            # Weights that are not yet float32 are copied before they are trained.
+            return parameter.to(dtype, copy=parameter.dtype == torch.float32)
         return parameter
 
     return clone(model, copy_if_trained)

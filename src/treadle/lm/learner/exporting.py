@@ -26,7 +26,6 @@ class ModelExporter:
         save_usage: SaveUsage,
     ) -> None:
         """It must be made before the model is sharded."""
-        self._gather_model = ranks.gatherer(model)
         self._has_adapter = has_adapter(model)
         self._tokenizer = tokenizer
         self._save_usage = save_usage
@@ -34,12 +33,13 @@ class ModelExporter:
         # The weights that were sampled and scored are the rounded ones, and unrounded they would
         # be another model. But an adapter that is merged into its base would be rounded away.
         self._export_dtype = torch.float32 if self._has_adapter else compute_dtype
+        self._gather_model = ranks.gatherer(model, None if self._has_adapter else compute_dtype)
 
     def exports(self) -> dict[str, Callable[[Path], None]]:
         """Return the function that writes each result folder, by name, in calling order."""
         if not self._has_adapter:
             return {"model": self._export_model}
-        # The model comes last, because merging needs a float32 copy of it, and may fail for that.
+        # The model comes last, because it is large, and the disk may have no room for it.
         return {"adapter": self._export_adapter, "model": self._export_model}
 
     def _export_model(self, folder: Path) -> None:
@@ -52,5 +52,6 @@ class ModelExporter:
         model = self._gather_model()
         if model is not None:
             save_adapter(model, self._tokenizer, folder, self._export_dtype)
-            # An adapter is rounded apart from its base, as it was in the run.
-            self._save_usage(folder, self._compute_dtype)
+            # An adapter is rounded apart from its base, as it was in the run, and any 16 bits do.
+            is_rounded = self._compute_dtype != torch.float32
+            self._save_usage(folder, torch.bfloat16 if is_rounded else torch.float32)

@@ -260,6 +260,8 @@ class LanguageLearner:
         if self._critic:
             packed_tokens += self._critic.take_packed_tokens()
         metrics = {"grad_norm": grad_norm, "packed_tokens": packed_tokens}
+        if self._backend.memory_retries:
+            metrics["memory_retries"] = self._backend.memory_retries
         return metrics | self._step_size_metrics(step) | self._state.metrics.summary()
 
     def _step_size_metrics(self, step: int) -> Metrics:
@@ -287,6 +289,10 @@ class LanguageLearner:
     def tensors(self) -> Mapping[str, torch.Tensor]:
         """Return the trainable weights by name. With several ranks, each holds a shard."""
         return self._backend.parameters
+
+    def sampling_weights(self) -> Mapping[str, torch.Tensor]:
+        """Return the same in the sampler's dtype, without a copy. The next update changes them."""
+        return self._backend.sampling_weights()
 
     def save(self, checkpoint: Path) -> None:
         """Write the weights, and the state of the optimiser, the step size and the critic."""

@@ -84,7 +84,8 @@ class LogprobModel(nn.Module):
         score_pairs = self._scorer(states, pack.temperature, entropies)
         kept = kept_tokens(pack.calls)
         if kept is None and others is None:
-            return score_pairs(rows, targets)
+            # FSDP2 warns of a result that is a view.
+            return score_pairs(rows, targets).clone()
 
         no_table = np.empty((len(rows), 0), np.int64)
         shown_ids = no_table
@@ -172,12 +173,14 @@ class LogprobModel(nn.Module):
         if self._routing:
             self._routing.replay(pack.routes(self._routing.experts), self.device)
         if self.parity.tree:
+            encoder = self.parity.image_encoder
             plan = AttentionPlan(
                 pack.tokens,
                 pack.spans,
                 self.device,
                 use_flash=self.paths.flash.is_on,
                 use_compiled=self.paths.compiled.is_on,
+                positions=encoder.positions(pack.spans, pack.span_calls) if encoder else None,
             )
             return plan.inputs()
         return {"input_ids": to_device(np.array([pack.tokens]), self.device), "use_cache": False}

@@ -17,7 +17,7 @@ from treadle.tasks.data.examples import Example
 from treadle.tasks.rewards.scores import Failure
 
 # The mean absolute difference between the sampler's and the learner's log-probabilities.
-GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+GAP_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1, torch.float16: 0.1}
 # The gap is averaged over this many steps, since a late step may score only a few tokens.
 GAP_STEPS = 5
 # How many steps in a row may have no informative group, or no call for a policy.

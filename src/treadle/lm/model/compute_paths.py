@@ -4,12 +4,13 @@ Each fast path is probed here, and not again. A path that is off costs speed, an
 by no more than rounding.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from treadle.lm.model.attention import flash
+from treadle.lm.model.attention import flash, paged
 from treadle.lm.model.attention.plan import use_tree_attention
 from treadle.lm.model.attention.spans import AttentionKind
 from treadle.lm.model.compiled.layers import use_compiled_layers
@@ -52,10 +53,12 @@ class ComputePaths:
     float32_head: PathChoice  # or logits in the dtype of the other layers
     # These four are the sampler's alone.
     dense_step: PathChoice  # or transformers' forward
-    cuda_graphs: PathChoice
+    paged: PathChoice  # or a copy of the keys for each token, and no CUDA graphs
     prepacking: PathChoice
     decode_buffer: PathChoice
     attention_kinds: tuple[AttentionKind, ...]  # of the layers, in order
+    # A hybrid's recurrent state is as large as the keys and values of so many tokens.
+    state_tokens: int
 
     def install(self, model: Model) -> None:
         """Replace the forwards of a transformers model's layers by the chosen ones."""
@@ -79,9 +82,9 @@ class ComputePaths:
         elif self.device.type == "cpu":
             for_device = [self.compiled, self.fused_norms, self.onednn, self.prepacking]
         else:
-            for_device = [self.fused_norms, self.flash, self.cuda_graphs]
+            for_device = [self.fused_norms, self.flash, self.paged]
         choices = [self.bfloat16, self.tree, *for_device]
-        if self.bfloat16.is_on:
+        if self.dtype != torch.float32:
             choices.append(self.float32_head)
         taken = [choice.name for choice in choices if choice.is_on]
         missing = [f"{choice.name} ({choice.why_not})" for choice in choices if not choice.is_on]
@@ -100,7 +103,8 @@ def choose_paths(
     why_not_flash = _why_not_flash(parity, hardware)
     why_not_compiled = why_unusable(hardware.device, hardware.dtype)
     why_not_onednn = _why_not_onednn(hardware) if why_not_compiled else REPLACED
-    why_not_buffer = _why_not_buffer(why_not_flash, hardware) if why_not_compiled else REPLACED
+    why_not_paged = _why_not_paged(parity, hardware)
+    why_not_buffer = _why_not_buffer(why_not_paged, hardware) if why_not_compiled else REPLACED
     return ComputePaths(
         device=hardware.device,
         dtype=hardware.dtype,
@@ -112,11 +116,19 @@ def choose_paths(
         fused_norms=PathChoice("fused norms", _why_not_fused_norms(model)),
         float32_head=PathChoice("a float32 head", _why_not_float32_head(model, hardware)),
         dense_step=PathChoice("a compiled sampler", why_not_compiled or parity.why_not_dense_step),
-        cuda_graphs=PathChoice("CUDA graphs", _why_not_graphs(why_not_flash)),
+        paged=PathChoice("paged attention in CUDA graphs", why_not_paged),
         prepacking=PathChoice("prepacked weights", _why_not_prepacking(why_not_onednn, prepacks)),
         decode_buffer=PathChoice("a decode buffer", why_not_buffer),
         attention_kinds=parity.attention_kinds,
+        state_tokens=_state_tokens(parity, hardware),
     )
+
+
+def _state_tokens(parity: Parity, hardware: Hardware) -> int:
+    numbers = sum(
+        kind.key_heads * (kind.key_dim + kind.value_dim) for kind in parity.attention_kinds
+    )
+    return math.ceil(parity.state_bytes / max(1, numbers * hardware.dtype.itemsize))
 
 
 def _why_not_flash(parity: Parity, hardware: Hardware) -> str | None:
@@ -140,25 +152,25 @@ def _why_not_fused_norms(model: Model) -> str | None:
 
 
 def _why_not_float32_head(model: Model, hardware: Hardware) -> str | None:
-    if hardware.dtype != torch.bfloat16:
-        return "it is for bfloat16"
+    if hardware.dtype == torch.float32:
+        return "it is for 16 bits"
     if not hardware.float32_head:
         return "the settings turn it off"
     if not float32_head.vocabulary_layers(model):
         return "the head is no plain linear layer"
-    if not float32_head.works(hardware.device):
+    if not float32_head.works(hardware.device, hardware.dtype):
         return "it failed a probe"
     return None
 
 
-def _why_not_graphs(why_not_flash: str | None) -> str | None:
-    """Only under flash attention do the shapes of passes repeat.
-
-    Whether the model waits for the device shows only in its first decoding pass. `GraphCache` then
-    tells the user.
-    """
-    if why_not_flash:
-        return "they need flash attention"
+def _why_not_paged(parity: Parity, hardware: Hardware) -> str | None:
+    """Whether a graph can hold the model shows only in its first passes. `GraphCache` then says."""
+    if not parity.attention_kinds:
+        return "the model keeps its own attention"
+    for kind in dict.fromkeys(parity.attention_kinds):
+        why_not = paged.why_unusable(kind, hardware.device, hardware.dtype)
+        if why_not:
+            return why_not
     return None
 
 
@@ -170,9 +182,9 @@ def _why_not_prepacking(why_not_onednn: str | None, prepacks: bool) -> str | Non
     return None
 
 
-def _why_not_buffer(why_not_flash: str | None, hardware: Hardware) -> str | None:
+def _why_not_buffer(why_not_paged: str | None, hardware: Hardware) -> str | None:
     if hardware.device.type != "cpu":
         return NEEDS_CPU
-    if not why_not_flash:
-        return "flash attention needs none"
+    if not why_not_paged:
+        return "paged attention needs none"
     return None

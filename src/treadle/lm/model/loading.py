@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,17 @@ import torch
 import transformers
 from torch import nn
 
-from treadle.errors import UserError, did_you_mean
+from treadle.errors import UserError
 from treadle.lm.model import pretrained
 from treadle.lm.model.embeddings import resize, saved_vocabulary_size
 from treadle.lm.model.pins import refuse_changed_folder, revision_of
+from treadle.lm.model.quantised.loading import (
+    BITSANDBYTES,
+    StoredFormat,
+    quantising_on_arrival,
+    replace_bitsandbytes_layers,
+)
 from treadle.lm.model.usage import USAGE_FILE
-from treadle.lm.settings import LearnerSettings
 from treadle.lm.templates.defaults import without_defaults
 from treadle.lm.templates.template import ChatTemplate
 from treadle.lm.templates.thoughts import ThoughtSyntax
@@ -23,6 +29,9 @@ from treadle.lm.templates.turns import TurnFormat
 
 # A transformers language or vision-language model, or peft's wrapper around one.
 Model = Any
+
+# By the value of the setting `quantize`.
+BITS = {"none": None, "4bit": 4, "8bit": 8}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,7 @@ class ModelFiles:
     revision: str | None = None  # the base's commit, if it is on the Hub
     # Those at which transformers stops the base, with any adapter on it.
     base_end_tokens: frozenset[int] = frozenset()
+    bits: int | None = None  # that the base's large matrices are quantised to when it is loaded
 
     @classmethod
     def find(
@@ -53,8 +63,11 @@ class ModelFiles:
             files = cls._read(name, moved_base, processor_kwargs)
         files._remove_template_defaults(name)
         files._refuse_unsupported(name)
+        files = replace(files, bits=files.stored_format.bits)
         if files.adapter:
             files._take_adapters_vocabulary(files.adapter)
+            quantize = pretrained.quantisation_of_base(files.adapter)
+            files = replace(files, bits=BITS[quantize] if quantize else files.bits)
         return files._with_end_tokens()
 
     @classmethod
@@ -80,7 +93,7 @@ class ModelFiles:
         processor = None
         takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         if takes_images and not _is_causal_lm(config):
-            processor = pretrained.load_processor(base, adapter, processor_kwargs)
+            processor = pretrained.load_processor(base, adapter, config, processor_kwargs)
             tokenizer = processor.tokenizer
         elif processor_kwargs:
             raise UserError(
@@ -111,11 +124,6 @@ class ModelFiles:
         if not writes_text or self.config.is_encoder_decoder:
             kind = self.config.model_type
             raise UserError(f"model: {name} is a {kind} model. Choose a causal language model.")
-        if getattr(self.config, "quantization_config", None):
-            raise UserError(
-                f"model: {name} is quantised, which Treadle does not support. "
-                "Use the original weights."
-            )
         if not self.tokenizer.encode("a", add_special_tokens=False):
             raise UserError(
                 f"model: {name} has no tokenizer files. Save the tokenizer into its folder."
@@ -151,6 +159,18 @@ class ModelFiles:
         return self.processor or self.tokenizer
 
     @property
+    def stored_format(self) -> StoredFormat:
+        """Return how the base's checkpoint is quantised, or refuse a format that is not read."""
+        return StoredFormat.of(self.config, self.base)
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """Return the dtype that holds the base's weights exactly."""
+        if self.stored_format.method:
+            return torch.float32
+        return self.config.dtype or torch.float32
+
+    @property
     def context(self) -> int | None:
         """Return the most tokens that the model can read, if its config says."""
         config = self.config.get_text_config()
@@ -160,6 +180,12 @@ class ModelFiles:
             # depend on what follows it.
             return rope["original_max_position_embeddings"]
         return getattr(config, "max_position_embeddings", None)
+
+    @property
+    def has_plane_positions(self) -> bool:
+        """Say whether an image's tokens have rows and columns for positions."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        return "mrope_section" in rope or hasattr(self.config, "vision_start_token_id")
 
     @property
     def _auto_class(self) -> Any:
@@ -173,18 +199,25 @@ class ModelFiles:
             return self._auto_class.from_config(copy.deepcopy(self.config))
 
     def load(
-        self, device: torch.device, dtype: torch.dtype, bases: dict[str, Model] | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        bases: dict[str, Model] | None = None,
+        *,
+        may_map: bool = False,
     ) -> Model:
         """Load the model in evaluation mode, since dropout would make sampler and learner disagree.
 
         With `bases`, the base is frozen, and all models that are given the same dict share it.
+        With `may_map`, tensors on the CPU may stay in their files, for a caller that copies them.
         """
         if bases is None or (self.adapter and pretrained.rewrites_its_base(self.adapter)):
-            model = self._load_base(device, dtype)
+            model = self._load_base(device, dtype, may_map)
         else:
-            if self.base not in bases:
-                bases[self.base] = self._load_base(device, dtype)
-            model = clone(bases[self.base])
+            key = f"{self.base} in {self.bits} bits" if self.bits else self.base
+            if key not in bases:
+                bases[key] = self._load_base(device, dtype, may_map)
+            model = clone(bases[key])
 
         if self.adapter:
             remedy = f"The adapter must fit {self.base}, loaded as {type(model).__name__}."
@@ -195,16 +228,30 @@ class ModelFiles:
             model.active_peft_config.revision = self.revision
         return model.to(device).eval()
 
-    def _load_base(self, device: torch.device, dtype: torch.dtype) -> Model:
+    def _load_base(self, device: torch.device, dtype: torch.dtype, may_map: bool) -> Model:
         refuse_changed_folder(self.base)
+        stored = self.stored_format
+        options = stored.loading_options()
+        is_bitsandbytes = stored.method == BITSANDBYTES
+        quantising: AbstractContextManager[None] = nullcontext()
+        if self.bits and not is_bitsandbytes:
+            quantising = quantising_on_arrival(self.bits, device)
+        elif device.type != "cpu" or is_bitsandbytes:
+            # Each tensor goes straight to the device, so main memory need not hold the model.
+            options["device_map"] = {"": device}
+
         with pretrained.explaining_errors(self.base):
-            model, report = self._auto_class.from_pretrained(
-                self.base,
-                revision=self.revision,
-                dtype=dtype,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
+            with quantising:
+                model, report = self._auto_class.from_pretrained(
+                    self.base,
+                    revision=self.revision,
+                    dtype=dtype,
+                    trust_remote_code=False,
+                    output_loading_info=True,
+                    **options,
+                )
+            if is_bitsandbytes:
+                replace_bitsandbytes_layers(model, self.bits, dtype)
             missing = sorted(report["missing_keys"])
             if missing:
                 raise UserError(
@@ -215,7 +262,7 @@ class ModelFiles:
             if vocabulary != model.config.get_text_config().vocab_size:
                 resize(model, vocabulary)
 
-        if device.type == "cpu" and Path(self.base).is_dir():
+        if device.type == "cpu" and Path(self.base).is_dir() and not may_map:
             # The tensors may still map their file, and would change if it were overwritten.
             for parameter in model.parameters():
                 parameter.data = parameter.data.clone()
@@ -226,10 +273,15 @@ def _is_causal_lm(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
-def vision_modules(model: Model) -> dict[str, nn.Module]:
-    """Return the modules that turn an image into vectors, by name. A text model has none."""
+def vision_modules(model: Model, *, with_unused: bool = True) -> dict[str, nn.Module]:
+    """Return the modules that turn an image into vectors, by name. A text model has none.
+
+    A model that is used for text alone may come with such modules, which are then unused.
+    """
     model = unwrapped(model)
-    if not hasattr(model, "get_image_features") or _is_causal_lm(model.config):
+    if not hasattr(model, "get_image_features"):
+        return {}
+    if _is_causal_lm(model.config) and not with_unused:
         return {}
     language_modules = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
     return {
@@ -237,62 +289,6 @@ def vision_modules(model: Model) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if language_modules.isdisjoint(module.modules())
     }
-
-
-def refuse_unknown_layers(model: Model, targets: list[str]) -> None:
-    """Refuse a misspelt name of a layer, which peft passes over as long as another name fits."""
-    layers = [f".{name}" for name, _ in model.named_modules()]
-    for target in targets:
-        if not any(name.endswith(f".{target}") for name in layers):
-            hint = did_you_mean(target, {name.rpartition(".")[2] for name in layers})
-            raise UserError(f"lora.target_modules: the model has no layer '{target}'.{hint}")
-
-
-def with_new_adapter(
-    model: Model,
-    settings: LearnerSettings,
-    seed: int,
-    revision: str | None = None,
-    *,
-    adapts_head: bool = False,
-) -> Model:
-    """Wrap a model in a blank adapter, which records the `revision` of a base from the Hub."""
-    import peft  # slow
-
-    excluded = None
-    if not settings.train_vision and vision_modules(model):
-        excluded = list(vision_modules(model))
-    has_transposed_layers = any(
-        isinstance(module, transformers.pytorch_utils.Conv1D) for module in model.modules()
-    )
-    config = peft.LoraConfig(
-        r=settings.lora_rank,
-        lora_alpha=settings.lora.alpha or 2 * settings.lora_rank,
-        target_modules=_adapter_targets(model, settings.lora.target_modules, adapts_head),
-        exclude_modules=excluded,
-        fan_in_fan_out=has_transposed_layers,
-        task_type="CAUSAL_LM",
-        revision=revision,
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        try:
-            return peft.get_peft_model(model, config).eval()
-        except ValueError as error:
-            raise UserError(f"lora.target_modules: {error}") from None
-
-
-def _adapter_targets(model: Model, chosen: list[str], adapts_head: bool) -> list[str] | str:
-    if not adapts_head:
-        return chosen or "all-linear"
-    # "all-linear" leaves the head out and cannot be added to, so the layers are listed by name.
-    head = model.get_output_embeddings()
-    targets = list(chosen)
-    for name, module in model.named_modules():
-        is_linear = isinstance(module, nn.Linear | transformers.pytorch_utils.Conv1D)
-        if module is head or (is_linear and not chosen):
-            targets.append(name)
-    return targets
 
 
 def has_adapter(model: Model) -> bool:

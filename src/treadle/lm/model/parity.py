@@ -1,6 +1,7 @@
 """The start-up check that admits a model to the fast paths, by comparing with its stock forward."""
 
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -17,12 +18,14 @@ from treadle.lm.model.dense.families import why_not_dense
 from treadle.lm.model.dense.step import DenseStep
 from treadle.lm.model.head import head_logits, hidden_states, logits_at
 from treadle.lm.model.loading import Model, clone, unwrapped
+from treadle.lm.model.recurrent.mixers import known_mixers
+from treadle.lm.model.recurrent.recurrence import StateStore, TreeRecurrence
 from treadle.lm.model.routing import Experts, find_experts, has_experts
 from treadle.lm.model.vision import ImageEncoder
 from treadle.tasks.images import image_source
 
 # The allowed error of the logits, as a share of their spread, by the dtype of the weights.
-TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1}
+TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.1, torch.float16: 0.1}
 # The probe is a prefix with two branches.
 PREFIX_TOKENS = 8
 BRANCH_TOKENS = 8
@@ -38,6 +41,7 @@ class Parity:
     image_encoder: ImageEncoder | None = None  # if it is a vision-language model
     attention_kinds: tuple[AttentionKind, ...] = ()  # of its layers in order, if it runs as a tree
     why_not_dense_step: str | None = "the model keeps its own attention"
+    state_bytes: int = 0  # of a hybrid's recurrent state, for one sequence
 
     @property
     def tree(self) -> bool:
@@ -52,7 +56,9 @@ def check_parity(model: Model, image_encoder: ImageEncoder | None = None) -> Par
     parity = _check_tree(clone(model))
     if image_encoder:
         # An encoder that is not frozen keeps no features of this trial.
-        _check_images(model, ImageEncoder(image_encoder.processor, is_frozen=False))
+        in_plane = image_encoder.has_plane_positions
+        trial = ImageEncoder(image_encoder.processor, is_frozen=False, has_plane_positions=in_plane)
+        _check_images(model, trial, parity)
     experts = None
     if has_experts(model):
         probe = clone(model)
@@ -76,10 +82,20 @@ class _AttentionRecorder:
         scale: float,
         window: int | None,
         softcap: float | None,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         """Note the kind of layer, and compute it."""
-        self.kinds.append(AttentionKind(keys.shape[2], values.shape[2], window, softcap))
-        return self._plan.attend(queries, keys, values, scale, window, softcap)
+        kind = AttentionKind(
+            heads=queries.shape[1],
+            key_heads=keys.shape[1],
+            key_dim=keys.shape[2],
+            value_dim=values.shape[2],
+            window=window,
+            softcap=softcap,
+            has_sinks=sinks is not None,
+        )
+        self.kinds.append(kind)
+        return self._plan.attend(queries, keys, values, scale, window, softcap, sinks)
 
 
 def _check_tree(model: Model) -> Parity:
@@ -93,19 +109,31 @@ def _check_tree(model: Model) -> Parity:
     first_logits = model(input_ids=ids[:, first_path], use_cache=False).logits[0]
     second_logits = model(input_ids=ids[:, second_path], use_cache=False).logits[0]
 
+    if model.dtype == torch.float16 and not first_logits.isfinite().all():
+        raise UserError("This model's numbers are too large for float16. Use --dtype float32.")
     if not _head_matches(model, ids[:, first_path], first_logits):
         why = "it changes its logits after the output head in a way that Treadle does not know"
         return Parity(chunked_head=False, why_not_tree=why)
 
     cache_layers = transformers.DynamicCache(config=model.config).layers
     # Subclasses of these two keep more than keys and values.
-    if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache_layers):
-        return _not_a_tree("some of its layers carry a state from token to token")
-    if not model.is_backend_compatible():
+    recurrent_layers = {
+        number
+        for number, layer in enumerate(cache_layers)
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer)
+    }
+    if recurrent_layers != {mixer.layer_idx for mixer in known_mixers(model)}:
+        return _not_a_tree("some of its layers carry a state in a way that Treadle does not know")
+    # A hybrid does not declare this, although its attention layers are like any others.
+    if not (model.is_backend_compatible() or recurrent_layers):
         return _not_a_tree("its attention cannot be replaced")
 
     spans = [TokenSpan(first_path, len(first_path)), TokenSpan(second_path, BRANCH_TOKENS)]
-    plan = AttentionPlan(tokens.tolist(), spans, model.device, use_flash=False)
+    states = StateStore()
+    recurrence = TreeRecurrence.of_whole_tree(spans, model.device, states)
+    plan = AttentionPlan(
+        tokens.tolist(), spans, model.device, use_flash=False, recurrence=recurrence
+    )
     recorder = _AttentionRecorder(plan)
     try:
         use_tree_attention(model)
@@ -129,6 +157,7 @@ def _check_tree(model: Model) -> Parity:
         why_not_tree=None,
         attention_kinds=kinds,
         why_not_dense_step=why_not_dense_step,
+        state_bytes=states.bytes_per_state,
     )
 
 
@@ -177,12 +206,11 @@ def _head_matches(model: Model, ids: torch.Tensor, stock_logits: torch.Tensor) -
         return False
 
 
-def _check_images(model: Model, image_encoder: ImageEncoder) -> None:
-    """Refuse a model for which an image is more than vectors in the places of tokens."""
+def _check_images(model: Model, image_encoder: ImageEncoder, parity: Parity) -> None:
+    """Refuse a model that does something with an image that `ImageEncoder` does not know."""
     why = None
-    rope = getattr(model.config.get_text_config(), "rope_parameters", None)
-    if rope and "mrope_section" in rope:
-        why = "it gives an image's tokens positions in the plane"
+    if image_encoder.has_plane_positions and not parity.tree:
+        why = f"its images have positions in the plane, and {parity.why_not_tree}"
     try:
         if not _image_logits_match(model, image_encoder):
             why = "it does more with an image than to put its features in the places of tokens"
@@ -215,8 +243,15 @@ def _image_logits_match(model: Model, image_encoder: ImageEncoder) -> bool:
     tokens = image_encoder.placeholder_ids(url) + question_tokens
     ids = torch.tensor([tokens], device=model.device)
     last_rows = torch.arange(len(tokens), device=model.device)[-BRANCH_TOKENS:]
+    inputs = {"input_ids": ids, "use_cache": False}
+    if image_encoder.has_plane_positions:
+        span = TokenSpan(np.arange(len(tokens)), len(tokens))
+        positions = image_encoder.positions([span], [SimpleNamespace(context=tokens, images=[url])])
+        inputs["position_ids"] = torch.tensor(positions[:, None], device=model.device)
     with image_encoder.inject_image_features(model, tokens, [url], {}):
-        logits = logits_at(model, {"input_ids": ids, "use_cache": False}, last_rows)
+        logits = logits_at(model, inputs, last_rows)
+    # Such a model keeps a shift of positions from an image, which must not stay in this one.
+    model = clone(model)
     stock_logits = logits_at(model, {**stock_inputs, "use_cache": False}, last_rows)
     return _matches(logits, stock_logits, model.dtype)
 

@@ -5,13 +5,15 @@
     frozen, or under an adapter     the dtype of sampling       the dtype of sampling
 
 Small updates would be rounded away in bfloat16, which is why a learner's own copy is float32.
+Ranks make theirs a layer at a time as they shard it, so that none holds the whole model in float32.
 """
 
 import torch
+from torch import nn
 
 from treadle.lm.model.hardware import Hardware
 from treadle.lm.model.loading import Model, ModelFiles, trainable, vision_modules
-from treadle.lm.model.rounding import StochasticRounding
+from treadle.lm.model.rounding import StochasticRounding, dither
 from treadle.lm.settings import LearnerSettings
 from treadle.runtime.system.machine import ProcessRole
 
@@ -41,18 +43,30 @@ def load_weights(
         model.requires_grad_(False)
         return model
 
+    is_sharded = process_role.ranks > 1
     if learner.lora_rank or files.adapter:
-        return files.load(device, hardware.dtype, shared_bases)
+        return files.load(device, hardware.dtype, shared_bases, may_map=is_sharded)
+    if is_sharded and files.stored_dtype == hardware.dtype:
+        return files.load(device, hardware.dtype, may_map=True)
     if process_role.learns:
         return files.load(device, torch.float32)
     return files.load(device, hardware.dtype)
+
+
+def make_master_weights(parameters: list[nn.Parameter], *, dithers: bool) -> None:
+    """Make the trained ones of some parameters fit to be stepped, in place."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trained:
+        parameter.data = parameter.data.float()
+    if dithers:
+        dither(trained)
 
 
 def freeze_vision(model: Model, hardware: Hardware, process_role: ProcessRole) -> None:
     """Freeze the modules that turn images into vectors, and keep them in the dtype of sampling."""
     for module in vision_modules(model).values():
         module.requires_grad_(False)
-        # FSDP2 wants one dtype in all that it shards.
+        # FSDP2 rounds them itself, as it gathers them.
         if process_role.ranks == 1:
             module.to(hardware.dtype)
 
@@ -60,7 +74,7 @@ def freeze_vision(model: Model, hardware: Hardware, process_role: ProcessRole) -
 def round_frozen_weights(model: Model, dtype: torch.dtype) -> None:
     """Give the frozen weights the values that they would have in a coarser dtype."""
     for weight in model.parameters():
-        if not weight.requires_grad:
+        if weight.is_floating_point() and not weight.requires_grad:
             weight.data = weight.data.to(dtype).to(weight.dtype)
 
 

@@ -3,16 +3,22 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from treadle.errors import UserError, did_you_mean
+from treadle.lm.model.kernels.quantised import bitsandbytes
 from treadle.lm.model.pins import revision_of
+from treadle.lm.model.usage import USAGE_FILE, Usage
 
 # Where mistral-common is installed, Mistral's models would otherwise get its tokenizer, which has
 # no chat template.
 TOKENIZER_OPTIONS: dict[str, Any] = {"trust_remote_code": False, "mistral_format": False}
+VIDEO_PART = "video_processor"
 
 
 @contextmanager
@@ -39,8 +45,22 @@ def explaining_errors(
             yield
     except (UserError, MemoryError):
         raise
+    except torch.OutOfMemoryError:
+        raise UserError(
+            f"The GPU ran out of memory while {name} was loaded. Close other programs that use it, "
+            "or run treadle check to see what fits."
+        ) from None
     except Exception as error:  # the Hub's client, safetensors and transformers share no base class
         raise UserError(f"model: cannot load {name}. {remedy}\n{error}") from None
+
+
+def import_peft() -> Any:
+    """Import peft, which is slow. It would import any bitsandbytes, so that comes first."""
+    if find_spec("bitsandbytes"):
+        bitsandbytes()
+    import peft
+
+    return peft
 
 
 def has_file(name: str, file: str) -> bool:
@@ -61,10 +81,10 @@ def load_tokenizer(base: str, adapter: str | None, config: Any, base_revision: s
     )
 
 
-def load_processor(base: str, adapter: str | None, options: Mapping[str, Any]) -> Any:
+def load_processor(base: str, adapter: str | None, config: Any, options: Mapping[str, Any]) -> Any:
     """Load the adapter's processor of images and text if it has one, or else the base's."""
     source = _source_of(["processor_config.json", "preprocessor_config.json"], base, adapter)
-    processor = transformers.AutoProcessor.from_pretrained(
+    processor = processor_class(config).from_pretrained(
         source, revision=revision_of(source), **TOKENIZER_OPTIONS, **options
     )
     known_options = [*vars(processor), *dir(processor.image_processor)]
@@ -77,6 +97,19 @@ def load_processor(base: str, adapter: str | None, options: Mapping[str, Any]) -
     if processor.chat_template:
         processor.tokenizer.chat_template = processor.chat_template
     return processor
+
+
+def processor_class(config: Any) -> Any:
+    """Return what loads a model's processor.
+
+    Its part for videos needs torchvision. Treadle takes no videos, so it can do without that part.
+    """
+    whole = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if find_spec("torchvision") or whole is None or VIDEO_PART not in whole.get_attributes():
+        return transformers.AutoProcessor
+    parts = [name for name in whole.get_attributes() if name != VIDEO_PART]
+    members = {"get_attributes": staticmethod(lambda: parts), VIDEO_PART: None}
+    return type(whole.__name__, (whole,), members)
 
 
 def _source_of(files: list[str], base: str, adapter: str | None) -> str:
@@ -108,15 +141,21 @@ def load_adapter_config(name: str) -> Any:
     revision = revision_of(name)
     if not transformers.utils.find_adapter_config_file(name, revision=revision):
         return None
-    import peft  # slow
-
+    peft = import_peft()
     return peft.PeftConfig.from_pretrained(name, revision=revision)
+
+
+def quantisation_of_base(adapter: str) -> str | None:
+    """Return how an adapter's base was quantised in training, if Treadle has recorded that."""
+    if not has_file(adapter, USAGE_FILE):
+        return None
+    path = transformers.utils.cached_file(adapter, USAGE_FILE, revision=revision_of(adapter))
+    return Usage.read(Path(path)).quantize
 
 
 def load_adapter_tensors(adapter: str) -> dict[str, Any]:
     """Return a saved adapter's tensors by name, on the CPU."""
-    import peft  # slow
-
+    peft = import_peft()
     return peft.utils.load_peft_weights(adapter, "cpu", revision=revision_of(adapter))
 
 
@@ -126,14 +165,20 @@ def with_saved_adapter(model: Any, adapter: str) -> Any:
     Such an adapter would stay blank, which peft only warns of. Its own strict check is too strict:
     peft saves resized embeddings twice, and then calls one copy unexpected.
     """
-    import peft  # slow
-
+    peft = import_peft()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*unexpected adapter keys")
         warnings.filterwarnings("error", ".*(missing adapter keys|unexpected adapter keys.*lora_)")
         return peft.PeftModel.from_pretrained(
             model, adapter, is_trainable=True, revision=revision_of(adapter)
         )
+
+
+def is_plain_lora(adapter: str) -> bool:
+    """Return whether an adapter only adds to its layers' outputs, and never reads their weights."""
+    config = load_adapter_config(adapter)
+    reads_weights = any(getattr(config, name, None) for name in ("use_dora", "target_parameters"))
+    return config.peft_type == "LORA" and not reads_weights
 
 
 def rewrites_its_base(adapter: str) -> bool:

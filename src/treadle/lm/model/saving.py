@@ -1,17 +1,26 @@
 """Writes a model as a folder that transformers loads, or its adapter as one that peft loads."""
 
-from collections.abc import Callable
+import gc
+import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from treadle.lm.model.loading import Model, clone, has_adapter
 from treadle.lm.model.pretrained import without_progress_bars
+from treadle.lm.model.quantised.layers import dequantise_model
 
 Rounding = Callable[[torch.Tensor, torch.dtype], torch.Tensor]
+
+# A model is written in parts of about so many weights. Only one part is ever in main memory.
+PART_WEIGHTS = 2**29
 
 
 def to_nearest(weights: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -33,16 +42,26 @@ def untied(model: Model) -> Model:
 def save_merged(
     model: Model, tokenizer: Any, folder: Path, dtype: torch.dtype, rounding: Rounding = to_nearest
 ) -> None:
-    """Save a whole model, with any adapter merged into it. The model itself is left as it is."""
-    if has_adapter(model):
-        model = _merged_copy(model)
-    model = clone(model, lambda parameter: rounding(parameter.detach(), dtype))
-    # Some versions of transformers refuse to save generation settings that they loaded without
-    # complaint, so those are written separately.
-    generation_config = model.generation_config
-    model.generation_config = transformers.GenerationConfig()
-    _save(model, tokenizer, folder)
-    generation_config.to_json_file(folder / "generation_config.json")
+    """Save a whole model, with any adapter merged into it. The model itself is left as it is.
+
+    A quantised base is saved as the numbers that its codes stand for.
+    """
+    parts = list(_parts(model))
+    names = [SAFE_WEIGHTS_NAME]
+    if len(parts) > 1:
+        names = [f"model-{1 + i:05d}-of-{len(parts):05d}.safetensors" for i in range(len(parts))]
+    for number, part in enumerate(parts):
+        if number:
+            # Modules refer to themselves, so the last part's copies are not freed at once.
+            gc.collect()
+        _save_part(_plain_copy(model, part, dtype, rounding), folder, with_buffers=number == 0)
+        # Under its final name, transformers would delete it as a leftover of an earlier model.
+        (folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{number}")
+    for number, name in enumerate(names):
+        (folder / f"part-{number}").rename(folder / name)
+    if len(parts) > 1:
+        _write_index(folder, names)
+    tokenizer.save_pretrained(folder)
 
 
 def save_adapter(
@@ -55,23 +74,83 @@ def save_adapter(
             return rounding(parameter.detach(), dtype)
         return parameter
 
-    _save(clone(model, round_if_trained), tokenizer, folder)
+    with without_progress_bars():
+        clone(model, round_if_trained).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     # peft writes a blank form of a model card.
     (folder / "README.md").unlink(missing_ok=True)
 
 
-def _merged_copy(model: Model) -> Model:
-    """Return a float32 copy on the CPU, with the adapter added into its weights."""
-    model = clone(model, lambda parameter: parameter.detach().to("cpu", torch.float32, copy=True))
-    model = model.cpu()
-    tables = (model.get_input_embeddings(), model.get_output_embeddings())
-    if any(hasattr(table, "base_layer") for table in tables):
-        # Merging an adapter into one of two tied tables must spare the other.
-        model = untied(model)
-    return model.merge_and_unload()
+def _parts(model: Model) -> Iterator[set[nn.Parameter]]:
+    """Yield the parameters in parts. A layer's stay together, since they are merged together."""
+    units = [unit for unit in model.modules() if isinstance(unit, GradientCheckpointingLayer)]
+    tables = [model.get_input_embeddings(), model.get_output_embeddings()]
+    are_tied = not set(tables[0].parameters()).isdisjoint(tables[1].parameters())
+    units.extend([nn.ModuleList(tables)] if are_tied else tables)
+
+    part = set(model.parameters()).difference(*(unit.parameters() for unit in units))
+    for unit in units:
+        weights = set(unit.parameters())
+        if part and sum(map(_most_weights, part | weights)) > PART_WEIGHTS:
+            yield part
+            part = set()
+        part |= weights
+    yield part
 
 
-def _save(model: Model, tokenizer: Any, folder: Path) -> None:
+def _most_weights(parameter: nn.Parameter) -> int:
+    """A quantised parameter holds up to two weights in each of its bytes."""
+    return parameter.numel() if parameter.is_floating_point() else 2 * parameter.numel()
+
+
+def _plain_copy(
+    model: Model, part: set[nn.Parameter], dtype: torch.dtype, rounding: Rounding
+) -> Model:
+    """Return the model as transformers has it, on the CPU. Only the part's tensors have memory."""
+    merges = has_adapter(model)
+
+    def copy_to_host(parameter: nn.Parameter) -> torch.Tensor:
+        device = "cpu" if parameter in part else "meta"
+        if merges and parameter.is_floating_point():
+            return parameter.detach().to(device, torch.float32, copy=True)
+        return parameter.detach().to(device)
+
+    def round_if_held(parameter: nn.Parameter) -> torch.Tensor:
+        return parameter.to(dtype) if parameter.is_meta else rounding(parameter.detach(), dtype)
+
+    model = clone(model, copy_to_host)
+    dequantise_model(model)
+    if merges:
+        tables = (model.get_input_embeddings(), model.get_output_embeddings())
+        if any(hasattr(table, "base_layer") for table in tables):
+            # Merging an adapter into one of two tied tables must spare the other.
+            model = untied(model)
+        model = model.merge_and_unload()
+    return clone(model, round_if_held)
+
+
+def _save_part(model: Model, folder: Path, *, with_buffers: bool) -> None:
+    """Write the model's config, and those of its tensors that have memory."""
+    tensors = {
+        name: tensor.detach().cpu()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if not tensor.is_meta and (with_buffers or isinstance(tensor, nn.Parameter))
+    }
+    # Some versions of transformers refuse to save generation settings that they loaded without
+    # complaint, so those are written separately.
+    generation_config = model.generation_config
+    model.generation_config = transformers.GenerationConfig()
     with without_progress_bars():
-        model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=tensors)
+    generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _write_index(folder: Path, files: list[str]) -> None:
+    """Write which file has which tensor."""
+    weight_map = {}
+    for file in files:
+        with safe_open(folder / file, "pt") as tensors:
+            weight_map.update(dict.fromkeys(tensors.keys(), file))
+    total_size = sum((folder / file).stat().st_size for file in files)
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2))

@@ -35,6 +35,8 @@ class Usage(Settings):
     top_k: int = Field(0, ge=0)
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """The coarsest dtype that the model can compute in without losing a part of what it learned."""
+    quantize: Literal["4bit", "8bit", "none"] | None = None
+    """Of an adapter: how its base was quantised in training, and so is when it is loaded."""
     prompt_column: str | None = None
     prompt_template: Template | None = None
     answer_column: str | None = None

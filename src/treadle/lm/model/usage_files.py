@@ -5,7 +5,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE, GENERATION_CONFIG_NAME
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    CHAT_TEMPLATE_DIR,
+    CHAT_TEMPLATE_FILE,
+    GENERATION_CONFIG_NAME,
+)
 
 from treadle.lm.model.loading import ModelFiles
 from treadle.lm.model.usage import Usage
@@ -19,7 +24,11 @@ TOKEN_KEYS = ("bos_token_id", "pad_token_id")
 
 def save_usage(folder: Path, usage: Usage, files: ModelFiles) -> None:
     """Add a usage to a folder that holds the weights and the tokenizer of the model in `files`."""
-    usage.write(folder)
+    # A merged model has the quantised base's numbers, and must not be quantised again.
+    quantize = None
+    if (folder / ADAPTER_CONFIG_NAME).exists() and (files.bits or files.stored_format.bits):
+        quantize = f"{files.bits}bit" if files.bits else "none"
+    usage.model_copy(update={"quantize": quantize}).write(folder)
     _save_template(folder, usage, files)
     _save_generation_config(folder, usage, files.end_tokens, files.tokenizer)
 

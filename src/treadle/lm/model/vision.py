@@ -3,18 +3,23 @@
 Each position that an image fills has a negative token id, made of the image's hash and the
 position's number. So trees share equal images and tell others apart like any tokens, and only the
 embedding has to know what they are.
+
+Qwen's models do two more things. They give an image's tokens positions in the plane (M-RoPE), and
+some add further features of the image after each of their first layers (DeepStack).
 """
 
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from functools import lru_cache
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import nn
 
+from treadle.lm.model.attention.spans import TokenSpan, depths_of
 from treadle.lm.model.loading import Model
 from treadle.runtime.system.machine import to_device
 from treadle.tasks.images import open_image
@@ -25,15 +30,34 @@ HASH_VALUES = 2**38
 
 MAX_CACHED_FEATURE_BYTES = 2**29
 MAX_CACHED_PLACEHOLDERS = 4096  # images
+MAX_CACHED_PROMPTS = 1024
 
-Features = dict[int, torch.Tensor]  # by an image's hash: [its tokens, width]
+Features = dict[int, torch.Tensor]  # by an image's hash: [its tokens, levels, width]
+
+
+class Prompt(Protocol):
+    """A request or a call. Only its context can have images."""
+
+    @property
+    def context(self) -> list[int]:
+        """Return the prompt's ids."""
+
+    @property
+    def images(self) -> Sequence[str]:
+        """Return the data URLs that its negative ids stand for."""
 
 
 class ImageEncoder:
     """Turns images, given as data URLs, into token ids and into the vectors that they stand for."""
 
-    def __init__(self, processor: Any, *, is_frozen: bool) -> None:
+    def __init__(
+        self, processor: Any, *, is_frozen: bool, has_plane_positions: bool = False
+    ) -> None:
         self.processor = processor
+        self.has_plane_positions = has_plane_positions
+        # By the id of a context. Each entry holds its context, so that no other gets that id.
+        self._shifts: dict[int, tuple[list[int], np.ndarray]] = {}
+        self._grid = lru_cache(MAX_CACHED_PROMPTS)(self._compute_grid)
         self.placeholder = str(processor.image_token)
         self.token: int = processor.tokenizer.convert_tokens_to_ids(self.placeholder)
         self._placeholder_ids: dict[int, list[int]] = {}  # by an image's hash
@@ -58,6 +82,52 @@ class ImageEncoder:
             self._placeholder_ids.clear()
         self._placeholder_ids[image_hash] = tokens.tolist()
         return self._placeholder_ids[image_hash]
+
+    def positions(self, spans: Sequence[TokenSpan], prompts: Sequence[Prompt]) -> np.ndarray:
+        """Return the positions [axes, tokens] of each span's new tokens, given its prompt."""
+        depths = depths_of(spans)
+        if not (self.has_plane_positions and any(prompt.images for prompt in prompts)):
+            return depths[None]
+        shifts = []
+        for (path, new), prompt in zip(spans, prompts, strict=True):
+            # A reply's tokens are shifted as far as the end of the prompt.
+            columns = np.arange(len(path) - new, len(path)).clip(max=len(prompt.context))
+            shifts.append(self._shifts_of(prompt)[:, columns])
+        return depths + np.hstack(shifts)
+
+    def _shifts_of(self, prompt: Prompt) -> np.ndarray:
+        context = prompt.context
+        entry = self._shifts.get(id(context))
+        if entry is None:
+            if len(self._shifts) >= MAX_CACHED_PROMPTS:
+                self._shifts.clear()
+            entry = (context, self._compute_shifts(context, prompt.images))
+            self._shifts[id(context)] = entry
+        return entry[1]
+
+    def _compute_shifts(self, context: list[int], images: Sequence[str]) -> np.ndarray:
+        """Return how far the positions are from the depths: [3, tokens + 1].
+
+        An image's tokens count rows and columns from where it begins, along the last two axes. The
+        text after it goes on from the largest of those.
+        """
+        urls = {_hash(url): url for url in images}
+        ids = np.array(context)
+        hashes, rows_in_image = np.divmod(~ids, MAX_IMAGE_TOKENS)
+        shifts = np.zeros((3, len(ids) + 1), np.int64)
+        for start in np.flatnonzero((ids < 0) & (rows_in_image == 0)):
+            height, width = self._grid(urls[hashes[start]])
+            numbers = np.arange(height * width)
+            end = start + len(numbers)
+            shifts[:, start:end] += np.stack([0 * numbers, *np.divmod(numbers, width)]) - numbers
+            shifts[:, end:] += max(height, width) - len(numbers)
+        return shifts
+
+    def _compute_grid(self, url: str) -> tuple[int, int]:
+        """Return the rows and the columns of an image's tokens."""
+        _, height, width = self._process(url)["image_grid_thw"][0].tolist()
+        merged = self.processor.image_processor.merge_size
+        return height // merged, width // merged
 
     @contextmanager
     def inject_image_features(
@@ -86,12 +156,24 @@ class ImageEncoder:
             first_rows = np.cumsum([0, *map(len, features)])
             rows = first_rows[image_numbers] + rows_in_image
             targets, sources = to_device(np.stack([positions, rows]), embeddings.device)
-            vectors = torch.cat(features).index_select(0, sources)
+            vectors, *later = torch.cat(features).index_select(0, sources).unbind(1)
+            later_levels[:] = later
             return embeddings.flatten(0, 1).index_copy(0, targets, vectors).view_as(embeddings)
 
+        def pass_later_levels(decoder: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if not later_levels:
+                return None
+            mask = to_device(ids[None] < 0, later_levels[0].device)
+            return args, kwargs | {
+                "visual_pos_masks": mask,
+                "deepstack_visual_embeds": later_levels,
+            }
+
+        later_levels: list[torch.Tensor] = []
         with (
             model.register_forward_pre_hook(restore_placeholders, with_kwargs=True),
             model.get_input_embeddings().register_forward_hook(insert_features),
+            model.get_decoder().register_forward_pre_hook(pass_later_levels, with_kwargs=True),
         ):
             yield
 
@@ -108,12 +190,18 @@ class ImageEncoder:
             raise ValueError(f"the model's processor refused ({error})") from None
 
     def _encode(self, model: Model, url: str, like: torch.Tensor) -> torch.Tensor:
-        """Return an image's features [its tokens, width], to go among embeddings `like` these."""
+        """Return an image's features [its tokens, levels, width], in the dtype of `like`.
+
+        The first level goes among the embeddings.
+        """
         accepted = inspect.signature(model.get_image_features).parameters
         processed = self._process(url).to(like.device).to(like.dtype)
         inputs = {name: value for name, value in processed.items() if name in accepted}
-        parts = model.get_image_features(**inputs, return_dict=True).pooler_output
-        return torch.cat([part.reshape(-1, like.shape[-1]) for part in parts]).to(like.dtype)
+        output = model.get_image_features(**inputs, return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        width = like.shape[-1]
+        flat_levels = [torch.cat([part.reshape(-1, width) for part in parts]) for parts in levels]
+        return torch.stack(flat_levels, dim=1).to(like.dtype)
 
 
 def inject_image_features(

@@ -1,7 +1,8 @@
 """One process's share of a machine: its role, its device, its cores and its memory."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from treadle.errors import UserError
 
 KEPT_KERNELS = 128  # room for the shapes of one layer, which the next layer uses again
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# While one thread captures a CUDA graph, no other may wait for the whole device or free its memory.
+WHOLE_DEVICE_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,12 @@ class ProcessRole:
 
     samples: bool = True
     learns: bool = True
+    # It samples and learns at the same time, in two threads. Otherwise the two take turns.
+    is_concurrent: bool = False
+    # Its worker samples with the very tensors that its learner computes with.
+    shares_weights: bool = False
     ranks: int = 1  # the number that the learner is sharded over
+    tensor_parallel: int = 1  # so many of those ranks compute each layer together
     neighbours: int = 1  # processes that draw on the same memory, this one included
     versions: int = 1  # how many versions of the weights it holds at once
     deterministic: bool = False
@@ -42,14 +50,44 @@ def find_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     index = device.index or 0
-    if device.type == "cuda" and index >= torch.cuda.device_count():
+    lacks_cuda = device.type == "cuda" and index >= torch.cuda.device_count()
+    lacks_mps = device.type == "mps" and not torch.backends.mps.is_available()
+    if lacks_cuda or lacks_mps:
         raise UserError(f"device: PyTorch sees no {device} on this machine. Use --device auto.")
     return device
 
 
+def device_kind(device: torch.device) -> str:
+    """Return "cpu", or "gpu" for any other device."""
+    return "cpu" if device.type == "cpu" else "gpu"
+
+
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copy an array to a device, without waiting for the work that is queued there."""
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    """Copy an array to a device. With CUDA, that does not wait for the work that is queued."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def start_copy_to_host(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Queue a copy, and return a function that waits for it, but not for any later work."""
+    if not tensor.is_cuda:
+        return lambda: tensor
+    copy = tensor.to("cpu", non_blocking=True)
+    arrival = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> torch.Tensor:
+        arrival.synchronize()
+        return copy
+
+    return wait
+
+
+def release_gpu_memory() -> None:
+    """Give the driver the memory that PyTorch has reserved and does not use."""
+    with WHOLE_DEVICE_LOCK:
+        torch.cuda.empty_cache()
 
 
 def usable_cores() -> int:

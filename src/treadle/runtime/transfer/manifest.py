@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 
-DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float32)}
+DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32)}
 INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32}  # by the bytes of an element
 
 

@@ -25,6 +25,8 @@ class ServerLaunch:
     memory_share: float  # of each device
     # The server takes the head as a tensor of its own, which comes with the first version.
     unties_head: bool = False
+    sleeps: bool = False  # it gives up its GPU's memory while a learner there works
+    has_several_parts: bool = False  # its checkpoint holds more than a language model
 
 
 class ServerRequest(NamedTuple):
@@ -71,6 +73,12 @@ class ServerBackend(Protocol):
 
     def load_adapter(self, post: Post, folder: Path, instead_of: str | None) -> None:
         """Have the server load an adapter under its folder's name, and drop the old one."""
+
+    def sleep(self, post: Post) -> None:
+        """Have a server without requests move its weights to main memory, and drop its cache."""
+
+    def wake(self, post: Post) -> None:
+        """Have it take its GPU's memory again."""
 
 
 NEUTRAL_SAMPLING = {
@@ -140,6 +148,8 @@ class Vllm:
         if launch.on_cpu:
             # There, a seeded request whose prompt is split between two passes kills the server.
             flags["no-enable-chunked-prefill"] = True
+        if launch.sleeps:
+            flags["enable-sleep-mode"] = True
         if launch.unties_head:
             flags["hf-overrides"] = '{"tie_word_embeddings": false}'
             flags["model-loader-extra-config"] = '{"enable_weights_track": false}'
@@ -200,6 +210,14 @@ class Vllm:
         if instead_of:
             post("/v1/unload_lora_adapter", {"lora_name": instead_of})
 
+    def sleep(self, post: Post) -> None:
+        """Move the weights to main memory, and drop the cache."""
+        post("/sleep?level=1", {})
+
+    def wake(self, post: Post) -> None:
+        """Take the GPU's memory again."""
+        post("/wake_up", {})
+
 
 class Sglang:
     """The `ServerBackend` for SGLang."""
@@ -230,6 +248,8 @@ class Sglang:
             "sampling-defaults": "openai",
             "incremental-streaming-output": True,
         }
+        if launch.sleeps:
+            flags |= {"enable-memory-saver": True, "enable-weights-cpu-backup": True}
         if launch.lora_rank:
             flags |= {
                 "enable-lora": True,
@@ -286,6 +306,17 @@ class Sglang:
         post("/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
         if instead_of:
             post("/unload_lora_adapter", {"lora_name": instead_of})
+
+    def sleep(self, post: Post) -> None:
+        """Move the weights to main memory, and drop the cache."""
+        # It refuses while a request runs, and one that was hung up on may not have ended yet.
+        post("/pause_generation", {"mode": "abort"})
+        post("/release_memory_occupation", {})
+
+    def wake(self, post: Post) -> None:
+        """Take the GPU's memory again."""
+        post("/resume_memory_occupation", {})
+        post("/continue_generation", {})
 
 
 BACKENDS: dict[str, Callable[[], ServerBackend]] = {"vllm": Vllm, "sglang": Sglang}

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from treadle.errors import RunFailed, UserError
 from treadle.lm.candidates import Candidates, is_distribution, record_candidates
@@ -63,7 +64,7 @@ class ServerEngine:
 
         self.version: Version | None = None
         self._served_version: Version | None = None
-        # The files of what is served, unless that is the model as it was launched.
+        # The files of the adapter that is served, which the server may read again.
         self._served_folder: Path | None = None
         self._serial_numbers = count()
         self._cache_salt = ""
@@ -73,6 +74,7 @@ class ServerEngine:
         self.timeout = settings.server.timeout  # the most seconds without a token
         self._last_token_at = time.monotonic()
         self._restarts = 0
+        self._is_asleep = False
 
         self._server = self._start_server()
         self._streams = Streams()
@@ -107,6 +109,7 @@ class ServerEngine:
             if not self._server.is_up():
                 time.sleep(POLL_SECONDS)
                 return []
+            self._wake()
             # Tokens come first, so that what was sampled under the old weights is not wasted.
             # They are collected one by one, so that a fault loses none that finished before it.
             for generation in self._receive():
@@ -137,12 +140,30 @@ class ServerEngine:
         self._cache_salt = str(next(self._serial_numbers))
 
     def sleep(self) -> None:
-        """Do nothing, since the server keeps its fixed share of the memory."""
+        """Have a server that shares a GPU give its memory back. Its replies go on afterwards."""
+        if self._is_asleep or not self._launch.sleeps:
+            return
+        self._interrupt_all()
+        try:
+            self._backend.sleep(self._server.post)
+        except ServerRefusal as refusal:
+            raise RunFailed(f"{self._backend.name} failed: {refusal}.") from None
+        except ServerFault:
+            # An ended server holds no memory either, and the next step starts a new one.
+            self._server.close()
+        self._is_asleep = True
 
     def close(self) -> None:
         """End the server."""
         self._streams.close()
         self._server.close()
+
+    def _wake(self) -> None:
+        if self._is_asleep:
+            # The learner's freed memory is still reserved for this process.
+            torch.cuda.empty_cache()
+            self._backend.wake(self._server.post)
+            self._is_asleep = False
 
     def _start_server(self) -> ServerProcess:
         return ServerProcess(self._program, self._backend, self._launch, self._server_settings)
@@ -160,15 +181,19 @@ class ServerEngine:
         """Write the version to a folder, and have the server load it from there."""
         assert self.version
         model = self._weights.model
-        folder = self._server.folder / f"version-{next(self._serial_numbers)}"
+        size = sum(tensor.nbytes for tensor in self.version.tensors.values())
+        folder = self._server.folder_for_weights(size) / f"version-{next(self._serial_numbers)}"
         if has_adapter(model):
             save_adapter(model, self._tokenizer, folder, self._dtype)
+            if self._launch.has_several_parts:
+                _name_as_in_whole_model(folder)
             self._backend.load_adapter(self._server.post, folder, self._served_adapter())
         elif self.version.tensors:
             if self._launch.unties_head:
                 model = untied(model)
             save_merged(model, self._tokenizer, folder, self._dtype)
             self._backend.load_weights(self._server.post, folder)
+            shutil.rmtree(folder)
 
         if self._served_folder:
             shutil.rmtree(self._served_folder)
@@ -178,7 +203,7 @@ class ServerEngine:
 
     def _served_adapter(self) -> str | None:
         """Return the name under which the server has the current adapter, if it has one."""
-        if self._served_folder and has_adapter(self._weights.model):
+        if self._served_folder:
             return self._served_folder.name
         return None
 
@@ -280,7 +305,22 @@ class ServerEngine:
         if self._waiting:
             self._waiting[0].notices.append(f"{report} It was restarted, and no sample was lost.")
         self._server.close()
+        torch.cuda.empty_cache()
         self._server = self._start_server()
+        self._is_asleep = False
         self._served_version = None
         self._served_folder = None
         self._restarts += 1
+
+
+def _name_as_in_whole_model(adapter: Path) -> None:
+    """Rename the tensors of an adapter that was made on a language model alone.
+
+    transformers leaves some checkpoints' vision towers out, and a server loads them whole.
+    """
+    path = adapter / "adapter_model.safetensors"
+    tensors = {
+        name.replace(".model.layers.", ".model.language_model.layers."): tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
+    save_file(tensors, path, {"format": "pt"})

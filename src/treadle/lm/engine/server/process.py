@@ -20,14 +20,20 @@ from treadle.lm.engine.server.backends import Json, ServerBackend, ServerLaunch
 from treadle.lm.settings import EngineSettings, ServerSettings
 
 # This script runs the server. A subshell waits for the end of standard input, which comes however
-# Treadle ends. It then ends the whole process group, and removes the scratch folder.
+# Treadle ends. It then ends the whole process group, and removes the scratch folders.
 WATCHDOG_SCRIPT = """
+weights=$1; shift
 exec 3<&0
-(trap "" TERM; read _ <&3; kill -TERM 0; sleep 3; rm -rf "$0"; kill -KILL 0) &
+(trap "" TERM; read _ <&3; kill -TERM 0; sleep 3; rm -rf "$0" "$weights"; kill -KILL 0) &
 exec "$@" </dev/null 3<&-
 """
+# Files here are in main memory. Only Linux has it.
+SHARED_MEMORY = "/dev/shm"
 QUOTED_LINES = 6
-ERROR_PATTERN = re.compile(r"[\w.]*(Error|Exception|: error): .*")
+# pydantic gives its reason in a line of its own.
+ERROR_PATTERN = re.compile(
+    r"[\w.]*(Error|Exception|: error): .*|(Assertion failed|Value error), .*"
+)
 
 
 class ServerFault(Exception):
@@ -72,6 +78,9 @@ class ServerProcess:
         self, program: str, backend: ServerBackend, launch: ServerLaunch, settings: ServerSettings
     ) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="treadle-"))
+        self._shared_folder = self.folder
+        if os.access(SHARED_MEMORY, os.W_OK):
+            self._shared_folder = Path(tempfile.mkdtemp(prefix="treadle-", dir=SHARED_MEMORY))
         self._timeout = settings.timeout
         # Letters come first, so that no parser takes the key for a number.
         self._key = f"key{secrets.token_hex(24)}"
@@ -105,7 +114,7 @@ class ServerProcess:
         }
         with (self.folder / "log").open("w") as log:
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", WATCHDOG_SCRIPT, self.folder, *command],
+                ["/bin/sh", "-c", WATCHDOG_SCRIPT, self.folder, self._shared_folder, *command],
                 env=environment,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -125,6 +134,12 @@ class ServerProcess:
             "headers": {"Authorization": f"Bearer {self._key}"},
             "trust_env": False,
         }
+
+    def folder_for_weights(self, size: int) -> Path:
+        """Return where so many bytes can be handed to the server: in memory, if there is room."""
+        if shutil.disk_usage(self._shared_folder).free > 2 * size:
+            return self._shared_folder
+        return self.folder
 
     def is_up(self) -> bool:
         """Return False while the server starts. Raise a `ServerFault` if it died or is late."""
@@ -148,6 +163,8 @@ class ServerProcess:
 
     def log_excerpt(self) -> str:
         """Return the last errors in the log, or else its end, as indented lines for a message."""
+        if not self.folder.exists():
+            return ""
         lines = (self.folder / "log").read_text(errors="replace").splitlines()
         matches = [ERROR_PATTERN.search(line) for line in lines if "WARNING" not in line]
         distinct_errors = list(dict.fromkeys(match[0] for match in matches if match))
@@ -167,7 +184,8 @@ class ServerProcess:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for folder in (self.folder, self._shared_folder):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _free_port() -> int:

@@ -14,7 +14,7 @@ class KVStore:
     def __init__(self) -> None:
         self._tensors: dict[Hashable, torch.Tensor] = {}
         self.capacity = 0  # slots
-        # This number changes whenever the tensors move, which makes CUDA graphs invalid.
+        # This number changes whenever the tensors move.
         self.allocation = 0
 
     def reserve(self, capacity: int) -> None:
@@ -74,6 +74,7 @@ class CachedAttention:
         scale: float,
         window: int | None,
         softcap: float | None,
+        sinks: torch.Tensor | None,
     ) -> torch.Tensor:
         """Return the next layer's output: [tokens, heads, dim]."""
         layer = self._calls
@@ -81,8 +82,8 @@ class CachedAttention:
         all_keys = self._store.write(("keys", layer), self._slots, keys)
         all_values = self._store.write(("values", layer), self._slots, values)
 
-        if self._decode_buffer is not None and not softcap:
+        if self._decode_buffer is not None and not softcap and sinks is None:
             output = self._decode_buffer.attend(layer, queries, all_keys, all_values, scale, window)
             if output is not None:
                 return output
-        return self._plan.attend(queries, all_keys, all_values, scale, window, softcap)
+        return self._plan.attend(queries, all_keys, all_values, scale, window, softcap, sinks)

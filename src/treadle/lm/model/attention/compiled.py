@@ -71,6 +71,7 @@ class CompiledAttention:
         scale: float,
         window: int | None,
         softcap: float | None,
+        sinks: torch.Tensor | None = None,  # [heads]
     ) -> torch.Tensor:
         """Return one layer's output: [tokens, heads, dim]."""
         # A layer that attends to anything but this pass's tokens would make the kernel read astray.
@@ -78,7 +79,8 @@ class CompiledAttention:
         assert len(keys) == len(values) > self._slots.max()
         options = AttentionOptions.of(keys.shape[1], scale, window, softcap)
         matrices = [as_rows(tensor.flatten(1)) for tensor in (queries, keys, values)]
-        output = _Attention.apply(*matrices, self._slots, self._paths, options, queries.shape[1])
+        layout = (self._slots, self._paths, options, queries.shape[1])
+        output = _Attention.apply(*matrices, sinks, *layout)
         return output.view(*queries.shape[:2], -1)
 
 
@@ -91,6 +93,7 @@ class _Attention(torch.autograd.Function):
         queries: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
+        sinks: torch.Tensor | None,
         slots: torch.Tensor,
         paths: torch.Tensor,
         options: AttentionOptions,
@@ -102,14 +105,19 @@ class _Attention(torch.autograd.Function):
         log_sums = torch.empty(len(queries), heads)
         inputs = (queries, keys, values, slots, paths)
         kernels_for(queries.dtype).call("attention", *inputs, *options, output, log_sums)
-        ctx.save_for_backward(*inputs, output, log_sums)
+        if sinks is not None:
+            # A sink adds to the softmax's denominator, and so shrinks all weights alike.
+            with_sinks = torch.logaddexp(log_sums, sinks.float())
+            output.view(len(queries), heads, -1).mul_((log_sums - with_sinks).exp()[..., None])
+            log_sums = with_sinks
+        ctx.save_for_backward(*inputs, output, log_sums, sinks)
         ctx.options = options
         return output
 
     @staticmethod
     def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        """Return the gradients of the queries, the keys and the values."""
-        queries, keys, values, slots, paths, output, log_sums = ctx.saved_tensors
+        """Return the gradients of the queries, the keys, the values and the sinks."""
+        queries, keys, values, slots, paths, output, log_sums, sinks = ctx.saved_tensors
         widths = [keys.shape[1], values.shape[1]]
         grad_queries = queries.new_empty(queries.shape)
         copies = torch.zeros(GRADIENT_COPIES, len(keys), sum(widths))
@@ -119,4 +127,8 @@ class _Attention(torch.autograd.Function):
             *(output, log_sums, as_rows(grad_output), grad_queries, as_rows(copies)),
         )
         grad_keys, grad_values = copies.sum(0).to(keys.dtype).split(widths, dim=1)
-        return grad_queries, grad_keys, grad_values, None, None, None, None
+        grad_sinks = None
+        if sinks is not None:
+            grad_shrinkage = (grad_output.float() * output).view(*log_sums.shape, -1).sum(2)
+            grad_sinks = -(grad_shrinkage * (sinks - log_sums).exp()).sum(0).to(sinks.dtype)
+        return grad_queries, grad_keys, grad_values, grad_sinks, None, None, None, None

@@ -13,11 +13,13 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
-from treadle.lm.model.attention.spans import AttentionKind, TokenSpan, round_up
+from treadle.lm.model.attention.spans import AttentionKind, TokenSpan
 from treadle.lm.model.attention.tiles import TiledAttention
 from treadle.runtime.system.machine import to_device
 
-MAX_CALL_KEYS = 2**19  # the most that are gathered at once
+# One call gathers at most so many keys for each token of its pass, or else `LEAST_CALL_KEYS`.
+CALL_KEYS_PER_TOKEN = 2
+LEAST_CALL_KEYS = 2**14
 # Up to this many gathered keys are kept for the backward pass. More are gathered again there.
 KEPT_KEYS_PER_TOKEN = 4
 PROBE_TOLERANCE = 0.03  # as a share of the right result's norm
@@ -33,7 +35,7 @@ if "enable_gqa" in inspect.signature(varlen_attn).parameters:
 class _KernelCall(NamedTuple):
     """The layout of some consecutive spans, for one call of the kernel."""
 
-    slots: torch.Tensor  # the paths end to end, then any padding that no span reaches
+    slots: torch.Tensor  # the paths end to end
     query_starts: torch.Tensor  # int32 [spans + 1]
     key_starts: torch.Tensor  # int32 [spans + 1]
     queries: int
@@ -44,27 +46,8 @@ class _KernelCall(NamedTuple):
 class FlashAttention:
     """The layout of one forward pass for the flash kernel."""
 
-    def __init__(
-        self, spans: Sequence[TokenSpan], device: torch.device, *, padded: bool = False
-    ) -> None:
-        """Lay out the spans, with padding if shapes should repeat.
-
-        Padding is for sampling only, since the kernel leaves its gradient uninitialised.
-        """
-        self._calls = [_lay_out(part, device, padded) for part in _split(spans)]
-
-    @property
-    def index_tensors(self) -> list[torch.Tensor]:
-        """Return the tensors that a CUDA graph has to refresh for each pass."""
-        tensors = []
-        for call in self._calls:
-            tensors += [call.slots, call.query_starts, call.key_starts]
-        return tensors
-
-    @property
-    def key_limits(self) -> tuple[int, ...]:
-        """Return the bounds on the lengths of paths, which are fixed in a CUDA graph."""
-        return tuple(call.max_keys for call in self._calls)
+    def __init__(self, spans: Sequence[TokenSpan], device: torch.device) -> None:
+        self._calls = [_lay_out(part, device) for part in _split(spans)]
 
     def attend(
         self,
@@ -84,6 +67,8 @@ class FlashAttention:
             values = values.float()
 
         def run_kernel(call: _KernelCall, call_queries: torch.Tensor) -> torch.Tensor:
+            # Only without any limit does the kernel divide a single query's keys over the GPU.
+            sees_all = call.max_queries == 1 and not window
             output = varlen_attn(
                 call_queries,
                 keys.index_select(0, call.slots).to(call_queries.dtype),
@@ -93,7 +78,7 @@ class FlashAttention:
                 call.max_queries,
                 call.max_keys,
                 scale=scale,
-                window_size=(keys_back, 0),
+                window_size=(keys_back, UNLIMITED if sees_all else 0),
                 **GROUPED_QUERIES,
             )
             assert isinstance(output, torch.Tensor)
@@ -112,11 +97,12 @@ class FlashAttention:
 
 
 def _split(spans: Sequence[TokenSpan]) -> Iterator[Sequence[TokenSpan]]:
-    """Yield runs of spans with at most `MAX_CALL_KEYS` keys, unless one span alone has more."""
+    """Yield runs of spans with a bounded number of keys, unless one span alone has more."""
+    most_keys = max(LEAST_CALL_KEYS, CALL_KEYS_PER_TOKEN * sum(span.new for span in spans))
     start = 0
     keys = 0
     for index, span in enumerate(spans):
-        if keys and keys + len(span.path) > MAX_CALL_KEYS:
+        if keys and keys + len(span.path) > most_keys:
             yield spans[start:index]
             start = index
             keys = 0
@@ -124,26 +110,23 @@ def _split(spans: Sequence[TokenSpan]) -> Iterator[Sequence[TokenSpan]]:
     yield spans[start:]
 
 
-def _lay_out(spans: Sequence[TokenSpan], device: torch.device, padded: bool) -> _KernelCall:
+def _lay_out(spans: Sequence[TokenSpan], device: torch.device) -> _KernelCall:
     query_counts = [span.new for span in spans]
     key_counts = [len(span.path) for span in spans]
     slots = np.concatenate([span.path for span in spans])
-    if padded:
-        padding = round_up(len(slots), steps=2) - len(slots)
-        slots = np.pad(slots, (0, padding), mode="edge")
     return _KernelCall(
         slots=to_device(slots, device),
         query_starts=to_device(np.cumsum([0, *query_counts], dtype=np.int32), device),
         key_starts=to_device(np.cumsum([0, *key_counts], dtype=np.int32), device),
         queries=sum(query_counts),
         max_queries=max(query_counts),
-        max_keys=round_up(max(key_counts), steps=1),
+        max_keys=max(key_counts),
     )
 
 
 def has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Return whether PyTorch offers the kernel for this kind of device and this dtype."""
-    return device.type == "cuda" and dtype == torch.bfloat16
+    return device.type == "cuda" and dtype != torch.float32
 
 
 def why_unusable(
@@ -151,18 +134,20 @@ def why_unusable(
 ) -> str | None:
     """Return why the kernel cannot compute these attention layers, or None if it can."""
     if not has_kernel(device, dtype):
-        return "it needs bfloat16 on a GPU"
+        return "it needs a GPU and 16 bits"
     if any(kind.softcap for kind in kinds):
         return "the model caps its attention scores"
+    if any(kind.has_sinks for kind in kinds):
+        return "the model has attention sinks"
     if any(kind.key_dim != kind.value_dim for kind in kinds):
         return "the model's keys and values differ in size"
-    if not all(agrees_with_tiles(device, kind.key_dim) for kind in kinds):
+    if not all(agrees_with_tiles(device, dtype, kind.key_dim) for kind in kinds):
         return "it failed a probe on this GPU"
     return None
 
 
 @cache
-def agrees_with_tiles(device: torch.device, dim: int) -> bool:
+def agrees_with_tiles(device: torch.device, dtype: torch.dtype, dim: int) -> bool:
     """Return whether the kernel gives the outputs and gradients that tiles do, on a small tree.
 
     Not every GPU, build and head size has the kernel, and its causal alignment is undocumented.
@@ -171,13 +156,13 @@ def agrees_with_tiles(device: torch.device, dim: int) -> bool:
     last_tokens = [TokenSpan(span.path, 1) for span in spans]
     with torch.inference_mode(False), torch.enable_grad():
         training = FlashAttention(spans, device)
-        decoding = FlashAttention(last_tokens, device, padded=True)
+        decoding = FlashAttention(last_tokens, device)
         try:
-            results = _probe(training, decoding, device, dim)
+            results = _probe(training, decoding, device, dtype, dim)
         except RuntimeError:
             return False
         references = _probe(
-            TiledAttention(spans, device), TiledAttention(last_tokens, device), device, dim
+            TiledAttention(spans, device), TiledAttention(last_tokens, device), device, dtype, dim
         )
     return all(
         (result - reference).norm() < PROBE_TOLERANCE * reference.norm()
@@ -189,11 +174,12 @@ def _probe(
     training: FlashAttention | TiledAttention,
     decoding: FlashAttention | TiledAttention,
     device: torch.device,
+    dtype: torch.dtype,
     dim: int,
 ) -> list[torch.Tensor]:
     """Return outputs and gradients for 13 fixed random tokens, with and without a window."""
     numbers = torch.randn(13, 12, dim, generator=torch.Generator().manual_seed(0))
-    numbers = numbers.to(device, torch.bfloat16).requires_grad_()
+    numbers = numbers.to(device, dtype).requires_grad_()
     queries, keys, values, grad_output = numbers.split([4, 2, 2, 4], dim=1)
     scale = dim**-0.5
 

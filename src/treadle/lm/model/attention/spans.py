@@ -1,8 +1,10 @@
 """Describes a tree of tokens as a list of spans."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 
 class TokenSpan(NamedTuple):
@@ -15,10 +17,26 @@ class TokenSpan(NamedTuple):
 class AttentionKind(NamedTuple):
     """What a kernel has to support in order to compute one attention layer."""
 
+    heads: int
+    key_heads: int
     key_dim: int
     value_dim: int
     window: int | None  # tokens
     softcap: float | None
+    has_sinks: bool
+
+
+class DecodingRows(NamedTuple):
+    """Spans of one new token each, as a GPU's kernel reads them."""
+
+    table: torch.Tensor  # int32 [rows, depths]: a path of slots in each row
+    table_rows: torch.Tensor  # [spans]: which row has each span's path
+    lengths: torch.Tensor  # [spans]: of those paths, and 0 for padding
+
+
+def depths_of(spans: Sequence[TokenSpan]) -> np.ndarray:
+    """Return how far from the root each new token is: [tokens]."""
+    return np.concatenate([np.arange(len(path) - new, len(path)) for path, new in spans])
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from treadle.lm.model.attention.spans import TokenSpan, round_up, shared_length
-from treadle.runtime.system.machine import to_device
+from treadle.runtime.system.machine import device_kind, to_device
 
 # The queries of a tile near the root. Deep tiles have twice as many, so that their long path is
 # gathered less often.
@@ -23,8 +23,9 @@ TILE_QUERIES = 128
 
 # Costs are counted in query-key pairs.
 KEY_COST = 24  # of gathering one key
-CALL_COST = {"cpu": 12_000, "cuda": 400_000}  # of running one more batch
-MAX_BATCH_COST = {"cpu": 2**19, "cuda": 2**24}
+# For a CPU and for any GPU: the cost of running one more batch, and the most that one may cost.
+CALL_COST = {"cpu": 12_000, "gpu": 400_000}
+MAX_BATCH_COST = {"cpu": 2**19, "gpu": 2**21}
 
 # Masks and scores grow with the square of the length. Past both of these limits none is kept, and
 # each is computed again when it is needed.
@@ -93,6 +94,7 @@ class TiledAttention:
         scale: float,
         window: int | None,
         softcap: float | None = None,
+        sinks: torch.Tensor | None = None,  # [heads]
     ) -> torch.Tensor:
         """Return one layer's output: [tokens, heads, dim]."""
         tokens, heads, dim = queries.shape
@@ -106,7 +108,7 @@ class TiledAttention:
             k = flat_keys.index_select(0, key_rows).view(tiles, key_heads, batch.keys, -1)
             v = flat_values.index_select(0, key_rows).view(tiles, key_heads, batch.keys, -1)
             q = batch_queries.view(tiles, key_heads, -1, dim)
-            output = _masked_attention(q, k, v, mask, scale, softcap)
+            output = _masked_attention(q, k, v, mask, scale, softcap, sinks)
             return output.reshape(len(batch_queries), -1)
 
         # The heads that share a key head become further queries of that key head.
@@ -114,7 +116,9 @@ class TiledAttention:
         tiled_queries = queries.reshape(tokens * key_heads, -1).index_select(0, order.to_tiles)
         sizes = [batch.rows.size * key_heads for batch in self._batches]
 
-        recomputes = self._is_long and torch.is_grad_enabled()
+        # No fused kernel has soft caps or sinks, so their scores would all be kept.
+        keeps_scores = bool(softcap) or sinks is not None
+        recomputes = (self._is_long or keeps_scores) and torch.is_grad_enabled()
         outputs = []
         for batch, batch_queries in zip(self._batches, tiled_queries.split(sizes), strict=True):
             if recomputes:
@@ -253,8 +257,8 @@ def _make_tiles(spans: Sequence[TokenSpan]) -> list[_Tile]:
 
 def _batch_tiles(tiles: list[_Tile], device: torch.device) -> list[list[_Tile]]:
     """Group tiles. One joins the last batch if its padding costs less than a call of its own."""
-    call_cost = CALL_COST.get(device.type, 0)
-    max_cost = MAX_BATCH_COST.get(device.type, 0)
+    call_cost = CALL_COST[device_kind(device)]
+    max_cost = MAX_BATCH_COST[device_kind(device)]
     batches: list[list[_Tile]] = []
     # The padded shape of the last batch.
     queries = 0
@@ -298,13 +302,27 @@ def _masked_attention(
     mask: torch.Tensor,
     scale: float,
     softcap: float | None,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
-    if softcap:
-        scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap + mask
-        return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    if softcap or sinks is not None:
+        scores = q @ k.mT * scale
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+        return _softmax(scores + mask, sinks).to(v.dtype) @ v
     if q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= MAX_UNFUSED_KEYS:
         # Two products in oneDNN take half the time of the fused kernel.
         scores = (q * scale) @ k.mT
         if are_precise(scores):
             return scores.add_(mask).softmax(-1) @ v
     return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+
+
+def _softmax(scores: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    """Return the keys' weights in float32. With sinks they add up to less than 1."""
+    if sinks is None:
+        return scores.softmax(-1, dtype=torch.float32)
+    # A key head's queries are in the order [tokens, heads that share it].
+    by_key_head = sinks.float().view(scores.shape[1], -1)
+    by_query = by_key_head.repeat(1, scores.shape[2] // by_key_head.shape[1])[..., None]
+    scores = scores.float()
+    return (scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), by_query)).exp()

@@ -7,6 +7,7 @@ from torch import nn
 
 from treadle.lm.model.attention.compiled import has_kernel
 from treadle.lm.model.compiled.layers import find_activation
+from treadle.lm.model.quantised.layers import is_quantised
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def why_not_dense(model: Any) -> str | None:
             return "the model's attention heads are too large"
         if find_activation(activation_of(layer.mlp)) is None:
             return "it does not know the model's activation"
+        if any(map(is_quantised, layer.modules())):
+            return "the model is quantised"
         if not all(_is_plain(module) for module in layer.modules()):
             return "the adapter is not a plain LoRA"
     return None

@@ -1,4 +1,4 @@
-"""An output head that takes bfloat16 operands, and does not round its logits to bfloat16.
+"""An output head that takes operands of 16 bits, and does not round its logits to 16 bits.
 
 Logits are large, and only their differences matter. Between 16 and 32, bfloat16 has steps of 1/8,
 which is 13% of a probability. Sampler and learner would also often round to different neighbours.
@@ -39,9 +39,9 @@ def gives_float32(module: nn.Module) -> bool:
 
 
 @cache
-def works(device: torch.device) -> bool:
-    """Return whether the device has a product of bfloat16 operands with a float32 result."""
-    operand = torch.zeros(8, 8, dtype=torch.bfloat16, device=device)
+def works(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the device has a product of such operands with a float32 result."""
+    operand = torch.zeros(8, 8, dtype=dtype, device=device)
     try:
         _product(operand, operand)
     except RuntimeError:
@@ -50,7 +50,7 @@ def works(device: torch.device) -> bool:
 
 
 def _forward(layer: nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    if not x.numel() or x.dtype != torch.bfloat16:
+    if not x.numel() or x.dtype == torch.float32:
         return F.linear(x, layer.weight, layer.bias)
     logits = _Float32Product.apply(x.reshape(-1, x.shape[-1]), layer.weight)
     if layer.bias is not None:
@@ -59,7 +59,7 @@ def _forward(layer: nn.Linear, x: torch.Tensor) -> torch.Tensor:
 
 
 class _Float32Product(torch.autograd.Function):
-    """`x @ weight.T` with a float32 result. Its backward pass is that of any bfloat16 layer."""
+    """`x @ weight.T` with a float32 result. Its backward pass is that of any other layer."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
