@@ -249,7 +249,7 @@ def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(recipe, monkeypat
     Path("slow.py").write_text(
         "import time\n"
         "def reward(completion, step):\n"
-        "    time.sleep(0.2)\n"
+        "    time.sleep(0.6)\n"  # longer than two redraws of the panel
         "    assert len(completion) % 2 or step > 1, '\\x1b]0;title\\x07 [/bold]'\n"
         "    return len(set(completion))\n"
     )
@@ -263,8 +263,6 @@ def test_a_terminal_gets_a_live_panel_in_which_text_stays_text(recipe, monkeypat
             screen += chunk
     os.close(ours)
     assert process.wait(60) == 0
-    assert all(
-        text in screen.decode()
-        for text in ("2/3", "s left", "best", "worst", "▁", "\\x1b]0;title\\x07 [/bold]")
-    )
+    for text in ("2/3", "s left", "best", "worst", "▁", "\\x1b]0;title\\x07 [/bold]"):
+        assert text in screen.decode()
     assert b"\x1b]0;" not in screen
