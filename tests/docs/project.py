@@ -73,6 +73,10 @@ def make():
     for name in (SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct", "Qwen/Qwen2-7B-Instruct"):
         tiny.model(vocab_size=258, max_position_embeddings=4096).save_pretrained(name)
         tiny.byte_tokenizer().save_pretrained(name)
+    # Only matrices whose inputs are a multiple of 64 are quantised.
+    wide = tiny.model(vocab_size=258, max_position_embeddings=8192, hidden_size=64)
+    wide.save_pretrained("Qwen/Qwen3-8B")
+    tiny.byte_tokenizer().save_pretrained("Qwen/Qwen3-8B")
     tiny.save_seeing("HuggingFaceTB/SmolVLM-256M-Instruct")
     for name, code in CODE.items():
         Path(name).write_text(code)
@@ -81,6 +85,8 @@ def make():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         parquet.write_table(pa.Table.from_pylist(rows), f"{name}.parquet")
         write_table(f"{name}.csv", rows[0], [row.values() for row in rows])
+    plain_rows = [{"prompt": row["prompt"], "answer": row["answer"]} for row in ROWS]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in plain_rows))
     Path("pictures").mkdir()
     Image.new("RGB", (20, 20), "red").save("pictures/1.png")
     Path("recipe.toml").write_text(tomli_w.dumps(RECIPE | {"eval_data": "test.jsonl"}))

@@ -82,12 +82,16 @@ def test_check_plans_for_a_gpu_without_one_and_names_the_least_change(settings):
     for card, remedy in {
         "24GB": "It fits with --lora-rank 16, which",
         "9GB": "It fits with --lora-rank 16 --quantize 4bit, which",
-        "2GB": "choose a smaller model or a larger device",
+        "2GB": "Even with --lora-rank 16 --quantize 4bit it needs",
     }.items():
         with pytest.raises(treadle.UserError, match=remedy):
             check(settings, "Qwen3-4B", device_memory=card)
     with pytest.raises(treadle.UserError, match="It fits with --optimiser-state host"):
         check(settings, "Qwen3-4B", device_memory="64GB", optimiser_state="device")
+    with pytest.raises(treadle.UserError, match="It fits with --lora-rank 16 --learners 4"):
+        check(settings, "Qwen3-4B", device_memory="8GB", learners=2)
+    large = check(settings, "Qwen3-4B", device_memory="80GB", cache_tokens=10**6, pack_tokens=10**6)
+    assert sum("the GPU has room for" in warning for warning in large["warnings"]) == 2
     long = check(settings, "Qwen3-4B", device_memory="16GB", lora_rank=16, max_tokens=30_000)
     assert any("tokens will not fit" in warning for warning in long["warnings"])
 

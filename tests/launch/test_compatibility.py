@@ -38,6 +38,7 @@ EXAMPLES = {
         {"workers": 1, "device": "mps"},
     ],
     Scope.LANGUAGE: [
+        {"quantize": "4bit", "learners": 2},
         {"optimiser_state": "host", "learners": 2},
         {"inline": True, "workers": 1},
         {"steps": 1, "epochs": 1},

@@ -208,15 +208,16 @@ def test_a_run_says_its_base_resumes_and_is_scored_as_it_is_exported(settings):
         return json.loads(Path(folder, "treadle_config.json").read_text())["quantize"]
 
     adapter = treadle.export(run, "adapter", adapter=True)
-    assert (stated(adapter), stated(run.model_path)) == ("4bit", None)
+    assert (stated(adapter), stated(run.model_path)) == ("4bit", "4bit")
     expected = logits(load(adapter))
     assert (logits(load(adapter, None)) - expected).abs().max() > 0.01
     for folder in (run.model_path, treadle.export(adapter, "merged")):
         merged = transformers.AutoModelForCausalLM.from_pretrained(folder)
         torch.testing.assert_close(logits(merged), expected, atol=1e-4, rtol=0)
     assert treadle.evaluate(run)["reward"] == pytest.approx(run.metrics[-1]["eval_reward"])
-    with pytest.raises(treadle.UserError, match="round away what its adapter has learned"):
-        treadle.train(**settings | {"model": run.path, "out": "further"})
+    for merged in (run.path, "merged"):
+        with pytest.raises(treadle.UserError, match="rounds away what its adapter has learned"):
+            treadle.train(**settings | {"model": merged, "out": "further"})
 
 
 def test_the_codes_do_not_depend_on_the_runs_dtype():

@@ -143,9 +143,12 @@ def _hardware_lines(report: Report) -> Iterator[str]:
         return
     least_gb = memory["least_bytes"] / 1e9
     free_gb = memory["free_bytes"] / 1e9
-    yield (
-        f"Memory ({report['hardware']}): at least {least_gb:.1f} GB, and {free_gb:.1f} GB are free"
-    )
+    facts = [report["hardware"]]
+    if memory["bits"]:
+        facts.append(f"a {memory['bits']}-bit base")
+    if memory["ranks"] > 1:
+        facts.append(f"each of {memory['ranks']} learners")
+    yield f"Memory ({', '.join(facts)}): at least {least_gb:.1f} GB, and {free_gb:.1f} GB are free"
     if "gpu" in memory:
         yield from _gpu_lines(memory["gpu"])
     yield (
@@ -163,7 +166,7 @@ def _gpu_lines(plan: Report) -> Iterator[str]:
     if plan["optimiser_state"] == "host":
         choices.append("the optimiser's state in main memory")
     yield f"For episodes of up to {plan['longest_episode']:,} tokens: {', '.join(choices)}"
-    yield f"Main memory: {plan['host_bytes'] / 1e9:.1f} GB"
+    yield f"Main memory: up to {plan['host_bytes'] / 1e9:.1f} GB for one process"
 
 
 def _time_lines(estimate: Report) -> Iterator[str]:

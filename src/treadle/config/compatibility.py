@@ -82,6 +82,7 @@ SFT_SAMPLES_NOTHING = "{name} does not apply to sft, which samples nothing. Remo
 NEEDS_TLS = (
     "so it needs TLS. Give --tls-cert and --tls-key, or on a network that you trust --plain-http."
 )
+NOT_SHARDED = "A quantised base is not sharded. Use one learner."
 NEEDS_A_CRITIC = "{name} applies only with a critic. Remove it, or use --advantage gae."
 NOT_FOR_TRAFFIC = "'{name}' does not apply to learning from live traffic. Remove it."
 ACTOR_SEES_ALL = (
@@ -108,6 +109,7 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
         ),
     ],
     Scope.LANGUAGE: [
+        Conflict(features.QUANTISED, features.SEVERAL_RANKS, NOT_SHARDED),
         Conflict(
             features.MOMENTS_ON_HOST,
             features.SEVERAL_RANKS,

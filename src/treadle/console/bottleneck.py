@@ -112,6 +112,8 @@ def _language_remedy(bottleneck: str, last_step: Metrics, recipe: Mapping[str, A
         return f"With more cores or GPUs, {more_workers} {more_staleness} would help."
 
     if bottleneck == "learn":
+        if recipe.get("quantize") in ("4bit", "8bit"):
+            return "Where the memory allows, a run without --quantize is quicker."
         ranks = 2 * max(1, recipe.get("learners", 0))
         remedy = f"With more cores or GPUs, --learners {ranks} would help"
         if not has_adapter:

@@ -45,7 +45,7 @@ def _as_memory_size(given: Any) -> Any:
     with suppress(ValidationError):
         if MEMORY_SIZE.validate_python(given) >= LEAST_DEVICE_BYTES:
             return str(given)
-    raise ValueError("give a size with its unit, such as 24GB")
+    raise ValueError("give a size of 100MB or more with its unit, such as 24GB")
 
 
 def _as_stop_strings(given: Any) -> Any:
@@ -115,7 +115,8 @@ class ModelSettings(Settings):
     device: Device = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a CUDA device if there is one."""
     device_memory: Annotated[str | None, BeforeValidator(_as_memory_size)] = None
-    """Plan for a device of this size, such as `24GB`. With it, `treadle check` needs no GPU."""
+    """Plan for a device of this size, such as `24GB`. With it, `treadle check` needs no CUDA
+    device."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """What the model computes in. `auto` is bfloat16 where the hardware has it, and float16 on
     older GPUs, but not for a trained float32 model."""

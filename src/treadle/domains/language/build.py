@@ -46,7 +46,7 @@ from treadle.lm.learner.build import build_learner
 from treadle.lm.learner.learner import LanguageLearner
 from treadle.lm.memory.needs import Needs
 from treadle.lm.memory.plan import MemoryPlan
-from treadle.lm.memory.shortage import check_memory
+from treadle.lm.memory.shortage import check_memory, oversized_settings
 from treadle.lm.model.adapters import with_new_adapter
 from treadle.lm.model.compute_paths import choose_paths
 from treadle.lm.model.embeddings import has_untrained_output
@@ -234,6 +234,11 @@ class ModelPlan:
             shortage = check_memory(memory)
             if shortage:
                 warn(shortage)
+            for warning in oversized_settings(memory, self.engine_settings.cache_tokens):
+                warn(warning)
+        why_not_float16 = hardware.why_not_float16(self.files.config)
+        if why_not_float16:
+            warn(f"float16 is a poor choice here, because {why_not_float16}. Leave dtype unset.")
         return ProcessPlan(role, memory.needs.hardware, memory, server)
 
     def load(self, role: ProcessRole, run: RunSetup, warn: Warn, stack: ExitStack) -> "LoadedModel":

@@ -103,6 +103,7 @@ class Conclusion:
             has_several_answers=any(answer.share_of_others for answer in self._commonest.values()),
             last_gain=last_gain,
             excluded=self._excluded_rows([first_step, step]),
+            kept_step=step if first_step < step < self._steps[-1]["step"] else None,
         )
         kind, message = judge(evidence)
 

@@ -35,6 +35,13 @@ def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str, sco
         )
 
     lost_precision = _write(name, out.resolve(), adapter=adapter, dtype=dtype)
+    usage = usage_of(out)
+    if adapter and usage and usage.quantize in ("4bit", "8bit"):
+        Terminal().warn(
+            f"This adapter was trained on a base with quantize {usage.quantize}. Other programs "
+            "load it on the unquantised base, where it scores differently. For those, export it "
+            "merged."
+        )
     if lost_precision and score:
         _compare_scores(name, out, dtype)
     return out

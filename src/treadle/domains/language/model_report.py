@@ -137,6 +137,8 @@ def _machine_report(plan: ModelPlan, process: ProcessPlan) -> Report:
     report["memory"] = {
         "least_bytes": memory.least,
         "free_bytes": memory.free,
+        "bits": plan.files.bits,
+        "ranks": process.role.ranks,
         "checkpoint_bytes": memory.needs.checkpoint_bytes,
         "model_bytes": memory.needs.export_bytes,
     }

@@ -1,8 +1,8 @@
 """Decides whether a model's base is quantised, and refuses what that rules out."""
 
 from dataclasses import replace
-from pathlib import Path
 
+from treadle.config.compatibility import NOT_SHARDED
 from treadle.domains.base import Warn
 from treadle.domains.language.usage import usage_of
 from treadle.errors import UserError
@@ -10,7 +10,6 @@ from treadle.lm.model import pretrained
 from treadle.lm.model.loading import BITS, ModelFiles
 from treadle.lm.model.quantised.layers import quantisable
 from treadle.lm.settings import EngineSettings, LearnerSettings, ModelSettings
-from treadle.runtime.storage.folder import run_of
 from treadle.runtime.system.machine import ProcessRole
 
 
@@ -31,24 +30,29 @@ def with_chosen_bits(
         raise UserError(f"quantize: {files.base} has no layers that Treadle can quantise.")
     if bits and files.adapter and not pretrained.is_plain_lora(files.adapter):
         raise UserError(f"quantize: {files.adapter} is no plain LoRA, and needs its base as it is.")
-    if bits != files.bits and usage_of(files.adapter or files.base):
+    if bits != files.bits:
         _warn_of_lost_learning(files, warn, is_trained=learner is not None)
     return replace(files, bits=bits)
 
 
 def _warn_of_lost_learning(files: ModelFiles, warn: Warn, *, is_trained: bool) -> None:
-    """What an adapter has learned is far smaller than the steps between quantised weights."""
+    """Speak of a trained model that is about to get other bits than it was trained with."""
     name = files.adapter or files.base
-    origin = run_of(Path(name))
-    if is_trained and not files.adapter and origin and origin[0].adapter.is_dir():
-        raise UserError(
-            f"Quantising {name} would round away what its adapter has learned. "
-            f"To go on from that, pass --model {origin[0].adapter} without --lora-rank."
+    usage = usage_of(name)
+    if usage is None:
+        return
+    if files.adapter:
+        base = f"a {files.bits}-bit" if files.bits else "an unquantised"
+        warn(f"{name} was trained on {base} base, and may score lower on another. Remove quantize.")
+    elif usage.quantize:
+        # Its weights are so near the base's levels that they would get the base's codes again.
+        message = (
+            f"Quantising {name} rounds away what its adapter has learned. "
+            "Give its run's folder adapter/ as the model, without quantize and lora_rank."
         )
-    warn(
-        f"{name} was trained with other weights than quantize gives it, and may lose some or all "
-        "of what it has learned."
-    )
+        if is_trained:
+            raise UserError(message)
+        warn(message)
 
 
 def refuse_what_cannot_be_quantised(
@@ -61,4 +65,4 @@ def refuse_what_cannot_be_quantised(
             "Use --engine builtin."
         )
     if role.ranks > 1 and (files.bits or (teacher and teacher.bits)):
-        raise UserError("A quantised base is not sharded. Use one learner, or --quantize none.")
+        raise UserError(NOT_SHARDED)

@@ -212,11 +212,16 @@ class MemoryPlan:
         return self._activation_room // self.needs.kept_per_token
 
     @property
+    def most_pack_tokens(self) -> int:
+        """Return the most tokens that fit if their activations are recomputed."""
+        return self._activation_room // self.needs.recomputed_per_token
+
+    @property
     def pack_tokens(self) -> int:
         """Return how many tokens the learner should put into one pass."""
         fitting = self.activation_tokens
         if self._kind == "gpu" and fitting < EFFICIENT_PACK_TOKENS:
-            fitting = self._activation_room // self.needs.recomputed_per_token
+            fitting = self.most_pack_tokens
         return max(MIN_PACK_TOKENS, min(PACK_TOKENS[self._kind], fitting))
 
     # The whole.

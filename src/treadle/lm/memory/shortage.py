@@ -9,7 +9,7 @@ from treadle.errors import UserError
 from treadle.lm.memory.needs import Needs
 from treadle.lm.memory.plan import MIN_PACK_TOKENS, MemoryPlan
 from treadle.lm.model.hardware import small_dtype
-from treadle.runtime.system.machine import main_memory
+from treadle.runtime.system.machine import ProcessRole, main_memory
 
 SUGGESTED_RANK = 16
 
@@ -38,6 +38,21 @@ def check_memory(plan: MemoryPlan) -> str | None:
     return f"Memory is short: {facts}. Close other programs. Or: {remedy}"
 
 
+def oversized_settings(plan: MemoryPlan, cache_tokens: int | None) -> Iterator[str]:
+    """Yield a warning for each size that the user has chosen, and that the GPU has no room for."""
+    needs = plan.needs
+    if needs.hardware.device.type == "cpu":
+        return
+    chosen = {}
+    if needs.role.samples and not needs.has_server:
+        chosen["cache_tokens"] = (cache_tokens, plan.cache_tokens)
+    if needs.learner and needs.learns:
+        chosen["pack_tokens"] = (needs.learner.pack_tokens, plan.most_pack_tokens)
+    for name, (given, fitting) in chosen.items():
+        if given and given > fitting:
+            yield f"{name} is {given:,}, and the GPU has room for {fitting:,}. Remove or lower it."
+
+
 def gigabytes(size: int) -> str:
     """Return a number of bytes as text."""
     return f"{size / 1e9:.1f} GB"
@@ -63,13 +78,13 @@ def _check_host(plan: MemoryPlan) -> str | None:
 
 def _remedy(needs: Needs, server_bytes: int) -> str:
     """Name the first of ever larger changes that fits."""
+    smallest = ""
     for flags, changed in _changes(needs):
         plan = MemoryPlan.of(changed, server_bytes)
         if plan.least <= plan.free:
             return f"It fits with {' '.join(flags)}, which needs {gigabytes(plan.least)}."
-    if needs.longest > MIN_PACK_TOKENS:
-        return "Lower max_tokens, or choose a smaller model or a larger device."
-    return "Choose a smaller model or a larger device."
+        smallest = f"Even with {' '.join(flags)} it needs {gigabytes(plan.least)}. "
+    return f"{smallest}Choose a smaller model, shorter episodes or a larger device."
 
 
 def _changes(needs: Needs) -> Iterator[tuple[list[str], Needs]]:
@@ -81,7 +96,8 @@ def _changes(needs: Needs) -> Iterator[tuple[list[str], Needs]]:
         yield ["--optimiser-state host"], replace(needs, learner=learner)
 
     dtype = small_dtype(needs.hardware, needs.files.config)
-    if needs.hardware.dtype == torch.float32 and dtype is not None:
+    # A card that is only imagined may well lack that dtype.
+    if needs.hardware.dtype == torch.float32 and dtype and not needs.hardware.is_imagined:
         flags = [f"--dtype {str(dtype).removeprefix('torch.')}"]
         needs = replace(needs, hardware=replace(needs.hardware, dtype=dtype))
         yield flags, needs
@@ -92,8 +108,14 @@ def _changes(needs: Needs) -> Iterator[tuple[list[str], Needs]]:
         needs = replace(needs, learner=learner)
         yield flags, needs
 
-    if needs.role.ranks == 1 and not needs.has_server:
-        for bits in (8, 4):
-            if bits < (needs.files.bits or 16):
-                files = replace(needs.files, bits=bits)
-                yield [*flags, f"--quantize {bits}bit"], replace(needs, files=files)
+    ranks = needs.role.ranks
+    if ranks > 1:
+        more = replace(needs.role, ranks=2 * ranks)
+        yield [*flags, f"--learners {2 * ranks}"], replace(needs, role=more)
+        flags = [*flags, "--learners 0 --tensor-parallel 1"]
+        needs = replace(needs, role=ProcessRole(shares_weights=True))
+
+    for bits in (8, 4):
+        if bits < (needs.files.bits or 16) and not needs.has_server:
+            files = replace(needs.files, bits=bits)
+            yield [*flags, f"--quantize {bits}bit"], replace(needs, files=files)

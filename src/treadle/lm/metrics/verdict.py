@@ -65,6 +65,8 @@ class Evidence:
     last_gain: Estimate | None = None
     # For each set, the rows that got no reward before or after. They count as the lowest reward.
     excluded: Mapping[str, Collection[int]] = field(default_factory=dict)
+    # The delivered step, if it is neither the first nor the last.
+    kept_step: int | None = None
 
 
 class Circumstances(NamedTuple):
@@ -148,6 +150,8 @@ def judge(evidence: Evidence) -> tuple[Kind, str]:
     after = estimate(evidence.after).mean
     gain = paired_estimate(differences(evidence.before, evidence.after))
     scores = f"{before:.3f} before and {after:.3f} after"
+    if evidence.kept_step is not None:
+        scores += f" step {evidence.kept_step}, which was kept"
 
     last_gain = evidence.last_gain
     if last_gain is not None and last_gain.is_clearly_negative:

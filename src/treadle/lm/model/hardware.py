@@ -54,6 +54,16 @@ class Hardware:
             return f"the settings or the model ask for {str(self.dtype).removeprefix('torch.')}"
         return "the hardware lacks it"
 
+    def why_not_float16(self, config: Any) -> str | None:
+        """Return what speaks against float16 for a model with that config, if that is the dtype."""
+        if self.dtype != torch.float16:
+            return None
+        if config.get_text_config().model_type in TOO_LARGE_FOR_FLOAT16:
+            return "this family overflows it, and needs float32 on a GPU without bfloat16"
+        if self.device.type == "cpu":
+            return "a CPU is many times slower in it"
+        return None
+
     @property
     def context_bytes(self) -> int:
         """Return how much of the device's memory is never free."""

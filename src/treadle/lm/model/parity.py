@@ -1,5 +1,6 @@
 """The start-up check that admits a model to the fast paths, by comparing with its stock forward."""
 
+import logging
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -53,6 +54,9 @@ class Parity:
 def check_parity(model: Model, image_encoder: ImageEncoder | None = None) -> Parity:
     """Probe a model with a few tokens. The model is left as it is."""
     model = unwrapped(model)
+    if known_mixers(model):
+        # transformers would advise kernels for its recurrent layers, which only this check runs.
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
     parity = _check_tree(clone(model))
     if image_encoder:
         # An encoder that is not frozen keeps no features of this trial.

@@ -36,7 +36,7 @@ class Usage(Settings):
     dtype: Literal["float32", "bfloat16"] = "bfloat16"
     """The coarsest dtype that the model can compute in without losing a part of what it learned."""
     quantize: Literal["4bit", "8bit", "none"] | None = None
-    """Of an adapter: how its base was quantised in training, and so is when it is loaded."""
+    """How the base was quantised in training. An adapter is loaded on such a base again."""
     prompt_column: str | None = None
     prompt_template: Template | None = None
     answer_column: str | None = None

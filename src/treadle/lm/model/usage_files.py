@@ -24,10 +24,11 @@ TOKEN_KEYS = ("bos_token_id", "pad_token_id")
 
 def save_usage(folder: Path, usage: Usage, files: ModelFiles) -> None:
     """Add a usage to a folder that holds the weights and the tokenizer of the model in `files`."""
-    # A merged model has the quantised base's numbers, and must not be quantised again.
-    quantize = None
-    if (folder / ADAPTER_CONFIG_NAME).exists() and (files.bits or files.stored_format.bits):
-        quantize = f"{files.bits}bit" if files.bits else "none"
+    quantize: str | None = usage.quantize
+    if files.bits:
+        quantize = f"{files.bits}bit"
+    elif files.stored_format.bits and (folder / ADAPTER_CONFIG_NAME).exists():
+        quantize = "none"
     usage.model_copy(update={"quantize": quantize}).write(folder)
     _save_template(folder, usage, files)
     _save_generation_config(folder, usage, files.end_tokens, files.tokenizer)
