@@ -2,9 +2,10 @@
 
 import pytest
 
+from treadle.algorithms.estimates import differences, paired_estimate
 from treadle.lm.metrics.diagnoses import Diagnoses
 from treadle.lm.metrics.reporting import metrics
-from treadle.lm.metrics.verdict import Evidence, Kind, differences, judge, paired_estimate
+from treadle.lm.metrics.verdict import Evidence, Kind, judge
 from treadle.lm.trajectory import Call, Origin, Trajectory
 from treadle.runtime.groups import Group, Lease, Work
 from treadle.tasks.data.examples import Example

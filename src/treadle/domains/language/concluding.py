@@ -3,6 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from treadle.algorithms.estimates import (
+    Estimate,
+    RewardsBySet,
+    differences,
+    estimate,
+    paired_estimate,
+)
 from treadle.config.recipe import LanguageRecipe
 from treadle.config.tasks import tasks_of
 from treadle.domains.language.commonest_answers import CommonestAnswer
@@ -10,18 +17,7 @@ from treadle.domains.language.held_out import Splits
 from treadle.domains.language.length_limit import length_limit
 from treadle.domains.language.reward_traits import GARBAGE_MESSAGE, RewardTrial, lowest
 from treadle.domains.language.trials import CodeTrial
-from treadle.lm.metrics.verdict import (
-    Circumstances,
-    Estimate,
-    Evidence,
-    Kind,
-    RewardsBySet,
-    differences,
-    estimate,
-    judge,
-    paired_estimate,
-    remedy,
-)
+from treadle.lm.metrics.verdict import Circumstances, Evidence, Kind, judge, remedy
 from treadle.lm.strategies.base import FullMarks
 from treadle.runtime.evaluation import EXCLUDED_ROWS
 from treadle.runtime.groups import TRAIN, VALIDATION, Metrics

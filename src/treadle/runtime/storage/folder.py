@@ -21,6 +21,7 @@ from treadle.runtime.security.redaction import redact
 from treadle.runtime.storage import atomic
 from treadle.runtime.storage.checkpoints import Checkpoints
 from treadle.runtime.storage.episodes import EpisodeLog
+from treadle.runtime.storage.evaluations import Evaluations
 from treadle.runtime.storage.step_log import StepLog
 
 # The table of `recipe.toml` that holds metadata about the run, and no settings.
@@ -68,6 +69,8 @@ class RunFolder:
         self.row_scores = StepLog(path / "row-scores.jsonl")
         self.verdict_file = path / "verdict.json"
         self.episodes = EpisodeLog(path / "episodes.db")
+        # These were made with `treadle eval`. The run's own are in its logs.
+        self.later_evaluations = Evaluations(path / "evaluations")
         self.clips = path / "clips"
         self.traffic = path / "traffic.db"
         self.workers = path / "workers.jsonl"  # the remote ones, as of the last step

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from treadle.algorithms.classification import label_key
 from treadle.errors import UserError
 from treadle.tasks.data.answers import answer_text, from_python_spelling, structure_in
 from treadle.tasks.data.chat_columns import TOOL_COLUMNS, TRANSCRIPT_COLUMNS, ChatColumns, is_blank
 from treadle.tasks.data.examples import Example, ExampleSequence, missing_column_error
 from treadle.tasks.data.files import DELIMITED, WORKBOOKS
 from treadle.tasks.data.images import locate_images, row_images, with_images
-from treadle.tasks.data.plain_tables import filled_template, label_key, refuse_missing_columns
+from treadle.tasks.data.plain_tables import filled_template, refuse_missing_columns
 from treadle.tasks.data.rows import (
     ANSWER_COLUMNS,
     PROMPT_COLUMNS,

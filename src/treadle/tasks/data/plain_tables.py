@@ -1,6 +1,5 @@
 """What a table of texts and labels needs: a prompt from several cells, and untidy cells mended."""
 
-import unicodedata
 from collections.abc import Collection
 from typing import Any
 
@@ -18,12 +17,6 @@ def cell_text(row: Row, column: str) -> str:
     if value is None:
         return ""
     return answer_text(value)
-
-
-def label_key(label: str) -> str:
-    """Return the form in which labels are compared. Case, spacing and a full stop do not count."""
-    key = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
-    return key.removesuffix(".") or key
 
 
 def filled_template(template: PromptTemplate, row: Row) -> str:

@@ -7,9 +7,10 @@ from enum import Enum, auto
 from statistics import fmean, median
 from typing import Any
 
+from treadle.algorithms.classification import LONGEST_LABEL, label_key
 from treadle.errors import UserError, require
 from treadle.tasks.data.examples import Example
-from treadle.tasks.data.plain_tables import cell_text, label_key
+from treadle.tasks.data.plain_tables import cell_text
 from treadle.tasks.data.rows import column_key
 from treadle.tasks.messages import as_messages
 from treadle.tasks.picking import names
@@ -24,7 +25,6 @@ from treadle.tasks.settings import ScoringSettings
 BARE_ANSWER_REWARDS = ("exact", "f1", "json")
 ANSWER_REWARDS = (*BARE_ANSWER_REWARDS, "math")
 
-LONGEST_LABEL = 80  # characters
 # The `math` reward is tried on so many answers. It is slow, and the run checks all of them anyway.
 MATH_TRIALS = 20
 # Answers that count up from -1, 0 or 1, with no more values than this, are classes or choices.

@@ -9,7 +9,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import TypeVar
 
-from treadle.tasks.data.plain_tables import label_key
+from treadle.algorithms.classification import label_key
 from treadle.tasks.picking import names
 
 Item = TypeVar("Item")
