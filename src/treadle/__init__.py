@@ -8,13 +8,14 @@ from treadle.errors import Interrupted, LimitReached, RunFailed, ToolError, User
 if TYPE_CHECKING:
     from treadle.domains.language.merging import merge
     from treadle.launch.dashboard import report, ui
+    from treadle.launch.exporting import export
     from treadle.launch.remote.joining import worker
     from treadle.launch.remote.planning import plan
     from treadle.launch.run import Run
     from treadle.launch.scaffold import init
     from treadle.launch.serving.serve import serve
     from treadle.launch.training import resume, train
-    from treadle.launch.using import check, evaluate, export, load
+    from treadle.launch.using import check, evaluate, load
     from treadle.lm.reward_model import RewardModel
     from treadle.tasks.chat import Reply
     from treadle.tasks.episode import Episode
@@ -65,7 +66,7 @@ _MODULES = {
     "Sandbox": "tasks.sandbox.sandbox",
     "check": "launch.using",
     "evaluate": "launch.using",
-    "export": "launch.using",
+    "export": "launch.exporting",
     "init": "launch.scaffold",
     "load": "launch.using",
     "merge": "domains.language.merging",

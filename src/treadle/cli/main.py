@@ -46,7 +46,7 @@ COMMANDS = {
         "serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked",
     ),
     "export": CommandEntry(
-        "models:export", "write merged or adapter weights, or a control policy as ONNX"
+        "exporting:export", "write a model for other programs, or a control policy as ONNX"
     ),
     "merge": CommandEntry("models:merge", "join models that were trained from one base"),
     "worker": CommandEntry(

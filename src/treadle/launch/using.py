@@ -1,11 +1,9 @@
-"""The public functions `check`, `evaluate`, `export` and `load`. Each asks the fitting domain."""
+"""The public functions `check`, `evaluate` and `load`. Each asks the fitting domain."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.config.files import StrPath
-from treadle.domains.domain_type import ExportOptions
 from treadle.domains.registry import domain_of_model, domain_of_recipe
 from treadle.launch.first_checks import check_run_settings, refuse_a_run_within_a_run
 from treadle.launch.recipes import load_recipes
@@ -57,24 +55,6 @@ def evaluate(model: StrPath | Function, **settings: Any) -> Metrics:
     """
     refuse_a_run_within_a_run()
     return domain_of_model(model).evaluate(model, settings)
-
-
-def export(
-    model: StrPath,
-    out: StrPath | None = None,
-    *,
-    adapter: bool = False,
-    dtype: str = "float32",
-    score: bool = True,
-    encoder: Function | None = None,
-) -> Path:
-    """Write a control policy as ONNX, or a language model to a new folder.
-
-    A language model is merged, unless `adapter` asks for its adapter alone. If `dtype` rounds a
-    run's weights, both models are scored on its held-out rows, unless `score` is false.
-    """
-    options = ExportOptions(adapter=adapter, dtype=dtype, score=score, encoder=encoder)
-    return domain_of_model(model).export(model, out, options)
 
 
 def load(run: StrPath, *, encoder: Function | None = None) -> "Policy":

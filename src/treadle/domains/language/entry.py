@@ -168,16 +168,10 @@ class LanguageType(DomainType[LanguageRecipe]):
         return evaluate_model(model, settings)
 
     def export(self, model: StrPath, out: StrPath | None, options: ExportOptions) -> Path:
-        """Write a model to a new folder: merged, or the adapter alone."""
-        if out is None or options.encoder:
-            raise UserError(
-                f"{model} is not a control run, so exporting it takes --out DIR, and no encoder."
-            )
+        """Write a model to a new folder, for use outside Treadle."""
         from treadle.domains.language.exporting import export_model
 
-        return export_model(
-            model, out, adapter=options.adapter, dtype=options.dtype, score=options.score
-        )
+        return export_model(model, out, options)
 
     def load(self, model: StrPath, encoder: Function | None) -> NoReturn:
         """Refuse, since transformers loads these models."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from treadle.config.files import StrPath
 from treadle.console.terminal import Terminal
+from treadle.domains.domain_type import ExportOptions
 from treadle.domains.language.evaluation import held_out_sets, score_in_its_run
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.domains.language.usage import usage_of
@@ -17,9 +18,15 @@ from treadle.runtime.storage.folder import RunFolder, run_of
 DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str, score: bool) -> Path:
+def export_model(model: StrPath, out: StrPath | None, options: ExportOptions) -> Path:
     """Write a model into a new folder. With `score`, say what any rounding has cost it."""
+    if out is None or options.encoder:
+        raise UserError(
+            f"{model} is not a control run, so exporting it takes --out DIR, and no encoder."
+        )
     out = user_path(out)
+    adapter = options.adapter
+    dtype = options.dtype
     if dtype not in DTYPES:
         raise UserError(f"dtype cannot be {dtype!r}. Choose from {', '.join(DTYPES)}.")
     if not RunFolder(out).is_empty():
@@ -42,7 +49,7 @@ def export_model(model: StrPath, out: StrPath, *, adapter: bool, dtype: str, sco
             "load it on the unquantised base, where it scores differently. For those, export it "
             "merged."
         )
-    if lost_precision and score:
+    if lost_precision and options.score:
         _compare_scores(name, out, dtype)
     return out
 
