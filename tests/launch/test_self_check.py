@@ -167,6 +167,10 @@ def test_it_goes_back_to_the_best_step_and_tests_that_very_model(settings):
     assert (run.verdict["step"], run.verdict["rows_chose_model"]) == (2, False)
     assert json.loads(Path("run/model/metrics.json").read_text()) == run.metrics[2]
 
+    bounded = treadle.train(**settings | {"keep_episodes": 1, "out": "bounded"})
+    assert scored_steps(bounded, VALIDATION) == [0, 2, 4]
+    assert scored_steps(bounded, "eval") == [0, 2]
+
     short = treadle.train(**settings | {"steps": 2, "out": "short"})
     assert same_weights(run, short)
     replies = [[episode["completion"] for episode in episodes(one, "eval")] for one in (run, short)]

@@ -220,7 +220,8 @@ def test_the_run_folder_is_complete_and_bounded(settings):
     assert (
         len({path.stat().st_mode for path in Path("run/model").iterdir()}) == 1
     )  # weights as readable as the rest
-    assert [episode["step"] for episode in episodes("run")] == [5] * 2 + [6] * 8
+    # Two more would fit, but they are half a group.
+    assert [episode["step"] for episode in episodes("run")] == [6] * 8
     recipe = tomllib.loads(Path("run/recipe.toml").read_text())
     assert (recipe["temperature"], recipe["data"]) == (1.0, str(Path("rows.jsonl").resolve()))
     assert (recipe["treadle"]["format"], recipe["treadle"]["versions"]["torch"]) == (

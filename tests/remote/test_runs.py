@@ -171,6 +171,7 @@ def test_remote_workers_give_the_episodes_of_a_local_run_and_then_teach(
         for own in (local, run)
     ]
     assert first[0].items() <= first[1].items()
+    assert all(e["answer"] == e["prompt"][-1] for e in episodes(run, "eval"))
     assert run.metrics[0]["eval_reward"] == local.metrics[0]["eval_reward"]
     assert run.metrics[-1]["reward"] > run.metrics[1]["reward"] + 0.3
     # On a busy machine a group may end too late. It is then recorded, and not trained on.

@@ -14,12 +14,23 @@ ACTIVITY_NAMES = {
     "learn": "learning",
     "weights": "weight transfer",
     "wait": "waiting for workers",
+    "checkpoint": "saving checkpoints",
+    "evaluate": "evaluation",
 }
+EVALUATION_SECONDS = ("eval_seconds", "validation_seconds")
 ADAPTER_FLAG = "--lora-rank 16"
 
 
-def time_report(steps: list[Metrics], recipe: Mapping[str, Any]) -> str:
-    """Return each activity's share of the time, and a remedy for the largest."""
+def evaluation_seconds(lines: list[Metrics]) -> float:
+    """Return how long all the evaluations and validations in these lines took."""
+    return sum(line.get(key, 0) for line in lines for key in EVALUATION_SECONDS)
+
+
+def time_report(steps: list[Metrics], lines: list[Metrics], recipe: Mapping[str, Any]) -> str:
+    """Return each activity's share of the time, and a remedy for the largest.
+
+    `lines` are all that may hold an evaluation: the steps, step 0 and the changes of scoring.
+    """
     if "control_rate" in recipe or "updates_per_step" in recipe:
         # A real machine sets the time, or there is nothing but learning.
         return ""
@@ -28,6 +39,9 @@ def time_report(steps: list[Metrics], recipe: Mapping[str, Any]) -> str:
     seconds = {}
     for activity in ACTIVITY_NAMES:
         seconds[activity] = sum(step.get(f"{activity}_seconds", 0) for step in recent_steps)
+    # The evaluation before the first of those steps counts too.
+    since = recent_steps[-1]["step"] - 1
+    seconds["evaluate"] = evaluation_seconds([line for line in lines if line["step"] >= since])
     total = sum(seconds.values())
     ranked = sorted(seconds, key=lambda activity: -seconds[activity])
 
@@ -38,7 +52,11 @@ def time_report(steps: list[Metrics], recipe: Mapping[str, Any]) -> str:
             shares.append(f"{ACTIVITY_NAMES[activity]} {seconds[activity] / total:.0%}")
 
     bottleneck = ranked[0]
-    if is_control(recipe):
+    if bottleneck == "evaluate":
+        remedy = _evaluation_remedy(recipe)
+    elif bottleneck == "checkpoint":
+        remedy = _checkpoint_remedy(recipe)
+    elif is_control(recipe):
         remedy = _control_remedy(bottleneck, steps[-1], recipe)
     else:
         remedy = _language_remedy(bottleneck, steps[-1], recipe)
@@ -64,6 +82,19 @@ def _is_distributed(step: Metrics) -> bool:
 
 def _more_workers_flag(last_step: Metrics) -> str:
     return f"--workers {max(2, 2 * last_step.get('workers', 0))}"
+
+
+def _evaluation_remedy(recipe: Mapping[str, Any]) -> str:
+    fewer = "Fewer --eval-episodes" if is_control(recipe) else "Fewer held-out rows"
+    if recipe.get("eval_every"):
+        fewer += " or a higher --eval-every"
+    return f"{fewer} would take less time, and show less."
+
+
+def _checkpoint_remedy(recipe: Mapping[str, Any]) -> str:
+    if recipe.get("checkpoint_every"):
+        return "A higher --checkpoint-every, or --out on a faster disk, would help."
+    return "--out on a faster disk would help."
 
 
 def _control_remedy(bottleneck: str, last_step: Metrics, recipe: Mapping[str, Any]) -> str:

@@ -4,13 +4,14 @@ import re
 from statistics import fmean
 
 from treadle.config.files import read_recipe
-from treadle.console.bottleneck import time_report
+from treadle.console.bottleneck import evaluation_seconds, time_report
 from treadle.console.text import count, excerpt, format_duration, format_number, sparkline
 from treadle.console.verdict import Verdict, before_and_after, outcome, why_stopped
 from treadle.runtime.groups import DROPPED_AS_STALE, VALIDATION, Metrics
 from treadle.runtime.metrics.ranking import unscored_episodes
 from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import ROWS_CHANGED_AT, RunFolder
+from treadle.runtime.storage.warning_log import ENDED_AT
 
 SAMPLE_ANSWERS = 3
 PROMPT_WIDTH = 110  # characters
@@ -19,7 +20,8 @@ ONE_ANSWER = (
     "Every scored row got this same answer, so the model is only guessing. Train for longer; "
     "if the rows have answers, --algorithm sft is far quicker."
 )
-EVALUATION_SECONDS = ("eval_seconds", "validation_seconds")
+# A warning first says what is wrong. Its consequence and its advice follow one of these.
+END_OF_PROBLEM = re.compile(r", so |, and |[.:]\s")
 # This matches `eval_reward`, a part such as `eval_reward/f1`, and a set's `eval/hard/reward`.
 EVAL_REWARD_KEY = re.compile(r"eval[_/]((?:.+/)?reward(?:/.+)?)")
 
@@ -39,9 +41,11 @@ def summary(folder: RunFolder) -> str:
     if steps:
         last_step = steps[-1]["step"]
         curve = _curve(steps, after_step=max(changed_at, rows_changed_at))
-        totals = _totals(steps, [*lines, *folder.changes.read()])
+        all_lines = [*lines, *folder.changes.read()]
+        totals = _totals(steps, all_lines)
         paragraphs.append("\n".join(filter(None, [totals, why_stopped(verdict), curve])))
-        paragraphs.append(time_report(steps, read_recipe(folder.recipe)))
+        paragraphs.append(time_report(steps, all_lines, read_recipe(folder.recipe)))
+        paragraphs.append(_ended_warnings(folder))
     if change:
         paragraphs.append(
             f"Changed at step {changed_at}: {'; '.join(change['changed'])}. "
@@ -106,7 +110,7 @@ def _totals(steps: list[Metrics], lines: list[Metrics]) -> str:
         trained += f" ({env_steps:,} environment steps, {env_steps / seconds:,.0f} a second)"
     elif env_steps == 0:
         trained += f" ({last['updates']:,} updates)"
-    eval_seconds = sum(line.get(key, 0) for line in lines for key in EVALUATION_SECONDS)
+    eval_seconds = evaluation_seconds(lines)
     if eval_seconds:
         trained += f", and evaluated for {format_duration(eval_seconds)}"
 
@@ -120,6 +124,18 @@ def _totals(steps: list[Metrics], lines: list[Metrics]) -> str:
     if total("cost"):
         sentences.append(f"Workers cost {total('cost'):,.4g}")
     return f"{'. '.join(sentences)}."
+
+
+def _ended_warnings(folder: RunFolder) -> str:
+    """Say which warnings no longer apply, without their advice."""
+    lines = []
+    for warning in folder.warnings.ended():
+        problem = END_OF_PROBLEM.split(warning["message"])[0]
+        if problem.count("(") > problem.count(")"):
+            problem = problem.rpartition("(")[0]
+        quoted = excerpt(problem, PROMPT_WIDTH)
+        lines.append(f'The warning "{quoted}" has not applied since step {warning[ENDED_AT]}.')
+    return "\n".join(lines)
 
 
 def _curve(steps: list[Metrics], after_step: int) -> str:
@@ -152,15 +168,20 @@ def _evaluations(folder: RunFolder, verdict: Verdict) -> list[str]:
     first = evaluations[0]
     last = evaluations[-1]
     kept = last
-    exported = folder.model_metrics()
-    if "eval_reward" in exported and folder.has_current_scoring(exported):
-        kept = exported
+    if _is_model_scored(folder):
+        kept = folder.model_metrics()
     by_step = {evaluation["step"]: evaluation for evaluation in (first, last, kept)}
     table = _evaluation_table([by_step[step] for step in sorted(by_step)])
     if kept["step"] == first["step"]:
         return [table, before_and_after(verdict)]
     samples = _sample_answers(folder, first["step"], kept["step"], has_verdict=bool(verdict))
     return [table, before_and_after(verdict), samples]
+
+
+def _is_model_scored(folder: RunFolder) -> bool:
+    """Say whether the weights in `model/` themselves have a score, under the present scoring."""
+    record = folder.model_metrics()
+    return "eval_reward" in record and folder.has_current_scoring(record)
 
 
 def _evaluation_table(evaluations: list[Metrics]) -> str:
@@ -264,9 +285,9 @@ def _stage_line(stage: RunFolder) -> str:
     if not evaluations:
         return line
     start = evaluations[0]["eval_reward"]
-    end = stage.model_metrics().get("eval_reward")
-    if end is None:
-        end = evaluations[-1]["eval_reward"]
+    if not _is_model_scored(stage):
+        return f"{line}, whose model has not been scored"
+    end = stage.model_metrics()["eval_reward"]
     return f"{line}, {rows_scored(evaluations[-1])} {format_number(start)} to {format_number(end)}"
 
 
@@ -279,6 +300,8 @@ def _model(folder: RunFolder, last_step: int) -> str:
         location = f"Model: {folder.model}"
 
     step = folder.model_metrics().get("step", last_step)
+    if folder.model_metrics() and folder.evaluations() and not _is_model_scored(folder):
+        return f"{location} (from step {step}). It has not been scored: `treadle eval` does that."
     if step == last_step:
         return location
     if step == 0:

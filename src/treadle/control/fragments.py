@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from treadle.control.envs.steps import EpisodeOutcome
 from treadle.control.spaces import Arrays, join, select
+from treadle.control.trajectory import Trajectory
 from treadle.runtime.groups import Codec
 
 STEP_AXIS = 0
@@ -109,6 +110,7 @@ class Experience:
     # Under a control rate, these are the seconds from each action to the next.
     gaps: list[float] = field(default_factory=list)
     clip: bytes = b""  # a GIF of an evaluation's episode
+    trajectory: Trajectory | None = None  # of an evaluation's episode
 
 
 def flatten_steps(observations: Mapping[str, Any]) -> dict[str, Any]:
@@ -154,5 +156,5 @@ def _decode(saved: Mapping[str, Any] | None) -> Experience | None:
     return Experience(**fields)
 
 
-# How a checkpoint stores the payloads that are waiting in the buffer. It leaves the clips out.
+# How a checkpoint stores the payloads that are waiting in the buffer. No evaluation is among them.
 CODEC = Codec(_encode, _decode)

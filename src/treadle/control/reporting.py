@@ -75,11 +75,28 @@ def summarise(episodes: list[EpisodeOutcome]) -> Metrics:
 
 def records(groups: list[Group], step: int) -> list[EpisodeRecord]:
     """Return a record for the run's database of each episode that ended in these groups."""
+    shown_rows = _rows_with_trajectories(groups)
     result = []
     for group in groups:
         for episode in _episodes(group):
-            result.append(_record(episode, group, step))
+            record = _record(episode, group, step)
+            if record.row in shown_rows:
+                record.detail["trajectory"] = group.payload.trajectory.to_json()
+            result.append(record)
     return result
+
+
+def _rows_with_trajectories(groups: list[Group]) -> set[int]:
+    """Return the first, the worst, the median and the best episode of an evaluation, by row."""
+    returns = {
+        group.lease.work.row: group.payload.episodes[0].reward
+        for group in groups
+        if group.payload and group.payload.trajectory
+    }
+    if not returns:
+        return set()
+    ranked = sorted(returns, key=lambda row: returns[row])
+    return {min(returns), ranked[0], ranked[len(ranked) // 2], ranked[-1]}
 
 
 def _record(episode: EpisodeOutcome, group: Group, step: int) -> EpisodeRecord:
@@ -89,7 +106,7 @@ def _record(episode: EpisodeOutcome, group: Group, step: int) -> EpisodeRecord:
         row=group.lease.work.row,
         member=episode.env,
         reward=episode.reward,
-        end_reason="truncated" if episode.truncated else "terminated",
+        end_reason="time_limit" if episode.truncated else "terminated",
         completion="",
         detail={"length": episode.length, "logged": episode.metrics},
         length=episode.length,
@@ -167,7 +184,8 @@ class ControlDiagnoses(HealthMonitor):
 
     def observe_step(self, metrics: Metrics) -> None:
         """Check a training step's metrics."""
-        if metrics["reward"] is None and metrics["step"] * self._rollout_steps > ENDLESS_STEPS:
+        self._holds["endless"] = metrics["reward"] is None
+        if self._holds["endless"] and metrics["step"] * self._rollout_steps > ENDLESS_STEPS:
             self._warn(
                 "endless",
                 f"No episode has ended in {ENDLESS_STEPS:,} steps, so there is no return to show. "
@@ -175,7 +193,9 @@ class ControlDiagnoses(HealthMonitor):
             )
         if metrics.get("diverged"):
             self._warn("diverged", divergence(metrics))
-        if metrics.get("late_actions", 0) > max(1, LATE_SHARE * self._rollout_steps):
+        allowed_late_actions = max(1, LATE_SHARE * self._rollout_steps)
+        self._holds["late_actions"] = metrics.get("late_actions", 0) > allowed_late_actions
+        if self._holds["late_actions"]:
             self._warn(
                 "late_actions",
                 f"The actor misses its control_rate: {metrics['late_actions']} of a step's actions "
@@ -183,6 +203,8 @@ class ControlDiagnoses(HealthMonitor):
                 "own with --workers 1, make the environment's step quicker, or lower the rate.",
             )
         logprob_gap = metrics.get("logprob_gap")
+        if logprob_gap is not None:
+            self._holds["gap"] = logprob_gap > GAP_TOLERANCE
         if logprob_gap is not None and logprob_gap > GAP_TOLERANCE:
             self._warn(
                 "gap",

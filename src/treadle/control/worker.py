@@ -22,6 +22,7 @@ from treadle.control.learners.trained import TrainedPolicy, actor_tensors
 from treadle.control.networks.actor import Actor
 from treadle.control.seeds import eval_seed, exploration_generator, reset_seed
 from treadle.control.spaces import SOLO, Team
+from treadle.control.trajectory import RecordedEnvs
 from treadle.runtime.groups import TRAIN, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.runtime.weights import Version, Weights
@@ -220,14 +221,16 @@ class ControlWorker:
         assert factory
         if self._eval_envs is None:
             self._eval_envs = self._open_eval_envs(factory)
-        envs = self._eval_envs
+        envs = RecordedEnvs(self._eval_envs, factory.teams)
         policies = {name: partial(ActorRunner, actor) for name, actor in self._actors.items()}
         seed = eval_seed(self._config.seed, episode_number)
         if episode_number > 0 or not self._config.record_video:
-            return Experience(fragments={}, episodes=[play(envs, policies, seed)])
+            episode = play(envs, policies, seed)
+            return Experience(fragments={}, episodes=[episode], trajectory=envs.trajectory())
         clip = Clip(factory.frames_per_second)
         episode = play(envs, policies, seed, on_step=partial(clip.record_frame, envs))
-        return Experience(fragments={}, episodes=[episode], clip=clip.encode(".gif"))
+        gif = clip.encode(".gif")
+        return Experience(fragments={}, episodes=[episode], clip=gif, trajectory=envs.trajectory())
 
     def _open_eval_envs(self, factory: EnvFactory) -> Envs:
         size = factory.fixed_size or 1

@@ -76,7 +76,6 @@ def run_domain(
             reporter=reporter,
             display=terminal,
             on_step=on_step,
-            logs_row_scores=plan.has_verdict,
         )
         # Nothing in the folder is changed until its checkpoint has proved to fit.
         training.restore()
@@ -101,7 +100,9 @@ def run_domain(
             _announce_steps(domain, placement, folder, settings, loop.version, terminal)
         trackers = _open_trackers(recipe, folder, settings, loop.version, stack)
         steps = None if plan.total_steps == ENDLESS else plan.total_steps
-        with folder.reporting_status(steps, is_limit=plan.may_stop_sooner):
+        with folder.reporting_status(
+            steps, is_limit=plan.may_stop_sooner, why_ended=lambda: training.why_ended
+        ):
             training.run(trackers)
             if plan.has_verdict:
                 _conclude(domain, folder, loop, training, terminal)

@@ -166,6 +166,11 @@ class Trajectory:
         return self.reward is not None or self.given_advantage is not None
 
     @property
+    def is_truncated(self) -> bool:
+        """Say whether any of its replies was cut off at the token limit."""
+        return any(call.end_reason == "truncated" for call in self.calls)
+
+    @property
     def roles(self) -> list[str]:
         """Return the roles that made its calls, in the order of their first."""
         return list(dict.fromkeys(call.role for call in self.calls))

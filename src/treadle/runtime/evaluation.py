@@ -16,7 +16,7 @@ from treadle.runtime.metrics.held_out import (
     key_prefix,
 )
 from treadle.runtime.metrics.stopping import RowScores
-from treadle.runtime.metrics.timeline import EVALUATE, LEARNER, OTHER
+from treadle.runtime.metrics.timeline import EVALUATE, LEARNER
 from treadle.runtime.reporting import Display, Reporter, RunLog
 from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import RunFolder
@@ -40,12 +40,8 @@ class HeldOutEvaluator:
         display: Display,
         *,
         timeout: float,
-        logs_rows: bool,
     ) -> None:
-        """Take the number of rows in each set. A row may take `timeout` seconds.
-
-        With `logs_rows`, each row's score is kept, so that two steps can be compared row by row.
-        """
+        """Take the number of rows in each set. A row may take `timeout` seconds."""
         self.eval_sets = eval_sets
         self._loop = loop
         self._folder = folder
@@ -53,7 +49,6 @@ class HeldOutEvaluator:
         self._reporter = reporter
         self._display = display
         self._timeout = timeout
-        self._logs_rows = logs_rows
 
     def evaluate(self) -> None:
         """Score the loop's present version."""
@@ -72,7 +67,7 @@ class HeldOutEvaluator:
         }
         metrics = evaluation_metrics(results, self._log.last_evaluation)
         metrics["eval_seconds"] = time.perf_counter() - started_at
-        if self._logs_rows and metrics["eval_reward"] is not None:
+        if metrics["eval_reward"] is not None:
             for name, (_, rewards) in results.items():
                 lowest = metrics.get(key_prefix(name, len(results)) + LOWEST_REWARD, 0.0)
                 excluded = [
@@ -105,15 +100,14 @@ class HeldOutEvaluator:
 
     def _roll_out(self, sets: Mapping[str, int], version: int) -> dict[str, list[Group]]:
         loop = self._loop
-        loop.timeline.mark(LEARNER, EVALUATE)
-        loop.publish_pending()
-        groups_by_set = {
-            name: loop.rollouts.evaluate(name, rows, version, self._timeout)
-            for name, rows in sets.items()
-        }
-        # A warm cache would change the rounding of the next training step.
-        loop.rollouts.worker.sleep()
-        loop.timeline.mark(LEARNER, OTHER)
+        with loop.timeline.during(LEARNER, EVALUATE):
+            loop.publish_pending()
+            groups_by_set = {
+                name: loop.rollouts.evaluate(name, rows, version, self._timeout)
+                for name, rows in sets.items()
+            }
+            # A warm cache would change the rounding of the next training step.
+            loop.rollouts.worker.sleep()
         return groups_by_set
 
 

@@ -1,11 +1,12 @@
 """How a run tells what it does: to the terminal, to its folder's logs, and to trackers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from treadle.runtime.groups import Codec, Group, Metrics
+from treadle.runtime.groups import TRAIN, Codec, Group, Metrics
 from treadle.runtime.loop import Loop
+from treadle.runtime.metrics.health import Condition
 from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.trackers import Tracker
@@ -29,6 +30,8 @@ class Reporter:
     diagnose_group: Callable[[Group], None] = lambda group: None
     # Raises RunFailed if it was failures that used up the data.
     diagnose_end: Callable[[], None] = lambda: None
+    # Returns the conditions that those warn of and that can end, by their kind.
+    conditions: Callable[[], Mapping[str, Condition]] = dict
     # Returns a GIF of an evaluation's episode, if it was filmed.
     clip: Callable[[Group], bytes] = lambda group: b""
     # Says whether a training step's metrics end the run early.
@@ -68,6 +71,11 @@ class RunLog:
         self.last_change: Metrics = {}
         # The latest evaluation that later ones can be compared with.
         self.last_evaluation: Metrics = {}
+        # The steps whose model is delivered, or may be. Their evaluations' episodes stay.
+        self.best_steps: Collection[int] = ()
+        # The last step at which each held-out set was scored.
+        self._latest_evaluations: dict[str, int] = {}
+        self._conditions: Mapping[str, Condition] = {}
 
     def copy_to(self, trackers: Sequence[Tracker]) -> None:
         """Send all further metrics to these trackers too."""
@@ -83,6 +91,8 @@ class RunLog:
         self.last_line = next(reversed(self._folder.metrics.read()), {})
         self.last_change = self._folder.last_change()
         self.last_evaluation = next(reversed(self._folder.evaluations()), {})
+        self._latest_evaluations = self._folder.episodes.latest_evaluations()
+        self._conditions = {}
 
     def add_metrics(self, metrics: Metrics) -> None:
         """Write a step's metrics, and send them to the trackers."""
@@ -131,10 +141,30 @@ class RunLog:
         if step is None:
             step = self._loop.version
         records = self._reporter.records(groups, step)
-        self._folder.episodes.add(records, self._keep_episodes)
+        for split in {group.lease.work.split for group in groups} - {TRAIN}:
+            self._folder.episodes.forget_evaluation(step, split)
+            self._latest_evaluations[split] = max(step, self._latest_evaluations.get(split, 0))
+        self._folder.episodes.add(records, self._keep_episodes, self._protected_steps())
+        self.add_timeline()
+        return records
+
+    def _protected_steps(self) -> set[int]:
+        """Return the steps of the first evaluation, the latest, and that of the best model."""
+        # A change of scoring has a first evaluation of its own.
+        first_steps = (0, self.last_change.get("step", 0))
+        return {*first_steps, *self._latest_evaluations.values(), *self.best_steps}
+
+    def add_timeline(self) -> None:
+        """Write what each process has done since this was last called."""
         spans = [*self._loop.timeline.drain(), *self._loop.placement.worker_spans()]
         self._folder.episodes.add_spans(self._loop.version, spans)
-        return records
+
+    def note_conditions(self) -> None:
+        """Write down which of the run's warnings no longer apply, if that has changed."""
+        conditions = self._reporter.conditions()
+        if conditions != self._conditions:
+            self._folder.warnings.note_conditions(self._loop.version, conditions)
+            self._conditions = conditions
 
     def current_line(self) -> Metrics:
         """Return the last step's metrics, with its evaluation under the present scoring."""

@@ -86,7 +86,8 @@ class RunSettings(Settings):
     keep_checkpoints: int = Field(2, ge=1)
     """How many of the newest checkpoints stay on disk."""
     keep_episodes: int = Field(20_000, ge=0)
-    """How many of the newest episodes stay in `episodes.db`."""
+    """How many of the newest episodes stay in `episodes.db`. Unless it is 0, those of the first,
+    the latest and the best evaluation stay too."""
     keep_best: str | None = None
     """The held-out metric whose best step `model/` holds: by default `eval_reward`; `KEY:min`; or
     `last` for none."""

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -13,7 +13,7 @@ from treadle.runtime.groups import Group, Metrics
 from treadle.runtime.loop import Loop
 from treadle.runtime.metrics.ranking import LAST, Ranking
 from treadle.runtime.metrics.stopping import StopReason
-from treadle.runtime.metrics.timeline import LEARNER, OTHER
+from treadle.runtime.metrics.timeline import CHECKPOINT, LEARNER, OTHER
 from treadle.runtime.reporting import Display, Reporter, RunLog
 from treadle.runtime.settings import RunSettings
 from treadle.runtime.storage.export import Exporter
@@ -39,7 +39,6 @@ class Training:
         reporter: Reporter,
         display: Display,
         on_step: Callable[[Metrics], object] | None,
-        logs_row_scores: bool = False,
     ) -> None:
         """Take the run's parts. `eval_sets` has the number of rows in each held-out set."""
         self._settings = settings
@@ -51,14 +50,7 @@ class Training:
         self._on_step = on_step
         self._log = RunLog(folder, loop, reporter, keep_episodes=settings.keep_episodes)
         self._evaluator = HeldOutEvaluator(
-            eval_sets,
-            loop,
-            folder,
-            self._log,
-            reporter,
-            display,
-            timeout=settings.group_timeout,
-            logs_rows=logs_row_scores,
+            eval_sets, loop, folder, self._log, reporter, display, timeout=settings.group_timeout
         )
         # A warm-up serves the stage after it, and need not raise the score by itself.
         self._may_keep_start = bool(settings.keep_best) or not folder.is_earlier_stage
@@ -67,6 +59,11 @@ class Training:
         self.stop_reason: StopReason | None = None
         # True once `on_step` has asked for the run to end.
         self.was_ended = False
+        # Why the run has finished before its last step, unless `stop_reason` says so.
+        self.why_ended = ""
+        self._is_saving = False
+        # The time that was spent on saving since the last step.
+        self._saving_seconds = 0.0
         self._step_started_at = time.perf_counter()
         self._saved_at = time.perf_counter()
         self._initial_state = self._state()
@@ -109,6 +106,8 @@ class Training:
                     ) from None
 
     def _train(self) -> None:
+        self.why_ended = ""
+        self._note_best_steps()
         self._loop.begin()
         try:
             # A checkpoint is saved before its step's evaluation, which may therefore be missing.
@@ -125,7 +124,9 @@ class Training:
         except (Exception, Interrupted) as error:
             self._save_after(error)
             raise
-        self._deliver()
+        with self._saving():
+            self._deliver()
+        self._log.add_timeline()
 
     def _deliver(self) -> None:
         """Save the finished run, and leave its model in the folder."""
@@ -137,11 +138,14 @@ class Training:
         self._loop.timeline.mark(LEARNER, OTHER)
         if not batch.groups:
             self._account_for_last_rows(batch.dropped)
+            self.why_ended = "the data ran out"
             return False
 
         ended_at = time.perf_counter()
         line = {"step": self._loop.version, **self._reporter.metrics(batch.ended), **loop_metrics}
         line["step_seconds"] = ended_at - self._step_started_at
+        line["checkpoint_seconds"] = self._saving_seconds
+        self._saving_seconds = 0.0
         line |= _drop_metrics(batch.dropped)
         self._step_started_at = ended_at
         if line["reward"] is None:
@@ -150,13 +154,18 @@ class Training:
         self._log.add_metrics(line)
         self._display.show_step(line, self._log.add_episodes(batch.ended))
         self._reporter.diagnose(line)
+        self._log.note_conditions()
 
         if self._is_checkpoint_due():
             self._save_checkpoint()
         self._evaluate_if_due()
         if self._on_step is not None:
             self.was_ended = bool(self._on_step(dict(self._log.last_line)))
-        return not (self.was_ended or self._reporter.is_over(line))
+        if self.was_ended:
+            self.why_ended = "ended by on_step"
+        elif self._reporter.is_over(line):
+            self.why_ended = "ended by the fault that its last warning names"
+        return not self.why_ended
 
     def _account_for_last_rows(self, dropped: list[Group]) -> None:
         """Report the rows that were dropped after the last step, when the data ran out."""
@@ -199,9 +208,10 @@ class Training:
         started_at = time.perf_counter()
         if "eval_reward" not in self._log.current_line():
             self._evaluator.evaluate()
-        self._exporter.consider(self._log.current_line())
         # The next step's time does not include this.
         self._step_started_at += time.perf_counter() - started_at
+        with self._saving():
+            self._exporter.consider(self._log.current_line())
 
     def _is_checkpoint_due(self) -> bool:
         if self._settings.checkpoint_every:
@@ -209,17 +219,40 @@ class Training:
         return time.perf_counter() - self._saved_at >= CHECKPOINT_SECONDS
 
     def _save_checkpoint(self) -> None:
-        self._loop.timeline.mark(LEARNER, OTHER)
         self._loop.prepare_to_save()
-        self._folder.flush()
-        self._folder.checkpoints.save(
-            self._state(),
-            self._loop.learner.save,
-            self._settings.keep_checkpoints,
-            self._best_step(),
-        )
-        self._folder.keep_private()
+        with self._saving():
+            self._folder.flush()
+            self._folder.checkpoints.save(
+                self._state(),
+                self._loop.learner.save,
+                self._settings.keep_checkpoints,
+                self._best_step(),
+            )
+            self._folder.keep_private()
         self._saved_at = time.perf_counter()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        """Count a block that may save a checkpoint or a model as that, and not as a step's time."""
+        if self._is_saving:
+            yield
+            return
+        self._is_saving = True
+        started_at = time.perf_counter()
+        try:
+            with self._loop.timeline.during(LEARNER, CHECKPOINT):
+                yield
+        finally:
+            self._is_saving = False
+        seconds = time.perf_counter() - started_at
+        self._saving_seconds += seconds
+        self._step_started_at += seconds
+        self._note_best_steps()
+
+    def _note_best_steps(self) -> None:
+        """Tell the log which steps' models are delivered or may be."""
+        steps = (self._folder.model_metrics().get("step"), self._best_step())
+        self._log.best_steps = [step for step in steps if step is not None]
 
     def _best_step(self) -> int | None:
         """Return a step whose checkpoint has to stay, since the run may go back to it."""
@@ -241,8 +274,11 @@ class Training:
         needs_rollouts = not self._loop.buffer.can_save(self._loop.version)
         if needs_rollouts and not isinstance(error, Interrupted):
             return
-        with contextlib.suppress(LearnerLost):
+        self._loop.timeline.mark(LEARNER, OTHER)
+        with contextlib.suppress(LearnerLost), self._saving():
             self._save_unfinished()
+        self._log.note_conditions()
+        self._log.add_timeline()
 
     def _save_unfinished(self) -> None:
         self._exporter.finish(self._log.current_line())

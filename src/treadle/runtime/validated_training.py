@@ -153,7 +153,8 @@ class ValidatedTraining(Training):
         if not self._is_validated or self._best_step() != self._loop.version:
             return
         if self._loop.version == 0:
-            self._exporter.set_start_aside(self._log.current_line())
+            with self._saving():
+                self._exporter.set_start_aside(self._log.current_line())
             return
         self._save_checkpoint()
         if self._folder.start.exists():

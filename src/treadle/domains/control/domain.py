@@ -199,6 +199,7 @@ class ControlDomain(Domain):
             codec=CODEC,
             diagnose=diagnoses.observe_step,
             diagnose_group=diagnoses.observe_group,
+            conditions=diagnoses.conditions,
             clip=reporting.clip,
             is_over=reporting.is_over,
         )

@@ -17,6 +17,7 @@ from treadle.domains.language.held_out import Splits
 from treadle.domains.language.length_limit import length_limit
 from treadle.domains.language.reward_traits import GARBAGE_MESSAGE, RewardTrial, lowest
 from treadle.domains.language.trials import CodeTrial
+from treadle.lm.metrics.reporting import truncated_episodes
 from treadle.lm.metrics.verdict import Circumstances, Evidence, Kind, judge, remedy
 from treadle.lm.strategies.base import FullMarks
 from treadle.runtime.evaluation import EXCLUDED_ROWS
@@ -166,7 +167,7 @@ class Conclusion:
 
     def _circumstances(self, stopped: str | None) -> Circumstances:
         recipe = self._recipe
-        most_are_cut_off = (self._steps[-1].get("truncated") or 0) > 0.5
+        most_are_cut_off = (truncated_episodes(self._steps[-1]) or 0) > 0.5
         return Circumstances(
             algorithm=recipe.algorithm,
             has_answers=self._examples[TRAIN][0].answer is not None and not self._code.is_task,

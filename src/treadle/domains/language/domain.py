@@ -182,11 +182,14 @@ class LanguageDomain(Domain):
 
         return Reporter(
             metrics=self._metrics,
-            records=partial(records, cache(self.model_plan.detokenizer)),
+            records=partial(
+                records, cache(self.model_plan.detokenizer), example_of=self.example_of
+            ),
             codec=codec(),
             diagnose=diagnoses.observe_step,
             diagnose_group=diagnose_group,
             diagnose_end=diagnoses.observe_end,
+            conditions=diagnoses.conditions,
         )
 
     def _metrics(self, groups: list[Group]) -> Metrics:

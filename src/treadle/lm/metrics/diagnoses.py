@@ -10,6 +10,7 @@ from statistics import fmean
 import torch
 
 from treadle.errors import RunFailed
+from treadle.lm.metrics.reporting import truncated_episodes
 from treadle.lm.trajectory import FILTERED, Trajectory, trajectories
 from treadle.runtime.groups import DROPPED_AS_STALE, STALE, TRAIN, Group, Metrics
 from treadle.runtime.metrics.health import HealthMonitor
@@ -114,8 +115,9 @@ class Diagnoses(HealthMonitor):
             return
         failures = [episode.failure for episode in trajectories(group)]
         self._recent_groups.append(failures)
-        if any(failures):
-            self._check_failures()
+        # A success can only end the warning.
+        if any(failures) or self._holds.get("failing", True):
+            self._check_failures(may_warn=any(failures))
 
     def observe_end(self) -> None:
         """Stop a run whose data has run out in failures, since it has not really finished."""
@@ -173,12 +175,16 @@ class Diagnoses(HealthMonitor):
                     f"only counted. It was on {place}:\n{episode.failure.detail}",
                 )
 
-    def _check_failures(self, *, is_final: bool = False) -> None:
+    def _check_failures(self, *, is_final: bool = False, may_warn: bool = True) -> None:
         """Judge the recent groups. Failures tend to arrive first, so that takes several steps."""
         outcomes = [outcome for group in self._recent_groups for outcome in group]
         failures = [outcome for outcome in outcomes if outcome]
-        failing_share = len(failures) / len(outcomes)
+        failing_share = len(failures) / max(1, len(outcomes))
         filled_share = len(self._recent_groups) / self._recent_window
+        if filled_share >= 0.25:
+            self._holds["failing"] = failing_share > 0.5
+        if not may_warn:
+            return
         reasons = Counter(failure.reason for failure in failures).most_common()
         kinds = ", ".join(f"{count} {reason}" for reason, count in reasons)
         summary = f"{len(failures)} of the last {len(outcomes)}: {kinds}"
@@ -191,7 +197,7 @@ class Diagnoses(HealthMonitor):
             raise RunFailed(
                 f"Stopped, because most episodes fail ({summary}). The latest:\n{usual[-1].detail}"
             )
-        if filled_share >= 0.25 and failing_share > 0.5:
+        if self._holds.get("failing"):
             self._warn(
                 "failing",
                 f"Most episodes are failing ({summary}), and failed episodes teach nothing. Try "
@@ -215,9 +221,12 @@ class Diagnoses(HealthMonitor):
             self._flat_rewards.append(line["reward"] or 0)
         elif line["informative_groups"] is not None:
             self._flat_rewards = []
-        if len(self._flat_rewards) < max(1, min(self._flat_limit, self._total_steps)):
+        else:
             return
-        if self._is_solved(fmean(self._flat_rewards[-self._flat_limit :])):
+        recent = self._flat_rewards[-self._flat_limit :]
+        self._holds["flat"] = bool(recent) and not self._is_solved(fmean(recent))
+        has_lasted = len(self._flat_rewards) >= min(self._flat_limit, self._total_steps)
+        if not (self._holds["flat"] and has_lasted):
             return
         problem = f"All rewards within each group are equal (mean {line['reward'] or 0:.3g})"
         if self._filter_names:
@@ -230,9 +239,10 @@ class Diagnoses(HealthMonitor):
         )
 
     def _check_truncation(self, line: Metrics) -> None:
-        share = line["truncated"]
+        share = truncated_episodes(line)
         if share is None:
             return
+        self._holds["truncated"] = share > 0.5
         if share <= 0.5:
             self._truncated_steps = 0
             return
@@ -241,15 +251,18 @@ class Diagnoses(HealthMonitor):
         if has_lasted and not self._limit_fits_answers():
             self._warn(
                 "truncated",
-                f"Most completions ({share:.0%}) were cut off at the token limit, so the reward "
-                "sees unfinished answers. Raise max_tokens or set stop, unless learning to be "
-                "brief is the point.",
+                f"{_what_was_cut_off(line, share)} at the token limit, so the reward sees "
+                "unfinished answers. Raise max_tokens or set stop, unless learning to be brief is "
+                "the point.",
             )
 
     def _check_staleness(self, line: Metrics) -> None:
         self._stale_counts.append(line.get(DROPPED_AS_STALE, 0))
         count = sum(self._stale_counts)
-        if count > self._stale_limit:
+        is_too_many = count > self._stale_limit
+        if is_too_many or len(self._stale_counts) == STALE_STEPS:
+            self._holds[STALE] = is_too_many
+        if is_too_many:
             self._warn(
                 STALE,
                 f"{count} groups in {len(self._stale_counts)} steps were dropped for ending too "
@@ -263,7 +276,8 @@ class Diagnoses(HealthMonitor):
         if not self._gaps:
             return
         gap = fmean(self._gaps)
-        if gap > self._gap_tolerance:
+        self._holds["gap"] = gap > self._gap_tolerance
+        if self._holds["gap"]:
             self._warn(
                 "gap",
                 f"Sampler and learner disagree: their log-probabilities differ by {gap:.2g} on "
@@ -276,7 +290,10 @@ class Diagnoses(HealthMonitor):
         key = f"role/{role}/gradient_share"
         shares = self._gradient_shares[role]
         shares.append(line[key])
-        if len(shares) == SHARE_STEPS and fmean(shares) > WARN_AT_GRADIENT_SHARE:
+        if len(shares) < SHARE_STEPS:
+            return
+        self._holds[key] = fmean(shares) > WARN_AT_GRADIENT_SHARE
+        if self._holds[key]:
             self._warn(
                 key,
                 f"The role {role} makes {fmean(shares):.0%} of its policy's gradient, so the roles "
@@ -294,6 +311,7 @@ class Diagnoses(HealthMonitor):
         self._rows_skipped[name] += stale
 
         was_called = any((version, waiting, stale))
+        self._holds[f"idle/{name}"] = not was_called
         if not was_called and line["step"] >= min(IDLE_STEPS, self._total_steps):
             roles = ", ".join(sorted(self._roles_seen)) or "none"
             self._warn(
@@ -301,7 +319,8 @@ class Diagnoses(HealthMonitor):
                 f"No role has called the policy {name}, so it has learned nothing. The roles so "
                 f"far: {roles}. Give it one of their names, or map one in [roles].",
             )
-        if waiting and line["step"] == self._total_steps:
+        self._holds[f"waiting/{name}"] = bool(waiting) and line["step"] == self._total_steps
+        if self._holds[f"waiting/{name}"]:
             self._warn(
                 f"waiting/{name}",
                 f"The run ends with {waiting} rows that the policy {name} has not learned from, "
@@ -310,12 +329,27 @@ class Diagnoses(HealthMonitor):
             )
         used = self._rows_used[name]
         skipped = self._rows_skipped[name]
-        if skipped > max(self._stale_limit, used / 4):
+        skips_many = skipped > max(self._stale_limit, used / 4)
+        # After a resume, the first few rows cannot show that it has ended.
+        if skips_many or used / 4 > self._stale_limit:
+            self._holds[f"stale/{name}"] = skips_many
+        if skips_many:
             self._warn(
                 f"stale/{name}",
                 f"The policy {name} has skipped {skipped} rows as too old, and learned from "
                 f"{used}. Sampling runs as far ahead as any policy allows, so raise its staleness.",
             )
+
+
+def _what_was_cut_off(line: Metrics, share: float) -> str:
+    """Return the start of the warning, for a step in which that share of episodes was cut off."""
+    if "truncated_episodes" not in line:
+        return f"Most completions ({share:.0%}) were cut off"
+    roles = _names_in(line, "role/(.+)/truncated")
+    whose = " or ".join(role for role in roles if line[f"role/{role}/truncated"])
+    if whose:
+        return f"In most episodes ({share:.0%}) a reply of {whose} was cut off"
+    return f"In most episodes ({share:.0%}) a reply was cut off"
 
 
 def _names_in(line: Metrics, pattern: str) -> list[str]:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from treadle.lm.chat.detokenize import Detokenizer
+from treadle.lm.metrics.row_details import row_details
 from treadle.lm.trajectory import FILTERED, Origin, Trajectory, trajectories
-from treadle.runtime.groups import Group
+from treadle.runtime.groups import Group, Work
 from treadle.runtime.storage.episodes import EpisodeRecord
+from treadle.tasks.data.examples import Example
 from treadle.tasks.messages import IMAGE_MARK, images_in
 
 # Only the learner and optional methods read these fields of a call, and they can be large.
@@ -17,12 +19,20 @@ UNLOGGED = ("routes", "extras")
 DetokenizerOf = Callable[[str], Detokenizer]
 
 
-def records(detokenizer_of: DetokenizerOf, groups: list[Group], step: int) -> list[EpisodeRecord]:
-    """Return a record for each episode of the groups."""
+def records(
+    detokenizer_of: DetokenizerOf,
+    groups: list[Group],
+    step: int,
+    example_of: Callable[[Work], Example | None] = lambda work: None,
+) -> list[EpisodeRecord]:
+    """Return a record for each episode of the groups. `example_of` finds a group's row."""
     result = []
     for group in groups:
+        about_row = row_details(example_of(group.lease.work))
         for member, episode in enumerate(trajectories(group)):
-            result.append(_record(step, group, member, episode, detokenizer_of))
+            record = _record(step, group, member, episode, detokenizer_of)
+            record.detail.update(about_row)
+            result.append(record)
     return result
 
 
@@ -34,6 +44,8 @@ def _record(
         end_reason = episode.failure.reason
     elif was_cut_short:
         end_reason = str(group.dropped)
+    elif episode.is_truncated:
+        end_reason = "truncated"
     else:
         end_reason = episode.calls[-1].end_reason
 

@@ -27,6 +27,8 @@ def metrics(groups: list[Group]) -> Metrics:
     result = _reward_metrics(unbiased) | _role_metrics(unbiased)
     result["completion_tokens"] = _mean(episode.tokens for episode in measured)
     result["truncated"] = _truncated_share(calls)
+    if len(calls) > len(measured):
+        result["truncated_episodes"] = _mean(episode.is_truncated for episode in measured)
     result["entropy"] = _mean(value for call in _calls_of(samples) for value in call.neg_logprobs)
     if any(episode.turns for episode in samples):
         result["calls"] = len(calls) / len(samples)
@@ -36,6 +38,12 @@ def metrics(groups: list[Group]) -> Metrics:
         result["rollouts"] = _count_rollouts(groups)
         result |= _row_reward(groups)
     return result | _exclusion_metrics(groups)
+
+
+def truncated_episodes(line: Metrics) -> float | None:
+    """Return the share of a step's episodes in which any reply was cut off."""
+    # Where each episode has one call, the share of the calls is that of the episodes.
+    return line.get("truncated_episodes", line.get("truncated"))
 
 
 def same_reply_share(groups: list[Group]) -> float:

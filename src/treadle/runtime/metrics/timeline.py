@@ -1,13 +1,15 @@
 """What each process was doing, and when. The dashboard draws one lane for each process."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 LEARNER = "learner"  # the lane of the loop itself; any other is a worker's
 
 # These are the loop's activities between steps.
 EVALUATE = "evaluate"
+CHECKPOINT = "checkpoint"  # saving a checkpoint or the model
 OTHER = "other"
 
 
@@ -47,6 +49,16 @@ class Timeline:
             del self._open[lane]
         if activity:
             self._open[lane] = _OpenSpan(activity, now)
+
+    @contextmanager
+    def during(self, lane: str, activity: str) -> Iterator[None]:
+        """Note what a lane does in a block, after which it goes back to what it did before."""
+        before = self._open.get(lane)
+        self.mark(lane, activity)
+        try:
+            yield
+        finally:
+            self.mark(lane, before.activity if before else OTHER)
 
     def drain(self) -> list[Span]:
         """Return the spans since the last call. An activity that goes on is cut at this moment."""

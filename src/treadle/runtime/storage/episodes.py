@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.metrics.timeline import Span
 from treadle.runtime.security.redaction import redact
+from treadle.runtime.storage.retention import Retention
 
 KEPT_SPANS = 100_000
 LOCK_TIMEOUT_SECONDS = 60
@@ -36,6 +37,7 @@ class EpisodeRecord(NamedTuple):
 
 # `detail` is large. It comes last, and the indexes hold all that can be filtered by, so that
 # listing episodes never reads it. `labels` holds the values that the dashboard's filters offer.
+# `removed` counts the episodes that were removed for their age.
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS episodes (
     id INTEGER PRIMARY KEY, step INTEGER, split TEXT, row INTEGER, member INTEGER, reward REAL,
@@ -48,6 +50,9 @@ CREATE INDEX IF NOT EXISTS by_reward
     ON episodes (reward, id, step, split, row, end_reason, task, roles);
 CREATE TABLE IF NOT EXISTS labels (kind TEXT, name TEXT, PRIMARY KEY (kind, name)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS images (digest TEXT PRIMARY KEY, last_episode INTEGER, url TEXT);
+CREATE TABLE IF NOT EXISTS removed (
+    step INTEGER, split TEXT, episodes INTEGER, PRIMARY KEY (step, split)
+) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS timeline (
     id INTEGER PRIMARY KEY, step INTEGER, lane TEXT, activity TEXT, start REAL, end REAL
 )"""
@@ -63,9 +68,14 @@ class EpisodeLog:
         self.path = path
         # It stays open between steps, since closing it waits for the disk.
         self._connection: sqlite3.Connection | None = None
+        self._retention = Retention()
 
-    def add(self, records: Sequence[EpisodeRecord], keep: int) -> None:
+    def add(
+        self, records: Sequence[EpisodeRecord], keep: int, protected_steps: Collection[int] = ()
+    ) -> None:
         """Store episodes without their secrets, and delete all but the newest `keep`.
+
+        The held-out episodes of the protected steps stay too.
 
         This takes `images` out of each record's `detail`. An image is stored once, and stays for
         as long as the last episode that shows it.
@@ -73,6 +83,8 @@ class EpisodeLog:
         images = {}
         for record in records:
             images.update(record.detail.pop("images", {}))
+        if any(record.split != TRAIN for record in records):
+            self._retention.reset()
         with self._writer() as database:
             database.executemany(
                 f"INSERT INTO episodes ({COLUMNS}) VALUES ({PLACEHOLDERS})", map(_to_row, records)
@@ -81,10 +93,14 @@ class EpisodeLog:
             database.executemany(
                 f"REPLACE INTO images VALUES (?, {NEWEST_EPISODE}, ?)", images.items()
             )
-            database.execute(
-                f"DELETE FROM images WHERE last_episode <= {NEWEST_EPISODE} - ?", (keep,)
-            )
-            database.execute(f"DELETE FROM episodes WHERE id <= {NEWEST_EPISODE} - ?", (keep,))
+            self._retention.remove_old(database, keep, protected_steps)
+
+    def forget_evaluation(self, step: int, split: str) -> None:
+        """Delete a held-out set's episodes of one step, because it is scored again."""
+        self._retention.reset()
+        with self._writer() as database:
+            for table in ("episodes", "removed"):
+                database.execute(f"DELETE FROM {table} WHERE step = ? AND split = ?", (step, split))
 
     def add_spans(self, step: int, spans: Sequence[Span]) -> None:
         """Store a step's part of the timeline, and delete the oldest spans."""
@@ -97,9 +113,10 @@ class EpisodeLog:
 
     def rewind(self, step: int) -> None:
         """Delete all that was stored after a step."""
+        self._retention.reset()
         with self._writer() as database:
-            database.execute("DELETE FROM episodes WHERE step > ?", (step,))
-            database.execute("DELETE FROM timeline WHERE step > ?", (step,))
+            for table in ("episodes", "removed", "timeline"):
+                database.execute(f"DELETE FROM {table} WHERE step > ?", (step,))
 
     def redact(self) -> None:
         """Mask the secrets in episodes that an older version logged."""
@@ -118,6 +135,12 @@ class EpisodeLog:
         query = f"SELECT {COLUMNS} FROM episodes WHERE step = ? AND split != ? ORDER BY id"
         with closing(self._connect()) as database:
             return [_from_row(row) for row in database.execute(query, (step, TRAIN))]
+
+    def latest_evaluations(self) -> dict[str, int]:
+        """Return the last step of which each held-out set has episodes."""
+        query = "SELECT split, max(step) FROM episodes WHERE split != ? GROUP BY split"
+        with closing(self._connect()) as database:
+            return dict(database.execute(query, (TRAIN,)))
 
     def close(self) -> None:
         """Put all that was written on the disk. A later write opens the database again."""

@@ -1,13 +1,12 @@
 """The run folder: where each file is, what it says about the run, and how it is kept safe."""
 
 import json
-import math
 import os
 import re
 import shutil
 import threading
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,7 @@ from treadle.runtime.storage.checkpoints import Checkpoints
 from treadle.runtime.storage.episodes import EpisodeLog
 from treadle.runtime.storage.evaluations import Evaluations
 from treadle.runtime.storage.step_log import StepLog
+from treadle.runtime.storage.warning_log import WarningLog
 
 # The table of `recipe.toml` that holds metadata about the run, and no settings.
 METADATA = "treadle"
@@ -62,10 +62,10 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
 
         self.metrics = StepLog(path / "metrics.jsonl")
-        self.warnings = StepLog(path / "warnings.jsonl")
+        self.warnings = WarningLog(path / "warnings.jsonl")
         # It has a line for each resume that changed how the run is scored.
         self.changes = StepLog(path / "changes.jsonl")
-        # It has a line with each row's reward, for each held-out set that a language run scores.
+        # It has a line with each row's reward, each time that a held-out set is scored.
         self.row_scores = StepLog(path / "row-scores.jsonl")
         self.verdict_file = path / "verdict.json"
         self.episodes = EpisodeLog(path / "episodes.db")
@@ -222,11 +222,14 @@ class RunFolder:
             lock.release()
 
     @contextmanager
-    def reporting_status(self, steps: int | None, *, is_limit: bool = False) -> Iterator[None]:
+    def reporting_status(
+        self, steps: int | None, *, is_limit: bool = False, why_ended: Callable[[], str] = str
+    ) -> Iterator[None]:
         """Keep `status.json` up to date with how the block, which is the run, is doing.
 
         A run that is killed stays `running` there. A reader can tell, because its heartbeat stops.
-        With `is_limit`, the run may stop by itself before it has taken its `steps`.
+        With `is_limit`, the run may stop by itself before it has taken its `steps`. `why_ended`
+        says why a run has finished early for another reason.
         """
         length: dict[str, Any] = {"steps": steps}
         if is_limit:
@@ -237,17 +240,22 @@ class RunFolder:
         try:
             yield
         except BaseException as error:
-            state = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
-            self._write_status(state, length, why=str(error) or type(error).__name__)
+            if isinstance(error, KeyboardInterrupt):
+                # Python's own exception for Ctrl-C has no text.
+                self._write_status("stopped", length, why=str(error) or "stopped by SIGINT")
+            else:
+                self._write_status("failed", length, why=str(error) or type(error).__name__)
             raise
         finally:
             has_ended.set()
-        self._write_status("finished", length)
+        self._write_status("finished", length, why=why_ended())
 
     def _write_status(self, state: str, length: Mapping[str, Any], why: str = "") -> None:
         status = {"state": state, **length, "why": redact(why)}
         # A full disk has a message of its own, which an error here would hide.
         with suppress(OSError):
+            if state != "running":
+                status["saved_step"] = self.steps_saved()
             atomic.write_text(self.status, json.dumps(status))
 
     def _send_heartbeats(self, has_ended: threading.Event) -> None:
@@ -313,8 +321,7 @@ class RunFolder:
         self.episodes.rewind(step)
         self._rewind_clips(step)
         self._rewind_changes(step)
-        # What the warnings told of did happen, so they all stay. Only an unfinished line goes.
-        self.warnings.rewind(math.inf)
+        self.warnings.rewind(step)
 
     def _rewind_clips(self, step: int) -> None:
         for clip in self.clips.glob("step-*.gif"):
