@@ -23,7 +23,18 @@ PLAIN_BRANCH_END = "{% else %}"
 NO_TEMPLATE = (
     '{{ raise_exception("This model was trained on plain text. Send it one user message.") }}'
 )
+# The roles are joined because llama.cpp's Jinja cannot look for a list among lists.
+IS_LONE_QUESTION = (
+    '(messages | map(attribute="role") | join(",")) in ["user", "system,user"] '
+    'and messages[-1]["content"] is string'
+)
+# Without a loop, llama.cpp would not notice that the system message is read.
+AS_PLAIN_TEXT = (
+    '{% for message in messages if message["content"] %}{{ message["content"] }}'
+    '{% if not loop.last %}{{ "\\n\\n" }}{% endif %}{% endfor %}'
+)
 LINE_BREAK_AT_END = re.compile(r"\r?\n\Z")
+JSON_ESCAPE = re.compile(r"\\(?:u(?P<number>[0-9a-f]{4})|.)")
 
 # A tokenizer's `chat_template`. A model may have several, by name.
 TemplateSource = str | dict[str, str] | None
@@ -112,10 +123,6 @@ def _prompt_template_lines(template: PromptTemplate) -> list[str]:
     """Return lines that do what `treadle serve` does with a client's bare text."""
     if not template.has_one_column:
         return []
-    is_lone_question = (
-        'messages | map(attribute="role") | list in [["user"], ["system", "user"]] '
-        'and messages[-1]["content"] is string'
-    )
     tests = [
         f"bare_text.startswith({_literal(template.texts[0])})",
         f"bare_text.endswith({_literal(template.texts[-1])})",
@@ -123,7 +130,7 @@ def _prompt_template_lines(template: PromptTemplate) -> list[str]:
     ]
     message = f'{{"role": "user", "content": {_literal(template.texts)} | join(bare_text)}}'
     return [
-        f"{{% if {is_lone_question} %}}",
+        f"{{% if {IS_LONE_QUESTION} %}}",
         '{% set bare_text = messages[-1]["content"] %}',
         f"{{% if not ({' and '.join(tests)}) %}}",
         f"{{% set messages = messages[:-1] | list + [{message}] %}}",
@@ -148,15 +155,9 @@ def _plain_text_lines(start: str) -> list[str]:
 
     `TAIL` closes it.
     """
-    is_lone_question = (
-        'plain_roles in [["user"], ["system", "user"]] '
-        'and messages[-1]["content"] is string and not tools'
-    )
-    contents = 'messages | map(attribute="content") | select | join("\\n\\n")'
     return [
-        '{% set plain_roles = messages | map(attribute="role") | list %}',
-        f"{{% if {is_lone_question} %}}",
-        f"{{{{ {_literal(start)} + {contents} }}}}{PLAIN_BRANCH_END}",
+        f"{{% if {IS_LONE_QUESTION} and not tools %}}",
+        f"{{{{ {_literal(start)} }}}}{AS_PLAIN_TEXT}{PLAIN_BRANCH_END}",
     ]
 
 
@@ -169,4 +170,12 @@ def _literal(value: Any) -> str:
         return "{" + ", ".join(items) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_literal, value)) + "]"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return JSON_ESCAPE.sub(_without_numbered_escape, text)
+
+
+def _without_numbered_escape(escape: re.Match[str]) -> str:
+    """Write a control character as itself, since llama.cpp's Jinja cannot read its number."""
+    if escape["number"] is None:
+        return escape[0]
+    return chr(int(escape["number"], 16))
