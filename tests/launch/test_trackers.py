@@ -82,6 +82,74 @@ def test_trackers_get_each_step_of_a_run_and_its_resumption_and_leave_the_caller
     assert [path for path in sent if KEY.encode() in path.read_bytes()] == []
 
 
+# MLflow reports nothing under CI or pytest anyway, so the script hides both.
+MLFLOW_CALLER = """
+import json, os, sys, treadle
+for name in ("CI", "GITHUB_ACTIONS", "PYTEST_CURRENT_TEST", "MLFLOW_DISABLE_TELEMETRY"):
+    os.environ.pop(name, None)
+connections = []
+def refuse_the_network(event, arguments):
+    if event == "socket.getaddrinfo":
+        connections.append(arguments[0])
+        raise OSError("no network")
+sys.addaudithook(refuse_the_network)
+
+options = {{"digits": {{"api_key": sys.argv[1]}}}}
+treadle.train(**{settings!r}, reward_options=options, log_to="mlflow", inline=True)
+import mlflow
+with mlflow.start_run(run_name="callers") as callers:
+    treadle.resume("run", steps=4)
+    assert mlflow.active_run().info.run_id == callers.info.run_id
+
+from treadle.runtime.trackers import MLflow
+from contextlib import closing, suppress
+from pathlib import Path
+Path("broken").mkdir()
+with suppress(ValueError), closing(MLflow(Path("broken"), {{}}, 0)) as tracker:
+    tracker.log(1, {{"pass@1": 0.5, "reward/../a b?": 2}})
+    raise ValueError
+
+client = mlflow.MlflowClient()
+entries = client.search_runs([client.get_experiment_by_name("treadle").experiment_id])
+found = {{
+    "connections": connections,
+    "has_telemetry": mlflow.telemetry.get_telemetry_client() is not None,
+    "callers": client.get_run(callers.info.run_id).data.metrics,
+    "entries": [
+        entry.data.to_dictionary() | {{
+            "name": entry.info.run_name,
+            "status": entry.info.status,
+            "rewards": [(m.step, m.value) for m in client.get_metric_history(entry.info.run_id, "reward")],
+        }}
+        for entry in entries
+    ],
+}}
+Path("found.json").write_text(json.dumps(found))
+"""
+
+
+def test_mlflow_has_one_entry_for_a_run_and_its_resumption_and_reports_to_nobody(
+    settings, monkeypatch
+):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    Path("reward.py").write_text(
+        Path("reward.py").read_text().replace("(completion):", "(completion, api_key):")
+    )
+    Path("script.py").write_text(MLFLOW_CALLER.format(settings=settings))
+    warm.run(["script.py", KEY], check=True, timeout=300)
+    found = json.loads(Path("found.json").read_text())
+    broken, entry = sorted(found["entries"], key=lambda entry: entry["name"])
+
+    lines = treadle.Run(Path("run")).metrics
+    assert sorted(entry["rewards"]) == [[line["step"], line["reward"]] for line in lines]
+    assert len(lines) == 4
+    assert (entry["name"], entry["status"]) == ("run", "FINISHED")
+    assert (entry["params"]["steps"], entry["tags"]["resumed.steps"]) == ("3", "4")
+    assert KEY.encode() not in Path("mlflow.db").read_bytes()
+    assert (broken["status"], broken["metrics"]) == ("FAILED", {"pass_1": 0.5, "reward/_/a b_": 2})
+    assert (found["connections"], found["has_telemetry"], found["callers"]) == ([], False, {})
+
+
 def test_tensorboard_forgets_the_steps_that_a_run_went_back_on():
     for next_step, stop, value in [(0, 5, 1.0), (3, 4, 2.0)]:
         with closing(trackers.TensorBoard(Path("run"), {}, next_step)) as board:

@@ -91,7 +91,9 @@ class RunSettings(Settings):
     keep_best: str | None = None
     """The held-out metric whose best step `model/` holds: by default `eval_reward`; `KEY:min`; or
     `last` for none."""
-    log_to: Annotated[list[Literal["tensorboard", "wandb", "trackio"]], CommaSeparated] = []
+    log_to: Annotated[
+        list[Literal["tensorboard", "wandb", "trackio", "mlflow"]], CommaSeparated
+    ] = []
     """Trackers that get the metrics too."""
     group_timeout: float = Field(3600.0, gt=0)
     """Seconds after which a row's unfinished episodes are dropped and counted, whatever they wait
