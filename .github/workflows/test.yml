@@ -16,6 +16,11 @@ jobs:
           sudo apt-get update -qq
           sudo apt-get install -qq --yes --no-install-recommends bubblewrap
           sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+      - name: Install llama.cpp and Ollama, which run the GGUF exports
+        run: |
+          "$CONDA/bin/conda" create --quiet --yes --prefix "$RUNNER_TEMP/gguf" --override-channels \
+            --channel conda-forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
+          sudo ln -s "$RUNNER_TEMP"/gguf/bin/{llama-server,ollama} /usr/local/bin
       - name: Install torch without CUDA
         run: |
           python -m venv .venv

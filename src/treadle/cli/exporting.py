@@ -17,12 +17,17 @@ from treadle.domains.control.exporting import onnx_signature
     metavar="PATH",
     help="A new folder; for a policy also FILE.onnx, by default in model/.",
 )
+@click.option(
+    "--format",
+    "format_name",
+    metavar="FORMAT",
+    help="transformers (the default), or gguf for llama.cpp and Ollama.",
+)
 @click.option("--adapter", is_flag=True, help="Write the adapter alone, not merged weights.")
 @click.option(
     "--dtype",
-    default="float32",
     metavar="DTYPE",
-    help="float32 (the default), bfloat16 or float16.",
+    help="float32, bfloat16, float16, or for gguf q8_0. By default float32, and for gguf float16.",
 )
 @click.option("--no-score", is_flag=True, help="Do not score an export whose weights were rounded.")
 @click.option(
@@ -30,30 +35,51 @@ from treadle.domains.control.exporting import onnx_signature
     metavar="ENCODER",
     help="FILE.py:CLASS, if a policy's own has moved or was given in Python.",
 )
+@click.option("--push", metavar="NAME", help="Upload the folder to this repository on the Hub.")
+@click.option(
+    "--public", is_flag=True, help="Let anyone read the upload. By default it is private."
+)
 def export(
     model_or_run: str,
     out: Path | None,
+    format_name: str | None,
     adapter: bool,
-    dtype: str,
+    dtype: str | None,
     no_score: bool,
     encoder: str | None,
+    push: str | None,
+    public: bool,
 ) -> CommandOutput:
     """Write a model for other programs, or a control policy as ONNX.
 
-    MODEL_OR_RUN is a run folder, or a model or adapter folder.
+    MODEL_OR_RUN is a run folder, or a model or adapter folder. With --push and no --out, it is an
+    earlier export.
     """
     earlier_graphs: set[Path] = set()
     if out is not None:
         earlier_graphs = set(out.glob("*.onnx"))
     path = treadle.export(
-        model_or_run, out, adapter=adapter, dtype=dtype, score=not no_score, encoder=encoder
+        model_or_run,
+        out,
+        format=format_name,
+        adapter=adapter,
+        dtype=dtype,
+        score=not no_score,
+        encoder=encoder,
+        push=push,
+        public=public,
     )
+    if push and out is None:
+        return CommandOutput(f"Uploaded {path}", {"path": path})
 
     if path.is_file():
         graphs = [path]
     else:
         graphs = sorted(set(path.glob("*.onnx")) - earlier_graphs)
     if not graphs:
-        return CommandOutput(f"Wrote {path}", {"path": path})
+        lines = [f"Wrote {path}"]
+        for file in path.glob("*.gguf"):
+            lines.append(f"Its README.md says how to run {file.name} in llama-server and Ollama.")
+        return CommandOutput("\n".join(lines), {"path": path})
     text = "\n".join(f"Wrote {graph}\n{onnx_signature(graph)}" for graph in graphs)
     return CommandOutput(text, {"path": path})

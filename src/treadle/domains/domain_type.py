@@ -28,9 +28,12 @@ class ExportOptions(NamedTuple):
     """The options of `treadle export`. A domain refuses those that do not apply to it."""
 
     adapter: bool
-    dtype: str
+    dtype: str | None
     score: bool
     encoder: Function | None
+    format: str | None = None
+    # The export will be uploaded, so it needs a folder of its own, and must work elsewhere.
+    is_for_hub: bool = False
 
 
 class DomainType(ABC, Generic[R]):

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from treadle.config.files import StrPath
 from treadle.domains.control.finding import SavedPolicy
+from treadle.domains.control.model_card import write_policy_card
 from treadle.errors import UserError, require
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
 
 
@@ -27,7 +29,10 @@ def onnx_signature(path: Path) -> str:
 
 
 def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | None) -> Path:
-    """Write each policy as an ONNX file. Return the file, or the folder if there are several."""
+    """Write each policy as an ONNX file. Return the file, or the folder if there are several.
+
+    A new or empty folder also gets a model card.
+    """
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "Exporting a control policy")
     # This imports those optional packages.
@@ -41,6 +46,7 @@ def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | N
         for path in paths.values():
             if path.exists():
                 raise UserError(f"{path} exists already. Choose another --out.")
+    has_own_folder = target.suffix != ".onnx" and RunFolder(target).is_empty()
 
     for name, path in paths.items():
         with tempfile.TemporaryDirectory() as scratch:
@@ -48,6 +54,9 @@ def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | N
             write_onnx(policy.actors[name], policy.teams[name], draft)
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(draft, path)
+    if has_own_folder:
+        signatures = {path.name: onnx_signature(path) for path in paths.values()}
+        write_policy_card(saved, target, signatures)
     if len(paths) > 1:
         return target
     (path,) = paths.values()

@@ -17,6 +17,9 @@ from treadle.runtime.storage import atomic
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.load import data_names
 
+# The key in a run's metadata for the number of rows in each split, which a model card tells.
+ROW_COUNTS = "row_counts"
+
 
 def store_with_rows(
     folder: RunFolder,
@@ -40,6 +43,7 @@ def store_with_rows(
         values["eval_data"] = values["eval_data"][EVAL]
 
     metadata = {**metadata, **fingerprints(recipe, examples, images)}
+    metadata[ROW_COUNTS] = {split: len(rows) for split, rows in examples.items()}
     refuse_another_base(folder, recipe, metadata)
     store_recipe(folder, recipe, values, metadata, warn)
     for file in files.values():

@@ -2,13 +2,14 @@
 
 import gc
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
@@ -79,6 +80,30 @@ def save_adapter(
     tokenizer.save_pretrained(folder)
     # peft writes a blank form of a model card.
     (folder / "README.md").unlink(missing_ok=True)
+
+
+def merged_tensors(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each parameter of the merged model in float32, with its name. A tied one comes once."""
+
+    def keep(weights: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        # Each is made float32 only when its turn comes.
+        return weights
+
+    for part in _parts(model):
+        for name, parameter in _plain_copy(model, part, torch.float32, keep).named_parameters():
+            if not parameter.is_meta:
+                yield name, parameter.detach().float()
+        # Modules refer to themselves, so the part's copies are not freed at once.
+        gc.collect()
+
+
+def save_tensors(tensors: Iterable[tuple[str, torch.Tensor]], folder: Path) -> None:
+    """Save a model's weights as they come, each in a file of its own."""
+    files = []
+    for number, (name, tensor) in enumerate(tensors):
+        files.append(f"model-{number:05d}.safetensors")
+        save_file({name: tensor.contiguous()}, folder / files[-1], metadata={"format": "pt"})
+    _write_index(folder, files)
 
 
 def _parts(model: Model) -> Iterator[set[nn.Parameter]]:

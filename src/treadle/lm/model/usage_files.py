@@ -35,6 +35,17 @@ def save_usage(folder: Path, usage: Usage, files: ModelFiles) -> None:
 
 
 def _save_template(folder: Path, usage: Usage, files: ModelFiles) -> None:
+    for name, text in templates_with_usage(usage, files).items():
+        if name == "default":
+            path = folder / CHAT_TEMPLATE_FILE
+        else:
+            path = folder / CHAT_TEMPLATE_DIR / f"{Path(name).name}.jinja"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+
+
+def templates_with_usage(usage: Usage, files: ModelFiles) -> dict[str, str]:
+    """Return the model's chat templates by name, with the usage's settings as their defaults."""
     tokenizer = files.tokenizer
     variables = dict(usage.chat_template_kwargs)
     template = tokenizer.chat_template
@@ -53,15 +64,9 @@ def _save_template(folder: Path, usage: Usage, files: ModelFiles) -> None:
         plain_start=plain_start,
         in_parts=ChatTemplate(tokenizer, has_vision=files.processor is not None).takes_parts,
     )
-    if not isinstance(template, dict):
-        template = {"default": template}
-    for name, text in template.items():
-        if name == "default":
-            path = folder / CHAT_TEMPLATE_FILE
-        else:
-            path = folder / CHAT_TEMPLATE_DIR / f"{Path(name).name}.jinja"
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(str(text), encoding="utf-8")
+    if isinstance(template, dict):
+        return template
+    return {"default": str(template)}
 
 
 def _start_of_plain_text(tokenizer: Any) -> str:

@@ -1,0 +1,92 @@
+"""The README.md of an exported control policy: its task, recipe and score, and how to use it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from treadle.algorithms.statistics import interval
+from treadle.config.private_paths import data_files
+from treadle.config.recipe import ControlRecipe
+from treadle.console.text import count
+from treadle.control.settings import EnvSettings, NetworkSettings, UpdateSettings
+from treadle.domains.control.finding import SavedPolicy
+from treadle.domains.model_card import (
+    code_block,
+    plain,
+    recipe_section,
+    with_interval,
+    without_folder,
+    write_card,
+)
+from treadle.runtime.storage.folder import RunFolder, read_record
+
+SHOWN_SETTINGS = {
+    *UpdateSettings.model_fields,
+    *NetworkSettings.model_fields,
+    *EnvSettings.model_fields,
+    *("steps", "seed", "staleness", "keep_best", "env_steps", "num_envs", "rollout_steps"),
+    *("eval_env", "eval_env_args", "eval_episodes", "control_rate", "guide", "teacher"),
+}
+FRONT_MATTER = {
+    "library_name": "onnx",
+    "pipeline_tag": "reinforcement-learning",
+    "tags": ["treadle", "reinforcement-learning"],
+}
+
+
+def write_policy_card(saved: SavedPolicy, folder: Path, signatures: Mapping[str, str]) -> None:
+    """Write the card into the export's folder. `signatures` describe its files, by name."""
+    blocks = ["This is a control policy that Treadle has trained, in ONNX.", "## Scores"]
+    blocks.append(_score(saved))
+    if saved.recipe:
+        fields = {key: ControlRecipe.model_fields[key] for key in SHOWN_SETTINGS}
+        blocks += ["## Data", _data(saved), recipe_section(saved.recipe, fields)]
+
+    listing = "\n".join(f"{name}\n{signature}" for name, signature in signatures.items())
+    example = [
+        "import onnxruntime",
+        "",
+        f"session = onnxruntime.InferenceSession({next(iter(signatures))!r})",
+        "# `inputs` has an array for each input, by its name. The first axis is the batch.",
+        "action, *rest = session.run(None, inputs)",
+    ]
+    blocks += [
+        "## How to use it",
+        code_block(listing, "text"),
+        code_block("\n".join(example), "python"),
+    ]
+    write_card(folder, folder.resolve().name, FRONT_MATTER, blocks)
+
+
+def _score(saved: SavedPolicy) -> str:
+    record = read_record(saved.model_folder)
+    if record.get("eval_reward") is None:
+        return "The run has no evaluation of this policy."
+    episodes = int(record["eval_episodes"])
+    returns = []
+    if saved.recipe:
+        logged = RunFolder(saved.path).episodes.evaluated(record["step"])
+        returns = [episode.reward for episode in logged if episode.reward is not None]
+
+    text = f"Over {count(episodes, 'episode')}, the policy of step {record['step']} had a mean "
+    # The run keeps only so many episodes.
+    if len(returns) == episodes > 1:
+        score = with_interval(record["eval_reward"], interval(returns))
+        text += f"return of {score}, with its 95% interval."
+    else:
+        text += f"return of {with_interval(record['eval_reward'], None)}."
+    if saved.recipe.get("keep_best") != "last":
+        text += " The same evaluation chose this step, so the score may be a little too high."
+    return text
+
+
+def _data(saved: SavedPolicy) -> str:
+    logs = [plain(without_folder(name)) for name in data_files(saved.recipe.get("data"))]
+    sentences = []
+    if logs:
+        sentences.append(f"It learned from the logs in {', '.join(logs)}.")
+    if saved.recipe.get("env"):
+        sentences.append(f"Its environment is {plain(without_folder(str(saved.recipe['env'])))}.")
+    env_steps = read_record(saved.model_folder).get("env_steps")
+    if env_steps:
+        sentences.append(f"It had taken {count(int(env_steps), 'step')} there.")
+    return " ".join(sentences)
