@@ -7,8 +7,10 @@ from treadle.errors import Interrupted, LimitReached, RunFailed, ToolError, User
 
 if TYPE_CHECKING:
     from treadle.domains.language.merging import merge
+    from treadle.domains.language.prediction.model import LanguageModel
     from treadle.launch.dashboard import report, ui
     from treadle.launch.exporting import export
+    from treadle.launch.predicting import chat, predict
     from treadle.launch.remote.joining import worker
     from treadle.launch.remote.planning import plan
     from treadle.launch.run import Run
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from treadle.launch.serving.serve import serve
     from treadle.launch.training import resume, train
     from treadle.launch.using import check, evaluate, load
+    from treadle.lm.prediction.forms import Prediction
     from treadle.lm.reward_model import RewardModel
     from treadle.tasks.chat import Reply
     from treadle.tasks.episode import Episode
@@ -28,7 +31,9 @@ __all__ = [
     "MCP",
     "Episode",
     "Interrupted",
+    "LanguageModel",
     "LimitReached",
+    "Prediction",
     "Reply",
     "RewardModel",
     "Role",
@@ -37,6 +42,7 @@ __all__ = [
     "Sandbox",
     "ToolError",
     "UserError",
+    "chat",
     "check",
     "evaluate",
     "export",
@@ -44,6 +50,7 @@ __all__ = [
     "load",
     "merge",
     "plan",
+    "predict",
     "report",
     "resume",
     "search_tool",
@@ -58,12 +65,15 @@ __all__ = [
 # process and for `treadle --help`.
 _MODULES = {
     "Episode": "tasks.episode",
+    "LanguageModel": "domains.language.prediction.model",
     "MCP": "tasks.tools.mcp",
+    "Prediction": "lm.prediction.forms",
     "Reply": "tasks.chat",
     "RewardModel": "lm.reward_model",
     "Role": "tasks.role",
     "Run": "launch.run",
     "Sandbox": "tasks.sandbox.sandbox",
+    "chat": "launch.predicting",
     "check": "launch.using",
     "evaluate": "launch.using",
     "export": "launch.exporting",
@@ -71,6 +81,7 @@ _MODULES = {
     "load": "launch.using",
     "merge": "domains.language.merging",
     "plan": "launch.remote.planning",
+    "predict": "launch.predicting",
     "report": "launch.dashboard",
     "resume": "launch.training",
     "search_tool": "tasks.tools.local",

@@ -9,8 +9,9 @@ import tiny
 import transformers
 
 import treadle
+from treadle.cli.evaluation_report import evaluation_lines
 from treadle.cli.main import main
-from treadle.cli.reports import check_lines, evaluation_lines
+from treadle.cli.reports import check_lines
 from treadle.config.recipe import LanguageRecipe
 from treadle.domains.language.time_estimate import Course, TokenCounts, step_seconds
 from treadle.errors import BadRequest

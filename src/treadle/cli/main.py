@@ -37,7 +37,9 @@ COMMANDS = {
     ),
     "train": CommandEntry("training:train", "train a language model or a control policy"),
     "resume": CommandEntry("training:resume", "go on from a run's last checkpoint"),
-    "eval": CommandEntry("models:evaluate", "score a model or a run, with confidence intervals"),
+    "eval": CommandEntry("models:evaluate", "score a model and see its errors, or compare two"),
+    "predict": CommandEntry("predicting:predict", "answer each row of a file"),
+    "chat": CommandEntry("predicting:chat", "talk with a language model in the terminal"),
     "ui": CommandEntry(
         "dashboard:ui", "show a run, or a folder of runs, in a browser; or write a report"
     ),
@@ -69,7 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.excepthook = _show_traceback
 
     try:
-        print(_run(list(argv)), flush=True)
+        text = _run(list(argv))
+        if text:
+            print(text, flush=True)
     except BrokenPipeError:
         # The reader has gone, as under `| head`. The flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -104,7 +108,7 @@ def _run(argv: list[str]) -> str:
 
 
 def _help() -> str:
-    listing = "\n".join(f"  {name:<8}{entry.summary}" for name, entry in COMMANDS.items())
+    listing = "\n".join(f"  {name:<9}{entry.summary}" for name, entry in COMMANDS.items())
     return (
         f"usage: treadle COMMAND [...]\n\n{listing}\n\n"
         "`treadle COMMAND --help` lists a command's flags."

@@ -7,10 +7,13 @@ from typing import Any
 import click
 
 import treadle
+from treadle.cli.evaluation_report import evaluation_lines
 from treadle.cli.flags import field_option, recipe_options, recipe_settings
-from treadle.cli.reports import evaluation_lines, finished_run, show_warnings
+from treadle.cli.reports import finished_run, show_warnings
 from treadle.cli.subcommand import CommandOutput, Subcommand
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
+from treadle.errors import UserError
+from treadle.tasks.data.load import is_file_name
 
 EVALUATION_RECIPES = (EvalRecipe, PlayRecipe)
 # The training settings that have a flag in `treadle serve`.
@@ -31,16 +34,26 @@ LEARNING_SETTINGS = (
 
 
 @click.command(
-    "eval", cls=Subcommand, params=recipe_options(EVALUATION_RECIPES, without=("model",))
+    "eval", cls=Subcommand, params=recipe_options(EVALUATION_RECIPES, without=("model", "against"))
 )
 @click.argument("model_or_run")
-def evaluate(model_or_run: str, assignments: tuple[str, ...], **flags: Any) -> CommandOutput:
-    """Score a model or a run, with confidence intervals.
+@click.argument("later_model", required=False)
+def evaluate(
+    model_or_run: str, later_model: str | None, assignments: tuple[str, ...], **flags: Any
+) -> CommandOutput:
+    """Score a model or a run, with confidence intervals, and show where it is wrong.
 
     MODEL_OR_RUN is a run folder, a model or adapter folder, a Hub id, or a controller as
-    FILE.py:FUNCTION.
+    FILE.py:FUNCTION. With a LATER_MODEL, two language models are compared on the same rows.
     """
-    settings = {"model": model_or_run} | recipe_settings(EVALUATION_RECIPES, flags, assignments)
+    models = {"model": model_or_run}
+    if later_model is not None:
+        if is_file_name(later_model):
+            raise UserError(
+                f"{later_model} is no model. Name rows with --data, once for each file."
+            )
+        models = {"model": later_model, "against": model_or_run}
+    settings = models | recipe_settings(EVALUATION_RECIPES, flags, assignments)
     result = treadle.evaluate(**settings)
     show_warnings(result.get("warnings", ()))
     return CommandOutput("\n".join(evaluation_lines(result)), result)

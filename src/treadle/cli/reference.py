@@ -34,10 +34,11 @@ measured. A control setting applies only to the algorithms that have a default f
 defaults.
 
 `treadle eval` takes the settings of the model, data, rewards and prompts, `seed`, those of `[eval]`
-without their prefix, as in `--samples 8`, and [`--pass-threshold`](getting-started.md#evaluate).
+without their prefix, as in `--samples 8`, and [a few of its own](evaluation.md).
 For a control run it takes those of the environment, `seed`, `control_rate`, `--episodes`,
 `--video`, and [`--record` and `--noise`](offline-rl.md#recording).
-`treadle serve --help` lists [a server's](serving.md)."""
+`treadle serve --help` lists [a server's](serving.md), and `treadle predict --help` those for
+[answering a file](predicting.md)."""
 
 TABLE_HEADER = "| Setting | Default | Meaning |\n|---|---|---|"
 

@@ -39,7 +39,8 @@ class TopicOption(click.Option):
 class Subcommand(click.Command):
     """A command such as `treadle train`. Its callback returns a `CommandOutput`."""
 
-    def __init__(self, name: str, **attributes: Any) -> None:
+    def __init__(self, name: str, *, prints_as_it_goes: bool = False, **attributes: Any) -> None:
+        """A command that `prints_as_it_goes` has standard output to itself, and no `--json`."""
         super().__init__(
             name,
             options_metavar="[FLAGS]",
@@ -48,9 +49,11 @@ class Subcommand(click.Command):
             **attributes,
         )
         self.full_name = f"treadle {name}"
-        self.params.append(
-            click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
-        )
+        self._prints_as_it_goes = prints_as_it_goes
+        if not prints_as_it_goes:
+            self.params.append(
+                click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+            )
 
     def run(self, args: list[str]) -> str:
         """Parse the arguments, run the command, and return the text for standard output."""
@@ -59,6 +62,9 @@ class Subcommand(click.Command):
             return self.get_help(context)
 
         with self.make_context(self.full_name, args) as context:
+            if self._prints_as_it_goes:
+                self.invoke(context)
+                return ""
             as_json = context.params.pop("as_json")
             # Trackers and inline rewards print, and only the result belongs on standard output.
             with contextlib.redirect_stdout(sys.stderr):

@@ -30,7 +30,7 @@ from treadle.lm.settings import (
     StrategySettings,
 )
 from treadle.remote.settings import RemoteRunSettings
-from treadle.runtime.settings import RunSettings, Settings, user_path
+from treadle.runtime.settings import CommaSeparated, RunSettings, Settings, user_path
 from treadle.tasks.data.load import data_names
 from treadle.tasks.settings import Data, DataSettings, Function, PathOrValue, RewardSettings
 
@@ -183,6 +183,20 @@ class ScoreSettings(Settings):
     or 1."""
 
 
+class AnalysisSettings(Settings):
+    """The errors"""
+
+    show: int = Field(5, ge=0)
+    """How many wrong rows to show, or in a comparison how many that were fixed and that broke."""
+    by: Annotated[list[str], CommaSeparated] = Field(default=[])
+    """Columns to break the score down by."""
+    out: Annotated[str | None, PathOrValue] = None
+    """A new file for all rows with their replies and scores: CSV, TSV, Excel, JSONL, JSON or
+    Parquet."""
+    against: Annotated[str | None, PathOrValue] = None
+    """An earlier model to compare with, on the same rows."""
+
+
 class ProviderSettings(Settings):
     """Another provider's model"""
 
@@ -201,6 +215,7 @@ class EvalRecipe(
     PromptSettings,
     EvalSettings,
     ScoreSettings,
+    AnalysisSettings,
     EngineSettings,
     ProviderSettings,
 ):

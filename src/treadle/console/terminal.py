@@ -95,6 +95,11 @@ class Terminal:
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
+    @property
+    def has_panel(self) -> bool:
+        """True while the live panel is drawn."""
+        return self._live.is_started
+
     def say(self, message: str, style: str = "") -> None:
         """Print a line that stays, above the live panel."""
         self._console.print(Text(sanitise(message), style), soft_wrap=not self._live.is_started)

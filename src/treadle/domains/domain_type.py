@@ -107,7 +107,7 @@ class DomainType(ABC, Generic[R]):
         """Write a model for use outside Treadle, and return its path."""
         raise _lacking("export")
 
-    def load(self, model: StrPath, encoder: Function | None) -> Any:
+    def load(self, model: StrPath, settings: Mapping[str, Any]) -> Any:
         """Return a model as an object that a user's program can act with."""
         raise _lacking("policy to load")
 

@@ -11,9 +11,10 @@ from treadle.runtime.groups import Metrics
 from treadle.runtime.security.redaction import redact, redacting_errors
 from treadle.tasks.settings import Function
 
-# It imports torch, which is slow.
+# These are slow to import.
 if TYPE_CHECKING:
     from treadle.control.policy import Policy
+    from treadle.domains.language.prediction.model import LanguageModel
 
 
 @redacting_errors()
@@ -51,12 +52,19 @@ def evaluate(model: StrPath | Function, **settings: Any) -> Metrics:
     or `FILE.py:FUNCTION`, is scored in `env`.
 
     The result has `reward`, the mean over `rows` or `episodes`, and for a language model `pass@K`
-    for several K. Each estimate has its 95% confidence interval under `intervals`.
+    for several K. Each estimate has its 95% confidence interval under `intervals`. A language
+    model's also has some `errors`, and with `against` its `comparison` with that earlier model.
     """
     refuse_a_run_within_a_run()
     return domain_of_model(model).evaluate(model, settings)
 
 
-def load(run: StrPath, *, encoder: Function | None = None) -> "Policy":
-    """Return a control run's policy, on the CPU. An `encoder` from Python has to be given again."""
-    return domain_of_model(run).load(run, encoder)
+@redacting_errors()
+def load(run: StrPath, **settings: Any) -> "Policy | LanguageModel":
+    """Return a model that a program can act or answer with.
+
+    A control run gives its policy, on the CPU. An `encoder` from Python has to be given again. A
+    language model takes the settings of `treadle predict`.
+    """
+    model: Policy | LanguageModel = domain_of_model(run).load(run, settings)
+    return model

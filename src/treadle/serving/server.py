@@ -175,13 +175,9 @@ class Server:
                 call.progress(self._reply_so_far(generation))
 
     def _reply_so_far(self, generation: Generation) -> Reply:
-        """Return the text without what may turn out to be a stop string, or half a character."""
         request = generation.request
-        text = self._sampler.renderer.reply_text(request.context, generation.tokens, request.stop)
-        text = text.rstrip("\N{REPLACEMENT CHARACTER}")
-        longest_stop = max((len(stop) for stop in request.stop), default=1)
-        certain_length = max(0, len(text) - (longest_stop - 1))
-        return Reply(text[:certain_length], [], "", prompt_tokens=len(request.context))
+        text = self._sampler.renderer.text_so_far(request.context, generation.tokens, request.stop)
+        return Reply(text, [], "", prompt_tokens=len(request.context))
 
 
 def _is_lone_question(messages: list[Message]) -> bool:

@@ -141,9 +141,11 @@ class ControlType(DomainType[ControlRecipe]):
 
         return export_policy(_saved_policy(model), out, options.encoder)
 
-    def load(self, model: StrPath, encoder: Function | None) -> "Policy":
+    def load(self, model: StrPath, settings: Mapping[str, Any]) -> "Policy":
         """Return a run's policy, on the CPU."""
-        return _saved_policy(model).read(encoder).policy()
+        for key in settings.keys() - {"encoder"}:
+            raise UserError(f"A control policy is loaded without the setting '{key}'. Remove it.")
+        return _saved_policy(model).read(settings.get("encoder")).policy()
 
 
 def _unused_by_stage(algorithm: str) -> set[str]:

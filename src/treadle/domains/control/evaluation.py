@@ -34,6 +34,7 @@ from treadle.control.spaces import SOLO
 from treadle.control.worker import acting_policy_factory
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.control.inputs import env_factory_for_actors
+from treadle.domains.stored_evaluations import keep_evaluation
 from treadle.errors import RunFailed, UserError
 from treadle.runtime.groups import Metrics
 from treadle.runtime.settings import pick, user_path
@@ -66,7 +67,17 @@ def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
         training_metrics = json.loads(metrics_file.read_text())
         if training_metrics.get("diverged"):
             result["warnings"] = [divergence(training_metrics)]
+    keep_evaluation(saved.path, result, [], _scored_on(recipe))
     return result
+
+
+def _scored_on(recipe: PlayRecipe) -> str:
+    """Name the environment, with all that makes it another than the run's may have been."""
+    parts = [Path(name_of(recipe.env or "")).name]
+    parts += [f"{key} {value}" for key, value in recipe.env_args.items()]
+    if recipe.noise:
+        parts.append(f"noise {recipe.noise:g}")
+    return ", ".join(parts)
 
 
 def evaluate_controller(controller: Function, settings: Mapping[str, Any]) -> Metrics:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from treadle.config.compatibility import Scope, refuse_conflicts
+from treadle.config.prediction import LoadRecipe
 from treadle.config.recipe import (
     AllLearnerSettings,
     EvalRecipe,
@@ -123,7 +124,7 @@ class ModelPlan:
 
     def __init__(
         self,
-        recipe: LanguageRecipe | EvalRecipe | ServeRecipe,
+        recipe: LanguageRecipe | EvalRecipe | ServeRecipe | LoadRecipe,
         examples: Examples,
         warn: Warn,
         moved_bases: Mapping[str, str] = {},

@@ -7,7 +7,7 @@ a mistake in the inputs should be reported first.
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from treadle.config.compatibility import Scope, refuse_conflicts
 from treadle.config.files import StrPath
@@ -29,7 +29,6 @@ from treadle.domains.language.policies import errors_of_policy, local_models
 from treadle.domains.language.shared_prompting import with_shared_prompting
 from treadle.domains.language.usage import for_training, usage_of
 from treadle.domains.run_settings import check_keep_best
-from treadle.errors import UserError
 from treadle.lm.model.pins import pinning_models
 from treadle.lm.model.usage import PROMPT_KEYS
 from treadle.lm.presets import NOT_FOR_SFT
@@ -43,6 +42,7 @@ from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:
     from treadle.domains.base import Domain
+    from treadle.domains.language.prediction.model import LanguageModel
 
 # A stage of supervised learning leaves these shared settings to the other stages.
 SKIPPED_BY_SFT = (
@@ -162,7 +162,7 @@ class LanguageType(DomainType[LanguageRecipe]):
 
     def evaluate(self, model: StrPath | Function, settings: Mapping[str, Any]) -> Metrics:
         """Score a model, an adapter or a run on rows."""
-        from treadle.domains.language.evaluation import evaluate_model
+        from treadle.domains.language.analysis.evaluate import evaluate_model
 
         assert not callable(model), "a function is a controller"
         return evaluate_model(model, settings)
@@ -173,9 +173,9 @@ class LanguageType(DomainType[LanguageRecipe]):
 
         return export_model(model, out, options)
 
-    def load(self, model: StrPath, encoder: Function | None) -> NoReturn:
-        """Refuse, since transformers loads these models."""
-        raise UserError(
-            f"{model} is not a control run or its model folder. "
-            "A language model loads with transformers."
-        )
+    def load(self, model: StrPath, settings: Mapping[str, Any]) -> "LanguageModel":
+        """Load a model into this process, with the settings that it was scored with."""
+        from treadle.domains.language.prediction.model import LanguageModel, ModelSetup
+
+        terminal = Terminal()
+        return LanguageModel(ModelSetup(model, settings, terminal.warn), terminal)

@@ -13,6 +13,7 @@ from treadle.config.files import StrPath, read_recipe
 from treadle.config.layers import overlay
 from treadle.config.paths import tables_in
 from treadle.config.policies import PROVIDER_KEYS
+from treadle.config.prediction import LoadRecipe
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, ServeRecipe, is_control
 from treadle.config.validation import validate
 from treadle.domains.language.model_names import model_files, model_name
@@ -24,7 +25,7 @@ from treadle.runtime.settings import Settings, pick, user_path
 from treadle.runtime.storage.folder import RunFolder, run_of
 from treadle.tasks.picking.answers import ANSWER_REWARDS, has_only, weighted_rewards
 
-R = TypeVar("R", LanguageRecipe, EvalRecipe, ServeRecipe)
+R = TypeVar("R", LanguageRecipe, EvalRecipe, ServeRecipe, LoadRecipe)
 Warn = Callable[[str], None]
 
 
@@ -152,7 +153,7 @@ def usage_of_run(recipe: LanguageRecipe) -> Usage:
     # Each task of a mix has its own columns and reward, and the model cannot tell them apart.
     if recipe.tasks:
         return usage
-    table = pick(dict(recipe), COLUMN_KEYS)
+    table = pick(dict(recipe), [*COLUMN_KEYS, "labels"])
     if has_only(recipe, ANSWER_REWARDS) and not recipe.reward_options:
         table["reward"] = weighted_rewards(recipe)
         table["reward_weights"] = [weight for weight in recipe.reward_weights if weight]
@@ -181,11 +182,37 @@ def for_evaluation(recipe: EvalRecipe, warn: Warn) -> EvalRecipe:
     return resolved.model_copy(update={"policies": policies})
 
 
-def for_serving(recipe: ServeRecipe, warn: Warn) -> ServeRecipe:
+def for_serving(recipe: R, warn: Warn) -> R:
     """Fill in what the settings leave unset from the model that they serve."""
     inherited = prompt_defaults(usage_of(recipe.model), _given(recipe))
     model = os.fspath(as_scored(str(recipe.model)))
     return with_dtype(recipe.model_copy(update={**inherited, "model": model}), warn)
+
+
+def for_prediction(recipe: LoadRecipe, usage: Usage | None, warn: Warn) -> LoadRecipe:
+    """Fill in what the settings leave unset from the model that is to answer."""
+    given = _given(recipe)
+    inherited: dict[str, Any] = {}
+    if usage:
+        inherited = _sampling_defaults(usage, given)
+        inherited["max_tokens"] = given.get("max_tokens", usage.max_tokens)
+        if "labels" not in given and recipe.json_schema is None:
+            inherited["labels"] = usage.labels
+    return for_serving(recipe.model_copy(update=inherited), warn)
+
+
+def limits_of_run(model: StrPath) -> dict[str, Any]:
+    """Return the settings that a run brings, but that a model does not carry."""
+    folder = RunFolder(user_path(model))
+    if not folder.is_run():
+        return {}
+    stored = read_recipe(folder.recipe)
+    if is_control(stored):
+        raise UserError(
+            f"{model} is a control run. Use its policy through treadle.load, or treadle export."
+        )
+    keys = PromptSettings.model_fields.keys() - {*PROMPT_KEYS, "max_tokens", "max_calls"}
+    return pick(stored, keys)
 
 
 def with_dtype(recipe: R, warn: Warn) -> R:

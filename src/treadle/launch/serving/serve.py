@@ -11,21 +11,18 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from treadle.config.compatibility import Scope, refuse_conflicts
-from treadle.config.files import StrPath, read_recipe
-from treadle.config.recipe import ServeRecipe, ServeSettings, is_control
+from treadle.config.files import StrPath
+from treadle.config.recipe import ServeRecipe, ServeSettings
 from treadle.config.validation import validate
 from treadle.console.terminal import Terminal
 from treadle.domains.language.model_names import model_name
-from treadle.domains.language.usage import for_serving, usage_of
-from treadle.errors import UserError
+from treadle.domains.language.usage import for_serving, limits_of_run, usage_of
 from treadle.gateway.server import Endpoint, Gateway
 from treadle.launch.first_checks import refuse_a_run_within_a_run
 from treadle.launch.training import OnStep
-from treadle.lm.model.usage import PROMPT_KEYS, Usage
-from treadle.lm.settings import PromptSettings
+from treadle.lm.model.usage import Usage
 from treadle.runtime.security.tokens import server_token
-from treadle.runtime.settings import TOKEN_VARIABLE, omit, pick, user_path
-from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.settings import TOKEN_VARIABLE, omit, pick
 from treadle.runtime.system.signals import StopRequest
 
 # The most tokens that a client may ask for, unless the model was trained with more.
@@ -45,7 +42,7 @@ def serve(model: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> 
     model_name(os.fspath(model))
     token = server_token(serve_settings.host)
 
-    values = _limits_of_run(model) | omit(settings, ServeSettings.model_fields) | {"model": model}
+    values = limits_of_run(model) | omit(settings, ServeSettings.model_fields) | {"model": model}
     usage = usage_of(model)
     trained_tokens = usage.max_tokens if usage else 0
     values.setdefault("max_tokens", max(MAX_TOKENS, trained_tokens))
@@ -73,20 +70,6 @@ def serve(model: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> 
         if usage and "max_tokens" in settings:
             usage = usage.model_copy(update={"max_tokens": recipe.max_tokens})
         _serve(recipe, usage, open_endpoint, terminal)
-
-
-def _limits_of_run(model: StrPath) -> dict[str, Any]:
-    """Return the settings that a run brings, but that a model does not carry."""
-    folder = RunFolder(user_path(model))
-    if not folder.is_run():
-        return {}
-    stored = read_recipe(folder.recipe)
-    if is_control(stored):
-        raise UserError(
-            f"{model} is a control run. Use its policy through treadle.load, or treadle export."
-        )
-    keys = PromptSettings.model_fields.keys() - {*PROMPT_KEYS, "max_tokens", "max_calls"}
-    return pick(stored, keys)
 
 
 def _serve(

@@ -191,6 +191,12 @@ class Renderer:
             return self.writer.escape(text)
         return text
 
+    def text_so_far(self, context: list[int], sampled: list[int], stop: Sequence[str]) -> str:
+        """Return an unfinished reply, less what may become a stop string or is half a character."""
+        text = self.reply_text(context, sampled, stop).rstrip("\N{REPLACEMENT CHARACTER}")
+        longest_stop = max(map(len, stop), default=1)
+        return text[: max(0, len(text) - (longest_stop - 1))]
+
     def stop_string(
         self, context: list[int], sampled: list[int], stop: Sequence[str]
     ) -> str | None:

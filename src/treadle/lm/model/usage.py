@@ -40,6 +40,7 @@ class Usage(Settings):
     prompt_column: str | None = None
     prompt_template: Template | None = None
     answer_column: str | None = None
+    labels: list[str] = Field([])
     reward: list[Literal["exact", "f1", "json", "math"]] = Field([])
     reward_weights: list[float] = Field([])
 

@@ -47,7 +47,7 @@ class Evaluations:
         }
         folder = self.path / f"{now:%Y%m%d-%H%M%S-%f}"
         with atomic.new_folder(folder, f".{folder.name}.draft") as draft:
-            (draft / SUMMARY_FILE).write_text(json.dumps(redact(summary), indent=2))
+            (draft / SUMMARY_FILE).write_text(json.dumps(redact(summary), indent=2, default=str))
             with (draft / ROWS_FILE).open("w") as file:
                 file.writelines(json.dumps(redact(dict(row))) + "\n" for row in rows)
         return folder

@@ -79,6 +79,14 @@ class ArrowRows:
         }
 
 
+def without_added_nulls(record: dict[str, Any], schema: pyarrow.Schema) -> dict[str, Any]:
+    """Return a record of an Arrow table as it was before it was given the table's types."""
+    return {
+        field.name: _as_written(record[field.name], field.type, is_json_parsed=False)
+        for field in schema
+    }
+
+
 def _as_written(value: Any, arrow_type: Any, is_json_parsed: bool) -> Any:
     """Return a value as it was before it was given its Arrow type."""
     if getattr(arrow_type, "extension_name", None) == "arrow.json":

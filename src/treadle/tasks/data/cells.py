@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mode
@@ -35,6 +35,11 @@ class Record(NamedTuple):
         """The number of cells that are not blank."""
         return sum(1 for cell in self.cells if cell.strip())
 
+    @property
+    def size(self) -> int:
+        """The number of characters, with one for each cell's delimiter."""
+        return len(self.cells) + sum(map(len, self.cells))
+
 
 @dataclass(frozen=True)
 class CellTable:
@@ -48,6 +53,7 @@ class CellTable:
         numbers: Where each row stands in the file, [rows].
         delimiter: That of a CSV file. It is empty for a spreadsheet.
         faults: What is wrong with cells, by their column and then their row's number.
+        headings: The columns' names as the file spells them, by their keys.
     """
 
     path: Path
@@ -57,6 +63,7 @@ class CellTable:
     numbers: np.ndarray
     delimiter: str = ""
     faults: dict[str, dict[int, str]] = field(default_factory=dict)
+    headings: dict[str, str] = field(default_factory=dict)
 
     @property
     def column_names(self) -> list[str]:
@@ -140,26 +147,36 @@ def column_names(header: Record, width: int) -> list[str]:
     return [column_key(cell) or f"column_{number}" for number, cell in enumerate(cells, 1)]
 
 
+def headings_by_key(header: Record) -> dict[str, str]:
+    """Return the header's names as they are spelt, by their keys."""
+    return {column_key(cell): cell for cell in header.cells if cell.strip()}
+
+
+def records_under(header: Record, records: Iterable[Record], place: str) -> Iterator[Record]:
+    """Yield the records that are rows. `place` and a record's number say where that stands."""
+    refuse_repeats(column_names(header, len(header.cells)), f"{place} {header.number}")
+    for record in records:
+        # A header may be repeated further down, as where files were joined.
+        if record.number <= header.number or record.cells == header.cells:
+            continue
+        if record.size > limits.LARGEST_ROW:
+            raise limits.row_too_large(f"{place} {record.number}")
+        yield record
+
+
 def gather_cells(
     path: Path, name: str, unit: str, header: Record, records: Iterable[Record]
 ) -> CellTable:
     """Store the records under the header, a batch at a time. Short ones get empty cells."""
-    refuse_repeats(column_names(header, len(header.cells)), f"{name}, {unit} {header.number}")
     numbers = array("q")
     batches = []
     batch: list[list[str]] = []
     total_size = 0
     stored_size = 0
-    for record in records:
-        # A header may be repeated further down, as where files were joined.
-        if record.number <= header.number or record.cells == header.cells:
-            continue
-        record_size = len(record.cells) + sum(map(len, record.cells))
-        if record_size > limits.LARGEST_ROW:
-            raise limits.row_too_large(f"{name}, {unit} {record.number}")
+    for record in records_under(header, records, f"{name}, {unit}"):
         numbers.append(record.number)
         batch.append(record.cells)
-        total_size += record_size
+        total_size += record.size
         if total_size > stored_size + BATCH_CHARACTERS:
             # A small workbook may repeat one long text in any number of cells.
             limits.refuse_unless_fitting(path, total_size)
@@ -167,7 +184,8 @@ def gather_cells(
             batch = []
             stored_size = total_size
     batches.append(_as_columns(header, batch))
-    return CellTable(path, name, unit, _join_batches(header, batches), np.array(numbers))
+    cells = _join_batches(header, batches)
+    return CellTable(path, name, unit, cells, np.array(numbers), headings=headings_by_key(header))
 
 
 def _as_columns(header: Record, rows: list[list[str]]) -> pyarrow.Table:

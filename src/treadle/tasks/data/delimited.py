@@ -10,7 +10,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.errors import UserError
 from treadle.tasks.data.cells import (
@@ -29,28 +29,47 @@ DELIMITERS = ",;\t|"
 DECLARATION = re.compile(r'"?sep=(?P<delimiter>.)"?.*', re.IGNORECASE)
 
 
+class DelimitedFile(NamedTuple):
+    """A file's header and delimiter, and its records, which are yet to be read."""
+
+    header: Record
+    delimiter: str
+    records: Iterator[Record]
+
+
 def read_delimited(file: TextFile, expected: Collection[str]) -> CellTable | None:
     """Return the file's table, or None if the file is empty.
 
     `expected` are column names that mark a line as the header.
     """
+    opened = open_delimited(file, expected)
+    if opened is None:
+        return None
+    table = gather_cells(file.path, str(file.path), "line", opened.header, opened.records)
+    return replace(table, delimiter=opened.delimiter)
+
+
+def open_delimited(file: TextFile, expected: Collection[str]) -> DelimitedFile | None:
+    """Find out how the file is written, or return None if it is empty."""
     csv.field_size_limit(2**31 - 1)
     headers = _headers_by_delimiter(file, expected)
     if not headers:
         return None
     delimiter = _best_delimiter(file, headers, expected)
     header = headers[delimiter]
+    return DelimitedFile(header, delimiter, _checked_records(file, delimiter, header))
+
+
+def _checked_records(file: TextFile, delimiter: str, header: Record) -> Iterator[Record]:
     name = str(file.path)
     records = _records(file, delimiter, **_dialect(file, delimiter, header))
-    records = _refusing_ragged(records, name, delimiter, header)
     try:
-        table = gather_cells(file.path, name, "line", header, records)
+        yield from _refusing_ragged(records, name, delimiter, header)
     except csv.Error as error:
         raise UserError(
             f'{name}, {error}. A cell that starts with " must end with one, and a " inside it must '
             "be doubled."
         ) from None
-    return replace(table, delimiter=delimiter)
 
 
 def _records(file: TextFile, delimiter: str, **dialect: Any) -> Iterator[Record]:

@@ -226,16 +226,21 @@ def _unread_notices(folder: Path, unread: list[Path], reason: str) -> list[str]:
 class TextFile:
     """A text file, perhaps compressed, that can be read several times and is not held in memory."""
 
-    def __init__(self, path: Path, encoding: str, *, is_log: bool = False) -> None:
+    def __init__(
+        self, path: Path, encoding: str, *, is_log: bool = False, is_streamed: bool = False
+    ) -> None:
         """Refuse a file that is too large or plainly in another encoding.
 
-        `is_log` selects the lower size limit of a control log.
+        `is_log` selects the lower size limit of a control log. A file that `is_streamed` has none.
         """
         self.path = path
         self._encoding = encoding
         self._is_log = is_log
         with self._explaining_errors():
-            self._refuse_if_too_large()
+            if not is_streamed:
+                self._refuse_if_too_large()
+            if _last_suffix(path) == ".zst":
+                self._refuse_cut_off_zstandard()
             self._refuse_misnamed_utf_8()
 
     def text(self) -> str:
@@ -248,6 +253,11 @@ class TextFile:
         with self._open_text() as file:
             for line in file:
                 yield line.removeprefix(BYTE_ORDER_MARK)
+
+    def has_byte_order_mark(self) -> bool:
+        """Return whether the text begins with that mark, by which Excel knows UTF-8."""
+        with self._open_text() as file:
+            return file.read(1) == BYTE_ORDER_MARK
 
     def _open(self, mode: str, encoding: str | None = None) -> Any:
         opener = DECOMPRESSORS.get(_last_suffix(self.path), open)
@@ -287,8 +297,6 @@ class TextFile:
         for block in self._blocks():
             size += len(block)
             refuse_unless_fitting(self.path, size, is_log=self._is_log)
-        if _last_suffix(self.path) == ".zst":
-            self._refuse_cut_off_zstandard()
 
     def _refuse_cut_off_zstandard(self) -> None:
         """Read the file with Arrow, since `zstandard` takes one that ends early for a whole one."""

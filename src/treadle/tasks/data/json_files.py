@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from treadle.tasks.data.rows import PlacedRow, as_row, column_key
 VALUE_START = re.compile(r"[^\s\ufeff]")
 # A message quotes this many characters on each side of a syntax error.
 QUOTED_CHARACTERS = 15
+SAMPLE_LINES = 50
 
 
 def read_json(text: str, name: str, expected: Collection[str]) -> Iterator[PlacedRow]:
@@ -23,12 +24,37 @@ def read_json(text: str, name: str, expected: Collection[str]) -> Iterator[Place
 
     `expected` are column names that mark an object as a row, and not as a wrapper around the rows.
     """
-    for place, value in _row_values(text, name, expected):
+    for place, value in json_values(text, name, expected):
+        yield as_row(value, place)
+
+
+def json_values(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the place of each row in the text, and the row as it is written."""
+    yield from _refusing_huge(_row_values(text, name, expected))
+
+
+def has_a_value_on_each_line(lines: Iterable[str]) -> bool:
+    """Return whether a file is JSON Lines with several rows, going by its first lines."""
+    first_lines = list(itertools.islice(filter(str.strip, lines), SAMPLE_LINES))
+    try:
+        return len([json.loads(line) for line in first_lines]) > 1
+    except (ValueError, RecursionError):
+        return False
+
+
+def json_line_values(lines: Iterable[str], name: str) -> Iterator[tuple[str, Any]]:
+    """Do as `json_values` does, for JSON Lines that are read one at a time."""
+    for number, line in enumerate(lines, 1):
+        yield from _refusing_huge(_top_level_values(line, name, first_line=number))
+
+
+def _refusing_huge(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for place, value in values:
         if isinstance(value, dict):
             refuse_if_huge(value, place)
         else:
             refuse_if_huge([value], place)
-        yield as_row(value, place)
+        yield place, value
 
 
 def _row_values(text: str, name: str, expected: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -46,10 +72,10 @@ def _row_values(text: str, name: str, expected: Collection[str]) -> Iterator[tup
     yield from values
 
 
-def _top_level_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
+def _top_level_values(text: str, name: str, first_line: int = 1) -> Iterator[tuple[str, Any]]:
     """Yield the place and the value of each JSON value in the text."""
     decoder = json.JSONDecoder(object_pairs_hook=_object_without_repeats)
-    line = 1
+    line = first_line
     start = 0
     end = 0
     while True:
@@ -62,7 +88,7 @@ def _top_level_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise _syntax_error(place, error, start) from None
+            raise _syntax_error(place, error, start, first_line) from None
         except RecursionError:
             raise UserError(f"{place} is nested too deeply. Flatten or remove it.") from None
         except ValueError as error:
@@ -70,12 +96,15 @@ def _top_level_values(text: str, name: str) -> Iterator[tuple[str, Any]]:
         yield place, value
 
 
-def _syntax_error(place: str, error: json.JSONDecodeError, value_start: int) -> UserError:
+def _syntax_error(
+    place: str, error: json.JSONDecodeError, value_start: int, first_line: int
+) -> UserError:
     quote_start = max(value_start, error.pos - QUOTED_CHARACTERS)
     quote = error.doc[quote_start : error.pos + QUOTED_CHARACTERS]
+    line = first_line + error.lineno - 1
     problem = error.msg.removesuffix(" at")
     return UserError(
-        f"{place}: not valid JSON ({problem} at line {error.lineno}, column {error.colno}, near "
+        f"{place}: not valid JSON ({problem} at line {line}, column {error.colno}, near "
         f"{quote!r}). Mend or remove it. JSON has no comments, code fences, single quotes or "
         "commas before a closing bracket."
     )

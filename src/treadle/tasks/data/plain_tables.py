@@ -53,7 +53,7 @@ def without_incomplete_rows(
     needed = [columns for columns in (prompts, answers) if columns]
     incomplete = []
     for index, (_, row) in enumerate(rows):
-        if any(_are_empty(row, columns) for columns in needed):
+        if any(are_empty(row, columns) for columns in needed):
             incomplete.append(index)
     if not incomplete:
         return rows
@@ -68,7 +68,7 @@ def without_incomplete_rows(
     return rows.without(incomplete, notice)
 
 
-def _are_empty(row: Row, columns: Collection[str]) -> bool:
+def are_empty(row: Row, columns: Collection[str]) -> bool:
     return all(_is_blank(row.lookup(column)) for column in columns)
 
 

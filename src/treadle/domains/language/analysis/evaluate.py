@@ -1,0 +1,120 @@
+"""Scores one or two models, and gathers all that `treadle eval` reports."""
+
+import gc
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from treadle.config.files import StrPath
+from treadle.config.recipe import AnalysisSettings, EvalRecipe, ProviderSettings
+from treadle.config.validation import validate
+from treadle.console.terminal import Terminal
+from treadle.domains.language.analysis.breakdown import breakdown, refuse_missing_columns
+from treadle.domains.language.analysis.comparison import (
+    comparison,
+    on_common_rows,
+    settings_for_second,
+)
+from treadle.domains.language.analysis.errors import label_figures, wrong_rows
+from treadle.domains.language.analysis.rows_file import write_rows
+from treadle.domains.language.evaluation import plan_evaluation, run_named
+from treadle.domains.language.model_names import model_name
+from treadle.domains.language.scored_rows import ScoredRows
+from treadle.domains.language.scoring import score_rows
+from treadle.domains.language.usage import usage_of
+from treadle.domains.stored_evaluations import keep_evaluation
+from treadle.runtime.groups import Metrics
+from treadle.runtime.settings import omit, pick, user_path
+from treadle.tasks.data.examples import Example
+from treadle.tasks.data.load import data_names
+from treadle.tasks.data.writing import RowWriter
+
+CheckRows = Callable[[Sequence[Example]], None]
+
+
+def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
+    """Score a model, an adapter or a run, and say where it is wrong."""
+    analysis = validate(AnalysisSettings, pick(settings, AnalysisSettings.model_fields))
+    settings = omit(settings, AnalysisSettings.model_fields)
+    writer = None
+    if analysis.out:
+        writer = RowWriter(user_path(analysis.out))
+        writer.refuse_to_overwrite()
+    check_rows = partial(_check_rows, analysis, writer)
+
+    before = None
+    if analysis.against:
+        rows, before = _score_both(model, analysis.against, settings, check_rows)
+    else:
+        rows = score_rows(*plan_evaluation(model, settings), check_rows)
+
+    result = rows.summary() | _analyse(rows, before, analysis)
+    if before is not None:
+        result["comparison"] |= {"model": os.fspath(model), "against": analysis.against}
+    if writer:
+        write_rows(writer, rows, before)
+        for notice in writer.notices:
+            Terminal().warn(notice)
+        result["out"] = writer.path
+    if not rows.recipe.base_url:
+        episodes = (episode._asdict() for row in rows.episodes for episode in row)
+        keep_evaluation(model, result, episodes, _scored_on(rows.recipe))
+    return result
+
+
+def _check_rows(
+    analysis: AnalysisSettings, writer: RowWriter | None, examples: Sequence[Example]
+) -> None:
+    refuse_missing_columns(examples, analysis.by)
+    if writer:
+        writer.inspect([example.row for example in examples])
+
+
+def _score_both(
+    model: StrPath, against: str, settings: Mapping[str, Any], check_rows: CheckRows
+) -> tuple[ScoredRows, ScoredRows]:
+    """Return the scores of the model and of the earlier one, on the rows that they have in common.
+
+    The first to be scored supplies the rows and the reward.
+    """
+    is_served = any(settings.get(key) for key in ProviderSettings.model_fields)
+    earlier_leads = not is_served and _what_it_brings(against) > _what_it_brings(model)
+    first, second = (against, model) if earlier_leads else (model, against)
+    # This refuses a model whose folder does not exist, before the other has been scored.
+    model_name(os.fspath(second), several=True)
+
+    first_rows = score_rows(*plan_evaluation(first, settings), check_rows)
+    # The first model's weights are freed before the second's are loaded.
+    gc.collect()
+    second_settings = settings_for_second(second, first_rows.recipe, settings)
+    second_rows = score_rows(*plan_evaluation(second, second_settings))
+    if earlier_leads:
+        return on_common_rows(second_rows, first_rows)
+    return on_common_rows(first_rows, second_rows)
+
+
+def _what_it_brings(model: StrPath) -> tuple[bool, bool]:
+    """A run brings rows and a reward, and a trained model at least its prompt."""
+    is_run = run_named(model) is not None
+    return is_run, is_run or usage_of(model) is not None
+
+
+def _analyse(rows: ScoredRows, before: ScoredRows | None, analysis: AnalysisSettings) -> Metrics:
+    result = wrong_rows(rows, analysis.show)
+    usage = None if rows.recipe.base_url else usage_of(rows.recipe.model)
+    labels = label_figures(rows, usage.labels if usage else ())
+    if labels:
+        result["labels"] = labels
+    if analysis.by:
+        result["by"] = {column: breakdown(rows, column, before) for column in analysis.by}
+    if before is not None:
+        result["comparison"] = comparison(rows, before, analysis.show)
+    return result
+
+
+def _scored_on(recipe: EvalRecipe) -> str:
+    names = ", ".join(user_path(name).name for name in data_names(recipe.data))
+    if recipe.test_rows_of:
+        return f"the test rows of {names or 'its data'}"
+    return names or "rows from Python"

@@ -1,0 +1,1 @@
+"""Puts a language model to use: in Python, on a whole file, and in a terminal."""

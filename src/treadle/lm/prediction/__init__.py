@@ -1,0 +1,1 @@
+"""Answers prompts with a trained model, in a demanded form and with a confidence."""
