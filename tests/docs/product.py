@@ -16,6 +16,7 @@ from treadle.algorithms.merging import MERGES
 from treadle.cli.main import COMMANDS, load_command
 from treadle.cli.topics import choices, topics
 from treadle.config import recipe
+from treadle.config.prediction import LoadRecipe
 from treadle.control.policy import Policy
 from treadle.lm.learner.advantages import BY_EPISODE, BY_GROUP, BY_TOKEN
 from treadle.lm.learner.loss import INPUTS, KL_INPUTS, LOSS_INPUTS
@@ -29,6 +30,7 @@ RECIPES = (
     recipe.EvalRecipe,
     recipe.PlayRecipe,
     recipe.ServeRecipe,
+    LoadRecipe,
 )
 # The methods of a language model's run, by the setting that chooses them.
 METHODS = {
@@ -57,6 +59,7 @@ VARIABLES = {
     "run": treadle.Run,
     "sandbox": treadle.Sandbox,
     "policy": Policy,
+    "prediction": treadle.Prediction,
 }
 
 

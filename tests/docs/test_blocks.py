@@ -1,5 +1,7 @@
 """Follows each page as its reader would, with tiny models and runs of a few steps."""
 
+import csv
+import io
 import json
 import os
 import re
@@ -14,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, chdir, closing, suppress
 from pathlib import Path
 
+import gguf
 import httpx
 import pytest
 import tomli_w
@@ -146,6 +149,9 @@ class Reader(ExitStack):
             self.start(*words, page="/api/runs")
         elif "--listen" in words:
             self.listening = self.background.submit(main, words)
+        elif words[0] == "chat":
+            self.monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+            assert main(words) == 0
         elif words[0] == "worker":
             warm.run(["-m", "treadle", *words], check=True, timeout=300)
             assert self.listening.result(300) == 0
@@ -213,6 +219,10 @@ def test_what_a_page_shows_works(page, files, monkeypatch):
         lambda *given: {name: shortened(own) for name, own in load_recipes(*given).items()},
     )
     project.catch_up("".join(text for _, text in blocks(page)))
+    if page.stem == "table-to-model":
+        tables = [text for language, text in blocks(page) if language == "csv"]
+        for name, text in zip(("tickets", "checked", "new"), tables, strict=True):
+            Path(f"{name}.csv").write_text(text)
     with Reader(monkeypatch) as reader:
         for language, text in blocks(page):
             reader.follow(language, text)
@@ -220,3 +230,15 @@ def test_what_a_page_shows_works(page, files, monkeypatch):
         for line in run.metrics:
             assert not line.get("excluded"), run.warnings
             assert not line.get("eval_excluded"), run.warnings
+    if page.stem == "table-to-model":
+        assert_labelled_and_exported()
+
+
+def assert_labelled_and_exported():
+    with Path("labelled.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["id"] for row in rows] == ["101", "102"]
+    assert {row["prediction"] for row in rows} <= {"billing", "delivery"}
+    (model,) = Path("tickets-gguf").glob("*.gguf")
+    template = gguf.GGUFReader(model).get_field("tokenizer.chat_template").contents()
+    assert "billing, delivery" in template

@@ -48,7 +48,13 @@ class Stock:
 
     def probability(self, messages, reply, end="</s>"):
         tokens = self.tokenizer.encode(reply + end)
-        return tiny.stock_logprobs(self.model, self.context(messages), tokens).double().sum().exp().item()
+        return (
+            tiny.stock_logprobs(self.model, self.context(messages), tokens)
+            .double()
+            .sum()
+            .exp()
+            .item()
+        )
 
 
 @pytest.fixture(scope="module")
