@@ -88,10 +88,10 @@ def seconds(action):
 
 
 def visit(page, address, selector):
-    """Until the new view has drawn that."""
-    page.evaluate(
-        "selector => document.querySelectorAll(selector).forEach(own => own.remove())", selector
-    )
+    """Until the new view has drawn that. It comes from the list of runs, which has none of it."""
+    if page.url != "about:blank":
+        page.evaluate("location.hash = '#/runs'")
+        page.wait_for_selector(".runs")
 
     def go():
         page.goto(address, wait_until="commit")
@@ -110,7 +110,7 @@ def large(folder, source):
                 times = {"open": visit(page, url, ".trace")}
                 page.wait_for_timeout(1000)
                 for name, query in LISTS.items():
-                    times[name] = visit(page, f"{url}/#/episodes?{query}", ".foot:not(:empty)")
+                    times[name] = visit(page, f"{url}/#/episodes?{query}", "[aria-busy=false] .foot")
                 for name, selector in VIEWS.items():
                     page.wait_for_timeout(500)
                     times[name] = visit(page, f"{url}/#/{name}", selector)

@@ -1,13 +1,14 @@
-"""The system's Chromium, driven by Playwright."""
+"""The system's Chromium, driven by Playwright, and ways to read the dashboard in it."""
 
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
+PHONE = {"width": 390, "height": 700}
 
 
 @contextmanager
@@ -16,3 +17,49 @@ def chromium():
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
         yield browser
         browser.close()
+
+
+def visit(page, address):
+    """Go to a view, and wait until its data has come."""
+    page.goto(address)
+    loaded(page)
+
+
+def loaded(page):
+    expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+
+
+def card(page, title):
+    return page.locator(".card", has=page.get_by_role("heading", name=title, exact=True))
+
+
+def tile(page, label):
+    return page.locator(".tile", has=page.locator(".label", has_text=label))
+
+
+def painted(card):
+    """Return a card's chart once Plotly has drawn it."""
+    card.scroll_into_view_if_needed()
+    expect(card.locator(".trace").first).to_be_attached()
+    return card.locator(".plot")
+
+
+def drawn(card):
+    """Return each line's values, by name."""
+    return painted(card).evaluate(
+        "plot => Object.fromEntries(plot.data.map(own => [own.name, own.y]))"
+    )
+
+
+def drag_across(plot, start, end):
+    """Drag the mouse between two shares of a chart's width."""
+    width = plot.bounding_box()["width"]
+    plot.hover(position={"x": start * width, "y": 60})
+    plot.page.mouse.down()
+    # Plotly covers the page during a drag.
+    plot.hover(position={"x": end * width, "y": 60}, force=True)
+    plot.page.mouse.up()
+
+
+def fits_the_screen(page):
+    return page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]

@@ -13,6 +13,7 @@ import httpx
 import numpy as np
 import pytest
 import tiny
+from written_runs import write_run
 
 import treadle
 from treadle.algorithms.statistics import student_t
@@ -28,34 +29,6 @@ from treadle.runtime.storage.episodes import EpisodeRecord
 from treadle.runtime.storage.folder import RunFolder
 
 WORDS = ["Apple", "pear", "100%", "a_b", 'say "hi"', "é", "back\\slash", "user"]
-
-
-def write_run(name, steps=5, recipe='model = "m"', reward=lambda step: step / 10):
-    folder = RunFolder(Path("runs", name))
-    folder.path.mkdir(parents=True)
-    folder.recipe.write_text(f"{recipe}\n[treadle]\nformat = 1\n")
-    folder.metrics.path.touch()
-    for step in range(1, steps + 1):
-        line = {
-            "step": step,
-            "reward": reward(step),
-            "step_seconds": 2,
-            "rollouts": 4,
-            "completion_tokens": 2.5,
-        }
-        folder.metrics.append(line)
-    return folder
-
-
-@pytest.fixture
-def client():
-    Path("runs").mkdir()
-    with (
-        closing(treadle.ui(port=0)) as dashboard,
-        httpx.Client(base_url=dashboard.url, trust_env=False) as client,
-    ):
-        client.ask = lambda name, /, **query: client.get(f"/api/{name}", params=query).json()
-        yield client
 
 
 def rewards(client, run="a"):
@@ -86,16 +59,22 @@ def test_scores_from_before_a_change_are_not_compared_with_later_ones(client):
     folder.changes.append({"step": 2, "changed": ["reward"], "eval_reward": 5.0})
     folder.metrics.append({"step": 3, "reward": 6.0})
     folder.metrics.append({"step": 4, "reward": 8.0, "eval_reward": 7.0, "eval_excluded": 3})
-    metrics = client.ask("overview", run="a")["headline"]
-    assert metrics["reward"] == [6, 8]
-    assert metrics["held_out"] == [5, 7]
-    assert metrics["held_out_excluded"] == 3
+    answer = client.ask("overview", run="a")
+    assert answer["training"] == {
+        "first": {"mean": 6, "steps": [3, 3]},
+        "latest": {"mean": 8, "steps": [4, 4]},
+    }
+    assert answer["totals"]["held_out_excluded"] == 3
+    scores = client.ask("outcome", run="a")["scores"]
+    assert scores["before"] == {"step": 2, "mean": 5, "interval": None}
+    assert scores["after"] == {"step": 4, "mean": 7, "interval": None}
 
 
 def test_other_training_rows_begin_a_new_training_curve(client):
     folder = write_run("a", 4)
     folder.recipe.write_text(folder.recipe.read_text() + "rows_changed_at = 2\n")
-    assert client.ask("overview", run="a")["headline"]["reward"] == [0.3, 0.4]
+    training = client.ask("overview", run="a")["training"]
+    assert [training["first"]["mean"], training["latest"]["mean"]] == [0.3, 0.4]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +160,8 @@ def records(client):
     call |= dict.fromkeys(("pieces", "logprobs", "versions", "forced", "trained", "is_frozen"), ())
     for number in range(600):
         word, reward = rng.choice(WORDS), rng.choice([None, 0, 0.5, 1])
-        detail = {"messages": [{"role": "user", "content": f"a {word}"}], "calls": [call]}
+        messages = [{"role": "user", "content": f"a {word}"}, {"role": "assistant", "content": ""}]
+        detail = {"messages": messages, "calls": [call]}
         head = (
             number // 20,
             rng.choice(["train", "eval"]),
@@ -219,18 +199,22 @@ def test_pages_and_exports_hold_exactly_the_selected_episodes_in_order(
         "role": ("a", lambda own: "a" in own.roles),
     }
     rng = random.Random(1)
-    for text in [*WORDS, "aPPle", "%", "_", "' OR 1 --", *[""] * 12][:: 1 if seconds else 7]:
+    for text in [*WORDS, "aPPle", "É", "%", "_", "' OR 1 --", *[""] * 12][:: 1 if seconds else 7]:
         chosen, order = (
             rng.sample(list(tests), rng.randint(0, 2) if seconds else 3),
             rng.choice(list(episodes.ORDERS)),
         )
         key = "reward" if order in ("best", "worst") else "step"
-        expected = sorted(
+        is_descending = order in ("newest", "best")
+        expected = [
             (getattr(own, key), number)
             for number, own in enumerate(records, 1)
             if all(tests[name][1](own) for name in chosen) and text.lower() in own.prompt.lower()
-            if getattr(own, key) is not None
-        )[:: -1 if order in ("newest", "best") else 1]
+        ]
+        with_key = [pair for pair in expected if pair[0] is not None]
+        without_key = [pair for pair in expected if pair[0] is None]
+        expected = sorted(with_key, reverse=is_descending)
+        expected += sorted(without_key, reverse=is_descending)
         query, found, following = (
             {name: tests[name][0] for name in chosen} | {"text": text, "order": order},
             [],
@@ -245,6 +229,13 @@ def test_pages_and_exports_hold_exactly_the_selected_episodes_in_order(
             == [json.loads(line)["id"] for line in lines]
             == [n for _, n in expected]
         )
+        total = 0
+        following = {}
+        while following is not None:
+            answer = client.ask("count", run="a", **query, **following)
+            total += answer["count"]
+            following = answer["next"]
+        assert total == len(expected)
 
 
 def test_reading_changes_no_file_and_never_holds_a_writer_up(client, records):
@@ -252,7 +243,7 @@ def test_reading_changes_no_file_and_never_holds_a_writer_up(client, records):
         return {path: path.stat().st_mtime_ns for path in Path("runs").rglob("*")}
 
     before = files()
-    for name in ("overview", "time", "facets", "episodes", "export", "report"):
+    for name in ("outcome", "overview", "time", "replies", "episodes", "export", "report"):
         assert client.get(f"/api/{name}", params={"run": "a"}).status_code == 200
     assert files() == before
     folder = RunFolder(Path("runs/a"))
@@ -263,7 +254,7 @@ def test_reading_changes_no_file_and_never_holds_a_writer_up(client, records):
             folder.episodes.add(records[:1], 1000)
             folder.flush()
             assert len(half_read.fetchall()) == 601
-        assert client.ask("facets", run="a")["kept"] == 602
+        assert client.ask("count", run="a")["count"] == 602
 
 
 def test_nothing_outside_the_run_folders_is_served(client):
@@ -435,13 +426,14 @@ def test_a_timeline_has_no_gaps_or_overlaps():
     assert timeline.drain() == []
 
 
-def test_a_timeline_begins_where_the_run_was_last_resumed(client):
+def test_a_timeline_goes_on_across_a_resume_without_the_pause(client):
     with (folder := write_run("a")).claim():
         for step, start in enumerate((0, 1, 3600, 3601), 1):
             folder.episodes.add_spans(step, [Span("learner", "learn", start, start + 1)])
     timeline = client.ask("time", run="a")["timeline"]
-    assert timeline["steps"] == [3, 4]
-    assert [span[2] for span in timeline["spans"]] == [1, 0]
+    assert timeline["steps"] == [1, 4]
+    assert [span[2] for span in timeline["spans"]] == [3, 2, 1, 0]
+    assert timeline["resumes"] == [{"at": 2, "paused": 3598}]
 
 
 def test_seeds_of_a_recipe_with_stages_are_one_experiment(client):

@@ -39,13 +39,17 @@ class Comparison(BaseModel):
     fit: bool = False
 
 
-def compare(runs: Sequence[StoredRun], comparison: Comparison) -> dict[str, Any]:
-    """Return the lines of the chart, and the settings in which the runs differ."""
+def compare(
+    names: Sequence[str], runs: Mapping[str, StoredRun], comparison: Comparison
+) -> dict[str, Any]:
+    """Return the lines of the named runs, and the settings in which they differ."""
     settings = {}
     columns = {}
-    problems: list[str] = []
-    for run in runs:
+    states = {}
+    problems = [f"There is no run called '{name}' here." for name in names if name not in runs]
+    for run in [runs[name] for name in names if name in runs]:
         try:
+            states[run.name] = run.summary()["state"]
             run_settings = run.settings()
             table = read_metrics(run)
         except DAMAGE as error:
@@ -62,17 +66,17 @@ def compare(runs: Sequence[StoredRun], comparison: Comparison) -> dict[str, Any]
         x = progress(run_columns, comparison.axis)
         curve = known_points(x, column_or_nans(run_columns, metric))
         if len(curve.x):
-            curves[name] = averaged(curve)
+            curves[name] = curve
         else:
             problems.append(f"{name} has no {metric or 'metrics'}.")
 
+    experiments = {name: [name] for name in curves}
     if comparison.seeds:
-        experiments = _experiments({name: settings[name] for name in curves})
-    else:
-        experiments = {name: [name] for name in curves}
+        experiments = _experiments({name: settings[name] for name in curves}, curves, states)
     lines = []
-    for label, names in experiments.items():
-        lines.append(_line(label, {name: curves[name] for name in names}, fit=comparison.fit))
+    for label, members in experiments.items():
+        line = _line(label, {name: curves[name] for name in members}, fit=comparison.fit)
+        lines.append(line | {"states": [states[name] for name in members]})
 
     differences = {}
     for key in _differing_keys(settings.values()):
@@ -81,6 +85,8 @@ def compare(runs: Sequence[StoredRun], comparison: Comparison) -> dict[str, Any]
         "problems": problems,
         "metrics": metrics,
         "metric": metric,
+        "axis": comparison.axis,
+        "has_fits": comparison.fit,
         "lines": lines,
         "runs": list(settings),
         "differences": differences,
@@ -121,7 +127,9 @@ def _defines_experiment(key: str) -> bool:
     return key not in INCIDENTAL_SETTINGS
 
 
-def _experiments(settings: Mapping[str, FlatSettings]) -> dict[str, list[str]]:
+def _experiments(
+    settings: Mapping[str, FlatSettings], curves: Mapping[str, Curve], states: Mapping[str, str]
+) -> dict[str, list[str]]:
     """Return each experiment's runs by its label: a lone run's name, or what sets it apart."""
     keys = [key for key in _differing_keys(settings.values()) if _defines_experiment(key)]
     keys.sort(key=lambda key: key not in LEADING_SETTINGS)
@@ -130,8 +138,14 @@ def _experiments(settings: Mapping[str, FlatSettings]) -> dict[str, list[str]]:
         values = tuple(run_settings.get(key) for key in keys)
         names_by_values[values].append(name)
 
-    experiments = {}
+    groups = []
     for names in names_by_values.values():
+        behind = _left_behind(names, curves, states)
+        groups.append([name for name in names if name not in behind])
+        groups.extend([name] for name in behind)
+
+    experiments = {}
+    for names in groups:
         first = names[0]
         if len(names) == 1:
             experiments[first] = names
@@ -146,9 +160,20 @@ def _experiments(settings: Mapping[str, FlatSettings]) -> dict[str, list[str]]:
     return experiments
 
 
+def _left_behind(
+    names: list[str], curves: Mapping[str, Curve], states: Mapping[str, str]
+) -> list[str]:
+    """Return the unfinished seeds that would cut their experiment's mean short."""
+    unfinished = {"stopped", "failed", "silent"}
+    if any(states[name] == "finished" for name in names):
+        unfinished.add("running")
+    furthest = max(curves[name].x[-1] for name in names)
+    return [name for name in names if states[name] in unfinished and curves[name].x[-1] < furthest]
+
+
 def _line(label: str, curves: Mapping[str, Curve], *, fit: bool) -> dict[str, Any]:
     """Return one experiment's line: a lone run's curve, or the mean over its seeds."""
-    seeds = list(curves.values())
+    seeds = [averaged(curve) for curve in curves.values()]
     if len(seeds) == 1:
         curve = seeds[0]
         seed_lines = []
@@ -161,7 +186,18 @@ def _line(label: str, curves: Mapping[str, Curve], *, fit: bool) -> dict[str, An
     return {
         "name": label,
         "runs": list(curves),
+        "last": _last_point(list(curves.values())),
         **curve.to_json(),
         "seeds": seed_lines,
         "fit": fitted,
     }
+
+
+def _last_point(curves: Sequence[Curve]) -> dict[str, Any] | None:
+    """Return the mean where the shortest curve ends. These curves are not thinned."""
+    if len(curves) == 1:
+        return {"x": curves[0].x[-1], "mean": curves[0].y[-1], "interval": None}
+    mean = over_seeds(curves)
+    if mean.low is None or mean.high is None or not len(mean.x):
+        return None
+    return {"x": mean.x[-1], "mean": mean.y[-1], "interval": [mean.low[-1], mean.high[-1]]}

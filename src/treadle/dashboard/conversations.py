@@ -1,11 +1,12 @@
 """Turns an episode's record into conversations, with each model call on the reply that it made."""
 
-import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 # A call's context is left out. It is long, and the messages before the reply show it.
 SHOWN_CALL_KEYS = ("pieces", "logprobs", "versions", "forced", "trained", "is_frozen", "end_reason")
+SPECIAL_TOKEN = re.compile("<.+>")
 
 # These are JSON objects: the column `detail` of an episode, and one of its messages or calls.
 Detail = dict[str, Any]
@@ -18,18 +19,6 @@ class _Thread(NamedTuple):
 
     call_indices: list[int]
     messages: list[StoredMessage]
-
-
-def searchable_texts(detail: Detail) -> Iterator[str]:
-    """Yield each text of an episode that a search looks at."""
-    yield detail.get("error") or ""
-    for conversation in _conversations(detail):
-        for message in conversation["messages"]:
-            yield message["content"]
-            for tool_call in message.get("tool_calls", ()):
-                yield json.dumps(tool_call["function"], ensure_ascii=False)
-    for call in detail.get("calls", ()):
-        yield call["text"]
 
 
 def threads(detail: Detail) -> list[dict[str, Any]]:
@@ -85,8 +74,21 @@ def _find_threads(detail: Detail) -> Iterator[_Thread]:
             yield thread
     # The conversations of these calls were not kept, only what they sampled.
     for index in unmatched:
-        reply = {"role": "assistant", "content": calls[index]["text"], "call": index}
+        reply = {
+            "role": "assistant",
+            "content": _text_without_end_token(calls[index]),
+            "call": index,
+        }
         yield _Thread([index], [reply])
+
+
+def _text_without_end_token(call: StoredCall) -> str:
+    """Return what a call sampled, as a message would have it."""
+    if call["pieces"] and call["end_reason"] != "truncated":
+        last_piece = call["pieces"][-1]
+        if SPECIAL_TOKEN.fullmatch(last_piece):
+            return call["text"].removesuffix(last_piece)
+    return call["text"]
 
 
 def _match_calls(

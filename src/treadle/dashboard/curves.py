@@ -40,6 +40,20 @@ def known_points(x: np.ndarray, y: np.ndarray) -> Curve:
     return Curve(x[is_known], y[is_known])
 
 
+def reaching_over(curve: Curve, first: float | None, last: float | None) -> Curve:
+    """Return the points in a range, and a further one at each end that has no point on it.
+
+    So a line whose points are far apart still crosses a range that lies between two of them.
+    """
+    start = 0
+    end = len(curve.x)
+    if first is not None:
+        start = max(0, int(np.searchsorted(curve.x, first, side="right")) - 1)
+    if last is not None:
+        end = int(np.searchsorted(curve.x, last)) + 1
+    return Curve(curve.x[start:end], curve.y[start:end])
+
+
 def thinned(curve: Curve, max_points: int = MAX_POINTS) -> Curve:
     """Replace neighbours by their mean. Their range is the band, so that a spike stays in sight."""
     length = len(curve.x)
@@ -68,7 +82,8 @@ def over_seeds(curves: Sequence[Curve]) -> Curve:
     x = np.unique(np.concatenate([curve.x for curve in curves]))
     x = x[(first <= x) & (x <= last)]
     stride = len(x) // (2 * MAX_POINTS) + 1
-    x = x[::stride]
+    # Counting back from the end keeps the last point, whose value is reported.
+    x = x[::-stride][::-1]
 
     values = np.array([np.interp(x, curve.x, curve.y) for curve in curves])  # [seeds, points]
     mean = values.mean(axis=0)

@@ -4,7 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from treadle.dashboard.runs import StoredRun, Unreadable
+from treadle.dashboard.runs import StoredRun, Unreadable, parse_json
 from treadle.runtime.security.redaction import redact
 
 
@@ -29,6 +29,12 @@ def open_database(run: StoredRun) -> Iterator[sqlite3.Connection]:
             database.row_factory = sqlite3.Row
             # Older runs logged secrets.
             database.create_function("redact", 1, redact)
+            database.create_function("answer_in", 1, _answer_in)
             yield database
     except (sqlite3.Error, ValueError) as error:
         raise Unreadable(f"episodes.db is damaged: {error}.") from None
+
+
+def _answer_in(detail: str) -> str | None:
+    """Return a row's expected answer. SQLite's own JSON functions refuse the NaN of a log."""
+    return parse_json(detail).get("answer")

@@ -1,12 +1,13 @@
-"""A run at a glance: its problems, its scores and totals, and its charts."""
+"""A run at a glance: its problems, its totals, and its charts."""
 
 import re
 from typing import Any
 
 import numpy as np
 
+from treadle.dashboard.clips import clips
 from treadle.dashboard.curves import Curve, known_points
-from treadle.dashboard.episodes import facets
+from treadle.dashboard.database import open_database
 from treadle.dashboard.metrics import (
     Columns,
     between,
@@ -14,12 +15,11 @@ from treadle.dashboard.metrics import (
     column_or_zeros,
     read_metrics,
 )
-from treadle.dashboard.panels import Panel, charts, overview_panels, scores_training_rows
+from treadle.dashboard.panels import Panel, charts, overview_panels
+from treadle.dashboard.run_warnings import warnings
 from treadle.dashboard.runs import StoredRun, Unreadable
 from treadle.runtime.metrics.ranking import EXCLUDED
 from treadle.runtime.storage.folder import METADATA, ROWS_CHANGED_AT
-
-MAX_WARNINGS = 200
 
 
 def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any]:
@@ -28,26 +28,20 @@ def overview(run: StoredRun, first: int | None, last: int | None) -> dict[str, A
     columns, problems = read_metrics(run)
     held_out = _curve(columns, "eval_reward")
     score_by_step = dict(zip(held_out.x, held_out.y, strict=True))
-    clips = [clip | {"score": score_by_step.get(clip["step"])} for clip in run.clips()]
-    verdict = run.verdict()
-    headline = _totals(columns) | _scores(run, columns)
-    if verdict and "scores" in verdict:
-        # These are the delivered model's, which need not be the last one that was scored.
-        headline["held_out"] = verdict["scores"]
     return {
-        "verdict": verdict,
         "problems": [*problems, *_database_problems(run)],
-        "warnings": run.warnings()[:MAX_WARNINGS],
-        "headline": headline,
-        "charts": charts(panels, between(columns, first, last)),
-        "clips": clips,
+        "warnings": warnings(run),
+        "totals": _totals(columns),
+        "training": _training_reward(run, columns),
+        "charts": charts(panels, columns, first, last),
+        "clips": [clip | {"score": score_by_step.get(clip["step"])} for clip in clips(run)],
         "settings": run.settings(),
     }
 
 
 def other_metrics(run: StoredRun, first: int | None, last: int | None) -> list[dict[str, Any]]:
     """Return a chart for each metric that the overview lacks, with its held-out counterpart."""
-    columns = between(read_metrics(run).columns, first, last)
+    columns = read_metrics(run).columns
     shown_panels = overview_panels(run.summary()["kind"])
     keys = set()
     for key in columns.keys() - {"step"}:
@@ -62,14 +56,15 @@ def other_metrics(run: StoredRun, first: int | None, last: int | None) -> list[d
         else:
             names.add(key)
     panels = [Panel(name, f"(?:eval_|(validation)_)?{re.escape(name)}") for name in sorted(names)]
-    return charts(panels, columns)
+    return charts(panels, columns, first, last)
 
 
 def _database_problems(run: StoredRun) -> list[str]:
     if not run.folder.episodes.path.exists():
         return []
     try:
-        facets(run)
+        with open_database(run) as database:
+            database.execute("SELECT max(id) FROM episodes")
     except Unreadable as error:
         return [str(error)]
     return []
@@ -92,37 +87,23 @@ def _totals(columns: Columns) -> dict[str, Any]:
         "env_steps": column_or_zeros(columns, "env_steps").max(initial=0),
         "updates": column_or_zeros(columns, "updates").max(initial=0),
         "excluded": column_or_zeros(columns, "excluded").sum(),
+        "held_out_excluded": _excluded_from_last_evaluation(columns),
     }
 
 
-def _scores(run: StoredRun, columns: Columns) -> dict[str, Any]:
-    """Return the first and the latest scores since a resume last changed how the run is scored."""
-    held_out_scores = []
+def _training_reward(run: StoredRun, columns: Columns) -> dict[str, Any] | None:
+    """Return the mean of the first and of the latest steps since the scoring or rows changed."""
     changes = run.json_lines(run.folder.changes.path)
+    changed_at = _rows_changed_at(run)
     if changes and changes[-1]:
-        change = changes[-1]
-        columns = between(columns, change["step"] + 1, None)
-        if change.get("eval_reward") is not None:
-            # This is the score of the resumed weights, measured in the new way.
-            held_out_scores.append(change["eval_reward"])
-    held_out_scores.extend(_curve(columns, "eval_reward").y)
-    held_out = None
-    if held_out_scores:
-        held_out = [held_out_scores[0], held_out_scores[-1]]
-
-    since_rows_changed = between(columns, _rows_changed_at(run) + 1, None)
-    rewards = _curve(since_rows_changed, "reward").y
+        changed_at = max(changed_at, changes[-1]["step"])
+    steps, rewards, _, _ = _curve(between(columns, changed_at + 1, None), "reward")
+    if not len(rewards):
+        return None
     window = _window(len(rewards))
-    reward = None
-    if len(rewards):
-        reward = [rewards[:window].mean(), rewards[-window:].mean()]
-
     return {
-        "reward": reward,
-        "recent": window,
-        "held_out": held_out,
-        "held_out_excluded": _excluded_from_last_evaluation(columns),
-        "scores_training_rows": scores_training_rows(columns),
+        "first": {"mean": rewards[:window].mean(), "steps": [steps[0], steps[window - 1]]},
+        "latest": {"mean": rewards[-window:].mean(), "steps": [steps[-window], steps[-1]]},
     }
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 STATIC = Path(__file__).with_name("static")
 ASSET_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-# The page loads these scripts itself. The others are modules that they import by name.
+# These scripts are loaded by their addresses. The others are modules that are imported by name.
 ENTRY_SCRIPTS = ("plotly.min.js", "app.js")
 
 
 def assets() -> dict[str, Path]:
-    """Return the files that the page needs, by name."""
+    """Return the files that the page needs, by name. Their folders only sort them."""
     plotly = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
-    paths = [*sorted(STATIC.iterdir()), plotly]
+    paths = [*sorted(STATIC.rglob("*")), plotly]
     return {path.name: path for path in paths if path.suffix in ASSET_TYPES}
 
 
@@ -34,6 +34,11 @@ def page(
     for name, url in urls.items():
         if name.endswith(".js") and name not in ENTRY_SCRIPTS:
             modules[name.removesuffix(".js")] = url
+    stylesheets = "\n".join(
+        f'<link rel="stylesheet" href="{url}">'
+        for name, url in urls.items()
+        if name.endswith(".css")
+    )
     import_map = _json_for_script({"imports": modules})
     policy = _content_security_policy(allowed_source, inline_script=import_map)
     return f"""<!doctype html>
@@ -41,13 +46,13 @@ def page(
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="plotly" content="{urls["plotly.min.js"]}">
 <title>{html.escape(title)}</title>
 <link rel="icon" href="{urls["icon.svg"]}">
-<link rel="stylesheet" href="{urls["style.css"]}">
+{stylesheets}
 <script type="importmap">{import_map}</script>
 <script type="application/json" id="snapshot">{_json_for_script(snapshot)}</script>
 <script type="module" src="{urls["app.js"]}"></script>
-<script async id="plotly" src="{urls["plotly.min.js"]}"></script>
 <body><noscript>This page needs JavaScript.</noscript></body>
 </html>
 """

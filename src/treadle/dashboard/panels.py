@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from treadle.dashboard.curves import known_points, thinned
+import numpy as np
+
+from treadle.dashboard.curves import Curve, known_points, reaching_over, thinned
 from treadle.dashboard.metrics import Columns, column_or_zeros
 
 
@@ -30,6 +32,7 @@ LEADING_PANELS = {
             "Before weighting. One that rises alone may be being gamed.",
         ),
         Panel("Loss", "loss|supervised_loss", "Of imitation, in nats a token."),
+        Panel("Cut off", "truncated|eval_truncated", "The share of replies that hit max_tokens."),
     ),
     "control": (
         Panel(
@@ -49,6 +52,11 @@ LEADING_PANELS = {
             "The critic's mean target. It should settle, within what rewards add up to.",
         ),
         Panel("Guide", "guided_steps", "The steps of each episode that the guide plays."),
+        Panel(
+            "Reached the time limit",
+            "truncated|eval_truncated",
+            "The share of episodes that the environment had not ended by then.",
+        ),
     ),
 }
 # The panels that follow, for both kinds.
@@ -63,7 +71,6 @@ SHARED_PANELS = (
         "(?:eval_)?(?:completion_tokens|episode_length)",
         "Of an episode, in tokens or environment steps.",
     ),
-    Panel("Cut off", "truncated|eval_truncated", "The share that hit the limit on length."),
     Panel("Entropy", "entropy(?:/(.+))?", "When it collapses, the policy has stopped exploring."),
     Panel(
         "Gradient norm",
@@ -90,11 +97,13 @@ def overview_panels(kind: str) -> list[Panel]:
     return [*LEADING_PANELS[kind], *SHARED_PANELS]
 
 
-def charts(panels: Iterable[Panel], columns: Columns) -> list[dict[str, Any]]:
-    """Return a chart for each panel that has something to show."""
+def charts(
+    panels: Iterable[Panel], columns: Columns, first: int | None, last: int | None
+) -> list[dict[str, Any]]:
+    """Return a chart of the steps from `first` to `last`, for each panel that has a metric."""
     shown = []
     for panel in panels:
-        series = _series(panel, columns)
+        series = _series(panel, columns, first, last)
         if series:
             shown.append({"title": panel.title, "hint": panel.hint, "series": series})
     return shown
@@ -105,7 +114,9 @@ def scores_training_rows(columns: Columns) -> bool:
     return bool(column_or_zeros(columns, "eval_trained_rows").any())
 
 
-def _series(panel: Panel, columns: Columns) -> list[dict[str, Any]]:
+def _series(
+    panel: Panel, columns: Columns, first: int | None, last: int | None
+) -> list[dict[str, Any]]:
     """Return the panel's lines, with that of training first."""
     series = []
     for key, values in columns.items():
@@ -113,13 +124,22 @@ def _series(panel: Panel, columns: Columns) -> list[dict[str, Any]]:
         if not match:
             continue
         curve = known_points(columns["step"], values)
-        if len(curve.x):
-            name = _line_name(match, columns)
-            series.append(
-                {"key": key, "name": name, "last": curve.y[-1], **thinned(curve).to_json()}
-            )
+        if not len(curve.x):
+            continue
+        line = {"key": key, "name": _line_name(match, columns), "last": _last_point(curve, last)}
+        series.append(line | thinned(reaching_over(curve, first, last)).to_json())
     series.sort(key=lambda line: line["name"] != "training")
     return series
+
+
+def _last_point(curve: Curve, last: int | None) -> dict[str, float] | None:
+    """Return the curve's latest value up to a step, with the step that it is from."""
+    count = len(curve.x)
+    if last is not None:
+        count = int(np.searchsorted(curve.x, last, side="right"))
+    if count == 0:
+        return None
+    return {"step": curve.x[count - 1], "value": curve.y[count - 1]}
 
 
 def _line_name(match: re.Match[str], columns: Columns) -> str:

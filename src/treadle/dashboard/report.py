@@ -1,16 +1,24 @@
-"""Writes one run as one HTML file: the page, with the answers that a server would have given."""
+"""Writes a run or a comparison as one HTML file: the page, with a server's answers inside it."""
 
 import base64
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.dashboard import episodes
-from treadle.dashboard.episodes import Selection
+from treadle.dashboard.clips import CLIP_TYPES
+from treadle.dashboard.evaluations import evaluation, evaluation_list
+from treadle.dashboard.groups import group as read_group
+from treadle.dashboard.holdings import facets as read_facets
+from treadle.dashboard.outcome import outcome
 from treadle.dashboard.overview import other_metrics, overview
 from treadle.dashboard.page import ASSET_TYPES, page
-from treadle.dashboard.runs import CLIP_TYPES, StoredRun, Unreadable
+from treadle.dashboard.queries import EvaluationQuery, RepliesQuery, Selection
+from treadle.dashboard.replies import replies
+from treadle.dashboard.run_list import RunList
+from treadle.dashboard.runs import StoredRun, Unreadable
 from treadle.dashboard.timing import timing
 from treadle.runtime.groups import TRAIN, VALIDATION
 
@@ -19,36 +27,59 @@ T = TypeVar("T")
 SAMPLED_STEPS = 10
 HELD_OUT_ROWS = 4
 MAX_CLIPS = 4
+# A report has so many rows of the replies before and after, and of the newest evaluation.
+LISTED_ROWS = 200
 # This much is for episodes with their images, and as much again for clips.
 MAX_BYTES = 6 * 2**20
 
 
 def report(run: StoredRun) -> str:
     """Return the HTML of a report that needs no server and no other file."""
-    summary = run.summary()
     run_overview = overview(run, first=None, last=None)
     # The data URL of each clip and image, by name.
     files = _clip_files(run, run_overview["clips"])
     run_overview["clips"] = [clip for clip in run_overview["clips"] if clip["name"] in files]
     snapshot = {
-        "runs": [{"name": run.name, **summary}],
+        "runs": [RunList().entry(run)],
+        "outcome": outcome(run),
         "overview": run_overview,
         "metrics": other_metrics(run, first=None, last=None),
         "time": timing(run, first=None, last=None),
+        "evaluations": evaluation_list(run),
+        "evaluation": _or_error(lambda: evaluation(run, EvaluationQuery(shown=LISTED_ROWS))),
         "files": files,
     }
+    if run.summary()["kind"] == "language":
+        snapshot["replies"] = _or_error(lambda: replies(run, RepliesQuery(shown=LISTED_ROWS)))
     try:
-        facets = episodes.facets(run)
+        facets = read_facets(run)
         groups, images = _sample_groups(run, facets)
     except Unreadable as error:
         snapshot["facets"] = {"error": str(error)}
+        snapshot["groups"] = []
     else:
         snapshot["facets"] = facets
         snapshot["groups"] = groups
         files.update(images)
-    return page(
-        f"{run.name} · Treadle", url_of=_data_url, allowed_source="data:", snapshot=snapshot
-    )
+    return _page_with(snapshot, title=run.name)
+
+
+def comparison_report(comparison: dict[str, Any], runs: list[dict[str, Any]]) -> str:
+    """Return the HTML of a comparison, with its runs' lines of the list."""
+    return _page_with({"runs": runs, "compare": comparison}, title="Comparison")
+
+
+def _page_with(snapshot: dict[str, Any], title: str) -> str:
+    dated = snapshot | {"saved_at": datetime.now(UTC).isoformat(timespec="seconds")}
+    return page(f"{title} · Treadle", url_of=_data_url, allowed_source="data:", snapshot=dated)
+
+
+def _or_error(read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Return a view's answer, or the error that the page shows in its place."""
+    try:
+        return read()
+    except Unreadable as error:
+        return {"error": str(error)}
 
 
 def _data_url(path: Path) -> str:
@@ -84,7 +115,7 @@ def _sample_groups(
         matches = episodes.page(run, selection)["episodes"]
         if not matches:
             continue
-        group = episodes.group(run, matches[0]["id"])
+        group = read_group(run, matches[0]["id"])
         new_digests = _image_digests(group) - images.keys()
         new_images = {digest: episodes.image_url(run, digest) for digest in new_digests}
         size = len(json.dumps([group, new_images]))

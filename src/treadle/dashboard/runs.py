@@ -2,10 +2,9 @@
 
 import json
 import os
-import re
 import time
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,6 @@ SILENT_STEPS = 5
 MISSED_PULSE_SECONDS = 5 * HEARTBEAT_SECONDS
 # This setting says where a run was written, so it differs for every run.
 FOLDER_SETTING = f"{METADATA}.folder"
-CLIP_TYPES = {".gif": "image/gif", ".mp4": "video/mp4"}
 
 
 class Unreadable(Exception):
@@ -61,7 +59,7 @@ def parse_json(text: str | bytes) -> Any:
     return json.loads(text, parse_constant=lambda _: None)
 
 
-def json_objects(lines: list[bytes]) -> Iterator[dict[str, Any]]:
+def json_objects(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     """Yield the lines that are JSON objects, and skip all others."""
     for line in lines:
         try:
@@ -84,7 +82,7 @@ class StoredRun:
 
         Every file is opened through this, since a folder from somebody else can hold links.
         """
-        if not self._contains(path) or (path.exists() and not path.is_file()):
+        if not self.contains(path) or (path.exists() and not path.is_file()):
             raise Unreadable(f"{path.name} is not a file within the run folder, so it is not read.")
         return path
 
@@ -94,6 +92,13 @@ class StoredRun:
             return []
         lines = self.checked_path(path).read_bytes().split(b"\n")
         return list(json_objects(lines))
+
+    def json_object(self, path: Path) -> dict[str, Any]:
+        """Return the object in one of the run's JSON files, or nothing if it cannot be read."""
+        try:
+            return dict(parse_json(self.checked_path(path).read_bytes()))
+        except DAMAGE:
+            return {}
 
     def recipe(self) -> dict[str, Any]:
         """Return the stored recipe with its secrets masked, or refuse a newer format."""
@@ -124,7 +129,7 @@ class StoredRun:
         return settings
 
     def summary(self) -> dict[str, Any]:
-        """Return the run's entry in the list. It reads little, since all runs are polled."""
+        """Return what the run is and how it stands. It reads little, since all are polled."""
         settings = self.settings()
         status = next(iter(self.json_lines(self.folder.status)), {})
         last_steps = self._last_steps()
@@ -148,58 +153,17 @@ class StoredRun:
             "algorithm": settings.get("algorithm", ""),
             "state": state,
             "why": redact(str(status.get("why", ""))),
-            "step": _number(last_steps[-1], "step") or 0,
-            "steps": _number(status, "steps"),
+            "step": number_in(last_steps[-1], "step") or 0,
+            "steps": number_in(status, "steps"),
             "may_stop_sooner": status.get("may_stop_sooner") is True,
-            "reward": _number(last_steps[-1], "reward"),
+            "saved_step": number_in(status, "saved_step"),
             "age": age,
             # The page asks for news when this changes.
             "stamp": str([is_silent, *self._change_times()]),
         }
 
-    def warnings(self) -> list[dict[str, Any]]:
-        """Return each distinct warning with how often it came, the latest first."""
-        by_message: dict[str, dict[str, Any]] = {}
-        for line in self.json_lines(self.folder.warnings.path):
-            message = redact(str(line.get("message")))
-            # Taking a repeated warning out moves it to the end.
-            earlier = by_message.pop(message, {"times": 0})
-            by_message[message] = {
-                "message": message,
-                "step": _number(line, "step"),
-                "times": earlier["times"] + 1,
-            }
-        return list(reversed(by_message.values()))
-
-    def verdict(self) -> dict[str, Any] | None:
-        """Return what a finished run has achieved, if that is stored and can be read."""
-        path = self.folder.verdict_file
-        try:
-            stored = parse_json(self.checked_path(path).read_bytes())
-            verdict: dict[str, Any] = {key: str(stored[key]) for key in ("message", "remedy")}
-            if "after" in stored:
-                verdict["scores"] = [float(stored[key]["mean"]) for key in ("before", "after")]
-        except DAMAGE:
-            return None
-        return redact(verdict)
-
-    def clips(self) -> list[dict[str, Any]]:
-        """Return the evaluations' clips in order, then any that `treadle eval --video` left."""
-        evaluation_clips: list[dict[str, Any]] = []
-        other_clips: list[dict[str, Any]] = []
-        for path in sorted([*self.folder.clips.glob("*"), *self.folder.path.glob("*")]):
-            if path.suffix not in CLIP_TYPES or not self._contains(path):
-                continue
-            name = path.relative_to(self.folder.path).as_posix()
-            match = re.fullmatch(r"step-([0-9]+)", path.stem)
-            if match:
-                evaluation_clips.append({"name": name, "step": int(match[1])})
-            else:
-                other_clips.append({"name": name, "step": None})
-        evaluation_clips.sort(key=lambda clip: clip["step"])
-        return evaluation_clips + other_clips
-
-    def _contains(self, path: Path) -> bool:
+    def contains(self, path: Path) -> bool:
+        """Say whether a path lies within the run folder, once its links are followed."""
         # `Path.resolve` would raise on a loop of links.
         return Path(os.path.realpath(path)).is_relative_to(self.folder.path)
 
@@ -232,6 +196,7 @@ class StoredRun:
             folder.status,
             database_log,
             folder.clips,
+            folder.later_evaluations.path,
             folder.path,
         )
 
@@ -241,7 +206,7 @@ def find_runs(root: Path) -> dict[str, StoredRun]:
     # A link keeps its own name, which `Path.resolve` would replace.
     root = Path(os.path.abspath(root))  # noqa: PTH100
     base = root
-    if _looks_like_run(RunFolder(root)) or RunFolder(root).plan.exists():
+    if _looks_like_run(RunFolder(root)) or _has_stages(RunFolder(root)):
         base = root.parent
 
     runs = {}
@@ -257,6 +222,11 @@ def _looks_like_run(folder: RunFolder) -> bool:
     if not folder.metrics.path.exists():
         return False
     return folder.recipe.exists() or folder.episodes.path.exists()
+
+
+def _has_stages(folder: RunFolder) -> bool:
+    """Tell a run in stages from a folder of runs, one of which happens to be called "stages"."""
+    return folder.plan.exists() and not _looks_like_run(RunFolder(folder.plan.parent))
 
 
 def _run_paths(path: Path, depth: int, *, is_root: bool = False) -> Iterator[Path]:
@@ -296,13 +266,13 @@ def _modified_ns(*paths: Path) -> list[int]:
 
 
 def _total_seconds(step: Mapping[str, Any]) -> float:
-    training = _number(step, "step_seconds") or 0
-    evaluating = _number(step, "eval_seconds") or 0
-    validating = _number(step, "validation_seconds") or 0
+    training = number_in(step, "step_seconds") or 0
+    evaluating = number_in(step, "eval_seconds") or 0
+    validating = number_in(step, "validation_seconds") or 0
     return training + evaluating + validating
 
 
-def _number(line: Mapping[str, Any], key: str) -> float | None:
+def number_in(line: Mapping[str, Any], key: str) -> float | None:
     """Return the value of a key, if it is a number that is safe to compute with."""
     value = line.get(key)
     if isinstance(value, int | float) and abs(value) < 1e300:

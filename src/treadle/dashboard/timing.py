@@ -2,7 +2,6 @@
 
 import re
 import sqlite3
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +10,8 @@ from treadle.dashboard.curves import Curve, averaged
 from treadle.dashboard.database import open_database
 from treadle.dashboard.metrics import Columns, between, column_or_zeros, read_metrics
 from treadle.dashboard.panels import Panel, charts
-from treadle.dashboard.runs import StoredRun, Unreadable
-from treadle.runtime.metrics.timeline import EVALUATE, LEARNER, OTHER
+from treadle.dashboard.runs import StoredRun, Unreadable, number_in
+from treadle.runtime.metrics.timeline import CHECKPOINT, EVALUATE, LEARNER, OTHER
 from treadle.runtime.rollouts import Activity
 
 MAX_BARS = 100
@@ -44,24 +43,32 @@ class TimelineBar(NamedTuple):
 
     lane_index: int
     activity: str
-    # This counts from the start of the timeline's first bar.
+    # This counts from the start of the timeline's first bar, without the pauses.
     start_seconds: float
     length_seconds: float
     step: int
 
 
+class _Pause(NamedTuple):
+    """The time between a stop and a resume. The timeline leaves it out."""
+
+    start: float  # Unix time
+    seconds: float
+
+
 def timing(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any]:
     """Return the view of time, for the steps from `first` to `last`."""
     all_columns, problems = read_metrics(run)
-    chosen_columns = between(all_columns, first, last)
-    # Step 0 is only an evaluation.
-    columns = between(chosen_columns, 1, None)
+    columns = between(all_columns, first, last)
 
     seconds = {
         str(activity): column_or_zeros(columns, f"{activity}_seconds") for activity in Activity
     }
     unaccounted = column_or_zeros(columns, "step_seconds") - sum(seconds.values())
     seconds[OTHER] = np.maximum(0, unaccounted)
+    # These two are not part of `step_seconds`.
+    seconds[EVALUATE] = _evaluation_seconds(run, columns)
+    seconds[CHECKPOINT] = column_or_zeros(columns, "checkpoint_seconds")
     drops = {key: column_or_zeros(columns, key) for key in columns if DROP_KEY.fullmatch(key)}
     totals = {}
     for key in ("weight_bytes", "sent_bytes", "cost"):
@@ -76,17 +83,22 @@ def timing(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any
         "problems": problems,
         "timeline": timeline,
         "seconds": _stacked_bars(columns["step"], seconds),
-        "evaluating": _evaluation_seconds(chosen_columns),
         "drops": _stacked_bars(columns["step"], drops),
-        "charts": charts(PANELS, columns),
+        "charts": charts(PANELS, all_columns, first, last),
         "totals": totals,
         "workers": run.json_lines(run.folder.workers),
     }
 
 
-def _evaluation_seconds(columns: Columns) -> float:
-    testing = column_or_zeros(columns, "eval_seconds").sum()
-    return testing + column_or_zeros(columns, "validation_seconds").sum()
+def _evaluation_seconds(run: StoredRun, columns: Columns) -> np.ndarray:
+    """Return how long each step's weights were scored for, also again after a change."""
+    seconds = np.zeros(len(columns["step"]))
+    changes = run.json_lines(run.folder.changes.path)
+    for key in ("eval_seconds", "validation_seconds"):
+        seconds += column_or_zeros(columns, key)
+        for change in changes:
+            seconds[columns["step"] == change.get("step")] += number_in(change, key) or 0
+    return seconds
 
 
 def _stacked_bars(steps: np.ndarray, parts: Columns) -> list[dict[str, Any]]:
@@ -101,7 +113,7 @@ def _stacked_bars(steps: np.ndarray, parts: Columns) -> list[dict[str, Any]]:
 
 def _timeline(run: StoredRun, first: int | None, last: int | None) -> dict[str, Any] | None:
     """Return what each process did at the end of the range, with a lane of the chart for each."""
-    spans = _since_last_resume(_read_spans(run, first, last))
+    spans = _read_spans(run, first, last)
     if not spans:
         return None
 
@@ -113,19 +125,27 @@ def _timeline(run: StoredRun, first: int | None, last: int | None) -> dict[str, 
     shown_lanes = lanes[:MAX_LANES]
 
     origin = min(span["start"] for span in spans)
+    pauses = _pauses(spans)
+
+    def on_axis(moment: float) -> float:
+        """Return the seconds for which the run had been going at a Unix time."""
+        paused = sum(pause.seconds for pause in pauses if pause.start < moment)
+        return moment - origin - paused
+
     bars = []
     for span, lane in zip(spans, span_lanes, strict=True):
         if lane in shown_lanes:
             bar = TimelineBar(
                 lane_index=shown_lanes.index(lane),
                 activity=_shown_activity(span["activity"], lane),
-                start_seconds=span["start"] - origin,
+                start_seconds=on_axis(span["start"]),
                 length_seconds=span["end"] - span["start"],
                 step=span["step"],
             )
             bars.append(bar)
     return {
         "steps": [spans[-1]["step"], spans[0]["step"]],
+        "resumes": [{"at": on_axis(pause.start), "paused": pause.seconds} for pause in pauses],
         "lanes": shown_lanes,
         "hidden": len(lanes) - len(shown_lanes),
         "spans": bars,
@@ -153,12 +173,15 @@ def _read_spans(run: StoredRun, first: int | None, last: int | None) -> list[sql
     return spans
 
 
-def _since_last_resume(spans: list[sqlite3.Row]) -> list[sqlite3.Row]:
-    learner_spans = [span for span in spans if span["lane"] == LEARNER]
-    for later, earlier in pairwise(learner_spans):
-        if later["start"] - earlier["end"] > PAUSE_SECONDS:
-            return [span for span in spans if span["id"] >= later["id"]]
-    return spans
+def _pauses(spans: list[sqlite3.Row]) -> list[_Pause]:
+    """Return the stretches in which no process did anything, each of which ended in a resume."""
+    pauses = []
+    busy_until = min(span["start"] for span in spans)
+    for span in sorted(spans, key=lambda span: span["start"]):
+        if span["start"] - busy_until > PAUSE_SECONDS:
+            pauses.append(_Pause(busy_until, span["start"] - busy_until))
+        busy_until = max(busy_until, span["end"])
+    return pauses
 
 
 def _lane_in_one_process(activity: str) -> str:
