@@ -10,6 +10,8 @@ from browsing import PHONE, card, drag_across, drawn, fits_the_screen, painted, 
 from playwright.sync_api import expect
 from written_runs import SPELT, TRACEBACK, set_status, write_run, write_seed
 
+from treadle.algorithms.classification import Prediction, label_report
+
 pytestmark = pytest.mark.slow
 
 
@@ -200,6 +202,8 @@ def test_replies_stand_side_by_side_with_each_class_and_confusion(page):
 
     confusions.first.get_by_role("link").press("Enter")
     expect(rows).to_have_count(3)
+    expect(rows.first).to_be_focused()
+    expect(rows.first).to_be_in_viewport()
     expect(rows.first.locator("td")).to_have_text(
         ["18 broke", "Animal 17", "cat", "✓ catreward 1", "✗ dogreward 0"]
     )
@@ -250,3 +254,16 @@ def test_removed_episodes_are_owned_up_to_and_the_first_evaluation_stays(page):
     expect(history).to_contain_text(removal)
     page.get_by_role("link", name="Replies").press("Enter")
     expect(page.locator("main")).to_contain_text("Against step 0: 35 fixed, 3 broke.")
+
+
+def test_of_many_classes_the_worst_are_shown_first(page, runs):
+    labels = "abcdefghijkl"
+    predictions = [Prediction(label, label, is_right=label != "k") for label in labels]
+    result = {"rows": 12, "reward": 11 / 12, "labels": label_report(predictions)}
+    write_run("letters", root=runs).later_evaluations.add(result, [], step=5, scored_on="x")
+    visit(page, "#/evaluations?run=letters")
+    names = page.get_by_role("group", name="Classes").locator("td:first-child")
+    expect(names).to_have_text(list("kabcdefghi"))
+    page.get_by_label("All 12 classes").press("Space")
+    expect(names).to_have_count(12)
+    shutil.rmtree(runs / "letters")

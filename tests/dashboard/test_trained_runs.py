@@ -290,6 +290,18 @@ def kept_words(step):
     return f"from step {step}" if step else "the one that the run started with"
 
 
+def test_what_the_eval_command_measures_appears_while_the_page_is_open(page, runs):
+    visit(page, "#/evaluations?run=language1")
+    expect(page.locator(".notice")).to_contain_text("There are none yet")
+    result = treadle.evaluate(
+        runs / "language1", reward=spread, inline=True, by=["number"], pass_threshold=99
+    )
+    mean = page.get_by_label("Evaluations").locator("tbody b")
+    assert float(mean.inner_text()) == pytest.approx(result["reward"], abs=0.006)
+    expect(page.get_by_label("By number").locator("td:first-child")).to_have_text(list("0123"))
+    expect(page.locator(".replies tbody tr")).to_contain_text([SPELT] * 4)
+
+
 def test_a_cut_off_reply_of_a_first_role_is_marked_and_found(page, runs):
     stored = [
         own for own in episodes(runs / "agent") if own["calls"][0]["end_reason"] == "truncated"

@@ -45,7 +45,7 @@ def group(run: StoredRun, episode_id: int) -> dict[str, Any]:
         details[episode["id"]] = redact(parse_json(episode.pop("detail")))
     # With little data a row comes up several times in a step, and the epoch tells the groups apart.
     epoch = details[episode_id].get("epoch")
-    members = []
+    members: list[dict[str, Any]] = []
     for episode in episodes:
         detail = details[episode["id"]]
         if detail.get("epoch") == epoch:

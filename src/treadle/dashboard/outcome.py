@@ -5,7 +5,7 @@ from typing import Any
 from treadle.algorithms.estimates import Estimate
 from treadle.dashboard.commands import NextStep, has_traceback, shell_word, traceback_advice
 from treadle.dashboard.evaluations import evaluation_list
-from treadle.dashboard.runs import DAMAGE, StoredRun
+from treadle.dashboard.runs import DAMAGE, StoredRun, number_in
 from treadle.dashboard.scores import (
     TRAINING_ROWS,
     VALIDATION_ROWS,
@@ -125,7 +125,7 @@ def _newest_evaluation(run: StoredRun, kept: int | None) -> dict[str, Any] | Non
 def _notes(
     summary: dict[str, Any], verdict: dict[str, Any], scores: Scores | None, kept: int | None
 ) -> list[str]:
-    notes = [_kept_note(summary, scores, kept), WHY_FINISHED.get(str(verdict.get("stopped")), "")]
+    notes = [_kept_note(summary, scores, kept), _why_finished(verdict)]
     if summary["state"] == "finished":
         notes.append(summary["why"])
     if scores:
@@ -135,6 +135,16 @@ def _notes(
     if summary["kind"] == "language" and not verdict and verdict_kind({}, scores) == "improved":
         notes.append(NO_CHECK_FOR_GUESSING)
     return [note for note in notes if note]
+
+
+def _why_finished(verdict: dict[str, Any]) -> str:
+    assumed = number_in(verdict, "assumed_full_marks")
+    if verdict.get("stopped") == StopReason.SOLVED and assumed is not None:
+        return (
+            f"It stopped by itself, because next to every row gets a reward of {assumed:g}, "
+            "which it took for full marks."
+        )
+    return WHY_FINISHED.get(str(verdict.get("stopped")), "")
 
 
 def _kept_note(summary: dict[str, Any], scores: Scores | None, kept: int | None) -> str:

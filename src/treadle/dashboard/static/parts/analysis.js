@@ -16,7 +16,8 @@ export function comparisonParts({ comparison, reward, intervals, rows }) {
     ["This model", meanWithInterval(after)],
     ["Gain", meanWithInterval(gain, formatSigned)],
   ];
-  const changes = `${count(fixed_rows, "row")} scored higher, and ${formatNumber(broken_rows)} lower.`;
+  const fixed = count(fixed_rows, "row");
+  const changes = `${fixed} scored higher, and ${formatNumber(broken_rows)} lower.`;
   return [
     card(
       "Against another model",

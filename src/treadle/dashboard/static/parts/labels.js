@@ -1,10 +1,15 @@
 // The figures of a classifier: each class's precision and recall, and the confusions.
 
+import { toggle } from "controls";
 import { h } from "dom";
 import { count, formatNumber, formatShare } from "format";
+import { focusWhenLoaded } from "place";
+import { currentRoute } from "route";
 import { card, table } from "widgets";
 
-const MAX_CONFUSIONS = 12;
+// Of more classes than these, only the worst are shown until the user asks for all.
+const MAX_CLASSES = 10;
+const MAX_CONFUSIONS = 10;
 const CLASSES_HINT =
   "Recall is the share of a class's rows that are right. " +
   "Precision is the share of the replies naming it that are right.";
@@ -16,7 +21,9 @@ const CLASSES_HINT =
  */
 export function labelCards(report, { when, earlier, addressOf }) {
   function linked(text, filter) {
-    return addressOf ? h("a", { href: addressOf(filter) }, text) : text;
+    // The rows are further down the page, perhaps out of sight.
+    const onclick = () => focusWhenLoaded('[data-place="0"]');
+    return addressOf ? h("a", { href: addressOf(filter), onclick }, text) : text;
   }
   return h(
     "div.pair",
@@ -28,19 +35,28 @@ export function labelCards(report, { when, earlier, addressOf }) {
 function classesCard({ classes, macro_f1 }, when, earlier, linked) {
   const headings = ["Class", "Rows", "Precision", "Recall", "F1"];
   if (earlier) headings.push("Recall before");
-  const rows = classes.map(({ label, rows, precision, recall, f1 }) => {
-    const cells = [linked(label, { expected: label }), formatNumber(rows)];
-    cells.push(formatShare(precision), formatShare(recall), formatShare(f1));
-    const before = earlier?.classes.find((figures) => figures.label === label);
-    if (earlier) cells.push(h("span.hint", formatShare(before?.recall)));
-    return cells;
-  });
+  const isLong = classes.length > MAX_CLASSES;
+  const rows = (isLong ? worstClasses(classes) : classes).map(
+    ({ label, rows, precision, recall, f1 }) => {
+      const cells = [linked(label, { expected: label }), formatNumber(rows)];
+      cells.push(formatShare(precision), formatShare(recall), formatShare(f1));
+      const before = earlier?.classes.find((figures) => figures.label === label);
+      if (earlier) cells.push(h("span.hint", formatShare(before?.recall)));
+      return cells;
+    },
+  );
   return card(
     `Classes ${when}`,
     `Macro F1 ${formatShare(macro_f1)}`,
     table("Classes", headings, rows),
+    isLong && toggle(`All ${classes.length} classes, not only the worst`, "all_classes"),
     h("p.hint", CLASSES_HINT),
   );
+}
+
+function worstClasses(classes) {
+  const worstFirst = classes.toSorted((a, b) => a.f1 - b.f1 || b.rows - a.rows);
+  return currentRoute().all_classes === "true" ? worstFirst : worstFirst.slice(0, MAX_CLASSES);
 }
 
 function confusionsCard({ confusions }, when, linked) {

@@ -1,5 +1,6 @@
 // The card that answers whether a run has made its model better, and what to do next.
 
+import { isReport } from "api";
 import { h } from "dom";
 import {
   capitalised,
@@ -53,7 +54,8 @@ export function verdictCard(outcome, run) {
 function laterEvaluation(evaluation, run) {
   const href = address({ view: "evaluations", run: run.name, name: evaluation.name });
   const link = h("a", { href }, `On ${evaluation.scored_on}`);
-  const subject = `, treadle eval gave ${formatSteps(evaluation.step)} a ${scoreName(run.kind)} of `;
+  const step = formatSteps(evaluation.step);
+  const subject = `, treadle eval gave ${step} a ${scoreName(run.kind)} of `;
   return h("p", link, subject, meanWithInterval(evaluation), ".");
 }
 
@@ -62,6 +64,8 @@ function errorsLink(scores, run) {
     const href = address({ view: "replies", run: run.name });
     return h("a", { href }, "See which rows are wrong →");
   }
+  // A report has only a sample of episodes, which cannot be filtered.
+  if (isReport) return null;
   const { step } = scores.after ?? scores.before;
   const filters = { split: "eval", first: step, last: step, order: "worst" };
   const href = address({ view: "episodes", run: run.name, ...filters });
@@ -76,7 +80,8 @@ function scoreTable({ scores, baseline }, run) {
 
   const scale = scaleOf(figures);
   const rows = figures.map((figure) => scoreRow(figure, formatNumber, intervalBar(figure, scale)));
-  if (gain) rows.push(scoreRow({ ...gain, label: "Gain" }, formatSigned, null));
+  // The gain stands right below the two scores that it is made of.
+  if (gain) rows.splice(2, 0, scoreRow({ ...gain, label: "Gain" }, formatSigned, null));
 
   let caption = `${capitalised(scoreName(run.kind))} on ${scoredOn(scores, run.kind)}`;
   if (figures.some(({ interval }) => interval)) caption += ", with 95% intervals";
