@@ -110,7 +110,9 @@ def large(folder, source):
                 times = {"open": visit(page, url, ".trace")}
                 page.wait_for_timeout(1000)
                 for name, query in LISTS.items():
-                    times[name] = visit(page, f"{url}/#/episodes?{query}", "[aria-busy=false] .foot")
+                    times[name] = visit(
+                        page, f"{url}/#/episodes?{query}", "[aria-busy=false] .foot"
+                    )
                 for name, selector in VIEWS.items():
                     page.wait_for_timeout(500)
                     times[name] = visit(page, f"{url}/#/{name}", selector)

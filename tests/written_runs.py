@@ -78,7 +78,9 @@ def episode(step, split, row, member, reward, prompt, reply, end_reason="finishe
     }
     messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
     detail = {"messages": messages, "calls": [call], "answer": None, "columns": {}} | detail
-    return EpisodeRecord(step, split, row, member, reward, end_reason, reply, detail, prompt, None, 2)
+    return EpisodeRecord(
+        step, split, row, member, reward, end_reason, reply, detail, prompt, None, 2
+    )
 
 
 def write_classifier(root, name="animals", keep=KEEP_ALL):
@@ -92,7 +94,9 @@ def write_classifier(root, name="animals", keep=KEEP_ALL):
     with closing(folder.episodes) as log:
         for step in range(51):
             if step > 0:
-                log.add([_training_episode(step, member) for member in range(8)], keep, scored_steps)
+                log.add(
+                    [_training_episode(step, member) for member in range(8)], keep, scored_steps
+                )
             if step in scored_steps:
                 records = _held_out_episodes(step)
                 log.add(records, keep, scored_steps)
