@@ -20,6 +20,7 @@ import treadle
 from treadle.cli.main import main
 from treadle.domains.language.prediction.journal import Journal
 from treadle.lm.engine.engine import LocalEngine
+from treadle.lm.prediction.forms import JsonForm
 
 pytestmark = pytest.mark.slow
 
@@ -106,7 +107,13 @@ def test_a_reply_that_is_no_label_becomes_the_likeliest_label(model, stock, eith
     )
 
 
-def test_a_reply_is_held_to_a_schema(classifier, stock):
+def test_a_reply_is_held_to_a_schema(classifier, stock, monkeypatch):
+    # The probability is that of the reply with its line breaks.
+    replies = []
+    read = JsonForm.read
+    monkeypatch.setattr(
+        JsonForm, "read", lambda form, text: replies.append(text) or read(form, text)
+    )
     schema = {
         "type": "object",
         "properties": {"kind": {"enum": ["a", "b"]}},
@@ -117,7 +124,7 @@ def test_a_reply_is_held_to_a_schema(classifier, stock):
     with treadle.load(classifier, json_schema="schema.json", max_tokens=100) as loaded:
         prediction = loaded.predict("2 saw")
     jsonschema.validate(json.loads(prediction.text), schema)
-    expected = stock.probability("2 saw", prediction.text)
+    expected = stock.probability("2 saw", replies[-1])
     assert math.log(prediction.confidence) == pytest.approx(math.log(expected), rel=1e-3)
     with treadle.load(classifier, json_schema=schema, max_tokens=3) as loaded:
         assert "cut off" in loaded.predict("2 saw").problem
@@ -136,12 +143,14 @@ def test_python_takes_texts_rows_and_frames(model):
 
 def test_an_untrained_model_is_told_the_labels(byte_model):
     reference = Stock(byte_model)
-    instruction = "Classify the message. Reply with only one of these:\nyes\nno"
+    instruction = "Classify the message. Reply with only one of these:\nyes\nnow"
     chat = [{"role": "system", "content": instruction}, {"role": "user", "content": "Well?"}]
-    with treadle.load(byte_model, labels="yes,no", dtype="float32") as loaded:
+    with treadle.load(byte_model, labels="yes,now", dtype="float32") as loaded:
         prediction = loaded.predict("Well?")
-    expected = max(reference.probability(chat, label) for label in ("yes", "no"))
-    assert prediction.confidence == pytest.approx(expected, rel=1e-2)
+    probabilities = {label: reference.probability(chat, label) for label in ("yes", "now")}
+    share = probabilities[prediction.text] / sum(probabilities.values())
+    assert prediction.confidence == pytest.approx(share, abs=1e-4)
+    assert 0.5 < share < 0.999
 
 
 def test_thoughts_are_left_out_of_the_answer_and_its_confidence():

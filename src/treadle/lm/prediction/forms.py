@@ -18,8 +18,9 @@ class Prediction(NamedTuple):
 
     Attributes:
         text: The answer, without any thoughts before it.
-        confidence: The probability that the model gives to this very answer, from 0 to 1. It is
-            None if there is no answer.
+        confidence: The probability that the model gives to this very answer, from 0 to 1. For an
+            untrained model's label, it is that label's share among the labels. It is None if there
+            is no answer.
         problem: Why the answer is missing or not whole. It is usually empty.
     """
 
@@ -76,7 +77,7 @@ class JsonForm:
         return f"Reply with only JSON that fits this schema: {schema}"
 
     def read(self, answer: str) -> str | None:
-        """Return an answer's JSON, without any code fence, if it fits. Otherwise return None."""
+        """Return an answer's JSON on one line and without a code fence, or None unless it fits."""
         fenced = CODE_FENCE.fullmatch(answer)
         text = (fenced[1] if fenced else answer).strip()
         try:
@@ -84,7 +85,10 @@ class JsonForm:
             value = json.loads(text, parse_constant=int)
         except (ValueError, RecursionError):
             return None
-        return text if self._validator.is_valid(value) else None
+        if not self._validator.is_valid(value):
+            return None
+        # JSON's strings hold no line break, so this changes none of them.
+        return " ".join(line.strip() for line in text.split("\n"))
 
 
 Form = LabelSet | JsonForm

@@ -1,6 +1,6 @@
 """Answers many prompts at once with an engine.
 
-The model first replies freely, just as it did when it was scored. Only a reply that lacks the
+A trained model first replies freely, just as it did when it was scored. Only a reply that lacks the
 demanded form is made again: as the likeliest of the labels, or under the schema's grammar.
 """
 
@@ -46,8 +46,13 @@ class _Job:
 class Predictor:
     """Turns prompts into predictions."""
 
-    def __init__(self, sampler: EngineSampler, sampling: Sampling, seed: int) -> None:
-        """Take a sampler that has its weights, for its engine, its renderer and its settings."""
+    def __init__(
+        self, sampler: EngineSampler, sampling: Sampling, seed: int, *, is_trained: bool
+    ) -> None:
+        """Take a sampler that has its weights, for its engine, its renderer and its settings.
+
+        `is_trained` says that the model has learned how to reply.
+        """
         self._engine = sampler.engine
         self._renderer = sampler.renderer
         self._settings = sampler.settings
@@ -55,6 +60,11 @@ class Predictor:
         self._sampling = sampling
         self._seed = seed
         self._newest_number = 0
+        # An untrained model puts little probability on any bare label, so only their shares say
+        # anything. One that thinks first has to reply freely all the same.
+        thoughts = self._renderer.writer.thoughts
+        replies_freely = is_trained or thoughts.is_named or thoughts.field
+        self._only_compares_labels = self._engine.takes_constraints and not replies_freely
 
     def check(self, form: Form | None) -> None:
         """Refuse a schema that cannot be enforced."""
@@ -139,8 +149,10 @@ class Predictor:
     # The work on one prompt
 
     def _steps(self, chat: ChatRequest, form: Form | None, seed: str) -> Steps:
+        if isinstance(form, LabelSet) and self._only_compares_labels:
+            return (yield from self._likeliest_label(chat, form))
         prompt = self._renderer.render(chat)
-        (generation,) = yield [self._request(chat, prompt, seed)]
+        (generation,) = yield [self._request(prompt, seed)]
         free = self._read(chat, prompt, generation)
         if form is None:
             return free
@@ -152,7 +164,7 @@ class Predictor:
             return free._replace(problem=NO_LABEL if isinstance(form, LabelSet) else NO_FIT)
         if isinstance(form, LabelSet):
             return (yield from self._likeliest_label(chat, form))
-        return (yield from self._json_by_grammar(chat, prompt, form, seed))
+        return (yield from self._json_by_grammar(prompt, form, seed))
 
     def _likeliest_label(self, chat: ChatRequest, form: LabelSet) -> Steps:
         """Score every label as a whole reply. The engine computes their common prompt once."""
@@ -167,32 +179,29 @@ class Predictor:
         generations = yield requests
         logprobs = [sum(model_logprobs(generation)) for generation in generations]
         best = logprobs.index(max(logprobs))
-        return Prediction(form.labels[best], math.exp(logprobs[best]))
+        confidence = math.exp(logprobs[best])
+        if self._only_compares_labels:
+            confidence = 1 / sum(math.exp(logprob - logprobs[best]) for logprob in logprobs)
+        return Prediction(form.labels[best], confidence)
 
-    def _json_by_grammar(
-        self, chat: ChatRequest, prompt: RenderedPrompt, form: JsonForm, seed: str
-    ) -> Steps:
+    def _json_by_grammar(self, prompt: RenderedPrompt, form: JsonForm, seed: str) -> Steps:
         grammar = self._grammars.constraint(ChatRequest("", json_schema=form.schema))
         assert grammar is not None
-        request = self._request(chat, prompt, seed, MeasuredConstraint(grammar))
+        request = self._request(prompt, seed, MeasuredConstraint(grammar))
         # A stop string may stand within the JSON, and the grammar ends the reply anyway.
         (generation,) = yield [replace(request, stop=())]
         text = self._renderer.reply_text(prompt.tokens, generation.tokens, ()).strip()
         confidence = math.exp(sum(model_logprobs(generation)))
-        if form.read(text) is not None:
-            return Prediction(text, confidence)
+        in_form = form.read(text)
+        if in_form is not None:
+            return Prediction(in_form, confidence)
         was_cut_off = generation.end_reason == "truncated"
         return Prediction(text, confidence, CUT_OFF if was_cut_off else NO_FIT)
 
     def _request(
-        self,
-        chat: ChatRequest,
-        prompt: RenderedPrompt,
-        seed: str,
-        constraint: Constraint | None = None,
+        self, prompt: RenderedPrompt, seed: str, constraint: Constraint | None = None
     ) -> Request:
-        room = self._room_after(prompt, needed=1)
-        max_tokens = min(self._settings.max_tokens, chat.max_tokens or room, room)
+        max_tokens = min(self._settings.max_tokens, self._room_after(prompt, needed=1))
         stop = tuple(self._settings.stop)
         return Request(
             prompt.tokens, max_tokens, seed, self._sampling, stop, constraint, prompt.images

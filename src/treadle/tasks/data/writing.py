@@ -49,7 +49,7 @@ class RowWriter:
     """
 
     def __init__(self, path: Path, style: FileStyle | None = None) -> None:
-        """Refuse a path that cannot be written."""
+        """Refuse a path that cannot be written, or at which there is something already."""
         self.path = path
         self._format = path.suffix.lower()
         if self._format not in FORMATS:
@@ -57,17 +57,13 @@ class RowWriter:
         folder = next(parent for parent in path.absolute().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise UserError(f"out: cannot write into {folder}. Choose another --out.")
+        self._refuse_to_overwrite()
         self._style = style or FileStyle()
         self._columns: dict[str, None] = {}
         self._schema = self._style.schema or pyarrow.schema([])
         self._row_count = 0
         # How many cells of a CSV file were given an apostrophe, to keep them from being run.
         self.escaped_cells = 0
-
-    def refuse_to_overwrite(self) -> None:
-        """Refuse a path at which there is something already."""
-        if self.path.exists():
-            raise UserError(f"{self.path} exists already. Remove it, or choose another --out.")
 
     def inspect(self, rows: Sequence[Cells]) -> None:
         """Take note of some more of the user's rows."""
@@ -99,6 +95,8 @@ class RowWriter:
             else:
                 self._write_workbook(draft, rows, added)
             atomic.flush(draft)
+            # Something may have been put there since the work began.
+            self._refuse_to_overwrite()
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
@@ -112,6 +110,10 @@ class RowWriter:
             f"In {self.path}, an apostrophe was put before {self.escaped_cells:,} of the cells, "
             "which a spreadsheet would have run as formulas. Other formats keep them as they are."
         ]
+
+    def _refuse_to_overwrite(self) -> None:
+        if self.path.exists():
+            raise UserError(f"{self.path} exists already. Move it away, or choose another --out.")
 
     # CSV and TSV
 

@@ -40,7 +40,6 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
     writer = None
     if analysis.out:
         writer = RowWriter(user_path(analysis.out))
-        writer.refuse_to_overwrite()
     check_rows = partial(_check_rows, analysis, writer)
 
     before = None

@@ -18,7 +18,7 @@ from treadle.console.progress import RowProgress
 from treadle.console.terminal import Terminal
 from treadle.console.text import count
 from treadle.domains.language.model_names import model_name
-from treadle.domains.language.prediction.journal import Journal, journal_path
+from treadle.domains.language.prediction.journal import Journal
 from treadle.domains.language.prediction.model import EMPTY_PROMPT, LanguageModel, ModelSetup
 from treadle.domains.language.prediction.prompts import RowPrompts
 from treadle.domains.language.prediction.tally import Tally
@@ -72,9 +72,6 @@ class _FilePrediction:
         self._stream = stream
         self._terminal = terminal
         self._writer = RowWriter(out, stream.style())
-        # A command may have been killed after it wrote the file, and before it removed its journal.
-        if not journal_path(out).exists():
-            self._writer.refuse_to_overwrite()
         first_batch = next(stream.batches(), None)
         if first_batch is None:
             raise UserError(f"{stream.path} has no rows under the line with its columns' names.")
@@ -89,7 +86,6 @@ class _FilePrediction:
             resumed = len(journal)
             seconds = 0.0
             if resumed < total:
-                self._writer.refuse_to_overwrite()
                 seconds = self._answer_rows(journal, total)
             if file_digest(self._stream.path) != identity["data"]:
                 raise UserError(

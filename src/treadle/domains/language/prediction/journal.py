@@ -19,7 +19,7 @@ class Journal:
 
     def __init__(self, out: Path, identity: Mapping[str, str]) -> None:
         """Open or begin the journal. `identity` has a digest of each thing that answers rest on."""
-        self.path = journal_path(out)
+        self.path = out.with_name(f"{out.name}.partial")
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self.path.open("a+b")
         # All rows before this one are finished, and so are the later ones in the set.
@@ -115,11 +115,6 @@ class Journal:
             self._first_unfinished += 1
         if prediction.problem:
             self.has_problems = True
-
-
-def journal_path(out: Path) -> Path:
-    """Return where the journal for an output file lies."""
-    return out.with_name(f"{out.name}.partial")
 
 
 def _parse(line: bytes) -> tuple[int, Prediction]:

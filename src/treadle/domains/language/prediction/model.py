@@ -84,7 +84,9 @@ class LanguageModel:
             sampler = loaded.build_sampler(weights)
             sampler.refresh_weights()
             sampling = Sampling(recipe.temperature, recipe.top_p, recipe.top_k)
-            self._predictor: Predictor | None = Predictor(sampler, sampling, recipe.seed)
+            self._predictor: Predictor | None = Predictor(
+                sampler, sampling, recipe.seed, is_trained=setup.usage is not None
+            )
             self._predictor.check(setup.form)
             self._stack = stack.pop_all()
         self._renderer = plan.renderer
@@ -177,10 +179,6 @@ class LanguageModel:
         if form is None or self._setup.usage is not None:
             return chat
         writer = self._renderer.writer
-        has_thoughts = writer.thoughts.is_named or writer.thoughts.field
-        if isinstance(form, LabelSet) and not has_thoughts:
-            # No longer reply can be a label, since a token has at least one byte.
-            chat = replace(chat, max_tokens=max(len(label.encode()) for label in form.labels) + 2)
         if self._setup.recipe.system is not None or chat.system:
             return chat
         # A label must not be able to begin or end a turn.
