@@ -47,7 +47,7 @@ def test_a_stopped_run_says_why_how_to_resume_and_that_only_its_start_was_scored
     visit(page, "#/overview?run=fast-2")
     expect(page.locator(".notice")).to_have_text("The run was stopped after step 3, by Ctrl-C.")
     verdict = page.get_by_label("Verdict")
-    expect(verdict).to_contain_text("Only step 0 has been scored")
+    expect(verdict).to_contain_text("has scored only step 0")
     expect(verdict.locator("tr")).to_contain_text(["Before, step 094"])
     expect(verdict.locator(".advice").first).to_have_text(
         f"Let the run go on from step 3.treadle resume {runs / 'fast-2'}"

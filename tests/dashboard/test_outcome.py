@@ -72,6 +72,19 @@ def test_a_live_run_is_judged_by_its_validation_rows_and_says_so(client):
     assert outcome["next_steps"] == []
 
 
+def test_the_advice_to_score_a_model_goes_once_that_is_done(client):
+    folder = write_seed("runs", "a", lr=1, seed=0, final=9, steps=3, state="stopped")
+
+    def commands():
+        return [step["command"] for step in client.ask("outcome", run="a")["next_steps"]]
+
+    folder.later_evaluations.add({"reward": 1.0}, [], step=2, scored_on="Pole-v0")
+    assert commands() == ["treadle resume runs/a", "treadle eval runs/a"]
+    folder.later_evaluations.add({"reward": 7.0}, [], step=3, scored_on="Pole-v0")
+    assert commands() == ["treadle resume runs/a"]
+    assert client.ask("outcome", run="a")["evaluation"]["mean"] == 7
+
+
 def test_a_command_takes_an_odd_folder_name_as_one_word(client):
     name = "it's $(here); now"
     write_seed("runs", name, lr=1, seed=0, final=9, steps=3, state="stopped")

@@ -58,14 +58,23 @@ def outcome(run: StoredRun) -> dict[str, Any]:
     scores = held_out_scores(run)
     kept = kept_step(run)
     kind = verdict_kind(verdict, scores)
-    next_steps = _next_steps(run, summary, verdict, kind, has_model=kept is not None)
+    evaluation = _newest_evaluation(run, kept)
+
+    next_steps = _steps_to_go_on(run, summary, verdict, kind)
+    if kept is not None and summary["state"] != "running":
+        folder = shell_word(run.folder.path)
+        is_finished = summary["state"] == "finished"
+        if is_finished and kind == "improved":
+            next_steps.extend(_steps_to_use(summary, folder))
+        elif not evaluation and (not is_finished or kind in ("unknown", "unclear")):
+            next_steps.append(_scoring_step(summary, folder, has_scores=scores is not None))
     return {
         "kind": kind,
         "heading": heading(kind, summary["state"]),
         "message": redact(str(verdict.get("message") or _message(kind, scores))),
         "scores": scores.to_json() if scores else None,
         "baseline": _baseline(verdict),
-        "evaluation": _newest_evaluation(run, kept),
+        "evaluation": evaluation,
         "notes": _notes(summary, verdict, scores, kept),
         "next_steps": [step._asdict() for step in next_steps],
     }
@@ -100,7 +109,7 @@ def _message(kind: str, scores: Scores | None) -> str:
     if scores is None:
         return "The run has no held-out score. A training score alone does not show a gain."
     if scores.after is None:
-        return f"Only step {scores.before.step:,} has been scored, and no later model."
+        return f"The run itself has scored only step {scores.before.step:,}."
     return MESSAGES_FROM_LOGS.get(kind, "")
 
 
@@ -163,13 +172,11 @@ def _kept_note(summary: dict[str, Any], scores: Scores | None, kept: int | None)
     return note
 
 
-def _next_steps(
-    run: StoredRun, summary: dict[str, Any], verdict: dict[str, Any], kind: str, *, has_model: bool
+def _steps_to_go_on(
+    run: StoredRun, summary: dict[str, Any], verdict: dict[str, Any], kind: str
 ) -> list[NextStep]:
+    """Return what to do about a run that has ended early, or has achieved too little."""
     state = summary["state"]
-    if state == "running":
-        return []
-    folder = shell_word(run.folder.path)
     steps = []
     if state == "failed" and has_traceback(summary["why"]):
         steps.append(traceback_advice(run))
@@ -177,19 +184,14 @@ def _next_steps(
         steps.append(_resume_step(run, summary))
     if verdict.get("remedy"):
         steps.append(NextStep(redact(str(verdict["remedy"]))))
-    if not has_model:
+    if state != "finished":
         return steps
 
-    if kind in ("unknown", "unclear") or state != "finished":
-        steps.append(_scoring_step(summary, folder, has_scores=held_out_scores(run) is not None))
-    elif kind == "improved":
-        steps.extend(_steps_to_use(summary, folder))
-    may_gain_more = verdict.get("stopped") == AT_LIMIT or (kind == "no_gain" and not verdict)
-    if state == "finished" and may_gain_more:
-        longer = 2 * int(summary["step"])
-        steps.append(NextStep("Train for longer.", f"treadle resume {folder} --steps {longer}"))
+    if verdict.get("stopped") == AT_LIMIT or (kind == "no_gain" and not verdict):
+        command = f"treadle resume {shell_word(run.folder.path)} --steps {2 * int(summary['step'])}"
+        steps.append(NextStep("Train for longer.", command))
     if kind == "worse" and not verdict:
-        steps.append(NextStep("Train again with a lower --lr, and read the worst episodes."))
+        steps.append(NextStep("Read the worst episodes, and train again with a lower --lr."))
     return steps
 
 

@@ -5,6 +5,7 @@ import { count, formatNumber, formatSigned } from "format";
 import { card, meanWithInterval, table } from "widgets";
 
 const MAX_VALUES = 50;
+const CHANGE_HEADINGS = ["Prompt", "Expected", "The other model", "This model"];
 
 /** Describes the gain over another model on the same rows, and some rows that changed most. */
 export function comparisonParts({ comparison, reward, intervals, rows }) {
@@ -32,14 +33,26 @@ export function comparisonParts({ comparison, reward, intervals, rows }) {
 
 function changeCard(title, changes, total) {
   if (!changes.length) return null;
-  const rows = changes.map(({ prompt, answer, reply, reward, reply_before, reward_before }) => [
+  const headings = CHANGE_HEADINGS.map((heading) => h("th.text", { scope: "col" }, heading));
+  const hint = `${changes.length} of ${count(total, "row")}`;
+  return h(
+    "section.card.flush",
+    h("header", h("h2", title), h("p.hint", hint)),
+    h("table.listing", h("thead", h("tr", headings)), h("tbody", changes.map(changeRow))),
+  );
+}
+
+function changeRow({ prompt, answer, reply, reward, reply_before, reward_before }) {
+  const texts = [
     prompt,
     answer,
     scoredText(reply_before, reward_before),
     scoredText(reply, reward),
-  ]);
-  const headings = ["Prompt", "Expected", "The other model", "This model"];
-  return card(title, `${changes.length} of ${count(total, "row")}`, table(title, headings, rows));
+  ];
+  const cells = texts.map((text, index) =>
+    h("td.text", { "data-label": CHANGE_HEADINGS[index] }, text),
+  );
+  return h("tr", cells);
 }
 
 function scoredText(text, reward) {
