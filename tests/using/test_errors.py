@@ -31,7 +31,7 @@ def run(classifier):
     shutil.copytree(classifier, "run")
     with Path("test.csv").open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["text", "kind", "channel"])
+        writer.writerow(["text", "kind", "Channel"])
         # The training rows have the numbers up to 89.
         writer.writerows(
             [f"{90 + index} {word}", *rest] for index, (word, *rest) in enumerate(ROWS)
@@ -81,7 +81,7 @@ def test_errors_classes_a_breakdown_and_all_rows(run, capsys):
     ]
     with Path("rows.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert [row["channel"] for row in rows] == [channel for *_, channel in ROWS]
+    assert [row["Channel"] for row in rows] == [channel for *_, channel in ROWS]
     assert [row["is_right"] == "true" for row in rows] == [
         row["reply"] == row["kind"] for row in rows
     ]
@@ -176,3 +176,22 @@ def test_each_model_keeps_its_prompt_and_loses_its_training_rows(run):
         "Tool": False,
         "Town": True,
     }
+
+
+@pytest.mark.slow
+def test_a_second_run_gets_neither_the_first_ones_template_nor_its_own_reward(classifier):
+    Path("reward.py").write_text(
+        "def paid(completion, answer, bonus=0.0):\n    return (completion == answer) + bonus\n"
+    )
+    rows = [{"prompt": f"{number} pear", "answer": "Fruit"} for number in range(90, 98)]
+    shutil.copytree(classifier / "model", "start")
+    Path("start/treadle_config.json").unlink()
+    settings = {"model": "start", "data": rows[:4], "reward": "reward.py:paid", "max_tokens": 8}
+    settings |= {"steps": 1, "lr": 0, "inline": True, "dtype": "float32"}
+    treadle.train(**settings, reward_options={"paid": {"bonus": 0.4}}, out="plain")
+    treadle.train(**settings, prompt_template="{prompt} saw", out="templated")
+
+    result = treadle.evaluate("templated", against="plain", data=rows[4:], max_tokens=9)
+    assert (result["comparison"]["before"]["mean"], result["reward"]) == (1, 0)
+    stored = RunFolder(Path("templated")).later_evaluations
+    assert stored.summary(stored.names()[0])["scored_on"] == "rows from Python, with max_tokens 9"

@@ -28,6 +28,7 @@ def copy(source, target, encoding="utf-8", replies=None):
     writer = RowWriter(Path(target), stream.style())
     for batch in stream.batches():
         writer.inspect([row.cells for row in batch])
+    writer.check_columns()
     rows = (row.cells for batch in stream.batches() for row in batch)
     if replies is None:
         writer.write(rows, {})
@@ -115,6 +116,23 @@ def test_parquet_keeps_its_types_and_json_its_ragged_rows():
     assert read("out.xlsx")[0]["id"] == str(2**70)
 
 
+def test_json_gets_no_nan_and_a_workbook_keeps_its_errors():
+    save("in.parquet", [{"text": "a", "size": float("nan")}])
+    copy("in.parquet", "out.json")
+    assert read("out.json") == [{"text": "a", "size": None}]
+    save("in.xlsx", [{"text": "a", "size": "#N/A"}])
+    copy("in.xlsx", "out.csv")
+    assert read("out.csv") == [{"text": "a", "size": "#N/A"}]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+@pytest.mark.parametrize("heading", ["Message", "text"])
+def test_no_row_of_a_single_column_is_taken_for_its_header(suffix, heading):
+    save(f"in.{suffix}", [{heading: text} for text in ("one", "text", "two")])
+    with pytest.raises(UserError, match="not clear whether this is a row"):
+        copy(f"in.{suffix}", "out.csv")
+
+
 def test_text_stays_text_in_a_spreadsheet():
     replies = ["=1+1", "- a point", "@x", " +cmd", "-1.5", "+", "fine"]
     texts = ['=HYPERLINK("a")', "@SUM(1)", "-2+3+cmd|' /C calc'!A0", "@sam", "+44 20", "- a", "b"]
@@ -137,11 +155,12 @@ def test_text_stays_text_in_a_spreadsheet():
     [
         ('{"text": "a"}\n' * 60 + '{"text": }\n', "out.csv", r"line 61: not valid JSON.*line 61,"),
         ('{"text": "a"}\n{"text": 1}\n', "out.parquet", "one type for each column"),
+        ('{"text": "a", "meta": {}}', "out.parquet", "Write .jsonl"),
         (json.dumps({"text": "a" * 40_000}), "out.xlsx", "32,767 characters"),
         ('{"text": "a"}', "out.txt", "must end in one of"),
         ('{"text": "a"}', "in.jsonl/out.csv", "cannot write into"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_cannot_be_written_is_refused_and_leaves_nothing(content, target, message):
     Path("in.jsonl").write_text(content)

@@ -121,7 +121,7 @@ def test_a_reply_is_held_to_a_schema(classifier, stock, monkeypatch):
         "additionalProperties": False,
     }
     Path("schema.json").write_text(json.dumps(schema))
-    with treadle.load(classifier, json_schema="schema.json", max_tokens=100) as loaded:
+    with treadle.load(classifier, json_schema="schema.json") as loaded:
         prediction = loaded.predict("2 saw")
     jsonschema.validate(json.loads(prediction.text), schema)
     expected = stock.probability("2 saw", replies[-1])
@@ -130,14 +130,47 @@ def test_a_reply_is_held_to_a_schema(classifier, stock, monkeypatch):
         assert "cut off" in loaded.predict("2 saw").problem
 
 
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 0.3}, {"top_k": 1}, {"temperature": 1, "top_p": 0.5}], ids=str
+)
+def test_sampling_does_not_change_what_a_confidence_means(classifier, stock, sampling):
+    texts = ["hello", "12 pew", "13 sal", "14 osar", "15 saw", "16 pearsaw", "17 o", "18 soar"]
+    with treadle.load(classifier, labels="", **sampling) as loaded:
+        predictions = loaded.predict(texts)
+    finished = [pair for pair in zip(texts, predictions, strict=True) if pair[1].text in LABELS]
+    expected = [stock.probability(text, prediction.text) for text, prediction in finished]
+    assert [prediction.confidence for _, prediction in finished] == pytest.approx(
+        expected, rel=1e-3
+    )
+    assert min(expected) < 0.995
+
+
+def test_a_mix_answers_with_the_prompt_of_the_task_that_is_named(classifier, stock):
+    rows = [{"text": f"{number}", "kind": "Tool"} for number in range(4)]
+    table = {"data": rows, "answer_column": "kind", "reward": "exact", "labels": LABELS}
+    tasks = {word: table | {"prompt_template": f"{{text}} {word}"} for word in ("saw", "oslo")}
+    treadle.train(model=classifier, tasks=tasks, steps=1, lr=0, inline=True, out="mix")
+    with pytest.raises(treadle.UserError, match="--task: saw, oslo"):
+        treadle.load("mix")
+    with treadle.load("mix/model", task="oslo") as loaded:
+        prediction = loaded.predict("7")
+    assert prediction.confidence == pytest.approx(stock.probability("7 oslo", "Town"), rel=1e-3)
+
+    result = treadle.evaluate(
+        classifier, against="mix", task="oslo", data=[rows[0] | {"text": "8 saw"}], inline=True
+    )
+    assert (result["comparison"]["before"]["mean"], result["reward"]) == (0, 1)
+
+
 def test_python_takes_texts_rows_and_frames(model):
     assert model.labels == LABELS
     frame = pandas.DataFrame({"id": [1, 2, 3], "text": ["4 saw", None, "5 pear"]})
-    for rows in (frame, frame["text"], frame.to_dict("records"), iter(["4 saw", "", "5 pear"])):
+    columns = (frame["text"], frame["text"].astype("string"), iter(["4 saw", None, "5 pear"]))
+    for rows in (frame, frame.to_dict("records"), *columns):
         predictions = model.predict(rows)
         assert [prediction.text for prediction in predictions] == ["Tool", "", "Fruit"]
         assert predictions[1] == ("", None, "the prompt is empty")
-    assert model.predict({"text": "6 oslo"}).text == model.chat("6 oslo").text == "Town"
+    assert model.predict({"foo": "6 oslo"}).text == model.chat("6 oslo").text == "Town"
     assert model.predict([]) == []
 
 

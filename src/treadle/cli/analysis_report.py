@@ -21,7 +21,7 @@ def analysis_lines(result: Report) -> Iterator[str]:
     if "comparison" in result:
         sections.append(_comparison_lines(result))
     if "labels" in result:
-        sections.append(_class_lines(result["labels"]))
+        sections.append(_class_lines(result["labels"], result["samples"]))
         sections.append(_confusion_lines(result["labels"]["confusions"]))
     for column, parts in result.get("by", {}).items():
         sections.append(_breakdown_lines(column, parts))
@@ -61,13 +61,13 @@ def _comparison_lines(result: Report) -> Iterator[str]:
     yield f"  {comparison['fixed_rows']:,} scored higher, and {comparison['broken_rows']:,} lower."
 
 
-def _class_lines(labels: Report) -> Iterator[str]:
+def _class_lines(labels: Report, samples: int) -> Iterator[str]:
     classes = labels["classes"]
     heading = f"By label (macro F1 {format_number(labels['macro_f1'])}):"
     if len(classes) > TABLE_LINES:
         classes = sorted(classes, key=lambda figures: figures["f1"])[:TABLE_LINES]
         heading = f"{heading} the worst {TABLE_LINES} of {len(labels['classes'])}"
-    table = [["", "rows", "precision", "recall", "F1"]]
+    table = [["", "rows" if samples == 1 else "replies", "precision", "recall", "F1"]]
     for figures in classes:
         shares = [format_number(figures[key]) for key in ("precision", "recall", "f1")]
         table.append([excerpt(figures["label"], NAME_WIDTH), f"{figures['rows']:,}", *shares])

@@ -23,6 +23,8 @@ class FileSettings(Settings):
 class ColumnSettings(Settings):
     """The columns"""
 
+    task: str | None = None
+    """For a model that was trained on a mix: the task whose prompt and labels to use."""
     prompt_column: str | None = None
     """The column with the text to answer; by default the one that the model was trained with."""
     prompt_template: Template | None = None

@@ -34,7 +34,7 @@ from treadle.control.spaces import SOLO
 from treadle.control.worker import acting_policy_factory
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.control.inputs import env_factory_for_actors
-from treadle.domains.stored_evaluations import keep_evaluation
+from treadle.domains.stored_evaluations import EvaluationKeeper
 from treadle.errors import RunFailed, UserError
 from treadle.runtime.groups import Metrics
 from treadle.runtime.settings import pick, user_path
@@ -56,6 +56,7 @@ def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
     if recipe.env is None:
         raise UserError(f"{saved.path} is not in a run folder, so it has no recipe. Pass --env.")
 
+    keeper = EvaluationKeeper(saved.path)
     policy = saved.read(recipe.encoder).policy()
     env_factory = env_factory_for_actors(recipe.part(EnvSettings), policy.teams)
     policies = {name: partial(ActorRunner, actor) for name, actor in policy.actors.items()}
@@ -67,7 +68,7 @@ def evaluate_policy(saved: SavedPolicy, settings: Mapping[str, Any]) -> Metrics:
         training_metrics = json.loads(metrics_file.read_text())
         if training_metrics.get("diverged"):
             result["warnings"] = [divergence(training_metrics)]
-    keep_evaluation(saved.path, result, [], _scored_on(recipe))
+    keeper.keep(result, [], _scored_on(recipe))
     return result
 
 

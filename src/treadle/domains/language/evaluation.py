@@ -45,13 +45,19 @@ def run_named(model: object) -> RunFolder | None:
     return None
 
 
-def plan_evaluation(model: StrPath, settings: Mapping[str, Any]) -> Evaluation:
-    """Check how a model, an adapter or a run is to be scored. A run supplies what is not given."""
+def plan_evaluation(
+    model: StrPath, settings: Mapping[str, Any], fixed: Mapping[str, Any] = {}
+) -> Evaluation:
+    """Check how a model, an adapter or a run is to be scored. A run supplies what is not given.
+
+    The `fixed` settings hold just as they are. Nothing of the run's is merged into them.
+    """
     run = run_named(model)
     is_run = run is not None
     values = _with_settings_of_run(model, settings) if is_run else dict(settings)
     if not is_run and settings.get("test_rows_of"):
         values = overlay(_columns_of_run(settings["test_rows_of"]), values)
+    values |= fixed
     # A run of several policies has a model for each, which its settings now name.
     if not (run and read_recipe(run.recipe).get("policies")):
         values["model"] = model

@@ -135,6 +135,11 @@ class LanguageCard:
             return blocks
 
         advice = "Send only the user's text. The files hold the prompt and the sampling settings."
+        tasks = self.usage.tasks.values()
+        templates = [task.prompt_template for task in tasks if task.prompt_template]
+        if templates:
+            shown = [code_block(template, "text") for template in dict.fromkeys(templates)]
+            return [*blocks, "Build each message from the template of its task:", *shown]
         template = self.usage.prompt_template
         if template and not parse_template(template).has_one_column:
             return [*blocks, "Build each message from this template:", code_block(template, "text")]

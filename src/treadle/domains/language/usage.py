@@ -15,11 +15,19 @@ from treadle.config.paths import tables_in
 from treadle.config.policies import PROVIDER_KEYS
 from treadle.config.prediction import LoadRecipe
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, ServeRecipe, is_control
+from treadle.config.tasks import tasks_of
 from treadle.config.validation import validate
 from treadle.domains.language.model_names import model_files, model_name
 from treadle.errors import UserError
 from treadle.lm.model.pins import current_pins
-from treadle.lm.model.usage import COLUMN_KEYS, PROMPT_KEYS, SAMPLING_KEYS, USAGE_FILE, Usage
+from treadle.lm.model.usage import (
+    COLUMN_KEYS,
+    PROMPT_KEYS,
+    SAMPLING_KEYS,
+    USAGE_FILE,
+    TaskUsage,
+    Usage,
+)
 from treadle.lm.settings import EvalSettings, PromptSettings
 from treadle.runtime.settings import Settings, pick, user_path
 from treadle.runtime.storage.folder import RunFolder, run_of
@@ -150,9 +158,9 @@ def for_training(recipe: LanguageRecipe, folder: RunFolder | None, warn: Warn) -
 def usage_of_run(recipe: LanguageRecipe) -> Usage:
     """Return what a run saves with its model."""
     usage = Usage.of_run(recipe.part(PromptSettings), recipe.eval)
-    # Each task of a mix has its own columns and reward, and the model cannot tell them apart.
     if recipe.tasks:
-        return usage
+        tasks = {name: task.part(TaskUsage) for name, task in tasks_of(recipe).items()}
+        return usage.model_copy(update={"tasks": tasks})
     table = pick(dict(recipe), [*COLUMN_KEYS, "labels"])
     if has_only(recipe, ANSWER_REWARDS) and not recipe.reward_options:
         table["reward"] = weighted_rewards(recipe)

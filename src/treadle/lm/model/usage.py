@@ -16,6 +16,17 @@ COLUMN_KEYS = ("prompt_column", "prompt_template", "answer_column")
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
 
 
+class TaskUsage(Settings):
+    """How the rows of one task of a mix were read."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    prompt_column: str | None = None
+    prompt_template: Template | None = None
+    answer_column: str | None = None
+    labels: list[str] = Field([])
+
+
 class Usage(Settings):
     """The settings that a model was scored with, under their usual names.
 
@@ -43,6 +54,7 @@ class Usage(Settings):
     labels: list[str] = Field([])
     reward: list[Literal["exact", "f1", "json", "math"]] = Field([])
     reward_weights: list[float] = Field([])
+    tasks: dict[str, TaskUsage] = Field({})
 
     @classmethod
     def of_run(cls, prompts: PromptSettings, evaluation: EvalSettings) -> "Usage":
@@ -54,6 +66,24 @@ class Usage(Settings):
             top_p=evaluation.top_p,
             top_k=evaluation.top_k,
         )
+
+    def for_task(self, name: str | None) -> "Usage":
+        """Return the usage with the columns and labels of one of a mix's tasks.
+
+        No task need be named if there is only one, or if none has a template.
+        """
+        if name is None and len(self.tasks) == 1:
+            (name,) = self.tasks
+        if name is None and not any(task.prompt_template for task in self.tasks.values()):
+            return self
+        if not self.tasks:
+            raise UserError("The model was not trained on a mix of tasks. Remove --task.")
+        if name not in self.tasks:
+            raise UserError(
+                "The model was trained on several tasks, each with its own prompt. "
+                f"Pick one with --task: {', '.join(self.tasks)}."
+            )
+        return self.model_copy(update=dict(self.tasks[name]))
 
     def table_settings(self, *, with_reward: bool) -> dict[str, Any]:
         """Return the settings with which the model's rows were read, and perhaps scored."""

@@ -29,35 +29,39 @@ class FixedTokens:
 
 
 class MeasuredConstraint:
-    """Stands around a constraint, and notes how likely the model found each token that it forced.
+    """Notes the log-probability that the model itself gives to each token of a reply.
 
-    The engine records 0 as the log-probability of those, which suits training.
+    The engine's own figures are those after any temperature and truncation, and 0 for a forced
+    token. It shows a constraint the logits only after a refused draw. So this refuses each first
+    draw, and accepts the second, which has the same distribution.
     """
 
-    def __init__(self, constraint: Constraint) -> None:
+    def __init__(self, constraint: Constraint | None) -> None:
+        """Take the constraint that limits the reply, if there is one."""
         self._constraint = constraint
-        # The model's own log-probabilities [vocabulary], while a token is being forced.
-        self._logprobs: torch.Tensor | None = None
-        self.forced_logprobs: list[float] = []
+        # The model's log-probabilities [vocabulary], between the two draws of a token.
+        self._current: torch.Tensor | None = None
+        self.logprobs: list[float] = []
 
     def take(self, token: int) -> bool:
-        """Move past the token if it is allowed, and return whether it was."""
-        if self._logprobs is not None:
-            self.forced_logprobs.append(self._logprobs[token].item())
-            self._logprobs = None
-        return self._constraint.take(token)
+        """Refuse a first draw. Note a second, and move past it."""
+        if self._current is None:
+            return False
+        self.logprobs.append(self._current[token].item())
+        self._current = None
+        return self._constraint is None or self._constraint.take(token)
 
     def narrowed(self, logits: torch.Tensor) -> torch.Tensor:
         """Return the logits [vocabulary] with minus infinity for every forbidden token."""
-        self._logprobs = logits.float().log_softmax(-1)
+        self._current = logits.float().log_softmax(-1)
+        if self._constraint is None:
+            return logits
         return self._constraint.narrowed(logits)
 
 
 def model_logprobs(generation: Generation) -> list[float]:
-    """Return the log-probability that the model gave to each token, forced ones included."""
-    logprobs = list(generation.logprobs)
+    """Return the log-probability that the model gave to each of a generation's tokens."""
     constraint = generation.request.constraint
     if isinstance(constraint, MeasuredConstraint):
-        for position, logprob in zip(generation.forced, constraint.forced_logprobs, strict=True):
-            logprobs[position] = logprob
-    return logprobs
+        return constraint.logprobs
+    return generation.logprobs

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from treadle.errors import BadRequest, ContextFull, UserError
 from treadle.lm.chat.grammars import Grammars
 from treadle.lm.chat.rendering import RenderedPrompt
-from treadle.lm.engine.requests import Constraint, Generation, Request, Sampling
+from treadle.lm.engine.requests import Generation, Request, Sampling
 from treadle.lm.prediction.constraints import FixedTokens, MeasuredConstraint, model_logprobs
 from treadle.lm.prediction.forms import Form, JsonForm, LabelSet, Prediction
 from treadle.lm.rollout.replies import read_reply
@@ -47,17 +47,25 @@ class Predictor:
     """Turns prompts into predictions."""
 
     def __init__(
-        self, sampler: EngineSampler, sampling: Sampling, seed: int, *, is_trained: bool
+        self,
+        sampler: EngineSampler,
+        sampling: Sampling,
+        seed: int,
+        *,
+        is_trained: bool,
+        json_tokens: int,
     ) -> None:
         """Take a sampler that has its weights, for its engine, its renderer and its settings.
 
-        `is_trained` says that the model has learned how to reply.
+        `is_trained` says that the model has learned how to reply. `json_tokens` limits a reply
+        that is held to a schema.
         """
         self._engine = sampler.engine
         self._renderer = sampler.renderer
         self._settings = sampler.settings
         self._grammars = Grammars(sampler.renderer)
-        self._sampling = sampling
+        self._sampling = sampling if sampling.temperature else GREEDY
+        self._json_tokens = json_tokens
         self._seed = seed
         self._newest_number = 0
         # An untrained model puts little probability on any bare label, so only their shares say
@@ -152,7 +160,7 @@ class Predictor:
         if isinstance(form, LabelSet) and self._only_compares_labels:
             return (yield from self._likeliest_label(chat, form))
         prompt = self._renderer.render(chat)
-        (generation,) = yield [self._request(prompt, seed)]
+        (generation,) = yield [self._free_request(prompt, seed)]
         free = self._read(chat, prompt, generation)
         if form is None:
             return free
@@ -187,9 +195,10 @@ class Predictor:
     def _json_by_grammar(self, prompt: RenderedPrompt, form: JsonForm, seed: str) -> Steps:
         grammar = self._grammars.constraint(ChatRequest("", json_schema=form.schema))
         assert grammar is not None
-        request = self._request(prompt, seed, MeasuredConstraint(grammar))
-        # A stop string may stand within the JSON, and the grammar ends the reply anyway.
-        (generation,) = yield [replace(request, stop=())]
+        max_tokens = min(self._json_tokens, self._room_after(prompt, needed=1))
+        # It has no stop strings, since one may stand within the JSON.
+        request = Request(prompt.tokens, max_tokens, seed, self._sampling, images=prompt.images)
+        (generation,) = yield [replace(request, constraint=MeasuredConstraint(grammar))]
         text = self._renderer.reply_text(prompt.tokens, generation.tokens, ()).strip()
         confidence = math.exp(sum(model_logprobs(generation)))
         in_form = form.read(text)
@@ -198,9 +207,11 @@ class Predictor:
         was_cut_off = generation.end_reason == "truncated"
         return Prediction(text, confidence, CUT_OFF if was_cut_off else NO_FIT)
 
-    def _request(
-        self, prompt: RenderedPrompt, seed: str, constraint: Constraint | None = None
-    ) -> Request:
+    def _free_request(self, prompt: RenderedPrompt, seed: str) -> Request:
+        constraint = None
+        # Otherwise the engine's log-probabilities are the model's own already.
+        if self._sampling not in (GREEDY, Sampling()) and self._engine.takes_constraints:
+            constraint = MeasuredConstraint(None)
         max_tokens = min(self._settings.max_tokens, self._room_after(prompt, needed=1))
         stop = tuple(self._settings.stop)
         return Request(
@@ -228,7 +239,7 @@ class Predictor:
         first = 0
         if answer != whole:
             first = self._first_token_of(answer, generation)
-        confidence = math.exp(sum(generation.logprobs[first:]))
+        confidence = math.exp(sum(model_logprobs(generation)[first:]))
         problem = CUT_OFF if generation.end_reason == "truncated" else ""
         return Prediction(without_answer_tags(answer).strip(), confidence, problem)
 

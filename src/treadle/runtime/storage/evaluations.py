@@ -19,8 +19,8 @@ class Evaluations:
     A summary has these keys:
         time: When the evaluation ended, in ISO 8601.
         step: The step whose weights were scored, or null if that is not known.
-        scored_on: The data or the environment, in words.
-        result: What `treadle.evaluate` returned, without the single rows.
+        scored_on: The data or the environment, and any settings that were given, in words.
+        result: What `treadle.evaluate` returned.
 
     A language model's evaluation has a line for each episode, with its `row`, `place`, `prompt`,
     `answer`, `reply`, `reward`, `is_right` and `end_reason`. A control policy's has none.

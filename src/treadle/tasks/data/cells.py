@@ -54,6 +54,7 @@ class CellTable:
         delimiter: That of a CSV file. It is empty for a spreadsheet.
         faults: What is wrong with cells, by their column and then their row's number.
         headings: The columns' names as the file spells them, by their keys.
+        left_out: The numbers of the titles above the header, and of its repetitions.
     """
 
     path: Path
@@ -64,6 +65,7 @@ class CellTable:
     delimiter: str = ""
     faults: dict[str, dict[int, str]] = field(default_factory=dict)
     headings: dict[str, str] = field(default_factory=dict)
+    left_out: list[int] = field(default_factory=list)
 
     @property
     def column_names(self) -> list[str]:
@@ -84,6 +86,7 @@ class CellTable:
         for index, values in enumerate(records, start):
             row = Row(values)
             row.folder = self.path.parent
+            row.headings = self.headings
             rows.append(PlacedRow(self.place(index), row))
         return rows
 
@@ -152,12 +155,19 @@ def headings_by_key(header: Record) -> dict[str, str]:
     return {column_key(cell): cell for cell in header.cells if cell.strip()}
 
 
-def records_under(header: Record, records: Iterable[Record], place: str) -> Iterator[Record]:
-    """Yield the records that are rows. `place` and a record's number say where that stands."""
+def records_under(
+    header: Record, records: Iterable[Record], place: str, left_out: list[int]
+) -> Iterator[Record]:
+    """Yield the records that are rows, and add the numbers of any others to `left_out`.
+
+    `place` and a record's number say where that stands.
+    """
     refuse_repeats(column_names(header, len(header.cells)), f"{place} {header.number}")
     for record in records:
         # A header may be repeated further down, as where files were joined.
         if record.number <= header.number or record.cells == header.cells:
+            if record.number != header.number:
+                left_out.append(record.number)
             continue
         if record.size > limits.LARGEST_ROW:
             raise limits.row_too_large(f"{place} {record.number}")
@@ -173,7 +183,8 @@ def gather_cells(
     batch: list[list[str]] = []
     total_size = 0
     stored_size = 0
-    for record in records_under(header, records, f"{name}, {unit}"):
+    left_out: list[int] = []
+    for record in records_under(header, records, f"{name}, {unit}", left_out):
         numbers.append(record.number)
         batch.append(record.cells)
         total_size += record.size
@@ -185,7 +196,10 @@ def gather_cells(
             stored_size = total_size
     batches.append(_as_columns(header, batch))
     cells = _join_batches(header, batches)
-    return CellTable(path, name, unit, cells, np.array(numbers), headings=headings_by_key(header))
+    headings = headings_by_key(header)
+    return CellTable(
+        path, name, unit, cells, np.array(numbers), headings=headings, left_out=left_out
+    )
 
 
 def _as_columns(header: Record, rows: list[list[str]]) -> pyarrow.Table:

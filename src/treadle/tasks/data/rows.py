@@ -4,9 +4,10 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from treadle.errors import UserError
@@ -43,6 +44,12 @@ class Row(dict[str, Any]):
 
     # The row's paths are relative to this folder.
     folder = Path()
+    # How a table's header spells the columns, which a row has under their keys.
+    headings: Mapping[str, str] = MappingProxyType({})
+
+    def as_written(self) -> dict[str, Any]:
+        """Return the cells under the names that their file gives them."""
+        return {self.headings.get(column, column): value for column, value in self.items()}
 
     def find(self, name: str) -> str | None:
         """Return the column's name as this row spells it, or None if there is no such column."""

@@ -23,6 +23,7 @@ from treadle.tasks.data.files import (
     PARQUET,
     SUFFIXES,
     TextFile,
+    abridged,
     data_files,
     format_of,
     unsupported_format_error,
@@ -62,6 +63,11 @@ class RowStream:
         self._expected = expected
         # Sentences for the user, on what was left out. They are known after a pass over the rows.
         self.notices: list[str] = []
+
+    @property
+    def has_header(self) -> bool:
+        """True if the columns' names are a line of the file, which may have been forgotten."""
+        return self._format not in (*JSON, PARQUET)
 
     def batches(self) -> Iterator[list[StreamedRow]]:
         """Yield the rows in the file's order."""
@@ -121,14 +127,19 @@ class RowStream:
         keys = column_names(header, len(header.cells))
         headings = headings_by_key(header)
         place = f"{self.path}, line"
-        for record in records_under(header, opened.records, place):
+        left_out: list[int] = []
+        for record in records_under(header, opened.records, place, left_out):
             cells = dict(itertools.zip_longest(keys, record.cells[: len(keys)], fillvalue=""))
             yield f"{place} {record.number}", _under_headings(cells, headings)
+        self.notices = _notices_of_left_out(place, left_out, headings)
 
     def _workbook_values(self) -> Iterator[tuple[str, Any]]:
         tables, self.notices = read_tables(self.path, self._encoding, self._expected, is_log=False)
         for table in tables:
-            table.refuse_faults()
+            # A cell with an error is copied as it shows, since it may be in any column.
+            self.notices += filter(None, map(table.first_fault, table.column_names))
+            place = f"{table.name}, {table.unit}"
+            self.notices += _notices_of_left_out(place, table.left_out, table.headings)
             for start in range(0, len(table), BATCH_ROWS):
                 for place, row in table.read(start, start + BATCH_ROWS):
                     yield place, _under_headings(row, table.headings)
@@ -161,6 +172,21 @@ def _under_headings(cells: dict[str, str], headings: dict[str, str]) -> dict[str
         for key, cell in cells.items()
         if key in headings or cell.strip()
     }
+
+
+def _notices_of_left_out(place: str, numbers: list[int], headings: dict[str, str]) -> list[str]:
+    """Tell of titles and repeated headers. With one column, those cannot be told from rows."""
+    if not numbers:
+        return []
+    where = f"{place} {abridged(numbers)}"
+    if len(headings) > 1:
+        return [f"Left out as a title or as a repeated header: {where}."]
+    (heading,) = headings.values()
+    raise UserError(
+        f"{where}: it is not clear whether this is a row, since the file has one column and "
+        f"{heading!r} seems to be its name. Put the column's name on the first line and nowhere "
+        "else, and give it as --prompt-column."
+    )
 
 
 def _unreadable_parquet(path: Path, error: Exception) -> UserError:

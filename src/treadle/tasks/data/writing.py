@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import pyarrow
 import pyarrow.parquet
+from PIL.Image import Image
 
 from treadle.errors import UserError
 from treadle.runtime.storage import atomic
@@ -74,6 +75,15 @@ class RowWriter:
             self._check_for_excel(rows)
         if self._format == ".parquet" and self._style.schema is None:
             self._widen_schema(rows)
+
+    def check_columns(self) -> None:
+        """After all rows have been inspected, refuse columns that the format cannot hold."""
+        if self._format != ".parquet":
+            return
+        try:
+            pyarrow.parquet.write_table(self._schema.empty_table(), pyarrow.BufferOutputStream())
+        except pyarrow.ArrowException as error:
+            raise _not_for_parquet(error) from None
 
     def unused_name(self, name: str) -> str:
         """Return the name for an added column, with a number after it if the rows have it."""
@@ -165,10 +175,7 @@ class RowWriter:
             schemas = [self._schema, pyarrow.table(columns).schema]
             self._schema = pyarrow.unify_schemas(schemas, promote_options="permissive")
         except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
-            raise UserError(
-                f"out: Parquet needs one type for each column, and the rows do not fit ({error}). "
-                "Write .jsonl instead."
-            ) from None
+            raise _not_for_parquet(error) from None
 
     def _write_parquet(self, path: Path, rows: Iterable[Cells], added: Mapping[str, type]) -> None:
         types = {str: "string", float: "float64", int: "int64", bool: "bool"}
@@ -215,6 +222,13 @@ class RowWriter:
         workbook.save(path)
 
 
+def _not_for_parquet(error: Exception) -> UserError:
+    return UserError(
+        f"out: Parquet needs one type for each column, and the rows do not fit ({error}). "
+        "Write .jsonl instead."
+    )
+
+
 def _in_groups(rows: Iterable[Cells], size: int) -> Iterator[list[dict[str, Any]]]:
     remaining = iter(rows)
     while True:
@@ -233,7 +247,18 @@ def _as_text(value: Any) -> str:
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_json_substitute)
+    return json.dumps(_with_finite_numbers(value), ensure_ascii=False, default=_json_substitute)
+
+
+def _with_finite_numbers(value: Any) -> Any:
+    """Put null in place of NaN and infinity, which JSON does not have."""
+    if isinstance(value, Mapping):
+        return {key: _with_finite_numbers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_finite_numbers(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def _json_substitute(value: Any) -> Any:
@@ -243,6 +268,8 @@ def _json_substitute(value: Any) -> Any:
     # NumPy's arrays and numbers have this method.
     if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Image):
+        return "[image]"
     return str(value)
 
 

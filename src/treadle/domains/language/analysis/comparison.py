@@ -7,6 +7,7 @@ from treadle.algorithms.estimates import TOLERANCE, estimate, paired_estimate
 from treadle.config.files import StrPath
 from treadle.config.recipe import EvalRecipe, ProviderSettings
 from treadle.domains.language.analysis.errors import varied
+from treadle.domains.language.evaluation import Evaluation, plan_evaluation
 from treadle.domains.language.scored_rows import ScoredEpisode, ScoredRows
 from treadle.domains.language.usage import usage_of
 from treadle.errors import UserError
@@ -28,21 +29,16 @@ SHARED_KEYS = {
 PROMPTING_KEYS = (*PROMPT_KEYS, *SAMPLING_KEYS, "max_tokens", "max_context", "image_hosts")
 
 
-def settings_for_second(
-    model: StrPath, first: EvalRecipe, given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return the settings that score another model on the rows of the one that was scored first.
+def plan_second(model: StrPath, first: EvalRecipe, given: Mapping[str, Any]) -> Evaluation:
+    """Plan to score another model on the rows of the one that was scored first.
 
     A trained model keeps its own prompt. Any other gets the first one's, as at the start of a run.
     """
-    usage = usage_of(model)
-    keys = set(SHARED_KEYS)
-    if usage is None:
-        keys.update(PROMPTING_KEYS)
-    if usage is None or not (usage.prompt_column or usage.prompt_template):
-        keys.update(PROMPT_COLUMN_KEYS)
     # A provider serves only the model that is named first.
-    return omit(given, ProviderSettings.model_fields) | pick(dict(first), keys)
+    settings = omit(given, ProviderSettings.model_fields) | {"data": first.data}
+    if usage_of(model) is None:
+        settings |= pick(dict(first), [*PROMPTING_KEYS, *PROMPT_COLUMN_KEYS])
+    return plan_evaluation(model, settings, fixed=pick(dict(first), SHARED_KEYS))
 
 
 def on_common_rows(after: ScoredRows, before: ScoredRows) -> tuple[ScoredRows, ScoredRows]:

@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from treadle.config.files import StrPath
-from treadle.config.recipe import AnalysisSettings, EvalRecipe, ProviderSettings
+from treadle.config.files import StrPath, read_recipe
+from treadle.config.recipe import AnalysisSettings, EvalRecipe, ProviderSettings, is_control
 from treadle.config.validation import validate
 from treadle.console.terminal import Terminal
+from treadle.console.text import excerpt
 from treadle.domains.language.analysis.breakdown import breakdown, refuse_missing_columns
 from treadle.domains.language.analysis.comparison import (
     comparison,
     on_common_rows,
-    settings_for_second,
+    plan_second,
 )
 from treadle.domains.language.analysis.errors import label_figures, wrong_rows
 from treadle.domains.language.analysis.rows_file import write_rows
@@ -23,12 +24,16 @@ from treadle.domains.language.model_names import model_name
 from treadle.domains.language.scored_rows import ScoredRows
 from treadle.domains.language.scoring import score_rows
 from treadle.domains.language.usage import usage_of
-from treadle.domains.stored_evaluations import keep_evaluation
+from treadle.domains.stored_evaluations import EvaluationKeeper
+from treadle.errors import UserError
 from treadle.runtime.groups import Metrics
-from treadle.runtime.settings import omit, pick, user_path
+from treadle.runtime.settings import as_list, omit, pick, user_path
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.load import data_names
 from treadle.tasks.data.writing import RowWriter
+
+NOT_OF_THE_SCORE = ("data", "encoding", "device", "device_memory", "inline", "processes")
+SETTING_WIDTH = 40  # characters
 
 CheckRows = Callable[[Sequence[Example]], None]
 
@@ -42,6 +47,8 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
         writer = RowWriter(user_path(analysis.out))
     check_rows = partial(_check_rows, analysis, writer)
 
+    keeper = EvaluationKeeper(model)
+
     before = None
     if analysis.against:
         rows, before = _score_both(model, analysis.against, settings, check_rows)
@@ -51,14 +58,18 @@ def evaluate_model(model: StrPath, settings: Mapping[str, Any]) -> Metrics:
     result = rows.summary() | _analyse(rows, before, analysis)
     if before is not None:
         result["comparison"] |= {"model": os.fspath(model), "against": analysis.against}
+    if not rows.recipe.base_url:
+        episodes = (episode._asdict() for row in rows.episodes for episode in row)
+        keeper.keep(result, episodes, _scored_on(rows.recipe, settings))
     if writer:
-        write_rows(writer, rows, before)
+        try:
+            write_rows(writer, rows, before)
+        except (UserError, OSError):
+            Terminal().say(f"The reward was {result['reward']:.3f}, but the rows were not written.")
+            raise
         for notice in writer.notices:
             Terminal().warn(notice)
         result["out"] = writer.path
-    if not rows.recipe.base_url:
-        episodes = (episode._asdict() for row in rows.episodes for episode in row)
-        keep_evaluation(model, result, episodes, _scored_on(rows.recipe))
     return result
 
 
@@ -67,7 +78,8 @@ def _check_rows(
 ) -> None:
     refuse_missing_columns(examples, analysis.by)
     if writer:
-        writer.inspect([example.row for example in examples])
+        writer.inspect([example.row.as_written() for example in examples])
+        writer.check_columns()
 
 
 def _score_both(
@@ -78,7 +90,8 @@ def _score_both(
     The first to be scored supplies the rows and the reward.
     """
     is_served = any(settings.get(key) for key in ProviderSettings.model_fields)
-    earlier_leads = not is_served and _what_it_brings(against) > _what_it_brings(model)
+    brought = [_what_it_brings(name, settings.get("task")) for name in (against, model)]
+    earlier_leads = not is_served and brought[0] > brought[1]
     first, second = (against, model) if earlier_leads else (model, against)
     # This refuses a model whose folder does not exist, before the other has been scored.
     model_name(os.fspath(second), several=True)
@@ -86,17 +99,22 @@ def _score_both(
     first_rows = score_rows(*plan_evaluation(first, settings), check_rows)
     # The first model's weights are freed before the second's are loaded.
     gc.collect()
-    second_settings = settings_for_second(second, first_rows.recipe, settings)
-    second_rows = score_rows(*plan_evaluation(second, second_settings))
+    second_rows = score_rows(*plan_second(second, first_rows.recipe, settings))
     if earlier_leads:
         return on_common_rows(second_rows, first_rows)
     return on_common_rows(first_rows, second_rows)
 
 
-def _what_it_brings(model: StrPath) -> tuple[bool, bool]:
-    """A run brings rows and a reward, and a trained model at least its prompt."""
-    is_run = run_named(model) is not None
-    return is_run, is_run or usage_of(model) is not None
+def _what_it_brings(model: StrPath, task: object) -> int:
+    """Rank a model: a run brings rows and a reward, and a trained model at least its prompt."""
+    run = run_named(model)
+    if run is None:
+        return int(usage_of(model) is not None)
+    stored = read_recipe(run.recipe)
+    if is_control(stored):
+        raise UserError(f"{model} is a control run, and only language models can be compared.")
+    has_the_task = isinstance(task, str) and task in stored.get("tasks", {})
+    return 3 if has_the_task else 2
 
 
 def _analyse(rows: ScoredRows, before: ScoredRows | None, analysis: AnalysisSettings) -> Metrics:
@@ -112,8 +130,20 @@ def _analyse(rows: ScoredRows, before: ScoredRows | None, analysis: AnalysisSett
     return result
 
 
-def _scored_on(recipe: EvalRecipe) -> str:
+def _scored_on(recipe: EvalRecipe, given: Mapping[str, Any]) -> str:
+    """Name the rows, and each given setting that may make the score another than the run's."""
     names = ", ".join(user_path(name).name for name in data_names(recipe.data))
+    rows = names or "rows from Python"
     if recipe.test_rows_of:
-        return f"the test rows of {names or 'its data'}"
-    return names or "rows from Python"
+        rows = f"the test rows of {names or 'its data'}"
+    changes = []
+    for key, value in omit(given, NOT_OF_THE_SCORE).items():
+        text = ", ".join(map(_name_or_text, as_list(value)))
+        changes.append(f"{key} {excerpt(text, SETTING_WIDTH)}")
+    if not changes:
+        return rows
+    return f"{rows}, with {'; '.join(changes)}"
+
+
+def _name_or_text(value: object) -> str:
+    return str(getattr(value, "__name__", value))

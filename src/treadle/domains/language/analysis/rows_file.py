@@ -26,6 +26,6 @@ def write_rows(writer: RowWriter, rows: ScoredRows, before: ScoredRows | None) -
                     # A row that was dropped early has a single episode.
                     earlier = before.episodes[row][: sample + 1][-1]
                     values |= {f"{name}_before": getattr(earlier, name) for name in COLUMNS}
-                yield dict(example.row) | {names[name]: values[name] for name in types}
+                yield example.row.as_written() | {names[name]: values[name] for name in types}
 
     writer.write(lines(), {names[name]: kind for name, kind in types.items()})

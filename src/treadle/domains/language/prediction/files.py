@@ -20,7 +20,6 @@ from treadle.console.text import count
 from treadle.domains.language.model_names import model_name
 from treadle.domains.language.prediction.journal import Journal
 from treadle.domains.language.prediction.model import EMPTY_PROMPT, LanguageModel, ModelSetup
-from treadle.domains.language.prediction.prompts import RowPrompts
 from treadle.domains.language.prediction.tally import Tally
 from treadle.errors import UserError
 from treadle.lm.model.pins import weight_files
@@ -75,7 +74,8 @@ class _FilePrediction:
         first_batch = next(stream.batches(), None)
         if first_batch is None:
             raise UserError(f"{stream.path} has no rows under the line with its columns' names.")
-        self._prompts: RowPrompts = setup.prompts_for([row.placed for row in first_batch])
+        sample = [row.placed for row in first_batch]
+        self._prompts = setup.prompts_for(sample, has_header=stream.has_header)
 
     def run(self) -> dict[str, Any]:
         """Check the rows, answer those that are not finished yet, and write the file."""
@@ -93,7 +93,13 @@ class _FilePrediction:
                     f"was and repeat the command, or remove {journal.path} to start again."
                 )
             self._terminal.show_activity(f"writing {self._writer.path}")
-            tally = self._write(journal)
+            try:
+                tally = self._write(journal)
+            except (UserError, OSError):
+                self._terminal.say(
+                    f"The answers are kept in {journal.path}. For another --out, rename that alike."
+                )
+                raise
             journal.remove()
         for notice in self._writer.notices:
             self._terminal.warn(notice)
@@ -128,6 +134,7 @@ class _FilePrediction:
                 check_images(example.place, example.row, images_in(example.prompt))
                 for remark in example.remarks:
                     remarks.setdefault(remark, f"In {example.place} and perhaps later, {remark}.")
+        self._writer.check_columns()
         for notice in [*self._stream.notices, *remarks.values()]:
             self._terminal.warn(notice)
         if self._prompts.notice:

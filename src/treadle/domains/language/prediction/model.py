@@ -1,5 +1,6 @@
 """A language model that is loaded in this process, as `treadle.load` returns it."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -33,7 +34,13 @@ class ModelSetup:
         model_name(os.fspath(model))
         given = validate(LoadRecipe, limits_of_run(model) | dict(settings) | {"model": model})
         self.usage = usage_of(model)
+        if given.task and self.usage is None:
+            raise UserError("The model was not trained on a mix of tasks. Remove --task.")
+        if self.usage and (given.task or not given.prompt_template):
+            self.usage = self.usage.for_task(given.task)
         self.recipe = for_prediction(given, self.usage, warn)
+        # The trained limit fits the trained answers, and may leave no room for JSON.
+        self.json_tokens = max(given.max_tokens, self.recipe.max_tokens)
         self.form = form_of(self.recipe.labels, self.recipe.json_schema)
 
     @property
@@ -43,10 +50,12 @@ class ModelSetup:
             return self.recipe.prompt_template
         return self.usage.prompt_template
 
-    def prompts_for(self, sample: Sequence[PlacedRow]) -> RowPrompts:
-        """Return what builds the prompts of rows like these."""
+    def prompts_for(self, sample: Sequence[PlacedRow], *, has_header: bool = False) -> RowPrompts:
+        """Return what builds the prompts of rows like these, which may be from under a header."""
         columns = self.recipe.part(ColumnSettings)
-        return RowPrompts(sample, columns, self.usage, str(self.recipe.model))
+        return RowPrompts(
+            sample, columns, self.usage, str(self.recipe.model), has_header=has_header
+        )
 
 
 def form_of(labels: Sequence[str], json_schema: Mapping[str, Any] | StrPath | None) -> Form | None:
@@ -85,7 +94,11 @@ class LanguageModel:
             sampler.refresh_weights()
             sampling = Sampling(recipe.temperature, recipe.top_p, recipe.top_k)
             self._predictor: Predictor | None = Predictor(
-                sampler, sampling, recipe.seed, is_trained=setup.usage is not None
+                sampler,
+                sampling,
+                recipe.seed,
+                is_trained=setup.usage is not None,
+                json_tokens=setup.json_tokens,
             )
             self._predictor.check(setup.form)
             self._stack = stack.pop_all()
@@ -111,10 +124,7 @@ class LanguageModel:
         if isinstance(rows, str | Mapping):
             return self.predict([rows], **form)[0]
         held_to = self._form_for(form)
-        # A pandas column has NaN, and a list may have None, where a text is missing.
-        if not hasattr(rows, "column_names") and not hasattr(rows, "columns"):
-            rows = ["" if row is None or row != row else row for row in rows]
-        placed = list(RowSequence([rows_of_object(rows, "rows")]))
+        placed = list(RowSequence([rows_of_object(_with_gaps_as_empty(rows), "rows")]))
         if not placed:
             return []
         examples = self._setup.prompts_for(placed).examples(placed)
@@ -188,3 +198,16 @@ class LanguageModel:
         if isinstance(chat.prompt, str):
             return replace(chat, prompt=f"{instruction}\n\n{chat.prompt}")
         return chat
+
+
+def _with_gaps_as_empty(rows: Any) -> Any:
+    """Put an empty text where a list or a pandas column lacks one. A table stays as it is."""
+    if hasattr(rows, "column_names") or hasattr(rows, "columns"):
+        return rows
+    if hasattr(rows, "isna"):
+        return ["" if is_gap else row for row, is_gap in zip(rows, rows.isna(), strict=True)]
+    return ["" if _is_gap(row) else row for row in rows]
+
+
+def _is_gap(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))

@@ -25,10 +25,17 @@ class RowPrompts:
     """Makes an example of each row that has anything to answer."""
 
     def __init__(
-        self, sample: Sequence[PlacedRow], given: ColumnSettings, usage: Usage | None, model: str
+        self,
+        sample: Sequence[PlacedRow],
+        given: ColumnSettings,
+        usage: Usage | None,
+        model: str,
+        *,
+        has_header: bool,
     ) -> None:
         """Find the columns among the first rows. The given settings come before the model's."""
         rows = RowSequence([ObjectRows(sample)])
+        self._has_header = has_header
         # What to tell the user, if the prompt's column had to be guessed.
         self.notice = ""
         self.settings = DataSettings(
@@ -89,7 +96,11 @@ class RowPrompts:
             return given.prompt_column
         if usage.prompt_column and rows.columns_among([usage.prompt_column]):
             return usage.prompt_column
-        column = find_column(rows, None, USUAL_PROMPTS) or _guessed_column(rows, usage)
+        column = find_column(rows, None, USUAL_PROMPTS)
+        if column is None:
+            column = _guessed_column(rows, usage)
+            if self._has_header:
+                _refuse_missing_header(rows, column)
         if len(rows.column_names) > 1:
             self.notice = (
                 f"The prompts are in the column '{column}'. --prompt-column names another."
@@ -108,16 +119,18 @@ def _guessed_column(rows: RowSequence, usage: Usage) -> str:
         columns = table.prompt_columns(find_column(rows, usage.answer_column, ()))
     if len(columns) != 1:
         raise table.prompt_question(candidates)
-    (column,) = columns
+    return columns[0]
+
+
+def _refuse_missing_header(rows: RowSequence, column: str) -> None:
+    """Without a header, a file's first text would be taken for one, and never be answered."""
     is_sentence = len(names.words_of(column)) >= SENTENCE_WORDS
-    # Without a header, a file's first text would be taken for one, and never be answered.
     if is_sentence or (len(rows.column_names) == 1 and not names.names_inputs(column)):
         raise UserError(
-            f"{table.name} may begin with a row of data, and not with the names of its columns. "
-            f"Add a first line such as `text`, or say that {column[:60]!r} is a name with "
-            "--prompt-column."
+            f"{Table(rows).name} may begin with a row of data, and not with the names of its "
+            f"columns. Add a first line such as `text`, or say that {column[:60]!r} is a name "
+            "with --prompt-column."
         )
-    return column
 
 
 def _image_column(rows: RowSequence, given: str | None, model: str) -> str | None:
