@@ -217,6 +217,8 @@ def test_a_model_that_transformers_saved_again_keeps_its_system_prompt(settings)
     for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
         kind.from_pretrained("run/model").save_pretrained("saved")
     assert evaluated("saved", max_tokens=6) == evaluated("run")
+    treadle.train(**settings | {"model": "saved", "out": "unchanged", "lr": 0, "steps": 1})
+    assert evaluated("unchanged/model") == evaluated("run")
     treadle.train(**settings | {"model": "saved", "out": "further"}, plain_text=True)
     conversation = [*QUESTION, {"role": "assistant", "content": "a"}, *QUESTION]
     assert prompt_of(treadle.export("further", "exported"), conversation).startswith(

@@ -18,7 +18,8 @@ def classifier(byte_model, tmp_path_factory):
     with (folder / "table.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["text", "kind"])
-        for number in range(90):
+        # The numbers from 90 to 99 are left for new rows.
+        for number in [*range(90), *range(100, 400)]:
             label = chance.choice(list(WORDS))
             writer.writerow([f"{number} {WORDS[label]}", label])
     with chdir(folder):
@@ -28,8 +29,8 @@ def classifier(byte_model, tmp_path_factory):
             algorithm="sft",
             system="Sort.",
             holdout=12,
-            steps=80,
-            lr=1e-2,
+            steps=150,
+            lr=5e-3,
             dtype="float32",
             inline=True,
             out="run",

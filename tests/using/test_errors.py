@@ -32,7 +32,6 @@ def run(classifier):
     with Path("test.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["text", "kind", "Channel"])
-        # The training rows have the numbers up to 89.
         writer.writerows(
             [f"{90 + index} {word}", *rest] for index, (word, *rest) in enumerate(ROWS)
         )
@@ -94,7 +93,7 @@ def test_errors_classes_a_breakdown_and_all_rows(run, capsys):
     stored = RunFolder(Path(run)).later_evaluations
     first, _ = stored.names()
     summary = stored.summary(first)
-    assert (summary["step"], summary["scored_on"]) == (80, "test.csv")
+    assert (summary["step"], summary["scored_on"]) == (150, "test.csv")
     assert summary["result"]["reward"] == 5 / 8
     assert [row["reply"] for row in stored.rows(first)] == [row["reply"] for row in rows]
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 LONGEST_LABEL = 80  # characters
-MOST_CLASSES = 200
+# More different answers than this are taken for labels only if the run says that they are.
+MOST_CLASSES = 30
 
 
 class Prediction(NamedTuple):

@@ -19,6 +19,7 @@ from treadle.dashboard.runs import StoredRun, number_in, parse_json
 from treadle.dashboard.scores import VALIDATION_ROWS, Scores, held_out_scores
 from treadle.runtime.groups import TRAIN, VALIDATION
 from treadle.runtime.security.redaction import redact
+from treadle.tasks.rewards.thoughts import bare_answer
 
 # The rest of a longer text is on its episode's page.
 TEXT_CHARACTERS = 600
@@ -65,8 +66,9 @@ def replies(run: StoredRun, query: RepliesQuery) -> dict[str, Any]:
     reports = None
     # The results of sums come again too, and are no classes.
     if "math" not in run.recipe().get("reward", ()):
-        reports = _label_reports(rows)
+        reports = _label_reports(rows, run.recipe().get("labels", []))
     known_labels = {label_key(row["answer"]) for row in rows if row["answer"]}
+    known_labels.update(map(label_key, run.recipe().get("labels", [])))
     matching = [row for row in rows if _is_chosen(row, query, known_labels)]
     return answer | {
         "before": before_step,
@@ -176,19 +178,19 @@ def _reply(episode: Row, threshold: float) -> Row:
     }
 
 
-def _label_reports(rows: Sequence[Row]) -> dict[str, Any] | None:
+def _label_reports(rows: Sequence[Row], labels: Sequence[str]) -> dict[str, Any] | None:
     """Return the figures of a classifier before and after, if the rows' answers are labels."""
     answers = [row["answer"] for row in rows]
-    if None in answers or not look_like_labels(answers):
+    if not answers or None in answers or not (labels or look_like_labels(answers)):
         return None
     reports = {}
     for side in ("before", "after"):
         predictions = [
-            Prediction(row["answer"], row[side]["text"], row[side]["is_right"])
+            Prediction(row["answer"], bare_answer(row[side]["text"]), row[side]["is_right"])
             for row in rows
             if row[side]
         ]
-        reports[side] = label_report(predictions, answers) if predictions else None
+        reports[side] = label_report(predictions, [*labels, *answers]) if predictions else None
     return redact(reports)
 
 
@@ -205,7 +207,7 @@ def _is_chosen(row: Row, query: RepliesQuery, known_labels: set[str]) -> bool:
     expected = label_key(query.expected)
     if label_key(row["answer"] or "") != expected:
         return False
-    reply = label_key(row["after"]["text"])
+    reply = label_key(bare_answer(row["after"]["text"]))
     if query.no_label:
         return is_wrong and reply not in known_labels - {expected}
     if query.predicted is not None:

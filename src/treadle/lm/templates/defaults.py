@@ -62,7 +62,9 @@ def with_defaults(
         lines += _system_lines(system, in_parts)
     if plain_start is not None:
         lines += _plain_text_lines(plain_start)
-    if not lines:
+    # A copy that lost its treadle_config.json keeps its defaults as a part of its template. An
+    # empty head goes before those, or they would be taken out in its place.
+    if not lines and not _has_defaults(template):
         return template
     head = HEAD_START + "".join(f"{line}\n" for line in lines) + HEAD_END
     template = template or NO_TEMPLATE
@@ -79,6 +81,10 @@ def without_defaults(template: TemplateSource) -> TemplateSource:
     if original == NO_TEMPLATE:
         return None
     return original
+
+
+def _has_defaults(template: TemplateSource) -> bool:
+    return bool(template) and without_defaults(template) != template
 
 
 def _map_templates(

@@ -84,6 +84,11 @@ def without_answer_tags(reply: str) -> str:
     return reply
 
 
+def bare_answer(reply: str) -> str:
+    """Return a reply without its thoughts and any tags around its answer."""
+    return without_answer_tags(after_thoughts(reply) or "")
+
+
 def without_thoughts(
     message: Message, thought_format: ThoughtFormat = DEFAULT_THOUGHT_FORMAT
 ) -> Message:

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.algorithms.classification import Prediction, label_report, look_like_labels
 from treadle.domains.language.scored_rows import ScoredEpisode, ScoredRows
-from treadle.tasks.rewards.thoughts import after_thoughts, without_answer_tags
+from treadle.tasks.rewards.thoughts import bare_answer
 
 
 def wrong_rows(rows: ScoredRows, limit: int) -> dict[str, Any]:
@@ -35,13 +35,12 @@ def label_figures(rows: ScoredRows, trained_labels: Sequence[str]) -> dict[str, 
         return None
     known_labels = [*trained_labels, *rows.recipe.labels]
     # The results of sums come again too, and are no classes.
-    if not rows.recipe.labels and ("math" in rows.recipe.reward or not look_like_labels(texts)):
+    if not known_labels and ("math" in rows.recipe.reward or not look_like_labels(texts)):
         return None
     predictions = []
     for answer, episodes in zip(texts, rows.episodes, strict=True):
         for episode in episodes:
-            reply = without_answer_tags(after_thoughts(episode.reply) or "")
-            predictions.append(Prediction(answer, reply, episode.is_right))
+            predictions.append(Prediction(answer, bare_answer(episode.reply), episode.is_right))
     return label_report(predictions, known_labels)
 
 
