@@ -72,10 +72,13 @@ def in_ollama(folder, texts):
 
 
 def compare_programs(run, data, texts, answers, scratch):
-    result = treadle.evaluate(run, data=data)
-    print(f"treadle eval: {result['reward']:.3f} on {result['rows']} rows", flush=True)
+    plain = treadle.export(run, scratch / "plain")
+    # A run leaves out the rows that it was trained on. Its exact copy scores all, as the others do.
+    for name, model in {"the run": run, "its copy": plain}.items():
+        result = treadle.evaluate(model, data=data)
+        print(f"treadle eval, {name}: {result['reward']:.3f} on {result['rows']} rows", flush=True)
     programs = {
-        "transformers": in_transformers(treadle.export(run, scratch / "plain"), texts),
+        "transformers": in_transformers(plain, texts),
         "treadle serve": in_treadle_serve(run, texts),
     }
     for dtype in GGUF_DTYPES:

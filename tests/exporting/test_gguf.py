@@ -83,6 +83,9 @@ def test_a_runs_export_is_scored_with_its_rounded_weights(settings, capsys, monk
     assert f"{reward:.3f} before, {reward:.3f} with float16 weights" in capsys.readouterr().err
     files = {path.name for path in Path("half").iterdir()}
     assert files == {"model-f16.gguf", "Modelfile", "README.md"}
+    for name in ("half", "half/model-f16.gguf"):
+        with pytest.raises(treadle.UserError, match="is GGUF"):
+            treadle.evaluate(name, data="held-out.jsonl", reward="f1")
 
     # With matrices of zeros the model says only its first token, which is no digit.
     monkeypatch.setattr("treadle.lm.gguf.weights.quantise", lambda rows: quantise(0 * rows))

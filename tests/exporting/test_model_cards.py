@@ -57,10 +57,10 @@ def test_a_card_tells_of_its_runs_and_gives_nothing_away(settings, tmp_path, cap
     assert verdict["message"] in card.text
     for label, key in [("Before training", "before"), ("After training", "after")]:
         assert f"{label}\n{shown(verdict[key])}" in card.text
-    own = treadle.evaluate("merged", data="held-out.jsonl", **_scoring(settings, options))
-    assert f"\n{shown({'mean': own['reward'], 'interval': own['intervals']['reward']})}\nData" in (
-        card.text
-    )
+    scoring = {key: shared[key] for key in ("reward", "reward_options", "inline")}
+    own = treadle.evaluate("merged", data="held-out.jsonl", **scoring)
+    figure = shown({"mean": own["reward"], "interval": own["intervals"]["reward"]})
+    assert f"\n{figure}\nData" in card.text
     assert f"The run first learned from {DATA}. Rows: 8 for training." in card.text
     assert "rows.jsonl, and was scored on held-out.jsonl. Rows: 8 for training, 8 for" in card.text
 
@@ -91,10 +91,6 @@ def test_a_card_tells_of_its_runs_and_gives_nothing_away(settings, tmp_path, cap
             exec(example, {})
         replies.append(capsys.readouterr().out)
     assert replies[0] == replies[1] != "\n"
-
-
-def _scoring(settings, options):
-    return {"reward": settings["reward"], "reward_options": options, "inline": True}
 
 
 def test_a_base_on_the_hub_is_in_the_front_matter():

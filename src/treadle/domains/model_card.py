@@ -26,7 +26,7 @@ ALWAYS_SHOWN = ("algorithm", "lr", "seed")
 # The model reads or writes these texts, so they are no paths, whatever they look like.
 PROMPT_TEXTS = ("system", "prompt_template", "stop", "labels", "chat_template_kwargs")
 LEFT_OUT = "(not shown)"
-MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|&#~!$@:]")
+MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|&#~$@]|:(?! )")
 
 
 def write_card(

@@ -1,12 +1,13 @@
 """The README.md of an exported control policy: its task, recipe and score, and how to use it."""
 
+import sqlite3
 from collections.abc import Mapping
 from pathlib import Path
 
 from treadle.algorithms.statistics import interval
 from treadle.config.private_paths import data_files
 from treadle.config.recipe import ControlRecipe
-from treadle.console.text import count
+from treadle.console.text import count, format_number
 from treadle.control.settings import EnvSettings, NetworkSettings, UpdateSettings
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.model_card import (
@@ -62,21 +63,28 @@ def _score(saved: SavedPolicy) -> str:
     if record.get("eval_reward") is None:
         return "The run has no evaluation of this policy."
     episodes = int(record["eval_episodes"])
-    returns = []
-    if saved.recipe:
-        logged = RunFolder(saved.path).episodes.evaluated(record["step"])
-        returns = [episode.reward for episode in logged if episode.reward is not None]
-
+    returns = _logged_returns(saved, record["step"])
     text = f"Over {count(episodes, 'episode')}, the policy of step {record['step']} had a mean "
     # The run keeps only so many episodes.
     if len(returns) == episodes > 1:
         score = with_interval(record["eval_reward"], interval(returns))
         text += f"return of {score}, with its 95% interval."
     else:
-        text += f"return of {with_interval(record['eval_reward'], None)}."
+        text += f"return of {format_number(record['eval_reward'])}."
     if saved.recipe.get("keep_best") != "last":
         text += " The same evaluation chose this step, so the score may be a little too high."
     return text
+
+
+def _logged_returns(saved: SavedPolicy, step: int) -> list[float]:
+    """Return those of a step's evaluation, or none if the run's episodes cannot be read."""
+    log = RunFolder(saved.path).episodes
+    if not log.path.exists():
+        return []
+    try:
+        return [episode.reward for episode in log.evaluated(step) if episode.reward is not None]
+    except sqlite3.Error:
+        return []
 
 
 def _data(saved: SavedPolicy) -> str:

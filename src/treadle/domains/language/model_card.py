@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.config.files import read_recipe
+from treadle.config.files import FROM_PYTHON, read_recipe
 from treadle.config.paths import tables_in
 from treadle.config.private_paths import data_files
 from treadle.config.recipe import LanguageRecipe
-from treadle.console.text import count
+from treadle.console.text import count, format_number
 from treadle.domains.language.held_out import EVAL
 from treadle.domains.language.storing import ROW_COUNTS
 from treadle.domains.model_card import (
@@ -134,6 +134,11 @@ class LanguageCard:
         if self.usage is None:
             return blocks
 
+        if self.is_adapter and self.usage.quantize in ("4bit", "8bit"):
+            blocks.append(
+                f"It was trained and scored on a base with quantize {self.usage.quantize}. "
+                "On the unquantised base, as in this example, it scores differently."
+            )
         advice = "Send only the user's text. The files hold the prompt and the sampling settings."
         tasks = self.usage.tasks.values()
         templates = [task.prompt_template for task in tasks if task.prompt_template]
@@ -226,7 +231,7 @@ def _scores_of_run(origin: ModelOrigin) -> list[str]:
         record = origin.run.model_metrics()
         if record.get("eval_reward") is None:
             return [*blocks, "The run has no score for this model on held-out rows."]
-        score = with_interval(record["eval_reward"], None)
+        score = format_number(record["eval_reward"])
         return [*blocks, f"The mean reward in the run's evaluation of this model was {score}."]
 
     figures = {
@@ -258,9 +263,10 @@ def _data_of_run(origin: ModelOrigin) -> str:
 
     def names(key: str) -> str:
         files = [name for settings in tables for name in data_files(settings.get(key))]
-        return ", ".join(dict.fromkeys(plain(without_folder(name)) for name in files))
+        return ", ".join(dict.fromkeys(map(_data_name, files)))
 
-    text = f"The run {plain(origin.run.path.name)} learned from {names('data') or 'unnamed rows'}"
+    subject = "The stage" if origin.run.is_earlier_stage else "The run"
+    text = f"{subject} {plain(origin.run.path.name)} learned from {names('data') or 'unnamed rows'}"
     if names("eval_data"):
         text += f", and was scored on {names('eval_data')}"
     counts = [
@@ -270,3 +276,9 @@ def _data_of_run(origin: ModelOrigin) -> str:
     if not counts:
         return f"{text}."
     return f"{text}. Rows: {', '.join(counts)}."
+
+
+def _data_name(name: str) -> str:
+    if name.startswith(FROM_PYTHON):
+        return "rows that were given in Python"
+    return plain(without_folder(name))

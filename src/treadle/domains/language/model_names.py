@@ -41,6 +41,12 @@ def model_name(name: str | None, key: str = "model", *, several: bool = False) -
         if models:
             path = Path(models[0])
 
+    has_only_gguf = any(path.glob("*.gguf")) and not any(path.glob("*config.json"))
+    if has_only_gguf or (path.suffix == ".gguf" and path.is_file()):
+        raise UserError(
+            f"{key}: {name} is GGUF, which llama.cpp and Ollama load. "
+            "Name the run that it came from."
+        )
     if path.is_dir():
         return str(path.resolve())
     if path.exists() or name.startswith((".", "/", "~", "runs/")) or name.count("/") > 1:
