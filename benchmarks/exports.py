@@ -10,6 +10,7 @@ import argparse
 import csv
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -57,12 +58,19 @@ def in_treadle_serve(run, texts):
 
 def in_llama_server(folder, texts):
     (file,) = folder.glob("*.gguf")
-    with gguf_servers.llama_server(["llama-server", "--model", file]) as server:
-        for text in texts:
-            yield server.chat(text)["message"]["content"]
+    # conda-forge's build is fast only for batches of 32 or more, which it computes in float32.
+    # That would hide the rounding of activations that comes with q8_0.
+    at_once = 1 if "q8_0" in file.name else 64
+    command = ["llama-server", "--model", file, "--parallel", at_once, "--ctx-size", 256 * at_once]
+    with gguf_servers.llama_server(command) as server, ThreadPoolExecutor(at_once) as clients:
+        for choice in clients.map(server.chat, texts):
+            yield choice["message"]["content"]
 
 
 def in_ollama(folder, texts):
+    with (folder / "Modelfile").open("a") as modelfile:
+        # Its threads wait for each other, which is very slow on a busy machine.
+        modelfile.write("PARAMETER num_thread 1\n")
     with gguf_servers.ollama() as server:
         gguf_servers.create_in_ollama(server, "trained", folder)
         for text in texts:

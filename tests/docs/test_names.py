@@ -16,6 +16,7 @@ from docs.manual import ROOT, USER_PAGES, blocks, inline_code, names_under, pros
 
 import treadle
 from docs import product
+from treadle.domains.language.exporting import DTYPES
 from treadle.runtime.extensions import extensions
 from treadle.tasks.commands.task import RESULT_COLUMNS
 
@@ -97,6 +98,11 @@ def test_the_values_that_are_shown_are_choices(page):
     """That covers `--algorithm dapo`, `treadle init orders` and `dtype = "auto"`."""
     shown = []
     for line in command_lines(page):
+        if line.startswith("treadle export"):
+            # Its --dtype is not the setting of that name.
+            for dtype in re.findall(r"--dtype (\w+)", line):
+                assert dtype in DTYPES["gguf" if "--format gguf" in line else "transformers"], line
+            line = re.sub(r"--dtype \w+", "", line)
         shown += re.findall(r"(--[\w-]+|treadle init) ([a-z][\w,]*)(?!\S)", line)
     for code in inline_code(prose(page)):
         shown += re.findall(r'^([\w.]+) = "(\w+)"$', code)
