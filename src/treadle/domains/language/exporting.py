@@ -199,9 +199,10 @@ class _GgufWriter(_Writer):
             yield folder
 
     def scoring_advice(self, out: Path) -> str:
+        # Without the run, the evaluation would pick a system prompt of its own.
         return (
-            "To score it, start llama-server, and run: "
-            "treadle eval NAME --base-url http://127.0.0.1:8080/v1 --data FILE --reward NAME"
+            "To score it, start llama-server, and run: treadle eval RUN --data FILE "
+            "--base-url http://127.0.0.1:8080/v1 --provider-model gguf"
         )
 
 
