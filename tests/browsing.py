@@ -8,15 +8,36 @@ from playwright.sync_api import expect, sync_playwright
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
+LAUNCH = {"executable_path": CHROMIUM, "args": ["--disable-quic"]}
 PHONE = {"width": 390, "height": 700}
 
 
 @contextmanager
 def chromium():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+        browser = playwright.chromium.launch(**LAUNCH)
         yield browser
         browser.close()
+
+
+@contextmanager
+def chromium_with_profile(folder, **options):
+    """Yield the context of a browser that keeps compiled scripts, which takes a profile on disk."""
+    with sync_playwright() as playwright:
+        context = playwright.chromium.launch_persistent_context(folder, **LAUNCH, **options)
+        yield context
+        context.close()
+
+
+def poll_often(page):
+    """Have a page that is yet to be opened ask for news ten times as often."""
+    page.add_init_script(
+        """
+        const later = window.setTimeout;
+        window.setTimeout = (action, delay, ...rest) =>
+          later(action, action.name === "poll" ? delay / 10 : delay, ...rest);
+        """
+    )
 
 
 def visit(page, address):

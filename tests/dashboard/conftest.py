@@ -5,7 +5,7 @@ from pathlib import Path
 import httpx
 import pytest
 import written_runs
-from browsing import CHROMIUM, chromium
+from browsing import CHROMIUM, chromium_with_profile
 from playwright.sync_api import expect
 
 import treadle
@@ -39,26 +39,26 @@ def runs(tmp_path_factory):
     return root
 
 
-# Playwright holds the thread's event loop, which other modules' tests need, so it ends with each.
-@pytest.fixture(scope="module")
-def browser():
-    if not (CHROMIUM or os.environ.get("CI")):
-        pytest.skip("Chromium is not installed")
-    with chromium() as browser:
-        yield browser
-
-
 @pytest.fixture(scope="module")
 def dashboard(runs):
     with closing(treadle.ui(runs, port=0)) as dashboard:
         yield dashboard
 
 
+# Playwright holds the thread's event loop, which other modules' tests need, so it ends with each.
 @pytest.fixture(scope="module")
-def context(browser, dashboard):
+def context(dashboard, tmp_path_factory):
     """It is shared for its cache, in which Plotly's large script stays compiled."""
-    with browser.new_context(base_url=dashboard.url) as context:
+    if not (CHROMIUM or os.environ.get("CI")):
+        pytest.skip("Chromium is not installed")
+    profile = tmp_path_factory.mktemp("profile")
+    with chromium_with_profile(profile, base_url=dashboard.url) as context:
         yield context
+
+
+@pytest.fixture
+def browser(context):
+    return context.browser
 
 
 @pytest.fixture

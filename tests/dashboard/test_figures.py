@@ -49,6 +49,7 @@ def test_a_stopped_run_says_why_how_to_resume_and_that_only_its_start_was_scored
     verdict = page.get_by_label("Verdict")
     expect(verdict).to_contain_text("has scored only step 0")
     expect(verdict.locator("tr")).to_contain_text(["Before, step 094"])
+    expect(verdict.get_by_role("link")).to_have_text("See the worst episodes of step 0 →")
     expect(verdict.locator(".advice").first).to_have_text(
         f"Let the run go on from step 3.treadle resume {runs / 'fast-2'}"
     )
@@ -91,6 +92,7 @@ def test_the_list_has_a_table_for_each_task_that_sorts_by_keyboard(page):
     page.reload()
     expect(pole.locator(".name")).to_have_text(["slow-0", "slow-1", "fast-0", "fast-1", "fast-2"])
     expect(pole.locator("[aria-sort=ascending]")).to_have_text("After")
+    expect(pole.locator("tr", has_text="fast-2")).to_contain_text("Not known", use_inner_text=True)
     assert fits_the_screen(page)
 
 
@@ -173,6 +175,9 @@ def test_evaluation_is_named_when_it_takes_most_of_the_time(page):
     visit(page, "#/time?run=animals")
     # It took 140 seconds, and the steps 100.
     expect(tile(page, "Held up most by")).to_contain_text("evaluating58% of the time")
+    expect(tile(page, "Rows dropped")).to_be_visible()
+    visit(page, "#/time?run=fast-0")
+    expect(page.locator(".tile .label")).to_have_text(["Time in all", "Held up most by"])
 
 
 def test_replies_stand_side_by_side_with_each_class_and_confusion(page):
@@ -267,3 +272,41 @@ def test_of_many_classes_the_worst_are_shown_first(page, runs):
     page.get_by_label("All 12 classes").press("Space")
     expect(names).to_have_count(12)
     shutil.rmtree(runs / "letters")
+
+
+def test_seeds_that_finished_at_different_steps_say_so(page, runs):
+    write_seed(runs, "sooner", lr=2, seed=3, final=440, steps=12)
+    visit(page, "#/compare?with=fast-0&with=sooner&metric=eval_reward")
+    expect(page.locator(".legend li")).to_have_text(
+        re.compile(r"470 \(.*\) at their ends, from step 12 to step 30$")
+    )
+    shutil.rmtree(runs / "sooner")
+
+
+def test_an_evaluation_says_what_it_scored_and_its_figures_fit_a_phone(page, runs):
+    first = "SearchScreeningEvent"
+    second = "SearchCreativeWorkOfArt"
+    predictions = [Prediction(first, first, is_right=True)] * 999
+    predictions += [Prediction(first, second, is_right=False), Prediction(second, second, True)]
+    result = {"rows": 1001, "trained_rows": 1001, "reward": 0.999, "reward/f1": 0.999}
+    result |= {"samples": 2, "labels": label_report(predictions)}
+    wrong = {"row": 31, "place": "a.csv, line 34", "reward": 0, "end_reason": "finished"}
+    folder = write_run("seen", root=runs)
+    set_status(folder, "finished", kept_step=5)
+    folder.later_evaluations.add(result, [wrong], step=5, scored_on="a.csv")
+
+    page.set_viewport_size(PHONE)
+    visit(page, "#/evaluations?run=seen")
+    expect(page.get_by_label("Evaluations")).to_contain_text("1,001 training rows, scored by f1")
+    expect(page.locator(".notice")).to_contain_text("not a held-out score")
+    expect(page.locator("main")).to_contain_text("Each row was sampled 2 times")
+    expect(page.locator(".replies td").first).to_have_text("line 34")
+    classes = page.get_by_role("group", name="Classes")
+    expect(classes.locator("tr").last).to_have_text(f"{first}1,000100%>99%>99%")
+    for table in (classes, page.get_by_label("Confusions")):
+        assert table.evaluate("table => table.scrollWidth <= table.clientWidth")
+
+    page.get_by_role("link", name="Overview").press("Enter")
+    expect(page.get_by_label("Verdict")).to_contain_text("has no held-out score")
+    expect(page.get_by_label("Verdict")).not_to_contain_text("0.999")
+    shutil.rmtree(runs / "seen")

@@ -19,6 +19,8 @@ from written_runs import (
     write_seed,
 )
 
+from treadle.runtime.storage.folder import RunFolder
+
 BEFORE = [10.0, 30.0, 50.0, 70.0]
 
 
@@ -105,8 +107,9 @@ def test_runs_are_of_one_task_only_with_the_same_rows_and_reward(client):
     write_run("other-reward", recipe=task.replace("exact", "f1"))
     changed = write_run("other-rows", recipe=task)
     changed.recipe.write_text(changed.recipe.read_text() + 'data_sha256 = "1"')
+    write_run("other-target", recipe=task + '\nanswer_column = "mood"')
     ids = [run["task_id"] for run in client.ask("runs")]
-    assert [ids.index(own) for own in ids] == [0, 0, 2, 3]
+    assert [ids.index(own) for own in ids] == [0, 0, 2, 3, 4]
 
 
 def test_rows_are_chosen_by_their_change_their_confusion_and_the_threshold(client):
@@ -147,3 +150,46 @@ def test_a_damaged_evaluation_is_named_and_no_other_file_is_read_as_one(client, 
     assert answer["problems"] == ["The evaluation 1 is damaged, and left out."]
     refusal = client.get("/api/evaluation", params={"run": "a", "name": "../../.."})
     assert refusal.json() == {"error": "The run has no such evaluation."}
+
+
+@pytest.mark.parametrize(("axis", "size"), [("step", 1), ("time", 2)])
+def test_seeds_that_finish_at_different_steps_each_count_with_their_last_score(client, axis, size):
+    for seed, steps in enumerate((10, 40)):
+        folder = write_run(str(seed), steps, f"seed = {seed}")
+        add_evaluation(folder, 0, [0.0])
+        add_evaluation(folder, steps, [0.9 + seed / 10])
+        set_status(folder, "finished")
+
+    def line(metric):
+        return client.ask("compare", run=["0", "1"], metric=metric, axis=axis)["lines"][0]
+
+    held_out = line("eval_reward")
+    # Nobody knows what the longer run would have scored at step 10.
+    assert held_out["x"] == [0, 40 * size]
+    assert held_out["y"] == [0, 0.95]
+    assert held_out["last"]["mean"] == 0.95
+    assert line("reward")["y"] == pytest.approx([(min(n, 10) + n) / 20 for n in range(1, 41)])
+
+
+def test_a_demonstration_does_not_raise_a_row_s_mean_reward(client):
+    records = [
+        episode(1, "train", 0, 0, 0.0, "pet?", "dog"),
+        episode(1, "train", 0, 1, 1.0, "pet?", "cat", "demonstrated"),
+        episode(2, "train", 0, 0, 1.0, "pet?", "cat", "demonstrated"),
+    ]
+    with closing(write_run("a").episodes) as log:
+        log.add(records, KEEP_ALL)
+    history = client.ask("group", run="a", id=1)["history"]
+    assert [(own["reward"], own["most"]) for own in history] == [(0, 0), (None, None)]
+
+
+def test_an_earlier_stage_is_not_advised_to_train_for_longer(client):
+    stage = run_scored([50.0, 0.0, 70.0, 60.0], name="whole/stages/1")
+
+    def commands():
+        outcome = client.ask("outcome", run="whole/stages/1")
+        return [step["command"] for step in outcome["next_steps"]]
+
+    assert commands() == ["treadle resume runs/whole/stages/1 --steps 10"]
+    RunFolder(stage.path.parents[1]).plan.touch()
+    assert commands() == []

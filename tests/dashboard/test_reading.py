@@ -443,3 +443,9 @@ def test_seeds_of_a_recipe_with_stages_are_one_experiment(client):
             recipe=f'model = "{Path("runs", seed, "stages/warm/model").resolve()}"\nseed = {seed}',
         )
     assert [own["runs"] for own in client.ask("compare", run=["1", "2"])["lines"]] == [["1", "2"]]
+
+
+def test_a_file_of_the_page_is_sent_again_only_if_it_has_changed(client):
+    version = client.get("/static/app.js").headers["etag"]
+    assert client.get("/static/app.js", headers={"if-none-match": version}).status_code == 304
+    assert "function draw" in client.get("/static/app.js", headers={"if-none-match": '"1"'}).text

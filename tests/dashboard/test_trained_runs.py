@@ -9,7 +9,17 @@ from pathlib import Path
 
 import pytest
 import tiny
-from browsing import PHONE, card, drag_across, drawn, fits_the_screen, painted, tile, visit
+from browsing import (
+    PHONE,
+    card,
+    drag_across,
+    drawn,
+    fits_the_screen,
+    painted,
+    poll_often,
+    tile,
+    visit,
+)
 from PIL import Image
 from playwright.sync_api import expect
 from runs import episodes
@@ -112,6 +122,7 @@ def test_the_overview_draws_the_metrics_and_zooms_by_dragging(page, runs):
 
 
 def test_a_live_run_appears_and_its_curve_grows_without_a_reload(page, runs, byte_model):
+    poll_often(page)
     page.goto("#/overview?run=live")
 
     def look(line):
@@ -291,6 +302,7 @@ def kept_words(step):
 
 
 def test_what_the_eval_command_measures_appears_while_the_page_is_open(page, runs):
+    poll_often(page)
     visit(page, "#/evaluations?run=language1")
     expect(page.locator(".notice")).to_contain_text("There are none yet")
     result = treadle.evaluate(
@@ -365,13 +377,13 @@ def test_the_timeline_of_a_resumed_run_has_the_steps_of_both_sittings(page, runs
     shutil.rmtree(resumed)
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_every_view_fits_a_narrow_screen(page, scheme):
+def test_every_view_fits_a_narrow_screen_in_both_themes(page):
     page.set_viewport_size({"width": 375, "height": 700})
-    page.emulate_media(color_scheme=scheme)
     for view in ("runs", "overview", "replies", "episodes", "group", "time", "compare"):
         visit(page, f"#/{view}?run=language0&id=9")
         page.locator(".plot, .listing, .runs").first.scroll_into_view_if_needed()
         expect(page.locator(".trace, .listing td, .runs td").first).to_be_attached()
-        expect(page.locator("html")).to_have_css("color-scheme", scheme)
-        assert fits_the_screen(page), view
+        for scheme in ("dark", "light"):
+            page.emulate_media(color_scheme=scheme)
+            expect(page.locator("html")).to_have_css("color-scheme", scheme)
+            assert fits_the_screen(page), view

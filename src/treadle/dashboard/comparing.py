@@ -75,7 +75,8 @@ def compare(
         experiments = _experiments({name: settings[name] for name in curves}, curves, states)
     lines = []
     for label, members in experiments.items():
-        line = _line(label, {name: curves[name] for name in members}, fit=comparison.fit)
+        own_curves = {name: curves[name] for name in members}
+        line = _line(label, own_curves, states, fit=comparison.fit)
         lines.append(line | {"states": [states[name] for name in members]})
 
     differences = {}
@@ -171,14 +172,17 @@ def _left_behind(
     return [name for name in names if states[name] in unfinished and curves[name].x[-1] < furthest]
 
 
-def _line(label: str, curves: Mapping[str, Curve], *, fit: bool) -> dict[str, Any]:
+def _line(
+    label: str, curves: Mapping[str, Curve], states: Mapping[str, str], *, fit: bool
+) -> dict[str, Any]:
     """Return one experiment's line: a lone run's curve, or the mean over its seeds."""
-    seeds = [averaged(curve) for curve in curves.values()]
+    thinned_curves = {name: averaged(curve) for name, curve in curves.items()}
+    seeds = list(thinned_curves.values())
     if len(seeds) == 1:
         curve = seeds[0]
         seed_lines = []
     else:
-        curve = over_seeds(seeds)
+        curve = over_seeds(seeds, _end_of_mean(thinned_curves, states))
         seed_lines = [seed.to_json() for seed in seeds]
     fitted = None
     if fit:
@@ -186,18 +190,33 @@ def _line(label: str, curves: Mapping[str, Curve], *, fit: bool) -> dict[str, An
     return {
         "name": label,
         "runs": list(curves),
-        "last": _last_point(list(curves.values())),
+        "last": _last_point(list(curves.values()), _end_of_mean(curves, states)),
         **curve.to_json(),
         "seeds": seed_lines,
         "fit": fitted,
     }
 
 
-def _last_point(curves: Sequence[Curve]) -> dict[str, Any] | None:
-    """Return the mean where the shortest curve ends. These curves are not thinned."""
+def _end_of_mean(curves: Mapping[str, Curve], states: Mapping[str, str]) -> float:
+    """Return how far the mean over seeds goes.
+
+    Runs that stop by themselves finish at different steps, so a finished seed does not end it.
+    """
+    ends = {name: curve.x[-1] for name, curve in curves.items()}
+    unfinished_ends = [end for name, end in ends.items() if states[name] != "finished"]
+    return min(unfinished_ends, default=max(ends.values()))
+
+
+def _last_point(curves: Sequence[Curve], end: float) -> dict[str, Any] | None:
+    """Return the mean at its end, and where the first seed ended. These curves are not thinned."""
     if len(curves) == 1:
         return {"x": curves[0].x[-1], "mean": curves[0].y[-1], "interval": None}
-    mean = over_seeds(curves)
+    mean = over_seeds(curves, end)
     if mean.low is None or mean.high is None or not len(mean.x):
         return None
-    return {"x": mean.x[-1], "mean": mean.y[-1], "interval": [mean.low[-1], mean.high[-1]]}
+    return {
+        "x": mean.x[-1],
+        "earliest_end": min(curve.x[-1] for curve in curves),
+        "mean": mean.y[-1],
+        "interval": [mean.low[-1], mean.high[-1]],
+    }

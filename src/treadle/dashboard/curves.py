@@ -9,6 +9,8 @@ import numpy as np
 from treadle.algorithms.statistics import student_t
 
 MAX_POINTS = 300
+# Fewer points, such as the scores before and after, say nothing of the steps between them.
+MIN_POINTS_TO_INTERPOLATE = 4
 MIN_POINTS_FOR_FIT = 6
 FIT_GRID_SIZE = 41
 FIT_ROUNDS = 4
@@ -75,12 +77,20 @@ def averaged(curve: Curve, max_points: int = MAX_POINTS) -> Curve:
     return Curve(shorter.x, shorter.y)
 
 
-def over_seeds(curves: Sequence[Curve]) -> Curve:
-    """Return the mean with its 95% confidence interval, on the stretch that all curves cover."""
+def over_seeds(curves: Sequence[Curve], last: float | None = None) -> Curve:
+    """Return the mean with its 95% confidence interval, by default as far as all curves go.
+
+    A curve that ends before `last` goes on with its last value.
+    """
     first = max(curve.x[0] for curve in curves)
-    last = min(curve.x[-1] for curve in curves)
+    if last is None:
+        last = min(curve.x[-1] for curve in curves)
     x = np.unique(np.concatenate([curve.x for curve in curves]))
     x = x[(first <= x) & (x <= last)]
+    for curve in curves:
+        if len(curve.x) < MIN_POINTS_TO_INTERPOLATE:
+            is_known = np.isin(x, curve.x) | (x > curve.x[-1])
+            x = x[is_known | (x == last)]
     stride = len(x) // (2 * MAX_POINTS) + 1
     # Counting back from the end keeps the last point, whose value is reported.
     x = x[::-stride][::-1]

@@ -60,6 +60,9 @@ def _entry(name: str, summary: dict[str, Any]) -> dict[str, Any]:
         "interval": (result.get("intervals") or {}).get("reward"),
         "rows": result.get("rows"),
         "episodes": result.get("episodes"),
+        "are_training_rows": bool(result.get("trained_rows")),
+        # An evaluation need not use the run's reward.
+        "rewards": [key.removeprefix("reward/") for key in result if key.startswith("reward/")],
     }
 
 

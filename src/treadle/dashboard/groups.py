@@ -15,6 +15,8 @@ from treadle.runtime.security.redaction import redact
 
 MAX_GROUP_EPISODES = 128
 MAX_HISTORY_STEPS = 400
+# The end reason of an episode that was given to the model to imitate.
+DEMONSTRATED = "demonstrated"
 SHOWN_KEYS = ("origin", "hinted", "parts", "logged", "error", "columns", "trajectory", "answer")
 
 
@@ -67,11 +69,13 @@ def group(run: StoredRun, episode_id: int) -> dict[str, Any]:
 
 def _row_history(database: sqlite3.Connection, group_key: sqlite3.Row) -> list[dict[str, Any]]:
     """Return a row's rewards at each step. A long history is thinned, but keeps this group's."""
+    # A demonstration has the row's answer, so its reward says nothing of the model.
+    own_reward = "CASE WHEN end_reason != :demonstrated THEN reward END"
     steps = database.execute(
-        "SELECT step, min(id) AS id, avg(reward) AS reward, min(reward) AS least, "
-        "max(reward) AS most FROM episodes INDEXED BY by_step WHERE row = ? AND split = ? "
-        "GROUP BY step",
-        (group_key["row"], group_key["split"]),
+        f"SELECT step, min(id) AS id, avg({own_reward}) AS reward, "
+        f"min({own_reward}) AS least, max({own_reward}) AS most "
+        "FROM episodes INDEXED BY by_step WHERE row = :row AND split = :split GROUP BY step",
+        {**group_key, "demonstrated": DEMONSTRATED},
     ).fetchall()
     stride = len(steps) // MAX_HISTORY_STEPS + 1
     history = []

@@ -124,9 +124,9 @@ def _baseline(verdict: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _newest_evaluation(run: StoredRun, kept: int | None) -> dict[str, Any] | None:
-    """Return the latest that `treadle eval` has measured of the model that was kept."""
+    """Return the latest held-out score that `treadle eval` has given the model that was kept."""
     for entry in evaluation_list(run)["evaluations"]:
-        if kept is not None and entry["step"] == kept:
+        if kept is not None and entry["step"] == kept and not entry["are_training_rows"]:
             return entry
     return None
 
@@ -187,7 +187,9 @@ def _steps_to_go_on(
     if state != "finished":
         return steps
 
-    if verdict.get("stopped") == AT_LIMIT or (kind == "no_gain" and not verdict):
+    may_need_longer = verdict.get("stopped") == AT_LIMIT or (kind == "no_gain" and not verdict)
+    # The later stages have been trained from this one's model, so it cannot go on by itself.
+    if may_need_longer and not run.folder.is_earlier_stage:
         command = f"treadle resume {shell_word(run.folder.path)} --steps {2 * int(summary['step'])}"
         steps.append(NextStep("Train for longer.", command))
     if kind == "worse" and not verdict:

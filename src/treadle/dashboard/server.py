@@ -77,8 +77,7 @@ class Dashboard(HttpServer):
         if not folder:
             return HTMLResponse(page("Treadle", url_of=_static_url, allowed_source="'self'"))
         if folder == "static" and name in self._assets:
-            path = self._assets[name]
-            return FileResponse(path, media_type=ASSET_TYPES[path.suffix])
+            return _asset_response(self._assets[name], request)
         if folder != "api" or name not in (*RUN_ROUTES, "runs", "compare", "comparison-report"):
             return _error(404, "There is no such page.")
         try:
@@ -120,6 +119,15 @@ class Dashboard(HttpServer):
 
 def _last_step_time(run: StoredRun) -> float:
     return run.folder.metrics.path.stat().st_mtime
+
+
+def _asset_response(path: Path, request: Request) -> Response:
+    """Return one of the page's files, unless the browser has it. Plotly's is about 5 MB."""
+    response = FileResponse(path, media_type=ASSET_TYPES[path.suffix], stat_result=path.stat())
+    version = response.headers["etag"]
+    if request.headers.get("if-none-match") == version:
+        return Response(status_code=304, headers={"etag": version})
+    return response
 
 
 def _static_url(path: Path) -> str:

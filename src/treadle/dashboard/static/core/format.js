@@ -45,8 +45,11 @@ export function formatBytes(bytes) {
   return `${amount} ${BYTE_UNITS[power]}`;
 }
 
+/** Returns a percentage, which is 0% only for none and 100% only for all. */
 export function formatShare(share) {
   if (typeof share !== "number") return "–";
+  if (share > 0 && share < 0.005) return "<1%";
+  if (share >= 0.995 && share < 1) return ">99%";
   return `${Math.round(100 * share)}%`;
 }
 

@@ -26,7 +26,7 @@ export function labelCards(report, { when, earlier, addressOf }) {
     return addressOf ? h("a", { href: addressOf(filter), onclick }, text) : text;
   }
   return h(
-    "div.pair",
+    "div.pair.labels",
     classesCard(report, when, earlier, linked),
     confusionsCard(report, when, linked),
   );
@@ -38,7 +38,7 @@ function classesCard({ classes, macro_f1 }, when, earlier, linked) {
   const isLong = classes.length > MAX_CLASSES;
   const rows = (isLong ? worstClasses(classes) : classes).map(
     ({ label, rows, precision, recall, f1 }) => {
-      const cells = [linked(label, { expected: label }), formatNumber(rows)];
+      const cells = [linked(className(label), { expected: label }), formatNumber(rows)];
       cells.push(formatShare(precision), formatShare(recall), formatShare(f1));
       const before = earlier?.classes.find((figures) => figures.label === label);
       if (earlier) cells.push(h("span.hint", formatShare(before?.recall)));
@@ -54,6 +54,10 @@ function classesCard({ classes, macro_f1 }, when, earlier, linked) {
   );
 }
 
+function className(label) {
+  return h("span.class-name", label);
+}
+
 function worstClasses(classes) {
   const worstFirst = classes.toSorted((a, b) => a.f1 - b.f1 || b.rows - a.rows);
   return currentRoute().all_classes === "true" ? worstFirst : worstFirst.slice(0, MAX_CLASSES);
@@ -64,7 +68,8 @@ function confusionsCard({ confusions }, when, linked) {
   if (!confusions.length) return card(title, null, h("p.empty", "There are none."));
   const rows = confusions.slice(0, MAX_CONFUSIONS).map(({ expected, predicted, rows }) => {
     const filter = predicted === null ? { expected, no_label: true } : { expected, predicted };
-    return [expected, predicted ?? h("span.hint", "no label"), linked(count(rows, "row"), filter)];
+    const replied = predicted === null ? h("span.hint", "no label") : className(predicted);
+    return [className(expected), replied, linked(count(rows, "row"), filter)];
   });
   const rarer = confusions.length - MAX_CONFUSIONS;
   return card(

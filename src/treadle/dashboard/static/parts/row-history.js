@@ -17,8 +17,12 @@ export function historyCard(group, run) {
     const hint = removal ? `No other time is stored. ${removal}` : "It has come up only once.";
     return card(title, hint);
   }
-  const hint = `Its mean reward and range, each time it came up. ${removal}`;
-  return card(title, hint, historyChart(group), !isReport && historyButtons(group, run));
+  const buttons = !isReport && historyButtons(group, run);
+  if (group.history.every(({ reward }) => reward === null)) {
+    return card(title, `No reply of the model's own has a reward. ${removal}`, buttons);
+  }
+  const hint = `The mean reward and range of the model's own replies, each time. ${removal}`;
+  return card(title, hint, historyChart(group), buttons);
 }
 
 function historyChart(group) {

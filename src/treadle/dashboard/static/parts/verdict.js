@@ -11,7 +11,7 @@ import {
   formatSteps,
 } from "format";
 import { address } from "route";
-import { advice, meanWithInterval, scoreName } from "widgets";
+import { advice, meanWithInterval, scoreName, scoredBy } from "widgets";
 
 const ANSWER_CHARACTERS = 30;
 const ROW_NOUNS = { test: "held-out row", training: "training row", validation: "validation row" };
@@ -37,8 +37,8 @@ export function verdictCard(outcome, run) {
     h(`h2.${verdictTone(kind)}`, heading),
     h("p", message),
     h("p.hint", notes.join(" ")),
-    outcome.evaluation && laterEvaluation(outcome.evaluation, run),
     scores && h("p", errorsLink(scores, run)),
+    outcome.evaluation && laterEvaluation(outcome.evaluation, run),
   );
   const nextSteps = next_steps.map((step) => h("li", advice(step)));
   return h(
@@ -56,7 +56,7 @@ function laterEvaluation(evaluation, run) {
   const link = h("a", { href }, `On ${evaluation.scored_on}`);
   const step = formatSteps(evaluation.step);
   const subject = `, treadle eval gave ${step} a ${scoreName(run.kind)} of `;
-  return h("p", link, subject, meanWithInterval(evaluation), ".");
+  return h("p", link, subject, meanWithInterval(evaluation), scoredBy(evaluation, run), ".");
 }
 
 function errorsLink(scores, run) {
@@ -69,7 +69,7 @@ function errorsLink(scores, run) {
   const { step } = scores.after ?? scores.before;
   const filters = { split: "eval", first: step, last: step, order: "worst" };
   const href = address({ view: "episodes", run: run.name, ...filters });
-  return h("a", { href }, "See its worst episodes →");
+  return h("a", { href }, `See the worst episodes of ${formatSteps(step)} →`);
 }
 
 function scoreTable({ scores, baseline }, run) {

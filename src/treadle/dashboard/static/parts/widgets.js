@@ -113,6 +113,12 @@ export function scoreName(kind) {
   return kind === "control" ? "return" : "reward";
 }
 
+/** Returns a clause that names an evaluation's rewards. A control run's parts are its teams. */
+export function scoredBy({ rewards }, { kind }) {
+  if (kind !== "language" || !rewards.length) return "";
+  return `, scored by ${rewards.join(", ")}`;
+}
+
 /** Returns a sentence on the episodes that a run has removed, or nothing if there are none. */
 export function removalText(removed) {
   if (!removed) return "";

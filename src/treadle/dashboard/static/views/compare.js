@@ -30,8 +30,9 @@ const METRIC_TITLES = new Map([
 // The vertical axis reaches beyond the curves by this share of their range.
 const MARGIN = 0.08;
 const SEEDS_HINT =
-  "A thick line is the mean over seeds, as far as all of them got, with its 95% interval in " +
-  "brackets. From three seeds on that is also a band, which may reach beyond the chart. " +
+  "A thick line is the mean over seeds, with its 95% interval in brackets. " +
+  "From three seeds on that is also a band, which may reach beyond the chart. " +
+  "A seed that has finished sooner counts with its last value. " +
   "An unfinished seed that is behind the others has its own line.";
 const FIT_HINT =
   "ScaleRL's sigmoid: start + (ceiling − start) / (1 + (middle / x)^steepness). " +
@@ -90,8 +91,10 @@ function toolbar(answer) {
   return h("div.toolbar", !isReport && choices, resetButton("Reset zoom", ["from", "to"]));
 }
 
-function comparisonCard({ lines, metric, axis }) {
-  if (!lines.length) return notice("info", "Tick the runs to compare, in the tables below.");
+function comparisonCard({ runs, lines, metric, axis }) {
+  if (!runs.length) return notice("info", "Tick the runs to compare, in the tables below.");
+  // The notices above say which runs lack the metric.
+  if (!lines.length) return null;
   const legendItems = [];
   const traces = [];
   const annotations = [];
@@ -122,7 +125,11 @@ function lineLegend({ name, last, states }, colour, axis) {
   const label = isUnfinished ? `${name} (${states[0]})` : name;
   if (!last) return legendItem(colour, label, "", "have no stretch in common");
   const interval = last.interval ? `(${formatInterval(last.interval)}) ` : "";
-  return legendItem(colour, label, formatNumber(last.mean), `${interval}at ${axis.place(last.x)}`);
+  let place = axis.place(last.x);
+  if (last.earliest_end < last.x) {
+    place = `their ends, from ${axis.place(last.earliest_end)} to ${place}`;
+  }
+  return legendItem(colour, label, formatNumber(last.mean), `${interval}at ${place}`);
 }
 
 /** Returns the range of all lines, without their bands, which are very wide with few seeds. */

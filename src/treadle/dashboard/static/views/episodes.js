@@ -90,7 +90,7 @@ function filterControls(labels, route, run) {
     ["worst", `Lowest ${score}`],
   ];
   const search = [
-    input("Search", "text", { type: "search", placeholder: "Messages, tool calls, errors" }),
+    input("Search", "text", { type: "search", placeholder: "A word or a phrase" }),
     choice("In", "within", PLACES_TO_SEARCH),
   ];
   return [

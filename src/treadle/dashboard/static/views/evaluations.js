@@ -16,10 +16,12 @@ import {
   notice,
   problemNotices,
   scoreName,
+  scoredBy,
   table,
 } from "widgets";
 
 const NONE_YET = "There are none yet. Each treadle eval of this run is added here.";
+const TRAINING_ROWS = "These are training rows, so this is not a held-out score.";
 const ROW_KINDS = ["wrong", "right", "all"];
 
 export function evaluationsView(route, run) {
@@ -44,17 +46,18 @@ function modelText(step) {
 
 function listCard(evaluations, chosenName, run) {
   const rows = evaluations.map((evaluation) => {
-    const { name, time, step, scored_on, rows, episodes } = evaluation;
+    const { name, time, step, scored_on, rows, episodes, are_training_rows } = evaluation;
     const attributes = {
       href: addressWith({ name, rows: null, shown: null }),
       "aria-current": name === chosenName && "true",
     };
-    const size = rows ? count(rows, "row") : count(episodes, "episode");
+    const rowNoun = are_training_rows ? "training row" : "row";
+    const size = rows ? count(rows, rowNoun) : count(episodes, "episode");
     return [
       isReport ? formatTime(time) : h("a", attributes, formatTime(time)),
       meanWithInterval(evaluation),
       modelText(step),
-      [scored_on, h("span.hint", `, ${size}`)],
+      [scored_on, h("span.hint", `, ${size}${scoredBy(evaluation, run)}`)],
     ];
   });
   const headings = ["When", capitalised(scoreName(run.kind)), "Model of", "Scored on"];
@@ -65,6 +68,8 @@ function listCard(evaluations, chosenName, run) {
 function details({ time, step, scored_on, result, counts, shown }, route) {
   return [
     h("h2.subject", `${scored_on}, ${formatTime(time)}`),
+    result.trained_rows > 0 && notice("warning", TRAINING_ROWS),
+    h("p.hint", notes(result).join(" ")),
     result.comparison && comparisonParts(result),
     result.by && breakdownCards(result.by),
     result.labels && labelCards(result.labels, { when: `at ${modelText(step)}` }),
@@ -72,6 +77,22 @@ function details({ time, step, scored_on, result, counts, shown }, route) {
     problemNotices(result.warnings ?? []),
     fold("All figures", "figures", () => figuresCard(result)),
   ];
+}
+
+/** Returns sentences on how a language model's rows were chosen, sampled and judged. */
+function notes({ pass_threshold, samples, temperature, trained_rows_left_out }) {
+  const sentences = [];
+  if (typeof pass_threshold === "number") {
+    sentences.push(`A reply is right if its reward is at least ${formatNumber(pass_threshold)}.`);
+  }
+  if (temperature > 0) sentences.push(`The temperature was ${temperature}.`);
+  if (samples > 1) {
+    sentences.push(`Each row was sampled ${samples} times, and is listed once for each reply.`);
+  }
+  if (trained_rows_left_out) {
+    sentences.push(`Left out: ${count(trained_rows_left_out, "training row")}.`);
+  }
+  return sentences;
 }
 
 function figuresCard(result) {
@@ -106,11 +127,16 @@ function rowList(counts, shown, route) {
   ];
 }
 
+/** Returns a row's place as in "line 3". Its `row` counts only the rows that were scored. */
+function placeInFile({ row, place }) {
+  return place?.match(/\w+ [\d,]+$/)?.[0] ?? formatNumber(row + 1);
+}
+
 function scoredRow(row, place) {
   return h(
     "tr",
     { tabindex: -1, "data-place": place },
-    h("td", { "data-label": "Row", title: row.place }, formatNumber(row.row + 1)),
+    h("td", { "data-label": "Row", title: row.place }, placeInFile(row)),
     h("td.text", { "data-label": "Prompt" }, row.prompt),
     h("td.text", { "data-label": "Expected" }, row.answer),
     h("td.text", { "data-label": "Reply" }, markedReply({ ...row, text: row.reply })),

@@ -127,9 +127,13 @@ function runRow(run, ticked) {
   return h("tr", { key: run.name }, h("td.tick", checkbox), cells);
 }
 
-function nameCell({ name, state }) {
+function nameCell(run) {
+  const { name, state } = run;
   const attributes = { id: `run-${name}`, href: address({ view: "overview", run: name }) };
-  return [h("a.name", attributes, name), " ", stateChip(state)];
+  // A long name wraps after a folder.
+  const nameParts = name.split(/(?<=\/)/).map((part) => [part, h("wbr")]);
+  const verdict = h("p.for-narrow", verdictCell(run));
+  return [h("a.name", attributes, nameParts), " ", stateChip(state), verdict];
 }
 
 function verdictCell({ verdict, why }) {

@@ -27,11 +27,11 @@ export function timeView(route, run) {
     // A report has the totals of only the whole run.
     !isReport && stepToolbar("The totals are of these steps."),
     errorNotice(timing),
-    timing.value && figures(timing.value, route),
+    timing.value && figures(timing.value, route, run),
   ];
 }
 
-function figures(answer, route) {
+function figures(answer, route, run) {
   const { problems, timeline, seconds, drops, charts, workers } = answer;
   const secondsCard = barsCard(
     "Where each step's time went",
@@ -43,11 +43,13 @@ function figures(answer, route) {
     "Rows that gave nothing to train on, and episodes that were excluded.",
     drops.map(dropsSeries),
   );
+  // A control run has no rows to drop.
+  const showsDrops = run.kind === "language" || drops.length > 0;
   return [
     problemNotices(problems),
-    h("div.tiles", totalTiles(answer)),
+    h("div.tiles", totalTiles(answer, showsDrops)),
     timelineCard(timeline),
-    h("div.pair", secondsCard, dropsCard),
+    h("div.pair", secondsCard, showsDrops && dropsCard),
     h("div.charts", chartCards(charts, route)),
     workerCard(workers),
   ];
@@ -71,7 +73,7 @@ function dropsSeries({ x, y, name, total }, index) {
   return { x, y, name, colour: seriesColour(index + 3), summary: formatNumber(total) };
 }
 
-function totalTiles({ seconds, drops, totals, workers }) {
+function totalTiles({ seconds, drops, totals, workers }, showsDrops) {
   const evaluating = sumOfTotals(seconds.filter(({ name }) => name === "evaluate"));
   const evaluatingNote = evaluating > 0 && `of which ${formatDuration(evaluating)} evaluating`;
   const tiles = [tile("Time in all", formatDuration(sumOfTotals(seconds)), evaluatingNote)];
@@ -82,9 +84,7 @@ function totalTiles({ seconds, drops, totals, workers }) {
     tiles.push(tile("Held up most by", appearance(longest.name).name, note));
   }
 
-  const dropped = sumOfTotals(drops.filter(({ name }) => name.startsWith("dropped")));
-  const excluded = sumOfTotals(drops.filter(({ name }) => name.startsWith("excluded")));
-  tiles.push(tile("Rows dropped", formatNumber(dropped), `${count(excluded, "episode")} excluded`));
+  if (showsDrops) tiles.push(dropsTile(drops));
 
   if (totals.weight_bytes > 0) {
     const note = totals.sent_bytes > 0 && `${formatBytes(totals.sent_bytes)} sent in all`;
@@ -95,6 +95,12 @@ function totalTiles({ seconds, drops, totals, workers }) {
     tiles.push(tile("Cost", formatNumber(totals.cost), note));
   }
   return tiles;
+}
+
+function dropsTile(drops) {
+  const dropped = sumOfTotals(drops.filter(({ name }) => name.startsWith("dropped")));
+  const excluded = sumOfTotals(drops.filter(({ name }) => name.startsWith("excluded")));
+  return tile("Rows dropped", formatNumber(dropped), `${count(excluded, "episode")} excluded`);
 }
 
 /** Describes a card with bars that are stacked for each step. */
