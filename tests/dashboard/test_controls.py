@@ -240,3 +240,12 @@ def test_the_page_works_behind_a_token(browser, runs, monkeypatch):
             report = Path(download.value.path()).read_text()
     assert "saved_at" in report
     assert token not in report
+
+
+def test_a_step_that_the_run_lacks_is_not_shown_as_if_it_had_it(page):
+    # Choosing another set can leave such a step in the address.
+    visit(page, "#/replies?run=animals&after=23")
+    expect(page.locator("main")).to_contain_text("At step 45, 5 of 50 rows")
+    expect(page.get_by_label("After: step")).to_have_value("45")
+    visit(page, "#/time?run=animals&first=51")
+    expect(page.locator(".notice")).to_have_text("There are no steps in that range.")

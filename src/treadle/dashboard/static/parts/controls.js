@@ -25,14 +25,19 @@ export function input(label, name, attributes = {}) {
   return labelled(label, name, h("input", field));
 }
 
-/** Describes a menu. Each option is a value, or a pair of a value and its text. */
-export function choice(label, name, options, byDefault = "") {
-  const chosen = currentRoute()[name] ?? String(byDefault);
+/**
+ * Describes a menu. Each option is a value, or a pair of a value and its text.
+ *
+ * A value in the address that is no option is added as one, unless the view `ignoresOthers`.
+ */
+export function choice(label, name, options, byDefault = "", { ignoresOthers = false } = {}) {
   const texts = new Map();
   for (const option of options) {
     const [value, text] = Array.isArray(option) ? option : [option, option];
     texts.set(String(value), text);
   }
+  let chosen = currentRoute()[name] ?? String(byDefault);
+  if (ignoresOthers && !texts.has(chosen)) chosen = String(byDefault);
   if (!texts.has(chosen)) texts.set(chosen, chosen);
   const items = [...texts].map(([value, text]) =>
     h("option", { key: value, value, selected: value === chosen }, text),

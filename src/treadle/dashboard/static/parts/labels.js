@@ -5,7 +5,7 @@ import { h } from "dom";
 import { count, formatNumber, formatShare } from "format";
 import { focusWhenLoaded } from "place";
 import { currentRoute } from "route";
-import { card, table } from "widgets";
+import { card, table, wrappable } from "widgets";
 
 // Of more classes than these, only the worst are shown until the user asks for all.
 const MAX_CLASSES = 10;
@@ -55,7 +55,7 @@ function classesCard({ classes, macro_f1 }, when, earlier, linked) {
 }
 
 function className(label) {
-  return h("span.class-name", label);
+  return h("span.class-name", wrappable(label));
 }
 
 function worstClasses(classes) {

@@ -11,7 +11,7 @@ import {
   formatSteps,
 } from "format";
 import { address } from "route";
-import { advice, meanWithInterval, scoreName, scoredBy } from "widgets";
+import { advice, meanWithInterval, scoreName, scoredBy, wrappable } from "widgets";
 
 const ANSWER_CHARACTERS = 30;
 const ROW_NOUNS = { test: "held-out row", training: "training row", validation: "validation row" };
@@ -99,7 +99,7 @@ function scoreRow({ label, mean, interval }, format, bar) {
   const range = h("span.hint", formatInterval(interval, format));
   return h(
     "tr",
-    h("th", { scope: "row" }, label),
+    h("th", { scope: "row" }, wrappable(label)),
     h("td.figure", h("strong", format(mean)), " ", range),
     h("td.track", bar),
   );

@@ -21,6 +21,17 @@ export function problemNotices(messages) {
   return messages.map((message) => notice("warning", message));
 }
 
+export function rangeNotice({ first, last }, run) {
+  const isEmpty = Number(first) > run.step || Number(first) > Number(last);
+  return isEmpty && notice("warning", "There are no steps in that range.");
+}
+
+/** Lets a long name wrap between its parts, as in "runs/first", "play_music" and "PlayMusic". */
+export function wrappable(name) {
+  const parts = name.split(/(?<=[/_])|(?<=[a-z])(?=[A-Z])/);
+  return parts.map((part, index) => [index > 0 && h("wbr"), part]);
+}
+
 export function tile(label, value, note) {
   return h("div.tile", h("span.label", label), h("strong", value), h("span.hint", note));
 }

@@ -9,7 +9,7 @@ import { h } from "dom";
 import { count, formatDuration, formatNumber, formatSteps } from "format";
 import { verdictCard } from "verdict";
 import { warningList } from "warnings";
-import { errorNotice, notice, problemNotices, scoreName, table, tile } from "widgets";
+import { errorNotice, notice, problemNotices, rangeNotice, scoreName, table, tile } from "widgets";
 
 export function overviewView(route, run) {
   const steps = { first: route.first, last: route.last };
@@ -24,18 +24,13 @@ export function overviewView(route, run) {
     answer && h("div.tiles", tiles(answer, run)),
     stepToolbar("Drag across a chart to zoom."),
     errorNotice(overview),
-    answer && rangeNotice(route, run, answer),
+    answer?.charts.length === 0 && notice("info", "There are no steps to show yet."),
+    rangeNotice(route, run),
     answer && h("div.charts.leading", chartCards(answer.charts, route)),
     answer && run.kind === "control" && clipGallery(run, answer.clips),
     fold("All other metrics", "metrics", () => otherCharts(route, run, steps)),
     fold("Settings", "settings", () => answer && settingsCard(answer.settings)),
   ];
-}
-
-function rangeNotice({ first, last }, run, { charts }) {
-  if (!charts.length) return notice("info", "There are no steps to show yet.");
-  const isEmpty = Number(first) > run.step || Number(first) > Number(last);
-  return isEmpty && notice("warning", "There are no steps in that range.");
 }
 
 function otherCharts(route, run, steps) {

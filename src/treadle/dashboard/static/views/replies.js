@@ -50,8 +50,8 @@ function toolbar(answer) {
   return h(
     "div.toolbar",
     choice("Set", "split", sets, answer?.split),
-    choice("Before: step", "before", steps, answer?.before),
-    choice("After: step", "after", steps, answer?.after),
+    choice("Before: step", "before", steps, answer?.before, { ignoresOthers: true }),
+    choice("After: step", "after", steps, answer?.after, { ignoresOthers: true }),
     input("Least right reward", "threshold", { placeholder }),
     resetButton("Reset", PARAMETERS),
   );

@@ -4,7 +4,7 @@ import { h } from "dom";
 import { count, formatAge, formatInterval, formatNumber, formatSigned, formatSteps } from "format";
 import { address, amend, currentRoute, listWith } from "route";
 import { scoredOn, verdictTone } from "verdict";
-import { notice, scoreName, stateChip } from "widgets";
+import { notice, scoreName, stateChip, wrappable } from "widgets";
 
 // This keeps an empty choice of runs apart from no choice, which compares one task's runs.
 export const NO_RUN = "-";
@@ -130,10 +130,8 @@ function runRow(run, ticked) {
 function nameCell(run) {
   const { name, state } = run;
   const attributes = { id: `run-${name}`, href: address({ view: "overview", run: name }) };
-  // A long name wraps after a folder.
-  const nameParts = name.split(/(?<=\/)/).map((part) => [part, h("wbr")]);
   const verdict = h("p.for-narrow", verdictCell(run));
-  return [h("a.name", attributes, nameParts), " ", stateChip(state), verdict];
+  return [h("a.name", attributes, wrappable(name)), " ", stateChip(state), verdict];
 }
 
 function verdictCell({ verdict, why }) {

@@ -9,7 +9,7 @@ import { count, formatBytes, formatDuration, formatNumber, formatShare } from "f
 import { plot, plotlyLabel } from "plot";
 import { seriesColour } from "theme";
 import { appearance, timelineCard } from "timeline";
-import { card, errorNotice, problemNotices, table, tile } from "widgets";
+import { card, errorNotice, problemNotices, rangeNotice, table, tile } from "widgets";
 
 const WORKER_HEADINGS = [
   "Worker",
@@ -47,6 +47,7 @@ function figures(answer, route, run) {
   const showsDrops = run.kind === "language" || drops.length > 0;
   return [
     problemNotices(problems),
+    rangeNotice(route, run),
     h("div.tiles", totalTiles(answer, showsDrops)),
     timelineCard(timeline),
     h("div.pair", secondsCard, showsDrops && dropsCard),
