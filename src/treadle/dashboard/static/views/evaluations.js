@@ -114,7 +114,7 @@ function rowList(counts, shown, route) {
   const headings = ["Prompt", "Expected", "Reply"].map((title) =>
     h("th.text", { scope: "col" }, title),
   );
-  const head = h("tr", h("th", { scope: "col" }, "Row"), headings);
+  const head = h("tr", h("th", { scope: "col" }, "Place"), headings);
   return [
     isReport
       ? h("h2", "The wrong rows")
@@ -136,7 +136,7 @@ function scoredRow(row, place) {
   return h(
     "tr",
     { tabindex: -1, "data-place": place },
-    h("td", { "data-label": "Row", title: row.place }, placeInFile(row)),
+    h("td", { "data-label": "Place", title: row.place }, placeInFile(row)),
     h("td.text", { "data-label": "Prompt" }, row.prompt),
     h("td.text", { "data-label": "Expected" }, row.answer),
     h("td.text", { "data-label": "Reply" }, markedReply({ ...row, text: row.reply })),
