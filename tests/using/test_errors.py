@@ -135,6 +135,7 @@ def test_a_run_against_its_base_repeats_its_verdict(run, byte_model, capsys):
     assert result["rows"] == verdict["rows"]
     assert result["comparison"]["before"] == verdict["before"]
     assert result["comparison"]["gain"] == verdict["gain"]
+    assert result["comparison"]["no_label_before"] == verdict["rows"]
     first_reply = RunFolder(Path(run)).episodes.evaluated(0)[0].completion
     assert first_reply in [change["reply_before"] for change in result["comparison"]["fixed"]]
 

@@ -14,7 +14,7 @@ from pyarrow import parquet
 
 from treadle import UserError
 from treadle.tasks.data.streaming import RowStream
-from treadle.tasks.data.writing import RowWriter
+from treadle.tasks.data.writing import FileStyle, RowWriter
 
 ROWS = [
     {"Ticket ID": "007", "Text": 'He said "no",\nand left', "Price": "1,50"},
@@ -131,6 +131,28 @@ def test_no_row_of_a_single_column_is_taken_for_its_header(suffix, heading):
     save(f"in.{suffix}", [{heading: text} for text in ("one", "text", "two")])
     with pytest.raises(UserError, match="not clear whether this is a row"):
         copy(f"in.{suffix}", "out.csv")
+
+
+def test_a_workbook_keeps_its_numbers_and_dates():
+    cells = {"text": "a", "cost": 12.5, "day": datetime.datetime(2027, 1, 3), "code": 7, "ok": True}
+    save("in.xlsx", [cells])
+    workbook = openpyxl.load_workbook("in.xlsx")
+    workbook.active["D2"].number_format = "000"
+    workbook.save("in.xlsx")
+
+    copy("in.xlsx", "out.xlsx")
+    assert read("out.xlsx") == [cells]
+    assert openpyxl.load_workbook("out.xlsx").active["D2"].number_format == "000"
+    for name in ("out.csv", "out.parquet", "out.json"):
+        copy("in.xlsx", name)
+        assert list(read(name)[0].values()) == ["a", "12.5", "2027-01-03", "007", "TRUE"]
+
+
+def test_a_number_gets_a_decimal_comma_between_semicolons():
+    writer = RowWriter(Path("out.csv"), FileStyle(delimiter=";"))
+    writer.inspect([{"text": "1.5"}])
+    writer.write([{"text": "1.5", "confidence": 0.25}], {"confidence": float})
+    assert Path("out.csv").read_text() == "text;confidence\n1.5;0,25\n"
 
 
 def test_text_stays_text_in_a_spreadsheet():

@@ -118,12 +118,12 @@ def test_a_reply_is_held_to_a_schema(classifier, stock, monkeypatch):
         "type": "object",
         "properties": {"kind": {"enum": ["a", "b"]}},
         "required": ["kind"],
-        "additionalProperties": False,
     }
     Path("schema.json").write_text(json.dumps(schema))
     with treadle.load(classifier, json_schema="schema.json") as loaded:
         prediction = loaded.predict("2 saw")
     jsonschema.validate(json.loads(prediction.text), schema)
+    assert prediction.text in ('{"kind": "a"}', '{"kind": "b"}')
     expected = stock.probability("2 saw", replies[-1])
     assert math.log(prediction.confidence) == pytest.approx(math.log(expected), rel=1e-3)
     with treadle.load(classifier, json_schema=schema, max_tokens=3) as loaded:
@@ -162,6 +162,22 @@ def test_a_mix_answers_with_the_prompt_of_the_task_that_is_named(classifier, sto
     assert (result["comparison"]["before"]["mean"], result["reward"]) == (0, 1)
 
 
+def test_objects_are_closed_only_where_every_needed_key_is_listed():
+    inner = {"properties": {"a": {}}}
+    kept = [
+        inner | {"additionalProperties": True},
+        inner | {"required": ["b"]},
+        inner | {"anyOf": [{"properties": {"b": {}}}]},
+        {"allOf": [inner, {"properties": {"b": {}}}]},
+        {"type": "object"},
+    ]
+    assert [JsonForm(schema).schema_to_generate for schema in kept] == kept
+    closed = inner | {"additionalProperties": False}
+    assert JsonForm({"items": inner}).schema_to_generate == {"items": closed}
+    reply = '```json\n{ "a" :"x, \\" y:z" ,\n"b":[1 ,2.50] }\n```'
+    assert JsonForm(inner).read(reply) == '{"a": "x, \\" y:z", "b": [1, 2.50]}'
+
+
 def test_python_takes_texts_rows_and_frames(model):
     assert model.labels == LABELS
     frame = pandas.DataFrame({"id": [1, 2, 3], "text": ["4 saw", None, "5 pear"]})
@@ -169,9 +185,10 @@ def test_python_takes_texts_rows_and_frames(model):
     for rows in (frame, frame.to_dict("records"), *columns):
         predictions = model.predict(rows)
         assert [prediction.text for prediction in predictions] == ["Tool", "", "Fruit"]
-        assert predictions[1] == ("", None, "the prompt is empty")
+        assert predictions[1] == ("", None, "the prompt is empty or missing")
     assert model.predict({"foo": "6 oslo"}).text == model.chat("6 oslo").text == "Town"
     assert model.predict([]) == []
+    assert model.predict([7, 2.0]) == model.predict(["7", "2"])
 
 
 def test_an_untrained_model_is_told_the_labels(byte_model):
@@ -216,7 +233,7 @@ def test_rows_without_an_answer_stay_and_say_why(classifier):
     assert "the context holds 2048" in done[2]["problem"]
     assert (result["problems"], result["first_problem"]) == (
         3,
-        "new.jsonl, line 2: the prompt is empty",
+        "new.jsonl, line 2: the prompt is empty or missing",
     )
 
 
@@ -235,6 +252,7 @@ def test_the_models_template_is_filled_in(classifier, stock):
 @pytest.mark.parametrize(
     ("content", "settings", "message"),
     [
+        ("id,kind\n1,Tool\n2,Town\n", {}, "has no column 'text'"),
         ("text\n", {}, "has no rows"),
         ("my first pear\nmy other saw\n", {}, "may begin with a row of data"),
         ("a,b\n1 long pear,some long saw\n2 other pears,the saws\n", {}, "--prompt-column a"),
@@ -245,7 +263,7 @@ def test_the_models_template_is_filled_in(classifier, stock):
         ("text\na\n", {"json_schema": "{}", "labels": "a,b"}, "Keep one"),
         ("text\na\n", {"json_schema": {"$ref": "other.json"}}, "cannot be enforced"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_mistakes_are_named_and_leave_nothing(classifier, content, settings, message):
     Path("new.csv").write_text(content)
@@ -311,7 +329,7 @@ def test_a_journal_sorts_its_rows_and_has_one_writer():
 
 
 def test_chat_answers_a_classifiers_lines_one_by_one(classifier, monkeypatch, capsys):
-    monkeypatch.setattr("sys.stdin", io.StringIO("1 saw\n\n2 pear\n/quit\n3 oslo\n"))
+    monkeypatch.setattr("sys.stdin", io.StringIO("1 saw\n\n/help\n2 pear\n/quit\n3 oslo\n"))
     assert main(["chat", str(classifier)]) == 0
     assert capsys.readouterr().out == "Tool\nFruit\n"
 

@@ -35,6 +35,11 @@ def interval(values: Sequence[float]) -> tuple[float, float] | None:
         half_width = student_t(count - 1) * stdev(values) / math.sqrt(count)
     low = centre - half_width
     high = centre + half_width
+    # Wilson's interval then ends at the mean, but for rounding.
+    if set(values) == {0}:
+        low = 0.0
+    if set(values) == {1}:
+        high = 1.0
     if all(0 <= value <= 1 for value in values):
         return max(0.0, low), min(1.0, high)
     return low, high

@@ -29,7 +29,7 @@ def analysis_lines(result: Report) -> Iterator[str]:
         changes = result["comparison"]
         sections.append(_change_lines("Fixed", changes["fixed_rows"], changes["fixed"]))
         sections.append(_change_lines("Broke", changes["broken_rows"], changes["broken"]))
-    elif result.get("errors"):
+    if result.get("errors"):
         sections.append(_error_lines(result))
 
     for lines in filter(None, map(list, sections)):
@@ -59,6 +59,11 @@ def _comparison_lines(result: Report) -> Iterator[str]:
         ]
     )
     yield f"  {comparison['fixed_rows']:,} scored higher, and {comparison['broken_rows']:,} lower."
+    if comparison.get("no_label_before"):
+        yield (
+            f"  Of the earlier model's replies, {comparison['no_label_before']:,} were no label at "
+            "all. So a part of the gain is in the form of the replies."
+        )
 
 
 def _class_lines(labels: Report, samples: int) -> Iterator[str]:

@@ -30,6 +30,8 @@ def _language_heading(result: Report) -> Iterator[str]:
     sampling = "greedy"
     if result["temperature"]:
         sampling = f"temperature {result['temperature']:g}"
+    if "comparison" in result:
+        yield f"{result['comparison']['model']}:"
     samples = count(result.get("samples", 1), "sample")
     yield f"{count(result['rows'], 'row')}, {samples} each, {sampling}"
     if result.get("trained_rows"):

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
@@ -102,6 +103,8 @@ class Subcommand(click.Command):
             return f"{name} has no flag. Write: --set {name}.NAME=VALUE"
         if word.startswith("-"):
             hint = did_you_mean(word, self.flags())
+        elif "--data" in self.flags() and Path(word).is_file():
+            hint = " Put --data before a file of rows. For several values, repeat the flag."
         else:
             hint = " For several values, repeat the flag."
         return self._with_pointer_to_help(f"{self.full_name} does not take '{word}'.{hint}")

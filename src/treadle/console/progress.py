@@ -7,6 +7,8 @@ from treadle.console.text import format_duration
 
 # Where there is no live panel, as in a log file, a line is printed this often.
 LINE_INTERVAL_SECONDS = 10
+# Many rows are worked on at once, so the first to end say little about the speed.
+ROWS_FOR_AN_ESTIMATE = 128
 
 
 class RowProgress:
@@ -22,11 +24,13 @@ class RowProgress:
         terminal.show_activity(f"{finished:,} of {total:,} rows")
 
     def show(self, finished: int) -> None:
-        """Show that so many rows are finished, which is at least one more than at the start."""
+        """Show that so many rows are finished."""
         now = time.monotonic()
-        seconds_per_row = (now - self._started) / (finished - self._finished_at_start)
-        left = format_duration(seconds_per_row * (self._total - finished))
-        text = f"{finished:,} of {self._total:,} rows ({finished / self._total:.0%}), {left} left"
+        text = f"{finished:,} of {self._total:,} rows ({finished / self._total:.0%})"
+        finished_here = finished - self._finished_at_start
+        if finished_here >= ROWS_FOR_AN_ESTIMATE:
+            seconds_per_row = (now - self._started) / finished_here
+            text += f", {format_duration(seconds_per_row * (self._total - finished))} left"
         self._terminal.show_activity(text)
         if not self._terminal.has_panel and now >= self._last_line_time + LINE_INTERVAL_SECONDS:
             self._last_line_time = now

@@ -92,7 +92,7 @@ def recipe_section(stored: Mapping[str, Any], fields: Mapping[str, Any]) -> str:
     """Return the section on a run's settings. `fields` are pydantic's, of those to be shown."""
     blocks = [
         "## Recipe",
-        "These are the algorithm and the settings of learning that differ from Treadle's defaults. "
+        "These are the algorithm, the seed, and the settings that were given or picked. "
         "Files are named without their folders, and the texts in options are not shown.",
         code_block(tomli_w.dumps(_shown_settings(stored, fields)), "toml"),
     ]

@@ -120,4 +120,6 @@ def _say_how_to_go_on(folder: RunFolder, run: Path, terminal: Terminal) -> None:
     message += "."
     if exported != saved:
         message += f" {folder.model} holds step {exported}, the best that was scored."
+    elif folder.model_metrics():
+        message += f" {folder.model} holds that step, and treadle eval can score it."
     terminal.say(f"{message} To go on: treadle resume {shlex.quote(str(run))}")

@@ -42,7 +42,7 @@ def export_model(model: StrPath, out: StrPath | None, options: ExportOptions) ->
     out = user_path(out)
     dtype = _checked_dtype(options)
     if not RunFolder(out).is_empty():
-        raise UserError(f"{out} is in use. Choose a new or empty folder.")
+        raise UserError(f"{out} is not an empty folder. Choose a new or empty folder.")
     name = _source(model, options)
 
     writer_class = _GgufWriter if options.format == GGUF else _Writer

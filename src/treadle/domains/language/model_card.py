@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.config.files import FROM_PYTHON, read_recipe
+from treadle.config.layers import without_preset
 from treadle.config.paths import tables_in
 from treadle.config.private_paths import data_files
 from treadle.config.recipe import LanguageRecipe
@@ -68,6 +69,9 @@ class LanguageCard:
         runs = list(_runs_behind(self.source))
         start = _start_of(runs[-1]) if runs else self.base
         blocks = [self._introduction(runs, start)]
+        if self.usage and self.usage.labels:
+            labels = ", ".join(map(plain, self.usage.labels))
+            blocks.append(f"It is a classifier. It answers a text with one of these: {labels}.")
         if runs:
             fields = {key: LanguageRecipe.model_fields[key] for key in SHOWN_SETTINGS}
             blocks += [
@@ -76,7 +80,7 @@ class LanguageCard:
                 *self._scores_of_export(scores),
                 "## Data",
                 *map(_data_of_run, reversed(runs)),
-                recipe_section(read_recipe(runs[0].run.recipe), fields),
+                recipe_section(without_preset(read_recipe(runs[0].run.recipe)), fields),
             ]
         blocks += ["## How to use it", *self._instructions()]
         write_card(folder, title, self._front_matter(start), blocks)
@@ -225,12 +229,14 @@ def _start_of(origin: ModelOrigin) -> str:
 def _scores_of_run(origin: ModelOrigin) -> list[str]:
     verdict = origin.run.verdict()
     blocks = [plain(verdict.get("message", ""))]
+    if origin.run.state() != "finished":
+        blocks.append("The run had not finished when this model was taken from it.")
     if origin.policy:
         blocks.append(f"This is the policy {plain(origin.policy)}. Scores are of the whole run.")
     if "after" not in verdict:
         record = origin.run.model_metrics()
         if record.get("eval_reward") is None:
-            return [*blocks, "The run has no score for this model on held-out rows."]
+            return [*blocks, "The run itself did not score this model."]
         score = format_number(record["eval_reward"])
         return [*blocks, f"The mean reward in the run's evaluation of this model was {score}."]
 

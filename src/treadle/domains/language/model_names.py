@@ -27,7 +27,7 @@ def model_name(name: str | None, key: str = "model", *, several: bool = False) -
         if not run.model.exists():
             raise UserError(
                 f"The run {name} has not written its model yet. "
-                f"If it was killed: treadle resume {name}"
+                f"Wait for it to end. If it was killed: treadle resume {name}"
             )
         path = run.model
 

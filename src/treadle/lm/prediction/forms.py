@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from treadle.runtime.settings import user_path
 from treadle.tasks.chat import Schema
 from treadle.tasks.rewards import builtin
 from treadle.tasks.rewards.json_values import CODE_FENCE
+
+STRING_OR_SPACE = re.compile(r'(?P<string>"(?:\\.|[^"\\])*")|(?P<mark>[,:])|\s+')
 
 
 class Prediction(NamedTuple):
@@ -71,13 +74,22 @@ class JsonForm:
         self._validator = validator_class(self.schema, registry=referencing.Registry())
 
     @property
+    def schema_to_generate(self) -> Schema:
+        """Return the schema without room for further keys, which a model may add without end."""
+        # Parts that are combined each list only some of an object's keys.
+        if '"allOf"' in json.dumps(self.schema):
+            return self.schema
+        closed: Schema = _with_closed_objects(self.schema)
+        return closed
+
+    @property
     def instruction(self) -> str:
         """Return what to tell a model that has not learned this schema."""
         schema = json.dumps(self.schema, ensure_ascii=False)
         return f"Reply with only JSON that fits this schema: {schema}"
 
     def read(self, answer: str) -> str | None:
-        """Return an answer's JSON on one line and without a code fence, or None unless it fits."""
+        """Return an answer's JSON, evenly spaced and without a code fence, if it fits."""
         fenced = CODE_FENCE.fullmatch(answer)
         text = (fenced[1] if fenced else answer).strip()
         try:
@@ -87,11 +99,37 @@ class JsonForm:
             return None
         if not self._validator.is_valid(value):
             return None
-        # JSON's strings hold no line break, so this changes none of them.
-        return " ".join(line.strip() for line in text.split("\n"))
+        return STRING_OR_SPACE.sub(_evenly_spaced, text)
 
 
 Form = LabelSet | JsonForm
+
+
+def _with_closed_objects(schema: Any) -> Any:
+    """Forbid unlisted keys in each object that lists all that it needs, and is silent on others."""
+    if isinstance(schema, list):
+        return [_with_closed_objects(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closed = dict(schema)
+    listed = schema.get("properties")
+    has_alternatives = not schema.keys().isdisjoint(["anyOf", "oneOf", "$ref"])
+    if listed and has_alternatives:
+        return schema
+    if listed and set(schema.get("required", [])) <= listed.keys():
+        closed.setdefault("additionalProperties", False)
+    for key in schema.keys() & {"properties", "$defs", "definitions"}:
+        closed[key] = {name: _with_closed_objects(part) for name, part in schema[key].items()}
+    for key in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf"}:
+        closed[key] = _with_closed_objects(schema[key])
+    return closed
+
+
+def _evenly_spaced(match: re.Match[str]) -> str:
+    """Keep a string, put one space after a comma or a colon, and drop all other white space."""
+    if match["mark"]:
+        return f"{match['mark']} "
+    return match["string"] or ""
 
 
 def _read_schema(given: str | os.PathLike[str]) -> Schema:

@@ -78,7 +78,7 @@ class Predictor:
         """Refuse a schema that cannot be enforced."""
         if isinstance(form, JsonForm):
             try:
-                self._grammars.constraint(ChatRequest("", json_schema=form.schema))
+                self._grammars.constraint(ChatRequest("", json_schema=form.schema_to_generate))
             except BadRequest as error:
                 raise UserError(str(error).replace("response_format", "json_schema")) from None
 
@@ -193,7 +193,7 @@ class Predictor:
         return Prediction(form.labels[best], confidence)
 
     def _json_by_grammar(self, prompt: RenderedPrompt, form: JsonForm, seed: str) -> Steps:
-        grammar = self._grammars.constraint(ChatRequest("", json_schema=form.schema))
+        grammar = self._grammars.constraint(ChatRequest("", json_schema=form.schema_to_generate))
         assert grammar is not None
         max_tokens = min(self._json_tokens, self._room_after(prompt, needed=1))
         # It has no stop strings, since one may stand within the JSON.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import mode
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
@@ -41,6 +41,13 @@ class Record(NamedTuple):
         return len(self.cells) + sum(map(len, self.cells))
 
 
+class SheetValue(NamedTuple):
+    """A spreadsheet's number, date or truth value, with the format in which it is shown."""
+
+    value: Any
+    number_format: str
+
+
 @dataclass(frozen=True)
 class CellTable:
     """The cells under a header, by column. It is a `RowStore`.
@@ -53,6 +60,7 @@ class CellTable:
         numbers: Where each row stands in the file, [rows].
         delimiter: That of a CSV file. It is empty for a spreadsheet.
         faults: What is wrong with cells, by their column and then their row's number.
+        values: If asked for, a sheet's cells that are not text, by column and row's number.
         headings: The columns' names as the file spells them, by their keys.
         left_out: The numbers of the titles above the header, and of its repetitions.
     """
@@ -64,6 +72,7 @@ class CellTable:
     numbers: np.ndarray
     delimiter: str = ""
     faults: dict[str, dict[int, str]] = field(default_factory=dict)
+    values: dict[str, dict[int, SheetValue]] = field(default_factory=dict)
     headings: dict[str, str] = field(default_factory=dict)
     left_out: list[int] = field(default_factory=list)
 

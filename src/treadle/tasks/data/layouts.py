@@ -81,7 +81,10 @@ def to_examples(
         place, row = rows[0]
         raise missing_column_error(place, row, settings.prompt_column or "prompt", remedy)
     if settings.answer_column and answer_column is None:
-        remedy = "Set --answer-column, which a recipe or a run may have set for you."
+        remedy = (
+            "Set --answer-column, which a recipe or a run may have set for you. "
+            "For rows that have no answers, use treadle predict."
+        )
         place, row = rows[0]
         raise missing_column_error(place, row, settings.answer_column, remedy)
     builder = _ExampleBuilder(

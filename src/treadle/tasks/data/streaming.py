@@ -15,7 +15,7 @@ import pyarrow.parquet
 from treadle.errors import UserError
 from treadle.runtime.settings import user_path
 from treadle.tasks.data.arrow_rows import without_added_nulls
-from treadle.tasks.data.cells import column_names, headings_by_key, records_under
+from treadle.tasks.data.cells import CellTable, column_names, headings_by_key, records_under
 from treadle.tasks.data.delimited import open_delimited
 from treadle.tasks.data.files import (
     DELIMITED,
@@ -30,8 +30,8 @@ from treadle.tasks.data.files import (
 )
 from treadle.tasks.data.json_files import has_a_value_on_each_line, json_line_values, json_values
 from treadle.tasks.data.rows import PlacedRow, as_row
-from treadle.tasks.data.tables import read_tables
-from treadle.tasks.data.writing import FileStyle
+from treadle.tasks.data.sequences import RowSequence
+from treadle.tasks.data.writing import FileStyle, ShownValue
 
 BATCH_ROWS = 256
 PARQUET_BUFFER_BYTES = 2**20
@@ -134,15 +134,18 @@ class RowStream:
         self.notices = _notices_of_left_out(place, left_out, headings)
 
     def _workbook_values(self) -> Iterator[tuple[str, Any]]:
-        tables, self.notices = read_tables(self.path, self._encoding, self._expected, is_log=False)
+        # openpyxl is slow to import.
+        from treadle.tasks.data.workbooks import read_workbook
+
+        tables, self.notices = read_workbook(
+            self.path, self._expected, as_shown=True, keeps_values=True
+        )
         for table in tables:
             # A cell with an error is copied as it shows, since it may be in any column.
             self.notices += filter(None, map(table.first_fault, table.column_names))
             place = f"{table.name}, {table.unit}"
             self.notices += _notices_of_left_out(place, table.left_out, table.headings)
-            for start in range(0, len(table), BATCH_ROWS):
-                for place, row in table.read(start, start + BATCH_ROWS):
-                    yield place, _under_headings(row, table.headings)
+            yield from _rows_of_sheet(table)
 
     def _parquet_file(self) -> pyarrow.parquet.ParquetFile:
         try:
@@ -163,6 +166,16 @@ class RowStream:
                 yield f"{self.path}, row {number}", without_added_nulls(record, schema)
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise _unreadable_parquet(self.path, error) from None
+
+
+def _rows_of_sheet(table: CellTable) -> Iterator[tuple[str, Any]]:
+    """Yield each row's texts. One that stands for a number or a date carries that along."""
+    numbers = table.numbers.tolist()
+    for number, (place, row) in zip(numbers, RowSequence([table]), strict=True):
+        for column, values in table.values.items():
+            if number in values and column in row:
+                row[column] = ShownValue.of(row[column], values[number])
+        yield place, _under_headings(row, table.headings)
 
 
 def _under_headings(cells: dict[str, str], headings: dict[str, str]) -> dict[str, str]:

@@ -24,6 +24,7 @@ from treadle.tasks.data.cells import (
     SAMPLE_RECORDS,
     CellTable,
     Record,
+    SheetValue,
     column_names,
     expected_in,
     find_header,
@@ -58,17 +59,17 @@ UNSAVED_FORMULA = (
 
 
 def read_workbook(
-    path: Path, expected: Collection[str], *, as_shown: bool
+    path: Path, expected: Collection[str], *, as_shown: bool, keeps_values: bool = False
 ) -> tuple[list[CellTable], list[str]]:
     """Return the tables of the sheets that hold data, and notices that name the other sheets.
 
     `expected` are column names that mark a row as a header. `as_shown` keeps leading zeros and
-    percent signs.
+    percent signs. `keeps_values` also notes the numbers and dates that the texts stand for.
     """
     try:
         # openpyxl warns about styles and extensions, which do not bear on the cells.
         with warnings.catch_warnings(action="ignore"):
-            return _read_sheets(path, expected, as_shown)
+            return _read_sheets(path, expected, as_shown, keeps_values)
     except UserError:
         raise
     except Exception as error:
@@ -92,7 +93,7 @@ def _unreadable(path: Path, error: Exception) -> UserError:
 
 
 def _read_sheets(
-    path: Path, expected: Collection[str], as_shown: bool
+    path: Path, expected: Collection[str], as_shown: bool, keeps_values: bool
 ) -> tuple[list[CellTable], list[str]]:
     with zipfile.ZipFile(path) as archive:
         # `zipfile` unpacks no more than a member's stated size, so these sizes cannot understate.
@@ -106,7 +107,7 @@ def _read_sheets(
     ):
         headers: dict[_Sheet, Record] = {}
         for worksheet in workbook.worksheets:
-            sheet = _Sheet(path, workbook, worksheet, as_shown)
+            sheet = _Sheet(path, workbook, worksheet, as_shown, keeps_values)
             header = sheet.header(expected)
             if header:
                 headers[sheet] = header
@@ -245,7 +246,9 @@ def _fill_down(records: Iterable[Record], ranges: dict[int, dict[int, int]]) -> 
 class _Sheet:
     """Reads one sheet's cells as text, and notes the faulty ones as it goes."""
 
-    def __init__(self, path: Path, workbook: _Workbook, worksheet: Any, as_shown: bool) -> None:
+    def __init__(
+        self, path: Path, workbook: _Workbook, worksheet: Any, as_shown: bool, keeps_values: bool
+    ) -> None:
         self.title = worksheet.title
         self.is_visible = worksheet.sheet_state == "visible"
         self._path = path
@@ -253,6 +256,9 @@ class _Sheet:
         self._workbook = workbook
         self._worksheet = worksheet
         self._as_shown = as_shown
+        self._keeps_values = keeps_values
+        # The cells that are not text, by their column and then their row.
+        self._values: dict[int, dict[int, SheetValue]] = {}
         # What is wrong with cells, by their column and then their row.
         self._faults: dict[int, dict[int, str]] = {}
         self._has_zero_formula = False
@@ -272,9 +278,10 @@ class _Sheet:
             # XlsxWriter, which pandas uses, stores 0 as the value of every formula.
             self._zero_means_unsaved = True
             table = self._gather(header, ranges)
-        names = column_names(header, width=max(self._faults, default=0) + 1)
+        names = column_names(header, width=max([0, *self._faults, *self._values]) + 1)
         faults = {names[column]: problems for column, problems in self._faults.items()}
-        return replace(table, faults=faults)
+        values = {names[column]: cells for column, cells in self._values.items()}
+        return replace(table, faults=faults, values=values)
 
     def _gather(self, header: Record, ranges: dict[int, dict[int, int]]) -> CellTable:
         records = _fill_down(self._records(), ranges)
@@ -318,6 +325,8 @@ class _Sheet:
             return ""
         if saved.data_type == ERROR_TYPE:
             self._faults.setdefault(column, {})[row] = ERROR_CELL
+        if self._keeps_values and not isinstance(saved.value, str):
+            self._values.setdefault(column, {})[row] = SheetValue(saved.value, saved.number_format)
         if self._as_shown:
             return _as_text(saved.value, saved.number_format)
         return _as_text(saved.value)

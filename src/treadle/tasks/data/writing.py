@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pyarrow
 import pyarrow.parquet
@@ -17,6 +17,7 @@ from PIL.Image import Image
 
 from treadle.errors import UserError
 from treadle.runtime.storage import atomic
+from treadle.tasks.data.cells import SheetValue
 from treadle.tasks.data.rows import column_key
 
 FORMATS = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx")
@@ -40,6 +41,19 @@ class FileStyle(NamedTuple):
     delimiter: str = ","
     has_byte_order_mark: bool = False
     schema: pyarrow.Schema | None = None
+
+
+class ShownValue(str):
+    """The text of a sheet's number or date. In a workbook, it is written as that again."""
+
+    original: SheetValue
+
+    @classmethod
+    def of(cls, text: str, original: SheetValue) -> Self:
+        """Return the text, with the value that it shows."""
+        shown = cls(text)
+        shown.original = original
+        return shown
 
 
 class RowWriter:
@@ -147,6 +161,9 @@ class RowWriter:
 
     def _added_cell(self, value: Any) -> str:
         text = _as_text(value)
+        # Spreadsheets write semicolons exactly where the comma is the decimal mark.
+        if isinstance(value, float) and (self._format, self._style.delimiter) == (".csv", ";"):
+            text = text.replace(".", ",")
         # A lone sign is text to a spreadsheet, and may be a label.
         is_harmless = PLAIN_NUMBER.fullmatch(text) or text in ("+", "-")
         return self._escaped(text) if FORMULA_START.match(text) and not is_harmless else text
@@ -210,6 +227,10 @@ class RowWriter:
         def as_cell(value: Any) -> Any:
             if value is None or _is_excel_number(value):
                 return value
+            if isinstance(value, ShownValue):
+                cell = WriteOnlyCell(sheet, value.original.value)
+                cell.number_format = value.original.number_format
+                return cell
             cell = WriteOnlyCell(sheet, _excel_text(value))
             # Otherwise a text that begins with = is stored as a formula.
             cell.data_type = "s"

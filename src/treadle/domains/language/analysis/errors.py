@@ -44,6 +44,12 @@ def label_figures(rows: ScoredRows, trained_labels: Sequence[str]) -> dict[str, 
     return label_report(predictions, known_labels)
 
 
+def replies_without_label(report: dict[str, Any] | None) -> int:
+    """Return how many wrong replies of a `label_figures` are none of the labels."""
+    confusions = report["confusions"] if report else []
+    return sum(each["rows"] for each in confusions if each["predicted"] is None)
+
+
 def _reward_or_less(episode: ScoredEpisode) -> float:
     """An excluded episode comes before any that has a reward."""
     return -float("inf") if episode.reward is None else episode.reward

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from treadle.algorithms.classification import label_key
 from treadle.config.files import StrPath, read_recipe
 from treadle.config.recipe import AnalysisSettings, EvalRecipe, ProviderSettings, is_control
 from treadle.config.validation import validate
@@ -17,7 +18,11 @@ from treadle.domains.language.analysis.comparison import (
     on_common_rows,
     plan_second,
 )
-from treadle.domains.language.analysis.errors import label_figures, wrong_rows
+from treadle.domains.language.analysis.errors import (
+    label_figures,
+    replies_without_label,
+    wrong_rows,
+)
 from treadle.domains.language.analysis.rows_file import write_rows
 from treadle.domains.language.evaluation import plan_evaluation, run_named
 from treadle.domains.language.model_names import model_name
@@ -29,6 +34,7 @@ from treadle.errors import UserError
 from treadle.runtime.groups import Metrics
 from treadle.runtime.settings import as_list, omit, pick, user_path
 from treadle.tasks.data.examples import Example
+from treadle.tasks.data.files import abridged
 from treadle.tasks.data.load import data_names
 from treadle.tasks.data.writing import RowWriter
 
@@ -120,14 +126,28 @@ def _what_it_brings(model: StrPath, task: object) -> int:
 def _analyse(rows: ScoredRows, before: ScoredRows | None, analysis: AnalysisSettings) -> Metrics:
     result = wrong_rows(rows, analysis.show)
     usage = None if rows.recipe.base_url else usage_of(rows.recipe.model)
-    labels = label_figures(rows, usage.labels if usage else ())
+    trained_labels = usage.labels if usage else []
+    labels = label_figures(rows, trained_labels)
     if labels:
         result["labels"] = labels
+        _warn_of_unknown_labels(labels, trained_labels)
     if analysis.by:
         result["by"] = {column: breakdown(rows, column, before) for column in analysis.by}
     if before is not None:
         result["comparison"] = comparison(rows, before, analysis.show)
+        if labels:
+            labels_before = label_figures(before, [each["label"] for each in labels["classes"]])
+            result["comparison"]["no_label_before"] = replies_without_label(labels_before)
     return result
+
+
+def _warn_of_unknown_labels(report: Mapping[str, Any], trained_labels: Sequence[str]) -> None:
+    known = set(map(label_key, trained_labels))
+    unknown = [each["label"] for each in report["classes"] if label_key(each["label"]) not in known]
+    if known and unknown:
+        Terminal().warn(
+            f"The rows have labels that the model was not trained on: {abridged(unknown)}."
+        )
 
 
 def _scored_on(recipe: EvalRecipe, given: Mapping[str, Any]) -> str:

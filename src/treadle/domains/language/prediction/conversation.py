@@ -1,6 +1,7 @@
 """A conversation with a model in a terminal."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,7 +17,8 @@ from treadle.tasks.messages import Message
 from treadle.tasks.prompt_templates import parse_template
 
 START_AGAIN = "/new"
-QUIT = "/quit"
+QUIT = ("/quit", "/exit", "/bye")
+COMMAND = re.compile(r"/[a-z?]+")
 # What an untrained model may write in one reply, unless `max_tokens` is set.
 REPLY_TOKENS = 1024
 
@@ -58,13 +60,17 @@ class _Conversation:
             memory = "Each message is answered by itself."
             if self._remembers:
                 memory = f"{START_AGAIN} starts another conversation."
-            self._terminal.say(f"{self._model.description}. {memory} Ctrl-D quits.", "dim")
+            self._terminal.say(
+                f"{self._model.description}. {memory} /quit or Ctrl-D ends it.", "dim"
+            )
         while True:
             text = self._read_message()
-            if text.strip() == QUIT:
+            if text.strip() in QUIT:
                 return
             if text.strip() == START_AGAIN:
                 self._history = []
+            elif COMMAND.fullmatch(text.strip()):
+                self._terminal.say(f"{START_AGAIN} forgets the conversation, and /quit ends it.")
             elif text.strip():
                 self._answer(text)
 
@@ -75,8 +81,8 @@ class _Conversation:
         cells = {}
         for column in self._columns:
             cells[column] = self._read_line(column)
-            if cells[column].strip() == QUIT:
-                return QUIT
+            if COMMAND.fullmatch(cells[column].strip()):
+                return cells[column]
         return json.dumps(cells)
 
     def _read_line(self, name: str) -> str:

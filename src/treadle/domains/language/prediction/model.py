@@ -18,12 +18,13 @@ from treadle.errors import BadRequest, UserError
 from treadle.lm.prediction.forms import Form, JsonForm, LabelSet, Prediction
 from treadle.serving.templates import with_template
 from treadle.tasks.chat import ChatRequest
+from treadle.tasks.data.answers import answer_text
 from treadle.tasks.data.load import rows_of_object
 from treadle.tasks.data.rows import PlacedRow
 from treadle.tasks.data.sequences import RowSequence
 from treadle.tasks.messages import Message, as_messages, checked_prompt, images_in
 
-EMPTY_PROMPT = Prediction("", None, "the prompt is empty")
+EMPTY_PROMPT = Prediction("", None, "the prompt is empty or missing")
 
 
 class ModelSetup:
@@ -121,10 +122,10 @@ class LanguageModel:
 
         `labels` or `json_schema` takes the place of the one that the model was loaded with.
         """
-        if isinstance(rows, str | Mapping):
+        if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
             return self.predict([rows], **form)[0]
         held_to = self._form_for(form)
-        placed = list(RowSequence([rows_of_object(_with_gaps_as_empty(rows), "rows")]))
+        placed = list(RowSequence([rows_of_object(_as_rows(rows), "rows")]))
         if not placed:
             return []
         examples = self._setup.prompts_for(placed).examples(placed)
@@ -200,14 +201,18 @@ class LanguageModel:
         return chat
 
 
-def _with_gaps_as_empty(rows: Any) -> Any:
-    """Put an empty text where a list or a pandas column lacks one. A table stays as it is."""
-    if hasattr(rows, "column_names") or hasattr(rows, "columns"):
-        return rows
-    if hasattr(rows, "isna"):
-        return ["" if is_gap else row for row, is_gap in zip(rows, rows.isna(), strict=True)]
-    return ["" if _is_gap(row) else row for row in rows]
+def _as_rows(items: Any) -> Any:
+    """Make a text of each number or gap in a list or a pandas column. A table stays as it is."""
+    if hasattr(items, "column_names") or hasattr(items, "columns"):
+        return items
+    if hasattr(items, "isna"):
+        items = [None if is_gap else item for item, is_gap in zip(items, items.isna(), strict=True)]
+    return [_as_row(item) for item in items]
 
 
-def _is_gap(value: object) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+def _as_row(item: object) -> object:
+    if item is None or (isinstance(item, float) and math.isnan(item)):
+        return ""
+    if isinstance(item, int | float):
+        return answer_text(item)
+    return item

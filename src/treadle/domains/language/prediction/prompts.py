@@ -112,8 +112,11 @@ def _guessed_column(rows: RowSequence, usage: Usage) -> str:
     """Return the only column that can be the prompt, or else ask which it is."""
     table = Table(rows)
     candidates = table.columns_besides([usage.answer_column or ""])
+    candidates = [each for each in candidates if not (each.is_bookkeeping or each.is_numeric)]
     if not candidates:
-        raise UserError(f"{table.name} has no column with texts to answer. Check the file.")
+        place, row = rows[0]
+        remedy = "None of them seems to hold texts. If one does, name it with --prompt-column."
+        raise missing_column_error(place, row, usage.prompt_column or "prompt", remedy)
     columns = [column.name for column in candidates]
     if len(columns) > 1:
         columns = table.prompt_columns(find_column(rows, usage.answer_column, ()))
