@@ -213,7 +213,8 @@ def test_a_signal_leaves_a_checkpoint_and_says_how_to_go_on(recipe, number):
     step = treadle.Run(Path("run")).metrics[-1]["step"]
     assert process.returncode == 128 + number
     assert message.endswith(
-        f"The checkpoint of step {step} is saved. To go on: treadle resume run\n"
+        f"The checkpoint of step {step} is saved. run/model holds that step, and treadle eval can score it. "
+        "To go on: treadle resume run\n"
     )
     resumed, whole = (
         treadle.resume("run", steps=step + 2),

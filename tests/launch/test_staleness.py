@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import random
+import time
 import zlib
 from pathlib import Path
 
@@ -50,6 +51,7 @@ def reward_that_holds_the_first_row_until_a_file_exists():
             claim.touch()
             while not Path("go").exists():
                 await asyncio.sleep(0.01)
+            Path("gone").touch()
         return zlib.crc32(completion.encode()) % 100
 
     return reward
@@ -75,7 +77,11 @@ def test_a_slow_group_is_carried_on_while_others_train_until_it_is_too_old(
     def release(line):
         if line["step"] == released_at:
             Path("go").touch()
-            asyncio.run(asyncio.sleep(1))
+            # On a busy machine, the reward's process may be slow to notice.
+            deadline = time.monotonic() + 60
+            while not Path("gone").exists() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            time.sleep(1)
 
     settings |= {"reward": reward_that_holds_the_first_row_until_a_file_exists(), "processes": 1}
     run = treadle.train(**settings | {"steps": 8, "staleness": 4}, on_step=release)
