@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 120
 
 
 def free_port():

@@ -18,9 +18,10 @@ jobs:
           sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - name: Install llama.cpp and Ollama, which run the GGUF exports
         run: |
-          "$CONDA/bin/conda" create --quiet --yes --prefix "$RUNNER_TEMP/gguf" --override-channels \
-            --channel conda-forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
-          sudo ln -s "$RUNNER_TEMP"/gguf/bin/{llama-server,ollama} /usr/local/bin
+          create="$CONDA/bin/conda create --quiet --yes --override-channels --channel conda-forge"
+          $create --prefix "$RUNNER_TEMP/llama" 'llama.cpp=9222=cpu*'
+          $create --prefix "$RUNNER_TEMP/ollama" 'ollama=0.24.0=cpu*'
+          sudo ln -s "$RUNNER_TEMP"/{llama/bin/llama-server,ollama/bin/ollama} /usr/local/bin
       - name: Install torch without CUDA
         run: |
           python -m venv .venv

@@ -69,7 +69,7 @@ def test_exports_of_a_lora_run_all_give_the_trained_model(settings):
             torch.bfloat16
         }
     assert load("model").dtype == torch.bfloat16
-    with pytest.raises(treadle.UserError, match="in use"):
+    with pytest.raises(treadle.UserError, match="not an empty folder"):
         treadle.export("run", "merged")
     with pytest.raises(treadle.UserError, match="has no adapter"):
         treadle.export("merged", "none", adapter=True)
