@@ -8,7 +8,6 @@ import re
 import secrets
 import shlex
 import shutil
-import socket
 import sqlite3
 import time
 import tomllib
@@ -22,6 +21,7 @@ import pytest
 import tomli_w
 import warm
 from docs.manual import PAGES, blocks
+from gguf_servers import free_port
 
 import treadle
 from docs import project
@@ -85,18 +85,13 @@ def shortened(recipe):
     return recipe.model_copy(update=small)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return str(taken.getsockname()[1])
-
-
 class Reader(ExitStack):
     """Has a method for each language of block."""
 
     def __init__(self, monkeypatch):
         super().__init__()
         self.monkeypatch, self.listening = monkeypatch, None
-        self.ports = {port: free_port() for port in ("7000", "7010", "7011", "8000")}
+        self.ports = {port: str(free_port()) for port in ("7000", "7010", "7011", "8000")}
         self.server, self.background = (
             self.enter_context(ExitStack()),
             self.enter_context(ThreadPoolExecutor()),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.control.envs.steps import Envs, EpisodeOutcome, Step
+from treadle.control.envs.steps import Envs, EnvsWrapper, EpisodeOutcome, Step
 from treadle.control.spaces import Arrays, Space, Team
 
 # A longer episode is thinned to every second step, then to every fourth, and so on.
@@ -63,11 +63,11 @@ class _Moment(NamedTuple):
     steps: Mapping[str, Step]
 
 
-class RecordedEnvs:
+class RecordedEnvs(EnvsWrapper):
     """Passes all on to other `Envs`, and records the first environment's steps since its reset."""
 
     def __init__(self, envs: Envs, teams: Mapping[str, Team]) -> None:
-        self._envs = envs
+        super().__init__(envs)
         agents = [
             _Agent(str(name), team_name, team, slot)
             for team_name, team in teams.items()
@@ -119,18 +119,6 @@ class RecordedEnvs:
         self._record_latest()
         tables = [np.array(rows) for rows in zip(*self._points.values(), strict=True)]
         return Trajectory(list(self._points), self._agents, self._agents_left_out, tables)
-
-    def unfinished(self) -> EpisodeOutcome:
-        """Return the first environment's episode so far."""
-        return self._envs.unfinished()
-
-    def render(self) -> Any:
-        """Return the first environment's picture."""
-        return self._envs.render()
-
-    def close(self) -> None:
-        """Close all the environments."""
-        self._envs.close()
 
 
 def _plotted_parts(team: Team) -> dict[str, Space]:

@@ -23,6 +23,13 @@ class Weights:
         self._keep = keep
         self._versions: dict[int, Version] = {}
 
+    @classmethod
+    def as_loaded(cls, dtype: torch.dtype) -> "Weights":
+        """Return one version with no trained tensors, so a model is sampled as it was loaded."""
+        weights = cls(dtype)
+        weights.publish(0, {})
+        return weights
+
     def publish(self, step: int, tensors: Mapping[str, torch.Tensor]) -> None:
         """Add a version from a learner in this process, as a copy in the sampler's dtype."""
         copies = {

@@ -2,17 +2,16 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from treadle.control.envs.steps import Envs, EpisodeOutcome, Step
+from treadle.control.envs.steps import Envs, EnvsWrapper, EpisodeOutcome, Step
 from treadle.control.spaces import Arrays
 
 LATE_PERIODS = 1.5  # between two actions, from which on the second counts as late
 
 
-class PacedEnvs:
+class PacedEnvs(EnvsWrapper):
     """Holds each step back until it is due, at `rate` steps a second.
 
     It waits only as far as the environment does not. After a late action the schedule starts anew,
@@ -20,7 +19,7 @@ class PacedEnvs:
     """
 
     def __init__(self, envs: Envs, rate: float) -> None:
-        self._envs = envs
+        super().__init__(envs)
         self._period = 1 / rate  # seconds
         self._gaps: list[float] = []
         self._due_at = 0.0
@@ -54,15 +53,3 @@ class PacedEnvs:
         gaps = self._gaps
         self._gaps = []
         return gaps
-
-    def unfinished(self) -> EpisodeOutcome:
-        """Return the first environment's episode so far."""
-        return self._envs.unfinished()
-
-    def render(self) -> Any:
-        """Return the first environment's picture."""
-        return self._envs.render()
-
-    def close(self) -> None:
-        """Close the environments."""
-        self._envs.close()

@@ -78,3 +78,22 @@ class InfoMetrics:
         last = {f"log/{key}": float(value) for key, value in self._last.items()}
         means = {f"log_mean/{key}": self._sums[key] / count for key, count in self._counts.items()}
         return last | means
+
+
+class EnvsWrapper:
+    """The base of `Envs` that stand around others. A subclass supplies `reset` and `step`."""
+
+    def __init__(self, envs: Envs) -> None:
+        self._envs = envs
+
+    def unfinished(self) -> EpisodeOutcome:
+        """Return the first environment's episode so far."""
+        return self._envs.unfinished()
+
+    def render(self) -> Any:
+        """Return the first environment's picture."""
+        return self._envs.render()
+
+    def close(self) -> None:
+        """Close all the environments."""
+        self._envs.close()

@@ -86,9 +86,7 @@ def _load_model(
     plan = plan_models(recipe, examples, terminal.warn)
     loaded = plan.load(ProcessRole(), RunSetup(recipe.seed), terminal.warn, stack)
     terminal.say(loaded.info.describe_compute_paths())
-    # The only version has no trained tensors, so the model is sampled as it was loaded.
-    weights = Weights(loaded.dtype)
-    weights.publish(0, {})
+    weights = Weights.as_loaded(loaded.dtype)
     sampler = loaded.build_sampler(weights)
     return _ScoredModel(sampler, plan.describe(loaded.info), plan.warnings_given)
 

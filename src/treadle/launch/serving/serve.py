@@ -95,9 +95,7 @@ def _serve(
     with ExitStack() as stack:
         loaded = plan.load(ProcessRole(), RunSetup(), terminal.warn, stack)
         terminal.say(loaded.info.describe_compute_paths())
-        # The only version has no trained tensors, so the model is sampled as it was loaded.
-        weights = Weights(loaded.dtype)
-        weights.publish(0, {})
+        weights = Weights.as_loaded(loaded.dtype)
         server = Server(loaded.build_sampler_for_clients(weights), terminal.warn, defaults=defaults)
         stack.enter_context(closing(server))
         stop_request = stack.enter_context(StopRequest(terminal.show_stopping))

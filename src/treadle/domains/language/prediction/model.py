@@ -88,9 +88,7 @@ class LanguageModel:
         plan = ModelPlan(recipe, {}, terminal.warn)
         with ExitStack() as stack:
             loaded = plan.load(ProcessRole(), RunSetup(), terminal.warn, stack)
-            # The only version has no trained tensors, so the model is sampled as it was loaded.
-            weights = Weights(loaded.dtype)
-            weights.publish(0, {})
+            weights = Weights.as_loaded(loaded.dtype)
             sampler = loaded.build_sampler(weights)
             sampler.refresh_weights()
             sampling = Sampling(recipe.temperature, recipe.top_p, recipe.top_k)
