@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -51,6 +51,8 @@ class Space:
     high: tuple[float, ...]
     text: str  # as Gymnasium prints it
     path: PartPath = ()
+    # Flat, and empty if nobody has named the numbers. `treadle.control.names` reads them.
+    names: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def size(self) -> int:

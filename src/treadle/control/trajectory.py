@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.control.envs.steps import Envs, EnvsWrapper, EpisodeOutcome, Step
+from treadle.control.names import labels
 from treadle.control.spaces import Arrays, Space, Team
 
 # A longer episode is thinned to every second step, then to every fourth, and so on.
@@ -165,13 +166,10 @@ def _agent_json(agent: _Agent, table: np.ndarray) -> dict[str, Any]:
 
 
 def _first_series(parts: Mapping[str, Space], limit: int) -> list[_Series]:
-    """Name the first dimensions of these parts. A part's only dimension has the part's name."""
+    """Name the first dimensions of these parts."""
     series = []
     for key, part in parts.items():
-        names = [key]
-        if part.size != 1:
-            names = [f"{key}[{index}]" for index in range(min(part.size, limit))]
-        series += [_Series(name, part.kind == "choice") for name in names]
+        series += [_Series(str(label), part.kind == "choice") for label in labels(key, part)]
     return series[:limit]
 
 

@@ -15,6 +15,7 @@ from treadle.control.envs.making import find_spec, is_parallel, make_env, parame
 from treadle.control.envs.parallel import ParallelEnvs, teams_of
 from treadle.control.envs.steps import Envs
 from treadle.control.envs.vector import VectorEnvs, find_mask_method
+from treadle.control.names import named_by_metadata
 from treadle.control.settings import EnvSettings
 from treadle.control.spaces import SOLO, Team, find_mask
 from treadle.errors import UserError
@@ -36,6 +37,7 @@ class EnvFactory:
     fixed_size: int | None = None  # of a vector environment whose function takes no `num_envs`
     frames_per_second: float = DEFAULT_FRAMES_PER_SECOND
     hides_autoreset: bool = False  # true of a vector environment that does not declare its mode
+    warnings: tuple[str, ...] = ()  # about the names that it declares
 
     @classmethod
     def from_settings(cls, settings: EnvSettings) -> "EnvFactory":
@@ -48,8 +50,7 @@ class EnvFactory:
         )
         arguments = {"num_envs": 1} if takes_size else {}
         with closing(make_env(settings, spec, **arguments)) as env:
-            rate = getattr(env, "metadata", {}).get("render_fps") or DEFAULT_FRAMES_PER_SECOND
-            new_factory = partial(cls, settings, spec, frames_per_second=rate)
+            new_factory = partial(cls._with_metadata, settings, spec, getattr(env, "metadata", {}))
             if is_parallel(env):
                 return new_factory(kind="parallel", teams=teams_of(env, settings))
             if settings.central_critic or settings.policies != "shared":
@@ -68,6 +69,32 @@ class EnvFactory:
             if _has_native_vector(spec, settings, teams):
                 return new_factory(kind="native", teams=teams)
             return new_factory(kind="single", teams=teams)
+
+    @classmethod
+    def _with_metadata(
+        cls,
+        settings: EnvSettings,
+        spec: EnvSpec | None,
+        metadata: dict[str, Any],
+        teams: dict[str, Team],
+        **fields: Any,
+    ) -> "EnvFactory":
+        """Return a factory with the frame rate and the names that the environment declares."""
+        named_teams = {}
+        warnings = []
+        for name, team in teams.items():
+            named_teams[name], misfits = named_by_metadata(
+                team, metadata, settings.frame_stack or 1
+            )
+            warnings += misfits
+        return cls(
+            settings,
+            spec,
+            teams=named_teams,
+            frames_per_second=metadata.get("render_fps") or DEFAULT_FRAMES_PER_SECOND,
+            warnings=tuple(warnings),
+            **fields,
+        )
 
     @property
     def can_split(self) -> bool:

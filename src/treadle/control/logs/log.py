@@ -43,6 +43,7 @@ class Log:
     episode_terminated: list[bool]
     warnings: list[str]
     columns: dict[str, list[str]] = field(default_factory=dict)  # of a table, by what they hold
+    headings: dict[str, str] = field(default_factory=dict)  # how a table spells those columns
 
     @classmethod
     def from_sources(
@@ -82,6 +83,14 @@ class Log:
 
     def __len__(self) -> int:
         return len(self.fragment.valid)
+
+    @property
+    def spelled_columns(self) -> dict[str, list[str]]:
+        """Return `columns`, with each name as the table spells it."""
+        return {
+            role: [self.headings.get(key, key) for key in keys]
+            for role, keys in self.columns.items()
+        }
 
     @property
     def returns(self) -> list[float]:

@@ -1,6 +1,7 @@
 """Reads whatever the setting `data` names into one log."""
 
 import re
+from collections import ChainMap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -63,6 +64,7 @@ def read_log(
     parts = team.parts if team else [WHOLE]
     timed_tables, columns = _read_tables(sources.tables, parts, settings.columns, imitates=imitates)
     notices = sources.notices + _notices_of(sources.tables)
+    headings = dict(ChainMap(*(table.headings for table in sources.tables)))
     # The tables' text is no longer needed, and it is larger than the numbers. Arrow has to be told
     # to give its memory back, or it keeps it while numpy asks for more.
     sources.tables.clear()
@@ -78,7 +80,7 @@ def read_log(
         transitions.append(read_dataset(dataset, name, team))
 
     log = Log.from_sources(transitions, team, columns)
-    return replace(log, warnings=notices + log.warnings)
+    return replace(log, warnings=notices + log.warnings, headings=headings)
 
 
 def _open_sources(settings: LogSettings) -> _Sources:

@@ -51,6 +51,8 @@ class LogTable:
     # For a column with a damaged cell, the message. It matters only if that column is used.
     faults: dict[str, str] = field(default_factory=dict)
     notices: Sequence[str] = ()  # of rows that were left out
+    # By key: a column's name as the file spells it, with the unit from any row of units.
+    headings: dict[str, str] = field(default_factory=dict)
 
     def refuse_faults(self, column: str) -> None:
         """Raise a `UserError` if this column has a damaged cell."""
@@ -130,13 +132,16 @@ def _from_columns(columns: Mapping[Any, Any], name: str, place: Place | None = N
         return f"{name}, row {row + 1}"
 
     by_key = {column_key(key): cells for key, cells in flat_columns.items()}
-    return _without_rows_of_totals(LogTable(name, by_key, place or numbered_place))
+    table = _without_rows_of_totals(LogTable(name, by_key, place or numbered_place))
+    return replace(table, headings={column_key(key): key for key in flat_columns})
 
 
 def _from_text_cells(cells: CellTable) -> LogTable:
     """Open a CSV file or a sheet, without its rows of units and of totals."""
     notices = []
+    headings = cells.headings
     if _starts_with_units(cells):
+        headings = _headings_with_units(cells)
         notices.append(
             f"{cells.place(0)} has no numbers, so it is taken for a row of units and left out."
         )
@@ -153,7 +158,18 @@ def _from_text_cells(cells: CellTable) -> LogTable:
     columns = {name: cells.cells[name] for name in cells.column_names}
     # Messages need the line numbers after the text has been freed.
     without_text = replace(cells, cells=pyarrow.table({}))
-    return LogTable(cells.name, columns, without_text.place, faults, notices)
+    return LogTable(cells.name, columns, without_text.place, faults, notices, headings)
+
+
+def _headings_with_units(cells: CellTable) -> dict[str, str]:
+    """Return each column's heading, followed by its cell of the first row in square brackets."""
+    ((_, units),) = cells.read(0, 1)
+    headings = {}
+    for key, cell in units.items():
+        heading = cells.headings.get(key, key)
+        unit = cell.strip("[] ")
+        headings[key] = f"{heading} [{unit}]" if unit else heading
+    return headings
 
 
 def _starts_with_units(cells: CellTable) -> bool:

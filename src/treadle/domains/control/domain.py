@@ -316,6 +316,7 @@ def _input_warnings(inputs: ControlInputs, total_steps: int) -> Iterator[str]:
         yield from inputs.log.warnings
     if factory is None:
         return
+    yield from factory.warnings
 
     env_steps = recipe.env_steps or total_steps * inputs.env_steps_per_step
     if env_steps <= (recipe.learning_starts or 0):

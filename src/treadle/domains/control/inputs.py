@@ -15,6 +15,7 @@ from treadle.control.envs.subprocesses import even_shares
 from treadle.control.envs.trial import EnvTrial, inspect_env, run_random_trial
 from treadle.control.logs.log import Log
 from treadle.control.logs.reading import read_log
+from treadle.control.names import named_by_columns
 from treadle.control.settings import (
     OFFLINE,
     EnvSettings,
@@ -112,7 +113,9 @@ def checked_inputs(
         imitates = recipe.algorithm == "bc"
         log_settings = recipe.part(LogSettings)
         log = read_log(log_settings, teams.get(SOLO), recipe.privileged, imitates=imitates)
-        teams = {SOLO: log.team}
+        teams = {
+            SOLO: named_by_columns(log.team, log.spelled_columns, keeps_names=bool(recipe.env))
+        }
         recipe = _with_columns_as_read(recipe, log)
 
     defaults = _defaults(recipe, teams, start, env_factory, has_weights=has_weights)

@@ -18,17 +18,18 @@ LOAD_CHANGES = 0.03  # the chance of another load, in each tick
 
 
 class Oven(gymnasium.Env):
-    """A belt carries cold parts through hot air, which must stay at a set-point near the limit.
-
-    The observation is the air's temperature (°C), the set-point (°C), the element's temperature
-    (°C) and the belt's load (kg/min). The action is the heater's power (kW).
-    """
+    """A belt carries cold parts through hot air, which must stay at a set-point near the limit."""
 
     def __init__(self, capacity=12.0, wall_loss=0.012, dead_time=3, sensor_noise=0.1):
         self.capacity = capacity  # kJ/K, of the chamber
         self.wall_loss = wall_loss  # kW/K
         self.dead_time = dead_time  # the ticks until a command reaches the heater
         self.sensor_noise = sensor_noise  # °C, the standard deviation of both thermocouples
+        # Plots and exports show these names, and the units in their brackets.
+        self.metadata = {
+            "observation_names": ["air [°C]", "set-point [°C]", "element [°C]", "load [kg/min]"],
+            "action_names": ["heater [kW]"],
+        }
         self.observation_space = gymnasium.spaces.Box(
             np.float32([0, 0, 0, 0]), np.float32([400, LIMIT, 500, LOADS[1]])
         )
