@@ -239,3 +239,16 @@ def test_the_length_has_a_default_and_an_environment_adds_evaluations():
     assert [line["step"] for line in run.metrics if "eval_reward" in line] == list(range(0, 21, 2))
     assert run.metrics[-1]["eval_reward"] == 1
     assert "the data's" in run.summary()
+
+
+@pytest.mark.slow
+def test_iql_takes_the_choice_that_pays_later_where_cloning_takes_the_common_one():
+    """From state 0, the rare choice 6 costs 1 and leads to a reward of 5. The others end at once."""
+    rare = [(0, 6, -1, 0), (1, 5, 5, 1)]
+    rows = [*rare, *rare, *[(0, 5, 0, 1)] * 3, (0, 7, 1, 1)]
+    data = dict(
+        zip(("obs", "action", "reward", "terminated"), zip(*rows, strict=True), strict=True)
+    )
+    settings = {"data": data, "action_range": [], "steps": 4, "minibatch_size": 64}
+    assert action_of(algorithm="iql", **settings) == 6
+    assert action_of(algorithm="bc", **settings) == 5

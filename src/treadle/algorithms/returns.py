@@ -56,18 +56,28 @@ def vtrace(
 
 
 def n_step(
-    rewards: torch.Tensor, goes_on: torch.Tensor, gamma: float, n: int
+    rewards: torch.Tensor,
+    goes_on: torch.Tensor,
+    gamma: float,
+    n: int,
+    durations: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return each step's discounted sum of up to `n` rewards, and how many rewards it has.
 
-    It has fewer where its episode or the rollout ends.
+    It has fewer where its episode or the rollout ends. With `durations`, each step discounts what
+    follows by gamma to the power of its own.
     """
     sums = rewards.clone()
     counts = torch.ones_like(rewards, dtype=torch.long)
     in_same_episode = torch.ones_like(goes_on)
+    elapsed = torch.zeros_like(rewards)
     for ahead in range(1, min(n, len(rewards))):
         in_same_episode = in_same_episode[:-1] & goes_on[ahead - 1 : -1]
-        sums[:-ahead] += gamma**ahead * rewards[ahead:] * in_same_episode
+        discounts: float | torch.Tensor = gamma**ahead
+        if durations is not None:
+            elapsed = elapsed[:-1] + durations[ahead - 1 : -1]
+            discounts = gamma**elapsed
+        sums[:-ahead] += discounts * rewards[ahead:] * in_same_episode
         counts[:-ahead] += in_same_episode
     return sums, counts
 

@@ -51,17 +51,17 @@ def init(example: str, folder: str | None) -> CommandOutput:
 @click.command(cls=TrainingCommand, params=recipe_options(TRAINING_RECIPES, common=COMMON_SETTINGS))
 @click.argument("recipe", required=False)
 @click.option(
-    "--rows", "only_rows", is_flag=True, help="Only print each row as it was read, as JSON."
+    "--rows", "shows_rows", is_flag=True, help="Only print each row as it was read, as JSON."
 )
 def check(
-    recipe: str | None, only_rows: bool, assignments: tuple[str, ...], **flags: Any
+    recipe: str | None, shows_rows: bool, assignments: tuple[str, ...], **flags: Any
 ) -> CommandOutput:
     """Try the data, the reward and the prompt, or the environment.
 
     RECIPE is a TOML file of settings, which flags override.
     """
     settings = recipe_settings(TRAINING_RECIPES, flags, assignments)
-    if only_rows:
+    if shows_rows:
         return _rows(recipe, settings)
     report = treadle.check(recipe, **settings)
     return CommandOutput("\n".join(check_lines(report)), report)

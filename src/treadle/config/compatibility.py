@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from treadle.config import features
 from treadle.config.features import Feature, given, method, setting, without
+from treadle.control.settings import TABLE_SETTINGS
 from treadle.errors import UserError
 from treadle.lm.presets import NOT_FOR_SFT
 from treadle.runtime.extensions import extensions
@@ -479,10 +480,9 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
         ),
         # Tables and evaluations.
         Conflict(
-            setting("columns", "action_range"),
+            setting("action_range", *TABLE_SETTINGS),
             without(setting("data")),
-            "columns and action_range describe a table, and no data is set. "
-            "Pass --data, or remove them.",
+            "{name} describes a table, and no data is set. Pass --data, or remove it.",
         ),
         Conflict(
             setting("video"),

@@ -161,6 +161,12 @@ def is_control(values: Mapping[str, Any]) -> bool:
     """Return whether settings, as they were given or stored, are those of a control run."""
     if values.get("env") is not None or str(values.get("algorithm")).lower() in OFFLINE:
         return True
+    # Only a log has these, so they tell even if the algorithm is left to its default.
+    columns = values.get("columns")
+    if isinstance(columns, Mapping) and columns.keys() & {"observation", "action", "terminated"}:
+        return True
+    if values.get("action_range"):
+        return True
     folders = [user_path(name) for name in data_names(values.get("data"))]
     return any((folder / MINARI_METADATA).is_file() for folder in folders)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.control.settings import OFFLINE
+from treadle.control.settings import OFFLINE, TABLE_SETTINGS
 from treadle.control.spaces import Space, Team
 from treadle.errors import UserError
 
@@ -15,7 +15,7 @@ def _without(defaults: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 
 # An entry of None is a setting that applies, and has no default.
 _COLLECTING: dict[str, Any] = {"cohorts": None, "control_rate": None}
-_LOGGED: dict[str, Any] = {"data": None, "columns": None, "action_range": None}
+_LOGGED: dict[str, Any] = dict.fromkeys(("data", "action_range", *TABLE_SETTINGS))
 _ON_POLICY = {
     **_COLLECTING,
     "env_steps": 300_000,
@@ -134,6 +134,9 @@ FOR_WARM_STARTS: dict[str, Any] = {
     "initial_temperature": 0.01,
     "env_steps": 10_000,
 }
+# Without an environment, a table's whole numbers are choices if they span no more values than this.
+# A critic learns more from a quantity, such as a valve's opening in per cent.
+MOST_CHOICES = {"bc": 100, "iql": 10}
 OFFLINE_STEPS = 400
 OFFLINE_EVALUATIONS = 10
 PACED_STALENESS = 4  # rollouts that the actor can go on for, should the learner stall
@@ -154,7 +157,7 @@ _ACTION_KINDS = {
     "mrq": [_DISCRETE, _BOUNDED_BOX],
     "bc": [_CHOICES, _BOUNDED_BOX],
     "rebrac": [_BOUNDED_BOX],
-    "iql": [_BOUNDED_BOX],
+    "iql": [_CHOICES, _BOUNDED_BOX],
 }
 # These need several agents or a teacher, so they are not suggested in another's place.
 _SPECIAL_PURPOSE = ("mappo", "distill")

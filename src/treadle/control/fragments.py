@@ -37,6 +37,8 @@ class Fragment:
     goes_on: Any  # true where the next step is in the same episode
     is_fresh: Any  # true where the learner's present weights chose the action. The learner sets it
     memory: Any  # [2, slots, memory_size]: before the first step, and after the last
+    # How long each step took, in usual steps. Only a log has them: otherwise all are usual.
+    durations: Any = None
 
     @classmethod
     def concat_slots(cls, parts: Sequence["Fragment"]) -> "Fragment":
@@ -73,7 +75,8 @@ class Fragment:
         }
         # All other fields are [steps, slots, ...].
         for name in vars(parts[0]).keys() - fields.keys():
-            fields[name] = np.concatenate([getattr(part, name) for part in parts], axis)
+            if getattr(parts[0], name) is not None:
+                fields[name] = np.concatenate([getattr(part, name) for part in parts], axis)
         return cls(**fields)
 
     def next_observations(self) -> dict[str, Any]:
@@ -91,7 +94,7 @@ class Fragment:
         for name, value in vars(self).items():
             if isinstance(value, dict):
                 fields[name] = {key: function(array) for key, array in value.items()}
-            else:
+            elif value is not None:
                 fields[name] = function(value)
         return Fragment(**fields)
 

@@ -12,6 +12,9 @@ POLICY_FILE = "policy.json"  # marks a model folder as a control policy's
 MINARI_METADATA = "data/metadata.json"  # marks a folder as a dataset of Minari's
 ON_POLICY = ("ppo", "mappo", "impala", "distill")
 OFFLINE = ("bc", "rebrac", "iql")  # the algorithms that learn from `data` alone
+DEFAULT_OFFLINE = "iql"  # for a run that has `data`, and names no environment and no algorithm
+# The settings that say how a table is read.
+TABLE_SETTINGS = ("columns", "reward", "reward_is_rate", "only_rows", "longest_step")
 # The metrics by which the best policy can be chosen.
 QUALITY_METRICS = ("reward", "log", "log_mean", "episode_length", "truncated")
 
@@ -99,7 +102,19 @@ class LogSettings(Settings):
     demonstrations."""
     columns: dict[str, Annotated[list[str], CommaSeparated]] = {}
     """A table's columns where their names do not tell, such as `--set
-    columns.observation=angle,speed`."""
+    columns.observation=angle,speed`. `previous NAME` is a column's value in the row before."""
+    reward: Annotated[list[Function], CommaSeparated] = []
+    """`FILE.py:FUNCTION` that gives a step's reward from a table's `row`, or from `row` and
+    `next_row`. Several are added up."""
+    reward_is_rate: bool | None = None
+    """Multiply each reward by its step's duration over the usual one. By default that is done for
+    a function's rewards, and not for a column's."""
+    only_rows: Annotated[list[str], CommaSeparated] = []
+    """Conditions that a table's rows must all meet to be used, such as `mode=auto|cascade`,
+    `mode!=off` or `flow>10`."""
+    longest_step: float | None = Field(None, gt=0)
+    """A longer time between two rows is a gap, in seconds or in the time column's own unit. By
+    default 1.5 usual steps, or 5 if they are uneven."""
     action_range: Annotated[list[float], CommaSeparated] = []
     """`LOW,HIGH` of a table's actions, or a pair for each, if there is no `env`. By default the
     table's extremes."""
@@ -150,7 +165,8 @@ class NetworkSettings(Settings):
     """Control: the policy"""
 
     algorithm: Annotated[AlgorithmName, BeforeValidator(_lower_case)] = "ppo"
-    """How experience becomes a policy. `mrq` is experimental."""
+    """How experience becomes a policy. With `data` and no `env`, the default is `iql`. `mrq` is
+    experimental."""
     hidden: LayerWidths | None = None
     """The widths of the actor's and the critic's hidden layers, such as `256,256`."""
     recurrent: bool | None = None

@@ -1,5 +1,6 @@
 """Implicit Q-learning (Kostrikov et al., 2022), which learns from a log alone."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from treadle.control.learners.algorithm import StepMetrics
 from treadle.control.learners.off_policy import Turn
 from treadle.control.learners.offline import OfflineActorCritic
 from treadle.control.networks.critics import TwinQ, ValueNetwork
-from treadle.control.networks.inputs import Tensors
+from treadle.control.networks.inputs import OneHot, Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.system.ranks import Ranks
@@ -16,12 +17,31 @@ from treadle.runtime.system.ranks import Ranks
 MAX_IMITATION_WEIGHT = 100.0
 
 
+class _ChoiceQ(TwinQ):
+    """Q(s, a) for choices. It reads them as one-hot vectors, since their order means nothing."""
+
+    def __init__(self, team: Team, network: NetworkSettings) -> None:
+        choices = team.actions.choices
+        super().__init__(
+            replace(team, actions=replace(team.actions, shape=(sum(choices),))), network
+        )
+        # A head counts each dimension's choices from 0.
+        highest = tuple(count - 1 for count in choices)
+        indices = replace(team.actions, low=(0,) * len(choices), high=highest)
+        self.one_hot = OneHot("action", indices)
+
+    def forward(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
+        """Return values, [2, batch]."""
+        return super().forward(observations, self.one_hot.forward(actions))
+
+
 class IQL(OfflineActorCritic):
-    """Values logged actions only, and imitates the better ones."""
+    """Values logged actions only, and imitates the better ones, be they quantities or choices."""
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.critic = TwinQ(team, network).to(self.device)
+        critic_class = _ChoiceQ if team.actions.kind == "choice" else TwinQ
+        self.critic = critic_class(team, network).to(self.device)
         self.baseline = ValueNetwork(team, network).to(self.device)
         self.target = self.target_networks.add(self.critic)
         critic_parameters = [*self.critic.parameters(), *self.baseline.parameters()]

@@ -104,7 +104,7 @@ class OfflineActorCritic(Offline):
             if isinstance(module, TwinQ | ValueNetwork):
                 module.offset.fill_(self.mean_return)
                 module.scale.fill_(self._return_std)
-            if isinstance(module, TwinQ):
+            if isinstance(module, TwinQ) and self.action_span.is_narrow:
                 module.action_centre.copy_(self.action_span.centre)
                 module.action_radius.copy_(self.action_span.radius)
         self.action_span.narrow_steps(self.actor, self.actor_optimiser)
@@ -184,15 +184,21 @@ def positive_std(values: torch.Tensor) -> float:
 def _discounted_returns(log: Fragment, gamma: float) -> torch.Tensor:
     """Return each row's return. An episode that was cut off goes on with the mean reward."""
     is_cut_off = ~log.goes_on & ~log.terminated
+    discounts = gamma**log.durations
     # The share of future rewards that each step loses, to the discount and to termination.
-    decay = max(1 - gamma + log.terminated.float().mean(), 1 / len(is_cut_off))
+    decay = max(1 - discounts.mean() + log.terminated.float().mean(), 1 / len(is_cut_off))
     remaining_return = log.rewards.mean() / decay
-    bootstraps = torch.where(is_cut_off, gamma * remaining_return, 0)
-    return discounted_sums(log.rewards + bootstraps, gamma * log.goes_on)
+    bootstraps = torch.where(is_cut_off, discounts * remaining_return, 0)
+    return discounted_sums(log.rewards + bootstraps, discounts * log.goes_on)
 
 
 def _possible_values(log: Fragment, gamma: float) -> tuple[float, float]:
     """Return the least and the most that a state can be worth."""
+    # Repeated for ever, each step's reward is worth as much as this one in usual steps.
+    usual_steps = log.durations
+    if gamma < 1:
+        usual_steps = (1 - gamma ** log.durations.double()) / (1 - gamma)
+    rewards = torch.where(log.terminated, log.rewards, log.rewards / usual_steps).float()
     if log.terminated.any() or gamma == 1:
-        return value_bounds(log.rewards, log.terminated, gamma)
-    return log.rewards.min().item() / (1 - gamma), log.rewards.max().item() / (1 - gamma)
+        return value_bounds(rewards, log.terminated, gamma)
+    return rewards.min().item() / (1 - gamma), rewards.max().item() / (1 - gamma)

@@ -21,17 +21,22 @@ class Transitions(NamedTuple):
     observations: Tensors
     actions: torch.Tensor  # [rows, dimensions]
     rewards: torch.Tensor  # [rows]: the discounted sum of up to n rewards
-    discounts: torch.Tensor  # [rows]: gamma to the power of their number, or 0 after termination
+    discounts: torch.Tensor  # [rows]: gamma to the power of their duration, or 0 if it terminated
     next_observations: Tensors
 
     @classmethod
     def of(cls, fragment: Fragment, gamma: float, n: int) -> "Transitions":
         """Return an n-step transition for each valid step of a fragment."""
-        reward_sums, reward_counts = n_step(fragment.rewards, fragment.goes_on, gamma, n)
+        durations = fragment.durations
+        reward_sums, reward_counts = n_step(fragment.rewards, fragment.goes_on, gamma, n, durations)
         steps, slots = fragment.valid.nonzero(as_tuple=True)
         counts = reward_counts[steps, slots]
         last_steps = steps + counts - 1
-        discounts = gamma ** counts.float()
+        spans = counts.float()
+        if durations is not None:
+            # Undiscounted, the same sum gives the time that these steps took together.
+            spans = n_step(durations, fragment.goes_on, 1.0, n)[0][steps, slots]
+        discounts = gamma**spans
 
         next_observations = fragment.next_observations()
         if MASK in next_observations:

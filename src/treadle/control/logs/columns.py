@@ -16,6 +16,7 @@ from treadle.tasks.data.rows import column_key
 Columns = Mapping[str, list[str]]  # the names of columns, by their role
 
 NEXT = "next_"  # begins the role of a part's next value
+PREVIOUS = "previous_"  # before a column's name, it means that column's value in the row before
 TIME = "time"
 ONE_COLUMN_ROLES = ("reward", "terminated", "truncated", "episode")
 
@@ -60,6 +61,8 @@ TIME_NAMES = (
 )
 # This matches the end of a name such as `time_[s]` or `time_utc`.
 UNIT_SUFFIX = re.compile(r"_?[(\[].*[)\]]$|_(s|secs?|seconds|ms|us|ns|min|h|utc|local|unix|epoch)$")
+# This matches the end of a name such as `flow_[kg/h]` or `power_(w)`.
+BRACKETED_UNIT = re.compile(r"_?[(\[][^(\[]*[)\]]$")
 # This matches `t` alone or with a unit of time. `T [°C]` is a temperature.
 T_AS_TIME = re.compile(r"t(_?[(\[]?(s|secs?|seconds|ms|us|ns|min|h)[)\]]?)?")
 
@@ -75,9 +78,12 @@ def find_columns(
     roles = [*parts, *next_parts, "action", *ONE_COLUMN_ROLES, TIME]
     _refuse_unknown_roles(chosen, roles)
 
-    columns = {}
+    columns: dict[str, list[str]] = {}
     for role, patterns in chosen.items():
-        columns[role] = _matching_columns(present, role, patterns, table_name)
+        columns[role] = []
+        for pattern in map(column_key, patterns):
+            columns[role] += _matching_columns(present, role, pattern, table_name)
+    _refuse_previous_values_outside(parts, columns, present)
     _refuse_action_in_observation(columns, parts)
 
     # Each role takes from the columns that are still free. So `done` serves as `truncated` where a
@@ -103,6 +109,26 @@ def unused_columns(present: Iterable[str], columns: Columns) -> list[str]:
     return [column for column in present if column not in used]
 
 
+def named_column(present: Sequence[str], name: str, setting: str, table_name: str) -> str:
+    """Return the one column that a `setting` means by a name, which may lack the column's unit."""
+    key = column_key(name)
+    if key in present:
+        return key
+    matches = _with_any_unit(present, key)
+    if len(matches) > 1:
+        raise UserError(f"{setting}: '{name}' could be {' or '.join(matches)}. Add its unit.")
+    if not matches:
+        raise UserError(
+            f"{setting}: {table_name} has no column '{key}'."
+            f"{did_you_mean(key, present)} It has: {', '.join(present)}."
+        )
+    return matches[0]
+
+
+def _with_any_unit(present: Sequence[str], key: str) -> list[str]:
+    return [column for column in present if BRACKETED_UNIT.sub("", column) == key]
+
+
 def _refuse_unknown_roles(chosen: Columns, roles: Sequence[str]) -> None:
     for role in chosen:
         if role not in roles:
@@ -112,35 +138,41 @@ def _refuse_unknown_roles(chosen: Columns, roles: Sequence[str]) -> None:
             )
 
 
+def _refuse_previous_values_outside(
+    parts: Collection[str], columns: Columns, present: Sequence[str]
+) -> None:
+    for role, names in columns.items():
+        if role not in parts and not set(names) <= set(present):
+            raise UserError(f"columns.{role}: only the observation can have previous values.")
+
+
 def _refuse_action_in_observation(columns: Columns, parts: Collection[str]) -> None:
     action_columns = columns.get("action", [])
     for part in parts:
         for column in columns.get(part, []):
             if column in action_columns:
                 raise UserError(
-                    f"'{column}' is both the action and a part of the observation. Mend columns."
+                    f"'{column}' is both the action and a part of the observation. "
+                    f"For the action of the row before, write '{PREVIOUS}{column}'."
                 )
 
 
 def _matching_columns(
-    present: Sequence[str], role: str, patterns: Sequence[str], table_name: str
+    present: Sequence[str], role: str, pattern: str, table_name: str
 ) -> list[str]:
-    """Return the columns that the user chose for a role, by name or by a pattern like `obs_*`."""
-    # `joint_*` as the observation does not mean `joint_a_next`.
-    candidates = present if role.startswith(NEXT) else _without_next(present)
-    columns = []
-    for pattern in map(column_key, patterns):
-        if pattern in present:
-            columns.append(pattern)
-            continue
+    """Return the columns that the user means by a name, or by a pattern such as `obs_*`."""
+    if pattern in present:
+        return [pattern]
+    if not _with_any_unit(present, pattern):
+        # `joint_*` as the observation does not mean `joint_a_next`.
+        candidates = present if role.startswith(NEXT) else _without_next(present)
         matches = [column for column in candidates if fnmatchcase(column, pattern)]
-        if not matches:
-            raise UserError(
-                f"columns.{role}: {table_name} has no column '{pattern}'."
-                f"{did_you_mean(pattern, present)} It has: {', '.join(present)}."
-            )
-        columns += matches
-    return columns
+        if matches:
+            return matches
+        if pattern.startswith(PREVIOUS) and not pattern.startswith(2 * PREVIOUS):
+            sources = _matching_columns(present, role, pattern.removeprefix(PREVIOUS), table_name)
+            return [PREVIOUS + column for column in sources]
+    return [named_column(present, pattern, f"columns.{role}", table_name)]
 
 
 def _usual_columns(free: Sequence[str], role: str, columns: Columns, table_name: str) -> list[str]:

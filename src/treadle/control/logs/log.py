@@ -1,8 +1,10 @@
 """Logged transitions, checked against the spaces and packed in the form that learners take."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 
 from treadle.control.fragments import Fragment
 from treadle.control.logs.row_errors import Place, refuse_rows
+from treadle.control.logs.stretches import describe_reasons
 from treadle.control.spaces import MASK, Arrays, Space, Team, select
 from treadle.errors import UserError
 
@@ -27,9 +30,19 @@ class LoggedTransitions:
     rewards: np.ndarray
     terminated: np.ndarray
     ended: np.ndarray  # the next row does not follow from this one
-    usable: np.ndarray  # false where the next observation is needed, and unknown
+    usable: np.ndarray  # false where the row gives no transition
     whole_episodes: list[slice]  # the rows of each episode that is there from start to end
     warnings: list[str]
+    durations: np.ndarray  # in usual steps
+    # The source's rows that give no transition, counted by the reason.
+    left_out: Counter[str] = field(default_factory=Counter)
+    usual_step: float | None = None  # in seconds, if that is known
+
+    def without(self, reasons: np.ndarray) -> "LoggedTransitions":
+        """Make no transition of the rows whose reason is not empty."""
+        is_left_out = self.usable & (reasons != "")
+        left_out = self.left_out + Counter(reasons[is_left_out].tolist())
+        return replace(self, usable=self.usable & ~is_left_out, left_out=left_out)
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,9 @@ class Log:
     warnings: list[str]
     columns: dict[str, list[str]] = field(default_factory=dict)  # of a table, by what they hold
     headings: dict[str, str] = field(default_factory=dict)  # how a table spells those columns
+    # The rows that gave no transition, counted by the reason.
+    left_out: Counter[str] = field(default_factory=Counter)
+    usual_step: float | None = None  # in seconds, if that is known
 
     @classmethod
     def from_sources(
@@ -54,6 +70,7 @@ class Log:
         episode_rewards = []
         episode_terminated = []
         warnings = []
+        left_out: Counter[str] = Counter()
         for source in sources:
             _check_actions(source, team.actions)
             _check_rewards(source)
@@ -64,10 +81,12 @@ class Log:
                 episode_rewards.append(source.rewards[episode])
                 episode_terminated.append(bool(source.terminated[episode][-1]))
             warnings += source.warnings
+            left_out += source.left_out
         if not fragments:
             raise UserError(
                 "The data has no row whose next observation is known. "
-                "Add columns for it, as next_NAME."
+                f"These are left out: {describe_reasons(left_out)}. "
+                "Give rows that follow each other, or add columns for it, as next_NAME."
             )
         bounds_warning = _first_beyond_bounds(sources, team)
         if bounds_warning:
@@ -79,6 +98,8 @@ class Log:
             episode_terminated=episode_terminated,
             warnings=warnings,
             columns=columns,
+            left_out=left_out,
+            usual_step=sources[0].usual_step,
         )
 
     def __len__(self) -> int:
@@ -91,6 +112,17 @@ class Log:
             role: [self.headings.get(key, key) for key in keys]
             for role, keys in self.columns.items()
         }
+
+    @property
+    def stretches(self) -> list[slice]:
+        """Return the transitions of each episode, or of each piece of one between two cuts."""
+        stops = (np.flatnonzero(~self.fragment.goes_on[:, 0]) + 1).tolist()
+        return [slice(start, stop) for start, stop in pairwise([0, *stops])]
+
+    @property
+    def durations(self) -> np.ndarray:
+        """Return how long each transition took, in usual steps. Its discount is gamma to that."""
+        return self.fragment.durations[:, 0]
 
     @property
     def returns(self) -> list[float]:
@@ -115,6 +147,8 @@ class Log:
             fragment.rewards,
             fragment.terminated,
         ]
+        if (self.durations != 1).any():
+            arrays.append(self.durations)
         digest = hashlib.sha256()
         for array in arrays:
             digest.update(np.ascontiguousarray(array).data)
@@ -162,6 +196,7 @@ def _to_fragment(source: LoggedTransitions, team: Team) -> Fragment:
         logprobs=np.zeros((len(ended), 1), np.float32),
         is_fresh=all_false,
         memory=np.zeros((2, 1, 0), np.float32),
+        durations=source.durations[is_kept, None].astype(np.float32),
     )
 
 

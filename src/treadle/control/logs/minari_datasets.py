@@ -132,6 +132,7 @@ def read_dataset(dataset: Any, name: str, team: Team) -> LoggedTransitions:
         usable=np.ones_like(ended),
         whole_episodes=[slice(start, stop) for start, stop in zip(starts, stops, strict=True)],
         warnings=warnings,
+        durations=np.ones(len(rewards)),
     )
 
 

@@ -1,7 +1,7 @@
 """Parses a table's cells as numbers or as categories."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,86 @@ TRUTH_VALUES = {
     **dict.fromkeys(("true", "yes", "wahr", "vrai"), 1.0),
     **dict.fromkeys(("false", "no", "falsch", "faux"), 0.0),
 }
-# With a larger share of outages, a column is probably not the one that was meant.
-MOST_OUTAGES = 0.1
+# A historian writes these for a switch or a valve. Among numbers they are statuses instead.
+STATE_VALUES = {
+    **dict.fromkeys(("on", "open", "running", "active"), 1.0),
+    **dict.fromkeys(("off", "closed", "stopped", "inactive"), 0.0),
+}
+# With a larger share of bad cells, a column is probably not the one that was meant.
+MOST_BAD_CELLS = 0.5
+# This matches `Bad`, `I/O Timeout`, `[-11059] No Good Data`, `#DIV/0!` and `1.#QNAN`, and no
+# misspelt number such as `5.0.0` or `12 bar`.
+STATUS = re.compile(r"\D*|.*#.*|(?![-+]?[.,]?\d).*[^\W\d_]{3}.*", re.DOTALL)
 BATCH_CELLS = 4096  # so many cells are Python objects at once
 OR_REMOVE_IT = "Or remove the row, and end the episode before it."
 CONVERSION_ERRORS = (TypeError, ValueError, OverflowError)
 
 
-def read_numbers(table: LogTable, names: Sequence[str], *, allows_outages: bool) -> np.ndarray:
-    """Return these columns side by side, as [rows, numbers]. A cell may hold a list of numbers.
+class ColumnReader:
+    """Reads a table's columns, each at most once, and checks the rows that are wanted.
 
-    An *outage* is a cell that is empty or holds a status such as `Bad Input`. If they are allowed
-    and few, they become NaN.
+    A *bad cell* is empty, or holds a status such as `Bad Input`. If they are allowed, and are not
+    most of their column, they become NaN. So does whatever is no number in an unwanted row.
     """
-    columns = [_read_column(table, name, allows_outages=allows_outages) for name in names]
-    return np.concatenate(columns, axis=1)
+
+    def __init__(self, table: LogTable, is_wanted: np.ndarray, *, allows_bad_cells: bool) -> None:
+        self.table = table
+        self.is_wanted = is_wanted  # [rows]
+        self._allows_bad_cells = allows_bad_cells
+        self._numbers: dict[str, np.ndarray] = {}
+        self._texts: dict[str, list[str] | None] = {}
+
+    def numbers(self, name: str) -> np.ndarray:
+        """Return a column as [rows, numbers]. A cell may hold a list of numbers."""
+        if name not in self._numbers:
+            values = parse_numbers(self.table, name)
+            self._refuse_wrong_cells(name, np.isnan(values[:, 0]) & self.is_wanted)
+            self._numbers[name] = values
+        return self._numbers[name]
+
+    def texts(self, name: str) -> list[str] | None:
+        """Return the cells of a column that has no number in it, and otherwise None."""
+        if name not in self._texts:
+            cells = self.table.columns[name]
+            self._texts[name] = None
+            if dtype_kind(cells) in TIME_KINDS or not _has_a_number(cells):
+                self._texts[name] = [str(cell).strip() for cell in _each_cell(cells)]
+        return self._texts[name]
+
+    def bad_cells(self) -> np.ndarray:
+        """Describe each row's first bad cell in the columns read so far, or give "" for none."""
+        descriptions = np.full(len(self.table), "", object)
+        for name, values in self._numbers.items():
+            is_new = np.isnan(values[:, 0]) & self.is_wanted & (descriptions == "")
+            for row in np.flatnonzero(is_new).tolist():
+                descriptions[row] = self.describe_cell(name, row)
+        return descriptions
+
+    def describe_cell(self, name: str, row: int) -> str:
+        """Return what a bad cell holds, as in "'Flow' is 'Bad Input'"."""
+        cell = _cell_at(self.table.columns[name], row)
+        content = "empty" if _is_empty(cell) else repr(str(cell).strip()[:60])
+        return f"'{self.table.heading(name)}' is {content}"
+
+    def _refuse_wrong_cells(self, name: str, is_no_number: np.ndarray) -> None:
+        cells = self.table.columns[name]
+        place = self.table.place
+        is_wrong = is_no_number.copy()
+        if self._allows_bad_cells:
+            for row in np.flatnonzero(is_no_number).tolist():
+                is_wrong[row] = not STATUS.fullmatch(str(_cell_at(cells, row)).strip())
+        refuse_rows(place, is_wrong, lambda row: _not_a_number(name, _cell_at(cells, row)))
+
+        if is_no_number.sum() > MOST_BAD_CELLS * self.is_wanted.sum():
+            refuse_rows(
+                place,
+                is_no_number,
+                lambda row: (
+                    f"{self.describe_cell(name, row)}, and most of that column is no number. "
+                    "Name another column, or choose its good rows with only_rows. "
+                    "If a cell is empty wherever its value has not changed, fill it in."
+                ),
+            )
 
 
 def read_categories(table: LogTable, name: str) -> tuple[np.ndarray, list[str]]:
@@ -43,7 +108,8 @@ def read_categories(table: LogTable, name: str) -> tuple[np.ndarray, list[str]]:
     return indices, list(index_of_text)
 
 
-def _read_column(table: LogTable, name: str, *, allows_outages: bool) -> np.ndarray:
+def parse_numbers(table: LogTable, name: str) -> np.ndarray:
+    """Return a column as [rows, numbers], with NaN for each cell that holds anything else."""
     table.refuse_faults(name)
     cells = table.columns[name]
     if dtype_kind(cells) in TIME_KINDS:
@@ -53,7 +119,14 @@ def _read_column(table: LogTable, name: str, *, allows_outages: bool) -> np.ndar
     values = _convert_at_once(cells)
     if values is not None:
         return values
-    return _convert_cell_by_cell(table, name, allows_outages=allows_outages)
+    if _has_a_number(cells):
+        return _convert_cell_by_cell(table, name)
+    states = [STATE_VALUES.get(str(cell).strip().lower(), np.nan) for cell in _each_cell(cells)]
+    return np.array(states)[:, None]
+
+
+def _has_a_number(cells: Any) -> bool:
+    return any(len(_parse_cell(cell)) > 0 for cell in _each_cell(cells))
 
 
 def _convert_at_once(cells: Any) -> np.ndarray | None:
@@ -70,8 +143,8 @@ def _convert_at_once(cells: Any) -> np.ndarray | None:
         return None
 
 
-def _convert_cell_by_cell(table: LogTable, name: str, *, allows_outages: bool) -> np.ndarray:
-    """Read lists, truth values and outages, and name the first cell that is none of those."""
+def _convert_cell_by_cell(table: LogTable, name: str) -> np.ndarray:
+    """Read lists and truth values too."""
     cells = table.columns[name]
     numbers_by_batch = []
     sizes_by_batch = []
@@ -81,13 +154,6 @@ def _convert_cell_by_cell(table: LogTable, name: str, *, allows_outages: bool) -
         sizes_by_batch.append([len(numbers) for numbers in parsed])
     sizes = np.concatenate(sizes_by_batch)  # [rows]: how many numbers each cell holds
     has_numbers = sizes > 0
-
-    is_wrong = ~has_numbers
-    if allows_outages and is_wrong.mean() <= MOST_OUTAGES:
-        for row in np.flatnonzero(is_wrong).tolist():
-            # A cell with a digit in it is a misspelt number, and no outage.
-            is_wrong[row] = bool(re.search(r"\d", str(_cell_at(cells, row))))
-    refuse_rows(table.place, is_wrong, lambda row: _not_a_number(name, _cell_at(cells, row)))
 
     usual_size = np.bincount(sizes[has_numbers]).argmax()
     refuse_rows(
@@ -123,9 +189,13 @@ def _words(cell: str) -> list[str]:
     return [text]
 
 
+def _is_empty(cell: Any) -> bool:
+    return cell is None or str(cell).strip().lower() in ("", "nan", "<na>")
+
+
 def _not_a_number(name: str, cell: Any) -> str:
     text = str(cell)
-    if cell is None or text.strip().lower() in ("", "nan"):
+    if _is_empty(cell):
         return f"'{name}' is missing. Fill it in. {OR_REMOVE_IT}"
     has_decimal_comma = re.fullmatch(r"\s*-?\d+,\d+([eE].\d+)?\s*", text)
     if has_decimal_comma:

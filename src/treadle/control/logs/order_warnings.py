@@ -4,6 +4,7 @@ import numpy as np
 
 from treadle.control.logs.columns import TIME
 from treadle.control.logs.ordering import RowOrder
+from treadle.control.logs.row_errors import counted
 from treadle.control.logs.steps import LoggedSteps
 from treadle.control.logs.times import Times, time_label
 
@@ -18,14 +19,8 @@ def order_warnings(steps: LoggedSteps, order: RowOrder, times: Times) -> list[st
         *_about_moved_rows(steps, order, label),
         *_about_cuts(steps, order, times, label),
         *_about_doubts(steps, order, label),
+        *_about_uneven_steps(steps, order, times),
     ]
-
-
-def counted(number: int, noun: str) -> str:
-    """Return a number with its noun, as in "1 row" and "1,200 rows"."""
-    if number == 1:
-        return f"1 {noun}"
-    return f"{number:,} {noun}s"
 
 
 def _about_moved_rows(steps: LoggedSteps, order: RowOrder, label: str) -> list[str]:
@@ -56,9 +51,7 @@ def _about_cuts(steps: LoggedSteps, order: RowOrder, times: Times, label: str) -
     warnings = []
     before_gaps = order.rows[order.is_gap]
     if len(before_gaps) > 0:
-        period = f"{order.period:.6g}"
-        if times.in_seconds:
-            period += " s"
+        period = _time_text(order.period, times)
         warnings.append(
             f"Cut at {counted(len(before_gaps), 'gap')} in {label}, whose usual step is {period}. "
             f"The first is after {steps.place(before_gaps[0])}."
@@ -94,6 +87,24 @@ def _about_doubts(steps: LoggedSteps, order: RowOrder, label: str) -> list[str]:
         warnings.append(
             f"The rows of {steps.name} are unevenly spaced in {label}: "
             f"{order.is_gap.mean():.0%} are followed by a gap, where the log is cut. "
-            f"Resample it to even steps. {KEEP_ORDER}"
+            "If each action held until the next row, raise --longest-step from "
+            f"{order.longest_step:.6g}. {KEEP_ORDER}"
         )
     return warnings
+
+
+def _about_uneven_steps(steps: LoggedSteps, order: RowOrder, times: Times) -> list[str]:
+    # Next observations would show a missing row, so with them nothing has to be assumed.
+    if order.is_even or order.is_coarse or steps.next_observations:
+        return []
+    return [
+        f"The steps of {steps.name} are uneven. Each action is taken to hold until the next row, "
+        f"for up to {_time_text(order.longest_step, times)}, and its step is discounted by its "
+        "duration. If rows are missing instead, lower --longest-step."
+    ]
+
+
+def _time_text(time: float, times: Times) -> str:
+    if times.in_seconds:
+        return f"{time:.6g} s"
+    return f"{time:.6g}"

@@ -4,18 +4,19 @@
 which tables make one record, and whether to believe the result.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from treadle.control.logs.columns import AMBIGUOUS_TIME_NAMES, COUNTER_NAMES, TIME, unused_columns
 from treadle.control.logs.numbers import read_categories
-from treadle.control.logs.order_warnings import KEEP_ORDER, counted, order_warnings
+from treadle.control.logs.order_warnings import KEEP_ORDER, order_warnings
 from treadle.control.logs.ordering import MOST_ROWS, RowOrder, find_order, regularity
-from treadle.control.logs.row_errors import refuse_rows
 from treadle.control.logs.steps import LoggedSteps, concatenate_steps
+from treadle.control.logs.stretches import OrderedSteps
 from treadle.control.logs.tables import LogTable
 from treadle.control.logs.times import (
     DAY,
@@ -26,10 +27,13 @@ from treadle.control.logs.times import (
     read_times,
     time_label,
 )
+from treadle.control.settings import LogSettings
 from treadle.errors import UserError
 
 # A column tells machines apart if it and the time together identify more than this share of rows.
 IDENTIFIED_SHARE = 0.9
+# A step that differs from the usual one by less than this share of it counts as a usual step.
+DURATION_TOLERANCE = 0.05
 
 
 class TimedSteps(NamedTuple):
@@ -38,26 +42,6 @@ class TimedSteps(NamedTuple):
     steps: LoggedSteps
     times: Times | None = None
     machine_column: str | None = None  # an unused one that tells apart rows with the same time
-
-
-@dataclass(frozen=True)
-class OrderedSteps:
-    """Steps in the order in which they happened."""
-
-    steps: LoggedSteps
-    # These are [rows]. Each says what comes after its row.
-    is_gap: np.ndarray  # rows of its episode are missing
-    is_restart: np.ndarray  # a new episode begins, which only the time shows
-    is_open: np.ndarray  # the record stops
-    is_by_time: bool = False  # otherwise the rows stand as they were given
-    warnings: list[str] = field(default_factory=list)
-
-    @classmethod
-    def as_given(cls, steps: LoggedSteps) -> "OrderedSteps":
-        """Take a table's rows to follow each other, up to the last one."""
-        never = np.zeros(len(steps), bool)
-        is_last = np.arange(len(steps)) == len(steps) - 1
-        return cls(steps, is_gap=never, is_restart=never, is_open=is_last)
 
 
 # The clock of one table
@@ -123,7 +107,7 @@ def _find_machine_column(table: LogTable, steps: LoggedSteps, times: np.ndarray)
 # The order of all tables
 
 
-def put_in_order(tables: Sequence[TimedSteps], *, is_time_chosen: bool) -> list[OrderedSteps]:
+def put_in_order(tables: Sequence[TimedSteps], settings: LogSettings) -> list[OrderedSteps]:
     """Order the tables. Those of one kind are ordered together, since one may continue another."""
     groups: dict[Hashable, list[TimedSteps]] = {}
     for number, table in enumerate(tables):
@@ -135,8 +119,7 @@ def put_in_order(tables: Sequence[TimedSteps], *, is_time_chosen: bool) -> list[
 
     records = []
     for group in groups.values():
-        for ordered in _order_group(group, is_time_chosen=is_time_chosen):
-            records.append(_without_outages(ordered))
+        records += _order_group(group, settings)
     return records
 
 
@@ -146,7 +129,7 @@ def _kind_of(steps: LoggedSteps, times: Times) -> Hashable:
     return times.is_dated, times.in_seconds, frozenset(steps.columns), tuple(sizes)
 
 
-def _order_group(tables: list[TimedSteps], *, is_time_chosen: bool) -> list[OrderedSteps]:
+def _order_group(tables: list[TimedSteps], settings: LogSettings) -> list[OrderedSteps]:
     """Return tables of one kind as one record, or each by itself if their times are of no use."""
     first = tables[0]
     if first.times is None:
@@ -155,10 +138,12 @@ def _order_group(tables: list[TimedSteps], *, is_time_chosen: bool) -> list[Orde
         return _as_given(tables)
 
     steps = concatenate_steps([table.steps for table in tables])
-    order = _order_by_best_reading(tables, steps, is_dated=first.times.is_dated)
+    order = _order_by_best_reading(
+        tables, steps, settings.longest_step, is_dated=first.times.is_dated
+    )
 
     # Plain numbers in a column that was picked by its name alone may be no clock at all.
-    if not first.times.is_dated and not is_time_chosen:
+    if not first.times.is_dated and TIME not in settings.columns:
         if _moves_unlike_a_clock(steps, order):
             return _as_given_with_warning(tables, "does not move in even steps, as a clock would")
         if order.was_reversed and _counts_down(first.steps, first.times):
@@ -184,18 +169,34 @@ def _apply_order(steps: LoggedSteps, order: RowOrder, times: Times) -> OrderedSt
         # An episode does not start again at a moment in history. That is a change of the clock, or
         # another machine's rows.
         is_gap = is_gap | order.is_restart
+    left_out: Counter[str] = Counter()
+    if not order.is_coarse:
+        left_out["it repeats another row"] = len(order.duplicates)
+        left_out["another row has its time, and other values"] = len(order.clashes)
+    has_usual_step = times.in_seconds and np.isfinite(order.period) and not order.is_coarse
     return OrderedSteps(
         steps=in_order,
         is_gap=is_gap,
         is_restart=order.is_restart & ~is_gap,
         is_open=order.is_open,
+        durations=_durations(order, in_order),
         is_by_time=True,
+        usual_step=order.period if has_usual_step else None,
         warnings=order_warnings(steps, order, times),
+        left_out=left_out,
     )
 
 
+def _durations(order: RowOrder, in_order: LoggedSteps) -> np.ndarray:
+    """Return the time from each row to the next in usual steps, or 1 where it does not follow."""
+    durations = order.time_to_next / order.period
+    is_known = (durations > 0) & ~order.is_gap & ~in_order.ended & (not order.is_coarse)
+    is_unusual = abs(durations - 1) > DURATION_TOLERANCE
+    return np.where(is_known & is_unusual, durations, 1.0)
+
+
 def _order_by_best_reading(
-    tables: list[TimedSteps], steps: LoggedSteps, *, is_dated: bool
+    tables: list[TimedSteps], steps: LoggedSteps, longest_step: float | None, *, is_dated: bool
 ) -> RowOrder:
     """Find the order where dates such as 01/02/2024 may have two readings.
 
@@ -210,12 +211,16 @@ def _order_by_best_reading(
         )
     table_lengths = [len(table.steps) for table in tables]
     table_numbers = np.repeat(np.arange(len(tables)), table_lengths)
+
+    def order_by(times: np.ndarray) -> RowOrder:
+        return find_order(steps, times, table_numbers, longest_step, is_dated=is_dated)
+
     if len(readings) == 1 or np.array_equal(readings[0], readings[1]):
-        return find_order(steps, readings[0], table_numbers, is_dated=is_dated)
+        return order_by(readings[0])
 
     day_first_times, month_first_times = readings
-    day_first = find_order(steps, day_first_times, table_numbers, is_dated=is_dated)
-    month_first = find_order(steps, month_first_times, table_numbers, is_dated=is_dated)
+    day_first = order_by(day_first_times)
+    month_first = order_by(month_first_times)
     has_same_rows = np.array_equal(day_first.rows, month_first.rows)
     if has_same_rows and np.array_equal(day_first.is_gap, month_first.is_gap):
         return day_first
@@ -307,39 +312,6 @@ def _as_given_with_warning(tables: list[TimedSteps], problem: str) -> list[Order
         "If none is: --set columns.time=[]"
     )
     return [replace(first, warnings=[warning]), *others]
-
-
-def _without_outages(ordered: OrderedSteps) -> OrderedSteps:
-    """Leave out the rows that lack a reading, and mark each such place as a gap."""
-    steps = ordered.steps
-    is_outage = steps.outages()
-    if not is_outage.any():
-        return ordered
-    refuse_rows(
-        steps.place,
-        is_outage & steps.terminated,
-        "the task ends here, and a reading is empty or no number. "
-        "Fill it in, or the end cannot be learned.",
-    )
-    kept = np.flatnonzero(~is_outage)
-    if len(kept) == 0:
-        raise UserError(
-            f"Each row of {steps.name} lacks a reading. Name other columns, or fill them in."
-        )
-    outages = np.flatnonzero(is_outage).tolist()
-    warning = (
-        f"Left out {counted(len(outages), 'row')} in which a reading is empty or no number, "
-        f"and cut the log there. The first is {steps.place(outages[0])}."
-    )
-    precedes_outage = np.append(is_outage[1:], False)
-    return replace(
-        ordered,
-        steps=steps.take(kept),
-        is_gap=(ordered.is_gap | precedes_outage)[kept],
-        is_restart=ordered.is_restart[kept],
-        is_open=ordered.is_open[kept],
-        warnings=[*ordered.warnings, warning],
-    )
 
 
 def _label(steps: LoggedSteps) -> str:

@@ -22,8 +22,10 @@ import numpy as np
 
 from treadle.control.logs.steps import LoggedSteps
 
-# These two are multiples of the period, which is the usual time between rows.
+# These are multiples of the period, which is the usual time between rows.
 GAP_PERIODS = 1.5  # halfway between jitter and one missing row
+UNEVEN_GAP_PERIODS = 5.0  # in a log that keeps to no period
+JITTER_PERIODS = 0.2  # a log keeps to its period if half of its steps are this close to it
 CLOSE_PERIODS = 0.6  # rows of two runs that are closer than this claim the same time
 MOST_ROWS = 0.75  # the share of rows that makes a rule, such as "the times rise"
 
@@ -38,8 +40,11 @@ class RowOrder:
     is_gap: np.ndarray  # rows are missing
     is_restart: np.ndarray  # the time starts again, in the same table and the same named episode
     is_open: np.ndarray  # the record stops, and does not say whether the episode did
+    time_to_next: np.ndarray  # NaN where the next row is of another stream
 
     period: float  # the usual time between rows, or infinity if the time never moves
+    longest_step: float  # a longer time between two rows is a gap
+    is_even: bool  # the rows were logged by a clock, and not at events
     is_regular: bool  # most rows keep to the period
     is_coarse: bool  # most rows clash, so they were all kept as they stand
 
@@ -79,7 +84,12 @@ class _Selection(NamedTuple):
 
 
 def find_order(
-    steps: LoggedSteps, times: np.ndarray, tables: np.ndarray, *, is_dated: bool
+    steps: LoggedSteps,
+    times: np.ndarray,
+    tables: np.ndarray,
+    longest_step: float | None,
+    *,
+    is_dated: bool,
 ) -> RowOrder:
     """Order the rows of one or more tables. `tables` has the rising number of each row's table."""
     ordered = _order_each_table(steps, times, tables)
@@ -91,7 +101,11 @@ def find_order(
 
     time_to_next = np.append(_spacings(rows, times, streams), np.nan)
     ends_stream = np.isnan(time_to_next)
-    is_late = time_to_next > GAP_PERIODS * selection.regularity.period
+    period = selection.regularity.period
+    is_even = _keeps_to(period, time_to_next)
+    if longest_step is None:
+        longest_step = period * (GAP_PERIODS if is_even else UNEVEN_GAP_PERIODS)
+    is_late = time_to_next > longest_step
     is_gap = is_late | (selection.precedes_clash & ~ends_stream)
 
     is_open = ends_stream & _may_end_record(steps, rows, streams, ordered)
@@ -109,7 +123,10 @@ def find_order(
         is_gap=is_gap & goes_on,
         is_restart=is_restart & goes_on,
         is_open=is_open,
-        period=selection.regularity.period,
+        time_to_next=time_to_next,
+        period=period,
+        longest_step=longest_step,
+        is_even=is_even,
         is_regular=selection.regularity.is_regular,
         is_coarse=selection.is_coarse,
         was_reversed=ordered.was_reversed,
@@ -129,6 +146,12 @@ def regularity(spacings: np.ndarray) -> Regularity:
     period = float(np.quantile(spacings, 0.5, method="lower"))
     is_usual = abs(spacings - period) < period / 2
     return Regularity(period, is_regular=bool(is_usual.mean() >= MOST_ROWS))
+
+
+def _keeps_to(period: float, spacings: np.ndarray) -> bool:
+    spacings = spacings[spacings > 0]
+    is_close = abs(spacings - period) <= JITTER_PERIODS * period
+    return bool(2 * np.count_nonzero(is_close) >= len(spacings))
 
 
 def _may_end_record(

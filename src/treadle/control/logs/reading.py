@@ -1,23 +1,38 @@
 """Reads whatever the setting `data` names into one log."""
 
 import re
-from collections import ChainMap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
 
-from treadle.control.logs.columns import HEADER_WORDS, TIME, Columns, find_columns, unused_columns
-from treadle.control.logs.log import Log
+from treadle.control.defaults import is_set
+from treadle.control.logs.columns import (
+    HEADER_WORDS,
+    PREVIOUS,
+    TIME,
+    Columns,
+    find_columns,
+    unused_columns,
+)
+from treadle.control.logs.log import Log, LoggedTransitions
 from treadle.control.logs.minari_datasets import find_dataset, open_dataset, read_dataset, spaces_of
 from treadle.control.logs.ordered_steps import TimedSteps, put_in_order, with_times
+from treadle.control.logs.rewards import RewardFunction
 from treadle.control.logs.steps import read_steps
+from treadle.control.logs.stretches import OrderedSteps, with_previous_values, without_unwanted_rows
 from treadle.control.logs.tables import LogTable, table_from_object, tables_from_file
 from treadle.control.logs.times import looks_like_dates
-from treadle.control.logs.transitions import action_bounds, infer_spaces, to_transitions
-from treadle.control.settings import LogSettings
+from treadle.control.logs.transitions import (
+    action_bounds,
+    infer_spaces,
+    to_transitions,
+    with_computed_rewards,
+)
+from treadle.control.settings import TABLE_SETTINGS, LogSettings
 from treadle.control.spaces import WHOLE, Space, Team
 from treadle.errors import UserError
 from treadle.runtime.settings import user_path
@@ -43,44 +58,94 @@ class _Sources:
 
 
 def read_log(
-    settings: LogSettings, team: Team | None, privileged: Sequence[str], *, imitates: bool
+    settings: LogSettings,
+    team: Team | None,
+    privileged: Sequence[str],
+    *,
+    imitates: bool,
+    most_choices: int = 0,
 ) -> Log:
     """Read, order and check a run's logged experience.
 
     `team` has the spaces, if an environment or a model tells them. Otherwise the data does.
     `privileged` names the parts of the observation that only a critic sees. An algorithm that
-    `imitates` needs only observations and actions.
+    `imitates` needs only observations and actions. Without spaces, actions that are whole numbers
+    are choices if they span no more than `most_choices` values.
     """
     sources = _open_sources(settings)
     if team is None and sources.datasets:
         team = spaces_of(sources.datasets[0].dataset, privileged)
     if team is not None and settings.action_range:
         _refuse_other_range(settings.action_range, team.actions)
-    if settings.columns and not sources.tables:
-        raise UserError("columns applies only with a table. Remove it.")
+    _refuse_settings_of_tables(settings, sources)
     if privileged and team is None:
         raise UserError("privileged applies only with an env or a Minari dataset. Remove it.")
 
     parts = team.parts if team else [WHOLE]
-    timed_tables, columns = _read_tables(sources.tables, parts, settings.columns, imitates=imitates)
+    timed_tables, columns = _read_tables(sources.tables, parts, settings, imitates=imitates)
     notices = sources.notices + _notices_of(sources.tables)
-    headings = dict(ChainMap(*(table.headings for table in sources.tables)))
+    headings = _headings(sources.tables, columns)
     # The tables' text is no longer needed, and it is larger than the numbers. Arrow has to be told
     # to give its memory back, or it keeps it while numpy asks for more.
     sources.tables.clear()
     pyarrow.default_memory_pool().release_unused()
 
-    ordered_tables = put_in_order(timed_tables, is_time_chosen=TIME in settings.columns)
+    ordered_tables = put_in_order(timed_tables, settings)
     # This frees the rows in their original order.
     del timed_tables
-    transitions = [to_transitions(ordered, imitates=imitates) for ordered in ordered_tables]
+    transitions = [
+        _transitions_of(ordered, settings, imitates=imitates) for ordered in ordered_tables
+    ]
     if team is None:
-        team = infer_spaces(transitions, settings.action_range, may_be_discrete=imitates)
+        team = infer_spaces(transitions, settings.action_range, most_choices)
     for name, dataset in sources.datasets:
         transitions.append(read_dataset(dataset, name, team))
 
     log = Log.from_sources(transitions, team, columns)
     return replace(log, warnings=notices + log.warnings, headings=headings)
+
+
+def _refuse_settings_of_tables(settings: LogSettings, sources: _Sources) -> None:
+    for key in TABLE_SETTINGS:
+        if is_set(getattr(settings, key)) and not sources.tables:
+            raise UserError(f"{key} applies only with a table. Remove it.")
+    if settings.reward and sources.datasets:
+        raise UserError("reward applies only to tables, and a Minari dataset has its own rewards.")
+    if settings.reward and settings.columns.get("reward"):
+        raise UserError("reward and columns.reward both give the rewards. Keep one.")
+
+
+def _transitions_of(
+    ordered: OrderedSteps, settings: LogSettings, *, imitates: bool
+) -> LoggedTransitions:
+    """Turn one record's ordered rows into transitions, with their rewards."""
+    if settings.longest_step and not ordered.is_by_time:
+        raise UserError(
+            f"longest_step needs times, and {ordered.steps.name} is taken as it stands. "
+            "Name their column with --set columns.time=NAME, or remove it."
+        )
+    ordered = with_previous_values(without_unwanted_rows(ordered))
+    transitions = to_transitions(ordered, imitates=imitates)
+    if settings.reward:
+        functions = [RewardFunction.load(function) for function in settings.reward]
+        transitions = with_computed_rewards(transitions, ordered.steps, functions)
+    is_rate = settings.reward_is_rate
+    if is_rate is None:
+        is_rate = bool(settings.reward)
+    if is_rate:
+        return replace(transitions, rewards=transitions.rewards * transitions.durations)
+    return transitions
+
+
+def _headings(tables: Sequence[LogTable], columns: Columns) -> dict[str, str]:
+    """Return the names of the columns that have a role, as the first table spells them."""
+    headings = {}
+    for name in chain(*columns.values()):
+        if name.startswith(PREVIOUS) and name not in tables[0].columns:
+            headings[name] = f"previous {tables[0].heading(name.removeprefix(PREVIOUS))}"
+        else:
+            headings[name] = tables[0].heading(name)
+    return headings
 
 
 def _open_sources(settings: LogSettings) -> _Sources:
@@ -132,10 +197,13 @@ def _refuse_other_range(action_range: Sequence[float], space: Space) -> None:
 
 
 def _read_tables(
-    tables: Sequence[LogTable], parts: Collection[str], chosen: Columns, *, imitates: bool
+    tables: Sequence[LogTable], parts: Collection[str], settings: LogSettings, *, imitates: bool
 ) -> tuple[list[TimedSteps], dict[str, list[str]]]:
-    """Return each table's steps, and the columns that were used. `chosen` are the user's."""
-    may_terminate = chosen.get("terminated") != []
+    """Return each table's steps, and the columns that were used."""
+    chosen = settings.columns
+    if settings.reward:
+        # The function takes the place of any column that is called so.
+        chosen = {**chosen, "reward": []}
     is_time_chosen = TIME in chosen
     timed_tables = []
     used_columns: dict[str, list[str]] = {}
@@ -145,7 +213,7 @@ def _read_tables(
             dates = _column_of_dates(table, columns)
             if dates is not None:
                 columns[TIME] = [dates]
-        steps = read_steps(table, columns, parts, imitates=imitates, may_terminate=may_terminate)
+        steps = read_steps(table, columns, parts, settings, imitates=imitates)
         timed = with_times(table, steps, is_time_chosen=is_time_chosen)
         timed_tables.append(timed)
         # Where tables differ, an earlier one's columns are the ones reported.

@@ -22,3 +22,10 @@ def refuse_rows(place: Place, is_wrong: np.ndarray, problem: str | Callable[[int
     if len(wrong_rows) > 1:
         message += f" ({len(wrong_rows) - 1:,} more like it.)"
     raise UserError(message)
+
+
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 row" and "1,200 rows"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"

@@ -54,6 +54,13 @@ class LogTable:
     # By key: a column's name as the file spells it, with the unit from any row of units.
     headings: dict[str, str] = field(default_factory=dict)
 
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def heading(self, column: str) -> str:
+        """Return a column's name as the table spells it."""
+        return self.headings.get(column, column)
+
     def refuse_faults(self, column: str) -> None:
         """Raise a `UserError` if this column has a damaged cell."""
         if column in self.faults:
@@ -238,7 +245,7 @@ def _flatten(mapping: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
 
 def _without_rows_of_totals(table: LogTable) -> LogTable:
     """Leave out totals, which may have come from a spreadsheet or from `frame.sum()`."""
-    row_count = len(next(iter(table.columns.values())))
+    row_count = len(table)
     # A search of all rows is slow, so it is made only if the last row is suspect.
     sum_columns = [cells for cells in table.columns.values() if _ends_in_its_sum(cells)]
     if len(sum_columns) <= 1 and not may_be_totals(_row_at(table, row_count - 1)):

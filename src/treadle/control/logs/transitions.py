@@ -1,27 +1,30 @@
 """Turns ordered steps into transitions: finds where episodes end, and what each row led to."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from gymnasium import spaces
 
 from treadle.control.logs.log import LoggedTransitions
-from treadle.control.logs.ordered_steps import OrderedSteps
-from treadle.control.logs.row_errors import refuse_rows
+from treadle.control.logs.rewards import RewardFunction, compute_rewards
+from treadle.control.logs.row_errors import counted, refuse_rows
 from treadle.control.logs.steps import LoggedSteps, has_done_column
+from treadle.control.logs.stretches import OrderedSteps, describe_reasons
 from treadle.control.spaces import WHOLE, Arrays, Team, select
 from treadle.errors import UserError
 
-MOST_CHOICES = 100  # whole numbers that span more are taken for a quantity
 # If so many episodes terminate at the greatest length, that length is probably a time limit.
 ENDS_AT_A_TIME_LIMIT = 3
 UNFLAGGED = "and is neither terminated nor truncated. Set the flag that is missing."
+NO_NEXT_ROW = "it ends a stretch, so it only shows where the row before led"
 
 
 def to_transitions(ordered: OrderedSteps, *, imitates: bool) -> LoggedTransitions:
     """Pair each row with its next observation. An algorithm that `imitates` needs none."""
     steps = ordered.steps
-    is_cut = ordered.is_gap | ordered.is_restart | ordered.is_open
+    is_cut = ordered.is_cut
     is_jump = steps.jumps() & ~steps.ended & ~is_cut
     # A few jumps are missing flags. If most rows jump, they are shuffled transitions.
     if np.count_nonzero(is_jump) > max(1, np.count_nonzero(~steps.ended) / 2):
@@ -53,7 +56,45 @@ def to_transitions(ordered: OrderedSteps, *, imitates: bool) -> LoggedTransition
         usable=usable,
         whole_episodes=_whole_episodes(ordered, ended, is_finished),
         warnings=[*ordered.warnings, *_time_limit_warnings(steps, is_finished)],
+        durations=ordered.durations,
+        left_out=ordered.left_out + Counter({NO_NEXT_ROW: int((~usable).sum())}),
+        usual_step=ordered.usual_step,
     )
+
+
+def with_computed_rewards(
+    transitions: LoggedTransitions, steps: LoggedSteps, functions: Sequence[RewardFunction]
+) -> LoggedTransitions:
+    """Give each transition the functions' reward, and leave out those that cannot have one."""
+    assert steps.row_at
+    rows = np.arange(len(steps))
+    # Where the task ends, the row stands in for its next one, as its observation does.
+    next_rows = np.where(transitions.ended, rows, rows + 1)
+    has_rows = np.ones(len(steps), bool)
+    if any(function.sees_next_row for function in functions):
+        has_rows = ~transitions.ended | transitions.terminated
+    rewards, reasons = compute_rewards(
+        functions, steps.row_at, next_rows, has_rows & transitions.usable, steps.place
+    )
+
+    is_bad = reasons != ""
+    warnings = list(transitions.warnings)
+    if is_bad.any():
+        described = describe_reasons(Counter(reasons[is_bad].tolist()))
+        warnings.append(
+            f"Left out {counted(int(is_bad.sum()), 'step')}, and cut the log there: "
+            f"{described}. The first is from {steps.place(np.flatnonzero(is_bad)[0])}."
+        )
+    reasons[transitions.usable & ~has_rows] = NO_NEXT_ROW
+    transitions = transitions.without(reasons)
+
+    # An episode's return is that of its transitions, so it ends a row early if it was cut off.
+    whole_episodes = []
+    for episode in transitions.whole_episodes:
+        transition_count = np.count_nonzero(transitions.usable[episode])
+        if transition_count > 0 and not is_bad[episode].any():
+            whole_episodes.append(slice(episode.start, episode.start + transition_count))
+    return replace(transitions, rewards=rewards, whole_episodes=whole_episodes, warnings=warnings)
 
 
 def _separate_transitions(ordered: OrderedSteps) -> LoggedTransitions:
@@ -74,6 +115,8 @@ def _separate_transitions(ordered: OrderedSteps) -> LoggedTransitions:
         usable=every_row,
         whole_episodes=[],
         warnings=[*ordered.warnings, warning],
+        durations=np.ones(len(steps)),
+        left_out=ordered.left_out,
     )
 
 
@@ -92,7 +135,8 @@ def _whole_episodes(
     ordered: OrderedSteps, ended: np.ndarray, is_finished: np.ndarray
 ) -> list[slice]:
     """Return the rows of each episode whose return is known: it has rewards, a start and an end."""
-    if "reward" not in ordered.steps.columns:
+    has_rewards = "reward" in ordered.steps.columns or ordered.steps.row_at
+    if not has_rewards:
         return []
     last_rows = np.flatnonzero(ended)
     first_rows = np.append(0, last_rows[:-1] + 1)
@@ -150,17 +194,20 @@ def _time_limit_warnings(steps: LoggedSteps, is_finished: np.ndarray) -> list[st
 
 
 def infer_spaces(
-    sources: Sequence[LoggedTransitions], action_range: Sequence[float], *, may_be_discrete: bool
+    sources: Sequence[LoggedTransitions], action_range: Sequence[float], most_choices: int
 ) -> Team:
-    """Return the spaces of tables that come without an environment."""
+    """Return the spaces of tables that come without an environment.
+
+    Whole numbers are taken for choices, if they span no more than `most_choices` values.
+    """
     observation_shape = sources[0].observations[WHOLE].shape[1:]
     observation_space = spaces.Box(-np.inf, np.inf, observation_shape)
-    action_space = _infer_action_space(sources, action_range, may_be_discrete=may_be_discrete)
+    action_space = _infer_action_space(sources, action_range, most_choices)
     return Team.of(observation_space, action_space, (), masked=False)
 
 
 def _infer_action_space(
-    sources: Sequence[LoggedTransitions], action_range: Sequence[float], *, may_be_discrete: bool
+    sources: Sequence[LoggedTransitions], action_range: Sequence[float], most_choices: int
 ) -> spaces.Space:
     """Return the given range, or else the range or the choices that the logged actions span."""
     size = sources[0].actions.shape[1]
@@ -175,7 +222,7 @@ def _infer_action_space(
     low = actions.min(axis=0)
     high = actions.max(axis=0)
     are_whole_numbers = (actions == actions.round()).all()
-    if may_be_discrete and are_whole_numbers and (high - low).max() < MOST_CHOICES:
+    if are_whole_numbers and (high - low).max() < most_choices:
         choice_counts = (high - low + 1).astype(int)
         starts = low.astype(int)
         if size == 1:

@@ -1,6 +1,6 @@
 """What `treadle check` finds out about a control run, from its data and from random play."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +11,7 @@ from treadle.control.defaults import is_set
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.trial import run_random_trial
 from treadle.control.logs.columns import NEXT
+from treadle.control.logs.log import Log
 from treadle.control.spaces import Team
 from treadle.domains.control.domain import ControlDomain
 from treadle.domains.control.inputs import ControlInputs, checked_inputs, checked_stages
@@ -47,6 +48,10 @@ def _report(inputs: ControlInputs) -> Report:
             "episodes": len(log.returns),
             "reward": log.mean_return,
             "columns": log.columns,
+            "stretches": len(log.stretches),
+            "usual_step": log.usual_step,
+            "left_out": dict(log.left_out.most_common()),
+            "notes": list(_notes_on(log)),
         }
     if inputs.env_factory and inputs.trial:
         head_starts = ("data", "model", "guide", "teacher")
@@ -54,6 +59,23 @@ def _report(inputs: ControlInputs) -> Report:
         report["random"] = _play_at_random(inputs.env_factory, warnings, has_head_start)
     report["warnings"] = warnings
     return report
+
+
+def _notes_on(log: Log) -> Iterator[str]:
+    """Yield lines that say what became of the data's rows, and how long its steps are."""
+    if log.left_out:
+        rows = len(log) + log.left_out.total()
+        yield f"Unbroken stretches: {len(log.stretches):,}"
+        yield f"Rows left out: {log.left_out.total():,} of {rows:,}"
+    for reason, number in log.left_out.most_common():
+        yield f"  {number:,} where {reason}"
+    if log.usual_step:
+        yield f"The usual step: {log.usual_step:.6g} s"
+    if (log.durations != 1).any():
+        yield (
+            f"Steps last from {log.durations.min():.3g} to {log.durations.max():.3g} usual steps, "
+            "and are discounted by that."
+        )
 
 
 def _describe_policy(team: Team) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from treadle.config.compatibility import Scope, refuse_conflicts
 from treadle.config.files import StrPath
 from treadle.config.recipe import ControlRecipe, is_control
 from treadle.control.defaults import implied_by, unused_settings
-from treadle.control.settings import OFFLINE, QUALITY_METRICS
+from treadle.control.settings import DEFAULT_OFFLINE, OFFLINE, QUALITY_METRICS, TABLE_SETTINGS
 from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.domains.domain_type import DomainType, ExportOptions, Report
 from treadle.domains.run_settings import check_keep_best
@@ -58,7 +58,7 @@ class ControlType(DomainType[ControlRecipe]):
 
     def make_recipe(self, values: Mapping[str, Any], origin: Mapping[str, str]) -> ControlRecipe:
         """Return the recipe, with the defaults that a log or a control rate implies."""
-        recipe = super().make_recipe(values, origin)
+        recipe = super().make_recipe({**values, "algorithm": _algorithm(values)}, origin)
         implied = implied_by(dict(recipe))
         not_given = {key: value for key, value in implied.items() if values.get(key) is None}
         return recipe.model_copy(update=not_given)
@@ -70,10 +70,9 @@ class ControlType(DomainType[ControlRecipe]):
 
     def shared_settings_to_skip(self, values: Mapping[str, Any]) -> Collection[str]:
         """Return the settings that only other stages' algorithms or data have a use for."""
-        algorithm = str(values.get("algorithm") or "ppo").lower()
-        skipped = _unused_by_stage(algorithm)
+        skipped = _unused_by_stage(str(_algorithm(values)).lower())
         if values.get("data") is None:
-            skipped |= {"columns", "action_range"}
+            skipped |= {"action_range", *TABLE_SETTINGS}
         return skipped
 
     def check_stage_settings(
@@ -146,6 +145,15 @@ class ControlType(DomainType[ControlRecipe]):
         for key in settings.keys() - {"encoder"}:
             raise UserError(f"A control policy is loaded without the setting '{key}'. Remove it.")
         return _saved_policy(model).read(settings.get("encoder")).policy()
+
+
+def _algorithm(values: Mapping[str, Any]) -> Any:
+    """Return the algorithm that the settings name, or else the default for their kind of run."""
+    if values.get("algorithm") is not None:
+        return values["algorithm"]
+    if values.get("data") is not None and values.get("env") is None:
+        return DEFAULT_OFFLINE
+    return "ppo"
 
 
 def _unused_by_stage(algorithm: str) -> set[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from treadle.config.files import read_recipe
 from treadle.config.recipe import ControlRecipe
 from treadle.control.clip import check_format
-from treadle.control.defaults import DEFAULTS, defaults_for, is_set
+from treadle.control.defaults import DEFAULTS, MOST_CHOICES, defaults_for, is_set
 from treadle.control.description import PolicyDescription, check_spaces_match
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.subprocesses import even_shares
@@ -110,9 +110,13 @@ def checked_inputs(
     _refuse_single_agent_settings(recipe, teams)
     log = None
     if recipe.data is not None:
-        imitates = recipe.algorithm == "bc"
-        log_settings = recipe.part(LogSettings)
-        log = read_log(log_settings, teams.get(SOLO), recipe.privileged, imitates=imitates)
+        log = read_log(
+            recipe.part(LogSettings),
+            teams.get(SOLO),
+            recipe.privileged,
+            imitates=recipe.algorithm == "bc",
+            most_choices=MOST_CHOICES.get(recipe.algorithm, 0),
+        )
         teams = {
             SOLO: named_by_columns(log.team, log.spelled_columns, keeps_names=bool(recipe.env))
         }
