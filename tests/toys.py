@@ -343,3 +343,41 @@ class Party(pettingzoo.ParallelEnv):
             truncated,
             {agent: {"time": self.time} for agent in actions},
         )
+
+
+class Valves(gym.Env):
+    """Two valves should follow a demand for six steps. It raises if one moves further than `limit`.
+
+    With `seized`, a person throws both wide open at the third step.
+    """
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = spaces.Box(np.float32([1000, -3]), np.float32([3000, 5]))
+
+    def __init__(self, limit=(np.inf, np.inf), seized=False):
+        self.limit = limit
+        self.seized = seized
+        self.metadata = {
+            "observation_names": ["demand [kg/h]", "level [m]"],
+            "action_names": ["steam [W]", "drain [mm]"],
+        }
+
+    def look(self):
+        return self.np_random.uniform(-1, 1, 2).astype(np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        self.position = np.array([1000.0, 0.0])
+        return self.look(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert (abs(action - self.position) <= self.limit).all(), (action, self.position)
+        self.position = action.astype(float)
+        self.time += 1
+        info = {}
+        if self.seized and self.time == 3:
+            self.position = np.array([3000.0, 5.0])
+            info["intervene_action"] = self.position
+        return self.look(), float(self.position[1]), False, self.time == 6, info

@@ -14,6 +14,7 @@ from treadle.control.settings import (
     EnvSettings,
     LogSettings,
     NetworkSettings,
+    RateLimitSettings,
     StartSettings,
     TrialSettings,
     UpdateSettings,
@@ -141,6 +142,7 @@ class LanguageRecipe(
 class ControlRecipe(
     EnvSettings,
     CollectingSettings,
+    RateLimitSettings,
     LogSettings,
     StartSettings,
     TrialSettings,

@@ -8,10 +8,20 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from treadle.control.envs.previous_actions import after_actions, at_rest
 from treadle.control.envs.steps import Step
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
-from treadle.control.spaces import MASK, Arrays, PartPath, Team, count_slots, random_actions
+from treadle.control.rate_limit import actions_for_env, nearest_head_actions
+from treadle.control.spaces import (
+    MASK,
+    PREVIOUS_ACTION,
+    Arrays,
+    PartPath,
+    Team,
+    count_slots,
+    random_actions,
+)
 from treadle.errors import RunFailed
 from treadle.native.operators import operator_kernels
 from treadle.native.recording import Recording
@@ -62,13 +72,22 @@ class _RecordedForward:
 
 
 class ActorRunner:
-    """Runs an actor on its slots' latest observations, and holds their memory."""
+    """Runs an actor on its slots' latest observations, and holds their memory.
+
+    Under a rate limit it also holds their previous actions, unless the observations bring them.
+    """
 
     def __init__(self, actor: Actor, observations: Arrays) -> None:
         slots = count_slots(observations)
         self._actor = actor
         self.head = actor.head
         self.device = actor.head.randomness.device
+        self._adds_previous_action = (
+            bool(self.head.space.max_change) and PREVIOUS_ACTION not in observations
+        )
+        if self._adds_previous_action:
+            observations = at_rest(self.head.space, observations)
+            self._last_actions = observations[PREVIOUS_ACTION]
         self.observations = observations
         self.memory = torch.zeros(slots, actor.memory_size, device=self.device)
         self._recorded_forward = None
@@ -93,10 +112,23 @@ class ActorRunner:
     def act(self, wanted: np.ndarray | None = None) -> np.ndarray:
         """Return the actor's actions without exploration."""
         actions = self.head.mode(self.head_params(self.forward(), self.observations))
-        return self.head.space.for_env(actions.numpy(force=True))
+        return self.take(actions.numpy(force=True))
+
+    def take(self, head_actions: np.ndarray) -> np.ndarray:
+        """Return the head's actions in the environment's units, and count them as taken."""
+        actions = actions_for_env(self.head.space, head_actions, self.observations)
+        if self._adds_previous_action:
+            self._last_actions = actions.copy()
+        return actions
+
+    def take_nearest(self, actions: np.ndarray) -> np.ndarray:
+        """Take, in place of the actor's own actions, the nearest to these that its limit allows."""
+        return self.take(nearest_head_actions(self.head.space, actions, self.observations))
 
     def observe(self, step: Step) -> None:
         """Keep the new observations, and clear the memory of slots whose episodes ended."""
+        if self._adds_previous_action:
+            step = after_actions(self.head.space, step, self._last_actions)
         self.observations = step.observations
         if self._actor.memory_size:
             self.memory = self.memory * self._as_tensor(step.goes_on)[:, None]
@@ -206,7 +238,10 @@ class NoisyPolicy:
         space = self._space
         actions = space.from_env(self._policy.act())
         if space.kind != "choice":
-            return space.for_env(actions + self._generator.normal(0, self._noise, actions.shape))
+            noisy = space.for_env(actions + self._generator.normal(0, self._noise, actions.shape))
+            if isinstance(self._policy, ActorRunner) and self._policy.head.space.max_change:
+                return self._policy.take_nearest(noisy)
+            return noisy
         is_random = self._generator.random((len(actions), 1)) < self._noise
         random_choices = random_actions(space, self._observations, self._generator)
         return space.for_env(np.where(is_random, random_choices, actions))

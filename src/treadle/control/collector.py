@@ -13,6 +13,7 @@ from treadle.control.acting import ActingPolicyFactory, ActorRunner
 from treadle.control.envs.steps import Envs, EpisodeOutcome, Step
 from treadle.control.fragments import Experience, Fragment, flatten_steps
 from treadle.control.networks.actor import Actor
+from treadle.control.rate_limit import actions_from_env, nearest_head_actions
 from treadle.control.spaces import MASK, Arrays, count_slots, digest, join, select, stack
 
 MAX_EVALUATION_STEPS = 30_000  # after which an episode that nothing else ends is cut off
@@ -105,8 +106,12 @@ class _TeamActor:
         is_guided = self._episode_steps < self.runner.head.guided_steps.item()
         if not is_guided.any():
             return actions
-        guide_actions = self.space.from_env(self.guide.act(wanted=is_guided))
+        guide_actions = self.as_head_actions(self.guide.act(wanted=is_guided))
         return np.where(is_guided[:, None], guide_actions, actions)
+
+    def as_head_actions(self, actions: np.ndarray) -> np.ndarray:
+        """Convert an expert's actions to the nearest that the actor could choose now."""
+        return nearest_head_actions(self.space, actions, self.runner.observations)
 
     def repeat(self, actions: np.ndarray) -> np.ndarray:
         """Return earlier actions in the environment's units."""
@@ -114,7 +119,7 @@ class _TeamActor:
         self.with_guide(actions)
         if self.teacher:
             self.teacher.act()
-        return self.space.for_env(actions)
+        return self.runner.take(actions)
 
     def observe(self, step: Step) -> None:
         """Show a step to the actor, the guide and the teacher."""
@@ -152,8 +157,8 @@ class _FragmentBuilder:
         self._outputs.append(outputs)
         self._actions.append(actions)
         if self._team.teacher:
-            self._teacher_actions.append(self._team.space.from_env(self._team.teacher.act()))
-        return self._team.space.for_env(actions)
+            self._teacher_actions.append(self._team.as_head_actions(self._team.teacher.act()))
+        return self._runner.take(actions)
 
     def observe(self, step: Step) -> None:
         """Record what the last actions led to."""
@@ -166,7 +171,7 @@ class _FragmentBuilder:
         observations = stack([self._first_observations, *(step.observations for step in steps)])
         valid = np.array([step.valid for step in steps])
         ended = np.array([step.ended for step in steps])
-        actions, overridden = self._taken_actions()
+        actions, overridden = self._taken_actions(observations)
         teacher_actions = actions[..., :0]
         if self._teacher_actions:
             teacher_actions = np.array(self._teacher_actions)
@@ -189,13 +194,14 @@ class _FragmentBuilder:
             memory=torch.stack([self._first_memory, self._runner.memory]).numpy(force=True),
         )
 
-    def _taken_actions(self) -> tuple[np.ndarray, np.ndarray]:
+    def _taken_actions(self, observations: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Return the actions with people's overrides in place, and where those are."""
         actions = np.array(self._actions)
         overridden = np.zeros(actions.shape[:2], bool)
         for index, step in enumerate(self._steps):
             for slot, action in step.overrides.items():
-                actions[index, slot] = self._team.space.from_env(action)[0]
+                seen = select(observations, (index, slot))
+                actions[index, slot] = actions_from_env(self._team.space, action, seen)[0]
                 overridden[index, slot] = True
         return actions, overridden
 

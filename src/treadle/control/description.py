@@ -70,7 +70,7 @@ def check_spaces_match(
         )
     for name, team in teams.items():
         other = others[name]
-        for key, part in team.observations.items():
+        for key, part in team.unlimited.observations.items():
             _refuse_unless_alike(part, other.parts.get(key), f"{whose}'s input {key!r}", where)
         _refuse_unless_alike(team.actions, other.actions, f"{whose}'s action space", where)
 

@@ -2,48 +2,64 @@
 
 import contextlib
 import io
+import json
 import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnxruntime
 import torch
 from torch import nn
 
+from treadle.control.export_checks import (
+    CHECKED_OBSERVATIONS,
+    NEXT_MEMORY,
+    OUT_OF_RANGE,
+    actor_outputs,
+    example_inputs,
+    observations_among,
+    refuse_other_outputs,
+    usual_value,
+)
+from treadle.control.names import ACTION
 from treadle.control.networks.actor import Actor
-from treadle.control.networks.inputs import Input, Tensors, normalisers_in
-from treadle.control.spaces import MASK, WHOLE, Space, Team
+from treadle.control.networks.inputs import Tensors
+from treadle.control.ranges import Ranges, accepted_range, action_signals, part_signals
+from treadle.control.rate_limit import rounding_margin
+from treadle.control.spaces import MASK, PREVIOUS_ACTION, WHOLE, Team
 from treadle.errors import RunFailed
 
-ACTION = "action"
 MEMORY = "memory"
-NEXT_MEMORY = "next_memory"
+PREVIOUS_ACTION_INPUT = "previous_action"
 # Every value inside the graph gets this, so that none has the name of an observation's part.
 INTERNAL_PREFIX = "treadle::"
-CHECKED_OBSERVATIONS = 64
-TOLERANCE = 1e-4
 
 
-def write_onnx(actor: Actor, team: Team, path: Path) -> None:
+def write_onnx(actor: Actor, team: Team, path: Path, ranges: Ranges | None = None) -> None:
     """Write the graph, and raise `RunFailed` unless ONNX Runtime then acts as the actor does."""
     output_names = [ACTION]
     if actor.memory_size:
         output_names.append(NEXT_MEMORY)
-    model = _export(_ActingGraph(actor, team).eval(), _example_inputs(actor, team, count=2))
-    model = _with_names(model, _input_names(actor, team, output_names), output_names)
+    output_names.append(OUT_OF_RANGE)
+    ranges = ranges or {}
+    input_names = _input_names(actor, team, output_names)
+    graph = _ActingGraph(actor, team, ranges).eval()
+    model = _export(graph, example_inputs(actor, team, count=2))
+    model = _with_names(model, input_names, output_names)
+    onnx.helper.set_model_props(model, _metadata(team, ranges, input_names))
     onnx.save(model, path)
-    _check_against_actor(path, actor, team)
+    _check_against_actor(path, actor, team, ranges)
 
 
-def _observations_among(inputs: Sequence[torch.Tensor], team: Team) -> Tensors:
-    """Name the graph's inputs, which are the parts, then any mask, and then any memory."""
-    keys = list(team.observations)
-    if team.masked:
-        keys.append(MASK)
-    return dict(zip(keys, inputs, strict=False))
+def _metadata(team: Team, ranges: Ranges, input_names: Sequence[str]) -> dict[str, str]:
+    """Return the names, units and ranges of the graph's numbers, as JSON."""
+    inputs = {}
+    for name, (key, part) in zip(input_names, team.observations.items(), strict=False):
+        inputs[name] = [signal._asdict() for signal in part_signals(ranges, key, part)]
+    outputs = {ACTION: [signal._asdict() for signal in action_signals(team.actions)]}
+    return {"inputs": json.dumps(inputs), "outputs": json.dumps(outputs)}
 
 
 class _ActingGraph(nn.Module):
@@ -52,39 +68,65 @@ class _ActingGraph(nn.Module):
     A graph cannot raise an error, so it reads a number that is not finite as its usual value.
     """
 
-    def __init__(self, actor: Actor, team: Team) -> None:
+    def __init__(self, actor: Actor, team: Team, ranges: Ranges) -> None:
         super().__init__()
         self.actor = actor
         self._team = team
         self._scale = [torch.tensor(array) for array in team.actions.scale]
+        self._max_change = torch.tensor(team.actions.max_change, dtype=torch.float32)
         self._usual_values = {}
+        self._accepted_ranges = {}
         for part in actor.encoder.parts:
             space = team.observations[part.key]
+            self._accepted_ranges[part.key] = torch.tensor(accepted_range(ranges, part.key, space))
             if space.dtype == "float32":
-                self._usual_values[part.key] = _usual_value(part, space)
+                self._usual_values[part.key] = usual_value(part, space)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Return the actions, and the next memory if the actor has one."""
-        observations = _observations_among(inputs, self._team)
+        """Return the actions, the next memory if the actor has one, and the flags."""
+        observations = observations_among(inputs, self._team)
+        flags = self._out_of_range(observations)
         for key, usual in self._usual_values.items():
             observations[key] = _finite_or(observations[key], usual)
+        if self._team.actions.max_change:
+            observations[PREVIOUS_ACTION] = self._within_bounds(observations[PREVIOUS_ACTION])
         memory = None
         if self.actor.memory_size:
             memory = _finite_or(inputs[-1], 0.0)
 
         params, memory = self.actor(observations, memory)
         # A huge input can overflow on the way.
-        actions = self._in_env_units(self.actor.head.mode(_finite_or(params, 0.0)))
+        actions = self._in_env_units(self.actor.head.mode(_finite_or(params, 0.0)), observations)
         if self.actor.memory_size:
-            return actions, _finite_or(memory, 0.0)
-        return (actions,)
+            return actions, _finite_or(memory, 0.0), flags
+        return actions, flags
 
-    def _in_env_units(self, actions: torch.Tensor) -> torch.Tensor:
-        """Do in torch what `Space.for_env` does."""
+    def _out_of_range(self, observations: Tensors) -> torch.Tensor:
+        """Return whether any input is outside its range, [batch]. NaN is within no range."""
+        are_within = []
+        for key, (low, high) in self._accepted_ranges.items():
+            values = observations[key].unsqueeze(-1).flatten(1).float()
+            if key == PREVIOUS_ACTION:
+                values = torch.where(values.isfinite(), self._within_bounds(values), values)
+            are_within.append((low <= values) & (values <= high))
+        return ~torch.cat(are_within, 1).all(1)
+
+    def _within_bounds(self, positions: torch.Tensor) -> torch.Tensor:
+        low, high, _, _ = self._scale
+        flat = positions.unsqueeze(-1).flatten(1)
+        return flat.clamp(low.float(), high.float()).view_as(positions)
+
+    def _in_env_units(self, actions: torch.Tensor, observations: Tensors) -> torch.Tensor:
+        """Do in torch what `actions_for_env` does."""
         space = self._team.actions
         low, high, centre, radius = self._scale
         if space.kind == "choice":
             values = actions + low
+        elif space.max_change:
+            previous = observations[PREVIOUS_ACTION].view(-1, space.size)
+            margin = rounding_margin(space) * (previous.abs() + self._max_change)
+            reach = (self._max_change - margin).clamp(min=0)
+            values = (previous + reach * actions.clamp(-1, 1)).to(low.dtype).clamp(low, high)
         else:
             values = (centre + radius * actions).clamp(low, high)
         return values.view(-1, *space.shape).to(getattr(torch, space.dtype))
@@ -92,17 +134,6 @@ class _ActingGraph(nn.Module):
 
 def _finite_or(values: torch.Tensor, stand_in: torch.Tensor | float) -> torch.Tensor:
     return torch.where(values.isfinite(), values, stand_in)
-
-
-def _usual_value(part: Input, space: Space) -> torch.Tensor:
-    """Return the mean in training, or without a normaliser the middle of the bounds."""
-    normalisers = normalisers_in(part)
-    if normalisers:
-        return normalisers[0].mean.clone()
-    centre = torch.tensor(space.scale.centre)
-    if space.kind == "image":
-        return centre.reshape(())
-    return centre.reshape(space.shape)
 
 
 def _export(graph: nn.Module, example: Sequence[torch.Tensor]) -> onnx.ModelProto:
@@ -127,10 +158,12 @@ def _input_names(actor: Actor, team: Team, output_names: Sequence[str]) -> list[
         other_inputs.append(MASK)
     if actor.memory_size:
         other_inputs.append(MEMORY)
+    if team.actions.max_change:
+        other_inputs.insert(0, PREVIOUS_ACTION_INPUT)
     reserved = {*other_inputs, *output_names}
 
     names = []
-    for key in team.observations:
+    for key in team.unlimited.observations:
         taken = reserved | (team.observations.keys() - {key})
         name = key
         while name in taken:
@@ -153,59 +186,13 @@ def _with_names(
     return model
 
 
-def _check_against_actor(path: Path, actor: Actor, team: Team) -> None:
+def _check_against_actor(path: Path, actor: Actor, team: Team, ranges: Ranges) -> None:
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     input_names = [node.name for node in session.get_inputs()]
     output_names = [node.name for node in session.get_outputs()]
     for count in (1, CHECKED_OBSERVATIONS):
-        inputs = _example_inputs(actor, team, count)
+        inputs = example_inputs(actor, team, count)
         feed = {name: values.numpy() for name, values in zip(input_names, inputs, strict=True)}
-        results = session.run(None, feed)
-        expected = _actor_outputs(actor, team, inputs)
-        for name, result in zip(output_names, results, strict=True):
-            largest = max(1, np.abs(expected[name]).max())
-            if not np.allclose(result, expected[name], rtol=TOLERANCE, atol=TOLERANCE * largest):
-                raise RunFailed(
-                    f"ONNX Runtime gives another '{name}' than the policy does, "
-                    "so nothing was written."
-                )
-
-
-@torch.inference_mode()
-def _actor_outputs(
-    actor: Actor, team: Team, inputs: Sequence[torch.Tensor]
-) -> dict[str, np.ndarray]:
-    """Return what the graph should return for these inputs, by name."""
-    memory = inputs[-1] if actor.memory_size else torch.zeros(0)
-    params, memory = actor(_observations_among(inputs, team), memory)
-    actions = team.actions.for_env(actor.head.mode(params).numpy())
-    return {ACTION: actions, NEXT_MEMORY: memory.numpy()}
-
-
-def _example_inputs(actor: Actor, team: Team, count: int) -> list[torch.Tensor]:
-    """Draw a batch of the graph's inputs at random."""
-    generator = np.random.default_rng(count)
-    inputs = []
-    for space, part in zip(team.observations.values(), actor.encoder.parts, strict=True):
-        inputs.append(_example_part(space, part, count, generator).astype(space.dtype))
-    if team.masked:
-        inputs.append(generator.random((count, sum(team.actions.choices))) < 0.7)
-    if actor.memory_size:
-        inputs.append(generator.uniform(-1, 1, (count, actor.memory_size)).astype("float32"))
-    return [torch.from_numpy(values) for values in inputs]
-
-
-def _example_part(
-    space: Space, part: Input, count: int, generator: np.random.Generator
-) -> np.ndarray:
-    """Draw values of one part, like those of training as far as a normaliser remembers them."""
-    shape = (count, *space.shape)
-    if space.dtype != "float32":
-        values = generator.uniform(space.low, np.add(space.high, 1), (count, space.size))
-        return np.floor(values).reshape(shape)
-    values = generator.standard_normal(shape)
-    normalisers = normalisers_in(part)
-    if not normalisers:
-        return values
-    return values * normalisers[0].deviation.numpy() + normalisers[0].mean.numpy()
+        results = dict(zip(output_names, session.run(None, feed), strict=True))
+        refuse_other_outputs(results, actor_outputs(actor, team, ranges, inputs), "ONNX Runtime")

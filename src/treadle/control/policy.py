@@ -1,7 +1,8 @@
 """Acts with a trained policy, outside a run."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,32 @@ import torch
 
 from treadle.control.envs.outputs import read_mask, read_observation
 from treadle.control.networks.actor import Actor
+from treadle.control.ranges import Ranges, Signal, action_signals, input_signals, out_of_range
+from treadle.control.rate_limit import actions_for_env, resting_action
 from treadle.control.settings import NetworkSettings
-from treadle.control.spaces import MASK, SOLO, Arrays, Team, count_slots, find_mask, pick
+from treadle.control.spaces import (
+    MASK,
+    PREVIOUS_ACTION,
+    SOLO,
+    Arrays,
+    Space,
+    Team,
+    count_slots,
+    find_mask,
+    pick,
+)
 from treadle.errors import EnvFailed, UserError
 
-# A recurrent policy's memory, for each agent and each shape of batch that it is called with.
-Memories = dict[tuple[Any, tuple[int, ...]], torch.Tensor]
+# An agent, and the shape of a batch that it is called with. Each has an episode of its own.
+Caller = tuple[Any, tuple[int, ...]]
+
+
+@dataclass
+class _Episodes:
+    """What a policy carries from one step to the next."""
+
+    memories: dict[Caller, torch.Tensor] = field(default_factory=dict)
+    actions: dict[Caller, np.ndarray] = field(default_factory=dict)  # under a rate limit
 
 
 @dataclass
@@ -24,6 +45,7 @@ class Policy:
     teams: Mapping[str, Team]
     settings: NetworkSettings
     actors: Mapping[str, Actor]
+    ranges: Mapping[str, Ranges] = field(default_factory=dict)  # by team
 
     def __post_init__(self) -> None:
         self._team_of_agent: dict[Any, str] = {}
@@ -32,9 +54,21 @@ class Policy:
                 self._team_of_agent[agent] = name
         self.reset()
 
-    def reset(self) -> None:
-        """Call this when an episode starts, so that a recurrent policy forgets the last."""
-        self._memories: Memories = {}
+    def reset(self, position: Any = None) -> None:
+        """Call this when an episode starts, or when the policy takes over from another controller.
+
+        A recurrent policy forgets the past. One with a rate limit moves on from `position`, which
+        is where the actuators are, or else from the action nearest to 0.
+        """
+        positions = {}
+        if position is not None and self._team_of_agent:
+            self._refuse_unless_by_agent(position, "reset takes a dictionary of positions")
+            for agent, own in position.items():
+                positions[agent] = _read_position(own, self._team(agent).actions)
+        elif position is not None:
+            positions[None] = _read_position(position, self._team(None).actions)
+        self._positions = positions
+        self._episodes = _Episodes()
 
     def act(self, observation: Any, action_mask: Any = None) -> Any:
         """Return the action for an observation, or for each of a batch.
@@ -43,54 +77,134 @@ class Policy:
         An observation that holds NaN or infinity raises `UserError`, and leaves the policy's memory
         as it was.
         """
-        memories = dict(self._memories)
-        try:
-            if self._team_of_agent:
-                actions = self._act_for_agents(observation, action_mask or {}, memories)
-            else:
-                actions = self._act(None, observation, action_mask, memories)
-        except EnvFailed as error:
-            raise UserError(
-                f"act: {error.problem} Give the environment the wrappers that it had in training."
-            ) from None
-        self._memories = memories
+        episodes = _Episodes(dict(self._episodes.memories), dict(self._episodes.actions))
+        actions = self._for_each_agent(
+            "act", partial(self._act, action_mask, episodes), observation
+        )
+        self._episodes = episodes
         return actions
 
-    def _act_for_agents(self, observations: Any, masks: Any, memories: Memories) -> dict[Any, Any]:
+    def out_of_range(self, observation: Any) -> Any:
+        """Return whether any input is NaN, infinite, or outside the range that it had in training.
+
+        It takes what `act` takes, and changes nothing.
+        """
+        return self._for_each_agent("out_of_range", self._out_of_range, observation)
+
+    def inputs(self, agent: Any = None) -> list[Signal]:
+        """Return the name, the unit and the range in training of each number that it sees."""
+        return input_signals(self._team(agent), self._ranges(agent))
+
+    def outputs(self, agent: Any = None) -> list[Signal]:
+        """Return the name, the unit, the bounds and the rate limit of each number of an action."""
+        return action_signals(self._team(agent).actions)
+
+    def _team_name(self, agent: Any) -> str:
+        name = self._team_of_agent.get(agent, SOLO)
+        if name not in self.teams:
+            raise UserError(f"Name one of the agents {list(self._team_of_agent)}.")
+        return name
+
+    def _team(self, agent: Any) -> Team:
+        return self.teams[self._team_name(agent)]
+
+    def _ranges(self, agent: Any) -> Ranges:
+        return self.ranges.get(self._team_name(agent), {})
+
+    def _refuse_unless_by_agent(self, given: Any, rule: str) -> None:
         agents = self._team_of_agent.keys()
-        if not (isinstance(observations, Mapping) and observations.keys() <= agents):
+        if not (isinstance(given, Mapping) and given.keys() <= agents):
+            raise UserError(f"{rule} by agent, from {list(agents)}.")
+
+    def _for_each_agent(
+        self, call: str, answer: Callable[[Any, Any], Any], observation: Any
+    ) -> Any:
+        """Return `answer(agent, observation)`, by agent if there are several."""
+        try:
+            if not self._team_of_agent:
+                return answer(None, observation)
+            self._refuse_unless_by_agent(observation, f"{call} takes a dictionary of observations")
+            return {agent: answer(agent, own) for agent, own in observation.items()}
+        except EnvFailed as error:
             raise UserError(
-                f"act takes a dictionary of observations by agent, from {list(agents)}."
-            )
-        return {
-            agent: self._act(agent, observation, masks.get(agent), memories)
-            for agent, observation in observations.items()
-        }
+                f"{call}: {error.problem} "
+                "Give the environment the wrappers that it had in training."
+            ) from None
 
     @torch.inference_mode()
-    def _act(self, agent: Any, observation: Any, mask: Any, memories: Memories) -> Any:
-        """Return one agent's action, and put its next memory into `memories`."""
-        name = self._team_of_agent.get(agent, SOLO)
-        team = self.teams[name]
-        actor = self.actors[name]
+    def _act(self, mask: Any, episodes: _Episodes, agent: Any, observation: Any) -> Any:
+        """Return one agent's action, and put what its next step needs into `episodes`."""
+        team = self._team(agent)
+        actor = self.actors[self._team_name(agent)]
+        if self._team_of_agent:
+            mask = (mask or {}).get(agent)
         batch_shape = _batch_shape(observation, team)
-        arrays = _read_inputs(observation, mask, team, batch_shape)
+        caller = (agent, batch_shape)
+        arrays = _read_inputs(observation, mask, team.unlimited, batch_shape)
         if not batch_shape:
             arrays = {key: array[None] for key, array in arrays.items()}
+        if team.actions.max_change:
+            arrays[PREVIOUS_ACTION] = self._previous_actions(caller)
 
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
         no_memory = torch.zeros(count_slots(arrays), actor.memory_size)
-        params, memory = actor(tensors, memories.get((agent, batch_shape), no_memory))
+        params, memory = actor(tensors, episodes.memories.get(caller, no_memory))
         if not (params.isfinite().all() and memory.isfinite().all()):
             raise UserError(
                 "act: the network's outputs are not finite for this observation. Check its units."
             )
-        memories[agent, batch_shape] = memory
+        episodes.memories[caller] = memory
 
-        actions = team.actions.for_env(actor.head.mode(params).numpy())
+        actions = actions_for_env(team.actions, actor.head.mode(params).numpy(), arrays)
+        if team.actions.max_change:
+            episodes.actions[caller] = actions.astype(np.float32)
         if not batch_shape:
             return actions[0]
         return actions
+
+    def _previous_actions(self, caller: Caller) -> np.ndarray:
+        """Return the actions that the next ones must stay near, [batch, ...]."""
+        if caller in self._episodes.actions:
+            return self._episodes.actions[caller]
+        agent, batch_shape = caller
+        space = self._team(agent).actions
+        (count,) = batch_shape or (1,)
+        positions = self._positions.get(agent, resting_action(space)[None])
+        if len(positions) not in (1, count):
+            raise UserError(
+                f"reset was given {len(positions)} positions, and this batch has {count}."
+            )
+        return positions.repeat(count // len(positions), 0).reshape(count, *space.shape)
+
+    def _out_of_range(self, agent: Any, observation: Any) -> Any:
+        team = self._team(agent)
+        batch_shape = _batch_shape(observation, team)
+        # All parts are read as floats, since a cast to whole numbers would hide a NaN.
+        parts = {
+            key: replace(part, dtype="float32") for key, part in team.unlimited.observations.items()
+        }
+        with np.errstate(over="ignore"):
+            arrays = read_observation(observation, parts, batch_shape)
+        if not batch_shape:
+            arrays = {key: array[None] for key, array in arrays.items()}
+        if team.actions.max_change:
+            arrays[PREVIOUS_ACTION] = self._previous_actions((agent, batch_shape))
+        flags = out_of_range(self._ranges(agent), team, arrays)
+        if not batch_shape:
+            return bool(flags[0])
+        return flags
+
+
+def _read_position(position: Any, space: Space) -> np.ndarray:
+    """Return an action or a batch of them as [count, dimensions], within the bounds."""
+    try:
+        values = np.array(position, float)
+    except (TypeError, ValueError):
+        values = np.array([])
+    is_batch = values.ndim > 0 and values.shape[1:] == space.shape and len(values) > 0
+    if not (values.size == space.size or is_batch) or not np.isfinite(values).all():
+        raise UserError(f"reset: the position {position!r:.80} is not an action of {space.text}.")
+    return values.reshape(-1, space.size).clip(space.low, space.high).astype(np.float32)
 
 
 def _batch_shape(observation: Any, team: Team) -> tuple[int, ...]:

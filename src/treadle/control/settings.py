@@ -94,6 +94,14 @@ class CollectingSettings(Settings):
     fits beside it."""
 
 
+class RateLimitSettings(Settings):
+    """Control: the actuators"""
+
+    max_action_change: Annotated[list[Annotated[float, Field(gt=0)]], CommaSeparated] = []
+    """The most that a Box action may change in one step, in its own units: one value, or one for
+    each dimension."""
+
+
 class LogSettings(Settings):
     """Logs and demonstrations"""
 

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -24,6 +24,8 @@ SOLO = "policy"  # the name of an only team
 MASK = "action_mask"
 # In `info`, this is what was done in place of the action that `step` was given.
 OVERRIDE = "intervene_action"
+# The part that an actor under a rate limit sees last. The blank keeps it apart from users' keys.
+PREVIOUS_ACTION = "previous action"
 
 UNBOUNDED = 1e30  # stands in for infinity, which JSON lacks
 PIXEL_BOUNDS = ((0, 1), (-1, 1), (0, 255))
@@ -53,6 +55,8 @@ class Space:
     path: PartPath = ()
     # Flat, and empty if nobody has named the numbers. `treadle.control.names` reads them.
     names: tuple[str, ...] = field(default=(), compare=False)
+    # Flat, and empty but for actions under a rate limit, which the module `rate_limit` converts.
+    max_change: tuple[float, ...] = ()
 
     @property
     def size(self) -> int:
@@ -95,6 +99,7 @@ class Space:
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         """Convert a head's actions, [slots, dimensions], to a new array of this space's values."""
+        assert not self.max_change, "a move needs the previous action"
         low, high, centre, radius = self.scale
         if self.kind == "choice":
             values = actions + low
@@ -104,6 +109,7 @@ class Space:
 
     def from_env(self, actions: np.ndarray) -> np.ndarray:
         """Convert this space's values, [slots, ...], to actions as a head samples them."""
+        assert not self.max_change, "a move needs the previous action"
         low, high, centre, radius = self.scale
         values = actions.reshape(-1, self.size)
         if self.kind == "choice":
@@ -197,6 +203,16 @@ class Team:
     def parts(self) -> dict[str, Space]:
         """Return all parts of an observation, the privileged ones included."""
         return self.observations | self.privileged
+
+    @property
+    def unlimited(self) -> "Team":
+        """Return the team as its environment knows it, without what a rate limit adds."""
+        if not self.actions.max_change:
+            return self
+        observations = dict(self.observations)
+        del observations[PREVIOUS_ACTION]
+        actions = replace(self.actions, max_change=())
+        return replace(self, observations=observations, actions=actions)
 
     @property
     def has_images(self) -> bool:

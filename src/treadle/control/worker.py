@@ -15,6 +15,7 @@ from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.guard import Watchdog
 from treadle.control.envs.making import find_function
 from treadle.control.envs.paced import PacedEnvs
+from treadle.control.envs.previous_actions import with_previous_actions
 from treadle.control.envs.steps import Envs
 from treadle.control.envs.subprocesses import open_envs
 from treadle.control.fragments import Experience
@@ -56,7 +57,7 @@ def acting_policy_factory(
     """Return what makes an acting policy from the model or the controller that a setting gave."""
     if isinstance(source, TrainedPolicy):
         return partial(ActorRunner, source.policy().actors[SOLO])
-    return partial(Controller, find_function(source, setting), team)
+    return partial(Controller, find_function(source, setting), team.unlimited)
 
 
 def _expert_policies(config: CollectionConfig) -> ExpertPolicies:
@@ -240,7 +241,7 @@ class ControlWorker:
         return self._open_envs(make, factory)
 
     def _open_envs(self, make: Callable[[], Envs], factory: EnvFactory) -> Envs:
-        envs = self._watchdog.open(make, factory.teams)
+        envs = with_previous_actions(self._watchdog.open(make, factory.teams), self._config.teams)
         if self._config.control_rate:
             return PacedEnvs(envs, self._config.control_rate)
         return envs

@@ -1,7 +1,7 @@
 """Tries an environment with random actions, to find its faults and its speed before a run."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -10,9 +10,11 @@ import numpy as np
 
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.guard import Watchdog
+from treadle.control.envs.previous_actions import with_previous_actions
 from treadle.control.envs.steps import EpisodeOutcome
+from treadle.control.rate_limit import actions_for_env
 from treadle.control.settings import EnvSettings
-from treadle.control.spaces import digest, random_actions
+from treadle.control.spaces import Team, digest, random_actions
 from treadle.errors import EnvFailed, UserError
 
 SLOW_SECONDS = 1e-3  # a step, above which a subprocess is worth its messages
@@ -56,17 +58,27 @@ def inspect_env(settings: EnvSettings) -> EnvFactory:
         return watchdog.run(partial(watchdog.call, EnvFactory.from_settings, settings))
 
 
-def run_random_trial(factory: EnvFactory, max_steps: int, max_seconds: float) -> EnvTrial:
-    """Play one environment at random, always with the same seed, until either limit is reached."""
+def run_random_trial(
+    factory: EnvFactory, teams: Mapping[str, Team], max_steps: int, max_seconds: float
+) -> EnvTrial:
+    """Play one environment at random, always with the same seed, until either limit is reached.
+
+    The actions keep any rate limit that the `teams` have.
+    """
     with _watchdog_before_a_run(factory.settings) as watchdog:
-        return watchdog.run(partial(_play_at_random, factory, watchdog, max_steps, max_seconds))
+        play = partial(_play_at_random, factory, teams, watchdog, max_steps, max_seconds)
+        return watchdog.run(play)
 
 
 def _play_at_random(
-    factory: EnvFactory, watchdog: Watchdog, max_steps: int, max_seconds: float
+    factory: EnvFactory,
+    teams: Mapping[str, Team],
+    watchdog: Watchdog,
+    max_steps: int,
+    max_seconds: float,
 ) -> EnvTrial:
     make_envs = partial(factory.make, factory.fixed_size or 1, native=False)
-    envs = watchdog.open(make_envs, factory.teams)
+    envs = with_previous_actions(watchdog.open(make_envs, factory.teams), teams)
     observations = envs.reset(0)
     generator = np.random.default_rng(0)
     digests = [digest(observations)]
@@ -76,9 +88,9 @@ def _play_at_random(
 
     while len(step_seconds) < max_steps and sum(step_seconds) < max_seconds:
         actions = {}
-        for name, team in factory.teams.items():
+        for name, team in teams.items():
             drawn = random_actions(team.actions, observations[name], generator)
-            actions[name] = team.actions.for_env(drawn)
+            actions[name] = actions_for_env(team.actions, drawn, observations[name])
         start = time.perf_counter()
         steps, ended = envs.step(actions)
         step_seconds.append(time.perf_counter() - start)

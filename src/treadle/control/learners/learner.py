@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from treadle.algorithms.schedules import lr_factor
+from treadle.control import ranges
 from treadle.control.description import PolicyDescription
 from treadle.control.fragments import Fragment
 from treadle.control.learners.algorithm import Algorithm, UpdateContext
@@ -68,6 +69,7 @@ class ControlLearner:
         self._ranks = Ranks()
         self._groups: list[Group] = []  # of the coming update
         self._env_steps = 0
+        self._ranges = _first_ranges(description, run_context)  # by team
 
         self.algorithms = self._build_algorithms()
         for name, algorithm in self.algorithms.items():
@@ -113,6 +115,7 @@ class ControlLearner:
             if isinstance(algorithm, Offline):
                 metrics_by_team[name] = algorithm.learn_from_log(context)
                 continue
+            self._widen_ranges(groups, name)
             fragment = self._joined_fragment(groups, name, step)
             if not fragment.valid.any():
                 continue
@@ -140,6 +143,13 @@ class ControlLearner:
             generator=torch.Generator(self._device).manual_seed(update_seed(run.seed, step)),
             deadline=time.monotonic() + run.max_update_seconds,
         )
+
+    def _widen_ranges(self, groups: list[Group], team: str) -> None:
+        for group in groups:
+            fragment = group.payload.fragments[team]
+            self._ranges[team] = ranges.widened(
+                self._ranges[team], fragment, self._description.teams[team]
+            )
 
     def _joined_fragment(self, groups: list[Group], team: str, step: int) -> Fragment:
         """Return a team's experience from all cohorts, as one fragment on the learner's device."""
@@ -183,7 +193,11 @@ class ControlLearner:
         if self._ranks.rank > 0:
             return
         counts = {name: algorithm.replay_counts() for name, algorithm in self.algorithms.items()}
-        metadata = {"env_steps": self._env_steps, "extents": counts}
+        metadata = {
+            "env_steps": self._env_steps,
+            "extents": counts,
+            "ranges": ranges.to_json(self._ranges),
+        }
         save_shards(checkpoint, 0, self._checkpoint_tensors(), metadata)
 
     def restore(self, checkpoint: Path | None) -> None:
@@ -192,6 +206,9 @@ class ControlLearner:
             return
         metadata = read_shard_metadata(checkpoint)
         self._env_steps = metadata["env_steps"]
+        # The checkpoints of Treadle 1.0 have no ranges.
+        if "ranges" in metadata:
+            self._ranges = ranges.from_json(metadata["ranges"], self._description.teams)
         for name, algorithm in self.algorithms.items():
             if name in metadata["extents"]:
                 algorithm.restore_replay_counts(metadata["extents"][name])
@@ -212,8 +229,22 @@ class ControlLearner:
         self._description.write(folder, self._run_context.encoder_name)
         critics = {name: algorithm.critic_tensors() for name, algorithm in self.algorithms.items()}
         write_weights(folder, self._actor_tensors, merge_teams(critics))
+        ranges.write_ranges(folder, self._ranges)
         if self._run_context.logged_episodes:
             self._run_context.logged_episodes.write(folder)
+
+
+def _first_ranges(
+    description: PolicyDescription, run_context: ControlRunContext
+) -> dict[str, ranges.Ranges]:
+    """Return, by team, the ranges of the inputs in a warm start's training and in the log."""
+    by_team = {}
+    for name, team in description.teams.items():
+        seen = run_context.start.ranges[name] if run_context.start else {}
+        if run_context.log:
+            seen = ranges.widened(seen, run_context.log, team)
+        by_team[name] = seen
+    return by_team
 
 
 def _update_normalisers(algorithm: Algorithm, fragment: Fragment) -> None:

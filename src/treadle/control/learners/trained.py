@@ -13,6 +13,7 @@ from treadle.control.learners.registry import build_actors
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
 from treadle.control.policy import Policy
+from treadle.control.ranges import Ranges, read_ranges
 from treadle.errors import UserError
 
 ACTORS_FILE = "policy.safetensors"
@@ -61,15 +62,17 @@ class TrainedPolicy:
     description: PolicyDescription
     actors: Tensors
     critics: Tensors
+    ranges: Mapping[str, Ranges]  # by team
 
     @classmethod
     def read(cls, folder: Path, description: PolicyDescription) -> "TrainedPolicy":
         """Read a model folder's weights, or raise `UserError` if they are damaged."""
+        ranges = read_ranges(folder, description.teams)
         try:
             critics = {}
             if (folder / CRITICS_FILE).exists():
                 critics = load_file(folder / CRITICS_FILE)
-            return cls(folder, description, load_file(folder / ACTORS_FILE), critics)
+            return cls(folder, description, load_file(folder / ACTORS_FILE), critics, ranges)
         except (OSError, SafetensorError) as error:
             raise damaged_model_error(folder, error) from None
 
@@ -92,7 +95,7 @@ class TrainedPolicy:
         self.refuse_another_encoder(actors)
         for key, tensor in actor_tensors(actors).items():
             tensor.copy_(self.actors[key])
-        return Policy(teams, network, actors)
+        return Policy(teams, network, actors, self.ranges)
 
 
 def _shapes_before_head(tensors: Tensors) -> set[tuple[str, torch.Size]]:

@@ -56,7 +56,9 @@ def _report(inputs: ControlInputs) -> Report:
     if inputs.env_factory and inputs.trial:
         head_starts = ("data", "model", "guide", "teacher")
         has_head_start = any(is_set(getattr(inputs.recipe, key)) for key in head_starts)
-        report["random"] = _play_at_random(inputs.env_factory, warnings, has_head_start)
+        report["random"] = _play_at_random(
+            inputs.env_factory, inputs.teams, warnings, has_head_start
+        )
     report["warnings"] = warnings
     return report
 
@@ -89,11 +91,11 @@ def _describe_policy(team: Team) -> dict[str, Any]:
 
 
 def _play_at_random(
-    env_factory: EnvFactory, warnings: list[str], has_head_start: bool
+    env_factory: EnvFactory, teams: Mapping[str, Team], warnings: list[str], has_head_start: bool
 ) -> dict[str, Any]:
     """Return what random actions achieve, and add to `warnings` what they show to be wrong."""
-    trial = run_random_trial(env_factory, RANDOM_STEPS, RANDOM_SECONDS)
-    repeat = run_random_trial(env_factory, REPEATED_STEPS, RANDOM_SECONDS)
+    trial = run_random_trial(env_factory, teams, RANDOM_STEPS, RANDOM_SECONDS)
+    repeat = run_random_trial(env_factory, teams, REPEATED_STEPS, RANDOM_SECONDS)
     digests = zip(trial.digests, repeat.digests, strict=False)
     if any(first != second for first, second in digests):
         warnings.append(

@@ -20,10 +20,12 @@ from treadle.control.learners.learner import ControlRunContext
 from treadle.control.learners.registry import build_actors
 from treadle.control.learners.trained import TrainedPolicy
 from treadle.control.logged_episodes import LoggedEpisodes
+from treadle.control.logged_moves import fast_moves_warnings, with_moves
 from treadle.control.logs.log import Log
 from treadle.control.networks.actor import Actor
 from treadle.control.reporting import ControlDiagnoses, ControlMetrics
 from treadle.control.settings import NetworkSettings, UpdateSettings
+from treadle.control.spaces import SOLO
 from treadle.control.worker import CollectionConfig
 from treadle.domains.base import Domain, LoadOnNode, RunPlan, Warn
 from treadle.domains.control.build import LoadedControlPolicy
@@ -40,7 +42,15 @@ from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
 # A resume cannot change these settings, because the checkpoint's shape follows from them.
-ACTOR_SETTINGS = ("algorithm", "hidden", "recurrent", "policies", "frame_stack", "atari")
+ACTOR_SETTINGS = (
+    "algorithm",
+    "hidden",
+    "recurrent",
+    "policies",
+    "frame_stack",
+    "atari",
+    "max_action_change",
+)
 LEARNER_SETTINGS = (
     "privileged",
     "central_critic",
@@ -137,7 +147,7 @@ class ControlDomain(Domain):
         fragment = None
         logged_episodes = None
         if log:
-            fragment = log.fragment
+            fragment = with_moves(log.fragment, self._inputs.teams[SOLO])
             logged_episodes = LoggedEpisodes.of(log.episode_rewards, log.episode_terminated)
         update_seconds = math.inf
         if recipe.control_rate and recipe.rollout_steps:
@@ -314,6 +324,7 @@ def _input_warnings(inputs: ControlInputs, total_steps: int) -> Iterator[str]:
     factory = inputs.env_factory
     if inputs.log:
         yield from inputs.log.warnings
+        yield from fast_moves_warnings(inputs.log.fragment, inputs.teams[SOLO])
     if factory is None:
         return
     yield from factory.warnings

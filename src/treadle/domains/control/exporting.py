@@ -51,7 +51,7 @@ def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | N
     for name, path in paths.items():
         with tempfile.TemporaryDirectory() as scratch:
             draft = Path(scratch, "draft.onnx")
-            write_onnx(policy.actors[name], policy.teams[name], draft)
+            write_onnx(policy.actors[name], policy.teams[name], draft, policy.ranges[name])
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(draft, path)
     if has_own_folder:

@@ -16,6 +16,7 @@ from treadle.control.envs.trial import EnvTrial, inspect_env, run_random_trial
 from treadle.control.logs.log import Log
 from treadle.control.logs.reading import read_log
 from treadle.control.names import named_by_columns
+from treadle.control.rate_limit import with_rate_limit
 from treadle.control.settings import (
     OFFLINE,
     EnvSettings,
@@ -106,7 +107,7 @@ def checked_inputs(
         env_factory = inspect_env(recipe.part(EnvSettings))
         teams = env_factory.teams
     elif start:
-        teams = start.description.teams
+        teams = {name: team.unlimited for name, team in start.description.teams.items()}
     _refuse_single_agent_settings(recipe, teams)
     log = None
     if recipe.data is not None:
@@ -121,6 +122,12 @@ def checked_inputs(
             SOLO: named_by_columns(log.team, log.spelled_columns, keeps_names=bool(recipe.env))
         }
         recipe = _with_columns_as_read(recipe, log)
+
+    recipe = starts.with_models_rate_limit(recipe, start)
+    if recipe.max_action_change:
+        teams = {
+            name: with_rate_limit(own, recipe.max_action_change) for name, own in teams.items()
+        }
 
     defaults = _defaults(recipe, teams, start, env_factory, has_weights=has_weights)
     recipe = _filled(recipe, defaults)
@@ -186,7 +193,7 @@ def _with_collection(inputs: ControlInputs, env_factory: EnvFactory) -> ControlI
     # A real machine is never driven at random.
     trial = None
     if not recipe.control_rate:
-        trial = run_random_trial(env_factory, TRIAL_STEPS, TRIAL_SECONDS)
+        trial = run_random_trial(env_factory, inputs.teams, TRIAL_STEPS, TRIAL_SECONDS)
     cohort_sizes = tuple(_cohort_sizes(recipe, env_factory))
     if recipe.replay_size and not recipe.joins:
         _refuse_a_huge_replay(recipe.ranks * recipe.replay_size, inputs.teams)
@@ -275,7 +282,7 @@ def env_factory_for_actors(settings: EnvSettings, teams: Mapping[str, Team]) -> 
     factory = inspect_env(unprivileged)
     check_spaces_match(teams, factory.teams, "The policy", "in the evaluation's environment")
     seeing_as_trained = {
-        name: replace(team, observations=teams[name].observations)
+        name: replace(team, observations=teams[name].unlimited.observations)
         for name, team in factory.teams.items()
     }
     return replace(factory, teams=seeing_as_trained)

@@ -54,6 +54,27 @@ def find_start(
     raise UserError(f"{key}: {name} {problem}. {remedy}")
 
 
+def with_models_rate_limit(recipe: ControlRecipe, start: StartingPolicy | None) -> ControlRecipe:
+    """Give a run the rate limit of its model, unless it sets another."""
+    if start is None:
+        return recipe
+    limits = {team.actions.max_change for team in start.description.teams.values()}
+    if not any(limits):
+        if recipe.max_action_change:
+            raise UserError(
+                f"The model ({recipe.model}) has no max_action_change, so its outputs are whole "
+                "actions, and not moves. Give it that setting too, or use it as guide or teacher."
+            )
+        return recipe
+    if recipe.max_action_change:
+        return recipe
+    if len(limits) > 1:
+        raise UserError(
+            f"The policies of the model ({recipe.model}) have a max_action_change. Set it here too."
+        )
+    return recipe.model_copy(update={"max_action_change": list(limits.pop())})
+
+
 def inherited_settings(
     recipe: ControlRecipe, start: StartingPolicy, teams: Mapping[str, Team]
 ) -> dict[str, Any]:
@@ -114,7 +135,7 @@ def _refuse_other_spaces(
         old = old_teams[name]
         if list(old.observations) != list(team.observations):
             raise UserError(
-                f"{subject} sees {', '.join(old.observations)}. "
+                f"{subject} sees {', '.join(old.unlimited.observations)}. "
                 "Make all else privileged, or use distill."
             )
         if not old.actions.has_bounds_of(team.actions):
