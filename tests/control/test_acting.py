@@ -47,7 +47,7 @@ def test_a_policy_refuses_what_is_not_finite_and_keeps_its_memory(policy, broken
 def test_an_onnx_file_takes_parts_of_any_name_and_reads_what_is_not_finite_as_the_mean(
     policy, tmp_path
 ):
-    write_onnx(policy.actors[SOLO], policy.teams[SOLO], tmp_path / "policy.onnx")
+    write_onnx(policy.actors[SOLO], policy.teams[SOLO], tmp_path / "policy.onnx", ranges={})
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     feed = {
         "observation/action": np.float32(

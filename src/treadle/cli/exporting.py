@@ -6,7 +6,8 @@ import click
 
 import treadle
 from treadle.cli.subcommand import CommandOutput, Subcommand
-from treadle.domains.control.exporting import onnx_signature
+from treadle.domains.control.exporting import signature
+from treadle.runtime.storage.export import is_c_export
 
 
 @click.command(cls=Subcommand)
@@ -15,13 +16,14 @@ from treadle.domains.control.exporting import onnx_signature
     "--out",
     type=Path,
     metavar="PATH",
-    help="A new folder; for a policy also FILE.onnx, by default in model/.",
+    help="A new folder; for a policy also FILE.onnx or FILE.c, by default in model/.",
 )
 @click.option(
     "--format",
     "format_name",
     metavar="FORMAT",
-    help="transformers (the default), or gguf for llama.cpp and Ollama.",
+    help="transformers (the default), or gguf for llama.cpp and Ollama. For a policy onnx (the "
+    "default), or c for a microcontroller.",
 )
 @click.option("--adapter", is_flag=True, help="Write the adapter alone, not merged weights.")
 @click.option(
@@ -50,14 +52,14 @@ def export(
     push: str | None,
     public: bool,
 ) -> CommandOutput:
-    """Write a model for other programs, or a control policy as ONNX.
+    """Write a model for other programs, or a control policy as ONNX or C.
 
     MODEL_OR_RUN is a run folder, or a model or adapter folder. With --push and no --out, it is an
     earlier export.
     """
-    earlier_graphs: set[Path] = set()
+    earlier_files: set[Path] = set()
     if out is not None:
-        earlier_graphs = set(out.glob("*.onnx"))
+        earlier_files = _policy_files(out, format_name)
     path = treadle.export(
         model_or_run,
         out,
@@ -73,13 +75,19 @@ def export(
         return CommandOutput(f"Uploaded {path}", {"path": path})
 
     if path.is_file():
-        graphs = [path]
+        policy_files = [path]
     else:
-        graphs = sorted(set(path.glob("*.onnx")) - earlier_graphs)
-    if not graphs:
+        policy_files = sorted(_policy_files(path, format_name) - earlier_files)
+    if not policy_files:
         lines = [f"Wrote {path}"]
         for file in path.glob("*.gguf"):
             lines.append(f"Its README.md says how to run {file.name} in llama-server and Ollama.")
         return CommandOutput("\n".join(lines), {"path": path})
-    text = "\n".join(f"Wrote {graph}\n{onnx_signature(graph)}" for graph in graphs)
+    text = "\n".join(f"Wrote {file}\n{signature(file)}" for file in policy_files)
     return CommandOutput(text, {"path": path})
+
+
+def _policy_files(folder: Path, format_name: str | None) -> set[Path]:
+    if format_name == "c":
+        return set(filter(is_c_export, folder.glob("*.c")))
+    return set(folder.glob("*.onnx"))

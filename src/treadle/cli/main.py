@@ -48,7 +48,7 @@ COMMANDS = {
         "serve a model through OpenAI's and Anthropic's APIs, and learn from rewards if asked",
     ),
     "export": CommandEntry(
-        "exporting:export", "write a model for other programs, or a control policy as ONNX"
+        "exporting:export", "write a model for other programs, or a policy as ONNX or C"
     ),
     "merge": CommandEntry("models:merge", "join models that were trained from one base"),
     "worker": CommandEntry(

@@ -37,13 +37,12 @@ PREVIOUS_ACTION_INPUT = "previous_action"
 INTERNAL_PREFIX = "treadle::"
 
 
-def write_onnx(actor: Actor, team: Team, path: Path, ranges: Ranges | None = None) -> None:
+def write_onnx(actor: Actor, team: Team, path: Path, ranges: Ranges) -> None:
     """Write the graph, and raise `RunFailed` unless ONNX Runtime then acts as the actor does."""
     output_names = [ACTION]
     if actor.memory_size:
         output_names.append(NEXT_MEMORY)
     output_names.append(OUT_OF_RANGE)
-    ranges = ranges or {}
     input_names = _input_names(actor, team, output_names)
     graph = _ActingGraph(actor, team, ranges).eval()
     model = _export(graph, example_inputs(actor, team, count=2))

@@ -1,7 +1,7 @@
 """The least and the greatest value that each of a policy's inputs had in training."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from treadle.control.description import damaged_model_error
 from treadle.control.fragments import Fragment
-from treadle.control.names import ACTION, labels
+from treadle.control.names import ACTION, Label, labels
 from treadle.control.spaces import UNBOUNDED, Arrays, Space, Team, count_slots
 
 FILE = "ranges.json"  # in a model's folder
+LISTED_SIGNALS = 32
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 # By the key of a part, float32 [2, its size]: the lowest values and the highest. Images have none,
@@ -65,6 +66,24 @@ class Signal(NamedTuple):
     low: float | None
     high: float | None
     max_change: float | None = None  # of an action, in one step
+
+    def __str__(self) -> str:
+        """Return one line of printable text, such as `air [°C]: 165.2 to 201.7`."""
+        label = str(Label(self.name, self.unit))
+        text = "".join(char if char.isprintable() else " " for char in label)
+        if self.low is not None and self.high is not None:
+            text += f": {self.low:.6g} to {self.high:.6g}"
+        if self.max_change is not None:
+            text += f", and at most {self.max_change:.6g} from the last"
+        return text
+
+
+def listing(signals: Sequence[Signal]) -> list[str]:
+    """Return a numbered line for each of the first signals, and one that counts any others."""
+    lines = [f"{index:2}  {signal}" for index, signal in enumerate(signals[:LISTED_SIGNALS])]
+    if len(signals) > LISTED_SIGNALS:
+        lines.append(f"and {len(signals) - LISTED_SIGNALS:,} more")
+    return lines
 
 
 def part_signals(ranges: Ranges, key: str, part: Space) -> list[Signal]:

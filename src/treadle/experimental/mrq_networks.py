@@ -33,6 +33,11 @@ class StateEncoder(Encoder):
         images = [part for part in self.parts if isinstance(part, Image)]
         self.large_images = [image.key for image in images if min(image.shape[1:]) >= LARGE_IMAGE]
 
+    @property
+    def dense_layers(self) -> NormalisedMLP:
+        """Return the layers that follow the network."""
+        return self.layers
+
     def forward(self, observations: Tensors, shifts: torch.Tensor | None = None) -> torch.Tensor:
         """Return states, [batch, width], with large images moved by `shifts`, [batch, 2] pixels."""
         prepared = self.prepare(observations)

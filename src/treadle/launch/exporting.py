@@ -24,7 +24,9 @@ def export(
     push: str | None = None,
     public: bool = False,
 ) -> Path:
-    """Write a control policy as ONNX, or a language model to a new folder.
+    """Write a control policy as ONNX or C, or a language model to a new folder.
+
+    A control policy's `format` is "onnx" or "c". By default it follows the suffix of `out`.
 
     A language model is merged, unless `adapter` asks for its adapter alone. Its `format` is
     "transformers" or "gguf". If `dtype` rounds a run's weights, both models are scored on its
@@ -73,5 +75,5 @@ def _check_folder_to_upload(model: StrPath, out: StrPath | None, options: Export
             f"{out} holds an export already. Choose a new folder, or upload that one: "
             f"treadle export {out} --push NAME"
         )
-    if folder.suffix == ".onnx" or not RunFolder(folder).is_empty():
+    if folder.suffix in (".onnx", ".c") or not RunFolder(folder).is_empty():
         raise UserError("--push uploads a whole folder, so --out must be a new or empty one.")

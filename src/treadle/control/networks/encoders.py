@@ -8,7 +8,7 @@ from torch import nn
 
 from treadle.control.envs.making import find_function
 from treadle.control.networks.inputs import Image, Input, Tensors, input_for
-from treadle.control.networks.mlp import init_orthogonal
+from treadle.control.networks.mlp import MLP, init_orthogonal
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Space
 from treadle.errors import UserError
@@ -109,6 +109,11 @@ class Encoder(nn.Module):
                 f"encoder: it failed on observations of {shapes}:\n{user_traceback(error)}"
             ) from None
         self.width = _checked_width(features)
+
+    @property
+    def dense_layers(self) -> MLP | None:
+        """Return the layers, each of them activated, that a subclass puts after the network."""
+        return None
 
     def prepare(self, observations: Tensors) -> Tensors:
         """Return each part as floats of about unit size."""

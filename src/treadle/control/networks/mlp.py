@@ -42,6 +42,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.tanh = tanh
+        self.activation_name = "tanh" if tanh else "relu"
         self.weights = nn.ParameterList()
         self.biases = nn.ParameterList()
         layers = _new_layers(widths, last_gain)
@@ -87,6 +88,7 @@ class NormalisedMLP(MLP):
     ) -> None:
         super().__init__(widths, twins=twins)
         self._activation = activation
+        self.activation_name = activation.__name__
 
     def activate(self, values: torch.Tensor) -> torch.Tensor:
         """Normalise each row, and apply the activation function."""

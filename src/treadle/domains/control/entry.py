@@ -128,17 +128,15 @@ class ControlType(DomainType[ControlRecipe]):
         return evaluate_policy(_saved_policy(model), settings)
 
     def export(self, model: StrPath, out: StrPath | None, options: ExportOptions) -> Path:
-        """Write a policy as ONNX."""
+        """Write a policy as ONNX or C."""
         if options.adapter or options.dtype not in (None, "float32"):
             raise UserError(
                 "adapter and dtype apply to language models, and this is a control policy. "
                 "Remove them."
             )
-        if options.format not in (None, "onnx"):
-            raise UserError("A control policy is exported as ONNX. Remove --format.")
         from treadle.domains.control.exporting import export_policy
 
-        return export_policy(_saved_policy(model), out, options.encoder)
+        return export_policy(_saved_policy(model), out, options.encoder, options.format)
 
     def load(self, model: StrPath, settings: Mapping[str, Any]) -> "Policy":
         """Return a run's policy, on the CPU."""

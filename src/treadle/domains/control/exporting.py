@@ -1,74 +1,133 @@
-"""Writes a control policy as ONNX."""
+"""Writes a control policy as ONNX or as C."""
 
+import json
 import re
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from treadle.config.files import StrPath
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.control.model_card import write_policy_card
 from treadle.errors import UserError, require
 from treadle.runtime.settings import user_path
+from treadle.runtime.storage.export import is_c_export
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
 
+if TYPE_CHECKING:
+    from treadle.control.policy import Policy
 
-def onnx_signature(path: Path) -> str:
-    """Return the inputs and outputs of an ONNX file, one a line."""
-    # This package is optional.
+# Each is also its files' suffix. The first is the default.
+FORMATS = ("onnx", "c")
+
+
+def signature(path: Path) -> str:
+    """Return lines that say what an exported file takes and gives."""
+    if path.suffix == ".c":
+        return _c_signature(path)
+    return _onnx_signature(path)
+
+
+def _c_signature(path: Path) -> str:
+    """Return the file's opening comment, without its first line."""
+    comment, _, _ = path.read_text("utf-8").partition("\n */")
+    _, *lines = comment.split("\n")
+    return "\n".join(line.replace(" *", " ", 1).rstrip() for line in lines)
+
+
+def _onnx_signature(path: Path) -> str:
+    # The first is optional, and the second is slow to import.
     import onnxruntime
 
+    from treadle.control.ranges import Signal, listing
+
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    metadata = session.get_modelmeta().custom_metadata_map
     lines = []
     for kind, tensors in (("input", session.get_inputs()), ("output", session.get_outputs())):
+        numbers_by_tensor = json.loads(metadata.get(f"{kind}s", "{}"))
         for tensor in tensors:
             shape = ", ".join(map(str, tensor.shape))
             lines.append(f"  {kind:6} {tensor.name}: {tensor.type} [{shape}]")
+            signals = [Signal(**fields) for fields in numbers_by_tensor.get(tensor.name, [])]
+            lines += [f"{'':9}{line}" for line in listing(signals)]
     return "\n".join(lines)
 
 
-def export_policy(saved: SavedPolicy, out: StrPath | None, encoder: Function | None) -> Path:
-    """Write each policy as an ONNX file. Return the file, or the folder if there are several.
+def export_policy(
+    saved: SavedPolicy, out: StrPath | None, encoder: Function | None, format_name: str | None
+) -> Path:
+    """Write each policy as a file. Return the file, or the folder if there are several.
 
     A new or empty folder also gets a model card.
     """
-    for package in ("onnx", "onnxscript", "onnxruntime"):
-        require(package, "Exporting a control policy")
-    # This imports those optional packages.
-    from treadle.control.onnx_export import write_onnx
-
-    policy = saved.read(encoder).policy()
     target = user_path(out) if out else saved.model_folder
-    paths = _file_paths(list(policy.teams), target)
-    # Only files in the model's own folder are replaced.
-    if out:
-        for path in paths.values():
-            if path.exists():
-                raise UserError(f"{path} exists already. Choose another --out.")
-    has_own_folder = target.suffix != ".onnx" and RunFolder(target).is_empty()
+    is_one_file = bool(out) and target.suffix[1:] in FORMATS
+    format_name = _checked_format(format_name, target if is_one_file else None)
+    policy = saved.read(encoder).policy()
+    write = _writer(format_name, policy)
+    if is_one_file:
+        paths = _only_path(list(policy.teams), target)
+    else:
+        stems = {name: re.sub(r"[^\w-]", "_", name) for name in policy.teams}
+        paths = {name: target / f"{stem}.{format_name}" for name, stem in stems.items()}
+    for path in paths.values():
+        # Only earlier exports in the model's own folder are replaced.
+        is_replaced = not out and (format_name == "onnx" or is_c_export(path))
+        if path.exists() and not is_replaced:
+            raise UserError(f"{path} exists already. Choose another --out.")
+    has_own_folder = not is_one_file and RunFolder(target).is_empty()
 
     for name, path in paths.items():
         with tempfile.TemporaryDirectory() as scratch:
-            draft = Path(scratch, "draft.onnx")
-            write_onnx(policy.actors[name], policy.teams[name], draft, policy.ranges[name])
+            # The names in a C file follow the file's own.
+            draft = Path(scratch, path.name)
+            write(policy.actors[name], policy.teams[name], draft, policy.ranges[name])
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(draft, path)
     if has_own_folder:
-        signatures = {path.name: onnx_signature(path) for path in paths.values()}
-        write_policy_card(saved, target, signatures)
+        write_policy_card(saved, target, {path.name: signature(path) for path in paths.values()})
     if len(paths) > 1:
         return target
     (path,) = paths.values()
     return path
 
 
-def _file_paths(names: list[str], target: Path) -> dict[str, Path]:
-    """Return each policy's file. `target` is their folder, or the file of an only policy."""
-    if target.suffix != ".onnx":
-        return {name: target / (re.sub(r"[^\w-]", "_", name) + ".onnx") for name in names}
+def _checked_format(format_name: str | None, file: Path | None) -> str:
+    """Return the format that was asked for, by its name or by the suffix of the file to write."""
+    if format_name not in (None, *FORMATS):
+        raise UserError("A control policy is exported as ONNX or C. Use --format onnx or c.")
+    if file is None:
+        return format_name or FORMATS[0]
+    if format_name and file.suffix != f".{format_name}":
+        raise UserError(f"The format is {format_name}, so --out must end in .{format_name}.")
+    return file.suffix[1:]
+
+
+def _writer(format_name: str, policy: "Policy") -> Callable[..., None]:
+    """Return what writes one actor, or raise `UserError` if any of them cannot be written."""
+    # These are slow to import, and those of ONNX are optional.
+    if format_name == "c":
+        from treadle.control.c_export.network import refuse_unless_dense
+        from treadle.control.c_export.writing import write_c
+
+        for actor in policy.actors.values():
+            refuse_unless_dense(actor, policy.settings.algorithm)
+        return write_c
+
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        require(package, "Exporting a control policy")
+    from treadle.control.onnx_export import write_onnx
+
+    return write_onnx
+
+
+def _only_path(names: list[str], file: Path) -> dict[str, Path]:
     if len(names) > 1:
         raise UserError(
             f"There are {len(names)} policies, and each gets a file. Give --out a folder."
         )
-    return dict.fromkeys(names, target)
+    return dict.fromkeys(names, file)

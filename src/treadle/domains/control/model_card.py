@@ -29,7 +29,6 @@ SHOWN_SETTINGS = {
     "max_action_change",
 }
 FRONT_MATTER = {
-    "library_name": "onnx",
     "pipeline_tag": "reinforcement-learning",
     "tags": ["treadle", "reinforcement-learning"],
 }
@@ -37,26 +36,35 @@ FRONT_MATTER = {
 
 def write_policy_card(saved: SavedPolicy, folder: Path, signatures: Mapping[str, str]) -> None:
     """Write the card into the export's folder. `signatures` describe its files, by name."""
-    blocks = ["This is a control policy that Treadle has trained, in ONNX.", "## Scores"]
+    first_file = next(iter(signatures))
+    is_onnx = first_file.endswith(".onnx")
+    language = "ONNX" if is_onnx else "C"
+    blocks = [f"This is a control policy that Treadle has trained, in {language}.", "## Scores"]
     blocks.append(_score(saved))
     if saved.recipe:
         fields = {key: ControlRecipe.model_fields[key] for key in SHOWN_SETTINGS}
         blocks += ["## Data", _data(saved), recipe_section(saved.recipe, fields)]
 
     listing = "\n".join(f"{name}\n{signature}" for name, signature in signatures.items())
-    example = [
+    blocks += ["## How to use it", code_block(listing, "text")]
+    front_matter = FRONT_MATTER
+    if is_onnx:
+        blocks.append(_onnx_example(first_file))
+        front_matter = {"library_name": "onnx", **FRONT_MATTER}
+    else:
+        blocks.append("The comments at the top of the file say how to call it.")
+    write_card(folder, folder.resolve().name, front_matter, blocks)
+
+
+def _onnx_example(file_name: str) -> str:
+    lines = [
         "import onnxruntime",
         "",
-        f"session = onnxruntime.InferenceSession({next(iter(signatures))!r})",
+        f"session = onnxruntime.InferenceSession({file_name!r})",
         "# `inputs` has an array for each input, by its name. The first axis is the batch.",
         "action, *rest = session.run(None, inputs)",
     ]
-    blocks += [
-        "## How to use it",
-        code_block(listing, "text"),
-        code_block("\n".join(example), "python"),
-    ]
-    write_card(folder, folder.resolve().name, FRONT_MATTER, blocks)
+    return code_block("\n".join(lines), "python")
 
 
 def _score(saved: SavedPolicy) -> str:

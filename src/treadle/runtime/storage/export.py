@@ -12,6 +12,9 @@ from treadle.runtime.metrics.ranking import Ranking
 from treadle.runtime.storage import atomic
 from treadle.runtime.storage.folder import CHANGES, MODEL_RECORD, RunFolder, read_record
 
+# A control policy that was exported as C begins with this.
+C_EXPORT_MARK = "/* A control policy, written by `treadle export`."
+
 
 class Exporter:
     """Writes a run's result folders: `model/`, and for LoRA `adapter/`.
@@ -168,7 +171,7 @@ class Exporter:
         outdated_suffixes = {".safetensors"}
         # The records are compared as text, because a NaN does not equal itself.
         if json.dumps(read_record(folder)) != json.dumps(record):
-            outdated_suffixes.add(".onnx")
+            outdated_suffixes |= {".onnx", ".c"}
         carry_over = partial(_carry_over_users_files, folder, outdated_suffixes)
         with atomic.new_folder(folder, before_rename=carry_over) as draft:
             write(draft)
@@ -184,5 +187,17 @@ def _carry_over_users_files(old: Path, outdated_suffixes: set[str], new: Path) -
             _carry_over_users_files(source, outdated_suffixes, target)
         elif source.is_dir() and not source.is_symlink():
             shutil.copytree(source, target, symlinks=True)
-        elif not target.exists() and outdated_suffixes.isdisjoint(source.suffixes):
+        elif not target.exists() and not _is_outdated(source, outdated_suffixes):
             shutil.copy2(source, target, follow_symlinks=False)
+
+
+def _is_outdated(file: Path, outdated_suffixes: set[str]) -> bool:
+    suffixes = outdated_suffixes.intersection(file.suffixes)
+    if suffixes == {".c"}:
+        return is_c_export(file)
+    return bool(suffixes)
+
+
+def is_c_export(file: Path) -> bool:
+    """Return whether a file is a policy that was exported as C, and no program of the user's."""
+    return file.is_file() and file.read_bytes().startswith(C_EXPORT_MARK.encode())

@@ -1,0 +1,63 @@
+"""Writes the C file, and checks it against the actor."""
+
+from pathlib import Path
+
+import numpy as np
+
+from treadle.control.c_export.compiled import CompiledPolicy, NoCompiler
+from treadle.control.c_export.source import c_source
+from treadle.control.export_checks import (
+    CHECKED_OBSERVATIONS,
+    NEXT_MEMORY,
+    OUT_OF_RANGE,
+    actor_outputs,
+    example_inputs,
+    observations_among,
+    refuse_other_outputs,
+)
+from treadle.control.names import ACTION
+from treadle.control.networks.actor import Actor
+from treadle.control.ranges import Ranges
+from treadle.control.spaces import MASK, PREVIOUS_ACTION, Team, select
+from treadle.errors import RunFailed
+
+CHECKED = f"It was compiled, and acted as the policy does on {CHECKED_OBSERVATIONS} random inputs."
+UNCHECKED = "It has NOT been checked, since no compiler built it where it was exported."
+
+
+def write_c(actor: Actor, team: Team, path: Path, ranges: Ranges) -> None:
+    """Write the file. If it can be compiled here, raise `RunFailed` unless it acts as the actor."""
+    if not all(tensor.isfinite().all() for tensor in actor.state_dict().values()):
+        raise RunFailed("The policy has weights that are not finite, so nothing was written.")
+    path.write_text(c_source(actor, team, ranges, path.stem, CHECKED), "utf-8")
+    try:
+        compiled = CompiledPolicy(path, team, actor.memory_size)
+    except NoCompiler:
+        path.write_text(c_source(actor, team, ranges, path.stem, UNCHECKED), "utf-8")
+        return
+    _check_against_actor(compiled, actor, team, ranges)
+
+
+def _check_against_actor(
+    compiled: CompiledPolicy, actor: Actor, team: Team, ranges: Ranges
+) -> None:
+    inputs = example_inputs(actor, team, CHECKED_OBSERVATIONS)
+    arrays = {key: values.numpy() for key, values in observations_among(inputs, team).items()}
+    actions = []
+    flags = []
+    memories = []
+    for row in range(CHECKED_OBSERVATIONS):
+        seen = select(arrays, row)
+        compiled.reset(seen.get(PREVIOUS_ACTION))
+        if actor.memory_size:
+            compiled.memory[:] = inputs[-1][row].numpy()
+        flat = np.concatenate([seen[key].ravel() for key in team.unlimited.observations])
+        action, flag = compiled.act(flat, seen.get(MASK))
+        actions.append(action)
+        flags.append(flag)
+        memories.append(compiled.memory.copy())
+
+    results = {ACTION: np.array(actions), OUT_OF_RANGE: np.array(flags)}
+    if actor.memory_size:
+        results[NEXT_MEMORY] = np.array(memories)
+    refuse_other_outputs(results, actor_outputs(actor, team, ranges, inputs), "The compiled C file")
