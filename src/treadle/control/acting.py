@@ -10,11 +10,13 @@ import torch
 
 from treadle.control.envs.previous_actions import after_actions, at_rest
 from treadle.control.envs.steps import Step
+from treadle.control.history import History
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
 from treadle.control.rate_limit import actions_for_env, nearest_head_actions
 from treadle.control.spaces import (
     MASK,
+    PAST_STEPS,
     PREVIOUS_ACTION,
     Arrays,
     PartPath,
@@ -74,8 +76,11 @@ class _RecordedForward:
 class ActorRunner:
     """Runs an actor on its slots' latest observations, and holds their memory.
 
-    Under a rate limit it also holds their previous actions, unless the observations bring them.
+    It also holds their previous actions under a rate limit, and their past steps with lags, unless
+    the observations bring them.
     """
+
+    last_step: Step  # that it observed, with the parts that it adds
 
     def __init__(self, actor: Actor, observations: Arrays) -> None:
         slots = count_slots(observations)
@@ -88,11 +93,22 @@ class ActorRunner:
         if self._adds_previous_action:
             observations = at_rest(self.head.space, observations)
             self._last_actions = observations[PREVIOUS_ACTION]
+        self._history = None
+        if PAST_STEPS not in observations:
+            shapes = [(part.key, part.shape) for part in actor.encoder.parts]
+            self._history = History.of(shapes, self.head.space)
+        if self._history:
+            observations = observations | {PAST_STEPS: self._history.at_start(observations)}
         self.observations = observations
         self.memory = torch.zeros(slots, actor.memory_size, device=self.device)
         self._recorded_forward = None
         if actor.is_standard and operator_kernels():
             self._recorded_forward = _RecordedForward(actor, observations)
+
+    @property
+    def keeps_actions(self) -> bool:
+        """Return whether its next observations hold the actions that it takes."""
+        return self._adds_previous_action or self._history is not None
 
     def forward(self) -> np.ndarray:
         """Return the outputs of the actor's body, [slots, head.size], and advance the memory."""
@@ -117,7 +133,7 @@ class ActorRunner:
     def take(self, head_actions: np.ndarray) -> np.ndarray:
         """Return the head's actions in the environment's units, and count them as taken."""
         actions = actions_for_env(self.head.space, head_actions, self.observations)
-        if self._adds_previous_action:
+        if self.keeps_actions:
             self._last_actions = actions.copy()
         return actions
 
@@ -129,6 +145,9 @@ class ActorRunner:
         """Keep the new observations, and clear the memory of slots whose episodes ended."""
         if self._adds_previous_action:
             step = after_actions(self.head.space, step, self._last_actions)
+        if self._history:
+            step = self._history.add_to(step, self.observations, self._last_actions)
+        self.last_step = step
         self.observations = step.observations
         if self._actor.memory_size:
             self.memory = self.memory * self._as_tensor(step.goes_on)[:, None]
@@ -239,12 +258,13 @@ class NoisyPolicy:
         actions = space.from_env(self._policy.act())
         if space.kind != "choice":
             noisy = space.for_env(actions + self._generator.normal(0, self._noise, actions.shape))
-            if isinstance(self._policy, ActorRunner) and self._policy.head.space.max_change:
-                return self._policy.take_nearest(noisy)
-            return noisy
-        is_random = self._generator.random((len(actions), 1)) < self._noise
-        random_choices = random_actions(space, self._observations, self._generator)
-        return space.for_env(np.where(is_random, random_choices, actions))
+        else:
+            is_random = self._generator.random((len(actions), 1)) < self._noise
+            random_choices = random_actions(space, self._observations, self._generator)
+            noisy = space.for_env(np.where(is_random, random_choices, actions))
+        if isinstance(self._policy, ActorRunner) and self._policy.keeps_actions:
+            return self._policy.take_nearest(noisy)
+        return noisy
 
     def observe(self, step: Step) -> None:
         """Keep the new masks, and pass the step on."""

@@ -162,8 +162,8 @@ class _FragmentBuilder:
 
     def observe(self, step: Step) -> None:
         """Record what the last actions led to."""
-        self._steps.append(step)
         self._team.observe(step)
+        self._steps.append(self._runner.last_step)
 
     def build(self) -> Fragment:
         """Return the recorded steps as arrays of [steps, slots, ...]."""

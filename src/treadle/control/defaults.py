@@ -126,6 +126,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 # These replace an algorithm's defaults in some kinds of run, as far as they apply to it.
 FOR_CONTINUOUS_PPO: dict[str, Any] = {"update_epochs": 10, "minibatch_size": 128, "lr": 5e-4}
 FOR_IMAGES: dict[str, Any] = {"lr": 3e-4, "entropy_coef": 0.01, "replay_size": 50_000}
+# A choice changes only once its weight outdoes that of the log's most common one.
+FOR_IQL_WITH_CHOICES: dict[str, Any] = {"advantage_coef": 5.0, "tau": 0.05}
 # A warm start is sac or td3 with data, a model or a guide.
 FOR_WARM_STARTS: dict[str, Any] = {
     "normalise_critics": True,
@@ -216,6 +218,8 @@ def _adjustments(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
     adjustments: dict[str, Any] = {}
     if algorithm in ("ppo", "mappo") and is_continuous:
         adjustments |= FOR_CONTINUOUS_PPO
+    if algorithm == "iql" and not is_continuous:
+        adjustments |= FOR_IQL_WITH_CHOICES
     if algorithm in ("sac", "td3") and is_warm_start:
         adjustments |= FOR_WARM_STARTS
     if given["control_rate"]:

@@ -28,7 +28,7 @@ from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
 from treadle.control.ranges import Ranges, accepted_range, action_signals, part_signals
 from treadle.control.rate_limit import rounding_margin
-from treadle.control.spaces import MASK, PREVIOUS_ACTION, WHOLE, Team
+from treadle.control.spaces import MASK, PAST_STEPS, PREVIOUS_ACTION, WHOLE, Team
 from treadle.errors import RunFailed
 
 MEMORY = "memory"
@@ -159,6 +159,8 @@ def _input_names(actor: Actor, team: Team, output_names: Sequence[str]) -> list[
         other_inputs.append(MEMORY)
     if team.actions.max_change:
         other_inputs.insert(0, PREVIOUS_ACTION_INPUT)
+    if team.lags:
+        other_inputs.insert(0, PAST_STEPS.replace(" ", "_"))
     reserved = {*other_inputs, *output_names}
 
     names = []

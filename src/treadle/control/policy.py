@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from treadle.control.envs.outputs import read_mask, read_observation
+from treadle.control.history import History
 from treadle.control.networks.actor import Actor
 from treadle.control.ranges import Ranges, Signal, action_signals, input_signals, out_of_range
 from treadle.control.rate_limit import actions_for_env, resting_action
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import (
     MASK,
+    PAST_STEPS,
     PREVIOUS_ACTION,
     SOLO,
     Arrays,
@@ -36,6 +38,11 @@ class _Episodes:
 
     memories: dict[Caller, torch.Tensor] = field(default_factory=dict)
     actions: dict[Caller, np.ndarray] = field(default_factory=dict)  # under a rate limit
+    past_steps: dict[Caller, np.ndarray] = field(default_factory=dict)  # with lags
+
+    def copy(self) -> "_Episodes":
+        """Return a copy, whose entries can be replaced without changing these."""
+        return _Episodes(dict(self.memories), dict(self.actions), dict(self.past_steps))
 
 
 @dataclass
@@ -58,7 +65,8 @@ class Policy:
         """Call this when an episode starts, or when the policy takes over from another controller.
 
         A recurrent policy forgets the past. One with a rate limit moves on from `position`, which
-        is where the actuators are, or else from the action nearest to 0.
+        is where the actuators are, or else from the action nearest to 0. One with lags takes that
+        for its past actions.
         """
         positions = {}
         if position is not None and self._team_of_agent:
@@ -77,7 +85,7 @@ class Policy:
         An observation that holds NaN or infinity raises `UserError`, and leaves the policy's memory
         as it was.
         """
-        episodes = _Episodes(dict(self._episodes.memories), dict(self._episodes.actions))
+        episodes = self._episodes.copy()
         actions = self._for_each_agent(
             "act", partial(self._act, action_mask, episodes), observation
         )
@@ -143,8 +151,7 @@ class Policy:
         arrays = _read_inputs(observation, mask, team.unlimited, batch_shape)
         if not batch_shape:
             arrays = {key: array[None] for key, array in arrays.items()}
-        if team.actions.max_change:
-            arrays[PREVIOUS_ACTION] = self._previous_actions(caller)
+        arrays |= self._kept_parts(caller, arrays)
 
         tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
         no_memory = torch.zeros(count_slots(arrays), actor.memory_size)
@@ -158,9 +165,26 @@ class Policy:
         actions = actions_for_env(team.actions, actor.head.mode(params).numpy(), arrays)
         if team.actions.max_change:
             episodes.actions[caller] = actions.astype(np.float32)
+        history = History.of_team(team)
+        if history:
+            episodes.past_steps[caller] = history.advanced(arrays, actions)
         if not batch_shape:
             return actions[0]
         return actions
+
+    def _kept_parts(self, caller: Caller, arrays: Arrays) -> Arrays:
+        """Return the parts of an observation that the policy itself keeps between steps."""
+        agent, _ = caller
+        team = self._team(agent)
+        parts = {}
+        if team.actions.max_change:
+            parts[PREVIOUS_ACTION] = self._previous_actions(caller)
+        history = History.of_team(team)
+        if caller in self._episodes.past_steps:
+            parts[PAST_STEPS] = self._episodes.past_steps[caller]
+        elif history:
+            parts[PAST_STEPS] = history.at_start(arrays, self._previous_actions(caller))
+        return parts
 
     def _previous_actions(self, caller: Caller) -> np.ndarray:
         """Return the actions that the next ones must stay near, [batch, ...]."""
@@ -187,8 +211,7 @@ class Policy:
             arrays = read_observation(observation, parts, batch_shape)
         if not batch_shape:
             arrays = {key: array[None] for key, array in arrays.items()}
-        if team.actions.max_change:
-            arrays[PREVIOUS_ACTION] = self._previous_actions((agent, batch_shape))
+        arrays |= self._kept_parts((agent, batch_shape), arrays)
         flags = out_of_range(self._ranges(agent), team, arrays)
         if not batch_shape:
             return bool(flags[0])

@@ -123,6 +123,9 @@ class LogSettings(Settings):
     longest_step: float | None = Field(None, gt=0)
     """A longer time between two rows is a gap, in seconds or in the time column's own unit. By
     default 1.5 usual steps, or 5 if they are uneven."""
+    lags: int | None = Field(None, ge=0, le=1000)
+    """How many past observations and actions the policy sees too, as a dead time or a hidden state
+    may need. It keeps them itself when it acts."""
     action_range: Annotated[list[float], CommaSeparated] = []
     """`LOW,HIGH` of a table's actions, or a pair for each, if there is no `env`. By default the
     table's extremes."""

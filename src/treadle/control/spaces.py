@@ -26,6 +26,8 @@ MASK = "action_mask"
 OVERRIDE = "intervene_action"
 # The part that an actor under a rate limit sees last. The blank keeps it apart from users' keys.
 PREVIOUS_ACTION = "previous action"
+# The part that an actor with `lags` sees after the environment's own.
+PAST_STEPS = "past steps"
 
 UNBOUNDED = 1e30  # stands in for infinity, which JSON lacks
 PIXEL_BOUNDS = ((0, 1), (-1, 1), (0, 255))
@@ -205,12 +207,20 @@ class Team:
         return self.observations | self.privileged
 
     @property
+    def lags(self) -> int:
+        """Return how many past steps the actor sees."""
+        if PAST_STEPS not in self.observations:
+            return 0
+        return self.observations[PAST_STEPS].shape[0]
+
+    @property
     def unlimited(self) -> "Team":
-        """Return the team as its environment knows it, without what a rate limit adds."""
-        if not self.actions.max_change:
+        """Return the team as its environment knows it, without what a rate limit or lags add."""
+        if not (self.actions.max_change or self.lags):
             return self
         observations = dict(self.observations)
-        del observations[PREVIOUS_ACTION]
+        observations.pop(PREVIOUS_ACTION, None)
+        observations.pop(PAST_STEPS, None)
         actions = replace(self.actions, max_change=())
         return replace(self, observations=observations, actions=actions)
 

@@ -30,6 +30,7 @@ class LoggedTransitions:
     rewards: np.ndarray
     terminated: np.ndarray
     ended: np.ndarray  # the next row does not follow from this one
+    starts_episode: np.ndarray  # nothing is missing before this row, as it would be after a gap
     usable: np.ndarray  # false where the row gives no transition
     whole_episodes: list[slice]  # the rows of each episode that is there from start to end
     warnings: list[str]

@@ -129,6 +129,7 @@ def read_dataset(dataset: Any, name: str, team: Team) -> LoggedTransitions:
         rewards=rewards,
         terminated=terminated,
         ended=ended,
+        starts_episode=np.append(True, ended[:-1]),
         usable=np.ones_like(ended),
         whole_episodes=[slice(start, stop) for start, stop in zip(starts, stops, strict=True)],
         warnings=warnings,

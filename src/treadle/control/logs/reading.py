@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow
 
 from treadle.control.defaults import is_set
+from treadle.control.history import History, with_lags
 from treadle.control.logs.columns import (
     HEADER_WORDS,
     PREVIOUS,
@@ -21,6 +22,7 @@ from treadle.control.logs.columns import (
 from treadle.control.logs.log import Log, LoggedTransitions
 from treadle.control.logs.minari_datasets import find_dataset, open_dataset, read_dataset, spaces_of
 from treadle.control.logs.ordered_steps import TimedSteps, put_in_order, with_times
+from treadle.control.logs.past_steps import with_past_steps
 from treadle.control.logs.rewards import RewardFunction
 from treadle.control.logs.steps import read_steps
 from treadle.control.logs.stretches import OrderedSteps, with_previous_values, without_unwanted_rows
@@ -73,6 +75,8 @@ def read_log(
     are choices if they span no more than `most_choices` values.
     """
     sources = _open_sources(settings)
+    if team is not None:
+        team = team.unlimited
     if team is None and sources.datasets:
         team = spaces_of(sources.datasets[0].dataset, privileged)
     if team is not None and settings.action_range:
@@ -102,6 +106,11 @@ def read_log(
         transitions.append(read_dataset(dataset, name, team))
 
     log = Log.from_sources(transitions, team, columns)
+    # The log is checked without its past first, so that a fault is named in the row that has it.
+    history = History.of_team(with_lags(team, settings.lags))
+    if history:
+        transitions = [with_past_steps(source, history) for source in transitions]
+        log = Log.from_sources(transitions, with_lags(team, settings.lags), columns)
     return replace(log, warnings=notices + log.warnings, headings=headings)
 
 

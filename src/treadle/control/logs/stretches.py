@@ -27,6 +27,7 @@ class OrderedSteps:
     is_restart: np.ndarray  # a new episode begins, which only the time shows
     is_open: np.ndarray  # the record stops
     durations: np.ndarray  # the time until the next row, in usual steps. It is 1 where unknown
+    starts_after_gap: bool = False  # the very first rows are left out
     is_by_time: bool = False  # otherwise the rows stand as they were given
     usual_step: float | None = None  # in seconds, if the times have a known unit
     warnings: list[str] = field(default_factory=list)
@@ -65,6 +66,7 @@ class OrderedSteps:
             is_restart=self.is_restart[kept],
             is_open=self.is_open[kept],
             durations=self.durations[kept],
+            starts_after_gap=self.starts_after_gap or bool(is_left_out[0]),
             left_out=left_out,
         )
 

@@ -53,6 +53,7 @@ def to_transitions(ordered: OrderedSteps, *, imitates: bool) -> LoggedTransition
         rewards=steps.rewards,
         terminated=steps.terminated,
         ended=ended,
+        starts_episode=_starts_episode(ordered, is_finished),
         usable=usable,
         whole_episodes=_whole_episodes(ordered, ended, is_finished),
         warnings=[*ordered.warnings, *_time_limit_warnings(steps, is_finished)],
@@ -112,6 +113,7 @@ def _separate_transitions(ordered: OrderedSteps) -> LoggedTransitions:
         rewards=steps.rewards,
         terminated=steps.terminated,
         ended=every_row,
+        starts_episode=~every_row,
         usable=every_row,
         whole_episodes=[],
         warnings=[*ordered.warnings, warning],
@@ -131,6 +133,13 @@ def _next_observations(steps: LoggedSteps, ended: np.ndarray) -> Arrays:
     return select(steps.observations, np.where(ended, rows, rows + 1))
 
 
+def _starts_episode(ordered: OrderedSteps, is_finished: np.ndarray) -> np.ndarray:
+    """Say for each row whether it is known to be the first of an episode."""
+    # A record in which no episode ends is a piece of a plant's running, and starts anywhere.
+    starts_at_first_row = is_finished.any() and not ordered.starts_after_gap
+    return np.append(starts_at_first_row, (is_finished & ~ordered.is_gap)[:-1])
+
+
 def _whole_episodes(
     ordered: OrderedSteps, ended: np.ndarray, is_finished: np.ndarray
 ) -> list[slice]:
@@ -140,7 +149,7 @@ def _whole_episodes(
         return []
     last_rows = np.flatnonzero(ended)
     first_rows = np.append(0, last_rows[:-1] + 1)
-    follows_gap = np.append(False, ordered.is_gap[last_rows[:-1]])
+    follows_gap = np.append(ordered.starts_after_gap, ordered.is_gap[last_rows[:-1]])
     is_whole = is_finished[last_rows] & ~follows_gap
     return [
         slice(first, last + 1)

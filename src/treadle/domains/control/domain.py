@@ -50,6 +50,7 @@ ACTOR_SETTINGS = (
     "frame_stack",
     "atari",
     "max_action_change",
+    "lags",
 )
 LEARNER_SETTINGS = (
     "privileged",
@@ -288,7 +289,7 @@ def _describe_log(log: Log) -> str:
     if not log.columns:
         return size
     observed = []
-    for part in log.team.parts:
+    for part in log.team.unlimited.parts:
         observed += log.columns[part]
     sees = excerpt(", ".join(observed), 80)
     acts = excerpt(", ".join(log.columns["action"]), 40)

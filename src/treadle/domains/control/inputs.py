@@ -13,6 +13,7 @@ from treadle.control.description import PolicyDescription, check_spaces_match
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.subprocesses import even_shares
 from treadle.control.envs.trial import EnvTrial, inspect_env, run_random_trial
+from treadle.control.history import with_lags
 from treadle.control.logs.log import Log
 from treadle.control.logs.reading import read_log
 from treadle.control.names import named_by_columns
@@ -109,6 +110,7 @@ def checked_inputs(
     elif start:
         teams = {name: team.unlimited for name, team in start.description.teams.items()}
     _refuse_single_agent_settings(recipe, teams)
+    recipe = starts.with_models_lags(recipe, start)
     log = None
     if recipe.data is not None:
         log = read_log(
@@ -123,6 +125,7 @@ def checked_inputs(
         }
         recipe = _with_columns_as_read(recipe, log)
 
+    teams = {name: with_lags(own, recipe.lags) for name, own in teams.items()}
     recipe = starts.with_models_rate_limit(recipe, start)
     if recipe.max_action_change:
         teams = {
@@ -226,7 +229,7 @@ def _with_columns_as_read(recipe: ControlRecipe, log: Log) -> ControlRecipe:
     """Record what a table decided, so that inputs and actions mean the same after a resume."""
     if not log.columns:
         return recipe
-    columns = {role: log.columns[role] for role in (*log.team.parts, "action")}
+    columns = {role: log.columns[role] for role in (*log.team.unlimited.parts, "action")}
     actions = log.team.actions
     action_range = list(recipe.action_range)
     if not (action_range or recipe.env or actions.kind == "choice"):

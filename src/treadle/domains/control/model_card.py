@@ -26,7 +26,7 @@ SHOWN_SETTINGS = {
     *EnvSettings.model_fields,
     *("steps", "seed", "staleness", "keep_best", "env_steps", "num_envs", "rollout_steps"),
     *("eval_env", "eval_env_args", "eval_episodes", "control_rate", "guide", "teacher"),
-    "max_action_change",
+    *("max_action_change", "lags"),
 }
 FRONT_MATTER = {
     "pipeline_tag": "reinforcement-learning",

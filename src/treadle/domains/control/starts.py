@@ -54,6 +54,21 @@ def find_start(
     raise UserError(f"{key}: {name} {problem}. {remedy}")
 
 
+def with_models_lags(recipe: ControlRecipe, start: StartingPolicy | None) -> ControlRecipe:
+    """Give a run the lags of its model, whose inputs they are."""
+    if start is None:
+        return recipe
+    lags = max(team.lags for team in start.description.teams.values())
+    if recipe.lags not in (None, lags):
+        raise UserError(
+            f"The model ({recipe.model}) has lags = {lags}, which cannot become {recipe.lags}. "
+            "Remove it."
+        )
+    if not lags:
+        return recipe
+    return recipe.model_copy(update={"lags": lags})
+
+
 def with_models_rate_limit(recipe: ControlRecipe, start: StartingPolicy | None) -> ControlRecipe:
     """Give a run the rate limit of its model, unless it sets another."""
     if start is None:
