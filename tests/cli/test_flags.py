@@ -100,6 +100,7 @@ def test_the_common_settings_come_first_in_the_reference():
 
 def test_an_evaluation_s_warning_cannot_steer_the_terminal(monkeypatch, capsys):
     result = {"episodes": 1, "reward": 1, "episode_length": 1, "truncated": 0}
+    result |= {"conditions": "Oven", "worst_reward": 1, "worst_cases": {}}
     result |= {"intervals": {"reward": None}, "warnings": ["\x1b[31m"]}
     monkeypatch.setattr(treadle, "evaluate", lambda **_: result)
     assert main(["eval", "run"]) == 0

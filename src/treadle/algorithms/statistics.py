@@ -7,6 +7,7 @@ from statistics import NormalDist, fmean, stdev
 # The 97.5% quantiles of the normal distribution, and of Student's with 1 to 10 degrees of freedom.
 Z = NormalDist().inv_cdf(0.975)
 STUDENT_T = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+RATE_PRECISION = 1e-9  # of the ends of an exact interval
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -51,3 +52,32 @@ def student_t(degrees: int) -> float:
         return STUDENT_T[degrees - 1]
     # Beyond the table, a series in 1 / degrees is close enough.
     return Z + (Z**3 + Z) / (4 * degrees) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * degrees**2)
+
+
+def exact_interval(count: int, total: int) -> tuple[float, float]:
+    """Return Clopper and Pearson's 95% interval for the rate of an event, seen `count` times.
+
+    It covers the true rate at least 95% of the time, also where the event is rare.
+    """
+    return 1 - _highest_rate(total - count, total), _highest_rate(count, total)
+
+
+def _highest_rate(count: int, total: int) -> float:
+    """Return the rate at which as few events as these would be seen in 2.5% of all tries."""
+    if count == total:
+        return 1.0
+    low = count / total
+    high = 1.0
+    while high - low > RATE_PRECISION:
+        rate = (low + high) / 2
+        chance = sum(_binomial(events, total, rate) for events in range(count + 1))
+        if chance > 0.025:
+            low = rate
+        else:
+            high = rate
+    return high
+
+
+def _binomial(events: int, total: int, rate: float) -> float:
+    log_ways = math.lgamma(total + 1) - math.lgamma(events + 1) - math.lgamma(total - events + 1)
+    return math.exp(log_ways + events * math.log(rate) + (total - events) * math.log1p(-rate))

@@ -4,26 +4,34 @@ import math
 from collections.abc import Iterator
 
 from treadle.cli.analysis_report import analysis_lines
+from treadle.cli.control_report import comparison_lines, control_heading, risk_lines
 from treadle.cli.reports import Report
 from treadle.console.text import count, format_number
 
 
 def evaluation_lines(result: Report) -> Iterator[str]:
     """Yield the lines that `treadle eval` prints."""
-    if "rows" in result:
+    if "results" in result:
+        yield from comparison_lines(result["results"])
+    elif "rows" in result:
         yield from _language_heading(result)
+        yield from _metric_lines(result)
+        yield from analysis_lines(result)
     else:
-        yield _control_heading(result)
+        yield control_heading(result)
+        yield from _metric_lines(result)
+        yield from risk_lines(result)
 
+    for key in ("video", "record", "plot", "out"):
+        if key in result:
+            yield f"Wrote {result[key]}"
+
+
+def _metric_lines(result: Report) -> Iterator[str]:
     labels = _metric_labels(result)
     width = max(len(label) for label in labels.values())
     for key, label in labels.items():
         yield f"{label:<{width}}  {_metric_text(result, key)}"
-
-    yield from analysis_lines(result)
-    for key in ("video", "record", "out"):
-        if key in result:
-            yield f"Wrote {result[key]}"
 
 
 def _language_heading(result: Report) -> Iterator[str]:
@@ -40,16 +48,9 @@ def _language_heading(result: Report) -> Iterator[str]:
         yield f"Left out: {count(result['trained_rows_left_out'], 'training row')}"
 
 
-def _control_heading(result: Report) -> str:
-    episodes = count(result["episodes"], "episode")
-    if "noise" in result:
-        return f"{episodes}, with noise {result['noise']:g}"
-    return f"{episodes}, without exploration"
-
-
 def _metric_labels(result: Report) -> dict[str, str]:
     """Return the label of each metric to show, by its key and in order."""
-    keys = list(result["intervals"])
+    keys = [key for key in result["intervals"] if key != "violations"]
     # With a reward that is either full or nothing, the two say the same.
     if "pass@1" in keys and math.isclose(result["pass@1"], result["reward"]):
         keys.remove("pass@1")

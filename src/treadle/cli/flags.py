@@ -28,13 +28,15 @@ def recipe_options(
     flagless = []
     for topic in topics(*recipe_classes):
         for name, field in topic.fields.items():
+            if name in without:
+                continue
             if not _has_flag(name, field):
                 flagless.append(name)
             elif name in options:
                 help_text = options[name].help or ""
                 if description(field).replace("`", "") not in help_text:
                     options[name].help = f"{help_text} {_control_help(name, field)}"
-            elif name not in without:
+            else:
                 options[name] = field_option(name, field, topic=topic.title)
 
     common_options = [options.pop(name) for name in common if name in options]

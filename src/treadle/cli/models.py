@@ -10,7 +10,7 @@ import treadle
 from treadle.cli.evaluation_report import evaluation_lines
 from treadle.cli.flags import field_option, recipe_options, recipe_settings
 from treadle.cli.reports import finished_run, show_warnings
-from treadle.cli.subcommand import CommandOutput, Subcommand
+from treadle.cli.subcommand import CommandOutput, Subcommand, TopicOption
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
 from treadle.errors import UserError
 from treadle.tasks.data.load import is_file_name
@@ -33,28 +33,49 @@ LEARNING_SETTINGS = (
 )
 
 
-@click.command(
-    "eval", cls=Subcommand, params=recipe_options(EVALUATION_RECIPES, without=("model", "against"))
-)
-@click.argument("model_or_run")
-@click.argument("later_model", required=False)
+def _evaluation_options() -> list[click.Parameter]:
+    grid = TopicOption(
+        ["--grid", "axes"],
+        topic="The episodes",
+        help="Play every combination of values, of the environment's arguments or of "
+        "observation_noise. Repeat it for each.",
+        metavar="NAME=A,B,C",
+        multiple=True,
+    )
+    return [*recipe_options(EVALUATION_RECIPES, without=("model", "against", "grid")), grid]
+
+
+def _grid(axes: tuple[str, ...]) -> dict[str, str]:
+    grid = {}
+    for axis in axes:
+        name, equals_sign, values = axis.partition("=")
+        if not equals_sign or name in grid:
+            raise UserError(f"--grid {axis}: name each axis once, as in --grid mass=30,40,50.")
+        grid[name] = values
+    return grid
+
+
+@click.command("eval", cls=Subcommand, params=_evaluation_options())
+@click.argument("models", nargs=-1, required=True, metavar="MODEL_OR_RUN...")
 def evaluate(
-    model_or_run: str, later_model: str | None, assignments: tuple[str, ...], **flags: Any
+    models: tuple[str, ...], axes: tuple[str, ...], assignments: tuple[str, ...], **flags: Any
 ) -> CommandOutput:
     """Score a model or a run, with confidence intervals, and show where it is wrong.
 
     MODEL_OR_RUN is a run folder, a model or adapter folder, a Hub id, or a controller as
-    FILE.py:FUNCTION. With a LATER_MODEL, two language models are compared on the same rows.
+    FILE.py:NAME or 'FILE.py:NAME(kp=0.4)'. Several are compared with the first: two language models
+    on the same rows, or any number of policies and controllers on the same seeds.
     """
-    models = {"model": model_or_run}
-    if later_model is not None:
+    for later_model in models[1:]:
         if is_file_name(later_model):
             raise UserError(
                 f"{later_model} is no model. Name rows with --data, once for each file."
             )
-        models = {"model": later_model, "against": model_or_run}
-    settings = models | recipe_settings(EVALUATION_RECIPES, flags, assignments)
-    result = treadle.evaluate(**settings)
+    if axes:
+        flags["grid"] = _grid(axes)
+    settings = recipe_settings(EVALUATION_RECIPES, flags, assignments)
+    named = {"model": models[0] if len(models) == 1 else list(models)}
+    result = treadle.evaluate(**(named | settings))
     show_warnings(result.get("warnings", ()))
     return CommandOutput("\n".join(evaluation_lines(result)), result)
 

@@ -99,7 +99,7 @@ class Subcommand(click.Command):
     def explain_unknown(self, word: str) -> str:
         """Return the message for a flag or an argument that this command does not take."""
         name = setting_name(word)
-        if name in ("env_args", "eval_env_args"):
+        if name in ("env_args", "eval_env_args", "env_ranges", "observation_noise"):
             return f"{name} has no flag. Write: --set {name}.NAME=VALUE"
         if word.startswith("-"):
             hint = did_you_mean(word, self.flags())

@@ -352,7 +352,15 @@ def control_algorithm(*names: str) -> Feature:
 CONTROL_RUN = Feature("a control run", lambda recipe: True)
 ENV = Feature("`env`", attrgetter("env"))
 ENV_SETTING = setting(
-    "env_args", "wrappers", "atari", "frame_stack", "max_episode_steps", "eval_env", "eval_env_args"
+    "env_args",
+    "env_ranges",
+    "observation_noise",
+    "wrappers",
+    "atari",
+    "frame_stack",
+    "max_episode_steps",
+    "eval_env",
+    "eval_env_args",
 )
 ANY_ALGORITHM = Feature("`algorithm`", lambda recipe: True)
 OFFLINE_ALGORITHM = control_algorithm(*OFFLINE)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, NonNegativeInt
 
 from treadle.cluster.settings import ScaleSettings
+from treadle.control.env_variation import read_grid
 from treadle.control.settings import (
     MINARI_METADATA,
     OFFLINE,
@@ -258,6 +259,16 @@ class PlaySettings(Settings):
     """How many episodes to play."""
     seed: int = Field(0, ge=0)
     """Seeds the environments."""
+    episode_seeds: Annotated[list[NonNegativeInt], CommaSeparated] = Field(default=[])
+    """Play the episodes with these seeds, such as a worst case's, in place of `episodes`."""
+    grid: Annotated[dict[str, list[Any]], BeforeValidator(read_grid)] = Field(default={})
+    """Play every combination of these values, of the environment's arguments or of
+    `observation_noise`."""
+    plot: bool | Annotated[str, PathOrValue] = False
+    """Draw a typical episode and the worst ones: a PNG, SVG or PDF file of this name, or else
+    `trajectories.png` in the run folder."""
+    out: Annotated[str | None, PathOrValue] = None
+    """A new file with a row for each episode: CSV, TSV, Excel, JSONL, JSON or Parquet."""
     video: bool | Annotated[str, PathOrValue] = False
     """Write a clip of the first episode: a GIF or MP4 file of this name, or else `clip.gif` in the
     run folder."""

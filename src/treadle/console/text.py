@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from treadle.runtime.security.redaction import redact
@@ -58,6 +58,11 @@ def count(number: int, noun: str) -> str:
     if noun.endswith("s"):
         return f"{number:,} {noun}es"
     return f"{number:,} {noun}s"
+
+
+def cell_name(cell: Mapping[str, object]) -> str:
+    """Return the values of a grid's cell, as in "mass=30, delay=2"."""
+    return ", ".join(f"{axis}={value}" for axis, value in cell.items())
 
 
 def format_number(value: float | None) -> str:

@@ -82,7 +82,15 @@ class ActorRunner:
 
     last_step: Step  # that it observed, with the parts that it adds
 
-    def __init__(self, actor: Actor, observations: Arrays) -> None:
+    def __init__(
+        self,
+        actor: Actor,
+        observations: Arrays,
+        recordings: dict[int, _RecordedForward] | None = None,
+    ) -> None:
+        """Runners of one actor on one thread may share `recordings`, which are slow to make."""
+        if recordings is None:
+            recordings = {}
         slots = count_slots(observations)
         self._actor = actor
         self.head = actor.head
@@ -103,7 +111,9 @@ class ActorRunner:
         self.memory = torch.zeros(slots, actor.memory_size, device=self.device)
         self._recorded_forward = None
         if actor.is_standard and operator_kernels():
-            self._recorded_forward = _RecordedForward(actor, observations)
+            if slots not in recordings:
+                recordings[slots] = _RecordedForward(actor, observations)
+            self._recorded_forward = recordings[slots]
 
     @property
     def keeps_actions(self) -> bool:
@@ -159,12 +169,15 @@ class ActorRunner:
 class Controller:
     """Calls a user's function from one observation to one action, for each slot.
 
-    If the function is a class, each episode gets a new instance, which is called.
+    If the function is a class, each episode gets a new instance, which is called. A `partial` of a
+    class gives each instance its arguments.
     """
 
     def __init__(self, function: Callable[..., Any], team: Team, observations: Arrays) -> None:
         self._function = function
+        self._is_class = inspect.isclass(getattr(function, "func", function))
         self._team = team
+        self._idle_action = np.clip(0.0, team.actions.low, team.actions.high)
         self._observations = observations
         # It is false while a slot only waits for its reset.
         self._needs_action = np.ones(count_slots(observations), bool)
@@ -176,8 +189,8 @@ class Controller:
         is_asked = self._needs_action
         if wanted is not None:
             is_asked = is_asked & wanted
-        actions = np.zeros((len(is_asked), space.size)).clip(space.low, space.high)
-        for slot in np.flatnonzero(is_asked).tolist():
+        actions = self._idle_action[None].repeat(len(is_asked), axis=0)
+        for slot in is_asked.nonzero()[0].tolist():
             actions[slot] = self._checked_action(slot)
         return actions.reshape(-1, *space.shape).astype(space.dtype)
 
@@ -199,7 +212,7 @@ class Controller:
         if MASK in arrays:
             arguments.append(arrays[MASK])
         try:
-            if not inspect.isclass(self._function):
+            if not self._is_class:
                 return self._function(*arguments)
             if slot not in self._instances:
                 self._instances[slot] = self._function()
@@ -214,7 +227,7 @@ class Controller:
         """Keep the new observations, and drop the instances whose episodes ended."""
         self._observations = step.observations
         self._needs_action = ~(step.ended & step.resets_next_step)
-        for slot in np.flatnonzero(~step.goes_on).tolist():
+        for slot in (~step.goes_on).nonzero()[0].tolist():
             self._instances.pop(slot, None)
 
 

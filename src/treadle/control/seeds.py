@@ -6,6 +6,9 @@ _EVALUATION = 0
 _EXPLORATION = 1
 _RESET = 2
 _UPDATE = 3
+# These two follow from the seed of an environment's reset.
+_PARAMETERS = 20
+_OBSERVATION_NOISE = 21
 
 
 def eval_seed(seed: int, episode: int) -> int:
@@ -26,3 +29,13 @@ def reset_seed(seed: int, order: int) -> int:
 def update_seed(seed: int, step: int) -> int:
     """Return the seed of a training step's minibatches and noise."""
     return int(np.random.default_rng([seed, _UPDATE, step]).integers(2**62))
+
+
+def parameter_generator(seed: int) -> np.random.Generator:
+    """Return the source of the drawn arguments, for an episode that is reset with that seed."""
+    return np.random.default_rng([seed, _PARAMETERS])
+
+
+def observation_noise_generator(seed: int) -> np.random.Generator:
+    """Return the source of the sensors' noise, for an environment that is reset with that seed."""
+    return np.random.default_rng([seed, _OBSERVATION_NOISE])

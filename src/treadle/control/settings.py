@@ -3,9 +3,10 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, NonNegativeFloat
 
-from treadle.runtime.settings import CommaSeparated, Device, Settings
+from treadle.control.env_variation import read_noise, read_ranges
+from treadle.runtime.settings import CommaSeparated, Device, Settings, omit
 from treadle.tasks.settings import Data, Encoding, Function, PathOrValue
 
 POLICY_FILE = "policy.json"  # marks a model folder as a control policy's
@@ -54,6 +55,12 @@ class EnvSettings(Settings):
     parallel one."""
     env_args: dict[str, Any] = {}
     """Arguments for making it, such as `--set env_args.gravity=-5`."""
+    env_ranges: Annotated[dict[str, Any], BeforeValidator(read_ranges)] = {}
+    """Arguments that are drawn anew for each episode: `[30.0, 50.0]`, whole numbers from `[2, 6]`,
+    or `{choices = [...]}`."""
+    observation_noise: Annotated[dict[str, NonNegativeFloat], BeforeValidator(read_noise)] = {}
+    """The standard deviation of noise on observations, in their own units: one for all, or by name
+    or index."""
     wrappers: Annotated[list[Function | dict[str, Any]], CommaSeparated] = []
     """Gymnasium's by name, or functions named like `env`; with arguments, `{name = "StickyAction",
     ...}`."""
@@ -153,10 +160,10 @@ class TrialSettings(Settings):
 
     eval_env: EnvName = None
     """Another environment to evaluate in, with the same spaces. It gets the same wrappers, but not
-    `env_args`."""
+    `env_args` or `env_ranges`."""
     eval_env_args: dict[str, Any] = {}
     """Arguments for the evaluation's environment. Without `eval_env` they are laid over
-    `env_args`."""
+    `env_args` and `env_ranges`."""
     eval_episodes: int = Field(10, ge=0)
     """Episodes in each of a run's evaluations, played without exploration; 0 for no evaluations."""
     video: bool = False
@@ -165,10 +172,14 @@ class TrialSettings(Settings):
 
     def environment(self, training: EnvSettings) -> EnvSettings:
         """Return the settings of the evaluation's environment, given those of training's."""
+        changes: dict[str, Any]
         if self.eval_env:
-            changes = {"env": self.eval_env, "env_args": dict(self.eval_env_args)}
+            changes = {"env": self.eval_env, "env_args": dict(self.eval_env_args), "env_ranges": {}}
         else:
-            changes = {"env_args": training.env_args | self.eval_env_args}
+            changes = {
+                "env_args": training.env_args | self.eval_env_args,
+                "env_ranges": omit(training.env_ranges, self.eval_env_args),
+            }
         return training.model_copy(update=changes)
 
 

@@ -14,6 +14,7 @@ from treadle.dashboard.scores import held_out_scores
 # Runs can be compared if these settings are equal: they have the same rows and the same scoring.
 TASK_SETTING = re.compile(
     r"env|wrappers|max_episode_steps|holdout|answer_column|reward|reward_weights|task|command"
+    r"|(env_ranges|observation_noise)\..+"
     r"|(env_args|eval_env_args|reward_options|task_options|tasks)\..+"
     r"|treadle\.(data_sha256|inputs\.rows\..+|inputs\.code\.(reward|task|env))"
 )

@@ -118,5 +118,15 @@ def stages_after(name: str, stages: Mapping[str, R]) -> list[R]:
     return list(stages.values())[position + 1 :]
 
 
+def models_to_compare(model: StrPath | Function, settings: Mapping[str, Any]) -> list[Any]:
+    """Return the one or several models that an evaluation is `against`, and then the model."""
+    against = settings.get("against")
+    if against is None:
+        return [model]
+    if isinstance(against, list | tuple):
+        return [*against, model]
+    return [against, model]
+
+
 def _lacking(what: str) -> UserError:
     return UserError(f"This kind of run has no {what}.")

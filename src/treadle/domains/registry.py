@@ -30,9 +30,12 @@ def domain_of_recipe(recipe: Recipe) -> DomainType[Any]:
     return next(domain for domain in _domain_types() if domain.recipe_class is type(recipe))
 
 
-def domain_of_model(model: StrPath | Function) -> DomainType[Any]:
-    """Return the domain of a run, of a trained model, or of a function that stands in for one."""
-    return next(domain for domain in _domain_types() if domain.recognises_model(model))
+def domain_of_model(*models: StrPath | Function) -> DomainType[Any]:
+    """Return the domain of a run, of a trained model, or of a function that stands in for one.
+
+    Of several models it is the first that knows any, which can then say what the others lack.
+    """
+    return next(domain for domain in _domain_types() if any(map(domain.recognises_model, models)))
 
 
 def _domain_types() -> Iterator[DomainType[Any]]:

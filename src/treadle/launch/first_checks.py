@@ -21,6 +21,7 @@ FREE_FORM_SETTINGS = (
     "chat_template_kwargs",
     "processor_kwargs",
     "env_args",
+    "env_ranges",
     "eval_env_args",
     "wrappers",
 )

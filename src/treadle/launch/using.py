@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from treadle.config.files import StrPath
+from treadle.domains.domain_type import models_to_compare
 from treadle.domains.registry import domain_of_model, domain_of_recipe
+from treadle.errors import UserError
 from treadle.launch.first_checks import check_run_settings, refuse_a_run_within_a_run
 from treadle.launch.recipes import load_recipes
 from treadle.runtime.groups import Metrics
@@ -45,7 +47,7 @@ def rows_as_read(
 
 
 @redacting_errors()
-def evaluate(model: StrPath | Function, **settings: Any) -> Metrics:
+def evaluate(model: StrPath | Function | Sequence[StrPath | Function], **settings: Any) -> Metrics:
     """Score a model, an adapter or a run.
 
     A run supplies its own held-out data and reward, or its environment. A controller, as a function
@@ -54,9 +56,19 @@ def evaluate(model: StrPath | Function, **settings: Any) -> Metrics:
     The result has `reward`, the mean over `rows` or `episodes`, and for a language model `pass@K`
     for several K. Each estimate has its 95% confidence interval under `intervals`. A language
     model's also has some `errors`, and with `against` its `comparison` with that earlier model.
+
+    A list of models is compared with its first: two language models, or any number of policies and
+    controllers, which each get an entry of `results`.
     """
     refuse_a_run_within_a_run()
-    return domain_of_model(model).evaluate(model, settings)
+    last: Any = model
+    if isinstance(model, list | tuple):
+        if not model or settings.get("against") is not None:
+            raise UserError("Give a list of models with the baseline first, and no `against`.")
+        *earlier, last = model
+        if earlier:
+            settings["against"] = earlier[0] if len(earlier) == 1 else earlier
+    return domain_of_model(*models_to_compare(last, settings)).evaluate(last, settings)
 
 
 @redacting_errors()

@@ -41,6 +41,8 @@ SCORING_SETTINGS = (
     "policies",
     *PromptSettings.model_fields,
     "env_args",
+    "env_ranges",
+    "observation_noise",
     "wrappers",
     "max_episode_steps",
     "eval_env_args",

@@ -24,7 +24,7 @@ from treadle.tasks.source_code import parse_source, read_with_imports
 # A fingerprint has this many digits of a SHA-256. It guards against accidents, not forgery.
 FINGERPRINT_DIGITS = 16
 # The user's code gets these settings as arguments.
-OPTION_SETTINGS = ("reward_options", "task_options", "env_args", "eval_env_args")
+OPTION_SETTINGS = ("reward_options", "task_options", "env_args", "env_ranges", "eval_env_args")
 # A file with one of these suffixes counts as soon as the code names it. Any other counts only if
 # the code is seen to read it.
 DATA_SUFFIXES = {

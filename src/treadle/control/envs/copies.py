@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from treadle.control.spaces import MASK, OVERRIDE, observation_parts, pick
+from treadle.control.spaces import MASK, OVERRIDE, Space, observation_parts, pick
 from treadle.errors import EnvFailed
 
 # numpy's codes for kinds of dtype: boolean, signed, unsigned and floating.
@@ -32,38 +32,58 @@ class _CheckedEnv(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         """Reset the environment, and check its observation."""
         # The vector passes on an empty dictionary once it has taken its own options out.
-        result = self.env.reset(seed=seed, options=options or None)
-        if not _is_tuple_with_info(result, length=2):
-            raise EnvFailed("reset() must return (observation, info), where info is a dictionary.")
-        observation, info = result
-        self._check(observation)
+        observation, info = checked_reset(self.env.reset(seed=seed, options=options or None))
+        check_observation(observation, self._parts)
         return observation, _mergeable(info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Step the environment, and check its observation and its reward."""
-        result = self.env.step(action)
-        if not _is_tuple_with_info(result, length=5):
-            raise EnvFailed(
-                "step() must return (observation, reward, terminated, truncated, info), "
-                "as in Gymnasium."
-            )
-        observation, reward, terminated, truncated, info = result
-        number = np.asarray(reward)
-        if number.size != 1 or number.dtype.kind not in NUMBER_KINDS:
-            raise EnvFailed(f"Its reward must be one number, and was {reward!r:.80}.")
-        self._check(observation)
-        return observation, number.item(), bool(terminated), bool(truncated), _mergeable(info)
+        observation, reward, terminated, truncated, info = checked_step(self.env.step(action))
+        check_observation(observation, self._parts)
+        return observation, reward, terminated, truncated, _mergeable(info)
 
-    def _check(self, observation: Any) -> None:
-        for key, part in self._parts.items():
-            array = np.asarray(pick(observation, part))
-            if array.shape != part.shape:
-                raise EnvFailed(
-                    f"'{key}' has the shape {array.shape}, and its space says {part.shape}."
-                )
-            allowed_kinds = NUMBER_KINDS if part.dtype == "float32" else INTEGER_KINDS
-            if array.dtype.kind not in allowed_kinds:
-                raise EnvFailed(f"'{key}' holds {array.dtype}, and its space is {part.text}.")
+
+def checked_reset(result: Any) -> tuple[Any, Mapping[str, Any]]:
+    """Return what `reset` returned, or raise `EnvFailed` if it has another form."""
+    if not _is_tuple_with_info(result, length=2):
+        raise EnvFailed("reset() must return (observation, info), where info is a dictionary.")
+    return result
+
+
+def checked_step(result: Any) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:
+    """Return what `step` returned, with a plain number and plain flags, or raise `EnvFailed`."""
+    if not _is_tuple_with_info(result, length=5):
+        raise EnvFailed(
+            "step() must return (observation, reward, terminated, truncated, info), "
+            "as in Gymnasium."
+        )
+    observation, reward, terminated, truncated, info = result
+    number = np.asarray(reward)
+    if number.size != 1 or number.dtype.kind not in NUMBER_KINDS:
+        raise EnvFailed(f"Its reward must be one number, and was {reward!r:.80}.")
+    return observation, number.item(), bool(terminated), bool(truncated), info
+
+
+def check_observation(observation: Any, parts: Mapping[str, Space]) -> None:
+    """Raise `EnvFailed` unless each part has the shape and the kind of numbers of its space."""
+    for key, part in parts.items():
+        array = np.asarray(pick(observation, part))
+        if array.shape != part.shape:
+            raise EnvFailed(
+                f"'{key}' has the shape {array.shape}, and its space says {part.shape}."
+            )
+        allowed_kinds = NUMBER_KINDS if part.dtype == "float32" else INTEGER_KINDS
+        if array.dtype.kind not in allowed_kinds:
+            raise EnvFailed(f"'{key}' holds {array.dtype}, and its space is {part.text}.")
+
+
+def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
+    """Return the numbers in `info` that are logged, with the keys of nested tables joined."""
+    return {
+        key: value
+        for key, value in _mergeable(info).items()
+        if type(value) is float and not key.startswith("_")
+    }
 
 
 def _is_tuple_with_info(result: Any, length: int) -> bool:
@@ -83,6 +103,9 @@ def _mergeable(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         elif key == OVERRIDE and value is not None:
             # A vector keeps a list as an object, whatever it holds.
             entries[name] = [value]
+        elif isinstance(value, float | int):
+            # These are the usual values, and are told much faster than the kinds below.
+            entries[name] = float(value)
         elif isinstance(value, Mapping):
             entries |= _mergeable(value, f"{name}/")
         elif isinstance(value, Real | np.bool_):

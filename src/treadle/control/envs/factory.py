@@ -22,8 +22,6 @@ from treadle.errors import UserError
 
 DEFAULT_FRAMES_PER_SECOND = 30
 
-Wrap = Callable[[gymnasium.Env], gymnasium.Env]
-
 
 @dataclass(frozen=True)
 class EnvFactory:
@@ -97,6 +95,11 @@ class EnvFactory:
         )
 
     @property
+    def is_single(self) -> bool:
+        """Return whether it is one Gymnasium environment, of which copies can be made."""
+        return self.kind in ("single", "native")
+
+    @property
     def can_split(self) -> bool:
         """Return whether its copies give the same results in any number of processes."""
         return self.kind in ("single", "parallel")
@@ -109,13 +112,10 @@ class EnvFactory:
         # The function may have chosen a mode itself.
         return {}
 
-    def make(
-        self, size: int, *, native: bool = True, around: Wrap | None = None, **arguments: Any
-    ) -> Envs:
+    def make(self, size: int, *, native: bool = True, **arguments: Any) -> Envs:
         """Return that many environments in this process, each made with `arguments`.
 
-        `native` allows a single environment's own vector form. Otherwise it is copied, and each
-        copy gets `around` as its last wrapper.
+        `native` allows a single environment's own vector form. Otherwise it is copied.
         """
         make_one = partial(make_env, self.settings, self.spec, **arguments)
         if self.kind == "parallel":
@@ -124,8 +124,6 @@ class EnvFactory:
             env = self._make_vector(make_one, size)
         elif self.kind == "native" and native:
             env = _make_native_vector(self.spec, self.settings, size)
-        elif around:
-            env = checked_copies(lambda: around(make_one()), size)
         else:
             env = checked_copies(make_one, size)
         return VectorEnvs(env, self.teams[SOLO])
@@ -170,6 +168,8 @@ def _has_native_vector(spec: EnvSpec | None, settings: EnvSettings, teams: dict[
     if spec is None or not spec.vector_entry_point:
         return False
     if settings.wrappers or settings.atari or settings.frame_stack or settings.env_processes:
+        return False
+    if settings.env_ranges or settings.observation_noise:
         return False
     try:
         with closing(_make_native_vector(spec, settings, 1)) as env:

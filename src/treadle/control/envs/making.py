@@ -9,10 +9,12 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from treadle.control.envs import pools
+from treadle.control.envs.drawn_parameters import DrawnParameters
+from treadle.control.envs.observation_noise import ObservationNoise
 from treadle.control.settings import EnvSettings
 from treadle.errors import UserError, did_you_mean, require
 from treadle.tasks.functions import load_function
@@ -86,6 +88,24 @@ def parameters_of(settings: EnvSettings) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(_env_function(settings)).parameters
 
 
+def default_arguments(settings: EnvSettings) -> dict[str, Any]:
+    """Return the values of those arguments that the environment can do without."""
+    spec = find_spec(settings.env)
+    if spec is None:
+        parameters = parameters_of(settings)
+    elif isinstance(spec.entry_point, str):
+        parameters = inspect.signature(load_env_creator(spec.entry_point)).parameters
+    else:
+        assert spec.entry_point
+        parameters = inspect.signature(spec.entry_point).parameters
+    defaults = {
+        name: own.default for name, own in parameters.items() if own.default is not own.empty
+    }
+    if spec:
+        return defaults | spec.kwargs
+    return defaults
+
+
 def _env_function(settings: EnvSettings) -> Callable[..., Any]:
     assert settings.env
     if isinstance(settings.env, str) and settings.env.startswith(pools.PREFIX):
@@ -100,7 +120,17 @@ def is_parallel(env: Any) -> bool:
 
 def make_env(settings: EnvSettings, spec: EnvSpec | None, **arguments: Any) -> Any:
     """Return a new single, vector or parallel environment, with all its wrappers."""
-    env = _make_unwrapped(settings, spec, settings.env_args | arguments)
+
+    def make(drawn: dict[str, Any]) -> Any:
+        return _make_wrapped(settings, spec, settings.env_args | drawn | arguments)
+
+    if settings.env_ranges:
+        return DrawnParameters(make, settings.env_ranges)
+    return make({})
+
+
+def _make_wrapped(settings: EnvSettings, spec: EnvSpec | None, arguments: dict[str, Any]) -> Any:
+    env = _make_unwrapped(settings, spec, arguments)
     _refuse_unsupported(env)
     _refuse_reuse(env)
     if not isinstance(env, gymnasium.Env):
@@ -109,6 +139,8 @@ def make_env(settings: EnvSettings, spec: EnvSpec | None, **arguments: Any) -> A
 
     if settings.max_episode_steps and not spec:
         env = gymnasium.wrappers.TimeLimit(_without_time_limits(env), settings.max_episode_steps)
+    if settings.observation_noise:
+        env = ObservationNoise(env, settings.observation_noise)
     frames = settings.frame_stack or 1
     if settings.atari:
         require("opencv-python-headless", "atari", module="cv2")
@@ -159,7 +191,7 @@ def _refuse_reuse(env: Any) -> None:
 
 
 def _refuse_settings_of_single_envs(settings: EnvSettings) -> None:
-    for key in ("atari", "frame_stack", "max_episode_steps"):
+    for key in ("env_ranges", "observation_noise", "atari", "frame_stack", "max_episode_steps"):
         if getattr(settings, key):
             raise UserError(
                 f"{key} applies to single environments only. "

@@ -197,7 +197,9 @@ class _Game:
                 returns = [self._returns[agent] for agent in team.agents if agent in self._returns]
                 if returns:
                     metrics[f"reward/{name}"] = fmean(returns)
-        return EpisodeOutcome(fmean(self._returns.values()), self._length, truncated, metrics)
+        reward = fmean(self._returns.values())
+        extremes = self._info_metrics.extremes()
+        return EpisodeOutcome(reward, self._length, truncated, metrics, extremes=extremes)
 
 
 class ParallelEnvs:

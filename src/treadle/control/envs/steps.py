@@ -1,5 +1,6 @@
 """The interface of all environments, in which no transition crosses from an episode to the next."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from treadle.control.spaces import Arrays
+
+DRAWN = "drawn"  # the table in `info` that has the arguments that `env_ranges` drew
 
 
 class Step(NamedTuple):
@@ -36,6 +39,7 @@ class EpisodeOutcome(NamedTuple):
     truncated: bool
     metrics: dict[str, float]
     env: int = 0  # which of the environments it ran in
+    extremes: Mapping[str, float] = {}  # of the numbers in `info`, which only evaluations show
 
 
 class Envs(Protocol):
@@ -66,18 +70,31 @@ class InfoMetrics:
         self._last: dict[str, float] = {}
         self._sums: Counter[str] = Counter()
         self._counts: Counter[str] = Counter()
+        self._lowest: dict[str, float] = {}
+        self._highest: dict[str, float] = {}
 
     def add(self, key: str, value: Any) -> None:
         """Note one step's value."""
         self._last[key] = value
         self._sums[key] += value
         self._counts[key] += 1
+        if value < self._lowest.get(key, math.inf):
+            self._lowest[key] = value
+        if value > self._highest.get(key, -math.inf):
+            self._highest[key] = value
 
     def metrics(self) -> dict[str, float]:
         """Return each key's last value as `log/KEY`, and its mean as `log_mean/KEY`."""
         last = {f"log/{key}": float(value) for key, value in self._last.items()}
         means = {f"log_mean/{key}": self._sums[key] / count for key, count in self._counts.items()}
-        return last | means
+        # A drawn argument is given once, so its mean would only repeat it.
+        return last | {key: mean for key, mean in means.items() if f"/{DRAWN}/" not in key}
+
+    def extremes(self) -> dict[str, float]:
+        """Return each key's lowest value as `log_min/KEY`, and its highest as `log_max/KEY`."""
+        lowest = {f"log_min/{key}": float(value) for key, value in self._lowest.items()}
+        highest = {f"log_max/{key}": float(value) for key, value in self._highest.items()}
+        return lowest | highest
 
 
 class EnvsWrapper:

@@ -194,6 +194,7 @@ class VectorEnvs:
             truncated=not terminated,
             metrics=self._info_metrics[slot].metrics(),
             env=slot,
+            extremes=self._info_metrics[slot].extremes(),
         )
         self._returns[slot] = 0
         self._info_metrics[slot] = InfoMetrics()

@@ -3,7 +3,6 @@
 Each command imports its own module when it is called, because those import torch, which is slow.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +13,12 @@ from treadle.config.files import StrPath
 from treadle.config.recipe import ControlRecipe, is_control
 from treadle.control.defaults import implied_by, unused_settings
 from treadle.control.settings import DEFAULT_OFFLINE, OFFLINE, QUALITY_METRICS, TABLE_SETTINGS
-from treadle.domains.control.finding import SavedPolicy, find_policy
-from treadle.domains.domain_type import DomainType, ExportOptions, Report
+from treadle.domains.control.finding import CONTROLLER, SavedPolicy, find_policy
+from treadle.domains.domain_type import DomainType, ExportOptions, Report, models_to_compare
 from treadle.domains.run_settings import check_keep_best
 from treadle.errors import UserError
 from treadle.runtime.groups import Metrics
+from treadle.runtime.settings import omit
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
 
@@ -113,19 +113,10 @@ class ControlType(DomainType[ControlRecipe]):
         return _is_controller(model) or _is_onnx(model) or find_policy(model) is not None
 
     def evaluate(self, model: StrPath | Function, settings: Mapping[str, Any]) -> Metrics:
-        """Score a policy or a controller by playing episodes."""
-        if _is_onnx(model):
-            raise UserError(
-                "Name the ONNX file's run, which acts alike, "
-                "or a controller that calls it: FILE.py:FUNCTION."
-            )
-        from treadle.domains.control.evaluation import evaluate_controller, evaluate_policy
+        """Score a policy or a controller by playing episodes, beside those that it is `against`."""
+        from treadle.domains.control.evaluation.command import evaluate_in_env
 
-        if callable(model):
-            return evaluate_controller(model, settings)
-        if _is_controller(model):
-            return evaluate_controller(str(model), settings)
-        return evaluate_policy(_saved_policy(model), settings)
+        return evaluate_in_env(models_to_compare(model, settings), omit(settings, ["against"]))
 
     def export(self, model: StrPath, out: StrPath | None, options: ExportOptions) -> Path:
         """Write a policy as ONNX or C."""
@@ -163,7 +154,7 @@ def _unused_by_stage(algorithm: str) -> set[str]:
 
 
 def _is_controller(model: StrPath | Function) -> bool:
-    return callable(model) or re.search(r"\.py:\w+$", str(model)) is not None
+    return callable(model) or CONTROLLER.fullmatch(str(model)) is not None
 
 
 def _is_onnx(model: StrPath | Function) -> bool:

@@ -1,6 +1,7 @@
 """Tells a control run, or its model folder, from a language model."""
 
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,9 @@ from treadle.tasks.settings import Function
 if TYPE_CHECKING:
     from treadle.control.description import PolicyDescription
     from treadle.control.learners.trained import TrainedPolicy
+
+# A user's controller: FILE.py:NAME, perhaps with arguments in brackets.
+CONTROLLER = re.compile(r"(?P<function>.*?\.py:\w+)(?P<arguments>\s*\(.*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from treadle.domains.language.policies import errors_of_policy, local_models
 from treadle.domains.language.shared_prompting import with_shared_prompting
 from treadle.domains.language.usage import for_training, usage_of
 from treadle.domains.run_settings import check_keep_best
+from treadle.errors import UserError
 from treadle.lm.model.pins import pinning_models
 from treadle.lm.model.usage import PROMPT_KEYS
 from treadle.lm.presets import NOT_FOR_SFT
@@ -165,6 +166,8 @@ class LanguageType(DomainType[LanguageRecipe]):
         from treadle.domains.language.analysis.evaluate import evaluate_model
 
         assert not callable(model), "a function is a controller"
+        if isinstance(settings.get("against"), list):
+            raise UserError("Language models are compared two at a time. Name only two.")
         return evaluate_model(model, settings)
 
     def export(self, model: StrPath, out: StrPath | None, options: ExportOptions) -> Path:

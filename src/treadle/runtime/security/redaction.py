@@ -32,6 +32,8 @@ OPTION_SETTINGS = frozenset(
         "task_options",
         "method_options",
         "env_args",
+        "env_ranges",
+        "grid",
         "eval_env_args",
         "wrappers",
         "processor_kwargs",
