@@ -433,6 +433,21 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
             "{name} does not apply to {recipe.algorithm}. Remove it, or choose from {algorithms}.",
         ),
         Conflict(features.control_algorithm("dqn"), setting("privileged"), ACTOR_SEES_ALL),
+        Conflict(
+            features.COST_LIMIT,
+            setting("data"),
+            "A log has no costs, so its steps would seem free. Remove data or cost_limit.",
+        ),
+        Conflict(
+            features.COST_LIMIT,
+            setting("atari"),
+            "atari clips rewards and skips steps with their costs. Remove it, or cost_limit.",
+        ),
+        Conflict(
+            features.SMOOTHNESS,
+            features.RECURRENT,
+            "smoothness compares actions without the policy's memory. Remove it, or recurrent.",
+        ),
         # Learning from logs.
         Conflict(
             features.OFFLINE_ALGORITHM,
@@ -499,6 +514,11 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
             setting("eval_every"),
             features.NO_EVAL_EPISODES,
             "eval_every needs evaluations. Raise eval_episodes.",
+        ),
+        Conflict(
+            setting("validation_episodes", "reward_threshold"),
+            without(features.PLAYED_EVALUATIONS),
+            "{name} needs evaluations, and so an env and eval_episodes. Set those, or remove it.",
         ),
         Conflict(
             features.KEEP_BEST, without(features.ENV), "keep_best needs an environment. Set --env."

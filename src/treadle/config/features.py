@@ -362,6 +362,9 @@ ENV_SETTING = setting(
     "eval_env",
     "eval_env_args",
 )
+COST_LIMIT = Feature("`cost_limit`", lambda recipe: recipe.cost_limit is not None)
+SMOOTHNESS = Feature("`smoothness`", attrgetter("smoothness"))
+RECURRENT = Feature("`recurrent`", attrgetter("recurrent"))
 ANY_ALGORITHM = Feature("`algorithm`", lambda recipe: True)
 OFFLINE_ALGORITHM = control_algorithm(*OFFLINE)
 ONLINE_ALGORITHM = Feature("an `algorithm` that acts", without(OFFLINE_ALGORITHM).is_in)

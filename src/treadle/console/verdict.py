@@ -16,6 +16,11 @@ WHY_STOPPED = {
         "To go on, resume it with a higher --steps."
     ),
 }
+WHY_CONTROL_STOPPED = {
+    StopReason.SOLVED: "It stopped by itself, because validation had reached the threshold.",
+    StopReason.NO_RISE: "It stopped by itself, because the return no longer rose.",
+    AT_LIMIT: "It reached the most steps that a run takes unless its length is given.",
+}
 
 Verdict = Mapping[str, Any]
 
@@ -27,6 +32,8 @@ def outcome(verdict: Verdict) -> str:
 
 def why_stopped(verdict: Verdict) -> str:
     """Say why a run of no given length has ended."""
+    if _is_of_control(verdict):
+        return WHY_CONTROL_STOPPED.get(verdict.get("stopped", ""), "")
     assumed = verdict.get("assumed_full_marks")
     if verdict.get("stopped") == StopReason.SOLVED and assumed is not None:
         return (
@@ -60,11 +67,18 @@ def before_and_after(verdict: Verdict) -> str:
             line += f"  ({format_number(low)} to {format_number(high)})"
         lines.append(line)
     if verdict["rows_chose_model"]:
-        lines.append("These rows also chose the model, so its score may be a little too high.")
+        rows = "episodes" if _is_of_control(verdict) else "rows"
+        lines.append(f"These {rows} also chose the model, so its score may be a little too high.")
     return "\n".join(lines)
 
 
+def _is_of_control(verdict: Verdict) -> bool:
+    return "standing" in verdict
+
+
 def _rows(verdict: Verdict) -> str:
+    if _is_of_control(verdict):
+        return count(verdict["rows"], "held-out episode")
     if verdict["are_training_rows"]:
         return count(verdict["rows"], "training row")
     return count(verdict["rows"], "held-out row")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from treadle.control.acting import ActingPolicyFactory, ActorRunner
+from treadle.control.correlated_noise import correlated
 from treadle.control.envs.steps import Envs, EpisodeOutcome, Step
 from treadle.control.fragments import Experience, Fragment, flatten_steps
 from treadle.control.networks.actor import Actor
@@ -51,10 +52,16 @@ class Cohort:
         return digest({name: team.runner.observations for name, team in self._teams.items()})
 
     @torch.inference_mode()
-    def collect(self, length: int, generator: np.random.Generator) -> Experience:
-        """Step every environment `length` times, with exploration, and return what happened."""
+    def collect(
+        self, length: int, generator: np.random.Generator, correlation_steps: float = 1
+    ) -> Experience:
+        """Step every environment `length` times, with exploration, and return what happened.
+
+        The noise on continuous actions is correlated over at most `correlation_steps`.
+        """
         builders = {
-            name: _FragmentBuilder(team, length, generator) for name, team in self._teams.items()
+            name: _FragmentBuilder(team, team.noise(length, generator, correlation_steps))
+            for name, team in self._teams.items()
         }
         episodes: list[EpisodeOutcome] = []
         for _ in range(length):
@@ -99,6 +106,16 @@ class _TeamActor:
         # How far each slot's episode has come. It is counted only for a guide.
         self._episode_steps = np.zeros(count_slots(observations), int)
 
+    def noise(
+        self, length: int, generator: np.random.Generator, correlation_steps: float
+    ) -> np.ndarray:
+        """Draw the exploration noise of a whole rollout, [steps, slots, ...]."""
+        slots = count_slots(self.runner.observations)
+        noise = self.runner.head.noise((length, slots), generator)
+        if correlation_steps > 1 and self.space.kind != "choice":
+            return correlated(noise, correlation_steps, generator)
+        return noise
+
     def with_guide(self, actions: np.ndarray) -> np.ndarray:
         """Return the actions, with the guide's in those slots where it has not handed over."""
         if not self.guide:
@@ -134,14 +151,13 @@ class _TeamActor:
 class _FragmentBuilder:
     """Samples one team's actions during a rollout, and records them with what they led to."""
 
-    def __init__(self, team: _TeamActor, length: int, generator: np.random.Generator) -> None:
+    def __init__(self, team: _TeamActor, noise: np.ndarray) -> None:
         self._team = team
         self._runner = team.runner
         self._head = team.runner.head
         self._first_observations = self._runner.observations
         self._first_memory = self._runner.memory
-        slots = count_slots(self._first_observations)
-        self._noise = iter(self._head.noise((length, slots), generator))
+        self._noise = iter(noise)
         # Each of these has an entry for each step.
         self._outputs: list[np.ndarray] = []
         self._actions: list[np.ndarray] = []
@@ -192,7 +208,17 @@ class _FragmentBuilder:
             goes_on=valid & ~ended,
             is_fresh=np.zeros_like(valid),
             memory=torch.stack([self._first_memory, self._runner.memory]).numpy(force=True),
+            costs=self._costs(valid),
         )
+
+    def _costs(self, valid: np.ndarray) -> np.ndarray | None:
+        """Return the steps' costs, [steps, slots], or None if the environment gives none."""
+        if all(step.costs is None for step in self._steps):
+            return None
+        # A step that only resets every environment has no cost, and needs none.
+        missing = np.where(valid, np.float32(np.nan), np.float32(0))
+        costs = [step.costs for step in self._steps]
+        return np.array([missing[index] if row is None else row for index, row in enumerate(costs)])
 
     def _taken_actions(self, observations: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Return the actions with people's overrides in place, and where those are."""

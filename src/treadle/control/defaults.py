@@ -33,18 +33,23 @@ _ON_POLICY = {
     "entropy_coef": 0.0,
     "value_coef": 0.5,
     "curiosity": 0.0,
+    "cost_limit": None,
 }
 _PPO = {
     **_ON_POLICY,
     "rollout_steps": 128,
-    "minibatch_size": 512,
-    "update_epochs": 4,
+    "gamma": 0.995,
+    "minibatch_size": 256,
+    "update_epochs": 10,
     "clip_range": 0.2,
+    "exploration_steps": 100_000,
+    "smoothness": 0.0,
 }
 _OFF_POLICY = {
     **_COLLECTING,
     **_LOGGED,
     "guide": None,
+    "cost_limit": None,
     "env_steps": 20_000,
     "num_envs": 1,
     "rollout_steps": 50,
@@ -78,16 +83,20 @@ _OFFLINE_ACTOR_CRITIC = {**_OFFLINE, "normalise_critics": True, "gamma": 0.99}
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _PPO,
-    "mappo": {**_PPO, "central_critic": True, "gamma": 0.9, "gae_lambda": 0.8, "update_epochs": 10},
+    "mappo": {**_PPO, "central_critic": True, "gamma": 0.9, "gae_lambda": 0.8},
     "impala": {**_ON_POLICY, "rollout_steps": 32, "gae_lambda": 1.0, "entropy_coef": 0.003},
     "distill": {
-        **_without(_PPO, "clip_range", "curiosity"),
+        **_without(
+            _PPO, "clip_range", "curiosity", "cost_limit", "exploration_steps", "smoothness"
+        ),
         "teacher": None,
         "env_steps": 100_000,
         "rollout_steps": 32,
+        "gamma": 0.99,
         "minibatch_size": 128,
+        "update_epochs": 4,
     },
-    "sac": {**_ACTOR_CRITIC, "initial_temperature": 0.2},
+    "sac": {**_ACTOR_CRITIC, "initial_temperature": 0.2, "worst_share": None, "smoothness": 0.0},
     "td3": {**_ACTOR_CRITIC, "exploration": 0.1},
     "dqn": {
         **_OFF_POLICY,
@@ -105,7 +114,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "exploration_steps": 20_000,
     },
     "mrq": {
-        **_without(_OFF_POLICY, "tau", "control_rate"),
+        **_without(_OFF_POLICY, "tau", "control_rate", "cost_limit"),
         "hidden": [128, 128],
         "minibatch_size": 128,
         "lr": 3e-4,
@@ -124,8 +133,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 # These replace an algorithm's defaults in some kinds of run, as far as they apply to it.
-FOR_CONTINUOUS_PPO: dict[str, Any] = {"update_epochs": 10, "minibatch_size": 128, "lr": 5e-4}
+FOR_CONTINUOUS_PPO: dict[str, Any] = {"lr": 5e-4}
 FOR_IMAGES: dict[str, Any] = {"lr": 3e-4, "entropy_coef": 0.01, "replay_size": 50_000}
+FOR_PPO_ON_IMAGES: dict[str, Any] = {"gamma": 0.99, "update_epochs": 4, "minibatch_size": 512}
+# A machine that has limits also has actuators that wear. And a policy learns where a limit lies
+# only while it explores enough to cross it.
+FOR_LIMITED_MACHINES: dict[str, Any] = {"smoothness": 0.15, "entropy_coef": 0.01}
 # A choice changes only once its weight outdoes that of the log's most common one.
 FOR_IQL_WITH_CHOICES: dict[str, Any] = {"advantage_coef": 5.0, "tau": 0.05}
 # A warm start is sac or td3 with data, a model or a guide.
@@ -139,6 +152,16 @@ FOR_WARM_STARTS: dict[str, Any] = {
 # Without an environment, a table's whole numbers are choices if they span no more values than this.
 # A critic learns more from a quantity, such as a valve's opening in per cent.
 MOST_CHOICES = {"bc": 100, "iql": 10}
+# Environment steps are cheap for these, so without a given length they go on while they gain.
+SELF_STOPPING = ("ppo", "mappo", "impala")
+# In environment steps: the least between such a run's validations, the least before it may be taken
+# to have stalled, and the most in all.
+VALIDATION_ENV_STEPS = 50_000
+LEAST_ENV_STEPS = 500_000
+MOST_ENV_STEPS = 2_000_000
+FOR_SELF_STOPPING: dict[str, Any] = {"eval_episodes": 50, "validation_episodes": 30}
+# A cost that comes in one episode of a hundred takes this many episodes to show.
+FOR_COST_LIMITS: dict[str, Any] = {"eval_episodes": 200, "validation_episodes": 200}
 OFFLINE_STEPS = 400
 OFFLINE_EVALUATIONS = 10
 PACED_STALENESS = 4  # rollouts that the actor can go on for, should the learner stall
@@ -180,11 +203,30 @@ def unused_settings(algorithm: str) -> set[str]:
     return used_by_any - DEFAULTS[algorithm].keys()
 
 
+def _may_choose_its_length(given: Mapping[str, Any]) -> bool:
+    has_length = given["steps"] or given["env_steps"]
+    # A falling learning rate has to know when the run ends.
+    has_schedule = given["lr_schedule"] not in (None, "constant")
+    return given["algorithm"] in SELF_STOPPING and not has_length and not has_schedule
+
+
+def stops_by_itself(given: Mapping[str, Any]) -> bool:
+    """Return whether validation episodes decide how long the run lasts."""
+    validates = given["eval_episodes"] and given["validation_episodes"]
+    return bool(validates) and _may_choose_its_length(given)
+
+
 def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the defaults that a log or a control rate implies for the settings of every run."""
+    """Return the defaults that the kind of run implies for the settings that every run has."""
     if given["algorithm"] not in OFFLINE:
         if given["control_rate"]:
             return {"staleness": PACED_STALENESS, "eval_episodes": 0}
+        if not given["eval_episodes"]:
+            return {}
+        if given["cost_limit"] is not None:
+            return FOR_COST_LIMITS
+        if _may_choose_its_length(given):
+            return FOR_SELF_STOPPING
         return {}
     steps = given["steps"] or OFFLINE_STEPS
     if given["control_rate"]:
@@ -199,12 +241,18 @@ def defaults_for(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
     algorithm = given["algorithm"]
     for team in teams.values():
         _refuse_unless_fitting(algorithm, team.actions)
+        if given["smoothness"] and team.actions.kind == "choice":
+            raise UserError(
+                f"smoothness is for Box actions, and these are {team.actions.text}. Remove it."
+            )
     adjustments = _adjustments(given, teams)
     defaults = {
         key: adjustments.get(key, value)
         for key, value in DEFAULTS[algorithm].items()
         if value is not None
     }
+    if stops_by_itself(given):
+        del defaults["env_steps"]
     if any(team.has_unscaled_images for team in teams.values()):
         defaults["normalise_images"] = given["normalise_observations"] is not False
     return defaults
@@ -214,12 +262,15 @@ def _adjustments(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
     """Return the defaults that follow from the kind of run. Later ones win."""
     algorithm = given["algorithm"]
     is_continuous = any(team.actions.kind != "choice" for team in teams.values())
+    has_only_boxes = all(team.actions.kind != "choice" for team in teams.values())
     is_warm_start = any(is_set(given[key]) for key in ("data", "model", "guide"))
     adjustments: dict[str, Any] = {}
     if algorithm in ("ppo", "mappo") and is_continuous:
         adjustments |= FOR_CONTINUOUS_PPO
     if algorithm == "iql" and not is_continuous:
         adjustments |= FOR_IQL_WITH_CHOICES
+    if given["cost_limit"] is not None and has_only_boxes and not given["recurrent"]:
+        adjustments |= FOR_LIMITED_MACHINES
     if algorithm in ("sac", "td3") and is_warm_start:
         adjustments |= FOR_WARM_STARTS
     if given["control_rate"]:
@@ -228,6 +279,8 @@ def _adjustments(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
         adjustments["exploration_steps"] = 1
     if any(team.has_images for team in teams.values()):
         adjustments |= FOR_IMAGES
+        if algorithm == "ppo":
+            adjustments |= FOR_PPO_ON_IMAGES
     return adjustments
 
 

@@ -39,6 +39,7 @@ class Fragment:
     memory: Any  # [2, slots, memory_size]: before the first step, and after the last
     # How long each step took, in usual steps. Only a log has them: otherwise all are usual.
     durations: Any = None
+    costs: Any = None  # those in the environment's `info`, if it gives any
 
     @classmethod
     def concat_slots(cls, parts: Sequence["Fragment"]) -> "Fragment":
@@ -73,10 +74,11 @@ class Fragment:
             "ends": np.concatenate(ends),
             "memory": memory,
         }
-        # All other fields are [steps, slots, ...].
+        # All other fields are [steps, slots, ...]. One that a part lacks is left out.
         for name in vars(parts[0]).keys() - fields.keys():
-            if getattr(parts[0], name) is not None:
-                fields[name] = np.concatenate([getattr(part, name) for part in parts], axis)
+            arrays = [getattr(part, name) for part in parts]
+            if all(array is not None for array in arrays):
+                fields[name] = np.concatenate(arrays, axis)
         return cls(**fields)
 
     def next_observations(self) -> dict[str, Any]:

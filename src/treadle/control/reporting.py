@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
+from treadle.control.costs import cost_metrics, refuse_missing_costs
 from treadle.control.envs.paced import LATE_PERIODS
 from treadle.control.envs.steps import EpisodeOutcome
 from treadle.control.logged_episodes import LoggedEpisodes
@@ -28,10 +29,16 @@ class ControlMetrics:
     """Sums up the groups of a training step or an evaluation as metrics."""
 
     def __init__(
-        self, logged: LoggedEpisodes | None, control_rate: float | None, *, plays_episodes: bool
+        self,
+        logged: LoggedEpisodes | None,
+        control_rate: float | None,
+        *,
+        plays_episodes: bool,
+        has_cost_limit: bool = False,
     ) -> None:
         self._logged = logged
         self._control_rate = control_rate
+        self._has_cost_limit = has_cost_limit
         # Where episodes are played the latest ones decide this, also for steps in which none ends.
         self._shows_data_reward = not plays_episodes
 
@@ -44,6 +51,8 @@ class ControlMetrics:
                 gaps.extend(group.payload.gaps)
 
         metrics = summarise(episodes)
+        if self._has_cost_limit:
+            metrics |= cost_metrics(episodes)
         if self._control_rate and gaps:
             late_gaps = [gap for gap in gaps if gap * self._control_rate > LATE_PERIODS]
             metrics["control_rate"] = 1 / fmean(gaps)
@@ -148,10 +157,16 @@ class ControlDiagnoses(HealthMonitor):
     """
 
     def __init__(
-        self, say: Callable[[str], None], rollout_steps: int, time_limit: int | None = None
+        self,
+        say: Callable[[str], None],
+        rollout_steps: int,
+        time_limit: int | None = None,
+        *,
+        needs_costs: bool = False,
     ) -> None:
         super().__init__(say)
         self._time_limit = time_limit
+        self._needs_costs = needs_costs
         self._rollout_steps = rollout_steps
 
     def observe_group(self, group: Group) -> None:
@@ -166,6 +181,8 @@ class ControlDiagnoses(HealthMonitor):
                 "late",
                 "Episodes that outlasted group_timeout are missing from an evaluation. Raise it.",
             )
+        if self._needs_costs and group.payload:
+            refuse_missing_costs(group.payload)
         for episode in _episodes(group):
             if self._time_limit and episode.truncated and episode.length < self._time_limit:
                 self._warn(

@@ -6,6 +6,7 @@ _EVALUATION = 0
 _EXPLORATION = 1
 _RESET = 2
 _UPDATE = 3
+_VALIDATION = 9
 # These two follow from the seed of an environment's reset.
 _PARAMETERS = 20
 _OBSERVATION_NOISE = 21
@@ -14,6 +15,11 @@ _OBSERVATION_NOISE = 21
 def eval_seed(seed: int, episode: int) -> int:
     """Return the seed of an evaluation's episode. Every evaluation of a run plays the same ones."""
     return int(np.random.default_rng([seed, _EVALUATION, episode]).integers(2**30))
+
+
+def validation_seed(seed: int, episode: int) -> int:
+    """Return the seed of an episode that helps to choose the model, and is in no evaluation."""
+    return int(np.random.default_rng([seed, _VALIDATION, episode]).integers(2**30))
 
 
 def exploration_generator(seed: int, order: int) -> np.random.Generator:

@@ -88,7 +88,8 @@ class CollectingSettings(Settings):
     """Control: collecting"""
 
     env_steps: LargeCount = Field(None, ge=1)
-    """Environment steps in all, in place of `steps`. It is rounded up to whole training steps."""
+    """Environment steps in all, in place of `steps`, rounded up to whole training steps. Without
+    either, `ppo`, `mappo` and `impala` stop when the task is solved or the return stalls."""
     num_envs: int | None = Field(None, ge=1)
     """Environments that run side by side."""
     rollout_steps: int | None = Field(None, ge=1)
@@ -165,7 +166,14 @@ class TrialSettings(Settings):
     """Arguments for the evaluation's environment. Without `eval_env` they are laid over
     `env_args` and `env_ranges`."""
     eval_episodes: int = Field(10, ge=0)
-    """Episodes in each of a run's evaluations, played without exploration; 0 for no evaluations."""
+    """Episodes in each of a run's evaluations, played without exploration; 0 for no evaluations.
+    It is 50 for a run that stops by itself, and 200 with a `cost_limit`."""
+    validation_episodes: int = Field(0, ge=0)
+    """Other episodes, played now and then, which choose the model and when to stop. It is 30 for a
+    run that stops by itself, and 200 with a `cost_limit`."""
+    reward_threshold: float | None = Field(None, allow_inf_nan=False)
+    """The mean return that counts as solving the task; by default the one that Gymnasium has
+    registered."""
     video: bool = False
     """Film the first episode of each evaluation, as `clips/step-N.gif` in the run folder. The
     dashboard shows them."""
@@ -255,7 +263,17 @@ class UpdateSettings(Settings):
     """The deviation of the noise on actions from -1 to 1; for `dqn` the last share of random
     actions."""
     exploration_steps: LargeCount = Field(None, ge=1)
-    """Environment steps over which that share falls from 1."""
+    """Environment steps over which that share falls from 1. In `ppo`, the noise on continuous
+    actions is correlated in time for so long."""
+    cost_limit: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """The most that an episode's mean `info["cost"]` may be, on average. The model is the best one
+    that keeps it."""
+    smoothness: float | None = Field(None, ge=0, allow_inf_nan=False)
+    """The weight of a loss on each change of a continuous action, which stops chattering. It is on
+    by default only with a `cost_limit`."""
+    worst_share: float | None = Field(None, ge=0.05, le=1)
+    """Give `sac` a quantile critic, and maximise the mean of this share of the worst returns
+    (CVaR)."""
     initial_temperature: float | None = Field(None, gt=0)
     """The weight on entropy at the start, in units of a usual reward. It is learned from there."""
     imitation_coef: float | None = Field(None, ge=0)

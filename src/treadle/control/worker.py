@@ -10,6 +10,7 @@ import torch
 from treadle.control.acting import ActingPolicyFactory, ActorRunner, Controller
 from treadle.control.clip import Clip
 from treadle.control.collector import Cohort, ExpertPolicies, play
+from treadle.control.correlated_noise import correlation_steps
 from treadle.control.env_replay import EnvSnapshot
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.guard import Watchdog
@@ -21,10 +22,10 @@ from treadle.control.envs.subprocesses import open_envs
 from treadle.control.fragments import Experience
 from treadle.control.learners.trained import TrainedPolicy, actor_tensors
 from treadle.control.networks.actor import Actor
-from treadle.control.seeds import eval_seed, exploration_generator, reset_seed
+from treadle.control.seeds import eval_seed, exploration_generator, reset_seed, validation_seed
 from treadle.control.spaces import SOLO, Team
 from treadle.control.trajectory import RecordedEnvs
-from treadle.runtime.groups import TRAIN, Group, Lease
+from treadle.runtime.groups import TRAIN, VALIDATION, Group, Lease
 from treadle.runtime.rollouts import Activity
 from treadle.runtime.weights import Version, Weights
 from treadle.tasks.settings import Function
@@ -47,6 +48,7 @@ class CollectionConfig:
     deterministic: bool
     record_video: bool = False  # whether each evaluation's first episode is recorded
     control_rate: float | None = None  # actions a second
+    exploration_steps: int | None = None  # environment steps for which noise is correlated
     guide: TrainedPolicy | Function | None = None
     teacher: TrainedPolicy | Function | None = None
 
@@ -158,6 +160,8 @@ class ControlWorker:
 
     def _run(self, lease: Lease) -> Group:
         version = self._load_weights(lease)
+        if lease.work.split == VALIDATION:
+            return Group(lease, version, self._validate(episode_number=lease.work.row))
         if lease.work.split != TRAIN:
             return Group(lease, version, self._evaluate(episode_number=lease.work.row))
         if not self._config.env_factory:
@@ -183,11 +187,21 @@ class ControlWorker:
         cohort = self._cohort_for(lease, snapshot)
         replay_mismatch = snapshot is not None and cohort.digest != snapshot.digest
         generator = exploration_generator(self._config.seed, lease.order)
-        experience = cohort.collect(self._config.rollout_steps, generator)
+        correlation = self._correlation_steps(lease.order)
+        experience = cohort.collect(self._config.rollout_steps, generator, correlation)
         gaps = []
         if isinstance(cohort.envs, PacedEnvs):
             gaps = cohort.envs.take_gaps()
         return replace(experience, replay_mismatch=replay_mismatch, gaps=gaps)
+
+    def _correlation_steps(self, order: int) -> float:
+        """Return for how many steps noise may be correlated in the rollout of that order."""
+        config = self._config
+        if not config.exploration_steps:
+            return 1
+        steps_done = order // len(config.cohort_sizes)
+        env_steps = steps_done * sum(config.cohort_sizes) * config.rollout_steps
+        return correlation_steps(env_steps, config.exploration_steps)
 
     def _cohort_for(self, lease: Lease, snapshot: EnvSnapshot | None) -> Cohort:
         """Return the lease's cohort, in the state that its rollout starts from."""
@@ -216,14 +230,18 @@ class ControlWorker:
             cohort.replay(snapshot.actions, snapshot.memories)
         return cohort
 
+    def _validate(self, episode_number: int) -> Experience:
+        """Play one validation episode. There are many, so neither its steps nor a clip are kept."""
+        seed = validation_seed(self._config.seed, episode_number)
+        episode = play(self._envs_for_evaluations(), self._greedy_policies(), seed)
+        return Experience(fragments={}, episodes=[episode])
+
     def _evaluate(self, episode_number: int) -> Experience:
         """Play one episode of an evaluation, without exploration."""
         factory = self._config.eval_env_factory
         assert factory
-        if self._eval_envs is None:
-            self._eval_envs = self._open_eval_envs(factory)
-        envs = RecordedEnvs(self._eval_envs, factory.teams)
-        policies = {name: partial(ActorRunner, actor) for name, actor in self._actors.items()}
+        envs = RecordedEnvs(self._envs_for_evaluations(), factory.teams)
+        policies = self._greedy_policies()
         seed = eval_seed(self._config.seed, episode_number)
         if episode_number > 0 or not self._config.record_video:
             episode = play(envs, policies, seed)
@@ -232,6 +250,15 @@ class ControlWorker:
         episode = play(envs, policies, seed, on_step=partial(clip.record_frame, envs))
         gif = clip.encode(".gif")
         return Experience(fragments={}, episodes=[episode], clip=gif, trajectory=envs.trajectory())
+
+    def _greedy_policies(self) -> dict[str, ActingPolicyFactory]:
+        return {name: partial(ActorRunner, actor) for name, actor in self._actors.items()}
+
+    def _envs_for_evaluations(self) -> Envs:
+        if self._eval_envs is None:
+            assert self._config.eval_env_factory
+            self._eval_envs = self._open_eval_envs(self._config.eval_env_factory)
+        return self._eval_envs
 
     def _open_eval_envs(self, factory: EnvFactory) -> Envs:
         size = factory.fixed_size or 1

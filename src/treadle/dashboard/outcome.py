@@ -3,6 +3,7 @@
 from typing import Any
 
 from treadle.algorithms.estimates import Estimate
+from treadle.console.verdict import WHY_CONTROL_STOPPED
 from treadle.dashboard.commands import NextStep, has_traceback, shell_word, traceback_advice
 from treadle.dashboard.evaluations import evaluation_list
 from treadle.dashboard.runs import DAMAGE, StoredRun, number_in
@@ -20,6 +21,8 @@ from treadle.runtime.security.redaction import redact
 # The kinds of a stored verdict, and those that are worked out from logs, with their headings.
 HEADINGS = {
     "improved": "Better",
+    "below_threshold": "Better, but not solved",
+    "over_limit": "Over the cost limit",
     "no_gain": "No clear gain",
     "worse": "Worse",
     "collapsed": "Collapsed to one answer",
@@ -64,7 +67,7 @@ def outcome(run: StoredRun) -> dict[str, Any]:
     if kept is not None and summary["state"] != "running":
         folder = shell_word(run.folder.path)
         is_finished = summary["state"] == "finished"
-        if is_finished and kind == "improved":
+        if is_finished and kind in ("improved", "below_threshold"):
             next_steps.extend(_steps_to_use(summary, folder))
         elif not evaluation and (not is_finished or kind in ("unknown", "unclear")):
             next_steps.append(_scoring_step(summary, folder, has_scores=scores is not None))
@@ -147,6 +150,8 @@ def _notes(
 
 
 def _why_finished(verdict: dict[str, Any]) -> str:
+    if "standing" in verdict:
+        return WHY_CONTROL_STOPPED.get(str(verdict.get("stopped")), "")
     assumed = number_in(verdict, "assumed_full_marks")
     if verdict.get("stopped") == StopReason.SOLVED and assumed is not None:
         return (

@@ -1,6 +1,6 @@
 """A run's held-out score before and after training, each with its step and its interval.
 
-A finished language run has stored these in its verdict. For any other they come from its logs.
+A finished run has stored these in its verdict. For any other they come from its logs.
 """
 
 import math

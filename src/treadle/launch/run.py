@@ -42,7 +42,7 @@ class Run:
 
     @property
     def verdict(self) -> dict[str, Any] | None:
-        """Return what a finished language run has achieved, as `verdict.json` has it, if known."""
+        """Return what a finished run has achieved, as `verdict.json` has it, if known."""
         return self._folder.verdict() or None
 
     def summary(self) -> str:

@@ -74,7 +74,7 @@ class RunSettings(Settings):
 
     steps: int | None = Field(None, ge=1)
     """Training steps in all. Without it or `epochs`, a language run stops when its score no longer
-    rises. A control run lasts `env_steps`."""
+    rises. For a control run, see `env_steps`."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the order of rows, environments, sampling and new weights."""
     eval_every: int = Field(0, ge=0)

@@ -6,6 +6,7 @@ is delivered, so they choose nothing, and their score is not flattered by the ch
 
 import math
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from treadle.runtime.metrics.ranking import LAST, Ranking
 from treadle.runtime.metrics.stopping import (
     Progress,
     RowScores,
-    StoppingRule,
+    ValidationRule,
     best_validation,
     step_to_deliver,
 )
@@ -32,13 +33,17 @@ class ValidationPlan:
     """What a run does with its validation rows."""
 
     rows: int
-    rule: StoppingRule
+    rule: ValidationRule
     # False if the user has given the run's length.
     may_stop: bool
     # False if the user wants the model chosen by their own held-out sets.
     chooses_model: bool
     # The last step whose training score measures progress, and not how well rows are remembered.
     last_measured_step: float = math.inf
+    # If so, the last step is delivered unless it is clearly worse than the best.
+    prefers_latest: bool = True
+    # How far a validated step's metrics are over a limit that the delivered model has to keep.
+    excess: Callable[[Metrics], float] | None = None
 
 
 class ValidatedTraining(Training):
@@ -60,12 +65,17 @@ class ValidatedTraining(Training):
         """Forget what was logged after the restored checkpoint, and read what remains."""
         super().rewind()
         lines = self._folder.scores_by_row(VALIDATION)
-        self._validations = [RowScores(line["step"], line["rewards"]) for line in lines]
+        self._validations = [self._row_scores(line["step"], line["rewards"]) for line in lines]
         self._scheduled_steps = {line["step"] for line in lines if not line.get(AT_END)}
         self._training_scores = {}
         for line in self._folder.metrics.read():
             self._note_training_score(line)
         self._decide_whether_to_stop()
+
+    def _row_scores(self, step: int, rewards: Sequence[float]) -> RowScores:
+        if self._plan.excess is None:
+            return RowScores(step, rewards)
+        return RowScores(step, rewards, self._plan.excess(self._log.line_at(step)))
 
     def _make_exporter(self) -> Exporter:
         if not self._plan.chooses_model:
@@ -132,7 +142,7 @@ class ValidatedTraining(Training):
         if not self._validations:
             self._refuse_unknown_metric()
         self._folder.add_scores_by_row(step, VALIDATION, rewards, {AT_END: is_at_end})
-        self._validations.append(RowScores(step, rewards))
+        self._validations.append(self._row_scores(step, rewards))
         if not is_at_end:
             self._scheduled_steps.add(step)
         # The next step's time does not include this.
@@ -168,7 +178,9 @@ class ValidatedTraining(Training):
             return best_validation(candidates).step
 
         ranking = Ranking.parse(self._settings.keep_best)
-        lines = [_as_evaluation(self._log.line_at(scores.step)) for scores in candidates]
+        least_excess = min(scores.excess for scores in candidates)
+        allowed = [scores for scores in candidates if scores.excess == least_excess]
+        lines = [_as_evaluation(self._log.line_at(scores.step)) for scores in allowed]
         best = lines[0]
         for line in lines[1:]:
             if not ranking.can_rank(best) or ranking.beats(line, best):
@@ -184,7 +196,7 @@ class ValidatedTraining(Training):
     def _chosen_step(self) -> int | None:
         """Return the validated step to deliver, or None if the last step is delivered anyway."""
         candidates = self._candidates()
-        if self._settings.keep_best or not candidates:
+        if self._settings.keep_best or not candidates or not self._plan.prefers_latest:
             return self._best_step()
         return step_to_deliver(candidates)
 
@@ -263,7 +275,8 @@ def _training_score(line: Metrics) -> float | None:
     # Only a run that imitates reports a loss.
     if line.get("loss") is not None:
         return -line["loss"]
-    if not line.get("rollouts"):
+    # A language run counts its new episodes as rollouts. In a control run all are new.
+    if not line.get("rollouts", line.get("episodes")):
         return None
     return line.get("row_reward", line["reward"])
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.control.spaces import Arrays
 
+COST = "cost"  # in `info`, this is what a step counts towards a `cost_limit`
 DRAWN = "drawn"  # the table in `info` that has the arguments that `env_ranges` drew
 
 
@@ -24,6 +25,7 @@ class Step(NamedTuple):
     overrides: Mapping[int, np.ndarray] = {}  # by slot: what a person did in place of its action
     # If so, the slots that ended still show their last observation, and ignore their next action.
     resets_next_step: bool = False
+    costs: np.ndarray | None = None  # if `info` has any. They are NaN for a slot that gave none
 
     @property
     def goes_on(self) -> np.ndarray:

@@ -133,6 +133,7 @@ def _joined(steps: Sequence[Step]) -> Step:
             overrides[first_slot + slot] = action
         first_slot += len(step.valid)
     finals = [step.final_observations for step in steps if step.final_observations]
+    costs = [step.costs for step in steps if step.costs is not None]
     return Step(
         observations=join([step.observations for step in steps]),
         rewards=np.concatenate([step.rewards for step in steps]),
@@ -142,4 +143,5 @@ def _joined(steps: Sequence[Step]) -> Step:
         final_observations=join(finals) if finals else None,
         overrides=overrides,
         resets_next_step=steps[0].resets_next_step,
+        costs=np.concatenate(costs) if len(costs) == len(steps) else None,
     )

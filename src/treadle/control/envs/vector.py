@@ -20,7 +20,7 @@ from treadle.control.envs.outputs import (
     read_override,
     refuse_late_mask,
 )
-from treadle.control.envs.steps import EpisodeOutcome, InfoMetrics, Step
+from treadle.control.envs.steps import COST, EpisodeOutcome, InfoMetrics, Step
 from treadle.control.spaces import MASK, OVERRIDE, SOLO, Arrays, Team, find_mask, select, stack
 from treadle.errors import EnvFailed
 
@@ -99,8 +99,26 @@ class VectorEnvs:
             final_observations=finals,
             overrides=overrides,
             resets_next_step=self._resets_next_step,
+            costs=self._read_costs(info, valid, ended),
         )
         return {SOLO: step}, episodes
+
+    def _read_costs(
+        self, info: dict[str, Any], valid: np.ndarray, ended: np.ndarray
+    ) -> np.ndarray | None:
+        """Return each slot's cost, or None if the environment gives none."""
+        final_info = info.get("final_info", {})
+        if COST not in info and COST not in final_info:
+            return None
+        costs = self._costs_in(info)
+        if self._mode == AutoresetMode.SAME_STEP:
+            costs = np.where(ended, self._costs_in(final_info), costs)
+        return np.where(valid, costs, 0).astype(np.float32)
+
+    def _costs_in(self, info: dict[str, Any]) -> np.ndarray:
+        if not self._is_a_number_for_each_slot(info.get(COST)):
+            return np.full(self._batch_shape, np.nan)
+        return np.where(info.get(f"_{COST}", True), info[COST], np.nan)
 
     def _final_observations(
         self, ended: np.ndarray, observations: Arrays, info: dict[str, Any]

@@ -1,13 +1,14 @@
 """What every control algorithm offers the learner."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from treadle.control.envs.steps import EpisodeOutcome
 from treadle.control.fragments import Fragment
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
@@ -32,6 +33,7 @@ class UpdateContext:
     env_steps: int  # this step's included
     generator: torch.Generator  # seeded alike on every rank
     deadline: float = math.inf  # on the monotonic clock. After it, replay starts no gradient step
+    episodes: Sequence[EpisodeOutcome] = ()  # those that ended in this step
 
 
 class Algorithm(nn.Module):

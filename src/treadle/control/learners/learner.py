@@ -108,7 +108,7 @@ class ControlLearner:
         self._groups = []
         env_steps_before = self._env_steps
         self._env_steps += sum(group.payload.env_steps for group in groups)
-        context = self._update_context(step, env_steps_before)
+        context = self._update_context(groups, step, env_steps_before)
 
         metrics_by_team = {}
         for name, algorithm in self.algorithms.items():
@@ -131,7 +131,9 @@ class ControlLearner:
         metrics = {"env_steps": self._env_steps, "lr": context.lr, "grad_norm": 0.0}
         return Update(metrics | self._merged(metrics_by_team))
 
-    def _update_context(self, step: int, env_steps_before: int) -> UpdateContext:
+    def _update_context(
+        self, groups: list[Group], step: int, env_steps_before: int
+    ) -> UpdateContext:
         settings = self._settings
         run = self._run_context
         assert settings.lr is not None
@@ -142,6 +144,7 @@ class ControlLearner:
             env_steps=self._env_steps,
             generator=torch.Generator(self._device).manual_seed(update_seed(run.seed, step)),
             deadline=time.monotonic() + run.max_update_seconds,
+            episodes=[episode for group in groups for episode in group.payload.episodes],
         )
 
     def _widen_ranges(self, groups: list[Group], team: str) -> None:

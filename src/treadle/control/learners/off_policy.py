@@ -109,7 +109,7 @@ class OffPolicy(Algorithm):
 
     def learn(self, fragment: Fragment, context: UpdateContext) -> Metrics:
         """Store a rollout, and take `update_ratio` gradient steps for each environment step."""
-        self._store(fragment)
+        self.store(fragment)
         due = self._updates_due(context.env_steps) - self._updates_due(context.env_steps_before)
         metrics = self.take_gradient_steps(due, context)
         if context.env_steps >= self.settings.learning_starts:
@@ -159,7 +159,8 @@ class OffPolicy(Algorithm):
         if self.reward_size:
             self.reward_size.observe(log.rewards)
 
-    def _store(self, fragment: Fragment) -> None:
+    def store(self, fragment: Fragment) -> None:
+        """Put a rollout into the replay buffer."""
         transitions = self.to_transitions(fragment)
         self.replay.add(self.replay.latest, transitions, successors(fragment))
         self._update_reward_scale(fragment.rewards[fragment.valid])

@@ -106,6 +106,18 @@ class OnPolicy(Algorithm):
         """Return the actor's loss for each row of a minibatch, [batch]."""
         raise NotImplementedError
 
+    def training_inputs(self, fragment: Fragment) -> Tensors:
+        """Return the observations that `gradient_step` gets rows of."""
+        return flatten_steps(fragment.observations)
+
+    def regularised(
+        self, losses: torch.Tensor, params: torch.Tensor, observations: Tensors
+    ) -> torch.Tensor:
+        """Return the losses, [batch], less the bonus for entropy."""
+        if not self.settings.entropy_coef:
+            return losses
+        return losses.sub(self.actor.head.entropy(params), alpha=self.settings.entropy_coef)
+
     def trained_actions(self, fragment: Fragment) -> torch.Tensor:
         """Return the actions whose log-probabilities `policy_losses` gets."""
         return fragment.actions
@@ -119,7 +131,7 @@ class OnPolicy(Algorithm):
             advantages = advantages.masked_fill(fragment.overridden, 0)
 
         # Flatten [steps, slots] to rows. The targets are stacked so that one gather takes them all.
-        all_observations = flatten_steps(fragment.observations)
+        all_observations = self.training_inputs(fragment)
         all_actions = self.trained_actions(fragment).flatten(0, 1)
         all_targets = torch.stack([old.logprobs, advantages, returns], dim=2).flatten(0, 1)
         lr = torch.tensor(context.lr, device=self.device)
@@ -165,8 +177,7 @@ class OnPolicy(Algorithm):
 
         # loss = policy loss + value_coef * value loss - entropy_coef * entropy
         losses = policy_losses.add(value_losses, alpha=settings.value_coef)
-        if settings.entropy_coef:
-            losses = losses.sub(head.entropy(params), alpha=settings.entropy_coef)
+        losses = self.regularised(losses, params, observations)
         metrics = {"grad_norm": self.optimiser.minimise((losses * weights).sum(), lr)}
         if self.policy_loss_metric:
             mean_loss = (policy_losses.detach() * weights).sum()

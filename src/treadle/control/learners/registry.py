@@ -5,14 +5,17 @@ from collections.abc import Mapping
 import torch
 
 from treadle.control.learners.algorithm import Algorithm
+from treadle.control.learners.cost_limit import with_cost_limit
 from treadle.control.learners.distill import Distill
 from treadle.control.learners.dqn import DQN
 from treadle.control.learners.impala import Impala
 from treadle.control.learners.iql import IQL
 from treadle.control.learners.offline import BehaviourCloning
 from treadle.control.learners.ppo import PPO
+from treadle.control.learners.quantile_sac import QuantileSAC
 from treadle.control.learners.rebrac import ReBRAC
 from treadle.control.learners.sac import SAC
+from treadle.control.learners.smoothness import with_smoothness
 from treadle.control.learners.td3 import TD3
 from treadle.control.networks.actor import Actor
 from treadle.control.settings import NetworkSettings, UpdateSettings
@@ -41,10 +44,17 @@ def find_algorithm(name: str) -> type[Algorithm]:
 
 
 def with_add_ons(algorithm: type[Algorithm], settings: UpdateSettings) -> type[Algorithm]:
-    """Return the class with the experimental add-ons that the settings turn on.
+    """Return the class with what the settings add to it.
 
-    An add-on is named after its setting, and makes a subclass of the algorithm that it is given.
+    An experimental add-on is named after its setting, and makes a subclass of the algorithm that
+    it is given.
     """
+    if settings.worst_share is not None:
+        algorithm = QuantileSAC
+    if settings.cost_limit is not None:
+        algorithm = with_cost_limit(algorithm)
+    if settings.smoothness:
+        algorithm = with_smoothness(algorithm)
     add_ons = extensions("control_add_on")
     for setting in add_ons:
         if getattr(settings, setting):

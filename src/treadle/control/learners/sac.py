@@ -8,10 +8,12 @@ from torch import nn
 
 from treadle.control.learners.algorithm import StepMetrics
 from treadle.control.learners.off_policy import OffPolicy, Turn
+from treadle.control.learners.replay import Transitions
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.critics import TwinQ
 from treadle.control.networks.encoders import Encoder
 from treadle.control.networks.heads import SquashedGaussian
+from treadle.control.networks.inputs import Tensors
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.runtime.system.ranks import Ranks
@@ -22,7 +24,7 @@ class SAC(OffPolicy):
 
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__(team, network, settings, ranks)
-        self.critic = TwinQ(team, network).to(self.device)
+        self.critic = self.build_critic(network).to(self.device)
         self.target = self.target_networks.add(self.critic)
         log_temperature = torch.tensor(math.log(settings.initial_temperature), device=self.device)
         self.log_temperature = nn.Parameter(log_temperature)
@@ -37,6 +39,24 @@ class SAC(OffPolicy):
         """Return an actor that gives a mean and a standard deviation for each state."""
         encoder = Encoder(team.observations, network, network.encoder)
         return Actor(encoder, SquashedGaussian(team.actions), network)
+
+    def build_critic(self, network: NetworkSettings) -> TwinQ:
+        """Return the two critics."""
+        return TwinQ(self.team, network)
+
+    def next_values(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
+        """Return the lower of the target critics' values, [batch]."""
+        return self.target(observations, actions).amin(0)
+
+    def action_values(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
+        """Return what the actor maximises, which is the lower of the critics' values, [batch]."""
+        return self.critic(observations, actions).amin(0)
+
+    def regularised(
+        self, losses: torch.Tensor, params: torch.Tensor, batch: Transitions
+    ) -> torch.Tensor:
+        """Return the actor's losses, [batch], with whatever a subclass adds to them."""
+        return losses
 
     def gradient_step(
         self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
@@ -53,7 +73,7 @@ class SAC(OffPolicy):
             next_params = self.actor.action_params(batch.next_observations)
             noise = self.normal_noise(batch.actions, generator)
             next_actions, next_logprobs = head.rsample(next_params, noise)
-            next_q = self.target(batch.next_observations, next_actions).amin(0)
+            next_q = self.next_values(batch.next_observations, next_actions)
             targets = batch.rewards + batch.discounts * (next_q - temperature * next_logprobs)
 
         # Both critics move towards that target.
@@ -68,8 +88,8 @@ class SAC(OffPolicy):
         params = self.actor.action_params(batch.observations)
         noise = self.normal_noise(batch.actions, generator)
         actions, logprobs = head.rsample(params, noise)
-        q = self.critic(batch.observations, actions).amin(0)
-        actor_losses = (temperature * logprobs - q) / unit
+        q = self.action_values(batch.observations, actions)
+        actor_losses = self.regularised((temperature * logprobs - q) / unit, params, batch)
 
         # The temperature falls while the entropy is above its target, and rises while it is below.
         entropies = -logprobs.detach()

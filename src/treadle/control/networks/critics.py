@@ -50,12 +50,19 @@ class _OffPolicyCritic(_Critic):
     scale: torch.Tensor
 
     def __init__(
-        self, team: Team, settings: NetworkSettings, *, action_width: int, twins: bool
+        self,
+        team: Team,
+        settings: NetworkSettings,
+        *,
+        action_width: int,
+        twins: bool,
+        outputs: int = 1,
     ) -> None:
         super().__init__(team, settings)
         assert settings.hidden
         self.encoder = Encoder(team.observations, settings, settings.encoder)
-        widths = [self.encoder.width + self.privileged_width + action_width, *settings.hidden, 1]
+        input_width = self.encoder.width + self.privileged_width + action_width
+        widths = [input_width, *settings.hidden, outputs]
         body_class = NormalisedMLP if settings.normalise_critics else MLP
         self.body = body_class(widths, twins=twins)
         self.register_buffer("offset", torch.zeros(()))
@@ -72,18 +79,30 @@ class TwinQ(_OffPolicyCritic):
     action_centre: torch.Tensor
     action_radius: torch.Tensor
 
-    def __init__(self, team: Team, settings: NetworkSettings) -> None:
-        super().__init__(team, settings, action_width=team.actions.size, twins=True)
+    def __init__(self, team: Team, settings: NetworkSettings, outputs: int = 1) -> None:
+        action_width = team.actions.size
+        super().__init__(team, settings, action_width=action_width, twins=True, outputs=outputs)
         self.register_buffer("action_centre", torch.zeros(team.actions.size), persistent=False)
         self.register_buffer("action_radius", torch.ones(team.actions.size), persistent=False)
 
     def forward(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
         """Return values, [2, batch]."""
+        return self._values(observations, actions).squeeze(2)
+
+    def _values(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
+        """Return values, [2, batch, outputs]."""
         features = self._features(observations)
         scaled_actions = (actions - self.action_centre) / self.action_radius
         inputs = torch.cat([features, scaled_actions], 1).expand(2, -1, -1)
-        outputs = self.body.forward(inputs)
-        return self.offset.addcmul(outputs.squeeze(2), self.scale)
+        return self.offset.addcmul(self.body.forward(inputs), self.scale)
+
+
+class TwinQuantiles(TwinQ):
+    """Two estimates of the return's distribution, with one output for each quantile."""
+
+    def forward(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
+        """Return quantiles, [2, quantiles, batch]."""
+        return self._values(observations, actions).mT.contiguous()
 
 
 class ValueNetwork(_OffPolicyCritic):

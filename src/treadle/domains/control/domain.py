@@ -24,11 +24,12 @@ from treadle.control.logged_moves import fast_moves_warnings, with_moves
 from treadle.control.logs.log import Log
 from treadle.control.networks.actor import Actor
 from treadle.control.reporting import ControlDiagnoses, ControlMetrics
-from treadle.control.settings import NetworkSettings, UpdateSettings
+from treadle.control.settings import ON_POLICY, NetworkSettings, UpdateSettings
 from treadle.control.spaces import SOLO
 from treadle.control.worker import CollectionConfig
 from treadle.domains.base import Domain, LoadOnNode, RunPlan, Warn
 from treadle.domains.control.build import LoadedControlPolicy
+from treadle.domains.control.concluding import TEST_SET, control_verdict, validation_plan
 from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.domains.control.inputs import ControlInputs, normaliser_settings
 from treadle.native.operators import why_no_kernels
@@ -59,6 +60,8 @@ LEARNER_SETTINGS = (
     "rollout_steps",
     "replay_size",
     "curiosity",
+    "worst_share",
+    "cost_limit",
 )
 # A deterministic run's checkpoint also holds a snapshot of each cohort of environments.
 COHORT_SETTINGS = ("cohorts", "num_envs")
@@ -101,13 +104,14 @@ class ControlDomain(Domain):
             fixed_settings += COHORT_SETTINGS
         eval_sets = {}
         if inputs.eval_env_factory:
-            eval_sets["eval"] = recipe.eval_episodes
+            eval_sets[TEST_SET] = recipe.eval_episodes
 
         minibatch_size = recipe.minibatch_size or inputs.env_steps_per_step
         is_heavy = self._parameter_count * minibatch_size > THREADS_PAY_FROM
+        total_steps = inputs.total_steps(progress.get("step", 0), progress.get("env_steps", 0))
         return RunPlan(
             groups_per_step=len(inputs.cohort_sizes),
-            total_steps=inputs.total_steps(progress.get("step", 0), progress.get("env_steps", 0)),
+            total_steps=total_steps,
             staleness=recipe.staleness,
             versions=recipe.versions_in_use,
             eval_sets=eval_sets,
@@ -116,6 +120,8 @@ class ControlDomain(Domain):
             wants_threads=is_heavy and not recipe.control_rate,
             device=recipe.device,
             sticky=True,
+            validation=validation_plan(inputs, total_steps),
+            has_verdict=bool(eval_sets),
         )
 
     # The next two are made when they are first needed. `treadle check` never reads the weights of
@@ -137,6 +143,7 @@ class ControlDomain(Domain):
             deterministic=recipe.deterministic,
             record_video=recipe.video,
             control_rate=recipe.control_rate,
+            exploration_steps=recipe.exploration_steps if recipe.algorithm in ON_POLICY else None,
             guide=_read_expert(recipe.guide, recipe.encoder),
             teacher=_read_expert(recipe.teacher, recipe.encoder),
         )
@@ -198,11 +205,15 @@ class ControlDomain(Domain):
         # These may skip steps, which the limit counts and an episode's length does not.
         if recipe.atari or recipe.wrappers:
             time_limit = None
-        diagnoses = ControlDiagnoses(warn, self._collection.rollout_steps, time_limit)
+        has_cost_limit = recipe.cost_limit is not None
+        diagnoses = ControlDiagnoses(
+            warn, self._collection.rollout_steps, time_limit, needs_costs=has_cost_limit
+        )
         metrics = ControlMetrics(
             self._run_context.logged_episodes,
             recipe.control_rate,
             plays_episodes=bool(inputs.env_factory or inputs.eval_env_factory),
+            has_cost_limit=has_cost_limit,
         )
         return Reporter(
             metrics=metrics,
@@ -247,6 +258,14 @@ class ControlDomain(Domain):
             metadata["data_sha256"] = self._inputs.log.sha256
         store_recipe(folder, self.recipe, _with_relative_models(values, folder), metadata, warn)
         return values
+
+    def conclude(self, folder: RunFolder, stopped: str | None) -> None:
+        """Write `verdict.json`, which says whether the task is solved, and any limit is kept."""
+        validation = self.plan.validation
+        validation_chose = validation is not None and validation.chooses_model
+        verdict = control_verdict(self._inputs, folder, stopped, validation_chose=validation_chose)
+        if verdict:
+            folder.write_verdict(verdict)
 
 
 def _with_device(inputs: ControlInputs) -> ControlRecipe:

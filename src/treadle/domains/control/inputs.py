@@ -8,7 +8,7 @@ from typing import Any
 from treadle.config.files import read_recipe
 from treadle.config.recipe import ControlRecipe
 from treadle.control.clip import check_format
-from treadle.control.defaults import DEFAULTS, MOST_CHOICES, defaults_for, is_set
+from treadle.control.defaults import DEFAULTS, MOST_CHOICES, MOST_ENV_STEPS, defaults_for, is_set
 from treadle.control.description import PolicyDescription, check_spaces_match
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.subprocesses import even_shares
@@ -65,7 +65,7 @@ class ControlInputs:
         """Return the run's length in training steps, given how far it has come."""
         if self.recipe.steps:
             return self.recipe.steps
-        env_steps_left = max(0, (self.recipe.env_steps or 0) - env_steps_done)
+        env_steps_left = max(0, (self.recipe.env_steps or MOST_ENV_STEPS) - env_steps_done)
         return steps_done + math.ceil(env_steps_left / self.env_steps_per_step)
 
 
@@ -150,7 +150,7 @@ def checked_inputs(
 def _refuse_single_agent_settings(recipe: ControlRecipe, teams: Mapping[str, Team]) -> None:
     if not any(team.agents for team in teams.values()):
         return
-    for key in ("data", "guide", "teacher"):
+    for key in ("data", "guide", "teacher", "cost_limit"):
         if is_set(getattr(recipe, key)):
             raise UserError(
                 f"{key} is for environments with one agent, and this is one of PettingZoo's. "

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from statistics import fmean, linear_regression, stdev
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 # The numbers of steps below are for steps of this many rows. With smaller steps they grow.
 USUAL_ROWS_PER_STEP = 8
@@ -74,6 +74,7 @@ class RowScores(NamedTuple):
 
     step: int
     rewards: Sequence[float]  # [rows]
+    excess: float = 0.0  # how far they were over a limit that the delivered model has to keep
 
     @property
     def mean(self) -> float:
@@ -89,6 +90,16 @@ class Progress:
     validations: Sequence[RowScores]
     # By step, and more is better. A step that sampled nothing has no score.
     training: Mapping[int, float]
+
+
+class ValidationRule(Protocol):
+    """Says when a run validates, and when it stops."""
+
+    def is_validation_due(self, progress: Progress, step: int) -> bool:
+        """Say whether the weights of this step are worth validating."""
+
+    def reason_to_stop(self, progress: Progress) -> StopReason | None:
+        """Return why the run should stop at its latest validation, or None if it should go on."""
 
 
 @dataclass(frozen=True)
@@ -202,8 +213,11 @@ class StoppingRule:
 
 
 def best_validation(validations: Sequence[RowScores]) -> RowScores:
-    """Return the validation with the highest mean, and of several such the latest."""
-    return max(validations, key=lambda scores: (scores.mean, scores.step))
+    """Return the validation with the highest mean, and of several such the latest.
+
+    Under a limit, only those count that keep it, or else the one that comes nearest.
+    """
+    return max(validations, key=lambda scores: (-scores.excess, scores.mean, scores.step))
 
 
 def step_to_deliver(validations: Sequence[RowScores]) -> int:

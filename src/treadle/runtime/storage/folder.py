@@ -176,7 +176,7 @@ class RunFolder:
         return [by_step[step] for step in sorted(by_step)]
 
     def verdict(self) -> dict[str, Any]:
-        """Return what a finished language run has achieved, or nothing if that is not known."""
+        """Return what a finished run has achieved, or nothing if that is not known."""
         try:
             return dict(json.loads(self.verdict_file.read_text()))
         except (OSError, ValueError, TypeError):

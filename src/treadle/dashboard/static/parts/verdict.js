@@ -19,7 +19,7 @@ const ROW_NOUNS = { test: "held-out row", training: "training row", validation: 
 /** Returns the class that colours a verdict of some kind. */
 export function verdictTone(kind) {
   if (kind === "improved") return "good";
-  if (kind === "worse" || kind === "collapsed") return "bad";
+  if (kind === "worse" || kind === "collapsed" || kind === "over_limit") return "bad";
   if (kind === "unknown" || kind === "already_solved") return "neutral";
   return "doubtful";
 }

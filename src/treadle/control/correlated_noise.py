@@ -1,0 +1,31 @@
+"""Exploration noise that lasts for several steps, for the start of a run with continuous actions.
+
+Independent noise averages out in a system with inertia, so that it never gets far from where it
+starts. Noise that keeps its direction for a while does. It also biases the policy gradient, so it
+becomes independent over a run's first `exploration_steps`.
+"""
+
+import numpy as np
+
+LONGEST_CORRELATION = 64  # steps
+
+
+def correlation_steps(env_steps: int, exploration_steps: int) -> float:
+    """Return the longest correlation time after that many environment steps. 1 means none."""
+    return LONGEST_CORRELATION ** max(0.0, 1 - env_steps / exploration_steps)
+
+
+def correlated(noise: np.ndarray, longest: float, generator: np.random.Generator) -> np.ndarray:
+    """Turn independent normal noise, [steps, slots, dimensions], into an AR(1) process.
+
+    Each step's noise keeps its distribution. Each slot gets a correlation time of its own, from 1
+    to `longest` steps, since the system's own time scale is not known.
+    """
+    _, slots, _ = noise.shape
+    times = longest ** generator.random((slots, 1))
+    kept_share = 1 - 1 / times
+    new_share = np.sqrt(1 - kept_share**2)
+    result = noise.copy()
+    for step in range(1, len(result)):
+        result[step] = kept_share * result[step - 1] + new_share * noise[step]
+    return result
