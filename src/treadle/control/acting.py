@@ -20,6 +20,7 @@ from treadle.control.spaces import (
     PREVIOUS_ACTION,
     Arrays,
     PartPath,
+    Space,
     Team,
     count_slots,
     random_actions,
@@ -197,6 +198,8 @@ class Controller:
     def _checked_action(self, slot: int) -> np.ndarray:
         space = self._team.actions
         action = self._call(slot)
+        if _is_within_box(action, space):
+            return np.array(action, float)
         values = space.read_action(action)
         if values is None:
             raise self._failure(f"returned {action!r:.80}, no action of {space.text}.")
@@ -229,6 +232,18 @@ class Controller:
         self._needs_action = ~(step.ended & step.resets_next_step)
         for slot in (~step.goes_on).nonzero()[0].tolist():
             self._instances.pop(slot, None)
+
+
+def _is_within_box(action: Any, space: Space) -> bool:
+    """Tell the usual action, a flat row of floats within the bounds, quicker than NumPy can."""
+    if isinstance(action, np.ndarray):
+        action = action.tolist()
+    if space.kind == "choice" or not isinstance(action, list) or len(action) != space.size:
+        return False
+    for value, low, high in zip(action, space.low, space.high, strict=True):
+        if not (isinstance(value, float | np.floating) and low <= value <= high):
+            return False
+    return True
 
 
 def _nest(values_by_path: Mapping[PartPath, Any]) -> Any:

@@ -14,6 +14,7 @@ from treadle.errors import EnvFailed
 # numpy's codes for kinds of dtype: boolean, signed, unsigned and floating.
 INTEGER_KINDS = "biu"
 NUMBER_KINDS = "biuf"
+PLAIN_NUMBERS = (float, int, np.floating, np.bool_)
 
 
 def checked_copies(make: Callable[[], gymnasium.Env], size: int) -> VectorEnv:
@@ -58,10 +59,12 @@ def checked_step(result: Any) -> tuple[Any, float, bool, bool, Mapping[str, Any]
             "as in Gymnasium."
         )
     observation, reward, terminated, truncated, info = result
-    number = np.asarray(reward)
-    if number.size != 1 or number.dtype.kind not in NUMBER_KINDS:
-        raise EnvFailed(f"Its reward must be one number, and was {reward!r:.80}.")
-    return observation, number.item(), bool(terminated), bool(truncated), info
+    if not isinstance(reward, float):
+        number = np.asarray(reward)
+        if number.size != 1 or number.dtype.kind not in NUMBER_KINDS:
+            raise EnvFailed(f"Its reward must be one number, and was {reward!r:.80}.")
+        reward = number.item()
+    return observation, float(reward), bool(terminated), bool(truncated), info
 
 
 def check_observation(observation: Any, parts: Mapping[str, Space]) -> None:
@@ -87,7 +90,10 @@ def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
 
 
 def _is_tuple_with_info(result: Any, length: int) -> bool:
-    return isinstance(result, tuple) and len(result) == length and isinstance(result[-1], Mapping)
+    if not isinstance(result, tuple) or len(result) != length:
+        return False
+    # Testing for a plain dictionary first is much quicker.
+    return isinstance(result[-1], (dict, Mapping))
 
 
 def _mergeable(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -103,11 +109,11 @@ def _mergeable(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         elif key == OVERRIDE and value is not None:
             # A vector keeps a list as an object, whatever it holds.
             entries[name] = [value]
-        elif isinstance(value, float | int):
+        elif isinstance(value, PLAIN_NUMBERS):
             # These are the usual values, and are told much faster than the kinds below.
             entries[name] = float(value)
         elif isinstance(value, Mapping):
             entries |= _mergeable(value, f"{name}/")
-        elif isinstance(value, Real | np.bool_):
+        elif isinstance(value, Real):
             entries[name] = float(value)
     return entries
