@@ -18,6 +18,7 @@ from treadle.algorithms.statistics import exact_interval
 from treadle.cli.main import main
 from treadle.control.evaluation import plots
 from treadle.control.evaluation.playing import controller_player, play_episodes
+from treadle.control.seeds import eval_seed
 from treadle.control.settings import EnvSettings
 from treadle.runtime.storage.folder import RunFolder
 
@@ -239,6 +240,32 @@ def test_runs_are_compared_only_on_one_plant():
     with pytest.raises(treadle.UserError, match="ends its episodes before the environment does"):
         compare(["plain", "early"])
     assert compare(["plain", "early"], wrappers=[early])["results"][0]["episode_length"] == 2
+
+
+def test_the_episodes_that_chose_a_runs_model_are_not_played_again():
+    run = treadle.train(env=DIAL, **QUICK | {"steps": 2, "eval_episodes": 3, "eval_every": 1})
+    chose_the_model = {eval_seed(0, number) for number in range(3)}
+    assert run.verdict["rows_chose_model"]
+    assert chose_the_model < set(treadle.evaluate(partial(hold, at=1), env=Dial)["seeds"])
+    for own in treadle.evaluate([partial(hold, at=1), run])["results"]:
+        assert len(own["seeds"]) == 20
+        assert not chose_the_model & set(own["seeds"])
+
+
+def test_a_failure_names_its_policy_its_cell_and_its_seed():
+    def fragile(observation):
+        return [math.nan if observation[0] == second_luck else 0.0]
+
+    second_luck = Dial().reset(seed=8)[0][0]
+    with pytest.raises(treadle.RunFailed, match="That was fragile with sign=2, on the seed 8"):
+        treadle.evaluate(fragile, env=Dial, grid={"sign": [2]}, episode_seeds=[7, 8, 9])
+
+
+def test_a_controllers_action_is_clipped_to_the_bounds():
+    first, second = treadle.evaluate([partial(hold, at=10.0), partial(hold, at=99.0)], env=Dial)[
+        "results"
+    ]
+    assert first["returns"] == second["returns"]
 
 
 def test_an_environment_that_ignores_its_seed_or_gives_nan_is_warned_of():

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.control.envs.steps import EpisodeOutcome
+from treadle.control.costs import MEAN_COST
+from treadle.control.envs.steps import COST, EpisodeOutcome
 from treadle.control.names import ACTION, labels
 from treadle.control.spaces import Space
 
-COST = "cost"  # in `info`
-MEAN_COST = f"log_mean/{COST}"
 HIGHEST_COST = f"log_max/{COST}"
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from treadle.algorithms.estimates import TOLERANCE, Estimate, paired_estimate
 from treadle.algorithms.statistics import exact_interval, interval
-from treadle.control.evaluation.episodes import MEAN_COST, PlayedEpisode
+from treadle.control.costs import MEAN_COST
+from treadle.control.evaluation.episodes import PlayedEpisode
 from treadle.control.reporting import summarise
 from treadle.runtime.groups import Metrics
 

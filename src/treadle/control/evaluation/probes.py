@@ -7,8 +7,8 @@ import gymnasium
 import numpy as np
 
 from treadle.control.envs.copies import checked_reset, checked_step, numbers_in
-from treadle.control.envs.steps import Envs, EnvsWrapper, EpisodeOutcome, InfoMetrics, Step
-from treadle.control.evaluation.episodes import COST, PlayedEpisode, Trace, move_metrics
+from treadle.control.envs.steps import COST, Envs, EnvsWrapper, EpisodeOutcome, InfoMetrics, Step
+from treadle.control.evaluation.episodes import PlayedEpisode, Trace, move_metrics
 from treadle.control.names import ACTION, labels, named_by_metadata
 from treadle.control.spaces import OVERRIDE, Arrays, Space, Team, pick
 from treadle.errors import EnvFailed
@@ -117,7 +117,7 @@ class _ReportingEnv(gymnasium.Wrapper):
 class AgentProbe(EnvsWrapper):
     """Measures the first of a vector's or of PettingZoo's environments, from outside.
 
-    Its trace is that of the first agent. It has no costs, which only come summed up.
+    Its trace is that of the first agent.
     """
 
     def __init__(self, envs: Envs, teams: Mapping[str, Team], *, keeps_trace: bool) -> None:
@@ -131,6 +131,7 @@ class AgentProbe(EnvsWrapper):
         observations = self._envs.reset(seed)
         self._observations = [self._numbers_of(observations[self._first_team])]
         self._rewards: list[float] = []
+        self._costs: list[float] = []
         # By team, and then for each of its agents.
         self._actions: dict[str, list[list[np.ndarray]]] = {
             name: [[] for _ in team.agents or [name]] for name, team in self._teams.items()
@@ -151,6 +152,7 @@ class AgentProbe(EnvsWrapper):
         first = steps[self._first_team]
         if self._keeps_trace and first.valid[0]:
             self._rewards.append(float(first.rewards[0]))
+            self._costs.append(np.nan if first.costs is None else float(first.costs[0]))
             self._observations.append(self._numbers_of(first.observations))
         return steps, episodes
 
@@ -172,7 +174,7 @@ class AgentProbe(EnvsWrapper):
         if self._keeps_trace:
             team = self._teams[self._first_team]
             actions = tables[self._first_team][0]
-            trace = _trace(team, self._observations, actions, self._rewards, costs=[])
+            trace = _trace(team, self._observations, actions, self._rewards, self._costs)
         start = tuple(self._observations[0].tolist())
         return PlayedEpisode(seed, outcome._replace(metrics=metrics), start, trace=trace)
 

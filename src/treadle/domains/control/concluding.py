@@ -30,6 +30,8 @@ def reward_threshold(inputs: ControlInputs) -> float | None:
     settings = factory.settings
     if settings.env_args or settings.wrappers or settings.max_episode_steps:
         return None
+    if settings.env_ranges or settings.observation_noise:
+        return None
     return factory.spec.reward_threshold
 
 

@@ -19,6 +19,7 @@ from treadle.control.settings import EnvSettings
 from treadle.domains.control.finding import CONTROLLER, SavedPolicy, find_policy
 from treadle.domains.control.inputs import env_factory_for_actors
 from treadle.errors import UserError
+from treadle.runtime.security.redaction import redact
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
@@ -57,10 +58,12 @@ def find_candidates(models: Sequence[StrPath | Function]) -> list[Candidate]:
     seen: Counter[str] = Counter()
     candidates = []
     for candidate in map(_find_candidate, models):
-        seen[candidate.name] += 1
-        if seen[candidate.name] > 1:
-            candidate = replace(candidate, name=f"{candidate.name} #{seen[candidate.name]}")
-        candidates.append(candidate)
+        # The name goes into plots, and may hold a controller's arguments.
+        name = redact(candidate.name)
+        seen[name] += 1
+        if seen[name] > 1:
+            name = f"{name} #{seen[name]}"
+        candidates.append(replace(candidate, name=name))
     return candidates
 
 

@@ -1,39 +1,29 @@
-"""Plays every candidate in every cell, and puts the result together."""
+"""Carries out an evaluation from its settings to its files, and puts the result together."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from treadle.config.files import StrPath
 from treadle.config.recipe import PlayRecipe
-from treadle.console.terminal import Terminal
-from treadle.console.text import cell_name
-from treadle.control.acting import NoisyPolicy
 from treadle.control.clip import Clip
-from treadle.control.evaluation.episodes import MEAN_COST, PlayedEpisode
+from treadle.control.costs import MEAN_COST
 from treadle.control.evaluation.figures import Cell, EpisodesByCell, player_figures
-from treadle.control.evaluation.playing import Player, play_episodes
-from treadle.control.evaluation.plots import Column, columns_of
 from treadle.control.logged_episodes import LoggedEpisodes
-from treadle.control.seeds import eval_seed
 from treadle.domains.control.evaluation import remarks
 from treadle.domains.control.evaluation.candidates import Candidate, find_candidates
-from treadle.domains.control.evaluation.conditions import count_shared_wrappers, recipes_for
-from treadle.domains.control.evaluation.grid import cells_of, recipe_of_cell
+from treadle.domains.control.evaluation.cells import play_cells, players_of
+from treadle.domains.control.evaluation.conditions import (
+    count_shared_wrappers,
+    recipes_for,
+    seeds_for,
+)
+from treadle.domains.control.evaluation.grid import cells_of
 from treadle.domains.control.evaluation.outputs import Outputs
-from treadle.domains.control.evaluation.recording import record_episodes
 from treadle.domains.stored_evaluations import EvaluationKeeper
-from treadle.errors import RunFailed, UserError
+from treadle.errors import UserError
 from treadle.runtime.groups import Metrics
-from treadle.runtime.settings import user_path
 from treadle.tasks.settings import Function
-
-# With the seed, this number picks the stream that the noise on actions is drawn from.
-NOISE_STREAM = 4
 
 
 def evaluate_in_env(models: Sequence[StrPath | Function], settings: Mapping[str, Any]) -> Metrics:
@@ -49,26 +39,27 @@ def evaluate_in_env(models: Sequence[StrPath | Function], settings: Mapping[str,
     keepers = {name: EvaluationKeeper(path) for name, path in runs.items()}
 
     players = {
-        candidate.name: _players(candidate, own_recipe, cells, count_shared_wrappers(recipes))
+        candidate.name: players_of(candidate, own_recipe, cells, count_shared_wrappers(recipes))
         for candidate, own_recipe in zip(candidates, recipes, strict=True)
     }
     clip = None
     if outputs.clip_path:
         clip = Clip(players[candidates[0].name][0].env_factory.frames_per_second)
-    played, plot_columns = _play_cells(recipe, cells, players, clip)
+    seeds = seeds_for(candidates, recipe)
+    played, plot_columns = play_cells(recipe, cells, seeds, players, clip)
 
     results = _results(candidates, recipes, cells, played)
     for name, keeper in keepers.items():
         keeper.keep(results[name], [], _scored_on(results[name]))
 
-    written = outputs.write_table(played, has_cost=_has_cost(played))
+    written: Metrics = outputs.write_table(played, has_cost=_has_cost(played))
     if clip:
         written |= outputs.write_clip(clip)
     if outputs.plot_path:
         worst = _index_of_worst_cell(results[candidates[-1].name])
         written |= outputs.write_plot(cells[worst], plot_columns[worst])
     if recipe.record:
-        return _whole_result(results) | written | {"record": recipe.record}
+        written["record"] = recipe.record
     return _whole_result(results) | written
 
 
@@ -83,86 +74,6 @@ def _refuse_conflicts(recipe: PlayRecipe, candidates: int) -> None:
             "The noise on actions does not follow from an episode's seed, so episode_seeds would "
             "not play that episode again. Remove one of them."
         )
-
-
-def _players(
-    candidate: Candidate, recipe: PlayRecipe, cells: Sequence[Cell], shared_wrappers: int
-) -> list[Player]:
-    """Return the candidate's player in each cell. All are tried before any episode is played."""
-    players = candidate.players([recipe_of_cell(recipe, cell) for cell in cells])
-    own_wrappers = len(recipe.wrappers) - shared_wrappers
-    factory = players[0].env_factory
-    if recipe.record and not factory.is_single:
-        raise UserError(
-            f"record takes a single Gymnasium environment, and this is a {factory.kind} one."
-        )
-    if own_wrappers and not factory.is_single:
-        raise UserError(
-            f"This would not compare like with like: {candidate.name} has wrappers that not all "
-            f"have, around a {factory.kind} environment. Give all the same, with --wrappers."
-        )
-    return [
-        player._replace(own_wrappers=own_wrappers, control_rate=recipe.control_rate)
-        for player in players
-    ]
-
-
-def _play_cells(
-    recipe: PlayRecipe,
-    cells: Sequence[Cell],
-    players: Mapping[str, Sequence[Player]],
-    clip: Clip | None,
-) -> tuple[dict[str, list[list[PlayedEpisode]]], list[list[Column]]]:
-    """Return each candidate's episodes by cell, and for each cell what a plot of it would show."""
-    played: dict[str, list[list[PlayedEpisode]]] = {name: [] for name in players}
-    plot_columns = []
-    with Terminal() as terminal:
-        for index, cell in enumerate(cells):
-            in_cell = {}
-            for name, by_cell in players.items():
-                place = f"{name} with {cell_name(cell)}" if cell else name
-                try:
-                    in_cell[name] = _play(recipe, by_cell[index], clip, terminal, place)
-                except RunFailed as error:
-                    if len(players) == 1 and not cell:
-                        raise
-                    raise RunFailed(f"Playing {place}: {error}") from None
-            if recipe.plot:
-                plot_columns.append(columns_of(in_cell))
-            # The other traces are dropped here, so that a large grid does not fill the memory.
-            for name, episodes in in_cell.items():
-                played[name].append([replace(episode, trace=None) for episode in episodes])
-    return played, plot_columns
-
-
-def _play(
-    recipe: PlayRecipe, player: Player, clip: Clip | None, terminal: Terminal, place: str
-) -> list[PlayedEpisode]:
-    seeds = recipe.episode_seeds
-    if not seeds:
-        seeds = [eval_seed(recipe.seed, number) for number in range(recipe.episodes)]
-    if recipe.noise:
-        player = _with_noisy_actions(player, recipe)
-    play = partial(play_episodes, player, seeds, keeps_traces=bool(recipe.plot), clip=clip)
-    if recipe.record:
-        play = partial(record_episodes, play, len(seeds), user_path(recipe.record))
-
-    episodes: list[PlayedEpisode] = []
-    terminal.show_activity(f"evaluating {place}: 0/{len(seeds)}")
-    for episode in play():
-        episodes.append(episode)
-        terminal.show_activity(f"evaluating {place}: {len(episodes)}/{len(seeds)}")
-    return episodes
-
-
-def _with_noisy_actions(player: Player, recipe: PlayRecipe) -> Player:
-    generator = np.random.default_rng([recipe.seed, NOISE_STREAM])
-    teams = player.env_factory.teams
-    policies = {
-        name: partial(NoisyPolicy, make_policy, teams[name], recipe.noise, generator)
-        for name, make_policy in player.policies.items()
-    }
-    return player._replace(policies=policies)
 
 
 def _has_cost(played: Mapping[str, EpisodesByCell]) -> bool:

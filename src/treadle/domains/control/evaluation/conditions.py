@@ -10,11 +10,13 @@ from treadle.config.paths import with_absolute_paths
 from treadle.config.recipe import PlayRecipe
 from treadle.config.validation import validate
 from treadle.control.envs.making import default_arguments
+from treadle.control.seeds import eval_seed
 from treadle.control.settings import EnvSettings
 from treadle.domains.control.evaluation.candidates import Candidate
 from treadle.domains.control.evaluation.grid import NOISE, is_noise
 from treadle.errors import UserError
 from treadle.runtime.settings import omit, pick
+from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.functions import name_of
 from treadle.tasks.settings import Function
 
@@ -160,6 +162,18 @@ def _flags_for(key: str) -> str:
     if key == NOISE:
         return f"--set {NOISE}=DEVIATION"
     return f"--{key.replace('_', '-')}"
+
+
+def seeds_for(candidates: Sequence[Candidate], recipe: PlayRecipe) -> list[int]:
+    """Return the episodes' seeds. They pass over any by which a run has chosen its model."""
+    if recipe.episode_seeds:
+        return recipe.episode_seeds
+    first = 0
+    for saved in [own.saved for own in candidates if own.saved]:
+        verdict = RunFolder(saved.path).verdict()
+        if verdict.get("rows_chose_model") and saved.recipe.get("seed") == recipe.seed:
+            first = max(first, verdict["rows"])
+    return [eval_seed(recipe.seed, first + number) for number in range(recipe.episodes)]
 
 
 def count_shared_wrappers(recipes: Sequence[PlayRecipe]) -> int:
