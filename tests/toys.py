@@ -381,3 +381,41 @@ class Valves(gym.Env):
             self.position = np.array([3000.0, 5.0])
             info["intervene_action"] = self.position
         return self.look(), float(self.position[1]), False, self.time == 6, info
+
+
+class Throttle(gym.Env):
+    """Earns as much as its throttle is open, and costs that opening squared, in these units."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Box(0, 1, (1,))
+
+    def __init__(self, reward_unit=1.0, cost_unit=1.0, fixed_cost=0.0):
+        self.reward_unit = reward_unit
+        self.cost_unit = cost_unit
+        self.fixed_cost = fixed_cost
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        opening = float(action[0])
+        info = {"cost": self.fixed_cost + self.cost_unit * opening**2}
+        return np.ones(1, np.float32), self.reward_unit * opening, self.steps == 4, False, info
+
+
+class Gamble(gym.Env):
+    """One bet, which wins its stake four times in five, and otherwise loses twice the stake."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = gym.spaces.Box(0, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        payout = 1 if self.np_random.random() < 0.8 else -2
+        return np.ones(1, np.float32), payout * float(action[0]), True, False, {}

@@ -86,6 +86,8 @@ def _more_workers_flag(last_step: Metrics) -> str:
 
 def _evaluation_remedy(recipe: Mapping[str, Any]) -> str:
     fewer = "Fewer --eval-episodes" if is_control(recipe) else "Fewer held-out rows"
+    if recipe.get("validation_episodes"):
+        fewer += " or --validation-episodes"
     if recipe.get("eval_every"):
         fewer += " or a higher --eval-every"
     return f"{fewer} would take less time, and show less."

@@ -95,7 +95,10 @@ class HeldOutEvaluator:
         metrics = {VALIDATION_PREFIX + key: value for key, value in counted.items()}
         self._log.add_evaluation(metrics, step)
         row_rewards = _row_means(rewards, counted.get(LOWEST_REWARD, 0.0))
-        self._display.say(f"validation, step {step}: reward {fmean(row_rewards):.3f}")
+        text = f"validation, step {step}: reward {fmean(row_rewards):.3f}"
+        if "cost_bound" in counted:
+            text += f"  mean cost at most {counted['cost_bound']:.3g}"
+        self._display.say(text)
         return row_rewards
 
     def _roll_out(self, sets: Mapping[str, int], version: int) -> dict[str, list[Group]]:

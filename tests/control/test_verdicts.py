@@ -1,0 +1,124 @@
+"""When a control run stops, and what it then says."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import toys
+
+import treadle
+from treadle.algorithms.estimates import Estimate
+from treadle.control import verdict
+from treadle.control.correlated_noise import correlated, correlation_steps
+from treadle.control.envs.vector import VectorEnvs
+from treadle.control.stopping import ControlStoppingRule, is_rising
+from treadle.domains.control import concluding
+from treadle.runtime.metrics.stopping import Progress, RowScores, StopReason
+
+QUICK = {"hidden": [8], "lr": 1e-2, "num_envs": 8, "rollout_steps": 8, "update_epochs": 2}
+
+
+def noisy(curve, seed, steps=200):
+    noise = np.random.default_rng(seed).normal(0, 10, steps)
+    return {step + 1: curve(step) + noise[step] for step in range(steps)}
+
+
+def test_a_rise_is_told_from_a_plateau():
+    rising = [is_rising(noisy(lambda step: step / 2, seed)) for seed in range(50)]
+    level = [is_rising(noisy(lambda step: min(step, 80), seed)) for seed in range(50)]
+    assert all(rising)
+    assert sum(level) <= 3
+    assert is_rising({1: 0.0, 2: 5.0}) is None
+    assert is_rising(dict.fromkeys(range(20), -200.0)) is False
+
+
+def reason(means, threshold=None, excess=0.0, curve=lambda step: 50.0):
+    """The validations are 50 steps apart, and their episodes differ by much more than they do."""
+    spread = np.linspace(-10, 10, 20)
+    validations = [
+        RowScores(50 * index, (mean + spread).tolist(), excess) for index, mean in enumerate(means)
+    ]
+    training = noisy(curve, seed=0, steps=validations[-1].step)
+    rule = ControlStoppingRule(interval=50, least_steps=200, threshold=threshold)
+    return rule.reason_to_stop(Progress(validations, training))
+
+
+def test_a_run_stops_when_it_is_clearly_over_the_threshold_and_gains_no_more():
+    assert reason([0, 110, 110], threshold=100) == StopReason.SOLVED
+    assert reason([0, 110, 130], threshold=100) is None
+    assert reason([0, 101, 101], threshold=100) is None
+    assert reason([0, 110, 110], threshold=100, excess=0.1) is None
+
+
+def test_a_run_stops_when_it_has_stalled_but_waits_longer_below_a_threshold():
+    assert reason([0, 50, 50, 50]) is None
+    assert reason([0, 50, 50, 50, 50]) == StopReason.NO_RISE
+    assert reason([0, 50, 50, 50, 60]) is None
+    assert reason([0, 50, 50, 50, 50], curve=lambda step: step) is None
+    assert reason([0, 50, 50, 50, 50], excess=0.1) is None
+    assert reason([0, 50, 50, 50, 50], threshold=100) is None
+    assert reason([0] + [50] * 8, threshold=100) == StopReason.NO_RISE
+
+
+def around(mean):
+    return Estimate(mean, (mean - 5, mean + 5))
+
+
+@pytest.mark.parametrize(
+    ("after", "threshold", "rising", "kind", "words", "advice"),
+    [
+        (250, 200, True, "improved", "the task is solved", ""),
+        (202, 200, False, "improved", "by less than the noise", ""),
+        (70, 200, True, "below_threshold", "still rising", "--steps 20"),
+        (70, 200, False, "below_threshold", "has stalled", "treadle tune"),
+        (0, 90, False, "no_gain", "not solved", "treadle tune"),
+        (70, None, False, "improved", "stopped rising", ""),
+        (-70, None, None, "worse", "fell", "too short"),
+    ],
+)
+def test_the_verdict(after, threshold, rising, kind, words, advice):
+    evidence = verdict.Evidence(around(0), around(after), around(after), threshold, rising, None)
+    assert evidence.kind == kind
+    assert words in verdict.message(evidence)
+    remedy = verdict.remedy(evidence, steps=10)
+    assert advice in remedy
+    assert bool(remedy) == bool(advice)
+
+
+@pytest.mark.slow
+def test_a_run_of_no_given_length_stops_when_solved_and_tests_on_other_episodes(monkeypatch):
+    monkeypatch.setattr(concluding, "VALIDATION_ENV_STEPS", 640)
+    seeds = []
+    reset = VectorEnvs.reset
+    monkeypatch.setattr(VectorEnvs, "reset", lambda envs, seed: seeds.append(seed) or reset(envs, seed))
+    run = treadle.train(env=toys.Throttle, reward_threshold=3.9, **QUICK)
+    assert run.verdict["stopped"] == run.verdict["standing"] == "solved"
+    assert run.verdict["after"]["mean"] >= 3.9
+    assert not run.verdict["rows_chose_model"]
+    # The 50 test episodes are played twice, and the 30 validation episodes more often.
+    plays = [seeds.count(seed) for seed in set(seeds) - {0}]
+    assert plays.count(2) == 50
+    assert sum(count > 2 for count in plays) == 30
+
+    steps = run.metrics[-1]["step"]
+    assert treadle.resume(run.path, env=toys.Throttle).metrics[-1]["step"] == steps
+    longer = treadle.resume(run.path, env=toys.Throttle, steps=steps + 2)
+    assert longer.metrics[-1]["step"] == steps + 2
+
+
+@pytest.mark.slow
+def test_the_registered_threshold_counts_only_for_the_environment_as_it_is_registered():
+    run = treadle.train(env="CartPole-v1", steps=1, **QUICK)
+    assert run.verdict["threshold"] == gym.spec("CartPole-v1").reward_threshold
+    assert "not solved" in run.verdict["message"]
+    shorter = treadle.train(env="CartPole-v1", max_episode_steps=20, steps=1, **QUICK)
+    assert shorter.verdict["threshold"] is None
+
+
+def test_correlated_noise_keeps_its_size_and_becomes_independent():
+    generator = np.random.default_rng(0)
+    noise = correlated(generator.normal(0, 0.5, (40, 20_000, 1)), 64, generator)
+    assert noise.std(1) == pytest.approx(0.5, abs=0.015)
+    # The mean of 1 - 1 / time, over times whose logarithms are uniform from 1 to 64.
+    expected = 1 - (1 - 1 / 64) / np.log(64)
+    assert np.corrcoef(noise[20, :, 0], noise[21, :, 0])[0, 1] == pytest.approx(expected, abs=0.02)
+    assert [correlation_steps(done, 100) for done in (0, 50, 100, 500)] == [64, 8, 1, 1]
