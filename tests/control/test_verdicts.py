@@ -89,7 +89,9 @@ def test_a_run_of_no_given_length_stops_when_solved_and_tests_on_other_episodes(
     monkeypatch.setattr(concluding, "VALIDATION_ENV_STEPS", 640)
     seeds = []
     reset = VectorEnvs.reset
-    monkeypatch.setattr(VectorEnvs, "reset", lambda envs, seed: seeds.append(seed) or reset(envs, seed))
+    monkeypatch.setattr(
+        VectorEnvs, "reset", lambda envs, seed: seeds.append(seed) or reset(envs, seed)
+    )
     run = treadle.train(env=toys.Throttle, reward_threshold=3.9, **QUICK)
     assert run.verdict["stopped"] == run.verdict["standing"] == "solved"
     assert run.verdict["after"]["mean"] >= 3.9

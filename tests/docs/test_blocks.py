@@ -66,6 +66,7 @@ def shortened(recipe):
     small = {"steps": steps if steps < 5 else 2 + steps // 40}  # a longer run stays longer
     if isinstance(recipe, ControlRecipe):
         small |= {"env_steps": None, "eval_episodes": 1, "hidden": [8]}
+        small["validation_episodes"] = min(1, recipe.validation_episodes)
         if recipe.algorithm in OFFLINE:
             # This also shortens the cloning that comes before step 1.
             small["updates_per_step"] = 2
