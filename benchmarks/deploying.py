@@ -42,7 +42,9 @@ def compare_c(run, episodes=100):
         figures = {"cortex_m4_flash_bytes": _compile_strictly(source)}
         program = CompiledPolicy(source, team, policy.actors[SOLO].memory_size)
     recipe = find_policy(run).recipe
-    settings = EnvSettings(**{key: recipe[key] for key in EnvSettings.model_fields if key in recipe})
+    settings = EnvSettings(
+        **{key: recipe[key] for key in EnvSettings.model_fields if key in recipe}
+    )
     env = make_env(settings, find_spec(settings.env))
 
     differences = []

@@ -17,7 +17,7 @@ from treadle.control.logged_moves import with_moves
 from treadle.control.logs.reading import read_log
 from treadle.control.rate_limit import actions_for_env, with_rate_limit
 from treadle.control.settings import EnvSettings, LogSettings
-from treadle.control.spaces import PREVIOUS_ACTION, SOLO, Team
+from treadle.control.spaces import PREVIOUS_ACTION, SOLO, Team, select
 
 LIMIT = [100.1, 0.3]
 QUICK = {"hidden": [8], "num_envs": 2, "rollout_steps": 8, "eval_episodes": 1, "steps": 2}
@@ -61,6 +61,19 @@ def test_rounding_never_takes_a_move_beyond_the_limit(low, high, dtype, limit):
     assert 0.99 * limit < max(changes) <= Fraction(limit)
 
 
+@pytest.mark.parametrize("limit", [0.5, 8, 100])
+def test_a_head_can_make_the_largest_move_from_anywhere_and_at_0_settles_in_the_middle(limit):
+    space = limited_team(gym.spaces.Box(10, 20, (1,)), [limit]).actions
+    seen = {PREVIOUS_ACTION: np.linspace(10, 20, 21, dtype=np.float32)[:, None]}
+    previous = seen[PREVIOUS_ACTION]
+    for sign in (-1, 1):
+        actions = actions_for_env(space, np.full((21, 1), sign), seen)
+        assert actions == pytest.approx((previous + sign * limit).clip(10, 20), abs=1e-4)
+    idle = actions_for_env(space, np.zeros((21, 1)), seen)
+    assert ((idle - 15) * (previous - 15) > -1e-4).all()
+    assert (abs(idle - 15) <= 0.91 * abs(previous - 15)).all()
+
+
 def test_the_previous_action_is_the_one_taken_and_rests_when_an_episode_starts():
     factory = inspect_env(EnvSettings(env=toys.Valves, env_args={"seized": True}))
     teams = {SOLO: with_rate_limit(factory.teams[SOLO], LIMIT)}
@@ -76,9 +89,13 @@ def test_the_previous_action_is_the_one_taken_and_rests_when_an_episode_starts()
 def test_a_logs_actions_become_the_moves_that_were_made():
     rows = {"episode": [0, 0, 0, 1, 1], "obs": [0] * 5, "action": [4, 5, 9, 2, 1]}
     log = read_log(LogSettings(data=rows, action_range=[0, 10]), None, [], imitates=True)
-    fragment = with_moves(log.fragment, with_rate_limit(log.team, [2]))
+    team = with_rate_limit(log.team, [2])
+    fragment = with_moves(log.fragment, team)
     assert fragment.observations[PREVIOUS_ACTION][:-1].ravel() == pytest.approx([4, 4, 5, 2, 2])
-    assert fragment.actions.ravel() == pytest.approx([0, 0.5, 2, 0, -0.5])
+    # An actor that chose these would act as the log did, as far as the limit allows.
+    seen = select(fragment.observations, slice(-1))
+    repeated = actions_for_env(team.actions, fragment.actions[:, 0], seen)
+    assert repeated.ravel() == pytest.approx([4, 5, 7, 2, 1], abs=1e-4)
     assert fragment.finals[PREVIOUS_ACTION].ravel() == pytest.approx([9, 1])
 
 

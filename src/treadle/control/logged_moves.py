@@ -9,7 +9,7 @@ from treadle.control.fragments import Fragment
 from treadle.control.rate_limit import actions_from_env
 from treadle.control.spaces import PREVIOUS_ACTION, Team
 
-# A move counts as beyond the limit from here on, which leaves room for the rounding of a table.
+# A move of this many limits counts as beyond one, which leaves room for a table's rounding.
 BEYOND_LIMIT = 1.01
 # If more than this share of a log's moves is beyond the limit, the run warns.
 WARNED_SHARE = 0.2
@@ -23,12 +23,8 @@ def with_moves(log: Fragment, team: Team) -> Fragment:
     space = team.actions
     if not space.max_change:
         return log
-    actions = team.unlimited.actions.for_env(log.actions[:, 0]).astype(np.float32)
-    follows_a_row = np.append(False, log.goes_on[:-1, 0])
-    # Where the actuator stood before an episode's first row is unknown, so that row is no move.
-    previous = actions.copy()
-    previous[follows_a_row] = actions[:-1][follows_a_row[1:]]
-    moves = actions_from_env(space, actions, {PREVIOUS_ACTION: previous})
+    actions, previous = _actions_and_previous(log, team)
+    head_actions = actions_from_env(space, actions, {PREVIOUS_ACTION: previous})
 
     # A fragment has one observation more than it has steps.
     padded = np.concatenate([previous, actions[-1:]])
@@ -36,16 +32,27 @@ def with_moves(log: Fragment, team: Team) -> Fragment:
         log,
         observations=log.observations | {PREVIOUS_ACTION: padded[:, None]},
         finals=log.finals | {PREVIOUS_ACTION: actions[log.ends[:, 0]]},
-        actions=moves[:, None],
+        actions=head_actions[:, None],
     )
+
+
+def _actions_and_previous(log: Fragment, team: Team) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's action and the one before it, in the environment's units, [rows, ...]."""
+    actions = team.unlimited.actions.for_env(log.actions[:, 0]).astype(np.float32)
+    # Where the actuator stood before an episode's first row is unknown, so that row is no move.
+    previous = actions.copy()
+    followed_rows = np.flatnonzero(log.goes_on[:-1, 0])
+    previous[followed_rows + 1] = actions[followed_rows]
+    return actions, previous
 
 
 def fast_moves_warnings(log: Fragment, team: Team) -> Iterator[str]:
     """Yield a warning if many of the logged actions changed faster than the team's may."""
     if not team.actions.max_change:
         return
-    moves = with_moves(log, team).actions
-    share = (np.abs(moves) > BEYOND_LIMIT).any(axis=2).mean()
+    actions, previous = _actions_and_previous(log, team)
+    changes = np.abs(actions - previous).reshape(len(actions), -1)
+    share = (changes > BEYOND_LIMIT * np.array(team.actions.max_change)).any(axis=1).mean()
     if share > WARNED_SHARE:
         yield (
             f"{share:.0%} of the logged actions changed by more than max_action_change, so the "

@@ -27,7 +27,7 @@ from treadle.control.names import ACTION
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
 from treadle.control.ranges import Ranges, accepted_range, action_signals, part_signals
-from treadle.control.rate_limit import rounding_margin
+from treadle.control.rate_limit import move_scale, rounding_margin
 from treadle.control.spaces import MASK, PAST_STEPS, PREVIOUS_ACTION, WHOLE, Team
 from treadle.errors import RunFailed
 
@@ -72,7 +72,8 @@ class _ActingGraph(nn.Module):
         self.actor = actor
         self._team = team
         self._scale = [torch.tensor(array) for array in team.actions.scale]
-        self._max_change = torch.tensor(team.actions.max_change, dtype=torch.float32)
+        if team.actions.max_change:
+            self._move_scale = [torch.tensor(array) for array in move_scale(team.actions)]
         self._usual_values = {}
         self._accepted_ranges = {}
         for part in actor.encoder.parts:
@@ -123,12 +124,16 @@ class _ActingGraph(nn.Module):
             values = actions + low
         elif space.max_change:
             previous = observations[PREVIOUS_ACTION].view(-1, space.size)
-            margin = rounding_margin(space) * (previous.abs() + self._max_change)
-            reach = (self._max_change - margin).clamp(min=0)
-            values = (previous + reach * actions.clamp(-1, 1)).to(low.dtype).clamp(low, high)
+            values = self._moved(previous, actions).to(low.dtype).clamp(low, high)
         else:
             values = (centre + radius * actions).clamp(low, high)
         return values.view(-1, *space.shape).to(getattr(torch, space.dtype))
+
+    def _moved(self, previous: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        gain, slope, centre, limits = self._move_scale
+        moves = gain * actions - slope * (previous - centre)
+        margin = rounding_margin(self._team.actions) * (previous.abs() + limits)
+        return previous + (limits - margin).clamp(min=0) * moves.clamp(-1, 1)
 
 
 def _finite_or(values: torch.Tensor, stand_in: torch.Tensor | float) -> torch.Tensor:

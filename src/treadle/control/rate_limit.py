@@ -1,18 +1,37 @@
 """Limits how far an action may change from one step to the next.
 
-A limited actor sees its previous action as one more part of the observation. Its head chooses a
-move from -1 to 1, as a share of the limit. Everything outside the actor and its learner, such as
-environments, controllers and recordings, keeps to whole actions in the environment's units.
+A limited actor sees its previous action as one more part of the observation, and its head's action
+decides a move from there. Everything outside the actor and its learner, such as environments,
+controllers and recordings, keeps to whole actions in the environment's units.
+
+    move = clip((1 + pull) * head's action - pull * position, -1, 1)
+
+The move is a share of the limit, and the position is the previous action on a scale of -1 to 1.
+Without the pull towards the middle, an untrained actor drifts at random, and learns more slowly.
+With much more pull, the head's action is a target that is clipped, and the actuator chatters.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.control.names import ACTION, Label, labels
 from treadle.control.spaces import PREVIOUS_ACTION, Arrays, Space, Team
 from treadle.errors import UserError
+
+MAX_PULL = 2.0
+
+
+class MoveScale(NamedTuple):
+    """A move is `gain * head's action - slope * (previous - centre)`. Each is [dimensions]."""
+
+    gain: np.ndarray
+    slope: np.ndarray
+    centre: np.ndarray
+    max_change: np.ndarray
 
 
 def with_rate_limit(team: Team, max_change: Sequence[float]) -> Team:
@@ -65,26 +84,41 @@ def resting_action(space: Space) -> np.ndarray:
     return np.clip(0, space.low, space.high).astype(np.float32)
 
 
+@lru_cache(maxsize=64)
+def move_scale(space: Space) -> MoveScale:
+    """Return the arrays that convert between a head's actions and moves, in float32."""
+    _, _, centre, radius = space.scale
+    limits = np.array(space.max_change)
+    has_middle = np.array(space.bounded) & (limits > 0)
+    # Under a loose limit, a stronger pull would overshoot the middle in one step.
+    slope = np.zeros(space.size)
+    slope[has_middle] = np.minimum(MAX_PULL / radius[has_middle], 1 / limits[has_middle])
+    arrays = (1 + slope * radius, slope, centre, limits)
+    return MoveScale(*(array.astype(np.float32) for array in arrays))
+
+
 def actions_for_env(space: Space, head_actions: np.ndarray, observations: Arrays) -> np.ndarray:
     """Convert a head's actions to the environment's, given the observations that they answer."""
     if not space.max_change:
         return space.for_env(head_actions)
     low, high, _, _ = space.scale
+    gain, slope, centre, limits = move_scale(space)
     previous = observations[PREVIOUS_ACTION].reshape(-1, space.size)
-    limits = np.array(space.max_change, np.float32)
+    moves = gain * head_actions.astype(np.float32) - slope * (previous - centre)
     reach = np.maximum(limits - rounding_margin(space) * (np.abs(previous) + limits), 0)
-    values = previous + reach * head_actions.astype(np.float32).clip(-1, 1)
+    values = previous + reach * moves.clip(-1, 1)
     return values.clip(low, high).reshape(-1, *space.shape).astype(space.dtype, copy=False)
 
 
 def actions_from_env(space: Space, actions: np.ndarray, observations: Arrays) -> np.ndarray:
-    """Convert the environment's actions to a head's. One that breaks the limit is beyond ±1."""
+    """Convert the environment's actions to a head's, as if no move were clipped to the limit."""
     if not space.max_change:
         return space.from_env(actions)
+    gain, slope, centre, limits = move_scale(space)
     previous = observations[PREVIOUS_ACTION].reshape(-1, space.size)
     values = actions.reshape(-1, space.size).clip(space.low, space.high)
-    limits = np.array(space.max_change)
-    return ((values - previous) / np.where(limits == 0, 1, limits)).astype(np.float32)
+    moves = (values - previous) / np.where(limits == 0, 1, limits)
+    return ((moves + slope * (previous - centre)) / gain).astype(np.float32)
 
 
 def nearest_head_actions(space: Space, actions: np.ndarray, observations: Arrays) -> np.ndarray:

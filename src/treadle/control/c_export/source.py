@@ -11,7 +11,7 @@ from treadle.control.names import Label
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import MAX_DEVIATIONS, normalisers_in
 from treadle.control.ranges import LARGEST_FLOAT, Ranges, action_signals, input_signals, listing
-from treadle.control.rate_limit import rounding_margin
+from treadle.control.rate_limit import move_scale, rounding_margin
 from treadle.control.spaces import Space, Team
 from treadle.runtime.storage.export import C_EXPORT_MARK
 
@@ -110,7 +110,7 @@ def _action_arrays(space: Space) -> dict[str, np.ndarray]:
         "high": np.where(high > np.array(space.high), np.nextafter(high, low), high),
     }
     if space.max_change:
-        return arrays | {"max_change": np.array(space.max_change)}
+        return arrays | move_scale(space)._asdict()
     return arrays | {"centre": space.scale.centre, "radius": space.scale.radius}
 
 
