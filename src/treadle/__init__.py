@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from treadle.launch.run import Run
     from treadle.launch.scaffold import init
     from treadle.launch.serving.serve import serve
+    from treadle.launch.studies.study import Study
+    from treadle.launch.studies.tuning import tune
     from treadle.launch.training import resume, train
     from treadle.launch.using import check, evaluate, load
     from treadle.lm.prediction.forms import Prediction
@@ -40,6 +42,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "Sandbox",
+    "Study",
     "ToolError",
     "UserError",
     "chat",
@@ -57,6 +60,7 @@ __all__ = [
     "serve",
     "sql_tool",
     "train",
+    "tune",
     "ui",
     "worker",
 ]
@@ -73,6 +77,7 @@ _MODULES = {
     "Role": "tasks.role",
     "Run": "launch.run",
     "Sandbox": "tasks.sandbox.sandbox",
+    "Study": "launch.studies.study",
     "chat": "launch.predicting",
     "check": "launch.using",
     "evaluate": "launch.using",
@@ -88,6 +93,7 @@ _MODULES = {
     "serve": "launch.serving.serve",
     "sql_tool": "tasks.tools.local",
     "train": "launch.training",
+    "tune": "launch.studies.tuning",
     "ui": "launch.dashboard",
     "worker": "launch.remote.joining",
 }

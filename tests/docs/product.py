@@ -17,6 +17,7 @@ from treadle.cli.main import COMMANDS, load_command
 from treadle.cli.topics import choices, topics
 from treadle.config import recipe
 from treadle.config.prediction import LoadRecipe
+from treadle.config.tuning import ControllerRecipe, SearchSettings
 from treadle.control.policy import Policy
 from treadle.lm.learner.advantages import BY_EPISODE, BY_GROUP, BY_TOKEN
 from treadle.lm.learner.loss import INPUTS, KL_INPUTS, LOSS_INPUTS
@@ -31,6 +32,8 @@ RECIPES = (
     recipe.PlayRecipe,
     recipe.ServeRecipe,
     LoadRecipe,
+    SearchSettings,
+    ControllerRecipe,
 )
 # The methods of a language model's run, by the setting that chooses them.
 METHODS = {
@@ -57,6 +60,7 @@ VARIABLES = {
     "planner": treadle.Role,
     "reply": treadle.Reply,
     "run": treadle.Run,
+    "study": treadle.Study,
     "sandbox": treadle.Sandbox,
     "policy": Policy,
     "prediction": treadle.Prediction,

@@ -22,6 +22,7 @@ import tomli_w
 import warm
 from docs.manual import PAGES, blocks
 from gguf_servers import free_port
+from pools import without_processes
 
 import treadle
 from docs import project
@@ -31,6 +32,8 @@ from treadle.control.settings import OFFLINE
 from treadle.launch import training
 from treadle.launch.first_checks import check_run_settings
 from treadle.launch.recipes import load_recipes
+from treadle.launch.single_run import train_run
+from treadle.launch.studies import seeds, trials
 
 pytestmark = pytest.mark.slow
 
@@ -214,6 +217,8 @@ def test_what_a_page_shows_works(page, files, monkeypatch):
         "load_recipes",
         lambda *given: {name: shortened(own) for name, own in load_recipes(*given).items()},
     )
+    if page.stem == "tuning":
+        shorten_studies(monkeypatch)
     project.catch_up("".join(text for _, text in blocks(page)))
     if page.stem == "table-to-model":
         tables = [text for language, text in blocks(page) if language == "csv"]
@@ -228,6 +233,16 @@ def test_what_a_page_shows_works(page, files, monkeypatch):
             assert not line.get("eval_excluded"), run.warnings
     if page.stem == "table-to-model":
         assert_labelled_and_exported()
+
+
+def shorten_studies(monkeypatch):
+    without_processes(monkeypatch)
+    for module in (seeds, trials):
+        monkeypatch.setattr(
+            module,
+            "train_run",
+            lambda stages, on_step: train_run({"": shortened(stages[""])}, on_step),
+        )
 
 
 def assert_labelled_and_exported():

@@ -36,6 +36,9 @@ COMMANDS = {
         "training:check", "try the data, the reward and the prompt, or the environment"
     ),
     "train": CommandEntry("training:train", "train a language model or a control policy"),
+    "tune": CommandEntry(
+        "tuning:tune", "search for better settings, or for a controller's numbers"
+    ),
     "resume": CommandEntry("training:resume", "go on from a run's last checkpoint"),
     "eval": CommandEntry("models:evaluate", "score a model and see its errors, or compare two"),
     "predict": CommandEntry("predicting:predict", "answer each row of a file"),

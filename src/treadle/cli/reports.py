@@ -24,6 +24,8 @@ def show_warnings(warnings: Iterable[str]) -> None:
 
 def finished_run(run: "treadle.Run") -> CommandOutput:
     """Return the result of a command that trained."""
+    if isinstance(run, treadle.Study):
+        return CommandOutput(run.summary(), {"path": run.path} | run.report)
     value = {
         "path": run.path,
         "model_path": run.model_path,

@@ -67,6 +67,17 @@ class OutputSettings(Settings):
     """Go on from the checkpoint in `out` if there is one, and start otherwise."""
 
 
+class RepeatSettings(Settings):
+    """Several seeds"""
+
+    seeds: int | None = Field(None, ge=2, le=1000)
+    """Train this many runs, from `seed` on, in folders within `out`, and report on them together.
+    In `treadle tune`: the fresh seeds that test the winner, by default 3."""
+    parallel: int | None = Field(None, ge=1)
+    """How many seeds or trials run at once. By default one for each core in control, one for a
+    language model, or as many as a Ray cluster has room for."""
+
+
 class HeldOutSettings(Settings):
     """Held-out data"""
 
@@ -102,7 +113,7 @@ class AllLearnerSettings(ExperimentalLearnerSettings, LearnerSettings):
     """All that one policy's learner is given: the core's settings and the experimental ones."""
 
 
-class Recipe(RunSettings, ScaleSettings, OutputSettings):
+class Recipe(RunSettings, ScaleSettings, RepeatSettings, OutputSettings):
     """The settings that every training run has. Each domain's recipe adds its own."""
 
 

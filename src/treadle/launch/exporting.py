@@ -7,6 +7,7 @@ from treadle.domains.domain_type import ExportOptions
 from treadle.domains.model_card import is_export
 from treadle.domains.registry import domain_of_model
 from treadle.errors import UserError
+from treadle.launch.studies.study import run_to_use
 from treadle.runtime.settings import user_path
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
@@ -35,6 +36,7 @@ def export(
     `push` names a repository on the Hub to upload the folder to, which is private unless `public`.
     Without `out`, it uploads an earlier export.
     """
+    model = run_to_use(model)
     options = ExportOptions(
         adapter=adapter,
         dtype=dtype,

@@ -9,6 +9,7 @@ from treadle.config.files import StrPath, read_recipe, refuse_placeholders
 from treadle.config.layers import overlay
 from treadle.config.paths import tables_in
 from treadle.config.recipe import Recipe
+from treadle.config.tuning import SearchSettings
 from treadle.domains.registry import domain_of_settings
 from treadle.errors import UserError
 from treadle.lm.presets import AUTO, algorithm_of
@@ -17,7 +18,7 @@ from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.load import collect_rows
 
 # No stage can have these settings of its own.
-WHOLE_RUN_SETTINGS = ("model", "out", "resume", "stages")
+WHOLE_RUN_SETTINGS = ("model", "out", "resume", "stages", "seeds", "parallel")
 
 
 def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str, Recipe]:
@@ -28,13 +29,14 @@ def load_recipes(path: StrPath | None, overrides: Mapping[str, Any]) -> dict[str
     """
     written = {}
     if path:
-        written = read_recipe(path, overrides.get("algorithm"))
+        # A recipe that says how to tune it can also be trained as it is.
+        written = omit(read_recipe(path, overrides.get("algorithm")), SearchSettings.model_fields)
     # For messages: the place that each key came from, unless that is the call itself.
     origin = dict.fromkeys(written.keys() - overrides.keys(), str(path))
 
     values = overlay(written, overrides)
     if values.get("stages"):
-        return _load_stages(written, _with_rows_as_lists(overrides), origin)
+        return _load_stages(written, with_rows_as_lists(overrides), origin)
     values = _with_stored_algorithm(values, stage=None)
     domain_type = domain_of_settings([values])
     refuse_placeholders(values)
@@ -56,7 +58,7 @@ def _load_stages(
         stage_overrides = overrides if is_overridden else {}
         skipped = domain_type.shared_settings_to_skip({**shared, **table, **stage_overrides})
 
-        values = overlay(omit(shared, skipped), _with_rows_as_lists(table))
+        values = overlay(omit(shared, skipped), with_rows_as_lists(table))
         values = overlay(values, stage_overrides)
         values["stages"] = []
         values = _with_stored_algorithm(values, stage=name)
@@ -108,7 +110,7 @@ def _stage_tables(shared: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return tables
 
 
-def _with_rows_as_lists(values: Mapping[str, Any]) -> dict[str, Any]:
+def with_rows_as_lists(values: Mapping[str, Any]) -> dict[str, Any]:
     """Turn an iterator of rows into a list, since stages read their rows more than once."""
     values = dict(values)
     for key in ("data", "eval_data"):

@@ -9,6 +9,7 @@ from treadle.domains.registry import domain_of_model, domain_of_recipe
 from treadle.errors import UserError
 from treadle.launch.first_checks import check_run_settings, refuse_a_run_within_a_run
 from treadle.launch.recipes import load_recipes
+from treadle.launch.studies.study import run_to_use
 from treadle.runtime.groups import Metrics
 from treadle.runtime.security.redaction import redact, redacting_errors
 from treadle.tasks.settings import Function
@@ -68,6 +69,12 @@ def evaluate(model: StrPath | Function | Sequence[StrPath | Function], **setting
         *earlier, last = model
         if earlier:
             settings["against"] = earlier[0] if len(earlier) == 1 else earlier
+    last = run_to_use(last)
+    against = settings.get("against")
+    if isinstance(against, list | tuple):
+        settings["against"] = [run_to_use(earlier) for earlier in against]
+    elif against is not None:
+        settings["against"] = run_to_use(against)
     return domain_of_model(*models_to_compare(last, settings)).evaluate(last, settings)
 
 
@@ -78,5 +85,6 @@ def load(run: StrPath, **settings: Any) -> "Policy | LanguageModel":
     A control run gives its policy, on the CPU. An `encoder` from Python has to be given again. A
     language model takes the settings of `treadle predict`.
     """
+    run = run_to_use(run)
     model: Policy | LanguageModel = domain_of_model(run).load(run, settings)
     return model

@@ -13,6 +13,7 @@ from treadle.control.settings import POLICY_FILE
 from treadle.errors import UserError
 from treadle.runtime.settings import user_path
 from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.storage.study import StudyFolder
 from treadle.tasks.settings import Function
 
 # These are slow to import, and most commands only ask whether something is a policy.
@@ -56,6 +57,7 @@ def find_policy(name: object) -> SavedPolicy | None:
     if not isinstance(name, str | os.PathLike):
         return None
     path = user_path(name)
+    StudyFolder(path).refuse_as_model()
     if (path / POLICY_FILE).is_file():
         run = RunFolder(path.parent)
         if run.is_run():

@@ -9,6 +9,7 @@ from treadle.config.paths import tables_in
 from treadle.errors import UserError
 from treadle.runtime.settings import user_path
 from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.storage.study import StudyFolder
 
 if TYPE_CHECKING:
     from treadle.lm.model.loading import ModelFiles
@@ -22,6 +23,7 @@ def model_name(name: str | None, key: str = "model", *, several: bool = False) -
     if not name:
         raise UserError("No model is set. Pass --model with a Hub id or a folder.")
     path = user_path(name)
+    StudyFolder(path).refuse_as_model()
     run = RunFolder(path)
     if run.is_run():
         if not run.model.exists():

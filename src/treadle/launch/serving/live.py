@@ -14,7 +14,7 @@ from treadle.errors import Interrupted
 from treadle.gateway.server import Endpoint
 from treadle.launch.first_checks import check_run_settings
 from treadle.launch.running import run_domain
-from treadle.launch.training import OnStep
+from treadle.launch.single_run import OnStep
 from treadle.lm.model.pins import pinning_models
 from treadle.lm.model.usage import Usage
 from treadle.lm.settings import MIN_TEMPERATURE

@@ -19,7 +19,7 @@ from treadle.domains.language.model_names import model_name
 from treadle.domains.language.usage import for_serving, limits_of_run, usage_of
 from treadle.gateway.server import Endpoint, Gateway
 from treadle.launch.first_checks import refuse_a_run_within_a_run
-from treadle.launch.training import OnStep
+from treadle.launch.single_run import OnStep
 from treadle.lm.model.usage import Usage
 from treadle.runtime.security.tokens import server_token
 from treadle.runtime.settings import TOKEN_VARIABLE, omit, pick
