@@ -223,9 +223,26 @@ def test_an_unreachable_cluster_is_named(settings, listens):
     assert treadle.train("recipe.toml", ray="local").metrics  # the folder is still free
 
 
-def test_an_impossible_request_says_what_it_waited_for(settings):
+def test_a_search_runs_on_a_node_and_an_impossible_request_says_what_it_waited_for(
+    settings, monkeypatch
+):
+    Path("plant.py").write_text(
+        "import gymnasium, os, pathlib\n"
+        "def make():\n"
+        "    pathlib.Path('made-on-' + os.environ.get('NODE', 'driver')).touch()\n"
+        "    return gymnasium.make('CartPole-v1', max_episode_steps=5)\n"
+    )
+    search = "tune --env plant.py:make --steps 1 --num-envs 1 --rollout-steps 8 --trials 2 --json"
     with local_cluster() as nodes:
-        nodes.add(2, pool="spot")
+        with monkeypatch.context() as patch:
+            patch.setenv("NODE", "node")
+            nodes.add(2, pool="spot")
+        words = [*search.split(), "--ray", nodes.address, "--set", "cluster.learner_cpus=2"]
+        done = warm.run(["-m", "treadle", *words], capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        assert [trial["score"] for trial in json.loads(done.stdout)["trials"]] == [5, 5]
+        assert Path("made-on-node").exists()
+
         settings |= {
             "ray": nodes.address,
             "cluster": {"learner_labels": {"pool": "own"}, "start_timeout": 5},

@@ -32,7 +32,7 @@ RECIPES = (
     recipe.PlayRecipe,
     recipe.ServeRecipe,
     LoadRecipe,
-    SearchSettings,
+    type("Search", (SearchSettings,), {}),  # a recipe's topics are its bases
     ControllerRecipe,
 )
 # The methods of a language model's run, by the setting that chooses them.

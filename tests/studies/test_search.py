@@ -223,3 +223,14 @@ def test_a_language_models_trials_never_see_the_test_rows(settings, in_process):
     assert all("say say" in episode["prompt"] for episode in tested)
     low, high = study.report["comparison"]["gain"]["interval"]
     assert low < study.report["comparison"]["gain"]["mean"] < high
+
+
+@pytest.mark.slow
+def test_a_real_trial_is_judged_by_its_runs_verdict_on_the_limit(game):
+    # At this rate the policy learns to take the action that pays, which always costs.
+    values = game | {"cost_limit": 0.0, "validation_episodes": 4, "keep_best": "last", "lr": 0.1}
+    over = trials.run_trial(values | {"env_steps": 32}, 0, [])
+    within = trials.run_trial(values | {"env_steps": 32, "cost_limit": 1.0, "out": "loose"}, 0, [])
+    assert (over["within_limit"], within["within_limit"]) == (False, True)
+    assert over["cost"] > 0
+    assert search.best_trial([over | {"score": 9}, within])["within_limit"]

@@ -6,11 +6,12 @@ from typing import Any
 import click
 
 import treadle
-from treadle.cli.flags import recipe_options, recipe_settings
+from treadle.cli.flags import field_option, recipe_options, recipe_settings
 from treadle.cli.reports import check_lines, finished_run, show_warnings
 from treadle.cli.subcommand import CommandOutput, Subcommand, setting_name
 from treadle.cli.topics import COMMON_SETTINGS
 from treadle.config.recipe import ControlRecipe, LanguageRecipe
+from treadle.config.tuning import SearchSettings
 from treadle.config.validation import NAMES_IN_SB3, NAMES_IN_TRL, unknown_key
 from treadle.console.text import readable_json
 
@@ -94,13 +95,19 @@ def train(recipe: str | None, assignments: tuple[str, ...], **flags: Any) -> Com
 
 @click.command(
     cls=TrainingCommand,
-    params=recipe_options(TRAINING_RECIPES, common=COMMON_SETTINGS, without=("out", "resume")),
+    params=[
+        *recipe_options(TRAINING_RECIPES, common=COMMON_SETTINGS, without=("out", "resume")),
+        *(
+            field_option(name, SearchSettings.model_fields[name], topic="For a search")
+            for name in ("trials", "minutes", "prune")
+        ),
+    ],
 )
 @click.argument("folder")
 def resume(folder: str, assignments: tuple[str, ...], **flags: Any) -> CommandOutput:
     """Go on from a run's last checkpoint.
 
-    FOLDER is the run folder; flags override its settings.
+    FOLDER is the run folder, or that of several seeds or of a search; flags override its settings.
     """
     settings = recipe_settings(TRAINING_RECIPES, flags, assignments)
     return finished_run(treadle.resume(folder, **settings))

@@ -22,6 +22,11 @@ ON_POLICY_ENV_STEPS = 100_000
 DQN_ENV_STEPS = 50_000
 OFF_POLICY_ENV_STEPS = 10_000
 LANGUAGE_STEPS = 40
+# Unless the recipe says otherwise: the episodes in each validation of a trial, and those in the
+# validations and the test of a run on a fresh seed.
+TRIAL_EPISODES = 20
+VALIDATION_EPISODES = 10
+TEST_EPISODES = 30
 # With `eval_data` in the recipe, trials set this share of `data` aside. A third is for validation.
 HOLDOUT_BESIDE_EVAL_DATA = 0.3
 
@@ -82,7 +87,16 @@ def _control_setup(values: dict[str, Any], recipe: ControlRecipe) -> TrialSetup:
     else:
         length = {"env_steps": recipe.env_steps or _default_env_steps(recipe.algorithm)}
     values = overlay(values, length)
-    return TrialSetup(values, values, inputs.recipe)
+    if recipe.cost_limit is not None:
+        # A limit brings many validation episodes with it.
+        return TrialSetup(values, values, inputs.recipe)
+
+    # A trial's own evaluations serve as its validation, since fresh seeds bring new episodes.
+    episodes = values.get("validation_episodes") or values.get("eval_episodes") or TRIAL_EPISODES
+    trial_values = values | {"eval_episodes": episodes, "validation_episodes": 0}
+    # As a trial does, a run of the result delivers its best policy, and not just its last.
+    values = {"eval_episodes": TEST_EPISODES, "validation_episodes": VALIDATION_EPISODES} | values
+    return TrialSetup(values, trial_values, inputs.recipe)
 
 
 def _default_env_steps(algorithm: str) -> int:

@@ -8,6 +8,7 @@ import optuna
 from optuna.trial import TrialState
 
 from treadle.config.recipe import ControlRecipe, LanguageRecipe, Recipe
+from treadle.control.costs import MEAN_COST
 from treadle.errors import RunFailed
 from treadle.launch.single_run import train_run
 from treadle.launch.studies.seeds import finite_or_none
@@ -65,7 +66,7 @@ def run_trial(values: Mapping[str, Any], rows: int, rivals: Sequence[Curve]) -> 
     result = {"state": COMPLETE, "curve": curve, "score": score}
     if getattr(recipe, "cost_limit", None) is not None:
         result["within_limit"] = folder.verdict().get("within_limit") is True
-        result["cost"] = finite_or_none(record.get("validation_log_mean/cost"))
+        result["cost"] = finite_or_none(record.get(f"eval_{MEAN_COST}"))
     return result
 
 
@@ -103,6 +104,5 @@ def _curve(folder: RunFolder, marks: Sequence[int]) -> list[float]:
 
 
 def _validation_score(line: Metrics) -> float | None:
-    # A control run without validation episodes chooses its model by its evaluations. No test is
-    # spent by that, since fresh seeds bring new episodes.
+    # A control trial without a cost limit has only its evaluations.
     return finite_or_none(line.get("validation_reward", line.get("eval_reward")))

@@ -1,10 +1,12 @@
 """The public function `tune`."""
 
+from pathlib import Path
 from typing import Any
 
 from treadle.config.files import StrPath
 from treadle.config.tuning import SearchSettings
 from treadle.config.validation import validate
+from treadle.domains.control.finding import CONTROLLER
 from treadle.errors import UserError, require
 from treadle.launch.first_checks import refuse_a_run_within_a_run
 from treadle.launch.recipes import load_recipes
@@ -24,9 +26,20 @@ def tune(recipe: StrPath | Function | None = None, **settings: Any) -> Study:
     and `prune`. The result's `report["best"]` has the values to use.
     """
     refuse_a_run_within_a_run()
-    assert not callable(recipe)
+    if callable(recipe) or CONTROLLER.fullmatch(str(recipe)):
+        return tune(controller=recipe, **settings)
     values = given_settings(recipe, settings)
     search = validate(SearchSettings, pick(values, SearchSettings.model_fields))
+
+    if "controller" in values:
+        require("cmaes", "Tuning a controller")
+        from treadle.launch.studies.controller_tuning import tune_controller
+
+        # As any other path in a recipe, the controller's starts at the recipe's folder.
+        home = Path()
+        if recipe and "controller" not in settings:
+            home = Path(recipe) if Path(recipe).is_dir() else Path(recipe).parent
+        return tune_controller(values, home, search)
 
     stages = load_recipes(recipe, omit(settings, SearchSettings.model_fields))
     if values.get("stages"):
