@@ -126,8 +126,8 @@ class ActorRunner:
         if self._recorded_forward:
             return self._recorded_forward(self.observations)
         tensors = {key: self._as_tensor(array) for key, array in self.observations.items()}
-        features, self.memory = self._actor.features(tensors, self.memory)
-        return self._actor.body.forward(features).numpy(force=True)
+        outputs, self.memory = self._actor.outputs(tensors, self.memory)
+        return outputs.numpy(force=True)
 
     def head_params(self, outputs: np.ndarray, observations: Arrays) -> torch.Tensor:
         """Return the head's parameters for the body's outputs, under the observations' masks."""

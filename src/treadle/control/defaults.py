@@ -80,6 +80,15 @@ _OFFLINE = {
     "minibatch_size": 256,
 }
 _OFFLINE_ACTOR_CRITIC = {**_OFFLINE, "normalise_critics": True, "gamma": 0.99}
+_PLANNING = {
+    "hidden": [128, 128],
+    "minibatch_size": 128,
+    "max_grad_norm": 10.0,
+    "tau": 0.02,
+    "plan_horizon": 8,
+    "plan_samples": 64,
+    "plan_tolerance": 0.2,
+}
 
 DEFAULTS: dict[str, dict[str, Any]] = {
     "ppo": _PPO,
@@ -113,6 +122,15 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "exploration": 0.05,
         "exploration_steps": 20_000,
     },
+    "mpc": {
+        **_without(_OFF_POLICY, "n_step"),
+        **_PLANNING,
+        "env_steps": 5000,
+        "learning_starts": 200,
+        "update_ratio": 4.0,
+        "exploration": 0.2,
+    },
+    "world_model": {**_OFFLINE, **_PLANNING, "normalise_rewards": True, "gamma": 0.99},
     "mrq": {
         **_without(_OFF_POLICY, "tau", "control_rate", "cost_limit"),
         "hidden": [128, 128],
@@ -179,6 +197,8 @@ _ACTION_KINDS = {
     "sac": [_BOUNDED_BOX],
     "td3": [_BOUNDED_BOX],
     "dqn": [_DISCRETE],
+    "mpc": [_DISCRETE, _BOUNDED_BOX],
+    "world_model": [_DISCRETE, _BOUNDED_BOX],
     "mrq": [_DISCRETE, _BOUNDED_BOX],
     "bc": [_CHOICES, _BOUNDED_BOX],
     "rebrac": [_BOUNDED_BOX],

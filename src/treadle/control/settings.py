@@ -12,7 +12,8 @@ from treadle.tasks.settings import Data, Encoding, Function, PathOrValue
 POLICY_FILE = "policy.json"  # marks a model folder as a control policy's
 MINARI_METADATA = "data/metadata.json"  # marks a folder as a dataset of Minari's
 ON_POLICY = ("ppo", "mappo", "impala", "distill")
-OFFLINE = ("bc", "rebrac", "iql")  # the algorithms that learn from `data` alone
+OFFLINE = ("bc", "rebrac", "iql", "world_model")  # the algorithms that learn from `data` alone
+PLANNING = ("mpc", "world_model")  # those whose policies plan with a learned model
 DEFAULT_OFFLINE = "iql"  # for a run that has `data`, and names no environment and no algorithm
 # The settings that say how a table is read.
 TABLE_SETTINGS = ("columns", "reward", "reward_is_rate", "only_rows", "longest_step")
@@ -42,7 +43,7 @@ def _lower_case(name: Any) -> str:
 LargeCount = Annotated[int | None, BeforeValidator(_read_exponent)]
 LayerWidths = Annotated[list[Annotated[int, Field(ge=1)]], CommaSeparated, Field(min_length=1)]
 AlgorithmName = Literal[
-    "ppo", "mappo", "impala", "distill", "sac", "td3", "dqn", "mrq", "bc", "rebrac", "iql"
+    "ppo", "mappo", "impala", "distill", "sac", "td3", "dqn", "mpc", "world_model", "mrq", "bc", "rebrac", "iql"
 ]
 EnvName = Annotated[Function | None, BeforeValidator(_check_env)]
 
@@ -211,6 +212,13 @@ class NetworkSettings(Settings):
     normalise_critics: bool | None = None
     """Give the critics layer normalisation, which curbs their values for actions that nobody has
     tried."""
+    plan_horizon: int | None = Field(None, ge=1, le=100)
+    """How many steps ahead a plan goes. The critic values what comes after them."""
+    plan_samples: int | None = Field(None, ge=8, le=10_000)
+    """The plans that are tried in each round of a search."""
+    plan_tolerance: float | None = Field(None, ge=0)
+    """How far the state may stray before a new plan is made, as a share of its usual change in one
+    step. 0 plans at every step."""
     device: Device = "auto"
     """`auto` takes a CUDA device only for images or an `encoder`, since small networks wait on the
     transfers."""

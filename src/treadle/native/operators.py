@@ -163,6 +163,11 @@ def _concatenate(emit: Emitter, result: torch.Tensor, parts: Any, dim: int = 0) 
         emit.map("copy", place, part)
 
 
+def _stack(emit: Emitter, result: torch.Tensor, parts: Any, dim: int = 0) -> None:
+    for place, part in zip(result.unbind(dim), parts, strict=True):
+        emit.map("copy", place, part)
+
+
 def _lerp_each(emit: Emitter, _: None, starts: Any, ends: Any, weight: float) -> None:
     for start, end in zip(starts, ends, strict=True):
         emit.map("lerp", start, start, end, weight)
@@ -274,7 +279,10 @@ RULES: dict[str, Rule] = {
     "relu": _pointwise("maximum", lambda x: [x, 0]),
     "rsub": _pointwise("add_product", lambda a, b, alpha=1: [b, a, -alpha]),
     "scalar_tensor": _pointwise("copy", lambda value, **options: [value]),
+    "silu": _pointwise("silu", lambda x: [x]),
+    "silu_backward": _pointwise("silu_backward", lambda grad, x: [grad, x]),
     "sqrt": _pointwise("sqrt", lambda x: [x]),
+    "stack": _stack,
     "sub": _pointwise("add_product", lambda a, b, alpha=1: [a, b, -alpha]),
     "sum": _reduction("sum"),
     "tanh": _pointwise("tanh", lambda x: [x]),

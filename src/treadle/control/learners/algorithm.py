@@ -44,6 +44,9 @@ class Algorithm(nn.Module):
     names of modules and buffers are the names of the tensors in a checkpoint.
     """
 
+    # Whether the normalisers take in a rollout before it is learned from, and not after.
+    standardises_first = False
+
     def __init__(self, team: Team, network: NetworkSettings, settings: Any, ranks: Ranks) -> None:
         super().__init__()
         self.team = team

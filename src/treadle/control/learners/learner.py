@@ -119,9 +119,7 @@ class ControlLearner:
             fragment = self._joined_fragment(groups, name, step)
             if not fragment.valid.any():
                 continue
-            metrics = algorithm.learn(fragment, context)
-            # This comes after learning, which must standardise observations as the workers did.
-            _update_normalisers(algorithm, fragment)
+            metrics = _learn(algorithm, fragment, context)
             if fragment.overridden.any():
                 metrics["overridden"] = int(fragment.overridden.sum())
             if self._run_context.is_guided and isinstance(algorithm, OffPolicy):
@@ -248,6 +246,18 @@ def _first_ranges(
             seen = ranges.widened(seen, run_context.log, team)
         by_team[name] = seen
     return by_team
+
+
+def _learn(algorithm: Algorithm, fragment: Fragment, context: UpdateContext) -> Metrics:
+    """Let an algorithm and its normalisers learn from a rollout."""
+    if algorithm.standardises_first:
+        # A world model must be published with the very statistics that it was fitted to.
+        _update_normalisers(algorithm, fragment)
+        return algorithm.learn(fragment, context)
+    metrics = algorithm.learn(fragment, context)
+    # This comes after learning, which must standardise observations as the workers did.
+    _update_normalisers(algorithm, fragment)
+    return metrics
 
 
 def _update_normalisers(algorithm: Algorithm, fragment: Fragment) -> None:

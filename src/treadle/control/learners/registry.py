@@ -18,6 +18,7 @@ from treadle.control.learners.sac import SAC
 from treadle.control.learners.smoothness import with_smoothness
 from treadle.control.learners.td3 import TD3
 from treadle.control.networks.actor import Actor
+from treadle.control.planning.learner import MPC, ModelPretraining
 from treadle.control.settings import NetworkSettings, UpdateSettings
 from treadle.control.spaces import Team
 from treadle.runtime.extensions import extensions
@@ -30,6 +31,8 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "sac": SAC,
     "td3": TD3,
     "dqn": DQN,
+    "mpc": MPC,
+    "world_model": ModelPretraining,
     "bc": BehaviourCloning,
     "rebrac": ReBRAC,
     "iql": IQL,

@@ -51,8 +51,15 @@ class Actor(nn.Module):
         self, observations: Tensors, memory: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the head's parameters for one step, and the next memory, [batch, memory_size]."""
+        outputs, memory = self.outputs(observations, memory)
+        return self.head.forward(outputs, observations.get(MASK)), memory
+
+    def outputs(
+        self, observations: Tensors, memory: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return what the head takes for one step, [batch, head.size], and the next memory."""
         features, memory = self.features(observations, memory)
-        return self.params_from_features(features, observations), memory
+        return self.body.forward(features), memory
 
     def action_params(self, observations: Tensors) -> torch.Tensor:
         """Return the head's parameters, for an actor without a memory."""

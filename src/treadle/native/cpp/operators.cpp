@@ -196,6 +196,11 @@ INLINE Floats unbounded_exp(Floats x) {
   return x > 88.0f ? exp(x - 44.0f) * 1.28516001e19f : exp(x);
 }
 
+INLINE Floats silu_slope(Floats x) {
+  Floats sigmoid = 1.0f / (1.0f + unbounded_exp(-x));
+  return sigmoid * (1.0f + x * (1.0f - sigmoid));
+}
+
 #define POINTWISE(name, inputs, formula)                                                   \
   void name##_op(Thread thread, const Layout* layout) {                                    \
     map<inputs>(thread, *layout, [](Floats a, Floats b, Floats c) { return formula; });    \
@@ -213,6 +218,8 @@ POINTWISE(exp, 1, unbounded_exp(a))
 POINTWISE(log, 1, log(a))
 POINTWISE(sqrt, 1, __builtin_elementwise_sqrt(a))
 POINTWISE(tanh, 1, tanh(a))
+POINTWISE(silu, 1, a / (1.0f + unbounded_exp(-a)))
+POINTWISE(silu_backward, 2, a * silu_slope(b))
 POINTWISE(mul, 2, a * b)
 POINTWISE(div, 2, a / b)
 POINTWISE(minimum, 2, least(a, b))
