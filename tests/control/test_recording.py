@@ -24,6 +24,7 @@ FUNCTIONS = {
         torch.baddbmm(a[:, :1], a @ b.mT, b) + F.linear(a[0], a[1].T @ b[0], b[1, 0])
     ),
     "joining": lambda a, b: torch.cat([a.mT, b.mT], 1)[:, ::2],
+    "stacking": lambda a, b: torch.stack([F.silu(8 * a), b], 1) + torch.stack([a, b], -3),
     "left to torch": lambda a, b: (
         F.layer_norm(a, a.shape[1:]).gather(1, b.argmax(1, keepdim=True)).sin()
     ),

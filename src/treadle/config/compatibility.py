@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from treadle.config import features
 from treadle.config.features import Feature, given, method, setting, without
-from treadle.control.settings import TABLE_SETTINGS
+from treadle.control.settings import PLANNING, TABLE_SETTINGS
 from treadle.errors import UserError
 from treadle.lm.presets import NOT_FOR_SFT
 from treadle.runtime.extensions import extensions
@@ -432,7 +432,9 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
             features.OTHER_ALGORITHMS_SETTING,
             "{name} does not apply to {recipe.algorithm}. Remove it, or choose from {algorithms}.",
         ),
-        Conflict(features.control_algorithm("dqn"), setting("privileged"), ACTOR_SEES_ALL),
+        Conflict(
+            features.control_algorithm("dqn", *PLANNING), setting("privileged"), ACTOR_SEES_ALL
+        ),
         Conflict(
             features.COST_LIMIT,
             setting("data"),

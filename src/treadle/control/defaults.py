@@ -181,6 +181,7 @@ FOR_SELF_STOPPING: dict[str, Any] = {"eval_episodes": 50, "validation_episodes":
 # A cost that comes in one episode of a hundred takes this many episodes to show.
 FOR_COST_LIMITS: dict[str, Any] = {"eval_episodes": 200, "validation_episodes": 200}
 OFFLINE_STEPS = 400
+WORLD_MODEL_STEPS = 100
 OFFLINE_EVALUATIONS = 10
 PACED_STALENESS = 4  # rollouts that the actor can go on for, should the learner stall
 
@@ -204,8 +205,8 @@ _ACTION_KINDS = {
     "rebrac": [_BOUNDED_BOX],
     "iql": [_CHOICES, _BOUNDED_BOX],
 }
-# These need several agents or a teacher, so they are not suggested in another's place.
-_SPECIAL_PURPOSE = ("mappo", "distill")
+# These need several agents, a teacher or a later stage, so they are never suggested.
+_SPECIAL_PURPOSE = ("mappo", "distill", "world_model")
 
 
 def is_set(value: Any) -> bool:
@@ -248,6 +249,9 @@ def implied_by(given: Mapping[str, Any]) -> dict[str, Any]:
         if _may_choose_its_length(given):
             return FOR_SELF_STOPPING
         return {}
+    if given["algorithm"] == "world_model":
+        # Evaluations would choose the best policy, and the next stage wants the best model.
+        return {"steps": WORLD_MODEL_STEPS, "eval_every": 0, "eval_episodes": 0}
     steps = given["steps"] or OFFLINE_STEPS
     if given["control_rate"]:
         return {"steps": steps, "eval_episodes": 0}
@@ -293,6 +297,8 @@ def _adjustments(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
         adjustments |= FOR_LIMITED_MACHINES
     if algorithm in ("sac", "td3") and is_warm_start:
         adjustments |= FOR_WARM_STARTS
+    if algorithm == "mpc" and is_warm_start:
+        adjustments["learning_starts"] = 0
     if given["control_rate"]:
         adjustments["num_envs"] = 1
     if given["model"]:
@@ -319,7 +325,7 @@ def _refuse_unless_fitting(algorithm: str, actions: Space) -> None:
     fitting = [name for name, learnable in _ACTION_KINDS.items() if kinds.intersection(learnable)]
     if algorithm in fitting:
         return
-    offline = [name for name in fitting if name in OFFLINE]
+    offline = [name for name in fitting if name in OFFLINE and name not in _SPECIAL_PURPOSE]
     if algorithm in OFFLINE and offline:
         suggestions = offline
     else:

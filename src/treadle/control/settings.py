@@ -43,7 +43,19 @@ def _lower_case(name: Any) -> str:
 LargeCount = Annotated[int | None, BeforeValidator(_read_exponent)]
 LayerWidths = Annotated[list[Annotated[int, Field(ge=1)]], CommaSeparated, Field(min_length=1)]
 AlgorithmName = Literal[
-    "ppo", "mappo", "impala", "distill", "sac", "td3", "dqn", "mpc", "world_model", "mrq", "bc", "rebrac", "iql"
+    "ppo",
+    "mappo",
+    "impala",
+    "distill",
+    "sac",
+    "td3",
+    "dqn",
+    "mpc",
+    "world_model",
+    "mrq",
+    "bc",
+    "rebrac",
+    "iql",
 ]
 EnvName = Annotated[Function | None, BeforeValidator(_check_env)]
 

@@ -66,13 +66,15 @@ def read_log(
     *,
     imitates: bool,
     most_choices: int = 0,
+    may_lack_rewards: bool = False,
 ) -> Log:
     """Read, order and check a run's logged experience.
 
     `team` has the spaces, if an environment or a model tells them. Otherwise the data does.
     `privileged` names the parts of the observation that only a critic sees. An algorithm that
     `imitates` needs only observations and actions. Without spaces, actions that are whole numbers
-    are choices if they span no more than `most_choices` values.
+    are choices if they span no more than `most_choices` values. If it `may_lack_rewards`, the user
+    can name no column for them, and they are then 0.
     """
     sources = _open_sources(settings)
     if team is not None:
@@ -86,7 +88,10 @@ def read_log(
         raise UserError("privileged applies only with an env or a Minari dataset. Remove it.")
 
     parts = team.parts if team else [WHOLE]
-    timed_tables, columns = _read_tables(sources.tables, parts, settings, imitates=imitates)
+    lacks_rewards = may_lack_rewards and settings.columns.get("reward") == []
+    timed_tables, columns = _read_tables(
+        sources.tables, parts, settings, imitates=imitates or lacks_rewards
+    )
     notices = sources.notices + _notices_of(sources.tables)
     headings = _headings(sources.tables, columns)
     # The tables' text is no longer needed, and it is larger than the numbers. Arrow has to be told

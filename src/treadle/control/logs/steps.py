@@ -216,7 +216,8 @@ def _missing_column_message(table: LogTable, role: str) -> str:
     elif role == "reward":
         advice = (
             " Or work it out from other columns: --reward FILE.py:FUNCTION. "
-            "Without rewards there is only --algorithm bc."
+            "Without rewards there is only --algorithm bc, or world_model and mpc with "
+            "--set columns.reward=[]."
         )
     return (
         f"{table.name} has no column for the {description}. It has: {', '.join(table.columns)}. "

@@ -15,7 +15,9 @@ from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.native.recording import Recorded
 
-KEPT_SHARE = 0.5  # of a plan's steps, at the most. Its later actions were chosen with less foresight
+KEPT_SHARE = (
+    0.5  # of a plan's steps, at the most. Its later actions were chosen with less foresight
+)
 MAX_ACTION = 1 - 1e-6  # tanh never reaches 1
 
 
@@ -35,7 +37,7 @@ class PlanningActor(Actor):
     """
 
     discount: torch.Tensor
-    is_trained: torch.Tensor  # whether the model has learned anything that is worth planning with
+    knows_rewards: torch.Tensor  # until it does, there is nothing to plan for
 
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
         is_discrete = team.actions.kind == "choice"
@@ -47,7 +49,7 @@ class PlanningActor(Actor):
         self.critic = LatentCritic(self.encoder.width, head.size, settings.hidden)
         self.search = Search(settings.plan_horizon, settings.plan_samples, head.size)
         self.register_buffer("discount", torch.ones(()))
-        self.register_buffer("is_trained", torch.tensor(False))
+        self.register_buffer("knows_rewards", torch.tensor(False))
 
         self.tolerance = settings.plan_tolerance or 0.0
         self.searches = 0  # so far, in this process
@@ -70,7 +72,7 @@ class PlanningActor(Actor):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the outputs that make the head take the planned actions, and the next memory."""
         states = self.encoder.forward(observations)
-        if not self.is_trained:
+        if not self.knows_rewards:
             return self.body.forward(states), memory
 
         memories = memory.numpy(force=True).copy()

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import smooth_l1_loss
 
 from treadle.control.fragments import Fragment
 from treadle.control.learners.algorithm import Result, StepMetrics, UpdateContext
@@ -46,6 +45,7 @@ class MPC(OffPolicy):
 
     actor: PlanningActor
     standardises_first = True
+    _log_has_rewards = False
     first_rewarded_row: torch.Tensor  # of the replay buffer. It follows a log without rewards
     # Where each of the imagined episodes stands, [this rank's batch, state width], and whether it
     # goes on, [this rank's batch, 1]. They take one step in each gradient step.
@@ -90,8 +90,18 @@ class MPC(OffPolicy):
     def load_log(self, log: Fragment) -> None:
         """Store the log. If it has no rewards, only the dynamics learn from it."""
         super().load_log(log)
-        if not log.rewards.any():
+        self._log_has_rewards = bool(log.rewards.any())
+        if not self._log_has_rewards:
             self.first_rewarded_row.fill_(len(self.replay.logged))
+
+    @property
+    def _has_rewards(self) -> bool:
+        return len(self.replay.latest) > 0 or self._log_has_rewards
+
+    def after_warm_start(self, has_critic: bool) -> None:
+        """Skip the random actions of the start, unless the model has only learned the dynamics."""
+        if self.actor.knows_rewards:
+            super().after_warm_start(has_critic)
 
     def set_exploration(self, env_steps: int) -> None:
         """Have workers add noise to the planned actions, or make some choices at random."""
@@ -107,7 +117,7 @@ class MPC(OffPolicy):
         if count:
             self._measure_units(context.generator)
             self.actor.discount.fill_(self.settings.gamma)
-            self.actor.is_trained.fill_(True)
+            self.actor.knows_rewards.fill_(self._has_rewards)
             # Imagined episodes start anew, so that a checkpoint need not hold them.
             self.imagined_goes_on.zero_()
         return super().take_gradient_steps(count, context)
@@ -138,13 +148,14 @@ class MPC(OffPolicy):
         critic_loss = self.batch_mean(((q - targets) / VALUE_SCALE).square()) / 2
         critic_norm = self.critic_optimiser.minimise(critic_loss, lr)
         self.target_networks.soft_update()
-        metrics = model_metrics | self.critic_metrics(targets * self.value_unit, critic_loss)
-        if not turn.trains_actor:
-            return {"grad_norm": critic_norm, **metrics}
 
         actor_loss = self.batch_mean(self._actor_losses(steps.states))
         actor_norm = self.actor_optimiser.minimise(actor_loss, lr)
-        return {"grad_norm": torch.hypot(critic_norm, actor_norm), **metrics}
+        return {
+            **model_metrics,
+            **self.critic_metrics(targets * self.value_unit, critic_loss),
+            "grad_norm": model_metrics["grad_norm"].hypot(critic_norm).hypot(actor_norm),
+        }
 
     def _real_steps(self, rows: torch.Tensor) -> _Steps:
         batch = self.load_batch(rows)
@@ -163,8 +174,9 @@ class MPC(OffPolicy):
         outcome = Outcome(real.rewards, goes_on=(real.discounts > 0).float())
         errors = self.actor.model.errors(real.states, real.actions, real.next_states, outcome)
         losses = errors.states + has_reward * (errors.rewards + errors.terminations)
-        self.model_optimiser.minimise(self.batch_mean(losses), MODEL_LR_FACTOR * lr)
+        norm = self.model_optimiser.minimise(self.batch_mean(losses), MODEL_LR_FACTOR * lr)
         return {
+            "grad_norm": norm,
             "model_loss": self.global_mean(errors.states),
             "reward_loss": self.global_mean(has_reward * errors.rewards),
         }
@@ -206,7 +218,9 @@ class MPC(OffPolicy):
         critic = self.actor.critic
         outputs = self.actor.body.forward(states)
         if not self.actor.is_discrete:
-            return OUTPUT_PENALTY * outputs.square().mean(1) - critic(states, outputs.tanh()).mean(0)
+            return OUTPUT_PENALTY * outputs.square().mean(1) - critic(states, outputs.tanh()).mean(
+                0
+            )
 
         with torch.no_grad():
             choices = torch.eye(outputs.shape[1], device=self.device)
@@ -218,5 +232,13 @@ class MPC(OffPolicy):
 class ModelPretraining(MPC, Offline):
     """Trains the same networks on a log alone, for `mpc` to start from."""
 
-    def after_warm_start(self, has_critic: bool) -> None:
-        """Do nothing, since it never explores."""
+    def gradient_step(
+        self, rows: torch.Tensor, turn: Turn, lr: torch.Tensor, generator: torch.Generator
+    ) -> StepMetrics:
+        """Train all the networks, or the dynamics alone if the log has no rewards."""
+        if self._has_rewards:
+            metrics = super().gradient_step(rows, turn, lr, generator)
+        else:
+            no_rewards = torch.zeros(len(rows), dtype=torch.bool, device=self.device)
+            metrics = self._train_model(self._real_steps(rows), no_rewards, lr)
+        return metrics | {"loss": metrics["model_loss"]}

@@ -108,7 +108,9 @@ class WorldModel(nn.Module):
         self, states: torch.Tensor, actions: torch.Tensor, next_states: torch.Tensor, real: Outcome
     ) -> ModelErrors:
         """Compare the model's predictions with real steps."""
-        state_errors = (self.next_states(states, actions) - next_states.detach()) / self.usual_change
+        state_errors = (
+            self.next_states(states, actions) - next_states.detach()
+        ) / self.usual_change
         rewards, termination_logits = self._outcome_outputs(states, actions, next_states)
         return ModelErrors(
             states=(state_errors.square() + SMALL_ERROR**2).sqrt().mean(1) - SMALL_ERROR,

@@ -52,6 +52,7 @@ ACTOR_SETTINGS = (
     "atari",
     "max_action_change",
     "lags",
+    "plan_horizon",
 )
 LEARNER_SETTINGS = (
     "privileged",
@@ -344,6 +345,8 @@ def _input_warnings(inputs: ControlInputs, total_steps: int) -> Iterator[str]:
     factory = inputs.env_factory
     if inputs.log:
         yield from inputs.log.warnings
+        if recipe.algorithm == "world_model" and not inputs.log.fragment.rewards.any():
+            yield "The data has no rewards, so this model cannot act until mpc has trained it too."
         yield from fast_moves_warnings(inputs.log.fragment, inputs.teams[SOLO])
     if factory is None:
         return

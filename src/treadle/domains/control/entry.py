@@ -12,7 +12,13 @@ from treadle.config.compatibility import Scope, refuse_conflicts
 from treadle.config.files import StrPath
 from treadle.config.recipe import ControlRecipe, is_control
 from treadle.control.defaults import implied_by, unused_settings
-from treadle.control.settings import DEFAULT_OFFLINE, OFFLINE, QUALITY_METRICS, TABLE_SETTINGS
+from treadle.control.settings import (
+    DEFAULT_OFFLINE,
+    OFFLINE,
+    PLANNING,
+    QUALITY_METRICS,
+    TABLE_SETTINGS,
+)
 from treadle.domains.control.finding import CONTROLLER, SavedPolicy, find_policy
 from treadle.domains.domain_type import DomainType, ExportOptions, Report, models_to_compare
 from treadle.domains.run_settings import check_keep_best
@@ -125,9 +131,11 @@ class ControlType(DomainType[ControlRecipe]):
                 "adapter and dtype apply to language models, and this is a control policy. "
                 "Remove them."
             )
+        saved = _saved_policy(model)
+        _refuse_a_planner(saved)
         from treadle.domains.control.exporting import export_policy
 
-        return export_policy(_saved_policy(model), out, options.encoder, options.format)
+        return export_policy(saved, out, options.encoder, options.format)
 
     def load(self, model: StrPath, settings: Mapping[str, Any]) -> "Policy":
         """Return a run's policy, on the CPU."""
@@ -151,6 +159,15 @@ def _unused_by_stage(algorithm: str) -> set[str]:
     if algorithm in OFFLINE:
         unused |= {"workers", "max_workers", "staleness"}
     return unused
+
+
+def _refuse_a_planner(saved: SavedPolicy) -> None:
+    algorithm = saved.description.network.algorithm
+    if algorithm in PLANNING:
+        raise UserError(
+            f"A policy of {algorithm} plans its actions, which an exported file cannot do. Run it "
+            "with treadle.load, or export a student of it: --algorithm distill --teacher RUN."
+        )
 
 
 def _is_controller(model: StrPath | Function) -> bool:

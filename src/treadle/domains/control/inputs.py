@@ -20,6 +20,7 @@ from treadle.control.names import named_by_columns
 from treadle.control.rate_limit import with_rate_limit
 from treadle.control.settings import (
     OFFLINE,
+    PLANNING,
     EnvSettings,
     LogSettings,
     NetworkSettings,
@@ -119,6 +120,7 @@ def checked_inputs(
             recipe.privileged,
             imitates=recipe.algorithm == "bc",
             most_choices=MOST_CHOICES.get(recipe.algorithm, 0),
+            may_lack_rewards=recipe.algorithm in PLANNING,
         )
         teams = {
             SOLO: named_by_columns(log.team, log.spelled_columns, keeps_names=bool(recipe.env))

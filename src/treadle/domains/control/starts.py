@@ -8,7 +8,7 @@ from treadle.config.recipe import ControlRecipe
 from treadle.control.defaults import DEFAULTS
 from treadle.control.description import PolicyDescription, check_spaces_match
 from treadle.control.envs.making import find_function
-from treadle.control.settings import ON_POLICY
+from treadle.control.settings import ON_POLICY, PLANNING
 from treadle.control.spaces import Team
 from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.errors import UserError
@@ -128,6 +128,8 @@ def _family(algorithm: str) -> str:
     """Return a name that the algorithms whose actors have the same layers share."""
     if algorithm in ON_POLICY:
         return "ppo"
+    if algorithm in PLANNING:
+        return "mpc"
     if algorithm in extensions("control_algorithm"):
         return algorithm
     return "sac"
