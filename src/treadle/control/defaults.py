@@ -123,7 +123,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "exploration_steps": 20_000,
     },
     "mpc": {
-        **_without(_OFF_POLICY, "n_step"),
+        **_without(_OFF_POLICY, "n_step", "cost_limit"),
         **_PLANNING,
         "env_steps": 5000,
         "learning_starts": 200,
@@ -182,6 +182,8 @@ FOR_SELF_STOPPING: dict[str, Any] = {"eval_episodes": 50, "validation_episodes":
 FOR_COST_LIMITS: dict[str, Any] = {"eval_episodes": 200, "validation_episodes": 200}
 OFFLINE_STEPS = 400
 WORLD_MODEL_STEPS = 100
+# Without its last actions, a model of a plant with a dead time would find that actions do nothing.
+PLANNING_LAGS = 8
 OFFLINE_EVALUATIONS = 10
 PACED_STALENESS = 4  # rollouts that the actor can go on for, should the learner stall
 

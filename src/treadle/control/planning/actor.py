@@ -10,7 +10,8 @@ from treadle.control.networks.actor import Actor
 from treadle.control.networks.heads import Deterministic, EpsilonGreedy, Head
 from treadle.control.networks.inputs import Tensors
 from treadle.control.planning.search import Search
-from treadle.control.planning.world_model import LatentCritic, LatentEncoder, Outcome, WorldModel
+from treadle.control.planning.states import LatentEncoder
+from treadle.control.planning.world_model import LatentCritic, Outcome, WorldModel
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.native.recording import Recorded
@@ -42,10 +43,11 @@ class PlanningActor(Actor):
     def __init__(self, team: Team, settings: NetworkSettings) -> None:
         is_discrete = team.actions.kind == "choice"
         head: Head = EpsilonGreedy(team.actions) if is_discrete else Deterministic(team.actions)
-        super().__init__(LatentEncoder(team.observations, settings), head, settings)
+        encoder = LatentEncoder(team, settings)
+        super().__init__(encoder, head, settings)
         assert settings.hidden and settings.plan_horizon and settings.plan_samples
         self.is_discrete = is_discrete
-        self.model = WorldModel(self.encoder.width, head.size, settings.hidden)
+        self.model = WorldModel(encoder.layout, head.size, settings.hidden)
         self.critic = LatentCritic(self.encoder.width, head.size, settings.hidden)
         self.search = Search(settings.plan_horizon, settings.plan_samples, head.size)
         self.register_buffer("discount", torch.ones(()))
@@ -67,6 +69,7 @@ class PlanningActor(Actor):
 
     # Following a plan.
 
+    @torch.no_grad()
     def outputs(
         self, observations: Tensors, memory: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -108,9 +111,8 @@ class PlanningActor(Actor):
     def _still_holds(self, plan: _Plan, taken: int, state: torch.Tensor) -> bool:
         if not 0 < taken < math.ceil(KEPT_SHARE * self._horizon):
             return False
-        errors = state.numpy(force=True)[0] - plan.states[taken - 1]
-        errors /= self.model.usual_change.numpy(force=True)
-        return bool(np.sqrt(np.square(errors).mean()) < self.tolerance)
+        errors = self.model.differences(state, state.new_tensor(plan.states[taken - 1 : taken]))
+        return errors.square().mean().item() < self.tolerance**2
 
     @torch.no_grad()
     def _best_plan(

@@ -1,46 +1,21 @@
-"""A world model: a latent state for each observation, and what an action in it leads to."""
+"""Predicts what an action leads to, and what it is worth, from a latent state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.functional import binary_cross_entropy_with_logits, layer_norm, silu
+from torch.nn.functional import binary_cross_entropy_with_logits, silu
 
-from treadle.control.networks.encoders import Encoder
-from treadle.control.networks.inputs import MAX_DEVIATIONS, Image, Tensors
+from treadle.control.networks.inputs import MAX_DEVIATIONS
 from treadle.control.networks.mlp import MLP, NormalisedMLP
-from treadle.control.settings import NetworkSettings
-from treadle.control.spaces import Space
+from treadle.control.planning.states import StateLayout
 
-LEARNED_STATE_WIDTH = 32
 MIN_CHANGE = 1e-3  # standard deviations a step, for a number that hardly ever changes
 # Errors above this count by their size, and not by their square. Otherwise a few impacts, which no
 # smooth function fits, would spoil the fit of all other steps.
 SMALL_ERROR = 0.1  # usual changes
 VALUE_SCALE = 10.0  # usual rewards for an output of 1, so that values are soon within reach
-
-
-class LatentEncoder(Encoder):
-    """Gives the world model's states.
-
-    A vector's state is its standardised numbers, which lose nothing and need no data to learn.
-    Images, and the features of a user's encoder, are compressed into a state that is learned.
-    """
-
-    def __init__(self, spaces: Mapping[str, Space], settings: NetworkSettings) -> None:
-        super().__init__(spaces, settings, settings.encoder)
-        self.compression = None
-        if self.is_custom or any(isinstance(part, Image) for part in self.parts):
-            self.compression = nn.Linear(self.width, LEARNED_STATE_WIDTH)
-            self.width = LEARNED_STATE_WIDTH
-
-    def forward(self, observations: Tensors) -> torch.Tensor:
-        """Return states, [batch, width]."""
-        features = super().forward(observations)
-        if self.compression is None:
-            return features
-        return layer_norm(self.compression(features), (self.width,))
 
 
 class SmoothMLP(MLP):
@@ -73,22 +48,25 @@ class WorldModel(nn.Module):
     change of task. The networks' outputs are scaled to about 1, whatever the length of a step.
     """
 
-    usual_change: torch.Tensor  # [state width]: the root mean square of a step's change
+    usual_change: torch.Tensor  # [layout.present]: the root mean square of a step's change
     reward_spread: torch.Tensor  # the root mean square of the rewards, in usual rewards
 
-    def __init__(self, state_width: int, action_width: int, hidden: Sequence[int]) -> None:
+    def __init__(self, layout: StateLayout, action_width: int, hidden: Sequence[int]) -> None:
         super().__init__()
-        self.dynamics = SmoothMLP([state_width + action_width, *hidden, state_width])
+        self._layout = layout
+        self.dynamics = SmoothMLP([layout.width + action_width, *hidden, layout.present])
         # Rewards need less capacity than dynamics, and planning spends its time on both.
         narrow = [max(1, width // 2) for width in hidden]
-        self.outcomes = SmoothMLP([2 * state_width + action_width, *narrow, 2])
-        self.register_buffer("usual_change", torch.ones(state_width))
+        self.outcomes = SmoothMLP([2 * layout.present + action_width, *narrow, 2])
+        self.register_buffer("usual_change", torch.ones(layout.present))
         self.register_buffer("reward_spread", torch.ones(()))
 
     def next_states(self, states: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         """Return the states after these actions, [batch, state width]."""
         changes = self.dynamics.forward(torch.cat([states, actions], 1))
-        return states.addcmul(changes, self.usual_change).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        present = self._layout.present_of(states).addcmul(changes, self.usual_change)
+        present = present.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        return torch.cat([present, self._layout.next_past_of(states)], 1)
 
     def outcome(
         self, states: torch.Tensor, actions: torch.Tensor, next_states: torch.Tensor
@@ -101,16 +79,21 @@ class WorldModel(nn.Module):
         self, states: torch.Tensor, actions: torch.Tensor, next_states: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         # Many rewards pay for progress, which is hard to read from two states that are so alike.
-        changes = (next_states - states) / self.usual_change
-        return self.outcomes.forward(torch.cat([next_states, changes, actions], 1)).unbind(1)
+        changes = self.differences(next_states, states)
+        inputs = torch.cat([self._layout.present_of(next_states), changes, actions], 1)
+        return self.outcomes.forward(inputs).unbind(1)
+
+    def differences(self, states: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+        """Return how far states are from others, in usual changes, [batch, layout.present]."""
+        present_of = self._layout.present_of
+        return (present_of(states) - present_of(others)) / self.usual_change
 
     def errors(
         self, states: torch.Tensor, actions: torch.Tensor, next_states: torch.Tensor, real: Outcome
     ) -> ModelErrors:
         """Compare the model's predictions with real steps."""
-        state_errors = (
-            self.next_states(states, actions) - next_states.detach()
-        ) / self.usual_change
+        # A learned state must not move towards its prediction, or all states would become alike.
+        state_errors = self.differences(self.next_states(states, actions), next_states.detach())
         rewards, termination_logits = self._outcome_outputs(states, actions, next_states)
         return ModelErrors(
             states=(state_errors.square() + SMALL_ERROR**2).sqrt().mean(1) - SMALL_ERROR,
@@ -122,8 +105,8 @@ class WorldModel(nn.Module):
 
     def measure_changes(self, states: torch.Tensor, next_states: torch.Tensor) -> None:
         """Set `usual_change` from a sample of real steps."""
-        changes = (next_states - states).square().mean(0).sqrt()
-        self.usual_change.copy_(changes.clamp(min=MIN_CHANGE))
+        changes = self._layout.present_of(next_states - states)
+        self.usual_change.copy_(changes.square().mean(0).sqrt().clamp(min=MIN_CHANGE))
 
 
 class LatentCritic(nn.Module):

@@ -8,7 +8,14 @@ from typing import Any
 from treadle.config.files import read_recipe
 from treadle.config.recipe import ControlRecipe
 from treadle.control.clip import check_format
-from treadle.control.defaults import DEFAULTS, MOST_CHOICES, MOST_ENV_STEPS, defaults_for, is_set
+from treadle.control.defaults import (
+    DEFAULTS,
+    MOST_CHOICES,
+    MOST_ENV_STEPS,
+    PLANNING_LAGS,
+    defaults_for,
+    is_set,
+)
 from treadle.control.description import PolicyDescription, check_spaces_match
 from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.subprocesses import even_shares
@@ -112,6 +119,9 @@ def checked_inputs(
         teams = {name: team.unlimited for name, team in start.description.teams.items()}
     _refuse_single_agent_settings(recipe, teams)
     recipe = starts.with_models_lags(recipe, start)
+    if recipe.algorithm in PLANNING:
+        can_have_lags = not (start or any(team.has_images for team in teams.values()))
+        recipe = _filled(recipe, {"lags": PLANNING_LAGS if can_have_lags else 0})
     log = None
     if recipe.data is not None:
         log = read_log(
