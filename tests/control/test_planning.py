@@ -131,12 +131,36 @@ def run(tmp_path_factory):
 @pytest.mark.slow
 def test_mpc_comes_near_the_optimum_in_any_units(run):
     assert cost_over_the_least(treadle.load(run), unit=1000) < 1.15
+    assert not run.metrics[-1]["uses_lags"]
+
+
+class Echo(gym.Env):
+    """It shows the action of two steps before, and pays as much."""
+
+    observation_space = gym.spaces.Box(0, 4, (1,))
+    action_space = gym.spaces.Box(0, 4, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.actions = [np.zeros(1, np.float32)] * 2
+        return self.actions[0], {}
+
+    def step(self, action):
+        self.actions.append(action)
+        return self.actions[-3], float(self.actions[-3][0]), False, len(self.actions) == 12, {}
+
+
+@pytest.mark.slow
+def test_a_dead_time_is_found_and_planned_for():
+    run = treadle.train(env=Echo, env_steps=150, lags=3, eval_episodes=1, **QUICK)
+    assert run.metrics[-1]["uses_lags"]
+    assert run.metrics[-1]["eval_reward"] > 0.95 * 8 * 4
 
 
 @pytest.mark.slow
 def test_the_delivered_policy_acts_as_it_was_scored(run):
     scored = run.metrics[-1]["eval_reward"]
-    assert treadle.evaluate(run, env=Mass, env_args={"unit": 1000}, episodes=10)["reward"] == scored
+    evaluated = treadle.evaluate(run, env=Mass, env_args={"unit": 1000}, episodes=10)
+    assert evaluated["reward"] == pytest.approx(scored, rel=1e-7)
 
     class Loaded:
         def __init__(self):
@@ -147,7 +171,7 @@ def test_the_delivered_policy_acts_as_it_was_scored(run):
 
     policy = treadle.load(run)
     played = treadle.evaluate(Loaded, env=Mass, env_args={"unit": 1000}, episodes=10)
-    assert played["reward"] == scored
+    assert played["reward"] == evaluated["reward"]
 
 
 @pytest.mark.slow

@@ -37,6 +37,7 @@ class PlanningActor(Actor):
     For a Discrete space they are a score for each choice, and the highest is the one that is made.
     """
 
+    encoder: LatentEncoder
     discount: torch.Tensor
     knows_rewards: torch.Tensor  # until it does, there is nothing to plan for
 

@@ -10,6 +10,7 @@ from treadle.control.learners.algorithm import Result, StepMetrics, UpdateContex
 from treadle.control.learners.off_policy import OffPolicy, Turn
 from treadle.control.learners.offline import Offline
 from treadle.control.planning.actor import PlanningActor
+from treadle.control.planning.dead_time import TELLING_SHARE, share_explained_by_past
 from treadle.control.planning.world_model import VALUE_SCALE, Outcome
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
@@ -23,7 +24,7 @@ IMAGINED_NOISE_STD = 0.5  # on actions from -1 to 1
 TARGET_NOISE_STD = 0.1
 RESTART_THRESHOLD = 0.84  # normal noise is above it one time in five
 OUTPUT_PENALTY = 1e-3  # keeps the actor's tanh where it has a gradient
-MEASURED_BATCHES = 16  # from which the usual change of a state is taken
+MEASURED_BATCHES = 16  # that show the usual change of a state, and any dead time
 
 
 class _Steps(NamedTuple):
@@ -115,17 +116,35 @@ class MPC(OffPolicy):
     def take_gradient_steps(self, count: int, context: UpdateContext) -> Metrics:
         """Bring the model's units up to date, and take that many gradient steps."""
         if count:
-            self._measure_units(context.generator)
+            rows = self.sample_rows(MEASURED_BATCHES, context.generator).unique()
+            self._look_for_dead_time(rows)
+            self._measure_units(rows)
             self.actor.discount.fill_(self.settings.gamma)
             self.actor.knows_rewards.fill_(self._has_rewards)
             # Imagined episodes start anew, so that a checkpoint need not hold them.
             self.imagined_goes_on.zero_()
-        return super().take_gradient_steps(count, context)
+        metrics = super().take_gradient_steps(count, context)
+        return metrics | {"uses_lags": int(self.actor.encoder.uses_past)}
 
     @torch.no_grad()
-    def _measure_units(self, generator: torch.Generator) -> None:
+    def _look_for_dead_time(self, rows: torch.Tensor) -> None:
+        """Put the last actions into the states for good, once these rows show that they matter."""
+        encoder = self.actor.encoder
+        if encoder.uses_past or not encoder.layout.lags:
+            return
+        steps = self._real_steps(rows)
+        seen = steps.states[:, : encoder.layout.seen]
+        share = share_explained_by_past(
+            present=torch.cat([seen, steps.actions], 1),
+            past_actions=encoder.past_actions(self.load_batch(rows).observations),
+            changes=steps.next_states[:, : encoder.layout.seen] - seen,
+        )
+        encoder.uses_past.fill_(share > TELLING_SHARE)
+
+    @torch.no_grad()
+    def _measure_units(self, rows: torch.Tensor) -> None:
         model = self.actor.model
-        steps = self._real_steps(self.sample_rows(MEASURED_BATCHES, generator).flatten())
+        steps = self._real_steps(rows)
         model.measure_changes(steps.states, steps.next_states)
         rings = (self.replay.logged, self.replay.latest)
         rewards = torch.cat([self.replay.table.rewards[ring.filled] for ring in rings])

@@ -53,6 +53,8 @@ class LatentEncoder(Encoder):
     of a user's encoder, are compressed into numbers that are learned with the model.
     """
 
+    # It is 0 until the last actions are seen to matter, since needless inputs cost trials.
+    uses_past: torch.Tensor
     # Both are [action size], in the environment's units.
     action_centre: torch.Tensor
     action_radius: torch.Tensor
@@ -74,20 +76,23 @@ class LatentEncoder(Encoder):
         low = torch.tensor(team.actions.low, dtype=torch.float32)
         high = torch.tensor(team.actions.high, dtype=torch.float32)
         radius = torch.where(high > low, (high - low) / 2, 1)
+        self.register_buffer("uses_past", torch.zeros(()))
         self.register_buffer("action_centre", (low + high) / 2, persistent=False)
         self.register_buffer("action_radius", radius, persistent=False)
 
     def forward(self, observations: Tensors) -> torch.Tensor:
         """Return states, [batch, layout.width]."""
         prepared = self.prepare(observations)
-        past_steps = prepared.pop(PAST_STEPS, None)
+        prepared.pop(PAST_STEPS, None)
         seen = self.network.forward(prepared)
         if self.compression is not None:
             seen = layer_norm(self.compression(seen), (LEARNED_WIDTH,))
-        if past_steps is None:
+        if not self.layout.lags:
             return seen
+        return torch.cat([seen, self.uses_past * self.past_actions(observations)], 1)
+
+    def past_actions(self, observations: Tensors) -> torch.Tensor:
+        """Return the last actions, from -1 to 1, [batch, lags * action size]."""
         # Each past step ends with its action.
-        actions = past_steps[:, :, -self.layout.action_size :]
-        return torch.cat(
-            [seen, ((actions - self.action_centre) / self.action_radius).flatten(1)], 1
-        )
+        actions = observations[PAST_STEPS][:, :, -self.layout.action_size :]
+        return ((actions - self.action_centre) / self.action_radius).flatten(1)
