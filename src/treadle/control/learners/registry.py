@@ -10,6 +10,7 @@ from treadle.control.learners.distill import Distill
 from treadle.control.learners.dqn import DQN
 from treadle.control.learners.impala import Impala
 from treadle.control.learners.iql import IQL
+from treadle.control.learners.mpc import MPC, ModelPretraining
 from treadle.control.learners.offline import BehaviourCloning
 from treadle.control.learners.ppo import PPO
 from treadle.control.learners.quantile_sac import QuantileSAC
@@ -18,7 +19,6 @@ from treadle.control.learners.sac import SAC
 from treadle.control.learners.smoothness import with_smoothness
 from treadle.control.learners.td3 import TD3
 from treadle.control.networks.actor import Actor
-from treadle.control.planning.learner import MPC, ModelPretraining
 from treadle.control.settings import NetworkSettings, UpdateSettings
 from treadle.control.spaces import Team
 from treadle.runtime.extensions import extensions

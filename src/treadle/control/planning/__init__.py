@@ -1,6 +1,6 @@
-"""Model-predictive control with a learned model, which is the algorithm `mpc`.
+"""Model-predictive control with a learned model, as the algorithm `mpc` acts.
 
-`states` encodes observations, and `dead_time` decides whether the last actions belong in a state.
-`world_model` predicts, `search` finds a plan with it, `actor` follows that plan, and `learner`
-trains all the networks.
+`states` encodes observations, and `dead_time` tells whether the last actions belong in a state.
+`world_model` predicts, `search` finds a plan with it, and `actor` follows that plan. The module
+`treadle.control.learners.mpc` trains their networks.
 """
