@@ -96,6 +96,44 @@ def test_a_file_that_is_mostly_bad_and_a_wrong_column_are_refused():
         read(export().assign(**{"TT-1.PV [K]": 0}))
 
 
+def narrow_export(table):
+    """As WinCC writes it: a row for each reading, and a tag that has times of its own."""
+    readings = table.melt("Timestamp", var_name="VarName", value_name="VarValue")
+    readings["VarValue"] = [str(cell).replace(".", ",") for cell in readings["VarValue"]]
+    other_times = table["Timestamp"] + timedelta(seconds=3)
+    others = pd.DataFrame({"Timestamp": other_times, "VarName": "Door", "VarValue": "1"})
+    readings = pd.concat([readings, others], ignore_index=True).assign(Validity=1)
+    readings["TimeString"] = readings.pop("Timestamp").dt.strftime("%d.%m.%Y %H:%M:%S")
+    return readings
+
+
+def test_a_row_for_each_reading_gives_the_same_transitions():
+    table = export(temperature={3: "I/O Timeout"}, mode={11: "MAN"})
+    settings = {"reward": lambda row: row["price"], "only_rows": "mode=auto"}
+    shuffled = narrow_export(table).sample(frac=1, random_state=0)
+    log = read(saved(shuffled, sep=";"), **settings)
+    assert log.sha256 == read(table, **settings).sha256
+    assert "60 readings are joined into 12 rows" in log.warnings[0]
+
+
+def test_a_reading_that_is_missing_doubled_or_of_bad_quality_is_a_bad_cell():
+    readings = narrow_export(export())
+    readings.loc[8, "Validity"] = 0
+    readings = pd.concat([readings.drop(2), readings[5:6].assign(VarValue="55"), readings[10:11]])
+    data = saved(readings, sep=";")
+    assert starts(read(data, only_rows="validity=1")) == [0, 3, 6, 9, 10]
+    assert '--only-rows "Validity=1"' in read(data).warnings[0]
+    with pytest.raises(UserError, match=r"has no column 'tic_2\.op'.* It has: tt_1\.pv"):
+        read(data, columns=COLUMNS | {"action": ["TIC-2.OP"]})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_changes_of_the_clock_make_no_false_transition(order):
+    minutes = [0, 20, 40, 120, 140, 160, 180, 200, 160, 180, 200, 220]
+    table = export(seconds=60 * np.array(minutes))[::order]
+    assert sorted(starts(read(saved(table)))) == [0, 1, 3, 4, 5, 6, 8, 9, 10]
+
+
 def test_a_switchs_states_are_numbers():
     table = export(5).assign(pump=["On", "OFF", "Bad", "on", "on"])
     log = read(saved(table), columns=COLUMNS | {"observation": ["TT-1.PV", "pump"]})

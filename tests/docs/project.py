@@ -92,6 +92,9 @@ def make():
     Path("recipe.toml").write_text(tomli_w.dumps(RECIPE | {"eval_data": "test.jsonl"}))
     Path("pool.csv").write_text(dict(blocks(ROOT / "docs/remote-workers.md"))["csv"])
     Path("tickets.csv").write_text(dict(blocks(ROOT / "docs/tables.md"))["csv"])
+    offline = dict(blocks(ROOT / "docs/offline-rl.md"))
+    Path("historian.csv").write_text(offline["csv"])
+    Path("plant.toml").write_text(offline["toml"])
     header, chance = (
         dict(blocks(ROOT / "docs/offline-data.md"))["csv"].split()[0].split(","),
         random.Random(0),

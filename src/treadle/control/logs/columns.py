@@ -54,6 +54,7 @@ AMBIGUOUS_TIME_NAMES = (
 )
 TIME_NAMES = (
     *("timestamp", "timestamps", "time_stamp", "datetime", "date_time", "date/time", "zeitstempel"),
+    *("t_stamp", "timestring"),
     *("time", "zeit", "uhrzeit", "sim_time", "elapsed", "elapsed_time", "unix_time", "log_time"),
     *("stamp", "%time", "tiempo"),
     *DATE_NAMES,
@@ -178,7 +179,7 @@ def _matching_columns(
 def _usual_columns(free: Sequence[str], role: str, columns: Columns, table_name: str) -> list[str]:
     """Find a role's columns by their names. `columns` are those of the roles before it."""
     if role == TIME:
-        return _time_columns(free)
+        return time_columns(free)
     if role in ONE_COLUMN_ROLES:
         names = [name for name in USUAL_NAMES[role] if name in free]
         return names[:1]
@@ -209,7 +210,7 @@ def _next_columns(
     return _find_family(free, stems, NEXT + part, table_name)
 
 
-def _time_columns(free: Sequence[str]) -> list[str]:
+def time_columns(free: Sequence[str]) -> list[str]:
     """Return the column of times, after a column of dates if there is one beside it."""
     by_bare_name: dict[str, str] = {}
     for column in free:

@@ -58,7 +58,7 @@ class ColumnReader:
             cells = self.table.columns[name]
             self._texts[name] = None
             if dtype_kind(cells) in TIME_KINDS or not _has_a_number(cells):
-                self._texts[name] = [str(cell).strip() for cell in _each_cell(cells)]
+                self._texts[name] = [str(cell).strip() for cell in each_cell(cells)]
         return self._texts[name]
 
     def bad_cells(self) -> np.ndarray:
@@ -92,7 +92,7 @@ class ColumnReader:
                 lambda row: (
                     f"{self.describe_cell(name, row)}, and most of that column is no number. "
                     "Name another column, or choose its good rows with only_rows. "
-                    "If a cell is empty wherever its value has not changed, fill it in."
+                    "If values are logged only when they change, export them at a fixed interval."
                 ),
             )
 
@@ -102,7 +102,7 @@ def read_categories(table: LogTable, name: str) -> tuple[np.ndarray, list[str]]:
     cells = table.columns[name]
     index_of_text: dict[str, int] = {}
     indices = np.empty(len(cells), np.int32)
-    for row, cell in enumerate(_each_cell(cells)):
+    for row, cell in enumerate(each_cell(cells)):
         text = str(cell).strip()
         indices[row] = index_of_text.setdefault(text, len(index_of_text))
     return indices, list(index_of_text)
@@ -121,12 +121,12 @@ def parse_numbers(table: LogTable, name: str) -> np.ndarray:
         return values
     if _has_a_number(cells):
         return _convert_cell_by_cell(table, name)
-    states = [STATE_VALUES.get(str(cell).strip().lower(), np.nan) for cell in _each_cell(cells)]
+    states = [STATE_VALUES.get(str(cell).strip().lower(), np.nan) for cell in each_cell(cells)]
     return np.array(states)[:, None]
 
 
 def _has_a_number(cells: Any) -> bool:
-    return any(len(_parse_cell(cell)) > 0 for cell in _each_cell(cells))
+    return any(len(_parse_cell(cell)) > 0 for cell in each_cell(cells))
 
 
 def _convert_at_once(cells: Any) -> np.ndarray | None:
@@ -214,7 +214,8 @@ def _batches(cells: Any) -> Iterator[list[Any]]:
             yield list(batch)
 
 
-def _each_cell(cells: Any) -> Iterator[Any]:
+def each_cell(cells: Any) -> Iterator[Any]:
+    """Yield a column's cells as Python objects."""
     for batch in _batches(cells):
         yield from batch
 

@@ -19,6 +19,7 @@ from treadle.control.logs.columns import (
     find_columns,
     unused_columns,
 )
+from treadle.control.logs.conditions import unchecked_quality_notices
 from treadle.control.logs.log import Log, LoggedTransitions
 from treadle.control.logs.minari_datasets import find_dataset, open_dataset, read_dataset, spaces_of
 from treadle.control.logs.ordered_steps import TimedSteps, put_in_order, with_times
@@ -27,6 +28,7 @@ from treadle.control.logs.rewards import RewardFunction
 from treadle.control.logs.steps import read_steps
 from treadle.control.logs.stretches import OrderedSteps, with_previous_values, without_unwanted_rows
 from treadle.control.logs.tables import LogTable, table_from_object, tables_from_file
+from treadle.control.logs.tags import with_a_column_for_each_tag
 from treadle.control.logs.times import looks_like_dates
 from treadle.control.logs.transitions import (
     action_bounds,
@@ -88,6 +90,7 @@ def read_log(
         raise UserError("privileged applies only with an env or a Minari dataset. Remove it.")
 
     parts = team.parts if team else [WHOLE]
+    _widen_tables(sources, settings)
     lacks_rewards = may_lack_rewards and settings.columns.get("reward") == []
     timed_tables, columns = _read_tables(
         sources.tables, parts, settings, imitates=imitates or lacks_rewards
@@ -193,6 +196,13 @@ def _open_sources(settings: LogSettings) -> _Sources:
             sources.tables += tables
             sources.notices += notices
     return sources
+
+
+def _widen_tables(sources: _Sources, settings: LogSettings) -> None:
+    """Give each tag of a narrow table a column, after a look at its readings' qualities."""
+    for number, table in enumerate(sources.tables):
+        sources.notices += unchecked_quality_notices(table, settings.only_rows)
+        sources.tables[number] = with_a_column_for_each_tag(table, settings)
 
 
 def _notices_of(tables: Sequence[LogTable]) -> list[str]:

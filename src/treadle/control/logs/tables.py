@@ -53,6 +53,7 @@ class LogTable:
     notices: Sequence[str] = ()  # of rows that were left out
     # By key: a column's name as the file spells it, with the unit from any row of units.
     headings: dict[str, str] = field(default_factory=dict)
+    met_conditions: Sequence[str] = ()  # of `only_rows`, which have been applied to its cells
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -256,7 +257,7 @@ def _without_rows_of_totals(table: LogTable) -> LogTable:
         return table
 
     kept = np.delete(np.arange(row_count), totals.rows)
-    columns = {name: _take(cells, kept) for name, cells in table.columns.items()}
+    columns = {name: take_cells(cells, kept) for name, cells in table.columns.items()}
     # The new function must not refer to `table`, which would keep the old columns alive.
     old_place = table.place
     return LogTable(table.name, columns, lambda row: old_place(kept[row]), notices=totals.notices)
@@ -266,7 +267,10 @@ def _row_at(table: LogTable, row: int) -> dict[str, Any]:
     return {name: cells[row] for name, cells in table.columns.items()}
 
 
-def _take(cells: Any, rows: np.ndarray) -> Any:
+def take_cells(cells: Any, rows: np.ndarray) -> Any:
+    """Return a column's cells in these rows."""
+    if isinstance(cells, pyarrow.ChunkedArray):
+        return cells.take(rows)
     if isinstance(cells, np.ndarray):
         return cells[rows]
     return [cells[row] for row in rows]
