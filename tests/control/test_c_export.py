@@ -16,6 +16,7 @@ from treadle.cli.main import main
 from treadle.control.c_export import compiled, network
 from treadle.control.c_export.compiled import CompiledPolicy
 from treadle.control.c_export.writing import write_c
+from treadle.control.history import with_lags
 from treadle.control.learners.registry import build_actors
 from treadle.control.names import named_by_columns
 from treadle.control.networks.inputs import normalisers_in
@@ -35,10 +36,13 @@ QUICK = {"hidden": [8], "num_envs": 2, "rollout_steps": 12, "eval_episodes": 0, 
 VALVES = f"{toys.__file__}:Valves"
 
 
-def new_policy(algorithm, seen, actions, *, masked=False, limit=None, names=None, **settings):
+def new_policy(
+    algorithm, seen, actions, *, masked=False, limit=None, names=None, lags=0, **settings
+):
     """Its weights are large, so that its actions differ, and its layers saturate at times."""
     team = Team.of(seen, actions, [], masked=masked)
     team = named_by_columns(team, names or {}, keeps_names=False)
+    team = with_lags(team, lags)
     if limit:
         team = with_rate_limit(team, limit)
     settings = {"hidden": [7, 5], "normalise_observations": True} | settings
@@ -78,6 +82,9 @@ def output_of(*command):
         ("mrq", VECTOR, spaces.Discrete(9), {"hidden": [16]}),
         ("bc", VECTOR, spaces.MultiBinary(2), {}),
         ("rebrac", VECTOR, BOX, {"hidden": [3]}),
+        ("iql", VECTOR, spaces.Box(1, 3, (2,)), {"lags": 3}),
+        ("iql", FRAMES, spaces.MultiDiscrete([5, 4], start=[1, -6]), {"lags": 1}),
+        ("sac", VECTOR, spaces.Box(-1, 3, (2,)), {"lags": 2, "limit": [0.3]}),
     ],
 )
 def test_it_compiles_without_warnings_and_acts_as_the_policy(algorithm, seen, actions, options):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.control.c_export.source import prefix_of
+from treadle.control.c_export.source import past_size, prefix_of
 from treadle.control.spaces import Team
 
 # The first of these that works is used. With -P, a user's folder named ziglang is not run instead.
@@ -34,10 +34,11 @@ class CompiledPolicy:
         self._reset.restype = None
         self._act = library[f"{prefix}_act"]
         self._team = team
-        # The state's structure holds the previous action and then the memory, or one unused float.
+        # The state's structure holds the previous action, the memory and the past, or one float.
         action_size = len(team.actions.max_change)
-        self._state = np.zeros(max(1, action_size + memory_size), np.float32)
+        self._state = np.zeros(max(1, action_size + memory_size + past_size(team)), np.float32)
         self.memory = self._state[action_size : action_size + memory_size]
+        self.past = self._state[action_size + memory_size :]
 
     def reset(self, position: Any = None) -> None:
         """Start an episode, from the actuators' position if one is given."""

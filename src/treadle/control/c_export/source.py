@@ -12,7 +12,7 @@ from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import MAX_DEVIATIONS, normalisers_in
 from treadle.control.ranges import LARGEST_FLOAT, Ranges, action_signals, input_signals, listing
 from treadle.control.rate_limit import move_scale, rounding_margin
-from treadle.control.spaces import Space, Team
+from treadle.control.spaces import PAST_STEPS, Space, Team
 from treadle.runtime.storage.export import C_EXPORT_MARK
 
 FLOAT_BYTES = 4
@@ -36,6 +36,13 @@ def prefix_of(file_stem: str) -> str:
     if prefix[:1].isalpha():
         return prefix
     return f"policy_{prefix}".rstrip("_")
+
+
+def past_size(team: Team) -> int:
+    """Return the floats that the state has for lags: a flag, and then the past steps."""
+    if not team.lags:
+        return 0
+    return 1 + team.observations[PAST_STEPS].size
 
 
 def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remark: str) -> str:
@@ -67,7 +74,7 @@ def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remark: s
         inputs=dict(zip(text.macro_names([own.name for own in given]), given, strict=True)),
         actions=dict(zip(text.macro_names([own.name for own in actions]), actions, strict=True)),
         input_lines=listing(given),
-        previous_action_lines=listing(seen[len(given) :]),
+        previous_action_lines=listing(seen[len(seen) - len(team.actions.max_change) :]),
         action_lines=listing(actions),
     )
 
@@ -89,6 +96,8 @@ def _network_values(actor: Actor, team: Team, ranges: Ranges) -> dict[str, Any]:
         "width": max(max(layer.weights.shape) for layer in layers),
         "encoded_size": actor.encoder.width,
         "memory_size": actor.memory_size,
+        "lags": team.lags,
+        "past_size": past_size(team),
         "recurrence": network.recurrence_arrays(actor),
         "head": network.HEAD_MODES[type(actor.head).mode],
         "space": space,
@@ -123,7 +132,7 @@ def _needs(values: dict[str, Any], names: list[str]) -> dict[str, int]:
         arrays += [layer.weights, layer.biases]
     # Each name has two pointers, and two zeros at the ends of its strings.
     name_bytes = sum(len(name.encode(errors="replace")) + 10 for name in names)
-    state_floats = values["memory_size"] + len(values["space"].max_change)
+    state_floats = values["memory_size"] + values["past_size"] + len(values["space"].max_change)
     return {
         "flash_bytes": FLOAT_BYTES * sum(array.size for array in arrays) + name_bytes + CODE_BYTES,
         "stack_bytes": FLOAT_BYTES * 2 * values["width"] + CALL_BYTES,

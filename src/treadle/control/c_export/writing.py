@@ -18,7 +18,7 @@ from treadle.control.export_checks import (
 from treadle.control.names import ACTION
 from treadle.control.networks.actor import Actor
 from treadle.control.ranges import Ranges
-from treadle.control.spaces import MASK, PREVIOUS_ACTION, Team, select
+from treadle.control.spaces import MASK, PAST_STEPS, PREVIOUS_ACTION, Team, select
 from treadle.errors import RunFailed
 
 CHECKED = f"It was compiled, and acted as the policy does on {CHECKED_OBSERVATIONS} random inputs."
@@ -51,6 +51,9 @@ def _check_against_actor(
         compiled.reset(seen.get(PREVIOUS_ACTION))
         if actor.memory_size:
             compiled.memory[:] = inputs[-1][row].numpy()
+        if team.lags:
+            has_started = 1
+            compiled.past[:] = np.append(has_started, seen[PAST_STEPS])
         flat = np.concatenate([seen[key].ravel() for key in team.unlimited.observations])
         action, flag = compiled.act(flat, seen.get(MASK))
         actions.append(action)

@@ -38,7 +38,7 @@ USUAL_NAMES = {
     "episode": ("episode", "episode_id", "episode_index"),
 }
 # A line of a file that has some of these words is its header.
-HEADER_WORDS = frozenset().union(*USUAL_NAMES.values())
+HEADER_WORDS = frozenset(["timestamp"]).union(*USUAL_NAMES.values())
 NEXT_SPELLINGS = (NEXT + "{}", "{}_next")
 
 DATE_NAMES = ("date", "datum", "day")

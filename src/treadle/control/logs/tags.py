@@ -35,8 +35,8 @@ def with_a_column_for_each_tag(table: LogTable, settings: LogSettings) -> LogTab
         return table
     if _names_columns(list(table.columns), chosen["action"]):
         return table
-    tags, tag_names = read_categories(table, tag_column)
-    keys = [column_key(name) for name in tag_names]
+    tags, headings = _read_tags(table, tag_column)
+    keys = list(headings)
     table.refuse_faults(value_column)
 
     # A step is a time at which the action was logged. Other tags may have times of their own.
@@ -69,13 +69,24 @@ def with_a_column_for_each_tag(table: LogTable, settings: LogSettings) -> LogTab
         columns=columns | dict(zip(keys, by_tag, strict=True)),
         place=lambda row: old_place(step_rows[row]),
         notices=[*table.notices, notice],
-        headings=table.headings | dict(zip(keys, tag_names, strict=True)),
+        headings=table.headings | headings,
         met_conditions=own_conditions,
     )
 
 
 def _first_present(table: LogTable, names: Sequence[str]) -> str | None:
     return next((name for name in names if name in table.columns), None)
+
+
+def _read_tags(table: LogTable, column: str) -> tuple[np.ndarray, dict[str, str]]:
+    """Return the index of each row's tag, and each tag's first spelling by its key."""
+    indices, spellings = read_categories(table, column)
+    headings: dict[str, str] = {}
+    for spelling in spellings:
+        headings.setdefault(column_key(spelling), spelling)
+    index_of_key = {key: index for index, key in enumerate(headings)}
+    merged = np.array([index_of_key[column_key(spelling)] for spelling in spellings])
+    return merged[indices], headings
 
 
 def _names_columns(present: Sequence[str], patterns: list[str]) -> bool:
