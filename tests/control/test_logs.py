@@ -303,7 +303,7 @@ def test_a_dataset_that_minari_wrote_trains_unchanged(data_format, monkeypatch, 
     assert run.metrics[-1]["updates"] == 4
     assert "eval_reward" not in run.metrics[-1]
     assert main(["eval", "run"]) == 2
-    assert "trained without an environment" in capsys.readouterr().err
+    assert "too small for an estimate" in capsys.readouterr().err
     as_logged = {"env": "Pendulum-v1", "max_episode_steps": 5}
     assert treadle.evaluate(run, **as_logged, episodes=1)["data_reward"] == pytest.approx(mean)
     assert treadle.resume(run, steps=3, **as_logged).metrics[-1][

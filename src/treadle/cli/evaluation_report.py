@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from treadle.cli.analysis_report import analysis_lines
 from treadle.cli.control_report import comparison_lines, control_heading, risk_lines
 from treadle.cli.reports import Report
+from treadle.console.log_estimates import estimate_lines
 from treadle.console.text import count, format_number
 
 
@@ -13,6 +14,8 @@ def evaluation_lines(result: Report) -> Iterator[str]:
     """Yield the lines that `treadle eval` prints."""
     if "results" in result:
         yield from comparison_lines(result["results"])
+    elif "estimates" in result:
+        yield from estimate_lines(result)
     elif "rows" in result:
         yield from _language_heading(result)
         yield from _metric_lines(result)

@@ -11,11 +11,17 @@ from treadle.cli.evaluation_report import evaluation_lines
 from treadle.cli.flags import field_option, recipe_options, recipe_settings
 from treadle.cli.reports import finished_run, show_warnings
 from treadle.cli.subcommand import CommandOutput, Subcommand, TopicOption
-from treadle.config.recipe import EvalRecipe, LanguageRecipe, PlayRecipe, ServeRecipe
+from treadle.config.recipe import (
+    EstimateRecipe,
+    EvalRecipe,
+    LanguageRecipe,
+    PlayRecipe,
+    ServeRecipe,
+)
 from treadle.errors import UserError
 from treadle.tasks.data.load import is_file_name
 
-EVALUATION_RECIPES = (EvalRecipe, PlayRecipe)
+EVALUATION_RECIPES = (EvalRecipe, PlayRecipe, EstimateRecipe)
 # The training settings that have a flag in `treadle serve`.
 LEARNING_SETTINGS = (
     "out",
@@ -42,7 +48,7 @@ def _evaluation_options() -> list[click.Parameter]:
         metavar="NAME=A,B,C",
         multiple=True,
     )
-    return [*recipe_options(EVALUATION_RECIPES, without=("model", "against", "grid")), grid]
+    return [*recipe_options(EVALUATION_RECIPES, without=("model", "against", "grid", "lags")), grid]
 
 
 def _grid(axes: tuple[str, ...]) -> dict[str, str]:
@@ -64,7 +70,8 @@ def evaluate(
 
     MODEL_OR_RUN is a run folder, a model or adapter folder, a Hub id, or a controller as
     FILE.py:NAME or 'FILE.py:NAME(kp=0.4)'. Several are compared with the first: two language models
-    on the same rows, or any number of policies and controllers on the same seeds.
+    on the same rows, or any number of policies and controllers on the same seeds. With a log as
+    --data, policies and controllers are estimated against the controller that made it.
     """
     for later_model in models[1:]:
         if is_file_name(later_model):

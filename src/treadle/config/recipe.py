@@ -298,6 +298,25 @@ class PlayRecipe(PlaySettings, EnvSettings):
     """The settings for evaluating a control policy."""
 
 
+class EstimateSettings(Settings):
+    """Estimates from a log"""
+
+    logging_controller: Annotated[Function | None, PathOrValue] = None
+    """The controller (`FILE.py:FUNCTION`) or the run that made the log. By default a clone of it is
+    fitted."""
+    horizon: int | None = Field(None, ge=1, le=10_000)
+    """The steps over which a return is estimated; by default the longest episode's, or 200."""
+
+
+class EstimateRecipe(EstimateSettings, LogSettings):
+    """The settings for evaluating control policies from a log alone."""
+
+    seed: int = Field(0, ge=0)
+    """Seeds the environments, or the fits to a log."""
+    encoder: Function | None = None
+    """The run's own, if it has moved or was given in Python."""
+
+
 def sections(kind: type[Settings]) -> Iterator[tuple[str, type[Settings]]]:
     """Yield the name and the class of each field that is a section, such as `[lora]`."""
     for name, field in kind.model_fields.items():

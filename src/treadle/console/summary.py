@@ -5,6 +5,7 @@ from statistics import fmean
 
 from treadle.config.files import read_recipe
 from treadle.console.bottleneck import evaluation_seconds, time_report
+from treadle.console.log_estimates import evidence_lines
 from treadle.console.text import count, excerpt, format_duration, format_number, sparkline
 from treadle.console.verdict import Verdict, before_and_after, outcome, why_stopped
 from treadle.runtime.groups import DROPPED_AS_STALE, VALIDATION, Metrics
@@ -56,6 +57,8 @@ def summary(folder: RunFolder) -> str:
             f"The training rows changed at step {rows_changed_at}, so the curve begins there."
         )
     paragraphs.extend(_evaluations(folder, verdict))
+    if "estimates" in verdict:
+        paragraphs.append("\n".join(evidence_lines(verdict)))
     paragraphs.append(_earlier_stages(folder))
     paragraphs.append(_model(folder, last_step))
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)

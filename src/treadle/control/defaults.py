@@ -70,6 +70,7 @@ _OFF_POLICY = {
 _ACTOR_CRITIC = {**_OFF_POLICY, "central_critic": False, "normalise_critics": False}
 _OFFLINE = {
     **_LOGGED,
+    "holdout": None,
     "control_rate": None,
     "updates_per_step": 50,
     "hidden": [128, 128],

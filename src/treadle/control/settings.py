@@ -147,6 +147,9 @@ class LogSettings(Settings):
     lags: int | None = Field(None, ge=0, le=1000)
     """How many past observations and actions the policy sees too, as a dead time or a hidden state
     may need. It keeps them itself when it acts."""
+    holdout: float | None = Field(None, ge=0, lt=1)
+    """The share of a log's stretches that is not learned from, so that the policy can be estimated
+    on them. By default 0.2, if there is no `env` and the log has 5,000 steps."""
     action_range: Annotated[list[float], CommaSeparated] = []
     """`LOW,HIGH` of a table's actions, or a pair for each, if there is no `env`. By default the
     table's extremes."""

@@ -29,6 +29,9 @@ HEADINGS = {
     "unclear": "Unclear",
     "no_better_than_guessing": "No better than guessing",
     "already_solved": "Nothing to learn",
+    "estimated_better": "Better, by an estimate",
+    "estimated_worse": "Worse, by an estimate",
+    "cannot_tell": "The log cannot tell",
     "unknown": "Not known",
 }
 MESSAGES_FROM_LOGS = {

@@ -62,6 +62,9 @@ class Log:
     left_out: Counter[str] = field(default_factory=Counter)
     usual_step: float | None = None  # in seconds, if that is known
 
+    # With `lags`, this is the log as it is without them, and for each transition its number there.
+    before_lags: "tuple[Log, np.ndarray] | None" = None
+
     @classmethod
     def from_sources(
         cls, sources: Sequence[LoggedTransitions], team: Team, columns: dict[str, list[str]]
@@ -124,6 +127,16 @@ class Log:
     def durations(self) -> np.ndarray:
         """Return how long each transition took, in usual steps. Its discount is gamma to that."""
         return self.fragment.durations[:, 0]
+
+    @property
+    def without_lags(self) -> "Log":
+        """Return the log without past steps, and with the rows whose past is unknown."""
+        return self.before_lags[0] if self.before_lags else self
+
+    @property
+    def rows_without_lags(self) -> np.ndarray:
+        """Return the number that each transition has in the log without lags."""
+        return self.before_lags[1] if self.before_lags else np.arange(len(self))
 
     @property
     def returns(self) -> list[float]:

@@ -117,8 +117,12 @@ def read_log(
     # The log is checked without its past first, so that a fault is named in the row that has it.
     history = History.of_team(with_lags(team, settings.lags))
     if history:
-        transitions = [with_past_steps(source, history) for source in transitions]
-        log = Log.from_sources(transitions, with_lags(team, settings.lags), columns)
+        lagged = [with_past_steps(source, history) for source in transitions]
+        is_kept = [new.usable[old.usable] for old, new in zip(transitions, lagged, strict=True)]
+        log = replace(
+            Log.from_sources(lagged, with_lags(team, settings.lags), columns),
+            before_lags=(log, np.flatnonzero(np.concatenate(is_kept))),
+        )
     return replace(log, warnings=notices + log.warnings, headings=headings)
 
 

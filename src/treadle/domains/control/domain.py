@@ -19,6 +19,7 @@ from treadle.control.fragments import CODEC
 from treadle.control.learners.learner import ControlRunContext
 from treadle.control.learners.registry import build_actors
 from treadle.control.learners.trained import TrainedPolicy
+from treadle.control.log_evaluation.stretches import without_held_out
 from treadle.control.logged_episodes import LoggedEpisodes
 from treadle.control.logged_moves import fast_moves_warnings, with_moves
 from treadle.control.logs.log import Log
@@ -31,7 +32,9 @@ from treadle.domains.base import Domain, LoadOnNode, RunPlan, Warn
 from treadle.domains.control.build import LoadedControlPolicy
 from treadle.domains.control.concluding import TEST_SET, control_verdict, validation_plan
 from treadle.domains.control.finding import SavedPolicy, find_policy
+from treadle.domains.control.held_out import SHA256_WITHOUT_LAGS
 from treadle.domains.control.inputs import ControlInputs, normaliser_settings
+from treadle.domains.control.log_verdict import verdict_from_log
 from treadle.native.operators import why_no_kernels
 from treadle.provenance.run_folder import store_recipe
 from treadle.runtime.reporting import Reporter
@@ -99,7 +102,7 @@ class ControlDomain(Domain):
     def _plan_run(self, progress: Mapping[str, Any]) -> RunPlan:
         recipe = self.recipe
         inputs = self._inputs
-        fixed_settings = ["seed", "deterministic", *ACTOR_SETTINGS, *LEARNER_SETTINGS]
+        fixed_settings = ["seed", "deterministic", "holdout", *ACTOR_SETTINGS, *LEARNER_SETTINGS]
         fixed_settings += normaliser_settings(recipe)
         if recipe.deterministic:
             fixed_settings += COHORT_SETTINGS
@@ -122,7 +125,7 @@ class ControlDomain(Domain):
             device=recipe.device,
             sticky=True,
             validation=validation_plan(inputs, total_steps),
-            has_verdict=bool(eval_sets),
+            has_verdict=bool(eval_sets) or not recipe.env,
         )
 
     # The next two are made when they are first needed. `treadle check` never reads the weights of
@@ -157,6 +160,8 @@ class ControlDomain(Domain):
         logged_episodes = None
         if log:
             fragment = with_moves(log.fragment, self._inputs.teams[SOLO])
+            if recipe.holdout:
+                fragment = without_held_out(log, fragment, recipe.holdout)
             logged_episodes = LoggedEpisodes.of(log.episode_rewards, log.episode_terminated)
         update_seconds = math.inf
         if recipe.control_rate and recipe.rollout_steps:
@@ -238,6 +243,8 @@ class ControlDomain(Domain):
             line += f", without compiled kernels ({why_no_kernels()})"
         if inputs.log:
             line += f"; {_describe_log(inputs.log)}"
+        if recipe.holdout:
+            line += f", {recipe.holdout:.0%} of them held out"
         if not (inputs.env_factory and recipe.env):
             return f"{line}, {count(recipe.updates_per_step or 0, 'update')} a step"
 
@@ -257,11 +264,16 @@ class ControlDomain(Domain):
         metadata = {"hardware": info}
         if self._inputs.log:
             metadata["data_sha256"] = self._inputs.log.sha256
+            if self.recipe.lags:
+                metadata[SHA256_WITHOUT_LAGS] = self._inputs.log.without_lags.sha256
         store_recipe(folder, self.recipe, _with_relative_models(values, folder), metadata, warn)
         return values
 
     def conclude(self, folder: RunFolder, stopped: str | None) -> None:
         """Write `verdict.json`, which says whether the task is solved, and any limit is kept."""
+        if self._inputs.log and not self.recipe.env:
+            folder.write_verdict(verdict_from_log(self.recipe, self._inputs.log, folder))
+            return
         validation = self.plan.validation
         validation_chose = validation is not None and validation.chooses_model
         verdict = control_verdict(self._inputs, folder, stopped, validation_chose=validation_chose)

@@ -119,10 +119,16 @@ class ControlType(DomainType[ControlRecipe]):
         return _is_controller(model) or _is_onnx(model) or find_policy(model) is not None
 
     def evaluate(self, model: StrPath | Function, settings: Mapping[str, Any]) -> Metrics:
-        """Score a policy or a controller by playing episodes, beside those that it is `against`."""
+        """Score a policy or a controller, beside those that it is `against`."""
+        models = models_to_compare(model, settings)
+        settings = omit(settings, ["against"])
+        if _is_for_a_log(models, settings):
+            from treadle.domains.control.estimating import evaluate_on_log
+
+            return evaluate_on_log(models, settings)
         from treadle.domains.control.evaluation.command import evaluate_in_env
 
-        return evaluate_in_env(models_to_compare(model, settings), omit(settings, ["against"]))
+        return evaluate_in_env(models, settings)
 
     def export(self, model: StrPath, out: StrPath | None, options: ExportOptions) -> Path:
         """Write a policy as ONNX or C."""
@@ -151,6 +157,16 @@ def _algorithm(values: Mapping[str, Any]) -> Any:
     if values.get("data") is not None and values.get("env") is None:
         return DEFAULT_OFFLINE
     return "ppo"
+
+
+def _is_for_a_log(models: Sequence[StrPath | Function], settings: Mapping[str, Any]) -> bool:
+    """Return whether a log is named, or else a run has one and nothing brings an environment."""
+    if settings.get("data") is not None:
+        return True
+    recipes = [saved.recipe for saved in map(find_policy, models) if saved]
+    if any(values.get("env") is not None for values in [settings, *recipes]):
+        return False
+    return any("data" in recipe for recipe in recipes)
 
 
 def _unused_by_stage(algorithm: str) -> set[str]:

@@ -36,6 +36,7 @@ from treadle.control.settings import (
 from treadle.control.spaces import SOLO, Team
 from treadle.domains.control import starts
 from treadle.domains.control.finding import SavedPolicy
+from treadle.domains.control.held_out import with_holdout
 from treadle.domains.control.starts import PlannedModels, StartingPolicy
 from treadle.errors import UserError
 from treadle.runtime.settings import user_path
@@ -136,6 +137,7 @@ def checked_inputs(
             SOLO: named_by_columns(log.team, log.spelled_columns, keeps_names=bool(recipe.env))
         }
         recipe = _with_columns_as_read(recipe, log)
+        recipe = with_holdout(recipe, log, has_weights=has_weights)
 
     teams = {name: with_lags(own, recipe.lags) for name, own in teams.items()}
     recipe = starts.with_models_rate_limit(recipe, start)

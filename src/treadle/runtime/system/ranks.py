@@ -14,6 +14,14 @@ class Ranks:
             self.rank = dist.get_rank()
             self.size = dist.get_world_size()
 
+    @classmethod
+    def alone(cls) -> "Ranks":
+        """Return a single rank, for work in which the group's other processes take no part."""
+        ranks = cls()
+        ranks.rank = 0
+        ranks.size = 1
+        return ranks
+
     def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor over all ranks in place, and return it. Every rank must call this."""
         if self.size > 1:

@@ -1,0 +1,64 @@
+"""The logging controller without its noise, as far as the log shows it."""
+
+import torch
+
+from treadle.control.log_evaluation.regression import Regression
+from treadle.control.log_evaluation.rows import LogRows, State
+
+# In standard deviations of the logged actions. A smaller difference is no other action.
+NOTICEABLE = 0.05
+
+
+class Clone:
+    """Predicts the usual logged action in a state.
+
+    Noise that was added to explore lowers a log's return. A policy that only drops that noise is no
+    improvement, so policies are compared with this clone.
+    """
+
+    def __init__(self, log: LogRows, history: int, generator: torch.Generator) -> None:
+        self._log = log
+        self._history = history
+        self._has_choices = log.coding.team.actions.kind == "choice"
+        inputs = log.state(log.training, history).features()
+        # The median passes over spells in manual and random actions. The mean of one-hot choices
+        # is their probability.
+        self._regression = Regression(
+            inputs, log.actions[log.training], generator, robust=not self._has_choices
+        )
+
+    def __call__(self, state: State) -> torch.Tensor:
+        """Return encoded actions, [rows, action size]."""
+        if not self._history:
+            return self._nearest_actions(self._regression(state.observations).mean(0))
+        return self._nearest_actions(self._regression(state.features()).mean(0))
+
+    def actions_along_log(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return its actions at each row in use, and at the state that the row led to."""
+        log = self._log
+        rows = torch.cat([log.training, log.held_out])
+        state = log.state(rows, self._history)
+        actions = torch.zeros_like(log.actions)
+        next_actions = torch.zeros_like(log.actions)
+        actions[rows] = self(state)
+        next_actions[rows] = self(state.after(log.actions[rows], log.next_observations[rows]))
+        return actions, next_actions
+
+    def _nearest_actions(self, outputs: torch.Tensor) -> torch.Tensor:
+        coding = self._log.coding
+        return coding.encode_actions(coding.decode_actions(outputs))
+
+    def variety(self) -> float:
+        """Return the share of logged actions that do not follow from the state.
+
+        Only those show what an action does, apart from the state that it was taken in. Where the
+        members disagree, the controller may only be hard to fit, so all between them is expected.
+        """
+        rows = self._log.held_out
+        outputs = self._regression(self._log.state(rows, self._history).features())
+        expected = torch.stack([self._nearest_actions(of_member) for of_member in outputs])
+        actions = self._log.actions[rows]
+        beyond = torch.maximum(actions - expected.amax(0), expected.amin(0) - actions)
+        if not self._has_choices:
+            beyond -= expected.amax(0) - expected.amin(0)
+        return (beyond > NOTICEABLE).any(1).float().mean().item()
