@@ -1,6 +1,6 @@
 """Whether training over ranges of a plant's parameters helps in the worst cell of a grid.
 
-    python benchmarks/ranges.py TANK.py [--seeds 101 102 103] [--env-steps 300000]
+    python benchmarks/ranges.py TANK.py [--seeds 101 102 103] [--env-steps 200000]
 
 The file has an environment `Tank(mass=40.0, delay=4)`, and its controller `PID`. Both arms are PPO
 with four stacked frames. One trains on that plant alone, and the other over the grid's ranges.
@@ -21,8 +21,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tank")
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
-    parser.add_argument("--env-steps", type=int, default=300_000)
-    parser.add_argument("--episodes", type=int, default=50, help="in each cell")
+    parser.add_argument("--env-steps", type=int, default=200_000)
+    parser.add_argument("--episodes", type=int, default=30, help="in each cell")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
