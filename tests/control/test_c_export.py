@@ -26,7 +26,12 @@ from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import SOLO, Team, pick
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wdouble-promotion", "-Werror"]
-CORTEX_M4 = ["-target", "thumb-freestanding-eabihf", "-mcpu=cortex_m4+vfp4d16sp"]
+CORTEX_M4 = [
+    "-target",
+    "thumb-freestanding-eabihf",
+    "-mcpu=cortex_m4+vfp4d16sp",
+    "-fno-unwind-tables",
+]
 VECTOR = spaces.Box(-3, 3, (3,))
 FRAMES = spaces.Box(-3, 3, (2, 3))
 PARTS = spaces.Dict(gear=spaces.MultiDiscrete([2, 3], start=[5, -1]), speed=spaces.Box(-3, 3, ()))
@@ -37,12 +42,11 @@ VALVES = f"{toys.__file__}:Valves"
 
 
 def new_policy(
-    algorithm, seen, actions, *, masked=False, limit=None, names=None, lags=0, **settings
+    algorithm, seen, actions, *, masked=False, limit=None, lags=None, names=None, **settings
 ):
     """Its weights are large, so that its actions differ, and its layers saturate at times."""
     team = Team.of(seen, actions, [], masked=masked)
-    team = named_by_columns(team, names or {}, keeps_names=False)
-    team = with_lags(team, lags)
+    team = with_lags(named_by_columns(team, names or {}, keeps_names=False), lags)
     if limit:
         team = with_rate_limit(team, limit)
     settings = {"hidden": [7, 5], "normalise_observations": True} | settings
@@ -77,29 +81,33 @@ def output_of(*command):
         ("distill", spaces.Discrete(4), spaces.Box(-np.inf, np.inf, (1,), np.float64), {}),
         ("sac", FRAMES, BOX, {"normalise_observations": False}),
         ("td3", VECTOR, BOX, {"limit": LIMIT}),
+        ("iql", VECTOR, spaces.Box(1, 3, (2,)), {"lags": 3}),
+        ("iql", FRAMES, spaces.MultiDiscrete([5, 4], start=[1, -6]), {"lags": 1}),
+        ("sac", VECTOR, spaces.Box(-1, 3, (2,)), {"lags": 2, "limit": [0.3]}),
         ("dqn", PARTS, spaces.Discrete(4), {"masked": True}),
         ("mrq", VECTOR, BOX, {}),
         ("mrq", VECTOR, spaces.Discrete(9), {"hidden": [16]}),
         ("bc", VECTOR, spaces.MultiBinary(2), {}),
         ("rebrac", VECTOR, BOX, {"hidden": [3]}),
-        ("iql", VECTOR, spaces.Box(1, 3, (2,)), {"lags": 3}),
-        ("iql", FRAMES, spaces.MultiDiscrete([5, 4], start=[1, -6]), {"lags": 1}),
-        ("sac", VECTOR, spaces.Box(-1, 3, (2,)), {"lags": 2, "limit": [0.3]}),
     ],
 )
 def test_it_compiles_without_warnings_and_acts_as_the_policy(algorithm, seen, actions, options):
     policy = new_policy(algorithm, seen, actions, **options)
     team = policy.teams[SOLO]
     path = written(policy)
-    output_of("gcc", "-std=c99", *STRICT, "-fno-stack-protector", "-c", path)
+    output_of("gcc", "-std=c99", *STRICT, "-O2", "-fno-builtin", "-fno-stack-protector", "-c", path)
     assert output_of("nm", "--undefined-only", "policy.o") == ""
 
     program = CompiledPolicy(path, team, policy.actors[SOLO].memory_size)
-    program.reset()
     seen.seed(0)
+    actions.seed(0)
     generator = np.random.default_rng(0)
     taken = set()
-    for _ in range(40):
+    for step in range(40):
+        if step % 10 == 0:
+            position = actions.sample() if step else None
+            program.reset(position)
+            policy.reset(position)
         observation = seen.sample()
         mask = generator.random(sum(team.actions.choices)) < 0.6 if team.masked else None
         parts = [np.ravel(pick(observation, part)) for part in team.unlimited.parts.values()]
@@ -112,7 +120,7 @@ def test_it_compiles_without_warnings_and_acts_as_the_policy(algorithm, seen, ac
 
 @pytest.mark.parametrize("algorithm", ["ppo", "mrq"])
 def test_it_is_cpp_too_and_fits_a_cortex_m_as_it_says(algorithm):
-    options = {"recurrent": algorithm == "ppo", "limit": LIMIT, "hidden": [32, 32]}
+    options = {"recurrent": algorithm == "ppo", "limit": LIMIT, "lags": 2, "hidden": [32, 32]}
     path = written(new_policy(algorithm, PARTS, BOX, **options))
     output_of("g++", "-x", "c++", *STRICT, "-fsyntax-only", path)
     zig = [sys.executable, "-m", "ziglang", "cc", *CORTEX_M4, "-std=c99", "-Os", "-g0", *STRICT]
@@ -122,6 +130,7 @@ def test_it_is_cpp_too_and_fits_a_cortex_m_as_it_says(algorithm):
     stated = int(re.search(r"Flash: at most ([\d,]+)", path.read_text())[1].replace(",", ""))
     assert stated - 3000 < code_and_constants <= stated
     assert data == zeros == 0
+    assert output_of("nm", "--undefined-only", "policy.o") == ""
 
 
 def test_names_stay_text_and_two_policies_link_together():

@@ -85,6 +85,9 @@ def test_a_trained_policy_keeps_its_own_past_wherever_it_acts():
     past = np.float32([[[0.7, answers[3]], [0.2, answers[2]]]])
     (action,) = session.run(["action"], {"observation": np.float32([[0]]), "past_steps": past})
     assert action.item() == pytest.approx(answers[4], abs=1e-5)
+    feed = {"observation": np.float32([[0]]), "past_steps": past}
+    (next_past,) = session.run(["next_past_steps"], feed)
+    assert next_past.ravel() == pytest.approx([0, action.item(), 0.7, answers[3]])
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import secrets
 import shlex
 import shutil
 import sqlite3
+import subprocess
 import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -180,6 +181,10 @@ class Reader(ExitStack):
             key, settings = USES[name]
             treadle.train(**settings | {key: names[name]} | (SEEING if '"image"' in text else {}))
         return None
+
+    def c(self, text):
+        Path("shown.c").write_text(text)
+        subprocess.run(["gcc", "-std=c99", "-Wall", "-Werror", "-c", "shown.c"], check=True)
 
     def toml(self, text):
         shown = tomllib.loads(text)

@@ -52,7 +52,7 @@ def python_nodes(page):
             yield from ast.walk(ast.parse(text))
     for code in inline_code(prose(page)):
         # Inline code may also be a command, a path or a piece of a recipe.
-        if not re.fullmatch(r"[\w/]+\.(py|json|onnx|safetensors)", code):
+        if not re.fullmatch(r"[\w/]+\.(py|json|onnx|c|safetensors)", code):
             with suppress(SyntaxError):
                 yield from ast.walk(ast.parse(code))
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from treadle.control.history import History
 from treadle.control.names import ACTION
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Input, Tensors, normalisers_in
@@ -17,6 +18,7 @@ from treadle.control.spaces import MASK, PREVIOUS_ACTION, Space, Team
 from treadle.errors import RunFailed
 
 NEXT_MEMORY = "next_memory"
+NEXT_PAST_STEPS = "next_past_steps"
 OUT_OF_RANGE = "out_of_range"
 CHECKED_OBSERVATIONS = 64
 TOLERANCE = 1e-4
@@ -56,11 +58,15 @@ def actor_outputs(
     arrays = {key: values.numpy() for key, values in observations.items()}
     memory = inputs[-1] if actor.memory_size else torch.zeros(0)
     params, memory = actor(observations, memory)
-    return {
+    outputs = {
         ACTION: actions_for_env(team.actions, actor.head.mode(params).numpy(), arrays),
         NEXT_MEMORY: memory.numpy(),
         OUT_OF_RANGE: out_of_range(ranges, team, arrays),
     }
+    history = History.of_team(team)
+    if history:
+        outputs[NEXT_PAST_STEPS] = history.advanced(arrays, outputs[ACTION])
+    return outputs
 
 
 def refuse_other_outputs(

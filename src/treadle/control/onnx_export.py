@@ -16,6 +16,7 @@ from torch import nn
 from treadle.control.export_checks import (
     CHECKED_OBSERVATIONS,
     NEXT_MEMORY,
+    NEXT_PAST_STEPS,
     OUT_OF_RANGE,
     actor_outputs,
     example_inputs,
@@ -42,6 +43,8 @@ def write_onnx(actor: Actor, team: Team, path: Path, ranges: Ranges) -> None:
     output_names = [ACTION]
     if actor.memory_size:
         output_names.append(NEXT_MEMORY)
+    if team.lags:
+        output_names.append(NEXT_PAST_STEPS)
     output_names.append(OUT_OF_RANGE)
     input_names = _input_names(actor, team, output_names)
     graph = _ActingGraph(actor, team, ranges).eval()
@@ -83,7 +86,7 @@ class _ActingGraph(nn.Module):
                 self._usual_values[part.key] = usual_value(part, space)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Return the actions, the next memory if the actor has one, and the flags."""
+        """Return the actions, any next memory, any next past steps, and the flags."""
         observations = observations_among(inputs, self._team)
         flags = self._out_of_range(observations)
         for key, usual in self._usual_values.items():
@@ -97,9 +100,19 @@ class _ActingGraph(nn.Module):
         params, memory = self.actor(observations, memory)
         # A huge input can overflow on the way.
         actions = self._in_env_units(self.actor.head.mode(_finite_or(params, 0.0)), observations)
+        outputs = [actions]
         if self.actor.memory_size:
-            return actions, _finite_or(memory, 0.0), flags
-        return actions, flags
+            outputs.append(_finite_or(memory, 0.0))
+        if self._team.lags:
+            outputs.append(self._next_past_steps(observations_among(inputs, self._team), actions))
+        return (*outputs, flags)
+
+    def _next_past_steps(self, observations: Tensors, actions: torch.Tensor) -> torch.Tensor:
+        """Do in torch what `History.advanced` does."""
+        parts = [observations[key] for key in self._team.unlimited.observations]
+        columns = [values.unsqueeze(-1).flatten(1).float() for values in [*parts, actions]]
+        latest = torch.cat(columns, 1).unsqueeze(1)
+        return torch.cat([latest, observations[PAST_STEPS]], 1)[:, : self._team.lags]
 
     def _out_of_range(self, observations: Tensors) -> torch.Tensor:
         """Return whether any input is outside its range, [batch]. NaN is within no range."""

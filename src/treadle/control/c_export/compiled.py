@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.control.c_export.source import past_size, prefix_of
+from treadle.control.c_export.source import prefix_of, state_type
 from treadle.control.spaces import Team
 
 # The first of these that works is used. With -P, a user's folder named ziglang is not run instead.
@@ -34,24 +34,20 @@ class CompiledPolicy:
         self._reset.restype = None
         self._act = library[f"{prefix}_act"]
         self._team = team
-        # The state's structure holds the previous action, the memory and the past, or one float.
-        action_size = len(team.actions.max_change)
-        self._state = np.zeros(max(1, action_size + memory_size + past_size(team)), np.float32)
-        self.memory = self._state[action_size : action_size + memory_size]
-        self.past = self._state[action_size + memory_size :]
+        self.state = np.zeros((), state_type(team, memory_size))
 
     def reset(self, position: Any = None) -> None:
         """Start an episode, from the actuators' position if one is given."""
         if position is None:
-            self._reset(self._state.ctypes, None)
+            self._reset(self.state.ctypes, None)
         else:
-            self._reset(self._state.ctypes, np.array(position, np.float32).ctypes)
+            self._reset(self.state.ctypes, np.array(position, np.float32).ctypes)
 
     def act(self, inputs: Any, mask: Any = None) -> tuple[np.ndarray, bool]:
         """Return the action for the flattened parts of an observation, and the flag."""
         space = self._team.actions
         action = np.zeros(space.shape, ctypes.c_long if space.kind == "choice" else np.float32)
-        arrays = [self._state, np.array(inputs, np.float32)]
+        arrays = [self.state, np.array(inputs, np.float32)]
         if self._team.masked:
             arrays.append(np.array(mask, np.uint8))
         flag = self._act(*(array.ctypes for array in [*arrays, action]))

@@ -12,7 +12,7 @@ from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import MAX_DEVIATIONS, normalisers_in
 from treadle.control.ranges import LARGEST_FLOAT, Ranges, action_signals, input_signals, listing
 from treadle.control.rate_limit import move_scale, rounding_margin
-from treadle.control.spaces import PAST_STEPS, Space, Team
+from treadle.control.spaces import PAST_STEPS, Team
 from treadle.runtime.storage.export import C_EXPORT_MARK
 
 FLOAT_BYTES = 4
@@ -38,11 +38,17 @@ def prefix_of(file_stem: str) -> str:
     return f"policy_{prefix}".rstrip("_")
 
 
-def past_size(team: Team) -> int:
-    """Return the floats that the state has for lags: a flag, and then the past steps."""
-    if not team.lags:
-        return 0
-    return 1 + team.observations[PAST_STEPS].size
+def state_type(team: Team, memory_size: int) -> np.dtype:
+    """Return the layout of the structure in which the file keeps its state."""
+    fields: list[tuple[str, Any, tuple[int, ...]]] = []
+    if team.actions.max_change or team.lags:
+        fields.append(("previous_action", np.float32, (team.actions.size,)))
+    if memory_size:
+        fields.append(("memory", np.float32, (memory_size,)))
+    if team.lags:
+        fields.append(("past_steps", np.float32, team.observations[PAST_STEPS].shape))
+        fields.append(("has_past_steps", np.intc, ()))
+    return np.dtype(fields or [("unused", np.float32, ())])
 
 
 def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remark: str) -> str:
@@ -65,6 +71,7 @@ def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remark: s
     return template.render(
         values,
         **_needs(values, names),
+        state_bytes=state_type(team, actor.memory_size).itemsize,
         mark=C_EXPORT_MARK,
         remark=remark,
         p=prefix,
@@ -74,7 +81,7 @@ def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remark: s
         inputs=dict(zip(text.macro_names([own.name for own in given]), given, strict=True)),
         actions=dict(zip(text.macro_names([own.name for own in actions]), actions, strict=True)),
         input_lines=listing(given),
-        previous_action_lines=listing(seen[len(seen) - len(team.actions.max_change) :]),
+        kept_lines=listing(seen[len(given) :]),
         action_lines=listing(actions),
     )
 
@@ -96,20 +103,20 @@ def _network_values(actor: Actor, team: Team, ranges: Ranges) -> dict[str, Any]:
         "width": max(max(layer.weights.shape) for layer in layers),
         "encoded_size": actor.encoder.width,
         "memory_size": actor.memory_size,
-        "lags": team.lags,
-        "past_size": past_size(team),
         "recurrence": network.recurrence_arrays(actor),
         "head": network.HEAD_MODES[type(actor.head).mode],
         "space": space,
-        "action_arrays": _action_arrays(space),
+        "action_arrays": _action_arrays(team),
+        "lags": team.lags,
         "margin": rounding_margin(space) if space.max_change else None,
         "is_masked": team.masked,
     }
 
 
-def _action_arrays(space: Space) -> dict[str, np.ndarray]:
-    """Return the arrays that take a Box's actions to the environment's units, by name."""
-    if space.kind == "choice":
+def _action_arrays(team: Team) -> dict[str, np.ndarray]:
+    """Return the floats that bound an action, and that take a Box's to its units, by name."""
+    space = team.actions
+    if space.kind == "choice" and not team.lags:
         return {}
     low = np.array(space.low, np.float32)
     high = np.array(space.high, np.float32)
@@ -118,6 +125,8 @@ def _action_arrays(space: Space) -> dict[str, np.ndarray]:
         "low": np.where(low < np.array(space.low), np.nextafter(low, high), low),
         "high": np.where(high > np.array(space.high), np.nextafter(high, low), high),
     }
+    if space.kind == "choice":
+        return arrays
     if space.max_change:
         return arrays | move_scale(space)._asdict()
     return arrays | {"centre": space.scale.centre, "radius": space.scale.radius}
@@ -132,10 +141,8 @@ def _needs(values: dict[str, Any], names: list[str]) -> dict[str, int]:
         arrays += [layer.weights, layer.biases]
     # Each name has two pointers, and two zeros at the ends of its strings.
     name_bytes = sum(len(name.encode(errors="replace")) + 10 for name in names)
-    state_floats = values["memory_size"] + values["past_size"] + len(values["space"].max_change)
     return {
         "flash_bytes": FLOAT_BYTES * sum(array.size for array in arrays) + name_bytes + CODE_BYTES,
         "stack_bytes": FLOAT_BYTES * 2 * values["width"] + CALL_BYTES,
-        "state_bytes": FLOAT_BYTES * max(1, state_floats),
         "multiplications": sum(array.size for array in weights),
     }

@@ -1,6 +1,8 @@
 """Writes the C file, and checks it against the actor."""
 
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from treadle.control.c_export.source import c_source
 from treadle.control.export_checks import (
     CHECKED_OBSERVATIONS,
     NEXT_MEMORY,
+    NEXT_PAST_STEPS,
     OUT_OF_RANGE,
     actor_outputs,
     example_inputs,
@@ -43,24 +46,24 @@ def _check_against_actor(
 ) -> None:
     inputs = example_inputs(actor, team, CHECKED_OBSERVATIONS)
     arrays = {key: values.numpy() for key, values in observations_among(inputs, team).items()}
-    actions = []
-    flags = []
-    memories = []
+    results: dict[str, list[Any]] = defaultdict(list)
     for row in range(CHECKED_OBSERVATIONS):
         seen = select(arrays, row)
         compiled.reset(seen.get(PREVIOUS_ACTION))
         if actor.memory_size:
-            compiled.memory[:] = inputs[-1][row].numpy()
+            compiled.state["memory"] = inputs[-1][row].numpy()
         if team.lags:
-            has_started = 1
-            compiled.past[:] = np.append(has_started, seen[PAST_STEPS])
+            compiled.state["past_steps"] = seen[PAST_STEPS]
+            compiled.state["has_past_steps"] = 1
+
         flat = np.concatenate([seen[key].ravel() for key in team.unlimited.observations])
         action, flag = compiled.act(flat, seen.get(MASK))
-        actions.append(action)
-        flags.append(flag)
-        memories.append(compiled.memory.copy())
+        results[ACTION].append(action)
+        results[OUT_OF_RANGE].append(flag)
+        if actor.memory_size:
+            results[NEXT_MEMORY].append(compiled.state["memory"].copy())
+        if team.lags:
+            results[NEXT_PAST_STEPS].append(compiled.state["past_steps"].copy())
 
-    results = {ACTION: np.array(actions), OUT_OF_RANGE: np.array(flags)}
-    if actor.memory_size:
-        results[NEXT_MEMORY] = np.array(memories)
-    refuse_other_outputs(results, actor_outputs(actor, team, ranges, inputs), "The compiled C file")
+    batches = {name: np.array(rows) for name, rows in results.items()}
+    refuse_other_outputs(batches, actor_outputs(actor, team, ranges, inputs), "The compiled C file")
