@@ -59,6 +59,17 @@ def test_the_multiplier_settles_where_plain_gradient_ascent_swings(monkeypatch):
     assert np.ptp(costs_under_the_multiplier(0.2)[400:]) > 0.1
 
 
+def test_a_rare_cost_does_not_make_the_multiplier_jump():
+    """One episode in a hundred has a cost, and their mean is what training aims at."""
+    generator = np.random.default_rng(0)
+    multiplier = cost_multiplier.CostMultiplier(limit=0.01 / 0.9)
+    logarithms = []
+    for _ in range(400):
+        multiplier.observe_episodes((generator.random(16) < 0.01).tolist(), env_count=16)
+        logarithms.append(math.log(multiplier.value))
+    assert np.abs(np.diff(logarithms[100:])).mean() < 0.05
+
+
 class Priced(gym.Env):
     """Its steps cost 1, 2 and 3."""
 

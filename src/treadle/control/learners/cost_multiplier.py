@@ -21,6 +21,7 @@ AIM = 0.9
 # These are for a round, in which each environment ends one episode.
 INTEGRAL_GAIN = 0.05
 SMOOTHING = 0.2  # the weight of the newest round in the running mean of the cost
+LEAST_SMOOTHING = 0.01
 PROPORTIONAL_GAIN = 1.0
 # These are multipliers in usual rewards for a usual cost.
 START = 0.1
@@ -33,6 +34,7 @@ class CostMultiplier(nn.Module):
 
     integral: torch.Tensor  # the integral term of the multiplier's logarithm
     recent_cost: torch.Tensor  # a running mean of the episodes' mean costs
+    recent_violations: torch.Tensor  # a running share of the episodes that had a cost
 
     def __init__(self, limit: float) -> None:
         super().__init__()
@@ -41,11 +43,12 @@ class CostMultiplier(nn.Module):
         self.cost_size = RewardScale()
         self.register_buffer("integral", torch.tensor(math.log(START), dtype=torch.float64))
         self.register_buffer("recent_cost", torch.tensor(self._target, dtype=torch.float64))
+        self.register_buffer("recent_violations", torch.ones((), dtype=torch.float64))
 
     @property
     def value(self) -> float:
         """Return the multiplier, in the environment's rewards for a unit of its cost."""
-        proportional = PROPORTIONAL_GAIN * self._relative_error(self.recent_cost.item())
+        proportional = PROPORTIONAL_GAIN * self._relative_error
         unit = self.reward_size.mean / self.cost_size.mean
         return unit * math.exp(self.integral.item() + proportional)
 
@@ -59,15 +62,21 @@ class CostMultiplier(nn.Module):
         if not mean_costs:
             return
         rounds = min(1.0, len(mean_costs) / env_count)
-        cost = fmean(mean_costs)
-        self.recent_cost += rounds * SMOOTHING * (cost - self.recent_cost)
-        # The error is of this round's own cost. That of a running mean would add to the lag.
-        self.integral += rounds * INTEGRAL_GAIN * self._relative_error(cost)
+        # Where most rounds have no cost at all, it takes more rounds to tell the mean.
+        costly_episodes_a_round = self.recent_violations.item() * env_count
+        weight = rounds * max(LEAST_SMOOTHING, SMOOTHING * min(1.0, costly_episodes_a_round))
+        violations = fmean(cost > 0 for cost in mean_costs)
+        self.recent_cost += weight * (fmean(mean_costs) - self.recent_cost)
+        self.recent_violations += weight * (violations - self.recent_violations)
+
+        self.integral += rounds * INTEGRAL_GAIN * self._relative_error
         self.integral.clamp_(math.log(LOWEST), math.log(HIGHEST))
 
-    def _relative_error(self, cost: float) -> float:
+    @property
+    def _relative_error(self) -> float:
         """Return about 1 for costs far above the target, 0 at it, and -1 for no cost at all."""
-        scale = max(self._target, self.recent_cost.item())
+        cost = self.recent_cost.item()
+        scale = max(self._target, cost)
         if scale == 0:
             return 0.0
         return max(-1.0, (cost - self._target) / scale)
