@@ -107,6 +107,9 @@ class ControlWorker:
         self._cohorts: dict[int, Cohort] = {}
         self._last_orders: dict[int, int] = {}
         self._eval_envs: Envs | None = None
+        self._greedy_policies: dict[str, ActingPolicyFactory] = {
+            name: partial(ActorRunner, actor, recordings={}) for name, actor in actors.items()
+        }
 
     def start(self, lease: Lease) -> None:
         """Accept a lease. It begins at the next `poll`, by when its weights have arrived."""
@@ -233,7 +236,7 @@ class ControlWorker:
     def _validate(self, episode_number: int) -> Experience:
         """Play one validation episode. There are many, so neither its steps nor a clip are kept."""
         seed = validation_seed(self._config.seed, episode_number)
-        episode = play(self._envs_for_evaluations(), self._greedy_policies(), seed)
+        episode = play(self._envs_for_evaluations(), self._greedy_policies, seed)
         return Experience(fragments={}, episodes=[episode])
 
     def _evaluate(self, episode_number: int) -> Experience:
@@ -241,7 +244,7 @@ class ControlWorker:
         factory = self._config.eval_env_factory
         assert factory
         envs = RecordedEnvs(self._envs_for_evaluations(), factory.teams)
-        policies = self._greedy_policies()
+        policies = self._greedy_policies
         seed = eval_seed(self._config.seed, episode_number)
         if episode_number > 0 or not self._config.record_video:
             episode = play(envs, policies, seed)
@@ -250,9 +253,6 @@ class ControlWorker:
         episode = play(envs, policies, seed, on_step=partial(clip.record_frame, envs))
         gif = clip.encode(".gif")
         return Experience(fragments={}, episodes=[episode], clip=gif, trajectory=envs.trajectory())
-
-    def _greedy_policies(self) -> dict[str, ActingPolicyFactory]:
-        return {name: partial(ActorRunner, actor) for name, actor in self._actors.items()}
 
     def _envs_for_evaluations(self) -> Envs:
         if self._eval_envs is None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from treadle.algorithms.statistics import interval, pass_at
 from treadle.config.recipe import EvalRecipe
 from treadle.errors import RunFailed
+from treadle.lm.metrics.records import end_reason
 from treadle.lm.metrics.reporting import metrics
 from treadle.lm.trajectory import Trajectory, scored, trajectories
 from treadle.runtime.groups import Group, Metrics
@@ -113,7 +114,7 @@ class ScoredRows:
                 reply=_reply_text(episode),
                 reward=reward,
                 is_right=self._is_right(reward),
-                end_reason=_end_reason(episode, group),
+                end_reason=end_reason(episode, group),
             )
 
     def _is_right(self, reward: float | None) -> bool:
@@ -138,11 +139,3 @@ def _reply_text(episode: Trajectory) -> str:
     calls = [call["function"] for call in message.get("tool_calls", [])]
     lines = [message["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
     return "\n".join(filter(None, lines))
-
-
-def _end_reason(episode: Trajectory, group: Group) -> str:
-    if episode.failure:
-        return episode.failure.reason
-    if not episode.calls:
-        return str(group.dropped)
-    return episode.calls[-1].end_reason

@@ -36,19 +36,21 @@ def records(
     return result
 
 
+def end_reason(episode: Trajectory, group: Group) -> str:
+    """Return why an episode ended. It counts as truncated if any of its replies was."""
+    if episode.failure:
+        return episode.failure.reason
+    if group.dropped not in (None, FILTERED) or not episode.calls:
+        return str(group.dropped)
+    if episode.is_truncated:
+        return "truncated"
+    return episode.calls[-1].end_reason
+
+
 def _record(
     step: int, group: Group, member: int, episode: Trajectory, detokenizer_of: DetokenizerOf
 ) -> EpisodeRecord:
     was_cut_short = group.dropped not in (None, FILTERED)
-    if episode.failure:
-        end_reason = episode.failure.reason
-    elif was_cut_short:
-        end_reason = str(group.dropped)
-    elif episode.is_truncated:
-        end_reason = "truncated"
-    else:
-        end_reason = episode.calls[-1].end_reason
-
     completion = ""
     if episode.messages:
         completion = episode.messages[-1]["content"]
@@ -58,7 +60,7 @@ def _record(
         row=group.lease.work.row,
         member=member,
         reward=None if was_cut_short else episode.reward,
-        end_reason=end_reason,
+        end_reason=end_reason(episode, group),
         completion=completion,
         detail=_detail(group, episode, detokenizer_of),
         prompt=_first_prompt(episode),
