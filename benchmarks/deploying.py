@@ -57,7 +57,8 @@ def compare_c(run, episodes=100):
         assert flag == policy.out_of_range(observation)
         differences.append(np.abs(action - policy.act(observation, mask)).max())
         flags.append(flag)
-        if team.actions.max_change and not policy.settings.recurrent:
+        # A reset would also clear a memory and past steps.
+        if not (policy.settings.recurrent or team.lags):
             policy.reset(action)
         return action[()]
 
