@@ -73,6 +73,6 @@ def test_a_tables_headers_name_what_the_environment_does_not():
 
 def test_a_row_of_units_joins_the_headers(tmp_path):
     path = tmp_path / "log.csv"
-    path.write_text("Obs Level,Action Valve,Reward\nm,[%],\n1,10,0\n2,20,0\n3,30,0\n")
+    path.write_text("Obs Level [m],Action Valve,Reward\nm,[%],\n1,10,0\n2,20,0\n3,30,0\n")
     columns = read_log(LogSettings(data=str(path)), None, [], imitates=True).spelled_columns
     assert (columns["observation"], columns["action"]) == (["Obs Level [m]"], ["Action Valve [%]"])

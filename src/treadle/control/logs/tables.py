@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.compute
 
 from treadle.control.logs.row_errors import Place
+from treadle.control.names import Label
 from treadle.errors import UserError
 from treadle.tasks.data.arrow_rows import read_parquet
 from treadle.tasks.data.cells import CellTable
@@ -176,7 +177,9 @@ def _headings_with_units(cells: CellTable) -> dict[str, str]:
     for key, cell in units.items():
         heading = cells.headings.get(key, key)
         unit = cell.strip("[] ")
-        headings[key] = f"{heading} [{unit}]" if unit else heading
+        if unit and not Label.parse(heading).unit:
+            heading = f"{heading} [{unit}]"
+        headings[key] = heading
     return headings
 
 
