@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from treadle.console.text import count, excerpt, format_number
-from treadle.runtime.metrics.stopping import AT_LIMIT, StopReason
+from treadle.runtime.metrics.stopping import AT_LIMIT, WHY_CONTROL_STOPPED, StopReason
 
 ANSWER_WIDTH = 30  # characters
 WHY_STOPPED = {
@@ -15,11 +15,6 @@ WHY_STOPPED = {
         "It reached its limit on steps while the score may still have been rising. "
         "To go on, resume it with a higher --steps."
     ),
-}
-WHY_CONTROL_STOPPED = {
-    StopReason.SOLVED: "It stopped by itself, because validation had reached the threshold.",
-    StopReason.NO_RISE: "It stopped by itself, because the return no longer rose.",
-    AT_LIMIT: "It reached the most steps that a run takes unless its length is given.",
 }
 
 Verdict = Mapping[str, Any]

@@ -3,7 +3,6 @@
 from typing import Any
 
 from treadle.algorithms.estimates import Estimate
-from treadle.console.verdict import WHY_CONTROL_STOPPED
 from treadle.dashboard.commands import NextStep, has_traceback, shell_word, traceback_advice
 from treadle.dashboard.evaluations import evaluation_list
 from treadle.dashboard.runs import DAMAGE, StoredRun, number_in
@@ -15,7 +14,7 @@ from treadle.dashboard.scores import (
     kept_step,
     stored_score,
 )
-from treadle.runtime.metrics.stopping import AT_LIMIT, StopReason
+from treadle.runtime.metrics.stopping import AT_LIMIT, WHY_CONTROL_STOPPED, StopReason
 from treadle.runtime.security.redaction import redact
 
 # The kinds of a stored verdict, and those that are worked out from logs, with their headings.

@@ -67,6 +67,12 @@ class StopReason(StrEnum):
 
 # What a verdict gives as the reason, if a run that was to stop by itself has met its limit first.
 AT_LIMIT = "limit"
+# The summary and the dashboard both say this.
+WHY_CONTROL_STOPPED = {
+    StopReason.SOLVED: "It stopped by itself, because validation had reached the threshold.",
+    StopReason.NO_RISE: "It stopped by itself, because the return no longer rose.",
+    AT_LIMIT: "It reached the most steps that a run takes unless its length is given.",
+}
 
 
 class RowScores(NamedTuple):
