@@ -261,7 +261,7 @@ def _controller_lines(folder: StudyFolder, report: Report) -> Iterator[str]:
     trials = [trial for generation in report["generations"] for trial in generation["trials"]]
     yield f"{count(len(trials), 'trial')} in {count(len(report['generations']), 'generation')}."
     yield from failure_lines([trial["error"] for trial in trials if "error" in trial])
-    yield f"Use: {report['controller']}"
+    yield f"Use: {shlex.quote(report['controller'])}"
     yield f"It is also in {folder.best}."
 
 

@@ -29,6 +29,11 @@ def train(recipe: StrPath | None = None, *, on_step: OnStep | None = None, **set
     stages = load_recipes(recipe, settings)
     last_stage = list(stages.values())[-1]
     if last_stage.seeds is None:
+        if settings.get("parallel"):
+            raise UserError(
+                "parallel is how many seeds run at once. Add --seeds, or spread one run over "
+                "processes with --workers."
+            )
         return train_run(stages, on_step)
     # Loading a recipe with stages has used up any iterator of rows.
     for key in ("data", "eval_data"):

@@ -2,8 +2,11 @@
 
 import math
 import time
+import tomllib
 from collections.abc import Mapping
 from typing import Any
+
+import tomli_w
 
 from treadle.config.files import read_recipe
 from treadle.config.tuning import SearchSettings
@@ -47,7 +50,8 @@ def refuse_another_search(
 ) -> None:
     """Refuse to add trials to a search that had other settings, or other code."""
     old = as_stored(read_recipe(folder.recipe))
-    new = as_stored(values)
+    # A tuple comes back from a file as a list.
+    new = tomllib.loads(tomli_w.dumps(as_stored(values)))
     changed = [
         key for key in old | new if key not in FREE_SETTINGS and old.get(key) != new.get(key)
     ]

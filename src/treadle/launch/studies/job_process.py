@@ -12,6 +12,7 @@ from typing import Any
 
 from treadle.launch.studies.pools import STOP, attempt_quietly
 from treadle.tasks.processes.child import CHILD_MARKER, connect_to_parent
+from treadle.tasks.source_code import USER_PYTHONPATH
 
 
 def main() -> None:
@@ -19,6 +20,8 @@ def main() -> None:
     connection = connect_to_parent()
     # Unlike a reward's process, this one is meant to start runs.
     del os.environ[CHILD_MARKER]
+    # A run hands this variable on to programs that bring their own Python.
+    os.environ["PYTHONPATH"] = os.environ.pop(USER_PYTHONPATH)
     messages: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_receive, args=(connection, messages), daemon=True).start()
     while True:

@@ -58,7 +58,8 @@ class StudyFolder:
         report = self.read()
         if report["kind"] == CONTROLLER:
             raise UserError(
-                f"{self.path} holds a controller's numbers, and no model. They are in {self.best}."
+                f"{self.path} holds a controller's numbers, and no model. To score them, give "
+                f"treadle eval the controller that {self.best} names, in quotes, and its --env."
             )
         if not report.get("use"):
             raise UserError(
