@@ -174,7 +174,8 @@ def test_real_trials_fail_alone_are_pruned_and_leave_a_recipe_to_train(
     proposals = iter({"lr": lr, "env_args.fault": fault} for lr, fault in proposals)
     monkeypatch.setattr(search.Search, "_propose", lambda _: next(proposals))
     space = {"lr": "0:0.1", "env_args.fault": "none,raises"}
-    settings = game | {"lr": 0.0, "eval_env_args": {"fault": "none"}}
+    settings = game | {"lr": 0.0, "eval_env_args": {"fault": "none"}, "update_epochs": 4}
+    settings |= {"validation_episodes": 4}
     study = treadle.tune(**settings, search=space, trials=5, seeds=2)
 
     report = study.report

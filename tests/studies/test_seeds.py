@@ -11,6 +11,7 @@ from scipy import stats
 import treadle
 from treadle.algorithms.seed_statistics import interquartile_mean
 from treadle.cli.main import main
+from treadle.config.files import read_recipe
 from treadle.dashboard.runs import find_runs
 from treadle.launch.studies.pools import Outcome
 from treadle.launch.studies.seeds import SeedRuns
@@ -125,3 +126,12 @@ def test_a_language_models_seeds_share_their_held_out_rows(settings):
         verdict = treadle.Run(Path("run", seed["run"])).verdict
         assert seed["score"] == pytest.approx(verdict["after"]["mean"])
         assert verdict["message"] in study.summary()
+
+
+@pytest.mark.slow
+def test_each_seed_has_all_stages_and_a_flag_still_reaches_the_last(game, in_process):
+    stages = "[[stages]]\nseed = 9\nlr = 0.01\n[[stages]]\nlr = 0.02\n"
+    Path("recipe.toml").write_text(f"seeds = 2\n{stages}")
+    treadle.train("recipe.toml", **game | {"env_steps": 32, "eval_episodes": 1}, lr=0.03)
+    first, last = (read_recipe(Path("study/seed-1", stage)) for stage in ("stages/1", "."))
+    assert (first["seed"], first["lr"], last["seed"], last["lr"]) == (1, 0.01, 1, 0.03)
