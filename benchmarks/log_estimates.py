@@ -54,6 +54,21 @@ def balance(weights, observation):
     return int(np.dot(weights, observation) > 0)
 
 
+def land(steering, damping, braking, observation):
+    """Fire the engine that most lowers the lander's error of tilt, or of its speed of descent."""
+    x, height, drift, climb, angle, turning, *legs = observation
+    wanted_angle = np.clip(steering * (x + 2 * drift), -0.4, 0.4)
+    turn = 0.5 * (wanted_angle - angle) - damping * turning
+    lift = 0.5 * (0.55 * abs(x) - height) - braking * climb
+    if any(legs):
+        turn, lift = 0, -climb / 2
+    if lift > max(abs(turn), 0.05):
+        return 2
+    if abs(turn) > 0.05:
+        return 1 if turn > 0 else 3
+    return 0
+
+
 class TankPI:
     """A PI controller for the tank. `feed_forward` is the share of the flow's load that it adds."""
 
@@ -110,6 +125,26 @@ def cartpole(options):
     }
 
 
+def lander(options):
+    return {
+        "env": "LunarLander-v3",
+        "logger": memoryless(land, 0.5, 0.3, 0.3),
+        "record": {"episodes": 150, "noise": 0.2},
+        "controllers": {
+            "falls": memoryless(constant, 0),
+            "main engine": memoryless(constant, 2),
+            "spins": memoryless(constant, 1),
+            "does not steer": memoryless(land, 0.0, 1.0, 0.5),
+            "wobbles": memoryless(land, 0.5, 0.05, 0.5),
+            "does not brake": memoryless(land, 0.5, 1.0, 0.08),
+            "brakes more": memoryless(land, 0.5, 0.3, 0.5),
+            "well tuned": memoryless(land, 0.5, 1.0, 0.5),
+        },
+        "offline": ("bc", "iql"),
+        "online": {},
+    }
+
+
 def oven(options):
     return {
         "env": Oven,
@@ -158,7 +193,7 @@ def tank(options):
     }
 
 
-TASKS = {"pendulum": pendulum, "cartpole": cartpole, "oven": oven, "tank": tank}
+TASKS = {"pendulum": pendulum, "cartpole": cartpole, "lander": lander, "oven": oven, "tank": tank}
 
 
 def prepare(task, seed, folder):

@@ -3,10 +3,12 @@
 import torch
 
 from treadle.control.log_evaluation.regression import Regression
-from treadle.control.log_evaluation.rows import LogRows, State
+from treadle.control.log_evaluation.rows import ActionsAlongLog, LogRows, State
 
 # In standard deviations of the logged actions. A smaller difference is no other action.
-NOTICEABLE = 0.05
+NOTICEABLE = 0.02
+# An action is expected within this many times the members' disagreement.
+DOUBT = 8
 
 
 class Clone:
@@ -33,7 +35,7 @@ class Clone:
             return self._nearest_actions(self._regression(state.observations).mean(0))
         return self._nearest_actions(self._regression(state.features()).mean(0))
 
-    def actions_along_log(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def actions_along_log(self) -> ActionsAlongLog:
         """Return its actions at each row in use, and at the state that the row led to."""
         log = self._log
         rows = torch.cat([log.training, log.held_out])
@@ -42,23 +44,23 @@ class Clone:
         next_actions = torch.zeros_like(log.actions)
         actions[rows] = self(state)
         next_actions[rows] = self(state.after(log.actions[rows], log.next_observations[rows]))
-        return actions, next_actions
+        return ActionsAlongLog(actions, next_actions)
 
     def _nearest_actions(self, outputs: torch.Tensor) -> torch.Tensor:
         coding = self._log.coding
         return coding.encode_actions(coding.decode_actions(outputs))
 
     def variety(self) -> float:
-        """Return the share of logged actions that do not follow from the state.
+        """Return the share of logged actions that clearly do not follow from the state.
 
         Only those show what an action does, apart from the state that it was taken in. Where the
-        members disagree, the controller may only be hard to fit, so all between them is expected.
+        members disagree, the controller may only be hard to fit, as it is where it switches.
         """
-        rows = self._log.held_out
+        rows = self._log.training
         outputs = self._regression(self._log.state(rows, self._history).features())
         expected = torch.stack([self._nearest_actions(of_member) for of_member in outputs])
         actions = self._log.actions[rows]
         beyond = torch.maximum(actions - expected.amax(0), expected.amin(0) - actions)
         if not self._has_choices:
-            beyond -= expected.amax(0) - expected.amin(0)
+            beyond -= DOUBT * (expected.amax(0) - expected.amin(0))
         return (beyond > NOTICEABLE).any(1).float().mean().item()

@@ -79,7 +79,8 @@ class LogEstimator:
             timing_from_actions=timing_from_actions(self._rows),
         )
         self._simulator = Simulator(model, self._rows, self._trials)
-        self._fitted_q = FittedQ(self._rows, model.history, self._trials, seed)
+        usual_actions = clone.actions_along_log()
+        self._fitted_q = FittedQ(self._rows, model.history, self._trials, usual_actions, seed)
 
         if logging_controller:
             self._baseline = self._baseline_of_controller(logging_controller)
@@ -94,12 +95,12 @@ class LogEstimator:
 
     def _baseline_of_controller(self, make_policy: ActingPolicyFactory) -> _Baseline:
         played = self._simulator.play(Player(make_policy, self._rows.coding))
-        actions, next_actions = actions_along_log(make_policy, self._rows)
+        chosen = actions_along_log(make_policy, self._rows)
         return _Baseline(
             returns=played.returns,
-            values=self._fitted_q.values(actions, next_actions),
-            action_distance=self._distance(actions),
-            has_memory=has_own_memory(make_policy, self._rows, actions),
+            values=self._fitted_q.values(chosen),
+            action_distance=self._distance(chosen.at_rows),
+            has_memory=has_own_memory(make_policy, self._rows, chosen.at_rows),
         )
 
     def _baseline_of_clone(self, clone: Clone, clone_without_history: Clone | None) -> _Baseline:
@@ -112,9 +113,9 @@ class LogEstimator:
         if clone_without_history:
             other_returns = self._simulator.play(clone_without_history).returns
             shortfall = max(0.0, (other_returns - returns).mean().item())
-        actions, next_actions = clone.actions_along_log()
-        values = self._fitted_q.values(actions, next_actions)
-        return _Baseline(returns, values, self._distance(actions), shortfall=shortfall)
+        chosen = clone.actions_along_log()
+        values = self._fitted_q.values(chosen)
+        return _Baseline(returns, values, self._distance(chosen.at_rows), shortfall=shortfall)
 
     def _distance(self, actions: torch.Tensor) -> list[float]:
         """Return how far each dimension of these actions is from the held-out ones, on average.
@@ -159,11 +160,11 @@ class LogEstimator:
         rollouts = Estimate.of(played.returns.numpy(), baseline.returns.numpy(), independent)
         rollouts = rollouts.widened(self._margin + baseline.shortfall, self._margin)
 
-        actions, next_actions = actions_along_log(make_policy, self._rows)
-        values = self._fitted_q.values(actions, next_actions)
+        chosen = actions_along_log(make_policy, self._rows)
+        values = self._fitted_q.values(chosen)
         fitted_q = Estimate.of(values.numpy(), baseline.values.numpy(), independent)
         # Along the log, a controller's integral winds up against a plant that does not answer it.
-        has_memory = baseline.has_memory or has_own_memory(make_policy, self._rows, actions)
+        has_memory = baseline.has_memory or has_own_memory(make_policy, self._rows, chosen.at_rows)
         second_opinion = Answer.CANNOT_TELL if has_memory else fitted_q.answer
 
         judgement = self._judgement_of_log or judge_policy(
@@ -175,6 +176,6 @@ class LogEstimator:
             "remedy": judgement.remedy,
             "rollouts": asdict(rollouts),
             "fitted_q": asdict(fitted_q) | {"counts": not has_memory},
-            "action_distance": self._distance(actions),
+            "action_distance": self._distance(chosen.at_rows),
             "unfamiliar": played.unfamiliar,
         }

@@ -10,33 +10,46 @@ import math
 import torch
 
 from treadle.control.log_evaluation.regression import Networks
-from treadle.control.log_evaluation.rows import LogRows, State
+from treadle.control.log_evaluation.rows import ActionsAlongLog, LogRows, State
 from treadle.control.log_evaluation.trials import Trials
 from treadle.native.recording import Recorded
 
 # The discount is 1 - 1 / steps, for the trials' horizon or for so many steps if that is less.
-LONGEST_LOOKAHEAD = 50
+LOOKAHEAD = 50
+LOOKAHEAD_WITH_TERMINATIONS = 100
 CRITICS = 2
+# Values of actions far from the logged ones are guesses, which feed on each other and diverge. So
+# a Box's actions are kept within this many spreads of the logged actions around the usual one.
+REACH = 1.5
+LEAST_REACH = 0.5  # standard deviations of all logged actions
 BATCH_SIZE = 128
 PEAK_LR = 3e-3
 TAU = 0.1  # the share of the way that the target networks move in each update
+MOST_UPDATES = 3500
 UPDATES_FOR_A_STEP = 70  # of the lookahead. A reward travels back by TAU steps in each update
 
 
 class FittedQ:
     """Fits critics for any policy. All policies get the same first weights and the same batches."""
 
-    def __init__(self, log: LogRows, history: int, trials: Trials, seed: int) -> None:
+    def __init__(
+        self, log: LogRows, history: int, trials: Trials, usual: ActionsAlongLog, seed: int
+    ) -> None:
+        """`usual` are the actions of the logging controller's clone."""
+        self._usual = usual
         self._log = log
         self._history = history
         self._seed = seed
-        lookahead = min(trials.horizon, LONGEST_LOOKAHEAD)
+        lookahead = LOOKAHEAD_WITH_TERMINATIONS if log.terminated.any() else LOOKAHEAD
+        lookahead = min(trials.horizon, lookahead)
         self.gamma = 1 - 1 / lookahead
-        self._updates = UPDATES_FOR_A_STEP * max(10, lookahead)
+        self._updates = min(MOST_UPDATES, UPDATES_FOR_A_STEP * max(10, lookahead))
         # A trial's value is that of its start, or on a running plant the mean over its steps.
         self._scored_rows = trials.rows[:1] if trials.are_episodes else trials.rows[::5]
 
         rows = log.training
+        spread = (log.actions - usual.at_rows)[rows].square().mean(0).sqrt()
+        self._reach = (REACH * spread).clamp(min=LEAST_REACH)
         state = log.state(rows, history)
         self._inputs = _critic_inputs(state, log.actions[rows])
         self._next_state = state.after(log.actions[rows], log.next_observations[rows])
@@ -53,8 +66,10 @@ class FittedQ:
         self._lowest = extremes.min().item()
         self._highest = extremes.max().item()
 
-    def values(self, actions: torch.Tensor, next_actions: torch.Tensor) -> torch.Tensor:
-        """Return [critics, trials], for a policy's actions at each row and after it."""
+    def values(self, chosen: ActionsAlongLog) -> torch.Tensor:
+        """Return the values of the policy that chooses so, [critics, trials]."""
+        actions = self._within_reach(chosen.at_rows, self._usual.at_rows)
+        next_actions = self._within_reach(chosen.after_rows, self._usual.after_rows)
         next_inputs = _critic_inputs(self._next_state, next_actions[self._log.training])
         critics = self._fit(next_inputs)
         rows = self._scored_rows.flatten()
@@ -63,6 +78,11 @@ class FittedQ:
             outputs = critics.forward(inputs.expand(CRITICS, -1, -1))
         values = self._offset + self._unit * outputs.clamp(self._lowest, self._highest)
         return values.view(CRITICS, *self._scored_rows.shape).mean(1)
+
+    def _within_reach(self, actions: torch.Tensor, usual: torch.Tensor) -> torch.Tensor:
+        if self._log.coding.team.actions.kind == "choice":
+            return actions
+        return actions.clamp(usual - self._reach, usual + self._reach)
 
     def _fit(self, next_inputs: torch.Tensor) -> Networks:
         generator = torch.Generator().manual_seed(self._seed)

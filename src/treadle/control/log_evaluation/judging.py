@@ -9,8 +9,9 @@ import numpy as np
 
 from treadle.algorithms.statistics import student_t
 
-# The share of the logged actions that must not follow from the state.
-LEAST_VARIETY = 0.01
+# The share of the logged actions that must not follow from the state. Controllers without noise
+# measure up to 0.4%, from the errors of their clones.
+LEAST_VARIETY = 0.006
 # The share of the plant's changes, and of its rewards or terminations, that a model must predict.
 LEAST_EXPLAINED = 0.5
 # The share of a policy's steps that may be unlike any in the log.

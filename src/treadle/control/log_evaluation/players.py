@@ -7,7 +7,7 @@ import torch
 
 from treadle.control.acting import ActingPolicy, ActingPolicyFactory, Controller
 from treadle.control.envs.steps import Step
-from treadle.control.log_evaluation.rows import Coding, LogRows, State
+from treadle.control.log_evaluation.rows import ActionsAlongLog, Coding, LogRows, State
 from treadle.control.spaces import Arrays, count_slots, select
 
 PROBED_ROWS = 200
@@ -70,9 +70,7 @@ def has_own_memory(make_policy: ActingPolicyFactory, log: LogRows, actions: torc
     return not torch.equal(log.coding.encode_actions(fresh.act()), actions[rows])
 
 
-def actions_along_log(
-    make_policy: ActingPolicyFactory, log: LogRows
-) -> tuple[torch.Tensor, torch.Tensor]:
+def actions_along_log(make_policy: ActingPolicyFactory, log: LogRows) -> ActionsAlongLog:
     """Return what the policy would do at each row, and at the observation that the row led to.
 
     It is shown each stretch in order, so that one with a memory has something to remember.
@@ -93,4 +91,4 @@ def actions_along_log(
         next_actions[rows[is_within]] = chosen[torch.from_numpy(is_within)]
         has_next_row = step + 1 < lengths
         actions[rows[has_next_row] + 1] = chosen[torch.from_numpy(has_next_row)]
-    return actions, next_actions
+    return ActionsAlongLog(actions, next_actions)

@@ -1,6 +1,7 @@
 """A log as standardised tensors, and the recent past that goes with each of its rows."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -107,6 +108,13 @@ class State:
             past_actions=pushed(self.past_actions, actions),
             is_unknown=pushed(self.is_unknown, torch.zeros(len(actions), 1)),
         )
+
+
+class ActionsAlongLog(NamedTuple):
+    """The encoded actions that a policy would take, [rows, action size]."""
+
+    at_rows: torch.Tensor
+    after_rows: torch.Tensor  # at the observation that each row led to
 
 
 class LogRows:
