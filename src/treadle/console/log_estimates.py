@@ -94,7 +94,7 @@ def _model_lines(result: Result) -> Iterator[str]:
     replayed = [name for name in shares if name not in modelled]
     if replayed:
         yield f"  nothing of {_listed(replayed)}, whose changes are replayed from the log"
-    yield f"{_percent(result['variety'])} of the logged actions clearly do not follow from the state."
+    yield f"{_percent(result['variety'])} of the logged actions do not follow from the state."
 
 
 def _gain(figures: Result) -> str:

@@ -7,7 +7,9 @@ from treadle.control.log_evaluation.rows import ActionsAlongLog, LogRows, State
 
 # In standard deviations of the logged actions. A smaller difference is no other action.
 NOTICEABLE = 0.02
-# An action is expected within this many times the members' disagreement.
+# A clone misses less than this share of a controller's actions. More than that is noise.
+MOST_MISSED = 0.1
+# A rare action is unexpected only beyond this many times the members' disagreement.
 DOUBT = 8
 
 
@@ -51,16 +53,22 @@ class Clone:
         return coding.encode_actions(coding.decode_actions(outputs))
 
     def variety(self) -> float:
-        """Return the share of logged actions that clearly do not follow from the state.
+        """Return the share of logged actions that do not follow from the state.
 
-        Only those show what an action does, apart from the state that it was taken in. Where the
-        members disagree, the controller may only be hard to fit, as it is where it switches.
+        Only those show what an action does, apart from the state that it was taken in.
         """
         rows = self._log.training
         outputs = self._regression(self._log.state(rows, self._history).features())
         expected = torch.stack([self._nearest_actions(of_member) for of_member in outputs])
         actions = self._log.actions[rows]
         beyond = torch.maximum(actions - expected.amax(0), expected.amin(0) - actions)
-        if not self._has_choices:
-            beyond -= DOUBT * (expected.amax(0) - expected.amin(0))
-        return (beyond > NOTICEABLE).any(1).float().mean().item()
+        disagreement = expected.amax(0) - expected.amin(0)
+
+        def share_beyond(doubt: float) -> float:
+            return (beyond - doubt * disagreement > NOTICEABLE).any(1).float().mean().item()
+
+        if share_beyond(1) > MOST_MISSED:
+            return share_beyond(1)
+        # A few misses may be spells in manual, or only the places where the controller switches.
+        # The members disagree at a switch, and are sure and wrong in such a spell.
+        return share_beyond(DOUBT)
