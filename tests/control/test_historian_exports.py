@@ -85,15 +85,23 @@ def test_a_bad_cell_cuts_the_log_and_every_row_is_accounted_for(cell):
 
 
 def test_a_file_that_is_mostly_bad_and_a_wrong_column_are_refused():
-    with pytest.raises(UserError, match=r"line 2: 'Mode' is 'AUTO', and most of that column is no"):
+    with pytest.raises(UserError, match=r"line 2: 'Mode' is 'AUTO', and too many rows"):
         read(saved(export()), columns=COLUMNS | {"observation": ["mode"]})
     both = export(temperature=dict.fromkeys(range(4), "Bad"), price=dict.fromkeys(range(4, 8), ""))
     with pytest.raises(UserError, match=r"too many rows .* 4 where 'Price' is empty"):
         read(saved(both), columns=COLUMNS | {"observation": ["TT-1.PV", "price"]})
+    with pytest.raises(UserError, match=r"Most steps .* 8 where the reward needs a cell"):
+        read(saved(export(price=dict.fromkeys(range(8), "Bad"))), lambda row: row["price"])
     with pytest.raises(UserError, match=r"line 5: .* is '3 bar'"):
         read(saved(export(temperature={3: "3 bar"})))
     with pytest.raises(UserError, match=r"could be tt_1.pv_.°c. or tt_1.pv_.k.. Add its unit"):
         read(export().assign(**{"TT-1.PV [K]": 0}))
+
+
+def test_a_sensor_may_be_dead_for_a_whole_file_among_others():
+    table = export(temperature=dict.fromkeys(range(4, 8), "Bad"))
+    data = [saved(table[first : first + 4], f"day-{first}.csv") for first in (0, 4, 8)]
+    assert starts(read(data)) == [0, 1, 2, 8, 9, 10]
 
 
 def narrow_export(table):

@@ -20,8 +20,6 @@ STATE_VALUES = {
     **dict.fromkeys(("on", "open", "running", "active"), 1.0),
     **dict.fromkeys(("off", "closed", "stopped", "inactive"), 0.0),
 }
-# With a larger share of bad cells, a column is probably not the one that was meant.
-MOST_BAD_CELLS = 0.5
 # This matches `Bad`, `I/O Timeout`, `[-11059] No Good Data`, `#DIV/0!` and `1.#QNAN`, and no
 # misspelt number such as `5.0.0` or `12 bar`.
 STATUS = re.compile(r"\D*|.*#.*|(?![-+]?[.,]?\d).*[^\W\d_]{3}.*", re.DOTALL)
@@ -33,8 +31,8 @@ CONVERSION_ERRORS = (TypeError, ValueError, OverflowError)
 class ColumnReader:
     """Reads a table's columns, each at most once, and checks the rows that are wanted.
 
-    A *bad cell* is empty, or holds a status such as `Bad Input`. If they are allowed, and are not
-    most of their column, they become NaN. So does whatever is no number in an unwanted row.
+    A *bad cell* is empty, or holds a status such as `Bad Input`. If they are allowed, they become
+    NaN. So does whatever is no number in an unwanted row.
     """
 
     def __init__(self, table: LogTable, is_wanted: np.ndarray, *, allows_bad_cells: bool) -> None:
@@ -84,17 +82,6 @@ class ColumnReader:
             for row in np.flatnonzero(is_no_number).tolist():
                 is_wrong[row] = not STATUS.fullmatch(str(_cell_at(cells, row)).strip())
         refuse_rows(place, is_wrong, lambda row: _not_a_number(name, _cell_at(cells, row)))
-
-        if is_no_number.sum() > MOST_BAD_CELLS * self.is_wanted.sum():
-            refuse_rows(
-                place,
-                is_no_number,
-                lambda row: (
-                    f"{self.describe_cell(name, row)}, and most of that column is no number. "
-                    "Name another column, or choose its good rows with only_rows. "
-                    "If values are logged only when they change, export them at a fixed interval."
-                ),
-            )
 
 
 def read_categories(table: LogTable, name: str) -> tuple[np.ndarray, list[str]]:

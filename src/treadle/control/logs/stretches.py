@@ -101,7 +101,8 @@ def without_unwanted_rows(ordered: OrderedSteps) -> OrderedSteps:
     if is_bad.mean() > MOST_BAD_ROWS or not has_good_step:
         raise UserError(
             f"{steps.place(first)}: {steps.bad_cells[first]}, and too many rows have such a bad "
-            f"cell: {reasons}. Name other columns, fill them in, or choose rows with only_rows."
+            f"cell: {reasons}. Name other columns, or choose the good rows with only_rows. "
+            "If values are logged only when they change, export them at a fixed interval."
         )
     warning = (
         f"Left out {counted(int(is_bad.sum()), 'row')} with a bad cell, and cut the log "

@@ -11,7 +11,7 @@ from treadle.control.logs.log import LoggedTransitions
 from treadle.control.logs.rewards import RewardFunction, compute_rewards
 from treadle.control.logs.row_errors import counted, refuse_rows
 from treadle.control.logs.steps import LoggedSteps, has_done_column
-from treadle.control.logs.stretches import OrderedSteps, describe_reasons
+from treadle.control.logs.stretches import MOST_BAD_ROWS, OrderedSteps, describe_reasons
 from treadle.control.spaces import WHOLE, Arrays, Team, select
 from treadle.errors import UserError
 
@@ -82,6 +82,11 @@ def with_computed_rewards(
     warnings = list(transitions.warnings)
     if is_bad.any():
         described = describe_reasons(Counter(reasons[is_bad].tolist()))
+        if is_bad.sum() > MOST_BAD_ROWS * transitions.usable.sum():
+            raise UserError(
+                f"Most steps of {steps.name} cannot have a reward: {described}. "
+                "Use other columns, or choose the good rows with only_rows."
+            )
         warnings.append(
             f"Left out {counted(int(is_bad.sum()), 'step')}, and cut the log there: "
             f"{described}. The first is from {steps.place(np.flatnonzero(is_bad)[0])}."
