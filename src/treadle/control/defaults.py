@@ -179,8 +179,8 @@ VALIDATION_ENV_STEPS = 50_000
 LEAST_ENV_STEPS = 500_000
 MOST_ENV_STEPS = 2_000_000
 FOR_SELF_STOPPING: dict[str, Any] = {"eval_episodes": 50, "validation_episodes": 30}
-# A cost that comes in one episode of a hundred takes this many episodes to show.
-FOR_COST_LIMITS: dict[str, Any] = {"eval_episodes": 200, "validation_episodes": 200}
+# So many episodes without a cost show that fewer than one in a hundred has one.
+FOR_COST_LIMITS: dict[str, Any] = {"eval_episodes": 400, "validation_episodes": 400}
 OFFLINE_STEPS = 400
 WORLD_MODEL_STEPS = 100
 # Without its last actions, a model of a plant with a dead time would find that actions do nothing.

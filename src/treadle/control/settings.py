@@ -183,10 +183,10 @@ class TrialSettings(Settings):
     `env_args` and `env_ranges`."""
     eval_episodes: int = Field(10, ge=0)
     """Episodes in each of a run's evaluations, played without exploration; 0 for no evaluations.
-    It is 50 for a run that stops by itself, and 200 with a `cost_limit`."""
+    It is 50 for a run that stops by itself, and 400 with a `cost_limit`."""
     validation_episodes: int = Field(0, ge=0)
     """Other episodes, played now and then, which choose the model and when to stop. It is 30 for a
-    run that stops by itself, and 200 with a `cost_limit`."""
+    run that stops by itself, and 400 with a `cost_limit`."""
     reward_threshold: float | None = Field(None, allow_inf_nan=False)
     """The mean return that counts as solving the task; by default the one that Gymnasium has
     registered."""

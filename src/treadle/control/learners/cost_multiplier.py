@@ -21,8 +21,10 @@ AIM = 0.9
 # These are for a round, in which each environment ends one episode.
 INTEGRAL_GAIN = 0.05
 SMOOTHING = 0.2  # the weight of the newest round in the running mean of the cost
-LEAST_SMOOTHING = 0.01
 PROPORTIONAL_GAIN = 1.0
+# If fewer episodes than this have a cost, the controller slows down, as far as this pace.
+RARE = 0.1
+SLOWEST_PACE = 0.05
 # These are multipliers in usual rewards for a usual cost.
 START = 0.1
 LOWEST = 1e-3
@@ -61,16 +63,27 @@ class CostMultiplier(nn.Module):
         """Move the multiplier, given the mean cost of each episode that has just ended."""
         if not mean_costs:
             return
-        rounds = min(1.0, len(mean_costs) / env_count)
-        # Where most rounds have no cost at all, it takes more rounds to tell the mean.
-        costly_episodes_a_round = self.recent_violations.item() * env_count
-        weight = rounds * max(LEAST_SMOOTHING, SMOOTHING * min(1.0, costly_episodes_a_round))
+        rounds = self._pace * min(1.0, len(mean_costs) / env_count)
+        weight = rounds * SMOOTHING
         violations = fmean(cost > 0 for cost in mean_costs)
         self.recent_cost += weight * (fmean(mean_costs) - self.recent_cost)
         self.recent_violations += weight * (violations - self.recent_violations)
 
         self.integral += rounds * INTEGRAL_GAIN * self._relative_error
         self.integral.clamp_(math.log(LOWEST), math.log(HIGHEST))
+
+    @property
+    def _pace(self) -> float:
+        """Return how much a round counts, which is less than 1 where costs are rare.
+
+        It then takes many episodes to tell their mean, and for the policy to answer them.
+        """
+        share = self.recent_violations.item()
+        cost = self.recent_cost.item()
+        # If costs at the target would be frequent, their absence is quick to tell.
+        if 0 < cost < self._target:
+            share *= self._target / cost
+        return min(1.0, max(SLOWEST_PACE, share / RARE))
 
     @property
     def _relative_error(self) -> float:
