@@ -131,7 +131,9 @@ def test_fitted_q_has_no_say_on_a_controller_with_a_memory(level):
 
 def test_a_log_without_variety_cannot_tell():
     table = level_log(noise=0, episodes=50)
-    (estimate,) = treadle.evaluate(partial(proportional, gain=0.3), data=table)["estimates"]
+    result = treadle.evaluate(partial(proportional, gain=0.3), data=table)
+    assert "clipped to the table's extremes" in result["warnings"][0]
+    (estimate,) = result["estimates"]
     assert estimate["answer"] == "cannot tell"
     assert "does not show what other actions do" in estimate["reason"]
 

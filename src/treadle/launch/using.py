@@ -60,6 +60,9 @@ def evaluate(model: StrPath | Function | Sequence[StrPath | Function], **setting
 
     A list of models is compared with its first: two language models, or any number of policies and
     controllers, which each get an entry of `results`.
+
+    With a log as `data`, or for a run that has only a log, each policy gets an entry of `estimates`
+    instead, which compares it with the controller that made the log.
     """
     refuse_a_run_within_a_run()
     last: Any = model

@@ -23,6 +23,7 @@ from treadle.control.names import ACTION, labels, named_by_columns
 from treadle.control.settings import LogSettings
 from treadle.control.spaces import SOLO, Team, select
 from treadle.domains.control.evaluation.candidates import Candidate, find_candidates
+from treadle.domains.control.evaluation.remarks import training_warnings
 from treadle.domains.control.held_out import has_learned_from, why_not_modelled
 from treadle.errors import UserError
 from treadle.runtime.groups import Metrics
@@ -51,7 +52,10 @@ def evaluate_on_log(models: Sequence[StrPath | Function], settings: Mapping[str,
         raise UserError(f"{problem} Evaluate in an environment, with --env.")
 
     result = estimate(candidates, log, recipe)
-    return result | {"warnings": [*log.warnings, *_warnings(candidates, log, recipe)]}
+    warnings = [*log.warnings, *_warnings_of_runs(candidates, log, recipe)]
+    if log.columns and not (team or recipe.action_range):
+        warnings += _warnings_of_bounds(log)
+    return result | {"warnings": warnings}
 
 
 def _recipe(candidates: Sequence[Candidate], settings: Mapping[str, Any]) -> EstimateRecipe:
@@ -153,13 +157,17 @@ def _refuse_other_columns(name: str, learned: Mapping[str, list[str]], log: Log)
             )
 
 
-def _warnings(candidates: Sequence[Candidate], log: Log, recipe: EstimateRecipe) -> Iterator[str]:
-    """Warn of each run that has learned from the stretches on which it is estimated."""
+def _warnings_of_runs(
+    candidates: Sequence[Candidate], log: Log, recipe: EstimateRecipe
+) -> Iterator[str]:
+    """Warn of each run that diverged, or that has learned from the held-out stretches."""
     share = recipe.holdout or HELD_OUT_SHARE
     for candidate in candidates:
         saved = candidate.saved
         if not (saved and "data" in saved.recipe):
             continue
+        for warning in training_warnings(saved):
+            yield f"{candidate.name}: {warning}"
         if has_learned_from(RunFolder(saved.path), log):
             if saved.recipe.get("holdout") != share:
                 yield (
@@ -171,3 +179,13 @@ def _warnings(candidates: Sequence[Candidate], log: Log, recipe: EstimateRecipe)
                 f"The log's rows or rewards are not those that {candidate.name} has learned from, "
                 "so it may have learned from the stretches that are held out here."
             )
+
+
+def _warnings_of_bounds(log: Log) -> Iterator[str]:
+    """Warn that controllers are clipped to bounds which were only guessed from a table."""
+    space = log.team.actions
+    if space.kind != "choice":
+        yield (
+            f"A controller's actions are clipped to the table's extremes, {space.text}. If the "
+            "machine allows more, a controller may look tamer than it is: give --action-range."
+        )
