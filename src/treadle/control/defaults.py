@@ -170,7 +170,7 @@ FOR_WARM_STARTS: dict[str, Any] = {
 }
 # Without an environment, a table's whole numbers are choices if they span no more values than this.
 # A critic learns more from a quantity, such as a valve's opening in per cent.
-MOST_CHOICES = {"bc": 100, "iql": 10}
+MOST_CHOICES = {"bc": 100, "iql": 10, "world_model": 10}
 # Environment steps are cheap for these, so without a given length they go on while they gain.
 SELF_STOPPING = ("ppo", "mappo", "impala")
 # In environment steps: the least between such a run's validations, the least before it may be taken

@@ -19,6 +19,9 @@ def with_holdout(recipe: ControlRecipe, log: Log, *, has_weights: bool) -> Contr
     """
     if recipe.holdout is not None or recipe.algorithm not in OFFLINE:
         return recipe
+    if recipe.algorithm == "world_model":
+        # It is a start for trials, and no policy to be judged.
+        return recipe
     if has_weights:
         assert recipe.out
         stored = read_recipe(RunFolder(user_path(recipe.out)).recipe)
