@@ -8,7 +8,10 @@ from treadle.control.history import History
 from treadle.control.logs.log import LoggedTransitions
 from treadle.control.spaces import PAST_STEPS, select
 
-NO_PAST = "it is among the first of a stretch, so the past that lags asks for is unknown"
+NO_PAST = (
+    "it is among the first of a stretch, so the past that lags asks for is unknown "
+    "(--lags 0 asks for none)"
+)
 
 
 def with_past_steps(source: LoggedTransitions, history: History) -> LoggedTransitions:
