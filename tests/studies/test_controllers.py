@@ -112,6 +112,14 @@ def test_a_generation_shares_its_episodes_and_a_resume_changes_nothing(monkeypat
     assert len(set().union(*sets)) == sum(map(len, sets))
 
 
+def test_a_secret_among_the_arguments_is_not_stored_and_the_search_resumes(monkeypatch):
+    monkeypatch.setenv("PLANT_API_KEY", "k7Qz91xWv44bTr08")
+    treadle.tune("plant.py:Line(name='k7Qz91xWv44bTr08')", **SETTINGS | {"episodes": 1}, trials=2)
+    assert len(treadle.resume("study", trials=7).report["generations"]) == 2
+    for name in ("recipe.toml", "best.toml", "study.json"):
+        assert "k7Qz91xWv44bTr08" not in Path("study", name).read_text()
+
+
 def test_numbers_that_are_best_already_are_kept():
     Path("project").mkdir()
     recipe = 'controller = "../plant.py:Line(gain=3, offset=-1)"\nenv = "../plant.py:Plant"'

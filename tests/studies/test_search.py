@@ -149,6 +149,36 @@ def test_a_search_finds_the_best_within_the_limit_and_resumes_as_if_never_stoppe
     assert len(formula.trained) == 50
 
 
+def test_a_search_is_held_to_its_files_and_to_the_recipe_that_it_began_with(
+    game, in_process, monkeypatch
+):
+    formula = Formula(monkeypatch)
+    Path("log.csv").write_text("obs,action,reward,terminated\n0,0,0,1\n0,1,1,1\n")
+    Path("gain.txt").write_text("1")
+    Path("game.py").write_text(Path("game.py").read_text() + "GAIN = open('gain.txt').read()\n")
+    settings = {"env": game["env"], "data": "log.csv", "algorithm": "iql", "out": "study"}
+    treadle.tune(**settings, trials=2)
+    for name, old, new, words in (
+        ("log.csv", "1,1,1", "1,2,1", "the file .*log.csv"),
+        ("gain.txt", "1", "2", "the file .*gain.txt"),
+        ("study/recipe.toml", "iql", "bc", "algorithm"),
+    ):
+        text = Path(name).read_text()
+        Path(name).write_text(text.replace(old, new))
+        with pytest.raises(treadle.UserError, match=f"Changed since .*: {words}"):
+            treadle.resume("study", trials=3)
+        Path(name).write_text(text)
+
+    def trial_that_changes_a_file(*arguments):
+        Path("gain.txt").write_text("2")
+        return formula.trial(*arguments)
+
+    monkeypatch.setattr(search, "run_trial", trial_that_changes_a_file)
+    with pytest.raises(treadle.UserError, match=r"Changed since .*gain\.txt"):
+        treadle.resume("study", trials=5)
+    assert len(formula.trained) == 3
+
+
 def test_a_winner_that_loses_on_fresh_seeds_is_not_recommended(game, in_process, monkeypatch):
     Formula(monkeypatch).holds_on_fresh_seeds = False
     study = treadle.tune(**game, search={"lr": "0.001,0.002,0.005"})

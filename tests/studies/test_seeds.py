@@ -100,6 +100,29 @@ def test_stopped_seeds_go_on_from_their_checkpoints(game):
     assert len(study.report["seeds"]) == 2
 
 
+def test_a_finished_seed_is_looked_at_again_when_a_stages_data_has_changed():
+    Path("log.csv").write_text("obs,action\n0,0\n")
+    values = {"stages": [{"data": "log.csv"}]}
+    SeedRuns(StudyFolder(Path("study")), values, [0]).record(0, result(1.0, 1.0))
+    assert SeedRuns(StudyFolder(Path("study")), values, [0]).seeds_left == []
+    Path("log.csv").write_text("obs,action\n0,1\n")
+    assert SeedRuns(StudyFolder(Path("study")), values, [0]).seeds_left == [0]
+
+
+def test_a_mistake_never_removes_the_stages_that_have_been_trained(game, in_process, monkeypatch):
+    def fail_after_a_stage(values, on_step):
+        Path(values["out"], "stages/1").mkdir(parents=True)
+        Path(values["out"], "stages/recipe.toml").touch()
+        raise treadle.UserError("The second stage is wrong.")
+
+    monkeypatch.setattr("treadle.launch.studies.seeds._train_seed", fail_after_a_stage)
+    with pytest.raises(treadle.UserError, match="second stage"):
+        treadle.train(**game, seeds=2)
+    assert Path("study/seed-0/stages/1").exists()
+    with pytest.raises(treadle.UserError, match="is in use"):
+        treadle.train(**game | {"out": "study/seed-0"}, seeds=2)
+
+
 def test_a_mistake_leaves_no_folder(game, in_process):
     with pytest.raises(treadle.UserError, match="no function 'Lewer'"):
         treadle.train(**game | {"env": "game.py:Lewer"}, seeds=2)

@@ -14,7 +14,7 @@ from treadle.console.terminal import Terminal
 from treadle.control.settings import EnvSettings
 from treadle.domains.control.finding import CONTROLLER as CONTROLLER_NAME
 from treadle.errors import RunFailed, UserError
-from treadle.launch.studies.budget import Budget, refuse_another_search
+from treadle.launch.studies.budget import Budget
 from treadle.launch.studies.controller_numbers import Axis, axes_of, numbers_of
 from treadle.launch.studies.controller_search import (
     ControllerSearch,
@@ -24,9 +24,11 @@ from treadle.launch.studies.controller_search import (
     play_all,
     rank,
 )
+from treadle.launch.studies.fingerprints import refuse_another_search, study_fingerprints
 from treadle.launch.studies.given import (
     choose_study_folder,
     with_numbers_read,
+    without_arguments,
     working_in,
     write_settings,
 )
@@ -34,7 +36,6 @@ from treadle.launch.studies.placing import open_pool
 from treadle.launch.studies.pools import InProcessPool, Pool
 from treadle.launch.studies.space import read_space
 from treadle.launch.studies.study import Study
-from treadle.provenance.fingerprints import code_fingerprints
 from treadle.runtime.settings import omit, pick, user_path
 from treadle.runtime.storage.study import CONTROLLER, StudyFolder
 from treadle.tasks.functions import name_of
@@ -114,30 +115,21 @@ def _begin(
     folder: StudyFolder, values: Mapping[str, Any], recipe: ControllerRecipe, original: Numbers
 ) -> float:
     """Write the report that the search goes on from, and return the seconds that it has taken."""
-    code = code_fingerprints(values)
-    # A run's `guide` is a controller too, and is fingerprinted as one.
-    code["controller"] = code_fingerprints({"guide": _without_arguments(recipe)})["guide"]
+    fingerprints = study_fingerprints(values)
     report: dict[str, Any] = {
         "kind": CONTROLLER,
-        "code": code,
+        "fingerprints": fingerprints,
         "cost_limit": recipe.cost_limit,
         "original": original,
         "seconds": 0.0,
         "generations": [],
     }
     if folder.exists() and folder.read()["generations"]:
-        refuse_another_search(folder, values, code)
+        refuse_another_search(folder, fingerprints)
         report |= pick(folder.read(), ["seconds", "generations"])
     folder.write(report)
     write_settings(folder.recipe, values)
     return report["seconds"]
-
-
-def _without_arguments(recipe: ControllerRecipe) -> Any:
-    match = CONTROLLER_NAME.fullmatch(str(recipe.controller))
-    if match and isinstance(recipe.controller, str):
-        return match["function"]
-    return recipe.controller
 
 
 def _announce(folder: StudyFolder, axes: Sequence[Axis], budget: Budget, episodes: int) -> None:
@@ -207,7 +199,7 @@ def _conclude(
 
     # Arguments that were given with the controller stay, also those that are no numbers.
     arguments = getattr(load_controller(recipe.controller), "keywords", {}) | best
-    function = _without_arguments(recipe)
+    function = without_arguments(recipe.controller)
     name = function if isinstance(function, str) else name_of(function)
     call = f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
     shared = pick(values, [*EnvSettings.model_fields, "cost_limit"])

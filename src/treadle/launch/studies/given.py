@@ -15,6 +15,7 @@ from treadle.config.paths import functions_in, tables_in, with_absolute_paths
 from treadle.config.recipe import OutputSettings
 from treadle.config.tuning import SearchSettings
 from treadle.console.terminal import Terminal
+from treadle.domains.control.finding import CONTROLLER as CONTROLLER_NAME
 from treadle.errors import UserError
 from treadle.launch.recipes import WHOLE_RUN_SETTINGS, with_rows_as_lists
 from treadle.runtime.security.redaction import without_secrets
@@ -24,6 +25,7 @@ from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.storage.study import SEEDS, StudyFolder
 from treadle.tasks.functions import name_of
 from treadle.tasks.pinning import pinned, sources_of
+from treadle.tasks.settings import Function
 
 # These belong to a study as a whole, so none of its runs gets them.
 STUDY_SETTINGS = ("seeds", "parallel", *OutputSettings.model_fields, *SearchSettings.model_fields)
@@ -58,6 +60,14 @@ def with_numbers_read(values: Mapping[str, Any], checked: Settings) -> dict[str,
     return read
 
 
+def without_arguments(controller: Function) -> Function:
+    """Return `FILE.py:NAME` for `FILE.py:NAME(kp=1)`. A class or a function stays as it is."""
+    if not isinstance(controller, str):
+        return controller
+    match = CONTROLLER_NAME.fullmatch(controller)
+    return match["function"] if match else controller
+
+
 def as_stored(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values as a recipe's file holds them, without secrets or objects from Python."""
     stored = storable(without_rows(omit(values, OutputSettings.model_fields)))
@@ -88,9 +98,15 @@ def choose_study_folder(output: OutputSettings, kind: str) -> StudyFolder:
                 f"{folder.path} already holds {what}. Add --resume to go on, "
                 "or choose another --out."
             )
-    elif not RunFolder(folder.path).is_empty():
+    elif holds_work(folder.path):
         raise UserError(f"{folder.path} is in use. Choose a new or empty folder as --out.")
     return folder
+
+
+def holds_work(path: Path) -> bool:
+    """Say whether a folder holds anything, be it only the earlier stages of a run."""
+    run = RunFolder(path)
+    return run.plan.exists() or not run.is_empty()
 
 
 @contextmanager
@@ -100,7 +116,7 @@ def working_in(folder: StudyFolder, values: Mapping[str, Any]) -> Iterator[None]
     for stage in tables_in(values, "stages").values():
         functions += functions_in(stage)
     if "controller" in values:
-        functions.append(values["controller"])
+        functions.append(without_arguments(values["controller"]))
 
     as_run = RunFolder(folder.path)
     with pinned(sources_of(functions)), as_run.claim():

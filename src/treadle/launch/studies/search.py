@@ -25,6 +25,7 @@ from treadle.console.studies import trial_line
 from treadle.console.terminal import Terminal
 from treadle.errors import RunFailed, UserError
 from treadle.launch.studies.budget import Budget
+from treadle.launch.studies.fingerprints import file_fingerprints, refuse_another_search
 from treadle.launch.studies.pools import Job, Outcome, Pool
 from treadle.launch.studies.space import Choices, Dimension, Space, nested, rounded, value_at
 from treadle.launch.studies.trial_setup import TrialSetup
@@ -124,6 +125,9 @@ class Search:
         return [trial for trial in self._trials if trial["state"] == state]
 
     def _job(self, trial: Trial) -> Job:
+        # Each trial reads the files anew, so they must not change while the search runs either.
+        files = file_fingerprints(self._setup.values)
+        refuse_another_search(self._folder, self._report["fingerprints"] | files)
         values = overlay(self._setup.trial_values, nested(trial["settings"]))
         values |= {"out": str(self._folder.path / trial_folder(trial["number"])), "resume": True}
         rivals = []

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from treadle.errors import RunFailed, UserError
 from treadle.launch.first_checks import check_run_settings
 from treadle.launch.recipes import load_recipes
 from treadle.launch.single_run import OnStep, train_run
+from treadle.launch.studies.fingerprints import study_fingerprints
 from treadle.launch.studies.given import (
-    as_stored,
     choose_study_folder,
+    holds_work,
     with_numbers_read,
     working_in,
     write_settings,
@@ -26,8 +27,7 @@ from treadle.launch.studies.given import (
 from treadle.launch.studies.placing import check_placing, open_pool, settings_of_a_run
 from treadle.launch.studies.pools import Job, Outcome
 from treadle.launch.studies.study import Study
-from treadle.provenance.fingerprints import code_fingerprints, digest
-from treadle.runtime.settings import omit, pick
+from treadle.runtime.settings import pick
 from treadle.runtime.storage import atomic
 from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.storage.study import SEEDS, StudyFolder
@@ -50,10 +50,10 @@ class SeedRuns:
         self.folder = folder
         self._values = values
         self._seeds = seeds
-        self._fingerprint = fingerprint(values)
-        # A run that has ended under other settings or code is resumed, and looks at them itself.
+        self._fingerprints = study_fingerprints(values)
+        # A run that has ended under other settings, code or data is resumed, and looks at them.
         self._results: dict[int, SeedResult] = {}
-        if folder.exists() and folder.read().get("fingerprint") == self._fingerprint:
+        if folder.exists() and folder.read().get("fingerprints") == self._fingerprints:
             for result in folder.read()["seeds"]:
                 if result["seed"] in seeds and "error" not in result:
                     self._results[result["seed"]] = result
@@ -79,21 +79,10 @@ class SeedRuns:
     def save(self) -> None:
         """Write the report. It gets its figures when all runs have ended."""
         results = [self._results[seed] for seed in sorted(self._results)]
-        report = {"kind": SEEDS, "fingerprint": self._fingerprint, "seeds": results}
+        report = {"kind": SEEDS, "fingerprints": self._fingerprints, "seeds": results}
         if not self.seeds_left:
             report |= _figures([result for result in results if "error" not in result])
         self.folder.write(report)
-
-
-def fingerprint(values: Mapping[str, Any]) -> str:
-    """Return a digest of the settings that decide how a run ends, and of their code."""
-    stored = as_stored(omit(values, ["threads", "ray", "cluster"]))
-    return digest([*_leaves(stored), *_leaves(code_fingerprints(values))])
-
-
-def _leaves(table: Mapping[str, Any]) -> Iterator[str]:
-    for key in sorted(table):
-        yield f"{key} = {table[key]!r}"
 
 
 def train_seeds(
@@ -157,7 +146,7 @@ def _undo(folder: StudyFolder, earlier: Mapping[Path, str]) -> None:
     """Take back a command that was refused: put back what a resume replaced, or leave nothing."""
     for path, text in earlier.items():
         atomic.write_text(path, text)
-    has_runs = any(not RunFolder(run).is_empty() for run in folder.path.glob("seed-*"))
+    has_runs = any(map(holds_work, folder.path.glob("seed-*")))
     if not earlier and not has_runs:
         shutil.rmtree(folder.path)
 

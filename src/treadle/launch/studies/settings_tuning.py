@@ -8,8 +8,9 @@ from treadle.config.recipe import Recipe
 from treadle.config.tuning import SearchSettings
 from treadle.console.terminal import Terminal
 from treadle.errors import UserError
-from treadle.launch.studies.budget import Budget, refuse_another_search
+from treadle.launch.studies.budget import Budget
 from treadle.launch.studies.comparison import DEFAULTS, WINNER, compare_on_fresh_seeds
+from treadle.launch.studies.fingerprints import refuse_another_search, study_fingerprints
 from treadle.launch.studies.given import (
     choose_study_folder,
     with_numbers_read,
@@ -21,7 +22,6 @@ from treadle.launch.studies.search import Search, Trial, trial_folder
 from treadle.launch.studies.space import Space, nested, read_space, value_at
 from treadle.launch.studies.study import Study
 from treadle.launch.studies.trial_setup import TrialSetup, checked_space, set_up_trials
-from treadle.provenance.fingerprints import code_fingerprints
 from treadle.runtime.settings import pick
 from treadle.runtime.storage import atomic
 from treadle.runtime.storage.study import SETTINGS, StudyFolder
@@ -61,10 +61,10 @@ def _begin(
     folder: StudyFolder, values: Mapping[str, Any], setup: TrialSetup, space: Space
 ) -> dict[str, Any]:
     """Write the report that the search goes on from, and return it."""
-    code = code_fingerprints(values)
+    fingerprints = study_fingerprints(values)
     report: dict[str, Any] = {
         "kind": SETTINGS,
-        "code": code,
+        "fingerprints": fingerprints,
         "space": {name: str(dimension) for name, dimension in space.items()},
         "defaults": {name: value_at(setup.defaults, name) for name in space},
         "length": pick(setup.values, ["env_steps", "steps", "epochs"]),
@@ -75,7 +75,7 @@ def _begin(
         earlier = folder.read()
         has_only_failures = all(trial["state"] == "failed" for trial in earlier["trials"])
         if not has_only_failures:
-            refuse_another_search(folder, values, code)
+            refuse_another_search(folder, fingerprints)
             report |= pick(earlier, ["seconds", "trials"])
         elif (folder.path / "trials").exists():
             # The cause may have been mended, and there is no result to keep.

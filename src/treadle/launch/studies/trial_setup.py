@@ -35,7 +35,7 @@ NOT_SEARCHED = {
     *("steps", "epochs", "env_steps", "seed", "stages", *STUDY_SETTINGS),
     *("data", "eval_data", "holdout", "eval", "eval_every", "tasks", "cost_limit"),
     *("env", "wrappers", "max_episode_steps", "observation_noise", "reward", "task", "command"),
-    *("reward_weights", "reward_options", "task_options"),
+    *("reward_weights", "reward_options", "task_options", "failure_reward", "answer_column"),
     *TrialSettings.model_fields,
 }
 

@@ -34,6 +34,7 @@ OPTION_SETTINGS = frozenset(
         "env_args",
         "env_ranges",
         "grid",
+        "controller",
         "eval_env_args",
         "wrappers",
         "processor_kwargs",
