@@ -1,11 +1,13 @@
 """A historian's export as it is: bad cells, modes, no rewards, past values and uneven steps."""
 
+import tomllib
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import tomli_w
 import torch
 from runs import warned
 
@@ -98,10 +100,23 @@ def test_a_file_that_is_mostly_bad_and_a_wrong_column_are_refused():
         read(export().assign(**{"TT-1.PV [K]": 0}))
 
 
-def test_a_sensor_may_be_dead_for_a_whole_file_among_others():
-    table = export(temperature=dict.fromkeys(range(4, 8), "Bad"))
-    data = [saved(table[first : first + 4], f"day-{first}.csv") for first in (0, 4, 8)]
-    assert starts(read(data)) == [0, 1, 2, 8, 9, 10]
+def by_day(table):
+    return [saved(table[first : first + 4], f"day-{first}.csv") for first in (0, 4, 8)]
+
+
+@pytest.mark.parametrize("cell", ["Bad", "Off"])
+def test_a_sensor_may_be_dead_for_a_whole_file_among_others(cell):
+    dead = dict.fromkeys(range(4, 8), cell)
+    assert starts(read(by_day(export(temperature=dead)))) == [0, 1, 2, 8, 9, 10]
+    log = read(by_day(export(price=dead)), lambda row: -row["price"])
+    assert starts(log) == [0, 1, 2, 3, 8, 9, 10]
+
+
+def test_ends_of_the_task_that_a_condition_hides_are_told():
+    table = export(mode={5: "TRIP"}).assign(terminated=np.arange(12) == 5)
+    assert (
+        "leaves out 1 row in which the task ends" in read(table, only_rows="mode=auto").warnings[0]
+    )
 
 
 def narrow_export(table):
@@ -246,6 +261,13 @@ def test_uneven_steps_are_discounted_by_their_duration_and_a_rate_is_weighed_by_
     assert three_steps.discounts[[1, 4]].tolist() == pytest.approx([0.5**5.5, 0.5**1.4])
 
 
+def test_a_wall_clock_beside_next_observations_discounts_nothing_unless_asked():
+    table = export(seconds=UNEVEN).assign(obs=range(9), next_obs=range(1, 10))
+    columns = {"action": COLUMNS["action"]}
+    assert read(table, columns=columns).durations.tolist() == [1] * 9
+    assert read(table, columns=columns, longest_step=50).durations[:3].tolist() == [1, 0.5, 2]
+
+
 def test_a_column_of_rewards_holds_amounts_unless_it_is_said_to_be_a_rate():
     table = export(seconds=UNEVEN).assign(reward=2, terminated=0)
     assert read(table, []).fragment.rewards[:3, 0].tolist() == [2, 2, 2]
@@ -293,6 +315,23 @@ def test_check_accounts_for_the_rows_and_chooses_an_offline_algorithm(capsys):
     assert "1 where only_rows asks for mode=auto" in printed
     rows, _ = rows_as_read(None, {"data": "log.csv", "columns": COLUMNS, "reward": flags[1]})
     assert rows[1]["reward"] == 2 - 1000
+
+
+@pytest.mark.slow
+def test_a_run_of_release_1_0_goes_on_reading_quantities_and_no_times():
+    table = export(seconds=UNEVEN).assign(obs=range(9), action=[0, 1, 2] * 3, done=0)
+    table["reward"] = table["action"]
+    command = {"data": saved(table), "algorithm": "iql", "gamma": 0.5, "out": "run", **QUICK}
+    treadle.train(**command, columns={"time": []}, action_range=[0, 2])
+    # That release stored neither fingerprints nor a column of times.
+    stored = tomllib.loads(Path("run/recipe.toml").read_text())
+    del stored["columns"]["time"]
+    stored["treadle"].pop("inputs", None)
+    Path("run/recipe.toml").write_text(tomli_w.dumps(stored))
+
+    run = treadle.train(**command | {"steps": 3}, resume=True)
+    assert run.metrics[-1]["step"] == 3
+    assert not run.warnings
 
 
 @pytest.mark.slow

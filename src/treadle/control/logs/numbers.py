@@ -1,7 +1,9 @@
 """Parses a table's cells as numbers or as categories."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -55,7 +57,7 @@ class ColumnReader:
         if name not in self._texts:
             cells = self.table.columns[name]
             self._texts[name] = None
-            if dtype_kind(cells) in TIME_KINDS or not _has_a_number(cells):
+            if dtype_kind(cells) in TIME_KINDS or not _is_numeric(self.table, name):
                 self._texts[name] = [str(cell).strip() for cell in each_cell(cells)]
         return self._texts[name]
 
@@ -108,8 +110,30 @@ def parse_numbers(table: LogTable, name: str) -> np.ndarray:
         return values
     if _has_a_number(cells):
         return _convert_cell_by_cell(table, name)
+    if _is_numeric(table, name):
+        return np.full((len(cells), 1), np.nan)
     states = [STATE_VALUES.get(str(cell).strip().lower(), np.nan) for cell in each_cell(cells)]
     return np.array(states)[:, None]
+
+
+def as_one_log(tables: Sequence[LogTable]) -> list[LogTable]:
+    """Let each table know which columns have numbers in any of them.
+
+    A sensor that says `Off` for a whole file is then neither a switch nor text.
+    """
+    all_columns = [table.columns for table in tables]
+
+    @cache
+    def has_numbers(name: str) -> bool:
+        return any(_has_a_number(columns[name]) for columns in all_columns if name in columns)
+
+    return [replace(table, has_numbers_in_log=has_numbers) for table in tables]
+
+
+def _is_numeric(table: LogTable, name: str) -> bool:
+    if table.has_numbers_in_log:
+        return table.has_numbers_in_log(name)
+    return _has_a_number(table.columns[name])
 
 
 def _has_a_number(cells: Any) -> bool:

@@ -155,7 +155,11 @@ def _order_group(tables: list[TimedSteps], settings: LogSettings) -> list[Ordere
             # Each row is a whole transition, so no order is needed.
             return _as_given(tables)
         raise _unknown_order_error(steps, order, machine_column)
-    return [_apply_order(steps, order, first.times)]
+    ordered = _apply_order(steps, order, first.times)
+    # A program writes next observations, and its clock may only tell how fast it ran.
+    if steps.next_observations and not (settings.longest_step or settings.reward_is_rate):
+        ordered = replace(ordered, durations=np.ones(len(ordered.steps)))
+    return [ordered]
 
 
 def _apply_order(steps: LoggedSteps, order: RowOrder, times: Times) -> OrderedSteps:

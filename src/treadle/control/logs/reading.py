@@ -22,6 +22,7 @@ from treadle.control.logs.columns import (
 from treadle.control.logs.conditions import unchecked_quality_notices
 from treadle.control.logs.log import Log, LoggedTransitions
 from treadle.control.logs.minari_datasets import find_dataset, open_dataset, read_dataset, spaces_of
+from treadle.control.logs.numbers import as_one_log
 from treadle.control.logs.ordered_steps import TimedSteps, put_in_order, with_times
 from treadle.control.logs.past_steps import with_past_steps
 from treadle.control.logs.rewards import RewardFunction
@@ -91,6 +92,8 @@ def read_log(
 
     parts = team.parts if team else [WHOLE]
     _widen_tables(sources, settings)
+    if len(sources.tables) > 1:
+        sources.tables = as_one_log(sources.tables)
     lacks_rewards = may_lack_rewards and settings.columns.get("reward") == []
     timed_tables, columns = _read_tables(
         sources.tables, parts, settings, imitates=imitates or lacks_rewards

@@ -83,6 +83,7 @@ def describe_reasons(left_out: Counter[str]) -> str:
 
 def without_unwanted_rows(ordered: OrderedSteps) -> OrderedSteps:
     """Leave out the rows that `only_rows` excludes, and then those that have a bad cell."""
+    ordered = replace(ordered, warnings=ordered.warnings + _lost_end_warnings(ordered.steps))
     ordered = ordered.without(ordered.steps.unmet_conditions)
     steps = ordered.steps
     is_bad = steps.bad_cells != ""
@@ -109,6 +110,18 @@ def without_unwanted_rows(ordered: OrderedSteps) -> OrderedSteps:
         f"there: {reasons}. The first is {steps.place(first)}."
     )
     return replace(ordered.without(steps.bad_cells), warnings=[*ordered.warnings, warning])
+
+
+def _lost_end_warnings(steps: LoggedSteps) -> list[str]:
+    """Warn if `only_rows` hides the task's ends, as it does where a trip changes the mode."""
+    lost = np.flatnonzero(steps.terminated & (steps.unmet_conditions != ""))
+    if len(lost) == 0:
+        return []
+    return [
+        f"only_rows leaves out {counted(len(lost), 'row')} in which the task ends, of "
+        f"{steps.terminated.sum():,}. The policy cannot learn what leads to those ends. "
+        f"The first is {steps.place(lost[0])}."
+    ]
 
 
 def with_previous_values(ordered: OrderedSteps) -> OrderedSteps:

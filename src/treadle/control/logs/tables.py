@@ -1,7 +1,7 @@
 """Opens a table of a log, from a file or from a Python object, as columns of unparsed cells."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,8 @@ class LogTable:
     # By key: a column's name as the file spells it, with the unit from any row of units.
     headings: dict[str, str] = field(default_factory=dict)
     met_conditions: Sequence[str] = ()  # of `only_rows`, which have been applied to its cells
+    # It says whether a column has a number in any table of the log, if there are several.
+    has_numbers_in_log: Callable[[str], bool] | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))

@@ -21,6 +21,7 @@ from treadle.control.envs.factory import EnvFactory
 from treadle.control.envs.subprocesses import even_shares
 from treadle.control.envs.trial import EnvTrial, inspect_env, run_random_trial
 from treadle.control.history import with_lags
+from treadle.control.logs.columns import TIME
 from treadle.control.logs.log import Log
 from treadle.control.logs.reading import read_log
 from treadle.control.names import named_by_columns
@@ -125,6 +126,8 @@ def checked_inputs(
         recipe = _filled(recipe, {"lags": PLANNING_LAGS if can_have_lags else 0})
     log = None
     if recipe.data is not None:
+        if has_weights:
+            recipe = _reading_as_before(recipe)
         log = read_log(
             recipe.part(LogSettings),
             teams.get(SOLO),
@@ -237,6 +240,21 @@ def _refuse_a_huge_replay(transitions: int, teams: Mapping[str, Team]) -> None:
             f"The replay buffer can grow to {needed / 1e9:.1f} GB, "
             f"and this machine has {total / 1e9:.1f} GB. Lower replay_size."
         )
+
+
+def _reading_as_before(recipe: ControlRecipe) -> ControlRecipe:
+    """Make a run that goes on read its table as it did, also if its command is given again."""
+    assert recipe.out
+    folder = RunFolder(user_path(recipe.out))
+    stored = read_recipe(folder.recipe)
+    if not stored.get("columns"):
+        return recipe
+    columns = recipe.columns
+    if folder.was_begun_in_release_1_0:
+        # That release did not read times.
+        columns = {TIME: [], **columns}
+    action_range = recipe.action_range or stored.get("action_range", [])
+    return recipe.model_copy(update={"columns": columns, "action_range": action_range})
 
 
 def _with_columns_as_read(recipe: ControlRecipe, log: Log) -> ControlRecipe:
