@@ -1,5 +1,7 @@
 """A policy that sees its last steps: in a log, while it collects, and after training."""
 
+from functools import partial
+
 import gymnasium
 import numpy as np
 import onnxruntime
@@ -8,6 +10,13 @@ from safetensors.torch import load_file
 
 import treadle
 from treadle import UserError
+from treadle.control.acting import ActorRunner
+from treadle.control.collector import Cohort, ExpertPolicies
+from treadle.control.envs.vector import VectorEnvs
+from treadle.control.history import with_lags
+from treadle.control.learners.registry import build_actors
+from treadle.control.settings import NetworkSettings
+from treadle.control.spaces import SOLO, Team
 from treadle.launch.using import rows_as_read
 
 PAST = "past steps"
@@ -60,6 +69,22 @@ def test_an_episode_starts_from_its_first_observation_and_the_action_nearest_to_
         [[3, 10.5], [3, 10.5]],
         [[3, 12.5], [3, 10.5]],
     ]
+
+
+@pytest.mark.parametrize("role", ["teacher", "guide"])
+def test_an_experts_past_holds_the_actions_that_were_taken_and_not_its_own(role):
+    """This guide has handed over already, so it never acts."""
+    team = Team.of(Echo.observation_space, Echo.action_space, [], masked=False)
+    network = NetworkSettings(hidden=[4], device="cpu")
+    students = build_actors({SOLO: team}, network)
+    students[SOLO].head.guided_steps.fill_(0)
+    expert = build_actors({SOLO: with_lags(team, 2)}, network)[SOLO]
+    envs = VectorEnvs(gymnasium.vector.SyncVectorEnv([Echo]), team)
+    cohort = Cohort(envs, 1, students, 0, ExpertPolicies(**{role: partial(ActorRunner, expert)}))
+
+    taken = cohort.collect(2, np.random.default_rng(0)).fragments[SOLO].actions.clip(-1, 1)
+    past = getattr(cohort._teams[SOLO], role).observations[PAST]
+    assert past[0, :, 1] == pytest.approx(taken[::-1, 0, 0])
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Cost limits, smoothness and the quantile critic, on tasks whose best policies are known."""
 
 import math
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -18,7 +19,7 @@ from treadle.control.learners.registry import build_actors
 from treadle.control.networks.mlp import MLP
 from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import SOLO, Team
-from treadle.errors import RunFailed
+from treadle.errors import RunFailed, UserError
 
 FEW_EPISODES = {"eval_episodes": 2, "validation_episodes": 2}
 PPO = {"hidden": [8], "lr": 5e-3, "num_envs": 8, "rollout_steps": 4, "update_epochs": 2}
@@ -118,13 +119,53 @@ def test_the_delivered_policy_is_near_the_best_within_the_limit(settings, reward
 
 
 @pytest.mark.slow
-def test_a_limit_that_no_policy_can_keep_is_the_first_thing_that_the_run_says():
-    run = treadle.train(
-        env=toys.Throttle, env_args={"fixed_cost": 1}, cost_limit=0, steps=3, **PPO | FEW_EPISODES
-    )
+def test_a_limit_that_no_policy_can_keep_is_the_first_thing_that_the_run_says(capsys):
+    settings = PPO | FEW_EPISODES | {"env_args": {"fixed_cost": 1}, "reward_threshold": 0}
+    run = treadle.train(env=toys.Throttle, cost_limit=0, steps=3, **settings)
     assert run.verdict["kind"] == "over_limit"
     assert run.verdict["within_limit"] is False
     assert run.verdict["message"].startswith("The policy breaks the cost limit of 0")
+    assert run.verdict["standing"] != "solved"
+
+    capsys.readouterr()
+    treadle.export(run, "exported", format="c")
+    assert "breaks the cost limit" in capsys.readouterr().err
+    card = Path("exported/README.md").read_text()
+    assert "breaks the cost limit" in card
+    assert "95% interval" in card
+    assert "chose this step" not in card
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("validation_episodes", [0, 2])
+def test_giving_up_return_to_come_within_the_limit_is_an_improvement(validation_episodes):
+    """The untrained policy's opening of 0.5 earns more than any whose square is within 0.2."""
+    settings = PPO | {"eval_episodes": 2, "validation_episodes": validation_episodes}
+    run = treadle.train(env=toys.Throttle, cost_limit=0.2, steps=100, **settings)
+    assert run.verdict["within_limit"]
+    assert run.verdict["gain"]["mean"] < 0
+    assert run.verdict["kind"] == "improved"
+    assert not run.verdict["remedy"]
+
+
+@pytest.mark.slow
+def test_a_limit_of_0_cannot_be_added_in_a_resume():
+    run = treadle.train(env=toys.Throttle, steps=1, eval_episodes=0, **PPO)
+    with pytest.raises(UserError, match="cost_limit = None"):
+        treadle.resume(run.path, env=toys.Throttle, cost_limit=0, steps=2)
+
+
+@pytest.mark.slow
+def test_warm_starts_under_a_limit_and_out_of_one(capsys):
+    settings = PPO | {"env": toys.Throttle, "steps": 1, "eval_episodes": 0}
+    recurrent = treadle.train(**settings, recurrent=True)
+    limited = treadle.train(**settings, model=recurrent.path, cost_limit=0.2)
+    with pytest.raises(UserError, match="smoothness compares"):
+        treadle.train(**settings, model=recurrent.path, smoothness=1)
+
+    assert "has no cost_limit" not in capsys.readouterr().err
+    treadle.train(**settings, model=limited.path)
+    assert "has no cost_limit" in capsys.readouterr().err
 
 
 @pytest.mark.slow

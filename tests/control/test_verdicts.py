@@ -7,12 +7,14 @@ import toys
 
 import treadle
 from treadle.algorithms.estimates import Estimate
+from treadle.console.summary import summary
 from treadle.control import verdict
 from treadle.control.correlated_noise import correlated, correlation_steps
 from treadle.control.envs.vector import VectorEnvs
 from treadle.control.stopping import ControlStoppingRule, is_rising
 from treadle.domains.control import concluding
 from treadle.runtime.metrics.stopping import Progress, RowScores, StopReason
+from treadle.runtime.storage.folder import RunFolder
 
 QUICK = {"hidden": [8], "lr": 1e-2, "num_envs": 8, "rollout_steps": 8, "update_epochs": 2}
 
@@ -57,6 +59,14 @@ def test_a_run_stops_when_it_has_stalled_but_waits_longer_below_a_threshold():
     assert reason([0, 50, 50, 50, 50], excess=0.1) is None
     assert reason([0, 50, 50, 50, 50], threshold=100) is None
     assert reason([0] + [50] * 8, threshold=100) == StopReason.NO_RISE
+
+
+def test_a_run_goes_on_while_only_the_policy_that_it_began_with_keeps_the_limit():
+    start = RowScores(0, [0.0, 1.0])
+    trained = [RowScores(step, [50.0, 51.0], excess=0.1) for step in (100, 200, 300)]
+    rule = ControlStoppingRule(interval=50, least_steps=200, threshold=None)
+    level = dict.fromkeys(range(300), 50.0)
+    assert rule.reason_to_stop(Progress([start, *trained], level)) is None
 
 
 def around(mean):
@@ -108,6 +118,14 @@ def test_a_run_of_no_given_length_stops_when_solved_and_tests_on_other_episodes(
 
 
 @pytest.mark.slow
+def test_a_resume_with_more_validation_episodes_chooses_the_model_anew():
+    settings = QUICK | {"env": toys.Gamble, "eval_episodes": 2}
+    run = treadle.train(**settings, steps=1, validation_episodes=2)
+    run = treadle.resume(run.path, env=toys.Gamble, steps=2, validation_episodes=3)
+    assert "Changed at step 1: validation_episodes" in summary(RunFolder(run.path))
+
+
+@pytest.mark.slow
 def test_the_registered_threshold_counts_only_for_the_environment_as_it_is_registered():
     run = treadle.train(env="CartPole-v1", steps=1, **QUICK)
     assert run.verdict["threshold"] == gym.spec("CartPole-v1").reward_threshold
@@ -124,3 +142,5 @@ def test_correlated_noise_keeps_its_size_and_becomes_independent():
     expected = 1 - (1 - 1 / 64) / np.log(64)
     assert np.corrcoef(noise[20, :, 0], noise[21, :, 0])[0, 1] == pytest.approx(expected, abs=0.02)
     assert [correlation_steps(done, 100) for done in (0, 50, 100, 500)] == [64, 8, 1, 1]
+    # A warm start has this setting, and its first rollout must be as calm as the others.
+    assert correlation_steps(0, exploration_steps=1) == 1

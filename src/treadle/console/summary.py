@@ -4,6 +4,7 @@ import re
 from statistics import fmean
 
 from treadle.config.files import read_recipe
+from treadle.config.recipe import is_control
 from treadle.console.bottleneck import evaluation_seconds, time_report
 from treadle.console.log_estimates import evidence_lines
 from treadle.console.text import count, excerpt, format_duration, format_number, sparkline
@@ -308,8 +309,15 @@ def _model(folder: RunFolder, last_step: int) -> str:
     if step == last_step:
         return location
     if step == 0:
-        return (
-            f"{location} (the best, from step 0). "
-            "No trained step scored as well, so it is the model that you gave."
-        )
+        return f"{location} (the best, from step 0). {_why_the_start_is_kept(folder)}"
     return f"{location} (the best, from step {step})"
+
+
+def _why_the_start_is_kept(folder: RunFolder) -> str:
+    recipe = read_recipe(folder.recipe)
+    reason = "No trained step scored as well"
+    if "cost_limit" in recipe:
+        reason += " within the cost limit"
+    if is_control(recipe) and "model" not in recipe:
+        return f"{reason}, so it is untrained."
+    return f"{reason}, so it is the model that you gave."

@@ -152,6 +152,11 @@ class ActorRunner:
         """Take, in place of the actor's own actions, the nearest to these that its limit allows."""
         return self.take(nearest_head_actions(self.head.space, actions, self.observations))
 
+    def note_taken(self, actions: np.ndarray) -> None:
+        """Let its past steps hold these actions, which another policy has taken in its place."""
+        if self._history:
+            self._last_actions = actions.copy()
+
     def observe(self, step: Step) -> None:
         """Keep the new observations, and clear the memory of slots whose episodes ended."""
         if self._adds_previous_action:

@@ -136,7 +136,15 @@ class _TeamActor:
         self.with_guide(actions)
         if self.teacher:
             self.teacher.act()
-        return self.runner.take(actions)
+        return self.take(actions)
+
+    def take(self, head_actions: np.ndarray) -> np.ndarray:
+        """Return the actions in the environment's units, and tell the experts of them."""
+        actions = self.runner.take(head_actions)
+        for expert in (self.guide, self.teacher):
+            if isinstance(expert, ActorRunner):
+                expert.note_taken(actions)
+        return actions
 
     def observe(self, step: Step) -> None:
         """Show a step to the actor, the guide and the teacher."""
@@ -174,7 +182,7 @@ class _FragmentBuilder:
         self._actions.append(actions)
         if self._team.teacher:
             self._teacher_actions.append(self._team.as_head_actions(self._team.teacher.act()))
-        return self._runner.take(actions)
+        return self._team.take(actions)
 
     def observe(self, step: Step) -> None:
         """Record what the last actions led to."""

@@ -12,6 +12,9 @@ LONGEST_CORRELATION = 64  # steps
 
 def correlation_steps(env_steps: int, exploration_steps: int) -> float:
     """Return the longest correlation time after that many environment steps. 1 means none."""
+    # This is how a warm start turns it off, which must hold for its first rollout too.
+    if exploration_steps == 1:
+        return 1
     return LONGEST_CORRELATION ** max(0.0, 1 - env_steps / exploration_steps)
 
 

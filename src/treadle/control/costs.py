@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
@@ -37,6 +38,45 @@ def cost_metrics(episodes: Sequence[EpisodeOutcome]) -> Metrics:
 def excess_cost(limit: float, validation: Mapping[str, Any]) -> float:
     """Return how far a validation's cost may be above the limit, or 0 if it is within it."""
     return max(0.0, validation.get("validation_cost_bound", math.inf) - limit)
+
+
+@dataclass(frozen=True)
+class CostEvidence:
+    """How a policy's test episodes stand to a cost limit."""
+
+    limit: float
+    mean: float
+    violations: float  # the share of episodes that had any cost
+    episodes: int
+
+    @classmethod
+    def of(cls, limit: float | None, evaluation: Metrics) -> "CostEvidence | None":
+        """Read an evaluation's metrics. Return None if there is no limit, or no cost among them."""
+        if limit is None or "eval_violations" not in evaluation:
+            return None
+        return cls(
+            limit=limit,
+            mean=evaluation[f"eval_{MEAN_COST}"],
+            violations=evaluation["eval_violations"],
+            episodes=evaluation["eval_episodes"],
+        )
+
+    @property
+    def is_within_limit(self) -> bool:
+        """Say whether the mean cost is at most the limit."""
+        return self.mean <= self.limit
+
+    def in_words(self) -> str:
+        """Return a sentence that says whether the limit is kept."""
+        violated = round(self.violations * self.episodes)
+        episodes = f"{violated} of {self.episodes} test episodes had a cost"
+        mean = f"{self.mean:.3g}"
+        if self.is_within_limit:
+            return f"The mean cost of {mean} keeps the limit of {self.limit:g}: {episodes}."
+        return (
+            f"The policy breaks the cost limit of {self.limit:g}: its mean cost is {mean}, "
+            f"and {episodes}."
+        )
 
 
 def refuse_missing_costs(experience: Experience) -> None:

@@ -51,9 +51,10 @@ class ControlStoppingRule:
         if self._solves(best_earlier) and not _is_clearly_better(latest, best_earlier):
             return StopReason.SOLVED
 
-        best = best_validation(validations)
-        if best.excess > 0:
+        # The untrained policy may keep a limit by doing nothing, which is no reason to stop.
+        if all(scores.excess > 0 for scores in validations[1:]):
             return None
+        best = best_validation(validations)
         steps_done = latest.step - validations[0].step
         # A plateau below a known threshold is worth waiting on for longer.
         patience = 1 if self.threshold is None else 2

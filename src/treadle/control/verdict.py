@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from treadle.algorithms.estimates import Estimate
+from treadle.control.costs import CostEvidence
 
 
 class Kind(StrEnum):
@@ -26,21 +27,6 @@ class Standing(StrEnum):
 
 
 @dataclass(frozen=True)
-class CostEvidence:
-    """How the delivered policy's test episodes stand to a cost limit."""
-
-    limit: float
-    mean: float
-    violations: float  # the share of episodes that had any cost
-    episodes: int
-
-    @property
-    def is_within_limit(self) -> bool:
-        """Say whether the mean cost is at most the limit."""
-        return self.mean <= self.limit
-
-
-@dataclass(frozen=True)
 class Evidence:
     """What a finished run has measured."""
 
@@ -50,11 +36,29 @@ class Evidence:
     threshold: float | None
     is_rising: bool | None  # at the run's end. None if there were too few returns to tell
     cost: CostEvidence | None
+    cost_before: CostEvidence | None = None
+
+    @property
+    def is_over_limit(self) -> bool:
+        """Say whether the delivered policy breaks a cost limit."""
+        return self.cost is not None and not self.cost.is_within_limit
+
+    @property
+    def has_come_within_limit(self) -> bool:
+        """Say whether it keeps a limit that the first policy broke, which may well cost return."""
+        if self.cost_before is None or self.is_over_limit:
+            return False
+        return not self.cost_before.is_within_limit
+
+    @property
+    def reaches_threshold(self) -> bool:
+        """Say whether the mean return is one that counts as solving the task."""
+        return self.threshold is not None and self.after.mean >= self.threshold
 
     @property
     def standing(self) -> Standing:
         """Return whether the run has solved its task, and if not, whether it still gained."""
-        if self.threshold is not None and self.after.mean >= self.threshold:
+        if self.reaches_threshold and not self.is_over_limit:
             return Standing.SOLVED
         if self.is_rising is None:
             return Standing.UNKNOWN
@@ -63,12 +67,10 @@ class Evidence:
     @property
     def kind(self) -> Kind:
         """Return the most important thing to know about the delivered policy."""
-        if self.cost and not self.cost.is_within_limit:
+        if self.is_over_limit:
             return Kind.OVER_LIMIT
-        if self.gain.is_clearly_negative:
-            return Kind.WORSE
-        if not self.gain.is_clearly_positive:
-            return Kind.NO_GAIN
+        if not (self.gain.is_clearly_positive or self.has_come_within_limit):
+            return Kind.WORSE if self.gain.is_clearly_negative else Kind.NO_GAIN
         if self.threshold is not None and self.standing != Standing.SOLVED:
             return Kind.BELOW_THRESHOLD
         return Kind.IMPROVED
@@ -78,9 +80,11 @@ def message(evidence: Evidence) -> str:
     """Return the verdict. A broken limit comes first."""
     sentences = [_of_return(evidence), _of_standing(evidence)]
     if evidence.cost and evidence.cost.is_within_limit:
-        sentences.append(_of_cost(evidence.cost))
+        sentences.append(evidence.cost.in_words())
     elif evidence.cost:
-        sentences.insert(0, _of_cost(evidence.cost))
+        sentences.insert(0, evidence.cost.in_words())
+    if evidence.cost_before and evidence.has_come_within_limit:
+        sentences.append(f"At the start the mean cost was {evidence.cost_before.mean:.3g}.")
     return " ".join(filter(None, sentences))
 
 
@@ -91,6 +95,8 @@ def _of_return(evidence: Evidence) -> str:
         return f"The return rose from {before} to {after}."
     if evidence.gain.is_clearly_negative:
         return f"The return fell from {before} to {after}."
+    if evidence.has_come_within_limit:
+        return f"The return went from {before} to {after}."
     return f"The run shows no clear gain: the return went from {before} to {after}."
 
 
@@ -107,22 +113,13 @@ def _of_standing(evidence: Evidence) -> str:
         if interval and interval[0] >= threshold:
             return f"That reaches the threshold of {threshold:,g}, so the task is solved."
         return f"That reaches the threshold of {threshold:,g}, but by less than the noise."
+    if evidence.reaches_threshold:
+        return f"That reaches the threshold of {threshold:,g}, but not within the limit."
     missed = f"The task is not solved: that takes {threshold:,g}"
     return {
         Standing.RISING: f"{missed}, and the return was still rising when the run ended.",
         Standing.STALLED: f"{missed}, and the run has stalled.",
     }.get(evidence.standing, f"{missed}.")
-
-
-def _of_cost(cost: CostEvidence) -> str:
-    violated = round(cost.violations * cost.episodes)
-    episodes = f"{violated} of {cost.episodes} test episodes had a cost"
-    if cost.is_within_limit:
-        return f"The mean cost of {cost.mean:.3g} keeps the limit of {cost.limit:g}: {episodes}."
-    return (
-        f"The policy breaks the cost limit of {cost.limit:g}: its mean cost is {cost.mean:.3g}, "
-        f"and {episodes}."
-    )
 
 
 def remedy(evidence: Evidence, *, steps: int) -> str:

@@ -47,6 +47,7 @@ SCORING_SETTINGS = (
     "max_episode_steps",
     "eval_env_args",
     "eval_episodes",
+    "validation_episodes",
 )
 
 

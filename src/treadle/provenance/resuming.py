@@ -13,6 +13,9 @@ from treadle.provenance.changes import is_missing_folder, read_stored_recipe
 from treadle.runtime.security.redaction import masked
 from treadle.runtime.storage.folder import RunFolder
 
+# For these settings, 0 means something else than no value.
+ZERO_IS_NOT_EMPTY = ("cost_limit",)
+
 
 def is_complete_without_checkpoints(folder: RunFolder, total_steps: int) -> bool:
     """Say whether a run has nothing left to do, although it has no checkpoint to go on from.
@@ -94,7 +97,7 @@ def _refuse_other_values(
         old_value = old.get(key)
         new_value = new.get(key)
         # An older run may lack a key, so all empty values count as the same.
-        are_both_empty = not old_value and not new_value
+        are_both_empty = not old_value and not new_value and key not in ZERO_IS_NOT_EMPTY
         if old_value != new_value and not are_both_empty:
             raise UserError(
                 f"{folder.path} was started with {prefix}{key} = {old_value!r}, "

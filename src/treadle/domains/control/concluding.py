@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.algorithms.estimates import Estimate, differences, estimate, paired_estimate
 from treadle.control import verdict
-from treadle.control.costs import MEAN_COST, excess_cost
+from treadle.control.costs import CostEvidence, excess_cost
 from treadle.control.defaults import LEAST_ENV_STEPS, VALIDATION_ENV_STEPS, stops_by_itself
 from treadle.control.stopping import ControlStoppingRule, is_rising
 from treadle.domains.control.inputs import ControlInputs
@@ -78,7 +78,8 @@ def control_verdict(
         gain=paired_estimate(differences(tests[first_step], tests[step])),
         threshold=reward_threshold(inputs),
         is_rising=is_rising(_returns_by_step(lines)),
-        cost=_cost_evidence(inputs.recipe.cost_limit, record),
+        cost=CostEvidence.of(inputs.recipe.cost_limit, record),
+        cost_before=CostEvidence.of(inputs.recipe.cost_limit, folder.evaluations()[0]),
     )
     # Keeping the only trained step that was scored is no choice among several.
     had_a_choice = len(tests) > 2 or step == first_step
@@ -110,17 +111,6 @@ def _returns_by_step(lines: list[Metrics]) -> dict[int, float]:
     if training:
         return training
     return {line["step"]: line["eval_reward"] for line in lines if line.get("eval_episodes")}
-
-
-def _cost_evidence(limit: float | None, record: Metrics) -> verdict.CostEvidence | None:
-    if limit is None:
-        return None
-    return verdict.CostEvidence(
-        limit=limit,
-        mean=record[f"eval_{MEAN_COST}"],
-        violations=record["eval_violations"],
-        episodes=record["eval_episodes"],
-    )
 
 
 def _as_json(figure: Estimate) -> dict[str, Any]:

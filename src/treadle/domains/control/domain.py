@@ -363,6 +363,12 @@ def _input_warnings(inputs: ControlInputs, total_steps: int) -> Iterator[str]:
     if factory is None:
         return
     yield from factory.warnings
+    models_limit = inputs.model.recipe.get("cost_limit") if inputs.model else None
+    if models_limit is not None and recipe.cost_limit is None:
+        yield (
+            "This run has no cost_limit, so it may unlearn the one that its model was trained to "
+            f"keep. To keep it, pass --cost-limit {models_limit:g}."
+        )
 
     env_steps = recipe.env_steps or total_steps * inputs.env_steps_per_step
     if env_steps <= (recipe.learning_starts or 0):

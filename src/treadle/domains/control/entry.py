@@ -24,6 +24,7 @@ from treadle.domains.domain_type import DomainType, ExportOptions, Report, model
 from treadle.domains.run_settings import check_keep_best
 from treadle.errors import UserError
 from treadle.runtime.groups import Metrics
+from treadle.runtime.metrics.ranking import LAST
 from treadle.runtime.settings import omit
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
@@ -63,11 +64,16 @@ class ControlType(DomainType[ControlRecipe]):
         yield ControlDomain(inputs, progress, warn)
 
     def make_recipe(self, values: Mapping[str, Any], origin: Mapping[str, str]) -> ControlRecipe:
-        """Return the recipe, with the defaults that a log or a control rate implies."""
+        """Return the recipe, with the defaults that its kind of run implies."""
         recipe = super().make_recipe({**values, "algorithm": _algorithm(values)}, origin)
         implied = implied_by(dict(recipe))
         not_given = {key: value for key, value in implied.items() if values.get(key) is None}
-        return recipe.model_copy(update=not_given)
+        recipe = recipe.model_copy(update=not_given)
+        # Only validation chooses within a limit. Evaluations would go by the return alone.
+        is_unvalidated = recipe.eval_episodes and not recipe.validation_episodes
+        if recipe.cost_limit is not None and is_unvalidated and not recipe.keep_best:
+            return recipe.model_copy(update={"keep_best": LAST})
+        return recipe
 
     def check_settings(self, recipe: ControlRecipe) -> None:
         """Refuse conflicts, and a `keep_best` that no control run measures."""

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.config.files import StrPath
+from treadle.console.terminal import Terminal
+from treadle.control.costs import CostEvidence
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.control.model_card import write_policy_card
 from treadle.errors import UserError, require
 from treadle.runtime.settings import user_path
 from treadle.runtime.storage.export import is_c_export
-from treadle.runtime.storage.folder import RunFolder
+from treadle.runtime.storage.folder import RunFolder, read_record
 from treadle.tasks.settings import Function
 
 if TYPE_CHECKING:
@@ -90,10 +92,18 @@ def export_policy(
             shutil.move(draft, path)
     if has_own_folder:
         write_policy_card(saved, target, {path.name: signature(path) for path in paths.values()})
+    _warn_if_over_limit(saved)
     if len(paths) > 1:
         return target
     (path,) = paths.values()
     return path
+
+
+def _warn_if_over_limit(saved: SavedPolicy) -> None:
+    cost = CostEvidence.of(saved.recipe.get("cost_limit"), read_record(saved.model_folder))
+    if cost and not cost.is_within_limit:
+        with Terminal() as terminal:
+            terminal.warn(f"{cost.in_words()} Do not deploy it.")
 
 
 def _checked_format(format_name: str | None, file: Path | None) -> str:

@@ -184,10 +184,18 @@ def _defaults(
     has_weights: bool,
 ) -> dict[str, Any]:
     """Return the algorithm's defaults, as far as the model and the environment leave them."""
-    defaults = defaults_for(dict(recipe), teams)
+    inherited = {}
     if start:
         starts.refuse_another_order(start, recipe.columns)
-        defaults |= starts.inherited_settings(recipe, start, teams)
+        inherited = starts.inherited_settings(recipe, start, teams)
+    # Other defaults follow from what is inherited, and it may conflict with what was given.
+    with_inherited = _filled(recipe, inherited)
+    if with_inherited.smoothness and with_inherited.recurrent:
+        raise UserError(
+            f"The model ({recipe.model}) is recurrent, and smoothness compares actions without "
+            "the policy's memory. Remove smoothness."
+        )
+    defaults = defaults_for(dict(with_inherited), teams) | inherited
     if has_weights:
         # A run that goes on keeps the normalisers that it began with, whatever their defaults are.
         assert recipe.out

@@ -8,6 +8,7 @@ from treadle.algorithms.statistics import interval
 from treadle.config.private_paths import data_files
 from treadle.config.recipe import ControlRecipe
 from treadle.console.text import count, format_number
+from treadle.control.costs import CostEvidence
 from treadle.control.settings import EnvSettings, NetworkSettings, UpdateSettings
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.model_card import (
@@ -18,6 +19,8 @@ from treadle.domains.model_card import (
     without_folder,
     write_card,
 )
+from treadle.runtime.groups import VALIDATION
+from treadle.runtime.metrics.ranking import LAST
 from treadle.runtime.storage.folder import RunFolder, read_record
 
 SHOWN_SETTINGS = {
@@ -80,8 +83,13 @@ def _score(saved: SavedPolicy) -> str:
         text += f"return of {score}, with its 95% interval."
     else:
         text += f"return of {format_number(record['eval_reward'])}."
-    if saved.recipe.get("keep_best") != "last":
+    # A run that was stopped, or that Treadle 1.0 trained, has no verdict to tell.
+    may_have_chosen = saved.recipe.get("keep_best") != LAST
+    if RunFolder(saved.path).verdict().get("rows_chose_model", may_have_chosen):
         text += " The same evaluation chose this step, so the score may be a little too high."
+    cost = CostEvidence.of(saved.recipe.get("cost_limit"), record)
+    if cost:
+        text += f" {cost.in_words()}"
     return text
 
 
@@ -91,9 +99,10 @@ def _logged_returns(saved: SavedPolicy, step: int) -> list[float]:
     if not log.path.exists():
         return []
     try:
-        return [episode.reward for episode in log.evaluated(step) if episode.reward is not None]
+        tests = [episode for episode in log.evaluated(step) if episode.split != VALIDATION]
     except sqlite3.Error:
         return []
+    return [episode.reward for episode in tests if episode.reward is not None]
 
 
 def _data(saved: SavedPolicy) -> str:
