@@ -126,6 +126,15 @@ def test_a_resume_with_more_validation_episodes_chooses_the_model_anew():
 
 
 @pytest.mark.slow
+def test_the_same_command_with_a_length_keeps_the_scores_of_a_run_that_had_none():
+    settings = QUICK | {"env": toys.Gamble, "out": "run", "resume": True}
+    first = treadle.train(**settings, on_step=lambda line: True).verdict
+    longer = treadle.train(**settings, steps=2).verdict
+    assert longer["rows"] == first["rows"] == 50
+    assert longer["before"] == first["before"]
+
+
+@pytest.mark.slow
 def test_the_registered_threshold_counts_only_for_the_environment_as_it_is_registered():
     run = treadle.train(env="CartPole-v1", steps=1, **QUICK)
     assert run.verdict["threshold"] == gym.spec("CartPole-v1").reward_threshold

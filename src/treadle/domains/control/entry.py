@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.config.compatibility import Scope, refuse_conflicts
-from treadle.config.files import StrPath
+from treadle.config.files import StrPath, read_recipe
 from treadle.config.recipe import ControlRecipe, is_control
 from treadle.control.defaults import implied_by, unused_settings
 from treadle.control.settings import (
@@ -25,7 +25,7 @@ from treadle.domains.run_settings import check_keep_best
 from treadle.errors import UserError
 from treadle.runtime.groups import Metrics
 from treadle.runtime.metrics.ranking import LAST
-from treadle.runtime.settings import omit
+from treadle.runtime.settings import omit, user_path
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.settings import Function
 
@@ -66,7 +66,7 @@ class ControlType(DomainType[ControlRecipe]):
     def make_recipe(self, values: Mapping[str, Any], origin: Mapping[str, str]) -> ControlRecipe:
         """Return the recipe, with the defaults that its kind of run implies."""
         recipe = super().make_recipe({**values, "algorithm": _algorithm(values)}, origin)
-        implied = implied_by(dict(recipe))
+        implied = implied_by(dict(recipe)) | _episodes_so_far(recipe)
         not_given = {key: value for key, value in implied.items() if values.get(key) is None}
         recipe = recipe.model_copy(update=not_given)
         # Only validation chooses within a limit. Evaluations would go by the return alone.
@@ -163,6 +163,23 @@ def _algorithm(values: Mapping[str, Any]) -> Any:
     if values.get("data") is not None and values.get("env") is None:
         return DEFAULT_OFFLINE
     return "ppo"
+
+
+def _episodes_so_far(recipe: ControlRecipe) -> dict[str, int]:
+    """Return how many episodes have scored a run that goes on.
+
+    Their defaults follow from whether a length is given, and other numbers would void its scores.
+    """
+    if not (recipe.resume and recipe.out and recipe.eval_episodes):
+        return {}
+    folder = RunFolder(user_path(recipe.out))
+    # With stages, this folder holds only the last one's settings.
+    if not folder.is_run() or folder.plan.exists():
+        return {}
+    stored = read_recipe(folder.recipe)
+    if not stored.get("eval_episodes"):
+        return {}
+    return {key: stored.get(key, 0) for key in ("eval_episodes", "validation_episodes")}
 
 
 def _is_for_a_log(models: Sequence[StrPath | Function], settings: Mapping[str, Any]) -> bool:
