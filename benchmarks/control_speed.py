@@ -14,8 +14,9 @@ from statistics import median
 import treadle
 
 PEER = Path(__file__).with_name("control_peer.py")
-# These are Treadle's defaults.
 PPO = {"n_steps": 128, "batch_size": 512, "n_epochs": 4, "learning_rate": 1e-3}
+# The same in Treadle's names, where that is not its default.
+OUR_SETTINGS = {"ppo": {"minibatch-size": 512, "update-epochs": 4, "gamma": 0.99}, "sac": {}}
 # The untimed environment steps cover warming up and compiling.
 CARTPOLE = {"env": "CartPole-v1", "num_envs": 16, "env_steps": 200_000, "untimed": 10_000}
 PENDULUM = {"env": "Pendulum-v1", "num_envs": 1, "env_steps": 4000, "untimed": 1500}
@@ -64,6 +65,7 @@ def ours(algorithm, job, threads):
             "env-steps": job["env_steps"],
             "algorithm": algorithm,
             "threads": threads,
+            **OUR_SETTINGS[algorithm],
         }
         words = [f"--{flag}={value}" for flag, value in flags.items()]
         command = [
