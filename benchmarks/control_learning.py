@@ -39,7 +39,13 @@ SB3_HOPPER = {
     "num_envs": 16,
     "normalise": True,
 }
-SB3_SETTINGS = {"n_steps": 128, "batch_size": 128, "n_epochs": 10, "learning_rate": 5e-4}
+SB3_SETTINGS = {
+    "n_steps": 128,
+    "batch_size": 256,
+    "n_epochs": 10,
+    "learning_rate": 5e-4,
+    "gamma": 0.995,
+}
 EPISODES = 100
 LONG_EPISODES = 20  # of CartPole and Hopper
 POINTS = 40  # of each curve

@@ -25,7 +25,9 @@ def report(line):
     if len(returns) >= 16:
         print(sum(returns[-16:]) / 16, flush=True)
 
-treadle.train(env="CartPole-v1", seed=int(sys.argv[1]), eval_episodes=0, on_step=report)
+as_the_peer = {"gamma": 0.99, "minibatch_size": 512, "update_epochs": 4}
+seed = int(sys.argv[1])
+treadle.train(env="CartPole-v1", seed=seed, eval_episodes=0, on_step=report, **as_the_peer)
 """
 
 

@@ -1,6 +1,6 @@
 """Train Rejax's PPO on CartPole, all compiled by JAX, and print each evaluation as it is made.
 
-`control_race.py` runs this in an environment that has rejax. The settings are Treadle's defaults.
+`control_race.py` runs this in an environment that has rejax. Treadle gets the same settings.
 """
 
 import sys

@@ -519,8 +519,8 @@ CONFLICTS: dict[Scope, list[Conflict]] = {
         ),
         Conflict(
             setting("validation_episodes", "reward_threshold"),
-            without(features.PLAYED_EVALUATIONS),
-            "{name} needs evaluations, and so an env and eval_episodes. Set those, or remove it.",
+            without(features.ENV),
+            "{name} needs an environment. Set --env.",
         ),
         Conflict(
             features.KEEP_BEST, without(features.ENV), "keep_best needs an environment. Set --env."

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.control.action_kinds import refuse_unless_fitting
 from treadle.control.settings import OFFLINE, TABLE_SETTINGS
-from treadle.control.spaces import Space, Team
+from treadle.control.spaces import Team
 from treadle.errors import UserError
 
 
@@ -188,29 +189,6 @@ PLANNING_LAGS = 8
 OFFLINE_EVALUATIONS = 10
 PACED_STALENESS = 4  # rollouts that the actor can go on for, should the learner stall
 
-# The kinds of action that each algorithm can learn.
-_DISCRETE = "Discrete actions"
-_CHOICES = "choices"
-_BOUNDED_BOX = "Box actions with finite bounds"
-_ANY = "any actions"
-_ACTION_KINDS = {
-    "ppo": [_ANY],
-    "mappo": [_ANY],
-    "impala": [_ANY],
-    "distill": [_ANY],
-    "sac": [_BOUNDED_BOX],
-    "td3": [_BOUNDED_BOX],
-    "dqn": [_DISCRETE],
-    "mpc": [_DISCRETE, _BOUNDED_BOX],
-    "world_model": [_DISCRETE, _BOUNDED_BOX],
-    "mrq": [_DISCRETE, _BOUNDED_BOX],
-    "bc": [_CHOICES, _BOUNDED_BOX],
-    "rebrac": [_BOUNDED_BOX],
-    "iql": [_CHOICES, _BOUNDED_BOX],
-}
-# These need several agents, a teacher or a later stage, so they are never suggested.
-_SPECIAL_PURPOSE = ("mappo", "distill", "world_model")
-
 
 def is_set(value: Any) -> bool:
     """Return whether a setting was given. Data may be an array, which has no truth value."""
@@ -231,7 +209,10 @@ def _may_choose_its_length(given: Mapping[str, Any]) -> bool:
     has_length = given["steps"] or given["env_steps"]
     # A falling learning rate has to know when the run ends.
     has_schedule = given["lr_schedule"] not in (None, "constant")
-    return given["algorithm"] in SELF_STOPPING and not has_length and not has_schedule
+    # An Atari episode may take minutes, which is too long to validate on many.
+    if has_length or has_schedule or given["atari"]:
+        return False
+    return given["algorithm"] in SELF_STOPPING
 
 
 def stops_by_itself(given: Mapping[str, Any]) -> bool:
@@ -267,7 +248,7 @@ def defaults_for(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
     """Return a run's defaults, or raise `UserError` if its algorithm does not fit the actions."""
     algorithm = given["algorithm"]
     for team in teams.values():
-        _refuse_unless_fitting(algorithm, team.actions)
+        refuse_unless_fitting(algorithm, team.actions)
         if given["smoothness"] and team.actions.kind == "choice":
             raise UserError(
                 f"smoothness is for Box actions, and these are {team.actions.text}. Remove it."
@@ -311,29 +292,3 @@ def _adjustments(given: Mapping[str, Any], teams: Mapping[str, Team]) -> dict[st
         if algorithm == "ppo":
             adjustments |= FOR_PPO_ON_IMAGES
     return adjustments
-
-
-def _kinds_of(actions: Space) -> set[str]:
-    if actions.kind == "choice" and actions.shape == ():
-        return {_ANY, _CHOICES, _DISCRETE}
-    if actions.kind == "choice":
-        return {_ANY, _CHOICES}
-    if all(actions.bounded):
-        return {_ANY, _BOUNDED_BOX}
-    return {_ANY}
-
-
-def _refuse_unless_fitting(algorithm: str, actions: Space) -> None:
-    kinds = _kinds_of(actions)
-    fitting = [name for name, learnable in _ACTION_KINDS.items() if kinds.intersection(learnable)]
-    if algorithm in fitting:
-        return
-    offline = [name for name in fitting if name in OFFLINE and name not in _SPECIAL_PURPOSE]
-    if algorithm in OFFLINE and offline:
-        suggestions = offline
-    else:
-        suggestions = [name for name in fitting if name not in (*OFFLINE, *_SPECIAL_PURPOSE)]
-    raise UserError(
-        f"{algorithm} needs {' or '.join(_ACTION_KINDS[algorithm])}, and these are {actions.text}. "
-        f"Choose from {', '.join(suggestions)}."
-    )

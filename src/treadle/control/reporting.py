@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean
 
+from treadle.control.collector import MAX_EVALUATION_STEPS
 from treadle.control.costs import cost_metrics, refuse_missing_costs
 from treadle.control.envs.paced import LATE_PERIODS
 from treadle.control.envs.steps import EpisodeOutcome
@@ -184,6 +185,12 @@ class ControlDiagnoses(HealthMonitor):
         if self._needs_costs and group.payload:
             refuse_missing_costs(group.payload)
         for episode in _episodes(group):
+            if group.lease.work.split != TRAIN and episode.length >= MAX_EVALUATION_STEPS:
+                self._warn(
+                    "endless_evaluation",
+                    f"An evaluation's episode was cut off after {MAX_EVALUATION_STEPS:,} steps. If "
+                    "the environment has no time limit, set max_episode_steps.",
+                )
             if self._time_limit and episode.truncated and episode.length < self._time_limit:
                 self._warn(
                     "env_time_limit",

@@ -1,7 +1,7 @@
 """A control run, as the loop sees it."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import Any
 from treadle.cluster.resources import ClusterLayout
 from treadle.config.files import FROM_PYTHON, stored_values, without_rows
 from treadle.config.recipe import ControlRecipe
-from treadle.console.text import count, excerpt
+from treadle.console.text import count
 from treadle.control import reporting
 from treadle.control.description import PolicyDescription
 from treadle.control.env_replay import CohortSource, EnvReplayWorker
@@ -21,8 +21,7 @@ from treadle.control.learners.registry import build_actors
 from treadle.control.learners.trained import TrainedPolicy
 from treadle.control.log_evaluation.stretches import without_held_out
 from treadle.control.logged_episodes import LoggedEpisodes
-from treadle.control.logged_moves import fast_moves_warnings, with_moves
-from treadle.control.logs.log import Log
+from treadle.control.logged_moves import with_moves
 from treadle.control.networks.actor import Actor
 from treadle.control.reporting import ControlDiagnoses, ControlMetrics
 from treadle.control.settings import ON_POLICY, NetworkSettings, UpdateSettings
@@ -35,6 +34,7 @@ from treadle.domains.control.finding import SavedPolicy, find_policy
 from treadle.domains.control.held_out import SHA256_WITHOUT_LAGS
 from treadle.domains.control.inputs import ControlInputs, normaliser_settings
 from treadle.domains.control.log_verdict import verdict_from_log
+from treadle.domains.control.notices import describe_log, input_warnings
 from treadle.native.operators import why_no_kernels
 from treadle.provenance.run_folder import store_recipe
 from treadle.runtime.reporting import Reporter
@@ -96,7 +96,7 @@ class ControlDomain(Domain):
 
         self.plan = self._plan_run(progress)
         self._env_processes = _env_processes(inputs)
-        for warning in _input_warnings(inputs, self.plan.total_steps):
+        for warning in input_warnings(inputs, self.plan.total_steps):
             warn(warning)
 
     def _plan_run(self, progress: Mapping[str, Any]) -> RunPlan:
@@ -242,7 +242,7 @@ class ControlDomain(Domain):
         if recipe.device == "cpu" and why_no_kernels():
             line += f", without compiled kernels ({why_no_kernels()})"
         if inputs.log:
-            line += f"; {_describe_log(inputs.log)}"
+            line += f"; {describe_log(inputs.log)}"
         if recipe.holdout:
             line += f", {recipe.holdout:.0%} of them held out"
         if not (inputs.env_factory and recipe.env):
@@ -315,19 +315,6 @@ def _with_relative_models(values: Mapping[str, Any], folder: RunFolder) -> dict[
     return values
 
 
-def _describe_log(log: Log) -> str:
-    """Return the log's size, and for a table what its columns were taken to be."""
-    size = count(len(log), "logged transition")
-    if not log.columns:
-        return size
-    observed = []
-    for part in log.team.unlimited.parts:
-        observed += log.columns[part]
-    sees = excerpt(", ".join(observed), 80)
-    acts = excerpt(", ".join(log.columns["action"]), 40)
-    return f"{size} (sees {sees}; acts {acts} in {log.team.actions.text})"
-
-
 def _read_warm_start(
     model: SavedPolicy, recipe: ControlRecipe, actors: Mapping[str, Actor]
 ) -> TrainedPolicy:
@@ -350,38 +337,3 @@ def _read_expert(
     if str(saved.recipe.get("encoder")).startswith(FROM_PYTHON):
         return saved.read(encoder)
     return saved.read(None)
-
-
-def _input_warnings(inputs: ControlInputs, total_steps: int) -> Iterator[str]:
-    recipe = inputs.recipe
-    factory = inputs.env_factory
-    if inputs.log:
-        yield from inputs.log.warnings
-        if recipe.algorithm == "world_model" and not inputs.log.fragment.rewards.any():
-            yield "The data has no rewards, so this model cannot act until mpc has trained it too."
-        yield from fast_moves_warnings(inputs.log.fragment, inputs.teams[SOLO])
-    if factory is None:
-        return
-    yield from factory.warnings
-    models_limit = inputs.model.recipe.get("cost_limit") if inputs.model else None
-    if models_limit is not None and recipe.cost_limit is None:
-        yield (
-            "This run has no cost_limit, so it may unlearn the one that its model was trained to "
-            f"keep. To keep it, pass --cost-limit {models_limit:g}."
-        )
-
-    env_steps = recipe.env_steps or total_steps * inputs.env_steps_per_step
-    if env_steps <= (recipe.learning_starts or 0):
-        yield (
-            f"The run ends before learning_starts ({recipe.learning_starts:,} steps), "
-            "so it learns nothing."
-        )
-    if factory.hides_autoreset:
-        yield (
-            "The vector environment has no metadata['autoreset_mode'], so Gymnasium's default is "
-            "assumed: the step after an episode only resets. If it resets in the same step, "
-            "declare that, or it is learned wrongly."
-        )
-    is_atari = factory.spec and "AtariEnv" in str(factory.spec.entry_point)
-    if is_atari and not (recipe.atari or recipe.wrappers):
-        yield "This Atari game is played without the usual preprocessing, which --atari turns on."
