@@ -140,7 +140,8 @@ def pretraining(seed, folder, options):
     """Start from logs of the same pendulum without their rewards, or of one in weaker gravity."""
     unrewarded = {"data": random_log(seed, gravity=10), "columns": {"reward": []}}
     related = {"data": random_log(seed, gravity=7)}
-    starts = {"data without rewards": unrewarded}
+    # A warm start also begins to learn sooner, so that alone is tried too.
+    starts = {"no log": {"learning_starts": 0}, "data without rewards": unrewarded}
     for name, log in {"without rewards": unrewarded, "of another plant": related}.items():
         run, seconds = timed_run(seed, folder, env=PENDULUM, algorithm="world_model", **log)
         report(run=f"pretraining {name}", seed=seed, seconds=seconds)
