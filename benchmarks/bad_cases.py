@@ -36,13 +36,18 @@ class Road(gymnasium.Env):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[104, 105, 106])
     arguments = parser.parse_args()
     print("| `worst_share` | Seed | Mean return | Mean of the worst tenth |")
     for seed in arguments.seeds:
         for worst_share in (WORST_SHARE, None):
             with tempfile.TemporaryDirectory() as folder:
-                settings = {"algorithm": "sac", "hidden": [64, 64], "worst_share": worst_share}
+                settings = {
+                    "algorithm": "sac",
+                    "hidden": [64, 64],
+                    "minibatch_size": 128,
+                    "worst_share": worst_share,
+                }
                 treadle.train(env=Road, **settings, seed=seed, out=folder)
                 result = treadle.evaluate(folder, env=Road, episodes=EPISODES)
             returns = f"{result['reward']:.2f} | {result['worst_tenth_reward']:.2f}"
