@@ -251,6 +251,29 @@ def test_a_log_without_rewards_is_not_taken_for_rewards_of_zero():
     assert run.metrics[-1]["value"] == pytest.approx(2, rel=0.05)
 
 
+@pytest.mark.slow
+def test_a_termination_is_foreseen_from_a_table_that_does_not_say_what_it_led_to():
+    generator = np.random.default_rng(0)
+    rows = []
+    place = 0.0
+    for action in generator.uniform(-1, 1, 1500):
+        falls = abs(place + 0.5 * action) > 1
+        rows.append({"obs": place, "action": action, "reward": -int(falls), "done": falls})
+        place = 0.0 if falls else place + 0.5 * action
+    run = treadle.train(algorithm="world_model", data=rows, lags=0, steps=12, **SMALL)
+
+    actor = treadle.load(run).actors[SOLO]
+    places = 0.5 + 0.5 * torch.rand(500, 1, generator=torch.manual_seed(0))
+    actions = torch.rand(500, 1, generator=torch.manual_seed(1))
+    states = actor.encoder({"observation": places})
+    predicted = actor.next_states(states, actions)
+    falls = (places + 0.5 * actions > 1)[:, 0]
+    is_foreseen = actor.outcome(states, actions, predicted).goes_on == 0
+    real = actor.encoder({"observation": places + 0.5 * actions})
+    assert (is_foreseen == falls).float().mean() > 0.95
+    assert (predicted - real)[~falls].abs().mean() < 0.05
+
+
 class Lamp(gym.Env):
     """One of three columns of a picture is bright, and has to be named."""
 

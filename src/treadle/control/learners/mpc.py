@@ -158,7 +158,7 @@ class MPC(OffPolicy):
         """Train the model, then the critic, and then the actor."""
         real = self._real_steps(rows)
         has_reward = rows.to(self.device).float() >= self.first_rewarded_row
-        model_metrics = self._train_model(real, has_reward, lr)
+        model_metrics = self._train_model(rows, real, has_reward, lr)
 
         with torch.no_grad():
             steps = self._with_imagined_steps(real, has_reward, generator)
@@ -189,9 +189,16 @@ class MPC(OffPolicy):
             discounts=batch.discounts,
         )
 
-    def _train_model(self, real: _Steps, has_reward: torch.Tensor, lr: torch.Tensor) -> StepMetrics:
+    def _train_model(
+        self, rows: torch.Tensor, real: _Steps, has_reward: torch.Tensor, lr: torch.Tensor
+    ) -> StepMetrics:
         outcome = Outcome(real.rewards, goes_on=(real.discounts > 0).float())
-        errors = self.actor.model.errors(real.states, real.actions, real.next_states, outcome)
+        # A table need not say what a termination led to, and then repeats the observation before.
+        is_own_step = rows.to(self.device).float() >= len(self.replay.logged)
+        is_next_known = outcome.goes_on.masked_fill(is_own_step, 1) > 0
+        errors = self.actor.model.errors(
+            real.states, real.actions, real.next_states, outcome, is_next_known
+        )
         losses = errors.states + has_reward * (errors.rewards + errors.terminations)
         norm = self.model_optimiser.minimise(self.batch_mean(losses), MODEL_LR_FACTOR * lr)
         return {
@@ -237,9 +244,8 @@ class MPC(OffPolicy):
         critic = self.actor.critic
         outputs = self.actor.body.forward(states)
         if not self.actor.is_discrete:
-            return OUTPUT_PENALTY * outputs.square().mean(1) - critic(states, outputs.tanh()).mean(
-                0
-            )
+            penalty = OUTPUT_PENALTY * outputs.square().mean(1)
+            return penalty - critic(states, outputs.tanh()).mean(0)
 
         with torch.no_grad():
             choices = torch.eye(outputs.shape[1], device=self.device)
@@ -259,5 +265,5 @@ class ModelPretraining(MPC, Offline):
             metrics = super().gradient_step(rows, turn, lr, generator)
         else:
             no_rewards = torch.zeros(len(rows), dtype=torch.bool, device=self.device)
-            metrics = self._train_model(self._real_steps(rows), no_rewards, lr)
+            metrics = self._train_model(rows, self._real_steps(rows), no_rewards, lr)
         return metrics | {"loss": metrics["model_loss"]}

@@ -16,9 +16,8 @@ from treadle.control.settings import NetworkSettings
 from treadle.control.spaces import Team
 from treadle.native.recording import Recorded
 
-KEPT_SHARE = (
-    0.5  # of a plan's steps, at the most. Its later actions were chosen with less foresight
-)
+# At most this share of a plan's steps is taken. Its later actions were chosen with less foresight.
+KEPT_SHARE = 0.5
 MAX_ACTION = 1 - 1e-6  # tanh never reaches 1
 
 

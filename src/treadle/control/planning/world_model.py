@@ -89,11 +89,21 @@ class WorldModel(nn.Module):
         return (present_of(states) - present_of(others)) / self.usual_change
 
     def errors(
-        self, states: torch.Tensor, actions: torch.Tensor, next_states: torch.Tensor, real: Outcome
+        self,
+        states: torch.Tensor,
+        actions: torch.Tensor,
+        next_states: torch.Tensor,
+        real: Outcome,
+        is_next_known: torch.Tensor,
     ) -> ModelErrors:
-        """Compare the model's predictions with real steps."""
+        """Compare the model's predictions with real steps.
+
+        Where a step's next state is not known, the prediction stands in for it.
+        """
+        predicted = self.next_states(states, actions)
+        next_states = torch.where(is_next_known[:, None], next_states, predicted.detach())
         # A learned state must not move towards its prediction, or all states would become alike.
-        state_errors = self.differences(self.next_states(states, actions), next_states.detach())
+        state_errors = self.differences(predicted, next_states.detach())
         rewards, termination_logits = self._outcome_outputs(states, actions, next_states)
         return ModelErrors(
             states=(state_errors.square() + SMALL_ERROR**2).sqrt().mean(1) - SMALL_ERROR,
