@@ -354,12 +354,14 @@ class Valves(gym.Env):
     observation_space = spaces.Box(-1, 1, (2,))
     action_space = spaces.Box(np.float32([1000, -3]), np.float32([3000, 5]))
 
-    def __init__(self, limit=(np.inf, np.inf), seized=False):
+    def __init__(self, limit=(np.inf, np.inf), seized=False, start=None):
         self.limit = limit
+        self.start = start
         self.seized = seized
         self.metadata = {
             "observation_names": ["demand [kg/h]", "level [m]"],
             "action_names": ["steam [W]", "drain [mm]"],
+            "initial_action": start,
         }
 
     def look(self):
@@ -368,7 +370,7 @@ class Valves(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time = 0
-        self.position = np.array([1000.0, 0.0])
+        self.position = np.array(self.start or [1000.0, 0.0])
         return self.look(), {}
 
     def step(self, action):

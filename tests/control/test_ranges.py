@@ -67,6 +67,7 @@ def test_an_onnx_file_has_the_names_the_flag_and_the_rate_limit():
     assert [own["unit"] for own in inputs["observation"]] == ["kg/h", "m"]
     assert inputs["previous_action"][0]["name"] == "previous steam"
     assert json.loads(metadata["outputs"])["action"][1]["max_change"] == 0.3
+    assert json.loads(metadata["initial_action"]) == [1000, 0]
 
     generator = np.random.default_rng(0)
     seen = generator.uniform(-1.2, 1.2, (300, 2)).astype(np.float32)

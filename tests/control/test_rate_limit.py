@@ -11,6 +11,7 @@ import toys
 from runs import same_checkpoints, warned
 
 import treadle
+from treadle.control.c_export.compiled import CompiledPolicy
 from treadle.control.envs.previous_actions import with_previous_actions
 from treadle.control.envs.trial import inspect_env
 from treadle.control.logged_moves import with_moves
@@ -228,3 +229,31 @@ def test_each_agent_has_its_own_previous_action():
 def test_a_limit_that_cannot_be_kept_is_refused(env, limit, message):
     with pytest.raises(treadle.UserError, match=message):
         treadle.check(env=env, max_action_change=limit)
+
+
+@pytest.mark.parametrize("start", [[0, 0], [2000], "open", [np.nan, 0]])
+def test_an_initial_action_that_is_no_action_is_not_taken(start):
+    def valves():
+        env = toys.Valves()
+        env.metadata["initial_action"] = start
+        return env
+
+    assert not inspect_env(EnvSettings(env=valves)).teams[SOLO].actions.initial
+
+
+@pytest.mark.slow
+def test_episodes_start_where_the_environment_says():
+    """The environment raises if the first action is further than the limit from its start."""
+    assert warned(train(out="untold", steps=1), "stand at [1000, 0]")
+    start = [2000, 3]
+    run = train(env_args={"limit": LIMIT, "start": start}, eval_env_args={"start": [1500, -2]})
+    assert not warned(run, "stand at")
+    for path in ("run", "untold"):
+        treadle.evaluate(path, env_args={"start": [2800, 1]}, episodes=2)
+
+    policy = treadle.load(run)
+    action = policy.act([0, 0])
+    assert (abs(action - start) <= LIMIT).all()
+    program = CompiledPolicy(treadle.export(run, out="valves.c"), policy.teams[SOLO], 0)
+    program.reset()
+    assert program.act([0, 0])[0] == pytest.approx(action, rel=1e-5)

@@ -88,24 +88,29 @@ class ActorRunner:
         actor: Actor,
         observations: Arrays,
         recordings: dict[int, _RecordedForward] | None = None,
+        space: Space | None = None,
     ) -> None:
-        """Runners of one actor on one thread may share `recordings`, which are slow to make."""
+        """Runners of one actor on one thread may share `recordings`, which are slow to make.
+
+        `space` is the actor's action space with another initial action.
+        """
         if recordings is None:
             recordings = {}
         slots = count_slots(observations)
         self._actor = actor
         self.head = actor.head
+        self._space = space or actor.head.space
         self.device = actor.head.randomness.device
         self._adds_previous_action = (
             bool(self.head.space.max_change) and PREVIOUS_ACTION not in observations
         )
         if self._adds_previous_action:
-            observations = at_rest(self.head.space, observations)
+            observations = at_rest(self._space, observations)
             self._last_actions = observations[PREVIOUS_ACTION]
         self._history = None
         if PAST_STEPS not in observations:
             shapes = [(part.key, part.shape) for part in actor.encoder.parts]
-            self._history = History.of(shapes, self.head.space)
+            self._history = History.of(shapes, self._space)
         if self._history:
             observations = observations | {PAST_STEPS: self._history.at_start(observations)}
         self.observations = observations
@@ -160,7 +165,7 @@ class ActorRunner:
     def observe(self, step: Step) -> None:
         """Keep the new observations, and clear the memory of slots whose episodes ended."""
         if self._adds_previous_action:
-            step = after_actions(self.head.space, step, self._last_actions)
+            step = after_actions(self._space, step, self._last_actions)
         if self._history:
             step = self._history.add_to(step, self.observations, self._last_actions)
         self.last_step = step

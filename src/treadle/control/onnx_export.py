@@ -24,11 +24,12 @@ from treadle.control.export_checks import (
     refuse_other_outputs,
     usual_value,
 )
+from treadle.control.initial_action import INITIAL_ACTION
 from treadle.control.names import ACTION
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import Tensors
 from treadle.control.ranges import Ranges, accepted_range, action_signals, part_signals
-from treadle.control.rate_limit import move_scale, rounding_margin
+from treadle.control.rate_limit import move_scale, resting_action, rounding_margin
 from treadle.control.spaces import MASK, PAST_STEPS, PREVIOUS_ACTION, WHOLE, Team
 from treadle.errors import RunFailed
 
@@ -56,12 +57,15 @@ def write_onnx(actor: Actor, team: Team, path: Path, ranges: Ranges) -> None:
 
 
 def _metadata(team: Team, ranges: Ranges, input_names: Sequence[str]) -> dict[str, str]:
-    """Return the names, units and ranges of the graph's numbers, as JSON."""
+    """Return the names, units and ranges of the graph's numbers, and any start, as JSON."""
     inputs = {}
     for name, (key, part) in zip(input_names, team.observations.items(), strict=False):
         inputs[name] = [signal._asdict() for signal in part_signals(ranges, key, part)]
     outputs = {ACTION: [signal._asdict() for signal in action_signals(team.actions)]}
-    return {"inputs": json.dumps(inputs), "outputs": json.dumps(outputs)}
+    metadata = {"inputs": json.dumps(inputs), "outputs": json.dumps(outputs)}
+    if team.actions.max_change or team.lags:
+        metadata[INITIAL_ACTION] = json.dumps(resting_action(team.actions).tolist())
+    return metadata
 
 
 class _ActingGraph(nn.Module):

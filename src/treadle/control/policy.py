@@ -65,8 +65,8 @@ class Policy:
         """Call this when an episode starts, or when the policy takes over from another controller.
 
         A recurrent policy forgets the past. One with a rate limit moves on from `position`, which
-        is where the actuators are, or else from the action nearest to 0. One with lags takes that
-        for its past actions.
+        is where the actuators are, or else from where its episodes started in training. One with
+        lags takes that for its past actions.
         """
         positions = {}
         if position is not None and self._team_of_agent:

@@ -80,8 +80,11 @@ def rounding_margin(space: Space) -> float:
 
 
 def resting_action(space: Space) -> np.ndarray:
-    """Return the action nearest to 0, [dimensions], from which an episode starts."""
-    return np.clip(0, space.low, space.high).astype(np.float32)
+    """Return the action, [dimensions], from which an episode starts.
+
+    That is the one that the environment has declared, or else the one nearest to 0.
+    """
+    return np.clip(space.initial or 0, space.low, space.high).astype(np.float32)
 
 
 @lru_cache(maxsize=64)

@@ -59,6 +59,8 @@ class Space:
     names: tuple[str, ...] = field(default=(), compare=False)
     # Flat, and empty but for actions under a rate limit, which the module `rate_limit` converts.
     max_change: tuple[float, ...] = ()
+    # Flat, and empty but for actions whose environment says where they stand after a reset.
+    initial: tuple[float, ...] = field(default=(), compare=False)
 
     @property
     def size(self) -> int:

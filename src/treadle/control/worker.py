@@ -20,6 +20,7 @@ from treadle.control.envs.previous_actions import with_previous_actions
 from treadle.control.envs.steps import Envs
 from treadle.control.envs.subprocesses import open_envs
 from treadle.control.fragments import Experience
+from treadle.control.initial_action import starting_as_in
 from treadle.control.learners.trained import TrainedPolicy, actor_tensors
 from treadle.control.networks.actor import Actor
 from treadle.control.seeds import eval_seed, exploration_generator, reset_seed, validation_seed
@@ -268,7 +269,8 @@ class ControlWorker:
         return self._open_envs(make, factory)
 
     def _open_envs(self, make: Callable[[], Envs], factory: EnvFactory) -> Envs:
-        envs = with_previous_actions(self._watchdog.open(make, factory.teams), self._config.teams)
+        teams = starting_as_in(self._config.teams, factory.teams)
+        envs = with_previous_actions(self._watchdog.open(make, factory.teams), teams)
         if self._config.control_rate:
             return PacedEnvs(envs, self._config.control_rate)
         return envs

@@ -7,11 +7,12 @@ import jinja2
 import numpy as np
 
 from treadle.control.c_export import network, text
+from treadle.control.initial_action import start_in_words
 from treadle.control.names import Label
 from treadle.control.networks.actor import Actor
 from treadle.control.networks.inputs import MAX_DEVIATIONS, normalisers_in
 from treadle.control.ranges import LARGEST_FLOAT, Ranges, action_signals, input_signals, listing
-from treadle.control.rate_limit import move_scale, rounding_margin
+from treadle.control.rate_limit import move_scale, resting_action, rounding_margin
 from treadle.control.spaces import PAST_STEPS, Team
 from treadle.runtime.storage.export import C_EXPORT_MARK
 
@@ -83,6 +84,7 @@ def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remark: s
         input_lines=listing(given),
         kept_lines=listing(seen[len(given) :]),
         action_lines=listing(actions),
+        start=start_in_words(team.actions),
     )
 
 
@@ -125,6 +127,8 @@ def _action_arrays(team: Team) -> dict[str, np.ndarray]:
         "low": np.where(low < np.array(space.low), np.nextafter(low, high), low),
         "high": np.where(high > np.array(space.high), np.nextafter(high, low), high),
     }
+    if space.max_change or team.lags:
+        arrays["initial"] = resting_action(space)
     if space.kind == "choice":
         return arrays
     if space.max_change:

@@ -15,6 +15,7 @@ from treadle.control.envs.making import find_spec, is_parallel, make_env, parame
 from treadle.control.envs.parallel import ParallelEnvs, teams_of
 from treadle.control.envs.steps import Envs
 from treadle.control.envs.vector import VectorEnvs, find_mask_method
+from treadle.control.initial_action import with_declared_start
 from treadle.control.names import named_by_metadata
 from treadle.control.settings import EnvSettings
 from treadle.control.spaces import SOLO, Team, find_mask
@@ -77,12 +78,12 @@ class EnvFactory:
         teams: dict[str, Team],
         **fields: Any,
     ) -> "EnvFactory":
-        """Return a factory with the frame rate and the names that the environment declares."""
+        """Return a factory with the environment's frame rate, names and initial action."""
         named_teams = {}
         warnings = []
         for name, team in teams.items():
             named_teams[name], misfits = named_by_metadata(
-                team, metadata, settings.frame_stack or 1
+                with_declared_start(team, metadata), metadata, settings.frame_stack or 1
             )
             warnings += misfits
         return cls(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from treadle.config.files import StrPath
 from treadle.console.terminal import Terminal
 from treadle.control.costs import CostEvidence
+from treadle.control.initial_action import INITIAL_ACTION
 from treadle.domains.control.finding import SavedPolicy
 from treadle.domains.control.model_card import write_policy_card
 from treadle.errors import UserError, require
@@ -56,6 +57,8 @@ def _onnx_signature(path: Path) -> str:
             lines.append(f"  {kind:6} {tensor.name}: {tensor.type} [{shape}]")
             signals = [Signal(**fields) for fields in numbers_by_tensor.get(tensor.name, [])]
             lines += [f"{'':9}{line}" for line in listing(signals)]
+    if INITIAL_ACTION in metadata:
+        lines.append(f"  In training, episodes started from the action {metadata[INITIAL_ACTION]}.")
     return "\n".join(lines)
 
 

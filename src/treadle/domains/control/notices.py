@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from treadle.console.text import count, excerpt
+from treadle.control.initial_action import INITIAL_ACTION, start_in_words
 from treadle.control.logged_moves import fast_moves_warnings
 from treadle.control.logs.log import Log
 from treadle.control.spaces import SOLO
@@ -31,6 +32,7 @@ def input_warnings(inputs: ControlInputs, total_steps: int) -> Iterator[str]:
         if recipe.algorithm == "world_model" and not inputs.log.fragment.rewards.any():
             yield "The data has no rewards, so this model cannot act until mpc has trained it too."
         yield from fast_moves_warnings(inputs.log.fragment, inputs.teams[SOLO])
+    yield from _assumed_start_warnings(inputs)
     if factory is None:
         return
     yield from factory.warnings
@@ -56,3 +58,21 @@ def input_warnings(inputs: ControlInputs, total_steps: int) -> Iterator[str]:
     is_atari = factory.spec and "AtariEnv" in str(factory.spec.entry_point)
     if is_atari and not (recipe.atari or recipe.wrappers):
         yield "This Atari game is played without the usual preprocessing, which --atari turns on."
+
+
+def _assumed_start_warnings(inputs: ControlInputs) -> Iterator[str]:
+    """Say where a policy under a rate limit starts, if nobody has said where the actuators are."""
+    for team in inputs.teams.values():
+        space = team.actions
+        if space.initial or not space.max_change:
+            continue
+        remedy = "When the policy takes over, give it their position: policy.reset(position)."
+        if inputs.recipe.env:
+            remedy = (
+                f"If they stand elsewhere, set the environment's metadata['{INITIAL_ACTION}'] to "
+                f"an action of {space.text}."
+            )
+        yield (
+            "max_action_change assumes that the actuators stand at "
+            f"{excerpt(start_in_words(space), 80)} when an episode starts. {remedy}"
+        )

@@ -25,10 +25,12 @@ class Oven(gymnasium.Env):
         self.wall_loss = wall_loss  # kW/K
         self.dead_time = dead_time  # the ticks until a command reaches the heater
         self.sensor_noise = sensor_noise  # °C, the standard deviation of both thermocouples
-        # Plots and exports show these names, and the units in their brackets.
         self.metadata = {
+            # Plots and exports show these names, and the units in their brackets.
             "observation_names": ["air [°C]", "set-point [°C]", "element [°C]", "load [kg/min]"],
             "action_names": ["heater [kW]"],
+            # The heater is at about this power after a reset. A rate limit goes on from there.
+            "initial_action": [3.5],
         }
         self.observation_space = gymnasium.spaces.Box(
             np.float32([0, 0, 0, 0]), np.float32([400, LIMIT, 500, LOADS[1]])

@@ -14,6 +14,7 @@ from treadle.config.recipe import PlayRecipe
 from treadle.control.acting import ActorRunner
 from treadle.control.envs.making import find_function
 from treadle.control.evaluation.playing import Player, controller_player
+from treadle.control.initial_action import starting_as_in
 from treadle.control.policy import Policy
 from treadle.control.settings import EnvSettings
 from treadle.domains.control.finding import CONTROLLER, SavedPolicy, find_policy
@@ -47,10 +48,13 @@ class Candidate:
 
 
 def _policy_player(policy: Policy, settings: EnvSettings) -> Player:
+    env_factory = env_factory_for_actors(settings, policy.teams)
+    teams = starting_as_in(policy.teams, env_factory.teams)
     runners = {
-        name: partial(ActorRunner, actor, recordings={}) for name, actor in policy.actors.items()
+        name: partial(ActorRunner, actor, recordings={}, space=teams[name].actions)
+        for name, actor in policy.actors.items()
     }
-    return Player(env_factory_for_actors(settings, policy.teams), runners)
+    return Player(env_factory, runners)
 
 
 def find_candidates(models: Sequence[StrPath | Function]) -> list[Candidate]:
