@@ -33,7 +33,8 @@ def test_ranges_hold_what_was_acted_on_through_a_resume_and_a_warm_start():
     assert ranges_of(treadle.train(**settings, model=run))[0][1] == last
     assert ranges_of(treadle.resume(run, steps=4))[0][1] == last
     policy = treadle.load(run)
-    seen = [[last, 3], [last, 3.01], [-1, 0], [np.nan, 0], [1e300, 0]]
+    # The margin is 5% of the range from 0 to 3.
+    seen = [[last, 3.14], [last, 3.16], [-1, 0], [np.nan, 0], [1e300, 0]]
     assert policy.out_of_range(seen).tolist() == [False, True, True, True, True]
     assert policy.out_of_range(seen[0]) is False
 

@@ -93,7 +93,7 @@ class Policy:
         return actions
 
     def out_of_range(self, observation: Any) -> Any:
-        """Return whether any input is NaN, infinite, or outside the range that it had in training.
+        """Return whether any input is NaN, infinite, or well outside its range in training.
 
         It takes what `act` takes, and changes nothing.
         """

@@ -14,6 +14,8 @@ from treadle.control.spaces import UNBOUNDED, Arrays, Space, Team, count_slots
 
 FILE = "ranges.json"  # in a model's folder
 LISTED_SIGNALS = 32
+# A value may be beyond a range by this share of its width, since samples fall short of the ends.
+MARGIN = 0.05
 LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 # By the key of a part, float32 [2, its size]: the lowest values and the highest. Images have none,
@@ -38,8 +40,13 @@ def widened(ranges: Ranges, fragment: Fragment, team: Team) -> Ranges:
 
 def accepted_range(ranges: Ranges, key: str, part: Space) -> np.ndarray:
     """Return the values of a part that raise no flag, as [2, its size], or [2, 1] for an image."""
-    if key in ranges:
+    if key in ranges and part.kind == "choice":
         return ranges[key]
+    if key in ranges:
+        low, high = ranges[key].astype(float)
+        margin = MARGIN * (high - low)
+        accepted = np.array([low - margin, high + margin])
+        return accepted.clip(-LARGEST_FLOAT, LARGEST_FLOAT).astype(np.float32)
     if part.kind == "choice":
         return np.array([part.low, part.high], np.float32)
     size = 1 if part.kind == "image" else part.size
