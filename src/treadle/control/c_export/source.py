@@ -52,8 +52,8 @@ def state_type(team: Team, memory_size: int) -> np.dtype:
     return np.dtype(fields or [("unused", np.float32, ())])
 
 
-def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remark: str) -> str:
-    """Return the file's text. `remark` is a sentence for its opening comment."""
+def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remarks: list[str]) -> str:
+    """Return the file's text. `remarks` are the first lines of its opening comment."""
     prefix = prefix_of(file_stem)
     seen = input_signals(team, ranges)
     given = input_signals(team.unlimited, ranges)
@@ -74,7 +74,7 @@ def c_source(actor: Actor, team: Team, ranges: Ranges, file_stem: str, remark: s
         **_needs(values, names),
         state_bytes=state_type(team, actor.memory_size).itemsize,
         mark=C_EXPORT_MARK,
-        remark=remark,
+        remarks=remarks,
         p=prefix,
         P=prefix.upper(),
         has_ranges=bool(ranges),

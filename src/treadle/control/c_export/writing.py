@@ -1,5 +1,6 @@
 """Writes the C file, and checks it against the actor."""
 
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -24,19 +25,25 @@ from treadle.control.ranges import Ranges
 from treadle.control.spaces import MASK, PAST_STEPS, PREVIOUS_ACTION, Team, select
 from treadle.errors import RunFailed
 
+COMMENT_WIDTH = 96  # characters
 CHECKED = f"It was compiled, and acted as the policy does on {CHECKED_OBSERVATIONS} random inputs."
 UNCHECKED = "It has NOT been checked, since no compiler built it where it was exported."
 
 
-def write_c(actor: Actor, team: Team, path: Path, ranges: Ranges) -> None:
-    """Write the file. If it can be compiled here, raise `RunFailed` unless it acts as the actor."""
+def write_c(actor: Actor, team: Team, path: Path, ranges: Ranges, warning: str = "") -> None:
+    """Write the file. If it can be compiled here, raise `RunFailed` unless it acts as the actor.
+
+    Any `warning` about the policy goes at its head.
+    """
     if not all(tensor.isfinite().all() for tensor in actor.state_dict().values()):
         raise RunFailed("The policy has weights that are not finite, so nothing was written.")
-    path.write_text(c_source(actor, team, ranges, path.stem, CHECKED), "utf-8")
+    warning_lines = textwrap.wrap(warning, COMMENT_WIDTH)
+    path.write_text(c_source(actor, team, ranges, path.stem, [*warning_lines, CHECKED]), "utf-8")
     try:
         compiled = CompiledPolicy(path, team, actor.memory_size)
     except NoCompiler:
-        path.write_text(c_source(actor, team, ranges, path.stem, UNCHECKED), "utf-8")
+        remarks = [*warning_lines, UNCHECKED]
+        path.write_text(c_source(actor, team, ranges, path.stem, remarks), "utf-8")
         return
     _check_against_actor(compiled, actor, team, ranges)
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -73,7 +74,8 @@ def export_policy(
     is_one_file = bool(out) and target.suffix[1:] in FORMATS
     format_name = _checked_format(format_name, target if is_one_file else None)
     policy = saved.read(encoder).policy()
-    write = _writer(format_name, policy)
+    warning = _over_limit_warning(saved)
+    write = _writer(format_name, policy, warning)
     if is_one_file:
         paths = _only_path(list(policy.teams), target)
     else:
@@ -95,18 +97,21 @@ def export_policy(
             shutil.move(draft, path)
     if has_own_folder:
         write_policy_card(saved, target, {path.name: signature(path) for path in paths.values()})
-    _warn_if_over_limit(saved)
+    if warning:
+        with Terminal() as terminal:
+            terminal.warn(warning)
     if len(paths) > 1:
         return target
     (path,) = paths.values()
     return path
 
 
-def _warn_if_over_limit(saved: SavedPolicy) -> None:
+def _over_limit_warning(saved: SavedPolicy) -> str:
+    """Return a warning if the policy broke its cost limit in its test episodes, or nothing."""
     cost = CostEvidence.of(saved.recipe.get("cost_limit"), read_record(saved.model_folder))
     if cost and not cost.is_within_limit:
-        with Terminal() as terminal:
-            terminal.warn(f"{cost.in_words()} Do not deploy it.")
+        return f"{cost.in_words()} Do not deploy it."
+    return ""
 
 
 def _checked_format(format_name: str | None, file: Path | None) -> str:
@@ -120,7 +125,7 @@ def _checked_format(format_name: str | None, file: Path | None) -> str:
     return file.suffix[1:]
 
 
-def _writer(format_name: str, policy: "Policy") -> Callable[..., None]:
+def _writer(format_name: str, policy: "Policy", warning: str) -> Callable[..., None]:
     """Return what writes one actor, or raise `UserError` if any of them cannot be written."""
     # These are slow to import, and those of ONNX are optional.
     if format_name == "c":
@@ -129,7 +134,7 @@ def _writer(format_name: str, policy: "Policy") -> Callable[..., None]:
 
         for actor in policy.actors.values():
             refuse_unless_dense(actor, policy.settings.algorithm)
-        return write_c
+        return partial(write_c, warning=warning)
 
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package, "Exporting a control policy")
