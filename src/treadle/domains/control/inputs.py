@@ -26,6 +26,7 @@ from treadle.control.logs.log import Log
 from treadle.control.logs.reading import read_log
 from treadle.control.names import named_by_columns
 from treadle.control.rate_limit import with_rate_limit
+from treadle.control.reordering import refuse_reordered
 from treadle.control.settings import (
     OFFLINE,
     PLANNING,
@@ -136,6 +137,9 @@ def checked_inputs(
             most_choices=MOST_CHOICES.get(recipe.algorithm, 0),
             may_lack_rewards=recipe.algorithm in PLANNING,
         )
+        if recipe.env:
+            as_logged = named_by_columns(log.team, log.spelled_columns, keeps_names=False)
+            refuse_reordered({SOLO: as_logged}, teams, "The log", "in the environment")
         teams = {
             SOLO: named_by_columns(log.team, log.spelled_columns, keeps_names=bool(recipe.env))
         }
@@ -324,6 +328,7 @@ def env_factory_for_actors(settings: EnvSettings, teams: Mapping[str, Team]) -> 
     unprivileged = settings.model_copy(update={"privileged": [], "central_critic": False})
     factory = inspect_env(unprivileged)
     check_spaces_match(teams, factory.teams, "The policy", "in the evaluation's environment")
+    refuse_reordered(teams, factory.teams, "The policy", "in the evaluation's environment")
     seeing_as_trained = {
         name: replace(team, observations=teams[name].unlimited.observations)
         for name, team in factory.teams.items()

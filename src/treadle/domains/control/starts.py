@@ -8,6 +8,7 @@ from treadle.config.recipe import ControlRecipe
 from treadle.control.defaults import DEFAULTS
 from treadle.control.description import PolicyDescription, check_spaces_match
 from treadle.control.envs.making import find_function
+from treadle.control.reordering import refuse_reordered
 from treadle.control.settings import ON_POLICY, PLANNING
 from treadle.control.spaces import Team
 from treadle.domains.control.finding import SavedPolicy, find_policy
@@ -98,6 +99,8 @@ def inherited_settings(
     network = start.description.network
     _refuse_other_networks(subject, network.algorithm, recipe.algorithm)
     _refuse_other_spaces(subject, start.description.teams, teams)
+    if recipe.env:
+        refuse_reordered(start.description.teams, teams, subject, "in the environment")
 
     applicable = DEFAULTS[recipe.algorithm]
     inherited = {key: getattr(network, key) for key in NETWORK_SETTINGS if key in applicable}
@@ -185,6 +188,7 @@ def check_experts(recipe: ControlRecipe, teams: Mapping[str, Team], planned: Pla
             policy = find_start(expert, key, planned)
             assert policy is not None
             check_spaces_match(policy.description.teams, teams, f"The {key}", "here")
+            refuse_reordered(policy.description.teams, teams, f"The {key}", "here")
         elif expert:
             find_function(expert, key)
 
