@@ -153,3 +153,23 @@ def test_correlated_noise_keeps_its_size_and_becomes_independent():
     assert [correlation_steps(done, 100) for done in (0, 50, 100, 500)] == [64, 8, 1, 1]
     # A warm start has this setting, and its first rollout must be as calm as the others.
     assert correlation_steps(0, exploration_steps=1) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [0.5, 450])
+def test_a_limit_that_is_broken_or_above_all_costs_is_told(limit, capsys):
+    """Each step costs between 1 and 2."""
+    settings = QUICK | {"eval_episodes": 2, "validation_episodes": 2, "env_steps": 64}
+    run = treadle.train(env=toys.Throttle, env_args={"fixed_cost": 1}, cost_limit=limit, **settings)
+    is_idle = limit == 450
+    assert any("holds nothing back" in warning for warning in run.warnings) == is_idle
+    assert ("holds nothing back" in run.verdict["message"]) == is_idle
+    assert "keeps the limit" not in run.verdict["message"]
+    assert (run.verdict["kind"] == "over_limit") != is_idle
+
+    capsys.readouterr()
+    head, _, _ = treadle.export(run, out="policy.c").read_text().partition("*/")
+    assert ("breaks the cost limit" in head) != is_idle
+    assert ("Do not deploy it" in capsys.readouterr().err) != is_idle
+    if not is_idle:
+        assert f"--env-steps {2 * run.metrics[-1]['env_steps']}." in run.verdict["remedy"]

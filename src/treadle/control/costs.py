@@ -14,6 +14,7 @@ from treadle.errors import RunFailed
 from treadle.runtime.groups import Metrics
 
 MEAN_COST = f"log_mean/{COST}"  # the metric that the limit bounds
+LARGEST_COST = "largest_cost"  # the metric that has the largest cost of any one step
 # A policy counts as within the limit if its mean cost is, with so many standard errors added. That
 # is a one-sided confidence of 95%.
 MARGIN = 1.645
@@ -25,14 +26,27 @@ def mean_cost(episode: EpisodeOutcome) -> float:
 
 
 def cost_metrics(episodes: Sequence[EpisodeOutcome]) -> Metrics:
-    """Return an upper bound on the mean cost, and the share of episodes that had any cost."""
+    """Return a bound on the mean cost, the share of episodes with any, and a step's largest."""
     costs = [mean_cost(episode) for episode in episodes]
     if not costs:
         return {}
     bound = fmean(costs)
     if len(costs) > 1:
         bound += MARGIN * stdev(costs) / math.sqrt(len(costs))
-    return {"cost_bound": bound, "violations": fmean(cost > 0 for cost in costs)}
+    largest = max(episode.extremes.get(f"log_max/{COST}", 0.0) for episode in episodes)
+    violations = fmean(cost > 0 for cost in costs)
+    return {"cost_bound": bound, "violations": violations, LARGEST_COST: largest}
+
+
+def idle_limit_warning(limit: float, largest_cost: float) -> str:
+    """Return a warning if there were costs, and none that could break the limit, or nothing."""
+    if not 0 < largest_cost <= limit:
+        return ""
+    return (
+        f"The cost limit of {limit:g} holds nothing back: no step has cost more than "
+        f'{largest_cost:.3g}. It bounds the mean of info["cost"] a step, and is not the '
+        "plant's own limit. For no violation, train with --cost-limit 0."
+    )
 
 
 def excess_cost(limit: float, validation: Mapping[str, Any]) -> float:
@@ -48,9 +62,12 @@ class CostEvidence:
     mean: float
     violations: float  # the share of episodes that had any cost
     episodes: int
+    largest_cost: float = 0.0  # of any step in the whole run, or 0 if that is not known
 
     @classmethod
-    def of(cls, limit: float | None, evaluation: Metrics) -> "CostEvidence | None":
+    def of(
+        cls, limit: float | None, evaluation: Metrics, largest_cost: float = 0.0
+    ) -> "CostEvidence | None":
         """Read an evaluation's metrics. Return None if there is no limit, or no cost among them."""
         if limit is None or "eval_violations" not in evaluation:
             return None
@@ -59,6 +76,7 @@ class CostEvidence:
             mean=evaluation[f"eval_{MEAN_COST}"],
             violations=evaluation["eval_violations"],
             episodes=evaluation["eval_episodes"],
+            largest_cost=largest_cost,
         )
 
     @property
@@ -71,6 +89,9 @@ class CostEvidence:
         violated = round(self.violations * self.episodes)
         episodes = f"{violated} of {self.episodes} test episodes had a cost"
         mean = f"{self.mean:.3g}"
+        warning = idle_limit_warning(self.limit, self.largest_cost)
+        if warning:
+            return f"The mean cost is {mean}, and {episodes}. {warning}"
         if self.is_within_limit:
             return f"The mean cost of {mean} keeps the limit of {self.limit:g}: {episodes}."
         return (

@@ -6,7 +6,12 @@ from collections.abc import Callable
 from statistics import fmean
 
 from treadle.control.collector import MAX_EVALUATION_STEPS
-from treadle.control.costs import cost_metrics, refuse_missing_costs
+from treadle.control.costs import (
+    LARGEST_COST,
+    cost_metrics,
+    idle_limit_warning,
+    refuse_missing_costs,
+)
 from treadle.control.envs.paced import LATE_PERIODS
 from treadle.control.envs.steps import EpisodeOutcome
 from treadle.control.logged_episodes import LoggedEpisodes
@@ -163,11 +168,12 @@ class ControlDiagnoses(HealthMonitor):
         rollout_steps: int,
         time_limit: int | None = None,
         *,
-        needs_costs: bool = False,
+        cost_limit: float | None = None,
     ) -> None:
         super().__init__(say)
         self._time_limit = time_limit
-        self._needs_costs = needs_costs
+        self._cost_limit = cost_limit
+        self._largest_cost = 0.0  # of a step in training
         self._rollout_steps = rollout_steps
 
     def observe_group(self, group: Group) -> None:
@@ -182,7 +188,7 @@ class ControlDiagnoses(HealthMonitor):
                 "late",
                 "Episodes that outlasted group_timeout are missing from an evaluation. Raise it.",
             )
-        if self._needs_costs and group.payload:
+        if self._cost_limit is not None and group.payload:
             refuse_missing_costs(group.payload)
         for episode in _episodes(group):
             if group.lease.work.split != TRAIN and episode.length >= MAX_EVALUATION_STEPS:
@@ -217,6 +223,12 @@ class ControlDiagnoses(HealthMonitor):
             )
         if metrics.get("diverged"):
             self._warn("diverged", divergence(metrics))
+        if self._cost_limit is not None:
+            self._largest_cost = max(self._largest_cost, metrics.get(LARGEST_COST, 0.0))
+            warning = idle_limit_warning(self._cost_limit, self._largest_cost)
+            self._holds["idle_limit"] = bool(warning)
+            if warning:
+                self._warn("idle_limit", warning)
         allowed_late_actions = max(1, LATE_SHARE * self._rollout_steps)
         self._holds["late_actions"] = metrics.get("late_actions", 0) > allowed_late_actions
         if self._holds["late_actions"]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.algorithms.estimates import Estimate, differences, estimate, paired_estimate
 from treadle.control import verdict
-from treadle.control.costs import CostEvidence, excess_cost
+from treadle.control.costs import LARGEST_COST, CostEvidence, excess_cost
 from treadle.control.defaults import LEAST_ENV_STEPS, VALIDATION_ENV_STEPS, stops_by_itself
 from treadle.control.stopping import ControlStoppingRule, is_rising
 from treadle.domains.control.inputs import ControlInputs
@@ -78,7 +78,7 @@ def control_verdict(
         gain=paired_estimate(differences(tests[first_step], tests[step])),
         threshold=reward_threshold(inputs),
         is_rising=is_rising(_returns_by_step(lines)),
-        cost=CostEvidence.of(inputs.recipe.cost_limit, record),
+        cost=CostEvidence.of(inputs.recipe.cost_limit, record, _largest_cost(folder)),
         cost_before=CostEvidence.of(inputs.recipe.cost_limit, folder.evaluations()[0]),
     )
     # Keeping the only trained step that was scored is no choice among several.
@@ -103,6 +103,13 @@ def control_verdict(
     if evidence.cost:
         result["within_limit"] = evidence.cost.is_within_limit
     return result
+
+
+def _largest_cost(folder: RunFolder) -> float:
+    """Return the largest cost of a step in any of the run's episodes, or 0 if none is recorded."""
+    keys = (LARGEST_COST, f"eval_{LARGEST_COST}", f"validation_{LARGEST_COST}")
+    lines = [*folder.metrics.read(), *folder.evaluations()]
+    return max((line.get(key) or 0.0 for line in lines for key in keys), default=0.0)
 
 
 def _returns_by_step(lines: list[Metrics]) -> dict[int, float]:

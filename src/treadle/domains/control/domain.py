@@ -213,7 +213,7 @@ class ControlDomain(Domain):
             time_limit = None
         has_cost_limit = recipe.cost_limit is not None
         diagnoses = ControlDiagnoses(
-            warn, self._collection.rollout_steps, time_limit, needs_costs=has_cost_limit
+            warn, self._collection.rollout_steps, time_limit, cost_limit=recipe.cost_limit
         )
         metrics = ControlMetrics(
             self._run_context.logged_episodes,
