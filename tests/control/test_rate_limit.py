@@ -11,6 +11,7 @@ import toys
 from runs import same_checkpoints, warned
 
 import treadle
+from treadle.cli.main import main
 from treadle.control.c_export.compiled import CompiledPolicy
 from treadle.control.envs.previous_actions import with_previous_actions
 from treadle.control.envs.trial import inspect_env
@@ -257,3 +258,8 @@ def test_episodes_start_where_the_environment_says():
     program = CompiledPolicy(treadle.export(run, out="valves.c"), policy.teams[SOLO], 0)
     program.reset()
     assert program.act([0, 0])[0] == pytest.approx(action, rel=1e-5)
+
+
+def test_eval_says_that_the_limit_is_set_in_training(capsys):
+    assert main(["eval", "run", "--max-action-change", "5"]) == 2
+    assert "is set in training" in capsys.readouterr().err

@@ -173,3 +173,8 @@ def test_a_limit_that_is_broken_or_above_all_costs_is_told(limit, capsys):
     assert ("Do not deploy it" in capsys.readouterr().err) != is_idle
     if not is_idle:
         assert f"--env-steps {2 * run.metrics[-1]['env_steps']}." in run.verdict["remedy"]
+
+
+def test_only_algorithms_that_can_keep_a_cost_limit_are_suggested():
+    with pytest.raises(treadle.UserError, match="choose from ppo, impala, sac, td3, dqn"):
+        treadle.check(env=toys.Throttle, algorithm="mpc", cost_limit=0)

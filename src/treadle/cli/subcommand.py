@@ -101,7 +101,9 @@ class Subcommand(click.Command):
         name = setting_name(word)
         if name in ("env_args", "eval_env_args", "env_ranges", "observation_noise"):
             return f"{name} has no flag. Write: --set {name}.NAME=VALUE"
-        if word.startswith("-"):
+        if name == "max_action_change":
+            hint = " That limit is set in training, and the policy keeps it from then on."
+        elif word.startswith("-"):
             hint = did_you_mean(word, self.flags())
         elif "--data" in self.flags() and Path(word).is_file():
             hint = " Put --data before a file of rows. For several values, repeat the flag."

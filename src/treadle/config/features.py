@@ -335,6 +335,9 @@ def _settings_of_other_algorithms(recipe: ControlRecipe) -> list[str]:
 def _setting_and_its_algorithms(recipe: ControlRecipe) -> dict[str, str]:
     key = _settings_of_other_algorithms(recipe)[0]
     algorithms = [name for name, defaults in DEFAULTS.items() if key in defaults]
+    if key == "cost_limit":
+        # A cost limit is for one agent, and mappo is for several.
+        algorithms.remove("mappo")
     return {"name": key, "algorithms": ", ".join(algorithms)}
 
 

@@ -122,9 +122,11 @@ def _of_standing(evidence: Evidence) -> str:
     }.get(evidence.standing, f"{missed}.")
 
 
-def remedy(evidence: Evidence, *, steps: int) -> str:
-    """Return what to try next, after a run of that many training steps, or nothing."""
+def remedy(evidence: Evidence, *, steps: int, env_steps: int = 0) -> str:
+    """Return what to try next, or nothing. `env_steps` is 0 for a run that collected none."""
     train_on = f"resume it with --steps {2 * steps}"
+    if env_steps:
+        train_on = f"resume it with --env-steps {2 * env_steps}"
     if evidence.kind == Kind.OVER_LIMIT:
         return (
             f"Do not deploy it. To train for longer, {train_on}. Check that some policy can keep "

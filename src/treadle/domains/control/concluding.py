@@ -84,12 +84,13 @@ def control_verdict(
     # Keeping the only trained step that was scored is no choice among several.
     had_a_choice = len(tests) > 2 or step == first_step
     tests_chose = had_a_choice and not validation_chose and inputs.recipe.keep_best != LAST
+    env_steps = lines[-1].get("env_steps", 0) if inputs.env_factory else 0
     result = {
         "kind": evidence.kind,
         "standing": evidence.standing,
         "threshold": evidence.threshold,
         "message": verdict.message(evidence),
-        "remedy": verdict.remedy(evidence, steps=lines[-1]["step"]),
+        "remedy": verdict.remedy(evidence, steps=lines[-1]["step"], env_steps=env_steps),
         "stopped": stopped,
         "step": step,
         "rows": len(tests[step][TEST_SET]),

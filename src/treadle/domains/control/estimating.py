@@ -61,9 +61,12 @@ def evaluate_on_log(models: Sequence[StrPath | Function], settings: Mapping[str,
 def _recipe(candidates: Sequence[Candidate], settings: Mapping[str, Any]) -> EstimateRecipe:
     for key in settings:
         if key in PlayRecipe.model_fields and key not in EstimateRecipe.model_fields:
+            remedy = "pass --env, since no run here brings an environment"
+            if "data" in settings:
+                remedy = "give --env in place of --data"
             raise UserError(
                 f"{key} is for playing episodes, and this is an estimate from a log. "
-                "Remove it, or give --env in place of --data."
+                f"Remove it, or {remedy}."
             )
     with_data = [own.saved for own in candidates if own.saved and "data" in own.saved.recipe]
     stored = pick(with_data[0].recipe, set(LogSettings.model_fields)) if with_data else {}

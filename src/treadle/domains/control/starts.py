@@ -79,7 +79,8 @@ def with_models_rate_limit(recipe: ControlRecipe, start: StartingPolicy | None) 
         if recipe.max_action_change:
             raise UserError(
                 f"The model ({recipe.model}) has no max_action_change, so its outputs are whole "
-                "actions, and not moves. Give it that setting too, or use it as guide or teacher."
+                "actions, and not moves. A model must have been trained with that setting. "
+                "Train without --model, or use this one as guide or teacher."
             )
         return recipe
     if recipe.max_action_change:
