@@ -2,6 +2,7 @@
 
 import torch
 
+from treadle.control.log_evaluation.outside_inputs import find_outside_inputs
 from treadle.control.log_evaluation.regression import (
     MEMBERS,
     Regression,
@@ -29,10 +30,13 @@ RANGE_MARGIN = 0.5
 class Dynamics:
     """Predicts how the observation changes, from an action and a state with `history` steps."""
 
-    def __init__(self, log: LogRows, history: int, generator: torch.Generator) -> None:
+    def __init__(
+        self, log: LogRows, history: int, is_outside: torch.Tensor, generator: torch.Generator
+    ) -> None:
+        """Fit the columns that are not set from outside. The others are only inputs."""
         self.history = history
         inputs, changes = _examples(log, log.training, history)
-        self._regression = Regression(inputs, changes, generator, robust=False)
+        self._regression = Regression(inputs, changes * ~is_outside, generator, robust=False)
 
         inputs, changes = _examples(log, log.held_out, history)
         errors = changes - self._regression(inputs).mean(0)
@@ -117,16 +121,32 @@ def _fit_dynamics(log: LogRows, generator: torch.Generator) -> Dynamics:
     The past also helps a linear fit where a plant is merely not linear. What is learned from that
     holds only under the logging controller, so a model without history is tried first.
     """
-    without_history = Dynamics(log, 0, generator)
+    is_outside = _outside_inputs(log)
+    without_history = Dynamics(log, 0, is_outside, generator)
     shares = without_history.error_shares
     is_exact = shares < NEGLIGIBLE_ERROR
-    history = _linear_history(log, ~is_exact)
+    history = _linear_history(log, ~is_exact & ~is_outside)
     if history == 0:
         return without_history
-    with_history = Dynamics(log, history, generator)
+    with_history = Dynamics(log, history, is_outside, generator)
     if (with_history.error_shares < WORTHWHILE_ERROR * shares)[~is_exact].any():
         return with_history
     return without_history
+
+
+def _outside_inputs(log: LogRows) -> torch.Tensor:
+    """Say for each column of the observation whether it is set from outside."""
+    training = log.training[:ROWS_TO_CHOOSE_ON]
+    present, changes = _examples(log, training, 0)
+    with_past, _ = _examples(log, training, _possible_histories(log)[-1])
+    return find_outside_inputs(present, with_past, changes)
+
+
+def _possible_histories(log: LogRows) -> list[int]:
+    """Return the lengths of history that the log has enough rows for."""
+    most_inputs = min(MOST_INPUTS, len(log.training[:ROWS_TO_CHOOSE_ON]) // ROWS_FOR_AN_INPUT)
+    step_width = log.observations.shape[1] + log.actions.shape[1] + 1
+    return [history for history in HISTORIES if history * step_width <= most_inputs]
 
 
 def _linear_history(log: LogRows, columns: torch.Tensor) -> int:
@@ -134,13 +154,9 @@ def _linear_history(log: LogRows, columns: torch.Tensor) -> int:
     if not columns.any():
         return 0
     training = log.training[:ROWS_TO_CHOOSE_ON]
-    most_inputs = min(MOST_INPUTS, len(training) // ROWS_FOR_AN_INPUT)
-    step_width = log.observations.shape[1] + log.actions.shape[1] + 1
     chosen = 0
     chosen_shares = torch.full((int(columns.sum()),), torch.inf)
-    for history in HISTORIES:
-        if history * step_width > most_inputs:
-            break
+    for history in _possible_histories(log):
         inputs, changes = _examples(log, training, history)
         fit = least_squares(inputs, changes, torch.ones(len(inputs)))
         inputs, changes = _examples(log, log.held_out, history)
