@@ -5,12 +5,14 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import treadle
 from treadle.cli.main import main
 from treadle.config.files import read_recipe
 from treadle.console.log_estimates import estimate_lines
 from treadle.control.log_evaluation.judging import Answer, Estimate, judge_log, judge_policy
+from treadle.control.log_evaluation.outside_inputs import find_outside_inputs
 from treadle.control.log_evaluation.stretches import rows_of, split_log, without_held_out
 from treadle.control.logs.reading import read_log
 from treadle.control.settings import LogSettings
@@ -144,6 +146,60 @@ def test_a_plant_that_the_model_cannot_predict_cannot_tell():
     (estimate,) = treadle.evaluate(partial(proportional, gain=0.3), data=table)["estimates"]
     assert estimate["answer"] == "cannot tell"
     assert "of the held-out rewards" in estimate["reason"]
+
+
+def test_the_logging_controller_itself_can_be_the_baseline(tmp_path, capsys):
+    table = level_log(noise=0.3, episodes=50)
+    write_csv(tmp_path / "level.csv", table)
+    (tmp_path / "own.py").write_text("def firm(seen):\n    return [-0.3 * seen[0]]\n")
+    firm = f"{tmp_path}/own.py:firm"
+    flags = ["--data", str(tmp_path / "level.csv"), "--logging-controller", firm, "--json"]
+
+    assert main(["eval", firm, *flags]) == 0
+    result = json.loads(capsys.readouterr().out)
+    # A clone of this log would earn far less than the controller that is named.
+    exact = exact_level_return(0.3, table)
+    assert result["logging_controller"]["rollouts"] == pytest.approx(exact, rel=0.1)
+    assert result["estimates"][0]["rollouts"]["gain"] == 0
+
+
+# A level with a set-point and a feed, which are drawn afresh every 10 steps.
+
+
+def test_inputs_that_step_at_random_are_replayed_and_not_predicted():
+    generator = np.random.default_rng(0)
+    set_points, feeds = generator.uniform(-1, 1, (2, 200)).repeat(10, axis=1)
+    level = 0.0
+    steps = []
+    for set_point, feed in zip(set_points, feeds, strict=True):
+        action = 0.1 * (set_point - level) - feed + 0.3 * generator.normal()
+        steps.append(([level, set_point, feed], action, -abs(level - set_point)))
+        level += 0.5 * (action + feed)
+    table = dict(zip(("obs", "action", "reward"), zip(*steps, strict=True), strict=True))
+
+    def firmer(seen):
+        return [0.6 * (seen[1] - seen[0]) - seen[2]]
+
+    result = treadle.evaluate(firmer, data=table, columns={"terminated": []}, horizon=40)
+    assert result["model"]["many_steps"] == [pytest.approx(1, abs=0.01), None, None]
+    assert result["model"]["history"] == 0
+    assert result["estimates"][0]["answer"] == "better"
+
+
+def test_what_the_actions_move_is_no_outside_input():
+    generator = np.random.default_rng(0)
+    orders = generator.uniform(1, 3, 2000) * (generator.random(2000) < 0.05)
+    earlier_orders = np.roll(orders, 5)
+    switches = np.cumsum(generator.random(2000) < 0.05) % 2
+    columns = {
+        "set-point": generator.normal(size=100).repeat(20),
+        "late delivery": np.cumsum(earlier_orders * 0.5),
+        "flag": switches,
+        "coarse sensor": 0.05 * np.cumsum(generator.normal(0, 0.1, 2000)).round(),
+    }
+    values = torch.tensor(np.column_stack([*columns.values(), orders, np.roll(orders, 4)])).float()
+    is_outside = find_outside_inputs(values[:-1, :5], values[:-1], values[:, :4].diff(dim=0))
+    assert is_outside.tolist() == [True, False, False, False]
 
 
 # A corridor, in which each step costs 1 until the fourth place ends the episode.
@@ -295,6 +351,11 @@ def test_a_run_that_began_on_all_of_its_log_goes_on_so(tmp_path, monkeypatch):
         treadle.resume(tmp_path / "run", steps=3, holdout=0.2)
     (warning,) = treadle.evaluate(tmp_path / "run", horizon=5)["warnings"]
     assert "has learned from the stretches that are held out here" in warning
+
+    # Other rows of the same file, by another spelling of its path, give other stretches.
+    monkeypatch.chdir(tmp_path)
+    result = treadle.evaluate("run", data="level.csv", only_rows=["obs>-2.5"], horizon=5)
+    assert "may have learned from the stretches that are held out here" in result["warnings"][-1]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from treadle.config.files import StrPath, refuse_placeholders
@@ -27,9 +28,10 @@ from treadle.domains.control.evaluation.remarks import training_warnings
 from treadle.domains.control.held_out import has_learned_from, why_not_modelled
 from treadle.errors import UserError
 from treadle.runtime.groups import Metrics
-from treadle.runtime.settings import pick
+from treadle.runtime.settings import pick, user_path
 from treadle.runtime.storage.folder import RunFolder
 from treadle.runtime.system.machine import torch_settings
+from treadle.tasks.data.load import data_names
 from treadle.tasks.settings import Function
 
 
@@ -177,11 +179,20 @@ def _warnings_of_runs(
                     f"{candidate.name} has learned from the stretches that are held out here, so "
                     f"its estimate may be too high. To avoid that, train with --holdout {share:g}."
                 )
-        elif isinstance(recipe.data, str | list) and saved.recipe["data"] == recipe.data:
+        elif _share_a_file(saved.recipe["data"], recipe.data):
             yield (
                 f"The log's rows or rewards are not those that {candidate.name} has learned from, "
-                "so it may have learned from the stretches that are held out here."
+                "so it may have learned from the stretches that are held out here, and its "
+                "estimate may be too high. To avoid that, train it on the log as it is read here."
             )
+
+
+def _share_a_file(first: Any, second: Any) -> bool:
+    """Say whether two values of `data` name one file, however spelled, or a folder and its file."""
+    firsts = [user_path(name).resolve() for name in data_names(first)]
+    seconds = [user_path(name).resolve() for name in data_names(second)]
+    pairs = product(firsts, seconds)
+    return any(one.is_relative_to(other) or other.is_relative_to(one) for one, other in pairs)
 
 
 def _warnings_of_bounds(log: Log) -> Iterator[str]:
