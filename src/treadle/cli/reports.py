@@ -231,7 +231,11 @@ def _logged_data_lines(data: Report) -> Iterator[str]:
     for note in data.get("notes", ()):
         yield f"  {note}"
     for role, columns in data["columns"].items():
-        yield f"  {role}: {', '.join(columns)}"
+        yield f"  {role}: {', '.join(data['headings'].get(key, key) for key in columns)}"
+    if data["ranges"]:
+        yield "  Lowest and highest values:"
+    for name, (lowest, highest) in data["ranges"].items():
+        yield f"    {name}: {lowest:.6g} to {highest:.6g}"
 
 
 def _random_play_lines(trial: Report) -> Iterator[str]:

@@ -141,6 +141,9 @@ class LogSettings(Settings):
     only_rows: Annotated[list[str], CommaSeparated] = []
     """Conditions that a table's rows must all meet to be used, such as `mode=auto|cascade`,
     `mode!=off` or `flow>10`."""
+    keep_sentinels: bool = False
+    """Take a table's numbers such as -9999 or 1e30 as true. By default a few of them, far outside
+    their column's other values, are bad cells."""
     longest_step: float | None = Field(None, gt=0)
     """A longer time between two rows is a gap, in seconds or in the time column's own unit. By
     default 1.5 usual steps, or 5 if they are uneven."""

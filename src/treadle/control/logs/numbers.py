@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow
 
 from treadle.control.logs.row_errors import refuse_rows
+from treadle.control.logs.sentinels import find_sentinels
 from treadle.control.logs.tables import TIME_KINDS, LogTable, dtype_kind
 from treadle.errors import UserError
 
@@ -27,6 +28,7 @@ STATE_VALUES = {
 STATUS = re.compile(r"\D*|.*#.*|(?![-+]?[.,]?\d).*[^\W\d_]{3}.*", re.DOTALL)
 BATCH_CELLS = 4096  # so many cells are Python objects at once
 OR_REMOVE_IT = "Or remove the row, and end the episode before it."
+SENTINEL = ", which is taken for a missing value"
 CONVERSION_ERRORS = (TypeError, ValueError, OverflowError)
 
 
@@ -34,21 +36,35 @@ class ColumnReader:
     """Reads a table's columns, each at most once, and checks the rows that are wanted.
 
     A *bad cell* is empty, or holds a status such as `Bad Input`. If they are allowed, they become
-    NaN. So does whatever is no number in an unwanted row.
+    NaN. So does whatever is no number in an unwanted row. With `drops_sentinels`, a number such as
+    -9999 among far smaller ones is a bad cell too.
     """
 
-    def __init__(self, table: LogTable, is_wanted: np.ndarray, *, allows_bad_cells: bool) -> None:
+    def __init__(
+        self,
+        table: LogTable,
+        is_wanted: np.ndarray,
+        *,
+        allows_bad_cells: bool,
+        drops_sentinels: bool = False,
+    ) -> None:
         self.table = table
         self.is_wanted = is_wanted  # [rows]
         self._allows_bad_cells = allows_bad_cells
+        self._drops_sentinels = drops_sentinels
         self._numbers: dict[str, np.ndarray] = {}
         self._texts: dict[str, list[str] | None] = {}
 
-    def numbers(self, name: str) -> np.ndarray:
-        """Return a column as [rows, numbers]. A cell may hold a list of numbers."""
+    def numbers(self, name: str, *, is_reading: bool = True) -> np.ndarray:
+        """Return a column as [rows, numbers]. A cell may hold a list of numbers.
+
+        Only a reading has sentinels. A reward of -9999 may well be meant.
+        """
         if name not in self._numbers:
             values = parse_numbers(self.table, name)
             self._refuse_wrong_cells(name, np.isnan(values[:, 0]) & self.is_wanted)
+            if self._drops_sentinels and is_reading and values.shape[1] == 1:
+                values = np.where(find_sentinels(values[:, 0])[:, None], np.nan, values)
             self._numbers[name] = values
         return self._numbers[name]
 
@@ -74,6 +90,8 @@ class ColumnReader:
         """Return what a bad cell holds, as in "'Flow' is 'Bad Input'"."""
         cell = _cell_at(self.table.columns[name], row)
         content = "empty" if _is_empty(cell) else repr(str(cell).strip()[:60])
+        if len(_parse_cell(cell)) > 0:
+            content += SENTINEL
         return f"'{self.table.heading(name)}' is {content}"
 
     def _refuse_wrong_cells(self, name: str, is_no_number: np.ndarray) -> None:

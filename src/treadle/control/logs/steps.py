@@ -165,7 +165,12 @@ def read_steps(
     unmet = unmet_conditions(table, settings.only_rows)
     is_wanted = unmet == ""
     # A logger that keeps the time writes a row also when a sensor fails. It never lacks a flag.
-    reader = ColumnReader(table, is_wanted, allows_bad_cells=TIME in columns)
+    reader = ColumnReader(
+        table,
+        is_wanted,
+        allows_bad_cells=TIME in columns,
+        drops_sentinels=not settings.keep_sentinels,
+    )
     flag_reader = ColumnReader(table, is_wanted, allows_bad_cells=False)
 
     observations = {key: _read_role(reader, columns[key]) for key in parts}
@@ -248,7 +253,7 @@ def _read_scalar(reader: ColumnReader, columns: Columns, role: str) -> np.ndarra
     if role not in columns:
         return np.zeros(len(table))
     (column,) = columns[role]
-    values = reader.numbers(column)
+    values = reader.numbers(column, is_reading=False)
     if values.shape[1] != 1:
         raise UserError(
             f"{table.place(0)}: '{column}' must be one number, and has {values.shape[1]}."

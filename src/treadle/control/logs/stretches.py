@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from treadle.control.logs.numbers import SENTINEL
 from treadle.control.logs.row_errors import counted, refuse_rows
 from treadle.control.logs.steps import LoggedSteps
 from treadle.errors import UserError
@@ -93,7 +94,7 @@ def without_unwanted_rows(ordered: OrderedSteps) -> OrderedSteps:
     refuse_rows(
         steps.place,
         is_bad & steps.terminated,
-        "the task ends here, and a reading is empty or no number. "
+        "the task ends here, and a reading is empty or no number, or is one such as -9999. "
         "Fill it in, or the end cannot be learned.",
     )
     reasons = describe_reasons(Counter(steps.bad_cells[is_bad].tolist()))
@@ -109,7 +110,21 @@ def without_unwanted_rows(ordered: OrderedSteps) -> OrderedSteps:
         f"Left out {counted(int(is_bad.sum()), 'row')} with a bad cell, and cut the log "
         f"there: {reasons}. The first is {steps.place(first)}."
     )
-    return replace(ordered.without(steps.bad_cells), warnings=[*ordered.warnings, warning])
+    warnings = [*ordered.warnings, warning, *_sentinel_warnings(steps)]
+    return replace(ordered.without(steps.bad_cells), warnings=warnings)
+
+
+def _sentinel_warnings(steps: LoggedSteps) -> list[str]:
+    """Name the numbers that were left out, since that is a guess which the user should see."""
+    rows = [row for row, reason in enumerate(steps.bad_cells) if reason.endswith(SENTINEL)]
+    if not rows:
+        return []
+    reasons = Counter(reason.removesuffix(SENTINEL) for reason in steps.bad_cells[rows])
+    return [
+        "Some numbers lie far outside their columns, and are taken for missing values: "
+        f"{describe_reasons(reasons)}. The first is {steps.place(rows[0])}. "
+        "If they are true: --set keep_sentinels=true"
+    ]
 
 
 def _lost_end_warnings(steps: LoggedSteps) -> list[str]:

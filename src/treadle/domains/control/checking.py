@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 
 from treadle.config.recipe import ControlRecipe
@@ -48,6 +49,8 @@ def _report(inputs: ControlInputs) -> Report:
             "episodes": len(log.returns),
             "reward": log.mean_return,
             "columns": log.columns,
+            "headings": log.headings,
+            "ranges": _ranges_of(log),
             "stretches": len(log.stretches),
             "usual_step": log.usual_step,
             "left_out": dict(log.left_out.most_common()),
@@ -61,6 +64,33 @@ def _report(inputs: ControlInputs) -> Report:
         )
     report["warnings"] = warnings
     return report
+
+
+def _ranges_of(log: Log) -> dict[str, list[float]]:
+    """Return the lowest and the highest value in use of each column, as the table spells it."""
+    if not log.columns:
+        return {}
+    plain = log.without_lags
+    fragment = plain.fragment
+    values_by_role = {
+        key: np.concatenate([fragment.observations[key][:-1, 0], fragment.finals[key]])
+        for key in plain.team.parts
+    }
+    values_by_role["action"] = plain.team.actions.for_env(fragment.actions[:, 0])
+    values_by_role["reward"] = fragment.rewards
+
+    ranges = {}
+    for role, values in values_by_role.items():
+        # A function's rewards have no column.
+        names = log.spelled_columns.get(role, [role])
+        columns = list(values.reshape(len(values), -1).T)
+        if len(names) != len(columns):
+            # Cells hold lists, so their numbers are taken together.
+            names = [", ".join(names)]
+            columns = [values]
+        for name, column in zip(names, columns, strict=True):
+            ranges[name] = [float(column.min()), float(column.max())]
+    return ranges
 
 
 def _notes_on(log: Log) -> Iterator[str]:

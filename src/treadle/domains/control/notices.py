@@ -17,9 +17,9 @@ def describe_log(log: Log) -> str:
         return size
     observed = []
     for part in log.team.unlimited.parts:
-        observed += log.columns[part]
+        observed += log.spelled_columns[part]
     sees = excerpt(", ".join(observed), 80)
-    acts = excerpt(", ".join(log.columns["action"]), 40)
+    acts = excerpt(", ".join(log.spelled_columns["action"]), 40)
     return f"{size} (sees {sees}; acts {acts} in {log.team.actions.text})"
 
 

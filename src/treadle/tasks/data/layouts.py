@@ -78,6 +78,11 @@ def to_examples(
         )
         if any("action" in name for name in rows.column_names):
             remedy += " A machine's log needs --algorithm bc, rebrac or iql."
+        else:
+            remedy += (
+                " If it is a machine's log, give --algorithm bc, rebrac or iql, and name its "
+                "columns: --set columns.observation=A,B --set columns.action=C."
+            )
         place, row = rows[0]
         raise missing_column_error(place, row, settings.prompt_column or "prompt", remedy)
     if settings.answer_column and answer_column is None:
