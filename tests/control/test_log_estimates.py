@@ -11,8 +11,10 @@ import treadle
 from treadle.cli.main import main
 from treadle.config.files import read_recipe
 from treadle.console.log_estimates import estimate_lines
+from treadle.control.log_evaluation import estimation
 from treadle.control.log_evaluation.judging import Answer, Estimate, judge_log, judge_policy
 from treadle.control.log_evaluation.outside_inputs import find_outside_inputs
+from treadle.control.log_evaluation.relations import Relations
 from treadle.control.log_evaluation.stretches import rows_of, split_log, without_held_out
 from treadle.control.logs.reading import read_log
 from treadle.control.settings import LogSettings
@@ -146,6 +148,36 @@ def test_a_plant_that_the_model_cannot_predict_cannot_tell():
     (estimate,) = treadle.evaluate(partial(proportional, gain=0.3), data=table)["estimates"]
     assert estimate["answer"] == "cannot tell"
     assert "of the held-out rewards" in estimate["reason"]
+
+
+def test_a_gain_that_a_less_sure_model_loses_cannot_tell(level, monkeypatch):
+    _, result = level
+    assert result["estimates"][0]["stressed"]["interval"][0] > 0
+
+    # A coarse sensor lets the members differ a little, and the stress makes that far too much.
+    table = level_log(noise=0.3, episodes=50)
+    table |= {name: table[name].round(2) for name in ("obs", "next_obs")}
+    monkeypatch.setattr(estimation, "STRESS", 1e4)
+    result = treadle.evaluate(partial(proportional, gain=0.3), data=table)
+    (estimate,) = result["estimates"]
+    assert estimate["stressed"]["interval"][0] < 0 < estimate["rollouts"]["interval"][0]
+    assert estimate["answer"] == "cannot tell"
+    assert "if the model is a little wrong" in estimate["reason"]
+
+
+def test_rollouts_keep_exact_relations_among_columns_and_no_others():
+    angle, volts, amperes, noise = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0))
+    flag = (noise > 0).float()
+    columns = [angle.cos(), angle.sin(), volts, amperes, volts * amperes]
+    logged = torch.stack([*columns, volts + 0.05 * noise, flag], 1)
+    relations = Relations(logged, torch.ones(7, dtype=torch.bool))
+
+    drifted = 1.02 * logged
+    restored = relations.restore(drifted)
+    cosine, sine, volts, amperes, watts, _, _ = restored.T
+    assert (cosine.hypot(sine) - 1).abs().max() < 1e-3
+    assert (watts - volts * amperes).abs().max() < 5e-3
+    assert torch.allclose(restored[:, 5:], drifted[:, 5:], atol=1e-4)
 
 
 def test_the_logging_controller_itself_can_be_the_baseline(tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Fits all that a log can tell once, and estimates any number of policies with it."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -9,12 +10,19 @@ import torch
 from treadle.control.acting import ActingPolicyFactory
 from treadle.control.log_evaluation.clone import Clone
 from treadle.control.log_evaluation.fitted_q import FittedQ
-from treadle.control.log_evaluation.judging import Answer, Estimate, judge_log, judge_policy
+from treadle.control.log_evaluation.judging import (
+    FRAGILE,
+    STRESS,
+    Answer,
+    Estimate,
+    judge_log,
+    judge_policy,
+)
 from treadle.control.log_evaluation.model import PlantModel
 from treadle.control.log_evaluation.model_check import check_model, timing_from_actions
 from treadle.control.log_evaluation.players import Player, actions_along_log, has_own_memory
 from treadle.control.log_evaluation.rollouts import Simulator
-from treadle.control.log_evaluation.rows import LogRows
+from treadle.control.log_evaluation.rows import LogRows, State
 from treadle.control.log_evaluation.stretches import Split, rows_of, split_log
 from treadle.control.log_evaluation.trials import plan_trials
 from treadle.control.logged_episodes import LoggedEpisodes
@@ -44,6 +52,7 @@ class _Baseline(NamedTuple):
     """The logging controller by the same estimators as the policies, so that biases cancel."""
 
     returns: torch.Tensor  # in the model, [members, trials]
+    stressed_returns: torch.Tensor  # in the model whose members differ more
     values: torch.Tensor  # by fitted Q, [critics, trials]
     action_distance: list[float]
     has_memory: bool = False
@@ -79,6 +88,7 @@ class LogEstimator:
             timing_from_actions=timing_from_actions(self._rows),
         )
         self._simulator = Simulator(model, self._rows, self._trials)
+        self._stressed = Simulator(model.spread_out(STRESS), self._rows, self._trials)
         usual_actions = clone.actions_along_log()
         self._fitted_q = FittedQ(self._rows, model.history, self._trials, usual_actions, seed)
 
@@ -95,9 +105,11 @@ class LogEstimator:
 
     def _baseline_of_controller(self, make_policy: ActingPolicyFactory) -> _Baseline:
         played = self._simulator.play(Player(make_policy, self._rows.coding))
+        stressed = self._stressed.play(Player(make_policy, self._rows.coding))
         chosen = actions_along_log(make_policy, self._rows)
         return _Baseline(
             returns=played.returns,
+            stressed_returns=stressed.returns,
             values=self._fitted_q.values(chosen),
             action_distance=self._distance(chosen.at_rows),
             has_memory=has_own_memory(make_policy, self._rows, chosen.at_rows),
@@ -105,17 +117,24 @@ class LogEstimator:
 
     def _baseline_of_clone(self, clone: Clone, clone_without_history: Clone | None) -> _Baseline:
         """Estimate the clone. A poor one must not make a policy look good, so it has two checks."""
-        returns = self._simulator.play(clone).returns
-        as_logged = self._simulator.as_logged()
-        if as_logged.mean() > returns.mean():
-            returns = as_logged
+        returns = _at_least_as_logged(self._simulator, clone)
         shortfall = 0.0
         if clone_without_history:
             other_returns = self._simulator.play(clone_without_history).returns
             shortfall = max(0.0, (other_returns - returns).mean().item())
         chosen = clone.actions_along_log()
-        values = self._fitted_q.values(chosen)
-        return _Baseline(returns, values, self._distance(chosen.at_rows), shortfall=shortfall)
+        return _Baseline(
+            returns=returns,
+            stressed_returns=_at_least_as_logged(self._stressed, clone),
+            values=self._fitted_q.values(chosen),
+            action_distance=self._distance(chosen.at_rows),
+            shortfall=shortfall,
+        )
+
+    def _gain(self, returns: torch.Tensor, baseline_returns: torch.Tensor) -> Estimate:
+        """Compare rollouts, with room for the errors that all members may share."""
+        estimate = Estimate.of(returns.numpy(), baseline_returns.numpy(), self._trials.independent)
+        return estimate.widened(self._margin + self._baseline.shortfall, self._margin)
 
     def _distance(self, actions: torch.Tensor) -> list[float]:
         """Return how far each dimension of these actions is from the held-out ones, on average.
@@ -157,8 +176,7 @@ class LogEstimator:
         baseline = self._baseline
         independent = self._trials.independent
         played = self._simulator.play(Player(make_policy, self._rows.coding))
-        rollouts = Estimate.of(played.returns.numpy(), baseline.returns.numpy(), independent)
-        rollouts = rollouts.widened(self._margin + baseline.shortfall, self._margin)
+        rollouts = self._gain(played.returns, baseline.returns)
 
         chosen = actions_along_log(make_policy, self._rows)
         values = self._fitted_q.values(chosen)
@@ -170,12 +188,26 @@ class LogEstimator:
         judgement = self._judgement_of_log or judge_policy(
             rollouts, second_opinion, played.unfamiliar
         )
+        stressed = None
+        if judgement.answer == Answer.BETTER:
+            returns = self._stressed.play(Player(make_policy, self._rows.coding)).returns
+            stressed = self._gain(returns, baseline.stressed_returns)
+            if stressed.answer != Answer.BETTER:
+                judgement = FRAGILE
         return {
             "answer": judgement.answer.value,
             "reason": judgement.reason,
             "remedy": judgement.remedy,
             "rollouts": asdict(rollouts),
+            "stressed": asdict(stressed) if stressed else None,
             "fitted_q": asdict(fitted_q) | {"counts": not has_memory},
             "action_distance": self._distance(chosen.at_rows),
             "unfamiliar": played.unfamiliar,
         }
+
+
+def _at_least_as_logged(simulator: Simulator, act: Callable[[State], torch.Tensor]) -> torch.Tensor:
+    """Return a clone's returns in the model, or those of the logged steps if they are higher."""
+    returns = simulator.play(act).returns
+    as_logged = simulator.as_logged()
+    return as_logged if as_logged.mean() > returns.mean() else returns

@@ -18,6 +18,9 @@ LEAST_EXPLAINED = 0.5
 MOST_UNFAMILIAR = 0.2
 # The share of the variance of the steps' durations that may follow from the actions.
 MOST_TIMING_FROM_ACTIONS = 0.05
+# The members share a log and a design, so they differ less than they err. A policy is better only
+# if it stays so when they differ this many times as much.
+STRESS = 3.0
 
 TRY_IT = "Only a trial, or a log in which such actions occur, can settle it."
 
@@ -36,6 +39,13 @@ class Judgement(NamedTuple):
     answer: Answer
     reason: str
     remedy: str = ""
+
+
+FRAGILE = Judgement(
+    Answer.CANNOT_TELL,
+    "it earns more in the model, but not surely so if the model is a little wrong",
+    TRY_IT,
+)
 
 
 @dataclass(frozen=True)

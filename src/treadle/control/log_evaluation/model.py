@@ -1,5 +1,7 @@
 """A model of the plant: what an action leads to, what it earns, and whether it ends the episode."""
 
+import copy
+
 import torch
 
 from treadle.control.log_evaluation.outside_inputs import find_outside_inputs
@@ -11,6 +13,7 @@ from treadle.control.log_evaluation.regression import (
     least_squares,
     linear_errors,
 )
+from treadle.control.log_evaluation.relations import Relations
 from treadle.control.log_evaluation.rows import LogRows, Standardiser, State
 
 HISTORIES = (0, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64)  # steps of the past that a model may see
@@ -46,10 +49,19 @@ class Dynamics:
         # make them drift, so they are left to the replay of what happened.
         self.is_modelled = self.error_shares < DISTURBANCE_ERROR
 
-    def __call__(self, state: State, actions: torch.Tensor, timing: torch.Tensor) -> torch.Tensor:
-        """Return the changes, [members * rows, size]. Each member gets its share of the rows."""
+    def __call__(
+        self, state: State, actions: torch.Tensor, timing: torch.Tensor, spread: float = 1
+    ) -> torch.Tensor:
+        """Return the changes, [members * rows, size]. Each member gets its share of the rows.
+
+        `spread` multiplies each member's difference from the mean of them all.
+        """
         inputs = torch.cat([state.features(), actions, timing], 1)
-        return self._regression(_by_member(inputs)).flatten(0, 1) * self.is_modelled
+        changes = self._regression(_by_member(inputs)).flatten(0, 1)
+        if spread != 1:
+            mean = self._regression(inputs).mean(0)
+            changes = mean + spread * (changes - mean)
+        return changes * self.is_modelled
 
 
 class PlantModel:
@@ -59,6 +71,8 @@ class PlantModel:
         self._log = log
         self.dynamics = _fit_dynamics(log, generator)
         self.history = self.dynamics.history
+        self._spread = 1.0
+        self._relations = Relations(log.observations[log.training], self.dynamics.is_modelled)
 
         seen = torch.cat([log.observations, log.next_observations])
         margin = RANGE_MARGIN * (seen.amax(0) - seen.amin(0)) * self.dynamics.is_modelled
@@ -82,6 +96,12 @@ class PlantModel:
                 inputs, log.terminated[log.training], generator
             )
 
+    def spread_out(self, factor: float) -> "PlantModel":
+        """Return a model whose members differ so many times as much in their dynamics."""
+        model = copy.copy(self)
+        model._spread = factor
+        return model
+
     def logged_steps(self, rows: torch.Tensor) -> tuple[State, torch.Tensor, torch.Tensor]:
         """Return the state, the action and the timing of these rows, once for each member."""
         log = self._log
@@ -99,7 +119,7 @@ class PlantModel:
         self, state: State, actions: torch.Tensor, timing: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Return the observation's change, the reward, and the probability of a termination."""
-        changes = self.dynamics(state, actions, timing)
+        changes = self.dynamics(state, actions, timing, self._spread)
         inputs = _by_member(self._outcome_inputs(state, actions, timing, changes))
         rewards = self._best_reward.expand(len(actions))
         if self._rewards:
@@ -110,9 +130,12 @@ class PlantModel:
             terminations = self._terminations(inputs).flatten()
         return changes, rewards, terminations
 
-    def within_range(self, observations: torch.Tensor) -> torch.Tensor:
-        """Keep observations near their logged range, so that an unstable model stays finite."""
-        return observations.clamp(self._lowest, self._highest)
+    def kept_possible(self, observations: torch.Tensor) -> torch.Tensor:
+        """Keep observations to their columns' relations, and near their logged range.
+
+        The range keeps an unstable model finite.
+        """
+        return self._relations.restore(observations).clamp(self._lowest, self._highest)
 
 
 def _fit_dynamics(log: LogRows, generator: torch.Generator) -> Dynamics:

@@ -81,7 +81,7 @@ def _predicted_changes(model: PlantModel, log: LogRows, steps: int) -> list[floa
     for step in range(steps):
         rows = (starts + step).repeat(MEMBERS)
         changes, _, _ = model.step(state, log.actions[rows], log.timing[rows])
-        predicted = model.within_range(state.observations + changes)
+        predicted = model.kept_possible(state.observations + changes)
         observations = torch.where(is_modelled, predicted, log.next_observations[rows])
         state = state.after(log.actions[rows], observations)
 

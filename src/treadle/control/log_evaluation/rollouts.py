@@ -66,7 +66,7 @@ class Simulator:
             survival = survival * (1 - terminations)
             if survival.max() < LEAST_SURVIVAL:
                 break
-            observations = model.within_range(state.observations + changes + residuals)
+            observations = model.kept_possible(state.observations + changes + residuals)
             state = state.after(actions, observations)
         unfamiliar = self._unfamiliar_share(torch.cat(visited), torch.cat(survivals))
         return Rollouts(returns.view(MEMBERS, -1), unfamiliar)
