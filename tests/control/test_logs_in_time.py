@@ -198,6 +198,14 @@ def test_a_sensors_outage_is_a_gap(cell):
         read(saved(table.assign(terminated=table.index == 5)))
 
 
+def test_a_first_row_of_bad_cells_is_no_row_of_units():
+    table = frame(time=[f"{moment:%b %d %Y %H:%M:%S}" for moment in moments()]).astype(str)
+    table.loc[0, ["obs", "action", "reward", "terminated"]] = "Bad"
+    log = read(saved(table))
+    assert not any("row of units" in warning for warning in log.warnings)
+    assert pairs(saved(table)) == PAIRS[1:]
+
+
 def test_a_row_of_units_is_no_step():
     units = pd.DataFrame([{"time": "", "obs": "1/min", "action": "m3/h", "reward": "-"}])
     assert pairs(saved(pd.concat([units, frame(time=moments())]))) == PAIRS

@@ -14,7 +14,7 @@ from treadle.cli.main import main
 from treadle.config.files import read_recipe
 from treadle.dashboard.runs import find_runs
 from treadle.launch.studies.pools import Outcome
-from treadle.launch.studies.seeds import SeedRuns
+from treadle.launch.studies.seeds import SeedRuns, _figures
 from treadle.runtime.storage.study import StudyFolder
 
 
@@ -158,3 +158,12 @@ def test_each_seed_has_all_stages_and_a_flag_still_reaches_the_last(game, in_pro
     treadle.train("recipe.toml", **game | {"env_steps": 32, "eval_episodes": 1}, lr=0.03)
     first, last = (read_recipe(Path("study/seed-1", stage)) for stage in ("stages/1", "."))
     assert (first["seed"], first["lr"], last["seed"], last["lr"]) == (1, 0.01, 1, 0.03)
+
+
+def test_among_runs_on_a_log_the_one_that_is_estimated_better_is_chosen():
+    results = [
+        {"run": f"seed-{seed}", "score": None, "validation": None, "verdict": {"kind": kind}}
+        for seed, kind in enumerate(["estimated_worse", "cannot_tell", "estimated_better"])
+    ]
+    assert _figures(results)["use"] == "seed-2"
+    assert _figures(results[:2])["use"] == "seed-1"

@@ -116,6 +116,7 @@ def _seeds_lines(folder: StudyFolder, report: Report) -> Iterator[str]:
         yield f"Warning, in {count(times, 'seed')}: {warning}"
 
     reasons = {
+        "estimate": "which has the best estimate from the log",
         "validation": "which validated best",
         "score": "which scored best. That choice makes its own score a little too high",
         None: "which is the first",

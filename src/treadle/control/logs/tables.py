@@ -33,6 +33,7 @@ from treadle.tasks.data.total_labels import may_be_totals
 from treadle.tasks.data.totals import as_text_table, find_totals
 
 # This matches a cell that begins with a number, but not the unit `1/min`.
+YEAR = re.compile(r"\b(19|20)\d\d\b")
 NUMBER_START = re.compile(r"[\s\[(]*[-+\u2212]?[.,]?\d(?!/[a-z])")
 
 # These are the letters that numpy and pandas have for kinds of dtype.
@@ -190,6 +191,9 @@ def _starts_with_units(cells: CellTable) -> bool:
     if len(cells) < 2:
         return False
     first_row, second_row = [row for _, row in cells.read(0, 2)]
+    # A row in which every sensor is bad still has its date.
+    if any(YEAR.search(cell) for cell in first_row.values()):
+        return False
     return _count_numbers(first_row) == 0 and _count_numbers(second_row) > 1
 
 

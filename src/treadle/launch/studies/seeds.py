@@ -209,4 +209,9 @@ def _figures(results: Sequence[SeedResult]) -> dict[str, Any]:
         if scored:
             best = max(scored, key=lambda result: result[key])
             return figures | {"use": best["run"], "chosen_by": key}
+    # Runs that learn from a log alone have only their estimates to tell them apart.
+    kinds = [result["verdict"].get("kind") for result in candidates]
+    for kind in ("estimated_better", "cannot_tell"):
+        if kind in kinds and len(set(kinds)) > 1:
+            return figures | {"use": candidates[kinds.index(kind)]["run"], "chosen_by": "estimate"}
     return figures | {"use": candidates[0]["run"], "chosen_by": None}
