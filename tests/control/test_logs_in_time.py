@@ -199,8 +199,12 @@ def test_a_sensors_outage_is_a_gap(cell):
 
 
 def test_a_first_row_of_bad_cells_is_no_row_of_units():
-    table = frame(time=[f"{moment:%b %d %Y %H:%M:%S}" for moment in moments()]).astype(str)
-    table.loc[0, ["obs", "action", "reward", "terminated"]] = "Bad"
+    table = (
+        frame(time=[f"{moment:%b %d %Y %H:%M:%S}" for moment in moments()])
+        .astype(str)
+        .drop(columns="terminated")
+    )
+    table.loc[0, ["obs", "action", "reward"]] = "Bad"
     log = read(saved(table))
     assert not any("row of units" in warning for warning in log.warnings)
     assert pairs(saved(table)) == PAIRS[1:]
