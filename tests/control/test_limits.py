@@ -98,7 +98,8 @@ def test_each_step_keeps_its_own_cost_in_every_autoreset_mode(mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("settings", "reward_unit", "cost_unit"), [(PPO, 1000, 0.01), (SAC, 0.01, 1000)]
+    ("settings", "reward_unit", "cost_unit"),
+    [(PPO, 1000, 0.01), (SAC | {"update_ratio": 0.5}, 0.01, 1000)],
 )
 def test_the_delivered_policy_is_near_the_best_within_the_limit(settings, reward_unit, cost_unit):
     """An opening of 0.5 is the most whose square is within 0.25."""
@@ -106,7 +107,7 @@ def test_the_delivered_policy_is_near_the_best_within_the_limit(settings, reward
         env=toys.Throttle,
         env_args={"reward_unit": reward_unit, "cost_unit": cost_unit},
         cost_limit=0.25 * cost_unit,
-        steps=250,
+        steps=350,
         **settings | FEW_EPISODES,
     )
     assert 0.35 < opening(run) <= 0.5

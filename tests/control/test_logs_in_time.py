@@ -205,9 +205,9 @@ def test_a_first_row_of_bad_cells_is_no_row_of_units():
         .drop(columns="terminated")
     )
     table.loc[0, ["obs", "action", "reward"]] = "Bad"
-    log = read(saved(table))
+    log = read(saved(table), terminated=[])
     assert not any("row of units" in warning for warning in log.warnings)
-    assert pairs(saved(table)) == PAIRS[1:]
+    assert pairs(saved(table), terminated=[]) == PAIRS[1:]
 
 
 def test_a_row_of_units_is_no_step():

@@ -21,6 +21,9 @@ from treadle.control.spaces import Team
 from treadle.runtime.groups import Metrics
 from treadle.runtime.system.ranks import Ranks
 
+# The actor answers a new multiplier only after the critic has, which takes many gradient steps.
+UPDATES_A_ROUND = 50
+
 
 def with_cost_limit(algorithm: type[Algorithm]) -> type[Algorithm]:
     """Return a subclass of the algorithm that is charged for its costs."""
@@ -35,13 +38,15 @@ class _Charged(Algorithm):
         super().__init__(team, network, settings, ranks)
         self.cost_multiplier = CostMultiplier(settings.cost_limit)
 
-    def update_multiplier(self, fragment: Fragment, context: UpdateContext) -> float:
+    def update_multiplier(
+        self, fragment: Fragment, context: UpdateContext, most_rounds: float = 1.0
+    ) -> float:
         """Show the multiplier a training step's experience, and return its new value."""
         valid = fragment.valid
         _, env_count = valid.shape
         self.cost_multiplier.observe_steps(fragment.rewards[valid], fragment.costs[valid])
         mean_costs = [mean_cost(episode) for episode in context.episodes]
-        self.cost_multiplier.observe_episodes(mean_costs, env_count)
+        self.cost_multiplier.observe_episodes(mean_costs, env_count, most_rounds)
         return self.cost_multiplier.value
 
 
@@ -67,7 +72,8 @@ class _ChargedInReplay(_Charged, OffPolicy):
 
     def learn(self, fragment: Fragment, context: UpdateContext) -> Metrics:
         """Learn from replayed rewards less the charge for their costs."""
-        multiplier = self.update_multiplier(fragment, context)
+        updates = (context.env_steps - context.env_steps_before) * self.settings.update_ratio
+        multiplier = self.update_multiplier(fragment, context, min(1.0, updates / UPDATES_A_ROUND))
         self._multiplier.fill_(multiplier)
         return super().learn(fragment, context) | {"cost_multiplier": multiplier}
 

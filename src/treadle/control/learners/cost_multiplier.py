@@ -59,11 +59,16 @@ class CostMultiplier(nn.Module):
         self.reward_size.observe(rewards)
         self.cost_size.observe(costs)
 
-    def observe_episodes(self, mean_costs: Sequence[float], env_count: int) -> None:
-        """Move the multiplier, given the mean cost of each episode that has just ended."""
+    def observe_episodes(
+        self, mean_costs: Sequence[float], env_count: int, most_rounds: float = 1.0
+    ) -> None:
+        """Move the multiplier, given the mean cost of each episode that has just ended.
+
+        They count as at most `most_rounds`, so that the multiplier does not outrun a slow learner.
+        """
         if not mean_costs:
             return
-        rounds = self._pace * min(1.0, len(mean_costs) / env_count)
+        rounds = self._pace * min(most_rounds, len(mean_costs) / env_count)
         weight = rounds * SMOOTHING
         violations = fmean(cost > 0 for cost in mean_costs)
         self.recent_cost += weight * (fmean(mean_costs) - self.recent_cost)
