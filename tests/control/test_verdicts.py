@@ -147,8 +147,8 @@ def test_correlated_noise_keeps_its_size_and_becomes_independent():
     generator = np.random.default_rng(0)
     noise = correlated(generator.normal(0, 0.5, (40, 20_000, 1)), 64, generator)
     assert noise.std(1) == pytest.approx(0.5, abs=0.015)
-    # The mean of 1 - 1 / time, over times whose logarithms are uniform from 1 to 64.
-    expected = 1 - (1 - 1 / 64) / np.log(64)
+    # A quarter of the mean of 1 - 1 / time, over times that are log-uniform from 1 to 64.
+    expected = (1 - (1 - 1 / 64) / np.log(64)) / 4
     assert np.corrcoef(noise[20, :, 0], noise[21, :, 0])[0, 1] == pytest.approx(expected, abs=0.02)
     assert [correlation_steps(done, 100) for done in (0, 50, 100, 500)] == [64, 8, 1, 1]
     # A warm start has this setting, and its first rollout must be as calm as the others.

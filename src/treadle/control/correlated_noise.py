@@ -8,6 +8,8 @@ becomes independent over a run's first `exploration_steps`.
 import numpy as np
 
 LONGEST_CORRELATION = 64  # steps
+# Only this share of the environments gets such noise, so that the others keep the gradient sound.
+CORRELATED_SHARE = 0.25
 
 
 def correlation_steps(env_steps: int, exploration_steps: int) -> float:
@@ -21,11 +23,12 @@ def correlation_steps(env_steps: int, exploration_steps: int) -> float:
 def correlated(noise: np.ndarray, longest: float, generator: np.random.Generator) -> np.ndarray:
     """Turn independent normal noise, [steps, slots, dimensions], into an AR(1) process.
 
-    Each step's noise keeps its distribution. Each slot gets a correlation time of its own, from 1
-    to `longest` steps, since the system's own time scale is not known.
+    Each step's noise keeps its distribution. Each chosen slot gets a correlation time of its own,
+    from 1 to `longest` steps, since the system's own time scale is not known.
     """
     _, slots, _ = noise.shape
-    times = longest ** generator.random((slots, 1))
+    is_chosen = generator.random((slots, 1)) < CORRELATED_SHARE
+    times = np.where(is_chosen, longest ** generator.random((slots, 1)), 1)
     kept_share = 1 - 1 / times
     new_share = np.sqrt(1 - kept_share**2)
     result = noise.copy()
