@@ -263,7 +263,8 @@ def _reading_as_before(recipe: ControlRecipe) -> ControlRecipe:
         return recipe
     columns = recipe.columns
     if folder.was_begun_in_release_1_0:
-        # That release did not read times.
+        # That release did not read times, and took every number as true.
+        recipe = recipe.model_copy(update={"keep_sentinels": True})
         columns = {TIME: [], **columns}
     action_range = recipe.action_range or stored.get("action_range", [])
     return recipe.model_copy(update={"columns": columns, "action_range": action_range})
