@@ -26,7 +26,7 @@ def main():
     parser.add_argument("--controller", default=f"{OVEN}:PI")
     parser.add_argument("--algorithm", default="ppo")
     parser.add_argument("--cost-limit", type=float, default=0.0)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[104, 105, 106])
     arguments = parser.parse_args()
 
     print("| Policy | Return | Episodes with a cost | Mean move | Steps | CPU seconds |")
