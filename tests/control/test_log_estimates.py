@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -402,3 +403,12 @@ def test_a_run_that_began_on_all_of_its_log_goes_on_so(tmp_path, monkeypatch):
 def test_what_cannot_be_estimated_is_refused(controller, episodes, settings, message):
     with pytest.raises(UserError, match=message):
         treadle.evaluate(controller, data=level_log(0.3, episodes), **settings)
+
+
+@pytest.mark.slow
+def test_a_short_log_with_much_noise_has_variety():
+    oven = Path(treadle.__file__).parent / "examples/oven/oven.py"
+    settings = {"env": f"{oven}:Oven", "noise": 0.1, "episodes": 30, "record": "noisy-v0"}
+    treadle.evaluate(f"{oven}:PI(kp=0.12)", **settings)
+    result = treadle.evaluate(f"{oven}:PI(kp=0.17)", data="noisy-v0")
+    assert result["variety"] > 0.3

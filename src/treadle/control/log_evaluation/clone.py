@@ -9,6 +9,8 @@ from treadle.control.log_evaluation.rows import ActionsAlongLog, LogRows, State
 NOTICEABLE = 0.02
 # A clone misses less than this share of a controller's actions. More than that is noise.
 MOST_MISSED = 0.1
+# In standard deviations of the logged actions. A clone's usual miss is larger only in a noisy log.
+PLAINLY_NOISY = 0.1
 # A rare action is unexpected only beyond this many times the members' disagreement.
 DOUBT = 8
 
@@ -67,6 +69,9 @@ class Clone:
         def share_beyond(doubt: float) -> float:
             return (beyond - doubt * disagreement > NOTICEABLE).any(1).float().mean().item()
 
+        # Members that fit much noise disagree so widely that their disagreement would hide it.
+        if (actions - expected.mean(0)).abs().amax(1).median() > PLAINLY_NOISY:
+            return share_beyond(0)
         if share_beyond(1) > MOST_MISSED:
             return share_beyond(1)
         # A few misses may be spells in manual, or only the places where the controller switches.
