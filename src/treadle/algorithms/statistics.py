@@ -18,6 +18,13 @@ def pass_at(k: int, samples: int, correct: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
+def standard_error(values: Sequence[float]) -> float:
+    """Return the standard error of the values' mean, or 0 for fewer than two values."""
+    if len(values) < 2:
+        return 0.0
+    return stdev(values) / math.sqrt(len(values))
+
+
 def interval(values: Sequence[float]) -> tuple[float, float] | None:
     """Return a 95% confidence interval for the mean, or None for fewer than two values.
 

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from treadle.algorithms.statistics import standard_error
 from treadle.control.envs.steps import COST, EpisodeOutcome
 from treadle.control.fragments import Experience
 from treadle.errors import RunFailed
@@ -30,9 +31,7 @@ def cost_metrics(episodes: Sequence[EpisodeOutcome]) -> Metrics:
     costs = [mean_cost(episode) for episode in episodes]
     if not costs:
         return {}
-    bound = fmean(costs)
-    if len(costs) > 1:
-        bound += MARGIN * stdev(costs) / math.sqrt(len(costs))
+    bound = fmean(costs) + MARGIN * standard_error(costs)
     largest = max(episode.extremes.get(f"log_max/{COST}", 0.0) for episode in episodes)
     violations = fmean(cost > 0 for cost in costs)
     return {"cost_bound": bound, "violations": violations, LARGEST_COST: largest}

@@ -5,11 +5,12 @@ same steps.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import fmean, stdev, variance
+from statistics import fmean, variance
 
+from treadle.algorithms.statistics import standard_error
 from treadle.control.costs import MARGIN
 from treadle.runtime.metrics.stopping import (
     CLEAR_CHANGE,
@@ -69,13 +70,7 @@ class ControlStoppingRule:
         """Say whether a validation is within any cost limit, and clearly reaches the threshold."""
         if self.threshold is None or scores.excess > 0:
             return False
-        return scores.mean - MARGIN * _standard_error(scores.rewards) >= self.threshold
-
-
-def _standard_error(values: Sequence[float]) -> float:
-    if len(values) < 2:
-        return 0.0
-    return stdev(values) / math.sqrt(len(values))
+        return scores.mean - MARGIN * standard_error(scores.rewards) >= self.threshold
 
 
 def _is_clearly_better(later: RowScores, earlier: RowScores) -> bool:
@@ -100,6 +95,6 @@ def is_rising(returns: Mapping[int, float]) -> bool | None:
     # Differences of neighbours measure the noise alone, where a variance would hold the trend too.
     recent = previous + last
     noise_variance = variance(new - old for old, new in pairwise(recent)) / 2
-    standard_error = math.sqrt(2 * noise_variance / quarter)
+    gain_error = math.sqrt(2 * noise_variance / quarter)
     scale = min(abs(fmean(last)), abs(fmean(last) - values[0]))
-    return gain > max(CLEAR_CHANGE * standard_error, MATERIAL_GAIN * scale)
+    return gain > max(CLEAR_CHANGE * gain_error, MATERIAL_GAIN * scale)

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
-from treadle.algorithms.estimates import Estimate, differences, estimate, paired_estimate
+from treadle.algorithms.estimates import differences, estimate, paired_estimate
 from treadle.control import verdict
 from treadle.control.costs import LARGEST_COST, CostEvidence, excess_cost
 from treadle.control.defaults import LEAST_ENV_STEPS, VALIDATION_ENV_STEPS, stops_by_itself
@@ -96,9 +96,9 @@ def control_verdict(
         "rows": len(tests[step][TEST_SET]),
         "are_training_rows": False,
         "rows_chose_model": tests_chose,
-        "before": _as_json(evidence.before),
-        "after": _as_json(evidence.after),
-        "gain": _as_json(evidence.gain),
+        "before": evidence.before._asdict(),
+        "after": evidence.after._asdict(),
+        "gain": evidence.gain._asdict(),
         "baseline": None,
     }
     if evidence.cost:
@@ -119,7 +119,3 @@ def _returns_by_step(lines: list[Metrics]) -> dict[int, float]:
     if training:
         return training
     return {line["step"]: line["eval_reward"] for line in lines if line.get("eval_episodes")}
-
-
-def _as_json(figure: Estimate) -> dict[str, Any]:
-    return {"mean": figure.mean, "interval": figure.interval}

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from treadle.algorithms.estimates import (
-    Estimate,
     RewardsBySet,
     differences,
     estimate,
@@ -117,14 +116,14 @@ class Conclusion:
             "rows": sum(map(len, evidence.after.values())),
             "are_training_rows": self._sets[0] in self._examples.not_held_out,
             "rows_chose_model": tests_chose,
-            "before": _as_json(estimate(evidence.before)),
-            "after": _as_json(estimate(evidence.after)),
-            "gain": _as_json(paired_estimate(differences(evidence.before, evidence.after))),
+            "before": estimate(evidence.before)._asdict(),
+            "after": estimate(evidence.after)._asdict(),
+            "gain": paired_estimate(differences(evidence.before, evidence.after))._asdict(),
             "baseline": None,
         }
         if len(baseline.rewards) == len(self._sets):
             answers = list(dict.fromkeys(baseline.answers))
-            verdict["baseline"] = _as_json(estimate(baseline.rewards)) | {"answers": answers}
+            verdict["baseline"] = estimate(baseline.rewards)._asdict() | {"answers": answers}
         return verdict
 
     def _verdict_without_test(self) -> dict[str, Any] | None:
@@ -243,7 +242,3 @@ def _rewards_of_reply(
             return None
         rewards.append(result.value)
     return rewards
-
-
-def _as_json(figure: Estimate) -> dict[str, Any]:
-    return {"mean": figure.mean, "interval": figure.interval}
