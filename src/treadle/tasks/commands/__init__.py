@@ -2,5 +2,5 @@
 
 `task.py` is the task, and `running.py` starts the process. `dependencies.py` and `agent_files.py`
 decide which files it needs, and `filesystem.py` mounts them. `forwarding.py` and `entry.py` lead
-it to the gateway.
+it to the gateway. `known_clients.py` has the settings that well-known agents need.
 """

@@ -4,8 +4,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import tomli_w
-
 from treadle.errors import UserError
 from treadle.tasks.episode import Episode
 from treadle.tasks.source_code import USER_PYTHONPATH
@@ -70,38 +68,9 @@ def gateway_variables(episode: Episode, named: dict[str, str]) -> dict[str, str]
         "OPENAI_API_BASE": episode.base_url,
         "OPENAI_API_KEY": episode.api_key,
         "OPENAI_MODEL": episode.model,
-        "OPENAI_AGENTS_DISABLE_TRACING": "1",
-        # Without this, LiteLLM keeps trying to download its list of prices.
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "ANTHROPIC_BASE_URL": episode.base_url.removesuffix("/v1"),
         "ANTHROPIC_API_KEY": episode.api_key,
         "ANTHROPIC_MODEL": episode.model,
         "no_proxy": direct_hosts,
         "NO_PROXY": direct_hosts,
     }
-
-
-def write_codex_settings(folder: Path, episode: Episode) -> None:
-    """Make the folder for CODEX_HOME, with settings that lead Codex CLI to the gateway.
-
-    It does not read OPENAI_BASE_URL, and would otherwise call its provider on the user's login.
-    """
-    gateway = {
-        "name": "Treadle",
-        "base_url": episode.base_url,
-        "env_key": "OPENAI_API_KEY",
-        "wire_api": "responses",
-    }
-    settings = {
-        "model": episode.model,
-        "model_provider": "treadle",
-        "model_providers": {"treadle": gateway},
-        # The gateway serves only plain function tools.
-        "web_search": "disabled",
-        "agents": {"enabled": False},
-        "features": {"goals": False},
-        "tools": {"experimental_request_user_input": {"enabled": False}},
-        "analytics": {"enabled": False},
-    }
-    folder.mkdir()
-    (folder / "config.toml").write_text(tomli_w.dumps(settings))

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from treadle.tasks.commands import environment
+from treadle.tasks.commands import environment, known_clients
 from treadle.tasks.commands.dependencies import CommandDependencies, without_shims
 from treadle.tasks.commands.filesystem import AGENT_HOME, SandboxFilesystem
 from treadle.tasks.commands.forwarding import PortForwarder
@@ -55,12 +55,11 @@ async def run_unsandboxed(
 ) -> int:
     """Run `words` in the episode's folder with the user's rights, and return the exit status."""
     with work_folder() as scratch:
-        codex_home = scratch / "codex"
-        environment.write_codex_settings(codex_home, episode)
+        known_clients.write_settings(scratch, episode, is_sandboxed=False)
         process = psutil.Popen(
             words,
             cwd=episode.folder,
-            env=_all_variables(command, episode, {"CODEX_HOME": str(codex_home)}),
+            env=_all_variables(command, episode, known_clients.client_variables(scratch, episode)),
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
@@ -97,10 +96,9 @@ async def run_in_sandbox(
             arguments += forwarder.entry_arguments()
             inherited.append(forwarder.sandbox_end.fileno())
 
-        sandbox_variables = {
+        sandbox_variables = known_clients.client_variables(Path(AGENT_HOME), episode) | {
             "HOME": AGENT_HOME,
             "USER": "agent",
-            "CODEX_HOME": f"{AGENT_HOME}/.codex",
             "PATH": filesystem.search_path,
         }
         process = subprocess.Popen(
@@ -172,7 +170,7 @@ def _make_home_and_account(scratch: Path, user: int | None, episode: Episode) ->
     """Make a home folder and an account, which many programs insist on, and return their mounts."""
     home = scratch / "home"
     home.mkdir()
-    environment.write_codex_settings(home / ".codex", episode)
+    known_clients.write_settings(home, episode, is_sandboxed=True)
     if user is None:
         user_id = os.getuid()
         group_id = os.getgid()

@@ -15,6 +15,7 @@ from treadle.runtime.security.redaction import redact
 from treadle.runtime.settings import user_path
 from treadle.tasks.chat import Reply
 from treadle.tasks.commands.environment import named_variables
+from treadle.tasks.commands.known_clients import with_needed_flags
 from treadle.tasks.commands.running import OPT_OUT, AgentCommand, run_in_sandbox, run_unsandboxed
 from treadle.tasks.data.rows import Row
 from treadle.tasks.episode import Episode
@@ -84,7 +85,8 @@ async def run_command(episode: Episode, row: Row, *, command: AgentCommand) -> C
     # On a cluster, this is not the machine that checked the command at the start.
     check_access(command)
     # Columns are filled in after the line is split, and no shell reads it, so text stays text.
-    words = [_fill_columns(word, row) for word in shlex.split(command.line)]
+    words = with_needed_flags(shlex.split(command.line))
+    words = [_fill_columns(word, row) for word in words]
     run = run_in_sandbox if command.is_sandboxed else run_unsandboxed
 
     # Output goes to files, because a process that is left behind would hold a pipe open.
