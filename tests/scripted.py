@@ -3,6 +3,7 @@
 import itertools
 import json
 import time
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 
 import tiny
@@ -15,6 +16,7 @@ from treadle.lm.chat.rendering import Renderer
 from treadle.lm.engine.requests import Generation, Sampling
 from treadle.lm.learner.packing import pack_calls
 from treadle.lm.model.loading import ModelFiles
+from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.sampler import EngineSampler
 from treadle.lm.rollout.worker import LanguageWorker, Split
 from treadle.lm.settings import PromptSettings
@@ -111,6 +113,22 @@ def serving(sampler, key="secret", **options):
         gateway.endpoints[""] = Endpoint(key, server.ask)
         yield gateway.url
         server.check()
+
+
+@contextmanager
+def one_episode(sampler, sampling=None):
+    """Gives an address at the gateway, and the trajectory of its calls. No process is started."""
+    recorder = Recorder(sampling or Sampling(), "seed", max_calls=100)
+
+    def ask(chat):
+        reply = Future()
+        sampler.ask(recorder, chat, reply.set_result)
+        while sampler.busy:
+            sampler.step()
+        return reply
+
+    with listen(ask) as address:
+        yield address, recorder.trajectory
 
 
 def trained(calls):

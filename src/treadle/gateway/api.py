@@ -111,6 +111,7 @@ class ApiCall(ABC):
         one_call: bool,
         json_schema: Schema | None,
         continues: bool,
+        notices: Sequence[str] = (),
     ) -> ChatRequest:
         """Check what a subclass has read from its body, and add the fields that all APIs share."""
         try:
@@ -139,6 +140,7 @@ class ApiCall(ABC):
             top_k=self.body.top_k,
             id=self.id,
             role=role.group(1) if role else "",
+            notices=tuple(notices),
         )
 
 

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -31,6 +32,9 @@ ERROR_TYPES = {
     503: "api_error",
 }
 STOP_REASONS = {"truncated": "max_tokens", "stop": "stop_sequence"}
+# Claude Code begins its system prompt with this line, which is meant for Anthropic's servers. It
+# changes from one request to the next, so with it no call would continue an earlier one.
+BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 class _AnthropicTool(RequestPart):
@@ -166,11 +170,20 @@ class CountTokensCall(MessagesCall):
 
 def _conversation(body: _MessagesBody) -> list[Message]:
     messages: list[Message] = []
-    if body.system:
-        messages.append({"role": "system", "content": parsing.text_of(body.system)})
+    system = _system_text(body.system)
+    if system:
+        messages.append({"role": "system", "content": system})
     for message in body.messages:
         messages += _chat_messages(message)
     return messages
+
+
+def _system_text(system: Any) -> str:
+    if isinstance(system, list):
+        texts = [parsing.text_of([block]) for block in system]
+    else:
+        texts = [parsing.text_of(system)]
+    return "".join(BILLING_LINE.sub("", text) for text in texts)
 
 
 def _chat_messages(message: _AnthropicMessage) -> list[Message]:

@@ -7,7 +7,7 @@ from treadle.gateway.api import Json, ToolChoice
 from treadle.tasks.chat import Schema
 from treadle.tasks.images import WEB_PREFIXES
 
-TEXT_PARTS = ("text", "input_text", "output_text")
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
 def text_of(content: Any) -> str:
@@ -77,7 +77,7 @@ def openai_tool_choice(choice: str | Json | None) -> ToolChoice:
         return ToolChoice(choice)
     # Chat Completions nests the name in `function`, and Responses does not.
     function = choice.get("function", choice)
-    if choice.get("type") != "function" or not isinstance(function, dict):
+    if choice.get("type") not in ("function", "custom") or not isinstance(function, dict):
         raise BadRequest(f"tool_choice of the type {choice.get('type')!r:.40} is not supported.")
     return ToolChoice("named", str(function.get("name")))
 

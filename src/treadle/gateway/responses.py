@@ -1,26 +1,22 @@
 """OpenAI's Responses API. Nothing is stored, so a client sends the whole conversation."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
-from treadle.errors import BadRequest
 from treadle.gateway import parsing
-from treadle.gateway.api import ApiCall, Json, RequestBody, RequestPart, StreamEvent
-from treadle.tasks.chat import Reply, ToolCall, tool_schema
-from treadle.tasks.messages import Message
+from treadle.gateway.api import ApiCall, Json, RequestBody, StreamEvent
+from treadle.gateway.responses_items import read_items
+from treadle.gateway.responses_tools import ToolTable
+from treadle.tasks.chat import Reply
 
-
-class _ResponsesTool(RequestPart):
-    """An item of `tools`. Only functions are served."""
-
-    type: Literal["function"]
-    name: str = Field(min_length=1)
-    description: str | None = None
-    parameters: Json | None = None
+# For each type of call: the name of the events that stream it, and the field that they fill.
+CALL_STREAMS = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
 
 
 class _ResponsesBody(RequestBody):
@@ -29,7 +25,7 @@ class _ResponsesBody(RequestBody):
     input: str | list[Json]
     instructions: str | None = None
     max_output_tokens: PositiveInt | None = None
-    tools: list[_ResponsesTool] | None = None
+    tools: list[Json] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     text: Json | None = None
@@ -54,16 +50,20 @@ class ResponsesCall(ApiCall):
             background=body.background,
         )
         self.body = body
-        tools = body.tools or []
+        self._tools = ToolTable(body.tools or ())
+        messages = read_items(_input_items(body), self._tools)
+        if body.instructions:
+            messages.insert(0, {"role": "system", "content": body.instructions})
         text_options = body.text or {}
         self.request = self._chat_request(
-            messages=_conversation(body),
-            tools=[tool_schema(tool.name, tool.description, tool.parameters) for tool in tools],
+            messages=messages,
+            tools=self._tools.schemas,
             tool_choice=parsing.openai_tool_choice(body.tool_choice),
             max_tokens=body.max_output_tokens,
             one_call=body.parallel_tool_calls is False,
             json_schema=parsing.json_schema_of(text_options.get("format"), "text.format"),
             continues=False,
+            notices=self._tools.notices,
         )
         self._sequence_numbers = itertools.count()
         self._message_id = self.id.replace("resp_", "msg_")
@@ -72,7 +72,7 @@ class ResponsesCall(ApiCall):
 
     def response(self, reply: Reply) -> Json:
         """Return a response with an item for the text, and one for each tool call."""
-        items = [_function_call_item(call) for call in reply.tool_calls]
+        items = [self._tools.call_item(call) for call in reply.tool_calls]
         if reply.text or not items:
             items.insert(0, self._message_item(reply.text))
         status = "completed"
@@ -107,7 +107,7 @@ class ResponsesCall(ApiCall):
             if item["type"] == "message":
                 yield from self._end_of_text(reply.text)
             else:
-                yield from self._stream_function_call(item, index)
+                yield from self._stream_call(item, index)
             yield self._event("output_item.done", output_index=index, item=item)
         yield self._event(response["status"], response=response)
 
@@ -118,15 +118,17 @@ class ResponsesCall(ApiCall):
         yield self._event("output_text.done", text=text, logprobs=[], **self._text_position)
         yield self._event("content_part.done", part=_text_part(text), **self._text_position)
 
-    def _stream_function_call(self, item: Json, index: int) -> Iterator[StreamEvent]:
+    def _stream_call(self, item: Json, index: int) -> Iterator[StreamEvent]:
+        if item["type"] not in CALL_STREAMS:
+            yield self._event("output_item.added", output_index=index, item=item)
+            return
+        event_name, field = CALL_STREAMS[item["type"]]
         position = {"item_id": item["id"], "output_index": index}
-        arguments = item["arguments"]
-        empty_item = item | {"arguments": "", "status": "in_progress"}
+        empty_item = item | {field: "", "status": "in_progress"}
         yield self._event("output_item.added", output_index=index, item=empty_item)
-        yield self._event("function_call_arguments.delta", delta=arguments, **position)
-        yield self._event(
-            "function_call_arguments.done", arguments=arguments, name=item["name"], **position
-        )
+        yield self._event(f"{event_name}.delta", delta=item[field], **position)
+        whole = {"name": item["name"], field: item[field]}
+        yield self._event(f"{event_name}.done", **whole, **position)
 
     def _event(self, kind: str, **fields: Any) -> StreamEvent:
         name = f"response.{kind}"
@@ -150,59 +152,20 @@ class ResponsesCall(ApiCall):
             "model": self.body.model,
             "status": status,
             "output": [],
-            "tools": [dict(tool) | {"strict": False} for tool in self.body.tools or ()],
+            "tools": self.body.tools or [],
             "tool_choice": self.body.tool_choice or "auto",
             "parallel_tool_calls": self.body.parallel_tool_calls is not False,
         }
 
 
-def _conversation(body: _ResponsesBody) -> list[Message]:
-    messages: list[Message] = []
-    if body.instructions:
-        messages.append({"role": "system", "content": body.instructions})
+def _input_items(body: _ResponsesBody) -> list[Json]:
     if isinstance(body.input, str):
-        return [*messages, {"role": "user", "content": body.input}]
-    for item in body.input:
-        # An item without a type is a message.
-        _append_item(messages, {"type": "message"} | item)
-    return messages
-
-
-def _append_item(messages: list[Message], item: Json) -> None:
-    match item:
-        case {"type": "message", "role": "system" | "developer" | "user" | "assistant" as role}:
-            messages.append({"role": role, "content": parsing.content_of(item.get("content"))})
-        case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
-            # A call is a separate item here, but belongs to the assistant's message in a chat.
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": ""})
-            call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
-            messages[-1].setdefault("tool_calls", []).append(call)
-        case {"type": "function_call_output", "call_id": call_id, "output": output}:
-            content = parsing.content_of(output)
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
-        case {"type": "reasoning"}:
-            pass
-        case _:
-            raise BadRequest(
-                f"input has an item of the type {item['type']!r:.40} "
-                "that is incomplete or not supported."
-            )
+        return [{"role": "user", "content": body.input}]
+    return body.input
 
 
 def _text_part(text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-
-
-def _function_call_item(call: ToolCall) -> Json:
-    return {
-        "type": "function_call",
-        "id": f"fc_{call.id}",
-        "call_id": call.id,
-        "name": call.name,
-        "arguments": json.dumps(call.arguments),
-        "status": "completed",
-    }
 
 
 def _usage(reply: Reply) -> Json:

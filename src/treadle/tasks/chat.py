@@ -84,6 +84,8 @@ class ChatRequest:
     top_k: int | None = None
     # The id of the HTTP response, if the call came through the gateway.
     id: str = ""
+    # What the gateway has to tell the user about the client's request.
+    notices: tuple[str, ...] = ()
     # A prefill: text that stands where the reply begins, and is part of its context.
     lead: str = ""
     role: str = ""

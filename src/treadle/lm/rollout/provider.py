@@ -56,6 +56,7 @@ class RemoteSampler:
         if chat.max_tokens == 0:
             raise BadRequest("another provider's tokens cannot be counted")
         recorder.admit()
+        recorder.add_notices(chat.notices)
         future = self._threads.submit(self._provider.complete, self._body(recorder, chat))
         self._running[future] = _ProviderCall(recorder, chat, on_reply)
 

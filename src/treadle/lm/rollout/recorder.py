@@ -1,7 +1,7 @@
 """Builds an episode's trajectory while the episode runs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from treadle.errors import BadRequest, ContextFull, LimitReached, ProviderFailed
@@ -76,6 +76,12 @@ class Recorder:
             )
         self._calls_admitted += 1
         return f"{self._seed}/{self._calls_admitted}"
+
+    def add_notices(self, notices: Iterable[str]) -> None:
+        """Keep messages for the user, each once."""
+        for notice in notices:
+            if notice not in self.trajectory.notices:
+                self.trajectory.notices.append(notice)
 
     def add_extras(self, request: Request) -> None:
         """Let optional methods add to the request of the call that was admitted last."""

@@ -177,10 +177,9 @@ class CallTranslator:
 
     def _render(self, recorder: Recorder, chat: ChatRequest) -> RenderedPrompt:
         """Return the chat's token ids, which go on from the episode's earlier calls if they can."""
-        notices = recorder.trajectory.notices
-        uses_text_format = chat.tools and not self._renderer.tool_format.is_native
-        if uses_text_format and TEXT_FORMAT_NOTICE not in notices:
-            notices.append(TEXT_FORMAT_NOTICE)
+        recorder.add_notices(chat.notices)
+        if chat.tools and not self._renderer.tool_format.is_native:
+            recorder.add_notices([TEXT_FORMAT_NOTICE])
         earlier = recorder.earlier[chat.policy]
         try:
             if earlier:

@@ -1,0 +1,87 @@
+"""What coding agents send beyond plain functions and one system message."""
+
+import anthropic
+import openai
+from scripted import call, is_one_row, one_episode, sampler, serving
+
+SPAWN = {"type": "function", "name": "spawn", "parameters": {"type": "object"}}
+PATCH_FORMAT = {"type": "grammar", "syntax": "regex", "definition": "PATCH.*"}
+TOOLS = [
+    {"type": "namespace", "name": "agents", "description": "Manages agents.", "tools": [SPAWN]},
+    {"type": "custom", "name": "patch", "description": "Edits.", "format": PATCH_FORMAT},
+    {"type": "web_search"},
+]
+SCRIPTS = {"type": "namespace", "name": "js", "tools": [{"type": "custom", "name": "run"}]}
+LATE = {"type": "function", "name": "late", "description": "Was searched for."}
+
+
+def respond(client, stream, **request):
+    if not stream:
+        response = client.responses.create(model="any", **request)
+        return openai.types.responses.Response.model_validate(response.to_dict())
+    with client.responses.stream(model="any", **request) as events:
+        return events.get_final_response()
+
+
+def test_namespaces_and_custom_tools_go_there_and_back_and_turns_share_their_tokens():
+    def responses_agent(episode, stream):
+        client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key)
+        history = [
+            {"type": "additional_tools", "role": "developer", "tools": [SCRIPTS]},
+            {"type": "configuration_update", "reasoning": {"effort": "low"}},
+            {"role": "user", "content": "Go."},
+        ]
+        spawn, patch, run = respond(client, stream, input=history, tools=TOOLS).output
+        assert (spawn.type, spawn.namespace, spawn.name) == ("function_call", "agents", "spawn")
+        assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", 'a\n"é"')
+        assert (run.type, run.namespace, run.name) == ("custom_tool_call", "js", "run")
+        for item in (spawn, patch, run):
+            history.append(item)
+        for item in (spawn, patch, run):
+            history.append({"type": f"{item.type}_output", "call_id": item.call_id, "output": "ok"})
+        parts = [
+            {"type": "input_text", "text": "Payload: "},
+            {"type": "encrypted_content", "encrypted_content": "found it"},
+        ]
+        history.append({"type": "agent_message", "author": "/root/a", "content": parts})
+        assert respond(client, stream, input=history, tools=TOOLS).output_text == "Done."
+
+    def messages_agent(episode):
+        address = episode.base_url.removesuffix("/v1")
+        client = anthropic.Anthropic(base_url=address, api_key=episode.api_key)
+        history = []
+        for number in range(2):
+            billing = f"x-anthropic-billing-header: cc_version=2.1; cch={number};"
+            system = [{"type": "text", "text": text} for text in (billing, "Be brief.")]
+            history.append({"role": "user", "content": "Go."})
+            reply = client.messages.create(model="x", max_tokens=9, system=system, messages=history)
+            history.append({"role": "assistant", "content": reply.content})
+
+    calls = call("agents__spawn", x=1) + call("patch", input='a\n"é"') + call("js__run", input="1")
+    model = sampler([calls, "Done."] * 2 + ["One.", "Two."], max_tokens=500)
+    with one_episode(model) as (address, episode):
+        responses_agent(address, stream=False)
+        responses_agent(address, stream=True)
+        messages_agent(address)
+    assert all(is_one_row(episode.calls[first : first + 2]) for first in (0, 2, 4))
+
+    prompt = model.engine.contexts[1]
+    for words in ("Manages agents.", "PATCH.*", "u:Payload: found it"):
+        assert words in prompt
+    assert "web_search" not in prompt
+    assert sum("'web_search'" in notice for notice in episode.notices) == 1
+    assert model.engine.contexts[4].startswith("<s>s:Be brief.</s>")
+
+
+def test_a_clients_tool_search_is_a_function_and_what_it_finds_can_be_called():
+    tools = [{"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}]
+    history = [{"role": "user", "content": "Go."}]
+    model = sampler([call("tool_search", query="late"), call("late")])
+    with serving(model) as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="secret")
+        (search,) = respond(client, stream=True, input=history, tools=tools).output
+        found = {"type": "tool_search_output", "call_id": search.call_id, "tools": [LATE]}
+        (late,) = respond(client, stream=False, input=[*history, search, found], tools=tools).output
+    assert (search.type, search.arguments) == ("tool_search_call", {"query": "late"})
+    assert late.name == "late"
+    assert ["Was searched for." in prompt for prompt in model.engine.contexts] == [False, True]
