@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import Interrupted, LimitReached, RunFailed, ToolError, UserError
+from treadle.errors import Interrupted, LimitReached, RunFailed, StaleRead, ToolError, UserError
 
 if TYPE_CHECKING:
+    from treadle import events
     from treadle.domains.language.merging import merge
     from treadle.domains.language.prediction.model import LanguageModel
     from treadle.launch.dashboard import report, ui
@@ -42,12 +43,14 @@ __all__ = [
     "Run",
     "RunFailed",
     "Sandbox",
+    "StaleRead",
     "Study",
     "ToolError",
     "UserError",
     "chat",
     "check",
     "evaluate",
+    "events",
     "export",
     "init",
     "load",
@@ -100,6 +103,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "events":
+        return importlib.import_module("treadle.events")
     if name not in _MODULES:
         raise AttributeError(f"module 'treadle' has no attribute '{name}'")
     return getattr(importlib.import_module(f"treadle.{_MODULES[name]}"), name)

@@ -62,6 +62,20 @@ class ToolError(Exception):
     """
 
 
+class StaleRead(ToolError):
+    """A write to the shared notes was refused, because notes that the role read have changed."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        super().__init__(names)
+        self.names = names
+
+    def __str__(self) -> str:
+        return (
+            "nothing was written, because these notes have changed since you read them: "
+            f"{', '.join(self.names)}. Read them again"
+        )
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C, SIGTERM or a closed terminal, raised at a point where the run could be saved."""
 

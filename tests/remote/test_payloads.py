@@ -17,9 +17,10 @@ def note_with(extras):
     return Note(spec, "", "go", {})
 
 
-def check(*, asked=(), extras=(), origin="sampled", version=1):
+def check(*, asked=(), extras=(), origin="sampled", version=1, events=()):
     (episode,) = codec().encode(tiny.group([(0.0, [tiny.call([5], [6, 7], [-1.0, -1.0])])]).payload)
     episode |= {"messages": [{"role": "assistant", "content": "x"}], "origin": origin}
+    episode["events"] = list(events)
     episode["calls"][0] |= {"extras": dict(extras), "versions": [[0, version]]}
     bounds = {"": Bounds(tiny.VOCABULARY, 64, None)}
     return checked_episodes([episode], note_with(dict(asked)), bounds.get, [0, 1], LEASE)[0]
@@ -62,3 +63,28 @@ def test_a_worker_reads_the_extras_of_its_note():
 def test_a_worker_refuses_extras_that_it_cannot_follow(extras):
     with pytest.raises(ValueError, match=r"does not know|validation error"):
         Note.from_json(note_with(extras).to_json())
+
+
+STOP = {"kind": "stop", "step": 0, "role": "", "call": 0, "of": "episode", "reason": "finished"}
+
+
+def test_events_arrive_as_they_were_sent():
+    events = [STOP, STOP | {"step": 1, "call": None, "broke": ["short"]}]
+    assert check(events=events).events == events
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [STOP | {"kind": "unheard_of"}],
+        [STOP | {"more": 1}],
+        [STOP | {"step": "0"}],
+        [STOP | {"call": 1}],
+        [STOP | {"broke": "short"}],
+        [STOP | {"reason": "x" * 20_000}],
+        [STOP] * 401,
+    ],
+)
+def test_events_that_no_task_records_are_refused(events):
+    with pytest.raises(ValueError, match="events that a task cannot have recorded"):
+        check(events=events)

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from treadle.runtime.extensions import with_extensions
 from treadle.runtime.groups import Codec, Group, Lease
 from treadle.tasks.messages import Message
-from treadle.tasks.rewards.scores import Failure, Turn
+from treadle.tasks.rewards.scores import Failure, StoredEvent, Turn
 
 DEMONSTRATED = "demonstrated"  # the end reason of a call that was not sampled
 UNNAMED = "episode"  # what metrics call the role of the episode's own calls
@@ -123,6 +123,8 @@ class Trajectory:
     role_rewards: dict[str, float] = field(default_factory=dict)
     # With roles: the conversation of each call that no later one continues, by index.
     conversations: dict[int, list[Message]] = field(default_factory=dict)
+    # What happened in a task, step by step.
+    events: list[StoredEvent] = field(default_factory=list)
     # Its task's name in a mix.
     task: str = ""
     # Messages for the user, who is told each once.

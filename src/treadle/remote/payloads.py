@@ -26,6 +26,7 @@ from treadle.tasks.chat import Schema
 from treadle.tasks.data.chat_columns import read_template_kwargs
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.rows import Row
+from treadle.tasks.events.storing import are_stored_events
 from treadle.tasks.messages import Message, images_in
 
 LARGEST_NUMBER = 1e30  # so that no sum or square overflows
@@ -137,6 +138,7 @@ def checked_episodes(
     for episode, spec in zip(episodes, note.spec.episodes, strict=True):
         _check_episode(episode, note)
         _check_scores(episode)
+        _check_events(episode)
         _check_calls(episode, bounds_of, versions, lease)
         _check_stretches(episode, spec.presampled)
     return episodes
@@ -214,6 +216,12 @@ def _check_scores(episode: Trajectory) -> None:
         values += [turn.reward, turn.seconds]
     if any(abs(value) > LARGEST_NUMBER for value in values if isinstance(value, float)):
         raise ValueError("has a number that is far too large")
+
+
+def _check_events(episode: Trajectory) -> None:
+    is_in_failure = episode.failure is not None and bool(episode.failure.events)
+    if is_in_failure or not are_stored_events(episode.events, len(episode.calls)):
+        raise ValueError("has events that a task cannot have recorded")
 
 
 def _check_calls(

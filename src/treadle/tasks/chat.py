@@ -29,6 +29,10 @@ class ToolCall:
             "function": {"name": self.name, "arguments": self.arguments},
         }
 
+    def answered(self, text: str) -> Message:
+        """Return the tool message that answers the call with this text."""
+        return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": text}
+
 
 @dataclass
 class Reply:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.tasks.chat import Reply
+from treadle.tasks.events.log import Events
 from treadle.tasks.role import DEFAULT_MAX_TURNS, Role
 from treadle.tasks.scratch import work_folder
 from treadle.tasks.state import EpisodeState
@@ -34,6 +35,11 @@ class Episode(Role):
     def replies(self) -> list[Reply]:
         """The replies to all calls so far, including those of roles and through the gateway."""
         return list(self._state.replies)
+
+    @property
+    def events(self) -> Events:
+        """What has happened so far, step by step. Its method `check` checks contracts."""
+        return Events(self._state.log)
 
     @cached_property
     def folder(self) -> Path:

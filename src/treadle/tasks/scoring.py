@@ -172,4 +172,4 @@ def _check_option_names(settings: ScoringSettings, names: list[str]) -> None:
 
 def _with_result_columns(example: Example) -> Example:
     """Return the example with the columns that a command's result will add, all empty."""
-    return replace(example, row=Row(example.row | dict.fromkeys(RESULT_COLUMNS, "")))
+    return replace(example, row=Row(example.row | dict.fromkeys([*RESULT_COLUMNS, "events"], "")))

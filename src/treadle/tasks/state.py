@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import AsyncExitStack
+from concurrent.futures import Future, InvalidStateError
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
 from treadle.errors import LimitReached
 from treadle.tasks.chat import Ask, ChatRequest, Listen, Reply
+from treadle.tasks.events.log import EventLog
+from treadle.tasks.events.notes import Note
 from treadle.tasks.mistakes import Mistake
 from treadle.tasks.rewards.scores import Turn
+from treadle.tasks.tools.outside import OutsideAgent
 from treadle.tasks.tools.runner import EpisodeTools
 
 
@@ -42,7 +45,10 @@ class EpisodeState:
         self.role_rewards: dict[str, float | None] = {}
         # What the policy did wrong in its latest call, if anything.
         self.mistake: Mistake | None = None
-        self.tools = EpisodeTools(resources, self.logged)
+        self.log = EventLog()
+        self.notes: dict[str, Note] = {}  # by name
+        self.outside_agent = OutsideAgent(self.log)
+        self.tools = EpisodeTools(resources, self.logged, self.log)
         self._request_times: list[float] = []
         self._reply_times: list[float] = []
 
@@ -50,10 +56,15 @@ class EpisodeState:
         """Start a model call, and record its reply when that comes."""
         future = self._ask(request)
         only_counts_tokens = request.max_tokens == 0
-        if not only_counts_tokens:
-            self._request_times.append(time.monotonic())
-            future.add_done_callback(partial(self._on_reply, role, request))
-        return future
+        if only_counts_tokens:
+            return future
+        self._request_times.append(time.monotonic())
+        # The caller gets a second future, so that it never has a reply that is not yet recorded.
+        recorded: Future[Reply] = Future()
+        recorded.add_done_callback(lambda _: future.cancel())
+        future.add_done_callback(partial(self._on_reply, role, request))
+        future.add_done_callback(partial(_pass_on, recorded))
+        return recorded
 
     def turns(self) -> dict[int, Turn]:
         """Return each call's reward and the seconds that its action took, by the call's index.
@@ -81,6 +92,20 @@ class EpisodeState:
             self.last_reply_index[role] = reply.index
             self._reply_times.append(time.monotonic())
             self.mistake = _mistake_in(reply, request)
+            self.log.add_reply(request.role, reply)
+            if request.id:
+                self.outside_agent.expect_results(reply)
+
+
+def _pass_on(target: Future[Reply], source: Future[Reply]) -> None:
+    # This error means that the target was cancelled.
+    with suppress(InvalidStateError):
+        if source.cancelled():
+            target.cancel()
+        elif source.exception() is not None:
+            target.set_exception(source.exception())
+        else:
+            target.set_result(source.result())
 
 
 def _mistake_in(reply: Reply, request: ChatRequest) -> Mistake | None:

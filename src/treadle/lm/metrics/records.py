@@ -91,6 +91,8 @@ def _detail(group: Group, episode: Trajectory, detokenizer_of: DetokenizerOf) ->
         "turns": [{"call": index, **turn._asdict()} for index, turn in episode.turns.items()],
         "task": episode.task or None,
     }
+    if episode.events:
+        detail["events"] = episode.events
     if any(episode.roles):
         detail |= _role_details(episode)
     if images_in(episode.messages) or any(call.images for call in episode.calls):

@@ -136,6 +136,7 @@ class Recorder:
         """End the episode with a reward, or with the failure that excludes it."""
         self.done = True
         trajectory = self.trajectory
+        trajectory.events = result.events
         trajectory.failure = self._failure_of(result)
         if isinstance(result, Failure):
             return
@@ -150,7 +151,7 @@ class Recorder:
         if isinstance(result, Failure):
             if self._refusal and result.reason == "error":
                 return self._refusal
-            return result
+            return replace(result, events=[])
         # An agent may give up quietly when its provider fails. That is no score either.
         if self._refusal and self._refusal.reason == "provider":
             return self._refusal

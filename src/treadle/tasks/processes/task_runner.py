@@ -13,7 +13,11 @@ import greenlet
 from treadle.errors import LimitReached, UserError
 from treadle.tasks.chat import Ask, Listen, Reply
 from treadle.tasks.commands.task import STDERR_SHOWN_CHARACTERS, CommandResult
+from treadle.tasks.data.rows import Row
 from treadle.tasks.episode import Episode
+from treadle.tasks.events.kinds import Stop
+from treadle.tasks.events.log import Events
+from treadle.tasks.events.scoring import add_events
 from treadle.tasks.functions import user_traceback
 from treadle.tasks.mistakes import Mistake, is_caused_by_policy
 from treadle.tasks.processes.protocol import TaskRequest
@@ -48,7 +52,7 @@ class TaskRunner:
     async def run(
         self, *, task: Callable[..., Any], is_async: bool, request: TaskRequest, ask: Ask
     ) -> Score | Failure:
-        """Run `task(episode, row)`. An error that the policy did not cause is raised again."""
+        """Run `task(episode, row)`. An error that the policy did not cause is a failure."""
         async with AsyncExitStack() as resources:
             state = EpisodeState(
                 ask=ask,
@@ -57,24 +61,38 @@ class TaskRunner:
                 resources=resources,
                 turn_limit=request.turn_limit,
             )
-            episode = Episode(state, training=request.training)
             try:
-                returned = await self._call(partial(task, episode, request.row), is_async)
+                score = await self._play(task, is_async, request, state)
             except Exception as error:
-                if not is_caused_by_policy(error, state.mistake):
-                    raise
-                _log_policy_error(episode, error, state.mistake)
-                returned = request.reward_spec.failure_reward
-
-            # The last turn ends here, so that it does not include the time that rewards take.
-            turns = state.turns()
-            if isinstance(returned, CommandResult):
-                score = await self._score_command(request, returned, state.mistake)
-            else:
-                score = to_score(returned, {})
+                score = Failure("error", user_traceback(error))
 
         if isinstance(score, Score):
             score = replace(score, logged=score.logged | to_loggable(state.logged))
+        return add_events(score, state.log)
+
+    async def _play(
+        self, task: Callable[..., Any], is_async: bool, request: TaskRequest, state: EpisodeState
+    ) -> Score | Failure:
+        episode = Episode(state, training=request.training)
+        try:
+            returned = await self._call(partial(task, episode, request.row), is_async)
+        except Exception as error:
+            if not is_caused_by_policy(error, state.mistake):
+                _record_stop(state, "error")
+                raise
+            _record_stop(state, "limit")
+            _log_policy_error(episode, error, state.mistake)
+            returned = request.reward_spec.failure_reward
+        else:
+            has_crashed = isinstance(returned, CommandResult) and returned.exit_code != 0
+            _record_stop(state, "error" if has_crashed else "finished")
+
+        # The last turn ends here, so that it does not include the time that rewards take.
+        turns = state.turns()
+        if isinstance(returned, CommandResult):
+            score = await self._score_command(request, returned, state)
+        else:
+            score = to_score(returned, {})
         return add_turn_and_role_rewards(score, turns, state.role_rewards)
 
     async def _call(self, task: Callable[[], Any], is_async: bool) -> Any:
@@ -101,11 +119,12 @@ class TaskRunner:
         return yielded
 
     async def _score_command(
-        self, request: TaskRequest, result: CommandResult, mistake: Mistake | None
+        self, request: TaskRequest, result: CommandResult, state: EpisodeState
     ) -> Score | Failure:
         """Give the result of an agent's command line to the rewards, unless the agent crashed."""
         assert request.reward_request is not None
         spec = request.reward_spec
+        mistake = state.mistake
         if result.exit_code != 0:
             is_scored = any("exit_code" in self._signatures[index].names for index in spec.rewards)
             if not (is_scored or (mistake and mistake.explains_exit(result.stderr))):
@@ -119,7 +138,10 @@ class TaskRunner:
         reward_request = result.added_to(request.reward_request)
         scores = []
         for index in spec.rewards:
-            scores += await self._run_reward(index, reward_request)
+            own_request = reward_request
+            if "events" in self._signatures[index].names:
+                own_request = _with_events(reward_request, Events(state.log))
+            scores += await self._run_reward(index, own_request)
         return combine(spec.names, spec.weights, scores)
 
 
@@ -150,6 +172,19 @@ def is_in_event_loop() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def _with_events(request: RewardRequest, events: Events) -> RewardRequest:
+    """Offer the events to a reward as a column, unless the row has one of that name."""
+    if "events" in request.example.row:
+        return request
+    row = Row(request.example.row | {"events": events})
+    return replace(request, example=replace(request.example, row=row))
+
+
+def _record_stop(state: EpisodeState, reason: str) -> None:
+    last_call = state.replies[-1].index if state.replies else None
+    state.log.add(Stop, "", last_call, of="episode", reason=reason)
 
 
 def _log_policy_error(episode: Episode, error: Exception, mistake: Mistake | None) -> None:

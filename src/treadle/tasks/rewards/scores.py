@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+# One of an episode's events, as JSON. See `tasks.events.storing`.
+StoredEvent = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -12,6 +15,8 @@ class Failure:
 
     reason: str  # a short name for the metrics
     detail: str  # for people: a sentence or a traceback
+    # What a task did until it failed. The recorder moves them to the episode.
+    events: list[StoredEvent] = field(default_factory=list, compare=False, repr=False)
 
 
 class Turn(NamedTuple):
@@ -35,6 +40,8 @@ class Score:
     turns: dict[int, Turn] = field(default_factory=dict)
     # These are the rewards of the roles that have their own.
     roles: dict[str, float] = field(default_factory=dict)
+    # Only a task has these.
+    events: list[StoredEvent] = field(default_factory=list)
 
 
 def to_score(returned: Any, logged: Mapping[str, Any]) -> Score | Failure:

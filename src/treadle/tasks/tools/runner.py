@@ -1,6 +1,7 @@
 """Runs a reply's tool calls, and turns their results into messages for the model."""
 
 import asyncio
+import copy
 import json
 from collections.abc import Collection, Sequence
 from contextlib import AsyncExitStack
@@ -11,6 +12,8 @@ from pydantic_core import to_jsonable_python
 
 from treadle.errors import ToolError
 from treadle.tasks.chat import Schema, ToolCall
+from treadle.tasks.events import kinds
+from treadle.tasks.events.log import EventLog
 from treadle.tasks.functions import name_of
 from treadle.tasks.images import image_source, is_image
 from treadle.tasks.messages import IMAGE_MARK, Message
@@ -28,42 +31,58 @@ class ToolRunner:
     output_limit: int  # characters
     # The episode's diagnostics, where calls and errors are counted.
     logged: dict[str, Any]
+    log: EventLog
 
     @property
     def schemas(self) -> tuple[Schema, ...]:
         """The descriptions of the tools that the model is shown."""
         return tuple(tool.schema for tool in self.tools.values())
 
-    def has_stop_tool(self, calls: Sequence[ToolCall]) -> bool:
+    def has_stop_tool(self, calls: Sequence[ToolCall | kinds.ToolCall]) -> bool:
         """Say whether one of these calls ends the loop."""
         return any(call.name in self.stop_names for call in calls)
 
-    async def run(self, calls: Sequence[ToolCall]) -> list[Message]:
-        """Run all calls at once, and return a tool message for each."""
-        tasks = [asyncio.create_task(self._run_one(call)) for call in calls]
+    async def run(
+        self, calls: Sequence[ToolCall], events: Sequence[kinds.ToolCall]
+    ) -> list[Message]:
+        """Run all calls at once, as their events' verdicts say, and return a message for each."""
+        tasks = [
+            asyncio.create_task(self._run_one(call, event))
+            for call, event in zip(calls, events, strict=True)
+        ]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _run_one(self, call: ToolCall) -> Message:
+    async def _run_one(self, call: ToolCall, event: kinds.ToolCall) -> Message:
         self.logged["tool_calls"] += 1
         try:
-            result = await self._call_tool(call)
+            result = await self._call_tool(event)
         except ToolError as error:
             self.logged["tool_errors"] += 1
-            result = f"Error: {error}"
-        return _tool_message(call, result, self.output_limit)
+            self.log.complete(event.step, error=str(error))
+            return _tool_message(call, f"Error: {error}", self.output_limit)
+        except Exception as error:
+            self.log.complete(event.step, error=f"{type(error).__name__}: {error}")
+            raise
+        message = _tool_message(call, result, self.output_limit)
+        self.log.complete(event.step, result=message["content"])
+        return message
 
-    async def _call_tool(self, call: ToolCall) -> Any:
+    async def _call_tool(self, call: kinds.ToolCall) -> Any:
+        if call.verdict == "blocked":
+            raise ToolError(call.error)
+        arguments = call.arguments if call.rewritten is None else call.rewritten
         if call.name not in self.tools:
             raise ToolError(
                 f"there is no tool '{call.name}'. The tools are: {', '.join(self.tools)}"
             )
         try:
             async with asyncio.timeout(self.timeout) as deadline:
-                return await self.tools[call.name].call(call.arguments)
+                # A tool may change its arguments in place.
+                return await self.tools[call.name].call(copy.deepcopy(arguments))
         except TimeoutError:
             if deadline.expired():
                 raise ToolError(f"the tool did not finish in {self.timeout:g} s") from None
@@ -73,9 +92,10 @@ class ToolRunner:
 class EpisodeTools:
     """Prepares the tools for each `run` of an episode. MCP servers stay connected in between."""
 
-    def __init__(self, resources: AsyncExitStack, logged: dict[str, Any]) -> None:
+    def __init__(self, resources: AsyncExitStack, logged: dict[str, Any], log: EventLog) -> None:
         self._resources = resources
         self._logged = logged
+        self._log = log
         self._server_tools: dict[MCP, list[Tool]] = {}
 
     async def runner(
@@ -106,7 +126,7 @@ class EpisodeTools:
             raise ValueError(
                 f"stop_tools names '{min(unknown)}', and the tools are: {', '.join(tools_by_name)}"
             )
-        return ToolRunner(tools_by_name, stop_names, timeout, output_limit, self._logged)
+        return ToolRunner(tools_by_name, stop_names, timeout, output_limit, self._logged, self._log)
 
     async def _tools_of(self, source: Any) -> list[Tool]:
         if not isinstance(source, MCP):
@@ -128,7 +148,7 @@ def _tool_message(call: ToolCall, result: Any, limit: int) -> Message:
     # Half of a Unicode character could not be tokenised.
     text = _shortened(text, limit).encode(errors="replace").decode()
 
-    message: Message = {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": text}
+    message = call.answered(text)
     if images:
         message["content"] = text.replace(IMAGE_MARK, "") + IMAGE_MARK * len(images)
         message["images"] = images

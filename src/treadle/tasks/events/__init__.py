@@ -1,0 +1,1 @@
+"""An episode's events, and what builds on them: contracts and shared notes."""

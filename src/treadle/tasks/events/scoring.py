@@ -1,0 +1,41 @@
+"""Adds an ended episode's events, and the outcome of its contracts, to its score."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from treadle.tasks.events.kinds import Event
+from treadle.tasks.events.log import EventLog
+from treadle.tasks.events.storing import stored_events
+from treadle.tasks.rewards.scores import Failure, Score, Turn
+
+
+def add_events(score: Score | Failure, log: EventLog) -> Score | Failure:
+    """Check the contracts for the last time, and return the score with the events."""
+    broken: dict[str, Event] = {}
+    # The log keeps a contract's error.
+    with suppress(Exception):
+        broken = log.broken(list(log.contracts))
+    events = stored_events(log.events, broken)
+    if log.failure:
+        return replace(log.failure, events=events)
+    if isinstance(score, Failure):
+        return replace(score, events=events)
+
+    outcomes = {f"broke/{name}": float(name in broken) for name in log.contracts}
+    turns = _with_turn_rewards(score.turns, log, broken)
+    return replace(score, logged=score.logged | outcomes, turns=turns, events=events)
+
+
+def _with_turn_rewards(
+    turns: dict[int, Turn], log: EventLog, broken: Mapping[str, Event]
+) -> dict[int, Turn]:
+    if all(contract.turn_reward is None for contract in log.contracts.values()):
+        return turns
+    # A turn is compared only with turns that have a reward, so those that broke nothing get 0.
+    rewards = {index: turn.reward or 0.0 for index, turn in turns.items()}
+    for name, event in broken.items():
+        turn_reward = log.contracts[name].turn_reward
+        if turn_reward is not None and event.call in rewards:
+            rewards[event.call] += float(turn_reward)
+    return {index: Turn(rewards[index], turn.seconds) for index, turn in turns.items()}
