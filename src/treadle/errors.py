@@ -26,6 +26,14 @@ class EnvFailed(RunFailed):
         return f"The environment failed. {self.problem}"
 
 
+class EpisodeFailed(Exception):
+    """An environment spoilt one episode, which is excluded and counted under `reason`."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
 class ProcessLost(Exception):
     """A process died, fell silent or hit a fault of its own. A replacement may do better."""
 

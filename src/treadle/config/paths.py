@@ -10,6 +10,7 @@ from typing import Any
 
 from treadle.lm.presets import PARTS
 from treadle.runtime.settings import as_list, omit, pick, user_path
+from treadle.tasks.catalogues.table import is_catalogue_task, with_located_path
 from treadle.tasks.data.load import data_names, is_file_name
 
 # The settings that name code.
@@ -95,6 +96,8 @@ def locate_code(function: Any, locate: Locate) -> Any:
     """Apply `locate` to the file in FILE.py:FUNCTION. Anything else is returned as it is."""
     if not isinstance(function, str):
         return function
+    if is_catalogue_task(function):
+        return with_located_path(function, locate)
     file, _, name = function.rpartition(":")
     if not file.endswith(".py"):
         return function
@@ -169,6 +172,16 @@ def _locate_server(section: Any, locate: Locate) -> Any:
     return section | {"program": _locate_program(program, locate)}
 
 
+def _locate_python(options: Any, locate: Locate) -> Any:
+    """Locate the interpreter that a catalogue's options name, unless it is a bare name."""
+    if not isinstance(options, dict):
+        return options
+    python = options.get("python")
+    if not isinstance(python, str) or not re.fullmatch(r".*/(python|pypy)[\d.]*", python):
+        return options
+    return options | {"python": _locate_program(python, locate)}
+
+
 # The settings that may hold paths, each with the function that locates those.
 _PATH_SETTINGS: dict[str, Callable[[Any, Locate], Any]] = {
     "model": _locate_if_path,
@@ -181,5 +194,6 @@ _PATH_SETTINGS: dict[str, Callable[[Any, Locate], Any]] = {
     "command": _locate_command,
     "command_paths": _locate_programs,
     "server": _locate_server,
+    "task_options": _locate_python,
     "out": _locate_folder,
 }

@@ -1,9 +1,11 @@
 """Puts the settings that were picked from the rows into words."""
 
+import json
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from treadle.runtime.settings import omit
 from treadle.tasks.picking.picks import PICKED_SETTINGS
 
 MAX_LABELS_SHOWN = 8
@@ -40,3 +42,18 @@ def _flags(values: Mapping[str, Any]) -> Iterator[str]:
         if len(items) > MAX_LABELS_SHOWN:
             line += f" and {len(items) - MAX_LABELS_SHOWN:,} more"
         yield line
+    # A catalogue's task may bring any setting.
+    for key, value in omit(values, [*PICKED_SETTINGS, "tasks"]).items():
+        if isinstance(value, dict):
+            yield from _set_flags(key, value)
+        else:
+            yield f"--{key.replace('_', '-')} {shlex.quote(str(value))}"
+
+
+def _set_flags(path: str, value: Any) -> Iterator[str]:
+    if not isinstance(value, dict):
+        text = value if isinstance(value, str) else json.dumps(value)
+        yield f"--set {shlex.quote(f'{path}={text}')}"
+        return
+    for key, inner in value.items():
+        yield from _set_flags(f"{path}.{key}", inner)

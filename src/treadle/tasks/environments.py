@@ -1,23 +1,28 @@
 """Environments as tasks: the model reads each observation, and its reply is the action.
 
-One loop, `_run_episode`, serves them all. Each kind of environment only supplies its first
+One loop, `run_episode`, serves them all. Each kind of environment only supplies its first
 observation and a `step` function.
 """
 
 import json
+import math
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from treadle.errors import LimitReached, ToolError
+from treadle.errors import EpisodeFailed, LimitReached, ToolError
+from treadle.tasks.chat import Reply
 from treadle.tasks.data.rows import Row
 from treadle.tasks.data.turns import messages_in
 from treadle.tasks.episode import Episode
 from treadle.tasks.functions import load_function
 from treadle.tasks.messages import Message, as_messages
+from treadle.tasks.rewards.thoughts import ThoughtFormat, after_thoughts
 from treadle.tasks.settings import Function
 
+# No turn needs so much text, and it would take long even to count its tokens.
+MAX_OBSERVATION_CHARACTERS = 1_000_000
 OPENENV_CONNECT_SECONDS = 60
 OPENENV_MAX_MESSAGE_BYTES = 2**24
 
@@ -30,7 +35,7 @@ class EnvResponse(NamedTuple):
     done: bool = False
 
 
-async def _run_episode(
+async def run_episode(
     episode: Episode,
     row: Row,
     first: EnvResponse,
@@ -42,14 +47,14 @@ async def _run_episode(
     `step` raises `ToolError` for a reply that is no action. Where each step costs something,
     neither such a reply nor filling the context may be a way around that cost.
     """
-    messages = _opening_messages(row, first.observation)
+    messages = opening_messages(row, first.observation)
     response = first
     total_reward = 0.0
     invalid_actions = 0
     for turn in range(episode.max_turns):
         try:
             reply = await episode.chat(messages)
-            response = await step(reply.text.strip())
+            response = await step(action_in(reply))
         except LimitReached:
             episode.log(limit_reached=1)
             # Each turn that is left costs what the last one did.
@@ -59,7 +64,8 @@ async def _run_episode(
             invalid_actions += 1
             response = EnvResponse(f"Error: {error}", invalid_reward)
 
-        total_reward += response.reward or 0
+        if response.reward is not None:
+            total_reward += checked_reward(response.reward)
         episode.log(turns=turn + 1, invalid_actions=invalid_actions, ended=response.done)
         if response.done:
             # The last turn gets no reward of its own, which would add nothing to the return.
@@ -69,7 +75,7 @@ async def _run_episode(
     return total_reward
 
 
-def _opening_messages(row: Row, observation: Any) -> list[Message]:
+def opening_messages(row: Row, observation: Any) -> list[Message]:
     """Return the row's prompt, if it has one, followed by the first observation."""
     messages: list[Message] = []
     prompt = row.lookup("prompt")
@@ -83,10 +89,39 @@ def _opening_messages(row: Row, observation: Any) -> list[Message]:
     return [*messages, {"role": "user", "content": text}]
 
 
+def action_in(reply: Reply) -> str:
+    """Return a reply's text without its thoughts, which are meant for no environment."""
+    thought_format = ThoughtFormat(reply.starts_in_thoughts, reply.thought_marks)
+    return (after_thoughts(reply.text, thought_format) or "").strip()
+
+
+def checked_observation(observation: Any) -> str:
+    """Return an observation that has to be text, or exclude the episode."""
+    if not isinstance(observation, str):
+        detail = f"the environment's observation is {observation!r:.200}, and not text"
+        raise EpisodeFailed("bad_observation", detail)
+    if len(observation) > MAX_OBSERVATION_CHARACTERS:
+        detail = f"the environment's observation has {len(observation):,} characters"
+        raise EpisodeFailed("huge_observation", detail)
+    return observation
+
+
+def checked_reward(reward: Any) -> float:
+    """Return an environment's reward as a finite number, or exclude the episode."""
+    detail = f"the environment's reward is {reward!r:.200}"
+    try:
+        number = float(reward)
+    except (TypeError, ValueError, OverflowError):
+        raise EpisodeFailed("not_a_number", detail) from None
+    if not math.isfinite(number):
+        raise EpisodeFailed("not_finite", detail)
+    return number
+
+
 def _as_text(observation: Any) -> str:
-    if isinstance(observation, str):
-        return observation
-    return json.dumps(observation, ensure_ascii=False, default=_as_json_value)
+    if not isinstance(observation, str):
+        observation = json.dumps(observation, ensure_ascii=False, default=_as_json_value)
+    return checked_observation(observation)
 
 
 def _as_json_value(value: Any) -> Any:
@@ -129,13 +164,13 @@ async def gymnasium_task(
             )
         observation, reward, terminated, truncated, _ = result
         done = bool(terminated or truncated)
-        return EnvResponse(shown_to_model(observation), float(reward), done)
+        return EnvResponse(shown_to_model(observation), checked_reward(reward), done)
 
     with closing(environment):
         seed = int(row["seed"]) if "seed" in row else None
         observation, _ = environment.reset(seed=seed, options=row.get("options"))
         first = EnvResponse(shown_to_model(observation))
-        return await _run_episode(episode, row, first, step, invalid_reward)
+        return await run_episode(episode, row, first, step, invalid_reward)
 
 
 def _make_gymnasium_env(env: Function, arguments: dict[str, Any]) -> Any:
@@ -197,7 +232,7 @@ async def openenv_task(
 
         reset_options = {column: value for column, value in row.items() if column != "prompt"}
         first = await _ask_openenv(socket, "reset", reset_options, observation)
-        return await _run_episode(episode, row, first, step, invalid_reward)
+        return await run_episode(episode, row, first, step, invalid_reward)
 
 
 async def _ask_openenv(

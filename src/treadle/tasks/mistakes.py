@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treadle.errors import LimitReached, UserError
+from treadle.errors import EpisodeFailed, LimitReached, UserError
 
 # Error messages shorten long values, so only this much of a reply is looked for in them.
 QUOTED_CHARACTERS = 40
@@ -103,7 +103,7 @@ def is_caused_by_policy(error: Exception, mistake: Mistake | None) -> bool:
 
 
 def _is_infrastructure(error: Exception) -> bool:
-    if isinstance(error, UserError):
+    if isinstance(error, UserError | EpisodeFailed):
         return True
     # Each HTTP client has a different class for a failed connection.
     return any("Connect" in base.__name__ for base in type(error).__mro__)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import UserError, did_you_mean
+from treadle.tasks.catalogues.table import check_catalogue_task, is_catalogue_task
 from treadle.tasks.chat import Listen
 from treadle.tasks.checks import check_command_line, check_reward, check_task
 from treadle.tasks.commands.task import RESULT_COLUMNS, check_access, command_of, run_command
@@ -94,6 +95,8 @@ class UserCode:
                 f"Both {other} and task are set. "
                 "A task returns its own reward, so keep one of them."
             )
+        if is_catalogue_task(task):
+            check_catalogue_task(task, settings.task_options)
         return RewardSpec(
             task=self._add_function("task", task, settings.task_options),
             names=[name_of(task)],

@@ -88,8 +88,8 @@ class ScoringSettings(Settings):
     reward_options: dict[str, dict[str, Any]] = {}
     """Fixed arguments by reward name, such as `--set reward_options.regex.pattern='^\\d+$'`."""
     task: Function | None = None
-    """`FILE.py:FUNCTION` that plays a whole episode and returns its reward; or `gymnasium` or
-    `openenv`."""
+    """`FILE.py:FUNCTION` that plays a whole episode and returns its reward; a catalogue's task, as
+    `textarena:Nim-v0`; or `gymnasium`."""
     task_options: dict[str, Any] = {}
     """Keyword arguments for the task, such as `--set task_options.url=http://127.0.0.1:8000`."""
     command: str | None = None

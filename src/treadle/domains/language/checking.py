@@ -14,6 +14,7 @@ from treadle.domains.language.usage import following, usage_of, usage_of_run
 from treadle.domains.run_settings import setting_warnings
 from treadle.errors import UserError
 from treadle.runtime.groups import TRAIN
+from treadle.tasks.catalogues.table import with_catalogue_rows
 from treadle.tasks.data.calls import calls_text
 from treadle.tasks.data.examples import Example
 from treadle.tasks.data.layouts import to_examples
@@ -126,7 +127,7 @@ def read_rows(recipe: LanguageRecipe) -> tuple[list[Row], list[str]]:
     """Return the training rows as they were read, and warnings about them."""
     recipe = with_rows_as_list(recipe)
     settings = recipe.part(DataSettings)
-    rows = load_rows(recipe.data, settings)
+    rows = load_rows(with_catalogue_rows(recipe.data, recipe, held_out=False), settings)
     warnings = list(rows.notices)
     if not (recipe.task or recipe.command or imitates(recipe)):
         try:

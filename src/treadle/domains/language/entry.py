@@ -16,6 +16,7 @@ from treadle.config.recipe import LanguageRecipe
 from treadle.console.picks import pick_lines
 from treadle.console.terminal import Terminal
 from treadle.domains.domain_type import DomainType, ExportOptions, Report, stages_after
+from treadle.domains.language.catalogue_picks import refuse_conflicts_of_opponent
 from treadle.domains.language.checking import check_stages, read_rows
 from treadle.domains.language.inputs import checked_inputs
 from treadle.domains.language.model_names import model_name
@@ -79,6 +80,7 @@ class LanguageType(DomainType[LanguageRecipe]):
             stack.enter_context(pinning_models(folder.model_revisions()))
             if folder.is_run():
                 picked = PickedRecipe(with_stored_picks(recipe, folder))
+                picked.add_catalogue_defaults()
             else:
                 picked = with_picks(recipe, usage_of(recipe.model))
             picked.recipe = for_training(picked.recipe, folder, warn)
@@ -129,6 +131,8 @@ class LanguageType(DomainType[LanguageRecipe]):
         stages = {name: with_picks(recipe).recipe for name, recipe in stages.items()}
         for name, recipe in stages.items():
             later_stages = stages_after(name, stages)
+            if later_stages:
+                refuse_conflicts_of_opponent(recipe, Scope.EARLIER_STAGE)
             with checked_inputs(recipe, later_stages=later_stages) as (examples, code):
                 model_name(recipe.model)
                 from treadle.domains.language.methods import checked_methods

@@ -28,6 +28,7 @@ from treadle.lm.settings import EngineSettings
 from treadle.runtime.groups import Metrics
 from treadle.runtime.settings import omit, pick, user_path
 from treadle.runtime.storage.folder import RunFolder
+from treadle.tasks.catalogues.table import is_catalogue_task, refuse_misspelt_catalogue
 
 
 class Evaluation(NamedTuple):
@@ -181,7 +182,8 @@ def _check_settings(recipe: EvalRecipe, *, is_run: bool) -> None:
             f"{recipe.model} supplies the task and rows. "
             "Name the provider's model with --provider-model."
         )
-    if recipe.data is None:
+    refuse_misspelt_catalogue(recipe.task)
+    if recipe.data is None and not is_catalogue_task(recipe.task):
         raise UserError(
             f"{recipe.model} is not a run folder, so it brings no rows. "
             "Check the path, or pass --data FILE."

@@ -45,6 +45,7 @@ from treadle.gateway.episodes import listen
 from treadle.runtime.groups import TRAIN, VALIDATION
 from treadle.runtime.settings import user_path
 from treadle.runtime.storage.folder import RunFolder
+from treadle.tasks.catalogues.table import with_catalogue_rows
 from treadle.tasks.data.examples import Example, ExampleSequence, missing_column_error
 from treadle.tasks.data.identities import IdentityCollector
 from treadle.tasks.data.images import IMAGE_COLUMNS, check_images, row_images
@@ -303,7 +304,8 @@ def _read_set(
     test_rows_of = recipe.test_rows_of if isinstance(recipe, EvalRecipe) else None
     # Generated rows are other ones when they are held out, and a run's test rows are not those.
     are_new = is_held_out and not test_rows_of
-    rows = load_rows(row_set.data, settings, key=key, held_out=are_new, as_in_1_0=as_in_1_0)
+    data = with_catalogue_rows(row_set.data, task, held_out=are_new)
+    rows = load_rows(data, settings, key=key, held_out=are_new, as_in_1_0=as_in_1_0)
     notices += rows.notices
 
     image_column = _image_column(rows, settings.image_column)

@@ -12,6 +12,7 @@ from treadle.config.layers import overlay
 from treadle.config.paths import tables_in
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
+from treadle.domains.language.catalogue_picks import catalogue_picks
 from treadle.domains.language.chat_format import renderer_for
 from treadle.domains.language.inputs import Examples
 from treadle.domains.language.length_limit import length_limit, raised_limit
@@ -43,6 +44,12 @@ class PickedRecipe(Generic[R]):
         self.recipe = self.recipe.model_copy(update=values)
         self.values |= values
 
+    def add_catalogue_defaults(self) -> None:
+        """Pick the rows and the limits of each task that comes from a catalogue."""
+        picks = catalogue_picks(self.recipe)
+        self.recipe = self.recipe.model_copy(update=picks.fields)
+        self.values = overlay(self.values, picks.picked)
+
     def add_length_limit(self, examples: Examples) -> None:
         """Pick `max_tokens` if it is not set, and the examples' answers say what it should be."""
         limit = length_limit(self.recipe, examples) or raised_limit(self.recipe, examples)
@@ -53,6 +60,7 @@ class PickedRecipe(Generic[R]):
 def with_picks(recipe: R, usage: Usage | None = None) -> PickedRecipe[R]:
     """Pick all but the length limit. `usage` is that of the recipe's model."""
     picked = PickedRecipe(with_rows_as_list(recipe))
+    picked.add_catalogue_defaults()
     if isinstance(recipe, LanguageRecipe) and recipe.tasks:
         # Supervised learning has its transcripts at the top of the recipe, and no task's rows.
         if not imitates(recipe):
@@ -102,7 +110,7 @@ def _pick_for_mix(picked: PickedRecipe[Any], usage: Usage | None) -> None:
             picked_tables[name] = values
     picked.recipe = recipe.model_copy(update={"tasks": tables})
     if picked_tables:
-        picked.values["tasks"] = picked_tables
+        picked.values = overlay(picked.values, {"tasks": picked_tables})
 
 
 def _takes_instruction(recipe: LanguageRecipe | EvalRecipe, usage: Usage | None) -> bool:

@@ -24,7 +24,8 @@ from treadle.lm.settings import PolicySettings, PromptSettings
 from treadle.remote.protocol import WorkerSetup
 from treadle.remote.settings import WorkerSettings
 from treadle.runtime.security.redaction import masked, references_in
-from treadle.runtime.settings import pick, user_path
+from treadle.runtime.settings import omit, pick, user_path
+from treadle.tasks.catalogues.table import is_catalogue_task
 from treadle.tasks.pinning import sources_of
 
 # Only these settings are sent, and only these are accepted.
@@ -41,7 +42,8 @@ TASK_KEYS = {"task", "task_options", "failure_reward", "max_turns"}
 SUFFIXES = ("json", "safetensors", "txt", "model", "jinja", "tiktoken")
 # A file's name on a worker: the number of its model, and its name in that model's folder.
 FILE_NAME = rf"\d+/\w[\w.-]*\.({'|'.join(SUFFIXES)})"
-# These built-in tasks run what their options name, so a worker's owner has to allow them.
+# These built-in tasks run what their options name, so a worker's owner has to allow them. So it is
+# with every catalogue's task.
 TASKS_THAT_LOAD_CODE = ("gymnasium", "openenv")
 
 
@@ -60,7 +62,15 @@ def _allowed(values: Mapping[str, Any]) -> dict[str, Any]:
         name: _without_tokens(pick(table, POLICY_KEYS))
         for name, table in values["policies"].items()
     }
-    allowed["tasks"] = {name: pick(table, TASK_KEYS) for name, table in values["tasks"].items()}
+    allowed["tasks"] = {name: _allowed_of_task(table) for name, table in values["tasks"].items()}
+    return allowed
+
+
+def _allowed_of_task(table: Mapping[str, Any]) -> dict[str, Any]:
+    allowed = pick(table, TASK_KEYS)
+    if is_catalogue_task(allowed.get("task")):
+        # That option names a program, which only a worker's owner may choose.
+        allowed["task_options"] = omit(allowed.get("task_options", {}), ["python"])
     return allowed
 
 

@@ -27,7 +27,8 @@ def generate_rows(name: str, held_out: bool) -> list[dict[str, Any]]:
     return GENERATORS[generator](query, held_out)
 
 
-def _parse_count(text: Any, source: str, unit: str = "rows", most: int = MOST_ROWS) -> int:
+def parse_count(text: Any, source: str, unit: str = "rows", most: int = MOST_ROWS) -> int:
+    """Read a count in the name of generated rows."""
     if not (str(text).isdecimal() and 0 < int(text) <= most):
         raise UserError(f"{source}: the number of {unit} must be from 1 to {most:,}, not '{text}'.")
     return int(text)
@@ -35,7 +36,7 @@ def _parse_count(text: Any, source: str, unit: str = "rows", most: int = MOST_RO
 
 def _seed_rows(query: str, held_out: bool) -> list[dict[str, Any]]:
     count_text, _, option = query.partition("?")
-    count = _parse_count(count_text, "seeds")
+    count = parse_count(count_text, "seeds")
     first_seed = FIRST_HELD_OUT_SEED if held_out else 0
     rows = [{"seed": first_seed + index} for index in range(count)]
     if not option:
@@ -44,7 +45,7 @@ def _seed_rows(query: str, held_out: bool) -> list[dict[str, Any]]:
         raise UserError(
             f"seeds has no option '{option}'. Its only one is levels, as in seeds:1000?levels=10."
         )
-    levels = _parse_count(option.removeprefix("levels="), "seeds", unit="levels", most=count)
+    levels = parse_count(option.removeprefix("levels="), "seeds", unit="levels", most=count)
     return [row | {"difficulty": index % levels} for index, row in enumerate(rows)]
 
 
@@ -62,7 +63,7 @@ def _reasoning_gym_rows(query: str, held_out: bool) -> list[dict[str, Any]]:
     for key, text in parse_qsl(given_options.replace("+", "%2B"), keep_blank_values=True):
         options[key] = toml_or_text(text)
 
-    size = _parse_count(options["size"], name)
+    size = parse_count(options["size"], name)
     if "levels" in options:
         return _curriculum_rows(name, options, size)
     return _create_rows(name, options)
@@ -74,7 +75,7 @@ def _curriculum_rows(name: str, options: dict[str, Any], size: int) -> list[dict
 
     if not has_curriculum(name):
         raise UserError(f"reasoning-gym's {name} has no curriculum. Remove levels.")
-    levels = _parse_count(options.pop("levels"), name, unit="levels", most=size)
+    levels = parse_count(options.pop("levels"), name, unit="levels", most=size)
     curriculum = create_curriculum(name)
     rows = []
     for level in range(levels):

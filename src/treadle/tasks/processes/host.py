@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.errors import BadRequest
+from treadle.tasks.catalogues.table import load_task
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.functions import load_function, user_traceback
 from treadle.tasks.processes.protocol import (
@@ -21,6 +22,7 @@ from treadle.tasks.processes.protocol import (
     Command,
     Done,
     Free,
+    FunctionSpec,
     HostMessage,
     Outcome,
     Program,
@@ -62,7 +64,7 @@ class JobHost:
 
     def __init__(self, program: Program, send: Callable[[HostMessage], None]) -> None:
         self._specs = program.functions
-        self._functions = [load_function(spec.function, spec.kind) for spec in self._specs]
+        self._functions = [_load(spec) for spec in self._specs]
         self.signatures = [Signature.of(function) for function in self._functions]
         self._task_runner = TaskRunner(
             signatures=self.signatures,
@@ -218,6 +220,12 @@ class JobHost:
         for call, open_call in self._open_calls.copy().items():
             if open_call.job == job:
                 self._answer(call, BadRequest("The episode has ended."))
+
+
+def _load(spec: FunctionSpec) -> Callable[..., Any]:
+    if spec.kind == "task":
+        return load_task(spec.function)
+    return load_function(spec.function, spec.kind)
 
 
 def _execute(call: _BlockingCall) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import greenlet
 
-from treadle.errors import LimitReached, UserError
+from treadle.errors import EpisodeFailed, LimitReached, UserError
 from treadle.tasks.chat import Ask, Listen, Reply
 from treadle.tasks.commands.task import STDERR_SHOWN_CHARACTERS, CommandResult
 from treadle.tasks.data.rows import Row
@@ -63,6 +63,8 @@ class TaskRunner:
             )
             try:
                 score = await self._play(task, is_async, request, state)
+            except EpisodeFailed as error:
+                score = Failure(error.reason, str(error))
             except Exception as error:
                 score = Failure("error", user_traceback(error))
 
