@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from treadle.errors import BadRequest
+from treadle.lm.chat.call_grammars import CallRules
 from treadle.lm.chat.rendering import Renderer
 from treadle.lm.templates.template import any_of
-from treadle.lm.templates.tool_formats import JsonCalls
 from treadle.tasks.chat import ChatRequest, Schema
 
 # Without a limit on white space, a model may never get past it.
@@ -83,22 +83,32 @@ class Grammars:
 
     def _tool_choice_rule(self, chat: ChatRequest) -> str:
         """Return the rule for one call to any of the tools in `chat.must_call`."""
-        json_calls = self._renderer.tool_format.json_calls
-        if json_calls is None:
-            raise BadRequest(
-                "tool_choice cannot be enforced, because this model does not write its calls "
-                "in JSON"
-            )
         rules = []
         for tool in chat.tools:
             if tool["function"]["name"] in chat.must_call:
-                rules.append(self._call_rule(tool["function"], json_calls))
-        return " | ".join(rules)
+                rules.append(self._call_rule(tool["function"]))
+        return f"{self._literal_rule(self._end_of_thoughts(chat))} ({' | '.join(rules)})"
 
-    def _call_rule(self, function: Schema, json_calls: JsonCalls) -> str:
+    def _end_of_thoughts(self, chat: ChatRequest) -> str:
+        """Return the text that closes the thoughts, if the prompt has opened them."""
+        writer = self._renderer.writer
+        preamble = writer.thoughts.preamble(writer.prompt(chat) + chat.lead)
+        return writer.thoughts.after_preamble(preamble, "")
+
+    def _call_rule(self, function: Schema) -> str:
+        arguments = {"type": "object", "additionalProperties": False} | function["parameters"]
+        tool_format = self._renderer.tool_format
+        if tool_format.syntax:
+            rules = CallRules(tool_format.syntax, self._literal_rule, _json_rule)
+            return rules.call(function["name"], arguments)
+        json_calls = tool_format.json_calls
+        if json_calls is None:
+            raise BadRequest(
+                "tool_choice cannot be enforced, because only this model's tokenizer knows the "
+                "syntax of its calls"
+            )
         name = json.dumps(function["name"])
         start = f'{json_calls.opening}{{"name": {name}, "{json_calls.arguments_key}": '
-        arguments = {"type": "object", "additionalProperties": False} | function["parameters"]
         end = "}" + json_calls.closing
         return f'{self._literal_rule(start)} " "? {_json_rule(arguments)} {self._literal_rule(end)}'
 

@@ -290,24 +290,26 @@ class Renderer:
                 prefix = without_images(context)
                 parsed = parse_with_tokenizer(self.tokenizer, prefix, sampled, chat.tools)
             else:
-                parsed = self._parse_json_calls(chat, context, sampled, stop)
+                parsed = self._parse_calls(chat, context, sampled, stop)
             parsed.check()
         except PARSE_ERRORS:
             return None
         return parsed._replace(text=self._hidden_pattern.sub("", parsed.text))
 
-    def _parse_json_calls(
+    def _parse_calls(
         self, chat: ChatRequest, context: list[int], sampled: list[int], stop: Sequence[str]
     ) -> ParsedReply:
-        json_calls = self.tool_format.json_calls
-        assert json_calls
         text = _before_stop(self._decode_reply(context, sampled), stop)
         # A call that the model only drafts in its thoughts is not made.
         prompt_end = self.decode(context[-PROMPT_END_TOKENS:])
         is_open = self.writer.opens_thoughts(chat, prompt_end)
         thoughts = self.writer.thoughts.leading(text, is_open=is_open)
-        parsed = json_calls.parse(text.removeprefix(thoughts))
-        return parsed._replace(text=thoughts + parsed.text)
+        parsed = self.tool_format.parse(text.removeprefix(thoughts), chat.tools)
+        text = thoughts + self.writer.without_framing(parsed.text).strip()
+        if parsed.calls and self.writer.thoughts.has_channels:
+            reasoning, answer = self.writer.thoughts.from_channels(text, self.writer.template)
+            return ParsedReply(answer, parsed.calls, reasoning or None)
+        return parsed._replace(text=text)
 
     # Supervised learning.
 

@@ -144,6 +144,16 @@ class ThoughtSyntax:
             return thoughts + closing
         return ""
 
+    def from_channels(self, text: str, template: ChatTemplate) -> tuple[str, str]:
+        """Return the thoughts and the answer in the messages that stand before a tool call.
+
+        Only one of the two has text, because gpt-oss's template refuses a call with both.
+        """
+        thoughts = template.markers.split(between(text, self.opening))[0]
+        if thoughts:
+            return thoughts, ""
+        return "", template.markers.split(between(text, self.closing))[0]
+
     def write(self, thoughts: str) -> str:
         """Put thoughts in the template's tags."""
         if self.has_channels:

@@ -7,10 +7,13 @@ sample call. For the others, tools and calls become ordinary text.
 import json
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.errors import BadRequest
+from treadle.lm.templates.call_syntax import CallSyntax
+from treadle.lm.templates.known_syntaxes import SYNTAXES
 from treadle.lm.templates.template import ChatTemplate, chat_message, common_prefix
 from treadle.tasks.chat import Schema, tool_schema
 from treadle.tasks.messages import Message, images_in
@@ -28,10 +31,13 @@ PROBE_CALL: dict[str, Any] = {
     "function": {"name": PROBE_NAME, "arguments": PROBE_ARGUMENTS},
 }
 PROBE_CALL_START = re.compile(rf'\{{\s*"name":\s*"{PROBE_NAME}"')
+UNFINISHED_TAG = re.compile(r"<[^<>\s]*\Z")
 # The last line that is not blank, with the white space after it.
 LAST_LINE = re.compile(r"(?:[^\n]*\S\s*)?\Z")
 # Where a call begins if no mark opens it: at the start of a reply such as `{"name": ...`.
 UNMARKED_CALL_START = re.compile(r'\A\s*(?=\{\s*"name")')
+# What stands between two calls that share one pair of marks, as in a list.
+NEXT_CALL_START = re.compile(r'\s*,?\s*(?=\{\s*"name")')
 
 INSTRUCTIONS = """\
 You can call these tools:
@@ -85,14 +91,16 @@ class JsonCalls:
         prose = ""
         calls = []
         rest = text
-        while True:
-            mark = call_start.search(rest)
-            if mark is None:
-                break
+        mark = call_start.search(rest)
+        while mark is not None:
             call, end = json.JSONDecoder().raw_decode(rest, mark.end())
             calls.append(ParsedCall(call["name"], call.get(self.arguments_key, {})))
             prose += rest[: mark.start()]
-            rest = self._after_closing(rest[end:])
+            rest = rest[end:]
+            mark = NEXT_CALL_START.match(rest)
+            if mark is None:
+                rest = self._after_closing(rest)
+                mark = call_start.search(rest)
         if not calls:
             return ParsedReply(text, [])
         return ParsedReply((prose + rest).strip(), calls)
@@ -112,11 +120,25 @@ class ToolFormat:
 
     Attributes:
         is_native: The chat template shows tools and calls itself.
-        json_calls: The format of the calls, or None if only the tokenizer can read them.
+        json_calls: The format of the calls, if each is a JSON object.
+        syntax: Their syntax, if it is another known one. With neither, only the tokenizer can read
+            them.
     """
 
     is_native: bool
-    json_calls: JsonCalls | None
+    json_calls: JsonCalls | None = None
+    syntax: CallSyntax | None = None
+
+    def parse(self, text: str, tools: Sequence[Schema]) -> ParsedReply:
+        """Take the calls out of a reply. An unreadable one raises one of `PARSE_ERRORS`."""
+        if self.json_calls:
+            return self.json_calls.parse(text)
+        assert self.syntax
+        parameters = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+        prose, calls = self.syntax.read(text, parameters)
+        if not calls:
+            return ParsedReply(text, [])
+        return ParsedReply(prose.strip(), [ParsedCall(*call) for call in calls])
 
     @classmethod
     def find(cls, template: ChatTemplate, end_texts: Collection[str]) -> "ToolFormat":
@@ -129,9 +151,14 @@ class ToolFormat:
             whole = template.apply([question, call], tools=tools, add_generation_prompt=False)
         except BadRequest:
             return TEXT_FORMAT
-        reply = whole.removeprefix(common_prefix(prompt, whole))
+        # A prompt that ends with <think> shares its "<t" with a reply that begins with <tool_call>.
+        shared = UNFINISHED_TAG.sub("", common_prefix(prompt, whole))
+        reply = whole.removeprefix(shared)
         if PROBE_NAME not in prompt or PROBE_VALUE not in reply:
             return TEXT_FORMAT
+        syntax = _known_syntax_in(reply)
+        if syntax:
+            return cls(is_native=True, syntax=syntax)
         json_calls = _json_calls_in(reply, end_texts)
         if json_calls is None and not template.has_parser:
             return TEXT_FORMAT
@@ -139,6 +166,20 @@ class ToolFormat:
 
 
 TEXT_FORMAT = ToolFormat(is_native=False, json_calls=JsonCalls())
+
+
+def _known_syntax_in(reply: str) -> CallSyntax | None:
+    """Return the known syntax in which a reply holds the sample call, if there is one."""
+    for syntax in SYNTAXES.values():
+        # Reading ignores white space, in which alone some syntaxes differ.
+        end_of_head = syntax.head.replace("$name", PROBE_NAME).rpartition("$id")[2]
+        if end_of_head not in reply and not syntax.head_pattern:
+            continue
+        with suppress(*PARSE_ERRORS):
+            _, calls = syntax.read(reply, {})
+            if calls == [(PROBE_NAME, PROBE_ARGUMENTS)]:
+                return syntax
+    return None
 
 
 def _json_calls_in(reply: str, end_texts: Collection[str]) -> JsonCalls | None:
