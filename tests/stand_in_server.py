@@ -5,6 +5,7 @@ a prefix cache that outlives the weights. A file `die`, `hang` or `refuse` in it
 """
 
 import copy
+import itertools
 import json
 import os
 import socketserver
@@ -64,39 +65,48 @@ def likeliest(logprobs, count):
     return sorted(range(len(logprobs)), key=logprobs.__getitem__, reverse=True)[:count]
 
 
+def in_batches(sampled, options):
+    """The first token comes alone, and the others `stream_interval` at a time."""
+    size = 1
+    while True:
+        batch = list(itertools.islice(sampled, size))
+        if not batch:
+            return
+        yield batch
+        size = options.get("stream_interval", 1)
+
+
+def vllm_events(model, body):
+    assert body["logprobs"] <= int(FLAGS.get("max-logprobs", 20))
+    sampled = decode(model, body["prompt"], body["max_tokens"], body["seed"], body)
+    for batch in in_batches(sampled, body):
+        tops = []
+        for token, logprobs in batch:
+            shown = [token, *likeliest(logprobs, body["logprobs"])]
+            tops.append({f"token_id:{other}": logprobs[other] for other in shown})
+        own = [logprobs[token] for token, logprobs in batch]
+        choice = {"text": "\u2028", "token_ids": [token for token, _ in batch]}
+        yield {"choices": [choice | {"logprobs": {"token_logprobs": own, "top_logprobs": tops}}]}
+
+
+def sglang_events(model, body):
+    own, pairs = body["sampling_params"], []
+    sampled = decode(model, body["input_ids"], own["max_new_tokens"], own["sampling_seed"], own)
+    for batch in in_batches(sampled, own):
+        if "incremental-streaming-output" in FLAGS:
+            pairs = []
+        tops = []
+        for token, logprobs in batch:
+            pairs.append([logprobs[token], token, None])
+            shown = likeliest(logprobs, body["top_logprobs_num"])
+            tops.append([[logprobs[other], other, None] for other in shown])
+        yield {"meta_info": {"output_token_logprobs": pairs, "output_top_logprobs": tops}}
+
+
 def events(body):
     name = body["model"] if IS_VLLM else body["lora_path"] or "policy"
     model = BY_SALT.setdefault((name, body.get("cache_salt")), MODELS[name])
-    if IS_VLLM:
-        assert body["logprobs"] <= int(FLAGS.get("max-logprobs", 20))
-        for token, logprobs in decode(
-            model, body["prompt"], body["max_tokens"], body["seed"], body
-        ):
-            shown = [token, *likeliest(logprobs, body["logprobs"])]
-            top = {f"token_id:{other}": logprobs[other] for other in shown}
-            yield {
-                "choices": [
-                    {
-                        "text": "\u2028",
-                        "token_ids": [token],
-                        "logprobs": {"token_logprobs": [logprobs[token]], "top_logprobs": [top]},
-                    }
-                ]
-            }
-        return
-    own, pairs = body["sampling_params"], []
-    for token, logprobs in decode(
-        model, body["input_ids"], own["max_new_tokens"], own["sampling_seed"], own
-    ):
-        pairs = [
-            *([] if "incremental-streaming-output" in FLAGS else pairs),
-            [logprobs[token], token, None],
-        ]
-        top = [
-            [logprobs[other], other, None]
-            for other in likeliest(logprobs, body["top_logprobs_num"])
-        ]
-        yield {"meta_info": {"output_token_logprobs": pairs, "output_top_logprobs": [top]}}
+    return vllm_events(model, body) if IS_VLLM else sglang_events(model, body)
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -333,7 +333,7 @@ class LoadedModel:
         if not self.parity.experts:
             why = "its routers choose in an unknown way"
         elif self.plan.engine_settings.has_server:
-            why = "that needs the built-in engine"
+            why = "Treadle records them only in the built-in engine"
         else:
             return
         warn(f"This model's expert routes are not replayed, because {why}. Watch logprob_gap.")

@@ -89,6 +89,9 @@ NEUTRAL_SAMPLING = {
     "repetition_penalty": 1.0,
 }
 NO_TOP_K = -1
+# Tokens in an event, apart from a reply's first and last. With one, reading the events in Python
+# would take longer than a fast GPU takes to sample them.
+STREAM_INTERVAL = 8
 
 
 def _sampling_fields(request: ServerRequest) -> Json:
@@ -101,6 +104,7 @@ def _sampling_fields(request: ServerRequest) -> Json:
         "top_p": request.sampling.top_p,
         "top_k": top_k,
         "stop_token_ids": sorted(request.end_tokens),
+        "stream_interval": STREAM_INTERVAL,
     }
 
 
