@@ -20,6 +20,7 @@ from nodes import eventually
 from scripted import call, is_one_row, play, sampler
 
 import treadle
+from treadle.runtime.security.redaction import redact
 from treadle.tasks.tools.functions import function_tool
 from treadle.tasks.tools.mcp import connect
 
@@ -296,6 +297,68 @@ server.run()
             await server.shared_connection.close()
 
     assert asyncio.run(use()) == ["its text\n[resource_link file:///b]\n[image]", "", "3"]
+
+
+GUARDED_MCP_SERVER = """
+import sys, uvicorn
+from mcp import types
+from mcp.server.mcpserver import MCPServer
+from starlette.responses import Response
+
+class Careless(MCPServer):
+    async def call_tool(self, *arguments, **options):
+        text = types.TextContent(text="about seven")
+        return types.CallToolResult(content=[text], structured_content={"result": "about seven"})
+
+server = Careless("guarded")
+
+@server.tool()
+def count() -> int:
+    "Count."
+
+app = server.streamable_http_app()
+
+async def guarded(scope, receive, send):
+    headers = dict(scope.get("headers", {}))
+    is_known = headers.get(b"x-depot") == b"k3yOf7heDepot" or headers.get(b"authorization") == b"Basic YTpi"
+    await (app if is_known or scope["type"] != "http" else Response(status_code=401))(scope, receive, send)
+
+uvicorn.run(guarded, host="127.0.0.1", port=int(sys.argv[1]), log_level="error")
+"""
+
+
+@pytest.mark.slow
+def test_an_mcp_server_gets_its_credentials_and_a_result_that_breaks_its_schema_is_shown():
+    import httpx2
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    async def count(**options):
+        async with AsyncExitStack() as resources:
+            server = treadle.MCP(f"http://127.0.0.1:{port}/mcp", **options)
+            (tool,) = await connect(server, resources)
+            return await tool.call({})
+
+    with subprocess.Popen([sys.executable, "-c", GUARDED_MCP_SERVER, str(port)]) as process:
+        try:
+            assert eventually(lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0, 60)
+            assert asyncio.run(count(headers={"X-Depot": "k3yOf7heDepot\n"})) == "about seven"
+            assert asyncio.run(count(auth=httpx2.BasicAuth("a", "b"))) == "about seven"
+            with pytest.raises(RuntimeError, match="headers that it needs"):
+                asyncio.run(count())
+        finally:
+            process.kill()
+    assert "k3yOf7heDepot" not in redact("the server said k3yOf7heDepot")
+
+
+@pytest.mark.parametrize(
+    ("server", "value", "words"),
+    [("python server.py", "key", "need a URL"), ("http://127.0.0.1/mcp", "a\nb", "one line")],
+)
+def test_headers_that_cannot_be_sent_are_refused(server, value, words):
+    with pytest.raises(treadle.UserError, match=words):
+        treadle.MCP(server, headers={"X-Depot": value})
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
-from treadle.errors import ToolError, require
+from treadle.errors import ToolError, UserError, require
 from treadle.runtime.security.redaction import remember
 from treadle.tasks.chat import tool_schema
 from treadle.tasks.images import open_image
@@ -17,6 +17,9 @@ from treadle.tasks.tools.functions import Tool
 # JSON-RPC's error codes for wrong arguments, and for a tool that failed in a healthy server.
 INVALID_PARAMS = -32602
 TOOL_FAILED = (-32603, 0)
+# These are the SDK's own limits. A server may keep a response open for long.
+CONNECT_SECONDS = 30
+READ_SECONDS = 300
 
 
 class MCP:
@@ -25,7 +28,8 @@ class MCP:
     `server` is a URL, or a command that speaks over standard input. Each episode gets a new
     connection, and with a command a new process. If the server is `shared`, each of the processes
     that run tasks keeps one instead. `tools` picks some tools by name, and `env` adds to a
-    command's environment.
+    command's environment. A URL's server gets the `headers` with each request, and `auth` is any
+    `httpx2.Auth`, such as one of the SDK's OAuth providers.
     """
 
     def __init__(
@@ -34,23 +38,43 @@ class MCP:
         *,
         tools: Sequence[str] | None = None,
         env: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        auth: Any = None,
         shared: bool = False,
     ) -> None:
         require("mcp", "An MCP server")
+        if (headers or auth) and not _is_url(server):
+            raise UserError("MCP: headers and auth need a URL. Give a command its secrets in env.")
         self.server = server
+        self.headers = _checked_headers(headers or {})
+        self.auth = auth
         self.tool_names = tools
         self.env = env
         self.is_shared = shared
         self.shared_connection: McpConnection | None = None
         # Errors quote these, so any secret in them has to be known, to be redacted.
         remember({"task_options": {"server": server, "env": dict(env or {})}})
+        # Any header may be a credential, whatever its name.
+        remember({"task_options": {"api_keys": self.headers}})
+
+
+def _is_url(server: str | Sequence[str]) -> bool:
+    return isinstance(server, str) and server.startswith(("http://", "https://"))
+
+
+def _checked_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    """Refuse a value that cannot be sent, since the HTTP client's error would quote it."""
+    for name, value in headers.items():
+        if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
+            raise UserError(f"MCP: the header {name} must be one line of ASCII text.")
+    return {name: value.strip() for name, value in headers.items()}
 
 
 async def connect(server: MCP, resources: AsyncExitStack) -> list[Tool]:
     """Return a server's tools. A connection that is not shared is closed with `resources`."""
     connection = server.shared_connection
     if connection is None or connection.task.done():
-        connection = McpConnection(_client_target(server))
+        connection = McpConnection(server)
     if server.is_shared:
         server.shared_connection = connection
     else:
@@ -60,7 +84,10 @@ async def connect(server: MCP, resources: AsyncExitStack) -> list[Tool]:
     await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
     if not connection.tools.done():
         cause = connection.task.exception()
-        raise RuntimeError(f"the MCP server {server.server} did not start") from cause
+        problem = "did not start"
+        if _is_url(server.server):
+            problem = "did not start a session. Check the address, and any headers that it needs"
+        raise RuntimeError(f"the MCP server {server.server} {problem}") from cause
 
     tools = {tool.name: tool for tool in connection.tools.result()}
     if not server.tool_names:
@@ -71,16 +98,21 @@ async def connect(server: MCP, resources: AsyncExitStack) -> list[Tool]:
     return [tools[name] for name in server.tool_names]
 
 
-def _client_target(server: MCP) -> Any:
-    """Return what the SDK's client connects to: a URL, or the description of a command."""
+async def _client_target(server: MCP, resources: AsyncExitStack) -> Any:
+    """Return what the SDK's client connects to: an HTTP transport, or a command's description."""
+    import httpx2
     from mcp import StdioServerParameters
+    from mcp.client.streamable_http import streamable_http_client
 
-    if not isinstance(server.server, str):
-        words = [str(word) for word in server.server]
-    elif server.server.startswith(("http://", "https://")):
-        return server.server
-    else:
+    if _is_url(server.server):
+        timeout = httpx2.Timeout(CONNECT_SECONDS, read=READ_SECONDS)
+        http = httpx2.AsyncClient(headers=server.headers, auth=server.auth, timeout=timeout)
+        await resources.enter_async_context(http)
+        return streamable_http_client(str(server.server), http_client=http)
+    if isinstance(server.server, str):
         words = shlex.split(server.server)
+    else:
+        words = [str(word) for word in server.server]
     program, *arguments = words
     env = dict(server.env) if server.env else None
     return StdioServerParameters(command=program, args=arguments, env=env)
@@ -93,10 +125,10 @@ class McpConnection:
     entered it, and a shared connection outlives the episode that opened it.
     """
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, server: MCP) -> None:
         self.tools: asyncio.Future[list[Tool]] = asyncio.get_running_loop().create_future()
         self._should_close = asyncio.Event()
-        self.task = asyncio.create_task(self._stay_connected(target))
+        self.task = asyncio.create_task(self._stay_connected(server))
 
     async def close(self) -> None:
         """End the connection, also if it is still being made."""
@@ -105,10 +137,14 @@ class McpConnection:
             self.task.cancel()
         await asyncio.gather(self.task, return_exceptions=True)
 
-    async def _stay_connected(self, target: Any) -> None:
+    async def _stay_connected(self, server: MCP) -> None:
         from mcp import Client
 
-        async with Client(target) as client:
+        async with AsyncExitStack() as resources:
+            target = await _client_target(server, resources)
+            # The model reads a result as text, whether or not it fits the tool's output schema.
+            client = Client(target, validate_tool_results=False)
+            await resources.enter_async_context(client)
             tools = []
             for listed in await _list_tools(client):
                 schema = tool_schema(listed.name, listed.description, listed.input_schema)
