@@ -111,6 +111,7 @@ REQUESTS = {
         "tool_choice": "auto",
         "response_format": {"type": "text"},
         "stop": ["x"],
+        "n": 2,
     },
     "responses": {
         "instructions": "Be brief.",
@@ -122,8 +123,23 @@ REQUESTS = {
             },
             {"type": "function_call", "call_id": "1", "name": "add", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "2"},
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]},
+            {
+                "type": "custom_tool_call",
+                "call_id": "2",
+                "namespace": "n",
+                "name": "c",
+                "input": "",
+            },
+            {"type": "tool_search_output", "call_id": "3", "tools": [{"type": "web_search"}]},
+            {"type": "additional_tools", "tools": [{"type": "tool_search", "execution": "client"}]},
+            {"type": "agent_message", "content": [{"type": "input_text", "text": "Go."}]},
         ],
-        "tools": [{"type": "function", "name": "add", "parameters": SCHEMA}],
+        "tools": [
+            {"type": "function", "name": "add", "parameters": SCHEMA},
+            {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "c"}]},
+        ],
+        "include": ["message.output_text.logprobs"],
         "text": {"format": {"type": "text"}},
     },
     "messages": {
@@ -132,7 +148,10 @@ REQUESTS = {
             {"role": "user", "content": "Add."},
             {
                 "role": "assistant",
-                "content": [{"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}}],
+                "content": [
+                    {"type": "thinking", "thinking": "Hm.", "signature": "s"},
+                    {"type": "tool_use", "id": "1", "name": "add", "input": {"a": 1}},
+                ],
             },
             {
                 "role": "user",

@@ -2,6 +2,8 @@
 
 import anthropic
 import openai
+import pytest
+import tiny
 from scripted import call, is_one_row, one_episode, sampler, serving
 
 SPAWN = {"type": "function", "name": "spawn", "parameters": {"type": "object"}}
@@ -85,3 +87,71 @@ def test_a_clients_tool_search_is_a_function_and_what_it_finds_can_be_called():
     assert (search.type, search.arguments) == ("tool_search_call", {"query": "late"})
     assert late.name == "late"
     assert ["Was searched for." in prompt for prompt in model.engine.contexts] == [False, True]
+
+
+TURN = "<s>{{ m.role[0] }}:{{ m.content }}</s>"
+END = "{% endfor %}{% if add_generation_prompt %}<s>a:{% endif %}"
+EACH = "{% for m in messages %}"
+# As Qwen3.5's template does.
+ONE_SYSTEM = "{% if m.role == 'system' and not loop.first %}{{ raise_exception('no') }}{% endif %}"
+# With the rule above, this is as Gemma 3's template does.
+IN_TURNS = (
+    "{% if not loop.first and loop.previtem.role == m.role %}{{ raise_exception('no') }}{% endif %}"
+)
+NO_SYSTEM = "{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+SYSTEM_ON_TOP = (
+    "{% for m in messages if m.role == 'system' %}" + TURN + "{% endfor %}"
+    "{% for m in messages if m.role != 'system' %}"
+)
+CALLED = '<s>a:<tool_call>{"name": "f", "arguments": {}}</tool_call></s>'
+RESULT = "<tool_result>R"
+
+
+@pytest.mark.parametrize(
+    ("loop", "expected"),
+    [
+        (
+            EACH,
+            f"<s>s:A</s><s>s:B</s><s>u:C</s><s>u:D</s><s>s:E</s>{CALLED}"
+            f"<s>u:{RESULT}</tool_result></s><s>s:F</s><s>u:G</s><s>a:ok</s><s>s:H</s>",
+        ),
+        *[
+            (
+                loop,
+                f"<s>s:A\n\nB</s><s>u:C</s><s>u:D\n\nE</s>{CALLED}"
+                f"<s>u:{RESULT}\n\nF</tool_result></s><s>u:G</s><s>a:ok</s><s>u:H</s>",
+            )
+            for loop in (EACH + ONE_SYSTEM, SYSTEM_ON_TOP)
+        ],
+        (
+            EACH + NO_SYSTEM,
+            f"<s>u:A\n\nB</s><s>u:C</s><s>u:D\n\nE</s>{CALLED}"
+            f"<s>u:{RESULT}\n\nF</tool_result></s><s>u:G</s><s>a:ok</s><s>u:H</s>",
+        ),
+        (
+            EACH + ONE_SYSTEM + IN_TURNS,
+            f"<s>s:A\n\nB</s><s>u:C\n\nD\n\nE</s>{CALLED}"
+            f"<s>u:{RESULT}\n\nF</tool_result>\n\nG</s><s>a:ok</s><s>u:H</s>",
+        ),
+    ],
+    ids=["any order", "one system", "system on top", "no system", "in turns"],
+)
+def test_messages_are_joined_in_place_and_only_where_the_template_needs_that(loop, expected):
+    def said(role, text):
+        return {"role": role, "content": text}
+
+    first = [said("developer", "B"), said("user", "C"), said("user", "D"), said("system", "E")]
+    second = [
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "R"},
+        said("developer", "F"),
+        said("user", "G"),
+    ]
+    third = [said("assistant", "ok"), said("system", "H")]
+    model = sampler([call("f"), "ok", "end"], tiny.byte_tokenizer(loop + TURN + END))
+    with one_episode(model) as (address, episode):
+        client = openai.OpenAI(**address._asdict())
+        for items in (first, first + second, first + second + third):
+            client.responses.create(model="any", instructions="A", input=items)
+    assert model.engine.contexts[-1] == expected + "<s>a:"
+    assert is_one_row(episode.calls)

@@ -1,22 +1,27 @@
 """OpenAI's Chat Completions API."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import AliasChoices, Field, PositiveInt
 
 from treadle.gateway import parsing
 from treadle.gateway.api import (
     ApiCall,
+    ApiError,
     Json,
     RequestBody,
     RequestPart,
     StopString,
     StopStrings,
     StreamEvent,
+    TopLogprobs,
+    logprob_entries,
 )
 from treadle.tasks.chat import Reply, Schema, tool_schema
 from treadle.tasks.messages import Message, wire_message
+
+MAX_CHOICES = 128  # as at OpenAI
 
 
 class _ChatFunction(RequestPart):
@@ -42,7 +47,10 @@ class _ChatMessage(RequestPart):
     tool_calls: list[Json] | None = None
     tool_call_id: str | None = None
     name: str | None = None
-    reasoning_content: str | None = None
+    # Servers differ in what they call this, and clients follow them.
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
 
 
 class _ChatBody(RequestBody):
@@ -57,9 +65,10 @@ class _ChatBody(RequestBody):
     parallel_tool_calls: bool | None = None
     response_format: Json | None = None
     stream_options: Json | None = None
-    # These are read only to be refused.
-    n: int | None = None
+    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    # This is read only to be refused.
     functions: Any = None
 
 
@@ -72,10 +81,9 @@ class ChatCompletionsCall(ApiCall):
     def __init__(self, raw_body: bytes) -> None:
         super().__init__(raw_body)
         body = _ChatBody.model_validate_json(raw_body)
-        parsing.refuse_unsupported(
-            n=body.n not in (None, 1), logprobs=body.logprobs, functions=body.functions
-        )
+        parsing.refuse_unsupported(functions=body.functions)
         self.body = body
+        self.choices = body.n or 1
         self.request = self._chat_request(
             messages=[_message(message) for message in body.messages],
             tools=[_tool_schema(tool) for tool in body.tools or ()],
@@ -85,39 +93,66 @@ class ChatCompletionsCall(ApiCall):
             one_call=body.parallel_tool_calls is False,
             json_schema=parsing.json_schema_of(body.response_format, "response_format"),
             continues=False,
+            top_logprobs=parsing.top_logprobs_of(body.logprobs, body.top_logprobs),
         )
 
-    def response(self, reply: Reply) -> Json:
-        """Return a completion with one choice."""
-        choice = {
-            "index": 0,
-            "message": wire_message(reply.messages[-1]),
-            "logprobs": None,
-            "finish_reason": _finish_reason(reply),
-        }
-        return self._envelope("chat.completion", [choice]) | {"usage": _usage(reply)}
+    def response(self, replies: Sequence[Reply]) -> Json:
+        """Return a completion with a choice for each reply."""
+        choices = []
+        for index, reply in enumerate(replies):
+            choice = {
+                "index": index,
+                "message": wire_message(reply.messages[-1]),
+                "logprobs": self._logprobs(reply),
+                "finish_reason": _finish_reason(reply),
+            }
+            choices.append(choice)
+        return self._envelope("chat.completion", choices) | {"usage": _usage(replies)}
 
-    def stream_start(self, partial_reply: Reply) -> Iterator[StreamEvent]:
-        """Yield a chunk with the role."""
-        yield self._chunk({"role": "assistant", "content": ""})
+    def stream_start(self, prompt_tokens: int) -> Iterator[StreamEvent]:
+        """Yield a chunk with the role, for each choice."""
+        for index in range(self.choices):
+            yield self._chunk({"role": "assistant", "content": ""}, index)
+
+    def stream_ping(self) -> StreamEvent:
+        """Return a chunk without text, since some clients take no comment for a sign of life."""
+        return self._chunk({"content": ""})
 
     def stream_text(self, new_text: str, *, is_first: bool) -> Iterator[StreamEvent]:
         """Yield a chunk with the text."""
         yield self._chunk({"content": new_text})
 
-    def stream_end(self, reply: Reply) -> Iterator[StreamEvent]:
-        """Yield each tool call whole, the finish reason, and the usage if it was asked for."""
-        message = wire_message(reply.messages[-1])
-        for index, call in enumerate(message.get("tool_calls", ())):
-            yield self._chunk({"tool_calls": [{"index": index, **call}]})
-        yield self._chunk({}, _finish_reason(reply))
+    def stream_end(self, replies: Sequence[Reply], sent_length: int) -> Iterator[StreamEvent]:
+        """Yield the rest of each choice, and the usage if it was asked for."""
+        for index, reply in enumerate(replies):
+            yield from self._stream_choice(index, reply, sent_length)
         if self.body.stream_options and self.body.stream_options.get("include_usage"):
             chunk = self._envelope("chat.completion.chunk", choices=[])
-            yield StreamEvent(None, chunk | {"usage": _usage(reply)})
+            yield StreamEvent(None, chunk | {"usage": _usage(replies)})
         yield StreamEvent(None, "[DONE]")
 
-    def _chunk(self, delta: Json, finish_reason: str | None = None) -> StreamEvent:
-        choice = {"index": 0, "delta": delta, "finish_reason": finish_reason}
+    def stream_error(self, error: ApiError) -> StreamEvent:
+        """Return the error's body in the place of a chunk."""
+        return StreamEvent(None, self.error_body(error))
+
+    def _stream_choice(self, index: int, reply: Reply, sent_length: int) -> Iterator[StreamEvent]:
+        if reply.reasoning:
+            yield self._chunk({"reasoning_content": reply.reasoning}, index)
+        rest = reply.text[sent_length:]
+        if rest or reply.logprobs:
+            yield self._chunk({"content": rest}, index, logprobs=self._logprobs(reply))
+        message = wire_message(reply.messages[-1])
+        for number, call in enumerate(message.get("tool_calls", ())):
+            yield self._chunk({"tool_calls": [{"index": number, **call}]}, index)
+        yield self._chunk({}, index, finish_reason=_finish_reason(reply))
+
+    def _logprobs(self, reply: Reply) -> Json | None:
+        if self.request.top_logprobs is None:
+            return None
+        return {"content": logprob_entries(reply), "refusal": None}
+
+    def _chunk(self, delta: Json, index: int = 0, **fields: Any) -> StreamEvent:
+        choice = {"index": index, "delta": delta, "finish_reason": None, **fields}
         return StreamEvent(None, self._envelope("chat.completion.chunk", [choice]))
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
@@ -152,9 +187,12 @@ def _finish_reason(reply: Reply) -> str:
     return "stop"
 
 
-def _usage(reply: Reply) -> Json:
+def _usage(replies: Sequence[Reply]) -> Json:
+    """Count the prompt once, since the choices share it."""
+    prompt_tokens = replies[0].prompt_tokens
+    completion_tokens = sum(reply.completion_tokens for reply in replies)
     return {
-        "prompt_tokens": reply.prompt_tokens,
-        "completion_tokens": reply.completion_tokens,
-        "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
     }

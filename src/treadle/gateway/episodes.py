@@ -3,12 +3,12 @@
 import secrets
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from treadle.tasks.chat import Address, Ask, ChatRequest, Reply
+from treadle.gateway.retries import Retries
+from treadle.tasks.chat import Address, Ask
 
 # The server is slow to import, so that waits until an episode asks for its address.
 if TYPE_CHECKING:
@@ -29,15 +29,11 @@ def listen(ask: Ask) -> Iterator[Address]:
     """Open an address with a new key, whose requests go to `ask` until the block ends."""
     from treadle.gateway.server import Endpoint
 
-    def ask_without_progress(request: ChatRequest, _: object) -> Future[Reply]:
-        """Leave out the partial replies, which never reach a task's process."""
-        return ask(request)
-
     with _start_lock:
         gateway = _process_gateway()
     name = secrets.token_hex(6)
     key = f"sk-{secrets.token_hex(16)}"
-    gateway.endpoints[name] = Endpoint(key, ask_without_progress)
+    gateway.endpoints[name] = Endpoint(key, Retries(ask).ask)
     try:
         yield Address(f"{gateway.url}/{name}/v1", key)
     finally:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -35,6 +35,8 @@ STOP_REASONS = {"truncated": "max_tokens", "stop": "stop_sequence"}
 # Claude Code begins its system prompt with this line, which is meant for Anthropic's servers. It
 # changes from one request to the next, so with it no call would continue an earlier one.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+# Clients keep only thoughts that have a signature. The gateway never checks it.
+SIGNATURE = "treadle"
 
 
 class _AnthropicTool(RequestPart):
@@ -96,11 +98,15 @@ class MessagesCall(ApiCall):
             continues=True,
         )
 
-    def response(self, reply: Reply) -> Json:
-        """Return a message with a block for the text, and one for each tool call."""
+    def response(self, replies: Sequence[Reply]) -> Json:
+        """Return a message with blocks for the thoughts, the text and each tool call."""
+        (reply,) = replies
         blocks = [_tool_use_block(call) for call in reply.tool_calls]
         if reply.text or not blocks:
             blocks.insert(0, {"type": "text", "text": reply.text})
+        if reply.reasoning:
+            thoughts = {"type": "thinking", "thinking": reply.reasoning, "signature": SIGNATURE}
+            blocks.insert(0, thoughts)
         return {
             "id": self.id,
             "type": "message",
@@ -115,34 +121,38 @@ class MessagesCall(ApiCall):
             },
         }
 
-    def stream_start(self, partial_reply: Reply) -> Iterator[StreamEvent]:
+    def stream_start(self, prompt_tokens: int) -> Iterator[StreamEvent]:
         """Yield the message without any content."""
-        message = self.response(replace(partial_reply, completion_tokens=0))
-        message |= {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield _event("message_start", message=message)
+        message = self.response([Reply("", [], "", prompt_tokens=prompt_tokens)])
+        yield _event("message_start", message=message | {"content": [], "stop_reason": None})
+
+    def stream_ping(self) -> StreamEvent:
+        """Return the event that this API has for that."""
+        return _event("ping")
 
     def stream_text(self, new_text: str, *, is_first: bool) -> Iterator[StreamEvent]:
         """Yield a delta of the text block, which the first piece opens."""
-        if is_first:
-            yield _event("content_block_start", index=0, content_block={"type": "text", "text": ""})
-        yield _event("content_block_delta", index=0, delta={"type": "text_delta", "text": new_text})
+        return _stream_text(0, new_text, is_first=is_first)
 
-    def stream_end(self, reply: Reply) -> Iterator[StreamEvent]:
-        """Close the text block, and yield each tool call's block and the end of the message."""
-        message = self.response(reply)
+    def stream_end(self, replies: Sequence[Reply], sent_length: int) -> Iterator[StreamEvent]:
+        """Yield what is left of each block, and the end of the message."""
+        message = self.response(replies)
         for index, block in enumerate(message["content"]):
-            if block["type"] == "tool_use":
-                empty_block = block | {"input": {}}
-                yield _event("content_block_start", index=index, content_block=empty_block)
-                delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
-                yield _event("content_block_delta", index=index, delta=delta)
-            elif not reply.text:
-                # No piece of text has opened the block.
-                yield from self.stream_text("", is_first=True)
+            rest = block.get("text", "")[sent_length:]
+            if block["type"] == "thinking":
+                yield from _stream_thoughts(index, block)
+            elif block["type"] == "tool_use":
+                yield from _stream_call(index, block)
+            elif rest or sent_length == 0:
+                yield from _stream_text(index, rest, is_first=sent_length == 0)
             yield _event("content_block_stop", index=index)
         ending = {"stop_reason": message["stop_reason"], "stop_sequence": message["stop_sequence"]}
         yield _event("message_delta", delta=ending, usage=message["usage"])
         yield _event("message_stop")
+
+    def stream_error(self, error: ApiError) -> StreamEvent:
+        """Return the error's body as an event."""
+        return StreamEvent("error", self.error_body(error))
 
     @classmethod
     def error_body(cls, error: ApiError) -> Json:
@@ -163,9 +173,9 @@ class CountTokensCall(MessagesCall):
         self.request = replace(self.request, max_tokens=0)
         self.body.stream = False
 
-    def response(self, reply: Reply) -> Json:
+    def response(self, replies: Sequence[Reply]) -> Json:
         """Return the length of the prompt."""
-        return {"input_tokens": reply.prompt_tokens}
+        return {"input_tokens": replies[0].prompt_tokens}
 
 
 def _conversation(body: _MessagesBody) -> list[Message]:
@@ -195,6 +205,7 @@ def _chat_messages(message: _AnthropicMessage) -> list[Message]:
     messages: list[Message] = []
     calls = []
     parts = []
+    thoughts = []
     for block in blocks:
         match block:
             case {"type": "tool_use", "id": call_id, "name": name, "input": arguments}:
@@ -202,13 +213,15 @@ def _chat_messages(message: _AnthropicMessage) -> list[Message]:
             case {"type": "tool_result", "tool_use_id": call_id}:
                 result = parsing.content_of(block.get("content"))
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
-            case {"type": "thinking" | "redacted_thinking"}:
+            case {"type": "thinking", "thinking": str(text)}:
+                thoughts.append(text)
+            case {"type": "redacted_thinking"}:
                 pass
             case _:
                 parts.append(block)
     if parts or not messages:
-        content = parsing.content_of(parts)
-        messages.append({"role": message.role, "content": content, "tool_calls": calls})
+        rest = {"role": message.role, "content": parsing.content_of(parts), "tool_calls": calls}
+        messages.append(rest | {"reasoning_content": "\n\n".join(thoughts) or None})
     return messages
 
 
@@ -240,6 +253,28 @@ def _stop_reason(reply: Reply) -> str:
 
 def _tool_use_block(call: ToolCall) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+
+
+def _stream_thoughts(index: int, block: Json) -> Iterator[StreamEvent]:
+    empty_block = block | {"thinking": "", "signature": ""}
+    yield _event("content_block_start", index=index, content_block=empty_block)
+    yield _delta(index, type="thinking_delta", thinking=block["thinking"])
+    yield _delta(index, type="signature_delta", signature=block["signature"])
+
+
+def _stream_text(index: int, new_text: str, *, is_first: bool) -> Iterator[StreamEvent]:
+    if is_first:
+        yield _event("content_block_start", index=index, content_block={"type": "text", "text": ""})
+    yield _delta(index, type="text_delta", text=new_text)
+
+
+def _stream_call(index: int, block: Json) -> Iterator[StreamEvent]:
+    yield _event("content_block_start", index=index, content_block=block | {"input": {}})
+    yield _delta(index, type="input_json_delta", partial_json=json.dumps(block["input"]))
+
+
+def _delta(index: int, **delta: str) -> StreamEvent:
+    return _event("content_block_delta", index=index, delta=delta)
 
 
 def _event(kind: str, **fields: Any) -> StreamEvent:

@@ -43,6 +43,9 @@ def _text_of_part(part: Any) -> str:
         kind = part.get("type")
         if kind in TEXT_PARTS and isinstance(part.get("text"), str):
             return part["text"]
+        if kind == "tool_reference":
+            # Claude Code's search for tools gives these. The model is shown every tool already.
+            return f"{part.get('tool_name')}\n"
     else:
         kind = type(part).__name__
     raise BadRequest(
@@ -97,6 +100,15 @@ def json_schema_of(response_format: Any, field: str) -> Schema | None:
     raise BadRequest(
         f"{field} must be of the type text, json_object, or json_schema with a schema."
     )
+
+
+def top_logprobs_of(wants_logprobs: bool | None, count: int | None) -> int | None:
+    """Return a `ChatRequest`'s `top_logprobs`. Asking for some implies asking for the token's."""
+    if count:
+        return count
+    if wants_logprobs:
+        return 0
+    return None
 
 
 def refuse_unsupported(**fields: Any) -> None:

@@ -1,14 +1,23 @@
-"""OpenAI's Responses API. Nothing is stored, so a client sends the whole conversation."""
+"""OpenAI's Responses API. Its tools, input items and store each have a module beside this one."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import PositiveInt
 
 from treadle.gateway import parsing
-from treadle.gateway.api import ApiCall, Json, RequestBody, StreamEvent
-from treadle.gateway.responses_items import read_items
+from treadle.gateway.api import (
+    ApiCall,
+    ApiError,
+    Json,
+    RequestBody,
+    StreamEvent,
+    TopLogprobs,
+    logprob_entries,
+)
+from treadle.gateway.responses_items import encode_reasoning, read_items
+from treadle.gateway.responses_store import ResponseStore
 from treadle.gateway.responses_tools import ToolTable
 from treadle.tasks.chat import Reply
 
@@ -24,15 +33,22 @@ class _ResponsesBody(RequestBody):
 
     input: str | list[Json]
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
     max_output_tokens: PositiveInt | None = None
     tools: list[Json] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     text: Json | None = None
+    include: list[str] | None = None
+    top_logprobs: TopLogprobs | None = None
     # These are read only to be refused.
-    previous_response_id: Any = None
     conversation: Any = None
     background: Any = None
+
+    def includes(self, name: str) -> bool:
+        """Say whether the client asks for this optional part of a response."""
+        return name in (self.include or ())
 
 
 class ResponsesCall(ApiCall):
@@ -41,17 +57,17 @@ class ResponsesCall(ApiCall):
     id_prefix = "resp_"
     body: _ResponsesBody
 
-    def __init__(self, raw_body: bytes) -> None:
+    def __init__(self, raw_body: bytes, store: ResponseStore | None = None) -> None:
         super().__init__(raw_body)
         body = _ResponsesBody.model_validate_json(raw_body)
-        parsing.refuse_unsupported(
-            previous_response_id=body.previous_response_id,
-            conversation=body.conversation,
-            background=body.background,
-        )
+        parsing.refuse_unsupported(conversation=body.conversation, background=body.background)
         self.body = body
+        self._store = store or ResponseStore()
+        self._input_items = _input_items(body, self._store)
         self._tools = ToolTable(body.tools or ())
-        messages = read_items(_input_items(body), self._tools)
+
+        messages = read_items(self._input_items, self._tools)
+        # An earlier response's instructions are not carried over.
         if body.instructions:
             messages.insert(0, {"role": "system", "content": body.instructions})
         text_options = body.text or {}
@@ -63,18 +79,25 @@ class ResponsesCall(ApiCall):
             one_call=body.parallel_tool_calls is False,
             json_schema=parsing.json_schema_of(text_options.get("format"), "text.format"),
             continues=False,
+            top_logprobs=parsing.top_logprobs_of(
+                body.includes("message.output_text.logprobs"), body.top_logprobs
+            ),
             notices=self._tools.notices,
         )
         self._sequence_numbers = itertools.count()
         self._message_id = self.id.replace("resp_", "msg_")
-        # Each event about the text says where in the response that stands.
-        self._text_position = {"item_id": self._message_id, "output_index": 0, "content_index": 0}
 
-    def response(self, reply: Reply) -> Json:
-        """Return a response with an item for the text, and one for each tool call."""
+    def response(self, replies: Sequence[Reply]) -> Json:
+        """Return a response with items for the reasoning, the text and each call, and store it."""
+        (reply,) = replies
         items = [self._tools.call_item(call) for call in reply.tool_calls]
         if reply.text or not items:
-            items.insert(0, self._message_item(reply.text))
+            items.insert(0, self._message_item([_text_part(reply.text, logprob_entries(reply))]))
+        if reply.reasoning:
+            items.insert(0, self._reasoning_item(reply.reasoning))
+        if self.body.store is not False:
+            self._store.add(self.id, self._input_items + items)
+
         status = "completed"
         incomplete_details = None
         if reply.end_reason == "truncated" and not reply.tool_calls:
@@ -86,37 +109,66 @@ class ResponsesCall(ApiCall):
             "usage": _usage(reply),
         }
 
-    def stream_start(self, partial_reply: Reply) -> Iterator[StreamEvent]:
+    def stream_start(self, prompt_tokens: int) -> Iterator[StreamEvent]:
         """Yield the response without any output, in both events that clients expect."""
         yield self._event("created", response=self._envelope("in_progress"))
-        yield self._event("in_progress", response=self._envelope("in_progress"))
+        yield self.stream_ping()
+
+    def stream_ping(self) -> StreamEvent:
+        """Say again that the response is in progress. Codex CLI takes no comment for a ping."""
+        return self._event("in_progress", response=self._envelope("in_progress"))
 
     def stream_text(self, new_text: str, *, is_first: bool) -> Iterator[StreamEvent]:
         """Yield a delta of the text. The first piece also opens the message and its text part."""
-        position = self._text_position
+        position = _position(self._message_id, index=0)
         if is_first:
-            item = self._message_item("") | {"status": "in_progress", "content": []}
-            yield self._event("output_item.added", output_index=0, item=item)
-            yield self._event("content_part.added", part=_text_part(""), **position)
+            yield from self._open_item(self._message_item([]), position, _text_part("", []))
         yield self._event("output_text.delta", delta=new_text, logprobs=[], **position)
 
-    def stream_end(self, reply: Reply) -> Iterator[StreamEvent]:
-        """Close the message, and yield each tool call's item and then the whole response."""
-        response = self.response(reply)
+    def stream_end(self, replies: Sequence[Reply], sent_length: int) -> Iterator[StreamEvent]:
+        """Yield what is left of each item, and then the whole response."""
+        response = self.response(replies)
         for index, item in enumerate(response["output"]):
-            if item["type"] == "message":
-                yield from self._end_of_text(reply.text)
+            if item["type"] == "reasoning":
+                yield from self._stream_reasoning(item, index)
+            elif item["type"] == "message":
+                yield from self._stream_message(item, index, sent_length)
             else:
                 yield from self._stream_call(item, index)
             yield self._event("output_item.done", output_index=index, item=item)
         yield self._event(response["status"], response=response)
 
-    def _end_of_text(self, text: str) -> Iterator[StreamEvent]:
-        if not text:
-            # No piece of text has opened the message.
-            yield from self.stream_text("", is_first=True)
-        yield self._event("output_text.done", text=text, logprobs=[], **self._text_position)
-        yield self._event("content_part.done", part=_text_part(text), **self._text_position)
+    def stream_error(self, error: ApiError) -> StreamEvent:
+        """Say that the response has failed. The SDKs raise only for an `error` at the top."""
+        cause = {"code": error.code or "invalid_prompt", "message": str(error)}
+        response = self._envelope("failed") | {"error": cause}
+        return self._event("failed", response=response, error=cause)
+
+    def _stream_reasoning(self, item: Json, index: int) -> Iterator[StreamEvent]:
+        position = _position(item["id"], index)
+        (part,) = item["content"]
+        yield from self._open_item(item, position, part | {"text": ""})
+        yield self._event("reasoning_text.delta", delta=part["text"], **position)
+        yield self._event("reasoning_text.done", text=part["text"], **position)
+        yield self._event("content_part.done", part=part, **position)
+
+    def _stream_message(self, item: Json, index: int, sent_length: int) -> Iterator[StreamEvent]:
+        position = _position(item["id"], index)
+        (part,) = item["content"]
+        if sent_length == 0:
+            yield from self._open_item(item, position, _text_part("", []))
+        logprobs = part["logprobs"]
+        rest = part["text"][sent_length:]
+        if rest or sent_length == 0:
+            yield self._event("output_text.delta", delta=rest, logprobs=logprobs, **position)
+        yield self._event("output_text.done", text=part["text"], logprobs=logprobs, **position)
+        yield self._event("content_part.done", part=part, **position)
+
+    def _open_item(self, item: Json, position: Json, empty_part: Json) -> Iterator[StreamEvent]:
+        index = position["output_index"]
+        empty_item = item | {"status": "in_progress", "content": []}
+        yield self._event("output_item.added", output_index=index, item=empty_item)
+        yield self._event("content_part.added", part=empty_part, **position)
 
     def _stream_call(self, item: Json, index: int) -> Iterator[StreamEvent]:
         if item["type"] not in CALL_STREAMS:
@@ -135,14 +187,25 @@ class ResponsesCall(ApiCall):
         sequence_number = next(self._sequence_numbers)
         return StreamEvent(name, {"type": name, "sequence_number": sequence_number, **fields})
 
-    def _message_item(self, text: str) -> Json:
+    def _message_item(self, parts: list[Json]) -> Json:
         return {
             "type": "message",
             "id": self._message_id,
             "role": "assistant",
             "status": "completed",
-            "content": [_text_part(text)],
+            "content": parts,
         }
+
+    def _reasoning_item(self, reasoning: str) -> Json:
+        item: Json = {
+            "type": "reasoning",
+            "id": self.id.replace("resp_", "rs_"),
+            "summary": [],
+            "content": [{"type": "reasoning_text", "text": reasoning}],
+        }
+        if self.body.includes("reasoning.encrypted_content"):
+            item["encrypted_content"] = encode_reasoning(reasoning)
+        return item
 
     def _envelope(self, status: str) -> Json:
         return {
@@ -152,20 +215,30 @@ class ResponsesCall(ApiCall):
             "model": self.body.model,
             "status": status,
             "output": [],
+            "previous_response_id": self.body.previous_response_id,
             "tools": self.body.tools or [],
             "tool_choice": self.body.tool_choice or "auto",
             "parallel_tool_calls": self.body.parallel_tool_calls is not False,
         }
 
 
-def _input_items(body: _ResponsesBody) -> list[Json]:
+def _input_items(body: _ResponsesBody, store: ResponseStore) -> list[Json]:
+    """Return the items of the whole conversation, those of any previous response first."""
+    earlier = []
+    if body.previous_response_id:
+        earlier = store.items_of(body.previous_response_id)
     if isinstance(body.input, str):
-        return [{"role": "user", "content": body.input}]
-    return body.input
+        return [*earlier, {"role": "user", "content": body.input}]
+    return earlier + body.input
 
 
-def _text_part(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+def _position(item_id: str, index: int) -> Json:
+    """Return the fields by which an event says where in the response its text stands."""
+    return {"item_id": item_id, "output_index": index, "content_index": 0}
+
+
+def _text_part(text: str, logprobs: list[Json]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
 
 def _usage(reply: Reply) -> Json:

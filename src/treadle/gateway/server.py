@@ -1,29 +1,28 @@
 """The gateway's HTTP server: it checks a request's key, asks the model, and sends the answer."""
 
-import asyncio
 import contextlib
-import json
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 
-from treadle.errors import BadRequest, ContextFull, LimitReached
-from treadle.gateway.api import ApiCall, ApiError, RequestPart, StreamEvent
+from treadle.gateway.answering import AskWithProgress, PendingReplies, response_to
+from treadle.gateway.api import ApiCall, ApiError, RequestPart
 from treadle.gateway.chat_completions import ChatCompletionsCall
+from treadle.gateway.errors import REFUSALS, as_api_error
 from treadle.gateway.messages import CountTokensCall, MessagesCall
 from treadle.gateway.responses import ResponsesCall
+from treadle.gateway.responses_store import ResponseStore
 from treadle.runtime.settings import LOOPBACK
 from treadle.runtime.system.http import BodyTooLarge, HttpServer, read_body
-from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.role import Role
 
 MAX_REQUEST_BYTES = 2**23
-# These two limit the requests that wait for their replies at one time.
+# These two limit the requests that wait for their replies at one time. Each choice counts as one.
 MAX_OPEN_REQUESTS = 8192
 MAX_OPEN_BYTES = 2**29
 # The APIs, by the route after /v1/.
@@ -34,18 +33,17 @@ APIS: dict[str, type[ApiCall]] = {
     "messages/count_tokens": CountTokensCall,
 }
 
-# Is called with the partial reply each time that it has grown.
-OnProgress = Callable[[Reply], None]
 
-
-class Endpoint(NamedTuple):
+@dataclass(frozen=True)
+class Endpoint:
     """What stands behind one `base_url`: a role of an episode, or a model that is being served."""
 
     key: str | None
-    ask: Callable[[ChatRequest, OnProgress | None], Future[Reply]]
+    ask: AskWithProgress
     # Takes a response's id and a reward for it, and may raise a `ApiError`.
     reward: Callable[[str, float], None] | None = None
     model: str = Role.model
+    responses: ResponseStore = field(default_factory=ResponseStore)
 
 
 class _RewardBody(RequestPart):
@@ -75,12 +73,12 @@ class Gateway(HttpServer):
             try:
                 endpoint = self._authorize(request, endpoint_name)
                 # The request stays counted until its response has been sent.
-                stack.enter_context(self._count_as_open(request))
-                response = await _respond(request, endpoint, route)
+                stack.enter_context(self._count_as_open(1, _stated_size(request)))
+                response = await self._respond(request, endpoint, route, stack)
             except ClientDisconnect:
                 return
-            except (ApiError, BodyTooLarge, ValidationError, BadRequest, LimitReached) as error:
-                response = _error_response(_as_http_error(error), route)
+            except REFUSALS as error:
+                response = _error_response(as_api_error(error), route)
             await response(scope, receive, send)
 
     def _authorize(self, request: Request, name: str) -> Endpoint:
@@ -102,21 +100,38 @@ class Gateway(HttpServer):
         )
 
     @contextlib.contextmanager
-    def _count_as_open(self, request: Request) -> Iterator[None]:
-        # A body that does not tell its length may be as large as is allowed.
-        stated_size = int(request.headers.get("content-length", MAX_REQUEST_BYTES))
-        size = min(stated_size, MAX_REQUEST_BYTES)
-        if self._open_requests >= MAX_OPEN_REQUESTS or self._open_bytes + size > MAX_OPEN_BYTES:
+    def _count_as_open(self, requests: int, size: int) -> Iterator[None]:
+        are_too_many = self._open_requests + requests > MAX_OPEN_REQUESTS
+        if are_too_many or self._open_bytes + size > MAX_OPEN_BYTES:
             raise ApiError(
                 429, "Too many requests are waiting. Try again shortly.", "rate_limit_exceeded"
             )
-        self._open_requests += 1
+        self._open_requests += requests
         self._open_bytes += size
         try:
             yield
         finally:
-            self._open_requests -= 1
+            self._open_requests -= requests
             self._open_bytes -= size
+
+    async def _respond(
+        self, request: Request, endpoint: Endpoint, route: str, stack: contextlib.ExitStack
+    ) -> Response:
+        """Return the response for a route. `stack` is closed once that has been sent."""
+        raw_body = await _read_body(request)
+        if request.method != "POST" or route not in APIS:
+            return _response_without_model(request, endpoint, route, raw_body)
+        call = _read_call(endpoint, route, raw_body)
+        stack.enter_context(self._count_as_open(call.choices - 1, size=0))
+        pending = stack.enter_context(contextlib.closing(PendingReplies(call, request)))
+        pending.start(endpoint.ask)
+        return await response_to(call, pending)
+
+
+def _stated_size(request: Request) -> int:
+    """A body that does not tell its length may be as large as is allowed."""
+    stated_size = int(request.headers.get("content-length", MAX_REQUEST_BYTES))
+    return min(stated_size, MAX_REQUEST_BYTES)
 
 
 def _refuse_browsers(request: Request) -> None:
@@ -137,13 +152,26 @@ def _has_key(request: Request, key: str) -> bool:
 # Routes
 
 
-async def _respond(request: Request, endpoint: Endpoint, route: str) -> Response:
-    raw_body = await read_body(request, MAX_REQUEST_BYTES)
+async def _read_body(request: Request) -> bytes:
+    try:
+        return await read_body(request, MAX_REQUEST_BYTES)
+    except BodyTooLarge:
+        message = f"A request can have {MAX_REQUEST_BYTES:,} bytes."
+        raise ApiError(413, message, "request_too_large") from None
+
+
+def _read_call(endpoint: Endpoint, route: str, raw_body: bytes) -> ApiCall:
+    if route == "responses":
+        return ResponsesCall(raw_body, endpoint.responses)
+    return APIS[route](raw_body)
+
+
+def _response_without_model(
+    request: Request, endpoint: Endpoint, route: str, raw_body: bytes
+) -> Response:
     is_about_models = route == "models" or route.startswith("models/")
     if request.method == "GET" and is_about_models:
         return _models_response(endpoint, route)
-    if request.method == "POST" and route in APIS:
-        return await _model_call_response(APIS[route](raw_body), endpoint, request)
     if request.method == "POST" and route == "rewards" and endpoint.reward:
         body = _RewardBody.model_validate_json(raw_body)
         endpoint.reward(body.id, body.reward)
@@ -166,104 +194,6 @@ def _models_response(endpoint: Endpoint, route: str) -> Response:
     if route == "models":
         return JSONResponse({"object": "list", "data": [model], "has_more": False})
     return JSONResponse(model)
-
-
-async def _model_call_response(call: ApiCall, endpoint: Endpoint, request: Request) -> Response:
-    replies = _growing_reply(call, endpoint, request)
-    # A stream cannot turn into an error once its status is sent, so wait for the first reply.
-    first_reply = await anext(replies)
-    if call.body.stream:
-        events = _event_stream(call, first_reply, replies)
-        return StreamingResponse(events, media_type="text/event-stream")
-    await replies.aclose()
-    return JSONResponse(call.response(first_reply))
-
-
-async def _growing_reply(
-    call: ApiCall, endpoint: Endpoint, request: Request
-) -> AsyncGenerator[Reply, None]:
-    """Ask the model. Yield the partial replies if the client streams, and then the whole one.
-
-    Only the whole reply has an end reason. If the client leaves, the model call is cancelled.
-    """
-    loop = asyncio.get_running_loop()
-    # The sampler's thread adds each partial reply, and then the finished future.
-    updates: asyncio.Queue[Reply | Future[Reply]] = asyncio.Queue()
-
-    def add_update(update: Reply | Future[Reply]) -> None:
-        """Pass an update to the server's loop, unless the server has closed."""
-        with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(updates.put_nowait, update)
-
-    on_progress = add_update if call.body.stream else None
-    future = endpoint.ask(call.request, on_progress)
-    future.add_done_callback(add_update)
-    # The body has been read, so the next message of the request can only be its disconnection.
-    disconnection = asyncio.ensure_future(request.receive())
-    disconnection.add_done_callback(lambda _: future.cancel())
-    try:
-        while True:
-            update = await updates.get()
-            if isinstance(update, Future):
-                break
-            yield update
-        if future.cancelled():
-            raise ClientDisconnect
-        yield future.result()
-    finally:
-        disconnection.cancel()
-
-
-async def _event_stream(
-    call: ApiCall, reply: Reply, later_replies: AsyncIterator[Reply]
-) -> AsyncIterator[str]:
-    yield _encode_events(call.stream_start(reply))
-    sent_length = 0
-    while True:
-        new_text = reply.text[sent_length:]
-        if new_text:
-            yield _encode_events(call.stream_text(new_text, is_first=sent_length == 0))
-            sent_length += len(new_text)
-        if reply.end_reason:
-            yield _encode_events(call.stream_end(reply))
-            return
-        try:
-            reply = await anext(later_replies)
-        except ClientDisconnect:
-            return
-
-
-def _encode_events(events: Iterable[StreamEvent]) -> str:
-    lines = []
-    for event in events:
-        if event.name:
-            lines.append(f"event: {event.name}\n")
-        if isinstance(event.data, str):
-            lines.append(f"data: {event.data}\n\n")
-        else:
-            lines.append(f"data: {json.dumps(event.data)}\n\n")
-    return "".join(lines)
-
-
-# Errors
-
-
-def _as_http_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, BodyTooLarge):
-        return ApiError(
-            413, f"A request can have {MAX_REQUEST_BYTES:,} bytes.", "request_too_large"
-        )
-    if isinstance(error, ValidationError):
-        # A field with two forms gives a problem for each. The deeper one is about the form meant.
-        problem = max(error.errors()[:2], key=lambda problem: len(problem["loc"]))
-        place = ".".join(map(str, problem["loc"]))
-        return ApiError(400, f"{place or 'The request'}: {problem['msg']}")
-    if isinstance(error, ContextFull):
-        message = f"This model's maximum context length is exceeded: {error}."
-        return ApiError(400, message, "context_length_exceeded")
-    return ApiError(400, str(error))
 
 
 def _error_response(error: ApiError, route: str) -> Response:

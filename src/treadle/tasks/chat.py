@@ -34,6 +34,15 @@ class ToolCall:
         return {"role": "tool", "tool_call_id": self.id, "name": self.name, "content": text}
 
 
+class TokenLogprob(NamedTuple):
+    """A token of a reply, with its log-probability under the distribution that was sampled."""
+
+    utf8: bytes  # this may be only a part of a character
+    logprob: float
+    # The likeliest tokens at its position, in falling order.
+    likeliest: tuple["TokenLogprob", ...] = ()
+
+
 @dataclass
 class Reply:
     """The result of a model call."""
@@ -62,6 +71,15 @@ class Reply:
     thought_marks: tuple[str, str] = THINK_TAGS
     # The reply as the model wrote it, if its tool calls have been taken out of `text`.
     text_with_calls: str = ""
+    # Only a request with `top_logprobs` gets these.
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+
+    @property
+    def reasoning(self) -> str:
+        """The thoughts, if they have been taken out of `text`."""
+        if not self.messages:
+            return ""
+        return self.messages[-1].get("reasoning_content") or ""
 
 
 @dataclass(frozen=True)
@@ -78,7 +96,7 @@ class ChatRequest:
     must_call: tuple[str, ...] = ()
     # The reply may call one tool at most.
     one_call: bool = False
-    # The reply's text must be JSON that fits this schema.
+    # The reply's text must be JSON that fits this schema, unless the reply calls a tool.
     json_schema: Schema | None = None
     # If the last message is the assistant's, the reply continues it instead of following it.
     continues: bool = True
@@ -88,6 +106,10 @@ class ChatRequest:
     top_k: int | None = None
     # The id of the HTTP response, if the call came through the gateway.
     id: str = ""
+    # With a number, the reply has `logprobs`, with that many of the likeliest tokens for each.
+    top_logprobs: int | None = None
+    # Is called with the prompt's length, from any thread, once the call is going to be sampled.
+    on_accepted: Callable[[int], None] | None = field(default=None, compare=False)
     # What the gateway has to tell the user about the client's request.
     notices: tuple[str, ...] = ()
     # A prefill: text that stands where the reply begins, and is part of its context.

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from treadle.config.compatibility import Scope, refuse_conflicts
@@ -53,7 +54,7 @@ def serve(model: StrPath, *, on_step: OnStep | None = None, **settings: Any) -> 
     ):
 
         def open_endpoint(endpoint: Endpoint) -> None:
-            gateway.endpoints[""] = endpoint._replace(key=token, model=os.fspath(model))
+            gateway.endpoints[""] = replace(endpoint, key=token, model=os.fspath(model))
             key = f"the key in {TOKEN_VARIABLE}" if token else "any key"
             terminal.say(
                 f"Serving {model} at {gateway.url}/v1, for {key}. "

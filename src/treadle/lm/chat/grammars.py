@@ -5,6 +5,7 @@ The llguidance package does the matching. This module writes its grammars, in La
 
 import json
 import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +33,9 @@ class GrammarConstraint:
         """Move past the token if the grammar allows it, and return whether it does."""
         if token >= self._vocab_size:
             return False
+        if self._matcher.is_stopped():
+            # A complete text allows only the end tokens, which the matcher would not consume.
+            return self._matcher.compute_logit_bias()[token] != 0
         return self._matcher.try_consume_tokens([token]) == 1
 
     def narrowed(self, logits: torch.Tensor) -> torch.Tensor:
@@ -43,19 +47,46 @@ class GrammarConstraint:
         return logits.masked_fill(allowed.to(logits.device) == 0, -torch.inf)
 
 
+class EitherConstraint:
+    """Allows what any of several grammars allows, and follows those that the tokens have kept to.
+
+    One grammar with a choice would not do. Where a call and the JSON begin alike, as with `{"`,
+    its lexer would settle on one of them too early.
+    """
+
+    def __init__(self, constraints: list[GrammarConstraint]) -> None:
+        self._constraints = constraints
+
+    def take(self, token: int) -> bool:
+        """Move past the token if some grammar allows it, and return whether one does."""
+        allowing = [constraint for constraint in self._constraints if constraint.take(token)]
+        if allowing:
+            self._constraints = allowing
+        return bool(allowing)
+
+    def narrowed(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return the logits, [vocabulary], with minus infinity for what all grammars forbid."""
+        each = [constraint.narrowed(logits) for constraint in self._constraints]
+        return torch.stack(each).amax(dim=0)
+
+
 class Grammars:
     """Builds the constraints for one model's requests."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
 
-    def constraint(self, chat: ChatRequest) -> GrammarConstraint | None:
+    def constraint(self, chat: ChatRequest) -> GrammarConstraint | EitherConstraint | None:
         """Return the constraint that a request asks for, or None if its reply is free."""
         if chat.must_call:
             return self._compile(self._tool_choice_rule(chat), "tool_choice")
-        if chat.json_schema is not None:
-            return self._compile(_json_rule(chat.json_schema), "response_format")
-        return None
+        if chat.json_schema is None:
+            return None
+        answer = self._compile(_json_rule(chat.json_schema), "response_format")
+        if not chat.tools:
+            return answer
+        any_call = self._tool_choice_rule(replace(chat, must_call=tuple(chat.tool_names)))
+        return EitherConstraint([answer, self._compile(any_call, "response_format with tools")])
 
     @cached_property
     def _vocabulary(self) -> Any:

@@ -206,6 +206,8 @@ class LocalEngine(Generic[Batch]):
         if sampled.candidates is not None:
             renormalised = generation.request.sampling.draws_from_candidates
             record_candidates(generation.extras, sampled.candidates, renormalised=renormalised)
+        if sampled.ranking is not None:
+            generation.rankings.append(sampled.ranking)
         if generation.end_reason:
             generation.notices += self.runner.take_notices()
             self.scheduler.remove(generation)

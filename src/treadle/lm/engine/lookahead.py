@@ -95,4 +95,7 @@ def _may_run_ahead(due: list[Generation], batch: TreeBatch) -> bool:
         return False
     if any(generation.request.constraint for generation in due):
         return False
+    # A ranking needs the logits of its own step.
+    if any(generation.request.top_logprobs is not None for generation in due):
+        return False
     return any(generation.tokens_left > 1 for generation in due)

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -45,6 +45,15 @@ class Constraint(Protocol):
         """Return the logits [vocabulary] with minus infinity for every forbidden token."""
 
 
+class Ranking(NamedTuple):
+    """What a client is told about one position. The learner never sees it."""
+
+    # Of the token that stands there. A forced one has the value that the model gave it.
+    logprob: float
+    # The likeliest tokens' ids and log-probabilities, in falling order.
+    likeliest: list[tuple[int, float]]
+
+
 @dataclass(frozen=True)
 class Request:
     """A prompt to continue, and how to continue it."""
@@ -60,6 +69,8 @@ class Request:
     beginning: "Generation | None" = None
     # Inputs of optional methods, by name. An engine ignores those that it does not know.
     extras: dict[str, Any] = field(default_factory=dict)
+    # With a number, each position gets a `Ranking` of that many tokens.
+    top_logprobs: int | None = None
 
     @cached_property
     def context_hash(self) -> int:
@@ -82,6 +93,7 @@ class Generation:
     forced: list[int] = field(default_factory=list)
     # The experts that each token was sent to: [tokens read, layers, experts per token].
     routes: np.ndarray = field(default_factory=lambda: np.empty(0))
+    rankings: list[Ranking] = field(default_factory=list)  # if the request has `top_logprobs`
     notices: list[str] = field(default_factory=list)  # for the user
     extras: dict[str, Any] = field(default_factory=dict)  # results of optional methods, by name
 

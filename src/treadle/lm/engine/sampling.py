@@ -10,7 +10,7 @@ import torch
 from treadle.errors import RunFailed
 from treadle.lm.candidates import Candidates
 from treadle.lm.engine.gumbel import CHECKS_PER_TOKEN, draw_checkably
-from treadle.lm.engine.requests import Generation, Sampling
+from treadle.lm.engine.requests import Generation, Ranking, Request, Sampling
 from treadle.lm.model.compiled.library import kernels_for, why_unusable
 from treadle.lm.model.head import LEAST_LOGPROB
 from treadle.native.program import as_rows
@@ -24,6 +24,7 @@ class SampledToken(NamedTuple):
     logprob: float
     check_logprobs: list[float]  # empty unless the sampling is checkable; see `gumbel`
     candidates: Candidates | None = None  # if the sampling asks for them
+    ranking: Ranking | None = None  # if the request has `top_logprobs`
 
 
 def sample_next_tokens(
@@ -37,6 +38,9 @@ def sample_next_tokens(
     for row, generation in enumerate(generations):
         if generation.request.constraint:
             samples[row] = _obey_constraint(generation, samples[row], logits[row])
+        if generation.request.top_logprobs is not None:
+            ranking = _rank(generation.request, samples[row].token, logits[row])
+            samples[row] = samples[row]._replace(ranking=ranking)
     return samples
 
 
@@ -184,3 +188,19 @@ def _obey_constraint(
     constraint.take(forced.token)
     generation.forced.append(len(generation.tokens))
     return sampled._replace(token=forced.token, logprob=0.0)
+
+
+def _rank(request: Request, token: int, logits: torch.Tensor) -> Ranking:
+    """Rank the tokens under the distribution that was sampled, from the logits [vocabulary].
+
+    Greedy sampling has no distribution, so it gives the model's own, at temperature 1.
+    """
+    sampling = request.sampling
+    scaled = logits[None].float() / (sampling.temperature or 1)
+    if sampling.draws_from_candidates:
+        scaled = _truncate(scaled, Sampling(top_k=sampling.candidates))
+    logprobs = _truncate(scaled, sampling).log_softmax(-1)[0]
+    top_logprobs, top_tokens = logprobs.topk(min(request.top_logprobs or 0, len(logprobs)))
+    pairs = zip(top_tokens.tolist(), top_logprobs.tolist(), strict=True)
+    likeliest = [(other, logprob) for other, logprob in pairs if logprob > LEAST_LOGPROB]
+    return Ranking(logprobs[token].item(), likeliest)

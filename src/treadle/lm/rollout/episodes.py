@@ -13,7 +13,7 @@ from treadle.lm.rollout.router import Job, Pending, RequestRouter, run
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.data.calls import with_calls
 from treadle.tasks.data.examples import Example
-from treadle.tasks.processes.protocol import Answer, Chat, Done, Restarted, TaskRequest
+from treadle.tasks.processes.protocol import Accepted, Answer, Chat, Done, Restarted, TaskRequest
 from treadle.tasks.replies import written_reply
 from treadle.tasks.rewards.calling import Completion, RewardRequest
 from treadle.tasks.rewards.scores import Failure, Score, combine
@@ -142,7 +142,14 @@ class GroupRewards:
 
 
 async def _answer_call(router: RequestRouter, recorder: Recorder, call: Chat) -> None:
-    reply = await router.generate(recorder, call.request)
+    def tell_host(prompt_tokens: int) -> None:
+        router.code.pool.send(Accepted(call.job, call.call, prompt_tokens))
+
+    chat = call.request
+    # Only an HTTP client's request has an id.
+    if chat.id:
+        chat = replace(chat, on_accepted=tell_host)
+    reply = await router.generate(recorder, chat)
     router.code.pool.send(Answer(call.job, call.call, reply))
 
 

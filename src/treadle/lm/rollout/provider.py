@@ -55,6 +55,8 @@ class RemoteSampler:
         """Send a call to the provider, without waiting for its answer."""
         if chat.max_tokens == 0:
             raise BadRequest("another provider's tokens cannot be counted")
+        if chat.top_logprobs is not None:
+            raise BadRequest("another provider's logprobs are not passed on")
         recorder.admit()
         recorder.add_notices(chat.notices)
         future = self._threads.submit(self._provider.complete, self._body(recorder, chat))

@@ -1,7 +1,9 @@
 """Reads a finished generation as a reply: its text, its tool calls and its thoughts."""
 
 import hashlib
+import json
 
+from treadle.lm.chat.logprobs import token_logprobs
 from treadle.lm.chat.rendering import RenderedPrompt, Renderer
 from treadle.lm.engine.requests import Generation
 from treadle.lm.templates.tool_formats import ParsedReply
@@ -26,6 +28,8 @@ def read_reply(
     parsed = plain
     if chat.tools:
         with_calls = renderer.read_calls(chat, prompt.tokens, tokens, stop)
+        if _is_json_answer(chat, plain.text, with_calls):
+            with_calls = plain
         if with_calls is None and end_reason != "truncated":
             end_reason = "bad_tool_call"
         if with_calls is not None and (with_calls.calls or with_calls.reasoning):
@@ -55,7 +59,20 @@ def read_reply(
         thought_marks=(thoughts.opening, thoughts.closing),
         text_with_calls=plain.text if tool_calls else "",
     )
+    if chat.top_logprobs is not None:
+        reply.logprobs = token_logprobs(renderer, generation)
     return reply, renderer.continuations(chat, prompt, tokens, message)
+
+
+def _is_json_answer(chat: ChatRequest, text: str, with_calls: ParsedReply | None) -> bool:
+    """Say whether this is the JSON that a schema asks for. That may look like a call in places."""
+    if chat.json_schema is None or chat.must_call:
+        return False
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return with_calls is None or not any(call.name in chat.tool_names for call in with_calls.calls)
 
 
 def _tool_calls(parsed: ParsedReply, seed: int | str) -> list[ToolCall]:

@@ -143,7 +143,7 @@ class CallTranslator:
     """Translates between episodes and an engine: chats to requests, generations to replies."""
 
     def __init__(self, renderer: Renderer, settings: PromptSettings, *, constrains: bool) -> None:
-        """`constrains` says whether the engine can hold a reply to a grammar."""
+        """`constrains` says whether the engine has the logits, for grammars and `top_logprobs`."""
         self._renderer = renderer
         self._settings = settings
         self._constrains = constrains
@@ -160,6 +160,8 @@ class CallTranslator:
             on_reply(Reply("", [], "finished", prompt_tokens=len(prompt.tokens)))
             return None
         call = ModelCall(recorder, chat, prompt, self._request(recorder, chat, prompt), on_reply)
+        if chat.on_accepted:
+            chat.on_accepted(len(prompt.tokens))
         reply = recorder.presampled
         if reply is None:
             return call
@@ -209,6 +211,8 @@ class CallTranslator:
                 raise BadRequest(
                     "tool_choice and response_format are enforced only with --engine builtin"
                 )
+        if chat.top_logprobs and not self._constrains:
+            raise BadRequest("top_logprobs are served only with --engine builtin")
         seed = recorder.admit()
         request = Request(
             prompt.tokens,
@@ -217,6 +221,7 @@ class CallTranslator:
             sampling=recorder.sampling_for(chat),
             stop=(*self._settings.stop, *chat.stop),
             constraint=constraint,
+            top_logprobs=chat.top_logprobs,
             images=prompt.images,
         )
         recorder.add_extras(request)

@@ -9,6 +9,7 @@ from typing import Any
 from treadle.errors import BadRequest
 from treadle.lm.settings import PromptSettings
 from treadle.lm.templates.prerendered import PrerenderedText
+from treadle.lm.templates.roles import ANY_ORDER, RoleOrder
 from treadle.lm.templates.template import QUESTION, ChatTemplate, any_of, between, chat_message
 from treadle.lm.templates.thoughts import ThoughtSyntax
 from treadle.lm.templates.tool_formats import ToolFormat, as_plain_text
@@ -87,12 +88,20 @@ class PromptWriter:
 
     def _apply_template(self, chat: ChatRequest, **options: Any) -> str:
         messages = self._messages_for_template(chat)
+        # An HTTP client cannot know the template's rules. Only its requests have an id.
+        order = self._role_order if chat.id else ANY_ORDER
+        messages = order.with_system_in_place(messages)
         tools = self._escape_nested(list(chat.tools))
         uses_tools = bool(tools) or any(map(_is_call_or_result, messages))
         if uses_tools and not self.tool_format.is_native:
             messages = as_plain_text(messages, tools, takes_system=self.turns.takes_system)
-            return self.template.apply(messages, chat.template_kwargs, **options)
-        return self.template.apply(messages, chat.template_kwargs, tools=tools or None, **options)
+        else:
+            options["tools"] = tools or None
+        return self.template.apply(order.without_repeats(messages), chat.template_kwargs, **options)
+
+    @cached_property
+    def _role_order(self) -> RoleOrder:
+        return RoleOrder.find(self.template)
 
     def _messages_for_template(self, chat: ChatRequest) -> list[Message]:
         given = chat.with_system(as_messages(chat.prompt))

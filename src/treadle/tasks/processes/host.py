@@ -8,6 +8,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from treadle.tasks.catalogues.table import load_task
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.functions import load_function, user_traceback
 from treadle.tasks.processes.protocol import (
+    Accepted,
     Answer,
     Cancel,
     Chat,
@@ -46,6 +48,7 @@ class _OpenCall(NamedTuple):
 
     job: int
     reply: Future[Reply]
+    on_accepted: Callable[[int], None] | None
 
 
 class _BlockingCall(NamedTuple):
@@ -91,6 +94,8 @@ class JobHost:
         """
         if isinstance(command, Answer):
             self._answer(command.call, command.reply)
+        elif isinstance(command, Accepted):
+            self._accept(command)
         elif isinstance(command, Start):
             self._loop.call_soon_threadsafe(self._start_job, command)
         else:
@@ -199,13 +204,19 @@ class JobHost:
         # The id is unique beyond this process, so that a restarted job cannot get an old answer.
         call = uuid.uuid4().hex
         reply: Future[Reply] = Future()
-        self._open_calls[call] = _OpenCall(job, reply)
+        self._open_calls[call] = _OpenCall(job, reply, request.on_accepted)
         if job in self._cancelled_jobs or job not in self._jobs:
             self._refuse_open_calls(job)
         else:
-            self._emit(Chat(job, call, request))
+            # A function cannot go to another process, so `Accepted` comes back in its place.
+            self._emit(Chat(job, call, replace(request, on_accepted=None)))
             self._loop.call_soon_threadsafe(self._loop.stop)
         return reply
+
+    def _accept(self, accepted: Accepted) -> None:
+        open_call = self._open_calls.get(accepted.call)
+        if open_call and open_call.on_accepted:
+            open_call.on_accepted(accepted.prompt_tokens)
 
     def _answer(self, call: str, outcome: Outcome) -> None:
         # Either error means that nobody waits for this answer any more.

@@ -107,13 +107,22 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Accepted:
+    """A `Chat` that came through the gateway is being sampled, so its response may begin."""
+
+    job: int
+    call: str
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
 class Cancel:
     """Stop a job whose result is no longer wanted."""
 
     job: int
 
 
-Command = Start | Answer | Cancel
+Command = Start | Accepted | Answer | Cancel
 
 # Events come back from the pool.
 

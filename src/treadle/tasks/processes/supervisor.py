@@ -19,6 +19,7 @@ from treadle.errors import RunFailed, UserError
 from treadle.tasks.pinning import pinned, sources_of
 from treadle.tasks.processes.child import Child
 from treadle.tasks.processes.protocol import (
+    Accepted,
     Answer,
     Cancel,
     Chat,
@@ -189,7 +190,10 @@ class Supervisor:
         if job is None:
             return
 
-        if isinstance(command, Answer):
+        if isinstance(command, Accepted):
+            if job.child and command.call in job.open_calls:
+                job.child.process.send(pickled)
+        elif isinstance(command, Answer):
             if job.child and command.call in job.open_calls:
                 job.open_calls.remove(command.call)
                 job.deadline = time.monotonic() + self._timeout
