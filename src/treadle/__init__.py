@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from treadle.launch.predicting import chat, predict
     from treadle.launch.remote.joining import worker
     from treadle.launch.remote.planning import plan
+    from treadle.launch.rollouts import rollout
     from treadle.launch.run import Run
     from treadle.launch.scaffold import init
     from treadle.launch.serving.serve import serve
@@ -59,6 +60,7 @@ __all__ = [
     "predict",
     "report",
     "resume",
+    "rollout",
     "search_tool",
     "serve",
     "sql_tool",
@@ -92,6 +94,7 @@ _MODULES = {
     "predict": "launch.predicting",
     "report": "launch.dashboard",
     "resume": "launch.training",
+    "rollout": "launch.rollouts",
     "search_tool": "tasks.tools.local",
     "serve": "launch.serving.serve",
     "sql_tool": "tasks.tools.local",

@@ -145,6 +145,8 @@ class Reader(ExitStack):
             load_command(words[0]).make_context(words[0], list(words[1:]))
         elif words[0] == "serve":
             self.start(*words, "--max-tokens", "4", page="/v1/models")
+        elif "--serve" in words:
+            self.start(*words, page="/status")
         elif words[0] == "ui" and "--report" not in words:
             self.start(*words, page="/api/runs")
         elif "--listen" in words:

@@ -41,6 +41,9 @@ COMMANDS = {
     ),
     "resume": CommandEntry("training:resume", "go on from a run's last checkpoint"),
     "eval": CommandEntry("models:evaluate", "score a model and see its errors, or compare two"),
+    "rollout": CommandEntry(
+        "rollouts:rollout", "write scored episodes with their tokens, or serve them to a trainer"
+    ),
     "predict": CommandEntry("predicting:predict", "answer each row of a file"),
     "chat": CommandEntry("predicting:chat", "talk with a language model in the terminal"),
     "ui": CommandEntry(

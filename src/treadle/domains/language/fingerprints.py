@@ -28,7 +28,7 @@ def fingerprints(recipe: LanguageRecipe, examples: Examples, images: ImageFiles)
     The rows' image files are recorded in `images`.
     """
     held_out = [
-        f"{name} {_rows_digest(rows, images)}" for name, rows in examples.items() if name != TRAIN
+        f"{name} {rows_digest(rows, images)}" for name, rows in examples.items() if name != TRAIN
     ]
     inputs: dict[str, dict[str, str]] = {
         "rows": {},
@@ -48,7 +48,7 @@ def fingerprints(recipe: LanguageRecipe, examples: Examples, images: ImageFiles)
         # An adapter's configuration holds its base's path, which may move.
         files = [path for path in tokenizer_files(folder) if path.name != "adapter_config.json"]
         inputs["tokenizers"][label] = digest(map(file_digest, files))
-    return {"data_sha256": _rows_digest(examples.get(TRAIN, []), images), INPUTS: inputs}
+    return {"data_sha256": rows_digest(examples.get(TRAIN, []), images), INPUTS: inputs}
 
 
 def refuse_another_base(
@@ -99,7 +99,8 @@ def _labelled_models(recipe: LanguageRecipe | EvalRecipe, suffix: str) -> Iterat
             yield f"{key}{suffix}", files.base
 
 
-def _rows_digest(examples: Iterable[Example], images: ImageFiles) -> str:
+def rows_digest(examples: Iterable[Example], images: ImageFiles) -> str:
+    """Return a fingerprint of the rows in their order, and record their image files."""
     total = hashlib.sha256()
     for example in examples:
         text = json.dumps(example.row, default=_describe_object, skipkeys=True)

@@ -63,6 +63,8 @@ class IdentifiedRows:
     read_for_scoring: Callable[[], ExampleSequence]
     task: str = ""
     image_column: str | None = None
+    # For the best episodes of `treadle rollout`: a sentence on how they were chosen.
+    about_episodes: str = ""
 
     def among(self, identities: np.ndarray) -> np.ndarray:
         """Return for each example whether it has one of the identities."""

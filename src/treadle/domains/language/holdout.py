@@ -56,6 +56,10 @@ def plan_set_aside(
     """Choose the rows that a new run sets aside. If there are none, also return why."""
     if not training:
         return SetAside(), ""
+    about_episodes = training[0].about_episodes
+    if about_episodes:
+        why = "rows that a model has already solved are no fair test"
+        return SetAside(), f"{about_episodes} {_without_rows(recipe, why)}"
     if not wants_rows_set_aside(recipe):
         if recipe.holdout in (0, AUTO_HOLDOUT):
             return SetAside(), ""

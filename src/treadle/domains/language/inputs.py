@@ -46,6 +46,7 @@ from treadle.runtime.groups import TRAIN, VALIDATION
 from treadle.runtime.settings import user_path
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.catalogues.table import with_catalogue_rows
+from treadle.tasks.data.best_episodes import NOT_FOR_ROLLOUTS, are_episodes, best_episodes
 from treadle.tasks.data.examples import Example, ExampleSequence, missing_column_error
 from treadle.tasks.data.identities import IdentityCollector
 from treadle.tasks.data.images import IMAGE_COLUMNS, check_images, row_images
@@ -184,7 +185,7 @@ def _read_splits(
     training = []
     held_out = {}
     for row_set in sets:
-        rows = _read_set(recipe, row_set, splits.notices, as_in_1_0=as_in_1_0)
+        rows = read_set(recipe, row_set, splits.notices, as_in_1_0=as_in_1_0)
         if row_set.split == TRAIN:
             training.append(rows)
         else:
@@ -233,6 +234,15 @@ def _read_splits(
     return splits
 
 
+def held_out_by_recipe(recipe: LanguageRecipe) -> np.ndarray:
+    """Return the identities of the rows that a new run would be validated or tested on."""
+    identities = [rows.identities for rows in _held_out_by([recipe])]
+    if wants_rows_set_aside(recipe) and (recipe.data is not None or recipe.tasks):
+        splits = _read_splits(recipe, row_sets(recipe), later_stages=(), origin=None)
+        identities.append(splits.record.set_aside.identities)
+    return union(identities)
+
+
 def _choose_set_aside(
     recipe: LanguageRecipe | EvalRecipe,
     training: Sequence[IdentifiedRows],
@@ -247,7 +257,7 @@ def _choose_set_aside(
     reserved = []
     for stage in filter(wants_rows_set_aside, later_stages):
         sets = [row_set for row_set in row_sets(stage) if row_set.split == TRAIN]
-        stage_rows = [_read_set(stage, row_set, notices=[]) for row_set in sets]
+        stage_rows = [read_set(stage, row_set, notices=[]) for row_set in sets]
         of_stage, _ = plan_set_aside(stage, stage_rows, unavailable, _check_scoring)
         reserved.append(of_stage.identities)
     return replace(own, reserved=union(reserved))
@@ -287,7 +297,7 @@ def resumes_release_1_0(recipe: LanguageRecipe | EvalRecipe) -> bool:
     return resumed is not None and resumed.was_begun_in_release_1_0
 
 
-def _read_set(
+def read_set(
     recipe: LanguageRecipe | EvalRecipe,
     row_set: RowSet,
     notices: list[str],
@@ -320,7 +330,12 @@ def _read_set(
     read_for_scoring = partial(to_examples, rows, settings, reading)
     if task.task or task.command:
         read_for_scoring = partial(to_task_examples, rows, settings, reading)
-    if are_transcripts:
+    about_episodes = ""
+    if are_episodes(rows):
+        if not are_transcripts:
+            raise UserError(f"{key}: {NOT_FOR_ROLLOUTS}")
+        examples, about_episodes = best_episodes(rows, recipe.pass_threshold)
+    elif are_transcripts:
         examples = to_demonstrations(rows, settings, reading)
     else:
         examples = read_for_scoring()
@@ -339,6 +354,7 @@ def _read_set(
     identified = IdentifiedRows(
         name, examples, *collector.arrays(), read_for_scoring, row_set.task, image_column
     )
+    identified.about_episodes = about_episodes
     if test_rows_of:
         keep_only_test_rows(identified, test_rows_of)
     return identified
@@ -397,7 +413,7 @@ def _held_out_by(stages: Sequence[LanguageRecipe]) -> Iterator[IdentifiedRows]:
     for stage in stages:
         for row_set in row_sets(stage):
             if row_set.split != TRAIN:
-                yield _read_set(stage, row_set, notices=[])
+                yield read_set(stage, row_set, notices=[])
 
 
 def _training_identities(stored: Mapping[str, Any]) -> np.ndarray:
@@ -406,4 +422,4 @@ def _training_identities(stored: Mapping[str, Any]) -> np.ndarray:
         return union([])
     recipe = validate(LanguageRecipe, stored)
     sets = [row_set for row_set in row_sets(recipe) if row_set.split == TRAIN]
-    return union([_read_set(recipe, row_set, [], as_in_1_0=True).identities for row_set in sets])
+    return union([read_set(recipe, row_set, [], as_in_1_0=True).identities for row_set in sets])

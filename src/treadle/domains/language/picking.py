@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from pydantic import ValidationError
+
 from treadle.config.files import read_recipe, refuse_placeholders
 from treadle.config.layers import overlay
 from treadle.config.paths import tables_in
@@ -16,7 +18,8 @@ from treadle.domains.language.catalogue_picks import catalogue_picks
 from treadle.domains.language.chat_format import renderer_for
 from treadle.domains.language.inputs import Examples
 from treadle.domains.language.length_limit import length_limit, raised_limit
-from treadle.lm.model.usage import Usage
+from treadle.errors import UserError
+from treadle.lm.model.usage import PROMPT_KEYS, Usage
 from treadle.runtime.settings import omit, pick
 from treadle.runtime.storage.folder import RunFolder
 from treadle.tasks.data.load import collect_rows
@@ -76,9 +79,26 @@ def with_picks(recipe: R, usage: Usage | None = None) -> PickedRecipe[R]:
     picked.add(picks.values)
     picked.unused_columns = picks.unused_columns
     picked.warnings = picks.warnings
+    if picks.usage:
+        picked.add(_settings_of_episodes(recipe, picks.usage))
     if picks.instruction and _takes_instruction(recipe, usage):
         picked.add(_instruction_settings(recipe, task, picks, may_be_system=True))
     return picked
+
+
+def _settings_of_episodes(recipe: LanguageRecipe | EvalRecipe, usage_text: str) -> dict[str, Any]:
+    """Return what a recipe leaves unset of how the episodes that it imitates were sampled.
+
+    So the trained model is scored and used with the prompts that it has learned to answer.
+    """
+    try:
+        usage = Usage.model_validate_json(usage_text)
+    except ValidationError:
+        raise UserError("data: the first episode's usage is damaged. Remove that line.") from None
+    values = usage.model_dump(exclude_defaults=True)
+    given = pick(dict(recipe), recipe.model_fields_set)
+    prompting = omit(pick(values, PROMPT_KEYS), given)
+    return prompting | _stored_for(given, pick(values, [*PICKED_KEYS, "max_tokens"]))
 
 
 def with_rows_as_list(recipe: R) -> R:

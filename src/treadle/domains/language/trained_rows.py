@@ -114,7 +114,7 @@ def trained_into(
     """
     run_paths = set()
     for name in models:
-        run = _run_holding(user_path(name).resolve())
+        run = run_holding(user_path(name).resolve())
         if run is not None and run.path not in seen:
             run_paths.add(run.path)
 
@@ -145,7 +145,7 @@ def models_without_provider(settings: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _run_holding(model: Path) -> RunFolder | None:
+def run_holding(model: Path) -> RunFolder | None:
     """Return the run whose folder this is, or whose model or adapter, or that of a policy."""
     if RunFolder(model).is_run():
         return RunFolder(model)

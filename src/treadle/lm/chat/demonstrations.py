@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from treadle.errors import BadRequest, ContextFull
 from treadle.lm.chat.rendering import RenderedPrompt, Renderer
+from treadle.lm.chat.sampled_transcripts import TOKENIZED_AGAIN, sampled_calls
 from treadle.lm.trajectory import DEMONSTRATED, Call, Origin, Trajectory
 from treadle.tasks.chat import ChatRequest
 from treadle.tasks.data.examples import Example
@@ -30,7 +31,14 @@ def demonstrate(renderer: Renderer, example: Example, version: int) -> Trajector
     )
     earlier: list[RenderedPrompt] = []
     try:
-        for chat, reply in supervised_turns(renderer, example):
+        turns = supervised_turns(renderer, example)
+        if example.sampled:
+            first_chat, _ = turns[0]
+            episode.calls = sampled_calls(renderer, example.sampled, first_chat, version)
+            if episode.calls:
+                return episode
+            episode.notices.append(TOKENIZED_AGAIN)
+        for chat, reply in turns:
             prompt, tokens = renderer.supervised_tokens(chat, reply, earlier)
             length = len(prompt.tokens) + len(tokens)
             if length > renderer.context:

@@ -30,7 +30,9 @@ from treadle.tasks.rewards.scores import Failure, Score
 from treadle.tasks.scoring import UserCode
 
 POLL_SECONDS = 0.05
+CANCELLED = "cancelled"
 WHY_ABORTED = {
+    CANCELLED: "whoever asked for the row has cancelled it",
     LOST: "the process of one of the row's episodes crashed",
     STALE: "it was still running when its weights became too old to train on",
     TIMED_OUT: "the row's episodes outlasted group_timeout; raise it if they need to",
@@ -57,6 +59,8 @@ class Split:
 
 class LanguageWorker:
     """Rolls out many leases at once. Its episodes are coroutines, which `poll` moves along."""
+
+    recorder_class = Recorder
 
     def __init__(
         self,
@@ -248,7 +252,7 @@ class LanguageWorker:
         presampled = episode.presampled
         if presampled and not presampled.versions:
             presampled = replace(presampled, versions=[(0, lease.version)])
-        return Recorder(
+        return self.recorder_class(
             setup.sampling,
             f"{group_seed}/{episode.number}",
             max_calls=self._max_calls,

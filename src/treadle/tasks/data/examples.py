@@ -14,6 +14,28 @@ from treadle.tasks.data.sequences import ChainedSequence
 from treadle.tasks.messages import Message, Prompt, as_messages, images_in
 
 
+class SampledReply(NamedTuple):
+    """Where a reply stands among a transcript's messages, and among its tokens."""
+
+    message: int
+    start: int
+    end: int
+
+
+class SampledTranscript(NamedTuple):
+    """What a transcript from `treadle rollout` has besides its messages."""
+
+    # The identities of the row that it was sampled on.
+    row_identities: tuple[int, ...]
+    tokenizer_id: str
+    # These are empty if they no longer belong to the messages.
+    tokens: list[int]
+    # For each token, 1 if the model chose it.
+    mask: list[int]
+    # The replies that are learned.
+    replies: list[SampledReply]
+
+
 @dataclass(frozen=True)
 class Example:
     """One row, with the prompt, the answer and all else that was found in it.
@@ -35,6 +57,7 @@ class Example:
         lead: The beginning of a transcript's first learned reply, which belongs to its prompt.
         remarks: Notes for the user on what the row holds and the model does not see.
         column_images: The contents of the row's column of images, which a task shows by itself.
+        sampled: The tokens and the origin of a transcript that a model has sampled.
     """
 
     place: str
@@ -51,6 +74,7 @@ class Example:
     lead: str = ""
     remarks: tuple[str, ...] = ()
     column_images: Sequence[Any] = ()
+    sampled: SampledTranscript | None = None
 
     def chat(self, prompt: Prompt | None = None) -> ChatRequest:
         """Return the request for the row's prompt, or for another one in its place.

@@ -68,6 +68,8 @@ class IdentityCollector:
             if question is not None:
                 self._task_questions.append(question)
                 self._task_indices.append(index)
+        if example.sampled:
+            identities += example.sampled.row_identities
         self._identities.extend(identities)
         self._indices.extend([index] * len(identities))
 

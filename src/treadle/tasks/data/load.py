@@ -44,6 +44,7 @@ HEADER_WORDS = (
     "conversation",
     "conversations",
     "completion",
+    "row_ids",
 )
 # For example, openai/gsm8k:main@test[:100].
 HUB_ID = re.compile(

@@ -26,6 +26,8 @@ class Picks:
     # The columns that are neither in the prompt nor the answer.
     unused_columns: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # For episodes from `treadle rollout`: JSON that says how their rows were read and prompted.
+    usage: str = ""
 
 
 class Draft:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from treadle.errors import UserError
+from treadle.tasks.data.best_episodes import NOT_FOR_ROLLOUTS, are_episodes, usage_in
 from treadle.tasks.data.generators import is_generated
 from treadle.tasks.data.load import data_names
 from treadle.tasks.picking.answer_picks import pick_for_answers
@@ -44,6 +46,10 @@ def pick_settings(
     if any(map(is_generated, data_names(task.data))):
         return Picks()
     draft = Draft(task, imitates=imitates, is_held_out=is_held_out)
+    if are_episodes(draft.rows):
+        if not imitates:
+            raise UserError(f"data: {NOT_FOR_ROLLOUTS}")
+        return Picks(usage=usage_in(draft.rows))
     columns = ColumnPicker(draft)
     columns.take_saved(saved)
     if columns.pick_columns():

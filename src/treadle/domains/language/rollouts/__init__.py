@@ -1,0 +1,1 @@
+"""Rollouts without a learner: `treadle rollout`, into a file or over HTTP."""

@@ -1,0 +1,221 @@
+"""`treadle rollout --serve`. The tests share one server, and the last ones give it new weights."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import httpx
+import peft
+import pytest
+import tiny
+import torch
+import transformers
+import warm
+from PIL import Image
+
+import treadle
+from treadle.domains.language.rollouts.routes import MAX_REQUEST_BYTES
+
+pytestmark = pytest.mark.slow
+
+TOKEN = "3f9c1e7ab2d84c60a5e1"
+TASK = """
+import asyncio
+from pathlib import Path
+
+async def play(episode, row):
+    reply = await episode.chat("say a")
+    if "gate" in row:
+        Path(row["gate"] + ".reached").touch()
+        while not Path(row["gate"]).exists():
+            await asyncio.sleep(0.1)
+    await episode.chat([*reply.messages, {"role": "user", "content": "again"}])
+    return 1 / row.get("divisor", 1)
+"""
+
+
+@pytest.fixture(scope="module")
+def service(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("service")
+    (folder / "task.py").write_text(TASK)
+    command = ["-m", "treadle", "rollout", model_folder, "--task", "task.py:play", "--serve"]
+    command += ["--port", "0", "--samples", "2", "--max-tokens", "5", "--temperature", "0.8"]
+    command += ["--inline", "--dtype", "float32"]
+    environment = os.environ | {"TREADLE_TOKEN": TOKEN}
+    options = {"cwd": folder, "env": environment, "stderr": subprocess.PIPE, "text": True}
+    with warm.Popen(command, **options) as process:
+        try:
+            matches = (
+                re.search(r"Serving rollouts at (http://[\d.:]+)", line) for line in process.stderr
+            )
+            url = next(filter(None, matches))[1]
+            headers = {"authorization": f"Bearer {TOKEN}"}
+            with httpx.Client(base_url=url, headers=headers, timeout=300) as client:
+                yield client
+            process.terminate()
+            assert process.wait(60) == 128 + signal.SIGTERM
+        finally:
+            process.kill()
+
+
+def fetch(service, job, after=0):
+    query = {"after": after, "wait": 60}
+    return service.get(f"/jobs/{job}", params=query).raise_for_status().json()
+
+
+def all_episodes(service, job, after=0):
+    episodes = []
+    page = {"next": after, "done": False}
+    while not page["done"]:
+        page = fetch(service, job, page["next"])
+        episodes += page["episodes"]
+    return episodes
+
+
+def roll_out(service, job):
+    service.put(f"/jobs/{job}", json={"rows": [{"n": 1}]}).raise_for_status()
+    return all_episodes(service, job)
+
+
+def gap(network, context):
+    """The largest difference between the served log-probabilities and plain PyTorch's."""
+    tokens = context["tokens"]
+    recomputed = tiny.stock_logprobs(network, tokens[:1], tokens[1:], context["temperature"])
+    chosen = torch.tensor(context["mask"][1:], dtype=torch.bool)
+    return (recomputed - torch.tensor(context["logprobs"][1:]))[chosen].abs().max().item()
+
+
+def test_rows_end_alone_and_a_repeated_request_counts_once(service, tmp_path):
+    gate = tmp_path / "gate"
+    job = {"rows": [{"gate": str(gate)}, {"divisor": 0}]}
+    assert service.put("/jobs/first", json=job).json()["rows"] == 2
+    page = fetch(service, "first")
+    assert [
+        (each["row_number"], each["reward"], each["excluded"]) for each in page["episodes"]
+    ] == [(1, None, "error")] * 2
+    assert not page["done"]
+
+    assert service.put("/jobs/first", json=job).json()["ended_rows"] == 1
+    assert service.put("/jobs/first", json=job | {"samples": 3}).status_code == 409
+    assert fetch(service, "first") == page
+    gate.touch()
+    later = all_episodes(service, "first", after=2)
+    assert [(each["row_number"], each["reward"]) for each in later] == [(0, 1)] * 2
+    assert service.get("/jobs/first").status_code == 410
+    assert service.put("/jobs/first", json=job).json()["done"]
+    assert service.get("/status").json()["running_rows"] == 0
+
+
+def test_a_cancelled_job_frees_all_that_it_held(service, tmp_path):
+    job = {"rows": [{"n": 1}, *[{"gate": str(tmp_path / "never")}] * 3], "samples": 128}
+    service.put("/jobs/long", json=job)
+    assert fetch(service, "long")["ended_rows"] == 1
+    for _ in range(2):
+        assert service.delete("/jobs/long").json()["cancelled_rows"] == 3
+        assert service.put("/jobs/long", json=job).json()["done"]
+    status = service.get("/status").json()
+    assert (status["waiting_rows"], status["running_rows"], status["unfetched_bytes"]) == (0, 0, 0)
+
+
+def test_bad_requests_are_refused_and_start_nothing(service, tmp_path):
+    picture = tmp_path / "picture.png"
+    Image.new("RGB", (2, 2)).save(picture)
+    rows = [{"n": 1}]
+    for body, status, why in [
+        ({"rows": rows, "task": "other.py:play"}, 400, "only the one that it was started with"),
+        ({"rows": rows, "reward": "other.py:score"}, 400, "reward"),
+        ({"rows": ["rows.jsonl"]}, 400, "rows.0"),
+        ({"rows": [{"image": str(picture)}]}, 400, "names a file"),
+        ({"rows": rows * 4097}, 400, "4096"),
+        ({"rows": rows, "samples": 257}, 400, "256"),
+        ({"rows": [{"text": "a" * MAX_REQUEST_BYTES}]}, 413, "8,388,608 bytes"),
+    ]:
+        answer = service.put("/jobs/bad", json=body)
+        assert answer.status_code == status
+        assert why in answer.json()["error"]
+    wrong_key = {"authorization": "Bearer no"}
+    assert service.put("/jobs/bad", json={"rows": rows}, headers=wrong_key).status_code == 401
+    assert service.get("/jobs/bad").status_code == 404
+
+
+def test_another_host_needs_a_token(model_folder, monkeypatch):
+    monkeypatch.delenv("TREADLE_TOKEN", raising=False)
+    with pytest.raises(treadle.UserError, match="clients need TREADLE_TOKEN"):
+        treadle.rollout(model_folder, reward="exact", serve=True, host="0.0.0.0")
+
+
+def test_each_context_has_the_logprobs_of_its_version(service, model_folder, tmp_path):
+    start = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    gate = tmp_path / "gate"
+    service.put("/jobs/across", json={"rows": [{"gate": str(gate)}], "samples": 1})
+    # This job starts later and makes more calls, so the other's first reply has ended before it.
+    for episode in roll_out(service, "before"):
+        assert max(gap(start, context) for context in episode["contexts"]) < 1e-4
+
+    trained = tiny.model(initializer_range=0.3)
+    trained.save_pretrained("trained", max_shard_size="40KB")
+    # The configuration that the server started with stays.
+    settings = {"model_type": "unknown", "auto_map": {"AutoModel": "some_module.Model"}}
+    Path("trained/config.json").write_text(json.dumps(settings))
+    request = {"path": str(tmp_path / "trained")}
+    answer = service.put("/weights/5", json=request).raise_for_status().json()
+    assert service.put("/weights/5", json=request).json() == answer
+    assert service.put("/weights/5", json={"path": model_folder}).status_code == 409
+    assert service.put("/weights/4", json=request).status_code == 409
+
+    gate.touch()
+    (episode,) = all_episodes(service, "across")
+    old, new = episode["contexts"]
+    assert (episode["version"], old["version"], new["version"]) == (0, 0, 5)
+    assert new["model_id"] == answer["model_id"] != old["model_id"]
+    assert max(gap(start, old), gap(trained, new)) < 1e-4 < 0.1 < gap(start, new)
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(start, config).eval()
+    adapted.save_pretrained("adapter")
+    service.put("/weights/6", json={"path": str(tmp_path / "adapter")}).raise_for_status()
+    for episode in roll_out(service, "adapted"):
+        assert episode["version"] == 6
+        assert max(gap(adapted, context) for context in episode["contexts"]) < 1e-4
+
+
+def test_bad_weights_are_refused_and_the_old_ones_stay(service, model_folder, tmp_path):
+    before = service.get("/status").json()["version"]
+    Path("pickled").mkdir()
+    torch.save(tiny.model().state_dict(), "pickled/pytorch_model.bin")
+    tiny.model(hidden_size=16).save_pretrained("narrow")
+    tiny.model(num_hidden_layers=1).save_pretrained("shallow")
+    tiny.model(num_hidden_layers=3).save_pretrained("deep")
+    Path("narrow/config.json").unlink()
+    Path("shallow/config.json").unlink()
+    ruined = tiny.model()
+    ruined.model.norm.weight.data[0] = torch.nan
+    ruined.save_pretrained("ruined")
+    tiny.model().save_pretrained("half")
+    os.truncate("half/model.safetensors", 5000)
+    for name, settings in {
+        "importing": {"megatron_config": {"a": 1}, "megatron_core": "some_module"},
+        "foreign": {"base_model_name_or_path": "another/base"},
+    }.items():
+        Path(name).mkdir()
+        Path(name, "adapter_config.json").write_text(json.dumps({"r": 2} | settings))
+        Path(name, "adapter_model.safetensors").touch()
+
+    for name, why in {
+        "absent": "has no folder",
+        "pickled": "no pickle is loaded",
+        "narrow": "cannot load",
+        "shallow": "lacks 9 tensors",
+        "deep": "has num_hidden_layers 3",
+        "ruined": "is not finite",
+        "half": "written whole",
+        "importing": "sets megatron_config",
+        "foreign": "is an adapter for another/base",
+    }.items():
+        answer = service.put("/weights/100", json={"path": str(tmp_path / name)})
+        assert answer.status_code == 400, name
+        assert why in answer.json()["error"]
+    assert {episode["version"] for episode in roll_out(service, "after")} == {before}
