@@ -88,6 +88,7 @@ def _row_history(database: sqlite3.Connection, group_key: sqlite3.Row) -> list[d
 def _shown_detail(run: StoredRun, detail: Detail) -> dict[str, Any]:
     shown = {key: detail.get(key) for key in SHOWN_KEYS}
     shown["by_role"] = detail.get("roles", {})
+    shown["events"] = detail.get("events", [])
     shown["threads"] = threads(detail)
     shown["advice"] = advice_on(run, detail.get("error"))
     return shown

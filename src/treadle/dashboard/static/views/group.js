@@ -4,6 +4,7 @@ import { answerFor } from "answers";
 import { segments } from "controls";
 import { conversationTree, messageList, sharedOpening } from "conversation";
 import { h } from "dom";
+import { eventsCard } from "events";
 import { capitalised, count, formatNumber, formatSteps } from "format";
 import { addressWith } from "route";
 import { historyCard } from "row-history";
@@ -60,6 +61,7 @@ function languageGroup(chosen, group, route, run) {
     missingNotice(group),
     shadingToolbar(shading),
     h("div.pair", promptCard ? [promptCard, h("div.stack", ownCards)] : ownCards),
+    eventsCard(chosen, route),
     others.length > 0 && h("h2", "The rest of its group, best first"),
     h("div.members", otherCards),
     historyCard(group, run),
