@@ -273,6 +273,7 @@ def test_a_mix_with_a_tool_and_a_gateway_task_follows_a_warm_up_on_a_worker(sett
     }
     assert warm.run(command(settings), timeout=300).returncode == 0
     assert {episode["task"] for episode in episodes(RUN)} == {"tool", "client"}
+    assert all(episode["events"][-1]["of"] == "episode" for episode in episodes(RUN))
     assert all(list(episode["columns"]) == ["seed"] for episode in episodes(RUN))
     assert RUN.metrics[0]["logprob_gap"] < 1e-4
     assert all(line["grad_norm"] and not line["excluded"] for line in RUN.metrics)

@@ -58,6 +58,7 @@ VARIABLES = {
     "treadle": treadle,
     "episode": treadle.Episode,
     "planner": treadle.Role,
+    "events": treadle.events,
     "reply": treadle.Reply,
     "run": treadle.Run,
     "study": treadle.Study,

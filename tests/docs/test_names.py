@@ -240,7 +240,7 @@ def test_a_reward_can_ask_for_all_that_is_shown(settings):
 
 
 def test_a_commands_reward_can_ask_for_all_that_is_shown():
-    offered = {*RESULT_COLUMNS, *names_under("Reward parameter")}
+    offered = {*RESULT_COLUMNS, "events", *names_under("Reward parameter")}
     assert set(names_under("Parameter after a command")) <= offered
 
 

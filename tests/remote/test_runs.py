@@ -477,6 +477,7 @@ def test_images_travel_and_a_template_s_clock_stands_still(remote_settings, add_
         ("b", False),
     }
     assert all(e["reward"] == 1 for e in episodes(run) if e["task"] == "b")
+    assert all(e["events"][-1]["reason"] == "finished" for e in episodes(run) if e["task"] == "b")
     assert not warned(run, "barred")
 
 

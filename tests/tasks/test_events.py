@@ -298,6 +298,24 @@ def test_a_faulty_hook_runs_no_tool_and_excludes_the_episode(hook):
     assert of_kind(episode, "tool_call", "result") == [(None,)]
 
 
+def test_a_hook_may_ask_the_model_and_a_limit_that_it_reaches_is_scored():
+    async def task(episode, row):
+        @episode.before_tool
+        async def judge(call):
+            verdict = await episode.role("judge").chat(str(call.arguments))
+            raise treadle.ToolError(verdict.text)
+
+        await episode.run("go", [search])
+
+    replies = [call("search", query="a"), "too vague", call("search", query="b")]
+    episode = play(sampler(replies, max_calls=3), task=task, failure_reward=-5)
+    assert episode.reward == -5
+    assert of_kind(episode, "tool_call", "error", "result") == [
+        ("the call was blocked: too vague", None),
+        (None, None),
+    ]
+
+
 # Notes
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from treadle.errors import LimitReached
 from treadle.tasks.chat import Reply
 from treadle.tasks.events.contracts import Contract, first_breaking
 from treadle.tasks.events.kinds import Event, Message, ToolCall
@@ -85,6 +86,9 @@ class EventLog:
         """Keep an exception of the block as the episode's failure, and raise it again."""
         try:
             yield
+        except LimitReached:
+            # A hook may call the model, and the policy has used up the calls.
+            raise
         except Exception as error:
             if self.failure is None:
                 self.failure = Failure(reason, user_traceback(error))

@@ -1,21 +1,22 @@
 """Adds an ended episode's events, and the outcome of its contracts, to its score."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 from treadle.tasks.events.kinds import Event
 from treadle.tasks.events.log import EventLog
 from treadle.tasks.events.storing import stored_events
+from treadle.tasks.functions import user_traceback
 from treadle.tasks.rewards.scores import Failure, Score, Turn
 
 
 def add_events(score: Score | Failure, log: EventLog) -> Score | Failure:
     """Check the contracts for the last time, and return the score with the events."""
-    broken: dict[str, Event] = {}
-    # The log keeps a contract's error.
-    with suppress(Exception):
+    try:
         broken = log.broken(list(log.contracts))
+    except Exception as error:
+        broken = {}
+        score = Failure("contract", user_traceback(error))
     events = stored_events(log.events, broken)
     if log.failure:
         return replace(log.failure, events=events)

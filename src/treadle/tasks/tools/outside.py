@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from treadle.errors import BadRequest
+from treadle.errors import BadRequest, LimitReached
 from treadle.tasks import chat
 from treadle.tasks.chat import ChatRequest, Reply
 from treadle.tasks.events.kinds import ToolCall
@@ -83,6 +83,8 @@ class OutsideAgent:
             reply = await call_model(replace(request, prompt=[*messages, *hidden]))
             try:
                 events = await apply_hooks(hooks, reply, self._log)
+            except LimitReached:
+                raise
             except Exception as error:
                 # The log has the traceback. With this error, the agent does not try again.
                 raise BadRequest("The task's hook on tool calls failed.") from error
