@@ -78,7 +78,5 @@ def test_the_events_open_at_the_broken_step_and_are_stepped_through(page):
     expect(title).to_have_text("Step 1: message")
     events.get_by_role("button", name="First broken step").click()
     expect(title).to_have_text("Step 7: tool call")
-    page.screenshot(path="/tmp/scratch/events/wide.png", full_page=True)  # SHOT
     page.set_viewport_size(PHONE)
     assert fits_the_screen(page)
-    events.screenshot(path="/tmp/scratch/events/phone.png")  # SHOT

@@ -29,8 +29,10 @@ export function input(label, name, attributes = {}) {
  * Describes a menu. Each option is a value, or a pair of a value and its text.
  *
  * A value in the address that is no option is added as one, unless the view `ignoresOthers`.
+ * A menu within an episode `keepsEpisode`, where any other leads to a list.
  */
-export function choice(label, name, options, byDefault = "", { ignoresOthers = false } = {}) {
+export function choice(label, name, options, byDefault = "", behaviour = {}) {
+  const { ignoresOthers = false, keepsEpisode = false } = behaviour;
   const texts = new Map();
   for (const option of options) {
     const [value, text] = Array.isArray(option) ? option : [option, option];
@@ -42,7 +44,10 @@ export function choice(label, name, options, byDefault = "", { ignoresOthers = f
   const items = [...texts].map(([value, text]) =>
     h("option", { key: value, value, selected: value === chosen }, text),
   );
-  const onchange = ({ target }) => choose(name, target.value);
+  function onchange({ target }) {
+    if (keepsEpisode) amend({ [name]: target.value });
+    else choose(name, target.value);
+  }
   return labelled(label, name, h("select", { id: name, onchange }, items));
 }
 

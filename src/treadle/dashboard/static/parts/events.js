@@ -17,7 +17,7 @@ const FEWEST_SHOWN = 3;
 const KINDS = {
   spawn: { summary: ({ child }) => `starts ${child}`, fields: { child: "Sub-agent" } },
   message: {
-    summary: ({ to, text }) => (to === null ? `says ${text}` : `tells ${roleName(to)}: ${text}`),
+    summary: messageSummary,
     fields: { text: "Text", end_reason: "End reason" },
   },
   tool_call: {
@@ -89,21 +89,36 @@ export function eventsCard(episode, route) {
     button("Previous", () => goTo(shown[place - 1]), { isEnabled: place > 0 }),
     button("Next", () => goTo(shown[place + 1]), { isEnabled: place < shown.length - 1 }),
     firstBreaking && button("First broken step", () => goTo(firstBreaking, { actor: null })),
-    roles.length > 1 &&
-      choice("Role", "actor", [["", "All"], ...roles], "", { ignoresOthers: true }),
+    roles.length > 1 && roleMenu(roles),
     h("span.hint.for-mouse", "The arrow keys step too."),
   );
   const listAttributes = {
     id: "event-list",
+    "data-episode": episode.id,
     role: "listbox",
     tabindex: 0,
     "aria-label": "Events",
     "aria-activedescendant": `event-${current.step}`,
   };
   const rows = shown.map((event) => eventRow(event, event === current, () => goTo(event)));
+  const isOpening = document.getElementById("event-list")?.dataset.episode !== String(episode.id);
+  if (isOpening) {
+    // The list is on the page only once this description has been drawn.
+    queueMicrotask(scrollToChosen);
+  }
   const list = h("div.event-list", listAttributes, rows);
   const body = h("div.events", { onkeydown }, toolbar, list, eventDetails(current));
   return card("Events", sizeHint(all), body);
+}
+
+function messageSummary({ to, text }) {
+  if (to !== null) return `tells ${roleName(to)}: ${text}`;
+  return text ? `replies: ${text}` : "replies without text";
+}
+
+function roleMenu(roles) {
+  const options = [["", "All"], ...roles];
+  return choice("Role", "actor", options, "", { ignoresOthers: true, keepsEpisode: true });
 }
 
 function eventId(episode, event) {
@@ -133,6 +148,7 @@ function sizeHint(events) {
 /** Scrolls the list, and not the page, so that the buttons stay under the pointer. */
 function scrollToChosen() {
   const list = document.getElementById("event-list");
+  if (!list) return;
   const row = list.querySelector('[aria-selected="true"]');
   const leastScroll = row.offsetTop + row.offsetHeight - list.clientHeight;
   list.scrollTop = Math.min(Math.max(list.scrollTop, leastScroll), row.offsetTop);
@@ -153,7 +169,7 @@ function eventRow(event, isChosen, onclick) {
     h("b", roleName(event.role)),
     h("span.summary", KINDS[event.kind].summary(event)),
     outcomeChip(event),
-    event.broke && h("span.chip.broken", "broke a contract"),
+    event.broke && h("span.chip.broken", "broken"),
   );
 }
 
