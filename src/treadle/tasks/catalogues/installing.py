@@ -20,7 +20,7 @@ INSTALL_SECONDS = 1200
 # This file is written last. A folder without it is made again.
 COMPLETE = "complete.txt"
 # No catalogue runs the model, and torch would bring gigabytes of CUDA libraries with it.
-WITHOUT_TORCH = "torch; sys_platform == 'never'\n"
+ALWAYS_LEFT_OUT = ("torch",)
 OUTPUT_SHOWN_CHARACTERS = 2000
 
 
@@ -30,6 +30,8 @@ class Packages(NamedTuple):
     name: str
     requirements: tuple[str, ...]
     python: str = ">=3.11"
+    # Packages that the requirements ask for, and that the script can do without.
+    left_out: tuple[str, ...] = ()
 
 
 def interpreter(packages: Packages) -> Path:
@@ -75,7 +77,9 @@ def _install(packages: Packages, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     try:
         _run_uv(packages, folder, "venv", "--no-project", "--python", packages.python, str(folder))
-        (folder / "overrides.txt").write_text(WITHOUT_TORCH)
+        left_out = (*ALWAYS_LEFT_OUT, *packages.left_out)
+        never_needed = [f"{name}; sys_platform == 'never'\n" for name in left_out]
+        (folder / "overrides.txt").write_text("".join(never_needed))
         # uv would split a longer path at its spaces.
         overrides = f"{folder.name}/overrides.txt"
         options = ["--python", str(_python_in(folder)), "--overrides", overrides]

@@ -42,6 +42,10 @@ class Catalogue(NamedTuple):
 
 CATALOGUES: dict[str, Catalogue] = {
     "textarena": Catalogue("textarena_games", "textarena:Nim-v0", requires="textarena"),
+    "verifiers": Catalogue("verifiers_tasksets", "verifiers:FOLDER", names_a_path=True),
+    "nemo-gym": Catalogue("nemo_gym_servers", "nemo-gym:mcqa"),
+    "inspect": Catalogue("inspect_tasks", "inspect:FILE.py@TASK", names_a_path=True),
+    "harbor": Catalogue("harbor.task", "harbor:FOLDER", names_a_path=True),
 }
 
 

@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
@@ -69,11 +70,17 @@ def environment(home: str) -> dict[str, str]:
 
 
 def command_prefix(
-    folder: Path, user: int | None, *, memory_bytes: int, processes: int
+    folder: Path,
+    user: int | None,
+    *,
+    memory_bytes: int,
+    processes: int,
+    mounts: Mapping[str, Path] | None = None,
 ) -> list[str]:
     """Return the arguments that go before a program to run it in `folder`, isolated and limited.
 
     The folder's parent must belong to the sandbox too, since its /tmp may be made there.
+    `mounts` are further folders to write in, by the place where each appears.
     """
     arguments = namespace_arguments(user)
     if _can_limit_tmpfs(_program()):
@@ -83,15 +90,15 @@ def command_prefix(
         # Without a limit, files in memory could fill the machine.
         arguments += make_temporary_folders(folder.parent)
     arguments += ["--bind", str(folder), WORK_FOLDER, "--chdir", WORK_FOLDER]
-    arguments += _system_mounts()
+    arguments += _system_mounts(mounts or {})
     arguments += ["--", *switch_user_arguments(user)]
     arguments += ["prlimit", f"--as={memory_bytes}", f"--nproc={processes}"]
     arguments += [f"--fsize={MAX_FILE_BYTES}", "--core=0", "--"]
     return arguments
 
 
-def _system_mounts() -> list[str]:
-    """Return the arguments that show the system and this Python, and make it all read-only."""
+def _system_mounts(writable: Mapping[str, Path]) -> list[str]:
+    """Return the arguments that show the system and this Python. Only `writable` can be changed."""
     arguments = []
     for place in SYSTEM_PATHS:
         arguments += _read_only_mount(Path(place))
@@ -101,17 +108,34 @@ def _system_mounts() -> list[str]:
     for prefix in dict.fromkeys((sys.base_prefix, sys.prefix)):
         for part in installed_parts(Path(prefix)):
             arguments += _read_only_mount(part)
+    for place, folder in writable.items():
+        arguments += [*_parent_folders(Path(place)), "--bind", str(folder), place]
     for place in (*hidden, "/dev", "/"):
         arguments += ["--remount-ro", place]
     return arguments
 
 
+def can_mount(place: str) -> bool:
+    """Say whether a folder can appear at this place, and neither cover the system nor lie in it."""
+    path = Path(place)
+    taken = [Path(other) for other in (*SYSTEM_PATHS, "/proc", "/dev", WORK_FOLDER)]
+    if any(path.is_relative_to(other) and Path(other).is_dir() for other in PROJECT_FOLDERS):
+        taken = []
+    for prefix in (sys.base_prefix, sys.prefix):
+        taken += installed_parts(Path(prefix))
+    return not any(path.is_relative_to(other) or other.is_relative_to(path) for other in taken)
+
+
 def _read_only_mount(place: Path) -> list[str]:
+    return [*_parent_folders(place), "--ro-bind-try", str(place), str(place)]
+
+
+def _parent_folders(place: Path) -> list[str]:
     arguments = []
     # Left to itself, bubblewrap would make the parent folders so that only root can enter them.
     for parent in reversed(place.parents[:-1]):
         arguments += ["--dir", str(parent)]
-    return [*arguments, "--ro-bind-try", str(place), str(place)]
+    return arguments
 
 
 def namespace_arguments(user: int | None, *, network: bool = False) -> list[str]:

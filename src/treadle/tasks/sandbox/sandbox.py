@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from treadle.errors import ToolError, UserError
 from treadle.tasks.sandbox import bwrap
@@ -69,7 +69,7 @@ class Sandbox:
                 processes=processes,
             )
 
-    def __enter__(self) -> "Sandbox":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -84,8 +84,11 @@ class Sandbox:
         """
         if isinstance(command, str):
             command = ["/bin/sh", "-c", command]
+        return self._run_process([*self._command_prefix, *command], stdin, self._limits)
+
+    def _run_process(self, command: list[str], stdin: str, limits: SandboxLimits) -> SandboxResult:
         process = subprocess.Popen(
-            [*self._command_prefix, *command],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -95,7 +98,7 @@ class Sandbox:
         )
         self._running.add(process)
         try:
-            return run_within_limits(process, stdin.encode(errors="replace"), self._limits)
+            return run_within_limits(process, stdin.encode(errors="replace"), limits)
         finally:
             self._running.discard(process)
 
@@ -104,7 +107,7 @@ class Sandbox:
 
     def python(self, code: str) -> str:
         result = self.run([sys.executable, "-u", "-"], stdin=code)
-        return _as_tool_output(result)
+        return as_tool_output(result)
 
     python.__doc__ = (
         "Run a Python script, and return what it prints. "
@@ -115,7 +118,7 @@ class Sandbox:
         """Run a shell command, and return what it prints. Files are kept between calls."""
         # The command goes in as input, because the length of an argument is limited.
         result = self.run(["/bin/sh", "-c", 'eval "$(cat)"'], stdin=command)
-        return _as_tool_output(result)
+        return as_tool_output(result)
 
     def write(self, name: str, text: str) -> None:
         """Write a file in the work folder, and make any folders that lead to it."""
@@ -148,7 +151,8 @@ class Sandbox:
         return path
 
 
-def _as_tool_output(result: SandboxResult) -> str:
+def as_tool_output(result: SandboxResult) -> str:
+    """Return what the model reads of a program's run."""
     if result.ok:
         return result.output or "[no output]"
     if result.limit:

@@ -129,6 +129,8 @@ class EpisodeTools:
         return ToolRunner(tools_by_name, stop_names, timeout, output_limit, self._logged, self._log)
 
     async def _tools_of(self, source: Any) -> list[Tool]:
+        if isinstance(source, Tool):
+            return [source]
         if not isinstance(source, MCP):
             return [function_tool(source)]
         if source not in self._server_tools:

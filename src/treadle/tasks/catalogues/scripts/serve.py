@@ -24,6 +24,7 @@ import socket
 import subprocess
 import sys
 import traceback
+from pathlib import Path
 from typing import Any, NoReturn
 
 # How often the server looks for forks that have ended, in seconds.
@@ -39,6 +40,8 @@ def main() -> None:
 
     with control.makefile("rb") as requests:
         request = json.loads(requests.readline())
+    # A script may import its neighbours, which hide no installed package.
+    sys.path.append(str(Path(request["script"]).parent))
     try:
         script = runpy.run_path(request["script"])
         loaded = script["load"](**request["arguments"])
