@@ -155,3 +155,33 @@ def test_messages_are_joined_in_place_and_only_where_the_template_needs_that(loo
             client.responses.create(model="any", instructions="A", input=items)
     assert model.engine.contexts[-1] == expected + "<s>a:"
     assert is_one_row(episode.calls)
+
+
+@pytest.mark.parametrize(
+    ("returned", "continues"),
+    [
+        ({"all": False, "path": "a", "text": "x\ny"}, True),
+        ({"all": True, "path": "a", "text": "x\ny"}, False),
+        ({"path": "a", "text": "[shortened]"}, False),
+    ],
+)
+def test_a_call_that_comes_back_tidied_is_the_models_own_and_a_rewritten_one_is_not(
+    returned, continues
+):
+    schema = {"type": "object", "properties": {"all": {"type": "boolean", "default": False}}}
+    request = {
+        "model": "any",
+        "max_tokens": 200,
+        "tools": [{"name": "edit", "input_schema": schema}],
+    }
+    history = [{"role": "user", "content": "Go."}]
+    model = sampler([call("edit", text="x  \ny", path="a"), "Done."])
+    with one_episode(model) as ((url, key), episode):
+        client = anthropic.Anthropic(base_url=url.removesuffix("/v1"), api_key=key)
+        (made,) = client.messages.create(**request, messages=history).content
+        result = {"type": "tool_result", "tool_use_id": made.id, "content": "ok"}
+        history.append({"role": "assistant", "content": [made.to_dict() | {"input": returned}]})
+        history.append({"role": "user", "content": [result]})
+        client.messages.create(**request, messages=history)
+    assert is_one_row(episode.calls) == continues
+    assert (call("edit", **returned) in model.engine.contexts[-1]) != continues

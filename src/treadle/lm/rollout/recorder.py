@@ -9,7 +9,7 @@ from treadle.lm.chat.rendering import RenderedPrompt
 from treadle.lm.engine.requests import Request, Sampling
 from treadle.lm.rollout.specs import PresampledReply, RequestHook
 from treadle.lm.trajectory import Call, Trajectory
-from treadle.tasks.chat import ChatRequest, Reply
+from treadle.tasks.chat import ChatRequest, Reply, ToolCall
 from treadle.tasks.messages import Message
 from treadle.tasks.rewards.scores import Failure, Score
 
@@ -58,6 +58,8 @@ class Recorder:
         self.hit_a_limit = False
         # For each policy, the token sequences that a later prompt may continue.
         self.earlier: dict[str, list[RenderedPrompt]] = defaultdict(list)
+        # The tool calls that HTTP clients were given, by their ids.
+        self.tool_calls: dict[str, ToolCall] = {}
         self._calls_admitted = 0
         # Why the latest call was refused, if that is no fault of the policy.
         self._refusal: Failure | None = None
@@ -103,6 +105,8 @@ class Recorder:
         trajectory = self.trajectory
         reply.index = len(trajectory.calls)
         reply.role = chat.role
+        if chat.id:
+            self.tool_calls |= {tool_call.id: tool_call for tool_call in reply.tool_calls}
         trajectory.messages = reply.messages
         if chat.role or trajectory.conversations:
             self._add_conversation(reply.index, reply.messages)

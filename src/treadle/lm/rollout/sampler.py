@@ -16,6 +16,7 @@ from treadle.lm.model.routing import encode_routes
 from treadle.lm.rollout.presampled import presampled_generation
 from treadle.lm.rollout.recorder import Recorder
 from treadle.lm.rollout.replies import read_reply
+from treadle.lm.rollout.tidied_calls import with_own_calls
 from treadle.lm.settings import PromptSettings
 from treadle.lm.trajectory import Call
 from treadle.runtime.weights import Weights
@@ -154,6 +155,8 @@ class CallTranslator:
 
     def prepare(self, recorder: Recorder, chat: ChatRequest, on_reply: OnReply) -> ModelCall | None:
         """Return the call for an engine. One that needs no engine is answered at once instead."""
+        if chat.id and recorder.tool_calls:
+            chat = with_own_calls(chat, recorder.tool_calls)
         prompt = self._render(recorder, chat)
         if chat.max_tokens == 0:
             # The caller only wants the prompt's tokens counted.
