@@ -1,6 +1,6 @@
 """Makes the environments that these tests need. They would do it too, but then have to wait."""
 
-from treadle.tasks.catalogues import inspect_tasks, nemo_gym_servers, verifiers_tasksets
+from treadle.tasks.catalogues import gem_envs, inspect_tasks, nemo_gym_servers, verifiers_tasksets
 from treadle.tasks.catalogues.installing import Packages, interpreter
 
 OPENENV = Packages("openenv", ("openenv>=0.10,<0.11",))
@@ -12,6 +12,7 @@ HARBOR = Packages(
     left_out=("litellm", "supabase", "fastmcp", "fastapi", "uvicorn", "cryptography", "dirhash"),
 )
 ALL = [
+    gem_envs.PACKAGES,
     OPENENV,
     HARBOR,
     inspect_tasks.PACKAGES,

@@ -1,4 +1,4 @@
-"""Plays many episodes of catalogues' tasks in one task process, so that each loads only once."""
+"""Plays episodes of catalogues' tasks against scripted replies."""
 
 import time
 from contextlib import closing, contextmanager
@@ -19,7 +19,7 @@ from treadle.tasks.settings import RewardSettings
 def player():
     """Gives `play(task, row, replies, **task_options)`, which returns the episode's trajectory.
 
-    Its `contexts` are the texts that the model read.
+    Its `contexts` are the texts that the model read. All share a task process, so each loads once.
     """
 
     async def any_task(episode, row):
@@ -43,3 +43,44 @@ def player():
     settings = RewardSettings(task=any_task, processes=1, timeout=600)
     with closing(UserCode(settings, listen=listen)) as code:
         yield play
+
+
+def play_rows(sampler, rows, split="train", **settings):
+    """Return one episode for each row, in the rows' order."""
+    with closing(UserCode(RewardSettings(**{"processes": 1} | settings))) as code:
+        splits = {split: Split(1, Sampling())}
+        worker = LanguageWorker(sampler, code, splits, seed=0, total_steps=1, max_calls=100)
+        for index, row in enumerate(rows):
+            example = Example("here", Row(row))
+            worker.start(Lease(index, Work(split, index, 0), 0, 0, example=example))
+        groups = []
+        deadline = time.monotonic() + 300
+        while len(groups) < len(rows):
+            groups += worker.poll()
+            assert time.monotonic() < deadline
+    return [group.payload[0] for group in sorted(groups, key=lambda group: group.lease.id)]
+
+
+def outcomes(episodes):
+    """Return each episode's reward, or else the reason for which it was excluded."""
+    return [episode.failure.reason if episode.failure else episode.reward for episode in episodes]
+
+
+def shown(episode):
+    """Return what the model was told in an episode."""
+    return [message["content"] for message in episode.messages if message["role"] != "assistant"]
+
+
+def brief_run(model, task):
+    """Return the settings of a run that takes a moment."""
+    return {
+        "model": model,
+        "task": task,
+        "steps": 1,
+        "prompts_per_step": 2,
+        "group_size": 2,
+        "max_tokens": 3,
+        "holdout": 6,
+        "inline": True,
+        "out": "run",
+    }

@@ -8,7 +8,7 @@ import json
 import math
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from treadle.errors import EpisodeFailed, LimitReached, ToolError
@@ -23,8 +23,6 @@ from treadle.tasks.settings import Function
 
 # No turn needs so much text, and it would take long even to count its tokens.
 MAX_OBSERVATION_CHARACTERS = 1_000_000
-OPENENV_CONNECT_SECONDS = 60
-OPENENV_MAX_MESSAGE_BYTES = 2**24
 
 
 class EnvResponse(NamedTuple):
@@ -192,82 +190,3 @@ def _gymnasium_action(text: str, space: Any) -> str | int:
     if first_number is None or int(first_number.group()) not in space:
         raise ToolError(f"reply with a number from {space.start} to {space.start + space.n - 1}")
     return int(first_number.group())
-
-
-# OpenEnv
-
-
-async def openenv_task(
-    episode: Episode,
-    row: Row,
-    *,
-    url: str,
-    action: str | None = None,
-    observation: str | None = None,
-    invalid_reward: float = -1,
-) -> float:
-    """Play the environment of an OpenEnv server.
-
-    `action` names the field of the server's action that a reply fills. Without it, a reply is the
-    whole action in JSON. `observation` names the one field of an observation that the model reads.
-    """
-    from websockets.asyncio.client import connect
-
-    # Only the WebSocket keeps an environment. Each HTTP call would make a new one.
-    address = re.sub("^http", "ws", url).rstrip("/").removesuffix("/ws") + "/ws"
-    async with connect(
-        address,
-        open_timeout=OPENENV_CONNECT_SECONDS,
-        ping_interval=None,
-        max_size=OPENENV_MAX_MESSAGE_BYTES,
-    ) as socket:
-
-        async def step(text: str) -> EnvResponse:
-            """Send the action that a reply holds."""
-            if action:
-                fields = {action: text}
-            else:
-                fields = _first_json_object(text)
-            return await _ask_openenv(socket, "step", fields, observation)
-
-        reset_options = {column: value for column, value in row.items() if column != "prompt"}
-        first = await _ask_openenv(socket, "reset", reset_options, observation)
-        return await run_episode(episode, row, first, step, invalid_reward)
-
-
-async def _ask_openenv(
-    socket: Any, kind: str, fields: dict[str, Any], observation_field: str | None
-) -> EnvResponse:
-    from websockets.exceptions import ConnectionClosed
-
-    # A full server says so and then closes the connection. What it said can still be read.
-    with suppress(ConnectionClosed):
-        await socket.send(json.dumps({"type": kind, "data": fields}))
-    message = json.loads(await socket.recv())
-    answer = message["data"]
-    if message["type"] == "error":
-        raise _openenv_error(kind, answer)
-
-    observation = answer["observation"]
-    if observation_field:
-        observation = observation[observation_field]
-    return EnvResponse(observation, answer.get("reward"), answer.get("done", False))
-
-
-def _openenv_error(kind: str, answer: dict[str, Any]) -> Exception:
-    code = answer.get("code")
-    message = answer.get("message")
-    if kind == "step" and code == "VALIDATION_ERROR":
-        return ToolError(f"{message}: {json.dumps(answer.get('errors', ''))}")
-    problem = f"the OpenEnv server answered {code}: {message}"
-    if code == "CAPACITY_REACHED":
-        problem += " Start the server with a higher max_concurrent_envs."
-    return RuntimeError(problem)
-
-
-def _first_json_object(text: str) -> dict[str, Any]:
-    try:
-        value, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
-    except (ValueError, RecursionError):
-        raise ToolError("reply with a JSON object") from None
-    return value

@@ -45,7 +45,7 @@ BUILT_IN: dict[str, dict[str, BuiltIn]] = {
     },
     "task": {
         "gymnasium": BuiltIn("environments:gymnasium_task"),
-        "openenv": BuiltIn("environments:openenv_task", requires="websockets"),
+        "openenv": BuiltIn("catalogues.openenv_servers:openenv_task", requires="websockets"),
     },
 }
 
@@ -60,6 +60,9 @@ importing: set[str] = set()
 def name_of(function: Function) -> str:
     """Return the short name of a function, which messages and metrics use."""
     if isinstance(function, str):
+        if "://" in function:
+            # This is a server's address, whose last part is only its port.
+            return function
         _, _, name = function.rpartition(":")
         return name
     # A `functools.partial` is called after the function in it.

@@ -9,6 +9,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -132,12 +133,15 @@ class RemoteEpisode:
         self._writer.write(_encoded({"method": method, "arguments": arguments}))
         return await self._next_result()
 
-    def kill_descendants(self) -> None:
-        """Kill what the process has started, including programs that left its process group."""
+    def kill(self) -> None:
+        """Kill the process and all that it has started, also outside its process group."""
         if self._process_id is None:
             return
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._process_id).children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            descendants = psutil.Process(self._process_id).children(recursive=True)
+            # The group comes first, since its watching shell is among the descendants.
+            os.killpg(self._process_id, signal.SIGKILL)
+            for process in descendants:
                 with suppress(psutil.Error):
                     process.kill()
 
@@ -208,7 +212,7 @@ class OwnProcess:
                 yield remote
             except asyncio.CancelledError:
                 # The script has had no chance to end what it started.
-                remote.kill_descendants()
+                remote.kill()
                 raise
             finally:
                 writer.transport.abort()

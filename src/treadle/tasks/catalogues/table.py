@@ -41,6 +41,8 @@ class Catalogue(NamedTuple):
 
 
 CATALOGUES: dict[str, Catalogue] = {
+    "gem": Catalogue("gem_envs", "gem:game:GuessTheNumber-v0-easy"),
+    "openenv": Catalogue("openenv_servers", "openenv:http://127.0.0.1:8000", requires="websockets"),
     "textarena": Catalogue("textarena_games", "textarena:Nim-v0", requires="textarena"),
     "verifiers": Catalogue("verifiers_tasksets", "verifiers:FOLDER", names_a_path=True),
     "nemo-gym": Catalogue("nemo_gym_servers", "nemo-gym:mcqa"),
