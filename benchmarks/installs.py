@@ -32,6 +32,7 @@ EXAMPLES = {
     "ray": f"{POLE} --workers 1",
     "reasoning-gym": f"{TINY} --data reasoning-gym:chain_sum --reward reasoning_gym",
     "svg": f"{TINY} --data ../drawings.jsonl --reward svg",
+    "textarena": f"{TINY} --task textarena:Nim-v0",
     "tensorboard": f"{POLE} --log-to tensorboard",
     "trackio": f"TRACKIO_DIR=trackio {POLE} --log-to trackio",
     "wandb": f"WANDB_MODE=offline WANDB_ERROR_REPORTING=false {POLE} --log-to wandb",

@@ -69,6 +69,11 @@ def test_a_game_for_one_has_no_roles_and_is_won_by_the_games_own_rules():
     assert [call.role for call in played[0].calls] == ["", ""]
 
 
+def test_a_forfeit_is_scored_also_in_a_game_that_gives_its_reason_as_the_reward():
+    model = sampler(lambda context: "no idea")
+    assert outcomes(play_rows(model, [{}], task="textarena:Countdown-v0", inline=True)) == [0]
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [

@@ -35,6 +35,7 @@ from treadle.launch.first_checks import check_run_settings
 from treadle.launch.recipes import load_recipes
 from treadle.launch.single_run import train_run
 from treadle.launch.studies import seeds, trials
+from treadle.tasks.catalogues.table import is_catalogue_task
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +88,8 @@ def shortened(recipe):
         small |= {"processes": 1, "processor_kwargs": {}}
         if recipe.eval_data == "seeds:100":
             small["eval_data"] = "seeds:4"
+        if is_catalogue_task(recipe.task):
+            small |= {"holdout": 6, "inline": True}
     return recipe.model_copy(update=small)
 
 

@@ -103,9 +103,12 @@ class Game:
     def rewards(self) -> list[float]:
         """Return each player's reward, once the game is over."""
         with self._apart():
-            rewards, _ = self._wrapped.close()
+            rewards, about_players = self._wrapped.close()
         if not isinstance(rewards, dict):
             raise EpisodeFailed("not_a_number", f"the game's rewards are {rewards!r:.200}")
+        if isinstance(rewards.get(0), str) and about_players[0].get("invalid_move"):
+            # Some games for one mix up a forfeit's reason and its reward.
+            return [0.0]
         return [checked_reward(rewards.get(seat)) for seat in range(self._players)]
 
     @contextmanager
@@ -171,13 +174,18 @@ def _describe_game(name: str, players: int | None, env_args_json: str) -> AboutG
         try:
             game = Game(name, json.loads(env_args_json))
             game.reset(count, seed=0)
+            starts_at_random = game.has_drawn_numbers(seed=0)
+            takes_speech, _ = game.move("Good day to you")
         except UserError:
             raise
         except Exception as error:
+            if isinstance(error, SyntaxError) and "f-string" in str(error):
+                raise UserError(f"task: TextArena's {name} needs Python 3.12 or later.") from None
             # The games have no common way to refuse a number of players, or an argument.
-            problem = problem or f"{type(error).__name__}: {error}"
+            if not problem or "players" not in str(error):
+                problem = f"{type(error).__name__}: {error}"
             continue
         if players or count > 1 or game.is_for_one_player:
-            has_short_moves = wrappers.ActionFormattingWrapper in _training_wrappers(name)
-            return AboutGame(count, game.has_drawn_numbers(seed=0), has_short_moves)
+            has_brackets = wrappers.ActionFormattingWrapper in _training_wrappers(name)
+            return AboutGame(count, starts_at_random, has_brackets and not takes_speech)
     raise UserError(f"task: TextArena's {name} does not start. {problem}")
