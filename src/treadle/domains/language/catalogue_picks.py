@@ -20,6 +20,10 @@ from treadle.tasks.settings import MixedTask
 
 Values = dict[str, Any]
 
+AGAINST_ITSELF = (
+    "The model plays against itself, so its reward says nothing of its strength. Name another with "
+    "--set policies.opponent.model=MODEL --set policies.opponent.frozen=true."
+)
 WITHOUT_OPPONENT = (
     "The game's held-out score is against a frozen copy of the model, which is a second policy. "
     "To do without that score, add --set task_options.opponent_plays=never --holdout 0."

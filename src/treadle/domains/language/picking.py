@@ -14,7 +14,7 @@ from treadle.config.layers import overlay
 from treadle.config.paths import tables_in
 from treadle.config.recipe import EvalRecipe, LanguageRecipe, imitates
 from treadle.config.tasks import tasks_of
-from treadle.domains.language.catalogue_picks import catalogue_picks
+from treadle.domains.language.catalogue_picks import AGAINST_ITSELF, catalogue_picks
 from treadle.domains.language.chat_format import renderer_for
 from treadle.domains.language.inputs import Examples
 from treadle.domains.language.length_limit import length_limit, raised_limit
@@ -52,6 +52,8 @@ class PickedRecipe(Generic[R]):
         picks = catalogue_picks(self.recipe)
         self.recipe = self.recipe.model_copy(update=picks.fields)
         self.values = overlay(self.values, picks.picked)
+        if isinstance(self.recipe, EvalRecipe) and "policies" in picks.picked:
+            self.warnings.append(AGAINST_ITSELF)
 
     def add_length_limit(self, examples: Examples) -> None:
         """Pick `max_tokens` if it is not set, and the examples' answers say what it should be."""
@@ -78,7 +80,7 @@ def with_picks(recipe: R, usage: Usage | None = None) -> PickedRecipe[R]:
     picks = pick_settings(task, imitates=imitates(recipe), is_held_out=is_evaluation, saved=saved)
     picked.add(picks.values)
     picked.unused_columns = picks.unused_columns
-    picked.warnings = picks.warnings
+    picked.warnings += picks.warnings
     if picks.usage:
         picked.add(_settings_of_episodes(recipe, picks.usage))
     if picks.instruction and _takes_instruction(recipe, usage):

@@ -49,8 +49,10 @@ async def play(
 
         seed = whole_number_in(row, "seed")
         first = await remote.call("reset", name=name, seed=seed, env_args=env_args or {})
-        # GEM has its own reward for a reply that is no move.
-        return await run_episode(episode, row, as_response(first), step, invalid_reward=0)
+        reward = await run_episode(episode, row, as_response(first), step, invalid_reward=0)
+    # GEM has its own reward for a reply that is no move, and does not say that it was one.
+    episode.log(invalid_actions=None)
+    return reward
 
 
 def check(name: str, options: dict[str, Any]) -> None:
