@@ -312,7 +312,16 @@ def test_a_random_model_is_held_to_a_schema_or_a_call_and_forced_tokens_are_mark
             (made,) = reply(tools=tools, tool_choice=choice).tool_calls
             jsonschema.validate(json.loads(made.function.arguments), schema)
             assert made.function.name in names
-    assert all(len(call.forced) > len(call.tokens) / 2 for call in kept)
+    for call in kept:
+        # The grammar leaves no choice in a key's letters, but a free draw may hit one by chance.
+        start = tiny.byte_tokenizer().decode(call.tokens).index("size")
+        assert len(set(call.forced) & set(range(start, start + 4))) >= 2
+    # Which tool to call is the model's choice, even where its first draw was no tool's name.
+    call = kept[1]
+    position = tiny.byte_tokenizer().decode(call.tokens).index('"name": "') + len('"name": "')
+    assert position not in call.forced
+    expected = tiny.stock_logprobs(source, call.context, call.tokens)[position].item()
+    assert call.logprobs[position] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_OPEN_REQUESTS", 2), ("MAX_OPEN_BYTES", 2500)])

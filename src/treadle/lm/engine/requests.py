@@ -34,6 +34,12 @@ class Sampling:
         """Say whether top-k or top-p leave only tokens that are recorded."""
         return self.candidates > 0 and (self.top_k > 0 or self.top_p < 1)
 
+    @property
+    def draws_from_all_tokens(self) -> bool:
+        """Say whether a token is a plain draw from the whole vocabulary."""
+        is_limited = self.top_k > 0 or self.top_p < 1
+        return self.temperature > 0 and not is_limited and not self.is_checkable
+
 
 class Constraint(Protocol):
     """Limits what one generation may say next, for example to JSON of some schema."""

@@ -16,6 +16,11 @@ from treadle.lm.model.head import LEAST_LOGPROB
 from treadle.native.program import as_rows
 from treadle.runtime.system.machine import to_device
 
+# A token that has this much of the allowed tokens' probability was not chosen, but forced.
+FORCED_PROBABILITY = 0.9
+# Below this, sampler and learner would disagree by rounding alone.
+LEAST_CHOSEN_LOGPROB = -15.0
+
 
 class SampledToken(NamedTuple):
     """A token, with its log-probability under the distribution that it was drawn from."""
@@ -174,20 +179,31 @@ def _truncate(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
 def _obey_constraint(
     generation: Generation, sampled: SampledToken, logits: torch.Tensor
 ) -> SampledToken:
-    """Return the sampled token if it is allowed, or else force an allowed one.
+    """Return the sampled token if it is allowed, or else draw among the allowed ones.
 
-    The logits [vocabulary] are narrowed only after a forbidden draw, so that every other token
-    has the log-probability that the learner computes.
+    The logits [vocabulary] are narrowed only after a forbidden draw, which is rare in a model that
+    knows the format. A second draw that had no real choice is marked as forced. Any other is
+    trained on, or a model that is bad at the format could never learn which tool to call.
     """
     constraint = generation.request.constraint
     assert constraint is not None
     if constraint.take(sampled.token):
         return sampled
+    sampling = generation.request.sampling
     allowed_logits = constraint.narrowed(logits)[None]
-    (forced,) = sample(allowed_logits, [generation.request.sampling], [generation.random.random()])
-    constraint.take(forced.token)
+    (allowed,) = sample(allowed_logits, [sampling], [generation.random.random()])
+    constraint.take(allowed.token)
+
+    had_a_choice = allowed.logprob < math.log(FORCED_PROBABILITY)
+    if had_a_choice and sampling.draws_from_all_tokens:
+        # The learner knows no grammar, so this is the log-probability among all tokens. The two
+        # differ by the share of the allowed ones, whose gradient cancels within a group.
+        logprobs = (logits.float() / sampling.temperature).log_softmax(-1)
+        logprob = float(logprobs[allowed.token])
+        if logprob > LEAST_CHOSEN_LOGPROB:
+            return sampled._replace(token=allowed.token, logprob=logprob)
     generation.forced.append(len(generation.tokens))
-    return sampled._replace(token=forced.token, logprob=0.0)
+    return sampled._replace(token=allowed.token, logprob=0.0)
 
 
 def _rank(request: Request, token: int, logits: torch.Tensor) -> Ranking:
