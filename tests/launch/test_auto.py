@@ -254,6 +254,44 @@ def test_branches_find_what_a_sure_model_would_never_sample(sure_model):
     assert (run.metrics[-1]["reward"], run.metrics[-1]["rollouts"]) == (1, 2)
 
 
+async def counts_to_18_in_turn(episode, row):
+    first = await episode.role("first").chat("count")
+    episode.role("first").reward = first.text == "1"
+    second = await episode.role("second").chat("count")
+    return second.text == "18"
+
+
+def test_a_tasks_branches_repeat_its_earlier_calls_and_change_the_role_that_failed(sure_model):
+    run = train(sure_model, data="seeds:1", prompts_per_step=1, task=counts_to_18_in_turn)
+    episodes = groups_of(run)[1, 0]
+    texts = [[call["text"] for call in episode["calls"]] for episode in episodes]
+    assert {first for first, _ in texts} == {"1</s>"}
+    assert [second for _, second in texts[:2]] == ["1</s>"] * 2
+    assert len({second for _, second in texts[2:]} - {"1</s>"}) == 4
+    assert [own[1] for own, episode in zip(texts, episodes, strict=True) if episode["reward"]] == [
+        "18</s>"
+    ]
+    assert run.metrics[0]["grad_norm"] > 0
+    assert run.metrics[0]["logprob_gap"] < 1e-4
+    assert run.metrics[0]["reward"] == 0
+
+
+def test_a_branch_is_sampled_where_its_task_asks_something_else_the_next_time(sure_model):
+    prompts = iter(["count"] * 2 + ["other"] * 4)
+
+    async def changing(episode, row):
+        await episode.chat(next(prompts, "count"))
+        return 0
+
+    run = train(sure_model, data="seeds:1", prompts_per_step=1, task=changing)
+    branches = groups_of(run)[1, 0][2:]
+    assert [episode["prompt"] for episode in branches] == ["other"] * 4
+    model = transformers.AutoModelForCausalLM.from_pretrained(sure_model)
+    for (call,) in [episode["calls"] for episode in branches]:
+        expected = tiny.stock_logprobs(model, call["context"], call["tokens"])
+        assert call["logprobs"] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
 def test_a_reward_on_another_scale_does_not_count_as_solved(model_folder):
     def length(completion):
         return 10.0 + len(completion) + sum(map(ord, completion)) / 100

@@ -23,7 +23,7 @@ from treadle.lm.model import head
 from treadle.lm.model.loading import trainable
 from treadle.lm.model.parity import check_parity
 from treadle.lm.model.routing import encode_routes
-from treadle.lm.strategies.widening import likeliest_branches
+from treadle.lm.strategies.branches import reply_branches
 from treadle.lm.trajectory import codec
 
 TEMPERATURE = 0.8
@@ -140,9 +140,11 @@ def test_the_learner_agrees_with_a_reply_that_was_begun_with_a_candidate(
 
     request = Request(context, 8, 0, sampling)
     calls = calls_for([request])
+    samples = tiny.group([(0.0, calls)]).payload
+    planned = [spec.presampled for spec in reply_branches(samples, range(6))]
     beginnings = [
         Generation(request, own.tokens, own.logprobs, own.versions, extras=own.extras)
-        for own in likeliest_branches(calls, 6)
+        for own in planned
     ]
     branches = calls_for([replace(request, beginning=own) for own in beginnings])
     for branch, beginning in zip(branches, beginnings, strict=True):

@@ -53,7 +53,7 @@ def remove_newer(loaded, **defaults):
 
 def old_episode(episode):
     old = as_loaded(Trajectory, episode) | {"drafted": 0}
-    remove_newer(old, is_retry=False, is_branch=False)
+    remove_newer(old, is_retry=False, is_branch=False, events=[])
     for call in old["calls"]:
         extras = call.pop("extras")
         call["witnesses"] = extras.pop("check_logprobs", [])
@@ -73,8 +73,9 @@ def old_assignment(assignment):
     remove_newer(old, full_marks=1.0)
     remove_newer(spec, written=[])
     for episode in spec["episodes"]:
+        remove_newer(episode, repeated=[])
         if episode["presampled"]:
-            remove_newer(episode["presampled"], extras={})
+            remove_newer(episode["presampled"], extras={}, call_key="")
     members = [
         {"number": episode["number"], "given": episode["presampled"]}
         | {"hint": "", "lead": "", "draft": []}

@@ -17,7 +17,7 @@ from treadle.lm.engine.requests import Sampling
 from treadle.lm.model.head import LEAST_LOGPROB
 from treadle.lm.model.vision import ImageEncoder
 from treadle.lm.rollout.extras import CALL_EXTRAS, SPEC_EXTRAS, CallExtra, SpecExtra
-from treadle.lm.rollout.specs import GroupSpec, PresampledReply
+from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec, call_key
 from treadle.lm.settings import MIN_TEMPERATURE
 from treadle.lm.trajectory import FILTERED, ORIGINS, Call, Origin, Trajectory, codec
 from treadle.remote.candidates import check_candidates
@@ -86,7 +86,8 @@ class Note:
         _check_extras(note.spec.extras, SPEC_EXTRAS)
         for episode in note.spec.episodes:
             _check_extras(episode.extras, SPEC_EXTRAS)
-            if episode.presampled and episode.presampled.origin not in ORIGINS:
+            replies = [episode.presampled, *episode.repeated]
+            if any(reply and reply.origin not in ORIGINS for reply in replies):
                 raise ValueError("it holds a reply of an unknown origin")
         if not all(image.startswith("data:") for image in images_in(note.prompt)):
             raise ValueError(
@@ -140,7 +141,7 @@ def checked_episodes(
         _check_scores(episode)
         _check_events(episode)
         _check_calls(episode, bounds_of, versions, lease)
-        _check_stretches(episode, spec.presampled)
+        _check_stretches(episode, spec)
     return episodes
 
 
@@ -269,10 +270,10 @@ def _check_tokens(call: Call, bounds: Bounds, versions: Collection[int]) -> None
         raise ValueError("has images that do not fit its tokens")
 
 
-def _check_stretches(episode: Trajectory, beginning: PresampledReply | None) -> None:
+def _check_stretches(episode: Trajectory, spec: EpisodeSpec) -> None:
     """Check that each reply goes on from any given beginning, with ever newer versions."""
-    given = beginning.tokens if beginning else []
     for call in episode.calls:
+        given = _given_tokens(call, spec)
         if call.tokens[: len(given)] != given:
             raise ValueError("does not go on from the tokens that it was given")
         firsts = [first for first, _ in call.versions]
@@ -280,6 +281,19 @@ def _check_stretches(episode: Trajectory, beginning: PresampledReply | None) -> 
         own_versions = [version for first, version in call.versions if first >= len(given)]
         if not (firsts[:1] == [0] and _rises(firsts) and _rises(own_versions)):
             raise ValueError("has tokens from a version that it should not have used")
+
+
+def _given_tokens(call: Call, spec: EpisodeSpec) -> list[int]:
+    """Return the tokens that the plan gave a call. A task may go another way than planned."""
+    if spec.presampled is None:
+        return []
+    if not spec.presampled.call_key:
+        return spec.presampled.tokens
+    for reply in [spec.presampled, *spec.repeated]:
+        is_same_call = reply.call_key == call_key(call.role, call.context)
+        if is_same_call and call.tokens[: len(reply.tokens)] == reply.tokens:
+            return reply.tokens
+    return []
 
 
 def _rises(numbers: list[int]) -> bool:

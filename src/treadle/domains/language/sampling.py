@@ -2,7 +2,6 @@
 
 from treadle.config.policies import policies_of
 from treadle.config.recipe import LanguageRecipe
-from treadle.config.tasks import tasks_of
 from treadle.lm.engine.requests import Sampling
 from treadle.lm.learner.loss import Objective
 
@@ -28,10 +27,9 @@ def training_sampling(recipe: LanguageRecipe) -> Sampling:
 def may_branch(recipe: LanguageRecipe) -> bool:
     """Say whether `widen` may begin a reply with another one's tokens and a candidate.
 
-    A task writes its own prompts, and verification accepts only tokens that were drawn.
+    Verification accepts only tokens that were drawn.
     """
-    has_prompts = any(not (task.task or task.command) for task in tasks_of(recipe).values())
-    return "widen" in recipe.sampling and has_prompts and not recipe.verifies
+    return "widen" in recipe.sampling and not recipe.verifies
 
 
 def _a_loss_needs_candidates(recipe: LanguageRecipe) -> bool:

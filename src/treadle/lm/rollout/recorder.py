@@ -7,7 +7,7 @@ from dataclasses import replace
 from treadle.errors import BadRequest, ContextFull, LimitReached, ProviderFailed
 from treadle.lm.chat.rendering import RenderedPrompt
 from treadle.lm.engine.requests import Request, Sampling
-from treadle.lm.rollout.specs import PresampledReply, RequestHook
+from treadle.lm.rollout.specs import PresampledReply, RequestHook, call_key
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.tasks.chat import ChatRequest, Reply, ToolCall
 from treadle.tasks.messages import Message
@@ -36,12 +36,14 @@ class Recorder:
         hinted: bool = False,
         group_seed: str | None = None,
         presampled: PresampledReply | None = None,
+        repeated: Sequence[PresampledReply] = (),
         request_hooks: Sequence[RequestHook] = (),
     ) -> None:
         """Only training has a `group_seed`, for the choices that a row's episodes must share."""
         self.sampling = sampling
         self.group_seed = group_seed
-        self.presampled = presampled
+        self._presampled = presampled
+        self._repeated = repeated
         self._seed = seed
         self._max_calls = max_calls
         self._task = task
@@ -61,6 +63,7 @@ class Recorder:
         # The tool calls that HTTP clients were given, by their ids.
         self.tool_calls: dict[str, ToolCall] = {}
         self._calls_admitted = 0
+        self._unused_replies = [reply for reply in (*self._repeated, self._presampled) if reply]
         # Why the latest call was refused, if that is no fault of the policy.
         self._refusal: Failure | None = None
 
@@ -84,6 +87,19 @@ class Recorder:
         for notice in notices:
             if notice not in self.trajectory.notices:
                 self.trajectory.notices.append(notice)
+
+    def presampled_for(self, chat: ChatRequest, request: Request) -> PresampledReply | None:
+        """Return the reply that was planned for a call, if there is one."""
+        if self._presampled is None or not self._presampled.call_key:
+            return self._presampled
+        # Only the engine can follow a grammar, or rank each token for a client.
+        if request.constraint is not None or request.top_logprobs is not None:
+            return None
+        key = call_key(chat.role, request.context)
+        for index, reply in enumerate(self._unused_replies):
+            if reply.call_key == key:
+                return self._unused_replies.pop(index)
+        return None
 
     def add_extras(self, request: Request) -> None:
         """Let optional methods add to the request of the call that was admitted last."""

@@ -165,7 +165,7 @@ class CallTranslator:
         call = ModelCall(recorder, chat, prompt, self._request(recorder, chat, prompt), on_reply)
         if chat.on_accepted:
             chat.on_accepted(len(prompt.tokens))
-        reply = recorder.presampled
+        reply = recorder.presampled_for(chat, call.request)
         if reply is None:
             return call
         recorder.trajectory.origin = reply.origin

@@ -1,6 +1,7 @@
 """What a worker is told about a group, besides its row. Strategies plan by changing this."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,11 +27,18 @@ class PresampledReply:
     # engine samples the rest.
     early_end_reason: str | None = "truncated"
     extras: dict[str, Any] = field(default_factory=dict)  # as in `Call`
+    # In a task, the `call_key` of the call that it answers. If that never comes, it is not used.
+    call_key: str = ""
 
     @property
     def is_whole(self) -> bool:
         """Say whether it is sure to need no further tokens."""
         return self.early_end_reason is not None
+
+
+def call_key(role: str, context: Sequence[int]) -> str:
+    """Return a short text by which the same call is known again in another episode."""
+    return hashlib.sha256(f"{role} {list(context)}".encode()).hexdigest()[:16]
 
 
 @dataclass
@@ -41,6 +49,8 @@ class EpisodeSpec:
     presampled: PresampledReply | None = None  # in place of sampling
     # What optional methods ask of this episode, as JSON by name. See `extras`.
     extras: dict[str, Any] = field(default_factory=dict)
+    # In a task, the replies to the calls that come before that of `presampled`.
+    repeated: list[PresampledReply] = field(default_factory=list)
 
 
 @dataclass

@@ -260,6 +260,7 @@ class LanguageWorker:
             hinted=setup.hinted,
             group_seed=group_seed if split in (TRAIN, PROBE) else None,
             presampled=presampled,
+            repeated=episode.repeated,
             request_hooks=setup.request_hooks,
         )
 

@@ -6,30 +6,20 @@ only repeat that reply. Such a row would stay wrong for ever, because it never h
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from pydantic import Field, NonNegativeInt
 
-from treadle.lm.candidates import (
-    CANDIDATE_EXTRAS,
-    CANDIDATE_LOGPROBS,
-    CANDIDATE_TOKENS,
-    recorded_candidates,
-)
-from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec, PresampledReply
+from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec
 from treadle.lm.strategies.base import SAMPLES_IN_ROUNDS, Assignment, GroupOutcome, Strategy
+from treadle.lm.strategies.branches import can_be_repeated, reply_branches, task_branches
 from treadle.lm.strategies.written import written_of
-from treadle.lm.trajectory import Call, Trajectory
-from treadle.runtime.settings import pick
+from treadle.lm.trajectory import Trajectory
 
 # The model counts as sure if the replies so far have this much of its probability.
 SURE_PROBABILITY = 0.25
-# Each further alternative at one position counts as this much less likely, in nats. Otherwise all
-# branches would leave at the one position where the model hesitates.
-SAME_POSITION_PENALTY = 1.5
 # If this share of recent groups needed all their samples, groups are sampled whole from the start.
 MOSTLY_WIDENED = 0.75
 # The weight of the latest step in that share.
@@ -86,25 +76,27 @@ class Widen(Strategy):
         if not self._should_branch(assignment, samples):
             return []
         first_number = len(assignment.spec.episodes)
-        calls = [episode.calls[0] for episode in samples if episode.is_scored]
-        beginnings = likeliest_branches(calls, self.branches)
-        return [
-            EpisodeSpec(number, presampled=beginning)
-            for number, beginning in enumerate(beginnings, first_number)
-        ]
+        numbers = range(first_number, first_number + self.branches)
+        scored = [episode for episode in samples if episode.is_scored]
+        if self._is_task(assignment):
+            return task_branches(scored, numbers)
+        return reply_branches(scored, numbers)
+
+    def _is_task(self, assignment: Assignment) -> bool:
+        return not self.run_context.examples[assignment.row].prompt
 
     def _should_branch(self, assignment: Assignment, samples: list[Trajectory]) -> bool:
         """Say whether the group can have branches, and the model is sure of its samples."""
         example = self.run_context.examples[assignment.row]
         if not self.branches or example.task in self.run_context.comparing_tasks:
             return False
-        is_task = not example.prompt
         has_help = any(episode.hinted for episode in samples)
-        if is_task or has_help or not self.run_context.may_branch:
+        if has_help or not self.run_context.may_branch:
             return False
-        calls = [episode.calls[0] for episode in samples if episode.is_scored]
-        probabilities = {tuple(call.tokens): math.exp(sum(call.logprobs)) for call in calls}
-        return sum(probabilities.values()) >= SURE_PROBABILITY
+        scored = [episode for episode in samples if episode.is_scored]
+        if self._is_task(assignment) and not all(map(can_be_repeated, scored)):
+            return False
+        return _probability_of(scored) >= SURE_PROBABILITY
 
     def keep(self, assignment: Assignment, episodes: list[Trajectory]) -> list[Trajectory]:
         """Leave out the branches that are no better than the best sample.
@@ -134,59 +126,11 @@ class Widen(Strategy):
         return len(samples) > self.first and not self._should_branch(assignment, first_round)
 
 
-class _Branch(NamedTuple):
-    """A place at which a new reply can leave a sampled one."""
-
-    priority: float  # its log-probability from the reply's start, less any penalty
-    call: Call
-    position: int
-    token: int
-    logprob: float
-
-
-def likeliest_branches(calls: Sequence[Call], count: int) -> list[PresampledReply]:
-    """Return the likeliest beginnings of a reply that differ from all the calls' own."""
-    branches = {}
-    for call in calls:
-        for branch in _branches_of(call, calls):
-            # Calls that begin alike offer the same branches.
-            branches[(*call.tokens[: branch.position], branch.token)] = branch
-    best_first = sorted(branches.values(), key=lambda branch: -branch.priority)
-    return [_beginning(branch) for branch in best_first[:count]]
-
-
-def _branches_of(call: Call, all_calls: Sequence[Call]) -> Iterator[_Branch]:
-    logprob_so_far = 0.0
-    # These calls have the same tokens as `call` before the position.
-    alike = list(all_calls)
-    for position, candidates in enumerate(recorded_candidates(call.extras)):
-        tried = {other.tokens[position] for other in alike}
-        penalty = 0.0
-        for token, logprob in zip(*candidates, strict=True):
-            if token not in tried:
-                yield _Branch(logprob_so_far + logprob - penalty, call, position, token, logprob)
-                penalty += SAME_POSITION_PENALTY
-
-        logprob_so_far += call.logprobs[position]
-        alike = [other for other in alike if _goes_on_alike(other, call, position)]
-
-
-def _goes_on_alike(other: Call, call: Call, position: int) -> bool:
-    has_more = len(other.tokens) > position + 1
-    return has_more and other.tokens[position] == call.tokens[position]
-
-
-def _beginning(branch: _Branch) -> PresampledReply:
-    """Return a branch's tokens, with all that the sampler would have recorded of them."""
-    call = branch.call
-    length = branch.position + 1
-    extras = pick(call.extras, CANDIDATE_EXTRAS)
-    for name in (CANDIDATE_TOKENS, CANDIDATE_LOGPROBS):
-        extras[name] = extras[name][:length]
-    return PresampledReply(
-        tokens=[*call.tokens[: branch.position], branch.token],
-        logprobs=[*call.logprobs[: branch.position], branch.logprob],
-        versions=[(first, version) for first, version in call.versions if first < length],
-        early_end_reason=None,
-        extras=extras,
-    )
+def _probability_of(episodes: list[Trajectory]) -> float:
+    """Return how likely the policy is to write the replies of one of these episodes."""
+    probabilities = {}
+    for episode in episodes:
+        calls = [call for call in episode.calls if not call.is_frozen]
+        replies = tuple(tuple(call.tokens) for call in calls)
+        probabilities[replies] = math.exp(sum(sum(call.logprobs) for call in calls))
+    return sum(probabilities.values())
