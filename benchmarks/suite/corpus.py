@@ -10,8 +10,8 @@ A conversation is a list of pairs of a role and a text.
 import json
 
 from benchmarks.suite import generated
+from benchmarks.suite.stones import RULES
 from benchmarks.suite.tasks import LABELS_SYSTEM, SLOTS_SYSTEM
-from treadle.examples.game.task import RULES
 from treadle.examples.lookup import make_data as parcels
 
 DRILL = "Be brief and right."

@@ -12,6 +12,7 @@ from benchmarks.suite import generated
 
 EXAMPLES = Path(treadle.__file__).with_name("examples")
 REWARDS = Path(__file__).with_name("rewards.py")
+STONES = Path(__file__).with_name("stones.py")
 
 # Defaults may be chosen by looking at these tasks and seeds. Figures come from the others.
 TUNING_TASKS = ("orders_hidden", "skewed_labels", "rare_reward", "reasoning")
@@ -215,7 +216,7 @@ def game(sources):
     """Play against earlier versions of oneself. The test's rival is the starting model."""
     rows = [{"seed": seed} for seed in range(1000 + TEST_ROWS)]
     scoring = {
-        "task": f"{EXAMPLES}/game/task.py:play",
+        "task": f"{STONES}:play",
         "policies": {"player": {}, "rival": {"past_of": "player"}},
     }
     return Task(rows[TEST_ROWS:], rows[:TEST_ROWS], scoring)

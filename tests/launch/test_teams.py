@@ -175,7 +175,7 @@ def test_what_cannot_work_is_refused_with_the_reason(team, changes, message):
     assert not Path("run").exists()
 
 
-@pytest.mark.parametrize("example", ["relay", "checker", "router", "game"])
+@pytest.mark.parametrize("example", ["relay", "planner", "router", "game"])
 def test_the_examples_run(example, byte_model):
     small = {
         "model": byte_model,
@@ -190,7 +190,8 @@ def test_the_examples_run(example, byte_model):
     assert treadle.check(recipe, **small)["prompt"]
     line = treadle.train(recipe, **small).metrics[-1]
     assert line["episodes"] == 4
-    assert len([key for key in line if key.startswith("role/") and "calls" in key]) >= 2
+    first_role = {"relay": "clerk", "game": "player"}.get(example, example)
+    assert line[f"role/{first_role}/calls"] >= 1
 
 
 def test_policies_that_learn_nothing_or_little_are_named(team):

@@ -37,9 +37,10 @@ class TrainingCommand(Subcommand):
 def init(example: str, folder: str | None) -> CommandOutput:
     """Write a working recipe to start from, with its data or environment.
 
-    EXAMPLE is orders (a reward; the default), followup (a task), lookup (a tool), relay, checker,
-    router or game (teams), shapes (images), lander (control), oven (a plant with a limit and a
-    PI controller) or dock (control from demonstrations).
+    EXAMPLE is orders (a reward; the default), followup (a task), lookup (a tool), sql (text to
+    SQL), locate (search in a repository), checker (solve, run and refine), langchain (an agent of
+    another framework), relay, planner, router or game (teams), shapes (images), lander (control),
+    oven (a plant with a limit and a PI controller) or dock (control from demonstrations).
 
     FOLDER is where to write it; by default a folder named after the example.
     """

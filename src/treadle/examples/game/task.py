@@ -1,55 +1,50 @@
-"""Two players take one or two stones in turn, and whoever takes the last one wins."""
+"""Two players share out four open cards, and the higher total wins."""
 
 import random
-import re
 
 import treadle
 
-RULES = "Take 1 or 2 stones. Whoever takes the last stone wins. Reply with the digit 1 or 2 only."
-OPPONENT = {"player": "rival", "rival": "player"}
+# The seats in the order of their moves. The first seat also gets the card that is left.
+MOVES = ["first", "second", "second"]
+RULES = [
+    {"role": "system", "content": "Take one card. Reply with its number only."},
+    {"role": "user", "content": "Cards: 4 8 1"},
+    {"role": "assistant", "content": "4"},
+]
 
 
-async def take_turn(role: treadle.Role, stones: int) -> int | None:
-    """Return how many stones a role takes, or None if its reply is no legal move."""
-    messages = [
-        {"role": "system", "content": RULES},
-        {"role": "user", "content": f"Stones left: {stones}. Do you take 1 or 2?"},
-    ]
-    reply = await role.chat(messages)
-    move = re.search(r"\b[12]\b", reply.text)
-    if move is None:
-        # This reward is for the one turn, beside the reward for winning or losing.
-        reply.reward = -1
-        return None
-    reply.reward = 0
-    return int(move.group())
+async def take_card(role: treadle.Role, cards: list[str], rng: random.Random) -> str:
+    """Return the card that a role takes."""
+    reply = await role.chat([*RULES, {"role": "user", "content": f"Cards: {' '.join(cards)}"}])
+    is_legal = reply.text in cards
+    # This reward is for the one turn, beside the reward for winning or losing.
+    reply.reward = 0 if is_legal else -1
+    if is_legal:
+        return reply.text
+    # Chance replaces an illegal move, so that no game is won by forfeit.
+    return rng.choice(cards)
 
 
 async def play(episode: treadle.Episode, row: dict) -> dict:
-    """Play one game, and return whether the player won and how often its moves were legal."""
+    """Play one game, and return the player's result. Odd seeds give it the second seat."""
     rng = random.Random(row["seed"])
-    stones = rng.randint(2, 7)
-    # Chance decides who begins.
-    last_to_move, _ = rng.sample(["player", "rival"], 2)
+    cards = rng.sample("123456789", 4)
+    seat, other_seat = ("second", "first") if row["seed"] % 2 else ("first", "second")
+    player = episode.role("player")
+    # The model learns from both sides of a game against itself, and is tested against its start.
+    rival = episode.role("rival" if episode.training else "start")
+    roles = {seat: player, other_seat: rival}
 
-    player_moves = []
-    while stones > 0:
-        name = OPPONENT[last_to_move]
-        taken = await take_turn(episode.role(name), stones)
-        if name == "player":
-            player_moves.append(taken)
-        if taken is None:
-            # Without a legal move, chance makes one.
-            taken = rng.randint(1, 2)
-        stones -= taken
-        last_to_move = name
+    totals = {"first": 0, "second": 0}
+    for mover in MOVES:
+        card = await take_card(roles[mover], cards, rng)
+        cards.remove(card)
+        totals[mover] += int(card)
+    totals["first"] += int(cards[0])
 
-    winner = last_to_move
-    episode.role(winner).reward = 1
-    episode.role(OPPONENT[winner]).reward = 0
-
-    legal_share = None
-    if player_moves:
-        legal_moves = [move for move in player_moves if move is not None]
-        legal_share = len(legal_moves) / len(player_moves)
-    return {"score": winner == "player", "legal_moves": legal_share}
+    if totals[seat] == totals[other_seat]:
+        return {"score": 0.5}
+    has_won = totals[seat] > totals[other_seat]
+    player.reward = has_won
+    rival.reward = not has_won
+    return {"score": has_won, f"wins_as_{seat}": has_won}
