@@ -5,6 +5,8 @@ import os
 import re
 import signal
 import subprocess
+import weakref
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import httpx
@@ -17,7 +19,13 @@ import warm
 from PIL import Image
 
 import treadle
-from treadle.domains.language.rollouts.routes import MAX_REQUEST_BYTES
+from treadle.console.terminal import Terminal
+from treadle.domains.language.build import LoadedModel
+from treadle.domains.language.rollouts import jobs, runner
+from treadle.domains.language.rollouts.planning import plan_rollouts
+from treadle.domains.language.rollouts.routes import MAX_REQUEST_BYTES, RolloutServer
+from treadle.domains.language.rollouts.serving import start_service
+from treadle.gateway.api import ApiError
 
 pytestmark = pytest.mark.slow
 
@@ -219,3 +227,85 @@ def test_bad_weights_are_refused_and_the_old_ones_stay(service, model_folder, tm
         assert answer.status_code == 400, name
         assert why in answer.json()["error"]
     assert {episode["version"] for episode in roll_out(service, "after")} == {before}
+
+
+def test_without_a_token_a_web_page_is_refused():
+    with closing(RolloutServer("127.0.0.1", 0, token=None)) as server:
+        for headers, status in [({}, 503), ({"origin": "http://localhost:3000"}, 403)]:
+            assert httpx.get(f"{server.url}/status", headers=headers).status_code == status
+
+
+async def two_roles(episode, row):
+    for role in ("solver", "critic"):
+        await episode.role(role).chat("say a")
+    return 1.0
+
+
+@pytest.fixture
+def team(model_folder):
+    """A service of two policies in this process, which only works when it is told to."""
+    settings = {"task": two_roles, "policies": {"critic": {}}, "serve": True, "inline": True}
+    settings |= {"samples": 1, "max_tokens": 30, "dtype": "float32", "device": "cpu"}
+    with ExitStack() as stack:
+        yield start_service(plan_rollouts(model_folder, {}, settings), Terminal(), stack)
+
+
+def body(**fields):
+    return json.dumps(fields).encode()
+
+
+def test_a_reply_ends_on_its_own_weights_and_old_ones_are_freed(team, monkeypatch):
+    engines = []
+    build_engine = LoadedModel._build_engine
+
+    def build_and_note(loaded):
+        engine = build_engine(loaded)
+        engines.append(weakref.ref(engine))
+        return engine
+
+    monkeypatch.setattr(LoadedModel, "_build_engine", build_and_note)
+    networks = {0: tiny.model()}
+    for version in (1, 2):
+        networks[version] = tiny.model(initializer_range=0.1 * version + 0.2)
+        networks[version].save_pretrained(f"v{version}")
+    team.load_weights(1, body(path="v1", policy="default"))
+    first = engines[-1]
+    team.submit("job", body(rows=[{"n": 1}], samples=4))
+    while not first().busy:
+        team.step()
+    team.load_weights(2, body(path="v2", policy="default"))
+    assert first().busy
+    team.submit("later", body(rows=[{"n": 1}]))
+    while team.is_busy:
+        team.step()
+    assert first() is None
+    assert engines[-1]() is not None
+
+    versions = {}
+    for job in ("job", "later"):
+        _, lines = team.fetch(job, after=0)
+        contexts = [context for line in lines for context in json.loads(line)["contexts"]]
+        assert max(gap(networks[context["version"]], context) for context in contexts) < 1e-4
+        versions[job] = {(context["policy"], context["version"]) for context in contexts}
+    assert ("default", 1) in versions["job"]
+    assert versions["later"] == {("default", 2), ("critic", 0)}
+
+
+def test_rows_wait_while_episodes_are_not_fetched(team, monkeypatch):
+    monkeypatch.setattr(runner, "EPISODES_AT_ONCE", 2)
+    monkeypatch.setattr(jobs, "MAX_UNFETCHED_BYTES", 1)
+    monkeypatch.setattr(jobs, "MAX_WAITING_BYTES", 70)
+    request = body(rows=[{"n": 1}] * 5)
+    team.submit("job", request)
+    while team.is_busy:
+        team.step()
+    assert team.status()["waiting_rows"] == 3
+    with pytest.raises(ApiError, match="Too much is waiting"):
+        team.submit("second", request)
+
+    state = {"next": 0, "done": False}
+    while not state["done"]:
+        team.step()
+        state, _ = team.fetch("job", state["next"])
+    assert state["next"] == 5
+    assert team.submit("second", request)["rows"] == 5

@@ -9,7 +9,6 @@ import treadle
 from treadle.cli.flags import recipe_options, recipe_settings
 from treadle.cli.subcommand import CommandOutput, Subcommand
 from treadle.config.rollouts import RolloutRecipe
-from treadle.console.tables import aligned
 from treadle.console.text import count, format_number
 
 
@@ -32,9 +31,10 @@ def rollout(source: str | None, assignments: tuple[str, ...], **flags: Any) -> C
 def _summary_lines(result: Mapping[str, Any]) -> Iterator[str]:
     rows = count(result["rows"], "row")
     yield f"Wrote {result['path']}: {count(result['episodes'], 'episode')} on {rows}"
-    yield from aligned(
-        [key.replace("_", " "), _estimate(result, key)] for key in result["intervals"]
-    )
+    width = max(map(len, result["intervals"]))
+    for key in result["intervals"]:
+        label = "pass rate" if key == "pass_rate" else key
+        yield f"  {label:<{width}}  {_estimate(result, key)}"
     thresholds = " or ".join(f"{threshold:g}" for threshold in result["pass_thresholds"])
     yield (
         f"{result['rows_with_a_pass']:,} of the {rows} have an episode that passed, "

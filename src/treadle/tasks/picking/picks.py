@@ -41,7 +41,9 @@ def pick_settings(
         is_held_out: The rows are to be scored, and not trained on.
         saved: Settings that the model was trained with. They come first, where they fit the rows.
     """
-    if task.task or task.command or task.data is None:
+    # A task writes its own prompts, so only episodes that are imitated have anything to pick.
+    is_played = bool(task.task or task.command)
+    if task.data is None or (is_played and not imitates):
         return Picks()
     if any(map(is_generated, data_names(task.data))):
         return Picks()
@@ -50,6 +52,8 @@ def pick_settings(
         if not imitates:
             raise UserError(f"data: {NOT_FOR_ROLLOUTS}")
         return Picks(usage=usage_in(draft.rows))
+    if is_played:
+        return Picks()
     columns = ColumnPicker(draft)
     columns.take_saved(saved)
     if columns.pick_columns():

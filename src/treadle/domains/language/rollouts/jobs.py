@@ -18,6 +18,7 @@ from treadle.domains.language.rollouts.models import RolloutModels
 from treadle.domains.language.rollouts.rows import RolloutInputs, RolloutRow
 from treadle.domains.language.rollouts.runner import RolloutRunner
 from treadle.gateway.api import ApiError
+from treadle.lm.trajectory import Trajectory, trajectories
 from treadle.runtime.groups import Lease
 from treadle.runtime.settings import user_path
 
@@ -107,7 +108,7 @@ class RolloutService:
         self._unfetched_bytes = 0
         # The request that loaded each version, and its answer.
         self._loads: dict[int, tuple[WeightsRequest, dict[str, Any]]] = {}
-        self._causes_shown: set[str] = set()
+        self._warned_of: set[str] = set()
 
     @property
     def is_busy(self) -> bool:
@@ -135,8 +136,8 @@ class RolloutService:
             job.ended_rows += 1
             if job.ended_rows == job.rows:
                 self._release_rows(job)
-            for episode in episodes:
-                self._show_cause(episode.excluded, episode.error)
+            for trajectory in trajectories(group):
+                self._report(trajectory)
 
     def status(self) -> dict[str, Any]:
         """Return the newest version, and how much work and memory the service holds."""
@@ -243,7 +244,13 @@ class RolloutService:
         del job.kept[:number]
         job.first_kept += number
 
-    def _show_cause(self, cause: str, error: str) -> None:
-        if cause and cause not in self._causes_shown:
-            self._causes_shown.add(cause)
-            self._warn(f"An episode was excluded ({cause}). Only the first such is shown:\n{error}")
+    def _report(self, trajectory: Trajectory) -> None:
+        """Show each notice once, and the first episode that is excluded for each cause."""
+        warnings = {notice: notice for notice in trajectory.notices}
+        if trajectory.failure:
+            cause = trajectory.failure.reason
+            warnings[cause] = f"An episode was excluded ({cause}):\n{trajectory.failure.detail}"
+        for kind, warning in warnings.items():
+            if kind not in self._warned_of:
+                self._warned_of.add(kind)
+                self._warn(warning)

@@ -51,6 +51,8 @@ def plan_rollouts(
     """Check the settings. `written` are those of a recipe, and `model` may be a run."""
     # This refuses a setting that rollouts do not have.
     destination = validate(RolloutRecipe, given).part(DestinationSettings)
+    if not destination.serve and ("host" in given or "port" in given):
+        raise UserError("host and port apply only with --serve.")
     run = run_named(model)
     if written:
         values = _inherited(written) | pick(written, OF_TRAINING)

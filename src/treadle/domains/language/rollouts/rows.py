@@ -1,11 +1,13 @@
 """Reads the rows to roll out, and marks those that a recipe or a run holds out."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.console.picks import pick_lines
+from treadle.console.terminal import Terminal
 from treadle.domains.language.held_out import IdentifiedRows
 from treadle.domains.language.inputs import (
     CHECKED_AT_ONCE,
@@ -14,13 +16,14 @@ from treadle.domains.language.inputs import (
     row_sets,
     user_code,
 )
-from treadle.domains.language.picking import PickedRecipe, with_picks
+from treadle.domains.language.picking import with_picks
 from treadle.domains.language.policies import local_models
 from treadle.domains.language.rollouts.held_out import held_out_rows
 from treadle.domains.language.rollouts.planning import RolloutPlan
 from treadle.domains.language.usage import for_training, usage_of
 from treadle.errors import UserError
 from treadle.runtime.groups import TRAIN
+from treadle.runtime.settings import omit
 from treadle.tasks.data.examples import Example, ExampleSequence
 
 
@@ -36,27 +39,30 @@ class RolloutRow(NamedTuple):
 class RolloutInputs:
     """A command's rows and the user's code, both checked, and the recipe with its picks."""
 
-    def __init__(self, plan: RolloutPlan, warn: Callable[[str], None]) -> None:
+    def __init__(self, plan: RolloutPlan, terminal: Terminal) -> None:
         """Read the rows and start the code. A server may have no rows of its own."""
         # This refuses a model whose folder does not exist.
         models = local_models(plan.recipe)
-        self.picked: PickedRecipe[Any] = with_picks(plan.recipe, usage_of(plan.recipe.model))
-        self.picked.recipe = for_training(self.picked.recipe, None, warn)
-        notices = list(self.picked.warnings)
+        picked = with_picks(plan.recipe, usage_of(plan.recipe.model))
+        picked.recipe = for_training(picked.recipe, None, terminal.warn)
+        notices = list(picked.warnings)
 
         self._sets: list[IdentifiedRows] = []
-        recipe = self.picked.recipe
+        recipe = picked.recipe
         if recipe.data is not None or recipe.tasks or not plan.destination.serve:
             sets = [row_set for row_set in row_sets(recipe) if row_set.split == TRAIN]
             self._sets = [read_set(recipe, row_set, notices) for row_set in sets]
         self._held_out = held_out_rows(plan, models, notices)
         for notice in dict.fromkeys(notices):
-            warn(notice)
+            terminal.warn(notice)
 
         self.examples = ExampleSequence.joined(rows.examples for rows in self._sets)
         if self.examples:
-            self.picked.add_length_limit({TRAIN: self.examples})
-        self.recipe = self.picked.recipe
+            picked.add_length_limit({TRAIN: self.examples})
+        # A catalogue also picks how training evaluates, which has no meaning here.
+        for line in pick_lines(omit(picked.values, ["eval"]), picked.unused_columns):
+            terminal.say(line)
+        self.recipe = picked.recipe
         self.code = user_code(self.recipe, needed=True)
         try:
             self._check(self.examples)

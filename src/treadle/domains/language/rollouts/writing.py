@@ -14,7 +14,6 @@ from treadle.config.files import storable
 from treadle.config.paths import tables_in, with_functions
 from treadle.config.rollouts import RolloutSettings
 from treadle.config.tasks import tasks_of
-from treadle.console.picks import pick_lines
 from treadle.console.progress import RowProgress
 from treadle.console.terminal import Terminal
 from treadle.console.text import count
@@ -51,10 +50,8 @@ def write_rollouts(plan: RolloutPlan) -> dict[str, Any]:
     with (
         Terminal() as terminal,
         pinning_models({}),
-        closing(RolloutInputs(plan, terminal.warn)) as inputs,
+        closing(RolloutInputs(plan, terminal)) as inputs,
     ):
-        for line in pick_lines(inputs.picked.values, inputs.picked.unused_columns):
-            terminal.say(line)
         terminal.show_activity("loading the model")
         from treadle.domains.language.rollouts.models import RolloutModels
 
