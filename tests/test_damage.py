@@ -15,13 +15,16 @@ import tomli_w
 from fuzzing import damaged_bytes, damaged_json
 from scripted import call, sampler, serving
 
+import treadle
 from treadle import UserError
 from treadle.control.logs.reading import read_log
 from treadle.control.settings import LogSettings
 from treadle.launch.recipes import load_recipes
+from treadle.lm.chat.demonstrations import demonstrate
 from treadle.remote import protocol
 from treadle.runtime.transfer import deltas
 from treadle.tasks.chat import ChatRequest, tool_schema
+from treadle.tasks.data.best_episodes import best_episodes
 from treadle.tasks.data.layouts import to_examples
 from treadle.tasks.data.load import load_rows
 from treadle.tasks.settings import DataSettings
@@ -281,3 +284,17 @@ def test_damaged_recipes(sound):
     )
     for inputs in (texts, damaged_bytes(tomli_w.dumps(sound).encode(), 200)):
         assert_reads_or_refuses(read, inputs, UserError)
+
+
+def test_damaged_episodes_for_sft(byte_model):
+    settings = {"data": [{"prompt": "a", "answer": "b"}], "reward": "exact", "pass_threshold": 0}
+    treadle.rollout(byte_model, **settings, samples=1, max_tokens=2, inline=True, out="sound.jsonl")
+    renderer = sampler([]).renderer
+
+    def read(episode):
+        for example in best_episodes(load_rows([episode], DataSettings()), None).examples:
+            for taught in demonstrate(renderer, example, version=0).calls:
+                assert max(taught.context + taught.tokens) < 264
+
+    sound = json.loads(Path("sound.jsonl").read_text())
+    assert_reads_or_refuses(read, damaged_json(sound, 400), UserError)

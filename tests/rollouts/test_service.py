@@ -137,6 +137,8 @@ def test_bad_requests_are_refused_and_start_nothing(service, tmp_path):
         ({"rows": rows, "reward": "other.py:score"}, 400, "reward"),
         ({"rows": ["rows.jsonl"]}, 400, "rows.0"),
         ({"rows": [{"image": str(picture)}]}, 400, "names a file"),
+        ({}, 400, "either rows or row_numbers"),
+        ({"row_numbers": [0]}, 400, "the server has 0 rows"),
         ({"rows": rows * 4097}, 400, "4096"),
         ({"rows": rows, "samples": 257}, 400, "256"),
         ({"rows": [{"text": "a" * MAX_REQUEST_BYTES}]}, 413, "8,388,608 bytes"),
@@ -294,7 +296,7 @@ def test_a_reply_ends_on_its_own_weights_and_old_ones_are_freed(team, monkeypatc
 def test_rows_wait_while_episodes_are_not_fetched(team, monkeypatch):
     monkeypatch.setattr(runner, "EPISODES_AT_ONCE", 2)
     monkeypatch.setattr(jobs, "MAX_UNFETCHED_BYTES", 1)
-    monkeypatch.setattr(jobs, "MAX_WAITING_BYTES", 70)
+    monkeypatch.setattr(jobs, "MAX_WAITING_BYTES", 8 * jobs.ROW_BYTES)
     request = body(rows=[{"n": 1}] * 5)
     team.submit("job", request)
     while team.is_busy:
@@ -309,3 +311,21 @@ def test_rows_wait_while_episodes_are_not_fetched(team, monkeypatch):
         state, _ = team.fetch("job", state["next"])
     assert state["next"] == 5
     assert team.submit("second", request)["rows"] == 5
+
+
+def test_a_catalogues_rows_are_named_only_by_number(byte_model):
+    settings = {"task": "textarena:Nim-v0", "data": "catalogue:3", "serve": True, "inline": True}
+    settings |= {"samples": 1, "max_tokens": 2, "dtype": "float32", "device": "cpu"}
+    with ExitStack() as stack:
+        game = start_service(plan_rollouts(byte_model, {}, settings), Terminal(), stack)
+        with pytest.raises(treadle.UserError, match="Send row_numbers"):
+            game.submit("sent", body(rows=[{"seed": 1}]))
+        assert game.status()["rows"] == 3
+        game.submit("named", body(row_numbers=[2]))
+        while game.is_busy:
+            game.step()
+        _, (line,) = game.fetch("named", after=0)
+    episode = json.loads(line)
+    assert (episode["row_number"], json.loads(episode["row"])["seed"]) == (2, 2)
+    # Two tokens are no move, so the first player forfeits.
+    assert json.loads(episode["role_rewards"]) == {"player0": -1, "player1": 1}

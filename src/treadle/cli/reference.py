@@ -37,8 +37,9 @@ defaults.
 without their prefix, as in `--samples 8`, and [a few of its own](evaluation.md).
 For a control run it takes those of the environment, `seed`, `control_rate`, `--episodes`,
 `--video`, and [`--record` and `--noise`](offline-rl.md#recording).
-`treadle serve --help` lists [a server's](serving.md), and `treadle predict --help` those for
-[answering a file](predicting.md)."""
+`treadle serve --help` lists [a server's](serving.md), `treadle predict --help` those for
+[answering a file](predicting.md), and `treadle rollout --help` those for
+[rollouts without training](rollouts.md)."""
 
 TABLE_HEADER = "| Setting | Default | Meaning |\n|---|---|---|"
 

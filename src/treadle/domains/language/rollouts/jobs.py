@@ -7,16 +7,17 @@ a request that is repeated is known, and applied only once.
 import hashlib
 import itertools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from treadle.config.rollouts import MAX_SAMPLES
 from treadle.domains.language.rollouts.models import RolloutModels
 from treadle.domains.language.rollouts.rows import RolloutInputs, RolloutRow
 from treadle.domains.language.rollouts.runner import RolloutRunner
+from treadle.errors import UserError
 from treadle.gateway.api import ApiError
 from treadle.lm.trajectory import Trajectory, trajectories
 from treadle.runtime.groups import Lease
@@ -26,6 +27,8 @@ MAX_ROWS_IN_A_JOB = 4096
 # Of the rows that wait, and of the episodes that have not been fetched.
 MAX_WAITING_BYTES = 2**27
 MAX_UNFETCHED_BYTES = 2**29
+# What a waiting row is taken to need, beside its text.
+ROW_BYTES = 2**10
 # An answer has no more episodes than fit into this, but at least one.
 MAX_ANSWER_BYTES = 2**24
 # Beyond this many jobs, the oldest that is over is forgotten.
@@ -37,9 +40,11 @@ class JobRequest(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    rows: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_ROWS_IN_A_JOB)
+    # It has either rows of its own, or the numbers of some of the server's.
+    rows: list[dict[str, Any]] = Field([], max_length=MAX_ROWS_IN_A_JOB)
+    row_numbers: list[NonNegativeInt] = Field([], max_length=MAX_ROWS_IN_A_JOB)
     samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
-    # The name of a task in the server's mix.
+    # The name of the task in the server's mix that `rows` are for.
     task: str = ""
 
 
@@ -101,7 +106,8 @@ class RolloutService:
         self._samples = samples
         self._warn = warn
         self._jobs: dict[str, Job] = {}  # by name, with the oldest first
-        self._waiting: deque[tuple[Job, RolloutRow]] = deque()
+        # One of the server's own rows waits as its number.
+        self._waiting: deque[tuple[Job, RolloutRow | int]] = deque()
         self._running: dict[Lease, Job] = {}
         self._positions = itertools.count()
         self._waiting_bytes = 0
@@ -124,6 +130,8 @@ class RolloutService:
         """Start the rows that there is room for, work for a moment, and keep what has ended."""
         while self._may_start_a_row:
             job, row = self._waiting.popleft()
+            if isinstance(row, int):
+                row = self._inputs.rows[row]
             position = next(self._positions)
             version = self._models.version
             lease = self._runner.start(row, job.samples, position=position, version=version)
@@ -140,9 +148,10 @@ class RolloutService:
                 self._report(trajectory)
 
     def status(self) -> dict[str, Any]:
-        """Return the newest version, and how much work and memory the service holds."""
+        """Return the newest version, how many rows the server has, and the work that it holds."""
         return {
             "version": self._models.version,
+            "rows": len(self._inputs.rows),
             "waiting_rows": len(self._waiting),
             "running_rows": len(self._running),
             "unfetched_bytes": self._unfetched_bytes,
@@ -157,14 +166,27 @@ class RolloutService:
             return self._jobs[name].describe()
 
         request = JobRequest.model_validate_json(body)
-        if self._waiting_bytes + len(body) > MAX_WAITING_BYTES or not self._make_room_for_a_job():
+        size = len(body) + ROW_BYTES * (len(request.rows) + len(request.row_numbers))
+        if self._waiting_bytes + size > MAX_WAITING_BYTES or not self._make_room_for_a_job():
             raise ApiError(429, "Too much is waiting. Fetch or cancel jobs, and try again.")
-        rows = self._inputs.read_sent_rows(request.rows, request.task)
-        job = Job(request_digest, len(rows), request.samples or self._samples, len(body))
+        rows = self._rows_of(request)
+        job = Job(request_digest, len(rows), request.samples or self._samples, size)
         self._jobs[name] = job
         self._waiting_bytes += job.waiting_bytes
         self._waiting.extend((job, row) for row in rows)
         return job.describe()
+
+    def _rows_of(self, request: JobRequest) -> Sequence[RolloutRow | int]:
+        if bool(request.rows) == bool(request.row_numbers):
+            raise UserError("A job has either rows or row_numbers.")
+        if request.rows:
+            return self._inputs.read_sent_rows(request.rows, request.task)
+        if request.task:
+            raise UserError("task: each of the server's rows has its own. Leave it out.")
+        total = len(self._inputs.rows)
+        if max(request.row_numbers) >= total:
+            raise UserError(f"row_numbers: the server has {total:,} rows, counted from 0.")
+        return request.row_numbers
 
     def fetch(self, name: str, after: int) -> tuple[dict[str, Any], list[bytes]]:
         """Return the job's state and its episodes after the first `after`, which are then freed."""

@@ -1,11 +1,12 @@
 """Reads the rows to roll out, and marks those that a recipe or a run holds out."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.config.tasks import tasks_of
 from treadle.console.picks import pick_lines
 from treadle.console.terminal import Terminal
 from treadle.domains.language.held_out import IdentifiedRows
@@ -24,7 +25,9 @@ from treadle.domains.language.usage import for_training, usage_of
 from treadle.errors import UserError
 from treadle.runtime.groups import TRAIN
 from treadle.runtime.settings import omit
+from treadle.tasks.catalogues.table import is_catalogue_task
 from treadle.tasks.data.examples import Example, ExampleSequence
+from treadle.tasks.data.sequences import ChainedSequence
 
 
 class RolloutRow(NamedTuple):
@@ -34,6 +37,27 @@ class RolloutRow(NamedTuple):
     example: Example
     identities: list[int]
     is_held_out: bool
+
+
+class RolloutRows(ChainedSequence[RolloutRow]):
+    """The rows of several sets in turn. Each is built when it is asked for."""
+
+    def __init__(self, sets: Sequence[IdentifiedRows], held_out: np.ndarray) -> None:
+        """`held_out` are the identities of the rows to mark."""
+        super().__init__(len(rows.examples) for rows in sets)
+        self._sets = sets
+        self._is_held_out = [rows.among(held_out) for rows in sets]
+
+    def _build(self, part_index: int, offset: int) -> RolloutRow:
+        rows = self._sets[part_index]
+        # Training rows have their identities in the order of the rows.
+        start, end = np.searchsorted(rows.owners, [offset, offset + 1])
+        return RolloutRow(
+            number=self._starts[part_index] + offset,
+            example=rows.examples[offset],
+            identities=rows.identities[start:end].tolist(),
+            is_held_out=bool(self._is_held_out[part_index][offset]),
+        )
 
 
 class RolloutInputs:
@@ -47,16 +71,17 @@ class RolloutInputs:
         picked.recipe = for_training(picked.recipe, None, terminal.warn)
         notices = list(picked.warnings)
 
-        self._sets: list[IdentifiedRows] = []
+        sets: list[IdentifiedRows] = []
         recipe = picked.recipe
         if recipe.data is not None or recipe.tasks or not plan.destination.serve:
-            sets = [row_set for row_set in row_sets(recipe) if row_set.split == TRAIN]
-            self._sets = [read_set(recipe, row_set, notices) for row_set in sets]
+            named = [row_set for row_set in row_sets(recipe) if row_set.split == TRAIN]
+            sets = [read_set(recipe, row_set, notices) for row_set in named]
         self._held_out = held_out_rows(plan, models, notices)
         for notice in dict.fromkeys(notices):
             terminal.warn(notice)
 
-        self.examples = ExampleSequence.joined(rows.examples for rows in self._sets)
+        self.rows = RolloutRows(sets, self._held_out)
+        self.examples = ExampleSequence.joined(rows.examples for rows in sets)
         if self.examples:
             picked.add_length_limit({TRAIN: self.examples})
         # A catalogue also picks how training evaluates, which has no meaning here.
@@ -74,10 +99,6 @@ class RolloutInputs:
         """Stop the user's code."""
         self.code.close()
 
-    def rows(self) -> Iterator[RolloutRow]:
-        """Yield the recipe's rows in order. Each is built when it is asked for."""
-        return self._rows_of(self._sets)
-
     def read_sent_rows(self, rows: list[dict[str, Any]], task: str) -> list[RolloutRow]:
         """Read and check rows that a client has sent for a task, as the recipe's own would be."""
         names = list(self.code.reward_specs)
@@ -87,6 +108,9 @@ class RolloutInputs:
             if names == [""]:
                 raise UserError("task: this server has only the one that it was started with.")
             raise UserError(f"task: name one of the mix: {', '.join(names)}.")
+        # A catalogue's row may hold a script to run, or name files and containers.
+        if is_catalogue_task(tasks_of(self.recipe)[task].task):
+            raise UserError("A catalogue's task plays only the server's rows. Send row_numbers.")
 
         notices: list[str] = []
         identified = read_set(self.recipe, RowSet(TRAIN, rows, task), notices)
@@ -96,19 +120,9 @@ class RolloutInputs:
             if example.image_files:
                 raise UserError(f"{example.place} names a file. Send an image as a data URL.")
         self._check(identified.examples)
-        return list(self._rows_of([identified]))
+        return list(RolloutRows([identified], self._held_out))
 
     def _check(self, examples: Sequence[Example]) -> None:
         unchecked = iter(examples)
         for first in unchecked:
             self.code.check([first, *itertools.islice(unchecked, CHECKED_AT_ONCE)])
-
-    def _rows_of(self, sets: Sequence[IdentifiedRows]) -> Iterator[RolloutRow]:
-        numbers = itertools.count()
-        for rows in sets:
-            is_held_out = rows.among(self._held_out)
-            # Training rows have their identities in the order of the rows.
-            starts = np.searchsorted(rows.owners, np.arange(len(rows.examples) + 1))
-            for index, example in enumerate(rows.examples):
-                identities = rows.identities[starts[index] : starts[index + 1]].tolist()
-                yield RolloutRow(next(numbers), example, identities, bool(is_held_out[index]))

@@ -104,7 +104,7 @@ def _add_missing_rows(
         if file.finished_rows:
             terminal.say(f"Going on after the {count(file.finished_rows, 'row')} in {file.path}")
         progress = RowProgress(terminal, total, finished=file.finished_rows)
-        missing_rows = (row for row in inputs.rows() if not file.has_row(row.number))
+        missing_rows = (inputs.rows[number] for number in range(total) if not file.has_row(number))
         try:
             while file.finished_rows < total:
                 while runner.has_room:
