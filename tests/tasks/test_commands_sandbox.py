@@ -173,6 +173,38 @@ def test_without_isolation_it_has_the_users_files_but_still_not_their_variables(
     assert "SHOP_ADDRESS" not in seen["variables"]
 
 
+CODING_AGENT = """
+import sys
+from pathlib import Path
+ask()
+files = [Path(os.environ["CODEX_HOME"], "config.toml"), Path(os.environ["CLAUDE_CONFIG_DIR"], "settings.json")]
+Path(os.environ["DSPY_CACHEDIR"]).mkdir()
+print(json.dumps([sys.argv[1:], dict(os.environ), *(file.read_text() for file in files)]))
+"""
+
+
+@pytest.mark.parametrize("isolation", ["bubblewrap", "none"])
+def test_coding_agents_get_settings_of_their_own_and_all_rights_only_in_the_sandbox(
+    isolation, monkeypatch
+):
+    monkeypatch.setenv("ENABLE_TOOL_SEARCH", "true")
+    program = Path("project/codex").absolute()
+    program.write_text(f"#!{sys.executable}\n{ASKING}{CODING_AGENT}")
+    program.chmod(0o755)
+    settings = {"command_isolation": isolation, "command_env": "ENABLE_TOOL_SEARCH"}
+    output = run(f"{program} exec {{question}}", {"question": "Hi"}, **settings)["output"]
+    words, variables, codex, claude = json.loads(output)
+
+    assert words == ["exec", "--skip-git-repo-check", "Hi"]
+    assert variables["CLAUDE_CODE_ATTRIBUTION_HEADER"] == "0"
+    assert variables["ENABLE_TOOL_SEARCH"] == "true"
+    assert variables["OPENAI_BASE_URL"] in codex
+    assert ("danger-full-access" in codex) == (isolation != "none")
+    assert ("bypassPermissions" in claude) == (isolation != "none")
+    # What one episode caches, no other can find.
+    assert not Path(variables["DSPY_CACHEDIR"]).exists()
+
+
 def test_a_shell_script_runs_python_from_its_environment_and_leaves_no_trap_for_the_reward(
     bare_python,
 ):
