@@ -201,6 +201,10 @@ def test_after_a_cut_off_reply_only_an_error_about_that_reply_is_the_policys(end
         (Mistake("unknown tool", "", ("fly",)), "KeyError: 'fly'", True),
         (Mistake("unknown tool", "", ("fly",)), "KeyError: 'flying'", False),
         (Mistake("max_calls"), "openai.BadRequestError: Error code: 400", True),
+        # Codex CLI's standard error also has its warnings, and what its tools printed.
+        (Mistake("truncated", "a"), "warning: x not found\nERROR: Cut: max_output_tokens", True),
+        (Mistake("full"), "jq: not found\nERROR: No room in the context window.", True),
+        (Mistake("truncated", "a"), "ERROR: The stream broke.", False),
         (Mistake("max_calls"), "NameError: name 'retry' is not defined", False),
     ],
 )

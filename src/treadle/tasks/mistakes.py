@@ -19,7 +19,9 @@ QUOTED_CHARACTERS = 40
 # These errors come from a bug in the code, whatever the model wrote.
 CODE_BUG = re.compile("(Name|UnboundLocal|Import|ModuleNotFound|Indentation|Attribute)Error")
 # How clients and agent frameworks word a refused call, and a reply that they could not use.
-REFUSED_CALL = re.compile(r"\b400\b|Bad ?Request|Context\w*Exceeded|context.length", re.IGNORECASE)
+REFUSED_CALL = re.compile(
+    r"\b400\b|Bad ?Request|Context\w*Exceeded|context.(length|window)", re.IGNORECASE
+)
 UNUSABLE_REPLY = re.compile(
     r"LengthFinishReason|finish_reason|max_(output_)?tokens|IncompleteOutput|ModelBehavior"
     r"|OutputPars|json_invalid|JSONDecodeError|in JSON|of JSON input|response\.(in)?complete"
@@ -30,7 +32,7 @@ MISSING_ITEM = re.compile(
 )
 # A line of a program's standard error that reports an error.
 ERROR_LINE = re.compile(
-    r"^\S.*(?:Error|Exception|error|not found|No such file|denied|panicked).*|^Error.*",
+    r"^\S.*(?:Error|Exception|error|not found|No such file|denied|panicked).*|^(?:Error|ERROR: ).*",
     re.MULTILINE,
 )
 
