@@ -1,5 +1,6 @@
 """Plays episodes of catalogues' tasks against scripted replies."""
 
+import json
 import time
 from contextlib import closing, contextmanager
 
@@ -20,11 +21,17 @@ def player():
     """Gives `play(task, row, replies, **task_options)`, which returns the episode's trajectory.
 
     Its `contexts` are the texts that the model read. All share a task process, so each loads once.
+    `play.rows(task)` gives a task's rows from that process too.
     """
 
     async def any_task(episode, row):
-        from treadle.tasks.catalogues.table import load_task
+        from treadle.tasks.catalogues.table import load_task, with_catalogue_rows
 
+        if row["row"] is None:
+            settings = RewardSettings(task=row["task"], task_options=row["options"])
+            rows = with_catalogue_rows("catalogue:all", settings, held_out=False)
+            episode.log(rows=json.dumps(rows))
+            return len((await episode.chat("An episode needs a call.")).text)
         return await load_task(row["task"])(episode, Row(row["row"]), **row["options"])
 
     def play(task, row, replies, max_calls=8, **options):
@@ -40,6 +47,12 @@ def player():
         trajectory.contexts = sampler.engine.contexts
         return trajectory
 
+    def rows(task, **options):
+        episode = play(task, None, ["Here it is."], **options)
+        assert episode.failure is None
+        return json.loads(episode.logged["rows"])
+
+    play.rows = rows
     settings = RewardSettings(task=any_task, processes=1, timeout=600)
     with closing(UserCode(settings, listen=listen)) as code:
         yield play

@@ -89,12 +89,13 @@ def test_tasks_are_read_as_harbor_reads_them_and_its_template_runs(tmp_path, pla
         assert [task.instruction, task.config.verifier.timeout_sec, mode] == harbors_reading
 
     template = tmp_path / "template"
-    (template / "solution/solve.sh").write_text("echo hello > greeting.txt; touch other.txt")
+    (template / "solution/solve.sh").write_text("echo hello > greeting.txt; touch a ~/a")
     (template / "tests/test_outputs.py").write_text(
         "import os\n"
         "def test_only_the_artifact_arrives():\n"
         "    assert open('/app/greeting.txt').read() == 'hello\\n'\n"
-        "    assert not os.path.exists('/app/other.txt')\n"
+        "    assert not os.path.exists('/app/a')\n"
+        "    assert not os.path.exists(os.path.expanduser('~/a'))\n"
     )
     # A row is only given for a task whose solution scores more than doing nothing.
     rows = harbor.rows(str(tmp_path), {}, None, held_out=False)

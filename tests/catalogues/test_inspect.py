@@ -25,7 +25,7 @@ def play():
 def test_episodes_of_a_task(play, tmp_path):
     """One test plays them all, since loading Inspect takes seconds in each process."""
     options = {"arguments": {"words": "owl,bee"}, "model_roles": {"critic": "treadle/critic"}}
-    rows = inspect_tasks.rows(f"{FILE}@words", options, None, held_out=False)
+    rows = play.rows(f"inspect:{FILE}@words", **options)
     assert rows == [{"input": "Say owl.", "target": "owl"}, {"input": "Say bee.", "target": "bee"}]
 
     def play_mode(mode, replies, files=None, **more):

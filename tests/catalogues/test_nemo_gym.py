@@ -36,7 +36,7 @@ def add(*counts):
 
 @pytest.mark.slow
 def test_a_server_keeps_each_episodes_state_whether_it_is_started_here_or_not(play, tmp_path):
-    row = nemo_gym_servers.rows(COUNTER, {}, None, held_out=False)[0]
+    row = play.rows(f"nemo-gym:{COUNTER}")[0]
     assert (row["initial_count"], row["expected_count"]) == (3, 6)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -67,7 +67,7 @@ def test_a_project_gives_its_rows_and_its_tools(play, tmp_path):
         '[project]\nname = "echo-tools"\ndependencies = ["verifiers>=0.1"]'
     )
     (tmp_path / "echo_tools.py").write_text(Path(ECHO).read_text())
-    (row,) = verifiers_tasksets.rows(str(tmp_path), {}, None, held_out=False)
+    (row,) = play.rows(f"verifiers:{tmp_path}")
     assert row == {"idx": 0, "prompt": "Laugh."}
     episode = play(f"verifiers:{tmp_path}", row, [call("echo_twice", text="ha"), "done"])
     assert (episode.failure, episode.reward) == (None, 1)

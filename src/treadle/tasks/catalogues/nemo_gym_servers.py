@@ -159,6 +159,11 @@ def check(name: str, options: dict[str, Any]) -> None:
         raise UserError(f"task: no server answers at that URL ({error}). Start it first.") from None
 
 
+def defaults(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Start few task processes. Each loads the package anew, and then only waits for it."""
+    return {"processes": 2}
+
+
 def rows(name: str, options: dict[str, Any], count: int | None, held_out: bool) -> list[dict]:
     """Return the example rows that come with a server."""
     if _is_url(name):

@@ -53,6 +53,11 @@ def check(name: str, options: dict[str, Any]) -> None:
     _process(name, options).ask("check")
 
 
+def defaults(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Start few task processes. Each loads the package anew, and then only waits for it."""
+    return {"processes": 2}
+
+
 def rows(name: str, options: dict[str, Any], count: int | None, held_out: bool) -> list[dict]:
     """Return the data of the taskset's tasks."""
     return _process(name, options).ask("rows", count=count, held_out=held_out)

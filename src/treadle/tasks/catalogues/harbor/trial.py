@@ -48,6 +48,8 @@ class _Container:
         self._sandbox = sandbox
         self._image = image
         self.mounts = {place: sandbox.new_folder() for place in _outermost(places)}
+        # A home of its own keeps the agent's start-up files from separate tests.
+        self.mounts[bwrap.WORK_FOLDER] = sandbox.new_folder()
         context = {CONTEXT: sandbox.new_folder(copy_of=image.context)}
         for step in image.steps:
             result = sandbox.run_with(

@@ -15,6 +15,7 @@ import inspect_providers
 from inspect_ai import Task, eval_async
 from inspect_ai._eval.loader import load_tasks
 from inspect_ai._eval.task.util import task_run_dir
+from inspect_ai._util.error import PrerequisiteError
 from inspect_ai.dataset import MemoryDataset, Sample
 from inspect_ai.scorer import includes, value_to_float
 from inspect_ai.solver import solver
@@ -32,7 +33,10 @@ def load(task: str, arguments: dict[str, Any], model_roles: dict[str, str]) -> "
     _warm_up()
     # A task that shuffles must give the same rows to a resumed run.
     random.seed(0)
-    tasks = load_tasks([task], arguments)
+    try:
+        tasks = load_tasks([task], arguments)
+    except PrerequisiteError as error:
+        sys.exit(f"Inspect cannot load {task}: {error.message}")
     if not tasks:
         sys.exit(f"Inspect finds no task '{task}'. Write FILE.py@TASK or PACKAGE/TASK.")
     if len(tasks) > 1:
