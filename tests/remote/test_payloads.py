@@ -3,7 +3,7 @@
 import pytest
 import tiny
 
-from treadle.lm.rollout.specs import GroupSpec
+from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec, PresampledReply, call_key
 from treadle.lm.trajectory import codec
 from treadle.remote.payloads import Bounds, Note, checked_episodes
 from treadle.runtime.groups import TRAIN, Lease, Work
@@ -63,6 +63,33 @@ def test_a_worker_reads_the_extras_of_its_note():
 def test_a_worker_refuses_extras_that_it_cannot_follow(extras):
     with pytest.raises(ValueError, match=r"does not know|validation error"):
         Note.from_json(note_with(extras).to_json())
+
+
+def test_a_tasks_branch_may_begin_with_newer_tokens_only_in_the_call_that_was_planned():
+    beginning = PresampledReply(
+        tokens=[6],
+        logprobs=[-1.0],
+        versions=[(0, 2)],
+        early_end_reason=None,
+        call_key=call_key("", [5]),
+    )
+    note = Note(GroupSpec([EpisodeSpec(0, presampled=beginning)]), "", "", {})
+    note = Note.from_json(note.to_json())
+    bounds = {"": Bounds(tiny.VOCABULARY, 64, None)}
+
+    def checked(context, tokens, versions):
+        group = tiny.group([(0.0, [tiny.call(context, tokens, [-1.0, -1.0])])])
+        (episode,) = codec().encode(group.payload)
+        episode["messages"] = [{"role": "assistant", "content": "x"}]
+        episode["calls"][0]["versions"] = versions
+        (call,) = checked_episodes([episode], note, bounds.get, [1, 2], LEASE)[0].calls
+        return call.token_versions
+
+    assert checked([5], [6, 7], [[0, 2], [1, 1]]) == [2, 1]
+    # The task has asked something else, so the reply was sampled as usual.
+    assert checked([4], [8, 7], [[0, 1]]) == [1, 1]
+    with pytest.raises(ValueError, match="version that it should not have used"):
+        checked([4], [6, 7], [[0, 2], [1, 1]])
 
 
 STOP = {"kind": "stop", "step": 0, "role": "", "call": 0, "of": "episode", "reason": "finished"}

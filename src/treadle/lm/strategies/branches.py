@@ -1,5 +1,6 @@
 """Finds the likeliest ways in which a new episode can differ from those that have failed."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from treadle.lm.candidates import (
 from treadle.lm.rollout.specs import EpisodeSpec, PresampledReply, call_key
 from treadle.lm.trajectory import Call, Trajectory
 from treadle.runtime.settings import pick
+from treadle.tasks.rewards.scores import Turn
 
 # Each further alternative at one position counts as this much less likely, in nats. Otherwise all
 # branches would leave at the one position where the model hesitates.
@@ -64,6 +66,43 @@ def task_branches(samples: Sequence[Trajectory], numbers: range) -> list[Episode
 def can_be_repeated(episode: Trajectory) -> bool:
     """Say whether its replies can be given again, which loses what a grammar or a router chose."""
     return not any(call.forced or call.routes for call in episode.calls)
+
+
+def is_improvement(branch: Trajectory, samples: Sequence[Trajectory]) -> bool:
+    """Say whether a branch beats the samples: as a whole, or with the reply that it changed.
+
+    A task may pay only its roles or its turns, as a game against itself often does.
+    """
+    best = max((sample.reward or 0 for sample in samples), default=math.inf)
+    if (branch.reward or 0) > best:
+        return True
+    for index, call in enumerate(branch.calls):
+        places = list(_places_of_same_prompt(call, samples))
+        is_repeated = any(sample.calls[place].tokens == call.tokens for sample, place in places)
+        if is_repeated:
+            continue
+        if not places:
+            # The task has gone another way than planned.
+            return False
+        best_of_role = max(sample.reward_of(call.role) or 0 for sample, _ in places)
+        best_of_turn = max(_turn_reward(sample, place) for sample, place in places)
+        has_role_gained = (branch.reward_of(call.role) or 0) > best_of_role
+        return has_role_gained or _turn_reward(branch, index) > best_of_turn
+    return False
+
+
+def _places_of_same_prompt(
+    call: Call, samples: Sequence[Trajectory]
+) -> Iterator[tuple[Trajectory, int]]:
+    """Yield each sample in which the call's role got the same prompt, with that call's index."""
+    for sample in samples:
+        for index, other in enumerate(sample.calls):
+            if other.role == call.role and other.context == call.context:
+                yield sample, index
+
+
+def _turn_reward(episode: Trajectory, index: int) -> float:
+    return episode.turns.get(index, Turn()).reward or 0
 
 
 def _may_be_at_fault(call: Call, episode: Trajectory) -> bool:

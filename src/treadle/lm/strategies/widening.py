@@ -14,7 +14,12 @@ from pydantic import Field, NonNegativeInt
 
 from treadle.lm.rollout.specs import EpisodeSpec, GroupSpec
 from treadle.lm.strategies.base import SAMPLES_IN_ROUNDS, Assignment, GroupOutcome, Strategy
-from treadle.lm.strategies.branches import can_be_repeated, reply_branches, task_branches
+from treadle.lm.strategies.branches import (
+    can_be_repeated,
+    is_improvement,
+    reply_branches,
+    task_branches,
+)
 from treadle.lm.strategies.written import written_of
 from treadle.lm.trajectory import Trajectory
 
@@ -105,9 +110,8 @@ class Widen(Strategy):
         """
         rollouts = [episode for episode in episodes if episode.traits.is_rollout]
         samples = [episode for episode in rollouts if not episode.is_branch]
-        best = max((episode.reward or 0 for episode in samples), default=math.inf)
         for episode in episodes:
-            if episode.is_branch and (episode.reward or 0) <= best:
+            if episode.is_branch and not is_improvement(episode, samples):
                 episode.left_out = True
         return []
 
