@@ -6,6 +6,10 @@ import pytest
 import tiny
 from scripted import call, is_one_row, one_episode, sampler, serving
 
+from treadle.lm.chat.demonstrations import demonstrate
+from treadle.tasks.data.examples import Example
+from treadle.tasks.data.rows import Row
+
 SPAWN = {"type": "function", "name": "spawn", "parameters": {"type": "object"}}
 PATCH_FORMAT = {"type": "grammar", "syntax": "regex", "definition": "PATCH.*"}
 TOOLS = [
@@ -103,6 +107,9 @@ SYSTEM_ON_TOP = (
     "{% for m in messages if m.role == 'system' %}" + TURN + "{% endfor %}"
     "{% for m in messages if m.role != 'system' %}"
 )
+FIRST_SYSTEM_ONLY = (
+    "{% for m in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list %}"
+)
 CALLED = '<s>a:<tool_call>{"name": "f", "arguments": {}}</tool_call></s>'
 RESULT = "<tool_result>R"
 
@@ -155,6 +162,27 @@ def test_messages_are_joined_in_place_and_only_where_the_template_needs_that(loo
             client.responses.create(model="any", instructions="A", input=items)
     assert model.engine.contexts[-1] == expected + "<s>a:"
     assert is_one_row(episode.calls)
+
+
+@pytest.mark.parametrize(
+    ("loop", "expected"),
+    [
+        (EACH + ONE_SYSTEM + IN_TURNS, "<s>s:A\n\nB</s><s>u:C\n\nD</s><s>a:E</s><s>u:F</s>"),
+        (FIRST_SYSTEM_ONLY, "<s>s:A\n\nB</s><s>u:C</s><s>u:D</s><s>a:E</s><s>u:F</s>"),
+        (SYSTEM_ON_TOP, "<s>s:A</s><s>s:B</s><s>s:F</s><s>u:C</s><s>u:D</s><s>a:E</s>"),
+    ],
+    ids=["refused", "dropped", "moved"],
+)
+def test_a_transcript_is_joined_too_if_the_template_would_not_show_a_system_message(loop, expected):
+    roles = ["system", "system", "user", "user", "assistant", "system", "assistant"]
+    messages = [
+        {"role": role, "content": text} for role, text in zip(roles, "ABCDEFG", strict=True)
+    ]
+    renderer = sampler([], tiny.byte_tokenizer(loop + TURN + END)).renderer
+    episode = demonstrate(renderer, Example("here", Row(), messages), version=0)
+    assert episode.failure is None
+    assert renderer.decode(episode.calls[-1].context) == expected + "<s>a:"
+    assert [renderer.decode(own.tokens) for own in episode.calls] == ["E</s>", "G</s>"]
 
 
 @pytest.mark.parametrize(

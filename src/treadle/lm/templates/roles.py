@@ -24,11 +24,13 @@ class RoleOrder:
 
     Attributes:
         takes_system: It shows a first system message.
-        takes_later_system: It shows further system messages, each where it stands.
+        shows_later_system: It shows further system messages, though perhaps at the top.
+        takes_later_system: It shows each of them where it stands.
         takes_repeats: It shows two of the user's messages in a row.
     """
 
     takes_system: bool
+    shows_later_system: bool
     takes_later_system: bool
     takes_repeats: bool
 
@@ -42,6 +44,7 @@ class RoleOrder:
         repeated = template.probe(question, follow_up)
         return cls(
             takes_system=SYSTEM in template.probe(system, question),
+            shows_later_system=SYSTEM in late,
             # Some templates move all system messages to the top, which changes every prefix.
             takes_later_system=SYSTEM in between(late, ANSWER, FOLLOW_UP),
             takes_repeats=QUESTION in repeated and FOLLOW_UP in repeated,
@@ -81,7 +84,9 @@ class RoleOrder:
         return fitted
 
 
-ANY_ORDER = RoleOrder(takes_system=True, takes_later_system=True, takes_repeats=True)
+ANY_ORDER = RoleOrder(
+    takes_system=True, shows_later_system=True, takes_later_system=True, takes_repeats=True
+)
 
 
 def _appended(first: Message, second: Message) -> Message:

@@ -88,8 +88,7 @@ class PromptWriter:
 
     def _apply_template(self, chat: ChatRequest, **options: Any) -> str:
         messages = self._messages_for_template(chat)
-        # An HTTP client cannot know the template's rules. Only its requests have an id.
-        order = self._role_order if chat.id else ANY_ORDER
+        order = self._order_for(chat, messages)
         messages = order.with_system_in_place(messages)
         tools = self._escape_nested(list(chat.tools))
         uses_tools = bool(tools) or any(map(_is_call_or_result, messages))
@@ -98,6 +97,17 @@ class PromptWriter:
         else:
             options["tools"] = tools or None
         return self.template.apply(order.without_repeats(messages), chat.template_kwargs, **options)
+
+    def _order_for(self, chat: ChatRequest, messages: list[Message]) -> RoleOrder:
+        """Return the rules to fit the messages to. Most go to the template as they are."""
+        # An HTTP client cannot know the template's rules. Only its requests have an id.
+        if chat.id:
+            return self._role_order
+        # The transcripts of such clients have several system messages, and none may get lost.
+        has_later_system = any(message["role"] == "system" for message in messages[1:])
+        if has_later_system and not self._role_order.shows_later_system:
+            return self._role_order
+        return ANY_ORDER
 
     @cached_property
     def _role_order(self) -> RoleOrder:
