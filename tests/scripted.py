@@ -5,6 +5,7 @@ import json
 import time
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
+from functools import partial
 
 import tiny
 import torch
@@ -115,19 +116,19 @@ def serving(sampler, key="secret", **options):
         server.check()
 
 
+def answer_at_once(sampler, recorder, chat):
+    reply = Future()
+    sampler.ask(recorder, chat, reply.set_result)
+    while sampler.busy:
+        sampler.step()
+    return reply
+
+
 @contextmanager
 def one_episode(sampler, sampling=None):
     """Gives an address at the gateway, and the trajectory of its calls. No process is started."""
     recorder = Recorder(sampling or Sampling(), "seed", max_calls=100)
-
-    def ask(chat):
-        reply = Future()
-        sampler.ask(recorder, chat, reply.set_result)
-        while sampler.busy:
-            sampler.step()
-        return reply
-
-    with listen(ask) as address:
+    with listen(partial(answer_at_once, sampler, recorder)) as address:
         yield address, recorder.trajectory
 
 
