@@ -1,6 +1,7 @@
 """An episode's events, contracts, hooks and shared notes, with a scripted model."""
 
 import asyncio
+import contextlib
 import json
 import random
 from functools import partial
@@ -11,7 +12,7 @@ from scripted import as_sampled, call, is_one_row, sampler, trained
 
 import treadle
 from treadle import events
-from treadle.runtime.security.redaction import redact
+from treadle.runtime.security.redaction import redact, remember
 from treadle.tasks.events.log import EventLog
 from treadle.tasks.events.notes import Notes
 from treadle.tasks.events.storing import are_stored_events
@@ -115,6 +116,26 @@ def test_the_stops_say_why_and_an_excluded_episode_keeps_its_events():
     assert (excluded.failure.reason, excluded.failure.events) == ("error", [])
     assert of_kind(excluded, "tool_call", "error") == [("OSError: the index is down",)]
     assert of_kind(excluded, "stop", "of", "reason") == [("episode", "error")]
+
+
+@pytest.mark.slow
+def test_an_episode_that_times_out_keeps_its_events_without_the_secrets_that_its_process_knew():
+    secret = "Zq8vX2mK9pL4wR7tY3nB6cD1"
+
+    async def task(episode, row):
+        # As `treadle.MCP` does with its headers.
+        remember({"task_options": {"api_key": secret}})
+
+        async def broken():
+            raise OSError(f"{secret} was refused")
+
+        with contextlib.suppress(OSError):
+            await episode.run("go", [broken])
+        await asyncio.Event().wait()
+
+    episode = scripted.play(sampler([call("broken")]), task=task, timeout=1)
+    assert episode.failure.reason == "timeout"
+    assert of_kind(episode, "tool_call", "error") == [("OSError: <secret> was refused",)]
 
 
 def test_a_reward_without_a_task_records_nothing():

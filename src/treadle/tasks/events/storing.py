@@ -32,7 +32,8 @@ def stored_events(events: Sequence[Event], broken: Mapping[str, Event]) -> list[
         if broke:
             fields["broke"] = broke
         stored.append({"kind": event.kind, **fields})
-    return stored
+    # Some secrets, such as an MCP server's headers, are known only to the task's own process.
+    return redact(stored)
 
 
 def are_stored_events(events: Sequence[StoredEvent], call_count: int) -> bool:

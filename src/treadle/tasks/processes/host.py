@@ -150,7 +150,8 @@ class JobHost:
         results: list[Score | Failure] | Failure
         try:
             if isinstance(start.request, TaskRequest):
-                results = [await self._run_task(start.job, start.function, start.request)]
+                score = await self._run_task(start.job, start.function, start.request)
+                results = score if isinstance(score, Failure) else [score]
             else:
                 results = await self._run_reward(start.function, start.request)
         except KeyboardInterrupt:

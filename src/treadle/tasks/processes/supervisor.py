@@ -258,7 +258,7 @@ class Supervisor:
             return
         if job.timed_out and isinstance(done.results, Failure):
             detail = f"it took over {self._timeout:g} s; raise timeout if it needs to"
-            done = Done(job.id, Failure("timeout", detail))
+            done = Done(job.id, Failure("timeout", detail, done.results.events))
         self._outbox.put(done)
 
     # Which child runs a job

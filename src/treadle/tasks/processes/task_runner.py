@@ -65,7 +65,8 @@ class TaskRunner:
                 score = await self._play(task, is_async, request, state)
             except EpisodeFailed as error:
                 score = Failure(error.reason, str(error))
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
+                # A task that has timed out is cancelled, and its events show where it was stuck.
                 score = Failure("error", user_traceback(error))
 
         if isinstance(score, Score):
