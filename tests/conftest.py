@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -15,6 +16,23 @@ torch.set_num_threads(
 
 ROWS = [{"prompt": f"say {letter}", "answer": letter} for letter in "abcdefgh"]
 HELD_OUT_ROWS = [{"prompt": f"say say {letter}", "answer": letter} for letter in "abcdefgh"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the tests makes millions of objects and little garbage, so none is looked for."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_older_objects():
+    """Hide the libraries' objects from the garbage collector, which takes a second to visit them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
