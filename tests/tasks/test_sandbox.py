@@ -179,3 +179,16 @@ def test_tests_in_other_styles_run_and_use_the_real_modules(bubblewrap, checks):
     assert [
         code.tests(own, tests=checks) for own in ("import math\ndef f(): return 2", wrong, "")
     ] == [1, 0, 0]
+
+
+def test_waiting_for_the_kernel_is_not_taken_for_sleeping(bubblewrap):
+    # Until the child of posix_spawn has opened its file, the parent waits as it does for a disk.
+    program = """
+import os, subprocess
+os.mkfifo("pipe")
+subprocess.Popen("sleep 1.5; echo > pipe", shell=True)
+os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 3, "pipe", 0, 0)])
+print("done")
+"""
+    with treadle.Sandbox(seconds=0.7) as sandbox:
+        assert sandbox.python(program) == "done\n"

@@ -52,8 +52,8 @@ class _Usage(NamedTuple):
 
     cpu_seconds: float
     memory_bytes: int
-    # Some process is on a core, or is waiting for one.
-    is_runnable: bool
+    # Some process is on a core, or is waiting for one, for a disk or for a lock of the kernel.
+    is_working: bool
 
 
 def kill_group(process: subprocess.Popen[bytes]) -> None:
@@ -112,8 +112,8 @@ def _wait_for_exit_or_limit(process: subprocess.Popen[bytes], limits: SandboxLim
         usage = _measure(process.pid)
         now = time.monotonic()
         elapsed = now - last_measured
-        if usage.is_runnable:
-            # Waiting for a core hardly counts, since a busy machine is not the program's fault.
+        if usage.is_working:
+            # Such waiting hardly counts, since a busy machine is not the program's fault.
             charged_seconds += max(usage.cpu_seconds - last_cpu_seconds, elapsed / MAX_SLOWDOWN)
         else:
             charged_seconds += elapsed
@@ -132,7 +132,7 @@ def _wait_for_exit_or_limit(process: subprocess.Popen[bytes], limits: SandboxLim
 def _measure(pid: int) -> _Usage:
     cpu_seconds = 0.0
     memory_bytes = 0
-    is_runnable = False
+    is_working = False
     root = psutil.Process(pid)
     for process in (root, *root.children(recursive=True)):
         with contextlib.suppress(psutil.Error), process.oneshot():
@@ -140,9 +140,9 @@ def _measure(pid: int) -> _Usage:
             # The last two are the times of its children that have ended.
             cpu_seconds += times.user + times.system + times.children_user + times.children_system
             memory_bytes += process.memory_info().rss
-            if process.status() == psutil.STATUS_RUNNING:
-                is_runnable = True
-    return _Usage(cpu_seconds, memory_bytes, is_runnable)
+            if process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                is_working = True
+    return _Usage(cpu_seconds, memory_bytes, is_working)
 
 
 def _bytes_in(folder: Path) -> int:
