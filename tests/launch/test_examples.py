@@ -106,8 +106,8 @@ def test_the_router_pays_for_each_round_and_keeps_the_last_answer():
 
     episodes = play("router", answer)
     assert {tuple(episode.roles) for episode in episodes} == {("router", "small", "large")}
-    assert {episode.reward for episode in episodes} == {0.5, -0.5}
-    assert rewards("router", lambda _: "stop") == [0] * 8
+    assert {episode.reward for episode in episodes} == {0.6, -0.4}
+    assert rewards("router", lambda _: "stop") == [-1] * 8
 
 
 def test_the_planner_is_paid_for_the_recipients_and_each_worker_for_its_own_record():

@@ -35,7 +35,7 @@ for xs in lists:
 
 def run(expression: str, lists: list[list[int]]) -> list[str]:
     """Evaluate an expression on each list in the sandbox, and return the lines that it gave."""
-    with treadle.Sandbox(seconds=2) as sandbox:
+    with treadle.Sandbox() as sandbox:
         command = [sys.executable, "-S", "-c", PROGRAM]
         return sandbox.run(command, stdin=json.dumps([expression, lists])).output.splitlines()
 

@@ -5,7 +5,9 @@ import re
 
 import treadle
 
-PRICES = {"small": 0.1, "large": 0.4}
+PRICES = {"small": 0.1, "large": 0.3}
+# Asking nobody is worse than any answer. If it were free, the router would soon do nothing else.
+UNANSWERED = -1
 ROUNDS = 2
 CHOICES = "Choose small, large or stop."
 ROUTER = [
@@ -55,4 +57,6 @@ async def play(episode: treadle.Episode, row: dict) -> dict:
         is_right = re.findall(r"\d+", reply.text)[:1] == [str(answer)]
         messages = choice.messages
         news = f"It said: {reply.text}"
+    if cost == 0:
+        return {"score": UNANSWERED, "right": False, "cost": cost}
     return {"score": is_right - cost, "right": is_right, "cost": cost}
