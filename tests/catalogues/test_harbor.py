@@ -90,6 +90,9 @@ def test_tasks_are_read_as_harbor_reads_them_and_its_template_runs(tmp_path, pla
 
     template = tmp_path / "template"
     (template / "solution/solve.sh").write_text("echo hello > greeting.txt; touch a ~/a")
+    # Importing the plug-ins of this machine's pytest would take longer than all the rest.
+    with (template / "tests/Dockerfile").open("a") as dockerfile:
+        dockerfile.write("\nENV PYTEST_DISABLE_PLUGIN_AUTOLOAD=1")
     (template / "tests/test_outputs.py").write_text(
         "import os\n"
         "def test_only_the_artifact_arrives():\n"
@@ -127,6 +130,12 @@ def test_the_agent_sees_neither_tests_nor_solution_and_cannot_write_its_reward(t
     assert "Read-only file system" in episode.contexts[2]
     assert (episode.reward, episode.failure.reason) == (None, "no_reward")
     assert "I have checked nothing" in episode.failure.detail
+
+
+def test_work_that_keeps_the_tests_from_running_is_scored(tmp_path, play):
+    episode = play(write_task(tmp_path / "sort"), [shell("chmod 000 ."), "done"])
+    assert (episode.failure, episode.reward) == (None, 0)
+    assert "wrote no reward" in episode.logged["limit"]
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ async def play(
             await _let_the_model_work(
                 episode, row.get("prompt") or task.instruction, trial, seconds
             )
-            rewards = await asyncio.to_thread(trial.verify)
+            rewards = await asyncio.to_thread(_rewards_of_work, trial, task, seconds)
     except Unsupported as problem:
         raise EpisodeFailed("unsupported", f"{row['task']}: {problem}") from None
     except NoReward as problem:
@@ -62,6 +62,20 @@ async def _let_the_model_work(episode: Episode, prompt: Any, trial: Trial, secon
     except LimitReached as limit:
         # What has been done so far may pass the tests.
         episode.log(limit_reached=1, limit=str(limit))
+
+
+def _rewards_of_work(trial: Trial, task: TaskFolder, seconds: float) -> dict[str, float]:
+    """Run the tests. If only the model's work keeps them from giving a reward, that is scored.
+
+    Otherwise a model could get out of a bad score by wrecking its folder.
+    """
+    try:
+        return trial.verify()
+    except NoReward as problem:
+        with _sandbox_for(task) as sandbox:
+            # This raises too if the fault is the task's.
+            Trial(task, sandbox, seconds).verify()
+        raise LimitReached(f"after the model's work, {problem}") from None
 
 
 def _main_reward(rewards: dict[str, float]) -> float:
