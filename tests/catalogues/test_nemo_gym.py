@@ -86,6 +86,12 @@ def test_a_server_that_runs_the_models_code_is_refused():
         nemo_gym_servers.check("math_with_code", {})
 
 
+def test_an_address_with_a_login_is_refused_since_it_would_be_stored():
+    with pytest.raises(UserError, match="no login and no query") as refusal:
+        nemo_gym_servers.check("http://ann:sesame@127.0.0.1:0", {})
+    assert "sesame" not in str(refusal.value)
+
+
 def test_a_row_may_begin_with_earlier_tool_calls():
     items = [
         {"role": "developer", "content": [{"type": "input_text", "text": "Be brief."}]},

@@ -16,6 +16,7 @@ from urllib.parse import quote
 import httpx
 
 from treadle.errors import EpisodeFailed, UserError, did_you_mean
+from treadle.tasks.catalogues.addresses import refuse_login_or_query
 from treadle.tasks.catalogues.installing import Packages
 from treadle.tasks.catalogues.nemo_gym_formats import prompt_of, response_of, tools_of
 from treadle.tasks.catalogues.own_process import SCRIPTS, OwnProcess
@@ -153,6 +154,7 @@ def check(name: str, options: dict[str, Any]) -> None:
     if not _is_url(name):
         _process(name, options).ask("rows")
         return
+    refuse_login_or_query(name, "Reach the server through a tunnel or a proxy that adds those.")
     try:
         httpx.get(name, timeout=CONNECT_SECONDS)
     except (httpx.TransportError, httpx.InvalidURL) as error:

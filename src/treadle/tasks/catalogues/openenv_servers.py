@@ -8,6 +8,7 @@ import httpx
 from pydantic import FiniteFloat
 
 from treadle.errors import EpisodeFailed, ToolError, UserError, did_you_mean
+from treadle.tasks.catalogues.addresses import refuse_login_or_query
 from treadle.tasks.catalogues.openenv_session import CONNECT_SECONDS, Session, open_session
 from treadle.tasks.catalogues.openenv_tools import ToolEpisode
 from treadle.tasks.catalogues.seeds import seed_rows
@@ -161,15 +162,12 @@ def _chosen_split(splits: list[dict[str, Any]], given: str | None, held_out: boo
 
 def _request(url: str, route: str, body: dict[str, Any] | None = None) -> Any:
     """Return a route's JSON, or None if the server lacks the route."""
+    remedy = "Give such an address as --task openenv --set task_options.url=ADDRESS."
+    refuse_login_or_query(url, remedy)
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.netloc:
+        raise UserError("task: name the server's address, as in openenv:http://127.0.0.1:8000.")
     try:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.netloc:
-            raise UserError("task: name the server's address, as in openenv:http://127.0.0.1:8000.")
-        if "@" in parts.netloc or parts.query:
-            raise UserError(
-                "task: a task's name is stored as it is, so it must hold no login and no query. "
-                "Give such an address as --task openenv --set task_options.url=ADDRESS."
-            )
         method = "GET" if body is None else "POST"
         address = f"{url.rstrip('/')}/{route}"
         response = httpx.request(method, address, json=body, timeout=CONNECT_SECONDS)
