@@ -7,6 +7,7 @@ from catalogues.playing import player
 from scripted import call, is_one_row
 
 from treadle.errors import UserError
+from treadle.provenance.fingerprints import code_fingerprints
 from treadle.tasks.catalogues import inspect_tasks
 from treadle.tasks.catalogues.own_process import stop_servers
 
@@ -60,6 +61,14 @@ def test_episodes_of_a_task(play, tmp_path):
     graded = play_mode("grade", ["owl"])
     assert len(graded.calls) == 1
     assert "to grade itself" in graded.failure.detail
+
+
+def test_a_resume_notices_an_edited_task():
+    def fingerprint(text):
+        Path("task.py").write_text(text)
+        return code_fingerprints({"task": "inspect:task.py@words"})
+
+    assert fingerprint("right = 1") == fingerprint("right = 1  # why") != fingerprint("right = 2")
 
 
 def test_a_task_with_an_image_is_refused():

@@ -21,6 +21,7 @@ import numpy as np
 
 from treadle.config.paths import functions_in
 from treadle.provenance.named_files import FINGERPRINT_DIGITS, command_files, file_digest
+from treadle.tasks.catalogues.table import is_catalogue_task, path_in
 from treadle.tasks.functions import BUILT_IN, BUILT_IN_REVISION, name_of
 from treadle.tasks.pinning import read_source, sources_of
 from treadle.tasks.settings import Function
@@ -71,7 +72,7 @@ def _script_digest(file: Path) -> str:
 
 
 def _function_parts(function: Function) -> Iterator[str]:
-    """Describe a built-in reward, a Python object, a function in a file, or one in a package."""
+    """Describe a built-in reward, an object, a catalogue's task, or a file's or package's code."""
     yield name_of(function)
     if _is_built_in_reward(function):
         yield f"revision {BUILT_IN_REVISION}"
@@ -85,6 +86,10 @@ def _function_parts(function: Function) -> Iterator[str]:
         package, _, _ = module.partition(".")
         with suppress(PackageNotFoundError, ValueError):
             yield version(package)
+    if is_catalogue_task(function):
+        path = path_in(function)
+        if path and Path(path).is_file():
+            yield _script_digest(Path(path))
 
 
 def _source_parts(sources: Sources) -> list[str]:

@@ -130,13 +130,22 @@ def with_catalogue_rows(data: Any, settings: ScoringSettings, *, held_out: bool)
 def with_located_path(task: str, locate: Callable[[str], Path]) -> str:
     """Apply `locate` to the file or folder that a catalogue's task names, if there is one."""
     catalogue, _, name = task.partition(":")
-    if not (name and CATALOGUES[catalogue].names_a_path):
+    path = path_in(task, locate)
+    if path is None:
         return task
+    return f"{catalogue}:{locate(path)}{name.removeprefix(path)}"
+
+
+def path_in(task: str, locate: Callable[[str], Path] = Path) -> str | None:
+    """Return the part of a catalogue's task that names a file or a folder, if one does."""
+    catalogue, _, name = task.partition(":")
+    if not CATALOGUES[catalogue].names_a_path:
+        return None
     separators = [match.start() for match in re.finditer("[@:#]", name)]
     for end in [len(name), *reversed(separators)]:
         if end and locate(name[:end]).exists():
-            return f"{catalogue}:{locate(name[:end])}{name[end:]}"
-    return task
+            return name[:end]
+    return None
 
 
 def _module_and_name(task: str) -> tuple[ModuleType, str]:
