@@ -263,6 +263,7 @@ def test_episodes_that_cannot_be_imitated_are_refused(plain, model_folder):
         (episodes, {"pass_threshold": 2}, "None of the 32 episodes has passed"),
         (episodes, {"algorithm": "grpo", "reward": "exact"}, "only --algorithm sft"),
         ([passed | {"held_out": True}], {}, "held-out rows, which are never trained on"),
+        ([passed, passed | {"held_out": True}], {}, "held-out rows, which are never trained on"),
         ([passed, {"prompt": "a", "answer": "b"}], {}, "line 2 is not an episode"),
         ([passed | {"contexts": [passed["contexts"][0] | {"messages": "[{"}]}], {}, "line 1"),
     ]:

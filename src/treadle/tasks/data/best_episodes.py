@@ -78,6 +78,9 @@ def best_episodes(rows: RowSequence, pass_threshold: float | None) -> BestEpisod
             if key not in best or _rank(candidate) > _rank(best[key]):
                 best[key] = candidate
 
+    # Another file may have the same row without the mark.
+    training_rows -= held_out_rows
+    best = {key: each for key, each in best.items() if key[:2] in training_rows}
     chosen = {key: each for key, each in best.items() if each.reward >= each.threshold}
     if not chosen:
         raise _nothing_to_imitate(len(rows), list(best.values()), has_rows=bool(training_rows))
