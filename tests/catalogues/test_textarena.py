@@ -12,6 +12,8 @@ from scripted import is_one_row, sampler
 
 import treadle
 from treadle.config.recipe import LanguageRecipe
+from treadle.domains.language.catalogue_picks import AGAINST_ITSELF
+from treadle.domains.language.evaluation import plan_evaluation
 from treadle.domains.language.picking import with_picks
 from treadle.launch.remote import setup
 from treadle.remote.settings import WorkerSettings
@@ -123,6 +125,17 @@ def test_given_settings_win_and_a_named_opponent_plays_in_training_too(byte_mode
     recipe = with_picks(LanguageRecipe(**given, policies=policies)).recipe
     assert (recipe.data, recipe.max_turns, recipe.policies) == ("seeds:5", {0: 3}, policies)
     assert recipe.task_options == {"opponent_plays": "always"}
+
+
+@pytest.mark.slow
+def test_a_games_episodes_are_imitated_and_that_run_is_said_to_have_no_opponent(byte_model):
+    settings = {"task": NIM, "max_tokens": 2, "inline": True, "pass_threshold": -1}
+    treadle.rollout(byte_model, **settings, data="catalogue:2", samples=1, out="games.jsonl")
+    imitating = {"algorithm": "sft", "data": "games.jsonl", "epochs": 1, "out": "run"}
+    treadle.train(model=byte_model, **settings, **imitating)
+
+    picked = plan_evaluation("run", {"data": "catalogue:2"}).picked
+    assert picked.warnings == [AGAINST_ITSELF]
 
 
 def test_a_mix_has_each_tasks_rows_and_room_for_all(settings, byte_model):

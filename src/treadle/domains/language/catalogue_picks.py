@@ -83,6 +83,9 @@ def _defaults_of_task(recipe: LanguageRecipe | EvalRecipe, task: MixedTask) -> V
     if imitates(recipe):
         # A catalogue's rows are no transcripts.
         del defaults["data"]
+        if task.eval_data is None:
+            # No game is played, so it needs no opponent.
+            defaults = omit(defaults, ["policies", "task_options"])
     for role in defaults.get("policies", {}):
         is_given = role in recipe.policies or role in recipe.roles
         if is_given:

@@ -77,7 +77,11 @@ def plan_evaluation(
     # A run that only imitated may have no reward.
     if not (recipe.reward or recipe.task):
         return Evaluation(with_picks(recipe, usage_of(recipe.model)))
-    return Evaluation(PickedRecipe(recipe))
+    picked = PickedRecipe(recipe)
+    if not recipe.policies:
+        # The run may never have played this task, and so lack its limits and its opponent.
+        picked.add_catalogue_defaults()
+    return Evaluation(picked)
 
 
 def _columns_of_run(run: StrPath) -> dict[str, Any]:
