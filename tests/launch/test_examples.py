@@ -58,6 +58,13 @@ def test_sql_is_judged_by_its_result_and_no_test_query_is_trained_on():
     assert not same_result("SELECT COUNT(*) FROM customers WHERE age < 40", answer)
     assert not same_result("DROP TABLE customers", answer)
     assert not same_result("Here is the query:", answer)
+    assert same_result(f"```sql\n{answer}\n```", answer)
+    assert not same_result("-- no idea", "SELECT name FROM customers WHERE age > 999")
+    ages = "SELECT age FROM customers"
+    assert same_result(f"{ages} ORDER BY age", ages)
+    assert not same_result(f"{ages} ORDER BY age", f"{ages} ORDER BY age DESC")
+    pairs = "SELECT orders.id FROM orders, customers"
+    assert not same_result(f"{pairs} LIMIT 2000", pairs)
 
     make_data = import_module("treadle.examples.sql.make_data")
     train, test = ((EXAMPLES / "sql" / name).read_text() for name in ("train.jsonl", "test.jsonl"))
